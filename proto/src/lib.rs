@@ -1,0 +1,18 @@
+//! The gRPC API of raftlog: generated messages and services, the limits that a request must
+//! keep, and the details that a failed call carries.
+
+mod failure;
+pub mod limits;
+
+pub use failure::{Failure, Outcome, Reason};
+
+/// The response metadata that names the cluster, so that a client can tell if it was replaced.
+pub const CLUSTER_ID_KEY: &str = "raftlog-cluster-id";
+
+/// Code generated from `raftlog/v1/*.proto`.
+///
+/// Messages gain fields over time, so build them with `..Default::default()`.
+#[allow(missing_docs)]
+pub mod v1 {
+    tonic::include_proto!("raftlog.v1");
+}

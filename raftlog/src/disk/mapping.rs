@@ -1,0 +1,88 @@
+//! Memory mappings: the only `unsafe` code in raftlog.
+//!
+//! A segment is written while it is mapped, so no reference to a whole mapping ever exists. Slices
+//! are made of just the ranges that were asked for, and these rules keep them sound:
+//!
+//! 1. A byte is written once, and a slice covers only bytes whose write has finished.
+//! 2. A file is shrunk only above the highest byte that a slice can cover.
+//! 3. A file is replaced by unlinking or renaming, which leaves a mapping of it intact.
+//! 4. The folder's lock keeps other raftlog processes out. A foreign program that cuts a mapped
+//!    file short kills this one with SIGBUS, which to the cluster is one more crash.
+#![allow(unsafe_code)]
+
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use memmap2::{Advice, MmapOptions, MmapRaw};
+
+use super::Mapping;
+
+pub(super) struct ReadMapping(MmapRaw);
+
+impl ReadMapping {
+    pub(super) fn new(file: &std::fs::File) -> io::Result<Self> {
+        MmapOptions::new().map_raw_read_only(file).map(Self)
+    }
+}
+
+impl Mapping for ReadMapping {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn slice(self: Arc<Self>, range: Range<usize>) -> Bytes {
+        assert!(range.start <= range.end && range.end <= self.len(), "slice outside the mapping");
+        Bytes::from_owner(Slice { mapping: self, range })
+    }
+}
+
+struct Slice {
+    mapping: Arc<ReadMapping>,
+    range: Range<usize>,
+}
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `slice` checked that the range is inside the mapping, which `self` keeps alive.
+        // By the rules above, nothing changes or unmaps these bytes.
+        unsafe {
+            let start = self.mapping.0.as_ptr().add(self.range.start);
+            std::slice::from_raw_parts(start, self.range.len())
+        }
+    }
+}
+
+/// The mapping behind [`super::WritePath::Mmap`].
+pub(super) struct WriteMapping(MmapRaw);
+
+impl WriteMapping {
+    pub(super) fn new(file: &std::fs::File) -> io::Result<Self> {
+        let mapping = MmapRaw::map_raw(file)?;
+        // Without this, a fault brings in a large folio, and one small store dirties all of it.
+        // Readers have a mapping of their own, and keep their read-ahead.
+        mapping.advise(Advice::Random)?;
+        Ok(Self(mapping))
+    }
+
+    pub(super) fn write_at(&self, mut position: usize, parts: &[IoSlice<'_>]) -> io::Result<()> {
+        for part in parts {
+            if position.checked_add(part.len()).is_none_or(|end| end > self.0.len()) {
+                return Err(io::Error::other("write past the end of the mapping"));
+            }
+            // SAFETY: the range is inside the mapping, as just checked. By rule 1 no slice covers
+            // it, so neither does `part`, and a file has one writer.
+            unsafe {
+                let target = self.0.as_mut_ptr().add(position);
+                std::ptr::copy_nonoverlapping(part.as_ptr(), target, part.len());
+            }
+            position += part.len();
+        }
+        Ok(())
+    }
+
+    pub(super) fn sync(&self, range: Range<usize>) -> io::Result<()> {
+        self.0.flush_range(range.start, range.len())
+    }
+}

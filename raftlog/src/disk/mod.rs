@@ -1,0 +1,65 @@
+//! The seam between the log and the file system. All file access goes through it.
+
+mod mapping;
+mod memory;
+mod os;
+#[cfg(test)]
+pub(crate) mod simulated;
+
+use std::any::Any;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+pub(crate) use memory::MemoryDisk;
+pub(crate) use os::OsDisk;
+
+/// How bytes get into a segment. Reads always use the mapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WritePath {
+    /// `pwritev`, then `fdatasync`.
+    #[default]
+    Pwrite,
+    /// A copy into a mapping, then `msync` of the range.
+    Mmap,
+}
+
+pub(crate) trait Disk: Send + Sync {
+    /// Durably creates a folder and its parents, unless they exist.
+    fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// Takes a lock that lasts while the result lives. `None` if someone else has it.
+    fn try_lock(&self, path: &Path) -> io::Result<Option<Arc<dyn Any + Send + Sync>>>;
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
+    /// Creates a file of zeros with all its blocks allocated. An existing one is unlinked first,
+    /// never overwritten, since someone may have it mapped.
+    fn create(&self, path: &Path, length: u64, write_path: WritePath) -> io::Result<Arc<dyn File>>;
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+}
+
+pub(crate) trait File: Send + Sync {
+    /// Writes all of `parts`, back to back. They must lie above every slice handed out so far.
+    fn write_at(&self, position: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()>;
+    /// Makes at least `range` durable.
+    fn sync(&self, range: Range<u64>) -> io::Result<()>;
+    fn map(&self) -> io::Result<Arc<dyn Mapping>>;
+    /// Gives back the blocks above `length`, which must lie above every slice handed out so far.
+    fn shrink(&self, length: u64) -> io::Result<()>;
+    /// A position above which nothing was ever written.
+    fn data_end(&self) -> io::Result<u64>;
+    /// Forgets cached pages from `position` on, so that the next read sees the disk. It has no
+    /// effect on pages that are dirty or mapped.
+    fn drop_cache(&self, position: u64) -> io::Result<()>;
+}
+
+/// A view of a file that outlives its descriptor and its name.
+pub(crate) trait Mapping: Send + Sync {
+    fn len(&self) -> usize;
+    /// Bytes that will never be written again. Panics if `range` is not inside the file.
+    fn slice(self: Arc<Self>, range: Range<usize>) -> Bytes;
+}

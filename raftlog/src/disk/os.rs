@@ -1,0 +1,150 @@
+//! The seam's implementation on Linux.
+
+use std::any::Any;
+use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{Advice, FallocateFlags, SeekFrom};
+use rustix::io::Errno;
+
+use super::mapping::{ReadMapping, WriteMapping};
+use super::{Disk, File, Mapping, WritePath};
+use crate::error::if_present;
+
+/// The kernel drops only whole folios from its cache, and none is larger than this.
+const LARGEST_FOLIO_BYTES: u64 = 2 << 20;
+
+pub(crate) struct OsDisk;
+
+fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+impl Disk for OsDisk {
+    fn create_dir(&self, path: &Path) -> io::Result<()> {
+        let path = std::path::absolute(path)?;
+        let missing = path.ancestors().take_while(|dir| !dir.is_dir()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        path.ancestors().skip(1).take(missing).try_for_each(|parent| self.sync_dir(parent))
+    }
+
+    fn try_lock(&self, path: &Path) -> io::Result<Option<Arc<dyn Any + Send + Sync>>> {
+        let file = private_file().create(true).open(path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Arc::new(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in fs::read_dir(dir)? {
+            names.extend(entry?.file_name().into_string());
+        }
+        Ok(names)
+    }
+
+    fn create(&self, path: &Path, length: u64, write_path: WritePath) -> io::Result<Arc<dyn File>> {
+        if_present(fs::remove_file(path))?;
+        let file = private_file().create_new(true).open(path)?;
+        if let Err(error) = allocate(&file, length) {
+            // A failed allocation keeps the blocks that it did get.
+            fs::remove_file(path)?;
+            return Err(error);
+        }
+        let mapping = match write_path {
+            WritePath::Pwrite => None,
+            WritePath::Mmap => Some(WriteMapping::new(&file)?),
+        };
+        Ok(Arc::new(OsFile { file, mapping }))
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(OsFile { file: private_file().open(path)?, mapping: None }))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::File::open(dir)?.sync_all()
+    }
+}
+
+/// Reserves real blocks, so that a full disk is an error now and never a SIGBUS later.
+fn allocate(mut file: &fs::File, length: u64) -> io::Result<()> {
+    let reserve = || rustix::fs::fallocate(file, FallocateFlags::empty(), 0, length);
+    match rustix::io::retry_on_intr(reserve) {
+        Err(Errno::OPNOTSUPP) => {
+            io::copy(&mut io::Read::take(io::repeat(0), length), &mut file).map(drop)
+        }
+        other => Ok(other?),
+    }
+}
+
+struct OsFile {
+    file: fs::File,
+    mapping: Option<WriteMapping>,
+}
+
+impl File for OsFile {
+    fn write_at(&self, mut position: u64, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {
+        if let Some(mapping) = &self.mapping {
+            return mapping.write_at(position as usize, parts);
+        }
+        IoSlice::advance_slices(&mut parts, 0);
+        while !parts.is_empty() {
+            let write = || rustix::io::pwritev(&self.file, parts, position);
+            let written = rustix::io::retry_on_intr(write)?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            position += written as u64;
+            IoSlice::advance_slices(&mut parts, written);
+        }
+        Ok(())
+    }
+
+    fn sync(&self, range: Range<u64>) -> io::Result<()> {
+        match &self.mapping {
+            Some(mapping) => mapping.sync(range.start as usize..range.end as usize),
+            None => self.file.sync_data(),
+        }
+    }
+
+    fn map(&self) -> io::Result<Arc<dyn Mapping>> {
+        Ok(Arc::new(ReadMapping::new(&self.file)?))
+    }
+
+    fn shrink(&self, length: u64) -> io::Result<()> {
+        self.file.set_len(length)
+    }
+
+    fn data_end(&self) -> io::Result<u64> {
+        let mut end = 0;
+        loop {
+            match rustix::fs::seek(&self.file, SeekFrom::Data(end)) {
+                Ok(data) => end = rustix::fs::seek(&self.file, SeekFrom::Hole(data))?,
+                Err(Errno::NXIO) => return Ok(end),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn drop_cache(&self, position: u64) -> io::Result<()> {
+        let start = position - position % LARGEST_FOLIO_BYTES;
+        Ok(rustix::fs::fadvise(&self.file, start, None, Advice::DontNeed)?)
+    }
+}

@@ -1,0 +1,87 @@
+//! What can go wrong with stored data. Every error names the file.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::LogIndex;
+
+/// The result of a storage operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A storage failure. It can be cloned, because one failed sync fails many waiters.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // The messages describe the fields.
+pub enum Error {
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io { action: &'static str, path: PathBuf, cause: Arc<io::Error> },
+
+    #[error("{} is in use by another process: stop it, or choose another folder", path.display())]
+    Locked { path: PathBuf },
+
+    #[error("{} is damaged at byte {position}: {problem}", path.display())]
+    Damaged { path: PathBuf, position: u64, problem: String },
+
+    #[error("{} is missing: {needed_for}", path.display())]
+    Missing { path: PathBuf, needed_for: String },
+
+    #[error(
+        "{} has format version {found}, and this build knows {known}: run a newer raftlog",
+        path.display()
+    )]
+    UnknownVersion { path: PathBuf, found: u32, known: u32 },
+
+    #[error("entry {found} cannot be appended: the log continues at {expected}")]
+    OutOfOrder { expected: LogIndex, found: LogIndex },
+
+    #[error("entry {index} has {bytes} bytes, and a segment has room for {limit}")]
+    EntryTooLarge { index: LogIndex, bytes: usize, limit: usize },
+
+    #[error("an append needs at least one entry")]
+    EmptyAppend,
+
+    #[error("the write queue is full")]
+    QueueFull,
+
+    #[error("the log is closed")]
+    Closed,
+}
+
+impl Error {
+    /// Reports damage at a byte of a file.
+    pub fn damaged(path: &Path, position: u64, problem: impl ToString) -> Self {
+        Self::Damaged { path: path.to_owned(), position, problem: problem.to_string() }
+    }
+
+    /// Whether freeing disk space would cure it.
+    pub fn is_disk_full(&self) -> bool {
+        matches!(self.io_kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
+    }
+
+    fn io_kind(&self) -> Option<io::ErrorKind> {
+        match self {
+            Self::Io { cause, .. } => Some(cause.kind()),
+            _ => None,
+        }
+    }
+}
+
+/// Gives an IO error the action and the path that it lacks.
+pub(crate) trait During<T> {
+    fn during(self, action: &'static str, path: &Path) -> Result<T>;
+}
+
+impl<T> During<T> for io::Result<T> {
+    fn during(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::Io { action, path: path.to_owned(), cause: Arc::new(cause) })
+    }
+}
+
+/// Turns "no such file" into `None`, and keeps every other error.
+pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,145 @@
+//! A locked data folder, and the small files in it that are replaced whole.
+
+use std::any::Any;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::disk::{Disk, MemoryDisk, OsDisk, WritePath};
+use crate::error::{During, if_present};
+use crate::{Error, Format, Result};
+
+/// Ends the name of a file that is being written and has not yet replaced its namesake.
+pub(crate) const DRAFT_SUFFIX: &str = ".draft";
+
+/// A data folder, or a folder inside it. The lock is held until the last clone is dropped.
+///
+/// Every method but [`Folder::path`] blocks.
+#[derive(Clone)]
+pub struct Folder {
+    disk: Arc<dyn Disk>,
+    path: PathBuf,
+    _lock: Arc<dyn Any + Send + Sync>,
+}
+
+impl Folder {
+    /// Creates the folder if need be, and locks it against other processes.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::on(Arc::new(OsDisk), path)
+    }
+
+    /// An empty folder that lives in memory and dies with the process.
+    pub fn in_memory() -> Self {
+        Self { disk: Arc::<MemoryDisk>::default(), path: "memory".into(), _lock: Arc::new(()) }
+    }
+
+    pub(crate) fn on(disk: Arc<dyn Disk>, path: &Path) -> Result<Self> {
+        disk.create_dir(path).during("create the folder", path)?;
+        let lock_path = path.join("lock");
+        match disk.try_lock(&lock_path).during("lock", &lock_path)? {
+            Some(lock) => Ok(Self { disk, path: path.to_owned(), _lock: lock }),
+            None => Err(Error::Locked { path: path.to_owned() }),
+        }
+    }
+
+    /// A folder inside this one, created if need be.
+    pub fn child(&self, name: &str) -> Result<Self> {
+        let path = self.path.join(name);
+        self.disk.create_dir(&path).during("create the folder", &path)?;
+        Ok(Self { path, ..self.clone() })
+    }
+
+    /// Where a file of this name is, for messages.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// The names in this folder, sorted. Names that are not UTF-8 are not ours, and are left out.
+    pub fn list(&self) -> Result<Vec<String>> {
+        let mut names = self.disk.list(&self.path).during("list", &self.path)?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// Reads and checks a file that [`Folder::store`] wrote. `None` if there is no such file.
+    pub fn load(&self, name: &str, format: Format) -> Result<Option<Bytes>> {
+        let Some(bytes) = self.map(name)? else { return Ok(None) };
+        format.unwrap(&bytes, &self.path(name)).map(|payload| Some(Bytes::copy_from_slice(payload)))
+    }
+
+    /// Replaces a file durably. A crash at any point leaves the old content or the new.
+    pub fn store(&self, name: &str, format: Format, payload: &[u8]) -> Result<()> {
+        self.replace(name, &format.wrap(payload))
+    }
+
+    /// Deletes a file, if it is there.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        if_present(self.disk.remove(&path)).during("delete", &path).map(drop)
+    }
+
+    /// Makes the creations, renames and deletions so far durable.
+    pub fn sync(&self) -> Result<()> {
+        self.disk.sync_dir(&self.path).during("sync the folder", &self.path)
+    }
+
+    pub(crate) fn replace(&self, name: &str, content: &[u8]) -> Result<()> {
+        let draft = format!("{name}{DRAFT_SUFFIX}");
+        let (path, length) = (self.path(&draft), content.len() as u64);
+        let file = self.disk.create(&path, length, WritePath::Pwrite).during("create", &path)?;
+        file.write_at(0, &mut [IoSlice::new(content)]).during("write", &path)?;
+        file.sync(0..length).during("sync", &path)?;
+        self.rename(&draft, name)?;
+        self.sync()
+    }
+
+    pub(crate) fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let from = self.path(from);
+        self.disk.rename(&from, &self.path(to)).during("rename", &from)
+    }
+
+    /// Maps the whole of a file that will not change. Its pages are read when they are touched.
+    pub(crate) fn map(&self, name: &str) -> Result<Option<Bytes>> {
+        let path = self.path(name);
+        let Some(file) = if_present(self.disk.open(&path)).during("open", &path)? else {
+            return Ok(None);
+        };
+        let mapping = file.map().during("map", &path)?;
+        let length = mapping.len();
+        Ok(Some(mapping.slice(0..length)))
+    }
+
+    pub(crate) fn disk(&self) -> &dyn Disk {
+        &*self.disk
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_opens_only_once_at_a_time() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("not/yet/there");
+        let child = Folder::open(&path).unwrap().child("inside").unwrap();
+        assert!(matches!(Folder::open(&path), Err(Error::Locked { .. })));
+        drop(child);
+        Folder::open(&path).unwrap();
+    }
+
+    #[test]
+    fn an_emptied_file_is_damaged_and_not_absent() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::open(root.path()).unwrap();
+        let format = Format { magic: *b"TESTFILE", version: 1 };
+        assert_eq!(folder.load("file", format).unwrap(), None);
+        folder.store("file", format, b"one").unwrap();
+        folder.store("file", format, b"two").unwrap();
+        assert_eq!(folder.load("file", format).unwrap().unwrap(), &b"two"[..]);
+        std::fs::write(folder.path("file"), b"").unwrap();
+        assert!(matches!(folder.load("file", format), Err(Error::Damaged { .. })));
+    }
+}

@@ -1,0 +1,206 @@
+//! The index from topic offsets to log entries: RocketMQ's ConsumeQueue.
+//!
+//! It holds one item per batch, and no payload. New items collect on the heap. When the owner
+//! cuts them off they become a *run*: one sorted file for all topics, read through a mapping. So
+//! neither the heap nor the open files grow with the log or with the number of topics.
+//!
+//! The index is a cache. It is never synced on the way to an answer, and whatever is missing at a
+//! start is filled in again by applying the log.
+
+mod run;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use run::{Run, Span};
+
+use crate::folder::DRAFT_SUFFIX;
+use crate::{Error, Folder, LogIndex, Result};
+
+/// A topic's number. Topics are numbered in the order of their creation, alike on every node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TopicId(pub u32);
+
+/// A record's place in its topic: 0, 1, 2, with no gaps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Offset(pub u64);
+
+impl Offset {
+    /// The offset so many records later.
+    pub fn plus(self, records: u32) -> Self {
+        Self(self.0.saturating_add(records.into()))
+    }
+}
+
+impl fmt::Display for Offset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Consecutive records of one topic, and the entry that holds them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    /// The first record's offset.
+    pub first: Offset,
+    /// How many records there are.
+    pub records: u32,
+    /// The time that the records were given, in milliseconds since the Unix epoch.
+    pub timestamp_ms: i64,
+    /// The entry.
+    pub entry: LogIndex,
+}
+
+impl Batch {
+    /// The offset after the last record.
+    pub fn end(&self) -> Offset {
+        self.first.plus(self.records)
+    }
+}
+
+/// The index of all topics. One owner adds to it, and any thread may look things up.
+pub struct TopicIndex {
+    folder: Folder,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    /// In log order. Shared, so that a look-up can search them without the lock.
+    runs: Arc<Vec<Run>>,
+    recent: BTreeMap<TopicId, Vec<Batch>>,
+    recent_count: usize,
+    /// The first entry that no run covers.
+    recent_start: LogIndex,
+}
+
+/// A run that has been cut off and is still on the heap. Pass it to [`TopicIndex::save`].
+pub struct UnsavedRun(Run);
+
+impl TopicIndex {
+    /// Opens the index in `folder`, with the runs that reach from `start` on without a gap. Blocks.
+    ///
+    /// Call [`TopicIndex::keep`] next, to say where applying will resume.
+    pub fn open(folder: &Folder, start: LogIndex) -> Result<Self> {
+        let folder = folder.child("index")?;
+        let (mut runs, mut next) = (Vec::new(), start);
+        for span in folder.list()?.iter().filter_map(|name| Span::parse(name)) {
+            let continues = span.first == next || (runs.is_empty() && span.first < next);
+            if continues && span.last >= next {
+                match Run::open(&folder, span) {
+                    Ok(run) => runs.push(run),
+                    Err(error @ Error::Io { .. }) => return Err(error),
+                    Err(error) => {
+                        tracing::warn!(%error, "rebuilding the index from here on");
+                        break;
+                    }
+                }
+                next = span.last.next();
+            }
+        }
+        let inner = Inner {
+            runs: runs.into(),
+            recent: BTreeMap::new(),
+            recent_count: 0,
+            recent_start: next,
+        };
+        Ok(Self { folder, inner: Mutex::new(inner) })
+    }
+
+    /// The last entry of each run, in order: the places where applying could resume.
+    pub fn run_ends(&self) -> Vec<LogIndex> {
+        self.inner.lock().runs.iter().map(|run| run.span.last).collect()
+    }
+
+    /// Keeps just the runs that end inside `entries`, and deletes every other. Entries will be
+    /// added again from `entries.end` on. Blocks.
+    pub fn keep(&self, entries: std::ops::Range<LogIndex>) -> Result<()> {
+        let mut inner = self.inner.lock();
+        Arc::make_mut(&mut inner.runs).retain(|run| entries.contains(&run.span.last));
+        inner.recent.clear();
+        inner.recent_count = 0;
+        inner.recent_start = entries.end;
+        drop(inner);
+        self.delete_files(|span| !self.inner.lock().runs.iter().any(|run| run.span == span))
+    }
+
+    /// Deletes the runs that hold nothing from `start` on. Blocks.
+    pub fn purge_before(&self, start: LogIndex) -> Result<()> {
+        Arc::make_mut(&mut self.inner.lock().runs).retain(|run| run.span.last >= start);
+        self.delete_files(|span| span.last < start)
+    }
+
+    /// Adds a topic's next batch.
+    pub fn add(&self, topic: TopicId, batch: Batch) {
+        let mut inner = self.inner.lock();
+        inner.recent.entry(topic).or_default().push(batch);
+        inner.recent_count += 1;
+    }
+
+    /// The first entry since the last cut, and how many batches have been added since.
+    pub fn uncut(&self) -> (LogIndex, usize) {
+        let inner = self.inner.lock();
+        (inner.recent_start, inner.recent_count)
+    }
+
+    /// Turns the batches since the last cut into a run that ends with entry `last`.
+    pub fn cut(&self, last: LogIndex) -> UnsavedRun {
+        let mut inner = self.inner.lock();
+        let span = Span { first: inner.recent_start, last };
+        let run = Run::build(&self.folder, span, &std::mem::take(&mut inner.recent));
+        Arc::make_mut(&mut inner.runs).push(run.clone());
+        inner.recent_count = 0;
+        inner.recent_start = last.next();
+        UnsavedRun(run)
+    }
+
+    /// Moves a run from the heap to its file, durably. Blocks.
+    pub fn save(&self, UnsavedRun(run): &UnsavedRun) -> Result<()> {
+        let mapped = run.save(&self.folder)?;
+        let mut inner = self.inner.lock();
+        if let Some(held) =
+            Arc::make_mut(&mut inner.runs).iter_mut().rfind(|held| held.span == run.span)
+        {
+            *held = mapped;
+        }
+        Ok(())
+    }
+
+    /// Up to `limit` consecutive batches, the first of which holds `offset`. There may be fewer
+    /// even though the topic goes on, and there are none if the offset is not indexed. Blocks.
+    pub fn find(&self, topic: TopicId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
+        let inner = self.inner.lock();
+        if let Some(batches) = inner.find_recent(topic, offset, limit) {
+            return Ok(batches);
+        }
+        let runs = inner.runs.clone();
+        drop(inner);
+        run::find(&runs, topic, offset, limit)
+    }
+
+    /// As [`TopicIndex::find`], but from the heap alone: `None` if it would take a run.
+    pub fn find_cached(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
+        self.inner.lock().find_recent(topic, offset, limit)
+    }
+
+    fn delete_files(&self, unwanted: impl Fn(Span) -> bool) -> Result<()> {
+        for name in self.folder.list()? {
+            if Span::parse(name.trim_end_matches(DRAFT_SUFFIX)).is_some_and(&unwanted) {
+                self.folder.remove(&name)?;
+            }
+        }
+        self.folder.sync()
+    }
+}
+
+impl Inner {
+    fn find_recent(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
+        let batches = self.recent.get(&topic).filter(|batches| batches[0].first <= offset)?;
+        let start = batches.partition_point(|batch| batch.end() <= offset);
+        Some(batches[start..].iter().take(limit).copied().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests;

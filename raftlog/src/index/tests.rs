@@ -1,0 +1,75 @@
+use proptest::prelude::*;
+
+use super::*;
+
+/// Adds one batch per entry, cutting a run wherever asked. Returns each topic's batches.
+fn fill(index: &TopicIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<TopicId, Vec<Batch>> {
+    let mut model = BTreeMap::<TopicId, Vec<Batch>>::new();
+    for (entry, &(topic, records, cut)) in (0..).map(LogIndex).zip(steps) {
+        let batches = model.entry(TopicId(topic)).or_default();
+        let first = batches.last().map_or(Offset(0), Batch::end);
+        let batch = Batch { first, records, timestamp_ms: entry.0 as i64 - 5, entry };
+        batches.push(batch);
+        index.add(TopicId(topic), batch);
+        if cut {
+            index.save(&index.cut(entry)).unwrap();
+        }
+    }
+    model
+}
+
+proptest! {
+    #[test]
+    fn every_offset_leads_to_its_batch(
+        steps in prop::collection::vec((0..6_u32, 1..4_u32, prop::bool::weighted(0.3)), 0..80),
+    ) {
+        let index = TopicIndex::open(&Folder::in_memory(), LogIndex(0)).unwrap();
+        for (topic, batches) in fill(&index, &steps) {
+            for (slot, batch) in batches.iter().enumerate() {
+                for offset in batch.first.0..batch.end().0 {
+                    let found = index.find(topic, Offset(offset), 3).unwrap();
+                    prop_assert!((1..=3).contains(&found.len()));
+                    prop_assert_eq!(&found[..], &batches[slot..slot + found.len()]);
+                }
+            }
+            prop_assert_eq!(index.find(topic, batches.last().unwrap().end(), 3).unwrap(), []);
+        }
+    }
+}
+
+fn three_runs_on_disk() -> (tempfile::TempDir, Folder, Vec<std::path::PathBuf>) {
+    let root = tempfile::tempdir().unwrap();
+    let folder = Folder::open(root.path()).unwrap();
+    fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &[(0, 2, true); 3]);
+    let inside = folder.child("index").unwrap();
+    let files = inside.list().unwrap().iter().map(|name| inside.path(name)).collect();
+    (root, folder, files)
+}
+
+#[test]
+fn runs_after_a_missing_or_cut_one_are_not_used() {
+    for spoil in [|path: &_| std::fs::remove_file(path), |path: &_| std::fs::write(path, "RLOG")] {
+        let (_root, folder, files) = three_runs_on_disk();
+        assert_eq!(TopicIndex::open(&folder, LogIndex(0)).unwrap().run_ends().len(), 3);
+        let path: &std::path::PathBuf = &files[1];
+        spoil(path).unwrap();
+        let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+        assert_eq!(index.run_ends(), [LogIndex(0)]);
+        index.keep(LogIndex(0)..LogIndex(1)).unwrap();
+        assert_eq!(
+            files.iter().map(|file| file.exists()).collect::<Vec<_>>(),
+            [true, false, false]
+        );
+    }
+}
+
+#[test]
+fn a_damaged_item_is_reported_and_never_returned() {
+    let (_root, folder, files) = three_runs_on_disk();
+    let mut bytes = std::fs::read(&files[1]).unwrap();
+    bytes[50] ^= 1;
+    std::fs::write(&files[1], bytes).unwrap();
+    let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+    let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();
+    assert!(matches!(error, Error::Damaged { path, .. } if path == files[1]));
+}

@@ -1,0 +1,145 @@
+//! The flusher thread: group commit.
+//!
+//! Each round syncs everything written so far, then advances the watermark and tells the
+//! observers. What is written during a sync forms the next group, so groups grow with the load
+//! and no timer is involved. Only appends that asked for [`Flush::Lazily`] wait for one.
+//!
+//! A failed sync is final. Linux may have marked the lost pages clean, so a second try could
+//! succeed and mean nothing. The watermark stays where it was, and the log fails.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use super::frame::Position;
+use super::manifest::Extent;
+use super::segment::{FIRST_FRAME, FileKind};
+use super::state::Shared;
+use super::writer::OpenSegment;
+use super::{Flush, FlushReport, LazyFlush, Observer};
+use crate::Result;
+use crate::error::During;
+
+/// The unsynced bytes of one segment: from `start` to the end of `extent`.
+pub(super) struct Span {
+    pub(super) open: Arc<OpenSegment>,
+    pub(super) start: Position,
+    pub(super) extent: Extent,
+    /// The final extent of the segment that filled up just before this one was begun.
+    pub(super) follows: Option<Extent>,
+}
+
+/// What the next round will cover.
+#[derive(Default)]
+pub(super) struct Dirty {
+    spans: Vec<Span>,
+    /// One for each append.
+    pub(super) observers: Vec<Box<dyn Observer>>,
+    pub(super) entries: u64,
+    since: Option<Instant>,
+    /// `None` while nothing is dirty.
+    flush: Option<Flush>,
+}
+
+impl Dirty {
+    pub(super) fn add(&mut self, span: Span) {
+        self.since.get_or_insert_with(Instant::now);
+        match self.spans.last_mut() {
+            Some(last) if last.extent.label == span.extent.label => last.extent = span.extent,
+            _ => self.spans.push(span),
+        }
+    }
+
+    pub(super) fn schedule(&mut self, flush: Flush) {
+        if self.flush != Some(Flush::Now) {
+            self.flush = Some(flush);
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.spans.is_empty()
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.spans.iter().map(|span| u64::from(span.extent.end) - u64::from(span.start)).sum()
+    }
+
+    fn is_due(&self, rule: &LazyFlush) -> bool {
+        self.bytes() >= rule.min_bytes
+            || self.since.is_some_and(|since| since.elapsed() >= rule.max_delay)
+    }
+}
+
+pub(super) fn run(shared: &Shared) -> Result<()> {
+    loop {
+        let (group, began) = wait_for_group(shared)?;
+        let synced = group.spans.iter().try_for_each(|span| sync(shared, span));
+        let result = synced.and_then(|()| advance_watermark(shared, &group));
+        match &result {
+            Ok(at) => {
+                let (entries, bytes) = (group.entries, group.bytes());
+                shared.options.monitor.flushed(&FlushReport { entries, bytes, took: *at - began });
+            }
+            Err(error) => shared.fail(error),
+        }
+        for observer in group.observers {
+            observer.flushed(result.as_ref().copied());
+        }
+        result?;
+    }
+}
+
+fn wait_for_group(shared: &Shared) -> Result<(Dirty, Instant)> {
+    let mut state = shared.state.lock();
+    let mut looked = None;
+    loop {
+        state.check()?;
+        match state.dirty.flush {
+            None => shared.wake_flusher.wait(&mut state),
+            Some(Flush::Lazily(rule)) if state.waiters == 0 => {
+                let waited = looked.get_or_insert_with(Instant::now).elapsed();
+                if waited < rule.interval {
+                    shared.wake_flusher.wait_for(&mut state, rule.interval - waited);
+                } else if state.dirty.is_due(&rule) {
+                    break;
+                } else {
+                    looked = None;
+                }
+            }
+            Some(_) => break,
+        }
+    }
+    let began = Instant::now();
+    state.syncing_since = Some(began);
+    state.syncing_bytes = state.dirty.bytes();
+    Ok((std::mem::take(&mut state.dirty), began))
+}
+
+fn sync(shared: &Shared, span: &Span) -> Result<()> {
+    let OpenSegment { file, segment, synced } = &*span.open;
+    if let failed @ Err(_) = file.sync(span.start.into()..span.extent.end.into()) {
+        return failed.during("sync", &segment.path());
+    }
+    if span.start == FIRST_FRAME {
+        // Spans are synced in order, so the segment before is whole, and can be sealed.
+        let name = |kind| segment.label.id.file_name(kind);
+        shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment))?;
+        shared.change_manifest(|manifest| {
+            span.follows.into_iter().for_each(|full| manifest.seal(full));
+            manifest.open(span.extent);
+        })?;
+    }
+    synced.store(span.extent.end.0, Ordering::Release);
+    Ok(())
+}
+
+fn advance_watermark(shared: &Shared, group: &Dirty) -> Result<Instant> {
+    let mut state = shared.state.lock();
+    state.check()?;
+    state.flushed = group.spans.last().map(|span| span.extent.last.index);
+    state.appends_flushed += group.observers.len() as u64;
+    state.syncing_since = None;
+    state.syncing_bytes = 0;
+    shared.wake_waiters.notify_all();
+    Ok(Instant::now())
+}

@@ -1,0 +1,78 @@
+//! The keeper thread: the slow file work that no append should wait for.
+//!
+//! It prepares the next segment, records purges, deletes segments that have left the manifest,
+//! and moves the tables of sealed segments off the heap.
+
+use std::time::Duration;
+
+use super::positions;
+use super::segment::{FileKind, SegmentId, Spare};
+use super::state::Shared;
+use crate::Result;
+
+const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
+
+pub(super) fn run(shared: &Shared) -> Result<()> {
+    let mut next_id = shared.manifest.lock().next_segment;
+    loop {
+        // Deleting comes even if preparing fails, since it may be what makes room.
+        let chores = [prepare(shared, &mut next_id), delete(shared), save_positions(shared)];
+        let mut retry = false;
+        for chore in chores {
+            match chore {
+                Err(error) if error.is_disk_full() => retry = true,
+                other => other?,
+            }
+        }
+        let mut state = shared.state.lock();
+        if retry {
+            shared.wake_keeper.wait_for(&mut state, DISK_FULL_RETRY);
+        } else {
+            let idle = |state: &mut super::State| !state.keeper_has_work && state.failure.is_none();
+            shared.wake_keeper.wait_while(&mut state, idle);
+        }
+        state.check()?;
+        state.keeper_has_work = false;
+    }
+}
+
+fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
+    if shared.state.lock().spare.is_some() {
+        return Ok(());
+    }
+    let options = &shared.options;
+    let spare = Spare::prepare(&shared.folder, *next_id, options.segment_bytes, options.write_path);
+    let full = spare.as_ref().err().filter(|error| error.is_disk_full());
+    let was_full = std::mem::replace(&mut shared.state.lock().disk_full, full.is_some());
+    match (full, was_full) {
+        (Some(error), false) => tracing::error!(%error, "no room for the next segment"),
+        (None, true) if spare.is_ok() => tracing::info!("there is room for the next segment again"),
+        _ => {}
+    }
+    shared.state.lock().spare = Some(spare?);
+    shared.wake_writer.notify_one();
+    *next_id = next_id.next();
+    Ok(())
+}
+
+/// A segment is deleted only once a manifest without it is durable.
+pub(super) fn delete(shared: &Shared) -> Result<()> {
+    let purged = shared.state.lock().purged;
+    if let Some(purged) = purged
+        && shared.manifest.lock().lags_behind(purged)
+    {
+        shared.change_manifest(|manifest| manifest.purge(purged))?;
+    }
+    let unlisted = std::mem::take(&mut shared.state.lock().unlisted);
+    for id in unlisted {
+        FileKind::ALL.into_iter().try_for_each(|kind| shared.folder.remove(&id.file_name(kind)))?;
+    }
+    Ok(())
+}
+
+fn save_positions(shared: &Shared) -> Result<()> {
+    // The last segment may still grow. Its turn comes when the next one is listed.
+    let mut sealed = shared.state.lock().slots.clone();
+    sealed.pop();
+    sealed.iter().try_for_each(|slot| positions::save(&shared.folder, &slot.segment))
+}

@@ -1,0 +1,318 @@
+//! The commit log: numbered entries in fixed-size, memory-mapped segments.
+//!
+//! ```text
+//! append -> queue -> writer -> page cache -> flusher -> Observer::flushed
+//!             \-> tail (readable at once)      keeper: next segment, deletions
+//! ```
+//!
+//! Invariants:
+//!
+//! - An entry that was reported flushed survives any crash, until it is truncated or purged.
+//! - After the first failed write or sync, nothing more is written or reported flushed.
+//! - No byte of a segment is written twice.
+//! - Every read of a segment is checked against both of the frame's checksums.
+
+mod flusher;
+mod frame;
+mod keeper;
+mod manifest;
+mod observe;
+mod options;
+mod positions;
+mod recovery;
+mod rewind;
+mod segment;
+mod state;
+mod tail;
+#[cfg(test)]
+mod tests;
+mod vote;
+mod writer;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
+pub use options::{Flush, LazyFlush, Options};
+use parking_lot::{Condvar, Mutex};
+use segment::FileKind;
+use state::{Append, Shared, Slot, State};
+
+use crate::error::During;
+use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
+
+/// An open commit log.
+///
+/// Any thread may read at any time. The methods that change it take `&self` so that readers can
+/// share it, but they are for one owner, who calls them one after another.
+///
+/// Dropping it without [`CommitLog::close`] is like a crash: what is queued is not written.
+pub struct CommitLog {
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl CommitLog {
+    /// [`CommitLog::append`] refuses more once this much waits to be written.
+    pub const QUEUE_BYTES: usize = 128 << 20;
+
+    /// Recovers the log in `folder`'s `commitlog`, and starts its threads. Blocks.
+    pub fn open(folder: &Folder, mut options: Options) -> Result<Self> {
+        options.segment_bytes = options.segment_bytes.clamp(1024, Options::MAX_SEGMENT_BYTES);
+        let folder = folder.child("commitlog")?;
+        let recovery::Recovered { manifest, slots, vote } =
+            recovery::recover(&folder, options.may_create)?;
+        let last = slots.last().map(|slot| slot.extent.last).or(manifest.purged);
+        let state = State {
+            vote,
+            purged: manifest.purged,
+            last,
+            committed: manifest.committed,
+            slots,
+            written: last.map(|id| id.index),
+            flushed: last.map(|id| id.index),
+            ..State::default()
+        };
+        let shared = Shared {
+            folder,
+            options,
+            pen: Mutex::default(),
+            manifest: Mutex::new(manifest),
+            state: Mutex::new(state),
+            wake_writer: Condvar::new(),
+            wake_flusher: Condvar::new(),
+            wake_keeper: Condvar::new(),
+            wake_waiters: Condvar::new(),
+        };
+        let log = Self { shared: Arc::new(shared), threads: Mutex::default() };
+        log.spawn("log-keeper", keeper::run)?;
+        log.spawn("log-writer", writer::run)?;
+        log.spawn("log-flusher", flusher::run)?;
+        Ok(log)
+    }
+
+    /// Queues entries that continue the log. They can be read at once, and `observer` is told of
+    /// their progress. On an error it is dropped untold, and nothing was queued.
+    pub fn append(
+        &self,
+        entries: Vec<Entry>,
+        flush: Flush,
+        observer: Box<dyn Observer>,
+    ) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.check()?;
+        if state.queued_bytes >= Self::QUEUE_BYTES {
+            return Err(Error::QueueFull);
+        }
+        let limit = writer::body_limit(self.shared.options.segment_bytes);
+        let mut last = state.last;
+        for Entry { id, body } in &entries {
+            match last.map(|last| last.index.next()) {
+                Some(expected) if expected != id.index => {
+                    return Err(Error::OutOfOrder { expected, found: id.index });
+                }
+                _ if body.len() > limit => {
+                    return Err(Error::EntryTooLarge { index: id.index, bytes: body.len(), limit });
+                }
+                _ => last = Some(*id),
+            }
+        }
+        if entries.is_empty() {
+            return Err(Error::EmptyAppend);
+        }
+        for entry in &entries {
+            state.queued_bytes += tail::weight(entry);
+            state.tail.push(entry.clone());
+        }
+        state.last = last;
+        state.appends_queued += 1;
+        state.queue.push_back(Append { entries, flush, observer });
+        drop(state);
+        self.shared.wake_writer.notify_one();
+        Ok(())
+    }
+
+    /// Reads the entries of `range` that the log holds, within `max_bytes` of bodies.
+    /// The first is returned whatever its size. Blocks.
+    pub fn read(&self, range: Range<LogIndex>, max_bytes: usize) -> Result<Vec<Entry>> {
+        let range = Self::clamp(&self.shared.state.lock(), range);
+        collect(range, max_bytes, |index| {
+            let state = self.shared.state.lock();
+            if let Some(entry) = state.tail.get(index) {
+                return Ok(Some(entry.clone()));
+            }
+            let Some(Slot { segment, extent }) = state.slot_of(index).cloned() else {
+                return Ok(None);
+            };
+            drop(state);
+            segment.read(&extent, index).map(|(entry, _)| Some(entry))
+        })
+    }
+
+    /// As [`CommitLog::read`], but from the heap alone: `None` if it would take a segment.
+    pub fn read_cached(&self, range: Range<LogIndex>, max_bytes: usize) -> Option<Vec<Entry>> {
+        let state = self.shared.state.lock();
+        let cached = |index| state.tail.get(index).cloned().map(Some).ok_or(());
+        collect(Self::clamp(&state, range), max_bytes, cached).ok()
+    }
+
+    /// Removes every entry from `from` on, durably. Blocks.
+    pub fn truncate(&self, from: LogIndex) -> Result<()> {
+        self.or_fail(rewind::truncate(&self.shared, from))
+    }
+
+    /// Removes every entry up to and including `last_purged`. Blocks only if that is all of them.
+    /// Otherwise it becomes durable in the background, and a crash may bring the entries back.
+    pub fn purge(&self, last_purged: EntryId) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.check()?;
+        if state.purged.is_some_and(|purged| purged.index >= last_purged.index) {
+            return Ok(());
+        }
+        if state.last.is_none_or(|last| last.index <= last_purged.index) {
+            drop(state);
+            return self.or_fail(rewind::restart_after(&self.shared, last_purged));
+        }
+        state.purged = Some(last_purged);
+        let gone = state.slots.partition_point(|slot| slot.extent.last.index <= last_purged.index);
+        let unmapped_after_unlocking: Vec<Slot> = state.slots.drain(..gone).collect();
+        self.shared.call_keeper(&mut state);
+        drop(state);
+        drop(unmapped_after_unlocking);
+        Ok(())
+    }
+
+    /// Blocks until everything appended so far is flushed.
+    pub fn sync(&self) -> Result<()> {
+        let target = self.shared.state.lock().appends_queued;
+        self.shared.flush_until(|state| state.appends_flushed >= target)
+    }
+
+    /// Stores the vote durably, after everything appended so far. Blocks.
+    pub fn save_vote(&self, vote: Vote) -> Result<()> {
+        self.sync()?;
+        self.or_fail(vote::store(&self.shared.folder, Some(vote)))?;
+        self.shared.state.lock().vote = Some(vote);
+        Ok(())
+    }
+
+    /// Notes that the log is committed up to `index`. The note rides on later frames, so after a
+    /// crash [`CommitLog::committed`] may be lower.
+    pub fn set_committed(&self, index: LogIndex) {
+        let mut state = self.shared.state.lock();
+        state.committed = state.committed.max(Some(index)).min(state.last.map(|id| id.index));
+        if !std::mem::replace(&mut state.marker_due, true) {
+            self.shared.wake_writer.notify_one();
+        }
+    }
+
+    /// The highest entry known to be committed. It is never past the end of the log.
+    pub fn committed(&self) -> Option<LogIndex> {
+        self.shared.state.lock().committed
+    }
+
+    /// The vote last saved.
+    pub fn vote(&self) -> Option<Vote> {
+        self.shared.state.lock().vote
+    }
+
+    /// The last entry appended or, in an empty log, the last one purged.
+    pub fn last(&self) -> Option<EntryId> {
+        self.shared.state.lock().last
+    }
+
+    /// The last entry purged.
+    pub fn purged(&self) -> Option<EntryId> {
+        self.shared.state.lock().purged
+    }
+
+    /// The first entry of the segment that holds `index`, once that has been written.
+    pub fn segment_start(&self, index: LogIndex) -> Option<LogIndex> {
+        self.shared.state.lock().slot_of(index).map(|slot| slot.extent.first)
+    }
+
+    /// The watermarks, and what the writer and the flusher are doing.
+    pub fn progress(&self) -> Progress {
+        let state = self.shared.state.lock();
+        Progress {
+            written: state.written,
+            flushed: state.flushed,
+            queued_bytes: state.queued_bytes,
+            dirty_bytes: state.dirty.bytes() + state.syncing_bytes,
+            writing_since: state.writing_since,
+            syncing_since: state.syncing_since,
+            disk_full: state.disk_full,
+        }
+    }
+
+    /// Stops cleanly: drains the queue, flushes, and seals the last segment. Blocks.
+    pub fn close(&self) -> Result<()> {
+        self.or_fail(rewind::seal(&self.shared))?;
+        self.stop();
+        let mut state = self.shared.state.lock();
+        let (spare, last) = (state.spare.take(), state.slots.last().cloned());
+        drop(state);
+        let folder = &self.shared.folder;
+        if let Some(spare) = spare {
+            folder.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
+        }
+        keeper::delete(&self.shared)?;
+        last.map_or(Ok(()), |slot| positions::save(folder, &slot.segment))
+    }
+
+    fn clamp(state: &State, range: Range<LogIndex>) -> Range<u64> {
+        let Some((first, last)) = state.first().zip(state.last) else { return 0..0 };
+        range.start.max(first).0..range.end.min(last.index.next()).0
+    }
+
+    fn or_fail(&self, result: Result<()>) -> Result<()> {
+        result.inspect_err(|error| self.shared.fail(error))
+    }
+
+    fn spawn(&self, name: &str, run: fn(&Shared) -> Result<()>) -> Result<()> {
+        let shared = self.shared.clone();
+        let body = move || run(&shared).unwrap_or_else(|error| shared.fail(&error));
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(body);
+        self.threads
+            .lock()
+            .push(thread.during("start a thread for", &self.shared.folder.path(""))?);
+        Ok(())
+    }
+
+    fn stop(&self) {
+        self.shared.fail(&Error::Closed);
+        for thread in self.threads.lock().drain(..) {
+            if let (Err(panic), false) = (thread.join(), thread::panicking()) {
+                std::panic::resume_unwind(panic);
+            }
+        }
+    }
+}
+
+impl Drop for CommitLog {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Fetches the entries of `range` in order, until one is gone or the next would pass `max_bytes`.
+fn collect<E>(
+    range: Range<u64>,
+    max_bytes: usize,
+    mut fetch: impl FnMut(LogIndex) -> Result<Option<Entry>, E>,
+) -> Result<Vec<Entry>, E> {
+    let (mut entries, mut bytes) = (Vec::new(), 0_usize);
+    for index in range {
+        let Some(entry) = fetch(LogIndex(index))? else { break };
+        bytes = bytes.saturating_add(entry.body.len());
+        if bytes > max_bytes && !entries.is_empty() {
+            break;
+        }
+        entries.push(entry);
+        if bytes >= max_bytes {
+            break;
+        }
+    }
+    Ok(entries)
+}

@@ -1,0 +1,102 @@
+//! Where each entry of a segment begins.
+//!
+//! The open segment's table is on the heap. A sealed one's moves to a mapped file, so that the
+//! heap does not grow with the log. The file is a cache and has no checksum: the header that a
+//! position leads to proves it right or wrong, and a wrong table is rebuilt from the segment.
+
+use bytes::{Buf, Bytes};
+
+use super::frame::{self, Position};
+use super::manifest::Extent;
+use super::segment::{FIRST_FRAME, FileKind, Segment, SegmentLabel};
+use crate::{Folder, Format, Result};
+
+const FORMAT: Format = Format { magic: *b"RLOGPOSN", version: 1 };
+
+pub(super) enum Positions {
+    /// Nobody has read the segment yet.
+    Unloaded,
+    /// Made by this process from the frames themselves.
+    Heap(Vec<Position>),
+    Mapped {
+        table: Bytes,
+        trusted: bool,
+    },
+}
+
+impl Positions {
+    pub(super) fn empty() -> Self {
+        Self::Heap(Vec::new())
+    }
+
+    /// An entry whose header is damaged gets the position where the good frames before it end.
+    pub(super) fn scan(segment: &[u8], extent: &Extent) -> Self {
+        let mut table = Vec::new();
+        let mut end = FIRST_FRAME;
+        let most = segment.len() / frame::HEADER_BYTES;
+        let slot = |index: u64| (index.saturating_sub(extent.first.0) as usize).min(most);
+        for (position, header) in frame::headers(segment, extent.label.salt, FIRST_FRAME) {
+            if let Some(id) = header.entry {
+                table.resize(slot(id.index.0), end);
+                table.push(position);
+                end = position.plus(frame::frame_bytes(header.body_bytes));
+            }
+        }
+        table.resize(slot(extent.last.index.next().0), end);
+        Self::Heap(table)
+    }
+
+    pub(super) fn extend(&mut self, more: impl Iterator<Item = Position>) {
+        match self {
+            Self::Heap(table) => table.extend(more),
+            _ => unreachable!("only a sealed segment's table leaves the heap"),
+        }
+    }
+
+    /// Position 0, where no frame can be, stands for a slot that the table lacks.
+    pub(super) fn get(&self, slot: usize) -> Position {
+        let position = match self {
+            Self::Unloaded => None,
+            Self::Heap(table) => table.get(slot).copied(),
+            Self::Mapped { table, .. } => {
+                table.get(slot * 4..slot * 4 + 4).map(|mut bytes| Position(bytes.get_u32_le()))
+            }
+        };
+        position.unwrap_or(Position(0))
+    }
+
+    pub(super) fn is_trusted(&self) -> bool {
+        matches!(self, Self::Heap(_) | Self::Mapped { trusted: true, .. })
+    }
+
+    /// Maps the file, on first use. A missing or foreign one counts as an empty table.
+    pub(super) fn load(&mut self, folder: &Folder, label: SegmentLabel) -> Result<()> {
+        if matches!(self, Self::Unloaded) {
+            *self = Self::Mapped { table: map(folder, label)?, trusted: false };
+        }
+        Ok(())
+    }
+}
+
+fn map(folder: &Folder, label: SegmentLabel) -> Result<Bytes> {
+    let file = folder.map(&label.id.file_name(FileKind::Positions))?.unwrap_or_default();
+    let ours = file.starts_with(&label.header(FORMAT));
+    Ok(if ours { file.slice(FIRST_FRAME.get()..) } else { Bytes::new() })
+}
+
+/// Moves a sealed segment's table from the heap to its file, unless it is there already.
+pub(super) fn save(folder: &Folder, segment: &Segment) -> Result<()> {
+    // A reader that holds the lock may be in a long rebuild. The next round will see its table.
+    let content = match segment.positions.try_lock().as_deref() {
+        Some(Positions::Heap(table)) => {
+            let mut content = segment.label.header(FORMAT);
+            content.extend(table.iter().flat_map(|position| position.0.to_le_bytes()));
+            content
+        }
+        _ => return Ok(()),
+    };
+    folder.replace(&segment.label.id.file_name(FileKind::Positions), &content)?;
+    let table = map(folder, segment.label)?;
+    *segment.positions.lock() = Positions::Mapped { table, trusted: true };
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! Ending the open segment: for a truncation, for a purge of everything, and at a clean stop.
+//!
+//! Readers may hold slices of any byte that was ever written, so nothing is overwritten. The log
+//! is drained, the manifest seals it at its new end, and the next append begins a new segment.
+
+use parking_lot::MutexGuard;
+
+use super::manifest::Extent;
+use super::state::{Shared, Slot};
+use super::tail::Tail;
+use super::writer::Pen;
+use crate::error::During;
+use crate::{EntryId, LogIndex, Result};
+
+/// Removes every entry from `from` on.
+pub(super) fn truncate(shared: &Shared, from: LogIndex) -> Result<()> {
+    let pen = drain(shared)?;
+    let state = shared.state.lock();
+    if state.last.is_none_or(|last| last.index < from) {
+        return Ok(());
+    }
+    let kept = LogIndex::from_count(from.0).filter(|&kept| Some(kept) >= state.first());
+    let holder = kept.and_then(|kept| Some((kept, state.slot_of(kept)?.clone())));
+    let purged = state.purged;
+    drop(state);
+    let end = holder.map(|(kept, Slot { segment, extent })| {
+        let (entry, end) = segment.read(&extent, kept)?;
+        Ok(Extent { last: entry.id, end, ..extent })
+    });
+    end_at(shared, pen, end.transpose()?, purged)
+}
+
+/// Removes every entry, and makes the log continue after `purged`.
+pub(super) fn restart_after(shared: &Shared, purged: EntryId) -> Result<()> {
+    end_at(shared, drain(shared)?, None, Some(purged))
+}
+
+/// Seals the log as it is.
+pub(super) fn seal(shared: &Shared) -> Result<()> {
+    let pen = drain(shared)?;
+    let state = shared.state.lock();
+    let (end, purged) = (state.slots.last().map(|slot| slot.extent), state.purged);
+    drop(state);
+    end_at(shared, pen, end, purged)
+}
+
+/// Waits until all is flushed, and keeps the writer from adding even a marker.
+fn drain(shared: &Shared) -> Result<MutexGuard<'_, Pen>> {
+    shared.flush_until(|state| state.appends_flushed == state.appends_queued)?;
+    let pen = shared.pen.lock();
+    shared.flush_until(|state| state.is_clean())?;
+    Ok(pen)
+}
+
+fn end_at(
+    shared: &Shared,
+    mut pen: MutexGuard<'_, Pen>,
+    end: Option<Extent>,
+    purged: Option<EntryId>,
+) -> Result<()> {
+    let last = end.map(|extent| extent.last).or(purged);
+    let last_index = last.map(|id| id.index);
+    {
+        let mut state = shared.state.lock();
+        state.slots.retain(|slot| end.is_some_and(|end| slot.extent.label.id <= end.label.id));
+        if let (Some(slot), Some(end)) = (state.slots.last_mut(), end) {
+            slot.extent = end;
+        }
+        state.tail = Tail::default();
+        (state.purged, state.last) = (purged, last);
+        (state.written, state.flushed) = (last_index, last_index);
+        state.committed = state.committed.min(last_index);
+    }
+    shared.change_manifest(|manifest| {
+        match end {
+            Some(end) => manifest.seal(end),
+            None => manifest.clear(),
+        }
+        purged.into_iter().for_each(|purged| manifest.purge(purged));
+    })?;
+    match pen.0.take() {
+        Some((open, written)) => {
+            open.file.shrink(written.end.into()).during("shrink", &open.segment.path())
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,194 @@
+//! One segment file: its names, its header, and checked reads through its mapping.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use parking_lot::Mutex;
+
+use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
+use super::manifest::Extent;
+use super::positions::Positions;
+use crate::disk::{File, Mapping};
+use crate::document::ENVELOPE_BYTES;
+use crate::error::During;
+use crate::{Entry, Error, Folder, Format, LogIndex, Result, WritePath};
+
+const FORMAT: Format = Format { magic: *b"RLOGSEGM", version: 1 };
+
+/// Where the first frame goes: after the envelope and the label.
+pub(super) const FIRST_FRAME: Position = Position(ENVELOPE_BYTES as u32 + 16);
+
+/// Counts up in log order, with gaps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SegmentId(pub(super) u64);
+
+/// The files that are named after a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FileKind {
+    /// The segment, from when it is prepared until its first flush.
+    Spare,
+    Segment,
+    Positions,
+}
+
+impl FileKind {
+    pub(super) const ALL: [Self; 3] = [Self::Spare, Self::Segment, Self::Positions];
+
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Spare => "spare",
+            Self::Segment => "seg",
+            Self::Positions => "pos",
+        }
+    }
+}
+
+impl SegmentId {
+    pub(super) fn next(self) -> Self {
+        Self(self.0.saturating_add(1))
+    }
+
+    pub(super) fn file_name(self, kind: FileKind) -> String {
+        format!("{:020}.{}", self.0, kind.extension())
+    }
+
+    /// `None` for a name that this log would never make.
+    pub(super) fn parse(name: &str) -> Option<(Self, FileKind)> {
+        let id = Self(name.split_once('.')?.0.parse().ok()?);
+        FileKind::ALL.into_iter().find(|&kind| id.file_name(kind) == name).map(|kind| (id, kind))
+    }
+}
+
+/// Tells a segment from every other, even from one of the same id in another folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SegmentLabel {
+    pub(super) id: SegmentId,
+    pub(super) salt: Salt,
+}
+
+impl SegmentLabel {
+    /// A file's header of [`FIRST_FRAME`] bytes.
+    pub(super) fn header(&self, format: Format) -> Vec<u8> {
+        let mut payload = Vec::new();
+        payload.put_u64_le(self.id.0);
+        payload.put_u32_le(self.salt.0);
+        payload.put_u32_le(0);
+        format.wrap(&payload)
+    }
+
+    pub(super) fn read(mapping: &Arc<dyn Mapping>, path: &std::path::Path) -> Result<Self> {
+        if mapping.len() < FIRST_FRAME.get() {
+            return Err(Error::damaged(path, mapping.len() as u64, "the file is cut short"));
+        }
+        let header = mapping.clone().slice(0..FIRST_FRAME.get());
+        let mut payload = FORMAT.unwrap(&header, path)?;
+        Ok(Self { id: SegmentId(payload.get_u64_le()), salt: Salt(payload.get_u32_le()) })
+    }
+}
+
+/// An empty segment with all its blocks, ready to be written.
+pub(super) struct Spare {
+    pub(super) file: Arc<dyn File>,
+    pub(super) segment: Arc<Segment>,
+}
+
+impl Spare {
+    pub(super) fn prepare(
+        folder: &Folder,
+        id: SegmentId,
+        length: u32,
+        write_path: WritePath,
+    ) -> Result<Self> {
+        let label = SegmentLabel { id, salt: Salt(rand::random()) };
+        let path = folder.path(&id.file_name(FileKind::Spare));
+        let file =
+            folder.disk().create(&path, length.into(), write_path).during("create", &path)?;
+        file.write_at(0, &mut [IoSlice::new(&label.header(FORMAT))]).during("write", &path)?;
+        file.sync(0..FIRST_FRAME.into()).during("sync", &path)?;
+        folder.sync()?;
+        let mapping = file.map().during("map", &path)?;
+        Ok(Self { file, segment: Segment::new(folder, label, mapping, Positions::empty()) })
+    }
+}
+
+/// A segment as readers see it. It holds no descriptor, so open files do not grow with the log.
+pub(super) struct Segment {
+    pub(super) label: SegmentLabel,
+    pub(super) positions: Mutex<Positions>,
+    folder: Folder,
+    mapping: Arc<dyn Mapping>,
+}
+
+impl Segment {
+    pub(super) fn new(
+        folder: &Folder,
+        label: SegmentLabel,
+        mapping: Arc<dyn Mapping>,
+        positions: Positions,
+    ) -> Arc<Self> {
+        Arc::new(Self { label, positions: Mutex::new(positions), folder: folder.clone(), mapping })
+    }
+
+    pub(super) fn path(&self) -> std::path::PathBuf {
+        self.folder.path(&self.label.id.file_name(FileKind::Segment))
+    }
+
+    /// Reads an entry of `extent`, checking both checksums. Also returns where its frame ends.
+    pub(super) fn read(&self, extent: &Extent, index: LogIndex) -> Result<(Entry, Position)> {
+        let found = self.find(extent, index)?;
+        let damage = |position: Position, part: &str| {
+            let problem = format!("the {part} of entry {index} fails its checksum");
+            Error::damaged(&self.path(), position.into(), problem)
+        };
+        let (position, header) = found.map_err(|position| damage(position, "header"))?;
+        let start = position.get() + HEADER_BYTES;
+        let body = self.mapping.clone().slice(start..start + header.body_bytes);
+        match header.entry {
+            Some(id) if header.matches(&body, self.label.salt) => {
+                Ok((Entry { id, body }, position.plus(frame::frame_bytes(header.body_bytes))))
+            }
+            _ => Err(damage(position, "body")),
+        }
+    }
+
+    /// The entry's header or, as the inner error, the place where it should have been.
+    fn find(
+        &self,
+        extent: &Extent,
+        index: LogIndex,
+    ) -> Result<Result<(Position, Header), Position>> {
+        let slot = (index.0 - extent.first.0) as usize;
+        let look = |position: Position| {
+            let header = self.header_at(position, extent.end);
+            let wanted = header.filter(|header| header.entry.is_some_and(|id| id.index == index));
+            wanted.map(|header| (position, header)).ok_or(position)
+        };
+        let (position, trusted) = {
+            let mut positions = self.positions.lock();
+            positions.load(&self.folder, self.label)?;
+            (positions.get(slot), positions.is_trusted())
+        };
+        let found = look(position);
+        if found.is_ok() || trusted {
+            return Ok(found);
+        }
+        // Either the table or the frame is wrong, and only the segment can say which.
+        let mut positions = self.positions.lock();
+        if !positions.is_trusted() {
+            tracing::info!(segment = %self.path().display(), "rebuilding the table of positions");
+            *positions = Positions::scan(&self.mapping.clone().slice(0..extent.end.get()), extent);
+        }
+        Ok(look(positions.get(slot)))
+    }
+
+    fn header_at(&self, position: Position, end: Position) -> Option<Header> {
+        let header_end = position.plus(HEADER_BYTES);
+        if header_end > end {
+            return None;
+        }
+        let bytes = self.mapping.clone().slice(position.get()..header_end.get());
+        Header::decode(&bytes, self.label.salt, position)
+            .filter(|header| header_end.plus(header.body_bytes) <= end)
+    }
+}

@@ -1,0 +1,156 @@
+//! What the log's threads share.
+//!
+//! `state` is never held across IO, so taking it never waits for the disk. `pen` and `manifest`
+//! are. Locks are taken in this order: `pen`, `manifest`, `state`.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::flusher::Dirty;
+use super::manifest::{Extent, Manifest};
+use super::segment::{Segment, SegmentId, Spare};
+use super::tail::Tail;
+use super::writer::Pen;
+use super::{Flush, Observer, Options};
+use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
+
+pub(super) struct Shared {
+    pub(super) folder: Folder,
+    pub(super) options: Options,
+    /// Whoever holds it may write to the open segment, or close it.
+    pub(super) pen: Mutex<Pen>,
+    /// Always what is on the disk.
+    pub(super) manifest: Mutex<Manifest>,
+    pub(super) state: Mutex<State>,
+    pub(super) wake_writer: Condvar,
+    pub(super) wake_flusher: Condvar,
+    pub(super) wake_keeper: Condvar,
+    pub(super) wake_waiters: Condvar,
+}
+
+/// A segment, and the part of it that readers may see.
+#[derive(Clone)]
+pub(super) struct Slot {
+    pub(super) segment: Arc<Segment>,
+    pub(super) extent: Extent,
+}
+
+pub(super) struct Append {
+    pub(super) entries: Vec<Entry>,
+    pub(super) flush: Flush,
+    pub(super) observer: Box<dyn Observer>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Once set, nothing more is written and no watermark moves.
+    pub(super) failure: Option<Error>,
+    pub(super) vote: Option<Vote>,
+    pub(super) purged: Option<EntryId>,
+    pub(super) last: Option<EntryId>,
+    pub(super) committed: Option<LogIndex>,
+    pub(super) slots: Vec<Slot>,
+    pub(super) tail: Tail,
+
+    pub(super) queue: VecDeque<Append>,
+    pub(super) queued_bytes: usize,
+    pub(super) writing_since: Option<Instant>,
+    pub(super) written: Option<LogIndex>,
+    /// The marks have moved since the last frame that recorded them.
+    pub(super) marker_due: bool,
+
+    pub(super) dirty: Dirty,
+    pub(super) syncing_since: Option<Instant>,
+    pub(super) syncing_bytes: u64,
+    pub(super) flushed: Option<LogIndex>,
+    /// Waiters compare these two counts, and not indexes, because Raft reuses indexes.
+    pub(super) appends_queued: u64,
+    pub(super) appends_flushed: u64,
+    /// Threads that wait for a flush. While there is one, the flusher is never lazy.
+    pub(super) waiters: usize,
+
+    pub(super) spare: Option<Spare>,
+    pub(super) disk_full: bool,
+    /// Segments that the manifest no longer lists, for the keeper to delete.
+    pub(super) unlisted: Vec<SegmentId>,
+    pub(super) keeper_has_work: bool,
+}
+
+impl State {
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Everything written is on the disk.
+    pub(super) fn is_clean(&self) -> bool {
+        self.dirty.is_empty() && self.syncing_since.is_none()
+    }
+
+    pub(super) fn first(&self) -> Option<LogIndex> {
+        let stored = self.slots.first().map(|slot| slot.extent.first).or(self.tail.first())?;
+        Some(self.purged.map_or(stored, |purged| stored.max(purged.index.next())))
+    }
+
+    pub(super) fn slot_of(&self, index: LogIndex) -> Option<&Slot> {
+        let after = self.slots.partition_point(|slot| slot.extent.last.index < index);
+        self.slots.get(after).filter(|slot| slot.extent.first <= index)
+    }
+}
+
+impl Shared {
+    /// Stops the log for good, and fails every append that has not been flushed.
+    pub(super) fn fail(&self, error: &Error) {
+        let mut state = self.state.lock();
+        let first = state.failure.is_none();
+        let error = state.failure.get_or_insert_with(|| error.clone()).clone();
+        let mut observers = std::mem::take(&mut state.dirty.observers);
+        observers.extend(state.queue.drain(..).map(|append| append.observer));
+        drop(state);
+        for wake in [&self.wake_writer, &self.wake_flusher, &self.wake_keeper, &self.wake_waiters] {
+            wake.notify_all();
+        }
+        if first && !matches!(error, Error::Closed) {
+            self.options.monitor.failed(&error);
+        }
+        observers.into_iter().for_each(|observer| observer.flushed(Err(&error)));
+    }
+
+    /// Blocks until `done`, hurrying the flusher meanwhile.
+    pub(super) fn flush_until(&self, done: impl Fn(&State) -> bool) -> Result<()> {
+        let mut state = self.state.lock();
+        state.waiters += 1;
+        self.wake_flusher.notify_one();
+        self.wake_waiters.wait_while(&mut state, |state| state.failure.is_none() && !done(state));
+        state.waiters -= 1;
+        state.check()
+    }
+
+    /// Durably changes the manifest. Segments that leave it are deleted afterwards, by the keeper.
+    pub(super) fn change_manifest(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
+        let mut current = self.manifest.lock();
+        let mut next = current.clone();
+        change(&mut next);
+        next.committed = {
+            let state = self.state.lock();
+            state.check()?;
+            state.committed
+        };
+        if next != *current {
+            next.store(&self.folder)?;
+        }
+        let ids = current.segments.iter().map(|extent| extent.label.id);
+        let mut state = self.state.lock();
+        state.unlisted.extend(ids.filter(|&id| !next.lists(id)));
+        self.call_keeper(&mut state);
+        *current = next;
+        Ok(())
+    }
+
+    pub(super) fn call_keeper(&self, state: &mut State) {
+        state.keeper_has_work = true;
+        self.wake_keeper.notify_one();
+    }
+}

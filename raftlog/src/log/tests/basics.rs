@@ -1,0 +1,130 @@
+//! The log's ordinary life, on real files with both write paths and in memory.
+
+use super::*;
+use crate::WritePath;
+
+fn on_every_storage(test: impl Fn(&Folder, Options)) {
+    for write_path in [WritePath::Pwrite, WritePath::Mmap] {
+        let root = tempfile::tempdir().unwrap();
+        test(&Folder::open(root.path()).unwrap(), Options { write_path, ..options() });
+    }
+    test(&Folder::in_memory(), options());
+}
+
+#[test]
+fn flushed_entries_survive_clean_and_unclean_stops_and_a_new_segment_size() {
+    on_every_storage(|folder, mut options| {
+        for round in 0..4 {
+            let log = CommitLog::open(folder, options.clone()).unwrap();
+            assert_eq!(all(&log), entries(1, 0..round * 20));
+            append(&log, &entries(1, round * 20..round * 20 + 20));
+            assert_eq!(all(&log), entries(1, 0..round * 20 + 20));
+            if round % 2 == 0 {
+                log.close().unwrap();
+            }
+            options.segment_bytes += 1000;
+        }
+    });
+}
+
+#[test]
+fn a_clean_stop_drains_the_queue() {
+    on_every_storage(|folder, options| {
+        let log = CommitLog::open(folder, options.clone()).unwrap();
+        let flushed = queue(&log, &entries(1, 0..50), Flush::Now);
+        log.close().unwrap();
+        flushed.try_recv().unwrap().unwrap();
+        assert_eq!(files(folder, ".spare"), [] as [PathBuf; 0]);
+        assert_eq!(all(&CommitLog::open(folder, options).unwrap()), entries(1, 0..50));
+    });
+}
+
+#[test]
+fn one_append_may_have_more_entries_than_one_system_call_takes() {
+    on_every_storage(|folder, options| {
+        let log = CommitLog::open(folder, Options { segment_bytes: 1 << 20, ..options }).unwrap();
+        let many: Vec<Entry> =
+            (0..3000).map(|index| entry(1, index, index as usize % 11)).collect();
+        queue(&log, &many, Flush::Now).recv().unwrap().unwrap();
+        assert_eq!(all(&log), many);
+    });
+}
+
+#[test]
+fn truncation_leaves_the_bytes_that_a_reader_holds_alone() {
+    on_every_storage(|folder, options| {
+        let log = CommitLog::open(folder, options.clone()).unwrap();
+        append(&log, &entries(1, 0..20));
+        let held = all(&log);
+        log.truncate(LogIndex(9)).unwrap();
+        assert_eq!(log.last(), Some(held[8].id));
+        append(&log, &entries(2, 9..30));
+        assert_eq!(held, entries(1, 0..20));
+        drop(log);
+        let expected = [entries(1, 0..9), entries(2, 9..30)].concat();
+        assert_eq!(all(&CommitLog::open(folder, options).unwrap()), expected);
+    });
+}
+
+#[test]
+fn purging_deletes_whole_segments_and_can_pass_the_end() {
+    on_every_storage(|folder, options| {
+        let log = CommitLog::open(folder, options.clone()).unwrap();
+        append(&log, &entries(1, 0..30));
+        let before = files(folder, ".seg");
+        log.purge(entry(1, 15, 0).id).unwrap();
+        assert_eq!(all(&log), entries(1, 16..30));
+        wait_until("two segments are deleted", || files(folder, ".seg") == before[2..]);
+
+        log.purge(entry(3, 99, 0).id).unwrap();
+        append(&log, &entries(3, 100..102));
+        drop(log);
+        let log = CommitLog::open(folder, options).unwrap();
+        assert_eq!((log.purged(), all(&log)), (Some(entry(3, 99, 0).id), entries(3, 100..102)));
+    });
+}
+
+#[test]
+fn the_vote_and_the_commit_survive_a_crash() {
+    on_every_storage(|folder, options| {
+        let log = CommitLog::open(folder, options.clone()).unwrap();
+        let vote = Vote { term: 4, candidate: 9, won: true };
+        log.save_vote(vote).unwrap();
+        append(&log, &entries(1, 0..3));
+        log.set_committed(LogIndex(1));
+        wait_for_marker(&log);
+        drop(log);
+        let log = CommitLog::open(folder, options).unwrap();
+        assert_eq!((log.vote(), log.committed()), (Some(vote), Some(LogIndex(1))));
+    });
+}
+
+#[test]
+fn a_read_stops_at_its_byte_limit_but_returns_at_least_one_entry() {
+    let log = CommitLog::open(&Folder::in_memory(), options()).unwrap();
+    append(&log, &entries(1, 0..5));
+    assert_eq!(log.read(EVERYTHING, 1).unwrap(), entries(1, 0..1));
+    assert_eq!(log.read(EVERYTHING, 1200).unwrap(), entries(1, 0..2));
+}
+
+#[test]
+fn the_cache_keeps_only_the_newest_entries() {
+    let options = Options { cache_bytes: 1500, ..options() };
+    let log = CommitLog::open(&Folder::in_memory(), options).unwrap();
+    append(&log, &entries(1, 0..5));
+    assert_eq!(log.read_cached(LogIndex(3)..LogIndex(9), usize::MAX), Some(entries(1, 3..5)));
+    assert_eq!(log.read_cached(LogIndex(2)..LogIndex(9), usize::MAX), None);
+}
+
+#[test]
+fn a_gap_or_an_oversized_entry_is_refused_and_harms_nothing() {
+    let log = CommitLog::open(&Folder::in_memory(), options()).unwrap();
+    let largest = writer::body_limit(SEGMENT_BYTES);
+    append(&log, &[entry(1, 0, largest)]);
+    let refusal = |entries| log.append(entries, Flush::Now, Box::new(mpsc::channel().0));
+    assert!(matches!(refusal(entries(1, 2..3)), Err(Error::OutOfOrder { .. })));
+    assert!(matches!(refusal(vec![entry(1, 1, largest + 1)]), Err(Error::EntryTooLarge { .. })));
+    assert!(matches!(refusal(vec![]), Err(Error::EmptyAppend)));
+    append(&log, &entries(1, 1..2));
+    assert_eq!(all(&log).len(), 2);
+}

@@ -1,0 +1,161 @@
+//! Group commit, lazy flushes, and what a failing or full disk does to them.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::*;
+
+#[derive(Default)]
+struct Recorder {
+    groups: Mutex<Vec<u64>>,
+    failures: Mutex<Vec<Error>>,
+}
+
+impl Monitor for Recorder {
+    fn flushed(&self, report: &FlushReport) {
+        self.groups.lock().extend((report.entries > 0).then_some(report.entries));
+    }
+
+    fn failed(&self, error: &Error) {
+        self.failures.lock().push(error.clone());
+    }
+}
+
+/// A log that has flushed entry 0, has its next segment ready, and is at rest.
+fn started() -> (SimulatedDisk, CommitLog, Arc<Recorder>) {
+    let (disk, recorder) = (SimulatedDisk::default(), Arc::<Recorder>::default());
+    let options = Options { monitor: recorder.clone(), ..options() };
+    let log = CommitLog::open(&folder_on(&disk), options).unwrap();
+    append(&log, &entries(1, 0..1));
+    wait_for_marker(&log);
+    wait_until("a spare is ready", || log.shared.state.lock().spare.is_some());
+    (disk, log, recorder)
+}
+
+/// Holds up every `call` on a segment until the result is dropped.
+fn hold(disk: &SimulatedDisk, held: Call) -> mpsc::Sender<()> {
+    let (release, released) = mpsc::channel();
+    let released = Mutex::new(released);
+    disk.intercept(move |call, path| {
+        if call == held && on_segment(path) {
+            released.lock().recv().unwrap_err();
+        }
+        Ok(())
+    });
+    release
+}
+
+fn fail_once(disk: &SimulatedDisk, failing: Call) {
+    let armed = AtomicBool::new(true);
+    disk.intercept(move |call, path| {
+        let fire = call == failing && on_segment(path) && armed.swap(false, Ordering::Relaxed);
+        if fire { Err(io::Error::other("injected")) } else { Ok(()) }
+    });
+}
+
+#[test]
+fn appends_that_arrive_during_a_sync_share_the_next_one() {
+    let (disk, log, recorder) = started();
+    let release = hold(&disk, Call::Sync);
+    let first = queue(&log, &entries(1, 1..2), Flush::Now);
+    wait_until("the sync has begun", || log.progress().syncing_since.is_some());
+    let rest: Vec<_> = entries(1, 2..6).chunks(1).map(|one| queue(&log, one, Flush::Now)).collect();
+    wait_until("all are written", || log.progress().written == Some(LogIndex(5)));
+    assert!(first.try_recv().is_err(), "reported flushed before the sync returned");
+    assert_eq!(log.progress().flushed, Some(LogIndex(0)));
+
+    drop(release);
+    rest.iter().for_each(|flushed| flushed.recv().unwrap().unwrap());
+    assert_eq!(*recorder.groups.lock(), [1, 1, 4]);
+}
+
+#[test]
+fn entries_are_readable_while_the_writer_is_stuck_and_the_queue_is_bounded() {
+    let disk = SimulatedDisk::default();
+    let options = Options { segment_bytes: 16 << 20, ..options() };
+    let log = CommitLog::open(&folder_on(&disk), options).unwrap();
+    let _release = hold(&disk, Call::Write);
+    let body = entry(1, 0, 8 << 20).body;
+    let large = |index| vec![Entry { body: body.clone(), ..entry(1, index, 0) }];
+    for index in 0..16 {
+        queue(&log, &large(index), Flush::Now);
+    }
+    assert_eq!(log.read_cached(EVERYTHING, usize::MAX).unwrap().len(), 16);
+    let refused = log.append(large(16), Flush::Now, Box::new(mpsc::channel().0));
+    assert!(matches!(refused, Err(Error::QueueFull)));
+    log.shared.fail(&Error::Closed);
+}
+
+#[test]
+fn a_failed_sync_or_write_never_advances_the_watermark() {
+    for failing in [Call::Sync, Call::Write] {
+        let (disk, log, recorder) = started();
+        fail_once(&disk, failing);
+        let flushed = queue(&log, &entries(1, 1..2), Flush::Now);
+        assert!(matches!(flushed.recv().unwrap(), Err(Error::Io { .. })));
+        // The disk works again, and the log must not believe it.
+        assert!(log.sync().is_err());
+        assert!(log.append(entries(1, 2..3), Flush::Now, Box::new(mpsc::channel().0)).is_err());
+        assert!(log.close().is_err());
+        assert_eq!(log.progress().flushed, Some(LogIndex(0)));
+        assert_eq!(recorder.failures.lock().len(), 1);
+    }
+}
+
+#[test]
+fn a_tail_that_only_the_cache_has_is_not_trusted_after_a_failed_sync() {
+    let (disk, log, _) = started();
+    fail_once(&disk, Call::Sync);
+    queue(&log, &entries(1, 1..3), Flush::Now).recv().unwrap().unwrap_err();
+    drop(log);
+    assert_eq!(all(&open_on(&disk).unwrap()), entries(1, 0..1));
+}
+
+#[test]
+fn a_vote_is_saved_only_after_the_appends_before_it() {
+    let (_disk, log, _) = started();
+    let flushed = queue(&log, &entries(1, 1..2), lazily(u64::MAX, PATIENCE * 2));
+    log.save_vote(Vote { term: 2, candidate: 1, won: false }).unwrap();
+    assert_eq!(log.progress().flushed, Some(LogIndex(1)));
+    flushed.recv().unwrap().unwrap();
+}
+
+fn lazily(min_bytes: u64, max_delay: Duration) -> Flush {
+    Flush::Lazily(LazyFlush { interval: Duration::from_millis(1), min_bytes, max_delay })
+}
+
+#[test]
+fn a_lazy_append_waits_for_enough_bytes_or_time_or_an_urgent_append() {
+    let (_disk, log, recorder) = started();
+    let by_size = lazily(1500, PATIENCE * 2);
+    for one in entries(1, 1..3).chunks(1) {
+        queue(&log, one, by_size);
+        wait_until("it is written", || log.progress().written == Some(one[0].id.index));
+    }
+    queue(&log, &entries(1, 3..4), by_size).recv_timeout(PATIENCE).unwrap().unwrap();
+    wait_for_marker(&log);
+
+    let by_time = lazily(u64::MAX, Duration::from_millis(5));
+    queue(&log, &entries(1, 4..5), by_time).recv_timeout(PATIENCE).unwrap().unwrap();
+    wait_for_marker(&log);
+
+    queue(&log, &entries(1, 5..6), by_size);
+    append(&log, &entries(1, 6..7));
+    assert_eq!(*recorder.groups.lock(), [1, 3, 1, 2]);
+}
+
+#[test]
+fn a_full_disk_holds_appends_until_there_is_room() {
+    let (disk, log, recorder) = started();
+    disk.intercept(|call, path| match call {
+        Call::Create if on_segment(path) => Err(io::ErrorKind::StorageFull.into()),
+        _ => Ok(()),
+    });
+    let flushed = queue(&log, &entries(1, 1..30), Flush::Now);
+    wait_until("the log sees the full disk", || log.progress().disk_full);
+    assert_eq!(all(&log), entries(1, 0..30));
+
+    disk.intercept(|_, _| Ok(()));
+    flushed.recv_timeout(PATIENCE).unwrap().unwrap();
+    assert!(!log.progress().disk_full && recorder.failures.lock().is_empty());
+}

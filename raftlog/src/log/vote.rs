@@ -1,0 +1,34 @@
+//! The vote file. It exists from the log's creation on, so its absence is damage, never "no vote".
+
+use bytes::{Buf, BufMut};
+
+use crate::{Error, Folder, Format, Result, Vote};
+
+pub(super) const NAME: &str = "vote";
+const FORMAT: Format = Format { magic: *b"RLOGVOTE", version: 1 };
+
+pub(super) fn store(folder: &Folder, vote: Option<Vote>) -> Result<()> {
+    let mut payload = Vec::new();
+    if let Some(vote) = vote {
+        payload.put_u64_le(vote.term);
+        payload.put_u64_le(vote.candidate);
+        payload.put_u8(vote.won.into());
+    }
+    folder.store(NAME, FORMAT, &payload)
+}
+
+pub(super) fn load(folder: &Folder) -> Result<Option<Vote>> {
+    let path = folder.path(NAME);
+    let Some(mut payload) = folder.load(NAME, FORMAT)? else {
+        let needed_for = "without it this node could vote twice in one election".to_owned();
+        return Err(Error::Missing { path, needed_for });
+    };
+    match payload.len() {
+        0 => Ok(None),
+        17 => {
+            let (term, candidate) = (payload.get_u64_le(), payload.get_u64_le());
+            Ok(Some(Vote { term, candidate, won: payload.get_u8() != 0 }))
+        }
+        _ => Err(Error::damaged(&path, 0, "it does not hold a vote")),
+    }
+}

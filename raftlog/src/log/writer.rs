@@ -1,0 +1,226 @@
+//! The writer thread: moves appends from the queue into the page cache. It never syncs.
+//!
+//! It takes everything that is queued and writes it with one call per segment. Once the log has
+//! been quiet for a moment it adds a marker, so that the last flush is on record too.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{UsageWho, getrusage};
+
+use super::flusher::Span;
+use super::frame::{self, ALIGNMENT, HEADER_BYTES, Header, Marks, Position};
+use super::manifest::Extent;
+use super::segment::{FIRST_FRAME, Segment, Spare};
+use super::state::{Append, Shared, Slot};
+use super::{Flush, WriteReport, tail};
+use crate::disk::File;
+use crate::error::During;
+use crate::{Entry, LogIndex, Result};
+
+/// Until the marker is synced, damage to the last flush would pass for a torn tail.
+const MARKER_DELAY: Duration = Duration::from_millis(40);
+
+/// Frames in one write. Each has three parts, and Linux takes 1,024 parts in a call.
+const FRAMES_PER_WRITE: usize = 340;
+
+/// The largest body that fits in an empty segment, with room left for a marker.
+pub(super) fn body_limit(segment_bytes: u32) -> usize {
+    let room = (segment_bytes as usize).saturating_sub(FIRST_FRAME.get() + 2 * HEADER_BYTES);
+    (room - room % ALIGNMENT).min(Entry::MAX_BODY_BYTES)
+}
+
+/// The segment that is being written.
+pub(super) struct OpenSegment {
+    pub(super) file: Arc<dyn File>,
+    pub(super) segment: Arc<Segment>,
+    /// Set by the flusher, and copied into every frame.
+    pub(super) synced: AtomicU32,
+}
+
+/// The place where the next frame goes. It is empty until the first append after an open or a
+/// truncation, because bytes that were once written are never written again.
+#[derive(Default)]
+pub(super) struct Pen(pub(super) Option<(Arc<OpenSegment>, Extent)>);
+
+pub(super) fn run(shared: &Shared) -> Result<()> {
+    loop {
+        let appends = wait_for_work(shared)?;
+        let mut pen = shared.pen.lock();
+        if appends.is_empty() {
+            write_marker(shared, &mut pen)?;
+        } else {
+            write_appends(shared, &mut pen, appends)?;
+        }
+    }
+}
+
+/// Returns the queued appends, or none if it is time for a marker.
+fn wait_for_work(shared: &Shared) -> Result<Vec<Append>> {
+    let mut state = shared.state.lock();
+    state.writing_since = None;
+    loop {
+        state.check()?;
+        if !state.queue.is_empty() {
+            break;
+        } else if !state.marker_due {
+            shared.wake_writer.wait(&mut state);
+        } else if shared.wake_writer.wait_for(&mut state, MARKER_DELAY).timed_out()
+            && state.is_clean()
+        {
+            break;
+        }
+    }
+    state.marker_due = !state.queue.is_empty();
+    state.writing_since = Some(Instant::now());
+    Ok(state.queue.drain(..).collect())
+}
+
+fn write_appends(shared: &Shared, pen: &mut Pen, mut appends: Vec<Append>) -> Result<()> {
+    let (began, faults_before) = (Instant::now(), page_faults());
+    appends.iter_mut().for_each(|append| append.observer.write_began(began));
+
+    let entries: Vec<&Entry> = appends.iter().flat_map(|append| &append.entries).collect();
+    let (count, weight) = (entries.len(), entries.iter().copied().map(tail::weight).sum::<usize>());
+    let written = write_entries(shared, pen, &entries);
+    let spans = written.inspect_err(|error| {
+        shared.fail(error);
+        appends.drain(..).for_each(|append| append.observer.flushed(Err(error)));
+    })?;
+
+    let (at, faults) = (Instant::now(), page_faults());
+    let minor_faults = faults.0.saturating_sub(faults_before.0);
+    let major_faults = faults.1.saturating_sub(faults_before.1);
+    let report = WriteReport { at, minor_faults, major_faults };
+    appends.iter_mut().for_each(|append| append.observer.written(&report));
+
+    let mut state = shared.state.lock();
+    for Append { observer, flush, .. } in appends {
+        state.dirty.observers.push(observer);
+        state.dirty.schedule(flush);
+    }
+    // If the log has failed meanwhile, this thread ends, and its end fails those observers.
+    state.check()?;
+    for span in spans {
+        let slot = Slot { segment: span.open.segment.clone(), extent: span.extent };
+        state.slots.pop_if(|last| last.extent.label == slot.extent.label);
+        state.slots.push(slot);
+        state.written = Some(span.extent.last.index);
+        state.dirty.add(span);
+    }
+    state.dirty.entries += count as u64;
+    state.queued_bytes -= weight;
+    let (written, limit) = (state.written, shared.options.cache_bytes + state.queued_bytes);
+    state.tail.evict(written, limit);
+    shared.wake_flusher.notify_one();
+    Ok(())
+}
+
+fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Result<Vec<Span>> {
+    let committed = shared.state.lock().committed;
+    let limit = shared.options.segment_bytes as usize - HEADER_BYTES;
+    let fitting = |start: Position, entries: &[&Entry]| {
+        let mut end = start.get();
+        let fits = |entry: &&&Entry| {
+            end += frame::frame_bytes(entry.body.len());
+            end <= limit
+        };
+        entries.iter().take(FRAMES_PER_WRITE).take_while(fits).count()
+    };
+    let mut spans = Vec::new();
+    while let Some(first) = entries.first() {
+        let (open, mut extent, follows) = match pen.0.take() {
+            Some((open, extent)) if fitting(extent.end, &[first]) == 1 => (open, extent, None),
+            full => {
+                let Spare { file, segment } = take_spare(shared)?;
+                let (label, last) = (segment.label, first.id);
+                let extent = Extent { label, first: last.index, last, end: FIRST_FRAME };
+                let open = OpenSegment { file, segment, synced: AtomicU32::new(FIRST_FRAME.0) };
+                (Arc::new(open), extent, full.map(|(_, extent)| extent))
+            }
+        };
+        let (now, later) = entries.split_at(fitting(extent.end, entries));
+        let start = extent.end;
+        write_frames(&open, &mut extent, now, committed)?;
+        spans.push(Span { open: open.clone(), start, extent, follows });
+        pen.0 = Some((open, extent));
+        entries = later;
+    }
+    Ok(spans)
+}
+
+fn write_frames(
+    open: &OpenSegment,
+    extent: &mut Extent,
+    entries: &[&Entry],
+    committed: Option<LogIndex>,
+) -> Result<()> {
+    let (start, salt, marks) = (extent.end, extent.label.salt, marks(open, committed));
+    let mut headers = Vec::with_capacity(entries.len());
+    for entry in entries {
+        let header = Header::new(Some(entry.id), &entry.body, marks, salt);
+        headers.push((extent.end, header.encode(salt, extent.end)));
+        extent.end = extent.end.plus(frame::frame_bytes(entry.body.len()));
+        extent.last = entry.id;
+    }
+    let mut parts = Vec::with_capacity(3 * entries.len());
+    for ((_, header), Entry { body, .. }) in headers.iter().zip(entries) {
+        let padding = &[0; ALIGNMENT][..body.len().next_multiple_of(ALIGNMENT) - body.len()];
+        parts.extend([header, &body[..], padding].map(IoSlice::new));
+    }
+    write(open, start, &mut parts)?;
+    open.segment.positions.lock().extend(headers.iter().map(|(position, _)| *position));
+    Ok(())
+}
+
+fn write_marker(shared: &Shared, pen: &mut Pen) -> Result<()> {
+    // Entries leave room for the marker that follows them. A second one, which would only carry
+    // a newer commit, is not worth a new segment.
+    let limit = shared.options.segment_bytes as usize;
+    let Some((open, extent)) = &mut pen.0 else { return Ok(()) };
+    if extent.end.get() + HEADER_BYTES > limit {
+        return Ok(());
+    }
+    let (start, salt) = (extent.end, extent.label.salt);
+    let header = Header::new(None, &[], marks(open, shared.state.lock().committed), salt);
+    write(open, start, &mut [IoSlice::new(&header.encode(salt, start))])?;
+    extent.end = start.plus(HEADER_BYTES);
+
+    let mut state = shared.state.lock();
+    state.dirty.add(Span { open: open.clone(), start, extent: *extent, follows: None });
+    state.dirty.schedule(Flush::Now);
+    shared.wake_flusher.notify_one();
+    Ok(())
+}
+
+fn write(open: &OpenSegment, start: Position, parts: &mut [IoSlice<'_>]) -> Result<()> {
+    match open.file.write_at(start.into(), parts) {
+        Ok(()) => Ok(()),
+        failed => failed.during("write", &open.segment.path()),
+    }
+}
+
+fn marks(open: &OpenSegment, committed: Option<LogIndex>) -> Marks {
+    Marks { synced: Position(open.synced.load(Ordering::Acquire)), committed }
+}
+
+fn take_spare(shared: &Shared) -> Result<Spare> {
+    let mut state = shared.state.lock();
+    loop {
+        state.check()?;
+        if let Some(spare) = state.spare.take() {
+            shared.call_keeper(&mut state);
+            return Ok(spare);
+        }
+        shared.wake_writer.wait(&mut state);
+    }
+}
+
+/// This thread's minor and major faults so far. The call fails only on a bad argument.
+fn page_faults() -> (u64, u64) {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or((0, 0), |usage| {
+        (usage.minor_page_faults() as u64, usage.major_page_faults() as u64)
+    })
+}

@@ -1,1 +1,34 @@
-//! x
+//! A client for raftlog: a [`Producer`] that appends exactly once, and a [`Consumer`] that reads
+//! with no gap or repeat. Both carry on through elections and dead nodes. It runs on tokio.
+//!
+//! ```
+//! use raftlog_client::{Client, Record, Start};
+//!
+//! # cluster_tests::run_example(async |endpoints| {
+//! let client = Client::new(endpoints)?; // such as ["127.0.0.1:7400", "127.0.0.1:7401"]
+//!
+//! let producer = client.producer("orders")?;
+//! let receipt = producer.send(Record { value: "one".into(), ..Record::default() }).await?;
+//! assert_eq!(receipt.await?.offset, 0); // flushed by the leader and a majority
+//!
+//! let mut consumer = client.consumer("orders", Start::Oldest);
+//! let stored = consumer.next().await?;
+//! assert_eq!(stored.record.unwrap_or_default().value, "one");
+//! # Ok(()) });
+//! ```
+
+mod client;
+mod consumer;
+mod endpoints;
+mod error;
+mod producer;
+mod retry;
+
+pub use client::Client;
+pub use consumer::{Consumer, Start};
+pub use error::Error;
+pub use producer::{Appended, Producer, Receipt};
+pub use raftlog_proto::v1::{
+    Consistency, Header, ReadResponse, Record, StatusResponse, StoredRecord, Timings, Topic,
+};
+pub use raftlog_proto::{Failure, Outcome, Reason};

@@ -214,9 +214,9 @@ impl File for SimulatedFile {
     fn drop_cache(&self, position: u64) -> io::Result<()> {
         self.disk.with_inode(&self.cached, |inode| {
             let cached = &mut self.cached.0.write().data;
-            for at in position as usize..cached.len() {
+            for (at, byte) in cached.iter_mut().enumerate().skip(position as usize) {
                 if !inode.dirty.contains(&(at / SECTOR_BYTES)) {
-                    cached[at] = inode.durable.get(at).copied().unwrap_or(0);
+                    *byte = inode.durable.get(at).copied().unwrap_or(0);
                 }
             }
         });

@@ -1,0 +1,124 @@
+//! Follows a topic. Offsets are the same on every node, so after any failure it just asks the next
+//! node for the next offset.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_proto::v1::{ReadRequest, read_request};
+use tokio::time::{Instant, timeout_at};
+use tonic::Streaming;
+
+use crate::endpoints::Node;
+use crate::{Client, Consistency, Error, ReadResponse, StoredRecord};
+
+/// An idle stream gets an empty page every two seconds, so this much silence means a dead one.
+const SILENCE: Duration = Duration::from_secs(10);
+
+/// Where reading begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the oldest record that is retained.
+    Oldest,
+    /// At this offset.
+    Offset(u64),
+}
+
+impl Start {
+    pub(crate) fn request(self, topic: &str, consistency: Consistency) -> ReadRequest {
+        let start = match self {
+            Self::Oldest => None,
+            Self::Offset(offset) => Some(read_request::Start::Offset(offset)),
+        };
+        let (topic, consistency) = (topic.to_owned(), consistency.into());
+        ReadRequest { topic, start, consistency, ..ReadRequest::default() }
+    }
+}
+
+/// Yields a topic's committed records in order, each once, for as long as you ask.
+///
+/// Both methods are cancel-safe, and may be called again after an error.
+///
+/// ```
+/// # use raftlog_client::{Client, Record, Start};
+/// # cluster_tests::run_example(async |endpoints| {
+/// # let client = Client::new(endpoints)?;
+/// # client.producer("orders")?.send_batch(vec![Record::default(); 5]).await?.await?;
+/// let mut consumer = client.consumer("orders", Start::Offset(3));
+/// assert_eq!(consumer.next().await?.offset, 3);
+/// assert_eq!(consumer.next().await?.offset, 4);
+/// # Ok(()) });
+/// ```
+pub struct Consumer {
+    client: Client,
+    topic: String,
+    /// Just after the buffered records.
+    resume: Start,
+    buffered: VecDeque<StoredRecord>,
+    stream: Option<(Arc<Node>, Streaming<ReadResponse>)>,
+}
+
+impl Consumer {
+    pub(crate) fn new(client: Client, topic: &str, resume: Start) -> Self {
+        Self { client, topic: topic.to_owned(), resume, buffered: VecDeque::new(), stream: None }
+    }
+
+    /// Waits for the next record. It fails if no node can serve for the client's whole timeout.
+    pub async fn next(&mut self) -> Result<StoredRecord, Error> {
+        loop {
+            match self.buffered.pop_front() {
+                Some(record) => return Ok(record),
+                None => self.fill().await?,
+            }
+        }
+    }
+
+    /// Waits for the next record, and returns it with all that arrived together with it.
+    pub async fn next_page(&mut self) -> Result<Vec<StoredRecord>, Error> {
+        while self.buffered.is_empty() {
+            self.fill().await?;
+        }
+        Ok(std::mem::take(&mut self.buffered).into())
+    }
+
+    async fn fill(&mut self) -> Result<(), Error> {
+        // The timeout runs from the first failure. Waiting on a healthy stream is no failure.
+        let mut retry = None;
+        loop {
+            let node = self.stream.as_ref().map(|(node, _)| node.clone());
+            let node = node.unwrap_or_else(|| self.client.endpoints.current());
+            let mut deadline = Instant::now() + SILENCE;
+            if self.stream.is_none() {
+                deadline =
+                    deadline.min(retry.get_or_insert_with(|| self.client.retry()).deadline());
+            }
+            let page = timeout_at(deadline, self.receive(&node)).await;
+            match page.unwrap_or_else(|_| Err(node.silent())) {
+                Ok(page) => {
+                    self.resume = Start::Offset(page.next_offset);
+                    self.buffered = page.records.into();
+                    return Ok(());
+                }
+                Err(error) => {
+                    self.stream = None;
+                    self.client.endpoints.failed(&node, &error);
+                    retry.get_or_insert_with(|| self.client.retry()).after(error).await?;
+                }
+            }
+        }
+    }
+
+    async fn receive(&mut self, node: &Arc<Node>) -> Result<ReadResponse, Error> {
+        let (_, stream) = match &mut self.stream {
+            Some(open) => open,
+            closed => {
+                let request = self.resume.request(&self.topic, self.client.consistency);
+                let answer = node.log().follow(request).await;
+                closed.insert((node.clone(), self.client.endpoints.accept(node, answer)?))
+            }
+        };
+        let page = stream.message().await.map_err(|status| node.error(&status))?;
+        page.ok_or_else(|| Error::unavailable(&node.address, "the stream ended"))
+    }
+}

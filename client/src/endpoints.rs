@@ -1,0 +1,173 @@
+//! The nodes that a client knows, which of them it talks to, and the cluster they must belong to.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use raftlog_proto::v1::log_service_client::LogServiceClient;
+use raftlog_proto::{CLUSTER_ID_KEY, limits};
+use tonic::metadata::MetadataMap;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use crate::Error;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A frozen node keeps its sockets open. Only an unanswered ping gives it away.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// A leader's own address may be out of this client's reach, as behind a container's ports.
+const SHUN_FAILED_LEADER: Duration = Duration::from_secs(5);
+const MOST_LEARNED: usize = 16;
+
+pub(crate) struct Node {
+    pub(crate) address: String,
+    /// A node named it as the leader; the user did not list it.
+    learned: bool,
+    endpoint: tonic::transport::Endpoint,
+    channel: OnceLock<Channel>,
+    unreachable_at: Mutex<Option<Instant>>,
+}
+
+impl Node {
+    fn new(address: &str, learned: bool) -> Result<Arc<Self>, Error> {
+        let bad = || Error::BadEndpoint { address: address.to_owned() };
+        let address = address.trim().trim_start_matches("http://").trim_end_matches('/');
+        let endpoint = Channel::from_shared(format!("http://{address}")).map_err(|_| bad())?;
+        let uri = endpoint.uri();
+        if uri.port().is_none() || uri.path() != "/" || uri.host().is_none_or(str::is_empty) {
+            return Err(bad());
+        }
+        let endpoint = endpoint
+            .connect_timeout(CONNECT_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT)
+            .max_frame_size(1 << 20)
+            .initial_connection_window_size(1 << 30);
+        let (address, channel) = (address.to_owned(), OnceLock::new());
+        Ok(Arc::new(Self { address, learned, endpoint, channel, unreachable_at: Mutex::default() }))
+    }
+
+    pub(crate) fn channel(&self) -> Channel {
+        self.channel.get_or_init(|| self.endpoint.connect_lazy()).clone()
+    }
+
+    pub(crate) fn log(&self) -> LogServiceClient<Channel> {
+        LogServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
+    }
+
+    pub(crate) fn error(&self, status: &Status) -> Error {
+        Error::from_status(&self.address, status)
+    }
+
+    pub(crate) fn silent(&self) -> Error {
+        Error::unavailable(&self.address, "no answer")
+    }
+}
+
+pub(crate) struct Endpoints {
+    /// The one in use comes first.
+    nodes: Mutex<Vec<Arc<Node>>>,
+    cluster_id: OnceLock<String>,
+}
+
+impl Endpoints {
+    pub(crate) fn new(addresses: impl Iterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
+        let nodes = addresses.map(|address| Node::new(address.as_ref(), false));
+        let nodes: Vec<_> = nodes.collect::<Result<_, _>>()?;
+        if nodes.is_empty() {
+            return Err(Error::BadEndpoint { address: String::new() });
+        }
+        Ok(Self { nodes: Mutex::new(nodes), cluster_id: OnceLock::new() })
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Node>> {
+        self.nodes.lock().clone()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.nodes.lock().len()
+    }
+
+    pub(crate) fn current(&self) -> Arc<Node> {
+        self.nodes.lock()[0].clone()
+    }
+
+    /// Moves on from a node that failed, unless another call has done so already.
+    pub(crate) fn failed(&self, node: &Arc<Node>, error: &Error) {
+        if error.reason().is_none() {
+            *node.unreachable_at.lock() = Some(Instant::now());
+        }
+        let elsewhere = error.is_transient() || error.reason() == Some(crate::Reason::DataDamaged);
+        let mut nodes = self.nodes.lock();
+        if elsewhere && Arc::ptr_eq(&nodes[0], node) {
+            nodes.rotate_left(1);
+        }
+    }
+
+    /// The node at a leader's address, unless it was out of reach a moment ago.
+    pub(crate) fn leader(&self, address: &str) -> Option<Arc<Node>> {
+        let mut nodes = self.nodes.lock();
+        if let Some(known) = nodes.iter().find(|node| node.address == address) {
+            let failed = *known.unreachable_at.lock();
+            return failed
+                .is_none_or(|at| at.elapsed() > SHUN_FAILED_LEADER)
+                .then(|| known.clone());
+        }
+        let node = Node::new(address, true).ok()?;
+        if nodes.iter().filter(|node| node.learned).count() >= MOST_LEARNED {
+            let oldest = nodes.iter().skip(1).position(|node| node.learned)?;
+            nodes.remove(oldest + 1);
+        }
+        nodes.push(node.clone());
+        Some(node)
+    }
+
+    /// Makes `node` the one in use.
+    pub(crate) fn prefer(&self, node: &Arc<Node>) {
+        let mut nodes = self.nodes.lock();
+        if let Some(position) = nodes.iter().position(|known| Arc::ptr_eq(known, node)) {
+            nodes.rotate_left(position);
+        }
+    }
+
+    /// Unwraps an answer, once it is known to come from the same cluster as the first one did.
+    pub(crate) fn accept<T>(
+        &self,
+        node: &Node,
+        answer: Result<Response<T>, Status>,
+    ) -> Result<T, Error> {
+        self.check(node, answer.as_ref().map_or_else(Status::metadata, Response::metadata))?;
+        answer.map(Response::into_inner).map_err(|status| node.error(&status))
+    }
+
+    fn check(&self, node: &Node, metadata: &MetadataMap) -> Result<(), Error> {
+        let found = metadata.get(CLUSTER_ID_KEY).and_then(|id| id.to_str().ok());
+        let Some(found) = found else { return Ok(()) };
+        let expected = self.cluster_id.get_or_init(|| found.to_owned());
+        if expected == found {
+            Ok(())
+        } else if node.learned {
+            // Seen from here, the leader's address leads somewhere else.
+            Err(Error::unavailable(&node.address, "it belongs to another cluster"))
+        } else {
+            let (address, expected) = (node.address.clone(), expected.clone());
+            Err(Error::ClusterChanged { address, expected, found: found.to_owned() })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endpoint_needs_a_host_and_a_port() {
+        for good in ["localhost:7400", " 10.0.0.1:1 ", "[::1]:7400", "http://db.example:7400/"] {
+            assert!(Node::new(good, false).is_ok(), "{good}");
+        }
+        for bad in ["", "localhost", ":7400", "a b:1", "host:port", "https://host:1", "host:1/x"] {
+            assert!(matches!(Node::new(bad, false), Err(Error::BadEndpoint { .. })), "{bad}");
+        }
+    }
+}

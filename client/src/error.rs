@@ -1,0 +1,81 @@
+//! What a call can fail with, and which failures are worth another try.
+
+use std::time::Duration;
+
+use raftlog_proto::{Failure, Reason};
+use tonic::{Code, Status};
+
+/// Why a call failed, after any retries.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // The messages describe the fields.
+pub enum Error {
+    /// The request was refused, by a node or by this crate's own check of the limits.
+    #[error(transparent)]
+    Refused(#[from] Failure),
+
+    #[error("{address:?} is not an endpoint: write it as HOST:PORT")]
+    BadEndpoint { address: String },
+
+    /// The call did not get through, or what answered is not raftlog.
+    #[error("{address}: {problem}")]
+    Transport { address: String, code: Code, problem: String },
+
+    /// Attempts kept failing. A write may still commit.
+    #[error("gave up after {timeout:?}: {last}")]
+    TimedOut { timeout: Duration, last: Box<Error> },
+
+    /// Offsets and producers from before mean nothing in the other cluster.
+    #[error("{address} belongs to cluster {found}, and this client began with cluster {expected}")]
+    ClusterChanged { address: String, expected: String, found: String },
+
+    #[error("the producer's task is gone, because its runtime has shut down")]
+    Stopped,
+}
+
+impl Error {
+    /// The reason that a node gave, if one did.
+    pub fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Refused(failure) => Some(failure.reason()),
+            Self::TimedOut { last, .. } => last.reason(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn from_status(address: &str, status: &Status) -> Self {
+        if let Some(failure) = Failure::from_status(status) {
+            return Self::Refused(failure);
+        }
+        // The outer layers say "transport error". The innermost says what happened.
+        let causes = std::iter::successors(std::error::Error::source(status), |e| e.source());
+        let problem = causes.last().map_or_else(|| status.message().to_owned(), |e| e.to_string());
+        Self::Transport { address: address.to_owned(), code: status.code(), problem }
+    }
+
+    pub(crate) fn unavailable(address: &str, problem: &str) -> Self {
+        Self::from_status(address, &Status::unavailable(problem))
+    }
+
+    /// Whether another node, or the same one later, may well succeed.
+    pub(crate) fn is_transient(&self) -> bool {
+        use {Code::*, Reason::*};
+        match self {
+            Self::Refused(failure) => matches!(
+                failure.reason(),
+                Overloaded
+                    | NoLeader
+                    | LeaderChanged
+                    | StorageFailed
+                    | PageCacheTimeout
+                    | FlushTimeout
+                    | QuorumTimeout
+                    | ApplyTimeout
+            ),
+            Self::Transport { code, .. } => {
+                matches!(code, Unavailable | Unknown | Cancelled | Internal | DeadlineExceeded)
+            }
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Appends exactly once.
+//!
+//! Every batch carries the producer's id and the number of records sent before it. The cluster
+//! takes only the batch that comes next, and answers a repeat with the offsets of the original.
+//! So after any failure it is safe to send everything unanswered again, to any node.
+
+mod outbox;
+mod sender;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use outbox::{Answer, Outbox};
+use prost::Message;
+use raftlog_proto::limits;
+
+use crate::{Client, Error, Record, Timings};
+
+/// Appends records to one topic, in the order they are sent, each exactly once.
+///
+/// Records that are sent while earlier ones are on their way travel together, so there is no
+/// linger time to tune. An error from a [`Receipt`] is final: that record and the later ones may
+/// or may not have been appended, in order and with no hole, and the producer takes no more.
+///
+/// A dropped producer still delivers what it was given, while the runtime lives.
+///
+/// ```
+/// # use raftlog_client::{Client, Record};
+/// # cluster_tests::run_example(async |endpoints| {
+/// # let client = Client::new(endpoints)?;
+/// let producer = client.producer("readings")?;
+/// for reading in 0..10_000 {
+///     // Waits only while the buffer is full.
+///     producer.send(Record { value: reading.to_string().into(), ..Record::default() }).await?;
+/// }
+/// producer.flush().await?;
+/// assert_eq!(client.describe_topic("readings").await?.end_offset, 10_000);
+/// # Ok(()) });
+/// ```
+pub struct Producer {
+    outbox: Arc<Outbox>,
+    /// The encoded size of a request with no records, at most.
+    envelope_bytes: usize,
+}
+
+impl Producer {
+    pub(crate) fn start(client: Client, topic: &str) -> Result<Self, Error> {
+        limits::check_name("topic", topic)?;
+        let outbox = Arc::new(Outbox::new());
+        let sender = sender::Sender::new(client, topic, outbox.clone());
+        let envelope_bytes = sender.envelope_bytes();
+        tokio::spawn(sender.run());
+        Ok(Self { outbox, envelope_bytes })
+    }
+
+    /// Queues a record, waiting while 16 MiB are unanswered. Await the receipt for its offset.
+    ///
+    /// A record past the limits is refused here, and the producer goes on.
+    pub async fn send(&self, record: Record) -> Result<Receipt, Error> {
+        let bytes = checked_size(&record)?;
+        self.outbox.push([record].into_iter(), bytes).await
+    }
+
+    /// Queues records that get consecutive offsets, all or none. The receipt has the first.
+    pub async fn send_batch(&self, records: Vec<Record>) -> Result<Receipt, Error> {
+        limits::check_record_count(records.len())?;
+        let bytes = records.iter().map(checked_size).sum::<Result<usize, _>>()?;
+        limits::check_size("batch", self.envelope_bytes + bytes, limits::BATCH_BYTES, "bytes")?;
+        self.outbox.push(records.into_iter(), bytes).await
+    }
+
+    /// Waits until everything sent so far has been acknowledged.
+    pub async fn flush(&self) -> Result<(), Error> {
+        match self.outbox.latest() {
+            Some(receipt) => receipt.await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// How many records have been acknowledged. They are always the first that were sent.
+    pub fn acknowledged(&self) -> u64 {
+        self.outbox.acknowledged()
+    }
+
+    /// Waits until the producer has failed, which may be never, and returns the cause.
+    pub async fn failed(&self) -> Error {
+        self.outbox.failed().await
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        self.outbox.close();
+    }
+}
+
+/// Checks a record against the limits, and returns what it adds to an encoded request.
+fn checked_size(record: &Record) -> Result<usize, Error> {
+    let headers = record.headers.iter();
+    let headers = headers.map(|header| limits::header_bytes(header.name.len(), header.value.len()));
+    limits::check_record(record.value.len(), record.key.len(), record.tag.len(), headers.sum())?;
+    let bytes = record.encoded_len();
+    Ok(1 + prost::length_delimiter_len(bytes) + bytes)
+}
+
+/// The cluster's acknowledgement of a record.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Appended {
+    /// The record's offset.
+    pub offset: u64,
+    /// Where the batch that carried it spent its time on the leader.
+    pub timings: Timings,
+    /// Whether the answer waited for the leader and a majority to flush.
+    pub flushed: bool,
+}
+
+/// Resolves when its record is acknowledged. Dropping it does not cancel the append.
+pub struct Receipt {
+    answer: Answer,
+    /// The record's place in its batch.
+    position: u64,
+}
+
+impl Future for Receipt {
+    type Output = Result<Appended, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.answer.poll_unpin(context).map(|answer| {
+            let batch = answer.map_err(|_| Error::Stopped)??;
+            Ok(Appended { offset: batch.offset + self.position, ..batch })
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! The bounded buffer between a producer's callers and its sender. It gathers records in batches.
+
+use std::collections::VecDeque;
+
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+use parking_lot::Mutex;
+use raftlog_proto::limits;
+use tokio::sync::{Notify, Semaphore, SetOnce, oneshot};
+
+use super::{Appended, Receipt};
+use crate::{Error, Record};
+
+const BUFFER_BYTES: usize = 16 << 20;
+/// A batch takes no more records past this size. Larger ones would only pipeline worse.
+const FULL_BATCH_BYTES: usize = 256 << 10;
+
+pub(super) type Answer = Shared<oneshot::Receiver<Result<Appended, Error>>>;
+
+pub(super) struct Batch {
+    pub(super) records: Vec<Record>,
+    pub(super) reply: Reply,
+    bytes: usize,
+    answer: Answer,
+}
+
+/// What it takes to settle a batch.
+pub(super) struct Reply {
+    sender: oneshot::Sender<Result<Appended, Error>>,
+    records: u64,
+    buffer_bytes: usize,
+}
+
+pub(super) struct Outbox {
+    state: Mutex<State>,
+    room: Semaphore,
+    changed: Notify,
+    failure: SetOnce<Error>,
+}
+
+#[derive(Default)]
+struct State {
+    unsent: VecDeque<Batch>,
+    latest: Option<Answer>,
+    acknowledged: u64,
+    closed: bool,
+}
+
+impl Outbox {
+    pub(super) fn new() -> Self {
+        let (room, failure) = (Semaphore::new(BUFFER_BYTES), SetOnce::new());
+        Self { state: Mutex::default(), room, changed: Notify::new(), failure }
+    }
+
+    /// Adds records of `bytes` encoded bytes, all to the same batch.
+    pub(super) async fn push(
+        &self,
+        records: impl ExactSizeIterator<Item = Record>,
+        bytes: usize,
+    ) -> Result<Receipt, Error> {
+        let count = records.len();
+        let buffer_bytes = bytes + count * size_of::<Record>();
+        let permit = self.room.acquire_many(buffer_bytes as u32).await;
+        let mut state = self.state.lock();
+        if let Some(error) = self.failure.get() {
+            return Err(error.clone());
+        }
+        permit.map_err(|_| Error::Stopped)?.forget();
+
+        let fits = |batch: &mut Batch| {
+            batch.bytes + bytes <= FULL_BATCH_BYTES
+                && batch.records.len() + count <= limits::BATCH_RECORDS
+        };
+        let mut batch = state.unsent.pop_back_if(fits).unwrap_or_else(|| {
+            let (sender, receiver) = oneshot::channel();
+            let answer = receiver.shared();
+            state.latest = Some(answer.clone());
+            self.changed.notify_one();
+            let reply = Reply { sender, records: 0, buffer_bytes: 0 };
+            Batch { records: Vec::new(), reply, bytes: 0, answer }
+        });
+        let receipt = Receipt { answer: batch.answer.clone(), position: batch.reply.records };
+        batch.records.extend(records);
+        batch.bytes += bytes;
+        batch.reply.records += count as u64;
+        batch.reply.buffer_bytes += buffer_bytes;
+        state.unsent.push_back(batch);
+        Ok(receipt)
+    }
+
+    /// Waits for the next batch or, with `only_full`, for one that can take no more records.
+    /// `None` once the producer has been dropped and nothing is left. Cancel-safe.
+    pub(super) async fn pop(&self, only_full: bool) -> Option<Batch> {
+        loop {
+            {
+                let mut state = self.state.lock();
+                if state.closed || state.unsent.len() > usize::from(only_full) {
+                    return state.unsent.pop_front();
+                }
+            }
+            self.changed.notified().await;
+        }
+    }
+
+    pub(super) fn acknowledge(&self, reply: Reply, appended: Appended) {
+        self.state.lock().acknowledged += reply.records;
+        self.room.add_permits(reply.buffer_bytes);
+        // This fails only if every receipt was dropped, which callers may do.
+        reply.sender.send(Ok(appended)).ok();
+    }
+
+    /// Ends the producer, and fails the batches in `sent` and all that are waiting.
+    pub(super) fn fail(&self, sent: impl Iterator<Item = Reply>, error: &Error) {
+        let mut state = self.state.lock();
+        self.failure.set(error.clone()).ok();
+        self.room.close();
+        for reply in sent.chain(state.unsent.drain(..).map(|batch| batch.reply)) {
+            reply.sender.send(Err(error.clone())).ok();
+        }
+    }
+
+    pub(super) async fn failed(&self) -> Error {
+        self.failure.wait().await.clone()
+    }
+
+    pub(super) fn latest(&self) -> Option<Receipt> {
+        self.state.lock().latest.clone().map(|answer| Receipt { answer, position: 0 })
+    }
+
+    pub(super) fn acknowledged(&self) -> u64 {
+        self.state.lock().acknowledged
+    }
+
+    pub(super) fn close(&self) {
+        self.state.lock().closed = true;
+        self.changed.notify_one();
+    }
+}

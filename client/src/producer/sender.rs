@@ -1,0 +1,168 @@
+//! The task behind a producer: keeps a stream to the leader full, and resends after a failure.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use prost::Message;
+use raftlog_proto::v1::{self, AppendRequest, AppendResponse};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+use super::Appended;
+use super::outbox::{Batch, Outbox, Reply};
+use crate::endpoints::Node;
+use crate::retry::Retry;
+use crate::{Client, Error, Reason};
+
+/// Well within the 64 batches that the cluster remembers of a producer.
+const MOST_IN_FLIGHT: usize = 32;
+/// With this many on their way, a batch that is not full waits for more records.
+const MOST_IN_FLIGHT_WHILE_FILLING: usize = 4;
+
+pub(super) struct Sender {
+    client: Client,
+    topic: String,
+    outbox: Arc<Outbox>,
+    /// Its sequence is that of the next new batch.
+    producer: v1::Producer,
+    unanswered: VecDeque<Sent>,
+    /// The leader's address, if the last answer came through another node.
+    leader: Option<Arc<Node>>,
+}
+
+struct Sent {
+    request: AppendRequest,
+    reply: Reply,
+    retry: Retry,
+    attempts: u32,
+}
+
+struct Connection {
+    requests: mpsc::Sender<AppendRequest>,
+    answers: Streaming<AppendResponse>,
+}
+
+fn new_producer() -> v1::Producer {
+    v1::Producer { id: format!("{:032x}", rand::random::<u128>()), sequence: 0 }
+}
+
+impl Sender {
+    pub(super) fn new(client: Client, topic: &str, outbox: Arc<Outbox>) -> Self {
+        let (topic, producer) = (topic.to_owned(), new_producer());
+        Self { client, topic, outbox, producer, unanswered: VecDeque::new(), leader: None }
+    }
+
+    pub(super) fn envelope_bytes(&self) -> usize {
+        let producer = Some(v1::Producer { sequence: u64::MAX, ..self.producer.clone() });
+        AppendRequest { topic: self.topic.clone(), producer, ..Default::default() }.encoded_len()
+    }
+
+    pub(super) async fn run(mut self) {
+        if let Err(error) = self.deliver_all().await {
+            self.outbox.fail(self.unanswered.drain(..).map(|sent| sent.reply), &error);
+        }
+    }
+
+    async fn deliver_all(&mut self) -> Result<(), Error> {
+        loop {
+            if self.unanswered.is_empty() {
+                let Some(batch) = self.outbox.pop(false).await else { return Ok(()) };
+                self.enqueue(batch.records, batch.reply);
+            }
+            let node = self.leader.take().unwrap_or_else(|| self.client.endpoints.current());
+            let Err(error) = self.deliver_to(&node).await else { continue };
+            self.leader = None;
+            self.client.endpoints.failed(&node, &error);
+            match self.unanswered.front_mut() {
+                Some(first)
+                    if first.attempts == 1 && error.reason() == Some(Reason::SequenceTooOld) =>
+                {
+                    self.start_afresh();
+                }
+                Some(first) => first.retry.after(error).await?,
+                None => {}
+            }
+        }
+    }
+
+    /// Sends until the stream fails, the leader turns out to be elsewhere, or the producer is done.
+    async fn deliver_to(&mut self, node: &Arc<Node>) -> Result<(), Error> {
+        let mut connection = self.connect(node).await?;
+        let (mut sent, mut closed) = (0, false);
+        loop {
+            for batch in self.unanswered.iter_mut().skip(sent) {
+                batch.attempts += 1;
+                // The channel has room for all. If it is closed, the answers will say why.
+                connection.requests.try_send(batch.request.clone()).ok();
+            }
+            sent = self.unanswered.len();
+            let leaving = closed || self.leader.is_some();
+            let deadline = self.unanswered.front().map(|first| first.retry.deadline());
+            if leaving && deadline.is_none() {
+                return Ok(());
+            }
+            tokio::select! {
+                biased;
+                answer = connection.answers.message() => {
+                    let answer = answer.map_err(|status| node.error(&status))?;
+                    self.settle(node, answer)?;
+                    sent -= 1;
+                }
+                batch = self.outbox.pop(sent >= MOST_IN_FLIGHT_WHILE_FILLING),
+                    if !leaving && sent < MOST_IN_FLIGHT =>
+                {
+                    match batch {
+                        Some(Batch { records, reply, .. }) => self.enqueue(records, reply),
+                        None => closed = true,
+                    }
+                }
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
+                    return Err(node.silent());
+                }
+            }
+        }
+    }
+
+    /// Opens a stream. Nothing is sent until the node has shown that it is of the right cluster.
+    async fn connect(&self, node: &Arc<Node>) -> Result<Connection, Error> {
+        let (requests, outgoing) = mpsc::channel(MOST_IN_FLIGHT);
+        let (mut log, deadline) = (node.log(), self.unanswered[0].retry.deadline());
+        let opened = timeout_at(deadline, log.append_stream(ReceiverStream::new(outgoing))).await;
+        let answers = self.client.endpoints.accept(node, opened.map_err(|_| node.silent())?)?;
+        self.client.endpoints.prefer(node);
+        Ok(Connection { requests, answers })
+    }
+
+    fn enqueue(&mut self, records: Vec<v1::Record>, reply: Reply) {
+        let (topic, producer) = (self.topic.clone(), Some(self.producer.clone()));
+        self.producer.sequence += records.len() as u64;
+        let request = AppendRequest { topic, records, producer, ..AppendRequest::default() };
+        self.unanswered.push_back(Sent { request, reply, retry: self.client.retry(), attempts: 0 });
+    }
+
+    fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<(), Error> {
+        let broken = |problem| Error::unavailable(&node.address, problem);
+        let answer = answer.ok_or_else(|| broken("the stream ended"))?;
+        let offset = answer.first_offset.ok_or_else(|| broken("an answer has no offset"))?;
+        let sent =
+            self.unanswered.pop_front().ok_or_else(|| broken("an answer was not asked for"))?;
+        let timings = answer.timings.unwrap_or_default();
+        self.outbox.acknowledge(sent.reply, Appended { offset, timings, flushed: answer.flushed });
+        if answer.leader != node.address {
+            self.leader = self.client.endpoints.leader(&answer.leader);
+        }
+        Ok(())
+    }
+
+    /// The cluster has forgotten this producer, which was idle for long. The first unanswered
+    /// batch was refused at its only attempt, and the others cannot overtake it, so none of them
+    /// has been appended. They go again under a new id.
+    fn start_afresh(&mut self) {
+        self.producer = new_producer();
+        for sent in std::mem::take(&mut self.unanswered) {
+            self.enqueue(sent.request.records, sent.reply);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! One request's retries: jittered back-off within a deadline.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use crate::{Error, Reason};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// Stands in for a timeout that is too long to add to the clock.
+const FOR_EVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
+
+pub(crate) struct Retry {
+    timeout: Duration,
+    deadline: Instant,
+    pause: Duration,
+    /// Damage is one node's, so so many others are asked before it is reported.
+    other_copies: usize,
+    /// The most telling error so far. A node's own word beats a refused connection.
+    cause: Option<Error>,
+}
+
+impl Retry {
+    pub(crate) fn new(timeout: Duration, nodes: usize) -> Self {
+        let deadline = Instant::now() + timeout.min(FOR_EVER);
+        Self { timeout, deadline, pause: FIRST_PAUSE, other_copies: nodes - 1, cause: None }
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// Waits until it is time for the next attempt, or returns the error to give up with.
+    pub(crate) async fn after(&mut self, error: Error) -> Result<(), Error> {
+        if error.reason() == Some(Reason::DataDamaged) && self.other_copies > 0 {
+            self.other_copies -= 1;
+        } else if !error.is_transient() {
+            return Err(error);
+        }
+        let expired = Instant::now() >= self.deadline;
+        let cause = match self.cause.take() {
+            Some(known) if error.reason().is_none() && (known.reason().is_some() || expired) => {
+                known
+            }
+            _ => error,
+        };
+        let pause = self.pause.mul_f64(rand::random_range(0.5..1.0));
+        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        sleep_until(self.deadline.min(Instant::now() + pause)).await;
+        if Instant::now() >= self.deadline {
+            return Err(Error::TimedOut { timeout: self.timeout, last: Box::new(cause) });
+        }
+        self.cause = Some(cause);
+        Ok(())
+    }
+}

@@ -1,2 +1,21 @@
-//! x
-fn main() {}
+//! The `raftlog` command: the server and its tools. `docs/architecture.md` is the tour.
+
+mod alarm;
+mod api;
+mod blocking;
+mod cli;
+mod config;
+mod ledger;
+mod pb;
+mod peers;
+mod raft;
+mod server;
+mod ticket;
+mod topics;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

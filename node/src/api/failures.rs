@@ -1,0 +1,112 @@
+//! What clients are told when something inside goes wrong: the reason, the outcome and the words.
+
+use std::time::Duration;
+
+use raftlog_core::{Error, Offset};
+use raftlog_proto::Outcome::{NotWritten, Unknown};
+use raftlog_proto::v1::Timings;
+use raftlog_proto::{Failure, Outcome, Reason};
+
+use crate::ledger::{MOST_TOPICS, Refusal, Topic};
+use crate::ticket::Stage;
+
+pub fn unsupported(field: &str) -> Failure {
+    Failure::invalid(field, "has a value that this server does not support")
+}
+
+pub fn no_leader() -> Failure {
+    let message = "no leader is in touch with a majority of the nodes: see `raftlog status`";
+    Failure::new(Reason::NoLeader, message).with_outcome(NotWritten)
+}
+
+pub fn stopping() -> Failure {
+    Failure::new(Reason::NoLeader, "this node is stopping: use another").with_outcome(NotWritten)
+}
+
+pub fn leader_changed() -> Failure {
+    Failure::new(Reason::LeaderChanged, "the leader was lost while it held the batch")
+        .with_outcome(Unknown)
+}
+
+pub fn disk_full() -> Failure {
+    Failure::new(Reason::DiskFull, "the leader's disk is full: free some space")
+        .with_outcome(NotWritten)
+}
+
+pub fn topic_not_found(topic: &str) -> Failure {
+    Failure::new(
+        Reason::TopicNotFound,
+        format!("there is no topic {topic:?}: see `raftlog topics`"),
+    )
+}
+
+pub fn out_of_range(offset: Offset, Topic { name, first, end, .. }: &Topic) -> Failure {
+    let message =
+        format!("topic {name:?} runs from offset {first} to its end at {end}, not to {offset}");
+    Failure::new(Reason::OffsetOutOfRange, message)
+        .with("first_offset", first)
+        .with("end_offset", end)
+}
+
+pub fn storage(error: &Error) -> Failure {
+    match error {
+        Error::Damaged { path, .. } => {
+            let segment = path.file_name().unwrap_or_default().to_string_lossy();
+            Failure::new(Reason::DataDamaged, error.to_string()).with("segment", segment)
+        }
+        _ => Failure::new(Reason::StorageFailed, error.to_string()),
+    }
+}
+
+pub fn refused(refusal: Refusal) -> Failure {
+    match refusal {
+        Refusal::SequenceMismatch { sequence, next_sequence } => {
+            let problem =
+                if sequence > next_sequence { "skips ahead" } else { "had other records" };
+            let message = format!("sequence {sequence} {problem}: the next one is {next_sequence}");
+            let failure = Failure::new(Reason::SequenceMismatch, message);
+            failure.with_outcome(NotWritten).with("next_sequence", next_sequence)
+        }
+        Refusal::SequenceTooOld { sequence, next_sequence } => {
+            let message =
+                format!("sequence {sequence} is not remembered: the next one is {next_sequence}");
+            let failure = Failure::new(Reason::SequenceTooOld, message);
+            failure.with_outcome(Unknown).with("next_sequence", next_sequence)
+        }
+        Refusal::TooManyTopics => {
+            let message = format!("the cluster has {MOST_TOPICS} topics, which is the limit");
+            let failure = Failure::new(Reason::LimitReached, message).with_outcome(NotWritten);
+            failure.with("field", "topic").with("limit", MOST_TOPICS)
+        }
+    }
+}
+
+/// A stage that is not getting done. `lagging` matters only to the quorum.
+pub fn stalled(
+    stage: Stage,
+    timeout: Duration,
+    outcome: Outcome,
+    timings: &Timings,
+    lagging: &[String],
+) -> Failure {
+    let (reason, what) = match stage {
+        Stage::Queue | Stage::PageCache => (Reason::PageCacheTimeout, "write to its page cache"),
+        Stage::Flush => (Reason::FlushTimeout, "flush"),
+        Stage::Quorum => (Reason::QuorumTimeout, "get a quorum"),
+        Stage::Apply => (Reason::ApplyTimeout, "apply the batch"),
+    };
+    let message = match outcome {
+        Unknown => format!("the leader did not {what} within {timeout:?}"),
+        NotWritten => format!("the leader cannot {what} at present"),
+    };
+    let failure = match stage {
+        Stage::Quorum => {
+            Failure::new(reason, format!("{message}; waiting for {}", lagging.join(", ")))
+                .with("lagging", lagging.join(","))
+        }
+        _ => Failure::new(reason, message),
+    };
+    Stage::ALL.iter().fold(failure.with_outcome(outcome), |failure, stage| {
+        failure.with(&format!("{}_us", stage.name()), stage.micros(timings))
+    })
+}

@@ -1,0 +1,195 @@
+//! gRPC messages in an HTTP body: a flag byte, a length of four bytes, and the message.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody};
+use prost::Message;
+use raftlog_proto::{Failure, limits};
+use tonic::Status;
+use tonic::body::Body;
+
+const PREFIX_BYTES: usize = 5;
+/// Any request but an append is far smaller than this.
+const SMALL_REQUEST_BYTES: usize = 64 << 10;
+/// A message that has begun holds its share of the memory budget, so it may not take for ever.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The messages of one call, read no further than they are asked for. Until then they wait in the
+/// HTTP/2 window, and the sender waits behind it.
+pub struct Incoming {
+    body: Body,
+    chunk: Bytes,
+}
+
+fn cut_short() -> Status {
+    Failure::invalid("request", "is missing or cut short").into()
+}
+
+impl Incoming {
+    pub fn new(body: Body) -> Self {
+        Self { body, chunk: Bytes::new() }
+    }
+
+    /// The length of the next message, or `None` at the end of the call.
+    pub async fn next_length(&mut self) -> Result<Option<usize>, Status> {
+        if !self.refill().await? {
+            return Ok(None);
+        }
+        let mut prefix = [0; PREFIX_BYTES];
+        let mut unfilled = &mut prefix[..];
+        self.read(PREFIX_BYTES, |part| unfilled.put_slice(part)).await?;
+        let mut prefix = &prefix[..];
+        if prefix.get_u8() != 0 {
+            return Err(Status::unimplemented("this server takes no compressed messages"));
+        }
+        match prefix.get_u32() as usize {
+            length if length <= limits::MESSAGE_BYTES => Ok(Some(length)),
+            length => Err(Status::resource_exhausted(format!(
+                "the message has {length} bytes, and the limit is {}",
+                limits::MESSAGE_BYTES
+            ))),
+        }
+    }
+
+    /// The length of a message that must be there.
+    pub async fn length(&mut self) -> Result<usize, Status> {
+        self.next_length().await?.ok_or_else(cut_short)
+    }
+
+    /// Passes the next `length` bytes to `sink`, in pieces.
+    pub async fn read(
+        &mut self,
+        mut length: usize,
+        mut sink: impl FnMut(&[u8]),
+    ) -> Result<(), Status> {
+        let read_all = async {
+            while length > 0 {
+                if !self.refill().await? {
+                    return Err(cut_short());
+                }
+                let part = length.min(self.chunk.len());
+                sink(&self.chunk[..part]);
+                self.chunk.advance(part);
+                length -= part;
+            }
+            Ok(())
+        };
+        let timed_out = |_| Status::deadline_exceeded("the request took too long to arrive");
+        tokio::time::timeout(MESSAGE_TIMEOUT, read_all).await.map_err(timed_out)?
+    }
+
+    /// Throws a message away and returns `refusal`. Some clients lose an answer that comes sooner.
+    pub async fn refuse(&mut self, length: usize, refusal: Failure) -> Status {
+        self.read(length, |_| ()).await.err().unwrap_or_else(|| refusal.into())
+    }
+
+    /// Decodes the one small message of a call.
+    pub async fn only<M: Message + Default>(mut self) -> Result<M, Status> {
+        let length = self.length().await?;
+        if let Err(refusal) = limits::check_size("request", length, SMALL_REQUEST_BYTES, "bytes") {
+            return Err(self.refuse(length, refusal).await);
+        }
+        let mut encoded = Vec::with_capacity(length);
+        self.read(length, |part| encoded.extend_from_slice(part)).await?;
+        self.end().await?;
+        let malformed =
+            |error| Failure::invalid("request", format!("is malformed: {error}")).into();
+        M::decode(&encoded[..]).map_err(malformed)
+    }
+
+    /// Waits for the end of a call that has one message. Dropping the body sooner would make
+    /// HTTP/2 reset the stream.
+    pub async fn end(mut self) -> Result<(), Status> {
+        match tokio::time::timeout(MESSAGE_TIMEOUT, self.refill()).await {
+            Ok(Ok(false)) => Ok(()),
+            Ok(Err(status)) => Err(status),
+            _ => Err(Failure::invalid("request", "does not end after one message").into()),
+        }
+    }
+
+    /// Returns whether there are more bytes.
+    async fn refill(&mut self) -> Result<bool, Status> {
+        while self.chunk.is_empty() {
+            // An empty `Bytes` can still keep its whole buffer alive.
+            self.chunk = Bytes::new();
+            match self.body.frame().await.transpose()? {
+                Some(frame) => self.chunk = frame.into_data().unwrap_or_default(),
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// A message with its prefix, ready for the wire.
+pub struct Framed(Bytes);
+
+impl Framed {
+    pub fn new(message: &impl Message) -> Self {
+        let length = message.encoded_len();
+        let mut bytes = Vec::with_capacity(PREFIX_BYTES + length);
+        bytes.put_u8(0);
+        bytes.put_u32(length as u32);
+        message.encode(&mut bytes).expect("a vector always has room");
+        Self(bytes.into())
+    }
+}
+
+pub enum Reply {
+    One(Framed),
+    /// The first error ends it.
+    Many(BoxStream<'static, Result<Framed, Status>>),
+}
+
+impl Reply {
+    pub fn one(message: &impl Message) -> Self {
+        Self::One(Framed::new(message))
+    }
+
+    pub fn many(
+        messages: impl Stream<Item = Result<impl Message, Status>> + Send + 'static,
+    ) -> Self {
+        Self::Many(messages.map_ok(|message| Framed::new(&message)).boxed())
+    }
+
+    pub fn into_http(self) -> http::Response<Body> {
+        let body = match self {
+            Self::One(Framed(message)) => {
+                let ending = std::future::ready(Some(Ok(trailers(&Status::ok("")))));
+                Body::new(Full::new(message).with_trailers(ending))
+            }
+            Self::Many(messages) => {
+                let frames = stream::unfold(Some(messages), |messages| async {
+                    let mut messages = messages?;
+                    let status = match messages.next().await {
+                        Some(Ok(Framed(message))) => {
+                            return Some((Frame::data(message), Some(messages)));
+                        }
+                        Some(Err(status)) => status,
+                        None => Status::ok(""),
+                    };
+                    Some((Frame::trailers(trailers(&status)), None))
+                });
+                Body::new(StreamBody::new(frames.map(Ok::<_, Infallible>)))
+            }
+        };
+        let mut response = http::Response::new(body);
+        response
+            .headers_mut()
+            .insert(http::header::CONTENT_TYPE, tonic::metadata::GRPC_CONTENT_TYPE);
+        response
+    }
+}
+
+fn trailers(status: &Status) -> http::HeaderMap {
+    let mut trailers = http::HeaderMap::new();
+    if status.add_header(&mut trailers).is_err() {
+        trailers.insert(Status::GRPC_STATUS, (status.code() as i32).into());
+    }
+    trailers
+}

@@ -1,0 +1,79 @@
+//! The gRPC API: validate, admit, forward, time, answer.
+//!
+//! tonic carries the connections, but calls are routed here and not by generated code. That code
+//! would buffer and decode a whole request before we saw it, and we need two things from the raw
+//! message: to admit it by its length before it takes any memory, and to log it as it is.
+
+mod admission;
+mod append;
+mod failures;
+mod forward;
+mod framing;
+mod page;
+mod read;
+mod relay;
+mod status;
+mod stream;
+mod validate;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+pub use admission::Admission;
+use framing::{Incoming, Reply};
+use futures_util::future::BoxFuture;
+use raftlog_proto::CLUSTER_ID_KEY;
+pub use read::catch_up;
+pub use relay::RelayService;
+use tonic::Status;
+use tonic::body::Body;
+
+use crate::server::Node;
+
+#[derive(Clone)]
+pub struct ClientService(pub Arc<Node>);
+
+impl tonic::codegen::Service<http::Request<Body>> for ClientService {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
+        let node = self.0.clone();
+        Box::pin(async move {
+            let (head, body) = request.into_parts();
+            let reply = route(&node, head.uri.path(), Incoming::new(body)).await;
+            let mut response = reply.map_or_else(Status::into_http, Reply::into_http);
+            let cluster_id = node.doorman.0.get().map(|own| own.cluster_id().as_encoded_bytes());
+            if let Some(Ok(cluster_id)) = cluster_id.map(http::HeaderValue::from_bytes) {
+                response.headers_mut().insert(CLUSTER_ID_KEY, cluster_id);
+            }
+            Ok(response)
+        })
+    }
+}
+
+async fn route(node: &Arc<Node>, path: &str, incoming: Incoming) -> Result<Reply, Status> {
+    Ok(match path.strip_prefix("/raftlog.v1.").unwrap_or(path) {
+        "LogService/Append" => Reply::one(&append::unary(node, incoming).await?),
+        "LogService/AppendStream" => Reply::many(stream::from_client(node.clone(), incoming)),
+        "LogService/Read" => Reply::One(read::read(node, incoming.only().await?).await?),
+        "LogService/Follow" => Reply::Many(read::follow(node, incoming.only().await?).await?),
+        "LogService/DescribeTopic" => {
+            Reply::one(&read::describe_topic(node, incoming.only().await?).await?)
+        }
+        "LogService/ListTopics" => {
+            Reply::one(&read::list_topics(node, incoming.only().await?).await?)
+        }
+        "LogService/DescribeProducer" => {
+            Reply::one(&read::describe_producer(node, incoming.only().await?).await?)
+        }
+        "AdminService/Status" => Reply::one(&status::status(node).await),
+        _ => return Err(Status::unimplemented(format!("this server does not offer {path}"))),
+    })
+}

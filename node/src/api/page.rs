@@ -1,0 +1,191 @@
+//! Builds one page of a topic: from offsets through the index to entries, and on to the wire.
+//!
+//! A page near the end of the log comes from the heap, on the spot. Any other may have to wait for
+//! the disk, so it is built on another thread, and only a few of those run at once.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_core::{Batch, Entry, Error, Offset};
+use raftlog_proto::Failure;
+use raftlog_proto::v1::ReadRequest;
+use tokio::sync::Semaphore;
+
+use super::failures;
+use super::framing::Framed;
+use crate::blocking::blocking;
+use crate::ledger::Topic;
+use crate::ledger::command::AppendCommand;
+use crate::topics::Topics;
+
+const DEFAULT_BYTES: usize = 1 << 20;
+const MOST_BYTES: usize = 8 << 20;
+const DEFAULT_RECORDS: usize = 10_000;
+const BATCHES_PER_LOOKUP: usize = 256;
+
+static DISK_READERS: Semaphore = Semaphore::const_new(8);
+
+/// A `ReadResponse` on the wire, with each record still encoded as its producer sent it.
+#[derive(prost::Message)]
+struct RawPage {
+    #[prost(message, repeated, tag = 1)]
+    records: Vec<RawRecord>,
+    #[prost(uint64, tag = 2)]
+    next_offset: u64,
+    #[prost(uint64, tag = 3)]
+    end_offset: u64,
+}
+
+#[derive(prost::Message)]
+struct RawRecord {
+    #[prost(uint64, tag = 1)]
+    offset: u64,
+    #[prost(int64, tag = 2)]
+    timestamp_ms: i64,
+    /// Optional, so that an empty record is still present.
+    #[prost(bytes = "bytes", optional, tag = 3)]
+    record: Option<Bytes>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    records: usize,
+    bytes: usize,
+}
+
+impl Limits {
+    pub fn of(request: &ReadRequest) -> Self {
+        let or = |asked: u32, default| if asked == 0 { default } else { asked as usize };
+        let bytes = or(request.max_bytes, DEFAULT_BYTES).min(MOST_BYTES);
+        Self { records: or(request.max_records, DEFAULT_RECORDS), bytes }
+    }
+}
+
+pub struct Page {
+    pub message: Framed,
+    pub next: Offset,
+}
+
+impl Page {
+    pub fn empty(next: Offset, end: Offset) -> Self {
+        Self::of(RawPage { records: Vec::new(), next_offset: next.0, end_offset: end.0 })
+    }
+
+    fn of(raw: RawPage) -> Self {
+        Self { message: Framed::new(&raw), next: Offset(raw.next_offset) }
+    }
+}
+
+/// Reads from `from` on, and no further than `topic.end`.
+pub async fn read(
+    topics: &Arc<Topics>,
+    topic: Topic,
+    from: Offset,
+    limits: Limits,
+) -> Result<Page, Failure> {
+    if from < topic.first {
+        return Err(failures::out_of_range(from, &topic));
+    }
+    let mut builder = Builder::new(topics.clone(), topic.clone(), from, limits);
+    if let Ok(true) = builder.fill(Source::Heap) {
+        return Ok(Page::of(builder.page));
+    }
+    let _turn = DISK_READERS.acquire().await;
+    let built = blocking(move || match builder.fill(Source::Disk) {
+        // The records before a damaged one are good. The next page will begin with the error.
+        Err(error) if builder.page.records.is_empty() => Err(error),
+        _ => Ok(Page::of(builder.page)),
+    });
+    let page = built.await.inspect_err(|error| tracing::error!(%error, "cannot read"));
+    match page.map_err(|error| failures::storage(&error))? {
+        page if page.next > from => Ok(page),
+        // The log's beginning has moved past it meanwhile.
+        _ => {
+            Err(failures::out_of_range(from, topics.ledger().topic(&topic.name).unwrap_or(&topic)))
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Heap,
+    Disk,
+}
+
+struct Builder {
+    topics: Arc<Topics>,
+    topic: Topic,
+    limits: Limits,
+    page: RawPage,
+    bytes: usize,
+}
+
+impl Builder {
+    fn new(topics: Arc<Topics>, topic: Topic, from: Offset, limits: Limits) -> Self {
+        let page = RawPage { records: Vec::new(), next_offset: from.0, end_offset: topic.end.0 };
+        Self { topics, topic, limits, page, bytes: 0 }
+    }
+
+    /// Returns whether the page is complete. If not, `source` lacks the next record.
+    fn fill(&mut self, source: Source) -> Result<bool, Error> {
+        while self.page.next_offset < self.page.end_offset {
+            let batches = self.batches(source)?;
+            if batches.is_empty() {
+                return Ok(false);
+            }
+            for batch in batches {
+                let is_full = self.page.records.len() == self.limits.records;
+                if is_full || batch.first >= self.topic.end {
+                    return Ok(true);
+                }
+                let Some(entry) = self.entry(&batch, source)? else { return Ok(false) };
+                if !self.add(&batch, &entry.body)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn batches(&self, source: Source) -> Result<Vec<Batch>, Error> {
+        let (index, offset) = (&self.topics.index, Offset(self.page.next_offset));
+        let limit = BATCHES_PER_LOOKUP.min(self.limits.records);
+        match source {
+            Source::Heap => Ok(index.find_cached(self.topic.id, offset, limit).unwrap_or_default()),
+            Source::Disk => index.find(self.topic.id, offset, limit),
+        }
+    }
+
+    fn entry(&self, batch: &Batch, source: Source) -> Result<Option<Entry>, Error> {
+        let (log, only) = (&self.topics.log, batch.entry..batch.entry.next());
+        Ok(match source {
+            Source::Heap => log.read_cached(only, 0).unwrap_or_default().pop(),
+            Source::Disk => log.read(only, 0)?.pop(),
+        })
+    }
+
+    /// Returns whether all the rest of the batch fitted.
+    fn add(&mut self, batch: &Batch, body: &Bytes) -> Result<bool, Error> {
+        let expected = (&*self.topic.name, batch.records as usize);
+        let request = AppendCommand::parse(body).ok().map(|command| command.request);
+        let Some(request) = request.filter(|it| (it.topic, it.record_count) == expected) else {
+            let problem = format!("entry {} is not the batch that it names", batch.entry);
+            return Err(Error::damaged("index".as_ref(), 0, problem));
+        };
+        let already_read = (self.page.next_offset - batch.first.0) as usize;
+        for record in request.records().skip(already_read) {
+            let (offset, timestamp_ms) = (self.page.next_offset, batch.timestamp_ms);
+            let record = RawRecord { offset, timestamp_ms, record: Some(body.slice_ref(record)) };
+            let length = prost::Message::encoded_len(&record);
+            let bytes = self.bytes + 1 + prost::length_delimiter_len(length) + length;
+            let count = self.page.records.len();
+            if count == self.limits.records || (bytes > self.limits.bytes && count > 0) {
+                return Ok(false);
+            }
+            self.page.records.push(record);
+            self.page.next_offset += 1;
+            self.bytes = bytes;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,132 @@
+//! The command line: one file for each command.
+//!
+//! Data goes to standard output and all else to standard error. The exit status is 0 for success,
+//! 1 for a failure and 2 for wrong usage.
+
+mod append;
+mod bench;
+mod dev;
+mod input;
+mod output;
+mod read;
+mod serve;
+mod status;
+mod topics;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use output::say;
+use raftlog_client::{Client, Error};
+
+use crate::config::{UsageError, values};
+
+const DEV_ENDPOINTS: &str = "127.0.0.1:7400,127.0.0.1:7401,127.0.0.1:7402";
+
+/// A Raft-replicated commit log that flushes every record before it answers.
+#[derive(Parser)]
+#[command(name = "raftlog", version, after_help = "Start with `raftlog dev`.")]
+struct Cli {
+    #[command(flatten)]
+    connection: Connection,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a local cluster, one process per node
+    Dev(dev::Options),
+    /// Run one node
+    Serve(Box<serve::Options>),
+    /// Append records to a topic, from a file or standard input
+    Append(append::Options),
+    /// Print a topic's records
+    Read(read::Options),
+    /// List the topics
+    Topics(topics::Options),
+    /// Show each node's role and progress
+    Status(status::Options),
+    /// Measure append throughput and latency
+    Bench(bench::Options),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of the client commands")]
+struct Connection {
+    /// The nodes' client addresses
+    #[arg(long, global = true, value_name = "ADDR,...", env = "RAFTLOG_ENDPOINTS")]
+    #[arg(default_value = DEV_ENDPOINTS)]
+    endpoints: String,
+    /// How long each request may take, retrying through elections
+    #[arg(long, global = true, value_name = "DURATION", env = "RAFTLOG_TIMEOUT")]
+    #[arg(default_value = "30s", value_parser = values::duration)]
+    timeout: Duration,
+}
+
+impl Connection {
+    fn client(&self) -> Result<Client, UsageError> {
+        let addresses = self.endpoints.split(',').filter(|address| !address.trim().is_empty());
+        let client =
+            Client::new(addresses).map_err(|error| UsageError(format!("--endpoints: {error}")))?;
+        Ok(client.with_timeout(self.timeout))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let closed_pipe = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+    if closed_pipe == Some(ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    say!("error: {error:#}{}", advice(&error));
+    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+}
+
+fn run(Cli { connection, command }: Cli) -> Result<()> {
+    // One thread for everything but the disk. More of them means smaller flush groups and more
+    // wake-ups, which cost more than they bring.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Dev(options) => dev::run(options).await,
+            Command::Serve(options) => serve::run(*options).await,
+            Command::Append(options) => append::run(connection.client()?, options).await,
+            Command::Read(options) => read::run(connection.client()?, options).await,
+            Command::Topics(options) => topics::run(connection.client()?, options).await,
+            Command::Status(options) => status::run(connection.client()?, options).await,
+            Command::Bench(options) => bench::run(connection.client()?, options).await,
+        }
+    });
+    // Dropping it would wait for threads that may be stuck on a disk or on standard input.
+    std::mem::forget(runtime);
+    outcome
+}
+
+/// The next step after an error that comes with none of its own.
+fn advice(error: &anyhow::Error) -> &'static str {
+    match error.downcast_ref::<Error>() {
+        Some(error @ (Error::Transport { .. } | Error::TimedOut { .. }))
+            if error.reason().is_none() =>
+        {
+            ". Is a node running there? Check --endpoints, or start a cluster with `raftlog dev`"
+        }
+        _ => "",
+    }
+}
+
+/// Completes on SIGINT or SIGTERM. The handlers are in place when this returns.
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

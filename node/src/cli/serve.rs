@@ -1,0 +1,127 @@
+//! `raftlog serve`: runs one node.
+
+use std::io::Read;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::sources::{self, Setting};
+use crate::config::{Config, UsageError};
+use crate::server;
+
+/// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
+const LOG_QUEUE_LINES: usize = 4096;
+
+#[derive(Args)]
+#[command(after_help = "Each flag can also be a key in the TOML file (data_dir) or a variable \
+    (RAFTLOG_DATA_DIR). Flags beat variables, which beat the file.")]
+pub struct Options {
+    /// This node's name [default: n1]
+    #[arg(long)]
+    name: Option<String>,
+    /// Where the node keeps its data
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<String>,
+    /// Where to listen for clients [default: 127.0.0.1:7400]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Where to listen for other nodes [default: 127.0.0.1:7500]
+    #[arg(long, value_name = "ADDR")]
+    peer_listen: Option<String>,
+    /// Where to listen for HTTP [default: 127.0.0.1:7600]
+    #[arg(long, value_name = "ADDR")]
+    http_listen: Option<String>,
+    /// The founders' peer addresses. Without it, an empty folder founds a cluster of one
+    #[arg(long, value_name = "NAME=ADDR,...")]
+    cluster: Option<String>,
+    /// The client address that others are told [default: --listen]
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<String>,
+    /// The peer address that others are told [default: as in --cluster, or --peer-listen]
+    #[arg(long, value_name = "ADDR")]
+    peer_advertise: Option<String>,
+    /// Allow listening on other interfaces than loopback, with no encryption or authentication
+    #[arg(long)]
+    insecure: bool,
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE", env = "RAFTLOG_CONFIG")]
+    config: Option<PathBuf>,
+    /// One setting, such as storage.segment_size=64MiB
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// For `dev`, whose nodes must not outlive it.
+    #[arg(long, hide = true)]
+    until_stdin_closes: bool,
+}
+
+impl Options {
+    fn config(&self) -> Result<Config, UsageError> {
+        let mut settings = self.config.as_deref().map_or(Ok(Vec::new()), sources::from_file)?;
+        let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
+        settings.extend(sources::from_variables(variable)?);
+        for assignment in &self.set {
+            settings.push(Setting::assignment(assignment, "in --set")?);
+        }
+        for (flag, text) in [
+            ("name", &self.name),
+            ("data-dir", &self.data_dir),
+            ("listen", &self.listen),
+            ("peer-listen", &self.peer_listen),
+            ("http-listen", &self.http_listen),
+            ("cluster", &self.cluster),
+            ("advertise", &self.advertise),
+            ("peer-advertise", &self.peer_advertise),
+            ("insecure", &self.insecure.then(|| "true".to_owned())),
+        ] {
+            settings
+                .extend(text.iter().map(|text| Setting::new(flag, text, &format!("in --{flag}"))));
+        }
+        Config::new(&settings)
+    }
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let config = options.config()?;
+    let _flushes_the_log_when_dropped = start_logging(config.log_level);
+    die_on_panic();
+    let signal = super::stop_signal()?;
+    let stop = async {
+        tokio::select! {
+            () = signal => {}
+            () = stdin_closed(), if options.until_stdin_closes => {}
+        }
+    };
+    server::run(config, stop).await
+}
+
+fn start_logging(level: LevelFilter) -> WorkerGuard {
+    let builder = NonBlockingBuilder::default().buffered_lines_limit(LOG_QUEUE_LINES);
+    let (writer, guard) = builder.thread_name("logger").finish(std::io::stderr());
+    // openraft warns of every failed heartbeat. We say once that a peer is out of reach.
+    let libraries =
+        if level == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::ERROR };
+    let targets = Targets::new().with_default(libraries).with_target("raftlog", level);
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    tracing_subscriber::registry().with(lines).with(targets).init();
+    guard
+}
+
+/// A node that has lost a thread or a task must not go on looking alive.
+fn die_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
+async fn stdin_closed() {
+    // An error is as good as the end.
+    crate::blocking::blocking(|| std::io::stdin().lock().bytes().map_while(Result::ok).count())
+        .await;
+}

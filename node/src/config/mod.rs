@@ -1,0 +1,156 @@
+//! A node's configuration: every key, its default, and the checks between keys.
+//!
+//! Flags, variables and the TOML file all become one list of keys and texts (see `sources`), and
+//! this file's table turns that into values. So a setting is parsed, and misspelt, in one way.
+
+pub mod sources;
+#[cfg(test)]
+mod tests;
+pub mod values;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use raftlog_core::Options;
+use tracing::level_filters::LevelFilter;
+use values::{address, cluster, duration, node_name, one_of, size};
+
+/// A mistake in how the command was called. The process exits with status 2.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub name: String,
+    pub data_dir: PathBuf,
+    pub listen: String,
+    pub peer_listen: String,
+    pub http_listen: String,
+    /// The founders' peer addresses, by name. Empty if none were given.
+    pub cluster: BTreeMap<String, String>,
+    pub advertise: Option<String>,
+    pub peer_advertise: Option<String>,
+    pub insecure: bool,
+    pub log_level: LevelFilter,
+    pub segment_bytes: u32,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timeouts {
+    pub page_cache: Duration,
+    pub flush: Duration,
+    pub quorum: Duration,
+    pub apply: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            name: "n1".into(),
+            data_dir: PathBuf::new(),
+            listen: "127.0.0.1:7400".into(),
+            peer_listen: "127.0.0.1:7500".into(),
+            http_listen: "127.0.0.1:7600".into(),
+            cluster: BTreeMap::new(),
+            advertise: None,
+            peer_advertise: None,
+            insecure: false,
+            log_level: LevelFilter::INFO,
+            segment_bytes: 256 << 20,
+            timeouts: Timeouts {
+                page_cache: Duration::from_secs(1),
+                flush: Duration::from_secs(5),
+                quorum: Duration::from_millis(2500),
+                apply: Duration::from_secs(5),
+            },
+        }
+    }
+}
+
+type Setter = fn(&mut Config, &str) -> Result<(), String>;
+
+macro_rules! keys {
+    ($($key:literal => $($field:ident).+ = $parse:expr;)*) => {
+        const KEYS: &[(&str, Setter)] = &[$(
+            ($key, |config, text| $parse(text).map(|value| config.$($field).+ = value.into())),
+        )*];
+    };
+}
+
+keys! {
+    "name" => name = node_name;
+    "data_dir" => data_dir = Ok::<_, String>;
+    "listen" => listen = address;
+    "peer_listen" => peer_listen = address;
+    "http_listen" => http_listen = address;
+    "cluster" => cluster = cluster;
+    "advertise" => advertise = address;
+    "peer_advertise" => peer_advertise = address;
+    "insecure" => insecure = one_of(&[("true", true), ("false", false), ("1", true), ("0", false)]);
+    "log.level" => log_level = one_of(LOG_LEVELS);
+    "storage.segment_size" => segment_bytes = segment_size;
+    "timeouts.page_cache" => timeouts.page_cache = duration;
+    "timeouts.flush" => timeouts.flush = duration;
+    "timeouts.quorum" => timeouts.quorum = duration;
+    "timeouts.apply" => timeouts.apply = duration;
+}
+
+const LOG_LEVELS: &[(&str, LevelFilter)] = &[
+    ("error", LevelFilter::ERROR),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+];
+
+fn segment_size(text: &str) -> Result<u32, String> {
+    let allowed = 16 << 20..=Options::MAX_SEGMENT_BYTES;
+    let bytes = u32::try_from(size(text)?).ok().filter(|bytes| allowed.contains(bytes));
+    bytes.ok_or_else(|| "it must be from 16MiB to 2GiB".to_owned())
+}
+
+impl Config {
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        KEYS.iter().map(|(key, _)| *key)
+    }
+
+    /// Applies settings to the defaults, in order, so the last one for a key wins.
+    pub fn new(settings: &[sources::Setting]) -> Result<Self, UsageError> {
+        let mut config = Self::default();
+        for sources::Setting { key, text, origin } in settings {
+            let Some((_, set)) = KEYS.iter().find(|(known, _)| known == key) else {
+                let nearest = nearest_key(key);
+                return Err(UsageError(format!(
+                    "unknown setting {key:?} {origin}: did you mean {nearest}?"
+                )));
+            };
+            let bad =
+                |problem| UsageError(format!("bad value {text:?} for {key} {origin}: {problem}"));
+            set(&mut config, text).map_err(bad)?;
+        }
+        config.check().map_err(UsageError)?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.data_dir.as_os_str().is_empty() {
+            return Err("no data folder: give one with --data-dir".into());
+        }
+        if !self.cluster.is_empty() && !self.cluster.contains_key(&self.name) {
+            let name = &self.name;
+            return Err(format!(
+                "--cluster does not list this node, {name}: add it, or fix --name"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// A key that was put in the wrong table counts as nearer than any misspelling.
+fn nearest_key(wrong: &str) -> &'static str {
+    let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);
+    let distance = |key: &&str| (leaf(key) != leaf(wrong), strsim::damerau_levenshtein(key, wrong));
+    Config::keys().min_by_key(distance).unwrap_or_default()
+}

@@ -1,0 +1,86 @@
+//! Gathers settings from the TOML file, the environment and the flags, weakest first.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::{Config, UsageError};
+
+#[derive(Clone, Debug)]
+pub struct Setting {
+    pub key: String,
+    pub text: String,
+    /// Completes "unknown setting X", such as "in raftlog.toml".
+    pub origin: String,
+}
+
+impl Setting {
+    pub fn new(key: &str, text: &str, origin: &str) -> Self {
+        Self { key: key.trim().replace('-', "_"), text: text.into(), origin: origin.into() }
+    }
+
+    /// `KEY=VALUE`, where the value may be quoted as in TOML.
+    pub fn assignment(assignment: &str, origin: &str) -> Result<Self, UsageError> {
+        let bad = || UsageError(format!("bad setting {assignment:?} {origin}: write KEY=VALUE"));
+        let (key, text) = assignment.split_once('=').ok_or_else(bad)?;
+        Ok(Self::new(key, text.trim().trim_matches('"'), origin))
+    }
+}
+
+pub fn from_file(path: &Path) -> Result<Vec<Setting>, UsageError> {
+    let bad = |problem: String| UsageError(format!("cannot read {}: {problem}", path.display()));
+    let text = std::fs::read_to_string(path).map_err(|error| bad(error.to_string()))?;
+    from_toml(&text, &format!("in {}", path.display())).map_err(bad)
+}
+
+pub fn from_toml(text: &str, origin: &str) -> Result<Vec<Setting>, String> {
+    let table = toml::Deserializer::parse(text).and_then(toml::Table::deserialize);
+    let mut pairs = Vec::new();
+    flatten("", table.map_err(|error| error.to_string().trim_end().to_owned())?, &mut pairs);
+    let setting = |(key, text): (String, String)| match key.as_str() {
+        "set" => Setting::assignment(&text, origin).map_err(|error| error.0),
+        _ => Ok(Setting::new(&key, &text, origin)),
+    };
+    pairs.into_iter().map(setting).collect()
+}
+
+fn flatten(prefix: &str, table: toml::Table, pairs: &mut Vec<(String, String)>) {
+    for (key, value) in table {
+        let key = format!("{prefix}{key}");
+        match value {
+            toml::Value::Table(inner) if key != "cluster" => flatten(&(key + "."), inner, pairs),
+            toml::Value::Array(assignments) if key == "set" => {
+                pairs.extend(assignments.into_iter().map(|one| (key.clone(), text_of(one))));
+            }
+            value => pairs.push((key, text_of(value))),
+        }
+    }
+}
+
+/// A TOML value as a flag would give it.
+fn text_of(value: toml::Value) -> String {
+    let parts: Vec<String> = match value {
+        toml::Value::String(text) => return text,
+        toml::Value::Array(items) => items.into_iter().map(text_of).collect(),
+        toml::Value::Table(table) => {
+            table.into_iter().map(|(key, value)| format!("{key}={}", text_of(value))).collect()
+        }
+        other => return other.to_string(),
+    };
+    parts.join(",")
+}
+
+/// `RAFTLOG_DATA_DIR`, `RAFTLOG_TIMEOUTS_FLUSH` and so on, then the assignments in `RAFTLOG_SET`.
+/// Other `RAFTLOG_*` variables are left alone: Kubernetes makes some for any service of that name.
+pub fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Vec<Setting>, UsageError> {
+    let mut settings = Vec::new();
+    for key in Config::keys() {
+        let variable = format!("RAFTLOG_{}", key.replace('.', "_").to_uppercase());
+        settings
+            .extend(get(&variable).map(|text| Setting::new(key, &text, &format!("in {variable}"))));
+    }
+    for assignment in get("RAFTLOG_SET").unwrap_or_default().split_whitespace() {
+        settings.push(Setting::assignment(assignment, "in RAFTLOG_SET")?);
+    }
+    Ok(settings)
+}

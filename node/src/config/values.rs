@@ -1,0 +1,62 @@
+//! Sizes, durations, addresses and names, as people write them. An error says what would do.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// Longer than anyone means, and short enough to add to a clock.
+const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<bytesize::ByteSize>();
+    size.map(|size| size.0).map_err(|_| "write a size such as 16KiB or 256MiB".to_owned())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text.trim()) {
+        Ok(Duration::ZERO) => Err("it must be above zero".into()),
+        Ok(duration) => Ok(duration.min(LONGEST_DURATION)),
+        Err(_) => Err("write a duration with its unit, such as 500ms, 5s or 72h".into()),
+    }
+}
+
+pub fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> impl Fn(&str) -> Result<T, String> {
+    move |text| {
+        let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+        choice.map(|(_, value)| *value).ok_or_else(|| {
+            let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
+            format!("write one of {}", names.join(", "))
+        })
+    }
+}
+
+/// `HOST:PORT`. The host need not resolve yet.
+pub fn address(text: &str) -> Result<String, String> {
+    let authority = text.trim().parse::<http::uri::Authority>().ok();
+    let whole = authority.filter(|it| it.port().is_some() && !it.host().is_empty());
+    let address = whole.map(|authority| authority.to_string()).filter(|it| !it.contains('@'));
+    address.ok_or_else(|| "write an address as HOST:PORT, such as 127.0.0.1:7400".to_owned())
+}
+
+pub fn node_name(text: &str) -> Result<String, String> {
+    let is_allowed = |letter: char| !letter.is_control() && !matches!(letter, ',' | '=');
+    if (1..=255).contains(&text.len()) && text.chars().all(is_allowed) && text == text.trim() {
+        Ok(text.to_owned())
+    } else {
+        Err("a name has 1 to 255 bytes, with no comma, equals sign or control character".into())
+    }
+}
+
+/// `NAME=HOST:PORT,...`
+pub fn cluster(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let mut founders = BTreeMap::new();
+    for founder in text.split(',').filter(|founder| !founder.trim().is_empty()) {
+        let (name, at) = founder.split_once('=').ok_or("write each node as NAME=HOST:PORT")?;
+        let (name, at) = (node_name(name.trim())?, address(at)?);
+        if founders.contains_key(&name) || founders.values().any(|other| *other == at) {
+            return Err(format!("{name}={at} repeats a name or an address"));
+        }
+        founders.insert(name, at);
+    }
+    // An empty variable must not quietly found a cluster of one.
+    if founders.is_empty() { Err("it lists no node".into()) } else { Ok(founders) }
+}

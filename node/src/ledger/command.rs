@@ -1,0 +1,80 @@
+//! The body of a log entry: one byte for its kind, then what that kind holds.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::wire::AppendView;
+
+/// What a new leader appends to begin its term.
+pub const BLANK: u8 = 0;
+/// Followed by a `stored.Membership`.
+pub const MEMBERSHIP: u8 = 1;
+/// Followed by a timestamp, a fingerprint, and the client's `AppendRequest`.
+const APPEND: u8 = 2;
+
+const APPEND_PREFIX_BYTES: usize = 17;
+
+#[derive(Debug, thiserror::Error)]
+#[error("entry is not one that this build understands (kind {kind:?}): run a newer raftlog")]
+pub struct Unintelligible {
+    pub kind: Option<u8>,
+}
+
+/// A request as it arrives, with room in front to become an entry's body without a copy.
+pub struct Draft(Vec<u8>);
+
+impl Draft {
+    pub fn with_capacity(request_bytes: usize) -> Self {
+        let mut body = Vec::with_capacity(APPEND_PREFIX_BYTES + request_bytes);
+        body.resize(APPEND_PREFIX_BYTES, 0);
+        Self(body)
+    }
+
+    pub fn of(request: &[u8]) -> Self {
+        let mut draft = Self::with_capacity(request.len());
+        draft.extend(request);
+        draft
+    }
+
+    pub fn extend(&mut self, more: &[u8]) {
+        self.0.extend_from_slice(more);
+    }
+
+    pub fn request(&self) -> &[u8] {
+        &self.0[APPEND_PREFIX_BYTES..]
+    }
+
+    pub fn finish(mut self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
+        let mut prefix = &mut self.0[..APPEND_PREFIX_BYTES];
+        prefix.put_u8(APPEND);
+        prefix.put_i64_le(timestamp_ms);
+        prefix.put_u64_le(fingerprint);
+        self.0.into()
+    }
+}
+
+/// The body of an entry that appends a batch.
+pub struct AppendCommand<'a> {
+    /// The leader's clock when the request arrived.
+    pub timestamp_ms: i64,
+    /// A hash of the records, which tells a retry from other records under the same sequence.
+    pub fingerprint: u64,
+    pub request: AppendView<'a>,
+}
+
+impl<'a> AppendCommand<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, Unintelligible> {
+        let unintelligible = || Unintelligible { kind: body.first().copied() };
+        if body.len() < APPEND_PREFIX_BYTES || body[0] != APPEND {
+            return Err(unintelligible());
+        }
+        let mut rest = &body[1..];
+        let (timestamp_ms, fingerprint) = (rest.get_i64_le(), rest.get_u64_le());
+        let request = AppendView::parse(rest).map_err(|_| unintelligible())?;
+        Ok(Self { timestamp_ms, fingerprint, request })
+    }
+
+    /// The client's request inside a body that [`Draft::finish`] made.
+    pub fn request_of(body: &Bytes) -> Bytes {
+        body.slice(APPEND_PREFIX_BYTES..)
+    }
+}

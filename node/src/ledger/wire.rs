@@ -1,0 +1,246 @@
+//! Reads an encoded `AppendRequest` where it lies.
+//!
+//! The log stores a request exactly as the client sent it, and readers are sent its records
+//! exactly as they are stored. Nothing is decoded into owned values on the way, which saves two
+//! copies, and keeps 8 MiB of empty records from becoming 450 MiB of structs.
+//!
+//! A field that this build does not know is an error. If it were stored, a later build that gives
+//! it a meaning would apply the same entry differently.
+
+use raftlog_proto::Failure;
+
+enum Value<'a> {
+    Number(u64),
+    Bytes(&'a [u8]),
+}
+
+/// The fields of one message. `what` names the message in errors.
+struct Fields<'a> {
+    rest: &'a [u8],
+    what: &'static str,
+}
+
+impl<'a> Fields<'a> {
+    fn of(what: &'static str, rest: &'a [u8]) -> Self {
+        Self { rest, what }
+    }
+
+    fn varint(&mut self) -> Option<u64> {
+        let mut value = 0;
+        for shift in (0..64).step_by(7) {
+            let byte = *self.rest.split_off_first()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return (shift < 63 || byte < 2).then_some(value);
+            }
+        }
+        None
+    }
+
+    fn field(&mut self) -> Option<(u64, Value<'a>)> {
+        let key = self.varint()?;
+        let value = match key & 7 {
+            0 => Value::Number(self.varint()?),
+            2 => {
+                let length = usize::try_from(self.varint()?).ok()?;
+                Value::Bytes(self.rest.split_off(..length)?)
+            }
+            _ => return None,
+        };
+        Some((key >> 3, value))
+    }
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = Result<(u64, Value<'a>), Failure>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (!self.rest.is_empty()).then(|| {
+            self.field().ok_or_else(|| {
+                self.rest = &[];
+                Failure::invalid(self.what, "is not the protobuf message that the API describes")
+            })
+        })
+    }
+}
+
+fn unknown(what: &str, number: u64) -> Failure {
+    Failure::invalid(what, format!("has a field {number} that this server does not know"))
+}
+
+fn text<'a>(field: &str, bytes: &'a [u8]) -> Result<&'a str, Failure> {
+    str::from_utf8(bytes).map_err(|_| Failure::invalid(field, "is not UTF-8"))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProducerView<'a> {
+    pub id: &'a str,
+    pub sequence: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct AppendView<'a> {
+    pub topic: &'a str,
+    pub record_count: usize,
+    pub producer: Option<ProducerView<'a>>,
+    pub expected_offset: Option<u64>,
+    pub ack: u64,
+    pub deliver_at_ms: Option<i64>,
+    encoded: &'a [u8],
+}
+
+impl<'a> AppendView<'a> {
+    /// Reads the request's own fields, and steps over its records.
+    pub fn parse(encoded: &'a [u8]) -> Result<Self, Failure> {
+        let mut view = Self { encoded, ..Self::default() };
+        for field in Fields::of("request", encoded) {
+            match field? {
+                (1, Value::Bytes(topic)) => view.topic = text("topic", topic)?,
+                (2, Value::Bytes(_)) => view.record_count += 1,
+                (3, Value::Bytes(producer)) => {
+                    view.producer.get_or_insert_default().merge(producer)?
+                }
+                (4, Value::Number(offset)) => view.expected_offset = Some(offset),
+                (5, Value::Number(ack)) => view.ack = ack,
+                (6, Value::Number(time)) => view.deliver_at_ms = Some(time as i64),
+                (number, _) => return Err(unknown("request", number)),
+            }
+        }
+        Ok(view)
+    }
+
+    /// Each record, still encoded.
+    pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        Fields::of("request", self.encoded).filter_map(|field| match field {
+            Ok((2, Value::Bytes(record))) => Some(record),
+            _ => None,
+        })
+    }
+}
+
+impl<'a> ProducerView<'a> {
+    fn merge(&mut self, encoded: &'a [u8]) -> Result<(), Failure> {
+        Fields::of("producer", encoded).try_for_each(|field| {
+            match field? {
+                (1, Value::Bytes(id)) => self.id = text("producer.id", id)?,
+                (2, Value::Number(sequence)) => self.sequence = sequence,
+                (number, _) => return Err(unknown("producer", number)),
+            }
+            Ok(())
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RecordView<'a> {
+    pub value: &'a [u8],
+    pub key: &'a [u8],
+    pub tag: &'a str,
+}
+
+impl<'a> RecordView<'a> {
+    /// Reads a record, and shows each header's name and value to `on_header`.
+    pub fn parse(
+        encoded: &'a [u8],
+        mut on_header: impl FnMut(&'a str, &'a [u8]),
+    ) -> Result<Self, Failure> {
+        let mut view = Self::default();
+        for field in Fields::of("records", encoded) {
+            match field? {
+                (1, Value::Bytes(value)) => view.value = value,
+                (2, Value::Bytes(key)) => view.key = key,
+                (3, Value::Bytes(tag)) => view.tag = text("tag", tag)?,
+                (4, Value::Bytes(header)) => {
+                    let (name, value) = parse_header(header)?;
+                    on_header(name, value);
+                }
+                (number, _) => return Err(unknown("records", number)),
+            }
+        }
+        Ok(view)
+    }
+}
+
+fn parse_header(encoded: &[u8]) -> Result<(&str, &[u8]), Failure> {
+    let mut header = ("", &[][..]);
+    for field in Fields::of("headers", encoded) {
+        match field? {
+            (1, Value::Bytes(name)) => header.0 = text("headers", name)?,
+            (2, Value::Bytes(value)) => header.1 = value,
+            (number, _) => return Err(unknown("headers", number)),
+        }
+    }
+    Ok(header)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use prost::Message;
+    use raftlog_proto::v1::{AppendRequest, Header, Producer, Record};
+
+    use super::*;
+
+    fn to_owned(encoded: &[u8]) -> Result<AppendRequest, Failure> {
+        let view = AppendView::parse(encoded)?;
+        let records = view.records().map(|record| {
+            let mut headers = Vec::new();
+            let RecordView { value, key, tag } = RecordView::parse(record, |name, value| {
+                headers.push(Header { name: name.into(), value: value.to_vec().into() });
+            })?;
+            Ok(Record {
+                value: value.to_vec().into(),
+                key: key.to_vec().into(),
+                tag: tag.into(),
+                headers,
+            })
+        });
+        Ok(AppendRequest {
+            topic: view.topic.into(),
+            records: records.collect::<Result<_, Failure>>()?,
+            producer: view.producer.map(|p| Producer { id: p.id.into(), sequence: p.sequence }),
+            expected_offset: view.expected_offset,
+            ack: view.ack as i32,
+            deliver_at_ms: view.deliver_at_ms,
+        })
+    }
+
+    prop_compose! {
+        fn record()(value: Vec<u8>, key: Vec<u8>, tag: String, header: Option<(String, Vec<u8>)>) -> Record {
+            let headers = header.map(|(name, value)| Header { name, value: value.into() });
+            Record { value: value.into(), key: key.into(), tag, headers: Vec::from_iter(headers) }
+        }
+    }
+
+    prop_compose! {
+        fn request()(
+            topic in any::<String>(),
+            records in prop::collection::vec(record(), 0..4),
+            producer in any::<Option<(String, u64)>>(),
+            (expected_offset, ack, deliver_at_ms) in any::<(Option<u64>, i32, Option<i64>)>(),
+        ) -> AppendRequest {
+            let producer = producer.map(|(id, sequence)| Producer { id, sequence });
+            AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms }
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn it_reads_what_prost_writes(request in request()) {
+            prop_assert_eq!(to_owned(&request.encode_to_vec()), Ok(request));
+        }
+
+        /// Readers decode the stored bytes themselves, so nothing may pass that they would refuse.
+        #[test]
+        fn whatever_it_accepts_prost_reads_alike(request in request(), at: usize, byte: u8) {
+            let mut bytes = request.encode_to_vec();
+            bytes.push(0);
+            let at = at % bytes.len();
+            bytes[at] = byte;
+            bytes.pop();
+            if let Ok(ours) = to_owned(&bytes) {
+                prop_assert_eq!(AppendRequest::decode(&bytes[..]), Ok(ours));
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The ledger on disk: one checkpoint for each run of the index, and the snapshot.
+//!
+//! Checkpoints are caches that spare a start from applying the whole log. The snapshot is not: it
+//! is the state just before the log's first entry, and nothing else holds it. Every method blocks.
+//!
+//! If the state that openraft finds at a start is ahead of the log, it purges the whole log. So a
+//! checkpoint is written only after its entry is flushed, and is checked against the log again
+//! before it is used.
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::{CommitLog, Error, Folder, Format, LogIndex, TopicIndex};
+
+use super::convert::{id_from_stored, id_to_core};
+use crate::pb::stored::Checkpoint;
+
+const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
+const SNAPSHOT: &str = "snapshot";
+
+#[derive(Clone)]
+pub struct Checkpoints {
+    root: Folder,
+    folder: Folder,
+}
+
+/// Where a start resumes.
+pub struct Restored {
+    pub snapshot: Checkpoint,
+    /// The snapshot itself, if no checkpoint after it is usable.
+    pub latest: Checkpoint,
+    pub index: TopicIndex,
+}
+
+/// The first entry that a checkpoint does not cover.
+pub fn next_entry(checkpoint: &Checkpoint) -> LogIndex {
+    checkpoint.last.map_or(LogIndex(0), |last| LogIndex(last.index).next())
+}
+
+fn file_name(last: LogIndex) -> String {
+    format!("{:020}.ckpt", last.0)
+}
+
+impl Checkpoints {
+    pub fn open(root: &Folder) -> Result<Self> {
+        Ok(Self { root: root.clone(), folder: root.child("checkpoints")? })
+    }
+
+    pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
+        let snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
+        let start = next_entry(&snapshot);
+        if let Some(purged) = log.purged().filter(|purged| purged.index >= start) {
+            let path = self.root.path(SNAPSHOT);
+            bail!("{} is missing or old: it must cover entry {}", path.display(), purged.index);
+        }
+        // The last process may have died between storing the snapshot and purging.
+        if let Some(last) = snapshot.last {
+            log.purge(id_to_core(id_from_stored(last)))?;
+        }
+
+        let index = TopicIndex::open(&self.root, start)?;
+        let mut candidates = index.run_ends().into_iter().rev();
+        let latest = candidates.find_map(|last| self.load_if_sound(last, log).transpose());
+        let latest = latest.transpose()?.unwrap_or_else(|| snapshot.clone());
+        index.keep(start..next_entry(&latest))?;
+        self.keep(&index.run_ends())?;
+        Ok(Restored { snapshot, latest, index })
+    }
+
+    fn load_if_sound(&self, last: LogIndex, log: &CommitLog) -> Result<Option<Checkpoint>> {
+        let Some(checkpoint) = self.load(last)? else { return Ok(None) };
+        let entry = log.read(last..last.next(), 0)?.pop();
+        let claimed = checkpoint.last.map(id_from_stored).map(id_to_core);
+        Ok(entry.filter(|entry| Some(entry.id) == claimed).map(|_| checkpoint))
+    }
+
+    /// `None` if there is none, or it is damaged.
+    pub fn load(&self, last: LogIndex) -> Result<Option<Checkpoint>> {
+        match self.folder.load(&file_name(last), FORMAT) {
+            Ok(payload) => Ok(payload.map(Checkpoint::decode).transpose()?),
+            Err(error @ (Error::Damaged { .. } | Error::UnknownVersion { .. })) => {
+                tracing::warn!(%error, "doing without a checkpoint");
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn store(&self, last: LogIndex, encoded: &[u8]) -> raftlog_core::Result<()> {
+        self.folder.store(&file_name(last), FORMAT, encoded)
+    }
+
+    /// Deletes every checkpoint but those of `wanted`, which is sorted.
+    pub fn keep(&self, wanted: &[LogIndex]) -> Result<()> {
+        for name in self.folder.list()? {
+            let last = name.get(..20).and_then(|digits| digits.parse().ok()).map(LogIndex);
+            let ours = last.filter(|&last| name.trim_end_matches(".draft") == file_name(last));
+            if ours.is_some_and(|last| wanted.binary_search(&last).is_err()) {
+                self.folder.remove(&name)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The snapshot, still encoded.
+    pub fn snapshot(&self) -> Result<Option<Bytes>> {
+        self.root.load(SNAPSHOT, FORMAT).context("cannot read the snapshot")
+    }
+
+    pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
+        Ok(self.root.store(SNAPSHOT, FORMAT, encoded)?)
+    }
+}

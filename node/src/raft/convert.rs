@@ -1,0 +1,106 @@
+//! openraft's values to and from the commit log's and the stored messages.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use bytes::Bytes;
+use openraft::EntryPayload;
+use openraft::impls::leader_id_adv::LeaderId;
+use prost::Message;
+use raftlog_core::{self as core, LogIndex};
+
+use super::types::{
+    Entry, LogId, Membership, Proposal, Seat, SnapshotMeta, StoredMembership, Vote,
+};
+use crate::ledger::command::{BLANK, MEMBERSHIP};
+use crate::pb::stored;
+
+fn log_id(term: u64, node_id: u64, index: u64) -> LogId {
+    LogId::new(LeaderId { term, node_id }, index)
+}
+
+pub fn id_to_core(id: LogId) -> core::EntryId {
+    core::EntryId {
+        term: id.leader_id.term,
+        leader: id.leader_id.node_id,
+        index: LogIndex(id.index),
+    }
+}
+
+pub fn id_from_core(id: core::EntryId) -> LogId {
+    log_id(id.term, id.leader, id.index.0)
+}
+
+pub fn id_to_stored(id: LogId) -> stored::EntryId {
+    stored::EntryId { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
+}
+
+pub fn id_from_stored(id: stored::EntryId) -> LogId {
+    log_id(id.term, id.leader, id.index)
+}
+
+pub fn vote_to_core(vote: Vote) -> core::Vote {
+    core::Vote { term: vote.leader_id.term, candidate: vote.leader_id.node_id, won: vote.committed }
+}
+
+pub fn vote_from_core(vote: core::Vote) -> Vote {
+    Vote { leader_id: LeaderId { term: vote.term, node_id: vote.candidate }, committed: vote.won }
+}
+
+pub fn body_of(entry: Entry) -> Bytes {
+    match entry.payload {
+        EntryPayload::Normal(proposal) => proposal.body,
+        EntryPayload::Blank => Bytes::from_static(&[BLANK]),
+        EntryPayload::Membership(membership) => {
+            [vec![MEMBERSHIP], membership_to_stored(&membership).encode_to_vec()].concat().into()
+        }
+    }
+}
+
+pub fn entry_from_body(log_id: LogId, body: Bytes) -> io::Result<Entry> {
+    let payload = match body.split_first() {
+        Some((&BLANK, _)) => EntryPayload::Blank,
+        Some((&MEMBERSHIP, rest)) => {
+            EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
+        }
+        _ => EntryPayload::Normal(Proposal { body, ticket: None }),
+    };
+    Ok(Entry { log_id, payload })
+}
+
+pub fn member(node_id: u64, seat: &Seat) -> stored::Member {
+    let Seat { name, peer_address, client_address } = seat.clone();
+    stored::Member { node_id, name, peer_address, client_address }
+}
+
+pub fn seats(members: Vec<stored::Member>) -> BTreeMap<u64, Seat> {
+    let seat = |stored::Member { node_id, name, peer_address, client_address }| {
+        (node_id, Seat { name, peer_address, client_address })
+    };
+    members.into_iter().map(seat).collect()
+}
+
+pub fn membership_to_stored(membership: &Membership) -> stored::Membership {
+    let sets = membership.get_joint_config().iter();
+    stored::Membership {
+        members: membership.nodes().map(|(&id, seat)| member(id, seat)).collect(),
+        voters: sets
+            .map(|set| stored::Voters { node_ids: set.iter().copied().collect() })
+            .collect(),
+    }
+}
+
+fn membership_from_stored(stored: stored::Membership) -> io::Result<Membership> {
+    if stored.members.is_empty() {
+        return Ok(Membership::default());
+    }
+    let voters = stored.voters.into_iter().map(|set| set.node_ids.into_iter().collect()).collect();
+    Membership::new(voters, seats(stored.members)).map_err(io::Error::other)
+}
+
+pub fn meta_of(checkpoint: &stored::Checkpoint) -> io::Result<SnapshotMeta> {
+    let membership = membership_from_stored(checkpoint.membership.clone().unwrap_or_default())?;
+    let entry = checkpoint.membership_entry.map(id_from_stored);
+    let last_membership = StoredMembership::new(entry, membership);
+    Ok(SnapshotMeta { last_log_id: checkpoint.last.map(id_from_stored), last_membership })
+}

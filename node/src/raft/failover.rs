@@ -1,0 +1,82 @@
+//! Elects a new leader at once when the old one's process has died.
+//!
+//! By timeouts alone that takes about a second, and shorter timeouts would not survive the stalls
+//! of a busy host. But a dead process closes its sockets. When the leader's stream ends and its
+//! port refuses connections, a follower drops its lease and stands for election. A mistake costs
+//! nothing: the pre-vote fails while a majority still hears the leader, and reads never rely on the
+//! lease.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use openraft::errors::Fatal;
+use openraft::raft::TransferLeaderRequest;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::types::Types;
+use super::{Replica, Route};
+
+/// The pauses before each look at the port. A dying process closes its sockets one by one.
+const PROBE_PAUSES_MS: [u64; 4] = [0, 5, 20, 100];
+const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
+/// Gives the others time to drop their leases too, and keeps them from standing together.
+const STAGGER: Duration = Duration::from_millis(8);
+const ATTEMPTS: usize = 5;
+
+/// Lives as long as a replication stream from a leader does.
+pub struct StreamWatch(pub Arc<Replica>);
+
+impl Drop for StreamWatch {
+    fn drop(&mut self) {
+        self.0.stream_ended.notify_one();
+    }
+}
+
+pub async fn run(replica: Arc<Replica>) {
+    loop {
+        replica.stream_ended.notified().await;
+        if stand_if_leader_is_dead(&replica).await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> {
+    let raft = &replica.raft;
+    let current_vote = || raft.server_metrics().borrow_watched().vote;
+    let Route::Peer(leader) = replica.view().borrow().route.clone() else { return Ok(()) };
+    let vote = current_vote();
+    if vote.leader_id.node_id != leader.id || !refuses_connections(&leader.address).await {
+        return Ok(());
+    }
+    tracing::info!(leader = %leader.name, "the leader's port is closed");
+    // Addressed to the dead leader itself, a transfer does nothing but end its lease here.
+    let transfer = TransferLeaderRequest::new(vote, leader.id, None);
+    if raft.handle_transfer_leader(transfer).await?.is_err() {
+        return Ok(());
+    }
+    let survivors: Vec<u64> = raft.voter_ids().filter(|&id| id != leader.id).collect();
+    let rank = survivors.iter().filter(|&id| id > raft.node_id()).count() as u32;
+    sleep(STAGGER * rank + STAGGER / 4).await;
+    for _ in 0..ATTEMPTS {
+        if current_vote() != vote {
+            break;
+        }
+        raft.trigger().elect(true).await?;
+        sleep(STAGGER * 2 * survivors.len() as u32).await;
+    }
+    Ok(())
+}
+
+async fn refuses_connections(address: &str) -> bool {
+    for pause in PROBE_PAUSES_MS {
+        sleep(Duration::from_millis(pause)).await;
+        if let Ok(Err(error)) = timeout(PROBE_TIMEOUT, TcpStream::connect(address)).await {
+            return error.kind() == ErrorKind::ConnectionRefused;
+        }
+    }
+    false
+}

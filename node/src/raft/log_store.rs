@@ -1,0 +1,181 @@
+//! The commit log as openraft's log store.
+//!
+//! openraft awaits these calls in its core loop, where a delay costs an election. So `append` only
+//! queues, reads near the end come from the heap, and all that touches the disk runs elsewhere.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{Stream, TryStreamExt, stream};
+use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
+use openraft::{EntryPayload, RaftLogReader};
+use raftlog_core::{self as core, CommitLog, Flush, LogIndex, Observer, WriteReport};
+
+use super::convert::{self, id_from_core, id_to_core};
+use super::types::{Entry, LogId, Types, Vote};
+use crate::blocking::blocking;
+use crate::ticket::{Abort, Ticket};
+
+/// openraft limits a replication message by its count of entries alone.
+const CHUNK_BYTES: usize = 1 << 20;
+const QUEUE_FULL_PAUSE: Duration = Duration::from_millis(10);
+
+#[derive(Clone)]
+pub struct LogStore {
+    pub log: Arc<CommitLog>,
+}
+
+impl LogStore {
+    async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
+        let range = LogIndex(range.start)..LogIndex(range.end);
+        let entries = match self.log.read_cached(range.clone(), max_bytes) {
+            Some(entries) => entries,
+            None => self.on_disk(move |log| log.read(range, max_bytes)).await?,
+        };
+        let entry = |core::Entry { id, body }| convert::entry_from_body(id_from_core(id), body);
+        entries.into_iter().map(entry).collect()
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&CommitLog) -> core::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let log = self.log.clone();
+        blocking(move || work(&log)).await.map_err(io::Error::other)
+    }
+}
+
+fn half_open(range: impl RangeBounds<u64>) -> Range<u64> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => u64::MAX,
+    };
+    start..end
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        self.read(half_open(range), usize::MAX).await
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.read(start..end, CHUNK_BYTES).await
+    }
+
+    /// Apply asks for its whole range at once, and after a long absence that is most of the log.
+    async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let store = &*self;
+        let chunks = stream::try_unfold(half_open(range), move |range| async move {
+            let chunk = store.read(range.clone(), CHUNK_BYTES).await?;
+            let rest = chunk.last().map(|last| last.log_id.index + 1..range.end);
+            io::Result::Ok(rest.map(|rest| (stream::iter(chunk.into_iter().map(Ok)), rest)))
+        });
+        chunks.try_flatten()
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.log.vote().map(convert::vote_from_core))
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let last_purged_log_id = self.log.purged().map(id_from_core);
+        Ok(LogState { last_purged_log_id, last_log_id: self.log.last().map(id_from_core) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    /// openraft takes a saved vote to mean that every earlier append is flushed too, and
+    /// acknowledges them. The commit log makes that so.
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        let vote = convert::vote_to_core(*vote);
+        self.on_disk(move |log| log.save_vote(vote)).await
+    }
+
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        committed.into_iter().for_each(|id| self.log.set_committed(LogIndex(id.index)));
+        Ok(())
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        let Some(LogIndex(index)) = self.log.committed() else { return Ok(None) };
+        Ok(self.read(index..index + 1, 0).await?.first().map(|entry| entry.log_id))
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+        I::IntoIter: Send,
+    {
+        let mut tickets = Vec::new();
+        let entries = entries.into_iter().map(|mut entry| {
+            if let EntryPayload::Normal(proposal) = &mut entry.payload {
+                tickets.extend(proposal.ticket.take());
+            }
+            core::Entry { id: id_to_core(entry.log_id), body: convert::body_of(entry) }
+        });
+        let entries = entries.collect();
+        // Admission and the replication window keep the queue far shorter. This is the last bound.
+        while self.log.progress().queued_bytes >= CommitLog::QUEUE_BYTES {
+            tokio::time::sleep(QUEUE_FULL_PAUSE).await;
+        }
+        let observer = Box::new(Appended { callback, tickets });
+        self.log.append(entries, Flush::Now, observer).map_err(io::Error::other)
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let from = last.map_or(LogIndex(0), |last| LogIndex(last.index).next());
+        self.on_disk(move |log| log.truncate(from)).await
+    }
+
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        self.on_disk(move |log| log.purge(id_to_core(last))).await
+    }
+}
+
+/// Passes the commit log's news of one append on to openraft and to the waiting clients.
+struct Appended {
+    callback: IOFlushed<Types>,
+    tickets: Vec<Arc<Ticket>>,
+}
+
+impl Observer for Appended {
+    fn write_began(&mut self, at: Instant) {
+        self.tickets.iter().for_each(|ticket| ticket.write_began(at));
+    }
+
+    fn written(&mut self, report: &WriteReport) {
+        self.tickets.iter().for_each(|ticket| ticket.written(report));
+    }
+
+    fn flushed(self: Box<Self>, result: Result<Instant, &core::Error>) {
+        for ticket in &self.tickets {
+            match result {
+                Ok(at) => ticket.flushed(at),
+                Err(error) => ticket.abort(Abort::StorageFailed(error.clone())),
+            }
+        }
+        self.callback
+            .io_completed(result.map(drop).map_err(|error| io::Error::other(error.clone())));
+    }
+}

@@ -1,0 +1,110 @@
+//! openraft's requests and responses to and from the peer protocol's messages.
+
+use openraft::raft::{
+    AppendEntriesRequest, StreamAppendError, StreamAppendResult, VoteRequest, VoteResponse,
+};
+use tonic::Status;
+
+use super::convert::{self, id_from_stored, id_to_stored};
+use super::types::{Types, Vote};
+use crate::pb::peer;
+
+fn required<T>(field: Option<T>) -> Result<T, Status> {
+    field.ok_or_else(|| Status::invalid_argument("a peer's message lacks a field"))
+}
+
+pub fn ballot(vote: Vote) -> peer::Ballot {
+    let raftlog_core::Vote { term, candidate, won } = convert::vote_to_core(vote);
+    peer::Ballot { term, candidate, won }
+}
+
+pub fn vote(ballot: Option<peer::Ballot>) -> Result<Vote, Status> {
+    required(ballot).map(vote_of)
+}
+
+fn vote_of(peer::Ballot { term, candidate, won }: peer::Ballot) -> Vote {
+    convert::vote_from_core(raftlog_core::Vote { term, candidate, won })
+}
+
+impl From<VoteRequest<Types>> for peer::VoteRequest {
+    fn from(request: VoteRequest<Types>) -> Self {
+        let VoteRequest { vote, last_log_id, leadership_transfer } = request;
+        Self {
+            ballot: Some(ballot(vote)),
+            last: last_log_id.map(id_to_stored),
+            leadership_transfer,
+        }
+    }
+}
+
+impl peer::VoteRequest {
+    pub fn into_raft(self) -> Result<VoteRequest<Types>, Status> {
+        let (last_log_id, leadership_transfer) =
+            (self.last.map(id_from_stored), self.leadership_transfer);
+        Ok(VoteRequest { vote: vote(self.ballot)?, last_log_id, leadership_transfer })
+    }
+}
+
+impl From<VoteResponse<Types>> for peer::VoteResponse {
+    fn from(response: VoteResponse<Types>) -> Self {
+        let last = response.last_log_id.map(id_to_stored);
+        Self { ballot: Some(ballot(response.vote)), last, granted: response.vote_granted }
+    }
+}
+
+impl peer::VoteResponse {
+    pub fn into_raft(self) -> Result<VoteResponse<Types>, Status> {
+        Ok(VoteResponse::new(vote(self.ballot)?, self.last.map(id_from_stored), self.granted))
+    }
+}
+
+impl From<AppendEntriesRequest<Types>> for peer::AppendEntries {
+    fn from(request: AppendEntriesRequest<Types>) -> Self {
+        let entries = request.entries.into_iter().map(|entry| {
+            let id = Some(id_to_stored(entry.log_id));
+            peer::Entry { id, body: convert::body_of(entry) }
+        });
+        Self {
+            ballot: Some(ballot(request.vote)),
+            previous: request.prev_log_id.map(id_to_stored),
+            committed: request.leader_commit.map(id_to_stored),
+            entries: entries.collect(),
+        }
+    }
+}
+
+impl peer::AppendEntries {
+    pub fn into_raft(self) -> Result<AppendEntriesRequest<Types>, Status> {
+        let entries = self.entries.into_iter().map(|peer::Entry { id, body }| {
+            Ok(convert::entry_from_body(id_from_stored(required(id)?), body)?)
+        });
+        Ok(AppendEntriesRequest {
+            vote: vote(self.ballot)?,
+            prev_log_id: self.previous.map(id_from_stored),
+            leader_commit: self.committed.map(id_from_stored),
+            entries: entries.collect::<Result<_, Status>>()?,
+        })
+    }
+}
+
+impl From<StreamAppendResult<Types>> for peer::AppendResult {
+    fn from(result: StreamAppendResult<Types>) -> Self {
+        let mut message = Self::default();
+        match result {
+            Ok(matched) => message.matched = matched.map(id_to_stored),
+            Err(StreamAppendError::Conflict(id)) => message.conflict = Some(id_to_stored(id)),
+            Err(StreamAppendError::HigherVote(higher)) => message.higher = Some(ballot(higher)),
+        }
+        message
+    }
+}
+
+impl peer::AppendResult {
+    pub fn into_raft(self) -> StreamAppendResult<Types> {
+        match (self.higher.map(vote_of), self.conflict) {
+            (Some(higher), _) => Err(StreamAppendError::HigherVote(higher)),
+            (_, Some(id)) => Err(StreamAppendError::Conflict(id_from_stored(id))),
+            _ => Ok(self.matched.map(id_from_stored)),
+        }
+    }
+}

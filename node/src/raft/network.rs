@@ -1,0 +1,145 @@
+//! The calls that openraft makes to other nodes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{
+    Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
+    RaftNetworkFactory,
+};
+use openraft::raft::{
+    AppendEntriesRequest, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use tonic::Status;
+
+use super::convert::{self, id_to_stored};
+use super::types::{Seat, Snapshot, Types, Vote};
+use super::{messages, pipeline};
+use crate::pb::peer;
+use crate::peers::{Peer, Peers};
+
+const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
+/// openraft's own suggestion is 200 ms. A dead connection is noticed sooner than this, by pings.
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub type Results<'a> = BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>;
+
+pub struct Network(pub Arc<Peers>);
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Connection;
+
+    async fn new_client(&mut self, target: u64, seat: &Seat) -> Connection {
+        Connection { peer: self.0.get(&convert::member(target, seat)), is_heartbeat: false }
+    }
+
+    async fn new_heartbeat_client(&mut self, target: u64, seat: &Seat) -> Connection {
+        Connection { is_heartbeat: true, ..self.new_client(target, seat).await }
+    }
+}
+
+pub struct Connection {
+    peer: Peer,
+    is_heartbeat: bool,
+}
+
+pub fn unreachable(status: Status) -> RPCError<Types> {
+    Unreachable::new(&status).into()
+}
+
+impl NetStreamAppend<Types> for Connection {
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Result<Results<'s>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let peer = &self.peer;
+        if !self.is_heartbeat {
+            return Box::pin(pipeline::open(peer, requests));
+        }
+        let results = requests.then(move |request| async move {
+            let answer = peer.control().heartbeat(peer::AppendEntries::from(request)).await;
+            Ok(peer.note(answer).map_err(unreachable)?.into_raft())
+        });
+        Box::pin(std::future::ready(Ok(results.boxed())))
+    }
+}
+
+impl NetVote<Types> for Connection {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let answer = self.peer.control().vote(peer::VoteRequest::from(request)).await;
+        self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
+    }
+
+    /// Left to openraft's default, every pre-vote would count as granted.
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let answer = self.peer.control().pre_vote(peer::VoteRequest::from(request)).await;
+        self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
+    }
+}
+
+impl NetSnapshot<Types> for Connection {
+    type SnapshotData = Bytes;
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        Snapshot { snapshot: data, .. }: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
+            let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
+            let ballot = Some(messages::ballot(vote));
+            peer::SnapshotChunk { ballot, data: data.slice(start..end), is_last: end == data.len() }
+        });
+        let mut client = self.peer.bulk();
+        let answer = tokio::select! {
+            answer = client.install_snapshot(stream::iter(chunks)) => self.peer.note(answer),
+            () = tokio::time::sleep(SNAPSHOT_TIMEOUT) => Err(Status::deadline_exceeded("no answer")),
+            closed = cancel => return Err(closed.into()),
+        };
+        let vote = answer.and_then(|ballot| messages::vote(Some(ballot)));
+        vote.map(SnapshotResponse::new).map_err(|status| Unreachable::new(&status).into())
+    }
+}
+
+impl NetTransferLeader<Types> for Connection {
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let request = peer::TransferRequest {
+            from: Some(messages::ballot(*request.from_leader())),
+            to: *request.to_node_id(),
+            last: request.last_log_id().copied().map(id_to_stored),
+        };
+        let answer = self.peer.control().transfer_leader(request).await;
+        self.peer.note(answer).map(|_| Ok(())).map_err(unreachable)
+    }
+}
+
+impl NetBackoff<Types> for Connection {
+    /// Next to none, since the pipeline pauses after a failure itself.
+    fn backoff(&self) -> Option<Backoff> {
+        Some(Backoff::new(std::iter::repeat(Duration::from_millis(1))))
+    }
+}

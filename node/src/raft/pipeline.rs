@@ -1,0 +1,96 @@
+//! The leader's end of one replication stream: entries go out without waiting for earlier answers.
+//!
+//! openraft's stream of requests is polled only from inside the stream of results that it is given
+//! back. If tonic owned it, a stream that openraft had abandoned could go on taking requests that
+//! are meant for the next one.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use openraft::errors::RPCError;
+use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::network::{Results, unreachable};
+use super::types::Types;
+use crate::pb::peer;
+use crate::peers::Peer;
+
+/// What one follower may have been sent and not yet have flushed. It bounds memory on both ends.
+const WINDOW_BYTES: usize = 16 << 20;
+const WINDOW_REQUESTS: usize = 256;
+/// Short, because a follower that has just come back may be the one that makes a majority.
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+struct Pipeline<S> {
+    requests: S,
+    /// `None` once openraft has no more to send.
+    outgoing: Option<mpsc::Sender<peer::AppendEntries>>,
+    results: Streaming<peer::AppendResult>,
+    /// The size of each request that has no answer yet.
+    unanswered: VecDeque<usize>,
+    unanswered_bytes: usize,
+}
+
+pub async fn open<S>(peer: &Peer, requests: S) -> Result<Results<'_>, RPCError<Types>>
+where
+    S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+{
+    let (outgoing, queued) = mpsc::channel(WINDOW_REQUESTS);
+    let results = match peer.note(peer.bulk().replicate(ReceiverStream::new(queued)).await) {
+        Ok(results) => results,
+        Err(status) => return Err(pause_after(status).await),
+    };
+    let (outgoing, unanswered) = (Some(outgoing), VecDeque::new());
+    let pipeline = Pipeline { requests, outgoing, results, unanswered, unanswered_bytes: 0 };
+    let results = stream::try_unfold(pipeline, |mut pipeline| async move {
+        match pipeline.next().await {
+            Ok(result) => Ok(result.map(|result| (result, pipeline))),
+            Err(status) => Err(pause_after(status).await),
+        }
+    });
+    Ok(results.boxed())
+}
+
+/// openraft backs off only when a request is taken from it, and a stream can fail before that.
+async fn pause_after(status: Status) -> RPCError<Types> {
+    tokio::time::sleep(RETRY_PAUSE).await;
+    unreachable(status)
+}
+
+impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<S> {
+    async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, Status> {
+        while self.outgoing.is_some() || !self.unanswered.is_empty() {
+            let has_room =
+                self.unanswered_bytes < WINDOW_BYTES && self.unanswered.len() < WINDOW_REQUESTS;
+            tokio::select! {
+                biased;
+                result = self.results.message() => {
+                    let result = result?.ok_or_else(|| Status::unavailable("the stream ended"))?;
+                    self.unanswered_bytes -= self.unanswered.pop_front().unwrap_or(0);
+                    return Ok(Some(result.into_raft()));
+                }
+                request = self.requests.next(), if has_room && self.outgoing.is_some() => {
+                    self.send(request);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn send(&mut self, request: Option<AppendEntriesRequest<Types>>) {
+        let (Some(request), Some(outgoing)) = (request, &self.outgoing) else {
+            self.outgoing = None;
+            return;
+        };
+        let message = peer::AppendEntries::from(request);
+        let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
+        self.unanswered.push_back(bytes);
+        self.unanswered_bytes += bytes;
+        // The channel has room for the whole window. If it is closed, the results will say why.
+        outgoing.try_send(message).ok();
+    }
+}

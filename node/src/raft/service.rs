@@ -1,0 +1,124 @@
+//! The calls that other nodes' openraft makes to this one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, future};
+use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest};
+use tokio::sync::SetOnce;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::convert::id_from_stored;
+use super::failover::StreamWatch;
+use super::state_machine::snapshot_of;
+use super::{Replica, messages};
+use crate::pb::peer::consensus_server::Consensus;
+use crate::pb::{peer, stored};
+
+/// How long a heartbeat's answer waits for openraft's, which comes only after any pending flush.
+const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
+/// Several times what a ledger at all its limits takes.
+const MOST_SNAPSHOT_BYTES: usize = 256 << 20;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub struct ConsensusService(pub Arc<SetOnce<Arc<Replica>>>);
+
+impl ConsensusService {
+    fn replica(&self) -> Result<&Arc<Replica>, Status> {
+        self.0.get().ok_or_else(|| Status::unavailable("the node is starting"))
+    }
+}
+
+fn stopped(error: impl ToString) -> Status {
+    Status::unavailable(error.to_string())
+}
+
+#[tonic::async_trait]
+impl Consensus for ConsensusService {
+    type ReplicateStream = BoxStream<'static, Result<peer::AppendResult, Status>>;
+
+    async fn pre_vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
+        let response = self.replica()?.raft.pre_vote(request.into_inner().into_raft()?).await;
+        Ok(Response::new(response.map_err(stopped)?.into()))
+    }
+
+    async fn vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
+        let response = self.replica()?.raft.vote(request.into_inner().into_raft()?).await;
+        Ok(Response::new(response.map_err(stopped)?.into()))
+    }
+
+    async fn replicate(
+        &self,
+        request: Request<Streaming<peer::AppendEntries>>,
+    ) -> Answer<Self::ReplicateStream> {
+        let replica = self.replica()?;
+        let requests = request.into_inner().map(|message| message?.into_raft());
+        // On a broken stream the leader starts over, from what was last acknowledged.
+        let requests = requests.scan((), |(), request| future::ready(request.ok()));
+        let watch = StreamWatch(replica.clone());
+        let results = replica.raft.stream_append(requests).map(move |result| {
+            let _dropped_with_the_stream = &watch;
+            result.map(Into::into).map_err(stopped)
+        });
+        Ok(Response::new(results.boxed()))
+    }
+
+    /// A slow disk must not make a follower look dead, or the leader's lease would run out and
+    /// reads would stop. The leader learns only one thing from a heartbeat: that after it was sent,
+    /// this node still followed it. That can be said without waiting for the flush.
+    async fn heartbeat(&self, request: Request<peer::AppendEntries>) -> Answer<peer::AppendResult> {
+        let raft = &self.replica()?.raft;
+        let request = request.into_inner().into_raft()?;
+        let (vote, previous) = (request.vote, request.prev_log_id);
+        let still_follows = async {
+            tokio::time::sleep(HEARTBEAT_PATIENCE).await;
+            raft.with_raft_state(move |state| *state.vote_ref() == vote).await
+        };
+        let response = tokio::select! {
+            biased;
+            response = raft.append_entries(request) => response.map_err(stopped)?,
+            Ok(true) = still_follows => AppendEntriesResponse::Success,
+        };
+        Ok(Response::new(response.into_stream_result(previous, previous).into()))
+    }
+
+    async fn install_snapshot(
+        &self,
+        request: Request<Streaming<peer::SnapshotChunk>>,
+    ) -> Answer<peer::Ballot> {
+        let (mut chunks, mut data) = (request.into_inner(), Vec::new());
+        let vote = loop {
+            let chunk = chunks.message().await?;
+            let chunk = chunk.ok_or_else(|| Status::aborted("the snapshot is cut short"))?;
+            data.extend_from_slice(&chunk.data);
+            if data.len() > MOST_SNAPSHOT_BYTES {
+                return Err(Status::resource_exhausted("the snapshot is too large"));
+            } else if chunk.is_last {
+                break messages::vote(chunk.ballot)?;
+            }
+        };
+        let installed = self.replica()?.raft.install_full_snapshot(vote, snapshot_of(data.into())?);
+        Ok(Response::new(messages::ballot(installed.await.map_err(stopped)?.vote)))
+    }
+
+    async fn transfer_leader(
+        &self,
+        request: Request<peer::TransferRequest>,
+    ) -> Answer<peer::Empty> {
+        let peer::TransferRequest { from, to, last } = request.into_inner();
+        let request =
+            TransferLeaderRequest::new(messages::vote(from)?, to, last.map(id_from_stored));
+        let handled =
+            self.replica()?.raft.handle_transfer_leader(request).await.map_err(stopped)?;
+        handled.map_err(|refusal| Status::failed_precondition(refusal.to_string()))?;
+        Ok(Response::new(peer::Empty {}))
+    }
+
+    async fn read_index(&self, _: Request<peer::Empty>) -> Answer<stored::EntryId> {
+        let index = self.replica()?.confirm_lead().await;
+        let index = index.ok_or_else(|| Status::unavailable("no majority follows this node"))?.0;
+        Ok(Response::new(stored::EntryId { index, ..stored::EntryId::default() }))
+    }
+}

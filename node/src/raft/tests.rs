@@ -1,0 +1,121 @@
+//! openraft's own storage suite, and snapshots between replicas in one process.
+
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use prost::Message;
+use raftlog_core::{Offset, Options};
+use raftlog_proto::v1::{AppendRequest, Producer, Record};
+use tempfile::TempDir;
+use tokio::sync::SetOnce;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+
+use super::types::Types;
+use super::*;
+use crate::ledger::Applied;
+use crate::ledger::command::{AppendCommand, Draft};
+use crate::pb::peer::consensus_server::ConsensusServer;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A few entries fill a segment, and so end a run of the index.
+fn open(folder: &Folder) -> Arc<CommitLog> {
+    let mut options = Options::default();
+    options.segment_bytes = 4096;
+    options.cache_bytes = 1000;
+    Arc::new(CommitLog::open(folder, options).unwrap())
+}
+
+struct OnDisk;
+
+impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder::open(root.path()).unwrap();
+        let log = open(&folder);
+        let machine = StateMachine::open(&folder, log.clone(), Alarm::default()).unwrap();
+        Ok((root, LogStore { log }, machine))
+    }
+}
+
+#[tokio::test]
+async fn the_stores_pass_openrafts_suite() {
+    Suite::test_all(OnDisk).await.unwrap();
+}
+
+async fn serve(node_id: u64, folder: &Folder) -> (Arc<Replica>, Member) {
+    let peers = Arc::new(Peers::new("test", Default::default()));
+    let replica = Replica::start(node_id, folder.clone(), open(folder), peers, Alarm::default());
+    let replica = replica.await.unwrap();
+    let incoming =
+        TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
+    let peer_address = incoming.local_addr().unwrap().to_string();
+    let service = ConsensusService(Arc::new(SetOnce::from(replica.clone())));
+    tokio::spawn(Server::builder().serve_with_incoming(ConsensusServer::new(service), incoming));
+    (replica, Member { node_id, name: node_id.to_string(), peer_address, ..Member::default() })
+}
+
+async fn append(leader: &Replica, sequence: u64) -> Applied {
+    let request = AppendRequest {
+        topic: "t".into(),
+        records: vec![Record { value: format!("{sequence:500}").into(), ..Record::default() }],
+        producer: Some(Producer { id: "p".into(), sequence }),
+        ..AppendRequest::default()
+    };
+    let ticket = Ticket::new(std::time::Instant::now(), None);
+    leader.propose(Draft::of(&request.encode_to_vec()).finish(0, sequence), ticket.clone()).await;
+    ticket.settled().await;
+    ticket.marks().applied.unwrap()
+}
+
+/// The topic's first offset, and the sequence stored at each offset from there on.
+fn retained(replica: &Replica) -> (u64, Vec<u64>) {
+    let topic = replica.topics.ledger().topic("t").cloned().unwrap();
+    let sequence_at = |offset| {
+        let entry = replica.topics.index.find(topic.id, Offset(offset), 1).unwrap()[0].entry;
+        let body = replica.topics.log.read(entry..entry.next(), 0).unwrap().remove(0).body;
+        AppendCommand::parse(&body).unwrap().request.producer.unwrap().sequence
+    };
+    (topic.first.0, (topic.first.0..topic.end.0).map(sequence_at).collect())
+}
+
+#[tokio::test]
+async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
+    let folders = [(); 2].map(|()| Folder::in_memory());
+    let (leader, founder) = serve(1, &folders[0]).await;
+    leader.initialize(vec![founder]).await.unwrap();
+    leader.view().wait_for(|view| view.route == Route::Here).await.unwrap();
+    for sequence in 0..30 {
+        append(&leader, sequence).await;
+    }
+    leader.raft.trigger().snapshot().await.unwrap();
+    leader.raft.wait(Some(PATIENCE)).metrics(|it| it.purged.is_some(), "a purge").await.unwrap();
+    let first = retained(&leader).0;
+    assert!((1..30).contains(&first), "the snapshot is not at a boundary inside the log: {first}");
+    for sequence in 30..50 {
+        append(&leader, sequence).await;
+    }
+
+    let (blank, member) = serve(2, &folders[1]).await;
+    let seat = convert::seats(vec![member]).remove(&2).unwrap();
+    let added = leader.raft.add_learner(2, seat, false).await.unwrap().log_id.index;
+    blank
+        .raft
+        .wait(Some(PATIENCE))
+        .applied_index_at_least(Some(added), "catching up")
+        .await
+        .unwrap();
+
+    let ledger = leader.topics.ledger().to_stored();
+    for (node_id, (replica, folder)) in (1..).zip([leader, blank].into_iter().zip(&folders)) {
+        assert_eq!(retained(&replica), (first, (first..50).collect()));
+        replica.stop().await.unwrap();
+        let (restarted, _) = serve(node_id, folder).await;
+        assert_eq!(retained(&restarted), (first, (first..50).collect()));
+        assert_eq!(
+            restarted.topics.ledger().to_stored(),
+            ledger,
+            "producers outlive their records"
+        );
+    }
+}

@@ -1,0 +1,39 @@
+//! The file that says whose data folder this is.
+
+use anyhow::{Result, bail};
+use prost::Message;
+use raftlog_core::{Folder, Format};
+
+use crate::pb::stored::Identity;
+
+const NAME: &str = "identity";
+const FORMAT: Format = Format { magic: *b"RLOGNODE", version: 1 };
+
+/// Reads the folder's identity, or gives an unused folder a new one. Blocks.
+pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
+    let path = folder.path(NAME);
+    if let Some(payload) = folder.load(NAME, FORMAT)? {
+        let identity = Identity::decode(payload)?;
+        if identity.name != name {
+            let (path, owner) = (path.display(), identity.name);
+            bail!(
+                "{path} says that this folder is {owner}'s, not {name}'s: fix --name or --data-dir"
+            );
+        }
+        return Ok(identity);
+    }
+    if folder.list()?.iter().any(|name| name == "commitlog") {
+        bail!(
+            "{} is missing, though the folder has a log: put it back from a copy",
+            path.display()
+        );
+    }
+    let identity = Identity { name: name.to_owned(), node_id: rand::random(), founding: None };
+    store(folder, &identity)?;
+    Ok(identity)
+}
+
+/// Blocks.
+pub fn store(folder: &Folder, identity: &Identity) -> Result<()> {
+    Ok(folder.store(NAME, FORMAT, &identity.encode_to_vec())?)
+}

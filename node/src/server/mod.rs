@@ -1,0 +1,179 @@
+//! A running node: how it starts, what its parts share, and how it stops.
+
+pub mod founding;
+mod http;
+mod identity;
+mod listeners;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use founding::Listed;
+use listeners::Listeners;
+use raftlog_core::{CommitLog, Folder, Monitor, Options};
+use tokio::sync::SetOnce;
+
+use crate::alarm::Alarm;
+use crate::api::Admission;
+use crate::blocking::blocking;
+use crate::config::Config;
+use crate::pb::peer::Introduction;
+use crate::pb::stored::{Founding, Identity, Member};
+use crate::peers::{Addressee, Doorman, Peers};
+use crate::raft::Replica;
+
+/// How long a founder leaves the first entry to the first founder before writing it itself.
+const FOUNDING_GRACE: Duration = Duration::from_secs(3);
+const STRANGER_CHECK_PAUSE: Duration = Duration::from_secs(2);
+/// How long a stopping node waits for the answers that it owes.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+/// Lets the last answers reach their sockets.
+const FAREWELL: Duration = Duration::from_millis(20);
+
+pub struct Node {
+    pub config: Config,
+    /// This node, with the addresses that others are told.
+    pub member: Member,
+    /// Set once it is durable.
+    pub founding: SetOnce<Founding>,
+    pub doorman: Doorman,
+    /// Set once the log is open and Raft runs.
+    pub replica: Arc<SetOnce<Arc<Replica>>>,
+    pub admission: Admission,
+    /// Set when the node has been asked to stop.
+    pub stopping: SetOnce<()>,
+    pub alarm: Alarm,
+}
+
+impl Node {
+    pub fn introduction(&self) -> Introduction {
+        Introduction {
+            member: Some(self.member.clone()),
+            founder_names: self.config.cluster.keys().cloned().collect(),
+            founding: self.founding.get().cloned(),
+        }
+    }
+
+    fn enter(&self, founding: &Founding) {
+        self.doorman.0.set(Addressee::new(&founding.cluster_id, self.member.node_id)).ok();
+        self.founding.set(founding.clone()).ok();
+    }
+}
+
+/// Runs a node until `stop` completes, or until it fails.
+pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
+    // Nothing is being served yet, so these may block.
+    let listeners = Listeners::bind(&config)?;
+    let folder = Folder::open(&config.data_dir)?;
+    let identity = identity::establish(&folder, &config.name)?;
+
+    let listed_address = config.cluster.get(&config.name).cloned();
+    let member = Member {
+        node_id: identity.node_id,
+        name: config.name.clone(),
+        peer_address: match config.peer_advertise.clone().or(listed_address) {
+            Some(address) => address,
+            None => advertised(&config.peer_listen, &listeners.peers)?,
+        },
+        client_address: match config.advertise.clone() {
+            Some(address) => address,
+            None => advertised(&config.listen, &listeners.clients)?,
+        },
+    };
+    let (founding, doorman, replica, admission, stopping, alarm) = Default::default();
+    let node =
+        Arc::new(Node { config, member, founding, doorman, replica, admission, stopping, alarm });
+    identity.founding.iter().for_each(|founding| node.enter(founding));
+    let http = listeners.http.local_addr()?;
+    listeners.serve(&node)?;
+
+    let outcome = tokio::select! {
+        biased;
+        cause = node.alarm.raised() => Err(anyhow!("{cause}")),
+        failed = start(&node, folder, identity, http) => failed,
+        () = stop => finish(&node).await,
+    };
+    tokio::time::sleep(FAREWELL).await;
+    outcome
+}
+
+/// The listening address as it was given, with the port that the system chose for port 0.
+fn advertised(given: &str, listener: &std::net::TcpListener) -> Result<String> {
+    let host = given.rsplit_once(':').map_or(given, |(host, _)| host);
+    Ok(format!("{host}:{}", listener.local_addr()?.port()))
+}
+
+/// Brings the node into its cluster, and then watches that it belongs there. Returns only errors.
+async fn start(
+    node: &Node,
+    folder: Folder,
+    mut identity: Identity,
+    http: std::net::SocketAddr,
+) -> Result<()> {
+    let listed = Listed::of(node);
+    if let Some(founding) = &identity.founding {
+        founding::check_belongs(&founding.cluster_id, &listed.ask().await)?;
+    }
+
+    // The log is made before the node enters a cluster. From then on, no log means a lost one.
+    let mut options = Options::default();
+    options.segment_bytes = node.config.segment_bytes;
+    options.may_create = identity.founding.is_none();
+    options.monitor = Arc::new(node.alarm.clone());
+    let opening = folder.clone();
+    let log = Arc::new(blocking(move || CommitLog::open(&opening, options)).await?);
+
+    let founding = match identity.founding.clone() {
+        Some(founding) => founding,
+        None => {
+            let founding = founding::find_cluster(node, &listed).await?;
+            identity.founding = Some(founding.clone());
+            let folder = folder.clone();
+            blocking(move || identity::store(&folder, &identity)).await?;
+            node.enter(&founding);
+            founding
+        }
+    };
+
+    let Founding { cluster_id, founders } = founding;
+    let peers = Arc::new(Peers::new(&cluster_id, node.config.cluster.clone()));
+    let replica =
+        Replica::start(node.member.node_id, folder, log, peers, node.alarm.clone()).await?;
+    node.replica.set(replica.clone()).ok();
+    let Member { name, client_address: clients, peer_address: peers, .. } = &node.member;
+    tracing::info!(%name, %cluster_id, %clients, %peers, %http, "serving");
+
+    // Any founder may write the first entry, since all would write the same members. One that did
+    // so at once would only disturb the first founder's election.
+    if founders.first().is_some_and(|first| first.node_id != node.member.node_id) {
+        tokio::time::sleep(FOUNDING_GRACE).await;
+    }
+    replica.initialize(founders).await?;
+
+    loop {
+        tokio::time::sleep(STRANGER_CHECK_PAUSE).await;
+        founding::check_belongs(&cluster_id, &listed.ask().await)?;
+    }
+}
+
+async fn finish(node: &Node) -> Result<()> {
+    tracing::info!("stopping");
+    node.stopping.set(()).ok();
+    if tokio::time::timeout(DRAIN_TIMEOUT, node.admission.drained()).await.is_err() {
+        tracing::warn!("stopping with appends still unanswered");
+    }
+    if let Some(replica) = node.replica.get() {
+        replica.stop().await?;
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+impl Monitor for Alarm {
+    fn failed(&self, error: &raftlog_core::Error) {
+        self.raise(format!(
+            "{error}. Nothing was acknowledged since: check the disk, then restart"
+        ));
+    }
+}

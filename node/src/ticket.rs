@@ -1,0 +1,207 @@
+//! Follows one append through its stages, and says where its time went.
+//!
+//! The ticket exists before its entry does, and travels with it. The writer, the flusher and Raft
+//! each leave a mark on it, and the waiter reads the marks. So there is no registration that could
+//! come too late, and no wake-up to miss.
+//!
+//! Replication runs beside the leader's own write and flush. The stages are made not to overlap by
+//! ending each no earlier than the one before it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use raftlog_core::WriteReport;
+use raftlog_proto::v1::Timings;
+use tokio::sync::{Notify, OwnedSemaphorePermit};
+
+use crate::config::Timeouts;
+use crate::ledger::Applied;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Queue,
+    PageCache,
+    Flush,
+    Quorum,
+    Apply,
+}
+
+impl Stage {
+    pub const ALL: [Self; 5] =
+        [Self::Queue, Self::PageCache, Self::Flush, Self::Quorum, Self::Apply];
+
+    pub fn name(self) -> &'static str {
+        ["queue", "page_cache", "flush", "quorum", "apply"][self as usize]
+    }
+
+    pub fn micros(self, timings: &Timings) -> u64 {
+        let Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us } = *timings;
+        [queue_us, page_cache_us, flush_us, quorum_us, apply_us][self as usize]
+    }
+
+    pub fn timeout(self, timeouts: &Timeouts) -> Duration {
+        match self {
+            Self::Queue | Self::PageCache => timeouts.page_cache,
+            Self::Flush => timeouts.flush,
+            Self::Quorum => timeouts.quorum,
+            Self::Apply => timeouts.apply,
+        }
+    }
+}
+
+/// Why an append will never complete here.
+#[derive(Clone, Debug)]
+pub enum Abort {
+    /// Raft turned it away before it got an index, because this node does not lead.
+    NotLeader,
+    /// The same, because no majority has answered this leader lately.
+    LeaseExpired,
+    /// It was cut from this node's log, or Raft stopped. Another node may still commit it.
+    Discarded,
+    StorageFailed(raftlog_core::Error),
+}
+
+#[derive(Clone, Debug)]
+pub struct Marks {
+    arrived: Instant,
+    /// When each stage's own work was done.
+    done: [Option<Instant>; 5],
+    pub applied: Option<Applied>,
+    pub abort: Option<Abort>,
+}
+
+impl Marks {
+    /// The first stage that is not done, and when it began. `None` once all are.
+    pub fn current(&self) -> Option<(Stage, Instant)> {
+        let mut began = self.arrived;
+        for (stage, done) in Stage::ALL.into_iter().zip(self.done) {
+            match done {
+                Some(done) => began = began.max(done),
+                // One timeout covers both the queue and the write.
+                None if stage == Stage::PageCache => return Some((stage, self.arrived)),
+                None => return Some((stage, began)),
+            }
+        }
+        None
+    }
+
+    /// The time so far. It adds up to `now` less the arrival, to the microsecond.
+    pub fn timings(&self, now: Instant) -> Timings {
+        let mut elapsed_us = 0;
+        let [queue_us, page_cache_us, flush_us, quorum_us, apply_us] = Stage::ALL.map(|stage| {
+            // The last stage lasts until the answer is ready.
+            let end = self.done[stage as usize].filter(|_| stage != Stage::Apply).unwrap_or(now);
+            let end_us = end.min(now).saturating_duration_since(self.arrived).as_micros() as u64;
+            let took_us = end_us.saturating_sub(elapsed_us);
+            elapsed_us += took_us;
+            took_us
+        });
+        Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us }
+    }
+}
+
+pub struct Ticket {
+    marks: Mutex<Marks>,
+    settled: Notify,
+    /// The request's bytes count as in flight until they are flushed, even if its caller gives up.
+    permit: Mutex<Option<Arc<OwnedSemaphorePermit>>>,
+}
+
+impl Ticket {
+    pub fn new(arrived: Instant, permit: Option<Arc<OwnedSemaphorePermit>>) -> Arc<Self> {
+        let marks = Marks { arrived, done: [None; 5], applied: None, abort: None };
+        Arc::new(Self {
+            marks: Mutex::new(marks),
+            settled: Notify::new(),
+            permit: Mutex::new(permit),
+        })
+    }
+
+    pub fn marks(&self) -> Marks {
+        self.marks.lock().clone()
+    }
+
+    /// Returns when all stages are done or the append is aborted, even if that was before the call.
+    pub async fn settled(&self) {
+        self.settled.notified().await;
+    }
+
+    pub fn write_began(&self, at: Instant) {
+        self.update(|marks| marks.done[Stage::Queue as usize] = Some(at));
+    }
+
+    pub fn written(&self, report: &WriteReport) {
+        self.update(|marks| marks.done[Stage::PageCache as usize] = Some(report.at));
+    }
+
+    pub fn flushed(&self, at: Instant) {
+        self.permit.lock().take();
+        self.update(|marks| marks.done[Stage::Flush as usize] = Some(at));
+    }
+
+    pub fn committed(&self) {
+        self.update(|marks| marks.done[Stage::Quorum as usize] = Some(Instant::now()));
+    }
+
+    pub fn applied(&self, applied: Applied) {
+        self.update(|marks| {
+            marks.done[Stage::Apply as usize] = Some(Instant::now());
+            marks.applied = Some(applied);
+        });
+    }
+
+    pub fn abort(&self, abort: Abort) {
+        self.update(|marks| marks.abort = marks.abort.take().or(Some(abort)));
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Marks)) {
+        let mut marks = self.marks.lock();
+        change(&mut marks);
+        if marks.abort.is_some() || marks.current().is_none() {
+            self.settled.notify_one();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn marks(done_us: [Option<u64>; 5]) -> (Marks, impl Fn(u64) -> Instant) {
+        let arrived = Instant::now();
+        let at = move |us| arrived + Duration::from_micros(us);
+        (Marks { arrived, done: done_us.map(|us| us.map(at)), applied: None, abort: None }, at)
+    }
+
+    fn micros(timings: Timings) -> [u64; 5] {
+        Stage::ALL.map(|stage| stage.micros(&timings))
+    }
+
+    #[test]
+    fn the_quorum_is_billed_only_what_remained_after_the_flush() {
+        let (marks, at) = marks([10, 30, 100, 250, 260].map(Some));
+        assert_eq!(micros(marks.timings(at(270))), [10, 20, 70, 150, 20]);
+        assert_eq!(marks.current(), None);
+    }
+
+    #[test]
+    fn an_append_that_the_followers_committed_still_waits_for_the_leaders_flush() {
+        let (marks, at) = marks([Some(10), Some(30), None, Some(50), Some(60)]);
+        assert_eq!(marks.current(), Some((Stage::Flush, at(30))));
+        assert_eq!(micros(marks.timings(at(900))), [10, 20, 870, 0, 0]);
+    }
+
+    #[test]
+    fn the_queue_and_the_write_share_one_timeout() {
+        let (marks, at) = marks([Some(10), None, None, None, None]);
+        assert_eq!(marks.current(), Some((Stage::PageCache, at(0))));
+    }
+
+    #[tokio::test]
+    async fn a_ticket_that_settled_before_anyone_waited_still_wakes_the_waiter() {
+        let ticket = Ticket::new(Instant::now(), None);
+        ticket.abort(Abort::Discarded);
+        assert!(futures_util::FutureExt::now_or_never(ticket.settled()).is_some());
+    }
+}

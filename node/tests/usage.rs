@@ -1,0 +1,45 @@
+//! Wrong usage gets one clear message and exit status 2, before anything is touched.
+
+use std::process::Command;
+
+/// Runs in an empty folder, which must stay empty. Returns the message.
+fn refused(arguments: &str, variables: &[(&str, &str)], file: &str) -> String {
+    let (folder, config) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&config, file).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_raftlog"));
+    command.args(arguments.split(' ')).current_dir(&folder).env_clear();
+    let output =
+        command.env("RAFTLOG_CONFIG", config.path()).envs(variables.iter().copied()).output();
+    let output = output.unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+    message
+}
+
+#[test]
+fn a_mistake_is_named_with_its_remedy() {
+    for (arguments, expected) in [
+        ("serve", "give one with --data-dir"),
+        ("serve --data-dir d --set storage.segment_sise=1", "did you mean storage.segment_size?"),
+        ("serve --data-dir d --set timeouts.flush", "write KEY=VALUE"),
+        ("serve --data-dir d --listen 7400", "HOST:PORT"),
+        ("serve --data-dir d --listen 0.0.0.0:0", "add --insecure"),
+        ("topics --endpoints localhost", "HOST:PORT"),
+        ("read t --timeout 5", "such as 500ms"),
+        ("bench --size 5MiB", "at most 4MiB"),
+    ] {
+        let message = refused(arguments, &[], "");
+        assert!(message.contains(expected), "{arguments}: {message}");
+    }
+}
+
+#[test]
+fn flags_beat_variables_which_beat_the_file() {
+    // The name that wins shows in the complaint that --cluster lacks it.
+    let (file, variable) =
+        ("name = 'file'\ndata_dir = 'd'\ncluster = 'x=a:1'", ("RAFTLOG_NAME", "variable"));
+    assert!(refused("serve", &[], file).contains("this node, file:"));
+    assert!(refused("serve", &[variable], file).contains("this node, variable:"));
+    assert!(refused("serve --name flag", &[variable], file).contains("this node, flag:"));
+}

@@ -1,1 +1,53 @@
-//! x
+//! A harness that runs raftlog as its users do: real processes, real sockets, real files.
+//!
+//! Everything listens on loopback addresses of the test's own, and every process is killed when
+//! its owner is dropped. Helpers panic on failure, since they are only for tests.
+#![allow(missing_docs)]
+
+mod binary;
+mod cluster;
+pub mod grpc;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use binary::raftlog;
+pub use cluster::{Builder, Cluster, Node};
+pub use process::{Finished, Process, run};
+
+/// How long a test waits for something that should take a moment. It only bounds a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `check` gives a value.
+pub async fn wait_for<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = check().await {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Polls until `check` holds.
+pub async fn wait_until(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    wait_for(what, async || check().await.then_some(())).await;
+}
+
+/// The seed of a random test: `SEED` if that is set. It is printed, so a failure can be replayed.
+pub fn seed() -> u64 {
+    let seed = std::env::var("SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+    println!("replay with SEED={seed}");
+    seed
+}
+
+/// Runs a documentation example against a cluster of one, given its endpoints.
+pub fn run_example(
+    example: impl AsyncFnOnce(Vec<String>) -> Result<(), Box<dyn std::error::Error>>,
+) {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let cluster = Cluster::of(1).start().await;
+        example(cluster.endpoints()).await.unwrap();
+    });
+}

@@ -1,0 +1,43 @@
+//! Finds the `raftlog` binary under test.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+/// `CLUSTER_TESTS_BINARY` if it is set. Otherwise cargo is asked, so that it is never stale.
+static BINARY: LazyLock<PathBuf> =
+    LazyLock::new(|| std::env::var_os("CLUSTER_TESTS_BINARY").map_or_else(build, PathBuf::from));
+
+fn build() -> PathBuf {
+    // With a test among the targets, features resolve as for `cargo test --workspace`, which has
+    // then built all of this already.
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--workspace", "--bin=raftlog", "--test=usage", "--message-format=json"]);
+    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    // Build scripts that watch these would take them for a change.
+    for (name, _) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&*name);
+        }
+    }
+    let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    let mut messages = messages.map(Result::<serde_json::Value, _>::unwrap);
+    let built =
+        messages.find(|it| it["target"]["name"] == "raftlog" && it["executable"].is_string());
+    built.expect("cargo names the binary")["executable"].as_str().unwrap().into()
+}
+
+/// The `raftlog` command, untouched by the caller's `RAFTLOG_*` variables.
+pub fn raftlog() -> Command {
+    let mut command = Command::new(&*BINARY);
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"RAFTLOG_") {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null());
+    command
+}

@@ -1,0 +1,181 @@
+//! The client commands and `dev`, as someone at a shell meets them.
+
+use std::io::{Read, Write};
+use std::process::Stdio;
+
+use cluster_tests::{Cluster, Process, raftlog, run, wait_for, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+#[tokio::test]
+async fn append_then_read_gives_the_lines_back_and_says_what_it_did() {
+    let cluster = Cluster::of(1).start().await;
+    let appended = cluster.run("append t", "a\r\n\r\nb\nc").await;
+    assert_eq!(appended.ok(), "");
+    assert!(
+        appended.stderr.starts_with("appended 3 records to t at offsets 0 to 2 in "),
+        "{appended:?}"
+    );
+    assert!(appended.stderr.ends_with("skipped 1 blank line\n"), "{appended:?}");
+    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\nc\n");
+    assert_eq!(cluster.run("read t --from 1 --count 1 --local", "").await.ok(), "b\n");
+    assert_eq!(cluster.run("read t --count 0", "").await.ok(), "");
+    assert_eq!(cluster.run("read t --from 3", "").await.ok(), "");
+    let topics = json!([{ "name": "t", "first_offset": 0, "end_offset": 3 }]);
+    assert_eq!(cluster.run("topics --json", "").await.json(), topics);
+
+    cluster.run("read t --from 4", "").await.assert_failed(1, "its end at 3");
+    cluster.run("read nothing", "").await.assert_failed(1, "there is no topic \"nothing\"");
+    cluster.run("append t no/such/file", "").await.assert_failed(1, "cannot open no/such/file");
+}
+
+#[tokio::test]
+async fn the_records_format_shows_every_part_and_keeps_binary_exact() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("append t --format whole --key k --tag g --header a=b=c", b"\xff\n").await.ok();
+    let mut record = cluster.run("read t --format records", "").await.json();
+    assert!(record["timestamp_ms"].take().as_i64().unwrap() > 1_700_000_000_000);
+    let expected = json!({
+        "offset": 0, "timestamp_ms": null, "key": "k", "tag": "g",
+        "headers": [{ "name": "a", "value": "b=c" }], "value_base64": "/wo=",
+    });
+    assert_eq!(record, expected);
+}
+
+#[tokio::test]
+async fn a_line_past_the_limit_stops_an_append_which_says_how_much_went_in() {
+    let cluster = Cluster::of(1).start().await;
+    let input = format!("a\nb\n{}\nc\n", "x".repeat((4 << 20) + 1));
+    let appended = cluster.run("append t", input).await;
+    appended.assert_failed(1, "stopped after appending 2 records: line 3 is too large");
+    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\n");
+}
+
+#[tokio::test]
+async fn a_line_from_an_open_pipe_reaches_a_following_reader() {
+    let cluster = Cluster::of(1).start().await;
+    let mut reader = Process::spawn(&mut cluster.command("read t --follow --count 2"));
+    let mut writer = Process::spawn(&mut cluster.command("append t"));
+    let mut pipe = writer.take_stdin();
+    pipe.write_all(b"a\n").unwrap();
+    wait_until("the first line", async || reader.stdout() == "a\n").await;
+    pipe.write_all(b"b\n").unwrap();
+    assert_eq!(reader.finish().await.ok(), "a\nb\n");
+}
+
+#[tokio::test]
+async fn a_closed_pipe_ends_a_read_quietly() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "0123456789\n".repeat(100_000)).await.ok();
+    let mut command = cluster.command("read t");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdout.take().unwrap().read_exact(&mut [0; 5]).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(0), vec![]));
+}
+
+#[tokio::test]
+async fn a_long_append_shows_progress_on_a_terminal() {
+    use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
+    let cluster = Cluster::of(1).start().await;
+    let screen = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    grantpt(&screen).and_then(|()| unlockpt(&screen)).unwrap();
+    let path = ptsname(&screen, Vec::new()).unwrap().into_string().unwrap();
+    let terminal = std::fs::File::options().write(true).open(path).unwrap();
+    let mut command = cluster.command("append t");
+    let mut child =
+        command.env("TERM", "xterm").stdin(Stdio::piped()).stderr(terminal).spawn().unwrap();
+    child.stdin.as_mut().unwrap().write_all(b"a\nb\n").unwrap();
+
+    rustix::io::ioctl_fionbio(&screen, true).unwrap();
+    let (mut screen, mut shown) = (std::fs::File::from(screen), Vec::new());
+    wait_until("progress", async || {
+        screen.read_to_end(&mut shown).unwrap_err();
+        String::from_utf8_lossy(&shown).contains("2 records acknowledged")
+    })
+    .await;
+    assert!(child.wait().unwrap().success());
+}
+
+#[tokio::test]
+async fn status_shows_who_is_down_and_fails_without_a_quorum() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let followers = cluster.others(leader);
+    cluster.nodes[followers[0]].pause();
+    let finished = cluster.run("status --json", "").await;
+    finished.ok();
+    let status = finished.json();
+    assert_eq!(status["leader"], cluster.nodes[leader].name);
+    for (node, role) in
+        [(leader, "leader"), (followers[0], "unreachable"), (followers[1], "follower")]
+    {
+        let row = &status["nodes"][node];
+        assert_eq!(
+            (&row["role"], &row["address"]),
+            (&role.into(), &cluster.nodes[node].address.as_str().into())
+        );
+        for field in ["written_index", "flushed_index", "committed_index", "applied_index", "lag"] {
+            assert_eq!(row[field].is_u64(), role != "unreachable", "{field} in {row}");
+        }
+    }
+
+    cluster.nodes[followers[1]].kill();
+    cluster.run("status", "").await.assert_failed(1, "no leader has a quorum: 1 of 3 nodes answer");
+    cluster.nodes[followers[0]].kill();
+    cluster.run("--timeout 2s append t", "x").await.assert_failed(1, "QUORUM_TIMEOUT");
+    cluster
+        .run("read t --timeout 2s", "")
+        .await
+        .assert_failed(1, "no leader is in touch with a majority");
+    cluster.nodes[leader].kill();
+    cluster.run("topics --timeout 200ms", "").await.assert_failed(1, "Is a node running there?");
+}
+
+#[tokio::test]
+async fn bench_appends_as_many_records_as_it_reports() {
+    let cluster = Cluster::of(1).start().await;
+    let report =
+        cluster.run("bench --writers 3 --batch 7 --size 10 --records 100 --json", "").await.json();
+    assert_eq!((&report["records"], &report["errors"]), (&100.into(), &0.into()));
+    for figure in ["records_per_s", "mb_per_s", "p50_ms", "p99_ms", "p999_ms"] {
+        assert!(report[figure].is_f64(), "{figure} in {report}");
+    }
+    assert!(report["stages"]["flush"]["p50_ms"].as_f64().unwrap() > 0.0);
+    assert_eq!(cluster.client().describe_topic("bench").await.unwrap().end_offset, 100);
+}
+
+#[tokio::test]
+async fn dev_survives_its_leader_and_has_its_data_at_the_next_start() {
+    let root = tempfile::tempdir().unwrap();
+    let is_free = |port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..30_000_u16));
+    let port = ports
+        .find(|port| [0, 1, 2, 100, 101, 102, 200, 201, 202].iter().all(|gap| is_free(port + gap)));
+    let port = port.unwrap();
+    let dev = || {
+        let mut command = raftlog();
+        Process::spawn(command.args(["dev", "--port", &port.to_string(), "--dir"]).arg(root.path()))
+    };
+    let endpoints =
+        (port..port + 3).map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>().join(",");
+    let read =
+        async || run(raftlog().args(["read", "hello", "--endpoints", &endpoints]), b"").await.ok();
+
+    for round in 1..=2 {
+        let mut running = dev();
+        let banner = wait_for("the banner", async || {
+            Some(running.stdout()).filter(|it| it.contains("Ctrl-C"))
+        })
+        .await;
+        assert!(banner.contains(&format!("at offset {}, and read it back", round - 1)), "{banner}");
+        dev().finish().await.assert_failed(1, "cannot listen on");
+
+        let leader = banner.split("kill -9 ").nth(1).unwrap().split(' ').next().unwrap();
+        kill_process(Pid::from_raw(leader.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+        assert_eq!(read().await, "hello, raftlog\n".repeat(round));
+        wait_until("advice", async || running.stderr().contains("To start it again")).await;
+        running.signal(Signal::INT);
+        running.finish().await.ok();
+    }
+}

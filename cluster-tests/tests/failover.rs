@@ -1,0 +1,219 @@
+//! Nodes die, hang and come back, and no acknowledged record is lost, moved or doubled.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use bytes::Bytes;
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, seed, wait_for, wait_until};
+use raftlog_client::{Client, Consistency, Error, Outcome, Reason, Start};
+use raftlog_proto::v1::ReadRequest;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+#[derive(Default)]
+struct Load {
+    acknowledged: AtomicU64,
+    stop: AtomicBool,
+}
+
+/// Sends bursts of records until told to stop. Returns each one's offset and value, in order.
+async fn produce(client: Client, name: u64, seed: u64, load: Arc<Load>) -> Vec<(u64, Bytes)> {
+    let (producer, mut rng) = (client.producer("t").unwrap(), StdRng::seed_from_u64(seed ^ name));
+    let mut appended = Vec::new();
+    while !load.stop.load(Ordering::Relaxed) {
+        let mut receipts = Vec::new();
+        for number in appended.len()..appended.len() + rng.random_range(1..60) {
+            let padding = ".".repeat(if rng.random_bool(0.01) { 200_000 } else { 10 });
+            let value = Bytes::from(format!("{name}-{number}{padding}"));
+            receipts.push((producer.send(record(value.clone())).await.unwrap(), value));
+            if rng.random_bool(0.2) {
+                tokio::task::yield_now().await;
+            }
+        }
+        for (receipt, value) in receipts {
+            appended.push((receipt.await.unwrap().offset, value));
+            load.acknowledged.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+    appended
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn producers_and_a_consumer_run_through_repeated_leader_kills_exactly_once() {
+    let (seed, load) = (seed(), Arc::<Load>::default());
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut cluster = Cluster::of(3).start().await;
+    let start = |name| tokio::spawn(produce(cluster.client(), name, seed, load.clone()));
+    let producers: Vec<_> = (0..4).map(start).collect();
+    let mut consumer = cluster.client().consumer("t", Start::Oldest);
+    let consumed = tokio::spawn(async move {
+        let mut records = Vec::new();
+        loop {
+            records.extend(consumer.next_page().await.unwrap());
+            if words(&records[records.len() - 1..]) == "end" {
+                return records;
+            }
+        }
+    });
+
+    let mut progress = async || {
+        let target = load.acknowledged.load(Ordering::Relaxed) + rng.random_range(200..1500);
+        wait_until("progress", async || load.acknowledged.load(Ordering::Relaxed) >= target).await;
+    };
+    for round in 0..10 {
+        progress().await;
+        let leader = cluster.leader().await;
+        cluster.nodes[leader].kill();
+        // Every other time it comes back at once, before the others have elected anyone.
+        if round % 2 == 0 {
+            progress().await;
+        }
+        cluster.nodes[leader].start();
+    }
+    progress().await;
+    load.stop.store(true, Ordering::Relaxed);
+
+    let mut acknowledged = BTreeMap::new();
+    for producer in producers {
+        let appended = producer.await.unwrap();
+        assert!(appended.is_sorted_by_key(|(offset, _)| *offset), "a producer's order was changed");
+        for (offset, value) in appended {
+            assert!(
+                acknowledged.insert(offset, value).is_none(),
+                "offset {offset} was given twice"
+            );
+        }
+    }
+    let end = cluster.client().producer("t").unwrap().send(record("end")).await.unwrap();
+    acknowledged.insert(end.await.unwrap().offset, "end".into());
+
+    let consumed = consumed.await.unwrap();
+    let pairs =
+        consumed.iter().map(|stored| (&stored.offset, &stored.record.as_ref().unwrap().value));
+    assert!(pairs.eq(&acknowledged), "the consumer did not see exactly what was acknowledged");
+    assert!(consumed.iter().zip(0..).all(|(stored, offset)| stored.offset == offset));
+    assert!(consumed.is_sorted_by_key(|stored| stored.timestamp_ms));
+    for node in &cluster.nodes {
+        assert!(node.records("t").await == consumed, "{} differs", node.name);
+    }
+}
+
+#[tokio::test]
+async fn a_retry_after_the_leader_died_gets_the_original_offset() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let request = produced("p", 0, batch("t", "once"));
+    append(&connect(&cluster.nodes[leader]), batch("t", "before")).await.unwrap();
+    append(&connect(&cluster.nodes[leader]), request.clone()).await.unwrap();
+    cluster.nodes[leader].kill();
+
+    let successor = &cluster.nodes[cluster.leader().await];
+    let retried = append(&connect(successor), request).await.unwrap();
+    assert_eq!((retried.first_offset, retried.duplicate), (Some(1), true));
+    assert_eq!(words(&successor.records("t").await), "before once");
+}
+
+#[tokio::test]
+async fn clients_leave_a_frozen_leader_and_it_rejoins_when_it_thaws() {
+    let mut cluster = Cluster::of(3).start().await;
+    let (leader, client) = (cluster.leader().await, cluster.client());
+    let (producer, mut consumer) =
+        (client.producer("t").unwrap(), client.consumer("t", Start::Oldest));
+    for (offset, value) in (0..).zip(["a", "b", "c", "d"]) {
+        if value == "c" {
+            cluster.nodes[leader].pause();
+        }
+        assert_eq!(producer.send(record(value)).await.unwrap().await.unwrap().offset, offset);
+        assert_eq!(words(&[consumer.next().await.unwrap()]), value);
+    }
+    cluster.nodes[leader].resume();
+    assert_eq!(words(&cluster.nodes[leader].records("t").await), "a b c d");
+}
+
+#[tokio::test]
+async fn a_leader_without_a_majority_acknowledges_nothing_and_its_extra_entry_is_never_seen() {
+    let mut cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
+    let leader = cluster.leader().await;
+    let (mut log, followers) = (connect(&cluster.nodes[leader]), cluster.others(leader));
+    cluster.client().producer("t").unwrap().send(record("kept")).await.unwrap().await.unwrap();
+    let mut following = log.follow(from("t", 1)).await.unwrap().into_inner();
+    followers.iter().for_each(|&follower| cluster.nodes[follower].kill());
+
+    let refusal = failure(append(&log, batch("t", "lost")).await);
+    assert_eq!(refusal.reason(), Reason::QuorumTimeout);
+    let names: Vec<&str> =
+        followers.iter().map(|&node| cluster.nodes[node].name.as_str()).collect();
+    assert_eq!(refusal.get("lagging"), Some(names.join(",").as_str()));
+    wait_until("the lease to run out", async || {
+        failure(append(&log, batch("t", "lost")).await).outcome() == Outcome::NotWritten
+    })
+    .await;
+    assert_eq!(failure(log.read(from("t", 0)).await).reason(), Reason::NoLeader);
+    let local = ReadRequest { consistency: Consistency::Local.into(), ..from("t", 0) };
+    assert_eq!(words(&log.read(local).await.unwrap().get_ref().records), "kept");
+    let ending = wait_for("the follower to be told", async || {
+        following.message().await.map(|page| assert_eq!(page.unwrap().records, [])).err()
+    });
+    assert_eq!(failure::<()>(Err(ending.await)).reason(), Reason::NoLeader);
+
+    cluster.nodes[leader].kill();
+    followers.iter().for_each(|&follower| cluster.nodes[follower].start());
+    cluster.client().producer("t").unwrap().send(record("later")).await.unwrap().await.unwrap();
+    cluster.start_all().await;
+    for node in &cluster.nodes {
+        assert_eq!(words(&node.records("t").await), "kept later");
+    }
+}
+
+#[tokio::test]
+async fn a_restarted_leader_never_resumes_its_old_term() {
+    let mut cluster = Cluster::of(3).start().await;
+    let (leader, before) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
+    // With the others frozen, nobody else can raise the term.
+    let followers = cluster.others(leader);
+    followers.iter().for_each(|&follower| cluster.nodes[follower].pause());
+    cluster.nodes[leader].kill();
+    cluster.nodes[leader].start();
+    let client = cluster.nodes[leader].client();
+    let own_row = wait_for("it to run Raft", async || {
+        Some(client.status().await.ok()?.nodes.swap_remove(leader))
+            .filter(|row| row.applied_index.is_some() || row.written_index.is_some())
+    });
+    assert_eq!(own_row.await.role(), raftlog_proto::v1::Role::Follower);
+
+    followers.iter().for_each(|&follower| cluster.nodes[follower].resume());
+    cluster.leader().await;
+    assert!(cluster.client().status().await.unwrap().term > before);
+}
+
+#[tokio::test]
+async fn a_client_notices_that_its_cluster_was_replaced() {
+    let mut cluster = Cluster::of(1).start().await;
+    let producer = cluster.client().producer("t").unwrap();
+    producer.send(record("old")).await.unwrap().await.unwrap();
+    cluster.nodes[0].kill();
+    std::fs::remove_dir_all(&cluster.nodes[0].data_dir).unwrap();
+    cluster.start_all().await;
+
+    let error = producer.send(record("new")).await.unwrap().await.unwrap_err();
+    assert!(matches!(error, Error::ClusterChanged { .. }), "{error}");
+    assert_eq!(cluster.client().topics().await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_producer_works_through_a_follower_when_the_leaders_address_is_out_of_its_reach() {
+    let mut cluster = Cluster::of(3).build();
+    for node in &mut cluster.nodes {
+        // The node's own address, with a port that nothing listens on.
+        let host = node.address.split(':').next().unwrap();
+        node.settings.push(format!("advertise={host}:1"));
+    }
+    cluster.start_all().await;
+    let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    let producer = follower.client().producer("t").unwrap();
+    for offset in 0..5 {
+        assert_eq!(producer.send(record("x")).await.unwrap().await.unwrap().offset, offset);
+    }
+}

@@ -35,6 +35,7 @@ pub struct Config {
     pub insecure: bool,
     pub log_level: LevelFilter,
     pub segment_bytes: u32,
+    pub keep_cached_bytes: u64,
     pub timeouts: Timeouts,
 }
 
@@ -48,6 +49,7 @@ pub struct Timeouts {
 
 impl Default for Config {
     fn default() -> Self {
+        let storage = Options::default();
         Self {
             name: "n1".into(),
             data_dir: PathBuf::new(),
@@ -59,7 +61,8 @@ impl Default for Config {
             peer_advertise: None,
             insecure: false,
             log_level: LevelFilter::INFO,
-            segment_bytes: 256 << 20,
+            segment_bytes: storage.segment_bytes,
+            keep_cached_bytes: storage.keep_cached_bytes,
             timeouts: Timeouts {
                 page_cache: Duration::from_secs(1),
                 flush: Duration::from_secs(5),
@@ -92,6 +95,7 @@ keys! {
     "insecure" => insecure = one_of(&[("true", true), ("false", false), ("1", true), ("0", false)]);
     "log.level" => log_level = one_of(LOG_LEVELS);
     "storage.segment_size" => segment_bytes = segment_size;
+    "storage.keep_cached" => keep_cached_bytes = size;
     "timeouts.page_cache" => timeouts.page_cache = duration;
     "timeouts.flush" => timeouts.flush = duration;
     "timeouts.quorum" => timeouts.quorum = duration;

@@ -119,6 +119,7 @@ async fn start(
     // The log is made before the node enters a cluster. From then on, no log means a lost one.
     let mut options = Options::default();
     options.segment_bytes = node.config.segment_bytes;
+    options.keep_cached_bytes = node.config.keep_cached_bytes;
     options.may_create = identity.founding.is_none();
     options.monitor = Arc::new(node.alarm.clone());
     let opening = folder.clone();

@@ -113,7 +113,7 @@ impl File for MemoryFile {
         Ok(self.0.read().data.len() as u64)
     }
 
-    fn drop_cache(&self, _: u64) -> io::Result<()> {
+    fn drop_cache(&self, _: Range<u64>) -> io::Result<()> {
         Ok(())
     }
 }

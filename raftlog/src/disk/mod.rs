@@ -52,9 +52,9 @@ pub(crate) trait File: Send + Sync {
     fn shrink(&self, length: u64) -> io::Result<()>;
     /// A position above which nothing was ever written.
     fn data_end(&self) -> io::Result<u64>;
-    /// Forgets cached pages from `position` on, so that the next read sees the disk. It has no
-    /// effect on pages that are dirty or mapped.
-    fn drop_cache(&self, position: u64) -> io::Result<()>;
+    /// Forgets the cached pages of `range`, so that the next read sees the disk. It has no effect
+    /// on pages that are dirty or mapped.
+    fn drop_cache(&self, range: Range<u64>) -> io::Result<()>;
 }
 
 /// A view of a file that outlives its descriptor and its name.

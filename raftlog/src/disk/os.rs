@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
@@ -143,8 +144,9 @@ impl File for OsFile {
         }
     }
 
-    fn drop_cache(&self, position: u64) -> io::Result<()> {
-        let start = position - position % LARGEST_FOLIO_BYTES;
-        Ok(rustix::fs::fadvise(&self.file, start, None, Advice::DontNeed)?)
+    fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
+        let start = range.start - range.start % LARGEST_FOLIO_BYTES;
+        let length = NonZeroU64::new(range.end.next_multiple_of(LARGEST_FOLIO_BYTES) - start);
+        Ok(rustix::fs::fadvise(&self.file, start, length, Advice::DontNeed)?)
     }
 }

@@ -211,10 +211,12 @@ impl File for SimulatedFile {
         self.cached.data_end()
     }
 
-    fn drop_cache(&self, position: u64) -> io::Result<()> {
+    fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
         self.disk.with_inode(&self.cached, |inode| {
             let cached = &mut self.cached.0.write().data;
-            for (at, byte) in cached.iter_mut().enumerate().skip(position as usize) {
+            for (at, byte) in
+                cached.iter_mut().enumerate().take(range.end as usize).skip(range.start as usize)
+            {
                 if !inode.dirty.contains(&(at / SECTOR_BYTES)) {
                     *byte = inode.durable.get(at).copied().unwrap_or(0);
                 }

@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use super::frame::Position;
 use super::manifest::Extent;
+use super::recycler::Recycler;
 use super::segment::{FIRST_FRAME, FileKind};
 use super::state::Shared;
 use super::writer::OpenSegment;
@@ -71,6 +72,7 @@ impl Dirty {
 }
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
+    let mut recycler = Recycler::default();
     loop {
         let (group, began) = wait_for_group(shared)?;
         let synced = group.spans.iter().try_for_each(|span| sync(shared, span));
@@ -86,6 +88,10 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
             observer.flushed(result.as_ref().copied());
         }
         result?;
+        for Span { extent, .. } in group.spans {
+            recycler.flushed(extent.label.id, extent.end.into());
+        }
+        recycler.release(&shared.folder, shared.options.keep_cached_bytes)?;
     }
 }
 

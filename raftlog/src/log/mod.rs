@@ -20,6 +20,7 @@ mod observe;
 mod options;
 mod positions;
 mod recovery;
+mod recycler;
 mod rewind;
 mod segment;
 mod state;

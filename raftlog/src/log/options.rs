@@ -17,6 +17,9 @@ pub struct Options {
     /// How much of the newest written entries to keep on the heap for
     /// [`read_cached`](super::CommitLog::read_cached).
     pub cache_bytes: usize,
+    /// How much of the newest flushed log to leave in the page cache. Older pages are given back,
+    /// unless they have been read.
+    pub keep_cached_bytes: u64,
     /// Whether a folder with no log gets an empty one, or is an error.
     pub may_create: bool,
     /// Told of every flush, and of a failure.
@@ -34,6 +37,7 @@ impl Default for Options {
             segment_bytes: 256 << 20,
             write_path: WritePath::default(),
             cache_bytes: 8 << 20,
+            keep_cached_bytes: 128 << 20,
             may_create: true,
             monitor: Arc::new(()),
         }

@@ -159,7 +159,7 @@ fn scan_open_segment(file: &dyn File, path: &Path, listed: &Extent) -> Result<Ta
     // After a failed sync Linux may keep the lost pages in its cache, marked clean. So write out
     // what is dirty, forget the cached tail, and judge by what the disk has.
     file.sync(0..file.data_end().during("seek in", path)?).during("sync", path)?;
-    file.drop_cache(synced.into()).during("drop the cache of", path)?;
+    file.drop_cache(synced.into()..u32::MAX.into()).during("drop the cache of", path)?;
 
     let segment = written_part(file, path)?;
     let tail = good_frames(&segment, listed);

@@ -71,3 +71,15 @@ fn every_key_has_a_variable() {
         ("x", 3, 4)
     );
 }
+
+#[test]
+fn the_sample_file_loads_and_its_commented_values_are_the_defaults() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/raftlog.toml");
+    let sample = std::fs::read_to_string(path).unwrap();
+    let load = |text: &str| Config::new(&from_toml(text, "").unwrap()).unwrap();
+    let uncommented = sample.lines().map(|line| match line.strip_prefix("# ") {
+        Some(setting) if setting.contains(" = ") => setting,
+        _ => line,
+    });
+    assert_eq!(load(&uncommented.collect::<Vec<_>>().join("\n")), load(&sample));
+}

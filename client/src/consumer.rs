@@ -90,8 +90,8 @@ impl Consumer {
             let node = node.unwrap_or_else(|| self.client.endpoints.current());
             let mut deadline = Instant::now() + SILENCE;
             if self.stream.is_none() {
-                deadline =
-                    deadline.min(retry.get_or_insert_with(|| self.client.retry()).deadline());
+                deadline = deadline
+                    .min(retry.get_or_insert_with(|| self.client.retry()).attempt_deadline());
             }
             let page = timeout_at(deadline, self.receive(&node)).await;
             match page.unwrap_or_else(|_| Err(node.silent())) {

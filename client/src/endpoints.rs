@@ -61,7 +61,7 @@ impl Node {
     }
 
     pub(crate) fn silent(&self) -> Error {
-        Error::unavailable(&self.address, "no answer")
+        self.error(&Status::deadline_exceeded("no answer in time"))
     }
 }
 

@@ -50,6 +50,7 @@ impl Error {
         // The outer layers say "transport error". The innermost says what happened.
         let causes = std::iter::successors(std::error::Error::source(status), |e| e.source());
         let problem = causes.last().map_or_else(|| status.message().to_owned(), |e| e.to_string());
+        let problem = if problem.is_empty() { status.code().description().into() } else { problem };
         Self::Transport { address: address.to_owned(), code: status.code(), problem }
     }
 

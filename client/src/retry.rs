@@ -17,6 +17,9 @@ pub(crate) struct Retry {
     pause: Duration,
     /// Damage is one node's, so so many others are asked before it is reported.
     other_copies: usize,
+    /// So many more attempts are cut short, so that a frozen node cannot use up the whole time.
+    short_attempts: usize,
+    short_attempt: Duration,
     /// The most telling error so far. A node's own word beats a refused connection.
     cause: Option<Error>,
 }
@@ -24,11 +27,21 @@ pub(crate) struct Retry {
 impl Retry {
     pub(crate) fn new(timeout: Duration, nodes: usize) -> Self {
         let deadline = Instant::now() + timeout.min(FOR_EVER);
-        Self { timeout, deadline, pause: FIRST_PAUSE, other_copies: nodes - 1, cause: None }
+        let short_attempt = timeout.min(FOR_EVER) / (2 * nodes as u32);
+        let (pause, other_copies, short_attempts) = (FIRST_PAUSE, nodes - 1, nodes - 1);
+        Self { timeout, deadline, pause, other_copies, short_attempts, short_attempt, cause: None }
     }
 
     pub(crate) fn deadline(&self) -> Instant {
         self.deadline
+    }
+
+    /// When to give up on a node that has said nothing yet.
+    pub(crate) fn attempt_deadline(&self) -> Instant {
+        match self.short_attempts {
+            0 => self.deadline,
+            _ => self.deadline.min(Instant::now() + self.short_attempt),
+        }
     }
 
     /// Waits until it is time for the next attempt, or returns the error to give up with.
@@ -38,6 +51,7 @@ impl Retry {
         } else if !error.is_transient() {
             return Err(error);
         }
+        self.short_attempts = self.short_attempts.saturating_sub(1);
         let expired = Instant::now() >= self.deadline;
         let cause = match self.cause.take() {
             Some(known) if error.reason().is_none() && (known.reason().is_some() || expired) => {

@@ -25,9 +25,10 @@ impl<'a> Fields<'a> {
         Self { rest, what }
     }
 
-    fn varint(&mut self) -> Option<u64> {
+    /// Keys and lengths have 32 bits. Some readers refuse one that is padded past five bytes.
+    fn varint(&mut self, bits: u32) -> Option<u64> {
         let mut value = 0;
-        for shift in (0..64).step_by(7) {
+        for shift in (0..bits).step_by(7) {
             let byte = *self.rest.split_off_first()?;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
@@ -38,11 +39,11 @@ impl<'a> Fields<'a> {
     }
 
     fn field(&mut self) -> Option<(u64, Value<'a>)> {
-        let key = self.varint()?;
+        let key = self.varint(32)?;
         let value = match key & 7 {
-            0 => Value::Number(self.varint()?),
+            0 => Value::Number(self.varint(64)?),
             2 => {
-                let length = usize::try_from(self.varint()?).ok()?;
+                let length = usize::try_from(self.varint(32)?).ok()?;
                 Value::Bytes(self.rest.split_off(..length)?)
             }
             _ => return None,
@@ -203,6 +204,14 @@ mod tests {
             ack: view.ack as i32,
             deliver_at_ms: view.deliver_at_ms,
         })
+    }
+
+    #[test]
+    fn a_key_or_length_that_is_padded_past_five_bytes_is_refused() {
+        let value = |encoded| RecordView::parse(encoded, |_, _| ()).map(|record| record.value).ok();
+        assert_eq!(value(b"\x0a\x81\x80\x80\x80\x00x"), Some(&b"x"[..]));
+        assert_eq!(value(b"\x0a\x81\x80\x80\x80\x80\x00x"), None);
+        assert_eq!(value(b"\x8a\x80\x80\x80\x80\x00\x01x"), None);
     }
 
     prop_compose! {

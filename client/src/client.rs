@@ -12,7 +12,9 @@ use tonic::{Response, Status};
 
 use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
-use crate::{Consistency, Consumer, Error, Producer, ReadResponse, Start, StatusResponse, Topic};
+use crate::{
+    Ack, Consistency, Consumer, Error, Producer, ReadResponse, Start, StatusResponse, Topic,
+};
 
 /// A node answers a status call within a second. This leaves time to connect.
 const STATUS_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -23,6 +25,7 @@ pub struct Client {
     pub(crate) endpoints: Arc<Endpoints>,
     timeout: Duration,
     pub(crate) consistency: Consistency,
+    pub(crate) ack: Ack,
 }
 
 impl Client {
@@ -32,7 +35,7 @@ impl Client {
     pub fn new(endpoints: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
         let endpoints = Arc::new(Endpoints::new(endpoints.into_iter())?);
         let (timeout, consistency) = (Duration::from_secs(30), Consistency::Linearizable);
-        Ok(Self { endpoints, timeout, consistency })
+        Ok(Self { endpoints, timeout, consistency, ack: Ack::Committed })
     }
 
     /// Sets how long each request may take, retries included. The default is 30 s.
@@ -43,6 +46,14 @@ impl Client {
     /// Sets the consistency of reads. The default is [`Consistency::Linearizable`].
     pub fn with_consistency(self, consistency: Consistency) -> Self {
         Self { consistency, ..self }
+    }
+
+    /// Sets what its producers wait for. The default is [`Ack::Committed`].
+    ///
+    /// With [`Ack::PageCache`], a receipt has no offset, and a failover may lose acknowledged
+    /// records or repeat unacknowledged ones.
+    pub fn with_ack(self, ack: Ack) -> Self {
+        Self { ack, ..self }
     }
 
     /// A new producer for a topic. It must be called on a tokio runtime.
@@ -107,7 +118,7 @@ impl Client {
     pub async fn status(&self) -> Result<StatusResponse, Error> {
         let ask = |node: Arc<Node>| async move {
             let mut admin = AdminServiceClient::new(node.channel());
-            let answer = timeout(STATUS_TIMEOUT, admin.status(StatusRequest {})).await;
+            let answer = timeout(STATUS_TIMEOUT, admin.status(StatusRequest::default())).await;
             self.endpoints.accept(&node, answer.map_err(|_| node.silent())?)
         };
         let mut answers: FuturesUnordered<_> = self.endpoints.all().into_iter().map(ask).collect();
@@ -136,7 +147,9 @@ impl Client {
         loop {
             let node = self.endpoints.current();
             let error =
-                match timeout_at(retry.deadline(), send(node.clone(), request.clone())).await {
+                match timeout_at(retry.attempt_deadline(), send(node.clone(), request.clone()))
+                    .await
+                {
                     Ok(answer) => match self.endpoints.accept(&node, answer) {
                         Ok(answer) => return Ok(answer),
                         Err(error) => error,

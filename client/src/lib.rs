@@ -9,7 +9,7 @@
 //!
 //! let producer = client.producer("orders")?;
 //! let receipt = producer.send(Record { value: "one".into(), ..Record::default() }).await?;
-//! assert_eq!(receipt.await?.offset, 0); // flushed by the leader and a majority
+//! assert_eq!(receipt.await?.offset, Some(0)); // flushed by the leader and a majority
 //!
 //! let mut consumer = client.consumer("orders", Start::Oldest);
 //! let stored = consumer.next().await?;
@@ -29,6 +29,6 @@ pub use consumer::{Consumer, Start};
 pub use error::Error;
 pub use producer::{Appended, Producer, Receipt};
 pub use raftlog_proto::v1::{
-    Consistency, Header, ReadResponse, Record, StatusResponse, StoredRecord, Timings, Topic,
+    Ack, Consistency, Header, ReadResponse, Record, StatusResponse, StoredRecord, Timings, Topic,
 };
 pub use raftlog_proto::{Failure, Outcome, Reason};

@@ -1,13 +1,11 @@
 //! A cluster of `raftlog serve` processes.
 
-use std::path::PathBuf;
 use std::process::Command;
 
-use raftlog_client::{Client, Consistency, Start, StoredRecord};
-use rustix::process::Signal;
+use raftlog_client::Client;
 use tempfile::TempDir;
 
-use crate::{Finished, PATIENCE, Process, raftlog, run, wait_for, wait_until};
+use crate::{Finished, Node, PATIENCE, raftlog, run, wait_for, wait_until};
 
 pub struct Builder {
     size: usize,
@@ -38,6 +36,7 @@ impl Builder {
             http_address: address(node, 2),
             founders: founders.clone(),
             settings: self.settings.clone(),
+            config_file: root.path().join(format!("n{}.toml", node + 1)),
             process: None,
             earlier_logs: String::new(),
         };
@@ -49,90 +48,6 @@ impl Builder {
         let mut cluster = self.build();
         cluster.start_all().await;
         cluster
-    }
-}
-
-pub struct Node {
-    pub name: String,
-    pub data_dir: PathBuf,
-    pub address: String,
-    pub peer_address: String,
-    pub http_address: String,
-    /// Its `--cluster`.
-    pub founders: String,
-    pub settings: Vec<String>,
-    process: Option<Process>,
-    earlier_logs: String,
-}
-
-impl Node {
-    pub fn command(&self) -> Command {
-        let mut command = raftlog();
-        command.args(["serve", "--until-stdin-closes", "--name", &self.name]);
-        command.args(["--listen", &self.address, "--peer-listen", &self.peer_address]);
-        command.args(["--http-listen", &self.http_address, "--cluster", &self.founders]);
-        command.args(self.settings.iter().flat_map(|setting| ["--set", setting]));
-        command.arg("--data-dir").arg(&self.data_dir);
-        command
-    }
-
-    pub fn start(&mut self) {
-        assert!(!self.is_running(), "{} is running already", self.name);
-        self.earlier_logs = self.log();
-        self.process = Some(Process::spawn(&mut self.command()));
-    }
-
-    pub fn process(&mut self) -> &mut Process {
-        self.process.as_mut().expect("the node was started")
-    }
-
-    pub fn is_running(&mut self) -> bool {
-        self.process.as_mut().is_some_and(Process::is_running)
-    }
-
-    /// `kill -9`.
-    pub fn kill(&mut self) {
-        self.process.iter_mut().for_each(Process::kill);
-    }
-
-    pub async fn stop(&mut self) {
-        self.process().signal(Signal::TERM);
-        self.process().finish().await.ok();
-    }
-
-    pub fn pause(&mut self) {
-        self.process().signal(Signal::STOP);
-    }
-
-    pub fn resume(&mut self) {
-        self.process().signal(Signal::CONT);
-    }
-
-    /// All that it has logged, in all its lives.
-    pub fn log(&self) -> String {
-        self.earlier_logs.clone() + &self.process.as_ref().map(Process::stderr).unwrap_or_default()
-    }
-
-    /// A client that knows only this node.
-    pub fn client(&self) -> Client {
-        Client::new([&self.address]).unwrap().with_timeout(PATIENCE)
-    }
-
-    /// This node's own copy of a topic, once it has caught up with the leader.
-    pub async fn records(&self, topic: &str) -> Vec<StoredRecord> {
-        let end = self.client().describe_topic(topic).await.unwrap().end_offset;
-        self.local_records(topic, end).await
-    }
-
-    /// This node's own copy of a topic up to `end`, which takes no leader.
-    pub async fn local_records(&self, topic: &str, end: u64) -> Vec<StoredRecord> {
-        let client = self.client().with_consistency(Consistency::Local);
-        let (mut consumer, mut records) = (client.consumer(topic, Start::Oldest), Vec::new());
-        while records.last().map_or(0, |last: &StoredRecord| last.offset + 1) < end {
-            let page = tokio::time::timeout(PATIENCE, consumer.next_page()).await;
-            records.extend(page.expect("the node has the records").unwrap());
-        }
-        records
     }
 }
 

@@ -6,17 +6,22 @@
 
 mod binary;
 mod cluster;
+pub mod faults;
 pub mod grpc;
+mod node;
 mod process;
 
 use std::time::{Duration, Instant};
 
 pub use binary::raftlog;
-pub use cluster::{Builder, Cluster, Node};
+pub use cluster::{Builder, Cluster};
+pub use node::Node;
 pub use process::{Finished, Process, run};
 
 /// How long a test waits for something that should take a moment. It only bounds a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub const WRITE_PATHS: [&str; 2] = ["storage.write_path=pwrite", "storage.write_path=mmap"];
 
 /// Polls until `check` gives a value.
 pub async fn wait_for<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {

@@ -116,7 +116,6 @@ async fn a_bad_append_is_refused_before_it_is_logged() {
         (batch("t", ""), "records", None),
         (produced("", 0, batch("t", "x")), "producer.id", None),
         (AppendRequest { ack: 9, ..batch("t", "x") }, "ack", None),
-        (AppendRequest { ack: Ack::PageCache.into(), ..batch("t", "x") }, "ack", None),
         (AppendRequest { expected_offset: Some(0), ..batch("t", "x") }, "expected_offset", None),
         (AppendRequest { deliver_at_ms: Some(0), ..batch("t", "x") }, "deliver_at_ms", None),
         (batch(&"t".repeat(256), "x"), "topic", Some(255)),

@@ -61,6 +61,8 @@ async fn a_line_from_an_open_pipe_reaches_a_following_reader() {
     wait_until("the first line", async || reader.stdout() == "a\n").await;
     pipe.write_all(b"b\n").unwrap();
     assert_eq!(reader.finish().await.ok(), "a\nb\n");
+    writer.signal(Signal::INT);
+    writer.finish().await.assert_failed(1, "may have gone in too: interrupted");
 }
 
 #[tokio::test]
@@ -123,13 +125,18 @@ async fn status_shows_who_is_down_and_fails_without_a_quorum() {
     cluster.nodes[followers[1]].kill();
     cluster.run("status", "").await.assert_failed(1, "no leader has a quorum: 1 of 3 nodes answer");
     cluster.nodes[followers[0]].kill();
-    cluster.run("--timeout 2s append t", "x").await.assert_failed(1, "QUORUM_TIMEOUT");
+    let unsure = cluster.run("--timeout 2s append t", "x").await;
+    unsure.assert_failed(1, "QUORUM_TIMEOUT");
+    unsure.assert_failed(1, "0 records, and the next ones may have gone in too");
     cluster
-        .run("read t --timeout 2s", "")
+        .run("read t --timeout 4s", "")
         .await
         .assert_failed(1, "no leader is in touch with a majority");
     cluster.nodes[leader].kill();
-    cluster.run("topics --timeout 200ms", "").await.assert_failed(1, "Is a node running there?");
+    cluster
+        .run("topics --timeout 200ms", "")
+        .await
+        .assert_failed(1, "Is a node's client port there?");
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use bytes::Bytes;
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, seed, wait_for, wait_until};
+use cluster_tests::{Cluster, WRITE_PATHS, seed, wait_for, wait_until};
 use raftlog_client::{Client, Consistency, Error, Outcome, Reason, Start};
 use raftlog_proto::v1::ReadRequest;
 use rand::rngs::StdRng;
@@ -33,7 +33,7 @@ async fn produce(client: Client, name: u64, seed: u64, load: Arc<Load>) -> Vec<(
             }
         }
         for (receipt, value) in receipts {
-            appended.push((receipt.await.unwrap().offset, value));
+            appended.push((receipt.await.unwrap().offset.unwrap(), value));
             load.acknowledged.fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -42,9 +42,14 @@ async fn produce(client: Client, name: u64, seed: u64, load: Arc<Load>) -> Vec<(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn producers_and_a_consumer_run_through_repeated_leader_kills_exactly_once() {
+    for write_path in WRITE_PATHS {
+        kill_leaders(Cluster::of(3).set(write_path).start().await).await;
+    }
+}
+
+async fn kill_leaders(mut cluster: Cluster) {
     let (seed, load) = (seed(), Arc::<Load>::default());
     let mut rng = StdRng::seed_from_u64(seed);
-    let mut cluster = Cluster::of(3).start().await;
     let start = |name| tokio::spawn(produce(cluster.client(), name, seed, load.clone()));
     let producers: Vec<_> = (0..4).map(start).collect();
     let mut consumer = cluster.client().consumer("t", Start::Oldest);
@@ -87,7 +92,7 @@ async fn producers_and_a_consumer_run_through_repeated_leader_kills_exactly_once
         }
     }
     let end = cluster.client().producer("t").unwrap().send(record("end")).await.unwrap();
-    acknowledged.insert(end.await.unwrap().offset, "end".into());
+    acknowledged.insert(end.await.unwrap().offset.unwrap(), "end".into());
 
     let consumed = consumed.await.unwrap();
     let pairs =
@@ -125,7 +130,7 @@ async fn clients_leave_a_frozen_leader_and_it_rejoins_when_it_thaws() {
         if value == "c" {
             cluster.nodes[leader].pause();
         }
-        assert_eq!(producer.send(record(value)).await.unwrap().await.unwrap().offset, offset);
+        assert_eq!(producer.send(record(value)).await.unwrap().await.unwrap().offset, Some(offset));
         assert_eq!(words(&[consumer.next().await.unwrap()]), value);
     }
     cluster.nodes[leader].resume();
@@ -193,8 +198,7 @@ async fn a_client_notices_that_its_cluster_was_replaced() {
     let mut cluster = Cluster::of(1).start().await;
     let producer = cluster.client().producer("t").unwrap();
     producer.send(record("old")).await.unwrap().await.unwrap();
-    cluster.nodes[0].kill();
-    std::fs::remove_dir_all(&cluster.nodes[0].data_dir).unwrap();
+    cluster.nodes[0].wipe();
     cluster.start_all().await;
 
     let error = producer.send(record("new")).await.unwrap().await.unwrap_err();
@@ -214,6 +218,29 @@ async fn a_producer_works_through_a_follower_when_the_leaders_address_is_out_of_
     let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
     let producer = follower.client().producer("t").unwrap();
     for offset in 0..5 {
-        assert_eq!(producer.send(record("x")).await.unwrap().await.unwrap().offset, offset);
+        assert_eq!(producer.send(record("x")).await.unwrap().await.unwrap().offset, Some(offset));
     }
+}
+
+#[tokio::test]
+async fn a_node_whose_committed_records_the_others_have_lost_stops_and_keeps_them() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let [rolled_back, absent] = cluster.others(leader)[..] else { unreachable!() };
+    cluster.nodes[absent].kill();
+    let copy = cluster.nodes[rolled_back].copy_folder().await;
+    cluster.nodes[rolled_back].start();
+    cluster.run("append t", "acknowledged").await.ok();
+    cluster.nodes[leader].stop().await;
+
+    // With nobody up who knows better, the old copy passes for the node.
+    cluster.nodes[rolled_back].put_back(copy);
+    [rolled_back, absent].iter().for_each(|&node| cluster.nodes[node].start());
+    cluster.run("append t", "other").await.ok();
+    cluster.nodes[leader].start();
+    cluster.nodes[leader].process().finish().await.assert_failed(1, "may hold the only copy");
+
+    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    cluster.nodes[leader].start();
+    assert_eq!(words(&cluster.nodes[leader].local_records("t", 1).await), "acknowledged");
 }

@@ -61,8 +61,7 @@ async fn crashes_at_any_point_of_founding_end_in_one_cluster() {
 async fn a_wiped_node_neither_founds_a_second_cluster_nor_passes_for_its_old_self() {
     let mut cluster = Cluster::of(3).start().await;
     append(&connect(&cluster.nodes[0]), batch("t", "kept")).await.unwrap();
-    cluster.nodes[0].kill();
-    fs::remove_dir_all(&cluster.nodes[0].data_dir).unwrap();
+    cluster.nodes[0].wipe();
     cluster.nodes[0].start();
     cluster.nodes[0].process().finish().await.assert_failed(1, "does not know this data folder");
     assert_eq!(words(&cluster.nodes[1].records("t").await), "kept");

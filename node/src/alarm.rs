@@ -1,19 +1,33 @@
-//! The one way for any thread to stop the node for good.
+//! The one way for any thread to stop the node.
 
 use std::sync::Arc;
 
 use tokio::sync::SetOnce;
 
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Halt {
+    /// The process exits with status 1.
+    #[error("{0}")]
+    Fail(String),
+    /// The process starts afresh from its folder, because what it has in memory is no longer true.
+    #[error("{0}")]
+    Restart(String),
+}
+
+/// The first cause is kept. Later ones are usually its consequences.
 #[derive(Clone, Default)]
-pub struct Alarm(Arc<SetOnce<String>>);
+pub struct Alarm(Arc<SetOnce<Halt>>);
 
 impl Alarm {
-    /// The first cause is kept. Later ones are usually its consequences.
     pub fn raise(&self, cause: impl ToString) {
-        self.0.set(cause.to_string()).ok();
+        self.0.set(Halt::Fail(cause.to_string())).ok();
     }
 
-    pub async fn raised(&self) -> &str {
-        self.0.wait().await
+    pub fn restart(&self, cause: impl ToString) {
+        self.0.set(Halt::Restart(cause.to_string())).ok();
+    }
+
+    pub async fn raised(&self) -> Halt {
+        self.0.wait().await.clone()
     }
 }

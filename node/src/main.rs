@@ -10,8 +10,10 @@ mod pb;
 mod peers;
 mod raft;
 mod server;
+mod telemetry;
 mod ticket;
 mod topics;
+mod words;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

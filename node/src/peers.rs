@@ -7,9 +7,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use raftlog_proto::v1::Disk;
 use raftlog_proto::{CLUSTER_ID_KEY, limits};
 use tokio::sync::SetOnce;
 use tonic::metadata::AsciiMetadataValue;
@@ -103,6 +104,8 @@ pub struct Link {
     control: Channel,
     bulk: Channel,
     in_reach: AtomicBool,
+    /// From its latest answer to a heartbeat, and when that came.
+    disk: Mutex<Option<(Instant, Disk)>>,
 }
 
 impl std::ops::Deref for Peer {
@@ -137,6 +140,18 @@ impl Link {
     /// For small calls that must get through while the bulk connection is full.
     pub fn urgent_relay(&self) -> RelayClient<Addressed> {
         RelayClient::with_interceptor(self.control.clone(), self.addressee.clone())
+    }
+
+    pub fn set_disk(&self, disk: Disk) {
+        *self.disk.lock() = Some((Instant::now(), disk));
+    }
+
+    /// What it said of its disk, if that was within the last second.
+    pub fn disk(&self) -> Option<Disk> {
+        self.disk
+            .lock()
+            .filter(|(at, _)| at.elapsed() < Duration::from_secs(1))
+            .map(|(_, disk)| disk)
     }
 
     /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
@@ -180,6 +195,7 @@ impl Peers {
             control: channel(address),
             bulk: channel(address),
             in_reach: AtomicBool::new(true),
+            disk: Mutex::default(),
         }));
         known.insert(member.name.clone(), peer.clone());
         peer

@@ -18,7 +18,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit};
 use crate::config::Timeouts;
 use crate::ledger::Applied;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Queue,
     PageCache,
@@ -38,6 +38,15 @@ impl Stage {
     pub fn micros(self, timings: &Timings) -> u64 {
         let Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us } = *timings;
         [queue_us, page_cache_us, flush_us, quorum_us, apply_us][self as usize]
+    }
+
+    /// The stage that took longest.
+    pub fn slowest(timings: &Timings) -> Self {
+        Self::ALL.into_iter().max_by_key(|stage| stage.micros(timings)).unwrap_or(Self::Queue)
+    }
+
+    pub fn total_micros(timings: &Timings) -> u64 {
+        Self::ALL.iter().map(|stage| stage.micros(timings)).sum()
     }
 
     pub fn timeout(self, timeouts: &Timeouts) -> Duration {
@@ -64,22 +73,48 @@ pub enum Abort {
 
 #[derive(Clone, Debug)]
 pub struct Marks {
-    arrived: Instant,
+    pub arrived: Instant,
+    /// When it went to Raft, which is later if it had to wait for room or for a leader.
+    submitted: Instant,
     /// When each stage's own work was done.
     done: [Option<Instant>; 5],
+    /// The stage after which its caller is answered.
+    goal: Stage,
+    pub write: Option<WriteReport>,
     pub applied: Option<Applied>,
     pub abort: Option<Abort>,
+    /// Its caller has been answered, or has gone.
+    pub is_answered: bool,
 }
 
 impl Marks {
+    fn new(arrived: Instant, goal: Stage) -> Self {
+        let (submitted, done) = (Instant::now(), [None; 5]);
+        Self {
+            arrived,
+            submitted,
+            done,
+            goal,
+            write: None,
+            applied: None,
+            abort: None,
+            is_answered: false,
+        }
+    }
+
+    /// As [`Marks::current`], but `None` as soon as the caller can be answered.
+    pub fn awaited(&self) -> Option<(Stage, Instant)> {
+        self.current().filter(|(stage, _)| *stage <= self.goal)
+    }
+
     /// The first stage that is not done, and when it began. `None` once all are.
     pub fn current(&self) -> Option<(Stage, Instant)> {
-        let mut began = self.arrived;
+        let mut began = self.submitted;
         for (stage, done) in Stage::ALL.into_iter().zip(self.done) {
             match done {
                 Some(done) => began = began.max(done),
                 // One timeout covers both the queue and the write.
-                None if stage == Stage::PageCache => return Some((stage, self.arrived)),
+                None if stage == Stage::PageCache => return Some((stage, self.submitted)),
                 None => return Some((stage, began)),
             }
         }
@@ -90,8 +125,8 @@ impl Marks {
     pub fn timings(&self, now: Instant) -> Timings {
         let mut elapsed_us = 0;
         let [queue_us, page_cache_us, flush_us, quorum_us, apply_us] = Stage::ALL.map(|stage| {
-            // The last stage lasts until the answer is ready.
-            let end = self.done[stage as usize].filter(|_| stage != Stage::Apply).unwrap_or(now);
+            // The last stage that is waited for lasts until the answer is ready.
+            let end = self.done[stage as usize].filter(|_| stage < self.goal).unwrap_or(now);
             let end_us = end.min(now).saturating_duration_since(self.arrived).as_micros() as u64;
             let took_us = end_us.saturating_sub(elapsed_us);
             elapsed_us += took_us;
@@ -109,8 +144,12 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    pub fn new(arrived: Instant, permit: Option<Arc<OwnedSemaphorePermit>>) -> Arc<Self> {
-        let marks = Marks { arrived, done: [None; 5], applied: None, abort: None };
+    pub fn new(
+        arrived: Instant,
+        goal: Stage,
+        permit: Option<Arc<OwnedSemaphorePermit>>,
+    ) -> Arc<Self> {
+        let marks = Marks::new(arrived, goal);
         Arc::new(Self {
             marks: Mutex::new(marks),
             settled: Notify::new(),
@@ -122,7 +161,7 @@ impl Ticket {
         self.marks.lock().clone()
     }
 
-    /// Returns when all stages are done or the append is aborted, even if that was before the call.
+    /// Returns when the goal is reached or the append is aborted, even if that was before the call.
     pub async fn settled(&self) {
         self.settled.notified().await;
     }
@@ -132,7 +171,10 @@ impl Ticket {
     }
 
     pub fn written(&self, report: &WriteReport) {
-        self.update(|marks| marks.done[Stage::PageCache as usize] = Some(report.at));
+        self.update(|marks| {
+            marks.done[Stage::PageCache as usize] = Some(report.at);
+            marks.write = Some(*report);
+        });
     }
 
     pub fn flushed(&self, at: Instant) {
@@ -155,10 +197,14 @@ impl Ticket {
         self.update(|marks| marks.abort = marks.abort.take().or(Some(abort)));
     }
 
+    pub fn answered(&self) {
+        self.marks.lock().is_answered = true;
+    }
+
     fn update(&self, change: impl FnOnce(&mut Marks)) {
         let mut marks = self.marks.lock();
         change(&mut marks);
-        if marks.abort.is_some() || marks.current().is_none() {
+        if marks.abort.is_some() || marks.awaited().is_none() {
             self.settled.notify_one();
         }
     }
@@ -171,7 +217,14 @@ mod tests {
     fn marks(done_us: [Option<u64>; 5]) -> (Marks, impl Fn(u64) -> Instant) {
         let arrived = Instant::now();
         let at = move |us| arrived + Duration::from_micros(us);
-        (Marks { arrived, done: done_us.map(|us| us.map(at)), applied: None, abort: None }, at)
+        (
+            Marks {
+                done: done_us.map(|us| us.map(at)),
+                submitted: at(5),
+                ..Marks::new(arrived, Stage::Apply)
+            },
+            at,
+        )
     }
 
     fn micros(timings: Timings) -> [u64; 5] {
@@ -193,14 +246,21 @@ mod tests {
     }
 
     #[test]
-    fn the_queue_and_the_write_share_one_timeout() {
+    fn the_queue_and_the_write_share_one_timeout_which_a_wait_for_a_leader_does_not_use_up() {
         let (marks, at) = marks([Some(10), None, None, None, None]);
-        assert_eq!(marks.current(), Some((Stage::PageCache, at(0))));
+        assert_eq!(marks.current(), Some((Stage::PageCache, at(5))));
+    }
+
+    #[test]
+    fn a_caller_that_waits_only_for_the_page_cache_is_billed_nothing_else() {
+        let (marks, at) = marks([Some(10), Some(30), Some(35), None, None]);
+        let marks = Marks { goal: Stage::PageCache, ..marks };
+        assert_eq!((marks.awaited(), micros(marks.timings(at(40)))), (None, [10, 30, 0, 0, 0]));
     }
 
     #[tokio::test]
     async fn a_ticket_that_settled_before_anyone_waited_still_wakes_the_waiter() {
-        let ticket = Ticket::new(Instant::now(), None);
+        let ticket = Ticket::new(Instant::now(), Stage::Apply, None);
         ticket.abort(Abort::Discarded);
         assert!(futures_util::FutureExt::now_or_never(ticket.settled()).is_some());
     }

@@ -18,6 +18,9 @@ macro_rules! reasons {
         }
 
         impl Reason {
+            /// Every reason that this crate knows.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
             /// The name on the wire, such as `NO_LEADER`.
             pub fn as_str(self) -> &'static str {
                 match self {

@@ -85,6 +85,11 @@ impl Folder {
         self.disk.sync_dir(&self.path).during("sync the folder", &self.path)
     }
 
+    /// The space left on its file system. `None` in memory.
+    pub fn free_bytes(&self) -> Result<Option<u64>> {
+        self.disk.free_bytes(&self.path).during("find the free space in", &self.path)
+    }
+
     pub(crate) fn replace(&self, name: &str, content: &[u8]) -> Result<()> {
         let draft = format!("{name}{DRAFT_SUFFIX}");
         let (path, length) = (self.path(&draft), content.len() as u64);

@@ -109,8 +109,8 @@ fn checked_size(record: &Record) -> Result<usize, Error> {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Appended {
-    /// The record's offset.
-    pub offset: u64,
+    /// The record's offset. It has none yet with [`Ack::PageCache`](crate::Ack::PageCache).
+    pub offset: Option<u64>,
     /// Where the batch that carried it spent its time on the leader.
     pub timings: Timings,
     /// Whether the answer waited for the leader and a majority to flush.
@@ -130,7 +130,7 @@ impl Future for Receipt {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.answer.poll_unpin(context).map(|answer| {
             let batch = answer.map_err(|_| Error::Stopped)??;
-            Ok(Appended { offset: batch.offset + self.position, ..batch })
+            Ok(Appended { offset: batch.offset.map(|first| first + self.position), ..batch })
         })
     }
 }

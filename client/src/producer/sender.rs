@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use prost::Message;
 use raftlog_proto::v1::{self, AppendRequest, AppendResponse};
@@ -14,12 +15,15 @@ use super::Appended;
 use super::outbox::{Batch, Outbox, Reply};
 use crate::endpoints::Node;
 use crate::retry::Retry;
-use crate::{Client, Error, Reason};
+use crate::{Ack, Client, Error, Reason};
 
 /// Well within the 64 batches that the cluster remembers of a producer.
 const MOST_IN_FLIGHT: usize = 32;
 /// With this many on their way, a batch that is not full waits for more records.
 const MOST_IN_FLIGHT_WHILE_FILLING: usize = 4;
+
+/// A connection carries only so many streams, so an idle producer gives its own up.
+const IDLE_STREAM: Duration = Duration::from_secs(2);
 
 pub(super) struct Sender {
     client: Client,
@@ -56,7 +60,8 @@ impl Sender {
 
     pub(super) fn envelope_bytes(&self) -> usize {
         let producer = Some(v1::Producer { sequence: u64::MAX, ..self.producer.clone() });
-        AppendRequest { topic: self.topic.clone(), producer, ..Default::default() }.encoded_len()
+        let (topic, ack) = (self.topic.clone(), self.client.ack.into());
+        AppendRequest { topic, producer, ack, ..AppendRequest::default() }.encoded_len()
     }
 
     pub(super) async fn run(mut self) {
@@ -87,7 +92,7 @@ impl Sender {
         }
     }
 
-    /// Sends until the stream fails, the leader turns out to be elsewhere, or the producer is done.
+    /// Sends until the stream fails, the leader turns out to be elsewhere, or nothing is left.
     async fn deliver_to(&mut self, node: &Arc<Node>) -> Result<(), Error> {
         let mut connection = self.connect(node).await?;
         let (mut sent, mut closed) = (0, false);
@@ -118,8 +123,8 @@ impl Sender {
                         None => closed = true,
                     }
                 }
-                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    return Err(node.silent());
+                () = sleep_until(deadline.unwrap_or_else(|| Instant::now() + IDLE_STREAM)) => {
+                    return deadline.map_or(Ok(()), |_| Err(node.silent()));
                 }
             }
         }
@@ -128,7 +133,7 @@ impl Sender {
     /// Opens a stream. Nothing is sent until the node has shown that it is of the right cluster.
     async fn connect(&self, node: &Arc<Node>) -> Result<Connection, Error> {
         let (requests, outgoing) = mpsc::channel(MOST_IN_FLIGHT);
-        let (mut log, deadline) = (node.log(), self.unanswered[0].retry.deadline());
+        let (mut log, deadline) = (node.log(), self.unanswered[0].retry.attempt_deadline());
         let opened = timeout_at(deadline, log.append_stream(ReceiverStream::new(outgoing))).await;
         let answers = self.client.endpoints.accept(node, opened.map_err(|_| node.silent())?)?;
         self.client.endpoints.prefer(node);
@@ -136,16 +141,19 @@ impl Sender {
     }
 
     fn enqueue(&mut self, records: Vec<v1::Record>, reply: Reply) {
-        let (topic, producer) = (self.topic.clone(), Some(self.producer.clone()));
+        // After a batch that was acknowledged and then lost, the cluster would find every later
+        // sequence wrong, and would not say so. So batches that can be lost carry none.
+        let producer = (self.client.ack != Ack::PageCache).then(|| self.producer.clone());
         self.producer.sequence += records.len() as u64;
-        let request = AppendRequest { topic, records, producer, ..AppendRequest::default() };
+        let (topic, ack) = (self.topic.clone(), self.client.ack.into());
+        let request = AppendRequest { topic, records, producer, ack, ..AppendRequest::default() };
         self.unanswered.push_back(Sent { request, reply, retry: self.client.retry(), attempts: 0 });
     }
 
     fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<(), Error> {
         let broken = |problem| Error::unavailable(&node.address, problem);
         let answer = answer.ok_or_else(|| broken("the stream ended"))?;
-        let offset = answer.first_offset.ok_or_else(|| broken("an answer has no offset"))?;
+        let offset = answer.first_offset;
         let sent =
             self.unanswered.pop_front().ok_or_else(|| broken("an answer was not asked for"))?;
         let timings = answer.timings.unwrap_or_default();

@@ -4,10 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use raftlog_proto::{Failure, Outcome, Reason, limits};
+use raftlog_proto::{Failure, limits};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
+use super::failures::overloaded;
 use super::framing::Incoming;
 use crate::ledger::command::Draft;
 
@@ -48,19 +49,22 @@ impl Admission {
         length: usize,
         when_full: WhenFull,
     ) -> Result<Admitted, Status> {
+        let began = Instant::now();
         let permit = match self.reserve(length, when_full).await {
             Ok(permit) => permit,
             Err(refusal) => return Err(incoming.refuse(length, refusal).await),
         };
-        let mut draft = Draft::with_capacity(length);
+        let (waited, mut draft) = (began.elapsed(), Draft::with_capacity(length));
         incoming.read(length, |part| draft.extend(part)).await?;
-        Ok(Admitted { draft, permit, arrived: Instant::now() })
+        // The wait for room is this node's time. The message's own way here is not.
+        Ok(Admitted { draft, permit, arrived: Instant::now() - waited })
     }
 
     /// Lets in a request that another node has passed on.
     pub async fn adopt(&self, request: &[u8], when_full: WhenFull) -> Result<Admitted, Failure> {
+        let arrived = Instant::now();
         let permit = self.reserve(request.len(), when_full).await?;
-        Ok(Admitted { draft: Draft::of(request), permit, arrived: Instant::now() })
+        Ok(Admitted { draft: Draft::of(request), permit, arrived })
     }
 
     /// Waits until nothing is in flight.
@@ -82,9 +86,7 @@ impl Admission {
                 tokio::time::timeout(LONGEST_WAIT, self.0.clone().acquire_many_owned(cost));
             permit = waited.await.ok().and_then(Result::ok);
         }
-        permit.map(Arc::new).ok_or_else(|| {
-            let message = format!("{} MiB of appends are in flight: slow down", BUDGET_BYTES >> 20);
-            Failure::new(Reason::Overloaded, message).with_outcome(Outcome::NotWritten)
-        })
+        let full = || overloaded(&format!("{} MiB of appends are in flight", BUDGET_BYTES >> 20));
+        permit.map(Arc::new).ok_or_else(full)
     }
 }

@@ -28,6 +28,10 @@ pub fn leader_changed() -> Failure {
         .with_outcome(Unknown)
 }
 
+pub fn overloaded(what: &str) -> Failure {
+    Failure::new(Reason::Overloaded, format!("{what}: slow down")).with_outcome(NotWritten)
+}
+
 pub fn disk_full() -> Failure {
     Failure::new(Reason::DiskFull, "the leader's disk is full: free some space")
         .with_outcome(NotWritten)

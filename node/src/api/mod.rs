@@ -6,10 +6,12 @@
 
 mod admission;
 mod append;
+mod backlog;
 mod failures;
 mod forward;
 mod framing;
 mod page;
+mod pending;
 mod read;
 mod relay;
 mod status;
@@ -21,11 +23,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 pub use admission::Admission;
+pub use backlog::Backlog;
 use framing::{Incoming, Reply};
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use raftlog_proto::CLUSTER_ID_KEY;
 pub use read::catch_up;
 pub use relay::RelayService;
+pub use status::status;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -48,13 +53,24 @@ impl tonic::codegen::Service<http::Request<Body>> for ClientService {
         Box::pin(async move {
             let (head, body) = request.into_parts();
             let reply = route(&node, head.uri.path(), Incoming::new(body)).await;
-            let mut response = reply.map_or_else(Status::into_http, Reply::into_http);
+            let mut response =
+                count_refusals(&node, reply).map_or_else(Status::into_http, Reply::into_http);
             let cluster_id = node.doorman.0.get().map(|own| own.cluster_id().as_encoded_bytes());
             if let Some(Ok(cluster_id)) = cluster_id.map(http::HeaderValue::from_bytes) {
                 response.headers_mut().insert(CLUSTER_ID_KEY, cluster_id);
             }
             Ok(response)
         })
+    }
+}
+
+fn count_refusals(node: &Node, reply: Result<Reply, Status>) -> Result<Reply, Status> {
+    match reply.inspect_err(|status| node.telemetry.refused(status))? {
+        Reply::Many(messages) => {
+            let telemetry = node.telemetry.clone();
+            Ok(Reply::Many(Box::pin(messages.inspect_err(move |status| telemetry.refused(status)))))
+        }
+        one => Ok(one),
     }
 }
 
@@ -73,7 +89,7 @@ async fn route(node: &Arc<Node>, path: &str, incoming: Incoming) -> Result<Reply
         "LogService/DescribeProducer" => {
             Reply::one(&read::describe_producer(node, incoming.only().await?).await?)
         }
-        "AdminService/Status" => Reply::one(&status::status(node).await),
+        "AdminService/Status" => Reply::one(&status(node, incoming.only().await?).await),
         _ => return Err(Status::unimplemented(format!("this server does not offer {path}"))),
     })
 }

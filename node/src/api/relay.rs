@@ -9,11 +9,12 @@ use raftlog_proto::v1::AppendResponse;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::admission::WhenFull;
-use super::append::{Leader, Search, submit};
+use super::append::{Leader, Search};
+use super::pending::submit;
 use super::validate::validate;
 use super::{failures, status, stream};
 use crate::pb::peer::relay_server::Relay;
-use crate::pb::peer::{Description, Empty, Encoded};
+use crate::pb::peer::{DescribeRequest, Description, Encoded};
 use crate::raft::Route;
 use crate::server::Node;
 
@@ -32,9 +33,7 @@ impl Relay for RelayService {
         let admitted =
             node.admission.adopt(&request.into_inner().message, WhenFull::Refuse).await?;
         let append = validate(admitted)?;
-        let Leader { replica, view, route: Route::Here } =
-            Search::new(node, &append).next().await?
-        else {
+        let Leader { replica, view, route: Route::Here } = Search::new(node).next().await? else {
             return Err(failures::no_leader().into());
         };
         Ok(Response::new(encoded(submit(node, replica, view, append).await?.answer().await?)))
@@ -52,7 +51,10 @@ impl Relay for RelayService {
         Ok(Response::new(stream::serve(self.0.clone(), requests, false).map_ok(encoded).boxed()))
     }
 
-    async fn describe(&self, _: Request<Empty>) -> Result<Response<Description>, Status> {
-        Ok(Response::new(status::describe(&self.0).await))
+    async fn describe(
+        &self,
+        request: Request<DescribeRequest>,
+    ) -> Result<Response<Description>, Status> {
+        Ok(Response::new(status::describe(&self.0, request.into_inner()).await))
     }
 }

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use prost::Message;
-use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
+use raftlog_proto::v1::{NodeStatus, Role, StatusRequest, StatusResponse};
 use tokio::time::timeout;
 
-use crate::pb::peer::{Description, Empty};
+use crate::pb::peer::{DescribeRequest, Description};
 use crate::pb::stored::Member;
 use crate::server::Node;
 use crate::server::founding::Listed;
+use crate::telemetry::verdict;
 
 const QUORUM_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
@@ -21,7 +22,7 @@ fn bare(member: &Member, role: Role) -> NodeStatus {
 }
 
 /// This node's own row. It answers even if the disk or Raft is stuck.
-pub async fn describe(node: &Node) -> Description {
+pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
     let Some(replica) = node.replica.get() else {
         let status = bare(&node.member, Role::Learner).encode_to_vec().into();
         return Description { status, ..Description::default() };
@@ -31,17 +32,24 @@ pub async fn describe(node: &Node) -> Description {
         replica.report().role == Role::Leader && matches!(confirmation.await, Ok(Some(_)));
     let applied = *replica.topics.applied.borrow();
     let (report, progress) = (replica.report(), replica.topics.log.progress());
-    let status = NodeStatus {
+    let mut status = NodeStatus {
+        disk: Some(node.telemetry.disk.describe(&progress)),
         written_index: progress.written.map(|index| index.0),
         flushed_index: progress.flushed.map(|index| index.0),
         committed_index: report.committed,
         applied_index: applied.map(|index| index.0),
         ..bare(&node.member, report.role)
     };
+    node.telemetry.describe_appends(&mut status, request.history);
     Description { status: status.encode_to_vec().into(), term: report.term, has_quorum }
 }
 
-pub async fn status(node: &Node) -> StatusResponse {
+pub async fn status(node: &Node, request: StatusRequest) -> StatusResponse {
+    let status = gather(node, DescribeRequest { history: request.history }).await;
+    StatusResponse { verdict: verdict(&status), ..status }
+}
+
+async fn gather(node: &Node, request: DescribeRequest) -> StatusResponse {
     let (Some(founding), Some(replica)) = (node.founding.get(), node.replica.get()) else {
         return while_starting(node).await;
     };
@@ -49,10 +57,10 @@ pub async fn status(node: &Node) -> StatusResponse {
     let members = members.unwrap_or_else(|| founding.founders.clone());
     let ask = |member: Member| async move {
         let description = if member.node_id == node.member.node_id {
-            Some(describe(node).await)
+            Some(describe(node, request).await)
         } else {
             let mut relay = replica.peers.get(&member).urgent_relay();
-            let answer = timeout(DESCRIBE_TIMEOUT, relay.describe(Empty {})).await;
+            let answer = timeout(DESCRIBE_TIMEOUT, relay.describe(request)).await;
             answer.ok().and_then(Result::ok).map(tonic::Response::into_inner)
         };
         let status = description.as_ref().and_then(|it| NodeStatus::decode(&it.status[..]).ok());
@@ -75,7 +83,13 @@ pub async fn status(node: &Node) -> StatusResponse {
     for node in nodes.iter_mut().filter(|node| node.role() != Role::Unreachable) {
         node.lag = Some(committed.saturating_sub(count(node.flushed_index)));
     }
-    StatusResponse { cluster_id: founding.cluster_id.clone(), leader, term, nodes }
+    StatusResponse {
+        cluster_id: founding.cluster_id.clone(),
+        leader,
+        term,
+        nodes,
+        verdict: String::new(),
+    }
 }
 
 /// Before Raft runs there are no members, only the nodes in `--cluster`.

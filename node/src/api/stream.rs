@@ -13,10 +13,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::admission::{Admitted, WhenFull};
-use super::append::{Leader, Search, submit};
+use super::append::{Leader, Search};
 use super::failures;
 use super::forward::Tunnel;
 use super::framing::Incoming;
+use super::pending::submit;
 use super::validate::{Valid, validate};
 use crate::raft::Route;
 use crate::server::Node;
@@ -101,7 +102,7 @@ impl Submitter {
 
     async fn submit(&mut self, append: Valid) -> Result<BoxFuture<'static, Answer>, Status> {
         let node = self.node.clone();
-        let mut search = Search::new(&node, &append);
+        let mut search = Search::new(&node);
         loop {
             let Leader { replica, view, route } = search.next().await?;
             if route != self.route || self.tunnel.as_ref().is_some_and(Tunnel::is_closed) {

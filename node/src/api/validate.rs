@@ -13,11 +13,14 @@ use twox_hash::XxHash3_64;
 use super::admission::Admitted;
 use super::failures::unsupported;
 use crate::ledger::wire::{AppendView, RecordView};
+use crate::ticket::Stage;
 
 /// An append that is fit for the log.
 pub struct Valid {
     pub body: Bytes,
     pub topic: String,
+    /// The stage after which it is answered.
+    pub goal: Stage,
     pub permit: Arc<OwnedSemaphorePermit>,
     pub arrived: Instant,
 }
@@ -35,12 +38,13 @@ pub fn validate(Admitted { draft, permit, arrived }: Admitted) -> Result<Valid, 
     if request.deliver_at_ms.is_some() {
         return Err(unsupported("deliver_at_ms"));
     }
-    match i32::try_from(request.ack).ok().and_then(|ack| Ack::try_from(ack).ok()) {
-        Some(Ack::Unspecified | Ack::Committed) => {}
-        _ => return Err(unsupported("ack")),
-    }
+    let goal = match i32::try_from(request.ack).ok().and_then(|ack| Ack::try_from(ack).ok()) {
+        Some(Ack::Unspecified | Ack::Committed) => Stage::Apply,
+        Some(Ack::PageCache) => Stage::PageCache,
+        None => return Err(unsupported("ack")),
+    };
     let (topic, fingerprint) = (request.topic.to_owned(), check_records(&request)?);
-    Ok(Valid { body: draft.finish(now_ms(), fingerprint), topic, permit, arrived })
+    Ok(Valid { body: draft.finish(now_ms(), fingerprint), topic, goal, permit, arrived })
 }
 
 /// Returns the fingerprint, or 0 if there is no producer to need one. It is taken over the parts

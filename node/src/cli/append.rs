@@ -7,13 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
+use futures_util::future::OptionFuture;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use raftlog_client::{Client, Header, Producer, Receipt, Record};
+use raftlog_client::{Ack, Client, Error, Header, Producer, Receipt, Record};
 
 use super::input::{Format, Values};
-use super::output::{counted, say};
+use super::output::say;
 use crate::blocking::blocking;
+use crate::words::counted;
 
 /// An append that is over sooner shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
@@ -37,12 +39,27 @@ pub struct Options {
     /// A header for every record
     #[arg(long, value_name = "NAME=VALUE", value_parser = header)]
     header: Vec<Header>,
+    /// What each acknowledgement waits for
+    #[arg(long, value_enum, default_value_t = Wait::Committed)]
+    ack: Wait,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Wait {
+    /// The leader and a majority
+    Committed,
+    /// Only the leader's page cache. A failover may lose or repeat records
+    PageCache,
 }
 
 fn header(text: &str) -> Result<Header, &'static str> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     Ok(Header { name: name.to_owned(), value: value.to_owned().into() })
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
+struct Interrupted;
 
 #[derive(Default)]
 struct Sent {
@@ -53,7 +70,9 @@ struct Sent {
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
-    let Options { topic, file, format, key, tag, header: headers } = options;
+    let Options { topic, file, format, key, tag, header: headers, ack } = options;
+    let client =
+        client.with_ack(if ack == Wait::PageCache { Ack::PageCache } else { Ack::Committed });
     let producer = Arc::new(client.producer(&topic)?);
     let (input, progress) = open(file)?;
     let (key, tag) = (key.unwrap_or_default().into(), tag.unwrap_or_default());
@@ -69,24 +88,38 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         producer.flush().await?;
         sent
     };
+    let interrupted = super::stop_signal()?;
     let sent = tokio::select! {
         sent = sending => sent,
         error = producer.failed() => Err(error.into()),
+        () = interrupted => Err(Interrupted.into()),
         never = show(&progress, &producer) => never,
     };
     progress.finish_and_clear();
 
     let records = counted(producer.acknowledged(), "record");
-    let Sent { first, last, blank_lines } =
-        sent.with_context(|| format!("stopped after appending {records}"))?;
-    let offsets = match (first, last) {
-        (Some(first), Some(last)) => {
-            format!(" at offsets {} to {}", first.await?.offset, last.await?.offset)
-        }
-        (Some(only), None) => format!(" at offset {}", only.await?.offset),
+    let Sent { first, last, blank_lines } = sent.map_err(|error| {
+        let is_unsure = error.is::<Interrupted>()
+            || error.downcast_ref().is_some_and(|it| !matches!(it, Error::Refused(_)));
+        let caveat = if is_unsure { ", and the next ones may have gone in too" } else { "" };
+        error.context(format!("stopped after appending {records}{caveat}"))
+    })?;
+    let (first, last) =
+        (OptionFuture::from(first).await.transpose()?, OptionFuture::from(last).await.transpose()?);
+    let offsets = match [&first, &last].map(|appended| appended.as_ref().and_then(|it| it.offset)) {
+        [Some(first), Some(last)] => format!(" at offsets {first} to {last}"),
+        [Some(only), None] => format!(" at offset {only}"),
         _ => String::new(),
     };
-    say!("appended {records} to {topic}{offsets} in {:.2} s", began.elapsed().as_secs_f64());
+    let caveat = if last.or(first).is_some_and(|it| !it.flushed) {
+        ", without waiting for a flush"
+    } else {
+        ""
+    };
+    say!(
+        "appended {records} to {topic}{offsets} in {:.2} s{caveat}",
+        began.elapsed().as_secs_f64()
+    );
     if blank_lines > 0 {
         say!("skipped {}", counted(blank_lines, "blank line"));
     }

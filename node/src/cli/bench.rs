@@ -13,9 +13,10 @@ use raftlog_client::{Appended, Client, Error, Record};
 use raftlog_proto::limits;
 use serde_json::{Map, Value, json};
 
-use super::output::{counted, millis, print, table};
+use super::output::{print, table};
 use crate::config::{UsageError, values};
 use crate::ticket::Stage;
+use crate::words::{counted, millis};
 
 /// Values are slices of this much noise, so that nothing on the way can compress them.
 const NOISE_BYTES: usize = 16 << 20;

@@ -15,9 +15,10 @@ use raftlog_client::{Client, Record, Start};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-use super::output::{millis, print, say, table};
+use super::output::{print, say, table};
 use crate::config::UsageError;
 use crate::ticket::Stage;
+use crate::words::millis;
 
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;
@@ -134,7 +135,8 @@ async fn supervise(options: &Options, nodes: &mut [Process]) -> Result<()> {
         Some((_, node)) = exits.next() => bail!("{} did not start: {}", node.name, node.last_words()),
     };
     let leader = pids.into_iter().find(|(name, _)| Some(name) == leader.as_ref());
-    print(format!("{greeting}\n\n{processes}\n\n{}", suggestions(&endpoints, leader)))?;
+    let (page, suggestions) = (options.address(0, HTTP_PORT_GAP), suggestions(&endpoints, leader));
+    print(format!("{greeting}\n\n{processes}\n\nWatch it at http://{page}/\n\n{suggestions}"))?;
 
     while let Some((status, node)) = exits.next().await {
         let arguments: Vec<String> = node.arguments.iter().map(|word| quoted(word)).collect();
@@ -148,7 +150,8 @@ async fn supervise(options: &Options, nodes: &mut [Process]) -> Result<()> {
 async fn greet(client: &Client) -> Result<(String, Option<String>)> {
     let record = Record { value: "hello, raftlog".into(), ..Record::default() };
     let appended = client.producer("hello")?.send(record.clone()).await?.await?;
-    let page = client.read("hello", Start::Offset(appended.offset), 1).await?;
+    let offset = appended.offset.context("the greeting got no offset")?;
+    let page = client.read("hello", Start::Offset(offset), 1).await?;
     let read = page.records.into_iter().next().and_then(|stored| stored.record);
     ensure!(read.as_ref() == Some(&record), "appended {record:?}, but read back {read:?}");
 
@@ -159,7 +162,7 @@ async fn greet(client: &Client) -> Result<(String, Option<String>)> {
             millis(stage.micros(&appended.timings))
         )
     });
-    let (offset, stages) = (appended.offset, stages.join(", "));
+    let stages = stages.join(", ");
     let text = format!(
         "Appended \"hello, raftlog\" to the topic hello at offset {offset}, and read it back.\n\
          Its time on the leader: {stages}."

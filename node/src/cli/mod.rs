@@ -48,7 +48,7 @@ enum Command {
     Read(read::Options),
     /// List the topics
     Topics(topics::Options),
-    /// Show each node's role and progress
+    /// Show each node's progress, and where appends spend their time
     Status(status::Options),
     /// Measure append throughput and latency
     Bench(bench::Options),
@@ -108,11 +108,16 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
 
 /// The next step after an error that comes with none of its own.
 fn advice(error: &anyhow::Error) -> &'static str {
-    match error.downcast_ref::<Error>() {
-        Some(error @ (Error::Transport { .. } | Error::TimedOut { .. }))
-            if error.reason().is_none() =>
-        {
-            ". Is a node running there? Check --endpoints, or start a cluster with `raftlog dev`"
+    let cause = error.downcast_ref().map(|error| match error {
+        Error::TimedOut { last, .. } => last,
+        other => other,
+    });
+    match cause {
+        Some(Error::Transport { code: tonic::Code::DeadlineExceeded, .. }) => {
+            ". It may be frozen, or waiting for a leader: see `raftlog status`"
+        }
+        Some(Error::Transport { .. }) => {
+            ". Is a node's client port there? Check --endpoints, or start one with `raftlog dev`"
         }
         _ => "",
     }

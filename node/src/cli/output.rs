@@ -24,7 +24,7 @@ pub fn table<const COLUMNS: usize>(
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
 ) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    table.load_style(presets::NOTHING).set_header(header.map(str::to_uppercase)).add_rows(rows);
     for (number, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
         if number >= text_columns {
@@ -32,13 +32,4 @@ pub fn table<const COLUMNS: usize>(
         }
     }
     table.trim_fmt()
-}
-
-/// "1 record", "2 records".
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-pub fn millis(micros: u64) -> f64 {
-    micros as f64 / 1e3
 }

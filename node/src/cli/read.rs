@@ -2,7 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, ValueEnum};
 use raftlog_client::{Client, Consistency, Record, Start, StoredRecord};
@@ -57,7 +57,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         records.truncate(wanted.try_into().unwrap_or(usize::MAX));
         wanted -= records.len() as u64;
         // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.
-        blocking(move || print_all(records, format)).await?;
+        blocking(move || print_all(records, format)).await.context("cannot write the output")?;
         if wanted == 0 {
             return Ok(());
         }

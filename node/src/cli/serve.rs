@@ -1,23 +1,29 @@
 //! `raftlog serve`: runs one node.
 
 use std::io::Read;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
+use tokio::signal::unix::{Signal, SignalKind, signal as signal_stream};
+use tokio::sync::watch;
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::alarm::Halt;
+use crate::blocking::blocking;
 use crate::config::sources::{self, Setting};
-use crate::config::{Config, UsageError};
+use crate::config::{Config, Tuning, UsageError};
 use crate::server;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(after_help = "Each flag can also be a key in the TOML file (data_dir) or a variable \
     (RAFTLOG_DATA_DIR). Flags beat variables, which beat the file.")]
 pub struct Options {
@@ -87,7 +93,7 @@ impl Options {
 
 pub async fn run(options: Options) -> Result<()> {
     let config = options.config()?;
-    let _flushes_the_log_when_dropped = start_logging(config.log_level);
+    let log_guard = start_logging(config.log_level);
     die_on_panic();
     let signal = super::stop_signal()?;
     let stop = async {
@@ -96,7 +102,54 @@ pub async fn run(options: Options) -> Result<()> {
             () = stdin_closed(), if options.until_stdin_closes => {}
         }
     };
-    server::run(config, stop).await
+    let (hangups, tuning) =
+        (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.tuning));
+    let outcome = tokio::select! {
+        outcome = server::run(config.clone(), tuning.clone(), stop) => outcome,
+        () = reload(Arc::new(options.clone()), &config, hangups, &tuning) => Ok(()),
+    };
+    if let Err(Some(Halt::Restart(cause))) = outcome.as_ref().map_err(|error| error.downcast_ref())
+    {
+        tracing::warn!("restarting: {cause}");
+        drop(log_guard);
+        return Err(restart()).context("cannot restart");
+    }
+    outcome
+}
+
+/// On each SIGHUP, reads the settings again. Bad ones change nothing.
+async fn reload(
+    options: Arc<Options>,
+    started: &Config,
+    mut hangups: Signal,
+    tuning: &watch::Sender<Tuning>,
+) {
+    while hangups.recv().await.is_some() {
+        let options = options.clone();
+        match blocking(move || options.config()).await {
+            Ok(config) => {
+                tuning.send_replace(config.tuning);
+                let flush_mode = if config.tuning.is_async { "async" } else { "sync" };
+                tracing::info!(%flush_mode, "reloaded the settings");
+                if (Config { tuning: started.tuning, ..config }) != *started {
+                    tracing::warn!(
+                        "only flush, timeouts and leader are reloaded: restart for the rest"
+                    );
+                }
+            }
+            Err(error) => tracing::error!("keeping the old settings: {error}"),
+        }
+    }
+}
+
+/// Replaces this process with a new start of itself. Returns only if that fails.
+fn restart() -> std::io::Error {
+    let mut arguments = std::env::args_os();
+    // The file may have been replaced since the start. The link still leads to the old one.
+    let program = std::env::current_exe().ok().filter(|path| path.exists());
+    let mut command =
+        std::process::Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments).exec()
 }
 
 fn start_logging(level: LevelFilter) -> WorkerGuard {
@@ -122,6 +175,5 @@ fn die_on_panic() {
 
 async fn stdin_closed() {
     // An error is as good as the end.
-    crate::blocking::blocking(|| std::io::stdin().lock().bytes().map_while(Result::ok).count())
-        .await;
+    blocking(|| std::io::stdin().lock().bytes().map_while(Result::ok).count()).await;
 }

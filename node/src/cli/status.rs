@@ -1,25 +1,38 @@
-//! `raftlog status`: each node's role and progress.
+//! `raftlog status`: the verdict, each node's progress, and the percentiles of each stage.
+
+use std::io::IsTerminal;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use raftlog_client::{Client, StatusResponse};
+use raftlog_client::{Client, Error, StatusResponse};
 use raftlog_proto::v1::{NodeStatus, Role};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
+use crate::telemetry::flush_micros;
+use crate::words::{NODE_COLUMNS, STAGE_COLUMNS, counted, millis, node_row, role, stage_rows};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
 pub struct Options {
-    /// Print JSON
+    /// Show it anew every second, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
+    /// Print JSON, one line each time
     #[arg(long)]
     json: bool,
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
+    if options.watch {
+        return watch(&client, options.json).await;
+    }
     let status = client.status().await;
     match (&status, options.json) {
-        (Ok(status), true) => print(as_json(status))?,
-        (Err(_), true) => print(as_json(&StatusResponse::default()))?,
+        (_, true) => print(as_json(&or_down(status.clone())))?,
         (Ok(status), false) => print(as_text(status))?,
         (Err(_), false) => {}
     }
@@ -35,12 +48,39 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     Ok(())
 }
 
-fn role(node: &NodeStatus) -> String {
-    node.role().as_str_name().trim_start_matches("ROLE_").to_lowercase()
+async fn watch(client: &Client, json: bool) -> Result<()> {
+    let mut stop = std::pin::pin!(super::stop_signal()?);
+    let (before, after) =
+        if std::io::stdout().is_terminal() { (CLEAR_SCREEN, "") } else { ("", "\n") };
+    let mut ticks = tokio::time::interval(WATCH_INTERVAL);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        let status = tokio::select! {
+            status = async { ticks.tick().await; client.status().await } => or_down(status),
+            () = &mut stop => return Ok(()),
+        };
+        print(if json {
+            as_json(&status).to_string()
+        } else {
+            format!("{before}{}{after}", as_text(&status))
+        })?;
+    }
+}
+
+fn or_down(status: Result<StatusResponse, Error>) -> StatusResponse {
+    let down = |error| format!("down: no node answers ({error})");
+    status.unwrap_or_else(|error| StatusResponse {
+        verdict: down(error),
+        ..StatusResponse::default()
+    })
 }
 
 fn as_json(status: &StatusResponse) -> Value {
-    let nodes = status.nodes.iter().map(|node| {
+    let node = |node: &NodeStatus| {
+        let stages = node.stages.iter().map(|stage| {
+            let [p50, p99, p999] = [stage.p50_us, stage.p99_us, stage.p999_us].map(millis);
+            (&stage.name, json!({ "p50_ms": p50, "p99_ms": p99, "p999_ms": p999 }))
+        });
         json!({
             "name": node.name,
             "role": role(node),
@@ -50,39 +90,33 @@ fn as_json(status: &StatusResponse) -> Value {
             "committed_index": node.committed_index,
             "applied_index": node.applied_index,
             "lag": node.lag,
+            "flush_ms": node.disk.as_ref().and_then(flush_micros).map(millis),
+            "appends": node.appends,
+            "stages": stages.collect::<Value>(),
         })
-    });
+    };
     json!({
         "cluster_id": Some(&status.cluster_id).filter(|id| !id.is_empty()),
         "leader": status.leader,
         "term": status.term,
-        "nodes": nodes.collect::<Value>(),
+        "verdict": status.verdict,
+        "nodes": status.nodes.iter().map(node).collect::<Value>(),
     })
 }
 
-fn as_text(StatusResponse { cluster_id, leader, term, nodes }: &StatusResponse) -> String {
-    let rows = nodes.iter().map(|node| {
-        let [written, flushed, committed, applied, lag] = [
-            node.written_index,
-            node.flushed_index,
-            node.committed_index,
-            node.applied_index,
-            node.lag,
-        ]
-        .map(|number| number.map_or_else(|| "-".to_owned(), |number| number.to_string()));
-        [
-            node.name.clone(),
-            role(node),
-            node.address.clone(),
-            written,
-            flushed,
-            committed,
-            applied,
-            lag,
-        ]
-    });
-    let header = ["NODE", "ROLE", "ADDRESS", "WRITTEN", "FLUSHED", "COMMITTED", "APPLIED", "LAG"];
-    let cluster = if cluster_id.is_empty() { "not founded yet" } else { cluster_id };
-    let leader = leader.as_deref().unwrap_or("none");
-    format!("cluster {cluster}, term {term}, leader {leader}\n\n{}", table(header, 3, rows))
+fn as_text(StatusResponse { cluster_id, leader, term, nodes, verdict }: &StatusResponse) -> String {
+    let mut parts = vec![verdict.clone()];
+    if !cluster_id.is_empty() {
+        let leader = leader.as_deref().unwrap_or("none");
+        parts.push(format!("cluster {cluster_id}, term {term}, leader {leader}"));
+    }
+    if !nodes.is_empty() {
+        parts.push(table(NODE_COLUMNS, 3, nodes.iter().map(node_row)));
+    }
+    for node in nodes.iter().filter(|node| node.appends > 0) {
+        let (appends, stages) =
+            (counted(node.appends, "append"), table(STAGE_COLUMNS, 1, stage_rows(node)));
+        parts.push(format!("{appends} lately on {}:\n{stages}", node.name));
+    }
+    parts.join("\n\n")
 }

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use raftlog_core::Options;
+use raftlog_core::{Flush, LazyFlush, Options, WritePath};
 use tracing::level_filters::LevelFilter;
 use values::{address, cluster, duration, node_name, one_of, size};
 
@@ -34,9 +34,27 @@ pub struct Config {
     pub peer_advertise: Option<String>,
     pub insecure: bool,
     pub log_level: LevelFilter,
+    pub summary_interval: Duration,
+    pub in_memory: bool,
     pub segment_bytes: u32,
+    pub write_path: WritePath,
     pub keep_cached_bytes: u64,
+    pub tuning: Tuning,
+}
+
+/// The settings that SIGHUP reloads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    pub is_async: bool,
+    pub lazy: LazyFlush,
     pub timeouts: Timeouts,
+    pub slow_disk: Duration,
+}
+
+impl Tuning {
+    pub fn flush(&self) -> Flush {
+        if self.is_async { Flush::Lazily(self.lazy) } else { Flush::Now }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +63,7 @@ pub struct Timeouts {
     pub flush: Duration,
     pub quorum: Duration,
     pub apply: Duration,
+    pub slow_append: Duration,
 }
 
 impl Default for Config {
@@ -61,13 +80,26 @@ impl Default for Config {
             peer_advertise: None,
             insecure: false,
             log_level: LevelFilter::INFO,
+            summary_interval: Duration::from_secs(60),
+            in_memory: false,
             segment_bytes: storage.segment_bytes,
+            write_path: storage.write_path,
             keep_cached_bytes: storage.keep_cached_bytes,
-            timeouts: Timeouts {
-                page_cache: Duration::from_secs(1),
-                flush: Duration::from_secs(5),
-                quorum: Duration::from_millis(2500),
-                apply: Duration::from_secs(5),
+            tuning: Tuning {
+                is_async: false,
+                lazy: LazyFlush {
+                    interval: Duration::from_millis(500),
+                    min_bytes: 16 << 10,
+                    max_delay: Duration::from_secs(10),
+                },
+                timeouts: Timeouts {
+                    page_cache: Duration::from_secs(1),
+                    flush: Duration::from_secs(5),
+                    quorum: Duration::from_millis(2500),
+                    apply: Duration::from_secs(5),
+                    slow_append: Duration::from_millis(500),
+                },
+                slow_disk: Duration::from_secs(2),
             },
         }
     }
@@ -94,13 +126,25 @@ keys! {
     "peer_advertise" => peer_advertise = address;
     "insecure" => insecure = one_of(&[("true", true), ("false", false), ("1", true), ("0", false)]);
     "log.level" => log_level = one_of(LOG_LEVELS);
+    "log.summary_interval" => summary_interval = duration;
+    "storage.kind" => in_memory = one_of(&[("file", false), ("memory", true)]);
     "storage.segment_size" => segment_bytes = segment_size;
+    "storage.write_path" => write_path = one_of(WRITE_PATHS);
     "storage.keep_cached" => keep_cached_bytes = size;
-    "timeouts.page_cache" => timeouts.page_cache = duration;
-    "timeouts.flush" => timeouts.flush = duration;
-    "timeouts.quorum" => timeouts.quorum = duration;
-    "timeouts.apply" => timeouts.apply = duration;
+    "flush.mode" => tuning.is_async = one_of(&[("sync", false), ("async", true)]);
+    "flush.interval" => tuning.lazy.interval = duration;
+    "flush.min_size" => tuning.lazy.min_bytes = size;
+    "flush.max_delay" => tuning.lazy.max_delay = duration;
+    "timeouts.page_cache" => tuning.timeouts.page_cache = duration;
+    "timeouts.flush" => tuning.timeouts.flush = duration;
+    "timeouts.quorum" => tuning.timeouts.quorum = duration;
+    "timeouts.apply" => tuning.timeouts.apply = duration;
+    "timeouts.slow_append" => tuning.timeouts.slow_append = duration;
+    "leader.slow_disk" => tuning.slow_disk = duration;
 }
+
+const WRITE_PATHS: &[(&str, WritePath)] =
+    &[("pwrite", WritePath::Pwrite), ("mmap", WritePath::Mmap)];
 
 const LOG_LEVELS: &[(&str, LevelFilter)] = &[
     ("error", LevelFilter::ERROR),
@@ -125,10 +169,11 @@ impl Config {
         let mut config = Self::default();
         for sources::Setting { key, text, origin } in settings {
             let Some((_, set)) = KEYS.iter().find(|(known, _)| known == key) else {
-                let nearest = nearest_key(key);
-                return Err(UsageError(format!(
-                    "unknown setting {key:?} {origin}: did you mean {nearest}?"
-                )));
+                let advice = match nearest_key(key) {
+                    Some(nearest) => format!("did you mean {nearest}?"),
+                    None => "docs/cli.md lists them all".to_owned(),
+                };
+                return Err(UsageError(format!("unknown setting {key:?} {origin}: {advice}")));
             };
             let bad =
                 |problem| UsageError(format!("bad value {text:?} for {key} {origin}: {problem}"));
@@ -139,7 +184,7 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), String> {
-        if self.data_dir.as_os_str().is_empty() {
+        if self.data_dir.as_os_str().is_empty() && !self.in_memory {
             return Err("no data folder: give one with --data-dir".into());
         }
         if !self.cluster.is_empty() && !self.cluster.contains_key(&self.name) {
@@ -153,8 +198,9 @@ impl Config {
 }
 
 /// A key that was put in the wrong table counts as nearer than any misspelling.
-fn nearest_key(wrong: &str) -> &'static str {
+fn nearest_key(wrong: &str) -> Option<&'static str> {
     let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);
     let distance = |key: &&str| (leaf(key) != leaf(wrong), strsim::damerau_levenshtein(key, wrong));
-    Config::keys().min_by_key(distance).unwrap_or_default()
+    let is_near = |key: &&str| distance(key) <= (true, key.len().max(wrong.len()) * 2 / 3);
+    Config::keys().filter(is_near).min_by_key(distance)
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use openraft::EntryPayload;
 use openraft::impls::leader_id_adv::LeaderId;
 use prost::Message;
-use raftlog_core::{self as core, LogIndex};
+use raftlog_core::{self as core, Flush, LogIndex};
 
 use super::types::{
     Entry, LogId, Membership, Proposal, Seat, SnapshotMeta, StoredMembership, Vote,
@@ -57,13 +57,13 @@ pub fn body_of(entry: Entry) -> Bytes {
     }
 }
 
-pub fn entry_from_body(log_id: LogId, body: Bytes) -> io::Result<Entry> {
+pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<Entry> {
     let payload = match body.split_first() {
         Some((&BLANK, _)) => EntryPayload::Blank,
         Some((&MEMBERSHIP, rest)) => {
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
         }
-        _ => EntryPayload::Normal(Proposal { body, ticket: None }),
+        _ => EntryPayload::Normal(Proposal { body, flush, ticket: None }),
     };
     Ok(Entry { log_id, payload })
 }

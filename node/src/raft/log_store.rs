@@ -7,6 +7,7 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, TryStreamExt, stream};
@@ -25,17 +26,24 @@ const QUEUE_FULL_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub struct LogStore {
-    pub log: Arc<CommitLog>,
+    log: Arc<CommitLog>,
+    /// Appends that must be flushed before openraft hears of them, and are not yet.
+    unflushed_urgent: Arc<AtomicUsize>,
 }
 
 impl LogStore {
+    pub fn new(log: Arc<CommitLog>) -> Self {
+        Self { log, unflushed_urgent: Arc::default() }
+    }
+
     async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         let range = LogIndex(range.start)..LogIndex(range.end);
         let entries = match self.log.read_cached(range.clone(), max_bytes) {
             Some(entries) => entries,
             None => self.on_disk(move |log| log.read(range, max_bytes)).await?,
         };
-        let entry = |core::Entry { id, body }| convert::entry_from_body(id_from_core(id), body);
+        let entry =
+            |core::Entry { id, body }| convert::entry_from_body(id_from_core(id), body, Flush::Now);
         entries.into_iter().map(entry).collect()
     }
 
@@ -127,11 +135,14 @@ impl RaftLogStorage<Types> for LogStore {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let mut tickets = Vec::new();
+        let (mut tickets, mut flush, mut is_urgent) = (Vec::new(), Flush::Now, false);
         let entries = entries.into_iter().map(|mut entry| {
+            flush = Flush::Now;
             if let EntryPayload::Normal(proposal) = &mut entry.payload {
                 tickets.extend(proposal.ticket.take());
+                flush = proposal.flush;
             }
+            is_urgent |= flush == Flush::Now;
             core::Entry { id: id_to_core(entry.log_id), body: convert::body_of(entry) }
         });
         let entries = entries.collect();
@@ -139,8 +150,16 @@ impl RaftLogStorage<Types> for LogStore {
         while self.log.progress().queued_bytes >= CommitLog::QUEUE_BYTES {
             tokio::time::sleep(QUEUE_FULL_PAUSE).await;
         }
-        let observer = Box::new(Appended { callback, tickets });
-        self.log.append(entries, Flush::Now, observer).map_err(io::Error::other)
+        // To openraft, news of one append covers all before it. So a lazy one that follows an
+        // urgent one cannot be reported early, and is flushed with it.
+        let unflushed = &self.unflushed_urgent;
+        if unflushed.fetch_add(is_urgent.into(), Ordering::AcqRel) > 0 || is_urgent {
+            flush = Flush::Now;
+        }
+        let (callback, urgent) = (Some(callback), is_urgent.then(|| unflushed.clone()));
+        let observer =
+            Box::new(Appended { callback, tickets, is_lazy: flush != Flush::Now, urgent });
+        self.log.append(entries, flush, observer).map_err(io::Error::other)
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
@@ -155,8 +174,28 @@ impl RaftLogStorage<Types> for LogStore {
 
 /// Passes the commit log's news of one append on to openraft and to the waiting clients.
 struct Appended {
-    callback: IOFlushed<Types>,
+    /// `None` once it has been called.
+    callback: Option<IOFlushed<Types>>,
     tickets: Vec<Arc<Ticket>>,
+    /// The async flush mode: it counts as flushed once it is written.
+    is_lazy: bool,
+    /// The log store's count of urgent appends, if this is one.
+    urgent: Option<Arc<AtomicUsize>>,
+}
+
+impl Appended {
+    fn complete(&mut self, result: Result<Instant, &core::Error>) {
+        for ticket in std::mem::take(&mut self.tickets) {
+            match result {
+                Ok(at) => ticket.flushed(at),
+                Err(error) => ticket.abort(Abort::StorageFailed(error.clone())),
+            }
+        }
+        if let Some(callback) = self.callback.take() {
+            callback
+                .io_completed(result.map(drop).map_err(|error| io::Error::other(error.clone())));
+        }
+    }
 }
 
 impl Observer for Appended {
@@ -166,16 +205,15 @@ impl Observer for Appended {
 
     fn written(&mut self, report: &WriteReport) {
         self.tickets.iter().for_each(|ticket| ticket.written(report));
+        if self.is_lazy {
+            self.complete(Ok(report.at));
+        }
     }
 
-    fn flushed(self: Box<Self>, result: Result<Instant, &core::Error>) {
-        for ticket in &self.tickets {
-            match result {
-                Ok(at) => ticket.flushed(at),
-                Err(error) => ticket.abort(Abort::StorageFailed(error.clone())),
-            }
+    fn flushed(mut self: Box<Self>, result: Result<Instant, &core::Error>) {
+        self.complete(result);
+        if let Some(unflushed) = &self.urgent {
+            unflushed.fetch_sub(1, Ordering::AcqRel);
         }
-        self.callback
-            .io_completed(result.map(drop).map_err(|error| io::Error::other(error.clone())));
     }
 }

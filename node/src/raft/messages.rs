@@ -1,15 +1,18 @@
 //! openraft's requests and responses to and from the peer protocol's messages.
 
+use std::time::Duration;
+
 use openraft::raft::{
     AppendEntriesRequest, StreamAppendError, StreamAppendResult, VoteRequest, VoteResponse,
 };
+use raftlog_core::{Flush, LazyFlush};
 use tonic::Status;
 
 use super::convert::{self, id_from_stored, id_to_stored};
 use super::types::{Types, Vote};
 use crate::pb::peer;
 
-fn required<T>(field: Option<T>) -> Result<T, Status> {
+pub fn required<T>(field: Option<T>) -> Result<T, Status> {
     field.ok_or_else(|| Status::invalid_argument("a peer's message lacks a field"))
 }
 
@@ -58,8 +61,16 @@ impl peer::VoteResponse {
     }
 }
 
-impl From<AppendEntriesRequest<Types>> for peer::AppendEntries {
-    fn from(request: AppendEntriesRequest<Types>) -> Self {
+impl peer::AppendEntries {
+    pub fn new(request: AppendEntriesRequest<Types>, flush: Flush) -> Self {
+        let lazy = match flush {
+            Flush::Now => None,
+            Flush::Lazily(LazyFlush { interval, min_bytes, max_delay }) => Some(peer::LazyFlush {
+                interval_us: interval.as_micros() as u64,
+                min_bytes,
+                max_delay_us: max_delay.as_micros() as u64,
+            }),
+        };
         let entries = request.entries.into_iter().map(|entry| {
             let id = Some(id_to_stored(entry.log_id));
             peer::Entry { id, body: convert::body_of(entry) }
@@ -69,14 +80,18 @@ impl From<AppendEntriesRequest<Types>> for peer::AppendEntries {
             previous: request.prev_log_id.map(id_to_stored),
             committed: request.leader_commit.map(id_to_stored),
             entries: entries.collect(),
+            lazy,
         }
     }
-}
 
-impl peer::AppendEntries {
     pub fn into_raft(self) -> Result<AppendEntriesRequest<Types>, Status> {
+        let flush = self.lazy.map_or(Flush::Now, |lazy| {
+            let [interval, max_delay] =
+                [lazy.interval_us, lazy.max_delay_us].map(Duration::from_micros);
+            Flush::Lazily(LazyFlush { interval, min_bytes: lazy.min_bytes, max_delay })
+        });
         let entries = self.entries.into_iter().map(|peer::Entry { id, body }| {
-            Ok(convert::entry_from_body(id_from_stored(required(id)?), body)?)
+            Ok(convert::entry_from_body(id_from_stored(required(id)?), body, flush)?)
         });
         Ok(AppendEntriesRequest {
             vote: vote(self.ballot)?,

@@ -3,7 +3,10 @@
 mod checkpoints;
 mod convert;
 mod failover;
+mod flush_mode;
+mod handover;
 mod log_store;
+mod loss;
 mod messages;
 mod network;
 mod pipeline;
@@ -19,23 +22,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
+pub use flush_mode::{FlushMode, Mode};
+pub use handover::hand_over_when_stuck;
 use log_store::LogStore;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::{Instant as _, ReadPolicy, ServerState, SnapshotPolicy};
-use raftlog_core::{CommitLog, Folder, LogIndex};
+use raftlog_core::{CommitLog, Flush, Folder, LogIndex};
 use raftlog_proto::v1::Role;
 pub use service::ConsensusService;
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
-use types::{Proposal, Raft, Reply};
+use types::{Proposal, Raft, Reply, Vote};
 pub use view::{Route, View};
 
 use crate::alarm::Alarm;
 use crate::blocking::blocking;
 use crate::pb::peer::Empty;
 use crate::pb::stored::Member;
-use crate::peers::Peers;
+use crate::peers::{Peer, Peers};
+use crate::telemetry::Telemetry;
 use crate::ticket::Ticket;
 use crate::topics::Topics;
 
@@ -46,8 +52,9 @@ fn config() -> openraft::Config {
         cluster_name: "raftlog".to_owned(),
         // Anything shorter would not survive the stalls of a busy host.
         heartbeat_interval: 100,
-        election_timeout_min: 300,
-        election_timeout_max: 600,
+        // openraft also waits only this long for a vote, which takes the voter two syncs.
+        election_timeout_min: 450,
+        election_timeout_max: 550,
         enable_pre_vote: Some(true),
         // A leader that lost its unflushed tail and came back as leader would give the same log
         // ids to other entries, and the replicas would differ without anyone noticing.
@@ -64,11 +71,26 @@ fn config() -> openraft::Config {
 pub struct Replica {
     pub topics: Arc<Topics>,
     pub peers: Arc<Peers>,
+    pub flush_mode: Arc<FlushMode>,
     raft: Raft,
     alarm: Alarm,
+    telemetry: Arc<Telemetry>,
+    hearsay: watch::Sender<view::Hearsay>,
     view: watch::Sender<View>,
     /// A leader's replication stream has ended.
     stream_ended: Notify,
+}
+
+/// Another member, as its leader sees it.
+pub struct Follower {
+    pub peer: Peer,
+    pub is_voter: bool,
+    /// The last entry that it has acknowledged.
+    pub matched: Option<u64>,
+    /// The leader's entries that it has not.
+    pub lag: u64,
+    /// It has answered within an election timeout.
+    pub is_in_touch: bool,
 }
 
 /// What Raft last said of this node. Getting it never waits for Raft.
@@ -86,15 +108,29 @@ impl Replica {
         folder: Folder,
         log: Arc<CommitLog>,
         peers: Arc<Peers>,
-        alarm: Alarm,
+        telemetry: Arc<Telemetry>,
     ) -> Result<Arc<Self>> {
-        let (log_store, machine_alarm) = (LogStore { log: log.clone() }, alarm.clone());
-        let machine = blocking(move || StateMachine::open(&folder, log, machine_alarm)).await?;
-        let (topics, network) = (machine.topics(), network::Network(peers.clone()));
-        let raft =
-            Raft::new(node_id, config().validate()?.into(), network, log_store, machine).await?;
-        let (view, stream_ended) = Default::default();
-        let replica = Arc::new(Self { topics, peers, raft, alarm, view, stream_ended });
+        let (log_store, alarm) = (LogStore::new(log.clone()), telemetry.alarm.clone());
+        let machine_alarm = alarm.clone();
+        let open = move || -> Result<_> {
+            Ok((
+                StateMachine::open(&folder, log, machine_alarm)?,
+                Arc::new(FlushMode::open(folder)?),
+            ))
+        };
+        let (machine, flush_mode) = blocking(open).await?;
+        let network = network::Network {
+            peers: peers.clone(),
+            flush_mode: flush_mode.clone(),
+            replica: Arc::default(),
+        };
+        let (topics, config) = (machine.topics(), config().validate()?.into());
+        let raft = Raft::new(node_id, config, network.clone(), log_store, machine).await?;
+        let (hearsay, view, stream_ended) = Default::default();
+        let replica =
+            Self { topics, peers, flush_mode, raft, alarm, telemetry, hearsay, view, stream_ended };
+        let replica = Arc::new(replica);
+        network.replica.get_or_init(|| Arc::downgrade(&replica));
         tokio::spawn(view::run(replica.clone()));
         tokio::spawn(failover::run(replica.clone()));
         Ok(replica)
@@ -118,8 +154,8 @@ impl Replica {
 
     /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
     /// whatever becomes of one is marked on its ticket.
-    pub async fn propose(&self, body: Bytes, ticket: Arc<Ticket>) {
-        let proposal = Proposal { body, ticket: Some(ticket.clone()) };
+    pub async fn propose(&self, body: Bytes, flush: Flush, ticket: Arc<Ticket>) {
+        let proposal = Proposal { body, flush, ticket: Some(ticket.clone()) };
         // If Raft has stopped it drops the reply, which aborts the ticket.
         self.raft.write(proposal).responder(Reply::to(ticket)).await.ok();
     }
@@ -162,7 +198,10 @@ impl Replica {
     pub fn report(&self) -> Report {
         let metrics = self.raft.metrics();
         let metrics = metrics.borrow_watched();
+        let view::Hearsay { latest, resigned, .. } = *self.hearsay.borrow();
+        let is_deposed = resigned == Some(metrics.vote) || latest > Some(metrics.vote);
         let role = match metrics.state {
+            ServerState::Leader if is_deposed => Role::Follower,
             ServerState::Leader => Role::Leader,
             ServerState::Follower => Role::Follower,
             ServerState::Candidate => Role::Candidate,
@@ -175,29 +214,53 @@ impl Replica {
         Report { role, term: metrics.current_term, committed, members: members.collect() }
     }
 
-    /// On a leader, the names of the voters that have not flushed its first uncommitted entry or,
-    /// if all is committed, that have been silent for an election timeout. Sorted.
-    pub fn lagging(&self) -> Vec<String> {
-        let metrics = self.raft.metrics();
-        let metrics = metrics.borrow_watched();
-        let committed = metrics.local_committed.map(|id| id.index);
+    /// Empty unless this node leads. Sorted by name.
+    pub fn followers(&self) -> Vec<Follower> {
+        let metrics = self.raft.metrics().borrow_watched().clone();
         let silence = Duration::from_millis(self.raft.config().election_timeout_min);
-        let lags = |id: &u64| {
-            let matched = metrics.replication.as_ref().and_then(|all| *all.get(id)?);
+        let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
+        let follower = |(id, matched): (&u64, &Option<types::LogId>)| {
+            let seat = metrics.membership_config.get_node(id).filter(|_| *id != metrics.id)?;
             let heard = metrics.heartbeat.as_ref().and_then(|all| *all.get(id)?);
-            (committed < metrics.last_log_index && matched.map(|id| id.index) <= committed)
-                || heard.is_none_or(|at| at.elapsed() > silence)
+            let matched = matched.map(|id| id.index);
+            Some(Follower {
+                peer: self.peers.get(&convert::member(*id, seat)),
+                is_voter: metrics.membership_config.voter_ids().any(|voter| voter == *id),
+                matched,
+                lag: count(metrics.last_log_index).saturating_sub(count(matched)),
+                is_in_touch: heard.is_some_and(|at| at.elapsed() <= silence),
+            })
         };
-        let voters = metrics.membership_config.voter_ids().filter(|id| *id != metrics.id);
-        let seats = voters.filter(lags).filter_map(|id| metrics.membership_config.get_node(&id));
-        let mut names: Vec<String> = seats.map(|seat| seat.name.clone()).collect();
-        names.sort_unstable();
-        names
+        let mut followers: Vec<_> =
+            metrics.replication.iter().flatten().filter_map(follower).collect();
+        followers.sort_by(|a, b| a.peer.name.cmp(&b.peer.name));
+        followers
+    }
+
+    /// On a leader, the voters that are out of touch, or lack its first uncommitted entry.
+    pub fn lagging(&self) -> Vec<String> {
+        let committed = self.report().committed;
+        let lags = |it: &Follower| !it.is_in_touch || (it.lag > 0 && it.matched <= committed);
+        let voters = self.followers().into_iter().filter(|follower| follower.is_voter);
+        voters.filter(lags).map(|follower| follower.peer.name.clone()).collect()
+    }
+
+    async fn stop_raft(&self) -> Result<()> {
+        self.hearsay.send_modify(|hearsay| hearsay.is_stopping = true);
+        Ok(self.raft.shutdown().await?)
+    }
+
+    fn heard_from(&self, leader: Vote) {
+        self.hearsay.send_if_modified(|hearsay| {
+            let is_news = Some(leader) > hearsay.latest;
+            hearsay.latest = if is_news { Some(leader) } else { hearsay.latest };
+            is_news
+        });
     }
 
     /// Stops Raft, then drains, flushes and seals the log.
     pub async fn stop(&self) -> Result<()> {
-        self.raft.shutdown().await?;
+        self.stop_raft().await?;
         let log = self.topics.log.clone();
         Ok(blocking(move || log.close()).await?)
     }

@@ -1,6 +1,6 @@
 //! The calls that openraft makes to other nodes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,14 +13,16 @@ use openraft::network::{
     RaftNetworkFactory,
 };
 use openraft::raft::{
-    AppendEntriesRequest, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
-    TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
+    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use prost::Message;
+use raftlog_proto::v1::Disk;
 use tonic::Status;
 
 use super::convert::{self, id_to_stored};
 use super::types::{Seat, Snapshot, Types, Vote};
-use super::{messages, pipeline};
+use super::{FlushMode, Replica, loss, messages, pipeline};
 use crate::pb::peer;
 use crate::peers::{Peer, Peers};
 
@@ -28,15 +30,23 @@ const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
 /// openraft's own suggestion is 200 ms. A dead connection is noticed sooner than this, by pings.
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub type Results<'a> = BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>;
+type AppendResult = Result<StreamAppendResult<Types>, RPCError<Types>>;
+pub type Results<'a> = BoxStream<'a, AppendResult>;
 
-pub struct Network(pub Arc<Peers>);
+#[derive(Clone)]
+pub struct Network {
+    pub peers: Arc<Peers>,
+    pub flush_mode: Arc<FlushMode>,
+    /// Set as soon as there is one.
+    pub replica: Arc<OnceLock<Weak<Replica>>>,
+}
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
     async fn new_client(&mut self, target: u64, seat: &Seat) -> Connection {
-        Connection { peer: self.0.get(&convert::member(target, seat)), is_heartbeat: false }
+        let peer = self.peers.get(&convert::member(target, seat));
+        Connection { network: self.clone(), peer, is_heartbeat: false }
     }
 
     async fn new_heartbeat_client(&mut self, target: u64, seat: &Seat) -> Connection {
@@ -45,8 +55,29 @@ impl RaftNetworkFactory<Types> for Network {
 }
 
 pub struct Connection {
+    network: Network,
     peer: Peer,
     is_heartbeat: bool,
+}
+
+impl Connection {
+    async fn heartbeat(&self, request: AppendEntriesRequest<Types>) -> AppendResult {
+        let message = peer::AppendEntries::new(request, self.network.flush_mode.current().flush);
+        let answer = self.peer.note(self.peer.control().heartbeat(message).await);
+        let peer::HeartbeatResult { result, disk } = answer.map_err(unreachable)?;
+        Disk::decode(disk).into_iter().for_each(|disk| self.peer.set_disk(disk));
+        Ok(messages::required(result).map_err(unreachable)?.into_raft())
+    }
+
+    /// Catches a follower that has lost entries which it had acknowledged, before openraft does.
+    async fn vet(&self, result: AppendResult) -> AppendResult {
+        if let Ok(Err(StreamAppendError::Conflict(lacking))) = &result
+            && let Some(replica) = self.network.replica.get().and_then(Weak::upgrade)
+        {
+            loss::check_follower(&replica, &self.peer, lacking.index).await.map_err(unreachable)?;
+        }
+        result
+    }
 }
 
 pub fn unreachable(status: Status) -> RPCError<Types> {
@@ -62,15 +93,14 @@ impl NetStreamAppend<Types> for Connection {
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let peer = &self.peer;
-        if !self.is_heartbeat {
-            return Box::pin(pipeline::open(peer, requests));
-        }
-        let results = requests.then(move |request| async move {
-            let answer = peer.control().heartbeat(peer::AppendEntries::from(request)).await;
-            Ok(peer.note(answer).map_err(unreachable)?.into_raft())
-        });
-        Box::pin(std::future::ready(Ok(results.boxed())))
+        let this = &*self;
+        Box::pin(async move {
+            let results = match this.is_heartbeat {
+                true => requests.then(|request| this.heartbeat(request)).boxed(),
+                false => pipeline::open(&this.peer, &this.network.flush_mode, requests).await?,
+            };
+            Ok(results.then(|result| this.vet(result)).boxed())
+        })
     }
 }
 

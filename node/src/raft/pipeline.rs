@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
+use super::FlushMode;
 use super::network::{Results, unreachable};
 use super::types::Types;
 use crate::pb::peer;
@@ -25,7 +26,8 @@ const WINDOW_REQUESTS: usize = 256;
 /// Short, because a follower that has just come back may be the one that makes a majority.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-struct Pipeline<S> {
+struct Pipeline<'a, S> {
+    flush_mode: &'a FlushMode,
     requests: S,
     /// `None` once openraft has no more to send.
     outgoing: Option<mpsc::Sender<peer::AppendEntries>>,
@@ -35,7 +37,11 @@ struct Pipeline<S> {
     unanswered_bytes: usize,
 }
 
-pub async fn open<S>(peer: &Peer, requests: S) -> Result<Results<'_>, RPCError<Types>>
+pub async fn open<'a, S>(
+    peer: &Peer,
+    flush_mode: &'a FlushMode,
+    requests: S,
+) -> Result<Results<'a>, RPCError<Types>>
 where
     S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
 {
@@ -45,7 +51,8 @@ where
         Err(status) => return Err(pause_after(status).await),
     };
     let (outgoing, unanswered) = (Some(outgoing), VecDeque::new());
-    let pipeline = Pipeline { requests, outgoing, results, unanswered, unanswered_bytes: 0 };
+    let pipeline =
+        Pipeline { flush_mode, requests, outgoing, results, unanswered, unanswered_bytes: 0 };
     let results = stream::try_unfold(pipeline, |mut pipeline| async move {
         match pipeline.next().await {
             Ok(result) => Ok(result.map(|result| (result, pipeline))),
@@ -61,7 +68,7 @@ async fn pause_after(status: Status) -> RPCError<Types> {
     unreachable(status)
 }
 
-impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<S> {
+impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, Status> {
         while self.outgoing.is_some() || !self.unanswered.is_empty() {
             let has_room =
@@ -86,7 +93,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<S> {
             self.outgoing = None;
             return;
         };
-        let message = peer::AppendEntries::from(request);
+        let message = peer::AppendEntries::new(request, self.flush_mode.current().flush);
         let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
         self.unanswered.push_back(bytes);
         self.unanswered_bytes += bytes;

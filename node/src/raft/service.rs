@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::BoxStream;
-use futures_util::{StreamExt, future};
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
 use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest};
+use prost::Message;
 use tokio::sync::SetOnce;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::id_from_stored;
 use super::failover::StreamWatch;
 use super::state_machine::snapshot_of;
-use super::{Replica, messages};
+use super::{Replica, loss, messages};
 use crate::pb::peer::consensus_server::Consensus;
 use crate::pb::{peer, stored};
 
@@ -54,9 +55,12 @@ impl Consensus for ConsensusService {
         request: Request<Streaming<peer::AppendEntries>>,
     ) -> Answer<Self::ReplicateStream> {
         let replica = self.replica()?;
-        let requests = request.into_inner().map(|message| message?.into_raft());
+        let state = (request.into_inner(), loss::Guard::new(replica.clone()));
         // On a broken stream the leader starts over, from what was last acknowledged.
-        let requests = requests.scan((), |(), request| future::ready(request.ok()));
+        let requests = stream::unfold(state, |(mut messages, mut guard)| async {
+            let request = guard.admit(messages.message().await.ok()??).await?;
+            Some((request, (messages, guard)))
+        });
         let watch = StreamWatch(replica.clone());
         let results = replica.raft.stream_append(requests).map(move |result| {
             let _dropped_with_the_stream = &watch;
@@ -68,10 +72,15 @@ impl Consensus for ConsensusService {
     /// A slow disk must not make a follower look dead, or the leader's lease would run out and
     /// reads would stop. The leader learns only one thing from a heartbeat: that after it was sent,
     /// this node still followed it. That can be said without waiting for the flush.
-    async fn heartbeat(&self, request: Request<peer::AppendEntries>) -> Answer<peer::AppendResult> {
-        let raft = &self.replica()?.raft;
+    async fn heartbeat(
+        &self,
+        request: Request<peer::AppendEntries>,
+    ) -> Answer<peer::HeartbeatResult> {
+        let replica = self.replica()?;
+        let raft = &replica.raft;
         let request = request.into_inner().into_raft()?;
         let (vote, previous) = (request.vote, request.prev_log_id);
+        replica.heard_from(vote);
         let still_follows = async {
             tokio::time::sleep(HEARTBEAT_PATIENCE).await;
             raft.with_raft_state(move |state| *state.vote_ref() == vote).await
@@ -81,7 +90,9 @@ impl Consensus for ConsensusService {
             response = raft.append_entries(request) => response.map_err(stopped)?,
             Ok(true) = still_follows => AppendEntriesResponse::Success,
         };
-        Ok(Response::new(response.into_stream_result(previous, previous).into()))
+        let result = Some(response.into_stream_result(previous, previous).into());
+        let disk = replica.telemetry.disk.describe(&replica.topics.log.progress());
+        Ok(Response::new(peer::HeartbeatResult { result, disk: disk.encode_to_vec().into() }))
     }
 
     async fn install_snapshot(

@@ -34,7 +34,7 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
         let folder = Folder::open(root.path()).unwrap();
         let log = open(&folder);
         let machine = StateMachine::open(&folder, log.clone(), Alarm::default()).unwrap();
-        Ok((root, LogStore { log }, machine))
+        Ok((root, LogStore::new(log), machine))
     }
 }
 
@@ -45,7 +45,7 @@ async fn the_stores_pass_openrafts_suite() {
 
 async fn serve(node_id: u64, folder: &Folder) -> (Arc<Replica>, Member) {
     let peers = Arc::new(Peers::new("test", Default::default()));
-    let replica = Replica::start(node_id, folder.clone(), open(folder), peers, Alarm::default());
+    let replica = Replica::start(node_id, folder.clone(), open(folder), peers, Arc::default());
     let replica = replica.await.unwrap();
     let incoming =
         TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
@@ -62,8 +62,14 @@ async fn append(leader: &Replica, sequence: u64) -> Applied {
         producer: Some(Producer { id: "p".into(), sequence }),
         ..AppendRequest::default()
     };
-    let ticket = Ticket::new(std::time::Instant::now(), None);
-    leader.propose(Draft::of(&request.encode_to_vec()).finish(0, sequence), ticket.clone()).await;
+    let ticket = Ticket::new(std::time::Instant::now(), crate::ticket::Stage::Apply, None);
+    leader
+        .propose(
+            Draft::of(&request.encode_to_vec()).finish(0, sequence),
+            Flush::Now,
+            ticket.clone(),
+        )
+        .await;
     ticket.settled().await;
     ticket.marks().applied.unwrap()
 }

@@ -10,6 +10,8 @@ use openraft::raft::responder::Responder;
 use openraft::type_config::alias;
 use openraft::{OptionalSend, impls};
 
+use raftlog_core::Flush;
+
 use crate::ledger::Applied;
 use crate::ticket::{Abort, Ticket};
 
@@ -54,6 +56,8 @@ pub struct Seat {
 #[derive(Clone)]
 pub struct Proposal {
     pub body: Bytes,
+    /// How the leader wants it flushed. It matters only on the way into a log.
+    pub flush: Flush,
     /// Only on the leader, on the way into its log.
     pub ticket: Option<Arc<Ticket>>,
 }

@@ -23,10 +23,7 @@ pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
         return Ok(identity);
     }
     if folder.list()?.iter().any(|name| name == "commitlog") {
-        bail!(
-            "{} is missing, though the folder has a log: put it back from a copy",
-            path.display()
-        );
+        bail!("{} is missing, though the folder has a log: is --data-dir right?", path.display());
     }
     let identity = Identity { name: name.to_owned(), node_id: rand::random(), founding: None };
     store(folder, &identity)?;

@@ -115,7 +115,7 @@ fn spawn<E: std::fmt::Display>(
     what: &'static str,
     serving: impl Future<Output = Result<(), E>> + Send + 'static,
 ) {
-    let alarm = node.alarm.clone();
+    let alarm = node.telemetry.alarm.clone();
     tokio::spawn(async move {
         if let Err(error) = serving.await {
             alarm.raise(format!("cannot serve {what}: {error}"));

@@ -4,24 +4,26 @@ pub mod founding;
 mod http;
 mod identity;
 mod listeners;
+mod page;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use founding::Listed;
 use listeners::Listeners;
-use raftlog_core::{CommitLog, Folder, Monitor, Options};
-use tokio::sync::SetOnce;
+use raftlog_core::{CommitLog, Folder, Options};
+use tokio::sync::{SetOnce, watch};
 
 use crate::alarm::Alarm;
-use crate::api::Admission;
+use crate::api::{Admission, Backlog};
 use crate::blocking::blocking;
-use crate::config::Config;
+use crate::config::{Config, Tuning};
 use crate::pb::peer::Introduction;
 use crate::pb::stored::{Founding, Identity, Member};
 use crate::peers::{Addressee, Doorman, Peers};
-use crate::raft::Replica;
+use crate::raft::{Replica, hand_over_when_stuck};
+use crate::telemetry::Telemetry;
 
 /// How long a founder leaves the first entry to the first founder before writing it itself.
 const FOUNDING_GRACE: Duration = Duration::from_secs(3);
@@ -41,9 +43,12 @@ pub struct Node {
     /// Set once the log is open and Raft runs.
     pub replica: Arc<SetOnce<Arc<Replica>>>,
     pub admission: Admission,
+    pub backlog: Backlog,
+    pub telemetry: Arc<Telemetry>,
+    /// What SIGHUP last loaded. `config` keeps the values of the start.
+    pub tuning: watch::Sender<Tuning>,
     /// Set when the node has been asked to stop.
     pub stopping: SetOnce<()>,
-    pub alarm: Alarm,
 }
 
 impl Node {
@@ -61,11 +66,20 @@ impl Node {
     }
 }
 
-/// Runs a node until `stop` completes, or until it fails.
-pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
+/// Runs a node until `stop` completes, or until it fails. The error may be a [`crate::alarm::Halt`].
+pub async fn run(
+    config: Config,
+    tuning: watch::Sender<Tuning>,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
     // Nothing is being served yet, so these may block.
     let listeners = Listeners::bind(&config)?;
-    let folder = Folder::open(&config.data_dir)?;
+    let folder = if config.in_memory {
+        tracing::warn!("storage.kind is memory: this node's data ends with the process");
+        Folder::in_memory()
+    } else {
+        Folder::open(&config.data_dir)?
+    };
     let identity = identity::establish(&folder, &config.name)?;
 
     let listed_address = config.cluster.get(&config.name).cloned();
@@ -81,16 +95,28 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<()> {
             None => advertised(&config.listen, &listeners.clients)?,
         },
     };
-    let (founding, doorman, replica, admission, stopping, alarm) = Default::default();
-    let node =
-        Arc::new(Node { config, member, founding, doorman, replica, admission, stopping, alarm });
+    let (founding, doorman, replica, admission, backlog, telemetry, stopping) = Default::default();
+    let node = Node {
+        config,
+        member,
+        founding,
+        doorman,
+        replica,
+        admission,
+        backlog,
+        telemetry,
+        tuning,
+        stopping,
+    };
+    let node = Arc::new(node);
+    tokio::spawn(node.telemetry.clone().run(folder.clone(), node.config.summary_interval));
     identity.founding.iter().for_each(|founding| node.enter(founding));
     let http = listeners.http.local_addr()?;
     listeners.serve(&node)?;
 
     let outcome = tokio::select! {
         biased;
-        cause = node.alarm.raised() => Err(anyhow!("{cause}")),
+        halt = node.telemetry.alarm.raised() => Err(halt.into()),
         failed = start(&node, folder, identity, http) => failed,
         () = stop => finish(&node).await,
     };
@@ -121,7 +147,8 @@ async fn start(
     options.segment_bytes = node.config.segment_bytes;
     options.keep_cached_bytes = node.config.keep_cached_bytes;
     options.may_create = identity.founding.is_none();
-    options.monitor = Arc::new(node.alarm.clone());
+    options.write_path = node.config.write_path;
+    options.monitor = node.telemetry.clone();
     let opening = folder.clone();
     let log = Arc::new(blocking(move || CommitLog::open(&opening, options)).await?);
 
@@ -140,7 +167,12 @@ async fn start(
     let Founding { cluster_id, founders } = founding;
     let peers = Arc::new(Peers::new(&cluster_id, node.config.cluster.clone()));
     let replica =
-        Replica::start(node.member.node_id, folder, log, peers, node.alarm.clone()).await?;
+        Replica::start(node.member.node_id, folder, log, peers, node.telemetry.clone()).await?;
+    let mut tuning = node.tuning.subscribe();
+    let flush = tuning.borrow_and_update().flush();
+    replica.flush_mode.set(flush).await?;
+    tokio::spawn(follow_flush_mode(replica.clone(), tuning.clone(), node.telemetry.alarm.clone()));
+    tokio::spawn(hand_over_when_stuck(replica.clone(), tuning));
     node.replica.set(replica.clone()).ok();
     let Member { name, client_address: clients, peer_address: peers, .. } = &node.member;
     tracing::info!(%name, %cluster_id, %clients, %peers, %http, "serving");
@@ -158,6 +190,17 @@ async fn start(
     }
 }
 
+async fn follow_flush_mode(
+    replica: Arc<Replica>,
+    mut tuning: watch::Receiver<Tuning>,
+    alarm: Alarm,
+) {
+    while tuning.changed().await.is_ok() {
+        let flush = tuning.borrow_and_update().flush();
+        replica.flush_mode.set(flush).await.unwrap_or_else(|error| alarm.raise(error));
+    }
+}
+
 async fn finish(node: &Node) -> Result<()> {
     tracing::info!("stopping");
     node.stopping.set(()).ok();
@@ -169,12 +212,4 @@ async fn finish(node: &Node) -> Result<()> {
     }
     tracing::info!("stopped");
     Ok(())
-}
-
-impl Monitor for Alarm {
-    fn failed(&self, error: &raftlog_core::Error) {
-        self.raise(format!(
-            "{error}. Nothing was acknowledged since: check the disk, then restart"
-        ));
-    }
 }

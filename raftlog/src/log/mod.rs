@@ -208,6 +208,11 @@ impl CommitLog {
         }
     }
 
+    /// Takes that note back. It becomes durable with the next [`CommitLog::truncate`].
+    pub fn forget_committed(&self) {
+        self.shared.state.lock().committed = None;
+    }
+
     /// The highest entry known to be committed. It is never past the end of the log.
     pub fn committed(&self) -> Option<LogIndex> {
         self.shared.state.lock().committed

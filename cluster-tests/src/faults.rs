@@ -1,0 +1,126 @@
+//! Real disk faults. They need root, and touch only processes and mounts that the test made.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use crate::{Node, Process, wait_until};
+
+fn succeed(command: &mut Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// Tampers with every sync of one node, until this is dropped.
+pub struct Syncs(#[expect(dead_code, reason = "dropping it ends the fault")] Process);
+
+impl Syncs {
+    pub async fn delay(node: &mut Node, delay: Duration) -> Self {
+        Self::inject(node, &format!("delay_enter={}", delay.as_micros())).await
+    }
+
+    pub async fn fail(node: &mut Node) -> Self {
+        Self::inject(node, "error=EIO").await
+    }
+
+    async fn inject(node: &mut Node, fault: &str) -> Self {
+        let (calls, pid) = ("fdatasync,fsync,msync", node.process().id().to_string());
+        let mut command = Command::new("strace");
+        command.args(["-f", "-o", "/dev/null", "-p", &pid, "-e", &format!("trace={calls}"), "-e"]);
+        let mut strace = Process::spawn(command.arg(format!("inject={calls}:{fault}")));
+        wait_until("strace to attach", async || {
+            let is_attached = strace.stderr().contains(" attached");
+            assert!(is_attached || strace.is_running(), "{}", strace.stderr());
+            is_attached
+        })
+        .await;
+        Self(strace)
+    }
+}
+
+/// An ext4 file system of the test's own, on a loop device.
+///
+/// Declare it before the cluster that uses it, so that it is unmounted after the nodes are dead.
+pub struct Volume {
+    root: TempDir,
+}
+
+/// Keeps a volume frozen. A process that writes to one cannot even be killed.
+pub struct Frozen<'a>(&'a Volume);
+
+impl Volume {
+    pub fn new(megabytes: u64) -> Self {
+        let volume = Self { root: tempfile::tempdir().unwrap() };
+        File::create(volume.image()).unwrap().set_len(megabytes << 20).unwrap();
+        succeed(Command::new("mkfs.ext4").args(["-q", "-b4096", "-m0"]).arg(volume.image()));
+        fs::create_dir(volume.mount_point()).unwrap();
+        volume.mount();
+        volume
+    }
+
+    /// Makes a node that has not run yet keep its data here.
+    pub fn host(&self, node: &mut Node) {
+        node.data_dir = self.own_mount().join("data");
+    }
+
+    pub fn freeze(&self) -> Frozen<'_> {
+        succeed(Command::new("fsfreeze").arg("-f").arg(self.own_mount()));
+        Frozen(self)
+    }
+
+    /// From now on nothing reaches the disk. Call [`Volume::restore_power`] next.
+    pub fn cut_power(&self) {
+        // The same ioctl as EXT4_IOC_SHUTDOWN, with the flag that leaves the journal unflushed.
+        succeed(Command::new("xfs_io").args(["-x", "-c", "shutdown"]).arg(self.own_mount()));
+    }
+
+    /// Kills the node, and mounts what had reached the disk.
+    pub fn restore_power(&self, node: &mut Node) {
+        node.kill();
+        succeed(Command::new("umount").arg(self.own_mount()));
+        self.mount();
+    }
+
+    fn image(&self) -> PathBuf {
+        self.root.path().join("image")
+    }
+
+    fn mount_point(&self) -> PathBuf {
+        self.root.path().join("mount")
+    }
+
+    fn mount(&self) {
+        succeed(
+            Command::new("mount").args(["-o", "loop"]).arg(self.image()).arg(self.mount_point()),
+        );
+    }
+
+    fn is_mounted(&self) -> bool {
+        let device = |path: &Path| fs::metadata(path).map(|metadata| metadata.dev()).ok();
+        device(&self.mount_point()) != device(self.root.path())
+    }
+
+    /// Unmounted, the path would lead to the machine's own file system.
+    fn own_mount(&self) -> PathBuf {
+        assert!(self.is_mounted(), "{} is not a mount point", self.mount_point().display());
+        self.mount_point()
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        succeed(Command::new("fsfreeze").arg("-u").arg(self.0.own_mount()));
+    }
+}
+
+impl Drop for Volume {
+    fn drop(&mut self) {
+        if self.is_mounted() {
+            succeed(Command::new("umount").arg("--lazy").arg(self.mount_point()));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! One `raftlog serve` process, across its restarts.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use raftlog_client::{Client, Consistency, Start, StoredRecord};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::{PATIENCE, Process, raftlog, run, wait_until};
+
+pub struct Node {
+    pub name: String,
+    pub data_dir: PathBuf,
+    pub address: String,
+    pub peer_address: String,
+    pub http_address: String,
+    /// Its `--cluster`.
+    pub founders: String,
+    pub settings: Vec<String>,
+    pub(crate) config_file: PathBuf,
+    pub(crate) process: Option<Process>,
+    pub(crate) earlier_logs: String,
+}
+
+impl Node {
+    pub fn command(&self) -> Command {
+        let mut command = raftlog();
+        command.args(["serve", "--until-stdin-closes", "--name", &self.name]);
+        command.args(["--listen", &self.address, "--peer-listen", &self.peer_address]);
+        command.args(["--http-listen", &self.http_address, "--cluster", &self.founders]);
+        command.args(self.settings.iter().flat_map(|setting| ["--set", setting]));
+        std::fs::File::options().create(true).append(true).open(&self.config_file).unwrap();
+        command.arg("--config").arg(&self.config_file);
+        command.arg("--data-dir").arg(&self.data_dir);
+        command
+    }
+
+    pub fn start(&mut self) {
+        assert!(!self.is_running(), "{} is running already", self.name);
+        self.earlier_logs = self.log();
+        self.process = Some(Process::spawn(&mut self.command()));
+    }
+
+    pub fn process(&mut self) -> &mut Process {
+        self.process.as_mut().expect("the node was started")
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.process.as_mut().is_some_and(Process::is_running)
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.process.iter_mut().for_each(Process::kill);
+    }
+
+    pub async fn stop(&mut self) {
+        self.process().signal(Signal::TERM);
+        self.process().finish().await.ok();
+    }
+
+    pub fn pause(&mut self) {
+        self.process().signal(Signal::STOP);
+    }
+
+    pub fn resume(&mut self) {
+        self.process().signal(Signal::CONT);
+    }
+
+    /// Stops the node, and copies its folder.
+    pub async fn copy_folder(&mut self) -> TempDir {
+        self.stop().await;
+        let copy = tempfile::tempdir().unwrap();
+        run(Command::new("cp").arg("-aT").arg(&self.data_dir).arg(copy.path()), b"").await.ok();
+        copy
+    }
+
+    /// Kills the node, and replaces its folder with a copy.
+    pub fn put_back(&mut self, copy: TempDir) {
+        self.wipe();
+        std::fs::rename(copy.keep(), &self.data_dir).unwrap();
+    }
+
+    /// Kills the node, and deletes its folder.
+    pub fn wipe(&mut self) {
+        self.kill();
+        std::fs::remove_dir_all(&self.data_dir).unwrap();
+    }
+
+    /// Makes `toml` its configuration file and, if it is running, has it reload that.
+    pub async fn configure(&mut self, toml: &str) {
+        std::fs::write(&self.config_file, toml).unwrap();
+        if self.is_running() {
+            let reloads = |node: &Self| node.log().matches(" settings").count();
+            let before = reloads(self);
+            self.process().signal(Signal::HUP);
+            wait_until("the reload", async || reloads(self) > before).await;
+        }
+    }
+
+    /// The body of an HTTP answer, which must be a success.
+    pub async fn http(&self, path: &str) -> String {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+        let mut stream = tokio::net::TcpStream::connect(&self.http_address).await.unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        let mut answer = String::new();
+        tokio::time::timeout(PATIENCE, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
+        assert!(answer.starts_with("HTTP/1.0 200"), "{answer}");
+        answer.split_once("\r\n\r\n").unwrap().1.to_owned()
+    }
+
+    /// One sample from `/metrics`, by its name and labels.
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        let text = self.http("/metrics").await;
+        text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// All that it has logged, in all its lives.
+    pub fn log(&self) -> String {
+        self.earlier_logs.clone() + &self.process.as_ref().map(Process::stderr).unwrap_or_default()
+    }
+
+    /// A client that knows only this node.
+    pub fn client(&self) -> Client {
+        Client::new([&self.address]).unwrap().with_timeout(PATIENCE)
+    }
+
+    /// This node's own copy of a topic, once it has caught up with the leader.
+    pub async fn records(&self, topic: &str) -> Vec<StoredRecord> {
+        let end = self.client().describe_topic(topic).await.unwrap().end_offset;
+        self.local_records(topic, end).await
+    }
+
+    /// This node's own copy of a topic up to `end`, which takes no leader.
+    pub async fn local_records(&self, topic: &str, end: u64) -> Vec<StoredRecord> {
+        let client = self.client().with_consistency(Consistency::Local);
+        let (mut consumer, mut records) = (client.consumer(topic, Start::Oldest), Vec::new());
+        while records.last().map_or(0, |last: &StoredRecord| last.offset + 1) < end {
+            let page = tokio::time::timeout(PATIENCE, consumer.next_page()).await;
+            records.extend(page.expect("the node has the records").unwrap());
+        }
+        records
+    }
+}

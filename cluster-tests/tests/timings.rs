@@ -1,0 +1,160 @@
+//! Every append is answered, and says where its time went: to its caller, in metrics and in logs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Process, wait_until};
+use raftlog_proto::v1::Timings;
+
+const STAGES: [&str; 5] = ["queue", "page_cache", "flush", "quorum", "apply"];
+
+/// Keeps every core busy until it is dropped.
+struct Contention(Arc<AtomicBool>);
+
+impl Contention {
+    fn start() -> Self {
+        let running = Arc::new(AtomicBool::new(true));
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            let running = running.clone();
+            std::thread::spawn(move || {
+                while running.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
+        }
+        Self(running)
+    }
+}
+
+impl Drop for Contention {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+}
+
+#[tokio::test]
+async fn thousands_of_lone_appends_on_busy_cores_are_each_answered_with_no_later_traffic() {
+    // With such timeouts no timer can rescue an append whose wake-up was lost: it would hang.
+    let timeouts = ["page_cache", "flush", "quorum", "apply"].map(|it| format!("timeouts.{it}=1h"));
+    let cluster = timeouts.iter().fold(Cluster::of(3), |all, one| all.set(one)).start().await;
+    let log = connect(&cluster.nodes[cluster.leader().await]);
+    let _contention = Contention::start();
+    for offset in 0..2000 {
+        let sent = Instant::now();
+        let answer =
+            tokio::time::timeout(cluster_tests::PATIENCE, append(&log, batch("t", "x"))).await;
+        let answer =
+            answer.unwrap_or_else(|_| panic!("append {offset} was never answered")).unwrap();
+        let Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us } =
+            answer.timings.unwrap();
+        let whole_us = queue_us + page_cache_us + flush_us + quorum_us + apply_us;
+        assert!(u128::from(whole_us) <= sent.elapsed().as_micros(), "the stages overlap");
+        assert_eq!(answer.first_offset, Some(offset));
+    }
+}
+
+#[tokio::test]
+async fn metrics_count_what_happened_and_keep_names_as_text() {
+    let mut cluster = Cluster::of(3).build();
+    for node in &mut cluster.nodes {
+        node.name = node.name.replace('n', "\"n\\");
+        node.founders = node.founders.replace('n', "\"n\\");
+    }
+    cluster.start_all().await;
+    let leader = cluster.leader().await;
+    let absent = cluster.others(leader)[0];
+    cluster.nodes[absent].kill();
+    let node = &cluster.nodes[leader];
+    for _ in 0..7 {
+        append(&connect(node), batch("t", "x")).await.unwrap();
+    }
+    append(&connect(node), batch("t", "")).await.unwrap_err();
+
+    for stage in STAGES {
+        let series = format!(r#"raftlog_append_stage_seconds_count{{stage="{stage}"}}"#);
+        assert_eq!(node.metric(&series).await, Some(7.0));
+    }
+    for (series, expected) in [
+        (r#"raftlog_refusals_total{reason="INVALID_REQUEST"}"#, 1.0),
+        (r#"raftlog_refusals_total{reason="FLUSH_TIMEOUT"}"#, 0.0),
+        ("raftlog_oldest_unanswered_append_seconds", 0.0),
+        ("raftlog_is_leader", 1.0),
+    ] {
+        assert_eq!(node.metric(series).await, Some(expected), "{series}");
+    }
+    let lag = format!(r#"raftlog_follower_lag_entries{{follower="\"n\\{}"}}"#, absent + 1);
+    for (series, at_least) in [
+        (lag.as_str(), 7.0),
+        ("raftlog_flush_group_entries_sum", 7.0),
+        ("raftlog_flush_duration_seconds_count", 7.0),
+        ("raftlog_elections_total", 1.0),
+        ("raftlog_disk_free_bytes", 1.0),
+        ("raftlog_process_minor_page_faults_total", 1.0),
+        ("raftlog_process_major_page_faults_total", 0.0),
+    ] {
+        assert!(node.metric(series).await >= Some(at_least), "{series}");
+    }
+}
+
+#[tokio::test]
+async fn the_age_of_an_append_that_waits_is_a_metric() {
+    let mut cluster = Cluster::of(3).set("timeouts.quorum=1m").start().await;
+    let leader = cluster.leader().await;
+    let (requests, _answers) = append_stream(&connect(&cluster.nodes[leader])).await;
+    cluster.others(leader).iter().for_each(|&node| cluster.nodes[node].pause());
+    requests.send(batch("t", "x")).await.unwrap();
+    let age =
+        async || cluster.nodes[leader].metric("raftlog_oldest_unanswered_append_seconds").await;
+    wait_until("it to age", async || age().await > Some(0.2)).await;
+}
+
+#[tokio::test]
+async fn the_log_has_a_line_per_stage_and_few_warnings_of_slow_appends() {
+    let builder = Cluster::of(1).set("log.summary_interval=200ms").set("timeouts.slow_append=1us");
+    let cluster = builder.start().await;
+    let (node, began) = (&cluster.nodes[0], Instant::now());
+    for _ in 0..50 {
+        append(&connect(node), batch("a\" slowest=\u{2028}", "x")).await.unwrap();
+    }
+    let most_warnings = began.elapsed().as_secs() as usize + 1;
+    for stage in STAGES {
+        wait_until("the summary", async || {
+            let log = node.log();
+            let lines = log.lines().filter(|line| line.contains(&format!("stage={stage} ")));
+            let counts = lines.flat_map(|line| line.split("]:").skip(1));
+            counts.map(|rest| rest.split(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>()
+                == 50
+        })
+        .await;
+    }
+    let log = node.log();
+    assert!(!log.contains("appends=0"), "a quiet interval was logged");
+    let warnings: Vec<&str> = log.lines().filter(|line| line.contains("slow append")).collect();
+    assert!((1..=most_warnings).contains(&warnings.len()), "{warnings:#?}");
+    assert!(warnings[0].contains(r#" topic="a\" slowest=\u{2028}" "#), "{}", warnings[0]);
+    assert!(warnings[0].contains(" minor_faults=") && warnings[0].contains(" major_faults="));
+}
+
+#[tokio::test]
+async fn status_has_the_percentiles_and_a_verdict_and_watch_follows_them() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    cluster.run("bench --writers 2 --records 30", "").await.ok();
+    let status = cluster.run("status --json", "").await.json();
+    let row = &status["nodes"][leader];
+    assert_eq!(row["appends"], 30);
+    let p50 = |stage: &str| row["stages"][stage]["p50_ms"].as_f64().unwrap();
+    assert!(p50("flush") > 0.0 && STAGES.iter().all(|stage| p50(stage) <= p50("total")), "{row}");
+
+    let watch = Process::spawn(&mut cluster.command("status --watch"));
+    wait_until("a first view", async || watch.stdout().contains("30 appends lately")).await;
+    let follower = cluster.others(leader)[0];
+    cluster.nodes[follower].kill();
+    let expected = format!("{} is unreachable", cluster.nodes[follower].name);
+    wait_until(&expected, async || watch.stdout().contains(&expected)).await;
+    assert!(cluster.nodes[leader].http("/").await.contains(&expected));
+    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    wait_until("it to say so", async || watch.stdout().contains("down: no node answers")).await;
+}

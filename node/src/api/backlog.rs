@@ -1,0 +1,48 @@
+//! The appends that this node has handed to Raft and that are not through yet, oldest first.
+//!
+//! An append stays here after its caller has been answered, with a timeout or from the page cache.
+//! So the oldest shows whether the log is moving, and a stalled leader stops taking more.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::ticket::{Stage, Ticket};
+
+const MOST_TICKETS: usize = 100_000;
+
+#[derive(Default)]
+pub struct Backlog(Mutex<VecDeque<Arc<Ticket>>>);
+
+impl Backlog {
+    /// Returns whether there was room.
+    pub(super) fn push(&self, ticket: Arc<Ticket>) -> bool {
+        let mut tickets = self.pruned();
+        let has_room = tickets.len() < MOST_TICKETS;
+        tickets.extend(has_room.then_some(ticket));
+        has_room
+    }
+
+    /// The stage that the oldest append is in, and since when.
+    pub(super) fn oldest_stage(&self) -> Option<(Stage, Instant)> {
+        self.pruned().front()?.marks().current()
+    }
+
+    /// When the oldest append arrived whose caller still waits.
+    pub fn oldest_unanswered(&self) -> Option<Instant> {
+        let tickets = self.pruned();
+        tickets.iter().map(|ticket| ticket.marks()).find(|it| !it.is_answered).map(|it| it.arrived)
+    }
+
+    fn pruned(&self) -> MutexGuard<'_, VecDeque<Arc<Ticket>>> {
+        let mut tickets = self.0.lock();
+        let is_through = |ticket: &mut Arc<Ticket>| {
+            let marks = ticket.marks();
+            marks.abort.is_some() || marks.current().is_none()
+        };
+        while tickets.pop_front_if(is_through).is_some() {}
+        tickets
+    }
+}

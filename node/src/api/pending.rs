@@ -1,0 +1,163 @@
+//! An append on the leader: hand it to Raft, and wait for each stage within its own deadline.
+//!
+//! The deadlines are kept here, by the task that answers, and need nothing from the writer, the
+//! flusher or Raft. So they fire whichever of those is stuck.
+//!
+//! openraft commits and applies as soon as any majority has an entry, with or without the leader's
+//! own disk. The answer here waits for the leader's flush as well.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use raftlog_core::Flush;
+use raftlog_proto::v1::{AppendResponse, Timings};
+use raftlog_proto::{Failure, Outcome};
+use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::time::timeout_at;
+
+use super::failures;
+use super::validate::Valid;
+use crate::config::Timeouts;
+use crate::ledger::{Applied, Refusal};
+use crate::raft::{Mode, Replica, View};
+use crate::server::Node;
+use crate::ticket::{Abort, Marks, Stage, Ticket};
+
+/// An append that this node has handed to Raft.
+pub struct Pending {
+    node: Arc<Node>,
+    replica: Arc<Replica>,
+    view: watch::Receiver<View>,
+    ticket: Arc<Ticket>,
+    topic: String,
+    goal: Stage,
+    mode: Mode,
+    timeouts: Timeouts,
+    _permit: Arc<OwnedSemaphorePermit>,
+}
+
+/// Hands a batch to Raft. `view` must have shown this node as the leader.
+pub async fn submit(
+    node: &Arc<Node>,
+    replica: &Arc<Replica>,
+    view: watch::Receiver<View>,
+    Valid { body, topic, goal, permit, arrived }: Valid,
+) -> Result<Pending, Failure> {
+    let pending = Pending {
+        node: node.clone(),
+        replica: replica.clone(),
+        view,
+        ticket: Ticket::new(arrived, goal, Some(permit.clone())),
+        topic,
+        goal,
+        mode: replica.flush_mode.current(),
+        timeouts: node.tuning.borrow().timeouts,
+        _permit: permit,
+    };
+    pending.check_can_take_it()?;
+    if !node.backlog.push(pending.ticket.clone()) {
+        return Err(failures::overloaded("too many appends have yet to be committed"));
+    }
+    // Raft's inbox takes a message whole or not at all.
+    let proposing = replica.propose(body, pending.mode.flush, pending.ticket.clone());
+    match timeout_at((Instant::now() + pending.timeouts.page_cache).into(), proposing).await {
+        Ok(()) => Ok(pending),
+        Err(_) => Err(pending.stalled(Stage::Queue, Outcome::NotWritten)),
+    }
+}
+
+impl Pending {
+    /// Refuses at once what could only join a stall.
+    fn check_can_take_it(&self) -> Result<(), Failure> {
+        let progress = self.replica.topics.log.progress();
+        if !self.replica.topics.ledger().has_room_for(&self.topic) {
+            return Err(failures::refused(Refusal::TooManyTopics));
+        } else if progress.disk_full {
+            return Err(failures::disk_full());
+        }
+        let writing = progress.writing_since.map(|since| (Stage::PageCache, since));
+        for (stage, since) in writing.into_iter().chain(self.node.backlog.oldest_stage()) {
+            // The contract has no "not written" for a flush or an apply that is late.
+            let may_refuse = !matches!(stage, Stage::Flush | Stage::Apply);
+            if may_refuse && since.elapsed() >= stage.timeout(&self.timeouts) {
+                return Err(self.stalled(stage, Outcome::NotWritten));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn answer(mut self) -> Result<AppendResponse, Failure> {
+        let mut deposed = false;
+        loop {
+            let (marks, now) = (self.ticket.marks(), Instant::now());
+            let Some((stage, began)) = marks.awaited() else { return self.finish(&marks) };
+            let deadline = began + stage.timeout(&self.timeouts);
+            if let Some(abort) = &marks.abort {
+                return Err(self.aborted(abort));
+            } else if deposed {
+                self.record(&marks);
+                return Err(failures::leader_changed());
+            } else if now >= deadline {
+                return Err(self.stalled(stage, Outcome::Unknown));
+            }
+            // Nobody wakes us when a stage ends, so look again before any later one could expire.
+            let later = Stage::ALL.into_iter().filter(|&later| later > stage);
+            let look_at =
+                later.map(|later| now + later.timeout(&self.timeouts)).fold(deadline, Instant::min);
+            tokio::select! {
+                biased;
+                () = self.ticket.settled() => {}
+                _ = self.view.changed() => deposed = true,
+                () = tokio::time::sleep_until(look_at.into()) => {}
+            }
+        }
+    }
+
+    fn finish(&self, marks: &Marks) -> Result<AppendResponse, Failure> {
+        let timings = Some(self.record(marks));
+        let (first, duplicate) = match marks.applied.filter(|_| self.goal == Stage::Apply) {
+            Some(Applied::New(_, batch)) => (Some(batch.first.0), false),
+            Some(Applied::Duplicate(first)) => (Some(first.0), true),
+            Some(Applied::Refused(refusal)) => return Err(failures::refused(refusal)),
+            None => (None, false),
+        };
+        // A follower may have been told to be lazy if the mode changed while the batch was out.
+        let was_sync =
+            self.mode.flush == Flush::Now && self.replica.flush_mode.current() == self.mode;
+        let flushed = was_sync && first.is_some() && !self.node.config.in_memory;
+        let leader = self.node.member.client_address.clone();
+        Ok(AppendResponse { first_offset: first, duplicate, timings, leader, flushed })
+    }
+
+    fn aborted(&self, abort: &Abort) -> Failure {
+        match abort {
+            Abort::NotLeader => failures::no_leader(),
+            Abort::LeaseExpired => self.stalled(Stage::Quorum, Outcome::NotWritten),
+            Abort::Discarded => failures::leader_changed(),
+            Abort::StorageFailed(error) => failures::storage(error).with_outcome(Outcome::Unknown),
+        }
+    }
+
+    fn stalled(&self, stage: Stage, outcome: Outcome) -> Failure {
+        let marks = self.ticket.marks();
+        // One that was turned away took no time, and would only flatter the percentiles.
+        let timings = match outcome {
+            Outcome::Unknown => self.record(&marks),
+            Outcome::NotWritten => marks.timings(Instant::now()),
+        };
+        let timeout = stage.timeout(&self.timeouts);
+        failures::stalled(stage, timeout, outcome, &timings, &self.replica.lagging())
+    }
+
+    fn record(&self, marks: &Marks) -> Timings {
+        let timings = marks.timings(Instant::now());
+        self.node.telemetry.appended(&self.topic, &timings, marks.write, self.timeouts.slow_append);
+        timings
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.ticket.answered();
+    }
+}

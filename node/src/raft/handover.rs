@@ -1,0 +1,108 @@
+//! A leader whose disk is stuck hands the lead to a follower whose disk is not.
+//!
+//! It moves only to a disk that is clearly better. When every disk is slow, an election would cost
+//! two more slow syncs on each node and cure nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use raftlog_proto::v1::Disk;
+use tokio::sync::watch;
+
+use super::{Replica, Route};
+use crate::config::Tuning;
+use crate::telemetry::flush_micros;
+use crate::words::time;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// A vote takes two syncs, and must arrive within an election timeout.
+const SLOWEST_HEALTHY: Duration = Duration::from_millis(200);
+
+/// A voter other than the leader. One that is out of touch has no disk.
+struct Candidate {
+    id: u64,
+    matched: Option<u64>,
+    disk: Option<Disk>,
+}
+
+pub async fn hand_over_when_stuck(replica: Arc<Replica>, tuning: watch::Receiver<Tuning>) {
+    let mut view = replica.view();
+    while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
+        let (progress, limit) = (replica.topics.log.progress(), tuning.borrow().slow_disk);
+        let since = progress.writing_since.into_iter().chain(progress.syncing_since).min();
+        // A writer that waits for space is not stuck, and appends already get DISK_FULL.
+        let stuck =
+            since.map(|since| since.elapsed()).filter(|it| *it >= limit && !progress.disk_full);
+        if let Some(stuck) = stuck {
+            hand_over(&replica, stuck, limit).await;
+        }
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    }
+}
+
+async fn hand_over(replica: &Replica, stuck: Duration, limit: Duration) {
+    let voters: Vec<_> = replica.followers().into_iter().filter(|it| it.is_voter).collect();
+    let candidates = voters.iter().map(|it| Candidate {
+        id: it.peer.id,
+        matched: it.matched,
+        disk: it.peer.disk(),
+    });
+    let chosen = successor(&candidates.collect::<Vec<_>>(), replica.report().committed, limit);
+    let Some(successor) = voters.iter().map(|it| &it.peer).find(|peer| Some(peer.id) == chosen)
+    else {
+        return;
+    };
+    let stuck_for = time(stuck.as_micros() as u64);
+    tracing::warn!(%stuck_for, to = %successor.name, "the disk is stuck: handing over the lead");
+    // Raft is about to block, saving its vote for the successor. From here on, appends are failed
+    // or passed on without asking it.
+    let vote = replica.raft.server_metrics().borrow_watched().vote;
+    replica.hearsay.send_modify(|hearsay| hearsay.resigned = Some(vote));
+    if let Err(stopped) = replica.raft.trigger().transfer_leader(successor.id).await {
+        replica.alarm.raise(stopped);
+    }
+}
+
+fn successor(voters: &[Candidate], committed: Option<u64>, slow_disk: Duration) -> Option<u64> {
+    let limit_us = SLOWEST_HEALTHY.min(slow_disk / 2).as_micros() as u64;
+    let is_healthy = |disk: &Disk| disk.writing_us.max(flush_micros(disk).unwrap_or(0)) < limit_us;
+    let healthy = || voters.iter().filter(|voter| voter.disk.as_ref().is_some_and(is_healthy));
+    // They must elect the successor without the leader, which cannot save a vote.
+    let is_majority = 2 * healthy().count() > voters.len() + 1;
+    let best = healthy().max_by_key(|voter| voter.matched)?;
+    (is_majority && best.matched >= committed).then_some(best.id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Duration = Duration::from_secs(2);
+
+    fn voter(id: u64, matched: u64, flush_ms: u64) -> Candidate {
+        let disk = Disk { flush_us: Some(flush_ms * 1000), ..Disk::default() };
+        Candidate { id, matched: Some(matched), disk: Some(disk) }
+    }
+
+    #[test]
+    fn the_lead_goes_to_the_healthy_voter_with_the_longest_log() {
+        assert_eq!(successor(&[voter(2, 9, 1), voter(3, 8, 1)], Some(8), LIMIT), Some(2));
+        let five = [voter(2, 9, 900), voter(3, 8, 1), voter(4, 7, 1), voter(5, 7, 1)];
+        assert_eq!(successor(&five, Some(8), LIMIT), Some(3));
+    }
+
+    #[test]
+    fn it_stays_put_when_the_others_are_slow_behind_or_too_few() {
+        let stuck = Candidate {
+            disk: Some(Disk { flushing_us: 1_900_000, ..Disk::default() }),
+            ..voter(3, 9, 1)
+        };
+        let silent = Candidate { disk: None, ..voter(3, 9, 1) };
+        for other in [voter(3, 9, 1900), stuck, silent] {
+            assert_eq!(successor(&[voter(2, 9, 1), other], Some(9), LIMIT), None);
+        }
+        assert_eq!(successor(&[voter(2, 7, 1), voter(3, 7, 1)], Some(9), LIMIT), None);
+        assert_eq!(successor(&[], Some(9), LIMIT), None);
+    }
+}

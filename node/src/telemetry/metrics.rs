@@ -1,0 +1,158 @@
+//! The Prometheus metrics. `docs/latency.md` lists them.
+
+use std::sync::atomic::AtomicU64;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use raftlog_core::FlushReport;
+use raftlog_proto::Reason;
+use raftlog_proto::v1::{Role, Timings};
+
+use super::flush_micros;
+use super::summary::BUCKETS_US;
+use crate::server::Node;
+use crate::ticket::Stage;
+
+type Label<V = &'static str> = [(&'static str, V); 1];
+
+pub struct Metrics {
+    registry: Registry,
+    stages: [Histogram; 5],
+    appends: Histogram,
+    flush_seconds: Histogram,
+    flush_entries: Histogram,
+    flush_bytes: Histogram,
+    refusals: Family<Label, Counter>,
+    pub(super) elections: Counter,
+}
+
+fn seconds(micros: u64) -> f64 {
+    micros as f64 / 1e6
+}
+
+fn durations() -> Histogram {
+    Histogram::new(BUCKETS_US.map(seconds))
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let by_stage = Family::<Label, Histogram>::new_with_constructor(durations);
+        let stages =
+            Stage::ALL.map(|stage| by_stage.get_or_create_owned(&[("stage", stage.name())]));
+        let (appends, flush_seconds, elections) = (durations(), durations(), Counter::default());
+        let flush_entries = Histogram::new(exponential_buckets(1.0, 2.0, 13));
+        let flush_bytes = Histogram::new(exponential_buckets(1024.0, 4.0, 9));
+        // Each reason is there from the start, so that its first refusal shows as a rate.
+        let refusals = Family::<Label, Counter>::default();
+        for reason in Reason::ALL {
+            refusals.get_or_create_owned(&[("reason", reason.as_str())]);
+        }
+
+        let mut registry = Registry::with_prefix("raftlog");
+        registry.register("append_stage_seconds", "Time in each stage, on the leader", by_stage);
+        for (name, help, histogram) in [
+            ("append_seconds", "Time in all stages together", &appends),
+            ("flush_duration_seconds", "Time that one group's sync took", &flush_seconds),
+            ("flush_group_entries", "Entries that shared one sync", &flush_entries),
+            ("flush_group_bytes", "Bytes that shared one sync", &flush_bytes),
+        ] {
+            registry.register(name, help, histogram.clone());
+        }
+        registry.register("refusals", "Errors sent to clients, by reason", refusals.clone());
+        registry.register(
+            "elections",
+            "Leaders that this node has seen elected",
+            elections.clone(),
+        );
+        Self {
+            registry,
+            stages,
+            appends,
+            flush_seconds,
+            flush_entries,
+            flush_bytes,
+            refusals,
+            elections,
+        }
+    }
+}
+
+impl Metrics {
+    pub(super) fn appended(&self, timings: &Timings) {
+        for (stage, histogram) in Stage::ALL.iter().zip(&self.stages) {
+            histogram.observe(seconds(stage.micros(timings)));
+        }
+        self.appends.observe(seconds(Stage::total_micros(timings)));
+    }
+
+    pub(super) fn flushed(&self, report: &FlushReport) {
+        // The sync of a marker is no group.
+        if report.entries > 0 {
+            self.flush_seconds.observe(report.took.as_secs_f64());
+            self.flush_entries.observe(report.entries as f64);
+            self.flush_bytes.observe(report.bytes as f64);
+        }
+    }
+
+    pub(super) fn refused(&self, reason: Reason) {
+        self.refusals.get_or_create(&[("reason", reason.as_str())]).inc();
+    }
+
+    pub fn render(&self, node: &Node) -> Result<String, std::fmt::Error> {
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &as_of_now(node))?;
+        encode_eof(&mut text)?;
+        Ok(text)
+    }
+}
+
+/// What is read at each scrape, and not counted as it happens.
+fn as_of_now(node: &Node) -> Registry {
+    let mut registry = Registry::with_prefix("raftlog");
+    if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
+        let faults = [usage.minor_page_faults(), usage.major_page_faults()];
+        let [minor, major] = faults.map(|count| ConstCounter::new(count as u64));
+        registry.register("process_minor_page_faults", "Page faults that read no disk", minor);
+        registry.register("process_major_page_faults", "Page faults that read the disk", major);
+    }
+    let Some(replica) = node.replica.get() else { return registry };
+
+    let (report, disk) =
+        (replica.report(), node.telemetry.disk.describe(&replica.topics.log.progress()));
+    let oldest =
+        node.backlog.oldest_unanswered().map_or(0.0, |since| since.elapsed().as_secs_f64());
+    for (name, help, value) in [
+        ("is_leader", "1 if this node leads", Some(f64::from(report.role == Role::Leader))),
+        ("term", "The Raft term", Some(report.term as f64)),
+        ("oldest_unanswered_append_seconds", "Age of the oldest append that waits", Some(oldest)),
+        ("dirty_bytes", "Written and not yet flushed", Some(disk.dirty_bytes as f64)),
+        ("write_running_seconds", "Age of the write under way", Some(seconds(disk.writing_us))),
+        ("flush_running_seconds", "Age of the sync under way", Some(seconds(disk.flushing_us))),
+        ("disk_free_bytes", "Free space for the data folder", disk.free_bytes.map(|it| it as f64)),
+    ] {
+        value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
+    }
+
+    let [lags, flushes] =
+        [(); 2].map(|()| Family::<Label<String>, Gauge<f64, AtomicU64>>::default());
+    for follower in replica.followers().into_iter().filter(|_| report.role == Role::Leader) {
+        let label = [("follower", follower.peer.name.clone())];
+        lags.get_or_create(&label).set(follower.lag as f64);
+        if let Some(disk) = follower.peer.disk() {
+            flushes.get_or_create(&label).set(seconds(flush_micros(&disk).unwrap_or(0)));
+        }
+    }
+    registry.register("follower_lag_entries", "The leader's entries that a follower lacks", lags);
+    registry.register(
+        "follower_flush_seconds",
+        "How long a follower's flushes lately take",
+        flushes,
+    );
+    registry
+}

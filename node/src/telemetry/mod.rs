@@ -1,0 +1,106 @@
+//! Where the time went, for every audience: metrics, log lines, `status` and the page.
+//!
+//! Nothing here waits for the disk or for Raft, so it all keeps working when they are stuck.
+
+mod disk;
+mod metrics;
+mod recent;
+mod summary;
+mod verdict;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use disk::flush_micros;
+use parking_lot::Mutex;
+use raftlog_core::{FlushReport, Folder, Monitor, WriteReport};
+use raftlog_proto::Failure;
+use raftlog_proto::v1::{NodeStatus, Timings};
+pub use recent::HISTORY_SECONDS;
+pub use verdict::verdict;
+
+use crate::alarm::Alarm;
+use crate::blocking::blocking;
+use crate::ticket::Stage;
+
+const FREE_SPACE_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Telemetry {
+    pub alarm: Alarm,
+    pub metrics: metrics::Metrics,
+    pub disk: disk::DiskWatch,
+    recent: Mutex<recent::Recent>,
+    summary: Mutex<summary::Summary>,
+}
+
+impl Telemetry {
+    /// Notes an append that this node took as leader, whether it succeeded or ran out of time.
+    pub fn appended(
+        &self,
+        topic: &str,
+        timings: &Timings,
+        write: Option<WriteReport>,
+        slow: Duration,
+    ) {
+        let now = Instant::now();
+        self.metrics.appended(timings);
+        self.recent.lock().add(now, timings);
+        let mut summary = self.summary.lock();
+        summary.add(timings);
+        if Duration::from_micros(Stage::total_micros(timings)) > slow {
+            summary.warn_of_slow_append(now, topic, timings, write);
+        }
+    }
+
+    /// Notes an error that a client was sent.
+    pub fn refused(&self, status: &tonic::Status) {
+        Failure::from_status(status)
+            .iter()
+            .for_each(|failure| self.metrics.refused(failure.reason()));
+    }
+
+    pub fn leader_elected(&self) {
+        self.metrics.elections.inc();
+    }
+
+    pub fn describe_appends(&self, status: &mut NodeStatus, with_history: bool) {
+        self.recent.lock().describe(Instant::now(), status, with_history);
+    }
+
+    /// The periodic work: the summary in the log, and a look at the free space.
+    pub async fn run(self: Arc<Self>, folder: Folder, summary_interval: Duration) {
+        let summarise = async {
+            loop {
+                tokio::time::sleep(summary_interval).await;
+                self.summary.lock().log_and_reset(summary_interval);
+            }
+        };
+        let measure = async {
+            loop {
+                let folder = folder.clone();
+                match blocking(move || folder.free_bytes()).await {
+                    Ok(free_bytes) => self.disk.set_free_bytes(free_bytes),
+                    Err(error) => return self.alarm.raise(error),
+                }
+                tokio::time::sleep(FREE_SPACE_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            () = summarise => {}
+            () = measure => {}
+        }
+    }
+}
+
+impl Monitor for Telemetry {
+    fn flushed(&self, report: &FlushReport) {
+        self.metrics.flushed(report);
+        self.disk.flushed(Instant::now(), report.took);
+    }
+
+    fn failed(&self, error: &raftlog_core::Error) {
+        let advice = "Nothing has been acknowledged since: check the disk, then restart";
+        self.alarm.raise(format!("{error}. {advice}"));
+    }
+}

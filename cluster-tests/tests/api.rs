@@ -293,3 +293,26 @@ async fn past_the_bytes_in_flight_a_unary_call_is_refused_and_a_stream_is_slowed
     assert_eq!(answers.message().await.unwrap().unwrap().first_offset, Some(0));
     cluster.nodes[leader].stop().await;
 }
+
+#[tokio::test]
+async fn readers_that_take_nothing_make_pages_small_and_stop_nobody() {
+    let cluster = Cluster::of(1).start().await;
+    let mut log = connect(&cluster.nodes[0]);
+    for _ in 0..5 {
+        let records = vec![record(vec![0; 1000]); 4000];
+        append(&log, AppendRequest { records, ..batch("t", "") }).await.unwrap();
+    }
+    let large = ReadRequest { max_bytes: 8 << 20, ..from("t", 0) };
+    let mut page_size = async || log.read(large.clone()).await.unwrap().get_ref().encoded_len();
+    assert!(page_size().await > 8_000_000);
+    let mut stopped = Vec::new();
+    for _ in 0..12 {
+        stopped.push(connect(&cluster.nodes[0]).follow(large.clone()).await.unwrap());
+    }
+    cluster_tests::wait_until("small pages", async || {
+        (30_000..33_000).contains(&page_size().await)
+    })
+    .await;
+    drop(stopped);
+    cluster_tests::wait_until("large pages", async || page_size().await > 8_000_000).await;
+}

@@ -16,8 +16,10 @@ use tonic::body::Body;
 const PREFIX_BYTES: usize = 5;
 /// Any request but an append is far smaller than this.
 const SMALL_REQUEST_BYTES: usize = 64 << 10;
-/// A message that has begun holds its share of the memory budget, so it may not take for ever.
+/// A message that has begun holds its share of the memory budget, so it may not take for ever,
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// nor stand still for long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The messages of one call, read no further than they are asked for. Until then they wait in the
 /// HTTP/2 window, and the sender waits behind it.
@@ -67,9 +69,13 @@ impl Incoming {
         mut length: usize,
         mut sink: impl FnMut(&[u8]),
     ) -> Result<(), Status> {
+        let timed_out = |_| Status::deadline_exceeded("the request took too long to arrive");
         let read_all = async {
             while length > 0 {
-                if !self.refill().await? {
+                if !tokio::time::timeout(STALL_TIMEOUT, self.refill())
+                    .await
+                    .map_err(timed_out)??
+                {
                     return Err(cut_short());
                 }
                 let part = length.min(self.chunk.len());
@@ -79,7 +85,6 @@ impl Incoming {
             }
             Ok(())
         };
-        let timed_out = |_| Status::deadline_exceeded("the request took too long to arrive");
         tokio::time::timeout(MESSAGE_TIMEOUT, read_all).await.map_err(timed_out)?
     }
 
@@ -105,7 +110,7 @@ impl Incoming {
     /// Waits for the end of a call that has one message. Dropping the body sooner would make
     /// HTTP/2 reset the stream.
     pub async fn end(mut self) -> Result<(), Status> {
-        match tokio::time::timeout(MESSAGE_TIMEOUT, self.refill()).await {
+        match tokio::time::timeout(STALL_TIMEOUT, self.refill()).await {
             Ok(Ok(false)) => Ok(()),
             Ok(Err(status)) => Err(status),
             _ => Err(Failure::invalid("request", "does not end after one message").into()),
@@ -137,6 +142,17 @@ impl Framed {
         bytes.put_u32(length as u32);
         message.encode(&mut bytes).expect("a vector always has room");
         Self(bytes.into())
+    }
+
+    /// Keeps `guard` until the last byte has gone to the socket.
+    pub fn holding(self, guard: impl Send + 'static) -> Self {
+        struct Held<T>(Bytes, T);
+        impl<T> AsRef<[u8]> for Held<T> {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        Self(Bytes::from_owner(Held(self.0, guard)))
     }
 }
 

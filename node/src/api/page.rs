@@ -2,14 +2,18 @@
 //!
 //! A page near the end of the log comes from the heap, on the spot. Any other may have to wait for
 //! the disk, so it is built on another thread, and only a few of those run at once.
+//!
+//! Pages that clients have not taken yet share one memory budget. When it is spent, pages become
+//! small, so readers that have stopped slow the others down and do not stop them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use raftlog_core::{Batch, Entry, Error, Offset};
 use raftlog_proto::Failure;
 use raftlog_proto::v1::ReadRequest;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::failures;
 use super::framing::Framed;
@@ -21,9 +25,15 @@ use crate::topics::Topics;
 const DEFAULT_BYTES: usize = 1 << 20;
 const MOST_BYTES: usize = 8 << 20;
 const DEFAULT_RECORDS: usize = 10_000;
+const MOST_RECORDS: usize = 100_000;
 const BATCHES_PER_LOOKUP: usize = 256;
 
+/// A page of up to this size needs no share of the budget.
+const SMALL_BYTES: usize = 32 << 10;
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+
 static DISK_READERS: Semaphore = Semaphore::const_new(8);
+static BUDGET: Semaphore = Semaphore::const_new(64 << 20);
 
 /// A `ReadResponse` on the wire, with each record still encoded as its producer sent it.
 #[derive(prost::Message)]
@@ -57,7 +67,7 @@ impl Limits {
     pub fn of(request: &ReadRequest) -> Self {
         let or = |asked: u32, default| if asked == 0 { default } else { asked as usize };
         let bytes = or(request.max_bytes, DEFAULT_BYTES).min(MOST_BYTES);
-        Self { records: or(request.max_records, DEFAULT_RECORDS), bytes }
+        Self { records: or(request.max_records, DEFAULT_RECORDS).min(MOST_RECORDS), bytes }
     }
 }
 
@@ -86,24 +96,51 @@ pub async fn read(
     if from < topic.first {
         return Err(failures::out_of_range(from, &topic));
     }
-    let mut builder = Builder::new(topics.clone(), topic.clone(), from, limits);
+    let mut share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
+    let mut limits = Limits { bytes: limits.bytes.min(allowance(&share)), ..limits };
+    loop {
+        match build(Builder::new(topics.clone(), topic.clone(), from, limits), share).await? {
+            Ok(page) if page.next > from || from >= topic.end => return Ok(page),
+            // The log's beginning has moved past it meanwhile.
+            Ok(_) => {
+                return Err(failures::out_of_range(
+                    from,
+                    topics.ledger().topic(&topic.name).unwrap_or(&topic),
+                ));
+            }
+            Err(LargeRecord { bytes }) => {
+                let waited = tokio::time::timeout(LONGEST_WAIT, BUDGET.acquire_many(bytes as u32));
+                let full =
+                    |_| failures::overloaded("other readers have yet to take 64 MiB of pages");
+                (share, limits) = (waited.await.map_err(full)?.ok(), Limits { records: 1, bytes });
+            }
+        }
+    }
+}
+
+type Share = Option<SemaphorePermit<'static>>;
+
+fn allowance(share: &Share) -> usize {
+    share.as_ref().map_or(0, SemaphorePermit::num_permits).max(SMALL_BYTES)
+}
+
+/// The page's one record is larger than its share of the budget.
+struct LargeRecord {
+    bytes: usize,
+}
+
+async fn build(mut builder: Builder, share: Share) -> Result<Result<Page, LargeRecord>, Failure> {
     if let Ok(true) = builder.fill(Source::Heap) {
-        return Ok(Page::of(builder.page));
+        return Ok(builder.finish(share));
     }
     let _turn = DISK_READERS.acquire().await;
     let built = blocking(move || match builder.fill(Source::Disk) {
         // The records before a damaged one are good. The next page will begin with the error.
         Err(error) if builder.page.records.is_empty() => Err(error),
-        _ => Ok(Page::of(builder.page)),
+        _ => Ok(builder.finish(share)),
     });
     let page = built.await.inspect_err(|error| tracing::error!(%error, "cannot read"));
-    match page.map_err(|error| failures::storage(&error))? {
-        page if page.next > from => Ok(page),
-        // The log's beginning has moved past it meanwhile.
-        _ => {
-            Err(failures::out_of_range(from, topics.ledger().topic(&topic.name).unwrap_or(&topic)))
-        }
-    }
+    page.map_err(|error| failures::storage(&error))
 }
 
 #[derive(Clone, Copy)]
@@ -124,6 +161,15 @@ impl Builder {
     fn new(topics: Arc<Topics>, topic: Topic, from: Offset, limits: Limits) -> Self {
         let page = RawPage { records: Vec::new(), next_offset: from.0, end_offset: topic.end.0 };
         Self { topics, topic, limits, page, bytes: 0 }
+    }
+
+    fn finish(self, share: Share) -> Result<Page, LargeRecord> {
+        if self.bytes > allowance(&share) {
+            return Err(LargeRecord { bytes: self.bytes });
+        }
+        let used = share.and_then(|mut share| share.split(self.bytes));
+        let Page { message, next } = Page::of(self.page);
+        Ok(Page { message: message.holding(used), next })
     }
 
     /// Returns whether the page is complete. If not, `source` lacks the next record.

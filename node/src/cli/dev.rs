@@ -148,6 +148,8 @@ async fn supervise(options: &Options, nodes: &mut [Process]) -> Result<()> {
 
 /// Appends a record and reads it back. Returns what to say about it, and the leader's name.
 async fn greet(client: &Client) -> Result<(String, Option<String>)> {
+    // Otherwise the timings would be those of the first election.
+    client.topics().await?;
     let record = Record { value: "hello, raftlog".into(), ..Record::default() };
     let appended = client.producer("hello")?.send(record.clone()).await?.await?;
     let offset = appended.offset.context("the greeting got no offset")?;

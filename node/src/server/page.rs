@@ -84,7 +84,10 @@ fn chart<'a>(history: impl Iterator<Item = &'a Second>) -> String {
     let (step, bottom) = (WIDTH / span as f64, TOP + HEIGHT);
     let mut svg = String::new();
     for half in 0..=2 {
-        let (y, label) = (bottom - HEIGHT * half as f64 / 2.0, time(top_us * half / 2));
+        let (y, label) = (
+            bottom - HEIGHT * half as f64 / 2.0,
+            if half == 0 { "0".to_owned() } else { time(top_us * half / 2) },
+        );
         svg += &format!(r#"<line x1="{LEFT}" x2="{}" y1="{y}" y2="{y}"/>"#, LEFT + WIDTH);
         svg += &format!(
             r#"<text x="{}" y="{}" text-anchor="end">{label}</text>"#,

@@ -45,6 +45,11 @@ pub fn verdict(status: &StatusResponse) -> String {
     let on_disks = |limit, figure: fn(&Disk) -> Option<u64>| {
         Culprits::among(nodes, limit, |node| figure(node.disk.as_ref()?))
     };
+    let leader = nodes.iter().find(|node| Some(&node.name) == status.leader.as_ref());
+    // An append that arrives during a sync waits for two, so a disk can be the cause of a slow
+    // stage without being as slow itself.
+    let waits = leader.and_then(|leader| leader.latest?.mean).map(|it| it.flush_us + it.quorum_us);
+    let slow_disk_us = waits.filter(|&us| us >= SLOW_US).map_or(SLOW_US, |us| SLOW_US.min(us / 3));
     let disks = [
         on_disks(STUCK_US, |disk| Some(disk.writing_us)).map(|it| {
             let text = format!(
@@ -61,14 +66,14 @@ pub fn verdict(status: &StatusResponse) -> String {
                 it,
             )
         }),
-        on_disks(SLOW_US, flush_micros).map(|it| {
+        on_disks(slow_disk_us, flush_micros).map(|it| {
             ("slow", format!("{} {} to flush", it.that("takes", "take"), time(it.worst)), it)
         }),
     ];
     let disk = disks.into_iter().flatten().next();
     let absence = absent.as_ref().map(|it| format!("{} unreachable", it.that("is", "are")));
 
-    let Some(leader) = nodes.iter().find(|node| Some(&node.name) == status.leader.as_ref()) else {
+    let Some(leader) = leader else {
         let what = if status.cluster_id.is_empty() {
             "the cluster is not founded yet"
         } else {
@@ -164,6 +169,15 @@ mod tests {
             after(|status| status.nodes[0].disk = flushes_in(50)),
             "slow: n1 takes 50 ms to flush"
         );
+    }
+
+    #[test]
+    fn a_disk_is_named_when_two_of_its_flushes_make_a_slow_stage() {
+        let verdict = after(|status| {
+            status.nodes[0].latest = latest(Timings { quorum_us: 41_000, ..Timings::default() });
+            (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(21), flushes_in(21));
+        });
+        assert_eq!(verdict, "slow: n2 and n3 take 21 ms to flush");
     }
 
     #[test]

@@ -54,6 +54,11 @@ impl Error {
         Self::Damaged { path: path.to_owned(), position, problem: problem.to_string() }
     }
 
+    /// Whether stored data is bad or gone, so that a good copy would cure it.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. } | Self::Missing { .. })
+    }
+
     /// Whether freeing disk space would cure it.
     pub fn is_disk_full(&self) -> bool {
         matches!(self.io_kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))

@@ -51,6 +51,11 @@ impl Folder {
         Ok(Self { path, ..self.clone() })
     }
 
+    /// A folder inside this one, which is not created if it is missing.
+    pub fn existing_child(&self, name: &str) -> Self {
+        Self { path: self.path.join(name), ..self.clone() }
+    }
+
     /// Where a file of this name is, for messages.
     pub fn path(&self, name: &str) -> PathBuf {
         self.path.join(name)
@@ -58,7 +63,8 @@ impl Folder {
 
     /// The names in this folder, sorted. Names that are not UTF-8 are not ours, and are left out.
     pub fn list(&self) -> Result<Vec<String>> {
-        let mut names = self.disk.list(&self.path).during("list", &self.path)?;
+        let names = if_present(self.disk.list(&self.path)).during("list", &self.path)?;
+        let mut names = names.unwrap_or_default();
         names.sort_unstable();
         Ok(names)
     }

@@ -22,5 +22,6 @@ pub use error::{Error, Result};
 pub use folder::Folder;
 pub use index::{Batch, Offset, TopicId, TopicIndex, UnsavedRun};
 pub use log::{
-    CommitLog, Flush, FlushReport, LazyFlush, Monitor, Observer, Options, Progress, WriteReport,
+    CommitLog, Examination, Flush, FlushReport, Inspection, LazyFlush, Monitor, Observer, Options,
+    Progress, Rewrite, WriteReport,
 };

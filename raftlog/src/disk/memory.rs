@@ -94,6 +94,12 @@ impl File for MemoryFile {
         Ok(())
     }
 
+    fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let range = position as usize..position as usize + bytes.len();
+        bytes.copy_from_slice(&Arc::new(self.clone()).slice(range));
+        Ok(())
+    }
+
     fn sync(&self, _: Range<u64>) -> io::Result<()> {
         Ok(())
     }

@@ -5,6 +5,7 @@ mod memory;
 mod os;
 #[cfg(test)]
 pub(crate) mod simulated;
+mod unmapped;
 
 use std::any::Any;
 use std::io::{self, IoSlice};
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub(crate) use memory::MemoryDisk;
 pub(crate) use os::OsDisk;
+pub(crate) use unmapped::Unmapped;
 
 /// How bytes get into a segment. Reads always use the mapping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +51,8 @@ pub(crate) trait Disk: Send + Sync {
 pub(crate) trait File: Send + Sync {
     /// Writes all of `parts`, back to back. They must lie above every slice handed out so far.
     fn write_at(&self, position: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()>;
+    /// Fills all of `bytes`.
+    fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()>;
     /// Makes at least `range` durable.
     fn sync(&self, range: Range<u64>) -> io::Result<()>;
     fn map(&self) -> io::Result<Arc<dyn Mapping>>;

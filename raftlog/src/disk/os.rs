@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -121,6 +121,10 @@ impl File for OsFile {
             IoSlice::advance_slices(&mut parts, written);
         }
         Ok(())
+    }
+
+    fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(bytes, position)
     }
 
     fn sync(&self, range: Range<u64>) -> io::Result<()> {

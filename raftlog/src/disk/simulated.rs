@@ -185,6 +185,10 @@ impl File for SimulatedFile {
         })
     }
 
+    fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.cached.read_at(position, bytes)
+    }
+
     /// Syncs `range` and no more, as `msync` does.
     fn sync(&self, range: Range<u64>) -> io::Result<()> {
         let result = self.disk.before(Call::Sync, &self.path);

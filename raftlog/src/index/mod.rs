@@ -19,6 +19,8 @@ use run::{Run, Span};
 use crate::folder::DRAFT_SUFFIX;
 use crate::{Error, Folder, LogIndex, Result};
 
+const FOLDER: &str = "index";
+
 /// A topic's number. Topics are numbered in the order of their creation, alike on every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(pub u32);
@@ -83,7 +85,7 @@ impl TopicIndex {
     ///
     /// Call [`TopicIndex::keep`] next, to say where applying will resume.
     pub fn open(folder: &Folder, start: LogIndex) -> Result<Self> {
-        let folder = folder.child("index")?;
+        let folder = folder.child(FOLDER)?;
         let (mut runs, mut next) = (Vec::new(), start);
         for span in folder.list()?.iter().filter_map(|name| Span::parse(name)) {
             let continues = span.first == next || (runs.is_empty() && span.first < next);
@@ -182,6 +184,27 @@ impl TopicIndex {
     /// As [`TopicIndex::find`], but from the heap alone: `None` if it would take a run.
     pub fn find_cached(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
         self.inner.lock().find_recent(topic, offset, limit)
+    }
+
+    /// Checks every item of the run that ends with `last`, and returns how many there are. Blocks.
+    pub fn verify(&self, last: LogIndex) -> Result<usize> {
+        let run = self.inner.lock().runs.iter().find(|run| run.span.last == last).cloned();
+        run.map_or(Ok(0), |run| run.verify())
+    }
+
+    /// Checks every run in a stopped node's folder, and changes nothing. Blocks.
+    pub fn inspect(folder: &Folder) -> Result<Vec<Result<usize>>> {
+        let folder = folder.existing_child(FOLDER);
+        let spans = folder.list()?.into_iter().filter_map(|name| Span::parse(&name));
+        Ok(spans.map(|span| Run::open(&folder, span)?.verify()).collect())
+    }
+
+    /// Deletes the run that `error` is about, so that the next start rebuilds it. Returns whether
+    /// it is about one. Blocks.
+    pub fn discard(&self, error: &Error) -> Result<bool> {
+        let Error::Damaged { path, .. } = error else { return Ok(false) };
+        let span = path.file_name().and_then(|name| Span::parse(name.to_str()?));
+        span.map_or(Ok(false), |damaged| self.delete_files(|span| span == damaged).map(|()| true))
     }
 
     fn delete_files(&self, unwanted: impl Fn(Span) -> bool) -> Result<()> {

@@ -92,6 +92,10 @@ impl Run {
         Self::open(folder, self.span)
     }
 
+    pub(super) fn verify(&self) -> Result<usize> {
+        (0..self.len()).try_for_each(|slot| self.item(slot).map(drop)).map(|()| self.len())
+    }
+
     fn len(&self) -> usize {
         (self.bytes.len() - HEADER_BYTES) / ITEM_BYTES
     }
@@ -106,8 +110,7 @@ impl Run {
         let start = HEADER_BYTES + slot * ITEM_BYTES;
         let (mut fields, mut checksum) = self.bytes[start..][..ITEM_BYTES].split_at(ITEM_BYTES - 4);
         if checksum.get_u32_le() != self.span.checksum(slot, fields) {
-            let problem = "an item fails its checksum; delete the file and restart to rebuild it";
-            return Err(Error::damaged(&self.path, start as u64, problem));
+            return Err(Error::damaged(&self.path, start as u64, "an item fails its checksum"));
         }
         let (topic, records) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
         let (first, timestamp_ms) = (Offset(fields.get_u64_le()), fields.get_i64_le());

@@ -73,3 +73,26 @@ fn a_damaged_item_is_reported_and_never_returned() {
     let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();
     assert!(matches!(error, Error::Damaged { path, .. } if path == files[1]));
 }
+
+proptest! {
+    #[test]
+    fn any_bytes_over_a_run_give_an_error_nothing_or_the_true_batch(
+        start: prop::sample::Index,
+        noise in prop::collection::vec(any::<u8>(), 1..100),
+        length: Option<prop::sample::Index>,
+    ) {
+        let folder = Folder::in_memory();
+        let steps = [(0, 2, false), (1, 1, false), (0, 2, true)];
+        let model = fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &steps);
+        let inside = folder.child("index").unwrap();
+        let name = inside.list().unwrap().remove(0);
+        let mut bytes = inside.map(&name).unwrap().unwrap().to_vec();
+        let start = start.index(bytes.len());
+        bytes[start..].iter_mut().zip(&noise).for_each(|(byte, noise)| *byte = *noise);
+        bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
+        inside.replace(&name, &bytes).unwrap();
+
+        let found = TopicIndex::open(&folder, LogIndex(0)).unwrap().find(TopicId(0), Offset(3), 1);
+        prop_assert!(found.unwrap_or_default().iter().all(|batch| *batch == model[&TopicId(0)][1]));
+    }
+}

@@ -129,10 +129,10 @@ fn sync(shared: &Shared, span: &Span) -> Result<()> {
     if span.start == FIRST_FRAME {
         // Spans are synced in order, so the segment before is whole, and can be sealed.
         let name = |kind| segment.label.id.file_name(kind);
-        shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment))?;
+        shared.insist(|| shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment)))?;
         shared.change_manifest(|manifest| {
             span.follows.into_iter().for_each(|full| manifest.seal(full));
-            manifest.open(span.extent);
+            manifest.open(span.extent, shared.options.segment_bytes);
         })?;
     }
     synced.store(span.extent.end.0, Ordering::Release);

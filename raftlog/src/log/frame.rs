@@ -4,12 +4,16 @@
 //! that merely look like a frame (inside a payload, or left by a misdirected write) never pass
 //! for one, and a scan can find the next true frame after a damaged one.
 
-use bytes::{Buf, BufMut};
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
 
 use crate::{EntryId, LogIndex};
 
 pub(super) const HEADER_BYTES: usize = 48;
 pub(super) const ALIGNMENT: usize = 8;
+
+const WINDOW_BYTES: usize = 64 << 10;
 
 const ENTRY: u8 = 1;
 const MARKER: u8 = 2;
@@ -58,8 +62,10 @@ pub(super) struct Marks {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
-    /// `None` in a marker: a frame that is written only for its marks.
-    pub(super) entry: Option<EntryId>,
+    /// In a marker, the id of the entry before it, in case that one's own header is damaged.
+    pub(super) id: EntryId,
+    /// A frame that is written only for its marks.
+    pub(super) is_marker: bool,
     pub(super) marks: Marks,
     pub(super) body_bytes: usize,
     body_checksum: u32,
@@ -70,20 +76,25 @@ pub(super) fn frame_bytes(body_bytes: usize) -> usize {
 }
 
 impl Header {
-    pub(super) fn new(entry: Option<EntryId>, body: &[u8], marks: Marks, salt: Salt) -> Self {
-        Self { entry, marks, body_bytes: body.len(), body_checksum: salt.body_checksum(body) }
+    pub(super) fn entry(id: EntryId, body: &[u8], marks: Marks, salt: Salt) -> Self {
+        let (body_bytes, body_checksum) = (body.len(), salt.body_checksum(body));
+        Self { id, is_marker: false, marks, body_bytes, body_checksum }
+    }
+
+    pub(super) fn marker(last: EntryId, marks: Marks, salt: Salt) -> Self {
+        Self { is_marker: true, ..Self::entry(last, &[], marks, salt) }
     }
 
     pub(super) fn encode(&self, salt: Salt, position: Position) -> [u8; HEADER_BYTES] {
         let mut bytes = [0; HEADER_BYTES];
         let (checksum, fields) = bytes.split_at_mut(4);
         let mut out = &mut *fields;
-        out.put_u8(if self.entry.is_some() { ENTRY } else { MARKER });
+        out.put_u8(if self.is_marker { MARKER } else { ENTRY });
         out.put_uint_le(self.body_bytes as u64, 3);
         out.put_u32_le(self.body_checksum);
         out.put_u32_le(self.marks.synced.0);
         out.put_u64_le(LogIndex::to_count(self.marks.committed));
-        self.entry.unwrap_or(EntryId::ZERO).put(&mut out);
+        self.id.put(&mut out);
         checksum.copy_from_slice(&salt.header_checksum(position, fields).to_le_bytes());
         bytes
     }
@@ -102,8 +113,8 @@ impl Header {
         let body_checksum = fields.get_u32_le();
         let synced = Position(fields.get_u32_le());
         let committed = LogIndex::from_count(fields.get_u64_le());
-        let entry = EntryId::take(&mut fields).ok().filter(|_| kind == ENTRY);
-        Some(Self { entry, marks: Marks { synced, committed }, body_bytes, body_checksum })
+        let (id, is_marker) = (EntryId::take(&mut fields).ok()?, kind == MARKER);
+        Some(Self { id, is_marker, marks: Marks { synced, committed }, body_bytes, body_checksum })
     }
 
     pub(super) fn matches(&self, body: &[u8], salt: Salt) -> bool {
@@ -111,17 +122,25 @@ impl Header {
     }
 }
 
-/// Every intact header in `segment` from `start` on, stepping over whatever lies between them.
+/// Every intact header from `start` up to `end`, stepping over whatever lies between them.
+/// `slice` is asked for a window at a time.
 pub(super) fn headers(
-    segment: &[u8],
+    slice: impl Fn(Range<usize>) -> Bytes,
+    end: usize,
     salt: Salt,
     start: Position,
 ) -> impl Iterator<Item = (Position, Header)> {
-    let mut next = start;
+    let (mut next, mut window_start, mut window) = (start, 0, Bytes::new());
     std::iter::from_fn(move || {
-        while next.get() + HEADER_BYTES <= segment.len() {
+        while next.get() + HEADER_BYTES <= end {
             let position = next;
-            if let Some(header) = Header::decode(&segment[position.get()..], salt, position) {
+            if position.get() + HEADER_BYTES > window_start + window.len() {
+                window_start = position.get();
+                window = slice(window_start..end.min(window_start + WINDOW_BYTES));
+            }
+            if let Some(header) =
+                Header::decode(&window[position.get() - window_start..], salt, position)
+            {
                 next = position.plus(frame_bytes(header.body_bytes));
                 return Some((position, header));
             }
@@ -138,7 +157,7 @@ mod tests {
     fn header() -> Header {
         let id = EntryId { term: 3, leader: u64::MAX, index: LogIndex(9) };
         let marks = Marks { synced: Position(32), committed: Some(LogIndex(0)) };
-        Header::new(Some(id), b"body", marks, Salt(7))
+        Header::entry(id, b"body", marks, Salt(7))
     }
 
     #[test]

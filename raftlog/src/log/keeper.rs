@@ -3,14 +3,10 @@
 //! It prepares the next segment, records purges, deletes segments that have left the manifest,
 //! and moves the tables of sealed segments off the heap.
 
-use std::time::Duration;
-
-use super::positions;
 use super::segment::{FileKind, SegmentId, Spare};
-use super::state::Shared;
+use super::state::{DISK_FULL_RETRY, Shared};
+use super::{positions, reserve};
 use crate::Result;
-
-const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
     let mut next_id = shared.manifest.lock().next_segment;
@@ -52,7 +48,7 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
     shared.state.lock().spare = Some(spare?);
     shared.wake_writer.notify_one();
     *next_id = next_id.next();
-    Ok(())
+    reserve::refill(&shared.folder)
 }
 
 /// A segment is deleted only once a manifest without it is durable.
@@ -70,9 +66,10 @@ pub(super) fn delete(shared: &Shared) -> Result<()> {
     Ok(())
 }
 
-fn save_positions(shared: &Shared) -> Result<()> {
-    // The last segment may still grow. Its turn comes when the next one is listed.
+pub(super) fn save_positions(shared: &Shared) -> Result<()> {
+    // The open segment still grows, and so may one that the manifest does not list yet.
+    let last_sealed = shared.manifest.lock().last_sealed();
     let mut sealed = shared.state.lock().slots.clone();
-    sealed.pop();
+    sealed.retain(|slot| Some(slot.extent.label.id) <= last_sealed);
     sealed.iter().try_for_each(|slot| positions::save(&shared.folder, &slot.segment))
 }

@@ -4,6 +4,8 @@
 //! listed holds nothing that anyone was promised. Only the last segment can be open. The others
 //! are sealed: their end is recorded here, and whatever lies above it is ignored.
 
+use std::num::NonZeroU32;
+
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::frame::{Position, Salt};
@@ -26,8 +28,8 @@ pub(super) struct Extent {
 pub(super) struct Manifest {
     /// In log order, with no gap between them.
     pub(super) segments: Vec<Extent>,
-    /// The last segment may have grown past its extent, which is then only a lower bound.
-    pub(super) last_is_open: bool,
+    /// The size of the last segment's file, if it is open. Its extent is then only a lower bound.
+    pub(super) open_bytes: Option<NonZeroU32>,
     /// Entries up to this one are gone, even where their bytes are still in a segment.
     pub(super) purged: Option<EntryId>,
     pub(super) committed: Option<LogIndex>,
@@ -35,24 +37,29 @@ pub(super) struct Manifest {
     pub(super) next_segment: SegmentId,
 }
 
+pub(super) fn missing(folder: &Folder) -> Error {
+    let needed_for = "this folder has held a log, and the manifest lists its segments".into();
+    Error::Missing { path: folder.path(NAME), needed_for }
+}
+
 impl Manifest {
     /// Ends the log at `extent`, which seals it. Later segments are dropped.
     pub(super) fn seal(&mut self, extent: Extent) {
         self.segments.retain(|listed| listed.label.id < extent.label.id);
         self.segments.push(extent);
-        self.last_is_open = false;
+        self.open_bytes = None;
     }
 
     /// Adds an open segment. The one before it must have been sealed.
-    pub(super) fn open(&mut self, extent: Extent) {
+    pub(super) fn open(&mut self, extent: Extent, file_bytes: u32) {
         self.segments.push(extent);
-        self.last_is_open = true;
+        self.open_bytes = NonZeroU32::new(file_bytes);
         self.next_segment = extent.label.id.next();
     }
 
     pub(super) fn clear(&mut self) {
         self.segments.clear();
-        self.last_is_open = false;
+        self.open_bytes = None;
     }
 
     /// Drops the sealed segments that hold nothing after `purged`.
@@ -69,8 +76,15 @@ impl Manifest {
     }
 
     fn segments_within(&self, purged: EntryId) -> usize {
-        let sealed = self.segments.len() - usize::from(self.last_is_open);
+        let sealed = self.segments.len() - usize::from(self.open_bytes.is_some());
         self.segments[..sealed].partition_point(|extent| extent.last.index <= purged.index)
+    }
+
+    pub(super) fn last_sealed(&self) -> Option<SegmentId> {
+        self.segments
+            .iter()
+            .nth_back(self.open_bytes.is_some().into())
+            .map(|extent| extent.label.id)
     }
 
     pub(super) fn lists(&self, id: SegmentId) -> bool {
@@ -90,7 +104,7 @@ impl Manifest {
 
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        out.put_u8(self.last_is_open.into());
+        out.put_u32_le(self.open_bytes.map_or(0, NonZeroU32::get));
         out.put_u8(self.purged.is_some().into());
         self.purged.unwrap_or(EntryId::ZERO).put(&mut out);
         out.put_u64_le(LogIndex::to_count(self.committed));
@@ -106,7 +120,7 @@ impl Manifest {
     }
 
     pub(super) fn decode(mut input: &[u8]) -> Result<Self, TryGetError> {
-        let last_is_open = input.try_get_u8()? != 0;
+        let open_bytes = NonZeroU32::new(input.try_get_u32_le()?);
         let purged = (input.try_get_u8()? != 0).then_some(EntryId::take(&mut input)?);
         let committed = LogIndex::from_count(input.try_get_u64_le()?);
         let next_segment = SegmentId(input.try_get_u64_le()?);
@@ -118,7 +132,7 @@ impl Manifest {
             let first = LogIndex(input.try_get_u64_le()?);
             segments.push(Extent { label, first, last: EntryId::take(&mut input)?, end });
         }
-        Ok(Self { segments, last_is_open, purged, committed, next_segment })
+        Ok(Self { segments, open_bytes, purged, committed, next_segment })
     }
 
     fn is_consistent(&self) -> bool {
@@ -127,6 +141,6 @@ impl Manifest {
         };
         self.segments.windows(2).all(follows)
             && self.segments.iter().all(|extent| extent.first <= extent.last.index)
-            && !(self.last_is_open && self.segments.is_empty())
+            && !(self.open_bytes.is_some() && self.segments.is_empty())
     }
 }

@@ -14,6 +14,7 @@
 
 mod flusher;
 mod frame;
+mod inspection;
 mod keeper;
 mod manifest;
 mod observe;
@@ -21,9 +22,12 @@ mod options;
 mod positions;
 mod recovery;
 mod recycler;
+mod repair;
+mod reserve;
 mod rewind;
 mod segment;
 mod state;
+mod survey;
 mod tail;
 #[cfg(test)]
 mod tests;
@@ -34,14 +38,18 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+pub use inspection::Inspection;
 pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
 pub use options::{Flush, LazyFlush, Options};
 use parking_lot::{Condvar, Mutex};
+pub use repair::{Examination, Rewrite};
 use segment::FileKind;
 use state::{Append, Shared, Slot, State};
 
 use crate::error::During;
 use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
+
+const FOLDER: &str = "commitlog";
 
 /// An open commit log.
 ///
@@ -52,6 +60,7 @@ use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
 pub struct CommitLog {
     shared: Arc<Shared>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    suspects: Vec<LogIndex>,
 }
 
 impl CommitLog {
@@ -61,8 +70,8 @@ impl CommitLog {
     /// Recovers the log in `folder`'s `commitlog`, and starts its threads. Blocks.
     pub fn open(folder: &Folder, mut options: Options) -> Result<Self> {
         options.segment_bytes = options.segment_bytes.clamp(1024, Options::MAX_SEGMENT_BYTES);
-        let folder = folder.child("commitlog")?;
-        let recovery::Recovered { manifest, slots, vote } =
+        let folder = folder.child(FOLDER)?;
+        let recovery::Recovered { manifest, slots, vote, suspects } =
             recovery::recover(&folder, options.may_create)?;
         let last = slots.last().map(|slot| slot.extent.last).or(manifest.purged);
         let state = State {
@@ -86,7 +95,7 @@ impl CommitLog {
             wake_keeper: Condvar::new(),
             wake_waiters: Condvar::new(),
         };
-        let log = Self { shared: Arc::new(shared), threads: Mutex::default() };
+        let log = Self { shared: Arc::new(shared), threads: Mutex::default(), suspects };
         log.spawn("log-keeper", keeper::run)?;
         log.spawn("log-writer", writer::run)?;
         log.spawn("log-flusher", flusher::run)?;
@@ -147,7 +156,7 @@ impl CommitLog {
                 return Ok(None);
             };
             drop(state);
-            segment.read(&extent, index).map(|(entry, _)| Some(entry))
+            segment.read(&extent, index).map(Some)
         })
     }
 
@@ -156,6 +165,18 @@ impl CommitLog {
         let state = self.shared.state.lock();
         let cached = |index| state.tail.get(index).cloned().map(Some).ok_or(());
         collect(Self::clamp(&state, range), max_bytes, cached).ok()
+    }
+
+    /// An entry's id, which can be had even if its body is damaged. `None` if the log does not hold
+    /// it. Blocks.
+    pub fn id_of(&self, index: LogIndex) -> Result<Option<EntryId>> {
+        let state = self.shared.state.lock();
+        if let Some(entry) = state.tail.get(index) {
+            return Ok(Some(entry.id));
+        }
+        let slot = state.slot_of(index).cloned();
+        drop(state);
+        slot.map(|slot| Ok(slot.segment.identify(&slot.extent, index)?.0)).transpose()
     }
 
     /// Removes every entry from `from` on, durably. Blocks.
@@ -193,7 +214,7 @@ impl CommitLog {
     /// Stores the vote durably, after everything appended so far. Blocks.
     pub fn save_vote(&self, vote: Vote) -> Result<()> {
         self.sync()?;
-        self.or_fail(vote::store(&self.shared.folder, Some(vote)))?;
+        self.or_fail(self.shared.insist(|| vote::store(&self.shared.folder, Some(vote))))?;
         self.shared.state.lock().vote = Some(vote);
         Ok(())
     }
@@ -238,6 +259,29 @@ impl CommitLog {
         self.shared.state.lock().slot_of(index).map(|slot| slot.extent.first)
     }
 
+    /// One entry of each segment that opening the log found damaged. Other damage shows only when
+    /// an entry is read or examined.
+    pub fn suspects(&self) -> &[LogIndex] {
+        &self.suspects
+    }
+
+    /// The first segment that holds `index` or a later entry, as far as it is written. Blocks.
+    pub fn examine(&self, index: LogIndex) -> Result<Option<Examination>> {
+        let last_sealed = self.shared.manifest.lock().last_sealed();
+        let state = self.shared.state.lock();
+        let extent = state.slots.iter().map(|slot| slot.extent).find(|it| it.last.index >= index);
+        drop(state);
+        let examine = |extent: manifest::Extent| {
+            Examination::new(&self.shared.folder, extent, Some(extent.label.id) <= last_sealed)
+        };
+        extent.map(examine).transpose()
+    }
+
+    /// Begins a new copy of a sealed segment. Make one at a time. Blocks.
+    pub fn rewrite(&self, examination: &Examination) -> Result<Rewrite> {
+        Rewrite::begin(self.shared.clone(), examination)
+    }
+
     /// The watermarks, and what the writer and the flusher are doing.
     pub fn progress(&self) -> Progress {
         let state = self.shared.state.lock();
@@ -256,15 +300,14 @@ impl CommitLog {
     pub fn close(&self) -> Result<()> {
         self.or_fail(rewind::seal(&self.shared))?;
         self.stop();
-        let mut state = self.shared.state.lock();
-        let (spare, last) = (state.spare.take(), state.slots.last().cloned());
-        drop(state);
-        let folder = &self.shared.folder;
+        let spare = self.shared.state.lock().spare.take();
         if let Some(spare) = spare {
-            folder.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
+            self.shared.folder.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
         }
         keeper::delete(&self.shared)?;
-        last.map_or(Ok(()), |slot| positions::save(folder, &slot.segment))
+        // The tables are caches, so a full disk is no reason to fail.
+        keeper::save_positions(&self.shared)
+            .or_else(|error| error.is_disk_full().then_some(()).ok_or(error))
     }
 
     fn clamp(state: &State, range: Range<LogIndex>) -> Range<u64> {

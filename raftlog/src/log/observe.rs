@@ -20,6 +20,9 @@ pub trait Observer: Send {
 
 /// Follows the log as a whole.
 pub trait Monitor: Send + Sync {
+    /// One round of the writer has ended.
+    fn wrote(&self, _took: Duration) {}
+
     /// One group has been flushed.
     fn flushed(&self, _report: &FlushReport) {}
 

@@ -4,11 +4,14 @@
 //! heap does not grow with the log. The file is a cache and has no checksum: the header that a
 //! position leads to proves it right or wrong, and a wrong table is rebuilt from the segment.
 
+use std::sync::Arc;
+
 use bytes::{Buf, Bytes};
 
 use super::frame::{self, Position};
 use super::manifest::Extent;
 use super::segment::{FIRST_FRAME, FileKind, Segment, SegmentLabel};
+use crate::disk::Mapping;
 use crate::{Folder, Format, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGPOSN", version: 1 };
@@ -30,15 +33,19 @@ impl Positions {
     }
 
     /// An entry whose header is damaged gets the position where the good frames before it end.
-    pub(super) fn scan(segment: &[u8], extent: &Extent) -> Self {
+    pub(super) fn scan(mapping: &Arc<dyn Mapping>, extent: &Extent) -> Self {
         let mut table = Vec::new();
         let mut end = FIRST_FRAME;
-        let most = segment.len() / frame::HEADER_BYTES;
+        let (most, length) =
+            (extent.end.get() / frame::HEADER_BYTES, extent.end.get().min(mapping.len()));
         let slot = |index: u64| (index.saturating_sub(extent.first.0) as usize).min(most);
-        for (position, header) in frame::headers(segment, extent.label.salt, FIRST_FRAME) {
-            if let Some(id) = header.entry {
-                table.resize(slot(id.index.0), end);
+        let slice = |range| mapping.clone().slice(range);
+        for (position, header) in frame::headers(slice, length, extent.label.salt, FIRST_FRAME) {
+            if !header.is_marker {
+                table.resize(slot(header.id.index.0), end);
                 table.push(position);
+            }
+            if !header.is_marker || position == end {
                 end = position.plus(frame::frame_bytes(header.body_bytes));
             }
         }

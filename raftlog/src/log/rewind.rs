@@ -24,8 +24,8 @@ pub(super) fn truncate(shared: &Shared, from: LogIndex) -> Result<()> {
     let purged = state.purged;
     drop(state);
     let end = holder.map(|(kept, Slot { segment, extent })| {
-        let (entry, end) = segment.read(&extent, kept)?;
-        Ok(Extent { last: entry.id, end, ..extent })
+        let (last, end) = segment.identify(&extent, kept)?;
+        Ok(Extent { last, end, ..extent })
     });
     end_at(shared, pen, end.transpose()?, purged)
 }

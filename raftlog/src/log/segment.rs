@@ -9,10 +9,11 @@ use parking_lot::Mutex;
 use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
 use super::manifest::Extent;
 use super::positions::Positions;
+use super::survey;
 use crate::disk::{File, Mapping};
 use crate::document::ENVELOPE_BYTES;
 use crate::error::During;
-use crate::{Entry, Error, Folder, Format, LogIndex, Result, WritePath};
+use crate::{Entry, EntryId, Error, Folder, Format, LogIndex, Result, WritePath};
 
 const FORMAT: Format = Format { magic: *b"RLOGSEGM", version: 1 };
 
@@ -77,6 +78,10 @@ impl SegmentLabel {
         format.wrap(&payload)
     }
 
+    pub(super) fn segment_header(&self) -> Vec<u8> {
+        self.header(FORMAT)
+    }
+
     pub(super) fn read(mapping: &Arc<dyn Mapping>, path: &std::path::Path) -> Result<Self> {
         if mapping.len() < FIRST_FRAME.get() {
             return Err(Error::damaged(path, mapping.len() as u64, "the file is cut short"));
@@ -104,7 +109,7 @@ impl Spare {
         let path = folder.path(&id.file_name(FileKind::Spare));
         let file =
             folder.disk().create(&path, length.into(), write_path).during("create", &path)?;
-        file.write_at(0, &mut [IoSlice::new(&label.header(FORMAT))]).during("write", &path)?;
+        file.write_at(0, &mut [IoSlice::new(&label.segment_header())]).during("write", &path)?;
         file.sync(0..FIRST_FRAME.into()).during("sync", &path)?;
         folder.sync()?;
         let mapping = file.map().during("map", &path)?;
@@ -134,35 +139,39 @@ impl Segment {
         self.folder.path(&self.label.id.file_name(FileKind::Segment))
     }
 
-    /// Reads an entry of `extent`, checking both checksums. Also returns where its frame ends.
-    pub(super) fn read(&self, extent: &Extent, index: LogIndex) -> Result<(Entry, Position)> {
-        let found = self.find(extent, index)?;
-        let damage = |position: Position, part: &str| {
-            let problem = format!("the {part} of entry {index} fails its checksum");
-            Error::damaged(&self.path(), position.into(), problem)
-        };
-        let (position, header) = found.map_err(|position| damage(position, "header"))?;
+    /// Reads an entry of `extent`, checking both checksums.
+    pub(super) fn read(&self, extent: &Extent, index: LogIndex) -> Result<Entry> {
+        let (position, header) = self.find(extent, index)?;
         let start = position.get() + HEADER_BYTES;
         let body = self.mapping.clone().slice(start..start + header.body_bytes);
-        match header.entry {
-            Some(id) if header.matches(&body, self.label.salt) => {
-                Ok((Entry { id, body }, position.plus(frame::frame_bytes(header.body_bytes))))
+        match header.matches(&body, self.label.salt) {
+            true => Ok(Entry { id: header.id, body }),
+            false => {
+                Err(self.damage(position, format!("the body of entry {index} fails its checksum")))
             }
-            _ => Err(damage(position, "body")),
         }
     }
 
-    /// The entry's header or, as the inner error, the place where it should have been.
-    fn find(
-        &self,
-        extent: &Extent,
-        index: LogIndex,
-    ) -> Result<Result<(Position, Header), Position>> {
+    /// An entry's id and where its frame ends, which take only its header.
+    pub(super) fn identify(&self, extent: &Extent, index: LogIndex) -> Result<(EntryId, Position)> {
+        let (position, header) = self.find(extent, index)?;
+        Ok((header.id, position.plus(frame::frame_bytes(header.body_bytes))))
+    }
+
+    fn damage(&self, position: Position, problem: String) -> Error {
+        Error::damaged(&self.path(), position.into(), problem)
+    }
+
+    fn find(&self, extent: &Extent, index: LogIndex) -> Result<(Position, Header)> {
+        if self.mapping.len() == 0 {
+            return Err(survey::missing(&self.folder, extent));
+        }
         let slot = (index.0 - extent.first.0) as usize;
         let look = |position: Position| {
             let header = self.header_at(position, extent.end);
-            let wanted = header.filter(|header| header.entry.is_some_and(|id| id.index == index));
-            wanted.map(|header| (position, header)).ok_or(position)
+            let wanted = header.filter(|header| !header.is_marker && header.id.index == index);
+            let damage = || self.damage(position, format!("entry {index} has no intact header"));
+            wanted.map(|header| (position, header)).ok_or_else(damage)
         };
         let (position, trusted) = {
             let mut positions = self.positions.lock();
@@ -171,18 +180,19 @@ impl Segment {
         };
         let found = look(position);
         if found.is_ok() || trusted {
-            return Ok(found);
+            return found;
         }
         // Either the table or the frame is wrong, and only the segment can say which.
         let mut positions = self.positions.lock();
         if !positions.is_trusted() {
-            tracing::info!(segment = %self.path().display(), "rebuilding the table of positions");
-            *positions = Positions::scan(&self.mapping.clone().slice(0..extent.end.get()), extent);
+            tracing::debug!(segment = %self.path().display(), "rebuilding the table of positions");
+            *positions = Positions::scan(&self.mapping, extent);
         }
-        Ok(look(positions.get(slot)))
+        look(positions.get(slot))
     }
 
     fn header_at(&self, position: Position, end: Position) -> Option<Header> {
+        let end = end.min(Position(self.mapping.len().try_into().unwrap_or(u32::MAX)));
         let header_end = position.plus(HEADER_BYTES);
         if header_end > end {
             return None;

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -14,8 +14,10 @@ use super::manifest::{Extent, Manifest};
 use super::segment::{Segment, SegmentId, Spare};
 use super::tail::Tail;
 use super::writer::Pen;
-use super::{Flush, Observer, Options};
+use super::{Flush, Observer, Options, reserve};
 use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
+
+pub(super) const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
 
 pub(super) struct Shared {
     pub(super) folder: Folder,
@@ -139,7 +141,7 @@ impl Shared {
             state.committed
         };
         if next != *current {
-            next.store(&self.folder)?;
+            self.insist(|| next.store(&self.folder))?;
         }
         let ids = current.segments.iter().map(|extent| extent.label.id);
         let mut state = self.state.lock();
@@ -147,6 +149,18 @@ impl Shared {
         self.call_keeper(&mut state);
         *current = next;
         Ok(())
+    }
+
+    /// Runs a small write that can be repeated. On a full disk it draws on the reserve, and then
+    /// waits for room.
+    pub(super) fn insist(&self, store: impl Fn() -> Result<()>) -> Result<()> {
+        loop {
+            match reserve::draw_on(&self.folder, &store) {
+                Err(error) if error.is_disk_full() => self.state.lock().check()?,
+                other => return other,
+            }
+            std::thread::sleep(DISK_FULL_RETRY);
+        }
     }
 
     pub(super) fn call_keeper(&self, state: &mut State) {

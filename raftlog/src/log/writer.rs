@@ -94,6 +94,7 @@ fn write_appends(shared: &Shared, pen: &mut Pen, mut appends: Vec<Append>) -> Re
     let minor_faults = faults.0.saturating_sub(faults_before.0);
     let major_faults = faults.1.saturating_sub(faults_before.1);
     let report = WriteReport { at, minor_faults, major_faults };
+    shared.options.monitor.wrote(at - began);
     appends.iter_mut().for_each(|append| append.observer.written(&report));
 
     let mut state = shared.state.lock();
@@ -160,7 +161,7 @@ fn write_frames(
     let (start, salt, marks) = (extent.end, extent.label.salt, marks(open, committed));
     let mut headers = Vec::with_capacity(entries.len());
     for entry in entries {
-        let header = Header::new(Some(entry.id), &entry.body, marks, salt);
+        let header = Header::entry(entry.id, &entry.body, marks, salt);
         headers.push((extent.end, header.encode(salt, extent.end)));
         extent.end = extent.end.plus(frame::frame_bytes(entry.body.len()));
         extent.last = entry.id;
@@ -184,7 +185,7 @@ fn write_marker(shared: &Shared, pen: &mut Pen) -> Result<()> {
         return Ok(());
     }
     let (start, salt) = (extent.end, extent.label.salt);
-    let header = Header::new(None, &[], marks(open, shared.state.lock().committed), salt);
+    let header = Header::marker(extent.last, marks(open, shared.state.lock().committed), salt);
     write(open, start, &mut [IoSlice::new(&header.encode(salt, start))])?;
     extent.end = start.plus(HEADER_BYTES);
 

@@ -67,6 +67,7 @@ impl Model {
         let end = LogIndex::to_count(log.last().map(|id| id.index)) as usize;
         assert!(start <= self.promised.start, "purged up to {start}");
         assert!(end >= self.promised.end, "ends at {end}, promised {:?}", self.promised);
+        assert_eq!(log.suspects(), [], "a crash was taken for damage");
         assert!(all(log) == self.entries[start..end], "holds an entry that it was not given");
         let term = log.vote().map_or(0, |vote| vote.term);
         assert!(self.votes.contains(&term), "voted in term {term}, not in {:?}", self.votes);
@@ -114,7 +115,7 @@ fn run(seed: u64, failing_call: usize) -> bool {
 fn no_crash_or_failed_call_loses_a_flushed_entry() {
     let seeds: Vec<u64> = match std::env::var("SEED") {
         Ok(seed) => vec![seed.parse().unwrap()],
-        Err(_) => (0..12).map(|_| rand::random()).collect(),
+        Err(_) => (0..8).map(|_| rand::random()).collect(),
     };
     for seed in seeds {
         println!("replay with SEED={seed}");

@@ -33,28 +33,101 @@ fn refusal(folder: &Folder) -> Error {
     error
 }
 
-#[test]
-fn damage_to_the_last_flushed_entry_is_not_taken_for_a_torn_tail() {
-    let (_root, folder) = stopped(false);
-    let last = files(&folder, ".seg").pop().unwrap();
-    let body = entries(1, 19..20).remove(0).body;
-    let bytes = fs::read(&last).unwrap();
-    let start = bytes.windows(body.len()).rposition(|window| window == body).unwrap();
-    flip(&last, start + 100);
-    let Error::Damaged { path, position, .. } = refusal(&folder) else { panic!("not damage") };
-    assert_eq!((path, position as usize), (last, start - frame::HEADER_BYTES));
+/// Rewrites the segment that holds `index` from the original entries.
+fn repair(log: &CommitLog, index: u64) {
+    let mut rewrite = log.rewrite(&log.examine(LogIndex(index)).unwrap().unwrap()).unwrap();
+    while let Some(LogIndex(wanted)) = rewrite.wanted() {
+        rewrite.add(&entries(1, wanted..wanted + 1)[0]).unwrap();
+    }
+    rewrite.finish().unwrap();
+}
+
+fn unreadable(log: &CommitLog) -> Vec<u64> {
+    let fails = |&index: &u64| {
+        log.read(LogIndex(index)..LogIndex(index + 1), 0).is_err_and(|it| it.is_damage())
+    };
+    (0..20).filter(fails).collect()
 }
 
 #[test]
-fn a_damaged_frame_in_a_sealed_segment_is_never_served_and_spoils_no_other() {
-    for position in [40, 200] {
-        let (_root, folder) = stopped(true);
-        let first = files(&folder, ".seg").remove(0);
-        flip(&first, position);
+fn a_damaged_last_entry_is_not_taken_for_a_torn_tail_and_keeps_its_id() {
+    for into_frame in [10, 100] {
+        let (_root, folder) = stopped(false);
+        let (last, entry) = (files(&folder, ".seg").pop().unwrap(), entries(1, 19..20).remove(0));
+        let body =
+            fs::read(&last).unwrap().windows(entry.body.len()).rposition(|it| it == entry.body);
+        let frame = body.unwrap() - frame::HEADER_BYTES;
+        flip(&last, frame + into_frame);
         let log = CommitLog::open(&folder, options()).unwrap();
+        assert_eq!((log.last(), log.suspects()), (Some(entry.id), &[LogIndex(14)][..]));
         let error = log.read(EVERYTHING, usize::MAX).unwrap_err();
-        assert!(matches!(error, Error::Damaged { path, position: 32, .. } if path == first));
-        assert_eq!(log.read(LogIndex(1)..LogIndex(20), usize::MAX).unwrap(), entries(1, 1..20));
+        assert!(
+            matches!(error, Error::Damaged { path, position, .. } if (&path, position) == (&last, frame as u64))
+        );
+        repair(&log, 19);
+        assert_eq!(all(&log), entries(1, 0..20));
+    }
+}
+
+#[test]
+fn damage_is_never_served_spoils_no_other_entry_and_can_be_repaired_for_good() {
+    type Spoil = fn(&Path);
+    let cases: [(Spoil, Range<u64>, u64); 5] = [
+        (|path| flip(path, 3), 7..7, 7),
+        (|path| flip(path, 40), 7..8, 8),
+        (|path| flip(path, 200), 7..8, 7),
+        (
+            |path| fs::File::options().write(true).open(path).unwrap().set_len(2000).unwrap(),
+            10..14,
+            13,
+        ),
+        (|path| fs::remove_file(path).unwrap(), 7..14, 13),
+    ];
+    for (spoil, expected, anchor) in cases {
+        let (_root, folder) = stopped(true);
+        spoil(&files(&folder, ".seg")[1]);
+        let log = CommitLog::open(&folder, options()).unwrap();
+        assert_eq!(unreadable(&log), Vec::from_iter(expected.clone()));
+        let examination = log.examine(LogIndex(7)).unwrap().unwrap();
+        assert!(
+            examination
+                .check_file()
+                .and_then(|()| examination.read(LogIndex(expected.start)))
+                .is_err()
+        );
+        assert_eq!(examination.anchor(LogIndex(expected.start)), entry(1, anchor, 0).id);
+
+        repair(&log, 7);
+        assert_eq!(all(&log), entries(1, 0..20));
+        drop(log);
+        let log = CommitLog::open(&folder, options()).unwrap();
+        assert_eq!((all(&log), log.suspects()), (entries(1, 0..20), &[][..]));
+    }
+}
+
+#[test]
+fn a_rewrite_with_other_entries_is_refused() {
+    let (_root, folder) = stopped(true);
+    let log = CommitLog::open(&folder, options()).unwrap();
+    let mut rewrite = log.rewrite(&log.examine(LogIndex(0)).unwrap().unwrap()).unwrap();
+    assert!(rewrite.add(&entry(1, 1, 10)).is_err());
+    entries(2, 0..7).iter().for_each(|other| rewrite.add(other).unwrap());
+    assert!(rewrite.finish().is_err());
+    assert_eq!(all(&log), entries(1, 0..20));
+}
+
+#[test]
+fn an_open_segment_whose_end_cannot_be_told_is_refused() {
+    let spoilers: [fn(&Path); 3] = [
+        |path| fs::File::options().write(true).open(path).unwrap().set_len(2000).unwrap(),
+        |path| fs::write(path, [0; SEGMENT_BYTES as usize]).unwrap(),
+        |path| fs::remove_file(path).unwrap(),
+    ];
+    for spoil in spoilers {
+        let (_root, folder) = stopped(false);
+        spoil(&files(&folder, ".seg")[2]);
+        assert!(refusal(&folder).is_damage());
+        assert!(Inspection::of(&folder).unwrap().ending.is_err());
     }
 }
 
@@ -75,7 +148,9 @@ fn a_missing_segment_is_named_with_its_entries() {
     let middle = files(&folder, ".seg").remove(1);
     fs::remove_file(&middle).unwrap();
     let expected = format!("{} is missing: it holds entries 7 to 13", middle.display());
-    assert_eq!(refusal(&folder).to_string(), expected);
+    let log = CommitLog::open(&folder, options()).unwrap();
+    assert_eq!(log.read(EVERYTHING, usize::MAX).unwrap_err().to_string(), expected);
+    assert_eq!(log.suspects(), [LogIndex(7)]);
 }
 
 #[test]
@@ -134,7 +209,45 @@ proptest! {
     #[test]
     fn a_manifest_of_any_bytes_holds_no_more_than_they_do(bytes in any::<Vec<u8>>()) {
         if let Ok(manifest) = manifest::Manifest::decode(&bytes) {
-            prop_assert_eq!(42 + manifest.segments.len() * 48, bytes.len());
+            prop_assert_eq!(45 + manifest.segments.len() * 48, bytes.len());
+        }
+    }
+
+    /// With a right checksum, so that the fields are reached.
+    #[test]
+    fn a_header_of_any_bytes_claims_no_more_than_16_mib(mut bytes: [u8; 48], kind in 1..3_u8) {
+        bytes[4] = kind;
+        let checksum = crc32c::crc32c_append(7 ^ 32, &bytes[4..]);
+        bytes[..4].copy_from_slice(&checksum.to_le_bytes());
+        let header = frame::Header::decode(&bytes, frame::Salt(7), frame::Position(32)).unwrap();
+        prop_assert!(header.body_bytes < 16 << 20);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(100))]
+
+    #[test]
+    fn any_bytes_over_any_file_give_an_error_or_the_true_entries(
+        file: prop::sample::Index,
+        start: prop::sample::Index,
+        noise in prop::collection::vec(any::<u8>(), 1..700),
+    ) {
+        let disk = SimulatedDisk::default();
+        let log = open_on(&disk).unwrap();
+        append(&log, &entries(1, 0..20));
+        log.close().unwrap();
+        let files: Vec<_> = files(&folder_on(&disk), "").into_iter().filter(|it| !it.ends_with("reserve")).collect();
+        disk.damage(file.get::<PathBuf>(&files), |bytes| {
+            let start = start.index(bytes.len());
+            bytes[start..].iter_mut().zip(&noise).for_each(|(byte, noise)| *byte = *noise);
+        });
+        if let Ok(log) = open_on(&disk) {
+            prop_assert_eq!(log.last(), Some(entry(1, 19, 0).id));
+            for expected in entries(1, 0..20) {
+                let found = log.read(expected.id.index..expected.id.index.next(), 0);
+                prop_assert!(found.map_or_else(|error| error.is_damage(), |found| found == [expected]));
+            }
         }
     }
 }

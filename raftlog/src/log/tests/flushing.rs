@@ -159,3 +159,18 @@ fn a_full_disk_holds_appends_until_there_is_room() {
     flushed.recv_timeout(PATIENCE).unwrap().unwrap();
     assert!(!log.progress().disk_full && recorder.failures.lock().is_empty());
 }
+
+#[test]
+fn a_full_disk_gives_up_the_reserve_for_a_vote() {
+    let (disk, log, _) = started();
+    let folder = folder_on(&disk);
+    wait_until("the reserve is there", || files(&folder, "reserve").len() == 1);
+    let is_full = AtomicBool::new(true);
+    disk.intercept(move |call, path| {
+        is_full.fetch_and(!(call == Call::Remove && path.ends_with("reserve")), Ordering::Relaxed);
+        let refuse = call == Call::Create && is_full.load(Ordering::Relaxed);
+        if refuse { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    });
+    log.save_vote(Vote { term: 2, candidate: 1, won: false }).unwrap();
+    assert_eq!(files(&folder, "reserve").len(), 0);
+}

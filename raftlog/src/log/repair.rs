@@ -1,0 +1,188 @@
+//! Checking one segment as the disk has it, and replacing it with a good copy.
+//!
+//! The log does not know where good entries come from. Its owner reads the ones that are still
+//! good here, gets the others elsewhere, and writes them all to a [`Rewrite`].
+
+use std::io::IoSlice;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::frame::{self, Header, Marks, Position};
+use super::manifest::Extent;
+use super::positions::Positions;
+use super::segment::{FIRST_FRAME, FileKind, Segment};
+use super::state::Shared;
+use super::survey;
+use crate::disk::{File, Mapping, Unmapped};
+use crate::error::During;
+use crate::folder::DRAFT_SUFFIX;
+use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, WritePath};
+
+/// One segment, read with system calls and not through the mapping. So a bad sector is an error
+/// and not a signal, and a file that was deleted or replaced is noticed. Every method may block.
+pub struct Examination {
+    folder: Folder,
+    extent: Extent,
+    mapping: Arc<dyn Mapping>,
+    segment: Arc<Segment>,
+    is_missing: bool,
+    is_sealed: bool,
+}
+
+impl Examination {
+    pub(super) fn new(folder: &Folder, extent: Extent, is_sealed: bool) -> Result<Self> {
+        let path = folder.path(&extent.label.id.file_name(FileKind::Segment));
+        let file = survey::open_listed(folder, extent.label.id)?;
+        let is_missing = file.is_none();
+        let mapping: Arc<dyn Mapping> = Arc::new(match file {
+            Some(file) => Unmapped::new(file, &path).during("open", &path)?,
+            None => Unmapped::missing(),
+        });
+        let segment = Segment::new(folder, extent.label, mapping.clone(), Positions::Unloaded);
+        Ok(Self { folder: folder.clone(), extent, mapping, segment, is_missing, is_sealed })
+    }
+
+    /// The segment's file.
+    pub fn path(&self) -> PathBuf {
+        self.segment.path()
+    }
+
+    /// The entries that it should hold.
+    pub fn entries(&self) -> RangeInclusive<LogIndex> {
+        self.extent.first..=self.extent.last.index
+    }
+
+    /// How many of its bytes belong to the log.
+    pub fn bytes(&self) -> u64 {
+        self.extent.end.into()
+    }
+
+    /// Only a sealed segment can be rewritten. Opening the log seals them all.
+    pub fn is_sealed(&self) -> bool {
+        self.is_sealed
+    }
+
+    /// Checks that the file is there, has its header, and is long enough.
+    pub fn check_file(&self) -> Result<()> {
+        if self.is_missing {
+            return Err(survey::missing(&self.folder, &self.extent));
+        }
+        survey::check_outside(&self.mapping, &self.path(), &self.extent)
+    }
+
+    /// Reads and checks one of its entries.
+    pub fn read(&self, index: LogIndex) -> Result<Entry> {
+        if self.is_missing || !self.entries().contains(&index) {
+            return Err(survey::missing(&self.folder, &self.extent));
+        }
+        self.segment.read(&self.extent, index)
+    }
+
+    /// The first id that is known from `index` on. Any log that has the entry with this id has the
+    /// same entries before it as this one should.
+    pub fn anchor(&self, index: LogIndex) -> EntryId {
+        let mut later = (index.max(self.extent.first).0..self.extent.last.index.0).map(LogIndex);
+        let known = |index| self.segment.identify(&self.extent, index).ok();
+        let known = (!self.is_missing).then(|| later.find_map(known)).flatten();
+        known.map_or(self.extent.last, |(id, _)| id)
+    }
+}
+
+/// A new copy of a sealed segment. It has the same name, salt and end, so the manifest does not
+/// change, and one rename is the whole repair. Every method blocks.
+pub struct Rewrite {
+    shared: Arc<Shared>,
+    extent: Extent,
+    file: Arc<dyn File>,
+    positions: Vec<Position>,
+    end: Position,
+    last: Option<EntryId>,
+}
+
+impl Rewrite {
+    pub(super) fn begin(shared: Arc<Shared>, examination: &Examination) -> Result<Self> {
+        let (extent, folder) = (examination.extent, &shared.folder);
+        let path = folder.path(&draft_name(&extent));
+        if !examination.is_sealed {
+            return Err(Error::damaged(
+                &examination.path(),
+                0,
+                "it is open, and cannot be repaired",
+            ));
+        }
+        let file = folder
+            .disk()
+            .create(&path, extent.end.into(), WritePath::Pwrite)
+            .during("create", &path)?;
+        file.write_at(0, &mut [IoSlice::new(&extent.label.segment_header())])
+            .during("write", &path)?;
+        Ok(Self { shared, extent, file, positions: Vec::new(), end: FIRST_FRAME, last: None })
+    }
+
+    /// The entry that must be added next. `None` once the copy is whole.
+    pub fn wanted(&self) -> Option<LogIndex> {
+        let next = LogIndex(self.extent.first.0 + self.positions.len() as u64);
+        Some(next).filter(|&next| next <= self.extent.last.index)
+    }
+
+    /// Adds the next entry. Markers are left out, so the frames may end before the file does.
+    pub fn add(&mut self, Entry { id, body }: &Entry) -> Result<()> {
+        let (path, salt) =
+            (self.shared.folder.path(&draft_name(&self.extent)), self.extent.label.salt);
+        let end = self.end.plus(frame::frame_bytes(body.len()));
+        if Some(id.index) != self.wanted()
+            || end > self.extent.end
+            || body.len() > Entry::MAX_BODY_BYTES
+        {
+            return Err(Error::damaged(
+                &path,
+                self.end.into(),
+                format!("entry {} does not fit", id.index),
+            ));
+        }
+        let marks = Marks { synced: FIRST_FRAME, committed: None };
+        let header = Header::entry(*id, body, marks, salt).encode(salt, self.end);
+        self.file
+            .write_at(self.end.into(), &mut [&header[..], body].map(IoSlice::new))
+            .during("write", &path)?;
+        self.positions.push(self.end);
+        (self.end, self.last) = (end, Some(*id));
+        Ok(())
+    }
+
+    /// Puts the copy in the segment's place. It does nothing if the segment has been cut or purged.
+    pub fn finish(self) -> Result<()> {
+        let (folder, draft) = (&self.shared.folder, draft_name(&self.extent));
+        let path = folder.path(&draft);
+        if self.last != Some(self.extent.last) {
+            return Err(Error::damaged(
+                &path,
+                self.end.into(),
+                "it does not end with the right entry",
+            ));
+        }
+        self.file.sync(0..self.extent.end.into()).during("sync", &path)?;
+        let mapping = self.file.map().during("map", &path)?;
+
+        // Whoever cuts the log holds the pen.
+        let _pen = self.shared.pen.lock();
+        if !self.shared.state.lock().slots.iter().any(|slot| slot.extent == self.extent) {
+            return folder.remove(&draft);
+        }
+        folder.rename(&draft, &self.extent.label.id.file_name(FileKind::Segment))?;
+        folder.sync()?;
+        let segment =
+            Segment::new(folder, self.extent.label, mapping, Positions::Heap(self.positions));
+        let mut state = self.shared.state.lock();
+        if let Some(slot) = state.slots.iter_mut().find(|slot| slot.extent == self.extent) {
+            slot.segment = segment;
+        }
+        self.shared.call_keeper(&mut state);
+        Ok(())
+    }
+}
+
+fn draft_name(extent: &Extent) -> String {
+    extent.label.id.file_name(FileKind::Segment) + DRAFT_SUFFIX
+}

@@ -1,0 +1,155 @@
+//! Finds what the last process left, and changes nothing.
+//!
+//! After a clean stop every segment is sealed, and nothing is scanned. After a crash the last one
+//! is open. A bad frame in it cannot say whether it was torn or has rotted, and a good frame after
+//! it proves nothing, since pages reach the disk in any order. The marks decide: each intact header
+//! says how far the segment had been synced.
+//!
+//! | What is wrong                          | Meaning                  | Verdict                    |
+//! | -------------------------------------- | ------------------------ | -------------------------- |
+//! | a frame at or above every mark         | never known synced       | the log ends before it     |
+//! | a frame below some mark                | synced bytes changed     | keep it, to be repaired    |
+//! | a sealed segment, even all of it       | the manifest has its end | keep it, to be repaired    |
+//! | anything that hides where the log ends | a vote could lose data   | refuse                     |
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::frame::{self, HEADER_BYTES, Header, Position};
+use super::manifest::{self, Extent, Manifest};
+use super::segment::{FIRST_FRAME, FileKind, SegmentId, SegmentLabel};
+use crate::disk::{File, Mapping};
+use crate::error::{During, if_present};
+use crate::{Entry, EntryId, Error, Folder, LogIndex, Result};
+
+/// The open segment, as far as it counts.
+pub(super) struct OpenTail {
+    pub(super) extent: Extent,
+    pub(super) committed: Option<LogIndex>,
+    /// Something was written above the extent.
+    pub(super) is_torn: bool,
+    /// Something inside the extent is bad.
+    pub(super) is_damaged: bool,
+}
+
+/// A listed segment's file. One sync covers the spare's rename and the manifest's, so after a
+/// crash it may still have its first name.
+pub(super) fn open_listed(folder: &Folder, id: SegmentId) -> Result<Option<Arc<dyn File>>> {
+    for kind in [FileKind::Segment, FileKind::Spare] {
+        let path = folder.path(&id.file_name(kind));
+        if let Some(file) = if_present(folder.disk().open(&path)).during("open", &path)? {
+            return Ok(Some(file));
+        }
+    }
+    Ok(None)
+}
+
+pub(super) fn missing(folder: &Folder, extent: &Extent) -> Error {
+    let needed_for = format!("it holds entries {} to {}", extent.first, extent.last.index);
+    Error::Missing { path: folder.path(&extent.label.id.file_name(FileKind::Segment)), needed_for }
+}
+
+/// Checks what can be checked of a segment without reading its frames.
+pub(super) fn check_outside(
+    mapping: &Arc<dyn Mapping>,
+    path: &Path,
+    extent: &Extent,
+) -> Result<()> {
+    if SegmentLabel::read(mapping, path)? != extent.label {
+        Err(Error::damaged(path, 0, "it is not the segment that the manifest lists"))
+    } else if mapping.len() < extent.end.get() {
+        Err(Error::damaged(path, mapping.len() as u64, "the file is cut short"))
+    } else {
+        Ok(())
+    }
+}
+
+/// A segment that is newer than the manifest is left from a crash during its first flush, unless
+/// it has a mark: that flush then finished, and the manifest has been put back from an old copy.
+pub(super) fn refuse_outdated_manifest(folder: &Folder, manifest: &Manifest) -> Result<()> {
+    for name in folder.list()? {
+        let Some((id, FileKind::Segment)) = SegmentId::parse(&name) else { continue };
+        if id < manifest.next_segment {
+            continue;
+        }
+        let path = folder.path(&name);
+        let file = folder.disk().open(&path).during("open", &path)?;
+        let label = SegmentLabel::read(&file.map().during("map", &path)?, &path)?;
+        if highest_mark(&written_part(&*file, &path)?, label) > Some(FIRST_FRAME) {
+            let problem = format!("it is older than the segment {name}");
+            return Err(Error::damaged(&folder.path(manifest::NAME), 0, problem));
+        }
+    }
+    Ok(())
+}
+
+/// `None` if every segment is sealed. The segment must not be mapped: that would pin its cache.
+pub(super) fn open_tail(folder: &Folder, manifest: &Manifest) -> Result<Option<OpenTail>> {
+    let (Some(length), Some(listed)) = (manifest.open_bytes, manifest.segments.last()) else {
+        return Ok(None);
+    };
+    let path = &folder.path(&listed.label.id.file_name(FileKind::Segment));
+    let file = open_listed(folder, listed.label.id)?.ok_or_else(|| missing(folder, listed))?;
+    let found = file.map().during("map", path)?.len();
+    if found < length.get() as usize {
+        return Err(Error::damaged(path, found as u64, "the file is cut short"));
+    }
+    let mark = highest_mark(&written_part(&*file, path)?, listed.label);
+    let synced =
+        mark.ok_or_else(|| Error::damaged(path, 0, "it has no intact frame"))?.max(listed.end);
+    // After a failed sync Linux may keep the lost pages in its cache, marked clean. So write out
+    // what is dirty, forget the cached tail, and judge by what the disk has.
+    file.sync(0..file.data_end().during("seek in", path)?).during("sync", path)?;
+    file.drop_cache(synced.into()..u32::MAX.into()).during("drop the cache of", path)?;
+
+    judge(&written_part(&*file, path)?, listed, synced).map(Some).map_err(|position| {
+        Error::damaged(path, position.into(), "the last entry that was synced cannot be identified")
+    })
+}
+
+fn written_part(file: &dyn File, path: &Path) -> Result<Bytes> {
+    let end = file.data_end().during("seek in", path)? as usize;
+    let mapping = file.map().during("map", path)?;
+    // A frame may end in zeros that the file system reports as a hole.
+    let end = end.saturating_add(Entry::MAX_BODY_BYTES).min(mapping.len());
+    Ok(mapping.slice(0..end.min(super::Options::MAX_SEGMENT_BYTES as usize)))
+}
+
+fn intact_headers(
+    segment: &Bytes,
+    label: SegmentLabel,
+) -> impl Iterator<Item = (Position, Header)> {
+    frame::headers(|range| segment.slice(range), segment.len(), label.salt, FIRST_FRAME)
+}
+
+fn highest_mark(segment: &Bytes, label: SegmentLabel) -> Option<Position> {
+    intact_headers(segment, label).map(|(_, header)| header.marks.synced).max()
+}
+
+/// Applies the table above. The error is where the frames that are known end.
+fn judge(segment: &Bytes, listed: &Extent, synced: Position) -> Result<OpenTail, Position> {
+    let (mut end, mut last) = (FIRST_FRAME, None::<EntryId>);
+    let (mut committed, mut is_damaged) = (None, false);
+    for (position, header) in intact_headers(segment, listed.label) {
+        let frame =
+            segment.get(position.get()..position.get() + frame::frame_bytes(header.body_bytes));
+        let body = frame.map(|frame| &frame[HEADER_BYTES..][..header.body_bytes]);
+        let is_whole = body.is_some_and(|body| header.matches(body, listed.label.salt));
+        // Above the mark, only an unbroken run counts.
+        if position >= synced && !(is_whole && position == end.max(synced)) {
+            break;
+        }
+        is_damaged |= !is_whole || position != end;
+        (end, last) = (position.plus(frame::frame_bytes(header.body_bytes)), Some(header.id));
+        committed = committed.max(header.marks.committed);
+    }
+    let extent = match last {
+        Some(last) if end >= synced => Extent { last, end, ..*listed },
+        _ if synced == listed.end => *listed,
+        _ => return Err(end),
+    };
+    let is_torn = segment.iter().skip(extent.end.get()).any(|&byte| byte != 0);
+    Ok(OpenTail { extent, committed, is_torn, is_damaged: is_damaged || end < synced })
+}

@@ -65,6 +65,7 @@ impl Error {
             Self::Refused(failure) => matches!(
                 failure.reason(),
                 Overloaded
+                    | DiskFull
                     | NoLeader
                     | LeaderChanged
                     | StorageFailed

@@ -27,6 +27,10 @@ impl Alarm {
         self.0.set(Halt::Restart(cause.to_string())).ok();
     }
 
+    pub fn cause(&self) -> Option<Halt> {
+        self.0.get().cloned()
+    }
+
     pub async fn raised(&self) -> Halt {
         self.0.wait().await.clone()
     }

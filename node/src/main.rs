@@ -6,6 +6,8 @@ mod blocking;
 mod cli;
 mod config;
 mod ledger;
+mod listed;
+mod mend;
 mod pb;
 mod peers;
 mod raft;

@@ -23,6 +23,8 @@ use crate::pb::peer::consensus_client::ConsensusClient;
 use crate::pb::peer::relay_client::RelayClient;
 use crate::pb::stored::Member;
 
+/// Long enough for one heartbeat to be late.
+const DISK_NEWS_LIFE: Duration = Duration::from_millis(300);
 const RECIPIENT_KEY: &str = "raftlog-recipient";
 pub const MESSAGE_BYTES: usize = limits::MESSAGE_BYTES;
 
@@ -104,6 +106,9 @@ pub struct Link {
     control: Channel,
     bulk: Channel,
     in_reach: AtomicBool,
+    /// It has been found to lack entries that it had flushed. It is no longer the node that it was.
+    pub has_lost_data: AtomicBool,
+    differs: AtomicBool,
     /// From its latest answer to a heartbeat, and when that came.
     disk: Mutex<Option<(Instant, Disk)>>,
 }
@@ -142,21 +147,31 @@ impl Link {
         RelayClient::with_interceptor(self.control.clone(), self.addressee.clone())
     }
 
+    /// Whether its digest was not this node's, when they were last compared.
+    pub fn differs(&self) -> bool {
+        self.differs.load(Ordering::Relaxed)
+    }
+
+    pub fn set_differs(&self, differs: bool, entry: u64) {
+        if !self.differs.swap(differs, Ordering::Relaxed) && differs {
+            let advice = "keep both folders, and compare what the two nodes read with --local";
+            tracing::error!(peer = %self.name, entry, "the replicas differ: {advice}");
+        }
+    }
+
     pub fn set_disk(&self, disk: Disk) {
         *self.disk.lock() = Some((Instant::now(), disk));
     }
 
-    /// What it said of its disk, if that was within the last second.
+    /// What it said of its disk, if it is still answering heartbeats.
     pub fn disk(&self) -> Option<Disk> {
-        self.disk
-            .lock()
-            .filter(|(at, _)| at.elapsed() < Duration::from_secs(1))
-            .map(|(_, disk)| disk)
+        self.disk.lock().filter(|(at, _)| at.elapsed() < DISK_NEWS_LIFE).map(|(_, disk)| disk)
     }
 
     /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
     pub fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
         if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
+            self.disk.lock().take_if(|_| answer.is_err());
             let (peer, address) = (&self.name, &self.address);
             match answer.as_ref().map_err(cause_of) {
                 Ok(_) => tracing::info!(%peer, %address, "peer is in reach"),
@@ -171,7 +186,7 @@ pub struct Peers {
     cluster_id: String,
     /// Addresses from `--cluster`, by name. They say how *this* node reaches the founders.
     listed: BTreeMap<String, String>,
-    known: Mutex<HashMap<String, Peer>>,
+    known: Mutex<HashMap<u64, Peer>>,
 }
 
 impl Peers {
@@ -179,12 +194,14 @@ impl Peers {
         Self { cluster_id: cluster_id.to_owned(), listed, known: Mutex::default() }
     }
 
+    pub fn is_any_full(&self) -> bool {
+        self.known.lock().values().any(|peer| peer.disk().is_some_and(|disk| disk.is_full))
+    }
+
     pub fn get(&self, member: &Member) -> Peer {
         let address = self.listed.get(&member.name).unwrap_or(&member.peer_address);
         let mut known = self.known.lock();
-        if let Some(peer) = known.get(&member.name)
-            && (peer.id, &peer.address) == (member.node_id, address)
-        {
+        if let Some(peer) = known.get(&member.node_id).filter(|peer| peer.address == *address) {
             return peer.clone();
         }
         let peer = Peer(Arc::new(Link {
@@ -195,9 +212,13 @@ impl Peers {
             control: channel(address),
             bulk: channel(address),
             in_reach: AtomicBool::new(true),
+            has_lost_data: AtomicBool::new(false),
+            differs: AtomicBool::new(false),
             disk: Mutex::default(),
         }));
-        known.insert(member.name.clone(), peer.clone());
+        // The links of replaced members go once nobody uses them.
+        known.retain(|_, other| other.name != member.name || Arc::strong_count(&other.0) > 1);
+        known.insert(member.node_id, peer.clone());
         peer
     }
 }

@@ -194,6 +194,8 @@ impl Ticket {
     }
 
     pub fn abort(&self, abort: Abort) {
+        // It may never be flushed, and the backlog keeps the ticket until the next append.
+        self.permit.lock().take();
         self.update(|marks| marks.abort = marks.abort.take().or(Some(abort)));
     }
 
@@ -256,6 +258,15 @@ mod tests {
         let (marks, at) = marks([Some(10), Some(30), Some(35), None, None]);
         let marks = Marks { goal: Stage::PageCache, ..marks };
         assert_eq!((marks.awaited(), micros(marks.timings(at(40)))), (None, [10, 30, 0, 0, 0]));
+    }
+
+    #[test]
+    fn an_aborted_append_gives_its_share_of_the_budget_back() {
+        let budget = Arc::new(tokio::sync::Semaphore::new(1));
+        let permit = Arc::new(budget.clone().try_acquire_owned().unwrap());
+        let ticket = Ticket::new(Instant::now(), Stage::Apply, Some(permit));
+        ticket.abort(Abort::NotLeader);
+        assert_eq!(budget.available_permits(), 1);
     }
 
     #[tokio::test]

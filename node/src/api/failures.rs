@@ -32,9 +32,9 @@ pub fn overloaded(what: &str) -> Failure {
     Failure::new(Reason::Overloaded, format!("{what}: slow down")).with_outcome(NotWritten)
 }
 
-pub fn disk_full() -> Failure {
-    Failure::new(Reason::DiskFull, "the leader's disk is full: free some space")
-        .with_outcome(NotWritten)
+pub fn disk_full(whose: &str) -> Failure {
+    let message = format!("{whose} full, or below storage.min_free: free some space");
+    Failure::new(Reason::DiskFull, message).with_outcome(NotWritten)
 }
 
 pub fn topic_not_found(topic: &str) -> Failure {
@@ -54,7 +54,7 @@ pub fn out_of_range(offset: Offset, Topic { name, first, end, .. }: &Topic) -> F
 
 pub fn storage(error: &Error) -> Failure {
     match error {
-        Error::Damaged { path, .. } => {
+        Error::Damaged { path, .. } | Error::Missing { path, .. } => {
             let segment = path.file_name().unwrap_or_default().to_string_lossy();
             Failure::new(Reason::DataDamaged, error.to_string()).with("segment", segment)
         }

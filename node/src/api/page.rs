@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use raftlog_core::{Batch, Entry, Error, Offset};
-use raftlog_proto::Failure;
+use raftlog_core::{Batch, Entry, Error, LogIndex, Offset};
 use raftlog_proto::v1::ReadRequest;
+use raftlog_proto::{Failure, Reason};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::failures;
@@ -20,6 +20,7 @@ use super::framing::Framed;
 use crate::blocking::blocking;
 use crate::ledger::Topic;
 use crate::ledger::command::AppendCommand;
+use crate::server::Node;
 use crate::topics::Topics;
 
 const DEFAULT_BYTES: usize = 1 << 20;
@@ -88,6 +89,7 @@ impl Page {
 
 /// Reads from `from` on, and no further than `topic.end`.
 pub async fn read(
+    node: &Node,
     topics: &Arc<Topics>,
     topic: Topic,
     from: Offset,
@@ -96,10 +98,11 @@ pub async fn read(
     if from < topic.first {
         return Err(failures::out_of_range(from, &topic));
     }
+    let mut may_repair = true;
     let mut share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
     let mut limits = Limits { bytes: limits.bytes.min(allowance(&share)), ..limits };
     loop {
-        match build(Builder::new(topics.clone(), topic.clone(), from, limits), share).await? {
+        match build(Builder::new(topics.clone(), topic.clone(), from, limits), share).await {
             Ok(page) if page.next > from || from >= topic.end => return Ok(page),
             // The log's beginning has moved past it meanwhile.
             Ok(_) => {
@@ -108,7 +111,23 @@ pub async fn read(
                     topics.ledger().topic(&topic.name).unwrap_or(&topic),
                 ));
             }
-            Err(LargeRecord { bytes }) => {
+            Err(Setback::Unreadable(error, None)) if error.is_damage() => {
+                let failure =
+                    Failure::new(Reason::StorageFailed, format!("{error}: rebuilding it"));
+                if let Some(mender) = node.mender.get() {
+                    mender.rebuild_index(topics.clone(), error).await;
+                }
+                return Err(failure);
+            }
+            Err(Setback::Unreadable(error, entry)) => {
+                let is_cured = std::mem::take(&mut may_repair) && heal(node, &error, entry).await;
+                if !is_cured {
+                    return Err(failures::storage(&error));
+                }
+                share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
+                limits.bytes = limits.bytes.min(allowance(&share));
+            }
+            Err(Setback::LargeRecord { bytes }) => {
                 let waited = tokio::time::timeout(LONGEST_WAIT, BUDGET.acquire_many(bytes as u32));
                 let full =
                     |_| failures::overloaded("other readers have yet to take 64 MiB of pages");
@@ -124,23 +143,35 @@ fn allowance(share: &Share) -> usize {
     share.as_ref().map_or(0, SemaphorePermit::num_permits).max(SMALL_BYTES)
 }
 
-/// The page's one record is larger than its share of the budget.
-struct LargeRecord {
-    bytes: usize,
+enum Setback {
+    /// The page's one record is larger than its share of the budget.
+    LargeRecord { bytes: usize },
+    /// With the entry that was being read, unless it was the index that failed.
+    Unreadable(Error, Option<LogIndex>),
 }
 
-async fn build(mut builder: Builder, share: Share) -> Result<Result<Page, LargeRecord>, Failure> {
+async fn build(mut builder: Builder, share: Share) -> Result<Page, Setback> {
     if let Ok(true) = builder.fill(Source::Heap) {
-        return Ok(builder.finish(share));
+        return builder.finish(share);
     }
     let _turn = DISK_READERS.acquire().await;
     let built = blocking(move || match builder.fill(Source::Disk) {
         // The records before a damaged one are good. The next page will begin with the error.
-        Err(error) if builder.page.records.is_empty() => Err(error),
-        _ => Ok(builder.finish(share)),
+        Err(error) if builder.page.records.is_empty() => {
+            Err(Setback::Unreadable(error, builder.reading))
+        }
+        _ => builder.finish(share),
     });
-    let page = built.await.inspect_err(|error| tracing::error!(%error, "cannot read"));
-    page.map_err(|error| failures::storage(&error))
+    built.await
+}
+
+/// Sets a repair going, and returns whether it was over soon enough to wait for.
+async fn heal(node: &Node, error: &Error, entry: Option<LogIndex>) -> bool {
+    let Some((mender, entry)) = node.mender.get().zip(entry).filter(|_| error.is_damage()) else {
+        tracing::error!(%error, "cannot read");
+        return false;
+    };
+    matches!(tokio::time::timeout(LONGEST_WAIT, mender.repair(entry)).await, Ok(Ok(())))
 }
 
 #[derive(Clone, Copy)]
@@ -155,17 +186,19 @@ struct Builder {
     limits: Limits,
     page: RawPage,
     bytes: usize,
+    /// The entry that is being read, if it is not the index.
+    reading: Option<LogIndex>,
 }
 
 impl Builder {
     fn new(topics: Arc<Topics>, topic: Topic, from: Offset, limits: Limits) -> Self {
         let page = RawPage { records: Vec::new(), next_offset: from.0, end_offset: topic.end.0 };
-        Self { topics, topic, limits, page, bytes: 0 }
+        Self { topics, topic, limits, page, bytes: 0, reading: None }
     }
 
-    fn finish(self, share: Share) -> Result<Page, LargeRecord> {
+    fn finish(self, share: Share) -> Result<Page, Setback> {
         if self.bytes > allowance(&share) {
-            return Err(LargeRecord { bytes: self.bytes });
+            return Err(Setback::LargeRecord { bytes: self.bytes });
         }
         let used = share.and_then(|mut share| share.split(self.bytes));
         let Page { message, next } = Page::of(self.page);
@@ -175,6 +208,7 @@ impl Builder {
     /// Returns whether the page is complete. If not, `source` lacks the next record.
     fn fill(&mut self, source: Source) -> Result<bool, Error> {
         while self.page.next_offset < self.page.end_offset {
+            self.reading = None;
             let batches = self.batches(source)?;
             if batches.is_empty() {
                 return Ok(false);
@@ -184,7 +218,9 @@ impl Builder {
                 if is_full || batch.first >= self.topic.end {
                     return Ok(true);
                 }
+                self.reading = Some(batch.entry);
                 let Some(entry) = self.entry(&batch, source)? else { return Ok(false) };
+                self.reading = None;
                 if !self.add(&batch, &entry.body)? {
                     return Ok(true);
                 }

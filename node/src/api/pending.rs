@@ -72,8 +72,10 @@ impl Pending {
         let progress = self.replica.topics.log.progress();
         if !self.replica.topics.ledger().has_room_for(&self.topic) {
             return Err(failures::refused(Refusal::TooManyTopics));
-        } else if progress.disk_full {
-            return Err(failures::disk_full());
+        } else if self.node.telemetry.disk.is_full(&progress) {
+            return Err(failures::disk_full("the leader's disk is"));
+        } else if self.replica.is_majority_full() {
+            return Err(failures::disk_full("the disks of a majority are"));
         }
         let writing = progress.writing_since.map(|since| (Stage::PageCache, since));
         for (stage, since) in writing.into_iter().chain(self.node.backlog.oldest_stage()) {

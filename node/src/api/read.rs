@@ -86,7 +86,7 @@ pub async fn read(node: &Node, request: ReadRequest) -> Result<Framed, Failure> 
     if from > topic.end && request.consistency() != Consistency::Local {
         return Err(failures::out_of_range(from, &topic));
     }
-    Ok(page::read(topics, topic, from, Limits::of(&request)).await?.message)
+    Ok(page::read(node, topics, topic, from, Limits::of(&request)).await?.message)
 }
 
 pub async fn follow(
@@ -123,7 +123,9 @@ impl Follower {
             let from = self.next.or(topic.as_ref().map(|topic| topic.first)).unwrap_or_default();
             let end = topic.as_ref().map_or(Offset(0), |topic| topic.end);
             if let Some(topic) = topic.filter(|topic| from < topic.end) {
-                let page = page::read(&self.topics, topic, from, Limits::of(&self.request)).await?;
+                let page =
+                    page::read(&self.node, &self.topics, topic, from, Limits::of(&self.request))
+                        .await?;
                 self.next = Some(page.next);
                 return Ok(page.message);
             } else if is_due {

@@ -7,10 +7,10 @@ use prost::Message;
 use raftlog_proto::v1::{NodeStatus, Role, StatusRequest, StatusResponse};
 use tokio::time::timeout;
 
+use crate::listed::Listed;
 use crate::pb::peer::{DescribeRequest, Description};
 use crate::pb::stored::Member;
 use crate::server::Node;
-use crate::server::founding::Listed;
 use crate::telemetry::verdict;
 
 const QUORUM_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
@@ -33,6 +33,7 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
     let applied = *replica.topics.applied.borrow();
     let (report, progress) = (replica.report(), replica.topics.log.progress());
     let mut status = NodeStatus {
+        is_async: node.tuning.borrow().is_async,
         disk: Some(node.telemetry.disk.describe(&progress)),
         written_index: progress.written.map(|index| index.0),
         flushed_index: progress.flushed.map(|index| index.0),
@@ -41,7 +42,13 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
         ..bare(&node.member, report.role)
     };
     node.telemetry.describe_appends(&mut status, request.history);
-    Description { status: status.encode_to_vec().into(), term: report.term, has_quorum }
+    let differing = replica
+        .followers()
+        .into_iter()
+        .filter(|it| it.peer.differs())
+        .map(|it| it.peer.id)
+        .collect();
+    Description { status: status.encode_to_vec().into(), term: report.term, has_quorum, differing }
 }
 
 pub async fn status(node: &Node, request: StatusRequest) -> StatusResponse {
@@ -69,19 +76,27 @@ async fn gather(node: &Node, request: DescribeRequest) -> StatusResponse {
             description.unwrap_or_default(),
         )
     };
-    let rows = join_all(members.into_iter().map(ask)).await;
+    let mut rows = join_all(members.iter().cloned().map(ask)).await;
+    let differing: Vec<u64> = rows.iter().flat_map(|(_, it)| it.differing.clone()).collect();
+    for ((status, _), member) in rows.iter_mut().zip(&members) {
+        status.differs = differing.contains(&member.node_id);
+    }
 
     let leader = rows.iter().filter(|(_, it)| it.has_quorum).max_by_key(|(_, it)| it.term);
     let highest_term = rows.iter().map(|(_, it)| it.term).max().unwrap_or(0);
     let term = leader.map_or(highest_term, |(_, it)| it.term);
+    let is_async = leader.is_some_and(|(status, _)| status.is_async);
     let leader = leader.map(|(status, _)| status.name.clone());
     let mut nodes: Vec<NodeStatus> = rows.into_iter().map(|(status, _)| status).collect();
-    nodes.sort_by(|a, b| a.name.cmp(&b.name));
+    // A node that is replacing its former self is listed once.
+    nodes.sort_by_key(|node| (node.name.clone(), node.role() == Role::Unreachable));
+    nodes.dedup_by(|a, b| a.name == b.name);
 
     let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
     let committed = nodes.iter().map(|node| count(node.committed_index)).max().unwrap_or(0);
     for node in nodes.iter_mut().filter(|node| node.role() != Role::Unreachable) {
-        node.lag = Some(committed.saturating_sub(count(node.flushed_index)));
+        let held = if is_async { node.written_index } else { node.flushed_index };
+        node.lag = Some(committed.saturating_sub(count(held)));
     }
     StatusResponse {
         cluster_id: founding.cluster_id.clone(),
@@ -95,7 +110,7 @@ async fn gather(node: &Node, request: DescribeRequest) -> StatusResponse {
 /// Before Raft runs there are no members, only the nodes in `--cluster`.
 async fn while_starting(node: &Node) -> StatusResponse {
     let mut nodes = vec![bare(&node.member, Role::Learner)];
-    for (name, answer) in Listed::of(node).ask().await {
+    for (name, answer) in Listed::of(&node.config).ask().await {
         nodes.push(match answer.ok().and_then(|introduction| introduction.member) {
             Some(member) => bare(&member, Role::Learner),
             None => bare(&Member { name, ..Member::default() }, Role::Unreachable),

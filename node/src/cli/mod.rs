@@ -7,6 +7,7 @@ mod append;
 mod bench;
 mod dev;
 mod input;
+mod inspect;
 mod output;
 mod read;
 mod serve;
@@ -52,6 +53,8 @@ enum Command {
     Status(status::Options),
     /// Measure append throughput and latency
     Bench(bench::Options),
+    /// Describe and verify a stopped node's folder
+    Inspect(inspect::Options),
 }
 
 #[derive(Args)]
@@ -98,6 +101,7 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Read(options) => read::run(connection.client()?, options).await,
             Command::Topics(options) => topics::run(connection.client()?, options).await,
             Command::Status(options) => status::run(connection.client()?, options).await,
+            Command::Inspect(options) => inspect::run(options),
             Command::Bench(options) => bench::run(connection.client()?, options).await,
         }
     });

@@ -39,7 +39,16 @@ pub struct Config {
     pub segment_bytes: u32,
     pub write_path: WritePath,
     pub keep_cached_bytes: u64,
+    pub min_free_bytes: u64,
+    pub scrub: Scrub,
     pub tuning: Tuning,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scrub {
+    pub bytes_per_second: u64,
+    /// Between the end of one pass and the start of the next.
+    pub interval: Duration,
 }
 
 /// The settings that SIGHUP reloads.
@@ -85,6 +94,8 @@ impl Default for Config {
             segment_bytes: storage.segment_bytes,
             write_path: storage.write_path,
             keep_cached_bytes: storage.keep_cached_bytes,
+            min_free_bytes: 1 << 30,
+            scrub: Scrub { bytes_per_second: 16 << 20, interval: Duration::from_secs(24 * 3600) },
             tuning: Tuning {
                 is_async: false,
                 lazy: LazyFlush {
@@ -131,6 +142,9 @@ keys! {
     "storage.segment_size" => segment_bytes = segment_size;
     "storage.write_path" => write_path = one_of(WRITE_PATHS);
     "storage.keep_cached" => keep_cached_bytes = size;
+    "storage.min_free" => min_free_bytes = size;
+    "scrub.rate" => scrub.bytes_per_second = rate;
+    "scrub.interval" => scrub.interval = duration;
     "flush.mode" => tuning.is_async = one_of(&[("sync", false), ("async", true)]);
     "flush.interval" => tuning.lazy.interval = duration;
     "flush.min_size" => tuning.lazy.min_bytes = size;
@@ -152,6 +166,13 @@ const LOG_LEVELS: &[(&str, LevelFilter)] = &[
     ("info", LevelFilter::INFO),
     ("debug", LevelFilter::DEBUG),
 ];
+
+fn rate(text: &str) -> Result<u64, String> {
+    let bytes = size(text.trim().trim_end_matches("/s"))?;
+    Some(bytes)
+        .filter(|&bytes| bytes >= 1 << 10)
+        .ok_or_else(|| "it must be at least 1KiB a second".to_owned())
+}
 
 fn segment_size(text: &str) -> Result<u32, String> {
     let allowed = 16 << 20..=Options::MAX_SEGMENT_BYTES;

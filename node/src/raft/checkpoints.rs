@@ -16,6 +16,7 @@ use super::convert::{id_from_stored, id_to_core};
 use crate::pb::stored::Checkpoint;
 
 const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
+const FOLDER: &str = "checkpoints";
 const SNAPSHOT: &str = "snapshot";
 
 #[derive(Clone)]
@@ -41,9 +42,20 @@ fn file_name(last: LogIndex) -> String {
     format!("{:020}.ckpt", last.0)
 }
 
+/// Checks the snapshot and each checkpoint in a stopped node's folder, and changes nothing.
+pub fn inspect_checkpoints(root: &Folder) -> Result<Vec<Result<()>>> {
+    let folder = root.existing_child(FOLDER);
+    let names = folder.list()?.into_iter().filter(|name| name.ends_with(".ckpt"));
+    let files = names.map(|name| folder.load(&name, FORMAT)).chain([root.load(SNAPSHOT, FORMAT)]);
+    Ok(files
+        .filter_map(Result::transpose)
+        .map(|file| Ok(Checkpoint::decode(file?).map(drop)?))
+        .collect())
+}
+
 impl Checkpoints {
     pub fn open(root: &Folder) -> Result<Self> {
-        Ok(Self { root: root.clone(), folder: root.child("checkpoints")? })
+        Ok(Self { root: root.clone(), folder: root.child(FOLDER)? })
     }
 
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
@@ -69,9 +81,13 @@ impl Checkpoints {
 
     fn load_if_sound(&self, last: LogIndex, log: &CommitLog) -> Result<Option<Checkpoint>> {
         let Some(checkpoint) = self.load(last)? else { return Ok(None) };
-        let entry = log.read(last..last.next(), 0)?.pop();
+        let id = match log.id_of(last) {
+            // An earlier checkpoint will do. Applying from there has the entry repaired.
+            Err(error) if error.is_damage() => None,
+            id => id?,
+        };
         let claimed = checkpoint.last.map(id_from_stored).map(id_to_core);
-        Ok(entry.filter(|entry| Some(entry.id) == claimed).map(|_| checkpoint))
+        Ok((id.is_some() && id == claimed).then_some(checkpoint))
     }
 
     /// `None` if there is none, or it is damaged.

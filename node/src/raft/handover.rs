@@ -12,12 +12,24 @@ use tokio::sync::watch;
 
 use super::{Replica, Route};
 use crate::config::Tuning;
-use crate::telemetry::flush_micros;
+use crate::telemetry::{flush_micros, write_micros};
 use crate::words::time;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// A vote takes two syncs, and must arrive within an election timeout.
 const SLOWEST_HEALTHY: Duration = Duration::from_millis(200);
+
+/// A follower may have begun its sync of the same entries a moment before the leader.
+const SLACK: Duration = Duration::from_millis(20);
+
+/// What a successor's disk must show.
+#[derive(Clone, Copy)]
+struct Bar {
+    /// `leader.slow_disk`.
+    limit: Duration,
+    /// How long the leader's sync has run. An idle disk's old figures say nothing about that time.
+    flushed_within: Option<Duration>,
+}
 
 /// A voter other than the leader. One that is out of touch has no disk.
 struct Candidate {
@@ -31,24 +43,22 @@ pub async fn hand_over_when_stuck(replica: Arc<Replica>, tuning: watch::Receiver
     while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
         let (progress, limit) = (replica.topics.log.progress(), tuning.borrow().slow_disk);
         let since = progress.writing_since.into_iter().chain(progress.syncing_since).min();
-        // A writer that waits for space is not stuck, and appends already get DISK_FULL.
-        let stuck =
-            since.map(|since| since.elapsed()).filter(|it| *it >= limit && !progress.disk_full);
-        if let Some(stuck) = stuck {
-            hand_over(&replica, stuck, limit).await;
+        if let Some(stuck) = since.map(|since| since.elapsed()).filter(|stuck| *stuck >= limit) {
+            let flushing = progress.syncing_since.map(|since| since.elapsed());
+            hand_over(&replica, stuck, Bar { limit, flushed_within: flushing }).await;
         }
         tokio::time::sleep(CHECK_INTERVAL).await;
     }
 }
 
-async fn hand_over(replica: &Replica, stuck: Duration, limit: Duration) {
+async fn hand_over(replica: &Replica, stuck: Duration, bar: Bar) {
     let voters: Vec<_> = replica.followers().into_iter().filter(|it| it.is_voter).collect();
     let candidates = voters.iter().map(|it| Candidate {
         id: it.peer.id,
         matched: it.matched,
         disk: it.peer.disk(),
     });
-    let chosen = successor(&candidates.collect::<Vec<_>>(), replica.report().committed, limit);
+    let chosen = successor(&candidates.collect::<Vec<_>>(), replica.report().committed, bar);
     let Some(successor) = voters.iter().map(|it| &it.peer).find(|peer| Some(peer.id) == chosen)
     else {
         return;
@@ -64,9 +74,16 @@ async fn hand_over(replica: &Replica, stuck: Duration, limit: Duration) {
     }
 }
 
-fn successor(voters: &[Candidate], committed: Option<u64>, slow_disk: Duration) -> Option<u64> {
-    let limit_us = SLOWEST_HEALTHY.min(slow_disk / 2).as_micros() as u64;
-    let is_healthy = |disk: &Disk| disk.writing_us.max(flush_micros(disk).unwrap_or(0)) < limit_us;
+fn successor(voters: &[Candidate], committed: Option<u64>, bar: Bar) -> Option<u64> {
+    let limit_us = SLOWEST_HEALTHY.min(bar.limit / 2).as_micros() as u64;
+    let is_healthy = |disk: &Disk| {
+        let ago = disk.flushed_ago_us.map(Duration::from_micros);
+        let is_proven =
+            bar.flushed_within.is_none_or(|within| ago.is_some_and(|ago| ago <= within + SLACK));
+        is_proven
+            && !disk.is_full
+            && write_micros(disk).max(flush_micros(disk).unwrap_or(0)) < limit_us
+    };
     let healthy = || voters.iter().filter(|voter| voter.disk.as_ref().is_some_and(is_healthy));
     // They must elect the successor without the leader, which cannot save a vote.
     let is_majority = 2 * healthy().count() > voters.len() + 1;
@@ -78,10 +95,15 @@ fn successor(voters: &[Candidate], committed: Option<u64>, slow_disk: Duration) 
 mod tests {
     use super::*;
 
-    const LIMIT: Duration = Duration::from_secs(2);
+    const LIMIT: Bar =
+        Bar { limit: Duration::from_secs(2), flushed_within: Some(Duration::from_secs(2)) };
 
     fn voter(id: u64, matched: u64, flush_ms: u64) -> Candidate {
-        let disk = Disk { flush_us: Some(flush_ms * 1000), ..Disk::default() };
+        let disk = Disk {
+            flush_us: Some(flush_ms * 1000),
+            flushed_ago_us: Some(1_900_000),
+            ..Disk::default()
+        };
         Candidate { id, matched: Some(matched), disk: Some(disk) }
     }
 
@@ -99,7 +121,9 @@ mod tests {
             ..voter(3, 9, 1)
         };
         let silent = Candidate { disk: None, ..voter(3, 9, 1) };
-        for other in [voter(3, 9, 1900), stuck, silent] {
+        let mut idle = voter(3, 9, 1);
+        idle.disk.iter_mut().for_each(|disk| disk.flushed_ago_us = Some(5_000_000));
+        for other in [voter(3, 9, 1900), stuck, silent, idle] {
             assert_eq!(successor(&[voter(2, 9, 1), other], Some(9), LIMIT), None);
         }
         assert_eq!(successor(&[voter(2, 7, 1), voter(3, 7, 1)], Some(9), LIMIT), None);

@@ -5,7 +5,7 @@
 
 use std::fmt::Debug;
 use std::io;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -18,6 +18,7 @@ use raftlog_core::{self as core, CommitLog, Flush, LogIndex, Observer, WriteRepo
 use super::convert::{self, id_from_core, id_to_core};
 use super::types::{Entry, LogId, Types, Vote};
 use crate::blocking::blocking;
+use crate::mend::Mender;
 use crate::ticket::{Abort, Ticket};
 
 /// openraft limits a replication message by its count of entries alone.
@@ -27,24 +28,36 @@ const QUEUE_FULL_PAUSE: Duration = Duration::from_millis(10);
 #[derive(Clone)]
 pub struct LogStore {
     log: Arc<CommitLog>,
+    mender: Arc<Mender>,
     /// Appends that must be flushed before openraft hears of them, and are not yet.
     unflushed_urgent: Arc<AtomicUsize>,
 }
 
 impl LogStore {
-    pub fn new(log: Arc<CommitLog>) -> Self {
-        Self { log, unflushed_urgent: Arc::default() }
+    pub fn new(mender: Arc<Mender>) -> Self {
+        Self { log: mender.log.clone(), mender, unflushed_urgent: Arc::default() }
     }
 
     async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         let range = LogIndex(range.start)..LogIndex(range.end);
         let entries = match self.log.read_cached(range.clone(), max_bytes) {
             Some(entries) => entries,
-            None => self.on_disk(move |log| log.read(range, max_bytes)).await?,
+            None => self.mender.read(range, max_bytes).await.map_err(io::Error::other)?,
         };
         let entry =
             |core::Entry { id, body }| convert::entry_from_body(id_from_core(id), body, Flush::Now);
         entries.into_iter().map(entry).collect()
+    }
+
+    async fn id_of(&self, index: u64) -> io::Result<LogId> {
+        if let Ok(Some(id)) = self.on_disk(move |log| log.id_of(LogIndex(index))).await {
+            return Ok(id_from_core(id));
+        }
+        // Reading it has it repaired, or fails with the reason.
+        let entry = self.read(index..index + 1, 0).await?.pop();
+        entry
+            .map(|entry| entry.log_id)
+            .ok_or_else(|| io::Error::other(format!("entry {index} is gone")))
     }
 
     async fn on_disk<T: Send + 'static>(
@@ -94,6 +107,23 @@ impl RaftLogReader<Types> for LogStore {
             io::Result::Ok(rest.map(|rest| (stream::iter(chunk.into_iter().map(Ok)), rest)))
         });
         chunks.try_flatten()
+    }
+
+    /// The last entry of each leader. openraft's own search reads whole entries, so damage to any
+    /// old record that it happened to land on would keep the node from starting.
+    async fn get_key_log_ids(&mut self, range: RangeInclusive<LogId>) -> io::Result<Vec<LogId>> {
+        let (mut known, last) = range.into_inner();
+        let mut keys = Vec::new();
+        while known.leader_id != last.leader_id {
+            let mut later = last;
+            while known.index + 1 < later.index {
+                let middle = self.id_of(known.index.midpoint(later.index)).await?;
+                *if middle.leader_id == known.leader_id { &mut known } else { &mut later } = middle;
+            }
+            keys.push(std::mem::replace(&mut known, later));
+        }
+        keys.push(last);
+        Ok(keys)
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {

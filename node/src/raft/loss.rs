@@ -5,6 +5,7 @@
 //! must still end up equal, so both ends check before openraft sees a message.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
 use openraft::async_runtime::WatchReceiver;
@@ -32,6 +33,8 @@ pub async fn check_follower(
         return Ok(());
     }
     if !replica.flush_mode.has_asked_for_async() {
+        // It learns this when it next asks for its standing, and comes back under a new id.
+        follower.has_lost_data.store(true, Ordering::Relaxed);
         let problem = "it lacks entries that it had flushed: was its folder put back from a copy?";
         return follower.note(Err(Status::data_loss(problem)));
     }
@@ -91,8 +94,8 @@ impl Guard {
         let Some(theirs) = theirs.filter(|id| id.leader_id != committed.leader_id) else {
             return Ok(true);
         };
-        let (log, index) = (self.replica.topics.log.clone(), LogIndex(theirs.index));
-        let ours = blocking(move || log.read(index..index.next(), 0)).await?.pop();
+        let index = LogIndex(theirs.index);
+        let ours = self.replica.mender.read(index..index.next(), 0).await?.pop();
         if ours.is_none_or(|ours| ours.id == id_to_core(theirs)) {
             return Ok(true);
         }

@@ -2,6 +2,8 @@
 
 mod checkpoints;
 mod convert;
+mod digests;
+mod enrolment;
 mod failover;
 mod flush_mode;
 mod handover;
@@ -22,13 +24,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
+pub use checkpoints::inspect_checkpoints;
 pub use flush_mode::{FlushMode, Mode};
 pub use handover::hand_over_when_stuck;
 use log_store::LogStore;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::{Instant as _, ReadPolicy, ServerState, SnapshotPolicy};
-use raftlog_core::{CommitLog, Flush, Folder, LogIndex};
+use raftlog_core::{Flush, Folder, LogIndex};
 use raftlog_proto::v1::Role;
 pub use service::ConsensusService;
 use state_machine::StateMachine;
@@ -38,6 +41,7 @@ pub use view::{Route, View};
 
 use crate::alarm::Alarm;
 use crate::blocking::blocking;
+use crate::mend::Mender;
 use crate::pb::peer::Empty;
 use crate::pb::stored::Member;
 use crate::peers::{Peer, Peers};
@@ -56,6 +60,9 @@ fn config() -> openraft::Config {
         election_timeout_min: 450,
         election_timeout_max: 550,
         enable_pre_vote: Some(true),
+        // A leader that can send but not hear would keep its followers from electing another.
+        // With this it falls silent for so long, once no majority has answered it for a lease.
+        quorum_loss_probe_interval: Some(1500),
         // A leader that lost its unflushed tail and came back as leader would give the same log
         // ids to other entries, and the replicas would differ without anyone noticing.
         enable_leader_restore: Some(false),
@@ -73,6 +80,10 @@ pub struct Replica {
     pub peers: Arc<Peers>,
     pub flush_mode: Arc<FlushMode>,
     raft: Raft,
+    mender: Arc<Mender>,
+    digests: Arc<digests::Digests>,
+    /// Held while the membership is being changed.
+    enrolling: tokio::sync::Mutex<()>,
     alarm: Alarm,
     telemetry: Arc<Telemetry>,
     hearsay: watch::Sender<view::Hearsay>,
@@ -106,11 +117,12 @@ impl Replica {
     pub async fn start(
         node_id: u64,
         folder: Folder,
-        log: Arc<CommitLog>,
+        mender: Arc<Mender>,
         peers: Arc<Peers>,
         telemetry: Arc<Telemetry>,
     ) -> Result<Arc<Self>> {
-        let (log_store, alarm) = (LogStore::new(log.clone()), telemetry.alarm.clone());
+        let (log_store, alarm) = (LogStore::new(mender.clone()), telemetry.alarm.clone());
+        let log = mender.log.clone();
         let machine_alarm = alarm.clone();
         let open = move || -> Result<_> {
             Ok((
@@ -124,11 +136,25 @@ impl Replica {
             flush_mode: flush_mode.clone(),
             replica: Arc::default(),
         };
-        let (topics, config) = (machine.topics(), config().validate()?.into());
+        let (topics, digests, config) =
+            (machine.topics(), machine.digests(), config().validate()?.into());
         let raft = Raft::new(node_id, config, network.clone(), log_store, machine).await?;
-        let (hearsay, view, stream_ended) = Default::default();
-        let replica =
-            Self { topics, peers, flush_mode, raft, alarm, telemetry, hearsay, view, stream_ended };
+        mender.raft_has_started();
+        let (hearsay, view, stream_ended, enrolling) = Default::default();
+        let replica = Self {
+            topics,
+            peers,
+            flush_mode,
+            raft,
+            mender,
+            digests,
+            enrolling,
+            alarm,
+            telemetry,
+            hearsay,
+            view,
+            stream_ended,
+        };
         let replica = Arc::new(replica);
         network.replica.get_or_init(|| Arc::downgrade(&replica));
         tokio::spawn(view::run(replica.clone()));
@@ -248,6 +274,17 @@ impl Replica {
     async fn stop_raft(&self) -> Result<()> {
         self.hearsay.send_modify(|hearsay| hearsay.is_stopping = true);
         Ok(self.raft.shutdown().await?)
+    }
+
+    /// On a leader, whether so many followers are out of space that no majority is left.
+    pub fn is_majority_full(&self) -> bool {
+        // Asked for every append, so the usual answer must be cheap.
+        if !self.peers.is_any_full() {
+            return false;
+        }
+        let voters: Vec<_> = self.followers().into_iter().filter(|it| it.is_voter).collect();
+        let is_full = |it: &&Follower| it.peer.disk().is_some_and(|disk| disk.is_full);
+        2 * voters.iter().filter(is_full).count() > voters.len()
     }
 
     fn heard_from(&self, leader: Vote) {

@@ -1,5 +1,6 @@
 //! The calls that openraft makes to other nodes.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -64,17 +65,33 @@ impl Connection {
     async fn heartbeat(&self, request: AppendEntriesRequest<Types>) -> AppendResult {
         let message = peer::AppendEntries::new(request, self.network.flush_mode.current().flush);
         let answer = self.peer.note(self.peer.control().heartbeat(message).await);
-        let peer::HeartbeatResult { result, disk } = answer.map_err(unreachable)?;
+        let peer::HeartbeatResult { result, disk, digest } = answer.map_err(unreachable)?;
         Disk::decode(disk).into_iter().for_each(|disk| self.peer.set_disk(disk));
+        if let (Some(digest), Some(replica)) = (digest, self.replica())
+            && let Some(is_same) = replica.digests.compare(&digest)
+        {
+            self.peer.set_differs(!is_same, digest.entry.map_or(0, |entry| entry.index));
+        }
         Ok(messages::required(result).map_err(unreachable)?.into_raft())
+    }
+
+    /// A node that has lost data is sent nothing more under its old id, and so counts for nothing.
+    fn check_trusted(&self) -> Result<(), Status> {
+        let has_lost_data = self.peer.has_lost_data.load(Ordering::Relaxed);
+        if has_lost_data { Err(Status::data_loss("it has lost data")) } else { Ok(()) }
+    }
+
+    fn replica(&self) -> Option<Arc<Replica>> {
+        self.network.replica.get()?.upgrade()
     }
 
     /// Catches a follower that has lost entries which it had acknowledged, before openraft does.
     async fn vet(&self, result: AppendResult) -> AppendResult {
         if let Ok(Err(StreamAppendError::Conflict(lacking))) = &result
-            && let Some(replica) = self.network.replica.get().and_then(Weak::upgrade)
+            && let Some(replica) = self.replica()
+            && let Err(status) = loss::check_follower(&replica, &self.peer, lacking.index).await
         {
-            loss::check_follower(&replica, &self.peer, lacking.index).await.map_err(unreachable)?;
+            return Err(pipeline::pause_after(status).await);
         }
         result
     }
@@ -95,6 +112,9 @@ impl NetStreamAppend<Types> for Connection {
     {
         let this = &*self;
         Box::pin(async move {
+            if let Err(status) = this.check_trusted() {
+                return Err(pipeline::pause_after(status).await);
+            }
             let results = match this.is_heartbeat {
                 true => requests.then(|request| this.heartbeat(request)).boxed(),
                 false => pipeline::open(&this.peer, &this.network.flush_mode, requests).await?,

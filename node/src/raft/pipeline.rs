@@ -63,7 +63,7 @@ where
 }
 
 /// openraft backs off only when a request is taken from it, and a stream can fail before that.
-async fn pause_after(status: Status) -> RPCError<Types> {
+pub async fn pause_after(status: Status) -> RPCError<Types> {
     tokio::time::sleep(RETRY_PAUSE).await;
     unreachable(status)
 }

@@ -92,7 +92,11 @@ impl Consensus for ConsensusService {
         };
         let result = Some(response.into_stream_result(previous, previous).into());
         let disk = replica.telemetry.disk.describe(&replica.topics.log.progress());
-        Ok(Response::new(peer::HeartbeatResult { result, disk: disk.encode_to_vec().into() }))
+        Ok(Response::new(peer::HeartbeatResult {
+            result,
+            disk: disk.encode_to_vec().into(),
+            digest: replica.digests.latest(),
+        }))
     }
 
     async fn install_snapshot(

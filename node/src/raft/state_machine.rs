@@ -20,6 +20,7 @@ use tokio::task::JoinHandle;
 
 use super::checkpoints::{Checkpoints, Restored, next_entry};
 use super::convert::{id_to_stored, membership_to_stored, meta_of};
+use super::digests::Digests;
 use super::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 use crate::alarm::Alarm;
 use crate::blocking::blocking;
@@ -37,6 +38,7 @@ pub struct StateMachine {
     alarm: Alarm,
     last: Option<LogId>,
     membership: StoredMembership,
+    digests: Arc<Digests>,
     /// The checkpoint that is being written. There is at most one.
     saving: Option<JoinHandle<()>>,
 }
@@ -56,17 +58,23 @@ impl StateMachine {
         let Restored { snapshot, latest, index } = checkpoints.restore(&log)?;
         let start = Arc::new(Mutex::new(next_entry(&snapshot)));
         let SnapshotMeta { last_log_id: last, last_membership: membership } = meta_of(&latest)?;
+        let digests = Arc::<Digests>::default();
+        digests.reset(latest.last, latest.digest);
         let mut ledger = Ledger::from_stored(latest.ledger.unwrap_or_default());
         ledger.begin_after(&snapshot.ledger.unwrap_or_default());
         let topics = Arc::new(Topics::new(log, index, ledger));
         let stores = Stores { topics, checkpoints, start };
-        let machine = Self { stores, alarm, last, membership, saving: None };
+        let machine = Self { stores, alarm, last, membership, digests, saving: None };
         machine.publish();
         Ok(machine)
     }
 
     pub fn topics(&self) -> Arc<Topics> {
         self.stores.topics.clone()
+    }
+
+    pub fn digests(&self) -> Arc<Digests> {
+        self.digests.clone()
     }
 
     fn publish(&self) {
@@ -79,6 +87,7 @@ impl StateMachine {
             membership_entry: self.membership.log_id().map(id_to_stored),
             membership: Some(membership_to_stored(self.membership.membership())),
             ledger: Some(self.stores.topics.ledger().to_stored()),
+            digest: self.digests.latest().map_or(0, |digest| digest.value),
         }
     }
 
@@ -140,6 +149,7 @@ impl RaftStateMachine<Types> for StateMachine {
             if let Some(last) = self.run_end(index) {
                 self.begin_checkpoint(last).await?;
             }
+            let mut body = Bytes::new();
             let applied = match entry.payload {
                 EntryPayload::Blank => None,
                 EntryPayload::Membership(membership) => {
@@ -147,11 +157,13 @@ impl RaftStateMachine<Types> for StateMachine {
                     None
                 }
                 EntryPayload::Normal(proposal) => {
-                    let command = AppendCommand::parse(&proposal.body).map_err(io::Error::other)?;
+                    body = proposal.body;
+                    let command = AppendCommand::parse(&body).map_err(io::Error::other)?;
                     Some(self.stores.topics.apply(index, &command))
                 }
             };
             self.last = Some(entry.log_id);
+            self.digests.absorb(id_to_stored(entry.log_id), &body, applied);
             responder.into_iter().for_each(|responder| responder.send(applied));
         }
         self.publish();
@@ -179,7 +191,8 @@ impl RaftStateMachine<Types> for StateMachine {
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: Bytes) -> io::Result<()> {
         self.finish_checkpoint().await?;
         let stores = self.stores.clone();
-        blocking(move || stores.install(&data)).await.map_err(io::Error::other)?;
+        let digest = blocking(move || stores.install(&data)).await.map_err(io::Error::other)?;
+        self.digests.reset(meta.last_log_id.map(id_to_stored), digest);
         (self.last, self.membership) = (meta.last_log_id, meta.last_membership.clone());
         self.publish();
         Ok(())
@@ -197,8 +210,8 @@ pub fn snapshot_of(encoded: Bytes) -> io::Result<Snapshot> {
 }
 
 impl Stores {
-    /// Replaces all state with a leader's snapshot.
-    fn install(&self, encoded: &[u8]) -> Result<()> {
+    /// Replaces all state with a leader's snapshot, and returns its digest.
+    fn install(&self, encoded: &[u8]) -> Result<u64> {
         let checkpoint = Checkpoint::decode(encoded)?;
         let mut start = self.start.lock();
         // openraft takes an installed snapshot to mean that every earlier append is flushed.
@@ -211,7 +224,7 @@ impl Stores {
         ledger.begin_after(&stored);
         *self.topics.ledger() = ledger;
         self.topics.index.keep(*start..*start)?;
-        self.checkpoints.keep(&[])
+        self.checkpoints.keep(&[]).map(|()| checkpoint.digest)
     }
 
     /// Makes one of this node's own checkpoints its snapshot, unless it has a later one.

@@ -3,7 +3,7 @@
 use openraft::StorageError;
 use openraft::testing::log::{StoreBuilder, Suite};
 use prost::Message;
-use raftlog_core::{Offset, Options};
+use raftlog_core::{CommitLog, Offset, Options};
 use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use tempfile::TempDir;
 use tokio::sync::SetOnce;
@@ -19,11 +19,12 @@ use crate::pb::peer::consensus_server::ConsensusServer;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A few entries fill a segment, and so end a run of the index.
-fn open(folder: &Folder) -> Arc<CommitLog> {
+fn open(folder: &Folder) -> Arc<Mender> {
     let mut options = Options::default();
     options.segment_bytes = 4096;
     options.cache_bytes = 1000;
-    Arc::new(CommitLog::open(folder, options).unwrap())
+    let log = Arc::new(CommitLog::open(folder, options).unwrap());
+    Mender::new(log, "test", Default::default(), Arc::default())
 }
 
 struct OnDisk;
@@ -32,9 +33,9 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
         let root = tempfile::tempdir().unwrap();
         let folder = Folder::open(root.path()).unwrap();
-        let log = open(&folder);
-        let machine = StateMachine::open(&folder, log.clone(), Alarm::default()).unwrap();
-        Ok((root, LogStore::new(log), machine))
+        let mender = open(&folder);
+        let machine = StateMachine::open(&folder, mender.log.clone(), Alarm::default()).unwrap();
+        Ok((root, LogStore::new(mender), machine))
     }
 }
 
@@ -123,5 +124,30 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
             ledger,
             "producers outlive their records"
         );
+    }
+}
+
+proptest::proptest! {
+    /// The envelope's checksum keeps such bytes out. Even so, they must do no harm.
+    #[test]
+    fn a_checkpoint_with_any_bytes_changed_is_refused_or_loads(
+        changes in proptest::collection::vec(proptest::prelude::any::<(usize, u8)>(), 1..6),
+    ) {
+        use crate::ledger::Ledger;
+        use crate::pb::stored::{self, Checkpoint};
+        let batches = vec![stored::RememberedBatch { entry: 3, records: 1, ..Default::default() }];
+        let producers = vec![stored::Producer { id: "p".into(), batches, ..Default::default() }];
+        let topics = vec![stored::Topic { name: "t".into(), end_offset: 1, last_timestamp_ms: 5 }];
+        let members = vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }];
+        let membership = Some(stored::Membership { members, voters: vec![stored::Voters { node_ids: vec![1] }] });
+        let ledger = Some(stored::Ledger { topics, producers });
+        let mut bytes = Checkpoint { membership, ledger, ..Checkpoint::default() }.encode_to_vec();
+        let length = bytes.len();
+        changes.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
+
+        if let Ok(checkpoint) = Checkpoint::decode(&bytes[..]) && convert::meta_of(&checkpoint).is_ok() {
+            let loaded = Ledger::from_stored(checkpoint.ledger.unwrap_or_default()).to_stored();
+            proptest::prop_assert!(loaded.topics.len() + loaded.producers.len() <= length);
+        }
     }
 }

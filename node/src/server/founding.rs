@@ -10,76 +10,34 @@
 //!
 //! A node that lost its folder has a new node id, so it is never taken for the voter that it was.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use futures_util::future::join_all;
-use tonic::transport::Channel;
-use tonic::{Request, Response, Status};
 
 use super::Node;
-use crate::pb::peer::discovery_client::DiscoveryClient;
-use crate::pb::peer::discovery_server::Discovery;
-use crate::pb::peer::{Empty, Introduction};
+use crate::listed::{Answers, Listed};
+use crate::pb::peer::Introduction;
 use crate::pb::stored::Founding;
-use crate::peers;
 
-const HELLO_TIMEOUT: Duration = Duration::from_millis(500);
 const POLL_PAUSE: Duration = Duration::from_millis(25);
-const COMPLAINT_PAUSE: Duration = Duration::from_secs(5);
-
-pub struct DiscoveryService(pub Arc<Node>);
-
-#[tonic::async_trait]
-impl Discovery for DiscoveryService {
-    async fn hello(&self, _: Request<Empty>) -> Result<Response<Introduction>, Status> {
-        Ok(Response::new(self.0.introduction()))
-    }
-}
-
-/// What each of the other listed nodes said, or why it said nothing, by its listed name.
-pub type Answers = BTreeMap<String, Result<Introduction, String>>;
-
-/// The other nodes in `--cluster`.
-pub struct Listed(Vec<(String, Channel)>);
-
-impl Listed {
-    pub fn of(node: &Node) -> Self {
-        let others = node.config.cluster.iter().filter(|(name, _)| **name != node.config.name);
-        Self(others.map(|(name, address)| (name.clone(), peers::channel(address))).collect())
-    }
-
-    pub async fn ask(&self) -> Answers {
-        let ask = |(name, channel): (String, Channel)| async move {
-            let mut client = DiscoveryClient::new(channel);
-            let answer = match tokio::time::timeout(HELLO_TIMEOUT, client.hello(Empty {})).await {
-                Ok(answer) => answer.map(Response::into_inner).map_err(|it| peers::cause_of(&it)),
-                Err(_) => Err("no answer".to_owned()),
-            };
-            (name, answer)
-        };
-        join_all(self.0.iter().cloned().map(ask)).await.into_iter().collect()
-    }
-}
+pub const COMPLAINT_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq)]
 enum Step {
-    /// The record to sync: a new one, or one that names this node.
+    /// The record to sync: a new one, or that of the cluster which the others are in.
     Enter(Founding),
     Wait(String),
-    Refuse(String),
 }
 
-/// Waits until this node, which is in no cluster, has a founding record. The caller must sync it.
-pub async fn find_cluster(node: &Node, listed: &Listed) -> Result<Founding> {
+/// Waits until this node, which is in no cluster, has a founding record. If the record does not
+/// name it, the node must enrol. Then the caller must sync the record.
+pub async fn find_cluster(node: &Node, listed: &Listed) -> Founding {
     let mut complain_at = Instant::now() + COMPLAINT_PAUSE / 5;
     loop {
-        let new_id = format!("{:032x}", rand::random::<u128>());
-        match decide(&node.introduction(), &listed.ask().await, new_id) {
-            Step::Enter(founding) => return Ok(founding),
-            Step::Refuse(problem) => bail!(problem),
+        let cluster_id = format!("{:032x}", rand::random::<u128>());
+        let new = Founding { cluster_id, founders: Vec::new(), in_memory: node.config.in_memory };
+        match decide(&node.introduction(), &listed.ask().await, new) {
+            Step::Enter(founding) => return founding,
             Step::Wait(problem) if Instant::now() >= complain_at => {
                 tracing::warn!("the cluster cannot be founded yet: {problem}");
                 complain_at = Instant::now() + COMPLAINT_PAUSE;
@@ -90,20 +48,18 @@ pub async fn find_cluster(node: &Node, listed: &Listed) -> Result<Founding> {
     }
 }
 
-fn decide(own: &Introduction, answers: &Answers, new_id: String) -> Step {
+fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
     let me = own.member.clone().unwrap_or_default();
-    let mut foundings = answers.values().flatten().filter_map(|other| other.founding.as_ref());
+    let foundings = answers.values().flatten().filter_map(|other| other.founding.as_ref());
     let names_me =
         |founding: &&Founding| founding.founders.iter().any(|it| it.node_id == me.node_id);
-    if let Some(founding) = foundings.clone().find(names_me) {
+    let followers = |it: &&Founding| {
+        foundings.clone().filter(|other| other.cluster_id == it.cluster_id).count()
+    };
+    if let Some(founding) =
+        foundings.clone().find(names_me).or(foundings.clone().max_by_key(followers))
+    {
         return Step::Enter(founding.clone());
-    }
-    if let Some(Founding { cluster_id, .. }) = foundings.next() {
-        return Step::Refuse(format!(
-            "the nodes in --cluster already form cluster {cluster_id}, which does not know this \
-             data folder: start {} on the folder that it had, or fix --cluster",
-            me.name
-        ));
     }
 
     let mut founders = vec![me.clone()];
@@ -121,7 +77,7 @@ fn decide(own: &Introduction, answers: &Answers, new_id: String) -> Step {
     }
     match answers.keys().next() {
         Some(first) if *first < me.name => Step::Wait(format!("{first} has yet to found it")),
-        _ => Step::Enter(Founding { cluster_id: new_id, founders }),
+        _ => Step::Enter(Founding { founders, ..new }),
     }
 }
 
@@ -150,7 +106,11 @@ mod tests {
     }
 
     fn founded(cluster_id: &str) -> Founding {
-        Founding { cluster_id: cluster_id.into(), founders: [1, 2, 3].map(member).into() }
+        Founding {
+            cluster_id: cluster_id.into(),
+            founders: [1, 2, 3].map(member).into(),
+            in_memory: false,
+        }
     }
 
     fn node(number: u64, cluster_id: Option<&str>) -> Introduction {
@@ -167,7 +127,7 @@ mod tests {
     }
 
     fn step(own: u64, answers: &Answers) -> Step {
-        decide(&node(own, None), answers, "new".into())
+        decide(&node(own, None), answers, Founding { founders: Vec::new(), ..founded("new") })
     }
 
     #[test]
@@ -196,7 +156,7 @@ mod tests {
     #[test]
     fn a_wiped_first_founder_founds_no_second_cluster() {
         let others = answers([node(2, Some("old")), node(3, None)]);
-        assert!(matches!(step(11, &others), Step::Refuse(_)));
+        assert_eq!(step(11, &others), Step::Enter(founded("old")));
     }
 
     #[test]

@@ -9,11 +9,15 @@ use crate::pb::stored::Identity;
 const NAME: &str = "identity";
 const FORMAT: Format = Format { magic: *b"RLOGNODE", version: 1 };
 
+/// Blocks.
+pub fn load(folder: &Folder) -> Result<Option<Identity>> {
+    Ok(folder.load(NAME, FORMAT)?.map(Identity::decode).transpose()?)
+}
+
 /// Reads the folder's identity, or gives an unused folder a new one. Blocks.
 pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
     let path = folder.path(NAME);
-    if let Some(payload) = folder.load(NAME, FORMAT)? {
-        let identity = Identity::decode(payload)?;
+    if let Some(identity) = load(folder)? {
         if identity.name != name {
             let (path, owner) = (path.display(), identity.name);
             bail!(
@@ -25,7 +29,8 @@ pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
     if folder.list()?.iter().any(|name| name == "commitlog") {
         bail!("{} is missing, though the folder has a log: is --data-dir right?", path.display());
     }
-    let identity = Identity { name: name.to_owned(), node_id: rand::random(), founding: None };
+    let identity =
+        Identity { name: name.to_owned(), node_id: rand::random(), ..Identity::default() };
     store(folder, &identity)?;
     Ok(identity)
 }

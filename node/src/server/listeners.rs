@@ -12,7 +12,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
-use super::founding::DiscoveryService;
+use super::discovery::DiscoveryService;
 use super::{Node, http};
 use crate::api::{ClientService, RelayService};
 use crate::config::{Config, UsageError};

@@ -1,16 +1,17 @@
 //! A running node: how it starts, what its parts share, and how it stops.
 
-pub mod founding;
+mod discovery;
+mod founding;
 mod http;
-mod identity;
+pub mod identity;
 mod listeners;
 mod page;
+mod standing;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use founding::Listed;
 use listeners::Listeners;
 use raftlog_core::{CommitLog, Folder, Options};
 use tokio::sync::{SetOnce, watch};
@@ -19,6 +20,8 @@ use crate::alarm::Alarm;
 use crate::api::{Admission, Backlog};
 use crate::blocking::blocking;
 use crate::config::{Config, Tuning};
+use crate::listed::Listed;
+use crate::mend::{Mender, scrub};
 use crate::pb::peer::Introduction;
 use crate::pb::stored::{Founding, Identity, Member};
 use crate::peers::{Addressee, Doorman, Peers};
@@ -27,7 +30,8 @@ use crate::telemetry::Telemetry;
 
 /// How long a founder leaves the first entry to the first founder before writing it itself.
 const FOUNDING_GRACE: Duration = Duration::from_secs(3);
-const STRANGER_CHECK_PAUSE: Duration = Duration::from_secs(2);
+/// Gives the other founders time to learn of the cluster, or its first election would fail.
+const FOUNDING_PAUSE: Duration = Duration::from_millis(100);
 /// How long a stopping node waits for the answers that it owes.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Lets the last answers reach their sockets.
@@ -40,7 +44,9 @@ pub struct Node {
     /// Set once it is durable.
     pub founding: SetOnce<Founding>,
     pub doorman: Doorman,
-    /// Set once the log is open and Raft runs.
+    /// Set once the log is open. It serves repairs even while this node waits for one.
+    pub mender: SetOnce<Arc<Mender>>,
+    /// Set once Raft runs.
     pub replica: Arc<SetOnce<Arc<Replica>>>,
     pub admission: Admission,
     pub backlog: Backlog,
@@ -95,12 +101,14 @@ pub async fn run(
             None => advertised(&config.listen, &listeners.clients)?,
         },
     };
-    let (founding, doorman, replica, admission, backlog, telemetry, stopping) = Default::default();
+    let (founding, doorman, mender, replica, admission, backlog, telemetry, stopping) =
+        Default::default();
     let node = Node {
         config,
         member,
         founding,
         doorman,
+        mender,
         replica,
         admission,
         backlog,
@@ -109,7 +117,11 @@ pub async fn run(
         stopping,
     };
     let node = Arc::new(node);
-    tokio::spawn(node.telemetry.clone().run(folder.clone(), node.config.summary_interval));
+    tokio::spawn(node.telemetry.clone().run(
+        folder.clone(),
+        node.config.summary_interval,
+        node.config.min_free_bytes,
+    ));
     identity.founding.iter().for_each(|founding| node.enter(founding));
     let http = listeners.http.local_addr()?;
     listeners.serve(&node)?;
@@ -117,7 +129,10 @@ pub async fn run(
     let outcome = tokio::select! {
         biased;
         halt = node.telemetry.alarm.raised() => Err(halt.into()),
-        failed = start(&node, folder, identity, http) => failed,
+        // What comes back through openraft is the same cause in many wrappers.
+        failed = start(&node, folder, identity, http) => {
+            node.telemetry.alarm.cause().map_or(failed, |halt| Err(halt.into()))
+        }
         () = stop => finish(&node).await,
     };
     tokio::time::sleep(FAREWELL).await;
@@ -137,7 +152,7 @@ async fn start(
     mut identity: Identity,
     http: std::net::SocketAddr,
 ) -> Result<()> {
-    let listed = Listed::of(node);
+    let listed = Listed::of(&node.config);
     if let Some(founding) = &identity.founding {
         founding::check_belongs(&founding.cluster_id, &listed.ask().await)?;
     }
@@ -155,19 +170,22 @@ async fn start(
     let founding = match identity.founding.clone() {
         Some(founding) => founding,
         None => {
-            let founding = founding::find_cluster(node, &listed).await?;
-            identity.founding = Some(founding.clone());
-            let folder = folder.clone();
+            let founding = standing::enter_a_cluster(node, &listed, &mut identity).await?;
+            let (folder, identity) = (folder.clone(), identity.clone());
             blocking(move || identity::store(&folder, &identity)).await?;
             node.enter(&founding);
             founding
         }
     };
 
-    let Founding { cluster_id, founders } = founding;
+    let Founding { cluster_id, founders, .. } = founding;
     let peers = Arc::new(Peers::new(&cluster_id, node.config.cluster.clone()));
-    let replica =
-        Replica::start(node.member.node_id, folder, log, peers, node.telemetry.clone()).await?;
+    let listed = listed.with(&founders);
+    let mender = Mender::new(log, &cluster_id, listed.clone(), node.telemetry.clone());
+    node.mender.set(mender.clone()).ok();
+    let (node_id, telemetry) = (node.member.node_id, node.telemetry.clone());
+    let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry).await?;
+    tokio::spawn(scrub(mender, replica.topics.clone(), node.config.scrub));
     let mut tuning = node.tuning.subscribe();
     let flush = tuning.borrow_and_update().flush();
     replica.flush_mode.set(flush).await?;
@@ -179,15 +197,16 @@ async fn start(
 
     // Any founder may write the first entry, since all would write the same members. One that did
     // so at once would only disturb the first founder's election.
-    if founders.first().is_some_and(|first| first.node_id != node.member.node_id) {
-        tokio::time::sleep(FOUNDING_GRACE).await;
-    }
-    replica.initialize(founders).await?;
-
-    loop {
-        tokio::time::sleep(STRANGER_CHECK_PAUSE).await;
-        founding::check_belongs(&cluster_id, &listed.ask().await)?;
-    }
+    let initialize = async {
+        let Some(rank) = founders.iter().position(|founder| founder.node_id == node_id) else {
+            return Ok(());
+        };
+        let pause = if rank == 0 { FOUNDING_PAUSE } else { FOUNDING_GRACE };
+        tokio::time::sleep(if founders.len() > 1 { pause } else { Duration::ZERO }).await;
+        replica.initialize(founders).await
+    };
+    tokio::try_join!(initialize, standing::keep(node, &listed, &cluster_id, folder, identity))
+        .map(drop)
 }
 
 async fn follow_flush_mode(

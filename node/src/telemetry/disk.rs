@@ -6,41 +6,67 @@ use parking_lot::Mutex;
 use raftlog_core::Progress;
 use raftlog_proto::v1::Disk;
 
-/// The average of flush times forgets at this pace. It is weighted by time and not by count, so
+/// An average forgets at this pace. It is weighted by time and not by count, so
 /// one slow flush after a pause shows at once, and a short hiccup under load does not.
 const MEMORY: Duration = Duration::from_millis(300);
 const STALE_AFTER: Duration = Duration::from_secs(10);
 
+/// When the last operation ended, and the average time as of then.
 #[derive(Default)]
-pub struct DiskWatch {
-    /// When the last flush ended, and the average as of then.
-    flushes: Mutex<Option<(Instant, Duration)>>,
-    free_bytes: Mutex<Option<u64>>,
-}
+pub(super) struct Average(Mutex<Option<(Instant, Duration)>>);
 
-impl DiskWatch {
-    pub(super) fn flushed(&self, now: Instant, took: Duration) {
-        let mut flushes = self.flushes.lock();
-        let average = flushes.map_or(took, |(then, average)| {
+impl Average {
+    pub(super) fn add(&self, now: Instant, took: Duration) {
+        let mut last = self.0.lock();
+        let average = last.map_or(took, |(then, average)| {
             let kept = (-now.duration_since(then).div_duration_f64(MEMORY)).exp();
             average.mul_f64(kept) + took.mul_f64(1.0 - kept)
         });
-        *flushes = Some((now, average));
+        *last = Some((now, average));
     }
 
-    pub(super) fn set_free_bytes(&self, free_bytes: Option<u64>) {
-        *self.free_bytes.lock() = free_bytes;
+    /// In microseconds: how long ago, and the average.
+    fn recent(&self) -> Option<(u64, u64)> {
+        let (then, average) = self.0.lock().filter(|(then, _)| then.elapsed() < STALE_AFTER)?;
+        Some((then.elapsed().as_micros() as u64, average.as_micros() as u64))
+    }
+}
+
+#[derive(Default)]
+pub struct DiskWatch {
+    pub(super) writes: Average,
+    pub(super) flushes: Average,
+    /// What is free, and whether that is too little.
+    space: Mutex<(Option<u64>, bool)>,
+}
+
+impl DiskWatch {
+    pub(super) fn set_free_bytes(&self, free_bytes: Option<u64>, min_free_bytes: u64) {
+        let is_low = free_bytes.is_some_and(|free| free < min_free_bytes);
+        match (std::mem::replace(&mut *self.space.lock(), (free_bytes, is_low)).1, is_low) {
+            (false, true) => tracing::error!(free_bytes, "less is free than storage.min_free"),
+            (true, false) => tracing::info!(free_bytes, "there is enough free space again"),
+            _ => {}
+        }
+    }
+
+    pub fn is_full(&self, progress: &Progress) -> bool {
+        progress.disk_full || self.space.lock().1
     }
 
     pub fn describe(&self, progress: &Progress) -> Disk {
         let age_us = |since: Option<Instant>| since.map_or(0, |it| it.elapsed().as_micros() as u64);
-        let recent = self.flushes.lock().filter(|(then, _)| then.elapsed() < STALE_AFTER);
+        let (flushed_ago_us, flush_us) = self.flushes.recent().unzip();
+        let free_bytes = self.space.lock().0;
         Disk {
-            flush_us: recent.map(|(_, average)| average.as_micros() as u64),
+            flush_us,
+            flushed_ago_us,
+            write_us: self.writes.recent().map(|(_, average)| average),
             writing_us: age_us(progress.writing_since),
             flushing_us: age_us(progress.syncing_since),
             dirty_bytes: progress.dirty_bytes,
-            free_bytes: *self.free_bytes.lock(),
+            free_bytes,
+            is_full: self.is_full(progress),
         }
     }
 }
@@ -50,18 +76,23 @@ pub fn flush_micros(disk: &Disk) -> Option<u64> {
     disk.flush_us.max(Some(disk.flushing_us).filter(|&so_far| so_far > 0))
 }
 
+/// The same for a write to the page cache.
+pub fn write_micros(disk: &Disk) -> u64 {
+    disk.write_us.unwrap_or(0).max(disk.writing_us)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_slow_flush_after_a_pause_shows_and_a_hiccup_under_load_does_not() {
-        let (watch, start, ms) = (DiskWatch::default(), Instant::now(), Duration::from_millis);
-        let average_ms = || watch.flushes.lock().unwrap().1.as_millis();
-        (1..=100).for_each(|at| watch.flushed(start + ms(at), ms(1)));
-        watch.flushed(start + ms(160), ms(60));
+        let (watch, start, ms) = (Average::default(), Instant::now(), Duration::from_millis);
+        let average_ms = || watch.0.lock().unwrap().1.as_millis();
+        (1..=100).for_each(|at| watch.add(start + ms(at), ms(1)));
+        watch.add(start + ms(160), ms(60));
         assert_eq!(average_ms(), 11);
-        watch.flushed(start + ms(5000), ms(310));
+        watch.add(start + ms(5000), ms(310));
         assert!((309..=310).contains(&average_ms()));
     }
 }

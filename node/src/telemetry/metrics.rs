@@ -29,6 +29,9 @@ pub struct Metrics {
     flush_bytes: Histogram,
     refusals: Family<Label, Counter>,
     pub(super) elections: Counter,
+    pub repairs: Counter,
+    pub failed_repairs: Counter,
+    pub scrubbed_bytes: Counter,
 }
 
 fn seconds(micros: u64) -> f64 {
@@ -69,7 +72,20 @@ impl Default for Metrics {
             "Leaders that this node has seen elected",
             elections.clone(),
         );
+        let [repairs, failed_repairs, scrubbed_bytes] = [
+            ("repairs", "Damaged segments that were rewritten"),
+            ("failed_repairs", "Attempts at a repair that found no good copy"),
+            ("scrubbed_bytes", "Bytes that the scrub has checked"),
+        ]
+        .map(|(name, help)| {
+            let counter = Counter::default();
+            registry.register(name, help, counter.clone());
+            counter
+        });
         Self {
+            repairs,
+            failed_repairs,
+            scrubbed_bytes,
             registry,
             stages,
             appends,
@@ -139,15 +155,17 @@ fn as_of_now(node: &Node) -> Registry {
         value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
     }
 
-    let [lags, flushes] =
-        [(); 2].map(|()| Family::<Label<String>, Gauge<f64, AtomicU64>>::default());
+    let [lags, flushes, differs] =
+        [(); 3].map(|()| Family::<Label<String>, Gauge<f64, AtomicU64>>::default());
     for follower in replica.followers().into_iter().filter(|_| report.role == Role::Leader) {
         let label = [("follower", follower.peer.name.clone())];
         lags.get_or_create(&label).set(follower.lag as f64);
+        differs.get_or_create(&label).set(follower.peer.differs().into());
         if let Some(disk) = follower.peer.disk() {
             flushes.get_or_create(&label).set(seconds(flush_micros(&disk).unwrap_or(0)));
         }
     }
+    registry.register("follower_differs", "1 if a follower's digest is not the leader's", differs);
     registry.register("follower_lag_entries", "The leader's entries that a follower lacks", lags);
     registry.register(
         "follower_flush_seconds",

@@ -11,7 +11,7 @@ mod verdict;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use disk::flush_micros;
+pub use disk::{flush_micros, write_micros};
 use parking_lot::Mutex;
 use raftlog_core::{FlushReport, Folder, Monitor, WriteReport};
 use raftlog_proto::Failure;
@@ -23,7 +23,7 @@ use crate::alarm::Alarm;
 use crate::blocking::blocking;
 use crate::ticket::Stage;
 
-const FREE_SPACE_INTERVAL: Duration = Duration::from_millis(500);
+const FREE_SPACE_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Telemetry {
@@ -69,7 +69,12 @@ impl Telemetry {
     }
 
     /// The periodic work: the summary in the log, and a look at the free space.
-    pub async fn run(self: Arc<Self>, folder: Folder, summary_interval: Duration) {
+    pub async fn run(
+        self: Arc<Self>,
+        folder: Folder,
+        summary_interval: Duration,
+        min_free_bytes: u64,
+    ) {
         let summarise = async {
             loop {
                 tokio::time::sleep(summary_interval).await;
@@ -80,7 +85,7 @@ impl Telemetry {
             loop {
                 let folder = folder.clone();
                 match blocking(move || folder.free_bytes()).await {
-                    Ok(free_bytes) => self.disk.set_free_bytes(free_bytes),
+                    Ok(free_bytes) => self.disk.set_free_bytes(free_bytes, min_free_bytes),
                     Err(error) => return self.alarm.raise(error),
                 }
                 tokio::time::sleep(FREE_SPACE_INTERVAL).await;
@@ -94,9 +99,13 @@ impl Telemetry {
 }
 
 impl Monitor for Telemetry {
+    fn wrote(&self, took: Duration) {
+        self.disk.writes.add(Instant::now(), took);
+    }
+
     fn flushed(&self, report: &FlushReport) {
         self.metrics.flushed(report);
-        self.disk.flushed(Instant::now(), report.took);
+        self.disk.flushes.add(Instant::now(), report.took);
     }
 
     fn failed(&self, error: &raftlog_core::Error) {

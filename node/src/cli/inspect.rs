@@ -1,0 +1,118 @@
+//! `raftlog inspect`: describes and verifies a stopped node's folder, and changes nothing in it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use raftlog_core::{Examination, Folder, Inspection, LogIndex, TopicIndex};
+use serde_json::{Value, json};
+
+use super::output::{print, table};
+use crate::raft::inspect_checkpoints;
+use crate::server::identity;
+use crate::words::counted;
+
+#[derive(Args)]
+pub struct Options {
+    /// A node's data folder
+    dir: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+struct Segment {
+    file: String,
+    first: u64,
+    last: u64,
+    bytes: u64,
+    damaged_entries: u64,
+    /// The first one.
+    problem: Option<String>,
+}
+
+pub fn run(Options { dir, json }: Options) -> Result<()> {
+    let is_ours = ["identity", "commitlog"].iter().any(|name| dir.join(name).exists());
+    ensure!(is_ours, "{} is not a node's data folder: give what its --data-dir was", dir.display());
+    let folder = Folder::open(&dir)?;
+    let mut problems = Vec::new();
+    let identity =
+        identity::load(&folder).and_then(|it| it.context("the file identity is missing"));
+    let identity = noting(&mut problems, identity).unwrap_or_default();
+    let log = noting(&mut problems, Inspection::of(&folder));
+    let term =
+        log.as_ref().and_then(|log| noting(&mut problems, log.vote.clone())?).map(|vote| vote.term);
+    log.iter().for_each(|log| _ = noting(&mut problems, log.ending.clone()));
+
+    let segments: Vec<Segment> = log.iter().flat_map(|log| &log.segments).map(verify).collect();
+    problems.extend(segments.iter().filter_map(|segment| segment.problem.clone()));
+    let (runs, checkpoints) = (TopicIndex::inspect(&folder)?, inspect_checkpoints(&folder)?);
+    let caches = format!(
+        "{}, {}",
+        counted(runs.len() as u64, "index run"),
+        counted(checkpoints.len() as u64, "checkpoint")
+    );
+    problems.extend(runs.into_iter().filter_map(|run| Some(run.err()?.to_string())));
+    problems.extend(checkpoints.into_iter().filter_map(|file| Some(file.err()?.to_string())));
+
+    let cluster_id = identity.founding.map(|founding| founding.cluster_id);
+    let (is_clean, is_torn) =
+        log.map_or((false, false), |log| (log.stopped_cleanly, log.has_torn_tail));
+    if json {
+        let segments = segments.iter().map(|it| {
+            json!({
+                "file": it.file, "first_index": it.first, "last_index": it.last,
+                "bytes": it.bytes, "damaged_entries": it.damaged_entries,
+            })
+        });
+        print(json!({
+            "name": identity.name, "cluster_id": cluster_id, "term": term,
+            "stopped_cleanly": is_clean, "torn_tail": is_torn,
+            "segments": segments.collect::<Value>(), "problems": problems,
+        }))?;
+    } else {
+        let stop = match (is_clean, is_torn) {
+            (true, _) => "stopped cleanly",
+            (false, false) => "did not stop cleanly",
+            (false, true) => {
+                "did not stop cleanly, and has a torn tail that its next start will cut"
+            }
+        };
+        let rows = segments.iter().map(|it| {
+            let [first, last, bytes, damaged] =
+                [it.first, it.last, it.bytes, it.damaged_entries].map(|it| it.to_string());
+            [it.file.clone(), first, last, bytes, damaged]
+        });
+        let (name, cluster) = (identity.name, cluster_id.unwrap_or_else(|| "none".to_owned()));
+        print(format!("node {name}, cluster {cluster}, term {}: {stop}\n", term.unwrap_or(0)))?;
+        print(table(["segment", "first", "last", "bytes", "damaged"], 1, rows))?;
+        print(format!("\n{caches}, {}", counted(problems.len() as u64, "problem")))?;
+        problems.iter().try_for_each(print)?;
+    }
+    let advice =
+        "a node repairs its segments from its peers, and rebuilds its caches, when it runs";
+    ensure!(problems.is_empty(), "{} is damaged: {advice}", dir.display());
+    Ok(())
+}
+
+fn noting<T>(problems: &mut Vec<String>, result: Result<T, impl ToString>) -> Option<T> {
+    result.map_err(|error| problems.push(error.to_string())).ok()
+}
+
+fn verify(segment: &Examination) -> Segment {
+    let (LogIndex(first), LogIndex(last)) = segment.entries().into_inner();
+    let (mut problem, mut damaged_entries) = (segment.check_file().err(), 0);
+    for error in (first..=last).filter_map(|index| segment.read(LogIndex(index)).err()) {
+        problem.get_or_insert(error);
+        damaged_entries += 1;
+    }
+    let file = segment.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
+    Segment {
+        file,
+        first,
+        last,
+        bytes: segment.bytes(),
+        damaged_entries,
+        problem: problem.map(|it| it.to_string()),
+    }
+}

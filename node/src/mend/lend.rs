@@ -1,0 +1,69 @@
+//! Gives another node entries for its repair.
+
+use raftlog_core::{CommitLog, Entry, EntryId, LogIndex, Result};
+
+use crate::pb::peer::{self, FetchRequest, FetchResponse};
+use crate::pb::stored;
+
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// Blocks.
+pub fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
+    let anchor = id_from_wire(request.anchor.unwrap_or_default());
+    // The anchor is checked before and after, in case this log is cut in between.
+    let has_anchor_before = id_at(log, anchor.index)? == Some(anchor);
+    let from = LogIndex(request.from);
+    let read = |end| good_or_none(log.read(from..end, CHUNK_BYTES));
+    let entries = match read(anchor.index.next())? {
+        Some(entries) => entries,
+        // A later one is damaged here.
+        None => read(from.next())?.unwrap_or_default(),
+    };
+    let committed = log.committed().map(|index| id_at(log, index)).transpose()?.flatten();
+    let own = id_at(log, anchor.index)?;
+    if has_anchor_before
+        && own == Some(anchor)
+        && entries.first().is_some_and(|it| it.id.index == from)
+    {
+        return Ok(FetchResponse {
+            entries: entries.into_iter().map(to_wire).collect(),
+            is_superseded: false,
+        });
+    }
+
+    // This log has every committed entry up to its own commit, and later ones are of later leaders.
+    let lacks_anchor =
+        own.map_or(log.last().is_none_or(|last| last.index < anchor.index), |it| it != anchor);
+    let rules_it_out = |committed: EntryId| {
+        committed.index >= anchor.index
+            || (committed.term, committed.leader) > (anchor.term, anchor.leader)
+    };
+    Ok(FetchResponse {
+        entries: Vec::new(),
+        is_superseded: lacks_anchor && committed.is_some_and(rules_it_out),
+    })
+}
+
+/// `None` if the entry is absent, or its header is damaged.
+fn id_at(log: &CommitLog, index: LogIndex) -> Result<Option<EntryId>> {
+    Ok(good_or_none(log.id_of(index))?.flatten())
+}
+
+fn good_or_none<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_damage() => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn to_wire(Entry { id: EntryId { term, leader, index }, body }: Entry) -> peer::Entry {
+    peer::Entry { id: Some(stored::EntryId { term, leader, index: index.0 }), body }
+}
+
+pub fn from_wire(peer::Entry { id, body }: peer::Entry) -> Entry {
+    Entry { id: id_from_wire(id.unwrap_or_default()), body }
+}
+
+fn id_from_wire(stored::EntryId { term, leader, index }: stored::EntryId) -> EntryId {
+    EntryId { term, leader, index: LogIndex(index) }
+}

@@ -1,0 +1,233 @@
+//! Repairs damaged segments from the other nodes' copies.
+//!
+//! A damaged entry is never cut and never served. The log still knows the id of its last entry, so
+//! the node votes as if it had them all, and no leader can be elected without them. Whoever needs
+//! the entry waits for the repair.
+//!
+//! A copy is right if it comes from a log that has our *anchor*: the id of the damaged entry or, if
+//! that is lost too, of a later one. Logs that share an entry share all before it, so this takes no
+//! leader and no quorum, and works on a node whose Raft has not started.
+
+mod lend;
+mod scrub;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+pub use lend::lend;
+use raftlog_core::{CommitLog, Entry, EntryId, Error, Examination, LogIndex, Rewrite};
+pub use scrub::scrub;
+
+use crate::blocking::blocking;
+use crate::listed::{self, Listed};
+use crate::pb::peer::FetchRequest;
+use crate::pb::stored;
+use crate::telemetry::Telemetry;
+use crate::topics::Topics;
+
+const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unrepaired {
+    #[error("{0}. No other node has a good copy: keep this folder, and restore from a backup")]
+    NoCopy(Error),
+    #[error("{0}. Waiting for a good copy from {1}")]
+    Waiting(Error, String),
+    #[error(transparent)]
+    Storage(#[from] Error),
+}
+
+pub struct Mender {
+    pub log: Arc<CommitLog>,
+    cluster_id: String,
+    listed: Listed,
+    telemetry: Arc<Telemetry>,
+    /// One repair at a time.
+    turn: tokio::sync::Mutex<()>,
+    raft_runs: AtomicBool,
+}
+
+impl Mender {
+    pub fn new(
+        log: Arc<CommitLog>,
+        cluster_id: &str,
+        listed: Listed,
+        telemetry: Arc<Telemetry>,
+    ) -> Arc<Self> {
+        let (cluster_id, (turn, raft_runs)) = (cluster_id.to_owned(), Default::default());
+        Arc::new(Self { log, cluster_id, listed, telemetry, turn, raft_runs })
+    }
+
+    pub fn raft_has_started(&self) {
+        self.raft_runs.store(true, Ordering::Relaxed);
+    }
+
+    /// Reads entries that Raft cannot do without. It waits for as long as a good copy may come.
+    pub async fn read(
+        self: &Arc<Self>,
+        range: Range<LogIndex>,
+        max_bytes: usize,
+    ) -> Result<Vec<Entry>, Unrepaired> {
+        loop {
+            let (log, range) = (self.log.clone(), range.clone());
+            let read = blocking(move || {
+                log.read(range.clone(), max_bytes).map_err(|error| {
+                    let fails = |&index: &LogIndex| log.read(index..index.next(), 0).is_err();
+                    let end = range.end.0.min(log.last().map_or(0, |last| last.index.next().0));
+                    (error, (range.start.0..end).map(LogIndex).find(fails))
+                })
+            });
+            match read.await {
+                Ok(entries) => return Ok(entries),
+                Err((error, _)) if !error.is_damage() => return Err(error.into()),
+                Err((_, None)) => {}
+                Err((_, Some(index))) => match self.repair(index).await {
+                    Ok(()) => {}
+                    Err(Unrepaired::Waiting(..)) => tokio::time::sleep(RETRY_PAUSE).await,
+                    Err(hopeless) => {
+                        self.telemetry.alarm.raise(&hopeless);
+                        return Err(hopeless);
+                    }
+                },
+            }
+        }
+    }
+
+    /// Makes one attempt at the segment that holds `index`. It goes on if the caller gives up.
+    pub async fn repair(self: &Arc<Self>, index: LogIndex) -> Result<(), Unrepaired> {
+        let this = self.clone();
+        let attempt = tokio::spawn(async move {
+            // Those who come during a repair only wait for its end, and then look again.
+            let Ok(_turn) = this.turn.try_lock() else {
+                drop(this.turn.lock().await);
+                return Ok(());
+            };
+            this.attempt(index).await.inspect_err(|problem| {
+                this.telemetry.metrics.failed_repairs.inc();
+                tracing::error!("{problem}");
+            })
+        });
+        attempt.await.unwrap_or(Err(Error::Closed.into()))
+    }
+
+    /// The index can only be rebuilt by applying the log again, which takes a fresh start.
+    pub async fn rebuild_index(&self, topics: Arc<Topics>, error: Error) {
+        let cause = format!("{error}: rebuilding the index");
+        match blocking(move || topics.index.discard(&error)).await {
+            Ok(true) => self.telemetry.alarm.restart(cause),
+            Ok(false) => tracing::error!("{cause} is not possible"),
+            Err(error) => self.telemetry.alarm.raise(error),
+        }
+    }
+
+    async fn attempt(&self, index: LogIndex) -> Result<(), Unrepaired> {
+        let log = self.log.clone();
+        let Some(segment) = blocking(move || log.examine(index)).await?.map(Arc::new) else {
+            return Ok(());
+        };
+        let (log, examined) = (self.log.clone(), segment.clone());
+        let found = blocking(move || {
+            // The mapping may hold a bad page that the disk does not, and the other way round.
+            examined.check_file()?;
+            log.read(index..index.next(), 0)?;
+            examined.read(index).map(drop)
+        });
+        let damage = match found.await {
+            Ok(()) => return Ok(()),
+            Err(error) if !error.is_damage() => return Err(error.into()),
+            Err(damage) => damage,
+        };
+        if !segment.is_sealed() {
+            self.telemetry.alarm.restart(format!("{damage}: sealing the segment to repair it"));
+            return std::future::pending().await;
+        }
+        // Without a copy of this entry, there is no point in going through all the others.
+        let examined = segment.clone();
+        if let Err(error) = blocking(move || examined.read(index)).await {
+            self.borrow(&segment, index, error).await?;
+        }
+
+        let (log, examined) = (self.log.clone(), segment.clone());
+        let mut rewrite = blocking(move || log.rewrite(&examined)).await?;
+        let (mut borrowed, mut fetched) = (Vec::new(), 0);
+        loop {
+            let examined = segment.clone();
+            let copied = blocking(move || copy(rewrite, borrowed, &examined)).await?;
+            let Some(Unfinished { rewrite: rest, lacking, damage }) = copied else { break };
+            (rewrite, borrowed) = (rest, self.borrow(&segment, lacking, damage).await?);
+            fetched += borrowed.len();
+        }
+        self.telemetry.metrics.repairs.inc();
+        tracing::warn!(%damage, entries_from_peers = fetched, "repaired a segment");
+        Ok(())
+    }
+
+    /// Gets at least the entry at `from`, from any node that has it.
+    async fn borrow(
+        &self,
+        segment: &Arc<Examination>,
+        from: LogIndex,
+        damage: Error,
+    ) -> Result<Vec<Entry>, Unrepaired> {
+        let examined = segment.clone();
+        let EntryId { term, leader, index } = blocking(move || examined.anchor(from)).await;
+        let anchor = Some(stored::EntryId { term, leader, index: index.0 });
+        let request = FetchRequest { cluster_id: self.cluster_id.clone(), from: from.0, anchor };
+        let (mut silent, mut is_superseded) = (Vec::new(), false);
+        for (name, client) in &self.listed.others {
+            match listed::answer(FETCH_TIMEOUT, client.clone().fetch(request.clone())).await {
+                Ok(answer) if answer.entries.is_empty() => is_superseded |= answer.is_superseded,
+                Ok(answer) => return Ok(answer.entries.into_iter().map(lend::from_wire).collect()),
+                Err(_) => silent.push(name.as_str()),
+            }
+        }
+        if is_superseded && index == from {
+            self.cut_superseded(from, &damage).await?;
+            return Err(Unrepaired::Waiting(damage, "the leader, which has replaced it".into()));
+        }
+        match silent[..] {
+            [] => Err(Unrepaired::NoCopy(damage)),
+            _ => Err(Unrepaired::Waiting(damage, crate::words::listed(&silent))),
+        }
+    }
+
+    /// The entry was never committed, and never can be. A running Raft will cut it by itself.
+    async fn cut_superseded(&self, from: LogIndex, damage: &Error) -> Result<(), Error> {
+        if self.raft_runs.load(Ordering::Relaxed) || self.log.committed() >= Some(from) {
+            return Ok(());
+        }
+        let log = self.log.clone();
+        blocking(move || log.truncate(from)).await?;
+        self.telemetry.alarm.restart(format!("{damage}, but the cluster has replaced that entry"));
+        std::future::pending().await
+    }
+}
+
+/// A rewrite that has come to an entry which is bad here.
+struct Unfinished {
+    rewrite: Rewrite,
+    lacking: LogIndex,
+    damage: Error,
+}
+
+/// Adds what was borrowed, and then the segment's own entries for as long as they are good.
+fn copy(
+    mut rewrite: Rewrite,
+    borrowed: Vec<Entry>,
+    segment: &Examination,
+) -> Result<Option<Unfinished>, Error> {
+    borrowed.iter().try_for_each(|entry| rewrite.add(entry))?;
+    while let Some(index) = rewrite.wanted() {
+        match segment.read(index) {
+            Ok(entry) => rewrite.add(&entry)?,
+            Err(damage) if damage.is_damage() => {
+                return Ok(Some(Unfinished { rewrite, lacking: index, damage }));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    rewrite.finish().map(|()| None)
+}

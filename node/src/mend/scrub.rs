@@ -1,0 +1,121 @@
+//! Reads the whole log slowly, again and again, to find damage while other copies are still good.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_core::{Error, Examination, LogIndex};
+
+use super::{Mender, Unrepaired};
+use crate::blocking::blocking;
+use crate::config::Scrub;
+use crate::topics::Topics;
+
+const STEP_BYTES: u64 = 1 << 20;
+/// What an entry costs beyond its body, and an item of the index.
+const OVERHEAD_BYTES: u64 = 48;
+/// While damage waits for a node that is down, passes come this often.
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+pub async fn scrub(mender: Arc<Mender>, topics: Arc<Topics>, settings: Scrub) {
+    let mut scrubber = Scrubber { mender, settings, waiting: Vec::new() };
+    let outcome: Result<(), Error> = async {
+        for index in scrubber.mender.log.suspects().to_vec() {
+            scrubber.segment(index, false).await?;
+        }
+        loop {
+            scrubber.pass(&topics).await?;
+            let next_pass = tokio::time::Instant::now() + settings.interval;
+            while !scrubber.waiting.is_empty() && tokio::time::Instant::now() < next_pass {
+                tokio::time::sleep(RETRY_PAUSE.min(settings.interval)).await;
+                for index in std::mem::take(&mut scrubber.waiting) {
+                    scrubber.repair(index).await;
+                }
+            }
+            tokio::time::sleep_until(next_pass).await;
+        }
+    }
+    .await;
+    outcome.unwrap_or_else(|error| scrubber.mender.telemetry.alarm.raise(error));
+}
+
+struct Scrubber {
+    mender: Arc<Mender>,
+    settings: Scrub,
+    /// One damaged entry for each segment whose repair may succeed later.
+    waiting: Vec<LogIndex>,
+}
+
+impl Scrubber {
+    /// Covers what had been written when it began.
+    async fn pass(&mut self, topics: &Arc<Topics>) -> Result<(), Error> {
+        let (mut next, last) = (Some(LogIndex(0)), self.mender.log.progress().written);
+        while let Some(index) = next.filter(|&index| Some(index) <= last) {
+            next = self.segment(index, true).await?;
+        }
+        for run in topics.index.run_ends() {
+            let checked = topics.clone();
+            match blocking(move || checked.index.verify(run)).await {
+                Ok(items) => self.pause_for(items as u64 * OVERHEAD_BYTES).await,
+                Err(error) => self.mender.rebuild_index(topics.clone(), error).await,
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the segment that holds `index`, and returns the entry after it.
+    async fn segment(
+        &mut self,
+        index: LogIndex,
+        is_throttled: bool,
+    ) -> Result<Option<LogIndex>, Error> {
+        let log = self.mender.log.clone();
+        let Some(segment) = blocking(move || log.examine(index)).await?.map(Arc::new) else {
+            return Ok(None);
+        };
+        let (mut next, last) = segment.entries().into_inner();
+        while next <= last {
+            let examined = segment.clone();
+            match blocking(move || step(&examined, next)).await {
+                Ok((reached, bytes)) if is_throttled => {
+                    next = reached;
+                    self.pause_for(bytes).await;
+                }
+                Ok((reached, _)) => next = reached,
+                Err((damaged, error)) if error.is_damage() => {
+                    self.repair(damaged).await;
+                    break;
+                }
+                Err((_, error)) => return Err(error),
+            }
+        }
+        Ok(Some(last.next()))
+    }
+
+    async fn repair(&mut self, index: LogIndex) {
+        let is_final =
+            matches!(self.mender.repair(index).await, Ok(()) | Err(Unrepaired::NoCopy(_)));
+        if !is_final && !self.waiting.contains(&index) {
+            self.waiting.push(index);
+        }
+    }
+
+    async fn pause_for(&self, bytes: u64) {
+        self.mender.telemetry.metrics.scrubbed_bytes.inc_by(bytes);
+        let seconds = bytes as f64 / self.settings.bytes_per_second as f64;
+        tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
+    }
+}
+
+/// Checks about a megabyte. Returns the next entry and the bytes read, or the entry that failed.
+fn step(segment: &Examination, from: LogIndex) -> Result<(LogIndex, u64), (LogIndex, Error)> {
+    let (mut next, mut bytes) = (from, 0);
+    if from == *segment.entries().start() {
+        segment.check_file().map_err(|error| (from, error))?;
+    }
+    while bytes < STEP_BYTES && segment.entries().contains(&next) {
+        bytes +=
+            OVERHEAD_BYTES + segment.read(next).map_err(|error| (next, error))?.body.len() as u64;
+        next = next.next();
+    }
+    Ok((next, bytes))
+}

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use raftlog_client::Client;
+use raftlog_proto::v1::{NodeStatus, Role};
 use tempfile::TempDir;
 
 use crate::{Finished, Node, PATIENCE, raftlog, run, wait_for, wait_until};
@@ -37,6 +38,7 @@ impl Builder {
             founders: founders.clone(),
             settings: self.settings.clone(),
             config_file: root.path().join(format!("n{}.toml", node + 1)),
+            variables: Vec::new(),
             process: None,
             earlier_logs: String::new(),
         };
@@ -61,6 +63,16 @@ impl Cluster {
     /// With the smallest segments, so that tests roll them.
     pub fn of(size: usize) -> Builder {
         Builder { size, settings: vec!["storage.segment_size=16MiB".to_owned()] }
+    }
+
+    /// Waits until every node runs and votes.
+    pub async fn settle(&self) {
+        let is_settled = |node: &NodeStatus| matches!(node.role(), Role::Leader | Role::Follower);
+        wait_until("every node to vote", async || {
+            let status = self.client().status().await.unwrap_or_default();
+            status.leader.is_some() && status.nodes.iter().all(is_settled)
+        })
+        .await;
     }
 
     /// Starts every node that is not running, and waits until all follow a leader.

@@ -1,7 +1,7 @@
-//! Real disk faults. They need root, and touch only processes and mounts that the test made.
+//! Real disk faults. All but [`flip`] need root. They touch only what the test made.
 
 use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -13,6 +13,14 @@ use crate::{Node, Process, wait_until};
 fn succeed(command: &mut Command) {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// Flips one bit of a file, in place.
+pub fn flip(path: &Path, position: u64) {
+    let (file, mut byte) = (File::options().read(true).write(true).open(path).unwrap(), [0]);
+    file.read_exact_at(&mut byte, position).unwrap();
+    file.write_all_at(&[byte[0] ^ 1], position).unwrap();
+    file.sync_data().unwrap();
 }
 
 /// Tampers with every sync of one node, until this is dropped.
@@ -65,6 +73,7 @@ impl Volume {
     /// Makes a node that has not run yet keep its data here.
     pub fn host(&self, node: &mut Node) {
         node.data_dir = self.own_mount().join("data");
+        node.settings.insert(0, "storage.min_free=20MiB".to_owned());
     }
 
     pub fn freeze(&self) -> Frozen<'_> {
@@ -83,6 +92,20 @@ impl Volume {
         node.kill();
         succeed(Command::new("umount").arg(self.own_mount()));
         self.mount();
+    }
+
+    /// Takes all the free space, until the result is dropped.
+    pub fn fill(&self) -> File {
+        let filler = tempfile::tempfile_in(self.own_mount()).unwrap();
+        let mut length = 0;
+        for step in [16 << 20, 4096] {
+            while rustix::fs::fallocate(&filler, rustix::fs::FallocateFlags::empty(), length, step)
+                .is_ok()
+            {
+                length += step;
+            }
+        }
+        filler
     }
 
     fn image(&self) -> PathBuf {

@@ -5,11 +5,13 @@
 #![allow(missing_docs)]
 
 mod binary;
+pub mod chaos;
 mod cluster;
 pub mod faults;
 pub mod grpc;
 mod node;
 mod process;
+mod relay;
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +19,7 @@ pub use binary::raftlog;
 pub use cluster::{Builder, Cluster};
 pub use node::Node;
 pub use process::{Finished, Process, run};
+pub use relay::Network;
 
 /// How long a test waits for something that should take a moment. It only bounds a failure.
 pub const PATIENCE: Duration = Duration::from_secs(30);

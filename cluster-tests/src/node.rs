@@ -7,7 +7,7 @@ use raftlog_client::{Client, Consistency, Start, StoredRecord};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{PATIENCE, Process, raftlog, run, wait_until};
+use crate::{Finished, PATIENCE, Process, raftlog, run, wait_until};
 
 pub struct Node {
     pub name: String,
@@ -18,6 +18,7 @@ pub struct Node {
     /// Its `--cluster`.
     pub founders: String,
     pub settings: Vec<String>,
+    pub variables: Vec<(String, String)>,
     pub(crate) config_file: PathBuf,
     pub(crate) process: Option<Process>,
     pub(crate) earlier_logs: String,
@@ -32,7 +33,7 @@ impl Node {
         command.args(self.settings.iter().flat_map(|setting| ["--set", setting]));
         std::fs::File::options().create(true).append(true).open(&self.config_file).unwrap();
         command.arg("--config").arg(&self.config_file);
-        command.arg("--data-dir").arg(&self.data_dir);
+        command.envs(self.variables.iter().cloned()).arg("--data-dir").arg(&self.data_dir);
         command
     }
 
@@ -79,7 +80,36 @@ impl Node {
     /// Kills the node, and replaces its folder with a copy.
     pub fn put_back(&mut self, copy: TempDir) {
         self.wipe();
-        std::fs::rename(copy.keep(), &self.data_dir).unwrap();
+        assert!(
+            Command::new("cp")
+                .arg("-aT")
+                .arg(copy.path())
+                .arg(&self.data_dir)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    /// The files in a folder of its data that have this extension, sorted.
+    pub fn files(&self, folder: &str, extension: &str) -> Vec<PathBuf> {
+        let paths = std::fs::read_dir(self.data_dir.join(folder))
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let mut paths: Vec<_> =
+            paths.filter(|path| path.extension().is_some_and(|it| it == extension)).collect();
+        paths.sort();
+        paths
+    }
+
+    /// `raftlog inspect` on its folder.
+    pub async fn inspect(&self) -> Finished {
+        run(raftlog().args(["inspect", "--json"]).arg(&self.data_dir), b"").await
+    }
+
+    pub async fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("{} to log {text:?}", self.name), async || self.log().contains(text))
+            .await;
     }
 
     /// Kills the node, and deletes its folder.

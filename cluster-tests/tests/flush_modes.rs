@@ -91,5 +91,7 @@ async fn storage_in_memory_touches_no_folder_claims_no_flush_and_survives_a_lead
     cluster.run("bench --size 1MiB --records 40", "").await.ok();
     cluster.nodes[leader].kill();
     assert_eq!(cluster.run("read t", "").await.ok(), "a\n");
+    cluster.start_all().await;
+    assert_eq!(words(&cluster.nodes[leader].records("t").await), "a");
     assert!(cluster.nodes.iter().all(|node| !node.data_dir.exists()));
 }

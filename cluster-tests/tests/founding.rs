@@ -58,13 +58,24 @@ async fn crashes_at_any_point_of_founding_end_in_one_cluster() {
 }
 
 #[tokio::test]
-async fn a_wiped_node_neither_founds_a_second_cluster_nor_passes_for_its_old_self() {
-    let mut cluster = Cluster::of(3).start().await;
-    append(&connect(&cluster.nodes[0]), batch("t", "kept")).await.unwrap();
-    cluster.nodes[0].wipe();
-    cluster.nodes[0].start();
-    cluster.nodes[0].process().finish().await.assert_failed(1, "does not know this data folder");
-    assert_eq!(words(&cluster.nodes[1].records("t").await), "kept");
+async fn a_new_folder_cannot_take_a_live_name_an_unknown_one_or_another_kind_of_storage() {
+    let (running, mut other) = (Cluster::of(3).start().await, Cluster::of(1).build());
+    let intruder = &mut other.nodes[0];
+    for (name, kind, expected) in [
+        ("n1", "file", "has a live member n1"),
+        ("n9", "file", "has no member n9"),
+        ("n1", "memory", "give every node the same"),
+    ] {
+        let listed = running.nodes[0].founders.split_once(',').unwrap().1;
+        intruder.founders = format!(
+            "{name}={},{listed},n0={}",
+            intruder.peer_address, running.nodes[0].peer_address
+        );
+        (intruder.name, intruder.settings) = (name.into(), vec![format!("storage.kind={kind}")]);
+        intruder.data_dir = other.root.path().join(name);
+        intruder.start();
+        intruder.process().finish().await.assert_failed(1, expected);
+    }
 }
 
 #[tokio::test]

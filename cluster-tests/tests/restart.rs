@@ -1,26 +1,12 @@
 //! What a data folder holds across stops, crashes and damage.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use cluster_tests::faults::flip;
 use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Node, wait_until};
 use raftlog_client::{Reason, StoredRecord};
-
-fn files(node: &Node, folder: &str, extension: &str) -> Vec<PathBuf> {
-    let paths =
-        fs::read_dir(node.data_dir.join(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let mut paths: Vec<_> =
-        paths.filter(|path| path.extension().is_some_and(|it| it == extension)).collect();
-    paths.sort();
-    paths
-}
-
-fn flip(path: &Path, position: usize) {
-    let mut bytes = fs::read(path).unwrap();
-    bytes[position] ^= 1;
-    fs::write(path, bytes).unwrap();
-}
 
 /// Appends 40 MB to the topics `a` and `b`, which fills two segments. Returns topic `a`.
 async fn fill(cluster: &Cluster) -> Vec<StoredRecord> {
@@ -33,7 +19,7 @@ async fn fill(cluster: &Cluster) -> Vec<StoredRecord> {
         producer.flush().await.unwrap();
     }
     let node = &cluster.nodes[0];
-    wait_until("two checkpoints", async || files(node, "checkpoints", "ckpt").len() >= 2).await;
+    wait_until("two checkpoints", async || node.files("checkpoints", "ckpt").len() >= 2).await;
     node.records("a").await
 }
 
@@ -100,9 +86,10 @@ async fn a_follower_that_was_away_for_several_segments_catches_up() {
 async fn lost_or_damaged_indexes_and_checkpoints_are_rebuilt() {
     let mut cluster = Cluster::of(1).start().await;
     let expected = fill(&cluster).await;
-    let spoilers: [fn(&Node); 4] = [
-        |node| flip(files(node, "checkpoints", "ckpt").last().unwrap(), 30),
-        |node| flip(&files(node, "index", "idx")[0], 20),
+    let spoilers: [fn(&Node); 5] = [
+        |node| flip(&node.files("index", "idx")[0], 100),
+        |node| flip(node.files("checkpoints", "ckpt").last().unwrap(), 30),
+        |node| flip(&node.files("index", "idx")[0], 20),
         |node| fs::remove_dir_all(node.data_dir.join("checkpoints")).unwrap(),
         |node| fs::remove_dir_all(node.data_dir.join("index")).unwrap(),
     ];
@@ -112,7 +99,7 @@ async fn lost_or_damaged_indexes_and_checkpoints_are_rebuilt() {
         cluster.start_all().await;
         let node = &cluster.nodes[0];
         assert!(node.records("a").await == expected);
-        wait_until("new checkpoints", async || files(node, "checkpoints", "ckpt").len() >= 2).await;
+        wait_until("new checkpoints", async || node.files("checkpoints", "ckpt").len() >= 2).await;
     }
 }
 
@@ -142,9 +129,9 @@ async fn a_damaged_record_is_reported_and_never_served() {
     let mut cluster = Cluster::of(1).start().await;
     fill(&cluster).await;
     cluster.nodes[0].stop().await;
-    let segment = files(&cluster.nodes[0], "commitlog", "seg").remove(0);
+    let segment = cluster.nodes[0].files("commitlog", "seg").remove(0);
     let position = fs::read(&segment).unwrap().windows(4).position(|it| it == b" 20 ").unwrap();
-    flip(&segment, position);
+    flip(&segment, position as u64);
     cluster.start_all().await;
 
     let mut log = connect(&cluster.nodes[0]);

@@ -1,0 +1,52 @@
+//! Measures the heap that a wiped node and its leader need while it catches up.
+
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use cluster_tests::Cluster;
+
+/// Fills a log, wipes a follower, and prints each node's peak of anonymous memory until it votes.
+#[derive(Parser)]
+struct Options {
+    /// How much to append before the wipe
+    #[arg(long, default_value_t = 3000)]
+    megabytes: u64,
+}
+
+fn heap_mib(pid: u32) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    kibibytes.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let bytes = Options::parse().megabytes * 1_000_000;
+    // The largest batches, ordinary ones, and entries so small that their number is the load.
+    for (batch, size, records) in
+        [(2, 4_190_000, bytes / 4_190_000), (100, 1024, bytes / 1024), (1, 16, bytes / 10_000)]
+    {
+        let mut cluster = Cluster::of(3).set("storage.segment_size=256MiB").start().await;
+        let writers = (20_000_000 / (batch * size)).clamp(2, 64);
+        let mut load = cluster.command(&format!(
+            "bench --writers {writers} --batch {batch} --size {size} --records {records}"
+        ));
+        assert!(load.output().unwrap().status.success());
+        let leader = cluster.leader().await;
+        let wiped = cluster.others(leader)[0];
+        cluster.nodes[wiped].wipe();
+        cluster.nodes[wiped].start();
+
+        let (began, mut peaks) = (Instant::now(), [0, 0]);
+        while !cluster.nodes[wiped].log().contains("has caught up") {
+            for (peak, node) in peaks.iter_mut().zip([leader, wiped]) {
+                *peak = heap_mib(cluster.nodes[node].process().id()).max(*peak);
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        let ([leader, wiped], seconds) = (peaks, began.elapsed().as_secs_f64());
+        println!(
+            "{records} records of {size} B, {batch} a batch: {seconds:.1} s, leader {leader} MiB, learner {wiped} MiB"
+        );
+    }
+}

@@ -1,0 +1,55 @@
+//! What the clients did and saw during a run. Times are from its start, on one clock.
+
+use std::ops::Range;
+use std::time::Duration;
+
+/// A record: its serial number, which is unique in the run, and the checksum of all its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Value {
+    pub serial: u64,
+    pub checksum: u32,
+}
+
+impl Value {
+    pub fn of(bytes: &[u8]) -> Self {
+        let serial = bytes.first_chunk().map_or(u64::MAX, |serial| u64::from_le_bytes(*serial));
+        Self { serial, checksum: crc32c::crc32c(bytes) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// With its first record's offset.
+    Acknowledged(u64),
+    /// Every attempt was answered "not written".
+    NotWritten,
+    Unknown,
+}
+
+/// One batch, from its first attempt to the end of its last.
+#[derive(Clone, Debug)]
+pub struct Append {
+    pub during: Range<Duration>,
+    pub values: Vec<Value>,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Debug)]
+pub struct Read {
+    pub during: Range<Duration>,
+    /// The offset that it asked for, or that a consumer was due next.
+    pub from: u64,
+    pub records: Vec<(u64, Value)>,
+    /// The topic's end, if the read was linearizable.
+    pub end: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub appends: Vec<Append>,
+    pub reads: Vec<Read>,
+    /// Each node's own copy of the topic, after the faults have ended.
+    pub replicas: Vec<Vec<(u64, Value)>>,
+    /// What did not work, or was still wrong, after the faults had ended.
+    pub unrecovered: Vec<String>,
+}

@@ -1,0 +1,228 @@
+//! Draws faults from a seed, and inflicts them.
+//!
+//! Faults overlap, and the next ones do not wait for the cluster to recover. There is one limit,
+//! which is the product's own: a minority may lose its disks. So after a wipe, a rollback or damage,
+//! that node must be whole again before the next such fault.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{RngExt, SeedableRng};
+use tokio::time::sleep;
+
+use crate::faults::{Syncs, Volume, flip};
+use crate::{Cluster, Network, wait_until};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Kill,
+    Pause,
+    Wipe,
+    Rollback,
+    Damage,
+    Partition,
+    OneWay,
+    CutLink,
+    Delay,
+    PowerCut,
+    FailedSync,
+    SlowSync,
+    FullDisk,
+}
+
+use Fault::*;
+
+pub struct Nemesis<'a> {
+    cluster: &'a mut Cluster,
+    network: Option<&'a Network>,
+    /// Empty without root.
+    volumes: &'a [Volume],
+    rng: StdRng,
+    /// Faults are dealt like cards, so that even a short run has some of each.
+    deck: Vec<Fault>,
+    pub counts: BTreeMap<Fault, u64>,
+    /// Nodes that ended although no fault asked for it.
+    pub deaths: Vec<String>,
+    /// Nodes that a fault has killed, or may have.
+    doomed: Vec<usize>,
+    /// Whatever ends a fault by being dropped.
+    held: Vec<Box<dyn Send>>,
+}
+
+impl<'a> Nemesis<'a> {
+    pub fn new(
+        cluster: &'a mut Cluster,
+        network: Option<&'a Network>,
+        volumes: &'a [Volume],
+        seed: u64,
+    ) -> Self {
+        let (rng, (deck, counts, deaths, doomed, held)) =
+            (StdRng::seed_from_u64(seed), Default::default());
+        Self { cluster, network, volumes, rng, deck, counts, deaths, doomed, held }
+    }
+
+    /// One or two faults, for a while, and then their end.
+    pub async fn episode(&mut self) {
+        let first = self.deal();
+        if matches!(first, Wipe | Rollback | Damage) {
+            return self.lose_a_disk(first).await;
+        }
+        self.inflict(first).await;
+        // Two tracers cannot share a process, and a volume with no power cannot be filled.
+        let seconds = [Kill, Pause, Partition, Delay];
+        let second =
+            *seconds[..if self.network.is_some() { 4 } else { 2 }].choose(&mut self.rng).unwrap();
+        if self.rng.random_bool(0.3) {
+            self.wait_ms(0..400).await;
+            self.inflict(second).await;
+        }
+        self.wait_ms(if first == Kill { 0..700 } else { 200..2200 }).await;
+        self.heal();
+        self.wait_ms(50..700).await;
+    }
+
+    fn deal(&mut self) -> Fault {
+        if self.deck.is_empty() {
+            self.deck = vec![Kill, Kill, Kill, Pause, Wipe, Rollback, Damage];
+            self.deck.extend(
+                [Partition, OneWay, CutLink, Delay].iter().filter(|_| self.network.is_some()),
+            );
+            let of_disks = [PowerCut, PowerCut, PowerCut, FailedSync, SlowSync, FullDisk];
+            self.deck.extend(of_disks.iter().filter(|_| !self.volumes.is_empty()));
+            self.deck.shuffle(&mut self.rng);
+        }
+        self.deck.pop().unwrap()
+    }
+
+    async fn wait_ms(&mut self, range: std::ops::Range<u64>) {
+        sleep(Duration::from_millis(self.rng.random_range(range))).await;
+    }
+
+    /// Mostly one node and often the leader, but sometimes a majority or all.
+    async fn victims(&mut self, fault: Fault) -> Vec<usize> {
+        let mut nodes: Vec<usize> = (0..self.cluster.nodes.len()).collect();
+        nodes.shuffle(&mut self.rng);
+        if self.rng.random_bool(0.6) {
+            let leader = self.cluster.client().status().await.unwrap_or_default().leader;
+            nodes.sort_by_key(|&node| Some(&self.cluster.nodes[node].name) != leader.as_ref());
+        }
+        let several = self.rng.random_range(1..=nodes.len());
+        nodes.truncate(if self.rng.random_bool(if fault == PowerCut { 0.3 } else { 0.6 }) {
+            1
+        } else {
+            several
+        });
+        *self.counts.entry(fault).or_default() += 1;
+        println!("  {fault:?} {nodes:?}");
+        nodes
+    }
+
+    async fn inflict(&mut self, fault: Fault) {
+        let victims = self.victims(fault).await;
+        let (size, inside) = (self.cluster.nodes.len(), |node| victims.contains(&node));
+        let (other, inward) =
+            ((victims[0] + self.rng.random_range(1..size)) % size, self.rng.random_bool(0.5));
+        let delay = Duration::from_millis(self.rng.random_range(2..150));
+        match (fault, self.network) {
+            (Partition, Some(network)) => network.cut(|from, to| inside(from) != inside(to)),
+            (OneWay, Some(network)) => {
+                network.cut(|from, to| inside(to) == inward && inside(from) != inward)
+            }
+            (CutLink, Some(network)) => {
+                network.cut(|from, to| [(from, to), (to, from)].contains(&(victims[0], other)));
+            }
+            (Delay, Some(network)) => network.delay(|from, to| inside(from) || inside(to), delay),
+            (PowerCut, _) => victims.iter().for_each(|&node| self.volumes[node].cut_power()),
+            _ => {}
+        }
+        for &victim in &victims {
+            let node = &mut self.cluster.nodes[victim];
+            match fault {
+                Kill => node.kill(),
+                Pause => node.pause(),
+                PowerCut => self.volumes[victim].restore_power(node),
+                FailedSync => self.held.push(Box::new(Syncs::fail(node).await)),
+                SlowSync => self.held.push(Box::new(Syncs::delay(node, delay * 20).await)),
+                FullDisk => self.held.push(Box::new(self.volumes[victim].fill())),
+                _ => {}
+            }
+            self.doomed.extend(matches!(fault, Kill | PowerCut | FailedSync).then_some(victim));
+        }
+    }
+
+    pub fn heal(&mut self) {
+        self.held.clear();
+        self.network.iter().for_each(|network| network.heal());
+        for (number, node) in self.cluster.nodes.iter_mut().enumerate() {
+            // After a failed sync it may still be on its way out.
+            if self.doomed.contains(&number) {
+                node.kill();
+            } else if !node.is_running() {
+                self.deaths.push(format!(
+                    "{} ended by itself: {:?}",
+                    node.name,
+                    node.log().lines().last()
+                ));
+            }
+            if node.is_running() { node.resume() } else { node.start() }
+        }
+        self.doomed.clear();
+    }
+
+    async fn lose_a_disk(&mut self, fault: Fault) {
+        self.cluster.settle().await;
+        let victim = self.victims(fault).await[0];
+        let (segment, position) = (self.rng.random::<f64>(), self.rng.random::<f64>());
+        let node = &mut self.cluster.nodes[victim];
+        let sign_of_healing =
+            if fault == Damage { "repaired a segment" } else { "has caught up, and votes" };
+        let mut signs = node.log().matches(sign_of_healing).count() + 1;
+        match fault {
+            Wipe => node.wipe(),
+            Rollback => {
+                // Only the leader that has seen it acknowledge more can tell.
+                let copy = node.copy_folder().await;
+                self.cluster.leader().await;
+                self.cluster.nodes[victim].start();
+                self.wait_until_it_has_flushed_more(victim).await;
+                self.cluster.nodes[victim].put_back(copy);
+            }
+            _ => {
+                node.stop().await;
+                let segments = node.files("commitlog", "seg");
+                let path = &segments[(segment * segments.len() as f64) as usize];
+                flip(path, (position * path.metadata().unwrap().len() as f64) as u64);
+                // Padding, markers and unused space are nobody's data.
+                signs -= usize::from(node.inspect().await.code == Some(0));
+            }
+        }
+        self.cluster.nodes[victim].start();
+        if fault == Wipe && self.rng.random() {
+            self.wait_ms(0..300).await;
+            self.inflict(Kill).await;
+            self.heal();
+            // It may have been killed before it could say so.
+            signs = 0;
+        }
+        let node = &self.cluster.nodes[victim];
+        wait_until(sign_of_healing, async || node.log().matches(sign_of_healing).count() >= signs)
+            .await;
+        self.cluster.settle().await;
+    }
+
+    async fn wait_until_it_has_flushed_more(&self, node: usize) {
+        let mut first = None;
+        wait_until("a follower to make progress", async || {
+            let status = self.cluster.client().status().await.unwrap_or_default();
+            let row = status
+                .nodes
+                .get(node)
+                .filter(|row| status.leader.as_ref().is_some_and(|it| *it != row.name));
+            let Some(flushed) = row.and_then(|row| row.flushed_index) else { return false };
+            flushed > *first.get_or_insert(flushed) + 50
+        })
+        .await;
+    }
+}

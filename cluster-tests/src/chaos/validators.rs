@@ -1,0 +1,237 @@
+//! One validator for each guarantee. Each is a pure function of a history.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::history::{Append, Fate, History, Value};
+
+type Validator = fn(&History) -> Result<(), String>;
+
+pub const VALIDATORS: [(&str, Validator); 8] = [
+    ("nothing acknowledged is lost", nothing_is_lost),
+    ("nothing is doubled or made up", nothing_is_doubled),
+    ("offsets have no gaps", no_gaps),
+    ("nothing answered not_written appears", not_written_is_absent),
+    ("nothing read later vanishes", nothing_read_vanishes),
+    ("reads are linearizable", reads_are_linearizable),
+    ("replicas are equal", replicas_are_equal),
+    ("the cluster recovers", the_cluster_recovers),
+];
+
+/// The guarantees that a history breaks, each with its first counter-example.
+pub fn violations(history: &History) -> Vec<(&'static str, String)> {
+    VALIDATORS.iter().filter_map(|(name, check)| Some((*name, check(history).err()?))).collect()
+}
+
+fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
+    faults.next().map_or(Ok(()), Err)
+}
+
+/// The replicas that do not hold `value` at `offset`.
+fn lacking(history: &History, offset: u64, value: Value) -> impl Iterator<Item = String> {
+    history.replicas.iter().enumerate().filter_map(move |(node, replica)| {
+        let found =
+            replica.binary_search_by_key(&offset, |(at, _)| *at).ok().map(|slot| replica[slot].1);
+        (found != Some(value))
+            .then(|| format!("node {node} has {found:?} at {offset}, not {value:?}"))
+    })
+}
+
+fn acknowledged(history: &History) -> impl Iterator<Item = (u64, &Append)> {
+    history.appends.iter().filter_map(|append| match append.fate {
+        Fate::Acknowledged(first) => Some((first, append)),
+        _ => None,
+    })
+}
+
+fn nothing_is_lost(history: &History) -> Result<(), String> {
+    let records = acknowledged(history).flat_map(|(first, append)| (first..).zip(&append.values));
+    none(records.flat_map(|(offset, value)| lacking(history, offset, *value)))
+}
+
+fn nothing_is_doubled(history: &History) -> Result<(), String> {
+    let sent: HashSet<&Value> = history.appends.iter().flat_map(|append| &append.values).collect();
+    history.replicas.iter().try_for_each(|replica| {
+        let mut unseen = sent.clone();
+        let extra = replica.iter().filter(|(_, value)| !unseen.remove(value));
+        none(
+            extra.map(|(offset, value)| {
+                format!("{value:?} at {offset} is a double, or was never sent")
+            }),
+        )
+    })
+}
+
+/// In the replicas, in what readers got, and inside each batch.
+fn no_gaps(history: &History) -> Result<(), String> {
+    let replicas = history.replicas.iter().map(|replica| (0, replica));
+    let sequences = replicas.chain(history.reads.iter().map(|read| (read.from, &read.records)));
+    let pairs = sequences.flat_map(|(from, records)| (from..).zip(records));
+    let gaps = pairs.filter(|(due, (offset, _))| due != offset);
+    none(gaps.map(|(due, (offset, _))| format!("offset {offset} came where {due} was due")))?;
+
+    let offsets: HashMap<Value, u64> =
+        history.replicas.iter().take(1).flatten().map(|it| (it.1, it.0)).collect();
+    let is_split = |append: &&Append| {
+        let first = append.values.first().and_then(|value| offsets.get(value));
+        (0..)
+            .zip(&append.values)
+            .any(|(step, value)| offsets.get(value).copied() != first.map(|it| it + step))
+    };
+    none(
+        history
+            .appends
+            .iter()
+            .filter(is_split)
+            .map(|append| format!("{append:?} is split or partial")),
+    )
+}
+
+fn not_written_is_absent(history: &History) -> Result<(), String> {
+    let refused = history.appends.iter().filter(|append| append.fate == Fate::NotWritten);
+    let refused: HashSet<&Value> = refused.flat_map(|append| &append.values).collect();
+    let found = history.replicas.iter().flatten().filter(|(_, value)| refused.contains(value));
+    none(found.map(|(offset, value)| format!("{value:?} is at {offset}")))
+}
+
+fn nothing_read_vanishes(history: &History) -> Result<(), String> {
+    let seen = history.reads.iter().flat_map(|read| &read.records);
+    none(seen.flat_map(|&(offset, value)| lacking(history, offset, value)))
+}
+
+/// Offsets give every operation its place in one order, so it is enough to check that this order
+/// keeps to real time: whatever begins later finds the topic at least as long.
+fn reads_are_linearizable(history: &History) -> Result<(), String> {
+    // When it ran, the length that it found, and the length that it left.
+    let appends = acknowledged(history)
+        .map(|(first, it)| (&it.during, first, first + it.values.len() as u64));
+    let reads = history.reads.iter().filter_map(|read| Some((&read.during, read.end?, read.end?)));
+    let operations: Vec<_> = appends.chain(reads).collect();
+
+    let mut lengths: Vec<(Duration, u64)> =
+        operations.iter().map(|(during, _, left)| (during.end, *left)).collect();
+    lengths.sort_unstable();
+    for slot in 1..lengths.len() {
+        lengths[slot].1 = lengths[slot].1.max(lengths[slot - 1].1);
+    }
+    none(operations.iter().filter_map(|(during, found, _)| {
+        let earlier = lengths.partition_point(|(ended, _)| *ended < during.start);
+        let known = lengths[..earlier].last()?.1;
+        (known > *found)
+            .then(|| format!("during {during:?} the topic ended at {found}, and before at {known}"))
+    }))
+}
+
+fn replicas_are_equal(history: &History) -> Result<(), String> {
+    let different =
+        history.replicas.iter().enumerate().filter(|(_, it)| **it != history.replicas[0]);
+    none(
+        different.map(|(node, it)| {
+            format!("node {node}, with {} records, is not like node 0", it.len())
+        }),
+    )
+}
+
+fn the_cluster_recovers(history: &History) -> Result<(), String> {
+    none(history.unrecovered.iter().cloned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::history::Read;
+    use super::*;
+
+    fn value(serial: u64) -> Value {
+        Value { serial, checksum: 0 }
+    }
+
+    /// Checks that after `spoil`, a good history breaks `expected` and no other guarantee.
+    #[track_caller]
+    fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
+        let during = |start| Duration::from_secs(start)..Duration::from_secs(start + 1);
+        let append = |start, serials: &[u64], fate| Append {
+            during: during(start),
+            values: serials.iter().copied().map(value).collect(),
+            fate,
+        };
+        let log: Vec<_> = (0..).zip([10, 11, 12, 15].map(value)).collect();
+        let mut history = History {
+            appends: vec![
+                append(0, &[10, 11], Fate::Acknowledged(0)),
+                append(2, &[12], Fate::Unknown),
+                append(2, &[13], Fate::NotWritten),
+                append(2, &[14, 16], Fate::Unknown),
+                append(6, &[15], Fate::Acknowledged(3)),
+            ],
+            reads: vec![Read {
+                during: during(4),
+                from: 1,
+                records: log[1..3].to_vec(),
+                end: Some(3),
+            }],
+            replicas: vec![log; 2],
+            unrecovered: Vec::new(),
+        };
+        spoil(&mut history);
+        let found = violations(&history);
+        assert!(found.iter().map(|(name, _)| name).eq(expected), "{found:#?}");
+    }
+
+    fn everywhere(history: &mut History, change: impl Fn(&mut Vec<(u64, Value)>)) {
+        history.replicas.iter_mut().for_each(change);
+    }
+
+    #[test]
+    fn a_good_history_breaks_nothing() {
+        breaks(&[], |_| {});
+    }
+
+    #[test]
+    fn a_lost_or_moved_record_is_caught() {
+        breaks(&[VALIDATORS[0].0], |it| everywhere(it, |log| log.truncate(3)));
+        breaks(&[VALIDATORS[0].0], |it| it.appends[4].fate = Fate::Acknowledged(4));
+    }
+
+    #[test]
+    fn a_doubled_or_changed_record_is_caught() {
+        breaks(&[VALIDATORS[1].0], |it| everywhere(it, |log| log.push((4, value(15)))));
+        breaks(&[VALIDATORS[1].0], |it| {
+            everywhere(it, |log| log.push((4, Value { serial: 14, checksum: 1 })))
+        });
+    }
+
+    #[test]
+    fn a_gap_a_skipping_reader_or_half_a_batch_is_caught() {
+        breaks(&[VALIDATORS[2].0], |it| {
+            everywhere(it, |log| log.extend([(5, value(14)), (6, value(16))]))
+        });
+        breaks(&[VALIDATORS[2].0], |it| it.reads[0].from = 0);
+        breaks(&[VALIDATORS[2].0], |it| everywhere(it, |log| log.push((4, value(14)))));
+    }
+
+    #[test]
+    fn a_refused_record_that_appears_is_caught() {
+        breaks(&[VALIDATORS[3].0], |it| everywhere(it, |log| log.push((4, value(13)))));
+    }
+
+    #[test]
+    fn a_record_that_was_read_and_is_gone_is_caught() {
+        breaks(&[VALIDATORS[4].0], |it| it.reads[0].records[1].1 = value(14));
+    }
+
+    #[test]
+    fn a_stale_read_or_an_append_into_the_past_is_caught() {
+        breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(1));
+        breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(4));
+    }
+
+    #[test]
+    fn a_replica_with_a_record_of_its_own_is_caught() {
+        breaks(&[VALIDATORS[6].0], |it| it.replicas[1].extend([(4, value(14)), (5, value(16))]));
+    }
+
+    #[test]
+    fn a_cluster_that_stays_down_is_caught() {
+        breaks(&[VALIDATORS[7].0], |it| it.unrecovered.push("n2 does not vote".into()));
+    }
+}

@@ -1,0 +1,237 @@
+//! The clients of a run: producers with and without retries, readers, and a following consumer.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use raftlog_client::{Client, Start};
+use raftlog_proto::v1::{AppendRequest, Consistency, ReadRequest, Record, StoredRecord};
+use raftlog_proto::{Failure, Outcome, Reason};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::history::{Append, Fate, History, Read, Value};
+use crate::grpc::{self, Log};
+use crate::{Cluster, PATIENCE};
+
+pub const TOPIC: &str = "chaos";
+/// Short enough that some attempts are given up while they may still commit.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(700);
+
+pub struct Workload {
+    shared: Arc<Shared>,
+    writers: JoinSet<()>,
+    readers: JoinSet<()>,
+}
+
+struct Shared {
+    nodes: Vec<Log>,
+    began: Instant,
+    history: Mutex<History>,
+    serials: AtomicU64,
+    /// The longest that the topic has been seen to be.
+    length: AtomicU64,
+    is_stopping: AtomicBool,
+}
+
+pub fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
+    records.iter().map(|it| (it.offset, Value::of(&it.record.as_ref().unwrap().value))).collect()
+}
+
+impl Workload {
+    pub fn start(cluster: &Cluster, seed: u64) -> Self {
+        let (history, serials, length, is_stopping) = Default::default();
+        let nodes = cluster.nodes.iter().map(grpc::connect).collect();
+        let shared = Arc::new(Shared {
+            nodes,
+            began: Instant::now(),
+            history,
+            serials,
+            length,
+            is_stopping,
+        });
+        let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 56);
+        // Faults may follow one another for the whole run.
+        let client = || cluster.client().with_timeout(Duration::from_secs(3600));
+        let (mut writers, mut readers) = (JoinSet::new(), JoinSet::new());
+        for number in 1..=2 {
+            writers.spawn(shared.clone().append_once_each(rng(number)));
+            writers.spawn(shared.clone().append_until_acknowledged(rng(number + 2)));
+            readers.spawn(shared.clone().read(rng(number + 4)));
+        }
+        writers.spawn(shared.clone().produce(client(), rng(7)));
+        readers.spawn(shared.clone().consume(client()));
+        Self { shared, writers, readers }
+    }
+
+    /// Lets the producers finish what they have begun. Call it once the faults have ended.
+    pub async fn finish(mut self) -> History {
+        self.shared.is_stopping.store(true, Ordering::Relaxed);
+        if timeout(PATIENCE, self.writers.join_all()).await.is_err() {
+            self.shared.complain("a producer was never acknowledged");
+        }
+        self.readers.shutdown().await;
+        std::mem::take(&mut *self.shared.history.lock())
+    }
+}
+
+impl Shared {
+    fn now(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    fn complain(&self, problem: impl ToString) {
+        self.history.lock().unrecovered.push(problem.to_string());
+    }
+
+    async fn goes_on(&self, rng: &mut StdRng) -> bool {
+        sleep(Duration::from_millis(rng.random_range(0..6))).await;
+        !self.is_stopping.load(Ordering::Relaxed)
+    }
+
+    /// Mostly small, and now and then large enough to roll segments.
+    fn batch(&self, rng: &mut StdRng) -> Vec<Record> {
+        let record = |_| {
+            let mut value = self.serials.fetch_add(1, Ordering::Relaxed).to_le_bytes().to_vec();
+            let most = if rng.random_bool(0.002) { 400_000 } else { 300 };
+            value.resize(rng.random_range(8..most), value[0] | 1);
+            grpc::record(value)
+        };
+        (0..1 + self.serials.load(Ordering::Relaxed) % 5).map(record).collect()
+    }
+
+    /// Enters a batch in the history as unknown, before it is sent. Returns its place there.
+    fn begin(&self, records: &[Record]) -> usize {
+        let values = records.iter().map(|record| Value::of(&record.value)).collect();
+        let mut history = self.history.lock();
+        history.appends.push(Append {
+            during: self.now()..Duration::MAX,
+            values,
+            fate: Fate::Unknown,
+        });
+        history.appends.len() - 1
+    }
+
+    fn end(&self, place: usize, fate: Fate) {
+        let append = &mut self.history.lock().appends[place];
+        (append.during.end, append.fate) = (self.now(), fate);
+        if let Fate::Acknowledged(first) = fate {
+            self.length.fetch_max(first, Ordering::Relaxed);
+        }
+    }
+
+    async fn attempt(&self, request: AppendRequest, rng: &mut StdRng) -> Fate {
+        match timeout(ATTEMPT_TIMEOUT, grpc::append(self.nodes.choose(rng).unwrap(), request)).await
+        {
+            Ok(Ok(answer)) => Fate::Acknowledged(answer.first_offset.unwrap()),
+            Ok(Err(status)) => match Failure::from_status(&status) {
+                Some(failure) if failure.outcome() == Outcome::NotWritten => Fate::NotWritten,
+                _ => Fate::Unknown,
+            },
+            Err(_) => Fate::Unknown,
+        }
+    }
+
+    /// With no producer id and no retry, so that each answer's outcome is put to the test.
+    async fn append_once_each(self: Arc<Self>, mut rng: StdRng) {
+        while self.goes_on(&mut rng).await {
+            let request = AppendRequest { records: self.batch(&mut rng), ..grpc::batch(TOPIC, "") };
+            let place = self.begin(&request.records);
+            self.end(place, self.attempt(request, &mut rng).await);
+        }
+    }
+
+    /// As the API's docs tell a client's author to. Some answers are dropped, to force a retry.
+    async fn append_until_acknowledged(self: Arc<Self>, mut rng: StdRng) {
+        let (name, mut sequence) = (rng.random::<u64>().to_string(), 0);
+        while self.goes_on(&mut rng).await {
+            let batch = AppendRequest { records: self.batch(&mut rng), ..grpc::batch(TOPIC, "") };
+            let (place, request) =
+                (self.begin(&batch.records), grpc::produced(&name, sequence, batch));
+            loop {
+                match self.attempt(request.clone(), &mut rng).await {
+                    fate @ Fate::Acknowledged(_) if rng.random_bool(0.95) => {
+                        break self.end(place, fate);
+                    }
+                    _ => sleep(Duration::from_millis(10)).await,
+                }
+            }
+            sequence += request.records.len() as u64;
+        }
+    }
+
+    /// Through the client crate, several batches at a time.
+    async fn produce(self: Arc<Self>, client: Client, mut rng: StdRng) {
+        let producer = client.producer(TOPIC).unwrap();
+        let outcome: Result<(), raftlog_client::Error> = async {
+            while self.goes_on(&mut rng).await {
+                let mut receipts = Vec::new();
+                for _ in 0..rng.random_range(1..6) {
+                    let records = self.batch(&mut rng);
+                    receipts.push((self.begin(&records), producer.send_batch(records).await?));
+                    tokio::task::yield_now().await;
+                }
+                for (place, receipt) in receipts {
+                    self.end(place, Fate::Acknowledged(receipt.await?.offset.unwrap()));
+                }
+            }
+            Ok(())
+        }
+        .await;
+        outcome.unwrap_or_else(|error| self.complain(format!("the producer failed: {error}")));
+    }
+
+    /// Mostly at the end of the topic, where things go wrong, and sometimes anywhere.
+    async fn read(self: Arc<Self>, mut rng: StdRng) {
+        while self.goes_on(&mut rng).await {
+            let length = self.length.load(Ordering::Relaxed);
+            let from = if rng.random_bool(0.1) { rng.random_range(0..=length) } else { length };
+            let is_local = rng.random_bool(0.3);
+            let consistency = if is_local { Consistency::Local } else { Consistency::Linearizable };
+            let request = ReadRequest {
+                max_records: 30,
+                consistency: consistency.into(),
+                ..grpc::from(TOPIC, from)
+            };
+            let (mut node, began) = (self.nodes.choose(&mut rng).unwrap().clone(), self.now());
+            let (records, end) = match timeout(ATTEMPT_TIMEOUT, node.read(request)).await {
+                Ok(Ok(page)) => (values(&page.get_ref().records), page.get_ref().end_offset),
+                // A stale node would show itself in these refusals.
+                Ok(Err(status)) => match Failure::from_status(&status) {
+                    Some(it) if it.reason() == Reason::TopicNotFound => (Vec::new(), 0),
+                    Some(it) if it.reason() == Reason::OffsetOutOfRange => {
+                        (Vec::new(), it.get("end_offset").unwrap().parse().unwrap())
+                    }
+                    _ => continue,
+                },
+                Err(_) => continue,
+            };
+            let read =
+                Read { during: began..self.now(), from, records, end: (!is_local).then_some(end) };
+            self.history.lock().reads.push(read);
+        }
+    }
+
+    async fn consume(self: Arc<Self>, client: Client) {
+        let (mut consumer, mut from) = (client.consumer(TOPIC, Start::Oldest), 0);
+        loop {
+            let began = self.now();
+            let records = match consumer.next_page().await {
+                Ok(records) => values(&records),
+                Err(error) => return self.complain(format!("the consumer failed: {error}")),
+            };
+            let count = records.len() as u64;
+            self.history.lock().reads.push(Read {
+                during: began..self.now(),
+                from,
+                records,
+                end: None,
+            });
+            from += count;
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Nodes heal by themselves: from damage, from a wiped folder and from an outdated one.
+
+use std::fs;
+
+use cluster_tests::faults::flip;
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node, wait_until};
+use raftlog_client::StoredRecord;
+
+/// Fills two segments and a half. Returns the records, which every node has by then.
+async fn fill(cluster: &Cluster) -> Vec<StoredRecord> {
+    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "").await.ok();
+    for node in &cluster.nodes[1..] {
+        node.records("t").await;
+    }
+    cluster.nodes[0].records("t").await
+}
+
+/// Flips a bit in the value `text`, wherever it is stored. Returns the file's name.
+fn damage(node: &Node, text: &str) -> String {
+    for path in node.files("commitlog", "seg") {
+        if let Some(at) =
+            fs::read(&path).unwrap().windows(text.len()).position(|it| it == text.as_bytes())
+        {
+            flip(&path, at as u64);
+            return path.file_name().unwrap().to_string_lossy().into_owned();
+        }
+    }
+    panic!("{text} is not stored");
+}
+
+#[tokio::test]
+async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
+    let mut cluster =
+        Cluster::of(3).set("scrub.interval=100ms").set("scrub.rate=64MiB").start().await;
+    let expected = fill(&cluster).await;
+    let leader = cluster.leader().await;
+    let node = &mut cluster.nodes[leader];
+    let (segments, stranger) =
+        (node.files("commitlog", "seg"), node.data_dir.join("commitlog/notes.seg"));
+    fs::write(&stranger, "mine").unwrap();
+    flip(&segments[0], 5_000_000);
+    fs::remove_file(&segments[1]).unwrap();
+    wait_until("two repairs", async || node.metric("raftlog_repairs_total").await == Some(2.0))
+        .await;
+    assert!(
+        node.log().contains("fails its checksum")
+            && node.log().contains("is missing: it holds entries")
+    );
+
+    // The open segment takes a restart, which the node does by itself.
+    flip(&segments[2], 100_000);
+    wait_until("a third", async || node.log().matches("repaired a segment").count() == 3).await;
+    assert!(node.records("t").await == expected);
+    node.stop().await;
+    node.inspect().await.ok();
+    assert_eq!(fs::read(stranger).unwrap(), b"mine");
+}
+
+#[tokio::test]
+async fn a_reader_that_meets_damage_gets_the_good_records_though_every_node_has_some() {
+    let mut cluster = Cluster::of(3).set("scrub.rate=1KiB").start().await;
+    let expected = fill(&cluster).await;
+    for (number, node) in (1..).zip(&mut cluster.nodes) {
+        node.stop().await;
+        flip(&node.files("commitlog", "seg")[0], number * 4_000_000);
+        let inspection = node.inspect().await;
+        inspection.assert_failed(1, "is damaged");
+        assert_eq!(inspection.json()["segments"][0]["damaged_entries"], 1);
+    }
+    cluster.start_all().await;
+    for node in &cluster.nodes {
+        assert!(node.records("t").await == expected);
+        node.wait_for_log("repaired a segment").await;
+    }
+}
+
+#[tokio::test]
+async fn with_the_only_good_copy_down_the_others_wait_for_it_and_lose_nothing() {
+    let mut cluster = Cluster::of(3).start().await;
+    let a = cluster.leader().await;
+    let [b, c] = cluster.others(a)[..] else { unreachable!() };
+    cluster.nodes[c].kill();
+    cluster.run("append t", "precious").await.ok();
+    cluster.nodes[b].stop().await;
+    cluster.nodes[a].kill();
+    let file = damage(&cluster.nodes[b], "precious");
+
+    [b, c].iter().for_each(|&node| cluster.nodes[node].start());
+    cluster.nodes[b]
+        .wait_for_log(&format!("Waiting for a good copy from {}", cluster.nodes[a].name))
+        .await;
+    assert!(cluster.nodes[b].log().contains(&format!("{file} is damaged at byte")));
+    assert_eq!(cluster.run("append t --timeout 3s", "usurper").await.code, Some(1));
+    cluster.start_all().await;
+    for node in &cluster.nodes {
+        assert!(words(&node.records("t").await).starts_with("precious"));
+    }
+}
+
+#[tokio::test]
+async fn with_no_good_copy_a_node_names_the_file_and_position_and_cuts_nothing() {
+    let mut cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "precious").await.ok();
+    let node = &mut cluster.nodes[0];
+    node.stop().await;
+    let (file, segment) = (damage(node, "precious"), node.files("commitlog", "seg").remove(0));
+    let before = fs::read(&segment).unwrap();
+    node.start();
+    node.process().finish().await.assert_failed(1, &format!("{file} is damaged at byte"));
+    assert!(fs::read(segment).unwrap() == before);
+}
+
+#[tokio::test]
+async fn a_damaged_entry_that_the_cluster_has_replaced_does_not_keep_its_node_down() {
+    let mut cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
+    let leader = cluster.leader().await;
+    let followers = cluster.others(leader);
+    followers.iter().for_each(|&node| cluster.nodes[node].kill());
+    append(&connect(&cluster.nodes[leader]), batch("t", "uncommitted")).await.unwrap_err();
+    cluster.nodes[leader].stop().await;
+    damage(&cluster.nodes[leader], "uncommitted");
+    followers.iter().for_each(|&node| cluster.nodes[node].start());
+    cluster.run("append t", "committed").await.ok();
+    cluster.nodes[leader].start();
+    assert_eq!(words(&cluster.nodes[leader].records("t").await), "committed");
+}
+
+#[tokio::test]
+async fn every_node_in_turn_comes_back_from_a_wiped_folder() {
+    let mut cluster = Cluster::of(3).start().await;
+    let expected = fill(&cluster).await;
+    let cluster_id = cluster.client().status().await.unwrap().cluster_id;
+    for node in 0..3 {
+        cluster.nodes[node].wipe();
+        cluster.nodes[node].start();
+        cluster.nodes[node].wait_for_log("has caught up, and votes").await;
+        assert!(cluster.nodes[node].records("t").await == expected);
+    }
+    let status = cluster.client().status().await.unwrap();
+    assert_eq!((status.cluster_id, status.nodes.len()), (cluster_id, 3));
+    cluster.nodes[0].kill();
+    cluster.run("append t", "two new nodes are a majority").await.ok();
+}
+
+#[tokio::test]
+async fn a_wiped_node_does_not_help_to_elect_one_that_lacks_a_record() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let [wiped, behind] = cluster.others(leader)[..] else { unreachable!() };
+    cluster.nodes[behind].kill();
+    cluster.run("append t", "precious").await.ok();
+    cluster.nodes[leader].kill();
+    cluster.nodes[wiped].wipe();
+    [wiped, behind].iter().for_each(|&node| cluster.nodes[node].start());
+    cluster.nodes[wiped].wait_for_log("waiting for a leader").await;
+    cluster.run("append t --timeout 3s", "usurper").await.assert_failed(1, "gave up");
+    cluster.start_all().await;
+    assert_eq!(words(&cluster.nodes[wiped].records("t").await), "precious");
+}
+
+#[tokio::test]
+async fn an_outdated_copy_rejoins_under_a_new_id_even_if_its_id_was_replaced_long_ago() {
+    let mut cluster = Cluster::of(3).start().await;
+    let (leader, term) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
+    let follower = cluster.others(leader)[0];
+    let node = &mut cluster.nodes[follower];
+    let copies = [node.copy_folder().await, {
+        node.start();
+        node.client().topics().await.unwrap();
+        node.copy_folder().await
+    }];
+    node.start();
+    for (round, copy) in (1..).zip(copies) {
+        cluster.run("append t", "x").await.ok();
+        let node = &mut cluster.nodes[follower];
+        node.records("t").await;
+        wait_until("the leader to know", async || {
+            let lag = format!(
+                r#"raftlog_follower_lag_entries{{follower="{}"}}"#,
+                cluster.nodes[follower].name
+            );
+            cluster.nodes[leader].metric(&lag).await == Some(0.0)
+        })
+        .await;
+        let node = &mut cluster.nodes[follower];
+        node.put_back(copy);
+        node.start();
+        wait_until("it to vote", async || {
+            node.log().matches("has caught up, and votes").count() == round
+        })
+        .await;
+        assert_eq!(node.records("t").await.len(), round);
+    }
+    assert_eq!(cluster.client().status().await.unwrap().term, term);
+    assert!(cluster.nodes[leader].log().lines().count() < 60, "the leader spun");
+}
+
+#[tokio::test]
+async fn replicas_that_differ_raise_an_alarm() {
+    let mut cluster = Cluster::of(3).start().await;
+    cluster.run("append needle", "x").await.ok();
+    fill(&cluster).await;
+    let leader = cluster.leader().await;
+    let follower = cluster.others(leader)[0];
+    let node = &mut cluster.nodes[follower];
+    node.stop().await;
+    // A wrong ledger under a right checksum, as a bug would leave it.
+    let path = node.files("checkpoints", "ckpt").pop().unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    let name = bytes.windows(6).position(|it| it == b"needle").unwrap();
+    bytes[name] = b'N';
+    let checksum = crc32c::crc32c_append(crc32c::crc32c(&bytes[..12]), &bytes[16..]);
+    bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
+    fs::write(path, bytes).unwrap();
+    node.start();
+
+    cluster.run("append needle", "y").await.ok();
+    let (node, name) = (&cluster.nodes[leader], &cluster.nodes[follower].name);
+    node.wait_for_log("the replicas differ").await;
+    assert_eq!(
+        node.metric(&format!(r#"raftlog_follower_differs{{follower="{name}"}}"#)).await,
+        Some(1.0)
+    );
+    assert!(
+        cluster.client().status().await.unwrap().verdict.starts_with(&format!("diverged: {name} "))
+    );
+}
+
+#[tokio::test]
+async fn inspect_describes_a_folder_and_changes_nothing() {
+    let mut cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "x").await.ok();
+    let node = &mut cluster.nodes[0];
+    node.inspect().await.assert_failed(1, "is in use by another process");
+    node.kill();
+    let segment = node.files("commitlog", "seg").remove(0);
+    flip(&segment, 1 << 20);
+    let (before, inspection) = (fs::read(&segment).unwrap(), node.inspect().await);
+    inspection.ok();
+    let report = inspection.json();
+    assert_eq!(
+        (&report["name"], &report["stopped_cleanly"], &report["torn_tail"]),
+        (&"n1".into(), &false.into(), &true.into())
+    );
+    assert_eq!(
+        (&report["segments"][0]["first_index"], &report["segments"][0]["last_index"]),
+        (&0.into(), &2.into())
+    );
+    assert!(fs::read(segment).unwrap() == before);
+
+    flip(&node.data_dir.join("commitlog/vote"), 20);
+    assert!(
+        node.inspect().await.json()["problems"][0].as_str().unwrap().contains("vote is damaged")
+    );
+    cluster
+        .run(&format!("inspect {}", cluster.root.path().display()), "")
+        .await
+        .assert_failed(1, "is not a node's data folder");
+}

@@ -18,14 +18,15 @@ pub struct Format {
 }
 
 impl Format {
-    pub(crate) fn wrap(&self, payload: &[u8]) -> Vec<u8> {
+    /// The envelope, followed by `payload`.
+    pub fn wrap(&self, payload: &[u8]) -> Vec<u8> {
         let label = [&self.magic[..], &self.version.to_le_bytes()].concat();
         let checksum = crc32c::crc32c_append(crc32c::crc32c(&label), payload);
         [&label, &checksum.to_le_bytes()[..], payload].concat()
     }
 
     /// Checks `bytes`, which must be exactly what `wrap` returned, and returns the payload.
-    pub(crate) fn unwrap<'a>(&self, bytes: &'a [u8], path: &Path) -> Result<&'a [u8]> {
+    pub fn unwrap<'a>(&self, bytes: &'a [u8], path: &Path) -> Result<&'a [u8]> {
         let Some((envelope, payload)) = bytes.split_first_chunk::<ENVELOPE_BYTES>() else {
             return Err(Error::damaged(path, bytes.len() as u64, "the file is cut short"));
         };

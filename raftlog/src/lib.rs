@@ -22,6 +22,6 @@ pub use error::{Error, Result};
 pub use folder::Folder;
 pub use index::{Batch, Offset, TopicId, TopicIndex, UnsavedRun};
 pub use log::{
-    CommitLog, Examination, Flush, FlushReport, Inspection, LazyFlush, Monitor, Observer, Options,
-    Progress, Rewrite, WriteReport,
+    CommitLog, Examination, Excerpt, Flush, FlushReport, Inspection, LazyFlush, Monitor, Observer,
+    Options, Progress, Rewrite, WriteReport,
 };

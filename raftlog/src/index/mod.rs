@@ -11,6 +11,7 @@ mod run;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -184,6 +185,28 @@ impl TopicIndex {
     /// As [`TopicIndex::find`], but from the heap alone: `None` if it would take a run.
     pub fn find_cached(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
         self.inner.lock().find_recent(topic, offset, limit)
+    }
+
+    /// For each topic that has a batch among `entries`, the offset after the last one. Blocks.
+    pub fn ends(&self, entries: RangeInclusive<LogIndex>) -> Result<BTreeMap<TopicId, Offset>> {
+        let inner = self.inner.lock();
+        let last_of = |(topic, batches): (&TopicId, &Vec<Batch>)| {
+            let before = batches.partition_point(|batch| batch.entry <= *entries.end());
+            let last = batches[..before].last().filter(|batch| entries.contains(&batch.entry))?;
+            Some((*topic, last.end()))
+        };
+        let (recent, runs) =
+            (Vec::from_iter(inner.recent.iter().filter_map(last_of)), inner.runs.clone());
+        drop(inner);
+        let overlaps =
+            |run: &&Run| run.span.first <= *entries.end() && run.span.last >= *entries.start();
+        let mut ends = BTreeMap::new();
+        for item in runs.iter().filter(overlaps).flat_map(Run::items) {
+            let (topic, batch) = item?;
+            ends.extend(entries.contains(&batch.entry).then(|| (topic, batch.end())));
+        }
+        ends.extend(recent);
+        Ok(ends)
     }
 
     /// Checks every item of the run that ends with `last`, and returns how many there are. Blocks.

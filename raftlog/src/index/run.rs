@@ -93,7 +93,11 @@ impl Run {
     }
 
     pub(super) fn verify(&self) -> Result<usize> {
-        (0..self.len()).try_for_each(|slot| self.item(slot).map(drop)).map(|()| self.len())
+        self.items().try_for_each(|item| item.map(drop)).map(|()| self.len())
+    }
+
+    pub(super) fn items(&self) -> impl Iterator<Item = Result<(TopicId, Batch)>> {
+        (0..self.len()).map(|slot| self.item(slot))
     }
 
     fn len(&self) -> usize {

@@ -26,8 +26,8 @@ pub(super) struct Span {
     pub(super) open: Arc<OpenSegment>,
     pub(super) start: Position,
     pub(super) extent: Extent,
-    /// The final extent of the segment that filled up just before this one was begun.
-    pub(super) follows: Option<Extent>,
+    /// The segment that ended just before this one was begun, and its final extent.
+    pub(super) follows: Option<(Arc<OpenSegment>, Extent)>,
 }
 
 /// What the next round will cover.
@@ -131,9 +131,15 @@ fn sync(shared: &Shared, span: &Span) -> Result<()> {
         let name = |kind| segment.label.id.file_name(kind);
         shared.insist(|| shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment)))?;
         shared.change_manifest(|manifest| {
-            span.follows.into_iter().for_each(|full| manifest.seal(full));
+            span.follows.iter().for_each(|(_, full)| manifest.seal(*full));
             manifest.open(span.extent, shared.options.segment_bytes);
         })?;
+        // One that was rolled early gives its unused blocks back.
+        if let Some((before, Extent { end, .. })) = &span.follows
+            && end.0 < shared.options.segment_bytes / 8 * 7
+        {
+            before.file.shrink((*end).into()).during("shrink", &before.segment.path())?;
+        }
     }
     synced.store(span.extent.end.0, Ordering::Release);
     Ok(())

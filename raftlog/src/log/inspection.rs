@@ -29,8 +29,10 @@ impl Inspection {
             .and_then(|()| survey::open_tail(&folder, &manifest));
         let found = tail.as_ref().ok().and_then(Option::as_ref);
         found.into_iter().for_each(|tail| manifest.seal(tail.extent));
-        let segments =
-            manifest.segments.iter().map(|&extent| Examination::new(&folder, extent, true));
+        let segments = manifest
+            .segments
+            .iter()
+            .map(|&extent| Examination::new(&folder, extent, manifest.purged, true));
         Ok(Self {
             vote: vote::load(&folder),
             segments: segments.collect::<Result<_>>()?,

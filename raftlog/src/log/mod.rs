@@ -12,6 +12,7 @@
 //! - No byte of a segment is written twice.
 //! - Every read of a segment is checked against both of the frame's checksums.
 
+mod excerpt;
 mod flusher;
 mod frame;
 mod inspection;
@@ -38,6 +39,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+pub use excerpt::Excerpt;
 pub use inspection::Inspection;
 pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
 pub use options::{Flush, LazyFlush, Options};
@@ -205,6 +207,20 @@ impl CommitLog {
         Ok(())
     }
 
+    /// Makes the next append begin a new segment, if the open one holds `index` or an earlier
+    /// entry. Only whole segments are deleted, so a slow log would otherwise keep its old entries.
+    pub fn roll_past(&self, index: LogIndex) {
+        let mut state = self.shared.state.lock();
+        let last = state.slots.last().map(|slot| slot.extent).filter(|last| last.first <= index);
+        state.to_roll = last.map(|last| last.label.id).or(state.to_roll);
+    }
+
+    /// The entries that have been written so far. They stay readable when they are purged.
+    pub fn excerpt(&self) -> Excerpt {
+        let state = self.shared.state.lock();
+        Excerpt { slots: state.slots.clone() }
+    }
+
     /// Blocks until everything appended so far is flushed.
     pub fn sync(&self) -> Result<()> {
         let target = self.shared.state.lock().appends_queued;
@@ -239,6 +255,11 @@ impl CommitLog {
         self.shared.state.lock().committed
     }
 
+    /// Fails if the log has failed, or has been closed.
+    pub fn check(&self) -> Result<()> {
+        self.shared.state.lock().check()
+    }
+
     /// The vote last saved.
     pub fn vote(&self) -> Option<Vote> {
         self.shared.state.lock().vote
@@ -269,10 +290,13 @@ impl CommitLog {
     pub fn examine(&self, index: LogIndex) -> Result<Option<Examination>> {
         let last_sealed = self.shared.manifest.lock().last_sealed();
         let state = self.shared.state.lock();
+        let purged = state.purged;
+        let index = purged.map_or(index, |purged| index.max(purged.index.next()));
         let extent = state.slots.iter().map(|slot| slot.extent).find(|it| it.last.index >= index);
         drop(state);
         let examine = |extent: manifest::Extent| {
-            Examination::new(&self.shared.folder, extent, Some(extent.label.id) <= last_sealed)
+            let is_sealed = Some(extent.label.id) <= last_sealed;
+            Examination::new(&self.shared.folder, extent, purged, is_sealed)
         };
         extent.map(examine).transpose()
     }

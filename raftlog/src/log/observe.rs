@@ -75,3 +75,8 @@ pub struct Progress {
     /// The next segment cannot be prepared for want of space.
     pub disk_full: bool,
 }
+
+/// For an owner that learns the outcome from [`CommitLog::sync`](super::CommitLog::sync).
+impl Observer for () {
+    fn flushed(self: Box<Self>, _: Result<Instant, &Error>) {}
+}

@@ -24,6 +24,7 @@ use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, WritePath};
 pub struct Examination {
     folder: Folder,
     extent: Extent,
+    purged: Option<EntryId>,
     mapping: Arc<dyn Mapping>,
     segment: Arc<Segment>,
     is_missing: bool,
@@ -31,7 +32,12 @@ pub struct Examination {
 }
 
 impl Examination {
-    pub(super) fn new(folder: &Folder, extent: Extent, is_sealed: bool) -> Result<Self> {
+    pub(super) fn new(
+        folder: &Folder,
+        extent: Extent,
+        purged: Option<EntryId>,
+        is_sealed: bool,
+    ) -> Result<Self> {
         let path = folder.path(&extent.label.id.file_name(FileKind::Segment));
         let file = survey::open_listed(folder, extent.label.id)?;
         let is_missing = file.is_none();
@@ -40,7 +46,7 @@ impl Examination {
             None => Unmapped::missing(),
         });
         let segment = Segment::new(folder, extent.label, mapping.clone(), Positions::Unloaded);
-        Ok(Self { folder: folder.clone(), extent, mapping, segment, is_missing, is_sealed })
+        Ok(Self { folder: folder.clone(), extent, purged, mapping, segment, is_missing, is_sealed })
     }
 
     /// The segment's file.
@@ -48,9 +54,10 @@ impl Examination {
         self.segment.path()
     }
 
-    /// The entries that it should hold.
+    /// The entries that it should hold. Those that have been purged are left out.
     pub fn entries(&self) -> RangeInclusive<LogIndex> {
-        self.extent.first..=self.extent.last.index
+        let kept = self.purged.map_or(LogIndex(0), |purged| purged.index.next());
+        self.extent.first.max(kept)..=self.extent.last.index
     }
 
     /// How many of its bytes belong to the log.
@@ -117,7 +124,18 @@ impl Rewrite {
             .during("create", &path)?;
         file.write_at(0, &mut [IoSlice::new(&extent.label.segment_header())])
             .during("write", &path)?;
-        Ok(Self { shared, extent, file, positions: Vec::new(), end: FIRST_FRAME, last: None })
+        let mut rewrite =
+            Self { shared, extent, file, positions: Vec::new(), end: FIRST_FRAME, last: None };
+        // No other log need have the purged entries any more. Empty ones keep their places, once
+        // no crash can bring them back.
+        if let Some(purged) = examination.purged.filter(|purged| purged.index >= extent.first) {
+            rewrite.shared.change_manifest(|manifest| manifest.purge(purged))?;
+            while let Some(index) = rewrite.wanted().filter(|&index| index <= purged.index) {
+                rewrite
+                    .add(&Entry { id: EntryId { index, ..purged }, body: bytes::Bytes::new() })?;
+            }
+        }
+        Ok(rewrite)
     }
 
     /// The entry that must be added next. `None` once the copy is whole.

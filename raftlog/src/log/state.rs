@@ -63,6 +63,8 @@ pub(super) struct State {
     pub(super) written: Option<LogIndex>,
     /// The marks have moved since the last frame that recorded them.
     pub(super) marker_due: bool,
+    /// This segment takes no more entries, though it may have room.
+    pub(super) to_roll: Option<SegmentId>,
 
     pub(super) dirty: Dirty,
     pub(super) syncing_since: Option<Instant>,

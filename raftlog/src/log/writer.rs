@@ -120,7 +120,10 @@ fn write_appends(shared: &Shared, pen: &mut Pen, mut appends: Vec<Append>) -> Re
 }
 
 fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Result<Vec<Span>> {
-    let committed = shared.state.lock().committed;
+    let (committed, to_roll) = {
+        let state = shared.state.lock();
+        (state.committed, state.to_roll)
+    };
     let limit = shared.options.segment_bytes as usize - HEADER_BYTES;
     let fitting = |start: Position, entries: &[&Entry]| {
         let mut end = start.get();
@@ -133,13 +136,17 @@ fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Resu
     let mut spans = Vec::new();
     while let Some(first) = entries.first() {
         let (open, mut extent, follows) = match pen.0.take() {
-            Some((open, extent)) if fitting(extent.end, &[first]) == 1 => (open, extent, None),
+            Some((open, extent))
+                if fitting(extent.end, &[first]) == 1 && to_roll != Some(extent.label.id) =>
+            {
+                (open, extent, None)
+            }
             full => {
                 let Spare { file, segment } = take_spare(shared)?;
                 let (label, last) = (segment.label, first.id);
                 let extent = Extent { label, first: last.index, last, end: FIRST_FRAME };
                 let open = OpenSegment { file, segment, synced: AtomicU32::new(FIRST_FRAME.0) };
-                (Arc::new(open), extent, full.map(|(_, extent)| extent))
+                (Arc::new(open), extent, full)
             }
         };
         let (now, later) = entries.split_at(fitting(extent.end, entries));

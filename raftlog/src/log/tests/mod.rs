@@ -4,6 +4,7 @@ mod basics;
 mod crashes;
 mod damage;
 mod flushing;
+mod purging;
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;

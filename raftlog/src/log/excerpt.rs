@@ -1,0 +1,50 @@
+//! The log as it was at one moment, for a slow reader that purges must not overtake.
+
+use super::state::Slot;
+use crate::{Entry, LogIndex, Result};
+
+/// It keeps its segments mapped, so their disk space is not freed while it lives.
+pub struct Excerpt {
+    pub(super) slots: Vec<Slot>,
+}
+
+impl Excerpt {
+    /// Reads and checks an entry. `None` if it was not written, or its segment was gone. Blocks.
+    pub fn read(&self, index: LogIndex) -> Result<Option<Entry>> {
+        let mut later = self.slots_from(index).iter();
+        let slot = later.next().filter(|slot| slot.extent.first <= index);
+        slot.map(|slot| slot.segment.read(&slot.extent, index)).transpose()
+    }
+
+    /// The size of the segments that hold `index` or a later entry, without their unused space.
+    pub fn bytes_from(&self, index: LogIndex) -> u64 {
+        self.slots_from(index).iter().map(|slot| u64::from(slot.extent.end)).sum()
+    }
+
+    /// The last entry that must go for the frames after it to fit in `bytes`. `None` if all the
+    /// segments fit. Where a header is damaged, it may name an earlier one. Blocks.
+    pub fn last_beyond(&self, mut bytes: u64) -> Result<Option<LogIndex>> {
+        for Slot { segment, extent } in self.slots.iter().rev() {
+            let end = u64::from(extent.end);
+            if end <= bytes {
+                bytes -= end;
+                continue;
+            }
+            let (mut low, mut high) = (extent.first.0, extent.last.index.0);
+            while low < high {
+                let middle = low.midpoint(high);
+                match segment.identify(extent, LogIndex(middle)) {
+                    Ok((_, after)) if end - u64::from(after) > bytes => low = middle + 1,
+                    Err(error) if !error.is_damage() => return Err(error),
+                    _ => high = middle,
+                }
+            }
+            return Ok(Some(LogIndex(low)));
+        }
+        Ok(None)
+    }
+
+    fn slots_from(&self, index: LogIndex) -> &[Slot] {
+        &self.slots[self.slots.partition_point(|slot| slot.extent.last.index < index)..]
+    }
+}

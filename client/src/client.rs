@@ -3,21 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use raftlog_proto::v1::admin_service_client::AdminServiceClient;
-use raftlog_proto::v1::{DescribeTopicRequest, ListTopicsRequest, StatusRequest};
-use tokio::time::{timeout, timeout_at};
+use raftlog_proto::v1::{DescribeTopicRequest, ListTopicsRequest};
+use tokio::time::timeout_at;
 use tonic::{Response, Status};
 
 use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
-use crate::{
-    Ack, Consistency, Consumer, Error, Producer, ReadResponse, Start, StatusResponse, Topic,
-};
-
-/// A node answers a status call within a second. This leaves time to connect.
-const STATUS_TIMEOUT: Duration = Duration::from_millis(1500);
+use crate::{Ack, Consistency, Consumer, Error, Producer, ReadResponse, Start, Topic};
 
 /// A handle to one cluster. Clones share their connections.
 #[derive(Clone)]
@@ -113,32 +105,12 @@ impl Client {
         }
     }
 
-    /// Describes the cluster within 1.5 s, with no retries. All nodes are asked at once, and the
-    /// first that sees a leader is believed.
-    pub async fn status(&self) -> Result<StatusResponse, Error> {
-        let ask = |node: Arc<Node>| async move {
-            let mut admin = AdminServiceClient::new(node.channel());
-            let answer = timeout(STATUS_TIMEOUT, admin.status(StatusRequest::default())).await;
-            self.endpoints.accept(&node, answer.map_err(|_| node.silent())?)
-        };
-        let mut answers: FuturesUnordered<_> = self.endpoints.all().into_iter().map(ask).collect();
-        let mut best = Err(self.endpoints.current().silent());
-        while let Some(answer) = answers.next().await {
-            match answer {
-                Ok(status) if status.leader.is_some() => return Ok(status),
-                other if best.is_err() => best = other,
-                _ => {}
-            }
-        }
-        best
-    }
-
     pub(crate) fn retry(&self) -> Retry {
         Retry::new(self.timeout, self.endpoints.len())
     }
 
     /// Makes a call that is safe to repeat, on one node after another.
-    async fn call<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+    pub(crate) async fn call<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
         request: Q,
         send: impl Fn(Arc<Node>, Q) -> F,

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use raftlog_proto::v1::admin_service_client::AdminServiceClient;
 use raftlog_proto::v1::log_service_client::LogServiceClient;
 use raftlog_proto::{CLUSTER_ID_KEY, limits};
 use tonic::metadata::MetadataMap;
@@ -54,6 +55,10 @@ impl Node {
 
     pub(crate) fn log(&self) -> LogServiceClient<Channel> {
         LogServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
+    }
+
+    pub(crate) fn admin(&self) -> AdminServiceClient<Channel> {
+        AdminServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {

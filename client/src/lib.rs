@@ -17,6 +17,7 @@
 //! # Ok(()) });
 //! ```
 
+mod admin;
 mod client;
 mod consumer;
 mod endpoints;
@@ -24,11 +25,13 @@ mod error;
 mod producer;
 mod retry;
 
+pub use admin::Backup;
 pub use client::Client;
 pub use consumer::{Consumer, Start};
 pub use error::Error;
 pub use producer::{Appended, Producer, Receipt};
 pub use raftlog_proto::v1::{
-    Ack, Consistency, Header, ReadResponse, Record, StatusResponse, StoredRecord, Timings, Topic,
+    Ack, BackupChunk, Consistency, Header, Member, ReadResponse, Record, Role, StatusResponse,
+    StoredRecord, Timings, Topic,
 };
 pub use raftlog_proto::{Failure, Outcome, Reason};

@@ -1,66 +1,58 @@
-//! The other nodes by name and address, whatever their node ids are by now.
+//! The nodes that a flag lists, whatever their node ids are by now.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use crate::config::Config;
-use crate::pb::peer::discovery_client::DiscoveryClient;
 use crate::pb::peer::{Empty, Introduction};
-use crate::pb::stored::Member;
-use crate::peers;
+use crate::peers::{self, Discovery, Peer};
 
 const HELLO_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub type Client = DiscoveryClient<Channel>;
+/// What each of them said, or why it said nothing, by name. For `--join`, an address is the name.
+pub type Answers = BTreeMap<String, Result<Introduction, String>>;
 
-/// What each of them said, or why it said nothing, by name.
-pub type Answers<T = Introduction> = BTreeMap<String, Result<T, String>>;
-
+/// Each one's name and a client, by its address.
 #[derive(Clone, Default)]
-pub struct Listed {
-    own_name: String,
-    pub others: BTreeMap<String, Client>,
-}
+pub struct Listed(BTreeMap<String, (String, Discovery)>);
 
 impl Listed {
-    /// Those in `--cluster`.
+    /// The others in `--cluster`, or those in `--join`.
     pub fn of(config: &Config) -> Self {
-        Self { own_name: config.name.clone(), others: BTreeMap::new() }
-            .including(config.cluster.iter())
+        let mut listed = Self::default();
+        let founders = config.cluster.iter().filter(|(name, _)| **name != config.name);
+        founders.for_each(|(name, address)| listed.add(name, address));
+        config.join.iter().for_each(|address| listed.add(address, address));
+        listed
     }
 
-    /// Adds the members that `--cluster` does not list.
-    pub fn with(self, members: &[Member]) -> Self {
-        self.including(members.iter().map(|member| (&member.name, &member.peer_address)))
+    /// Does nothing if the address is listed already.
+    pub fn add(&mut self, name: &str, address: &str) {
+        self.0
+            .entry(address.to_owned())
+            .or_insert_with(|| (name.to_owned(), peers::discovery(address)));
     }
 
-    fn including<'a>(mut self, nodes: impl Iterator<Item = (&'a String, &'a String)>) -> Self {
-        for (name, address) in nodes.filter(|(name, _)| **name != self.own_name) {
-            let client = DiscoveryClient::new(peers::channel(address));
-            self.others
-                .entry(name.clone())
-                .or_insert(client.max_decoding_message_size(peers::MESSAGE_BYTES));
-        }
-        self
+    pub fn with(&self, peers: &[Peer]) -> Self {
+        let peers = peers.iter().map(|peer| (peer.address(), (peer.address(), peer.discovery())));
+        Self(self.0.clone().into_iter().chain(peers).collect())
+    }
+
+    pub fn clients(&self) -> impl Iterator<Item = Discovery> {
+        self.0.values().map(|(_, client)| client.clone())
     }
 
     pub async fn ask(&self) -> Answers {
-        self.call(HELLO_TIMEOUT, |mut client| async move { client.hello(Empty {}).await }).await
+        let names = self.0.values().map(|(name, _)| name.clone());
+        names.zip(join_all(self.clients().map(hello)).await).collect()
     }
+}
 
-    /// Makes the same call to all of them at once.
-    pub async fn call<T, F: Future<Output = Result<Response<T>, Status>>>(
-        &self,
-        timeout: Duration,
-        call: impl Fn(Client) -> F,
-    ) -> Answers<T> {
-        let calls = self.others.values().map(|client| answer(timeout, call(client.clone())));
-        self.others.keys().cloned().zip(join_all(calls).await).collect()
-    }
+pub async fn hello(mut client: Discovery) -> Result<Introduction, String> {
+    answer(HELLO_TIMEOUT, client.hello(Empty {})).await
 }
 
 /// A call's answer, or why there was none.

@@ -2,6 +2,7 @@
 
 mod alarm;
 mod api;
+mod backup;
 mod blocking;
 mod cli;
 mod config;
@@ -11,6 +12,7 @@ mod mend;
 mod pb;
 mod peers;
 mod raft;
+mod retention;
 mod server;
 mod telemetry;
 mod ticket;

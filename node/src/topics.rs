@@ -5,19 +5,23 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use raftlog_core::{CommitLog, LogIndex, TopicIndex};
 use tokio::sync::watch;
 
-use crate::ledger::command::AppendCommand;
+use crate::ledger::command::Command;
 use crate::ledger::{Applied, Ledger};
+use crate::pb::stored::control::Kind;
 
 pub struct Topics {
     pub log: Arc<CommitLog>,
     pub index: TopicIndex,
     pub applied: watch::Sender<Option<LogIndex>>,
     ledger: Mutex<Ledger>,
+    /// When this process last saw the age clock move, or else when it started.
+    ticked: Mutex<Instant>,
     /// By topic name, so that an append wakes only that topic's followers.
     followed: Mutex<HashMap<String, watch::Sender<()>>>,
 }
@@ -25,7 +29,8 @@ pub struct Topics {
 impl Topics {
     pub fn new(log: Arc<CommitLog>, index: TopicIndex, ledger: Ledger) -> Self {
         let applied = watch::Sender::new(None);
-        Self { log, index, applied, ledger: Mutex::new(ledger), followed: Mutex::default() }
+        let (ledger, ticked) = (Mutex::new(ledger), Mutex::new(Instant::now()));
+        Self { log, index, applied, ledger, ticked, followed: Mutex::default() }
     }
 
     /// Never held across IO.
@@ -33,15 +38,30 @@ impl Topics {
         self.ledger.lock()
     }
 
-    pub fn apply(&self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+    /// Takes on a leader's snapshot.
+    pub fn replace_ledger(&self, ledger: Ledger) {
+        *self.ticked.lock() = Instant::now();
+        *self.ledger() = ledger;
+    }
+
+    /// By how much the age clock is behind, at least.
+    pub fn since_tick(&self) -> Duration {
+        self.ticked.lock().elapsed()
+    }
+
+    pub fn apply(&self, entry: LogIndex, command: &Command<'_>) -> Applied {
         let mut ledger = self.ledger();
         let applied = ledger.apply(entry, command);
-        if let Applied::New(topic, batch) = applied {
-            self.index.add(topic, batch);
-            drop(ledger);
-            if let Some(followers) = self.followed.lock().get(command.request.topic) {
-                followers.send_replace(());
+        match (command, applied) {
+            (Command::Append(append), Applied::New(topic, batch)) => {
+                self.index.add(topic, batch);
+                drop(ledger);
+                if let Some(followers) = self.followed.lock().get(append.request.topic) {
+                    followers.send_replace(());
+                }
             }
+            (Command::Control(Kind::Tick(_)), _) => *self.ticked.lock() = Instant::now(),
+            _ => {}
         }
         applied
     }

@@ -1,6 +1,6 @@
 //! Numbers and names as they are shown to people.
 
-use raftlog_proto::v1::NodeStatus;
+use raftlog_proto::v1::{NodeStatus, Role};
 
 /// "1 record", "2 records".
 pub fn counted(count: u64, noun: &str) -> String {
@@ -31,8 +31,8 @@ pub fn listed(names: &[&str]) -> String {
     }
 }
 
-pub fn role(node: &NodeStatus) -> String {
-    node.role().as_str_name().trim_start_matches("ROLE_").to_lowercase()
+pub fn role(role: Role) -> String {
+    role.as_str_name().trim_start_matches("ROLE_").to_lowercase()
 }
 
 pub const NODE_COLUMNS: [&str; 9] =
@@ -52,7 +52,7 @@ pub fn node_row(node: &NodeStatus) -> [String; 9] {
     let flush = or_dash(node.disk.as_ref().and_then(crate::telemetry::flush_micros).map(time));
     [
         node.name.clone(),
-        role(node),
+        role(node.role()),
         node.address.clone(),
         written,
         flushed,

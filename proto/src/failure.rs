@@ -85,6 +85,10 @@ reasons! {
     Unauthenticated = "UNAUTHENTICATED", Unauthenticated;
     /// The credentials do not allow the call.
     PermissionDenied = "PERMISSION_DENIED", PermissionDenied;
+    /// No member has that name.
+    MemberNotFound = "MEMBER_NOT_FOUND", NotFound;
+    /// A change of the members or of the leader is not safe, or not possible, at present.
+    ChangeRefused = "CHANGE_REFUSED", FailedPrecondition;
 }
 
 /// What a failed attempt to write left behind.

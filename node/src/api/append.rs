@@ -12,7 +12,7 @@ use tonic::Status;
 use super::admission::WhenFull;
 use super::framing::Incoming;
 use super::pending::submit;
-use super::validate::validate;
+use super::validate::{Valid, validate};
 use super::{failures, forward};
 use crate::raft::{Replica, Route, View};
 use crate::server::Node;
@@ -24,8 +24,11 @@ pub async fn unary(node: &Arc<Node>, mut incoming: Incoming) -> Result<AppendRes
     let length = incoming.length().await?;
     let admitted = node.admission.receive(&mut incoming, length, WhenFull::Refuse).await?;
     incoming.end().await?;
-    let append = validate(admitted)?;
+    place(node, validate(admitted)?).await
+}
 
+/// Appends here, or through the leader.
+pub async fn place(node: &Arc<Node>, append: Valid) -> Result<AppendResponse, Status> {
     let mut search = Search::new(node);
     loop {
         let Leader { replica, view, route } = search.next().await?;
@@ -68,7 +71,11 @@ impl<'a> Search<'a> {
             let replica = self.node.replica.wait().await;
             let mut view = replica.view();
             let is_new = |it: &View| it.route != Route::Nowhere && Some(it) != self.tried.as_ref();
-            let seen = view.wait_for(is_new).await.ok()?.clone();
+            let mut seen = view.wait_for(is_new).await.ok()?.clone();
+            while seen.route == Route::Here && *replica.is_yielding.borrow() {
+                replica.is_yielding.subscribe().wait_for(|is_yielding| !is_yielding).await.ok()?;
+                seen = view.wait_for(is_new).await.ok()?.clone();
+            }
             Some((Leader { replica, view, route: seen.route.clone() }, seen))
         });
         let (leader, seen) = found.await.ok().flatten().ok_or_else(failures::no_leader)?;

@@ -25,6 +25,10 @@ impl Backlog {
         has_room
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pruned().is_empty()
+    }
+
     /// The stage that the oldest append is in, and since when.
     pub(super) fn oldest_stage(&self) -> Option<(Stage, Instant)> {
         self.pruned().front()?.marks().current()

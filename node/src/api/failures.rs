@@ -45,8 +45,14 @@ pub fn topic_not_found(topic: &str) -> Failure {
 }
 
 pub fn out_of_range(offset: Offset, Topic { name, first, end, .. }: &Topic) -> Failure {
-    let message =
-        format!("topic {name:?} runs from offset {first} to its end at {end}, not to {offset}");
+    let message = match offset < *first {
+        true => format!(
+            "retention has deleted offset {offset} of topic {name:?}, which now begins at {first}"
+        ),
+        false => {
+            format!("topic {name:?} runs from offset {first} to its end at {end}, not to {offset}")
+        }
+    };
     Failure::new(Reason::OffsetOutOfRange, message)
         .with("first_offset", first)
         .with("end_offset", end)

@@ -1,15 +1,18 @@
 //! A follower's side of passing appends on to the leader.
 
 use std::error::Error;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use prost::Message;
 use raftlog_proto::Failure;
 use raftlog_proto::v1::AppendResponse;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::sleep;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, ConnectError, Status, Streaming};
 
+use super::append::LEADER_WAIT;
 use super::failures;
 use super::stream::MOST_UNANSWERED;
 use super::validate::Valid;
@@ -17,6 +20,9 @@ use crate::ledger::command::AppendCommand;
 use crate::pb::peer::Encoded;
 use crate::peers::Peer;
 use crate::raft::View;
+
+/// News of a hand-over may come a moment after the election that it has caused.
+const GRACE: Duration = Duration::from_millis(30);
 
 pub enum Failed {
     /// The leader never saw the batch, so it may go to the next leader.
@@ -44,15 +50,24 @@ fn never_arrived(status: &Status) -> bool {
     turned_away || causes.any(|cause| cause.is::<ConnectError>())
 }
 
-/// Waits for the leader, but no longer than it leads: a frozen one would never answer.
-async fn while_it_leads<T>(
+/// Waits for the leader, but no longer than it leads: a frozen one would never answer. One that has
+/// handed over does, by way of its successor.
+pub async fn while_it_leads<T>(
+    leader: &Peer,
     view: &mut watch::Receiver<View>,
     call: impl Future<Output = T>,
 ) -> Option<T> {
+    let deposed = async {
+        view.changed().await.ok();
+        sleep(GRACE).await;
+        let resigned_at = *leader.resigned_at.lock();
+        sleep(resigned_at.map_or(Duration::ZERO, |at| LEADER_WAIT.saturating_sub(at.elapsed())))
+            .await;
+    };
     tokio::select! {
         biased;
         answer = call => Some(answer),
-        _ = view.changed() => None,
+        () = deposed => None,
     }
 }
 
@@ -61,9 +76,13 @@ pub async fn unary(
     mut view: watch::Receiver<View>,
     append: &Valid,
 ) -> Result<AppendResponse, Failed> {
-    let answer = while_it_leads(&mut view, leader.relay().append(encoded(append))).await;
+    let answer = while_it_leads(leader, &mut view, leader.relay().append(encoded(append))).await;
     match answer.transpose() {
         Err(status) if never_arrived(&status) => Err(Failed::NotSent),
+        // It is stopping, and has handed over.
+        Err(status) if Failure::from_status(&status) == Some(failures::stopping()) => {
+            Err(Failed::NotSent)
+        }
         answer => {
             decoded(answer.map(|it| it.map(tonic::Response::into_inner))).map_err(Failed::Status)
         }
@@ -85,8 +104,11 @@ impl Tunnel {
         let (waiters, waiting) = mpsc::channel(MOST_UNANSWERED);
         let mut relay = leader.relay();
         let opening = relay.append_stream(ReceiverStream::new(outgoing));
-        let answers = while_it_leads(&mut view, opening).await?.ok()?.into_inner();
-        tokio::spawn(async move { while_it_leads(&mut view, deliver(answers, waiting)).await });
+        let answers = while_it_leads(leader, &mut view, opening).await?.ok()?.into_inner();
+        let leader = leader.clone();
+        tokio::spawn(
+            async move { while_it_leads(&leader, &mut view, deliver(answers, waiting)).await },
+        );
         Some(Self { requests, waiters })
     }
 

@@ -7,9 +7,12 @@
 mod admission;
 mod append;
 mod backlog;
+mod backup;
 mod failures;
 mod forward;
 mod framing;
+mod members;
+mod orders;
 mod page;
 mod pending;
 mod read;
@@ -28,12 +31,16 @@ use framing::{Incoming, Reply};
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use raftlog_proto::CLUSTER_ID_KEY;
+use raftlog_proto::v1::{
+    BackupRequest, ListMembersRequest, RemoveMemberRequest, TransferLeaderRequest,
+};
 pub use read::catch_up;
 pub use relay::RelayService;
 pub use status::status;
 use tonic::Status;
 use tonic::body::Body;
 
+use crate::pb::peer::order::Kind;
 use crate::server::Node;
 
 #[derive(Clone)]
@@ -90,6 +97,22 @@ async fn route(node: &Arc<Node>, path: &str, incoming: Incoming) -> Result<Reply
             Reply::one(&read::describe_producer(node, incoming.only().await?).await?)
         }
         "AdminService/Status" => Reply::one(&status(node, incoming.only().await?).await),
+        "AdminService/ListMembers" => {
+            let ListMembersRequest {} = incoming.only().await?;
+            Reply::one(&members::list(node).await?)
+        }
+        "AdminService/RemoveMember" => {
+            let RemoveMemberRequest { name } = incoming.only().await?;
+            Reply::one(&orders::give(node, Kind::Remove(name)).await?)
+        }
+        "AdminService/TransferLeader" => {
+            let TransferLeaderRequest { name } = incoming.only().await?;
+            Reply::one(&orders::give(node, Kind::TransferTo(name)).await?)
+        }
+        "AdminService/Backup" => {
+            let BackupRequest {} = incoming.only().await?;
+            Reply::many(backup::take(node).await?)
+        }
         _ => return Err(Status::unimplemented(format!("this server does not offer {path}"))),
     })
 }

@@ -121,7 +121,7 @@ impl Pending {
             Some(Applied::New(_, batch)) => (Some(batch.first.0), false),
             Some(Applied::Duplicate(first)) => (Some(first.0), true),
             Some(Applied::Refused(refusal)) => return Err(failures::refused(refusal)),
-            None => (None, false),
+            Some(Applied::Done) | None => (None, false),
         };
         // A follower may have been told to be lazy if the mode changed while the batch was out.
         let was_sync =

@@ -80,13 +80,23 @@ fn checked_start(request: &ReadRequest) -> Result<Option<Offset>, Failure> {
 pub async fn read(node: &Node, request: ReadRequest) -> Result<Framed, Failure> {
     let start = checked_start(&request)?;
     let topics = topics_at(node, request.consistency).await?;
-    let topic = existing(topics, &request.topic)?;
-    let from = start.unwrap_or(topic.first);
-    // A node that may be behind cannot say that the offset does not exist.
-    if from > topic.end && request.consistency() != Consistency::Local {
-        return Err(failures::out_of_range(from, &topic));
+    loop {
+        let topic = existing(topics, &request.topic)?;
+        let from = start.unwrap_or(topic.first);
+        // A node that may be behind cannot say that the offset does not exist.
+        if from > topic.end && request.consistency() != Consistency::Local {
+            return Err(failures::out_of_range(from, &topic));
+        }
+        match page::read(node, topics, topic, from, Limits::of(&request)).await {
+            Err(failure) if start.is_none() && is_overtaken(&failure, from) => {}
+            page => return Ok(page?.message),
+        }
     }
-    Ok(page::read(node, topics, topic, from, Limits::of(&request)).await?.message)
+}
+
+/// Whether retention has passed `from`. A reader that named no offset then just looks again.
+fn is_overtaken(failure: &Failure, from: Offset) -> bool {
+    failure.get("first_offset").and_then(|first| first.parse().ok()) > Some(from.0)
 }
 
 pub async fn follow(
@@ -123,9 +133,18 @@ impl Follower {
             let from = self.next.or(topic.as_ref().map(|topic| topic.first)).unwrap_or_default();
             let end = topic.as_ref().map_or(Offset(0), |topic| topic.end);
             if let Some(topic) = topic.filter(|topic| from < topic.end) {
-                let page =
-                    page::read(&self.node, &self.topics, topic, from, Limits::of(&self.request))
-                        .await?;
+                let page = match page::read(
+                    &self.node,
+                    &self.topics,
+                    topic,
+                    from,
+                    Limits::of(&self.request),
+                )
+                .await
+                {
+                    Err(failure) if self.next.is_none() && is_overtaken(&failure, from) => continue,
+                    page => page?,
+                };
                 self.next = Some(page.next);
                 return Ok(page.message);
             } else if is_due {

@@ -1,4 +1,5 @@
-//! The leader's side of calls that other nodes pass on.
+//! The leader's side of calls that other nodes pass on. One that has just handed over passes them
+//! on in turn. That cannot go in a circle, since each step leads to a later term.
 
 use std::sync::Arc;
 
@@ -9,13 +10,10 @@ use raftlog_proto::v1::AppendResponse;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::admission::WhenFull;
-use super::append::{Leader, Search};
-use super::pending::submit;
 use super::validate::validate;
-use super::{failures, status, stream};
+use super::{append, failures, orders, status, stream};
 use crate::pb::peer::relay_server::Relay;
-use crate::pb::peer::{DescribeRequest, Description, Encoded};
-use crate::raft::Route;
+use crate::pb::peer::{DescribeRequest, Description, Empty, Encoded, Order};
 use crate::server::Node;
 
 pub struct RelayService(pub Arc<Node>);
@@ -32,11 +30,12 @@ impl Relay for RelayService {
         let node = &self.0;
         let admitted =
             node.admission.adopt(&request.into_inner().message, WhenFull::Refuse).await?;
-        let append = validate(admitted)?;
-        let Leader { replica, view, route: Route::Here } = Search::new(node).next().await? else {
-            return Err(failures::no_leader().into());
-        };
-        Ok(Response::new(encoded(submit(node, replica, view, append).await?.answer().await?)))
+        Ok(Response::new(encoded(append::place(node, validate(admitted)?).await?)))
+    }
+
+    async fn carry_out(&self, request: Request<Order>) -> Result<Response<Empty>, Status> {
+        let order = request.into_inner().kind.ok_or_else(|| failures::unsupported("kind"))?;
+        orders::give(&self.0, order).await.map(|()| Response::new(Empty {}))
     }
 
     async fn append_stream(
@@ -48,7 +47,7 @@ impl Relay for RelayService {
             let node = node.clone();
             async move { Ok(node.admission.adopt(&message, WhenFull::Wait).await?) }
         });
-        Ok(Response::new(stream::serve(self.0.clone(), requests, false).map_ok(encoded).boxed()))
+        Ok(Response::new(stream::serve(self.0.clone(), requests).map_ok(encoded).boxed()))
     }
 
     async fn describe(

@@ -14,7 +14,6 @@ use crate::server::Node;
 use crate::telemetry::verdict;
 
 const QUORUM_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
-const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
 
 fn bare(member: &Member, role: Role) -> NodeStatus {
     let (name, address) = (member.name.clone(), member.client_address.clone());
@@ -25,7 +24,7 @@ fn bare(member: &Member, role: Role) -> NodeStatus {
 pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
     let Some(replica) = node.replica.get() else {
         let status = bare(&node.member, Role::Learner).encode_to_vec().into();
-        return Description { status, ..Description::default() };
+        return Description { status, is_unready: true, ..Description::default() };
     };
     let confirmation = timeout(QUORUM_CHECK_TIMEOUT, replica.confirm_lead());
     let has_quorum =
@@ -34,6 +33,7 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
     let (report, progress) = (replica.report(), replica.topics.log.progress());
     let mut status = NodeStatus {
         is_async: node.tuning.borrow().is_async,
+        is_damaged: replica.mender.has_unrepaired_damage(),
         disk: Some(node.telemetry.disk.describe(&progress)),
         written_index: progress.written.map(|index| index.0),
         flushed_index: progress.flushed.map(|index| index.0),
@@ -48,7 +48,14 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
         .filter(|it| it.peer.differs())
         .map(|it| it.peer.id)
         .collect();
-    Description { status: status.encode_to_vec().into(), term: report.term, has_quorum, differing }
+    Description {
+        status: status.encode_to_vec().into(),
+        term: report.term,
+        has_quorum,
+        differing,
+        is_unready: node.leaving.initialized(),
+        prefers_another: node.tuning.borrow().prefers_another_to(&node.member.name),
+    }
 }
 
 pub async fn status(node: &Node, request: StatusRequest) -> StatusResponse {
@@ -66,9 +73,7 @@ async fn gather(node: &Node, request: DescribeRequest) -> StatusResponse {
         let description = if member.node_id == node.member.node_id {
             Some(describe(node, request).await)
         } else {
-            let mut relay = replica.peers.get(&member).urgent_relay();
-            let answer = timeout(DESCRIBE_TIMEOUT, relay.describe(request)).await;
-            answer.ok().and_then(Result::ok).map(tonic::Response::into_inner)
+            replica.peers.get(&member).describe(request).await
         };
         let status = description.as_ref().and_then(|it| NodeStatus::decode(&it.status[..]).ok());
         (

@@ -33,19 +33,17 @@ pub fn from_client(node: Arc<Node>, incoming: Incoming) -> impl Stream<Item = An
         let admitted = node.admission.receive(&mut incoming, length, WhenFull::Wait).await?;
         Ok(Some((admitted, (node, incoming))))
     });
-    serve(node, requests, true)
+    serve(node, requests)
 }
 
-/// `may_forward` is false for a stream that another node has passed on.
 pub fn serve(
     node: Arc<Node>,
     requests: impl Stream<Item = Result<Admitted, Status>> + Send + 'static,
-    may_forward: bool,
 ) -> impl Stream<Item = Answer> {
     let (submitted, mut pending) = mpsc::channel(MOST_UNANSWERED);
     let (answers, untaken) = mpsc::channel(MOST_UNANSWERED);
     let slots = Arc::new(Semaphore::new(MOST_UNANSWERED));
-    let submitter = Submitter { node, may_forward, slots, route: Route::Nowhere, tunnel: None };
+    let submitter = Submitter { node, slots, route: Route::Nowhere, tunnel: None };
     tokio::spawn(async move {
         let submit_all = async {
             submitter.run(requests, submitted).await;
@@ -74,7 +72,6 @@ pub fn serve(
 
 struct Submitter {
     node: Arc<Node>,
-    may_forward: bool,
     slots: Arc<Semaphore>,
     /// Where the last batch went.
     route: Route,
@@ -117,9 +114,7 @@ impl Submitter {
                 let pending = submit(&node, replica, view, append).await?;
                 return Ok(Box::pin(pending.answer().map_err(Status::from)));
             };
-            if !self.may_forward {
-                return Err(failures::no_leader().into());
-            }
+
             if self.tunnel.is_none() {
                 self.tunnel = Tunnel::open(&leader, view).await;
             }

@@ -1,6 +1,6 @@
 //! `raftlog inspect`: describes and verifies a stopped node's folder, and changes nothing in it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -31,10 +31,15 @@ struct Segment {
     problem: Option<String>,
 }
 
-pub fn run(Options { dir, json }: Options) -> Result<()> {
+/// Opens a node's folder, and makes none.
+pub fn open_stopped(dir: &Path) -> Result<Folder> {
     let is_ours = ["identity", "commitlog"].iter().any(|name| dir.join(name).exists());
     ensure!(is_ours, "{} is not a node's data folder: give what its --data-dir was", dir.display());
-    let folder = Folder::open(&dir)?;
+    Ok(Folder::open(dir)?)
+}
+
+pub fn run(Options { dir, json }: Options) -> Result<()> {
+    let folder = open_stopped(&dir)?;
     let mut problems = Vec::new();
     let identity =
         identity::load(&folder).and_then(|it| it.context("the file identity is missing"));
@@ -44,6 +49,7 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
         log.as_ref().and_then(|log| noting(&mut problems, log.vote.clone())?).map(|vote| vote.term);
     log.iter().for_each(|log| _ = noting(&mut problems, log.ending.clone()));
 
+    let is_fatal = !problems.is_empty();
     let segments: Vec<Segment> = log.iter().flat_map(|log| &log.segments).map(verify).collect();
     problems.extend(segments.iter().filter_map(|segment| segment.problem.clone()));
     let (runs, checkpoints) = (TopicIndex::inspect(&folder)?, inspect_checkpoints(&folder)?);
@@ -72,6 +78,7 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
         }))?;
     } else {
         let stop = match (is_clean, is_torn) {
+            _ if is_fatal => "cannot be opened",
             (true, _) => "stopped cleanly",
             (false, false) => "did not stop cleanly",
             (false, true) => {
@@ -83,14 +90,23 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
                 [it.first, it.last, it.bytes, it.damaged_entries].map(|it| it.to_string());
             [it.file.clone(), first, last, bytes, damaged]
         });
-        let (name, cluster) = (identity.name, cluster_id.unwrap_or_else(|| "none".to_owned()));
-        print(format!("node {name}, cluster {cluster}, term {}: {stop}\n", term.unwrap_or(0)))?;
+        let facts = [
+            Some(identity.name).filter(|name| !name.is_empty()),
+            cluster_id,
+            term.map(|it| it.to_string()),
+        ];
+        let [name, cluster, term] = facts.map(|fact| fact.unwrap_or_else(|| "-".to_owned()));
+        print(format!("node {name}, cluster {cluster}, term {term}: {stop}\n"))?;
         print(table(["segment", "first", "last", "bytes", "damaged"], 1, rows))?;
         print(format!("\n{caches}, {}", counted(problems.len() as u64, "problem")))?;
         problems.iter().try_for_each(print)?;
     }
-    let advice =
-        "a node repairs its segments from its peers, and rebuilds its caches, when it runs";
+    let advice = match is_fatal {
+        true => "a node will not start on it. If a majority is whole, move it aside",
+        false => {
+            "a node repairs its segments from its peers, and rebuilds its caches, when it runs"
+        }
+    };
     ensure!(problems.is_empty(), "{} is damaged: {advice}", dir.display());
     Ok(())
 }

@@ -4,12 +4,17 @@
 //! 1 for a failure and 2 for wrong usage.
 
 mod append;
+mod backup;
 mod bench;
 mod dev;
 mod input;
 mod inspect;
+mod leader;
+mod member;
 mod output;
 mod read;
+mod recover;
+mod restore;
 mod serve;
 mod status;
 mod topics;
@@ -53,6 +58,18 @@ enum Command {
     Status(status::Options),
     /// Measure append throughput and latency
     Bench(bench::Options),
+    /// List the members, or remove one
+    #[command(subcommand)]
+    Member(member::Action),
+    /// Move the lead
+    #[command(subcommand)]
+    Leader(leader::Action),
+    /// Copy a running cluster into a file
+    Backup(backup::Options),
+    /// Make a new cluster of one from a backup
+    Restore(restore::Options),
+    /// Make a new cluster of one from the survivor of a lost majority
+    Recover(recover::Options),
     /// Describe and verify a stopped node's folder
     Inspect(inspect::Options),
 }
@@ -101,6 +118,11 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Read(options) => read::run(connection.client()?, options).await,
             Command::Topics(options) => topics::run(connection.client()?, options).await,
             Command::Status(options) => status::run(connection.client()?, options).await,
+            Command::Member(action) => member::run(connection.client()?, action).await,
+            Command::Leader(action) => leader::run(connection.client()?, action).await,
+            Command::Backup(options) => backup::run(connection.client()?, options).await,
+            Command::Restore(options) => restore::run(options),
+            Command::Recover(options) => recover::run(options),
             Command::Inspect(options) => inspect::run(options),
             Command::Bench(options) => bench::run(connection.client()?, options).await,
         }

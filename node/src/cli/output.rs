@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 /// Prints a line for people on standard error. If that is closed, there is nobody to tell.
 macro_rules! say {
@@ -32,4 +33,11 @@ pub fn table<const COLUMNS: usize>(
         }
     }
     table.trim_fmt()
+}
+
+/// A bar on standard error, which is drawn only on a terminal.
+pub fn byte_progress(length: Option<u64>) -> anyhow::Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}, {bytes_per_sec}")?;
+    let bar = ProgressBar::with_draw_target(length, ProgressDrawTarget::stderr());
+    Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
 }

@@ -45,6 +45,9 @@ pub struct Options {
     /// The founders' peer addresses. Without it, an empty folder founds a cluster of one
     #[arg(long, value_name = "NAME=ADDR,...")]
     cluster: Option<String>,
+    /// Peer addresses of a running cluster, which this node joins on its first start
+    #[arg(long, value_name = "PEER_ADDR,...")]
+    join: Option<String>,
     /// The client address that others are told [default: --listen]
     #[arg(long, value_name = "ADDR")]
     advertise: Option<String>,
@@ -80,6 +83,7 @@ impl Options {
             ("peer-listen", &self.peer_listen),
             ("http-listen", &self.http_listen),
             ("cluster", &self.cluster),
+            ("join", &self.join),
             ("advertise", &self.advertise),
             ("peer-advertise", &self.peer_advertise),
             ("insecure", &self.insecure.then(|| "true".to_owned())),
@@ -103,7 +107,7 @@ pub async fn run(options: Options) -> Result<()> {
         }
     };
     let (hangups, tuning) =
-        (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.tuning));
+        (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.tuning.clone()));
     let outcome = tokio::select! {
         outcome = server::run(config.clone(), tuning.clone(), stop) => outcome,
         () = reload(Arc::new(options.clone()), &config, hangups, &tuning) => Ok(()),
@@ -128,12 +132,12 @@ async fn reload(
         let options = options.clone();
         match blocking(move || options.config()).await {
             Ok(config) => {
-                tuning.send_replace(config.tuning);
+                tuning.send_replace(config.tuning.clone());
                 let flush_mode = if config.tuning.is_async { "async" } else { "sync" };
                 tracing::info!(%flush_mode, "reloaded the settings");
-                if (Config { tuning: started.tuning, ..config }) != *started {
+                if (Config { tuning: started.tuning.clone(), ..config }) != *started {
                     tracing::warn!(
-                        "only flush, timeouts and leader are reloaded: restart for the rest"
+                        "only flush, timeouts, leader and retention are reloaded: restart for the rest"
                     );
                 }
             }

@@ -83,7 +83,7 @@ fn as_json(status: &StatusResponse) -> Value {
         });
         json!({
             "name": node.name,
-            "role": role(node),
+            "role": role(node.role()),
             "address": node.address,
             "written_index": node.written_index,
             "flushed_index": node.flushed_index,

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use raftlog_core::{Flush, LazyFlush, Options, WritePath};
 use tracing::level_filters::LevelFilter;
-use values::{address, cluster, duration, node_name, one_of, size};
+use values::{address, addresses, cluster, duration, node_name, node_names, one_of, or_none, size};
 
 /// A mistake in how the command was called. The process exits with status 2.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,6 +30,8 @@ pub struct Config {
     pub http_listen: String,
     /// The founders' peer addresses, by name. Empty if none were given.
     pub cluster: BTreeMap<String, String>,
+    /// Peer addresses of a cluster to join. Empty if none were given.
+    pub join: Vec<String>,
     pub advertise: Option<String>,
     pub peer_advertise: Option<String>,
     pub insecure: bool,
@@ -52,15 +54,28 @@ pub struct Scrub {
 }
 
 /// The settings that SIGHUP reloads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
     pub is_async: bool,
     pub lazy: LazyFlush,
     pub timeouts: Timeouts,
     pub slow_disk: Duration,
+    /// Names of the nodes that should lead.
+    pub preferred: Vec<String>,
+    pub retention: Retention,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retention {
+    pub max_age: Option<Duration>,
+    pub max_bytes: Option<u64>,
 }
 
 impl Tuning {
+    pub fn prefers_another_to(&self, name: &str) -> bool {
+        !self.preferred.is_empty() && !self.preferred.iter().any(|preferred| preferred == name)
+    }
+
     pub fn flush(&self) -> Flush {
         if self.is_async { Flush::Lazily(self.lazy) } else { Flush::Now }
     }
@@ -85,6 +100,7 @@ impl Default for Config {
             peer_listen: "127.0.0.1:7500".into(),
             http_listen: "127.0.0.1:7600".into(),
             cluster: BTreeMap::new(),
+            join: Vec::new(),
             advertise: None,
             peer_advertise: None,
             insecure: false,
@@ -111,6 +127,8 @@ impl Default for Config {
                     slow_append: Duration::from_millis(500),
                 },
                 slow_disk: Duration::from_secs(2),
+                preferred: Vec::new(),
+                retention: Retention::default(),
             },
         }
     }
@@ -133,6 +151,7 @@ keys! {
     "peer_listen" => peer_listen = address;
     "http_listen" => http_listen = address;
     "cluster" => cluster = cluster;
+    "join" => join = addresses;
     "advertise" => advertise = address;
     "peer_advertise" => peer_advertise = address;
     "insecure" => insecure = one_of(&[("true", true), ("false", false), ("1", true), ("0", false)]);
@@ -155,6 +174,9 @@ keys! {
     "timeouts.apply" => tuning.timeouts.apply = duration;
     "timeouts.slow_append" => tuning.timeouts.slow_append = duration;
     "leader.slow_disk" => tuning.slow_disk = duration;
+    "leader.preferred" => tuning.preferred = |text| or_none(text, node_names).map(Option::unwrap_or_default);
+    "retention.max_age" => tuning.retention.max_age = |text| or_none(text, duration);
+    "retention.max_size" => tuning.retention.max_bytes = |text| or_none(text, retained_size);
 }
 
 const WRITE_PATHS: &[(&str, WritePath)] =
@@ -172,6 +194,12 @@ fn rate(text: &str) -> Result<u64, String> {
     Some(bytes)
         .filter(|&bytes| bytes >= 1 << 10)
         .ok_or_else(|| "it must be at least 1KiB a second".to_owned())
+}
+
+/// A bare number is in bytes, and a slip must not delete the whole log.
+fn retained_size(text: &str) -> Result<u64, String> {
+    let bytes = Some(size(text)?).filter(|&bytes| bytes >= 64 << 10);
+    bytes.ok_or_else(|| "it must be at least 64KiB, or none".to_owned())
 }
 
 fn segment_size(text: &str) -> Result<u32, String> {
@@ -207,6 +235,9 @@ impl Config {
     fn check(&self) -> Result<(), String> {
         if self.data_dir.as_os_str().is_empty() && !self.in_memory {
             return Err("no data folder: give one with --data-dir".into());
+        }
+        if !self.cluster.is_empty() && !self.join.is_empty() {
+            return Err("--cluster founds a cluster and --join enters one: give only one".into());
         }
         if !self.cluster.is_empty() && !self.cluster.contains_key(&self.name) {
             let name = &self.name;

@@ -51,6 +51,9 @@ fn a_bad_value_names_its_key_and_what_would_do() {
         ("cluster = ''", "lists no node"),
         ("cluster = 'n2=a:1'", "does not list this node, n1"),
         ("name = ", "line 2"),
+        ("retention.max_size = 100", "at least 64KiB"),
+        ("join = ''", "HOST:PORT"),
+        ("join = 'a:1'\ncluster = 'n1=a:1'", "give only one"),
     ] {
         let error = parse(toml).unwrap_err();
         assert!(error.contains(expected), "{toml}: {error}");

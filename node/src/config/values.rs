@@ -60,3 +60,18 @@ pub fn cluster(text: &str) -> Result<BTreeMap<String, String>, String> {
     // An empty variable must not quietly found a cluster of one.
     if founders.is_empty() { Err("it lists no node".into()) } else { Ok(founders) }
 }
+
+/// `HOST:PORT,...`
+pub fn addresses(text: &str) -> Result<Vec<String>, String> {
+    text.split(',').map(address).collect()
+}
+
+/// `NAME,...`
+pub fn node_names(text: &str) -> Result<Vec<String>, String> {
+    text.split(',').map(|name| node_name(name.trim())).collect()
+}
+
+/// Lets a flag or a variable take back what the file has set.
+pub fn or_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    if matches!(text.trim(), "" | "none") { Ok(None) } else { parse(text).map(Some) }
+}

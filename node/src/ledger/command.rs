@@ -1,8 +1,10 @@
 //! The body of a log entry: one byte for its kind, then what that kind holds.
 
 use bytes::{Buf, BufMut, Bytes};
+use prost::Message;
 
 use super::wire::AppendView;
+use crate::pb::stored::{self, control};
 
 /// What a new leader appends to begin its term.
 pub const BLANK: u8 = 0;
@@ -10,6 +12,8 @@ pub const BLANK: u8 = 0;
 pub const MEMBERSHIP: u8 = 1;
 /// Followed by a timestamp, a fingerprint, and the client's `AppendRequest`.
 const APPEND: u8 = 2;
+/// Followed by a `stored.Control`. It is synced in every flush mode.
+pub const CONTROL: u8 = 3;
 
 const APPEND_PREFIX_BYTES: usize = 17;
 
@@ -50,6 +54,26 @@ impl Draft {
         prefix.put_u64_le(fingerprint);
         self.0.into()
     }
+}
+
+/// Any entry but Raft's own.
+pub enum Command<'a> {
+    Append(AppendCommand<'a>),
+    Control(control::Kind),
+}
+
+impl<'a> Command<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, Unintelligible> {
+        let Some((&CONTROL, rest)) = body.split_first() else {
+            return AppendCommand::parse(body).map(Self::Append);
+        };
+        let kind = stored::Control::decode(rest).ok().and_then(|control| control.kind);
+        kind.map(Self::Control).ok_or(Unintelligible { kind: Some(CONTROL) })
+    }
+}
+
+pub fn control_body(kind: control::Kind) -> Bytes {
+    [vec![CONTROL], stored::Control { kind: Some(kind) }.encode_to_vec()].concat().into()
 }
 
 /// The body of an entry that appends a batch.

@@ -4,6 +4,7 @@
 //! same entries give the same ledger and the same answers on every node, which is why duplicates
 //! and limits are decided here and not when a request arrives.
 
+mod ages;
 pub mod command;
 mod producers;
 #[cfg(test)]
@@ -14,13 +15,14 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use command::AppendCommand;
+use ages::Ages;
+use command::{AppendCommand, Command};
 pub use producers::Producer;
 use producers::Producers;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
 use wire::{AppendView, RecordView};
 
-use crate::pb::stored;
+use crate::pb::stored::{self, control};
 
 pub const MOST_TOPICS: usize = 100_000;
 
@@ -28,19 +30,27 @@ pub const MOST_TOPICS: usize = 100_000;
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
-    /// The oldest record that this node's log holds.
+    /// The oldest retained record.
     pub first: Offset,
     pub end: Offset,
     last_timestamp_ms: i64,
 }
 
-/// What applying a batch came to.
+impl Topic {
+    fn begin_at(&mut self, first: u64) {
+        self.first = self.first.max(Offset(first)).min(self.end);
+    }
+}
+
+/// What applying an entry came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Applied {
     New(TopicId, Batch),
     /// It had been appended before, at this offset.
     Duplicate(Offset),
     Refused(Refusal),
+    /// It had no records to give offsets to.
+    Done,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +66,7 @@ pub struct Ledger {
     topics: Vec<Topic>,
     by_name: BTreeMap<Arc<str>, TopicId>,
     producers: Producers,
+    pub ages: Ages,
 }
 
 impl Ledger {
@@ -78,8 +89,28 @@ impl Ledger {
         self.topics.len() < MOST_TOPICS || self.by_name.contains_key(topic)
     }
 
-    /// Gives a batch its offsets. A refused batch changes nothing, and creates no topic.
-    pub fn apply(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+    /// The last entry that the log can do without.
+    pub fn dispensable(&self) -> Option<LogIndex> {
+        self.ages.trimmed()
+    }
+
+    pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Applied {
+        match command {
+            Command::Append(append) => return self.append(entry, append),
+            Command::Control(control::Kind::Tick(clock_ms)) => self.ages.tick(*clock_ms),
+            Command::Control(control::Kind::Trim(trim)) => {
+                self.ages.trim(entry, trim.through);
+                for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
+                    self.topics.get_mut(id as usize).into_iter().for_each(|it| it.begin_at(first));
+                }
+            }
+        }
+        Applied::Done
+    }
+
+    /// Gives a batch its offsets. A refused batch creates no topic.
+    fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+        self.ages.add(entry);
         let AppendCommand { request, fingerprint, timestamp_ms } = command;
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
@@ -115,27 +146,35 @@ impl Ledger {
         Applied::New(id, batch)
     }
 
-    /// Notes that the log now begins after `snapshot`, so each topic begins where it ended then.
+    /// Notes that the log now begins after `snapshot`, so no topic begins before it ended then.
+    /// A trim further on in the log says as much, but a node may not have got that far.
     pub fn begin_after(&mut self, snapshot: &stored::Ledger) {
         for (topic, then) in self.topics.iter_mut().zip(&snapshot.topics) {
-            topic.first = Offset(then.end_offset);
+            topic.begin_at(then.end_offset);
         }
     }
 
     pub fn to_stored(&self) -> stored::Ledger {
         let topics = self.topics.iter().map(|topic| stored::Topic {
             name: topic.name.to_string(),
+            first_offset: topic.first.0,
             end_offset: topic.end.0,
             last_timestamp_ms: topic.last_timestamp_ms,
         });
-        stored::Ledger { topics: topics.collect(), producers: self.producers.to_stored() }
+        stored::Ledger {
+            topics: topics.collect(),
+            producers: self.producers.to_stored(),
+            ages: Some(self.ages.0.clone()),
+        }
     }
 
     pub fn from_stored(stored: stored::Ledger) -> Self {
         let producers = Producers::from_stored(stored.producers);
-        let mut ledger = Self { producers, ..Self::default() };
+        let mut ledger =
+            Self { producers, ages: Ages(stored.ages.unwrap_or_default()), ..Self::default() };
         for topic in stored.topics {
-            ledger.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
+            let id = ledger.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
+            ledger.topics[id.0 as usize].begin_at(topic.first_offset);
         }
         ledger
     }

@@ -30,7 +30,7 @@ impl Log {
         let fingerprint = crc32c::crc32c(values.as_bytes()).into();
         let body = Draft::of(&request.encode_to_vec()).finish(self.clock_ms, fingerprint);
         self.entries += 1;
-        self.ledger.apply(LogIndex(self.entries), &AppendCommand::parse(&body).unwrap())
+        self.ledger.apply(LogIndex(self.entries), &Command::parse(&body).unwrap())
     }
 
     fn send(&mut self, producer: &str, sequence: u64, values: &str) -> Applied {

@@ -2,13 +2,24 @@
 
 use raftlog_core::{CommitLog, Entry, EntryId, LogIndex, Result};
 
+use super::Mender;
 use crate::pb::peer::{self, FetchRequest, FetchResponse};
 use crate::pb::stored;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
-/// Blocks.
-pub fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
+impl Mender {
+    /// Blocks.
+    pub fn lend(&self, request: &FetchRequest) -> anyhow::Result<FetchResponse> {
+        if self.log.purged().is_none_or(|purged| purged.index.0 < request.from) {
+            return Ok(lend(&self.log, request)?);
+        }
+        let snapshot = self.checkpoints.snapshot()?.unwrap_or_default();
+        Ok(FetchResponse { snapshot, ..FetchResponse::default() })
+    }
+}
+
+fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
     let anchor = id_from_wire(request.anchor.unwrap_or_default());
     // The anchor is checked before and after, in case this log is cut in between.
     let has_anchor_before = id_at(log, anchor.index)? == Some(anchor);
@@ -27,7 +38,7 @@ pub fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
     {
         return Ok(FetchResponse {
             entries: entries.into_iter().map(to_wire).collect(),
-            is_superseded: false,
+            ..FetchResponse::default()
         });
     }
 
@@ -38,10 +49,8 @@ pub fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
         committed.index >= anchor.index
             || (committed.term, committed.leader) > (anchor.term, anchor.leader)
     };
-    Ok(FetchResponse {
-        entries: Vec::new(),
-        is_superseded: lacks_anchor && committed.is_some_and(rules_it_out),
-    })
+    let is_superseded = lacks_anchor && committed.is_some_and(rules_it_out);
+    Ok(FetchResponse { is_superseded, ..FetchResponse::default() })
 }
 
 /// `None` if the entry is absent, or its header is damaged.

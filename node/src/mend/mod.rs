@@ -11,19 +11,25 @@
 mod lend;
 mod scrub;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub use lend::lend;
-use raftlog_core::{CommitLog, Entry, EntryId, Error, Examination, LogIndex, Rewrite};
+use parking_lot::Mutex;
+use raftlog_core::{
+    CommitLog, Entry, EntryId, Error, Examination, Folder, LogIndex, Monitor, Rewrite,
+};
 pub use scrub::scrub;
 
 use crate::blocking::blocking;
-use crate::listed::{self, Listed};
+use crate::listed;
 use crate::pb::peer::FetchRequest;
 use crate::pb::stored;
+use crate::peers::Peers;
+use crate::raft::Checkpoints;
+use crate::server::identity;
 use crate::telemetry::Telemetry;
 use crate::topics::Topics;
 
@@ -36,29 +42,57 @@ pub enum Unrepaired {
     NoCopy(Error),
     #[error("{0}. Waiting for a good copy from {1}")]
     Waiting(Error, String),
+    #[error("{0}. A repair takes room for one more segment: waiting for that")]
+    NoRoom(Error),
     #[error(transparent)]
-    Storage(#[from] Error),
+    Storage(Error),
+}
+
+impl From<Error> for Unrepaired {
+    fn from(error: Error) -> Self {
+        if error.is_disk_full() { Self::NoRoom(error) } else { Self::Storage(error) }
+    }
 }
 
 pub struct Mender {
     pub log: Arc<CommitLog>,
-    cluster_id: String,
-    listed: Listed,
+    folder: Folder,
+    checkpoints: Checkpoints,
+    peers: Arc<Peers>,
     telemetry: Arc<Telemetry>,
     /// One repair at a time.
     turn: tokio::sync::Mutex<()>,
     raft_runs: AtomicBool,
+    /// The first entry of each segment whose last repair failed.
+    unrepaired: Mutex<BTreeSet<LogIndex>>,
 }
 
 impl Mender {
-    pub fn new(
+    /// Blocks.
+    pub fn open(
+        folder: &Folder,
         log: Arc<CommitLog>,
-        cluster_id: &str,
-        listed: Listed,
+        peers: Arc<Peers>,
         telemetry: Arc<Telemetry>,
-    ) -> Arc<Self> {
-        let (cluster_id, (turn, raft_runs)) = (cluster_id.to_owned(), Default::default());
-        Arc::new(Self { log, cluster_id, listed, telemetry, turn, raft_runs })
+    ) -> anyhow::Result<Arc<Self>> {
+        let (folder, checkpoints) = (folder.clone(), Checkpoints::open(folder)?);
+        let (turn, raft_runs, unrepaired) = Default::default();
+        Ok(Arc::new(Self {
+            log,
+            folder,
+            checkpoints,
+            peers,
+            telemetry,
+            turn,
+            raft_runs,
+            unrepaired,
+        }))
+    }
+
+    pub fn has_unrepaired_damage(&self) -> bool {
+        let mut unrepaired = self.unrepaired.lock();
+        unrepaired.retain(|&start| self.log.segment_start(start) == Some(start));
+        !unrepaired.is_empty()
     }
 
     pub fn raft_has_started(&self) {
@@ -86,7 +120,9 @@ impl Mender {
                 Err((_, None)) => {}
                 Err((_, Some(index))) => match self.repair(index).await {
                     Ok(()) => {}
-                    Err(Unrepaired::Waiting(..)) => tokio::time::sleep(RETRY_PAUSE).await,
+                    Err(Unrepaired::Waiting(..) | Unrepaired::NoRoom(_)) => {
+                        tokio::time::sleep(RETRY_PAUSE).await
+                    }
                     Err(hopeless) => {
                         self.telemetry.alarm.raise(&hopeless);
                         return Err(hopeless);
@@ -105,16 +141,28 @@ impl Mender {
                 drop(this.turn.lock().await);
                 return Ok(());
             };
-            this.attempt(index).await.inspect_err(|problem| {
-                this.telemetry.metrics.failed_repairs.inc();
-                tracing::error!("{problem}");
-            })
+            let (segment, outcome) = (this.log.segment_start(index), this.attempt(index).await);
+            let Err(problem) = &outcome else {
+                this.unrepaired.lock().retain(|&start| Some(start) != segment);
+                return outcome;
+            };
+            this.unrepaired.lock().extend(segment);
+            this.telemetry.metrics.failed_repairs.inc();
+            match problem {
+                // As final as a failed write or sync of the log itself.
+                Unrepaired::Storage(error @ Error::Io { .. }) => this.telemetry.failed(error),
+                _ => tracing::error!("{problem}"),
+            }
+            outcome
         });
         attempt.await.unwrap_or(Err(Error::Closed.into()))
     }
 
     /// The index can only be rebuilt by applying the log again, which takes a fresh start.
     pub async fn rebuild_index(&self, topics: Arc<Topics>, error: Error) {
+        if !error.is_damage() {
+            return self.telemetry.alarm.raise(error);
+        }
         let cause = format!("{error}: rebuilding the index");
         match blocking(move || topics.index.discard(&error)).await {
             Ok(true) => self.telemetry.alarm.restart(cause),
@@ -128,6 +176,10 @@ impl Mender {
         let Some(segment) = blocking(move || log.examine(index)).await?.map(Arc::new) else {
             return Ok(());
         };
+        // Retention may have come first.
+        if !segment.entries().contains(&index) {
+            return Ok(());
+        }
         let (log, examined) = (self.log.clone(), segment.clone());
         let found = blocking(move || {
             // The mapping may hold a bad page that the disk does not, and the other way round.
@@ -138,6 +190,9 @@ impl Mender {
         let damage = match found.await {
             Ok(()) => return Ok(()),
             Err(error) if !error.is_damage() => return Err(error.into()),
+            Err(_) if self.log.purged().is_some_and(|purged| purged.index >= index) => {
+                return Ok(());
+            }
             Err(damage) => damage,
         };
         if !segment.is_sealed() {
@@ -175,33 +230,70 @@ impl Mender {
         let examined = segment.clone();
         let EntryId { term, leader, index } = blocking(move || examined.anchor(from)).await;
         let anchor = Some(stored::EntryId { term, leader, index: index.0 });
-        let request = FetchRequest { cluster_id: self.cluster_id.clone(), from: from.0, anchor };
-        let (mut silent, mut is_superseded) = (Vec::new(), false);
-        for (name, client) in &self.listed.others {
-            match listed::answer(FETCH_TIMEOUT, client.clone().fetch(request.clone())).await {
+        let request =
+            FetchRequest { cluster_id: self.peers.cluster_id.clone(), from: from.0, anchor };
+        let (mut silent, mut is_superseded, mut snapshot) = (Vec::new(), false, Vec::new());
+        let roster = self.peers.roster();
+        for peer in &roster {
+            match listed::answer(FETCH_TIMEOUT, peer.discovery().fetch(request.clone())).await {
+                Ok(answer) if !answer.snapshot.is_empty() => snapshot = answer.snapshot.into(),
                 Ok(answer) if answer.entries.is_empty() => is_superseded |= answer.is_superseded,
                 Ok(answer) => return Ok(answer.entries.into_iter().map(lend::from_wire).collect()),
-                Err(_) => silent.push(name.as_str()),
+                Err(_) => silent.push(peer.name.as_str()),
             }
         }
-        if is_superseded && index == from {
-            self.cut_superseded(from, &damage).await?;
+        // The entry has expired, and this log need only begin where the other's does.
+        if !snapshot.is_empty() {
+            let checkpoints = self.checkpoints.clone();
+            blocking(move || checkpoints.borrow(&snapshot)).await?;
+            self.telemetry.alarm.restart(format!("{damage}, but retention has deleted that entry"));
+            return std::future::pending().await;
+        }
+        if is_superseded {
+            self.cut_superseded(from, index == from, &damage).await;
             return Err(Unrepaired::Waiting(damage, "the leader, which has replaced it".into()));
         }
         match silent[..] {
+            // The others have yet to commit something that rules it out.
+            [] if !roster.is_empty() && self.log.committed() < Some(index) => {
+                Err(Unrepaired::Waiting(damage, "the next leader, which may replace it".into()))
+            }
             [] => Err(Unrepaired::NoCopy(damage)),
             _ => Err(Unrepaired::Waiting(damage, crate::words::listed(&silent))),
         }
     }
 
-    /// The entry was never committed, and never can be. A running Raft will cut it by itself.
-    async fn cut_superseded(&self, from: LogIndex, damage: &Error) -> Result<(), Error> {
-        if self.raft_runs.load(Ordering::Relaxed) || self.log.committed() >= Some(from) {
-            return Ok(());
+    /// The anchor was never committed, and never can be. A running Raft will cut it by itself.
+    ///
+    /// If entries before it must go too, they may have been committed with this node's help.
+    /// Without them it is no longer that node, and must rejoin under a new id.
+    async fn cut_superseded(&self, from: LogIndex, is_anchor: bool, damage: &Error) {
+        if self.raft_runs.load(Ordering::Relaxed)
+            || (is_anchor && self.log.committed() >= Some(from))
+        {
+            return;
         }
-        let log = self.log.clone();
-        blocking(move || log.truncate(from)).await?;
-        self.telemetry.alarm.restart(format!("{damage}, but the cluster has replaced that entry"));
+        let (log, folder) = (self.log.clone(), self.folder.clone());
+        let cut = blocking(move || {
+            // The log must end with an entry whose id is known.
+            let is_unknown =
+                |index: &u64| log.id_of(LogIndex(*index)).is_err_and(|it| it.is_damage());
+            let earlier = (0..from.0).rev().take_while(is_unknown).last().map(LogIndex);
+            if (!is_anchor || earlier.is_some())
+                && let Some(mut own) = identity::load(&folder)?
+            {
+                identity::renew(&mut own);
+                identity::store(&folder, &own)?;
+            }
+            anyhow::Ok(log.truncate(earlier.unwrap_or(from))?)
+        });
+        match cut.await {
+            Ok(()) => self
+                .telemetry
+                .alarm
+                .restart(format!("{damage}, but the cluster has replaced that part of the log")),
+            Err(error) => self.telemetry.alarm.raise(format!("{error:#}")),
+        }
         std::future::pending().await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use raftlog_core::{Error, Examination, LogIndex};
 
-use super::{Mender, Unrepaired};
+use super::Mender;
 use crate::blocking::blocking;
 use crate::config::Scrub;
 use crate::topics::Topics;
@@ -13,8 +13,9 @@ use crate::topics::Topics;
 const STEP_BYTES: u64 = 1 << 20;
 /// What an entry costs beyond its body, and an item of the index.
 const OVERHEAD_BYTES: u64 = 48;
-/// While damage waits for a node that is down, passes come this often.
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// A repair that failed is tried again after this, and then ever less often.
+const FIRST_RETRY_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn scrub(mender: Arc<Mender>, topics: Arc<Topics>, settings: Scrub) {
     let mut scrubber = Scrubber { mender, settings, waiting: Vec::new() };
@@ -25,8 +26,10 @@ pub async fn scrub(mender: Arc<Mender>, topics: Arc<Topics>, settings: Scrub) {
         loop {
             scrubber.pass(&topics).await?;
             let next_pass = tokio::time::Instant::now() + settings.interval;
+            let mut pause = FIRST_RETRY_PAUSE;
             while !scrubber.waiting.is_empty() && tokio::time::Instant::now() < next_pass {
-                tokio::time::sleep(RETRY_PAUSE.min(settings.interval)).await;
+                tokio::time::sleep(pause.min(settings.interval)).await;
+                pause = LONGEST_RETRY_PAUSE.min(pause.mul_f32(1.2));
                 for index in std::mem::take(&mut scrubber.waiting) {
                     scrubber.repair(index).await;
                 }
@@ -92,9 +95,7 @@ impl Scrubber {
     }
 
     async fn repair(&mut self, index: LogIndex) {
-        let is_final =
-            matches!(self.mender.repair(index).await, Ok(()) | Err(Unrepaired::NoCopy(_)));
-        if !is_final && !self.waiting.contains(&index) {
+        if self.mender.repair(index).await.is_err() && !self.waiting.contains(&index) {
             self.waiting.push(index);
         }
     }

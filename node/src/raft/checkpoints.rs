@@ -10,7 +10,7 @@
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use prost::Message;
-use raftlog_core::{CommitLog, Error, Folder, Format, LogIndex, TopicIndex};
+use raftlog_core::{CommitLog, EntryId, Error, Folder, Format, LogIndex, TopicIndex, Vote};
 
 use super::convert::{id_from_stored, id_to_core};
 use crate::pb::stored::Checkpoint;
@@ -18,6 +18,8 @@ use crate::pb::stored::Checkpoint;
 const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
 const FOLDER: &str = "checkpoints";
 const SNAPSHOT: &str = "snapshot";
+/// Another node's snapshot, which the next start takes on.
+const BORROWED: &str = "snapshot.borrowed";
 
 #[derive(Clone)]
 pub struct Checkpoints {
@@ -59,7 +61,16 @@ impl Checkpoints {
     }
 
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
-        let snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
+        let mut snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
+        if let Some(encoded) = self.root.load(BORROWED, FORMAT)? {
+            let borrowed = Checkpoint::decode(encoded.clone())?;
+            if let Some(last) = borrowed.last.filter(|last| last.index >= next_entry(&snapshot).0) {
+                make_way(log, id_to_core(id_from_stored(last)))?;
+                self.store_snapshot(&encoded)?;
+                snapshot = borrowed;
+            }
+            self.root.remove(BORROWED)?;
+        }
         let start = next_entry(&snapshot);
         if let Some(purged) = log.purged().filter(|purged| purged.index >= start) {
             let path = self.root.path(SNAPSHOT);
@@ -75,7 +86,8 @@ impl Checkpoints {
         let latest = candidates.find_map(|last| self.load_if_sound(last, log).transpose());
         let latest = latest.transpose()?.unwrap_or_else(|| snapshot.clone());
         index.keep(start..next_entry(&latest))?;
-        self.keep(&index.run_ends())?;
+        let run_ends = index.run_ends();
+        self.keep(|last| run_ends.binary_search(&last).is_ok())?;
         Ok(Restored { snapshot, latest, index })
     }
 
@@ -106,12 +118,12 @@ impl Checkpoints {
         self.folder.store(&file_name(last), FORMAT, encoded)
     }
 
-    /// Deletes every checkpoint but those of `wanted`, which is sorted.
-    pub fn keep(&self, wanted: &[LogIndex]) -> Result<()> {
+    /// Deletes every checkpoint that is not wanted.
+    pub fn keep(&self, is_wanted: impl Fn(LogIndex) -> bool) -> Result<()> {
         for name in self.folder.list()? {
             let last = name.get(..20).and_then(|digits| digits.parse().ok()).map(LogIndex);
             let ours = last.filter(|&last| name.trim_end_matches(".draft") == file_name(last));
-            if ours.is_some_and(|last| wanted.binary_search(&last).is_err()) {
+            if ours.is_some_and(|last| !is_wanted(last)) {
                 self.folder.remove(&name)?;
             }
         }
@@ -125,5 +137,22 @@ impl Checkpoints {
 
     pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
         Ok(self.root.store(SNAPSHOT, FORMAT, encoded)?)
+    }
+
+    /// Keeps another node's snapshot for the next start.
+    pub fn borrow(&self, encoded: &[u8]) -> raftlog_core::Result<()> {
+        self.root.store(BORROWED, FORMAT, encoded)
+    }
+}
+
+/// Does to the log what Raft would before it installed a snapshot that ends with `last`.
+fn make_way(log: &CommitLog, last: EntryId) -> raftlog_core::Result<()> {
+    if log.vote().is_none_or(|vote| (vote.term, vote.candidate) < (last.term, last.leader)) {
+        log.save_vote(Vote { term: last.term, candidate: last.leader, won: true })?;
+    }
+    match log.id_of(last.index) {
+        Ok(Some(own)) if own != last => log.truncate(last.index),
+        Err(error) if !error.is_damage() => Err(error),
+        _ => Ok(()),
     }
 }

@@ -12,7 +12,7 @@ use raftlog_core::{self as core, Flush, LogIndex};
 use super::types::{
     Entry, LogId, Membership, Proposal, Seat, SnapshotMeta, StoredMembership, Vote,
 };
-use crate::ledger::command::{BLANK, MEMBERSHIP};
+use crate::ledger::command::{BLANK, CONTROL, MEMBERSHIP};
 use crate::pb::stored;
 
 fn log_id(term: u64, node_id: u64, index: u64) -> LogId {
@@ -51,10 +51,12 @@ pub fn body_of(entry: Entry) -> Bytes {
     match entry.payload {
         EntryPayload::Normal(proposal) => proposal.body,
         EntryPayload::Blank => Bytes::from_static(&[BLANK]),
-        EntryPayload::Membership(membership) => {
-            [vec![MEMBERSHIP], membership_to_stored(&membership).encode_to_vec()].concat().into()
-        }
+        EntryPayload::Membership(membership) => membership_body(&membership_to_stored(&membership)),
     }
+}
+
+pub fn membership_body(membership: &stored::Membership) -> Bytes {
+    [vec![MEMBERSHIP], membership.encode_to_vec()].concat().into()
 }
 
 pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<Entry> {
@@ -62,6 +64,9 @@ pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<E
         Some((&BLANK, _)) => EntryPayload::Blank,
         Some((&MEMBERSHIP, rest)) => {
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
+        }
+        Some((&CONTROL, _)) => {
+            EntryPayload::Normal(Proposal { body, flush: Flush::Now, ticket: None })
         }
         _ => EntryPayload::Normal(Proposal { body, flush, ticket: None }),
     };

@@ -27,7 +27,7 @@ impl Digests {
 
     pub fn absorb(&self, entry: EntryId, body: &[u8], applied: Option<Applied>) {
         let outcome = match applied {
-            None => [0; 3],
+            None | Some(Applied::Done) => [0; 3],
             Some(Applied::New(topic, batch)) => {
                 [1 + u64::from(topic.0), batch.first.0, batch.timestamp_ms as u64]
             }

@@ -1,17 +1,18 @@
-//! The leader's side of replacing a member that has lost data with its new self.
+//! The leader's side of letting a node in: a new one, or one that replaces its former self.
 //!
 //! The newcomer keeps asking, and each call takes the one step that is due: add it as a learner,
-//! wait until it has caught up, swap it for the old voter. Nothing is remembered between calls, so
-//! any leader can take the next step, whichever node has crashed meanwhile.
+//! wait until it has caught up, make it a voter. Nothing is remembered between calls, so any leader
+//! can take the next step, whichever node has crashed meanwhile. Members keep asking too, which is
+//! how a new address is noted, and how a change that was left half done is finished.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use openraft::ChangeMembers;
 use openraft::async_runtime::WatchReceiver;
 
-use super::types::{Membership, Seat};
+use super::types::{Membership, Seat, StoredMembership};
 use super::{Follower, Replica, Route, convert};
 use crate::pb::peer::Standing;
 use crate::pb::stored::Member;
@@ -19,37 +20,65 @@ use crate::pb::stored::Member;
 /// A learner that is no further behind than this holds no append up for long once it votes.
 const CAUGHT_UP_ENTRIES: u64 = 256;
 
-type Change = ChangeMembers<u64, Seat>;
+pub(super) type Change = ChangeMembers<u64, Seat>;
+
+/// What a node says of itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    /// Its node id has been a voter's.
+    Veteran,
+    /// It has a member's name, under a new id.
+    Replacement,
+    /// The same, or else it would be a further member.
+    Joiner,
+}
 
 impl Replica {
-    /// `is_new` says that the member's node id has never been a voter's.
-    pub async fn enrol(self: &Arc<Self>, member: Member, is_new: bool) -> Standing {
-        let metrics = self.raft.server_metrics().borrow_watched().clone();
-        if self.view.borrow().route != Route::Here {
-            return Standing::AskTheLeader;
+    pub async fn enrol(self: &Arc<Self>, member: Member, claim: Claim) -> Standing {
+        // This needs no majority, which that very node may be keeping this leader from having.
+        let has_lost_data = |it: &Follower| it.peer.has_lost_data.load(Ordering::Relaxed);
+        if self.followers().iter().any(|it| it.peer.id == member.node_id && has_lost_data(it)) {
+            return Standing::Renew;
         }
-        let (id, membership) = (member.node_id, metrics.membership_config.membership());
-        let is_committed = metrics.membership_config == metrics.committed_membership_config;
-        let (standing, change) = decide(membership, metrics.id, &self.followers(), member, is_new);
-        if standing == Standing::Voter && change.is_none() && is_committed {
+        let Some(current) = self.settled_membership() else { return Standing::AskTheLeader };
+        let (id, leader) = (member.node_id, *self.raft.node_id());
+        let (standing, change) =
+            decide(current.membership(), leader, &self.followers(), member, claim);
+        if standing == Standing::Voter && change.is_none() {
             return standing;
         }
         // A leader that has been deposed without knowing it may be wrong about all the rest.
-        if !is_committed || self.confirm_lead().await.is_none() {
+        if self.confirm_lead().await.is_none() {
             return Standing::AskTheLeader;
         }
         let Some(change) = change else { return standing };
+        tracing::info!(node_id = id, ?change, "changing the membership");
+        if self.change(current, change).await { standing } else { Standing::AskTheLeader }
+    }
 
+    /// `None` unless this node leads, and its latest membership is committed.
+    pub(super) fn settled_membership(&self) -> Option<Arc<StoredMembership>> {
+        let metrics = self.raft.server_metrics().borrow_watched().clone();
+        let is_committed = metrics.membership_config == metrics.committed_membership_config;
+        (is_committed && self.view.borrow().route == Route::Here)
+            .then_some(metrics.membership_config)
+    }
+
+    /// Makes a change that was decided on `basis`, unless another came first. Returns whether it
+    /// is known to be committed.
+    pub(super) async fn change(
+        self: &Arc<Self>,
+        basis: Arc<StoredMembership>,
+        change: Change,
+    ) -> bool {
         // Spawned, because the caller may hang up between the two steps of a change.
         let replica = self.clone();
         let changed = tokio::spawn(async move {
             let _alone = replica.enrolling.try_lock().ok()?;
-            let now = replica.raft.server_metrics().borrow_watched().membership_config.clone();
-            (now == metrics.membership_config).then_some(())?;
-            tracing::info!(node_id = id, ?change, "changing the membership");
+            replica.settled_membership().filter(|now| *now == basis)?;
             replica.raft.change_membership(change, false).await.ok()
         });
-        if matches!(changed.await, Ok(Some(_))) { standing } else { Standing::AskTheLeader }
+        matches!(changed.await, Ok(Some(_)))
     }
 }
 
@@ -59,7 +88,7 @@ fn decide(
     leader: u64,
     followers: &[Follower],
     member: Member,
-    is_new: bool,
+    claim: Claim,
 ) -> (Standing, Option<Change>) {
     let id = member.node_id;
     let follower = |id: u64| followers.iter().find(|follower| follower.peer.id == id);
@@ -68,32 +97,33 @@ fn decide(
     let namesakes: BTreeSet<u64> = namesakes.map(|(other, _)| *other).collect();
     let sets = membership.get_joint_config();
     let voters = sets.last().cloned().unwrap_or_default();
+    let (own, seat) = (follower(id), convert::seats(vec![member]));
+    let is_live =
+        |&other: &u64| other == leader || follower(other).is_some_and(|it| it.is_in_touch);
+    let standing = if voters.contains(&id) { Standing::Voter } else { Standing::Learner };
 
-    let Some(own) = follower(id) else {
-        let is_live =
-            |&other: &u64| other == leader || follower(other).is_some_and(|it| it.is_in_touch);
-        return match () {
-            () if namesakes.is_empty() => (Standing::Stranger, None),
-            () if !is_new => (Standing::Renew, None),
-            () if namesakes.iter().any(is_live) => (Standing::NameTaken, None),
-            () => (Standing::Learner, Some(Change::AddNodes(seat_of(member)))),
-        };
-    };
-    if own.peer.has_lost_data.load(Ordering::Relaxed) {
-        (Standing::Renew, None)
-    } else if voters.contains(&id) && sets.len() > 1 {
-        (Standing::Voter, Some(Change::ReplaceAllVoters(voters)))
-    } else if voters.contains(&id) {
+    if sets.len() > 1 {
+        (Standing::AskTheLeader, Some(Change::ReplaceAllVoters(voters)))
+    } else if membership.get_node(&id).is_none() {
+        match claim {
+            Claim::Veteran | Claim::Replacement if namesakes.is_empty() => {
+                (Standing::Stranger, None)
+            }
+            Claim::Veteran => (Standing::Renew, None),
+            _ if namesakes.iter().any(is_live) => (Standing::NameTaken, None),
+            _ => (Standing::Learner, Some(Change::AddNodes(seat))),
+        }
+    } else if membership.get_node(&id) != seat.get(&id) {
+        (standing, Some(Change::SetNodes(seat)))
+    } else if standing == Standing::Voter {
         // Learners that were wiped again before they could vote.
-        (Standing::Voter, (!namesakes.is_empty()).then_some(Change::RemoveNodes(namesakes)))
-    } else if own.matched.is_some() && own.is_in_touch && own.lag <= CAUGHT_UP_ENTRIES {
+        (standing, (!namesakes.is_empty()).then_some(Change::RemoveNodes(namesakes)))
+    } else if own
+        .is_some_and(|own| own.matched.is_some() && own.is_in_touch && own.lag <= CAUGHT_UP_ENTRIES)
+    {
         let swapped = voters.difference(&namesakes).copied().chain([id]).collect();
         (Standing::Voter, Some(Change::ReplaceAllVoters(swapped)))
     } else {
-        (Standing::Learner, None)
+        (standing, None)
     }
-}
-
-fn seat_of(member: Member) -> BTreeMap<u64, Seat> {
-    convert::seats(vec![member])
 }

@@ -49,7 +49,7 @@ async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> 
     let current_vote = || raft.server_metrics().borrow_watched().vote;
     let Route::Peer(leader) = replica.view().borrow().route.clone() else { return Ok(()) };
     let vote = current_vote();
-    if vote.leader_id.node_id != leader.id || !refuses_connections(&leader.address).await {
+    if vote.leader_id.node_id != leader.id || !refuses_connections(&leader.address()).await {
         return Ok(());
     }
     tracing::info!(leader = %leader.name, "the leader's port is closed");

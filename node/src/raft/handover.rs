@@ -6,12 +6,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use openraft::async_runtime::WatchReceiver;
 use raftlog_proto::v1::Disk;
 use tokio::sync::watch;
 
 use super::{Replica, Route};
 use crate::config::Tuning;
+use crate::peers::Peer;
 use crate::telemetry::{flush_micros, write_micros};
 use crate::words::time;
 
@@ -65,24 +65,26 @@ async fn hand_over(replica: &Replica, stuck: Duration, bar: Bar) {
     };
     let stuck_for = time(stuck.as_micros() as u64);
     tracing::warn!(%stuck_for, to = %successor.name, "the disk is stuck: handing over the lead");
-    // Raft is about to block, saving its vote for the successor. From here on, appends are failed
-    // or passed on without asking it.
-    let vote = replica.raft.server_metrics().borrow_watched().vote;
-    replica.hearsay.send_modify(|hearsay| hearsay.resigned = Some(vote));
-    if let Err(stopped) = replica.raft.trigger().transfer_leader(successor.id).await {
-        replica.alarm.raise(stopped);
-    }
+    replica.resign_for(successor).await;
+}
+
+/// Whether a follower's disk is fit for a leader.
+pub fn has_healthy_disk(peer: &Peer) -> bool {
+    peer.disk().is_some_and(|disk| is_faster(&disk, SLOWEST_HEALTHY))
+}
+
+fn is_faster(disk: &Disk, than: Duration) -> bool {
+    let slowest_us = write_micros(disk).max(flush_micros(disk).unwrap_or(0));
+    !disk.is_full && Duration::from_micros(slowest_us) < than
 }
 
 fn successor(voters: &[Candidate], committed: Option<u64>, bar: Bar) -> Option<u64> {
-    let limit_us = SLOWEST_HEALTHY.min(bar.limit / 2).as_micros() as u64;
+    let limit = SLOWEST_HEALTHY.min(bar.limit / 2);
     let is_healthy = |disk: &Disk| {
         let ago = disk.flushed_ago_us.map(Duration::from_micros);
         let is_proven =
             bar.flushed_within.is_none_or(|within| ago.is_some_and(|ago| ago <= within + SLACK));
-        is_proven
-            && !disk.is_full
-            && write_micros(disk).max(flush_micros(disk).unwrap_or(0)) < limit_us
+        is_proven && is_faster(disk, limit)
     };
     let healthy = || voters.iter().filter(|voter| voter.disk.as_ref().is_some_and(is_healthy));
     // They must elect the successor without the leader, which cannot save a vote.

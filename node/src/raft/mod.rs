@@ -12,7 +12,10 @@ mod loss;
 mod messages;
 mod network;
 mod pipeline;
+mod refounding;
+mod removal;
 mod service;
+mod snapshots;
 mod state_machine;
 #[cfg(test)]
 mod tests;
@@ -20,20 +23,23 @@ mod types;
 mod view;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytes::Bytes;
-pub use checkpoints::inspect_checkpoints;
+pub use checkpoints::{Checkpoints, inspect_checkpoints};
+pub use enrolment::Claim;
 pub use flush_mode::{FlushMode, Mode};
-pub use handover::hand_over_when_stuck;
+pub use handover::{hand_over_when_stuck, has_healthy_disk};
 use log_store::LogStore;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::{Instant as _, ReadPolicy, ServerState, SnapshotPolicy};
 use raftlog_core::{Flush, Folder, LogIndex};
 use raftlog_proto::v1::Role;
+pub use refounding::make_sole_voter;
 pub use service::ConsensusService;
+pub use snapshots::Pinned;
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
 use types::{Proposal, Raft, Reply, Vote};
@@ -41,12 +47,14 @@ pub use view::{Route, View};
 
 use crate::alarm::Alarm;
 use crate::blocking::blocking;
+use crate::ledger::Applied;
+use crate::ledger::command::control_body;
 use crate::mend::Mender;
 use crate::pb::peer::Empty;
-use crate::pb::stored::Member;
+use crate::pb::stored::{Member, control};
 use crate::peers::{Peer, Peers};
 use crate::telemetry::Telemetry;
-use crate::ticket::Ticket;
+use crate::ticket::{Stage, Ticket};
 use crate::topics::Topics;
 
 const READ_RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -79,8 +87,11 @@ pub struct Replica {
     pub topics: Arc<Topics>,
     pub peers: Arc<Peers>,
     pub flush_mode: Arc<FlushMode>,
+    pub mender: Arc<Mender>,
+    pub snapshots: snapshots::Snapshots,
+    /// While it is set, new appends wait: the lead is about to move.
+    pub is_yielding: watch::Sender<bool>,
     raft: Raft,
-    mender: Arc<Mender>,
     digests: Arc<digests::Digests>,
     /// Held while the membership is being changed.
     enrolling: tokio::sync::Mutex<()>,
@@ -111,6 +122,7 @@ pub struct Report {
     pub committed: Option<u64>,
     /// Empty until the first entry has arrived.
     pub members: Vec<Member>,
+    pub voters: Vec<u64>,
 }
 
 impl Replica {
@@ -136,13 +148,15 @@ impl Replica {
             flush_mode: flush_mode.clone(),
             replica: Arc::default(),
         };
-        let (topics, digests, config) =
-            (machine.topics(), machine.digests(), config().validate()?.into());
+        let (snapshots, digests, config) =
+            (machine.snapshots(), machine.digests(), config().validate()?.into());
         let raft = Raft::new(node_id, config, network.clone(), log_store, machine).await?;
         mender.raft_has_started();
-        let (hearsay, view, stream_ended, enrolling) = Default::default();
+        let (hearsay, view, stream_ended, enrolling, is_yielding) = Default::default();
         let replica = Self {
-            topics,
+            topics: snapshots.topics.clone(),
+            snapshots,
+            is_yielding,
             peers,
             flush_mode,
             raft,
@@ -159,6 +173,7 @@ impl Replica {
         network.replica.get_or_init(|| Arc::downgrade(&replica));
         tokio::spawn(view::run(replica.clone()));
         tokio::spawn(failover::run(replica.clone()));
+        tokio::spawn(snapshots::purge_after_trims(replica.clone()));
         Ok(replica)
     }
 
@@ -184,6 +199,31 @@ impl Replica {
         let proposal = Proposal { body, flush, ticket: Some(ticket.clone()) };
         // If Raft has stopped it drops the reply, which aborts the ticket.
         self.raft.write(proposal).responder(Reply::to(ticket)).await.ok();
+    }
+
+    /// Commits and applies a control entry. `None` if its outcome is unknown.
+    pub async fn control(&self, kind: control::Kind) -> Option<Applied> {
+        let (mut view, ticket) = (self.view(), Ticket::new(Instant::now(), Stage::Apply, None));
+        let settled = async {
+            self.propose(control_body(kind), Flush::Now, ticket.clone()).await;
+            ticket.settled().await;
+        };
+        tokio::select! {
+            biased;
+            () = settled => {}
+            _ = view.changed() => {}
+        }
+        Some(ticket.marks()).filter(|marks| marks.awaited().is_none())?.applied
+    }
+
+    /// Gives up the lead, and has a voter stand for it at once.
+    pub async fn resign_for(&self, successor: &Peer) {
+        // Raft may be about to block, saving its vote for the successor. From here on, appends are
+        // failed or passed on without asking it.
+        let vote = self.raft.server_metrics().borrow_watched().vote;
+        self.hearsay.send_modify(|hearsay| hearsay.resigned = Some(vote));
+        // Raft's own watcher reports it if Raft has stopped.
+        self.raft.trigger().transfer_leader(successor.id).await.ok();
     }
 
     /// Asks a majority whether this node still leads. If so, returns an entry that is no earlier
@@ -237,7 +277,8 @@ impl Replica {
         let members =
             metrics.membership_config.nodes().map(|(&id, seat)| convert::member(id, seat));
         let committed = metrics.local_committed.map(|id| id.index);
-        Report { role, term: metrics.current_term, committed, members: members.collect() }
+        let voters = metrics.membership_config.voter_ids().collect();
+        Report { role, term: metrics.current_term, committed, members: members.collect(), voters }
     }
 
     /// Empty unless this node leads. Sorted by name.

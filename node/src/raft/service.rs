@@ -1,7 +1,7 @@
 //! The calls that other nodes' openraft makes to this one.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
@@ -12,15 +12,14 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::id_from_stored;
 use super::failover::StreamWatch;
-use super::state_machine::snapshot_of;
+use super::snapshots::snapshot_of;
 use super::{Replica, loss, messages};
 use crate::pb::peer::consensus_server::Consensus;
 use crate::pb::{peer, stored};
+use crate::peers::MOST_SNAPSHOT_BYTES;
 
 /// How long a heartbeat's answer waits for openraft's, which comes only after any pending flush.
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(10);
-/// Several times what a ledger at all its limits takes.
-const MOST_SNAPSHOT_BYTES: usize = 256 << 20;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -123,6 +122,9 @@ impl Consensus for ConsensusService {
         request: Request<peer::TransferRequest>,
     ) -> Answer<peer::Empty> {
         let peer::TransferRequest { from, to, last } = request.into_inner();
+        if let Some(leader) = self.replica()?.peers.by_id(messages::required(from)?.candidate) {
+            *leader.resigned_at.lock() = Some(Instant::now());
+        }
         let request =
             TransferLeaderRequest::new(messages::vote(from)?, to, last.map(id_from_stored));
         let handled =

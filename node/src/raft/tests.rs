@@ -24,7 +24,11 @@ fn open(folder: &Folder) -> Arc<Mender> {
     options.segment_bytes = 4096;
     options.cache_bytes = 1000;
     let log = Arc::new(CommitLog::open(folder, options).unwrap());
-    Mender::new(log, "test", Default::default(), Arc::default())
+    Mender::open(folder, log, peers(), Arc::default()).unwrap()
+}
+
+fn peers() -> Arc<Peers> {
+    Arc::new(Peers::new(&Default::default(), &Default::default()))
 }
 
 struct OnDisk;
@@ -45,8 +49,7 @@ async fn the_stores_pass_openrafts_suite() {
 }
 
 async fn serve(node_id: u64, folder: &Folder) -> (Arc<Replica>, Member) {
-    let peers = Arc::new(Peers::new("test", Default::default()));
-    let replica = Replica::start(node_id, folder.clone(), open(folder), peers, Arc::default());
+    let replica = Replica::start(node_id, folder.clone(), open(folder), peers(), Arc::default());
     let replica = replica.await.unwrap();
     let incoming =
         TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
@@ -95,10 +98,13 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
     for sequence in 0..30 {
         append(&leader, sequence).await;
     }
-    leader.raft.trigger().snapshot().await.unwrap();
+    let through =
+        leader.topics.index.find(raftlog_core::TopicId(0), Offset(19), 1).unwrap()[0].entry.0;
+    let trim = crate::pb::stored::Trim { through, topics: vec![0], first_offsets: vec![20] };
+    leader.control(control::Kind::Trim(trim)).await.unwrap();
     leader.raft.wait(Some(PATIENCE)).metrics(|it| it.purged.is_some(), "a purge").await.unwrap();
     let first = retained(&leader).0;
-    assert!((1..30).contains(&first), "the snapshot is not at a boundary inside the log: {first}");
+    assert_eq!(first, 20);
     for sequence in 30..50 {
         append(&leader, sequence).await;
     }
@@ -137,10 +143,10 @@ proptest::proptest! {
         use crate::pb::stored::{self, Checkpoint};
         let batches = vec![stored::RememberedBatch { entry: 3, records: 1, ..Default::default() }];
         let producers = vec![stored::Producer { id: "p".into(), batches, ..Default::default() }];
-        let topics = vec![stored::Topic { name: "t".into(), end_offset: 1, last_timestamp_ms: 5 }];
+        let topics = vec![stored::Topic { name: "t".into(), end_offset: 1, last_timestamp_ms: 5, first_offset: 0 }];
         let members = vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }];
         let membership = Some(stored::Membership { members, voters: vec![stored::Voters { node_ids: vec![1] }] });
-        let ledger = Some(stored::Ledger { topics, producers });
+        let ledger = Some(stored::Ledger { topics, producers, ..Default::default() });
         let mut bytes = Checkpoint { membership, ledger, ..Checkpoint::default() }.encode_to_vec();
         let length = bytes.len();
         changes.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);

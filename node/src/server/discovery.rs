@@ -7,8 +7,9 @@ use tonic::{Request, Response, Status};
 use super::Node;
 use crate::pb::peer::discovery_server::Discovery;
 use crate::pb::peer::{
-    Empty, EnrolRequest, EnrolResponse, FetchRequest, FetchResponse, Introduction,
+    Empty, EnrolRequest, EnrolResponse, FetchRequest, FetchResponse, Introduction, Standing,
 };
+use crate::raft::Claim;
 
 pub struct DiscoveryService(pub Arc<Node>);
 
@@ -19,6 +20,22 @@ impl DiscoveryService {
             _ => Err(Status::permission_denied("it is not of this cluster")),
         }
     }
+}
+
+/// `None` while this node is starting.
+pub async fn enrol(node: &Node, request: EnrolRequest) -> Option<EnrolResponse> {
+    let (replica, member) = (node.replica.get()?, request.member.unwrap_or_default());
+    let claim = match (request.is_new, request.may_join) {
+        (false, _) => Claim::Veteran,
+        (true, false) => Claim::Replacement,
+        (true, true) => Claim::Joiner,
+    };
+    let is_copy = match member.node_id == node.member.node_id {
+        true => member != node.member,
+        false => !replica.peers.hear_from(&member).await,
+    };
+    let standing = if is_copy { Standing::NameTaken } else { replica.enrol(member, claim).await };
+    Some(EnrolResponse { standing: standing.into(), members: replica.report().members })
 }
 
 fn starting() -> Status {
@@ -35,11 +52,8 @@ impl Discovery for DiscoveryService {
         &self,
         request: Request<EnrolRequest>,
     ) -> Result<Response<EnrolResponse>, Status> {
-        let EnrolRequest { cluster_id, member, is_new } = request.into_inner();
-        self.check(&cluster_id)?;
-        let replica = self.0.replica.get().ok_or_else(starting)?;
-        let standing = replica.enrol(member.unwrap_or_default(), is_new).await;
-        Ok(Response::new(EnrolResponse { standing: standing.into() }))
+        self.check(&request.get_ref().cluster_id)?;
+        enrol(&self.0, request.into_inner()).await.map(Response::new).ok_or_else(starting)
     }
 
     async fn fetch(
@@ -47,9 +61,8 @@ impl Discovery for DiscoveryService {
         request: Request<FetchRequest>,
     ) -> Result<Response<FetchResponse>, Status> {
         self.check(&request.get_ref().cluster_id)?;
-        let log = self.0.mender.get().ok_or_else(starting)?.log.clone();
-        let lent =
-            crate::blocking::blocking(move || crate::mend::lend(&log, request.get_ref())).await;
+        let mender = self.0.mender.get().ok_or_else(starting)?.clone();
+        let lent = crate::blocking::blocking(move || mender.lend(request.get_ref())).await;
         lent.map(Response::new).map_err(|error| Status::internal(error.to_string()))
     }
 }

@@ -34,18 +34,32 @@ enum Step {
 pub async fn find_cluster(node: &Node, listed: &Listed) -> Founding {
     let mut complain_at = Instant::now() + COMPLAINT_PAUSE / 5;
     loop {
-        let cluster_id = format!("{:032x}", rand::random::<u128>());
-        let new = Founding { cluster_id, founders: Vec::new(), in_memory: node.config.in_memory };
-        match decide(&node.introduction(), &listed.ask().await, new) {
+        let new = new_founding(node);
+        let (cluster_id, is_joining) = (new.cluster_id.clone(), !node.config.join.is_empty());
+        let answers = listed.ask().await;
+        let step = match decide(&node.introduction(), &answers, new) {
+            Step::Enter(founding) if is_joining && founding.cluster_id == cluster_id => {
+                Step::Wait("the nodes in --join are in no cluster".to_owned())
+            }
+            step => step,
+        };
+        match step {
             Step::Enter(founding) => return founding,
             Step::Wait(problem) if Instant::now() >= complain_at => {
-                tracing::warn!("the cluster cannot be founded yet: {problem}");
+                let what = if is_joining { "joined" } else { "founded" };
+                tracing::warn!("the cluster cannot be {what} yet: {problem}");
                 complain_at = Instant::now() + COMPLAINT_PAUSE;
             }
             Step::Wait(_) => {}
         }
         tokio::time::sleep(POLL_PAUSE).await;
     }
+}
+
+/// A new cluster, with this node alone.
+pub fn new_founding(node: &Node) -> Founding {
+    let cluster_id = format!("{:032x}", rand::random::<u128>());
+    Founding { cluster_id, founders: vec![node.member.clone()], in_memory: node.config.in_memory }
 }
 
 fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
@@ -68,7 +82,9 @@ fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
             Ok(other) => (other.member.clone().unwrap_or_default(), &other.founder_names),
             Err(cause) => return Step::Wait(format!("{name} does not answer ({cause})")),
         };
-        if member.name != *name {
+        if own.founder_names.is_empty() {
+            continue;
+        } else if member.name != *name {
             return Step::Wait(format!("the node at {name}'s address is {:?}", member.name));
         } else if *founder_names != own.founder_names {
             return Step::Wait(format!("{name} has other names in --cluster: {founder_names:?}"));
@@ -76,21 +92,28 @@ fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
         founders.push(member);
     }
     match answers.keys().next() {
-        Some(first) if *first < me.name => Step::Wait(format!("{first} has yet to found it")),
+        Some(first) if *first < me.name && !own.founder_names.is_empty() => {
+            Step::Wait(format!("{first} has yet to found it"))
+        }
         _ => Step::Enter(Founding { founders, ..new }),
     }
 }
 
 /// Fails if most of the listed nodes are in another cluster: this folder is then the odd one out.
-pub fn check_belongs(cluster_id: &str, answers: &Answers) -> Result<()> {
+/// The cluster that it was rescued from does not count, since its flags may still list that.
+pub fn check_belongs(cluster_id: &str, former: Option<&str>, answers: &Answers) -> Result<()> {
     let ids =
         answers.values().flatten().filter_map(|other| Some(&other.founding.as_ref()?.cluster_id));
     let is_majority =
         |id: &&String| 2 * ids.clone().filter(|it| it == id).count() > answers.len() + 1;
-    match ids.clone().filter(|id| *id != cluster_id).find(is_majority) {
+    match ids
+        .clone()
+        .filter(|id| *id != cluster_id && Some(id.as_str()) != former)
+        .find(is_majority)
+    {
         Some(other) => bail!(
-            "this data folder is of cluster {cluster_id}, but most nodes in --cluster are of \
-             cluster {other}: fix --data-dir or --cluster"
+            "this data folder is of cluster {cluster_id}, but most of the listed nodes are of \
+             cluster {other}: fix --data-dir, --cluster or --join"
         ),
         None => Ok(()),
     }
@@ -161,8 +184,14 @@ mod tests {
 
     #[test]
     fn it_takes_a_majority_to_call_a_folder_foreign() {
-        assert!(check_belongs("a", &answers([node(2, Some("b")), node(3, Some("a"))])).is_ok());
-        assert!(check_belongs("a", &answers([node(2, Some("b")), node(3, Some("c"))])).is_ok());
-        assert!(check_belongs("a", &answers([node(2, Some("b")), node(3, Some("b"))])).is_err());
+        assert!(
+            check_belongs("a", None, &answers([node(2, Some("b")), node(3, Some("a"))])).is_ok()
+        );
+        assert!(
+            check_belongs("a", None, &answers([node(2, Some("b")), node(3, Some("c"))])).is_ok()
+        );
+        assert!(
+            check_belongs("a", None, &answers([node(2, Some("b")), node(3, Some("b"))])).is_err()
+        );
     }
 }

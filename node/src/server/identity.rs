@@ -18,7 +18,10 @@ pub fn load(folder: &Folder) -> Result<Option<Identity>> {
 pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
     let path = folder.path(NAME);
     if let Some(identity) = load(folder)? {
-        if identity.name != name {
+        // A restored folder takes the name of the first node that is started on it.
+        if identity.name.is_empty() {
+            return Ok(Identity { name: name.to_owned(), ..identity });
+        } else if identity.name != name {
             let (path, owner) = (path.display(), identity.name);
             bail!(
                 "{path} says that this folder is {owner}'s, not {name}'s: fix --name or --data-dir"
@@ -36,6 +39,19 @@ pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
 }
 
 /// Blocks.
-pub fn store(folder: &Folder, identity: &Identity) -> Result<()> {
-    Ok(folder.store(NAME, FORMAT, &identity.encode_to_vec())?)
+pub fn store(folder: &Folder, identity: &Identity) -> raftlog_core::Result<()> {
+    folder.store(NAME, FORMAT, &identity.encode_to_vec())
+}
+
+/// Makes the folder's next start found a cluster of one on the log that it holds. Blocks.
+pub fn mark_for_refounding(folder: &Folder, name: &str, former_cluster_id: String) -> Result<()> {
+    let (name, former_cluster_id) = (name.to_owned(), Some(former_cluster_id));
+    let identity =
+        Identity { name, node_id: rand::random(), former_cluster_id, ..Identity::default() };
+    Ok(store(folder, &identity)?)
+}
+
+/// Makes it a node that has never voted or acknowledged anything.
+pub fn renew(identity: &mut Identity) {
+    (identity.node_id, identity.has_been_voter) = (rand::random(), false);
 }

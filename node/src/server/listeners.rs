@@ -19,7 +19,7 @@ use crate::config::{Config, UsageError};
 use crate::pb::peer::consensus_server::ConsensusServer;
 use crate::pb::peer::discovery_server::DiscoveryServer;
 use crate::pb::peer::relay_server::RelayServer;
-use crate::peers::MESSAGE_BYTES;
+use crate::peers::{MESSAGE_BYTES, check_version};
 use crate::raft::ConsensusService;
 
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
@@ -54,7 +54,10 @@ impl Listeners {
         let peers = server()
             .max_concurrent_streams(1 << 16)
             .initial_stream_window_size(16 << 20)
-            .add_service(DiscoveryServer::new(DiscoveryService(node.clone())))
+            .add_service(DiscoveryServer::with_interceptor(
+                DiscoveryService(node.clone()),
+                check_version,
+            ))
             .add_service(InterceptedService::new(consensus, node.doorman.clone()))
             .add_service(InterceptedService::new(relay, node.doorman.clone()))
             .serve_with_incoming(incoming(self.peers)?);

@@ -4,34 +4,29 @@ mod discovery;
 mod founding;
 mod http;
 pub mod identity;
+pub mod leadership;
 mod listeners;
 mod page;
 mod standing;
+mod startup;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use listeners::Listeners;
-use raftlog_core::{CommitLog, Folder, Options};
+use raftlog_core::Folder;
 use tokio::sync::{SetOnce, watch};
 
-use crate::alarm::Alarm;
 use crate::api::{Admission, Backlog};
-use crate::blocking::blocking;
 use crate::config::{Config, Tuning};
-use crate::listed::Listed;
-use crate::mend::{Mender, scrub};
+use crate::mend::Mender;
 use crate::pb::peer::Introduction;
-use crate::pb::stored::{Founding, Identity, Member};
-use crate::peers::{Addressee, Doorman, Peers};
-use crate::raft::{Replica, hand_over_when_stuck};
+use crate::pb::stored::{Founding, Member};
+use crate::peers::{Addressee, Doorman};
+use crate::raft::Replica;
 use crate::telemetry::Telemetry;
 
-/// How long a founder leaves the first entry to the first founder before writing it itself.
-const FOUNDING_GRACE: Duration = Duration::from_secs(3);
-/// Gives the other founders time to learn of the cluster, or its first election would fail.
-const FOUNDING_PAUSE: Duration = Duration::from_millis(100);
 /// How long a stopping node waits for the answers that it owes.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// Lets the last answers reach their sockets.
@@ -54,6 +49,8 @@ pub struct Node {
     /// What SIGHUP last loaded. `config` keeps the values of the start.
     pub tuning: watch::Sender<Tuning>,
     /// Set when the node has been asked to stop.
+    pub leaving: SetOnce<()>,
+    /// Set when it has handed over, and takes no more calls.
     pub stopping: SetOnce<()>,
 }
 
@@ -86,7 +83,7 @@ pub async fn run(
     } else {
         Folder::open(&config.data_dir)?
     };
-    let identity = identity::establish(&folder, &config.name)?;
+    let identity = identity::establish(&folder, &config.name).map_err(startup::with_next_step)?;
 
     let listed_address = config.cluster.get(&config.name).cloned();
     let member = Member {
@@ -101,7 +98,7 @@ pub async fn run(
             None => advertised(&config.listen, &listeners.clients)?,
         },
     };
-    let (founding, doorman, mender, replica, admission, backlog, telemetry, stopping) =
+    let (founding, doorman, mender, replica, admission, backlog, telemetry, leaving, stopping) =
         Default::default();
     let node = Node {
         config,
@@ -114,6 +111,7 @@ pub async fn run(
         backlog,
         telemetry,
         tuning,
+        leaving,
         stopping,
     };
     let node = Arc::new(node);
@@ -126,14 +124,18 @@ pub async fn run(
     let http = listeners.http.local_addr()?;
     listeners.serve(&node)?;
 
+    let live = async {
+        tokio::select! {
+            removed = startup::start(&node, folder, identity, http) => removed?,
+            () = stop => {}
+        }
+        finish(&node).await
+    };
     let outcome = tokio::select! {
         biased;
         halt = node.telemetry.alarm.raised() => Err(halt.into()),
         // What comes back through openraft is the same cause in many wrappers.
-        failed = start(&node, folder, identity, http) => {
-            node.telemetry.alarm.cause().map_or(failed, |halt| Err(halt.into()))
-        }
-        () = stop => finish(&node).await,
+        ended = live => node.telemetry.alarm.cause().map_or(ended, |halt| Err(halt.into())),
     };
     tokio::time::sleep(FAREWELL).await;
     outcome
@@ -145,83 +147,14 @@ fn advertised(given: &str, listener: &std::net::TcpListener) -> Result<String> {
     Ok(format!("{host}:{}", listener.local_addr()?.port()))
 }
 
-/// Brings the node into its cluster, and then watches that it belongs there. Returns only errors.
-async fn start(
-    node: &Node,
-    folder: Folder,
-    mut identity: Identity,
-    http: std::net::SocketAddr,
-) -> Result<()> {
-    let listed = Listed::of(&node.config);
-    if let Some(founding) = &identity.founding {
-        founding::check_belongs(&founding.cluster_id, &listed.ask().await)?;
-    }
-
-    // The log is made before the node enters a cluster. From then on, no log means a lost one.
-    let mut options = Options::default();
-    options.segment_bytes = node.config.segment_bytes;
-    options.keep_cached_bytes = node.config.keep_cached_bytes;
-    options.may_create = identity.founding.is_none();
-    options.write_path = node.config.write_path;
-    options.monitor = node.telemetry.clone();
-    let opening = folder.clone();
-    let log = Arc::new(blocking(move || CommitLog::open(&opening, options)).await?);
-
-    let founding = match identity.founding.clone() {
-        Some(founding) => founding,
-        None => {
-            let founding = standing::enter_a_cluster(node, &listed, &mut identity).await?;
-            let (folder, identity) = (folder.clone(), identity.clone());
-            blocking(move || identity::store(&folder, &identity)).await?;
-            node.enter(&founding);
-            founding
-        }
-    };
-
-    let Founding { cluster_id, founders, .. } = founding;
-    let peers = Arc::new(Peers::new(&cluster_id, node.config.cluster.clone()));
-    let listed = listed.with(&founders);
-    let mender = Mender::new(log, &cluster_id, listed.clone(), node.telemetry.clone());
-    node.mender.set(mender.clone()).ok();
-    let (node_id, telemetry) = (node.member.node_id, node.telemetry.clone());
-    let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry).await?;
-    tokio::spawn(scrub(mender, replica.topics.clone(), node.config.scrub));
-    let mut tuning = node.tuning.subscribe();
-    let flush = tuning.borrow_and_update().flush();
-    replica.flush_mode.set(flush).await?;
-    tokio::spawn(follow_flush_mode(replica.clone(), tuning.clone(), node.telemetry.alarm.clone()));
-    tokio::spawn(hand_over_when_stuck(replica.clone(), tuning));
-    node.replica.set(replica.clone()).ok();
-    let Member { name, client_address: clients, peer_address: peers, .. } = &node.member;
-    tracing::info!(%name, %cluster_id, %clients, %peers, %http, "serving");
-
-    // Any founder may write the first entry, since all would write the same members. One that did
-    // so at once would only disturb the first founder's election.
-    let initialize = async {
-        let Some(rank) = founders.iter().position(|founder| founder.node_id == node_id) else {
-            return Ok(());
-        };
-        let pause = if rank == 0 { FOUNDING_PAUSE } else { FOUNDING_GRACE };
-        tokio::time::sleep(if founders.len() > 1 { pause } else { Duration::ZERO }).await;
-        replica.initialize(founders).await
-    };
-    tokio::try_join!(initialize, standing::keep(node, &listed, &cluster_id, folder, identity))
-        .map(drop)
-}
-
-async fn follow_flush_mode(
-    replica: Arc<Replica>,
-    mut tuning: watch::Receiver<Tuning>,
-    alarm: Alarm,
-) {
-    while tuning.changed().await.is_ok() {
-        let flush = tuning.borrow_and_update().flush();
-        replica.flush_mode.set(flush).await.unwrap_or_else(|error| alarm.raise(error));
-    }
-}
-
 async fn finish(node: &Node) -> Result<()> {
     tracing::info!("stopping");
+    node.leaving.set(()).ok();
+    if let Some(replica) = node.replica.get()
+        && let Err(cause) = leadership::step_down(node, replica).await
+    {
+        tracing::info!("not handing over: {cause}");
+    }
     node.stopping.set(()).ok();
     if tokio::time::timeout(DRAIN_TIMEOUT, node.admission.drained()).await.is_err() {
         tracing::warn!("stopping with appends still unanswered");

@@ -1,23 +1,26 @@
 //! A node's own side of being a member: getting in, and noticing when it is no longer the node
 //! that the cluster takes it for.
 //!
-//! A node on a wiped folder has a new node id, and asks the leader to let it replace its old self.
-//! A node on an outdated copy has its old id, and cannot tell. So every node keeps asking the
-//! leader for its standing. One that is told to renew draws a new id, keeps its log, and starts
-//! afresh as a learner.
+//! A node on an empty folder has a new node id, and asks the leader to let it in, or to let it
+//! replace its old self. A node on an outdated copy has its old id, and cannot tell. So every node
+//! keeps asking the leader for its standing. One that is told to renew draws a new id, keeps its
+//! log, and starts afresh as a learner.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use raftlog_core::Folder;
 
 use super::founding::{self, COMPLAINT_PAUSE};
-use super::{Node, identity};
+use super::{Node, discovery, identity};
 use crate::alarm::Halt;
 use crate::blocking::blocking;
-use crate::listed::Listed;
-use crate::pb::peer::{EnrolRequest, Standing};
+use crate::listed::{self, Listed};
+use crate::pb::peer::{EnrolRequest, EnrolResponse, Standing};
 use crate::pb::stored::{Founding, Identity};
+use crate::peers::Peers;
 
 const ENROL_TIMEOUT: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -25,15 +28,29 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// A node that has only just died still counts as live for a moment.
 const NAME_TAKEN_PATIENCE: Duration = Duration::from_secs(5);
 
-async fn ask(node: &Node, listed: &Listed, cluster_id: &str, identity: &Identity) -> Standing {
-    let (cluster_id, member) = (cluster_id.to_owned(), Some(node.member.clone()));
-    let request = EnrolRequest { cluster_id, member, is_new: !identity.has_been_voter };
-    let answers = listed.call(ENROL_TIMEOUT, |mut client| {
+/// The leader's answer or, failing that, all the members that the others know of.
+async fn ask(node: &Node, listed: &Listed, cluster_id: &str, identity: &Identity) -> EnrolResponse {
+    let request = EnrolRequest {
+        cluster_id: cluster_id.to_owned(),
+        member: Some(node.member.clone()),
+        is_new: !identity.has_been_voter,
+        may_join: identity.founding.is_none() && !node.config.join.is_empty(),
+    };
+    let remote = listed.clients().map(|mut client| {
         let request = request.clone();
-        async move { client.enrol(request).await }
+        async move { listed::answer(ENROL_TIMEOUT, client.enrol(request)).await.ok() }
     });
-    let mut standings = answers.await.into_values().flatten().map(|answer| answer.standing());
-    standings.find(|standing| *standing != Standing::AskTheLeader).unwrap_or(Standing::AskTheLeader)
+    let own = tokio::time::timeout(ENROL_TIMEOUT, discovery::enrol(node, request.clone()));
+    let (own, remote) =
+        tokio::join!(own, remote.collect::<FuturesUnordered<_>>().collect::<Vec<_>>());
+    let mut undecided = EnrolResponse::default();
+    for answer in own.into_iter().chain(remote).flatten() {
+        if answer.standing() != Standing::AskTheLeader {
+            return answer;
+        }
+        undecided.members.extend(answer.members);
+    }
+    undecided
 }
 
 /// Founds a cluster, or is accepted by the one that the listed nodes are in. The caller must sync
@@ -44,7 +61,7 @@ pub async fn enter_a_cluster(
     identity: &mut Identity,
 ) -> Result<Founding> {
     let (name, mut name_free_at) = (&node.member.name, Instant::now());
-    let mut complain_at = Instant::now() + COMPLAINT_PAUSE / 5;
+    let (mut complain_at, mut reachable) = (Instant::now() + COMPLAINT_PAUSE / 5, listed.clone());
     let founding = loop {
         let founding = founding::find_cluster(node, listed).await;
         let cluster = &founding.cluster_id;
@@ -56,22 +73,24 @@ pub async fn enter_a_cluster(
         if identity.has_been_voter {
             break founding;
         }
-        match ask(node, listed, cluster, identity).await {
+        let answer = ask(node, &reachable, cluster, identity).await;
+        match answer.standing() {
             Standing::Learner | Standing::Voter => {
-                tracing::warn!(cluster_id = %cluster, "this folder is new: rejoining as a learner");
+                tracing::warn!(cluster_id = %cluster, "this folder is new: joining as a learner");
+                identity.members = answer.members;
                 break founding;
             }
             Standing::Stranger => {
-                bail!("cluster {cluster} has no member {name}: fix --name or --cluster")
+                bail!("cluster {cluster} has no member {name}: fix --name, or add it with --join")
             }
             Standing::NameTaken if name_free_at.elapsed() > NAME_TAKEN_PATIENCE => {
-                bail!(
-                    "cluster {cluster} has a live member {name}: fix --name, --data-dir or --cluster"
-                )
+                bail!("cluster {cluster} has a live member {name}: fix --name or --data-dir")
             }
             Standing::NameTaken => {}
             Standing::AskTheLeader | Standing::Renew => name_free_at = Instant::now(),
         }
+        // The leader may be none of those that are listed.
+        answer.members.iter().for_each(|member| reachable.add(&member.name, &member.peer_address));
         if Instant::now() >= complain_at {
             tracing::warn!(cluster_id = %cluster, "waiting for a leader to let this new folder in");
             complain_at = Instant::now() + COMPLAINT_PAUSE;
@@ -82,38 +101,68 @@ pub async fn enter_a_cluster(
     Ok(founding)
 }
 
-/// Keeps asking for this node's standing, and acts on it. Returns only errors.
+/// Keeps asking for this node's standing, and acts on it. Returns once it has been removed.
 pub async fn keep(
     node: &Node,
     listed: &Listed,
-    cluster_id: &str,
+    peers: &Peers,
     folder: Folder,
     mut identity: Identity,
 ) -> Result<()> {
-    let mut pause = SHORTEST_PAUSE;
+    let (cluster_id, name) = (&peers.cluster_id, &node.member.name);
+    let (mut pause, mut was_member, mut name_free_at) = (SHORTEST_PAUSE, false, Instant::now());
+    let mut reachable = listed.clone();
     loop {
-        let standing = ask(node, listed, cluster_id, &identity).await;
-        let before = identity.clone();
+        let answer = ask(node, &reachable.with(&peers.roster()), cluster_id, &identity).await;
+        let (standing, before) = (answer.standing(), identity.clone());
         match standing {
-            Standing::Voter => identity.has_been_voter = true,
-            Standing::Renew => {
-                (identity.node_id, identity.has_been_voter) = (rand::random(), false)
+            Standing::Voter | Standing::Learner => {
+                identity.has_been_voter |= standing == Standing::Voter;
+                peers.set_roster(&answer.members, identity.node_id);
+                (identity.members, was_member, reachable) = (answer.members, true, listed.clone());
             }
-            Standing::AskTheLeader => founding::check_belongs(cluster_id, &listed.ask().await)?,
-            Standing::Stranger => {
-                bail!("cluster {cluster_id} has no member {} any more", identity.name)
+            Standing::Renew => identity::renew(&mut identity),
+            Standing::AskTheLeader => {
+                let former = identity.former_cluster_id.as_deref();
+                founding::check_belongs(cluster_id, former, &listed.ask().await)?;
+                // The leader may have joined, or moved, while this node was away.
+                let founders = identity.founding.iter().flat_map(|it| &it.founders);
+                let known: Vec<_> =
+                    founders.chain(&identity.members).map(|it| &it.peer_address).collect();
+                let unknown = answer.members.iter().filter(|it| !known.contains(&&it.peer_address));
+                unknown.for_each(|member| reachable.add(&member.name, &member.peer_address));
             }
-            Standing::Learner | Standing::NameTaken => {}
+            Standing::Stranger if was_member => {
+                tracing::warn!("this node has been removed from the cluster");
+                return Ok(());
+            }
+            Standing::Stranger => bail!(
+                "{name} has been removed from cluster {cluster_id}: to add it again, start it on \
+                 an empty folder with --join"
+            ),
+            Standing::NameTaken if name_free_at.elapsed() > NAME_TAKEN_PATIENCE => {
+                bail!("cluster {cluster_id} has a live member {name}: is this folder a copy?")
+            }
+            Standing::NameTaken => {}
+        }
+        if standing != Standing::NameTaken {
+            name_free_at = Instant::now();
         }
         if identity != before {
             let (folder, stored) = (folder.clone(), identity.clone());
-            blocking(move || identity::store(&folder, &stored)).await?;
-            if standing == Standing::Renew {
-                bail!(Halt::Restart(
-                    "this folder is outdated: rejoining under a new node id".into()
-                ));
+            match blocking(move || identity::store(&folder, &stored)).await {
+                Err(error) if error.is_disk_full() => identity = before,
+                Err(error) => return Err(error.into()),
+                Ok(()) if standing == Standing::Renew => {
+                    bail!(Halt::Restart(
+                        "this folder is outdated: rejoining under a new node id".into()
+                    ))
+                }
+                Ok(()) if identity.has_been_voter != before.has_been_voter => {
+                    tracing::info!("this node has caught up, and votes");
+                }
+                Ok(()) => {}
             }
-            tracing::info!("this node has caught up, and votes");
         }
         pause =
             if identity.has_been_voter { LONGEST_PAUSE.min(pause * 2) } else { SHORTEST_PAUSE * 2 };

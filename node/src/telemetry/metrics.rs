@@ -9,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use raftlog_core::FlushReport;
+use raftlog_core::{FlushReport, LogIndex};
 use raftlog_proto::Reason;
 use raftlog_proto::v1::{Role, Timings};
 
@@ -150,6 +150,11 @@ fn as_of_now(node: &Node) -> Registry {
         ("dirty_bytes", "Written and not yet flushed", Some(disk.dirty_bytes as f64)),
         ("write_running_seconds", "Age of the write under way", Some(seconds(disk.writing_us))),
         ("flush_running_seconds", "Age of the sync under way", Some(seconds(disk.flushing_us))),
+        (
+            "log_bytes",
+            "Frames that this node stores",
+            Some(replica.topics.log.excerpt().bytes_from(LogIndex(0)) as f64),
+        ),
         ("disk_free_bytes", "Free space for the data folder", disk.free_bytes.map(|it| it as f64)),
     ] {
         value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));

@@ -102,6 +102,12 @@ pub fn verdict(status: &StatusResponse) -> String {
     if let Some(who) = having(|node| node.differs) {
         return format!("diverged: {} not hold what the leader holds", who.that("does", "do"));
     }
+    if let Some(who) = having(|node| node.is_damaged) {
+        return format!(
+            "damaged: {} a segment that cannot be repaired yet; see the log there",
+            who.that("has", "have")
+        );
+    }
     let absence = having(|node| node.role() == Role::Unreachable);
     let absence = absence.map(|who| format!("{} unreachable", who.that("is", "are")));
     let leader = nodes.iter().find(|node| Some(&node.name) == status.leader.as_ref());

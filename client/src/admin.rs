@@ -1,0 +1,98 @@
+//! The calls for operators.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use raftlog_proto::v1::{
+    BackupRequest, ListMembersRequest, RemoveMemberRequest, StatusRequest, TransferLeaderRequest,
+};
+use tokio::time::timeout;
+use tonic::Streaming;
+
+use crate::endpoints::Node;
+use crate::{BackupChunk, Client, Error, Member, Reason, StatusResponse};
+
+/// A node answers a status call within a second. This leaves time to connect.
+const STATUS_TIMEOUT: Duration = Duration::from_millis(1500);
+
+impl Client {
+    /// Describes the cluster within 1.5 s, with no retries. All nodes are asked at once, and the
+    /// first that sees a leader is believed.
+    pub async fn status(&self) -> Result<StatusResponse, Error> {
+        let ask = |node: Arc<Node>| async move {
+            let mut admin = node.admin();
+            let answer = timeout(STATUS_TIMEOUT, admin.status(StatusRequest::default())).await;
+            self.endpoints.accept(&node, answer.map_err(|_| node.silent())?)
+        };
+        let mut answers: FuturesUnordered<_> = self.endpoints.all().into_iter().map(ask).collect();
+        let mut best = Err(self.endpoints.current().silent());
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(status) if status.leader.is_some() => return Ok(status),
+                other if best.is_err() => best = other,
+                _ => {}
+            }
+        }
+        best
+    }
+
+    /// The members, sorted by name.
+    pub async fn members(&self) -> Result<Vec<Member>, Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.admin().list_members(request).await };
+        Ok(self.call(ListMembersRequest {}, call).await?.members)
+    }
+
+    /// Takes a member out, unless the rest would have no quorum. If it runs, it then exits.
+    pub async fn remove_member(&self, name: &str) -> Result<(), Error> {
+        let existed = self.members().await?.iter().any(|member| member.name == name);
+        let attempts = AtomicU32::new(0);
+        let call = |node: Arc<Node>, request| {
+            attempts.fetch_add(1, Ordering::Relaxed);
+            async move { node.admin().remove_member(request).await }
+        };
+        match self.call(RemoveMemberRequest { name: name.to_owned() }, call).await {
+            // An earlier attempt did it, and its answer was lost.
+            Err(error)
+                if error.reason() == Some(Reason::MemberNotFound)
+                    && existed
+                    && attempts.into_inner() > 1 =>
+            {
+                Ok(())
+            }
+            answer => answer.map(drop),
+        }
+    }
+
+    /// Returns once the named voter leads.
+    pub async fn transfer_leader(&self, name: &str) -> Result<(), Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.admin().transfer_leader(request).await };
+        self.call(TransferLeaderRequest { name: name.to_owned() }, call).await.map(drop)
+    }
+
+    /// Begins a backup of everything that has been acknowledged.
+    pub async fn backup(&self) -> Result<Backup, Error> {
+        let call = |node: Arc<Node>, request| async move {
+            let answer = node.admin().backup(request).await;
+            answer.map(|answer| answer.map(|chunks| Backup { node, chunks }))
+        };
+        self.call(BackupRequest {}, call).await
+    }
+}
+
+/// A backup on its way from one node. After an error, begin another.
+pub struct Backup {
+    node: Arc<Node>,
+    chunks: Streaming<BackupChunk>,
+}
+
+impl Backup {
+    /// The next piece of the file that `raftlog restore` takes. `None` at its end.
+    pub async fn next(&mut self) -> Result<Option<BackupChunk>, Error> {
+        self.chunks.message().await.map_err(|status| self.node.error(&status))
+    }
+}

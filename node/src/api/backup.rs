@@ -1,0 +1,96 @@
+//! `Backup`: this node's snapshot, and its log from there up to a committed entry.
+
+use std::sync::Arc;
+
+use futures_util::{Stream, stream};
+use raftlog_core::{Entry, LogIndex};
+use raftlog_proto::v1::BackupChunk;
+use raftlog_proto::{Failure, Reason};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tonic::Status;
+
+use super::failures;
+use super::read::catch_up;
+use crate::backup::Writer;
+use crate::blocking::blocking;
+use crate::mend::Mender;
+use crate::raft::Pinned;
+use crate::server::Node;
+
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// Each keeps deleted segments on the disk.
+static TURNS: Semaphore = Semaphore::const_new(2);
+
+struct Backup {
+    pinned: Pinned,
+    writer: Writer,
+    next: LogIndex,
+    last: Option<LogIndex>,
+    is_done: bool,
+    _turn: SemaphorePermit<'static>,
+}
+
+pub async fn take(
+    node: &Node,
+) -> Result<impl Stream<Item = Result<BackupChunk, Status>> + use<>, Failure> {
+    let _turn = TURNS.try_acquire().map_err(|_| failures::overloaded("two backups are running"))?;
+    let last = *catch_up(node).await?.applied.borrow();
+    let replica = node.replica.wait().await;
+    let snapshots = replica.snapshots.clone();
+    let pinned = blocking(move || snapshots.pin()).await;
+    let pinned =
+        pinned.map_err(|error| Failure::new(Reason::StorageFailed, format!("{error:#}")))?;
+
+    let estimated_bytes = pinned.snapshot.len() as u64 + pinned.log.bytes_from(pinned.start);
+    let (writer, next) = (Writer::new(&replica.peers.cluster_id), pinned.start);
+    let state =
+        (Backup { pinned, writer, next, last, is_done: false, _turn }, replica.mender.clone());
+    Ok(stream::try_unfold(state, move |(mut backup, mender)| async move {
+        if backup.is_done {
+            return Ok(None);
+        }
+        let (mut backup, filled) = blocking(move || {
+            let filled = backup.fill();
+            (backup, filled)
+        })
+        .await;
+        if let Err(error) = filled {
+            let entry =
+                repaired(&mender, backup.next).await.ok_or_else(|| failures::storage(&error))?;
+            backup.add(entry);
+        }
+        let chunk = BackupChunk { data: backup.writer.take(), estimated_bytes };
+        Ok(Some((chunk, (backup, mender))))
+    }))
+}
+
+async fn repaired(mender: &Arc<Mender>, index: LogIndex) -> Option<Entry> {
+    mender.repair(index).await.ok()?;
+    let log = mender.log.clone();
+    blocking(move || log.read(index..index.next(), 0)).await.ok()?.pop()
+}
+
+impl Backup {
+    /// Blocks.
+    fn fill(&mut self) -> raftlog_core::Result<()> {
+        while self.writer.len() < CHUNK_BYTES && !self.is_done {
+            let snapshot = &mut self.pinned.snapshot;
+            if !snapshot.is_empty() {
+                self.writer.snapshot(snapshot.split_to(CHUNK_BYTES.min(snapshot.len())));
+            } else if Some(self.next) <= self.last {
+                // It is absent only if the log was cut under it, as the async flush mode can do.
+                self.add(self.pinned.log.read(self.next)?.ok_or(raftlog_core::Error::Closed)?);
+            } else {
+                self.writer.end();
+                self.is_done = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, entry: Entry) {
+        self.writer.entry(entry);
+        self.next = self.next.next();
+    }
+}

@@ -1,0 +1,34 @@
+//! The calls, other than appends, that only the leader can carry out. Each is safe to repeat.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_proto::Failure;
+use tonic::Status;
+
+use super::append::{Leader, Search};
+use super::{failures, members};
+use crate::pb::peer::{Order, order};
+use crate::raft::Route;
+use crate::server::Node;
+
+const TIMEOUT: Duration = Duration::from_secs(6);
+
+pub async fn give(node: &Arc<Node>, order: order::Kind) -> Result<(), Status> {
+    let Leader { replica, route, .. } = Search::new(node).next().await?;
+    let carried_out = async {
+        match (route, order) {
+            (Route::Peer(leader), order) => {
+                let answer = leader.urgent_relay().carry_out(Order { kind: Some(order) }).await;
+                let failure =
+                    |status| Failure::from_status(&status).unwrap_or_else(failures::leader_changed);
+                answer.map(drop).map_err(failure)
+            }
+            (_, order::Kind::Remove(name)) => members::remove(node, replica, &name).await,
+            (_, order::Kind::TransferTo(name)) => members::transfer(node, replica, &name).await,
+        }
+    };
+    Ok(tokio::time::timeout(TIMEOUT, carried_out)
+        .await
+        .map_err(|_| failures::leader_changed())??)
+}

@@ -1,0 +1,82 @@
+//! `raftlog recover`: turns the survivor of a lost majority into a cluster of one.
+//!
+//! It only replaces the folder's identity, in one step. The next start does the rest.
+
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use raftlog_core::{Examination, Inspection, LogIndex};
+
+use super::inspect::open_stopped;
+use super::output::say;
+use crate::ledger::command::AppendCommand;
+use crate::server::identity;
+use crate::words::listed;
+
+#[derive(Args)]
+pub struct Options {
+    /// The stopped survivor's folder
+    #[arg(long, value_name = "DIR", env = "RAFTLOG_DATA_DIR")]
+    data_dir: PathBuf,
+    /// Do not ask for confirmation
+    #[arg(long, short)]
+    yes: bool,
+}
+
+pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
+    let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
+    let own = identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
+    let founding =
+        own.founding.with_context(|| format!("{dir} is in no cluster: just start a node on it"))?;
+    let Inspection { segments, vote, ending, .. } = Inspection::of(&folder)?;
+    vote.and(ending)?;
+
+    let mut members = if own.members.is_empty() { founding.founders } else { own.members };
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    let others = members.iter().map(|it| it.name.as_str()).filter(|name| *name != own.name);
+    let others = Some(listed(&others.collect::<Vec<_>>())).filter(|names| !names.is_empty());
+    let (name, cluster_id, others) =
+        (own.name, founding.cluster_id, others.unwrap_or("other nodes".into()));
+    say!("This makes {name} of cluster {cluster_id} a new cluster of one, without {others}.");
+    match last_append(&segments) {
+        Some((index, at)) => say!("- Its last append is entry {index}, of {at}."),
+        None => say!("- Its log holds no append."),
+    }
+    if !own.has_been_voter {
+        say!("- It was still catching up, so it may lack a large part of the log.");
+    }
+    say!(
+        "- Acknowledged records that only {others} had will be LOST, and their offsets given out again.\n\
+         - Appends that it holds but that were never acknowledged will appear.\n\
+         - The old members cannot join it with their folders. Make sure that they stay stopped:\n  \
+         a majority of them would go on as the old cluster.\n\
+         If a majority can still be started, do that instead: it loses nothing."
+    );
+    if !yes {
+        say!("Type yes to go on:");
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer).context("cannot read the answer")?;
+        let agrees = ["y", "yes"].contains(&answer.trim().to_lowercase().as_str());
+        ensure!(agrees, "not confirmed, and nothing was changed: answer yes, or give --yes");
+    }
+    identity::mark_for_refounding(&folder, &name, cluster_id)?;
+    say!("Start {name} as usual. Then add nodes with --join, on empty folders.");
+    Ok(())
+}
+
+/// The last one that can be read, and when the leader took it.
+fn last_append(segments: &[Examination]) -> Option<(u64, humantime::Rfc3339Timestamp)> {
+    segments.iter().rev().find_map(|segment| {
+        let (first, last) = segment.entries().into_inner();
+        (first.0..=last.0).rev().find_map(|index| {
+            let body = segment.read(LogIndex(index)).ok()?.body;
+            let since = AppendCommand::parse(&body).ok()?.timestamp_ms.try_into().ok()?;
+            Some((
+                index,
+                humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(since)),
+            ))
+        })
+    })
+}

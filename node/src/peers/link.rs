@@ -1,0 +1,212 @@
+//! The connections to one other node, and what is known of its health.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use raftlog_proto::v1::Disk;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
+
+use super::MOST_SNAPSHOT_BYTES;
+use super::doorman::{Addressee, Versioned};
+use crate::pb::peer::consensus_client::ConsensusClient;
+use crate::pb::peer::discovery_client::DiscoveryClient;
+use crate::pb::peer::relay_client::RelayClient;
+use crate::pb::peer::{DescribeRequest, Description};
+use crate::pb::stored::Member;
+
+/// Long enough for one heartbeat to be late.
+const DISK_NEWS_LIFE: Duration = Duration::from_millis(300);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
+
+pub type Discovery = DiscoveryClient<InterceptedService<Channel, Versioned>>;
+
+/// A client of whichever node is at an address.
+pub fn discovery(address: &str) -> Discovery {
+    discovery_on(channel(address))
+}
+
+fn discovery_on(channel: Channel) -> Discovery {
+    DiscoveryClient::with_interceptor(channel, Versioned)
+        .max_decoding_message_size(MOST_SNAPSHOT_BYTES)
+}
+
+/// A channel that connects, and looks the host up, on first use and after each break.
+fn channel(address: &str) -> Channel {
+    // Addresses are checked when they are configured. A bad one that got here fails every call.
+    let endpoint = Endpoint::from_shared(format!("http://{address}"));
+    endpoint
+        .unwrap_or_else(|_| Endpoint::from_static("no-such-scheme://invalid"))
+        .connect_timeout(Duration::from_secs(1))
+        .http2_keep_alive_interval(Duration::from_secs(1))
+        .keep_alive_timeout(Duration::from_secs(3))
+        .connect_lazy()
+}
+
+/// The innermost cause of a failed call. The outer ones say only "transport error".
+pub fn cause_of(status: &Status) -> String {
+    let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+type Addressed = InterceptedService<Channel, Addressee>;
+
+/// One other member.
+#[derive(Clone, Debug)]
+pub struct Peer(Arc<Link>);
+
+#[derive(Debug)]
+pub struct Link {
+    pub id: u64,
+    pub name: String,
+    addressee: Addressee,
+    /// Its address in the membership, when that was last looked at.
+    recorded: Mutex<String>,
+    way: Mutex<Way>,
+    in_reach: AtomicBool,
+    /// It has been found to lack entries that it had flushed. It is no longer the node that it was.
+    pub has_lost_data: AtomicBool,
+    differs: AtomicBool,
+    /// When it last said that it was handing over the lead.
+    pub resigned_at: Mutex<Option<Instant>>,
+    /// From its latest answer to a heartbeat, and when that came.
+    disk: Mutex<Option<(Instant, Disk)>>,
+}
+
+#[derive(Debug)]
+struct Way {
+    address: String,
+    /// Two connections, so that a heartbeat or a vote never waits behind megabytes of entries.
+    control: Channel,
+    bulk: Channel,
+}
+
+impl Way {
+    fn to(address: &str) -> Self {
+        Self { address: address.to_owned(), control: channel(address), bulk: channel(address) }
+    }
+}
+
+impl Peer {
+    pub(super) fn new(cluster_id: &str, member: &Member, address: &str) -> Self {
+        Self(Arc::new(Link {
+            id: member.node_id,
+            name: member.name.clone(),
+            addressee: Addressee::new(cluster_id, member.node_id),
+            recorded: Mutex::new(member.peer_address.clone()),
+            way: Mutex::new(Way::to(address)),
+            in_reach: AtomicBool::new(true),
+            has_lost_data: AtomicBool::new(false),
+            differs: AtomicBool::new(false),
+            resigned_at: Mutex::default(),
+            disk: Mutex::default(),
+        }))
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl std::ops::Deref for Peer {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.0
+    }
+}
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Peer {}
+
+impl Link {
+    pub fn address(&self) -> String {
+        self.way.lock().address.clone()
+    }
+
+    /// Notes its address in the membership, and returns whether that has changed.
+    pub(super) fn is_news(&self, address: &str) -> bool {
+        let mut recorded = self.recorded.lock();
+        let is_news = *recorded != address;
+        address.clone_into(&mut recorded);
+        is_news
+    }
+
+    pub(super) fn move_to(&self, address: &str) {
+        let mut way = self.way.lock();
+        if way.address != address {
+            tracing::info!(peer = %self.name, %address, "peer has a new address");
+            *way = Way::to(address);
+        }
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        discovery_on(self.way.lock().bulk.clone())
+    }
+
+    /// Asks it about itself. `None` if it does not answer soon.
+    pub async fn describe(&self, request: DescribeRequest) -> Option<Description> {
+        let mut relay = self.urgent_relay();
+        let answer = tokio::time::timeout(DESCRIBE_TIMEOUT, relay.describe(request)).await;
+        answer.ok()?.ok().map(Response::into_inner)
+    }
+
+    pub fn control(&self) -> ConsensusClient<Addressed> {
+        ConsensusClient::with_interceptor(self.way.lock().control.clone(), self.addressee.clone())
+    }
+
+    pub fn bulk(&self) -> ConsensusClient<Addressed> {
+        ConsensusClient::with_interceptor(self.way.lock().bulk.clone(), self.addressee.clone())
+    }
+
+    pub fn relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.way.lock().bulk.clone(), self.addressee.clone())
+    }
+
+    /// For small calls that must get through while the bulk connection is full.
+    pub fn urgent_relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.way.lock().control.clone(), self.addressee.clone())
+    }
+
+    /// Whether its digest was not this node's, when they were last compared.
+    pub fn differs(&self) -> bool {
+        self.differs.load(Ordering::Relaxed)
+    }
+
+    pub fn set_differs(&self, differs: bool, entry: u64) {
+        if !self.differs.swap(differs, Ordering::Relaxed) && differs {
+            let advice = "keep both folders, and compare what the two nodes read with --local";
+            tracing::error!(peer = %self.name, entry, "the replicas differ: {advice}");
+        }
+    }
+
+    pub fn set_disk(&self, disk: Disk) {
+        *self.disk.lock() = Some((Instant::now(), disk));
+    }
+
+    /// What it said of its disk, if it is still answering heartbeats.
+    pub fn disk(&self) -> Option<Disk> {
+        self.disk.lock().filter(|(at, _)| at.elapsed() < DISK_NEWS_LIFE).map(|(_, disk)| disk)
+    }
+
+    /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
+    pub fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
+        if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
+            self.disk.lock().take_if(|_| answer.is_err());
+            let (peer, address) = (&self.name, self.address());
+            match answer.as_ref().map_err(cause_of) {
+                Ok(_) => tracing::info!(%peer, %address, "peer is in reach"),
+                Err(cause) => tracing::warn!(%peer, %address, cause, "peer is out of reach"),
+            }
+        }
+        answer.map(Response::into_inner)
+    }
+}

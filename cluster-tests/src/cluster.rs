@@ -22,27 +22,17 @@ impl Builder {
 
     /// The cluster, with no node started.
     pub fn build(self) -> Cluster {
-        let root = tempfile::tempdir().unwrap();
         // A subnet and a port of its own, below the ports that the system hands out.
         let subnet = format!("127.{}.{}", rand::random_range(1..255), rand::random::<u8>());
-        let port = rand::random_range(10_000..30_000);
-        let address = |node: usize, kind: u16| format!("{subnet}.{}:{}", node + 1, port + kind);
-        let founders = (0..self.size).map(|node| format!("n{}={}", node + 1, address(node, 1)));
+        let (port, root) = (rand::random_range(10_000..20_000), tempfile::tempdir().unwrap());
+        let mut cluster =
+            Cluster { nodes: Vec::new(), root, subnet, port, settings: self.settings };
+        (0..self.size).for_each(|_| _ = cluster.add());
+        let founders =
+            cluster.nodes.iter().map(|node| format!("{}={}", node.name, node.peer_address));
         let founders = founders.collect::<Vec<_>>().join(",");
-        let node = |node| Node {
-            name: format!("n{}", node + 1),
-            data_dir: root.path().join(format!("n{}", node + 1)),
-            address: address(node, 0),
-            peer_address: address(node, 1),
-            http_address: address(node, 2),
-            founders: founders.clone(),
-            settings: self.settings.clone(),
-            config_file: root.path().join(format!("n{}.toml", node + 1)),
-            variables: Vec::new(),
-            process: None,
-            earlier_logs: String::new(),
-        };
-        Cluster { nodes: (0..self.size).map(node).collect(), root }
+        cluster.nodes.iter_mut().for_each(|node| node.founders = founders.clone());
+        cluster
     }
 
     /// Starts every node, and waits until all follow a leader.
@@ -55,14 +45,47 @@ impl Builder {
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
-    /// Declared last, so that the nodes are dead before their folders go.
+    /// Declared after them, so that the nodes are dead before their folders go.
     pub root: TempDir,
+    subnet: String,
+    port: u16,
+    settings: Vec<String>,
 }
 
 impl Cluster {
     /// With the smallest segments, so that tests roll them.
     pub fn of(size: usize) -> Builder {
         Builder { size, settings: vec!["storage.segment_size=16MiB".to_owned()] }
+    }
+
+    /// A further node, with neither `--cluster` nor `--join`, and not started.
+    pub fn add(&mut self) -> &mut Node {
+        let number = self.nodes.len() + 1;
+        let address = |kind: u16| format!("{}.{number}:{}", self.subnet, self.port + kind);
+        let node = Node {
+            name: format!("n{number}"),
+            data_dir: self.root.path().join(format!("n{number}")),
+            address: address(0),
+            peer_address: address(1),
+            http_address: address(2),
+            founders: String::new(),
+            join: None,
+            settings: self.settings.clone(),
+            config_file: self.root.path().join(format!("n{number}.toml")),
+            variables: Vec::new(),
+            process: None,
+            earlier_logs: String::new(),
+        };
+        self.nodes.push_mut(node)
+    }
+
+    /// Starts a further node with `--join`, and waits until it votes.
+    pub async fn grow(&mut self, through: usize) {
+        let address = self.nodes[through].peer_address.clone();
+        let node = self.add();
+        node.join = Some(address);
+        node.start();
+        node.wait_for_log("has caught up, and votes").await;
     }
 
     /// Waits until every node runs and votes.

@@ -23,6 +23,35 @@ pub fn flip(path: &Path, position: u64) {
     file.sync_data().unwrap();
 }
 
+/// A wall clock of the test's own for some nodes. It needs Debian's `faketime`.
+pub struct Clock(tempfile::TempPath);
+
+impl Clock {
+    /// For nodes that have not been started.
+    pub fn of(nodes: &mut [Node]) -> Self {
+        let clock = Self(tempfile::NamedTempFile::new().unwrap().into_temp_path());
+        clock.shift("+0");
+        let library =
+            format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
+        let variables = [
+            ("LD_PRELOAD", library.as_str()),
+            ("FAKETIME_TIMESTAMP_FILE", clock.0.to_str().unwrap()),
+            ("FAKETIME_NO_CACHE", "1"),
+            ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+        ];
+        nodes
+            .iter_mut()
+            .for_each(|node| node.variables = variables.map(|(a, b)| (a.into(), b.into())).into());
+        clock
+    }
+
+    /// Sets it off from real time, such as by `+365d`.
+    pub fn shift(&self, offset: &str) {
+        let draft = self.0.with_extension("draft");
+        fs::write(&draft, offset).and_then(|()| fs::rename(draft, &self.0)).unwrap();
+    }
+}
+
 /// Tampers with every sync of one node, until this is dropped.
 pub struct Syncs(#[expect(dead_code, reason = "dropping it ends the fault")] Process);
 

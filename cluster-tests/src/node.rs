@@ -15,8 +15,10 @@ pub struct Node {
     pub address: String,
     pub peer_address: String,
     pub http_address: String,
-    /// Its `--cluster`.
+    /// Its `--cluster`, unless that is empty.
     pub founders: String,
+    /// Its `--join`, which goes before `founders`.
+    pub join: Option<String>,
     pub settings: Vec<String>,
     pub variables: Vec<(String, String)>,
     pub(crate) config_file: PathBuf,
@@ -29,7 +31,12 @@ impl Node {
         let mut command = raftlog();
         command.args(["serve", "--until-stdin-closes", "--name", &self.name]);
         command.args(["--listen", &self.address, "--peer-listen", &self.peer_address]);
-        command.args(["--http-listen", &self.http_address, "--cluster", &self.founders]);
+        command.args(["--http-listen", &self.http_address]);
+        match &self.join {
+            Some(addresses) => _ = command.args(["--join", addresses]),
+            None if self.founders.is_empty() => {}
+            None => _ = command.args(["--cluster", &self.founders]),
+        }
         command.args(self.settings.iter().flat_map(|setting| ["--set", setting]));
         std::fs::File::options().create(true).append(true).open(&self.config_file).unwrap();
         command.arg("--config").arg(&self.config_file);
@@ -49,6 +56,14 @@ impl Node {
 
     pub fn is_running(&mut self) -> bool {
         self.process.as_mut().is_some_and(Process::is_running)
+    }
+
+    /// Its resident memory that no file backs.
+    pub fn heap_mib(&mut self) -> u64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process().id())).unwrap();
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        kibibytes.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
     }
 
     /// `kill -9`.
@@ -89,6 +104,8 @@ impl Node {
                 .unwrap()
                 .success()
         );
+        // Otherwise a power cut could still take the copy, long after the node has started on it.
+        rustix::fs::syncfs(std::fs::File::open(&self.data_dir).unwrap()).unwrap();
     }
 
     /// The files in a folder of its data that have this extension, sorted.
@@ -158,8 +175,9 @@ impl Node {
 
     /// This node's own copy of a topic, once it has caught up with the leader.
     pub async fn records(&self, topic: &str) -> Vec<StoredRecord> {
-        let end = self.client().describe_topic(topic).await.unwrap().end_offset;
-        self.local_records(topic, end).await
+        let topic = self.client().describe_topic(topic).await.unwrap();
+        let is_empty = topic.first_offset == topic.end_offset;
+        if is_empty { Vec::new() } else { self.local_records(&topic.name, topic.end_offset).await }
     }
 
     /// This node's own copy of a topic up to `end`, which takes no leader.

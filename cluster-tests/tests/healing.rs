@@ -112,18 +112,38 @@ async fn with_no_good_copy_a_node_names_the_file_and_position_and_cuts_nothing()
 }
 
 #[tokio::test]
-async fn a_damaged_entry_that_the_cluster_has_replaced_does_not_keep_its_node_down() {
-    let mut cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
-    let leader = cluster.leader().await;
-    let followers = cluster.others(leader);
-    followers.iter().for_each(|&node| cluster.nodes[node].kill());
-    append(&connect(&cluster.nodes[leader]), batch("t", "uncommitted")).await.unwrap_err();
-    cluster.nodes[leader].stop().await;
-    damage(&cluster.nodes[leader], "uncommitted");
-    followers.iter().for_each(|&node| cluster.nodes[node].start());
-    cluster.run("append t", "committed").await.ok();
-    cluster.nodes[leader].start();
-    assert_eq!(words(&cluster.nodes[leader].records("t").await), "committed");
+async fn a_damaged_or_missing_tail_that_was_never_committed_does_not_keep_its_node_down() {
+    for is_missing in [false, true] {
+        let mut cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
+        cluster.run("append t", "committed").await.ok();
+        let leader = cluster.leader().await;
+        cluster.others(leader).iter().for_each(|&node| cluster.nodes[node].kill());
+        let node = &mut cluster.nodes[leader];
+        append(&connect(node), batch("t", "doomed")).await.unwrap_err();
+        node.stop().await;
+        match is_missing {
+            true => fs::remove_file(node.files("commitlog", "seg").remove(0)).unwrap(),
+            false => drop(damage(node, "doomed")),
+        }
+        // It looks for a copy before the others have replaced the entry.
+        cluster.start_all().await;
+        cluster.settle().await;
+        assert_eq!(words(&cluster.nodes[leader].records("t").await), "committed");
+    }
+}
+
+#[tokio::test]
+async fn damage_that_cannot_be_repaired_shows_in_the_verdict() {
+    let cluster = Cluster::of(1).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
+    fill(&cluster).await;
+    let segment = cluster.nodes[0].files("commitlog", "seg").remove(0);
+    for verdict in ["damaged: n1 has", "healthy"] {
+        flip(&segment, 5_000_000);
+        wait_until(verdict, async || {
+            cluster.client().status().await.unwrap().verdict.starts_with(verdict)
+        })
+        .await;
+    }
 }
 
 #[tokio::test]
@@ -257,4 +277,24 @@ async fn inspect_describes_a_folder_and_changes_nothing() {
         .run(&format!("inspect {}", cluster.root.path().display()), "")
         .await
         .assert_failed(1, "is not a node's data folder");
+}
+
+#[tokio::test]
+async fn an_outdated_copy_stops_voting_even_if_its_leader_has_no_majority_without_it() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let [outdated, behind] = cluster.others(leader)[..] else { unreachable!() };
+    let copy = cluster.nodes[outdated].copy_folder().await;
+    cluster.start_all().await;
+    cluster.nodes[behind].kill();
+    cluster.run("append t", "precious").await.ok();
+    cluster.nodes[outdated].put_back(copy);
+    cluster.nodes[outdated].start();
+    cluster.nodes[outdated].wait_for_log("rejoining under a new node id").await;
+
+    cluster.nodes[leader].kill();
+    cluster.nodes[behind].start();
+    cluster.run("append t --timeout 3s", "usurper").await.assert_failed(1, "gave up");
+    cluster.start_all().await;
+    assert_eq!(words(&cluster.nodes[outdated].records("t").await), "precious");
 }

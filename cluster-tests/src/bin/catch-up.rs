@@ -13,12 +13,6 @@ struct Options {
     megabytes: u64,
 }
 
-fn heap_mib(pid: u32) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    kibibytes.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let bytes = Options::parse().megabytes * 1_000_000;
@@ -40,7 +34,7 @@ async fn main() {
         let (began, mut peaks) = (Instant::now(), [0, 0]);
         while !cluster.nodes[wiped].log().contains("has caught up") {
             for (peak, node) in peaks.iter_mut().zip([leader, wiped]) {
-                *peak = heap_mib(cluster.nodes[node].process().id()).max(*peak);
+                *peak = cluster.nodes[node].heap_mib().max(*peak);
             }
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

@@ -34,5 +34,5 @@ async fn main() -> ExitCode {
         }
     }
     println!("\nIn {} s: {total}", began.elapsed().as_secs());
-    ExitCode::from(u8::from(!total.violations.is_empty()))
+    ExitCode::from(u8::from(!total.is_clean()))
 }

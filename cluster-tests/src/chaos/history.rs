@@ -1,5 +1,6 @@
 //! What the clients did and saw during a run. Times are from its start, on one clock.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -50,6 +51,24 @@ pub struct History {
     pub reads: Vec<Read>,
     /// Each node's own copy of the topic, after the faults have ended.
     pub replicas: Vec<Vec<(u64, Value)>>,
+    /// The topic's first offset on each node. Below it, `replicas` has what any reader saw before
+    /// retention came, which may leave holes.
+    pub firsts: Vec<u64>,
     /// What did not work, or was still wrong, after the faults had ended.
     pub unrecovered: Vec<String>,
+}
+
+impl History {
+    /// No record below this need be in the replicas.
+    pub fn first(&self) -> u64 {
+        self.firsts.iter().copied().min().unwrap_or(0)
+    }
+
+    pub fn add_replica(&mut self, first: u64, retained: Vec<(u64, Value)>) {
+        let seen =
+            self.reads.iter().flat_map(|read| &read.records).filter(|(offset, _)| *offset < first);
+        let seen: BTreeMap<u64, Value> = seen.copied().collect();
+        self.replicas.push(seen.into_iter().chain(retained).collect());
+        self.firsts.push(first);
+    }
 }

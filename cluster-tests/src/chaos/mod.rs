@@ -5,11 +5,13 @@
 
 mod history;
 mod nemesis;
+mod upheavals;
 mod validators;
 mod workload;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use history::{Fate, History};
 use nemesis::{Fault, Nemesis};
@@ -70,14 +72,18 @@ pub async fn run(seed: u64, episodes: u32, root: bool) -> Report {
 async fn examine(cluster: &mut Cluster, history: &mut History) {
     cluster.settle().await;
     // Whatever was still on its way is committed before this, or never.
-    let producer = cluster.client().producer("end").unwrap();
+    let producer = cluster.client().producer(TOPIC).unwrap();
+    let values = vec![history::Value::of(b"")];
+    let during = Duration::ZERO..Duration::MAX;
+    history.appends.push(history::Append { during, values, fate: Fate::Unknown });
     producer.send(grpc::record("")).await.unwrap().await.unwrap();
     let end = cluster.client().describe_topic(TOPIC).await.unwrap().end_offset;
     for node in &cluster.nodes {
+        let first = node.client().describe_topic(TOPIC).await.unwrap().first_offset;
         let mut records = workload::values(&node.local_records(TOPIC, end).await);
         // A request that its client had given up on may arrive even later.
-        records.truncate(end as usize);
-        history.replicas.push(records);
+        records.retain(|(offset, _)| *offset < end);
+        history.add_replica(first, records);
     }
     for node in &mut cluster.nodes {
         if node.log().contains("the replicas differ") {
@@ -119,12 +125,14 @@ impl Report {
         self.reads += other.reads;
     }
 
+    /// A run in which nothing was acknowledged or read has checked nothing.
+    pub fn is_clean(&self) -> bool {
+        self.violations.is_empty() && self.acknowledged_records > 0 && self.reads > 0
+    }
+
     #[track_caller]
     pub fn assert_clean(&self) {
-        assert!(
-            self.violations.is_empty() && self.acknowledged_records > 0 && self.reads > 0,
-            "{self}"
-        );
+        assert!(self.is_clean(), "{self}");
     }
 }
 

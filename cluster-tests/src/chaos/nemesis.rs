@@ -1,8 +1,6 @@
 //! Draws faults from a seed, and inflicts them.
 //!
-//! Faults overlap, and the next ones do not wait for the cluster to recover. There is one limit,
-//! which is the product's own: a minority may lose its disks. So after a wipe, a rollback or damage,
-//! that node must be whole again before the next such fault.
+//! Faults overlap, and the next ones do not wait for the cluster to recover.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,8 +10,8 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 
-use crate::faults::{Syncs, Volume, flip};
-use crate::{Cluster, Network, wait_until};
+use crate::faults::{Syncs, Volume};
+use crate::{Cluster, Network};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -30,16 +28,21 @@ pub enum Fault {
     FailedSync,
     SlowSync,
     FullDisk,
+    Stop,
+    Transfer,
+    Trim,
+    Remove,
+    Join,
 }
 
 use Fault::*;
 
 pub struct Nemesis<'a> {
-    cluster: &'a mut Cluster,
+    pub(super) cluster: &'a mut Cluster,
     network: Option<&'a Network>,
     /// Empty without root.
     volumes: &'a [Volume],
-    rng: StdRng,
+    pub(super) rng: StdRng,
     /// Faults are dealt like cards, so that even a short run has some of each.
     deck: Vec<Fault>,
     pub counts: BTreeMap<Fault, u64>,
@@ -66,9 +69,15 @@ impl<'a> Nemesis<'a> {
     /// One or two faults, for a while, and then their end.
     pub async fn episode(&mut self) {
         let first = self.deal();
-        if matches!(first, Wipe | Rollback | Damage) {
-            return self.lose_a_disk(first).await;
+        match first {
+            Wipe | Rollback | Damage => self.lose_a_disk(first).await,
+            Remove => self.remove_and_join().await,
+            Trim => self.trim().await,
+            _ => self.disturb(first).await,
         }
+    }
+
+    pub(super) async fn disturb(&mut self, first: Fault) {
         self.inflict(first).await;
         // Two tracers cannot share a process, and a volume with no power cannot be filled.
         let seconds = [Kill, Pause, Partition, Delay];
@@ -85,7 +94,9 @@ impl<'a> Nemesis<'a> {
 
     fn deal(&mut self) -> Fault {
         if self.deck.is_empty() {
-            self.deck = vec![Kill, Kill, Kill, Pause, Wipe, Rollback, Damage];
+            self.deck = vec![
+                Kill, Kill, Kill, Pause, Wipe, Rollback, Damage, Stop, Transfer, Trim, Trim, Remove,
+            ];
             self.deck.extend(
                 [Partition, OneWay, CutLink, Delay].iter().filter(|_| self.network.is_some()),
             );
@@ -96,12 +107,12 @@ impl<'a> Nemesis<'a> {
         self.deck.pop().unwrap()
     }
 
-    async fn wait_ms(&mut self, range: std::ops::Range<u64>) {
+    pub(super) async fn wait_ms(&mut self, range: std::ops::Range<u64>) {
         sleep(Duration::from_millis(self.rng.random_range(range))).await;
     }
 
     /// Mostly one node and often the leader, but sometimes a majority or all.
-    async fn victims(&mut self, fault: Fault) -> Vec<usize> {
+    pub(super) async fn victims(&mut self, fault: Fault) -> Vec<usize> {
         let mut nodes: Vec<usize> = (0..self.cluster.nodes.len()).collect();
         nodes.shuffle(&mut self.rng);
         if self.rng.random_bool(0.6) {
@@ -119,7 +130,7 @@ impl<'a> Nemesis<'a> {
         nodes
     }
 
-    async fn inflict(&mut self, fault: Fault) {
+    pub(super) async fn inflict(&mut self, fault: Fault) {
         let victims = self.victims(fault).await;
         let (size, inside) = (self.cluster.nodes.len(), |node| victims.contains(&node));
         let (other, inward) =
@@ -134,6 +145,13 @@ impl<'a> Nemesis<'a> {
                 network.cut(|from, to| [(from, to), (to, from)].contains(&(victims[0], other)));
             }
             (Delay, Some(network)) => network.delay(|from, to| inside(from) || inside(to), delay),
+            (Transfer, _) => {
+                let (client, name) =
+                    (self.cluster.client(), self.cluster.nodes[other].name.clone());
+                let client = client.with_timeout(Duration::from_secs(1));
+                // Other faults may overtake it, so it may be refused.
+                tokio::spawn(async move { client.transfer_leader(&name).await });
+            }
             (PowerCut, _) => victims.iter().for_each(|&node| self.volumes[node].cut_power()),
             _ => {}
         }
@@ -142,13 +160,15 @@ impl<'a> Nemesis<'a> {
             match fault {
                 Kill => node.kill(),
                 Pause => node.pause(),
+                Stop => node.process().signal(rustix::process::Signal::TERM),
                 PowerCut => self.volumes[victim].restore_power(node),
                 FailedSync => self.held.push(Box::new(Syncs::fail(node).await)),
                 SlowSync => self.held.push(Box::new(Syncs::delay(node, delay * 20).await)),
                 FullDisk => self.held.push(Box::new(self.volumes[victim].fill())),
                 _ => {}
             }
-            self.doomed.extend(matches!(fault, Kill | PowerCut | FailedSync).then_some(victim));
+            self.doomed
+                .extend(matches!(fault, Kill | Stop | PowerCut | FailedSync).then_some(victim));
         }
     }
 
@@ -169,60 +189,5 @@ impl<'a> Nemesis<'a> {
             if node.is_running() { node.resume() } else { node.start() }
         }
         self.doomed.clear();
-    }
-
-    async fn lose_a_disk(&mut self, fault: Fault) {
-        self.cluster.settle().await;
-        let victim = self.victims(fault).await[0];
-        let (segment, position) = (self.rng.random::<f64>(), self.rng.random::<f64>());
-        let node = &mut self.cluster.nodes[victim];
-        let sign_of_healing =
-            if fault == Damage { "repaired a segment" } else { "has caught up, and votes" };
-        let mut signs = node.log().matches(sign_of_healing).count() + 1;
-        match fault {
-            Wipe => node.wipe(),
-            Rollback => {
-                // Only the leader that has seen it acknowledge more can tell.
-                let copy = node.copy_folder().await;
-                self.cluster.leader().await;
-                self.cluster.nodes[victim].start();
-                self.wait_until_it_has_flushed_more(victim).await;
-                self.cluster.nodes[victim].put_back(copy);
-            }
-            _ => {
-                node.stop().await;
-                let segments = node.files("commitlog", "seg");
-                let path = &segments[(segment * segments.len() as f64) as usize];
-                flip(path, (position * path.metadata().unwrap().len() as f64) as u64);
-                // Padding, markers and unused space are nobody's data.
-                signs -= usize::from(node.inspect().await.code == Some(0));
-            }
-        }
-        self.cluster.nodes[victim].start();
-        if fault == Wipe && self.rng.random() {
-            self.wait_ms(0..300).await;
-            self.inflict(Kill).await;
-            self.heal();
-            // It may have been killed before it could say so.
-            signs = 0;
-        }
-        let node = &self.cluster.nodes[victim];
-        wait_until(sign_of_healing, async || node.log().matches(sign_of_healing).count() >= signs)
-            .await;
-        self.cluster.settle().await;
-    }
-
-    async fn wait_until_it_has_flushed_more(&self, node: usize) {
-        let mut first = None;
-        wait_until("a follower to make progress", async || {
-            let status = self.cluster.client().status().await.unwrap_or_default();
-            let row = status
-                .nodes
-                .get(node)
-                .filter(|row| status.leader.as_ref().is_some_and(|it| *it != row.name));
-            let Some(flushed) = row.and_then(|row| row.flushed_index) else { return false };
-            flushed > *first.get_or_insert(flushed) + 50
-        })
-        .await;
     }
 }

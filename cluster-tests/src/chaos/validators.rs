@@ -32,7 +32,7 @@ fn lacking(history: &History, offset: u64, value: Value) -> impl Iterator<Item =
     history.replicas.iter().enumerate().filter_map(move |(node, replica)| {
         let found =
             replica.binary_search_by_key(&offset, |(at, _)| *at).ok().map(|slot| replica[slot].1);
-        (found != Some(value))
+        (found != Some(value) && (found.is_some() || offset >= history.first()))
             .then(|| format!("node {node} has {found:?} at {offset}, not {value:?}"))
     })
 }
@@ -64,8 +64,10 @@ fn nothing_is_doubled(history: &History) -> Result<(), String> {
 
 /// In the replicas, in what readers got, and inside each batch.
 fn no_gaps(history: &History) -> Result<(), String> {
-    let replicas = history.replicas.iter().map(|replica| (0, replica));
-    let sequences = replicas.chain(history.reads.iter().map(|read| (read.from, &read.records)));
+    let first = history.first();
+    let replicas =
+        history.replicas.iter().map(|it| (first, &it[it.partition_point(|(at, _)| *at < first)..]));
+    let sequences = replicas.chain(history.reads.iter().map(|read| (read.from, &read.records[..])));
     let pairs = sequences.flat_map(|(from, records)| (from..).zip(records));
     let gaps = pairs.filter(|(due, (offset, _))| due != offset);
     none(gaps.map(|(due, (offset, _))| format!("offset {offset} came where {due} was due")))?;
@@ -73,10 +75,15 @@ fn no_gaps(history: &History) -> Result<(), String> {
     let offsets: HashMap<Value, u64> =
         history.replicas.iter().take(1).flatten().map(|it| (it.1, it.0)).collect();
     let is_split = |append: &&Append| {
-        let first = append.values.first().and_then(|value| offsets.get(value));
-        (0..)
-            .zip(&append.values)
-            .any(|(step, value)| offsets.get(value).copied() != first.map(|it| it + step))
+        let steps = || (0..).zip(append.values.iter().map(|value| offsets.get(value).copied()));
+        let Some(start) = steps().find_map(|(step, offset)| Some(offset?.wrapping_sub(step)))
+        else {
+            return false;
+        };
+        steps().any(|(step, offset)| {
+            let due = start.wrapping_add(step);
+            offset.map_or(due >= first, |offset| offset != due)
+        })
     };
     none(
         history
@@ -123,6 +130,9 @@ fn reads_are_linearizable(history: &History) -> Result<(), String> {
 }
 
 fn replicas_are_equal(history: &History) -> Result<(), String> {
+    if history.firsts.iter().any(|&first| first != history.first()) {
+        return Err(format!("they begin at {:?}", history.firsts));
+    }
     let different =
         history.replicas.iter().enumerate().filter(|(_, it)| **it != history.replicas[0]);
     none(
@@ -170,6 +180,7 @@ mod tests {
                 end: Some(3),
             }],
             replicas: vec![log; 2],
+            firsts: vec![0; 2],
             unrecovered: Vec::new(),
         };
         spoil(&mut history);
@@ -184,6 +195,17 @@ mod tests {
     #[test]
     fn a_good_history_breaks_nothing() {
         breaks(&[], |_| {});
+    }
+
+    #[test]
+    fn retention_excuses_only_what_lies_below_one_agreed_first_offset() {
+        let trim = |history: &mut History, firsts: [u64; 2]| {
+            everywhere(history, |log| _ = log.remove(0));
+            history.firsts = firsts.into();
+        };
+        breaks(&[], |it| trim(it, [1, 1]));
+        breaks(&[VALIDATORS[0].0, VALIDATORS[2].0], |it| trim(it, [0, 0]));
+        breaks(&[VALIDATORS[6].0], |it| trim(it, [1, 2]));
     }
 
     #[test]

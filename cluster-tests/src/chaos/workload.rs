@@ -217,11 +217,18 @@ impl Shared {
     }
 
     async fn consume(self: Arc<Self>, client: Client) {
-        let (mut consumer, mut from) = (client.consumer(TOPIC, Start::Oldest), 0);
+        let (mut consumer, mut from) = (client.consumer(TOPIC, Start::Offset(0)), 0);
         loop {
             let began = self.now();
             let records = match consumer.next_page().await {
                 Ok(records) => values(&records),
+                Err(raftlog_client::Error::Refused(it))
+                    if it.reason() == Reason::OffsetOutOfRange =>
+                {
+                    from = it.get("first_offset").unwrap().parse().unwrap();
+                    consumer = client.consumer(TOPIC, Start::Offset(from));
+                    continue;
+                }
                 Err(error) => return self.complain(format!("the consumer failed: {error}")),
             };
             let count = records.len() as u64;

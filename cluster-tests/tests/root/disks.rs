@@ -1,4 +1,4 @@
-//! Disks that fail or fill up, a clock that jumps, and the chaos runner with all its faults.
+//! Disks that fail or fill up, and the chaos runner with all its faults.
 
 use cluster_tests::faults::Syncs;
 use cluster_tests::grpc::*;
@@ -12,7 +12,7 @@ use crate::on_volumes;
 async fn no_guarantee_breaks_under_one_of_each_fault_on_either_size_and_write_path() {
     let seed = seed() & !7;
     for seed in [seed + 1, seed + 2] {
-        chaos::run(seed, 17, true).await.assert_clean();
+        chaos::run(seed, 22, true).await.assert_clean();
     }
 }
 
@@ -86,31 +86,28 @@ async fn a_node_starts_on_a_disk_with_no_byte_free_and_serves_reads() {
 }
 
 #[tokio::test]
-async fn a_clock_that_jumps_by_a_year_causes_no_election_and_no_step_back_in_time() {
-    let mut cluster = Cluster::of(3).build();
-    let library =
-        format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
-    let shift = cluster.root.path().join("shift");
-    std::fs::write(&shift, "+0").unwrap();
-    let variables = [
-        ("LD_PRELOAD", library.as_str()),
-        ("FAKETIME_TIMESTAMP_FILE", shift.to_str().unwrap()),
-        ("FAKETIME_NO_CACHE", "1"),
-        ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
-    ];
-    cluster
-        .nodes
-        .iter_mut()
-        .for_each(|node| node.variables = variables.map(|(a, b)| (a.into(), b.into())).into());
-    cluster.start_all().await;
-    let term = cluster.client().status().await.unwrap().term;
-    for jump in ["+0", "+365d", "-365d"] {
-        let draft = shift.with_extension("draft");
-        std::fs::write(&draft, jump).and_then(|()| std::fs::rename(draft, &shift)).unwrap();
-        cluster.run("append t", jump).await.ok();
+async fn retention_frees_a_disk_that_is_below_its_reserve() {
+    let (_volumes, mut cluster) = on_volumes(Cluster::of(3).set("storage.min_free=380MiB")).await;
+    let log = connect(&cluster.nodes[cluster.leader().await]);
+    let large = AppendRequest { records: vec![record(vec![1; 4 << 20])], ..batch("t", "") };
+    let refusal = wait_for("a refusal", async || append(&log, large.clone()).await.err()).await;
+    assert_eq!(failure::<()>(Err(refusal)).reason(), Reason::DiskFull);
+    for node in &mut cluster.nodes {
+        node.configure("retention.max_size = '8MiB'").await;
     }
-    let times: Vec<i64> =
-        cluster.nodes[0].records("t").await.iter().map(|it| it.timestamp_ms).collect();
-    assert!(times[1] - times[0] >= 365 * 86_400_000 && times[2] == times[1], "{times:?}");
-    assert_eq!(cluster.client().status().await.unwrap().term, term);
+    wait_until("room", async || append(&log, batch("t", "x")).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn a_failed_sync_during_a_repair_stops_the_node() {
+    let mut cluster =
+        Cluster::of(3).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
+    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
+    let node = &mut cluster.nodes[0];
+    node.stop().await;
+    node.start();
+    node.client().topics().await.unwrap();
+    let _fault = Syncs::fail(node).await;
+    cluster_tests::faults::flip(&node.files("commitlog", "seg")[0], 5_000_000);
+    node.process().finish().await.assert_failed(1, "cannot sync");
 }

@@ -3,6 +3,7 @@
 //! `cargo test --workspace --features cluster-tests/root --test root -- --test-threads=1`
 
 mod browser;
+mod clocks;
 mod disks;
 mod power;
 mod stalls;

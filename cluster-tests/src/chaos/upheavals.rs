@@ -1,0 +1,122 @@
+//! The faults that begin and end with a whole cluster: lost disks, removals and retention.
+//!
+//! The limit is the product's own: only a minority may lose its disks. So after a wipe, a rollback
+//! or damage, that node must be whole again before the next such fault.
+
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+
+use super::nemesis::Fault::{self, *};
+use super::nemesis::Nemesis;
+use crate::faults::flip;
+use crate::wait_until;
+
+impl Nemesis<'_> {
+    /// Retention so tight that a node which is away for a moment falls behind the boundary.
+    pub(super) async fn trim(&mut self) {
+        self.victims(Trim).await;
+        let kibibytes = self.rng.random_range(64..500);
+        self.configure(&format!("retention.max_size = '{kibibytes}KiB'")).await;
+        self.wait_ms(0..600).await;
+        let beside = *[Kill, Pause, Stop, Transfer].choose(&mut self.rng).unwrap();
+        self.disturb(beside).await;
+        self.configure("").await;
+    }
+
+    async fn configure(&mut self, toml: &str) {
+        self.cluster.settle().await;
+        for node in &mut self.cluster.nodes {
+            node.configure(toml).await;
+        }
+    }
+
+    /// Takes a node out, dead or alive, and later adds a blank one of the same name.
+    pub(super) async fn remove_and_join(&mut self) {
+        self.cluster.settle().await;
+        let victim = self.victims(Remove).await[0];
+        let (client, name) = (self.cluster.client(), self.cluster.nodes[victim].name.clone());
+        if self.rng.random() {
+            self.cluster.nodes[victim].kill();
+        }
+        client.remove_member(&name).await.unwrap();
+        self.wait_ms(0..1500).await;
+
+        *self.counts.entry(Join).or_default() += 1;
+        let through = *self.cluster.others(victim).choose(&mut self.rng).unwrap();
+        let through = self.cluster.nodes[through].peer_address.clone();
+        let node = &mut self.cluster.nodes[victim];
+        node.wipe();
+        node.join = Some(through);
+        node.start();
+        if self.rng.random() {
+            self.wait_ms(0..300).await;
+            self.inflict(Kill).await;
+            self.heal();
+        }
+        let is_member = async || client.members().await.unwrap().iter().any(|it| it.name == name);
+        wait_until("it to join", is_member).await;
+        self.cluster.settle().await;
+        // From its next start on, it reaches the others through its relays again.
+        self.cluster.nodes[victim].join = None;
+    }
+
+    pub(super) async fn lose_a_disk(&mut self, fault: Fault) {
+        self.cluster.settle().await;
+        let victim = self.victims(fault).await[0];
+        let (segment, position) = (self.rng.random::<f64>(), self.rng.random::<f64>());
+        let node = &mut self.cluster.nodes[victim];
+        let sign_of_healing =
+            if fault == Damage { "repaired a segment" } else { "has caught up, and votes" };
+        let count = |log: String| {
+            log.matches(sign_of_healing).count()
+                + log.matches("retention has deleted that entry").count()
+        };
+        let (mut signs, mut damaged) = (count(node.log()) + 1, None);
+        match fault {
+            Wipe => node.wipe(),
+            Rollback => {
+                // Only the leader that has seen it acknowledge more can tell.
+                let copy = node.copy_folder().await;
+                self.cluster.leader().await;
+                self.cluster.nodes[victim].start();
+                self.wait_until_it_has_flushed_more(victim).await;
+                self.cluster.nodes[victim].put_back(copy);
+            }
+            _ => {
+                node.stop().await;
+                let segments = node.files("commitlog", "seg");
+                let path =
+                    damaged.insert(segments[(segment * segments.len() as f64) as usize].clone());
+                flip(path, (position * path.metadata().unwrap().len() as f64) as u64);
+                // Padding, markers and unused space are nobody's data.
+                signs -= usize::from(node.inspect().await.code == Some(0));
+            }
+        }
+        self.cluster.nodes[victim].start();
+        if fault == Wipe && self.rng.random() {
+            self.wait_ms(0..300).await;
+            self.inflict(Kill).await;
+            self.heal();
+            // It may have been killed before it could say so.
+            signs = 0;
+        }
+        let node = &self.cluster.nodes[victim];
+        let has_expired = || damaged.as_ref().is_some_and(|path| !path.exists());
+        wait_until(sign_of_healing, async || count(node.log()) >= signs || has_expired()).await;
+        self.cluster.settle().await;
+    }
+
+    async fn wait_until_it_has_flushed_more(&self, node: usize) {
+        let mut first = None;
+        wait_until("a follower to make progress", async || {
+            let status = self.cluster.client().status().await.unwrap_or_default();
+            let row = status
+                .nodes
+                .get(node)
+                .filter(|row| status.leader.as_ref().is_some_and(|it| *it != row.name));
+            let Some(flushed) = row.and_then(|row| row.flushed_index) else { return false };
+            flushed > *first.get_or_insert(flushed) + 50
+        })
+        .await;
+    }
+}

@@ -1,0 +1,210 @@
+//! Members come, go, move and take the lead, while appends go on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node, wait_until};
+use raftlog_client::Client;
+use tokio::task::JoinHandle;
+
+/// Appends 0, 1, 2 and so on, one at a time, and panics at the first failure.
+struct Counting {
+    count: Arc<AtomicU64>,
+    is_stopping: Arc<AtomicBool>,
+    task: JoinHandle<()>,
+}
+
+impl Counting {
+    fn start<F: Future<Output = Option<u64>> + Send>(
+        append: impl Fn(u64) -> F + Send + 'static,
+    ) -> Self {
+        let (count, is_stopping) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
+        let (counted, stopping) = (count.clone(), is_stopping.clone());
+        let task = tokio::spawn(async move {
+            while !stopping.load(Ordering::Relaxed) {
+                let next = counted.load(Ordering::Relaxed);
+                assert_eq!(append(next).await, Some(next));
+                counted.fetch_add(1, Ordering::Relaxed);
+            }
+        });
+        Self { count, is_stopping, task }
+    }
+
+    fn through_the_crate(client: Client) -> Self {
+        let producer = Arc::new(client.producer("t").unwrap());
+        Self::start(move |next| {
+            let producer = producer.clone();
+            async move { producer.send(record(next.to_string())).await.unwrap().await.unwrap().offset }
+        })
+    }
+
+    async fn goes_on(&self) {
+        let before = self.count.load(Ordering::Relaxed);
+        wait_until("appends", async || {
+            self.task.is_finished() || self.count.load(Ordering::Relaxed) > before + 10
+        })
+        .await;
+    }
+
+    async fn finish(self) -> usize {
+        self.goes_on().await;
+        self.is_stopping.store(true, Ordering::Relaxed);
+        self.task.await.unwrap();
+        self.count.load(Ordering::Relaxed) as usize
+    }
+}
+
+async fn members(cluster: &Cluster) -> Vec<String> {
+    let listed = cluster.run("member list --json", "").await.json();
+    listed.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().to_owned()).collect()
+}
+
+#[tokio::test]
+async fn growing_from_one_to_five_and_back_to_another_one_fails_no_append() {
+    let mut cluster = Cluster::of(1).start().await;
+    let counting = Counting::through_the_crate(cluster.client());
+    // Each joins through the one before it, which is mostly not the leader.
+    for through in 0..4 {
+        cluster.grow(through).await;
+        counting.goes_on().await;
+    }
+    assert_eq!(members(&cluster).await, ["n1", "n2", "n3", "n4", "n5"]);
+
+    // Its client has learnt of the others only from answers that name the leader.
+    cluster.run("leader transfer n5", "").await.ok();
+    counting.goes_on().await;
+    for node in 0..4 {
+        cluster.run(&format!("leader transfer n{}", node + 1), "").await.ok();
+        cluster.run(&format!("member remove n{}", node + 1), "").await.ok();
+        cluster.nodes[node].process().finish().await.ok();
+    }
+    let count = counting.finish().await;
+    assert_eq!(
+        (members(&cluster).await, cluster.nodes[4].records("t").await.len()),
+        (vec!["n5".to_owned()], count)
+    );
+
+    cluster.nodes[0].founders =
+        format!("n1={},n5={}", cluster.nodes[0].peer_address, cluster.nodes[4].peer_address);
+    cluster.nodes[0].start();
+    cluster.nodes[0].process().finish().await.assert_failed(1, "n1 has been removed");
+    cluster.nodes[4].stop().await;
+    cluster.nodes[4].start();
+    assert_eq!(cluster.nodes[4].records("t").await.len(), count);
+}
+
+#[tokio::test]
+async fn a_change_that_would_lose_the_quorum_is_refused() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let [dead, alive] = cluster.others(leader)[..] else { unreachable!() };
+    cluster.nodes[dead].kill();
+    let run = async |words: &str, node: usize| {
+        cluster.run(&format!("{words} {}", cluster.nodes[node].name), "").await
+    };
+    run("member remove", alive).await.assert_failed(1, "would lose its quorum");
+    run("leader transfer", dead).await.assert_failed(1, "does not answer");
+    cluster.run("member remove n9", "").await.assert_failed(1, "MEMBER_NOT_FOUND");
+    cluster.run("leader transfer n9", "").await.assert_failed(1, "MEMBER_NOT_FOUND");
+    run("member remove", dead).await.ok();
+    run("member remove", alive).await.ok();
+    run("member remove", leader).await.assert_failed(1, "is the only voter");
+    cluster.run("append t", "x").await.ok();
+}
+
+fn relocate(node: &mut Node) {
+    for address in [&mut node.address, &mut node.peer_address] {
+        let (host, port) = address.rsplit_once(':').unwrap();
+        *address = format!("{host}:{}", port.parse::<u16>().unwrap() + 10);
+    }
+    node.settings.push(format!("peer_advertise={}", node.peer_address));
+}
+
+#[tokio::test]
+async fn a_majority_comes_back_at_new_addresses_that_no_flag_of_the_others_lists() {
+    let mut cluster = Cluster::of(3).start().await;
+    cluster.run("append t", "before").await.ok();
+    for round in 0..2 {
+        cluster.nodes.iter_mut().for_each(Node::kill);
+        // In the second round, each must find one that only the membership has told it of.
+        cluster.nodes[round..round + 2].iter_mut().for_each(relocate);
+        cluster.start_all().await;
+        wait_until("the addresses to be recorded", async || {
+            let members = cluster.client().members().await.unwrap();
+            let recorded = members.iter().map(|it| (&it.address, &it.peer_address));
+            let knows_them = |node: &Node| {
+                let identity = std::fs::read(node.data_dir.join("identity")).unwrap();
+                cluster
+                    .nodes
+                    .iter()
+                    .all(|it| String::from_utf8_lossy(&identity).contains(&it.peer_address))
+            };
+            recorded.eq(cluster.nodes.iter().map(|it| (&it.address, &it.peer_address)))
+                && cluster.nodes.iter().all(knows_them)
+        })
+        .await;
+    }
+    assert_eq!(words(&cluster.nodes[1].records("t").await), "before");
+}
+
+#[tokio::test]
+async fn a_copy_of_a_live_nodes_folder_at_another_address_is_refused() {
+    let mut cluster = Cluster::of(3).start().await;
+    let copy = cluster.nodes[0].copy_folder().await;
+    cluster.start_all().await;
+    let founders = cluster.nodes[0].founders.clone();
+    let twin = cluster.add();
+    (twin.name, twin.founders, twin.data_dir) = ("n1".into(), founders, copy.path().into());
+    twin.settings.push(format!("peer_advertise={}", twin.peer_address));
+    twin.start();
+    twin.process().finish().await.assert_failed(1, "is this folder a copy?");
+    assert_eq!(cluster.client().members().await.unwrap()[0].address, cluster.nodes[0].address);
+}
+
+#[tokio::test]
+async fn a_transfer_fails_no_append_even_from_a_client_that_never_retries() {
+    let cluster = Cluster::of(3).start().await;
+    let log = connect(&cluster.nodes[0]);
+    let counting = Counting::start(move |_| {
+        let log = log.clone();
+        async move { append(&log, batch("t", "x")).await.unwrap().first_offset }
+    });
+    for node in [1, 2, 0, 2, 1, 1, 0] {
+        counting.goes_on().await;
+        cluster.run(&format!("leader transfer n{}", node + 1), "").await.ok();
+        assert_eq!(cluster.leader().await, node);
+    }
+    counting.finish().await;
+}
+
+#[tokio::test]
+async fn a_leader_hands_over_before_it_stops_and_a_preferred_node_takes_the_lead_back() {
+    let mut cluster = Cluster::of(3).set("leader.preferred=n3").start().await;
+    let counting = Counting::through_the_crate(cluster.client());
+    for round in 1..=2 {
+        wait_until("n3 to lead", async || cluster.leader().await == 2).await;
+        let before = cluster.nodes[2].log().matches("handing over the lead").count();
+        cluster.nodes[2].stop().await;
+        let log = cluster.nodes[2].log();
+        assert!(
+            log.matches("handing over the lead").count() == before + 1
+                && !log.contains("not handing over"),
+            "{round}: {log}"
+        );
+        counting.goes_on().await;
+        cluster.start_all().await;
+    }
+    counting.finish().await;
+}
+
+#[tokio::test]
+async fn a_node_with_join_never_founds_a_cluster() {
+    let mut cluster = Cluster::of(2).build();
+    for (node, other) in [(0, 1), (1, 0)] {
+        cluster.nodes[node].join = Some(cluster.nodes[other].peer_address.clone());
+        cluster.nodes[node].start();
+    }
+    cluster.nodes[0].wait_for_log("the nodes in --join are in no cluster").await;
+    assert_eq!(cluster.client().status().await.unwrap().cluster_id, "");
+}

@@ -1,0 +1,104 @@
+//! Backups, restores, and the survivor of a lost majority.
+
+use std::fs;
+use std::path::Path;
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Finished, Node, raftlog, run, wait_until};
+use raftlog_client::Role;
+
+async fn restore(file: &Path, node: &Node) -> Finished {
+    run(raftlog().arg("restore").arg(file).arg("--data-dir").arg(&node.data_dir), b"").await
+}
+
+#[tokio::test]
+async fn a_backup_of_a_trimmed_log_restores_with_its_offsets_and_producers_and_can_grow() {
+    let cluster = Cluster::of(3).set("retention.max_size=10MB").start().await;
+    append(&connect(&cluster.nodes[0]), produced("p", 0, batch("early", "a b"))).await.unwrap();
+    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 500", "").await.ok();
+    let is_trimmed = |node: &Node| node.data_dir.join("snapshot").exists();
+    wait_until("a trim", async || {
+        cluster.nodes.iter().all(is_trimmed)
+            && cluster.client().describe_topic("t").await.unwrap().first_offset >= 400
+    })
+    .await;
+    let file = cluster.root.path().join("backup");
+    cluster.run(&format!("backup {}", file.display()), "").await.ok();
+
+    let mut restored = Cluster::of(1).build();
+    restore(&file, &restored.nodes[0]).await.ok();
+    (restored.nodes[0].name, restored.nodes[0].founders) = ("phoenix".into(), String::new());
+    restored.start_all().await;
+    restored.grow(0).await;
+    let (old, new) = (cluster.client(), restored.client());
+    assert_ne!(new.status().await.unwrap().cluster_id, old.status().await.unwrap().cluster_id);
+    assert_eq!(new.topics().await.unwrap(), old.topics().await.unwrap());
+    assert!(restored.nodes[1].records("t").await == cluster.nodes[0].records("t").await);
+    let retry = append(&connect(&restored.nodes[1]), produced("p", 0, batch("early", "a b"))).await;
+    assert!(retry.unwrap().duplicate);
+    assert_eq!(new.members().await.unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn a_damaged_or_cut_off_backup_and_a_used_folder_are_refused() {
+    let mut cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "precious").await.ok();
+    let (good, file) =
+        (cluster.run("backup -", "").await.stdout, cluster.root.path().join("backup"));
+    let mut flipped = good.clone();
+    flipped[good.len() - 20] ^= 1;
+
+    let target = Cluster::of(1).build();
+    for (bad, expected) in [
+        (&flipped[..], "is damaged"),
+        (&good[..good.len() - 10], "is cut off"),
+        (b"some other file", "is not a raftlog backup"),
+    ] {
+        fs::write(&file, bad).unwrap();
+        restore(&file, &target.nodes[0]).await.assert_failed(1, expected);
+    }
+    fs::write(&file, &good).unwrap();
+    restore(&file, &target.nodes[0]).await.ok();
+    restore(&file, &target.nodes[0]).await.assert_failed(1, "holds a node's data already");
+
+    cluster.nodes[0].kill();
+    cluster
+        .run(&format!("backup {} --timeout 200ms", file.display()), "")
+        .await
+        .assert_failed(1, "was not written");
+    assert!(fs::read(file).unwrap() == good);
+}
+
+#[tokio::test]
+async fn a_survivor_becomes_a_cluster_of_one_that_the_old_members_cannot_disturb() {
+    let mut cluster = Cluster::of(3).start().await;
+    cluster.run("append t", "before").await.ok();
+    cluster.nodes[0].records("t").await;
+    let recover = format!("recover --data-dir {}", cluster.nodes[0].data_dir.display());
+    cluster.run(&recover, "yes").await.assert_failed(1, "in use by another process");
+    cluster.nodes.iter_mut().for_each(Node::kill);
+
+    let declined = cluster.run(&recover, "").await;
+    declined.assert_failed(1, "not confirmed");
+    assert!(declined.stderr.contains("only n2 and n3 had will be LOST"), "{}", declined.stderr);
+    cluster.run(&recover, "yes\n").await.ok();
+    // All three start with their old flags, and two of them go on as the old cluster.
+    cluster.start_all().await;
+    append(&connect(&cluster.nodes[1]), batch("t", "old")).await.unwrap();
+    cluster.nodes[0].stop().await;
+    cluster.start_all().await;
+    append(&connect(&cluster.nodes[0]), batch("t", "new")).await.unwrap();
+    assert_eq!(words(&cluster.nodes[0].records("t").await), "before new");
+    let members = cluster.nodes[0].client().members().await.unwrap();
+    assert_eq!(
+        members.iter().map(|it| (&*it.name, it.role())).collect::<Vec<_>>(),
+        [("n1", Role::Leader)]
+    );
+
+    cluster.nodes[1..].iter_mut().for_each(Node::wipe);
+    cluster.nodes[1].start();
+    cluster.nodes[1].process().finish().await.assert_failed(1, "has no member n2");
+    cluster.nodes[1].join = Some(cluster.nodes[0].peer_address.clone());
+    cluster.nodes[1].start();
+    assert_eq!(words(&cluster.nodes[1].records("t").await), "before new");
+}

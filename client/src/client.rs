@@ -3,13 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftlog_proto::v1::{DescribeTopicRequest, ListTopicsRequest};
+use raftlog_proto::v1::{
+    DescribeProducerRequest, DescribeTopicRequest, FindByKeyRequest, ListTopicsRequest,
+};
 use tokio::time::timeout_at;
 use tonic::{Response, Status};
 
 use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
-use crate::{Ack, Consistency, Consumer, Error, Producer, ReadResponse, Start, Topic};
+use crate::single::IdleProducers;
+use crate::{
+    Ack, Consistency, Consumer, DescribeProducerResponse, Error, Producer, ProducerOptions,
+    ReadResponse, Start, StoredRecord, Topic,
+};
 
 /// A handle to one cluster. Clones share their connections.
 #[derive(Clone)]
@@ -18,6 +24,7 @@ pub struct Client {
     timeout: Duration,
     pub(crate) consistency: Consistency,
     pub(crate) ack: Ack,
+    pub(crate) idle_producers: Arc<IdleProducers>,
 }
 
 impl Client {
@@ -27,7 +34,13 @@ impl Client {
     pub fn new(endpoints: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
         let endpoints = Arc::new(Endpoints::new(endpoints.into_iter())?);
         let (timeout, consistency) = (Duration::from_secs(30), Consistency::Linearizable);
-        Ok(Self { endpoints, timeout, consistency, ack: Ack::Committed })
+        Ok(Self {
+            endpoints,
+            timeout,
+            consistency,
+            ack: Ack::Committed,
+            idle_producers: Arc::default(),
+        })
     }
 
     /// Sets how long each request may take, retries included. The default is 30 s.
@@ -50,7 +63,27 @@ impl Client {
 
     /// A new producer for a topic. It must be called on a tokio runtime.
     pub fn producer(&self, topic: &str) -> Result<Producer, Error> {
-        Producer::start(self.clone(), topic)
+        self.producer_with(topic, ProducerOptions::default())
+    }
+
+    /// As [`Client::producer`], with a name, a condition or a delay.
+    pub fn producer_with(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
+        Producer::start(self.clone(), topic, options)
+    }
+
+    /// How far a named producer has got, and a checksum of its values so far.
+    pub async fn describe_producer(
+        &self,
+        topic: &str,
+        name: &str,
+    ) -> Result<DescribeProducerResponse, Error> {
+        let request =
+            DescribeProducerRequest { topic: topic.to_owned(), producer_id: name.to_owned() };
+        self.call(
+            request,
+            |node, request| async move { node.log().describe_producer(request).await },
+        )
+        .await
     }
 
     /// A consumer that follows a topic, and waits for it if it does not exist yet.
@@ -78,6 +111,36 @@ impl Client {
         let mut request = start.request(topic, self.consistency);
         request.max_records = max_records;
         self.call(request, |node, request| async move { node.log().read(request).await }).await
+    }
+
+    /// One page of the retained records that have a key, newest first. For the next page, pass the
+    /// last one's offset as `before`. Only an empty page is the end.
+    ///
+    /// ```
+    /// # use raftlog_client::{Client, Record};
+    /// # cluster_tests::run_example(async |endpoints| {
+    /// # let client = Client::new(endpoints)?;
+    /// let keyed = ["ann", "bo", "ann"].map(|key| Record { key: key.into(), ..Record::default() });
+    /// client.producer("orders")?.send_batch(keyed.into()).await?.await?;
+    /// let latest = client.find("orders", "ann", None, 1).await?;
+    /// assert_eq!(latest[0].offset, 2);
+    /// # Ok(()) });
+    /// ```
+    pub async fn find(
+        &self,
+        topic: &str,
+        key: impl AsRef<[u8]>,
+        before: Option<u64>,
+        max_records: u32,
+    ) -> Result<Vec<StoredRecord>, Error> {
+        let (topic, key, consistency) =
+            (topic.to_owned(), key.as_ref().to_vec().into(), self.consistency.into());
+        let request =
+            FindByKeyRequest { topic, key, max_records, before_offset: before, consistency };
+        Ok(self
+            .call(request, |node, request| async move { node.log().find_by_key(request).await })
+            .await?
+            .records)
     }
 
     /// A topic's first and end offsets.

@@ -23,6 +23,11 @@ pub enum Start {
     Oldest,
     /// At this offset.
     Offset(u64),
+    /// At the first record of this time or later, in milliseconds since the Unix epoch. If there
+    /// is none, at the end.
+    TimestampMs(i64),
+    /// So many records before the end, counted before any filter.
+    Last(u64),
 }
 
 impl Start {
@@ -30,6 +35,8 @@ impl Start {
         let start = match self {
             Self::Oldest => None,
             Self::Offset(offset) => Some(read_request::Start::Offset(offset)),
+            Self::TimestampMs(time) => Some(read_request::Start::TimestampMs(time)),
+            Self::Last(count) => Some(read_request::Start::Last(count)),
         };
         let (topic, consistency) = (topic.to_owned(), consistency.into());
         ReadRequest { topic, start, consistency, ..ReadRequest::default() }
@@ -38,7 +45,7 @@ impl Start {
 
 /// Yields a topic's committed records in order, each once, for as long as you ask.
 ///
-/// Both methods are cancel-safe, and may be called again after an error.
+/// Its methods are cancel-safe, and may be called again after an error.
 ///
 /// ```
 /// # use raftlog_client::{Client, Record, Start};
@@ -53,6 +60,7 @@ impl Start {
 pub struct Consumer {
     client: Client,
     topic: String,
+    tags: Vec<String>,
     /// Just after the buffered records.
     resume: Start,
     buffered: VecDeque<StoredRecord>,
@@ -61,7 +69,38 @@ pub struct Consumer {
 
 impl Consumer {
     pub(crate) fn new(client: Client, topic: &str, resume: Start) -> Self {
-        Self { client, topic: topic.to_owned(), resume, buffered: VecDeque::new(), stream: None }
+        Self {
+            client,
+            topic: topic.to_owned(),
+            tags: Vec::new(),
+            resume,
+            buffered: VecDeque::new(),
+            stream: None,
+        }
+    }
+
+    /// Yields only the records that have one of these tags.
+    pub fn with_tags(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { tags: tags.into_iter().map(Into::into).collect(), stream: None, ..self }
+    }
+
+    /// The offset before which every record has been yielded, or skipped by the filter. It is what
+    /// to [commit](Client::commit_offset) once those are dealt with. `None` until it is known.
+    pub fn position(&self) -> Option<u64> {
+        match (self.buffered.front(), self.resume) {
+            (Some(next), _) => Some(next.offset),
+            (None, Start::Offset(offset)) => Some(offset),
+            (None, _) => None,
+        }
+    }
+
+    /// As [`Consumer::next_page`], but it also returns with no record: when the filter has skipped
+    /// some, and every few seconds while the topic is idle.
+    pub async fn poll(&mut self) -> Result<Vec<StoredRecord>, Error> {
+        if self.buffered.is_empty() {
+            self.fill().await?;
+        }
+        Ok(std::mem::take(&mut self.buffered).into())
     }
 
     /// Waits for the next record. It fails if no node can serve for the client's whole timeout.
@@ -114,6 +153,7 @@ impl Consumer {
             Some(open) => open,
             closed => {
                 let request = self.resume.request(&self.topic, self.client.consistency);
+                let request = ReadRequest { tags: self.tags.clone(), ..request };
                 let answer = node.log().follow(request).await;
                 closed.insert((node.clone(), self.client.endpoints.accept(node, answer)?))
             }

@@ -22,16 +22,18 @@ mod client;
 mod consumer;
 mod endpoints;
 mod error;
+mod groups;
 mod producer;
 mod retry;
+mod single;
 
 pub use admin::Backup;
 pub use client::Client;
 pub use consumer::{Consumer, Start};
 pub use error::Error;
-pub use producer::{Appended, Producer, Receipt};
+pub use producer::{Appended, Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::{
-    Ack, BackupChunk, Consistency, Header, Member, ReadResponse, Record, Role, StatusResponse,
-    StoredRecord, Timings, Topic,
+    Ack, BackupChunk, Consistency, DescribeProducerResponse, GroupPosition, Header, Member,
+    ReadResponse, Record, Role, StatusResponse, StoredRecord, Timings, Topic,
 };
 pub use raftlog_proto::{Failure, Outcome, Reason};

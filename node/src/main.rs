@@ -6,6 +6,7 @@ mod backup;
 mod blocking;
 mod cli;
 mod config;
+mod courier;
 mod ledger;
 mod listed;
 mod mend;

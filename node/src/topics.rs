@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use raftlog_core::{CommitLog, LogIndex, TopicIndex};
-use tokio::sync::watch;
+use raftlog_core::{CommitLog, LogIndex, Offset, TopicIndex};
+use tokio::sync::{Notify, watch};
 
 use crate::ledger::command::Command;
 use crate::ledger::{Applied, Ledger};
@@ -19,6 +19,8 @@ pub struct Topics {
     pub log: Arc<CommitLog>,
     pub index: TopicIndex,
     pub applied: watch::Sender<Option<LogIndex>>,
+    /// A delayed batch has been stored.
+    pub scheduled: Notify,
     ledger: Mutex<Ledger>,
     /// When this process last saw the age clock move, or else when it started.
     ticked: Mutex<Instant>,
@@ -30,7 +32,15 @@ impl Topics {
     pub fn new(log: Arc<CommitLog>, index: TopicIndex, ledger: Ledger) -> Self {
         let applied = watch::Sender::new(None);
         let (ledger, ticked) = (Mutex::new(ledger), Mutex::new(Instant::now()));
-        Self { log, index, applied, ledger, ticked, followed: Mutex::default() }
+        Self {
+            log,
+            index,
+            applied,
+            scheduled: Notify::new(),
+            ledger,
+            ticked,
+            followed: Mutex::default(),
+        }
     }
 
     /// Never held across IO.
@@ -53,14 +63,19 @@ impl Topics {
         let mut ledger = self.ledger();
         let applied = ledger.apply(entry, command);
         match (command, applied) {
-            (Command::Append(append), Applied::New(topic, batch)) => {
+            (Command::Append(append) | Command::Deliver(append), Applied::New(topic, batch)) => {
                 self.index.add(topic, batch);
+                let keys = (batch.first.0..)
+                    .map(Offset)
+                    .zip(append.request.parsed_records().map(|it| it.key));
+                self.index.add_keys(topic, keys.filter(|(_, key)| !key.is_empty()));
                 drop(ledger);
                 if let Some(followers) = self.followed.lock().get(append.request.topic) {
                     followers.send_replace(());
                 }
             }
             (Command::Control(Kind::Tick(_)), _) => *self.ticked.lock() = Instant::now(),
+            (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),
             _ => {}
         }
         applied

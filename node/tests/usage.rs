@@ -28,6 +28,11 @@ fn a_mistake_is_named_with_its_remedy() {
         ("topics --endpoints localhost", "HOST:PORT"),
         ("read t --timeout 5", "such as 500ms"),
         ("bench --size 5MiB", "at most 4MiB"),
+        ("read t --since 01/02/2024", "a date in UTC (2026-03-01)"),
+        ("read t --last 1 --group g", "cannot be used with"),
+        ("append t --format exact --key-field a", "need --format jsonl"),
+        ("append t --delay 31d", "the limit is 30 days"),
+        ("append t --producer p --ack page-cache", "cannot go with"),
     ] {
         let message = refused(arguments, &[], "");
         assert!(message.contains(expected), "{arguments}: {message}");

@@ -18,10 +18,13 @@ pub const KEY_BYTES: usize = 1 << 10;
 pub const TAG_BYTES: usize = 255;
 /// The names and values of one record's headers, together. An empty header counts as one byte.
 pub const HEADERS_BYTES: usize = 64 << 10;
-/// A topic or producer name.
+/// A topic, group or producer name.
 pub const NAME_BYTES: usize = 255;
 /// Batches that one producer may leave unanswered, and that the cluster remembers of it.
 pub const PRODUCER_BATCHES: usize = 64;
+
+/// How far ahead `deliver_at_ms` may be: 30 days.
+pub const DELAY_MS: usize = 30 * 24 * 3600 * 1000;
 
 /// Refuses a `size` above `limit` as `TOO_LARGE`. `unit` is for the message: "bytes", "records".
 pub fn check_size(field: &str, size: usize, limit: usize, unit: &str) -> Result<(), Failure> {

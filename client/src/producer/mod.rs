@@ -10,13 +10,15 @@ mod sender;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::FutureExt;
 use outbox::{Answer, Outbox};
 use prost::Message;
 use raftlog_proto::limits;
+use raftlog_proto::v1::{self, AppendResponse};
 
-use crate::{Client, Error, Record, Timings};
+use crate::{Ack, Client, Error, Failure, Record, Timings};
 
 /// Appends records to one topic, in the order they are sent, each exactly once.
 ///
@@ -45,11 +47,47 @@ pub struct Producer {
     envelope_bytes: usize,
 }
 
+/// What sets a producer apart. Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ProducerOptions {
+    /// An id that outlives the process, in place of a random one.
+    pub name: Option<String>,
+    /// With a name: how many records it has appended before, as [`Client::describe_producer`]
+    /// says. If that is no longer so, it fails with a reason that names the sequence.
+    pub sequence: u64,
+    /// Its first record must get this offset, and each later one the next.
+    pub expected_offset: Option<u64>,
+    /// Its records get their offsets this long after they are sent.
+    pub delay: Option<Duration>,
+}
+
+pub(crate) fn new_producer() -> v1::Producer {
+    v1::Producer { id: format!("{:032x}", rand::random::<u128>()), sequence: 0 }
+}
+
+/// Rounded up, so that nothing is delivered early.
+pub(crate) fn epoch_ms(time: SystemTime) -> i64 {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    since.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
+}
+
 impl Producer {
-    pub(crate) fn start(client: Client, topic: &str) -> Result<Self, Error> {
+    pub(crate) fn start(
+        client: Client,
+        topic: &str,
+        options: ProducerOptions,
+    ) -> Result<Self, Error> {
         limits::check_name("topic", topic)?;
+        if options.name.is_some() && client.ack == Ack::PageCache {
+            return Err(Failure::invalid(
+                "producer",
+                "cannot have a name if its batches may be lost",
+            )
+            .into());
+        }
         let outbox = Arc::new(Outbox::new());
-        let sender = sender::Sender::new(client, topic, outbox.clone());
+        let sender = sender::Sender::new(client, topic, options, outbox.clone());
         let envelope_bytes = sender.envelope_bytes();
         tokio::spawn(sender.run());
         Ok(Self { outbox, envelope_bytes })
@@ -109,12 +147,22 @@ fn checked_size(record: &Record) -> Result<usize, Error> {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Appended {
-    /// The record's offset. It has none yet with [`Ack::PageCache`](crate::Ack::PageCache).
+    /// The record's offset. It has none yet with [`Ack::PageCache`], or with a delay.
     pub offset: Option<u64>,
     /// Where the batch that carried it spent its time on the leader.
     pub timings: Timings,
     /// Whether the answer waited for the leader and a majority to flush.
     pub flushed: bool,
+}
+
+impl Appended {
+    pub(crate) fn of(answer: &AppendResponse) -> Self {
+        Self {
+            offset: answer.first_offset,
+            timings: answer.timings.unwrap_or_default(),
+            flushed: answer.flushed,
+        }
+    }
 }
 
 /// Resolves when its record is acknowledged. Dropping it does not cancel the append.

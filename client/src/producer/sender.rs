@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use prost::Message;
 use raftlog_proto::v1::{self, AppendRequest, AppendResponse};
@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use super::Appended;
 use super::outbox::{Batch, Outbox, Reply};
+use super::{Appended, ProducerOptions, epoch_ms, new_producer};
 use crate::endpoints::Node;
 use crate::retry::Retry;
 use crate::{Ack, Client, Error, Reason};
@@ -28,6 +28,8 @@ const IDLE_STREAM: Duration = Duration::from_secs(2);
 pub(super) struct Sender {
     client: Client,
     topic: String,
+    /// Its expected offset is that of the next new batch.
+    options: ProducerOptions,
     outbox: Arc<Outbox>,
     /// Its sequence is that of the next new batch.
     producer: v1::Producer,
@@ -48,20 +50,28 @@ struct Connection {
     answers: Streaming<AppendResponse>,
 }
 
-fn new_producer() -> v1::Producer {
-    v1::Producer { id: format!("{:032x}", rand::random::<u128>()), sequence: 0 }
-}
-
 impl Sender {
-    pub(super) fn new(client: Client, topic: &str, outbox: Arc<Outbox>) -> Self {
-        let (topic, producer) = (topic.to_owned(), new_producer());
-        Self { client, topic, outbox, producer, unanswered: VecDeque::new(), leader: None }
+    pub(super) fn new(
+        client: Client,
+        topic: &str,
+        options: ProducerOptions,
+        outbox: Arc<Outbox>,
+    ) -> Self {
+        let named = options.name.clone().map(|id| v1::Producer { id, sequence: options.sequence });
+        let (topic, producer) = (topic.to_owned(), named.unwrap_or_else(new_producer));
+        Self { client, topic, options, outbox, producer, unanswered: VecDeque::new(), leader: None }
     }
 
     pub(super) fn envelope_bytes(&self) -> usize {
-        let producer = Some(v1::Producer { sequence: u64::MAX, ..self.producer.clone() });
-        let (topic, ack) = (self.topic.clone(), self.client.ack.into());
-        AppendRequest { topic, producer, ack, ..AppendRequest::default() }.encoded_len()
+        AppendRequest {
+            topic: self.topic.clone(),
+            producer: Some(v1::Producer { sequence: u64::MAX, ..self.producer.clone() }),
+            expected_offset: self.options.expected_offset.and(Some(u64::MAX)),
+            ack: self.client.ack.into(),
+            deliver_at_ms: self.options.delay.and(Some(i64::MAX)),
+            ..AppendRequest::default()
+        }
+        .encoded_len()
     }
 
     pub(super) async fn run(mut self) {
@@ -82,7 +92,9 @@ impl Sender {
             self.client.endpoints.failed(&node, &error);
             match self.unanswered.front_mut() {
                 Some(first)
-                    if first.attempts == 1 && error.reason() == Some(Reason::SequenceTooOld) =>
+                    if first.attempts == 1
+                        && self.options.name.is_none()
+                        && error.reason() == Some(Reason::SequenceTooOld) =>
                 {
                     self.start_afresh();
                 }
@@ -146,18 +158,25 @@ impl Sender {
         let producer = (self.client.ack != Ack::PageCache).then(|| self.producer.clone());
         self.producer.sequence += records.len() as u64;
         let (topic, ack) = (self.topic.clone(), self.client.ack.into());
-        let request = AppendRequest { topic, records, producer, ack, ..AppendRequest::default() };
+        let expected_offset = self.options.expected_offset;
+        self.options.expected_offset =
+            expected_offset.map(|it| it.saturating_add(records.len() as u64));
+        let deliver_at_ms = self
+            .options
+            .delay
+            .map(|delay| SystemTime::now().checked_add(delay).map_or(i64::MAX, epoch_ms));
+        let request =
+            AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms };
         self.unanswered.push_back(Sent { request, reply, retry: self.client.retry(), attempts: 0 });
     }
 
     fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<(), Error> {
         let broken = |problem| Error::unavailable(&node.address, problem);
         let answer = answer.ok_or_else(|| broken("the stream ended"))?;
-        let offset = answer.first_offset;
+
         let sent =
             self.unanswered.pop_front().ok_or_else(|| broken("an answer was not asked for"))?;
-        let timings = answer.timings.unwrap_or_default();
-        self.outbox.acknowledge(sent.reply, Appended { offset, timings, flushed: answer.flushed });
+        self.outbox.acknowledge(sent.reply, Appended::of(&answer));
         if answer.leader != node.address {
             self.leader = self.client.endpoints.leader(&answer.leader);
         }
@@ -169,8 +188,9 @@ impl Sender {
     /// has been appended. They go again under a new id.
     fn start_afresh(&mut self) {
         self.producer = new_producer();
-        for sent in std::mem::take(&mut self.unanswered) {
-            self.enqueue(sent.request.records, sent.reply);
+        for sent in &mut self.unanswered {
+            (sent.request.producer, sent.attempts) = (Some(self.producer.clone()), 0);
+            self.producer.sequence += sent.request.records.len() as u64;
         }
     }
 }

@@ -7,7 +7,8 @@ use raftlog_proto::Outcome::{NotWritten, Unknown};
 use raftlog_proto::v1::Timings;
 use raftlog_proto::{Failure, Outcome, Reason};
 
-use crate::ledger::{MOST_TOPICS, Refusal, Topic};
+use crate::ledger::schedule::MOST_PENDING;
+use crate::ledger::{MOST_POSITIONS, MOST_TOPICS, Refusal, Topic};
 use crate::ticket::Stage;
 
 pub fn unsupported(field: &str) -> Failure {
@@ -44,8 +45,12 @@ pub fn topic_not_found(topic: &str) -> Failure {
     )
 }
 
-pub fn out_of_range(offset: Offset, Topic { name, first, end, .. }: &Topic) -> Failure {
-    let message = match offset < *first {
+pub fn out_of_range(offset: Offset, topic: &Topic) -> Failure {
+    outside(offset, &topic.name, topic.first, topic.end)
+}
+
+fn outside(offset: Offset, name: &str, first: Offset, end: Offset) -> Failure {
+    let message = match offset < first {
         true => format!(
             "retention has deleted offset {offset} of topic {name:?}, which now begins at {first}"
         ),
@@ -68,7 +73,15 @@ pub fn storage(error: &Error) -> Failure {
     }
 }
 
-pub fn refused(refusal: Refusal) -> Failure {
+fn limit_reached(field: &str, limit: usize, what: &str) -> Failure {
+    let failure = Failure::new(
+        Reason::LimitReached,
+        format!("the cluster has {limit} {what}, which is the limit"),
+    );
+    failure.with_outcome(NotWritten).with("field", field).with("limit", limit)
+}
+
+pub fn refused(refusal: Refusal, topic: &str) -> Failure {
     match refusal {
         Refusal::SequenceMismatch { sequence, next_sequence } => {
             let problem =
@@ -83,10 +96,21 @@ pub fn refused(refusal: Refusal) -> Failure {
             let failure = Failure::new(Reason::SequenceTooOld, message);
             failure.with_outcome(Unknown).with("next_sequence", next_sequence)
         }
-        Refusal::TooManyTopics => {
-            let message = format!("the cluster has {MOST_TOPICS} topics, which is the limit");
-            let failure = Failure::new(Reason::LimitReached, message).with_outcome(NotWritten);
-            failure.with("field", "topic").with("limit", MOST_TOPICS)
+        Refusal::OffsetMismatch { expected, end } => {
+            let message =
+                format!("the next offset of topic {topic:?} is {end}, and not {expected}");
+            Failure::new(Reason::OffsetMismatch, message)
+                .with_outcome(NotWritten)
+                .with("end_offset", end)
+        }
+        Refusal::TooManyTopics => limit_reached("topic", MOST_TOPICS, "topics"),
+        Refusal::TooManyPending => {
+            limit_reached("deliver_at_ms", MOST_PENDING, "delayed batches pending")
+        }
+        Refusal::TooManyPositions => limit_reached("group", MOST_POSITIONS, "group positions"),
+        Refusal::NoSuchTopic => topic_not_found(topic).with_outcome(NotWritten),
+        Refusal::PastTheEnd { offset, first, end } => {
+            outside(offset, topic, first, end).with_outcome(NotWritten)
         }
     }
 }

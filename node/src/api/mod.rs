@@ -8,9 +8,12 @@ mod admission;
 mod append;
 mod backlog;
 mod backup;
+mod describe;
 mod failures;
 mod forward;
 mod framing;
+mod gather;
+mod groups;
 mod members;
 mod orders;
 mod page;
@@ -88,14 +91,20 @@ async fn route(node: &Arc<Node>, path: &str, incoming: Incoming) -> Result<Reply
         "LogService/Read" => Reply::One(read::read(node, incoming.only().await?).await?),
         "LogService/Follow" => Reply::Many(read::follow(node, incoming.only().await?).await?),
         "LogService/DescribeTopic" => {
-            Reply::one(&read::describe_topic(node, incoming.only().await?).await?)
+            Reply::one(&describe::describe_topic(node, incoming.only().await?).await?)
         }
         "LogService/ListTopics" => {
-            Reply::one(&read::list_topics(node, incoming.only().await?).await?)
+            Reply::one(&describe::list_topics(node, incoming.only().await?).await?)
         }
         "LogService/DescribeProducer" => {
-            Reply::one(&read::describe_producer(node, incoming.only().await?).await?)
+            Reply::one(&describe::describe_producer(node, incoming.only().await?).await?)
         }
+        "LogService/FindByKey" => Reply::One(read::find(node, incoming.only().await?).await?),
+        "LogService/CommitOffset" => {
+            Reply::one(&groups::commit(node, incoming.only().await?).await?)
+        }
+        "LogService/FetchOffset" => Reply::one(&groups::fetch(node, incoming.only().await?).await?),
+        "AdminService/ListGroups" => Reply::one(&groups::list(node, incoming.only().await?).await?),
         "AdminService/Status" => Reply::one(&status(node, incoming.only().await?).await),
         "AdminService/ListMembers" => {
             let ListMembersRequest {} = incoming.only().await?;

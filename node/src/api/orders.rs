@@ -7,7 +7,7 @@ use raftlog_proto::Failure;
 use tonic::Status;
 
 use super::append::{Leader, Search};
-use super::{failures, members};
+use super::{failures, forward, groups, members};
 use crate::pb::peer::{Order, order};
 use crate::raft::Route;
 use crate::server::Node;
@@ -15,14 +15,24 @@ use crate::server::Node;
 const TIMEOUT: Duration = Duration::from_secs(6);
 
 pub async fn give(node: &Arc<Node>, order: order::Kind) -> Result<(), Status> {
-    let Leader { replica, route, .. } = Search::new(node).next().await?;
+    let Leader { replica, route, mut view } = Search::new(node).next().await?;
     let carried_out = async {
         match (route, order) {
             (Route::Peer(leader), order) => {
-                let answer = leader.urgent_relay().carry_out(Order { kind: Some(order) }).await;
+                let outlasts_the_leader = !matches!(order, order::Kind::Commit(_));
+                let mut relay = leader.urgent_relay();
+                let call = relay.carry_out(Order { kind: Some(order) });
+                let answer = if outlasts_the_leader {
+                    Some(call.await)
+                } else {
+                    forward::while_it_leads(&leader, &mut view, call).await
+                };
                 let failure =
                     |status| Failure::from_status(&status).unwrap_or_else(failures::leader_changed);
-                answer.map(drop).map_err(failure)
+                answer.ok_or_else(failures::leader_changed)?.map(drop).map_err(failure)
+            }
+            (_, order::Kind::Commit(position)) => {
+                groups::store(node, replica, view, position).await
             }
             (_, order::Kind::Remove(name)) => members::remove(node, replica, &name).await,
             (_, order::Kind::TransferTo(name)) => members::transfer(node, replica, &name).await,

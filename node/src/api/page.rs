@@ -1,4 +1,4 @@
-//! Builds one page of a topic: from offsets through the index to entries, and on to the wire.
+//! Serves one page of a topic, within the node's memory and through any damage.
 //!
 //! A page near the end of the log comes from the heap, on the spot. Any other may have to wait for
 //! the disk, so it is built on another thread, and only a few of those run at once.
@@ -9,25 +9,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use raftlog_core::{Batch, Entry, Error, LogIndex, Offset};
-use raftlog_proto::v1::ReadRequest;
+use raftlog_core::{Error, LogIndex, Offset};
 use raftlog_proto::{Failure, Reason};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::failures;
 use super::framing::Framed;
+use super::gather::{self, Builder, Limits, Query, RawPage, Source};
 use crate::blocking::blocking;
 use crate::ledger::Topic;
-use crate::ledger::command::AppendCommand;
 use crate::server::Node;
 use crate::topics::Topics;
-
-const DEFAULT_BYTES: usize = 1 << 20;
-const MOST_BYTES: usize = 8 << 20;
-const DEFAULT_RECORDS: usize = 10_000;
-const MOST_RECORDS: usize = 100_000;
-const BATCHES_PER_LOOKUP: usize = 256;
 
 /// A page of up to this size needs no share of the budget.
 const SMALL_BYTES: usize = 32 << 10;
@@ -35,42 +27,6 @@ const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 static DISK_READERS: Semaphore = Semaphore::const_new(8);
 static BUDGET: Semaphore = Semaphore::const_new(64 << 20);
-
-/// A `ReadResponse` on the wire, with each record still encoded as its producer sent it.
-#[derive(prost::Message)]
-struct RawPage {
-    #[prost(message, repeated, tag = 1)]
-    records: Vec<RawRecord>,
-    #[prost(uint64, tag = 2)]
-    next_offset: u64,
-    #[prost(uint64, tag = 3)]
-    end_offset: u64,
-}
-
-#[derive(prost::Message)]
-struct RawRecord {
-    #[prost(uint64, tag = 1)]
-    offset: u64,
-    #[prost(int64, tag = 2)]
-    timestamp_ms: i64,
-    /// Optional, so that an empty record is still present.
-    #[prost(bytes = "bytes", optional, tag = 3)]
-    record: Option<Bytes>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Limits {
-    records: usize,
-    bytes: usize,
-}
-
-impl Limits {
-    pub fn of(request: &ReadRequest) -> Self {
-        let or = |asked: u32, default| if asked == 0 { default } else { asked as usize };
-        let bytes = or(request.max_bytes, DEFAULT_BYTES).min(MOST_BYTES);
-        Self { records: or(request.max_records, DEFAULT_RECORDS).min(MOST_RECORDS), bytes }
-    }
-}
 
 pub struct Page {
     pub message: Framed,
@@ -87,12 +43,13 @@ impl Page {
     }
 }
 
-/// Reads from `from` on, and no further than `topic.end`.
+/// Reads from `from` on and no further than `topic.end` or, for a key, back from there.
 pub async fn read(
     node: &Node,
     topics: &Arc<Topics>,
     topic: Topic,
     from: Offset,
+    query: &Query,
     limits: Limits,
 ) -> Result<Page, Failure> {
     if from < topic.first {
@@ -102,8 +59,14 @@ pub async fn read(
     let mut share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
     let mut limits = Limits { bytes: limits.bytes.min(allowance(&share)), ..limits };
     loop {
-        match build(Builder::new(topics.clone(), topic.clone(), from, limits), share).await {
-            Ok(page) if page.next > from || from >= topic.end => return Ok(page),
+        match build(Builder::new(topics.clone(), topic.clone(), from, query.clone(), limits), share)
+            .await
+        {
+            Ok(page)
+                if page.next > from || from >= topic.end || matches!(query, Query::Keyed(_)) =>
+            {
+                return Ok(page);
+            }
             // The log's beginning has moved past it meanwhile.
             Ok(_) => {
                 return Err(failures::out_of_range(
@@ -112,12 +75,7 @@ pub async fn read(
                 ));
             }
             Err(Setback::Unreadable(error, None)) if error.is_damage() => {
-                let failure =
-                    Failure::new(Reason::StorageFailed, format!("{error}: rebuilding it"));
-                if let Some(mender) = node.mender.get() {
-                    mender.rebuild_index(topics.clone(), error).await;
-                }
-                return Err(failure);
+                return Err(rebuild_index(node, topics, error).await);
             }
             Err(Setback::Unreadable(error, entry)) => {
                 let is_cured = std::mem::take(&mut may_repair) && heal(node, &error, entry).await;
@@ -152,15 +110,15 @@ enum Setback {
 
 async fn build(mut builder: Builder, share: Share) -> Result<Page, Setback> {
     if let Ok(true) = builder.fill(Source::Heap) {
-        return builder.finish(share);
+        return finish(builder, share);
     }
     let _turn = DISK_READERS.acquire().await;
     let built = blocking(move || match builder.fill(Source::Disk) {
         // The records before a damaged one are good. The next page will begin with the error.
-        Err(error) if builder.page.records.is_empty() => {
+        Err(error) if builder.records.is_empty() => {
             Err(Setback::Unreadable(error, builder.reading))
         }
-        _ => builder.finish(share),
+        _ => finish(builder, share),
     });
     built.await
 }
@@ -174,100 +132,33 @@ async fn heal(node: &Node, error: &Error, entry: Option<LogIndex>) -> bool {
     matches!(tokio::time::timeout(LONGEST_WAIT, mender.repair(entry)).await, Ok(Ok(())))
 }
 
-#[derive(Clone, Copy)]
-enum Source {
-    Heap,
-    Disk,
+fn finish(builder: Builder, share: Share) -> Result<Page, Setback> {
+    if builder.bytes > allowance(&share) {
+        return Err(Setback::LargeRecord { bytes: builder.bytes });
+    }
+    let used = share.and_then(|mut share| share.split(builder.bytes));
+    let Page { message, next } = Page::of(builder.finish());
+    Ok(Page { message: message.holding(used), next })
 }
 
-struct Builder {
-    topics: Arc<Topics>,
+/// The first record at or after a time, or else the end.
+pub async fn offset_at(
+    node: &Node,
+    topics: &Arc<Topics>,
     topic: Topic,
-    limits: Limits,
-    page: RawPage,
-    bytes: usize,
-    /// The entry that is being read, if it is not the index.
-    reading: Option<LogIndex>,
+    time_ms: i64,
+) -> Result<Offset, Failure> {
+    let (_turn, searched) = (DISK_READERS.acquire().await, topics.clone());
+    match blocking(move || gather::offset_at(&searched, &topic, time_ms)).await {
+        Ok(offset) => Ok(offset),
+        Err(error) => Err(rebuild_index(node, topics, error).await),
+    }
 }
 
-impl Builder {
-    fn new(topics: Arc<Topics>, topic: Topic, from: Offset, limits: Limits) -> Self {
-        let page = RawPage { records: Vec::new(), next_offset: from.0, end_offset: topic.end.0 };
-        Self { topics, topic, limits, page, bytes: 0, reading: None }
+async fn rebuild_index(node: &Node, topics: &Arc<Topics>, error: Error) -> Failure {
+    let failure = Failure::new(Reason::StorageFailed, format!("{error}: rebuilding it"));
+    if let Some(mender) = node.mender.get() {
+        mender.rebuild_index(topics.clone(), error).await;
     }
-
-    fn finish(self, share: Share) -> Result<Page, Setback> {
-        if self.bytes > allowance(&share) {
-            return Err(Setback::LargeRecord { bytes: self.bytes });
-        }
-        let used = share.and_then(|mut share| share.split(self.bytes));
-        let Page { message, next } = Page::of(self.page);
-        Ok(Page { message: message.holding(used), next })
-    }
-
-    /// Returns whether the page is complete. If not, `source` lacks the next record.
-    fn fill(&mut self, source: Source) -> Result<bool, Error> {
-        while self.page.next_offset < self.page.end_offset {
-            self.reading = None;
-            let batches = self.batches(source)?;
-            if batches.is_empty() {
-                return Ok(false);
-            }
-            for batch in batches {
-                let is_full = self.page.records.len() == self.limits.records;
-                if is_full || batch.first >= self.topic.end {
-                    return Ok(true);
-                }
-                self.reading = Some(batch.entry);
-                let Some(entry) = self.entry(&batch, source)? else { return Ok(false) };
-                self.reading = None;
-                if !self.add(&batch, &entry.body)? {
-                    return Ok(true);
-                }
-            }
-        }
-        Ok(true)
-    }
-
-    fn batches(&self, source: Source) -> Result<Vec<Batch>, Error> {
-        let (index, offset) = (&self.topics.index, Offset(self.page.next_offset));
-        let limit = BATCHES_PER_LOOKUP.min(self.limits.records);
-        match source {
-            Source::Heap => Ok(index.find_cached(self.topic.id, offset, limit).unwrap_or_default()),
-            Source::Disk => index.find(self.topic.id, offset, limit),
-        }
-    }
-
-    fn entry(&self, batch: &Batch, source: Source) -> Result<Option<Entry>, Error> {
-        let (log, only) = (&self.topics.log, batch.entry..batch.entry.next());
-        Ok(match source {
-            Source::Heap => log.read_cached(only, 0).unwrap_or_default().pop(),
-            Source::Disk => log.read(only, 0)?.pop(),
-        })
-    }
-
-    /// Returns whether all the rest of the batch fitted.
-    fn add(&mut self, batch: &Batch, body: &Bytes) -> Result<bool, Error> {
-        let expected = (&*self.topic.name, batch.records as usize);
-        let request = AppendCommand::parse(body).ok().map(|command| command.request);
-        let Some(request) = request.filter(|it| (it.topic, it.record_count) == expected) else {
-            let problem = format!("entry {} is not the batch that it names", batch.entry);
-            return Err(Error::damaged("index".as_ref(), 0, problem));
-        };
-        let already_read = (self.page.next_offset - batch.first.0) as usize;
-        for record in request.records().skip(already_read) {
-            let (offset, timestamp_ms) = (self.page.next_offset, batch.timestamp_ms);
-            let record = RawRecord { offset, timestamp_ms, record: Some(body.slice_ref(record)) };
-            let length = prost::Message::encoded_len(&record);
-            let bytes = self.bytes + 1 + prost::length_delimiter_len(length) + length;
-            let count = self.page.records.len();
-            if count == self.limits.records || (bytes > self.limits.bytes && count > 0) {
-                return Ok(false);
-            }
-            self.page.records.push(record);
-            self.page.next_offset += 1;
-            self.bytes = bytes;
-        }
-        Ok(true)
-    }
+    failure
 }

@@ -11,13 +11,14 @@ use std::time::Instant;
 
 use raftlog_core::Flush;
 use raftlog_proto::v1::{AppendResponse, Timings};
-use raftlog_proto::{Failure, Outcome};
+use raftlog_proto::{Failure, Outcome, limits};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::timeout_at;
 
 use super::failures;
 use super::validate::Valid;
 use crate::config::Timeouts;
+use crate::ledger::command::{CONTROL, now_ms};
 use crate::ledger::{Applied, Refusal};
 use crate::raft::{Mode, Replica, View};
 use crate::server::Node;
@@ -30,6 +31,8 @@ pub struct Pending {
     view: watch::Receiver<View>,
     ticket: Arc<Ticket>,
     topic: String,
+    /// Otherwise it is a group's position, which may use the disk's reserve and is not measured.
+    is_append: bool,
     goal: Stage,
     mode: Mode,
     timeouts: Timeouts,
@@ -41,14 +44,19 @@ pub async fn submit(
     node: &Arc<Node>,
     replica: &Arc<Replica>,
     view: watch::Receiver<View>,
-    Valid { body, topic, goal, permit, arrived }: Valid,
+    Valid { body, topic, goal, deliver_at_ms, permit, arrived }: Valid,
 ) -> Result<Pending, Failure> {
+    if let Some(at_ms) = deliver_at_ms {
+        let delay_ms = at_ms.saturating_sub(now_ms()).max(0) as usize;
+        limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?;
+    }
     let pending = Pending {
         node: node.clone(),
         replica: replica.clone(),
         view,
         ticket: Ticket::new(arrived, goal, Some(permit.clone())),
         topic,
+        is_append: body[0] != CONTROL,
         goal,
         mode: replica.flush_mode.current(),
         timeouts: node.tuning.borrow().timeouts,
@@ -70,11 +78,13 @@ impl Pending {
     /// Refuses at once what could only join a stall.
     fn check_can_take_it(&self) -> Result<(), Failure> {
         let progress = self.replica.topics.log.progress();
-        if !self.replica.topics.ledger().has_room_for(&self.topic) {
-            return Err(failures::refused(Refusal::TooManyTopics));
-        } else if self.node.telemetry.disk.is_full(&progress) {
+        if self.is_append && !self.replica.topics.ledger().has_room_for(&self.topic) {
+            return Err(failures::refused(Refusal::TooManyTopics, &self.topic));
+        } else if progress.disk_full
+            || (self.is_append && self.node.telemetry.disk.is_full(&progress))
+        {
             return Err(failures::disk_full("the leader's disk is"));
-        } else if self.replica.is_majority_full() {
+        } else if self.is_append && self.replica.is_majority_full() {
             return Err(failures::disk_full("the disks of a majority are"));
         }
         let writing = progress.writing_since.map(|since| (Stage::PageCache, since));
@@ -120,13 +130,14 @@ impl Pending {
         let (first, duplicate) = match marks.applied.filter(|_| self.goal == Stage::Apply) {
             Some(Applied::New(_, batch)) => (Some(batch.first.0), false),
             Some(Applied::Duplicate(first)) => (Some(first.0), true),
-            Some(Applied::Refused(refusal)) => return Err(failures::refused(refusal)),
+            Some(Applied::Refused(refusal)) => return Err(failures::refused(refusal, &self.topic)),
+            Some(Applied::Delayed { is_duplicate }) => (None, is_duplicate),
             Some(Applied::Done) | None => (None, false),
         };
         // A follower may have been told to be lazy if the mode changed while the batch was out.
         let was_sync =
             self.mode.flush == Flush::Now && self.replica.flush_mode.current() == self.mode;
-        let flushed = was_sync && first.is_some() && !self.node.config.in_memory;
+        let flushed = was_sync && self.goal == Stage::Apply && !self.node.config.in_memory;
         let leader = self.node.member.client_address.clone();
         Ok(AppendResponse { first_offset: first, duplicate, timings, leader, flushed })
     }
@@ -153,7 +164,14 @@ impl Pending {
 
     fn record(&self, marks: &Marks) -> Timings {
         let timings = marks.timings(Instant::now());
-        self.node.telemetry.appended(&self.topic, &timings, marks.write, self.timeouts.slow_append);
+        if self.is_append {
+            self.node.telemetry.appended(
+                &self.topic,
+                &timings,
+                marks.write,
+                self.timeouts.slow_append,
+            );
+        }
         timings
     }
 }

@@ -9,10 +9,7 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use raftlog_core::Offset;
 use raftlog_proto::v1::read_request::Start;
-use raftlog_proto::v1::{
-    self, Consistency, DescribeProducerRequest, DescribeProducerResponse, DescribeTopicRequest,
-    DescribeTopicResponse, ListTopicsRequest, ListTopicsResponse, ReadRequest,
-};
+use raftlog_proto::v1::{Consistency, FindByKeyRequest, ReadRequest};
 use raftlog_proto::{Failure, Reason, limits};
 use tokio::time::timeout;
 use tonic::Status;
@@ -20,15 +17,14 @@ use tonic::Status;
 use super::append::LEADER_WAIT;
 use super::failures;
 use super::framing::Framed;
-use super::page::{self, Limits, Page};
+use super::gather::{Limits, Query};
+use super::page::{self, Page};
 use crate::ledger::Topic;
 use crate::server::Node;
 use crate::topics::{Subscription, Topics};
 
 /// How often an idle `Follow` gets an empty page, and checks that the node is not cut off.
 const IDLE_PAGE_INTERVAL: Duration = Duration::from_secs(2);
-const DEFAULT_TOPICS_PER_PAGE: usize = 1000;
-const MOST_TOPICS_PER_PAGE: usize = 10_000;
 
 /// Waits until this node shows everything that was acknowledged before the call.
 pub async fn catch_up(node: &Node) -> Result<&Arc<Topics>, Failure> {
@@ -45,7 +41,7 @@ pub async fn catch_up(node: &Node) -> Result<&Arc<Topics>, Failure> {
     }
 }
 
-async fn topics_at(node: &Node, consistency: i32) -> Result<&Arc<Topics>, Failure> {
+pub async fn topics_at(node: &Node, consistency: i32) -> Result<&Arc<Topics>, Failure> {
     if node.stopping.initialized() {
         return Err(failures::stopping());
     }
@@ -59,55 +55,106 @@ async fn topics_at(node: &Node, consistency: i32) -> Result<&Arc<Topics>, Failur
     }
 }
 
-fn existing(topics: &Topics, name: &str) -> Result<Topic, Failure> {
+pub fn existing(topics: &Topics, name: &str) -> Result<Topic, Failure> {
     topics.ledger().topic(name).cloned().ok_or_else(|| failures::topic_not_found(name))
 }
 
-/// Checks a request, and returns its offset. `None` stands for the oldest record.
-fn checked_start(request: &ReadRequest) -> Result<Option<Offset>, Failure> {
-    limits::check_name("topic", &request.topic)?;
-    if !request.tags.is_empty() {
-        return Err(failures::unsupported("tags"));
+/// Where a reader is, and what it wants.
+struct Cursor {
+    next: Offset,
+    /// It has not named `next`, and has not been sent anything. So if retention has passed that
+    /// offset, it just begins later.
+    is_loose: bool,
+    query: Query,
+    limits: Limits,
+}
+
+impl Cursor {
+    async fn open<'a>(
+        node: &'a Node,
+        request: &ReadRequest,
+    ) -> Result<(&'a Arc<Topics>, Self), Failure> {
+        limits::check_name("topic", &request.topic)?;
+        request.tags.iter().try_for_each(|tag| {
+            limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")
+        })?;
+        let topics = topics_at(node, request.consistency).await?;
+        let next = match (request.start, existing(topics, &request.topic)) {
+            (Some(Start::Offset(offset)), _) => Offset(offset),
+            (Some(Start::Last(count)), Ok(topic)) => Offset(topic.end.0.saturating_sub(count)),
+            (Some(Start::TimestampMs(time)), Ok(topic)) => {
+                page::offset_at(node, topics, topic, time).await?
+            }
+            _ => Offset(0),
+        };
+        let is_loose = !matches!(request.start, Some(Start::Offset(_)));
+        let query = Query::Tagged(Arc::new(request.tags.iter().cloned().collect()));
+        Ok((
+            topics,
+            Self {
+                next,
+                is_loose,
+                query,
+                limits: Limits::new(request.max_records, request.max_bytes),
+            },
+        ))
     }
-    match request.start {
-        None => Ok(None),
-        Some(Start::Offset(offset)) => Ok(Some(Offset(offset))),
-        Some(Start::TimestampMs(_)) => Err(failures::unsupported("timestamp_ms")),
-        Some(Start::Last(_)) => Err(failures::unsupported("last")),
+
+    fn start_in(&self, topic: &Topic) -> Offset {
+        if self.is_loose { self.next.max(topic.first) } else { self.next }
+    }
+
+    async fn page(
+        &mut self,
+        node: &Node,
+        topics: &Arc<Topics>,
+        mut topic: Topic,
+    ) -> Result<Framed, Failure> {
+        loop {
+            let (from, name) = (self.start_in(&topic), topic.name.clone());
+            let page = page::read(node, topics, topic, from, &self.query, self.limits).await;
+            topic = existing(topics, &name)?;
+            if page.is_ok() || self.start_in(&topic) == from {
+                let Page { message, next } = page?;
+                (self.next, self.is_loose) = (next, false);
+                return Ok(message);
+            }
+        }
     }
 }
 
 pub async fn read(node: &Node, request: ReadRequest) -> Result<Framed, Failure> {
-    let start = checked_start(&request)?;
-    let topics = topics_at(node, request.consistency).await?;
-    loop {
-        let topic = existing(topics, &request.topic)?;
-        let from = start.unwrap_or(topic.first);
-        // A node that may be behind cannot say that the offset does not exist.
-        if from > topic.end && request.consistency() != Consistency::Local {
-            return Err(failures::out_of_range(from, &topic));
-        }
-        match page::read(node, topics, topic, from, Limits::of(&request)).await {
-            Err(failure) if start.is_none() && is_overtaken(&failure, from) => {}
-            page => return Ok(page?.message),
-        }
+    let (topics, mut cursor) = Cursor::open(node, &request).await?;
+    let topic = existing(topics, &request.topic)?;
+    // A node that may be behind cannot say that the offset does not exist.
+    if cursor.next > topic.end && request.consistency() != Consistency::Local {
+        return Err(failures::out_of_range(cursor.next, &topic));
     }
+    cursor.page(node, topics, topic).await
 }
 
-/// Whether retention has passed `from`. A reader that named no offset then just looks again.
-fn is_overtaken(failure: &Failure, from: Offset) -> bool {
-    failure.get("first_offset").and_then(|first| first.parse().ok()) > Some(from.0)
+pub async fn find(node: &Node, request: FindByKeyRequest) -> Result<Framed, Failure> {
+    limits::check_name("topic", &request.topic)?;
+    limits::check_size("key", request.key.len(), limits::KEY_BYTES, "bytes")?;
+    if request.key.is_empty() {
+        return Err(Failure::invalid("key", "is empty, and records without a key are not indexed"));
+    }
+    let topics = topics_at(node, request.consistency).await?;
+    let topic = existing(topics, &request.topic)?;
+    let before = request.before_offset.map_or(topic.end, Offset).clamp(topic.first, topic.end);
+    let (query, limits) = (Query::Keyed(request.key), Limits::new(request.max_records, 0));
+    Ok(page::read(node, topics, topic, before, &query, limits).await?.message)
 }
 
 pub async fn follow(
     node: &Arc<Node>,
     request: ReadRequest,
 ) -> Result<BoxStream<'static, Result<Framed, Status>>, Failure> {
-    let next = checked_start(&request)?;
-    let topics = topics_at(node, request.consistency).await?.clone();
+    let (topics, cursor) = Cursor::open(node, &request).await?;
+    let topics = topics.clone();
     let subscription = topics.subscribe(&request.topic);
     let follower =
-        Follower { node: node.clone(), topics, subscription, request, next, is_new: true };
+        Follower { node: node.clone(), topics, subscription, request, cursor, is_new: true };
     let pages = stream::try_unfold(follower, |mut follower| async {
         Ok(Some((follower.next_page().await?, follower)))
     });
@@ -119,7 +166,7 @@ struct Follower {
     topics: Arc<Topics>,
     subscription: Subscription,
     request: ReadRequest,
-    next: Option<Offset>,
+    cursor: Cursor,
     /// The first page is sent at once, even if it is empty.
     is_new: bool,
 }
@@ -130,23 +177,11 @@ impl Follower {
         let idle_at = tokio::time::Instant::now() + IDLE_PAGE_INTERVAL;
         loop {
             let topic = self.topics.ledger().topic(&self.request.topic).cloned();
-            let from = self.next.or(topic.as_ref().map(|topic| topic.first)).unwrap_or_default();
-            let end = topic.as_ref().map_or(Offset(0), |topic| topic.end);
+            let (from, end) = topic
+                .as_ref()
+                .map_or((self.cursor.next, Offset(0)), |it| (self.cursor.start_in(it), it.end));
             if let Some(topic) = topic.filter(|topic| from < topic.end) {
-                let page = match page::read(
-                    &self.node,
-                    &self.topics,
-                    topic,
-                    from,
-                    Limits::of(&self.request),
-                )
-                .await
-                {
-                    Err(failure) if self.next.is_none() && is_overtaken(&failure, from) => continue,
-                    page => page?,
-                };
-                self.next = Some(page.next);
-                return Ok(page.message);
+                return self.cursor.page(&self.node, &self.topics, topic).await;
             } else if is_due {
                 return Ok(Page::empty(from, end).message);
             }
@@ -161,48 +196,4 @@ impl Follower {
             }
         }
     }
-}
-
-fn describe(topic: &Topic) -> v1::Topic {
-    v1::Topic { name: topic.name.to_string(), first_offset: topic.first.0, end_offset: topic.end.0 }
-}
-
-pub async fn describe_topic(
-    node: &Node,
-    request: DescribeTopicRequest,
-) -> Result<DescribeTopicResponse, Failure> {
-    limits::check_name("topic", &request.topic)?;
-    let topic = existing(topics_at(node, request.consistency).await?, &request.topic)?;
-    Ok(DescribeTopicResponse { topic: Some(describe(&topic)) })
-}
-
-/// A page's token is the last name on it.
-pub async fn list_topics(
-    node: &Node,
-    request: ListTopicsRequest,
-) -> Result<ListTopicsResponse, Failure> {
-    let size = match request.page_size {
-        0 => DEFAULT_TOPICS_PER_PAGE,
-        size => MOST_TOPICS_PER_PAGE.min(size as usize),
-    };
-    let ledger = catch_up(node).await?.ledger();
-    let mut later = ledger.topics_after(&request.page_token);
-    let topics: Vec<v1::Topic> = later.by_ref().take(size).map(describe).collect();
-    let last = later.next().and(topics.last());
-    let next_page_token = last.map(|topic| topic.name.clone()).unwrap_or_default();
-    Ok(ListTopicsResponse { topics, next_page_token })
-}
-
-pub async fn describe_producer(
-    node: &Node,
-    request: DescribeProducerRequest,
-) -> Result<DescribeProducerResponse, Failure> {
-    limits::check_name("topic", &request.topic)?;
-    limits::check_name("producer_id", &request.producer_id)?;
-    let ledger = catch_up(node).await?.ledger();
-    let described = ledger.producer(&request.topic, &request.producer_id).map(|producer| {
-        let (next_sequence, values_crc32c) = (producer.next_sequence(), producer.values_crc32c);
-        DescribeProducerResponse { next_sequence, values_crc32c }
-    });
-    Ok(described.unwrap_or_default())
 }

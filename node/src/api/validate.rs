@@ -2,7 +2,7 @@
 
 use std::hash::Hasher;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::Instant;
 
 use bytes::Bytes;
 use raftlog_proto::v1::Ack;
@@ -12,15 +12,18 @@ use twox_hash::XxHash3_64;
 
 use super::admission::Admitted;
 use super::failures::unsupported;
+use crate::ledger::command::now_ms;
 use crate::ledger::wire::{AppendView, RecordView};
 use crate::ticket::Stage;
 
-/// An append that is fit for the log.
+/// An append, or a group's position, that is fit for the log.
 pub struct Valid {
     pub body: Bytes,
     pub topic: String,
     /// The stage after which it is answered.
     pub goal: Stage,
+    /// Only the leader's clock can say whether it is too far ahead.
+    pub deliver_at_ms: Option<i64>,
     pub permit: Arc<OwnedSemaphorePermit>,
     pub arrived: Instant,
 }
@@ -32,19 +35,29 @@ pub fn validate(Admitted { draft, permit, arrived }: Admitted) -> Result<Valid, 
     if let Some(producer) = request.producer {
         limits::check_name("producer.id", producer.id)?;
     }
-    if request.expected_offset.is_some() {
-        return Err(unsupported("expected_offset"));
-    }
-    if request.deliver_at_ms.is_some() {
-        return Err(unsupported("deliver_at_ms"));
-    }
     let goal = match i32::try_from(request.ack).ok().and_then(|ack| Ack::try_from(ack).ok()) {
         Some(Ack::Unspecified | Ack::Committed) => Stage::Apply,
         Some(Ack::PageCache) => Stage::PageCache,
         None => return Err(unsupported("ack")),
     };
+    if request.expected_offset.is_some()
+        && (goal != Stage::Apply || request.deliver_at_ms.is_some())
+    {
+        return Err(Failure::invalid(
+            "expected_offset",
+            "cannot go with ACK_PAGE_CACHE or deliver_at_ms",
+        ));
+    }
+    let deliver_at_ms = request.deliver_at_ms;
     let (topic, fingerprint) = (request.topic.to_owned(), check_records(&request)?);
-    Ok(Valid { body: draft.finish(now_ms(), fingerprint), topic, goal, permit, arrived })
+    Ok(Valid {
+        body: draft.finish(now_ms(), fingerprint),
+        topic,
+        goal,
+        deliver_at_ms,
+        permit,
+        arrived,
+    })
 }
 
 /// Returns the fingerprint, or 0 if there is no producer to need one. It is taken over the parts
@@ -73,8 +86,4 @@ fn check_records(request: &AppendView<'_>) -> Result<u64, Failure> {
         absorb(1, value);
     }
     Ok(hasher.map_or(0, |hasher| hasher.finish()))
-}
-
-fn now_ms() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }

@@ -7,7 +7,8 @@ mod append;
 mod backup;
 mod bench;
 mod dev;
-mod input;
+mod find;
+mod groups;
 mod inspect;
 mod leader;
 mod member;
@@ -16,6 +17,7 @@ mod read;
 mod recover;
 mod restore;
 mod serve;
+mod since;
 mod status;
 mod topics;
 
@@ -52,6 +54,10 @@ enum Command {
     Append(append::Options),
     /// Print a topic's records
     Read(read::Options),
+    /// Print the records that have a key, newest first
+    Find(find::Options),
+    /// List the consumer groups, with their lag
+    Groups(groups::Options),
     /// List the topics
     Topics(topics::Options),
     /// Show each node's progress, and where appends spend their time
@@ -116,6 +122,8 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Serve(options) => serve::run(*options).await,
             Command::Append(options) => append::run(connection.client()?, options).await,
             Command::Read(options) => read::run(connection.client()?, options).await,
+            Command::Find(options) => find::run(connection.client()?, options).await,
+            Command::Groups(options) => groups::run(connection.client()?, options).await,
             Command::Topics(options) => topics::run(connection.client()?, options).await,
             Command::Status(options) => status::run(connection.client()?, options).await,
             Command::Member(action) => member::run(connection.client()?, action).await,

@@ -8,14 +8,28 @@ use clap::{Args, ValueEnum};
 use raftlog_client::{Client, Consistency, Record, Start, StoredRecord};
 use serde_json::{Map, Value};
 
+use super::output::say;
 use crate::blocking::blocking;
+use crate::words::counted;
 
 #[derive(Args)]
 pub struct Options {
     topic: String,
     /// Begin at this offset, and not at the oldest record
-    #[arg(long, value_name = "OFFSET")]
+    #[arg(long, value_name = "OFFSET", group = "start")]
     from: Option<u64>,
+    /// Begin at this time: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
+    #[arg(long, value_name = "TIME", group = "start", value_parser = super::since::parse)]
+    since: Option<i64>,
+    /// Begin so many records before the end, counted before --tag
+    #[arg(long, value_name = "N", group = "start")]
+    last: Option<u64>,
+    /// Begin at this group's position, and move it past what is printed
+    #[arg(long, value_name = "NAME", group = "start", conflicts_with = "local")]
+    group: Option<String>,
+    /// Print only the records with one of these tags
+    #[arg(long)]
+    tag: Vec<String>,
     /// Stop after this many records
     #[arg(long, value_name = "N")]
     count: Option<u64>,
@@ -31,7 +45,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+pub enum Format {
     /// Its value and a newline
     Lines,
     /// A JSON object with its offset, time, key, tag, headers and value
@@ -39,30 +53,68 @@ enum Format {
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
-    let Options { topic, from, count, follow, local, format } = options;
+    let Options { topic, from, since, last, group, tag: tags, count, follow, local, format } =
+        options;
     let client = if local { client.with_consistency(Consistency::Local) } else { client };
-    let start = from.map_or(Start::Oldest, Start::Offset);
-    let mut wanted = count.unwrap_or(u64::MAX);
+    let mut start = from
+        .map(Start::Offset)
+        .or(since.map(Start::TimestampMs))
+        .or(last.map(Start::Last))
+        .unwrap_or(Start::Oldest);
+    let mut committed = None;
+    if let Some(group) = &group {
+        committed = client.fetch_offset(group, &topic).await?;
+        start = resume(&client, &topic, committed).await?;
+    }
 
-    // Without --follow, the first page says where to stop. The rest is streamed.
-    let (mut records, mut resume) = (Vec::new(), start);
+    // Without --follow, a first look says where to stop.
+    let (mut wanted, mut end) = (count.unwrap_or(u64::MAX), u64::MAX);
     if !follow {
-        let page = client.read(&topic, start, wanted.clamp(1, 10_000) as u32).await?;
-        let remaining = page.end_offset.saturating_sub(page.next_offset);
-        wanted = wanted.min(page.records.len() as u64 + remaining);
-        (records, resume) = (page.records, Start::Offset(page.next_offset));
-    }
-    let mut consumer = client.consumer(&topic, resume);
-    loop {
-        records.truncate(wanted.try_into().unwrap_or(usize::MAX));
-        wanted -= records.len() as u64;
-        // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.
-        blocking(move || print_all(records, format)).await.context("cannot write the output")?;
-        if wanted == 0 {
-            return Ok(());
+        let page = client.read(&topic, start, 1).await?;
+        let Some(first) = page.records.first() else { return Ok(()) };
+        end = page.end_offset;
+        if start != Start::Oldest {
+            start = Start::Offset(first.offset);
         }
-        records = consumer.next_page().await?;
     }
+    let mut consumer = client.consumer(&topic, start).with_tags(tags);
+    while wanted > 0 {
+        let mut records = consumer.poll().await?;
+        records.retain(|record| record.offset < end);
+        let unwanted =
+            records.split_off(records.len().min(wanted.try_into().unwrap_or(usize::MAX)));
+        let position =
+            unwanted.first().map(|next| next.offset).or(consumer.position()).unwrap_or(0).min(end);
+        wanted -= records.len() as u64;
+        print(records, format).await?;
+        if let Some(group) = group.as_ref().filter(|_| position > committed.unwrap_or(0)) {
+            client.commit_offset(group, &topic, position).await?;
+            committed = Some(position);
+        }
+        if position == end {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// A group that retention has overtaken could otherwise never read again.
+async fn resume(client: &Client, topic: &str, position: Option<u64>) -> Result<Start> {
+    let Some(position) = position else { return Ok(Start::Oldest) };
+    let first = client.describe_topic(topic).await?.first_offset;
+    if first <= position {
+        return Ok(Start::Offset(position));
+    }
+    say!(
+        "warning: retention has deleted {} that the group had not read",
+        counted(first - position, "record")
+    );
+    Ok(Start::Oldest)
+}
+
+pub async fn print(records: Vec<StoredRecord>, format: Format) -> Result<()> {
+    // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.
+    blocking(move || print_all(records, format)).await.context("cannot write the output")
 }
 
 fn print_all(records: Vec<StoredRecord>, format: Format) -> io::Result<()> {

@@ -1,5 +1,7 @@
 //! The body of a log entry: one byte for its kind, then what that kind holds.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 
@@ -15,6 +17,10 @@ const APPEND: u8 = 2;
 /// Followed by a `stored.Control`. It is synced in every flush mode.
 pub const CONTROL: u8 = 3;
 
+/// As an append, with a delayed batch's id in place of the fingerprint. It gets its offsets now.
+const DELIVER: u8 = 4;
+/// The same, but the batch stays pending, and its earlier entry may be deleted. Always synced.
+pub const CARRY: u8 = 5;
 const APPEND_PREFIX_BYTES: usize = 17;
 
 #[derive(Debug, thiserror::Error)]
@@ -47,9 +53,13 @@ impl Draft {
         &self.0[APPEND_PREFIX_BYTES..]
     }
 
-    pub fn finish(mut self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
+    pub fn finish(self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
+        self.finish_as(APPEND, timestamp_ms, fingerprint)
+    }
+
+    fn finish_as(mut self, kind: u8, timestamp_ms: i64, fingerprint: u64) -> Bytes {
         let mut prefix = &mut self.0[..APPEND_PREFIX_BYTES];
-        prefix.put_u8(APPEND);
+        prefix.put_u8(kind);
         prefix.put_i64_le(timestamp_ms);
         prefix.put_u64_le(fingerprint);
         self.0.into()
@@ -59,24 +69,40 @@ impl Draft {
 /// Any entry but Raft's own.
 pub enum Command<'a> {
     Append(AppendCommand<'a>),
+    Deliver(AppendCommand<'a>),
+    Carry(AppendCommand<'a>),
     Control(control::Kind),
 }
 
 impl<'a> Command<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, Unintelligible> {
-        let Some((&CONTROL, rest)) = body.split_first() else {
-            return AppendCommand::parse(body).map(Self::Append);
-        };
-        let kind = stored::Control::decode(rest).ok().and_then(|control| control.kind);
-        kind.map(Self::Control).ok_or(Unintelligible { kind: Some(CONTROL) })
+        match body.split_first() {
+            Some((&CONTROL, rest)) => {
+                let kind = stored::Control::decode(rest).ok().and_then(|control| control.kind);
+                kind.map(Self::Control).ok_or(Unintelligible { kind: Some(CONTROL) })
+            }
+            Some((&DELIVER, _)) => AppendCommand::parse(body).map(Self::Deliver),
+            Some((&CARRY, _)) => AppendCommand::parse(body).map(Self::Carry),
+            _ => AppendCommand::parse(body).map(Self::Append),
+        }
     }
+}
+
+/// The body that delivers the delayed batch in `held`, or else carries it forward.
+pub fn repeat(held: &Bytes, id: u64, delivers: bool) -> Bytes {
+    let kind = if delivers { DELIVER } else { CARRY };
+    Draft::of(&AppendCommand::request_of(held)).finish_as(kind, now_ms(), id)
+}
+
+pub fn now_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
 pub fn control_body(kind: control::Kind) -> Bytes {
     [vec![CONTROL], stored::Control { kind: Some(kind) }.encode_to_vec()].concat().into()
 }
 
-/// The body of an entry that appends a batch.
+/// The body of an entry that holds a batch.
 pub struct AppendCommand<'a> {
     /// The leader's clock when the request arrived.
     pub timestamp_ms: i64,
@@ -88,7 +114,7 @@ pub struct AppendCommand<'a> {
 impl<'a> AppendCommand<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, Unintelligible> {
         let unintelligible = || Unintelligible { kind: body.first().copied() };
-        if body.len() < APPEND_PREFIX_BYTES || body[0] != APPEND {
+        if body.len() < APPEND_PREFIX_BYTES || ![APPEND, DELIVER, CARRY].contains(&body[0]) {
             return Err(unintelligible());
         }
         let mut rest = &body[1..];

@@ -6,7 +6,9 @@
 
 mod ages;
 pub mod command;
+mod groups;
 mod producers;
+pub mod schedule;
 #[cfg(test)]
 mod tests;
 pub mod wire;
@@ -17,9 +19,12 @@ use std::sync::Arc;
 
 use ages::Ages;
 use command::{AppendCommand, Command};
+pub use groups::MOST_POSITIONS;
 pub use producers::Producer;
 use producers::Producers;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
+use raftlog_proto::v1::GroupPosition;
+use schedule::{Due, MOST_PENDING, Place, Schedule};
 use wire::{AppendView, RecordView};
 
 use crate::pb::stored::{self, control};
@@ -48,6 +53,10 @@ pub enum Applied {
     New(TopicId, Batch),
     /// It had been appended before, at this offset.
     Duplicate(Offset),
+    /// It is pending, or was when it first came.
+    Delayed {
+        is_duplicate: bool,
+    },
     Refused(Refusal),
     /// It had no records to give offsets to.
     Done,
@@ -57,7 +66,12 @@ pub enum Applied {
 pub enum Refusal {
     SequenceMismatch { sequence: u64, next_sequence: u64 },
     SequenceTooOld { sequence: u64, next_sequence: u64 },
+    OffsetMismatch { expected: Offset, end: Offset },
     TooManyTopics,
+    TooManyPending,
+    TooManyPositions,
+    NoSuchTopic,
+    PastTheEnd { offset: Offset, first: Offset, end: Offset },
 }
 
 #[derive(Default)]
@@ -66,7 +80,9 @@ pub struct Ledger {
     topics: Vec<Topic>,
     by_name: BTreeMap<Arc<str>, TopicId>,
     producers: Producers,
+    positions: BTreeMap<(String, TopicId), Offset>,
     pub ages: Ages,
+    pub schedule: Schedule,
 }
 
 impl Ledger {
@@ -91,12 +107,30 @@ impl Ledger {
 
     /// The last entry that the log can do without.
     pub fn dispensable(&self) -> Option<LogIndex> {
-        self.ages.trimmed()
+        let before_pending =
+            self.schedule.entries().next().map(|entry| LogIndex(entry.0.saturating_sub(1)));
+        self.ages
+            .trimmed()
+            .map(|trimmed| before_pending.map_or(trimmed, |before| before.min(trimmed)))
     }
 
     pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Applied {
         match command {
             Command::Append(append) => return self.append(entry, append),
+            // A leader may send either again. Only one that finds the batch pending counts.
+            Command::Deliver(batch) if self.schedule.remove(due(batch, batch.fingerprint)) => {
+                self.ages.add(entry);
+                let topic = self.topic_for(batch.request.topic);
+                return Applied::New(topic, self.extend(topic, entry, batch));
+            }
+            Command::Carry(batch) if self.schedule.remove(due(batch, batch.fingerprint)) => {
+                self.schedule.insert(due(batch, batch.fingerprint), place(batch, entry));
+            }
+            Command::Deliver(_) | Command::Carry(_) => {}
+            Command::Control(control::Kind::Commit(position)) => {
+                self.ages.add(entry);
+                return self.commit(position);
+            }
             Command::Control(control::Kind::Tick(clock_ms)) => self.ages.tick(*clock_ms),
             Command::Control(control::Kind::Trim(trim)) => {
                 self.ages.trim(entry, trim.through);
@@ -108,42 +142,68 @@ impl Ledger {
         Applied::Done
     }
 
-    /// Gives a batch its offsets. A refused batch creates no topic.
+    /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
     fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
         self.ages.add(entry);
-        let AppendCommand { request, fingerprint, timestamp_ms } = command;
+        let AppendCommand { request, fingerprint, .. } = command;
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
-        match request.producer.map(|it| producers::recognise(known, it.sequence, *fingerprint)) {
-            Some(Ok(Some(original))) => return Applied::Duplicate(original),
-            Some(Err(refusal)) => return Applied::Refused(refusal),
-            _ if !self.has_room_for(request.topic) => {
-                return Applied::Refused(Refusal::TooManyTopics);
-            }
-            _ => {}
+        let recognised =
+            request.producer.and_then(|it| producers::recognise(known, it.sequence, *fingerprint));
+        if let Some(settled) = recognised.or_else(|| self.refusal(request).map(Applied::Refused)) {
+            return settled;
         }
 
-        let id = self.by_name.get(request.topic).copied();
-        let id = id.unwrap_or_else(|| self.create(request.topic, Offset(0), i64::MIN));
-        let topic = &mut self.topics[id.0 as usize];
-        // Leaders' clocks differ, and any clock can step back.
-        topic.last_timestamp_ms = topic.last_timestamp_ms.max(*timestamp_ms);
-        let (first, records) = (topic.end, request.record_count as u32);
-        let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
-        topic.end = batch.end();
-
+        let topic = self.topic_for(request.topic);
+        let (first, is_delayed) =
+            (self.topics[topic.0 as usize].end, request.deliver_at_ms.is_some());
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
                 entry: entry.0,
                 sequence: producer.sequence,
-                records,
+                records: request.record_count as u32,
                 fingerprint: *fingerprint,
                 first_offset: first.0,
+                is_delayed,
             };
-            let checksum = extend_checksum(checksum_before, request);
-            self.producers.remember(id, producer.id, remembered, checksum);
+            let checksum = request
+                .parsed_records()
+                .fold(checksum_before, |checksum, RecordView { value, .. }| {
+                    extend_checksum(checksum, value)
+                });
+            self.producers.remember(topic, producer.id, remembered, checksum);
         }
-        Applied::New(id, batch)
+        if is_delayed {
+            self.schedule.insert(due(command, entry.0), place(command, entry));
+            return Applied::Delayed { is_duplicate: false };
+        }
+        Applied::New(topic, self.extend(topic, entry, command))
+    }
+
+    fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
+        let end = self.topic(request.topic).map_or(Offset(0), |topic| topic.end);
+        match request.expected_offset.map(Offset) {
+            Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
+            _ if !self.has_room_for(request.topic) => Some(Refusal::TooManyTopics),
+            _ if request.deliver_at_ms.is_some() && self.schedule.len() >= MOST_PENDING => {
+                Some(Refusal::TooManyPending)
+            }
+            _ => None,
+        }
+    }
+
+    fn topic_for(&mut self, name: &str) -> TopicId {
+        self.by_name.get(name).copied().unwrap_or_else(|| self.create(name, Offset(0), i64::MIN))
+    }
+
+    fn extend(&mut self, topic: TopicId, entry: LogIndex, command: &AppendCommand<'_>) -> Batch {
+        let topic = &mut self.topics[topic.0 as usize];
+        // Leaders' clocks differ, and any clock can step back.
+        topic.last_timestamp_ms = topic.last_timestamp_ms.max(command.timestamp_ms);
+        let (first, records) = (topic.end, command.request.record_count as u32);
+        let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
+        topic.end = batch.end();
+        batch
     }
 
     /// Notes that the log now begins after `snapshot`, so no topic begins before it ended then.
@@ -161,10 +221,14 @@ impl Ledger {
             end_offset: topic.end.0,
             last_timestamp_ms: topic.last_timestamp_ms,
         });
+        let position =
+            |GroupPosition { group, topic, offset, .. }| stored::Position { group, topic, offset };
         stored::Ledger {
             topics: topics.collect(),
             producers: self.producers.to_stored(),
             ages: Some(self.ages.0.clone()),
+            positions: self.positions_after(None).map(position).collect(),
+            schedule: Some(self.schedule.to_stored()),
         }
     }
 
@@ -176,6 +240,8 @@ impl Ledger {
             let id = ledger.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
             ledger.topics[id.0 as usize].begin_at(topic.first_offset);
         }
+        stored.positions.iter().for_each(|position| _ = ledger.commit(position));
+        ledger.schedule = Schedule::from_stored(stored.schedule.unwrap_or_default());
         ledger
     }
 
@@ -187,11 +253,16 @@ impl Ledger {
     }
 }
 
-fn extend_checksum(checksum: u32, request: &AppendView<'_>) -> u32 {
-    // The leader checked that every record parses.
-    let records = request.records().filter_map(|record| RecordView::parse(record, |_, _| ()).ok());
-    records.fold(checksum, |checksum, RecordView { value, .. }| {
-        let length = (value.len() as u32).to_le_bytes();
-        crc32c::crc32c_append(crc32c::crc32c_append(checksum, &length), value)
-    })
+fn due(command: &AppendCommand<'_>, id: u64) -> Due {
+    Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
+}
+
+fn place(command: &AppendCommand<'_>, entry: LogIndex) -> Place {
+    Place { entry, bytes: command.request.encoded_len() as u32 }
+}
+
+/// Adds one value to a producer's `values_crc32c`.
+pub fn extend_checksum(checksum: u32, value: &[u8]) -> u32 {
+    let length = (value.len() as u32).to_le_bytes();
+    crc32c::crc32c_append(crc32c::crc32c_append(checksum, &length), value)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use raftlog_core::{LogIndex, Offset, TopicId};
 use raftlog_proto::limits;
 
-use super::Refusal;
+use super::{Applied, Refusal};
 use crate::pb::stored::{self, RememberedBatch};
 
 #[derive(Clone, Copy)]
@@ -120,24 +120,21 @@ impl Producers {
     }
 }
 
-/// Decides what a batch is. `None` means new; an offset, that it was appended there before.
-pub fn recognise(
-    producer: Option<&Producer>,
-    sequence: u64,
-    fingerprint: u64,
-) -> Result<Option<Offset>, Refusal> {
+/// Decides what a batch is by its sequence. `None` means new.
+pub fn recognise(producer: Option<&Producer>, sequence: u64, fingerprint: u64) -> Option<Applied> {
     let next_sequence = producer.map_or(0, Producer::next_sequence);
     if sequence == next_sequence {
-        return Ok(None);
+        return None;
     }
     let remembered = producer.map(|producer| &producer.batches);
     let Some(batches) = remembered.filter(|batches| batches[0].sequence <= sequence) else {
-        return Err(Refusal::SequenceTooOld { sequence, next_sequence });
+        return Some(Applied::Refused(Refusal::SequenceTooOld { sequence, next_sequence }));
     };
     let same =
         |batch: &&RememberedBatch| (batch.sequence, batch.fingerprint) == (sequence, fingerprint);
-    match batches.iter().find(same) {
-        Some(original) => Ok(Some(Offset(original.first_offset))),
-        None => Err(Refusal::SequenceMismatch { sequence, next_sequence }),
-    }
+    Some(match batches.iter().find(same) {
+        Some(original) if original.is_delayed => Applied::Delayed { is_duplicate: true },
+        Some(original) => Applied::Duplicate(Offset(original.first_offset)),
+        None => Applied::Refused(Refusal::SequenceMismatch { sequence, next_sequence }),
+    })
 }

@@ -158,3 +158,62 @@ fn a_ledger_from_a_checkpoint_goes_on_exactly_like_the_original() {
     }
     assert_eq!(copy.ledger.to_stored(), original.ledger.to_stored());
 }
+
+impl Log {
+    fn apply(&mut self, body: &bytes::Bytes) -> Applied {
+        self.entries += 1;
+        self.ledger.apply(LogIndex(self.entries), &Command::parse(body).unwrap())
+    }
+
+    fn commit(&mut self, group: &str, offset: u64) -> Applied {
+        let position = stored::Position { group: group.into(), topic: "t".into(), offset };
+        self.apply(&command::control_body(control::Kind::Commit(position)))
+    }
+}
+
+fn delayed() -> bytes::Bytes {
+    let (records, deliver_at_ms) = (vec![Record::default()], Some(7));
+    let request =
+        AppendRequest { topic: "t".into(), records, deliver_at_ms, ..AppendRequest::default() };
+    Draft::of(&request.encode_to_vec()).finish(0, 0)
+}
+
+#[test]
+fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
+    let (mut log, body) = (Log { entries: 4, ..Log::default() }, delayed());
+    assert_eq!(log.apply(&body), Applied::Delayed { is_duplicate: false });
+    log.apply(&command::control_body(control::Kind::Trim(stored::Trim {
+        through: 5,
+        ..Default::default()
+    })));
+    assert_eq!(log.ledger.dispensable(), Some(LogIndex(4)));
+    log.apply(&command::repeat(&body, 5, false));
+    log.ledger = Ledger::from_stored(log.ledger.to_stored());
+    assert_eq!(log.ledger.dispensable(), Some(LogIndex(6)));
+
+    assert_eq!(batch(log.apply(&command::repeat(&body, 5, true))).first, Offset(0));
+    for delivers in [true, false] {
+        assert_eq!(log.apply(&command::repeat(&body, 5, delivers)), Applied::Done);
+    }
+    assert_eq!((log.ledger.topic("t").unwrap().end, log.ledger.schedule.len()), (Offset(1), 0));
+}
+
+#[test]
+fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
+    let mut log = Log { entries: MOST_PENDING as u64, ..Log::default() };
+    let numbers = Vec::from_iter(1..MOST_PENDING as u64);
+    let (deliver_at_ms, bytes) = (vec![0; numbers.len()], vec![0; numbers.len()]);
+    log.ledger.schedule = Schedule::from_stored(stored::Schedule {
+        deliver_at_ms,
+        ids: numbers.clone(),
+        entries: numbers,
+        bytes,
+    });
+    assert_eq!(log.apply(&delayed()), Applied::Delayed { is_duplicate: false });
+    assert_eq!(log.apply(&delayed()), Applied::Refused(Refusal::TooManyPending));
+
+    (0..MOST_POSITIONS)
+        .for_each(|group| assert_eq!(log.commit(&group.to_string(), 0), Applied::Done));
+    assert_eq!(log.commit("one more", 0), Applied::Refused(Refusal::TooManyPositions));
+    assert_eq!(log.commit("7", 0), Applied::Done);
+}

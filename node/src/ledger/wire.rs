@@ -110,6 +110,15 @@ impl<'a> AppendView<'a> {
         Ok(view)
     }
 
+    pub fn encoded_len(&self) -> usize {
+        self.encoded.len()
+    }
+
+    /// Each record of a request that the leader has checked.
+    pub fn parsed_records(&self) -> impl Iterator<Item = RecordView<'a>> + use<'a> {
+        self.records().map(|record| RecordView::parse(record, |_, _| ()).unwrap_or_default())
+    }
+
     /// Each record, still encoded.
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         Fields::of("request", self.encoded).filter_map(|field| match field {

@@ -12,7 +12,7 @@ use raftlog_core::{self as core, Flush, LogIndex};
 use super::types::{
     Entry, LogId, Membership, Proposal, Seat, SnapshotMeta, StoredMembership, Vote,
 };
-use crate::ledger::command::{BLANK, CONTROL, MEMBERSHIP};
+use crate::ledger::command::{BLANK, CARRY, CONTROL, MEMBERSHIP};
 use crate::pb::stored;
 
 fn log_id(term: u64, node_id: u64, index: u64) -> LogId {
@@ -65,7 +65,7 @@ pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<E
         Some((&MEMBERSHIP, rest)) => {
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
         }
-        Some((&CONTROL, _)) => {
+        Some((&(CONTROL | CARRY), _)) => {
             EntryPayload::Normal(Proposal { body, flush: Flush::Now, ticket: None })
         }
         _ => EntryPayload::Normal(Proposal { body, flush, ticket: None }),

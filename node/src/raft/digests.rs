@@ -33,6 +33,7 @@ impl Digests {
             }
             Some(Applied::Duplicate(first)) => [0, first.0, 1],
             Some(Applied::Refused(_)) => [0, 0, 2],
+            Some(Applied::Delayed { is_duplicate }) => [0, is_duplicate.into(), 3],
         };
         let EntryId { term, leader, index } = entry;
         let facts =

@@ -201,11 +201,16 @@ impl Replica {
         self.raft.write(proposal).responder(Reply::to(ticket)).await.ok();
     }
 
-    /// Commits and applies a control entry. `None` if its outcome is unknown.
-    pub async fn control(&self, kind: control::Kind) -> Option<Applied> {
-        let (mut view, ticket) = (self.view(), Ticket::new(Instant::now(), Stage::Apply, None));
+    /// Commits entries that no client waits for. `None` if the outcome of the last is unknown.
+    pub async fn commit(&self, bodies: Vec<Bytes>, flush: Flush) -> Option<Applied> {
+        let new_ticket = || Ticket::new(Instant::now(), Stage::Apply, None);
+        let (mut view, ticket) = (self.view(), new_ticket());
         let settled = async {
-            self.propose(control_body(kind), Flush::Now, ticket.clone()).await;
+            let Some((last, earlier)) = bodies.split_last() else { return };
+            for body in earlier {
+                self.propose(body.clone(), flush, new_ticket()).await;
+            }
+            self.propose(last.clone(), flush, ticket.clone()).await;
             ticket.settled().await;
         };
         tokio::select! {
@@ -214,6 +219,10 @@ impl Replica {
             _ = view.changed() => {}
         }
         Some(ticket.marks()).filter(|marks| marks.awaited().is_none())?.applied
+    }
+
+    pub async fn control(&self, kind: control::Kind) -> Option<Applied> {
+        self.commit(vec![control_body(kind)], Flush::Now).await
     }
 
     /// Gives up the lead, and has a voter stand for it at once.

@@ -117,9 +117,9 @@ impl StateMachine {
     /// The log is purged only up to a checkpoint, and deleted only by whole segments. Under load
     /// both come by themselves. A log that is slow or quiet needs them made.
     async fn prepare_to_purge(&mut self, trim: LogIndex) -> io::Result<()> {
-        let Some(dispensable) = self.topics.ledger().dispensable() else { return Ok(()) };
-        self.topics.log.roll_past(dispensable);
-        if dispensable == trim { self.begin_checkpoint(trim).await } else { Ok(()) }
+        let Some(trimmed) = self.topics.ledger().ages.trimmed() else { return Ok(()) };
+        self.topics.log.roll_past(trimmed);
+        if trimmed == trim { self.begin_checkpoint(trim).await } else { Ok(()) }
     }
 
     async fn finish_checkpoint(&mut self) -> io::Result<()> {

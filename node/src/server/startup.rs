@@ -16,7 +16,7 @@ use crate::mend::{Mender, scrub};
 use crate::pb::stored::{Founding, Identity, Member};
 use crate::peers::Peers;
 use crate::raft::{Checkpoints, Replica, hand_over_when_stuck, make_sole_voter};
-use crate::retention;
+use crate::{courier, retention};
 
 /// How long a founder leaves the first entry to the first founder before writing it itself.
 const FOUNDING_GRACE: Duration = Duration::from_secs(3);
@@ -80,6 +80,8 @@ pub async fn start(
     tokio::spawn(follow_flush_mode(replica.clone(), tuning.clone(), node.telemetry.alarm.clone()));
     tokio::spawn(hand_over_when_stuck(replica.clone(), tuning.clone()));
     tokio::spawn(retention::run(replica.clone(), tuning));
+    tokio::spawn(courier::deliver(node.clone(), replica.clone()));
+    tokio::spawn(courier::carry(node.clone(), replica.clone()));
     tokio::spawn(leadership::yield_to_preferred(node.clone(), replica.clone()));
     node.replica.set(replica.clone()).ok();
     let Member { name, client_address: clients, peer_address: peers, .. } = &node.member;

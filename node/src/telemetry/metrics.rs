@@ -147,6 +147,11 @@ fn as_of_now(node: &Node) -> Registry {
         ("is_leader", "1 if this node leads", Some(f64::from(report.role == Role::Leader))),
         ("term", "The Raft term", Some(report.term as f64)),
         ("oldest_unanswered_append_seconds", "Age of the oldest append that waits", Some(oldest)),
+        (
+            "delayed_batches",
+            "Delayed batches that are pending",
+            Some(replica.topics.ledger().schedule.len() as f64),
+        ),
         ("dirty_bytes", "Written and not yet flushed", Some(disk.dirty_bytes as f64)),
         ("write_running_seconds", "Age of the write under way", Some(seconds(disk.writing_us))),
         ("flush_running_seconds", "Age of the sync under way", Some(seconds(disk.flushing_us))),
@@ -159,6 +164,13 @@ fn as_of_now(node: &Node) -> Registry {
     ] {
         value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
     }
+
+    let groups = Family::<[(&str, String); 2], Gauge>::default();
+    for position in replica.topics.ledger().positions_after(None) {
+        let labels = [("group", position.group), ("topic", position.topic)];
+        groups.get_or_create(&labels).set(position.lag as i64);
+    }
+    registry.register("group_lag_records", "Retained records that a group has yet to read", groups);
 
     let [lags, flushes, differs] =
         [(); 3].map(|()| Family::<Label<String>, Gauge<f64, AtomicU64>>::default());

@@ -9,6 +9,7 @@ mod summary;
 mod verdict;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use disk::{flush_micros, write_micros};
@@ -23,6 +24,7 @@ use crate::alarm::Alarm;
 use crate::blocking::blocking;
 use crate::ticket::Stage;
 
+const IDLE_TIME: Duration = Duration::from_secs(2);
 const FREE_SPACE_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
@@ -30,6 +32,7 @@ pub struct Telemetry {
     pub alarm: Alarm,
     pub metrics: metrics::Metrics,
     pub disk: disk::DiskWatch,
+    has_written: AtomicBool,
     recent: Mutex<recent::Recent>,
     summary: Mutex<summary::Summary>,
 }
@@ -68,7 +71,7 @@ impl Telemetry {
         self.recent.lock().describe(Instant::now(), status, with_history);
     }
 
-    /// The periodic work: the summary in the log, and a look at the free space.
+    /// The periodic work: the summary in the log, a look at the free space, and tidying the heap.
     pub async fn run(
         self: Arc<Self>,
         folder: Folder,
@@ -91,16 +94,27 @@ impl Telemetry {
                 tokio::time::sleep(FREE_SPACE_INTERVAL).await;
             }
         };
+        // The allocator gives freed memory back only while it is being used.
+        let tidy = async {
+            loop {
+                tokio::time::sleep(IDLE_TIME).await;
+                if !self.has_written.swap(false, Ordering::Relaxed) {
+                    mimalloc::collect(true);
+                }
+            }
+        };
         tokio::select! {
             () = summarise => {}
             () = measure => {}
+ () = tidy => {}
         }
     }
 }
 
 impl Monitor for Telemetry {
     fn wrote(&self, took: Duration) {
-        self.disk.writes.add(Instant::now(), took);
+        self.has_written.store(true, Ordering::Relaxed);
+ self.disk.writes.add(Instant::now(), took);
     }
 
     fn flushed(&self, report: &FlushReport) {

@@ -1,12 +1,13 @@
 //! The index from topic offsets to log entries: RocketMQ's ConsumeQueue.
 //!
-//! It holds one item per batch, and no payload. New items collect on the heap. When the owner
+//! It holds one item per batch and per key, and no payload. New items collect on the heap. When the owner
 //! cuts them off they become a *run*: one sorted file for all topics, read through a mapping. So
 //! neither the heap nor the open files grow with the log or with the number of topics.
 //!
 //! The index is a cache. It is never synced on the way to an answer, and whatever is missing at a
 //! start is filled in again by applying the log.
 
+mod keys;
 mod run;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use keys::Key;
 use parking_lot::Mutex;
 use run::{Run, Span};
 
@@ -74,6 +76,7 @@ struct Inner {
     runs: Arc<Vec<Run>>,
     recent: BTreeMap<TopicId, Vec<Batch>>,
     recent_count: usize,
+    recent_keys: Vec<Key>,
     /// The first entry that no run covers.
     recent_start: LogIndex,
 }
@@ -106,6 +109,7 @@ impl TopicIndex {
             runs: runs.into(),
             recent: BTreeMap::new(),
             recent_count: 0,
+            recent_keys: Vec::new(),
             recent_start: next,
         };
         Ok(Self { folder, inner: Mutex::new(inner) })
@@ -122,6 +126,7 @@ impl TopicIndex {
         let mut inner = self.inner.lock();
         Arc::make_mut(&mut inner.runs).retain(|run| entries.contains(&run.span.last));
         inner.recent.clear();
+        inner.recent_keys.clear();
         inner.recent_count = 0;
         inner.recent_start = entries.end;
         drop(inner);
@@ -141,17 +146,48 @@ impl TopicIndex {
         inner.recent_count += 1;
     }
 
-    /// The first entry since the last cut, and how many batches have been added since.
+    /// Adds the keys of a topic's next records.
+    pub fn add_keys<'a>(&self, topic: TopicId, keys: impl Iterator<Item = (Offset, &'a [u8])>) {
+        self.inner
+            .lock()
+            .recent_keys
+            .extend(keys.map(|(offset, key)| Key::new(topic, key, offset)));
+    }
+
+    /// Up to `limit` offsets below `before` whose records may have `key`, newest first. Blocks.
+    pub fn find_key(
+        &self,
+        topic: TopicId,
+        key: &[u8],
+        before: Offset,
+        limit: usize,
+    ) -> Result<Vec<Offset>> {
+        let (inner, bound) = (self.inner.lock(), Key::new(topic, key, before));
+        let (mut found, runs) =
+            (Vec::from_iter(bound.scan(&inner.recent_keys, limit)), inner.runs.clone());
+        drop(inner);
+        for run in runs.iter().rev() {
+            if found.len() == limit {
+                break;
+            }
+            found.extend(run.find_key(bound, limit - found.len())?);
+        }
+        Ok(found)
+    }
+
+    /// The first entry since the last cut, and how many batches have been added since. Four keys
+    /// count as one more.
     pub fn uncut(&self) -> (LogIndex, usize) {
         let inner = self.inner.lock();
-        (inner.recent_start, inner.recent_count)
+        (inner.recent_start, inner.recent_count + inner.recent_keys.len() / 4)
     }
 
     /// Turns the batches since the last cut into a run that ends with entry `last`.
     pub fn cut(&self, last: LogIndex) -> UnsavedRun {
         let mut inner = self.inner.lock();
         let span = Span { first: inner.recent_start, last };
-        let run = Run::build(&self.folder, span, &std::mem::take(&mut inner.recent));
+        let keys = std::mem::take(&mut inner.recent_keys);
+        let run = Run::build(&self.folder, span, &std::mem::take(&mut inner.recent), keys);
         Arc::make_mut(&mut inner.runs).push(run.clone());
         inner.recent_count = 0;
         inner.recent_start = last.next();

@@ -1,4 +1,5 @@
-//! One run of the index: the batches of a span of entries, sorted by topic and offset.
+//! One run of the index: the batches of a span of entries, sorted by topic and offset, and
+//! then their keys.
 //!
 //! Each item has its own checksum, so a look-up checks what it reads and a start checks nothing
 //! but the header.
@@ -9,12 +10,13 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 
+use super::keys::{KEY_BYTES, Key, Keys};
 use super::{Batch, Offset, TopicId};
 use crate::document::ENVELOPE_BYTES;
 use crate::{Error, Folder, Format, LogIndex, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGINDX", version: 1 };
-const HEADER_BYTES: usize = ENVELOPE_BYTES + 24;
+const HEADER_BYTES: usize = ENVELOPE_BYTES + 32;
 const ITEM_BYTES: usize = 36;
 
 /// The entries that a run covers, both ends included.
@@ -36,12 +38,14 @@ impl Span {
         (span.file_name() == name).then_some(span)
     }
 
-    fn header(self, items: usize) -> Vec<u8> {
-        FORMAT.wrap(&[self.first.0, self.last.0, items as u64].map(u64::to_le_bytes).concat())
+    fn header(self, items: usize, keys: usize) -> Vec<u8> {
+        FORMAT.wrap(
+            &[self.first.0, self.last.0, items as u64, keys as u64].map(u64::to_le_bytes).concat(),
+        )
     }
 
     /// Binds an item to its file and its place there.
-    fn checksum(self, slot: usize, fields: &[u8]) -> u32 {
+    pub(super) fn checksum(self, slot: usize, fields: &[u8]) -> u32 {
         crc32c::crc32c_append((self.last.0 as u32).rotate_left(16) ^ slot as u32, fields)
     }
 }
@@ -50,7 +54,9 @@ impl Span {
 pub(super) struct Run {
     pub(super) span: Span,
     path: Arc<Path>,
+    /// The header and the batches.
     bytes: Bytes,
+    keys: Keys,
 }
 
 impl Run {
@@ -58,9 +64,10 @@ impl Run {
         folder: &Folder,
         span: Span,
         topics: &BTreeMap<TopicId, Vec<Batch>>,
+        keys: Vec<Key>,
     ) -> Self {
         let count = topics.values().map(Vec::len).sum();
-        let mut bytes = span.header(count);
+        let mut bytes = span.header(count, keys.len());
         bytes.reserve_exact(count * ITEM_BYTES);
         let items = topics.iter().flat_map(|(topic, all)| all.iter().map(move |one| (topic, one)));
         for (slot, (topic, batch)) in items.enumerate() {
@@ -72,28 +79,43 @@ impl Run {
             bytes.put_u64_le(batch.entry.0);
             bytes.put_u32_le(span.checksum(slot, &bytes[start..]));
         }
-        Self { span, path: folder.path(&span.file_name()).into(), bytes: bytes.into() }
+        Self {
+            span,
+            path: folder.path(&span.file_name()).into(),
+            bytes: bytes.into(),
+            keys: Keys::Unsaved(keys.into()),
+        }
     }
 
     pub(super) fn open(folder: &Folder, span: Span) -> Result<Self> {
         let path = folder.path(&span.file_name());
-        let bytes = folder.map(&span.file_name())?.unwrap_or_default();
-        FORMAT.unwrap(&bytes[..HEADER_BYTES.min(bytes.len())], &path)?;
-        let items = bytes.len().saturating_sub(HEADER_BYTES) / ITEM_BYTES;
-        if !bytes.starts_with(&span.header(items)) {
+        let mut bytes = folder.map(&span.file_name())?.unwrap_or_default();
+        let header = FORMAT.unwrap(&bytes[..HEADER_BYTES.min(bytes.len())], &path)?;
+        let room = bytes.len().saturating_sub(HEADER_BYTES);
+        let claimed = header.get(16..24).map_or(0, |mut count| count.get_u64_le());
+        let items = claimed.min((room / ITEM_BYTES) as u64) as usize;
+        if !bytes.starts_with(&span.header(items, (room - items * ITEM_BYTES) / KEY_BYTES)) {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
         }
-        Ok(Self { span, path: path.into(), bytes })
+        let keys = Keys::Saved(bytes.split_off(HEADER_BYTES + items * ITEM_BYTES), bytes.len());
+        Ok(Self { span, path: path.into(), bytes, keys })
+    }
+
+    pub(super) fn find_key(&self, bound: Key, limit: usize) -> Result<Vec<Offset>> {
+        self.keys.find(bound, limit, self.span, &self.path)
     }
 
     /// Writes the file, and returns the same run read through a mapping.
     pub(super) fn save(&self, folder: &Folder) -> Result<Self> {
-        folder.replace(&self.span.file_name(), &self.bytes)?;
+        let mut content = self.bytes.to_vec();
+        self.keys.encode(self.span, &mut content);
+        folder.replace(&self.span.file_name(), &content)?;
         Self::open(folder, self.span)
     }
 
     pub(super) fn verify(&self) -> Result<usize> {
-        self.items().try_for_each(|item| item.map(drop)).map(|()| self.len())
+        self.items().try_for_each(|item| item.map(drop))?;
+        self.keys.verify(self.span, &self.path).map(|()| self.len() + self.keys.len())
     }
 
     pub(super) fn items(&self) -> impl Iterator<Item = Result<(TopicId, Batch)>> {

@@ -96,3 +96,26 @@ proptest! {
         prop_assert!(found.unwrap_or_default().iter().all(|batch| *batch == model[&TopicId(0)][1]));
     }
 }
+
+#[test]
+fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
+    let folder = Folder::in_memory();
+    let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+    for part in 0..3 {
+        for topic in [TopicId(1), TopicId(0)] {
+            let offsets = (part * 100..part * 100 + 100).map(Offset);
+            let key =
+                |offset: Offset| if offset.0 % 40 == topic.0.into() { &b"k"[..] } else { b"other" };
+            index.add_keys(topic, offsets.map(|offset| (offset, key(offset))));
+        }
+        match part {
+            0 => index.save(&index.cut(LogIndex(0))).unwrap(),
+            1 => drop(index.cut(LogIndex(1))),
+            _ => {}
+        }
+    }
+    let find = |before, limit| index.find_key(TopicId(0), b"k", Offset(before), limit).unwrap();
+    assert_eq!(find(300, 99), [280, 240, 200, 160, 120, 80, 40, 0].map(Offset));
+    assert_eq!(find(160, 3), [120, 80, 40].map(Offset));
+    assert_eq!(index.find_key(TopicId(2), b"k", Offset(300), 9).unwrap(), []);
+}

@@ -1,4 +1,4 @@
-//! Cuts `append`'s input into values, holding no more of it than one value.
+//! Cuts `append`'s input into lines, holding no more of it than one line.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -8,22 +8,35 @@ use encoding_rs::{Decoder, DecoderResult, UTF_16BE, UTF_16LE};
 use raftlog_proto::limits::VALUE_BYTES;
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// JSON may take six bytes for one of a record's.
+const RECORDS_LINE_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     /// Each line that is not blank, without its ending
     Lines,
+    /// The same, but each must be JSON
+    Jsonl,
     /// The bytes between two line feeds, with nothing skipped or changed
     Exact,
     /// The whole input
     Whole,
+    /// A line as `read --format records` prints it
+    Records,
+}
+
+impl Format {
+    /// Whether the way in which a file was saved must not show in its records.
+    fn is_text(self) -> bool {
+        !matches!(self, Self::Exact | Self::Whole)
+    }
 }
 
 pub struct Values {
-    input: Box<dyn BufRead + Send>,
+    input: BufReader<Box<dyn Read + Send>>,
     format: Format,
     /// How many have been read, blank ones included.
-    lines: u64,
+    pub lines: u64,
     pub blank_lines: u64,
     /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
     after_cr: bool,
@@ -32,19 +45,29 @@ pub struct Values {
 impl Values {
     /// May wait for the first bytes of the input.
     pub fn new(input: impl Read + Send + 'static, format: Format) -> io::Result<Self> {
-        let input = if format == Format::Lines { without_mark(input)? } else { Box::new(input) };
-        let input = Box::new(BufReader::with_capacity(BUFFER_BYTES, input));
+        let input = if format.is_text() { without_mark(input)? } else { Box::new(input) };
+        let input = BufReader::with_capacity(BUFFER_BYTES, input);
         Ok(Self { input, format, lines: 0, blank_lines: 0, after_cr: false })
     }
 
     pub fn next(&mut self) -> Result<Option<Vec<u8>>> {
         while let Some(line) = self.next_line()? {
-            if self.format != Format::Lines || line.iter().any(|byte| !b" \t".contains(byte)) {
+            if !self.format.is_text() || line.iter().any(|byte| !b" \t".contains(byte)) {
                 return Ok(Some(line));
             }
             self.blank_lines += 1;
         }
         Ok(None)
+    }
+
+    /// Whether [`Values::next`] can return without waiting for the input.
+    pub fn is_ready(&self) -> bool {
+        let buffer = self.input.buffer();
+        if !self.format.is_text() {
+            return self.format == Format::Exact && buffer.contains(&b'\n');
+        }
+        let start = buffer.iter().position(|byte| !b" \t\r\n".contains(byte));
+        start.is_some_and(|start| memchr::memchr2(b'\n', b'\r', &buffer[start..]).is_some())
     }
 
     fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
@@ -64,18 +87,25 @@ impl Values {
                 continue;
             }
             let ending = match self.format {
-                Format::Lines => memchr::memchr2(b'\n', b'\r', buffer),
+                Format::Lines | Format::Jsonl | Format::Records => {
+                    memchr::memchr2(b'\n', b'\r', buffer)
+                }
                 Format::Exact => memchr::memchr(b'\n', buffer),
                 Format::Whole => None,
             };
             let length = ending.unwrap_or(buffer.len());
-            if line.len() + length > VALUE_BYTES {
+            let limit =
+                if self.format == Format::Records { RECORDS_LINE_BYTES } else { VALUE_BYTES };
+            if line.len() + length > limit {
                 let what = if self.format == Format::Whole {
                     "the input".into()
                 } else {
                     format!("line {number}")
                 };
-                bail!("{what} is too large for a record: the limit is 4 MiB ({VALUE_BYTES} bytes)");
+                bail!(
+                    "{what} is too large for a record: the limit is {} MiB ({limit} bytes)",
+                    limit >> 20
+                );
             }
             line.extend_from_slice(&buffer[..length]);
             self.after_cr = ending.is_some_and(|at| buffer[at] == b'\r');

@@ -1,0 +1,170 @@
+//! Sends chunks of records, and under a producer's name skips those that are there already.
+//!
+//! The cluster keeps a count and a checksum of each producer's values. The loader passes over that
+//! many records, and goes on only if they have that checksum. An earlier run's last batches may
+//! arrive even after that look. It then looks again, which is why it keeps what is unacknowledged.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use anyhow::{Result, bail, ensure};
+use raftlog_client::{Appended, Client, Producer, ProducerOptions, Reason, Receipt, Record};
+use tokio::sync::mpsc;
+
+use crate::ledger::extend_checksum;
+use crate::words::counted;
+
+#[derive(Default)]
+pub struct Progress {
+    producer: RefCell<Option<Rc<Producer>>>,
+    /// By the producers before that one.
+    earlier: Cell<u64>,
+    pub skipped: Cell<u64>,
+}
+
+impl Progress {
+    pub fn appended(&self) -> u64 {
+        self.earlier.get() + self.producer.borrow().as_ref().map_or(0, |it| it.acknowledged())
+    }
+}
+
+pub struct Loader<'a> {
+    client: &'a Client,
+    topic: &'a str,
+    options: ProducerOptions,
+    progress: &'a Progress,
+    input: mpsc::Receiver<Vec<Record>>,
+    /// What comes before the rest of the input, and is not known to be in the topic.
+    held: VecDeque<Vec<Record>>,
+    /// How many records come before those, and the checksum of their values.
+    settled: u64,
+    checksum: u32,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(
+        client: &'a Client,
+        topic: &'a str,
+        options: ProducerOptions,
+        progress: &'a Progress,
+        input: mpsc::Receiver<Vec<Record>>,
+    ) -> Self {
+        Self {
+            client,
+            topic,
+            options,
+            progress,
+            input,
+            held: VecDeque::new(),
+            settled: 0,
+            checksum: 0,
+        }
+    }
+
+    /// Returns the acknowledgements of the first record and of the last, if it sent any.
+    pub async fn run(mut self) -> Result<Option<[Appended; 2]>> {
+        loop {
+            if let Some(name) = self.options.name.clone() {
+                self.skip(&name).await?;
+            }
+            let mut options = self.options.clone();
+            options.sequence = self.settled;
+            options.expected_offset =
+                options.expected_offset.map(|first| first.saturating_add(self.settled));
+            let producer = Rc::new(self.client.producer_with(self.topic, options)?);
+            self.progress.earlier.set(self.progress.appended());
+            self.progress.producer.replace(Some(producer.clone()));
+
+            let start = self.settled;
+            let sent = tokio::select! {
+                biased;
+                sent = self.send(&producer) => sent,
+                error = producer.failed() => Err(error),
+            };
+            let is_overtaken =
+                |reason| matches!(reason, Some(Reason::SequenceMismatch | Reason::SequenceTooOld));
+            match sent {
+                Err(error) if self.options.name.is_some() && is_overtaken(error.reason()) => {
+                    self.release(start + producer.acknowledged());
+                }
+                sent => return Ok(sent?),
+            }
+        }
+    }
+
+    async fn send(
+        &mut self,
+        producer: &Producer,
+    ) -> Result<Option<[Appended; 2]>, raftlog_client::Error> {
+        let (start, mut again) = (self.settled, self.held.clone());
+        let (mut first, mut last): (Option<Receipt>, _) = (None, None);
+        loop {
+            let chunk = match again.pop_front() {
+                Some(chunk) => chunk,
+                None => {
+                    let Some(chunk) = self.input.recv().await else { break };
+                    if self.options.name.is_some() {
+                        self.release(start + producer.acknowledged());
+                        self.held.push_back(chunk.clone());
+                    }
+                    chunk
+                }
+            };
+            let count = chunk.len() as u64;
+            let receipt = producer.send_batch(chunk).await?;
+            last =
+                Some((if first.is_some() { Some(receipt) } else { first.replace(receipt) }, count));
+        }
+        let (Some(first), Some((last, count))) = (first, last) else { return Ok(None) };
+        let first = first.await?;
+        let mut last = match last {
+            Some(receipt) => receipt.await?,
+            None => first.clone(),
+        };
+        last.offset = last.offset.map(|offset| offset + count - 1);
+        Ok(Some([first, last]))
+    }
+
+    /// Lets go of the held records that come before `sequence`.
+    fn release(&mut self, sequence: u64) {
+        while self.settled < sequence
+            && let Some(chunk) = self.held.front_mut()
+        {
+            let count = chunk.len().min((sequence - self.settled) as usize);
+            self.checksum =
+                chunk.drain(..count).fold(self.checksum, |sum, it| extend_checksum(sum, &it.value));
+            self.settled += count as u64;
+            self.held.pop_front_if(|chunk| chunk.is_empty());
+        }
+    }
+
+    async fn skip(&mut self, name: &str) -> Result<()> {
+        let (known, before) =
+            (self.client.describe_producer(self.topic, name).await?, self.settled);
+        ensure!(
+            known.next_sequence >= before,
+            "the cluster has forgotten producer {name:?}, so it cannot resume"
+        );
+        let other_input = format!(
+            "this is not the input that producer {name:?} began with: it has appended {} to {}",
+            counted(known.next_sequence, "record"),
+            self.topic
+        );
+        let advice = "Give the same input, or another --producer";
+        self.release(known.next_sequence);
+        while self.settled < known.next_sequence {
+            let Some(chunk) = self.input.recv().await else {
+                bail!("{other_input}, and this input has only {}. {advice}", self.settled)
+            };
+            self.held.push_back(chunk);
+            self.release(known.next_sequence);
+        }
+        ensure!(
+            self.checksum == known.values_crc32c,
+            "{other_input}, and they differ from this input's first. {advice}"
+        );
+        self.progress.skipped.set(self.progress.skipped.get() + self.settled - before);
+        Ok(())
+    }
+}

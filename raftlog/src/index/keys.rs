@@ -1,0 +1,114 @@
+//! The index from keys to offsets: RocketMQ's IndexService.
+//!
+//! It holds a hash of each key and not the key, so what it finds are candidates, which the caller
+//! must compare with the records. A run's keys are sorted when it is saved, off the caller's thread.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::run::Span;
+use super::{Offset, TopicId};
+use crate::{Error, Result};
+
+pub(super) const KEY_BYTES: usize = 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    topic: TopicId,
+    hash: u32,
+    pub(super) offset: Offset,
+}
+
+impl Key {
+    pub(super) fn new(topic: TopicId, key: &[u8], offset: Offset) -> Self {
+        Self { topic, hash: crc32c::crc32c(key), offset }
+    }
+
+    /// Whether `self` has the same topic and hash, at a lower offset.
+    fn precedes(&self, bound: &Self) -> bool {
+        (self.topic, self.hash) == (bound.topic, bound.hash) && self.offset < bound.offset
+    }
+
+    /// Searches keys that are in log order, newest first.
+    pub(super) fn scan(self, keys: &[Self], limit: usize) -> impl Iterator<Item = Offset> {
+        keys.iter().rev().filter(move |key| key.precedes(&self)).take(limit).map(|key| key.offset)
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Keys {
+    /// In log order.
+    Unsaved(Arc<Vec<Key>>),
+    /// Sorted, with where they begin in their file.
+    Saved(Bytes, usize),
+}
+
+impl Keys {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Unsaved(keys) => keys.len(),
+            Self::Saved(bytes, _) => bytes.len() / KEY_BYTES,
+        }
+    }
+
+    pub(super) fn encode(&self, span: Span, out: &mut Vec<u8>) {
+        let mut keys = match self {
+            Self::Unsaved(keys) => keys.to_vec(),
+            Self::Saved(bytes, _) => return out.extend_from_slice(bytes),
+        };
+        keys.sort_unstable();
+        out.reserve_exact(keys.len() * KEY_BYTES);
+        for (slot, Key { topic, hash, offset }) in keys.into_iter().enumerate() {
+            let start = out.len();
+            out.put_u32_le(topic.0);
+            out.put_u32_le(hash);
+            out.put_u64_le(offset.0);
+            out.put_u32_le(span.checksum(slot, &out[start..]));
+        }
+    }
+
+    pub(super) fn verify(&self, span: Span, path: &Path) -> Result<()> {
+        (0..self.len()).try_for_each(|slot| self.get(slot, span, path).map(drop))
+    }
+
+    /// The offsets of up to `limit` keys that precede `bound`, newest first.
+    pub(super) fn find(
+        &self,
+        bound: Key,
+        limit: usize,
+        span: Span,
+        path: &Path,
+    ) -> Result<Vec<Offset>> {
+        if let Self::Unsaved(keys) = self {
+            return Ok(bound.scan(keys, limit).collect());
+        }
+        let (mut low, mut high) = (0, self.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.get(middle, span, path)? < bound { low = middle + 1 } else { high = middle }
+        }
+        let earlier = (0..low).rev().take(limit).map(|slot| self.get(slot, span, path));
+        let found = earlier.take_while(|key| key.as_ref().map_or(true, |key| key.precedes(&bound)));
+        found.map(|key| Ok(key?.offset)).collect()
+    }
+
+    fn get(&self, slot: usize, span: Span, path: &Path) -> Result<Key> {
+        let (bytes, base) = match self {
+            Self::Unsaved(keys) => return Ok(keys[slot]),
+            Self::Saved(bytes, base) => (bytes, base),
+        };
+        let (mut fields, mut checksum) =
+            bytes[slot * KEY_BYTES..][..KEY_BYTES].split_at(KEY_BYTES - 4);
+        if checksum.get_u32_le() != span.checksum(slot, fields) {
+            return Err(Error::damaged(
+                path,
+                (base + slot * KEY_BYTES) as u64,
+                "a key fails its checksum",
+            ));
+        }
+        let (topic, hash) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
+        Ok(Key { topic, hash, offset: Offset(fields.get_u64_le()) })
+    }
+}

@@ -111,6 +111,11 @@ impl Cluster {
         }
     }
 
+    /// The highest of any node.
+    pub fn heap_mib(&mut self) -> u64 {
+        self.nodes.iter_mut().map(Node::heap_mib).max().unwrap()
+    }
+
     pub fn endpoints(&self) -> Vec<String> {
         self.nodes.iter().map(|node| node.address.clone()).collect()
     }

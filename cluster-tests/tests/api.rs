@@ -116,8 +116,21 @@ async fn a_bad_append_is_refused_before_it_is_logged() {
         (batch("t", ""), "records", None),
         (produced("", 0, batch("t", "x")), "producer.id", None),
         (AppendRequest { ack: 9, ..batch("t", "x") }, "ack", None),
-        (AppendRequest { expected_offset: Some(0), ..batch("t", "x") }, "expected_offset", None),
-        (AppendRequest { deliver_at_ms: Some(0), ..batch("t", "x") }, "deliver_at_ms", None),
+        (
+            AppendRequest { expected_offset: Some(0), ack: 2, ..batch("t", "x") },
+            "expected_offset",
+            None,
+        ),
+        (
+            AppendRequest { expected_offset: Some(0), deliver_at_ms: Some(0), ..batch("t", "x") },
+            "expected_offset",
+            None,
+        ),
+        (
+            AppendRequest { deliver_at_ms: Some(i64::MAX), ..batch("t", "x") },
+            "deliver_at_ms",
+            Some(30 * 86_400_000_u64),
+        ),
         (batch(&"t".repeat(256), "x"), "topic", Some(255)),
         (one(record(bytes((4 << 20) + 1))), "value", Some(4 << 20)),
         (one(Record { key: bytes(1025), ..Record::default() }), "key", Some(1024)),
@@ -223,12 +236,7 @@ async fn a_page_keeps_its_limits_and_the_edges_of_a_topic_are_as_the_contract_sa
     for (request, field) in [
         (from("", 0), "topic"),
         (ReadRequest { consistency: 9, ..from("t", 0) }, "consistency"),
-        (ReadRequest { tags: vec!["x".into()], ..from("t", 0) }, "tags"),
-        (ReadRequest { start: Some(read_request::Start::Last(1)), ..from("t", 0) }, "last"),
-        (
-            ReadRequest { start: Some(read_request::Start::TimestampMs(1)), ..from("t", 0) },
-            "timestamp_ms",
-        ),
+        (ReadRequest { tags: vec!["x".repeat(256)], ..from("t", 0) }, "tags"),
     ] {
         assert_eq!(failure(read(request).await).get("field"), Some(field));
     }

@@ -15,6 +15,7 @@ async fn restore(file: &Path, node: &Node) -> Finished {
 async fn a_backup_of_a_trimmed_log_restores_with_its_offsets_and_producers_and_can_grow() {
     let cluster = Cluster::of(3).set("retention.max_size=10MB").start().await;
     append(&connect(&cluster.nodes[0]), produced("p", 0, batch("early", "a b"))).await.unwrap();
+    cluster.client().commit_offset("g", "early", 1).await.unwrap();
     cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 500", "").await.ok();
     let is_trimmed = |node: &Node| node.data_dir.join("snapshot").exists();
     wait_until("a trim", async || {
@@ -36,6 +37,7 @@ async fn a_backup_of_a_trimmed_log_restores_with_its_offsets_and_producers_and_c
     assert!(restored.nodes[1].records("t").await == cluster.nodes[0].records("t").await);
     let retry = append(&connect(&restored.nodes[1]), produced("p", 0, batch("early", "a b"))).await;
     assert!(retry.unwrap().duplicate);
+    assert_eq!(new.fetch_offset("g", "early").await.unwrap(), Some(1));
     assert_eq!(new.members().await.unwrap().len(), 2);
 }
 

@@ -24,10 +24,6 @@ fn median(mut times: Vec<Duration>) -> f64 {
     times[times.len() / 2].as_secs_f64() * 1e3
 }
 
-fn heap_mib(cluster: &mut Cluster) -> u64 {
-    cluster.nodes.iter_mut().map(|node| node.heap_mib()).max().unwrap()
-}
-
 /// Returns the highest heap of any node meanwhile.
 async fn fill(cluster: &mut Cluster, records: u64) -> u64 {
     let mut load = Process::spawn(
@@ -35,7 +31,7 @@ async fn fill(cluster: &mut Cluster, records: u64) -> u64 {
     );
     let mut peak = 0;
     while load.is_running() {
-        peak = peak.max(heap_mib(cluster));
+        peak = peak.max(cluster.heap_mib());
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     load.finish().await.ok();
@@ -76,7 +72,7 @@ async fn by_size(gigabytes: Vec<u64>) {
         let loaded = fill(&mut cluster, size * RECORDS_PER_STEP - 50_000 - records).await;
         records = size * RECORDS_PER_STEP - 50_000;
         tokio::time::sleep(Duration::from_secs(15)).await;
-        let idle = heap_mib(&mut cluster);
+        let idle = cluster.heap_mib();
         let read = random_read_ms(&mut grpc::connect(&cluster.nodes[0]), records).await;
         let mut restarts = Vec::new();
         for node in 0..3 {

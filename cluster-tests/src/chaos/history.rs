@@ -45,6 +45,13 @@ pub struct Read {
     pub end: Option<u64>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Delivery {
+    pub serial: usize,
+    pub timestamp_ms: i64,
+    pub seen_ms: i64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub appends: Vec<Append>,
@@ -56,6 +63,20 @@ pub struct History {
     pub firsts: Vec<u64>,
     /// What did not work, or was still wrong, after the faults had ended.
     pub unrecovered: Vec<String>,
+
+    /// Each conditional append that won: the offset that it expected, and the one that it got.
+    /// Every such append was retried until it had won or lost.
+    pub wins: Vec<(u64, u64)>,
+    pub fenced_end: u64,
+    /// The one position of each group, by its number.
+    pub commits: Vec<u64>,
+    /// A group, and what was fetched for it after its commit was answered.
+    pub fetches: Vec<(usize, Option<u64>)>,
+    /// The time of each delayed record, by its serial number. All were acknowledged.
+    pub due_ms: Vec<i64>,
+    /// Those that a consumer saw before retention came.
+    pub deliveries: Vec<Delivery>,
+    pub delayed_end: u64,
 }
 
 impl History {

@@ -3,6 +3,7 @@
 //! The seed decides the cluster's shape, the faults and their timing. It cannot decide how threads
 //! and processes interleave, so a replay meets the same faults, but not at the same entries.
 
+mod applications;
 mod history;
 mod nemesis;
 mod upheavals;
@@ -31,6 +32,8 @@ pub struct Report {
     not_written: u64,
     unknown: u64,
     reads: u64,
+    /// Conditional appends that won, positions committed, and delayed batches.
+    applications: [usize; 3],
 }
 
 /// One run on a fresh cluster. Eight seeds in a row cover both sizes and both write paths, with
@@ -109,6 +112,7 @@ impl Report {
             not_written: with(|fate| fate == Fate::NotWritten).count() as u64,
             unknown: with(|fate| fate == Fate::Unknown).count() as u64,
             reads: history.reads.len() as u64,
+            applications: [history.wins.len(), history.commits.len(), history.due_ms.len()],
         }
     }
 
@@ -123,11 +127,16 @@ impl Report {
         self.not_written += other.not_written;
         self.unknown += other.unknown;
         self.reads += other.reads;
+        self.applications =
+            std::array::from_fn(|at| self.applications[at] + other.applications[at]);
     }
 
     /// A run in which nothing was acknowledged or read has checked nothing.
     pub fn is_clean(&self) -> bool {
-        self.violations.is_empty() && self.acknowledged_records > 0 && self.reads > 0
+        self.violations.is_empty()
+            && self.acknowledged_records > 0
+            && self.reads > 0
+            && !self.applications.contains(&0)
     }
 
     #[track_caller]
@@ -138,10 +147,20 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { violations, runs, faults, acknowledged_records, not_written, unknown, reads } =
-            self;
+        let Self {
+            violations,
+            runs,
+            faults,
+            acknowledged_records,
+            not_written,
+            unknown,
+            reads,
+            ..
+        } = self;
+        let [wins, commits, delayed] = self.applications;
         writeln!(f, "{runs} runs, {} faults: {faults:?}", faults.values().sum::<u64>())?;
         writeln!(f, "{acknowledged_records} records acknowledged, {reads} reads")?;
+        writeln!(f, "{wins} conditional appends, {commits} positions, {delayed} delayed batches")?;
         writeln!(f, "{not_written} batches not written, {unknown} of unknown outcome")?;
         violations.iter().try_for_each(|(name, how)| writeln!(f, "VIOLATED: {name}: {how}"))?;
         write!(f, "{} violations", violations.len())

@@ -7,7 +7,7 @@ use super::history::{Append, Fate, History, Value};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 8] = [
+pub const VALIDATORS: [(&str, Validator); 11] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -16,6 +16,9 @@ pub const VALIDATORS: [(&str, Validator); 8] = [
     ("reads are linearizable", reads_are_linearizable),
     ("replicas are equal", replicas_are_equal),
     ("the cluster recovers", the_cluster_recovers),
+    ("each offset has exactly one conditional winner", one_writer_wins),
+    ("a committed position is what is fetched", positions_hold),
+    ("a delayed batch comes once, and never early", delays_hold),
 ];
 
 /// The guarantees that a history breaks, each with its first counter-example.
@@ -146,114 +149,40 @@ fn the_cluster_recovers(history: &History) -> Result<(), String> {
     none(history.unrecovered.iter().cloned())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::super::history::Read;
-    use super::*;
+fn one_writer_wins(history: &History) -> Result<(), String> {
+    let mut wins = history.wins.clone();
+    wins.sort_unstable();
+    let wrong = (0..).zip(&wins).filter(|(offset, win)| **win != (*offset, *offset));
+    none(wrong.map(|(offset, win)| format!("the winner of {offset} expected and got {win:?}")))?;
+    same_count(wins.len(), history.fenced_end)
+}
 
-    fn value(serial: u64) -> Value {
-        Value { serial, checksum: 0 }
-    }
-
-    /// Checks that after `spoil`, a good history breaks `expected` and no other guarantee.
-    #[track_caller]
-    fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
-        let during = |start| Duration::from_secs(start)..Duration::from_secs(start + 1);
-        let append = |start, serials: &[u64], fate| Append {
-            during: during(start),
-            values: serials.iter().copied().map(value).collect(),
-            fate,
-        };
-        let log: Vec<_> = (0..).zip([10, 11, 12, 15].map(value)).collect();
-        let mut history = History {
-            appends: vec![
-                append(0, &[10, 11], Fate::Acknowledged(0)),
-                append(2, &[12], Fate::Unknown),
-                append(2, &[13], Fate::NotWritten),
-                append(2, &[14, 16], Fate::Unknown),
-                append(6, &[15], Fate::Acknowledged(3)),
-            ],
-            reads: vec![Read {
-                during: during(4),
-                from: 1,
-                records: log[1..3].to_vec(),
-                end: Some(3),
-            }],
-            replicas: vec![log; 2],
-            firsts: vec![0; 2],
-            unrecovered: Vec::new(),
-        };
-        spoil(&mut history);
-        let found = violations(&history);
-        assert!(found.iter().map(|(name, _)| name).eq(expected), "{found:#?}");
-    }
-
-    fn everywhere(history: &mut History, change: impl Fn(&mut Vec<(u64, Value)>)) {
-        history.replicas.iter_mut().for_each(change);
-    }
-
-    #[test]
-    fn a_good_history_breaks_nothing() {
-        breaks(&[], |_| {});
-    }
-
-    #[test]
-    fn retention_excuses_only_what_lies_below_one_agreed_first_offset() {
-        let trim = |history: &mut History, firsts: [u64; 2]| {
-            everywhere(history, |log| _ = log.remove(0));
-            history.firsts = firsts.into();
-        };
-        breaks(&[], |it| trim(it, [1, 1]));
-        breaks(&[VALIDATORS[0].0, VALIDATORS[2].0], |it| trim(it, [0, 0]));
-        breaks(&[VALIDATORS[6].0], |it| trim(it, [1, 2]));
-    }
-
-    #[test]
-    fn a_lost_or_moved_record_is_caught() {
-        breaks(&[VALIDATORS[0].0], |it| everywhere(it, |log| log.truncate(3)));
-        breaks(&[VALIDATORS[0].0], |it| it.appends[4].fate = Fate::Acknowledged(4));
-    }
-
-    #[test]
-    fn a_doubled_or_changed_record_is_caught() {
-        breaks(&[VALIDATORS[1].0], |it| everywhere(it, |log| log.push((4, value(15)))));
-        breaks(&[VALIDATORS[1].0], |it| {
-            everywhere(it, |log| log.push((4, Value { serial: 14, checksum: 1 })))
-        });
-    }
-
-    #[test]
-    fn a_gap_a_skipping_reader_or_half_a_batch_is_caught() {
-        breaks(&[VALIDATORS[2].0], |it| {
-            everywhere(it, |log| log.extend([(5, value(14)), (6, value(16))]))
-        });
-        breaks(&[VALIDATORS[2].0], |it| it.reads[0].from = 0);
-        breaks(&[VALIDATORS[2].0], |it| everywhere(it, |log| log.push((4, value(14)))));
-    }
-
-    #[test]
-    fn a_refused_record_that_appears_is_caught() {
-        breaks(&[VALIDATORS[3].0], |it| everywhere(it, |log| log.push((4, value(13)))));
-    }
-
-    #[test]
-    fn a_record_that_was_read_and_is_gone_is_caught() {
-        breaks(&[VALIDATORS[4].0], |it| it.reads[0].records[1].1 = value(14));
-    }
-
-    #[test]
-    fn a_stale_read_or_an_append_into_the_past_is_caught() {
-        breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(1));
-        breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(4));
-    }
-
-    #[test]
-    fn a_replica_with_a_record_of_its_own_is_caught() {
-        breaks(&[VALIDATORS[6].0], |it| it.replicas[1].extend([(4, value(14)), (5, value(16))]));
-    }
-
-    #[test]
-    fn a_cluster_that_stays_down_is_caught() {
-        breaks(&[VALIDATORS[7].0], |it| it.unrecovered.push("n2 does not vote".into()));
+fn same_count(acknowledged: usize, end: u64) -> Result<(), String> {
+    if acknowledged as u64 == end {
+        Ok(())
+    } else {
+        Err(format!("{acknowledged} were acknowledged, and the topic ends at {end}"))
     }
 }
+
+fn positions_hold(history: &History) -> Result<(), String> {
+    let wrong =
+        history.fetches.iter().filter(|(group, fetched)| *fetched != Some(history.commits[*group]));
+    none(wrong.map(|(group, fetched)| {
+        format!("group {group} is at {fetched:?}, not {}", history.commits[*group])
+    }))
+}
+
+fn delays_hold(history: &History) -> Result<(), String> {
+    let mut seen = HashSet::new();
+    let wrong = history.deliveries.iter().filter(|it| {
+        !seen.insert(it.serial) || it.timestamp_ms.min(it.seen_ms) < history.due_ms[it.serial]
+    });
+    none(
+        wrong.map(|it| format!("{it:?} is a double, or was due at {}", history.due_ms[it.serial])),
+    )?;
+    same_count(history.due_ms.len(), history.delayed_end)
+}
+
+#[cfg(test)]
+mod tests;

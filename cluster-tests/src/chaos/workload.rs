@@ -14,6 +14,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::applications::Applications;
 use super::history::{Append, Fate, History, Read, Value};
 use crate::grpc::{self, Log};
 use crate::{Cluster, PATIENCE};
@@ -24,6 +25,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(700);
 
 pub struct Workload {
     shared: Arc<Shared>,
+    applications: Applications,
     writers: JoinSet<()>,
     readers: JoinSet<()>,
 }
@@ -31,11 +33,11 @@ pub struct Workload {
 struct Shared {
     nodes: Vec<Log>,
     began: Instant,
-    history: Mutex<History>,
+    history: Arc<Mutex<History>>,
     serials: AtomicU64,
     /// The longest that the topic has been seen to be.
     length: AtomicU64,
-    is_stopping: AtomicBool,
+    is_stopping: Arc<AtomicBool>,
 }
 
 pub fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
@@ -65,7 +67,16 @@ impl Workload {
         }
         writers.spawn(shared.clone().produce(client(), rng(7)));
         readers.spawn(shared.clone().consume(client()));
-        Self { shared, writers, readers }
+        let (history, is_stopping) = (shared.history.clone(), shared.is_stopping.clone());
+        let applications = Applications { client: client(), history, is_stopping };
+        for number in 8..=9 {
+            let racer = Applications { client: client(), ..applications.clone() };
+            writers.spawn(shared.clone().must_succeed(racer.fence(rng(number))));
+        }
+        writers.spawn(shared.clone().must_succeed(applications.clone().commit(rng(10))));
+        writers.spawn(shared.clone().must_succeed(applications.clone().schedule(rng(11))));
+        readers.spawn(shared.clone().must_succeed(applications.clone().watch_deliveries()));
+        Self { shared, applications, writers, readers }
     }
 
     /// Lets the producers finish what they have begun. Call it once the faults have ended.
@@ -73,6 +84,10 @@ impl Workload {
         self.shared.is_stopping.store(true, Ordering::Relaxed);
         if timeout(PATIENCE, self.writers.join_all()).await.is_err() {
             self.shared.complain("a producer was never acknowledged");
+        }
+        let concluded = self.shared.clone().must_succeed(self.applications.conclude());
+        if timeout(PATIENCE, concluded).await.is_err() {
+            self.shared.complain("a delayed batch never came");
         }
         self.readers.shutdown().await;
         std::mem::take(&mut *self.shared.history.lock())
@@ -86,6 +101,13 @@ impl Shared {
 
     fn complain(&self, problem: impl ToString) {
         self.history.lock().unrecovered.push(problem.to_string());
+    }
+
+    async fn must_succeed(
+        self: Arc<Self>,
+        client: impl Future<Output = Result<(), raftlog_client::Error>>,
+    ) {
+        client.await.unwrap_or_else(|error| self.complain(format!("a client failed: {error}")));
     }
 
     async fn goes_on(&self, rng: &mut StdRng) -> bool {

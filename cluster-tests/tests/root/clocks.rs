@@ -29,3 +29,20 @@ async fn a_jump_by_a_year_causes_no_election_no_deletion_and_no_step_back_in_tim
         cluster.nodes[0].records("t").await.iter().map(|it| it.timestamp_ms).collect();
     assert!(times[1] - times[0] >= 365 * 86_400_000 && times[2] == times[1], "{times:?}");
 }
+
+#[tokio::test]
+async fn a_followers_clock_neither_delivers_early_nor_refuses_a_delay() {
+    let mut cluster = Cluster::of(3).set("leader.preferred=n1").build();
+    let clock = Clock::of(&mut cluster.nodes[1..]);
+    cluster.start_all().await;
+    cluster_tests::wait_until("n1 to lead", async || cluster.leader().await == 0).await;
+    for jump in ["-365d", "+365d"] {
+        clock.shift(jump);
+        cluster
+            .run(&format!("append t --delay 1h --endpoints {}", cluster.nodes[1].address), "x")
+            .await
+            .ok();
+    }
+    tokio::time::sleep(A_WHILE).await;
+    assert_eq!(cluster.nodes[1].records("t").await, []);
+}

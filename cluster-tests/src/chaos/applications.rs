@@ -1,0 +1,128 @@
+//! The clients that use conditions, group positions and delays, and what they saw.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+use raftlog_client::{Client, Error, Reason, Start, StoredRecord};
+use rand::RngExt;
+use rand::rngs::StdRng;
+use tokio::time::sleep;
+
+use super::history::{Delivery, History};
+use super::workload::TOPIC;
+use crate::grpc::record;
+
+const FENCED: &str = "fenced";
+const DELAYED: &str = "delayed";
+
+#[derive(Clone)]
+pub struct Applications {
+    /// It retries for as long as it takes.
+    pub client: Client,
+    pub history: Arc<Mutex<History>>,
+    pub is_stopping: Arc<AtomicBool>,
+}
+
+fn now_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64
+}
+
+fn number(stored: &StoredRecord) -> u64 {
+    str::from_utf8(&stored.record.as_ref().unwrap().value).unwrap().parse().unwrap()
+}
+
+impl Applications {
+    async fn goes_on(&self, rng: &mut StdRng) -> bool {
+        sleep(Duration::from_millis(rng.random_range(0..20))).await;
+        !self.is_stopping.load(Ordering::Relaxed)
+    }
+
+    /// Races the others for each offset.
+    pub async fn fence(self, mut rng: StdRng) -> Result<(), Error> {
+        let mut expected = 0;
+        while self.goes_on(&mut rng).await {
+            match self.client.append_if(FENCED, expected, vec![record("")]).await {
+                Ok(appended) => {
+                    self.history.lock().wins.push((expected, appended.offset.unwrap()));
+                    expected += 1;
+                }
+                Err(Error::Refused(it)) if it.reason() == Reason::OffsetMismatch => {
+                    expected = it.get("end_offset").unwrap().parse().unwrap();
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Commits each position for a group of its own. A retry that arrives late would otherwise move
+    /// a shared one back, which the API allows.
+    pub async fn commit(self, mut rng: StdRng) -> Result<(), Error> {
+        while self.goes_on(&mut rng).await {
+            let Ok(topic) = self.client.describe_topic(TOPIC).await else { continue };
+            let (group, offset) =
+                (self.history.lock().commits.len(), rng.random_range(0..=topic.end_offset));
+            self.client.commit_offset(&group.to_string(), TOPIC, offset).await?;
+            self.history.lock().commits.push(offset);
+            for group in [group, rng.random_range(0..=group)] {
+                let fetched = self.client.fetch_offset(&group.to_string(), TOPIC).await?;
+                self.history.lock().fetches.push((group, fetched));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn schedule(self, mut rng: StdRng) -> Result<(), Error> {
+        while self.goes_on(&mut rng).await {
+            let (serial, due_ms) =
+                (self.history.lock().due_ms.len(), now_ms() + rng.random_range(-100..2500));
+            self.history.lock().due_ms.push(due_ms);
+            let time = UNIX_EPOCH + Duration::from_millis(due_ms as u64);
+            self.client.append_at(DELAYED, time, vec![record(serial.to_string())]).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn watch_deliveries(self) -> Result<(), Error> {
+        let mut consumer = self.client.consumer(DELAYED, Start::Oldest);
+        loop {
+            match consumer.next().await {
+                Ok(stored) => {
+                    let (serial, timestamp_ms) = (number(&stored) as usize, stored.timestamp_ms);
+                    self.history.lock().deliveries.push(Delivery {
+                        serial,
+                        timestamp_ms,
+                        seen_ms: now_ms(),
+                    });
+                }
+                Err(error) if error.reason() == Some(Reason::OffsetOutOfRange) => {
+                    consumer = self.client.consumer(DELAYED, Start::Oldest);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Takes the final state, once the writers have ended and the last delay has passed.
+    pub async fn conclude(&self) -> Result<(), Error> {
+        let last_ms = self.history.lock().due_ms.iter().copied().max().unwrap_or(0);
+        sleep(Duration::from_millis((last_ms - now_ms()).max(0) as u64)).await;
+        // They come in the order of their times, so this one shows that the others have.
+        let last = self.client.append_at("last delayed", SystemTime::now(), vec![record("")]).await;
+        last.and(self.client.consumer("last delayed", Start::Offset(0)).next().await.map(drop))?;
+
+        let ends =
+            (self.client.describe_topic(FENCED).await?, self.client.describe_topic(DELAYED).await?);
+        let groups = self.client.groups().await?;
+        let mut history = self.history.lock();
+        (history.fenced_end, history.delayed_end) = (ends.0.end_offset, ends.1.end_offset);
+        let mut positions = vec![None; history.commits.len()];
+        groups
+            .iter()
+            .for_each(|it| positions[it.group.parse::<usize>().unwrap()] = Some(it.offset));
+        history.fetches.extend(positions.into_iter().enumerate());
+        Ok(())
+    }
+}

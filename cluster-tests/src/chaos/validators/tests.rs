@@ -1,0 +1,132 @@
+//! Each validator fails on a bad history.
+
+use super::super::history::{Delivery, Read};
+use super::*;
+
+fn value(serial: u64) -> Value {
+    Value { serial, checksum: 0 }
+}
+
+/// Checks that after `spoil`, a good history breaks `expected` and no other guarantee.
+#[track_caller]
+fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
+    let during = |start| Duration::from_secs(start)..Duration::from_secs(start + 1);
+    let append = |start, serials: &[u64], fate| Append {
+        during: during(start),
+        values: serials.iter().copied().map(value).collect(),
+        fate,
+    };
+    let log: Vec<_> = (0..).zip([10, 11, 12, 15].map(value)).collect();
+    let mut history = History {
+        appends: vec![
+            append(0, &[10, 11], Fate::Acknowledged(0)),
+            append(2, &[12], Fate::Unknown),
+            append(2, &[13], Fate::NotWritten),
+            append(2, &[14, 16], Fate::Unknown),
+            append(6, &[15], Fate::Acknowledged(3)),
+        ],
+        reads: vec![Read { during: during(4), from: 1, records: log[1..3].to_vec(), end: Some(3) }],
+        replicas: vec![log; 2],
+        firsts: vec![0; 2],
+        unrecovered: Vec::new(),
+        wins: vec![(0, 0), (1, 1)],
+        fenced_end: 2,
+        commits: vec![3],
+        fetches: vec![(0, Some(3))],
+        due_ms: vec![50],
+        deliveries: vec![Delivery { serial: 0, timestamp_ms: 50, seen_ms: 51 }],
+        delayed_end: 1,
+    };
+    spoil(&mut history);
+    let found = violations(&history);
+    assert!(found.iter().map(|(name, _)| name).eq(expected), "{found:#?}");
+}
+
+fn everywhere(history: &mut History, change: impl Fn(&mut Vec<(u64, Value)>)) {
+    history.replicas.iter_mut().for_each(change);
+}
+
+#[test]
+fn a_good_history_breaks_nothing() {
+    breaks(&[], |_| {});
+}
+
+#[test]
+fn retention_excuses_only_what_lies_below_one_agreed_first_offset() {
+    let trim = |history: &mut History, firsts: [u64; 2]| {
+        everywhere(history, |log| _ = log.remove(0));
+        history.firsts = firsts.into();
+    };
+    breaks(&[], |it| trim(it, [1, 1]));
+    breaks(&[VALIDATORS[0].0, VALIDATORS[2].0], |it| trim(it, [0, 0]));
+    breaks(&[VALIDATORS[6].0], |it| trim(it, [1, 2]));
+}
+
+#[test]
+fn a_lost_or_moved_record_is_caught() {
+    breaks(&[VALIDATORS[0].0], |it| everywhere(it, |log| log.truncate(3)));
+    breaks(&[VALIDATORS[0].0], |it| it.appends[4].fate = Fate::Acknowledged(4));
+}
+
+#[test]
+fn a_doubled_or_changed_record_is_caught() {
+    breaks(&[VALIDATORS[1].0], |it| everywhere(it, |log| log.push((4, value(15)))));
+    breaks(&[VALIDATORS[1].0], |it| {
+        everywhere(it, |log| log.push((4, Value { serial: 14, checksum: 1 })))
+    });
+}
+
+#[test]
+fn a_gap_a_skipping_reader_or_half_a_batch_is_caught() {
+    breaks(&[VALIDATORS[2].0], |it| {
+        everywhere(it, |log| log.extend([(5, value(14)), (6, value(16))]))
+    });
+    breaks(&[VALIDATORS[2].0], |it| it.reads[0].from = 0);
+    breaks(&[VALIDATORS[2].0], |it| everywhere(it, |log| log.push((4, value(14)))));
+}
+
+#[test]
+fn a_refused_record_that_appears_is_caught() {
+    breaks(&[VALIDATORS[3].0], |it| everywhere(it, |log| log.push((4, value(13)))));
+}
+
+#[test]
+fn a_record_that_was_read_and_is_gone_is_caught() {
+    breaks(&[VALIDATORS[4].0], |it| it.reads[0].records[1].1 = value(14));
+}
+
+#[test]
+fn a_stale_read_or_an_append_into_the_past_is_caught() {
+    breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(1));
+    breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(4));
+}
+
+#[test]
+fn a_replica_with_a_record_of_its_own_is_caught() {
+    breaks(&[VALIDATORS[6].0], |it| it.replicas[1].extend([(4, value(14)), (5, value(16))]));
+}
+
+#[test]
+fn a_cluster_that_stays_down_is_caught() {
+    breaks(&[VALIDATORS[7].0], |it| it.unrecovered.push("n2 does not vote".into()));
+}
+
+#[test]
+fn two_winners_a_misplaced_one_or_a_loser_that_got_in_is_caught() {
+    breaks(&[VALIDATORS[8].0], |it| it.wins[1] = (0, 1));
+    breaks(&[VALIDATORS[8].0], |it| it.wins[1] = (0, 0));
+    breaks(&[VALIDATORS[8].0], |it| it.fenced_end = 3);
+}
+
+#[test]
+fn a_lost_or_wrong_position_is_caught() {
+    breaks(&[VALIDATORS[9].0], |it| it.fetches.push((0, None)));
+    breaks(&[VALIDATORS[9].0], |it| it.fetches.push((0, Some(2))));
+}
+
+#[test]
+fn an_early_doubled_or_dropped_delivery_is_caught() {
+    breaks(&[VALIDATORS[10].0], |it| it.deliveries[0].seen_ms = 49);
+    breaks(&[VALIDATORS[10].0], |it| it.deliveries.push(it.deliveries[0]));
+    breaks(&[VALIDATORS[10].0], |it| it.delayed_end = 0);
+}

@@ -1,0 +1,103 @@
+//! `raftlog append`: its formats, and loads that resume.
+
+use std::io::Write;
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Process, wait_until};
+use raftlog_client::{Header, Record};
+use raftlog_proto::v1::AppendRequest;
+
+fn numbers(range: std::ops::Range<u64>) -> String {
+    range.map(|number| format!("{number}\n")).collect()
+}
+
+async fn wait_for_end(cluster: &Cluster, end: u64) {
+    wait_until("records", async || {
+        cluster.client().describe_topic("t").await.is_ok_and(|it| it.end_offset == end)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_named_load_adds_only_what_is_missing_and_refuses_another_input() {
+    let cluster = Cluster::of(3).start().await;
+    let mut killed = Process::spawn(&mut cluster.command("append t --producer p"));
+    let mut pipe = killed.take_stdin();
+    // Each line goes in at once, though the pipe stays open and a blank line follows.
+    for (lines, end) in [("0\r\n\r\n".to_owned(), 1), (numbers(1..3000), 3000)] {
+        pipe.write_all(lines.as_bytes()).unwrap();
+        wait_for_end(&cluster, end).await;
+    }
+    killed.kill();
+
+    let load = async |input: String| cluster.run("append t --producer p", input).await;
+    load(numbers(1..5000)).await.assert_failed(1, "they differ");
+    load(numbers(0..2999)).await.assert_failed(1, "this input has only 2999");
+    for (skipped, appended) in [
+        ("3000 records", "2000 records to t at offsets 3000 to 4999"),
+        ("5000 records", "0 records"),
+    ] {
+        let said = load(numbers(0..5000)).await.stderr;
+        assert!(
+            said.contains(&format!("skipped {skipped}"))
+                && said.contains(&format!("appended {appended}")),
+            "{said}"
+        );
+    }
+    assert_eq!(cluster.run("read t", "").await.ok(), numbers(0..5000));
+}
+
+#[tokio::test]
+async fn a_load_that_an_earlier_runs_late_batch_overtakes_still_ends_whole() {
+    let cluster = Cluster::of(1).start().await;
+    let mut load = Process::spawn(&mut cluster.command("append t --producer p"));
+    let mut pipe = load.take_stdin();
+    pipe.write_all(b"0\n").unwrap();
+    wait_for_end(&cluster, 1).await;
+    append(&connect(&cluster.nodes[0]), produced("p", 1, batch("t", "1 2"))).await.unwrap();
+    pipe.write_all(numbers(1..5).as_bytes()).unwrap();
+    drop(pipe);
+    assert!(load.finish().await.stderr.contains("skipped 2 records"));
+    assert_eq!(cluster.run("read t", "").await.ok(), numbers(0..5));
+}
+
+#[tokio::test]
+async fn json_lines_give_keys_and_tags_and_a_bad_one_is_reported_with_what_went_in() {
+    let cluster = Cluster::of(1).start().await;
+    let lines = [r#"{"id": 7, "of": {"kind": "a"}}"#, r#"{"id": "x", "of": {"kind": "b"}}"#];
+    let load = cluster
+        .run("append t --key-field id --tag-field of.kind", lines.join("\n") + "\n{oops\n{}")
+        .await;
+    load.assert_failed(
+        1,
+        "stopped after appending 2 records: line 3: it is not one whole JSON value",
+    );
+    assert_eq!(cluster.run("find t 7", "").await.ok().trim(), lines[0]);
+    assert_eq!(cluster.run("read t --tag b", "").await.ok().trim(), lines[1]);
+}
+
+#[tokio::test]
+async fn read_piped_into_append_copies_every_part_of_a_record() {
+    let cluster = Cluster::of(1).start().await;
+    let header =
+        |name: &str, value: &'static [u8]| Header { name: name.into(), value: value.into() };
+    let headers = vec![header("h", b"\xff"), header("h", b"again"), header("", b"")];
+    let odd = Record {
+        value: b"\xff\r\n"[..].into(),
+        key: b"\x80"[..].into(),
+        tag: "é\n".into(),
+        headers,
+    };
+    let records = vec![odd, Record::default(), record(vec![0; 4 << 20])];
+    append(
+        &connect(&cluster.nodes[0]),
+        AppendRequest { records: records.clone(), ..batch("t", "") },
+    )
+    .await
+    .unwrap();
+    let spelled = cluster.run("read t --format records", "").await.ok();
+    cluster.run("append copy --format records", spelled).await.ok();
+    assert!(
+        cluster.nodes[0].records("copy").await.into_iter().map(|it| it.record.unwrap()).eq(records)
+    );
+}

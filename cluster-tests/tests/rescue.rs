@@ -97,10 +97,44 @@ async fn a_survivor_becomes_a_cluster_of_one_that_the_old_members_cannot_disturb
         [("n1", Role::Leader)]
     );
 
+    cluster.nodes[2].kill();
+    cluster.nodes[2].join = Some(cluster.nodes[0].peer_address.clone());
+    cluster.nodes[2].start();
+    cluster.nodes[2].process().finish().await.assert_failed(1, "use an empty folder");
     cluster.nodes[1..].iter_mut().for_each(Node::wipe);
     cluster.nodes[1].start();
     cluster.nodes[1].process().finish().await.assert_failed(1, "has no member n2");
     cluster.nodes[1].join = Some(cluster.nodes[0].peer_address.clone());
     cluster.nodes[1].start();
     assert_eq!(words(&cluster.nodes[1].records("t").await), "before new");
+}
+
+#[tokio::test]
+async fn one_backup_on_two_nodes_does_not_become_two_clusters() {
+    let source = Cluster::of(1).start().await;
+    let (file, mut cluster) = (source.root.path().join("backup"), Cluster::of(2).build());
+    source.run(&format!("backup {}", file.display()), "").await.ok();
+    for node in &mut cluster.nodes {
+        restore(&file, node).await.ok();
+    }
+    cluster.nodes[0].start();
+    cluster.nodes[0].client().topics().await.unwrap();
+    cluster.nodes[1].start();
+    cluster.nodes[1].process().finish().await.assert_failed(1, "beside that of n1");
+}
+
+#[tokio::test]
+async fn recover_names_the_damage_that_it_would_make_final() {
+    let mut cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "x".repeat(1000)).await.ok();
+    cluster.nodes[0].stop().await;
+    cluster_tests::faults::flip(&cluster.nodes[0].files("commitlog", "seg")[0], 800);
+    let said = cluster
+        .run(&format!("recover --data-dir {}", cluster.nodes[0].data_dir.display()), "no")
+        .await
+        .stderr;
+    assert!(
+        said.contains("- DAMAGE: ") && said.contains("It ends in term 1, at entry 2"),
+        "{said}"
+    );
 }

@@ -1,12 +1,15 @@
 //! `Backup`: this node's snapshot, and its log from there up to a committed entry.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::{Stream, stream};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, future, stream};
 use raftlog_core::{Entry, LogIndex};
 use raftlog_proto::v1::BackupChunk;
 use raftlog_proto::{Failure, Reason};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::failures;
@@ -17,6 +20,7 @@ use crate::mend::Mender;
 use crate::raft::Pinned;
 use crate::server::Node;
 
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// Each keeps deleted segments on the disk.
@@ -44,25 +48,36 @@ pub async fn take(
 
     let estimated_bytes = pinned.snapshot.len() as u64 + pinned.log.bytes_from(pinned.start);
     let (writer, next) = (Writer::new(&replica.peers.cluster_id), pinned.start);
-    let state =
-        (Backup { pinned, writer, next, last, is_done: false, _turn }, replica.mender.clone());
-    Ok(stream::try_unfold(state, move |(mut backup, mender)| async move {
-        if backup.is_done {
-            return Ok(None);
-        }
-        let (mut backup, filled) = blocking(move || {
-            let filled = backup.fill();
-            (backup, filled)
-        })
-        .await;
+    let backup = Backup { pinned, writer, next, last, is_done: false, _turn };
+    let (chunks, taken) = mpsc::channel(1);
+    // A task of its own, so that it can let go of the log while the client takes nothing.
+    let ending = tokio::spawn(send(backup, replica.mender.clone(), chunks));
+    let failure =
+        stream::once(ending).filter_map(|ending| future::ready(ending.ok().and_then(Result::err)));
+    let chunks =
+        ReceiverStream::new(taken).map(move |data| Ok(BackupChunk { data, estimated_bytes }));
+    Ok(chunks.chain(failure.map(|failure| Err(failure.into()))))
+}
+
+async fn send(
+    mut backup: Backup,
+    mender: Arc<Mender>,
+    chunks: mpsc::Sender<Bytes>,
+) -> Result<(), Failure> {
+    while !backup.is_done {
+        let filled;
+        (filled, backup) = blocking(move || (backup.fill(), backup)).await;
         if let Err(error) = filled {
-            let entry =
-                repaired(&mender, backup.next).await.ok_or_else(|| failures::storage(&error))?;
-            backup.add(entry);
+            backup.add(
+                repaired(&mender, backup.next).await.ok_or_else(|| failures::storage(&error))?,
+            );
         }
-        let chunk = BackupChunk { data: backup.writer.take(), estimated_bytes };
-        Ok(Some((chunk, (backup, mender))))
-    }))
+        let stalled = |_| {
+            Failure::new(Reason::Overloaded, "the client took nothing of the backup for a minute")
+        };
+        chunks.send_timeout(backup.writer.take(), STALL_TIMEOUT).await.map_err(stalled)?;
+    }
+    Ok(())
 }
 
 async fn repaired(mender: &Arc<Mender>, index: LogIndex) -> Option<Entry> {

@@ -29,7 +29,11 @@ pub async fn run(client: Client, Options { file }: Options) -> Result<()> {
         if io::stdout().is_terminal() {
             bail!(UsageError("a backup is not text: give a file, or a pipe".into()));
         }
-        return copy(&client, io::stdout()).await.map(|report| say!("{report}"));
+        // Even a closed pipe is a failure here.
+        let report = copy(&client, io::stdout())
+            .await
+            .map_err(|error| anyhow!("the backup is not whole: {error:#}"));
+        return report.map(|report| say!("{report}"));
     }
     let is_other = file.metadata().is_ok_and(|it| !it.is_file());
     ensure!(!is_other, "{name} is not a plain file: give a file's name, or - for standard output");

@@ -21,14 +21,15 @@ pub struct Options {
     json: bool,
 }
 
-struct Segment {
+pub struct Segment {
     file: String,
+    last_term: u64,
     first: u64,
     last: u64,
     bytes: u64,
     damaged_entries: u64,
     /// The first one.
-    problem: Option<String>,
+    pub problem: Option<String>,
 }
 
 /// Opens a node's folder, and makes none.
@@ -67,9 +68,10 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     if json {
         let segments = segments.iter().map(|it| {
             json!({
-                "file": it.file, "first_index": it.first, "last_index": it.last,
-                "bytes": it.bytes, "damaged_entries": it.damaged_entries,
-            })
+                           "file": it.file, "first_index": it.first, "last_index": it.last,
+            "last_term": it.last_term,
+                           "bytes": it.bytes, "damaged_entries": it.damaged_entries,
+                       })
         });
         print(json!({
             "name": identity.name, "cluster_id": cluster_id, "term": term,
@@ -86,9 +88,10 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
             }
         };
         let rows = segments.iter().map(|it| {
-            let [first, last, bytes, damaged] =
-                [it.first, it.last, it.bytes, it.damaged_entries].map(|it| it.to_string());
-            [it.file.clone(), first, last, bytes, damaged]
+            let [first, last, term, bytes, damaged] =
+                [it.first, it.last, it.last_term, it.bytes, it.damaged_entries]
+                    .map(|it| it.to_string());
+            [it.file.clone(), first, last, term, bytes, damaged]
         });
         let facts = [
             Some(identity.name).filter(|name| !name.is_empty()),
@@ -97,7 +100,7 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
         ];
         let [name, cluster, term] = facts.map(|fact| fact.unwrap_or_else(|| "-".to_owned()));
         print(format!("node {name}, cluster {cluster}, term {term}: {stop}\n"))?;
-        print(table(["segment", "first", "last", "bytes", "damaged"], 1, rows))?;
+        print(table(["segment", "first", "last", "last term", "bytes", "damaged"], 1, rows))?;
         print(format!("\n{caches}, {}", counted(problems.len() as u64, "problem")))?;
         problems.iter().try_for_each(print)?;
     }
@@ -115,7 +118,7 @@ fn noting<T>(problems: &mut Vec<String>, result: Result<T, impl ToString>) -> Op
     result.map_err(|error| problems.push(error.to_string())).ok()
 }
 
-fn verify(segment: &Examination) -> Segment {
+pub fn verify(segment: &Examination) -> Segment {
     let (LogIndex(first), LogIndex(last)) = segment.entries().into_inner();
     let (mut problem, mut damaged_entries) = (segment.check_file().err(), 0);
     for error in (first..=last).filter_map(|index| segment.read(LogIndex(index)).err()) {
@@ -124,6 +127,7 @@ fn verify(segment: &Examination) -> Segment {
     }
     let file = segment.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
     Segment {
+        last_term: segment.anchor(LogIndex(last)).term,
         file,
         first,
         last,

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use raftlog_core::{Examination, Inspection, LogIndex};
 
-use super::inspect::open_stopped;
+use super::inspect::{open_stopped, verify};
 use super::output::say;
 use crate::ledger::command::AppendCommand;
 use crate::server::identity;
@@ -43,6 +43,18 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
     match last_append(&segments) {
         Some((index, at)) => say!("- Its last append is entry {index}, of {at}."),
         None => say!("- Its log holds no append."),
+    }
+    if let Some(last) = segments.last().map(|segment| segment.anchor(*segment.entries().end())) {
+        say!(
+            "- It ends in term {}, at entry {}. A survivor that ends in a later term, or later in that one, is better.",
+            last.term,
+            last.index
+        );
+    }
+    for problem in segments.iter().filter_map(|segment| verify(segment).problem) {
+        say!(
+            "- DAMAGE: {problem}. No old member can repair it afterwards, and no node can join until retention has deleted it."
+        );
     }
     if !own.has_been_voter {
         say!("- It was still catching up, so it may lack a large part of the log.");

@@ -44,6 +44,11 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     let cluster_id = reader.cluster_id.clone();
 
     let (folder, dir) = (Folder::open(&data_dir)?, data_dir.display());
+    let is_half_made = data_dir.join("commitlog").exists() && !data_dir.join("identity").exists();
+    ensure!(
+        !is_half_made,
+        "{dir} holds a log with no identity, as an interrupted restore leaves it: empty it"
+    );
     let is_used = folder.list()?.iter().any(|name| OURS.contains(&name.as_str()));
     ensure!(!is_used, "{dir} holds a node's data already: give a new or empty folder");
     if let Err(error) = fill(&folder, reader) {

@@ -159,9 +159,9 @@ fn restart() -> std::io::Error {
 fn start_logging(level: LevelFilter) -> WorkerGuard {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(LOG_QUEUE_LINES);
     let (writer, guard) = builder.thread_name("logger").finish(std::io::stderr());
-    // openraft warns of every failed heartbeat. We say once that a peer is out of reach.
-    let libraries =
-        if level == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::ERROR };
+    // openraft reports every failed heartbeat, and a clean stop, as trouble. We say once that a
+    // peer is out of reach, and whatever stops Raft raises the alarm.
+    let libraries = if level == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
     let targets = Targets::new().with_default(libraries).with_target("raftlog", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
     tracing_subscriber::registry().with(lines).with(targets).init();

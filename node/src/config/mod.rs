@@ -228,6 +228,10 @@ impl Config {
                 |problem| UsageError(format!("bad value {text:?} for {key} {origin}: {problem}"));
             set(&mut config, text).map_err(bad)?;
         }
+        // Under the default name it would replace that member, if that one were down.
+        if !config.join.is_empty() && settings.iter().all(|setting| setting.key != "name") {
+            return Err(UsageError("a node with --join needs its own --name".into()));
+        }
         config.check().map_err(UsageError)?;
         Ok(config)
     }

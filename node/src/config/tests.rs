@@ -53,7 +53,8 @@ fn a_bad_value_names_its_key_and_what_would_do() {
         ("name = ", "line 2"),
         ("retention.max_size = 100", "at least 64KiB"),
         ("join = ''", "HOST:PORT"),
-        ("join = 'a:1'\ncluster = 'n1=a:1'", "give only one"),
+        ("join = 'a:1'", "needs its own --name"),
+        ("name = 'n1'\njoin = 'a:1'\ncluster = 'n1=a:1'", "give only one"),
     ] {
         let error = parse(toml).unwrap_err();
         assert!(error.contains(expected), "{toml}: {error}");

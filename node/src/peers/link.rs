@@ -48,6 +48,9 @@ fn channel(address: &str) -> Channel {
 
 /// The innermost cause of a failed call. The outer ones say only "transport error".
 pub fn cause_of(status: &Status) -> String {
+    if status.code() == tonic::Code::Unimplemented {
+        return "that is not a node's peer port".to_owned();
+    }
     let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
     causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
 }

@@ -99,13 +99,33 @@ fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
     }
 }
 
+/// Before a rescued folder founds its cluster. The same backup on several nodes would found several.
+pub fn check_is_alone(former: &str, answers: &Answers) -> Result<()> {
+    let is_rival = |other: &Introduction| {
+        other.founding.as_ref().map_or(other.is_rescued, |it| it.cluster_id != former)
+    };
+    match answers.iter().find(|(_, answer)| answer.as_ref().is_ok_and(is_rival)) {
+        Some((name, _)) => bail!(
+            "this folder would start a new cluster of one, beside that of {name}: restore or recover \
+             only one node, and start the others with --join on empty folders"
+        ),
+        None => Ok(()),
+    }
+}
+
 /// Fails if most of the listed nodes are in another cluster: this folder is then the odd one out.
 /// The cluster that it was rescued from does not count, since its flags may still list that.
-pub fn check_belongs(cluster_id: &str, former: Option<&str>, answers: &Answers) -> Result<()> {
+pub fn check_belongs(
+    cluster_id: &str,
+    former: Option<&str>,
+    is_founder: bool,
+    answers: &Answers,
+) -> Result<()> {
     let ids =
         answers.values().flatten().filter_map(|other| Some(&other.founding.as_ref()?.cluster_id));
-    let is_majority =
-        |id: &&String| 2 * ids.clone().filter(|it| it == id).count() > answers.len() + 1;
+    let is_majority = |id: &&String| {
+        2 * ids.clone().filter(|it| it == id).count() > answers.len() + usize::from(is_founder)
+    };
     match ids
         .clone()
         .filter(|id| *id != cluster_id && Some(id.as_str()) != former)
@@ -113,7 +133,7 @@ pub fn check_belongs(cluster_id: &str, former: Option<&str>, answers: &Answers) 
     {
         Some(other) => bail!(
             "this data folder is of cluster {cluster_id}, but most of the listed nodes are of \
-             cluster {other}: fix --data-dir, --cluster or --join"
+             cluster {other}: fix --data-dir, --cluster or --join. To join that one, use an empty folder"
         ),
         None => Ok(()),
     }
@@ -142,6 +162,7 @@ mod tests {
             member: Some(member(number)),
             founder_names,
             founding: cluster_id.map(founded),
+            is_rescued: false,
         }
     }
 
@@ -185,13 +206,16 @@ mod tests {
     #[test]
     fn it_takes_a_majority_to_call_a_folder_foreign() {
         assert!(
-            check_belongs("a", None, &answers([node(2, Some("b")), node(3, Some("a"))])).is_ok()
+            check_belongs("a", None, true, &answers([node(2, Some("b")), node(3, Some("a"))]))
+                .is_ok()
         );
         assert!(
-            check_belongs("a", None, &answers([node(2, Some("b")), node(3, Some("c"))])).is_ok()
+            check_belongs("a", None, true, &answers([node(2, Some("b")), node(3, Some("c"))]))
+                .is_ok()
         );
         assert!(
-            check_belongs("a", None, &answers([node(2, Some("b")), node(3, Some("b"))])).is_err()
+            check_belongs("a", None, true, &answers([node(2, Some("b")), node(3, Some("b"))]))
+                .is_err()
         );
     }
 }

@@ -30,7 +30,10 @@ pub fn establish(folder: &Folder, name: &str) -> Result<Identity> {
         return Ok(identity);
     }
     if folder.list()?.iter().any(|name| name == "commitlog") {
-        bail!("{} is missing, though the folder has a log: is --data-dir right?", path.display());
+        bail!(
+            "{} is missing, though the folder has a log: is --data-dir right, and did any restore finish?",
+            path.display()
+        );
     }
     let identity =
         Identity { name: name.to_owned(), node_id: rand::random(), ..Identity::default() };

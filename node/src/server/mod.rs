@@ -36,6 +36,7 @@ pub struct Node {
     pub config: Config,
     /// This node, with the addresses that others are told.
     pub member: Member,
+    is_rescued: bool,
     /// Set once it is durable.
     pub founding: SetOnce<Founding>,
     pub doorman: Doorman,
@@ -60,6 +61,7 @@ impl Node {
             member: Some(self.member.clone()),
             founder_names: self.config.cluster.keys().cloned().collect(),
             founding: self.founding.get().cloned(),
+            is_rescued: self.is_rescued,
         }
     }
 
@@ -86,6 +88,14 @@ pub async fn run(
     let identity = identity::establish(&folder, &config.name).map_err(startup::with_next_step)?;
 
     let listed_address = config.cluster.get(&config.name).cloned();
+    let port = listeners.peers.local_addr()?.port();
+    if let (Some(listed), None) = (&listed_address, &config.peer_advertise)
+        && !listed.ends_with(&format!(":{port}"))
+    {
+        tracing::warn!(
+            "the others are told {listed}, from --cluster, but this node listens on port {port}: is --peer-advertise missing?"
+        );
+    }
     let member = Member {
         node_id: identity.node_id,
         name: config.name.clone(),
@@ -101,6 +111,7 @@ pub async fn run(
     let (founding, doorman, mender, replica, admission, backlog, telemetry, leaving, stopping) =
         Default::default();
     let node = Node {
+        is_rescued: identity.former_cluster_id.is_some(),
         config,
         member,
         founding,

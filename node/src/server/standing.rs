@@ -124,7 +124,12 @@ pub async fn keep(
             Standing::Renew => identity::renew(&mut identity),
             Standing::AskTheLeader => {
                 let former = identity.former_cluster_id.as_deref();
-                founding::check_belongs(cluster_id, former, &listed.ask().await)?;
+                founding::check_belongs(
+                    cluster_id,
+                    former,
+                    node.config.join.is_empty(),
+                    &listed.ask().await,
+                )?;
                 // The leader may have joined, or moved, while this node was away.
                 let founders = identity.founding.iter().flat_map(|it| &it.founders);
                 let known: Vec<_> =

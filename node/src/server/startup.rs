@@ -33,7 +33,14 @@ pub async fn start(
     let listed = Listed::of(&node.config);
     if let Some(founding) = &identity.founding {
         let former = identity.former_cluster_id.as_deref();
-        founding::check_belongs(&founding.cluster_id, former, &listed.ask().await)?;
+        founding::check_belongs(
+            &founding.cluster_id,
+            former,
+            node.config.join.is_empty(),
+            &listed.ask().await,
+        )?;
+    } else if let Some(former) = &identity.former_cluster_id {
+        founding::check_is_alone(former, &listed.ask().await)?;
     }
 
     // The log is made before the node enters a cluster. From then on, no log means a lost one.

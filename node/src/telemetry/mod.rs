@@ -104,17 +104,17 @@ impl Telemetry {
             }
         };
         tokio::select! {
-            () = summarise => {}
-            () = measure => {}
- () = tidy => {}
-        }
+                   () = summarise => {}
+                   () = measure => {}
+        () = tidy => {}
+               }
     }
 }
 
 impl Monitor for Telemetry {
     fn wrote(&self, took: Duration) {
         self.has_written.store(true, Ordering::Relaxed);
- self.disk.writes.add(Instant::now(), took);
+        self.disk.writes.add(Instant::now(), took);
     }
 
     fn flushed(&self, report: &FlushReport) {

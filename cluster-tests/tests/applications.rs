@@ -174,6 +174,7 @@ async fn of_many_racing_writers_exactly_one_wins_and_its_retry_is_recognised() {
             Some(round * 2)
         );
     }
+    cluster.run("append t --expect-offset 19", "").await.assert_failed(1, "is 20, and not 19");
     cluster.run("append t --expect-offset 19", "x").await.assert_failed(1, "OFFSET_MISMATCH");
     cluster.run("append t --expect-offset 20", "x\n".repeat(25_000)).await.ok();
     assert_eq!(cluster.client().describe_topic("t").await.unwrap().end_offset, 25_020);

@@ -64,7 +64,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     let mut committed = None;
     if let Some(group) = &group {
         committed = client.fetch_offset(group, &topic).await?;
-        start = resume(&client, &topic, committed).await?;
+        start = resume(&client, group, &topic, committed).await?;
     }
 
     // Without --follow, a first look says where to stop.
@@ -99,7 +99,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
 }
 
 /// A group that retention has overtaken could otherwise never read again.
-async fn resume(client: &Client, topic: &str, position: Option<u64>) -> Result<Start> {
+async fn resume(client: &Client, group: &str, topic: &str, position: Option<u64>) -> Result<Start> {
     let Some(position) = position else { return Ok(Start::Oldest) };
     let first = client.describe_topic(topic).await?.first_offset;
     if first <= position {
@@ -109,6 +109,7 @@ async fn resume(client: &Client, topic: &str, position: Option<u64>) -> Result<S
         "warning: retention has deleted {} that the group had not read",
         counted(first - position, "record")
     );
+    client.commit_offset(group, topic, first).await?;
     Ok(Start::Oldest)
 }
 

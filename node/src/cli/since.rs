@@ -9,7 +9,7 @@ const FORMS: &str = "write a time with its zone (2026-03-01T14:30:00Z), a date i
 
 /// In milliseconds since the Unix epoch, rounded up.
 pub fn parse(text: &str) -> Result<i64, String> {
-    let text = text.trim();
+    let text = text.trim().trim_end_matches(" ago");
     let ago = || {
         Timestamp::try_from(SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?)?)
             .ok()
@@ -38,7 +38,7 @@ mod tests {
         ] {
             assert_eq!(parse(text), Ok(1_517_443_200_000), "{text}");
         }
-        let (before, time) = (parse("0s").unwrap(), parse("15m").unwrap() + 900_000);
+        let (before, time) = (parse("0s").unwrap(), parse("15m ago").unwrap() + 900_000);
         assert!((before..=parse("0s").unwrap()).contains(&time));
     }
 

@@ -38,6 +38,8 @@ pub struct Values {
     /// How many have been read, blank ones included.
     pub lines: u64,
     pub blank_lines: u64,
+    /// The input has ended in the middle of a line.
+    pub is_cut_short: bool,
     /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
     after_cr: bool,
 }
@@ -47,7 +49,7 @@ impl Values {
     pub fn new(input: impl Read + Send + 'static, format: Format) -> io::Result<Self> {
         let input = if format.is_text() { without_mark(input)? } else { Box::new(input) };
         let input = BufReader::with_capacity(BUFFER_BYTES, input);
-        Ok(Self { input, format, lines: 0, blank_lines: 0, after_cr: false })
+        Ok(Self { input, format, lines: 0, blank_lines: 0, is_cut_short: false, after_cr: false })
     }
 
     pub fn next(&mut self) -> Result<Option<Vec<u8>>> {
@@ -79,7 +81,10 @@ impl Values {
                 Ok([]) if line.is_empty() && (self.format != Format::Whole || number > 1) => {
                     return Ok(None);
                 }
-                Ok([]) => break,
+                Ok([]) => {
+                    self.is_cut_short = self.format != Format::Whole;
+                    break;
+                }
                 Ok(buffer) => buffer,
             };
             if std::mem::take(&mut self.after_cr) && buffer[0] == b'\n' {

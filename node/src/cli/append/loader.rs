@@ -88,6 +88,7 @@ impl<'a> Loader<'a> {
                 Err(error) if self.options.name.is_some() && is_overtaken(error.reason()) => {
                     self.release(start + producer.acknowledged());
                 }
+                Ok(None) if self.settled == 0 => return self.check_end().await.map(|()| None),
                 sent => return Ok(sent?),
             }
         }
@@ -113,6 +114,10 @@ impl<'a> Loader<'a> {
             };
             let count = chunk.len() as u64;
             let receipt = producer.send_batch(chunk).await?;
+            // If the first batch is refused, no later one may slip in behind another load's.
+            if first.is_none() && self.options.name.is_some() {
+                producer.flush().await?;
+            }
             last =
                 Some((if first.is_some() { Some(receipt) } else { first.replace(receipt) }, count));
         }
@@ -124,6 +129,21 @@ impl<'a> Loader<'a> {
         };
         last.offset = last.offset.map(|offset| offset + count - 1);
         Ok(Some([first, last]))
+    }
+
+    /// With no record to carry it, the condition is still checked.
+    async fn check_end(&self) -> Result<()> {
+        let Some(expected) = self.options.expected_offset else { return Ok(()) };
+        let end = match self.client.describe_topic(self.topic).await {
+            Err(error) if error.reason() == Some(Reason::TopicNotFound) => 0,
+            topic => topic?.end_offset,
+        };
+        ensure!(
+            end == expected,
+            "the next offset of topic {:?} is {end}, and not {expected}",
+            self.topic
+        );
+        Ok(())
     }
 
     /// Lets go of the held records that come before `sequence`.
@@ -151,7 +171,7 @@ impl<'a> Loader<'a> {
             counted(known.next_sequence, "record"),
             self.topic
         );
-        let advice = "Give the same input, or another --producer";
+        let advice = "Give the same input, or another --producer. A line that a broken pipe cut short counts too";
         self.release(known.next_sequence);
         while self.settled < known.next_sequence {
             let Some(chunk) = self.input.recv().await else {

@@ -112,6 +112,8 @@ impl Options {
             tag_field: self.tag_field.clone(),
             headers: self.header.clone(),
             fills_batches: self.expect_offset.is_some(),
+            may_be_cut: self.producer.is_some()
+                && self.file.as_ref().is_none_or(|file| !file.is_file()),
         })
     }
 }

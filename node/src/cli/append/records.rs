@@ -14,6 +14,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::input::{Format, Values};
+use crate::cli::output::say;
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// Leaves room for the rest of a request.
@@ -28,6 +29,8 @@ pub struct Recipe {
     pub headers: Vec<Header>,
     /// Chunks are as large as a batch may be, even if that means waiting for the input.
     pub fills_batches: bool,
+    /// It is a named load from a pipe, whose writer may die in the middle of a line.
+    pub may_be_cut: bool,
 }
 
 impl Recipe {
@@ -58,6 +61,20 @@ impl Recipe {
                 }
                 return record.map(|_| values.blank_lines);
             };
+            if self.format == Format::Lines && values.lines == 1 && record.value.contains(&0) {
+                say!(
+                    "warning: line 1 is not text. If the input is compressed, UTF-32 or UTF-16 with no mark, convert it"
+                );
+            }
+            if self.may_be_cut
+                && values.is_cut_short
+                && matches!(self.format, Format::Lines | Format::Exact)
+            {
+                say!(
+                    "warning: line {} has no newline. If it was cut short, this load cannot be resumed",
+                    values.lines
+                );
+            }
             let size = record.encoded_len() + 5;
             if !chunk.is_empty()
                 && bytes + size > most_bytes
@@ -70,8 +87,17 @@ impl Recipe {
         }
     }
 
-    fn record(&self, line: Vec<u8>) -> Result<Record> {
+    fn record(&self, mut line: Vec<u8>) -> Result<Record> {
+        // Files that were joined have a mark each, and no JSON begins with one.
+        if matches!(self.format, Format::Jsonl | Format::Records)
+            && line.starts_with("\u{feff}".as_bytes())
+        {
+            line.drain(..3);
+        }
         let mut record = match self.format {
+            Format::Records if line.trim_ascii_start().starts_with(b"[") => {
+                bail!("it is a list, and not a record")
+            }
             Format::Records => json::<Spelled>(&line)?.into_record()?,
             Format::Jsonl => {
                 let root = json::<&RawValue>(&line)?;
@@ -114,7 +140,11 @@ fn json<'a, T: Deserialize<'a>>(line: &'a [u8]) -> Result<T> {
         let cause = error.to_string().replace(" at line 1 column", " at column");
         match error.classify() {
             serde_json::error::Category::Data => anyhow!("it is not a record as `read --format records` prints it: {cause}"),
-            _ => anyhow!("it is not one whole JSON value: {cause}. `jq -c` puts each value on a line of its own"),
+            serde_json::error::Category::Eof => {
+                let filter = if text.trim_start().starts_with('[') { ".[]" } else { "." };
+                anyhow!("it is not one whole JSON value: {cause}. `jq -c '{filter}'` puts each on a line of its own")
+            }
+            _ => anyhow!("it is not one whole JSON value: {cause}. JSON has no comments, NaN or trailing commas"),
         }
     })
 }
@@ -211,6 +241,7 @@ mod tests {
             tag_field: None,
             headers: Vec::new(),
             fills_batches: false,
+            may_be_cut: false,
         };
         let mut keys = Vec::new();
         let outcome = recipe.read(std::io::Cursor::new(input.into()), |chunk| {
@@ -234,6 +265,7 @@ mod tests {
         for saved in [
             lines.join("\n") + "\n\n",
             lines.join("\r\n \r\n"),
+            lines.join("\n\u{feff}"),
             format!("\u{feff}{}", lines.join("\r")),
         ] {
             assert_eq!(keys(Format::Jsonl, Some("a.b"), saved), expected);
@@ -252,7 +284,9 @@ mod tests {
         for (format, bad, cause) in [
             (Format::Jsonl, &br#"{"key": 1"#[..], "not one whole JSON value"),
             (Format::Jsonl, br#"{"key": 1}{"key": 2}"#, "trailing characters at column 11"),
-            (Format::Jsonl, br#"{"key": NaN}"#, "not one whole JSON value"),
+            (Format::Jsonl, br#"{"key": NaN}"#, "no comments, NaN"),
+            (Format::Jsonl, b"[", "jq -c '.[]'"),
+            (Format::Records, br#"[1,2,null,null,"t",null,"v",null]"#, "is a list"),
             (Format::Jsonl, b"{\"key\": \"caf\xe9\"}", "not UTF-8"),
             (Format::Jsonl, b"{\0}\0", "UTF-16 with its byte-order mark"),
             (Format::Jsonl, b"\x1f\x8b\x08", "gzip"),

@@ -13,8 +13,8 @@ use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
 use crate::single::IdleProducers;
 use crate::{
-    Ack, Consistency, Consumer, DescribeProducerResponse, Error, Producer, ProducerOptions,
-    ReadResponse, Start, StoredRecord, Topic,
+    Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Producer,
+    ProducerOptions, ReadResponse, Start, StoredRecord, Topic,
 };
 
 /// A handle to one cluster. Clones share their connections.
@@ -32,7 +32,24 @@ impl Client {
     ///
     /// One live node is enough, but list them all, so that there is one when others are down.
     pub fn new(endpoints: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
-        let endpoints = Arc::new(Endpoints::new(endpoints.into_iter())?);
+        Self::with_credentials(endpoints, Credentials::default())
+    }
+
+    /// As [`Client::new`], for a cluster with TLS or tokens. Without a CA, an address that begins
+    /// with `https://` turns TLS on for all, with the system's authorities.
+    ///
+    /// ```no_run
+    /// # use raftlog_client::{Client, Credentials};
+    /// let credentials = Credentials::default().with_ca(std::fs::read("ca.pem")?)?;
+    /// let credentials = credentials.with_token(&std::fs::read_to_string("admin.token")?)?;
+    /// let client = Client::with_credentials(["n1.example.net:7400"], credentials)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn with_credentials(
+        endpoints: impl IntoIterator<Item = impl AsRef<str>>,
+        credentials: Credentials,
+    ) -> Result<Self, Error> {
+        let endpoints = Arc::new(Endpoints::new(&Vec::from_iter(endpoints), credentials)?);
         let (timeout, consistency) = (Duration::from_secs(30), Consistency::Linearizable);
         Ok(Self {
             endpoints,

@@ -8,10 +8,13 @@ use raftlog_proto::v1::admin_service_client::AdminServiceClient;
 use raftlog_proto::v1::log_service_client::LogServiceClient;
 use raftlog_proto::{CLUSTER_ID_KEY, limits};
 use tonic::metadata::MetadataMap;
-use tonic::transport::Channel;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, ClientTlsConfig};
 use tonic::{Response, Status};
 
-use crate::Error;
+use crate::credentials::Bearer;
+use crate::error::innermost;
+use crate::{Credentials, Error};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A frozen node keeps its sockets open. Only an unanswered ping gives it away.
@@ -21,23 +24,39 @@ const PING_TIMEOUT: Duration = Duration::from_secs(2);
 const SHUN_FAILED_LEADER: Duration = Duration::from_secs(5);
 const MOST_LEARNED: usize = 16;
 
+type Authorised = InterceptedService<Channel, Bearer>;
+
 pub(crate) struct Node {
     pub(crate) address: String,
     /// A node named it as the leader; the user did not list it.
     learned: bool,
     endpoint: tonic::transport::Endpoint,
+    bearer: Bearer,
     channel: OnceLock<Channel>,
     unreachable_at: Mutex<Option<Instant>>,
 }
 
 impl Node {
-    fn new(address: &str, learned: bool) -> Result<Arc<Self>, Error> {
+    fn new(address: &str, learned: bool, credentials: &Credentials) -> Result<Arc<Self>, Error> {
         let bad = || Error::BadEndpoint { address: address.to_owned() };
-        let address = address.trim().trim_start_matches("http://").trim_end_matches('/');
-        let endpoint = Channel::from_shared(format!("http://{address}")).map_err(|_| bad())?;
+        let address = address
+            .trim()
+            .trim_start_matches("http://")
+            .trim_start_matches("https://")
+            .trim_end_matches('/');
+        let scheme = if credentials.tls.is_some() { "https" } else { "http" };
+        let mut endpoint =
+            Channel::from_shared(format!("{scheme}://{address}")).map_err(|_| bad())?;
         let uri = endpoint.uri();
         if uri.port().is_none() || uri.path() != "/" || uri.host().is_none_or(str::is_empty) {
             return Err(bad());
+        }
+        if let Some(tls) = &credentials.tls {
+            let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+            let tls = tls.clone().domain_name(host);
+            endpoint = endpoint
+                .tls_config(tls)
+                .map_err(|error| Error::BadCredentials { problem: innermost(&error) })?;
         }
         let endpoint = endpoint
             .connect_timeout(CONNECT_TIMEOUT)
@@ -46,23 +65,39 @@ impl Node {
             .max_frame_size(1 << 20)
             .initial_connection_window_size(1 << 30);
         let (address, channel) = (address.to_owned(), OnceLock::new());
-        Ok(Arc::new(Self { address, learned, endpoint, channel, unreachable_at: Mutex::default() }))
+        Ok(Arc::new(Self {
+            address,
+            learned,
+            endpoint,
+            bearer: credentials.bearer.clone(),
+            channel,
+            unreachable_at: Mutex::default(),
+        }))
     }
 
-    pub(crate) fn channel(&self) -> Channel {
-        self.channel.get_or_init(|| self.endpoint.connect_lazy()).clone()
+    fn channel(&self) -> Authorised {
+        InterceptedService::new(
+            self.channel.get_or_init(|| self.endpoint.connect_lazy()).clone(),
+            self.bearer.clone(),
+        )
     }
 
-    pub(crate) fn log(&self) -> LogServiceClient<Channel> {
+    pub(crate) fn log(&self) -> LogServiceClient<Authorised> {
         LogServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
     }
 
-    pub(crate) fn admin(&self) -> AdminServiceClient<Channel> {
+    pub(crate) fn admin(&self) -> AdminServiceClient<Authorised> {
         AdminServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {
-        Error::from_status(&self.address, status)
+        match Error::from_status(&self.address, status) {
+            // The leader's certificate need not cover the address that it advertises.
+            error @ Error::Handshake { .. } if self.learned => {
+                Error::unavailable(&self.address, &error.to_string())
+            }
+            error => error,
+        }
     }
 
     pub(crate) fn silent(&self) -> Error {
@@ -73,17 +108,25 @@ impl Node {
 pub(crate) struct Endpoints {
     /// The one in use comes first.
     nodes: Mutex<Vec<Arc<Node>>>,
+    credentials: Credentials,
     cluster_id: OnceLock<String>,
 }
 
 impl Endpoints {
-    pub(crate) fn new(addresses: impl Iterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
-        let nodes = addresses.map(|address| Node::new(address.as_ref(), false));
+    pub(crate) fn new(
+        addresses: &[impl AsRef<str>],
+        mut credentials: Credentials,
+    ) -> Result<Self, Error> {
+        if addresses.iter().any(|address| address.as_ref().trim().starts_with("https://")) {
+            credentials.tls.get_or_insert_with(|| ClientTlsConfig::new().with_native_roots());
+        }
+        let nodes =
+            addresses.iter().map(|address| Node::new(address.as_ref(), false, &credentials));
         let nodes: Vec<_> = nodes.collect::<Result<_, _>>()?;
         if nodes.is_empty() {
             return Err(Error::BadEndpoint { address: String::new() });
         }
-        Ok(Self { nodes: Mutex::new(nodes), cluster_id: OnceLock::new() })
+        Ok(Self { nodes: Mutex::new(nodes), credentials, cluster_id: OnceLock::new() })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Node>> {
@@ -103,7 +146,7 @@ impl Endpoints {
         if error.reason().is_none() {
             *node.unreachable_at.lock() = Some(Instant::now());
         }
-        let elsewhere = error.is_transient() || error.reason() == Some(crate::Reason::DataDamaged);
+        let elsewhere = error.is_transient() || error.is_one_nodes();
         let mut nodes = self.nodes.lock();
         if elsewhere && Arc::ptr_eq(&nodes[0], node) {
             nodes.rotate_left(1);
@@ -119,7 +162,7 @@ impl Endpoints {
                 .is_none_or(|at| at.elapsed() > SHUN_FAILED_LEADER)
                 .then(|| known.clone());
         }
-        let node = Node::new(address, true).ok()?;
+        let node = Node::new(address, true, &self.credentials).ok()?;
         if nodes.iter().filter(|node| node.learned).count() >= MOST_LEARNED {
             let oldest = nodes.iter().skip(1).position(|node| node.learned)?;
             nodes.remove(oldest + 1);
@@ -169,10 +212,16 @@ mod tests {
     #[test]
     fn an_endpoint_needs_a_host_and_a_port() {
         for good in ["localhost:7400", " 10.0.0.1:1 ", "[::1]:7400", "http://db.example:7400/"] {
-            assert!(Node::new(good, false).is_ok(), "{good}");
+            assert!(Node::new(good, false, &Credentials::default()).is_ok(), "{good}");
         }
-        for bad in ["", "localhost", ":7400", "a b:1", "host:port", "https://host:1", "host:1/x"] {
-            assert!(matches!(Node::new(bad, false), Err(Error::BadEndpoint { .. })), "{bad}");
+        for bad in ["", "localhost", ":7400", "a b:1", "host:port", "ftp://host:1", "host:1/x"] {
+            assert!(
+                matches!(
+                    Node::new(bad, false, &Credentials::default()),
+                    Err(Error::BadEndpoint { .. })
+                ),
+                "{bad}"
+            );
         }
     }
 }

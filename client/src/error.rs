@@ -1,5 +1,6 @@
 //! What a call can fail with, and which failures are worth another try.
 
+use std::io;
 use std::time::Duration;
 
 use raftlog_proto::{Failure, Reason};
@@ -21,6 +22,11 @@ pub enum Error {
     #[error("{address}: {problem}")]
     Transport { address: String, code: Code, problem: String },
 
+    #[error("{problem}")]
+    BadCredentials { problem: String },
+    /// The node's certificate is not trusted, or only one side uses TLS.
+    #[error("{address}: {problem}")]
+    Handshake { address: String, problem: String },
     /// Attempts kept failing. A write may still commit.
     #[error("gave up after {timeout:?}: {last}")]
     TimedOut { timeout: Duration, last: Box<Error> },
@@ -47,11 +53,28 @@ impl Error {
         if let Some(failure) = Failure::from_status(status) {
             return Self::Refused(failure);
         }
-        // The outer layers say "transport error". The innermost says what happened.
-        let causes = std::iter::successors(std::error::Error::source(status), |e| e.source());
-        let problem = causes.last().map_or_else(|| status.message().to_owned(), |e| e.to_string());
+        let (address, source) = (address.to_owned(), std::error::Error::source(status));
+        let problem = source.map_or_else(|| status.message().to_owned(), innermost);
         let problem = if problem.is_empty() { status.code().description().into() } else { problem };
-        Self::Transport { address: address.to_owned(), code: status.code(), problem }
+        // rustls reports all its refusals so. The code is what HTTP/2's INADEQUATE_SECURITY becomes.
+        let mut causes = std::iter::successors(source, |cause| cause.source());
+        let is_tls = causes.any(|cause| {
+            cause
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == io::ErrorKind::InvalidData)
+        });
+        match status.code() {
+            Code::PermissionDenied if source.is_some() => {
+                Self::Handshake { address, problem: "this port needs TLS".into() }
+            }
+            _ if is_tls => Self::Handshake { address, problem: format!("TLS failed: {problem}") },
+            code => Self::Transport { address, code, problem },
+        }
+    }
+
+    /// Whether it is final for this node, though another may do better.
+    pub(crate) fn is_one_nodes(&self) -> bool {
+        matches!(self, Self::Handshake { .. }) || self.reason() == Some(Reason::DataDamaged)
     }
 
     pub(crate) fn unavailable(address: &str, problem: &str) -> Self {
@@ -80,4 +103,9 @@ impl Error {
             _ => false,
         }
     }
+}
+
+/// The outer layers say "transport error". The innermost says what happened.
+pub(crate) fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

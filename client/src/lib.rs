@@ -20,6 +20,7 @@
 mod admin;
 mod client;
 mod consumer;
+mod credentials;
 mod endpoints;
 mod error;
 mod groups;
@@ -30,6 +31,7 @@ mod single;
 pub use admin::Backup;
 pub use client::Client;
 pub use consumer::{Consumer, Start};
+pub use credentials::Credentials;
 pub use error::Error;
 pub use producer::{Appended, Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::{

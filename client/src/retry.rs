@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Error, Reason};
+use crate::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -15,7 +15,7 @@ pub(crate) struct Retry {
     timeout: Duration,
     deadline: Instant,
     pause: Duration,
-    /// Damage is one node's, so so many others are asked before it is reported.
+    /// So many other nodes are asked before a fault that may be one node's is reported.
     other_copies: usize,
     /// So many more attempts are cut short, so that a frozen node cannot use up the whole time.
     short_attempts: usize,
@@ -46,7 +46,7 @@ impl Retry {
 
     /// Waits until it is time for the next attempt, or returns the error to give up with.
     pub(crate) async fn after(&mut self, error: Error) -> Result<(), Error> {
-        if error.reason() == Some(Reason::DataDamaged) && self.other_copies > 0 {
+        if error.is_one_nodes() && self.other_copies > 0 {
             self.other_copies -= 1;
         } else if !error.is_transient() {
             return Err(error);

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use cluster_tests::Cluster;
 use cluster_tests::grpc::{self, append_stream, connect};
+use cluster_tests::load::percentile_ms;
 use raftlog_client::{Record, Start};
 use raftlog_proto::v1::AppendRequest;
 
@@ -11,9 +12,8 @@ const KEYS: u64 = 10_000_000;
 const PENDING: u64 = 1_000_000;
 
 fn percentiles(mut times: Vec<Duration>) -> String {
-    times.sort_unstable();
-    let at = |share: f64| times[((times.len() - 1) as f64 * share) as usize].as_secs_f64() * 1e3;
-    format!("p50 {:.2} ms, p99 {:.2} ms, worst {:.2} ms", at(0.5), at(0.99), at(1.0))
+    let [p50, p99, worst] = [0.5, 0.99, 1.0].map(|share| percentile_ms(&mut times, share));
+    format!("p50 {p50:.2} ms, p99 {p99:.2} ms, worst {worst:.2} ms")
 }
 
 async fn start() -> Cluster {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use cluster_tests::grpc::{self, Log};
+use cluster_tests::load::percentile_ms;
 use cluster_tests::{Cluster, Process, wait_until};
 use futures_util::future::join_all;
 use raftlog_proto::v1::{AppendRequest, Consistency, ReadRequest};
@@ -18,11 +19,6 @@ struct Options {
 
 /// About a gigabyte. Whole ones leave the open segment about equally full, since a start reads it.
 const RECORDS_PER_STEP: u64 = 1_041_000;
-
-fn median(mut times: Vec<Duration>) -> f64 {
-    times.sort_unstable();
-    times[times.len() / 2].as_secs_f64() * 1e3
-}
 
 /// Returns the highest heap of any node meanwhile.
 async fn fill(cluster: &mut Cluster, records: u64) -> u64 {
@@ -50,7 +46,7 @@ async fn random_read_ms(log: &mut Log, end: u64) -> f64 {
             .unwrap();
         times.push(began.elapsed());
     }
-    median(times.split_off(offsets.len()))
+    percentile_ms(&mut times[offsets.len()..], 0.5)
 }
 
 /// From `kill -9` until that node answers a linearizable read.

@@ -1,8 +1,9 @@
 //! A cluster of `raftlog serve` processes.
 
+use std::path::PathBuf;
 use std::process::Command;
 
-use raftlog_client::Client;
+use raftlog_client::{Client, Credentials};
 use raftlog_proto::v1::{NodeStatus, Role};
 use tempfile::TempDir;
 
@@ -58,6 +59,39 @@ impl Cluster {
         Builder { size, settings: vec!["storage.segment_size=16MiB".to_owned()] }
     }
 
+    /// One of the files that `raftlog certs` makes.
+    pub fn secret(&self, name: &str) -> PathBuf {
+        self.root.path().join("secrets").join(name)
+    }
+
+    /// Makes or renews every node's certificate, and sets the nodes up for TLS and tokens.
+    pub async fn secure(&mut self) {
+        let hosts = self
+            .nodes
+            .iter()
+            .map(|it| format!("{}={}", it.name, it.address.split(':').next().unwrap()));
+        let out = self.secret("");
+        run(raftlog().arg("certs").arg("--out").arg(&out).args(hosts), b"").await.ok();
+        let read = |name| std::fs::read_to_string(out.join(name)).unwrap();
+        let credentials = Credentials::default()
+            .with_ca(read("ca.pem"))
+            .unwrap()
+            .with_token(&read("admin.token"))
+            .unwrap();
+        for node in &mut self.nodes {
+            let (cert, key) = (format!("{}.pem", node.name), format!("{}.key", node.name));
+            let files = [
+                ("tls.ca", "ca.pem"),
+                ("tls.cert", &cert),
+                ("tls.key", &key),
+                ("auth.tokens", "tokens.toml"),
+            ];
+            node.settings
+                .extend(files.map(|(key, name)| format!("{key}={}", out.join(name).display())));
+            node.credentials = credentials.clone();
+        }
+    }
+
     /// A further node, with neither `--cluster` nor `--join`, and not started.
     pub fn add(&mut self) -> &mut Node {
         let number = self.nodes.len() + 1;
@@ -72,6 +106,7 @@ impl Cluster {
             join: None,
             settings: self.settings.clone(),
             config_file: self.root.path().join(format!("n{number}.toml")),
+            credentials: Credentials::default(),
             variables: Vec::new(),
             process: None,
             earlier_logs: String::new(),
@@ -121,7 +156,9 @@ impl Cluster {
     }
 
     pub fn client(&self) -> Client {
-        Client::new(self.endpoints()).unwrap().with_timeout(PATIENCE)
+        Client::with_credentials(self.endpoints(), self.nodes[0].credentials.clone())
+            .unwrap()
+            .with_timeout(PATIENCE)
     }
 
     /// Waits for a leader that has a quorum, and returns its place in `nodes`.
@@ -140,6 +177,11 @@ impl Cluster {
     pub fn command(&self, words: &str) -> Command {
         let mut command = raftlog();
         command.args(words.split(' ')).env("RAFTLOG_ENDPOINTS", self.endpoints().join(","));
+        if self.secret("ca.pem").exists() {
+            command
+                .env("RAFTLOG_CA", self.secret("ca.pem"))
+                .env("RAFTLOG_TOKEN_FILE", self.secret("admin.token"));
+        }
         command
     }
 

@@ -33,6 +33,10 @@ pub fn batch(topic: &str, words: &str) -> AppendRequest {
     AppendRequest { topic: topic.to_owned(), records, ..AppendRequest::default() }
 }
 
+pub fn batch_of(topic: &str, values: Vec<Bytes>) -> AppendRequest {
+    AppendRequest { records: values.into_iter().map(record).collect(), ..batch(topic, "") }
+}
+
 pub fn produced(producer: &str, sequence: u64, batch: AppendRequest) -> AppendRequest {
     AppendRequest { producer: Some(Producer { id: producer.to_owned(), sequence }), ..batch }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use raftlog_client::{Client, Consistency, Start, StoredRecord};
+use raftlog_client::{Client, Consistency, Credentials, Start, StoredRecord};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -20,6 +20,8 @@ pub struct Node {
     /// Its `--join`, which goes before `founders`.
     pub join: Option<String>,
     pub settings: Vec<String>,
+    /// What its clients use.
+    pub credentials: Credentials,
     pub variables: Vec<(String, String)>,
     pub(crate) config_file: PathBuf,
     pub(crate) process: Option<Process>,
@@ -170,7 +172,9 @@ impl Node {
 
     /// A client that knows only this node.
     pub fn client(&self) -> Client {
-        Client::new([&self.address]).unwrap().with_timeout(PATIENCE)
+        Client::with_credentials([&self.address], self.credentials.clone())
+            .unwrap()
+            .with_timeout(PATIENCE)
     }
 
     /// This node's own copy of a topic, once it has caught up with the leader.

@@ -84,7 +84,7 @@ async fn a_folder_of_another_cluster_or_node_is_refused_and_left_untouched() {
     theirs.nodes.iter_mut().for_each(|node| node.kill());
     ours.nodes[2].kill();
     for (folder, expected) in
-        [(2, "most nodes in --cluster are of cluster"), (1, "is n2's, not n3's")]
+        [(2, "most of the listed nodes are of cluster"), (1, "is n2's, not n3's")]
     {
         let folder = &theirs.nodes[folder].data_dir;
         let before = contents(folder);

@@ -6,23 +6,26 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tonic::{Response, Status};
 
-use crate::config::Config;
 use crate::pb::peer::{Empty, Introduction};
-use crate::peers::{self, Discovery, Peer};
+use crate::peers::{self, Dialer, Discovery, Peer};
+use crate::server::Node;
 
 const HELLO_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What each of them said, or why it said nothing, by name. For `--join`, an address is the name.
 pub type Answers = BTreeMap<String, Result<Introduction, String>>;
 
-/// Each one's name and a client, by its address.
-#[derive(Clone, Default)]
-pub struct Listed(BTreeMap<String, (String, Discovery)>);
+#[derive(Clone)]
+pub struct Listed {
+    dialer: Dialer,
+    /// Each one's name and a client, by its address.
+    nodes: BTreeMap<String, (String, Discovery)>,
+}
 
 impl Listed {
     /// The others in `--cluster`, or those in `--join`.
-    pub fn of(config: &Config) -> Self {
-        let mut listed = Self::default();
+    pub fn of(Node { config, security, .. }: &Node) -> Self {
+        let mut listed = Self { dialer: Dialer(security.clone()), nodes: BTreeMap::new() };
         let founders = config.cluster.iter().filter(|(name, _)| **name != config.name);
         founders.for_each(|(name, address)| listed.add(name, address));
         config.join.iter().for_each(|address| listed.add(address, address));
@@ -31,22 +34,25 @@ impl Listed {
 
     /// Does nothing if the address is listed already.
     pub fn add(&mut self, name: &str, address: &str) {
-        self.0
+        self.nodes
             .entry(address.to_owned())
-            .or_insert_with(|| (name.to_owned(), peers::discovery(address)));
+            .or_insert_with(|| (name.to_owned(), self.dialer.discovery(address)));
     }
 
     pub fn with(&self, peers: &[Peer]) -> Self {
         let peers = peers.iter().map(|peer| (peer.address(), (peer.address(), peer.discovery())));
-        Self(self.0.clone().into_iter().chain(peers).collect())
+        Self {
+            dialer: self.dialer.clone(),
+            nodes: self.nodes.clone().into_iter().chain(peers).collect(),
+        }
     }
 
     pub fn clients(&self) -> impl Iterator<Item = Discovery> {
-        self.0.values().map(|(_, client)| client.clone())
+        self.nodes.values().map(|(_, client)| client.clone())
     }
 
     pub async fn ask(&self) -> Answers {
-        let names = self.0.values().map(|(name, _)| name.clone());
+        let names = self.nodes.values().map(|(name, _)| name.clone());
         names.zip(join_all(self.clients().map(hello)).await).collect()
     }
 }

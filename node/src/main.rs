@@ -14,6 +14,7 @@ mod pb;
 mod peers;
 mod raft;
 mod retention;
+mod security;
 mod server;
 mod telemetry;
 mod ticket;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use raftlog_core::WriteReport;
 use raftlog_proto::v1::Timings;
-use tokio::sync::{Notify, OwnedSemaphorePermit};
+use tokio::sync::Notify;
 
 use crate::config::Timeouts;
 use crate::ledger::Applied;
@@ -136,19 +136,18 @@ impl Marks {
     }
 }
 
+/// A request's share of the budgets of bytes in flight. Dropping the last clone gives it back.
+pub type Permit = Arc<dyn Send + Sync>;
+
 pub struct Ticket {
     marks: Mutex<Marks>,
     settled: Notify,
     /// The request's bytes count as in flight until they are flushed, even if its caller gives up.
-    permit: Mutex<Option<Arc<OwnedSemaphorePermit>>>,
+    permit: Mutex<Option<Permit>>,
 }
 
 impl Ticket {
-    pub fn new(
-        arrived: Instant,
-        goal: Stage,
-        permit: Option<Arc<OwnedSemaphorePermit>>,
-    ) -> Arc<Self> {
+    pub fn new(arrived: Instant, goal: Stage, permit: Option<Permit>) -> Arc<Self> {
         let marks = Marks::new(arrived, goal);
         Arc::new(Self {
             marks: Mutex::new(marks),

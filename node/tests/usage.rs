@@ -29,6 +29,9 @@ fn a_mistake_is_named_with_its_remedy() {
         ("read t --timeout 5", "such as 500ms"),
         ("bench --size 5MiB", "at most 4MiB"),
         ("read t --since 01/02/2024", "a date in UTC (2026-03-01)"),
+        ("serve --data-dir d --set tls.cert=c", "TLS takes all of"),
+        ("certs --out d n1=host:7400", "leave out any port"),
+        ("topics --ca absent", "cannot read absent"),
         ("read t --last 1 --group g", "cannot be used with"),
         ("append t --format exact --key-field a", "need --format jsonl"),
         ("append t --delay 31d", "the limit is 30 days"),
@@ -47,4 +50,16 @@ fn flags_beat_variables_which_beat_the_file() {
     assert!(refused("serve", &[], file).contains("this node, file:"));
     assert!(refused("serve", &[variable], file).contains("this node, variable:"));
     assert!(refused("serve --name flag", &[variable], file).contains("this node, flag:"));
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_raftlog")).args(["completions", shell]).output();
+        assert!(
+            String::from_utf8(output.unwrap().stdout).unwrap().contains("expect-offset"),
+            "{shell}"
+        );
+    }
 }

@@ -9,6 +9,9 @@ pub use failure::{Failure, Outcome, Reason};
 /// The response metadata that names the cluster, so that a client can tell if it was replaced.
 pub const CLUSTER_ID_KEY: &str = "raftlog-cluster-id";
 
+/// The `.proto` files as an encoded `FileDescriptorSet`.
+pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
 /// Code generated from `raftlog/v1/*.proto`.
 ///
 /// Messages gain fields over time, so build them with `..Default::default()`.

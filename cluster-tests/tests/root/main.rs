@@ -5,6 +5,7 @@
 mod browser;
 mod clocks;
 mod disks;
+mod monitoring;
 mod power;
 mod stalls;
 

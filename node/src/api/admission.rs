@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use raftlog_proto::{Failure, limits};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
@@ -11,8 +12,12 @@ use tonic::Status;
 use super::failures::overloaded;
 use super::framing::Incoming;
 use crate::ledger::command::Draft;
+use crate::ticket::Permit;
 
 const BUDGET_BYTES: u32 = 64 << 20;
+/// One client cannot take all of it, however slowly it sends.
+const VISITOR_BUDGET_BYTES: usize = 48 << 20;
+const VISITOR_CALLS: usize = 16_384;
 /// What a request costs beyond its own bytes, so that tiny ones are bounded too.
 const OVERHEAD_BYTES: usize = 2 << 10;
 /// Longer than any stage may take by default. Past it, the log is not moving at all.
@@ -26,10 +31,32 @@ pub enum WhenFull {
     Wait,
 }
 
+/// What all the connections from one address share.
+#[derive(Clone)]
+pub struct Visitor {
+    budget: Arc<Semaphore>,
+    calls: Arc<Semaphore>,
+}
+
+impl Default for Visitor {
+    fn default() -> Self {
+        let [budget, calls] =
+            [VISITOR_BUDGET_BYTES, VISITOR_CALLS].map(Semaphore::new).map(Arc::new);
+        Self { budget, calls }
+    }
+}
+
+impl Visitor {
+    pub fn begin_call(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        let busy = |_| overloaded(&format!("this address has {VISITOR_CALLS} calls open"));
+        self.calls.clone().try_acquire_owned().map_err(busy)
+    }
+}
+
 /// An append that has been let in.
 pub struct Admitted {
     pub draft: Draft,
-    pub permit: Arc<OwnedSemaphorePermit>,
+    pub permit: Permit,
     pub arrived: Instant,
 }
 
@@ -45,12 +72,13 @@ impl Admission {
     /// Reads a message of `length` bytes, if it is within the limit and there is room for it.
     pub async fn receive(
         &self,
+        visitor: &Visitor,
         incoming: &mut Incoming,
         length: usize,
         when_full: WhenFull,
     ) -> Result<Admitted, Status> {
         let began = Instant::now();
-        let permit = match self.reserve(length, when_full).await {
+        let permit = match self.reserve(Some(visitor), length, when_full).await {
             Ok(permit) => permit,
             Err(refusal) => return Err(incoming.refuse(length, refusal).await),
         };
@@ -63,7 +91,7 @@ impl Admission {
     /// Lets in a request that another node has passed on.
     pub async fn adopt(&self, request: &[u8], when_full: WhenFull) -> Result<Admitted, Failure> {
         let arrived = Instant::now();
-        let permit = self.reserve(request.len(), when_full).await?;
+        let permit = self.reserve(None, request.len(), when_full).await?;
         Ok(Admitted { draft: Draft::of(request), permit, arrived })
     }
 
@@ -75,18 +103,28 @@ impl Admission {
 
     async fn reserve(
         &self,
+        visitor: Option<&Visitor>,
         length: usize,
         when_full: WhenFull,
-    ) -> Result<Arc<OwnedSemaphorePermit>, Failure> {
+    ) -> Result<Permit, Failure> {
         limits::check_size("batch", length, limits::BATCH_BYTES, "bytes")?;
         let cost = (length + OVERHEAD_BYTES) as u32;
-        let mut permit = self.0.clone().try_acquire_many_owned(cost).ok();
-        if permit.is_none() && when_full == WhenFull::Wait {
-            let waited =
-                tokio::time::timeout(LONGEST_WAIT, self.0.clone().acquire_many_owned(cost));
-            permit = waited.await.ok().and_then(Result::ok);
-        }
-        let full = || overloaded(&format!("{} MiB of appends are in flight", BUDGET_BYTES >> 20));
-        permit.map(Arc::new).ok_or_else(full)
+        let own = OptionFuture::from(visitor.map(|it| take(&it.budget, cost, when_full)))
+            .await
+            .transpose()?;
+        Ok(Arc::new((own, take(&self.0, cost, when_full).await?)))
     }
+}
+
+async fn take(
+    budget: &Arc<Semaphore>,
+    cost: u32,
+    when_full: WhenFull,
+) -> Result<OwnedSemaphorePermit, Failure> {
+    let mut permit = budget.clone().try_acquire_many_owned(cost).ok();
+    if permit.is_none() && when_full == WhenFull::Wait {
+        let waited = tokio::time::timeout(LONGEST_WAIT, budget.clone().acquire_many_owned(cost));
+        permit = waited.await.ok().and_then(Result::ok);
+    }
+    permit.ok_or_else(|| overloaded("too many bytes of appends are in flight"))
 }

@@ -13,18 +13,21 @@ use super::admission::WhenFull;
 use super::framing::Incoming;
 use super::pending::submit;
 use super::validate::{Valid, validate};
-use super::{failures, forward};
+use super::{Call, failures, forward};
 use crate::raft::{Replica, Route, View};
+use crate::security::Right;
 use crate::server::Node;
 
 /// How long a call waits for a leader. It outlasts an ordinary election.
 pub const LEADER_WAIT: Duration = Duration::from_millis(1500);
 
-pub async fn unary(node: &Arc<Node>, mut incoming: Incoming) -> Result<AppendResponse, Status> {
-    let length = incoming.length().await?;
-    let admitted = node.admission.receive(&mut incoming, length, WhenFull::Refuse).await?;
+pub async fn unary(call: &Call, mut incoming: Incoming) -> Result<AppendResponse, Status> {
+    let (Call { node, visitor, .. }, length) = (call, incoming.length().await?);
+    let admitted = node.admission.receive(visitor, &mut incoming, length, WhenFull::Refuse).await?;
     incoming.end().await?;
-    place(node, validate(admitted)?).await
+    let append = validate(admitted)?;
+    call.require(Right::Append(&append.topic))?;
+    place(node, append).await
 }
 
 /// Appends here, or through the leader.

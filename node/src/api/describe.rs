@@ -8,6 +8,7 @@ use raftlog_proto::{Failure, limits};
 
 use super::read::{catch_up, existing, topics_at};
 use crate::ledger::Topic;
+use crate::security::{Access, Right};
 use crate::server::Node;
 
 /// Of any listing.
@@ -31,10 +32,12 @@ pub async fn describe_topic(
 /// A page's token is the last name on it.
 pub async fn list_topics(
     node: &Node,
+    access: &Access,
     request: ListTopicsRequest,
 ) -> Result<ListTopicsResponse, Failure> {
     let ledger = catch_up(node).await?.ledger();
-    let mut later = ledger.topics_after(&request.page_token);
+    let mut later =
+        ledger.topics_after(&request.page_token).filter(|it| access.allows(Right::See(&it.name)));
     let topics: Vec<v1::Topic> =
         later.by_ref().take(page_size(request.page_size)).map(describe).collect();
     let last = later.next().and(topics.last());

@@ -14,12 +14,14 @@ mod forward;
 mod framing;
 mod gather;
 mod groups;
+mod health;
 mod members;
 mod orders;
 mod page;
 mod pending;
 mod read;
 mod relay;
+mod routes;
 mod status;
 mod stream;
 mod validate;
@@ -28,26 +30,59 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-pub use admission::Admission;
+pub use admission::{Admission, Visitor};
 pub use backlog::Backlog;
 use framing::{Incoming, Reply};
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
-use raftlog_proto::CLUSTER_ID_KEY;
-use raftlog_proto::v1::{
-    BackupRequest, ListMembersRequest, RemoveMemberRequest, TransferLeaderRequest,
-};
-pub use read::catch_up;
+pub use health::readiness;
+use http_body_util::BodyExt;
+use raftlog_proto::{CLUSTER_ID_KEY, Failure};
 pub use relay::RelayService;
 pub use status::status;
 use tonic::Status;
 use tonic::body::Body;
+use tonic::service::Routes;
+use tower::ServiceExt;
 
-use crate::pb::peer::order::Kind;
+use crate::security::{Caller, Right};
 use crate::server::Node;
 
+const REFLECTION_REQUEST_BYTES: usize = 4 << 10;
+
+/// One call from a client.
+struct Call {
+    node: Arc<Node>,
+    caller: Caller,
+    visitor: Visitor,
+}
+
+impl Call {
+    /// By the tokens that are in force now.
+    fn require(&self, right: Right<'_>) -> Result<(), Failure> {
+        self.node.security.access(&self.caller)?.require(right)
+    }
+}
+
 #[derive(Clone)]
-pub struct ClientService(pub Arc<Node>);
+pub struct ClientService {
+    node: Arc<Node>,
+    reflection: Routes,
+}
+
+impl ClientService {
+    pub fn new(node: Arc<Node>) -> anyhow::Result<Self> {
+        let files = || {
+            let builder = tonic_reflection::server::Builder::configure();
+            let builder =
+                builder.register_encoded_file_descriptor_set(raftlog_proto::FILE_DESCRIPTOR_SET);
+            builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let v1 = files().build_v1()?.max_decoding_message_size(REFLECTION_REQUEST_BYTES);
+        let v1alpha = files().build_v1alpha()?.max_decoding_message_size(REFLECTION_REQUEST_BYTES);
+        Ok(Self { node, reflection: Routes::new(v1).add_service(v1alpha) })
+    }
+}
 
 impl tonic::codegen::Service<http::Request<Body>> for ClientService {
     type Response = http::Response<Body>;
@@ -59,12 +94,31 @@ impl tonic::codegen::Service<http::Request<Body>> for ClientService {
     }
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let node = self.0.clone();
+        let node = self.node.clone();
+        let reflection =
+            request.uri().path().starts_with("/grpc.reflection.").then(|| self.reflection.clone());
         Box::pin(async move {
-            let (head, body) = request.into_parts();
-            let reply = route(&node, head.uri.path(), Incoming::new(body)).await;
-            let mut response =
-                count_refusals(&node, reply).map_or_else(Status::into_http, Reply::into_http);
+            let visitor = request.extensions().get::<Visitor>().cloned().unwrap_or_default();
+            let turn = visitor.begin_call();
+            let response = match (&turn, reflection) {
+                (Ok(_), Some(reflection)) => reflection.oneshot(request).await?,
+                (Err(refusal), _) => refuse(&node, refusal.clone().into()),
+                (Ok(_), None) => {
+                    let (head, body) = request.into_parts();
+                    let call =
+                        Call { node: node.clone(), caller: Caller::of(&head.headers), visitor };
+                    match routes::route(call, head.uri.path(), Incoming::new(body)).await {
+                        Ok(reply) => counting_refusals(&node, reply).into_http(),
+                        Err(status) => refuse(&node, status),
+                    }
+                }
+            };
+            let mut response = response.map(|body| {
+                Body::new(body.map_err(move |status| {
+                    let _kept_until_the_answer_ends = &turn;
+                    status
+                }))
+            });
             let cluster_id = node.doorman.0.get().map(|own| own.cluster_id().as_encoded_bytes());
             if let Some(Ok(cluster_id)) = cluster_id.map(http::HeaderValue::from_bytes) {
                 response.headers_mut().insert(CLUSTER_ID_KEY, cluster_id);
@@ -74,54 +128,13 @@ impl tonic::codegen::Service<http::Request<Body>> for ClientService {
     }
 }
 
-fn count_refusals(node: &Node, reply: Result<Reply, Status>) -> Result<Reply, Status> {
-    match reply.inspect_err(|status| node.telemetry.refused(status))? {
-        Reply::Many(messages) => {
-            let telemetry = node.telemetry.clone();
-            Ok(Reply::Many(Box::pin(messages.inspect_err(move |status| telemetry.refused(status)))))
-        }
-        one => Ok(one),
-    }
+fn refuse(node: &Node, status: Status) -> http::Response<Body> {
+    node.telemetry.refused(&status);
+    status.into_http()
 }
 
-async fn route(node: &Arc<Node>, path: &str, incoming: Incoming) -> Result<Reply, Status> {
-    Ok(match path.strip_prefix("/raftlog.v1.").unwrap_or(path) {
-        "LogService/Append" => Reply::one(&append::unary(node, incoming).await?),
-        "LogService/AppendStream" => Reply::many(stream::from_client(node.clone(), incoming)),
-        "LogService/Read" => Reply::One(read::read(node, incoming.only().await?).await?),
-        "LogService/Follow" => Reply::Many(read::follow(node, incoming.only().await?).await?),
-        "LogService/DescribeTopic" => {
-            Reply::one(&describe::describe_topic(node, incoming.only().await?).await?)
-        }
-        "LogService/ListTopics" => {
-            Reply::one(&describe::list_topics(node, incoming.only().await?).await?)
-        }
-        "LogService/DescribeProducer" => {
-            Reply::one(&describe::describe_producer(node, incoming.only().await?).await?)
-        }
-        "LogService/FindByKey" => Reply::One(read::find(node, incoming.only().await?).await?),
-        "LogService/CommitOffset" => {
-            Reply::one(&groups::commit(node, incoming.only().await?).await?)
-        }
-        "LogService/FetchOffset" => Reply::one(&groups::fetch(node, incoming.only().await?).await?),
-        "AdminService/ListGroups" => Reply::one(&groups::list(node, incoming.only().await?).await?),
-        "AdminService/Status" => Reply::one(&status(node, incoming.only().await?).await),
-        "AdminService/ListMembers" => {
-            let ListMembersRequest {} = incoming.only().await?;
-            Reply::one(&members::list(node).await?)
-        }
-        "AdminService/RemoveMember" => {
-            let RemoveMemberRequest { name } = incoming.only().await?;
-            Reply::one(&orders::give(node, Kind::Remove(name)).await?)
-        }
-        "AdminService/TransferLeader" => {
-            let TransferLeaderRequest { name } = incoming.only().await?;
-            Reply::one(&orders::give(node, Kind::TransferTo(name)).await?)
-        }
-        "AdminService/Backup" => {
-            let BackupRequest {} = incoming.only().await?;
-            Reply::many(backup::take(node).await?)
-        }
-        _ => return Err(Status::unimplemented(format!("this server does not offer {path}"))),
-    })
+fn counting_refusals(node: &Node, reply: Reply) -> Reply {
+    let Reply::Many(messages) = reply else { return reply };
+    let telemetry = node.telemetry.clone();
+    Reply::Many(Box::pin(messages.inspect_err(move |status| telemetry.refused(status))))
 }

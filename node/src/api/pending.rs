@@ -12,7 +12,7 @@ use std::time::Instant;
 use raftlog_core::Flush;
 use raftlog_proto::v1::{AppendResponse, Timings};
 use raftlog_proto::{Failure, Outcome, limits};
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::watch;
 use tokio::time::timeout_at;
 
 use super::failures;
@@ -22,7 +22,7 @@ use crate::ledger::command::{CONTROL, now_ms};
 use crate::ledger::{Applied, Refusal};
 use crate::raft::{Mode, Replica, View};
 use crate::server::Node;
-use crate::ticket::{Abort, Marks, Stage, Ticket};
+use crate::ticket::{Abort, Marks, Permit, Stage, Ticket};
 
 /// An append that this node has handed to Raft.
 pub struct Pending {
@@ -36,7 +36,7 @@ pub struct Pending {
     goal: Stage,
     mode: Mode,
     timeouts: Timeouts,
-    _permit: Arc<OwnedSemaphorePermit>,
+    _permit: Permit,
 }
 
 /// Hands a batch to Raft. `view` must have shown this node as the leader.

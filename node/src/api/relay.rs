@@ -1,5 +1,7 @@
 //! The leader's side of calls that other nodes pass on. One that has just handed over passes them
 //! on in turn. That cannot go in a circle, since each step leads to a later term.
+//!
+//! The node that the client called has checked its token.
 
 use std::sync::Arc;
 
@@ -45,7 +47,7 @@ impl Relay for RelayService {
         let node = self.0.clone();
         let requests = request.into_inner().and_then(move |Encoded { message }| {
             let node = node.clone();
-            async move { Ok(node.admission.adopt(&message, WhenFull::Wait).await?) }
+            async move { Ok(validate(node.admission.adopt(&message, WhenFull::Wait).await?)?) }
         });
         Ok(Response::new(stream::serve(self.0.clone(), requests).map_ok(encoded).boxed()))
     }

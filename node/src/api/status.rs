@@ -115,7 +115,7 @@ async fn gather(node: &Node, request: DescribeRequest) -> StatusResponse {
 /// Before Raft runs there are no members, only the nodes in `--cluster`.
 async fn while_starting(node: &Node) -> StatusResponse {
     let mut nodes = vec![bare(&node.member, Role::Learner)];
-    for (name, answer) in Listed::of(&node.config).ask().await {
+    for (name, answer) in Listed::of(node).ask().await {
         nodes.push(match answer.ok().and_then(|introduction| introduction.member) {
             Some(member) => bare(&member, Role::Learner),
             None => bare(&Member { name, ..Member::default() }, Role::Unreachable),

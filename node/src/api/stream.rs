@@ -12,14 +12,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::admission::{Admitted, WhenFull};
+use super::admission::WhenFull;
 use super::append::{Leader, Search};
-use super::failures;
 use super::forward::Tunnel;
 use super::framing::Incoming;
 use super::pending::submit;
 use super::validate::{Valid, validate};
+use super::{Call, failures};
 use crate::raft::Route;
+use crate::security::Right;
 use crate::server::Node;
 
 /// Past this many batches whose answers the client has not taken, no more are read.
@@ -27,18 +28,25 @@ pub const MOST_UNANSWERED: usize = 1024;
 
 type Answer = Result<AppendResponse, Status>;
 
-pub fn from_client(node: Arc<Node>, incoming: Incoming) -> impl Stream<Item = Answer> {
-    let requests = stream::try_unfold((node.clone(), incoming), |(node, mut incoming)| async {
+pub fn from_client(call: Call, incoming: Incoming) -> impl Stream<Item = Answer> {
+    let node = call.node.clone();
+    let requests = stream::try_unfold((call, incoming), |(call, mut incoming)| async {
         let Some(length) = incoming.next_length().await? else { return Ok(None) };
-        let admitted = node.admission.receive(&mut incoming, length, WhenFull::Wait).await?;
-        Ok(Some((admitted, (node, incoming))))
+        let append = validate(
+            call.node
+                .admission
+                .receive(&call.visitor, &mut incoming, length, WhenFull::Wait)
+                .await?,
+        )?;
+        call.require(Right::Append(&append.topic))?;
+        Ok(Some((append, (call, incoming))))
     });
     serve(node, requests)
 }
 
 pub fn serve(
     node: Arc<Node>,
-    requests: impl Stream<Item = Result<Admitted, Status>> + Send + 'static,
+    requests: impl Stream<Item = Result<Valid, Status>> + Send + 'static,
 ) -> impl Stream<Item = Answer> {
     let (submitted, mut pending) = mpsc::channel(MOST_UNANSWERED);
     let (answers, untaken) = mpsc::channel(MOST_UNANSWERED);
@@ -81,14 +89,14 @@ struct Submitter {
 impl Submitter {
     async fn run(
         mut self,
-        requests: impl Stream<Item = Result<Admitted, Status>>,
+        requests: impl Stream<Item = Result<Valid, Status>>,
         submitted: mpsc::Sender<(BoxFuture<'static, Answer>, OwnedSemaphorePermit)>,
     ) {
         let mut requests = std::pin::pin!(requests);
         while let Ok(slot) = self.slots.clone().acquire_owned().await
             && let Some(request) = requests.next().await
         {
-            let answer = async { self.submit(validate(request?)?).await }.await;
+            let answer = async { self.submit(request?).await }.await;
             let failed = answer.is_err();
             let answer = answer.unwrap_or_else(|status| Box::pin(future::err(status)));
             if submitted.send((answer, slot)).await.is_err() || failed {

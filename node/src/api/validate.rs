@@ -1,20 +1,18 @@
 //! Checks an append before it is logged, and turns it into an entry's body.
 
 use std::hash::Hasher;
-use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use raftlog_proto::v1::Ack;
 use raftlog_proto::{Failure, limits};
-use tokio::sync::OwnedSemaphorePermit;
 use twox_hash::XxHash3_64;
 
 use super::admission::Admitted;
 use super::failures::unsupported;
 use crate::ledger::command::now_ms;
 use crate::ledger::wire::{AppendView, RecordView};
-use crate::ticket::Stage;
+use crate::ticket::{Permit, Stage};
 
 /// An append, or a group's position, that is fit for the log.
 pub struct Valid {
@@ -24,7 +22,7 @@ pub struct Valid {
     pub goal: Stage,
     /// Only the leader's clock can say whether it is too far ahead.
     pub deliver_at_ms: Option<i64>,
-    pub permit: Arc<OwnedSemaphorePermit>,
+    pub permit: Permit,
     pub arrived: Instant,
 }
 

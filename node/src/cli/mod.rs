@@ -6,6 +6,7 @@
 mod append;
 mod backup;
 mod bench;
+mod certs;
 mod dev;
 mod find;
 mod groups;
@@ -22,13 +23,14 @@ mod status;
 mod topics;
 
 use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use anyhow::{Context, Result};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::say;
-use raftlog_client::{Client, Error};
+use raftlog_client::{Client, Credentials, Error, Reason};
 
 use crate::config::{UsageError, values};
 
@@ -78,6 +80,10 @@ enum Command {
     Recover(recover::Options),
     /// Describe and verify a stopped node's folder
     Inspect(inspect::Options),
+    /// Make a certificate authority, the nodes' certificates and a first token
+    Certs(certs::Options),
+    /// Print a script of completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -91,13 +97,37 @@ struct Connection {
     #[arg(long, global = true, value_name = "DURATION", env = "RAFTLOG_TIMEOUT")]
     #[arg(default_value = "30s", value_parser = values::duration)]
     timeout: Duration,
+    /// Use TLS, and trust this certificate authority
+    #[arg(long, global = true, value_name = "FILE", env = "RAFTLOG_CA")]
+    ca: Option<PathBuf>,
+    /// A file that holds the token. RAFTLOG_TOKEN may hold the token itself
+    #[arg(long, global = true, value_name = "FILE", env = "RAFTLOG_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
 }
 
 impl Connection {
+    fn credentials(&self) -> Result<Credentials> {
+        let read = |path: &Path| {
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let mut credentials = Credentials::default();
+        if let Some(path) = &self.ca {
+            credentials = credentials.with_ca(read(path)?).context("--ca")?;
+        }
+        let token = self
+            .token_file
+            .as_deref()
+            .map(read)
+            .transpose()?
+            .or(std::env::var("RAFTLOG_TOKEN").ok());
+        Ok(token.map_or(Ok(credentials.clone()), |token| credentials.with_token(&token))?)
+    }
+
     fn client(&self) -> Result<Client, UsageError> {
         let addresses = self.endpoints.split(',').filter(|address| !address.trim().is_empty());
-        let client =
-            Client::new(addresses).map_err(|error| UsageError(format!("--endpoints: {error}")))?;
+        let credentials = self.credentials().map_err(|error| UsageError(format!("{error:#}")))?;
+        let client = Client::with_credentials(addresses, credentials)
+            .map_err(|error| UsageError(format!("--endpoints: {error}")))?;
         Ok(client.with_timeout(self.timeout))
     }
 }
@@ -131,6 +161,13 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Backup(options) => backup::run(connection.client()?, options).await,
             Command::Restore(options) => restore::run(options),
             Command::Recover(options) => recover::run(options),
+            Command::Certs(options) => certs::run(options),
+            Command::Completions { shell } => {
+                // Written directly, it would panic on a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "raftlog", &mut script);
+                Ok(output::print(String::from_utf8_lossy(&script))?)
+            }
             Command::Inspect(options) => inspect::run(options),
             Command::Bench(options) => bench::run(connection.client()?, options).await,
         }
@@ -152,6 +189,12 @@ fn advice(error: &anyhow::Error) -> &'static str {
         }
         Some(Error::Transport { .. }) => {
             ". Is a node's client port there? Check --endpoints, or start one with `raftlog dev`"
+        }
+        Some(Error::Handshake { .. }) => {
+            ". Give --ca if, and only if, the node has TLS, and use a host that its certificate names"
+        }
+        Some(error) if error.reason() == Some(Reason::Unauthenticated) => {
+            ". Give one with --token-file, or in RAFTLOG_TOKEN"
         }
         _ => "",
     }

@@ -18,6 +18,7 @@ use crate::alarm::Halt;
 use crate::blocking::blocking;
 use crate::config::sources::{self, Setting};
 use crate::config::{Config, Tuning, UsageError};
+use crate::security::Security;
 use crate::server;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
@@ -54,7 +55,7 @@ pub struct Options {
     /// The peer address that others are told [default: as in --cluster, or --peer-listen]
     #[arg(long, value_name = "ADDR")]
     peer_advertise: Option<String>,
-    /// Allow listening on other interfaces than loopback, with no encryption or authentication
+    /// Allow listening on other interfaces than loopback, without TLS
     #[arg(long)]
     insecure: bool,
     /// A TOML file of settings
@@ -97,7 +98,8 @@ impl Options {
 
 pub async fn run(options: Options) -> Result<()> {
     let config = options.config()?;
-    let log_guard = start_logging(config.log_level);
+    let log_guard = start_logging(&config);
+    let security = Arc::new(Security::load(&config.secrets)?);
     die_on_panic();
     let signal = super::stop_signal()?;
     let stop = async {
@@ -109,14 +111,18 @@ pub async fn run(options: Options) -> Result<()> {
     let (hangups, tuning) =
         (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.tuning.clone()));
     let outcome = tokio::select! {
-        outcome = server::run(config.clone(), tuning.clone(), stop) => outcome,
-        () = reload(Arc::new(options.clone()), &config, hangups, &tuning) => Ok(()),
+        outcome = server::run(config.clone(), security.clone(), tuning.clone(), stop) => outcome,
+        () = reload(Arc::new(options.clone()), &config, hangups, &security, &tuning) => Ok(()),
     };
     if let Err(Some(Halt::Restart(cause))) = outcome.as_ref().map_err(|error| error.downcast_ref())
     {
         tracing::warn!("restarting: {cause}");
         drop(log_guard);
         return Err(restart()).context("cannot restart");
+    }
+    // The plain last line that follows is not one that a collector of JSON would keep.
+    if let (Err(error), true) = (&outcome, config.log_json) {
+        tracing::error!("{error:#}");
     }
     outcome
 }
@@ -126,22 +132,30 @@ async fn reload(
     options: Arc<Options>,
     started: &Config,
     mut hangups: Signal,
+    security: &Arc<Security>,
     tuning: &watch::Sender<Tuning>,
 ) {
     while hangups.recv().await.is_some() {
-        let options = options.clone();
-        match blocking(move || options.config()).await {
+        let (options, security) = (options.clone(), security.clone());
+        let load = move || -> Result<Config> {
+            let config = options.config()?;
+            security.reload(&config.secrets).map(|()| config)
+        };
+        match blocking(load).await {
             Ok(config) => {
                 tuning.send_replace(config.tuning.clone());
                 let flush_mode = if config.tuning.is_async { "async" } else { "sync" };
                 tracing::info!(%flush_mode, "reloaded the settings");
-                if (Config { tuning: started.tuning.clone(), ..config }) != *started {
-                    tracing::warn!(
-                        "only flush, timeouts, leader and retention are reloaded: restart for the rest"
-                    );
+                if (Config {
+                    tuning: started.tuning.clone(),
+                    secrets: started.secrets.clone(),
+                    ..config
+                }) != *started
+                {
+                    tracing::warn!("some of the changes take a restart: docs/cli.md says which");
                 }
             }
-            Err(error) => tracing::error!("keeping the old settings: {error}"),
+            Err(error) => tracing::error!("keeping the old settings: {error:#}"),
         }
     }
 }
@@ -156,7 +170,7 @@ fn restart() -> std::io::Error {
     command.arg0(arguments.next().unwrap_or_default()).args(arguments).exec()
 }
 
-fn start_logging(level: LevelFilter) -> WorkerGuard {
+fn start_logging(&Config { log_level: level, log_json, .. }: &Config) -> WorkerGuard {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(LOG_QUEUE_LINES);
     let (writer, guard) = builder.thread_name("logger").finish(std::io::stderr());
     // openraft reports every failed heartbeat, and a clean stop, as trouble. We say once that a
@@ -164,6 +178,7 @@ fn start_logging(level: LevelFilter) -> WorkerGuard {
     let libraries = if level == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
     let targets = Targets::new().with_default(libraries).with_target("raftlog", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let lines = if log_json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
     tracing_subscriber::registry().with(lines).with(targets).init();
     guard
 }

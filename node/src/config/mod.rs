@@ -14,7 +14,10 @@ use std::time::Duration;
 
 use raftlog_core::{Flush, LazyFlush, Options, WritePath};
 use tracing::level_filters::LevelFilter;
-use values::{address, addresses, cluster, duration, node_name, node_names, one_of, or_none, size};
+use values::{
+    address, addresses, cluster, count, duration, node_name, node_names, one_of, or_none, path,
+    size,
+};
 
 /// A mistake in how the command was called. The process exits with status 2.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,7 +38,10 @@ pub struct Config {
     pub advertise: Option<String>,
     pub peer_advertise: Option<String>,
     pub insecure: bool,
+    pub secrets: Secrets,
+    pub connections: Connections,
     pub log_level: LevelFilter,
+    pub log_json: bool,
     pub summary_interval: Duration,
     pub in_memory: bool,
     pub segment_bytes: u32,
@@ -51,6 +57,24 @@ pub struct Scrub {
     pub bytes_per_second: u64,
     /// Between the end of one pass and the start of the next.
     pub interval: Duration,
+}
+
+/// Files that SIGHUP reads again.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Secrets {
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub peer_cert: Option<PathBuf>,
+    pub peer_key: Option<PathBuf>,
+    pub tokens: Option<PathBuf>,
+}
+
+/// On each port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Connections {
+    pub in_all: usize,
+    pub per_client: usize,
 }
 
 /// The settings that SIGHUP reloads.
@@ -104,7 +128,10 @@ impl Default for Config {
             advertise: None,
             peer_advertise: None,
             insecure: false,
+            secrets: Secrets::default(),
+            connections: Connections { in_all: 4096, per_client: 1024 },
             log_level: LevelFilter::INFO,
+            log_json: false,
             summary_interval: Duration::from_secs(60),
             in_memory: false,
             segment_bytes: storage.segment_bytes,
@@ -155,6 +182,15 @@ keys! {
     "advertise" => advertise = address;
     "peer_advertise" => peer_advertise = address;
     "insecure" => insecure = one_of(&[("true", true), ("false", false), ("1", true), ("0", false)]);
+    "tls.ca" => secrets.ca = path;
+    "tls.cert" => secrets.cert = path;
+    "tls.key" => secrets.key = path;
+    "tls.peer_cert" => secrets.peer_cert = path;
+    "tls.peer_key" => secrets.peer_key = path;
+    "auth.tokens" => secrets.tokens = path;
+    "limits.connections" => connections.in_all = count;
+    "limits.connections_per_client" => connections.per_client = count;
+    "log.format" => log_json = one_of(&[("text", false), ("json", true)]);
     "log.level" => log_level = one_of(LOG_LEVELS);
     "log.summary_interval" => summary_interval = duration;
     "storage.kind" => in_memory = one_of(&[("file", false), ("memory", true)]);
@@ -239,6 +275,15 @@ impl Config {
     fn check(&self) -> Result<(), String> {
         if self.data_dir.as_os_str().is_empty() && !self.in_memory {
             return Err("no data folder: give one with --data-dir".into());
+        }
+        let Secrets { ca, cert, key, peer_cert, peer_key, .. } = &self.secrets;
+        let wants_tls = [ca, cert, key, peer_cert, peer_key].into_iter().any(Option::is_some);
+        if wants_tls && [ca, cert, key].into_iter().any(Option::is_none) {
+            return Err(
+                "TLS takes all of tls.ca, tls.cert and tls.key: `raftlog certs` makes them".into(),
+            );
+        } else if peer_cert.is_some() != peer_key.is_some() {
+            return Err("tls.peer_cert and tls.peer_key go together".into());
         }
         if !self.cluster.is_empty() && !self.join.is_empty() {
             return Err("--cluster founds a cluster and --join enters one: give only one".into());

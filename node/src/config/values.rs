@@ -1,6 +1,7 @@
 //! Sizes, durations, addresses and names, as people write them. An error says what would do.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// Longer than anyone means, and short enough to add to a clock.
@@ -74,4 +75,14 @@ pub fn node_names(text: &str) -> Result<Vec<String>, String> {
 /// Lets a flag or a variable take back what the file has set.
 pub fn or_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
     if matches!(text.trim(), "" | "none") { Ok(None) } else { parse(text).map(Some) }
+}
+
+/// An empty variable must not quietly turn TLS or tokens off.
+pub fn path(text: &str) -> Result<PathBuf, String> {
+    if text.is_empty() { Err("it names no file".into()) } else { Ok(text.into()) }
+}
+
+pub fn count(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (8..=1_000_000).contains(count));
+    count.ok_or_else(|| "write a number from 8 to 1000000".to_owned())
 }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use raftlog_proto::v1::Disk;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use super::MOST_SNAPSHOT_BYTES;
 use super::doorman::{Addressee, Versioned};
+use super::{Dialer, MOST_SNAPSHOT_BYTES};
 use crate::pb::peer::consensus_client::ConsensusClient;
 use crate::pb::peer::discovery_client::DiscoveryClient;
 use crate::pb::peer::relay_client::RelayClient;
@@ -24,26 +24,16 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
 
 pub type Discovery = DiscoveryClient<InterceptedService<Channel, Versioned>>;
 
-/// A client of whichever node is at an address.
-pub fn discovery(address: &str) -> Discovery {
-    discovery_on(channel(address))
+impl Dialer {
+    /// A client of whichever node is at an address.
+    pub fn discovery(&self, address: &str) -> Discovery {
+        discovery_on(self.channel(address))
+    }
 }
 
 fn discovery_on(channel: Channel) -> Discovery {
     DiscoveryClient::with_interceptor(channel, Versioned)
         .max_decoding_message_size(MOST_SNAPSHOT_BYTES)
-}
-
-/// A channel that connects, and looks the host up, on first use and after each break.
-fn channel(address: &str) -> Channel {
-    // Addresses are checked when they are configured. A bad one that got here fails every call.
-    let endpoint = Endpoint::from_shared(format!("http://{address}"));
-    endpoint
-        .unwrap_or_else(|_| Endpoint::from_static("no-such-scheme://invalid"))
-        .connect_timeout(Duration::from_secs(1))
-        .http2_keep_alive_interval(Duration::from_secs(1))
-        .keep_alive_timeout(Duration::from_secs(3))
-        .connect_lazy()
 }
 
 /// The innermost cause of a failed call. The outer ones say only "transport error".
@@ -88,19 +78,23 @@ struct Way {
 }
 
 impl Way {
-    fn to(address: &str) -> Self {
-        Self { address: address.to_owned(), control: channel(address), bulk: channel(address) }
+    fn to(dialer: &Dialer, address: &str) -> Self {
+        Self {
+            address: address.to_owned(),
+            control: dialer.channel(address),
+            bulk: dialer.channel(address),
+        }
     }
 }
 
 impl Peer {
-    pub(super) fn new(cluster_id: &str, member: &Member, address: &str) -> Self {
+    pub(super) fn new(dialer: &Dialer, cluster_id: &str, member: &Member, address: &str) -> Self {
         Self(Arc::new(Link {
             id: member.node_id,
             name: member.name.clone(),
             addressee: Addressee::new(cluster_id, member.node_id),
             recorded: Mutex::new(member.peer_address.clone()),
-            way: Mutex::new(Way::to(address)),
+            way: Mutex::new(Way::to(dialer, address)),
             in_reach: AtomicBool::new(true),
             has_lost_data: AtomicBool::new(false),
             differs: AtomicBool::new(false),
@@ -143,11 +137,11 @@ impl Link {
         is_news
     }
 
-    pub(super) fn move_to(&self, address: &str) {
+    pub(super) fn move_to(&self, dialer: &Dialer, address: &str) {
         let mut way = self.way.lock();
         if way.address != address {
             tracing::info!(peer = %self.name, %address, "peer has a new address");
-            *way = Way::to(address);
+            *way = Way::to(dialer, address);
         }
     }
 

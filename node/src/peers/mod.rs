@@ -1,12 +1,14 @@
 //! The other members, and how this node reaches them.
 
+mod dial;
 mod doorman;
 mod link;
 
 use std::collections::{BTreeMap, HashMap};
 
+pub use dial::Dialer;
 pub use doorman::{Addressee, Doorman, check_version};
-pub use link::{Discovery, Peer, cause_of, discovery};
+pub use link::{Discovery, Peer, cause_of};
 use parking_lot::Mutex;
 use raftlog_proto::limits;
 
@@ -18,6 +20,7 @@ pub const MOST_SNAPSHOT_BYTES: usize = 256 << 20;
 
 pub struct Peers {
     pub cluster_id: String,
+    dialer: Dialer,
     /// `--cluster` says how *this* node reaches the founders, for as long as they keep their
     /// addresses. By a founder's name and the address that it was founded with.
     detours: BTreeMap<(String, String), String>,
@@ -26,13 +29,13 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(founding: &Founding, listed: &BTreeMap<String, String>) -> Self {
+    pub fn new(founding: &Founding, listed: &BTreeMap<String, String>, dialer: Dialer) -> Self {
         let detour = |Member { name, peer_address, .. }: &Member| {
             Some(((name.clone(), peer_address.clone()), listed.get(name)?.clone()))
         };
         let (known, roster) = Default::default();
         let detours = founding.founders.iter().filter_map(detour).collect();
-        Self { cluster_id: founding.cluster_id.clone(), detours, known, roster }
+        Self { cluster_id: founding.cluster_id.clone(), dialer, detours, known, roster }
     }
 
     pub fn is_any_full(&self) -> bool {
@@ -57,10 +60,10 @@ impl Peers {
     /// `member` is as the membership has it.
     pub fn get(&self, member: &Member) -> Peer {
         let mut known = self.known.lock();
-        let new = || Peer::new(&self.cluster_id, member, self.address_of(member));
+        let new = || Peer::new(&self.dialer, &self.cluster_id, member, self.address_of(member));
         let peer = known.entry(member.node_id).or_insert_with(new);
         if peer.is_news(&member.peer_address) {
-            peer.move_to(self.address_of(member));
+            peer.move_to(&self.dialer, self.address_of(member));
         }
         peer.clone()
     }
@@ -75,7 +78,7 @@ impl Peers {
         let is_copy =
             there.is_some_and(|there| there.node_id == member.node_id && there != *member);
         if !is_copy {
-            peer.move_to(address);
+            peer.move_to(&self.dialer, address);
         }
         !is_copy
     }

@@ -28,7 +28,7 @@ fn open(folder: &Folder) -> Arc<Mender> {
 }
 
 fn peers() -> Arc<Peers> {
-    Arc::new(Peers::new(&Default::default(), &Default::default()))
+    Arc::new(Peers::new(&Default::default(), &Default::default(), Default::default()))
 }
 
 struct OnDisk;

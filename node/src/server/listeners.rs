@@ -6,23 +6,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use futures_util::{Stream, StreamExt};
-use tokio::net::TcpStream;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 
 use super::discovery::DiscoveryService;
+use super::door::{Door, Port};
 use super::{Node, http};
 use crate::api::{ClientService, RelayService};
-use crate::config::{Config, UsageError};
+use crate::config::{Config, Connections, UsageError};
 use crate::pb::peer::consensus_server::ConsensusServer;
 use crate::pb::peer::discovery_server::DiscoveryServer;
 use crate::pb::peer::relay_server::RelayServer;
 use crate::peers::{MESSAGE_BYTES, check_version};
 use crate::raft::ConsensusService;
 
-const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
+/// On the peer port, and on the HTTP port.
+const MOST_OTHER_CONNECTIONS: usize = 256;
 
 pub struct Listeners {
     pub clients: TcpListener,
@@ -32,19 +33,35 @@ pub struct Listeners {
 
 impl Listeners {
     pub fn bind(config: &Config) -> Result<Self> {
+        let may_leave_loopback = config.insecure || config.secrets.cert.is_some();
         Ok(Self {
-            clients: bind("--listen", &config.listen, config.insecure)?,
-            peers: bind("--peer-listen", &config.peer_listen, config.insecure)?,
-            http: bind("--http-listen", &config.http_listen, config.insecure)?,
+            clients: bind("--listen", &config.listen, may_leave_loopback)?,
+            peers: bind("--peer-listen", &config.peer_listen, may_leave_loopback)?,
+            http: bind("--http-listen", &config.http_listen, may_leave_loopback)?,
         })
     }
 
     /// Serves until the process ends. Calls that need Raft wait for it, or are turned away.
     pub fn serve(self, node: &Arc<Node>) -> Result<()> {
+        let open = |port, listener, limits| -> Result<_> {
+            Ok(Door::open(
+                port,
+                tokio::net::TcpListener::from_std(listener)?,
+                node.security.clone(),
+                limits,
+            ))
+        };
+        let few =
+            Connections { in_all: MOST_OTHER_CONNECTIONS, per_client: MOST_OTHER_CONNECTIONS / 2 };
+        let connections =
+            open(Port::Clients, self.clients, within_descriptors(node.config.connections)?)?;
         let clients = server()
             .max_concurrent_streams(1024)
             .initial_stream_window_size(1 << 20)
-            .serve_with_incoming(ClientService(node.clone()), incoming(self.clients)?);
+            .serve_with_incoming(
+                ClientService::new(node.clone())?,
+                ReceiverStream::new(connections),
+            );
         spawn(node, "clients", clients);
 
         let consensus = ConsensusServer::new(ConsensusService(node.replica.clone()));
@@ -60,22 +77,24 @@ impl Listeners {
             ))
             .add_service(InterceptedService::new(consensus, node.doorman.clone()))
             .add_service(InterceptedService::new(relay, node.doorman.clone()))
-            .serve_with_incoming(incoming(self.peers)?);
+            .serve_with_incoming(ReceiverStream::new(open(Port::Peers, self.peers, few)?));
         spawn(node, "peers", peers);
 
-        let listener = tokio::net::TcpListener::from_std(self.http)?;
-        spawn(node, "HTTP", axum::serve(listener, http::routes(node.clone())).into_future());
+        tokio::spawn(http::serve(node.clone(), open(Port::Http, self.http, few)?));
         Ok(())
     }
 }
 
-fn bind(flag: &str, address: &str, insecure: bool) -> Result<TcpListener> {
+fn bind(flag: &str, address: &str, may_leave_loopback: bool) -> Result<TcpListener> {
     let context = || format!("cannot listen on {address} ({flag})");
     let resolved: Vec<SocketAddr> = address.to_socket_addrs().with_context(context)?.collect();
-    if !insecure && resolved.iter().any(|address| !address.ip().to_canonical().is_loopback()) {
+    if !may_leave_loopback
+        && resolved.iter().any(|address| !address.ip().to_canonical().is_loopback())
+    {
         bail!(UsageError(format!(
             "{flag} {address} is not a loopback address, and traffic is neither encrypted nor \
-             authenticated: add --insecure if everyone on that network may read and write"
+             authenticated: set up TLS with `raftlog certs`, or add --insecure if everyone on \
+             that network may read and write"
         )));
     }
     let listener = match TcpListener::bind(&resolved[..]) {
@@ -100,17 +119,19 @@ fn server() -> Server {
         .http2_keepalive_timeout(Some(Duration::from_secs(30)))
 }
 
-fn incoming(listener: TcpListener) -> Result<impl Stream<Item = std::io::Result<TcpStream>>> {
-    // tonic sets this only on listeners that it binds itself. Without it a call takes 44 ms.
-    let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?);
-    Ok(incoming.with_nodelay(Some(true)).filter_map(|accepted| async {
-        if let Err(error) = &accepted {
-            // Out of descriptors, most likely, and an immediate retry would spin.
-            tracing::warn!(%error, "cannot accept a connection");
-            tokio::time::sleep(ACCEPT_ERROR_PAUSE).await;
-        }
-        accepted.ok().map(Ok)
-    }))
+/// Leaves descriptors for the log's files and for calls to other nodes, whoever connects.
+fn within_descriptors(wanted: Connections) -> Result<Connections> {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+        .context("cannot raise the limit on open files")?;
+    let spare = maximum.map_or(usize::MAX, |most| {
+        (most as usize).saturating_sub(2 * MOST_OTHER_CONNECTIONS + 256)
+    });
+    let in_all = wanted.in_all.min(spare.max(64));
+    if in_all < wanted.in_all {
+        tracing::warn!("the limit on open files leaves room for only {in_all} connections");
+    }
+    Ok(Connections { in_all, per_client: wanted.per_client.min(in_all / 2) })
 }
 
 fn spawn<E: std::fmt::Display>(

@@ -1,6 +1,8 @@
 //! A running node: how it starts, what its parts share, and how it stops.
 
+mod connection;
 mod discovery;
+mod door;
 mod founding;
 mod http;
 pub mod identity;
@@ -25,6 +27,7 @@ use crate::pb::peer::Introduction;
 use crate::pb::stored::{Founding, Member};
 use crate::peers::{Addressee, Doorman};
 use crate::raft::Replica;
+use crate::security::Security;
 use crate::telemetry::Telemetry;
 
 /// How long a stopping node waits for the answers that it owes.
@@ -40,6 +43,7 @@ pub struct Node {
     /// Set once it is durable.
     pub founding: SetOnce<Founding>,
     pub doorman: Doorman,
+    pub security: Arc<Security>,
     /// Set once the log is open. It serves repairs even while this node waits for one.
     pub mender: SetOnce<Arc<Mender>>,
     /// Set once Raft runs.
@@ -74,11 +78,15 @@ impl Node {
 /// Runs a node until `stop` completes, or until it fails. The error may be a [`crate::alarm::Halt`].
 pub async fn run(
     config: Config,
+    security: Arc<Security>,
     tuning: watch::Sender<Tuning>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     // Nothing is being served yet, so these may block.
     let listeners = Listeners::bind(&config)?;
+    if config.secrets.cert.is_some() && config.secrets.tokens.is_none() {
+        tracing::warn!("auth.tokens is not set: whoever can connect may read and write");
+    }
     let folder = if config.in_memory {
         tracing::warn!("storage.kind is memory: this node's data ends with the process");
         Folder::in_memory()
@@ -116,6 +124,7 @@ pub async fn run(
         member,
         founding,
         doorman,
+        security,
         mender,
         replica,
         admission,

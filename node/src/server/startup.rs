@@ -14,7 +14,7 @@ use crate::config::Tuning;
 use crate::listed::Listed;
 use crate::mend::{Mender, scrub};
 use crate::pb::stored::{Founding, Identity, Member};
-use crate::peers::Peers;
+use crate::peers::{Dialer, Peers};
 use crate::raft::{Checkpoints, Replica, hand_over_when_stuck, make_sole_voter};
 use crate::{courier, retention};
 
@@ -30,7 +30,7 @@ pub async fn start(
     mut identity: Identity,
     http: std::net::SocketAddr,
 ) -> Result<()> {
-    let listed = Listed::of(&node.config);
+    let listed = Listed::of(node);
     if let Some(founding) = &identity.founding {
         let former = identity.former_cluster_id.as_deref();
         founding::check_belongs(
@@ -69,7 +69,8 @@ pub async fn start(
         }
     };
 
-    let peers = Arc::new(Peers::new(&founding, &node.config.cluster));
+    let peers =
+        Arc::new(Peers::new(&founding, &node.config.cluster, Dialer(node.security.clone())));
     let Founding { cluster_id, founders, .. } = founding;
     peers.set_roster(
         if identity.members.is_empty() { &founders } else { &identity.members },

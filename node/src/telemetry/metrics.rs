@@ -119,17 +119,22 @@ impl Metrics {
         self.refusals.get_or_create(&[("reason", reason.as_str())]).inc();
     }
 
-    pub fn render(&self, node: &Node) -> Result<String, std::fmt::Error> {
+    /// `shows` says which topics' groups may be named.
+    pub fn render(
+        &self,
+        node: &Node,
+        shows: impl Fn(&str) -> bool,
+    ) -> Result<String, std::fmt::Error> {
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)?;
-        encode_registry(&mut text, &as_of_now(node))?;
+        encode_registry(&mut text, &as_of_now(node, shows))?;
         encode_eof(&mut text)?;
         Ok(text)
     }
 }
 
 /// What is read at each scrape, and not counted as it happens.
-fn as_of_now(node: &Node) -> Registry {
+fn as_of_now(node: &Node, shows: impl Fn(&str) -> bool) -> Registry {
     let mut registry = Registry::with_prefix("raftlog");
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         let faults = [usage.minor_page_faults(), usage.major_page_faults()];
@@ -166,7 +171,7 @@ fn as_of_now(node: &Node) -> Registry {
     }
 
     let groups = Family::<[(&str, String); 2], Gauge>::default();
-    for position in replica.topics.ledger().positions_after(None) {
+    for position in replica.topics.ledger().positions_after(None).filter(|it| shows(&it.topic)) {
         let labels = [("group", position.group), ("topic", position.topic)];
         groups.get_or_create(&labels).set(position.lag as i64);
     }

@@ -1,0 +1,69 @@
+//! Closed-loop load for the benchmarks, the same for whatever takes it.
+
+use std::fmt::Debug;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+const WARM_UP: Duration = Duration::from_secs(1);
+
+/// Values are slices of this, so that nothing on the way can compress them.
+static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
+    let mut noise = vec![0; 64 << 20];
+    rand::fill(&mut noise[..]);
+    noise.into()
+});
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// Each has one batch in flight.
+    pub writers: usize,
+    pub batch: usize,
+    pub size: usize,
+}
+
+pub const LONE: Load = Load { writers: 1, batch: 1, size: 1024 };
+pub const MANY: Load = Load { writers: 64, batch: 1, size: 1024 };
+pub const BULK: Load = Load { writers: 32, batch: 100, size: 1024 };
+pub const SMALL: Load = Load { writers: 32, batch: 100, size: 128 };
+
+pub fn percentile_ms(times: &mut [Duration], share: f64) -> f64 {
+    times.sort_unstable();
+    times[((times.len() as f64 * share).ceil() as usize).max(1) - 1].as_secs_f64() * 1e3
+}
+
+impl Load {
+    pub fn values(&self) -> Vec<Bytes> {
+        let starts = (0..self.batch).map(|_| rand::random_range(0..NOISE.len() - self.size));
+        starts.map(|start| NOISE.slice(start..start + self.size)).collect()
+    }
+
+    /// Returns the time of each batch that was answered within `length`, after a warm-up.
+    pub async fn run<T, E: Debug>(
+        &self,
+        length: Duration,
+        append: impl AsyncFn(Vec<Bytes>) -> Result<T, E>,
+    ) -> Vec<Duration> {
+        LazyLock::force(&NOISE);
+        let start = Instant::now() + WARM_UP;
+        let write = async || {
+            let mut times = Vec::new();
+            while Instant::now() < start + length {
+                let (values, sent) = (self.values(), Instant::now());
+                append(values).await.unwrap();
+                times.extend(
+                    (start..start + length).contains(&Instant::now()).then(|| sent.elapsed()),
+                );
+            }
+            times
+        };
+        join_all((0..self.writers).map(|_| write())).await.concat()
+    }
+
+    /// Records a second.
+    pub fn rate(&self, times: &[Duration], length: Duration) -> f64 {
+        (times.len() * self.batch) as f64 / length.as_secs_f64()
+    }
+}

@@ -1,0 +1,101 @@
+//! Health, reflection, JSON logs, and the bounds on a careless client.
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node, wait_until};
+use hyper_util::rt::TokioIo;
+use raftlog_proto::v1::log_service_client::LogServiceClient;
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpSocket, TcpStream};
+use tonic::transport::{Channel, Endpoint};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+
+#[tokio::test]
+async fn health_is_serving_only_while_there_is_a_quorum() {
+    let mut cluster = Cluster::of(2).start().await;
+    let mut health = HealthClient::new(channel(&cluster.nodes[0]));
+    let mut changes = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    assert_eq!(changes.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
+    assert_eq!(cluster.nodes[0].http("/readyz").await, "ready\n");
+    cluster.nodes[1].kill();
+    assert_eq!(changes.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
+    let check = |service: &str| HealthCheckRequest { service: service.into() };
+    let answer = health.check(check("raftlog.v1.LogService")).await.unwrap();
+    assert_eq!(answer.get_ref().status(), ServingStatus::NotServing);
+    assert_eq!(health.check(check("other")).await.unwrap_err().code(), tonic::Code::NotFound);
+}
+
+#[tokio::test]
+async fn both_versions_of_reflection_list_the_services() {
+    let cluster = Cluster::of(1).start().await;
+    macro_rules! check {
+        ($version:ident) => {{
+            use tonic_reflection::pb::$version::server_reflection_client::ServerReflectionClient;
+            use tonic_reflection::pb::$version::server_reflection_request::MessageRequest;
+            let message_request = Some(MessageRequest::ListServices(String::new()));
+            let request = tonic_reflection::pb::$version::ServerReflectionRequest {
+                host: String::new(),
+                message_request,
+            };
+            let mut client = ServerReflectionClient::new(channel(&cluster.nodes[0]));
+            let answers = client.server_reflection_info(tokio_stream::once(request)).await;
+            let listed = format!("{:?}", answers.unwrap().into_inner().message().await.unwrap());
+            assert!(
+                ["LogService", "AdminService", "Health"].iter().all(|it| listed.contains(it)),
+                "{listed}"
+            );
+        }};
+    }
+    check!(v1);
+    check!(v1alpha);
+}
+
+#[tokio::test]
+async fn with_json_logs_every_line_is_an_object() {
+    let mut cluster = Cluster::of(1).set("log.format=json").start().await;
+    cluster.nodes[0].stop().await;
+    let lines: Vec<serde_json::Value> =
+        cluster.nodes[0].log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(
+        lines.iter().any(|line| line["message"] == "serving" && line["name"] == "n1"),
+        "{lines:?}"
+    );
+}
+
+/// As another client, which on loopback takes another source address.
+fn from_elsewhere(node: &Node) -> Log {
+    let address: std::net::SocketAddr = node.address.parse().unwrap();
+    let connect = tower::service_fn(move |_| async move {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((address.ip(), 0).into())?;
+        socket.connect(address).await.map(TokioIo::new)
+    });
+    LogServiceClient::<Channel>::new(
+        Endpoint::from_static("http://node").connect_with_connector_lazy(connect),
+    )
+}
+
+#[tokio::test]
+async fn one_client_can_take_neither_all_connections_nor_all_memory_and_silence_is_cut_off() {
+    let cluster = Cluster::of(1).set("limits.connections=64").start().await;
+    let (node, own) = (&cluster.nodes[0], connect(&cluster.nodes[0]));
+    let mut stalled = Vec::new();
+    for _ in 0..16 {
+        stalled.push(begin_append(node, (4 << 20) - 2048).await);
+    }
+    wait_until("its budget to be spent", async || append(&own, batch("t", "x")).await.is_err())
+        .await;
+    let mut silent = Vec::new();
+    for address in [&node.address; 100].into_iter().chain([&node.peer_address, &node.http_address])
+    {
+        silent.push(TcpStream::connect(address).await.unwrap());
+    }
+    node.wait_for_log("limits.connections_per_client").await;
+    append(&from_elsewhere(node), batch("t", "x")).await.unwrap();
+
+    for mut connection in silent {
+        let read = tokio::time::timeout(cluster_tests::PATIENCE, connection.read(&mut [0])).await;
+        assert_eq!(read.unwrap().unwrap(), 0);
+    }
+}

@@ -1,0 +1,268 @@
+//! Each missing or wrong credential is refused, on every port.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node, raftlog, run};
+use raftlog_client::{Client, Credentials, Error, Reason, Start};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::rustls::pki_types::CertificateDer;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
+
+const WRITER: &str = "the-writers-own-secret";
+const READER: &str = "the-readers-own-secret";
+
+/// Beside the admin's, it has a token that appends to `orders.` and one that reads there.
+async fn start(size: usize) -> Cluster {
+    let mut cluster = Cluster::of(size).set("log.level=debug").build();
+    cluster.secure().await;
+    let grant = |right, secret| {
+        format!("[[token]]\nname = '{right}er'\nsecret = '{secret}'\n{right} = ['orders.']\n")
+    };
+    let tokens = read(&cluster, "tokens.toml") + &grant("append", WRITER) + &grant("read", READER);
+    fs::write(cluster.secret("tokens.toml"), tokens).unwrap();
+    cluster.start_all().await;
+    cluster
+}
+
+fn read(cluster: &Cluster, name: &str) -> String {
+    fs::read_to_string(cluster.secret(name)).unwrap()
+}
+
+fn client(cluster: &Cluster, node: usize, token: Option<&str>) -> Client {
+    let credentials = Credentials::default().with_ca(read(cluster, "ca.pem")).unwrap();
+    let credentials =
+        token.map_or(credentials.clone(), |token| credentials.with_token(token).unwrap());
+    Client::with_credentials([&cluster.nodes[node].address], credentials).unwrap()
+}
+
+/// The whole answer, and the certificate that the node showed.
+async fn https(cluster: &Cluster, path: &str, token: Option<&str>) -> (String, Vec<u8>) {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(
+        CertificateDer::pem_file_iter(cluster.secret("ca.pem")).unwrap().flatten(),
+    );
+    #[expect(deprecated, reason = "it is what the node uses")]
+    let config = ClientConfig::builder_with_provider(crypto::ring::default_provider().into());
+    let config = config
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let stream = TcpStream::connect(&cluster.nodes[0].http_address).await.unwrap();
+    let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
+    let mut stream = connector.connect("localhost".try_into().unwrap(), stream).await.unwrap();
+    let header = token
+        .map(|token| format!("authorization: bearer {}\r\n", token.trim()))
+        .unwrap_or_default();
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n{header}\r\n").as_bytes()).await.unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).await.unwrap();
+    (answer, stream.get_ref().1.peer_certificates().unwrap()[0].to_vec())
+}
+
+/// The names of the calls that were not refused for `reason`.
+async fn allowed(client: &Client, topic: &str, reason: Reason) -> Vec<&'static str> {
+    let stream = async { client.producer(topic)?.send(record("x")).await?.await };
+    let outcomes: [(&str, Result<(), Error>); 15] = [
+        ("stream", stream.await.map(drop)),
+        (
+            "append",
+            client.append_at(topic, std::time::UNIX_EPOCH, vec![record("x")]).await.map(drop),
+        ),
+        ("read", client.read(topic, Start::Oldest, 1).await.map(drop)),
+        ("follow", client.consumer(topic, Start::Oldest).poll().await.map(drop)),
+        ("find", client.find(topic, "k", None, 1).await.map(drop)),
+        ("commit", client.commit_offset("g", topic, 0).await),
+        ("fetch", client.fetch_offset("g", topic).await.map(drop)),
+        ("describe", client.describe_topic(topic).await.map(drop)),
+        ("producer", client.describe_producer(topic, "p").await.map(drop)),
+        ("topics", client.topics().await.map(drop)),
+        ("groups", client.groups().await.map(drop)),
+        ("status", client.status().await.map(drop)),
+        ("remove", client.remove_member("n9").await),
+        ("transfer", client.transfer_leader("n9").await),
+        ("backup", client.backup().await.map(drop)),
+    ];
+    let passed = outcomes
+        .into_iter()
+        .filter(|(_, outcome)| outcome.as_ref().err().and_then(Error::reason) != Some(reason));
+    passed.map(|(name, _)| name).collect()
+}
+
+#[tokio::test]
+async fn each_call_takes_its_right_even_through_a_follower() {
+    let cluster = start(3).await;
+    for topic in ["orders.eu", "payroll"] {
+        cluster.run(&format!("append {topic}"), "x").await.ok();
+        cluster.client().commit_offset("auditors", topic, 0).await.unwrap();
+    }
+    let follower = cluster.others(cluster.leader().await)[0];
+    for token in [None, Some("not-the-writers-own-secret")] {
+        assert_eq!(
+            allowed(&client(&cluster, follower, token), "orders.eu", Reason::Unauthenticated).await,
+            [""; 0]
+        );
+    }
+    for (token, topic, expected) in [
+        (WRITER, "orders.eu", "stream append describe producer topics groups status"),
+        (
+            READER,
+            "orders.eu",
+            "read follow find commit fetch describe producer topics groups status",
+        ),
+        (WRITER, "payroll", "topics groups status"),
+        (READER, "payroll", "topics groups status"),
+    ] {
+        let client = client(&cluster, follower, Some(token));
+        assert_eq!(allowed(&client, topic, Reason::PermissionDenied).await.join(" "), expected);
+        assert!(client.topics().await.unwrap().iter().map(|it| &it.name).eq(["orders.eu"]));
+        assert!(
+            client
+                .groups()
+                .await
+                .unwrap()
+                .iter()
+                .all(|it| it.topic == "orders.eu" && token == READER)
+        );
+    }
+    assert_eq!(cluster.run("read payroll", "").await.ok(), "x\n");
+
+    let admin = read(&cluster, "admin.token");
+    for (token, expected) in
+        [(None, [false; 3]), (Some(READER), [true, true, false]), (Some(&*admin), [true; 3])]
+    {
+        let shown =
+            https(&cluster, "/metrics", token).await.0 + &https(&cluster, "/", token).await.0;
+        assert!(shown.contains("raftlog_is_leader"));
+        assert_eq!(["auditors", "orders.eu", "payroll"].map(|name| shown.contains(name)), expected);
+    }
+    assert!(https(&cluster, "/metrics", Some("wrong")).await.0.starts_with("HTTP/1.0 401"));
+    for log in cluster.nodes.iter().map(Node::log) {
+        assert!(!log.contains("own-secret") && !log.contains(admin.trim()));
+    }
+}
+
+#[tokio::test]
+async fn a_revoked_token_ends_its_open_streams() {
+    let mut cluster = start(1).await;
+    let producer = client(&cluster, 0, Some(WRITER)).producer("orders.eu").unwrap();
+    let mut consumer = client(&cluster, 0, Some(READER)).consumer("orders.eu", Start::Oldest);
+    producer.send(record("x")).await.unwrap().await.unwrap();
+    consumer.next().await.unwrap();
+
+    let tokens = read(&cluster, "tokens.toml")
+        .replace(WRITER, "another-secret-altogether")
+        .replace("read = ['orders.']", "");
+    fs::write(cluster.secret("tokens.toml"), tokens).unwrap();
+    cluster.nodes[0].configure("").await;
+    assert_eq!(
+        producer.send(record("y")).await.unwrap().await.unwrap_err().reason(),
+        Some(Reason::Unauthenticated)
+    );
+    assert_eq!(consumer.next().await.unwrap_err().reason(), Some(Reason::PermissionDenied));
+}
+
+#[tokio::test]
+async fn the_peer_port_takes_only_a_nodes_certificate_from_its_own_authority() {
+    let (cluster, mut foreign) = (start(1).await, Cluster::of(1).build());
+    foreign.secure().await;
+    let hello = async |identity: Option<Identity>| {
+        let tls =
+            ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&cluster, "ca.pem")));
+        let tls = identity.into_iter().fold(tls, ClientTlsConfig::identity);
+        let endpoint =
+            Channel::from_shared(format!("https://{}", cluster.nodes[0].peer_address)).unwrap();
+        let mut peer = tonic::client::Grpc::new(endpoint.tls_config(tls).unwrap().connect_lazy());
+        let mut request = tonic::Request::new(());
+        request.metadata_mut().insert("raftlog-peer-version", 1.into());
+        peer.ready().await.unwrap();
+        let path = PathAndQuery::from_static("/raftlog.peer.Discovery/Hello");
+        peer.unary(request, path, tonic_prost::ProstCodec::<(), ()>::default()).await.is_ok()
+    };
+    let of_node =
+        |cluster| Some(Identity::from_pem(read(cluster, "n1.pem"), read(cluster, "n1.key")));
+    let authority = rcgen::KeyPair::from_pem(&read(&cluster, "ca.key")).unwrap();
+    let authority = rcgen::Issuer::from_ca_cert_pem(&read(&cluster, "ca.pem"), authority).unwrap();
+    let key = rcgen::KeyPair::generate().unwrap();
+    let of_client = rcgen::CertificateParams::new(["localhost".into()])
+        .unwrap()
+        .signed_by(&key, &authority)
+        .unwrap();
+
+    assert!(!hello(Some(Identity::from_pem(of_client.pem(), key.serialize_pem()))).await);
+    cluster.nodes[0].wait_for_log("its certificate is not a node's").await;
+    assert_eq!(
+        [hello(None).await, hello(of_node(&foreign)).await, hello(of_node(&cluster)).await],
+        [false, false, true]
+    );
+}
+
+#[tokio::test]
+async fn a_caller_without_tls_or_with_another_authority_is_told_so_at_once() {
+    let (cluster, mut other) = (start(1).await, Cluster::of(1).start().await);
+    let node = &cluster.nodes[0];
+    for address in [&node.address, &node.peer_address] {
+        run(raftlog().args(["topics", "--endpoints", address]), b"")
+            .await
+            .assert_failed(1, "this port needs TLS. Give --ca");
+    }
+    let (mut stream, mut answer) =
+        (TcpStream::connect(&node.http_address).await.unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+    stream.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 400") && answer.ends_with("needs TLS"), "{answer}");
+
+    // The other cluster's client now has an authority, though its node runs without TLS.
+    other.secure().await;
+    other.run("topics", "").await.assert_failed(1, "TLS failed");
+    other
+        .run(&format!("topics --endpoints {}", node.address), "")
+        .await
+        .assert_failed(1, "UnknownIssuer");
+    run(cluster.command("topics").env_remove("RAFTLOG_TOKEN_FILE"), b"")
+        .await
+        .assert_failed(1, "Give one with --token-file");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sighup_renews_certificates_with_no_failed_append_and_a_bad_file_changes_nothing() {
+    let mut cluster = start(3).await;
+    let (before, mut load) = (
+        https(&cluster, "/healthz", None).await.1,
+        cluster_tests::Process::spawn(&mut cluster.command("bench --seconds 3 --json")),
+    );
+    cluster.secure().await;
+    for node in &mut cluster.nodes {
+        node.configure("").await;
+    }
+    let renewed = https(&cluster, "/healthz", None).await.1;
+    assert_ne!(renewed, before);
+    assert_eq!(load.finish().await.json()["errors"], 0);
+
+    fs::copy(cluster.secret("n2.key"), cluster.secret("n1.key")).unwrap();
+    cluster.nodes[0].configure("").await;
+    assert!(cluster.nodes[0].log().contains("n1.key cannot be the key of"));
+    assert_eq!(https(&cluster, "/healthz", None).await.1, renewed);
+    // New connections between nodes use the new certificates too.
+    cluster.nodes[2].stop().await;
+    cluster.start_all().await;
+}
+
+#[tokio::test]
+async fn data_and_keys_are_private_to_their_owner() {
+    let cluster = start(1).await;
+    cluster.run("append t", "x").await.ok();
+    let mut paths = vec![cluster.nodes[0].data_dir.clone(), cluster.secret("")];
+    while let Some(path) = paths.pop() {
+        let is_public = path.metadata().unwrap().permissions().mode() & 0o077 != 0;
+        assert_eq!(is_public, path.extension().is_some_and(|it| it == "pem"), "{}", path.display());
+        paths.extend(fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path()));
+    }
+}

@@ -1,0 +1,91 @@
+//! Who may connect, and what each caller may do.
+
+mod tls;
+mod tokens;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::RwLock;
+use raftlog_proto::{Failure, Outcome, Reason};
+pub use tls::{PEER_NAME, Tls, is_peer};
+pub use tokens::{Caller, Right};
+use tokens::{Grant, Tokens};
+
+use crate::config::Secrets;
+
+/// The certificates and tokens in force. Look again for each use, since SIGHUP replaces them.
+#[derive(Default)]
+pub struct Security {
+    tls: RwLock<Option<Arc<Tls>>>,
+    tokens: RwLock<Option<Tokens>>,
+}
+
+/// What one caller may do at one moment.
+pub struct Access(Option<Arc<Grant>>);
+
+impl Security {
+    /// Blocks.
+    pub fn load(secrets: &Secrets) -> Result<Self> {
+        let tokens = secrets.tokens.as_deref().map(Tokens::load).transpose()?;
+        Ok(Self { tls: Tls::load(secrets)?.map(Arc::new).into(), tokens: tokens.into() })
+    }
+
+    /// Replaces all or nothing. Connections that are open keep their certificates. Blocks.
+    pub fn reload(&self, secrets: &Secrets) -> Result<()> {
+        let Self { tls, tokens } = Self::load(secrets)?;
+        let (tls, tokens) = (tls.into_inner(), tokens.into_inner());
+        ensure!(tls.is_some() == self.tls().is_some(), "turning TLS on or off takes a restart");
+        ensure!(
+            tokens.is_some() || self.tokens.read().is_none(),
+            "turning tokens off takes a restart"
+        );
+        (*self.tls.write(), *self.tokens.write()) = (tls, tokens);
+        Ok(())
+    }
+
+    pub fn tls(&self) -> Option<Arc<Tls>> {
+        self.tls.read().clone()
+    }
+
+    pub fn access(&self, caller: &Caller) -> Result<Access, Failure> {
+        let Some(tokens) = &*self.tokens.read() else { return Ok(Access(None)) };
+        let problem = match tokens.grant(caller) {
+            Some(grant) => return Ok(Access(Some(grant))),
+            None if caller.has_token() => "the token is not one that this node knows",
+            None => "this node needs a token, as the header `authorization: Bearer TOKEN`",
+        };
+        Err(Failure::new(Reason::Unauthenticated, problem).with_outcome(Outcome::NotWritten))
+    }
+}
+
+impl Access {
+    pub fn allows(&self, right: Right<'_>) -> bool {
+        self.0.as_ref().is_none_or(|grant| grant.allows(right))
+    }
+
+    pub fn require(&self, right: Right<'_>) -> Result<(), Failure> {
+        let Some(grant) = self.0.as_ref().filter(|grant| !grant.allows(right)) else {
+            return Ok(());
+        };
+        let what = match right {
+            Right::Append(topic) => format!("append to topic {topic:?}"),
+            Right::Read(topic) => format!("read topic {topic:?}"),
+            Right::See(topic) => format!("use topic {topic:?}"),
+            Right::Admin => "administer the cluster".to_owned(),
+        };
+        let message = format!("the token of {:?} may not {what}", grant.name);
+        Err(Failure::new(Reason::PermissionDenied, message).with_outcome(Outcome::NotWritten))
+    }
+}
+
+fn read_secret(path: &Path) -> Result<Vec<u8>> {
+    let read = std::fs::read(path).and_then(|bytes| Ok((bytes, path.metadata()?)));
+    let (bytes, metadata) = read.with_context(|| format!("cannot read {}", path.display()))?;
+    if metadata.permissions().mode() & 0o004 != 0 {
+        tracing::warn!(file = %path.display(), "every user can read this secret: chmod it to 600");
+    }
+    Ok(bytes)
+}

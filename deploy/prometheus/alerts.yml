@@ -1,0 +1,74 @@
+# docs/latency.md says what to do about each stage. The scrape job must be named raftlog.
+groups:
+  - name: raftlog-stages
+    # Each fires when more than 1 append in 100 spends over 100 ms in its stage.
+    rules:
+      - alert: RaftlogLeaderQueueBacksUp
+        expr: histogram_quantile(0.99, rate(raftlog_append_stage_seconds_bucket{stage="queue"}[2m])) > 0.1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Appends wait in line on {{ $labels.instance }}: it is short of CPU, or behind a stalled write"
+      - alert: RaftlogLeaderPageCacheWriteSlow
+        expr: histogram_quantile(0.99, rate(raftlog_append_stage_seconds_bucket{stage="page_cache"}[2m])) > 0.1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Writes to the page cache stall on {{ $labels.instance }}: look at memory and dirty pages, not at the sync"
+      - alert: RaftlogLeaderDiskSyncSlow
+        expr: histogram_quantile(0.99, rate(raftlog_append_stage_seconds_bucket{stage="flush"}[2m])) > 0.1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of the leader, {{ $labels.instance }}, is slow to sync"
+      - alert: RaftlogFollowersSlowToAcknowledge
+        expr: histogram_quantile(0.99, rate(raftlog_append_stage_seconds_bucket{stage="quorum"}[2m])) > 0.1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} waits for its followers: look at their disks and the network"
+      - alert: RaftlogLeaderSlowToApply
+        expr: histogram_quantile(0.99, rate(raftlog_append_stage_seconds_bucket{stage="apply"}[2m])) > 0.1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is slow to apply committed entries: it is short of CPU, or busy with readers"
+
+  - name: raftlog-cluster
+    rules:
+      - alert: RaftlogNoLeader
+        expr: max by (job) (raftlog_is_leader) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "No node leads, so nothing can be appended"
+      - alert: RaftlogNodeDown
+        expr: up{job="raftlog"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+      - alert: RaftlogAppendsRefusedForDiskSpace
+        expr: rate(raftlog_refusals_total{reason="DISK_FULL"}[2m]) > 0
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses appends, because the leader or a majority is out of disk space"
+      - alert: RaftlogFollowerFallsBehind
+        expr: raftlog_follower_lag_entries > 10000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.follower }} is far behind, so one more failure would stall appends"
+      - alert: RaftlogDamageNotRepaired
+        expr: rate(raftlog_failed_repairs_total[5m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has a damaged segment that it cannot repair"
+      - alert: RaftlogReplicasDiffer
+        expr: raftlog_follower_differs == 1
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.follower }} does not hold what the leader holds: keep both folders"

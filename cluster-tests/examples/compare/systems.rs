@@ -1,0 +1,220 @@
+//! Starts three nodes of each system with its default settings, and writes to them.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use async_nats::jetstream::{self, stream};
+use bytes::Bytes;
+use cluster_tests::{Cluster, Node, Process, grpc, wait_for};
+use prost::Message;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::Channel;
+
+const NAME: &str = "bench";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum System {
+    Raftlog,
+    Etcd,
+    Nats,
+    /// Three threads that only write and sync what is in flight
+    Disk,
+}
+
+/// One connection to one node.
+pub enum Writer {
+    /// A batch is one unary `Append`.
+    Raftlog(grpc::Log),
+    /// A record is a put under the next key, and a batch is one transaction.
+    Etcd(Channel),
+    /// A batch is pipelined publishes to a stream on files, with three replicas.
+    Nats(jetstream::Context),
+}
+
+/// It lends its addresses and folders to the other systems.
+pub struct Running {
+    pub processes: Vec<Process>,
+    pub writers: Vec<Writer>,
+    pub leader: usize,
+    _cluster: Cluster,
+}
+
+impl System {
+    fn command(self, node: &Node, all: &[Node]) -> Command {
+        let program =
+            |variable| Command::new(std::env::var_os(variable).expect("run cluster-tests/compare"));
+        let Node { name, address, peer_address, data_dir, .. } = node;
+        let list = |spell: fn(&Node) -> String| all.iter().map(spell).collect::<Vec<_>>().join(",");
+        match self {
+            Self::Etcd => {
+                let mut etcd = program("ETCD");
+                etcd.args(["--name", name, "--data-dir"]).arg(data_dir);
+                etcd.args(
+                    ["--listen-client-urls", "--advertise-client-urls"]
+                        .map(|flag| format!("{flag}=http://{address}")),
+                );
+                etcd.args(
+                    ["--listen-peer-urls", "--initial-advertise-peer-urls"]
+                        .map(|flag| format!("{flag}=http://{peer_address}")),
+                );
+                etcd.arg("--initial-cluster")
+                    .arg(list(|it| format!("{}=http://{}", it.name, it.peer_address)));
+                etcd
+            }
+            Self::Nats => {
+                let (routes, file) = (
+                    list(|it| format!("'nats://{}'", it.peer_address)),
+                    data_dir.with_extension("conf"),
+                );
+                let config = format!(
+                    "server_name: {name}\nlisten: {address}\njetstream {{ store_dir: {data_dir:?} }}\n\
+                     cluster {{ name: c, listen: {peer_address}, routes: [{routes}] }}\n"
+                );
+                std::fs::write(&file, config).unwrap();
+                let mut nats = program("NATS_SERVER");
+                nats.arg("-c").arg(file);
+                nats
+            }
+            _ => node.command(),
+        }
+    }
+
+    pub async fn start(self) -> Running {
+        let mut cluster = Cluster::of(3).build();
+        cluster.nodes.iter_mut().for_each(|node| node.settings.clear());
+        let nodes = &cluster.nodes;
+        let processes =
+            nodes.iter().map(|node| Process::spawn(&mut self.command(node, nodes))).collect();
+        // A NATS stream that is made before the routes have settled may never be placed.
+        tokio::time::sleep(std::time::Duration::from_millis(if self == Self::Nats {
+            2500
+        } else {
+            300
+        }))
+        .await;
+        let mut writers = Vec::new();
+        for node in nodes {
+            writers.push(match self {
+                Self::Etcd => Writer::Etcd(grpc::channel(node)),
+                Self::Nats => {
+                    let connecting = async_nats::ConnectOptions::new()
+                        .ignore_discovered_servers()
+                        .connect(&node.address);
+                    Writer::Nats(jetstream::new(connecting.await.unwrap()))
+                }
+                _ => Writer::Raftlog(grpc::connect(node)),
+            });
+        }
+        let leader = wait_for("a leader", async || {
+            let leading = writers.iter().zip(nodes).map(|(writer, node)| writer.leads(node));
+            futures_util::future::join_all(leading)
+                .await
+                .into_iter()
+                .position(|it| it.unwrap_or(false))
+        });
+        Running { leader: leader.await, processes, writers, _cluster: cluster }
+    }
+}
+
+impl Writer {
+    async fn leads(&self, node: &Node) -> Result<bool> {
+        Ok(match self {
+            Self::Raftlog(log) => {
+                grpc::append(log, grpc::batch(NAME, "probe")).await?.leader == node.address
+            }
+            Self::Etcd(channel) => {
+                let status: EtcdStatus =
+                    etcd(channel, "/etcdserverpb.Maintenance/Status", ()).await?;
+                status.header.is_some_and(|header| header.member_id == status.leader)
+            }
+            Self::Nats(context) => {
+                let config = stream::Config {
+                    name: NAME.into(),
+                    subjects: vec![NAME.into()],
+                    num_replicas: 3,
+                    ..Default::default()
+                };
+                let cluster =
+                    context.get_or_create_stream(config).await?.cached_info().cluster.clone();
+                cluster.and_then(|cluster| cluster.leader).context("no leader")? == node.name
+            }
+        })
+    }
+
+    /// Returns once all are acknowledged.
+    pub async fn append(&self, values: Vec<Bytes>) -> Result<()> {
+        static KEYS: AtomicU64 = AtomicU64::new(0);
+        let put =
+            |value| Put { key: KEYS.fetch_add(1, Ordering::Relaxed).to_be_bytes().into(), value };
+        match self {
+            Self::Raftlog(log) => {
+                ensure!(grpc::append(log, grpc::batch_of(NAME, values)).await?.flushed)
+            }
+            Self::Etcd(channel) if values.len() == 1 => {
+                etcd(channel, "/etcdserverpb.KV/Put", put(values[0].clone())).await?
+            }
+            Self::Etcd(channel) => {
+                let success =
+                    values.into_iter().map(|value| Operation { put: Some(put(value)) }).collect();
+                etcd(channel, "/etcdserverpb.KV/Txn", Transaction { success }).await?
+            }
+            Self::Nats(context) => {
+                let mut acknowledgements = Vec::new();
+                for value in values {
+                    acknowledgements.push(context.publish(NAME, value).await?);
+                }
+                for acknowledgement in acknowledgements {
+                    acknowledgement.await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The few fields of etcd's API that this needs are spelt out below, since its crate needs protoc.
+async fn etcd<A: Message + Default + 'static>(
+    channel: &Channel,
+    path: &'static str,
+    request: impl Message + 'static,
+) -> Result<A> {
+    let mut client = tonic::client::Grpc::new(channel.clone());
+    client.ready().await?;
+    let (request, path) = (tonic::Request::new(request), PathAndQuery::from_static(path));
+    Ok(client.unary(request, path, tonic_prost::ProstCodec::default()).await?.into_inner())
+}
+
+#[derive(Message)]
+struct Put {
+    #[prost(bytes, tag = 1)]
+    key: Vec<u8>,
+    #[prost(bytes = "bytes", tag = 2)]
+    value: Bytes,
+}
+
+#[derive(Message)]
+struct Operation {
+    #[prost(message, tag = 2)]
+    put: Option<Put>,
+}
+
+#[derive(Message)]
+struct Transaction {
+    #[prost(message, repeated, tag = 2)]
+    success: Vec<Operation>,
+}
+
+#[derive(Message)]
+struct EtcdStatus {
+    #[prost(message, tag = 1)]
+    header: Option<EtcdHeader>,
+    #[prost(uint64, tag = 4)]
+    leader: u64,
+}
+
+#[derive(Message)]
+struct EtcdHeader {
+    #[prost(uint64, tag = 2)]
+    member_id: u64,
+}

@@ -3,7 +3,7 @@
 #   docker build -f deploy/Dockerfile -t raftlog .
 #   docker build -f deploy/Dockerfile -t raftlog --target prebuilt .
 #
-# The second pulls no image. It takes a static binary at deploy/raftlog: see docs/deploy.md.
+# The first needs BuildKit. The second pulls no image. It takes a static binary at deploy/raftlog: see docs/deploy.md.
 
 FROM scratch AS prebuilt
 # Two empty folders, whose owner a new volume takes on.

@@ -1,5 +1,6 @@
 # Three nodes on one host, with TLS and a token. docs/deploy.md has the steps.
-# The nodes share one volume of secrets. Across hosts, give each only its own key.
+# The nodes share one volume with every secret, the authority's key among them, and the health check
+# uses admin.token. Across hosts, give each node only its own key.
 
 x-settings: &settings
   RAFTLOG_DATA_DIR: /data/node

@@ -37,8 +37,9 @@ impl Credentials {
         let is_fit = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         let header =
             AsciiMetadataValue::try_from(format!("Bearer {token}")).ok().filter(|_| is_fit);
-        let mut header = header
-            .ok_or(Error::BadCredentials { problem: "a token is one word of ASCII".into() })?;
+        let mut header = header.ok_or(Error::BadCredentials {
+            problem: "a token is one word of ASCII, such as the file admin.token holds".into(),
+        })?;
         header.set_sensitive(true);
         Ok(Self { bearer: Bearer(Some(header)), ..self })
     }

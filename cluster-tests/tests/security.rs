@@ -228,7 +228,7 @@ async fn a_caller_without_tls_or_with_another_authority_is_told_so_at_once() {
         .assert_failed(1, "UnknownIssuer");
     run(cluster.command("topics").env_remove("RAFTLOG_TOKEN_FILE"), b"")
         .await
-        .assert_failed(1, "Give one with --token-file");
+        .assert_failed(1, "It comes from --token-file");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -238,12 +238,21 @@ async fn sighup_renews_certificates_with_no_failed_append_and_a_bad_file_changes
         https(&cluster, "/healthz", None).await.1,
         cluster_tests::Process::spawn(&mut cluster.command("bench --seconds 3 --json")),
     );
+    // As while an authority is being replaced.
+    let mut foreign = Cluster::of(1).build();
+    foreign.secure().await;
+    fs::write(cluster.secret("ca.pem"), read(&foreign, "ca.pem") + &read(&cluster, "ca.pem"))
+        .unwrap();
     cluster.secure().await;
     for node in &mut cluster.nodes {
         node.configure("").await;
     }
     let renewed = https(&cluster, "/healthz", None).await.1;
     assert_ne!(renewed, before);
+    let metrics = https(&cluster, "/metrics", None).await.0;
+    let left =
+        metrics.lines().find_map(|line| line.strip_prefix("raftlog_certificate_valid_seconds "));
+    assert_eq!((left.unwrap().parse::<f64>().unwrap() / 86_400.0).round(), 730.0);
     assert_eq!(load.finish().await.json()["errors"], 0);
 
     fs::copy(cluster.secret("n2.key"), cluster.secret("n1.key")).unwrap();

@@ -14,6 +14,7 @@ tests:
       - {series: 'raftlog_follower_lag_entries', values: 20x10}
       - {series: 'raftlog_failed_repairs_total', values: 7+0x10}
       - {series: 'raftlog_follower_differs', values: 0x10}
+      - {series: 'raftlog_certificate_valid_seconds', values: 3000000x10}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 10m
@@ -88,6 +89,7 @@ tests:
       - {series: 'raftlog_follower_lag_entries', values: 20020x10}
       - {series: 'raftlog_failed_repairs_total', values: 7+1x10}
       - {series: 'raftlog_follower_differs', values: 1x10}
+      - {series: 'raftlog_certificate_valid_seconds', values: 2000000x10}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 10m
@@ -98,3 +100,4 @@ tests:
           - {labels: '{alertname="RaftlogFollowerFallsBehind"}', value: 1}
           - {labels: '{alertname="RaftlogDamageNotRepaired"}', value: 1}
           - {labels: '{alertname="RaftlogReplicasDiffer"}', value: 1}
+          - {labels: '{alertname="RaftlogCertificateExpiresSoon"}', value: 1}

@@ -72,3 +72,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.follower }} does not hold what the leader holds: keep both folders"
+      - alert: RaftlogCertificateExpiresSoon
+        expr: raftlog_certificate_valid_seconds < 2592000
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} expires within 30 days"

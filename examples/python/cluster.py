@@ -42,9 +42,9 @@ class Cluster:
     def __init__(self) -> None:
         default = "127.0.0.1:7400,127.0.0.1:7401,127.0.0.1:7402"
         self.nodes = [connect(it) for it in os.environ.get("RAFTLOG_ENDPOINTS", default).split(",")]
-        self.metadata: tuple[tuple[str, str], ...] = ()
-        if path := os.environ.get("RAFTLOG_TOKEN_FILE"):
-            self.metadata = (("authorization", f"Bearer {Path(path).read_text().strip()}"),)
+        path = os.environ.get("RAFTLOG_TOKEN_FILE")
+        token = Path(path).read_text() if path else os.environ.get("RAFTLOG_TOKEN")
+        self.metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
 
     def retry(self, call: Callable[[LogServiceStub], T]) -> T:
         """Makes a call that is safe to repeat, on one node after another."""

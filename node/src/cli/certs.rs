@@ -16,7 +16,8 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 
 use super::output::say;
 use crate::config::values;
@@ -107,12 +108,24 @@ fn params(name: &str, hosts: Vec<String>, days: u32) -> Result<CertificateParams
 fn authority(out: &Path) -> Result<Issuer<'static, KeyPair>> {
     let [cert, key] = ["ca.pem", "ca.key"].map(|name| out.join(name));
     if cert.exists() {
+        ensure!(
+            key.exists(),
+            "signing takes the authority's key: put it back at {}",
+            key.display()
+        );
         let read = |path: &Path| {
             fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
         };
         let key = KeyPair::from_pem(&read(&key)?)
             .with_context(|| format!("cannot use {}", key.display()))?;
-        return Issuer::from_ca_cert_pem(&read(&cert)?, key)
+        // While an authority is being replaced, the file holds two.
+        let pem = read(&cert)?;
+        let is_its_own =
+            |der: &CertificateDer<'_>| memchr::memmem::find(der, key.public_key_raw()).is_some();
+        let own = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().find(is_its_own);
+        let own =
+            own.with_context(|| format!("no certificate in {} goes with ca.key", cert.display()))?;
+        return Issuer::from_ca_cert_der(&own, key)
             .with_context(|| format!("cannot use {}", cert.display()));
     }
     ensure!(

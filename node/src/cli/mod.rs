@@ -190,11 +190,17 @@ fn advice(error: &anyhow::Error) -> &'static str {
         Some(Error::Transport { .. }) => {
             ". Is a node's client port there? Check --endpoints, or start one with `raftlog dev`"
         }
+        Some(Error::Handshake { problem, .. }) if problem.contains("UnknownIssuer") => {
+            ". The node's certificate is not from the authority in --ca"
+        }
+        Some(Error::Handshake { problem, .. }) if problem.contains("alert") => {
+            ". Is that the node's client port?"
+        }
         Some(Error::Handshake { .. }) => {
             ". Give --ca if, and only if, the node has TLS, and use a host that its certificate names"
         }
         Some(error) if error.reason() == Some(Reason::Unauthenticated) => {
-            ". Give one with --token-file, or in RAFTLOG_TOKEN"
+            ". It comes from --token-file, or else RAFTLOG_TOKEN"
         }
         _ => "",
     }

@@ -99,7 +99,9 @@ impl Options {
 pub async fn run(options: Options) -> Result<()> {
     let config = options.config()?;
     let log_guard = start_logging(&config);
-    let security = Arc::new(Security::load(&config.secrets)?);
+    let security = Arc::new(
+        Security::load(&config.secrets).map_err(|error| UsageError(format!("{error:#}")))?,
+    );
     die_on_panic();
     let signal = super::stop_signal()?;
     let stop = async {

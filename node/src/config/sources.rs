@@ -34,14 +34,28 @@ pub fn from_file(path: &Path) -> Result<Vec<Setting>, UsageError> {
 }
 
 pub fn from_toml(text: &str, origin: &str) -> Result<Vec<Setting>, String> {
-    let table = toml::Deserializer::parse(text).and_then(toml::Table::deserialize);
+    // The parser's own error would quote the line, and the file may be a secret given by mistake.
+    let located = |error: toml::de::Error| {
+        format!("line {}: {}", line_of(text, &error), error.message().trim_end())
+    };
+    let table =
+        toml::Deserializer::parse(text).and_then(toml::Table::deserialize).map_err(located)?;
+    let has_tokens = |auth: &toml::Value| auth.get("tokens").is_some_and(|tokens| !tokens.is_str());
+    if table.contains_key("token") || table.get("auth").is_some_and(has_tokens) {
+        return Err("tokens go in a file of their own, which auth.tokens names".into());
+    }
     let mut pairs = Vec::new();
-    flatten("", table.map_err(|error| error.to_string().trim_end().to_owned())?, &mut pairs);
+    flatten("", table, &mut pairs);
     let setting = |(key, text): (String, String)| match key.as_str() {
         "set" => Setting::assignment(&text, origin).map_err(|error| error.0),
         _ => Ok(Setting::new(&key, &text, origin)),
     };
     pairs.into_iter().map(setting).collect()
+}
+
+pub fn line_of(text: &str, error: &toml::de::Error) -> usize {
+    let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+    1 + before.filter(|&byte| byte == b'\n').count()
 }
 
 fn flatten(prefix: &str, table: toml::Table, pairs: &mut Vec<(String, String)>) {

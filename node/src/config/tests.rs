@@ -51,6 +51,7 @@ fn a_bad_value_names_its_key_and_what_would_do() {
         ("cluster = ''", "lists no node"),
         ("cluster = 'n2=a:1'", "does not list this node, n1"),
         ("name = ", "line 2"),
+        ("[[token]]\nsecret = 'x'", "a file of their own"),
         ("retention.max_size = 100", "at least 64KiB"),
         ("join = ''", "HOST:PORT"),
         ("join = 'a:1'", "needs its own --name"),

@@ -27,6 +27,8 @@ pub struct Tls {
     /// It checks the chain. The name is left to [`is_peer`].
     pub peers: TlsAcceptor,
     pub dialer: TlsConnector,
+    /// When the first of this node's certificates expires, in seconds since the Unix epoch.
+    pub expires_at: i64,
 }
 
 pub fn is_peer(certificate: &CertificateDer<'_>) -> bool {
@@ -41,6 +43,14 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     found
         .filter(|found| !found.is_empty())
         .with_context(|| format!("{} holds no certificate in PEM", path.display()))
+}
+
+fn expiry(path: &Path) -> Result<i64> {
+    Ok(x509_parser::parse_x509_certificate(&certificates(path)?[0])?
+        .1
+        .validity()
+        .not_after
+        .timestamp())
 }
 
 fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
@@ -106,6 +116,7 @@ impl Tls {
             http: speaking(b"http/1.1", public),
             peers: speaking(b"h2", peers),
             dialer: Arc::new(dialer).into(),
+            expires_at: expiry(cert)?.min(expiry(peer_cert)?),
         }))
     }
 }

@@ -94,12 +94,7 @@ impl Tokens {
     fn parse(text: &str) -> Result<Self> {
         // The parser's own error would quote the line, which may hold a secret.
         let file: File = toml::from_str(text).map_err(|error| {
-            let line = text
-                .bytes()
-                .take(error.span().map_or(0, |span| span.start))
-                .filter(|&byte| byte == b'\n')
-                .count()
-                + 1;
+            let line = crate::config::sources::line_of(text, &error);
             anyhow!(
                 "line {line}: each [[token]] has a name and a secret, and may have lists of \
                  prefixes as append and read, and admin = true"

@@ -86,6 +86,8 @@ pub async fn run(
     let listeners = Listeners::bind(&config)?;
     if config.secrets.cert.is_some() && config.secrets.tokens.is_none() {
         tracing::warn!("auth.tokens is not set: whoever can connect may read and write");
+    } else if config.secrets.cert.is_none() && config.secrets.tokens.is_some() {
+        tracing::warn!("without TLS, tokens travel in the clear and the peer port is open to all");
     }
     let folder = if config.in_memory {
         tracing::warn!("storage.kind is memory: this node's data ends with the process");

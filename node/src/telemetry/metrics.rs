@@ -15,6 +15,7 @@ use raftlog_proto::v1::{Role, Timings};
 
 use super::flush_micros;
 use super::summary::BUCKETS_US;
+use crate::ledger::command::now_ms;
 use crate::server::Node;
 use crate::ticket::Stage;
 
@@ -156,6 +157,11 @@ fn as_of_now(node: &Node, shows: impl Fn(&str) -> bool) -> Registry {
             "delayed_batches",
             "Delayed batches that are pending",
             Some(replica.topics.ledger().schedule.len() as f64),
+        ),
+        (
+            "certificate_valid_seconds",
+            "Until its certificate expires",
+            node.security.tls().map(|tls| (tls.expires_at - now_ms() / 1000) as f64),
         ),
         ("dirty_bytes", "Written and not yet flushed", Some(disk.dirty_bytes as f64)),
         ("write_running_seconds", "Age of the write under way", Some(seconds(disk.writing_us))),

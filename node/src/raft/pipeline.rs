@@ -11,6 +11,7 @@ use futures_util::{Stream, StreamExt, stream};
 use openraft::errors::RPCError;
 use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
@@ -26,6 +27,13 @@ const WINDOW_REQUESTS: usize = 256;
 /// Short, because a follower that has just come back may be the one that makes a majority.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
+/// A request with no entries only tells of a commit. The next one with entries tells of it too.
+const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
+/// With this many small requests unanswered, entries wait and share the next one. One is being
+/// flushed and one is next, so more would only cost messages.
+const MOST_SMALL_REQUESTS: usize = 2;
+const SMALL_BYTES: usize = 128 << 10;
+
 struct Pipeline<'a, S> {
     flush_mode: &'a FlushMode,
     requests: S,
@@ -35,6 +43,8 @@ struct Pipeline<'a, S> {
     /// The size of each request that has no answer yet.
     unanswered: VecDeque<usize>,
     unanswered_bytes: usize,
+    /// A request with no entries, and when it must go.
+    held: Option<(AppendEntriesRequest<Types>, Instant)>,
 }
 
 pub async fn open<'a, S>(
@@ -51,8 +61,15 @@ where
         Err(status) => return Err(pause_after(status).await),
     };
     let (outgoing, unanswered) = (Some(outgoing), VecDeque::new());
-    let pipeline =
-        Pipeline { flush_mode, requests, outgoing, results, unanswered, unanswered_bytes: 0 };
+    let pipeline = Pipeline {
+        flush_mode,
+        requests,
+        outgoing,
+        results,
+        unanswered,
+        unanswered_bytes: 0,
+        held: None,
+    };
     let results = stream::try_unfold(pipeline, |mut pipeline| async move {
         match pipeline.next().await {
             Ok(result) => Ok(result.map(|result| (result, pipeline))),
@@ -71,8 +88,10 @@ pub async fn pause_after(status: Status) -> RPCError<Types> {
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, Status> {
         while self.outgoing.is_some() || !self.unanswered.is_empty() {
-            let has_room =
-                self.unanswered_bytes < WINDOW_BYTES && self.unanswered.len() < WINDOW_REQUESTS;
+            let (count, bytes) = (self.unanswered.len(), self.unanswered_bytes);
+            let is_worth_it = count < MOST_SMALL_REQUESTS || bytes >= SMALL_BYTES * count;
+            let has_room = is_worth_it && bytes < WINDOW_BYTES && count < WINDOW_REQUESTS;
+            let due = self.held.as_ref().map(|(_, due)| *due);
             tokio::select! {
                 biased;
                 result = self.results.message() => {
@@ -81,18 +100,28 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
                     return Ok(Some(result.into_raft()));
                 }
                 request = self.requests.next(), if has_room && self.outgoing.is_some() => {
-                    self.send(request);
+                    let held = self.held.take();
+                    match request {
+                        Some(request) if request.entries.is_empty() => {
+                            self.held = Some((request, due.unwrap_or_else(|| Instant::now() + COMMIT_NEWS_DELAY)));
+                        }
+                        Some(request) => self.send(request),
+                        None => {
+                            held.into_iter().for_each(|(request, _)| self.send(request));
+                            self.outgoing = None;
+                        }
+                    }
+                }
+                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if has_room && due.is_some() => {
+                    self.held.take().into_iter().for_each(|(request, _)| self.send(request));
                 }
             }
         }
         Ok(None)
     }
 
-    fn send(&mut self, request: Option<AppendEntriesRequest<Types>>) {
-        let (Some(request), Some(outgoing)) = (request, &self.outgoing) else {
-            self.outgoing = None;
-            return;
-        };
+    fn send(&mut self, request: AppendEntriesRequest<Types>) {
+        let Some(outgoing) = &self.outgoing else { return };
         let message = peer::AppendEntries::new(request, self.flush_mode.current().flush);
         let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
         self.unanswered.push_back(bytes);

@@ -212,7 +212,11 @@ async fn saturated() {
     let cluster = three().set("retention.max_size=1GiB").start().await;
     let term = cluster.client().status().await.unwrap().term;
     for _ in 0..std::thread::available_parallelism().unwrap().get() {
-        std::thread::spawn(|| while !IS_OVER.load(Ordering::Relaxed) {});
+        std::thread::spawn(|| {
+            while !IS_OVER.load(Ordering::Relaxed) {
+                std::hint::spin_loop()
+            }
+        });
     }
     let log = to_leader(&cluster).await;
     let appends = MANY

@@ -21,6 +21,7 @@ mod state_machine;
 mod tests;
 mod types;
 mod view;
+mod window;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -4,7 +4,6 @@
 //! back. If tonic owned it, a stream that openraft had abandoned could go on taking requests that
 //! are meant for the next one.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
@@ -18,21 +17,15 @@ use tonic::{Status, Streaming};
 use super::FlushMode;
 use super::network::{Results, unreachable};
 use super::types::Types;
+use super::window::{WINDOW_REQUESTS, Window};
 use crate::pb::peer;
 use crate::peers::Peer;
 
-/// What one follower may have been sent and not yet have flushed. It bounds memory on both ends.
-const WINDOW_BYTES: usize = 16 << 20;
-const WINDOW_REQUESTS: usize = 256;
 /// Short, because a follower that has just come back may be the one that makes a majority.
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// A request with no entries only tells of a commit. The next one with entries tells of it too.
 const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
-/// With this many small requests unanswered, entries wait and share the next one. One is being
-/// flushed and one is next, so more would only cost messages.
-const MOST_SMALL_REQUESTS: usize = 2;
-const SMALL_BYTES: usize = 128 << 10;
 
 struct Pipeline<'a, S> {
     flush_mode: &'a FlushMode,
@@ -40,9 +33,7 @@ struct Pipeline<'a, S> {
     /// `None` once openraft has no more to send.
     outgoing: Option<mpsc::Sender<peer::AppendEntries>>,
     results: Streaming<peer::AppendResult>,
-    /// The size of each request that has no answer yet.
-    unanswered: VecDeque<usize>,
-    unanswered_bytes: usize,
+    window: Window,
     /// A request with no entries, and when it must go.
     held: Option<(AppendEntriesRequest<Types>, Instant)>,
 }
@@ -60,16 +51,8 @@ where
         Ok(results) => results,
         Err(status) => return Err(pause_after(status).await),
     };
-    let (outgoing, unanswered) = (Some(outgoing), VecDeque::new());
-    let pipeline = Pipeline {
-        flush_mode,
-        requests,
-        outgoing,
-        results,
-        unanswered,
-        unanswered_bytes: 0,
-        held: None,
-    };
+    let (outgoing, window) = (Some(outgoing), Window::default());
+    let pipeline = Pipeline { flush_mode, requests, outgoing, results, window, held: None };
     let results = stream::try_unfold(pipeline, |mut pipeline| async move {
         match pipeline.next().await {
             Ok(result) => Ok(result.map(|result| (result, pipeline))),
@@ -87,23 +70,25 @@ pub async fn pause_after(status: Status) -> RPCError<Types> {
 
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, Status> {
-        while self.outgoing.is_some() || !self.unanswered.is_empty() {
-            let (count, bytes) = (self.unanswered.len(), self.unanswered_bytes);
-            let is_worth_it = count < MOST_SMALL_REQUESTS || bytes >= SMALL_BYTES * count;
-            let has_room = is_worth_it && bytes < WINDOW_BYTES && count < WINDOW_REQUESTS;
+        while self.outgoing.is_some() || !self.window.is_empty() {
+            let has_room = self.window.has_room();
             let due = self.held.as_ref().map(|(_, due)| *due);
             tokio::select! {
                 biased;
                 result = self.results.message() => {
                     let result = result?.ok_or_else(|| Status::unavailable("the stream ended"))?;
-                    self.unanswered_bytes -= self.unanswered.pop_front().unwrap_or(0);
-                    return Ok(Some(result.into_raft()));
+                    let (result, may_be_told) = (result.into_raft(), self.window.answered());
+                    if may_be_told || result.is_err() {
+                        return Ok(Some(result));
+                    }
                 }
                 request = self.requests.next(), if has_room && self.outgoing.is_some() => {
                     let held = self.held.take();
                     match request {
                         Some(request) if request.entries.is_empty() => {
-                            self.held = Some((request, due.unwrap_or_else(|| Instant::now() + COMMIT_NEWS_DELAY)));
+                            let now = Instant::now();
+                            self.window.took_empty(now);
+                            self.held = Some((request, due.unwrap_or(now + COMMIT_NEWS_DELAY)));
                         }
                         Some(request) => self.send(request),
                         None => {
@@ -124,8 +109,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
         let Some(outgoing) = &self.outgoing else { return };
         let message = peer::AppendEntries::new(request, self.flush_mode.current().flush);
         let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
-        self.unanswered.push_back(bytes);
-        self.unanswered_bytes += bytes;
+        self.window.sent(bytes, Instant::now());
         // The channel has room for the whole window. If it is closed, the results will say why.
         outgoing.try_send(message).ok();
     }

@@ -208,3 +208,13 @@ async fn a_node_with_join_never_founds_a_cluster() {
     cluster.nodes[0].wait_for_log("the nodes in --join are in no cluster").await;
     assert_eq!(cluster.client().status().await.unwrap().cluster_id, "");
 }
+
+#[tokio::test]
+async fn a_learner_that_lacks_few_but_large_entries_does_not_vote_yet() {
+    let mut cluster = Cluster::of(3).start().await;
+    cluster.run("bench --writers 2 --size 4000000 --records 60", "").await.ok();
+    cluster.grow(0).await;
+    // Of its 60 entries, only the last two can still be on the leader's heap.
+    let stored = cluster.nodes[3].metric("raftlog_log_bytes").await.unwrap();
+    assert!(stored >= 57.0 * 4e6, "{stored}");
+}

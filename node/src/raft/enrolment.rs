@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering;
 use openraft::ChangeMembers;
 use openraft::async_runtime::WatchReceiver;
 
+use raftlog_core::LogIndex;
+
 use super::types::{Membership, Seat, StoredMembership};
 use super::{Follower, Replica, Route, convert};
 use crate::pb::peer::Standing;
@@ -42,8 +44,10 @@ impl Replica {
         }
         let Some(current) = self.settled_membership() else { return Standing::AskTheLeader };
         let (id, leader) = (member.node_id, *self.raft.node_id());
+        let followers = self.followers();
+        let has_caught_up = followers.iter().any(|it| it.peer.id == id && self.is_near_the_end(it));
         let (standing, change) =
-            decide(current.membership(), leader, &self.followers(), member, claim);
+            decide(current.membership(), leader, &followers, member, claim, has_caught_up);
         if standing == Standing::Voter && change.is_none() {
             return standing;
         }
@@ -54,6 +58,14 @@ impl Replica {
         let Some(change) = change else { return standing };
         tracing::info!(node_id = id, ?change, "changing the membership");
         if self.change(current, change).await { standing } else { Standing::AskTheLeader }
+    }
+
+    /// What it lacks is still on the heap, which is a few megabytes however many entries that makes.
+    fn is_near_the_end(&self, follower: &Follower) -> bool {
+        let next = follower.matched.map(|matched| LogIndex(matched).next());
+        let is_cached =
+            |next: LogIndex| self.topics.log.read_cached(next..next.next(), 0).is_some();
+        follower.is_in_touch && follower.lag <= CAUGHT_UP_ENTRIES && next.is_some_and(is_cached)
     }
 
     /// `None` unless this node leads, and its latest membership is committed.
@@ -89,6 +101,7 @@ fn decide(
     followers: &[Follower],
     member: Member,
     claim: Claim,
+    has_caught_up: bool,
 ) -> (Standing, Option<Change>) {
     let id = member.node_id;
     let follower = |id: u64| followers.iter().find(|follower| follower.peer.id == id);
@@ -97,7 +110,7 @@ fn decide(
     let namesakes: BTreeSet<u64> = namesakes.map(|(other, _)| *other).collect();
     let sets = membership.get_joint_config();
     let voters = sets.last().cloned().unwrap_or_default();
-    let (own, seat) = (follower(id), convert::seats(vec![member]));
+    let seat = convert::seats(vec![member]);
     let is_live =
         |&other: &u64| other == leader || follower(other).is_some_and(|it| it.is_in_touch);
     let standing = if voters.contains(&id) { Standing::Voter } else { Standing::Learner };
@@ -118,9 +131,7 @@ fn decide(
     } else if standing == Standing::Voter {
         // Learners that were wiped again before they could vote.
         (standing, (!namesakes.is_empty()).then_some(Change::RemoveNodes(namesakes)))
-    } else if own
-        .is_some_and(|own| own.matched.is_some() && own.is_in_touch && own.lag <= CAUGHT_UP_ENTRIES)
-    {
+    } else if has_caught_up {
         let swapped = voters.difference(&namesakes).copied().chain([id]).collect();
         (Standing::Voter, Some(Change::ReplaceAllVoters(swapped)))
     } else {

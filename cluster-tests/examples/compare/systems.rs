@@ -80,7 +80,17 @@ impl System {
         }
     }
 
+    /// Now and then a new NATS cluster never places its stream. Only NATS gets further tries.
     pub async fn start(self) -> Running {
+        for _ in 0..if self == Self::Nats { 5 } else { 1 } {
+            if let Some(running) = self.try_to_start().await {
+                return running;
+            }
+        }
+        panic!("{self:?} elected no leader");
+    }
+
+    async fn try_to_start(self) -> Option<Running> {
         let mut cluster = Cluster::of(3).build();
         cluster.nodes.iter_mut().for_each(|node| node.settings.clear());
         let nodes = &cluster.nodes;
@@ -113,7 +123,8 @@ impl System {
                 .into_iter()
                 .position(|it| it.unwrap_or(false))
         });
-        Running { leader: leader.await, processes, writers, _cluster: cluster }
+        let leader = tokio::time::timeout(std::time::Duration::from_secs(8), leader).await.ok()?;
+        Some(Running { leader, processes, writers, _cluster: cluster })
     }
 }
 

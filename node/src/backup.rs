@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::{BufMut, Bytes};
 use prost::Message;
-use raftlog_core::{Entry, EntryId, Format, LogIndex};
+use raftlog_core::{Entry, Format};
 
 use crate::pb::stored::backup_part::Kind;
-use crate::pb::stored::{self, BackupEntry, BackupPart};
+use crate::pb::stored::{BackupEntry, BackupPart};
 
 const FORMAT: Format = Format { magic: *b"RLOGBKUP", version: 1 };
 const MOST_PART_BYTES: usize = Entry::MAX_BODY_BYTES + 1024;
@@ -33,9 +33,8 @@ impl Writer {
         self.part(Kind::Snapshot(piece));
     }
 
-    pub fn entry(&mut self, Entry { id: EntryId { term, leader, index }, body }: Entry) {
-        let id = Some(stored::EntryId { term, leader, index: index.0 });
-        self.part(Kind::Entry(BackupEntry { id, body }));
+    pub fn entry(&mut self, Entry { id, body }: Entry) {
+        self.part(Kind::Entry(BackupEntry { id: Some(id.into()), body }));
     }
 
     pub fn end(&mut self) {
@@ -100,13 +99,9 @@ impl<R: Read> Reader<R> {
     pub fn next(&mut self) -> Result<Option<Part>> {
         match self.kind()? {
             Kind::Snapshot(piece) => Ok(Some(Part::Snapshot(piece))),
-            Kind::Entry(BackupEntry {
-                id: Some(stored::EntryId { term, leader, index }),
-                body,
-            }) => Ok(Some(Part::Entry(Entry {
-                id: EntryId { term, leader, index: LogIndex(index) },
-                body,
-            }))),
+            Kind::Entry(BackupEntry { id: Some(id), body }) => {
+                Ok(Some(Part::Entry(Entry { id: id.into(), body })))
+            }
             Kind::End(_) if self.input.read(&mut [0])? == 0 => Ok(None),
             _ => Err(self.damage("something follows that does not belong there")),
         }
@@ -149,6 +144,8 @@ impl<R: Read> Reader<R> {
 
 #[cfg(test)]
 mod tests {
+    use raftlog_core::{EntryId, LogIndex};
+
     use super::*;
 
     fn parts(file: &[u8]) -> Result<usize> {

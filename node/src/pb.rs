@@ -1,9 +1,23 @@
 //! Code generated from `node/proto`.
 
+use raftlog_core::{EntryId, LogIndex};
+
 pub mod stored {
     tonic::include_proto!("raftlog.stored");
 }
 
 pub mod peer {
     tonic::include_proto!("raftlog.peer");
+}
+
+impl From<EntryId> for stored::EntryId {
+    fn from(EntryId { term, leader, index }: EntryId) -> Self {
+        Self { term, leader, index: index.0 }
+    }
+}
+
+impl From<stored::EntryId> for EntryId {
+    fn from(stored::EntryId { term, leader, index }: stored::EntryId) -> Self {
+        Self { term, leader, index: LogIndex(index) }
+    }
 }

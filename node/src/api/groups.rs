@@ -20,7 +20,7 @@ use crate::ledger::command::control_body;
 use crate::pb::peer::order;
 use crate::pb::stored::{Position, control};
 use crate::raft::{Replica, View};
-use crate::security::{Access, Right};
+use crate::security::Access;
 use crate::server::Node;
 use crate::ticket::Stage;
 
@@ -65,16 +65,16 @@ pub async fn list(
     request: ListGroupsRequest,
 ) -> Result<ListGroupsResponse, Failure> {
     let ledger = catch_up(node).await?.ledger();
-    let shows = |topic: &str| access.allows(Right::Read(topic)) || access.allows(Right::Admin);
+
     let last = request
         .page_token
         .split_once('\n')
-        .filter(|(_, topic)| shows(topic))
+        .filter(|(_, topic)| access.shows_groups_of(topic))
         .and_then(|(group, topic)| Some((group.to_owned(), ledger.topic(topic)?.id)));
     if last.is_none() && !request.page_token.is_empty() {
         return Err(Failure::invalid("page_token", "is not one that this call has returned"));
     }
-    let mut later = ledger.positions_after(last).filter(|it| shows(&it.topic));
+    let mut later = ledger.positions_after(last).filter(|it| access.shows_groups_of(&it.topic));
     let positions: Vec<_> = later.by_ref().take(page_size(request.page_size)).collect();
     let last = later.next().and(positions.last());
     let next_page_token = last.map(|it| format!("{}\n{}", it.group, it.topic)).unwrap_or_default();

@@ -4,7 +4,6 @@ use raftlog_core::{CommitLog, Entry, EntryId, LogIndex, Result};
 
 use super::Mender;
 use crate::pb::peer::{self, FetchRequest, FetchResponse};
-use crate::pb::stored;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
@@ -20,7 +19,7 @@ impl Mender {
 }
 
 fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
-    let anchor = id_from_wire(request.anchor.unwrap_or_default());
+    let anchor = EntryId::from(request.anchor.unwrap_or_default());
     // The anchor is checked before and after, in case this log is cut in between.
     let has_anchor_before = id_at(log, anchor.index)? == Some(anchor);
     let from = LogIndex(request.from);
@@ -65,14 +64,10 @@ fn good_or_none<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-fn to_wire(Entry { id: EntryId { term, leader, index }, body }: Entry) -> peer::Entry {
-    peer::Entry { id: Some(stored::EntryId { term, leader, index: index.0 }), body }
+fn to_wire(Entry { id, body }: Entry) -> peer::Entry {
+    peer::Entry { id: Some(id.into()), body }
 }
 
 pub fn from_wire(peer::Entry { id, body }: peer::Entry) -> Entry {
-    Entry { id: id_from_wire(id.unwrap_or_default()), body }
-}
-
-fn id_from_wire(stored::EntryId { term, leader, index }: stored::EntryId) -> EntryId {
-    EntryId { term, leader, index: LogIndex(index) }
+    Entry { id: id.unwrap_or_default().into(), body }
 }

@@ -18,15 +18,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use raftlog_core::{
-    CommitLog, Entry, EntryId, Error, Examination, Folder, LogIndex, Monitor, Rewrite,
-};
+use raftlog_core::{CommitLog, Entry, Error, Examination, Folder, LogIndex, Monitor, Rewrite};
 pub use scrub::scrub;
 
 use crate::blocking::blocking;
 use crate::listed;
 use crate::pb::peer::FetchRequest;
-use crate::pb::stored;
 use crate::peers::Peers;
 use crate::raft::Checkpoints;
 use crate::server::identity;
@@ -228,8 +225,8 @@ impl Mender {
         damage: Error,
     ) -> Result<Vec<Entry>, Unrepaired> {
         let examined = segment.clone();
-        let EntryId { term, leader, index } = blocking(move || examined.anchor(from)).await;
-        let anchor = Some(stored::EntryId { term, leader, index: index.0 });
+        let anchor = blocking(move || examined.anchor(from)).await;
+        let (index, anchor) = (anchor.index, Some(anchor.into()));
         let request =
             FetchRequest { cluster_id: self.peers.cluster_id.clone(), from: from.0, anchor };
         let (mut silent, mut is_superseded, mut snapshot) = (Vec::new(), false, Vec::new());

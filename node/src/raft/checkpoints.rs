@@ -12,7 +12,6 @@ use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{CommitLog, EntryId, Error, Folder, Format, LogIndex, TopicIndex, Vote};
 
-use super::convert::{id_from_stored, id_to_core};
 use crate::pb::stored::Checkpoint;
 
 const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
@@ -65,7 +64,7 @@ impl Checkpoints {
         if let Some(encoded) = self.root.load(BORROWED, FORMAT)? {
             let borrowed = Checkpoint::decode(encoded.clone())?;
             if let Some(last) = borrowed.last.filter(|last| last.index >= next_entry(&snapshot).0) {
-                make_way(log, id_to_core(id_from_stored(last)))?;
+                make_way(log, last.into())?;
                 self.store_snapshot(&encoded)?;
                 snapshot = borrowed;
             }
@@ -78,7 +77,7 @@ impl Checkpoints {
         }
         // The last process may have died between storing the snapshot and purging.
         if let Some(last) = snapshot.last {
-            log.purge(id_to_core(id_from_stored(last)))?;
+            log.purge(last.into())?;
         }
 
         let index = TopicIndex::open(&self.root, start)?;
@@ -98,7 +97,7 @@ impl Checkpoints {
             Err(error) if error.is_damage() => None,
             id => id?,
         };
-        let claimed = checkpoint.last.map(id_from_stored).map(id_to_core);
+        let claimed = checkpoint.last.map(EntryId::from);
         Ok((id.is_some() && id == claimed).then_some(checkpoint))
     }
 

@@ -39,12 +39,12 @@ impl Replica {
     pub async fn enrol(self: &Arc<Self>, member: Member, claim: Claim) -> Standing {
         // This needs no majority, which that very node may be keeping this leader from having.
         let has_lost_data = |it: &Follower| it.peer.has_lost_data.load(Ordering::Relaxed);
-        if self.followers().iter().any(|it| it.peer.id == member.node_id && has_lost_data(it)) {
+        let followers = self.followers();
+        if followers.iter().any(|it| it.peer.id == member.node_id && has_lost_data(it)) {
             return Standing::Renew;
         }
         let Some(current) = self.settled_membership() else { return Standing::AskTheLeader };
         let (id, leader) = (member.node_id, *self.raft.node_id());
-        let followers = self.followers();
         let has_caught_up = followers.iter().any(|it| it.peer.id == id && self.is_near_the_end(it));
         let (standing, change) =
             decide(current.membership(), leader, &followers, member, claim, has_caught_up);

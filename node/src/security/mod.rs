@@ -66,6 +66,11 @@ impl Access {
         self.0.as_ref().is_none_or(|grant| grant.allows(right))
     }
 
+    /// Whether the groups that read a topic may be named to it.
+    pub fn shows_groups_of(&self, topic: &str) -> bool {
+        self.allows(Right::Read(topic)) || self.allows(Right::Admin)
+    }
+
     pub fn require(&self, right: Right<'_>) -> Result<(), Failure> {
         let Some(grant) = self.0.as_ref().filter(|grant| !grant.allows(right)) else {
             return Ok(());

@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 
 use super::Node;
 use super::connection::Connection;
-use crate::security::{Caller, Right};
+use crate::security::Caller;
 
 /// A connection carries one request, and gets this long for it and its answer.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -70,9 +70,7 @@ async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
 
 async fn metrics(State(node): State<Arc<Node>>, headers: HeaderMap) -> impl IntoResponse {
     let access = node.security.access(&Caller::of(&headers));
-    let shows = |topic: &str| {
-        access.as_ref().is_ok_and(|it| it.allows(Right::Read(topic)) || it.allows(Right::Admin))
-    };
+    let shows = |topic: &str| access.as_ref().is_ok_and(|it| it.shows_groups_of(topic));
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let text =
         node.telemetry.metrics.render(&node, shows).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);

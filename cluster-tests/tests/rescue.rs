@@ -18,9 +18,10 @@ async fn a_backup_of_a_trimmed_log_restores_with_its_offsets_and_producers_and_c
     cluster.client().commit_offset("g", "early", 1).await.unwrap();
     cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 500", "").await.ok();
     let is_trimmed = |node: &Node| node.data_dir.join("snapshot").exists();
-    wait_until("a trim", async || {
+    // With their frames the last 100 records are just over the limit, so a further trim follows.
+    wait_until("the last trim", async || {
         cluster.nodes.iter().all(is_trimmed)
-            && cluster.client().describe_topic("t").await.unwrap().first_offset >= 400
+            && cluster.client().describe_topic("t").await.unwrap().first_offset > 400
     })
     .await;
     let file = cluster.root.path().join("backup");

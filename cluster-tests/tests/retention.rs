@@ -18,10 +18,12 @@ async fn range(node: &Node, topic: &str) -> (u64, u64) {
     (topic.first_offset, topic.end_offset)
 }
 
-/// Waits until about 10 MB of `fill` are left, and the node has deleted the segments before them.
+/// Waits until what is left of `fill` fits in 10 MB, and the segments before it are deleted.
+///
+/// That is 24 batches. With their frames 25 are just over the limit, so a further trim would follow.
 async fn trimmed(node: &Node) -> (u64, u64) {
     let kept = wait_for("a trim", async || {
-        Some(range(node, "t").await).filter(|(first, end)| end - first <= 100)
+        Some(range(node, "t").await).filter(|(first, end)| end - first < 100)
     })
     .await;
     assert!(kept.1 - kept.0 >= 90, "{kept:?}");

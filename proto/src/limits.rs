@@ -27,15 +27,18 @@ pub const PRODUCER_BATCHES: usize = 64;
 pub const DELAY_MS: usize = 30 * 24 * 3600 * 1000;
 
 /// Refuses a `size` above `limit` as `TOO_LARGE`. `unit` is for the message: "bytes", "records".
+#[inline]
 pub fn check_size(field: &str, size: usize, limit: usize, unit: &str) -> Result<(), Failure> {
-    if size <= limit {
-        return Ok(());
-    }
+    if size <= limit { Ok(()) } else { Err(too_large(field, size, limit, unit)) }
+}
+
+#[cold]
+fn too_large(field: &str, size: usize, limit: usize, unit: &str) -> Failure {
     let message = format!("{field} is too large: {size} {unit}, and the limit is {limit}");
-    Err(Failure::new(Reason::TooLarge, message)
+    Failure::new(Reason::TooLarge, message)
         .with_outcome(Outcome::NotWritten)
         .with("field", field)
-        .with("limit", limit))
+        .with("limit", limit)
 }
 
 /// Checks a topic or producer name: 1 to 255 bytes, with no control characters.
@@ -51,6 +54,7 @@ pub fn check_name(field: &str, name: &str) -> Result<(), Failure> {
 }
 
 /// Checks a record by the sizes of its parts. `headers` is a sum of [`header_bytes`].
+#[inline]
 pub fn check_record(value: usize, key: usize, tag: usize, headers: usize) -> Result<(), Failure> {
     check_size("value", value, VALUE_BYTES, "bytes")?;
     check_size("key", key, KEY_BYTES, "bytes")?;

@@ -14,30 +14,34 @@ enum Value<'a> {
     Bytes(&'a [u8]),
 }
 
-/// The fields of one message. `what` names the message in errors.
+/// The fields of one message. It yields `None` for one that is malformed, and then ends.
+///
+/// Every record passes through here several times on every node, so it is inlined and builds no error.
 struct Fields<'a> {
     rest: &'a [u8],
-    what: &'static str,
 }
 
 impl<'a> Fields<'a> {
-    fn of(what: &'static str, rest: &'a [u8]) -> Self {
-        Self { rest, what }
+    fn of(rest: &'a [u8]) -> Self {
+        Self { rest }
     }
 
     /// Keys and lengths have 32 bits. Some readers refuse one that is padded past five bytes.
+    #[inline(always)]
     fn varint(&mut self, bits: u32) -> Option<u64> {
-        let mut value = 0;
-        for shift in (0..bits).step_by(7) {
+        let (mut value, mut shift) = (0, 0);
+        while shift < bits {
             let byte = *self.rest.split_off_first()?;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return (shift < 63 || byte < 2).then_some(value);
             }
+            shift += 7;
         }
         None
     }
 
+    #[inline(always)]
     fn field(&mut self) -> Option<(u64, Value<'a>)> {
         let key = self.varint(32)?;
         let value = match key & 7 {
@@ -53,18 +57,27 @@ impl<'a> Fields<'a> {
 }
 
 impl<'a> Iterator for Fields<'a> {
-    type Item = Result<(u64, Value<'a>), Failure>;
+    type Item = Option<(u64, Value<'a>)>;
 
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        (!self.rest.is_empty()).then(|| {
-            self.field().ok_or_else(|| {
-                self.rest = &[];
-                Failure::invalid(self.what, "is not the protobuf message that the API describes")
-            })
-        })
+        if self.rest.is_empty() {
+            return None;
+        }
+        let field = self.field();
+        if field.is_none() {
+            self.rest = &[];
+        }
+        Some(field)
     }
 }
 
+#[cold]
+fn malformed(what: &str) -> Failure {
+    Failure::invalid(what, "is not the protobuf message that the API describes")
+}
+
+#[cold]
 fn unknown(what: &str, number: u64) -> Failure {
     Failure::invalid(what, format!("has a field {number} that this server does not know"))
 }
@@ -94,8 +107,8 @@ impl<'a> AppendView<'a> {
     /// Reads the request's own fields, and steps over its records.
     pub fn parse(encoded: &'a [u8]) -> Result<Self, Failure> {
         let mut view = Self { encoded, ..Self::default() };
-        for field in Fields::of("request", encoded) {
-            match field? {
+        for field in Fields::of(encoded) {
+            match field.ok_or_else(|| malformed("request"))? {
                 (1, Value::Bytes(topic)) => view.topic = text("topic", topic)?,
                 (2, Value::Bytes(_)) => view.record_count += 1,
                 (3, Value::Bytes(producer)) => {
@@ -121,8 +134,8 @@ impl<'a> AppendView<'a> {
 
     /// Each record, still encoded.
     pub fn records(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-        Fields::of("request", self.encoded).filter_map(|field| match field {
-            Ok((2, Value::Bytes(record))) => Some(record),
+        Fields::of(self.encoded).filter_map(|field| match field {
+            Some((2, Value::Bytes(record))) => Some(record),
             _ => None,
         })
     }
@@ -130,8 +143,8 @@ impl<'a> AppendView<'a> {
 
 impl<'a> ProducerView<'a> {
     fn merge(&mut self, encoded: &'a [u8]) -> Result<(), Failure> {
-        Fields::of("producer", encoded).try_for_each(|field| {
-            match field? {
+        Fields::of(encoded).try_for_each(|field| {
+            match field.ok_or_else(|| malformed("producer"))? {
                 (1, Value::Bytes(id)) => self.id = text("producer.id", id)?,
                 (2, Value::Number(sequence)) => self.sequence = sequence,
                 (number, _) => return Err(unknown("producer", number)),
@@ -150,13 +163,14 @@ pub struct RecordView<'a> {
 
 impl<'a> RecordView<'a> {
     /// Reads a record, and shows each header's name and value to `on_header`.
+    #[inline]
     pub fn parse(
         encoded: &'a [u8],
         mut on_header: impl FnMut(&'a str, &'a [u8]),
     ) -> Result<Self, Failure> {
         let mut view = Self::default();
-        for field in Fields::of("records", encoded) {
-            match field? {
+        for field in Fields::of(encoded) {
+            match field.ok_or_else(|| malformed("records"))? {
                 (1, Value::Bytes(value)) => view.value = value,
                 (2, Value::Bytes(key)) => view.key = key,
                 (3, Value::Bytes(tag)) => view.tag = text("tag", tag)?,
@@ -173,8 +187,8 @@ impl<'a> RecordView<'a> {
 
 fn parse_header(encoded: &[u8]) -> Result<(&str, &[u8]), Failure> {
     let mut header = ("", &[][..]);
-    for field in Fields::of("headers", encoded) {
-        match field? {
+    for field in Fields::of(encoded) {
+        match field.ok_or_else(|| malformed("headers"))? {
             (1, Value::Bytes(name)) => header.0 = text("headers", name)?,
             (2, Value::Bytes(value)) => header.1 = value,
             (number, _) => return Err(unknown("headers", number)),

@@ -25,7 +25,7 @@ impl Digests {
         *self.0.lock() = last.map(|last| (last, value)).into_iter().collect();
     }
 
-    pub fn absorb(&self, entry: EntryId, body: &[u8], applied: Option<Applied>) {
+    pub fn absorb(&self, entry: EntryId, body_crc32c: u32, applied: Option<Applied>) {
         let outcome = match applied {
             None | Some(Applied::Done) => [0; 3],
             Some(Applied::New(topic, batch)) => {
@@ -36,12 +36,11 @@ impl Digests {
             Some(Applied::Delayed { is_duplicate }) => [0, is_duplicate.into(), 3],
         };
         let EntryId { term, leader, index } = entry;
-        let facts =
-            [term, leader, index, crc32c::crc32c(body).into(), outcome[0], outcome[1], outcome[2]];
         let mut recent = self.0.lock();
         let before = recent.back().map_or(0, |(_, value)| *value);
-        let facts = facts.map(u64::to_le_bytes);
-        let value = XxHash3_64::oneshot(&[&before.to_le_bytes(), facts.as_flattened()].concat());
+        let facts =
+            [before, term, leader, index, body_crc32c.into(), outcome[0], outcome[1], outcome[2]];
+        let value = XxHash3_64::oneshot(facts.map(u64::to_le_bytes).as_flattened());
         if recent.len() == REMEMBERED {
             recent.pop_front();
         }

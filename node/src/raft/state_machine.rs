@@ -147,7 +147,7 @@ impl RaftStateMachine<Types> for StateMachine {
             if let Some(last) = self.run_end(index) {
                 self.begin_checkpoint(last).await?;
             }
-            let (mut body, mut is_trim) = (Bytes::new(), false);
+            let (mut body_crc32c, mut is_trim) = (0, false);
             let applied = match entry.payload {
                 EntryPayload::Blank => None,
                 EntryPayload::Membership(membership) => {
@@ -155,14 +155,16 @@ impl RaftStateMachine<Types> for StateMachine {
                     None
                 }
                 EntryPayload::Normal(proposal) => {
-                    body = proposal.body;
-                    let command = Command::parse(&body).map_err(io::Error::other)?;
+                    // This comes first, since reading in order brings the body into the cache.
+                    // Parsing hops from record to record, and would wait for memory at each.
+                    body_crc32c = crc32c::crc32c(&proposal.body);
+                    let command = Command::parse(&proposal.body).map_err(io::Error::other)?;
                     is_trim = matches!(command, Command::Control(Kind::Trim(_)));
                     Some(self.topics.apply(index, &command))
                 }
             };
             self.last = Some(entry.log_id);
-            self.digests.absorb(id_to_stored(entry.log_id), &body, applied);
+            self.digests.absorb(id_to_stored(entry.log_id), body_crc32c, applied);
             responder.into_iter().for_each(|responder| responder.send(applied));
             if is_trim {
                 self.prepare_to_purge(index).await?;

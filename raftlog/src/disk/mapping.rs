@@ -3,7 +3,7 @@
 //! A segment is written while it is mapped, so no reference to a whole mapping ever exists. Slices
 //! are made of just the ranges that were asked for, and these rules keep them sound:
 //!
-//! 1. A byte is written once, and a slice covers only bytes whose write has finished.
+//! 1. A slice covers only bytes whose write has finished, and those are never written again.
 //! 2. A file is shrunk only above the highest byte that a slice can cover.
 //! 3. A file is replaced by unlinking or renaming, which leaves a mapping of it intact.
 //! 4. The folder's lock keeps other raftlog processes out. A foreign program that cuts a mapped

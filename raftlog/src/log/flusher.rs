@@ -122,7 +122,7 @@ fn wait_for_group(shared: &Shared) -> Result<(Dirty, Instant)> {
 }
 
 fn sync(shared: &Shared, span: &Span) -> Result<()> {
-    let OpenSegment { file, segment, synced } = &*span.open;
+    let OpenSegment { file, segment, synced, primer } = &*span.open;
     if let failed @ Err(_) = file.sync(span.start.into()..span.extent.end.into()) {
         return failed.during("sync", &segment.path());
     }
@@ -141,6 +141,7 @@ fn sync(shared: &Shared, span: &Span) -> Result<()> {
             before.file.shrink((*end).into()).during("shrink", &before.segment.path())?;
         }
     }
+    primer.synced(span.extent.end.0 - span.start.0);
     synced.store(span.extent.end.0, Ordering::Release);
     Ok(())
 }

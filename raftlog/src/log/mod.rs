@@ -9,7 +9,7 @@
 //!
 //! - An entry that was reported flushed survives any crash, until it is truncated or purged.
 //! - After the first failed write or sync, nothing more is written or reported flushed.
-//! - No byte of a segment is written twice.
+//! - No byte of a frame is ever overwritten.
 //! - Every read of a segment is checked against both of the frame's checksums.
 
 mod excerpt;
@@ -21,6 +21,7 @@ mod manifest;
 mod observe;
 mod options;
 mod positions;
+mod primer;
 mod recovery;
 mod recycler;
 mod repair;

@@ -13,6 +13,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use super::flusher::Span;
 use super::frame::{self, ALIGNMENT, HEADER_BYTES, Header, Marks, Position};
 use super::manifest::Extent;
+use super::primer::Primer;
 use super::segment::{FIRST_FRAME, Segment, Spare};
 use super::state::{Append, Shared, Slot};
 use super::{Flush, WriteReport, tail};
@@ -38,6 +39,7 @@ pub(super) struct OpenSegment {
     pub(super) segment: Arc<Segment>,
     /// Set by the flusher, and copied into every frame.
     pub(super) synced: AtomicU32,
+    pub(super) primer: Primer,
 }
 
 /// The place where the next frame goes. It is empty until the first append after an open or a
@@ -145,13 +147,17 @@ fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Resu
                 let Spare { file, segment } = take_spare(shared)?;
                 let (label, last) = (segment.label, first.id);
                 let extent = Extent { label, first: last.index, last, end: FIRST_FRAME };
-                let open = OpenSegment { file, segment, synced: AtomicU32::new(FIRST_FRAME.0) };
+                let (synced, primer) = (AtomicU32::new(FIRST_FRAME.0), Primer::default());
+                let open = OpenSegment { file, segment, synced, primer };
                 (Arc::new(open), extent, full)
             }
         };
         let (now, later) = entries.split_at(fitting(extent.end, entries));
         let start = extent.end;
         write_frames(&open, &mut extent, now, committed)?;
+        if let Some(zeros) = open.primer.ahead_of(extent.end, &shared.options) {
+            write(&open, extent.end, &mut [IoSlice::new(zeros)])?;
+        }
         spans.push(Span { open: open.clone(), start, extent, follows });
         pen.0 = Some((open, extent));
         entries = later;

@@ -17,14 +17,16 @@ use crate::raft::{Replica, Route};
 use crate::topics::Topics;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// With no limit set, there is only the clock to keep.
+const UNSET_INTERVAL: Duration = Duration::from_secs(5);
 /// The longest time between ticks of the age clock: after an append, and with none.
 const BUSY_TICK: Duration = Duration::from_secs(60);
 const QUIET_TICK: Duration = Duration::from_secs(3600);
 
-pub async fn run(replica: Arc<Replica>, tuning: watch::Receiver<Tuning>) {
+pub async fn run(replica: Arc<Replica>, mut tuning: watch::Receiver<Tuning>) {
     let mut view = replica.view();
     while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
-        let (topics, retention) = (replica.topics.clone(), tuning.borrow().retention);
+        let (topics, retention) = (replica.topics.clone(), tuning.borrow_and_update().retention);
         // An entry that fails is decided anew in the next round, here or by the next leader.
         if let Some(clock_ms) = due_tick(&topics, retention) {
             replica.control(Kind::Tick(clock_ms)).await;
@@ -36,7 +38,11 @@ pub async fn run(replica: Arc<Replica>, tuning: watch::Receiver<Tuning>) {
                 Err(error) => replica.mender.rebuild_index(replica.topics.clone(), error).await,
             }
         }
-        tokio::time::sleep(CHECK_INTERVAL).await;
+        let pause = if retention == Retention::default() { UNSET_INTERVAL } else { CHECK_INTERVAL };
+        tokio::select! {
+            () = tokio::time::sleep(pause) => {}
+            Ok(()) = tuning.changed() => {}
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use crate::pb::peer::{DescribeRequest, Description};
 use crate::pb::stored::Member;
 
 /// Long enough for one heartbeat to be late.
-const DISK_NEWS_LIFE: Duration = Duration::from_millis(300);
+const DISK_NEWS_LIFE: Duration = Duration::from_millis(400);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
 
 pub type Discovery = DiscoveryClient<InterceptedService<Channel, Versioned>>;

@@ -15,7 +15,9 @@ use crate::peers::Peer;
 use crate::telemetry::{flush_micros, write_micros};
 use crate::words::time;
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+/// SIGHUP may lower the limit.
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// A vote takes two syncs, and must arrive within an election timeout.
 const SLOWEST_HEALTHY: Duration = Duration::from_millis(200);
 
@@ -43,11 +45,13 @@ pub async fn hand_over_when_stuck(replica: Arc<Replica>, tuning: watch::Receiver
     while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
         let (progress, limit) = (replica.topics.log.progress(), tuning.borrow().slow_disk);
         let since = progress.writing_since.into_iter().chain(progress.syncing_since).min();
-        if let Some(stuck) = since.map(|since| since.elapsed()).filter(|stuck| *stuck >= limit) {
+        let stuck = since.map_or(Duration::ZERO, |since| since.elapsed());
+        if since.is_some() && stuck >= limit {
             let flushing = progress.syncing_since.map(|since| since.elapsed());
             hand_over(&replica, stuck, Bar { limit, flushed_within: flushing }).await;
         }
-        tokio::time::sleep(CHECK_INTERVAL).await;
+        // Nothing can pass the limit sooner.
+        tokio::time::sleep(limit.saturating_sub(stuck).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
     }
 }
 

@@ -63,8 +63,9 @@ const READ_RETRY_PAUSE: Duration = Duration::from_millis(50);
 fn config() -> openraft::Config {
     openraft::Config {
         cluster_name: "raftlog".to_owned(),
+        // openraft wakes five times in this interval, which is most of what an idle node costs.
+        heartbeat_interval: 150,
         // Anything shorter would not survive the stalls of a busy host.
-        heartbeat_interval: 100,
         // openraft also waits only this long for a vote, which takes the voter two syncs.
         election_timeout_min: 450,
         election_timeout_max: 550,

@@ -7,6 +7,7 @@ mod clocks;
 mod disks;
 mod monitoring;
 mod power;
+mod readers;
 mod stalls;
 
 use cluster_tests::faults::Volume;

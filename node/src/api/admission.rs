@@ -11,6 +11,7 @@ use tonic::Status;
 
 use super::failures::overloaded;
 use super::framing::Incoming;
+use super::turnstile::Turnstile;
 use crate::ledger::command::Draft;
 use crate::ticket::Permit;
 
@@ -60,15 +61,17 @@ pub struct Admitted {
     pub arrived: Instant,
 }
 
-pub struct Admission(Arc<Semaphore>);
-
-impl Default for Admission {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(BUDGET_BYTES as usize)))
-    }
+pub struct Admission {
+    budget: Arc<Semaphore>,
+    turnstile: Arc<Turnstile>,
 }
 
 impl Admission {
+    pub fn start() -> Self {
+        let budget = Arc::new(Semaphore::new(BUDGET_BYTES as usize));
+        Self { budget, turnstile: Turnstile::start() }
+    }
+
     /// Reads a message of `length` bytes, if it is within the limit and there is room for it.
     pub async fn receive(
         &self,
@@ -84,7 +87,7 @@ impl Admission {
         };
         let (waited, mut draft) = (began.elapsed(), Draft::with_capacity(length));
         incoming.read(length, |part| draft.extend(part)).await?;
-        // The wait for room is this node's time. The message's own way here is not.
+        // The wait for room and for a turn is this node's time. The message's own way here is not.
         Ok(Admitted { draft, permit, arrived: Instant::now() - waited })
     }
 
@@ -98,7 +101,7 @@ impl Admission {
     /// Waits until nothing is in flight.
     pub async fn drained(&self) {
         // The semaphore is never closed.
-        self.0.acquire_many(BUDGET_BYTES).await.ok();
+        self.budget.acquire_many(BUDGET_BYTES).await.ok();
     }
 
     async fn reserve(
@@ -112,7 +115,9 @@ impl Admission {
         let own = OptionFuture::from(visitor.map(|it| take(&it.budget, cost, when_full)))
             .await
             .transpose()?;
-        Ok(Arc::new((own, take(&self.0, cost, when_full).await?)))
+        let permit = Arc::new((own, take(&self.budget, cost, when_full).await?));
+        self.turnstile.pass().await;
+        Ok(permit)
     }
 }
 

@@ -36,7 +36,7 @@ pub async fn place(node: &Arc<Node>, append: Valid) -> Result<AppendResponse, St
     loop {
         let Leader { replica, view, route } = search.next().await?;
         match route {
-            Route::Peer(leader) => match forward::unary(&leader, view, &append).await {
+            Route::Peer(leader) => match Box::pin(forward::unary(&leader, view, &append)).await {
                 Err(forward::Failed::NotSent) => {}
                 Err(forward::Failed::Status(status)) => return Err(status),
                 Ok(response) => return Ok(response),

@@ -69,6 +69,12 @@ impl Incoming {
         mut length: usize,
         mut sink: impl FnMut(&[u8]),
     ) -> Result<(), Status> {
+        // Usually all of it has arrived, and needs no timer.
+        if length <= self.chunk.len() {
+            sink(&self.chunk[..length]);
+            self.chunk.advance(length);
+            return Ok(());
+        }
         let timed_out = |_| Status::deadline_exceeded("the request took too long to arrive");
         let read_all = async {
             while length > 0 {
@@ -85,7 +91,7 @@ impl Incoming {
             }
             Ok(())
         };
-        tokio::time::timeout(MESSAGE_TIMEOUT, read_all).await.map_err(timed_out)?
+        Box::pin(tokio::time::timeout(MESSAGE_TIMEOUT, read_all)).await.map_err(timed_out)?
     }
 
     /// Throws a message away and returns `refusal`. Some clients lose an answer that comes sooner.

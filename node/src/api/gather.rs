@@ -19,7 +19,8 @@ const BATCHES_PER_LOOKUP: usize = 256;
 
 /// A filter that matches little ends its page after looking at this much.
 const MOST_SCANNED_BYTES: usize = 32 << 20;
-/// What finding a batch counts toward that.
+const LONG_SCAN_BYTES: usize = 256 << 10;
+/// What finding a batch counts toward those.
 const LOOKUP_BYTES: usize = 512;
 
 /// A `ReadResponse` or a `FindByKeyResponse` on the wire,
@@ -119,6 +120,11 @@ impl Builder {
             },
             Query::Keyed(_) => RawPage { records: self.records, ..RawPage::default() },
         }
+    }
+
+    /// Whether it has gone through much of the log, and has not just picked a few records.
+    pub fn is_long_scan(&self) -> bool {
+        self.scanned_bytes >= LONG_SCAN_BYTES
     }
 
     /// Returns whether the page is complete. If not, `source` lacks the next record.

@@ -17,6 +17,7 @@ mod groups;
 mod health;
 mod members;
 mod orders;
+mod pacer;
 mod page;
 mod pending;
 mod read;
@@ -24,6 +25,7 @@ mod relay;
 mod routes;
 mod status;
 mod stream;
+mod turnstile;
 mod validate;
 
 use std::convert::Infallible;
@@ -37,6 +39,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 pub use health::readiness;
 use http_body_util::BodyExt;
+pub use pacer::Pacer;
 use raftlog_proto::{CLUSTER_ID_KEY, Failure};
 pub use relay::RelayService;
 pub use status::status;
@@ -101,7 +104,7 @@ impl tonic::codegen::Service<http::Request<Body>> for ClientService {
             let visitor = request.extensions().get::<Visitor>().cloned().unwrap_or_default();
             let turn = visitor.begin_call();
             let response = match (&turn, reflection) {
-                (Ok(_), Some(reflection)) => reflection.oneshot(request).await?,
+                (Ok(_), Some(reflection)) => Box::pin(reflection.oneshot(request)).await?,
                 (Err(refusal), _) => refuse(&node, refusal.clone().into()),
                 (Ok(_), None) => {
                     let (head, body) = request.into_parts();

@@ -7,7 +7,7 @@
 //! small, so readers that have stopped slow the others down and do not stop them.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use raftlog_core::{Error, LogIndex, Offset};
 use raftlog_proto::{Failure, Reason};
@@ -16,6 +16,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::failures;
 use super::framing::Framed;
 use super::gather::{self, Builder, Limits, Query, RawPage, Source};
+use super::pacer::metered;
 use crate::blocking::blocking;
 use crate::ledger::Topic;
 use crate::server::Node;
@@ -59,9 +60,8 @@ pub async fn read(
     let mut share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
     let mut limits = Limits { bytes: limits.bytes.min(allowance(&share)), ..limits };
     loop {
-        match build(Builder::new(topics.clone(), topic.clone(), from, query.clone(), limits), share)
-            .await
-        {
+        let builder = Builder::new(topics.clone(), topic.clone(), from, query.clone(), limits);
+        match build(node, topics, builder, share).await {
             Ok(page)
                 if page.next > from || from >= topic.end || matches!(query, Query::Keyed(_)) =>
             {
@@ -108,19 +108,46 @@ enum Setback {
     Unreadable(Error, Option<LogIndex>),
 }
 
-async fn build(mut builder: Builder, share: Share) -> Result<Page, Setback> {
+async fn build(
+    node: &Node,
+    topics: &Topics,
+    mut builder: Builder,
+    share: Share,
+) -> Result<Page, Setback> {
     if let Ok(true) = builder.fill(Source::Heap) {
         return finish(builder, share);
     }
-    let _turn = DISK_READERS.acquire().await;
-    let built = blocking(move || match builder.fill(Source::Disk) {
-        // The records before a damaged one are good. The next page will begin with the error.
-        Err(error) if builder.records.is_empty() => {
-            Err(Setback::Unreadable(error, builder.reading))
+    let turn = DISK_READERS.acquire().await;
+    let from_disk = move || {
+        let (filled, cold_bytes) = metered(|| builder.fill(Source::Disk));
+        let cold_bytes = if builder.is_long_scan() { cold_bytes } else { 0 };
+        match filled {
+            // The records before a damaged one are good. The next page will begin with the error.
+            Err(error) if builder.records.is_empty() => {
+                Err(Setback::Unreadable(error, builder.reading))
+            }
+            _ => Ok((finish(builder, share)?, cold_bytes)),
         }
-        _ => finish(builder, share),
-    });
-    built.await
+    };
+    let (page, cold_bytes) = blocking(from_disk).await?;
+    drop(turn);
+    make_way_for_appends(node, topics, cold_bytes).await;
+    Ok(page)
+}
+
+async fn make_way_for_appends(node: &Node, topics: &Topics, cold_bytes: u64) {
+    let rate = node.tuning.borrow().cold_read_rate;
+    let Some((rate, mut flushed)) = rate.zip(node.telemetry.disk.flushed()) else { return };
+    let now = Instant::now();
+    // A slow disk finishes few flushes, and needs the readers out of its way the most.
+    if topics.log.progress().syncing_since.is_some() {
+        flushed.last_at = now;
+    }
+    let pause = node.pacer.charge(cold_bytes, rate, flushed, now);
+    if !pause.is_zero() {
+        node.telemetry.metrics.read_pauses.inc_by(pause.as_secs_f64());
+        tokio::time::sleep(pause).await;
+    }
 }
 
 /// Sets a repair going, and returns whether it was over soon enough to wait for.

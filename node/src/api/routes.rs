@@ -15,7 +15,16 @@ use super::{
 use crate::pb::peer::order::Kind;
 use crate::security::Right::{Admin, Read, See};
 
-pub async fn route(call: Call, path: &str, mut incoming: Incoming) -> Result<Reply, Status> {
+pub async fn route(call: Call, path: &str, incoming: Incoming) -> Result<Reply, Status> {
+    // A future is as large as its largest branch, and each call allocates and moves all of it. So
+    // the call that comes by the thousand has a small one of its own.
+    if path == "/raftlog.v1.LogService/Append" && call.node.security.access(&call.caller).is_ok() {
+        return Ok(Reply::one(&append::unary(&call, incoming).await?));
+    }
+    Box::pin(route_any(call, path, incoming)).await
+}
+
+async fn route_any(call: Call, path: &str, mut incoming: Incoming) -> Result<Reply, Status> {
     let node = &call.node.clone();
     match path {
         "/grpc.health.v1.Health/Check" => {

@@ -87,6 +87,8 @@ pub struct Tuning {
     /// Names of the nodes that should lead.
     pub preferred: Vec<String>,
     pub retention: Retention,
+    /// In bytes a second. `None` if readers are not to make way for appends.
+    pub cold_read_rate: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -156,6 +158,7 @@ impl Default for Config {
                 slow_disk: Duration::from_secs(2),
                 preferred: Vec::new(),
                 retention: Retention::default(),
+                cold_read_rate: Some(16 << 20),
             },
         }
     }
@@ -198,6 +201,7 @@ keys! {
     "storage.write_path" => write_path = one_of(WRITE_PATHS);
     "storage.keep_cached" => keep_cached_bytes = size;
     "storage.min_free" => min_free_bytes = size;
+    "storage.cold_read_rate" => tuning.cold_read_rate = |text| or_none(text, rate);
     "scrub.rate" => scrub.bytes_per_second = rate;
     "scrub.interval" => scrub.interval = duration;
     "flush.mode" => tuning.is_async = one_of(&[("sync", false), ("async", true)]);

@@ -20,7 +20,7 @@ use listeners::Listeners;
 use raftlog_core::Folder;
 use tokio::sync::{SetOnce, watch};
 
-use crate::api::{Admission, Backlog};
+use crate::api::{Admission, Backlog, Pacer};
 use crate::config::{Config, Tuning};
 use crate::mend::Mender;
 use crate::pb::peer::Introduction;
@@ -50,6 +50,7 @@ pub struct Node {
     pub replica: Arc<SetOnce<Arc<Replica>>>,
     pub admission: Admission,
     pub backlog: Backlog,
+    pub pacer: Pacer,
     pub telemetry: Arc<Telemetry>,
     /// What SIGHUP last loaded. `config` keeps the values of the start.
     pub tuning: watch::Sender<Tuning>,
@@ -118,7 +119,7 @@ pub async fn run(
             None => advertised(&config.listen, &listeners.clients)?,
         },
     };
-    let (founding, doorman, mender, replica, admission, backlog, telemetry, leaving, stopping) =
+    let (founding, doorman, mender, replica, pacer, backlog, telemetry, leaving, stopping) =
         Default::default();
     let node = Node {
         is_rescued: identity.former_cluster_id.is_some(),
@@ -129,7 +130,8 @@ pub async fn run(
         security,
         mender,
         replica,
-        admission,
+        admission: Admission::start(),
+        pacer,
         backlog,
         telemetry,
         tuning,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use raftlog_core::Progress;
+use raftlog_core::{FlushReport, Progress};
 use raftlog_proto::v1::Disk;
 
 /// An average forgets at this pace. It is weighted by time and not by count, so
@@ -32,15 +32,35 @@ impl Average {
     }
 }
 
+/// What the flusher has done so far.
+#[derive(Clone, Copy)]
+pub struct Flushed {
+    pub bytes: u64,
+    pub last_at: Instant,
+}
+
 #[derive(Default)]
 pub struct DiskWatch {
     pub(super) writes: Average,
-    pub(super) flushes: Average,
+    flushes: Average,
+    flushed: Mutex<Option<Flushed>>,
     /// What is free, and whether that is too little.
     space: Mutex<(Option<u64>, bool)>,
 }
 
 impl DiskWatch {
+    pub(super) fn add_flush(&self, now: Instant, report: &FlushReport) {
+        self.flushes.add(now, report.took);
+        let mut flushed = self.flushed.lock();
+        let bytes = flushed.map_or(0, |before| before.bytes) + report.bytes;
+        *flushed = Some(Flushed { bytes, last_at: now });
+    }
+
+    /// `None` before the first flush.
+    pub fn flushed(&self) -> Option<Flushed> {
+        *self.flushed.lock()
+    }
+
     pub(super) fn set_free_bytes(&self, free_bytes: Option<u64>, min_free_bytes: u64) {
         let is_low = free_bytes.is_some_and(|free| free < min_free_bytes);
         match (std::mem::replace(&mut *self.space.lock(), (free_bytes, is_low)).1, is_low) {

@@ -33,6 +33,7 @@ pub struct Metrics {
     pub repairs: Counter,
     pub failed_repairs: Counter,
     pub scrubbed_bytes: Counter,
+    pub read_pauses: Counter<f64, AtomicU64>,
 }
 
 fn seconds(micros: u64) -> f64 {
@@ -83,7 +84,11 @@ impl Default for Metrics {
             registry.register(name, help, counter.clone());
             counter
         });
+        let read_pauses = Counter::<f64, AtomicU64>::default();
+        let help = "Time for which readers of old records made way for appends";
+        registry.register("cold_read_pause_seconds", help, read_pauses.clone());
         Self {
+            read_pauses,
             repairs,
             failed_repairs,
             scrubbed_bytes,

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-pub use disk::{flush_micros, write_micros};
+pub use disk::{Flushed, flush_micros, write_micros};
 use parking_lot::Mutex;
 use raftlog_core::{FlushReport, Folder, Monitor, WriteReport};
 use raftlog_proto::Failure;
@@ -91,7 +91,9 @@ impl Telemetry {
                     Ok(free_bytes) => self.disk.set_free_bytes(free_bytes, min_free_bytes),
                     Err(error) => return self.alarm.raise(error),
                 }
-                tokio::time::sleep(FREE_SPACE_INTERVAL).await;
+                let is_busy =
+                    self.disk.flushed().is_some_and(|it| it.last_at.elapsed() < IDLE_TIME);
+                tokio::time::sleep(FREE_SPACE_INTERVAL * if is_busy { 1 } else { 3 }).await;
             }
         };
         // The allocator gives freed memory back only while it is being used.
@@ -104,10 +106,10 @@ impl Telemetry {
             }
         };
         tokio::select! {
-                   () = summarise => {}
-                   () = measure => {}
-        () = tidy => {}
-               }
+            () = summarise => {}
+            () = measure => {}
+            () = tidy => {}
+        }
     }
 }
 
@@ -119,7 +121,7 @@ impl Monitor for Telemetry {
 
     fn flushed(&self, report: &FlushReport) {
         self.metrics.flushed(report);
-        self.disk.flushes.add(Instant::now(), report.took);
+        self.disk.add_flush(Instant::now(), report);
     }
 
     fn failed(&self, error: &raftlog_core::Error) {

@@ -1,19 +1,22 @@
 //! Measures raftlog against itself: beside readers, retention, delay, TLS and a busy host.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use cluster_tests::grpc::{self, Log};
 use cluster_tests::load::{BULK, LONE, Load, MANY, percentile_ms};
-use cluster_tests::{Builder, Cluster, Network, Process, WRITE_PATHS};
+use cluster_tests::{Builder, Cluster, Network, WRITE_PATHS};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use raftlog_client::Start;
+use raftlog_client::{Client, Start};
+use rustix::fs::{major, minor};
 use tokio::time::sleep;
 
 const LENGTH: Duration = Duration::from_secs(4);
 const STEADY_LENGTH: Duration = Duration::from_secs(12);
+const STEADY_ROUNDS: usize = 3;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
@@ -51,12 +54,13 @@ async fn rate(cluster: &Cluster, load: Load) -> f64 {
     )
 }
 
-/// The number after `name` in one of a process's files under `/proc`.
-fn counter(cluster: &mut Cluster, node: usize, file: &str, name: &str) -> f64 {
-    let text =
-        std::fs::read_to_string(format!("/proc/{}/{file}", cluster.nodes[node].process().id()))
-            .unwrap();
-    text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
+/// All that has been written to the device of the temporary folder, the file system's records too.
+fn device_bytes() -> f64 {
+    rustix::fs::sync();
+    let device = std::env::temp_dir().metadata().unwrap().dev();
+    let path = format!("/sys/dev/block/{}:{}/stat", major(device), minor(device));
+    let counters = std::fs::read_to_string(path).expect("TMPDIR is on a block device");
+    512.0 * counters.split_whitespace().nth(6).unwrap().parse::<f64>().unwrap()
 }
 
 async fn readers() {
@@ -110,45 +114,71 @@ async fn at_fixed_rate(cluster: &Cluster, per_second: f64) -> [f64; 2] {
 
 async fn steady() {
     let half = rate(&three().start().await, MANY).await / 2.0;
-    let [p99, p999] = at_fixed_rate(&three().start().await, half).await;
-    let cluster =
-        three().set("storage.segment_size=16MiB").set("retention.max_size=16MiB").start().await;
-    let rolling = at_fixed_rate(&cluster, half).await[1];
+    let mut rounds = Vec::new();
+    for _ in 0..STEADY_ROUNDS {
+        let [p99, p999] = at_fixed_rate(&three().start().await, half).await;
+        let rolling = three().set("storage.segment_size=16MiB").set("retention.max_size=16MiB");
+        let rolling = at_fixed_rate(&rolling.start().await, half).await[1];
+        let (beside, read_mb_per_s) = beside_cold_readers(half).await;
+        rounds.push([p999, rolling, p99, beside, read_mb_per_s]);
+    }
+    let [p999, rolling, p99, beside, read_mb_per_s] = std::array::from_fn(|figure| {
+        rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
+        rounds[STEADY_ROUNDS / 2][figure]
+    });
     println!(
         "at {half:.0}/s, p99.9: {p999:.1} ms quiet, {:.2} times that with rolls and retention",
         rolling / p999
     );
-    drop(cluster);
-
-    // Pages that were only written have been given back, so the readers go to the disk.
-    let cluster = three().set("storage.keep_cached=16MiB").start().await;
-    cluster.run("bench --topic t --writers 32 --batch 100 --records 1600000", "").await.ok();
-    let read = |part: u64| {
-        let mut command = std::process::Command::new("sh");
-        let reader = cluster.command(&format!("read t --from {} --count 200000", part * 200_000));
-        command
-            .args(["-c", "exec \"$@\" >/dev/null", "sh"])
-            .arg(reader.get_program())
-            .args(reader.get_args());
-        Process::spawn(command.env("RAFTLOG_ENDPOINTS", &cluster.nodes[part as usize % 3].address))
-    };
-    let _readers: Vec<Process> = (0..8).map(read).collect();
-    let beside = at_fixed_rate(&cluster, half).await[0];
     println!(
-        "at {half:.0}/s, p99: {p99:.1} ms quiet, {:.2} times that beside eight cold readers",
+        "at {half:.0}/s, p99: {p99:.1} ms quiet, {:.2} times that beside eight cold readers, \
+         who got {read_mb_per_s:.0} MB/s",
         beside / p99
     );
+}
+
+/// The p99 at a fixed rate, and how many megabytes a second the readers got together.
+async fn beside_cold_readers(per_second: f64) -> (f64, f64) {
+    // Pages that were only written have been given back, so the readers go to the disk.
+    let cluster = three().set("storage.keep_cached=16MiB").start().await;
+    let mut fill = cluster.command("bench --topic t --writers 32 --batch 100 --records 2000000");
+    assert!(fill.output().unwrap().status.success());
+    let clients: Vec<_> = cluster.nodes.iter().map(|node| node.address.clone()).collect();
+    // On a thread of their own, so that the producer does not wait while they decode.
+    let readers = std::thread::spawn(move || read_eight_parts(&clients));
+    let p99 = at_fixed_rate(&cluster, per_second).await[0];
+    (p99, readers.join().unwrap() as f64 * 1024e-6 / STEADY_LENGTH.as_secs_f64())
+}
+
+/// Returns how many records were read within the steady run.
+#[tokio::main(flavor = "current_thread")]
+async fn read_eight_parts(addresses: &[String]) -> u64 {
+    const PART: u64 = 250_000;
+    // They begin just after the appends.
+    let end = tokio::time::Instant::now() + STEADY_LENGTH;
+    sleep(Duration::from_millis(100)).await;
+    let read = async |part: u64| {
+        let client = Client::new([&addresses[part as usize % 3]]).unwrap();
+        let (mut consumer, mut records) = (client.consumer("t", Start::Offset(part * PART)), 0);
+        while records < PART
+            && let Ok(page) = tokio::time::timeout_at(end, consumer.next_page()).await
+        {
+            records += page.unwrap().len() as u64;
+        }
+        records
+    };
+    futures_util::future::join_all((0..8).map(read)).await.into_iter().sum()
 }
 
 async fn paths() {
     for path in WRITE_PATHS {
         for (name, load) in [("bulk", BULK), ("lone", LONE)] {
-            let mut cluster = three().set(path).start().await;
-            let before = counter(&mut cluster, 0, "io", "write_bytes:");
+            let cluster = three().set(path).start().await;
+            let before = device_bytes();
             let rate = rate(&cluster, load).await;
             let payload = cluster.client().describe_topic("t").await.unwrap().end_offset as f64
                 * load.size as f64;
-            let device = counter(&mut cluster, 0, "io", "write_bytes:") - before;
+            let device = (device_bytes() - before) / 3.0;
             println!(
                 "{path}, {name}: {rate:.0} records/s, {:.2} device bytes per payload byte",
                 device / payload

@@ -9,11 +9,16 @@ static BINARY: LazyLock<PathBuf> =
     LazyLock::new(|| std::env::var_os("CLUSTER_TESTS_BINARY").map_or_else(build, PathBuf::from));
 
 fn build() -> PathBuf {
-    // With a test among the targets, features resolve as for `cargo test --workspace`, which has
-    // then built all of this already.
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--workspace", "--bin=raftlog", "--test=usage", "--message-format=json"]);
-    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    cargo.args(["build", "--bin=raftlog", "--message-format=json"]);
+    if cfg!(debug_assertions) {
+        // With a test among the targets, features resolve as for `cargo test --workspace`, which
+        // has then built all of this already.
+        cargo.args(["--workspace", "--test=usage"]);
+    } else {
+        // Benchmarks get just what `cargo build --release` gives a user.
+        cargo.args(["--release", "--package=raftlog-node"]);
+    }
     // Build scripts that watch these would take them for a change.
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();

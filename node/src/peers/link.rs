@@ -191,7 +191,13 @@ impl Link {
 
     /// What it said of its disk, if it is still answering heartbeats.
     pub fn disk(&self) -> Option<Disk> {
-        self.disk.lock().filter(|(at, _)| at.elapsed() < DISK_NEWS_LIFE).map(|(_, disk)| disk)
+        let (at, disk) = self.disk.lock().filter(|(at, _)| at.elapsed() < DISK_NEWS_LIFE)?;
+        // Its last known flush has grown older since, and must not pass for a recent one.
+        let age_us = at.elapsed().as_micros() as u64;
+        Some(Disk {
+            flushed_ago_us: disk.flushed_ago_us.map(|ago| ago.saturating_add(age_us)),
+            ..disk
+        })
     }
 
     /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
@@ -205,5 +211,18 @@ impl Link {
             }
         }
         answer.map(Response::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_followers_last_flush_ages_with_the_news_of_it() {
+        let peer = Peer::new(&Dialer::default(), "abc", &Member::default(), "127.0.0.1:1");
+        let heard = Instant::now() - Duration::from_millis(50);
+        *peer.disk.lock() = Some((heard, Disk { flushed_ago_us: Some(7), ..Disk::default() }));
+        assert!(peer.disk().is_none_or(|disk| disk.flushed_ago_us >= Some(50_007)));
     }
 }

@@ -48,7 +48,8 @@ impl Primer {
         if !is_small || end < self.end.load(Relaxed) || options.write_path != WritePath::Pwrite {
             return None;
         }
-        let until = (end + 1).next_multiple_of(RUN_BYTES).min(options.segment_bytes);
+        let run_bytes = RUN_BYTES.min(options.segment_bytes / 4);
+        let until = (end + 1).next_multiple_of(run_bytes).min(options.segment_bytes);
         self.end.store(until, Relaxed);
         Some(&ZEROS[..(until - end) as usize])
     }
@@ -60,13 +61,13 @@ mod tests {
 
     #[test]
     fn zeros_go_once_above_the_frames_inside_the_segment_and_only_for_small_flushes() {
-        let options = Options { segment_bytes: RUN_BYTES + 4096, ..Options::default() };
+        let options = Options { segment_bytes: 4 * RUN_BYTES + 4096, ..Options::default() };
         let primer = Primer::default();
         let zeros = |end| primer.ahead_of(Position(end), &options).map(|it| it.len() as u32);
         assert_eq!(zeros(1000), None);
         primer.synced(1000);
         assert_eq!([2000, 3000].map(zeros), [Some(RUN_BYTES - 2000), None]);
-        assert_eq!([RUN_BYTES + 96, RUN_BYTES + 200].map(zeros), [Some(4000), None]);
+        assert_eq!([96, 200].map(|at| 4 * RUN_BYTES + at).map(zeros), [Some(4000), None]);
 
         let primer = Primer::default();
         primer.synced(1000);

@@ -43,7 +43,7 @@ pub(super) struct OpenSegment {
 }
 
 /// The place where the next frame goes. It is empty until the first append after an open or a
-/// truncation, because bytes that were once written are never written again.
+/// truncation, because no frame is ever overwritten.
 #[derive(Default)]
 pub(super) struct Pen(pub(super) Option<(Arc<OpenSegment>, Extent)>);
 

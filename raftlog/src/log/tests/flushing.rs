@@ -174,3 +174,18 @@ fn a_full_disk_gives_up_the_reserve_for_a_vote() {
     log.save_vote(Vote { term: 2, candidate: 1, won: false }).unwrap();
     assert_eq!(files(&folder, "reserve").len(), 0);
 }
+
+#[test]
+fn small_flushes_get_zeros_ahead_of_them_that_spoil_no_frame() {
+    use crate::disk::Disk;
+
+    let (disk, log, _) = started();
+    let segment = files(&folder_on(&disk), ".seg").remove(0);
+    let written_ends = [1, 2, 3, 4].map(|index| {
+        append(&log, &entries(1, index..index + 1));
+        disk.open(&segment).unwrap().data_end().unwrap()
+    });
+    assert_eq!(written_ends, [2048, 2048, 3072, 3072]);
+    drop(log);
+    assert_eq!(all(&open_on(&disk).unwrap()), entries(1, 0..5));
+}

@@ -124,7 +124,7 @@ impl Builder {
 
     /// Whether it has gone through much of the log, and has not just picked a few records.
     pub fn is_long_scan(&self) -> bool {
-        self.scanned_bytes >= LONG_SCAN_BYTES
+        self.scanned_bytes >= LONG_SCAN_BYTES && self.limits.records > 1
     }
 
     /// Returns whether the page is complete. If not, `source` lacks the next record.

@@ -2,49 +2,95 @@
 //!
 //! Only bytes that a long scan gets from the device count, and only while the log is being flushed.
 //! So look-ups and readers near the end are never slowed, and neither is anyone on a quiet node.
-//! What readers may take is `storage.cold_read_rate` plus twice what is being appended, so that one
-//! who is far behind gains on any producer.
+//! Together the readers may take `storage.cold_read_rate` plus twice what is being appended, so a
+//! lone one who is far behind gains on any producer.
+//!
+//! Two totals only grow: what has been taken, and what has been allowed. A reader adds to the first
+//! and waits until the second has caught up, so readers go on in the order in which they came.
 
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use parking_lot::Mutex;
 
-use crate::telemetry::Flushed;
+use crate::server::Node;
 
 /// The log counts as busy for this long after each flush.
 const BUSY_AFTER_FLUSH: Duration = Duration::from_millis(10);
-/// How much of what appends have earned may be kept for later.
-const MOST_CREDIT_BYTES: f64 = (16 << 20) as f64;
+/// How much of an unused allowance may be kept for later.
+const MOST_CREDIT_BYTES: u64 = 16 << 20;
 /// Clients take ten seconds of silence for a dead stream.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// Appends add to the allowance, so the end of a pause cannot be known ahead.
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub struct Pacer(Mutex<Option<Account>>);
+pub struct Pacer(Mutex<Account>);
 
+#[derive(Default)]
 struct Account {
-    /// What has been read beyond the allowance.
-    debt_bytes: f64,
-    settled_at: Instant,
+    taken_bytes: u64,
+    allowed_bytes: u64,
+    latest: Option<Terms>,
+}
+
+/// What the allowance follows from, at one moment.
+#[derive(Clone, Copy)]
+struct Terms {
+    at: Instant,
+    bytes_per_second: u64,
     flushed_bytes: u64,
 }
 
-impl Pacer {
-    /// How long a reader must wait, that has just had `bytes` read from the device.
-    pub(super) fn charge(&self, bytes: u64, rate: u64, flushed: Flushed, now: Instant) -> Duration {
-        if bytes == 0 || now > flushed.last_at + BUSY_AFTER_FLUSH {
-            return Duration::ZERO;
-        }
-        let (bytes, rate, mut account) = (bytes as f64, rate as f64, self.0.lock());
-        let owed = account.as_ref().map_or(0.0, |then| {
-            let appended = flushed.bytes.saturating_sub(then.flushed_bytes) as f64;
-            then.debt_bytes - rate * (now - then.settled_at).as_secs_f64() - 2.0 * appended
-        });
-        let debt_bytes =
-            (owed.max(-MOST_CREDIT_BYTES) + bytes).min(rate * LONGEST_PAUSE.as_secs_f64());
-        *account = Some(Account { debt_bytes, settled_at: now, flushed_bytes: flushed.bytes });
-        Duration::from_secs_f64(debt_bytes.max(0.0) / rate)
+impl Terms {
+    /// `None` if readers are free now.
+    fn of(node: &Node) -> Option<Self> {
+        let (rate, flushed) =
+            (node.tuning.borrow().cold_read_rate?, node.telemetry.disk.flushed()?);
+        // A slow disk finishes few flushes, and needs the readers out of its way the most.
+        let is_busy = flushed.last_at.elapsed() < BUSY_AFTER_FLUSH
+            || node.replica.get()?.topics.log.progress().syncing_since.is_some();
+        let (at, flushed_bytes) = (Instant::now(), flushed.bytes);
+        is_busy.then_some(Self { at, bytes_per_second: rate, flushed_bytes })
     }
+}
+
+impl Account {
+    /// Returns how much has been allowed by now.
+    fn settle(&mut self, now: Terms) -> u64 {
+        let then = self.latest.replace(now).unwrap_or(now);
+        let by_time = (now.bytes_per_second as f64 * (now.at - then.at).as_secs_f64()) as u64;
+        let earned = by_time.saturating_add(2 * (now.flushed_bytes - then.flushed_bytes));
+        let most = self.taken_bytes + MOST_CREDIT_BYTES;
+        self.allowed_bytes = self.allowed_bytes.saturating_add(earned).min(most);
+        self.allowed_bytes
+    }
+
+    /// Returns what must have been allowed before the taker goes on.
+    fn take(&mut self, bytes: u64, now: Terms) -> u64 {
+        self.settle(now);
+        self.taken_bytes += bytes;
+        self.taken_bytes
+    }
+}
+
+pub(super) fn is_in_force(node: &Node) -> bool {
+    Terms::of(node).is_some()
+}
+
+/// Waits for the turn of a reader that has just had `bytes` read from the device.
+pub(super) async fn make_way(node: &Node, bytes: u64) {
+    let (Pacer(account), Some(began)) = (&node.pacer, Terms::of(node)) else { return };
+    let needed = account.lock().take(bytes, began);
+    let must_wait =
+        |now: Terms| now.at < began.at + LONGEST_PAUSE && account.lock().settle(now) < needed;
+    while Terms::of(node).is_some_and(must_wait) {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+        node.telemetry.metrics.read_pauses.inc_by(LOOK_INTERVAL.as_secs_f64());
+    }
+    // If it was let off, later readers do not pay for it.
+    let mut account = account.lock();
+    account.allowed_bytes = account.allowed_bytes.max(needed);
 }
 
 /// Runs `work`, and also returns how many bytes it had read from a device, read-ahead included.
@@ -62,33 +108,35 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    /// The pause in milliseconds for each read, at 10 MiB a second.
-    fn pauses<const N: usize>(reads: [(u64, u64, u64); N]) -> [u128; N] {
-        let (pacer, start) = (Pacer::default(), Instant::now());
-        reads.map(|(at_ms, bytes, flushed_bytes)| {
-            let now = start + Duration::from_millis(at_ms);
-            let flushed = Flushed { bytes: flushed_bytes, last_at: now };
-            pacer.charge(bytes, 10 * MIB, flushed, now).as_micros().div_ceil(100) / 10
-        })
+    /// The terms after so many seconds at 1 MiB each, with so many MiB flushed.
+    fn clock() -> impl Fn(u64, u64) -> Terms {
+        let start = Instant::now();
+        move |seconds, flushed| Terms {
+            at: start + Duration::from_secs(seconds),
+            bytes_per_second: MIB,
+            flushed_bytes: flushed * MIB,
+        }
     }
 
     #[test]
-    fn readers_share_the_rate_and_none_waits_for_long() {
-        let reads = [(0, MIB, 0), (0, MIB, 0), (100, MIB, 0), (100, 0, 0)];
-        assert_eq!(pauses(reads), [100, 200, 200, 0]);
-        assert_eq!(pauses([(0, 50 * MIB, 0), (1000, MIB, 0)]), [1000, 100]);
+    fn readers_share_the_rate_in_the_order_in_which_they_came() {
+        let (mut account, at) = (Account::default(), clock());
+        assert_eq!([2, 1].map(|mib| account.take(mib * MIB, at(0, 0)) / MIB), [2, 3]);
+        assert_eq!([0, 2, 3].map(|seconds| account.settle(at(seconds, 0)) / MIB), [0, 2, 3]);
     }
 
     #[test]
-    fn a_reader_may_always_go_twice_as_fast_as_the_producers() {
-        let reads = [(0, MIB, 0), (0, 5 * MIB, 3 * MIB), (0, MIB, 3 * MIB)];
-        assert_eq!(pauses(reads), [100, 0, 100]);
+    fn appends_during_a_pause_shorten_it_by_twice_their_size() {
+        let (mut account, at) = (Account::default(), clock());
+        let needed = account.take(100 * MIB, at(0, 7));
+        assert_eq!(account.settle(at(0, 57)), needed);
     }
 
     #[test]
-    fn nobody_waits_while_the_log_is_quiet() {
-        let flushed = Flushed { bytes: 0, last_at: Instant::now() };
-        let later = flushed.last_at + 2 * BUSY_AFTER_FLUSH;
-        assert_eq!(Pacer::default().charge(50 * MIB, MIB, flushed, later), Duration::ZERO);
+    fn a_long_time_without_readers_allows_only_a_short_burst() {
+        let (mut account, at) = (Account::default(), clock());
+        account.take(MIB, at(0, 0));
+        let needed = account.take(20 * MIB, at(3600, 9000));
+        assert_eq!(needed - account.settle(at(3600, 9000)), 4 * MIB);
     }
 }

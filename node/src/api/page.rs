@@ -7,16 +7,15 @@
 //! small, so readers that have stopped slow the others down and do not stop them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use raftlog_core::{Error, LogIndex, Offset};
 use raftlog_proto::{Failure, Reason};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::failures;
 use super::framing::Framed;
 use super::gather::{self, Builder, Limits, Query, RawPage, Source};
-use super::pacer::metered;
+use super::{failures, pacer};
 use crate::blocking::blocking;
 use crate::ledger::Topic;
 use crate::server::Node;
@@ -56,12 +55,11 @@ pub async fn read(
     if from < topic.first {
         return Err(failures::out_of_range(from, &topic));
     }
-    let mut may_repair = true;
-    let mut share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
-    let mut limits = Limits { bytes: limits.bytes.min(allowance(&share)), ..limits };
+    let (mut may_repair, mut is_paced) = (true, pacer::is_in_force(node));
+    let (mut share, mut limits) = take_share(limits);
     loop {
         let builder = Builder::new(topics.clone(), topic.clone(), from, query.clone(), limits);
-        match build(node, topics, builder, share).await {
+        match build(builder, share, is_paced).await {
             Ok(page)
                 if page.next > from || from >= topic.end || matches!(query, Query::Keyed(_)) =>
             {
@@ -82,8 +80,12 @@ pub async fn read(
                 if !is_cured {
                     return Err(failures::storage(&error));
                 }
-                share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
-                limits.bytes = limits.bytes.min(allowance(&share));
+                (share, limits) = take_share(limits);
+            }
+            // It waits with no share of the budget, and is then built again from the page cache.
+            Err(Setback::Cold { bytes }) => {
+                pacer::make_way(node, bytes).await;
+                ((share, limits), is_paced) = (take_share(limits), false);
             }
             Err(Setback::LargeRecord { bytes }) => {
                 let waited = tokio::time::timeout(LONGEST_WAIT, BUDGET.acquire_many(bytes as u32));
@@ -97,57 +99,40 @@ pub async fn read(
 
 type Share = Option<SemaphorePermit<'static>>;
 
+/// Returns the limits that the share leaves room for.
+fn take_share(limits: Limits) -> (Share, Limits) {
+    let share = BUDGET.try_acquire_many(limits.bytes as u32).ok();
+    let bytes = limits.bytes.min(allowance(&share));
+    (share, Limits { bytes, ..limits })
+}
+
 fn allowance(share: &Share) -> usize {
     share.as_ref().map_or(0, SemaphorePermit::num_permits).max(SMALL_BYTES)
 }
 
 enum Setback {
+    /// It has had so much read from the device, while appends needed that.
+    Cold { bytes: u64 },
     /// The page's one record is larger than its share of the budget.
     LargeRecord { bytes: usize },
     /// With the entry that was being read, unless it was the index that failed.
     Unreadable(Error, Option<LogIndex>),
 }
 
-async fn build(
-    node: &Node,
-    topics: &Topics,
-    mut builder: Builder,
-    share: Share,
-) -> Result<Page, Setback> {
+async fn build(mut builder: Builder, share: Share, is_paced: bool) -> Result<Page, Setback> {
     if let Ok(true) = builder.fill(Source::Heap) {
         return finish(builder, share);
     }
-    let turn = DISK_READERS.acquire().await;
-    let from_disk = move || {
-        let (filled, cold_bytes) = metered(|| builder.fill(Source::Disk));
-        let cold_bytes = if builder.is_long_scan() { cold_bytes } else { 0 };
-        match filled {
-            // The records before a damaged one are good. The next page will begin with the error.
-            Err(error) if builder.records.is_empty() => {
-                Err(Setback::Unreadable(error, builder.reading))
-            }
-            _ => Ok((finish(builder, share)?, cold_bytes)),
+    let _turn = DISK_READERS.acquire().await;
+    let built = blocking(move || match pacer::metered(|| builder.fill(Source::Disk)) {
+        // The records before a damaged one are good. The next page will begin with the error.
+        (Err(error), _) if builder.records.is_empty() => {
+            Err(Setback::Unreadable(error, builder.reading))
         }
-    };
-    let (page, cold_bytes) = blocking(from_disk).await?;
-    drop(turn);
-    make_way_for_appends(node, topics, cold_bytes).await;
-    Ok(page)
-}
-
-async fn make_way_for_appends(node: &Node, topics: &Topics, cold_bytes: u64) {
-    let rate = node.tuning.borrow().cold_read_rate;
-    let Some((rate, mut flushed)) = rate.zip(node.telemetry.disk.flushed()) else { return };
-    let now = Instant::now();
-    // A slow disk finishes few flushes, and needs the readers out of its way the most.
-    if topics.log.progress().syncing_since.is_some() {
-        flushed.last_at = now;
-    }
-    let pause = node.pacer.charge(cold_bytes, rate, flushed, now);
-    if !pause.is_zero() {
-        node.telemetry.metrics.read_pauses.inc_by(pause.as_secs_f64());
-        tokio::time::sleep(pause).await;
-    }
+        (_, bytes @ 1..) if is_paced && builder.is_long_scan() => Err(Setback::Cold { bytes }),
+        _ => finish(builder, share),
+    });
+    built.await
 }
 
 /// Sets a repair going, and returns whether it was over soon enough to wait for.

@@ -34,7 +34,7 @@ impl Turnstile {
         turnstile
     }
 
-    /// Callers pass in the order in which they came.
+    /// Those who have to wait get their places in the order in which they came.
     pub async fn pass(&self) {
         // The semaphore is never closed.
         self.places.acquire().await.into_iter().for_each(|place| place.forget());

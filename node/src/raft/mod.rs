@@ -65,8 +65,8 @@ fn config() -> openraft::Config {
         cluster_name: "raftlog".to_owned(),
         // openraft wakes five times in this interval, which is most of what an idle node costs.
         heartbeat_interval: 150,
-        // Anything shorter would not survive the stalls of a busy host.
-        // openraft also waits only this long for a vote, which takes the voter two syncs.
+        // A shorter timeout would not survive the stalls of a busy host. And openraft waits only
+        // this long for a vote, which takes the voter two syncs.
         election_timeout_min: 450,
         election_timeout_max: 550,
         enable_pre_vote: Some(true),

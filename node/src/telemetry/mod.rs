@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-pub use disk::{Flushed, flush_micros, write_micros};
+pub use disk::{flush_micros, write_micros};
 use parking_lot::Mutex;
 use raftlog_core::{FlushReport, Folder, Monitor, WriteReport};
 use raftlog_proto::Failure;

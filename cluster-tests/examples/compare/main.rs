@@ -78,14 +78,15 @@ fn disk_alone(load: Load, length: Duration) -> Figures {
 /// The longest wait for an acknowledgement, when the leader gets `signal` after a second.
 async fn pause(running: Running, signal: Signal) -> Figures {
     let Running { processes, writers, leader, .. } = &mut { running };
+    // Making the first values takes longer than a failover.
+    let values = load::LONE.values();
     let write = async {
         let (mut node, mut longest, began) = (*leader, Duration::ZERO, Instant::now());
         let (mut answered, mut failed) = (began, None::<Instant>);
         while began.elapsed() < LONGEST_OUTAGE
             && failed.is_none_or(|at| answered < at + Duration::from_secs(1))
         {
-            if let Ok(Ok(())) =
-                timeout(ATTEMPT_TIMEOUT, writers[node].append(load::LONE.values())).await
+            if let Ok(Ok(())) = timeout(ATTEMPT_TIMEOUT, writers[node].append(values.clone())).await
             {
                 (longest, answered) = (longest.max(answered.elapsed()), Instant::now());
             } else {

@@ -112,20 +112,35 @@ async fn at_fixed_rate(cluster: &Cluster, per_second: f64) -> [f64; 2] {
     [0.99, 0.999].map(|share| percentile_ms(&mut times, share))
 }
 
+/// A device goes on working for a while after gigabytes have been written or deleted.
+async fn rest() {
+    rustix::fs::sync();
+    sleep(Duration::from_secs(15)).await;
+}
+
+fn medians(mut rounds: Vec<[f64; 2]>) -> [f64; 2] {
+    [0, 1].map(|figure| {
+        rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
+        rounds[rounds.len() / 2][figure]
+    })
+}
+
 async fn steady() {
     let half = rate(&three().start().await, MANY).await / 2.0;
-    let mut rounds = Vec::new();
+    let (mut quiet, mut rolling, mut beside) = (Vec::new(), Vec::new(), Vec::new());
+    rest().await;
     for _ in 0..STEADY_ROUNDS {
-        let [p99, p999] = at_fixed_rate(&three().start().await, half).await;
-        let rolling = three().set("storage.segment_size=16MiB").set("retention.max_size=16MiB");
-        let rolling = at_fixed_rate(&rolling.start().await, half).await[1];
-        let (beside, read_mb_per_s) = beside_cold_readers(half).await;
-        rounds.push([p999, rolling, p99, beside, read_mb_per_s]);
+        quiet.push(at_fixed_rate(&three().start().await, half).await);
+        let small = three().set("storage.segment_size=16MiB").set("retention.max_size=16MiB");
+        rolling.push(at_fixed_rate(&small.start().await, half).await);
     }
-    let [p999, rolling, p99, beside, read_mb_per_s] = std::array::from_fn(|figure| {
-        rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
-        rounds[STEADY_ROUNDS / 2][figure]
-    });
+    // These come last, since the gigabytes that they leave behind would slow a quiet run.
+    for _ in 0..STEADY_ROUNDS {
+        beside.push(beside_cold_readers(half).await);
+    }
+    println!("by round: quiet {quiet:.1?}, rolling {rolling:.1?}, beside readers {beside:.1?}");
+    let [[p99, p999], [_, rolling], [beside, read_mb_per_s]] =
+        [quiet, rolling, beside].map(medians);
     println!(
         "at {half:.0}/s, p99.9: {p999:.1} ms quiet, {:.2} times that with rolls and retention",
         rolling / p999
@@ -138,16 +153,17 @@ async fn steady() {
 }
 
 /// The p99 at a fixed rate, and how many megabytes a second the readers got together.
-async fn beside_cold_readers(per_second: f64) -> (f64, f64) {
+async fn beside_cold_readers(per_second: f64) -> [f64; 2] {
     // Pages that were only written have been given back, so the readers go to the disk.
     let cluster = three().set("storage.keep_cached=16MiB").start().await;
     let mut fill = cluster.command("bench --topic t --writers 32 --batch 100 --records 2000000");
     assert!(fill.output().unwrap().status.success());
+    rest().await;
     let clients: Vec<_> = cluster.nodes.iter().map(|node| node.address.clone()).collect();
     // On a thread of their own, so that the producer does not wait while they decode.
     let readers = std::thread::spawn(move || read_eight_parts(&clients));
     let p99 = at_fixed_rate(&cluster, per_second).await[0];
-    (p99, readers.join().unwrap() as f64 * 1024e-6 / STEADY_LENGTH.as_secs_f64())
+    [p99, readers.join().unwrap() as f64 * 1024e-6 / STEADY_LENGTH.as_secs_f64()]
 }
 
 /// Returns how many records were read within the steady run.

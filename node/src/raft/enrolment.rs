@@ -94,6 +94,12 @@ impl Replica {
     }
 }
 
+/// Whether a node's promotion is only half done. Until it is whole the old voters must have a
+/// majority of their own, so this node cannot stand in for one of them, and must not look as if it could.
+pub(super) fn is_incoming(membership: &Membership, id: u64) -> bool {
+    matches!(&membership.get_joint_config()[..], [old, new] if !old.contains(&id) && new.contains(&id))
+}
+
 /// The member's standing once the change, if there is one, has been made.
 fn decide(
     membership: &Membership,
@@ -136,5 +142,22 @@ fn decide(
         (Standing::Voter, Some(Change::ReplaceAllVoters(swapped)))
     } else {
         (standing, None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_incoming_until_the_old_voters_are_no_longer_needed() {
+        let incoming = |sets: &[&[u64]]| {
+            let sets = sets.iter().map(|set| set.iter().copied().collect()).collect();
+            let membership = Membership::new_with_defaults(sets, 1..=4);
+            Vec::from_iter((1..=4).filter(|&id| is_incoming(&membership, id)))
+        };
+        assert_eq!(incoming(&[&[1, 3], &[1, 2, 3]]), [2]);
+        assert_eq!(incoming(&[&[1, 2, 3], &[1, 2, 4]]), [4]);
+        assert_eq!(incoming(&[&[1, 2, 3]]), [0; 0]);
     }
 }

@@ -124,6 +124,7 @@ pub struct Report {
     pub committed: Option<u64>,
     /// Empty until the first entry has arrived.
     pub members: Vec<Member>,
+    /// Without any whose promotion is only half done.
     pub voters: Vec<u64>,
 }
 
@@ -277,7 +278,9 @@ impl Replica {
         let metrics = metrics.borrow_watched();
         let view::Hearsay { latest, resigned, .. } = *self.hearsay.borrow();
         let is_deposed = resigned == Some(metrics.vote) || latest > Some(metrics.vote);
+        let is_incoming = |id| enrolment::is_incoming(metrics.membership_config.membership(), id);
         let role = match metrics.state {
+            ServerState::Follower if is_incoming(metrics.id) => Role::Learner,
             ServerState::Leader if is_deposed => Role::Follower,
             ServerState::Leader => Role::Leader,
             ServerState::Follower => Role::Follower,
@@ -288,7 +291,7 @@ impl Replica {
         let members =
             metrics.membership_config.nodes().map(|(&id, seat)| convert::member(id, seat));
         let committed = metrics.local_committed.map(|id| id.index);
-        let voters = metrics.membership_config.voter_ids().collect();
+        let voters = metrics.membership_config.voter_ids().filter(|&id| !is_incoming(id)).collect();
         Report { role, term: metrics.current_term, committed, members: members.collect(), voters }
     }
 

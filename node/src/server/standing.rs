@@ -21,6 +21,7 @@ use crate::listed::{self, Listed};
 use crate::pb::peer::{EnrolRequest, EnrolResponse, Standing};
 use crate::pb::stored::{Founding, Identity};
 use crate::peers::Peers;
+use crate::raft::Route;
 
 const ENROL_TIMEOUT: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -111,7 +112,7 @@ pub async fn keep(
 ) -> Result<()> {
     let (cluster_id, name) = (&peers.cluster_id, &node.member.name);
     let (mut pause, mut was_member, mut name_free_at) = (SHORTEST_PAUSE, false, Instant::now());
-    let mut reachable = listed.clone();
+    let (mut reachable, mut view) = (listed.clone(), node.replica.wait().await.view());
     loop {
         let answer = ask(node, &reachable.with(&peers.roster()), cluster_id, &identity).await;
         let (standing, before) = (answer.standing(), identity.clone());
@@ -171,6 +172,9 @@ pub async fn keep(
         }
         pause =
             if identity.has_been_voter { LONGEST_PAUSE.min(pause * 2) } else { SHORTEST_PAUSE * 2 };
-        tokio::time::sleep(pause).await;
+        // A new leader asks itself at once, which finishes any change that the last left half done.
+        let takes_office =
+            async { while view.changed().await.is_ok() && view.borrow().route != Route::Here {} };
+        tokio::time::timeout(pause, takes_office).await.ok();
     }
 }

@@ -48,7 +48,7 @@ async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
             && node.log().contains("is missing: it holds entries")
     );
 
-    // The open segment takes a restart, which the node does by itself.
+    // The open segment is sealed first.
     flip(&segments[2], 100_000);
     wait_until("a third", async || node.log().matches("repaired a segment").count() == 3).await;
     assert!(node.records("t").await == expected);

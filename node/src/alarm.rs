@@ -35,3 +35,13 @@ impl Alarm {
         self.0.wait().await.clone()
     }
 }
+
+/// Adds the cure to damage that a node can neither repair nor do without.
+pub fn with_next_step(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    let error = error.into();
+    if !error.downcast_ref().is_some_and(raftlog_core::Error::is_damage) {
+        return error;
+    }
+    let advice = "If a majority of the nodes is whole, move this data folder aside and start again";
+    anyhow::anyhow!("{error:#}. {advice}: the node then refills from the others")
+}

@@ -4,6 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 use crate::LogIndex;
 
 /// The result of a storage operation.
@@ -75,12 +77,29 @@ impl Error {
 /// Gives an IO error the action and the path that it lacks.
 pub(crate) trait During<T> {
     fn during(self, action: &'static str, path: &Path) -> Result<T>;
+    /// For a read. What the device or the file system cannot deliver is damage.
+    fn reading(self, path: &Path, position: usize) -> Result<T>;
 }
 
 impl<T> During<T> for io::Result<T> {
     fn during(self, action: &'static str, path: &Path) -> Result<T> {
         self.map_err(|cause| Error::Io { action, path: path.to_owned(), cause: Arc::new(cause) })
     }
+
+    fn reading(self, path: &Path, position: usize) -> Result<T> {
+        match self {
+            Err(cause) if is_unreadable(&cause) => {
+                Err(Error::damaged(path, position as u64, format!("it cannot be read: {cause}")))
+            }
+            other => other.during("read", path),
+        }
+    }
+}
+
+fn is_unreadable(error: &io::Error) -> bool {
+    // ext4 and XFS report a failed checksum as EBADMSG, and broken structures as EUCLEAN.
+    matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::BADMSG | Errno::UCLEAN))
+        || error.kind() == io::ErrorKind::UnexpectedEof
 }
 
 /// Turns "no such file" into `None`, and keeps every other error.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::disk::{Disk, MemoryDisk, OsDisk, WritePath};
+use crate::disk::{Disk, Mapping, MemoryDisk, OsDisk, WritePath};
 use crate::error::{During, if_present};
 use crate::{Error, Format, Result};
 
@@ -71,8 +71,10 @@ impl Folder {
 
     /// Reads and checks a file that [`Folder::store`] wrote. `None` if there is no such file.
     pub fn load(&self, name: &str, format: Format) -> Result<Option<Bytes>> {
-        let Some(bytes) = self.map(name)? else { return Ok(None) };
-        format.unwrap(&bytes, &self.path(name)).map(|payload| Some(Bytes::copy_from_slice(payload)))
+        let Some(mapping) = self.map(name)? else { return Ok(None) };
+        let path = self.path(name);
+        let bytes = mapping.clone().slice(0..mapping.len()).reading(&path, 0)?;
+        format.unwrap(&bytes, &path).map(|payload| Some(Bytes::copy_from_slice(payload)))
     }
 
     /// Replaces a file durably. A crash at any point leaves the old content or the new.
@@ -111,15 +113,11 @@ impl Folder {
         self.disk.rename(&from, &self.path(to)).during("rename", &from)
     }
 
-    /// Maps the whole of a file that will not change. Its pages are read when they are touched.
-    pub(crate) fn map(&self, name: &str) -> Result<Option<Bytes>> {
+    /// Maps the whole of a file that will not change. Its pages are read when they are sliced.
+    pub(crate) fn map(&self, name: &str) -> Result<Option<Arc<dyn Mapping>>> {
         let path = self.path(name);
-        let Some(file) = if_present(self.disk.open(&path)).during("open", &path)? else {
-            return Ok(None);
-        };
-        let mapping = file.map().during("map", &path)?;
-        let length = mapping.len();
-        Ok(Some(mapping.slice(0..length)))
+        let file = if_present(self.disk.open(&path)).reading(&path, 0)?;
+        file.map(|file| file.map().during("map", &path)).transpose()
     }
 
     pub(crate) fn disk(&self) -> &dyn Disk {

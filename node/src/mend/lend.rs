@@ -57,7 +57,7 @@ fn id_at(log: &CommitLog, index: LogIndex) -> Result<Option<EntryId>> {
     Ok(good_or_none(log.id_of(index))?.flatten())
 }
 
-fn good_or_none<T>(result: Result<T>) -> Result<Option<T>> {
+pub(super) fn good_or_none<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is_damage() => Ok(None),
         other => other.map(Some),

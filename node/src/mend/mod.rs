@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use lend::good_or_none;
 use parking_lot::Mutex;
 use raftlog_core::{CommitLog, Entry, Error, Examination, Folder, LogIndex, Monitor, Rewrite};
 pub use scrub::scrub;
@@ -62,6 +63,8 @@ pub struct Mender {
     raft_runs: AtomicBool,
     /// The first entry of each segment whose last repair failed.
     unrepaired: Mutex<BTreeSet<LogIndex>>,
+    /// The node that last had a good copy. It is asked first.
+    last_lender: Mutex<Option<u64>>,
 }
 
 impl Mender {
@@ -83,6 +86,7 @@ impl Mender {
             turn,
             raft_runs,
             unrepaired,
+            last_lender: Mutex::default(),
         }))
     }
 
@@ -168,15 +172,15 @@ impl Mender {
         }
     }
 
-    async fn attempt(&self, index: LogIndex) -> Result<(), Unrepaired> {
+    /// `None` if retention or a truncation has removed the entry.
+    async fn examine(&self, index: LogIndex) -> Result<Option<Arc<Examination>>, Error> {
         let log = self.log.clone();
-        let Some(segment) = blocking(move || log.examine(index)).await?.map(Arc::new) else {
-            return Ok(());
-        };
-        // Retention may have come first.
-        if !segment.entries().contains(&index) {
-            return Ok(());
-        }
+        let segment = blocking(move || log.examine(index)).await?;
+        Ok(segment.filter(|segment| segment.entries().contains(&index)).map(Arc::new))
+    }
+
+    async fn attempt(&self, index: LogIndex) -> Result<(), Unrepaired> {
+        let Some(mut segment) = self.examine(index).await? else { return Ok(()) };
         let (log, examined) = (self.log.clone(), segment.clone());
         let found = blocking(move || {
             // The mapping may hold a bad page that the disk does not, and the other way round.
@@ -193,12 +197,14 @@ impl Mender {
             Err(damage) => damage,
         };
         if !segment.is_sealed() {
-            self.telemetry.alarm.restart(format!("{damage}: sealing the segment to repair it"));
-            return std::future::pending().await;
+            let log = self.log.clone();
+            blocking(move || log.seal()).await?;
+            let Some(sealed) = self.examine(index).await? else { return Ok(()) };
+            segment = sealed;
         }
         // Without a copy of this entry, there is no point in going through all the others.
-        let examined = segment.clone();
-        if let Err(error) = blocking(move || examined.read(index)).await {
+        let (log, examined) = (self.log.clone(), segment.clone());
+        if let Err(error) = blocking(move || own_copy(&log, &examined, index)).await {
             self.borrow(&segment, index, error).await?;
         }
 
@@ -206,8 +212,8 @@ impl Mender {
         let mut rewrite = blocking(move || log.rewrite(&examined)).await?;
         let (mut borrowed, mut fetched) = (Vec::new(), 0);
         loop {
-            let examined = segment.clone();
-            let copied = blocking(move || copy(rewrite, borrowed, &examined)).await?;
+            let (log, examined) = (self.log.clone(), segment.clone());
+            let copied = blocking(move || copy(rewrite, borrowed, &log, &examined)).await?;
             let Some(Unfinished { rewrite: rest, lacking, damage }) = copied else { break };
             (rewrite, borrowed) = (rest, self.borrow(&segment, lacking, damage).await?);
             fetched += borrowed.len();
@@ -230,12 +236,18 @@ impl Mender {
         let request =
             FetchRequest { cluster_id: self.peers.cluster_id.clone(), from: from.0, anchor };
         let (mut silent, mut is_superseded, mut snapshot) = (Vec::new(), false, Vec::new());
-        let roster = self.peers.roster();
+        let mut roster = self.peers.roster();
+        // A frozen node costs a whole timeout, and a repair makes many calls.
+        let last_lender = *self.last_lender.lock();
+        roster.sort_by_key(|peer| Some(peer.id) != last_lender);
         for peer in &roster {
             match listed::answer(FETCH_TIMEOUT, peer.discovery().fetch(request.clone())).await {
                 Ok(answer) if !answer.snapshot.is_empty() => snapshot = answer.snapshot.into(),
                 Ok(answer) if answer.entries.is_empty() => is_superseded |= answer.is_superseded,
-                Ok(answer) => return Ok(answer.entries.into_iter().map(lend::from_wire).collect()),
+                Ok(answer) => {
+                    *self.last_lender.lock() = Some(peer.id);
+                    return Ok(answer.entries.into_iter().map(lend::from_wire).collect());
+                }
                 Err(_) => silent.push(peer.name.as_str()),
             }
         }
@@ -306,11 +318,12 @@ struct Unfinished {
 fn copy(
     mut rewrite: Rewrite,
     borrowed: Vec<Entry>,
+    log: &CommitLog,
     segment: &Examination,
 ) -> Result<Option<Unfinished>, Error> {
     borrowed.iter().try_for_each(|entry| rewrite.add(entry))?;
     while let Some(index) = rewrite.wanted() {
-        match segment.read(index) {
+        match own_copy(log, segment, index) {
             Ok(entry) => rewrite.add(&entry)?,
             Err(damage) if damage.is_damage() => {
                 return Ok(Some(Unfinished { rewrite, lacking: index, damage }));
@@ -319,4 +332,16 @@ fn copy(
         }
     }
     rewrite.finish().map(|()| None)
+}
+
+/// An entry from the segment's file or, failing that, from what the running log still has of it:
+/// cached pages outlive a bad sector, and a mapping outlives the file's name.
+fn own_copy(log: &CommitLog, segment: &Examination, index: LogIndex) -> Result<Entry, Error> {
+    match segment.read(index) {
+        Err(damage) if damage.is_damage() => {
+            let kept = good_or_none(log.read(index..index.next(), 0))?;
+            kept.and_then(|mut entries| entries.pop()).ok_or(damage)
+        }
+        read => read,
+    }
 }

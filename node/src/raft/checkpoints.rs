@@ -61,7 +61,7 @@ impl Checkpoints {
 
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
         let mut snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
-        if let Some(encoded) = self.root.load(BORROWED, FORMAT)? {
+        if let Some(encoded) = self.borrowed()? {
             let borrowed = Checkpoint::decode(encoded.clone())?;
             if let Some(last) = borrowed.last.filter(|last| last.index >= next_entry(&snapshot).0) {
                 make_way(log, last.into())?;
@@ -88,6 +88,17 @@ impl Checkpoints {
         let run_ends = index.run_ends();
         self.keep(|last| run_ends.binary_search(&last).is_ok())?;
         Ok(Restored { snapshot, latest, index })
+    }
+
+    /// A damaged one is dropped. The repair that borrowed it comes up again, and borrows another.
+    fn borrowed(&self) -> raftlog_core::Result<Option<Bytes>> {
+        match self.root.load(BORROWED, FORMAT) {
+            Err(error) if error.is_damage() => {
+                tracing::warn!(%error, "doing without a borrowed snapshot");
+                self.root.remove(BORROWED).map(|()| None)
+            }
+            loaded => loaded,
+        }
     }
 
     fn load_if_sound(&self, last: LogIndex, log: &CommitLog) -> Result<Option<Checkpoint>> {

@@ -29,7 +29,15 @@ pub struct FlushMode {
 impl FlushMode {
     /// Blocks.
     pub(super) fn open(folder: Folder) -> Result<Self> {
-        let has_been_async = OnceCell::new_with(folder.load(NAME, FORMAT)?.map(drop));
+        let record = match folder.load(NAME, FORMAT) {
+            // The file says all that it has to by being there.
+            Err(error) if error.is_damage() => {
+                tracing::warn!(%error, "writing it again");
+                folder.store(NAME, FORMAT, &[]).map(Some)?
+            }
+            loaded => loaded?.map(drop),
+        };
+        let has_been_async = OnceCell::new_with(record);
         Ok(Self {
             folder,
             mode: Mutex::new(Mode { flush: Flush::Now, changes: 0 }),

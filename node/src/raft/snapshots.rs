@@ -20,6 +20,7 @@ use super::Replica;
 use super::checkpoints::{Checkpoints, next_entry};
 use super::convert::meta_of;
 use super::types::{Snapshot, Types};
+use crate::alarm::with_next_step;
 use crate::blocking::blocking;
 use crate::ledger::Ledger;
 use crate::pb::stored::Checkpoint;
@@ -89,7 +90,8 @@ impl Snapshots {
 
     pub(super) async fn current(&self) -> io::Result<Option<Snapshot>> {
         let checkpoints = self.checkpoints.clone();
-        let encoded = blocking(move || checkpoints.snapshot()).await.map_err(io::Error::other)?;
+        let encoded = blocking(move || checkpoints.snapshot()).await;
+        let encoded = encoded.map_err(|error| io::Error::other(with_next_step(error)))?;
         encoded.map(snapshot_of).transpose()
     }
 

@@ -20,6 +20,7 @@ use listeners::Listeners;
 use raftlog_core::Folder;
 use tokio::sync::{SetOnce, watch};
 
+use crate::alarm::with_next_step;
 use crate::api::{Admission, Backlog, Pacer};
 use crate::config::{Config, Tuning};
 use crate::mend::Mender;
@@ -96,7 +97,7 @@ pub async fn run(
     } else {
         Folder::open(&config.data_dir)?
     };
-    let identity = identity::establish(&folder, &config.name).map_err(startup::with_next_step)?;
+    let identity = identity::establish(&folder, &config.name).map_err(with_next_step)?;
 
     let listed_address = config.cluster.get(&config.name).cloned();
     let port = listeners.peers.local_addr()?.port();

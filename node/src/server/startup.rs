@@ -8,7 +8,7 @@ use raftlog_core::{CommitLog, Folder, Options};
 use tokio::sync::watch;
 
 use super::{Node, founding, identity, leadership, standing};
-use crate::alarm::Alarm;
+use crate::alarm::{Alarm, with_next_step};
 use crate::blocking::blocking;
 use crate::config::Tuning;
 use crate::listed::Listed;
@@ -80,7 +80,8 @@ pub async fn start(
     let mender = blocking(move || Mender::open(&root, log, others, telemetry)).await?;
     node.mender.set(mender.clone()).ok();
     let (node_id, telemetry) = (node.member.node_id, node.telemetry.clone());
-    let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry).await?;
+    let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry);
+    let replica = replica.await.map_err(with_next_step)?;
     tokio::spawn(scrub(mender, replica.topics.clone(), node.config.scrub));
     let mut tuning = node.tuning.subscribe();
     let flush = tuning.borrow_and_update().flush();
@@ -138,14 +139,4 @@ async fn refound(
     tracing::warn!(cluster_id = %founding.cluster_id, "founding a cluster of one on a rescued log: add nodes with --join");
     (identity.founding, identity.has_been_voter) = (Some(founding.clone()), true);
     Ok(founding)
-}
-
-/// For damage that keeps a node from starting.
-pub fn with_next_step(error: impl Into<anyhow::Error>) -> anyhow::Error {
-    let error = error.into();
-    if !error.downcast_ref().is_some_and(raftlog_core::Error::is_damage) {
-        return error;
-    }
-    let advice = "If a majority of the nodes is whole, move this data folder aside and start again";
-    anyhow::anyhow!("{error:#}. {advice}: the node then refills from the others")
 }

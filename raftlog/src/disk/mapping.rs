@@ -6,8 +6,13 @@
 //! 1. A slice covers only bytes whose write has finished, and those are never written again.
 //! 2. A file is shrunk only above the highest byte that a slice can cover.
 //! 3. A file is replaced by unlinking or renaming, which leaves a mapping of it intact.
-//! 4. The folder's lock keeps other raftlog processes out. A foreign program that cuts a mapped
-//!    file short kills this one with SIGBUS, which to the cluster is one more crash.
+//! 4. The folder's lock keeps other raftlog processes out.
+//!
+//! Touching a mapped page that the device cannot read, or that a foreign program has cut off the
+//! file, raises SIGBUS. So the kernel is asked to bring a slice's pages in before the slice is handed
+//! out, and a bad sector is then an ordinary error. Slices are short-lived for that reason. A page
+//! that is evicted *and* turns unreadable while one lives is still a crash, but only one: the next
+//! read of it is an error.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice};
@@ -16,6 +21,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::io::Errno;
 
 use super::Mapping;
 
@@ -25,6 +31,19 @@ impl ReadMapping {
     pub(super) fn new(file: &std::fs::File) -> io::Result<Self> {
         MmapOptions::new().map_raw_read_only(file).map(Self)
     }
+
+    /// Faults the pages of `range` in, and fails where touching one would have raised SIGBUS.
+    fn populate(&self, range: &Range<usize>) -> io::Result<()> {
+        let Err(error) = self.0.advise_range(Advice::PopulateRead, range.start, range.len()) else {
+            return Ok(());
+        };
+        match Errno::from_io_error(&error) {
+            Some(Errno::FAULT | Errno::HWPOISON) => Err(Errno::IO.into()),
+            // Linux before 5.14 lacks this advice, and must still be able to read.
+            Some(Errno::INVAL) => Ok(()),
+            _ => Err(error),
+        }
+    }
 }
 
 impl Mapping for ReadMapping {
@@ -32,9 +51,13 @@ impl Mapping for ReadMapping {
         self.0.len()
     }
 
-    fn slice(self: Arc<Self>, range: Range<usize>) -> Bytes {
+    fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes> {
         assert!(range.start <= range.end && range.end <= self.len(), "slice outside the mapping");
-        Bytes::from_owner(Slice { mapping: self, range })
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
+        self.populate(&range)?;
+        Ok(Bytes::from_owner(Slice { mapping: self, range }))
     }
 }
 

@@ -26,6 +26,9 @@ pub(super) struct Content {
     /// Up to the highest byte written. The rest, up to `length`, reads as zeros.
     pub(super) data: Vec<u8>,
     pub(super) length: usize,
+    /// Reads of these ranges fail, as those of a bad sector do.
+    #[cfg(test)]
+    pub(super) unreadable: Vec<Range<usize>>,
 }
 
 impl MemoryDisk {
@@ -96,7 +99,7 @@ impl File for MemoryFile {
 
     fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
         let range = position as usize..position as usize + bytes.len();
-        bytes.copy_from_slice(&Arc::new(self.clone()).slice(range));
+        bytes.copy_from_slice(&Arc::new(self.clone()).slice(range)?);
         Ok(())
     }
 
@@ -129,12 +132,16 @@ impl Mapping for MemoryFile {
         self.0.read().length
     }
 
-    fn slice(self: Arc<Self>, range: Range<usize>) -> Bytes {
+    fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes> {
         let content = self.0.read();
         assert!(range.end <= content.length, "slice outside the mapping");
+        #[cfg(test)]
+        if content.unreadable.iter().any(|bad| bad.start < range.end && range.start < bad.end) {
+            return Err(rustix::io::Errno::IO.into());
+        }
         let written = content.data.len();
         let mut bytes = content.data[range.start.min(written)..range.end.min(written)].to_vec();
         bytes.resize(range.len(), 0);
-        bytes.into()
+        Ok(bytes.into())
     }
 }

@@ -3,6 +3,7 @@
 mod mapping;
 mod memory;
 mod os;
+mod salvage;
 #[cfg(test)]
 pub(crate) mod simulated;
 mod unmapped;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub(crate) use memory::MemoryDisk;
 pub(crate) use os::OsDisk;
+pub(crate) use salvage::{Salvaged, salvage};
 pub(crate) use unmapped::Unmapped;
 
 /// How bytes get into a segment. Reads always use the mapping.
@@ -68,6 +70,18 @@ pub(crate) trait File: Send + Sync {
 /// A view of a file that outlives its descriptor and its name.
 pub(crate) trait Mapping: Send + Sync {
     fn len(&self) -> usize;
-    /// Bytes that will never be written again. Panics if `range` is not inside the file.
-    fn slice(self: Arc<Self>, range: Range<usize>) -> Bytes;
+    /// Bytes that will never be written again. It fails with `EIO` if the device cannot read them,
+    /// and panics if `range` is not inside the file.
+    fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes>;
+}
+
+/// Content that is still on the heap, read in the same way as its file will be.
+impl Mapping for Bytes {
+    fn len(&self) -> usize {
+        Bytes::len(self)
+    }
+
+    fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes> {
+        Ok(Bytes::slice(&self, range))
+    }
 }

@@ -108,6 +108,9 @@ struct OsFile {
 impl File for OsFile {
     fn write_at(&self, mut position: u64, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {
         if let Some(mapping) = &self.mapping {
+            // A store into a page that is half written reads that page first if it was evicted, and
+            // a bad sector would then raise SIGBUS. Read here, it is an error.
+            self.read_at(position.saturating_sub(1), &mut [0])?;
             return mapping.write_at(position as usize, parts);
         }
         IoSlice::advance_slices(&mut parts, 0);

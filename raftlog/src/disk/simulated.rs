@@ -82,7 +82,7 @@ impl SimulatedDisk {
 
         let survivor = Self::default();
         for (path, file) in names {
-            let Content { data: cached, length } = file.0.read().clone();
+            let Content { data: cached, length, unreadable } = file.0.read().clone();
             let mut data = self.with_inode(&file, |inode| {
                 let mut data = inode.durable.clone();
                 for &sector in inode.dirty.iter().filter(|_| rng.random()) {
@@ -91,7 +91,8 @@ impl SimulatedDisk {
                 data
             });
             data.truncate(length);
-            let file = MemoryFile(Arc::new(RwLock::new(Content { data: data.clone(), length })));
+            let content = Content { data: data.clone(), length, unreadable };
+            let file = MemoryFile(Arc::new(RwLock::new(content)));
             survivor.0.cache.files.lock().insert(path.clone(), file.clone());
             survivor.0.durable_names.lock().insert(path, file.clone());
             survivor.with_inode(&file, |inode| inode.durable = data);
@@ -104,6 +105,12 @@ impl SimulatedDisk {
         let file = self.0.cache.file(path).unwrap();
         change(&mut file.0.write().data);
         self.with_inode(&file, |inode| inode.durable = file.0.read().data.clone());
+    }
+
+    /// Makes every read of the sector that holds `position` fail, for as long as the file exists.
+    pub(crate) fn spoil_sector(&self, path: &Path, position: usize) {
+        let start = position - position % SECTOR_BYTES;
+        self.0.cache.file(path).unwrap().0.write().unreadable.push(start..start + SECTOR_BYTES);
     }
 
     fn before(&self, call: Call, path: &Path) -> io::Result<()> {

@@ -1,11 +1,10 @@
 //! A file that is read with system calls, behind the interface of a mapping.
 //!
-//! It is for checking what the disk has. What cannot be read is logged and comes back as zeros,
-//! which no checksum accepts. It leaves nothing in the page cache.
+//! It is for checking what the disk has, so it neither trusts the page cache nor leaves anything
+//! in it.
 
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,16 +15,16 @@ use super::{File, Mapping};
 const BLOCK_BYTES: usize = 1 << 20;
 
 pub(crate) struct Unmapped {
-    file: Option<(Arc<dyn File>, PathBuf)>,
+    file: Option<Arc<dyn File>>,
     length: usize,
     /// The last read, and where it began.
     block: Mutex<(usize, Bytes)>,
 }
 
 impl Unmapped {
-    pub(crate) fn new(file: Arc<dyn File>, path: &Path) -> io::Result<Self> {
+    pub(crate) fn new(file: Arc<dyn File>) -> io::Result<Self> {
         let length = file.map()?.len();
-        Ok(Self { file: Some((file, path.to_owned())), length, block: Mutex::default() })
+        Ok(Self { file: Some(file), length, block: Mutex::default() })
     }
 
     /// Stands in for a file that is not there.
@@ -39,20 +38,26 @@ impl Mapping for Unmapped {
         self.length
     }
 
-    fn slice(self: Arc<Self>, range: Range<usize>) -> Bytes {
+    fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes> {
         assert!(range.end <= self.length, "slice outside the file");
-        let Some((file, path)) = &self.file else { return Bytes::new() };
+        let Some(file) = &self.file else { return Ok(Bytes::new()) };
         let mut block = self.block.lock();
         if range.start < block.0 || range.end > block.0 + block.1.len() {
-            let mut bytes = vec![0; range.len().max(BLOCK_BYTES).min(self.length - range.start)];
-            let span = range.start as u64..(range.start + bytes.len()) as u64;
-            let read =
-                file.drop_cache(span.clone()).and_then(|()| file.read_at(span.start, &mut bytes));
-            if let Err(error) = read.and_then(|()| file.drop_cache(span.clone())) {
-                tracing::error!(file = %path.display(), ?span, %error, "cannot read");
-            }
-            *block = (range.start, bytes.into());
+            let block_end = range.end.max(range.start + BLOCK_BYTES).min(self.length);
+            // A bad sector further on in the block must not fail the bytes that were asked for.
+            let bytes = read_uncached(&**file, range.start..block_end)
+                .or_else(|_| read_uncached(&**file, range.clone()))?;
+            *block = (range.start, bytes);
         }
-        block.1.slice(range.start - block.0..range.end - block.0)
+        Ok(block.1.slice(range.start - block.0..range.end - block.0))
     }
+}
+
+fn read_uncached(file: &dyn File, range: Range<usize>) -> io::Result<Bytes> {
+    let mut bytes = vec![0; range.len()];
+    let span = range.start as u64..range.end as u64;
+    file.drop_cache(span.clone())?;
+    file.read_at(span.start, &mut bytes)?;
+    file.drop_cache(span)?;
+    Ok(bytes.into())
 }

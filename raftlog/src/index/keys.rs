@@ -3,13 +3,16 @@
 //! It holds a hash of each key and not the key, so what it finds are candidates, which the caller
 //! must compare with the records. A run's keys are sorted when it is saved, off the caller's thread.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut};
 
 use super::run::Span;
 use super::{Offset, TopicId};
+use crate::disk::Mapping;
+use crate::error::During;
 use crate::{Error, Result};
 
 pub(super) const KEY_BYTES: usize = 20;
@@ -41,23 +44,20 @@ impl Key {
 pub(super) enum Keys {
     /// In log order.
     Unsaved(Arc<Vec<Key>>),
-    /// Sorted, with where they begin in their file.
-    Saved(Bytes, usize),
+    /// Sorted, from `start` to the end of `file`.
+    Saved { file: Arc<dyn Mapping>, start: usize },
 }
 
 impl Keys {
     pub(super) fn len(&self) -> usize {
         match self {
             Self::Unsaved(keys) => keys.len(),
-            Self::Saved(bytes, _) => bytes.len() / KEY_BYTES,
+            Self::Saved { file, start } => (file.len() - start) / KEY_BYTES,
         }
     }
 
-    pub(super) fn encode(&self, span: Span, out: &mut Vec<u8>) {
-        let mut keys = match self {
-            Self::Unsaved(keys) => keys.to_vec(),
-            Self::Saved(bytes, _) => return out.extend_from_slice(bytes),
-        };
+    pub(super) fn encode(&self, span: Span, path: &Path, out: &mut Vec<u8>) -> Result<()> {
+        let mut keys = self.read(0..self.len(), span, path)?;
         keys.sort_unstable();
         out.reserve_exact(keys.len() * KEY_BYTES);
         for (slot, Key { topic, hash, offset }) in keys.into_iter().enumerate() {
@@ -67,10 +67,11 @@ impl Keys {
             out.put_u64_le(offset.0);
             out.put_u32_le(span.checksum(slot, &out[start..]));
         }
+        Ok(())
     }
 
     pub(super) fn verify(&self, span: Span, path: &Path) -> Result<()> {
-        (0..self.len()).try_for_each(|slot| self.get(slot, span, path).map(drop))
+        self.read(0..self.len(), span, path).map(drop)
     }
 
     /// The offsets of up to `limit` keys that precede `bound`, newest first.
@@ -87,28 +88,37 @@ impl Keys {
         let (mut low, mut high) = (0, self.len());
         while low < high {
             let middle = low.midpoint(high);
-            if self.get(middle, span, path)? < bound { low = middle + 1 } else { high = middle }
+            if self.read(middle..middle + 1, span, path)?[0] < bound {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
         }
-        let earlier = (0..low).rev().take(limit).map(|slot| self.get(slot, span, path));
-        let found = earlier.take_while(|key| key.as_ref().map_or(true, |key| key.precedes(&bound)));
-        found.map(|key| Ok(key?.offset)).collect()
+        let earlier = self.read(low.saturating_sub(limit)..low, span, path)?;
+        let found = earlier.iter().rev().take_while(|key| key.precedes(&bound));
+        Ok(found.map(|key| key.offset).collect())
     }
 
-    fn get(&self, slot: usize, span: Span, path: &Path) -> Result<Key> {
-        let (bytes, base) = match self {
-            Self::Unsaved(keys) => return Ok(keys[slot]),
-            Self::Saved(bytes, base) => (bytes, base),
+    fn read(&self, slots: Range<usize>, span: Span, path: &Path) -> Result<Vec<Key>> {
+        let (file, start) = match self {
+            Self::Unsaved(keys) => return Ok(keys[slots].to_vec()),
+            Self::Saved { file, start } => (file, start),
         };
-        let (mut fields, mut checksum) =
-            bytes[slot * KEY_BYTES..][..KEY_BYTES].split_at(KEY_BYTES - 4);
-        if checksum.get_u32_le() != span.checksum(slot, fields) {
-            return Err(Error::damaged(
-                path,
-                (base + slot * KEY_BYTES) as u64,
-                "a key fails its checksum",
-            ));
-        }
-        let (topic, hash) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
-        Ok(Key { topic, hash, offset: Offset(fields.get_u64_le()) })
+        let position = |slot: usize| start + slot * KEY_BYTES;
+        let range = position(slots.start)..position(slots.end);
+        let bytes = file.clone().slice(range.clone()).reading(path, range.start)?;
+        let decode = |(slot, item): (usize, &[u8])| {
+            let (mut fields, mut checksum) = item.split_at(KEY_BYTES - 4);
+            if checksum.get_u32_le() != span.checksum(slot, fields) {
+                return Err(Error::damaged(
+                    path,
+                    position(slot) as u64,
+                    "a key fails its checksum",
+                ));
+            }
+            let (topic, hash) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
+            Ok(Key { topic, hash, offset: Offset(fields.get_u64_le()) })
+        };
+        slots.zip(bytes.chunks_exact(KEY_BYTES)).map(decode).collect()
     }
 }

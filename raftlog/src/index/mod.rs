@@ -237,9 +237,11 @@ impl TopicIndex {
         let overlaps =
             |run: &&Run| run.span.first <= *entries.end() && run.span.last >= *entries.start();
         let mut ends = BTreeMap::new();
-        for item in runs.iter().filter(overlaps).flat_map(Run::items) {
-            let (topic, batch) = item?;
-            ends.extend(entries.contains(&batch.entry).then(|| (topic, batch.end())));
+        for run in runs.iter().filter(overlaps) {
+            for item in run.items()? {
+                let (topic, batch) = item?;
+                ends.extend(entries.contains(&batch.entry).then(|| (topic, batch.end())));
+            }
         }
         ends.extend(recent);
         Ok(ends)

@@ -5,6 +5,7 @@
 //! but the header.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,7 +13,9 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::keys::{KEY_BYTES, Key, Keys};
 use super::{Batch, Offset, TopicId};
+use crate::disk::Mapping;
 use crate::document::ENVELOPE_BYTES;
+use crate::error::During;
 use crate::{Error, Folder, Format, LogIndex, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGINDX", version: 1 };
@@ -54,8 +57,9 @@ impl Span {
 pub(super) struct Run {
     pub(super) span: Span,
     path: Arc<Path>,
-    /// The header and the batches.
-    bytes: Bytes,
+    /// It begins with the header and the batches.
+    content: Arc<dyn Mapping>,
+    batches: usize,
     keys: Keys,
 }
 
@@ -82,23 +86,25 @@ impl Run {
         Self {
             span,
             path: folder.path(&span.file_name()).into(),
-            bytes: bytes.into(),
+            content: Arc::new(Bytes::from(bytes)),
+            batches: count,
             keys: Keys::Unsaved(keys.into()),
         }
     }
 
     pub(super) fn open(folder: &Folder, span: Span) -> Result<Self> {
         let path = folder.path(&span.file_name());
-        let mut bytes = folder.map(&span.file_name())?.unwrap_or_default();
-        let header = FORMAT.unwrap(&bytes[..HEADER_BYTES.min(bytes.len())], &path)?;
-        let room = bytes.len().saturating_sub(HEADER_BYTES);
+        let content = folder.map(&span.file_name())?.unwrap_or_else(|| Arc::new(Bytes::new()));
+        let bytes = content.clone().slice(0..HEADER_BYTES.min(content.len())).reading(&path, 0)?;
+        let header = FORMAT.unwrap(&bytes, &path)?;
+        let room = content.len().saturating_sub(HEADER_BYTES);
         let claimed = header.get(16..24).map_or(0, |mut count| count.get_u64_le());
         let items = claimed.min((room / ITEM_BYTES) as u64) as usize;
         if !bytes.starts_with(&span.header(items, (room - items * ITEM_BYTES) / KEY_BYTES)) {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
         }
-        let keys = Keys::Saved(bytes.split_off(HEADER_BYTES + items * ITEM_BYTES), bytes.len());
-        Ok(Self { span, path: path.into(), bytes, keys })
+        let keys = Keys::Saved { file: content.clone(), start: position(items) };
+        Ok(Self { span, path: path.into(), content, batches: items, keys })
     }
 
     pub(super) fn find_key(&self, bound: Key, limit: usize) -> Result<Vec<Offset>> {
@@ -107,36 +113,62 @@ impl Run {
 
     /// Writes the file, and returns the same run read through a mapping.
     pub(super) fn save(&self, folder: &Folder) -> Result<Self> {
-        let mut content = self.bytes.to_vec();
-        self.keys.encode(self.span, &mut content);
+        let mut content = self.slice(0..position(self.batches))?.to_vec();
+        self.keys.encode(self.span, &self.path, &mut content)?;
         folder.replace(&self.span.file_name(), &content)?;
         Self::open(folder, self.span)
     }
 
     pub(super) fn verify(&self) -> Result<usize> {
-        self.items().try_for_each(|item| item.map(drop))?;
-        self.keys.verify(self.span, &self.path).map(|()| self.len() + self.keys.len())
+        self.items()?.try_for_each(|item| item.map(drop))?;
+        self.keys.verify(self.span, &self.path).map(|()| self.batches + self.keys.len())
     }
 
-    pub(super) fn items(&self) -> impl Iterator<Item = Result<(TopicId, Batch)>> {
-        (0..self.len()).map(|slot| self.item(slot))
+    pub(super) fn items(&self) -> Result<impl Iterator<Item = Result<(TopicId, Batch)>>> {
+        self.items_in(0..self.batches)
     }
 
-    fn len(&self) -> usize {
-        (self.bytes.len() - HEADER_BYTES) / ITEM_BYTES
+    fn items_in(
+        &self,
+        slots: Range<usize>,
+    ) -> Result<impl Iterator<Item = Result<(TopicId, Batch)>>> {
+        let bytes = self.slice(position(slots.start)..position(slots.end))?;
+        let items = slots.enumerate();
+        Ok(items
+            .map(move |(nth, slot)| self.decode(slot, &bytes[nth * ITEM_BYTES..][..ITEM_BYTES])))
+    }
+
+    /// Up to `limit` batches of `topic`, from `slot` on.
+    fn batches_from(&self, slot: usize, topic: TopicId, limit: usize) -> Result<Vec<Batch>> {
+        let mut batches = Vec::new();
+        for item in self.items_in(slot..self.batches.min(slot.saturating_add(limit)))? {
+            match item? {
+                (owner, batch) if owner == topic => batches.push(batch),
+                _ => break,
+            }
+        }
+        Ok(batches)
     }
 
     /// The batch in `slot`, if there is one and it belongs to `topic`.
     fn batch(&self, slot: usize, topic: TopicId) -> Result<Option<Batch>> {
-        let item = (slot < self.len()).then(|| self.item(slot)).transpose()?;
+        let item = (slot < self.batches).then(|| self.item(slot)).transpose()?;
         Ok(item.filter(|item| item.0 == topic).map(|item| item.1))
     }
 
     fn item(&self, slot: usize) -> Result<(TopicId, Batch)> {
-        let start = HEADER_BYTES + slot * ITEM_BYTES;
-        let (mut fields, mut checksum) = self.bytes[start..][..ITEM_BYTES].split_at(ITEM_BYTES - 4);
+        self.decode(slot, &self.slice(position(slot)..position(slot + 1))?)
+    }
+
+    fn slice(&self, range: Range<usize>) -> Result<Bytes> {
+        self.content.clone().slice(range.clone()).reading(&self.path, range.start)
+    }
+
+    fn decode(&self, slot: usize, item: &[u8]) -> Result<(TopicId, Batch)> {
+        let (mut fields, mut checksum) = item.split_at(ITEM_BYTES - 4);
         if checksum.get_u32_le() != self.span.checksum(slot, fields) {
-            return Err(Error::damaged(&self.path, start as u64, "an item fails its checksum"));
+            let problem = "an item fails its checksum";
+            return Err(Error::damaged(&self.path, position(slot) as u64, problem));
         }
         let (topic, records) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
         let (first, timestamp_ms) = (Offset(fields.get_u64_le()), fields.get_i64_le());
@@ -145,7 +177,7 @@ impl Run {
 
     fn search(&self, topic: TopicId, offset: Offset) -> Result<Search> {
         // The first item that is not wholly before the record.
-        let (mut low, mut high) = (0, self.len());
+        let (mut low, mut high) = (0, self.batches);
         while low < high {
             let middle = low.midpoint(high);
             let (other, batch) = self.item(middle)?;
@@ -162,6 +194,11 @@ impl Run {
             None => Search::TopicAbsent,
         })
     }
+}
+
+/// Where the item in `slot` begins in the file.
+fn position(slot: usize) -> usize {
+    HEADER_BYTES + slot * ITEM_BYTES
 }
 
 /// Where a record is, as seen from one run.
@@ -185,10 +222,7 @@ pub(super) fn find(
         let mut later_than = None;
         for (probe, run) in runs.iter().enumerate().take(high).skip(middle) {
             match run.search(topic, offset)? {
-                Search::Found(slot) => {
-                    let slots = (slot..).take(limit);
-                    return slots.map_while(|slot| run.batch(slot, topic).transpose()).collect();
-                }
+                Search::Found(slot) => return run.batches_from(slot, topic, limit),
                 Search::Later => later_than = Some(probe),
                 Search::Earlier => {}
                 Search::TopicAbsent => continue,

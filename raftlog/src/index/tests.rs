@@ -86,7 +86,8 @@ proptest! {
         let model = fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &steps);
         let inside = folder.child("index").unwrap();
         let name = inside.list().unwrap().remove(0);
-        let mut bytes = inside.map(&name).unwrap().unwrap().to_vec();
+        let file = inside.map(&name).unwrap().unwrap();
+        let mut bytes = file.clone().slice(0..file.len()).unwrap().to_vec();
         let start = start.index(bytes.len());
         bytes[start..].iter_mut().zip(&noise).for_each(|(byte, noise)| *byte = *noise);
         bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
@@ -118,4 +119,14 @@ fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
     assert_eq!(find(300, 99), [280, 240, 200, 160, 120, 80, 40, 0].map(Offset));
     assert_eq!(find(160, 3), [120, 80, 40].map(Offset));
     assert_eq!(index.find_key(TopicId(2), b"k", Offset(300), 9).unwrap(), []);
+}
+
+#[test]
+fn a_run_that_turns_unreadable_is_reported_as_damage() {
+    let (_root, folder, files) = three_runs_on_disk();
+    let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+    // Its mapped page would now raise SIGBUS, as that of a bad sector does.
+    std::fs::write(&files[1], "").unwrap();
+    let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();
+    assert!(matches!(&error, Error::Damaged { path, .. } if *path == files[1]), "{error}");
 }

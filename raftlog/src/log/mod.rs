@@ -302,6 +302,12 @@ impl CommitLog {
         extent.map(examine).transpose()
     }
 
+    /// Seals the open segment, so that it can be rewritten. Any thread may call it, even while
+    /// the owner appends. Blocks.
+    pub fn seal(&self) -> Result<()> {
+        self.or_fail(rewind::seal_open_segment(&self.shared))
+    }
+
     /// Begins a new copy of a sealed segment. Make one at a time. Blocks.
     pub fn rewrite(&self, examination: &Examination) -> Result<Rewrite> {
         Rewrite::begin(self.shared.clone(), examination)

@@ -11,7 +11,8 @@ use bytes::{Buf, Bytes};
 use super::frame::{self, Position};
 use super::manifest::Extent;
 use super::segment::{FIRST_FRAME, FileKind, Segment, SegmentLabel};
-use crate::disk::Mapping;
+use crate::disk::{Mapping, salvage};
+use crate::error::During;
 use crate::{Folder, Format, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGPOSN", version: 1 };
@@ -22,7 +23,7 @@ pub(super) enum Positions {
     /// Made by this process from the frames themselves.
     Heap(Vec<Position>),
     Mapped {
-        table: Bytes,
+        file: Arc<dyn Mapping>,
         trusted: bool,
     },
 }
@@ -39,7 +40,7 @@ impl Positions {
         let (most, length) =
             (extent.end.get() / frame::HEADER_BYTES, extent.end.get().min(mapping.len()));
         let slot = |index: u64| (index.saturating_sub(extent.first.0) as usize).min(most);
-        let slice = |range| mapping.clone().slice(range);
+        let slice = |range| salvage(mapping, range).bytes;
         for (position, header) in frame::headers(slice, length, extent.label.salt, FIRST_FRAME) {
             if !header.is_marker {
                 table.resize(slot(header.id.index.0), end);
@@ -60,13 +61,23 @@ impl Positions {
         }
     }
 
-    /// Position 0, where no frame can be, stands for a slot that the table lacks.
-    pub(super) fn get(&self, slot: usize) -> Position {
+    /// Position 0, where no frame can be, stands for a slot that the table lacks. A table that
+    /// cannot be read is no longer trusted, and so is rebuilt.
+    pub(super) fn get(&mut self, slot: usize) -> Position {
         let position = match self {
             Self::Unloaded => None,
             Self::Heap(table) => table.get(slot).copied(),
-            Self::Mapped { table, .. } => {
-                table.get(slot * 4..slot * 4 + 4).map(|mut bytes| Position(bytes.get_u32_le()))
+            Self::Mapped { file, trusted } => {
+                let start = FIRST_FRAME.get() + slot * 4;
+                let read = (start + 4 <= file.len()).then(|| file.clone().slice(start..start + 4));
+                match read.transpose() {
+                    Ok(bytes) => bytes.map(|mut bytes| Position(bytes.get_u32_le())),
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot read a table of positions: rebuilding it");
+                        *trusted = false;
+                        None
+                    }
+                }
             }
         };
         position.unwrap_or(Position(0))
@@ -76,19 +87,30 @@ impl Positions {
         matches!(self, Self::Heap(_) | Self::Mapped { trusted: true, .. })
     }
 
-    /// Maps the file, on first use. A missing or foreign one counts as an empty table.
+    /// Maps the file, on first use. A missing, damaged or foreign one counts as an empty table.
     pub(super) fn load(&mut self, folder: &Folder, label: SegmentLabel) -> Result<()> {
         if matches!(self, Self::Unloaded) {
-            *self = Self::Mapped { table: map(folder, label)?, trusted: false };
+            *self = Self::Mapped { file: map(folder, label)?, trusted: false };
         }
         Ok(())
     }
 }
 
-fn map(folder: &Folder, label: SegmentLabel) -> Result<Bytes> {
-    let file = folder.map(&label.id.file_name(FileKind::Positions))?.unwrap_or_default();
-    let ours = file.starts_with(&label.header(FORMAT));
-    Ok(if ours { file.slice(FIRST_FRAME.get()..) } else { Bytes::new() })
+fn map(folder: &Folder, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
+    let name = label.id.file_name(FileKind::Positions);
+    let if_ours = || -> Result<_> {
+        let Some(file) = folder.map(&name)? else { return Ok(None) };
+        let header = file.clone().slice(0..FIRST_FRAME.get().min(file.len()));
+        Ok((header.reading(&folder.path(&name), 0)? == label.header(FORMAT)).then_some(file))
+    };
+    let file = match if_ours() {
+        Err(error) if error.is_damage() => {
+            tracing::warn!(%error, "rebuilding a table of positions");
+            None
+        }
+        other => other?,
+    };
+    Ok(file.unwrap_or_else(|| Arc::new(Bytes::new())))
 }
 
 /// Moves a sealed segment's table from the heap to its file, unless it is there already.
@@ -103,7 +125,7 @@ pub(super) fn save(folder: &Folder, segment: &Segment) -> Result<()> {
         _ => return Ok(()),
     };
     folder.replace(&segment.label.id.file_name(FileKind::Positions), &content)?;
-    let table = map(folder, segment.label)?;
-    *segment.positions.lock() = Positions::Mapped { table, trusted: true };
+    let file = map(folder, segment.label)?;
+    *segment.positions.lock() = Positions::Mapped { file, trusted: true };
     Ok(())
 }

@@ -19,8 +19,8 @@ use crate::error::During;
 use crate::folder::DRAFT_SUFFIX;
 use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, WritePath};
 
-/// One segment, read with system calls and not through the mapping. So a bad sector is an error
-/// and not a signal, and a file that was deleted or replaced is noticed. Every method may block.
+/// One segment, read with system calls and not through the mapping. So the page cache hides no
+/// damage, and a file that was deleted or replaced is noticed. Every method may block.
 pub struct Examination {
     folder: Folder,
     extent: Extent,
@@ -42,7 +42,7 @@ impl Examination {
         let file = survey::open_listed(folder, extent.label.id)?;
         let is_missing = file.is_none();
         let mapping: Arc<dyn Mapping> = Arc::new(match file {
-            Some(file) => Unmapped::new(file, &path).during("open", &path)?,
+            Some(file) => Unmapped::new(file).during("open", &path)?,
             None => Unmapped::missing(),
         });
         let segment = Segment::new(folder, extent.label, mapping.clone(), Positions::Unloaded);
@@ -65,7 +65,7 @@ impl Examination {
         self.extent.end.into()
     }
 
-    /// Only a sealed segment can be rewritten. Opening the log seals them all.
+    /// Only a sealed segment can be rewritten: see [`CommitLog::seal`](super::CommitLog::seal).
     pub fn is_sealed(&self) -> bool {
         self.is_sealed
     }

@@ -1,4 +1,4 @@
-//! Ending the open segment: for a truncation, for a purge of everything, and at a clean stop.
+//! Ending the open segment: for a truncation, a purge of everything, a repair or a clean stop.
 //!
 //! Readers may hold slices of any byte that was ever written, so nothing is overwritten. The log
 //! is drained, the manifest seals it at its new end, and the next append begins a new segment.
@@ -44,6 +44,20 @@ pub(super) fn seal(shared: &Shared) -> Result<()> {
     end_at(shared, pen, end, purged)
 }
 
+/// Seals the open segment, if there is one, and leaves the queue alone. So unlike the rest of this
+/// module it may run beside appends, which go on in a new segment.
+pub(super) fn seal_open_segment(shared: &Shared) -> Result<()> {
+    let mut pen = shared.pen.lock();
+    shared.flush_until(|state| state.is_clean())?;
+    let Some((open, _)) = &pen.0 else { return Ok(()) };
+    // The writer's own extent may end in a marker, which readers and repairs know nothing of.
+    let is_open = |slot: &&Slot| slot.extent.label == open.segment.label;
+    let extent = shared.state.lock().slots.last().filter(is_open).map(|slot| slot.extent);
+    let Some(extent) = extent else { return Ok(()) };
+    shared.change_manifest(|manifest| manifest.seal(extent))?;
+    put_down(&mut pen)
+}
+
 /// Waits until all is flushed, and keeps the writer from adding even a marker.
 fn drain(shared: &Shared) -> Result<MutexGuard<'_, Pen>> {
     shared.flush_until(|state| state.appends_flushed == state.appends_queued)?;
@@ -78,6 +92,11 @@ fn end_at(
         }
         purged.into_iter().for_each(|purged| manifest.purge(purged));
     })?;
+    put_down(&mut pen)
+}
+
+/// Makes the next append begin a new segment, and gives the unused blocks of the last one back.
+fn put_down(pen: &mut Pen) -> Result<()> {
     match pen.0.take() {
         Some((open, written)) => {
             open.file.shrink(written.end.into()).during("shrink", &open.segment.path())

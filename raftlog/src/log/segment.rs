@@ -1,9 +1,10 @@
 //! One segment file: its names, its header, and checked reads through its mapping.
 
 use std::io::IoSlice;
+use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut};
+use bytes::{Buf, BufMut, Bytes};
 use parking_lot::Mutex;
 
 use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
@@ -86,7 +87,7 @@ impl SegmentLabel {
         if mapping.len() < FIRST_FRAME.get() {
             return Err(Error::damaged(path, mapping.len() as u64, "the file is cut short"));
         }
-        let header = mapping.clone().slice(0..FIRST_FRAME.get());
+        let header = mapping.clone().slice(0..FIRST_FRAME.get()).reading(path, 0)?;
         let mut payload = FORMAT.unwrap(&header, path)?;
         Ok(Self { id: SegmentId(payload.get_u64_le()), salt: Salt(payload.get_u32_le()) })
     }
@@ -143,7 +144,7 @@ impl Segment {
     pub(super) fn read(&self, extent: &Extent, index: LogIndex) -> Result<Entry> {
         let (position, header) = self.find(extent, index)?;
         let start = position.get() + HEADER_BYTES;
-        let body = self.mapping.clone().slice(start..start + header.body_bytes);
+        let body = self.slice(start..start + header.body_bytes)?;
         match header.matches(&body, self.label.salt) {
             true => Ok(Entry { id: header.id, body }),
             false => {
@@ -158,6 +159,13 @@ impl Segment {
         Ok((header.id, position.plus(frame::frame_bytes(header.body_bytes))))
     }
 
+    fn slice(&self, range: Range<usize>) -> Result<Bytes> {
+        match self.mapping.clone().slice(range.clone()) {
+            Ok(bytes) => Ok(bytes),
+            failed => failed.reading(&self.path(), range.start),
+        }
+    }
+
     fn damage(&self, position: Position, problem: String) -> Error {
         Error::damaged(&self.path(), position.into(), problem)
     }
@@ -168,7 +176,7 @@ impl Segment {
         }
         let slot = (index.0 - extent.first.0) as usize;
         let look = |position: Position| {
-            let header = self.header_at(position, extent.end);
+            let header = self.header_at(position, extent.end)?;
             let wanted = header.filter(|header| !header.is_marker && header.id.index == index);
             let damage = || self.damage(position, format!("entry {index} has no intact header"));
             wanted.map(|header| (position, header)).ok_or_else(damage)
@@ -191,14 +199,14 @@ impl Segment {
         look(positions.get(slot))
     }
 
-    fn header_at(&self, position: Position, end: Position) -> Option<Header> {
+    fn header_at(&self, position: Position, end: Position) -> Result<Option<Header>> {
         let end = end.min(Position(self.mapping.len().try_into().unwrap_or(u32::MAX)));
         let header_end = position.plus(HEADER_BYTES);
         if header_end > end {
-            return None;
+            return Ok(None);
         }
-        let bytes = self.mapping.clone().slice(position.get()..header_end.get());
-        Header::decode(&bytes, self.label.salt, position)
-            .filter(|header| header_end.plus(header.body_bytes) <= end)
+        let bytes = self.slice(position.get()..header_end.get())?;
+        let header = Header::decode(&bytes, self.label.salt, position);
+        Ok(header.filter(|header| header_end.plus(header.body_bytes) <= end))
     }
 }

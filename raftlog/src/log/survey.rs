@@ -11,6 +11,9 @@
 //! | a frame below some mark                | synced bytes changed     | keep it, to be repaired    |
 //! | a sealed segment, even all of it       | the manifest has its end | keep it, to be repaired    |
 //! | anything that hides where the log ends | a vote could lose data   | refuse                     |
+//!
+//! A sector that cannot be read counts as a bad frame. It hides where the log ends if the frame
+//! after the last good one lies on it, since that frame and its mark may well have been synced.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,7 +23,7 @@ use bytes::Bytes;
 use super::frame::{self, HEADER_BYTES, Header, Position};
 use super::manifest::{self, Extent, Manifest};
 use super::segment::{FIRST_FRAME, FileKind, SegmentId, SegmentLabel};
-use crate::disk::{File, Mapping};
+use crate::disk::{File, Mapping, Salvaged, salvage};
 use crate::error::{During, if_present};
 use crate::{Entry, EntryId, Error, Folder, LogIndex, Result};
 
@@ -77,7 +80,7 @@ pub(super) fn refuse_outdated_manifest(folder: &Folder, manifest: &Manifest) -> 
         let path = folder.path(&name);
         let file = folder.disk().open(&path).during("open", &path)?;
         let label = SegmentLabel::read(&file.map().during("map", &path)?, &path)?;
-        if highest_mark(&written_part(&*file, &path)?, label) > Some(FIRST_FRAME) {
+        if highest_mark(&written_part(&*file, &path)?.bytes, label) > Some(FIRST_FRAME) {
             let problem = format!("it is older than the segment {name}");
             return Err(Error::damaged(&folder.path(manifest::NAME), 0, problem));
         }
@@ -96,7 +99,7 @@ pub(super) fn open_tail(folder: &Folder, manifest: &Manifest) -> Result<Option<O
     if found < length.get() as usize {
         return Err(Error::damaged(path, found as u64, "the file is cut short"));
     }
-    let mark = highest_mark(&written_part(&*file, path)?, listed.label);
+    let mark = highest_mark(&written_part(&*file, path)?.bytes, listed.label);
     let synced =
         mark.ok_or_else(|| Error::damaged(path, 0, "it has no intact frame"))?.max(listed.end);
     // After a failed sync Linux may keep the lost pages in its cache, marked clean. So write out
@@ -104,17 +107,31 @@ pub(super) fn open_tail(folder: &Folder, manifest: &Manifest) -> Result<Option<O
     file.sync(0..file.data_end().during("seek in", path)?).during("sync", path)?;
     file.drop_cache(synced.into()..u32::MAX.into()).during("drop the cache of", path)?;
 
-    judge(&written_part(&*file, path)?, listed, synced).map(Some).map_err(|position| {
+    let written = written_part(&*file, path)?;
+    let tail = judge(&written.bytes, listed, synced).map_err(|position| {
         Error::damaged(path, position.into(), "the last entry that was synced cannot be identified")
-    })
+    })?;
+    if is_unreadable_at(&written, listed.label, tail.extent.end) {
+        let problem = "it cannot be read, which hides where the log ends";
+        return Err(Error::damaged(path, tail.extent.end.into(), problem));
+    }
+    Ok(Some(tail))
 }
 
-fn written_part(file: &dyn File, path: &Path) -> Result<Bytes> {
+/// Whether any of the frame that begins at `position`, if there is one, could not be read.
+fn is_unreadable_at(written: &Salvaged, label: SegmentLabel, position: Position) -> bool {
+    let rest = written.bytes.get(position.get()..).unwrap_or_default();
+    let body_bytes = Header::decode(rest, label.salt, position).map_or(0, |it| it.body_bytes);
+    let end = position.get() + frame::frame_bytes(body_bytes);
+    written.unreadable.iter().any(|page| page.start < end && position.get() < page.end)
+}
+
+fn written_part(file: &dyn File, path: &Path) -> Result<Salvaged> {
     let end = file.data_end().during("seek in", path)? as usize;
     let mapping = file.map().during("map", path)?;
     // A frame may end in zeros that the file system reports as a hole.
     let end = end.saturating_add(Entry::MAX_BODY_BYTES).min(mapping.len());
-    Ok(mapping.slice(0..end.min(super::Options::MAX_SEGMENT_BYTES as usize)))
+    Ok(salvage(&mapping, 0..end.min(super::Options::MAX_SEGMENT_BYTES as usize)))
 }
 
 fn intact_headers(

@@ -33,22 +33,6 @@ fn refusal(folder: &Folder) -> Error {
     error
 }
 
-/// Rewrites the segment that holds `index` from the original entries.
-fn repair(log: &CommitLog, index: u64) {
-    let mut rewrite = log.rewrite(&log.examine(LogIndex(index)).unwrap().unwrap()).unwrap();
-    while let Some(LogIndex(wanted)) = rewrite.wanted() {
-        rewrite.add(&entries(1, wanted..wanted + 1)[0]).unwrap();
-    }
-    rewrite.finish().unwrap();
-}
-
-fn unreadable(log: &CommitLog) -> Vec<u64> {
-    let fails = |&index: &u64| {
-        log.read(LogIndex(index)..LogIndex(index + 1), 0).is_err_and(|it| it.is_damage())
-    };
-    (0..20).filter(fails).collect()
-}
-
 #[test]
 fn a_damaged_last_entry_is_not_taken_for_a_torn_tail_and_keeps_its_id() {
     for into_frame in [10, 100] {

@@ -5,6 +5,7 @@ mod crashes;
 mod damage;
 mod flushing;
 mod purging;
+mod unreadable;
 
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -68,6 +69,23 @@ fn files(folder: &Folder, suffix: &str) -> Vec<PathBuf> {
     let folder = folder.child("commitlog").unwrap();
     let names = folder.list().unwrap();
     names.iter().filter(|name| name.ends_with(suffix)).map(|name| folder.path(name)).collect()
+}
+
+/// Rewrites the segment that holds `index` from the original entries.
+fn repair(log: &CommitLog, index: u64) {
+    let mut rewrite = log.rewrite(&log.examine(LogIndex(index)).unwrap().unwrap()).unwrap();
+    while let Some(LogIndex(wanted)) = rewrite.wanted() {
+        rewrite.add(&entries(1, wanted..wanted + 1)[0]).unwrap();
+    }
+    rewrite.finish().unwrap();
+}
+
+/// Those of the first 20 entries whose reads report damage.
+fn unreadable(log: &CommitLog) -> Vec<u64> {
+    let fails = |&index: &u64| {
+        log.read(LogIndex(index)..LogIndex(index + 1), 0).is_err_and(|it| it.is_damage())
+    };
+    (0..20).filter(fails).collect()
 }
 
 fn wait_until(what: &str, done: impl Fn() -> bool) {

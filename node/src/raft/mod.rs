@@ -1,6 +1,7 @@
 //! One replica of the Raft group. This folder is the only code that names openraft.
 
 mod checkpoints;
+mod confirmations;
 mod convert;
 mod digests;
 mod enrolment;
@@ -29,6 +30,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytes::Bytes;
 pub use checkpoints::{Checkpoints, inspect_checkpoints};
+use confirmations::Confirmations;
 pub use enrolment::Claim;
 pub use flush_mode::{FlushMode, Mode};
 pub use handover::{hand_over_when_stuck, has_healthy_disk};
@@ -59,6 +61,8 @@ use crate::ticket::{Stage, Ticket};
 use crate::topics::Topics;
 
 const READ_RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// As long as openraft itself waits for a majority. It only ends the wait, and confirms nothing.
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_millis(550);
 
 fn config() -> openraft::Config {
     openraft::Config {
@@ -94,6 +98,7 @@ pub struct Replica {
     /// While it is set, new appends wait: the lead is about to move.
     pub is_yielding: watch::Sender<bool>,
     raft: Raft,
+    confirmations: Arc<Confirmations>,
     digests: Arc<digests::Digests>,
     /// Held while the membership is being changed.
     enrolling: tokio::sync::Mutex<()>,
@@ -149,6 +154,7 @@ impl Replica {
         let network = network::Network {
             peers: peers.clone(),
             flush_mode: flush_mode.clone(),
+            confirmations: Arc::default(),
             replica: Arc::default(),
         };
         let (snapshots, digests, config) =
@@ -164,6 +170,7 @@ impl Replica {
             flush_mode,
             raft,
             mender,
+            confirmations: network.confirmations.clone(),
             digests,
             enrolling,
             alarm,
@@ -241,9 +248,16 @@ impl Replica {
     /// Asks a majority whether this node still leads. If so, returns an entry that is no earlier
     /// than any that was acknowledged before the call.
     pub async fn confirm_lead(&self) -> Option<LogIndex> {
-        // Never the lease: a follower drops that early when it takes the leader for dead.
-        let confirmed = self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await.ok()?;
-        Some(LogIndex(confirmed.read_log_id().index()))
+        let round = self.confirmations.begin_round();
+        // Never the lease: a follower drops that early when it takes the leader for dead. This call
+        // sends the heartbeats and finds the entry, but its word that we lead is not enough.
+        let linearizer = self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await.ok()?;
+        let entry = *linearizer.read_log_id();
+        let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
+        let leader = *entry.committed_leader_id();
+        let confirmed = self.confirmations.wait_for(leader, round, members.membership());
+        tokio::time::timeout(CONFIRMATION_TIMEOUT, confirmed).await.ok()?;
+        Some(LogIndex(entry.index()))
     }
 
     /// Returns once a leader has been confirmed, with the entry that a linearizable read must

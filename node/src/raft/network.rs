@@ -21,6 +21,7 @@ use prost::Message;
 use raftlog_proto::v1::Disk;
 use tonic::Status;
 
+use super::confirmations::Confirmations;
 use super::convert::{self, id_to_stored};
 use super::types::{Seat, Snapshot, Types, Vote};
 use super::{FlushMode, Replica, loss, messages, pipeline};
@@ -38,6 +39,7 @@ pub type Results<'a> = BoxStream<'a, AppendResult>;
 pub struct Network {
     pub peers: Arc<Peers>,
     pub flush_mode: Arc<FlushMode>,
+    pub confirmations: Arc<Confirmations>,
     /// Set as soon as there is one.
     pub replica: Arc<OnceLock<Weak<Replica>>>,
 }
@@ -63,6 +65,7 @@ pub struct Connection {
 
 impl Connection {
     async fn heartbeat(&self, request: AppendEntriesRequest<Types>) -> AppendResult {
+        let stamp = self.network.confirmations.stamp(request.vote.leader_id);
         let message = peer::AppendEntries::new(request, self.network.flush_mode.current().flush);
         let answer = self.peer.note(self.peer.control().heartbeat(message).await);
         let peer::HeartbeatResult { result, disk, digest } = answer.map_err(unreachable)?;
@@ -72,7 +75,9 @@ impl Connection {
         {
             self.peer.set_differs(!is_same, digest.entry.map_or(0, |entry| entry.index));
         }
-        Ok(messages::required(result).map_err(unreachable)?.into_raft())
+        let result = messages::required(result).map_err(unreachable)?.into_raft();
+        self.network.confirmations.record(self.peer.id, stamp, &result);
+        Ok(result)
     }
 
     /// A node that has lost data is sent nothing more under its old id, and so counts for nothing.
@@ -117,7 +122,7 @@ impl NetStreamAppend<Types> for Connection {
             }
             let results = match this.is_heartbeat {
                 true => requests.then(|request| this.heartbeat(request)).boxed(),
-                false => pipeline::open(&this.peer, &this.network.flush_mode, requests).await?,
+                false => pipeline::open(&this.peer, &this.network, requests).await?,
             };
             Ok(results.then(|result| this.vet(result)).boxed())
         })

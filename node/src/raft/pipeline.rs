@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::FlushMode;
-use super::network::{Results, unreachable};
+use super::confirmations::Stamp;
+use super::network::{Network, Results, unreachable};
 use super::types::Types;
 use super::window::{WINDOW_REQUESTS, Window};
 use crate::pb::peer;
@@ -28,19 +28,20 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
 
 struct Pipeline<'a, S> {
-    flush_mode: &'a FlushMode,
+    network: &'a Network,
+    follower: u64,
     requests: S,
     /// `None` once openraft has no more to send.
     outgoing: Option<mpsc::Sender<peer::AppendEntries>>,
     results: Streaming<peer::AppendResult>,
-    window: Window,
+    window: Window<Stamp>,
     /// A request with no entries, and when it must go.
     held: Option<(AppendEntriesRequest<Types>, Instant)>,
 }
 
 pub async fn open<'a, S>(
     peer: &Peer,
-    flush_mode: &'a FlushMode,
+    network: &'a Network,
     requests: S,
 ) -> Result<Results<'a>, RPCError<Types>>
 where
@@ -51,8 +52,15 @@ where
         Ok(results) => results,
         Err(status) => return Err(pause_after(status).await),
     };
-    let (outgoing, window) = (Some(outgoing), Window::default());
-    let pipeline = Pipeline { flush_mode, requests, outgoing, results, window, held: None };
+    let pipeline = Pipeline {
+        network,
+        follower: peer.id,
+        requests,
+        outgoing: Some(outgoing),
+        results,
+        window: Window::new(),
+        held: None,
+    };
     let results = stream::try_unfold(pipeline, |mut pipeline| async move {
         match pipeline.next().await {
             Ok(result) => Ok(result.map(|result| (result, pipeline))),
@@ -77,18 +85,18 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
                 biased;
                 result = self.results.message() => {
                     let result = result?.ok_or_else(|| Status::unavailable("the stream ended"))?;
-                    let (result, may_be_told) = (result.into_raft(), self.window.answered());
-                    if may_be_told || result.is_err() {
-                        return Ok(Some(result));
+                    let result = result.into_raft();
+                    if let Some(stamp) = self.window.answered() {
+                        self.network.confirmations.record(self.follower, stamp, &result);
                     }
+                    return Ok(Some(result));
                 }
                 request = self.requests.next(), if has_room && self.outgoing.is_some() => {
                     let held = self.held.take();
                     match request {
                         Some(request) if request.entries.is_empty() => {
-                            let now = Instant::now();
-                            self.window.took_empty(now);
-                            self.held = Some((request, due.unwrap_or(now + COMMIT_NEWS_DELAY)));
+                            let due = due.unwrap_or_else(|| Instant::now() + COMMIT_NEWS_DELAY);
+                            self.held = Some((request, due));
                         }
                         Some(request) => self.send(request),
                         None => {
@@ -107,9 +115,10 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
 
     fn send(&mut self, request: AppendEntriesRequest<Types>) {
         let Some(outgoing) = &self.outgoing else { return };
-        let message = peer::AppendEntries::new(request, self.flush_mode.current().flush);
+        let stamp = self.network.confirmations.stamp(request.vote.leader_id);
+        let message = peer::AppendEntries::new(request, self.network.flush_mode.current().flush);
         let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
-        self.window.sent(bytes, Instant::now());
+        self.window.sent(bytes, stamp);
         // The channel has room for the whole window. If it is closed, the results will say why.
         outgoing.try_send(message).ok();
     }

@@ -36,6 +36,7 @@ impl openraft::RaftTypeConfig for Types {
 
 pub type Raft = openraft::Raft<Types, super::state_machine::StateMachine>;
 pub type Entry = alias::EntryOf<Types>;
+pub type LeaderId = alias::LeaderIdOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type Membership = openraft::Membership<u64, Seat>;

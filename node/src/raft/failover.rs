@@ -3,14 +3,13 @@
 //! By timeouts alone that takes about a second, and shorter timeouts would not survive the stalls
 //! of a busy host. But a dead process closes its sockets. When the leader's stream ends and its
 //! port refuses connections, a follower drops its lease and stands for election. A mistake costs
-//! nothing: the pre-vote fails while a majority still hears the leader, and reads never rely on the
-//! lease.
+//! nothing: the pre-vote fails while a majority still hears the leader, the leader's next heartbeat
+//! renews the lease (`lease.rs`), and reads never rely on it.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use openraft::raft::TransferLeaderRequest;
 use tokio::net::TcpStream;
@@ -46,13 +45,13 @@ pub async fn run(replica: Arc<Replica>) {
 
 async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> {
     let raft = &replica.raft;
-    let current_vote = || raft.server_metrics().borrow_watched().vote;
     let Route::Peer(leader) = replica.view().borrow().route.clone() else { return Ok(()) };
-    let vote = current_vote();
+    let vote = replica.vote();
     if vote.leader_id.node_id != leader.id || !refuses_connections(&leader.address()).await {
         return Ok(());
     }
     tracing::info!(leader = %leader.name, "the leader's port is closed");
+    replica.lease.drop_for(vote);
     // Addressed to the dead leader itself, a transfer does nothing but end its lease here.
     let transfer = TransferLeaderRequest::new(vote, leader.id, None);
     if raft.handle_transfer_leader(transfer).await?.is_err() {
@@ -62,7 +61,7 @@ async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> 
     let rank = survivors.iter().filter(|&id| id > raft.node_id()).count() as u32;
     sleep(STAGGER * rank + STAGGER / 4).await;
     for _ in 0..ATTEMPTS {
-        if current_vote() != vote {
+        if replica.vote() != vote {
             break;
         }
         raft.trigger().elect(true).await?;

@@ -8,6 +8,7 @@ mod enrolment;
 mod failover;
 mod flush_mode;
 mod handover;
+mod lease;
 mod log_store;
 mod loss;
 mod messages;
@@ -34,6 +35,7 @@ use confirmations::Confirmations;
 pub use enrolment::Claim;
 pub use flush_mode::{FlushMode, Mode};
 pub use handover::{hand_over_when_stuck, has_healthy_disk};
+use lease::RenewedLease;
 use log_store::LogStore;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
@@ -99,6 +101,7 @@ pub struct Replica {
     pub is_yielding: watch::Sender<bool>,
     raft: Raft,
     confirmations: Arc<Confirmations>,
+    lease: RenewedLease,
     digests: Arc<digests::Digests>,
     /// Held while the membership is being changed.
     enrolling: tokio::sync::Mutex<()>,
@@ -168,6 +171,7 @@ impl Replica {
             is_yielding,
             peers,
             flush_mode,
+            lease: RenewedLease::new(raft.config()),
             raft,
             mender,
             confirmations: network.confirmations.clone(),
@@ -239,7 +243,7 @@ impl Replica {
     pub async fn resign_for(&self, successor: &Peer) {
         // Raft may be about to block, saving its vote for the successor. From here on, appends are
         // failed or passed on without asking it.
-        let vote = self.raft.server_metrics().borrow_watched().vote;
+        let vote = self.vote();
         self.hearsay.send_modify(|hearsay| hearsay.resigned = Some(vote));
         // Raft's own watcher reports it if Raft has stopped.
         self.raft.trigger().transfer_leader(successor.id).await.ok();
@@ -356,7 +360,13 @@ impl Replica {
         2 * voters.iter().filter(is_full).count() > voters.len()
     }
 
+    /// This node's vote, as Raft last reported it.
+    fn vote(&self) -> Vote {
+        self.raft.server_metrics().borrow_watched().vote
+    }
+
     fn heard_from(&self, leader: Vote) {
+        self.lease.renew(leader, Instant::now());
         self.hearsay.send_if_modified(|hearsay| {
             let is_news = Some(leader) > hearsay.latest;
             hearsay.latest = if is_news { Some(leader) } else { hearsay.latest };

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -145,6 +145,12 @@ impl NetVote<Types> for Connection {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        if let Some(replica) = self.replica()
+            && replica.lease.forbids_standing(replica.vote(), Instant::now())
+        {
+            let is_granted = false;
+            return Ok(VoteResponse::new(replica.vote(), None, is_granted));
+        }
         let answer = self.peer.control().pre_vote(peer::VoteRequest::from(request)).await;
         self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
     }

@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest};
+use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
 use prost::Message;
 use tokio::sync::SetOnce;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::convert::id_from_stored;
+use super::convert::{id_from_core, id_from_stored};
 use super::failover::StreamWatch;
 use super::snapshots::snapshot_of;
+use super::types::Types;
 use super::{Replica, loss, messages};
 use crate::pb::peer::consensus_server::Consensus;
 use crate::pb::{peer, stored};
@@ -35,18 +36,41 @@ fn stopped(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
 }
 
+/// The refusal that openraft would give, had it not dropped the leader's lease for good.
+fn refusal_under_lease(
+    replica: &Replica,
+    request: &VoteRequest<Types>,
+) -> Option<VoteResponse<Types>> {
+    let vote = replica.vote();
+    let refuses =
+        !request.leadership_transfer && replica.lease.forbids_voting(vote, Instant::now());
+    let is_granted = false;
+    refuses
+        .then(|| VoteResponse::new(vote, replica.topics.log.last().map(id_from_core), is_granted))
+}
+
 #[tonic::async_trait]
 impl Consensus for ConsensusService {
     type ReplicateStream = BoxStream<'static, Result<peer::AppendResult, Status>>;
 
     async fn pre_vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let response = self.replica()?.raft.pre_vote(request.into_inner().into_raft()?).await;
-        Ok(Response::new(response.map_err(stopped)?.into()))
+        let replica = self.replica()?;
+        let request = request.into_inner().into_raft()?;
+        let response = match refusal_under_lease(replica, &request) {
+            Some(refusal) => refusal,
+            None => replica.raft.pre_vote(request).await.map_err(stopped)?,
+        };
+        Ok(Response::new(response.into()))
     }
 
     async fn vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let response = self.replica()?.raft.vote(request.into_inner().into_raft()?).await;
-        Ok(Response::new(response.map_err(stopped)?.into()))
+        let replica = self.replica()?;
+        let request = request.into_inner().into_raft()?;
+        let response = match refusal_under_lease(replica, &request) {
+            Some(refusal) => refusal,
+            None => replica.raft.vote(request).await.map_err(stopped)?,
+        };
+        Ok(Response::new(response.into()))
     }
 
     async fn replicate(
@@ -125,8 +149,9 @@ impl Consensus for ConsensusService {
         if let Some(leader) = self.replica()?.peers.by_id(messages::required(from)?.candidate) {
             *leader.resigned_at.lock() = Some(Instant::now());
         }
-        let request =
-            TransferLeaderRequest::new(messages::vote(from)?, to, last.map(id_from_stored));
+        let from = messages::vote(from)?;
+        self.replica()?.lease.end_for(from);
+        let request = TransferLeaderRequest::new(from, to, last.map(id_from_stored));
         let handled =
             self.replica()?.raft.handle_transfer_leader(request).await.map_err(stopped)?;
         handled.map_err(|refusal| Status::failed_precondition(refusal.to_string()))?;

@@ -1,10 +1,10 @@
-//! A leader whose disk is stuck hands the lead to a follower whose disk is not.
+//! A leader whose disk is stuck or full hands the lead to a follower whose disk is not.
 //!
 //! It moves only to a disk that is clearly better. When every disk is slow, an election would cost
 //! two more slow syncs on each node and cure nothing.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use raftlog_proto::v1::Disk;
 use tokio::sync::watch;
@@ -42,20 +42,27 @@ struct Candidate {
 
 pub async fn hand_over_when_stuck(replica: Arc<Replica>, tuning: watch::Receiver<Tuning>) {
     let mut view = replica.view();
+    let mut full_since: Option<Instant> = None;
     while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
         let (progress, limit) = (replica.topics.log.progress(), tuning.borrow().slow_disk);
         let since = progress.writing_since.into_iter().chain(progress.syncing_since).min();
         let stuck = since.map_or(Duration::ZERO, |since| since.elapsed());
         if since.is_some() && stuck >= limit {
             let flushing = progress.syncing_since.map(|since| since.elapsed());
-            hand_over(&replica, stuck, Bar { limit, flushed_within: flushing }).await;
+            hand_over(&replica, "stuck", stuck, Bar { limit, flushed_within: flushing }).await;
+        }
+        // Not at once: disks that fill together must have time to say so.
+        let is_full = replica.telemetry.disk.is_full(&progress);
+        full_since = is_full.then(|| full_since.unwrap_or_else(Instant::now));
+        if let Some(full) = full_since.map(|since| since.elapsed()).filter(|&full| full >= limit) {
+            hand_over(&replica, "full", full, Bar { limit, flushed_within: None }).await;
         }
         // Nothing can pass the limit sooner.
         tokio::time::sleep(limit.saturating_sub(stuck).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
     }
 }
 
-async fn hand_over(replica: &Replica, stuck: Duration, bar: Bar) {
+async fn hand_over(replica: &Replica, trouble: &str, lasted: Duration, bar: Bar) {
     let voters: Vec<_> = replica.followers().into_iter().filter(|it| it.is_voter).collect();
     let candidates = voters.iter().map(|it| Candidate {
         id: it.peer.id,
@@ -67,8 +74,8 @@ async fn hand_over(replica: &Replica, stuck: Duration, bar: Bar) {
     else {
         return;
     };
-    let stuck_for = time(stuck.as_micros() as u64);
-    tracing::warn!(%stuck_for, to = %successor.name, "the disk is stuck: handing over the lead");
+    let lasted = time(lasted.as_micros() as u64);
+    tracing::warn!(%lasted, to = %successor.name, "the disk is {trouble}: handing over the lead");
     replica.resign_for(successor).await;
 }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
-use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use openraft::raft::AppendEntriesRequest;
 use raftlog_core::LogIndex;
@@ -27,9 +26,7 @@ pub async fn check_follower(
     follower: &Peer,
     lacking: u64,
 ) -> Result<(), Status> {
-    let matched = replica.raft.metrics().borrow_watched().replication.clone();
-    let matched = matched.and_then(|all| *all.get(&follower.id)?);
-    if matched.is_none_or(|matched| matched.index < lacking) {
+    if replica.matched_by(follower) < Some(LogIndex(lacking)) {
         return Ok(());
     }
     if !replica.flush_mode.has_asked_for_async() {

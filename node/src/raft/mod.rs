@@ -105,6 +105,8 @@ pub struct Replica {
     digests: Arc<digests::Digests>,
     /// Held while the membership is being changed.
     enrolling: tokio::sync::Mutex<()>,
+    /// Held from the first byte of a leader's snapshot until it is installed.
+    installing: Arc<tokio::sync::Mutex<()>>,
     alarm: Alarm,
     telemetry: Arc<Telemetry>,
     hearsay: watch::Sender<view::Hearsay>,
@@ -158,6 +160,7 @@ impl Replica {
             peers: peers.clone(),
             flush_mode: flush_mode.clone(),
             confirmations: Arc::default(),
+            overdue_purge: watch::Sender::new(LogIndex(0)),
             replica: Arc::default(),
         };
         let (snapshots, digests, config) =
@@ -177,6 +180,7 @@ impl Replica {
             confirmations: network.confirmations.clone(),
             digests,
             enrolling,
+            installing: Arc::default(),
             alarm,
             telemetry,
             hearsay,
@@ -187,7 +191,7 @@ impl Replica {
         network.replica.get_or_init(|| Arc::downgrade(&replica));
         tokio::spawn(view::run(replica.clone()));
         tokio::spawn(failover::run(replica.clone()));
-        tokio::spawn(snapshots::purge_after_trims(replica.clone()));
+        tokio::spawn(snapshots::purge_after_trims(replica.clone(), network.overdue_purge));
         Ok(replica)
     }
 
@@ -334,6 +338,13 @@ impl Replica {
             metrics.replication.iter().flatten().filter_map(follower).collect();
         followers.sort_by(|a, b| a.peer.name.cmp(&b.peer.name));
         followers
+    }
+
+    /// On a leader, the last entry that a follower has acknowledged.
+    fn matched_by(&self, follower: &Peer) -> Option<LogIndex> {
+        let metrics = self.raft.metrics();
+        let matched = (*metrics.borrow_watched().replication.as_ref()?.get(&follower.id)?)?;
+        Some(LogIndex(matched.index))
     }
 
     /// On a leader, the voters that are out of touch, or lack its first uncommitted entry.

@@ -1,5 +1,6 @@
 //! The calls that openraft makes to other nodes.
 
+use std::pin::Pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{
     Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
@@ -18,7 +19,9 @@ use openraft::raft::{
     TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use prost::Message;
+use raftlog_core::LogIndex;
 use raftlog_proto::v1::Disk;
+use tokio::sync::watch;
 use tonic::Status;
 
 use super::confirmations::Confirmations;
@@ -29,8 +32,11 @@ use crate::pb::peer;
 use crate::peers::{Peer, Peers};
 
 const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
-/// openraft's own suggestion is 200 ms. A dead connection is noticed sooner than this, by pings.
-const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
+/// How often a follower that needs a snapshot is asked whether it is back.
+const ABSENT_FOLLOWER_POLL: Duration = Duration::from_millis(250);
+/// Each attempt reads and sends the whole snapshot again, so the pause doubles up to the longest.
+const FIRST_SNAPSHOT_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_SNAPSHOT_BACKOFF: Duration = Duration::from_secs(2);
 
 type AppendResult = Result<StreamAppendResult<Types>, RPCError<Types>>;
 pub type Results<'a> = BoxStream<'a, AppendResult>;
@@ -40,6 +46,8 @@ pub struct Network {
     pub peers: Arc<Peers>,
     pub flush_mode: Arc<FlushMode>,
     pub confirmations: Arc<Confirmations>,
+    /// Sent again and again while the purge up to this entry is overdue.
+    pub overdue_purge: watch::Sender<LogIndex>,
     /// Set as soon as there is one.
     pub replica: Arc<OnceLock<Weak<Replica>>>,
 }
@@ -49,18 +57,29 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: u64, seat: &Seat) -> Connection {
         let peer = self.peers.get(&convert::member(target, seat));
-        Connection { network: self.clone(), peer, is_heartbeat: false }
+        Connection { network: self.clone(), peer, purpose: Purpose::Replication }
     }
 
     async fn new_heartbeat_client(&mut self, target: u64, seat: &Seat) -> Connection {
-        Connection { is_heartbeat: true, ..self.new_client(target, seat).await }
+        Connection { purpose: Purpose::Heartbeats, ..self.new_client(target, seat).await }
+    }
+
+    async fn new_snapshot_client(&mut self, target: u64, seat: &Seat) -> Connection {
+        Connection { purpose: Purpose::Snapshot, ..self.new_client(target, seat).await }
     }
 }
 
 pub struct Connection {
     network: Network,
     peer: Peer,
-    is_heartbeat: bool,
+    purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Replication,
+    Heartbeats,
+    Snapshot,
 }
 
 impl Connection {
@@ -78,6 +97,59 @@ impl Connection {
         let result = messages::required(result).map_err(unreachable)?.into_raft();
         self.network.confirmations.record(self.peer.id, stamp, &result);
         Ok(result)
+    }
+
+    /// A replication stream that fails when retention overtakes the follower.
+    ///
+    /// openraft purges nothing that an open stream still needs, so a follower that is full, frozen
+    /// or slow would fill this node's disk. Once the stream has failed, it is sent a snapshot.
+    async fn replicate<S>(&self, requests: S) -> Result<Results<'_>, RPCError<Types>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let mut overtaken = Box::pin(self.until_overtaken());
+        let results = tokio::select! {
+            results = pipeline::open(&self.peer, &self.network, requests) => results?,
+            error = &mut overtaken => return Err(error),
+        };
+        Ok(failing_with(overtaken, results))
+    }
+
+    async fn until_overtaken(&self) -> RPCError<Types> {
+        let mut overdue = self.network.overdue_purge.subscribe();
+        // The sender is a field of `self`, so the channel stays open.
+        while overdue.changed().await.is_ok() {
+            let last_purged = *overdue.borrow_and_update();
+            if self.replica().and_then(|it| it.matched_by(&self.peer)) < Some(last_purged) {
+                break;
+            }
+        }
+        pipeline::pause_after(Status::out_of_range("retention has overtaken the follower")).await
+    }
+
+    async fn can_take_a_snapshot(&self) -> bool {
+        let description = self.peer.describe(peer::DescribeRequest::default()).await;
+        description.is_some_and(|it| !it.is_unready)
+    }
+
+    async fn send_snapshot(&self, vote: Vote, data: Bytes) -> Result<Vote, Status> {
+        if !self.can_take_a_snapshot().await {
+            // An error would have openraft read the snapshot again, for as long as the node is down.
+            drop(data);
+            while !self.can_take_a_snapshot().await {
+                tokio::time::sleep(ABSENT_FOLLOWER_POLL).await;
+            }
+            return Err(Status::unavailable("the follower is back, and needs the latest snapshot"));
+        }
+        let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
+            let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
+            let ballot = Some(messages::ballot(vote));
+            peer::SnapshotChunk { ballot, data: data.slice(start..end), is_last: end == data.len() }
+        });
+        // It has no timeout. Pings notice a dead connection, and a follower whose disk is stuck
+        // would only be sent the same again.
+        let answer = self.peer.bulk().install_snapshot(stream::iter(chunks)).await;
+        messages::vote(Some(self.peer.note(answer)?))
     }
 
     /// A node that has lost data is sent nothing more under its old id, and so counts for nothing.
@@ -102,6 +174,22 @@ impl Connection {
     }
 }
 
+/// Passes `results` on until `failure` completes, and then ends with its error.
+fn failing_with<'a>(
+    failure: Pin<Box<impl Future<Output = RPCError<Types>> + Send + 'a>>,
+    results: Results<'a>,
+) -> Results<'a> {
+    let next = |(mut failure, mut results): (Pin<Box<_>>, Results<'a>)| async move {
+        let result = tokio::select! {
+            biased;
+            error = &mut failure => Err(error),
+            result = results.try_next() => result,
+        };
+        Ok(result?.map(|result| (result, (failure, results))))
+    };
+    stream::try_unfold((failure, results), next).boxed()
+}
+
 pub fn unreachable(status: Status) -> RPCError<Types> {
     Unreachable::new(&status).into()
 }
@@ -120,9 +208,10 @@ impl NetStreamAppend<Types> for Connection {
             if let Err(status) = this.check_trusted() {
                 return Err(pipeline::pause_after(status).await);
             }
-            let results = match this.is_heartbeat {
-                true => requests.then(|request| this.heartbeat(request)).boxed(),
-                false => pipeline::open(&this.peer, &this.network, requests).await?,
+            let results = if this.purpose == Purpose::Heartbeats {
+                requests.then(|request| this.heartbeat(request)).boxed()
+            } else {
+                this.replicate(requests).await?
             };
             Ok(results.then(|result| this.vet(result)).boxed())
         })
@@ -166,18 +255,10 @@ impl NetSnapshot<Types> for Connection {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
-            let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
-            let ballot = Some(messages::ballot(vote));
-            peer::SnapshotChunk { ballot, data: data.slice(start..end), is_last: end == data.len() }
-        });
-        let mut client = self.peer.bulk();
-        let answer = tokio::select! {
-            answer = client.install_snapshot(stream::iter(chunks)) => self.peer.note(answer),
-            () = tokio::time::sleep(SNAPSHOT_TIMEOUT) => Err(Status::deadline_exceeded("no answer")),
+        let vote = tokio::select! {
+            vote = self.send_snapshot(vote, data) => vote,
             closed = cancel => return Err(closed.into()),
         };
-        let vote = answer.and_then(|ballot| messages::vote(Some(ballot)));
         vote.map(SnapshotResponse::new).map_err(|status| Unreachable::new(&status).into())
     }
 }
@@ -199,8 +280,15 @@ impl NetTransferLeader<Types> for Connection {
 }
 
 impl NetBackoff<Types> for Connection {
-    /// Next to none, since the pipeline pauses after a failure itself.
     fn backoff(&self) -> Option<Backoff> {
+        if self.purpose == Purpose::Snapshot {
+            let doubled = |pause: &Duration| Some(MAX_SNAPSHOT_BACKOFF.min(*pause * 2));
+            return Some(Backoff::new(std::iter::successors(
+                Some(FIRST_SNAPSHOT_BACKOFF),
+                doubled,
+            )));
+        }
+        // Next to none, since the pipeline pauses after a failure itself.
         Some(Backoff::new(std::iter::repeat(Duration::from_millis(1))))
     }
 }

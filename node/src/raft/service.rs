@@ -15,6 +15,7 @@ use super::failover::StreamWatch;
 use super::snapshots::snapshot_of;
 use super::types::Types;
 use super::{Replica, loss, messages};
+use crate::blocking::blocking;
 use crate::pb::peer::consensus_server::Consensus;
 use crate::pb::{peer, stored};
 use crate::peers::MOST_SNAPSHOT_BYTES;
@@ -126,6 +127,10 @@ impl Consensus for ConsensusService {
         &self,
         request: Request<Streaming<peer::SnapshotChunk>>,
     ) -> Answer<peer::Ballot> {
+        let replica = self.replica()?.clone();
+        // A disk that is stuck would otherwise collect one snapshot from each leader, in memory.
+        let turn = replica.installing.clone().try_lock_owned();
+        let turn = turn.map_err(|_| Status::unavailable("it is installing another snapshot"))?;
         let (mut chunks, mut data) = (request.into_inner(), Vec::new());
         let vote = loop {
             let chunk = chunks.message().await?;
@@ -137,8 +142,14 @@ impl Consensus for ConsensusService {
                 break messages::vote(chunk.ballot)?;
             }
         };
-        let installed = self.replica()?.raft.install_full_snapshot(vote, snapshot_of(data.into())?);
-        Ok(Response::new(messages::ballot(installed.await.map_err(stopped)?.vote)))
+        let snapshot = blocking(move || snapshot_of(data.into())).await?;
+        // Spawned, because Raft goes on with it if the leader hangs up.
+        let installed = tokio::spawn(async move {
+            let _until_it_is_installed = turn;
+            replica.raft.install_full_snapshot(vote, snapshot).await
+        });
+        let response = installed.await.map_err(stopped)?.map_err(stopped)?;
+        Ok(Response::new(messages::ballot(response.vote)))
     }
 
     async fn transfer_leader(

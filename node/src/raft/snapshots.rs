@@ -15,6 +15,7 @@ use openraft::RaftSnapshotBuilder;
 use parking_lot::Mutex;
 use prost::Message;
 use raftlog_core::{Error, Excerpt, LogIndex};
+use tokio::sync::watch;
 
 use super::Replica;
 use super::checkpoints::{Checkpoints, next_entry};
@@ -44,29 +45,51 @@ pub struct Pinned {
     pub log: Excerpt,
 }
 
+/// Decodes the whole ledger, which may be megabytes.
 pub fn snapshot_of(encoded: Bytes) -> io::Result<Snapshot> {
     Ok(Snapshot { meta: meta_of(&Checkpoint::decode(encoded.clone())?)?, snapshot: encoded })
 }
 
 /// On every node: deletes what trims have made dispensable.
-pub(super) async fn purge_after_trims(replica: Arc<Replica>) {
+///
+/// On a leader, a purge waits for the followers that still need its entries. They get one interval
+/// to take them. After that, `overdue_purge` fails their streams.
+pub(super) async fn purge_after_trims(
+    replica: Arc<Replica>,
+    overdue_purge: watch::Sender<LogIndex>,
+) {
     let mut applied = replica.topics.applied.subscribe();
+    // The last entry of the snapshot that this task adopted last.
+    let mut adopted = None;
+    // Raft's own watcher reports it if Raft has stopped.
+    let purge_up_to_the_snapshot = async || replica.raft.trigger().snapshot().await.ok();
     loop {
         tokio::time::sleep(PURGE_INTERVAL).await;
-        let dispensable = replica.topics.ledger().dispensable();
         let purged = replica.topics.log.purged().map(|id| id.index);
+        let overdue = adopted.filter(|&last| Some(last) > purged);
+        if let Some(last) = overdue {
+            overdue_purge.send_replace(last);
+            // openraft ignores a trigger that comes while it still reads an earlier snapshot.
+            purge_up_to_the_snapshot().await;
+        }
+
+        let dispensable = replica.topics.ledger().dispensable();
         let passed = |last: &LogIndex| Some(*last) > purged && Some(*last) <= dispensable;
         let candidates: Vec<_> =
             replica.topics.index.run_ends().into_iter().filter(passed).collect();
         if candidates.is_empty() {
-            applied.changed().await.ok();
+            if overdue.is_none() {
+                applied.changed().await.ok();
+            }
             continue;
         }
         let snapshots = replica.snapshots.clone();
         match blocking(move || snapshots.advance(&candidates)).await {
-            // Raft's own watcher reports it if Raft has stopped.
-            Ok(true) => drop(replica.raft.trigger().snapshot().await),
-            Ok(false) => {}
+            Ok(Some(last)) => {
+                adopted = Some(last);
+                purge_up_to_the_snapshot().await;
+            }
+            Ok(None) => {}
             Err(error) if error.downcast_ref().is_some_and(Error::is_disk_full) => {
                 tracing::warn!(%error, "cannot delete old segments yet");
             }
@@ -90,9 +113,11 @@ impl Snapshots {
 
     pub(super) async fn current(&self) -> io::Result<Option<Snapshot>> {
         let checkpoints = self.checkpoints.clone();
-        let encoded = blocking(move || checkpoints.snapshot()).await;
-        let encoded = encoded.map_err(|error| io::Error::other(with_next_step(error)))?;
-        encoded.map(snapshot_of).transpose()
+        blocking(move || {
+            let encoded = checkpoints.snapshot().map_err(with_next_step);
+            encoded.map_err(io::Error::other)?.map(snapshot_of).transpose()
+        })
+        .await
     }
 
     /// Replaces all state with a leader's snapshot, and returns its digest. Blocks.
@@ -111,11 +136,14 @@ impl Snapshots {
         self.checkpoints.keep(|_| false).map(|()| checkpoint.digest)
     }
 
-    /// Adopts the latest of these checkpoints that is on the disk. Returns whether one was.
-    fn advance(&self, candidates: &[LogIndex]) -> Result<bool> {
-        let found =
-            candidates.iter().rev().find_map(|&last| self.checkpoints.load(last).transpose());
-        found.map_or(Ok(false), |checkpoint| self.adopt(checkpoint?).map(|()| true))
+    /// Adopts the latest of these checkpoints that is on the disk, and returns its last entry.
+    fn advance(&self, candidates: &[LogIndex]) -> Result<Option<LogIndex>> {
+        for &last in candidates.iter().rev() {
+            if let Some(checkpoint) = self.checkpoints.load(last)? {
+                return self.adopt(checkpoint).map(|()| Some(last));
+            }
+        }
+        Ok(None)
     }
 
     /// Makes one of this node's own checkpoints its snapshot, unless it has a later one.

@@ -10,7 +10,7 @@ use futures_util::{Stream, TryStreamExt};
 use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use prost::Message;
-use raftlog_core::{CommitLog, Folder, LogIndex};
+use raftlog_core::{CommitLog, Error, Folder, LogIndex};
 use tokio::task::JoinHandle;
 
 use super::checkpoints::{Checkpoints, Restored, next_entry};
@@ -187,8 +187,16 @@ impl RaftStateMachine<Types> for StateMachine {
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: Bytes) -> io::Result<()> {
         self.finish_checkpoint().await?;
-        let snapshots = self.snapshots.clone();
-        let digest = blocking(move || snapshots.install(&data)).await.map_err(io::Error::other)?;
+        let digest = loop {
+            let (snapshots, data) = (self.snapshots.clone(), data.clone());
+            match blocking(move || snapshots.install(&data)).await {
+                Err(error) if error.downcast_ref().is_some_and(Error::is_disk_full) => {
+                    tracing::warn!(%error, "cannot store the leader's snapshot yet");
+                    tokio::time::sleep(DISK_FULL_PAUSE).await;
+                }
+                installed => break installed.map_err(io::Error::other)?,
+            }
+        };
         self.digests.reset(meta.last_log_id.map(id_to_stored), digest);
         (self.last, self.membership) = (meta.last_log_id, meta.last_membership.clone());
         self.publish();

@@ -56,6 +56,12 @@ impl Error {
         Self::Damaged { path: path.to_owned(), position, problem: problem.to_string() }
     }
 
+    /// Reports that a file or folder which was in use is no longer under its name.
+    pub(crate) fn vanished(path: &Path) -> Self {
+        let needed_for = "it was deleted, moved or replaced while in use".to_owned();
+        Self::Missing { path: path.to_owned(), needed_for }
+    }
+
     /// Whether stored data is bad or gone, so that a good copy would cure it.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged { .. } | Self::Missing { .. })

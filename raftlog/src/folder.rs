@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::disk::{Disk, Mapping, MemoryDisk, OsDisk, WritePath};
+use crate::disk::{Disk, Mapping, MemoryDisk, OsDisk, Stat, WritePath};
 use crate::error::{During, if_present};
 use crate::{Error, Format, Result};
 
@@ -21,7 +21,14 @@ pub(crate) const DRAFT_SUFFIX: &str = ".draft";
 pub struct Folder {
     disk: Arc<dyn Disk>,
     path: PathBuf,
-    _lock: Arc<dyn Any + Send + Sync>,
+    lock: Arc<Lock>,
+}
+
+struct Lock {
+    path: PathBuf,
+    /// The file that is locked. `None` on a disk that needs no file for it.
+    file: Option<Stat>,
+    _held: Arc<dyn Any + Send + Sync>,
 }
 
 impl Folder {
@@ -32,16 +39,18 @@ impl Folder {
 
     /// An empty folder that lives in memory and dies with the process.
     pub fn in_memory() -> Self {
-        Self { disk: Arc::<MemoryDisk>::default(), path: "memory".into(), _lock: Arc::new(()) }
+        let lock = Arc::new(Lock { path: "memory/lock".into(), file: None, _held: Arc::new(()) });
+        Self { disk: Arc::<MemoryDisk>::default(), path: "memory".into(), lock }
     }
 
     pub(crate) fn on(disk: Arc<dyn Disk>, path: &Path) -> Result<Self> {
         disk.create_dir(path).during("create the folder", path)?;
         let lock_path = path.join("lock");
-        match disk.try_lock(&lock_path).during("lock", &lock_path)? {
-            Some(lock) => Ok(Self { disk, path: path.to_owned(), _lock: lock }),
-            None => Err(Error::Locked { path: path.to_owned() }),
-        }
+        let held = disk.try_lock(&lock_path).during("lock", &lock_path)?;
+        let _held = held.ok_or_else(|| Error::Locked { path: path.to_owned() })?;
+        let file = if_present(disk.stat(&lock_path)).during("look up", &lock_path)?;
+        let lock = Arc::new(Lock { path: lock_path, file, _held });
+        Ok(Self { disk, path: path.to_owned(), lock })
     }
 
     /// A folder inside this one, created if need be.
@@ -67,6 +76,11 @@ impl Folder {
         let mut names = names.unwrap_or_default();
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// Fails if a file that is in use has been deleted.
+    pub fn require(&self, name: &str) -> Result<()> {
+        self.stat(name)?.map(drop).ok_or_else(|| Error::vanished(&self.path(name)))
     }
 
     /// Reads and checks a file that [`Folder::store`] wrote. `None` if there is no such file.
@@ -95,7 +109,27 @@ impl Folder {
 
     /// The space left on its file system. `None` in memory.
     pub fn free_bytes(&self) -> Result<Option<u64>> {
-        self.disk.free_bytes(&self.path).during("find the free space in", &self.path)
+        let free_bytes = if_present(self.disk.free_bytes(&self.path));
+        let free_bytes = free_bytes.during("find the free space in", &self.path)?;
+        free_bytes.ok_or_else(|| Error::vanished(&self.path))
+    }
+
+    /// Fails if the lock no longer keeps other processes out: its file has been deleted, or the
+    /// whole folder has been moved, replaced or mounted over.
+    pub(crate) fn check_lock(&self) -> Result<()> {
+        let Lock { path, file, .. } = &*self.lock;
+        let found = if_present(self.disk.stat(path)).during("look up", path)?;
+        if found.map(|stat| stat.id) == file.map(|stat| stat.id) {
+            Ok(())
+        } else {
+            Err(Error::vanished(path))
+        }
+    }
+
+    /// `None` if there is no such file.
+    pub(crate) fn stat(&self, name: &str) -> Result<Option<Stat>> {
+        let path = self.path(name);
+        if_present(self.disk.stat(&path)).during("look up", &path)
     }
 
     pub(crate) fn replace(&self, name: &str, content: &[u8]) -> Result<()> {

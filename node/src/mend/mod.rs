@@ -10,6 +10,7 @@
 
 mod lend;
 mod scrub;
+mod watch;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -21,6 +22,7 @@ use lend::good_or_none;
 use parking_lot::Mutex;
 use raftlog_core::{CommitLog, Entry, Error, Examination, Folder, LogIndex, Monitor, Rewrite};
 pub use scrub::scrub;
+pub use watch::watch_files;
 
 use crate::blocking::blocking;
 use crate::listed;

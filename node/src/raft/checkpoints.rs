@@ -145,6 +145,11 @@ impl Checkpoints {
         self.root.load(SNAPSHOT, FORMAT).context("cannot read the snapshot")
     }
 
+    /// Fails if the snapshot's file has been deleted.
+    pub fn require_snapshot(&self) -> raftlog_core::Result<()> {
+        self.root.require(SNAPSHOT)
+    }
+
     pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
         Ok(self.root.store(SNAPSHOT, FORMAT, encoded)?)
     }

@@ -6,7 +6,7 @@ use raftlog_core::{Folder, Format};
 
 use crate::pb::stored::Identity;
 
-const NAME: &str = "identity";
+pub const NAME: &str = "identity";
 const FORMAT: Format = Format { magic: *b"RLOGNODE", version: 1 };
 
 /// Blocks.

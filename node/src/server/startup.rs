@@ -12,7 +12,7 @@ use crate::alarm::{Alarm, with_next_step};
 use crate::blocking::blocking;
 use crate::config::Tuning;
 use crate::listed::Listed;
-use crate::mend::{Mender, scrub};
+use crate::mend::{Mender, scrub, watch_files};
 use crate::pb::stored::{Founding, Identity, Member};
 use crate::peers::{Dialer, Peers};
 use crate::raft::{Checkpoints, Replica, hand_over_when_stuck, make_sole_voter};
@@ -82,6 +82,7 @@ pub async fn start(
     let (node_id, telemetry) = (node.member.node_id, node.telemetry.clone());
     let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry);
     let replica = replica.await.map_err(with_next_step)?;
+    tokio::spawn(watch_files(mender.clone()));
     tokio::spawn(scrub(mender, replica.topics.clone(), node.config.scrub));
     let mut tuning = node.tuning.subscribe();
     let flush = tuning.borrow_and_update().flush();

@@ -20,7 +20,7 @@ use raftlog_proto::v1::{NodeStatus, Timings};
 pub use recent::HISTORY_SECONDS;
 pub use verdict::verdict;
 
-use crate::alarm::Alarm;
+use crate::alarm::{Alarm, with_next_step};
 use crate::blocking::blocking;
 use crate::ticket::Stage;
 
@@ -89,7 +89,7 @@ impl Telemetry {
                 let folder = folder.clone();
                 match blocking(move || folder.free_bytes()).await {
                     Ok(free_bytes) => self.disk.set_free_bytes(free_bytes, min_free_bytes),
-                    Err(error) => return self.alarm.raise(error),
+                    Err(error) => return self.alarm.raise(with_next_step(error)),
                 }
                 let is_busy =
                     self.disk.flushed().is_some_and(|it| it.last_at.elapsed() < IDLE_TIME);
@@ -125,6 +125,9 @@ impl Monitor for Telemetry {
     }
 
     fn failed(&self, error: &raftlog_core::Error) {
+        if error.is_damage() {
+            return self.alarm.raise(with_next_step(error.clone()));
+        }
         let advice = "Nothing has been acknowledged since: check the disk, then restart";
         self.alarm.raise(format!("{error}. {advice}"));
     }

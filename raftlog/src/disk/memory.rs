@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 
-use super::{Disk, File, Mapping, WritePath};
+use super::{Disk, File, Mapping, Stat, WritePath};
 
 #[derive(Default)]
 pub(crate) struct MemoryDisk {
@@ -63,6 +63,10 @@ impl Disk for MemoryDisk {
         Ok(Arc::new(self.file(path)?))
     }
 
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        self.file(path)?.stat()
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let mut files = self.files.lock();
         let file = files.remove(from).ok_or(io::ErrorKind::NotFound)?;
@@ -105,6 +109,10 @@ impl File for MemoryFile {
 
     fn sync(&self, _: Range<u64>) -> io::Result<()> {
         Ok(())
+    }
+
+    fn stat(&self) -> io::Result<Stat> {
+        Ok(Stat { id: (0, Arc::as_ptr(&self.0).addr() as u64), length: self.len() as u64 })
     }
 
     fn map(&self) -> io::Result<Arc<dyn Mapping>> {

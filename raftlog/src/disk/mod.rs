@@ -31,6 +31,14 @@ pub enum WritePath {
     Mmap,
 }
 
+/// Which file a name or a descriptor leads to, and how long that file is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stat {
+    /// Device and inode. No other file can have it while a descriptor of this one is open.
+    pub(crate) id: (u64, u64),
+    pub(crate) length: u64,
+}
+
 pub(crate) trait Disk: Send + Sync {
     /// Durably creates a folder and its parents, unless they exist.
     fn create_dir(&self, path: &Path) -> io::Result<()>;
@@ -41,6 +49,7 @@ pub(crate) trait Disk: Send + Sync {
     /// never overwritten, since someone may have it mapped.
     fn create(&self, path: &Path, length: u64, write_path: WritePath) -> io::Result<Arc<dyn File>>;
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    fn stat(&self, path: &Path) -> io::Result<Stat>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
@@ -57,6 +66,7 @@ pub(crate) trait File: Send + Sync {
     fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()>;
     /// Makes at least `range` durable.
     fn sync(&self, range: Range<u64>) -> io::Result<()>;
+    fn stat(&self) -> io::Result<Stat>;
     fn map(&self) -> io::Result<Arc<dyn Mapping>>;
     /// Gives back the blocks above `length`, which must lie above every slice handed out so far.
     fn shrink(&self, length: u64) -> io::Result<()>;

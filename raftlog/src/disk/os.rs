@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use rustix::fs::{Advice, FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::mapping::{ReadMapping, WriteMapping};
-use super::{Disk, File, Mapping, WritePath};
+use super::{Disk, File, Mapping, Stat, WritePath};
 use crate::error::if_present;
 
 /// The kernel drops only whole folios from its cache, and none is larger than this.
@@ -71,6 +71,10 @@ impl Disk for OsDisk {
         Ok(Arc::new(OsFile { file: private_file().open(path)?, mapping: None }))
     }
 
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        fs::metadata(path).map(stat_of)
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         fs::rename(from, to)
     }
@@ -87,6 +91,10 @@ impl Disk for OsDisk {
         let space = rustix::fs::statvfs(dir)?;
         Ok(Some(space.f_bavail.saturating_mul(space.f_frsize)))
     }
+}
+
+fn stat_of(metadata: fs::Metadata) -> Stat {
+    Stat { id: (metadata.dev(), metadata.ino()), length: metadata.len() }
 }
 
 /// Reserves real blocks, so that a full disk is an error now and never a SIGBUS later.
@@ -135,6 +143,10 @@ impl File for OsFile {
             Some(mapping) => mapping.sync(range.start as usize..range.end as usize),
             None => self.file.sync_data(),
         }
+    }
+
+    fn stat(&self) -> io::Result<Stat> {
+        self.file.metadata().map(stat_of)
     }
 
     fn map(&self) -> io::Result<Arc<dyn Mapping>> {

@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use rand::{Rng, RngExt};
 
 use super::memory::{Content, MemoryDisk, MemoryFile};
-use super::{Disk, File, Mapping, WritePath};
+use super::{Disk, File, Mapping, Stat, WritePath};
 
 const SECTOR_BYTES: usize = 512;
 
@@ -153,6 +153,10 @@ impl Disk for SimulatedDisk {
         Ok(Arc::new(SimulatedFile { disk: self.clone(), path: path.to_owned(), cached }))
     }
 
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        self.0.cache.stat(path)
+    }
+
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         self.before(Call::Rename, from)?;
         self.0.cache.rename(from, to)
@@ -207,6 +211,10 @@ impl File for SimulatedFile {
             }
         });
         result
+    }
+
+    fn stat(&self) -> io::Result<Stat> {
+        self.cached.stat()
     }
 
     fn map(&self) -> io::Result<Arc<dyn Mapping>> {

@@ -21,6 +21,7 @@ mod manifest;
 mod observe;
 mod options;
 mod positions;
+mod presence;
 mod primer;
 mod recovery;
 mod recycler;
@@ -259,6 +260,17 @@ impl CommitLog {
     /// Fails if the log has failed, or has been closed.
     pub fn check(&self) -> Result<()> {
         self.shared.state.lock().check()
+    }
+
+    /// Checks that nobody has deleted or replaced the log's files. Call it every so often, since
+    /// writes to a deleted file succeed. Any thread may call it. Blocks.
+    ///
+    /// Without its open segment, manifest, vote or lock, the log fails for good. A sealed segment
+    /// can be rewritten, so for each that is missing, one of its entries is returned.
+    pub fn check_files(&self) -> Result<Vec<LogIndex>> {
+        self.check()?;
+        self.or_fail(presence::check_vital_files(&self.shared))?;
+        presence::missing_sealed_segments(&self.shared)
     }
 
     /// The vote last saved.

@@ -1,0 +1,56 @@
+//! Checks that the log's files still have their names.
+//!
+//! Writes and syncs succeed on a file that has been deleted, and all of it is lost when the process
+//! ends. Nothing tells the writer so, and the log's owner has to look.
+
+use super::segment::FileKind;
+use super::state::Shared;
+use super::writer::OpenSegment;
+use super::{manifest, vote};
+use crate::error::During;
+use crate::{Error, LogIndex, Result};
+
+/// Fails if what is flushed from now on would not be found by the next start.
+pub(super) fn check_vital_files(shared: &Shared) -> Result<()> {
+    shared.folder.require(manifest::NAME)?;
+    shared.folder.require(vote::NAME)?;
+    shared.folder.check_lock()?;
+
+    // The writer must not wait for these look-ups, so they run without its lock. The segment may
+    // then be closed, shrunk or purged meanwhile, and a failure is checked again with the lock.
+    let open = shared.pen.lock().0.as_ref().map(|(open, _)| open.clone());
+    if open.is_none_or(|open| check_open_segment(shared, &open).is_ok()) {
+        return Ok(());
+    }
+    let pen = shared.pen.lock();
+    pen.0.as_ref().map_or(Ok(()), |(open, _)| check_open_segment(shared, open))
+}
+
+fn check_open_segment(shared: &Shared, open: &OpenSegment) -> Result<()> {
+    let path = open.segment.path();
+    let written = open.file.stat().during("look up", &path)?;
+    if written.length < u64::from(shared.options.segment_bytes) {
+        return Err(Error::damaged(&path, written.length, "it was cut short while in use"));
+    }
+    // In this order, because its first flush renames it from the one to the other.
+    for kind in [FileKind::Spare, FileKind::Segment] {
+        let named = shared.folder.stat(&open.segment.label.id.file_name(kind))?;
+        if named.is_some_and(|named| named.id == written.id) {
+            return Ok(());
+        }
+    }
+    Err(Error::vanished(&path))
+}
+
+/// The last entry of each sealed segment that has no file.
+pub(super) fn missing_sealed_segments(shared: &Shared) -> Result<Vec<LogIndex>> {
+    let last_sealed = shared.manifest.lock().last_sealed();
+    let names = shared.folder.list()?;
+    // Read after the listing, so that a segment which was purged before that is not among them.
+    let extents: Vec<_> = shared.state.lock().slots.iter().map(|slot| slot.extent).collect();
+    let sealed = extents.into_iter().filter(|extent| Some(extent.label.id) <= last_sealed);
+    let missing = sealed.filter(|extent| {
+        names.binary_search(&extent.label.id.file_name(FileKind::Segment)).is_err()
+    });
+    Ok(missing.map(|extent| extent.last.index).collect())
+}

@@ -7,13 +7,17 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use raftlog_proto::v1::{
-    BackupRequest, ListMembersRequest, RemoveMemberRequest, StatusRequest, TransferLeaderRequest,
+    BackupRequest, DescribeClusterRequest, FinishUpgradeRequest, ListMembersRequest,
+    RemoveMemberRequest, StatusRequest, TransferLeaderRequest,
 };
 use tokio::time::timeout;
 use tonic::Streaming;
 
 use crate::endpoints::Node;
-use crate::{BackupChunk, Client, Error, Member, Reason, StatusResponse};
+use crate::{
+    BackupChunk, Client, DescribeClusterResponse, Error, FinishUpgradeResponse, Member, Reason,
+    StatusResponse,
+};
 
 /// A node answers a status call within a second. This leaves time to connect.
 const STATUS_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -72,6 +76,22 @@ impl Client {
         let call =
             |node: Arc<Node>, request| async move { node.admin().transfer_leader(request).await };
         self.call(TransferLeaderRequest { name: name.to_owned() }, call).await.map(drop)
+    }
+
+    /// The cluster version, and the versions that each member supports.
+    pub async fn describe_cluster(&self) -> Result<DescribeClusterResponse, Error> {
+        let call = |node: Arc<Node>, request| async move {
+            node.cluster().describe_cluster(request).await
+        };
+        self.call(DescribeClusterRequest::default(), call).await
+    }
+
+    /// Raises the cluster version, if every member supports a later one. After this, the old
+    /// binary cannot be put back. It succeeds if there is nothing to do.
+    pub async fn finish_upgrade(&self) -> Result<FinishUpgradeResponse, Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.cluster().finish_upgrade(request).await };
+        self.call(FinishUpgradeRequest::default(), call).await
     }
 
     /// Begins a backup of everything that has been acknowledged.

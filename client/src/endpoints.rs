@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use raftlog_proto::v1::admin_service_client::AdminServiceClient;
+use raftlog_proto::v1::cluster_service_client::ClusterServiceClient;
 use raftlog_proto::v1::log_service_client::LogServiceClient;
 use raftlog_proto::{CLUSTER_ID_KEY, limits};
 use tonic::metadata::MetadataMap;
@@ -88,6 +89,10 @@ impl Node {
 
     pub(crate) fn admin(&self) -> AdminServiceClient<Authorised> {
         AdminServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
+    }
+
+    pub(crate) fn cluster(&self) -> ClusterServiceClient<Authorised> {
+        ClusterServiceClient::new(self.channel())
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {

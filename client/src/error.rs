@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use raftlog_proto::{Failure, Reason};
+use raftlog_proto::{CLUSTER_ID_KEY, Failure, Reason};
 use tonic::{Code, Status};
 
 /// Why a call failed, after any retries.
@@ -35,6 +35,10 @@ pub enum Error {
     #[error("{address} belongs to cluster {found}, and this client began with cluster {expected}")]
     ClusterChanged { address: String, expected: String, found: String },
 
+    /// The node runs a release from before the call was added.
+    #[error("{address} runs a raftlog that is too old for this call: replace the nodes' binaries")]
+    NodeTooOld { address: String },
+
     #[error("the producer's task is gone, because its runtime has shut down")]
     Stopped,
 }
@@ -52,6 +56,10 @@ impl Error {
     pub(crate) fn from_status(address: &str, status: &Status) -> Self {
         if let Some(failure) = Failure::from_status(status) {
             return Self::Refused(failure);
+        }
+        // Only raftlog names a cluster. Any other server would not know the call either.
+        if status.code() == Code::Unimplemented && status.metadata().contains_key(CLUSTER_ID_KEY) {
+            return Self::NodeTooOld { address: address.to_owned() };
         }
         let (address, source) = (address.to_owned(), std::error::Error::source(status));
         let problem = source.map_or_else(|| status.message().to_owned(), innermost);
@@ -74,7 +82,8 @@ impl Error {
 
     /// Whether it is final for this node, though another may do better.
     pub(crate) fn is_one_nodes(&self) -> bool {
-        matches!(self, Self::Handshake { .. }) || self.reason() == Some(Reason::DataDamaged)
+        matches!(self, Self::Handshake { .. } | Self::NodeTooOld { .. })
+            || self.reason() == Some(Reason::DataDamaged)
     }
 
     pub(crate) fn unavailable(address: &str, problem: &str) -> Self {

@@ -35,7 +35,8 @@ pub use credentials::Credentials;
 pub use error::Error;
 pub use producer::{Appended, Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::{
-    Ack, BackupChunk, Consistency, DescribeProducerResponse, GroupPosition, Header, Member,
-    ReadResponse, Record, Role, StatusResponse, StoredRecord, Timings, Topic,
+    Ack, BackupChunk, Consistency, DescribeClusterResponse, DescribeProducerResponse,
+    FinishUpgradeResponse, GroupPosition, Header, Member, MemberVersions, ReadResponse, Record,
+    Role, StatusResponse, StoredRecord, Timings, Topic,
 };
 pub use raftlog_proto::{Failure, Outcome, Reason};

@@ -74,7 +74,7 @@ async fn a_file_of_a_newer_version_is_refused_by_name() {
             node.data_dir.join(file)
         };
         let mut bytes = fs::read(&path).unwrap();
-        bytes[8] = 2;
+        bytes[8] = 3;
         let payload = &bytes[16..if is_segment { 32 } else { bytes.len() }];
         let checksum = crc32c::crc32c_append(crc32c::crc32c(&bytes[..12]), payload);
         bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
@@ -83,7 +83,7 @@ async fn a_file_of_a_newer_version_is_refused_by_name() {
         node.process()
             .finish()
             .await
-            .assert_failed(1, &format!("{} has format version 2", path.display()));
+            .assert_failed(1, &format!("{} has format version 3", path.display()));
         assert!(fs::read(path).unwrap() == bytes);
     }
 }
@@ -99,11 +99,11 @@ async fn a_peer_of_a_newer_version_is_refused_by_every_service() {
         "/raftlog.peer.Relay/Describe",
     ] {
         let mut request = tonic::Request::new(());
-        request.metadata_mut().insert("raftlog-peer-version", 2.into());
+        request.metadata_mut().insert("raftlog-peer-version", 3.into());
         peer.ready().await.unwrap();
         let codec = tonic_prost::ProstCodec::<(), ()>::default();
         let refusal =
             peer.unary(request, PathAndQuery::from_static(path), codec).await.unwrap_err();
-        assert!(refusal.message().contains("peer protocol version 2"), "{refusal}");
+        assert!(refusal.message().contains("peer protocol version 3"), "{refusal}");
     }
 }

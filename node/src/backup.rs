@@ -2,6 +2,11 @@
 //!
 //! Each checksum goes on from the one before, and the last part says that it is the last. So a
 //! file that is changed, reordered or cut off anywhere is refused.
+//!
+//! The first part names the cluster version. A binary of version 1 does not see that field. Its
+//! `backup` command must still copy and check a newer cluster's file, so the envelope stays at
+//! version 1. But its `restore` must not open one. So from version 2 on, two empty parts follow in
+//! an order that it refuses to restore: an entry, and then a piece of snapshot.
 
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -12,10 +17,16 @@ use prost::Message;
 use raftlog_core::{Entry, Format};
 
 use crate::pb::stored::backup_part::Kind;
-use crate::pb::stored::{BackupEntry, BackupPart};
+use crate::pb::stored::{BackupEntry, BackupPart, EntryId};
+use crate::version::Version;
 
 const FORMAT: Format = Format { magic: *b"RLOGBKUP", version: 1 };
 const MOST_PART_BYTES: usize = Entry::MAX_BODY_BYTES + 1024;
+
+fn parts_that_stop_version_1() -> [Kind; 2] {
+    let entry = BackupEntry { id: Some(EntryId::default()), body: Bytes::new() };
+    [Kind::Entry(entry), Kind::Snapshot(Bytes::new())]
+}
 
 pub struct Writer {
     output: Vec<u8>,
@@ -23,9 +34,15 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(cluster_id: &str) -> Self {
+    pub fn new(cluster_id: &str, version: Version) -> Self {
         let mut writer = Self { output: FORMAT.wrap(&[]), checksum: 0 };
-        writer.part(Kind::ClusterId(cluster_id.to_owned()));
+        let kind = Some(Kind::ClusterId(cluster_id.to_owned()));
+        writer.write(&BackupPart { kind, version: version.to_field() });
+        if version > Version::FIRST {
+            for kind in parts_that_stop_version_1() {
+                writer.part(kind);
+            }
+        }
         writer
     }
 
@@ -51,9 +68,13 @@ impl Writer {
     }
 
     fn part(&mut self, kind: Kind) {
+        self.write(&BackupPart { kind: Some(kind), ..BackupPart::default() });
+    }
+
+    fn write(&mut self, part: &BackupPart) {
         let start = self.output.len();
-        self.output.put_u32_le(kind.encoded_len() as u32);
-        kind.encode(&mut self.output);
+        self.output.put_u32_le(part.encoded_len() as u32);
+        part.encode_raw(&mut self.output);
         self.checksum = crc32c::crc32c_append(self.checksum, &self.output[start..]);
         self.output.put_u32_le(self.checksum);
     }
@@ -66,6 +87,8 @@ pub enum Part {
 
 pub struct Reader<R> {
     pub cluster_id: String,
+    /// It may be newer than this build can restore.
+    pub version: Version,
     input: R,
     /// For messages.
     path: PathBuf,
@@ -77,6 +100,7 @@ impl<R: Read> Reader<R> {
     pub fn new(input: R, path: &Path) -> Result<Self> {
         let mut reader = Self {
             cluster_id: String::new(),
+            version: Version::FIRST,
             input,
             path: path.to_owned(),
             position: 0,
@@ -89,10 +113,18 @@ impl<R: Read> Reader<R> {
             path.display()
         );
         FORMAT.unwrap(&[magic, reader.bytes(8)?].concat(), path)?;
-        match reader.kind()? {
-            Kind::ClusterId(cluster_id) => Ok(Self { cluster_id, ..reader }),
-            _ => Err(reader.damage("it names no cluster")),
+        let BackupPart { kind: Some(Kind::ClusterId(cluster_id)), version } = reader.part()? else {
+            return Err(reader.damage("it names no cluster"));
+        };
+        let version = Version::from_field(version);
+        if version > Version::FIRST {
+            for expected in parts_that_stop_version_1() {
+                if reader.kind()? != expected {
+                    return Err(reader.damage("it does not begin as its version should"));
+                }
+            }
         }
+        Ok(Self { cluster_id, version, ..reader })
     }
 
     /// `None` at the end of a file that is whole.
@@ -108,6 +140,10 @@ impl<R: Read> Reader<R> {
     }
 
     fn kind(&mut self) -> Result<Kind> {
+        self.part()?.kind.ok_or_else(|| self.damage("a part is unknown"))
+    }
+
+    fn part(&mut self) -> Result<BackupPart> {
         let prefix = self.bytes(4)?;
         let length = u32::from_le_bytes(prefix[..].try_into()?) as usize;
         if length > MOST_PART_BYTES {
@@ -119,10 +155,7 @@ impl<R: Read> Reader<R> {
         if self.bytes(4)? != self.checksum.to_le_bytes() {
             return Err(self.damage("a part fails its checksum"));
         }
-        BackupPart::decode(encoded)
-            .ok()
-            .and_then(|part| part.kind)
-            .ok_or_else(|| self.damage("a part is unknown"))
+        BackupPart::decode(encoded).map_err(|_| self.damage("a part is unknown"))
     }
 
     fn bytes(&mut self, count: usize) -> Result<Vec<u8>> {
@@ -156,7 +189,7 @@ mod tests {
 
     #[test]
     fn any_flipped_bit_lost_end_or_further_byte_is_refused() {
-        let mut writer = Writer::new("c");
+        let mut writer = Writer::new("c", Version::MAX);
         writer.snapshot("snapshot".into());
         writer.entry(Entry {
             id: EntryId { term: 1, leader: 2, index: LogIndex(3) },

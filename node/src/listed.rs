@@ -24,8 +24,9 @@ pub struct Listed {
 
 impl Listed {
     /// The others in `--cluster`, or those in `--join`.
-    pub fn of(Node { config, security, .. }: &Node) -> Self {
-        let mut listed = Self { dialer: Dialer(security.clone()), nodes: BTreeMap::new() };
+    pub fn of(node: &Node) -> Self {
+        let config = &node.config;
+        let mut listed = Self { dialer: node.dialer(), nodes: BTreeMap::new() };
         let founders = config.cluster.iter().filter(|(name, _)| **name != config.name);
         founders.for_each(|(name, address)| listed.add(name, address));
         config.join.iter().for_each(|address| listed.add(address, address));

@@ -7,6 +7,7 @@ mod blocking;
 mod cli;
 mod config;
 mod courier;
+mod identity;
 mod ledger;
 mod listed;
 mod mend;
@@ -19,6 +20,7 @@ mod server;
 mod telemetry;
 mod ticket;
 mod topics;
+mod version;
 mod words;
 
 #[global_allocator]

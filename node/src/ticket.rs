@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 
 use crate::config::Timeouts;
 use crate::ledger::Applied;
+use crate::version::Version;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
@@ -66,6 +67,8 @@ pub enum Abort {
     NotLeader,
     /// The same, because no majority has answered this leader lately.
     LeaseExpired,
+    /// It was not proposed, because it needs this cluster version.
+    UpgradeRequired(Version),
     /// It was cut from this node's log, or Raft stopped. Another node may still commit it.
     Discarded,
     StorageFailed(raftlog_core::Error),

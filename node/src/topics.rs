@@ -14,6 +14,7 @@ use tokio::sync::{Notify, watch};
 use crate::ledger::command::Command;
 use crate::ledger::{Applied, Ledger};
 use crate::pb::stored::control::Kind;
+use crate::version::SharedVersion;
 
 pub struct Topics {
     pub log: Arc<CommitLog>,
@@ -22,6 +23,8 @@ pub struct Topics {
     /// A delayed batch has been stored.
     pub scheduled: Notify,
     ledger: Mutex<Ledger>,
+    /// Follows the ledger's version, for the calls between nodes.
+    active_version: SharedVersion,
     /// When this process last saw the age clock move, or else when it started.
     ticked: Mutex<Instant>,
     /// By topic name, so that an append wakes only that topic's followers.
@@ -29,7 +32,13 @@ pub struct Topics {
 }
 
 impl Topics {
-    pub fn new(log: Arc<CommitLog>, index: TopicIndex, ledger: Ledger) -> Self {
+    pub fn new(
+        log: Arc<CommitLog>,
+        index: TopicIndex,
+        ledger: Ledger,
+        active_version: SharedVersion,
+    ) -> Self {
+        active_version.raise_to(ledger.version());
         let applied = watch::Sender::new(None);
         let (ledger, ticked) = (Mutex::new(ledger), Mutex::new(Instant::now()));
         Self {
@@ -38,6 +47,7 @@ impl Topics {
             applied,
             scheduled: Notify::new(),
             ledger,
+            active_version,
             ticked,
             followed: Mutex::default(),
         }
@@ -51,6 +61,7 @@ impl Topics {
     /// Takes on a leader's snapshot.
     pub fn replace_ledger(&self, ledger: Ledger) {
         *self.ticked.lock() = Instant::now();
+        self.active_version.raise_to(ledger.version());
         *self.ledger() = ledger;
     }
 
@@ -75,6 +86,9 @@ impl Topics {
                 }
             }
             (Command::Control(Kind::Tick(_)), _) => *self.ticked.lock() = Instant::now(),
+            (Command::Control(Kind::RaiseVersion(_)), _) => {
+                self.active_version.raise_to(ledger.version());
+            }
             (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),
             _ => {}
         }

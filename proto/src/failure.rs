@@ -89,6 +89,8 @@ reasons! {
     MemberNotFound = "MEMBER_NOT_FOUND", NotFound;
     /// A change of the members or of the leader is not safe, or not possible, at present.
     ChangeRefused = "CHANGE_REFUSED", FailedPrecondition;
+    /// The call needs a later cluster version than the active one. Has `version`.
+    UpgradeRequired = "UPGRADE_REQUIRED", FailedPrecondition;
 }
 
 /// What a failed attempt to write left behind.

@@ -14,8 +14,10 @@ pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "
 
 /// Code generated from `raftlog/v1/*.proto`.
 ///
-/// Messages gain fields over time, so build them with `..Default::default()`.
+/// The messages and services of `log.proto` and `admin.proto` never change. The other messages may
+/// gain fields, so begin with `Default::default()` and set what you need.
 #[allow(missing_docs)]
 pub mod v1 {
     tonic::include_proto!("raftlog.v1");
+    include!(concat!(env!("OUT_DIR"), "/extensible/raftlog.v1.rs"));
 }

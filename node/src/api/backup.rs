@@ -47,7 +47,9 @@ pub async fn take(
         pinned.map_err(|error| Failure::new(Reason::StorageFailed, format!("{error:#}")))?;
 
     let estimated_bytes = pinned.snapshot.len() as u64 + pinned.log.bytes_from(pinned.start);
-    let (writer, next) = (Writer::new(&replica.peers.cluster_id), pinned.start);
+    // Read last, so that nothing in the backup is of a later version.
+    let version = replica.topics.ledger().version();
+    let (writer, next) = (Writer::new(&replica.peers.cluster_id, version), pinned.start);
     let backup = Backup { pinned, writer, next, last, is_done: false, _turn };
     let (chunks, taken) = mpsc::channel(1);
     // A task of its own, so that it can let go of the log while the client takes nothing.

@@ -10,6 +10,7 @@ use raftlog_proto::{Failure, Outcome, Reason};
 use crate::ledger::schedule::MOST_PENDING;
 use crate::ledger::{MOST_POSITIONS, MOST_TOPICS, Refusal, Topic};
 use crate::ticket::Stage;
+use crate::version::Version;
 
 pub fn unsupported(field: &str) -> Failure {
     Failure::invalid(field, "has a value that this server does not support")
@@ -27,6 +28,14 @@ pub fn stopping() -> Failure {
 pub fn leader_changed() -> Failure {
     Failure::new(Reason::LeaderChanged, "the leader was lost while it held the batch")
         .with_outcome(Unknown)
+}
+
+pub fn upgrade_required(version: Version) -> Failure {
+    let message = format!(
+        "this needs cluster version {version}: once every node runs a raftlog that supports it, run \
+         `raftlog upgrade finish`"
+    );
+    Failure::new(Reason::UpgradeRequired, message).with_outcome(NotWritten).with("version", version)
 }
 
 pub fn overloaded(what: &str) -> Failure {

@@ -26,6 +26,7 @@ mod routes;
 mod status;
 mod stream;
 mod turnstile;
+mod upgrade;
 mod validate;
 
 use std::convert::Infallible;
@@ -122,7 +123,7 @@ impl tonic::codegen::Service<http::Request<Body>> for ClientService {
                     status
                 }))
             });
-            let cluster_id = node.doorman.0.get().map(|own| own.cluster_id().as_encoded_bytes());
+            let cluster_id = node.doorman.own.get().map(|own| own.cluster_id().as_encoded_bytes());
             if let Some(Ok(cluster_id)) = cluster_id.map(http::HeaderValue::from_bytes) {
                 response.headers_mut().insert(CLUSTER_ID_KEY, cluster_id);
             }

@@ -7,10 +7,11 @@ use raftlog_proto::Failure;
 use tonic::Status;
 
 use super::append::{Leader, Search};
-use super::{failures, forward, groups, members};
+use super::{failures, forward, groups, members, upgrade};
 use crate::pb::peer::{Order, order};
 use crate::raft::Route;
 use crate::server::Node;
+use crate::version::Version;
 
 const TIMEOUT: Duration = Duration::from_secs(6);
 
@@ -33,6 +34,9 @@ pub async fn give(node: &Arc<Node>, order: order::Kind) -> Result<(), Status> {
             }
             (_, order::Kind::Commit(position)) => {
                 groups::store(node, replica, view, position).await
+            }
+            (_, order::Kind::RaiseVersion(number)) => {
+                upgrade::raise(node, replica, Version::from_field(number)).await
             }
             (_, order::Kind::Remove(name)) => members::remove(node, replica, &name).await,
             (_, order::Kind::TransferTo(name)) => members::transfer(node, replica, &name).await,

@@ -146,6 +146,7 @@ impl Pending {
         match abort {
             Abort::NotLeader => failures::no_leader(),
             Abort::LeaseExpired => self.stalled(Stage::Quorum, Outcome::NotWritten),
+            Abort::UpgradeRequired(version) => failures::upgrade_required(*version),
             Abort::Discarded => failures::leader_changed(),
             Abort::StorageFailed(error) => failures::storage(error).with_outcome(Outcome::Unknown),
         }

@@ -15,8 +15,9 @@ use super::admission::WhenFull;
 use super::validate::validate;
 use super::{append, failures, orders, status, stream};
 use crate::pb::peer::relay_server::Relay;
-use crate::pb::peer::{DescribeRequest, Description, Empty, Encoded, Order};
+use crate::pb::peer::{DescribeRequest, Description, Empty, Encoded, Marker, Order};
 use crate::server::Node;
+use crate::version::Version;
 
 pub struct RelayService(pub Arc<Node>);
 
@@ -38,6 +39,13 @@ impl Relay for RelayService {
     async fn carry_out(&self, request: Request<Order>) -> Result<Response<Empty>, Status> {
         let order = request.into_inner().kind.ok_or_else(|| failures::unsupported("kind"))?;
         orders::give(&self.0, order).await.map(|()| Response::new(Empty {}))
+    }
+
+    async fn store_marker(&self, request: Request<Marker>) -> Result<Response<Empty>, Status> {
+        let replica = self.0.replica.get().ok_or_else(|| Status::unavailable("it is starting"))?;
+        let stored = replica.store_marker(Version::from_field(request.get_ref().version)).await;
+        stored.map_err(|error| Status::failed_precondition(error.to_string()))?;
+        Ok(Response::new(Empty {}))
     }
 
     async fn append_stream(

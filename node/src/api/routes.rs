@@ -2,15 +2,15 @@
 
 use futures_util::{Stream, StreamExt};
 use raftlog_proto::v1::{
-    BackupRequest, CommitOffsetRequest, DescribeProducerRequest, DescribeTopicRequest,
-    FetchOffsetRequest, FindByKeyRequest, ListMembersRequest, ReadRequest, RemoveMemberRequest,
-    TransferLeaderRequest,
+    BackupRequest, CommitOffsetRequest, DescribeClusterRequest, DescribeProducerRequest,
+    DescribeTopicRequest, FetchOffsetRequest, FindByKeyRequest, FinishUpgradeRequest,
+    ListMembersRequest, ReadRequest, RemoveMemberRequest, TransferLeaderRequest,
 };
 use tonic::Status;
 
 use super::framing::{Incoming, Reply};
 use super::{
-    Call, append, backup, describe, groups, health, members, orders, read, status, stream,
+    Call, append, backup, describe, groups, health, members, orders, read, status, stream, upgrade,
 };
 use crate::pb::peer::order::Kind;
 use crate::security::Right::{Admin, Read, See};
@@ -114,6 +114,15 @@ async fn route_any(call: Call, path: &str, mut incoming: Incoming) -> Result<Rep
             let BackupRequest {} = incoming.only().await?;
             access.require(Admin)?;
             Reply::many(while_allowed(backup::take(node).await?, move || call.require(Admin)))
+        }
+        "ClusterService/DescribeCluster" => {
+            let DescribeClusterRequest { .. } = incoming.only().await?;
+            Reply::one(&upgrade::describe(node).await?)
+        }
+        "ClusterService/FinishUpgrade" => {
+            let FinishUpgradeRequest { .. } = incoming.only().await?;
+            access.require(Admin)?;
+            Reply::one(&upgrade::finish(node).await?)
         }
         _ => return Err(Status::unimplemented(format!("this server does not offer {path}"))),
     })

@@ -22,9 +22,10 @@ fn bare(member: &Member, role: Role) -> NodeStatus {
 
 /// This node's own row. It answers even if the disk or Raft is stuck.
 pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
+    let versions = Some(node.versions());
     let Some(replica) = node.replica.get() else {
         let status = bare(&node.member, Role::Learner).encode_to_vec().into();
-        return Description { status, is_unready: true, ..Description::default() };
+        return Description { status, is_unready: true, versions, ..Description::default() };
     };
     let confirmation = timeout(QUORUM_CHECK_TIMEOUT, replica.confirm_lead());
     let has_quorum =
@@ -55,6 +56,7 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
         differing,
         is_unready: node.leaving.initialized(),
         prefers_another: node.tuning.borrow().prefers_another_to(&node.member.name),
+        versions,
     }
 }
 

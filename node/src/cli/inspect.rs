@@ -8,8 +8,8 @@ use raftlog_core::{Examination, Folder, Inspection, LogIndex, TopicIndex};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
+use crate::identity;
 use crate::raft::inspect_checkpoints;
-use crate::server::identity;
 use crate::words::counted;
 
 #[derive(Args)]
@@ -44,7 +44,8 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     let mut problems = Vec::new();
     let identity =
         identity::load(&folder).and_then(|it| it.context("the file identity is missing"));
-    let identity = noting(&mut problems, identity).unwrap_or_default();
+    let (identity, marker) = noting(&mut problems, identity).unzip();
+    let identity = identity.unwrap_or_default();
     let log = noting(&mut problems, Inspection::of(&folder));
     let term =
         log.as_ref().and_then(|log| noting(&mut problems, log.vote.clone())?).map(|vote| vote.term);
@@ -68,13 +69,13 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     if json {
         let segments = segments.iter().map(|it| {
             json!({
-                           "file": it.file, "first_index": it.first, "last_index": it.last,
-            "last_term": it.last_term,
-                           "bytes": it.bytes, "damaged_entries": it.damaged_entries,
-                       })
+                "file": it.file, "first_index": it.first, "last_index": it.last,
+                "last_term": it.last_term, "bytes": it.bytes, "damaged_entries": it.damaged_entries,
+            })
         });
         print(json!({
             "name": identity.name, "cluster_id": cluster_id, "term": term,
+            "format_version": marker.map(|version| version.number()),
             "stopped_cleanly": is_clean, "torn_tail": is_torn,
             "segments": segments.collect::<Value>(), "problems": problems,
         }))?;

@@ -21,6 +21,7 @@ mod serve;
 mod since;
 mod status;
 mod topics;
+mod upgrade;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -72,6 +73,9 @@ enum Command {
     /// Move the lead
     #[command(subcommand)]
     Leader(leader::Action),
+    /// Show the cluster version, or raise it once every node has been upgraded
+    #[command(subcommand)]
+    Upgrade(upgrade::Action),
     /// Copy a running cluster into a file
     Backup(backup::Options),
     /// Make a new cluster of one from a backup
@@ -158,6 +162,7 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Status(options) => status::run(connection.client()?, options).await,
             Command::Member(action) => member::run(connection.client()?, action).await,
             Command::Leader(action) => leader::run(connection.client()?, action).await,
+            Command::Upgrade(action) => upgrade::run(connection.client()?, action).await,
             Command::Backup(options) => backup::run(connection.client()?, options).await,
             Command::Restore(options) => restore::run(options),
             Command::Recover(options) => recover::run(options),

@@ -11,8 +11,8 @@ use raftlog_core::{Examination, Inspection, LogIndex};
 
 use super::inspect::{open_stopped, verify};
 use super::output::say;
+use crate::identity;
 use crate::ledger::command::AppendCommand;
-use crate::server::identity;
 use crate::words::listed;
 
 #[derive(Args)]
@@ -27,7 +27,8 @@ pub struct Options {
 
 pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
     let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
-    let own = identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
+    let (own, marker) =
+        identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
     let founding =
         own.founding.with_context(|| format!("{dir} is in no cluster: just start a node on it"))?;
     let Inspection { segments, vote, ending, .. } = Inspection::of(&folder)?;
@@ -73,7 +74,7 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
         let agrees = ["y", "yes"].contains(&answer.trim().to_lowercase().as_str());
         ensure!(agrees, "not confirmed, and nothing was changed: answer yes, or give --yes");
     }
-    identity::mark_for_refounding(&folder, &name, cluster_id)?;
+    identity::mark_for_refounding(&folder, &name, cluster_id, marker)?;
     say!("Start {name} as usual. Then add nodes with --join, on empty folders.");
     Ok(())
 }

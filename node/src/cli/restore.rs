@@ -13,9 +13,10 @@ use raftlog_core::{CommitLog, Entry, Flush, Folder, Options as LogOptions};
 
 use super::output::{byte_progress, say};
 use crate::backup::{Part, Reader};
+use crate::identity;
 use crate::peers::MOST_SNAPSHOT_BYTES;
 use crate::raft::Checkpoints;
-use crate::server::identity;
+use crate::version::Version;
 
 /// What a node keeps in its folder, but for the lock.
 const OURS: [&str; 6] = ["identity", "commitlog", "snapshot", "checkpoints", "index", "async"];
@@ -41,7 +42,13 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     };
     let input = BufReader::with_capacity(1 << 20, byte_progress(length)?.wrap_read(input));
     let reader = Reader::new(input, &file)?;
-    let cluster_id = reader.cluster_id.clone();
+    let (cluster_id, version) = (reader.cluster_id.clone(), reader.version);
+    ensure!(
+        version <= Version::MAX,
+        "{} is of cluster version {version}, and this build knows {}: run a newer raftlog",
+        file.display(),
+        Version::MAX
+    );
 
     let (folder, dir) = (Folder::open(&data_dir)?, data_dir.display());
     let is_half_made = data_dir.join("commitlog").exists() && !data_dir.join("identity").exists();
@@ -55,7 +62,7 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
         clear(&data_dir).unwrap_or_else(|error| say!("cannot clear {dir}: {error}"));
         return Err(error.context("nothing was restored"));
     }
-    identity::mark_for_refounding(&folder, "", cluster_id.clone())?;
+    identity::mark_for_refounding(&folder, "", cluster_id.clone(), version)?;
     say!("restored the backup of cluster {cluster_id}. It starts as a new cluster of one:");
     say!("  raftlog serve --data-dir {dir}\nAdd the other nodes with --join, on empty folders.");
     Ok(())

@@ -7,6 +7,7 @@ use prost::Message;
 
 use super::wire::AppendView;
 use crate::pb::stored::{self, control};
+use crate::version::Version;
 
 /// What a new leader appends to begin its term.
 pub const BLANK: u8 = 0;
@@ -86,6 +87,29 @@ impl<'a> Command<'a> {
             _ => AppendCommand::parse(body).map(Self::Append),
         }
     }
+}
+
+/// The oldest version whose binaries understand the entry.
+pub fn version_of(body: &[u8]) -> Version {
+    match body.split_first() {
+        Some((&CONTROL, _)) => match Command::parse(body) {
+            Ok(Command::Control(control::Kind::RaiseVersion(number))) => {
+                Version::from_field(number)
+            }
+            Ok(_) => Version::FIRST,
+            Err(_) => Version::MAX,
+        },
+        Some((&(BLANK | MEMBERSHIP | APPEND | DELIVER | CARRY), _)) => Version::FIRST,
+        _ => Version::MAX,
+    }
+}
+
+/// The version that must be active before a leader proposes the entry.
+pub fn version_required_by(body: &[u8]) -> Version {
+    let version = version_of(body);
+    let raises_it =
+        || matches!(Command::parse(body), Ok(Command::Control(control::Kind::RaiseVersion(_))));
+    if version > Version::FIRST && raises_it() { Version::FIRST } else { version }
 }
 
 /// The body that delivers the delayed batch in `held`, or else carries it forward.

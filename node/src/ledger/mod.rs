@@ -28,6 +28,7 @@ use schedule::{Due, MOST_PENDING, Place, Schedule};
 use wire::{AppendView, RecordView};
 
 use crate::pb::stored::{self, control};
+use crate::version::Version;
 
 pub const MOST_TOPICS: usize = 100_000;
 
@@ -81,11 +82,17 @@ pub struct Ledger {
     by_name: BTreeMap<Arc<str>, TopicId>,
     producers: Producers,
     positions: BTreeMap<(String, TopicId), Offset>,
+    version: Version,
     pub ages: Ages,
     pub schedule: Schedule,
 }
 
 impl Ledger {
+    /// The active cluster version.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
     pub fn topic(&self, name: &str) -> Option<&Topic> {
         self.by_name.get(name).map(|id| &self.topics[id.0 as usize])
     }
@@ -130,6 +137,9 @@ impl Ledger {
             Command::Control(control::Kind::Commit(position)) => {
                 self.ages.add(entry);
                 return self.commit(position);
+            }
+            Command::Control(control::Kind::RaiseVersion(number)) => {
+                self.version = self.version.max(Version::from_field(*number));
             }
             Command::Control(control::Kind::Tick(clock_ms)) => self.ages.tick(*clock_ms),
             Command::Control(control::Kind::Trim(trim)) => {
@@ -229,6 +239,7 @@ impl Ledger {
             ages: Some(self.ages.0.clone()),
             positions: self.positions_after(None).map(position).collect(),
             schedule: Some(self.schedule.to_stored()),
+            version: self.version.to_field(),
         }
     }
 
@@ -236,6 +247,7 @@ impl Ledger {
         let producers = Producers::from_stored(stored.producers);
         let mut ledger =
             Self { producers, ages: Ages(stored.ages.unwrap_or_default()), ..Self::default() };
+        ledger.version = Version::from_field(stored.version);
         for topic in stored.topics {
             let id = ledger.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
             ledger.topics[id.0 as usize].begin_at(topic.first_offset);

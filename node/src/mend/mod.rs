@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use lend::good_or_none;
 use parking_lot::Mutex;
 use raftlog_core::{CommitLog, Entry, Error, Examination, Folder, LogIndex, Monitor, Rewrite};
@@ -25,11 +26,11 @@ pub use scrub::scrub;
 pub use watch::watch_files;
 
 use crate::blocking::blocking;
+use crate::identity::{self, IdentityFile};
 use crate::listed;
 use crate::pb::peer::FetchRequest;
 use crate::peers::Peers;
-use crate::raft::Checkpoints;
-use crate::server::identity;
+use crate::raft::{Checkpoints, version_of_snapshot};
 use crate::telemetry::Telemetry;
 use crate::topics::Topics;
 
@@ -56,7 +57,7 @@ impl From<Error> for Unrepaired {
 
 pub struct Mender {
     pub log: Arc<CommitLog>,
-    folder: Folder,
+    pub identity: Arc<IdentityFile>,
     checkpoints: Checkpoints,
     peers: Arc<Peers>,
     telemetry: Arc<Telemetry>,
@@ -73,15 +74,16 @@ impl Mender {
     /// Blocks.
     pub fn open(
         folder: &Folder,
+        identity: Arc<IdentityFile>,
         log: Arc<CommitLog>,
         peers: Arc<Peers>,
         telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Arc<Self>> {
-        let (folder, checkpoints) = (folder.clone(), Checkpoints::open(folder)?);
+        let checkpoints = Checkpoints::open(folder)?;
         let (turn, raft_runs, unrepaired) = Default::default();
         Ok(Arc::new(Self {
             log,
-            folder,
+            identity,
             checkpoints,
             peers,
             telemetry,
@@ -237,14 +239,14 @@ impl Mender {
         let (index, anchor) = (anchor.index, Some(anchor.into()));
         let request =
             FetchRequest { cluster_id: self.peers.cluster_id.clone(), from: from.0, anchor };
-        let (mut silent, mut is_superseded, mut snapshot) = (Vec::new(), false, Vec::new());
+        let (mut silent, mut is_superseded, mut snapshot) = (Vec::new(), false, Bytes::new());
         let mut roster = self.peers.roster();
         // A frozen node costs a whole timeout, and a repair makes many calls.
         let last_lender = *self.last_lender.lock();
         roster.sort_by_key(|peer| Some(peer.id) != last_lender);
         for peer in &roster {
             match listed::answer(FETCH_TIMEOUT, peer.discovery().fetch(request.clone())).await {
-                Ok(answer) if !answer.snapshot.is_empty() => snapshot = answer.snapshot.into(),
+                Ok(answer) if !answer.snapshot.is_empty() => snapshot = answer.snapshot,
                 Ok(answer) if answer.entries.is_empty() => is_superseded |= answer.is_superseded,
                 Ok(answer) => {
                     *self.last_lender.lock() = Some(peer.id);
@@ -255,6 +257,7 @@ impl Mender {
         }
         // The entry has expired, and this log need only begin where the other's does.
         if !snapshot.is_empty() {
+            self.identity.raise_marker(version_of_snapshot(&snapshot)).await?;
             let checkpoints = self.checkpoints.clone();
             blocking(move || checkpoints.borrow(&snapshot)).await?;
             self.telemetry.alarm.restart(format!("{damage}, but retention has deleted that entry"));
@@ -284,17 +287,16 @@ impl Mender {
         {
             return;
         }
-        let (log, folder) = (self.log.clone(), self.folder.clone());
+        let (log, file) = (self.log.clone(), self.identity.clone());
         let cut = blocking(move || {
             // The log must end with an entry whose id is known.
             let is_unknown =
                 |index: &u64| log.id_of(LogIndex(*index)).is_err_and(|it| it.is_damage());
             let earlier = (0..from.0).rev().take_while(is_unknown).last().map(LogIndex);
-            if (!is_anchor || earlier.is_some())
-                && let Some(mut own) = identity::load(&folder)?
-            {
+            if !is_anchor || earlier.is_some() {
+                let mut own = file.get();
                 identity::renew(&mut own);
-                identity::store(&folder, &own)?;
+                file.store(own)?;
             }
             anyhow::Ok(log.truncate(earlier.unwrap_or(from))?)
         });

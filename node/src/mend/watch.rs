@@ -12,7 +12,6 @@ use tokio::task::JoinHandle;
 use super::Mender;
 use crate::alarm::with_next_step;
 use crate::blocking::blocking;
-use crate::server::identity;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILED_REPAIR: Duration = Duration::from_secs(10);
@@ -37,7 +36,7 @@ pub async fn watch_files(mender: Arc<Mender>) {
 /// Returns one entry of each sealed segment that is missing. Blocks.
 fn check(mender: &Mender) -> Result<Vec<LogIndex>> {
     let missing = mender.log.check_files()?;
-    mender.folder.require(identity::NAME)?;
+    mender.identity.require()?;
     if mender.log.purged().is_some() {
         mender.checkpoints.require_snapshot()?;
     }

@@ -10,9 +10,14 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::security::{PEER_NAME, Security};
+use crate::version::SharedVersion;
 
 #[derive(Clone, Default)]
-pub struct Dialer(pub Arc<Security>);
+pub struct Dialer {
+    pub security: Arc<Security>,
+    /// Every call names it.
+    pub active_version: SharedVersion,
+}
 
 impl Dialer {
     /// A channel that connects, and looks the host up, on first use and after each break.
@@ -23,10 +28,10 @@ impl Dialer {
             .connect_timeout(Duration::from_secs(1))
             .http2_keep_alive_interval(Duration::from_secs(1))
             .keep_alive_timeout(Duration::from_secs(3));
-        if self.0.tls().is_none() {
+        if self.security.tls().is_none() {
             return endpoint.connect_lazy();
         }
-        let (security, address) = (self.0.clone(), address.to_owned());
+        let (security, address) = (self.security.clone(), address.to_owned());
         endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
             let (tls, address) = (security.tls(), address.clone());
             async move {

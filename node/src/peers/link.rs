@@ -27,12 +27,12 @@ pub type Discovery = DiscoveryClient<InterceptedService<Channel, Versioned>>;
 impl Dialer {
     /// A client of whichever node is at an address.
     pub fn discovery(&self, address: &str) -> Discovery {
-        discovery_on(self.channel(address))
+        discovery_on(self.channel(address), Versioned(self.active_version.clone()))
     }
 }
 
-fn discovery_on(channel: Channel) -> Discovery {
-    DiscoveryClient::with_interceptor(channel, Versioned)
+fn discovery_on(channel: Channel, versioned: Versioned) -> Discovery {
+    DiscoveryClient::with_interceptor(channel, versioned)
         .max_decoding_message_size(MOST_SNAPSHOT_BYTES)
 }
 
@@ -92,7 +92,7 @@ impl Peer {
         Self(Arc::new(Link {
             id: member.node_id,
             name: member.name.clone(),
-            addressee: Addressee::new(cluster_id, member.node_id),
+            addressee: Addressee::new(cluster_id, member.node_id, dialer.active_version.clone()),
             recorded: Mutex::new(member.peer_address.clone()),
             way: Mutex::new(Way::to(dialer, address)),
             in_reach: AtomicBool::new(true),
@@ -146,7 +146,7 @@ impl Link {
     }
 
     pub fn discovery(&self) -> Discovery {
-        discovery_on(self.way.lock().bulk.clone())
+        discovery_on(self.way.lock().bulk.clone(), self.addressee.versioned.clone())
     }
 
     /// Asks it about itself. `None` if it does not answer soon.

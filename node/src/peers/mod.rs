@@ -7,12 +7,13 @@ mod link;
 use std::collections::{BTreeMap, HashMap};
 
 pub use dial::Dialer;
-pub use doorman::{Addressee, Doorman, check_version};
+pub use doorman::{Addressee, Doorman, VersionCheck, check_caller_supports};
 pub use link::{Discovery, Peer, cause_of};
 use parking_lot::Mutex;
 use raftlog_proto::limits;
 
 use crate::pb::stored::{Founding, Member};
+use crate::version::SharedVersion;
 
 pub const MESSAGE_BYTES: usize = limits::MESSAGE_BYTES;
 /// Several times what a ledger at all its limits takes.
@@ -36,6 +37,11 @@ impl Peers {
         let (known, roster) = Default::default();
         let detours = founding.founders.iter().filter_map(detour).collect();
         Self { cluster_id: founding.cluster_id.clone(), dialer, detours, known, roster }
+    }
+
+    /// The cluster version that calls to them name.
+    pub fn active_version(&self) -> &SharedVersion {
+        &self.dialer.active_version
     }
 
     pub fn is_any_full(&self) -> bool {

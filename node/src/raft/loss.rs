@@ -17,6 +17,7 @@ use super::Replica;
 use super::convert::id_to_core;
 use super::types::{LogId, Types};
 use crate::blocking::blocking;
+use crate::ledger::command::version_of;
 use crate::pb::peer;
 use crate::peers::Peer;
 
@@ -60,6 +61,10 @@ impl Guard {
         message: peer::AppendEntries,
     ) -> Option<AppendEntriesRequest<Types>> {
         let is_lazy = message.lazy.is_some();
+        // A node that joined after an upgrade learns of it from the log.
+        if let Some(version) = message.entries.iter().map(|entry| version_of(&entry.body)).max() {
+            self.replica.store_marker(version).await.ok()?;
+        }
         let request = message.into_raft().ok()?;
         match self.check(&request, is_lazy).await {
             Ok(agrees) => agrees.then_some(request),

@@ -22,6 +22,7 @@ mod state_machine;
 #[cfg(test)]
 mod tests;
 mod types;
+mod upgrade;
 mod view;
 mod window;
 
@@ -44,7 +45,7 @@ use raftlog_core::{Flush, Folder, LogIndex};
 use raftlog_proto::v1::Role;
 pub use refounding::make_sole_voter;
 pub use service::ConsensusService;
-pub use snapshots::Pinned;
+pub use snapshots::{Pinned, version_of_snapshot};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
 use types::{Proposal, Raft, Reply, Vote};
@@ -53,14 +54,15 @@ pub use view::{Route, View};
 use crate::alarm::Alarm;
 use crate::blocking::blocking;
 use crate::ledger::Applied;
-use crate::ledger::command::control_body;
+use crate::ledger::command::{control_body, version_required_by};
 use crate::mend::Mender;
 use crate::pb::peer::Empty;
 use crate::pb::stored::{Member, control};
 use crate::peers::{Peer, Peers};
 use crate::telemetry::Telemetry;
-use crate::ticket::{Stage, Ticket};
+use crate::ticket::{Abort, Stage, Ticket};
 use crate::topics::Topics;
+use crate::version::Version;
 
 const READ_RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// As long as openraft itself waits for a majority. It only ends the wait, and confirms nothing.
@@ -103,7 +105,7 @@ pub struct Replica {
     confirmations: Arc<Confirmations>,
     lease: RenewedLease,
     digests: Arc<digests::Digests>,
-    /// Held while the membership is being changed.
+    /// Held while the membership is being changed, or the version raised.
     enrolling: tokio::sync::Mutex<()>,
     /// Held from the first byte of a leader's snapshot until it is installed.
     installing: Arc<tokio::sync::Mutex<()>>,
@@ -149,9 +151,10 @@ impl Replica {
         let (log_store, alarm) = (LogStore::new(mender.clone()), telemetry.alarm.clone());
         let log = mender.log.clone();
         let machine_alarm = alarm.clone();
+        let active_version = peers.active_version().clone();
         let open = move || -> Result<_> {
             Ok((
-                StateMachine::open(&folder, log, machine_alarm)?,
+                StateMachine::open(&folder, log, machine_alarm, active_version)?,
                 Arc::new(FlushMode::open(folder)?),
             ))
         };
@@ -190,6 +193,7 @@ impl Replica {
         let replica = Arc::new(replica);
         network.replica.get_or_init(|| Arc::downgrade(&replica));
         tokio::spawn(view::run(replica.clone()));
+        tokio::spawn(upgrade::commit_founding_version(replica.clone()));
         tokio::spawn(failover::run(replica.clone()));
         tokio::spawn(snapshots::purge_after_trims(replica.clone(), network.overdue_purge));
         Ok(replica)
@@ -214,6 +218,10 @@ impl Replica {
     /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
     /// whatever becomes of one is marked on its ticket.
     pub async fn propose(&self, body: Bytes, flush: Flush, ticket: Arc<Ticket>) {
+        let required = version_required_by(&body);
+        if required > Version::FIRST && required > self.topics.ledger().version() {
+            return ticket.abort(Abort::UpgradeRequired(required));
+        }
         let proposal = Proposal { body, flush, ticket: Some(ticket.clone()) };
         // If Raft has stopped it drops the reply, which aborts the ticket.
         self.raft.write(proposal).responder(Reply::to(ticket)).await.ok();

@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::{id_from_core, id_from_stored};
 use super::failover::StreamWatch;
-use super::snapshots::snapshot_of;
+use super::snapshots::{snapshot_of, version_of_snapshot};
 use super::types::Types;
 use super::{Replica, loss, messages};
 use crate::blocking::blocking;
@@ -142,7 +142,10 @@ impl Consensus for ConsensusService {
                 break messages::vote(chunk.ballot)?;
             }
         };
-        let snapshot = blocking(move || snapshot_of(data.into())).await?;
+        let (version, snapshot) =
+            blocking(move || (version_of_snapshot(&data), snapshot_of(data.into()))).await;
+        let snapshot = snapshot?;
+        replica.store_marker(version).await.map_err(stopped)?;
         // Spawned, because Raft goes on with it if the leader hangs up.
         let installed = tokio::spawn(async move {
             let _until_it_is_installed = turn;

@@ -24,8 +24,9 @@ use super::types::{Snapshot, Types};
 use crate::alarm::with_next_step;
 use crate::blocking::blocking;
 use crate::ledger::Ledger;
-use crate::pb::stored::Checkpoint;
+use crate::pb::stored::{Checkpoint, CheckpointVersion};
 use crate::topics::Topics;
+use crate::version::Version;
 
 const PURGE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -48,6 +49,13 @@ pub struct Pinned {
 /// Decodes the whole ledger, which may be megabytes.
 pub fn snapshot_of(encoded: Bytes) -> io::Result<Snapshot> {
     Ok(Snapshot { meta: meta_of(&Checkpoint::decode(encoded.clone())?)?, snapshot: encoded })
+}
+
+/// The marker that a folder needs before it stores this snapshot. Bytes that do not decode are
+/// refused wherever they are used.
+pub fn version_of_snapshot(encoded: &[u8]) -> Version {
+    let ledger = CheckpointVersion::decode(encoded).ok().and_then(|checkpoint| checkpoint.ledger);
+    Version::from_field(ledger.map_or(0, |ledger| ledger.version))
 }
 
 /// On every node: deletes what trims have made dispensable.

@@ -25,6 +25,7 @@ use crate::ledger::command::Command;
 use crate::pb::stored::Checkpoint;
 use crate::pb::stored::control::Kind;
 use crate::topics::Topics;
+use crate::version::SharedVersion;
 
 /// A run of the index ends with its segment, or sooner if it has this many batches on the heap.
 const RUN_BATCHES: usize = 128 << 10;
@@ -43,7 +44,12 @@ pub struct StateMachine {
 
 impl StateMachine {
     /// Resumes from the latest usable checkpoint. Blocks.
-    pub fn open(folder: &Folder, log: Arc<CommitLog>, alarm: Alarm) -> Result<Self> {
+    pub fn open(
+        folder: &Folder,
+        log: Arc<CommitLog>,
+        alarm: Alarm,
+        active_version: SharedVersion,
+    ) -> Result<Self> {
         let checkpoints = Checkpoints::open(folder)?;
         let Restored { snapshot, latest, index } = checkpoints.restore(&log)?;
         let start = next_entry(&snapshot);
@@ -52,7 +58,7 @@ impl StateMachine {
         digests.reset(latest.last, latest.digest);
         let mut ledger = Ledger::from_stored(latest.ledger.unwrap_or_default());
         ledger.begin_after(&snapshot.ledger.unwrap_or_default());
-        let topics = Arc::new(Topics::new(log, index, ledger));
+        let topics = Arc::new(Topics::new(log, index, ledger, active_version));
         let snapshots = Snapshots::new(topics.clone(), checkpoints, start);
         let machine = Self { topics, snapshots, alarm, last, membership, digests, saving: None };
         machine.publish();

@@ -12,19 +12,22 @@ use tonic::transport::server::TcpIncoming;
 
 use super::types::Types;
 use super::*;
+use crate::identity::IdentityFile;
 use crate::ledger::Applied;
 use crate::ledger::command::{AppendCommand, Draft};
 use crate::pb::peer::consensus_server::ConsensusServer;
+use crate::version::SharedVersion;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A few entries fill a segment, and so end a run of the index.
 fn open(folder: &Folder) -> Arc<Mender> {
+    let identity = IdentityFile::establish(folder, "n").unwrap();
     let mut options = Options::default();
     options.segment_bytes = 4096;
     options.cache_bytes = 1000;
     let log = Arc::new(CommitLog::open(folder, options).unwrap());
-    Mender::open(folder, log, peers(), Arc::default()).unwrap()
+    Mender::open(folder, identity, log, peers(), Arc::default()).unwrap()
 }
 
 fn peers() -> Arc<Peers> {
@@ -38,7 +41,13 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
         let root = tempfile::tempdir().unwrap();
         let folder = Folder::open(root.path()).unwrap();
         let mender = open(&folder);
-        let machine = StateMachine::open(&folder, mender.log.clone(), Alarm::default()).unwrap();
+        let machine = StateMachine::open(
+            &folder,
+            mender.log.clone(),
+            Alarm::default(),
+            SharedVersion::default(),
+        )
+        .unwrap();
         Ok((root, LogStore::new(mender), machine))
     }
 }
@@ -131,6 +140,24 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
             "producers outlive their records"
         );
     }
+}
+
+#[tokio::test]
+async fn an_entry_of_a_newer_kind_is_refused_until_the_version_is_raised() {
+    let (leader, founder) = serve(1, &Folder::in_memory()).await;
+    leader.initialize(vec![founder]).await.unwrap();
+    leader.view().wait_for(|view| view.route == Route::Here).await.unwrap();
+    let last_before = leader.topics.log.last();
+
+    let ticket = Ticket::new(std::time::Instant::now(), Stage::Apply, None);
+    let of_a_newer_kind = Bytes::from_static(&[200]);
+    leader.propose(of_a_newer_kind, Flush::Now, ticket.clone()).await;
+    assert!(matches!(ticket.marks().abort, Some(Abort::UpgradeRequired(Version::MAX))));
+    assert_eq!(leader.topics.log.last(), last_before);
+
+    assert!(leader.raise_version(Version::MAX).await);
+    assert_eq!(leader.topics.ledger().version(), Version::MAX);
+    assert_eq!(leader.peers.active_version().get(), Version::MAX);
 }
 
 proptest::proptest! {

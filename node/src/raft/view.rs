@@ -14,7 +14,8 @@ use crate::peers::Peer;
 pub enum Route {
     #[default]
     Nowhere,
-    /// This node leads, and has committed an entry of its own term.
+    /// This node leads, and has committed an entry of its own term. In a new cluster, it has also
+    /// committed the version that the cluster was founded at.
     Here,
     Peer(Peer),
 }
@@ -47,7 +48,8 @@ pub async fn run(replica: Arc<Replica>) {
         let Hearsay { latest, resigned, .. } = *hearsay.borrow_and_update();
         let vote = latest.filter(|heard| heard.leader_id > now.vote.leader_id).unwrap_or(now.vote);
         let leads = now.state.is_leader() && vote == now.vote && resigned != Some(vote);
-        let in_office = applied.is_some_and(|last| last.leader_id == vote.leader_id);
+        let in_office = applied.is_some_and(|last| last.leader_id == vote.leader_id)
+            && !replica.lacks_founding_version();
         let leader = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
         let leader = leader.and_then(|id| Some(member(id, now.membership_config.get_node(&id)?)));
         let route = match leader {

@@ -9,6 +9,7 @@ use crate::pb::peer::discovery_server::Discovery;
 use crate::pb::peer::{
     Empty, EnrolRequest, EnrolResponse, FetchRequest, FetchResponse, Introduction, Standing,
 };
+use crate::peers::check_caller_supports;
 use crate::raft::Claim;
 
 pub struct DiscoveryService(pub Arc<Node>);
@@ -53,6 +54,12 @@ impl Discovery for DiscoveryService {
         request: Request<EnrolRequest>,
     ) -> Result<Response<EnrolResponse>, Status> {
         self.check(&request.get_ref().cluster_id)?;
+        // While the version is being raised, no node may slip in that has not stored the marker.
+        let members = self.0.replica.get().ok_or_else(starting)?.report().members;
+        let caller = request.get_ref().member.as_ref().map(|member| member.node_id);
+        if members.iter().all(|member| Some(member.node_id) != caller) {
+            check_caller_supports(request.metadata(), self.0.identity.marker())?;
+        }
         enrol(&self.0, request.into_inner()).await.map(Response::new).ok_or_else(starting)
     }
 

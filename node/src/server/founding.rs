@@ -18,6 +18,7 @@ use super::Node;
 use crate::listed::{Answers, Listed};
 use crate::pb::peer::Introduction;
 use crate::pb::stored::Founding;
+use crate::version::Version;
 
 const POLL_PAUSE: Duration = Duration::from_millis(25);
 pub const COMPLAINT_PAUSE: Duration = Duration::from_secs(5);
@@ -56,10 +57,15 @@ pub async fn find_cluster(node: &Node, listed: &Listed) -> Founding {
     }
 }
 
-/// A new cluster, with this node alone.
+/// A new cluster, with this node alone and no version yet.
 pub fn new_founding(node: &Node) -> Founding {
     let cluster_id = format!("{:032x}", rand::random::<u128>());
-    Founding { cluster_id, founders: vec![node.member.clone()], in_memory: node.config.in_memory }
+    Founding {
+        cluster_id,
+        founders: vec![node.member.clone()],
+        in_memory: node.config.in_memory,
+        version: 0,
+    }
 }
 
 fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
@@ -95,7 +101,12 @@ fn decide(own: &Introduction, answers: &Answers, new: Founding) -> Step {
         Some(first) if *first < me.name && !own.founder_names.is_empty() => {
             Step::Wait(format!("{first} has yet to found it"))
         }
-        _ => Step::Enter(Founding { founders, ..new }),
+        _ => {
+            let introductions = answers.values().flatten().chain([own]);
+            let common = introductions.map(|it| Version::from_field(it.max_version)).min();
+            let version = common.unwrap_or_default().to_field();
+            Step::Enter(Founding { founders, version, ..new })
+        }
     }
 }
 
@@ -153,6 +164,7 @@ mod tests {
             cluster_id: cluster_id.into(),
             founders: [1, 2, 3].map(member).into(),
             in_memory: false,
+            version: 2,
         }
     }
 
@@ -163,6 +175,7 @@ mod tests {
             founder_names,
             founding: cluster_id.map(founded),
             is_rescued: false,
+            max_version: 2,
         }
     }
 
@@ -181,6 +194,13 @@ mod tests {
         assert!(matches!(step(2, &answers([node(1, None), node(3, None)])), Step::Wait(_)));
         others.insert("n3".into(), Err("refused".into()));
         assert_eq!(step(1, &others), Step::Wait("n3 does not answer (refused)".into()));
+    }
+
+    #[test]
+    fn one_founder_with_an_old_binary_makes_it_a_cluster_of_version_1() {
+        let old = Introduction { max_version: 0, ..node(3, None) };
+        let of_version_1 = Founding { version: 0, ..founded("new") };
+        assert_eq!(step(1, &answers([node(2, None), old])), Step::Enter(of_version_1));
     }
 
     #[test]

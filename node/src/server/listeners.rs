@@ -19,7 +19,7 @@ use crate::config::{Config, Connections, UsageError};
 use crate::pb::peer::consensus_server::ConsensusServer;
 use crate::pb::peer::discovery_server::DiscoveryServer;
 use crate::pb::peer::relay_server::RelayServer;
-use crate::peers::{MESSAGE_BYTES, check_version};
+use crate::peers::MESSAGE_BYTES;
 use crate::raft::ConsensusService;
 
 /// On the peer port, and on the HTTP port.
@@ -73,7 +73,7 @@ impl Listeners {
             .initial_stream_window_size(16 << 20)
             .add_service(DiscoveryServer::with_interceptor(
                 DiscoveryService(node.clone()),
-                check_version,
+                node.doorman.versions.clone(),
             ))
             .add_service(InterceptedService::new(consensus, node.doorman.clone()))
             .add_service(InterceptedService::new(relay, node.doorman.clone()))

@@ -5,7 +5,6 @@ mod discovery;
 mod door;
 mod founding;
 mod http;
-pub mod identity;
 pub mod leadership;
 mod listeners;
 mod page;
@@ -23,13 +22,15 @@ use tokio::sync::{SetOnce, watch};
 use crate::alarm::with_next_step;
 use crate::api::{Admission, Backlog, Pacer};
 use crate::config::{Config, Tuning};
+use crate::identity::IdentityFile;
 use crate::mend::Mender;
-use crate::pb::peer::Introduction;
+use crate::pb::peer::{Introduction, Versions};
 use crate::pb::stored::{Founding, Member};
-use crate::peers::{Addressee, Doorman};
+use crate::peers::{Addressee, Dialer, Doorman, VersionCheck};
 use crate::raft::Replica;
 use crate::security::Security;
 use crate::telemetry::Telemetry;
+use crate::version::{SharedVersion, Version};
 
 /// How long a stopping node waits for the answers that it owes.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,6 +42,9 @@ pub struct Node {
     /// This node, with the addresses that others are told.
     pub member: Member,
     is_rescued: bool,
+    pub identity: Arc<IdentityFile>,
+    /// The version that the cluster was founded at, or a later one that this node has applied.
+    pub active_version: SharedVersion,
     /// Set once it is durable.
     pub founding: SetOnce<Founding>,
     pub doorman: Doorman,
@@ -68,11 +72,27 @@ impl Node {
             founder_names: self.config.cluster.keys().cloned().collect(),
             founding: self.founding.get().cloned(),
             is_rescued: self.is_rescued,
+            max_version: Version::MAX.to_field(),
         }
     }
 
+    pub fn versions(&self) -> Versions {
+        Versions {
+            active: self.active_version.get().to_field(),
+            marker: self.identity.marker().to_field(),
+            max: Version::MAX.to_field(),
+        }
+    }
+
+    pub fn dialer(&self) -> Dialer {
+        Dialer { security: self.security.clone(), active_version: self.active_version.clone() }
+    }
+
     fn enter(&self, founding: &Founding) {
-        self.doorman.0.set(Addressee::new(&founding.cluster_id, self.member.node_id)).ok();
+        self.active_version.raise_to(Version::from_field(founding.version));
+        let own =
+            Addressee::new(&founding.cluster_id, self.member.node_id, self.active_version.clone());
+        self.doorman.own.set(own).ok();
         self.founding.set(founding.clone()).ok();
     }
 }
@@ -97,7 +117,8 @@ pub async fn run(
     } else {
         Folder::open(&config.data_dir)?
     };
-    let identity = identity::establish(&folder, &config.name).map_err(with_next_step)?;
+    let identity_file = IdentityFile::establish(&folder, &config.name).map_err(with_next_step)?;
+    let identity = identity_file.get();
 
     let listed_address = config.cluster.get(&config.name).cloned();
     let port = listeners.peers.local_addr()?.port();
@@ -120,10 +141,14 @@ pub async fn run(
             None => advertised(&config.listen, &listeners.clients)?,
         },
     };
-    let (founding, doorman, mender, replica, pacer, backlog, telemetry, leaving, stopping) =
+    let active_version = SharedVersion::default();
+    let doorman = Doorman { own: Arc::default(), versions: VersionCheck(active_version.clone()) };
+    let (founding, mender, replica, pacer, backlog, telemetry, leaving, stopping) =
         Default::default();
     let node = Node {
         is_rescued: identity.former_cluster_id.is_some(),
+        identity: identity_file,
+        active_version,
         config,
         member,
         founding,

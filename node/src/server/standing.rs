@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use raftlog_core::Folder;
 
 use super::founding::{self, COMPLAINT_PAUSE};
-use super::{Node, discovery, identity};
+use super::{Node, discovery};
 use crate::alarm::Halt;
 use crate::blocking::blocking;
+use crate::identity;
 use crate::listed::{self, Listed};
 use crate::pb::peer::{EnrolRequest, EnrolResponse, Standing};
 use crate::pb::stored::{Founding, Identity};
@@ -107,7 +107,6 @@ pub async fn keep(
     node: &Node,
     listed: &Listed,
     peers: &Peers,
-    folder: Folder,
     mut identity: Identity,
 ) -> Result<()> {
     let (cluster_id, name) = (&peers.cluster_id, &node.member.name);
@@ -155,8 +154,8 @@ pub async fn keep(
             name_free_at = Instant::now();
         }
         if identity != before {
-            let (folder, stored) = (folder.clone(), identity.clone());
-            match blocking(move || identity::store(&folder, &stored)).await {
+            let (file, stored) = (node.identity.clone(), identity.clone());
+            match blocking(move || file.store(stored)).await {
                 Err(error) if error.is_disk_full() => identity = before,
                 Err(error) => return Err(error.into()),
                 Ok(()) if standing == Standing::Renew => {

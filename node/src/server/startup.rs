@@ -7,14 +7,14 @@ use anyhow::Result;
 use raftlog_core::{CommitLog, Folder, Options};
 use tokio::sync::watch;
 
-use super::{Node, founding, identity, leadership, standing};
+use super::{Node, founding, leadership, standing};
 use crate::alarm::{Alarm, with_next_step};
 use crate::blocking::blocking;
 use crate::config::Tuning;
 use crate::listed::Listed;
 use crate::mend::{Mender, scrub, watch_files};
 use crate::pb::stored::{Founding, Identity, Member};
-use crate::peers::{Dialer, Peers};
+use crate::peers::Peers;
 use crate::raft::{Checkpoints, Replica, hand_over_when_stuck, make_sole_voter};
 use crate::{courier, retention};
 
@@ -62,22 +62,23 @@ pub async fn start(
                 Some(_) => refound(node, &log, &folder, &mut identity).await?,
                 None => standing::enter_a_cluster(node, &listed, &mut identity).await?,
             };
-            let (folder, identity) = (folder.clone(), identity.clone());
-            blocking(move || identity::store(&folder, &identity)).await?;
+            let (file, identity) = (node.identity.clone(), identity.clone());
+            blocking(move || file.store(identity)).await?;
             node.enter(&founding);
             founding
         }
     };
 
-    let peers =
-        Arc::new(Peers::new(&founding, &node.config.cluster, Dialer(node.security.clone())));
+    let peers = Arc::new(Peers::new(&founding, &node.config.cluster, node.dialer()));
     let Founding { cluster_id, founders, .. } = founding;
     peers.set_roster(
         if identity.members.is_empty() { &founders } else { &identity.members },
         identity.node_id,
     );
     let (root, others, telemetry) = (folder.clone(), peers.clone(), node.telemetry.clone());
-    let mender = blocking(move || Mender::open(&root, log, others, telemetry)).await?;
+    let identity_file = node.identity.clone();
+    let mender =
+        blocking(move || Mender::open(&root, identity_file, log, others, telemetry)).await?;
     node.mender.set(mender.clone()).ok();
     let (node_id, telemetry) = (node.member.node_id, node.telemetry.clone());
     let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry);
@@ -107,8 +108,7 @@ pub async fn start(
         tokio::time::sleep(if founders.len() > 1 { pause } else { Duration::ZERO }).await;
         replica.initialize(founders).await
     };
-    tokio::try_join!(initialize, standing::keep(node, &listed, &replica.peers, folder, identity))
-        .map(drop)
+    tokio::try_join!(initialize, standing::keep(node, &listed, &replica.peers, identity)).map(drop)
 }
 
 async fn follow_flush_mode(

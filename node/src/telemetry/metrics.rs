@@ -18,6 +18,7 @@ use super::summary::BUCKETS_US;
 use crate::ledger::command::now_ms;
 use crate::server::Node;
 use crate::ticket::Stage;
+use crate::version::Version;
 
 type Label<V = &'static str> = [(&'static str, V); 1];
 
@@ -157,6 +158,16 @@ fn as_of_now(node: &Node, shows: impl Fn(&str) -> bool) -> Registry {
     for (name, help, value) in [
         ("is_leader", "1 if this node leads", Some(f64::from(report.role == Role::Leader))),
         ("term", "The Raft term", Some(report.term as f64)),
+        (
+            "cluster_version",
+            "The active cluster version",
+            Some(node.active_version.get().number().into()),
+        ),
+        (
+            "max_cluster_version",
+            "The newest that this binary supports",
+            Some(Version::MAX.number().into()),
+        ),
         ("oldest_unanswered_append_seconds", "Age of the oldest append that waits", Some(oldest)),
         (
             "delayed_batches",

@@ -1,0 +1,74 @@
+//! `raftlog upgrade`: shows the cluster version, or raises it.
+
+use anyhow::Result;
+use clap::Subcommand;
+use raftlog_client::{Client, DescribeClusterResponse, MemberVersions};
+use serde_json::{Value, json};
+
+use super::output::{print, say, table};
+use crate::version::Version;
+use crate::words::listed;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Show the cluster version, and what each member's binary supports
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Raise the cluster version. After this, the old binary cannot be put back
+    Finish,
+}
+
+pub async fn run(client: Client, action: Action) -> Result<()> {
+    match action {
+        Action::Status { json: true } => print(as_json(&client.describe_cluster().await?))?,
+        Action::Status { json: false } => print(as_text(&client.describe_cluster().await?))?,
+        Action::Finish => {
+            let finished = client.finish_upgrade().await?;
+            let (previous, version) = (finished.previous_version, finished.cluster_version);
+            if previous == version {
+                say!("the cluster is at version {version} already");
+            } else {
+                say!("raised the cluster version from {previous} to {version}");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn as_json(cluster: &DescribeClusterResponse) -> Value {
+    let member = |it: &MemberVersions| json!({ "name": it.name, "min_version": it.min_version, "max_version": it.max_version });
+    let members: Value = cluster.members.iter().map(member).collect();
+    json!({ "cluster_version": cluster.cluster_version, "members": members })
+}
+
+fn as_text(cluster: &DescribeClusterResponse) -> String {
+    let shown = |version: Option<u32>| version.map_or("no answer".to_owned(), |it| it.to_string());
+    let row = |it: &MemberVersions| [it.name.clone(), shown(it.max_version), shown(it.min_version)];
+    let header = ["node", "binary supports", "folder needs"];
+    let members = table(header, header.len(), cluster.members.iter().map(row));
+    format!("cluster version {}\n\n{members}\n\n{}", cluster.cluster_version, next_step(cluster))
+}
+
+fn next_step(cluster: &DescribeClusterResponse) -> String {
+    let supported = cluster.members.iter().filter_map(|member| member.max_version);
+    let newest = supported.fold(Version::MAX.number(), u32::max);
+    if cluster.cluster_version >= newest {
+        return "There is nothing to upgrade.".to_owned();
+    }
+    let unready = cluster.members.iter().filter(|member| member.max_version < Some(newest));
+    let unready: Vec<&str> = unready.map(|member| member.name.as_str()).collect();
+    if unready.is_empty() {
+        format!(
+            "Every member supports version {newest}. `raftlog upgrade finish` turns it on, and after \
+             that the old binary cannot be put back."
+        )
+    } else {
+        let names = listed(&unready);
+        format!(
+            "For version {newest}, run the new binary on {names}. Then `raftlog upgrade finish`."
+        )
+    }
+}

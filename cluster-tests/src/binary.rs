@@ -1,6 +1,6 @@
 //! Finds the `raftlog` binary under test.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
@@ -37,7 +37,12 @@ fn build() -> PathBuf {
 
 /// The `raftlog` command, untouched by the caller's `RAFTLOG_*` variables.
 pub fn raftlog() -> Command {
-    let mut command = Command::new(&*BINARY);
+    raftlog_at(&BINARY)
+}
+
+/// The same, of another build.
+pub fn raftlog_at(binary: &Path) -> Command {
+    let mut command = Command::new(binary);
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"RAFTLOG_") {
             command.env_remove(name);

@@ -98,6 +98,7 @@ impl Cluster {
         let address = |kind: u16| format!("{}.{number}:{}", self.subnet, self.port + kind);
         let node = Node {
             name: format!("n{number}"),
+            binary: None,
             data_dir: self.root.path().join(format!("n{number}")),
             address: address(0),
             peer_address: address(1),
@@ -163,9 +164,18 @@ impl Cluster {
 
     /// Waits for a leader that has a quorum, and returns its place in `nodes`.
     pub async fn leader(&self) -> usize {
+        self.leader_and_term().await.0
+    }
+
+    /// The leader and its term, to tell later whether there has been an election.
+    pub async fn leader_and_term(&self) -> (usize, u64) {
         let client = self.client();
-        let name = wait_for("a leader", async || client.status().await.ok()?.leader).await;
-        self.nodes.iter().position(|node| node.name == name).unwrap()
+        let (name, term) = wait_for("a leader", async || {
+            let status = client.status().await.ok()?;
+            Some((status.leader?, status.term))
+        })
+        .await;
+        (self.nodes.iter().position(|node| node.name == name).unwrap(), term)
     }
 
     /// The places of all nodes but one.

@@ -10,9 +10,11 @@ use tempfile::TempDir;
 
 use crate::{Node, Process, wait_until};
 
-fn succeed(command: &mut Command) {
+/// Returns what it printed.
+fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
 }
 
 /// Flips one bit of a file, in place.
@@ -79,6 +81,46 @@ impl Syncs {
     }
 }
 
+/// A file of a stopped node, moved to a small device of its own that can wear out.
+///
+/// A link takes the file's place. Keep this until the node has replaced that, or is dead.
+pub struct WornFile {
+    volume: Volume,
+}
+
+impl WornFile {
+    const NAME: &str = "worn";
+
+    pub fn in_place_of(path: &Path) -> Self {
+        // With no journal, all that the file system needs lies before the file's blocks.
+        let megabytes = 16 + (path.metadata().unwrap().len() >> 20);
+        let volume = Volume::formatted(megabytes, &["-O", "^has_journal"]);
+        let moved = volume.own_mount().join(Self::NAME);
+        fs::write(&moved, fs::read(path).unwrap()).unwrap();
+        rustix::fs::syncfs(File::open(&moved).unwrap()).unwrap();
+        fs::remove_file(path).and_then(|()| std::os::unix::fs::symlink(moved, path)).unwrap();
+        Self { volume }
+    }
+
+    /// From the block that holds `position` on, the device answers reads with an IO error.
+    /// Pages that a process has touched through a mapping stay cached, and so readable.
+    pub fn wear_out(&self, position: u64) {
+        let (mount, image) = (self.volume.own_mount(), self.volume.image());
+        let request = format!("bmap /{} {}", Self::NAME, position / BLOCK_BYTES);
+        let block = succeed(Command::new("debugfs").args(["-R", &request]).arg(&image));
+        let end = block.parse::<u64>().unwrap() * BLOCK_BYTES;
+        File::options().write(true).open(image).unwrap().set_len(end).unwrap();
+        let device = succeed(Command::new("findmnt").args(["-no", "SOURCE"]).arg(&mount));
+        succeed(Command::new("losetup").args(["--set-capacity", &device]));
+
+        let file = File::open(mount.join(Self::NAME)).unwrap();
+        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        file.read_exact_at(&mut [0], position).expect_err("the sector is still readable");
+    }
+}
+
+const BLOCK_BYTES: u64 = 4096;
+
 /// An ext4 file system of the test's own, on a loop device.
 ///
 /// Declare it before the cluster that uses it, so that it is unmounted after the nodes are dead.
@@ -91,9 +133,16 @@ pub struct Frozen<'a>(&'a Volume);
 
 impl Volume {
     pub fn new(megabytes: u64) -> Self {
+        Self::formatted(megabytes, &[])
+    }
+
+    fn formatted(megabytes: u64, options: &[&str]) -> Self {
         let volume = Self { root: tempfile::tempdir().unwrap() };
         File::create(volume.image()).unwrap().set_len(megabytes << 20).unwrap();
-        succeed(Command::new("mkfs.ext4").args(["-q", "-b4096", "-m0"]).arg(volume.image()));
+        let mut mkfs = Command::new("mkfs.ext4");
+        succeed(
+            mkfs.args(["-q", "-m0", &format!("-b{BLOCK_BYTES}")]).args(options).arg(volume.image()),
+        );
         fs::create_dir(volume.mount_point()).unwrap();
         volume.mount();
         volume

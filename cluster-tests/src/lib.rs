@@ -16,7 +16,7 @@ mod relay;
 
 use std::time::{Duration, Instant};
 
-pub use binary::raftlog;
+pub use binary::{raftlog, raftlog_at};
 pub use cluster::{Builder, Cluster};
 pub use node::Node;
 pub use process::{Finished, Process, run};

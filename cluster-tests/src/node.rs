@@ -7,10 +7,12 @@ use raftlog_client::{Client, Consistency, Credentials, Start, StoredRecord};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{Finished, PATIENCE, Process, raftlog, run, wait_until};
+use crate::{Finished, PATIENCE, Process, raftlog, raftlog_at, run, wait_until};
 
 pub struct Node {
     pub name: String,
+    /// What its next start runs, if not the build under test.
+    pub binary: Option<PathBuf>,
     pub data_dir: PathBuf,
     pub address: String,
     pub peer_address: String,
@@ -30,7 +32,7 @@ pub struct Node {
 
 impl Node {
     pub fn command(&self) -> Command {
-        let mut command = raftlog();
+        let mut command = self.binary.as_deref().map_or_else(raftlog, raftlog_at);
         command.args(["serve", "--until-stdin-closes", "--name", &self.name]);
         command.args(["--listen", &self.address, "--peer-listen", &self.peer_address]);
         command.args(["--http-listen", &self.http_address]);

@@ -70,7 +70,7 @@ async fn https(cluster: &Cluster, path: &str, token: Option<&str>) -> (String, V
 /// The names of the calls that were not refused for `reason`.
 async fn allowed(client: &Client, topic: &str, reason: Reason) -> Vec<&'static str> {
     let stream = async { client.producer(topic)?.send(record("x")).await?.await };
-    let outcomes: [(&str, Result<(), Error>); 15] = [
+    let outcomes: [(&str, Result<(), Error>); 17] = [
         ("stream", stream.await.map(drop)),
         (
             "append",
@@ -86,6 +86,8 @@ async fn allowed(client: &Client, topic: &str, reason: Reason) -> Vec<&'static s
         ("topics", client.topics().await.map(drop)),
         ("groups", client.groups().await.map(drop)),
         ("status", client.status().await.map(drop)),
+        ("versions", client.describe_cluster().await.map(drop)),
+        ("upgrade", client.finish_upgrade().await.map(drop)),
         ("remove", client.remove_member("n9").await),
         ("transfer", client.transfer_leader("n9").await),
         ("backup", client.backup().await.map(drop)),
@@ -111,14 +113,14 @@ async fn each_call_takes_its_right_even_through_a_follower() {
         );
     }
     for (token, topic, expected) in [
-        (WRITER, "orders.eu", "stream append describe producer topics groups status"),
+        (WRITER, "orders.eu", "stream append describe producer topics groups status versions"),
         (
             READER,
             "orders.eu",
-            "read follow find commit fetch describe producer topics groups status",
+            "read follow find commit fetch describe producer topics groups status versions",
         ),
-        (WRITER, "payroll", "topics groups status"),
-        (READER, "payroll", "topics groups status"),
+        (WRITER, "payroll", "topics groups status versions"),
+        (READER, "payroll", "topics groups status versions"),
     ] {
         let client = client(&cluster, follower, Some(token));
         assert_eq!(allowed(&client, topic, Reason::PermissionDenied).await.join(" "), expected);
@@ -181,7 +183,7 @@ async fn the_peer_port_takes_only_a_nodes_certificate_from_its_own_authority() {
             Channel::from_shared(format!("https://{}", cluster.nodes[0].peer_address)).unwrap();
         let mut peer = tonic::client::Grpc::new(endpoint.tls_config(tls).unwrap().connect_lazy());
         let mut request = tonic::Request::new(());
-        request.metadata_mut().insert("raftlog-peer-version", 1.into());
+        request.metadata_mut().insert("raftlog-peer-version", 2.into());
         peer.ready().await.unwrap();
         let path = PathAndQuery::from_static("/raftlog.peer.Discovery/Hello");
         peer.unary(request, path, tonic_prost::ProstCodec::<(), ()>::default()).await.is_ok()

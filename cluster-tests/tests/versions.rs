@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, run};
+use cluster_tests::{Cluster, Node, raftlog, run, wait_until};
+use serde_json::json;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::Channel;
 
@@ -15,15 +16,28 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 
-async fn on_the_fixture() -> Cluster {
-    let cluster = Cluster::of(1).build();
-    run(Command::new("cp").arg("-rT").arg(fixture("v1")).arg(&cluster.nodes[0].data_dir), b"")
-        .await
-        .ok();
+/// Every released format version.
+const VERSIONS: [u32; 2] = [1, 2];
+
+async fn on_the_fixture(version: u32) -> Cluster {
+    let (cluster, folder) = (Cluster::of(1).build(), fixture(&format!("v{version}")));
+    run(Command::new("cp").arg("-rT").arg(folder).arg(&cluster.nodes[0].data_dir), b"").await.ok();
     cluster
 }
 
-async fn assert_whole(mut cluster: Cluster) {
+async fn restored_from(backup: &Path) -> Cluster {
+    let cluster = Cluster::of(1).build();
+    let mut restore = cluster.command("restore");
+    run(restore.arg(backup).arg("--data-dir").arg(&cluster.nodes[0].data_dir), b"").await.ok();
+    cluster
+}
+
+async fn cluster_version(cluster: &Cluster) -> u32 {
+    cluster.client().describe_cluster().await.unwrap().cluster_version
+}
+
+async fn assert_whole(mut cluster: Cluster, version: u32) {
+    assert_eq!(cluster.nodes[0].inspect().await.json()["format_version"], version);
     cluster.nodes[0].inspect().await.ok();
     cluster.start_all().await;
     let expected = fs::read_to_string(fixture("v1.records")).unwrap();
@@ -40,32 +54,85 @@ async fn assert_whole(mut cluster: Cluster) {
     let answer =
         append(&connect(&cluster.nodes[0]), produced("loader", 3, batch("expired", "x"))).await;
     assert_eq!(answer.unwrap().first_offset, Some(3));
+    assert_eq!(cluster_version(&cluster).await, version);
 }
 
 #[tokio::test]
-async fn a_folder_of_version_1_opens_whole_with_and_without_its_caches() {
-    assert_whole(on_the_fixture().await).await;
-    let cluster = on_the_fixture().await;
-    for cache in ["index", "checkpoints"] {
-        fs::remove_dir_all(cluster.nodes[0].data_dir.join(cache)).unwrap();
+async fn a_folder_of_each_version_opens_whole_with_and_without_its_caches() {
+    for version in VERSIONS {
+        assert_whole(on_the_fixture(version).await, version).await;
+        let cluster = on_the_fixture(version).await;
+        for cache in ["index", "checkpoints"] {
+            fs::remove_dir_all(cluster.nodes[0].data_dir.join(cache)).unwrap();
+        }
+        assert_whole(cluster, version).await;
     }
-    assert_whole(cluster).await;
 }
 
 #[tokio::test]
-async fn a_backup_of_version_1_restores_whole() {
-    let cluster = Cluster::of(1).build();
-    let mut restore = cluster.command("restore");
-    run(restore.arg(fixture("v1.backup")).arg("--data-dir").arg(&cluster.nodes[0].data_dir), b"")
-        .await
-        .ok();
-    assert_whole(cluster).await;
+async fn a_backup_of_each_version_restores_whole() {
+    for version in VERSIONS {
+        assert_whole(restored_from(&fixture(&format!("v{version}.backup"))).await, version).await;
+    }
+}
+
+#[tokio::test]
+async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_later() {
+    let mut cluster = on_the_fixture(1).await;
+    cluster.start_all().await;
+    cluster.grow(0).await;
+    cluster.grow(0).await;
+    cluster.nodes[2].kill();
+    cluster.run("upgrade finish", "").await.assert_failed(1, "there is no answer from n3");
+    let member = |name, min, max| json!({ "name": name, "min_version": min, "max_version": max });
+    let members = [("n1", Some(1), Some(2)), ("n2", Some(1), Some(2)), ("n3", None, None)];
+    assert_eq!(
+        cluster.run("upgrade status --json", "").await.json(),
+        json!({ "cluster_version": 1, "members": members.map(|it| member(it.0, it.1, it.2)) })
+    );
+
+    cluster.start_all().await;
+    let follower = cluster.others(cluster.leader().await)[0];
+    let finished = cluster.nodes[follower].client().finish_upgrade().await.unwrap();
+    assert_eq!((finished.previous_version, finished.cluster_version), (1, 2));
+    assert!(cluster.run("upgrade finish", "").await.stderr.contains("at version 2 already"));
+
+    // The entry that raised it is purged, so these learn it from a snapshot.
+    for node in &mut cluster.nodes {
+        node.configure("retention.max_age = '1s'").await;
+    }
+    for node in &cluster.nodes {
+        wait_until("a purge", async || node.files("commitlog", "seg").is_empty()).await;
+    }
+    cluster.grow(0).await;
+    let backup = cluster.root.path().join("backup");
+    cluster.run(&format!("backup {}", backup.display()), "").await.ok();
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    for node in &cluster.nodes {
+        assert_eq!(node.inspect().await.json()["format_version"], 2, "on {}", node.name);
+    }
+
+    let mut restored = restored_from(&backup).await;
+    restored.start_all().await;
+    assert_eq!(cluster_version(&restored).await, 2);
+    let survivor = &mut cluster.nodes[3];
+    run(raftlog().args(["recover", "--data-dir"]).arg(&survivor.data_dir), b"yes").await.ok();
+    survivor.start();
+    survivor.client().topics().await.unwrap();
+    assert_eq!(survivor.metric("raftlog_cluster_version").await, Some(2.0));
+}
+
+#[tokio::test]
+async fn a_new_cluster_begins_at_the_newest_version() {
+    let cluster = Cluster::of(3).start().await;
+    let status = cluster.run("upgrade status", "").await.ok();
+    assert!(status.starts_with("cluster version 2") && status.contains("nothing to upgrade"));
 }
 
 #[tokio::test]
 async fn a_file_of_a_newer_version_is_refused_by_name() {
     for file in ["identity", "snapshot", "commitlog/manifest", "commitlog/vote", "a segment"] {
-        let mut cluster = on_the_fixture().await;
+        let mut cluster = on_the_fixture(1).await;
         let node = &mut cluster.nodes[0];
         let is_segment = file == "a segment";
         let path = if is_segment {

@@ -1,7 +1,6 @@
 //! The clients that use conditions, group positions and delays, and what they saw.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
@@ -11,6 +10,7 @@ use rand::rngs::StdRng;
 use tokio::time::sleep;
 
 use super::history::{Delivery, History};
+use super::pace::Pace;
 use super::workload::TOPIC;
 use crate::grpc::record;
 
@@ -22,7 +22,7 @@ pub struct Applications {
     /// It retries for as long as it takes.
     pub client: Client,
     pub history: Arc<Mutex<History>>,
-    pub is_stopping: Arc<AtomicBool>,
+    pub pace: Arc<Pace>,
 }
 
 fn now_ms() -> i64 {
@@ -35,8 +35,7 @@ fn number(stored: &StoredRecord) -> u64 {
 
 impl Applications {
     async fn goes_on(&self, rng: &mut StdRng) -> bool {
-        sleep(Duration::from_millis(rng.random_range(0..20))).await;
-        !self.is_stopping.load(Ordering::Relaxed)
+        self.pace.goes_on(rng, 20).await
     }
 
     /// Races the others for each offset.

@@ -63,6 +63,8 @@ pub struct History {
     pub firsts: Vec<u64>,
     /// What did not work, or was still wrong, after the faults had ended.
     pub unrecovered: Vec<String>,
+    /// What the majority paid for a fault of one follower: an election, its disks or its appends.
+    pub disruptions: Vec<String>,
 
     /// Each conditional append that won: the offset that it expected, and the one that it got.
     /// Every such append was retried until it had won or lost.

@@ -5,7 +5,9 @@
 
 mod applications;
 mod history;
+mod minorities;
 mod nemesis;
+mod pace;
 mod upheavals;
 mod validators;
 mod workload;
@@ -15,7 +17,8 @@ use std::fmt;
 use std::time::Duration;
 
 use history::{Fate, History};
-use nemesis::{Fault, Nemesis};
+pub use nemesis::Fault;
+use nemesis::Nemesis;
 use tokio::time::timeout;
 use workload::{TOPIC, Workload};
 
@@ -38,7 +41,8 @@ pub struct Report {
 
 /// One run on a fresh cluster. Eight seeds in a row cover both sizes and both write paths, with
 /// and without relays. With `root`, each node has a file system of its own, and disks fail too.
-pub async fn run(seed: u64, episodes: u32, root: bool) -> Report {
+/// If `only` names any faults, no episode begins with another.
+pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report {
     let (size, write_path) = ([3, 5][seed as usize / 2 % 2], WRITE_PATHS[seed as usize % 2]);
     // Through a relay a dead node's port stays open, so some runs do without.
     let has_relays = seed % 8 < 6;
@@ -50,18 +54,33 @@ pub async fn run(seed: u64, episodes: u32, root: bool) -> Report {
     cluster.start_all().await;
 
     let workload = Workload::start(&cluster, seed);
-    let mut nemesis = Nemesis::new(&mut cluster, network.as_ref(), &volumes, seed);
+    let clients = workload.clients.clone();
+    let mut nemesis = Nemesis::new(&mut cluster, clients, network.as_ref(), &volumes, seed);
+    nemesis.only = only.to_vec();
     for _ in 0..episodes {
         nemesis.episode().await;
     }
     nemesis.heal();
-    let (faults, deaths) =
-        (std::mem::take(&mut nemesis.counts), std::mem::take(&mut nemesis.deaths));
+    let faults = std::mem::take(&mut nemesis.counts);
     drop(nemesis);
+    conclude(&mut cluster, workload, faults).await
+}
 
+/// Runs the same clients and validators around `script`, in place of the nemesis.
+pub async fn under_load(cluster: &mut Cluster, script: impl AsyncFnOnce(&mut Cluster)) -> Report {
+    let workload = Workload::start(cluster, crate::seed());
+    script(cluster).await;
+    conclude(cluster, workload, BTreeMap::new()).await
+}
+
+/// Leaves the nodes stopped.
+async fn conclude(
+    cluster: &mut Cluster,
+    workload: Workload,
+    faults: BTreeMap<Fault, u64>,
+) -> Report {
     let mut history = workload.finish().await;
-    history.unrecovered.extend(deaths);
-    if timeout(PATIENCE, examine(&mut cluster, &mut history)).await.is_err() {
+    if timeout(PATIENCE, examine(cluster, &mut history)).await.is_err() {
         history.unrecovered.push("the nodes did not all come back".into());
     }
     let report = Report::of(&history, faults);

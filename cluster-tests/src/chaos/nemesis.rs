@@ -3,17 +3,20 @@
 //! Faults overlap, and the next ones do not wait for the cluster to recover.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::workload::Clients;
 use crate::faults::{Syncs, Volume};
 use crate::{Cluster, Network};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Fault {
     Kill,
     Pause,
@@ -32,47 +35,73 @@ pub enum Fault {
     Transfer,
     Trim,
     Remove,
+    #[value(skip)]
     Join,
+    LateAnswers,
+    FalseAlarm,
+    SickFollower,
+    BadSector,
+    DeleteFiles,
 }
 
 use Fault::*;
 
 pub struct Nemesis<'a> {
     pub(super) cluster: &'a mut Cluster,
-    network: Option<&'a Network>,
+    pub(super) clients: Arc<Clients>,
+    pub(super) network: Option<&'a Network>,
     /// Empty without root.
-    volumes: &'a [Volume],
+    pub(super) volumes: &'a [Volume],
     pub(super) rng: StdRng,
     /// Faults are dealt like cards, so that even a short run has some of each.
     deck: Vec<Fault>,
+    /// If there are any, the deck has only these.
+    pub only: Vec<Fault>,
     pub counts: BTreeMap<Fault, u64>,
-    /// Nodes that ended although no fault asked for it.
-    pub deaths: Vec<String>,
     /// Nodes that a fault has killed, or may have.
     doomed: Vec<usize>,
     /// Whatever ends a fault by being dropped.
     held: Vec<Box<dyn Send>>,
+    pub(super) transfers: JoinSet<()>,
 }
 
 impl<'a> Nemesis<'a> {
     pub fn new(
         cluster: &'a mut Cluster,
+        clients: Arc<Clients>,
         network: Option<&'a Network>,
         volumes: &'a [Volume],
         seed: u64,
     ) -> Self {
-        let (rng, (deck, counts, deaths, doomed, held)) =
+        let (rng, (deck, only, counts, doomed, held, transfers)) =
             (StdRng::seed_from_u64(seed), Default::default());
-        Self { cluster, network, volumes, rng, deck, counts, deaths, doomed, held }
+        Self {
+            cluster,
+            clients,
+            network,
+            volumes,
+            rng,
+            deck,
+            only,
+            counts,
+            doomed,
+            held,
+            transfers,
+        }
     }
 
     /// One or two faults, for a while, and then their end.
     pub async fn episode(&mut self) {
-        let first = self.deal();
+        let Some(first) = self.deal() else { return };
         match first {
             Wipe | Rollback | Damage => self.lose_a_disk(first).await,
             Remove => self.remove_and_join().await,
             Trim => self.trim().await,
+            LateAnswers => self.delay_answers().await,
+            FalseAlarm => self.raise_a_false_alarm().await,
+            SickFollower => self.sicken_a_follower().await,
+            BadSector => self.wear_out_a_sector().await,
+            DeleteFiles => self.delete_files().await,
             _ => self.disturb(first).await,
         }
     }
@@ -92,23 +121,35 @@ impl<'a> Nemesis<'a> {
         self.wait_ms(50..700).await;
     }
 
-    fn deal(&mut self) -> Fault {
+    /// `None` if `only` has no fault that this run can inflict.
+    fn deal(&mut self) -> Option<Fault> {
         if self.deck.is_empty() {
-            self.deck = vec![
-                Kill, Kill, Kill, Pause, Wipe, Rollback, Damage, Stop, Transfer, Trim, Trim, Remove,
-            ];
-            self.deck.extend(
-                [Partition, OneWay, CutLink, Delay].iter().filter(|_| self.network.is_some()),
-            );
-            let of_disks = [PowerCut, PowerCut, PowerCut, FailedSync, SlowSync, FullDisk];
-            self.deck.extend(of_disks.iter().filter(|_| !self.volumes.is_empty()));
+            self.deck = vec![Kill, Kill, Kill, Pause, Stop, Transfer, Trim, Trim, Remove];
+            self.deck.extend([Wipe, Rollback, Damage, DeleteFiles, SickFollower]);
+            if self.network.is_some() {
+                self.deck.extend([Partition, OneWay, CutLink, Delay, LateAnswers, FalseAlarm]);
+            }
+            if !self.volumes.is_empty() {
+                self.deck.extend([PowerCut, PowerCut, PowerCut, FailedSync, SlowSync]);
+                self.deck.extend([FullDisk, BadSector]);
+            }
+            self.deck.retain(|fault| self.only.is_empty() || self.only.contains(fault));
             self.deck.shuffle(&mut self.rng);
         }
-        self.deck.pop().unwrap()
+        self.deck.pop()
+    }
+
+    pub(super) fn record(&mut self, fault: Fault, victims: &[usize]) {
+        *self.counts.entry(fault).or_default() += 1;
+        println!("  {fault:?} {victims:?}");
     }
 
     pub(super) async fn wait_ms(&mut self, range: std::ops::Range<u64>) {
-        sleep(Duration::from_millis(self.rng.random_range(range))).await;
+        sleep(self.random_ms(range)).await;
+    }
+
+    pub(super) fn random_ms(&mut self, range: std::ops::Range<u64>) -> Duration {
+        Duration::from_millis(self.rng.random_range(range))
     }
 
     /// Mostly one node and often the leader, but sometimes a majority or all.
@@ -125,8 +166,7 @@ impl<'a> Nemesis<'a> {
         } else {
             several
         });
-        *self.counts.entry(fault).or_default() += 1;
-        println!("  {fault:?} {nodes:?}");
+        self.record(fault, &nodes);
         nodes
     }
 
@@ -135,7 +175,7 @@ impl<'a> Nemesis<'a> {
         let (size, inside) = (self.cluster.nodes.len(), |node| victims.contains(&node));
         let (other, inward) =
             ((victims[0] + self.rng.random_range(1..size)) % size, self.rng.random_bool(0.5));
-        let delay = Duration::from_millis(self.rng.random_range(2..150));
+        let delay = self.random_ms(2..150);
         match (fault, self.network) {
             (Partition, Some(network)) => network.cut(|from, to| inside(from) != inside(to)),
             (OneWay, Some(network)) => {
@@ -150,7 +190,7 @@ impl<'a> Nemesis<'a> {
                     (self.cluster.client(), self.cluster.nodes[other].name.clone());
                 let client = client.with_timeout(Duration::from_secs(1));
                 // Other faults may overtake it, so it may be refused.
-                tokio::spawn(async move { client.transfer_leader(&name).await });
+                self.transfers.spawn(async move { drop(client.transfer_leader(&name).await) });
             }
             (PowerCut, _) => victims.iter().for_each(|&node| self.volumes[node].cut_power()),
             _ => {}
@@ -180,7 +220,7 @@ impl<'a> Nemesis<'a> {
             if self.doomed.contains(&number) {
                 node.kill();
             } else if !node.is_running() {
-                self.deaths.push(format!(
+                self.clients.complain(format!(
                     "{} ended by itself: {:?}",
                     node.name,
                     node.log().lines().last()

@@ -3,13 +3,20 @@
 //! The limit is the product's own: only a minority may lose its disks. So after a wipe, a rollback
 //! or damage, that node must be whole again before the next such fault.
 
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use super::nemesis::Fault::{self, *};
 use super::nemesis::Nemesis;
-use crate::faults::flip;
+use crate::faults::{WornFile, flip};
 use crate::wait_until;
+
+/// How soon a node must notice that its files are gone.
+const NOTICE_WITHIN: Duration = Duration::from_secs(10);
 
 impl Nemesis<'_> {
     /// Retention so tight that a node which is away for a moment falls behind the boundary.
@@ -23,7 +30,7 @@ impl Nemesis<'_> {
         self.configure("").await;
     }
 
-    async fn configure(&mut self, toml: &str) {
+    pub(super) async fn configure(&mut self, toml: &str) {
         self.cluster.settle().await;
         for node in &mut self.cluster.nodes {
             node.configure(toml).await;
@@ -41,7 +48,7 @@ impl Nemesis<'_> {
         client.remove_member(&name).await.unwrap();
         self.wait_ms(0..1500).await;
 
-        *self.counts.entry(Join).or_default() += 1;
+        self.record(Join, &[victim]);
         let through = *self.cluster.others(victim).choose(&mut self.rng).unwrap();
         let through = self.cluster.nodes[through].peer_address.clone();
         let node = &mut self.cluster.nodes[victim];
@@ -103,6 +110,64 @@ impl Nemesis<'_> {
         let node = &self.cluster.nodes[victim];
         let has_expired = || damaged.as_ref().is_some_and(|path| !path.exists());
         wait_until(sign_of_healing, async || count(node.log()) >= signs || has_expired()).await;
+        self.cluster.settle().await;
+    }
+
+    /// The node must repair the segment, and `heal` finds it if it died of it.
+    pub(super) async fn wear_out_a_sector(&mut self) {
+        self.cluster.settle().await;
+        let victim = self.victims(BadSector).await[0];
+        let node = &mut self.cluster.nodes[victim];
+        node.stop().await;
+        // No earlier trim can be waiting to delete the last segment.
+        let segment = node.files("commitlog", "seg").pop().unwrap();
+        let position = self.rng.random_range(0..segment.metadata().unwrap().len());
+        let worn = WornFile::in_place_of(&segment);
+        worn.wear_out(position);
+        node.start();
+        wait_until("a repair", async || !segment.is_symlink() || !node.is_running()).await;
+        self.heal();
+        self.cluster.settle().await;
+    }
+
+    /// The running node must write the files again or stop. One that has stopped is wiped.
+    pub(super) async fn delete_files(&mut self) {
+        self.cluster.settle().await;
+        let victim = self.victims(DeleteFiles).await[0];
+        let node = &mut self.cluster.nodes[victim];
+        // Paused, so that no file is renamed or purged between the listing and the deletion.
+        node.pause();
+        let segments = node.files("commitlog", "seg");
+        let others = ["identity", "commitlog/manifest", "commitlog/vote"];
+        let mut files = others.map(|name| node.data_dir.join(name)).to_vec();
+        files.extend_from_slice(&segments[segments.len().saturating_sub(2)..]);
+        let count = *[1, 1, files.len()].choose(&mut self.rng).unwrap();
+        let deleted: Vec<_> = files.sample(&mut self.rng, count).collect();
+        deleted.iter().for_each(|path| fs::remove_file(path).unwrap());
+        node.resume();
+
+        // An earlier trim may still purge the last segment but one, with all those before it.
+        let is_purged = |path: &PathBuf| {
+            path != segments.last().unwrap()
+                && segments.contains(path)
+                && segments.iter().take_while(|it| *it != path).all(|it| !it.exists())
+        };
+        let began = Instant::now();
+        while node.is_running() && !deleted.iter().all(|path| path.exists()) {
+            if began.elapsed() > NOTICE_WITHIN {
+                if !deleted.iter().all(|path| path.exists() || is_purged(path)) {
+                    self.clients.complain(format!("{} runs on without {deleted:?}", node.name));
+                    node.kill();
+                }
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        if !node.is_running() {
+            node.wipe();
+            node.start();
+            wait_until("it to serve", async || node.client().topics().await.is_ok()).await;
+        }
         self.cluster.settle().await;
     }
 

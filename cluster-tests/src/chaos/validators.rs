@@ -7,7 +7,7 @@ use super::history::{Append, Fate, History, Value};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 11] = [
+pub const VALIDATORS: [(&str, Validator); 12] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -19,6 +19,7 @@ pub const VALIDATORS: [(&str, Validator); 11] = [
     ("each offset has exactly one conditional winner", one_writer_wins),
     ("a committed position is what is fetched", positions_hold),
     ("a delayed batch comes once, and never early", delays_hold),
+    ("a sick or cut-off minority costs the majority nothing", the_majority_is_undisturbed),
 ];
 
 /// The guarantees that a history breaks, each with its first counter-example.
@@ -147,6 +148,10 @@ fn replicas_are_equal(history: &History) -> Result<(), String> {
 
 fn the_cluster_recovers(history: &History) -> Result<(), String> {
     none(history.unrecovered.iter().cloned())
+}
+
+fn the_majority_is_undisturbed(history: &History) -> Result<(), String> {
+    none(history.disruptions.iter().cloned())
 }
 
 fn one_writer_wins(history: &History) -> Result<(), String> {

@@ -1,7 +1,7 @@
 //! The clients of a run: producers with and without retries, readers, and a following consumer.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -9,13 +9,13 @@ use raftlog_client::{Client, Start};
 use raftlog_proto::v1::{AppendRequest, Consistency, ReadRequest, Record, StoredRecord};
 use raftlog_proto::{Failure, Outcome, Reason};
 use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::applications::Applications;
 use super::history::{Append, Fate, History, Read, Value};
+use super::pace::Pace;
 use crate::grpc::{self, Log};
 use crate::{Cluster, PATIENCE};
 
@@ -24,20 +24,21 @@ pub const TOPIC: &str = "chaos";
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(700);
 
 pub struct Workload {
-    shared: Arc<Shared>,
+    pub clients: Arc<Clients>,
     applications: Applications,
     writers: JoinSet<()>,
     readers: JoinSet<()>,
 }
 
-struct Shared {
+/// What all clients share. The nemesis also uses it, for calls that it must time itself.
+pub struct Clients {
     nodes: Vec<Log>,
     began: Instant,
     history: Arc<Mutex<History>>,
     serials: AtomicU64,
     /// The longest that the topic has been seen to be.
     length: AtomicU64,
-    is_stopping: Arc<AtomicBool>,
+    pub pace: Arc<Pace>,
 }
 
 pub fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
@@ -46,60 +47,59 @@ pub fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
 
 impl Workload {
     pub fn start(cluster: &Cluster, seed: u64) -> Self {
-        let (history, serials, length, is_stopping) = Default::default();
+        let (history, serials, length, pace) = Default::default();
         let nodes = cluster.nodes.iter().map(grpc::connect).collect();
-        let shared = Arc::new(Shared {
-            nodes,
-            began: Instant::now(),
-            history,
-            serials,
-            length,
-            is_stopping,
-        });
+        let clients =
+            Arc::new(Clients { nodes, began: Instant::now(), history, serials, length, pace });
         let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 56);
         // Faults may follow one another for the whole run.
         let client = || cluster.client().with_timeout(Duration::from_secs(3600));
         let (mut writers, mut readers) = (JoinSet::new(), JoinSet::new());
         for number in 1..=2 {
-            writers.spawn(shared.clone().append_once_each(rng(number)));
-            writers.spawn(shared.clone().append_until_acknowledged(rng(number + 2)));
-            readers.spawn(shared.clone().read(rng(number + 4)));
+            writers.spawn(clients.clone().append_once_each(rng(number)));
+            writers.spawn(clients.clone().append_until_acknowledged(rng(number + 2)));
+            readers.spawn(clients.clone().read(rng(number + 4)));
         }
-        writers.spawn(shared.clone().produce(client(), rng(7)));
-        readers.spawn(shared.clone().consume(client()));
-        let (history, is_stopping) = (shared.history.clone(), shared.is_stopping.clone());
-        let applications = Applications { client: client(), history, is_stopping };
+        writers.spawn(clients.clone().produce(client(), rng(7)));
+        readers.spawn(clients.clone().consume(client()));
+        let (history, pace) = (clients.history.clone(), clients.pace.clone());
+        let applications = Applications { client: client(), history, pace };
         for number in 8..=9 {
             let racer = Applications { client: client(), ..applications.clone() };
-            writers.spawn(shared.clone().must_succeed(racer.fence(rng(number))));
+            writers.spawn(clients.clone().must_succeed(racer.fence(rng(number))));
         }
-        writers.spawn(shared.clone().must_succeed(applications.clone().commit(rng(10))));
-        writers.spawn(shared.clone().must_succeed(applications.clone().schedule(rng(11))));
-        readers.spawn(shared.clone().must_succeed(applications.clone().watch_deliveries()));
-        Self { shared, applications, writers, readers }
+        writers.spawn(clients.clone().must_succeed(applications.clone().commit(rng(10))));
+        writers.spawn(clients.clone().must_succeed(applications.clone().schedule(rng(11))));
+        readers.spawn(clients.clone().must_succeed(applications.clone().watch_deliveries()));
+        Self { clients, applications, writers, readers }
     }
 
     /// Lets the producers finish what they have begun. Call it once the faults have ended.
     pub async fn finish(mut self) -> History {
-        self.shared.is_stopping.store(true, Ordering::Relaxed);
+        self.clients.pace.stop();
         if timeout(PATIENCE, self.writers.join_all()).await.is_err() {
-            self.shared.complain("a producer was never acknowledged");
+            self.clients.complain("a producer was never acknowledged");
         }
-        let concluded = self.shared.clone().must_succeed(self.applications.conclude());
+        let concluded = self.clients.clone().must_succeed(self.applications.conclude());
         if timeout(PATIENCE, concluded).await.is_err() {
-            self.shared.complain("a delayed batch never came");
+            self.clients.complain("a delayed batch never came");
         }
         self.readers.shutdown().await;
-        std::mem::take(&mut *self.shared.history.lock())
+        std::mem::take(&mut *self.clients.history.lock())
     }
 }
 
-impl Shared {
+impl Clients {
     fn now(&self) -> Duration {
         self.began.elapsed()
     }
 
-    fn complain(&self, problem: impl ToString) {
+    /// Notes what a fault of a minority has cost the others.
+    pub fn note_disruption(&self, disruption: String) {
+        self.history.lock().disruptions.push(disruption);
+    }
+
+    pub fn complain(&self, problem: impl ToString) {
         self.history.lock().unrecovered.push(problem.to_string());
     }
 
@@ -111,8 +111,7 @@ impl Shared {
     }
 
     async fn goes_on(&self, rng: &mut StdRng) -> bool {
-        sleep(Duration::from_millis(rng.random_range(0..6))).await;
-        !self.is_stopping.load(Ordering::Relaxed)
+        self.pace.goes_on(rng, 6).await
     }
 
     /// Mostly small, and now and then large enough to roll segments.
@@ -146,9 +145,12 @@ impl Shared {
         }
     }
 
-    async fn attempt(&self, request: AppendRequest, rng: &mut StdRng) -> Fate {
-        match timeout(ATTEMPT_TIMEOUT, grpc::append(self.nodes.choose(rng).unwrap(), request)).await
-        {
+    fn any_node(&self, rng: &mut StdRng) -> usize {
+        rng.random_range(0..self.nodes.len())
+    }
+
+    async fn attempt(&self, node: usize, request: AppendRequest) -> Fate {
+        match timeout(ATTEMPT_TIMEOUT, grpc::append(&self.nodes[node], request)).await {
             Ok(Ok(answer)) => Fate::Acknowledged(answer.first_offset.unwrap()),
             Ok(Err(status)) => match Failure::from_status(&status) {
                 Some(failure) if failure.outcome() == Outcome::NotWritten => Fate::NotWritten,
@@ -158,12 +160,18 @@ impl Shared {
         }
     }
 
-    /// With no producer id and no retry, so that each answer's outcome is put to the test.
+    /// With no producer id and no retry, so that the answer's outcome is put to the test.
+    pub async fn append_once(&self, node: usize, rng: &mut StdRng) -> Fate {
+        let request = AppendRequest { records: self.batch(rng), ..grpc::batch(TOPIC, "") };
+        let place = self.begin(&request.records);
+        let fate = self.attempt(node, request).await;
+        self.end(place, fate);
+        fate
+    }
+
     async fn append_once_each(self: Arc<Self>, mut rng: StdRng) {
         while self.goes_on(&mut rng).await {
-            let request = AppendRequest { records: self.batch(&mut rng), ..grpc::batch(TOPIC, "") };
-            let place = self.begin(&request.records);
-            self.end(place, self.attempt(request, &mut rng).await);
+            self.append_once(self.any_node(&mut rng), &mut rng).await;
         }
     }
 
@@ -175,7 +183,7 @@ impl Shared {
             let (place, request) =
                 (self.begin(&batch.records), grpc::produced(&name, sequence, batch));
             loop {
-                match self.attempt(request.clone(), &mut rng).await {
+                match self.attempt(self.any_node(&mut rng), request.clone()).await {
                     fate @ Fate::Acknowledged(_) if rng.random_bool(0.95) => {
                         break self.end(place, fate);
                     }
@@ -214,28 +222,37 @@ impl Shared {
             let from = if rng.random_bool(0.1) { rng.random_range(0..=length) } else { length };
             let is_local = rng.random_bool(0.3);
             let consistency = if is_local { Consistency::Local } else { Consistency::Linearizable };
-            let request = ReadRequest {
-                max_records: 30,
-                consistency: consistency.into(),
-                ..grpc::from(TOPIC, from)
-            };
-            let (mut node, began) = (self.nodes.choose(&mut rng).unwrap().clone(), self.now());
-            let (records, end) = match timeout(ATTEMPT_TIMEOUT, node.read(request)).await {
-                Ok(Ok(page)) => (values(&page.get_ref().records), page.get_ref().end_offset),
-                // A stale node would show itself in these refusals.
-                Ok(Err(status)) => match Failure::from_status(&status) {
-                    Some(it) if it.reason() == Reason::TopicNotFound => (Vec::new(), 0),
-                    Some(it) if it.reason() == Reason::OffsetOutOfRange => {
-                        (Vec::new(), it.get("end_offset").unwrap().parse().unwrap())
-                    }
-                    _ => continue,
-                },
-                Err(_) => continue,
-            };
-            let read =
-                Read { during: began..self.now(), from, records, end: (!is_local).then_some(end) };
-            self.history.lock().reads.push(read);
+            self.read_once(self.any_node(&mut rng), from, consistency).await;
         }
+    }
+
+    /// A linearizable read of the topic's last records.
+    pub async fn read_the_end(&self, node: usize) {
+        let length = self.length.load(Ordering::Relaxed);
+        self.read_once(node, length, Consistency::Linearizable).await;
+    }
+
+    async fn read_once(&self, node: usize, from: u64, consistency: Consistency) {
+        let request = ReadRequest {
+            max_records: 30,
+            consistency: consistency.into(),
+            ..grpc::from(TOPIC, from)
+        };
+        let (mut node, began) = (self.nodes[node].clone(), self.now());
+        let (records, end) = match timeout(ATTEMPT_TIMEOUT, node.read(request)).await {
+            Ok(Ok(page)) => (values(&page.get_ref().records), page.get_ref().end_offset),
+            // A stale node would show itself in these refusals.
+            Ok(Err(status)) => match Failure::from_status(&status) {
+                Some(it) if it.reason() == Reason::TopicNotFound => (Vec::new(), 0),
+                Some(it) if it.reason() == Reason::OffsetOutOfRange => {
+                    (Vec::new(), it.get("end_offset").unwrap().parse().unwrap())
+                }
+                _ => return,
+            },
+            Err(_) => return,
+        };
+        let end = (consistency == Consistency::Linearizable).then_some(end);
+        self.history.lock().reads.push(Read { during: began..self.now(), from, records, end });
     }
 
     async fn consume(self: Arc<Self>, client: Client) {

@@ -12,7 +12,7 @@ use crate::on_volumes;
 async fn no_guarantee_breaks_under_one_of_each_fault_on_either_size_and_write_path() {
     let seed = seed() & !7;
     for seed in [seed + 1, seed + 2] {
-        chaos::run(seed, 22, true).await.assert_clean();
+        chaos::run(seed, 27, true, &[]).await.assert_clean();
     }
 }
 
@@ -45,6 +45,8 @@ async fn a_full_disk_refuses_appends_serves_reads_and_recovers_with_no_restart()
         (WRITE_PATHS[0], "20MiB", false),
     ] {
         let builder = Cluster::of(3).set(write_path).set(&format!("storage.min_free={min_free}"));
+        // Otherwise a leader that is full would soon hand over.
+        let builder = builder.set("leader.slow_disk=1h");
         let (volumes, cluster) = on_volumes(builder).await;
         let (leader, term) =
             (cluster.leader().await, cluster.client().status().await.unwrap().term);

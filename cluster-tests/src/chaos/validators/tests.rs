@@ -29,6 +29,7 @@ fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
         replicas: vec![log; 2],
         firsts: vec![0; 2],
         unrecovered: Vec::new(),
+        disruptions: Vec::new(),
         wins: vec![(0, 0), (1, 1)],
         fenced_end: 2,
         commits: vec![3],
@@ -129,4 +130,9 @@ fn an_early_doubled_or_dropped_delivery_is_caught() {
     breaks(&[VALIDATORS[10].0], |it| it.deliveries[0].seen_ms = 49);
     breaks(&[VALIDATORS[10].0], |it| it.deliveries.push(it.deliveries[0]));
     breaks(&[VALIDATORS[10].0], |it| it.delayed_end = 0);
+}
+
+#[test]
+fn a_needless_election_is_caught() {
+    breaks(&[VALIDATORS[11].0], |it| it.disruptions.push("n2 unseated the leader".into()));
 }

@@ -1,11 +1,13 @@
 //! Old records go, alike on every node, and nothing else does.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cluster_tests::faults::flip;
 use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Network, Node, wait_for, wait_until};
 use raftlog_client::Reason;
+use rustix::fs::inotify;
 
 async fn fill(cluster: &Cluster, megabytes: u64) {
     let load =
@@ -101,6 +103,34 @@ async fn a_node_that_is_new_or_was_away_past_the_boundary_gets_every_retained_re
         assert!(cluster.nodes[node].records("t").await == expected);
     }
     assert!(cluster.client().status().await.unwrap().nodes.iter().all(|node| !node.differs));
+}
+
+#[tokio::test]
+async fn a_leader_neither_reads_nor_sends_its_snapshot_for_a_follower_that_is_down() {
+    let mut cluster = Cluster::of(3).set("retention.max_size=10MB").start().await;
+    let leader = cluster.leader().await;
+    let dead = cluster.others(leader)[0];
+    cluster.nodes[dead].kill();
+    fill(&cluster, 80).await;
+    trimmed(&cluster.nodes[leader]).await;
+    let expected = cluster.nodes[leader].records("t").await;
+
+    // The last trim may still bring one more snapshot. Otherwise the leader has no use for it.
+    let snapshot = cluster.nodes[leader].data_dir.join("snapshot");
+    wait_until("three seconds without a reading", async || {
+        !is_opened_within(&snapshot, Duration::from_secs(3)).await
+    })
+    .await;
+
+    cluster.nodes[dead].start();
+    assert!(cluster.nodes[dead].records("t").await == expected);
+}
+
+async fn is_opened_within(file: &Path, time: Duration) -> bool {
+    let events = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
+    inotify::add_watch(&events, file, inotify::WatchFlags::OPEN).unwrap();
+    tokio::time::sleep(time).await;
+    rustix::io::read(&events, &mut [0; 256]).is_ok()
 }
 
 #[tokio::test]

@@ -8,6 +8,8 @@ mod disks;
 mod monitoring;
 mod power;
 mod readers;
+mod sectors;
+mod sickness;
 mod stalls;
 
 use cluster_tests::faults::Volume;

@@ -3,6 +3,7 @@
 mod basics;
 mod crashes;
 mod damage;
+mod deletion;
 mod flushing;
 mod purging;
 mod unreadable;

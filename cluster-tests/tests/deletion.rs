@@ -1,0 +1,80 @@
+//! Files that are deleted or replaced under a running node.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node, WRITE_PATHS, wait_until};
+
+const CURE: &str = "move this data folder aside";
+
+async fn node_with_a_record(write_path: &str) -> Cluster {
+    let cluster = Cluster::of(1).set(write_path).start().await;
+    cluster.run("append t", "before").await.ok();
+    cluster
+}
+
+fn open_segment(node: &Node) -> PathBuf {
+    node.files("commitlog", "seg").pop().unwrap()
+}
+
+async fn assert_stops_for(node: &mut Node, file: &Path) {
+    let ending = node.process().finish().await;
+    ending.assert_failed(1, &file.display().to_string());
+    ending.assert_failed(1, CURE);
+}
+
+#[tokio::test]
+async fn a_node_names_a_file_that_it_cannot_do_without_and_stops() {
+    for name in ["identity", "lock", "commitlog/manifest", "commitlog/vote"] {
+        let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
+        let file = cluster.nodes[0].data_dir.join(name);
+        fs::remove_file(&file).unwrap();
+        assert_stops_for(&mut cluster.nodes[0], &file).await;
+    }
+}
+
+#[tokio::test]
+async fn a_node_stops_when_its_open_segment_is_deleted_or_swapped_for_a_copy() {
+    for (write_path, is_swapped) in WRITE_PATHS.into_iter().zip([true, false]) {
+        let mut cluster = node_with_a_record(write_path).await;
+        let (segment, copy) = (open_segment(&cluster.nodes[0]), cluster.root.path().join("copy"));
+        if is_swapped {
+            fs::copy(&segment, &copy).and_then(|_| fs::rename(copy, &segment)).unwrap();
+        } else {
+            fs::remove_file(&segment).unwrap();
+        }
+        assert_stops_for(&mut cluster.nodes[0], &segment).await;
+    }
+}
+
+#[tokio::test]
+async fn a_sealed_segment_is_written_again_even_with_no_other_node() {
+    let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
+    cluster.run("bench --topic u --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
+    let sealed = cluster.nodes[0].files("commitlog", "seg").remove(0);
+    fs::remove_file(&sealed).unwrap();
+    wait_until("it to be written again", async || sealed.exists()).await;
+
+    cluster.nodes[0].kill();
+    cluster.start_all().await;
+    assert_eq!(words(&cluster.nodes[0].records("t").await), "before");
+}
+
+#[tokio::test]
+async fn a_leader_whose_folder_is_emptied_stops_and_refills_at_its_next_start() {
+    let mut cluster = Cluster::of(3).start().await;
+    cluster.run("append t", "before").await.ok();
+    let leader = cluster.leader().await;
+    let node = &mut cluster.nodes[leader];
+    node.pause();
+    fs::remove_dir_all(&node.data_dir).and_then(|()| fs::create_dir(&node.data_dir)).unwrap();
+    node.resume();
+    let folder = node.data_dir.clone();
+    assert_stops_for(node, &folder).await;
+
+    cluster.run("append t", "after").await.ok();
+    cluster.nodes[leader].wipe();
+    cluster.start_all().await;
+    assert_eq!(words(&cluster.nodes[leader].records("t").await), "before after");
+}

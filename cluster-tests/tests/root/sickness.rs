@@ -1,0 +1,47 @@
+//! One disk that is full, frozen or slow costs the other nodes nothing.
+
+use std::time::Duration;
+
+use cluster_tests::faults::Syncs;
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, wait_until};
+
+use crate::on_volumes;
+
+#[tokio::test]
+async fn retention_goes_on_beside_a_follower_that_is_full_frozen_or_slow() {
+    let (volumes, mut cluster) = on_volumes(Cluster::of(3).set("retention.max_size=10MB")).await;
+    let (leader, term) = cluster.leader_and_term().await;
+    let [sick, healthy] = cluster.others(leader)[..] else { unreachable!() };
+    let log = connect(&cluster.nodes[leader]);
+    for sickness in ["full", "frozen", "slow"] {
+        let fault: Box<dyn Send> = match sickness {
+            "full" => Box::new(volumes[sick].fill()),
+            "frozen" => Box::new(volumes[sick].freeze()),
+            _ => Box::new(Syncs::delay(&mut cluster.nodes[sick], Duration::from_secs(5)).await),
+        };
+        for _ in 0..150 {
+            append(&log, batch_of("t", vec![vec![1; 1 << 20].into()])).await.unwrap();
+        }
+        for node in [leader, healthy] {
+            let segments = || cluster.nodes[node].files("commitlog", "seg").len();
+            wait_until(&format!("purges beside a {sickness} disk"), async || segments() <= 3).await;
+        }
+        drop(fault);
+
+        append(&log, batch("after", sickness)).await.unwrap();
+        assert_eq!(words(&cluster.nodes[sick].records("after").await), sickness);
+        assert_eq!(cluster.leader_and_term().await, (leader, term));
+    }
+}
+
+#[tokio::test]
+async fn a_leader_whose_disk_alone_is_full_hands_over() {
+    let (volumes, cluster) = on_volumes(Cluster::of(3)).await;
+    let leader = cluster.leader().await;
+    let _filler = volumes[leader].fill();
+    cluster.nodes[leader].wait_for_log("the disk is full: handing over the lead").await;
+    wait_until("another leader", async || cluster.leader().await != leader).await;
+    let answer = append(&connect(&cluster.nodes[leader]), batch("t", "x")).await.unwrap();
+    assert_eq!((answer.first_offset, answer.flushed), (Some(0), true));
+}

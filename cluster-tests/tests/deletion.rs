@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Node, WRITE_PATHS, wait_until};
+use cluster_tests::{Cluster, Node, WRITE_PATHS, wait_for, wait_until};
 
 const CURE: &str = "move this data folder aside";
 
@@ -12,6 +12,10 @@ async fn node_with_a_record(write_path: &str) -> Cluster {
     let cluster = Cluster::of(1).set(write_path).start().await;
     cluster.run("append t", "before").await.ok();
     cluster
+}
+
+async fn roll_a_segment(cluster: &Cluster) {
+    cluster.run("bench --topic u --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
 }
 
 fn open_segment(node: &Node) -> PathBuf {
@@ -26,12 +30,50 @@ async fn assert_stops_for(node: &mut Node, file: &Path) {
 
 #[tokio::test]
 async fn a_node_names_a_file_that_it_cannot_do_without_and_stops() {
-    for name in ["identity", "lock", "commitlog/manifest", "commitlog/vote"] {
+    for name in ["identity", "commitlog/manifest", "commitlog/vote"] {
         let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
         let file = cluster.nodes[0].data_dir.join(name);
         fs::remove_file(&file).unwrap();
         assert_stops_for(&mut cluster.nodes[0], &file).await;
     }
+}
+
+#[tokio::test]
+async fn a_node_stops_when_an_earlier_manifest_is_put_back() {
+    let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
+    let manifest = cluster.nodes[0].data_dir.join("commitlog/manifest");
+    let earlier = fs::read(&manifest).unwrap();
+    roll_a_segment(&cluster).await;
+    fs::write(&manifest, earlier).unwrap();
+    assert_stops_for(&mut cluster.nodes[0], &manifest).await;
+}
+
+#[tokio::test]
+async fn a_node_whose_lock_is_deleted_stops_and_only_needs_starting_again() {
+    let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
+    fs::remove_file(cluster.nodes[0].data_dir.join("lock")).unwrap();
+    cluster.nodes[0].process().finish().await.assert_failed(1, "then restart");
+    cluster.start_all().await;
+    assert_eq!(words(&cluster.nodes[0].records("t").await), "before");
+}
+
+#[tokio::test]
+async fn a_node_goes_on_without_its_caches_and_its_spare_segment() {
+    let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
+    roll_a_segment(&cluster).await;
+    let node = &cluster.nodes[0];
+    let spare = wait_for("a spare", async || node.files("commitlog", "spare").pop()).await;
+    wait_until("a checkpoint", async || !node.files("checkpoints", "ckpt").is_empty()).await;
+    fs::remove_file(spare).unwrap();
+    for cache in ["index", "checkpoints"] {
+        fs::remove_dir_all(node.data_dir.join(cache)).unwrap();
+    }
+    wait_until("a new spare", async || !node.files("commitlog", "spare").is_empty()).await;
+    roll_a_segment(&cluster).await;
+
+    cluster.nodes[0].stop().await;
+    cluster.start_all().await;
+    assert_eq!(cluster.nodes[0].records("u").await.len(), 400);
 }
 
 #[tokio::test]
@@ -51,10 +93,13 @@ async fn a_node_stops_when_its_open_segment_is_deleted_or_swapped_for_a_copy() {
 #[tokio::test]
 async fn a_sealed_segment_is_written_again_even_with_no_other_node() {
     let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
-    cluster.run("bench --topic u --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
+    roll_a_segment(&cluster).await;
     let sealed = cluster.nodes[0].files("commitlog", "seg").remove(0);
     fs::remove_file(&sealed).unwrap();
     wait_until("it to be written again", async || sealed.exists()).await;
+    let empty = cluster.root.path().join("empty");
+    fs::write(&empty, "").and_then(|()| fs::rename(empty, &sealed)).unwrap();
+    wait_until("it to be whole again", async || sealed.metadata().unwrap().len() > 0).await;
 
     cluster.nodes[0].kill();
     cluster.start_all().await;

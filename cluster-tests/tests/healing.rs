@@ -265,7 +265,7 @@ async fn inspect_describes_a_folder_and_changes_nothing() {
     );
     assert_eq!(
         (&report["segments"][0]["first_index"], &report["segments"][0]["last_index"]),
-        (&0.into(), &2.into())
+        (&0.into(), &3.into())
     );
     assert!(fs::read(segment).unwrap() == before);
 

@@ -84,6 +84,7 @@ async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_lat
     cluster.grow(0).await;
     cluster.nodes[2].kill();
     cluster.run("upgrade finish", "").await.assert_failed(1, "there is no answer from n3");
+    assert!(cluster.run("upgrade status", "").await.ok().contains("There is no answer from n3"));
     let member = |name, min, max| json!({ "name": name, "min_version": min, "max_version": max });
     let members = [("n1", Some(1), Some(2)), ("n2", Some(1), Some(2)), ("n3", None, None)];
     assert_eq!(

@@ -1,13 +1,16 @@
 //! A locked data folder, and the small files in it that are replaced whole.
 
 use std::any::Any;
-use std::io::IoSlice;
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use crate::disk::{Disk, Mapping, MemoryDisk, OsDisk, Stat, WritePath};
+use crate::document::ENVELOPE_BYTES;
 use crate::error::{During, if_present};
 use crate::{Error, Format, Result};
 
@@ -22,7 +25,12 @@ pub struct Folder {
     disk: Arc<dyn Disk>,
     path: PathBuf,
     lock: Arc<Lock>,
+    /// How each file began when it was first loaded or last stored. An envelope has the checksum of
+    /// the whole file, so it tells whether someone else has replaced that. `None` during a store.
+    envelopes: Arc<Mutex<HashMap<PathBuf, Option<Envelope>>>>,
 }
+
+type Envelope = [u8; ENVELOPE_BYTES];
 
 struct Lock {
     path: PathBuf,
@@ -40,7 +48,12 @@ impl Folder {
     /// An empty folder that lives in memory and dies with the process.
     pub fn in_memory() -> Self {
         let lock = Arc::new(Lock { path: "memory/lock".into(), file: None, _held: Arc::new(()) });
-        Self { disk: Arc::<MemoryDisk>::default(), path: "memory".into(), lock }
+        Self {
+            disk: Arc::<MemoryDisk>::default(),
+            path: "memory".into(),
+            lock,
+            envelopes: Arc::default(),
+        }
     }
 
     pub(crate) fn on(disk: Arc<dyn Disk>, path: &Path) -> Result<Self> {
@@ -50,14 +63,18 @@ impl Folder {
         let _held = held.ok_or_else(|| Error::Locked { path: path.to_owned() })?;
         let file = if_present(disk.stat(&lock_path)).during("look up", &lock_path)?;
         let lock = Arc::new(Lock { path: lock_path, file, _held });
-        Ok(Self { disk, path: path.to_owned(), lock })
+        Ok(Self { disk, path: path.to_owned(), lock, envelopes: Arc::default() })
     }
 
     /// A folder inside this one, created if need be.
     pub fn child(&self, name: &str) -> Result<Self> {
-        let path = self.path.join(name);
-        self.disk.create_dir(&path).during("create the folder", &path)?;
-        Ok(Self { path, ..self.clone() })
+        let child = self.existing_child(name);
+        child.create()?;
+        Ok(child)
+    }
+
+    pub(crate) fn create(&self) -> Result<()> {
+        self.disk.create_dir(&self.path).during("create the folder", &self.path)
     }
 
     /// A folder inside this one, which is not created if it is missing.
@@ -78,9 +95,20 @@ impl Folder {
         Ok(names)
     }
 
-    /// Fails if a file that is in use has been deleted.
+    /// Fails if a file that was loaded or stored has since been deleted, or replaced by another.
     pub fn require(&self, name: &str) -> Result<()> {
-        self.stat(name)?.map(drop).ok_or_else(|| Error::vanished(&self.path(name)))
+        let path = self.path(name);
+        let expected = || self.envelopes.lock().get(&path).copied().flatten();
+        let before = expected();
+        let file = if_present(self.disk.open(&path)).reading(&path, 0)?;
+        let file = file.ok_or_else(|| Error::vanished(&path))?;
+        let mut found = Envelope::default();
+        file.read_at(0, &mut found).reading(&path, 0)?;
+        // If a store has come in between, the next call will tell.
+        if before.is_some_and(|before| before != found) && expected() == before {
+            return Err(Error::vanished(&path));
+        }
+        Ok(())
     }
 
     /// Reads and checks a file that [`Folder::store`] wrote. `None` if there is no such file.
@@ -88,17 +116,24 @@ impl Folder {
         let Some(mapping) = self.map(name)? else { return Ok(None) };
         let path = self.path(name);
         let bytes = mapping.clone().slice(0..mapping.len()).reading(&path, 0)?;
-        format.unwrap(&bytes, &path).map(|payload| Some(Bytes::copy_from_slice(payload)))
+        let payload = Bytes::copy_from_slice(format.unwrap(&bytes, &path)?);
+        self.envelopes.lock().entry(path).or_insert(bytes.first_chunk().copied());
+        Ok(Some(payload))
     }
 
     /// Replaces a file durably. A crash at any point leaves the old content or the new.
     pub fn store(&self, name: &str, format: Format, payload: &[u8]) -> Result<()> {
-        self.replace(name, &format.wrap(payload))
+        let content = format.wrap(payload);
+        self.envelopes.lock().insert(self.path(name), None);
+        self.replace(name, &content)?;
+        self.envelopes.lock().insert(self.path(name), content.first_chunk().copied());
+        Ok(())
     }
 
     /// Deletes a file, if it is there.
     pub fn remove(&self, name: &str) -> Result<()> {
         let path = self.path(name);
+        self.envelopes.lock().remove(&path);
         if_present(self.disk.remove(&path)).during("delete", &path).map(drop)
     }
 
@@ -122,7 +157,8 @@ impl Folder {
         if found.map(|stat| stat.id) == file.map(|stat| stat.id) {
             Ok(())
         } else {
-            Err(Error::vanished(path))
+            // Not damage, since the next start makes a new one.
+            Err(io::Error::other("it was deleted or replaced while in use")).during("keep", path)
         }
     }
 

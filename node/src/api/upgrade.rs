@@ -57,11 +57,14 @@ impl Survey {
     }
 
     fn check_all_support(&self, version: Version) -> Result<(), Failure> {
-        let (mut too_old, mut silent) = (Vec::new(), Vec::new());
+        let (mut too_old, mut silent, mut rejoining) = (Vec::new(), Vec::new(), Vec::new());
+        let answers = |name| self.0.iter().any(|(other, it)| other == name && it.is_some());
         for (name, versions) in &self.0 {
             match versions {
                 Some(versions) if Version::from_field(versions.max) >= version => {}
                 Some(_) => too_old.push(name.as_str()),
+                // Its former self, which it replaces once it has caught up.
+                None if answers(name) => rejoining.push(name.as_str()),
                 None => silent.push(name.as_str()),
             }
         }
@@ -72,6 +75,10 @@ impl Survey {
         if !silent.is_empty() {
             let names = listed(&silent);
             problems.push(format!("there is no answer from {names}: start or remove what is down"));
+        }
+        if !rejoining.is_empty() {
+            problems.push(format!("wait until {} has caught up and votes", listed(&rejoining)));
+            silent.append(&mut rejoining);
         }
         if problems.is_empty() {
             return Ok(());
@@ -87,7 +94,11 @@ pub async fn describe(node: &Node) -> Result<DescribeClusterResponse, Failure> {
     let survey = Survey::from_here(node).await?;
     let mut response = DescribeClusterResponse::default();
     response.cluster_version = survey.active_version().number();
-    for (name, versions) in survey.0 {
+    // A node that is replacing its former self is listed once.
+    let mut answers = survey.0;
+    answers.sort_by_key(|(name, versions)| (name.clone(), versions.is_none()));
+    answers.dedup_by(|later, first| later.0 == first.0);
+    for (name, versions) in answers {
         let mut member = MemberVersions::default();
         member.name = name;
         member.min_version = versions.map(|it| Version::from_field(it.marker).number());

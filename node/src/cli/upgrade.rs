@@ -55,20 +55,31 @@ fn as_text(cluster: &DescribeClusterResponse) -> String {
 fn next_step(cluster: &DescribeClusterResponse) -> String {
     let supported = cluster.members.iter().filter_map(|member| member.max_version);
     let newest = supported.fold(Version::MAX.number(), u32::max);
-    if cluster.cluster_version >= newest {
-        return "There is nothing to upgrade.".to_owned();
+    let names = |is_chosen: &dyn Fn(Option<u32>) -> bool| {
+        let members = cluster.members.iter().filter(|member| is_chosen(member.max_version));
+        listed(&members.map(|member| member.name.as_str()).collect::<Vec<_>>())
+    };
+    let silent = names(&|version| version.is_none());
+    let too_old = names(&|version| version.is_some_and(|version| version < newest));
+    let is_finished = cluster.cluster_version >= newest;
+
+    let mut steps = Vec::new();
+    if !silent.is_empty() {
+        let cause = if is_finished { " A binary that is too old gives none." } else { "" };
+        steps.push(format!(
+            "There is no answer from {silent}: start or remove what is down.{cause}"
+        ));
     }
-    let unready = cluster.members.iter().filter(|member| member.max_version < Some(newest));
-    let unready: Vec<&str> = unready.map(|member| member.name.as_str()).collect();
-    if unready.is_empty() {
-        format!(
+    if !too_old.is_empty() {
+        steps.push(format!("For version {newest}, run the new binary on {too_old}."));
+    }
+    match (is_finished, silent.is_empty() && too_old.is_empty()) {
+        (true, true) => "There is nothing to upgrade.".to_owned(),
+        (true, false) => steps.join(" "),
+        (false, true) => format!(
             "Every member supports version {newest}. `raftlog upgrade finish` turns it on, and after \
              that the old binary cannot be put back."
-        )
-    } else {
-        let names = listed(&unready);
-        format!(
-            "For version {newest}, run the new binary on {names}. Then `raftlog upgrade finish`."
-        )
+        ),
+        (false, false) => steps.join(" ") + " Then run `raftlog upgrade finish`.",
     }
 }

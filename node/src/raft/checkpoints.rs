@@ -125,7 +125,8 @@ impl Checkpoints {
     }
 
     pub fn store(&self, last: LogIndex, encoded: &[u8]) -> raftlog_core::Result<()> {
-        self.folder.store(&file_name(last), FORMAT, encoded)
+        // Someone may have deleted the caches meanwhile.
+        self.root.child(FOLDER)?.store(&file_name(last), FORMAT, encoded)
     }
 
     /// Deletes every checkpoint that is not wanted.

@@ -63,7 +63,10 @@ impl Guard {
         let is_lazy = message.lazy.is_some();
         // A node that joined after an upgrade learns of it from the log.
         if let Some(version) = message.entries.iter().map(|entry| version_of(&entry.body)).max() {
-            self.replica.store_marker(version).await.ok()?;
+            let stored = self.replica.store_marker(version).await;
+            stored
+                .inspect_err(|error| tracing::warn!(%error, "cannot take the leader's entries"))
+                .ok()?;
         }
         let request = message.into_raft().ok()?;
         match self.check(&request, is_lazy).await {

@@ -107,7 +107,7 @@ pub struct Replica {
     digests: Arc<digests::Digests>,
     /// Held while the membership is being changed, or the version raised.
     enrolling: tokio::sync::Mutex<()>,
-    /// Held from the first byte of a leader's snapshot until it is installed.
+    /// Held while a leader's snapshot is installed.
     installing: Arc<tokio::sync::Mutex<()>>,
     alarm: Alarm,
     telemetry: Arc<Telemetry>,

@@ -128,9 +128,6 @@ impl Consensus for ConsensusService {
         request: Request<Streaming<peer::SnapshotChunk>>,
     ) -> Answer<peer::Ballot> {
         let replica = self.replica()?.clone();
-        // A disk that is stuck would otherwise collect one snapshot from each leader, in memory.
-        let turn = replica.installing.clone().try_lock_owned();
-        let turn = turn.map_err(|_| Status::unavailable("it is installing another snapshot"))?;
         let (mut chunks, mut data) = (request.into_inner(), Vec::new());
         let vote = loop {
             let chunk = chunks.message().await?;
@@ -142,6 +139,10 @@ impl Consensus for ConsensusService {
                 break messages::vote(chunk.ballot)?;
             }
         };
+        // A disk that is stuck would otherwise collect one snapshot from each leader, in memory.
+        // Not sooner, or a leader that froze while sending would keep the next one out.
+        let turn = replica.installing.clone().try_lock_owned();
+        let turn = turn.map_err(|_| Status::unavailable("it is installing another snapshot"))?;
         let (version, snapshot) =
             blocking(move || (version_of_snapshot(&data), snapshot_of(data.into()))).await;
         let snapshot = snapshot?;

@@ -64,7 +64,15 @@ async fn serve(node_id: u64, folder: &Folder) -> (Arc<Replica>, Member) {
         TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
     let peer_address = incoming.local_addr().unwrap().to_string();
     let service = ConsensusService(Arc::new(SetOnce::from(replica.clone())));
-    tokio::spawn(Server::builder().serve_with_incoming(ConsensusServer::new(service), incoming));
+    // A leader asks a follower to describe itself before it sends a snapshot.
+    let describe = async |request: axum::extract::Request| {
+        let codec = tonic_prost::ProstCodec::<(), ()>::default();
+        let answer = tower::service_fn(async |_| Ok(tonic::Response::new(())));
+        tonic::server::Grpc::new(codec).unary(answer, request).await
+    };
+    let routes = tonic::service::Routes::new(ConsensusServer::new(service)).into_axum_router();
+    let routes = routes.route("/raftlog.peer.Relay/Describe", axum::routing::post(describe));
+    tokio::spawn(Server::builder().add_routes(routes.into()).serve_with_incoming(incoming));
     (replica, Member { node_id, name: node_id.to_string(), peer_address, ..Member::default() })
 }
 

@@ -196,6 +196,8 @@ impl TopicIndex {
 
     /// Moves a run from the heap to its file, durably. Blocks.
     pub fn save(&self, UnsavedRun(run): &UnsavedRun) -> Result<()> {
+        // Someone may have deleted the caches meanwhile.
+        self.folder.create()?;
         let mapped = run.save(&self.folder)?;
         let mut inner = self.inner.lock();
         if let Some(held) =

@@ -270,6 +270,7 @@ impl CommitLog {
     pub fn check_files(&self) -> Result<Vec<LogIndex>> {
         self.check()?;
         self.or_fail(presence::check_vital_files(&self.shared))?;
+        presence::replace_missing_spare(&self.shared)?;
         presence::missing_sealed_segments(&self.shared)
     }
 

@@ -14,8 +14,26 @@ use crate::{Error, LogIndex, Result};
 pub(super) fn check_vital_files(shared: &Shared) -> Result<()> {
     shared.folder.require(manifest::NAME)?;
     shared.folder.require(vote::NAME)?;
-    shared.folder.check_lock()?;
+    check_any_open_segment(shared)?;
+    // Last, because a start is all that it takes if nothing else is wrong.
+    shared.folder.check_lock()
+}
 
+/// Has the keeper prepare another spare, if the file of this one is gone.
+pub(super) fn replace_missing_spare(shared: &Shared) -> Result<()> {
+    let spare = shared.state.lock().spare.as_ref().map(|spare| spare.segment.label.id);
+    let Some(id) = spare else { return Ok(()) };
+    if shared.folder.stat(&id.file_name(FileKind::Spare))?.is_none() {
+        let mut state = shared.state.lock();
+        let closed_after_unlocking = state.spare.take_if(|spare| spare.segment.label.id == id);
+        shared.call_keeper(&mut state);
+        drop(state);
+        drop(closed_after_unlocking);
+    }
+    Ok(())
+}
+
+fn check_any_open_segment(shared: &Shared) -> Result<()> {
     // The writer must not wait for these look-ups, so they run without its lock. The segment may
     // then be closed, shrunk or purged meanwhile, and a failure is checked again with the lock.
     let open = shared.pen.lock().0.as_ref().map(|(open, _)| open.clone());
@@ -42,15 +60,19 @@ fn check_open_segment(shared: &Shared, open: &OpenSegment) -> Result<()> {
     Err(Error::vanished(&path))
 }
 
-/// The last entry of each sealed segment that has no file.
+/// The last entry of each sealed segment whose file is gone, or too short to hold its frames.
 pub(super) fn missing_sealed_segments(shared: &Shared) -> Result<Vec<LogIndex>> {
     let last_sealed = shared.manifest.lock().last_sealed();
-    let names = shared.folder.list()?;
-    // Read after the listing, so that a segment which was purged before that is not among them.
-    let extents: Vec<_> = shared.state.lock().slots.iter().map(|slot| slot.extent).collect();
-    let sealed = extents.into_iter().filter(|extent| Some(extent.label.id) <= last_sealed);
-    let missing = sealed.filter(|extent| {
-        names.binary_search(&extent.label.id.file_name(FileKind::Segment)).is_err()
-    });
-    Ok(missing.map(|extent| extent.last.index).collect())
+    let extents = || Vec::from_iter(shared.state.lock().slots.iter().map(|slot| slot.extent));
+    let mut missing = Vec::new();
+    for extent in extents().into_iter().filter(|extent| Some(extent.label.id) <= last_sealed) {
+        let file = shared.folder.stat(&extent.label.id.file_name(FileKind::Segment))?;
+        // The log itself may have purged or truncated the segment meanwhile.
+        if file.is_none_or(|file| file.length < u64::from(extent.end))
+            && extents().contains(&extent)
+        {
+            missing.push(extent.last.index);
+        }
+    }
+    Ok(missing)
 }

@@ -9,9 +9,9 @@ use raftlog_proto::v1::{
 use tokio::time::timeout_at;
 use tonic::{Response, Status};
 
+use crate::append_once::IdleProducers;
 use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
-use crate::single::IdleProducers;
 use crate::{
     Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Producer,
     ProducerOptions, ReadResponse, Start, StoredRecord, Topic,

@@ -23,7 +23,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// A leader's own address may be out of this client's reach, as behind a container's ports.
 const SHUN_FAILED_LEADER: Duration = Duration::from_secs(5);
-const MOST_LEARNED: usize = 16;
+const MAX_LEARNED: usize = 16;
 
 type Authorised = InterceptedService<Channel, Bearer>;
 
@@ -151,7 +151,7 @@ impl Endpoints {
         if error.reason().is_none() {
             *node.unreachable_at.lock() = Some(Instant::now());
         }
-        let elsewhere = error.is_transient() || error.is_one_nodes();
+        let elsewhere = error.is_transient() || error.is_node_local();
         let mut nodes = self.nodes.lock();
         if elsewhere && Arc::ptr_eq(&nodes[0], node) {
             nodes.rotate_left(1);
@@ -168,7 +168,7 @@ impl Endpoints {
                 .then(|| known.clone());
         }
         let node = Node::new(address, true, &self.credentials).ok()?;
-        if nodes.iter().filter(|node| node.learned).count() >= MOST_LEARNED {
+        if nodes.iter().filter(|node| node.learned).count() >= MAX_LEARNED {
             let oldest = nodes.iter().skip(1).position(|node| node.learned)?;
             nodes.remove(oldest + 1);
         }

@@ -80,8 +80,9 @@ impl Error {
         }
     }
 
-    /// Whether it is final for this node, though another may do better.
-    pub(crate) fn is_one_nodes(&self) -> bool {
+    /// True if the error is specific to one node (a TLS failure, corrupt data), so that another
+    /// node should be tried.
+    pub(crate) fn is_node_local(&self) -> bool {
         matches!(self, Self::Handshake { .. } | Self::NodeTooOld { .. })
             || self.reason() == Some(Reason::DataDamaged)
     }

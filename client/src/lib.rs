@@ -18,6 +18,7 @@
 //! ```
 
 mod admin;
+mod append_once;
 mod client;
 mod consumer;
 mod credentials;
@@ -26,7 +27,6 @@ mod error;
 mod groups;
 mod producer;
 mod retry;
-mod single;
 
 pub use admin::Backup;
 pub use client::Client;

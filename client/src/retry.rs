@@ -6,8 +6,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::Error;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const FIRST_BACKOFF: Duration = Duration::from_millis(5);
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
 /// Stands in for a timeout that is too long to add to the clock.
 const FOR_EVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 
@@ -28,7 +28,7 @@ impl Retry {
     pub(crate) fn new(timeout: Duration, nodes: usize) -> Self {
         let deadline = Instant::now() + timeout.min(FOR_EVER);
         let short_attempt = timeout.min(FOR_EVER) / (2 * nodes as u32);
-        let (pause, other_copies, short_attempts) = (FIRST_PAUSE, nodes - 1, nodes - 1);
+        let (pause, other_copies, short_attempts) = (FIRST_BACKOFF, nodes - 1, nodes - 1);
         Self { timeout, deadline, pause, other_copies, short_attempts, short_attempt, cause: None }
     }
 
@@ -46,7 +46,7 @@ impl Retry {
 
     /// Waits until it is time for the next attempt, or returns the error to give up with.
     pub(crate) async fn after(&mut self, error: Error) -> Result<(), Error> {
-        if error.is_one_nodes() && self.other_copies > 0 {
+        if error.is_node_local() && self.other_copies > 0 {
             self.other_copies -= 1;
         } else if !error.is_transient() {
             return Err(error);
@@ -60,7 +60,7 @@ impl Retry {
             _ => error,
         };
         let pause = self.pause.mul_f64(rand::random_range(0.5..1.0));
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        self.pause = (self.pause * 2).min(MAX_BACKOFF);
         sleep_until(self.deadline.min(Instant::now() + pause)).await;
         if Instant::now() >= self.deadline {
             return Err(Error::TimedOut { timeout: self.timeout, last: Box::new(cause) });

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use parking_lot::Mutex;
 use prost::Message;
-use raftlog_core::{Error, Folder, Format};
+use raftlog_core::{DataDir, Error, Format};
 
 use crate::blocking::blocking;
 use crate::pb::stored::Identity;
@@ -22,7 +22,7 @@ fn format(marker: Version) -> Format {
 }
 
 /// The folder's identity and marker. Blocks.
-pub fn load(folder: &Folder) -> Result<Option<(Identity, Version)>> {
+pub fn load(folder: &DataDir) -> Result<Option<(Identity, Version)>> {
     let mut marker = Version::MAX;
     let payload = match folder.load(NAME, format(marker)) {
         Err(Error::UnknownVersion { found, .. }) if found < marker.number() => {
@@ -35,13 +35,13 @@ pub fn load(folder: &Folder) -> Result<Option<(Identity, Version)>> {
     Ok(identity.map(|identity| (identity, marker)))
 }
 
-fn store(folder: &Folder, identity: &Identity, marker: Version) -> raftlog_core::Result<()> {
+fn store(folder: &DataDir, identity: &Identity, marker: Version) -> raftlog_core::Result<()> {
     folder.store(NAME, format(marker), &identity.encode_to_vec())
 }
 
 /// Makes the folder's next start found a cluster of one on the log that it holds. Blocks.
 pub fn mark_for_refounding(
-    folder: &Folder,
+    folder: &DataDir,
     name: &str,
     former_cluster_id: String,
     marker: Version,
@@ -63,7 +63,7 @@ pub fn renew(identity: &mut Identity) {
 
 /// The file of a running node. All its writers go through here, so none can lower the marker.
 pub struct IdentityFile {
-    folder: Folder,
+    folder: DataDir,
     /// Held while the file is replaced.
     stored: Mutex<Identity>,
     marker: SharedVersion,
@@ -71,7 +71,7 @@ pub struct IdentityFile {
 
 impl IdentityFile {
     /// Reads the folder's identity, or gives an unused folder a new one. Blocks.
-    pub fn establish(folder: &Folder, name: &str) -> Result<Arc<Self>> {
+    pub fn establish(folder: &DataDir, name: &str) -> Result<Arc<Self>> {
         let path = folder.path(NAME);
         let path = path.display();
         let (mut identity, marker) = match load(folder)? {
@@ -156,7 +156,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_marker_outlives_later_writes_and_shuts_out_version_1() {
-        let folder = Folder::in_memory();
+        let folder = DataDir::in_memory();
         let file = IdentityFile::establish(&folder, "n1").unwrap();
         let read_before = file.get();
         assert!(folder.load(NAME, format(Version::FIRST)).is_ok());

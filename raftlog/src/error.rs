@@ -56,7 +56,7 @@ impl Error {
         Self::Damaged { path: path.to_owned(), position, problem: problem.to_string() }
     }
 
-    /// Reports that a file or folder which was in use is no longer under its name.
+    /// Reports that a file or directory which was in use is no longer under its name.
     pub(crate) fn vanished(path: &Path) -> Self {
         let needed_for = "it was deleted, moved or replaced while in use".to_owned();
         Self::Missing { path: path.to_owned(), needed_for }

@@ -1,27 +1,31 @@
 //! The commit log of raftlog. It knows nothing of openraft, tonic or tokio.
 //!
-//! - [`Folder`] is a locked data folder, on disk or in memory.
+//! - [`DataDir`] is a locked data directory, on disk or in memory.
 //! - [`CommitLog`] stores numbered entries in memory-mapped segments, and tells an [`Observer`]
 //!   when each append has been written and when it has been flushed.
 //! - [`TopicIndex`] maps topic offsets to the entries that hold them.
 //!
 //! A method whose docs say that it *blocks* may wait for the disk. No other does.
 
+mod data_dir;
 mod disk;
-mod document;
 mod entry;
+mod envelope;
 mod error;
-mod folder;
 mod index;
 mod log;
 
+pub use data_dir::DataDir;
 pub use disk::WritePath;
-pub use document::Format;
 pub use entry::{Entry, EntryId, LogIndex, Vote};
+pub use envelope::Format;
 pub use error::{Error, Result};
-pub use folder::Folder;
 pub use index::{Batch, Offset, TopicId, TopicIndex, UnsavedRun};
 pub use log::{
-    CommitLog, Examination, Excerpt, Flush, FlushReport, Inspection, LazyFlush, Monitor, Observer,
-    Options, Progress, Rewrite, WriteReport,
+    CommitLog, Flush, FlushReport, Inspection, LazyFlush, LogView, Monitor, Observer, Options,
+    Progress, Rewrite, SegmentReader, WriteReport,
 };
+
+// The names that these had in the first release.
+#[doc(no_inline)]
+pub use {DataDir as Folder, LogView as Excerpt, SegmentReader as Examination};

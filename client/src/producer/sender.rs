@@ -18,9 +18,9 @@ use crate::retry::Retry;
 use crate::{Ack, Client, Error, Reason};
 
 /// Well within the 64 batches that the cluster remembers of a producer.
-const MOST_IN_FLIGHT: usize = 32;
+const MAX_IN_FLIGHT: usize = 32;
 /// With this many on their way, a batch that is not full waits for more records.
-const MOST_IN_FLIGHT_WHILE_FILLING: usize = 4;
+const MAX_IN_FLIGHT_WHILE_FILLING: usize = 4;
 
 /// A connection carries only so many streams, so an idle producer gives its own up.
 const IDLE_STREAM: Duration = Duration::from_secs(2);
@@ -127,8 +127,8 @@ impl Sender {
                     self.settle(node, answer)?;
                     sent -= 1;
                 }
-                batch = self.outbox.pop(sent >= MOST_IN_FLIGHT_WHILE_FILLING),
-                    if !leaving && sent < MOST_IN_FLIGHT =>
+                batch = self.outbox.pop(sent >= MAX_IN_FLIGHT_WHILE_FILLING),
+                    if !leaving && sent < MAX_IN_FLIGHT =>
                 {
                     match batch {
                         Some(Batch { records, reply, .. }) => self.enqueue(records, reply),
@@ -144,7 +144,7 @@ impl Sender {
 
     /// Opens a stream. Nothing is sent until the node has shown that it is of the right cluster.
     async fn connect(&self, node: &Arc<Node>) -> Result<Connection, Error> {
-        let (requests, outgoing) = mpsc::channel(MOST_IN_FLIGHT);
+        let (requests, outgoing) = mpsc::channel(MAX_IN_FLIGHT);
         let (mut log, deadline) = (node.log(), self.unanswered[0].retry.attempt_deadline());
         let opened = timeout_at(deadline, log.append_stream(ReceiverStream::new(outgoing))).await;
         let answers = self.client.endpoints.accept(node, opened.map_err(|_| node.silent())?)?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use raftlog_core::{Examination, Folder, Inspection, LogIndex, TopicIndex};
+use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader, TopicIndex};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
@@ -33,10 +33,10 @@ pub struct Segment {
 }
 
 /// Opens a node's folder, and makes none.
-pub fn open_stopped(dir: &Path) -> Result<Folder> {
+pub fn open_stopped(dir: &Path) -> Result<DataDir> {
     let is_ours = ["identity", "commitlog"].iter().any(|name| dir.join(name).exists());
     ensure!(is_ours, "{} is not a node's data folder: give what its --data-dir was", dir.display());
-    Ok(Folder::open(dir)?)
+    Ok(DataDir::open(dir)?)
 }
 
 pub fn run(Options { dir, json }: Options) -> Result<()> {
@@ -119,7 +119,7 @@ fn noting<T>(problems: &mut Vec<String>, result: Result<T, impl ToString>) -> Op
     result.map_err(|error| problems.push(error.to_string())).ok()
 }
 
-pub fn verify(segment: &Examination) -> Segment {
+pub fn verify(segment: &SegmentReader) -> Segment {
     let (LogIndex(first), LogIndex(last)) = segment.entries().into_inner();
     let (mut problem, mut damaged_entries) = (segment.check_file().err(), 0);
     for error in (first..=last).filter_map(|index| segment.read(LogIndex(index)).err()) {

@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use raftlog_core::{Examination, Inspection, LogIndex};
+use raftlog_core::{Inspection, LogIndex, SegmentReader};
 
 use super::inspect::{open_stopped, verify};
 use super::output::say;
@@ -80,7 +80,7 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
 }
 
 /// The last one that can be read, and when the leader took it.
-fn last_append(segments: &[Examination]) -> Option<(u64, humantime::Rfc3339Timestamp)> {
+fn last_append(segments: &[SegmentReader]) -> Option<(u64, humantime::Rfc3339Timestamp)> {
     segments.iter().rev().find_map(|segment| {
         let (first, last) = segment.entries().into_inner();
         (first.0..=last.0).rev().find_map(|index| {

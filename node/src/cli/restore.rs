@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use raftlog_core::{CommitLog, Entry, Flush, Folder, Options as LogOptions};
+use raftlog_core::{CommitLog, DataDir, Entry, Flush, Options as LogOptions};
 
 use super::output::{byte_progress, say};
 use crate::backup::{Part, Reader};
@@ -50,7 +50,7 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
         Version::MAX
     );
 
-    let (folder, dir) = (Folder::open(&data_dir)?, data_dir.display());
+    let (folder, dir) = (DataDir::open(&data_dir)?, data_dir.display());
     let is_half_made = data_dir.join("commitlog").exists() && !data_dir.join("identity").exists();
     ensure!(
         !is_half_made,
@@ -68,7 +68,7 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     Ok(())
 }
 
-fn fill(folder: &Folder, mut reader: Reader<impl Read>) -> Result<()> {
+fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     let mut options = LogOptions::default();
     options.cache_bytes = 0;
     let (log, checkpoints) = (CommitLog::open(folder, options)?, Checkpoints::open(folder)?);

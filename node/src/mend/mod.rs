@@ -21,7 +21,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use lend::good_or_none;
 use parking_lot::Mutex;
-use raftlog_core::{CommitLog, Entry, Error, Examination, Folder, LogIndex, Monitor, Rewrite};
+use raftlog_core::{CommitLog, DataDir, Entry, Error, LogIndex, Monitor, Rewrite, SegmentReader};
 pub use scrub::scrub;
 pub use watch::watch_files;
 
@@ -73,7 +73,7 @@ pub struct Mender {
 impl Mender {
     /// Blocks.
     pub fn open(
-        folder: &Folder,
+        folder: &DataDir,
         identity: Arc<IdentityFile>,
         log: Arc<CommitLog>,
         peers: Arc<Peers>,
@@ -177,7 +177,7 @@ impl Mender {
     }
 
     /// `None` if retention or a truncation has removed the entry.
-    async fn examine(&self, index: LogIndex) -> Result<Option<Arc<Examination>>, Error> {
+    async fn examine(&self, index: LogIndex) -> Result<Option<Arc<SegmentReader>>, Error> {
         let log = self.log.clone();
         let segment = blocking(move || log.examine(index)).await?;
         Ok(segment.filter(|segment| segment.entries().contains(&index)).map(Arc::new))
@@ -230,7 +230,7 @@ impl Mender {
     /// Gets at least the entry at `from`, from any node that has it.
     async fn borrow(
         &self,
-        segment: &Arc<Examination>,
+        segment: &Arc<SegmentReader>,
         from: LogIndex,
         damage: Error,
     ) -> Result<Vec<Entry>, Unrepaired> {
@@ -323,7 +323,7 @@ fn copy(
     mut rewrite: Rewrite,
     borrowed: Vec<Entry>,
     log: &CommitLog,
-    segment: &Examination,
+    segment: &SegmentReader,
 ) -> Result<Option<Unfinished>, Error> {
     borrowed.iter().try_for_each(|entry| rewrite.add(entry))?;
     while let Some(index) = rewrite.wanted() {
@@ -340,7 +340,7 @@ fn copy(
 
 /// An entry from the segment's file or, failing that, from what the running log still has of it:
 /// cached pages outlive a bad sector, and a mapping outlives the file's name.
-fn own_copy(log: &CommitLog, segment: &Examination, index: LogIndex) -> Result<Entry, Error> {
+fn own_copy(log: &CommitLog, segment: &SegmentReader, index: LogIndex) -> Result<Entry, Error> {
     match segment.read(index) {
         Err(damage) if damage.is_damage() => {
             let kept = good_or_none(log.read(index..index.next(), 0))?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftlog_core::{Error, Examination, LogIndex};
+use raftlog_core::{Error, LogIndex, SegmentReader};
 
 use super::Mender;
 use crate::blocking::blocking;
@@ -108,7 +108,7 @@ impl Scrubber {
 }
 
 /// Checks about a megabyte. Returns the next entry and the bytes read, or the entry that failed.
-fn step(segment: &Examination, from: LogIndex) -> Result<(LogIndex, u64), (LogIndex, Error)> {
+fn step(segment: &SegmentReader, from: LogIndex) -> Result<(LogIndex, u64), (LogIndex, Error)> {
     let (mut next, mut bytes) = (from, 0);
     if from == *segment.entries().start() {
         segment.check_file().map_err(|error| (from, error))?;

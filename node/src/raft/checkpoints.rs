@@ -10,7 +10,7 @@
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use prost::Message;
-use raftlog_core::{CommitLog, EntryId, Error, Folder, Format, LogIndex, TopicIndex, Vote};
+use raftlog_core::{CommitLog, DataDir, EntryId, Error, Format, LogIndex, TopicIndex, Vote};
 
 use crate::pb::stored::Checkpoint;
 
@@ -22,8 +22,8 @@ const BORROWED: &str = "snapshot.borrowed";
 
 #[derive(Clone)]
 pub struct Checkpoints {
-    root: Folder,
-    folder: Folder,
+    root: DataDir,
+    folder: DataDir,
 }
 
 /// Where a start resumes.
@@ -44,7 +44,7 @@ fn file_name(last: LogIndex) -> String {
 }
 
 /// Checks the snapshot and each checkpoint in a stopped node's folder, and changes nothing.
-pub fn inspect_checkpoints(root: &Folder) -> Result<Vec<Result<()>>> {
+pub fn inspect_checkpoints(root: &DataDir) -> Result<Vec<Result<()>>> {
     let folder = root.existing_child(FOLDER);
     let names = folder.list()?.into_iter().filter(|name| name.ends_with(".ckpt"));
     let files = names.map(|name| folder.load(&name, FORMAT)).chain([root.load(SNAPSHOT, FORMAT)]);
@@ -55,7 +55,7 @@ pub fn inspect_checkpoints(root: &Folder) -> Result<Vec<Result<()>>> {
 }
 
 impl Checkpoints {
-    pub fn open(root: &Folder) -> Result<Self> {
+    pub fn open(root: &DataDir) -> Result<Self> {
         Ok(Self { root: root.clone(), folder: root.child(FOLDER)? })
     }
 

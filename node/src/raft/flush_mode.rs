@@ -5,7 +5,7 @@
 //! record tells the two apart, so it is durable before the first entry is acknowledged lazily.
 
 use parking_lot::Mutex;
-use raftlog_core::{Flush, Folder, Format, Result};
+use raftlog_core::{DataDir, Flush, Format, Result};
 use tokio::sync::OnceCell;
 
 use crate::blocking::blocking;
@@ -21,14 +21,14 @@ pub struct Mode {
 }
 
 pub struct FlushMode {
-    folder: Folder,
+    folder: DataDir,
     mode: Mutex<Mode>,
     has_been_async: OnceCell<()>,
 }
 
 impl FlushMode {
     /// Blocks.
-    pub(super) fn open(folder: Folder) -> Result<Self> {
+    pub(super) fn open(folder: DataDir) -> Result<Self> {
         let record = match folder.load(NAME, FORMAT) {
             // The file says all that it has to by being there.
             Err(error) if error.is_damage() => {

@@ -41,7 +41,7 @@ use log_store::LogStore;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::{Instant as _, ReadPolicy, ServerState, SnapshotPolicy};
-use raftlog_core::{Flush, Folder, LogIndex};
+use raftlog_core::{DataDir, Flush, LogIndex};
 use raftlog_proto::v1::Role;
 pub use refounding::make_sole_voter;
 pub use service::ConsensusService;
@@ -143,7 +143,7 @@ pub struct Report {
 impl Replica {
     pub async fn start(
         node_id: u64,
-        folder: Folder,
+        folder: DataDir,
         mender: Arc<Mender>,
         peers: Arc<Peers>,
         telemetry: Arc<Telemetry>,

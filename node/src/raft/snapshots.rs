@@ -14,7 +14,7 @@ use bytes::Bytes;
 use openraft::RaftSnapshotBuilder;
 use parking_lot::Mutex;
 use prost::Message;
-use raftlog_core::{Error, Excerpt, LogIndex};
+use raftlog_core::{Error, LogIndex, LogView};
 use tokio::sync::watch;
 
 use super::Replica;
@@ -43,7 +43,7 @@ pub struct Pinned {
     /// Encoded. Empty if the log begins at its very first entry.
     pub snapshot: Bytes,
     pub start: LogIndex,
-    pub log: Excerpt,
+    pub log: LogView,
 }
 
 /// Decodes the whole ledger, which may be megabytes.

@@ -10,7 +10,7 @@ use futures_util::{Stream, TryStreamExt};
 use openraft::EntryPayload;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use prost::Message;
-use raftlog_core::{CommitLog, Error, Folder, LogIndex};
+use raftlog_core::{CommitLog, DataDir, Error, LogIndex};
 use tokio::task::JoinHandle;
 
 use super::checkpoints::{Checkpoints, Restored, next_entry};
@@ -45,7 +45,7 @@ pub struct StateMachine {
 impl StateMachine {
     /// Resumes from the latest usable checkpoint. Blocks.
     pub fn open(
-        folder: &Folder,
+        folder: &DataDir,
         log: Arc<CommitLog>,
         alarm: Alarm,
         active_version: SharedVersion,

@@ -21,7 +21,7 @@ use crate::version::SharedVersion;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A few entries fill a segment, and so end a run of the index.
-fn open(folder: &Folder) -> Arc<Mender> {
+fn open(folder: &DataDir) -> Arc<Mender> {
     let identity = IdentityFile::establish(folder, "n").unwrap();
     let mut options = Options::default();
     options.segment_bytes = 4096;
@@ -39,7 +39,7 @@ struct OnDisk;
 impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder::open(root.path()).unwrap();
+        let folder = DataDir::open(root.path()).unwrap();
         let mender = open(&folder);
         let machine = StateMachine::open(
             &folder,
@@ -57,7 +57,7 @@ async fn the_stores_pass_openrafts_suite() {
     Suite::test_all(OnDisk).await.unwrap();
 }
 
-async fn serve(node_id: u64, folder: &Folder) -> (Arc<Replica>, Member) {
+async fn serve(node_id: u64, folder: &DataDir) -> (Arc<Replica>, Member) {
     let replica = Replica::start(node_id, folder.clone(), open(folder), peers(), Arc::default());
     let replica = replica.await.unwrap();
     let incoming =
@@ -108,7 +108,7 @@ fn retained(replica: &Replica) -> (u64, Vec<u64>) {
 
 #[tokio::test]
 async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
-    let folders = [(); 2].map(|()| Folder::in_memory());
+    let folders = [(); 2].map(|()| DataDir::in_memory());
     let (leader, founder) = serve(1, &folders[0]).await;
     leader.initialize(vec![founder]).await.unwrap();
     leader.view().wait_for(|view| view.route == Route::Here).await.unwrap();
@@ -152,7 +152,7 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
 
 #[tokio::test]
 async fn an_entry_of_a_newer_kind_is_refused_until_the_version_is_raised() {
-    let (leader, founder) = serve(1, &Folder::in_memory()).await;
+    let (leader, founder) = serve(1, &DataDir::in_memory()).await;
     leader.initialize(vec![founder]).await.unwrap();
     leader.view().wait_for(|view| view.route == Route::Here).await.unwrap();
     let last_before = leader.topics.log.last();

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use listeners::Listeners;
-use raftlog_core::Folder;
+use raftlog_core::DataDir;
 use tokio::sync::{SetOnce, watch};
 
 use crate::alarm::with_next_step;
@@ -113,9 +113,9 @@ pub async fn run(
     }
     let folder = if config.in_memory {
         tracing::warn!("storage.kind is memory: this node's data ends with the process");
-        Folder::in_memory()
+        DataDir::in_memory()
     } else {
-        Folder::open(&config.data_dir)?
+        DataDir::open(&config.data_dir)?
     };
     let identity_file = IdentityFile::establish(&folder, &config.name).map_err(with_next_step)?;
     let identity = identity_file.get();

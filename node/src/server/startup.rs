@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use raftlog_core::{CommitLog, Folder, Options};
+use raftlog_core::{CommitLog, DataDir, Options};
 use tokio::sync::watch;
 
 use super::{Node, founding, leadership, standing};
@@ -26,7 +26,7 @@ const FOUNDING_PAUSE: Duration = Duration::from_millis(100);
 /// Brings the node into its cluster, and watches that it belongs there, until it is removed.
 pub async fn start(
     node: &Arc<Node>,
-    folder: Folder,
+    folder: DataDir,
     mut identity: Identity,
     http: std::net::SocketAddr,
 ) -> Result<()> {
@@ -126,7 +126,7 @@ async fn follow_flush_mode(
 async fn refound(
     node: &Node,
     log: &Arc<CommitLog>,
-    folder: &Folder,
+    folder: &DataDir,
     identity: &mut Identity,
 ) -> Result<Founding> {
     let (log, folder, member) = (log.clone(), folder.clone(), node.member.clone());

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use disk::{flush_micros, write_micros};
 use parking_lot::Mutex;
-use raftlog_core::{FlushReport, Folder, Monitor, WriteReport};
+use raftlog_core::{DataDir, FlushReport, Monitor, WriteReport};
 use raftlog_proto::Failure;
 use raftlog_proto::v1::{NodeStatus, Timings};
 pub use recent::HISTORY_SECONDS;
@@ -74,7 +74,7 @@ impl Telemetry {
     /// The periodic work: the summary in the log, a look at the free space, and tidying the heap.
     pub async fn run(
         self: Arc<Self>,
-        folder: Folder,
+        folder: DataDir,
         summary_interval: Duration,
         min_free_bytes: u64,
     ) {

@@ -6,7 +6,7 @@
 //! 1. A slice covers only bytes whose write has finished, and those are never written again.
 //! 2. A file is shrunk only above the highest byte that a slice can cover.
 //! 3. A file is replaced by unlinking or renaming, which leaves a mapping of it intact.
-//! 4. The folder's lock keeps other raftlog processes out.
+//! 4. The directory's lock keeps other raftlog processes out.
 //!
 //! Touching a mapped page that the device cannot read, or that a foreign program has cut off the
 //! file, raises SIGBUS. So the kernel is asked to bring a slice's pages in before the slice is handed

@@ -40,7 +40,7 @@ pub(crate) struct Stat {
 }
 
 pub(crate) trait Disk: Send + Sync {
-    /// Durably creates a folder and its parents, unless they exist.
+    /// Durably creates a directory and its parents, unless they exist.
     fn create_dir(&self, path: &Path) -> io::Result<()>;
     /// Takes a lock that lasts while the result lives. `None` if someone else has it.
     fn try_lock(&self, path: &Path) -> io::Result<Option<Arc<dyn Any + Send + Sync>>>;

@@ -19,8 +19,8 @@ use keys::Key;
 use parking_lot::Mutex;
 use run::{Run, Span};
 
-use crate::folder::DRAFT_SUFFIX;
-use crate::{Error, Folder, LogIndex, Result};
+use crate::data_dir::DRAFT_SUFFIX;
+use crate::{DataDir, Error, LogIndex, Result};
 
 const FOLDER: &str = "index";
 
@@ -67,7 +67,7 @@ impl Batch {
 
 /// The index of all topics. One owner adds to it, and any thread may look things up.
 pub struct TopicIndex {
-    folder: Folder,
+    folder: DataDir,
     inner: Mutex<Inner>,
 }
 
@@ -88,7 +88,7 @@ impl TopicIndex {
     /// Opens the index in `folder`, with the runs that reach from `start` on without a gap. Blocks.
     ///
     /// Call [`TopicIndex::keep`] next, to say where applying will resume.
-    pub fn open(folder: &Folder, start: LogIndex) -> Result<Self> {
+    pub fn open(folder: &DataDir, start: LogIndex) -> Result<Self> {
         let folder = folder.child(FOLDER)?;
         let (mut runs, mut next) = (Vec::new(), start);
         for span in folder.list()?.iter().filter_map(|name| Span::parse(name)) {
@@ -255,8 +255,8 @@ impl TopicIndex {
         run.map_or(Ok(0), |run| run.verify())
     }
 
-    /// Checks every run in a stopped node's folder, and changes nothing. Blocks.
-    pub fn inspect(folder: &Folder) -> Result<Vec<Result<usize>>> {
+    /// Checks every run in a stopped node's directory, and changes nothing. Blocks.
+    pub fn inspect(folder: &DataDir) -> Result<Vec<Result<usize>>> {
         let folder = folder.existing_child(FOLDER);
         let spans = folder.list()?.into_iter().filter_map(|name| Span::parse(&name));
         Ok(spans.map(|span| Run::open(&folder, span)?.verify()).collect())

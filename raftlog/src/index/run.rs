@@ -14,9 +14,9 @@ use bytes::{Buf, BufMut, Bytes};
 use super::keys::{KEY_BYTES, Key, Keys};
 use super::{Batch, Offset, TopicId};
 use crate::disk::Mapping;
-use crate::document::ENVELOPE_BYTES;
+use crate::envelope::ENVELOPE_BYTES;
 use crate::error::During;
-use crate::{Error, Folder, Format, LogIndex, Result};
+use crate::{DataDir, Error, Format, LogIndex, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGINDX", version: 1 };
 const HEADER_BYTES: usize = ENVELOPE_BYTES + 32;
@@ -65,7 +65,7 @@ pub(super) struct Run {
 
 impl Run {
     pub(super) fn build(
-        folder: &Folder,
+        folder: &DataDir,
         span: Span,
         topics: &BTreeMap<TopicId, Vec<Batch>>,
         keys: Vec<Key>,
@@ -92,7 +92,7 @@ impl Run {
         }
     }
 
-    pub(super) fn open(folder: &Folder, span: Span) -> Result<Self> {
+    pub(super) fn open(folder: &DataDir, span: Span) -> Result<Self> {
         let path = folder.path(&span.file_name());
         let content = folder.map(&span.file_name())?.unwrap_or_else(|| Arc::new(Bytes::new()));
         let bytes = content.clone().slice(0..HEADER_BYTES.min(content.len())).reading(&path, 0)?;
@@ -112,7 +112,7 @@ impl Run {
     }
 
     /// Writes the file, and returns the same run read through a mapping.
-    pub(super) fn save(&self, folder: &Folder) -> Result<Self> {
+    pub(super) fn save(&self, folder: &DataDir) -> Result<Self> {
         let mut content = self.slice(0..position(self.batches))?.to_vec();
         self.keys.encode(self.span, &self.path, &mut content)?;
         folder.replace(&self.span.file_name(), &content)?;

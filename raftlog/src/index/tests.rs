@@ -23,7 +23,7 @@ proptest! {
     fn every_offset_leads_to_its_batch(
         steps in prop::collection::vec((0..6_u32, 1..4_u32, prop::bool::weighted(0.3)), 0..80),
     ) {
-        let index = TopicIndex::open(&Folder::in_memory(), LogIndex(0)).unwrap();
+        let index = TopicIndex::open(&DataDir::in_memory(), LogIndex(0)).unwrap();
         for (topic, batches) in fill(&index, &steps) {
             for (slot, batch) in batches.iter().enumerate() {
                 for offset in batch.first.0..batch.end().0 {
@@ -37,9 +37,9 @@ proptest! {
     }
 }
 
-fn three_runs_on_disk() -> (tempfile::TempDir, Folder, Vec<std::path::PathBuf>) {
+fn three_runs_on_disk() -> (tempfile::TempDir, DataDir, Vec<std::path::PathBuf>) {
     let root = tempfile::tempdir().unwrap();
-    let folder = Folder::open(root.path()).unwrap();
+    let folder = DataDir::open(root.path()).unwrap();
     fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &[(0, 2, true); 3]);
     let inside = folder.child("index").unwrap();
     let files = inside.list().unwrap().iter().map(|name| inside.path(name)).collect();
@@ -81,7 +81,7 @@ proptest! {
         noise in prop::collection::vec(any::<u8>(), 1..100),
         length: Option<prop::sample::Index>,
     ) {
-        let folder = Folder::in_memory();
+        let folder = DataDir::in_memory();
         let steps = [(0, 2, false), (1, 1, false), (0, 2, true)];
         let model = fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &steps);
         let inside = folder.child("index").unwrap();
@@ -100,7 +100,7 @@ proptest! {
 
 #[test]
 fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
-    let folder = Folder::in_memory();
+    let folder = DataDir::in_memory();
     let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
     for part in 0..3 {
         for topic in [TopicId(1), TopicId(0)] {

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use super::cache_evict::CacheEvictor;
 use super::frame::Position;
 use super::manifest::Extent;
-use super::recycler::Recycler;
 use super::segment::{FIRST_FRAME, FileKind};
 use super::state::Shared;
 use super::writer::OpenSegment;
@@ -72,7 +72,7 @@ impl Dirty {
 }
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
-    let mut recycler = Recycler::default();
+    let mut evictor = CacheEvictor::default();
     loop {
         let (group, began) = wait_for_group(shared)?;
         let synced = group.spans.iter().try_for_each(|span| sync(shared, span));
@@ -89,9 +89,9 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
         }
         result?;
         for Span { extent, .. } in group.spans {
-            recycler.flushed(extent.label.id, extent.end.into());
+            evictor.flushed(extent.label.id, extent.end.into());
         }
-        recycler.release(&shared.folder, shared.options.keep_cached_bytes)?;
+        evictor.release(&shared.folder, shared.options.keep_cached_bytes)?;
     }
 }
 
@@ -122,14 +122,16 @@ fn wait_for_group(shared: &Shared) -> Result<(Dirty, Instant)> {
 }
 
 fn sync(shared: &Shared, span: &Span) -> Result<()> {
-    let OpenSegment { file, segment, synced, primer } = &*span.open;
+    let OpenSegment { file, segment, synced, prezeroer } = &*span.open;
     if let failed @ Err(_) = file.sync(span.start.into()..span.extent.end.into()) {
         return failed.during("sync", &segment.path());
     }
     if span.start == FIRST_FRAME {
         // Spans are synced in order, so the segment before is whole, and can be sealed.
         let name = |kind| segment.label.id.file_name(kind);
-        shared.insist(|| shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment)))?;
+        shared.retry_on_enospc(|| {
+            shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment))
+        })?;
         shared.change_manifest(|manifest| {
             span.follows.iter().for_each(|(_, full)| manifest.seal(*full));
             manifest.open(span.extent, shared.options.segment_bytes);
@@ -141,7 +143,7 @@ fn sync(shared: &Shared, span: &Span) -> Result<()> {
             before.file.shrink((*end).into()).during("shrink", &before.segment.path())?;
         }
     }
-    primer.synced(span.extent.end.0 - span.start.0);
+    prezeroer.synced(span.extent.end.0 - span.start.0);
     synced.store(span.extent.end.0, Ordering::Release);
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! A look at a stopped log that changes nothing.
 
 use super::manifest::{self, Manifest};
-use super::{Examination, FOLDER, survey, vote};
-use crate::{Folder, Result, Vote};
+use super::{FOLDER, SegmentReader, scan, vote};
+use crate::{DataDir, Result, Vote};
 
 /// What a stopped log holds.
 #[non_exhaustive]
@@ -10,7 +10,7 @@ pub struct Inspection {
     /// The stored vote, or what is wrong with its file.
     pub vote: Result<Option<Vote>>,
     /// In log order. Their entries have not been read yet.
-    pub segments: Vec<Examination>,
+    pub segments: Vec<SegmentReader>,
     /// The last segment was sealed.
     pub stopped_cleanly: bool,
     /// The next start will cut something off that was never known to be synced.
@@ -20,19 +20,19 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    /// Inspects the log in a data folder. It fails if there is no usable manifest. Blocks.
-    pub fn of(folder: &Folder) -> Result<Self> {
+    /// Inspects the log in a data directory. It fails if there is no usable manifest. Blocks.
+    pub fn of(folder: &DataDir) -> Result<Self> {
         let folder = folder.existing_child(FOLDER);
         let mut manifest = Manifest::load(&folder)?.ok_or_else(|| manifest::missing(&folder))?;
         let stopped_cleanly = manifest.open_bytes.is_none();
-        let tail = survey::refuse_outdated_manifest(&folder, &manifest)
-            .and_then(|()| survey::open_tail(&folder, &manifest));
+        let tail = scan::refuse_outdated_manifest(&folder, &manifest)
+            .and_then(|()| scan::open_tail(&folder, &manifest));
         let found = tail.as_ref().ok().and_then(Option::as_ref);
         found.into_iter().for_each(|tail| manifest.seal(tail.extent));
         let segments = manifest
             .segments
             .iter()
-            .map(|&extent| Examination::new(&folder, extent, manifest.purged, true));
+            .map(|&extent| SegmentReader::new(&folder, extent, manifest.purged, true));
         Ok(Self {
             vote: vote::load(&folder),
             segments: segments.collect::<Result<_>>()?,

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use super::frame::{Position, Salt};
 use super::segment::{SegmentId, SegmentLabel};
-use crate::{EntryId, Error, Folder, Format, LogIndex, Result};
+use crate::{DataDir, EntryId, Error, Format, LogIndex, Result};
 
 pub(super) const NAME: &str = "manifest";
 const FORMAT: Format = Format { magic: *b"RLOGMANI", version: 1 };
@@ -37,7 +37,7 @@ pub(super) struct Manifest {
     pub(super) next_segment: SegmentId,
 }
 
-pub(super) fn missing(folder: &Folder) -> Error {
+pub(super) fn missing(folder: &DataDir) -> Error {
     let needed_for = "this folder has held a log, and the manifest lists its segments".into();
     Error::Missing { path: folder.path(NAME), needed_for }
 }
@@ -91,11 +91,11 @@ impl Manifest {
         self.segments.binary_search_by_key(&id, |extent| extent.label.id).is_ok()
     }
 
-    pub(super) fn store(&self, folder: &Folder) -> Result<()> {
+    pub(super) fn store(&self, folder: &DataDir) -> Result<()> {
         folder.store(NAME, FORMAT, &self.encode())
     }
 
-    pub(super) fn load(folder: &Folder) -> Result<Option<Self>> {
+    pub(super) fn load(folder: &DataDir) -> Result<Option<Self>> {
         let Some(payload) = folder.load(NAME, FORMAT)? else { return Ok(None) };
         let manifest = Self::decode(&payload).ok().filter(Self::is_consistent);
         let damage = || Error::damaged(&folder.path(NAME), 0, "it does not describe a log");

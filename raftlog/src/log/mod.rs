@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! append -> queue -> writer -> page cache -> flusher -> Observer::flushed
-//!             \-> tail (readable at once)      keeper: next segment, deletions
+//!             \-> cache (readable at once)      maintenance: next segment, deletions
 //! ```
 //!
 //! Invariants:
@@ -12,28 +12,28 @@
 //! - No byte of a frame is ever overwritten.
 //! - Every read of a segment is checked against both of the frame's checksums.
 
-mod excerpt;
+mod cache_evict;
+mod entry_cache;
 mod flusher;
 mod frame;
 mod inspection;
-mod keeper;
+mod maintenance;
 mod manifest;
 mod observe;
+mod offset_table;
 mod options;
-mod positions;
 mod presence;
-mod primer;
+mod prezero;
 mod recovery;
-mod recycler;
 mod repair;
 mod reserve;
-mod rewind;
+mod scan;
 mod segment;
 mod state;
-mod survey;
-mod tail;
 #[cfg(test)]
 mod tests;
+mod truncate;
+mod view;
 mod vote;
 mod writer;
 
@@ -41,17 +41,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-pub use excerpt::Excerpt;
 pub use inspection::Inspection;
 pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
 pub use options::{Flush, LazyFlush, Options};
 use parking_lot::{Condvar, Mutex};
-pub use repair::{Examination, Rewrite};
+pub use repair::{Rewrite, SegmentReader};
 use segment::FileKind;
 use state::{Append, Shared, Slot, State};
+pub use view::LogView;
 
 use crate::error::During;
-use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
+use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 
 const FOLDER: &str = "commitlog";
 
@@ -72,7 +72,7 @@ impl CommitLog {
     pub const QUEUE_BYTES: usize = 128 << 20;
 
     /// Recovers the log in `folder`'s `commitlog`, and starts its threads. Blocks.
-    pub fn open(folder: &Folder, mut options: Options) -> Result<Self> {
+    pub fn open(folder: &DataDir, mut options: Options) -> Result<Self> {
         options.segment_bytes = options.segment_bytes.clamp(1024, Options::MAX_SEGMENT_BYTES);
         let folder = folder.child(FOLDER)?;
         let recovery::Recovered { manifest, slots, vote, suspects } =
@@ -91,16 +91,16 @@ impl CommitLog {
         let shared = Shared {
             folder,
             options,
-            pen: Mutex::default(),
+            active: Mutex::default(),
             manifest: Mutex::new(manifest),
             state: Mutex::new(state),
             wake_writer: Condvar::new(),
             wake_flusher: Condvar::new(),
-            wake_keeper: Condvar::new(),
+            wake_maintenance: Condvar::new(),
             wake_waiters: Condvar::new(),
         };
         let log = Self { shared: Arc::new(shared), threads: Mutex::default(), suspects };
-        log.spawn("log-keeper", keeper::run)?;
+        log.spawn("log-maintenance", maintenance::run)?;
         log.spawn("log-writer", writer::run)?;
         log.spawn("log-flusher", flusher::run)?;
         Ok(log)
@@ -136,8 +136,8 @@ impl CommitLog {
             return Err(Error::EmptyAppend);
         }
         for entry in &entries {
-            state.queued_bytes += tail::weight(entry);
-            state.tail.push(entry.clone());
+            state.queued_bytes += entry_cache::weight(entry);
+            state.cache.push(entry.clone());
         }
         state.last = last;
         state.appends_queued += 1;
@@ -153,7 +153,7 @@ impl CommitLog {
         let range = Self::clamp(&self.shared.state.lock(), range);
         collect(range, max_bytes, |index| {
             let state = self.shared.state.lock();
-            if let Some(entry) = state.tail.get(index) {
+            if let Some(entry) = state.cache.get(index) {
                 return Ok(Some(entry.clone()));
             }
             let Some(Slot { segment, extent }) = state.slot_of(index).cloned() else {
@@ -167,7 +167,7 @@ impl CommitLog {
     /// As [`CommitLog::read`], but from the heap alone: `None` if it would take a segment.
     pub fn read_cached(&self, range: Range<LogIndex>, max_bytes: usize) -> Option<Vec<Entry>> {
         let state = self.shared.state.lock();
-        let cached = |index| state.tail.get(index).cloned().map(Some).ok_or(());
+        let cached = |index| state.cache.get(index).cloned().map(Some).ok_or(());
         collect(Self::clamp(&state, range), max_bytes, cached).ok()
     }
 
@@ -175,7 +175,7 @@ impl CommitLog {
     /// it. Blocks.
     pub fn id_of(&self, index: LogIndex) -> Result<Option<EntryId>> {
         let state = self.shared.state.lock();
-        if let Some(entry) = state.tail.get(index) {
+        if let Some(entry) = state.cache.get(index) {
             return Ok(Some(entry.id));
         }
         let slot = state.slot_of(index).cloned();
@@ -185,7 +185,7 @@ impl CommitLog {
 
     /// Removes every entry from `from` on, durably. Blocks.
     pub fn truncate(&self, from: LogIndex) -> Result<()> {
-        self.or_fail(rewind::truncate(&self.shared, from))
+        self.or_fail(truncate::truncate(&self.shared, from))
     }
 
     /// Removes every entry up to and including `last_purged`. Blocks only if that is all of them.
@@ -198,12 +198,12 @@ impl CommitLog {
         }
         if state.last.is_none_or(|last| last.index <= last_purged.index) {
             drop(state);
-            return self.or_fail(rewind::restart_after(&self.shared, last_purged));
+            return self.or_fail(truncate::restart_after(&self.shared, last_purged));
         }
         state.purged = Some(last_purged);
         let gone = state.slots.partition_point(|slot| slot.extent.last.index <= last_purged.index);
         let unmapped_after_unlocking: Vec<Slot> = state.slots.drain(..gone).collect();
-        self.shared.call_keeper(&mut state);
+        self.shared.request_maintenance(&mut state);
         drop(state);
         drop(unmapped_after_unlocking);
         Ok(())
@@ -218,9 +218,9 @@ impl CommitLog {
     }
 
     /// The entries that have been written so far. They stay readable when they are purged.
-    pub fn excerpt(&self) -> Excerpt {
+    pub fn excerpt(&self) -> LogView {
         let state = self.shared.state.lock();
-        Excerpt { slots: state.slots.clone() }
+        LogView { slots: state.slots.clone() }
     }
 
     /// Blocks until everything appended so far is flushed.
@@ -232,7 +232,7 @@ impl CommitLog {
     /// Stores the vote durably, after everything appended so far. Blocks.
     pub fn save_vote(&self, vote: Vote) -> Result<()> {
         self.sync()?;
-        self.or_fail(self.shared.insist(|| vote::store(&self.shared.folder, Some(vote))))?;
+        self.or_fail(self.shared.retry_on_enospc(|| vote::store(&self.shared.folder, Some(vote))))?;
         self.shared.state.lock().vote = Some(vote);
         Ok(())
     }
@@ -301,7 +301,7 @@ impl CommitLog {
     }
 
     /// The first segment that holds `index` or a later entry, as far as it is written. Blocks.
-    pub fn examine(&self, index: LogIndex) -> Result<Option<Examination>> {
+    pub fn examine(&self, index: LogIndex) -> Result<Option<SegmentReader>> {
         let last_sealed = self.shared.manifest.lock().last_sealed();
         let state = self.shared.state.lock();
         let purged = state.purged;
@@ -310,7 +310,7 @@ impl CommitLog {
         drop(state);
         let examine = |extent: manifest::Extent| {
             let is_sealed = Some(extent.label.id) <= last_sealed;
-            Examination::new(&self.shared.folder, extent, purged, is_sealed)
+            SegmentReader::new(&self.shared.folder, extent, purged, is_sealed)
         };
         extent.map(examine).transpose()
     }
@@ -318,11 +318,11 @@ impl CommitLog {
     /// Seals the open segment, so that it can be rewritten. Any thread may call it, even while
     /// the owner appends. Blocks.
     pub fn seal(&self) -> Result<()> {
-        self.or_fail(rewind::seal_open_segment(&self.shared))
+        self.or_fail(truncate::seal_open_segment(&self.shared))
     }
 
     /// Begins a new copy of a sealed segment. Make one at a time. Blocks.
-    pub fn rewrite(&self, examination: &Examination) -> Result<Rewrite> {
+    pub fn rewrite(&self, examination: &SegmentReader) -> Result<Rewrite> {
         Rewrite::begin(self.shared.clone(), examination)
     }
 
@@ -342,15 +342,15 @@ impl CommitLog {
 
     /// Stops cleanly: drains the queue, flushes, and seals the last segment. Blocks.
     pub fn close(&self) -> Result<()> {
-        self.or_fail(rewind::seal(&self.shared))?;
+        self.or_fail(truncate::seal(&self.shared))?;
         self.stop();
         let spare = self.shared.state.lock().spare.take();
         if let Some(spare) = spare {
             self.shared.folder.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
         }
-        keeper::delete(&self.shared)?;
+        maintenance::delete(&self.shared)?;
         // The tables are caches, so a full disk is no reason to fail.
-        keeper::save_positions(&self.shared)
+        maintenance::save_positions(&self.shared)
             .or_else(|error| error.is_disk_full().then_some(()).ok_or(error))
     }
 

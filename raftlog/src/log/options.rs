@@ -20,7 +20,7 @@ pub struct Options {
     /// How much of the newest flushed log to leave in the page cache. Older pages are given back,
     /// unless they have been read.
     pub keep_cached_bytes: u64,
-    /// Whether a folder with no log gets an empty one, or is an error.
+    /// Whether a directory with no log gets an empty one, or is an error.
     pub may_create: bool,
     /// Told of every flush, and of a failure.
     pub monitor: Arc<dyn Monitor>,

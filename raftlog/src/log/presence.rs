@@ -19,14 +19,14 @@ pub(super) fn check_vital_files(shared: &Shared) -> Result<()> {
     shared.folder.check_lock()
 }
 
-/// Has the keeper prepare another spare, if the file of this one is gone.
+/// Has the maintenance thread prepare another spare, if the file of this one is gone.
 pub(super) fn replace_missing_spare(shared: &Shared) -> Result<()> {
     let spare = shared.state.lock().spare.as_ref().map(|spare| spare.segment.label.id);
     let Some(id) = spare else { return Ok(()) };
     if shared.folder.stat(&id.file_name(FileKind::Spare))?.is_none() {
         let mut state = shared.state.lock();
         let closed_after_unlocking = state.spare.take_if(|spare| spare.segment.label.id == id);
-        shared.call_keeper(&mut state);
+        shared.request_maintenance(&mut state);
         drop(state);
         drop(closed_after_unlocking);
     }
@@ -36,12 +36,12 @@ pub(super) fn replace_missing_spare(shared: &Shared) -> Result<()> {
 fn check_any_open_segment(shared: &Shared) -> Result<()> {
     // The writer must not wait for these look-ups, so they run without its lock. The segment may
     // then be closed, shrunk or purged meanwhile, and a failure is checked again with the lock.
-    let open = shared.pen.lock().0.as_ref().map(|(open, _)| open.clone());
+    let open = shared.active.lock().0.as_ref().map(|(open, _)| open.clone());
     if open.is_none_or(|open| check_open_segment(shared, &open).is_ok()) {
         return Ok(());
     }
-    let pen = shared.pen.lock();
-    pen.0.as_ref().map_or(Ok(()), |(open, _)| check_open_segment(shared, open))
+    let active = shared.active.lock();
+    active.0.as_ref().map_or(Ok(()), |(open, _)| check_open_segment(shared, open))
 }
 
 fn check_open_segment(shared: &Shared, open: &OpenSegment) -> Result<()> {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::manifest::{self, Manifest};
-use super::positions::Positions;
+use super::offset_table::Positions;
 use super::segment::{FileKind, Segment, SegmentId};
 use super::state::Slot;
-use super::{reserve, survey, vote};
+use super::{reserve, scan, vote};
+use crate::data_dir::DRAFT_SUFFIX;
 use crate::disk::{Mapping, Unmapped};
 use crate::error::During;
-use crate::folder::DRAFT_SUFFIX;
-use crate::{Error, Folder, LogIndex, Result, Vote};
+use crate::{DataDir, Error, LogIndex, Result, Vote};
 
 pub(super) struct Recovered {
     pub(super) manifest: Manifest,
@@ -20,15 +20,15 @@ pub(super) struct Recovered {
     pub(super) suspects: Vec<LogIndex>,
 }
 
-pub(super) fn recover(folder: &Folder, may_create: bool) -> Result<Recovered> {
+pub(super) fn recover(folder: &DataDir, may_create: bool) -> Result<Recovered> {
     let names = folder.list()?;
     let mut manifest = match Manifest::load(folder)? {
         Some(manifest) => manifest,
         None => create(folder, &names, may_create)?,
     };
     let vote = vote::load(folder)?;
-    survey::refuse_outdated_manifest(folder, &manifest)?;
-    let tail = survey::open_tail(folder, &manifest)?;
+    scan::refuse_outdated_manifest(folder, &manifest)?;
+    let tail = scan::open_tail(folder, &manifest)?;
     let mut suspects = Vec::new();
     if let Some(tail) = &tail {
         manifest.seal(tail.extent);
@@ -49,11 +49,11 @@ pub(super) fn recover(folder: &Folder, may_create: bool) -> Result<Recovered> {
         if names.contains(&name(FileKind::Spare)) {
             folder.rename(&name(FileKind::Spare), &name(FileKind::Segment))?;
         }
-        let mapping: Arc<dyn Mapping> = match survey::open_listed(folder, extent.label.id)? {
+        let mapping: Arc<dyn Mapping> = match scan::open_listed(folder, extent.label.id)? {
             Some(file) => file.map().during("map", &path)?,
             None => Arc::new(Unmapped::missing()),
         };
-        match survey::check_outside(&mapping, &path, &extent) {
+        match scan::check_outside(&mapping, &path, &extent) {
             Err(Error::Damaged { .. }) => suspects.push(extent.first),
             other => other?,
         }
@@ -68,7 +68,7 @@ pub(super) fn recover(folder: &Folder, may_create: bool) -> Result<Recovered> {
         if tail.is_torn {
             tracing::warn!(segment = %path.display(), position = tail.extent.end.0, "cutting a torn tail");
         }
-        if let Some(file) = survey::open_listed(folder, tail.extent.label.id)? {
+        if let Some(file) = scan::open_listed(folder, tail.extent.label.id)? {
             file.shrink(tail.extent.end.into()).during("shrink", &path)?;
         }
     }
@@ -78,7 +78,7 @@ pub(super) fn recover(folder: &Folder, may_create: bool) -> Result<Recovered> {
     Ok(Recovered { manifest, slots, vote, suspects })
 }
 
-fn create(folder: &Folder, names: &[String], may_create: bool) -> Result<Manifest> {
+fn create(folder: &DataDir, names: &[String], may_create: bool) -> Result<Manifest> {
     let is_segment = |name: &String| matches!(SegmentId::parse(name), Some((_, FileKind::Segment)));
     let has_voted = names.iter().any(|name| name == vote::NAME) && vote::load(folder)?.is_some();
     if !may_create || has_voted || names.iter().any(is_segment) {

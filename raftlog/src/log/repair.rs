@@ -10,19 +10,19 @@ use std::sync::Arc;
 
 use super::frame::{self, Header, Marks, Position};
 use super::manifest::Extent;
-use super::positions::Positions;
+use super::offset_table::Positions;
+use super::scan;
 use super::segment::{FIRST_FRAME, FileKind, Segment};
 use super::state::Shared;
-use super::survey;
+use crate::data_dir::DRAFT_SUFFIX;
 use crate::disk::{File, Mapping, Unmapped};
 use crate::error::During;
-use crate::folder::DRAFT_SUFFIX;
-use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, WritePath};
+use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, WritePath};
 
 /// One segment, read with system calls and not through the mapping. So the page cache hides no
 /// damage, and a file that was deleted or replaced is noticed. Every method may block.
-pub struct Examination {
-    folder: Folder,
+pub struct SegmentReader {
+    folder: DataDir,
     extent: Extent,
     purged: Option<EntryId>,
     mapping: Arc<dyn Mapping>,
@@ -31,15 +31,15 @@ pub struct Examination {
     is_sealed: bool,
 }
 
-impl Examination {
+impl SegmentReader {
     pub(super) fn new(
-        folder: &Folder,
+        folder: &DataDir,
         extent: Extent,
         purged: Option<EntryId>,
         is_sealed: bool,
     ) -> Result<Self> {
         let path = folder.path(&extent.label.id.file_name(FileKind::Segment));
-        let file = survey::open_listed(folder, extent.label.id)?;
+        let file = scan::open_listed(folder, extent.label.id)?;
         let is_missing = file.is_none();
         let mapping: Arc<dyn Mapping> = Arc::new(match file {
             Some(file) => Unmapped::new(file).during("open", &path)?,
@@ -73,15 +73,15 @@ impl Examination {
     /// Checks that the file is there, has its header, and is long enough.
     pub fn check_file(&self) -> Result<()> {
         if self.is_missing {
-            return Err(survey::missing(&self.folder, &self.extent));
+            return Err(scan::missing(&self.folder, &self.extent));
         }
-        survey::check_outside(&self.mapping, &self.path(), &self.extent)
+        scan::check_outside(&self.mapping, &self.path(), &self.extent)
     }
 
     /// Reads and checks one of its entries.
     pub fn read(&self, index: LogIndex) -> Result<Entry> {
         if self.is_missing || !self.entries().contains(&index) {
-            return Err(survey::missing(&self.folder, &self.extent));
+            return Err(scan::missing(&self.folder, &self.extent));
         }
         self.segment.read(&self.extent, index)
     }
@@ -108,7 +108,7 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
-    pub(super) fn begin(shared: Arc<Shared>, examination: &Examination) -> Result<Self> {
+    pub(super) fn begin(shared: Arc<Shared>, examination: &SegmentReader) -> Result<Self> {
         let (extent, folder) = (examination.extent, &shared.folder);
         let path = folder.path(&draft_name(&extent));
         if !examination.is_sealed {
@@ -183,8 +183,8 @@ impl Rewrite {
         self.file.sync(0..self.extent.end.into()).during("sync", &path)?;
         let mapping = self.file.map().during("map", &path)?;
 
-        // Whoever cuts the log holds the pen.
-        let _pen = self.shared.pen.lock();
+        // Whoever cuts the log holds the writer lock.
+        let _pen = self.shared.active.lock();
         if !self.shared.state.lock().slots.iter().any(|slot| slot.extent == self.extent) {
             return folder.remove(&draft);
         }
@@ -196,7 +196,7 @@ impl Rewrite {
         if let Some(slot) = state.slots.iter_mut().find(|slot| slot.extent == self.extent) {
             slot.segment = segment;
         }
-        self.shared.call_keeper(&mut state);
+        self.shared.request_maintenance(&mut state);
         Ok(())
     }
 }

@@ -1,13 +1,13 @@
 //! A file that only takes up space, so that a full disk still has room for a vote or a manifest.
 
 use crate::error::During;
-use crate::{Folder, Result, WritePath};
+use crate::{DataDir, Result, WritePath};
 
 const NAME: &str = "reserve";
 const BYTES: u64 = 1 << 20;
 
 /// Runs `store` and, if the disk is full, again after giving up the reserve.
-pub(super) fn draw_on(folder: &Folder, store: impl Fn() -> Result<()>) -> Result<()> {
+pub(super) fn draw_on(folder: &DataDir, store: impl Fn() -> Result<()>) -> Result<()> {
     match store() {
         Err(error) if error.is_disk_full() => folder.remove(NAME).and_then(|()| store()),
         other => other,
@@ -15,7 +15,7 @@ pub(super) fn draw_on(folder: &Folder, store: impl Fn() -> Result<()>) -> Result
 }
 
 /// Call it only when there is room to spare, or it would take back what was just drawn.
-pub(super) fn refill(folder: &Folder) -> Result<()> {
+pub(super) fn refill(folder: &DataDir) -> Result<()> {
     if folder.map(NAME)?.is_none() {
         let path = folder.path(NAME);
         folder.disk().create(&path, BYTES, WritePath::Pwrite).during("create", &path)?;

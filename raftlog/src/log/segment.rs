@@ -9,12 +9,12 @@ use parking_lot::Mutex;
 
 use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
 use super::manifest::Extent;
-use super::positions::Positions;
-use super::survey;
+use super::offset_table::Positions;
+use super::scan;
 use crate::disk::{File, Mapping};
-use crate::document::ENVELOPE_BYTES;
+use crate::envelope::ENVELOPE_BYTES;
 use crate::error::During;
-use crate::{Entry, EntryId, Error, Folder, Format, LogIndex, Result, WritePath};
+use crate::{DataDir, Entry, EntryId, Error, Format, LogIndex, Result, WritePath};
 
 const FORMAT: Format = Format { magic: *b"RLOGSEGM", version: 1 };
 
@@ -62,7 +62,7 @@ impl SegmentId {
     }
 }
 
-/// Tells a segment from every other, even from one of the same id in another folder.
+/// Tells a segment from every other, even from one of the same id in another directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SegmentLabel {
     pub(super) id: SegmentId,
@@ -101,7 +101,7 @@ pub(super) struct Spare {
 
 impl Spare {
     pub(super) fn prepare(
-        folder: &Folder,
+        folder: &DataDir,
         id: SegmentId,
         length: u32,
         write_path: WritePath,
@@ -122,13 +122,13 @@ impl Spare {
 pub(super) struct Segment {
     pub(super) label: SegmentLabel,
     pub(super) positions: Mutex<Positions>,
-    folder: Folder,
+    folder: DataDir,
     mapping: Arc<dyn Mapping>,
 }
 
 impl Segment {
     pub(super) fn new(
-        folder: &Folder,
+        folder: &DataDir,
         label: SegmentLabel,
         mapping: Arc<dyn Mapping>,
         positions: Positions,
@@ -172,7 +172,7 @@ impl Segment {
 
     fn find(&self, extent: &Extent, index: LogIndex) -> Result<(Position, Header)> {
         if self.mapping.len() == 0 {
-            return Err(survey::missing(&self.folder, extent));
+            return Err(scan::missing(&self.folder, extent));
         }
         let slot = (index.0 - extent.first.0) as usize;
         let look = |position: Position| {

@@ -1,7 +1,7 @@
 //! What the log's threads share.
 //!
-//! `state` is never held across IO, so taking it never waits for the disk. `pen` and `manifest`
-//! are. Locks are taken in this order: `pen`, `manifest`, `state`.
+//! `state` is never held across IO, so taking it never waits for the disk. `active` and `manifest`
+//! are. Locks are taken in this order: `active`, `manifest`, `state`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,27 +9,27 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::entry_cache::EntryCache;
 use super::flusher::Dirty;
 use super::manifest::{Extent, Manifest};
 use super::segment::{Segment, SegmentId, Spare};
-use super::tail::Tail;
-use super::writer::Pen;
+use super::writer::ActiveSegment;
 use super::{Flush, Observer, Options, reserve};
-use crate::{Entry, EntryId, Error, Folder, LogIndex, Result, Vote};
+use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 
 pub(super) const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
 
 pub(super) struct Shared {
-    pub(super) folder: Folder,
+    pub(super) folder: DataDir,
     pub(super) options: Options,
     /// Whoever holds it may write to the open segment, or close it.
-    pub(super) pen: Mutex<Pen>,
+    pub(super) active: Mutex<ActiveSegment>,
     /// Always what is on the disk.
     pub(super) manifest: Mutex<Manifest>,
     pub(super) state: Mutex<State>,
     pub(super) wake_writer: Condvar,
     pub(super) wake_flusher: Condvar,
-    pub(super) wake_keeper: Condvar,
+    pub(super) wake_maintenance: Condvar,
     pub(super) wake_waiters: Condvar,
 }
 
@@ -55,7 +55,7 @@ pub(super) struct State {
     pub(super) last: Option<EntryId>,
     pub(super) committed: Option<LogIndex>,
     pub(super) slots: Vec<Slot>,
-    pub(super) tail: Tail,
+    pub(super) cache: EntryCache,
 
     pub(super) queue: VecDeque<Append>,
     pub(super) queued_bytes: usize,
@@ -78,9 +78,9 @@ pub(super) struct State {
 
     pub(super) spare: Option<Spare>,
     pub(super) disk_full: bool,
-    /// Segments that the manifest no longer lists, for the keeper to delete.
+    /// Segments that the manifest no longer lists, for the maintenance thread to delete.
     pub(super) unlisted: Vec<SegmentId>,
-    pub(super) keeper_has_work: bool,
+    pub(super) maintenance_due: bool,
 }
 
 impl State {
@@ -94,7 +94,7 @@ impl State {
     }
 
     pub(super) fn first(&self) -> Option<LogIndex> {
-        let stored = self.slots.first().map(|slot| slot.extent.first).or(self.tail.first())?;
+        let stored = self.slots.first().map(|slot| slot.extent.first).or(self.cache.first())?;
         Some(self.purged.map_or(stored, |purged| stored.max(purged.index.next())))
     }
 
@@ -113,7 +113,9 @@ impl Shared {
         let mut observers = std::mem::take(&mut state.dirty.observers);
         observers.extend(state.queue.drain(..).map(|append| append.observer));
         drop(state);
-        for wake in [&self.wake_writer, &self.wake_flusher, &self.wake_keeper, &self.wake_waiters] {
+        for wake in
+            [&self.wake_writer, &self.wake_flusher, &self.wake_maintenance, &self.wake_waiters]
+        {
             wake.notify_all();
         }
         if first && !matches!(error, Error::Closed) {
@@ -132,7 +134,7 @@ impl Shared {
         state.check()
     }
 
-    /// Durably changes the manifest. Segments that leave it are deleted afterwards, by the keeper.
+    /// Durably changes the manifest. The maintenance thread then deletes the segments that left it.
     pub(super) fn change_manifest(&self, change: impl FnOnce(&mut Manifest)) -> Result<()> {
         let mut current = self.manifest.lock();
         let mut next = current.clone();
@@ -143,19 +145,19 @@ impl Shared {
             state.committed
         };
         if next != *current {
-            self.insist(|| next.store(&self.folder))?;
+            self.retry_on_enospc(|| next.store(&self.folder))?;
         }
         let ids = current.segments.iter().map(|extent| extent.label.id);
         let mut state = self.state.lock();
         state.unlisted.extend(ids.filter(|&id| !next.lists(id)));
-        self.call_keeper(&mut state);
+        self.request_maintenance(&mut state);
         *current = next;
         Ok(())
     }
 
     /// Runs a small write that can be repeated. On a full disk it draws on the reserve, and then
     /// waits for room.
-    pub(super) fn insist(&self, store: impl Fn() -> Result<()>) -> Result<()> {
+    pub(super) fn retry_on_enospc(&self, store: impl Fn() -> Result<()>) -> Result<()> {
         loop {
             match reserve::draw_on(&self.folder, &store) {
                 Err(error) if error.is_disk_full() => self.state.lock().check()?,
@@ -165,8 +167,8 @@ impl Shared {
         }
     }
 
-    pub(super) fn call_keeper(&self, state: &mut State) {
-        state.keeper_has_work = true;
-        self.wake_keeper.notify_one();
+    pub(super) fn request_maintenance(&self, state: &mut State) {
+        state.maintenance_due = true;
+        self.wake_maintenance.notify_one();
     }
 }

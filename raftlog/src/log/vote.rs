@@ -2,12 +2,12 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::{Error, Folder, Format, Result, Vote};
+use crate::{DataDir, Error, Format, Result, Vote};
 
 pub(super) const NAME: &str = "vote";
 const FORMAT: Format = Format { magic: *b"RLOGVOTE", version: 1 };
 
-pub(super) fn store(folder: &Folder, vote: Option<Vote>) -> Result<()> {
+pub(super) fn store(folder: &DataDir, vote: Option<Vote>) -> Result<()> {
     let mut payload = Vec::new();
     if let Some(vote) = vote {
         payload.put_u64_le(vote.term);
@@ -17,7 +17,7 @@ pub(super) fn store(folder: &Folder, vote: Option<Vote>) -> Result<()> {
     folder.store(NAME, FORMAT, &payload)
 }
 
-pub(super) fn load(folder: &Folder) -> Result<Option<Vote>> {
+pub(super) fn load(folder: &DataDir) -> Result<Option<Vote>> {
     let path = folder.path(NAME);
     let Some(mut payload) = folder.load(NAME, FORMAT)? else {
         let needed_for = "without it this node could vote twice in one election".to_owned();

@@ -13,10 +13,10 @@ use nix::sys::resource::{UsageWho, getrusage};
 use super::flusher::Span;
 use super::frame::{self, ALIGNMENT, HEADER_BYTES, Header, Marks, Position};
 use super::manifest::Extent;
-use super::primer::Primer;
+use super::prezero::Prezeroer;
 use super::segment::{FIRST_FRAME, Segment, Spare};
 use super::state::{Append, Shared, Slot};
-use super::{Flush, WriteReport, tail};
+use super::{Flush, WriteReport, entry_cache};
 use crate::disk::File;
 use crate::error::During;
 use crate::{Entry, LogIndex, Result};
@@ -39,22 +39,22 @@ pub(super) struct OpenSegment {
     pub(super) segment: Arc<Segment>,
     /// Set by the flusher, and copied into every frame.
     pub(super) synced: AtomicU32,
-    pub(super) primer: Primer,
+    pub(super) prezeroer: Prezeroer,
 }
 
 /// The place where the next frame goes. It is empty until the first append after an open or a
 /// truncation, because no frame is ever overwritten.
 #[derive(Default)]
-pub(super) struct Pen(pub(super) Option<(Arc<OpenSegment>, Extent)>);
+pub(super) struct ActiveSegment(pub(super) Option<(Arc<OpenSegment>, Extent)>);
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
     loop {
         let appends = wait_for_work(shared)?;
-        let mut pen = shared.pen.lock();
+        let mut active = shared.active.lock();
         if appends.is_empty() {
-            write_marker(shared, &mut pen)?;
+            write_marker(shared, &mut active)?;
         } else {
-            write_appends(shared, &mut pen, appends)?;
+            write_appends(shared, &mut active, appends)?;
         }
     }
 }
@@ -80,13 +80,18 @@ fn wait_for_work(shared: &Shared) -> Result<Vec<Append>> {
     Ok(state.queue.drain(..).collect())
 }
 
-fn write_appends(shared: &Shared, pen: &mut Pen, mut appends: Vec<Append>) -> Result<()> {
+fn write_appends(
+    shared: &Shared,
+    active: &mut ActiveSegment,
+    mut appends: Vec<Append>,
+) -> Result<()> {
     let (began, faults_before) = (Instant::now(), page_faults());
     appends.iter_mut().for_each(|append| append.observer.write_began(began));
 
     let entries: Vec<&Entry> = appends.iter().flat_map(|append| &append.entries).collect();
-    let (count, weight) = (entries.len(), entries.iter().copied().map(tail::weight).sum::<usize>());
-    let written = write_entries(shared, pen, &entries);
+    let (count, weight) =
+        (entries.len(), entries.iter().copied().map(entry_cache::weight).sum::<usize>());
+    let written = write_entries(shared, active, &entries);
     let spans = written.inspect_err(|error| {
         shared.fail(error);
         appends.drain(..).for_each(|append| append.observer.flushed(Err(error)));
@@ -116,12 +121,16 @@ fn write_appends(shared: &Shared, pen: &mut Pen, mut appends: Vec<Append>) -> Re
     state.dirty.entries += count as u64;
     state.queued_bytes -= weight;
     let (written, limit) = (state.written, shared.options.cache_bytes + state.queued_bytes);
-    state.tail.evict(written, limit);
+    state.cache.evict(written, limit);
     shared.wake_flusher.notify_one();
     Ok(())
 }
 
-fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Result<Vec<Span>> {
+fn write_entries(
+    shared: &Shared,
+    active: &mut ActiveSegment,
+    mut entries: &[&Entry],
+) -> Result<Vec<Span>> {
     let (committed, to_roll) = {
         let state = shared.state.lock();
         (state.committed, state.to_roll)
@@ -137,7 +146,7 @@ fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Resu
     };
     let mut spans = Vec::new();
     while let Some(first) = entries.first() {
-        let (open, mut extent, follows) = match pen.0.take() {
+        let (open, mut extent, follows) = match active.0.take() {
             Some((open, extent))
                 if fitting(extent.end, &[first]) == 1 && to_roll != Some(extent.label.id) =>
             {
@@ -147,19 +156,19 @@ fn write_entries(shared: &Shared, pen: &mut Pen, mut entries: &[&Entry]) -> Resu
                 let Spare { file, segment } = take_spare(shared)?;
                 let (label, last) = (segment.label, first.id);
                 let extent = Extent { label, first: last.index, last, end: FIRST_FRAME };
-                let (synced, primer) = (AtomicU32::new(FIRST_FRAME.0), Primer::default());
-                let open = OpenSegment { file, segment, synced, primer };
+                let (synced, prezeroer) = (AtomicU32::new(FIRST_FRAME.0), Prezeroer::default());
+                let open = OpenSegment { file, segment, synced, prezeroer };
                 (Arc::new(open), extent, full)
             }
         };
         let (now, later) = entries.split_at(fitting(extent.end, entries));
         let start = extent.end;
         write_frames(&open, &mut extent, now, committed)?;
-        if let Some(zeros) = open.primer.ahead_of(extent.end, &shared.options) {
+        if let Some(zeros) = open.prezeroer.ahead_of(extent.end, &shared.options) {
             write(&open, extent.end, &mut [IoSlice::new(zeros)])?;
         }
         spans.push(Span { open: open.clone(), start, extent, follows });
-        pen.0 = Some((open, extent));
+        active.0 = Some((open, extent));
         entries = later;
     }
     Ok(spans)
@@ -189,11 +198,11 @@ fn write_frames(
     Ok(())
 }
 
-fn write_marker(shared: &Shared, pen: &mut Pen) -> Result<()> {
+fn write_marker(shared: &Shared, active: &mut ActiveSegment) -> Result<()> {
     // Entries leave room for the marker that follows them. A second one, which would only carry
     // a newer commit, is not worth a new segment.
     let limit = shared.options.segment_bytes as usize;
-    let Some((open, extent)) = &mut pen.0 else { return Ok(()) };
+    let Some((open, extent)) = &mut active.0 else { return Ok(()) };
     if extent.end.get() + HEADER_BYTES > limit {
         return Ok(());
     }
@@ -225,7 +234,7 @@ fn take_spare(shared: &Shared) -> Result<Spare> {
     loop {
         state.check()?;
         if let Some(spare) = state.spare.take() {
-            shared.call_keeper(&mut state);
+            shared.request_maintenance(&mut state);
             return Ok(spare);
         }
         shared.wake_writer.wait(&mut state);

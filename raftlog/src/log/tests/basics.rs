@@ -3,12 +3,12 @@
 use super::*;
 use crate::WritePath;
 
-fn on_every_storage(test: impl Fn(&Folder, Options)) {
+fn on_every_storage(test: impl Fn(&DataDir, Options)) {
     for write_path in [WritePath::Pwrite, WritePath::Mmap] {
         let root = tempfile::tempdir().unwrap();
-        test(&Folder::open(root.path()).unwrap(), Options { write_path, ..options() });
+        test(&DataDir::open(root.path()).unwrap(), Options { write_path, ..options() });
     }
-    test(&Folder::in_memory(), options());
+    test(&DataDir::in_memory(), options());
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn the_vote_and_the_commit_survive_a_crash() {
 
 #[test]
 fn a_read_stops_at_its_byte_limit_but_returns_at_least_one_entry() {
-    let log = CommitLog::open(&Folder::in_memory(), options()).unwrap();
+    let log = CommitLog::open(&DataDir::in_memory(), options()).unwrap();
     append(&log, &entries(1, 0..5));
     assert_eq!(log.read(EVERYTHING, 1).unwrap(), entries(1, 0..1));
     assert_eq!(log.read(EVERYTHING, 1200).unwrap(), entries(1, 0..2));
@@ -110,7 +110,7 @@ fn a_read_stops_at_its_byte_limit_but_returns_at_least_one_entry() {
 #[test]
 fn the_cache_keeps_only_the_newest_entries() {
     let options = Options { cache_bytes: 1500, ..options() };
-    let log = CommitLog::open(&Folder::in_memory(), options).unwrap();
+    let log = CommitLog::open(&DataDir::in_memory(), options).unwrap();
     append(&log, &entries(1, 0..5));
     assert_eq!(log.read_cached(LogIndex(3)..LogIndex(9), usize::MAX), Some(entries(1, 3..5)));
     assert_eq!(log.read_cached(LogIndex(2)..LogIndex(9), usize::MAX), None);
@@ -118,7 +118,7 @@ fn the_cache_keeps_only_the_newest_entries() {
 
 #[test]
 fn a_gap_or_an_oversized_entry_is_refused_and_harms_nothing() {
-    let log = CommitLog::open(&Folder::in_memory(), options()).unwrap();
+    let log = CommitLog::open(&DataDir::in_memory(), options()).unwrap();
     let largest = writer::body_limit(SEGMENT_BYTES);
     append(&log, &[entry(1, 0, largest)]);
     let refusal = |entries| log.append(entries, Flush::Now, Box::new(mpsc::channel().0));

@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use super::*;
 
 /// A stopped log of 20 entries in three segments, on real files.
-fn stopped(clean: bool) -> (tempfile::TempDir, Folder) {
+fn stopped(clean: bool) -> (tempfile::TempDir, DataDir) {
     let root = tempfile::tempdir().unwrap();
-    let folder = Folder::open(root.path()).unwrap();
+    let folder = DataDir::open(root.path()).unwrap();
     let log = CommitLog::open(&folder, options()).unwrap();
     append(&log, &entries(1, 0..20));
     wait_for_marker(&log);
@@ -25,7 +25,7 @@ fn flip(path: &Path, position: usize) {
     fs::write(path, bytes).unwrap();
 }
 
-fn refusal(folder: &Folder) -> Error {
+fn refusal(folder: &DataDir) -> Error {
     let contents = || files(folder, ".seg").iter().map(|path| fs::read(path).unwrap()).collect();
     let before: Vec<Vec<u8>> = contents();
     let error = CommitLog::open(folder, options()).err().expect("the log opened");

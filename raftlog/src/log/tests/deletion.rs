@@ -5,9 +5,9 @@ use std::fs;
 use super::*;
 
 /// With sealed segments, and an open one.
-fn running() -> (tempfile::TempDir, Folder, CommitLog) {
+fn running() -> (tempfile::TempDir, DataDir, CommitLog) {
     let root = tempfile::tempdir().unwrap();
-    let folder = Folder::open(root.path()).unwrap();
+    let folder = DataDir::open(root.path()).unwrap();
     let log = CommitLog::open(&folder, options()).unwrap();
     append(&log, &entries(1, 0..20));
     assert_eq!(log.check_files().unwrap(), []);

@@ -24,8 +24,8 @@ fn options() -> Options {
     Options { segment_bytes: SEGMENT_BYTES, cache_bytes: 0, ..Options::default() }
 }
 
-fn folder_on(disk: &SimulatedDisk) -> Folder {
-    Folder::on(Arc::new(disk.clone()), Path::new("data")).unwrap()
+fn folder_on(disk: &SimulatedDisk) -> DataDir {
+    DataDir::on(Arc::new(disk.clone()), Path::new("data")).unwrap()
 }
 
 fn open_on(disk: &SimulatedDisk) -> Result<CommitLog> {
@@ -66,7 +66,7 @@ fn all(log: &CommitLog) -> Vec<Entry> {
     log.read(EVERYTHING, usize::MAX).unwrap()
 }
 
-fn files(folder: &Folder, suffix: &str) -> Vec<PathBuf> {
+fn files(folder: &DataDir, suffix: &str) -> Vec<PathBuf> {
     let folder = folder.child("commitlog").unwrap();
     let names = folder.list().unwrap();
     names.iter().filter(|name| name.ends_with(suffix)).map(|name| folder.path(name)).collect()

@@ -107,7 +107,7 @@ fn an_unreadable_vote_or_manifest_is_refused_by_name() {
 #[test]
 fn a_mapped_page_that_would_raise_sigbus_is_an_error() {
     let root = tempfile::tempdir().unwrap();
-    let folder = Folder::open(root.path()).unwrap();
+    let folder = DataDir::open(root.path()).unwrap();
     let log = CommitLog::open(&folder, options()).unwrap();
     append(&log, &entries(1, 0..20));
     let first = log.examine(LogIndex(0)).unwrap().unwrap();

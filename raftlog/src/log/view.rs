@@ -4,11 +4,11 @@ use super::state::Slot;
 use crate::{Entry, LogIndex, Result};
 
 /// It keeps its segments mapped, so their disk space is not freed while it lives.
-pub struct Excerpt {
+pub struct LogView {
     pub(super) slots: Vec<Slot>,
 }
 
-impl Excerpt {
+impl LogView {
     /// Reads and checks an entry. `None` if it was not written, or its segment was gone. Blocks.
     pub fn read(&self, index: LogIndex) -> Result<Option<Entry>> {
         let mut later = self.slots_from(index).iter();

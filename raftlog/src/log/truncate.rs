@@ -5,16 +5,16 @@
 
 use parking_lot::MutexGuard;
 
+use super::entry_cache::EntryCache;
 use super::manifest::Extent;
 use super::state::{Shared, Slot};
-use super::tail::Tail;
-use super::writer::Pen;
+use super::writer::ActiveSegment;
 use crate::error::During;
 use crate::{EntryId, LogIndex, Result};
 
 /// Removes every entry from `from` on.
 pub(super) fn truncate(shared: &Shared, from: LogIndex) -> Result<()> {
-    let pen = drain(shared)?;
+    let active = drain(shared)?;
     let state = shared.state.lock();
     if state.last.is_none_or(|last| last.index < from) {
         return Ok(());
@@ -27,7 +27,7 @@ pub(super) fn truncate(shared: &Shared, from: LogIndex) -> Result<()> {
         let (last, end) = segment.identify(&extent, kept)?;
         Ok(Extent { last, end, ..extent })
     });
-    end_at(shared, pen, end.transpose()?, purged)
+    end_at(shared, active, end.transpose()?, purged)
 }
 
 /// Removes every entry, and makes the log continue after `purged`.
@@ -37,38 +37,38 @@ pub(super) fn restart_after(shared: &Shared, purged: EntryId) -> Result<()> {
 
 /// Seals the log as it is.
 pub(super) fn seal(shared: &Shared) -> Result<()> {
-    let pen = drain(shared)?;
+    let active = drain(shared)?;
     let state = shared.state.lock();
     let (end, purged) = (state.slots.last().map(|slot| slot.extent), state.purged);
     drop(state);
-    end_at(shared, pen, end, purged)
+    end_at(shared, active, end, purged)
 }
 
 /// Seals the open segment, if there is one, and leaves the queue alone. So unlike the rest of this
 /// module it may run beside appends, which go on in a new segment.
 pub(super) fn seal_open_segment(shared: &Shared) -> Result<()> {
-    let mut pen = shared.pen.lock();
+    let mut active = shared.active.lock();
     shared.flush_until(|state| state.is_clean())?;
-    let Some((open, _)) = &pen.0 else { return Ok(()) };
+    let Some((open, _)) = &active.0 else { return Ok(()) };
     // The writer's own extent may end in a marker, which readers and repairs know nothing of.
     let is_open = |slot: &&Slot| slot.extent.label == open.segment.label;
     let extent = shared.state.lock().slots.last().filter(is_open).map(|slot| slot.extent);
     let Some(extent) = extent else { return Ok(()) };
     shared.change_manifest(|manifest| manifest.seal(extent))?;
-    put_down(&mut pen)
+    close_active(&mut active)
 }
 
 /// Waits until all is flushed, and keeps the writer from adding even a marker.
-fn drain(shared: &Shared) -> Result<MutexGuard<'_, Pen>> {
+fn drain(shared: &Shared) -> Result<MutexGuard<'_, ActiveSegment>> {
     shared.flush_until(|state| state.appends_flushed == state.appends_queued)?;
-    let pen = shared.pen.lock();
+    let active = shared.active.lock();
     shared.flush_until(|state| state.is_clean())?;
-    Ok(pen)
+    Ok(active)
 }
 
 fn end_at(
     shared: &Shared,
-    mut pen: MutexGuard<'_, Pen>,
+    mut active: MutexGuard<'_, ActiveSegment>,
     end: Option<Extent>,
     purged: Option<EntryId>,
 ) -> Result<()> {
@@ -80,7 +80,7 @@ fn end_at(
         if let (Some(slot), Some(end)) = (state.slots.last_mut(), end) {
             slot.extent = end;
         }
-        state.tail = Tail::default();
+        state.cache = EntryCache::default();
         (state.purged, state.last) = (purged, last);
         (state.written, state.flushed) = (last_index, last_index);
         state.committed = state.committed.min(last_index);
@@ -92,12 +92,12 @@ fn end_at(
         }
         purged.into_iter().for_each(|purged| manifest.purge(purged));
     })?;
-    put_down(&mut pen)
+    close_active(&mut active)
 }
 
 /// Makes the next append begin a new segment, and gives the unused blocks of the last one back.
-fn put_down(pen: &mut Pen) -> Result<()> {
-    match pen.0.take() {
+fn close_active(active: &mut ActiveSegment) -> Result<()> {
+    match active.0.take() {
         Some((open, written)) => {
             open.file.shrink(written.end.into()).during("shrink", &open.segment.path())
         }

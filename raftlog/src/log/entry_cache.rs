@@ -16,12 +16,12 @@ pub(super) fn weight(entry: &Entry) -> usize {
 
 /// Consecutive entries that end where the log ends.
 #[derive(Default)]
-pub(super) struct Tail {
+pub(super) struct EntryCache {
     entries: VecDeque<Entry>,
     bytes: usize,
 }
 
-impl Tail {
+impl EntryCache {
     pub(super) fn first(&self) -> Option<LogIndex> {
         self.entries.front().map(|entry| entry.id.index)
     }

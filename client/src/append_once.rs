@@ -15,7 +15,7 @@ use crate::endpoints::Node;
 use crate::producer::{epoch_ms, new_producer};
 use crate::{Appended, Client, Error, Reason, Record};
 
-const MOST_IDLE: usize = 1024;
+const MAX_IDLE: usize = 1024;
 
 /// Each with its topic, the longest idle first.
 pub(crate) type IdleProducers = Mutex<VecDeque<(String, v1::Producer)>>;
@@ -92,7 +92,7 @@ impl Client {
                 (Err(_), _) => return answer.map(|answer| Appended::of(&answer)),
             }
             let mut idle = self.idle_producers.lock();
-            if idle.len() == MOST_IDLE {
+            if idle.len() == MAX_IDLE {
                 idle.pop_front();
             }
             idle.push_back((request.topic, producer));

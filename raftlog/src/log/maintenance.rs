@@ -1,11 +1,11 @@
-//! The keeper thread: the slow file work that no append should wait for.
+//! The maintenance thread: the slow file work that no append should wait for.
 //!
 //! It prepares the next segment, records purges, deletes segments that have left the manifest,
 //! and moves the tables of sealed segments off the heap.
 
 use super::segment::{FileKind, SegmentId, Spare};
 use super::state::{DISK_FULL_RETRY, Shared};
-use super::{positions, reserve};
+use super::{offset_table, reserve};
 use crate::Result;
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
@@ -22,13 +22,13 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
         }
         let mut state = shared.state.lock();
         if retry {
-            shared.wake_keeper.wait_for(&mut state, DISK_FULL_RETRY);
+            shared.wake_maintenance.wait_for(&mut state, DISK_FULL_RETRY);
         } else {
-            let idle = |state: &mut super::State| !state.keeper_has_work && state.failure.is_none();
-            shared.wake_keeper.wait_while(&mut state, idle);
+            let idle = |state: &mut super::State| !state.maintenance_due && state.failure.is_none();
+            shared.wake_maintenance.wait_while(&mut state, idle);
         }
         state.check()?;
-        state.keeper_has_work = false;
+        state.maintenance_due = false;
     }
 }
 
@@ -71,5 +71,5 @@ pub(super) fn save_positions(shared: &Shared) -> Result<()> {
     let last_sealed = shared.manifest.lock().last_sealed();
     let mut sealed = shared.state.lock().slots.clone();
     sealed.retain(|slot| Some(slot.extent.label.id) <= last_sealed);
-    sealed.iter().try_for_each(|slot| positions::save(&shared.folder, &slot.segment))
+    sealed.iter().try_for_each(|slot| offset_table::save(&shared.folder, &slot.segment))
 }

@@ -9,16 +9,16 @@ use std::ops::Range;
 
 use super::segment::{FileKind, SegmentId};
 use crate::error::{During, if_present};
-use crate::{Folder, Result};
+use crate::{DataDir, Result};
 
 /// Pages go back in steps of the largest folio, since the kernel drops only whole ones.
 const STEP_BYTES: u64 = 2 << 20;
 
 /// What this process has flushed and not given back, oldest first.
 #[derive(Default)]
-pub(super) struct Recycler(VecDeque<(SegmentId, Range<u64>)>);
+pub(super) struct CacheEvictor(VecDeque<(SegmentId, Range<u64>)>);
 
-impl Recycler {
+impl CacheEvictor {
     pub(super) fn flushed(&mut self, segment: SegmentId, end: u64) {
         match self.0.back_mut() {
             Some((last, range)) if *last == segment => range.end = end,
@@ -26,7 +26,7 @@ impl Recycler {
         }
     }
 
-    pub(super) fn release(&mut self, folder: &Folder, keep_bytes: u64) -> Result<()> {
+    pub(super) fn release(&mut self, folder: &DataDir, keep_bytes: u64) -> Result<()> {
         while let Some((segment, range)) = self.next_step(keep_bytes) {
             // Opened by name, because a descriptor kept for this would pin a deleted segment.
             let path = folder.path(&segment.file_name(FileKind::Segment));
@@ -57,11 +57,11 @@ mod tests {
     #[test]
     fn the_oldest_pages_go_first_and_the_newest_stay() {
         const MIB: u64 = 1 << 20;
-        let mut recycler = Recycler::default();
-        recycler.flushed(SegmentId(1), MIB);
-        recycler.flushed(SegmentId(1), 3 * MIB);
-        recycler.flushed(SegmentId(2), 9 * MIB);
-        let steps = std::iter::from_fn(|| recycler.next_step(5 * MIB));
+        let mut evictor = CacheEvictor::default();
+        evictor.flushed(SegmentId(1), MIB);
+        evictor.flushed(SegmentId(1), 3 * MIB);
+        evictor.flushed(SegmentId(2), 9 * MIB);
+        let steps = std::iter::from_fn(|| evictor.next_step(5 * MIB));
         let steps: Vec<_> = steps.map(|(id, range)| (id.0, range.start / MIB)).collect();
         assert_eq!(steps, [(1, 0), (1, 2), (2, 0)]);
     }

@@ -23,14 +23,14 @@ static ZEROS: [u8; RUN_BYTES as usize] = [0; _];
 
 /// For one segment.
 #[derive(Default)]
-pub(super) struct Primer {
+pub(super) struct Prezeroer {
     /// A running mean of the flushes' sizes. 0 before the first.
     flush_bytes: AtomicU32,
     /// Where the zeros end.
     end: AtomicU32,
 }
 
-impl Primer {
+impl Prezeroer {
     pub(super) fn synced(&self, bytes: u32) {
         let mean = self.flush_bytes.load(Relaxed);
         self.flush_bytes
@@ -62,16 +62,16 @@ mod tests {
     #[test]
     fn zeros_go_once_above_the_frames_inside_the_segment_and_only_for_small_flushes() {
         let options = Options { segment_bytes: 4 * RUN_BYTES + 4096, ..Options::default() };
-        let primer = Primer::default();
-        let zeros = |end| primer.ahead_of(Position(end), &options).map(|it| it.len() as u32);
+        let prezeroer = Prezeroer::default();
+        let zeros = |end| prezeroer.ahead_of(Position(end), &options).map(|it| it.len() as u32);
         assert_eq!(zeros(1000), None);
-        primer.synced(1000);
+        prezeroer.synced(1000);
         assert_eq!([2000, 3000].map(zeros), [Some(RUN_BYTES - 2000), None]);
         assert_eq!([96, 200].map(|at| 4 * RUN_BYTES + at).map(zeros), [Some(4000), None]);
 
-        let primer = Primer::default();
-        primer.synced(1000);
-        primer.synced(1 << 20);
-        assert_eq!(primer.ahead_of(Position(2000), &options), None);
+        let prezeroer = Prezeroer::default();
+        prezeroer.synced(1000);
+        prezeroer.synced(1 << 20);
+        assert_eq!(prezeroer.ahead_of(Position(2000), &options), None);
     }
 }

@@ -13,7 +13,7 @@ use super::manifest::Extent;
 use super::segment::{FIRST_FRAME, FileKind, Segment, SegmentLabel};
 use crate::disk::{Mapping, salvage};
 use crate::error::During;
-use crate::{Folder, Format, Result};
+use crate::{DataDir, Format, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGPOSN", version: 1 };
 
@@ -88,7 +88,7 @@ impl Positions {
     }
 
     /// Maps the file, on first use. A missing, damaged or foreign one counts as an empty table.
-    pub(super) fn load(&mut self, folder: &Folder, label: SegmentLabel) -> Result<()> {
+    pub(super) fn load(&mut self, folder: &DataDir, label: SegmentLabel) -> Result<()> {
         if matches!(self, Self::Unloaded) {
             *self = Self::Mapped { file: map(folder, label)?, trusted: false };
         }
@@ -96,7 +96,7 @@ impl Positions {
     }
 }
 
-fn map(folder: &Folder, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
+fn map(folder: &DataDir, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
     let name = label.id.file_name(FileKind::Positions);
     let if_ours = || -> Result<_> {
         let Some(file) = folder.map(&name)? else { return Ok(None) };
@@ -114,7 +114,7 @@ fn map(folder: &Folder, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
 }
 
 /// Moves a sealed segment's table from the heap to its file, unless it is there already.
-pub(super) fn save(folder: &Folder, segment: &Segment) -> Result<()> {
+pub(super) fn save(folder: &DataDir, segment: &Segment) -> Result<()> {
     // A reader that holds the lock may be in a long rebuild. The next round will see its table.
     let content = match segment.positions.try_lock().as_deref() {
         Some(Positions::Heap(table)) => {

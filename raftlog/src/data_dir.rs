@@ -1,4 +1,4 @@
-//! A locked data folder, and the small files in it that are replaced whole.
+//! A locked data directory, and the small files in it that are replaced whole.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -10,18 +10,18 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Mapping, MemoryDisk, OsDisk, Stat, WritePath};
-use crate::document::ENVELOPE_BYTES;
+use crate::envelope::ENVELOPE_BYTES;
 use crate::error::{During, if_present};
 use crate::{Error, Format, Result};
 
 /// Ends the name of a file that is being written and has not yet replaced its namesake.
 pub(crate) const DRAFT_SUFFIX: &str = ".draft";
 
-/// A data folder, or a folder inside it. The lock is held until the last clone is dropped.
+/// A data directory, or a directory inside it. The lock is held until the last clone is dropped.
 ///
-/// Every method but [`Folder::path`] blocks.
+/// Every method but [`DataDir::path`] blocks.
 #[derive(Clone)]
-pub struct Folder {
+pub struct DataDir {
     disk: Arc<dyn Disk>,
     path: PathBuf,
     lock: Arc<Lock>,
@@ -39,13 +39,13 @@ struct Lock {
     _held: Arc<dyn Any + Send + Sync>,
 }
 
-impl Folder {
-    /// Creates the folder if need be, and locks it against other processes.
+impl DataDir {
+    /// Creates the directory if need be, and locks it against other processes.
     pub fn open(path: &Path) -> Result<Self> {
         Self::on(Arc::new(OsDisk), path)
     }
 
-    /// An empty folder that lives in memory and dies with the process.
+    /// An empty directory that lives in memory and dies with the process.
     pub fn in_memory() -> Self {
         let lock = Arc::new(Lock { path: "memory/lock".into(), file: None, _held: Arc::new(()) });
         Self {
@@ -66,7 +66,7 @@ impl Folder {
         Ok(Self { disk, path: path.to_owned(), lock, envelopes: Arc::default() })
     }
 
-    /// A folder inside this one, created if need be.
+    /// A directory inside this one, created if need be.
     pub fn child(&self, name: &str) -> Result<Self> {
         let child = self.existing_child(name);
         child.create()?;
@@ -77,7 +77,7 @@ impl Folder {
         self.disk.create_dir(&self.path).during("create the folder", &self.path)
     }
 
-    /// A folder inside this one, which is not created if it is missing.
+    /// A directory inside this one, which is not created if it is missing.
     pub fn existing_child(&self, name: &str) -> Self {
         Self { path: self.path.join(name), ..self.clone() }
     }
@@ -87,7 +87,7 @@ impl Folder {
         self.path.join(name)
     }
 
-    /// The names in this folder, sorted. Names that are not UTF-8 are not ours, and are left out.
+    /// The names in this directory, sorted. Names that are not UTF-8 are not ours, and are left out.
     pub fn list(&self) -> Result<Vec<String>> {
         let names = if_present(self.disk.list(&self.path)).during("list", &self.path)?;
         let mut names = names.unwrap_or_default();
@@ -111,7 +111,7 @@ impl Folder {
         Ok(())
     }
 
-    /// Reads and checks a file that [`Folder::store`] wrote. `None` if there is no such file.
+    /// Reads and checks a file that [`DataDir::store`] wrote. `None` if there is no such file.
     pub fn load(&self, name: &str, format: Format) -> Result<Option<Bytes>> {
         let Some(mapping) = self.map(name)? else { return Ok(None) };
         let path = self.path(name);
@@ -150,7 +150,7 @@ impl Folder {
     }
 
     /// Fails if the lock no longer keeps other processes out: its file has been deleted, or the
-    /// whole folder has been moved, replaced or mounted over.
+    /// whole directory has been moved, replaced or mounted over.
     pub(crate) fn check_lock(&self) -> Result<()> {
         let Lock { path, file, .. } = &*self.lock;
         let found = if_present(self.disk.stat(path)).during("look up", path)?;
@@ -203,16 +203,16 @@ mod tests {
     fn a_folder_opens_only_once_at_a_time() {
         let root = tempfile::tempdir().unwrap();
         let path = root.path().join("not/yet/there");
-        let child = Folder::open(&path).unwrap().child("inside").unwrap();
-        assert!(matches!(Folder::open(&path), Err(Error::Locked { .. })));
+        let child = DataDir::open(&path).unwrap().child("inside").unwrap();
+        assert!(matches!(DataDir::open(&path), Err(Error::Locked { .. })));
         drop(child);
-        Folder::open(&path).unwrap();
+        DataDir::open(&path).unwrap();
     }
 
     #[test]
     fn an_emptied_file_is_damaged_and_not_absent() {
         let root = tempfile::tempdir().unwrap();
-        let folder = Folder::open(root.path()).unwrap();
+        let folder = DataDir::open(root.path()).unwrap();
         let format = Format { magic: *b"TESTFILE", version: 1 };
         assert_eq!(folder.load("file", format).unwrap(), None);
         folder.store("file", format, b"one").unwrap();

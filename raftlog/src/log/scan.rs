@@ -25,7 +25,7 @@ use super::manifest::{self, Extent, Manifest};
 use super::segment::{FIRST_FRAME, FileKind, SegmentId, SegmentLabel};
 use crate::disk::{File, Mapping, Salvaged, salvage};
 use crate::error::{During, if_present};
-use crate::{Entry, EntryId, Error, Folder, LogIndex, Result};
+use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result};
 
 /// The open segment, as far as it counts.
 pub(super) struct OpenTail {
@@ -39,7 +39,7 @@ pub(super) struct OpenTail {
 
 /// A listed segment's file. One sync covers the spare's rename and the manifest's, so after a
 /// crash it may still have its first name.
-pub(super) fn open_listed(folder: &Folder, id: SegmentId) -> Result<Option<Arc<dyn File>>> {
+pub(super) fn open_listed(folder: &DataDir, id: SegmentId) -> Result<Option<Arc<dyn File>>> {
     for kind in [FileKind::Segment, FileKind::Spare] {
         let path = folder.path(&id.file_name(kind));
         if let Some(file) = if_present(folder.disk().open(&path)).during("open", &path)? {
@@ -49,7 +49,7 @@ pub(super) fn open_listed(folder: &Folder, id: SegmentId) -> Result<Option<Arc<d
     Ok(None)
 }
 
-pub(super) fn missing(folder: &Folder, extent: &Extent) -> Error {
+pub(super) fn missing(folder: &DataDir, extent: &Extent) -> Error {
     let needed_for = format!("it holds entries {} to {}", extent.first, extent.last.index);
     Error::Missing { path: folder.path(&extent.label.id.file_name(FileKind::Segment)), needed_for }
 }
@@ -71,7 +71,7 @@ pub(super) fn check_outside(
 
 /// A segment that is newer than the manifest is left from a crash during its first flush, unless
 /// it has a mark: that flush then finished, and the manifest has been put back from an old copy.
-pub(super) fn refuse_outdated_manifest(folder: &Folder, manifest: &Manifest) -> Result<()> {
+pub(super) fn refuse_outdated_manifest(folder: &DataDir, manifest: &Manifest) -> Result<()> {
     for name in folder.list()? {
         let Some((id, FileKind::Segment)) = SegmentId::parse(&name) else { continue };
         if id < manifest.next_segment {
@@ -89,7 +89,7 @@ pub(super) fn refuse_outdated_manifest(folder: &Folder, manifest: &Manifest) -> 
 }
 
 /// `None` if every segment is sealed. The segment must not be mapped: that would pin its cache.
-pub(super) fn open_tail(folder: &Folder, manifest: &Manifest) -> Result<Option<OpenTail>> {
+pub(super) fn open_tail(folder: &DataDir, manifest: &Manifest) -> Result<Option<OpenTail>> {
     let (Some(length), Some(listed)) = (manifest.open_bytes, manifest.segments.last()) else {
         return Ok(None);
     };

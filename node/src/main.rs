@@ -1,27 +1,21 @@
 //! The `raftlog` command: the server and its tools. `docs/architecture.md` is the tour.
 
-mod alarm;
 mod api;
-mod backup;
+mod auth;
 mod blocking;
 mod cli;
 mod config;
-mod courier;
-mod identity;
-mod ledger;
-mod listed;
-mod mend;
-mod pb;
-mod peers;
+mod delays;
+mod metrics;
 mod raft;
+mod repair;
 mod retention;
-mod security;
+mod seeds;
 mod server;
-mod telemetry;
-mod ticket;
-mod topics;
-mod version;
-mod words;
+mod state;
+mod store;
+mod transport;
+mod types;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

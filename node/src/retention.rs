@@ -10,11 +10,11 @@ use raftlog_core::{LogIndex, Result};
 use tokio::sync::watch;
 
 use crate::blocking::blocking;
-use crate::config::{Retention, Tuning};
-use crate::pb::stored::Trim;
-use crate::pb::stored::control::Kind;
-use crate::raft::{Replica, Route};
-use crate::topics::Topics;
+use crate::config::{DynamicConfig, Retention};
+use crate::raft::{Leader, Replica};
+use crate::store::Store;
+use crate::types::pb::stored::Trim;
+use crate::types::pb::stored::control::Kind;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// With no limit set, there is only the clock to keep.
@@ -23,10 +23,10 @@ const UNSET_INTERVAL: Duration = Duration::from_secs(5);
 const BUSY_TICK: Duration = Duration::from_secs(60);
 const QUIET_TICK: Duration = Duration::from_secs(3600);
 
-pub async fn run(replica: Arc<Replica>, mut tuning: watch::Receiver<Tuning>) {
+pub async fn run(replica: Arc<Replica>, mut dynamic: watch::Receiver<DynamicConfig>) {
     let mut view = replica.view();
-    while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
-        let (topics, retention) = (replica.topics.clone(), tuning.borrow_and_update().retention);
+    while view.wait_for(|view| view.route == Leader::Local).await.is_ok() {
+        let (topics, retention) = (replica.topics.clone(), dynamic.borrow_and_update().retention);
         // An entry that fails is decided anew in the next round, here or by the next leader.
         if let Some(clock_ms) = due_tick(&topics, retention) {
             replica.control(Kind::Tick(clock_ms)).await;
@@ -35,26 +35,26 @@ pub async fn run(replica: Arc<Replica>, mut tuning: watch::Receiver<Tuning>) {
             match blocking(move || due_trim(&topics, retention)).await {
                 Ok(Some(trim)) => _ = replica.control(Kind::Trim(trim)).await,
                 Ok(None) => {}
-                Err(error) => replica.mender.rebuild_index(replica.topics.clone(), error).await,
+                Err(error) => replica.repairer.rebuild_index(replica.topics.clone(), error).await,
             }
         }
         let pause = if retention == Retention::default() { UNSET_INTERVAL } else { CHECK_INTERVAL };
         tokio::select! {
             () = tokio::time::sleep(pause) => {}
-            Ok(()) = tuning.changed() => {}
+            Ok(()) = dynamic.changed() => {}
         }
     }
 }
 
-fn clock_ms(topics: &Topics) -> u64 {
+fn clock_ms(topics: &Store) -> u64 {
     // In this order, a tick in between can only make it earlier.
-    let ticked_ms = topics.ledger().ages.clock_ms();
+    let ticked_ms = topics.state().retention.clock_ms();
     ticked_ms + topics.since_tick().as_millis() as u64
 }
 
 /// The clock runs with no `max_age` too, so that one which is set later applies at once.
-fn due_tick(topics: &Topics, retention: Retention) -> Option<u64> {
-    let longest = match &topics.ledger().ages {
+fn due_tick(topics: &Store, retention: Retention) -> Option<u64> {
+    let longest = match &topics.state().retention {
         ages if ages.has_unmarked() => BUSY_TICK,
         ages if ages.holds_anything() => QUIET_TICK,
         _ => return None,
@@ -64,10 +64,10 @@ fn due_tick(topics: &Topics, retention: Retention) -> Option<u64> {
 }
 
 /// Blocks.
-fn due_trim(topics: &Topics, Retention { max_age, max_bytes }: Retention) -> Result<Option<Trim>> {
-    let (applied, trimmed) = (*topics.applied.borrow(), topics.ledger().ages.trimmed());
+fn due_trim(topics: &Store, Retention { max_age, max_bytes }: Retention) -> Result<Option<Trim>> {
+    let (applied, trimmed) = (*topics.applied.borrow(), topics.state().retention.trimmed());
     let horizon_ms = max_age.and_then(|age| clock_ms(topics).checked_sub(age.as_millis() as u64));
-    let mut through = horizon_ms.and_then(|at| topics.ledger().ages.last_entry_at(at));
+    let mut through = horizon_ms.and_then(|at| topics.state().retention.last_entry_at(at));
     let log = topics.log.excerpt();
     if let Some(bytes) = max_bytes
         && log.last_beyond(bytes)? > trimmed

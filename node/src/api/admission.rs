@@ -11,9 +11,9 @@ use tonic::Status;
 
 use super::failures::overloaded;
 use super::framing::Incoming;
-use super::turnstile::Turnstile;
-use crate::ledger::command::Draft;
-use crate::ticket::Permit;
+use super::turnstile::BurstLimiter;
+use crate::state::command::EntryBuffer;
+use crate::types::trace::Permit;
 
 const BUDGET_BYTES: u32 = 64 << 20;
 /// One client cannot take all of it, however slowly it sends.
@@ -22,7 +22,7 @@ const VISITOR_CALLS: usize = 16_384;
 /// What a request costs beyond its own bytes, so that tiny ones are bounded too.
 const OVERHEAD_BYTES: usize = 2 << 10;
 /// Longer than any stage may take by default. Past it, the log is not moving at all.
-const LONGEST_WAIT: Duration = Duration::from_secs(15);
+const MAX_WAIT: Duration = Duration::from_secs(15);
 
 /// What happens to a request when the budget is spent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,12 +34,12 @@ pub enum WhenFull {
 
 /// What all the connections from one address share.
 #[derive(Clone)]
-pub struct Visitor {
+pub struct ClientQuota {
     budget: Arc<Semaphore>,
     calls: Arc<Semaphore>,
 }
 
-impl Default for Visitor {
+impl Default for ClientQuota {
     fn default() -> Self {
         let [budget, calls] =
             [VISITOR_BUDGET_BYTES, VISITOR_CALLS].map(Semaphore::new).map(Arc::new);
@@ -47,7 +47,7 @@ impl Default for Visitor {
     }
 }
 
-impl Visitor {
+impl ClientQuota {
     pub fn begin_call(&self) -> Result<OwnedSemaphorePermit, Failure> {
         let busy = |_| overloaded(&format!("this address has {VISITOR_CALLS} calls open"));
         self.calls.clone().try_acquire_owned().map_err(busy)
@@ -56,26 +56,26 @@ impl Visitor {
 
 /// An append that has been let in.
 pub struct Admitted {
-    pub draft: Draft,
+    pub draft: EntryBuffer,
     pub permit: Permit,
     pub arrived: Instant,
 }
 
 pub struct Admission {
     budget: Arc<Semaphore>,
-    turnstile: Arc<Turnstile>,
+    turnstile: Arc<BurstLimiter>,
 }
 
 impl Admission {
     pub fn start() -> Self {
         let budget = Arc::new(Semaphore::new(BUDGET_BYTES as usize));
-        Self { budget, turnstile: Turnstile::start() }
+        Self { budget, turnstile: BurstLimiter::start() }
     }
 
     /// Reads a message of `length` bytes, if it is within the limit and there is room for it.
     pub async fn receive(
         &self,
-        visitor: &Visitor,
+        visitor: &ClientQuota,
         incoming: &mut Incoming,
         length: usize,
         when_full: WhenFull,
@@ -85,7 +85,7 @@ impl Admission {
             Ok(permit) => permit,
             Err(refusal) => return Err(incoming.refuse(length, refusal).await),
         };
-        let (waited, mut draft) = (began.elapsed(), Draft::with_capacity(length));
+        let (waited, mut draft) = (began.elapsed(), EntryBuffer::with_capacity(length));
         incoming.read(length, |part| draft.extend(part)).await?;
         // The wait for room and for a turn is this node's time. The message's own way here is not.
         Ok(Admitted { draft, permit, arrived: Instant::now() - waited })
@@ -95,7 +95,7 @@ impl Admission {
     pub async fn adopt(&self, request: &[u8], when_full: WhenFull) -> Result<Admitted, Failure> {
         let arrived = Instant::now();
         let permit = self.reserve(None, request.len(), when_full).await?;
-        Ok(Admitted { draft: Draft::of(request), permit, arrived })
+        Ok(Admitted { draft: EntryBuffer::of(request), permit, arrived })
     }
 
     /// Waits until nothing is in flight.
@@ -106,7 +106,7 @@ impl Admission {
 
     async fn reserve(
         &self,
-        visitor: Option<&Visitor>,
+        visitor: Option<&ClientQuota>,
         length: usize,
         when_full: WhenFull,
     ) -> Result<Permit, Failure> {
@@ -128,7 +128,7 @@ async fn take(
 ) -> Result<OwnedSemaphorePermit, Failure> {
     let mut permit = budget.clone().try_acquire_many_owned(cost).ok();
     if permit.is_none() && when_full == WhenFull::Wait {
-        let waited = tokio::time::timeout(LONGEST_WAIT, budget.clone().acquire_many_owned(cost));
+        let waited = tokio::time::timeout(MAX_WAIT, budget.clone().acquire_many_owned(cost));
         permit = waited.await.ok().and_then(Result::ok);
     }
     permit.ok_or_else(|| overloaded("too many bytes of appends are in flight"))

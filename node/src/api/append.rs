@@ -11,11 +11,11 @@ use tonic::Status;
 
 use super::admission::WhenFull;
 use super::framing::Incoming;
-use super::pending::submit;
-use super::validate::{Valid, validate};
+use super::propose::submit;
+use super::validate::{ValidatedBatch, validate};
 use super::{Call, failures, forward};
-use crate::raft::{Replica, Route, View};
-use crate::security::Right;
+use crate::auth::Right;
+use crate::raft::{Leader, LeaderState, Replica};
 use crate::server::Node;
 
 /// How long a call waits for a leader. It outlasts an ordinary election.
@@ -31,55 +31,63 @@ pub async fn unary(call: &Call, mut incoming: Incoming) -> Result<AppendResponse
 }
 
 /// Appends here, or through the leader.
-pub async fn place(node: &Arc<Node>, append: Valid) -> Result<AppendResponse, Status> {
-    let mut search = Search::new(node);
+pub async fn place(node: &Arc<Node>, append: ValidatedBatch) -> Result<AppendResponse, Status> {
+    let mut search = LeaderResolver::new(node);
     loop {
-        let Leader { replica, view, route } = search.next().await?;
+        let Resolved { replica, view, route } = search.next().await?;
         match route {
-            Route::Peer(leader) => match Box::pin(forward::unary(&leader, view, &append)).await {
-                Err(forward::Failed::NotSent) => {}
-                Err(forward::Failed::Status(status)) => return Err(status),
-                Ok(response) => return Ok(response),
-            },
+            Leader::Remote(leader) => {
+                match Box::pin(forward::unary(&leader, view, &append)).await {
+                    Err(forward::Failed::NotSent) => {}
+                    Err(forward::Failed::Status(status)) => return Err(status),
+                    Ok(response) => return Ok(response),
+                }
+            }
             _ => return Ok(submit(node, replica, view, append).await?.answer().await?),
         }
     }
 }
 
 /// A leader, and a receiver that sees the next change of leader.
-pub struct Leader<'a> {
+pub struct Resolved<'a> {
     pub replica: &'a Arc<Replica>,
-    pub view: watch::Receiver<View>,
-    pub route: Route,
+    pub view: watch::Receiver<LeaderState>,
+    pub route: Leader,
 }
 
 /// Looks for a leader on behalf of one append.
-pub struct Search<'a> {
+pub struct LeaderResolver<'a> {
     node: &'a Node,
     deadline: Instant,
-    tried: Option<View>,
+    tried: Option<LeaderState>,
 }
 
-impl<'a> Search<'a> {
+impl<'a> LeaderResolver<'a> {
     pub fn new(node: &'a Node) -> Self {
         Self { node, deadline: Instant::now() + LEADER_WAIT, tried: None }
     }
 
     /// Waits for a leader other than the one that it returned last.
-    pub async fn next(&mut self) -> Result<Leader<'a>, Failure> {
+    pub async fn next(&mut self) -> Result<Resolved<'a>, Failure> {
         if self.node.stopping.initialized() {
             return Err(failures::stopping());
         }
         let found = timeout_at(self.deadline.into(), async {
             let replica = self.node.replica.wait().await;
             let mut view = replica.view();
-            let is_new = |it: &View| it.route != Route::Nowhere && Some(it) != self.tried.as_ref();
+            let is_new =
+                |it: &LeaderState| it.route != Leader::Unknown && Some(it) != self.tried.as_ref();
             let mut seen = view.wait_for(is_new).await.ok()?.clone();
-            while seen.route == Route::Here && *replica.is_yielding.borrow() {
-                replica.is_yielding.subscribe().wait_for(|is_yielding| !is_yielding).await.ok()?;
+            while seen.route == Leader::Local && *replica.transfer_in_progress.borrow() {
+                replica
+                    .transfer_in_progress
+                    .subscribe()
+                    .wait_for(|transfer_in_progress| !transfer_in_progress)
+                    .await
+                    .ok()?;
                 seen = view.wait_for(is_new).await.ok()?.clone();
             }
-            Some((Leader { replica, view, route: seen.route.clone() }, seen))
+            Some((Resolved { replica, view, route: seen.route.clone() }, seen))
         });
         let (leader, seen) = found.await.ok().flatten().ok_or_else(failures::no_leader)?;
         self.tried = Some(seen);

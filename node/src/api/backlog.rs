@@ -9,19 +9,19 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::ticket::{Stage, Ticket};
+use crate::types::trace::{ProposalTracker, Stage};
 
-const MOST_TICKETS: usize = 100_000;
+const MAX_TICKETS: usize = 100_000;
 
 #[derive(Default)]
-pub struct Backlog(Mutex<VecDeque<Arc<Ticket>>>);
+pub struct InflightProposals(Mutex<VecDeque<Arc<ProposalTracker>>>);
 
-impl Backlog {
+impl InflightProposals {
     /// Returns whether there was room.
-    pub(super) fn push(&self, ticket: Arc<Ticket>) -> bool {
-        let mut tickets = self.pruned();
-        let has_room = tickets.len() < MOST_TICKETS;
-        tickets.extend(has_room.then_some(ticket));
+    pub(super) fn push(&self, tracker: Arc<ProposalTracker>) -> bool {
+        let mut trackers = self.pruned();
+        let has_room = trackers.len() < MAX_TICKETS;
+        trackers.extend(has_room.then_some(tracker));
         has_room
     }
 
@@ -36,17 +36,21 @@ impl Backlog {
 
     /// When the oldest append arrived whose caller still waits.
     pub fn oldest_unanswered(&self) -> Option<Instant> {
-        let tickets = self.pruned();
-        tickets.iter().map(|ticket| ticket.marks()).find(|it| !it.is_answered).map(|it| it.arrived)
+        let trackers = self.pruned();
+        trackers
+            .iter()
+            .map(|tracker| tracker.marks())
+            .find(|it| !it.is_answered)
+            .map(|it| it.arrived)
     }
 
-    fn pruned(&self) -> MutexGuard<'_, VecDeque<Arc<Ticket>>> {
-        let mut tickets = self.0.lock();
-        let is_through = |ticket: &mut Arc<Ticket>| {
-            let marks = ticket.marks();
+    fn pruned(&self) -> MutexGuard<'_, VecDeque<Arc<ProposalTracker>>> {
+        let mut trackers = self.0.lock();
+        let is_through = |tracker: &mut Arc<ProposalTracker>| {
+            let marks = tracker.marks();
             marks.abort.is_some() || marks.current().is_none()
         };
-        while tickets.pop_front_if(is_through).is_some() {}
-        tickets
+        while trackers.pop_front_if(is_through).is_some() {}
+        trackers
     }
 }

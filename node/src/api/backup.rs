@@ -13,12 +13,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::failures;
-use super::read::catch_up;
-use crate::backup::Writer;
+use super::read::read_barrier;
 use crate::blocking::blocking;
-use crate::mend::Mender;
 use crate::raft::Pinned;
+use crate::repair::Repairer;
 use crate::server::Node;
+use crate::store::backup::Writer;
 
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const CHUNK_BYTES: usize = 1 << 20;
@@ -39,7 +39,7 @@ pub async fn take(
     node: &Node,
 ) -> Result<impl Stream<Item = Result<BackupChunk, Status>> + use<>, Failure> {
     let _turn = TURNS.try_acquire().map_err(|_| failures::overloaded("two backups are running"))?;
-    let last = *catch_up(node).await?.applied.borrow();
+    let last = *read_barrier(node).await?.applied.borrow();
     let replica = node.replica.wait().await;
     let snapshots = replica.snapshots.clone();
     let pinned = blocking(move || snapshots.pin()).await;
@@ -48,12 +48,12 @@ pub async fn take(
 
     let estimated_bytes = pinned.snapshot.len() as u64 + pinned.log.bytes_from(pinned.start);
     // Read last, so that nothing in the backup is of a later version.
-    let version = replica.topics.ledger().version();
+    let version = replica.topics.state().version();
     let (writer, next) = (Writer::new(&replica.peers.cluster_id, version), pinned.start);
     let backup = Backup { pinned, writer, next, last, is_done: false, _turn };
     let (chunks, taken) = mpsc::channel(1);
     // A task of its own, so that it can let go of the log while the client takes nothing.
-    let ending = tokio::spawn(send(backup, replica.mender.clone(), chunks));
+    let ending = tokio::spawn(send(backup, replica.repairer.clone(), chunks));
     let failure =
         stream::once(ending).filter_map(|ending| future::ready(ending.ok().and_then(Result::err)));
     let chunks =
@@ -63,7 +63,7 @@ pub async fn take(
 
 async fn send(
     mut backup: Backup,
-    mender: Arc<Mender>,
+    repairer: Arc<Repairer>,
     chunks: mpsc::Sender<Bytes>,
 ) -> Result<(), Failure> {
     while !backup.is_done {
@@ -71,7 +71,7 @@ async fn send(
         (filled, backup) = blocking(move || (backup.fill(), backup)).await;
         if let Err(error) = filled {
             backup.add(
-                repaired(&mender, backup.next).await.ok_or_else(|| failures::storage(&error))?,
+                repaired(&repairer, backup.next).await.ok_or_else(|| failures::storage(&error))?,
             );
         }
         let stalled = |_| {
@@ -82,9 +82,9 @@ async fn send(
     Ok(())
 }
 
-async fn repaired(mender: &Arc<Mender>, index: LogIndex) -> Option<Entry> {
-    mender.repair(index).await.ok()?;
-    let log = mender.log.clone();
+async fn repaired(repairer: &Arc<Repairer>, index: LogIndex) -> Option<Entry> {
+    repairer.repair(index).await.ok()?;
+    let log = repairer.log.clone();
     blocking(move || log.read(index..index.next(), 0)).await.ok()?.pop()
 }
 

@@ -6,10 +6,10 @@ use raftlog_proto::v1::{
 };
 use raftlog_proto::{Failure, limits};
 
-use super::read::{catch_up, existing, topics_at};
-use crate::ledger::Topic;
-use crate::security::{Access, Right};
+use super::read::{existing, read_barrier, topics_at};
+use crate::auth::{Access, Right};
 use crate::server::Node;
+use crate::state::Topic;
 
 /// Of any listing.
 pub fn page_size(asked: u32) -> usize {
@@ -35,9 +35,9 @@ pub async fn list_topics(
     access: &Access,
     request: ListTopicsRequest,
 ) -> Result<ListTopicsResponse, Failure> {
-    let ledger = catch_up(node).await?.ledger();
+    let state = read_barrier(node).await?.state();
     let mut later =
-        ledger.topics_after(&request.page_token).filter(|it| access.allows(Right::See(&it.name)));
+        state.topics_after(&request.page_token).filter(|it| access.allows(Right::See(&it.name)));
     let topics: Vec<v1::Topic> =
         later.by_ref().take(page_size(request.page_size)).map(describe).collect();
     let last = later.next().and(topics.last());
@@ -51,8 +51,8 @@ pub async fn describe_producer(
 ) -> Result<DescribeProducerResponse, Failure> {
     limits::check_name("topic", &request.topic)?;
     limits::check_name("producer_id", &request.producer_id)?;
-    let ledger = catch_up(node).await?.ledger();
-    let described = ledger.producer(&request.topic, &request.producer_id).map(|producer| {
+    let state = read_barrier(node).await?.state();
+    let described = state.producer(&request.topic, &request.producer_id).map(|producer| {
         let (next_sequence, values_crc32c) = (producer.next_sequence(), producer.values_crc32c);
         DescribeProducerResponse { next_sequence, values_crc32c }
     });

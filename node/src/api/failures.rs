@@ -7,10 +7,10 @@ use raftlog_proto::Outcome::{NotWritten, Unknown};
 use raftlog_proto::v1::Timings;
 use raftlog_proto::{Failure, Outcome, Reason};
 
-use crate::ledger::schedule::MOST_PENDING;
-use crate::ledger::{MOST_POSITIONS, MOST_TOPICS, Refusal, Topic};
-use crate::ticket::Stage;
-use crate::version::Version;
+use crate::state::delays::MAX_PENDING;
+use crate::state::{MAX_COMMITTED_OFFSETS, MAX_TOPICS, Refusal, Topic};
+use crate::types::trace::Stage;
+use crate::types::version::Version;
 
 pub fn unsupported(field: &str) -> Failure {
     Failure::invalid(field, "has a value that this server does not support")
@@ -112,11 +112,13 @@ pub fn refused(refusal: Refusal, topic: &str) -> Failure {
                 .with_outcome(NotWritten)
                 .with("end_offset", end)
         }
-        Refusal::TooManyTopics => limit_reached("topic", MOST_TOPICS, "topics"),
+        Refusal::TooManyTopics => limit_reached("topic", MAX_TOPICS, "topics"),
         Refusal::TooManyPending => {
-            limit_reached("deliver_at_ms", MOST_PENDING, "delayed batches pending")
+            limit_reached("deliver_at_ms", MAX_PENDING, "delayed batches pending")
         }
-        Refusal::TooManyPositions => limit_reached("group", MOST_POSITIONS, "group positions"),
+        Refusal::TooManyPositions => {
+            limit_reached("group", MAX_COMMITTED_OFFSETS, "group positions")
+        }
         Refusal::NoSuchTopic => topic_not_found(topic).with_outcome(NotWritten),
         Refusal::PastTheEnd { offset, first, end } => {
             outside(offset, topic, first, end).with_outcome(NotWritten)

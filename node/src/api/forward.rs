@@ -14,12 +14,12 @@ use tonic::{Code, ConnectError, Status, Streaming};
 
 use super::append::LEADER_WAIT;
 use super::failures;
-use super::stream::MOST_UNANSWERED;
-use super::validate::Valid;
-use crate::ledger::command::AppendCommand;
-use crate::pb::peer::Encoded;
-use crate::peers::Peer;
-use crate::raft::View;
+use super::stream::MAX_UNANSWERED;
+use super::validate::ValidatedBatch;
+use crate::raft::LeaderState;
+use crate::state::command::AppendCommand;
+use crate::transport::Peer;
+use crate::types::pb::peer::Encoded;
 
 /// News of a hand-over may come a moment after the election that it has caused.
 const GRACE: Duration = Duration::from_millis(30);
@@ -30,7 +30,7 @@ pub enum Failed {
     Status(Status),
 }
 
-fn encoded(append: &Valid) -> Encoded {
+fn encoded(append: &ValidatedBatch) -> Encoded {
     Encoded { message: AppendCommand::request_of(&append.body) }
 }
 
@@ -54,7 +54,7 @@ fn never_arrived(status: &Status) -> bool {
 /// handed over does, by way of its successor.
 pub async fn while_it_leads<T>(
     leader: &Peer,
-    view: &mut watch::Receiver<View>,
+    view: &mut watch::Receiver<LeaderState>,
     call: impl Future<Output = T>,
 ) -> Option<T> {
     let deposed = async {
@@ -73,8 +73,8 @@ pub async fn while_it_leads<T>(
 
 pub async fn unary(
     leader: &Peer,
-    mut view: watch::Receiver<View>,
-    append: &Valid,
+    mut view: watch::Receiver<LeaderState>,
+    append: &ValidatedBatch,
 ) -> Result<AppendResponse, Failed> {
     let answer = while_it_leads(leader, &mut view, leader.relay().append(encoded(append))).await;
     match answer.transpose() {
@@ -92,16 +92,16 @@ pub async fn unary(
 type Waiter = oneshot::Sender<Result<AppendResponse, Status>>;
 
 /// One client stream's own stream to the leader, which keeps its batches in order.
-pub struct Tunnel {
+pub struct ForwardStream {
     requests: mpsc::Sender<Encoded>,
     waiters: mpsc::Sender<Waiter>,
 }
 
-impl Tunnel {
+impl ForwardStream {
     /// `None` if the leader cannot be reached. Nothing has been sent by then.
-    pub async fn open(leader: &Peer, mut view: watch::Receiver<View>) -> Option<Self> {
-        let (requests, outgoing) = mpsc::channel(MOST_UNANSWERED);
-        let (waiters, waiting) = mpsc::channel(MOST_UNANSWERED);
+    pub async fn open(leader: &Peer, mut view: watch::Receiver<LeaderState>) -> Option<Self> {
+        let (requests, outgoing) = mpsc::channel(MAX_UNANSWERED);
+        let (waiters, waiting) = mpsc::channel(MAX_UNANSWERED);
         let mut relay = leader.relay();
         let opening = relay.append_stream(ReceiverStream::new(outgoing));
         let answers = while_it_leads(leader, &mut view, opening).await?.ok()?.into_inner();
@@ -117,7 +117,10 @@ impl Tunnel {
     }
 
     /// Sends a batch, and returns its answer to come.
-    pub async fn send(&self, append: Valid) -> BoxFuture<'static, Result<AppendResponse, Status>> {
+    pub async fn send(
+        &self,
+        append: ValidatedBatch,
+    ) -> BoxFuture<'static, Result<AppendResponse, Status>> {
         let (waiter, answer) = oneshot::channel();
         // If either channel is closed the waiter is dropped, which is the answer.
         if self.waiters.send(waiter).await.is_ok() {

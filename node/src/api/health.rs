@@ -10,7 +10,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use super::failures;
-use super::read::catch_up;
+use super::read::read_barrier;
 use crate::server::Node;
 
 const SERVICES: [&str; 3] = ["", "raftlog.v1.LogService", "raftlog.v1.AdminService"];
@@ -18,7 +18,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Ready means that a linearizable read would succeed now, and that the node is not stopping.
 pub async fn readiness(node: &Node) -> Result<(), Failure> {
-    catch_up(node).await?;
+    read_barrier(node).await?;
     if node.leaving.initialized() { Err(failures::stopping()) } else { Ok(()) }
 }
 

@@ -6,21 +6,21 @@ use futures_util::future::join_all;
 use raftlog_proto::v1::{ListMembersResponse, Member, Role};
 use raftlog_proto::{Failure, Reason};
 
-use super::read::catch_up;
-use crate::pb::peer::DescribeRequest;
-use crate::pb::stored;
-use crate::raft::{Follower, Replica, Report, Route};
+use super::read::read_barrier;
+use crate::raft::{Follower, Leader, Replica, Report};
 use crate::server::{Node, leadership};
-use crate::words::listed;
+use crate::types::format::listed;
+use crate::types::pb::peer::DescribeRequest;
+use crate::types::pb::stored;
 
 pub async fn list(node: &Node) -> Result<ListMembersResponse, Failure> {
-    catch_up(node).await?;
+    read_barrier(node).await?;
     let replica = node.replica.wait().await;
     let Report { members, voters, .. } = replica.report();
     let leader = match &replica.view().borrow().route {
-        Route::Here => Some(node.member.node_id),
-        Route::Peer(leader) => Some(leader.id),
-        Route::Nowhere => None,
+        Leader::Local => Some(node.member.node_id),
+        Leader::Remote(leader) => Some(leader.id),
+        Leader::Unknown => None,
     };
     let describe = |stored::Member { node_id, name, peer_address, client_address }| {
         let role = match voters.contains(&node_id) {
@@ -92,7 +92,7 @@ pub async fn remove(node: &Node, replica: &Arc<Replica>, name: &str) -> Result<(
 /// On the leader.
 pub async fn transfer(node: &Node, replica: &Replica, name: &str) -> Result<(), Failure> {
     if name == node.member.name {
-        return replica.confirm_lead().await.map(drop).ok_or_else(super::failures::no_leader);
+        return replica.confirm_leadership().await.map(drop).ok_or_else(super::failures::no_leader);
     }
     let named: Vec<Follower> =
         replica.followers().into_iter().filter(|it| it.peer.name == name).collect();

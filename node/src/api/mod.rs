@@ -10,21 +10,21 @@ mod backlog;
 mod backup;
 mod describe;
 mod failures;
+mod fetch;
 mod forward;
 mod framing;
-mod gather;
 mod groups;
 mod health;
 mod members;
 mod orders;
-mod pacer;
-mod page;
-mod pending;
+mod propose;
 mod read;
+mod reader;
 mod relay;
 mod routes;
 mod status;
 mod stream;
+mod throttle;
 mod turnstile;
 mod upgrade;
 mod validate;
@@ -33,23 +33,23 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-pub use admission::{Admission, Visitor};
-pub use backlog::Backlog;
+pub use admission::{Admission, ClientQuota};
+pub use backlog::InflightProposals;
 use framing::{Incoming, Reply};
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 pub use health::readiness;
 use http_body_util::BodyExt;
-pub use pacer::Pacer;
 use raftlog_proto::{CLUSTER_ID_KEY, Failure};
 pub use relay::RelayService;
 pub use status::status;
+pub use throttle::Pacer;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
-use crate::security::{Caller, Right};
+use crate::auth::{Caller, Right};
 use crate::server::Node;
 
 const REFLECTION_REQUEST_BYTES: usize = 4 << 10;
@@ -58,7 +58,7 @@ const REFLECTION_REQUEST_BYTES: usize = 4 << 10;
 struct Call {
     node: Arc<Node>,
     caller: Caller,
-    visitor: Visitor,
+    visitor: ClientQuota,
 }
 
 impl Call {
@@ -102,7 +102,7 @@ impl tonic::codegen::Service<http::Request<Body>> for ClientService {
         let reflection =
             request.uri().path().starts_with("/grpc.reflection.").then(|| self.reflection.clone());
         Box::pin(async move {
-            let visitor = request.extensions().get::<Visitor>().cloned().unwrap_or_default();
+            let visitor = request.extensions().get::<ClientQuota>().cloned().unwrap_or_default();
             let turn = visitor.begin_call();
             let response = match (&turn, reflection) {
                 (Ok(_), Some(reflection)) => Box::pin(reflection.oneshot(request)).await?,

@@ -6,20 +6,20 @@ use std::time::Duration;
 use raftlog_proto::Failure;
 use tonic::Status;
 
-use super::append::{Leader, Search};
+use super::append::{LeaderResolver, Resolved};
 use super::{failures, forward, groups, members, upgrade};
-use crate::pb::peer::{Order, order};
-use crate::raft::Route;
+use crate::raft::Leader;
 use crate::server::Node;
-use crate::version::Version;
+use crate::types::pb::peer::{Order, order};
+use crate::types::version::Version;
 
 const TIMEOUT: Duration = Duration::from_secs(6);
 
 pub async fn give(node: &Arc<Node>, order: order::Kind) -> Result<(), Status> {
-    let Leader { replica, route, mut view } = Search::new(node).next().await?;
+    let Resolved { replica, route, mut view } = LeaderResolver::new(node).next().await?;
     let carried_out = async {
         match (route, order) {
-            (Route::Peer(leader), order) => {
+            (Leader::Remote(leader), order) => {
                 let outlasts_the_leader = !matches!(order, order::Kind::Commit(_));
                 let mut relay = leader.urgent_relay();
                 let call = relay.carry_out(Order { kind: Some(order) });

@@ -16,18 +16,18 @@ use tonic::Status;
 
 use super::append::LEADER_WAIT;
 use super::failures;
+use super::fetch::{self, Page};
 use super::framing::Framed;
-use super::gather::{Limits, Query};
-use super::page::{self, Page};
-use crate::ledger::Topic;
+use super::reader::{Limits, Query};
 use crate::server::Node;
-use crate::topics::{Subscription, Topics};
+use crate::state::Topic;
+use crate::store::{Store, Subscription};
 
 /// How often an idle `Follow` gets an empty page, and checks that the node is not cut off.
 const IDLE_PAGE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Waits until this node shows everything that was acknowledged before the call.
-pub async fn catch_up(node: &Node) -> Result<&Arc<Topics>, Failure> {
+pub async fn read_barrier(node: &Node) -> Result<&Arc<Store>, Failure> {
     let confirmed = timeout(LEADER_WAIT, async {
         let replica = node.replica.wait().await;
         (replica, replica.read_index().await)
@@ -41,12 +41,12 @@ pub async fn catch_up(node: &Node) -> Result<&Arc<Topics>, Failure> {
     }
 }
 
-pub async fn topics_at(node: &Node, consistency: i32) -> Result<&Arc<Topics>, Failure> {
+pub async fn topics_at(node: &Node, consistency: i32) -> Result<&Arc<Store>, Failure> {
     if node.stopping.initialized() {
         return Err(failures::stopping());
     }
     match Consistency::try_from(consistency) {
-        Ok(Consistency::Unspecified | Consistency::Linearizable) => catch_up(node).await,
+        Ok(Consistency::Unspecified | Consistency::Linearizable) => read_barrier(node).await,
         Ok(Consistency::Local) => match timeout(LEADER_WAIT, node.replica.wait()).await {
             Ok(replica) => Ok(&replica.topics),
             Err(_) => Err(Failure::new(Reason::NoLeader, "this node is still starting")),
@@ -55,8 +55,8 @@ pub async fn topics_at(node: &Node, consistency: i32) -> Result<&Arc<Topics>, Fa
     }
 }
 
-pub fn existing(topics: &Topics, name: &str) -> Result<Topic, Failure> {
-    topics.ledger().topic(name).cloned().ok_or_else(|| failures::topic_not_found(name))
+pub fn existing(topics: &Store, name: &str) -> Result<Topic, Failure> {
+    topics.state().topic(name).cloned().ok_or_else(|| failures::topic_not_found(name))
 }
 
 /// Where a reader is, and what it wants.
@@ -64,7 +64,7 @@ struct Cursor {
     next: Offset,
     /// It has not named `next`, and has not been sent anything. So if retention has passed that
     /// offset, it just begins later.
-    is_loose: bool,
+    clamp_to_start: bool,
     query: Query,
     limits: Limits,
 }
@@ -73,7 +73,7 @@ impl Cursor {
     async fn open<'a>(
         node: &'a Node,
         request: &ReadRequest,
-    ) -> Result<(&'a Arc<Topics>, Self), Failure> {
+    ) -> Result<(&'a Arc<Store>, Self), Failure> {
         limits::check_name("topic", &request.topic)?;
         request.tags.iter().try_for_each(|tag| {
             limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")
@@ -83,17 +83,17 @@ impl Cursor {
             (Some(Start::Offset(offset)), _) => Offset(offset),
             (Some(Start::Last(count)), Ok(topic)) => Offset(topic.end.0.saturating_sub(count)),
             (Some(Start::TimestampMs(time)), Ok(topic)) => {
-                page::offset_at(node, topics, topic, time).await?
+                fetch::offset_at(node, topics, topic, time).await?
             }
             _ => Offset(0),
         };
-        let is_loose = !matches!(request.start, Some(Start::Offset(_)));
+        let clamp_to_start = !matches!(request.start, Some(Start::Offset(_)));
         let query = Query::Tagged(Arc::new(request.tags.iter().cloned().collect()));
         Ok((
             topics,
             Self {
                 next,
-                is_loose,
+                clamp_to_start,
                 query,
                 limits: Limits::new(request.max_records, request.max_bytes),
             },
@@ -101,22 +101,22 @@ impl Cursor {
     }
 
     fn start_in(&self, topic: &Topic) -> Offset {
-        if self.is_loose { self.next.max(topic.first) } else { self.next }
+        if self.clamp_to_start { self.next.max(topic.first) } else { self.next }
     }
 
     async fn page(
         &mut self,
         node: &Node,
-        topics: &Arc<Topics>,
+        topics: &Arc<Store>,
         mut topic: Topic,
     ) -> Result<Framed, Failure> {
         loop {
             let (from, name) = (self.start_in(&topic), topic.name.clone());
-            let page = page::read(node, topics, topic, from, &self.query, self.limits).await;
+            let page = fetch::read(node, topics, topic, from, &self.query, self.limits).await;
             topic = existing(topics, &name)?;
             if page.is_ok() || self.start_in(&topic) == from {
                 let Page { message, next } = page?;
-                (self.next, self.is_loose) = (next, false);
+                (self.next, self.clamp_to_start) = (next, false);
                 return Ok(message);
             }
         }
@@ -143,7 +143,7 @@ pub async fn find(node: &Node, request: FindByKeyRequest) -> Result<Framed, Fail
     let topic = existing(topics, &request.topic)?;
     let before = request.before_offset.map_or(topic.end, Offset).clamp(topic.first, topic.end);
     let (query, limits) = (Query::Keyed(request.key), Limits::new(request.max_records, 0));
-    Ok(page::read(node, topics, topic, before, &query, limits).await?.message)
+    Ok(fetch::read(node, topics, topic, before, &query, limits).await?.message)
 }
 
 pub async fn follow(
@@ -154,16 +154,16 @@ pub async fn follow(
     let topics = topics.clone();
     let subscription = topics.subscribe(&request.topic);
     let follower =
-        Follower { node: node.clone(), topics, subscription, request, cursor, is_new: true };
+        TailStream { node: node.clone(), topics, subscription, request, cursor, is_new: true };
     let pages = stream::try_unfold(follower, |mut follower| async {
         Ok(Some((follower.next_page().await?, follower)))
     });
     Ok(pages.boxed())
 }
 
-struct Follower {
+struct TailStream {
     node: Arc<Node>,
-    topics: Arc<Topics>,
+    topics: Arc<Store>,
     subscription: Subscription,
     request: ReadRequest,
     cursor: Cursor,
@@ -171,12 +171,12 @@ struct Follower {
     is_new: bool,
 }
 
-impl Follower {
+impl TailStream {
     async fn next_page(&mut self) -> Result<Framed, Failure> {
         let mut is_due = std::mem::take(&mut self.is_new);
         let idle_at = tokio::time::Instant::now() + IDLE_PAGE_INTERVAL;
         loop {
-            let topic = self.topics.ledger().topic(&self.request.topic).cloned();
+            let topic = self.topics.state().topic(&self.request.topic).cloned();
             let (from, end) = topic
                 .as_ref()
                 .map_or((self.cursor.next, Offset(0)), |it| (self.cursor.start_in(it), it.end));

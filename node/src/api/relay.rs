@@ -14,10 +14,10 @@ use tonic::{Request, Response, Status, Streaming};
 use super::admission::WhenFull;
 use super::validate::validate;
 use super::{append, failures, orders, status, stream};
-use crate::pb::peer::relay_server::Relay;
-use crate::pb::peer::{DescribeRequest, Description, Empty, Encoded, Marker, Order};
 use crate::server::Node;
-use crate::version::Version;
+use crate::types::pb::peer::relay_server::Relay;
+use crate::types::pb::peer::{DescribeRequest, Description, Empty, Encoded, Marker, Order};
+use crate::types::version::Version;
 
 pub struct RelayService(pub Arc<Node>);
 

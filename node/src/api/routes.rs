@@ -12,8 +12,8 @@ use super::framing::{Incoming, Reply};
 use super::{
     Call, append, backup, describe, groups, health, members, orders, read, status, stream, upgrade,
 };
-use crate::pb::peer::order::Kind;
-use crate::security::Right::{Admin, Read, See};
+use crate::auth::Right::{Admin, Read, See};
+use crate::types::pb::peer::order::Kind;
 
 pub async fn route(call: Call, path: &str, incoming: Incoming) -> Result<Reply, Status> {
     // A future is as large as its largest branch, and each call allocates and moves all of it. So

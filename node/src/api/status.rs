@@ -7,11 +7,11 @@ use prost::Message;
 use raftlog_proto::v1::{NodeStatus, Role, StatusRequest, StatusResponse};
 use tokio::time::timeout;
 
-use crate::listed::Listed;
-use crate::pb::peer::{DescribeRequest, Description};
-use crate::pb::stored::Member;
+use crate::metrics::verdict;
+use crate::seeds::SeedNodes;
 use crate::server::Node;
-use crate::telemetry::verdict;
+use crate::types::pb::peer::{DescribeRequest, Description};
+use crate::types::pb::stored::Member;
 
 const QUORUM_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -27,14 +27,14 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
         let status = bare(&node.member, Role::Learner).encode_to_vec().into();
         return Description { status, is_unready: true, versions, ..Description::default() };
     };
-    let confirmation = timeout(QUORUM_CHECK_TIMEOUT, replica.confirm_lead());
+    let confirmation = timeout(QUORUM_CHECK_TIMEOUT, replica.confirm_leadership());
     let has_quorum =
         replica.report().role == Role::Leader && matches!(confirmation.await, Ok(Some(_)));
     let applied = *replica.topics.applied.borrow();
     let (report, progress) = (replica.report(), replica.topics.log.progress());
     let mut status = NodeStatus {
-        is_async: node.tuning.borrow().is_async,
-        is_damaged: replica.mender.has_unrepaired_damage(),
+        is_async: node.dynamic.borrow().is_async,
+        is_damaged: replica.repairer.has_unrepaired_damage(),
         disk: Some(node.telemetry.disk.describe(&progress)),
         written_index: progress.written.map(|index| index.0),
         flushed_index: progress.flushed.map(|index| index.0),
@@ -55,7 +55,7 @@ pub async fn describe(node: &Node, request: DescribeRequest) -> Description {
         has_quorum,
         differing,
         is_unready: node.leaving.initialized(),
-        prefers_another: node.tuning.borrow().prefers_another_to(&node.member.name),
+        prefers_another: node.dynamic.borrow().prefers_another_to(&node.member.name),
         versions,
     }
 }
@@ -117,7 +117,7 @@ async fn gather(node: &Node, request: DescribeRequest) -> StatusResponse {
 /// Before Raft runs there are no members, only the nodes in `--cluster`.
 async fn while_starting(node: &Node) -> StatusResponse {
     let mut nodes = vec![bare(&node.member, Role::Learner)];
-    for (name, answer) in Listed::of(node).ask().await {
+    for (name, answer) in SeedNodes::of(node).ask().await {
         nodes.push(match answer.ok().and_then(|introduction| introduction.member) {
             Some(member) => bare(&member, Role::Learner),
             None => bare(&Member { name, ..Member::default() }, Role::Unreachable),

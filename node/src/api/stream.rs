@@ -13,18 +13,18 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::admission::WhenFull;
-use super::append::{Leader, Search};
-use super::forward::Tunnel;
+use super::append::{LeaderResolver, Resolved};
+use super::forward::ForwardStream;
 use super::framing::Incoming;
-use super::pending::submit;
-use super::validate::{Valid, validate};
+use super::propose::submit;
+use super::validate::{ValidatedBatch, validate};
 use super::{Call, failures};
-use crate::raft::Route;
-use crate::security::Right;
+use crate::auth::Right;
+use crate::raft::Leader;
 use crate::server::Node;
 
 /// Past this many batches whose answers the client has not taken, no more are read.
-pub const MOST_UNANSWERED: usize = 1024;
+pub const MAX_UNANSWERED: usize = 1024;
 
 type Answer = Result<AppendResponse, Status>;
 
@@ -46,12 +46,12 @@ pub fn from_client(call: Call, incoming: Incoming) -> impl Stream<Item = Answer>
 
 pub fn serve(
     node: Arc<Node>,
-    requests: impl Stream<Item = Result<Valid, Status>> + Send + 'static,
+    requests: impl Stream<Item = Result<ValidatedBatch, Status>> + Send + 'static,
 ) -> impl Stream<Item = Answer> {
-    let (submitted, mut pending) = mpsc::channel(MOST_UNANSWERED);
-    let (answers, untaken) = mpsc::channel(MOST_UNANSWERED);
-    let slots = Arc::new(Semaphore::new(MOST_UNANSWERED));
-    let submitter = Submitter { node, slots, route: Route::Nowhere, tunnel: None };
+    let (submitted, mut pending) = mpsc::channel(MAX_UNANSWERED);
+    let (answers, untaken) = mpsc::channel(MAX_UNANSWERED);
+    let slots = Arc::new(Semaphore::new(MAX_UNANSWERED));
+    let submitter = Submitter { node, slots, route: Leader::Unknown, tunnel: None };
     tokio::spawn(async move {
         let submit_all = async {
             submitter.run(requests, submitted).await;
@@ -82,14 +82,14 @@ struct Submitter {
     node: Arc<Node>,
     slots: Arc<Semaphore>,
     /// Where the last batch went.
-    route: Route,
-    tunnel: Option<Tunnel>,
+    route: Leader,
+    tunnel: Option<ForwardStream>,
 }
 
 impl Submitter {
     async fn run(
         mut self,
-        requests: impl Stream<Item = Result<Valid, Status>>,
+        requests: impl Stream<Item = Result<ValidatedBatch, Status>>,
         submitted: mpsc::Sender<(BoxFuture<'static, Answer>, OwnedSemaphorePermit)>,
     ) {
         let mut requests = std::pin::pin!(requests);
@@ -105,26 +105,29 @@ impl Submitter {
         }
     }
 
-    async fn submit(&mut self, append: Valid) -> Result<BoxFuture<'static, Answer>, Status> {
+    async fn submit(
+        &mut self,
+        append: ValidatedBatch,
+    ) -> Result<BoxFuture<'static, Answer>, Status> {
         let node = self.node.clone();
-        let mut search = Search::new(&node);
+        let mut search = LeaderResolver::new(&node);
         loop {
-            let Leader { replica, view, route } = search.next().await?;
-            if route != self.route || self.tunnel.as_ref().is_some_and(Tunnel::is_closed) {
+            let Resolved { replica, view, route } = search.next().await?;
+            if route != self.route || self.tunnel.as_ref().is_some_and(ForwardStream::is_closed) {
                 // A batch on the new way must not overtake one on the old.
-                let all_other_slots = self.slots.acquire_many(MOST_UNANSWERED as u32 - 1);
+                let all_other_slots = self.slots.acquire_many(MAX_UNANSWERED as u32 - 1);
                 let drained =
                     tokio::time::timeout(super::append::LEADER_WAIT, all_other_slots).await;
                 drop(drained.map_err(|_| failures::no_leader())?);
                 (self.route, self.tunnel) = (route.clone(), None);
             }
-            let Route::Peer(leader) = route else {
+            let Leader::Remote(leader) = route else {
                 let pending = submit(&node, replica, view, append).await?;
                 return Ok(Box::pin(pending.answer().map_err(Status::from)));
             };
 
             if self.tunnel.is_none() {
-                self.tunnel = Tunnel::open(&leader, view).await;
+                self.tunnel = ForwardStream::open(&leader, view).await;
             }
             if let Some(tunnel) = &self.tunnel {
                 return Ok(tunnel.send(append).await);

@@ -14,12 +14,12 @@ use tokio::sync::{Notify, Semaphore};
 /// With fewer, the messages and flushes become too small to pay for themselves.
 const PLACES: usize = 16;
 
-pub struct Turnstile {
+pub struct BurstLimiter {
     places: Semaphore,
     passed: Notify,
 }
 
-impl Turnstile {
+impl BurstLimiter {
     /// Also starts the task that gives the places back after each turn.
     pub fn start() -> Arc<Self> {
         let turnstile = Arc::new(Self { places: Semaphore::new(PLACES), passed: Notify::new() });
@@ -50,7 +50,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_burst_reaches_the_next_stage_in_order_and_in_several_groups() {
-        let (turnstile, (sender, mut next_stage)) = (Turnstile::start(), mpsc::channel(100));
+        let (turnstile, (sender, mut next_stage)) = (BurstLimiter::start(), mpsc::channel(100));
         for caller in 0..40 {
             let (turnstile, sender) = (turnstile.clone(), sender.clone());
             tokio::spawn(async move {

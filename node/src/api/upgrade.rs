@@ -8,12 +8,12 @@ use raftlog_proto::v1::{DescribeClusterResponse, FinishUpgradeResponse, MemberVe
 use raftlog_proto::{Failure, Reason};
 
 use super::orders;
-use crate::pb::peer::{DescribeRequest, Marker, Versions, order};
-use crate::pb::stored::Member;
 use crate::raft::Replica;
 use crate::server::Node;
-use crate::version::Version;
-use crate::words::listed;
+use crate::types::format::listed;
+use crate::types::pb::peer::{DescribeRequest, Marker, Versions, order};
+use crate::types::pb::stored::Member;
+use crate::types::version::Version;
 
 /// Two syncs, and well within the time that an order has.
 const MARKER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -128,7 +128,7 @@ pub async fn finish(node: &Arc<Node>) -> Result<FinishUpgradeResponse, Failure> 
 
 /// On the leader. If it is cut short, some members have the marker, and it is safe to repeat.
 pub async fn raise(node: &Node, replica: &Replica, version: Version) -> Result<(), Failure> {
-    if replica.topics.ledger().version() >= version {
+    if replica.topics.state().version() >= version {
         return Ok(());
     }
     let fixed = replica.fix_members().ok_or_else(changed_meanwhile)?;
@@ -141,7 +141,7 @@ pub async fn raise(node: &Node, replica: &Replica, version: Version) -> Result<(
     let store = async |member: &Member| {
         let mut relay = replica.peers.get(member).urgent_relay();
         let call = relay.store_marker(Marker { version: version.number() });
-        let answer = crate::listed::answer(MARKER_TIMEOUT, call).await;
+        let answer = crate::seeds::answer(MARKER_TIMEOUT, call).await;
         answer.map(drop).map_err(|cause| no_marker(&member.name, version, &cause))
     };
     join_all(others.map(store)).await.into_iter().collect::<Result<(), _>>()?;

@@ -10,12 +10,12 @@ use twox_hash::XxHash3_64;
 
 use super::admission::Admitted;
 use super::failures::unsupported;
-use crate::ledger::command::now_ms;
-use crate::ledger::wire::{AppendView, RecordView};
-use crate::ticket::{Permit, Stage};
+use crate::state::batch::{AppendView, RecordView};
+use crate::state::command::now_ms;
+use crate::types::trace::{Permit, Stage};
 
 /// An append, or a group's position, that is fit for the log.
-pub struct Valid {
+pub struct ValidatedBatch {
     pub body: Bytes,
     pub topic: String,
     /// The stage after which it is answered.
@@ -26,7 +26,7 @@ pub struct Valid {
     pub arrived: Instant,
 }
 
-pub fn validate(Admitted { draft, permit, arrived }: Admitted) -> Result<Valid, Failure> {
+pub fn validate(Admitted { draft, permit, arrived }: Admitted) -> Result<ValidatedBatch, Failure> {
     let request = AppendView::parse(draft.request())?;
     limits::check_name("topic", request.topic)?;
     limits::check_record_count(request.record_count)?;
@@ -48,7 +48,7 @@ pub fn validate(Admitted { draft, permit, arrived }: Admitted) -> Result<Valid, 
     }
     let deliver_at_ms = request.deliver_at_ms;
     let (topic, fingerprint) = (request.topic.to_owned(), check_records(&request)?);
-    Ok(Valid {
+    Ok(ValidatedBatch {
         body: draft.finish(now_ms(), fingerprint),
         topic,
         goal,

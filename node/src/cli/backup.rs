@@ -13,9 +13,9 @@ use raftlog_client::{Backup, Client};
 use tokio::runtime::Handle;
 
 use super::output::{byte_progress, say};
-use crate::backup::Reader;
 use crate::blocking::blocking;
 use crate::config::UsageError;
+use crate::store::backup::Reader;
 
 #[derive(Args)]
 pub struct Options {

@@ -15,8 +15,8 @@ use serde_json::{Map, Value, json};
 
 use super::output::{print, table};
 use crate::config::{UsageError, values};
-use crate::ticket::Stage;
-use crate::words::{counted, millis};
+use crate::types::format::{counted, millis};
+use crate::types::trace::Stage;
 
 /// Values are slices of this much noise, so that nothing on the way can compress them.
 const NOISE_BYTES: usize = 16 << 20;

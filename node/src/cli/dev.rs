@@ -17,8 +17,8 @@ use tokio::process::{Child, Command};
 
 use super::output::{print, say, table};
 use crate::config::UsageError;
-use crate::ticket::Stage;
-use crate::words::millis;
+use crate::types::format::millis;
+use crate::types::trace::Stage;
 
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;

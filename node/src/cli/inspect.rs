@@ -8,9 +8,9 @@ use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader, TopicIndex};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
-use crate::identity;
 use crate::raft::inspect_checkpoints;
-use crate::words::counted;
+use crate::store::identity;
+use crate::types::format::counted;
 
 #[derive(Args)]
 pub struct Options {

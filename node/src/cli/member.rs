@@ -6,7 +6,7 @@ use raftlog_client::Client;
 use serde_json::{Value, json};
 
 use super::output::{print, say, table};
-use crate::words::role;
+use crate::types::format::role;
 
 #[derive(Subcommand)]
 pub enum Action {

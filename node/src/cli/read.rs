@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::output::say;
 use crate::blocking::blocking;
-use crate::words::counted;
+use crate::types::format::counted;
 
 #[derive(Args)]
 pub struct Options {

@@ -11,9 +11,9 @@ use raftlog_core::{Inspection, LogIndex, SegmentReader};
 
 use super::inspect::{open_stopped, verify};
 use super::output::say;
-use crate::identity;
-use crate::ledger::command::AppendCommand;
-use crate::words::listed;
+use crate::state::command::AppendCommand;
+use crate::store::identity;
+use crate::types::format::listed;
 
 #[derive(Args)]
 pub struct Options {

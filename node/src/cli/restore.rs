@@ -12,15 +12,15 @@ use clap::Args;
 use raftlog_core::{CommitLog, DataDir, Entry, Flush, Options as LogOptions};
 
 use super::output::{byte_progress, say};
-use crate::backup::{Part, Reader};
-use crate::identity;
-use crate::peers::MOST_SNAPSHOT_BYTES;
 use crate::raft::Checkpoints;
-use crate::version::Version;
+use crate::store::backup::{Part, Reader};
+use crate::store::identity;
+use crate::transport::MAX_SNAPSHOT_BYTES;
+use crate::types::version::Version;
 
 /// What a node keeps in its folder, but for the lock.
 const OURS: [&str; 6] = ["identity", "commitlog", "snapshot", "checkpoints", "index", "async"];
-const MOST_QUEUED_BYTES: usize = 32 << 20;
+const MAX_QUEUED_BYTES: usize = 32 << 20;
 
 #[derive(Args)]
 pub struct Options {
@@ -75,7 +75,7 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     let (mut snapshot, mut part) = (Vec::new(), reader.next()?);
     while let Some(Part::Snapshot(piece)) = &part {
         snapshot.extend_from_slice(piece);
-        ensure!(snapshot.len() <= MOST_SNAPSHOT_BYTES, "the backup's snapshot is too large");
+        ensure!(snapshot.len() <= MAX_SNAPSHOT_BYTES, "the backup's snapshot is too large");
         part = reader.next()?;
     }
     if !snapshot.is_empty() {
@@ -95,7 +95,7 @@ fn append(log: &CommitLog, entry: Entry) -> Result<()> {
     let index = entry.id.index;
     log.append(vec![entry], Flush::Now, Box::new(()))?;
     log.set_committed(index);
-    wait_for_queue(log, MOST_QUEUED_BYTES)
+    wait_for_queue(log, MAX_QUEUED_BYTES)
 }
 
 fn wait_for_queue(log: &CommitLog, most_bytes: usize) -> Result<()> {

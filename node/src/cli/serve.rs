@@ -14,12 +14,12 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::alarm::Halt;
+use crate::auth::Security;
 use crate::blocking::blocking;
 use crate::config::sources::{self, Setting};
-use crate::config::{Config, Tuning, UsageError};
-use crate::security::Security;
+use crate::config::{Config, DynamicConfig, UsageError};
 use crate::server;
+use crate::types::exit::Exit;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
@@ -110,13 +110,13 @@ pub async fn run(options: Options) -> Result<()> {
             () = stdin_closed(), if options.until_stdin_closes => {}
         }
     };
-    let (hangups, tuning) =
-        (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.tuning.clone()));
+    let (hangups, dynamic) =
+        (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.dynamic.clone()));
     let outcome = tokio::select! {
-        outcome = server::run(config.clone(), security.clone(), tuning.clone(), stop) => outcome,
-        () = reload(Arc::new(options.clone()), &config, hangups, &security, &tuning) => Ok(()),
+        outcome = server::run(config.clone(), security.clone(), dynamic.clone(), stop) => outcome,
+        () = reload(Arc::new(options.clone()), &config, hangups, &security, &dynamic) => Ok(()),
     };
-    if let Err(Some(Halt::Restart(cause))) = outcome.as_ref().map_err(|error| error.downcast_ref())
+    if let Err(Some(Exit::Restart(cause))) = outcome.as_ref().map_err(|error| error.downcast_ref())
     {
         tracing::warn!("restarting: {cause}");
         drop(log_guard);
@@ -135,7 +135,7 @@ async fn reload(
     started: &Config,
     mut hangups: Signal,
     security: &Arc<Security>,
-    tuning: &watch::Sender<Tuning>,
+    dynamic: &watch::Sender<DynamicConfig>,
 ) {
     while hangups.recv().await.is_some() {
         let (options, security) = (options.clone(), security.clone());
@@ -145,11 +145,11 @@ async fn reload(
         };
         match blocking(load).await {
             Ok(config) => {
-                tuning.send_replace(config.tuning.clone());
-                let flush_mode = if config.tuning.is_async { "async" } else { "sync" };
+                dynamic.send_replace(config.dynamic.clone());
+                let flush_mode = if config.dynamic.is_async { "async" } else { "sync" };
                 tracing::info!(%flush_mode, "reloaded the settings");
                 if (Config {
-                    tuning: started.tuning.clone(),
+                    dynamic: started.dynamic.clone(),
                     secrets: started.secrets.clone(),
                     ..config
                 }) != *started

@@ -10,8 +10,10 @@ use raftlog_proto::v1::{NodeStatus, Role};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
-use crate::telemetry::flush_micros;
-use crate::words::{NODE_COLUMNS, STAGE_COLUMNS, counted, millis, node_row, role, stage_rows};
+use crate::metrics::flush_micros;
+use crate::types::format::{
+    NODE_COLUMNS, STAGE_COLUMNS, counted, millis, node_row, role, stage_rows,
+};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

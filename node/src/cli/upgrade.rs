@@ -6,8 +6,8 @@ use raftlog_client::{Client, DescribeClusterResponse, MemberVersions};
 use serde_json::{Value, json};
 
 use super::output::{print, say, table};
-use crate::version::Version;
-use crate::words::listed;
+use crate::types::format::listed;
+use crate::types::version::Version;
 
 #[derive(Subcommand)]
 pub enum Action {

@@ -49,7 +49,7 @@ pub struct Config {
     pub keep_cached_bytes: u64,
     pub min_free_bytes: u64,
     pub scrub: Scrub,
-    pub tuning: Tuning,
+    pub dynamic: DynamicConfig,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +79,7 @@ pub struct Connections {
 
 /// The settings that SIGHUP reloads.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tuning {
+pub struct DynamicConfig {
     pub is_async: bool,
     pub lazy: LazyFlush,
     pub timeouts: Timeouts,
@@ -97,7 +97,7 @@ pub struct Retention {
     pub max_bytes: Option<u64>,
 }
 
-impl Tuning {
+impl DynamicConfig {
     pub fn prefers_another_to(&self, name: &str) -> bool {
         !self.preferred.is_empty() && !self.preferred.iter().any(|preferred| preferred == name)
     }
@@ -141,7 +141,7 @@ impl Default for Config {
             keep_cached_bytes: storage.keep_cached_bytes,
             min_free_bytes: 1 << 30,
             scrub: Scrub { bytes_per_second: 16 << 20, interval: Duration::from_secs(24 * 3600) },
-            tuning: Tuning {
+            dynamic: DynamicConfig {
                 is_async: false,
                 lazy: LazyFlush {
                     interval: Duration::from_millis(500),
@@ -201,22 +201,22 @@ keys! {
     "storage.write_path" => write_path = one_of(WRITE_PATHS);
     "storage.keep_cached" => keep_cached_bytes = size;
     "storage.min_free" => min_free_bytes = size;
-    "storage.cold_read_rate" => tuning.cold_read_rate = |text| or_none(text, rate);
+    "storage.cold_read_rate" => dynamic.cold_read_rate = |text| or_none(text, rate);
     "scrub.rate" => scrub.bytes_per_second = rate;
     "scrub.interval" => scrub.interval = duration;
-    "flush.mode" => tuning.is_async = one_of(&[("sync", false), ("async", true)]);
-    "flush.interval" => tuning.lazy.interval = duration;
-    "flush.min_size" => tuning.lazy.min_bytes = size;
-    "flush.max_delay" => tuning.lazy.max_delay = duration;
-    "timeouts.page_cache" => tuning.timeouts.page_cache = duration;
-    "timeouts.flush" => tuning.timeouts.flush = duration;
-    "timeouts.quorum" => tuning.timeouts.quorum = duration;
-    "timeouts.apply" => tuning.timeouts.apply = duration;
-    "timeouts.slow_append" => tuning.timeouts.slow_append = duration;
-    "leader.slow_disk" => tuning.slow_disk = duration;
-    "leader.preferred" => tuning.preferred = |text| or_none(text, node_names).map(Option::unwrap_or_default);
-    "retention.max_age" => tuning.retention.max_age = |text| or_none(text, duration);
-    "retention.max_size" => tuning.retention.max_bytes = |text| or_none(text, retained_size);
+    "flush.mode" => dynamic.is_async = one_of(&[("sync", false), ("async", true)]);
+    "flush.interval" => dynamic.lazy.interval = duration;
+    "flush.min_size" => dynamic.lazy.min_bytes = size;
+    "flush.max_delay" => dynamic.lazy.max_delay = duration;
+    "timeouts.page_cache" => dynamic.timeouts.page_cache = duration;
+    "timeouts.flush" => dynamic.timeouts.flush = duration;
+    "timeouts.quorum" => dynamic.timeouts.quorum = duration;
+    "timeouts.apply" => dynamic.timeouts.apply = duration;
+    "timeouts.slow_append" => dynamic.timeouts.slow_append = duration;
+    "leader.slow_disk" => dynamic.slow_disk = duration;
+    "leader.preferred" => dynamic.preferred = |text| or_none(text, node_names).map(Option::unwrap_or_default);
+    "retention.max_age" => dynamic.retention.max_age = |text| or_none(text, duration);
+    "retention.max_size" => dynamic.retention.max_bytes = |text| or_none(text, retained_size);
 }
 
 const WRITE_PATHS: &[(&str, WritePath)] =

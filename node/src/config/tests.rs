@@ -17,8 +17,8 @@ fn a_file_takes_values_as_people_write_them() {
         (config.name.as_str(), config.insecure, config.segment_bytes),
         ("b", true, 64 << 20)
     );
-    assert_eq!(config.tuning.timeouts.quorum, Duration::from_millis(1500));
-    assert_eq!(config.tuning.timeouts.flush, Duration::from_secs(60));
+    assert_eq!(config.dynamic.timeouts.quorum, Duration::from_millis(1500));
+    assert_eq!(config.dynamic.timeouts.flush, Duration::from_secs(60));
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn every_key_has_a_variable() {
         ("RAFTLOG_SET", "timeouts.flush=4s name=x"),
     ]);
     let settings = from_variables(|name| variables.get(name).map(|text| text.to_string()));
-    let Config { name, tuning: Tuning { timeouts, .. }, .. } =
+    let Config { name, dynamic: DynamicConfig { timeouts, .. }, .. } =
         Config::new(&settings.unwrap()).unwrap();
     assert_eq!(
         (name.as_str(), timeouts.page_cache.as_secs(), timeouts.flush.as_secs()),

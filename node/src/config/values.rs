@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// Longer than anyone means, and short enough to add to a clock.
-const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub fn size(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<bytesize::ByteSize>();
@@ -15,7 +15,7 @@ pub fn size(text: &str) -> Result<u64, String> {
 pub fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
         Ok(Duration::ZERO) => Err("it must be above zero".into()),
-        Ok(duration) => Ok(duration.min(LONGEST_DURATION)),
+        Ok(duration) => Ok(duration.min(MAX_DURATION)),
         Err(_) => Err("write a duration with its unit, such as 500ms, 5s or 72h".into()),
     }
 }

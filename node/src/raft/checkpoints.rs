@@ -1,4 +1,4 @@
-//! The ledger on disk: one checkpoint for each run of the index, and the snapshot.
+//! The state on disk: one checkpoint for each run of the index, and the snapshot.
 //!
 //! Checkpoints are caches that spare a start from applying the whole log. The snapshot is not: it
 //! is the state just before the log's first entry, and nothing else holds it. Every method blocks.
@@ -12,7 +12,7 @@ use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{CommitLog, DataDir, EntryId, Error, Format, LogIndex, TopicIndex, Vote};
 
-use crate::pb::stored::Checkpoint;
+use crate::types::pb::stored::Checkpoint;
 
 const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
 const FOLDER: &str = "checkpoints";
@@ -43,7 +43,7 @@ fn file_name(last: LogIndex) -> String {
     format!("{:020}.ckpt", last.0)
 }
 
-/// Checks the snapshot and each checkpoint in a stopped node's folder, and changes nothing.
+/// Checks the snapshot and each checkpoint in a stopped node's directory, and changes nothing.
 pub fn inspect_checkpoints(root: &DataDir) -> Result<Vec<Result<()>>> {
     let folder = root.existing_child(FOLDER);
     let names = folder.list()?.into_iter().filter(|name| name.ends_with(".ckpt"));

@@ -10,10 +10,10 @@ use prost::Message;
 use raftlog_core::{self as core, Flush, LogIndex};
 
 use super::types::{
-    Entry, LogId, Membership, Proposal, Seat, SnapshotMeta, StoredMembership, Vote,
+    Entry, LogId, Membership, NodeInfo, Proposal, SnapshotMeta, StoredMembership, Vote,
 };
-use crate::ledger::command::{BLANK, CARRY, CONTROL, MEMBERSHIP};
-use crate::pb::stored;
+use crate::state::command::{BLANK, CONTROL, MEMBERSHIP, RELOCATE};
+use crate::types::pb::stored;
 
 fn log_id(term: u64, node_id: u64, index: u64) -> LogId {
     LogId::new(LeaderId { term, node_id }, index)
@@ -65,22 +65,22 @@ pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<E
         Some((&MEMBERSHIP, rest)) => {
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
         }
-        Some((&(CONTROL | CARRY), _)) => {
-            EntryPayload::Normal(Proposal { body, flush: Flush::Now, ticket: None })
+        Some((&(CONTROL | RELOCATE), _)) => {
+            EntryPayload::Normal(Proposal { body, flush: Flush::Now, tracker: None })
         }
-        _ => EntryPayload::Normal(Proposal { body, flush, ticket: None }),
+        _ => EntryPayload::Normal(Proposal { body, flush, tracker: None }),
     };
     Ok(Entry { log_id, payload })
 }
 
-pub fn member(node_id: u64, seat: &Seat) -> stored::Member {
-    let Seat { name, peer_address, client_address } = seat.clone();
+pub fn member(node_id: u64, seat: &NodeInfo) -> stored::Member {
+    let NodeInfo { name, peer_address, client_address } = seat.clone();
     stored::Member { node_id, name, peer_address, client_address }
 }
 
-pub fn seats(members: Vec<stored::Member>) -> BTreeMap<u64, Seat> {
+pub fn seats(members: Vec<stored::Member>) -> BTreeMap<u64, NodeInfo> {
     let seat = |stored::Member { node_id, name, peer_address, client_address }| {
-        (node_id, Seat { name, peer_address, client_address })
+        (node_id, NodeInfo { name, peer_address, client_address })
     };
     members.into_iter().map(seat).collect()
 }

@@ -2,16 +2,16 @@
 //!
 //! Replicas that have applied the same entries must have the same digest. Followers send theirs
 //! with each heartbeat, and the leader looks it up among its own recent ones. So a difference is
-//! noticed whether it is in the stored bytes or in the ledger, however long ago it arose.
+//! noticed whether it is in the stored bytes or in the state, however long ago it arose.
 
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 use twox_hash::XxHash3_64;
 
-use crate::ledger::Applied;
-use crate::pb::peer::Digest;
-use crate::pb::stored::EntryId;
+use crate::state::Applied;
+use crate::types::pb::peer::Digest;
+use crate::types::pb::stored::EntryId;
 
 /// A follower that is further behind is compared once it has caught up.
 const REMEMBERED: usize = 8192;

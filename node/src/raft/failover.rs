@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::types::Types;
-use super::{Replica, Route};
+use super::{Leader, Replica};
 
 /// The pauses before each look at the port. A dying process closes its sockets one by one.
 const PROBE_PAUSES_MS: [u64; 4] = [0, 5, 20, 100];
@@ -45,7 +45,7 @@ pub async fn run(replica: Arc<Replica>) {
 
 async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> {
     let raft = &replica.raft;
-    let Route::Peer(leader) = replica.view().borrow().route.clone() else { return Ok(()) };
+    let Leader::Remote(leader) = replica.view().borrow().route.clone() else { return Ok(()) };
     let vote = replica.vote();
     if vote.leader_id.node_id != leader.id || !refuses_connections(&leader.address()).await {
         return Ok(());

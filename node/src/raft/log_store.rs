@@ -1,7 +1,7 @@
 //! The commit log as openraft's log store.
 //!
 //! openraft awaits these calls in its core loop, where a delay costs an election. So `append` only
-//! queues, reads near the end come from the heap, and all that touches the disk runs elsewhere.
+//! queues, reads near the end come from the cache, and all that touches the disk runs elsewhere.
 
 use std::fmt::Debug;
 use std::io;
@@ -18,31 +18,31 @@ use raftlog_core::{self as core, CommitLog, Flush, LogIndex, Observer, WriteRepo
 use super::convert::{self, id_from_core, id_to_core};
 use super::types::{Entry, LogId, Types, Vote};
 use crate::blocking::blocking;
-use crate::mend::Mender;
-use crate::ticket::{Abort, Ticket};
+use crate::repair::Repairer;
+use crate::types::trace::{Abort, ProposalTracker};
 
 /// openraft limits a replication message by its count of entries alone.
 const CHUNK_BYTES: usize = 1 << 20;
-const QUEUE_FULL_PAUSE: Duration = Duration::from_millis(10);
+const QUEUE_FULL_BACKOFF: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub struct LogStore {
     log: Arc<CommitLog>,
-    mender: Arc<Mender>,
+    repairer: Arc<Repairer>,
     /// Appends that must be flushed before openraft hears of them, and are not yet.
     unflushed_urgent: Arc<AtomicUsize>,
 }
 
 impl LogStore {
-    pub fn new(mender: Arc<Mender>) -> Self {
-        Self { log: mender.log.clone(), mender, unflushed_urgent: Arc::default() }
+    pub fn new(repairer: Arc<Repairer>) -> Self {
+        Self { log: repairer.log.clone(), repairer, unflushed_urgent: Arc::default() }
     }
 
     async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         let range = LogIndex(range.start)..LogIndex(range.end);
         let entries = match self.log.read_cached(range.clone(), max_bytes) {
             Some(entries) => entries,
-            None => self.mender.read(range, max_bytes).await.map_err(io::Error::other)?,
+            None => self.repairer.read(range, max_bytes).await.map_err(io::Error::other)?,
         };
         let entry =
             |core::Entry { id, body }| convert::entry_from_body(id_from_core(id), body, Flush::Now);
@@ -165,11 +165,11 @@ impl RaftLogStorage<Types> for LogStore {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let (mut tickets, mut flush, mut is_urgent) = (Vec::new(), Flush::Now, false);
+        let (mut trackers, mut flush, mut is_urgent) = (Vec::new(), Flush::Now, false);
         let entries = entries.into_iter().map(|mut entry| {
             flush = Flush::Now;
             if let EntryPayload::Normal(proposal) = &mut entry.payload {
-                tickets.extend(proposal.ticket.take());
+                trackers.extend(proposal.tracker.take());
                 flush = proposal.flush;
             }
             is_urgent |= flush == Flush::Now;
@@ -178,7 +178,7 @@ impl RaftLogStorage<Types> for LogStore {
         let entries = entries.collect();
         // Admission and the replication window keep the queue far shorter. This is the last bound.
         while self.log.progress().queued_bytes >= CommitLog::QUEUE_BYTES {
-            tokio::time::sleep(QUEUE_FULL_PAUSE).await;
+            tokio::time::sleep(QUEUE_FULL_BACKOFF).await;
         }
         // To openraft, news of one append covers all before it. So a lazy one that follows an
         // urgent one cannot be reported early, and is flushed with it.
@@ -188,7 +188,7 @@ impl RaftLogStorage<Types> for LogStore {
         }
         let (callback, urgent) = (Some(callback), is_urgent.then(|| unflushed.clone()));
         let observer =
-            Box::new(Appended { callback, tickets, is_lazy: flush != Flush::Now, urgent });
+            Box::new(Appended { callback, trackers, is_lazy: flush != Flush::Now, urgent });
         self.log.append(entries, flush, observer).map_err(io::Error::other)
     }
 
@@ -206,7 +206,7 @@ impl RaftLogStorage<Types> for LogStore {
 struct Appended {
     /// `None` once it has been called.
     callback: Option<IOFlushed<Types>>,
-    tickets: Vec<Arc<Ticket>>,
+    trackers: Vec<Arc<ProposalTracker>>,
     /// The async flush mode: it counts as flushed once it is written.
     is_lazy: bool,
     /// The log store's count of urgent appends, if this is one.
@@ -215,10 +215,10 @@ struct Appended {
 
 impl Appended {
     fn complete(&mut self, result: Result<Instant, &core::Error>) {
-        for ticket in std::mem::take(&mut self.tickets) {
+        for tracker in std::mem::take(&mut self.trackers) {
             match result {
-                Ok(at) => ticket.flushed(at),
-                Err(error) => ticket.abort(Abort::StorageFailed(error.clone())),
+                Ok(at) => tracker.flushed(at),
+                Err(error) => tracker.abort(Abort::StorageFailed(error.clone())),
             }
         }
         if let Some(callback) = self.callback.take() {
@@ -230,11 +230,11 @@ impl Appended {
 
 impl Observer for Appended {
     fn write_began(&mut self, at: Instant) {
-        self.tickets.iter().for_each(|ticket| ticket.write_began(at));
+        self.trackers.iter().for_each(|tracker| tracker.write_began(at));
     }
 
     fn written(&mut self, report: &WriteReport) {
-        self.tickets.iter().for_each(|ticket| ticket.written(report));
+        self.trackers.iter().for_each(|tracker| tracker.written(report));
         if self.is_lazy {
             self.complete(Ok(report.at));
         }

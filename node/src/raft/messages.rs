@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::convert::{self, id_from_stored, id_to_stored};
 use super::types::{Types, Vote};
-use crate::pb::peer;
+use crate::types::pb::peer;
 
 pub fn required<T>(field: Option<T>) -> Result<T, Status> {
     field.ok_or_else(|| Status::invalid_argument("a peer's message lacks a field"))

@@ -1,30 +1,30 @@
-//! One replica of the Raft group. This folder is the only code that names openraft.
+//! One replica of the Raft group. This directory is the only code that names openraft.
 
 mod checkpoints;
 mod confirmations;
 mod convert;
 mod digests;
-mod enrolment;
+mod divergence;
 mod failover;
 mod flush_mode;
-mod handover;
+mod force_new_cluster;
+mod handlers;
+mod inflight;
+mod leader;
 mod lease;
 mod log_store;
-mod loss;
+mod membership;
 mod messages;
 mod network;
 mod pipeline;
-mod refounding;
 mod removal;
-mod service;
 mod snapshots;
 mod state_machine;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod types;
 mod upgrade;
-mod view;
-mod window;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -33,38 +33,38 @@ use anyhow::Result;
 use bytes::Bytes;
 pub use checkpoints::{Checkpoints, inspect_checkpoints};
 use confirmations::Confirmations;
-pub use enrolment::Claim;
 pub use flush_mode::{FlushMode, Mode};
-pub use handover::{hand_over_when_stuck, has_healthy_disk};
+pub use force_new_cluster::make_sole_voter;
+pub use handlers::ConsensusService;
+pub use leader::{Leader, LeaderState};
 use lease::RenewedLease;
 use log_store::LogStore;
+pub use membership::JoinKind;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::{Instant as _, ReadPolicy, ServerState, SnapshotPolicy};
 use raftlog_core::{DataDir, Flush, LogIndex};
 use raftlog_proto::v1::Role;
-pub use refounding::make_sole_voter;
-pub use service::ConsensusService;
 pub use snapshots::{Pinned, version_of_snapshot};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
+pub use transfer::{hand_over_when_stuck, has_healthy_disk};
 use types::{Proposal, Raft, Reply, Vote};
-pub use view::{Route, View};
 
-use crate::alarm::Alarm;
 use crate::blocking::blocking;
-use crate::ledger::Applied;
-use crate::ledger::command::{control_body, version_required_by};
-use crate::mend::Mender;
-use crate::pb::peer::Empty;
-use crate::pb::stored::{Member, control};
-use crate::peers::{Peer, Peers};
-use crate::telemetry::Telemetry;
-use crate::ticket::{Abort, Stage, Ticket};
-use crate::topics::Topics;
-use crate::version::Version;
+use crate::metrics::Metrics;
+use crate::repair::Repairer;
+use crate::state::Applied;
+use crate::state::command::{control_body, version_required_by};
+use crate::store::Store;
+use crate::transport::{Peer, Peers};
+use crate::types::exit::ExitSignal;
+use crate::types::pb::peer::Empty;
+use crate::types::pb::stored::{Member, control};
+use crate::types::trace::{Abort, ProposalTracker, Stage};
+use crate::types::version::Version;
 
-const READ_RETRY_PAUSE: Duration = Duration::from_millis(50);
+const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
 /// As long as openraft itself waits for a majority. It only ends the wait, and confirms nothing.
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_millis(550);
 
@@ -94,13 +94,13 @@ fn config() -> openraft::Config {
 }
 
 pub struct Replica {
-    pub topics: Arc<Topics>,
+    pub topics: Arc<Store>,
     pub peers: Arc<Peers>,
     pub flush_mode: Arc<FlushMode>,
-    pub mender: Arc<Mender>,
+    pub repairer: Arc<Repairer>,
     pub snapshots: snapshots::Snapshots,
-    /// While it is set, new appends wait: the lead is about to move.
-    pub is_yielding: watch::Sender<bool>,
+    /// While it is set, new appends wait: leadership is about to move.
+    pub transfer_in_progress: watch::Sender<bool>,
     raft: Raft,
     confirmations: Arc<Confirmations>,
     lease: RenewedLease,
@@ -109,10 +109,10 @@ pub struct Replica {
     enrolling: tokio::sync::Mutex<()>,
     /// Held while a leader's snapshot is installed.
     installing: Arc<tokio::sync::Mutex<()>>,
-    alarm: Alarm,
-    telemetry: Arc<Telemetry>,
-    hearsay: watch::Sender<view::Hearsay>,
-    view: watch::Sender<View>,
+    alarm: ExitSignal,
+    telemetry: Arc<Metrics>,
+    hint: watch::Sender<leader::LeaderHint>,
+    view: watch::Sender<LeaderState>,
     /// A leader's replication stream has ended.
     stream_ended: Notify,
 }
@@ -144,12 +144,12 @@ impl Replica {
     pub async fn start(
         node_id: u64,
         folder: DataDir,
-        mender: Arc<Mender>,
+        repairer: Arc<Repairer>,
         peers: Arc<Peers>,
-        telemetry: Arc<Telemetry>,
+        telemetry: Arc<Metrics>,
     ) -> Result<Arc<Self>> {
-        let (log_store, alarm) = (LogStore::new(mender.clone()), telemetry.alarm.clone());
-        let log = mender.log.clone();
+        let (log_store, alarm) = (LogStore::new(repairer.clone()), telemetry.alarm.clone());
+        let log = repairer.log.clone();
         let machine_alarm = alarm.clone();
         let active_version = peers.active_version().clone();
         let open = move || -> Result<_> {
@@ -169,30 +169,30 @@ impl Replica {
         let (snapshots, digests, config) =
             (machine.snapshots(), machine.digests(), config().validate()?.into());
         let raft = Raft::new(node_id, config, network.clone(), log_store, machine).await?;
-        mender.raft_has_started();
-        let (hearsay, view, stream_ended, enrolling, is_yielding) = Default::default();
+        repairer.raft_has_started();
+        let (hint, view, stream_ended, enrolling, transfer_in_progress) = Default::default();
         let replica = Self {
             topics: snapshots.topics.clone(),
             snapshots,
-            is_yielding,
+            transfer_in_progress,
             peers,
             flush_mode,
             lease: RenewedLease::new(raft.config()),
             raft,
-            mender,
+            repairer,
             confirmations: network.confirmations.clone(),
             digests,
             enrolling,
             installing: Arc::default(),
             alarm,
             telemetry,
-            hearsay,
+            hint,
             view,
             stream_ended,
         };
         let replica = Arc::new(replica);
         network.replica.get_or_init(|| Arc::downgrade(&replica));
-        tokio::spawn(view::run(replica.clone()));
+        tokio::spawn(leader::run(replica.clone()));
         tokio::spawn(upgrade::commit_founding_version(replica.clone()));
         tokio::spawn(failover::run(replica.clone()));
         tokio::spawn(snapshots::purge_after_trims(replica.clone(), network.overdue_purge));
@@ -211,59 +211,59 @@ impl Replica {
         }
     }
 
-    pub fn view(&self) -> watch::Receiver<View> {
+    pub fn view(&self) -> watch::Receiver<LeaderState> {
         self.view.subscribe()
     }
 
     /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
-    /// whatever becomes of one is marked on its ticket.
-    pub async fn propose(&self, body: Bytes, flush: Flush, ticket: Arc<Ticket>) {
+    /// whatever becomes of one is marked on its tracker.
+    pub async fn propose(&self, body: Bytes, flush: Flush, tracker: Arc<ProposalTracker>) {
         let required = version_required_by(&body);
-        if required > Version::FIRST && required > self.topics.ledger().version() {
-            return ticket.abort(Abort::UpgradeRequired(required));
+        if required > Version::FIRST && required > self.topics.state().version() {
+            return tracker.abort(Abort::UpgradeRequired(required));
         }
-        let proposal = Proposal { body, flush, ticket: Some(ticket.clone()) };
-        // If Raft has stopped it drops the reply, which aborts the ticket.
-        self.raft.write(proposal).responder(Reply::to(ticket)).await.ok();
+        let proposal = Proposal { body, flush, tracker: Some(tracker.clone()) };
+        // If Raft has stopped it drops the reply, which aborts the tracker.
+        self.raft.write(proposal).responder(Reply::to(tracker)).await.ok();
     }
 
     /// Commits entries that no client waits for. `None` if the outcome of the last is unknown.
     pub async fn commit(&self, bodies: Vec<Bytes>, flush: Flush) -> Option<Applied> {
-        let new_ticket = || Ticket::new(Instant::now(), Stage::Apply, None);
-        let (mut view, ticket) = (self.view(), new_ticket());
+        let new_ticket = || ProposalTracker::new(Instant::now(), Stage::Apply, None);
+        let (mut view, tracker) = (self.view(), new_ticket());
         let settled = async {
             let Some((last, earlier)) = bodies.split_last() else { return };
             for body in earlier {
                 self.propose(body.clone(), flush, new_ticket()).await;
             }
-            self.propose(last.clone(), flush, ticket.clone()).await;
-            ticket.settled().await;
+            self.propose(last.clone(), flush, tracker.clone()).await;
+            tracker.settled().await;
         };
         tokio::select! {
             biased;
             () = settled => {}
             _ = view.changed() => {}
         }
-        Some(ticket.marks()).filter(|marks| marks.awaited().is_none())?.applied
+        Some(tracker.marks()).filter(|marks| marks.awaited().is_none())?.applied
     }
 
     pub async fn control(&self, kind: control::Kind) -> Option<Applied> {
         self.commit(vec![control_body(kind)], Flush::Now).await
     }
 
-    /// Gives up the lead, and has a voter stand for it at once.
+    /// Gives up leadership, and has a voter stand for it at once.
     pub async fn resign_for(&self, successor: &Peer) {
         // Raft may be about to block, saving its vote for the successor. From here on, appends are
         // failed or passed on without asking it.
         let vote = self.vote();
-        self.hearsay.send_modify(|hearsay| hearsay.resigned = Some(vote));
+        self.hint.send_modify(|hint| hint.resigned = Some(vote));
         // Raft's own watcher reports it if Raft has stopped.
         self.raft.trigger().transfer_leader(successor.id).await.ok();
     }
 
     /// Asks a majority whether this node still leads. If so, returns an entry that is no earlier
     /// than any that was acknowledged before the call.
-    pub async fn confirm_lead(&self) -> Option<LogIndex> {
+    pub async fn confirm_leadership(&self) -> Option<LogIndex> {
         let round = self.confirmations.begin_round();
         // Never the lease: a follower drops that early when it takes the leader for dead. This call
         // sends the heartbeats and finds the entry, but its word that we lead is not enough.
@@ -284,15 +284,15 @@ impl Replica {
             let route = view.borrow_and_update().route.clone();
             let ask = async {
                 let index = match route {
-                    Route::Here => self.confirm_lead().await,
-                    Route::Peer(leader) => {
+                    Leader::Local => self.confirm_leadership().await,
+                    Leader::Remote(leader) => {
                         let answer = leader.control().read_index(Empty {}).await;
                         answer.ok().map(|entry| LogIndex(entry.into_inner().index))
                     }
-                    Route::Nowhere => None,
+                    Leader::Unknown => None,
                 };
                 if index.is_none() {
-                    tokio::time::sleep(READ_RETRY_PAUSE).await;
+                    tokio::time::sleep(READ_RETRY_BACKOFF).await;
                 }
                 index
             };
@@ -306,9 +306,9 @@ impl Replica {
     pub fn report(&self) -> Report {
         let metrics = self.raft.metrics();
         let metrics = metrics.borrow_watched();
-        let view::Hearsay { latest, resigned, .. } = *self.hearsay.borrow();
+        let leader::LeaderHint { latest, resigned, .. } = *self.hint.borrow();
         let is_deposed = resigned == Some(metrics.vote) || latest > Some(metrics.vote);
-        let is_incoming = |id| enrolment::is_incoming(metrics.membership_config.membership(), id);
+        let is_incoming = |id| membership::is_incoming(metrics.membership_config.membership(), id);
         let role = match metrics.state {
             ServerState::Follower if is_incoming(metrics.id) => Role::Learner,
             ServerState::Leader if is_deposed => Role::Follower,
@@ -364,7 +364,7 @@ impl Replica {
     }
 
     async fn stop_raft(&self) -> Result<()> {
-        self.hearsay.send_modify(|hearsay| hearsay.is_stopping = true);
+        self.hint.send_modify(|hint| hint.is_stopping = true);
         Ok(self.raft.shutdown().await?)
     }
 
@@ -386,9 +386,9 @@ impl Replica {
 
     fn heard_from(&self, leader: Vote) {
         self.lease.renew(leader, Instant::now());
-        self.hearsay.send_if_modified(|hearsay| {
-            let is_news = Some(leader) > hearsay.latest;
-            hearsay.latest = if is_news { Some(leader) } else { hearsay.latest };
+        self.hint.send_if_modified(|hint| {
+            let is_news = Some(leader) > hint.latest;
+            hint.latest = if is_news { Some(leader) } else { hint.latest };
             is_news
         });
     }

@@ -26,10 +26,10 @@ use tonic::Status;
 
 use super::confirmations::Confirmations;
 use super::convert::{self, id_to_stored};
-use super::types::{Seat, Snapshot, Types, Vote};
-use super::{FlushMode, Replica, loss, messages, pipeline};
-use crate::pb::peer;
-use crate::peers::{Peer, Peers};
+use super::types::{NodeInfo, Snapshot, Types, Vote};
+use super::{FlushMode, Replica, divergence, messages, pipeline};
+use crate::transport::{Peer, Peers};
+use crate::types::pb::peer;
 
 const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
 /// How often a follower that needs a snapshot is asked whether it is back.
@@ -55,16 +55,16 @@ pub struct Network {
 impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
-    async fn new_client(&mut self, target: u64, seat: &Seat) -> Connection {
+    async fn new_client(&mut self, target: u64, seat: &NodeInfo) -> Connection {
         let peer = self.peers.get(&convert::member(target, seat));
         Connection { network: self.clone(), peer, purpose: Purpose::Replication }
     }
 
-    async fn new_heartbeat_client(&mut self, target: u64, seat: &Seat) -> Connection {
+    async fn new_heartbeat_client(&mut self, target: u64, seat: &NodeInfo) -> Connection {
         Connection { purpose: Purpose::Heartbeats, ..self.new_client(target, seat).await }
     }
 
-    async fn new_snapshot_client(&mut self, target: u64, seat: &Seat) -> Connection {
+    async fn new_snapshot_client(&mut self, target: u64, seat: &NodeInfo) -> Connection {
         Connection { purpose: Purpose::Snapshot, ..self.new_client(target, seat).await }
     }
 }
@@ -166,7 +166,8 @@ impl Connection {
     async fn vet(&self, result: AppendResult) -> AppendResult {
         if let Ok(Err(StreamAppendError::Conflict(lacking))) = &result
             && let Some(replica) = self.replica()
-            && let Err(status) = loss::check_follower(&replica, &self.peer, lacking.index).await
+            && let Err(status) =
+                divergence::check_follower(&replica, &self.peer, lacking.index).await
         {
             return Err(pipeline::pause_after(status).await);
         }

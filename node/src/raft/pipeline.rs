@@ -15,14 +15,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::confirmations::Stamp;
+use super::inflight::{InflightRequests, WINDOW_REQUESTS};
 use super::network::{Network, Results, unreachable};
 use super::types::Types;
-use super::window::{WINDOW_REQUESTS, Window};
-use crate::pb::peer;
-use crate::peers::Peer;
+use crate::transport::Peer;
+use crate::types::pb::peer;
 
 /// Short, because a follower that has just come back may be the one that makes a majority.
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 /// A request with no entries only tells of a commit. The next one with entries tells of it too.
 const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
@@ -34,7 +34,7 @@ struct Pipeline<'a, S> {
     /// `None` once openraft has no more to send.
     outgoing: Option<mpsc::Sender<peer::AppendEntries>>,
     results: Streaming<peer::AppendResult>,
-    window: Window<Stamp>,
+    window: InflightRequests<Stamp>,
     /// A request with no entries, and when it must go.
     held: Option<(AppendEntriesRequest<Types>, Instant)>,
 }
@@ -58,7 +58,7 @@ where
         requests,
         outgoing: Some(outgoing),
         results,
-        window: Window::new(),
+        window: InflightRequests::new(),
         held: None,
     };
     let results = stream::try_unfold(pipeline, |mut pipeline| async move {
@@ -72,7 +72,7 @@ where
 
 /// openraft backs off only when a request is taken from it, and a stream can fail before that.
 pub async fn pause_after(status: Status) -> RPCError<Types> {
-    tokio::time::sleep(RETRY_PAUSE).await;
+    tokio::time::sleep(RETRY_BACKOFF).await;
     unreachable(status)
 }
 

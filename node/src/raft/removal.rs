@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Replica;
-use super::enrolment::Change;
+use super::membership::Change;
 
 impl Replica {
     /// Removes every node of this name, if the voters are still those that the caller checked.

@@ -1,4 +1,4 @@
-//! The snapshot: the ledger at the place where the log begins.
+//! The snapshot: the state at the place where the log begins.
 //!
 //! The records stay where the log store put them, so a snapshot cannot stand in for the entries
 //! that it covers. It is therefore never later than the last trim. A node that installs it gets
@@ -21,18 +21,18 @@ use super::Replica;
 use super::checkpoints::{Checkpoints, next_entry};
 use super::convert::meta_of;
 use super::types::{Snapshot, Types};
-use crate::alarm::with_next_step;
 use crate::blocking::blocking;
-use crate::ledger::Ledger;
-use crate::pb::stored::{Checkpoint, CheckpointVersion};
-use crate::topics::Topics;
-use crate::version::Version;
+use crate::state::ShardState;
+use crate::store::Store;
+use crate::types::exit::with_next_step;
+use crate::types::pb::stored::{Checkpoint, CheckpointVersion};
+use crate::types::version::Version;
 
 const PURGE_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Snapshots {
-    pub(super) topics: Arc<Topics>,
+    pub(super) topics: Arc<Store>,
     pub(super) checkpoints: Checkpoints,
     /// The first entry after the snapshot. Held while the snapshot is replaced.
     start: Arc<Mutex<LogIndex>>,
@@ -46,19 +46,19 @@ pub struct Pinned {
     pub log: LogView,
 }
 
-/// Decodes the whole ledger, which may be megabytes.
+/// Decodes the whole state, which may be megabytes.
 pub fn snapshot_of(encoded: Bytes) -> io::Result<Snapshot> {
     Ok(Snapshot { meta: meta_of(&Checkpoint::decode(encoded.clone())?)?, snapshot: encoded })
 }
 
-/// The marker that a folder needs before it stores this snapshot. Bytes that do not decode are
+/// The marker that a directory needs before it stores this snapshot. Bytes that do not decode are
 /// refused wherever they are used.
 pub fn version_of_snapshot(encoded: &[u8]) -> Version {
-    let ledger = CheckpointVersion::decode(encoded).ok().and_then(|checkpoint| checkpoint.ledger);
-    Version::from_field(ledger.map_or(0, |ledger| ledger.version))
+    let state = CheckpointVersion::decode(encoded).ok().and_then(|checkpoint| checkpoint.state);
+    Version::from_field(state.map_or(0, |state| state.version))
 }
 
-/// On every node: deletes what trims have made dispensable.
+/// On every node: deletes what trims have made purgeable_index.
 ///
 /// On a leader, a purge waits for the followers that still need its entries. They get one interval
 /// to take them. After that, `overdue_purge` fails their streams.
@@ -81,8 +81,8 @@ pub(super) async fn purge_after_trims(
             purge_up_to_the_snapshot().await;
         }
 
-        let dispensable = replica.topics.ledger().dispensable();
-        let passed = |last: &LogIndex| Some(*last) > purged && Some(*last) <= dispensable;
+        let purgeable_index = replica.topics.state().purgeable_index();
+        let passed = |last: &LogIndex| Some(*last) > purged && Some(*last) <= purgeable_index;
         let candidates: Vec<_> =
             replica.topics.index.run_ends().into_iter().filter(passed).collect();
         if candidates.is_empty() {
@@ -107,7 +107,7 @@ pub(super) async fn purge_after_trims(
 }
 
 impl Snapshots {
-    pub(super) fn new(topics: Arc<Topics>, checkpoints: Checkpoints, start: LogIndex) -> Self {
+    pub(super) fn new(topics: Arc<Store>, checkpoints: Checkpoints, start: LogIndex) -> Self {
         Self { topics, checkpoints, start: Arc::new(Mutex::new(start)) }
     }
 
@@ -136,10 +136,10 @@ impl Snapshots {
         self.topics.log.sync()?;
         self.checkpoints.store_snapshot(encoded)?;
         *start = next_entry(&checkpoint);
-        let stored = checkpoint.ledger.unwrap_or_default();
-        let mut ledger = Ledger::from_stored(stored.clone());
-        ledger.begin_after(&stored);
-        self.topics.replace_ledger(ledger);
+        let stored = checkpoint.state.unwrap_or_default();
+        let mut state = ShardState::from_stored(stored.clone());
+        state.begin_after(&stored);
+        self.topics.replace_state(state);
         self.topics.index.keep(*start..*start)?;
         self.checkpoints.keep(|_| false).map(|()| checkpoint.digest)
     }
@@ -160,7 +160,7 @@ impl Snapshots {
         if next_entry(&checkpoint) >= *start {
             self.checkpoints.store_snapshot(&checkpoint.encode_to_vec())?;
             *start = next_entry(&checkpoint);
-            self.topics.ledger().begin_after(&checkpoint.ledger.unwrap_or_default());
+            self.topics.state().begin_after(&checkpoint.state.unwrap_or_default());
             self.topics.index.purge_before(*start)?;
             self.checkpoints.keep(|last| last >= *start)?;
         }

@@ -18,23 +18,23 @@ use super::convert::{id_to_stored, membership_to_stored, meta_of};
 use super::digests::Digests;
 use super::snapshots::{SnapshotBuilder, Snapshots};
 use super::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
-use crate::alarm::Alarm;
 use crate::blocking::blocking;
-use crate::ledger::Ledger;
-use crate::ledger::command::Command;
-use crate::pb::stored::Checkpoint;
-use crate::pb::stored::control::Kind;
-use crate::topics::Topics;
-use crate::version::SharedVersion;
+use crate::state::ShardState;
+use crate::state::command::Command;
+use crate::store::Store;
+use crate::types::exit::ExitSignal;
+use crate::types::pb::stored::Checkpoint;
+use crate::types::pb::stored::control::Kind;
+use crate::types::version::SharedVersion;
 
 /// A run of the index ends with its segment, or sooner if it has this many batches on the heap.
 const RUN_BATCHES: usize = 128 << 10;
-const DISK_FULL_PAUSE: Duration = Duration::from_secs(1);
+const DISK_FULL_BACKOFF: Duration = Duration::from_secs(1);
 
 pub struct StateMachine {
-    topics: Arc<Topics>,
+    topics: Arc<Store>,
     snapshots: Snapshots,
-    alarm: Alarm,
+    alarm: ExitSignal,
     last: Option<LogId>,
     membership: StoredMembership,
     digests: Arc<Digests>,
@@ -47,7 +47,7 @@ impl StateMachine {
     pub fn open(
         folder: &DataDir,
         log: Arc<CommitLog>,
-        alarm: Alarm,
+        alarm: ExitSignal,
         active_version: SharedVersion,
     ) -> Result<Self> {
         let checkpoints = Checkpoints::open(folder)?;
@@ -56,9 +56,9 @@ impl StateMachine {
         let SnapshotMeta { last_log_id: last, last_membership: membership } = meta_of(&latest)?;
         let digests = Arc::<Digests>::default();
         digests.reset(latest.last, latest.digest);
-        let mut ledger = Ledger::from_stored(latest.ledger.unwrap_or_default());
-        ledger.begin_after(&snapshot.ledger.unwrap_or_default());
-        let topics = Arc::new(Topics::new(log, index, ledger, active_version));
+        let mut state = ShardState::from_stored(latest.state.unwrap_or_default());
+        state.begin_after(&snapshot.state.unwrap_or_default());
+        let topics = Arc::new(Store::new(log, index, state, active_version));
         let snapshots = Snapshots::new(topics.clone(), checkpoints, start);
         let machine = Self { topics, snapshots, alarm, last, membership, digests, saving: None };
         machine.publish();
@@ -82,14 +82,14 @@ impl StateMachine {
             last: self.last.map(id_to_stored),
             membership_entry: self.membership.log_id().map(id_to_stored),
             membership: Some(membership_to_stored(self.membership.membership())),
-            ledger: Some(self.topics.ledger().to_stored()),
+            state: Some(self.topics.state().to_stored()),
             digest: self.digests.latest().map_or(0, |digest| digest.value),
         }
     }
 
     /// The entry to end a run with, if `next` should begin a new one.
     fn run_end(&self, next: LogIndex) -> Option<LogIndex> {
-        let Topics { index, log, .. } = &*self.topics;
+        let Store { index, log, .. } = &*self.topics;
         let (first, batches) = index.uncut();
         let is_due = batches >= RUN_BATCHES || log.segment_start(next) > Some(first);
         self.last.map(|last| LogIndex(last.index)).filter(|&last| is_due && last >= first)
@@ -111,7 +111,7 @@ impl StateMachine {
                     Ok(()) => return,
                     Err(error) if error.is_disk_full() => {
                         tracing::warn!(%error, "cannot write a checkpoint yet");
-                        tokio::time::sleep(DISK_FULL_PAUSE).await;
+                        tokio::time::sleep(DISK_FULL_BACKOFF).await;
                     }
                     Err(error) => return alarm.raise(error),
                 }
@@ -123,7 +123,7 @@ impl StateMachine {
     /// The log is purged only up to a checkpoint, and deleted only by whole segments. Under load
     /// both come by themselves. A log that is slow or quiet needs them made.
     async fn prepare_to_purge(&mut self, trim: LogIndex) -> io::Result<()> {
-        let Some(trimmed) = self.topics.ledger().ages.trimmed() else { return Ok(()) };
+        let Some(trimmed) = self.topics.state().retention.trimmed() else { return Ok(()) };
         self.topics.log.roll_past(trimmed);
         if trimmed == trim { self.begin_checkpoint(trim).await } else { Ok(()) }
     }
@@ -198,7 +198,7 @@ impl RaftStateMachine<Types> for StateMachine {
             match blocking(move || snapshots.install(&data)).await {
                 Err(error) if error.downcast_ref().is_some_and(Error::is_disk_full) => {
                     tracing::warn!(%error, "cannot store the leader's snapshot yet");
-                    tokio::time::sleep(DISK_FULL_PAUSE).await;
+                    tokio::time::sleep(DISK_FULL_BACKOFF).await;
                 }
                 installed => break installed.map_err(io::Error::other)?,
             }

@@ -12,22 +12,22 @@ use tonic::transport::server::TcpIncoming;
 
 use super::types::Types;
 use super::*;
-use crate::identity::IdentityFile;
-use crate::ledger::Applied;
-use crate::ledger::command::{AppendCommand, Draft};
-use crate::pb::peer::consensus_server::ConsensusServer;
-use crate::version::SharedVersion;
+use crate::state::Applied;
+use crate::state::command::{AppendCommand, EntryBuffer};
+use crate::store::identity::IdentityFile;
+use crate::types::pb::peer::consensus_server::ConsensusServer;
+use crate::types::version::SharedVersion;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A few entries fill a segment, and so end a run of the index.
-fn open(folder: &DataDir) -> Arc<Mender> {
+fn open(folder: &DataDir) -> Arc<Repairer> {
     let identity = IdentityFile::establish(folder, "n").unwrap();
     let mut options = Options::default();
     options.segment_bytes = 4096;
     options.cache_bytes = 1000;
     let log = Arc::new(CommitLog::open(folder, options).unwrap());
-    Mender::open(folder, identity, log, peers(), Arc::default()).unwrap()
+    Repairer::open(folder, identity, log, peers(), Arc::default()).unwrap()
 }
 
 fn peers() -> Arc<Peers> {
@@ -40,15 +40,15 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
         let root = tempfile::tempdir().unwrap();
         let folder = DataDir::open(root.path()).unwrap();
-        let mender = open(&folder);
+        let repairer = open(&folder);
         let machine = StateMachine::open(
             &folder,
-            mender.log.clone(),
-            Alarm::default(),
+            repairer.log.clone(),
+            ExitSignal::default(),
             SharedVersion::default(),
         )
         .unwrap();
-        Ok((root, LogStore::new(mender), machine))
+        Ok((root, LogStore::new(repairer), machine))
     }
 }
 
@@ -83,21 +83,22 @@ async fn append(leader: &Replica, sequence: u64) -> Applied {
         producer: Some(Producer { id: "p".into(), sequence }),
         ..AppendRequest::default()
     };
-    let ticket = Ticket::new(std::time::Instant::now(), crate::ticket::Stage::Apply, None);
+    let tracker =
+        ProposalTracker::new(std::time::Instant::now(), crate::types::trace::Stage::Apply, None);
     leader
         .propose(
-            Draft::of(&request.encode_to_vec()).finish(0, sequence),
+            EntryBuffer::of(&request.encode_to_vec()).finish(0, sequence),
             Flush::Now,
-            ticket.clone(),
+            tracker.clone(),
         )
         .await;
-    ticket.settled().await;
-    ticket.marks().applied.unwrap()
+    tracker.settled().await;
+    tracker.marks().applied.unwrap()
 }
 
 /// The topic's first offset, and the sequence stored at each offset from there on.
 fn retained(replica: &Replica) -> (u64, Vec<u64>) {
-    let topic = replica.topics.ledger().topic("t").cloned().unwrap();
+    let topic = replica.topics.state().topic("t").cloned().unwrap();
     let sequence_at = |offset| {
         let entry = replica.topics.index.find(topic.id, Offset(offset), 1).unwrap()[0].entry;
         let body = replica.topics.log.read(entry..entry.next(), 0).unwrap().remove(0).body;
@@ -111,13 +112,13 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
     let folders = [(); 2].map(|()| DataDir::in_memory());
     let (leader, founder) = serve(1, &folders[0]).await;
     leader.initialize(vec![founder]).await.unwrap();
-    leader.view().wait_for(|view| view.route == Route::Here).await.unwrap();
+    leader.view().wait_for(|view| view.route == Leader::Local).await.unwrap();
     for sequence in 0..30 {
         append(&leader, sequence).await;
     }
     let through =
         leader.topics.index.find(raftlog_core::TopicId(0), Offset(19), 1).unwrap()[0].entry.0;
-    let trim = crate::pb::stored::Trim { through, topics: vec![0], first_offsets: vec![20] };
+    let trim = crate::types::pb::stored::Trim { through, topics: vec![0], first_offsets: vec![20] };
     leader.control(control::Kind::Trim(trim)).await.unwrap();
     leader.raft.wait(Some(PATIENCE)).metrics(|it| it.purged.is_some(), "a purge").await.unwrap();
     let first = retained(&leader).0;
@@ -136,17 +137,13 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
         .await
         .unwrap();
 
-    let ledger = leader.topics.ledger().to_stored();
+    let state = leader.topics.state().to_stored();
     for (node_id, (replica, folder)) in (1..).zip([leader, blank].into_iter().zip(&folders)) {
         assert_eq!(retained(&replica), (first, (first..50).collect()));
         replica.stop().await.unwrap();
         let (restarted, _) = serve(node_id, folder).await;
         assert_eq!(retained(&restarted), (first, (first..50).collect()));
-        assert_eq!(
-            restarted.topics.ledger().to_stored(),
-            ledger,
-            "producers outlive their records"
-        );
+        assert_eq!(restarted.topics.state().to_stored(), state, "producers outlive their records");
     }
 }
 
@@ -154,17 +151,17 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
 async fn an_entry_of_a_newer_kind_is_refused_until_the_version_is_raised() {
     let (leader, founder) = serve(1, &DataDir::in_memory()).await;
     leader.initialize(vec![founder]).await.unwrap();
-    leader.view().wait_for(|view| view.route == Route::Here).await.unwrap();
+    leader.view().wait_for(|view| view.route == Leader::Local).await.unwrap();
     let last_before = leader.topics.log.last();
 
-    let ticket = Ticket::new(std::time::Instant::now(), Stage::Apply, None);
+    let tracker = ProposalTracker::new(std::time::Instant::now(), Stage::Apply, None);
     let of_a_newer_kind = Bytes::from_static(&[200]);
-    leader.propose(of_a_newer_kind, Flush::Now, ticket.clone()).await;
-    assert!(matches!(ticket.marks().abort, Some(Abort::UpgradeRequired(Version::MAX))));
+    leader.propose(of_a_newer_kind, Flush::Now, tracker.clone()).await;
+    assert!(matches!(tracker.marks().abort, Some(Abort::UpgradeRequired(Version::MAX))));
     assert_eq!(leader.topics.log.last(), last_before);
 
     assert!(leader.raise_version(Version::MAX).await);
-    assert_eq!(leader.topics.ledger().version(), Version::MAX);
+    assert_eq!(leader.topics.state().version(), Version::MAX);
     assert_eq!(leader.peers.active_version().get(), Version::MAX);
 }
 
@@ -174,20 +171,20 @@ proptest::proptest! {
     fn a_checkpoint_with_any_bytes_changed_is_refused_or_loads(
         changes in proptest::collection::vec(proptest::prelude::any::<(usize, u8)>(), 1..6),
     ) {
-        use crate::ledger::Ledger;
-        use crate::pb::stored::{self, Checkpoint};
+        use crate::state::ShardState;
+        use crate::types::pb::stored::{self, Checkpoint};
         let batches = vec![stored::RememberedBatch { entry: 3, records: 1, ..Default::default() }];
         let producers = vec![stored::Producer { id: "p".into(), batches, ..Default::default() }];
         let topics = vec![stored::Topic { name: "t".into(), end_offset: 1, last_timestamp_ms: 5, first_offset: 0 }];
         let members = vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }];
         let membership = Some(stored::Membership { members, voters: vec![stored::Voters { node_ids: vec![1] }] });
-        let ledger = Some(stored::Ledger { topics, producers, ..Default::default() });
-        let mut bytes = Checkpoint { membership, ledger, ..Checkpoint::default() }.encode_to_vec();
+        let state = Some(stored::ShardState { topics, producers, ..Default::default() });
+        let mut bytes = Checkpoint { membership, state, ..Checkpoint::default() }.encode_to_vec();
         let length = bytes.len();
         changes.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
 
         if let Ok(checkpoint) = Checkpoint::decode(&bytes[..]) && convert::meta_of(&checkpoint).is_ok() {
-            let loaded = Ledger::from_stored(checkpoint.ledger.unwrap_or_default()).to_stored();
+            let loaded = ShardState::from_stored(checkpoint.state.unwrap_or_default()).to_stored();
             proptest::prop_assert!(loaded.topics.len() + loaded.producers.len() <= length);
         }
     }

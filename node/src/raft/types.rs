@@ -12,8 +12,8 @@ use openraft::{OptionalSend, impls};
 
 use raftlog_core::Flush;
 
-use crate::ledger::Applied;
-use crate::ticket::{Abort, Ticket};
+use crate::state::Applied;
+use crate::types::trace::{Abort, ProposalTracker};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Types;
@@ -22,11 +22,11 @@ impl openraft::RaftTypeConfig for Types {
     type D = Proposal;
     type R = Option<Applied>;
     type NodeId = u64;
-    type Node = Seat;
+    type Node = NodeInfo;
     type Term = u64;
     type LeaderId = impls::leader_id_adv::LeaderId<u64, u64>;
     type Vote = impls::Vote<Self::LeaderId>;
-    type Payload = openraft::EntryPayload<Proposal, u64, Seat>;
+    type Payload = openraft::EntryPayload<Proposal, u64, NodeInfo>;
     type Entry = openraft::Entry<Self::LeaderId, Self::Payload>;
     type Responder<T: OptionalSend + 'static> = Reply<T>;
     type Batch<T: OptionalSend + 'static> = impls::InlineBatch<T>;
@@ -39,7 +39,7 @@ pub type Entry = alias::EntryOf<Types>;
 pub type LeaderId = alias::LeaderIdOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
-pub type Membership = openraft::Membership<u64, Seat>;
+pub type Membership = openraft::Membership<u64, NodeInfo>;
 pub type StoredMembership = alias::StoredMembershipOf<Types>;
 /// Its data is an encoded `stored.Checkpoint`.
 pub type Snapshot = alias::SnapshotOf<Types, Bytes>;
@@ -47,7 +47,7 @@ pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 
 /// A member, apart from its node id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Seat {
+pub struct NodeInfo {
     pub name: String,
     pub peer_address: String,
     pub client_address: String,
@@ -60,7 +60,7 @@ pub struct Proposal {
     /// How the leader wants it flushed. It matters only on the way into a log.
     pub flush: Flush,
     /// Only on the leader, on the way into its log.
-    pub ticket: Option<Arc<Ticket>>,
+    pub tracker: Option<Arc<ProposalTracker>>,
 }
 
 impl fmt::Display for Proposal {
@@ -75,45 +75,47 @@ impl fmt::Debug for Proposal {
     }
 }
 
-/// Leaves Raft's marks on a ticket. openraft wants it generic, hence the function pointer.
+/// Leaves Raft's marks on a tracker. openraft wants it generic, hence the function pointer.
 pub struct Reply<T> {
     /// `None` once it has been completed.
-    ticket: Option<Arc<Ticket>>,
-    complete: fn(&Ticket, T),
+    tracker: Option<Arc<ProposalTracker>>,
+    complete: fn(&ProposalTracker, T),
 }
 
 impl Reply<ClientWriteResult<Types>> {
-    pub fn to(ticket: Arc<Ticket>) -> Self {
-        let complete = |ticket: &Ticket, result: ClientWriteResult<Types>| match result {
+    pub fn to(tracker: Arc<ProposalTracker>) -> Self {
+        let complete = |tracker: &ProposalTracker, result: ClientWriteResult<Types>| match result {
             Ok(response) => match response.data {
-                Some(applied) => ticket.applied(applied),
-                None => ticket.abort(Abort::Discarded),
+                Some(applied) => tracker.applied(applied),
+                None => tracker.abort(Abort::Discarded),
             },
             // openraft gives this only before it assigns an index.
-            Err(ClientWriteError::ForwardToLeader(refusal)) => ticket.abort(match refusal.reason {
-                ForwardReason::LeaseExpired => Abort::LeaseExpired,
-                _ => Abort::NotLeader,
-            }),
-            Err(_) => ticket.abort(Abort::Discarded),
+            Err(ClientWriteError::ForwardToLeader(refusal)) => {
+                tracker.abort(match refusal.reason {
+                    ForwardReason::LeaseExpired => Abort::LeaseExpired,
+                    _ => Abort::NotLeader,
+                })
+            }
+            Err(_) => tracker.abort(Abort::Discarded),
         };
-        Self { ticket: Some(ticket), complete }
+        Self { tracker: Some(tracker), complete }
     }
 }
 
 impl<T: 'static> Responder<Types, T> for Reply<T> {
     fn on_commit(&mut self, _: LogId) {
-        self.ticket.iter().for_each(|ticket| ticket.committed());
+        self.tracker.iter().for_each(|tracker| tracker.committed());
     }
 
     fn on_complete(mut self, result: T) {
-        if let Some(ticket) = self.ticket.take() {
-            (self.complete)(&ticket, result);
+        if let Some(tracker) = self.tracker.take() {
+            (self.complete)(&tracker, result);
         }
     }
 }
 
 impl<T> Drop for Reply<T> {
     fn drop(&mut self) {
-        self.ticket.iter().for_each(|ticket| ticket.abort(Abort::Discarded));
+        self.tracker.iter().for_each(|tracker| tracker.abort(Abort::Discarded));
     }
 }

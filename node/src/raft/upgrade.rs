@@ -7,11 +7,11 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::sync::MutexGuard;
 
 use super::{Replica, convert};
-use crate::pb::stored::Member;
-use crate::pb::stored::control::Kind;
-use crate::version::Version;
+use crate::types::pb::stored::Member;
+use crate::types::pb::stored::control::Kind;
+use crate::types::version::Version;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 /// The members, which this leader does not change while this lives.
 pub struct FixedMembers<'a> {
@@ -28,10 +28,10 @@ impl Replica {
         Some(FixedMembers { members, _no_changes })
     }
 
-    /// Keeps binaries that are older than `version` out of this node's folder. A full disk is the
+    /// Keeps binaries that are older than `version` out of this node's directory. A full disk is the
     /// caller's to report, and any other failure to write stops the node.
     pub async fn store_marker(&self, version: Version) -> raftlog_core::Result<()> {
-        let stored = self.mender.identity.raise_marker(version).await;
+        let stored = self.repairer.identity.raise_marker(version).await;
         if let Err(error @ raftlog_core::Error::Io { .. }) = &stored
             && !error.is_disk_full()
         {
@@ -47,7 +47,7 @@ impl Replica {
 
     /// A new cluster knows its version from its founding, before that is in the log.
     pub(super) fn lacks_founding_version(&self) -> bool {
-        self.peers.active_version().get() > self.topics.ledger().version()
+        self.peers.active_version().get() > self.topics.state().version()
     }
 }
 
@@ -67,7 +67,7 @@ pub async fn commit_founding_version(replica: Arc<Replica>) {
                 return;
             }
         } else if !replica.raise_version(replica.peers.active_version().get()).await {
-            tokio::time::sleep(RETRY_PAUSE).await;
+            tokio::time::sleep(RETRY_BACKOFF).await;
         }
         if metrics.borrow_watched().running_state.is_err() {
             return;

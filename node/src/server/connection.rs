@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::server::Connected;
 
-use crate::api::Visitor;
+use crate::api::ClientQuota;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -17,15 +17,15 @@ pub struct Connection {
     pub(super) io: Box<dyn Io>,
     /// What the door has read from it already.
     pub(super) unread: Vec<u8>,
-    pub(super) visitor: Visitor,
+    pub(super) visitor: ClientQuota,
     /// Its place within the port's limits.
     pub(super) _held: Box<dyn Send>,
 }
 
 impl Connected for Connection {
-    type ConnectInfo = Visitor;
+    type ConnectInfo = ClientQuota;
 
-    fn connect_info(&self) -> Visitor {
+    fn connect_info(&self) -> ClientQuota {
         self.visitor.clone()
     }
 }

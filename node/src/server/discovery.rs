@@ -5,12 +5,12 @@ use std::sync::Arc;
 use tonic::{Request, Response, Status};
 
 use super::Node;
-use crate::pb::peer::discovery_server::Discovery;
-use crate::pb::peer::{
-    Empty, EnrolRequest, EnrolResponse, FetchRequest, FetchResponse, Introduction, Standing,
+use crate::raft::JoinKind;
+use crate::transport::check_caller_supports;
+use crate::types::pb::peer::discovery_server::Discovery;
+use crate::types::pb::peer::{
+    Empty, EnrolRequest, EnrolResponse, FetchRequest, FetchResponse, Introduction, MemberStatus,
 };
-use crate::peers::check_caller_supports;
-use crate::raft::Claim;
 
 pub struct DiscoveryService(pub Arc<Node>);
 
@@ -27,16 +27,17 @@ impl DiscoveryService {
 pub async fn enrol(node: &Node, request: EnrolRequest) -> Option<EnrolResponse> {
     let (replica, member) = (node.replica.get()?, request.member.unwrap_or_default());
     let claim = match (request.is_new, request.may_join) {
-        (false, _) => Claim::Veteran,
-        (true, false) => Claim::Replacement,
-        (true, true) => Claim::Joiner,
+        (false, _) => JoinKind::FormerVoter,
+        (true, false) => JoinKind::Replacement,
+        (true, true) => JoinKind::Joiner,
     };
     let is_copy = match member.node_id == node.member.node_id {
         true => member != node.member,
         false => !replica.peers.hear_from(&member).await,
     };
-    let standing = if is_copy { Standing::NameTaken } else { replica.enrol(member, claim).await };
-    Some(EnrolResponse { standing: standing.into(), members: replica.report().members })
+    let standing =
+        if is_copy { MemberStatus::NameTaken } else { replica.enrol(member, claim).await };
+    Some(EnrolResponse { status: standing.into(), members: replica.report().members })
 }
 
 fn starting() -> Status {
@@ -68,8 +69,8 @@ impl Discovery for DiscoveryService {
         request: Request<FetchRequest>,
     ) -> Result<Response<FetchResponse>, Status> {
         self.check(&request.get_ref().cluster_id)?;
-        let mender = self.0.mender.get().ok_or_else(starting)?.clone();
-        let lent = crate::blocking::blocking(move || mender.lend(request.get_ref())).await;
+        let repairer = self.0.repairer.get().ok_or_else(starting)?.clone();
+        let lent = crate::blocking::blocking(move || repairer.lend(request.get_ref())).await;
         lent.map(Response::new).map_err(|error| Status::internal(error.to_string()))
     }
 }

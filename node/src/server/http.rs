@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 
 use super::Node;
 use super::connection::Connection;
-use crate::security::Caller;
+use crate::auth::Caller;
 
 /// A connection carries one request, and gets this long for it and its answer.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,4 +1,4 @@
-//! Moving the lead on purpose, so that no append fails.
+//! Moving leadership on purpose, so that no append fails.
 //!
 //! New appends wait while those in flight finish. The successor then has the whole log and wins at
 //! once, and the appends that waited are passed on to it.
@@ -12,9 +12,9 @@ use raftlog_proto::v1::Role;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Node;
-use crate::pb::peer::DescribeRequest;
-use crate::peers::Peer;
-use crate::raft::{Follower, Replica, Route, has_healthy_disk};
+use crate::raft::{Follower, Leader, Replica, has_healthy_disk};
+use crate::transport::Peer;
+use crate::types::pb::peer::DescribeRequest;
 
 /// A successor that is no further behind is worth holding appends up for.
 const NEAR_ENTRIES: u64 = 1024;
@@ -38,7 +38,7 @@ struct Yielding<'a>(&'a Replica);
 
 impl Drop for Yielding<'_> {
     fn drop(&mut self) {
-        self.0.is_yielding.send_replace(false);
+        self.0.transfer_in_progress.send_replace(false);
     }
 }
 
@@ -53,7 +53,7 @@ pub async fn transfer(node: &Node, replica: &Replica, successor: &Peer) -> Resul
     };
     if !within(CATCH_UP_TIMEOUT, || is_within(NEAR_ENTRIES)).await {
         return Err(format!("{name} has not caught up"));
-    } else if replica.is_yielding.send_replace(true) {
+    } else if replica.transfer_in_progress.send_replace(true) {
         return Err("the lead is being moved already".to_owned());
     }
     let _until_it_is_settled = Yielding(replica);
@@ -63,7 +63,7 @@ pub async fn transfer(node: &Node, replica: &Replica, successor: &Peer) -> Resul
     tracing::info!(to = %name, "handing over the lead");
     replica.resign_for(successor).await;
     let leads =
-        view.wait_for(|view| matches!(&view.route, Route::Peer(leader) if leader == successor));
+        view.wait_for(|view| matches!(&view.route, Leader::Remote(leader) if leader == successor));
     match timeout(ELECTION_TIMEOUT, leads).await {
         Ok(Ok(_)) => Ok(()),
         _ => Err(format!("{name} was not elected")),
@@ -71,7 +71,7 @@ pub async fn transfer(node: &Node, replica: &Replica, successor: &Peer) -> Resul
 }
 
 /// The first of `candidates` to answer that it is not stopping. With `for_good`, it must not
-/// prefer another node either, or nodes with different settings would pass the lead around.
+/// prefer another node either, or nodes with different settings would pass leadership around.
 pub async fn willing(candidates: impl Iterator<Item = Follower>, for_good: bool) -> Option<Peer> {
     let ask = |Follower { peer, .. }| async move {
         let answer = peer.describe(DescribeRequest::default()).await?;
@@ -94,15 +94,15 @@ fn near_voters(replica: &Replica) -> impl Iterator<Item = Follower> {
         .filter(|it| it.is_voter && it.is_in_touch && it.lag <= NEAR_ENTRIES)
 }
 
-/// Hands the lead to any fit voter, and to a preferred one if it can. Does nothing on a follower.
+/// Hands leadership to any fit voter, and to a preferred one if it can. Does nothing on a follower.
 pub async fn step_down(node: &Node, replica: &Replica) -> Result<(), String> {
-    // It may have been handed the lead a moment ago.
+    // It may have been handed leadership a moment ago.
     let is_taking_office = || {
         matches!(replica.report().role, Role::Leader | Role::Candidate)
-            && replica.view().borrow().route == Route::Nowhere
+            && replica.view().borrow().route == Leader::Unknown
     };
     within(TAKING_OFFICE_TIMEOUT, || !is_taking_office()).await;
-    if replica.view().borrow().route != Route::Here {
+    if replica.view().borrow().route != Leader::Local {
         return Ok(());
     }
     let healthy = near_voters(replica).filter(|it| has_healthy_disk(&it.peer));
@@ -113,17 +113,17 @@ pub async fn step_down(node: &Node, replica: &Replica) -> Result<(), String> {
     transfer(node, replica, &successor.ok_or("no other voter is ready to lead")?).await
 }
 
-/// Keeps the lead with a node in `leader.preferred`, while one is fit for it.
+/// Keeps leadership with a node in `leader.preferred`, while one is fit for it.
 pub async fn yield_to_preferred(node: Arc<Node>, replica: Arc<Replica>) {
     let mut view = replica.view();
-    while view.wait_for(|view| view.route == Route::Here).await.is_ok() {
+    while view.wait_for(|view| view.route == Leader::Local).await.is_ok() {
         sleep(PREFERRED_INTERVAL).await;
-        let tuning = node.tuning.borrow().clone();
-        if !tuning.prefers_another_to(&node.member.name) {
+        let dynamic = node.dynamic.borrow().clone();
+        if !dynamic.prefers_another_to(&node.member.name) {
             continue;
         }
         let is_fit =
-            |it: &Follower| tuning.preferred.contains(&it.peer.name) && has_healthy_disk(&it.peer);
+            |it: &Follower| dynamic.preferred.contains(&it.peer.name) && has_healthy_disk(&it.peer);
         if let Some(successor) = willing(near_voters(&replica).filter(is_fit), true).await
             && let Err(cause) = transfer(&node, &replica, &successor).await
         {

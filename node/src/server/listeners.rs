@@ -12,18 +12,18 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Server;
 
 use super::discovery::DiscoveryService;
-use super::door::{Door, Port};
+use super::listener::{Acceptor, Port};
 use super::{Node, http};
 use crate::api::{ClientService, RelayService};
 use crate::config::{Config, Connections, UsageError};
-use crate::pb::peer::consensus_server::ConsensusServer;
-use crate::pb::peer::discovery_server::DiscoveryServer;
-use crate::pb::peer::relay_server::RelayServer;
-use crate::peers::MESSAGE_BYTES;
 use crate::raft::ConsensusService;
+use crate::transport::MESSAGE_BYTES;
+use crate::types::pb::peer::consensus_server::ConsensusServer;
+use crate::types::pb::peer::discovery_server::DiscoveryServer;
+use crate::types::pb::peer::relay_server::RelayServer;
 
 /// On the peer port, and on the HTTP port.
-const MOST_OTHER_CONNECTIONS: usize = 256;
+const MAX_OTHER_CONNECTIONS: usize = 256;
 
 pub struct Listeners {
     pub clients: TcpListener,
@@ -44,7 +44,7 @@ impl Listeners {
     /// Serves until the process ends. Calls that need Raft wait for it, or are turned away.
     pub fn serve(self, node: &Arc<Node>) -> Result<()> {
         let open = |port, listener, limits| -> Result<_> {
-            Ok(Door::open(
+            Ok(Acceptor::open(
                 port,
                 tokio::net::TcpListener::from_std(listener)?,
                 node.security.clone(),
@@ -52,7 +52,7 @@ impl Listeners {
             ))
         };
         let few =
-            Connections { in_all: MOST_OTHER_CONNECTIONS, per_client: MOST_OTHER_CONNECTIONS / 2 };
+            Connections { in_all: MAX_OTHER_CONNECTIONS, per_client: MAX_OTHER_CONNECTIONS / 2 };
         let connections =
             open(Port::Clients, self.clients, within_descriptors(node.config.connections)?)?;
         let clients = server()
@@ -124,9 +124,8 @@ fn within_descriptors(wanted: Connections) -> Result<Connections> {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .context("cannot raise the limit on open files")?;
-    let spare = maximum.map_or(usize::MAX, |most| {
-        (most as usize).saturating_sub(2 * MOST_OTHER_CONNECTIONS + 256)
-    });
+    let spare = maximum
+        .map_or(usize::MAX, |most| (most as usize).saturating_sub(2 * MAX_OTHER_CONNECTIONS + 256));
     let in_all = wanted.in_all.min(spare.max(64));
     if in_all < wanted.in_all {
         tracing::warn!("the limit on open files leaves room for only {in_all} connections");

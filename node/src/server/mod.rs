@@ -1,14 +1,14 @@
 //! A running node: how it starts, what its parts share, and how it stops.
 
+mod bootstrap;
 mod connection;
 mod discovery;
-mod door;
-mod founding;
 mod http;
+mod join;
 pub mod leadership;
+mod listener;
 mod listeners;
 mod page;
-mod standing;
 mod startup;
 
 use std::sync::Arc;
@@ -19,18 +19,18 @@ use listeners::Listeners;
 use raftlog_core::DataDir;
 use tokio::sync::{SetOnce, watch};
 
-use crate::alarm::with_next_step;
-use crate::api::{Admission, Backlog, Pacer};
-use crate::config::{Config, Tuning};
-use crate::identity::IdentityFile;
-use crate::mend::Mender;
-use crate::pb::peer::{Introduction, Versions};
-use crate::pb::stored::{Founding, Member};
-use crate::peers::{Addressee, Dialer, Doorman, VersionCheck};
+use crate::api::{Admission, InflightProposals, Pacer};
+use crate::auth::Security;
+use crate::config::{Config, DynamicConfig};
+use crate::metrics::Metrics;
 use crate::raft::Replica;
-use crate::security::Security;
-use crate::telemetry::Telemetry;
-use crate::version::{SharedVersion, Version};
+use crate::repair::Repairer;
+use crate::store::identity::IdentityFile;
+use crate::transport::{Dialer, PeerHeader, PeerInterceptor, VersionCheck};
+use crate::types::exit::with_next_step;
+use crate::types::pb::peer::{Introduction, Versions};
+use crate::types::pb::stored::{BootstrapRecord, Member};
+use crate::types::version::{SharedVersion, Version};
 
 /// How long a stopping node waits for the answers that it owes.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,19 +46,19 @@ pub struct Node {
     /// The version that the cluster was founded at, or a later one that this node has applied.
     pub active_version: SharedVersion,
     /// Set once it is durable.
-    pub founding: SetOnce<Founding>,
-    pub doorman: Doorman,
+    pub founding: SetOnce<BootstrapRecord>,
+    pub doorman: PeerInterceptor,
     pub security: Arc<Security>,
     /// Set once the log is open. It serves repairs even while this node waits for one.
-    pub mender: SetOnce<Arc<Mender>>,
+    pub repairer: SetOnce<Arc<Repairer>>,
     /// Set once Raft runs.
     pub replica: Arc<SetOnce<Arc<Replica>>>,
     pub admission: Admission,
-    pub backlog: Backlog,
+    pub backlog: InflightProposals,
     pub pacer: Pacer,
-    pub telemetry: Arc<Telemetry>,
+    pub telemetry: Arc<Metrics>,
     /// What SIGHUP last loaded. `config` keeps the values of the start.
-    pub tuning: watch::Sender<Tuning>,
+    pub dynamic: watch::Sender<DynamicConfig>,
     /// Set when the node has been asked to stop.
     pub leaving: SetOnce<()>,
     /// Set when it has handed over, and takes no more calls.
@@ -88,20 +88,20 @@ impl Node {
         Dialer { security: self.security.clone(), active_version: self.active_version.clone() }
     }
 
-    fn enter(&self, founding: &Founding) {
+    fn enter(&self, founding: &BootstrapRecord) {
         self.active_version.raise_to(Version::from_field(founding.version));
         let own =
-            Addressee::new(&founding.cluster_id, self.member.node_id, self.active_version.clone());
+            PeerHeader::new(&founding.cluster_id, self.member.node_id, self.active_version.clone());
         self.doorman.own.set(own).ok();
         self.founding.set(founding.clone()).ok();
     }
 }
 
-/// Runs a node until `stop` completes, or until it fails. The error may be a [`crate::alarm::Halt`].
+/// Runs a node until `stop` completes, or until it fails. The error may be a [`crate::types::exit::Exit`].
 pub async fn run(
     config: Config,
     security: Arc<Security>,
-    tuning: watch::Sender<Tuning>,
+    dynamic: watch::Sender<DynamicConfig>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     // Nothing is being served yet, so these may block.
@@ -142,8 +142,9 @@ pub async fn run(
         },
     };
     let active_version = SharedVersion::default();
-    let doorman = Doorman { own: Arc::default(), versions: VersionCheck(active_version.clone()) };
-    let (founding, mender, replica, pacer, backlog, telemetry, leaving, stopping) =
+    let doorman =
+        PeerInterceptor { own: Arc::default(), versions: VersionCheck(active_version.clone()) };
+    let (founding, repairer, replica, pacer, backlog, telemetry, leaving, stopping) =
         Default::default();
     let node = Node {
         is_rescued: identity.former_cluster_id.is_some(),
@@ -154,13 +155,13 @@ pub async fn run(
         founding,
         doorman,
         security,
-        mender,
+        repairer,
         replica,
         admission: Admission::start(),
         pacer,
         backlog,
         telemetry,
-        tuning,
+        dynamic,
         leaving,
         stopping,
     };

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 
 use raftlog_proto::v1::{Second, StatusResponse, Timings};
 
-use crate::telemetry::HISTORY_SECONDS;
-use crate::ticket::Stage;
-use crate::words::{NODE_COLUMNS, STAGE_COLUMNS, counted, node_row, stage_rows, time};
+use crate::metrics::HISTORY_SECONDS;
+use crate::types::format::{NODE_COLUMNS, STAGE_COLUMNS, counted, node_row, stage_rows, time};
+use crate::types::trace::Stage;
 
 /// The plot's place in the chart.
 const LEFT: f64 = 64.0;

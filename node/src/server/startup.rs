@@ -1,4 +1,4 @@
-//! From an open folder to a serving node: the log, the cluster, Raft, and the tasks around it.
+//! From an open directory to a serving node: the log, the cluster, Raft, and the tasks around it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,21 +7,21 @@ use anyhow::Result;
 use raftlog_core::{CommitLog, DataDir, Options};
 use tokio::sync::watch;
 
-use super::{Node, founding, leadership, standing};
-use crate::alarm::{Alarm, with_next_step};
+use super::{Node, bootstrap, join, leadership};
 use crate::blocking::blocking;
-use crate::config::Tuning;
-use crate::listed::Listed;
-use crate::mend::{Mender, scrub, watch_files};
-use crate::pb::stored::{Founding, Identity, Member};
-use crate::peers::Peers;
+use crate::config::DynamicConfig;
 use crate::raft::{Checkpoints, Replica, hand_over_when_stuck, make_sole_voter};
-use crate::{courier, retention};
+use crate::repair::{Repairer, scrub, watch_files};
+use crate::seeds::SeedNodes;
+use crate::transport::Peers;
+use crate::types::exit::{ExitSignal, with_next_step};
+use crate::types::pb::stored::{BootstrapRecord, Identity, Member};
+use crate::{delays, retention};
 
 /// How long a founder leaves the first entry to the first founder before writing it itself.
 const FOUNDING_GRACE: Duration = Duration::from_secs(3);
 /// Gives the other founders time to learn of the cluster, or its first election would fail.
-const FOUNDING_PAUSE: Duration = Duration::from_millis(100);
+const FOUNDING_BACKOFF: Duration = Duration::from_millis(100);
 
 /// Brings the node into its cluster, and watches that it belongs there, until it is removed.
 pub async fn start(
@@ -30,17 +30,17 @@ pub async fn start(
     mut identity: Identity,
     http: std::net::SocketAddr,
 ) -> Result<()> {
-    let listed = Listed::of(node);
+    let listed = SeedNodes::of(node);
     if let Some(founding) = &identity.founding {
         let former = identity.former_cluster_id.as_deref();
-        founding::check_belongs(
+        bootstrap::check_belongs(
             &founding.cluster_id,
             former,
             node.config.join.is_empty(),
             &listed.ask().await,
         )?;
     } else if let Some(former) = &identity.former_cluster_id {
-        founding::check_is_alone(former, &listed.ask().await)?;
+        bootstrap::check_is_alone(former, &listed.ask().await)?;
     }
 
     // The log is made before the node enters a cluster. From then on, no log means a lost one.
@@ -60,7 +60,7 @@ pub async fn start(
         None => {
             let founding = match identity.former_cluster_id {
                 Some(_) => refound(node, &log, &folder, &mut identity).await?,
-                None => standing::enter_a_cluster(node, &listed, &mut identity).await?,
+                None => join::enter_a_cluster(node, &listed, &mut identity).await?,
             };
             let (file, identity) = (node.identity.clone(), identity.clone());
             blocking(move || file.store(identity)).await?;
@@ -70,29 +70,29 @@ pub async fn start(
     };
 
     let peers = Arc::new(Peers::new(&founding, &node.config.cluster, node.dialer()));
-    let Founding { cluster_id, founders, .. } = founding;
+    let BootstrapRecord { cluster_id, founders, .. } = founding;
     peers.set_roster(
         if identity.members.is_empty() { &founders } else { &identity.members },
         identity.node_id,
     );
     let (root, others, telemetry) = (folder.clone(), peers.clone(), node.telemetry.clone());
     let identity_file = node.identity.clone();
-    let mender =
-        blocking(move || Mender::open(&root, identity_file, log, others, telemetry)).await?;
-    node.mender.set(mender.clone()).ok();
+    let repairer =
+        blocking(move || Repairer::open(&root, identity_file, log, others, telemetry)).await?;
+    node.repairer.set(repairer.clone()).ok();
     let (node_id, telemetry) = (node.member.node_id, node.telemetry.clone());
-    let replica = Replica::start(node_id, folder.clone(), mender.clone(), peers, telemetry);
+    let replica = Replica::start(node_id, folder.clone(), repairer.clone(), peers, telemetry);
     let replica = replica.await.map_err(with_next_step)?;
-    tokio::spawn(watch_files(mender.clone()));
-    tokio::spawn(scrub(mender, replica.topics.clone(), node.config.scrub));
-    let mut tuning = node.tuning.subscribe();
-    let flush = tuning.borrow_and_update().flush();
+    tokio::spawn(watch_files(repairer.clone()));
+    tokio::spawn(scrub(repairer, replica.topics.clone(), node.config.scrub));
+    let mut dynamic = node.dynamic.subscribe();
+    let flush = dynamic.borrow_and_update().flush();
     replica.flush_mode.set(flush).await?;
-    tokio::spawn(follow_flush_mode(replica.clone(), tuning.clone(), node.telemetry.alarm.clone()));
-    tokio::spawn(hand_over_when_stuck(replica.clone(), tuning.clone()));
-    tokio::spawn(retention::run(replica.clone(), tuning));
-    tokio::spawn(courier::deliver(node.clone(), replica.clone()));
-    tokio::spawn(courier::carry(node.clone(), replica.clone()));
+    tokio::spawn(follow_flush_mode(replica.clone(), dynamic.clone(), node.telemetry.alarm.clone()));
+    tokio::spawn(hand_over_when_stuck(replica.clone(), dynamic.clone()));
+    tokio::spawn(retention::run(replica.clone(), dynamic));
+    tokio::spawn(delays::deliver(node.clone(), replica.clone()));
+    tokio::spawn(delays::carry(node.clone(), replica.clone()));
     tokio::spawn(leadership::yield_to_preferred(node.clone(), replica.clone()));
     node.replica.set(replica.clone()).ok();
     let Member { name, client_address: clients, peer_address: peers, .. } = &node.member;
@@ -104,20 +104,20 @@ pub async fn start(
         let Some(rank) = founders.iter().position(|founder| founder.node_id == node_id) else {
             return Ok(());
         };
-        let pause = if rank == 0 { FOUNDING_PAUSE } else { FOUNDING_GRACE };
+        let pause = if rank == 0 { FOUNDING_BACKOFF } else { FOUNDING_GRACE };
         tokio::time::sleep(if founders.len() > 1 { pause } else { Duration::ZERO }).await;
         replica.initialize(founders).await
     };
-    tokio::try_join!(initialize, standing::keep(node, &listed, &replica.peers, identity)).map(drop)
+    tokio::try_join!(initialize, join::keep(node, &listed, &replica.peers, identity)).map(drop)
 }
 
 async fn follow_flush_mode(
     replica: Arc<Replica>,
-    mut tuning: watch::Receiver<Tuning>,
-    alarm: Alarm,
+    mut dynamic: watch::Receiver<DynamicConfig>,
+    alarm: ExitSignal,
 ) {
-    while tuning.changed().await.is_ok() {
-        let flush = tuning.borrow_and_update().flush();
+    while dynamic.changed().await.is_ok() {
+        let flush = dynamic.borrow_and_update().flush();
         replica.flush_mode.set(flush).await.unwrap_or_else(|error| alarm.raise(error));
     }
 }
@@ -128,7 +128,7 @@ async fn refound(
     log: &Arc<CommitLog>,
     folder: &DataDir,
     identity: &mut Identity,
-) -> Result<Founding> {
+) -> Result<BootstrapRecord> {
     let (log, folder, member) = (log.clone(), folder.clone(), node.member.clone());
     let prepare = move || {
         // This brings the log in line with the snapshot.
@@ -136,7 +136,7 @@ async fn refound(
         anyhow::Ok(make_sole_voter(&log, &member)?)
     };
     blocking(prepare).await?;
-    let founding = founding::new_founding(node);
+    let founding = bootstrap::new_founding(node);
     tracing::warn!(cluster_id = %founding.cluster_id, "founding a cluster of one on a rescued log: add nodes with --join");
     (identity.founding, identity.has_been_voter) = (Some(founding.clone()), true);
     Ok(founding)

@@ -12,8 +12,8 @@ use anyhow::{Result, bail, ensure};
 use raftlog_client::{Appended, Client, Producer, ProducerOptions, Reason, Receipt, Record};
 use tokio::sync::mpsc;
 
-use crate::ledger::extend_checksum;
-use crate::words::counted;
+use crate::state::extend_checksum;
+use crate::types::format::counted;
 
 #[derive(Default)]
 pub struct Progress {

@@ -21,7 +21,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::output::say;
 use crate::config::{UsageError, values};
-use crate::words::counted;
+use crate::types::format::counted;
 
 /// An append that is over sooner shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);

@@ -1,0 +1,158 @@
+//! Bearer tokens and their rights. Only hashes are kept, so there is no secret here to log.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ring::digest::{SHA256, digest};
+use serde::Deserialize;
+use subtle::{ConditionallySelectable, ConstantTimeEq};
+
+const MIN_SECRET_BYTES: usize = 16;
+
+type Hash = [u8; 32];
+
+fn hash(secret: &[u8]) -> Hash {
+    let digest = digest(&SHA256, secret);
+    std::array::from_fn(|at| digest.as_ref()[at])
+}
+
+/// The token that a call came with, if any.
+#[derive(Clone, Copy)]
+pub struct Caller(Option<Hash>);
+
+impl Caller {
+    pub fn of(headers: &http::HeaderMap) -> Self {
+        Self(headers.get(http::header::AUTHORIZATION).map(|value| {
+            let parts = value.as_bytes().split_at_checked("Bearer ".len());
+            let token = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
+            hash(token.map_or(b"", |(_, token)| token.trim_ascii()))
+        }))
+    }
+
+    pub fn has_token(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Right<'a> {
+    Append(&'a str),
+    /// Also to keep a group's position in the topic.
+    Read(&'a str),
+    /// To know of the topic, and where it ends. Any other right to it gives this.
+    See(&'a str),
+    Admin,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Grant {
+    pub(super) name: String,
+    /// Emptied once it has been hashed.
+    secret: String,
+    #[serde(default)]
+    append: Vec<String>,
+    #[serde(default)]
+    read: Vec<String>,
+    #[serde(default)]
+    admin: bool,
+}
+
+impl Grant {
+    pub(super) fn allows(&self, right: Right<'_>) -> bool {
+        let covers = |prefixes: &[String], topic: &str| {
+            prefixes.iter().any(|prefix| topic.starts_with(prefix))
+        };
+        match right {
+            Right::Append(topic) => covers(&self.append, topic),
+            Right::Read(topic) => covers(&self.read, topic),
+            Right::See(topic) => {
+                self.admin || covers(&self.append, topic) || covers(&self.read, topic)
+            }
+            Right::Admin => self.admin,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    token: Vec<Grant>,
+}
+
+pub(super) struct Tokens(Vec<(Hash, Arc<Grant>)>);
+
+impl Tokens {
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        let text =
+            String::from_utf8(super::read_secret(path)?).map_err(|_| anyhow!("it is not UTF-8"));
+        text.and_then(|text| Self::parse(&text))
+            .with_context(|| format!("bad tokens in {}", path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        // The parser's own error would quote the line, which may hold a secret.
+        let file: File = toml::from_str(text).map_err(|error| {
+            let line = crate::config::sources::line_of(text, &error);
+            anyhow!(
+                "line {line}: each [[token]] has a name and a secret, and may have lists of \
+                 prefixes as append and read, and admin = true"
+            )
+        })?;
+        let mut tokens = Vec::<(Hash, Arc<Grant>)>::new();
+        for mut grant in file.token {
+            let (secret, name) = (std::mem::take(&mut grant.secret), &grant.name);
+            let is_fit = secret.len() >= MIN_SECRET_BYTES
+                && secret.bytes().all(|byte| byte.is_ascii_graphic());
+            ensure!(
+                is_fit,
+                "the secret of {name:?} must be {MIN_SECRET_BYTES} or more ASCII characters, with no space"
+            );
+            let hash = hash(secret.as_bytes());
+            ensure!(
+                tokens.iter().all(|(other, _)| *other != hash),
+                "{name:?} has an earlier token's secret"
+            );
+            if grant.append.iter().chain(&grant.read).any(|prefix| prefix.ends_with('*')) {
+                tracing::warn!(token = %name, "a * in a prefix is no wildcard: \"\" covers every topic");
+            }
+            tokens.push((hash, Arc::new(grant)));
+        }
+        Ok(Self(tokens))
+    }
+
+    /// It takes as long whichever token matches, and however nearly.
+    pub(super) fn grant(&self, caller: &Caller) -> Option<Arc<Grant>> {
+        let (presented, mut found) = (caller.0?, u64::MAX);
+        for (slot, (hash, _)) in (0..).zip(&self.0) {
+            found.conditional_assign(&slot, hash.ct_eq(&presented));
+        }
+        self.0.get(found as usize).map(|(_, grant)| grant.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistake_is_named_without_its_secret() {
+        for (rest, expected) in [
+            ("secret = hunter2hunter2hunter2", "line 3"),
+            ("secret = 'hunter2hunter2hunter2'\nadmin = 'hunter2'", "line 4"),
+            ("hunter2 = 'x'", "line 3"),
+            ("secret = 'hunter2'", "16 or more"),
+            (
+                "secret = 'hunter2hunter2hunter2'\n[[token]]\nname = 'b'\nsecret = 'hunter2hunter2hunter2'",
+                "earlier token's",
+            ),
+        ] {
+            let error = format!(
+                "{:#}",
+                Tokens::parse(&format!("[[token]]\nname = 'a'\n{rest}")).err().unwrap()
+            );
+            assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

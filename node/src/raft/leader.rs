@@ -1,0 +1,95 @@
+//! Who leads, as far as this node knows.
+
+use std::sync::Arc;
+
+use openraft::async_runtime::WatchReceiver;
+
+use super::Replica;
+use super::convert::member;
+use super::types::Vote;
+use crate::transport::Peer;
+
+/// Where an append should go.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Leader {
+    #[default]
+    Unknown,
+    /// This node leads, and has committed an entry of its own term. In a new cluster, it has also
+    /// committed the version that the cluster was founded at.
+    Local,
+    Remote(Peer),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LeaderState {
+    pub term: u64,
+    pub route: Leader,
+}
+
+/// What the node knows beside Raft, whose core may be blocked on the disk, saving a vote.
+#[derive(Clone, Copy, Default)]
+pub struct LeaderHint {
+    /// The newest leader that has sent a heartbeat.
+    pub latest: Option<Vote>,
+    /// This node has given up leadership that it won with this vote.
+    pub resigned: Option<Vote>,
+    /// Raft is being stopped on purpose.
+    pub is_stopping: bool,
+}
+
+/// Keeps the replica's view up to date, and raises the alarm if Raft stops.
+pub async fn run(replica: Arc<Replica>) {
+    // The full metrics change with every entry, so they are watched only while taking office.
+    let (mut all, mut rare) = (replica.raft.metrics(), replica.raft.server_metrics());
+    let mut hint = replica.hint.subscribe();
+    loop {
+        let now = rare.borrow_and_update().clone();
+        let applied = all.borrow_and_update().last_applied;
+        let LeaderHint { latest, resigned, .. } = *hint.borrow_and_update();
+        let vote = latest.filter(|heard| heard.leader_id > now.vote.leader_id).unwrap_or(now.vote);
+        let leads = now.state.is_leader() && vote == now.vote && resigned != Some(vote);
+        let in_office = applied.is_some_and(|last| last.leader_id == vote.leader_id)
+            && !replica.lacks_founding_version();
+        let leader = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
+        let leader = leader.and_then(|id| Some(member(id, now.membership_config.get_node(&id)?)));
+        let route = match leader {
+            Some(leader) => Leader::Remote(replica.peers.get(&leader)),
+            None if leads && in_office && vote.committed => Leader::Local,
+            None => Leader::Unknown,
+        };
+        let taking_office = leads && route != Leader::Local;
+        publish(&replica, LeaderState { term: vote.leader_id.term, route });
+
+        let changed = tokio::select! {
+            changed = all.changed(), if taking_office => changed.is_ok(),
+            changed = rare.changed() => changed.is_ok(),
+            changed = hint.changed() => changed.is_ok(),
+        };
+        if !changed {
+            break;
+        }
+    }
+    publish(&replica, LeaderState::default());
+    // A storage error stops Raft, and would otherwise leave the process up.
+    match all.borrow_watched().running_state.clone() {
+        _ if hint.borrow().is_stopping => {}
+        Err(fatal) => replica.alarm.raise(fatal),
+        Ok(()) => replica.alarm.raise("Raft has stopped"),
+    }
+}
+
+fn publish(replica: &Replica, view: LeaderState) {
+    if *replica.view.borrow() == view {
+        return;
+    }
+    let term = view.term;
+    match &view.route {
+        Leader::Local => tracing::info!(term, "this node leads"),
+        Leader::Remote(leader) => tracing::info!(term, leader = %leader.name, "following"),
+        Leader::Unknown => tracing::debug!(term, "no leader"),
+    }
+    if view.route != Leader::Unknown {
+        replica.telemetry.leader_elected();
+    }
+    replica.view.send_replace(view);
+}

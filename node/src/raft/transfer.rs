@@ -1,0 +1,145 @@
+//! A leader whose disk is stuck or full hands leadership to a follower whose disk is not.
+//!
+//! It moves only to a disk that is clearly better. When every disk is slow, an election would cost
+//! two more slow syncs on each node and cure nothing.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use raftlog_proto::v1::Disk;
+use tokio::sync::watch;
+
+use super::{Leader, Replica};
+use crate::config::DynamicConfig;
+use crate::metrics::{flush_micros, write_micros};
+use crate::transport::Peer;
+use crate::types::format::time;
+
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+/// SIGHUP may lower the limit.
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
+/// A vote takes two syncs, and must arrive within an election timeout.
+const SLOWEST_HEALTHY: Duration = Duration::from_millis(200);
+
+/// A follower may have begun its sync of the same entries a moment before the leader.
+const SLACK: Duration = Duration::from_millis(20);
+
+/// What a successor's disk must show.
+#[derive(Clone, Copy)]
+struct Bar {
+    /// `leader.slow_disk`.
+    limit: Duration,
+    /// How long the leader's sync has run. An idle disk's old figures say nothing about that time.
+    flushed_within: Option<Duration>,
+}
+
+/// A voter other than the leader. One that is out of touch has no disk.
+struct Candidate {
+    id: u64,
+    matched: Option<u64>,
+    disk: Option<Disk>,
+}
+
+pub async fn hand_over_when_stuck(replica: Arc<Replica>, dynamic: watch::Receiver<DynamicConfig>) {
+    let mut view = replica.view();
+    let mut full_since: Option<Instant> = None;
+    while view.wait_for(|view| view.route == Leader::Local).await.is_ok() {
+        let (progress, limit) = (replica.topics.log.progress(), dynamic.borrow().slow_disk);
+        let since = progress.writing_since.into_iter().chain(progress.syncing_since).min();
+        let stuck = since.map_or(Duration::ZERO, |since| since.elapsed());
+        if since.is_some() && stuck >= limit {
+            let flushing = progress.syncing_since.map(|since| since.elapsed());
+            hand_over(&replica, "stuck", stuck, Bar { limit, flushed_within: flushing }).await;
+        }
+        // Not at once: disks that fill together must have time to say so.
+        let is_full = replica.telemetry.disk.is_full(&progress);
+        full_since = is_full.then(|| full_since.unwrap_or_else(Instant::now));
+        if let Some(full) = full_since.map(|since| since.elapsed()).filter(|&full| full >= limit) {
+            hand_over(&replica, "full", full, Bar { limit, flushed_within: None }).await;
+        }
+        // Nothing can pass the limit sooner.
+        tokio::time::sleep(limit.saturating_sub(stuck).clamp(MIN_BACKOFF, MAX_BACKOFF)).await;
+    }
+}
+
+async fn hand_over(replica: &Replica, trouble: &str, lasted: Duration, bar: Bar) {
+    let voters: Vec<_> = replica.followers().into_iter().filter(|it| it.is_voter).collect();
+    let candidates = voters.iter().map(|it| Candidate {
+        id: it.peer.id,
+        matched: it.matched,
+        disk: it.peer.disk(),
+    });
+    let chosen = successor(&candidates.collect::<Vec<_>>(), replica.report().committed, bar);
+    let Some(successor) = voters.iter().map(|it| &it.peer).find(|peer| Some(peer.id) == chosen)
+    else {
+        return;
+    };
+    let lasted = time(lasted.as_micros() as u64);
+    tracing::warn!(%lasted, to = %successor.name, "the disk is {trouble}: handing over the lead");
+    replica.resign_for(successor).await;
+}
+
+/// Whether a follower's disk is fit for a leader.
+pub fn has_healthy_disk(peer: &Peer) -> bool {
+    peer.disk().is_some_and(|disk| is_faster(&disk, SLOWEST_HEALTHY))
+}
+
+fn is_faster(disk: &Disk, than: Duration) -> bool {
+    let slowest_us = write_micros(disk).max(flush_micros(disk).unwrap_or(0));
+    !disk.is_full && Duration::from_micros(slowest_us) < than
+}
+
+fn successor(voters: &[Candidate], committed: Option<u64>, bar: Bar) -> Option<u64> {
+    let limit = SLOWEST_HEALTHY.min(bar.limit / 2);
+    let is_healthy = |disk: &Disk| {
+        let ago = disk.flushed_ago_us.map(Duration::from_micros);
+        let is_proven =
+            bar.flushed_within.is_none_or(|within| ago.is_some_and(|ago| ago <= within + SLACK));
+        is_proven && is_faster(disk, limit)
+    };
+    let healthy = || voters.iter().filter(|voter| voter.disk.as_ref().is_some_and(is_healthy));
+    // They must elect the successor without the leader, which cannot save a vote.
+    let is_majority = 2 * healthy().count() > voters.len() + 1;
+    let best = healthy().max_by_key(|voter| voter.matched)?;
+    (is_majority && best.matched >= committed).then_some(best.id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: Bar =
+        Bar { limit: Duration::from_secs(2), flushed_within: Some(Duration::from_secs(2)) };
+
+    fn voter(id: u64, matched: u64, flush_ms: u64) -> Candidate {
+        let disk = Disk {
+            flush_us: Some(flush_ms * 1000),
+            flushed_ago_us: Some(1_900_000),
+            ..Disk::default()
+        };
+        Candidate { id, matched: Some(matched), disk: Some(disk) }
+    }
+
+    #[test]
+    fn the_lead_goes_to_the_healthy_voter_with_the_longest_log() {
+        assert_eq!(successor(&[voter(2, 9, 1), voter(3, 8, 1)], Some(8), LIMIT), Some(2));
+        let five = [voter(2, 9, 900), voter(3, 8, 1), voter(4, 7, 1), voter(5, 7, 1)];
+        assert_eq!(successor(&five, Some(8), LIMIT), Some(3));
+    }
+
+    #[test]
+    fn it_stays_put_when_the_others_are_slow_behind_or_too_few() {
+        let stuck = Candidate {
+            disk: Some(Disk { flushing_us: 1_900_000, ..Disk::default() }),
+            ..voter(3, 9, 1)
+        };
+        let silent = Candidate { disk: None, ..voter(3, 9, 1) };
+        let mut idle = voter(3, 9, 1);
+        idle.disk.iter_mut().for_each(|disk| disk.flushed_ago_us = Some(5_000_000));
+        for other in [voter(3, 9, 1900), stuck, silent, idle] {
+            assert_eq!(successor(&[voter(2, 9, 1), other], Some(9), LIMIT), None);
+        }
+        assert_eq!(successor(&[voter(2, 7, 1), voter(3, 7, 1)], Some(9), LIMIT), None);
+        assert_eq!(successor(&[], Some(9), LIMIT), None);
+    }
+}

@@ -1,0 +1,55 @@
+//! Notices within a second or so when a running node's files are deleted.
+//!
+//! A sealed segment is written again. Without any other file that cannot be derived, the next start
+//! would refuse the directory, so nothing that this node flushes is safe any more, and it stops.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_core::{Error, LogIndex, Result};
+use tokio::task::JoinHandle;
+
+use super::Repairer;
+use crate::blocking::blocking;
+use crate::types::exit::with_next_step;
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAILED_REPAIR: Duration = Duration::from_secs(10);
+
+pub async fn watch_files(repairer: Arc<Repairer>) {
+    // A task of its own, so that the checks go on during a long repair.
+    let mut repairing: Option<JoinHandle<()>> = None;
+    loop {
+        tokio::time::sleep(CHECK_INTERVAL).await;
+        let checked = repairer.clone();
+        let missing = match blocking(move || check(&checked)).await {
+            Ok(missing) => missing,
+            Err(Error::Closed) => return,
+            Err(error) => return repairer.telemetry.alarm.raise(with_next_step(error)),
+        };
+        if !missing.is_empty() && repairing.as_ref().is_none_or(JoinHandle::is_finished) {
+            repairing = Some(tokio::spawn(repair_all(repairer.clone(), missing)));
+        }
+    }
+}
+
+/// Returns one entry of each sealed segment that is missing. Blocks.
+fn check(repairer: &Repairer) -> Result<Vec<LogIndex>> {
+    let missing = repairer.log.check_files()?;
+    repairer.identity.require()?;
+    if repairer.log.purged().is_some() {
+        repairer.checkpoints.require_snapshot()?;
+    }
+    Ok(missing)
+}
+
+async fn repair_all(repairer: Arc<Repairer>, segments: Vec<LogIndex>) {
+    let mut has_failed = false;
+    for entry in segments {
+        // The repair logs and counts its own failure.
+        has_failed |= repairer.repair(entry).await.is_err();
+    }
+    if has_failed {
+        tokio::time::sleep(PAUSE_AFTER_FAILED_REPAIR).await;
+    }
+}

@@ -1,0 +1,154 @@
+//! The body of a log entry: one byte for its kind, then what that kind holds.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::Message;
+
+use super::batch::AppendView;
+use crate::types::pb::stored::{self, control};
+use crate::types::version::Version;
+
+/// What a new leader appends to begin its term.
+pub const BLANK: u8 = 0;
+/// Followed by a `stored.Membership`.
+pub const MEMBERSHIP: u8 = 1;
+/// Followed by a timestamp, a fingerprint, and the client's `AppendRequest`.
+const APPEND: u8 = 2;
+/// Followed by a `stored.Control`. It is synced in every flush mode.
+pub const CONTROL: u8 = 3;
+
+/// As an append, with a delayed batch's id in place of the fingerprint. It gets its offsets now.
+const DELIVER: u8 = 4;
+/// The same, but the batch stays pending, and its earlier entry may be deleted. Always synced.
+pub const RELOCATE: u8 = 5;
+const APPEND_PREFIX_BYTES: usize = 17;
+
+#[derive(Debug, thiserror::Error)]
+#[error("entry is not one that this build understands (kind {kind:?}): run a newer raftlog")]
+pub struct UnknownEntryKind {
+    pub kind: Option<u8>,
+}
+
+/// A request as it arrives, with room in front to become an entry's body without a copy.
+pub struct EntryBuffer(Vec<u8>);
+
+impl EntryBuffer {
+    pub fn with_capacity(request_bytes: usize) -> Self {
+        let mut body = Vec::with_capacity(APPEND_PREFIX_BYTES + request_bytes);
+        body.resize(APPEND_PREFIX_BYTES, 0);
+        Self(body)
+    }
+
+    pub fn of(request: &[u8]) -> Self {
+        let mut draft = Self::with_capacity(request.len());
+        draft.extend(request);
+        draft
+    }
+
+    pub fn extend(&mut self, more: &[u8]) {
+        self.0.extend_from_slice(more);
+    }
+
+    pub fn request(&self) -> &[u8] {
+        &self.0[APPEND_PREFIX_BYTES..]
+    }
+
+    pub fn finish(self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
+        self.finish_as(APPEND, timestamp_ms, fingerprint)
+    }
+
+    fn finish_as(mut self, kind: u8, timestamp_ms: i64, fingerprint: u64) -> Bytes {
+        let mut prefix = &mut self.0[..APPEND_PREFIX_BYTES];
+        prefix.put_u8(kind);
+        prefix.put_i64_le(timestamp_ms);
+        prefix.put_u64_le(fingerprint);
+        self.0.into()
+    }
+}
+
+/// Any entry but Raft's own.
+pub enum Command<'a> {
+    Append(AppendCommand<'a>),
+    Deliver(AppendCommand<'a>),
+    Relocate(AppendCommand<'a>),
+    Control(control::Kind),
+}
+
+impl<'a> Command<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, UnknownEntryKind> {
+        match body.split_first() {
+            Some((&CONTROL, rest)) => {
+                let kind = stored::Control::decode(rest).ok().and_then(|control| control.kind);
+                kind.map(Self::Control).ok_or(UnknownEntryKind { kind: Some(CONTROL) })
+            }
+            Some((&DELIVER, _)) => AppendCommand::parse(body).map(Self::Deliver),
+            Some((&RELOCATE, _)) => AppendCommand::parse(body).map(Self::Relocate),
+            _ => AppendCommand::parse(body).map(Self::Append),
+        }
+    }
+}
+
+/// The oldest version whose binaries understand the entry.
+pub fn version_of(body: &[u8]) -> Version {
+    match body.split_first() {
+        Some((&CONTROL, _)) => match Command::parse(body) {
+            Ok(Command::Control(control::Kind::RaiseVersion(number))) => {
+                Version::from_field(number)
+            }
+            Ok(_) => Version::FIRST,
+            Err(_) => Version::MAX,
+        },
+        Some((&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE), _)) => Version::FIRST,
+        _ => Version::MAX,
+    }
+}
+
+/// The version that must be active before a leader proposes the entry.
+pub fn version_required_by(body: &[u8]) -> Version {
+    let version = version_of(body);
+    let raises_it =
+        || matches!(Command::parse(body), Ok(Command::Control(control::Kind::RaiseVersion(_))));
+    if version > Version::FIRST && raises_it() { Version::FIRST } else { version }
+}
+
+/// The body that delivers the delayed batch in `held`, or else carries it forward.
+pub fn repeat(held: &Bytes, id: u64, delivers: bool) -> Bytes {
+    let kind = if delivers { DELIVER } else { RELOCATE };
+    EntryBuffer::of(&AppendCommand::request_of(held)).finish_as(kind, now_ms(), id)
+}
+
+pub fn now_ms() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+pub fn control_body(kind: control::Kind) -> Bytes {
+    [vec![CONTROL], stored::Control { kind: Some(kind) }.encode_to_vec()].concat().into()
+}
+
+/// The body of an entry that holds a batch.
+pub struct AppendCommand<'a> {
+    /// The leader's clock when the request arrived.
+    pub timestamp_ms: i64,
+    /// A hash of the records, which tells a retry from other records under the same sequence.
+    pub fingerprint: u64,
+    pub request: AppendView<'a>,
+}
+
+impl<'a> AppendCommand<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, UnknownEntryKind> {
+        let unintelligible = || UnknownEntryKind { kind: body.first().copied() };
+        if body.len() < APPEND_PREFIX_BYTES || ![APPEND, DELIVER, RELOCATE].contains(&body[0]) {
+            return Err(unintelligible());
+        }
+        let mut rest = &body[1..];
+        let (timestamp_ms, fingerprint) = (rest.get_i64_le(), rest.get_u64_le());
+        let request = AppendView::parse(rest).map_err(|_| unintelligible())?;
+        Ok(Self { timestamp_ms, fingerprint, request })
+    }
+
+    /// The client's request inside a body that [`EntryBuffer::finish`] made.
+    pub fn request_of(body: &Bytes) -> Bytes {
+        body.slice(APPEND_PREFIX_BYTES..)
+    }
+}

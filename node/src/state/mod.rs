@@ -1,0 +1,286 @@
+//! The state: what the committed entries add up to. It holds offsets and producers, never records.
+//!
+//! It is pure and deterministic: no clock, no disk, no dependence on the order of a hash map. The
+//! same entries give the same state and the same answers on every node, which is why duplicates
+//! and limits are decided here and not when a request arrives.
+
+pub mod batch;
+mod clock;
+pub mod command;
+pub mod delays;
+mod offsets;
+mod producers;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use batch::{AppendView, RecordView};
+use clock::RetentionClock;
+use command::{AppendCommand, Command};
+use delays::{Due, EntryRef, MAX_PENDING, Schedule};
+pub use offsets::MAX_COMMITTED_OFFSETS;
+pub use producers::Producer;
+use producers::Producers;
+use raftlog_core::{Batch, LogIndex, Offset, TopicId};
+use raftlog_proto::v1::GroupPosition;
+
+use crate::types::pb::stored::{self, control};
+use crate::types::version::Version;
+
+pub const MAX_TOPICS: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    /// The oldest retained record.
+    pub first: Offset,
+    pub end: Offset,
+    last_timestamp_ms: i64,
+}
+
+impl Topic {
+    fn begin_at(&mut self, first: u64) {
+        self.first = self.first.max(Offset(first)).min(self.end);
+    }
+}
+
+/// What applying an entry came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Applied {
+    New(TopicId, Batch),
+    /// It had been appended before, at this offset.
+    Duplicate(Offset),
+    /// It is pending, or was when it first came.
+    Delayed {
+        is_duplicate: bool,
+    },
+    Refused(Refusal),
+    /// It had no records to give offsets to.
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    SequenceMismatch { sequence: u64, next_sequence: u64 },
+    SequenceTooOld { sequence: u64, next_sequence: u64 },
+    OffsetMismatch { expected: Offset, end: Offset },
+    TooManyTopics,
+    TooManyPending,
+    TooManyPositions,
+    NoSuchTopic,
+    PastTheEnd { offset: Offset, first: Offset, end: Offset },
+}
+
+#[derive(Default)]
+pub struct ShardState {
+    /// Indexed by id.
+    topics: Vec<Topic>,
+    by_name: BTreeMap<Arc<str>, TopicId>,
+    producers: Producers,
+    positions: BTreeMap<(String, TopicId), Offset>,
+    version: Version,
+    pub retention: RetentionClock,
+    pub schedule: Schedule,
+}
+
+impl ShardState {
+    /// The active cluster version.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Topic> {
+        self.by_name.get(name).map(|id| &self.topics[id.0 as usize])
+    }
+
+    /// The topics whose names sort after `name`, in order.
+    pub fn topics_after(&self, name: &str) -> impl Iterator<Item = &Topic> {
+        let later = self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded));
+        later.map(|(_, id)| &self.topics[id.0 as usize])
+    }
+
+    pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
+        self.producers.get(*self.by_name.get(topic)?, id)
+    }
+
+    /// Whether the topic exists or can still be created.
+    pub fn has_room_for(&self, topic: &str) -> bool {
+        self.topics.len() < MAX_TOPICS || self.by_name.contains_key(topic)
+    }
+
+    /// The last entry that the log can do without.
+    pub fn purgeable_index(&self) -> Option<LogIndex> {
+        let before_pending =
+            self.schedule.entries().next().map(|entry| LogIndex(entry.0.saturating_sub(1)));
+        self.retention
+            .trimmed()
+            .map(|trimmed| before_pending.map_or(trimmed, |before| before.min(trimmed)))
+    }
+
+    pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Applied {
+        match command {
+            Command::Append(append) => return self.append(entry, append),
+            // A leader may send either again. Only one that finds the batch pending counts.
+            Command::Deliver(batch) if self.schedule.remove(due(batch, batch.fingerprint)) => {
+                self.retention.add(entry);
+                let topic = self.topic_for(batch.request.topic);
+                return Applied::New(topic, self.extend(topic, entry, batch));
+            }
+            Command::Relocate(batch) if self.schedule.remove(due(batch, batch.fingerprint)) => {
+                self.schedule.insert(due(batch, batch.fingerprint), place(batch, entry));
+            }
+            Command::Deliver(_) | Command::Relocate(_) => {}
+            Command::Control(control::Kind::Commit(position)) => {
+                self.retention.add(entry);
+                return self.commit(position);
+            }
+            Command::Control(control::Kind::RaiseVersion(number)) => {
+                self.version = self.version.max(Version::from_field(*number));
+            }
+            Command::Control(control::Kind::Tick(clock_ms)) => self.retention.tick(*clock_ms),
+            Command::Control(control::Kind::Trim(trim)) => {
+                self.retention.trim(entry, trim.through);
+                for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
+                    self.topics.get_mut(id as usize).into_iter().for_each(|it| it.begin_at(first));
+                }
+            }
+        }
+        Applied::Done
+    }
+
+    /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
+    fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+        self.retention.add(entry);
+        let AppendCommand { request, fingerprint, .. } = command;
+        let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
+        let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
+        let recognised =
+            request.producer.and_then(|it| producers::recognise(known, it.sequence, *fingerprint));
+        if let Some(settled) = recognised.or_else(|| self.refusal(request).map(Applied::Refused)) {
+            return settled;
+        }
+
+        let topic = self.topic_for(request.topic);
+        let (first, is_delayed) =
+            (self.topics[topic.0 as usize].end, request.deliver_at_ms.is_some());
+        if let Some(producer) = request.producer {
+            let remembered = stored::RememberedBatch {
+                entry: entry.0,
+                sequence: producer.sequence,
+                records: request.record_count as u32,
+                fingerprint: *fingerprint,
+                first_offset: first.0,
+                is_delayed,
+            };
+            let checksum = request
+                .parsed_records()
+                .fold(checksum_before, |checksum, RecordView { value, .. }| {
+                    extend_checksum(checksum, value)
+                });
+            self.producers.remember(topic, producer.id, remembered, checksum);
+        }
+        if is_delayed {
+            self.schedule.insert(due(command, entry.0), place(command, entry));
+            return Applied::Delayed { is_duplicate: false };
+        }
+        Applied::New(topic, self.extend(topic, entry, command))
+    }
+
+    fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
+        let end = self.topic(request.topic).map_or(Offset(0), |topic| topic.end);
+        match request.expected_offset.map(Offset) {
+            Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
+            _ if !self.has_room_for(request.topic) => Some(Refusal::TooManyTopics),
+            _ if request.deliver_at_ms.is_some() && self.schedule.len() >= MAX_PENDING => {
+                Some(Refusal::TooManyPending)
+            }
+            _ => None,
+        }
+    }
+
+    fn topic_for(&mut self, name: &str) -> TopicId {
+        self.by_name.get(name).copied().unwrap_or_else(|| self.create(name, Offset(0), i64::MIN))
+    }
+
+    fn extend(&mut self, topic: TopicId, entry: LogIndex, command: &AppendCommand<'_>) -> Batch {
+        let topic = &mut self.topics[topic.0 as usize];
+        // Leaders' clocks differ, and any clock can step back.
+        topic.last_timestamp_ms = topic.last_timestamp_ms.max(command.timestamp_ms);
+        let (first, records) = (topic.end, command.request.record_count as u32);
+        let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
+        topic.end = batch.end();
+        batch
+    }
+
+    /// Notes that the log now begins after `snapshot`, so no topic begins before it ended then.
+    /// A trim further on in the log says as much, but a node may not have got that far.
+    pub fn begin_after(&mut self, snapshot: &stored::ShardState) {
+        for (topic, then) in self.topics.iter_mut().zip(&snapshot.topics) {
+            topic.begin_at(then.end_offset);
+        }
+    }
+
+    pub fn to_stored(&self) -> stored::ShardState {
+        let topics = self.topics.iter().map(|topic| stored::Topic {
+            name: topic.name.to_string(),
+            first_offset: topic.first.0,
+            end_offset: topic.end.0,
+            last_timestamp_ms: topic.last_timestamp_ms,
+        });
+        let position = |GroupPosition { group, topic, offset, .. }| stored::CommittedOffset {
+            group,
+            topic,
+            offset,
+        };
+        stored::ShardState {
+            topics: topics.collect(),
+            producers: self.producers.to_stored(),
+            retention: Some(self.retention.0.clone()),
+            positions: self.positions_after(None).map(position).collect(),
+            schedule: Some(self.schedule.to_stored()),
+            version: self.version.to_field(),
+        }
+    }
+
+    pub fn from_stored(stored: stored::ShardState) -> Self {
+        let producers = Producers::from_stored(stored.producers);
+        let mut state = Self {
+            producers,
+            retention: RetentionClock(stored.retention.unwrap_or_default()),
+            ..Self::default()
+        };
+        state.version = Version::from_field(stored.version);
+        for topic in stored.topics {
+            let id = state.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
+            state.topics[id.0 as usize].begin_at(topic.first_offset);
+        }
+        stored.positions.iter().for_each(|position| _ = state.commit(position));
+        state.schedule = Schedule::from_stored(stored.schedule.unwrap_or_default());
+        state
+    }
+
+    fn create(&mut self, name: &str, end: Offset, last_timestamp_ms: i64) -> TopicId {
+        let (id, name) = (TopicId(self.topics.len() as u32), Arc::<str>::from(name));
+        self.by_name.insert(name.clone(), id);
+        self.topics.push(Topic { id, name, first: Offset(0), end, last_timestamp_ms });
+        id
+    }
+}
+
+fn due(command: &AppendCommand<'_>, id: u64) -> Due {
+    Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
+}
+
+fn place(command: &AppendCommand<'_>, entry: LogIndex) -> EntryRef {
+    EntryRef { entry, bytes: command.request.encoded_len() as u32 }
+}
+
+/// Adds one value to a producer's `values_crc32c`.
+pub fn extend_checksum(checksum: u32, value: &[u8]) -> u32 {
+    let length = (value.len() as u32).to_le_bytes();
+    crc32c::crc32c_append(crc32c::crc32c_append(checksum, &length), value)
+}

@@ -1,0 +1,228 @@
+//! The connections to one other node, and what is known of its health.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use raftlog_proto::v1::Disk;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use super::header::{PeerHeader, Versioned};
+use super::{Dialer, MAX_SNAPSHOT_BYTES};
+use crate::types::pb::peer::consensus_client::ConsensusClient;
+use crate::types::pb::peer::discovery_client::DiscoveryClient;
+use crate::types::pb::peer::relay_client::RelayClient;
+use crate::types::pb::peer::{DescribeRequest, Description};
+use crate::types::pb::stored::Member;
+
+/// Long enough for one heartbeat to be late.
+const DISK_NEWS_LIFE: Duration = Duration::from_millis(400);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
+
+pub type Discovery = DiscoveryClient<InterceptedService<Channel, Versioned>>;
+
+impl Dialer {
+    /// A client of whichever node is at an address.
+    pub fn discovery(&self, address: &str) -> Discovery {
+        discovery_on(self.channel(address), Versioned(self.active_version.clone()))
+    }
+}
+
+fn discovery_on(channel: Channel, versioned: Versioned) -> Discovery {
+    DiscoveryClient::with_interceptor(channel, versioned)
+        .max_decoding_message_size(MAX_SNAPSHOT_BYTES)
+}
+
+/// The innermost cause of a failed call. The outer ones say only "transport error".
+pub fn cause_of(status: &Status) -> String {
+    if status.code() == tonic::Code::Unimplemented {
+        return "that is not a node's peer port".to_owned();
+    }
+    let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+type Addressed = InterceptedService<Channel, PeerHeader>;
+
+/// One other member.
+#[derive(Clone, Debug)]
+pub struct Peer(Arc<Link>);
+
+#[derive(Debug)]
+pub struct Link {
+    pub id: u64,
+    pub name: String,
+    addressee: PeerHeader,
+    /// Its address in the membership, when that was last looked at.
+    recorded: Mutex<String>,
+    way: Mutex<Channels>,
+    in_reach: AtomicBool,
+    /// It has been found to lack entries that it had flushed. It is no longer the node that it was.
+    pub has_lost_data: AtomicBool,
+    differs: AtomicBool,
+    /// When it last said that it was handing over leadership.
+    pub resigned_at: Mutex<Option<Instant>>,
+    /// From its latest answer to a heartbeat, and when that came.
+    disk: Mutex<Option<(Instant, Disk)>>,
+}
+
+#[derive(Debug)]
+struct Channels {
+    address: String,
+    /// Two connections, so that a heartbeat or a vote never waits behind megabytes of entries.
+    control: Channel,
+    bulk: Channel,
+}
+
+impl Channels {
+    fn to(dialer: &Dialer, address: &str) -> Self {
+        Self {
+            address: address.to_owned(),
+            control: dialer.channel(address),
+            bulk: dialer.channel(address),
+        }
+    }
+}
+
+impl Peer {
+    pub(super) fn new(dialer: &Dialer, cluster_id: &str, member: &Member, address: &str) -> Self {
+        Self(Arc::new(Link {
+            id: member.node_id,
+            name: member.name.clone(),
+            addressee: PeerHeader::new(cluster_id, member.node_id, dialer.active_version.clone()),
+            recorded: Mutex::new(member.peer_address.clone()),
+            way: Mutex::new(Channels::to(dialer, address)),
+            in_reach: AtomicBool::new(true),
+            has_lost_data: AtomicBool::new(false),
+            differs: AtomicBool::new(false),
+            resigned_at: Mutex::default(),
+            disk: Mutex::default(),
+        }))
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl std::ops::Deref for Peer {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.0
+    }
+}
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Peer {}
+
+impl Link {
+    pub fn address(&self) -> String {
+        self.way.lock().address.clone()
+    }
+
+    /// Notes its address in the membership, and returns whether that has changed.
+    pub(super) fn is_news(&self, address: &str) -> bool {
+        let mut recorded = self.recorded.lock();
+        let is_news = *recorded != address;
+        address.clone_into(&mut recorded);
+        is_news
+    }
+
+    pub(super) fn move_to(&self, dialer: &Dialer, address: &str) {
+        let mut way = self.way.lock();
+        if way.address != address {
+            tracing::info!(peer = %self.name, %address, "peer has a new address");
+            *way = Channels::to(dialer, address);
+        }
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        discovery_on(self.way.lock().bulk.clone(), self.addressee.versioned.clone())
+    }
+
+    /// Asks it about itself. `None` if it does not answer soon.
+    pub async fn describe(&self, request: DescribeRequest) -> Option<Description> {
+        let mut relay = self.urgent_relay();
+        let answer = tokio::time::timeout(DESCRIBE_TIMEOUT, relay.describe(request)).await;
+        answer.ok()?.ok().map(Response::into_inner)
+    }
+
+    pub fn control(&self) -> ConsensusClient<Addressed> {
+        ConsensusClient::with_interceptor(self.way.lock().control.clone(), self.addressee.clone())
+    }
+
+    pub fn bulk(&self) -> ConsensusClient<Addressed> {
+        ConsensusClient::with_interceptor(self.way.lock().bulk.clone(), self.addressee.clone())
+    }
+
+    pub fn relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.way.lock().bulk.clone(), self.addressee.clone())
+    }
+
+    /// For small calls that must get through while the bulk connection is full.
+    pub fn urgent_relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.way.lock().control.clone(), self.addressee.clone())
+    }
+
+    /// Whether its digest was not this node's, when they were last compared.
+    pub fn differs(&self) -> bool {
+        self.differs.load(Ordering::Relaxed)
+    }
+
+    pub fn set_differs(&self, differs: bool, entry: u64) {
+        if !self.differs.swap(differs, Ordering::Relaxed) && differs {
+            let advice = "keep both folders, and compare what the two nodes read with --local";
+            tracing::error!(peer = %self.name, entry, "the replicas differ: {advice}");
+        }
+    }
+
+    pub fn set_disk(&self, disk: Disk) {
+        *self.disk.lock() = Some((Instant::now(), disk));
+    }
+
+    /// What it said of its disk, if it is still answering heartbeats.
+    pub fn disk(&self) -> Option<Disk> {
+        let (at, disk) = self.disk.lock().filter(|(at, _)| at.elapsed() < DISK_NEWS_LIFE)?;
+        // Its last known flush has grown older since, and must not pass for a recent one.
+        let age_us = at.elapsed().as_micros() as u64;
+        Some(Disk {
+            flushed_ago_us: disk.flushed_ago_us.map(|ago| ago.saturating_add(age_us)),
+            ..disk
+        })
+    }
+
+    /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
+    pub fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
+        if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
+            self.disk.lock().take_if(|_| answer.is_err());
+            let (peer, address) = (&self.name, self.address());
+            match answer.as_ref().map_err(cause_of) {
+                Ok(_) => tracing::info!(%peer, %address, "peer is in reach"),
+                Err(cause) => tracing::warn!(%peer, %address, cause, "peer is out of reach"),
+            }
+        }
+        answer.map(Response::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_followers_last_flush_ages_with_the_news_of_it() {
+        let peer = Peer::new(&Dialer::default(), "abc", &Member::default(), "127.0.0.1:1");
+        let heard = Instant::now() - Duration::from_millis(50);
+        *peer.disk.lock() = Some((heard, Disk { flushed_ago_us: Some(7), ..Disk::default() }));
+        assert!(peer.disk().is_none_or(|disk| disk.flushed_ago_us >= Some(50_007)));
+    }
+}

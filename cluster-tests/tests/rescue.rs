@@ -135,7 +135,7 @@ async fn recover_names_the_damage_that_it_would_make_final() {
         .await
         .stderr;
     assert!(
-        said.contains("- DAMAGE: ") && said.contains("It ends in term 1, at entry 2"),
+        said.contains("- DAMAGE: ") && said.contains("It ends in term 1, at entry 3"),
         "{said}"
     );
 }

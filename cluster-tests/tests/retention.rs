@@ -115,10 +115,11 @@ async fn a_leader_neither_reads_nor_sends_its_snapshot_for_a_follower_that_is_do
     trimmed(&cluster.nodes[leader]).await;
     let expected = cluster.nodes[leader].records("t").await;
 
-    // The last trim may still bring one more snapshot. Otherwise the leader has no use for it.
+    // The last trim may still bring one more snapshot. Otherwise the leader opens the file only
+    // once a second, to see that nobody has replaced it.
     let snapshot = cluster.nodes[leader].data_dir.join("snapshot");
     wait_until("three seconds without a reading", async || {
-        !is_opened_within(&snapshot, Duration::from_secs(3)).await
+        openings_within(&snapshot, Duration::from_secs(3)).await <= 3
     })
     .await;
 
@@ -126,11 +127,16 @@ async fn a_leader_neither_reads_nor_sends_its_snapshot_for_a_follower_that_is_do
     assert!(cluster.nodes[dead].records("t").await == expected);
 }
 
-async fn is_opened_within(file: &Path, time: Duration) -> bool {
+async fn openings_within(file: &Path, time: Duration) -> usize {
     let events = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
-    inotify::add_watch(&events, file, inotify::WatchFlags::OPEN).unwrap();
+    // The kernel merges equal events that follow each other, so the closings are watched too.
+    let watched = inotify::WatchFlags::OPEN | inotify::WatchFlags::CLOSE_NOWRITE;
+    inotify::add_watch(&events, file, watched).unwrap();
     tokio::time::sleep(time).await;
-    rustix::io::read(&events, &mut [0; 256]).is_ok()
+    let mut buffer = [std::mem::MaybeUninit::uninit(); 4096];
+    let mut reader = inotify::Reader::new(&events, &mut buffer);
+    let kinds = std::iter::from_fn(|| Some(reader.next().ok()?.events()));
+    kinds.filter(|kind| kind.contains(inotify::ReadFlags::OPEN)).count()
 }
 
 #[tokio::test]

@@ -84,6 +84,11 @@ struct Inner {
 /// A run that has been cut off and is still on the heap. Pass it to [`TopicIndex::save`].
 pub struct UnsavedRun(Run);
 
+// These are part of its released interface. A run that is not saved yet is immutable memory, so a
+// panic cannot leave it half changed.
+impl std::panic::UnwindSafe for UnsavedRun {}
+impl std::panic::RefUnwindSafe for UnsavedRun {}
+
 impl TopicIndex {
     /// Opens the index in `folder`, with the runs that reach from `start` on without a gap. Blocks.
     ///

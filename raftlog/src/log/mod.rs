@@ -354,6 +354,12 @@ impl CommitLog {
             .or_else(|error| error.is_disk_full().then_some(()).ok_or(error))
     }
 
+    /// Stops at once, as a crash would: what is queued is not written. Once this returns, the log
+    /// changes no file on its own, and its directory can be opened again. Blocks.
+    pub fn abort(&self) {
+        self.stop();
+    }
+
     fn clamp(state: &State, range: Range<LogIndex>) -> Range<u64> {
         let Some((first, last)) = state.first().zip(state.last) else { return 0..0 };
         range.start.max(first).0..range.end.min(last.index.next()).0

@@ -108,6 +108,10 @@ impl Shared {
     /// Stops the log for good, and fails every append that has not been flushed.
     pub(super) fn fail(&self, error: &Error) {
         let mut state = self.state.lock();
+        // A write or sync that was under way when the log was closed can still fail.
+        if matches!(error, Error::Io { .. }) {
+            state.failure.take_if(|earlier| matches!(earlier, Error::Closed));
+        }
         let first = state.failure.is_none();
         let error = state.failure.get_or_insert_with(|| error.clone()).clone();
         let mut observers = std::mem::take(&mut state.dirty.observers);

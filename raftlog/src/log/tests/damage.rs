@@ -199,12 +199,12 @@ proptest! {
 
     /// With a right checksum, so that the fields are reached.
     #[test]
-    fn a_header_of_any_bytes_claims_no_more_than_16_mib(mut bytes: [u8; 48], kind in 1..3_u8) {
+    fn every_byte_of_a_header_is_read_and_written_back_alike(mut bytes: [u8; 48], kind in 1..3_u8) {
         bytes[4] = kind;
         let checksum = crc32c::crc32c_append(7 ^ 32, &bytes[4..]);
         bytes[..4].copy_from_slice(&checksum.to_le_bytes());
         let header = frame::Header::decode(&bytes, frame::Salt(7), frame::Position(32)).unwrap();
-        prop_assert!(header.body_bytes < 16 << 20);
+        prop_assert_eq!(header.encode(frame::Salt(7), frame::Position(32)), bytes);
     }
 }
 

@@ -1,8 +1,32 @@
-//! Generates the messages that only nodes see: what they store, and what they send each other.
+//! Generates what only the node needs: its stored messages, the peer protocol, and its servers of
+//! the public API. The public messages themselves come from `raftlog-proto`.
+
+use std::path::PathBuf;
+
+/// `proto/raftlog` is a link to the public files, so that this crate's package holds them too.
+const INCLUDES: [&str; 1] = ["proto"];
+const PUBLIC: [&str; 3] =
+    ["raftlog/v1/log.proto", "raftlog/v1/admin.proto", "raftlog/v1/cluster.proto"];
+/// These move records, and `frontend/grpc/records.rs` serves them without decoding any.
+const HAND_WRITTEN_CALLS: [&str; 5] = ["Append", "AppendStream", "Read", "Follow", "FindByKey"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["stored.proto", "peer.proto"], ["proto"])?;
-    tonic_prost_build::configure().bytes(".").compile_fds(files)?;
+    let builder =
+        || tonic_prost_build::configure().extern_path(".raftlog.v1", "::raftlog_proto::v1");
+
+    builder().bytes(".").compile_fds(protox::compile(["stored.proto", "peer.proto"], INCLUDES)?)?;
+
+    let mut public = protox::compile(PUBLIC, INCLUDES)?;
+    for service in public.file.iter_mut().flat_map(|file| &mut file.service) {
+        service.method.retain(|method| !HAND_WRITTEN_CALLS.contains(&method.name()));
+    }
+    let servers_dir = PathBuf::from(std::env::var("OUT_DIR")?).join("servers");
+    std::fs::create_dir_all(&servers_dir)?;
+    builder()
+        .build_client(false)
+        .codec_path("crate::frontend::grpc::codec::Codec")
+        .out_dir(servers_dir)
+        .compile_fds(public)?;
     Ok(())
 }

@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::RwLock;
-use raftlog_proto::{Failure, Outcome, Reason};
 pub use tls::{PEER_NAME, Tls, is_peer};
 pub use tokens::{Caller, Right};
 use tokens::{Grant, Tokens};
 
 use crate::config::Secrets;
+use crate::types::error::Error;
 
 /// The certificates and tokens in force. Look again for each use, since SIGHUP replaces them.
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub struct Security {
     tokens: RwLock<Option<Tokens>>,
 }
 
-/// What one caller may do at one moment.
+/// What one caller may do at one moment. With no grant, it may do everything.
 pub struct Access(Option<Arc<Grant>>);
 
 impl Security {
@@ -36,13 +36,15 @@ impl Security {
     /// Replaces all or nothing. Connections that are open keep their certificates. Blocks.
     pub fn reload(&self, secrets: &Secrets) -> Result<()> {
         let Self { tls, tokens } = Self::load(secrets)?;
-        let (tls, tokens) = (tls.into_inner(), tokens.into_inner());
+        let tls = tls.into_inner();
+        let tokens = tokens.into_inner();
         ensure!(tls.is_some() == self.tls().is_some(), "turning TLS on or off takes a restart");
         ensure!(
             tokens.is_some() || self.tokens.read().is_none(),
             "turning tokens off takes a restart"
         );
-        (*self.tls.write(), *self.tokens.write()) = (tls, tokens);
+        *self.tls.write() = tls;
+        *self.tokens.write() = tokens;
         Ok(())
     }
 
@@ -50,14 +52,15 @@ impl Security {
         self.tls.read().clone()
     }
 
-    pub fn access(&self, caller: &Caller) -> Result<Access, Failure> {
+    pub fn access(&self, caller: &Caller) -> Result<Access, Error> {
         let Some(tokens) = &*self.tokens.read() else { return Ok(Access(None)) };
-        let problem = match tokens.grant(caller) {
-            Some(grant) => return Ok(Access(Some(grant))),
-            None if caller.has_token() => "the token is not one that this node knows",
-            None => "this node needs a token, as the header `authorization: Bearer TOKEN`",
+        let grant = match caller {
+            Caller::Peer => return Ok(Access(None)),
+            Caller::Anonymous => None,
+            Caller::Token(hash) => tokens.grant(hash),
         };
-        Err(Failure::new(Reason::Unauthenticated, problem).with_outcome(Outcome::NotWritten))
+        let grant = grant.ok_or(Error::Unauthenticated { has_token: caller.has_token() })?;
+        Ok(Access(Some(grant)))
     }
 }
 
@@ -71,18 +74,17 @@ impl Access {
         self.allows(Right::Read(topic)) || self.allows(Right::Admin)
     }
 
-    pub fn require(&self, right: Right<'_>) -> Result<(), Failure> {
+    pub fn require(&self, right: Right<'_>) -> Result<(), Error> {
         let Some(grant) = self.0.as_ref().filter(|grant| !grant.allows(right)) else {
             return Ok(());
         };
-        let what = match right {
+        let action = match right {
             Right::Append(topic) => format!("append to topic {topic:?}"),
             Right::Read(topic) => format!("read topic {topic:?}"),
             Right::See(topic) => format!("use topic {topic:?}"),
             Right::Admin => "administer the cluster".to_owned(),
         };
-        let message = format!("the token of {:?} may not {what}", grant.name);
-        Err(Failure::new(Reason::PermissionDenied, message).with_outcome(Outcome::NotWritten))
+        Err(Error::PermissionDenied { token_name: grant.name.clone(), action })
     }
 }
 

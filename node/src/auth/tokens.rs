@@ -17,21 +17,29 @@ fn hash(secret: &[u8]) -> Hash {
     std::array::from_fn(|at| digest.as_ref()[at])
 }
 
-/// The token that a call came with, if any.
+/// Who a call comes from.
 #[derive(Clone, Copy)]
-pub struct Caller(Option<Hash>);
+pub enum Caller {
+    Anonymous,
+    /// A client that showed a token, which may be a wrong one.
+    Token(Hash),
+    /// Another node, on the peer port. It has checked the rights of the client that it acts for.
+    Peer,
+}
 
 impl Caller {
-    pub fn of(headers: &http::HeaderMap) -> Self {
-        Self(headers.get(http::header::AUTHORIZATION).map(|value| {
-            let parts = value.as_bytes().split_at_checked("Bearer ".len());
-            let token = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"Bearer "));
-            hash(token.map_or(b"", |(_, token)| token.trim_ascii()))
-        }))
+    /// From the value of the header `authorization`, if there is one.
+    pub fn from_authorization(value: Option<&[u8]>) -> Self {
+        let Some(value) = value else { return Self::Anonymous };
+        let token = match value.split_at_checked("Bearer ".len()) {
+            Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"Bearer ") => token.trim_ascii(),
+            _ => b"",
+        };
+        Self::Token(hash(token))
     }
 
     pub fn has_token(&self) -> bool {
-        self.0.is_some()
+        matches!(self, Self::Token(_))
     }
 }
 
@@ -123,10 +131,10 @@ impl Tokens {
     }
 
     /// It takes as long whichever token matches, and however nearly.
-    pub(super) fn grant(&self, caller: &Caller) -> Option<Arc<Grant>> {
-        let (presented, mut found) = (caller.0?, u64::MAX);
+    pub(super) fn grant(&self, presented: &Hash) -> Option<Arc<Grant>> {
+        let mut found = u64::MAX;
         for (slot, (hash, _)) in (0..).zip(&self.0) {
-            found.conditional_assign(&slot, hash.ct_eq(&presented));
+            found.conditional_assign(&slot, hash.ct_eq(presented));
         }
         self.0.get(found as usize).map(|(_, grant)| grant.clone())
     }

@@ -13,8 +13,8 @@ use raftlog_client::{Backup, Client};
 use tokio::runtime::Handle;
 
 use super::output::{byte_progress, say};
-use crate::blocking::blocking;
 use crate::config::UsageError;
+use crate::env::Env;
 use crate::store::backup::Reader;
 
 #[derive(Args)]
@@ -65,16 +65,17 @@ async fn copy(client: &Client, output: impl Write + Send + 'static) -> Result<St
         chunk: Bytes::new(),
         failure: None,
     };
-    blocking(move || {
-        let checked = Reader::new(&mut tee, Path::new("the backup")).and_then(|mut reader| {
-            while reader.next()?.is_some() {}
-            Ok(reader.cluster_id)
-        });
-        let cluster_id = tee.failure.take().map_or(checked, Err)?;
-        tee.output.flush()?;
-        Ok(format!("backed up {} of cluster {cluster_id}", ByteSize(tee.progress.position())))
-    })
-    .await
+    Env::os()
+        .blocking(move || {
+            let checked = Reader::new(&mut tee, Path::new("the backup")).and_then(|mut reader| {
+                while reader.next()?.is_some() {}
+                Ok(reader.cluster_id)
+            });
+            let cluster_id = tee.failure.take().map_or(checked, Err)?;
+            tee.output.flush()?;
+            Ok(format!("backed up {} of cluster {cluster_id}", ByteSize(tee.progress.position())))
+        })
+        .await
 }
 
 /// Reads the backup, and writes out what it reads.

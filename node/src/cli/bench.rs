@@ -16,7 +16,7 @@ use serde_json::{Map, Value, json};
 use super::output::{print, table};
 use crate::config::{UsageError, values};
 use crate::types::format::{counted, millis};
-use crate::types::trace::Stage;
+use crate::types::stage::Stage;
 
 /// Values are slices of this much noise, so that nothing on the way can compress them.
 const NOISE_BYTES: usize = 16 << 20;

@@ -18,7 +18,7 @@ use tokio::process::{Child, Command};
 use super::output::{print, say, table};
 use crate::config::UsageError;
 use crate::types::format::millis;
-use crate::types::trace::Stage;
+use crate::types::stage::Stage;
 
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;

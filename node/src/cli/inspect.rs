@@ -8,7 +8,7 @@ use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader, TopicIndex};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
-use crate::raft::inspect_checkpoints;
+use crate::store::checkpoints::inspect_checkpoints;
 use crate::store::identity;
 use crate::types::format::counted;
 
@@ -63,7 +63,7 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     problems.extend(runs.into_iter().filter_map(|run| Some(run.err()?.to_string())));
     problems.extend(checkpoints.into_iter().filter_map(|file| Some(file.err()?.to_string())));
 
-    let cluster_id = identity.founding.map(|founding| founding.cluster_id);
+    let cluster_id = identity.bootstrap.map(|founding| founding.cluster_id);
     let (is_clean, is_torn) =
         log.map_or((false, false), |log| (log.stopped_cleanly, log.has_torn_tail));
     if json {

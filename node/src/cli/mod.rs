@@ -136,6 +136,7 @@ impl Connection {
     }
 }
 
+/// Runs the command that the process was started with, and returns its exit status.
 pub fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
     let closed_pipe = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);

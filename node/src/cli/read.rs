@@ -9,7 +9,7 @@ use raftlog_client::{Client, Consistency, Record, Start, StoredRecord};
 use serde_json::{Map, Value};
 
 use super::output::say;
-use crate::blocking::blocking;
+use crate::env::Env;
 use crate::types::format::counted;
 
 #[derive(Args)]
@@ -115,7 +115,7 @@ async fn resume(client: &Client, group: &str, topic: &str, position: Option<u64>
 
 pub async fn print(records: Vec<StoredRecord>, format: Format) -> Result<()> {
     // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.
-    blocking(move || print_all(records, format)).await.context("cannot write the output")
+    Env::os().blocking(move || print_all(records, format)).await.context("cannot write the output")
 }
 
 fn print_all(records: Vec<StoredRecord>, format: Format) -> io::Result<()> {

@@ -11,6 +11,7 @@ use raftlog_core::{Inspection, LogIndex, SegmentReader};
 
 use super::inspect::{open_stopped, verify};
 use super::output::say;
+use crate::env::Env;
 use crate::state::command::AppendCommand;
 use crate::store::identity;
 use crate::types::format::listed;
@@ -29,12 +30,13 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
     let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
     let (own, marker) =
         identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
-    let founding =
-        own.founding.with_context(|| format!("{dir} is in no cluster: just start a node on it"))?;
+    let founding = own
+        .bootstrap
+        .with_context(|| format!("{dir} is in no cluster: just start a node on it"))?;
     let Inspection { segments, vote, ending, .. } = Inspection::of(&folder)?;
     vote.and(ending)?;
 
-    let mut members = if own.members.is_empty() { founding.founders } else { own.members };
+    let mut members = if own.members.is_empty() { founding.initial_members } else { own.members };
     members.sort_by(|a, b| a.name.cmp(&b.name));
     let others = members.iter().map(|it| it.name.as_str()).filter(|name| *name != own.name);
     let others = Some(listed(&others.collect::<Vec<_>>())).filter(|names| !names.is_empty());
@@ -74,7 +76,7 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
         let agrees = ["y", "yes"].contains(&answer.trim().to_lowercase().as_str());
         ensure!(agrees, "not confirmed, and nothing was changed: answer yes, or give --yes");
     }
-    identity::mark_for_refounding(&folder, &name, cluster_id, marker)?;
+    identity::mark_for_new_cluster(&Env::os(), &folder, &name, cluster_id, marker)?;
     say!("Start {name} as usual. Then add nodes with --join, on empty folders.");
     Ok(())
 }

@@ -12,10 +12,11 @@ use clap::Args;
 use raftlog_core::{CommitLog, DataDir, Entry, Flush, Options as LogOptions};
 
 use super::output::{byte_progress, say};
-use crate::raft::Checkpoints;
+use crate::env::Env;
 use crate::store::backup::{Part, Reader};
+use crate::store::checkpoints::Checkpoints;
 use crate::store::identity;
-use crate::transport::MAX_SNAPSHOT_BYTES;
+use crate::store::snapshot::MAX_SNAPSHOT_BYTES;
 use crate::types::version::Version;
 
 /// What a node keeps in its folder, but for the lock.
@@ -62,7 +63,7 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
         clear(&data_dir).unwrap_or_else(|error| say!("cannot clear {dir}: {error}"));
         return Err(error.context("nothing was restored"));
     }
-    identity::mark_for_refounding(&folder, "", cluster_id.clone(), version)?;
+    identity::mark_for_new_cluster(&Env::os(), &folder, "", cluster_id.clone(), version)?;
     say!("restored the backup of cluster {cluster_id}. It starts as a new cluster of one:");
     say!("  raftlog serve --data-dir {dir}\nAdd the other nodes with --join, on empty folders.");
     Ok(())

@@ -1,11 +1,10 @@
 //! `raftlog serve`: runs one node.
 
 use std::io::Read;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use tokio::signal::unix::{Signal, SignalKind, signal as signal_stream};
 use tokio::sync::watch;
@@ -15,11 +14,11 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::auth::Security;
-use crate::blocking::blocking;
 use crate::config::sources::{self, Setting};
 use crate::config::{Config, DynamicConfig, UsageError};
+use crate::env::Env;
+use crate::metrics::Metrics;
 use crate::server;
-use crate::types::exit::Exit;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
@@ -98,7 +97,7 @@ impl Options {
 
 pub async fn run(options: Options) -> Result<()> {
     let config = options.config()?;
-    let log_guard = start_logging(&config);
+    let _log_guard = start_logging(&config);
     let security = Arc::new(
         Security::load(&config.secrets).map_err(|error| UsageError(format!("{error:#}")))?,
     );
@@ -110,18 +109,21 @@ pub async fn run(options: Options) -> Result<()> {
             () = stdin_closed(), if options.until_stdin_closes => {}
         }
     };
-    let (hangups, dynamic) =
-        (signal_stream(SignalKind::hangup())?, watch::Sender::new(config.dynamic.clone()));
+    let hangups = signal_stream(SignalKind::hangup())?;
+    let dynamic = watch::Sender::new(config.dynamic.clone());
+    let metrics = Arc::<Metrics>::default();
+    let node = server::run(
+        Env::os(),
+        config.clone(),
+        security.clone(),
+        dynamic.subscribe(),
+        metrics.clone(),
+        stop,
+    );
     let outcome = tokio::select! {
-        outcome = server::run(config.clone(), security.clone(), dynamic.clone(), stop) => outcome,
-        () = reload(Arc::new(options.clone()), &config, hangups, &security, &dynamic) => Ok(()),
+        outcome = node => outcome,
+        () = reload(Arc::new(options.clone()), &config, hangups, &security, &dynamic, &metrics) => Ok(()),
     };
-    if let Err(Some(Exit::Restart(cause))) = outcome.as_ref().map_err(|error| error.downcast_ref())
-    {
-        tracing::warn!("restarting: {cause}");
-        drop(log_guard);
-        return Err(restart()).context("cannot restart");
-    }
     // The plain last line that follows is not one that a collector of JSON would keep.
     if let (Err(error), true) = (&outcome, config.log_json) {
         tracing::error!("{error:#}");
@@ -136,6 +138,7 @@ async fn reload(
     mut hangups: Signal,
     security: &Arc<Security>,
     dynamic: &watch::Sender<DynamicConfig>,
+    metrics: &Metrics,
 ) {
     while hangups.recv().await.is_some() {
         let (options, security) = (options.clone(), security.clone());
@@ -143,40 +146,34 @@ async fn reload(
             let config = options.config()?;
             security.reload(&config.secrets).map(|()| config)
         };
-        match blocking(load).await {
+        match Env::os().blocking(load).await {
             Ok(config) => {
                 dynamic.send_replace(config.dynamic.clone());
                 let flush_mode = if config.dynamic.is_async { "async" } else { "sync" };
                 tracing::info!(%flush_mode, "reloaded the settings");
-                if (Config {
+                let fixed = Config {
                     dynamic: started.dynamic.clone(),
                     secrets: started.secrets.clone(),
                     ..config
-                }) != *started
-                {
+                };
+                if fixed != *started {
                     tracing::warn!("some of the changes take a restart: docs/cli.md says which");
                 }
+                metrics.counters.reloads.inc();
             }
-            Err(error) => tracing::error!("keeping the old settings: {error:#}"),
+            Err(error) => {
+                tracing::error!("keeping the old settings: {error:#}");
+                metrics.counters.failed_reloads.inc();
+            }
         }
     }
-}
-
-/// Replaces this process with a new start of itself. Returns only if that fails.
-fn restart() -> std::io::Error {
-    let mut arguments = std::env::args_os();
-    // The file may have been replaced since the start. The link still leads to the old one.
-    let program = std::env::current_exe().ok().filter(|path| path.exists());
-    let mut command =
-        std::process::Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
-    command.arg0(arguments.next().unwrap_or_default()).args(arguments).exec()
 }
 
 fn start_logging(&Config { log_level: level, log_json, .. }: &Config) -> WorkerGuard {
     let builder = NonBlockingBuilder::default().buffered_lines_limit(LOG_QUEUE_LINES);
     let (writer, guard) = builder.thread_name("logger").finish(std::io::stderr());
     // openraft reports every failed heartbeat, and a clean stop, as trouble. We say once that a
-    // peer is out of reach, and whatever stops Raft raises the alarm.
+    // peer is out of reach, and whatever stops Raft ends the process.
     let libraries = if level == LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
     let targets = Targets::new().with_default(libraries).with_target("raftlog", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
@@ -196,5 +193,5 @@ fn die_on_panic() {
 
 async fn stdin_closed() {
     // An error is as good as the end.
-    blocking(|| std::io::stdin().lock().bytes().map_while(Result::ok).count()).await;
+    Env::os().blocking(|| std::io::stdin().lock().bytes().map_while(Result::ok).count()).await;
 }

@@ -10,7 +10,7 @@ use raftlog_proto::v1::{NodeStatus, Role};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
-use crate::metrics::flush_micros;
+use crate::types::disk::flush_micros;
 use crate::types::format::{
     NODE_COLUMNS, STAGE_COLUMNS, counted, millis, node_row, role, stage_rows,
 };

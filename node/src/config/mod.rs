@@ -19,6 +19,9 @@ use values::{
     size,
 };
 
+use crate::types::stage::Timeouts;
+use crate::types::timing::Timing;
+
 /// A mistake in how the command was called. The process exits with status 2.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -39,7 +42,7 @@ pub struct Config {
     pub peer_advertise: Option<String>,
     pub insecure: bool,
     pub secrets: Secrets,
-    pub connections: Connections,
+    pub connections: ConnectionLimits,
     pub log_level: LevelFilter,
     pub log_json: bool,
     pub summary_interval: Duration,
@@ -49,6 +52,7 @@ pub struct Config {
     pub keep_cached_bytes: u64,
     pub min_free_bytes: u64,
     pub scrub: Scrub,
+    pub timing: Timing,
     pub dynamic: DynamicConfig,
 }
 
@@ -72,7 +76,7 @@ pub struct Secrets {
 
 /// On each port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Connections {
+pub struct ConnectionLimits {
     pub in_all: usize,
     pub per_client: usize,
 }
@@ -107,15 +111,6 @@ impl DynamicConfig {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Timeouts {
-    pub page_cache: Duration,
-    pub flush: Duration,
-    pub quorum: Duration,
-    pub apply: Duration,
-    pub slow_append: Duration,
-}
-
 impl Default for Config {
     fn default() -> Self {
         let storage = Options::default();
@@ -131,7 +126,7 @@ impl Default for Config {
             peer_advertise: None,
             insecure: false,
             secrets: Secrets::default(),
-            connections: Connections { in_all: 4096, per_client: 1024 },
+            connections: ConnectionLimits { in_all: 4096, per_client: 1024 },
             log_level: LevelFilter::INFO,
             log_json: false,
             summary_interval: Duration::from_secs(60),
@@ -141,6 +136,7 @@ impl Default for Config {
             keep_cached_bytes: storage.keep_cached_bytes,
             min_free_bytes: 1 << 30,
             scrub: Scrub { bytes_per_second: 16 << 20, interval: Duration::from_secs(24 * 3600) },
+            timing: Timing::default(),
             dynamic: DynamicConfig {
                 is_async: false,
                 lazy: LazyFlush {

@@ -1,12 +1,12 @@
 //! The last minutes of appends: percentiles for `status`, and one point a second for the chart.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
 use hdrhistogram::Histogram;
 use raftlog_proto::v1::{NodeStatus, Second, StageLatency, Timings};
 
-use crate::types::trace::Stage;
+use crate::env::Instant;
+use crate::types::stage::Stage;
 
 pub const HISTORY_SECONDS: u64 = 300;
 /// Percentiles cover the present period and the one before it.

@@ -1,11 +1,12 @@
 //! What the log says of appends: each stage's distribution once a minute, and the slow ones.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use raftlog_core::WriteReport;
 use raftlog_proto::v1::Timings;
 
-use crate::types::trace::Stage;
+use crate::env::Instant;
+use crate::types::stage::Stage;
 
 /// Upper bounds in microseconds. From 10 ms on they are RocketMQ's.
 pub const BUCKETS_US: [u64; 17] = [

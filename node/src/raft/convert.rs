@@ -10,7 +10,7 @@ use prost::Message;
 use raftlog_core::{self as core, Flush, LogIndex};
 
 use super::types::{
-    Entry, LogId, Membership, NodeInfo, Proposal, SnapshotMeta, StoredMembership, Vote,
+    Entry, EntryBody, LogId, Membership, NodeInfo, SnapshotMeta, StoredMembership, Vote,
 };
 use crate::state::command::{BLANK, CONTROL, MEMBERSHIP, RELOCATE};
 use crate::types::pb::stored;
@@ -66,29 +66,29 @@ pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<E
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
         }
         Some((&(CONTROL | RELOCATE), _)) => {
-            EntryPayload::Normal(Proposal { body, flush: Flush::Now, tracker: None })
+            EntryPayload::Normal(EntryBody { body, flush: Flush::Now, tracker: None })
         }
-        _ => EntryPayload::Normal(Proposal { body, flush, tracker: None }),
+        _ => EntryPayload::Normal(EntryBody { body, flush, tracker: None }),
     };
     Ok(Entry { log_id, payload })
 }
 
-pub fn member(node_id: u64, seat: &NodeInfo) -> stored::Member {
-    let NodeInfo { name, peer_address, client_address } = seat.clone();
+pub fn member(node_id: u64, info: &NodeInfo) -> stored::Member {
+    let NodeInfo { name, peer_address, client_address } = info.clone();
     stored::Member { node_id, name, peer_address, client_address }
 }
 
-pub fn seats(members: Vec<stored::Member>) -> BTreeMap<u64, NodeInfo> {
-    let seat = |stored::Member { node_id, name, peer_address, client_address }| {
+pub fn node_infos(members: Vec<stored::Member>) -> BTreeMap<u64, NodeInfo> {
+    let info = |stored::Member { node_id, name, peer_address, client_address }| {
         (node_id, NodeInfo { name, peer_address, client_address })
     };
-    members.into_iter().map(seat).collect()
+    members.into_iter().map(info).collect()
 }
 
 pub fn membership_to_stored(membership: &Membership) -> stored::Membership {
     let sets = membership.get_joint_config().iter();
     stored::Membership {
-        members: membership.nodes().map(|(&id, seat)| member(id, seat)).collect(),
+        members: membership.nodes().map(|(&id, info)| member(id, info)).collect(),
         voters: sets
             .map(|set| stored::Voters { node_ids: set.iter().copied().collect() })
             .collect(),
@@ -100,7 +100,7 @@ fn membership_from_stored(stored: stored::Membership) -> io::Result<Membership> 
         return Ok(Membership::default());
     }
     let voters = stored.voters.into_iter().map(|set| set.node_ids.into_iter().collect()).collect();
-    Membership::new(voters, seats(stored.members)).map_err(io::Error::other)
+    Membership::new(voters, node_infos(stored.members)).map_err(io::Error::other)
 }
 
 pub fn meta_of(checkpoint: &stored::Checkpoint) -> io::Result<SnapshotMeta> {

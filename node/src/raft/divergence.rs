@@ -5,7 +5,6 @@
 //! must still end up equal, so both ends check before openraft sees a message.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use anyhow::{Result, ensure};
 use openraft::errors::Fatal;
@@ -16,9 +15,9 @@ use tonic::Status;
 use super::Replica;
 use super::convert::id_to_core;
 use super::types::{LogId, Types};
-use crate::blocking::blocking;
 use crate::state::command::version_of;
 use crate::transport::Peer;
+use crate::types::exit::Exit;
 use crate::types::pb::peer;
 
 /// On a leader, when a follower says that it lacks an entry. An error keeps that from openraft.
@@ -30,9 +29,9 @@ pub async fn check_follower(
     if replica.matched_by(follower) < Some(LogIndex(lacking)) {
         return Ok(());
     }
-    if !replica.flush_mode.has_asked_for_async() {
-        // It learns this when it next asks for its standing, and comes back under a new id.
-        follower.has_lost_data.store(true, Ordering::Relaxed);
+    if !replica.storage().flush_mode.has_asked_for_async() {
+        // It learns this when it next asks for its member status, and comes back under a new id.
+        follower.mark_data_lost();
         let problem = "it lacks entries that it had flushed: was its folder put back from a copy?";
         return follower.note(Err(Status::data_loss(problem)));
     }
@@ -63,7 +62,7 @@ impl DivergenceCheck {
         let is_lazy = message.lazy.is_some();
         // A node that joined after an upgrade learns of it from the log.
         if let Some(version) = message.entries.iter().map(|entry| version_of(&entry.body)).max() {
-            let stored = self.replica.store_marker(version).await;
+            let stored = self.replica.storage().store_marker(version).await;
             stored
                 .inspect_err(|error| tracing::warn!(%error, "cannot take the leader's entries"))
                 .ok()?;
@@ -71,10 +70,10 @@ impl DivergenceCheck {
         let request = message.into_raft().ok()?;
         match self.check(&request, is_lazy).await {
             Ok(agrees) => agrees.then_some(request),
-            // Whatever stopped Raft has raised the alarm, if there is cause to.
+            // Whatever stopped Raft has raised the exit, if there is cause to.
             Err(error) if error.is::<Fatal<Types>>() => None,
             Err(error) => {
-                self.replica.alarm.raise(error);
+                self.replica.storage().exit.fail(error);
                 None
             }
         }
@@ -86,7 +85,7 @@ impl DivergenceCheck {
         is_lazy: bool,
     ) -> Result<bool> {
         if is_lazy {
-            self.replica.flush_mode.record_async().await?;
+            self.replica.storage().flush_mode.record_async().await?;
         }
         let committed = match self.committed {
             Some(committed) => committed,
@@ -100,11 +99,18 @@ impl DivergenceCheck {
             return Ok(true);
         };
         let index = LogIndex(theirs.index);
-        let ours = self.replica.repairer.read(index..index.next(), 0).await?.pop();
+        let ours = self.replica.repairer.entry(index).await?;
         if ours.is_none_or(|ours| ours.id == id_to_core(theirs)) {
             return Ok(true);
         }
-        self.drop_from(index).await.map(|()| false)
+        // A task of its own, because the stream that runs this check ends when Raft stops.
+        let replica = self.replica.clone();
+        self.replica.storage().env.spawn(async move {
+            if let Err(error) = truncate_and_reopen(&replica, index).await {
+                replica.storage().exit.fail(error);
+            }
+        });
+        Ok(false)
     }
 
     /// Makes Raft follow the stream's leader, so that no earlier one can commit anything more, and
@@ -119,22 +125,21 @@ impl DivergenceCheck {
         };
         Ok(raft.with_raft_state(committed).await?)
     }
+}
 
-    /// Cuts the log, and starts the process afresh so that the state is rebuilt from the rest.
-    async fn drop_from(&self, index: LogIndex) -> Result<()> {
-        let problem = format!("the leader has another entry {index} than the one committed here");
-        ensure!(
-            self.replica.flush_mode.has_been_async(),
-            "{problem}. The other nodes have lost flushed data, and this folder may hold the only \
+/// Cuts the log, and has the shard reopened so that the state is rebuilt from the rest.
+async fn truncate_and_reopen(replica: &Replica, index: LogIndex) -> Result<()> {
+    let problem = format!("the leader has another entry {index} than the one committed here");
+    ensure!(
+        replica.storage().flush_mode.has_been_async(),
+        "{problem}. The other nodes have lost flushed data, and this folder may hold the only \
              copy of some records: keep it"
-        );
-        let log = self.replica.topics.log.clone();
-        self.replica.stop_raft().await?;
-        log.forget_committed();
-        blocking(move || log.truncate(index)).await?;
-        self.replica
-            .alarm
-            .restart(format!("{problem}: a majority lost it in the async flush mode"));
-        Ok(())
-    }
+    );
+    let storage = replica.storage();
+    replica.stop().await?;
+    storage.log.forget_committed();
+    storage.blocking(move |storage| storage.log.truncate(index)).await?;
+    let cause = format!("{problem}: a majority lost it in the async flush mode");
+    storage.exit.raise(Exit::Reopen(cause));
+    Ok(())
 }

@@ -12,14 +12,14 @@ use std::time::Duration;
 
 use openraft::errors::Fatal;
 use openraft::raft::TransferLeaderRequest;
-use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
 use super::types::Types;
 use super::{Leader, Replica};
+use crate::env::Env;
 
 /// The pauses before each look at the port. A dying process closes its sockets one by one.
-const PROBE_PAUSES_MS: [u64; 4] = [0, 5, 20, 100];
+const PROBE_DELAYS_MS: [u64; 4] = [0, 5, 20, 100];
 const PROBE_TIMEOUT: Duration = Duration::from_millis(200);
 /// Gives the others time to drop their leases too, and keeps them from standing together.
 const STAGGER: Duration = Duration::from_millis(8);
@@ -45,12 +45,15 @@ pub async fn run(replica: Arc<Replica>) {
 
 async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> {
     let raft = &replica.raft;
-    let Leader::Remote(leader) = replica.view().borrow().route.clone() else { return Ok(()) };
+    let Leader::Remote(leader) = replica.leader() else { return Ok(()) };
     let vote = replica.vote();
-    if vote.leader_id.node_id != leader.id || !refuses_connections(&leader.address()).await {
+    if vote.leader_id.node_id != leader.id
+        || !refuses_connections(&replica.storage().env, &leader.address()).await
+    {
         return Ok(());
     }
     tracing::info!(leader = %leader.name, "the leader's port is closed");
+    replica.storage().metrics.counters.fast_failovers.inc();
     replica.lease.drop_for(vote);
     // Addressed to the dead leader itself, a transfer does nothing but end its lease here.
     let transfer = TransferLeaderRequest::new(vote, leader.id, None);
@@ -70,10 +73,10 @@ async fn stand_if_leader_is_dead(replica: &Replica) -> Result<(), Fatal<Types>> 
     Ok(())
 }
 
-async fn refuses_connections(address: &str) -> bool {
-    for pause in PROBE_PAUSES_MS {
+async fn refuses_connections(env: &Env, address: &str) -> bool {
+    for pause in PROBE_DELAYS_MS {
         sleep(Duration::from_millis(pause)).await;
-        if let Ok(Err(error)) = timeout(PROBE_TIMEOUT, TcpStream::connect(address)).await {
+        if let Ok(Err(error)) = timeout(PROBE_TIMEOUT, env.connect(address)).await {
             return error.kind() == ErrorKind::ConnectionRefused;
         }
     }

@@ -9,7 +9,8 @@ use crate::types::pb::stored::{Member, Membership, Voters};
 /// then elects itself and commits all that the log holds. It is safe to repeat. Blocks.
 pub fn make_sole_voter(log: &CommitLog, member: &Member) -> Result<()> {
     let terms = [log.vote().map(|vote| vote.term), log.last().map(|last| last.term)];
-    let (term, leader) = (terms.into_iter().flatten().max().unwrap_or(0) + 1, member.node_id);
+    let term = terms.into_iter().flatten().max().unwrap_or(0) + 1;
+    let leader = member.node_id;
     log.save_vote(Vote { term, candidate: leader, won: true })?;
 
     let voters = vec![Voters { node_ids: vec![leader] }];

@@ -1,22 +1,21 @@
 //! The calls that other nodes' openraft makes to this one.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
-use prost::Message;
-use tokio::sync::SetOnce;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::{id_from_core, id_from_stored};
 use super::failover::StreamWatch;
-use super::snapshots::{snapshot_of, version_of_snapshot};
-use super::types::Types;
+use super::state_machine::decode_snapshot;
+use super::types::{Types, Vote};
 use super::{Replica, divergence, messages};
-use crate::blocking::blocking;
-use crate::transport::MAX_SNAPSHOT_BYTES;
+use crate::env::Instant;
+use crate::store::snapshot::{MAX_SNAPSHOT_BYTES, version_of_snapshot};
 use crate::types::pb::peer::consensus_server::Consensus;
 use crate::types::pb::{peer, stored};
 
@@ -25,13 +24,8 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(10);
 
 type Answer<T> = Result<Response<T>, Status>;
 
-pub struct ConsensusService(pub Arc<SetOnce<Arc<Replica>>>);
-
-impl ConsensusService {
-    fn replica(&self) -> Result<&Arc<Replica>, Status> {
-        self.0.get().ok_or_else(|| Status::unavailable("the node is starting"))
-    }
-}
+/// The peer port has checked that each call is for this replica.
+pub struct ConsensusService(pub(super) Arc<Replica>);
 
 fn stopped(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
@@ -47,7 +41,7 @@ fn refusal_under_lease(
         !request.leadership_transfer && replica.lease.forbids_voting(vote, Instant::now());
     let is_granted = false;
     refuses
-        .then(|| VoteResponse::new(vote, replica.topics.log.last().map(id_from_core), is_granted))
+        .then(|| VoteResponse::new(vote, replica.store.log().last().map(id_from_core), is_granted))
 }
 
 #[tonic::async_trait]
@@ -55,7 +49,7 @@ impl Consensus for ConsensusService {
     type ReplicateStream = BoxStream<'static, Result<peer::AppendResult, Status>>;
 
     async fn pre_vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let replica = self.replica()?;
+        let replica = &self.0;
         let request = request.into_inner().into_raft()?;
         let response = match refusal_under_lease(replica, &request) {
             Some(refusal) => refusal,
@@ -65,7 +59,7 @@ impl Consensus for ConsensusService {
     }
 
     async fn vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let replica = self.replica()?;
+        let replica = &self.0;
         let request = request.into_inner().into_raft()?;
         let response = match refusal_under_lease(replica, &request) {
             Some(refusal) => refusal,
@@ -78,12 +72,12 @@ impl Consensus for ConsensusService {
         &self,
         request: Request<Streaming<peer::AppendEntries>>,
     ) -> Answer<Self::ReplicateStream> {
-        let replica = self.replica()?;
+        let replica = &self.0;
         let state = (request.into_inner(), divergence::DivergenceCheck::new(replica.clone()));
         // On a broken stream the leader starts over, from what was last acknowledged.
-        let requests = stream::unfold(state, |(mut messages, mut guard)| async {
-            let request = guard.admit(messages.message().await.ok()??).await?;
-            Some((request, (messages, guard)))
+        let requests = stream::unfold(state, |(mut messages, mut check)| async {
+            let request = check.admit(messages.message().await.ok()??).await?;
+            Some((request, (messages, check)))
         });
         let watch = StreamWatch(replica.clone());
         let results = replica.raft.stream_append(requests).map(move |result| {
@@ -100,7 +94,7 @@ impl Consensus for ConsensusService {
         &self,
         request: Request<peer::AppendEntries>,
     ) -> Answer<peer::HeartbeatResult> {
-        let replica = self.replica()?;
+        let replica = &self.0;
         let raft = &replica.raft;
         let request = request.into_inner().into_raft()?;
         let (vote, previous) = (request.vote, request.prev_log_id);
@@ -115,45 +109,37 @@ impl Consensus for ConsensusService {
             Ok(true) = still_follows => AppendEntriesResponse::Success,
         };
         let result = Some(response.into_stream_result(previous, previous).into());
-        let disk = replica.telemetry.disk.describe(&replica.topics.log.progress());
         Ok(Response::new(peer::HeartbeatResult {
             result,
-            disk: disk.encode_to_vec().into(),
-            digest: replica.digests.latest(),
+            disk: Some(replica.storage().describe_disk()),
+            digest: replica.store.digests.latest(),
         }))
     }
 
     async fn install_snapshot(
         &self,
         request: Request<Streaming<peer::SnapshotChunk>>,
-    ) -> Answer<peer::Ballot> {
-        let replica = self.replica()?.clone();
-        let (mut chunks, mut data) = (request.into_inner(), Vec::new());
-        let vote = loop {
-            let chunk = chunks.message().await?;
-            let chunk = chunk.ok_or_else(|| Status::aborted("the snapshot is cut short"))?;
-            data.extend_from_slice(&chunk.data);
-            if data.len() > MAX_SNAPSHOT_BYTES {
-                return Err(Status::resource_exhausted("the snapshot is too large"));
-            } else if chunk.is_last {
-                break messages::vote(chunk.ballot)?;
-            }
-        };
+    ) -> Answer<peer::Vote> {
+        let replica = self.0.clone();
+        let (vote, data) = receive_snapshot(request.into_inner()).await?;
         // A disk that is stuck would otherwise collect one snapshot from each leader, in memory.
         // Not sooner, or a leader that froze while sending would keep the next one out.
         let turn = replica.installing.clone().try_lock_owned();
         let turn = turn.map_err(|_| Status::unavailable("it is installing another snapshot"))?;
-        let (version, snapshot) =
-            blocking(move || (version_of_snapshot(&data), snapshot_of(data.into()))).await;
-        let snapshot = snapshot?;
-        replica.store_marker(version).await.map_err(stopped)?;
+        let storage = replica.storage().clone();
+        let decode =
+            move || std::io::Result::Ok((version_of_snapshot(&data)?, decode_snapshot(data)?));
+        let (version, snapshot) = storage.env.blocking(decode).await?;
+        storage.store_marker(version).await.map_err(stopped)?;
         // Spawned, because Raft goes on with it if the leader hangs up.
-        let installed = tokio::spawn(async move {
+        let installed = storage.env.spawn(async move {
             let _until_it_is_installed = turn;
             replica.raft.install_full_snapshot(vote, snapshot).await
         });
-        let response = installed.await.map_err(stopped)?.map_err(stopped)?;
-        Ok(Response::new(messages::ballot(response.vote)))
+        let response =
+            installed.await.map_err(stopped)?.ok_or_else(|| stopped("the shard has closed"))?;
+        let response = response.map_err(stopped)?;
+        Ok(Response::new(messages::vote_to_wire(response.vote)))
     }
 
     async fn transfer_leader(
@@ -161,21 +147,36 @@ impl Consensus for ConsensusService {
         request: Request<peer::TransferRequest>,
     ) -> Answer<peer::Empty> {
         let peer::TransferRequest { from, to, last } = request.into_inner();
-        if let Some(leader) = self.replica()?.peers.by_id(messages::required(from)?.candidate) {
-            *leader.resigned_at.lock() = Some(Instant::now());
+        if let Some(leader) = self.0.peers.by_id(messages::required(from)?.candidate) {
+            leader.mark_resigned();
         }
-        let from = messages::vote(from)?;
-        self.replica()?.lease.end_for(from);
+        let from = messages::required_vote(from)?;
+        self.0.lease.end_for(from);
         let request = TransferLeaderRequest::new(from, to, last.map(id_from_stored));
-        let handled =
-            self.replica()?.raft.handle_transfer_leader(request).await.map_err(stopped)?;
+        let handled = self.0.raft.handle_transfer_leader(request).await.map_err(stopped)?;
         handled.map_err(|refusal| Status::failed_precondition(refusal.to_string()))?;
         Ok(Response::new(peer::Empty {}))
     }
 
     async fn read_index(&self, _: Request<peer::Empty>) -> Answer<stored::EntryId> {
-        let index = self.replica()?.confirm_leadership().await;
+        let index = self.0.confirm_leadership().await;
         let index = index.ok_or_else(|| Status::unavailable("no majority follows this node"))?.0;
         Ok(Response::new(stored::EntryId { index, ..stored::EntryId::default() }))
+    }
+}
+
+async fn receive_snapshot(
+    mut chunks: Streaming<peer::SnapshotChunk>,
+) -> Result<(Vote, Bytes), Status> {
+    let mut data = Vec::new();
+    loop {
+        let chunk = chunks.message().await?;
+        let chunk = chunk.ok_or_else(|| Status::aborted("the snapshot is cut short"))?;
+        data.extend_from_slice(&chunk.data);
+        if data.len() > MAX_SNAPSHOT_BYTES {
+            return Err(Status::resource_exhausted("the snapshot is too large"));
+        } else if chunk.is_last {
+            return Ok((messages::required_vote(chunk.vote)?, data.into()));
+        }
     }
 }

@@ -1,4 +1,7 @@
 //! Who leads, as far as this node knows.
+//!
+//! openraft's own idea of that can be stale, because its core may be blocked on the disk, saving a
+//! vote. So it is combined with a [`LeaderHint`], which is updated without asking the core.
 
 use std::sync::Arc;
 
@@ -8,6 +11,7 @@ use super::Replica;
 use super::convert::member;
 use super::types::Vote;
 use crate::transport::Peer;
+use crate::types::exit::Exit;
 
 /// Where an append should go.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,10 +27,9 @@ pub enum Leader {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LeaderState {
     pub term: u64,
-    pub route: Leader,
+    pub leader: Leader,
 }
 
-/// What the node knows beside Raft, whose core may be blocked on the disk, saving a vote.
 #[derive(Clone, Copy, Default)]
 pub struct LeaderHint {
     /// The newest leader that has sent a heartbeat.
@@ -37,28 +40,32 @@ pub struct LeaderHint {
     pub is_stopping: bool,
 }
 
-/// Keeps the replica's view up to date, and raises the alarm if Raft stops.
+/// Keeps the replica's [`LeaderState`] up to date, and ends the process if Raft stops unasked.
 pub async fn run(replica: Arc<Replica>) {
     // The full metrics change with every entry, so they are watched only while taking office.
-    let (mut all, mut rare) = (replica.raft.metrics(), replica.raft.server_metrics());
+    let mut all = replica.raft.metrics();
+    let mut rare = replica.raft.server_metrics();
     let mut hint = replica.hint.subscribe();
     loop {
         let now = rare.borrow_and_update().clone();
         let applied = all.borrow_and_update().last_applied;
-        let LeaderHint { latest, resigned, .. } = *hint.borrow_and_update();
+        let LeaderHint { latest, resigned, is_stopping } = *hint.borrow_and_update();
+        if is_stopping {
+            return;
+        }
         let vote = latest.filter(|heard| heard.leader_id > now.vote.leader_id).unwrap_or(now.vote);
         let leads = now.state.is_leader() && vote == now.vote && resigned != Some(vote);
         let in_office = applied.is_some_and(|last| last.leader_id == vote.leader_id)
-            && !replica.lacks_founding_version();
-        let leader = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
-        let leader = leader.and_then(|id| Some(member(id, now.membership_config.get_node(&id)?)));
-        let route = match leader {
-            Some(leader) => Leader::Remote(replica.peers.get(&leader)),
+            && !replica.lacks_initial_version();
+        let remote = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
+        let remote = remote.and_then(|id| Some(member(id, now.membership_config.get_node(&id)?)));
+        let leader = match remote {
+            Some(remote) => Leader::Remote(replica.peers.get(&remote)),
             None if leads && in_office && vote.committed => Leader::Local,
             None => Leader::Unknown,
         };
-        let taking_office = leads && route != Leader::Local;
-        publish(&replica, LeaderState { term: vote.leader_id.term, route });
+        let taking_office = leads && leader != Leader::Local;
+        publish(&replica, LeaderState { term: vote.leader_id.term, leader });
 
         let changed = tokio::select! {
             changed = all.changed(), if taking_office => changed.is_ok(),
@@ -71,25 +78,26 @@ pub async fn run(replica: Arc<Replica>) {
     }
     publish(&replica, LeaderState::default());
     // A storage error stops Raft, and would otherwise leave the process up.
-    match all.borrow_watched().running_state.clone() {
-        _ if hint.borrow().is_stopping => {}
-        Err(fatal) => replica.alarm.raise(fatal),
-        Ok(()) => replica.alarm.raise("Raft has stopped"),
-    }
+    let cause = match all.borrow_watched().running_state.clone() {
+        _ if hint.borrow().is_stopping => return,
+        Err(fatal) => fatal.to_string(),
+        Ok(()) => "Raft has stopped".to_owned(),
+    };
+    replica.storage().exit.raise(Exit::Fatal(cause));
 }
 
-fn publish(replica: &Replica, view: LeaderState) {
-    if *replica.view.borrow() == view {
+pub(super) fn publish(replica: &Replica, state: LeaderState) {
+    if *replica.leader_state.borrow() == state {
         return;
     }
-    let term = view.term;
-    match &view.route {
+    let term = state.term;
+    match &state.leader {
         Leader::Local => tracing::info!(term, "this node leads"),
         Leader::Remote(leader) => tracing::info!(term, leader = %leader.name, "following"),
         Leader::Unknown => tracing::debug!(term, "no leader"),
     }
-    if view.route != Leader::Unknown {
-        replica.telemetry.leader_elected();
+    if state.leader != Leader::Unknown {
+        replica.storage().metrics.counters.elections.inc();
     }
-    replica.view.send_replace(view);
+    replica.leader_state.send_replace(state);
 }

@@ -6,11 +6,13 @@
 //! vote changes. So if that leader is heard from again, its lease is kept here, and votes are
 //! refused before openraft sees them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::types::Vote;
+use crate::env::Instant;
+use crate::types::timing::Timing;
 
 pub struct RenewedLease {
     /// How long after a heartbeat this node refuses to vote for another.
@@ -29,10 +31,10 @@ struct Dropped {
 
 impl RenewedLease {
     /// With the same times as openraft's own lease.
-    pub fn new(config: &openraft::Config) -> Self {
+    pub fn new(timing: &Timing) -> Self {
         Self {
-            length: Duration::from_millis(config.election_timeout_max),
-            election_timeout: Duration::from_millis(config.election_timeout_min),
+            length: timing.election_timeout_max,
+            election_timeout: timing.election_timeout_min,
             dropped: Mutex::default(),
         }
     }
@@ -74,7 +76,7 @@ mod tests {
 
     #[test]
     fn a_dropped_lease_holds_again_from_the_next_heartbeat_until_the_leader_is_silent() {
-        let lease = RenewedLease::new(&super::super::config());
+        let lease = RenewedLease::new(&Timing::default());
         let leader = Vote::new_committed(3, 1);
         let start = Instant::now();
         let forbids = |after_ms| {

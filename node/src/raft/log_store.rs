@@ -8,7 +8,7 @@ use std::io;
 use std::ops::{Bound, Range, RangeBounds, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
@@ -16,10 +16,11 @@ use openraft::{EntryPayload, RaftLogReader};
 use raftlog_core::{self as core, CommitLog, Flush, LogIndex, Observer, WriteReport};
 
 use super::convert::{self, id_from_core, id_to_core};
+use super::tracker::{Abort, ProposalTracker};
 use super::types::{Entry, LogId, Types, Vote};
-use crate::blocking::blocking;
+use crate::env::Instant;
 use crate::repair::Repairer;
-use crate::types::trace::{Abort, ProposalTracker};
+use crate::store::Storage;
 
 /// openraft limits a replication message by its count of entries alone.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -27,20 +28,20 @@ const QUEUE_FULL_BACKOFF: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub struct LogStore {
-    log: Arc<CommitLog>,
+    storage: Arc<Storage>,
     repairer: Arc<Repairer>,
     /// Appends that must be flushed before openraft hears of them, and are not yet.
     unflushed_urgent: Arc<AtomicUsize>,
 }
 
 impl LogStore {
-    pub fn new(repairer: Arc<Repairer>) -> Self {
-        Self { log: repairer.log.clone(), repairer, unflushed_urgent: Arc::default() }
+    pub fn new(storage: Arc<Storage>, repairer: Arc<Repairer>) -> Self {
+        Self { storage, repairer, unflushed_urgent: Arc::default() }
     }
 
     async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         let range = LogIndex(range.start)..LogIndex(range.end);
-        let entries = match self.log.read_cached(range.clone(), max_bytes) {
+        let entries = match self.storage.log.read_cached(range.clone(), max_bytes) {
             Some(entries) => entries,
             None => self.repairer.read(range, max_bytes).await.map_err(io::Error::other)?,
         };
@@ -54,7 +55,7 @@ impl LogStore {
             return Ok(id_from_core(id));
         }
         // Reading it has it repaired, or fails with the reason.
-        let entry = self.read(index..index + 1, 0).await?.pop();
+        let entry = self.read(index..index + 1, usize::MAX).await?.pop();
         entry
             .map(|entry| entry.log_id)
             .ok_or_else(|| io::Error::other(format!("entry {index} is gone")))
@@ -64,8 +65,7 @@ impl LogStore {
         &self,
         work: impl FnOnce(&CommitLog) -> core::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let log = self.log.clone();
-        blocking(move || work(&log)).await.map_err(io::Error::other)
+        self.storage.blocking(move |storage| work(&storage.log)).await.map_err(io::Error::other)
     }
 }
 
@@ -118,7 +118,11 @@ impl RaftLogReader<Types> for LogStore {
             let mut later = last;
             while known.index + 1 < later.index {
                 let middle = self.id_of(known.index.midpoint(later.index)).await?;
-                *if middle.leader_id == known.leader_id { &mut known } else { &mut later } = middle;
+                if middle.leader_id == known.leader_id {
+                    known = middle;
+                } else {
+                    later = middle;
+                }
             }
             keys.push(std::mem::replace(&mut known, later));
         }
@@ -127,7 +131,7 @@ impl RaftLogReader<Types> for LogStore {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.log.vote().map(convert::vote_from_core))
+        Ok(self.storage.log.vote().map(convert::vote_from_core))
     }
 }
 
@@ -135,8 +139,8 @@ impl RaftLogStorage<Types> for LogStore {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let last_purged_log_id = self.log.purged().map(id_from_core);
-        Ok(LogState { last_purged_log_id, last_log_id: self.log.last().map(id_from_core) })
+        let last_purged_log_id = self.storage.log.purged().map(id_from_core);
+        Ok(LogState { last_purged_log_id, last_log_id: self.storage.log.last().map(id_from_core) })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -151,13 +155,15 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
-        committed.into_iter().for_each(|id| self.log.set_committed(LogIndex(id.index)));
+        if let Some(id) = committed {
+            self.storage.log.set_committed(LogIndex(id.index));
+        }
         Ok(())
     }
 
     async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
-        let Some(LogIndex(index)) = self.log.committed() else { return Ok(None) };
-        Ok(self.read(index..index + 1, 0).await?.first().map(|entry| entry.log_id))
+        let Some(LogIndex(index)) = self.storage.log.committed() else { return Ok(None) };
+        Ok(self.read(index..index + 1, usize::MAX).await?.first().map(|entry| entry.log_id))
     }
 
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
@@ -165,7 +171,10 @@ impl RaftLogStorage<Types> for LogStore {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let (mut trackers, mut flush, mut is_urgent) = (Vec::new(), Flush::Now, false);
+        let mut trackers = Vec::new();
+        // That of the last entry.
+        let mut flush = Flush::Now;
+        let mut is_urgent = false;
         let entries = entries.into_iter().map(|mut entry| {
             flush = Flush::Now;
             if let EntryPayload::Normal(proposal) = &mut entry.payload {
@@ -177,7 +186,8 @@ impl RaftLogStorage<Types> for LogStore {
         });
         let entries = entries.collect();
         // Admission and the replication window keep the queue far shorter. This is the last bound.
-        while self.log.progress().queued_bytes >= CommitLog::QUEUE_BYTES {
+        while self.storage.log.progress().queued_bytes >= CommitLog::QUEUE_BYTES {
+            self.storage.log.check().map_err(io::Error::other)?;
             tokio::time::sleep(QUEUE_FULL_BACKOFF).await;
         }
         // To openraft, news of one append covers all before it. So a lazy one that follows an
@@ -186,10 +196,13 @@ impl RaftLogStorage<Types> for LogStore {
         if unflushed.fetch_add(is_urgent.into(), Ordering::AcqRel) > 0 || is_urgent {
             flush = Flush::Now;
         }
-        let (callback, urgent) = (Some(callback), is_urgent.then(|| unflushed.clone()));
-        let observer =
-            Box::new(Appended { callback, trackers, is_lazy: flush != Flush::Now, urgent });
-        self.log.append(entries, flush, observer).map_err(io::Error::other)
+        let observer = Box::new(Appended {
+            callback: Some(callback),
+            trackers,
+            is_lazy: flush != Flush::Now,
+            urgent: is_urgent.then(|| unflushed.clone()),
+        });
+        self.storage.log.append(entries, flush, observer).map_err(io::Error::other)
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
@@ -229,19 +242,23 @@ impl Appended {
 }
 
 impl Observer for Appended {
-    fn write_began(&mut self, at: Instant) {
-        self.trackers.iter().for_each(|tracker| tracker.write_began(at));
-    }
-
-    fn written(&mut self, report: &WriteReport) {
-        self.trackers.iter().for_each(|tracker| tracker.written(report));
-        if self.is_lazy {
-            self.complete(Ok(report.at));
+    fn write_began(&mut self, at: std::time::Instant) {
+        for tracker in &self.trackers {
+            tracker.write_began(at.into());
         }
     }
 
-    fn flushed(mut self: Box<Self>, result: Result<Instant, &core::Error>) {
-        self.complete(result);
+    fn written(&mut self, report: &WriteReport) {
+        for tracker in &self.trackers {
+            tracker.written(report);
+        }
+        if self.is_lazy {
+            self.complete(Ok(report.at.into()));
+        }
+    }
+
+    fn flushed(mut self: Box<Self>, result: Result<std::time::Instant, &core::Error>) {
+        self.complete(result.map(Instant::from_std));
         if let Some(unflushed) = &self.urgent {
             unflushed.fetch_sub(1, Ordering::AcqRel);
         }

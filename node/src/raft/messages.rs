@@ -16,16 +16,16 @@ pub fn required<T>(field: Option<T>) -> Result<T, Status> {
     field.ok_or_else(|| Status::invalid_argument("a peer's message lacks a field"))
 }
 
-pub fn ballot(vote: Vote) -> peer::Ballot {
+pub fn vote_to_wire(vote: Vote) -> peer::Vote {
     let raftlog_core::Vote { term, candidate, won } = convert::vote_to_core(vote);
-    peer::Ballot { term, candidate, won }
+    peer::Vote { term, candidate, won }
 }
 
-pub fn vote(ballot: Option<peer::Ballot>) -> Result<Vote, Status> {
-    required(ballot).map(vote_of)
+pub fn required_vote(vote: Option<peer::Vote>) -> Result<Vote, Status> {
+    required(vote).map(vote_from_wire)
 }
 
-fn vote_of(peer::Ballot { term, candidate, won }: peer::Ballot) -> Vote {
+fn vote_from_wire(peer::Vote { term, candidate, won }: peer::Vote) -> Vote {
     convert::vote_from_core(raftlog_core::Vote { term, candidate, won })
 }
 
@@ -33,7 +33,7 @@ impl From<VoteRequest<Types>> for peer::VoteRequest {
     fn from(request: VoteRequest<Types>) -> Self {
         let VoteRequest { vote, last_log_id, leadership_transfer } = request;
         Self {
-            ballot: Some(ballot(vote)),
+            vote: Some(vote_to_wire(vote)),
             last: last_log_id.map(id_to_stored),
             leadership_transfer,
         }
@@ -44,20 +44,24 @@ impl peer::VoteRequest {
     pub fn into_raft(self) -> Result<VoteRequest<Types>, Status> {
         let (last_log_id, leadership_transfer) =
             (self.last.map(id_from_stored), self.leadership_transfer);
-        Ok(VoteRequest { vote: vote(self.ballot)?, last_log_id, leadership_transfer })
+        Ok(VoteRequest { vote: required_vote(self.vote)?, last_log_id, leadership_transfer })
     }
 }
 
 impl From<VoteResponse<Types>> for peer::VoteResponse {
     fn from(response: VoteResponse<Types>) -> Self {
         let last = response.last_log_id.map(id_to_stored);
-        Self { ballot: Some(ballot(response.vote)), last, granted: response.vote_granted }
+        Self { vote: Some(vote_to_wire(response.vote)), last, granted: response.vote_granted }
     }
 }
 
 impl peer::VoteResponse {
     pub fn into_raft(self) -> Result<VoteResponse<Types>, Status> {
-        Ok(VoteResponse::new(vote(self.ballot)?, self.last.map(id_from_stored), self.granted))
+        Ok(VoteResponse::new(
+            required_vote(self.vote)?,
+            self.last.map(id_from_stored),
+            self.granted,
+        ))
     }
 }
 
@@ -76,7 +80,7 @@ impl peer::AppendEntries {
             peer::Entry { id, body: convert::body_of(entry) }
         });
         Self {
-            ballot: Some(ballot(request.vote)),
+            vote: Some(vote_to_wire(request.vote)),
             previous: request.prev_log_id.map(id_to_stored),
             committed: request.leader_commit.map(id_to_stored),
             entries: entries.collect(),
@@ -94,7 +98,7 @@ impl peer::AppendEntries {
             Ok(convert::entry_from_body(id_from_stored(required(id)?), body, flush)?)
         });
         Ok(AppendEntriesRequest {
-            vote: vote(self.ballot)?,
+            vote: required_vote(self.vote)?,
             prev_log_id: self.previous.map(id_from_stored),
             leader_commit: self.committed.map(id_from_stored),
             entries: entries.collect::<Result<_, Status>>()?,
@@ -108,7 +112,9 @@ impl From<StreamAppendResult<Types>> for peer::AppendResult {
         match result {
             Ok(matched) => message.matched = matched.map(id_to_stored),
             Err(StreamAppendError::Conflict(id)) => message.conflict = Some(id_to_stored(id)),
-            Err(StreamAppendError::HigherVote(higher)) => message.higher = Some(ballot(higher)),
+            Err(StreamAppendError::HigherVote(higher)) => {
+                message.higher = Some(vote_to_wire(higher))
+            }
         }
         message
     }
@@ -116,7 +122,7 @@ impl From<StreamAppendResult<Types>> for peer::AppendResult {
 
 impl peer::AppendResult {
     pub fn into_raft(self) -> StreamAppendResult<Types> {
-        match (self.higher.map(vote_of), self.conflict) {
+        match (self.higher.map(vote_from_wire), self.conflict) {
             (Some(higher), _) => Err(StreamAppendError::HigherVote(higher)),
             (_, Some(id)) => Err(StreamAppendError::Conflict(id_from_stored(id))),
             _ => Ok(self.matched.map(id_from_stored)),

@@ -1,86 +1,81 @@
-//! One replica of the Raft group. This directory is the only code that names openraft.
+//! The adapter to openraft. No other directory names that crate.
+//!
+//! Raft keeps one ordered log on every node: a leader appends entries, replicates them, and calls
+//! an entry *committed* once a majority has it. openraft runs that protocol and asks for three
+//! things, which this directory provides:
+//!
+//! | openraft wants | Here |
+//! | --- | --- |
+//! | A log store | `log_store.rs`, on the commit log |
+//! | A state machine | `state_machine.rs`, on the [`Store`] |
+//! | A network | `network.rs` and `pipeline.rs` for calls out, `handlers.rs` for calls in |
+//!
+//! [`Replica`] is the handle to the running protocol. It offers mechanisms, such as proposing an
+//! entry or resigning, and leaves to the shard when to use them. The remaining files make up for
+//! what openraft lacks or gets wrong, and `docs/openraft.md` lists each case with its test.
 
-mod checkpoints;
 mod confirmations;
 mod convert;
-mod digests;
 mod divergence;
 mod failover;
-mod flush_mode;
 mod force_new_cluster;
 mod handlers;
 mod inflight;
 mod leader;
 mod lease;
 mod log_store;
-mod membership;
+mod members;
 mod messages;
 mod network;
 mod pipeline;
-mod removal;
-mod snapshots;
+mod purge;
 mod state_machine;
 #[cfg(test)]
 mod tests;
-mod transfer;
+pub mod tracker;
 mod types;
-mod upgrade;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-pub use checkpoints::{Checkpoints, inspect_checkpoints};
 use confirmations::Confirmations;
-pub use flush_mode::{FlushMode, Mode};
 pub use force_new_cluster::make_sole_voter;
 pub use handlers::ConsensusService;
+use leader::LeaderHint;
 pub use leader::{Leader, LeaderState};
 use lease::RenewedLease;
 use log_store::LogStore;
-pub use membership::JoinKind;
+pub use members::{Follower, MembershipChange, Report, SettledMembership};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
-use openraft::{Instant as _, ReadPolicy, ServerState, SnapshotPolicy};
-use raftlog_core::{DataDir, Flush, LogIndex};
-use raftlog_proto::v1::Role;
-pub use snapshots::{Pinned, version_of_snapshot};
+use openraft::{ReadPolicy, SnapshotPolicy};
+use raftlog_core::{Flush, LogIndex};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
-pub use transfer::{hand_over_when_stuck, has_healthy_disk};
-use types::{Proposal, Raft, Reply, Vote};
+use tracker::ProposalTracker;
+use types::{EntryBody, Raft, TrackerResponder, Vote};
 
-use crate::blocking::blocking;
-use crate::metrics::Metrics;
+use crate::env::Instant;
 use crate::repair::Repairer;
-use crate::state::Applied;
-use crate::state::command::{control_body, version_required_by};
-use crate::store::Store;
+use crate::store::{Storage, Store};
 use crate::transport::{Peer, Peers};
-use crate::types::exit::ExitSignal;
 use crate::types::pb::peer::Empty;
-use crate::types::pb::stored::{Member, control};
-use crate::types::trace::{Abort, ProposalTracker, Stage};
-use crate::types::version::Version;
+use crate::types::pb::stored::{Checkpoint, Member};
+use crate::types::timing::Timing;
 
 const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
-/// As long as openraft itself waits for a majority. It only ends the wait, and confirms nothing.
-const CONFIRMATION_TIMEOUT: Duration = Duration::from_millis(550);
 
-fn config() -> openraft::Config {
+fn config(timing: &Timing) -> openraft::Config {
+    let millis = |time: Duration| time.as_millis() as u64;
     openraft::Config {
         cluster_name: "raftlog".to_owned(),
-        // openraft wakes five times in this interval, which is most of what an idle node costs.
-        heartbeat_interval: 150,
-        // A shorter timeout would not survive the stalls of a busy host. And openraft waits only
-        // this long for a vote, which takes the voter two syncs.
-        election_timeout_min: 450,
-        election_timeout_max: 550,
+        heartbeat_interval: millis(timing.heartbeat_interval),
+        election_timeout_min: millis(timing.election_timeout_min),
+        election_timeout_max: millis(timing.election_timeout_max),
+        quorum_loss_probe_interval: Some(millis(timing.quorum_loss_silence)),
         enable_pre_vote: Some(true),
-        // A leader that can send but not hear would keep its followers from electing another.
-        // With this it falls silent for so long, once no majority has answered it for a lease.
-        quorum_loss_probe_interval: Some(1500),
         // A leader that lost its unflushed tail and came back as leader would give the same log
         // ids to other entries, and the replicas would differ without anyone noticing.
         enable_leader_restore: Some(false),
@@ -93,162 +88,104 @@ fn config() -> openraft::Config {
     }
 }
 
+/// This node's part in one Raft group.
 pub struct Replica {
-    pub topics: Arc<Store>,
-    pub peers: Arc<Peers>,
-    pub flush_mode: Arc<FlushMode>,
-    pub repairer: Arc<Repairer>,
-    pub snapshots: snapshots::Snapshots,
-    /// While it is set, new appends wait: leadership is about to move.
-    pub transfer_in_progress: watch::Sender<bool>,
     raft: Raft,
+    store: Arc<Store>,
+    repairer: Arc<Repairer>,
+    peers: Arc<Peers>,
     confirmations: Arc<Confirmations>,
     lease: RenewedLease,
-    digests: Arc<digests::Digests>,
-    /// Held while the membership is being changed, or the version raised.
-    enrolling: tokio::sync::Mutex<()>,
     /// Held while a leader's snapshot is installed.
     installing: Arc<tokio::sync::Mutex<()>>,
-    alarm: ExitSignal,
-    telemetry: Arc<Metrics>,
-    hint: watch::Sender<leader::LeaderHint>,
-    view: watch::Sender<LeaderState>,
+    hint: watch::Sender<LeaderHint>,
+    leader_state: watch::Sender<LeaderState>,
     /// A leader's replication stream has ended.
     stream_ended: Notify,
 }
 
-/// Another member, as its leader sees it.
-pub struct Follower {
-    pub peer: Peer,
-    pub is_voter: bool,
-    /// The last entry that it has acknowledged.
-    pub matched: Option<u64>,
-    /// The leader's entries that it has not.
-    pub lag: u64,
-    /// It has answered within an election timeout.
-    pub is_in_touch: bool,
-}
-
-/// What Raft last said of this node. Getting it never waits for Raft.
-pub struct Report {
-    pub role: Role,
-    pub term: u64,
-    pub committed: Option<u64>,
-    /// Empty until the first entry has arrived.
-    pub members: Vec<Member>,
-    /// Without any whose promotion is only half done.
-    pub voters: Vec<u64>,
-}
-
 impl Replica {
+    /// Applies what the log knows to be committed after `resumed_from`, and starts Raft.
     pub async fn start(
         node_id: u64,
-        folder: DataDir,
+        store: Arc<Store>,
+        resumed_from: &Checkpoint,
         repairer: Arc<Repairer>,
         peers: Arc<Peers>,
-        telemetry: Arc<Metrics>,
     ) -> Result<Arc<Self>> {
-        let (log_store, alarm) = (LogStore::new(repairer.clone()), telemetry.alarm.clone());
-        let log = repairer.log.clone();
-        let machine_alarm = alarm.clone();
-        let active_version = peers.active_version().clone();
-        let open = move || -> Result<_> {
-            Ok((
-                StateMachine::open(&folder, log, machine_alarm, active_version)?,
-                Arc::new(FlushMode::open(folder)?),
-            ))
-        };
-        let (machine, flush_mode) = blocking(open).await?;
+        let storage = store.storage.clone();
         let network = network::Network {
             peers: peers.clone(),
-            flush_mode: flush_mode.clone(),
+            storage: storage.clone(),
             confirmations: Arc::default(),
             overdue_purge: watch::Sender::new(LogIndex(0)),
             replica: Arc::default(),
         };
-        let (snapshots, digests, config) =
-            (machine.snapshots(), machine.digests(), config().validate()?.into());
+        let config = Arc::new(config(peers.timing()).validate()?);
+        let log_store = LogStore::new(storage.clone(), repairer.clone());
+        let machine = StateMachine::new(store.clone(), resumed_from)?;
         let raft = Raft::new(node_id, config, network.clone(), log_store, machine).await?;
         repairer.raft_has_started();
-        let (hint, view, stream_ended, enrolling, transfer_in_progress) = Default::default();
-        let replica = Self {
-            topics: snapshots.topics.clone(),
-            snapshots,
-            transfer_in_progress,
-            peers,
-            flush_mode,
-            lease: RenewedLease::new(raft.config()),
+
+        let replica = Arc::new(Self {
             raft,
+            store,
             repairer,
+            lease: RenewedLease::new(peers.timing()),
+            peers,
             confirmations: network.confirmations.clone(),
-            digests,
-            enrolling,
             installing: Arc::default(),
-            alarm,
-            telemetry,
-            hint,
-            view,
-            stream_ended,
-        };
-        let replica = Arc::new(replica);
+            hint: watch::Sender::default(),
+            leader_state: watch::Sender::default(),
+            stream_ended: Notify::new(),
+        });
         network.replica.get_or_init(|| Arc::downgrade(&replica));
-        tokio::spawn(leader::run(replica.clone()));
-        tokio::spawn(upgrade::commit_founding_version(replica.clone()));
-        tokio::spawn(failover::run(replica.clone()));
-        tokio::spawn(snapshots::purge_after_trims(replica.clone(), network.overdue_purge));
+        storage.env.spawn(leader::run(replica.clone()));
+        storage.env.spawn(failover::run(replica.clone()));
+        storage.env.spawn(purge::run(replica.clone(), network.overdue_purge));
         Ok(replica)
     }
 
-    /// Makes the founders the first entry, unless this node has an entry or has voted.
-    pub async fn initialize(&self, founders: Vec<Member>) -> Result<()> {
+    /// Makes these members the first entry, unless this node has an entry or has voted.
+    pub async fn initialize(&self, members: Vec<Member>) -> Result<()> {
         // openraft logs an error for a call that it refuses.
-        if self.raft.is_initialized().await? {
-            return Ok(());
-        }
-        match self.raft.initialize(convert::seats(founders)).await {
+        let initialized = match self.raft.is_initialized().await {
+            Ok(true) => Ok(()),
+            Ok(false) => self.raft.initialize(convert::node_infos(members)).await,
+            Err(fatal) => Err(fatal.into()),
+        };
+        match initialized {
             Ok(()) | Err(RaftError::APIError(InitializeError::NotAllowed(_))) => Ok(()),
+            Err(_) if self.hint.borrow().is_stopping => Ok(()),
             Err(error) => Err(error.into()),
         }
     }
 
-    pub fn view(&self) -> watch::Receiver<LeaderState> {
-        self.view.subscribe()
+    /// Stops Raft, and tells all who wait for a leader here that there is none. It may be repeated.
+    pub async fn stop(&self) -> Result<()> {
+        self.hint.send_modify(|hint| hint.is_stopping = true);
+        leader::publish(self, LeaderState::default());
+        Ok(self.raft.shutdown().await?)
+    }
+
+    pub fn consensus_service(self: &Arc<Self>) -> ConsensusService {
+        ConsensusService(self.clone())
+    }
+
+    pub fn leader(&self) -> Leader {
+        self.leader_state.borrow().leader.clone()
+    }
+
+    pub fn watch_leader(&self) -> watch::Receiver<LeaderState> {
+        self.leader_state.subscribe()
     }
 
     /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
     /// whatever becomes of one is marked on its tracker.
-    pub async fn propose(&self, body: Bytes, flush: Flush, tracker: Arc<ProposalTracker>) {
-        let required = version_required_by(&body);
-        if required > Version::FIRST && required > self.topics.state().version() {
-            return tracker.abort(Abort::UpgradeRequired(required));
-        }
-        let proposal = Proposal { body, flush, tracker: Some(tracker.clone()) };
-        // If Raft has stopped it drops the reply, which aborts the tracker.
-        self.raft.write(proposal).responder(Reply::to(tracker)).await.ok();
-    }
-
-    /// Commits entries that no client waits for. `None` if the outcome of the last is unknown.
-    pub async fn commit(&self, bodies: Vec<Bytes>, flush: Flush) -> Option<Applied> {
-        let new_ticket = || ProposalTracker::new(Instant::now(), Stage::Apply, None);
-        let (mut view, tracker) = (self.view(), new_ticket());
-        let settled = async {
-            let Some((last, earlier)) = bodies.split_last() else { return };
-            for body in earlier {
-                self.propose(body.clone(), flush, new_ticket()).await;
-            }
-            self.propose(last.clone(), flush, tracker.clone()).await;
-            tracker.settled().await;
-        };
-        tokio::select! {
-            biased;
-            () = settled => {}
-            _ = view.changed() => {}
-        }
-        Some(tracker.marks()).filter(|marks| marks.awaited().is_none())?.applied
-    }
-
-    pub async fn control(&self, kind: control::Kind) -> Option<Applied> {
-        self.commit(vec![control_body(kind)], Flush::Now).await
+    pub async fn submit(&self, body: Bytes, flush: Flush, tracker: Arc<ProposalTracker>) {
+        let body = EntryBody { body, flush, tracker: Some(tracker.clone()) };
+        // If Raft has stopped it drops the responder, which aborts the tracker.
+        self.raft.write(body).responder(TrackerResponder::to(tracker)).await.ok();
     }
 
     /// Gives up leadership, and has a voter stand for it at once.
@@ -257,7 +194,7 @@ impl Replica {
         // failed or passed on without asking it.
         let vote = self.vote();
         self.hint.send_modify(|hint| hint.resigned = Some(vote));
-        // Raft's own watcher reports it if Raft has stopped.
+        // `leader::run` reports it if Raft has stopped.
         self.raft.trigger().transfer_leader(successor.id).await.ok();
     }
 
@@ -272,18 +209,19 @@ impl Replica {
         let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
         let leader = *entry.committed_leader_id();
         let confirmed = self.confirmations.wait_for(leader, round, members.membership());
-        tokio::time::timeout(CONFIRMATION_TIMEOUT, confirmed).await.ok()?;
+        // As long as openraft itself waits for a majority. It only ends the wait.
+        tokio::time::timeout(self.peers.timing().election_timeout_max, confirmed).await.ok()?;
         Some(LogIndex(entry.index()))
     }
 
     /// Returns once a leader has been confirmed, with the entry that a linearizable read must
     /// see. Without a leader it waits for ever, so the caller needs a deadline.
     pub async fn read_index(&self) -> LogIndex {
-        let mut view = self.view();
+        let mut changes = self.watch_leader();
         loop {
-            let route = view.borrow_and_update().route.clone();
+            let leader = changes.borrow_and_update().leader.clone();
             let ask = async {
-                let index = match route {
+                let index = match leader {
                     Leader::Local => self.confirm_leadership().await,
                     Leader::Remote(leader) => {
                         let answer = leader.control().read_index(Empty {}).await;
@@ -297,86 +235,41 @@ impl Replica {
                 index
             };
             tokio::select! {
+                biased;
                 index = ask => if let Some(index) = index { return index },
-                Ok(()) = view.changed() => {}
+                Ok(()) = changes.changed() => {}
             }
         }
     }
 
-    pub fn report(&self) -> Report {
-        let metrics = self.raft.metrics();
-        let metrics = metrics.borrow_watched();
-        let leader::LeaderHint { latest, resigned, .. } = *self.hint.borrow();
-        let is_deposed = resigned == Some(metrics.vote) || latest > Some(metrics.vote);
-        let is_incoming = |id| membership::is_incoming(metrics.membership_config.membership(), id);
-        let role = match metrics.state {
-            ServerState::Follower if is_incoming(metrics.id) => Role::Learner,
-            ServerState::Leader if is_deposed => Role::Follower,
-            ServerState::Leader => Role::Leader,
-            ServerState::Follower => Role::Follower,
-            ServerState::Candidate => Role::Candidate,
-            ServerState::Learner => Role::Learner,
-            ServerState::Shutdown => Role::Unreachable,
-        };
-        let members =
-            metrics.membership_config.nodes().map(|(&id, seat)| convert::member(id, seat));
-        let committed = metrics.local_committed.map(|id| id.index);
-        let voters = metrics.membership_config.voter_ids().filter(|&id| !is_incoming(id)).collect();
-        Report { role, term: metrics.current_term, committed, members: members.collect(), voters }
+    /// A new cluster knows its version from its bootstrap record, before the version is in the log.
+    /// Until it is, nobody counts as the leader.
+    pub fn lacks_initial_version(&self) -> bool {
+        self.peers.active_version().get() > self.store.state().version()
     }
 
-    /// Empty unless this node leads. Sorted by name.
-    pub fn followers(&self) -> Vec<Follower> {
-        let metrics = self.raft.metrics().borrow_watched().clone();
-        let silence = Duration::from_millis(self.raft.config().election_timeout_min);
-        let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
-        let follower = |(id, matched): (&u64, &Option<types::LogId>)| {
-            let seat = metrics.membership_config.get_node(id).filter(|_| *id != metrics.id)?;
-            let heard = metrics.heartbeat.as_ref().and_then(|all| *all.get(id)?);
-            let matched = matched.map(|id| id.index);
-            Some(Follower {
-                peer: self.peers.get(&convert::member(*id, seat)),
-                is_voter: metrics.membership_config.voter_ids().any(|voter| voter == *id),
-                matched,
-                lag: count(metrics.last_log_index).saturating_sub(count(matched)),
-                is_in_touch: heard.is_some_and(|at| at.elapsed() <= silence),
-            })
-        };
-        let mut followers: Vec<_> =
-            metrics.replication.iter().flatten().filter_map(follower).collect();
-        followers.sort_by(|a, b| a.peer.name.cmp(&b.peer.name));
-        followers
-    }
-
-    /// On a leader, the last entry that a follower has acknowledged.
-    fn matched_by(&self, follower: &Peer) -> Option<LogIndex> {
-        let metrics = self.raft.metrics();
-        let matched = (*metrics.borrow_watched().replication.as_ref()?.get(&follower.id)?)?;
-        Some(LogIndex(matched.index))
-    }
-
-    /// On a leader, the voters that are out of touch, or lack its first uncommitted entry.
-    pub fn lagging(&self) -> Vec<String> {
-        let committed = self.report().committed;
-        let lags = |it: &Follower| !it.is_in_touch || (it.lag > 0 && it.matched <= committed);
-        let voters = self.followers().into_iter().filter(|follower| follower.is_voter);
-        voters.filter(lags).map(|follower| follower.peer.name.clone()).collect()
-    }
-
-    async fn stop_raft(&self) -> Result<()> {
-        self.hint.send_modify(|hint| hint.is_stopping = true);
-        Ok(self.raft.shutdown().await?)
-    }
-
-    /// On a leader, whether so many followers are out of space that no majority is left.
-    pub fn is_majority_full(&self) -> bool {
-        // Asked for every append, so the usual answer must be cheap.
-        if !self.peers.is_any_full() {
-            return false;
+    /// Waits until this node has won an election and has applied every entry from before it. Returns
+    /// false as soon as that no longer matters: the initial version is in the log, or Raft has stopped.
+    pub async fn must_log_initial_version(&self) -> bool {
+        let mut metrics = self.raft.metrics();
+        while self.lacks_initial_version() {
+            let is_in_office = {
+                let now = metrics.borrow_and_update();
+                let has_own_entry =
+                    now.last_applied.is_some_and(|last| last.leader_id == now.vote.leader_id);
+                now.state.is_leader() && has_own_entry
+            };
+            if is_in_office {
+                return true;
+            } else if metrics.changed().await.is_err() {
+                break;
+            }
         }
-        let voters: Vec<_> = self.followers().into_iter().filter(|it| it.is_voter).collect();
-        let is_full = |it: &&Follower| it.peer.disk().is_some_and(|disk| disk.is_full);
-        2 * voters.iter().filter(is_full).count() > voters.len()
+        false
+    }
+
+    fn storage(&self) -> &Arc<Storage> {
+        &self.store.storage
     }
 
     /// This node's vote, as Raft last reported it.
@@ -388,15 +281,10 @@ impl Replica {
         self.lease.renew(leader, Instant::now());
         self.hint.send_if_modified(|hint| {
             let is_news = Some(leader) > hint.latest;
-            hint.latest = if is_news { Some(leader) } else { hint.latest };
+            if is_news {
+                hint.latest = Some(leader);
+            }
             is_news
         });
-    }
-
-    /// Stops Raft, then drains, flushes and seals the log.
-    pub async fn stop(&self) -> Result<()> {
-        self.stop_raft().await?;
-        let log = self.topics.log.clone();
-        Ok(blocking(move || log.close()).await?)
     }
 }

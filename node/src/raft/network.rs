@@ -1,9 +1,8 @@
 //! The calls that openraft makes to other nodes.
 
 use std::pin::Pin;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -18,16 +17,16 @@ use openraft::raft::{
     AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
     TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use prost::Message;
 use raftlog_core::LogIndex;
-use raftlog_proto::v1::Disk;
 use tokio::sync::watch;
 use tonic::Status;
 
 use super::confirmations::Confirmations;
 use super::convert::{self, id_to_stored};
 use super::types::{NodeInfo, Snapshot, Types, Vote};
-use super::{FlushMode, Replica, divergence, messages, pipeline};
+use super::{Replica, divergence, messages, pipeline};
+use crate::env::Instant;
+use crate::store::Storage;
 use crate::transport::{Peer, Peers};
 use crate::types::pb::peer;
 
@@ -44,7 +43,7 @@ pub type Results<'a> = BoxStream<'a, AppendResult>;
 #[derive(Clone)]
 pub struct Network {
     pub peers: Arc<Peers>,
-    pub flush_mode: Arc<FlushMode>,
+    pub storage: Arc<Storage>,
     pub confirmations: Arc<Confirmations>,
     /// Sent again and again while the purge up to this entry is overdue.
     pub overdue_purge: watch::Sender<LogIndex>,
@@ -55,17 +54,17 @@ pub struct Network {
 impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
-    async fn new_client(&mut self, target: u64, seat: &NodeInfo) -> Connection {
-        let peer = self.peers.get(&convert::member(target, seat));
+    async fn new_client(&mut self, target: u64, info: &NodeInfo) -> Connection {
+        let peer = self.peers.get(&convert::member(target, info));
         Connection { network: self.clone(), peer, purpose: Purpose::Replication }
     }
 
-    async fn new_heartbeat_client(&mut self, target: u64, seat: &NodeInfo) -> Connection {
-        Connection { purpose: Purpose::Heartbeats, ..self.new_client(target, seat).await }
+    async fn new_heartbeat_client(&mut self, target: u64, info: &NodeInfo) -> Connection {
+        Connection { purpose: Purpose::Heartbeats, ..self.new_client(target, info).await }
     }
 
-    async fn new_snapshot_client(&mut self, target: u64, seat: &NodeInfo) -> Connection {
-        Connection { purpose: Purpose::Snapshot, ..self.new_client(target, seat).await }
+    async fn new_snapshot_client(&mut self, target: u64, info: &NodeInfo) -> Connection {
+        Connection { purpose: Purpose::Snapshot, ..self.new_client(target, info).await }
     }
 }
 
@@ -85,12 +84,13 @@ enum Purpose {
 impl Connection {
     async fn heartbeat(&self, request: AppendEntriesRequest<Types>) -> AppendResult {
         let stamp = self.network.confirmations.stamp(request.vote.leader_id);
-        let message = peer::AppendEntries::new(request, self.network.flush_mode.current().flush);
+        let message =
+            peer::AppendEntries::new(request, self.network.storage.flush_mode.current().flush);
         let answer = self.peer.note(self.peer.control().heartbeat(message).await);
         let peer::HeartbeatResult { result, disk, digest } = answer.map_err(unreachable)?;
-        Disk::decode(disk).into_iter().for_each(|disk| self.peer.set_disk(disk));
+        self.peer.set_disk(disk.unwrap_or_default());
         if let (Some(digest), Some(replica)) = (digest, self.replica())
-            && let Some(is_same) = replica.digests.compare(&digest)
+            && let Some(is_same) = replica.store.digests.compare(&digest)
         {
             self.peer.set_differs(!is_same, digest.entry.map_or(0, |entry| entry.index));
         }
@@ -143,19 +143,18 @@ impl Connection {
         }
         let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
             let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
-            let ballot = Some(messages::ballot(vote));
-            peer::SnapshotChunk { ballot, data: data.slice(start..end), is_last: end == data.len() }
+            let vote = Some(messages::vote_to_wire(vote));
+            peer::SnapshotChunk { vote, data: data.slice(start..end), is_last: end == data.len() }
         });
         // It has no timeout. Pings notice a dead connection, and a follower whose disk is stuck
         // would only be sent the same again.
         let answer = self.peer.bulk().install_snapshot(stream::iter(chunks)).await;
-        messages::vote(Some(self.peer.note(answer)?))
+        messages::required_vote(Some(self.peer.note(answer)?))
     }
 
     /// A node that has lost data is sent nothing more under its old id, and so counts for nothing.
     fn check_trusted(&self) -> Result<(), Status> {
-        let has_lost_data = self.peer.has_lost_data.load(Ordering::Relaxed);
-        if has_lost_data { Err(Status::data_loss("it has lost data")) } else { Ok(()) }
+        if self.peer.has_lost_data() { Err(Status::data_loss("it has lost data")) } else { Ok(()) }
     }
 
     fn replica(&self) -> Option<Arc<Replica>> {
@@ -163,7 +162,7 @@ impl Connection {
     }
 
     /// Catches a follower that has lost entries which it had acknowledged, before openraft does.
-    async fn vet(&self, result: AppendResult) -> AppendResult {
+    async fn check_for_lost_data(&self, result: AppendResult) -> AppendResult {
         if let Ok(Err(StreamAppendError::Conflict(lacking))) = &result
             && let Some(replica) = self.replica()
             && let Err(status) =
@@ -214,7 +213,7 @@ impl NetStreamAppend<Types> for Connection {
             } else {
                 this.replicate(requests).await?
             };
-            Ok(results.then(|result| this.vet(result)).boxed())
+            Ok(results.then(|result| this.check_for_lost_data(result)).boxed())
         })
     }
 }
@@ -271,7 +270,7 @@ impl NetTransferLeader<Types> for Connection {
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
         let request = peer::TransferRequest {
-            from: Some(messages::ballot(*request.from_leader())),
+            from: Some(messages::vote_to_wire(*request.from_leader())),
             to: *request.to_node_id(),
             last: request.last_log_id().copied().map(id_to_stored),
         };

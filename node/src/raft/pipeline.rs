@@ -100,13 +100,17 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
                         }
                         Some(request) => self.send(request),
                         None => {
-                            held.into_iter().for_each(|(request, _)| self.send(request));
+                            if let Some((request, _)) = held {
+                                self.send(request);
+                            }
                             self.outgoing = None;
                         }
                     }
                 }
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if has_room && due.is_some() => {
-                    self.held.take().into_iter().for_each(|(request, _)| self.send(request));
+                    if let Some((request, _)) = self.held.take() {
+                        self.send(request);
+                    }
                 }
             }
         }
@@ -116,7 +120,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     fn send(&mut self, request: AppendEntriesRequest<Types>) {
         let Some(outgoing) = &self.outgoing else { return };
         let stamp = self.network.confirmations.stamp(request.vote.leader_id);
-        let message = peer::AppendEntries::new(request, self.network.flush_mode.current().flush);
+        let message =
+            peer::AppendEntries::new(request, self.network.storage.flush_mode.current().flush);
         let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
         self.window.sent(bytes, stamp);
         // The channel has room for the whole window. If it is closed, the results will say why.

@@ -9,26 +9,25 @@ use openraft::raft::ClientWriteResult;
 use openraft::raft::responder::Responder;
 use openraft::type_config::alias;
 use openraft::{OptionalSend, impls};
-
 use raftlog_core::Flush;
 
+use super::tracker::{Abort, ProposalTracker};
 use crate::state::Applied;
-use crate::types::trace::{Abort, ProposalTracker};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Types;
 
 impl openraft::RaftTypeConfig for Types {
-    type D = Proposal;
+    type D = EntryBody;
     type R = Option<Applied>;
     type NodeId = u64;
     type Node = NodeInfo;
     type Term = u64;
     type LeaderId = impls::leader_id_adv::LeaderId<u64, u64>;
     type Vote = impls::Vote<Self::LeaderId>;
-    type Payload = openraft::EntryPayload<Proposal, u64, NodeInfo>;
+    type Payload = openraft::EntryPayload<EntryBody, u64, NodeInfo>;
     type Entry = openraft::Entry<Self::LeaderId, Self::Payload>;
-    type Responder<T: OptionalSend + 'static> = Reply<T>;
+    type Responder<T: OptionalSend + 'static> = TrackerResponder<T>;
     type Batch<T: OptionalSend + 'static> = impls::InlineBatch<T>;
     type AsyncRuntime = impls::TokioRuntime;
     type ErrorSource = impls::BoxedErrorSource;
@@ -55,7 +54,7 @@ pub struct NodeInfo {
 
 /// An entry's body, exactly as it is stored and replicated.
 #[derive(Clone)]
-pub struct Proposal {
+pub struct EntryBody {
     pub body: Bytes,
     /// How the leader wants it flushed. It matters only on the way into a log.
     pub flush: Flush,
@@ -63,26 +62,26 @@ pub struct Proposal {
     pub tracker: Option<Arc<ProposalTracker>>,
 }
 
-impl fmt::Display for Proposal {
+impl fmt::Display for EntryBody {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes", self.body.len())
     }
 }
 
-impl fmt::Debug for Proposal {
+impl fmt::Debug for EntryBody {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
 }
 
 /// Leaves Raft's marks on a tracker. openraft wants it generic, hence the function pointer.
-pub struct Reply<T> {
+pub struct TrackerResponder<T> {
     /// `None` once it has been completed.
     tracker: Option<Arc<ProposalTracker>>,
     complete: fn(&ProposalTracker, T),
 }
 
-impl Reply<ClientWriteResult<Types>> {
+impl TrackerResponder<ClientWriteResult<Types>> {
     pub fn to(tracker: Arc<ProposalTracker>) -> Self {
         let complete = |tracker: &ProposalTracker, result: ClientWriteResult<Types>| match result {
             Ok(response) => match response.data {
@@ -102,9 +101,11 @@ impl Reply<ClientWriteResult<Types>> {
     }
 }
 
-impl<T: 'static> Responder<Types, T> for Reply<T> {
+impl<T: 'static> Responder<Types, T> for TrackerResponder<T> {
     fn on_commit(&mut self, _: LogId) {
-        self.tracker.iter().for_each(|tracker| tracker.committed());
+        if let Some(tracker) = &self.tracker {
+            tracker.committed();
+        }
     }
 
     fn on_complete(mut self, result: T) {
@@ -114,8 +115,10 @@ impl<T: 'static> Responder<Types, T> for Reply<T> {
     }
 }
 
-impl<T> Drop for Reply<T> {
+impl<T> Drop for TrackerResponder<T> {
     fn drop(&mut self) {
-        self.tracker.iter().for_each(|tracker| tracker.abort(Abort::Discarded));
+        if let Some(tracker) = &self.tracker {
+            tracker.abort(Abort::Discarded);
+        }
     }
 }

@@ -7,9 +7,15 @@
 //! A copy is right if it comes from a log that has our *anchor*: the id of the damaged entry or, if
 //! that is lost too, of a later one. Logs that share an entry share all before it, so this takes no
 //! leader and no quorum, and works on a node whose Raft has not started.
+//!
+//! Some damage cannot be repaired in place. The repairer then prepares the directory and raises
+//! [`Exit::Reopen`], and the supervisor does the rest.
 
+mod fetch;
 mod scrub;
 mod serve;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -18,23 +24,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
-use raftlog_core::{CommitLog, DataDir, Entry, Error, LogIndex, Monitor, Rewrite, SegmentReader};
+use raftlog_core::{Entry, Error, LogIndex, Rewrite, SegmentReader};
 pub use scrub::scrub;
-use serve::good_or_none;
 pub use watch::watch_files;
 
-use crate::blocking::blocking;
-use crate::metrics::Metrics;
-use crate::raft::{Checkpoints, version_of_snapshot};
-use crate::seeds;
-use crate::store::Store;
-use crate::store::identity::{self, IdentityFile};
+use crate::store::{Storage, Store};
 use crate::transport::Peers;
-use crate::types::pb::peer::FetchRequest;
+use crate::types::exit::Exit;
 
-const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_BACKOFF: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +43,8 @@ pub enum Unrepaired {
     Waiting(Error, String),
     #[error("{0}. A repair takes room for one more segment: waiting for that")]
     NoRoom(Error),
+    #[error("{0}. The log is being reopened without that entry")]
+    Reopening(Error),
     #[error(transparent)]
     Storage(Error),
 }
@@ -56,259 +56,207 @@ impl From<Error> for Unrepaired {
 }
 
 pub struct Repairer {
-    pub log: Arc<CommitLog>,
-    pub identity: Arc<IdentityFile>,
-    checkpoints: Checkpoints,
+    storage: Arc<Storage>,
     peers: Arc<Peers>,
-    telemetry: Arc<Metrics>,
     /// One repair at a time.
     turn: tokio::sync::Mutex<()>,
     raft_runs: AtomicBool,
     /// The first entry of each segment whose last repair failed.
     unrepaired: Mutex<BTreeSet<LogIndex>>,
     /// The node that last had a good copy. It is asked first.
-    last_lender: Mutex<Option<u64>>,
+    last_source: Mutex<Option<u64>>,
 }
 
 impl Repairer {
-    /// Blocks.
-    pub fn open(
-        folder: &DataDir,
-        identity: Arc<IdentityFile>,
-        log: Arc<CommitLog>,
-        peers: Arc<Peers>,
-        telemetry: Arc<Metrics>,
-    ) -> anyhow::Result<Arc<Self>> {
-        let checkpoints = Checkpoints::open(folder)?;
-        let (turn, raft_runs, unrepaired) = Default::default();
-        Ok(Arc::new(Self {
-            log,
-            identity,
-            checkpoints,
+    pub fn new(storage: Arc<Storage>, peers: Arc<Peers>) -> Arc<Self> {
+        Arc::new(Self {
+            storage,
             peers,
-            telemetry,
-            turn,
-            raft_runs,
-            unrepaired,
-            last_lender: Mutex::default(),
-        }))
+            turn: tokio::sync::Mutex::default(),
+            raft_runs: AtomicBool::new(false),
+            unrepaired: Mutex::default(),
+            last_source: Mutex::default(),
+        })
     }
 
     pub fn has_unrepaired_damage(&self) -> bool {
         let mut unrepaired = self.unrepaired.lock();
-        unrepaired.retain(|&start| self.log.segment_start(start) == Some(start));
+        unrepaired.retain(|&start| self.storage.log.segment_start(start) == Some(start));
         !unrepaired.is_empty()
     }
 
+    /// From now on only Raft may truncate the log.
     pub fn raft_has_started(&self) {
         self.raft_runs.store(true, Ordering::Relaxed);
     }
 
-    /// Reads entries that Raft cannot do without. It waits for as long as a good copy may come.
+    /// Reads entries that the shard cannot do without. It waits for as long as a good copy may
+    /// come, and ends the process if none can.
     pub async fn read(
         self: &Arc<Self>,
         range: Range<LogIndex>,
         max_bytes: usize,
     ) -> Result<Vec<Entry>, Unrepaired> {
         loop {
-            let (log, range) = (self.log.clone(), range.clone());
-            let read = blocking(move || {
-                log.read(range.clone(), max_bytes).map_err(|error| {
-                    let fails = |&index: &LogIndex| log.read(index..index.next(), 0).is_err();
-                    let end = range.end.0.min(log.last().map_or(0, |last| last.index.next().0));
-                    (error, (range.start.0..end).map(LogIndex).find(fails))
-                })
-            });
-            match read.await {
+            let range = range.clone();
+            let read = move |storage: &Storage| read_or_find_damage(storage, range, max_bytes);
+            let damaged = match self.storage.blocking(read).await {
                 Ok(entries) => return Ok(entries),
                 Err((error, _)) if !error.is_damage() => return Err(error.into()),
-                Err((_, None)) => {}
-                Err((_, Some(index))) => match self.repair(index).await {
-                    Ok(()) => {}
-                    Err(Unrepaired::Waiting(..) | Unrepaired::NoRoom(_)) => {
-                        tokio::time::sleep(RETRY_BACKOFF).await
-                    }
-                    Err(hopeless) => {
-                        self.telemetry.alarm.raise(&hopeless);
-                        return Err(hopeless);
-                    }
-                },
+                // Another repair has ended meanwhile.
+                Err((_, None)) => continue,
+                Err((_, Some(damaged))) => damaged,
+            };
+            match self.repair(damaged).await {
+                Ok(()) => {}
+                Err(problem) if self.storage.exit.is_raised() => return Err(problem),
+                Err(Unrepaired::Waiting(..) | Unrepaired::NoRoom(_)) => {
+                    tokio::time::sleep(RETRY_BACKOFF).await;
+                }
+                Err(hopeless) => {
+                    self.storage.exit.raise(Exit::Fatal(hopeless.to_string()));
+                    return Err(hopeless);
+                }
             }
         }
+    }
+
+    /// As [`Repairer::read`], for one entry. `None` if the log does not hold it.
+    pub async fn entry(self: &Arc<Self>, index: LogIndex) -> Result<Option<Entry>, Unrepaired> {
+        Ok(self.read(index..index.next(), usize::MAX).await?.pop())
     }
 
     /// Makes one attempt at the segment that holds `index`. It goes on if the caller gives up.
     pub async fn repair(self: &Arc<Self>, index: LogIndex) -> Result<(), Unrepaired> {
-        let this = self.clone();
-        let attempt = tokio::spawn(async move {
-            // Those who come during a repair only wait for its end, and then look again.
-            let Ok(_turn) = this.turn.try_lock() else {
-                drop(this.turn.lock().await);
-                return Ok(());
-            };
-            let (segment, outcome) = (this.log.segment_start(index), this.attempt(index).await);
-            let Err(problem) = &outcome else {
-                this.unrepaired.lock().retain(|&start| Some(start) != segment);
-                return outcome;
-            };
-            this.unrepaired.lock().extend(segment);
-            this.telemetry.metrics.failed_repairs.inc();
-            match problem {
-                // As final as a failed write or sync of the log itself.
-                Unrepaired::Storage(error @ Error::Io { .. }) => this.telemetry.failed(error),
-                _ => tracing::error!("{problem}"),
-            }
-            outcome
-        });
-        attempt.await.unwrap_or(Err(Error::Closed.into()))
+        let repairer = self.clone();
+        let attempt = self.storage.env.spawn(async move { repairer.repair_in_turn(index).await });
+        attempt.await.ok().flatten().unwrap_or(Err(Error::Closed.into()))
     }
 
-    /// The index can only be rebuilt by applying the log again, which takes a fresh start.
-    pub async fn rebuild_index(&self, topics: Arc<Store>, error: Error) {
-        if !error.is_damage() {
-            return self.telemetry.alarm.raise(error);
+    async fn repair_in_turn(&self, index: LogIndex) -> Result<(), Unrepaired> {
+        // Callers that come during a repair only wait for its end, and then look again.
+        let Ok(_turn) = self.turn.try_lock() else {
+            drop(self.turn.lock().await);
+            return Ok(());
+        };
+        let segment = self.storage.log.segment_start(index);
+        let outcome = self.attempt(index).await;
+        match &outcome {
+            Ok(()) => self.unrepaired.lock().retain(|&start| Some(start) != segment),
+            Err(Unrepaired::Reopening(_) | Unrepaired::Storage(Error::Closed)) => {}
+            Err(problem) => {
+                self.unrepaired.lock().extend(segment);
+                self.storage.metrics.counters.failed_repairs.inc();
+                match problem {
+                    // As final as a failed write or sync of the log itself.
+                    Unrepaired::Storage(error @ Error::Io { .. }) => {
+                        self.storage.exit.fail_on_disk_error(error);
+                    }
+                    _ => tracing::error!("{problem}"),
+                }
+            }
         }
-        let cause = format!("{error}: rebuilding the index");
-        match blocking(move || topics.index.discard(&error)).await {
-            Ok(true) => self.telemetry.alarm.restart(cause),
-            Ok(false) => tracing::error!("{cause} is not possible"),
-            Err(error) => self.telemetry.alarm.raise(error),
-        }
+        outcome
     }
 
     /// `None` if retention or a truncation has removed the entry.
-    async fn examine(&self, index: LogIndex) -> Result<Option<Arc<SegmentReader>>, Error> {
-        let log = self.log.clone();
-        let segment = blocking(move || log.examine(index)).await?;
+    async fn segment_of(&self, index: LogIndex) -> Result<Option<Arc<SegmentReader>>, Error> {
+        let segment = self.storage.blocking(move |storage| storage.log.examine(index)).await?;
         Ok(segment.filter(|segment| segment.entries().contains(&index)).map(Arc::new))
     }
 
-    async fn attempt(&self, index: LogIndex) -> Result<(), Unrepaired> {
-        let Some(mut segment) = self.examine(index).await? else { return Ok(()) };
-        let (log, examined) = (self.log.clone(), segment.clone());
-        let found = blocking(move || {
+    /// `None` if the entry and its segment are good after all, or have been purged.
+    async fn damage_at(
+        &self,
+        segment: Arc<SegmentReader>,
+        index: LogIndex,
+    ) -> Result<Option<Error>, Error> {
+        let checked = self.storage.blocking(move |storage| {
             // The mapping may hold a bad page that the disk does not, and the other way round.
-            examined.check_file()?;
-            log.read(index..index.next(), 0)?;
-            examined.read(index).map(drop)
+            segment.check_file()?;
+            storage.entry(index)?;
+            segment.read(index)
         });
-        let damage = match found.await {
-            Ok(()) => return Ok(()),
-            Err(error) if !error.is_damage() => return Err(error.into()),
-            Err(_) if self.log.purged().is_some_and(|purged| purged.index >= index) => {
-                return Ok(());
+        match checked.await {
+            Ok(_) => Ok(None),
+            Err(error) if !error.is_damage() => Err(error),
+            Err(_) if self.storage.log.purged().is_some_and(|purged| purged.index >= index) => {
+                Ok(None)
             }
-            Err(damage) => damage,
-        };
+            Err(damage) => Ok(Some(damage)),
+        }
+    }
+
+    async fn attempt(&self, index: LogIndex) -> Result<(), Unrepaired> {
+        let storage = &self.storage;
+        let Some(mut segment) = self.segment_of(index).await? else { return Ok(()) };
+        let Some(damage) = self.damage_at(segment.clone(), index).await? else { return Ok(()) };
         if !segment.is_sealed() {
-            let log = self.log.clone();
-            blocking(move || log.seal()).await?;
-            let Some(sealed) = self.examine(index).await? else { return Ok(()) };
+            storage.blocking(|storage| storage.log.seal()).await?;
+            let Some(sealed) = self.segment_of(index).await? else { return Ok(()) };
             segment = sealed;
         }
         // Without a copy of this entry, there is no point in going through all the others.
-        let (log, examined) = (self.log.clone(), segment.clone());
-        if let Err(error) = blocking(move || own_copy(&log, &examined, index)).await {
-            self.borrow(&segment, index, error).await?;
+        let source = segment.clone();
+        if let Err(error) = storage.blocking(move |storage| own_copy(storage, &source, index)).await
+        {
+            self.fetch_entries(&segment, index, error).await?;
         }
-
-        let (log, examined) = (self.log.clone(), segment.clone());
-        let mut rewrite = blocking(move || log.rewrite(&examined)).await?;
-        let (mut borrowed, mut fetched) = (Vec::new(), 0);
-        loop {
-            let (log, examined) = (self.log.clone(), segment.clone());
-            let copied = blocking(move || copy(rewrite, borrowed, &log, &examined)).await?;
-            let Some(Unfinished { rewrite: rest, lacking, damage }) = copied else { break };
-            (rewrite, borrowed) = (rest, self.borrow(&segment, lacking, damage).await?);
-            fetched += borrowed.len();
-        }
-        self.telemetry.metrics.repairs.inc();
-        tracing::warn!(%damage, entries_from_peers = fetched, "repaired a segment");
+        let entries_from_peers = self.rewrite(&segment).await?;
+        storage.metrics.counters.repairs.inc();
+        tracing::warn!(%damage, entries_from_peers, "repaired a segment");
         Ok(())
     }
 
-    /// Gets at least the entry at `from`, from any node that has it.
-    async fn borrow(
-        &self,
-        segment: &Arc<SegmentReader>,
-        from: LogIndex,
-        damage: Error,
-    ) -> Result<Vec<Entry>, Unrepaired> {
-        let examined = segment.clone();
-        let anchor = blocking(move || examined.anchor(from)).await;
-        let (index, anchor) = (anchor.index, Some(anchor.into()));
-        let request =
-            FetchRequest { cluster_id: self.peers.cluster_id.clone(), from: from.0, anchor };
-        let (mut silent, mut is_superseded, mut snapshot) = (Vec::new(), false, Bytes::new());
-        let mut roster = self.peers.roster();
-        // A frozen node costs a whole timeout, and a repair makes many calls.
-        let last_lender = *self.last_lender.lock();
-        roster.sort_by_key(|peer| Some(peer.id) != last_lender);
-        for peer in &roster {
-            match seeds::answer(FETCH_TIMEOUT, peer.discovery().fetch(request.clone())).await {
-                Ok(answer) if !answer.snapshot.is_empty() => snapshot = answer.snapshot,
-                Ok(answer) if answer.entries.is_empty() => is_superseded |= answer.is_superseded,
-                Ok(answer) => {
-                    *self.last_lender.lock() = Some(peer.id);
-                    return Ok(answer.entries.into_iter().map(serve::from_wire).collect());
-                }
-                Err(_) => silent.push(peer.name.as_str()),
-            }
-        }
-        // The entry has expired, and this log need only begin where the other's does.
-        if !snapshot.is_empty() {
-            self.identity.raise_marker(version_of_snapshot(&snapshot)).await?;
-            let checkpoints = self.checkpoints.clone();
-            blocking(move || checkpoints.borrow(&snapshot)).await?;
-            self.telemetry.alarm.restart(format!("{damage}, but retention has deleted that entry"));
-            return std::future::pending().await;
-        }
-        if is_superseded {
-            self.cut_superseded(from, index == from, &damage).await;
-            return Err(Unrepaired::Waiting(damage, "the leader, which has replaced it".into()));
-        }
-        match silent[..] {
-            // The others have yet to commit something that rules it out.
-            [] if !roster.is_empty() && self.log.committed() < Some(index) => {
-                Err(Unrepaired::Waiting(damage, "the next leader, which may replace it".into()))
-            }
-            [] => Err(Unrepaired::NoCopy(damage)),
-            _ => Err(Unrepaired::Waiting(damage, crate::types::format::listed(&silent))),
+    /// Writes the segment anew, and returns how many entries had to be fetched for that.
+    async fn rewrite(&self, segment: &Arc<SegmentReader>) -> Result<usize, Unrepaired> {
+        let source = segment.clone();
+        let mut rewrite =
+            self.storage.blocking(move |storage| storage.log.rewrite(&source)).await?;
+        let mut fetched = Vec::new();
+        let mut fetched_in_all = 0;
+        loop {
+            let source = segment.clone();
+            let step = move |storage: &Storage| copy(rewrite, &fetched, storage, &source);
+            let Some(unfinished) = self.storage.blocking(step).await? else {
+                return Ok(fetched_in_all);
+            };
+            rewrite = unfinished.rewrite;
+            fetched = self.fetch_entries(segment, unfinished.lacking, unfinished.damage).await?;
+            fetched_in_all += fetched.len();
         }
     }
+}
 
-    /// The anchor was never committed, and never can be. A running Raft will cut it by itself.
-    ///
-    /// If entries before it must go too, they may have been committed with this node's help.
-    /// Without them it is no longer that node, and must rejoin under a new id.
-    async fn cut_superseded(&self, from: LogIndex, is_anchor: bool, damage: &Error) {
-        if self.raft_runs.load(Ordering::Relaxed)
-            || (is_anchor && self.log.committed() >= Some(from))
-        {
-            return;
-        }
-        let (log, file) = (self.log.clone(), self.identity.clone());
-        let cut = blocking(move || {
-            // The log must end with an entry whose id is known.
-            let is_unknown =
-                |index: &u64| log.id_of(LogIndex(*index)).is_err_and(|it| it.is_damage());
-            let earlier = (0..from.0).rev().take_while(is_unknown).last().map(LogIndex);
-            if !is_anchor || earlier.is_some() {
-                let mut own = file.get();
-                identity::renew(&mut own);
-                file.store(own)?;
-            }
-            anyhow::Ok(log.truncate(earlier.unwrap_or(from))?)
-        });
-        match cut.await {
-            Ok(()) => self
-                .telemetry
-                .alarm
-                .restart(format!("{damage}, but the cluster has replaced that part of the log")),
-            Err(error) => self.telemetry.alarm.raise(format!("{error:#}")),
-        }
-        std::future::pending().await
+/// Acts on a failed read of the index. The index can be rebuilt only by applying the log again, so
+/// its damaged run is deleted and the shard is reopened.
+pub async fn rebuild_index(store: &Arc<Store>, error: Error) {
+    let Storage { env, exit, .. } = &*store.storage;
+    if !error.is_damage() {
+        return exit.fail(error);
     }
+    let cause = format!("{error}: rebuilding the index");
+    let store = store.clone();
+    // Once the log is closed, the directory may belong to the next shard.
+    match env.blocking(move || store.log().check().and_then(|()| store.index.discard(&error))).await
+    {
+        Ok(true) => exit.raise(Exit::Reopen(cause)),
+        Ok(false) => tracing::error!("{cause} is not possible"),
+        Err(error) => exit.fail(error),
+    }
+}
+
+/// The error comes with the first entry of the range that cannot be read. Blocks.
+fn read_or_find_damage(
+    storage: &Storage,
+    range: Range<LogIndex>,
+    max_bytes: usize,
+) -> Result<Vec<Entry>, (Error, Option<LogIndex>)> {
+    storage.log.read(range.clone(), max_bytes).map_err(|error| {
+        let end = range.end.0.min(storage.log.last().map_or(0, |last| last.index.next().0));
+        let mut indexes = (range.start.0..end).map(LogIndex);
+        (error, indexes.find(|&index| storage.entry(index).is_err()))
+    })
 }
 
 /// A rewrite that has come to an entry which is bad here.
@@ -318,16 +266,18 @@ struct Unfinished {
     damage: Error,
 }
 
-/// Adds what was borrowed, and then the segment's own entries for as long as they are good.
+/// Adds what was fetched, and then the segment's own entries for as long as they are good. Blocks.
 fn copy(
     mut rewrite: Rewrite,
-    borrowed: Vec<Entry>,
-    log: &CommitLog,
+    fetched: &[Entry],
+    storage: &Storage,
     segment: &SegmentReader,
 ) -> Result<Option<Unfinished>, Error> {
-    borrowed.iter().try_for_each(|entry| rewrite.add(entry))?;
+    for entry in fetched {
+        rewrite.add(entry)?;
+    }
     while let Some(index) = rewrite.wanted() {
-        match own_copy(log, segment, index) {
+        match own_copy(storage, segment, index) {
             Ok(entry) => rewrite.add(&entry)?,
             Err(damage) if damage.is_damage() => {
                 return Ok(Some(Unfinished { rewrite, lacking: index, damage }));
@@ -339,13 +289,20 @@ fn copy(
 }
 
 /// An entry from the segment's file or, failing that, from what the running log still has of it:
-/// cached pages outlive a bad sector, and a mapping outlives the file's name.
-fn own_copy(log: &CommitLog, segment: &SegmentReader, index: LogIndex) -> Result<Entry, Error> {
+/// cached pages outlive a bad sector, and a mapping outlives the file's name. Blocks.
+fn own_copy(storage: &Storage, segment: &SegmentReader, index: LogIndex) -> Result<Entry, Error> {
     match segment.read(index) {
         Err(damage) if damage.is_damage() => {
-            let kept = good_or_none(log.read(index..index.next(), 0))?;
-            kept.and_then(|mut entries| entries.pop()).ok_or(damage)
+            good_or_none(storage.entry(index))?.flatten().ok_or(damage)
         }
         read => read,
+    }
+}
+
+/// Takes damage for absence.
+fn good_or_none<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.is_damage() => Ok(None),
+        other => other.map(Some),
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use raftlog_core::{Error, LogIndex, SegmentReader};
 
-use super::Repairer;
-use crate::blocking::blocking;
+use super::{Repairer, rebuild_index};
 use crate::config::Scrub;
+use crate::env::Instant;
 use crate::store::Store;
 
 const STEP_BYTES: u64 = 1 << 20;
@@ -17,73 +17,86 @@ const OVERHEAD_BYTES: u64 = 48;
 const FIRST_RETRY_BACKOFF: Duration = Duration::from_secs(2);
 const MAX_RETRY_BACKOFF: Duration = Duration::from_secs(60);
 
-pub async fn scrub(repairer: Arc<Repairer>, topics: Arc<Store>, settings: Scrub) {
-    let mut scrubber = Scrubber { repairer, settings, waiting: Vec::new() };
-    let outcome: Result<(), Error> = async {
-        for index in scrubber.repairer.log.suspects().to_vec() {
-            scrubber.segment(index, false).await?;
-        }
-        loop {
-            scrubber.pass(&topics).await?;
-            let next_pass = tokio::time::Instant::now() + settings.interval;
-            let mut pause = FIRST_RETRY_BACKOFF;
-            while !scrubber.waiting.is_empty() && tokio::time::Instant::now() < next_pass {
-                tokio::time::sleep(pause.min(settings.interval)).await;
-                pause = MAX_RETRY_BACKOFF.min(pause.mul_f32(1.2));
-                for index in std::mem::take(&mut scrubber.waiting) {
-                    scrubber.repair(index).await;
-                }
-            }
-            tokio::time::sleep_until(next_pass).await;
-        }
-    }
-    .await;
-    outcome.unwrap_or_else(|error| scrubber.repairer.telemetry.alarm.raise(error));
+pub async fn scrub(repairer: Arc<Repairer>, store: Arc<Store>, settings: Scrub) {
+    let mut scrubber = Scrubber { repairer, store, settings, waiting: Vec::new() };
+    let Err(error) = scrubber.run().await;
+    scrubber.store.storage.exit.fail(error);
 }
 
 struct Scrubber {
     repairer: Arc<Repairer>,
+    store: Arc<Store>,
     settings: Scrub,
     /// One damaged entry for each segment whose repair may succeed later.
     waiting: Vec<LogIndex>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    AtOnce,
+    Throttled,
+}
+
 impl Scrubber {
-    /// Covers what had been written when it began.
-    async fn pass(&mut self, topics: &Arc<Store>) -> Result<(), Error> {
-        let (mut next, last) = (Some(LogIndex(0)), self.repairer.log.progress().written);
-        while let Some(index) = next.filter(|&index| Some(index) <= last) {
-            next = self.segment(index, true).await?;
+    async fn run(&mut self) -> Result<std::convert::Infallible, Error> {
+        for index in self.store.log().suspects().to_vec() {
+            self.check_segment(index, Pace::AtOnce).await?;
         }
-        for run in topics.index.run_ends() {
-            let checked = topics.clone();
-            match blocking(move || checked.index.verify(run)).await {
+        loop {
+            self.check_everything().await?;
+            let next_pass = Instant::now() + self.settings.interval;
+            self.retry_repairs_until(next_pass).await;
+            tokio::time::sleep_until(next_pass).await;
+        }
+    }
+
+    async fn retry_repairs_until(&mut self, deadline: Instant) {
+        let mut backoff = FIRST_RETRY_BACKOFF;
+        while !self.waiting.is_empty() && Instant::now() < deadline {
+            tokio::time::sleep(backoff.min(self.settings.interval)).await;
+            backoff = MAX_RETRY_BACKOFF.min(backoff.mul_f32(1.2));
+            for index in std::mem::take(&mut self.waiting) {
+                self.repair(index).await;
+            }
+        }
+    }
+
+    /// Covers what had been written when it began.
+    async fn check_everything(&mut self) -> Result<(), Error> {
+        let last = self.store.log().progress().written;
+        let mut next = Some(LogIndex(0));
+        while let Some(index) = next.filter(|&index| Some(index) <= last) {
+            next = self.check_segment(index, Pace::Throttled).await?;
+        }
+        for run in self.store.index.run_ends() {
+            let store = self.store.clone();
+            match self.store.storage.env.blocking(move || store.index.verify(run)).await {
                 Ok(items) => self.pause_for(items as u64 * OVERHEAD_BYTES).await,
-                Err(error) => self.repairer.rebuild_index(topics.clone(), error).await,
+                Err(error) => rebuild_index(&self.store, error).await,
             }
         }
         Ok(())
     }
 
     /// Checks the segment that holds `index`, and returns the entry after it.
-    async fn segment(
+    async fn check_segment(
         &mut self,
         index: LogIndex,
-        is_throttled: bool,
+        pace: Pace,
     ) -> Result<Option<LogIndex>, Error> {
-        let log = self.repairer.log.clone();
-        let Some(segment) = blocking(move || log.examine(index)).await?.map(Arc::new) else {
-            return Ok(None);
-        };
+        let storage = self.store.storage.clone();
+        let segment = storage.blocking(move |storage| storage.log.examine(index)).await?;
+        let Some(segment) = segment.map(Arc::new) else { return Ok(None) };
         let (mut next, last) = segment.entries().into_inner();
         while next <= last {
-            let examined = segment.clone();
-            match blocking(move || step(&examined, next)).await {
-                Ok((reached, bytes)) if is_throttled => {
+            let segment = segment.clone();
+            match storage.env.blocking(move || step(&segment, next)).await {
+                Ok((reached, bytes)) => {
                     next = reached;
-                    self.pause_for(bytes).await;
+                    if pace == Pace::Throttled {
+                        self.pause_for(bytes).await;
+                    }
                 }
-                Ok((reached, _)) => next = reached,
                 Err((damaged, error)) if error.is_damage() => {
                     self.repair(damaged).await;
                     break;
@@ -101,7 +114,7 @@ impl Scrubber {
     }
 
     async fn pause_for(&self, bytes: u64) {
-        self.repairer.telemetry.metrics.scrubbed_bytes.inc_by(bytes);
+        self.store.storage.metrics.counters.scrubbed_bytes.inc_by(bytes);
         let seconds = bytes as f64 / self.settings.bytes_per_second as f64;
         tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
     }

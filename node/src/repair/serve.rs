@@ -2,31 +2,36 @@
 
 use raftlog_core::{CommitLog, Entry, EntryId, LogIndex, Result};
 
-use super::Repairer;
-use crate::types::pb::peer::{self, FetchRequest, FetchResponse};
+use super::{Repairer, good_or_none};
+use crate::types::pb::peer::{self, FetchResponse};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
 impl Repairer {
-    /// Blocks.
-    pub fn lend(&self, request: &FetchRequest) -> anyhow::Result<FetchResponse> {
-        if self.log.purged().is_none_or(|purged| purged.index.0 < request.from) {
-            return Ok(lend(&self.log, request)?);
-        }
-        let snapshot = self.checkpoints.snapshot()?.unwrap_or_default();
-        Ok(FetchResponse { snapshot, ..FetchResponse::default() })
+    /// Answers with entries from `from` on, if this log has `anchor`.
+    pub async fn serve_entries(
+        &self,
+        from: LogIndex,
+        anchor: EntryId,
+    ) -> anyhow::Result<FetchResponse> {
+        let answer = self.storage.blocking(move |storage| {
+            if storage.log.purged().is_none_or(|purged| purged.index < from) {
+                return Ok(entries_up_to(&storage.log, from, anchor)?);
+            }
+            let snapshot = storage.checkpoints.snapshot()?.unwrap_or_default();
+            Ok(FetchResponse { snapshot, ..FetchResponse::default() })
+        });
+        answer.await
     }
 }
 
-fn lend(log: &CommitLog, request: &FetchRequest) -> Result<FetchResponse> {
-    let anchor = EntryId::from(request.anchor.unwrap_or_default());
+fn entries_up_to(log: &CommitLog, from: LogIndex, anchor: EntryId) -> Result<FetchResponse> {
     // The anchor is checked before and after, in case this log is cut in between.
     let has_anchor_before = id_at(log, anchor.index)? == Some(anchor);
-    let from = LogIndex(request.from);
     let read = |end| good_or_none(log.read(from..end, CHUNK_BYTES));
     let entries = match read(anchor.index.next())? {
         Some(entries) => entries,
-        // A later one is damaged here.
+        // A later entry is damaged here.
         None => read(from.next())?.unwrap_or_default(),
     };
     let committed = log.committed().map(|index| id_at(log, index)).transpose()?.flatten();
@@ -57,17 +62,6 @@ fn id_at(log: &CommitLog, index: LogIndex) -> Result<Option<EntryId>> {
     Ok(good_or_none(log.id_of(index))?.flatten())
 }
 
-pub(super) fn good_or_none<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.is_damage() => Ok(None),
-        other => other.map(Some),
-    }
-}
-
 fn to_wire(Entry { id, body }: Entry) -> peer::Entry {
     peer::Entry { id: Some(id.into()), body }
-}
-
-pub fn from_wire(peer::Entry { id, body }: peer::Entry) -> Entry {
-    Entry { id: id.unwrap_or_default().into(), body }
 }

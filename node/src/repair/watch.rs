@@ -10,35 +10,35 @@ use raftlog_core::{Error, LogIndex, Result};
 use tokio::task::JoinHandle;
 
 use super::Repairer;
-use crate::blocking::blocking;
+use crate::store::Storage;
 use crate::types::exit::with_next_step;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-const PAUSE_AFTER_FAILED_REPAIR: Duration = Duration::from_secs(10);
+const FAILED_REPAIR_BACKOFF: Duration = Duration::from_secs(10);
 
 pub async fn watch_files(repairer: Arc<Repairer>) {
+    let storage = &repairer.storage;
     // A task of its own, so that the checks go on during a long repair.
-    let mut repairing: Option<JoinHandle<()>> = None;
+    let mut repairing: Option<JoinHandle<_>> = None;
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
-        let checked = repairer.clone();
-        let missing = match blocking(move || check(&checked)).await {
+        let missing = match storage.blocking(check).await {
             Ok(missing) => missing,
             Err(Error::Closed) => return,
-            Err(error) => return repairer.telemetry.alarm.raise(with_next_step(error)),
+            Err(error) => return storage.exit.fail(with_next_step(error)),
         };
         if !missing.is_empty() && repairing.as_ref().is_none_or(JoinHandle::is_finished) {
-            repairing = Some(tokio::spawn(repair_all(repairer.clone(), missing)));
+            repairing = Some(storage.env.spawn(repair_all(repairer.clone(), missing)));
         }
     }
 }
 
 /// Returns one entry of each sealed segment that is missing. Blocks.
-fn check(repairer: &Repairer) -> Result<Vec<LogIndex>> {
-    let missing = repairer.log.check_files()?;
-    repairer.identity.require()?;
-    if repairer.log.purged().is_some() {
-        repairer.checkpoints.require_snapshot()?;
+fn check(storage: &Storage) -> Result<Vec<LogIndex>> {
+    let missing = storage.log.check_files()?;
+    storage.identity.require()?;
+    if storage.log.purged().is_some() {
+        storage.checkpoints.require_snapshot()?;
     }
     Ok(missing)
 }
@@ -50,6 +50,6 @@ async fn repair_all(repairer: Arc<Repairer>, segments: Vec<LogIndex>) {
         has_failed |= repairer.repair(entry).await.is_err();
     }
     if has_failed {
-        tokio::time::sleep(PAUSE_AFTER_FAILED_REPAIR).await;
+        tokio::time::sleep(FAILED_REPAIR_BACKOFF).await;
     }
 }

@@ -127,9 +127,11 @@ impl<'a> AppendView<'a> {
         self.encoded.len()
     }
 
-    /// Each record of a request that the leader has checked.
-    pub fn parsed_records(&self) -> impl Iterator<Item = RecordView<'a>> + use<'a> {
-        self.records().map(|record| RecordView::parse(record, |_, _| ()).unwrap_or_default())
+    /// Each record, parsed. The leader has checked them all before it logged the request.
+    pub fn parsed_records(
+        &self,
+    ) -> impl Iterator<Item = Result<RecordView<'a>, Failure>> + use<'a> {
+        self.records().map(|record| RecordView::parse(record, |_, _| ()))
     }
 
     /// Each record, still encoded.

@@ -1,6 +1,6 @@
 //! How old the entries are, without trusting any wall clock.
 //!
-//! The *age clock* counts the time for which the cluster has run. The leader advances it with
+//! The *retention clock* counts the time for which the cluster has run. The leader advances it with
 //! ticks in the log, by what its monotonic clock has measured since the tick before. Each tick marks
 //! the entries before it. The clock can fall behind real time, as it does while all nodes are down,
 //! but never gets ahead. So no jump of a wall clock makes fresh records look old.

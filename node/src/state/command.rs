@@ -1,7 +1,5 @@
 //! The body of a log entry: one byte for its kind, then what that kind holds.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 
@@ -41,9 +39,9 @@ impl EntryBuffer {
     }
 
     pub fn of(request: &[u8]) -> Self {
-        let mut draft = Self::with_capacity(request.len());
-        draft.extend(request);
-        draft
+        let mut buffer = Self::with_capacity(request.len());
+        buffer.extend(request);
+        buffer
     }
 
     pub fn extend(&mut self, more: &[u8]) {
@@ -112,14 +110,14 @@ pub fn version_required_by(body: &[u8]) -> Version {
     if version > Version::FIRST && raises_it() { Version::FIRST } else { version }
 }
 
-/// The body that delivers the delayed batch in `held`, or else carries it forward.
-pub fn repeat(held: &Bytes, id: u64, delivers: bool) -> Bytes {
-    let kind = if delivers { DELIVER } else { RELOCATE };
-    EntryBuffer::of(&AppendCommand::request_of(held)).finish_as(kind, now_ms(), id)
+/// The entry that gives the delayed batch in `held` its offsets.
+pub fn delivery_body(held: &Bytes, id: u64, timestamp_ms: i64) -> Bytes {
+    EntryBuffer::of(&AppendCommand::request_of(held)).finish_as(DELIVER, timestamp_ms, id)
 }
 
-pub fn now_ms() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+/// The entry that moves the delayed batch in `held` to the end of the log.
+pub fn relocation_body(held: &Bytes, id: u64, timestamp_ms: i64) -> Bytes {
+    EntryBuffer::of(&AppendCommand::request_of(held)).finish_as(RELOCATE, timestamp_ms, id)
 }
 
 pub fn control_body(kind: control::Kind) -> Bytes {
@@ -137,13 +135,13 @@ pub struct AppendCommand<'a> {
 
 impl<'a> AppendCommand<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, UnknownEntryKind> {
-        let unintelligible = || UnknownEntryKind { kind: body.first().copied() };
+        let unknown = || UnknownEntryKind { kind: body.first().copied() };
         if body.len() < APPEND_PREFIX_BYTES || ![APPEND, DELIVER, RELOCATE].contains(&body[0]) {
-            return Err(unintelligible());
+            return Err(unknown());
         }
         let mut rest = &body[1..];
         let (timestamp_ms, fingerprint) = (rest.get_i64_le(), rest.get_u64_le());
-        let request = AppendView::parse(rest).map_err(|_| unintelligible())?;
+        let request = AppendView::parse(rest).map_err(|_| unknown())?;
         Ok(Self { timestamp_ms, fingerprint, request })
     }
 

@@ -6,8 +6,6 @@ use raftlog_core::LogIndex;
 
 use crate::types::pb::stored;
 
-pub const MAX_PENDING: usize = 1_000_000;
-
 /// A pending batch. They are delivered in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Due {

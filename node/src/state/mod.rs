@@ -17,20 +17,20 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use batch::{AppendView, RecordView};
+use batch::AppendView;
 use clock::RetentionClock;
 use command::{AppendCommand, Command};
-use delays::{Due, EntryRef, MAX_PENDING, Schedule};
-pub use offsets::MAX_COMMITTED_OFFSETS;
+use delays::{Due, EntryRef, Schedule};
+pub use offsets::GroupPosition;
 pub use producers::Producer;
 use producers::Producers;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
-use raftlog_proto::v1::GroupPosition;
+use raftlog_proto::Failure;
 
+use crate::types::error::{Error, Refusal};
+use crate::types::limits::{MAX_PENDING, MAX_TOPICS};
 use crate::types::pb::stored::{self, control};
 use crate::types::version::Version;
-
-pub const MAX_TOPICS: usize = 100_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topic {
@@ -43,6 +43,15 @@ pub struct Topic {
 }
 
 impl Topic {
+    pub fn out_of_range(&self, offset: Offset) -> Error {
+        Error::OffsetOutOfRange {
+            topic: self.name.to_string(),
+            offset,
+            first: self.first,
+            end: self.end,
+        }
+    }
+
     fn begin_at(&mut self, first: u64) {
         self.first = self.first.max(Offset(first)).min(self.end);
     }
@@ -61,18 +70,6 @@ pub enum Applied {
     Refused(Refusal),
     /// It had no records to give offsets to.
     Done,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    SequenceMismatch { sequence: u64, next_sequence: u64 },
-    SequenceTooOld { sequence: u64, next_sequence: u64 },
-    OffsetMismatch { expected: Offset, end: Offset },
-    TooManyTopics,
-    TooManyPending,
-    TooManyPositions,
-    NoSuchTopic,
-    PastTheEnd { offset: Offset, first: Offset, end: Offset },
 }
 
 #[derive(Default)]
@@ -121,31 +118,50 @@ impl ShardState {
             .map(|trimmed| before_pending.map_or(trimmed, |before| before.min(trimmed)))
     }
 
-    pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Applied {
+    /// Fails on a record that does not parse, after which the state must not be used.
+    pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Result<Applied, Failure> {
         match command {
-            Command::Append(append) => return self.append(entry, append),
-            // A leader may send either again. Only one that finds the batch pending counts.
-            Command::Deliver(batch) if self.schedule.remove(due(batch, batch.fingerprint)) => {
-                self.retention.add(entry);
-                let topic = self.topic_for(batch.request.topic);
-                return Applied::New(topic, self.extend(topic, entry, batch));
-            }
-            Command::Relocate(batch) if self.schedule.remove(due(batch, batch.fingerprint)) => {
-                self.schedule.insert(due(batch, batch.fingerprint), place(batch, entry));
-            }
-            Command::Deliver(_) | Command::Relocate(_) => {}
-            Command::Control(control::Kind::Commit(position)) => {
+            Command::Append(append) => self.append(entry, append),
+            Command::Deliver(batch) => Ok(self.deliver(entry, batch)),
+            Command::Relocate(batch) => Ok(self.relocate(entry, batch)),
+            Command::Control(control) => Ok(self.control(entry, control)),
+        }
+    }
+
+    /// A leader may send a delivery again. Only the one that finds the batch pending counts.
+    fn deliver(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
+        if !self.schedule.remove(due(batch, batch.fingerprint)) {
+            return Applied::Done;
+        }
+        self.retention.add(entry);
+        let topic = self.topic_for(batch.request.topic);
+        Applied::New(topic, self.extend(topic, entry, batch))
+    }
+
+    fn relocate(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
+        let due = due(batch, batch.fingerprint);
+        if self.schedule.remove(due) {
+            self.schedule.insert(due, entry_ref(batch, entry));
+        }
+        Applied::Done
+    }
+
+    fn control(&mut self, entry: LogIndex, control: &control::Kind) -> Applied {
+        match control {
+            control::Kind::Commit(position) => {
                 self.retention.add(entry);
                 return self.commit(position);
             }
-            Command::Control(control::Kind::RaiseVersion(number)) => {
+            control::Kind::RaiseVersion(number) => {
                 self.version = self.version.max(Version::from_field(*number));
             }
-            Command::Control(control::Kind::Tick(clock_ms)) => self.retention.tick(*clock_ms),
-            Command::Control(control::Kind::Trim(trim)) => {
+            control::Kind::Tick(clock_ms) => self.retention.tick(*clock_ms),
+            control::Kind::Trim(trim) => {
                 self.retention.trim(entry, trim.through);
                 for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
-                    self.topics.get_mut(id as usize).into_iter().for_each(|it| it.begin_at(first));
+                    if let Some(topic) = self.topics.get_mut(id as usize) {
+                        topic.begin_at(first);
+                    }
                 }
             }
         }
@@ -153,7 +169,7 @@ impl ShardState {
     }
 
     /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
-    fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+    fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
         self.retention.add(entry);
         let AppendCommand { request, fingerprint, .. } = command;
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
@@ -161,12 +177,12 @@ impl ShardState {
         let recognised =
             request.producer.and_then(|it| producers::recognise(known, it.sequence, *fingerprint));
         if let Some(settled) = recognised.or_else(|| self.refusal(request).map(Applied::Refused)) {
-            return settled;
+            return Ok(settled);
         }
 
         let topic = self.topic_for(request.topic);
-        let (first, is_delayed) =
-            (self.topics[topic.0 as usize].end, request.deliver_at_ms.is_some());
+        let first = self.topics[topic.0 as usize].end;
+        let is_delayed = request.deliver_at_ms.is_some();
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
                 entry: entry.0,
@@ -176,18 +192,17 @@ impl ShardState {
                 first_offset: first.0,
                 is_delayed,
             };
-            let checksum = request
-                .parsed_records()
-                .fold(checksum_before, |checksum, RecordView { value, .. }| {
-                    extend_checksum(checksum, value)
-                });
+            let mut checksum = checksum_before;
+            for record in request.parsed_records() {
+                checksum = extend_checksum(checksum, record?.value);
+            }
             self.producers.remember(topic, producer.id, remembered, checksum);
         }
         if is_delayed {
-            self.schedule.insert(due(command, entry.0), place(command, entry));
-            return Applied::Delayed { is_duplicate: false };
+            self.schedule.insert(due(command, entry.0), entry_ref(command, entry));
+            return Ok(Applied::Delayed { is_duplicate: false });
         }
-        Applied::New(topic, self.extend(topic, entry, command))
+        Ok(Applied::New(topic, self.extend(topic, entry, command)))
     }
 
     fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
@@ -258,7 +273,9 @@ impl ShardState {
             let id = state.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
             state.topics[id.0 as usize].begin_at(topic.first_offset);
         }
-        stored.positions.iter().for_each(|position| _ = state.commit(position));
+        for position in &stored.positions {
+            state.commit(position);
+        }
         state.schedule = Schedule::from_stored(stored.schedule.unwrap_or_default());
         state
     }
@@ -275,7 +292,7 @@ fn due(command: &AppendCommand<'_>, id: u64) -> Due {
     Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
 }
 
-fn place(command: &AppendCommand<'_>, entry: LogIndex) -> EntryRef {
+fn entry_ref(command: &AppendCommand<'_>, entry: LogIndex) -> EntryRef {
     EntryRef { entry, bytes: command.request.encoded_len() as u32 }
 }
 

@@ -3,12 +3,22 @@
 use std::ops::Bound;
 
 use raftlog_core::{Offset, TopicId};
-use raftlog_proto::v1::GroupPosition;
 
 use super::{Applied, Refusal, ShardState};
+use crate::types::limits::MAX_COMMITTED_OFFSETS;
 use crate::types::pb::stored::CommittedOffset;
 
-pub const MAX_COMMITTED_OFFSETS: usize = 100_000;
+/// Where a group is in a topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupPosition {
+    pub group: String,
+    pub topic: String,
+    /// The next offset that the group will read.
+    pub offset: u64,
+    pub end_offset: u64,
+    /// The retained records that it has yet to read.
+    pub lag: u64,
+}
 
 impl ShardState {
     pub fn position(&self, group: &str, topic: &str) -> Option<Offset> {
@@ -25,13 +35,12 @@ impl ShardState {
             .range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         later.map(|((group, topic), offset)| {
             let topic = &self.topics[topic.0 as usize];
-            let (end_offset, lag) = (topic.end.0, topic.end.0 - topic.first.max(*offset).0);
             GroupPosition {
                 group: group.clone(),
                 topic: topic.name.to_string(),
                 offset: offset.0,
-                end_offset,
-                lag,
+                end_offset: topic.end.0,
+                lag: topic.end.0 - topic.first.max(*offset).0,
             }
         })
     }

@@ -4,6 +4,7 @@ use raftlog_proto::v1::{self, AppendRequest, Record};
 use super::command::EntryBuffer;
 use super::producers::Capacity;
 use super::*;
+use crate::types::limits::MAX_COMMITTED_OFFSETS;
 
 #[derive(Default)]
 struct Log {
@@ -31,7 +32,7 @@ impl Log {
         let fingerprint = crc32c::crc32c(values.as_bytes()).into();
         let body = EntryBuffer::of(&request.encode_to_vec()).finish(self.clock_ms, fingerprint);
         self.entries += 1;
-        self.state.apply(LogIndex(self.entries), &Command::parse(&body).unwrap())
+        self.state.apply(LogIndex(self.entries), &Command::parse(&body).unwrap()).unwrap()
     }
 
     fn send(&mut self, producer: &str, sequence: u64, values: &str) -> Applied {
@@ -163,7 +164,7 @@ fn a_ledger_from_a_checkpoint_goes_on_exactly_like_the_original() {
 impl Log {
     fn apply(&mut self, body: &bytes::Bytes) -> Applied {
         self.entries += 1;
-        self.state.apply(LogIndex(self.entries), &Command::parse(body).unwrap())
+        self.state.apply(LogIndex(self.entries), &Command::parse(body).unwrap()).unwrap()
     }
 
     fn commit(&mut self, group: &str, offset: u64) -> Applied {
@@ -188,13 +189,13 @@ fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
         ..Default::default()
     })));
     assert_eq!(log.state.purgeable_index(), Some(LogIndex(4)));
-    log.apply(&command::repeat(&body, 5, false));
+    log.apply(&command::relocation_body(&body, 5, 0));
     log.state = ShardState::from_stored(log.state.to_stored());
     assert_eq!(log.state.purgeable_index(), Some(LogIndex(6)));
 
-    assert_eq!(batch(log.apply(&command::repeat(&body, 5, true))).first, Offset(0));
-    for delivers in [true, false] {
-        assert_eq!(log.apply(&command::repeat(&body, 5, delivers)), Applied::Done);
+    assert_eq!(batch(log.apply(&command::delivery_body(&body, 5, 0))).first, Offset(0));
+    for body_of in [command::delivery_body, command::relocation_body] {
+        assert_eq!(log.apply(&body_of(&body, 5, 0)), Applied::Done);
     }
     assert_eq!((log.state.topic("t").unwrap().end, log.state.schedule.len()), (Offset(1), 0));
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use raftlog_core::{DataDir, Error, Format};
 
-use crate::blocking::blocking;
+use crate::env::Env;
 use crate::types::pb::stored::Identity;
 use crate::types::version::{SharedVersion, Version};
 
@@ -22,12 +22,12 @@ fn format(marker: Version) -> Format {
 }
 
 /// The directory's identity and marker. Blocks.
-pub fn load(folder: &DataDir) -> Result<Option<(Identity, Version)>> {
+pub fn load(dir: &DataDir) -> Result<Option<(Identity, Version)>> {
     let mut marker = Version::MAX;
-    let payload = match folder.load(NAME, format(marker)) {
+    let payload = match dir.load(NAME, format(marker)) {
         Err(Error::UnknownVersion { found, .. }) if found < marker.number() => {
             marker = Version::from_field(found);
-            folder.load(NAME, format(marker))?
+            dir.load(NAME, format(marker))?
         }
         loaded => loaded?,
     };
@@ -35,35 +35,30 @@ pub fn load(folder: &DataDir) -> Result<Option<(Identity, Version)>> {
     Ok(identity.map(|identity| (identity, marker)))
 }
 
-fn store(folder: &DataDir, identity: &Identity, marker: Version) -> raftlog_core::Result<()> {
-    folder.store(NAME, format(marker), &identity.encode_to_vec())
+fn store(dir: &DataDir, identity: &Identity, marker: Version) -> raftlog_core::Result<()> {
+    dir.store(NAME, format(marker), &identity.encode_to_vec())
 }
 
 /// Makes the directory's next start found a cluster of one on the log that it holds. Blocks.
-pub fn mark_for_refounding(
-    folder: &DataDir,
+pub fn mark_for_new_cluster(
+    env: &Env,
+    dir: &DataDir,
     name: &str,
     former_cluster_id: String,
     marker: Version,
 ) -> Result<()> {
     let identity = Identity {
         name: name.to_owned(),
-        node_id: rand::random(),
+        node_id: env.random(),
         former_cluster_id: Some(former_cluster_id),
         ..Identity::default()
     };
-    Ok(store(folder, &identity, marker)?)
-}
-
-/// Makes it a node that has never voted or acknowledged anything.
-pub fn renew(identity: &mut Identity) {
-    identity.node_id = rand::random();
-    identity.has_been_voter = false;
+    Ok(store(dir, &identity, marker)?)
 }
 
 /// The file of a running node. All its writers go through here, so none can lower the marker.
 pub struct IdentityFile {
-    folder: DataDir,
+    dir: DataDir,
     /// Held while the file is replaced.
     stored: Mutex<Identity>,
     marker: SharedVersion,
@@ -71,19 +66,19 @@ pub struct IdentityFile {
 
 impl IdentityFile {
     /// Reads the directory's identity, or gives an unused directory a new one. Blocks.
-    pub fn establish(folder: &DataDir, name: &str) -> Result<Arc<Self>> {
-        let path = folder.path(NAME);
+    pub fn establish(env: &Env, dir: &DataDir, name: &str) -> Result<Arc<Self>> {
+        let path = dir.path(NAME);
         let path = path.display();
-        let (mut identity, marker) = match load(folder)? {
+        let (mut identity, marker) = match load(dir)? {
             Some(loaded) => loaded,
-            None if folder.list()?.iter().any(|name| name == "commitlog") => bail!(
+            None if dir.list()?.iter().any(|name| name == "commitlog") => bail!(
                 "{path} is missing, though the folder has a log: is --data-dir right, and did any \
                  restore finish?"
             ),
             None => {
                 let name = name.to_owned();
-                let identity = Identity { name, node_id: rand::random(), ..Identity::default() };
-                store(folder, &identity, Version::FIRST)?;
+                let identity = Identity { name, node_id: env.random(), ..Identity::default() };
+                store(dir, &identity, Version::FIRST)?;
                 (identity, Version::FIRST)
             }
         };
@@ -97,7 +92,7 @@ impl IdentityFile {
             );
         }
         let file = Self {
-            folder: folder.clone(),
+            dir: dir.clone(),
             stored: Mutex::new(identity),
             marker: SharedVersion::default(),
         };
@@ -114,39 +109,45 @@ impl IdentityFile {
         self.marker.get()
     }
 
-    /// Stores `identity`, with a marker no lower than the version that its cluster began at. Blocks.
-    pub fn store(&self, identity: Identity) -> raftlog_core::Result<()> {
+    /// Changes the file, and raises the marker to the version that its cluster began at. Blocks.
+    pub fn update(&self, change: impl FnOnce(&mut Identity)) -> raftlog_core::Result<()> {
         let mut stored = self.stored.lock();
-        let founded_at = identity.founding.as_ref().map_or(0, |founding| founding.version);
+        let mut identity = stored.clone();
+        change(&mut identity);
+        let founded_at = identity.bootstrap.as_ref().map_or(0, |record| record.version);
         let marker = self.marker().max(Version::from_field(founded_at));
-        store(&self.folder, &identity, marker)?;
+        store(&self.dir, &identity, marker)?;
         self.marker.raise_to(marker);
         *stored = identity;
         Ok(())
     }
 
-    /// Returns once no binary that is older than `version` can open this directory.
-    pub async fn raise_marker(self: &Arc<Self>, version: Version) -> raftlog_core::Result<()> {
-        if version <= self.marker() {
-            return Ok(());
-        }
-        let file = self.clone();
-        blocking(move || {
-            if version > Version::MAX {
-                let (found, known) = (version.number(), Version::MAX.number());
-                return Err(Error::UnknownVersion { path: file.folder.path(""), found, known });
-            }
-            let stored = file.stored.lock();
-            store(&file.folder, &stored, version.max(file.marker()))?;
-            file.marker.raise_to(version);
-            Ok(())
+    /// Takes a new node id, which has never voted or acknowledged anything. Blocks.
+    pub fn renew(&self, env: &Env) -> raftlog_core::Result<()> {
+        self.update(|identity| {
+            identity.node_id = env.random();
+            identity.has_been_voter = false;
         })
-        .await
+    }
+
+    /// Keeps every binary that is older than `version` out of this directory. Blocks.
+    pub fn raise_marker(&self, version: Version) -> raftlog_core::Result<()> {
+        if version > Version::MAX {
+            return Err(Error::UnknownVersion {
+                path: self.dir.path(""),
+                found: version.number(),
+                known: Version::MAX.number(),
+            });
+        }
+        let stored = self.stored.lock();
+        store(&self.dir, &stored, version.max(self.marker()))?;
+        self.marker.raise_to(version);
+        Ok(())
     }
 
     /// Fails if the file has been deleted. Blocks.
     pub fn require(&self) -> raftlog_core::Result<()> {
-        self.folder.require(NAME)
+        self.dir.require(NAME)
     }
 }
 
@@ -154,17 +155,17 @@ impl IdentityFile {
 mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn the_marker_outlives_later_writes_and_shuts_out_version_1() {
-        let folder = DataDir::in_memory();
-        let file = IdentityFile::establish(&folder, "n1").unwrap();
+    #[test]
+    fn the_marker_outlives_later_writes_and_shuts_out_version_1() {
+        let dir = DataDir::in_memory();
+        let file = IdentityFile::establish(&Env::os(), &dir, "n1").unwrap();
         let read_before = file.get();
-        assert!(folder.load(NAME, format(Version::FIRST)).is_ok());
+        assert!(dir.load(NAME, format(Version::FIRST)).is_ok());
 
-        file.raise_marker(Version::MAX).await.unwrap();
-        file.store(read_before.clone()).unwrap();
-        assert_eq!(load(&folder).unwrap(), Some((read_before, Version::MAX)));
-        let refusal = folder.load(NAME, format(Version::FIRST));
+        file.raise_marker(Version::MAX).unwrap();
+        file.update(|identity| *identity = read_before.clone()).unwrap();
+        assert_eq!(load(&dir).unwrap(), Some((read_before, Version::MAX)));
+        let refusal = dir.load(NAME, format(Version::FIRST));
         assert!(matches!(refusal, Err(Error::UnknownVersion { found: 2, .. })));
     }
 }

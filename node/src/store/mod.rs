@@ -1,59 +1,89 @@
-//! What readers see: the state, the index, and how far they have been applied.
+//! One shard's data on this node, with no knowledge of Raft or of other nodes.
 //!
-//! The state machine is the only writer. A batch enters the index and the state under one lock,
-//! so an offset that the state shows can always be found.
+//! It opens in two steps. [`Storage`] is the files: the log, the identity and the checkpoints. Repair
+//! needs no more than that. [`Store`] adds what the committed entries add up to: the state, and the
+//! index from offsets to entries. Records are never copied out of the log.
+//!
+//! Raft's state machine is the only writer of a `Store`. A batch enters the index and the state under
+//! one lock, so an offset that the state shows can always be found.
 
 pub mod backup;
+pub mod checkpoints;
+mod digests;
+pub mod flush_mode;
+pub mod health;
 pub mod identity;
+pub mod reader;
+pub mod snapshot;
+mod storage;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use raftlog_core::{CommitLog, LogIndex, Offset, TopicIndex};
+use raftlog_core::{Batch, CommitLog, LogIndex, Offset, TopicId, TopicIndex};
+use raftlog_proto::Failure;
+pub use storage::{NodeDisk, Storage};
 use tokio::sync::{Notify, watch};
 
+use crate::env::Instant;
+use crate::state::batch::AppendView;
 use crate::state::command::Command;
 use crate::state::{Applied, ShardState};
+use crate::store::checkpoints::{Restored, next_entry};
+use crate::types::pb::stored::Checkpoint;
 use crate::types::pb::stored::control::Kind;
 use crate::types::version::SharedVersion;
 
 pub struct Store {
-    pub log: Arc<CommitLog>,
+    pub storage: Arc<Storage>,
     pub index: TopicIndex,
+    pub digests: digests::Digests,
+    /// The last entry that readers may see.
     pub applied: watch::Sender<Option<LogIndex>>,
     /// A delayed batch has been stored.
     pub scheduled: Notify,
     state: Mutex<ShardState>,
+    /// The first entry after the snapshot. Held while the snapshot is replaced.
+    snapshot_end: Mutex<LogIndex>,
     /// Follows the state's version, for the calls between nodes.
     active_version: SharedVersion,
-    /// When this process last saw the age clock move, or else when it started.
-    ticked: Mutex<Instant>,
-    /// By topic name, so that an append wakes only that topic's followers.
+    /// When this store last saw the retention clock move, or else when it was opened.
+    ticked_at: Mutex<Instant>,
+    /// By topic name, so that an append wakes only that topic's readers.
     followed: Mutex<HashMap<String, watch::Sender<()>>>,
 }
 
 impl Store {
-    pub fn new(
-        log: Arc<CommitLog>,
-        index: TopicIndex,
-        state: ShardState,
+    /// Resumes from the latest usable checkpoint, and returns that without its state. Blocks.
+    pub fn open(
+        storage: Arc<Storage>,
         active_version: SharedVersion,
-    ) -> Self {
+    ) -> anyhow::Result<(Arc<Self>, Checkpoint)> {
+        let Restored { snapshot, mut latest, index } = storage.checkpoints.restore(&storage.log)?;
+        let snapshot_end = next_entry(&snapshot);
+        let mut state = ShardState::from_stored(latest.state.take().unwrap_or_default());
+        state.begin_after(&snapshot.state.unwrap_or_default());
         active_version.raise_to(state.version());
-        let applied = watch::Sender::new(None);
-        let (state, ticked) = (Mutex::new(state), Mutex::new(Instant::now()));
-        Self {
-            log,
+        let store = Self {
+            storage,
             index,
-            applied,
+            digests: digests::Digests::default(),
+            applied: watch::Sender::new(latest.last.map(|last| LogIndex(last.index))),
             scheduled: Notify::new(),
-            state,
+            state: Mutex::new(state),
+            snapshot_end: Mutex::new(snapshot_end),
             active_version,
-            ticked,
+            ticked_at: Mutex::new(Instant::now()),
             followed: Mutex::default(),
-        }
+        };
+        store.digests.reset(latest.last, latest.digest);
+        Ok((Arc::new(store), latest))
+    }
+
+    pub fn log(&self) -> &CommitLog {
+        &self.storage.log
     }
 
     /// Never held across IO.
@@ -61,70 +91,78 @@ impl Store {
         self.state.lock()
     }
 
-    /// Takes on a leader's snapshot.
-    pub fn replace_state(&self, state: ShardState) {
-        *self.ticked.lock() = Instant::now();
-        self.active_version.raise_to(state.version());
-        *self.state() = state;
-    }
-
-    /// By how much the age clock is behind, at least.
+    /// By how much the retention clock is behind, at least.
     pub fn since_tick(&self) -> Duration {
-        self.ticked.lock().elapsed()
+        self.ticked_at.lock().elapsed()
     }
 
-    pub fn apply(&self, entry: LogIndex, command: &Command<'_>) -> Applied {
+    /// Fails on a record that does not parse, after which the store must not be used.
+    pub fn apply(&self, entry: LogIndex, command: &Command<'_>) -> Result<Applied, Failure> {
         let mut state = self.state();
-        let applied = state.apply(entry, command);
+        let applied = state.apply(entry, command)?;
         match (command, applied) {
             (Command::Append(append) | Command::Deliver(append), Applied::New(topic, batch)) => {
-                self.index.add(topic, batch);
-                let keys = (batch.first.0..)
-                    .map(Offset)
-                    .zip(append.request.parsed_records().map(|it| it.key));
-                self.index.add_keys(topic, keys.filter(|(_, key)| !key.is_empty()));
+                self.add_to_index(topic, batch, &append.request)?;
                 drop(state);
-                if let Some(followers) = self.followed.lock().get(append.request.topic) {
-                    followers.send_replace(());
+                if let Some(readers) = self.followed.lock().get(append.request.topic) {
+                    readers.send_replace(());
                 }
             }
-            (Command::Control(Kind::Tick(_)), _) => *self.ticked.lock() = Instant::now(),
+            (Command::Control(Kind::Tick(_)), _) => *self.ticked_at.lock() = Instant::now(),
             (Command::Control(Kind::RaiseVersion(_)), _) => {
                 self.active_version.raise_to(state.version());
             }
             (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),
             _ => {}
         }
-        applied
+        Ok(applied)
     }
 
-    /// Begins to watch a topic, which need not exist. Subscribe first, then look at the state.
-    pub fn subscribe(self: &Arc<Self>, topic: &str) -> Subscription {
+    fn add_to_index(
+        &self,
+        topic: TopicId,
+        batch: Batch,
+        request: &AppendView<'_>,
+    ) -> Result<(), Failure> {
+        let mut keys = Vec::new();
+        for (offset, record) in (batch.first.0..).map(Offset).zip(request.parsed_records()) {
+            let key = record?.key;
+            if !key.is_empty() {
+                keys.push((offset, key));
+            }
+        }
+        self.index.add(topic, batch);
+        self.index.add_keys(topic, keys.into_iter());
+        Ok(())
+    }
+
+    /// Begins to watch a topic, which need not exist. Watch first, then look at the state.
+    pub fn watch_topic(self: &Arc<Self>, topic: &str) -> TopicWatch {
         let changes = self.followed.lock().entry(topic.to_owned()).or_default().subscribe();
-        Subscription { topics: self.clone(), topic: topic.to_owned(), changes: Some(changes) }
+        TopicWatch { store: self.clone(), topic: topic.to_owned(), changes: Some(changes) }
     }
 }
 
-pub struct Subscription {
-    topics: Arc<Store>,
+pub struct TopicWatch {
+    store: Arc<Store>,
     topic: String,
     /// `None` only while being dropped.
     changes: Option<watch::Receiver<()>>,
 }
 
-impl Subscription {
+impl TopicWatch {
     /// Returns once the topic has grown since the last call.
     pub async fn grown(&mut self) {
         if let Some(changes) = &mut self.changes {
-            // The sender lives as long as any subscription does.
+            // The sender lives as long as any watch does.
             changes.changed().await.ok();
         }
     }
 }
 
-impl Drop for Subscription {
+impl Drop for TopicWatch {
     fn drop(&mut self) {
-        let mut followed = self.topics.followed.lock();
+        let mut followed = self.store.followed.lock();
         self.changes = None;
         if followed.get(&self.topic).is_some_and(watch::Sender::is_closed) {
             followed.remove(&self.topic);

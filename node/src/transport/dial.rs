@@ -2,19 +2,21 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::auth::{PEER_NAME, Security};
+use crate::env::{Env, Socket};
+use crate::types::timing::Timing;
 use crate::types::version::SharedVersion;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Dialer {
+    pub env: Env,
     pub security: Arc<Security>,
+    pub timing: Timing,
     /// Every call names it.
     pub active_version: SharedVersion,
 }
@@ -22,25 +24,33 @@ pub struct Dialer {
 impl Dialer {
     /// A channel that connects, and looks the host up, on first use and after each break.
     pub(super) fn channel(&self, address: &str) -> Channel {
-        // Addresses are checked when they are configured. A bad one that got here fails every call.
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .unwrap_or_else(|_| Endpoint::from_static("no-such-scheme://invalid"))
-            .connect_timeout(Duration::from_secs(1))
-            .http2_keep_alive_interval(Duration::from_secs(1))
-            .keep_alive_timeout(Duration::from_secs(3));
-        if self.security.tls().is_none() {
-            return endpoint.connect_lazy();
+        let (dialer, address) = (self.clone(), address.to_owned());
+        let connector = tower::service_fn(move |_| {
+            let (dialer, address) = (dialer.clone(), address.clone());
+            async move { dialer.connect(&address).await.map(TokioIo::new) }
+        });
+        // The connector has the address. This URI only fills in each call's `:authority`.
+        Endpoint::from_static("http://peer")
+            .connect_timeout(self.timing.connect)
+            .http2_keep_alive_interval(self.timing.ping_interval)
+            .keep_alive_timeout(self.timing.ping_timeout)
+            .connect_with_connector_lazy(connector)
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<Box<dyn Socket>> {
+        let socket = self.env.connect(address).await?;
+        let Some(tls) = self.security.tls() else { return Ok(socket) };
+        let name = ServerName::try_from(PEER_NAME).map_err(io::Error::other)?;
+        Ok(Box::new(tls.dialer.connect(name, socket).await?))
+    }
+
+    #[cfg(test)]
+    pub fn for_test() -> Self {
+        Self {
+            env: Env::os(),
+            security: Arc::default(),
+            timing: Timing::default(),
+            active_version: SharedVersion::default(),
         }
-        let (security, address) = (self.security.clone(), address.to_owned());
-        endpoint.connect_with_connector_lazy(tower::service_fn(move |_| {
-            let (tls, address) = (security.tls(), address.clone());
-            async move {
-                let stream = TcpStream::connect(address).await?;
-                stream.set_nodelay(true)?;
-                let name = ServerName::try_from(PEER_NAME).map_err(io::Error::other)?;
-                let tls = tls.ok_or_else(|| io::Error::other("TLS is off"))?;
-                tls.dialer.connect(name, stream).await.map(TokioIo::new)
-            }
-        }))
     }
 }

@@ -1,14 +1,14 @@
-//! What every call between nodes says of itself, and the check of it.
+//! What every call between nodes says of itself, and the checks of that.
 //!
 //! Raft's own messages name no recipient. A node that lost its data and came back at the old
-//! address would vote and acknowledge for the node that it used to be. So every call names the
-//! cluster and the node id that it is for, and [`PeerInterceptor`] refuses the rest before Raft sees them.
+//! address would vote and acknowledge for the node that it used to be. So a call names the cluster
+//! and the node id that it is for, and any other node refuses it before Raft sees it. A call also
+//! names the caller's versions, so that no node is sent what it cannot understand.
 
-use std::sync::Arc;
+use std::fmt;
 
+use http::{HeaderMap, HeaderValue};
 use raftlog_proto::CLUSTER_ID_KEY;
-use tokio::sync::SetOnce;
-use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
@@ -20,11 +20,40 @@ const ACTIVE_VERSION_KEY: &str = "raftlog-peer-version";
 /// The newest version that the caller supports. A binary of version 1 does not send it.
 const MAX_VERSION_KEY: &str = "raftlog-max-version";
 
-/// On a caller, names its versions.
-#[derive(Clone, Debug)]
-pub struct Versioned(pub SharedVersion);
+/// A cluster's id, which is known to be fit for a header.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterId {
+    text: String,
+    header: HeaderValue,
+}
 
-impl Interceptor for Versioned {
+impl ClusterId {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        let is_hexadecimal = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        anyhow::ensure!(is_hexadecimal, "{text:?} is not a cluster id");
+        Ok(Self { text: text.to_owned(), header: text.parse()? })
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    pub fn to_header(&self) -> HeaderValue {
+        self.header.clone()
+    }
+}
+
+impl fmt::Display for ClusterId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+/// Adds the caller's versions to a call.
+#[derive(Clone, Debug)]
+pub struct VersionHeader(pub SharedVersion);
+
+impl Interceptor for VersionHeader {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert(ACTIVE_VERSION_KEY, self.0.get().number().into());
         request.metadata_mut().insert(MAX_VERSION_KEY, Version::MAX.number().into());
@@ -32,13 +61,30 @@ impl Interceptor for Versioned {
     }
 }
 
-fn version_in(metadata: &MetadataMap, key: &str) -> Option<Version> {
-    metadata.get(key)?.to_str().ok()?.parse().ok().map(Version::from_field)
+/// Adds the recipient, too.
+#[derive(Clone, Debug)]
+pub struct PeerHeader {
+    pub cluster_id: HeaderValue,
+    pub node_id: u64,
+    pub versions: VersionHeader,
+}
+
+impl Interceptor for PeerHeader {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        let headers = request.metadata_mut().as_mut();
+        headers.insert(CLUSTER_ID_KEY, self.cluster_id.clone());
+        headers.insert(RECIPIENT_KEY, self.node_id.into());
+        self.versions.call(request)
+    }
+}
+
+fn number_in<T: std::str::FromStr>(headers: &HeaderMap, key: &str) -> Option<T> {
+    headers.get(key)?.to_str().ok()?.parse().ok()
 }
 
 /// Refuses a caller whose binary does not support `version`.
-pub fn check_caller_supports(metadata: &MetadataMap, version: Version) -> Result<(), Status> {
-    let theirs = version_in(metadata, MAX_VERSION_KEY).unwrap_or(Version::FIRST);
+pub fn check_caller_supports(headers: &HeaderMap, version: Version) -> Result<(), Status> {
+    let theirs = number_in(headers, MAX_VERSION_KEY).map_or(Version::FIRST, Version::from_field);
     if theirs >= version {
         return Ok(());
     }
@@ -49,73 +95,32 @@ pub fn check_caller_supports(metadata: &MetadataMap, version: Version) -> Result
 }
 
 /// Lets a call in only if each end supports the version that is active at the other.
-#[derive(Clone, Default)]
-pub struct VersionCheck(pub SharedVersion);
-
-impl Interceptor for VersionCheck {
-    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
-        let theirs = version_in(request.metadata(), ACTIVE_VERSION_KEY).ok_or_else(|| {
-            Status::failed_precondition("the caller names no peer protocol version")
-        })?;
-        if theirs > Version::MAX {
-            return Err(Status::failed_precondition(format!(
-                "the caller has peer protocol version {theirs}, and the node at that address knows \
-                 {}: run a newer raftlog there",
-                Version::MAX
-            )));
-        }
-        check_caller_supports(request.metadata(), self.0.get())?;
-        Ok(request)
+pub fn check_versions(headers: &HeaderMap, active: Version) -> Result<(), Status> {
+    let theirs = number_in(headers, ACTIVE_VERSION_KEY)
+        .map(Version::from_field)
+        .ok_or_else(|| Status::failed_precondition("the caller names no peer protocol version"))?;
+    if theirs > Version::MAX {
+        return Err(Status::failed_precondition(format!(
+            "the caller has peer protocol version {theirs}, and the node at that address knows \
+             {}: run a newer raftlog there",
+            Version::MAX
+        )));
     }
+    check_caller_supports(headers, active)
 }
 
-/// Whom a call is for.
-#[derive(Clone, Debug)]
-pub struct PeerHeader {
-    cluster_id: AsciiMetadataValue,
-    node_id: AsciiMetadataValue,
-    pub(super) versioned: Versioned,
-}
-
-impl PeerHeader {
-    pub fn new(cluster_id: &str, node_id: u64, active_version: SharedVersion) -> Self {
-        // Ids are hexadecimal. One that is not cannot be any node's, and neither can "?".
-        let cluster_id = cluster_id.parse().unwrap_or(AsciiMetadataValue::from_static("?"));
-        Self { cluster_id, node_id: node_id.into(), versioned: Versioned(active_version) }
-    }
-
-    pub fn cluster_id(&self) -> &AsciiMetadataValue {
-        &self.cluster_id
-    }
-}
-
-impl Interceptor for PeerHeader {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        request.metadata_mut().insert(CLUSTER_ID_KEY, self.cluster_id.clone());
-        request.metadata_mut().insert(RECIPIENT_KEY, self.node_id.clone());
-        self.versioned.call(request)
-    }
-}
-
-/// Lets in only the calls that are for this node. `own` is set once the node is in a cluster.
-#[derive(Clone, Default)]
-pub struct PeerInterceptor {
-    pub own: Arc<SetOnce<PeerHeader>>,
-    pub versions: VersionCheck,
-}
-
-impl Interceptor for PeerInterceptor {
-    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
-        let request = self.versions.call(request)?;
-        let own =
-            self.own.get().ok_or_else(|| Status::unavailable("it is not in a cluster yet"))?;
-        if request.metadata().get(CLUSTER_ID_KEY) != Some(&own.cluster_id) {
-            Err(Status::permission_denied("the node at that address is of another cluster"))
-        } else if request.metadata().get(RECIPIENT_KEY) != Some(&own.node_id) {
-            Err(Status::permission_denied("the node at that address has another node id"))
-        } else {
-            Ok(request)
-        }
+/// Lets a call in only if it is for this node of this cluster.
+pub fn check_recipient(
+    headers: &HeaderMap,
+    cluster_id: &ClusterId,
+    node_id: u64,
+) -> Result<(), Status> {
+    if headers.get(CLUSTER_ID_KEY) != Some(&cluster_id.header) {
+        Err(Status::permission_denied("the node at that address is of another cluster"))
+    } else if number_in(headers, RECIPIENT_KEY) != Some(node_id) {
+        Err(Status::permission_denied("the node at that address has another node id"))
+    } else {
+        Ok(())
     }
 }
 
@@ -123,35 +128,48 @@ impl Interceptor for PeerInterceptor {
 mod tests {
     use super::*;
 
-    fn addressee(cluster_id: &str, node_id: u64) -> PeerHeader {
-        PeerHeader::new(cluster_id, node_id, SharedVersion::default())
+    fn headers_from(mut caller: impl Interceptor) -> HeaderMap {
+        caller.call(Request::new(())).unwrap().metadata().clone().into_headers()
+    }
+
+    fn call_for(cluster_id: &'static str, node_id: u64) -> HeaderMap {
+        let versions = VersionHeader(SharedVersion::default());
+        headers_from(PeerHeader {
+            cluster_id: HeaderValue::from_static(cluster_id),
+            node_id,
+            versions,
+        })
     }
 
     #[test]
     fn a_call_for_another_cluster_or_node_is_refused() {
-        let mut doorman = PeerInterceptor::default();
-        let call = |cluster, node| addressee(cluster, node).call(Request::new(())).unwrap();
-        assert!(doorman.call(call("abc", 7)).is_err());
-        doorman.own.set(addressee("abc", 7)).unwrap();
-        assert!(doorman.call(call("abc", 7)).is_ok());
-        let unaddressed = Versioned(SharedVersion::default()).call(Request::new(())).unwrap();
-        for stranger in [call("abd", 7), call("abc", 8), unaddressed] {
-            assert_eq!(doorman.call(stranger).unwrap_err().code(), tonic::Code::PermissionDenied);
+        let own = ClusterId::parse("abc").unwrap();
+        assert!(check_recipient(&call_for("abc", 7), &own, 7).is_ok());
+        for stranger in [call_for("abd", 7), call_for("abc", 8), HeaderMap::new()] {
+            let refusal = check_recipient(&stranger, &own, 7).unwrap_err();
+            assert_eq!(refusal.code(), tonic::Code::PermissionDenied);
         }
     }
 
     #[test]
     fn a_binary_of_version_1_is_let_in_only_while_version_1_is_active() {
-        let old_call = || {
-            let mut request = Request::new(());
-            request.metadata_mut().insert(ACTIVE_VERSION_KEY, 1.into());
-            request
-        };
-        let mut check = VersionCheck::default();
-        assert!(check.call(old_call()).is_ok());
-        check.0.raise_to(Version::MAX);
-        assert!(check.call(old_call()).unwrap_err().message().contains("run a newer raftlog"));
-        let not_yet_applied = Versioned(SharedVersion::default()).call(Request::new(())).unwrap();
-        assert!(check.call(not_yet_applied).is_ok());
+        let mut old_call = HeaderMap::new();
+        old_call.insert(ACTIVE_VERSION_KEY, 1.into());
+        assert!(check_versions(&old_call, Version::FIRST).is_ok());
+        let refusal = check_versions(&old_call, Version::MAX).unwrap_err();
+        assert!(refusal.message().contains("run a newer raftlog"));
+    }
+
+    #[test]
+    fn a_new_binary_is_let_in_before_it_has_applied_the_new_version() {
+        let call = headers_from(VersionHeader(SharedVersion::default()));
+        assert!(check_versions(&call, Version::MAX).is_ok());
+    }
+
+    #[test]
+    fn a_cluster_id_that_is_not_hexadecimal_is_refused() {
+        for text in ["", "?", "abc\n"] {
+            assert!(ClusterId::parse(text).is_err(), "{text:?}");
+        }
     }
 }

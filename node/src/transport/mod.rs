@@ -1,26 +1,33 @@
-//! The other members, and how this node reaches them.
+//! Connections: accepting them on a port, and making them to the other members.
+//!
+//! [`Acceptor`] bounds and secures what comes in. [`Peers`] holds one [`Peer`] for each other member,
+//! with its connections and what is known of its health. `header.rs` says how a call between nodes
+//! names its recipient, and why it must.
 
+mod connection;
 mod dial;
-mod header;
+mod forward;
+pub mod header;
+mod listener;
 mod peer;
 
 use std::collections::{BTreeMap, HashMap};
 
+pub use connection::{ClientSlot, Connection};
 pub use dial::Dialer;
-pub use header::{PeerHeader, PeerInterceptor, VersionCheck, check_caller_supports};
+pub use forward::{ForwardError, ForwardedAnswers};
+use header::ClusterId;
+pub use listener::{Acceptor, Connections, Port};
 use parking_lot::Mutex;
-pub use peer::{Discovery, Peer, cause_of};
-use raftlog_proto::limits;
+pub use peer::{Discovery, Peer, answer_within};
 
-use crate::types::pb::stored::{BootstrapRecord, Member};
+use crate::types::pb::peer::Empty;
+use crate::types::pb::stored::Member;
+use crate::types::timing::Timing;
 use crate::types::version::SharedVersion;
 
-pub const MESSAGE_BYTES: usize = limits::MESSAGE_BYTES;
-/// Several times what a state at all its limits takes.
-pub const MAX_SNAPSHOT_BYTES: usize = 256 << 20;
-
 pub struct Peers {
-    pub cluster_id: String,
+    pub cluster_id: ClusterId,
     dialer: Dialer,
     /// `--cluster` says how *this* node reaches the founders, for as long as they keep their
     /// addresses. By a founder's name and the address that it was founded with.
@@ -30,17 +37,33 @@ pub struct Peers {
 }
 
 impl Peers {
+    /// `listed` is `--cluster`: peer addresses by name.
     pub fn new(
-        founding: &BootstrapRecord,
+        cluster_id: ClusterId,
+        initial_members: &[Member],
         listed: &BTreeMap<String, String>,
         dialer: Dialer,
     ) -> Self {
-        let detour = |Member { name, peer_address, .. }: &Member| {
+        let address_override = |Member { name, peer_address, .. }: &Member| {
             Some(((name.clone(), peer_address.clone()), listed.get(name)?.clone()))
         };
-        let (known, roster) = Default::default();
-        let address_overrides = founding.founders.iter().filter_map(detour).collect();
-        Self { cluster_id: founding.cluster_id.clone(), dialer, address_overrides, known, roster }
+        Self {
+            cluster_id,
+            dialer,
+            address_overrides: initial_members.iter().filter_map(address_override).collect(),
+            known: Mutex::default(),
+            roster: Mutex::default(),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn for_test() -> std::sync::Arc<Self> {
+        let cluster_id = ClusterId::parse("abc").unwrap();
+        Self::new(cluster_id, &[], &BTreeMap::new(), Dialer::for_test()).into()
+    }
+
+    pub fn timing(&self) -> &Timing {
+        &self.dialer.timing
     }
 
     /// The cluster version that calls to them name.
@@ -72,7 +95,7 @@ impl Peers {
         let mut known = self.known.lock();
         let new = || Peer::new(&self.dialer, &self.cluster_id, member, self.address_of(member));
         let peer = known.entry(member.node_id).or_insert_with(new);
-        if peer.is_news(&member.peer_address) {
+        if peer.record_address(&member.peer_address) {
             peer.move_to(&self.dialer, self.address_of(member));
         }
         peer.clone()
@@ -82,9 +105,11 @@ impl Peers {
     /// elect the leader who would record it. Returns false if it is a copy of a node that still
     /// answers at its old address.
     pub async fn hear_from(&self, member: &Member) -> bool {
-        let (peer, address) = (self.by_id(member.node_id), self.address_of(member));
-        let Some(peer) = peer.filter(|peer| peer.address() != address) else { return true };
-        let there = crate::seeds::hello(peer.discovery()).await.ok().and_then(|it| it.member);
+        let address = self.address_of(member);
+        let moved = self.by_id(member.node_id).filter(|peer| peer.address() != address);
+        let Some(peer) = moved else { return true };
+        let answer = answer_within(self.timing().hello, peer.discovery().hello(Empty {})).await;
+        let there = answer.ok().and_then(|introduction| introduction.member);
         let is_copy =
             there.is_some_and(|there| there.node_id == member.node_id && there != *member);
         if !is_copy {

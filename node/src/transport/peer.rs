@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use raftlog_proto::v1::Disk;
@@ -10,39 +10,50 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use super::header::{PeerHeader, Versioned};
-use super::{Dialer, MAX_SNAPSHOT_BYTES};
+use super::Dialer;
+use super::header::{ClusterId, PeerHeader, VersionHeader};
+use crate::env::Instant;
+use crate::store::snapshot::MAX_SNAPSHOT_BYTES;
 use crate::types::pb::peer::consensus_client::ConsensusClient;
 use crate::types::pb::peer::discovery_client::DiscoveryClient;
 use crate::types::pb::peer::relay_client::RelayClient;
-use crate::types::pb::peer::{DescribeRequest, Description};
+use crate::types::pb::peer::{DescribeRequest, Description, Marker};
 use crate::types::pb::stored::Member;
+use crate::types::timing::Timing;
+use crate::types::version::Version;
 
-/// Long enough for one heartbeat to be late.
-const DISK_NEWS_LIFE: Duration = Duration::from_millis(400);
-const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(800);
-
-pub type Discovery = DiscoveryClient<InterceptedService<Channel, Versioned>>;
+pub type Discovery = DiscoveryClient<InterceptedService<Channel, VersionHeader>>;
 
 impl Dialer {
     /// A client of whichever node is at an address.
     pub fn discovery(&self, address: &str) -> Discovery {
-        discovery_on(self.channel(address), Versioned(self.active_version.clone()))
+        discovery_on(self.channel(address), VersionHeader(self.active_version.clone()))
     }
 }
 
-fn discovery_on(channel: Channel, versioned: Versioned) -> Discovery {
-    DiscoveryClient::with_interceptor(channel, versioned)
+fn discovery_on(channel: Channel, versions: VersionHeader) -> Discovery {
+    DiscoveryClient::with_interceptor(channel, versions)
         .max_decoding_message_size(MAX_SNAPSHOT_BYTES)
 }
 
 /// The innermost cause of a failed call. The outer ones say only "transport error".
-pub fn cause_of(status: &Status) -> String {
+fn cause_of(status: &Status) -> String {
     if status.code() == tonic::Code::Unimplemented {
         return "that is not a node's peer port".to_owned();
     }
     let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
     causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+/// A call's answer, or why there was none, in words for the log.
+pub async fn answer_within<T>(
+    timeout: Duration,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, String> {
+    match tokio::time::timeout(timeout, call).await {
+        Ok(answer) => answer.map(Response::into_inner).map_err(|status| cause_of(&status)),
+        Err(_) => Err("no answer".to_owned()),
+    }
 }
 
 type Addressed = InterceptedService<Channel, PeerHeader>;
@@ -55,16 +66,17 @@ pub struct Peer(Arc<Link>);
 pub struct Link {
     pub id: u64,
     pub name: String,
-    addressee: PeerHeader,
+    header: PeerHeader,
+    timing: Timing,
     /// Its address in the membership, when that was last looked at.
     recorded: Mutex<String>,
-    way: Mutex<Channels>,
+    channels: Mutex<Channels>,
     in_reach: AtomicBool,
     /// It has been found to lack entries that it had flushed. It is no longer the node that it was.
-    pub has_lost_data: AtomicBool,
+    has_lost_data: AtomicBool,
     differs: AtomicBool,
     /// When it last said that it was handing over leadership.
-    pub resigned_at: Mutex<Option<Instant>>,
+    resigned_at: Mutex<Option<Instant>>,
     /// From its latest answer to a heartbeat, and when that came.
     disk: Mutex<Option<(Instant, Disk)>>,
 }
@@ -88,13 +100,23 @@ impl Channels {
 }
 
 impl Peer {
-    pub(super) fn new(dialer: &Dialer, cluster_id: &str, member: &Member, address: &str) -> Self {
+    pub(super) fn new(
+        dialer: &Dialer,
+        cluster_id: &ClusterId,
+        member: &Member,
+        address: &str,
+    ) -> Self {
         Self(Arc::new(Link {
             id: member.node_id,
             name: member.name.clone(),
-            addressee: PeerHeader::new(cluster_id, member.node_id, dialer.active_version.clone()),
+            header: PeerHeader {
+                cluster_id: cluster_id.to_header(),
+                node_id: member.node_id,
+                versions: VersionHeader(dialer.active_version.clone()),
+            },
+            timing: dialer.timing,
             recorded: Mutex::new(member.peer_address.clone()),
-            way: Mutex::new(Channels::to(dialer, address)),
+            channels: Mutex::new(Channels::to(dialer, address)),
             in_reach: AtomicBool::new(true),
             has_lost_data: AtomicBool::new(false),
             differs: AtomicBool::new(false),
@@ -126,11 +148,11 @@ impl Eq for Peer {}
 
 impl Link {
     pub fn address(&self) -> String {
-        self.way.lock().address.clone()
+        self.channels.lock().address.clone()
     }
 
     /// Notes its address in the membership, and returns whether that has changed.
-    pub(super) fn is_news(&self, address: &str) -> bool {
+    pub(super) fn record_address(&self, address: &str) -> bool {
         let mut recorded = self.recorded.lock();
         let is_news = *recorded != address;
         address.clone_into(&mut recorded);
@@ -138,39 +160,64 @@ impl Link {
     }
 
     pub(super) fn move_to(&self, dialer: &Dialer, address: &str) {
-        let mut way = self.way.lock();
-        if way.address != address {
+        let mut channels = self.channels.lock();
+        if channels.address != address {
             tracing::info!(peer = %self.name, %address, "peer has a new address");
-            *way = Channels::to(dialer, address);
+            *channels = Channels::to(dialer, address);
         }
     }
 
     pub fn discovery(&self) -> Discovery {
-        discovery_on(self.way.lock().bulk.clone(), self.addressee.versioned.clone())
+        discovery_on(self.channels.lock().bulk.clone(), self.header.versions.clone())
     }
 
     /// Asks it about itself. `None` if it does not answer soon.
     pub async fn describe(&self, request: DescribeRequest) -> Option<Description> {
         let mut relay = self.urgent_relay();
-        let answer = tokio::time::timeout(DESCRIBE_TIMEOUT, relay.describe(request)).await;
+        let answer = tokio::time::timeout(self.timing.describe, relay.describe(request)).await;
         answer.ok()?.ok().map(Response::into_inner)
     }
 
+    /// Returns once no binary that is older than `version` can open the peer's directory.
+    pub async fn store_marker(&self, version: Version) -> Result<(), String> {
+        let marker = Marker { version: version.number() };
+        answer_within(self.timing.disk_call, self.urgent_relay().store_marker(marker))
+            .await
+            .map(drop)
+    }
+
     pub fn control(&self) -> ConsensusClient<Addressed> {
-        ConsensusClient::with_interceptor(self.way.lock().control.clone(), self.addressee.clone())
+        ConsensusClient::with_interceptor(self.channels.lock().control.clone(), self.header.clone())
     }
 
     pub fn bulk(&self) -> ConsensusClient<Addressed> {
-        ConsensusClient::with_interceptor(self.way.lock().bulk.clone(), self.addressee.clone())
+        ConsensusClient::with_interceptor(self.channels.lock().bulk.clone(), self.header.clone())
     }
 
-    pub fn relay(&self) -> RelayClient<Addressed> {
-        RelayClient::with_interceptor(self.way.lock().bulk.clone(), self.addressee.clone())
+    pub(super) fn relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.channels.lock().bulk.clone(), self.header.clone())
     }
 
     /// For small calls that must get through while the bulk connection is full.
-    pub fn urgent_relay(&self) -> RelayClient<Addressed> {
-        RelayClient::with_interceptor(self.way.lock().control.clone(), self.addressee.clone())
+    pub(super) fn urgent_relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.channels.lock().control.clone(), self.header.clone())
+    }
+
+    pub fn has_lost_data(&self) -> bool {
+        self.has_lost_data.load(Ordering::Relaxed)
+    }
+
+    pub fn mark_data_lost(&self) {
+        self.has_lost_data.store(true, Ordering::Relaxed);
+    }
+
+    /// How long ago it last said that it was handing over leadership.
+    pub fn resigned_ago(&self) -> Option<Duration> {
+        self.resigned_at.lock().map(|at| at.elapsed())
+    }
+
+    pub fn mark_resigned(&self) {
+        *self.resigned_at.lock() = Some(Instant::now());
     }
 
     /// Whether its digest was not this node's, when they were last compared.
@@ -191,7 +238,8 @@ impl Link {
 
     /// What it said of its disk, if it is still answering heartbeats.
     pub fn disk(&self) -> Option<Disk> {
-        let (at, disk) = self.disk.lock().filter(|(at, _)| at.elapsed() < DISK_NEWS_LIFE)?;
+        let (at, disk) =
+            self.disk.lock().filter(|(at, _)| at.elapsed() < self.timing.disk_report_lifetime)?;
         // Its last known flush has grown older since, and must not pass for a recent one.
         let age_us = at.elapsed().as_micros() as u64;
         Some(Disk {
@@ -204,7 +252,8 @@ impl Link {
     pub fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
         if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
             self.disk.lock().take_if(|_| answer.is_err());
-            let (peer, address) = (&self.name, self.address());
+            let peer = &self.name;
+            let address = self.address();
             match answer.as_ref().map_err(cause_of) {
                 Ok(_) => tracing::info!(%peer, %address, "peer is in reach"),
                 Err(cause) => tracing::warn!(%peer, %address, cause, "peer is out of reach"),
@@ -218,11 +267,23 @@ impl Link {
 mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn a_followers_last_flush_ages_with_the_news_of_it() {
-        let peer = Peer::new(&Dialer::default(), "abc", &Member::default(), "127.0.0.1:1");
-        let heard = Instant::now() - Duration::from_millis(50);
-        *peer.disk.lock() = Some((heard, Disk { flushed_ago_us: Some(7), ..Disk::default() }));
-        assert!(peer.disk().is_none_or(|disk| disk.flushed_ago_us >= Some(50_007)));
+    fn peer_that_has_just_flushed() -> Peer {
+        let peer = super::super::Peers::for_test().get(&Member::default());
+        peer.set_disk(Disk { flushed_ago_us: Some(7), ..Disk::default() });
+        peer
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_followers_last_flush_ages_with_the_report_of_it() {
+        let peer = peer_that_has_just_flushed();
+        tokio::time::advance(Duration::from_millis(50)).await;
+        assert_eq!(peer.disk().unwrap().flushed_ago_us, Some(50_007));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_followers_disk_is_unknown() {
+        let peer = peer_that_has_just_flushed();
+        tokio::time::advance(Timing::default().disk_report_lifetime).await;
+        assert_eq!(peer.disk(), None);
     }
 }

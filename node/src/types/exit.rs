@@ -1,38 +1,63 @@
-//! The one way for any thread to stop the node.
+//! How a shard's life ends.
+//!
+//! Any task or thread of a shard may end it, by raising an [`Exit`] on the shard's [`ExitSignal`].
+//! The supervisor waits for that signal, and alone acts on it.
 
-use std::sync::Arc;
+use tokio::sync::watch;
 
-use tokio::sync::SetOnce;
-
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {
+    /// The node was asked to stop, and owes no more answers. The log is closed cleanly.
+    Stopped,
+    /// What the shard holds in memory is no longer true. It is opened again from its directory.
+    Reopen(String),
+    /// The cluster no longer trusts this node id. The shard is opened again under a new one.
+    Rejoin,
     /// The process exits with status 1.
-    #[error("{0}")]
-    Fail(String),
-    /// The process starts afresh from its directory, because what it has in memory is no longer true.
-    #[error("{0}")]
-    Restart(String),
+    Fatal(String),
 }
 
-/// The first cause is kept. Later ones are usually its consequences.
+/// Clones share one signal.
 #[derive(Clone, Default)]
-pub struct ExitSignal(Arc<SetOnce<Exit>>);
+pub struct ExitSignal(watch::Sender<Option<Exit>>);
 
 impl ExitSignal {
-    pub fn raise(&self, cause: impl ToString) {
-        self.0.set(Exit::Fail(cause.to_string())).ok();
+    /// The first exit is kept, because later ones are usually its consequences.
+    pub fn raise(&self, exit: Exit) {
+        self.0.send_modify(|current| _ = current.get_or_insert(exit));
     }
 
-    pub fn restart(&self, cause: impl ToString) {
-        self.0.set(Exit::Restart(cause.to_string())).ok();
+    pub fn fail(&self, cause: impl Into<anyhow::Error>) {
+        self.raise(Exit::Fatal(format!("{:#}", cause.into())));
     }
 
-    pub fn cause(&self) -> Option<Exit> {
-        self.0.get().cloned()
+    /// A failed write or sync ends the process even if the shard was about to be reopened, because
+    /// the page cache may now hold bytes that the disk does not.
+    pub fn fail_on_disk_error(&self, error: &raftlog_core::Error) {
+        if error.is_damage() {
+            return self.fail(with_next_step(error.clone()));
+        }
+        let advice = "Nothing has been acknowledged since: check the disk, then restart";
+        self.0.send_modify(|current| {
+            if !matches!(current, Some(Exit::Fatal(_))) {
+                *current = Some(Exit::Fatal(format!("{error}. {advice}")));
+            }
+        });
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.0.borrow().is_some()
     }
 
     pub async fn raised(&self) -> Exit {
-        self.0.wait().await.clone()
+        let mut changes = self.0.subscribe();
+        loop {
+            if let Some(exit) = changes.borrow_and_update().clone() {
+                return exit;
+            }
+            // `self` is a sender, so the channel stays open.
+            changes.changed().await.ok();
+        }
     }
 }
 
@@ -44,4 +69,24 @@ pub fn with_next_step(error: impl Into<anyhow::Error>) -> anyhow::Error {
     }
     let advice = "If a majority of the nodes is whole, move this data folder aside and start again";
     anyhow::anyhow!("{error:#}. {advice}: the node then refills from the others")
+}
+
+#[cfg(test)]
+mod tests {
+    use raftlog_core::{DataDir, Error};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_disk_error_overrides_a_reopening() {
+        let signal = ExitSignal::default();
+        signal.raise(Exit::Reopen("rebuilding".into()));
+        signal.fail(Error::Closed);
+        assert_eq!(signal.raised().await, Exit::Reopen("rebuilding".into()));
+
+        let not_a_directory = tempfile::NamedTempFile::new().unwrap();
+        let error = DataDir::open(&not_a_directory.path().join("data")).err().unwrap();
+        signal.fail_on_disk_error(&error);
+        assert!(matches!(signal.raised().await, Exit::Fatal(_)));
+    }
 }

@@ -2,6 +2,8 @@
 
 use raftlog_proto::v1::{NodeStatus, Role};
 
+use super::disk::flush_micros;
+
 /// "1 record", "2 records".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -22,7 +24,8 @@ pub fn time(micros: u64) -> String {
 }
 
 /// "n1", "n1 and n2", "n1, n2 and n3".
-pub fn listed(names: &[&str]) -> String {
+pub fn listed(names: &[impl AsRef<str>]) -> String {
+    let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
     match names.split_last() {
         Some((last, earlier)) if !earlier.is_empty() => {
             format!("{} and {last}", earlier.join(", "))
@@ -49,7 +52,7 @@ pub fn node_row(node: &NodeStatus) -> [String; 9] {
         node.lag,
     ]
     .map(|number| or_dash(number.map(|number| number.to_string())));
-    let flush = or_dash(node.disk.as_ref().and_then(crate::metrics::flush_micros).map(time));
+    let flush = or_dash(node.disk.as_ref().and_then(flush_micros).map(time));
     [
         node.name.clone(),
         role(node.role()),

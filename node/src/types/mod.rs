@@ -1,7 +1,11 @@
 //! Values that every layer uses.
 
+pub mod disk;
+pub mod error;
 pub mod exit;
 pub mod format;
+pub mod limits;
 pub mod pb;
-pub mod trace;
+pub mod stage;
+pub mod timing;
 pub mod version;

@@ -4,7 +4,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
-use encoding_rs::{Decoder, DecoderResult, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_rw::DecodingReader;
 use raftlog_proto::limits::VALUE_BYTES;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -133,54 +134,14 @@ fn without_mark(mut input: impl Read + Send + 'static) -> io::Result<Box<dyn Rea
             break;
         }
     }
-    let encoding = match start[..] {
-        [0xef, 0xbb, 0xbf] => return Ok(Box::new(input)),
-        [0xff, 0xfe] => UTF_16LE,
-        [0xfe, 0xff] => UTF_16BE,
-        _ => return Ok(Box::new(io::Cursor::new(start).chain(input))),
-    };
-    let (input, decoder) = (BufReader::new(input), encoding.new_decoder_without_bom_handling());
-    Ok(Box::new(Utf16 { input, decoder, state: Decoding::Going }))
-}
-
-struct Utf16<R> {
-    input: BufReader<R>,
-    decoder: Decoder,
-    state: Decoding,
-}
-
-#[derive(PartialEq, Eq)]
-enum Decoding {
-    Going,
-    /// The text before the fault is handed over first, so that the error names the right line.
-    Faulty,
-    Done,
-}
-
-impl<R: Read> Read for Utf16<R> {
-    fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
-        while self.state == Decoding::Going {
-            let input = self.input.fill_buf()?;
-            let is_last = input.is_empty();
-            let (result, read, written) =
-                self.decoder.decode_to_utf8_without_replacement(input, output, is_last);
-            self.input.consume(read);
-            self.state = match result {
-                DecoderResult::Malformed(..) => Decoding::Faulty,
-                DecoderResult::InputEmpty if is_last => Decoding::Done,
-                _ => Decoding::Going,
-            };
-            if written > 0 {
-                return Ok(written);
-            }
+    Ok(match Encoding::for_bom(&start) {
+        None => Box::new(io::Cursor::new(start).chain(input)),
+        Some((encoding, _)) if encoding == UTF_8 => Box::new(input),
+        Some((encoding, _)) => {
+            let decoder = encoding.new_decoder_without_bom_handling();
+            Box::new(DecodingReader::new(BufReader::new(input), decoder))
         }
-        match self.state {
-            Decoding::Faulty => {
-                Err(io::Error::other("the input begins as UTF-16, but is not valid"))
-            }
-            _ => Ok(0),
-        }
-    }
+    })
 }
 
 #[cfg(test)]

@@ -1,0 +1,137 @@
+//! The bound on bytes in flight. A request takes its share before it is read, and keeps it until
+//! it has been both flushed and answered.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_proto::limits;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Broker;
+use super::burst::BurstLimiter;
+use crate::env::{Env, Instant};
+use crate::raft::tracker::Permit;
+use crate::state::command::EntryBuffer;
+use crate::types::error::Error;
+
+const BUDGET_BYTES: u32 = 64 << 20;
+/// One client cannot take all of it, however slowly it sends.
+const CLIENT_BUDGET_BYTES: usize = 48 << 20;
+const CLIENT_CALLS: usize = 16_384;
+/// What a request costs beyond its own bytes, so that tiny ones are bounded too.
+const OVERHEAD_BYTES: usize = 2 << 10;
+/// Longer than any stage may take by default. Past it, the log is not moving at all.
+const MAX_WAIT: Duration = Duration::from_secs(15);
+
+/// What happens to a request when the budget is spent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WhenFull {
+    Refuse,
+    /// For a stream. Its sender is slowed by its protocol's flow control.
+    Wait,
+}
+
+/// What all the connections from one address share.
+#[derive(Clone)]
+pub struct ClientQuota {
+    budget: Arc<Semaphore>,
+    calls: Arc<Semaphore>,
+}
+
+impl Default for ClientQuota {
+    fn default() -> Self {
+        Self {
+            budget: Arc::new(Semaphore::new(CLIENT_BUDGET_BYTES)),
+            calls: Arc::new(Semaphore::new(CLIENT_CALLS)),
+        }
+    }
+}
+
+impl ClientQuota {
+    pub fn begin_call(&self) -> Result<OwnedSemaphorePermit, Error> {
+        let busy = |_| Error::Overloaded(format!("this address has {CLIENT_CALLS} calls open"));
+        self.calls.clone().try_acquire_owned().map_err(busy)
+    }
+}
+
+/// Room for one append. The front end fills it with an encoded `AppendRequest`, and that is the only
+/// copy of the payload before the log's own write.
+pub struct AdmittedRequest {
+    pub(super) buffer: EntryBuffer,
+    pub(super) permit: Permit,
+    /// The wait for room counts as this node's time. The request's own way here does not.
+    pub(super) waited: Duration,
+}
+
+impl AdmittedRequest {
+    pub fn extend(&mut self, part: &[u8]) {
+        self.buffer.extend(part);
+    }
+}
+
+impl Broker {
+    /// Makes room for a request of `length` bytes. One that a peer has forwarded has no `quota`.
+    pub async fn admit(
+        &self,
+        quota: Option<&ClientQuota>,
+        length: usize,
+        when_full: WhenFull,
+    ) -> Result<AdmittedRequest, Error> {
+        let began = Instant::now();
+        let permit = self.admission.reserve(quota, length, when_full).await?;
+        Ok(AdmittedRequest {
+            buffer: EntryBuffer::with_capacity(length),
+            permit,
+            waited: began.elapsed(),
+        })
+    }
+}
+
+pub(super) struct Admission {
+    budget: Arc<Semaphore>,
+    bursts: Arc<BurstLimiter>,
+}
+
+impl Admission {
+    pub fn new(env: &Env) -> Self {
+        Self {
+            budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)),
+            bursts: BurstLimiter::start(env),
+        }
+    }
+
+    pub async fn drained(&self) {
+        // The semaphore is never closed.
+        self.budget.acquire_many(BUDGET_BYTES).await.ok();
+    }
+
+    pub async fn reserve(
+        &self,
+        quota: Option<&ClientQuota>,
+        length: usize,
+        when_full: WhenFull,
+    ) -> Result<Permit, Error> {
+        limits::check_size("batch", length, limits::BATCH_BYTES, "bytes")?;
+        let cost = (length + OVERHEAD_BYTES) as u32;
+        let of_client = match quota {
+            Some(quota) => Some(take(&quota.budget, cost, when_full).await?),
+            None => None,
+        };
+        let of_node = take(&self.budget, cost, when_full).await?;
+        self.bursts.pass().await;
+        Ok(Arc::new((of_client, of_node)))
+    }
+}
+
+async fn take(
+    budget: &Arc<Semaphore>,
+    cost: u32,
+    when_full: WhenFull,
+) -> Result<OwnedSemaphorePermit, Error> {
+    let mut permit = budget.clone().try_acquire_many_owned(cost).ok();
+    if permit.is_none() && when_full == WhenFull::Wait {
+        let waited = tokio::time::timeout(MAX_WAIT, budget.clone().acquire_many_owned(cost));
+        permit = waited.await.ok().and_then(Result::ok);
+    }
+    permit.ok_or_else(|| Error::Overloaded("too many bytes of appends are in flight".into()))
+}

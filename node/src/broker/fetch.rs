@@ -1,0 +1,202 @@
+//! Builds one page of a topic, within the node's memory and through any damage.
+//!
+//! A page near the end of the log comes from the cache, on the spot. Any other may have to wait for
+//! the disk, so it is built and encoded on another thread, and only a few of those run at once.
+//!
+//! Pages that clients have not taken yet share one memory budget. When it is spent, pages become
+//! small, so readers that have stopped slow the others down and do not stop them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_core::Offset;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Broker;
+use crate::shard::Shard;
+use crate::state::Topic;
+use crate::store::reader::{Limits, Page, PageBuilder, Query, Scan, StoredRecord, Unreadable};
+use crate::types::error::Error;
+
+const BUDGET_BYTES: usize = 64 << 20;
+/// A page of up to this size needs no share of the budget.
+const SMALL_PAGE_BYTES: usize = 32 << 10;
+const MAX_DISK_READERS: usize = 8;
+const LARGE_RECORD_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How a front end puts pages on its wire.
+pub trait PageFormat: 'static {
+    type Encoded: Send + 'static;
+
+    /// What the record adds to an encoded page.
+    fn size_of(record: &StoredRecord) -> usize;
+
+    /// The result must keep `permit` until its last byte has gone to the socket.
+    fn encode(page: Page, permit: PagePermit) -> Self::Encoded;
+}
+
+/// A page's share of the budget. Dropping it gives the share back.
+#[derive(Default)]
+pub struct PagePermit(Option<OwnedSemaphorePermit>);
+
+impl PagePermit {
+    fn allowed_bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, OwnedSemaphorePermit::num_permits).max(SMALL_PAGE_BYTES)
+    }
+
+    /// Gives back what a page of this size does not need.
+    fn shrink_to(self, bytes: usize) -> Self {
+        Self(self.0.and_then(|mut permit| permit.split(bytes)))
+    }
+}
+
+pub(super) struct ReaderBudget {
+    bytes: Arc<Semaphore>,
+    disk_readers: Semaphore,
+}
+
+impl Default for ReaderBudget {
+    fn default() -> Self {
+        Self {
+            bytes: Arc::new(Semaphore::new(BUDGET_BYTES)),
+            disk_readers: Semaphore::new(MAX_DISK_READERS),
+        }
+    }
+}
+
+impl ReaderBudget {
+    /// Never waits. If the budget is spent, it lowers the limits to those of a small page.
+    fn take(&self, limits: &mut Limits) -> PagePermit {
+        let permit =
+            PagePermit(self.bytes.clone().try_acquire_many_owned(limits.bytes as u32).ok());
+        limits.bytes = limits.bytes.min(permit.allowed_bytes());
+        permit
+    }
+
+    async fn wait_for(&self, bytes: usize) -> Result<PagePermit, Error> {
+        let permit = self.bytes.clone().acquire_many_owned(bytes as u32);
+        match tokio::time::timeout(LARGE_RECORD_TIMEOUT, permit).await {
+            Ok(permit) => Ok(PagePermit(permit.ok())),
+            Err(_) => {
+                Err(Error::Overloaded("other readers have yet to take 64 MiB of pages".into()))
+            }
+        }
+    }
+}
+
+pub(super) struct Fetched<F: PageFormat> {
+    pub encoded: F::Encoded,
+    pub next: Offset,
+}
+
+/// Why a page has to be built again.
+enum FetchRetry {
+    /// The scan read `bytes` from the disk while appends were flushing. Throttle, then retry.
+    Throttle { bytes: u64 },
+    /// The page's one record is larger than its share of the budget. Wait for a larger share.
+    LargeRecord { bytes: usize },
+    /// Have the damage repaired.
+    Unreadable(Unreadable),
+}
+
+impl Broker {
+    /// Reads from `scan.from` on or, for a key, back from there.
+    pub(super) async fn fetch<F: PageFormat>(
+        &self,
+        shard: &Shard,
+        mut scan: Scan,
+    ) -> Result<Fetched<F>, Error> {
+        if scan.from < scan.topic.first {
+            return Err(scan.topic.out_of_range(scan.from));
+        }
+        // Each happens at most once for a page.
+        let mut may_throttle = true;
+        let mut may_heal = true;
+        let mut permit = self.readers.take(&mut scan.limits);
+        loop {
+            permit = match self.build(shard, scan.clone(), permit, may_throttle).await {
+                Ok(fetched) => return check_progress(shard, &scan, fetched),
+                Err(FetchRetry::Throttle { bytes }) => {
+                    // It waits with no share of the budget, and then reads from the page cache.
+                    self.wait_for_throttle(shard, bytes).await;
+                    may_throttle = false;
+                    self.readers.take(&mut scan.limits)
+                }
+                Err(FetchRetry::LargeRecord { bytes }) => {
+                    scan.limits = Limits { records: 1, bytes };
+                    self.readers.wait_for(bytes).await?
+                }
+                Err(FetchRetry::Unreadable(unreadable)) if may_heal => {
+                    shard.heal(unreadable).await?;
+                    may_heal = false;
+                    self.readers.take(&mut scan.limits)
+                }
+                Err(FetchRetry::Unreadable(Unreadable { error, .. })) => {
+                    return Err(Error::ReadFailed(error));
+                }
+            };
+        }
+    }
+
+    async fn build<F: PageFormat>(
+        &self,
+        shard: &Shard,
+        scan: Scan,
+        permit: PagePermit,
+        may_throttle: bool,
+    ) -> Result<Fetched<F>, FetchRetry> {
+        let mut builder = shard.begin_page(scan);
+        if builder.fill_from_cache() {
+            return encode(builder, permit);
+        }
+        let is_throttled = may_throttle && self.is_throttle_in_force(shard);
+        let _turn = self.readers.disk_readers.acquire().await;
+        let env = self.node.env().clone();
+        let built = self.node.env().blocking(move || {
+            let read_before = env.device_bytes_read();
+            builder.fill_from_disk().map_err(FetchRetry::Unreadable)?;
+            let bytes = env.device_bytes_read() - read_before;
+            if is_throttled && bytes > 0 && builder.is_long_scan() {
+                return Err(FetchRetry::Throttle { bytes });
+            }
+            encode(builder, permit)
+        });
+        built.await
+    }
+
+    /// The first record at or after a time, or else the topic's end.
+    pub(super) async fn offset_at(
+        &self,
+        shard: &Shard,
+        topic: Topic,
+        time_ms: i64,
+    ) -> Result<Offset, Error> {
+        let _turn = self.readers.disk_readers.acquire().await;
+        shard.offset_at(topic, time_ms).await
+    }
+}
+
+fn encode<F: PageFormat>(
+    builder: PageBuilder,
+    permit: PagePermit,
+) -> Result<Fetched<F>, FetchRetry> {
+    let bytes = builder.bytes();
+    if bytes > permit.allowed_bytes() {
+        return Err(FetchRetry::LargeRecord { bytes });
+    }
+    let page = builder.finish();
+    Ok(Fetched { next: page.next, encoded: F::encode(page, permit.shrink_to(bytes)) })
+}
+
+/// A forward scan that finds nothing where records were has been overtaken by retention.
+fn check_progress<F: PageFormat>(
+    shard: &Shard,
+    scan: &Scan,
+    fetched: Fetched<F>,
+) -> Result<Fetched<F>, Error> {
+    let has_records_ahead = matches!(scan.query, Query::Tagged(_)) && scan.from < scan.topic.end;
+    if has_records_ahead && fetched.next <= scan.from {
+        return Err(shard.topic(&scan.topic.name)?.out_of_range(scan.from));
+    }
+    Ok(fetched)
+}

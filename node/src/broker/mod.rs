@@ -1,0 +1,131 @@
+//! The broker: everything that a client can ask of the cluster, in no protocol's terms.
+//!
+//! A front end decodes a request, says who the [`Caller`] is, calls one method here, and encodes the
+//! result or the [`Error`]. All rules are on this side, so every protocol gets the same ones: rights,
+//! limits, memory budgets, finding the leader, and what a read may see.
+//!
+//! | File | Operations |
+//! | --- | --- |
+//! | `produce.rs` | Append a batch, or a stream of batches in order |
+//! | `consume.rs` | Read a page, follow a topic, find by key |
+//! | `topics.rs`, `groups.rs` | Describe topics and producers; keep groups' positions |
+//! | `admin.rs`, `upgrade.rs` | Members, leadership, backups, the cluster version |
+//! | `status.rs`, `diagnosis.rs` | Readiness, gauges, and the status with its verdict |
+//!
+//! The other files serve those. `forward.rs` gets a request to the leader. `admission.rs`,
+//! `validate.rs` and `burst.rs` let appends in. `fetch.rs` and `throttle.rs` bound what readers cost.
+
+mod admin;
+mod admission;
+mod burst;
+mod consume;
+mod diagnosis;
+mod fetch;
+mod forward;
+mod groups;
+mod produce;
+mod status;
+mod throttle;
+mod topics;
+mod upgrade;
+mod validate;
+
+use std::sync::Arc;
+
+pub use admin::{BackupChunk, ClusterChange, MemberInfo};
+pub use admission::{AdmittedRequest, ClientQuota, WhenFull};
+pub use consume::{Consistency, FindRequest, ReadRequest, Start};
+pub use fetch::{PageFormat, PagePermit};
+pub use produce::Appended;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+pub use topics::Listing;
+pub use validate::ValidatedBatch;
+
+use crate::auth::{Access, Caller, Right};
+use crate::cluster::{Node, Shutdown};
+use crate::shard::Shard;
+use crate::types::error::Error;
+use crate::types::timing::Timing;
+
+pub struct Broker {
+    node: Arc<Node>,
+    /// Where clients reach this node.
+    address: String,
+    admission: admission::Admission,
+    readers: fetch::ReaderBudget,
+    throttle: throttle::Throttle,
+    backups: Arc<Semaphore>,
+}
+
+impl Broker {
+    pub fn new(node: Arc<Node>) -> Arc<Self> {
+        Arc::new(Self {
+            address: node.member().client_address,
+            admission: admission::Admission::new(node.env()),
+            readers: fetch::ReaderBudget::default(),
+            throttle: throttle::Throttle::default(),
+            backups: Arc::new(Semaphore::new(admin::MAX_BACKUPS)),
+            node,
+        })
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// Fails for a caller that is unknown. A front end can ask before it reads a request.
+    pub fn authenticate(&self, caller: &Caller) -> Result<Access, Error> {
+        self.node.security().access(caller)
+    }
+
+    /// By the tokens that are in force now.
+    fn require(&self, caller: &Caller, right: Right<'_>) -> Result<(), Error> {
+        self.authenticate(caller)?.require(right)
+    }
+
+    /// Waits until no append is in flight.
+    pub async fn drained(&self) {
+        self.admission.drained().await;
+    }
+
+    fn timing(&self) -> &Timing {
+        &self.node.config().timing
+    }
+
+    fn check_not_stopping(&self) -> Result<(), Error> {
+        if self.node.has_reached(Shutdown::Draining) { Err(Error::Stopping) } else { Ok(()) }
+    }
+
+    /// The shard, once it shows everything that was acknowledged before this call.
+    ///
+    /// The node learns from the leader how far the log is committed, and waits until it has applied
+    /// that much. So any node can serve a linearizable read from its own copy.
+    async fn read_barrier(&self) -> Result<Arc<Shard>, Error> {
+        let limit = self.timing().leader_wait;
+        let confirmed = async {
+            loop {
+                let shard = self.node.wait_for_shard().await;
+                tokio::select! {
+                    biased;
+                    index = shard.read_index() => return (shard.clone(), index),
+                    () = shard.ended() => {}
+                }
+            }
+        };
+        let (shard, index) = timeout(limit, confirmed).await.map_err(|_| Error::NoLeader)?;
+        timeout(limit, shard.wait_until_applied(index)).await.map_err(|_| Error::CatchingUp)?;
+        Ok(shard)
+    }
+
+    async fn shard_at(&self, consistency: Consistency) -> Result<Arc<Shard>, Error> {
+        self.check_not_stopping()?;
+        match consistency {
+            Consistency::Linearizable => self.read_barrier().await,
+            Consistency::Local => {
+                let opened = timeout(self.timing().leader_wait, self.node.wait_for_shard());
+                opened.await.map_err(|_| Error::Starting)
+            }
+        }
+    }
+}

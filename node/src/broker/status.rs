@@ -1,0 +1,193 @@
+//! How this node and the cluster are doing. All of it answers even if a disk or Raft is stuck.
+//!
+//! A status is plain figures with no rules attached, and nodes send it to each other. So it stays in
+//! the public API's messages, and has no second set of types.
+
+use futures_util::future::join_all;
+use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
+use tokio::time::timeout;
+
+use super::Broker;
+use super::diagnosis::diagnose;
+use crate::auth::Caller;
+use crate::cluster::{Cluster, SeedNodes, Shutdown};
+use crate::metrics::{FollowerGauges, Gauges, GroupLag, ShardGauges};
+use crate::raft::Follower;
+use crate::shard::Shard;
+use crate::types::error::Error;
+use crate::types::pb::peer::{DescribeRequest, Description};
+use crate::types::pb::stored::Member;
+
+impl Broker {
+    /// Ready means that a linearizable read would succeed now, and that the node is not stopping.
+    pub async fn check_ready(&self) -> Result<(), Error> {
+        self.read_barrier().await?;
+        if self.node.has_reached(Shutdown::Leaving) { Err(Error::Stopping) } else { Ok(()) }
+    }
+
+    /// Asks every member about itself, and puts the answers side by side. It names no topic, and so
+    /// takes no right.
+    pub async fn status(&self, with_history: bool) -> StatusResponse {
+        let status = match (self.node.cluster(), self.node.shard()) {
+            (Some(cluster), Some(shard)) => {
+                self.ask_members(cluster, &shard, DescribeRequest { history: with_history }).await
+            }
+            _ => self.ask_seeds().await,
+        };
+        StatusResponse { verdict: diagnose(&status), ..status }
+    }
+
+    /// This node's own answer.
+    pub async fn describe(&self, request: DescribeRequest) -> Description {
+        let node = &self.node;
+        let versions = Some(node.versions());
+        let Some(shard) = node.shard() else {
+            let status = Some(bare_status(&node.member(), Role::Learner));
+            return Description { status, is_unready: true, versions, ..Description::default() };
+        };
+        let has_quorum = shard.report().role == Role::Leader
+            && timeout(self.timing().quorum_check, shard.has_quorum()).await == Ok(true);
+        // In this order, no figure can be ahead of one that it follows.
+        let applied = shard.applied();
+        let report = shard.report();
+        let progress = shard.log_progress();
+        let dynamic = node.dynamic().clone();
+        let mut status = NodeStatus {
+            is_async: dynamic.is_async,
+            is_damaged: shard.has_unrepaired_damage(),
+            disk: Some(shard.disk()),
+            written_index: progress.written.map(|index| index.0),
+            flushed_index: progress.flushed.map(|index| index.0),
+            committed_index: report.committed,
+            applied_index: applied.map(|index| index.0),
+            ..bare_status(shard.member(), report.role)
+        };
+        node.metrics().describe_appends(&mut status, request.history);
+        let peers = shard.followers().into_iter().map(|follower| follower.peer);
+        Description {
+            status: Some(status),
+            term: report.term,
+            has_quorum,
+            differing: peers.filter(|peer| peer.differs()).map(|peer| peer.id).collect(),
+            is_unready: node.has_reached(Shutdown::Leaving),
+            prefers_another: dynamic.prefers_another_to(&shard.member().name),
+            versions,
+        }
+    }
+
+    async fn ask_members(
+        &self,
+        cluster: &Cluster,
+        shard: &Shard,
+        request: DescribeRequest,
+    ) -> StatusResponse {
+        let mut members = shard.report().members;
+        if members.is_empty() {
+            members.clone_from(&cluster.record.initial_members);
+        }
+        let ask = async |member: &Member| {
+            if member.node_id == shard.member().node_id {
+                return self.describe(request).await;
+            }
+            shard.peers().get(member).describe(request).await.unwrap_or_default()
+        };
+        let descriptions = join_all(members.iter().map(ask)).await;
+        StatusResponse { cluster_id: cluster.id.to_string(), ..combine(&members, descriptions) }
+    }
+
+    /// Before Raft runs there are no members, only the nodes that the flags list.
+    async fn ask_seeds(&self) -> StatusResponse {
+        let mut nodes = vec![bare_status(&self.node.member(), Role::Learner)];
+        for (name, answer) in SeedNodes::of(&self.node).ask().await {
+            nodes.push(match answer {
+                Ok(seed) => bare_status(&seed.member, Role::Learner),
+                Err(_) => bare_status(&Member { name, ..Member::default() }, Role::Unreachable),
+            });
+        }
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let cluster_id =
+            self.node.cluster().map(|cluster| cluster.id.to_string()).unwrap_or_default();
+        StatusResponse { cluster_id, nodes, ..StatusResponse::default() }
+    }
+
+    /// The groups of a topic are named only to a caller who may know of them.
+    pub fn gauges(&self, caller: &Caller) -> Gauges {
+        let env = self.node.env();
+        let certificate = self.node.security().tls();
+        Gauges {
+            page_faults: env.page_faults(),
+            certificate_valid_seconds: certificate.map(|tls| tls.expires_at - env.unix_ms() / 1000),
+            shard: self.node.shard().map(|shard| self.shard_gauges(caller, &shard)),
+        }
+    }
+
+    fn shard_gauges(&self, caller: &Caller, shard: &Shard) -> ShardGauges {
+        let access = self.authenticate(caller).ok();
+        let groups = (shard.state().positions_after(None))
+            .filter(|it| access.as_ref().is_some_and(|access| access.shows_groups_of(&it.topic)))
+            .map(|it| GroupLag { group: it.group, topic: it.topic, records: it.lag })
+            .collect();
+        let delayed_batches = shard.state().schedule.len();
+        let report = shard.report();
+        let is_leader = report.role == Role::Leader;
+        let follower_gauges = |Follower { peer, lag, .. }| FollowerGauges {
+            name: peer.name.clone(),
+            lag_entries: lag,
+            differs: peer.differs(),
+            disk: peer.disk(),
+        };
+        ShardGauges {
+            is_leader,
+            term: report.term,
+            cluster_version: self.node.active_version(),
+            oldest_unanswered: shard.oldest_unanswered(),
+            delayed_batches,
+            log_bytes: shard.log_bytes(),
+            disk: shard.disk(),
+            groups,
+            followers: shard
+                .followers()
+                .into_iter()
+                .filter(|_| is_leader)
+                .map(follower_gauges)
+                .collect(),
+        }
+    }
+}
+
+fn bare_status(member: &Member, role: Role) -> NodeStatus {
+    NodeStatus {
+        name: member.name.clone(),
+        address: member.client_address.clone(),
+        role: role.into(),
+        ..NodeStatus::default()
+    }
+}
+
+/// Makes one status of each member's description. That of a member that did not answer is empty.
+fn combine(members: &[Member], descriptions: Vec<Description>) -> StatusResponse {
+    let leading = descriptions.iter().filter(|it| it.has_quorum).max_by_key(|it| it.term);
+    let highest_term = descriptions.iter().map(|it| it.term).max().unwrap_or(0);
+    let term = leading.map_or(highest_term, |leader| leader.term);
+    let leader = leading.and_then(|leader| leader.status.as_ref());
+    let is_async = leader.is_some_and(|leader| leader.is_async);
+    let leader = leader.map(|leader| leader.name.clone());
+    let differing: Vec<u64> = descriptions.iter().flat_map(|it| it.differing.clone()).collect();
+
+    let row = |(member, description): (&Member, Description)| NodeStatus {
+        differs: differing.contains(&member.node_id),
+        ..description.status.unwrap_or_else(|| bare_status(member, Role::Unreachable))
+    };
+    let mut nodes: Vec<NodeStatus> = members.iter().zip(descriptions).map(row).collect();
+    // A node that is replacing its former self is listed once.
+    nodes.sort_by_key(|node| (node.name.clone(), node.role() == Role::Unreachable));
+    nodes.dedup_by(|a, b| a.name == b.name);
+
+    let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
+    let committed = nodes.iter().map(|node| count(node.committed_index)).max().unwrap_or(0);
+    for node in nodes.iter_mut().filter(|node| node.role() != Role::Unreachable) {
+        let held = if is_async { node.written_index } else { node.flushed_index };
+        node.lag = Some(committed.saturating_sub(count(held)));
+    }
+    StatusResponse { leader, term, nodes, ..StatusResponse::default() }
+}

@@ -1,0 +1,86 @@
+//! Describing topics and producers.
+
+use raftlog_proto::limits;
+
+use super::{Broker, Consistency};
+use crate::auth::{Caller, Right};
+use crate::state::Topic;
+use crate::types::error::Error;
+
+const DEFAULT_PAGE_SIZE: usize = 1000;
+const MAX_PAGE_SIZE: usize = 10_000;
+
+/// One page of any listing.
+pub struct Listing<T> {
+    pub items: Vec<T>,
+    /// Asks for the next page. Empty after the last.
+    pub next_page_token: String,
+}
+
+impl<T> Listing<T> {
+    /// A `page_size` of zero asks for the default.
+    pub(super) fn take(
+        mut items: impl Iterator<Item = T>,
+        page_size: u32,
+        token_of: impl Fn(&T) -> String,
+    ) -> Self {
+        let size =
+            if page_size == 0 { DEFAULT_PAGE_SIZE } else { MAX_PAGE_SIZE.min(page_size as usize) };
+        let page: Vec<T> = items.by_ref().take(size).collect();
+        let has_more = items.next().is_some();
+        let next_page_token = page.last().filter(|_| has_more).map(token_of).unwrap_or_default();
+        Self { items: page, next_page_token }
+    }
+}
+
+/// Both are zero for a producer that the cluster does not know.
+#[derive(Default)]
+pub struct ProducerInfo {
+    pub next_sequence: u64,
+    pub values_crc32c: u32,
+}
+
+impl Broker {
+    pub async fn describe_topic(
+        &self,
+        caller: &Caller,
+        name: &str,
+        consistency: Consistency,
+    ) -> Result<Topic, Error> {
+        self.require(caller, Right::See(name))?;
+        limits::check_name("topic", name)?;
+        self.shard_at(consistency).await?.topic(name)
+    }
+
+    /// The topics that the caller may see, by name. A page's token is the last name on it.
+    pub async fn list_topics(
+        &self,
+        caller: &Caller,
+        page_token: &str,
+        page_size: u32,
+    ) -> Result<Listing<Topic>, Error> {
+        let access = self.authenticate(caller)?;
+        let shard = self.read_barrier().await?;
+        let state = shard.state();
+        let later =
+            state.topics_after(page_token).filter(|topic| access.allows(Right::See(&topic.name)));
+        Ok(Listing::take(later.cloned(), page_size, |topic| topic.name.to_string()))
+    }
+
+    pub async fn describe_producer(
+        &self,
+        caller: &Caller,
+        topic: &str,
+        id: &str,
+    ) -> Result<ProducerInfo, Error> {
+        self.require(caller, Right::See(topic))?;
+        limits::check_name("topic", topic)?;
+        limits::check_name("producer_id", id)?;
+        let shard = self.read_barrier().await?;
+        let info = shard.state().producer(topic, id).map(|producer| ProducerInfo {
+            next_sequence: producer.next_sequence(),
+            values_crc32c: producer.values_crc32c,
+        });
+        Ok(info.unwrap_or_default())
+    }
+}

@@ -1,0 +1,180 @@
+//! The seam between the node and the world around it.
+//!
+//! Every other layer gets the wall clock, randomness, sockets, its data directory and threads for
+//! blocking work from an [`Env`]. The binary backs it with the operating system, and a simulation
+//! can back it with a [`Platform`] of its own. The monotonic clock is tokio's [`Instant`], which a
+//! paused runtime already controls.
+//!
+//! An `Env` also owns the tasks that are spawned through it. A shard runs in a [child](Env::child),
+//! so closing the shard ends all of its tasks and no others.
+
+mod os;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use raftlog_core::DataDir;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+pub use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// A connection, with or without TLS.
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+pub trait Listener: Send + Sync {
+    fn address(&self) -> SocketAddr;
+
+    /// The next connection, and the address that it comes from.
+    fn accept(&self) -> BoxFuture<'_, io::Result<(Box<dyn Socket>, IpAddr)>>;
+}
+
+/// Of the whole process, since it started.
+pub struct PageFaults {
+    pub minor: u64,
+    pub major: u64,
+}
+
+/// All that a node asks of the machine that it runs on.
+pub trait Platform: Send + Sync {
+    /// The wall clock. It may jump in either direction.
+    fn unix_ms(&self) -> i64;
+
+    fn random(&self) -> u64;
+
+    /// Looks `HOST:PORT` up. Blocks.
+    fn resolve(&self, address: &str) -> io::Result<Vec<SocketAddr>>;
+
+    /// Listens on the first of the addresses that can be bound.
+    fn listen(&self, addresses: &[SocketAddr]) -> io::Result<Box<dyn Listener>>;
+
+    fn connect<'a>(&self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Socket>>>;
+
+    /// Raises the limit on open files as far as it can go, and returns it. `None` is no limit.
+    fn raise_open_files_limit(&self) -> io::Result<Option<u64>>;
+
+    /// Opens and locks a directory. Every file of the node is reached through it. Blocks.
+    fn open_data_dir(&self, path: &Path) -> raftlog_core::Result<DataDir>;
+
+    /// Starts `work` where it cannot hold up the runtime's thread.
+    fn start_blocking(&self, work: Box<dyn FnOnce() + Send>);
+
+    /// What the calling thread has read from storage devices so far, read-ahead included.
+    fn device_bytes_read(&self) -> u64;
+
+    fn page_faults(&self) -> PageFaults;
+
+    /// Has the allocator return its unused memory.
+    fn release_memory(&self);
+}
+
+/// A [`Platform`], and a scope for tasks. Clones share both.
+#[derive(Clone)]
+pub struct Env {
+    platform: Arc<dyn Platform>,
+    cancelled: CancellationToken,
+    running: TaskTracker,
+}
+
+impl Env {
+    pub fn new(platform: Arc<dyn Platform>) -> Self {
+        Self { platform, cancelled: CancellationToken::new(), running: TaskTracker::new() }
+    }
+
+    pub fn os() -> Self {
+        Self::new(Arc::new(os::Os))
+    }
+
+    /// A scope that can end on its own, and that also ends with this one.
+    pub fn child(&self) -> Self {
+        Self {
+            platform: self.platform.clone(),
+            cancelled: self.cancelled.child_token(),
+            running: TaskTracker::new(),
+        }
+    }
+
+    /// Runs `task` until it completes or the scope ends. In the second case its result is `None`.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<Option<T>> {
+        self.running.spawn(self.cancelled.clone().run_until_cancelled_owned(task))
+    }
+
+    /// Runs `work`, which may wait for a disk, off the thread that serves calls and sends
+    /// heartbeats. Once it has begun, it goes on even if the caller gives up.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let (sender, result) = oneshot::channel();
+        let running = self.running.token();
+        self.platform.start_blocking(Box::new(move || {
+            sender.send(catch_unwind(AssertUnwindSafe(work))).ok();
+            drop(running);
+        }));
+        match result.await {
+            Ok(Ok(value)) => value,
+            Ok(Err(panic)) => resume_unwind(panic),
+            // The runtime is shutting down, and is about to drop this task too.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// Ends the scope's tasks, without waiting for them.
+    pub fn cancel(&self) {
+        self.cancelled.cancel();
+    }
+
+    /// Ends the scope's tasks, and waits for them and for all blocking work that has begun.
+    pub async fn shut_down(&self) {
+        self.cancel();
+        self.running.close();
+        self.running.wait().await;
+    }
+}
+
+impl std::ops::Deref for Env {
+    type Target = dyn Platform;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.platform
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn shutting_a_child_down_ends_only_its_own_tasks() {
+        let parent = Env::os();
+        let child = parent.child();
+        let of_parent = parent.spawn(std::future::pending::<()>());
+        let of_child = child.spawn(std::future::pending::<()>());
+        child.shut_down().await;
+        assert_eq!(of_child.await.unwrap(), None);
+        assert!(!of_parent.is_finished());
+    }
+
+    #[tokio::test]
+    async fn shutting_down_waits_for_blocking_work_whose_caller_has_gone() {
+        let env = Env::os();
+        let (finish, may_finish) = std::sync::mpsc::channel::<()>();
+        assert!(env.blocking(move || may_finish.recv()).now_or_never().is_none());
+        assert!(env.shut_down().now_or_never().is_none());
+        finish.send(()).unwrap();
+        env.shut_down().await;
+    }
+}

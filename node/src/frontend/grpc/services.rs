@@ -1,0 +1,211 @@
+//! The handlers of the generated servers. Each turns a message into a call of the broker, and back.
+
+use std::sync::Arc;
+
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use generated::admin_service_server::{AdminService, AdminServiceServer};
+use generated::cluster_service_server::{ClusterService, ClusterServiceServer};
+use generated::log_service_server::{LogService, LogServiceServer};
+use raftlog_proto::v1;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use crate::auth::Caller;
+use crate::broker::{BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo};
+use crate::state::{GroupPosition, Topic};
+use crate::types::error::Error;
+use crate::types::pb::stored::CommittedOffset;
+use crate::types::version::Version;
+
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/servers/raftlog.v1.rs"));
+}
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub fn routes(broker: &Arc<Broker>) -> Routes {
+    let handlers = Arc::new(Handlers(broker.clone()));
+    Routes::new(LogServiceServer::from_arc(handlers.clone()))
+        .add_service(AdminServiceServer::from_arc(handlers.clone()))
+        .add_service(ClusterServiceServer::from_arc(handlers))
+}
+
+struct Handlers(Arc<Broker>);
+
+/// The dispatcher has put the caller into the request.
+fn open<T>(request: Request<T>) -> (Caller, T) {
+    let caller = request.extensions().get().copied().unwrap_or(Caller::Anonymous);
+    (caller, request.into_inner())
+}
+
+pub fn consistency(field: i32) -> Result<Consistency, Error> {
+    match v1::Consistency::try_from(field) {
+        Ok(v1::Consistency::Unspecified | v1::Consistency::Linearizable) => {
+            Ok(Consistency::Linearizable)
+        }
+        Ok(v1::Consistency::Local) => Ok(Consistency::Local),
+        Err(_) => Err(Error::unsupported("consistency")),
+    }
+}
+
+fn topic_message(topic: Topic) -> v1::Topic {
+    v1::Topic { name: topic.name.to_string(), first_offset: topic.first.0, end_offset: topic.end.0 }
+}
+
+#[tonic::async_trait]
+impl LogService for Handlers {
+    async fn describe_topic(
+        &self,
+        request: Request<v1::DescribeTopicRequest>,
+    ) -> Answer<v1::DescribeTopicResponse> {
+        let (caller, request) = open(request);
+        let topic = self
+            .0
+            .describe_topic(&caller, &request.topic, consistency(request.consistency)?)
+            .await?;
+        Ok(Response::new(v1::DescribeTopicResponse { topic: Some(topic_message(topic)) }))
+    }
+
+    async fn list_topics(
+        &self,
+        request: Request<v1::ListTopicsRequest>,
+    ) -> Answer<v1::ListTopicsResponse> {
+        let (caller, request) = open(request);
+        let Listing { items, next_page_token } =
+            self.0.list_topics(&caller, &request.page_token, request.page_size).await?;
+        let topics = items.into_iter().map(topic_message).collect();
+        Ok(Response::new(v1::ListTopicsResponse { topics, next_page_token }))
+    }
+
+    async fn describe_producer(
+        &self,
+        request: Request<v1::DescribeProducerRequest>,
+    ) -> Answer<v1::DescribeProducerResponse> {
+        let (caller, request) = open(request);
+        let producer =
+            self.0.describe_producer(&caller, &request.topic, &request.producer_id).await?;
+        Ok(Response::new(v1::DescribeProducerResponse {
+            next_sequence: producer.next_sequence,
+            values_crc32c: producer.values_crc32c,
+        }))
+    }
+
+    async fn commit_offset(
+        &self,
+        request: Request<v1::CommitOffsetRequest>,
+    ) -> Answer<v1::CommitOffsetResponse> {
+        let (caller, v1::CommitOffsetRequest { group, topic, offset }) = open(request);
+        self.0.commit_offset(&caller, CommittedOffset { group, topic, offset }).await?;
+        Ok(Response::new(v1::CommitOffsetResponse {}))
+    }
+
+    async fn fetch_offset(
+        &self,
+        request: Request<v1::FetchOffsetRequest>,
+    ) -> Answer<v1::FetchOffsetResponse> {
+        let (caller, request) = open(request);
+        let offset = self.0.committed_offset(&caller, &request.group, &request.topic).await?;
+        Ok(Response::new(v1::FetchOffsetResponse { offset: offset.map(|offset| offset.0) }))
+    }
+}
+
+#[tonic::async_trait]
+impl AdminService for Handlers {
+    type BackupStream = BoxStream<'static, Result<v1::BackupChunk, Status>>;
+
+    async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusResponse> {
+        Ok(Response::new(self.0.status(request.get_ref().history).await))
+    }
+
+    async fn list_groups(
+        &self,
+        request: Request<v1::ListGroupsRequest>,
+    ) -> Answer<v1::ListGroupsResponse> {
+        let (caller, request) = open(request);
+        let Listing { items, next_page_token } =
+            self.0.list_groups(&caller, &request.page_token, request.page_size).await?;
+        let message = |GroupPosition { group, topic, offset, end_offset, lag }| v1::GroupPosition {
+            group,
+            topic,
+            offset,
+            end_offset,
+            lag,
+        };
+        let positions = items.into_iter().map(message).collect();
+        Ok(Response::new(v1::ListGroupsResponse { positions, next_page_token }))
+    }
+
+    async fn list_members(
+        &self,
+        request: Request<v1::ListMembersRequest>,
+    ) -> Answer<v1::ListMembersResponse> {
+        let (caller, _) = open(request);
+        let message = |MemberInfo { member, role }| v1::Member {
+            name: member.name,
+            role: role.into(),
+            address: member.client_address,
+            peer_address: member.peer_address,
+        };
+        let members = self.0.list_members(&caller).await?.into_iter().map(message).collect();
+        Ok(Response::new(v1::ListMembersResponse { members }))
+    }
+
+    async fn remove_member(
+        &self,
+        request: Request<v1::RemoveMemberRequest>,
+    ) -> Answer<v1::RemoveMemberResponse> {
+        let (caller, request) = open(request);
+        self.0.change_cluster(&caller, ClusterChange::RemoveMember(request.name)).await?;
+        Ok(Response::new(v1::RemoveMemberResponse {}))
+    }
+
+    async fn transfer_leader(
+        &self,
+        request: Request<v1::TransferLeaderRequest>,
+    ) -> Answer<v1::TransferLeaderResponse> {
+        let (caller, request) = open(request);
+        self.0.change_cluster(&caller, ClusterChange::TransferLeadership(request.name)).await?;
+        Ok(Response::new(v1::TransferLeaderResponse {}))
+    }
+
+    async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
+        let (caller, _) = open(request);
+        let message =
+            |BackupChunk { data, estimated_bytes }| v1::BackupChunk { data, estimated_bytes };
+        Ok(Response::new(self.0.backup(caller).await?.map_ok(message).err_into().boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl ClusterService for Handlers {
+    async fn describe_cluster(
+        &self,
+        request: Request<v1::DescribeClusterRequest>,
+    ) -> Answer<v1::DescribeClusterResponse> {
+        let (caller, _) = open(request);
+        let survey = self.0.survey_versions(&caller).await?;
+        let mut response = v1::DescribeClusterResponse::default();
+        response.cluster_version = survey.active_version().number();
+        for (name, versions) in survey.by_name() {
+            let mut member = v1::MemberVersions::default();
+            member.name = name;
+            member.min_version = versions.map(|it| Version::from_field(it.marker).number());
+            member.max_version = versions.map(|it| Version::from_field(it.max).number());
+            response.members.push(member);
+        }
+        Ok(Response::new(response))
+    }
+
+    async fn finish_upgrade(
+        &self,
+        request: Request<v1::FinishUpgradeRequest>,
+    ) -> Answer<v1::FinishUpgradeResponse> {
+        let (caller, _) = open(request);
+        let upgraded = self.0.finish_upgrade(&caller).await?;
+        let mut response = v1::FinishUpgradeResponse::default();
+        response.previous_version = upgraded.from.number();
+        response.cluster_version = upgraded.to.number();
+        Ok(Response::new(response))
+    }
+}

@@ -1,0 +1,88 @@
+//! The HTTP port: the status page, the metrics, and the probes.
+
+mod page;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+
+use crate::auth::Caller;
+use crate::broker::Broker;
+use crate::transport::Connections;
+
+/// A connection carries one request, and gets this long for it and its answer.
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
+    let service = TowerToHyperService::new(routes(broker.clone()));
+    while let Some(connection) = connections.recv().await {
+        let exchange = http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(connection), service.clone());
+        // However it ends, only its client is affected.
+        broker.node().env().spawn(tokio::time::timeout(EXCHANGE_TIMEOUT, exchange));
+    }
+}
+
+fn caller_of(headers: &HeaderMap) -> Caller {
+    Caller::from_authorization(headers.get(header::AUTHORIZATION).map(|value| value.as_bytes()))
+}
+
+/// No page needs a token, but a wrong one is not passed over in silence.
+async fn refuse_wrong_tokens(
+    State(broker): State<Arc<Broker>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let caller = caller_of(request.headers());
+    match broker.authenticate(&caller) {
+        Err(failure) if caller.has_token() => (
+            StatusCode::UNAUTHORIZED,
+            [(header::WWW_AUTHENTICATE, "Bearer")],
+            format!("{failure}\n"),
+        )
+            .into_response(),
+        _ => next.run(request).await,
+    }
+}
+
+fn routes(broker: Arc<Broker>) -> Router {
+    Router::new()
+        .route("/", get(status_page))
+        .route("/metrics", get(metrics))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .layer(middleware::from_fn_with_state(broker.clone(), refuse_wrong_tokens))
+        .with_state(broker)
+}
+
+async fn ready(State(broker): State<Arc<Broker>>) -> (StatusCode, String) {
+    match broker.check_ready().await {
+        Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(failure) => (StatusCode::SERVICE_UNAVAILABLE, format!("{failure}\n")),
+    }
+}
+
+async fn metrics(State(broker): State<Arc<Broker>>, headers: HeaderMap) -> impl IntoResponse {
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let text = broker.node().metrics().counters.render(broker.gauges(&caller_of(&headers)));
+    let text = text.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+    ([(header::CONTENT_TYPE, kind)], text)
+}
+
+async fn status_page(State(broker): State<Arc<Broker>>) -> impl IntoResponse {
+    let with_history = true;
+    let status = broker.status(with_history).await;
+    let policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+    let headers = [(header::CONTENT_SECURITY_POLICY, policy), (header::CACHE_CONTROL, "no-store")];
+    (headers, Html(page::render(&broker.node().config().name, &status)))
+}

@@ -1,0 +1,8 @@
+//! The protocols that a node speaks, one to a port.
+//!
+//! A front end decodes a request, says who the caller is, calls the broker, and encodes the answer.
+//! It has no rules of its own, and imports no other front end.
+
+pub mod grpc;
+pub mod http;
+pub mod peer;

@@ -1,0 +1,87 @@
+//! The leader's side of the requests that other nodes pass on. The node that the client called has
+//! checked its token.
+
+use std::sync::Arc;
+
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::starting;
+use crate::auth::Caller;
+use crate::broker::{Appended, Broker, ClusterChange, ValidatedBatch, WhenFull};
+use crate::types::error::Error;
+use crate::types::pb::peer::leader_request::Kind;
+use crate::types::pb::peer::relay_server::Relay;
+use crate::types::pb::peer::{
+    DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend, LeaderRequest, Marker,
+};
+use crate::types::version::Version;
+
+pub struct RelayService(pub Arc<Broker>);
+
+async fn receive(
+    broker: &Broker,
+    forwarded: ForwardedAppend,
+    when_full: WhenFull,
+) -> Result<ValidatedBatch, Error> {
+    let mut request = broker.admit(None, forwarded.request.len(), when_full).await?;
+    request.extend(&forwarded.request);
+    broker.validate(&Caller::Peer, request)
+}
+
+fn answer(appended: Appended) -> ForwardedAnswer {
+    ForwardedAnswer { response: Some(appended.into()) }
+}
+
+#[tonic::async_trait]
+impl Relay for RelayService {
+    type AppendStreamStream = BoxStream<'static, Result<ForwardedAnswer, Status>>;
+
+    async fn append(
+        &self,
+        request: Request<ForwardedAppend>,
+    ) -> Result<Response<ForwardedAnswer>, Status> {
+        let batch = receive(&self.0, request.into_inner(), WhenFull::Refuse).await?;
+        Ok(Response::new(answer(self.0.append(batch).await?)))
+    }
+
+    async fn append_stream(
+        &self,
+        request: Request<Streaming<ForwardedAppend>>,
+    ) -> Result<Response<Self::AppendStreamStream>, Status> {
+        let broker = self.0.clone();
+        let batches = request.into_inner().and_then(move |forwarded| {
+            let broker = broker.clone();
+            async move { Ok(receive(&broker, forwarded, WhenFull::Wait).await?) }
+        });
+        Ok(Response::new(self.0.append_in_order(batches).map_ok(answer).boxed()))
+    }
+
+    async fn carry_out(&self, request: Request<LeaderRequest>) -> Result<Response<Empty>, Status> {
+        let change = |change| self.0.change_cluster(&Caller::Peer, change);
+        match request.into_inner().kind.ok_or_else(|| Error::unsupported("kind"))? {
+            Kind::Commit(position) => self.0.commit_offset(&Caller::Peer, position).await?,
+            Kind::Remove(name) => change(ClusterChange::RemoveMember(name)).await?,
+            Kind::TransferTo(name) => change(ClusterChange::TransferLeadership(name)).await?,
+            Kind::RaiseVersion(number) => {
+                change(ClusterChange::RaiseVersion(Version::from_field(number))).await?;
+            }
+        }
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn store_marker(&self, request: Request<Marker>) -> Result<Response<Empty>, Status> {
+        let shard = self.0.node().shard().ok_or_else(starting)?;
+        let stored = shard.store_marker(Version::from_field(request.get_ref().version)).await;
+        stored.map_err(|error| Status::failed_precondition(error.to_string()))?;
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn describe(
+        &self,
+        request: Request<DescribeRequest>,
+    ) -> Result<Response<Description>, Status> {
+        Ok(Response::new(self.0.describe(request.into_inner()).await))
+    }
+}

@@ -1,0 +1,132 @@
+//! The Prometheus metrics that are read at each scrape. The broker collects the values.
+
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+use raftlog_proto::v1::Disk;
+
+use super::registry::seconds;
+use crate::env::PageFaults;
+use crate::types::disk::flush_micros;
+use crate::types::version::Version;
+
+type ByFollower = Family<[(&'static str, String); 1], Gauge<f64, AtomicU64>>;
+
+pub struct Gauges {
+    pub page_faults: PageFaults,
+    pub certificate_valid_seconds: Option<i64>,
+    /// `None` while the node is starting.
+    pub shard: Option<ShardGauges>,
+}
+
+pub struct ShardGauges {
+    pub is_leader: bool,
+    pub term: u64,
+    pub cluster_version: Version,
+    pub oldest_unanswered: Duration,
+    pub delayed_batches: usize,
+    pub log_bytes: u64,
+    pub disk: Disk,
+    pub groups: Vec<GroupLag>,
+    /// Empty unless this node leads.
+    pub followers: Vec<FollowerGauges>,
+}
+
+pub struct GroupLag {
+    pub group: String,
+    pub topic: String,
+    pub records: u64,
+}
+
+pub struct FollowerGauges {
+    pub name: String,
+    pub lag_entries: u64,
+    pub differs: bool,
+    pub disk: Option<Disk>,
+}
+
+impl Gauges {
+    pub(super) fn into_registry(self) -> Registry {
+        let mut registry = Registry::with_prefix("raftlog");
+        let minor = ConstCounter::new(self.page_faults.minor);
+        registry.register("process_minor_page_faults", "Page faults that read no disk", minor);
+        let major = ConstCounter::new(self.page_faults.major);
+        registry.register("process_major_page_faults", "Page faults that read the disk", major);
+        if let Some(left) = self.certificate_valid_seconds {
+            let left = ConstGauge::new(left as f64);
+            registry.register("certificate_valid_seconds", "Until its certificate expires", left);
+        }
+        if let Some(shard) = self.shard {
+            shard.register_scalars(&mut registry);
+            register_groups(&mut registry, shard.groups);
+            register_followers(&mut registry, shard.followers);
+        }
+        registry
+    }
+}
+
+impl ShardGauges {
+    fn register_scalars(&self, registry: &mut Registry) {
+        let mut gauge =
+            |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
+        let disk = &self.disk;
+        gauge("is_leader", "1 if this node leads", self.is_leader.into());
+        gauge("term", "The Raft term", self.term as f64);
+        gauge(
+            "cluster_version",
+            "The active cluster version",
+            self.cluster_version.number().into(),
+        );
+        gauge(
+            "max_cluster_version",
+            "The newest that this binary supports",
+            Version::MAX.number().into(),
+        );
+        gauge(
+            "oldest_unanswered_append_seconds",
+            "Age of the oldest append that waits",
+            self.oldest_unanswered.as_secs_f64(),
+        );
+        gauge("delayed_batches", "Delayed batches that are pending", self.delayed_batches as f64);
+        gauge("dirty_bytes", "Written and not yet flushed", disk.dirty_bytes as f64);
+        gauge("write_running_seconds", "Age of the write under way", seconds(disk.writing_us));
+        gauge("flush_running_seconds", "Age of the sync under way", seconds(disk.flushing_us));
+        gauge("log_bytes", "Frames that this node stores", self.log_bytes as f64);
+        if let Some(free_bytes) = disk.free_bytes {
+            gauge("disk_free_bytes", "Free space for the data folder", free_bytes as f64);
+        }
+    }
+}
+
+fn register_groups(registry: &mut Registry, groups: Vec<GroupLag>) {
+    let lags = Family::<[(&str, String); 2], Gauge>::default();
+    for GroupLag { group, topic, records } in groups {
+        lags.get_or_create(&[("group", group), ("topic", topic)]).set(records as i64);
+    }
+    registry.register("group_lag_records", "Retained records that a group has yet to read", lags);
+}
+
+fn register_followers(registry: &mut Registry, followers: Vec<FollowerGauges>) {
+    let lags = ByFollower::default();
+    let differs = ByFollower::default();
+    let flushes = ByFollower::default();
+    for follower in followers {
+        let label = [("follower", follower.name)];
+        lags.get_or_create(&label).set(follower.lag_entries as f64);
+        differs.get_or_create(&label).set(follower.differs.into());
+        if let Some(disk) = follower.disk {
+            flushes.get_or_create(&label).set(seconds(flush_micros(&disk).unwrap_or(0)));
+        }
+    }
+    registry.register("follower_differs", "1 if a follower's digest is not the leader's", differs);
+    registry.register("follower_lag_entries", "The leader's entries that a follower lacks", lags);
+    registry.register(
+        "follower_flush_seconds",
+        "How long a follower's flushes lately take",
+        flushes,
+    );
+}

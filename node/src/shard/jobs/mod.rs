@@ -1,0 +1,38 @@
+//! What the leader does unasked.
+//!
+//! A job is one step, which the runner repeats for as long as this node leads. Leadership can be lost
+//! in the middle of a step, and the next leader knows nothing of it. So each step decides afresh
+//! from the replicated state, and proposes only entries that are harmless if they come twice.
+
+mod delays;
+mod preferred;
+mod retention;
+mod sick_disk;
+
+use std::sync::Arc;
+
+use super::Shard;
+use crate::raft::Leader;
+
+trait LeaderJob: Send + 'static {
+    /// Does what is due, and then waits until more may be.
+    fn step(&mut self, shard: &Arc<Shard>) -> impl Future<Output = ()> + Send;
+}
+
+pub(super) fn start_all(shard: &Arc<Shard>) {
+    start(shard, retention::Retention);
+    start(shard, delays::Delivery);
+    start(shard, delays::Relocation);
+    start(shard, sick_disk::LeaveSickDisk::default());
+    start(shard, preferred::YieldToPreferred);
+}
+
+fn start(shard: &Arc<Shard>, mut job: impl LeaderJob) {
+    let mut leadership = shard.watch_leader();
+    let own = shard.clone();
+    shard.env().spawn(async move {
+        while leadership.wait_for(|state| state.leader == Leader::Local).await.is_ok() {
+            job.step(&own).await;
+        }
+    });
+}

@@ -1,0 +1,284 @@
+//! A shard: one Raft group, with its log, its state, its leader jobs and its tasks.
+//!
+//! [`Shard::open`] returns a shard that is complete and running. It serves until something raises
+//! an [`Exit`](crate::types::exit::Exit), and the supervisor then closes it, and may open another on
+//! the same directory. Whoever still holds the old one gets errors from it, and does no harm.
+//!
+//! The layers below offer mechanisms. The policy of a group is here:
+//!
+//! - `propose.rs`: what may enter the log, and when its proposer is answered
+//! - `membership.rs`, `leadership.rs` and `version.rs`: who is in the group, who leads, which version
+//! - `jobs/`: what the leader does unasked
+
+mod backup;
+mod inflight;
+mod jobs;
+mod leadership;
+mod membership;
+mod propose;
+#[cfg(test)]
+mod tests;
+mod version;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use backup::Backup;
+use inflight::InflightProposals;
+pub use membership::JoinKind;
+use parking_lot::MutexGuard;
+pub use propose::{Class, Committed, Pending, Proposal};
+use raftlog_core::{LogIndex, Offset, Progress};
+use raftlog_proto::v1::Disk;
+use tokio::sync::watch;
+use tokio::time::timeout;
+pub use version::VersionSurvey;
+
+use crate::config::{DynamicConfig, Scrub};
+use crate::env::Env;
+use crate::raft::{ConsensusService, Follower, Leader, LeaderState, Replica, Report};
+use crate::repair::{self, Repairer};
+use crate::state::{ShardState, Topic};
+use crate::store::reader::{self, PageBuilder, Scan, Unreadable};
+use crate::store::{Storage, Store, TopicWatch};
+use crate::transport::Peers;
+use crate::types::error::Error;
+use crate::types::exit::with_next_step;
+use crate::types::pb::stored::Member;
+use crate::types::timing::Timing;
+
+/// How long a reader waits for the repair of an entry that it needs.
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a shard is made of.
+pub struct ShardParts {
+    /// This node, as the others know it.
+    pub member: Member,
+    pub storage: Arc<Storage>,
+    pub repairer: Arc<Repairer>,
+    pub peers: Arc<Peers>,
+    pub dynamic: watch::Receiver<DynamicConfig>,
+    pub scrub: Scrub,
+    /// `storage.kind` is `memory`, so no flush makes anything durable.
+    pub in_memory: bool,
+}
+
+pub struct Shard {
+    member: Member,
+    storage: Arc<Storage>,
+    store: Arc<Store>,
+    repairer: Arc<Repairer>,
+    replica: Arc<Replica>,
+    peers: Arc<Peers>,
+    dynamic: watch::Receiver<DynamicConfig>,
+    in_memory: bool,
+    inflight: InflightProposals,
+    /// While it is set, new proposals wait: leadership is about to move.
+    transfer_in_progress: watch::Sender<bool>,
+    /// Held while the membership is being changed, or the version raised.
+    changing_members: tokio::sync::Mutex<()>,
+}
+
+impl Shard {
+    /// Loads the state, starts Raft, and starts the shard's tasks in the storage's scope.
+    pub async fn open(parts: ShardParts) -> anyhow::Result<Arc<Self>> {
+        let ShardParts { member, storage, repairer, peers, mut dynamic, scrub, in_memory } = parts;
+        let env = storage.env.clone();
+        let flush = dynamic.borrow_and_update().flush();
+        storage.flush_mode.set(flush).await?;
+
+        let (opening, active_version) = (storage.clone(), peers.active_version().clone());
+        let opened = env.blocking(move || Store::open(opening, active_version)).await;
+        let (store, resumed_from) = opened.map_err(with_next_step)?;
+        let replica = Replica::start(
+            member.node_id,
+            store.clone(),
+            &resumed_from,
+            repairer.clone(),
+            peers.clone(),
+        );
+        let replica = replica.await.map_err(with_next_step)?;
+
+        env.spawn(repair::watch_files(repairer.clone()));
+        env.spawn(repair::scrub(repairer.clone(), store.clone(), scrub));
+        env.spawn(follow_flush_mode(storage.clone(), dynamic.clone()));
+        let shard = Arc::new(Self {
+            member,
+            storage,
+            store,
+            repairer,
+            replica,
+            peers,
+            dynamic,
+            in_memory,
+            inflight: InflightProposals::default(),
+            transfer_in_progress: watch::Sender::new(false),
+            changing_members: tokio::sync::Mutex::default(),
+        });
+        env.spawn(shard.clone().log_initial_version());
+        jobs::start_all(&shard);
+        Ok(shard)
+    }
+
+    /// Makes these members the first entry, unless this node has an entry or has voted.
+    pub async fn initialize(&self, members: Vec<Member>) -> anyhow::Result<()> {
+        self.replica.initialize(members).await
+    }
+
+    /// Stops Raft, and then drains, flushes and seals the log.
+    pub async fn close(&self) -> anyhow::Result<()> {
+        self.replica.stop().await?;
+        Ok(self.storage.blocking(|storage| storage.log.close()).await?)
+    }
+
+    /// Stops as a crash would. The log goes first, because Raft may be waiting for it.
+    pub async fn abort(&self) -> anyhow::Result<()> {
+        self.storage.blocking(|storage| storage.log.abort()).await;
+        self.replica.stop().await
+    }
+
+    /// Returns once the shard is about to be closed, for whatever reason.
+    pub async fn ended(&self) {
+        self.storage.exit.raised().await;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.storage.exit.is_raised()
+    }
+
+    fn env(&self) -> &Env {
+        &self.storage.env
+    }
+
+    fn timing(&self) -> &Timing {
+        self.peers.timing()
+    }
+
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+
+    pub fn peers(&self) -> &Peers {
+        &self.peers
+    }
+
+    /// For the peer port.
+    pub fn consensus_service(&self) -> ConsensusService {
+        self.replica.consensus_service()
+    }
+}
+
+/// Reading. Every node does it from its own copy.
+impl Shard {
+    /// What has been applied here. Never hold it across an `await`.
+    pub fn state(&self) -> MutexGuard<'_, ShardState> {
+        self.store.state()
+    }
+
+    pub fn topic(&self, name: &str) -> Result<Topic, Error> {
+        self.state().topic(name).cloned().ok_or_else(|| Error::TopicNotFound(name.to_owned()))
+    }
+
+    pub fn watch_topic(&self, name: &str) -> TopicWatch {
+        self.store.watch_topic(name)
+    }
+
+    /// Returns once a leader has been confirmed, with the entry that a linearizable read must
+    /// see. Without a leader it waits for ever, so the caller needs a deadline.
+    pub async fn read_index(&self) -> LogIndex {
+        self.replica.read_index().await
+    }
+
+    pub async fn wait_until_applied(&self, index: LogIndex) {
+        // The sender is the store's, so the channel stays open.
+        self.store.applied.subscribe().wait_for(|applied| *applied >= Some(index)).await.ok();
+    }
+
+    pub fn begin_page(&self, scan: Scan) -> PageBuilder {
+        PageBuilder::new(self.store.clone(), scan)
+    }
+
+    /// The first record at or after a time, or else the topic's end.
+    pub async fn offset_at(&self, topic: Topic, time_ms: i64) -> Result<Offset, Error> {
+        let store = self.store.clone();
+        match self.env().blocking(move || reader::offset_at(&store, &topic, time_ms)).await {
+            Ok(offset) => Ok(offset),
+            Err(error) => Err(self.rebuild_index(error).await),
+        }
+    }
+
+    /// Has the damage repaired that a reader has met. `Ok` means that it may read again.
+    pub async fn heal(&self, Unreadable { error, entry }: Unreadable) -> Result<(), Error> {
+        match entry {
+            _ if !error.is_damage() => tracing::error!(%error, "cannot read"),
+            None => return Err(self.rebuild_index(error).await),
+            Some(entry) => {
+                if let Ok(Ok(())) = timeout(REPAIR_TIMEOUT, self.repairer.repair(entry)).await {
+                    return Ok(());
+                }
+            }
+        }
+        Err(Error::ReadFailed(error))
+    }
+
+    async fn rebuild_index(&self, error: raftlog_core::Error) -> Error {
+        // A task of its own, so that the shard is reopened even if the reader hangs up.
+        let (store, cause) = (self.store.clone(), error.clone());
+        self.env().spawn(async move { repair::rebuild_index(&store, cause).await }).await.ok();
+        Error::RebuildingIndex(error)
+    }
+}
+
+/// Observing. None of it waits for Raft or the disk.
+impl Shard {
+    pub fn leader(&self) -> Leader {
+        self.replica.leader()
+    }
+
+    pub fn watch_leader(&self) -> watch::Receiver<LeaderState> {
+        self.replica.watch_leader()
+    }
+
+    pub fn report(&self) -> Report {
+        self.replica.report()
+    }
+
+    /// Empty unless this node leads. Sorted by name.
+    pub fn followers(&self) -> Vec<Follower> {
+        self.replica.followers()
+    }
+
+    pub fn applied(&self) -> Option<LogIndex> {
+        *self.store.applied.borrow()
+    }
+
+    pub fn log_progress(&self) -> Progress {
+        self.storage.log.progress()
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.storage.log.excerpt().bytes_from(LogIndex(0))
+    }
+
+    pub fn disk(&self) -> Disk {
+        self.storage.describe_disk()
+    }
+
+    pub fn has_unrepaired_damage(&self) -> bool {
+        self.repairer.has_unrepaired_damage()
+    }
+
+    /// For how long the oldest proposal has waited whose client is still there.
+    pub fn oldest_unanswered(&self) -> Duration {
+        self.inflight.oldest_unanswered().map_or(Duration::ZERO, |arrived| arrived.elapsed())
+    }
+}
+
+async fn follow_flush_mode(storage: Arc<Storage>, mut dynamic: watch::Receiver<DynamicConfig>) {
+    while dynamic.changed().await.is_ok() {
+        let flush = dynamic.borrow_and_update().flush();
+        if let Err(error) = storage.flush_mode.set(flush).await {
+            return storage.exit.fail(error);
+        }
+    }
+}

@@ -1,0 +1,302 @@
+//! The one way into the log: hand an entry to Raft, and wait for each stage within its own deadline.
+//!
+//! The deadlines are kept by the task that answers, and need nothing from the writer, the flusher
+//! or Raft. So they fire whichever of those is stuck.
+//!
+//! openraft commits and applies as soon as any majority has an entry, with or without the leader's
+//! own disk. The answer here waits for the leader's flush as well.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_core::{Flush, Progress};
+use raftlog_proto::Outcome;
+use raftlog_proto::v1::Timings;
+use tokio::sync::watch;
+use tokio::time::{sleep_until, timeout};
+
+use super::Shard;
+use crate::env::Instant;
+use crate::raft::tracker::{Abort, Permit, ProposalTracker, StageTimes};
+use crate::raft::{Follower, LeaderState};
+use crate::state::Applied;
+use crate::state::command::{control_body, version_required_by};
+use crate::store::flush_mode::Mode;
+use crate::types::error::{Error, Refusal, Stall};
+use crate::types::pb::stored::control;
+use crate::types::stage::{Stage, Timeouts};
+use crate::types::version::Version;
+
+/// What an entry is for. That decides when it is refused, and how it is flushed and awaited.
+///
+/// | Class | From | Refused for space when | Flushed |
+/// | --- | --- | --- | --- |
+/// | `Append` | A client | The leader or a majority is below `storage.min_free` | As `flush.mode` says |
+/// | `Delivery` | A job | The same | The same |
+/// | `Position` | A client | The leader has no next segment | The same |
+/// | `Relocation` | A job | The same, since it frees space | Always |
+/// | `Control` | A job | Never, for any reason: a trim is what makes room | Always |
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Append,
+    Delivery,
+    Position,
+    Relocation,
+    Control,
+}
+
+impl Class {
+    /// A client is answered at a stage's deadline. A job waits on, because it must not propose the
+    /// same again while the first may still commit.
+    fn has_client(self) -> bool {
+        matches!(self, Self::Append | Self::Position)
+    }
+
+    fn needs_free_space(self) -> bool {
+        matches!(self, Self::Append | Self::Delivery)
+    }
+
+    fn is_always_flushed(self) -> bool {
+        matches!(self, Self::Relocation | Self::Control)
+    }
+}
+
+pub struct Proposal {
+    pub class: Class,
+    pub body: Bytes,
+    /// For errors and the log. Empty if the entry is for no one topic.
+    pub topic: String,
+    /// The stage after which it is answered.
+    pub goal: Stage,
+    pub arrived: Instant,
+    /// Kept until the entry has been both flushed and answered.
+    pub permit: Option<Permit>,
+}
+
+impl Proposal {
+    pub fn of_job(class: Class, body: Bytes) -> Self {
+        Self {
+            class,
+            body,
+            topic: String::new(),
+            goal: Stage::Apply,
+            arrived: Instant::now(),
+            permit: None,
+        }
+    }
+}
+
+/// A proposal that has reached its goal.
+#[derive(Debug)]
+pub struct Committed {
+    /// `None` if the goal came before the apply.
+    pub applied: Option<Applied>,
+    pub timings: Timings,
+    /// It is on the disks of a majority, the leader's among them.
+    pub is_flushed: bool,
+}
+
+/// A proposal that Raft has taken.
+pub struct Pending {
+    shard: Arc<Shard>,
+    leadership: watch::Receiver<LeaderState>,
+    tracker: Arc<ProposalTracker>,
+    class: Class,
+    topic: String,
+    goal: Stage,
+    mode: Mode,
+    timeouts: Timeouts,
+    _permit: Option<Permit>,
+}
+
+impl Shard {
+    /// Hands an entry to Raft. Entries get their indexes in the order of these calls. An error
+    /// here means that nothing was written.
+    ///
+    /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
+    pub async fn propose(
+        self: &Arc<Self>,
+        Proposal { class, body, topic, goal, arrived, permit }: Proposal,
+        leadership: watch::Receiver<LeaderState>,
+    ) -> Result<Pending, Error> {
+        let required = version_required_by(&body);
+        if required > Version::FIRST && required > self.state().version() {
+            return Err(Error::UpgradeRequired(required));
+        }
+        let pending = Pending {
+            shard: self.clone(),
+            leadership,
+            tracker: ProposalTracker::new(arrived, goal, permit.clone()),
+            class,
+            topic,
+            goal,
+            mode: self.storage.flush_mode.current(),
+            timeouts: self.dynamic.borrow().timeouts,
+            _permit: permit,
+        };
+        if !class.has_client() {
+            pending.tracker.answered();
+        }
+        if class != Class::Control {
+            pending.check_can_take_it()?;
+            if !self.inflight.push(pending.tracker.clone()) {
+                return Err(Error::Overloaded("too many appends have yet to be committed".into()));
+            }
+        }
+        let flush = if class.is_always_flushed() { Flush::Now } else { pending.mode.flush };
+        // Raft's inbox takes a message whole or not at all.
+        let submitted = self.replica.submit(body, flush, pending.tracker.clone());
+        match timeout(pending.timeouts.page_cache, submitted).await {
+            Ok(()) => Ok(pending),
+            Err(_) => Err(pending.stalled(Stage::Queue, Outcome::NotWritten)),
+        }
+    }
+
+    /// Proposes a control entry, and waits until it has been applied.
+    pub(super) async fn commit_control(
+        self: &Arc<Self>,
+        kind: control::Kind,
+    ) -> Result<Committed, Error> {
+        let proposal = Proposal::of_job(Class::Control, control_body(kind));
+        self.propose(proposal, self.watch_leader()).await?.committed().await
+    }
+
+    /// Whether an entry of this class would be refused for space now.
+    pub(super) fn check_space(&self, class: Class, progress: &Progress) -> Result<(), Error> {
+        if progress.disk_full || (class.needs_free_space() && self.storage.health.is_full(progress))
+        {
+            Err(Error::LeaderDiskFull)
+        } else if class.needs_free_space() && self.is_majority_full() {
+            Err(Error::MajorityDisksFull)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether so many followers are out of space that no majority is left.
+    fn is_majority_full(&self) -> bool {
+        // Asked for every append, so the usual answer must be cheap.
+        if !self.peers.is_any_full() {
+            return false;
+        }
+        let voters = self.voting_followers();
+        let is_full = |voter: &&Follower| voter.peer.disk().is_some_and(|disk| disk.is_full);
+        2 * voters.iter().filter(is_full).count() > voters.len()
+    }
+
+    /// The names of the voters that are out of touch, or lack the first uncommitted entry.
+    fn lagging_voters(&self) -> Vec<String> {
+        let committed = self.report().committed;
+        let lags = |it: &Follower| !it.is_in_touch || (it.lag > 0 && it.matched <= committed);
+        self.voting_followers().into_iter().filter(lags).map(|it| it.peer.name.clone()).collect()
+    }
+}
+
+impl Pending {
+    /// Refuses at once what has no room, or could only join a stall.
+    fn check_can_take_it(&self) -> Result<(), Error> {
+        let shard = &self.shard;
+        if self.class == Class::Append && !shard.state().has_room_for(&self.topic) {
+            return Err(self.refused(Refusal::TooManyTopics));
+        }
+        // The broker holds clients back during a transfer. A job tries again later.
+        if !self.class.has_client() && *shard.transfer_in_progress.borrow() {
+            return Err(Error::NoLeader);
+        }
+        let progress = shard.log_progress();
+        shard.check_space(self.class, &progress)?;
+        let writing = progress.writing_since.map(|since| (Stage::PageCache, since.into()));
+        for (stage, since) in [writing, shard.inflight.oldest_stage()].into_iter().flatten() {
+            // The contract has no "not written" for a flush or an apply that is late.
+            let may_refuse = !matches!(stage, Stage::Flush | Stage::Apply);
+            if may_refuse && since.elapsed() >= stage.timeout(&self.timeouts) {
+                return Err(self.stalled(stage, Outcome::NotWritten));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the goal is reached, leadership is lost, or a client's stage is overdue.
+    pub async fn committed(mut self) -> Result<Committed, Error> {
+        let mut is_deposed = false;
+        loop {
+            let marks = self.tracker.marks();
+            let Some((stage, began)) = marks.awaited() else { return self.finish(&marks) };
+            let now = Instant::now();
+            let deadline = began + stage.timeout(&self.timeouts);
+            let has_deadline = self.class.has_client();
+            if let Some(abort) = &marks.abort {
+                return Err(self.aborted(abort));
+            } else if is_deposed {
+                self.record(&marks);
+                return Err(Error::LeaderChanged);
+            } else if has_deadline && now >= deadline {
+                return Err(self.stalled(stage, Outcome::Unknown));
+            }
+            // Nobody wakes us when a stage ends, so look again before any later one could expire.
+            let later_stages = Stage::ALL.into_iter().filter(|&later| later > stage);
+            let later_deadlines = later_stages.map(|later| now + later.timeout(&self.timeouts));
+            let look_at = later_deadlines.fold(deadline, Instant::min);
+            tokio::select! {
+                biased;
+                () = self.tracker.settled() => {}
+                _ = self.leadership.changed() => is_deposed = true,
+                () = sleep_until(look_at), if has_deadline => {}
+            }
+        }
+    }
+
+    fn finish(&self, marks: &StageTimes) -> Result<Committed, Error> {
+        let timings = self.record(marks);
+        let applied = marks.applied.filter(|_| self.goal == Stage::Apply);
+        if let Some(Applied::Refused(refusal)) = applied {
+            return Err(self.refused(refusal));
+        }
+        // A follower may have been told to be lazy if the mode changed while the entry was out.
+        let was_sync =
+            self.mode.flush == Flush::Now && self.shard.storage.flush_mode.current() == self.mode;
+        let is_flushed = was_sync && self.goal == Stage::Apply && !self.shard.in_memory;
+        Ok(Committed { applied, timings, is_flushed })
+    }
+
+    fn refused(&self, refusal: Refusal) -> Error {
+        Error::Refused { refusal, topic: self.topic.clone() }
+    }
+
+    fn aborted(&self, abort: &Abort) -> Error {
+        match abort {
+            Abort::NotLeader => Error::NoLeader,
+            Abort::LeaseExpired => self.stalled(Stage::Quorum, Outcome::NotWritten),
+            Abort::Discarded => Error::LeaderChanged,
+            Abort::StorageFailed(error) => Error::WriteFailed(error.clone()),
+        }
+    }
+
+    fn stalled(&self, stage: Stage, outcome: Outcome) -> Error {
+        let marks = self.tracker.marks();
+        // A proposal that was turned away took no time, and would only flatter the percentiles.
+        let timings = match outcome {
+            Outcome::Unknown => self.record(&marks),
+            Outcome::NotWritten => marks.timings(Instant::now()),
+        };
+        let timeout = stage.timeout(&self.timeouts);
+        let lagging = self.shard.lagging_voters();
+        Error::Stalled(Box::new(Stall { stage, timeout, outcome, timings, lagging }))
+    }
+
+    /// Only appends are measured.
+    fn record(&self, marks: &StageTimes) -> Timings {
+        let timings = marks.timings(Instant::now());
+        if self.class == Class::Append {
+            let metrics = &self.shard.storage.metrics;
+            metrics.appended(&self.topic, &timings, marks.write, self.timeouts.slow_append);
+        }
+        timings
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.tracker.answered();
+    }
+}

@@ -1,0 +1,110 @@
+//! A shard of one member, in this process.
+
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::DataDir;
+use raftlog_proto::v1::{AppendRequest, Record};
+
+use super::*;
+use crate::config::Config;
+use crate::state::command::EntryBuffer;
+use crate::types::exit::Exit;
+use crate::types::version::Version;
+
+async fn leading(dir: &DataDir) -> Arc<Shard> {
+    let config = Config::default();
+    let storage = Storage::for_test(dir).await;
+    let peers = Peers::for_test();
+    let member = Member { node_id: 1, name: "n1".into(), ..Member::default() };
+    let parts = ShardParts {
+        member: member.clone(),
+        repairer: Repairer::new(storage.clone(), peers.clone()),
+        storage,
+        peers,
+        dynamic: watch::channel(config.dynamic).1,
+        scrub: config.scrub,
+        in_memory: true,
+    };
+    let shard = Shard::open(parts).await.unwrap();
+    shard.initialize(vec![member]).await.unwrap();
+    shard.wait_for_leader(None).await;
+    shard
+}
+
+async fn commit(shard: &Arc<Shard>, class: Class, body: Bytes) -> Result<Committed, Error> {
+    shard.propose(Proposal::of_job(class, body), shard.watch_leader()).await?.committed().await
+}
+
+fn one_record() -> Bytes {
+    let request =
+        AppendRequest { topic: "t".into(), records: vec![Record::default()], ..Default::default() };
+    EntryBuffer::of(&request.encode_to_vec()).finish(0, 0)
+}
+
+async fn end_for_reopening(shard: &Shard) {
+    shard.storage.exit.raise(Exit::Reopen(String::new()));
+    shard.abort().await.unwrap();
+    shard.env().shut_down().await;
+}
+
+#[tokio::test]
+async fn a_reopened_shard_has_every_committed_record() {
+    let dir = DataDir::in_memory();
+    for records in 1..=3 {
+        let shard = leading(&dir).await;
+        commit(&shard, Class::Append, one_record()).await.unwrap();
+        assert_eq!(shard.topic("t").unwrap().end, Offset(records));
+        end_for_reopening(&shard).await;
+    }
+}
+
+#[tokio::test]
+async fn a_shard_that_has_ended_takes_nothing_more() {
+    let shard = leading(&DataDir::in_memory()).await;
+    end_for_reopening(&shard).await;
+    let last_before = shard.storage.log.last();
+    assert!(commit(&shard, Class::Append, one_record()).await.is_err());
+    assert_eq!((shard.leader(), shard.storage.log.last()), (Leader::Unknown, last_before));
+}
+
+#[tokio::test]
+async fn nothing_keeps_a_shard_that_has_ended_in_memory() {
+    let shard = leading(&DataDir::in_memory()).await;
+    commit(&shard, Class::Append, one_record()).await.unwrap();
+    end_for_reopening(&shard).await;
+    let storage = Arc::downgrade(&shard.storage);
+    drop(shard);
+    let released = async {
+        while storage.strong_count() > 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), released).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_entry_of_a_newer_kind_is_refused_while_version_1_is_active() {
+    let shard = leading(&DataDir::in_memory()).await;
+    let last_before = shard.storage.log.last();
+    let of_a_newer_kind = Bytes::from_static(&[200]);
+    let refusal = commit(&shard, Class::Control, of_a_newer_kind).await;
+    assert!(matches!(refusal, Err(Error::UpgradeRequired(Version::MAX))));
+    assert_eq!(shard.storage.log.last(), last_before);
+}
+
+#[tokio::test]
+async fn raising_the_version_stores_the_marker_too() {
+    let shard = leading(&DataDir::in_memory()).await;
+    shard.raise_version(Version::MAX).await.unwrap();
+    assert_eq!(shard.state().version(), Version::MAX);
+    assert_eq!(shard.peers.active_version().get(), Version::MAX);
+    assert_eq!(shard.storage.identity.marker(), Version::MAX);
+}
+
+#[tokio::test]
+async fn a_transfer_holds_jobs_back_but_not_control_entries() {
+    let shard = leading(&DataDir::in_memory()).await;
+    shard.transfer_in_progress.send_replace(true);
+    assert!(matches!(commit(&shard, Class::Delivery, one_record()).await, Err(Error::NoLeader)));
+    shard.commit_control(crate::types::pb::stored::control::Kind::Tick(1)).await.unwrap();
+}

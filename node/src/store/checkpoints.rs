@@ -1,0 +1,173 @@
+//! The state on disk: one checkpoint for each run of the index, and the snapshot.
+//!
+//! Checkpoints are caches that spare a start from applying the whole log. The snapshot is not: it
+//! is the state just before the log's first entry, and nothing else holds it. Every method blocks.
+//!
+//! If the state that openraft finds at a start is ahead of the log, it purges the whole log. So a
+//! checkpoint is written only after its entry is flushed, and is checked against the log again
+//! before it is used.
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::{CommitLog, DataDir, EntryId, Error, Format, LogIndex, TopicIndex, Vote};
+
+use crate::types::pb::stored::Checkpoint;
+
+const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
+const DIR: &str = "checkpoints";
+const SNAPSHOT: &str = "snapshot";
+/// Another node's snapshot, which a repair has fetched and the next opening installs.
+const FETCHED: &str = "snapshot.borrowed";
+
+pub struct Checkpoints {
+    root: DataDir,
+    dir: DataDir,
+}
+
+/// Where a start resumes.
+pub struct Restored {
+    pub snapshot: Checkpoint,
+    /// The snapshot itself, if no checkpoint after it is usable.
+    pub latest: Checkpoint,
+    pub index: TopicIndex,
+}
+
+/// The first entry that a checkpoint does not cover.
+pub fn next_entry(checkpoint: &Checkpoint) -> LogIndex {
+    checkpoint.last.map_or(LogIndex(0), |last| LogIndex(last.index).next())
+}
+
+fn file_name(last: LogIndex) -> String {
+    format!("{:020}.ckpt", last.0)
+}
+
+/// Checks the snapshot and each checkpoint in a stopped node's directory, and changes nothing.
+pub fn inspect_checkpoints(root: &DataDir) -> Result<Vec<Result<()>>> {
+    let dir = root.existing_child(DIR);
+    let names = dir.list()?.into_iter().filter(|name| name.ends_with(".ckpt"));
+    let files = names.map(|name| dir.load(&name, FORMAT)).chain([root.load(SNAPSHOT, FORMAT)]);
+    Ok(files
+        .filter_map(Result::transpose)
+        .map(|file| Ok(Checkpoint::decode(file?).map(drop)?))
+        .collect())
+}
+
+impl Checkpoints {
+    pub fn open(root: &DataDir) -> Result<Self> {
+        Ok(Self { root: root.clone(), dir: root.child(DIR)? })
+    }
+
+    pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
+        let mut snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
+        if let Some(encoded) = self.fetched()? {
+            let fetched = Checkpoint::decode(encoded.clone())?;
+            if let Some(last) = fetched.last.filter(|last| last.index >= next_entry(&snapshot).0) {
+                prepare_for_snapshot(log, last.into())?;
+                self.store_snapshot(&encoded)?;
+                snapshot = fetched;
+            }
+            self.root.remove(FETCHED)?;
+        }
+        let start = next_entry(&snapshot);
+        if let Some(purged) = log.purged().filter(|purged| purged.index >= start) {
+            let path = self.root.path(SNAPSHOT);
+            bail!("{} is missing or old: it must cover entry {}", path.display(), purged.index);
+        }
+        // The last process may have died between storing the snapshot and purging.
+        if let Some(last) = snapshot.last {
+            log.purge(last.into())?;
+        }
+
+        let index = TopicIndex::open(&self.root, start)?;
+        let mut candidates = index.run_ends().into_iter().rev();
+        let latest = candidates.find_map(|last| self.load_if_sound(last, log).transpose());
+        let latest = latest.transpose()?.unwrap_or_else(|| snapshot.clone());
+        index.keep(start..next_entry(&latest))?;
+        let run_ends = index.run_ends();
+        self.keep(|last| run_ends.binary_search(&last).is_ok())?;
+        Ok(Restored { snapshot, latest, index })
+    }
+
+    /// A damaged file is dropped. The repair that fetched it runs again, and fetches another.
+    fn fetched(&self) -> raftlog_core::Result<Option<Bytes>> {
+        match self.root.load(FETCHED, FORMAT) {
+            Err(error) if error.is_damage() => {
+                tracing::warn!(%error, "doing without a borrowed snapshot");
+                self.root.remove(FETCHED).map(|()| None)
+            }
+            loaded => loaded,
+        }
+    }
+
+    fn load_if_sound(&self, last: LogIndex, log: &CommitLog) -> Result<Option<Checkpoint>> {
+        let Some(checkpoint) = self.load(last)? else { return Ok(None) };
+        let id = match log.id_of(last) {
+            // An earlier checkpoint will do. Applying from there has the entry repaired.
+            Err(error) if error.is_damage() => None,
+            id => id?,
+        };
+        let claimed = checkpoint.last.map(EntryId::from);
+        Ok((id.is_some() && id == claimed).then_some(checkpoint))
+    }
+
+    /// `None` if there is none, or it is damaged.
+    pub fn load(&self, last: LogIndex) -> Result<Option<Checkpoint>> {
+        match self.dir.load(&file_name(last), FORMAT) {
+            Ok(payload) => Ok(payload.map(Checkpoint::decode).transpose()?),
+            Err(error @ (Error::Damaged { .. } | Error::UnknownVersion { .. })) => {
+                tracing::warn!(%error, "doing without a checkpoint");
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn store(&self, last: LogIndex, encoded: &[u8]) -> raftlog_core::Result<()> {
+        // Someone may have deleted the caches meanwhile.
+        self.root.child(DIR)?.store(&file_name(last), FORMAT, encoded)
+    }
+
+    /// Deletes every checkpoint that is not wanted.
+    pub fn keep(&self, is_wanted: impl Fn(LogIndex) -> bool) -> Result<()> {
+        for name in self.dir.list()? {
+            let last = name.get(..20).and_then(|digits| digits.parse().ok()).map(LogIndex);
+            let ours = last.filter(|&last| name.trim_end_matches(".draft") == file_name(last));
+            if ours.is_some_and(|last| !is_wanted(last)) {
+                self.dir.remove(&name)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The snapshot, still encoded.
+    pub fn snapshot(&self) -> Result<Option<Bytes>> {
+        self.root.load(SNAPSHOT, FORMAT).context("cannot read the snapshot")
+    }
+
+    /// Fails if the snapshot's file has been deleted.
+    pub fn require_snapshot(&self) -> raftlog_core::Result<()> {
+        self.root.require(SNAPSHOT)
+    }
+
+    pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
+        Ok(self.root.store(SNAPSHOT, FORMAT, encoded)?)
+    }
+
+    /// Keeps another node's snapshot for the next opening.
+    pub fn store_fetched(&self, encoded: &[u8]) -> raftlog_core::Result<()> {
+        self.root.store(FETCHED, FORMAT, encoded)
+    }
+}
+
+/// Does to the log what Raft would before it installed a snapshot that ends with `last`.
+fn prepare_for_snapshot(log: &CommitLog, last: EntryId) -> raftlog_core::Result<()> {
+    if log.vote().is_none_or(|vote| (vote.term, vote.candidate) < (last.term, last.leader)) {
+        log.save_vote(Vote { term: last.term, candidate: last.leader, won: true })?;
+    }
+    match log.id_of(last.index) {
+        Ok(Some(own)) if own != last => log.truncate(last.index),
+        Err(error) if !error.is_damage() => Err(error),
+        _ => Ok(()),
+    }
+}

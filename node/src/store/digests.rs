@@ -1,0 +1,63 @@
+//! A running checksum of every applied entry and of what applying it came to.
+//!
+//! Replicas that have applied the same entries must have the same digest. Followers send theirs
+//! with each heartbeat, and the leader looks it up among its own recent ones. So a difference is
+//! noticed whether it is in the stored bytes or in the state, however long ago it arose.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+use twox_hash::XxHash3_64;
+
+use crate::state::Applied;
+use crate::types::pb::peer::Digest;
+use crate::types::pb::stored::EntryId;
+
+/// A follower that is further behind is compared once it has caught up.
+const REMEMBERED: usize = 8192;
+
+/// For consecutive entries, oldest first.
+#[derive(Default)]
+pub struct Digests(Mutex<VecDeque<(EntryId, u64)>>);
+
+impl Digests {
+    pub fn reset(&self, last: Option<EntryId>, value: u64) {
+        *self.0.lock() = last.map(|last| (last, value)).into_iter().collect();
+    }
+
+    pub fn absorb(&self, entry: EntryId, body_crc32c: u32, applied: Option<Applied>) {
+        let outcome = match applied {
+            None | Some(Applied::Done) => [0; 3],
+            Some(Applied::New(topic, batch)) => {
+                [1 + u64::from(topic.0), batch.first.0, batch.timestamp_ms as u64]
+            }
+            Some(Applied::Duplicate(first)) => [0, first.0, 1],
+            Some(Applied::Refused(_)) => [0, 0, 2],
+            Some(Applied::Delayed { is_duplicate }) => [0, is_duplicate.into(), 3],
+        };
+        let EntryId { term, leader, index } = entry;
+        let mut recent = self.0.lock();
+        let before = recent.back().map_or(0, |(_, value)| *value);
+        let facts =
+            [before, term, leader, index, body_crc32c.into(), outcome[0], outcome[1], outcome[2]];
+        let value = XxHash3_64::oneshot(facts.map(u64::to_le_bytes).as_flattened());
+        if recent.len() == REMEMBERED {
+            recent.pop_front();
+        }
+        recent.push_back((entry, value));
+    }
+
+    pub fn latest(&self) -> Option<Digest> {
+        self.0.lock().back().map(|&(entry, value)| Digest { entry: Some(entry), value })
+    }
+
+    /// Whether another node's digest is this one's. `None` if that entry's is not at hand.
+    pub fn compare(&self, other: &Digest) -> Option<bool> {
+        let recent = self.0.lock();
+        let entry = other.entry?;
+        let slot = entry.index.checked_sub(recent.front()?.0.index)?;
+        // Another entry at that index is the business of `raft/divergence.rs`.
+        let (_, value) = recent.get(slot as usize).filter(|(own, _)| *own == entry)?;
+        Some(*value == other.value)
+    }
+}

@@ -1,0 +1,82 @@
+//! The flush mode that this node uses while it leads, and the record that async was ever in use.
+//!
+//! In the async mode a majority can lose committed entries, and a node that still has them must
+//! drop them. In the sync mode that takes several lost disks, and the last copy must be kept. The
+//! record tells the two apart, so it is durable before the first entry is acknowledged lazily.
+
+use parking_lot::Mutex;
+use raftlog_core::{DataDir, Flush, Format, Result};
+use tokio::sync::OnceCell;
+
+use crate::env::Env;
+
+const NAME: &str = "async";
+const FORMAT: Format = Format { magic: *b"RLOGASYN", version: 1 };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Mode {
+    pub flush: Flush,
+    /// Tells sync from sync with a spell of async in between.
+    changes: u64,
+}
+
+pub struct FlushMode {
+    env: Env,
+    dir: DataDir,
+    mode: Mutex<Mode>,
+    has_been_async: OnceCell<()>,
+}
+
+impl FlushMode {
+    /// Blocks.
+    pub(super) fn open(env: Env, dir: DataDir) -> Result<Self> {
+        let record = match dir.load(NAME, FORMAT) {
+            // The file says all that it has to by being there.
+            Err(error) if error.is_damage() => {
+                tracing::warn!(%error, "writing it again");
+                dir.store(NAME, FORMAT, &[]).map(Some)?
+            }
+            loaded => loaded?.map(drop),
+        };
+        let has_been_async = OnceCell::new_with(record);
+        Ok(Self {
+            env,
+            dir,
+            mode: Mutex::new(Mode { flush: Flush::Now, changes: 0 }),
+            has_been_async,
+        })
+    }
+
+    pub fn current(&self) -> Mode {
+        *self.mode.lock()
+    }
+
+    pub async fn set(&self, flush: Flush) -> Result<()> {
+        if flush != Flush::Now {
+            self.record_async().await?;
+        }
+        let mut mode = self.mode.lock();
+        if mode.flush != flush {
+            *mode = Mode { flush, changes: mode.changes + 1 };
+        }
+        Ok(())
+    }
+
+    pub async fn record_async(&self) -> Result<()> {
+        let store = || {
+            let dir = self.dir.clone();
+            self.env.blocking(move || dir.store(NAME, FORMAT, &[]))
+        };
+        self.has_been_async.get_or_try_init(store).await.copied()
+    }
+
+    /// Whether this node has ever led or followed in the async mode.
+    pub fn has_been_async(&self) -> bool {
+        self.has_been_async.initialized()
+    }
+
+    /// Whether this shard has, since it was opened, ever told followers to be lazy.
+    pub fn has_asked_for_async(&self) -> bool {
+        self.current().changes > 0
+    }
+}

@@ -1,0 +1,135 @@
+//! How this node's disk is doing: how fast it writes and flushes, and whether it has room.
+//!
+//! Decisions rest on this: appends are refused on a full disk, readers are throttled beside a busy
+//! one, and a leader hands over from a stuck one. Followers report it with every heartbeat.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use raftlog_core::{FlushReport, Progress};
+use raftlog_proto::v1::Disk;
+
+use crate::env::Instant;
+
+/// An average forgets at this pace. It is weighted by time and not by count, so
+/// one slow flush after a pause shows at once, and a short hiccup under load does not.
+const MEMORY: Duration = Duration::from_millis(300);
+const STALE_AFTER: Duration = Duration::from_secs(10);
+
+/// When the last operation ended, and the average time as of then.
+#[derive(Default)]
+struct Average(Mutex<Option<(Instant, Duration)>>);
+
+impl Average {
+    fn add(&self, now: Instant, took: Duration) {
+        let mut last = self.0.lock();
+        let average = last.map_or(took, |(then, average)| {
+            let kept = (-now.duration_since(then).div_duration_f64(MEMORY)).exp();
+            average.mul_f64(kept) + took.mul_f64(1.0 - kept)
+        });
+        *last = Some((now, average));
+    }
+
+    /// How long ago the last operation ended, and the average. `None` if that is long ago.
+    fn recent(&self) -> Option<(Duration, Duration)> {
+        let (then, average) = (*self.0.lock())?;
+        Some((then.elapsed(), average)).filter(|(ago, _)| *ago < STALE_AFTER)
+    }
+}
+
+pub struct DiskHealth {
+    /// `storage.min_free`.
+    min_free_bytes: u64,
+    writes: Average,
+    flushes: Average,
+    flushed_bytes: AtomicU64,
+    /// `None` on a disk that has no size.
+    free_bytes: Mutex<Option<u64>>,
+}
+
+impl DiskHealth {
+    pub fn new(min_free_bytes: u64) -> Self {
+        Self {
+            min_free_bytes,
+            writes: Average::default(),
+            flushes: Average::default(),
+            flushed_bytes: AtomicU64::new(0),
+            free_bytes: Mutex::new(None),
+        }
+    }
+
+    pub(super) fn add_write(&self, took: Duration) {
+        self.writes.add(Instant::now(), took);
+    }
+
+    pub(super) fn add_flush(&self, report: &FlushReport) {
+        self.flushes.add(Instant::now(), report.took);
+        self.flushed_bytes.fetch_add(report.bytes, Ordering::Relaxed);
+    }
+
+    pub(super) fn set_free_bytes(&self, free_bytes: Option<u64>) {
+        let before = std::mem::replace(&mut *self.free_bytes.lock(), free_bytes);
+        match (self.is_low(before), self.is_low(free_bytes)) {
+            (false, true) => tracing::error!(free_bytes, "less is free than storage.min_free"),
+            (true, false) => tracing::info!(free_bytes, "there is enough free space again"),
+            _ => {}
+        }
+    }
+
+    fn is_low(&self, free_bytes: Option<u64>) -> bool {
+        free_bytes.is_some_and(|free| free < self.min_free_bytes)
+    }
+
+    /// Since the process started.
+    pub fn flushed_bytes(&self) -> u64 {
+        self.flushed_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn has_written_within(&self, span: Duration) -> bool {
+        self.writes.recent().is_some_and(|(ago, _)| ago < span)
+    }
+
+    pub fn has_flushed_within(&self, span: Duration) -> bool {
+        self.flushes.recent().is_some_and(|(ago, _)| ago < span)
+    }
+
+    /// True if the log has no room for its next segment, or too little is free.
+    pub fn is_full(&self, progress: &Progress) -> bool {
+        progress.disk_full || self.is_low(*self.free_bytes.lock())
+    }
+
+    pub(super) fn describe(&self, progress: &Progress) -> Disk {
+        let micros = |time: Duration| time.as_micros() as u64;
+        let running_us =
+            |since: Option<_>| since.map_or(0, |it| micros(Instant::from_std(it).elapsed()));
+        let (flushed_ago, flush_time) = self.flushes.recent().unzip();
+        let free_bytes = *self.free_bytes.lock();
+        Disk {
+            flush_us: flush_time.map(micros),
+            flushed_ago_us: flushed_ago.map(micros),
+            write_us: self.writes.recent().map(|(_, average)| micros(average)),
+            writing_us: running_us(progress.writing_since),
+            flushing_us: running_us(progress.syncing_since),
+            dirty_bytes: progress.dirty_bytes,
+            free_bytes,
+            is_full: self.is_full(progress),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_flush_after_a_pause_shows_and_a_hiccup_under_load_does_not() {
+        let (watch, start, ms) = (Average::default(), Instant::now(), Duration::from_millis);
+        let average_ms = || watch.0.lock().unwrap().1.as_millis();
+        (1..=100).for_each(|at| watch.add(start + ms(at), ms(1)));
+        watch.add(start + ms(160), ms(60));
+        assert_eq!(average_ms(), 11);
+        watch.add(start + ms(5000), ms(310));
+        assert!((309..=310).contains(&average_ms()));
+    }
+}

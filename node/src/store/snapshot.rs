@@ -1,0 +1,93 @@
+//! The snapshot: the state at the place where the log begins.
+//!
+//! Records stay in the log, so a snapshot cannot stand in for the entries that it covers. It is
+//! therefore never later than the last trim, and a node that installs it gets every retained record
+//! by ordinary replication. Segments end at different entries on each node, so each node moves its
+//! own snapshot up to its own latest checkpoint that the trim has passed.
+//!
+//! Every method here blocks.
+
+use anyhow::Result;
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::{LogIndex, LogView};
+
+use super::Store;
+use super::checkpoints::next_entry;
+use crate::env::Instant;
+use crate::state::ShardState;
+use crate::types::pb::stored::{Checkpoint, CheckpointVersion};
+use crate::types::version::Version;
+
+/// Several times what a state at all its limits takes.
+pub const MAX_SNAPSHOT_BYTES: usize = 256 << 20;
+
+/// A snapshot and the log after it, which retention cannot take away.
+pub struct Pinned {
+    /// Encoded. Empty if the log begins at its very first entry.
+    pub snapshot: Bytes,
+    pub start: LogIndex,
+    pub log: LogView,
+}
+
+/// The marker that a directory needs before it stores this snapshot.
+pub fn version_of_snapshot(encoded: &[u8]) -> Result<Version, prost::DecodeError> {
+    let state = CheckpointVersion::decode(encoded)?.state.unwrap_or_default();
+    Ok(Version::from_field(state.version))
+}
+
+impl Store {
+    pub fn pin_snapshot(&self) -> Result<Pinned> {
+        self.log().sync()?;
+        let start = self.snapshot_end.lock();
+        let snapshot = self.storage.checkpoints.snapshot()?.unwrap_or_default();
+        Ok(Pinned { snapshot, start: *start, log: self.log().excerpt() })
+    }
+
+    /// Replaces all state with a leader's snapshot.
+    pub fn install_snapshot(&self, encoded: &[u8]) -> Result<()> {
+        let checkpoints = &self.storage.checkpoints;
+        let checkpoint = Checkpoint::decode(encoded)?;
+        let mut start = self.snapshot_end.lock();
+        // openraft takes an installed snapshot to mean that every earlier append is flushed.
+        self.log().sync()?;
+        checkpoints.store_snapshot(encoded)?;
+        *start = next_entry(&checkpoint);
+
+        let stored = checkpoint.state.unwrap_or_default();
+        let mut state = ShardState::from_stored(stored.clone());
+        state.begin_after(&stored);
+        *self.ticked_at.lock() = Instant::now();
+        self.active_version.raise_to(state.version());
+        *self.state() = state;
+        self.digests.reset(checkpoint.last, checkpoint.digest);
+        self.index.keep(*start..*start)?;
+        checkpoints.keep(|_| false)
+    }
+
+    /// Adopts the latest of these checkpoints that is on the disk, and returns its last entry.
+    pub fn advance_snapshot(&self, candidates: &[LogIndex]) -> Result<Option<LogIndex>> {
+        for &last in candidates.iter().rev() {
+            if let Some(checkpoint) = self.storage.checkpoints.load(last)? {
+                return self.adopt_as_snapshot(checkpoint).map(|()| Some(last));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes one of this node's own checkpoints its snapshot, unless it has a later one.
+    pub fn adopt_as_snapshot(&self, checkpoint: Checkpoint) -> Result<()> {
+        let checkpoints = &self.storage.checkpoints;
+        let mut start = self.snapshot_end.lock();
+        // Once the log is closed, the directory may belong to the next shard.
+        self.log().check()?;
+        if next_entry(&checkpoint) >= *start {
+            checkpoints.store_snapshot(&checkpoint.encode_to_vec())?;
+            *start = next_entry(&checkpoint);
+            self.state().begin_after(&checkpoint.state.unwrap_or_default());
+            self.index.purge_before(*start)?;
+            checkpoints.keep(|last| last >= *start)?;
+        }
+        Ok(())
+    }
+}

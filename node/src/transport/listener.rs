@@ -1,0 +1,230 @@
+//! Accepts one port's connections: within their limits, through TLS, and only if they speak soon.
+//!
+//! A *client* is an IP address. No client can take all of a node's connections, calls or memory.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use bytes::BufMut;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{Semaphore, mpsc};
+
+use super::connection::{Client, ClientSlot, Connection};
+use crate::auth::{Security, Tls, is_peer};
+use crate::config::ConnectionLimits;
+use crate::env::{Env, Instant, Listener, Socket};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
+/// Connections that have shaken hands, and that the server has yet to take.
+const MAX_WAITING: usize = 64;
+const MAX_DISCARDED_BYTES: u64 = 1 << 20;
+
+/// The first byte of a TLS handshake.
+const TLS_HANDSHAKE: u8 = 0x16;
+const HTTP1_BAD_REQUEST: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\n";
+// From RFC 9113.
+const HTTP2_PREFACE_BYTES: usize = 24;
+const HTTP2_SETTINGS: u8 = 0x4;
+const HTTP2_GOAWAY: u8 = 0x7;
+const HTTP2_INADEQUATE_SECURITY: u32 = 0xc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Port {
+    Clients,
+    Peers,
+    Http,
+}
+
+/// A port's connections, as they become ready.
+pub type Connections<Q> = mpsc::Receiver<Connection<ClientSlot<Q>>>;
+
+pub struct Acceptor {
+    env: Env,
+    port: Port,
+    security: Arc<Security>,
+    warned_at: Mutex<Option<Instant>>,
+}
+
+impl Acceptor {
+    /// Each client gets a quota of type `Q`, which all its connections share.
+    pub fn start<Q: Default + Send + Sync + 'static>(
+        env: &Env,
+        port: Port,
+        listener: Box<dyn Listener>,
+        security: Arc<Security>,
+        limits: ConnectionLimits,
+    ) -> Connections<Q> {
+        let (ready, connections) = mpsc::channel(MAX_WAITING);
+        let acceptor =
+            Arc::new(Self { env: env.clone(), port, security, warned_at: Mutex::default() });
+        env.spawn(acceptor.run(listener, Slots::new(limits), ready));
+        connections
+    }
+
+    async fn run<Q: Default + Send + Sync + 'static>(
+        self: Arc<Self>,
+        listener: Box<dyn Listener>,
+        mut slots: Slots<Q>,
+        ready: mpsc::Sender<Connection<ClientSlot<Q>>>,
+    ) {
+        loop {
+            let (socket, from) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Out of descriptors, most likely, and an immediate retry would spin.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(ACCEPT_ERROR_BACKOFF).await;
+                    continue;
+                }
+            };
+            let Some(slot) = slots.take(from) else {
+                self.warn(from, "it is past limits.connections, or limits.connections_per_client");
+                continue;
+            };
+            let (acceptor, ready) = (self.clone(), ready.clone());
+            self.env.spawn(async move {
+                match tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.handshake(socket)).await {
+                    Ok(Ok(Some(Connection { socket, unread, slot: () }))) => {
+                        // The server is gone only when the process is ending.
+                        ready.send(Connection { socket, unread, slot }).await.ok();
+                    }
+                    Ok(Ok(None)) => {}
+                    Ok(Err(cause)) => acceptor.warn(from, &cause.to_string()),
+                    Err(_) => acceptor.warn(from, "it did not finish its handshake in time"),
+                }
+            });
+        }
+    }
+
+    /// `None` if the caller only wanted to see that the port is open.
+    async fn handshake(&self, mut socket: Box<dyn Socket>) -> Result<Option<Connection<()>>> {
+        let mut first = [0];
+        if socket.read(&mut first).await? == 0 {
+            return Ok(None);
+        }
+        let plain = Connection { socket, unread: first.to_vec(), slot: () };
+        let mut connection = match (self.security.tls(), first == [TLS_HANDSHAKE]) {
+            (None, false) => plain,
+            (Some(tls), true) => self.accept_tls(&tls, plain).await?,
+            (None, true) => {
+                let cause = "it speaks TLS, and this node has none";
+                return Err(refuse(plain, &http1_refusal(cause), cause).await);
+            }
+            (Some(_), false) => {
+                let cause = "this port needs TLS";
+                let answer = if self.port == Port::Http {
+                    http1_refusal(cause)
+                } else {
+                    http2_refusal(cause)
+                };
+                return Err(refuse(plain, &answer, cause).await);
+            }
+        };
+        if self.port != Port::Http {
+            // HTTP/2 would wait for its preface for ever. After that, its pings take over.
+            let mut preface = vec![0; HTTP2_PREFACE_BYTES];
+            connection.read_exact(&mut preface).await?;
+            connection.unread = preface;
+        }
+        Ok(Some(connection))
+    }
+
+    async fn accept_tls(&self, tls: &Tls, plain: Connection<()>) -> Result<Connection<()>> {
+        let acceptor = match self.port {
+            Port::Clients => &tls.clients,
+            Port::Peers => &tls.peers,
+            Port::Http => &tls.http,
+        };
+        let secured = acceptor.accept(plain).await?;
+        let certificate = secured.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        ensure!(
+            self.port != Port::Peers || certificate.is_some_and(is_peer),
+            "its certificate is not a node's"
+        );
+        Ok(Connection { socket: Box::new(secured), unread: Vec::new(), slot: () })
+    }
+
+    fn warn(&self, from: IpAddr, cause: &str) {
+        let mut warned_at = self.warned_at.lock();
+        if warned_at.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+            tracing::warn!(port = ?self.port, %from, cause, "refused a connection");
+            *warned_at = Some(Instant::now());
+        }
+    }
+}
+
+/// A port's room for connections, in all and for each client.
+struct Slots<Q> {
+    limits: ConnectionLimits,
+    of_port: Arc<Semaphore>,
+    clients: HashMap<IpAddr, Weak<Client<Q>>>,
+}
+
+impl<Q: Default> Slots<Q> {
+    fn new(limits: ConnectionLimits) -> Self {
+        Self { limits, of_port: Arc::new(Semaphore::new(limits.in_all)), clients: HashMap::new() }
+    }
+
+    fn take(&mut self, from: IpAddr) -> Option<ClientSlot<Q>> {
+        if self.clients.len() > 2 * self.limits.in_all {
+            self.clients.retain(|_, client| client.strong_count() > 0);
+        }
+        let client = self.clients.get(&from).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let connections = Arc::new(Semaphore::new(self.limits.per_client));
+            Arc::new(Client { connections, quota: Q::default() })
+        });
+        self.clients.insert(from, Arc::downgrade(&client));
+        Some(ClientSlot {
+            _of_client: client.connections.clone().try_acquire_owned().ok()?,
+            _of_port: self.of_port.clone().try_acquire_owned().ok()?,
+            client,
+        })
+    }
+}
+
+/// Answers in the caller's own protocol, so that it need not guess or retry. Returns what to log.
+async fn refuse(
+    mut connection: Connection<()>,
+    answer: &[u8],
+    cause: &'static str,
+) -> anyhow::Error {
+    let answered = async {
+        connection.write_all(answer).await?;
+        connection.shutdown().await?;
+        // Closing with bytes unread would reset the connection before the answer is read.
+        tokio::io::copy(&mut connection.take(MAX_DISCARDED_BYTES), &mut tokio::io::sink()).await
+    };
+    // A caller that has hung up needs no answer.
+    answered.await.ok();
+    anyhow!(cause)
+}
+
+fn http1_refusal(cause: &str) -> Vec<u8> {
+    [HTTP1_BAD_REQUEST, cause.as_bytes()].concat()
+}
+
+/// The empty SETTINGS frame with which a server must begin, and then a GOAWAY.
+fn http2_refusal(cause: &str) -> Vec<u8> {
+    let last_stream = 0_u32.to_be_bytes();
+    let goaway =
+        [&last_stream, &HTTP2_INADEQUATE_SECURITY.to_be_bytes(), cause.as_bytes()].concat();
+    [http2_frame(HTTP2_SETTINGS, &[]), http2_frame(HTTP2_GOAWAY, &goaway)].concat()
+}
+
+/// A frame for the connection as a whole.
+fn http2_frame(kind: u8, payload: &[u8]) -> Vec<u8> {
+    let (length_bytes, flags, stream) = (3, 0, 0);
+    let mut frame = Vec::new();
+    frame.put_uint(payload.len() as u64, length_bytes);
+    frame.put_u8(kind);
+    frame.put_u8(flags);
+    frame.put_u32(stream);
+    frame.put_slice(payload);
+    frame
+}

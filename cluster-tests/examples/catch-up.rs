@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use cluster_tests::Cluster;
+use raftlog_proto::v1::{NodeStatus, Role};
 
 /// Fills a log, wipes a follower, and prints each node's peak of anonymous memory until it votes.
 #[derive(Parser)]
@@ -32,7 +33,10 @@ async fn main() {
         cluster.nodes[wiped].start();
 
         let (began, mut peaks) = (Instant::now(), [0, 0]);
-        while !cluster.nodes[wiped].log().contains("has caught up") {
+        let name = cluster.nodes[wiped].name.clone();
+        let client = cluster.nodes[wiped].client();
+        let votes = |node: &NodeStatus| node.name == name && node.role() == Role::Follower;
+        while !client.status().await.is_ok_and(|status| status.nodes.iter().any(votes)) {
             for (peak, node) in peaks.iter_mut().zip([leader, wiped]) {
                 *peak = cluster.nodes[node].heap_mib().max(*peak);
             }

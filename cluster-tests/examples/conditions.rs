@@ -118,13 +118,6 @@ async fn rest() {
     sleep(Duration::from_secs(15)).await;
 }
 
-fn medians(mut rounds: Vec<[f64; 2]>) -> [f64; 2] {
-    [0, 1].map(|figure| {
-        rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
-        rounds[rounds.len() / 2][figure]
-    })
-}
-
 async fn steady() {
     let half = rate(&three().start().await, MANY).await / 2.0;
     let (mut quiet, mut rolling, mut beside) = (Vec::new(), Vec::new(), Vec::new());
@@ -140,7 +133,9 @@ async fn steady() {
     }
     println!("by round: quiet {quiet:.1?}, rolling {rolling:.1?}, beside readers {beside:.1?}");
     let [[p99, p999], [_, rolling], [beside, read_mb_per_s]] =
-        [quiet, rolling, beside].map(medians);
+        [quiet, rolling, beside].map(|rounds| {
+            [0, 1].map(|at| cluster_tests::load::median(rounds.iter().map(|round| round[at])))
+        });
     println!(
         "at {half:.0}/s, p99.9: {p999:.1} ms quiet, {:.2} times that with rolls and retention",
         rolling / p999

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use raftlog_client::{Client, Credentials};
+use raftlog_client::{Client, Credentials, StoredRecord};
 use raftlog_proto::v1::{NodeStatus, Role};
 use tempfile::TempDir;
 
@@ -89,6 +89,7 @@ impl Cluster {
             node.settings
                 .extend(files.map(|(key, name)| format!("{key}={}", out.join(name).display())));
             node.credentials = credentials.clone();
+            node.authority = Some(out.join("ca.pem"));
         }
     }
 
@@ -108,6 +109,7 @@ impl Cluster {
             settings: self.settings.clone(),
             config_file: self.root.path().join(format!("n{number}.toml")),
             credentials: Credentials::default(),
+            authority: None,
             variables: Vec::new(),
             process: None,
             earlier_logs: String::new(),
@@ -121,7 +123,7 @@ impl Cluster {
         let node = self.add();
         node.join = Some(address);
         node.start();
-        node.wait_for_log("has caught up, and votes").await;
+        node.wait_until_it_votes().await;
     }
 
     /// Waits until every node runs and votes.
@@ -145,6 +147,22 @@ impl Cluster {
             wait_until("a node to serve", async || node.client().status().await.is_ok()).await;
             node.client().topics().await.unwrap();
         }
+    }
+
+    /// Fills two segments and a half with the topic `t`. Returns the records, which every node has by then.
+    pub async fn fill_segments(&self) -> Vec<StoredRecord> {
+        self.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "")
+            .await
+            .ok();
+        for node in &self.nodes[1..] {
+            node.records("t").await;
+        }
+        self.nodes[0].records("t").await
+    }
+
+    /// Appends about 20 MB to another topic, which ends a segment and a run of the index.
+    pub async fn roll(&self) {
+        self.run("bench --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
     }
 
     /// The highest of any node.

@@ -83,3 +83,7 @@ pub async fn begin_append(node: &Node, length: u32) -> impl Sized + use<> {
     std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
     (keep_open, channel.call(request), channel)
 }
+
+pub fn keyed(key: &str, value: impl ToString) -> Record {
+    Record { key: key.to_owned().into(), ..record(value.to_string()) }
+}

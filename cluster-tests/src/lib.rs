@@ -9,6 +9,7 @@ pub mod chaos;
 mod cluster;
 pub mod faults;
 pub mod grpc;
+pub mod http;
 pub mod load;
 mod node;
 mod process;

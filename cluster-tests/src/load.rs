@@ -67,3 +67,10 @@ impl Load {
         (times.len() * self.batch) as f64 / length.as_secs_f64()
     }
 }
+
+/// The middle one, or the upper of the two in the middle.
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

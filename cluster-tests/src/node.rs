@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use raftlog_client::{Client, Consistency, Credentials, Start, StoredRecord};
+use raftlog_proto::v1::{NodeStatus, Role};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::{Finished, PATIENCE, Process, raftlog, raftlog_at, run, wait_until};
+use crate::http::{get, secure};
+use crate::{Finished, PATIENCE, Process, raftlog, raftlog_at, run, wait_for, wait_until};
 
 pub struct Node {
     pub name: String,
@@ -24,6 +26,8 @@ pub struct Node {
     pub settings: Vec<String>,
     /// What its clients use.
     pub credentials: Credentials,
+    /// The certificate of the authority that its own is from, if it has TLS.
+    pub(crate) authority: Option<PathBuf>,
     pub variables: Vec<(String, String)>,
     pub(crate) config_file: PathBuf,
     pub(crate) process: Option<Process>,
@@ -128,9 +132,40 @@ impl Node {
         run(raftlog().args(["inspect", "--json"]).arg(&self.data_dir), b"").await
     }
 
-    pub async fn wait_for_log(&self, text: &str) {
+    /// Only for a test whose promise is the warning itself. Any other waits for a condition.
+    pub async fn expect_warning(&self, text: &str) {
         wait_until(&format!("{} to log {text:?}", self.name), async || self.log().contains(text))
             .await;
+    }
+
+    /// Waits until this node says that it votes, and has committed the entry that says so.
+    pub async fn wait_until_it_votes(&self) {
+        let client = self.client();
+        let own_status =
+            async || client.status().await.ok()?.nodes.into_iter().find(|it| it.name == self.name);
+        let votes = |status: &NodeStatus| matches!(status.role(), Role::Leader | Role::Follower);
+        wait_until("it to vote", async || own_status().await.as_ref().is_some_and(votes)).await;
+        // A read needs the leader to have confirmed this node's log.
+        client.topics().await.unwrap();
+        let written = wait_for("its status", async || own_status().await?.written_index).await;
+        let has_committed = |status: NodeStatus| status.committed_index >= Some(written);
+        wait_until("it to commit", async || own_status().await.is_some_and(has_committed)).await;
+    }
+
+    /// Waits until the counter `raftlog_NAME_total` of this process has reached `count`.
+    pub async fn wait_for_count(&self, name: &str, count: u64) {
+        wait_until(&format!("{count} {name} on {}", self.name), async || {
+            self.count(name).await >= count
+        })
+        .await;
+    }
+
+    /// The counter `raftlog_NAME_total`. It is zero while the node does not listen yet.
+    pub async fn count(&self, name: &str) -> u64 {
+        if tokio::net::TcpStream::connect(&self.http_address).await.is_err() {
+            return 0;
+        }
+        self.metric(&format!("raftlog_{name}_total")).await.expect("there is such a counter") as u64
     }
 
     /// Kills the node, and deletes its folder.
@@ -143,20 +178,22 @@ impl Node {
     pub async fn configure(&mut self, toml: &str) {
         std::fs::write(&self.config_file, toml).unwrap();
         if self.is_running() {
-            let reloads = |node: &Self| node.log().matches(" settings").count();
-            let before = reloads(self);
+            let reloads = async |node: &Self| {
+                node.count("reloads").await + node.count("failed_reloads").await
+            };
+            let before = reloads(self).await;
             self.process().signal(Signal::HUP);
-            wait_until("the reload", async || reloads(self) > before).await;
+            wait_until("the reload", async || reloads(self).await > before).await;
         }
     }
 
     /// The body of an HTTP answer, which must be a success.
     pub async fn http(&self, path: &str) -> String {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let mut stream = tokio::net::TcpStream::connect(&self.http_address).await.unwrap();
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-        let mut answer = String::new();
-        tokio::time::timeout(PATIENCE, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
+        let stream = tokio::net::TcpStream::connect(&self.http_address).await.unwrap();
+        let answer = match &self.authority {
+            None => get(stream, path).await,
+            Some(authority) => get(secure(stream, authority).await, path).await,
+        };
         assert!(answer.starts_with("HTTP/1.0 200"), "{answer}");
         answer.split_once("\r\n\r\n").unwrap().1.to_owned()
     }

@@ -184,14 +184,13 @@ async fn a_leader_hands_over_before_it_stops_and_a_preferred_node_takes_the_lead
     let counting = Counting::through_the_crate(cluster.client());
     for round in 1..=2 {
         wait_until("n3 to lead", async || cluster.leader().await == 2).await;
-        let before = cluster.nodes[2].log().matches("handing over the lead").count();
+        let before = cluster.nodes[0].count("fast_failovers").await
+            + cluster.nodes[1].count("fast_failovers").await;
         cluster.nodes[2].stop().await;
-        let log = cluster.nodes[2].log();
-        assert!(
-            log.matches("handing over the lead").count() == before + 1
-                && !log.contains("not handing over"),
-            "{round}: {log}"
-        );
+        assert_ne!(cluster.leader().await, 2);
+        let after = cluster.nodes[0].count("fast_failovers").await
+            + cluster.nodes[1].count("fast_failovers").await;
+        assert_eq!(after, before, "in round {round} the others had to find the leader gone");
         counting.goes_on().await;
         cluster.start_all().await;
     }
@@ -205,7 +204,7 @@ async fn a_node_with_join_never_founds_a_cluster() {
         cluster.nodes[node].join = Some(cluster.nodes[other].peer_address.clone());
         cluster.nodes[node].start();
     }
-    cluster.nodes[0].wait_for_log("the nodes in --join are in no cluster").await;
+    cluster.nodes[0].expect_warning("the nodes in --join are in no cluster").await;
     assert_eq!(cluster.client().status().await.unwrap().cluster_id, "");
 }
 

@@ -89,8 +89,7 @@ async fn after_a_false_alarm_a_follower_that_is_cut_off_still_never_unseats_the_
     let between = |node| move |from, to| [(from, to), (to, from)].contains(&(leader, node));
     for (number, cut_off) in [other, alarmed].into_iter().enumerate() {
         network.refuse(between(alarmed));
-        let alarms = || cluster.nodes[alarmed].log().matches("the leader's port is closed").count();
-        wait_until("the false alarm", async || alarms() > number).await;
+        cluster.nodes[alarmed].wait_for_count("fast_failovers", number as u64 + 1).await;
         network.heal();
         cluster.run("append t", "x").await.ok();
         cluster.nodes[alarmed].records("t").await;

@@ -198,7 +198,7 @@ async fn damage_to_an_expired_entry_that_no_other_node_has_kept_heals() {
     node.stop().await;
     flip(&node.files("commitlog", "seg")[0], 1_000_000);
     node.start();
-    node.wait_for_log("retention has deleted that entry").await;
+    node.wait_for_count("reopens", 1).await;
     assert!(node.records("t").await == expected);
     node.stop().await;
     node.inspect().await.ok();

@@ -200,7 +200,7 @@ async fn the_peer_port_takes_only_a_nodes_certificate_from_its_own_authority() {
         .unwrap();
 
     assert!(!hello(Some(Identity::from_pem(of_client.pem(), key.serialize_pem()))).await);
-    cluster.nodes[0].wait_for_log("its certificate is not a node's").await;
+    cluster.nodes[0].expect_warning("its certificate is not a node's").await;
     assert_eq!(
         [hello(None).await, hello(of_node(&foreign)).await, hello(of_node(&cluster)).await],
         [false, false, true]

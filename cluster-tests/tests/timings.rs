@@ -91,10 +91,24 @@ async fn metrics_count_what_happened_and_keep_names_as_text() {
         ("raftlog_flush_duration_seconds_count", 7.0),
         ("raftlog_elections_total", 1.0),
         ("raftlog_disk_free_bytes", 1.0),
-        ("raftlog_process_minor_page_faults_total", 1.0),
-        ("raftlog_process_major_page_faults_total", 0.0),
     ] {
         assert!(node.metric(series).await >= Some(at_least), "{series}");
+    }
+}
+
+#[tokio::test]
+async fn the_page_faults_in_the_metrics_are_the_kernels_own_counts() {
+    let mut cluster = Cluster::of(1).start().await;
+    let path = format!("/proc/{}/stat", cluster.nodes[0].process().id());
+    // Counted from the state, which follows the program's name.
+    for (kind, field) in [("minor", 7), ("major", 9)] {
+        let kernels = || -> u64 {
+            let stat = std::fs::read_to_string(&path).unwrap();
+            stat.rsplit_once(") ").unwrap().1.split(' ').nth(field).unwrap().parse().unwrap()
+        };
+        let before = kernels();
+        let reported = cluster.nodes[0].count(&format!("process_{kind}_page_faults")).await;
+        assert!((before..=kernels()).contains(&reported), "{kind}");
     }
 }
 

@@ -105,7 +105,7 @@ async fn either_binary_founds_with_the_other_and_refills_from_its_snapshot() {
         wait_until("a snapshot", async || snapshot.exists()).await;
         cluster.nodes[wiped].wipe();
         cluster.start_all().await;
-        cluster.nodes[wiped].wait_for_log("has caught up, and votes").await;
+        cluster.nodes[wiped].wait_until_it_votes().await;
         assert_eq!(words(&cluster.nodes[wiped].records("u").await), "last");
     }
     assert_eq!(cluster.run("upgrade status --json", "").await.json()["cluster_version"], 1);
@@ -186,7 +186,7 @@ async fn an_old_binary_on_an_empty_folder_gets_no_place_in_a_new_cluster() {
     for node in &mut cluster.nodes[2..] {
         node.binary = Some(old_binary());
         node.start();
-        node.wait_for_log("version 2").await;
+        node.expect_warning("version 2").await;
     }
     tokio::time::sleep(Duration::from_secs(1)).await;
     assert_eq!(cluster.client().members().await.unwrap().len(), 3);
@@ -199,5 +199,5 @@ async fn an_old_binary_on_an_empty_folder_gets_no_place_in_a_new_cluster() {
     cluster.nodes[2].kill();
     cluster.nodes[2].binary = None;
     cluster.nodes[2].start();
-    cluster.nodes[2].wait_for_log("has caught up, and votes").await;
+    cluster.nodes[2].wait_until_it_votes().await;
 }

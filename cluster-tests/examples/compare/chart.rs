@@ -12,6 +12,7 @@ pub fn draw(workloads: &[(String, Vec<(System, f64)>)]) -> String {
         for (system, rate) in rates {
             let (name, colour) = match system {
                 System::Raftlog => ("raftlog", "#1570ef"),
+                System::Baseline => ("the baseline", "#84adff"),
                 System::Etcd => ("etcd", "#667085"),
                 System::Nats => ("NATS, no flush", "#667085"),
                 System::Disk => ("the disk alone", "#d0d5dd"),

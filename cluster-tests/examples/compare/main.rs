@@ -135,11 +135,8 @@ async fn main() {
             }
         }
         let medians = |runs: &Vec<Figures>| -> Figures {
-            let median = |at: usize| {
-                let mut values: Vec<f64> = runs.iter().map(|run| run[at].1).collect();
-                values.sort_by(f64::total_cmp);
-                (runs[0][at].0, values[values.len() / 2])
-            };
+            let median =
+                |at: usize| (runs[0][at].0, load::median(runs.iter().map(|run| run[at].1)));
             (0..runs[0].len()).map(median).collect()
         };
         let rows: Vec<(System, Figures)> =
@@ -154,7 +151,7 @@ async fn main() {
             });
             println!(
                 "{}{}",
-                format!("{:6}{:8}", format!("{workload:?}"), format!("{system:?}")).to_lowercase(),
+                format!("{:6}{:9}", format!("{workload:?}"), format!("{system:?}")).to_lowercase(),
                 cells.collect::<String>()
             );
         }

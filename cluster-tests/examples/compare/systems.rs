@@ -16,6 +16,8 @@ const NAME: &str = "bench";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum System {
     Raftlog,
+    /// Another build of raftlog: the binary that $BASELINE names
+    Baseline,
     Etcd,
     Nats,
     /// Three threads that only write and sync what is in flight
@@ -92,7 +94,12 @@ impl System {
 
     async fn try_to_start(self) -> Option<Running> {
         let mut cluster = Cluster::of(3).build();
-        cluster.nodes.iter_mut().for_each(|node| node.settings.clear());
+        for node in &mut cluster.nodes {
+            node.settings.clear();
+            if self == Self::Baseline {
+                node.binary = Some(std::env::var_os("BASELINE").expect("set BASELINE").into());
+            }
+        }
         let nodes = &cluster.nodes;
         let processes =
             nodes.iter().map(|node| Process::spawn(&mut self.command(node, nodes))).collect();

@@ -4,11 +4,11 @@
 //! and processes interleave, so a replay meets the same faults, but not at the same entries.
 
 mod applications;
+mod cluster_faults;
 mod history;
 mod minorities;
 mod nemesis;
 mod pace;
-mod upheavals;
 mod validators;
 mod workload;
 

@@ -56,7 +56,7 @@ async fn in_the_async_mode_followers_that_lost_their_tails_get_them_again() {
 }
 
 #[tokio::test]
-async fn in_the_async_mode_a_node_drops_what_the_majority_lost_and_rebuilds_its_ledger() {
+async fn in_the_async_mode_a_node_drops_what_the_majority_lost_and_rebuilds_its_state() {
     for write_path in WRITE_PATHS {
         let (volumes, mut cluster) = on_volumes(never_flushing(write_path)).await;
         append_everywhere(&cluster, "lost\ntoo").await;
@@ -68,6 +68,6 @@ async fn in_the_async_mode_a_node_drops_what_the_majority_lost_and_rebuilds_its_
         cluster.nodes[2].resume();
         append_everywhere(&cluster, "later").await;
         assert_all_hold(&cluster, "kept later").await;
-        assert!(cluster.nodes[2].log().contains("a majority lost it in the async flush mode"));
+        assert_eq!(cluster.nodes[2].count("reopens").await, 1);
     }
 }

@@ -40,7 +40,6 @@ async fn a_leader_whose_disk_alone_is_full_hands_over() {
     let (volumes, cluster) = on_volumes(Cluster::of(3)).await;
     let leader = cluster.leader().await;
     let _filler = volumes[leader].fill();
-    cluster.nodes[leader].wait_for_log("the disk is full: handing over the lead").await;
     wait_until("another leader", async || cluster.leader().await != leader).await;
     let answer = append(&connect(&cluster.nodes[leader]), batch("t", "x")).await.unwrap();
     assert_eq!((answer.first_offset, answer.flushed), (Some(0), true));

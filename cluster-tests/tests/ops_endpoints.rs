@@ -91,7 +91,7 @@ async fn one_client_can_take_neither_all_connections_nor_all_memory_and_silence_
     {
         silent.push(TcpStream::connect(address).await.unwrap());
     }
-    node.wait_for_log("limits.connections_per_client").await;
+    node.expect_warning("limits.connections_per_client").await;
     append(&from_elsewhere(node), batch("t", "x")).await.unwrap();
 
     for mut connection in silent {

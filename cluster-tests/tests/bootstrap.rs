@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Process, seed, wait_until};
+use cluster_tests::{Cluster, Process, seed};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -24,7 +24,7 @@ fn contents(dir: &Path) -> Vec<(std::path::PathBuf, Vec<u8>)> {
 async fn a_cluster_is_founded_only_once_every_founder_is_there() {
     let mut cluster = Cluster::of(3).build();
     cluster.nodes[..2].iter_mut().for_each(|node| node.start());
-    wait_until("a complaint", async || cluster.nodes[0].log().contains("n3 does not answer")).await;
+    cluster.nodes[0].expect_warning("n3 does not answer").await;
     let status = cluster.run("status --json", "").await;
     status.assert_failed(1, "2 of 3 nodes answer, and founding a cluster takes all");
     assert!(status.json()["leader"].is_null());

@@ -1,20 +1,11 @@
-//! Nodes heal by themselves: from damage, from a wiped folder and from an outdated one.
+//! Damage is found, repaired from another node, and never served.
 
 use std::fs;
 
 use cluster_tests::faults::flip;
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Node, wait_until};
-use raftlog_client::StoredRecord;
-
-/// Fills two segments and a half. Returns the records, which every node has by then.
-async fn fill(cluster: &Cluster) -> Vec<StoredRecord> {
-    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "").await.ok();
-    for node in &cluster.nodes[1..] {
-        node.records("t").await;
-    }
-    cluster.nodes[0].records("t").await
-}
+use cluster_tests::{Cluster, Node, wait_for, wait_until};
+use tokio::io::AsyncWriteExt;
 
 /// Flips a bit in the value `text`, wherever it is stored. Returns the file's name.
 fn damage(node: &Node, text: &str) -> String {
@@ -33,7 +24,7 @@ fn damage(node: &Node, text: &str) -> String {
 async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
     let mut cluster =
         Cluster::of(3).set("scrub.interval=100ms").set("scrub.rate=64MiB").start().await;
-    let expected = fill(&cluster).await;
+    let expected = cluster.fill_segments().await;
     let leader = cluster.leader().await;
     let node = &mut cluster.nodes[leader];
     let (segments, stranger) =
@@ -41,8 +32,7 @@ async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
     fs::write(&stranger, "mine").unwrap();
     flip(&segments[0], 5_000_000);
     fs::remove_file(&segments[1]).unwrap();
-    wait_until("two repairs", async || node.metric("raftlog_repairs_total").await == Some(2.0))
-        .await;
+    node.wait_for_count("repairs", 2).await;
     assert!(
         node.log().contains("fails its checksum")
             && node.log().contains("is missing: it holds entries")
@@ -50,7 +40,7 @@ async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
 
     // The open segment is sealed first.
     flip(&segments[2], 100_000);
-    wait_until("a third", async || node.log().matches("repaired a segment").count() == 3).await;
+    node.wait_for_count("repairs", 3).await;
     assert!(node.records("t").await == expected);
     node.stop().await;
     node.inspect().await.ok();
@@ -60,7 +50,7 @@ async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
 #[tokio::test]
 async fn a_reader_that_meets_damage_gets_the_good_records_though_every_node_has_some() {
     let mut cluster = Cluster::of(3).set("scrub.rate=1KiB").start().await;
-    let expected = fill(&cluster).await;
+    let expected = cluster.fill_segments().await;
     for (number, node) in (1..).zip(&mut cluster.nodes) {
         node.stop().await;
         flip(&node.files("commitlog", "seg")[0], number * 4_000_000);
@@ -71,7 +61,7 @@ async fn a_reader_that_meets_damage_gets_the_good_records_though_every_node_has_
     cluster.start_all().await;
     for node in &cluster.nodes {
         assert!(node.records("t").await == expected);
-        node.wait_for_log("repaired a segment").await;
+        node.wait_for_count("repairs", 1).await;
     }
 }
 
@@ -88,7 +78,7 @@ async fn with_the_only_good_copy_down_the_others_wait_for_it_and_lose_nothing() 
 
     [b, c].iter().for_each(|&node| cluster.nodes[node].start());
     cluster.nodes[b]
-        .wait_for_log(&format!("Waiting for a good copy from {}", cluster.nodes[a].name))
+        .expect_warning(&format!("Waiting for a good copy from {}", cluster.nodes[a].name))
         .await;
     assert!(cluster.nodes[b].log().contains(&format!("{file} is damaged at byte")));
     assert_eq!(cluster.run("append t --timeout 3s", "usurper").await.code, Some(1));
@@ -135,7 +125,7 @@ async fn a_damaged_or_missing_tail_that_was_never_committed_does_not_keep_its_no
 #[tokio::test]
 async fn damage_that_cannot_be_repaired_shows_in_the_verdict() {
     let cluster = Cluster::of(1).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
-    fill(&cluster).await;
+    cluster.fill_segments().await;
     let segment = cluster.nodes[0].files("commitlog", "seg").remove(0);
     for verdict in ["damaged: n1 has", "healthy"] {
         flip(&segment, 5_000_000);
@@ -147,85 +137,15 @@ async fn damage_that_cannot_be_repaired_shows_in_the_verdict() {
 }
 
 #[tokio::test]
-async fn every_node_in_turn_comes_back_from_a_wiped_folder() {
-    let mut cluster = Cluster::of(3).start().await;
-    let expected = fill(&cluster).await;
-    let cluster_id = cluster.client().status().await.unwrap().cluster_id;
-    for node in 0..3 {
-        cluster.nodes[node].wipe();
-        cluster.nodes[node].start();
-        cluster.nodes[node].wait_for_log("has caught up, and votes").await;
-        assert!(cluster.nodes[node].records("t").await == expected);
-    }
-    let status = cluster.client().status().await.unwrap();
-    assert_eq!((status.cluster_id, status.nodes.len()), (cluster_id, 3));
-    cluster.nodes[0].kill();
-    cluster.run("append t", "two new nodes are a majority").await.ok();
-}
-
-#[tokio::test]
-async fn a_wiped_node_does_not_help_to_elect_one_that_lacks_a_record() {
-    let mut cluster = Cluster::of(3).start().await;
-    let leader = cluster.leader().await;
-    let [wiped, behind] = cluster.others(leader)[..] else { unreachable!() };
-    cluster.nodes[behind].kill();
-    cluster.run("append t", "precious").await.ok();
-    cluster.nodes[leader].kill();
-    cluster.nodes[wiped].wipe();
-    [wiped, behind].iter().for_each(|&node| cluster.nodes[node].start());
-    cluster.nodes[wiped].wait_for_log("waiting for a leader").await;
-    cluster.run("append t --timeout 3s", "usurper").await.assert_failed(1, "gave up");
-    cluster.start_all().await;
-    assert_eq!(words(&cluster.nodes[wiped].records("t").await), "precious");
-}
-
-#[tokio::test]
-async fn an_outdated_copy_rejoins_under_a_new_id_even_if_its_id_was_replaced_long_ago() {
-    let mut cluster = Cluster::of(3).start().await;
-    let (leader, term) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
-    let follower = cluster.others(leader)[0];
-    let node = &mut cluster.nodes[follower];
-    let copies = [node.copy_folder().await, {
-        node.start();
-        node.client().topics().await.unwrap();
-        node.copy_folder().await
-    }];
-    node.start();
-    for (round, copy) in (1..).zip(copies) {
-        cluster.run("append t", "x").await.ok();
-        let node = &mut cluster.nodes[follower];
-        node.records("t").await;
-        wait_until("the leader to know", async || {
-            let lag = format!(
-                r#"raftlog_follower_lag_entries{{follower="{}"}}"#,
-                cluster.nodes[follower].name
-            );
-            cluster.nodes[leader].metric(&lag).await == Some(0.0)
-        })
-        .await;
-        let node = &mut cluster.nodes[follower];
-        node.put_back(copy);
-        node.start();
-        wait_until("it to vote", async || {
-            node.log().matches("has caught up, and votes").count() == round
-        })
-        .await;
-        assert_eq!(node.records("t").await.len(), round);
-    }
-    assert_eq!(cluster.client().status().await.unwrap().term, term);
-    assert!(cluster.nodes[leader].log().lines().count() < 60, "the leader spun");
-}
-
-#[tokio::test]
 async fn replicas_that_differ_raise_an_alarm() {
     let mut cluster = Cluster::of(3).start().await;
     cluster.run("append needle", "x").await.ok();
-    fill(&cluster).await;
+    cluster.fill_segments().await;
     let leader = cluster.leader().await;
     let follower = cluster.others(leader)[0];
     let node = &mut cluster.nodes[follower];
     node.stop().await;
-    // A wrong ledger under a right checksum, as a bug would leave it.
+    // A wrong state under a right checksum, as a bug would leave it.
     let path = node.files("checkpoints", "ckpt").pop().unwrap();
     let mut bytes = fs::read(&path).unwrap();
     let name = bytes.windows(6).position(|it| it == b"needle").unwrap();
@@ -237,11 +157,8 @@ async fn replicas_that_differ_raise_an_alarm() {
 
     cluster.run("append needle", "y").await.ok();
     let (node, name) = (&cluster.nodes[leader], &cluster.nodes[follower].name);
-    node.wait_for_log("the replicas differ").await;
-    assert_eq!(
-        node.metric(&format!(r#"raftlog_follower_differs{{follower="{name}"}}"#)).await,
-        Some(1.0)
-    );
+    let differs = format!(r#"raftlog_follower_differs{{follower="{name}"}}"#);
+    wait_until("the leader to notice", async || node.metric(&differs).await == Some(1.0)).await;
     assert!(
         cluster.client().status().await.unwrap().verdict.starts_with(&format!("diverged: {name} "))
     );
@@ -280,21 +197,32 @@ async fn inspect_describes_a_folder_and_changes_nothing() {
 }
 
 #[tokio::test]
-async fn an_outdated_copy_stops_voting_even_if_its_leader_has_no_majority_without_it() {
-    let mut cluster = Cluster::of(3).start().await;
+async fn a_damaged_index_is_rebuilt_without_ending_the_process_or_its_connections() {
+    let mut cluster =
+        Cluster::of(3).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
+    let expected = cluster.fill_segments().await;
     let leader = cluster.leader().await;
-    let [outdated, behind] = cluster.others(leader)[..] else { unreachable!() };
-    let copy = cluster.nodes[outdated].copy_folder().await;
-    cluster.start_all().await;
-    cluster.nodes[behind].kill();
-    cluster.run("append t", "precious").await.ok();
-    cluster.nodes[outdated].put_back(copy);
-    cluster.nodes[outdated].start();
-    cluster.nodes[outdated].wait_for_log("rejoining under a new node id").await;
+    let node = &mut cluster.nodes[leader];
+    let mut connection = tokio::net::TcpStream::connect(&node.address).await.unwrap();
+    connection.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await.unwrap();
+    let threads = format!("/proc/{}/task", node.process().id());
+    let log_threads = || {
+        let names =
+            fs::read_dir(&threads).unwrap().flatten().map(|it| fs::read(it.path().join("comm")));
+        names.flatten().filter(|name| name.starts_with(b"log-")).count()
+    };
 
-    cluster.nodes[leader].kill();
-    cluster.nodes[behind].start();
-    cluster.run("append t --timeout 3s", "usurper").await.assert_failed(1, "gave up");
-    cluster.start_all().await;
-    assert_eq!(words(&cluster.nodes[outdated].records("t").await), "precious");
+    for round in 1..=2 {
+        let run =
+            wait_for("a run of the index", async || node.files("index", "idx").into_iter().next())
+                .await;
+        flip(&run, fs::metadata(&run).unwrap().len() / 2);
+        node.wait_for_count("reopens", round).await;
+        assert!(node.records("t").await == expected);
+        assert_eq!(log_threads(), 3);
+    }
+    // The server's own first frames, and then no end of the stream.
+    while let Ok(count) = connection.try_read(&mut [0; 1024]) {
+        assert_ne!(count, 0, "the connection was closed");
+    }
 }

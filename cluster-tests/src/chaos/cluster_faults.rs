@@ -72,13 +72,7 @@ impl Nemesis<'_> {
         let victim = self.victims(fault).await[0];
         let (segment, position) = (self.rng.random::<f64>(), self.rng.random::<f64>());
         let node = &mut self.cluster.nodes[victim];
-        let sign_of_healing =
-            if fault == Damage { "repaired a segment" } else { "has caught up, and votes" };
-        let count = |log: String| {
-            log.matches(sign_of_healing).count()
-                + log.matches("retention has deleted that entry").count()
-        };
-        let (mut signs, mut damaged) = (count(node.log()) + 1, None);
+        let mut damaged = None;
         match fault {
             Wipe => node.wipe(),
             Rollback => {
@@ -92,11 +86,10 @@ impl Nemesis<'_> {
             _ => {
                 node.stop().await;
                 let segments = node.files("commitlog", "seg");
-                let path =
-                    damaged.insert(segments[(segment * segments.len() as f64) as usize].clone());
-                flip(path, (position * path.metadata().unwrap().len() as f64) as u64);
+                let path = segments[(segment * segments.len() as f64) as usize].clone();
+                flip(&path, (position * path.metadata().unwrap().len() as f64) as u64);
                 // Padding, markers and unused space are nobody's data.
-                signs -= usize::from(node.inspect().await.code == Some(0));
+                damaged = (node.inspect().await.code != Some(0)).then_some(path);
             }
         }
         self.cluster.nodes[victim].start();
@@ -104,12 +97,18 @@ impl Nemesis<'_> {
             self.wait_ms(0..300).await;
             self.inflict(Kill).await;
             self.heal();
-            // It may have been killed before it could say so.
-            signs = 0;
         }
         let node = &self.cluster.nodes[victim];
-        let has_expired = || damaged.as_ref().is_some_and(|path| !path.exists());
-        wait_until(sign_of_healing, async || count(node.log()) >= signs || has_expired()).await;
+        if let Some(path) = damaged {
+            // If retention has passed the entry, the node deletes the file or reopens its log.
+            let is_healed = async || {
+                !path.exists() || node.count("repairs").await + node.count("reopens").await > 0
+            };
+            wait_until("the repair", is_healed).await;
+        } else if fault == Rollback {
+            node.wait_for_count("reopens", 1).await;
+        }
+        node.wait_until_it_votes().await;
         self.cluster.settle().await;
     }
 

@@ -200,7 +200,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_folder_opens_only_once_at_a_time() {
+    fn a_dir_opens_only_once_at_a_time() {
         let root = tempfile::tempdir().unwrap();
         let path = root.path().join("not/yet/there");
         let child = DataDir::open(&path).unwrap().child("inside").unwrap();
@@ -212,13 +212,13 @@ mod tests {
     #[test]
     fn an_emptied_file_is_damaged_and_not_absent() {
         let root = tempfile::tempdir().unwrap();
-        let folder = DataDir::open(root.path()).unwrap();
+        let dir = DataDir::open(root.path()).unwrap();
         let format = Format { magic: *b"TESTFILE", version: 1 };
-        assert_eq!(folder.load("file", format).unwrap(), None);
-        folder.store("file", format, b"one").unwrap();
-        folder.store("file", format, b"two").unwrap();
-        assert_eq!(folder.load("file", format).unwrap().unwrap(), &b"two"[..]);
-        std::fs::write(folder.path("file"), b"").unwrap();
-        assert!(matches!(folder.load("file", format), Err(Error::Damaged { .. })));
+        assert_eq!(dir.load("file", format).unwrap(), None);
+        dir.store("file", format, b"one").unwrap();
+        dir.store("file", format, b"two").unwrap();
+        assert_eq!(dir.load("file", format).unwrap().unwrap(), &b"two"[..]);
+        std::fs::write(dir.path("file"), b"").unwrap();
+        assert!(matches!(dir.load("file", format), Err(Error::Damaged { .. })));
     }
 }

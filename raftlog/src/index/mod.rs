@@ -22,7 +22,7 @@ use run::{Run, Span};
 use crate::data_dir::DRAFT_SUFFIX;
 use crate::{DataDir, Error, LogIndex, Result};
 
-const FOLDER: &str = "index";
+const DIR: &str = "index";
 
 /// A topic's number. Topics are numbered in the order of their creation, alike on every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -67,7 +67,7 @@ impl Batch {
 
 /// The index of all topics. One owner adds to it, and any thread may look things up.
 pub struct TopicIndex {
-    folder: DataDir,
+    dir: DataDir,
     inner: Mutex<Inner>,
 }
 
@@ -90,16 +90,16 @@ impl std::panic::UnwindSafe for UnsavedRun {}
 impl std::panic::RefUnwindSafe for UnsavedRun {}
 
 impl TopicIndex {
-    /// Opens the index in `folder`, with the runs that reach from `start` on without a gap. Blocks.
+    /// Opens the index in `dir`, with the runs that reach from `start` on without a gap. Blocks.
     ///
     /// Call [`TopicIndex::keep`] next, to say where applying will resume.
-    pub fn open(folder: &DataDir, start: LogIndex) -> Result<Self> {
-        let folder = folder.child(FOLDER)?;
+    pub fn open(dir: &DataDir, start: LogIndex) -> Result<Self> {
+        let dir = dir.child(DIR)?;
         let (mut runs, mut next) = (Vec::new(), start);
-        for span in folder.list()?.iter().filter_map(|name| Span::parse(name)) {
+        for span in dir.list()?.iter().filter_map(|name| Span::parse(name)) {
             let continues = span.first == next || (runs.is_empty() && span.first < next);
             if continues && span.last >= next {
-                match Run::open(&folder, span) {
+                match Run::open(&dir, span) {
                     Ok(run) => runs.push(run),
                     Err(error @ Error::Io { .. }) => return Err(error),
                     Err(error) => {
@@ -117,7 +117,7 @@ impl TopicIndex {
             recent_keys: Vec::new(),
             recent_start: next,
         };
-        Ok(Self { folder, inner: Mutex::new(inner) })
+        Ok(Self { dir, inner: Mutex::new(inner) })
     }
 
     /// The last entry of each run, in order: the places where applying could resume.
@@ -192,7 +192,7 @@ impl TopicIndex {
         let mut inner = self.inner.lock();
         let span = Span { first: inner.recent_start, last };
         let keys = std::mem::take(&mut inner.recent_keys);
-        let run = Run::build(&self.folder, span, &std::mem::take(&mut inner.recent), keys);
+        let run = Run::build(&self.dir, span, &std::mem::take(&mut inner.recent), keys);
         Arc::make_mut(&mut inner.runs).push(run.clone());
         inner.recent_count = 0;
         inner.recent_start = last.next();
@@ -202,8 +202,8 @@ impl TopicIndex {
     /// Moves a run from the heap to its file, durably. Blocks.
     pub fn save(&self, UnsavedRun(run): &UnsavedRun) -> Result<()> {
         // Someone may have deleted the caches meanwhile.
-        self.folder.create()?;
-        let mapped = run.save(&self.folder)?;
+        self.dir.create()?;
+        let mapped = run.save(&self.dir)?;
         let mut inner = self.inner.lock();
         if let Some(held) =
             Arc::make_mut(&mut inner.runs).iter_mut().rfind(|held| held.span == run.span)
@@ -261,10 +261,10 @@ impl TopicIndex {
     }
 
     /// Checks every run in a stopped node's directory, and changes nothing. Blocks.
-    pub fn inspect(folder: &DataDir) -> Result<Vec<Result<usize>>> {
-        let folder = folder.existing_child(FOLDER);
-        let spans = folder.list()?.into_iter().filter_map(|name| Span::parse(&name));
-        Ok(spans.map(|span| Run::open(&folder, span)?.verify()).collect())
+    pub fn inspect(dir: &DataDir) -> Result<Vec<Result<usize>>> {
+        let dir = dir.existing_child(DIR);
+        let spans = dir.list()?.into_iter().filter_map(|name| Span::parse(&name));
+        Ok(spans.map(|span| Run::open(&dir, span)?.verify()).collect())
     }
 
     /// Deletes the run that `error` is about, so that the next start rebuilds it. Returns whether
@@ -276,12 +276,12 @@ impl TopicIndex {
     }
 
     fn delete_files(&self, unwanted: impl Fn(Span) -> bool) -> Result<()> {
-        for name in self.folder.list()? {
+        for name in self.dir.list()? {
             if Span::parse(name.trim_end_matches(DRAFT_SUFFIX)).is_some_and(&unwanted) {
-                self.folder.remove(&name)?;
+                self.dir.remove(&name)?;
             }
         }
-        self.folder.sync()
+        self.dir.sync()
     }
 }
 

@@ -65,7 +65,7 @@ pub(super) struct Run {
 
 impl Run {
     pub(super) fn build(
-        folder: &DataDir,
+        dir: &DataDir,
         span: Span,
         topics: &BTreeMap<TopicId, Vec<Batch>>,
         keys: Vec<Key>,
@@ -85,16 +85,16 @@ impl Run {
         }
         Self {
             span,
-            path: folder.path(&span.file_name()).into(),
+            path: dir.path(&span.file_name()).into(),
             content: Arc::new(Bytes::from(bytes)),
             batches: count,
             keys: Keys::Unsaved(keys.into()),
         }
     }
 
-    pub(super) fn open(folder: &DataDir, span: Span) -> Result<Self> {
-        let path = folder.path(&span.file_name());
-        let content = folder.map(&span.file_name())?.unwrap_or_else(|| Arc::new(Bytes::new()));
+    pub(super) fn open(dir: &DataDir, span: Span) -> Result<Self> {
+        let path = dir.path(&span.file_name());
+        let content = dir.map(&span.file_name())?.unwrap_or_else(|| Arc::new(Bytes::new()));
         let bytes = content.clone().slice(0..HEADER_BYTES.min(content.len())).reading(&path, 0)?;
         let header = FORMAT.unwrap(&bytes, &path)?;
         let room = content.len().saturating_sub(HEADER_BYTES);
@@ -112,11 +112,11 @@ impl Run {
     }
 
     /// Writes the file, and returns the same run read through a mapping.
-    pub(super) fn save(&self, folder: &DataDir) -> Result<Self> {
+    pub(super) fn save(&self, dir: &DataDir) -> Result<Self> {
         let mut content = self.slice(0..position(self.batches))?.to_vec();
         self.keys.encode(self.span, &self.path, &mut content)?;
-        folder.replace(&self.span.file_name(), &content)?;
-        Self::open(folder, self.span)
+        dir.replace(&self.span.file_name(), &content)?;
+        Self::open(dir, self.span)
     }
 
     pub(super) fn verify(&self) -> Result<usize> {

@@ -39,21 +39,21 @@ proptest! {
 
 fn three_runs_on_disk() -> (tempfile::TempDir, DataDir, Vec<std::path::PathBuf>) {
     let root = tempfile::tempdir().unwrap();
-    let folder = DataDir::open(root.path()).unwrap();
-    fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &[(0, 2, true); 3]);
-    let inside = folder.child("index").unwrap();
+    let dir = DataDir::open(root.path()).unwrap();
+    fill(&TopicIndex::open(&dir, LogIndex(0)).unwrap(), &[(0, 2, true); 3]);
+    let inside = dir.child("index").unwrap();
     let files = inside.list().unwrap().iter().map(|name| inside.path(name)).collect();
-    (root, folder, files)
+    (root, dir, files)
 }
 
 #[test]
 fn runs_after_a_missing_or_cut_one_are_not_used() {
     for spoil in [|path: &_| std::fs::remove_file(path), |path: &_| std::fs::write(path, "RLOG")] {
-        let (_root, folder, files) = three_runs_on_disk();
-        assert_eq!(TopicIndex::open(&folder, LogIndex(0)).unwrap().run_ends().len(), 3);
+        let (_root, dir, files) = three_runs_on_disk();
+        assert_eq!(TopicIndex::open(&dir, LogIndex(0)).unwrap().run_ends().len(), 3);
         let path: &std::path::PathBuf = &files[1];
         spoil(path).unwrap();
-        let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+        let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
         assert_eq!(index.run_ends(), [LogIndex(0)]);
         index.keep(LogIndex(0)..LogIndex(1)).unwrap();
         assert_eq!(
@@ -65,11 +65,11 @@ fn runs_after_a_missing_or_cut_one_are_not_used() {
 
 #[test]
 fn a_damaged_item_is_reported_and_never_returned() {
-    let (_root, folder, files) = three_runs_on_disk();
+    let (_root, dir, files) = three_runs_on_disk();
     let mut bytes = std::fs::read(&files[1]).unwrap();
     bytes[50] ^= 1;
     std::fs::write(&files[1], bytes).unwrap();
-    let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
     let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();
     assert!(matches!(error, Error::Damaged { path, .. } if path == files[1]));
 }
@@ -81,10 +81,10 @@ proptest! {
         noise in prop::collection::vec(any::<u8>(), 1..100),
         length: Option<prop::sample::Index>,
     ) {
-        let folder = DataDir::in_memory();
+        let dir = DataDir::in_memory();
         let steps = [(0, 2, false), (1, 1, false), (0, 2, true)];
-        let model = fill(&TopicIndex::open(&folder, LogIndex(0)).unwrap(), &steps);
-        let inside = folder.child("index").unwrap();
+        let model = fill(&TopicIndex::open(&dir, LogIndex(0)).unwrap(), &steps);
+        let inside = dir.child("index").unwrap();
         let name = inside.list().unwrap().remove(0);
         let file = inside.map(&name).unwrap().unwrap();
         let mut bytes = file.clone().slice(0..file.len()).unwrap().to_vec();
@@ -93,15 +93,15 @@ proptest! {
         bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
         inside.replace(&name, &bytes).unwrap();
 
-        let found = TopicIndex::open(&folder, LogIndex(0)).unwrap().find(TopicId(0), Offset(3), 1);
+        let found = TopicIndex::open(&dir, LogIndex(0)).unwrap().find(TopicId(0), Offset(3), 1);
         prop_assert!(found.unwrap_or_default().iter().all(|batch| *batch == model[&TopicId(0)][1]));
     }
 }
 
 #[test]
 fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
-    let folder = DataDir::in_memory();
-    let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+    let dir = DataDir::in_memory();
+    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
     for part in 0..3 {
         for topic in [TopicId(1), TopicId(0)] {
             let offsets = (part * 100..part * 100 + 100).map(Offset);
@@ -123,8 +123,8 @@ fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
 
 #[test]
 fn a_run_that_turns_unreadable_is_reported_as_damage() {
-    let (_root, folder, files) = three_runs_on_disk();
-    let index = TopicIndex::open(&folder, LogIndex(0)).unwrap();
+    let (_root, dir, files) = three_runs_on_disk();
+    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
     // Its mapped page would now raise SIGBUS, as that of a bad sector does.
     std::fs::write(&files[1], "").unwrap();
     let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();

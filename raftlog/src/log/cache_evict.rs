@@ -26,11 +26,11 @@ impl CacheEvictor {
         }
     }
 
-    pub(super) fn release(&mut self, folder: &DataDir, keep_bytes: u64) -> Result<()> {
+    pub(super) fn release(&mut self, dir: &DataDir, keep_bytes: u64) -> Result<()> {
         while let Some((segment, range)) = self.next_step(keep_bytes) {
             // Opened by name, because a descriptor kept for this would pin a deleted segment.
-            let path = folder.path(&segment.file_name(FileKind::Segment));
-            if let Some(file) = if_present(folder.disk().open(&path)).during("open", &path)? {
+            let path = dir.path(&segment.file_name(FileKind::Segment));
+            if let Some(file) = if_present(dir.disk().open(&path)).during("open", &path)? {
                 file.drop_cache(range).during("drop the cache of", &path)?;
             }
         }

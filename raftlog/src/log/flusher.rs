@@ -91,7 +91,7 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
         for Span { extent, .. } in group.spans {
             evictor.flushed(extent.label.id, extent.end.into());
         }
-        evictor.release(&shared.folder, shared.options.keep_cached_bytes)?;
+        evictor.release(&shared.dir, shared.options.keep_cached_bytes)?;
     }
 }
 
@@ -130,7 +130,7 @@ fn sync(shared: &Shared, span: &Span) -> Result<()> {
         // Spans are synced in order, so the segment before is whole, and can be sealed.
         let name = |kind| segment.label.id.file_name(kind);
         shared.retry_on_enospc(|| {
-            shared.folder.rename(&name(FileKind::Spare), &name(FileKind::Segment))
+            shared.dir.rename(&name(FileKind::Spare), &name(FileKind::Segment))
         })?;
         shared.change_manifest(|manifest| {
             span.follows.iter().for_each(|(_, full)| manifest.seal(*full));

@@ -1,7 +1,7 @@
 //! A look at a stopped log that changes nothing.
 
 use super::manifest::{self, Manifest};
-use super::{FOLDER, SegmentReader, scan, vote};
+use super::{DIR, SegmentReader, scan, vote};
 use crate::{DataDir, Result, Vote};
 
 /// What a stopped log holds.
@@ -21,20 +21,20 @@ pub struct Inspection {
 
 impl Inspection {
     /// Inspects the log in a data directory. It fails if there is no usable manifest. Blocks.
-    pub fn of(folder: &DataDir) -> Result<Self> {
-        let folder = folder.existing_child(FOLDER);
-        let mut manifest = Manifest::load(&folder)?.ok_or_else(|| manifest::missing(&folder))?;
+    pub fn of(dir: &DataDir) -> Result<Self> {
+        let dir = dir.existing_child(DIR);
+        let mut manifest = Manifest::load(&dir)?.ok_or_else(|| manifest::missing(&dir))?;
         let stopped_cleanly = manifest.open_bytes.is_none();
-        let tail = scan::refuse_outdated_manifest(&folder, &manifest)
-            .and_then(|()| scan::open_tail(&folder, &manifest));
+        let tail = scan::refuse_outdated_manifest(&dir, &manifest)
+            .and_then(|()| scan::open_tail(&dir, &manifest));
         let found = tail.as_ref().ok().and_then(Option::as_ref);
         found.into_iter().for_each(|tail| manifest.seal(tail.extent));
         let segments = manifest
             .segments
             .iter()
-            .map(|&extent| SegmentReader::new(&folder, extent, manifest.purged, true));
+            .map(|&extent| SegmentReader::new(&dir, extent, manifest.purged, true));
         Ok(Self {
-            vote: vote::load(&folder),
+            vote: vote::load(&dir),
             segments: segments.collect::<Result<_>>()?,
             stopped_cleanly,
             has_torn_tail: found.is_some_and(|tail| tail.is_torn),

@@ -37,7 +37,7 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
         return Ok(());
     }
     let options = &shared.options;
-    let spare = Spare::prepare(&shared.folder, *next_id, options.segment_bytes, options.write_path);
+    let spare = Spare::prepare(&shared.dir, *next_id, options.segment_bytes, options.write_path);
     let full = spare.as_ref().err().filter(|error| error.is_disk_full());
     let was_full = std::mem::replace(&mut shared.state.lock().disk_full, full.is_some());
     match (full, was_full) {
@@ -48,7 +48,7 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
     shared.state.lock().spare = Some(spare?);
     shared.wake_writer.notify_one();
     *next_id = next_id.next();
-    reserve::refill(&shared.folder)
+    reserve::refill(&shared.dir)
 }
 
 /// A segment is deleted only once a manifest without it is durable.
@@ -61,7 +61,7 @@ pub(super) fn delete(shared: &Shared) -> Result<()> {
     }
     let unlisted = std::mem::take(&mut shared.state.lock().unlisted);
     for id in unlisted {
-        FileKind::ALL.into_iter().try_for_each(|kind| shared.folder.remove(&id.file_name(kind)))?;
+        FileKind::ALL.into_iter().try_for_each(|kind| shared.dir.remove(&id.file_name(kind)))?;
     }
     Ok(())
 }
@@ -71,5 +71,5 @@ pub(super) fn save_positions(shared: &Shared) -> Result<()> {
     let last_sealed = shared.manifest.lock().last_sealed();
     let mut sealed = shared.state.lock().slots.clone();
     sealed.retain(|slot| Some(slot.extent.label.id) <= last_sealed);
-    sealed.iter().try_for_each(|slot| offset_table::save(&shared.folder, &slot.segment))
+    sealed.iter().try_for_each(|slot| offset_table::save(&shared.dir, &slot.segment))
 }

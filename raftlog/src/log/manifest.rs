@@ -37,9 +37,9 @@ pub(super) struct Manifest {
     pub(super) next_segment: SegmentId,
 }
 
-pub(super) fn missing(folder: &DataDir) -> Error {
+pub(super) fn missing(dir: &DataDir) -> Error {
     let needed_for = "this folder has held a log, and the manifest lists its segments".into();
-    Error::Missing { path: folder.path(NAME), needed_for }
+    Error::Missing { path: dir.path(NAME), needed_for }
 }
 
 impl Manifest {
@@ -91,14 +91,14 @@ impl Manifest {
         self.segments.binary_search_by_key(&id, |extent| extent.label.id).is_ok()
     }
 
-    pub(super) fn store(&self, folder: &DataDir) -> Result<()> {
-        folder.store(NAME, FORMAT, &self.encode())
+    pub(super) fn store(&self, dir: &DataDir) -> Result<()> {
+        dir.store(NAME, FORMAT, &self.encode())
     }
 
-    pub(super) fn load(folder: &DataDir) -> Result<Option<Self>> {
-        let Some(payload) = folder.load(NAME, FORMAT)? else { return Ok(None) };
+    pub(super) fn load(dir: &DataDir) -> Result<Option<Self>> {
+        let Some(payload) = dir.load(NAME, FORMAT)? else { return Ok(None) };
         let manifest = Self::decode(&payload).ok().filter(Self::is_consistent);
-        let damage = || Error::damaged(&folder.path(NAME), 0, "it does not describe a log");
+        let damage = || Error::damaged(&dir.path(NAME), 0, "it does not describe a log");
         manifest.map(Some).ok_or_else(damage)
     }
 

@@ -53,7 +53,7 @@ pub use view::LogView;
 use crate::error::During;
 use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 
-const FOLDER: &str = "commitlog";
+const DIR: &str = "commitlog";
 
 /// An open commit log.
 ///
@@ -71,12 +71,12 @@ impl CommitLog {
     /// [`CommitLog::append`] refuses more once this much waits to be written.
     pub const QUEUE_BYTES: usize = 128 << 20;
 
-    /// Recovers the log in `folder`'s `commitlog`, and starts its threads. Blocks.
-    pub fn open(folder: &DataDir, mut options: Options) -> Result<Self> {
+    /// Recovers the log in `dir`'s `commitlog`, and starts its threads. Blocks.
+    pub fn open(dir: &DataDir, mut options: Options) -> Result<Self> {
         options.segment_bytes = options.segment_bytes.clamp(1024, Options::MAX_SEGMENT_BYTES);
-        let folder = folder.child(FOLDER)?;
+        let dir = dir.child(DIR)?;
         let recovery::Recovered { manifest, slots, vote, suspects } =
-            recovery::recover(&folder, options.may_create)?;
+            recovery::recover(&dir, options.may_create)?;
         let last = slots.last().map(|slot| slot.extent.last).or(manifest.purged);
         let state = State {
             vote,
@@ -89,7 +89,7 @@ impl CommitLog {
             ..State::default()
         };
         let shared = Shared {
-            folder,
+            dir,
             options,
             active: Mutex::default(),
             manifest: Mutex::new(manifest),
@@ -232,7 +232,7 @@ impl CommitLog {
     /// Stores the vote durably, after everything appended so far. Blocks.
     pub fn save_vote(&self, vote: Vote) -> Result<()> {
         self.sync()?;
-        self.or_fail(self.shared.retry_on_enospc(|| vote::store(&self.shared.folder, Some(vote))))?;
+        self.or_fail(self.shared.retry_on_enospc(|| vote::store(&self.shared.dir, Some(vote))))?;
         self.shared.state.lock().vote = Some(vote);
         Ok(())
     }
@@ -310,7 +310,7 @@ impl CommitLog {
         drop(state);
         let examine = |extent: manifest::Extent| {
             let is_sealed = Some(extent.label.id) <= last_sealed;
-            SegmentReader::new(&self.shared.folder, extent, purged, is_sealed)
+            SegmentReader::new(&self.shared.dir, extent, purged, is_sealed)
         };
         extent.map(examine).transpose()
     }
@@ -322,8 +322,8 @@ impl CommitLog {
     }
 
     /// Begins a new copy of a sealed segment. Make one at a time. Blocks.
-    pub fn rewrite(&self, examination: &SegmentReader) -> Result<Rewrite> {
-        Rewrite::begin(self.shared.clone(), examination)
+    pub fn rewrite(&self, reader: &SegmentReader) -> Result<Rewrite> {
+        Rewrite::begin(self.shared.clone(), reader)
     }
 
     /// The watermarks, and what the writer and the flusher are doing.
@@ -346,7 +346,7 @@ impl CommitLog {
         self.stop();
         let spare = self.shared.state.lock().spare.take();
         if let Some(spare) = spare {
-            self.shared.folder.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
+            self.shared.dir.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
         }
         maintenance::delete(&self.shared)?;
         // The tables are caches, so a full disk is no reason to fail.
@@ -373,9 +373,7 @@ impl CommitLog {
         let shared = self.shared.clone();
         let body = move || run(&shared).unwrap_or_else(|error| shared.fail(&error));
         let thread = thread::Builder::new().name(name.to_owned()).spawn(body);
-        self.threads
-            .lock()
-            .push(thread.during("start a thread for", &self.shared.folder.path(""))?);
+        self.threads.lock().push(thread.during("start a thread for", &self.shared.dir.path(""))?);
         Ok(())
     }
 

@@ -88,20 +88,20 @@ impl Positions {
     }
 
     /// Maps the file, on first use. A missing, damaged or foreign one counts as an empty table.
-    pub(super) fn load(&mut self, folder: &DataDir, label: SegmentLabel) -> Result<()> {
+    pub(super) fn load(&mut self, dir: &DataDir, label: SegmentLabel) -> Result<()> {
         if matches!(self, Self::Unloaded) {
-            *self = Self::Mapped { file: map(folder, label)?, trusted: false };
+            *self = Self::Mapped { file: map(dir, label)?, trusted: false };
         }
         Ok(())
     }
 }
 
-fn map(folder: &DataDir, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
+fn map(dir: &DataDir, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
     let name = label.id.file_name(FileKind::Positions);
     let if_ours = || -> Result<_> {
-        let Some(file) = folder.map(&name)? else { return Ok(None) };
+        let Some(file) = dir.map(&name)? else { return Ok(None) };
         let header = file.clone().slice(0..FIRST_FRAME.get().min(file.len()));
-        Ok((header.reading(&folder.path(&name), 0)? == label.header(FORMAT)).then_some(file))
+        Ok((header.reading(&dir.path(&name), 0)? == label.header(FORMAT)).then_some(file))
     };
     let file = match if_ours() {
         Err(error) if error.is_damage() => {
@@ -114,7 +114,7 @@ fn map(folder: &DataDir, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
 }
 
 /// Moves a sealed segment's table from the heap to its file, unless it is there already.
-pub(super) fn save(folder: &DataDir, segment: &Segment) -> Result<()> {
+pub(super) fn save(dir: &DataDir, segment: &Segment) -> Result<()> {
     // A reader that holds the lock may be in a long rebuild. The next round will see its table.
     let content = match segment.positions.try_lock().as_deref() {
         Some(Positions::Heap(table)) => {
@@ -124,8 +124,8 @@ pub(super) fn save(folder: &DataDir, segment: &Segment) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    folder.replace(&segment.label.id.file_name(FileKind::Positions), &content)?;
-    let file = map(folder, segment.label)?;
+    dir.replace(&segment.label.id.file_name(FileKind::Positions), &content)?;
+    let file = map(dir, segment.label)?;
     *segment.positions.lock() = Positions::Mapped { file, trusted: true };
     Ok(())
 }

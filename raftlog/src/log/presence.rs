@@ -12,18 +12,18 @@ use crate::{Error, LogIndex, Result};
 
 /// Fails if what is flushed from now on would not be found by the next start.
 pub(super) fn check_vital_files(shared: &Shared) -> Result<()> {
-    shared.folder.require(manifest::NAME)?;
-    shared.folder.require(vote::NAME)?;
+    shared.dir.require(manifest::NAME)?;
+    shared.dir.require(vote::NAME)?;
     check_any_open_segment(shared)?;
     // Last, because a start is all that it takes if nothing else is wrong.
-    shared.folder.check_lock()
+    shared.dir.check_lock()
 }
 
 /// Has the maintenance thread prepare another spare, if the file of this one is gone.
 pub(super) fn replace_missing_spare(shared: &Shared) -> Result<()> {
     let spare = shared.state.lock().spare.as_ref().map(|spare| spare.segment.label.id);
     let Some(id) = spare else { return Ok(()) };
-    if shared.folder.stat(&id.file_name(FileKind::Spare))?.is_none() {
+    if shared.dir.stat(&id.file_name(FileKind::Spare))?.is_none() {
         let mut state = shared.state.lock();
         let closed_after_unlocking = state.spare.take_if(|spare| spare.segment.label.id == id);
         shared.request_maintenance(&mut state);
@@ -52,7 +52,7 @@ fn check_open_segment(shared: &Shared, open: &OpenSegment) -> Result<()> {
     }
     // In this order, because its first flush renames it from the one to the other.
     for kind in [FileKind::Spare, FileKind::Segment] {
-        let named = shared.folder.stat(&open.segment.label.id.file_name(kind))?;
+        let named = shared.dir.stat(&open.segment.label.id.file_name(kind))?;
         if named.is_some_and(|named| named.id == written.id) {
             return Ok(());
         }
@@ -66,7 +66,7 @@ pub(super) fn missing_sealed_segments(shared: &Shared) -> Result<Vec<LogIndex>> 
     let extents = || Vec::from_iter(shared.state.lock().slots.iter().map(|slot| slot.extent));
     let mut missing = Vec::new();
     for extent in extents().into_iter().filter(|extent| Some(extent.label.id) <= last_sealed) {
-        let file = shared.folder.stat(&extent.label.id.file_name(FileKind::Segment))?;
+        let file = shared.dir.stat(&extent.label.id.file_name(FileKind::Segment))?;
         // The log itself may have purged or truncated the segment meanwhile.
         if file.is_none_or(|file| file.length < u64::from(extent.end))
             && extents().contains(&extent)

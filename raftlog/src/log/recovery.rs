@@ -20,15 +20,15 @@ pub(super) struct Recovered {
     pub(super) suspects: Vec<LogIndex>,
 }
 
-pub(super) fn recover(folder: &DataDir, may_create: bool) -> Result<Recovered> {
-    let names = folder.list()?;
-    let mut manifest = match Manifest::load(folder)? {
+pub(super) fn recover(dir: &DataDir, may_create: bool) -> Result<Recovered> {
+    let names = dir.list()?;
+    let mut manifest = match Manifest::load(dir)? {
         Some(manifest) => manifest,
-        None => create(folder, &names, may_create)?,
+        None => create(dir, &names, may_create)?,
     };
-    let vote = vote::load(folder)?;
-    scan::refuse_outdated_manifest(folder, &manifest)?;
-    let tail = scan::open_tail(folder, &manifest)?;
+    let vote = vote::load(dir)?;
+    scan::refuse_outdated_manifest(dir, &manifest)?;
+    let tail = scan::open_tail(dir, &manifest)?;
     let mut suspects = Vec::new();
     if let Some(tail) = &tail {
         manifest.seal(tail.extent);
@@ -45,11 +45,11 @@ pub(super) fn recover(folder: &DataDir, may_create: bool) -> Result<Recovered> {
     let mut slots = Vec::new();
     for &extent in &manifest.segments {
         let name = |kind| extent.label.id.file_name(kind);
-        let path = folder.path(&name(FileKind::Segment));
+        let path = dir.path(&name(FileKind::Segment));
         if names.contains(&name(FileKind::Spare)) {
-            folder.rename(&name(FileKind::Spare), &name(FileKind::Segment))?;
+            dir.rename(&name(FileKind::Spare), &name(FileKind::Segment))?;
         }
-        let mapping: Arc<dyn Mapping> = match scan::open_listed(folder, extent.label.id)? {
+        let mapping: Arc<dyn Mapping> = match scan::open_listed(dir, extent.label.id)? {
             Some(file) => file.map().during("map", &path)?,
             None => Arc::new(Unmapped::missing()),
         };
@@ -57,34 +57,34 @@ pub(super) fn recover(folder: &DataDir, may_create: bool) -> Result<Recovered> {
             Err(Error::Damaged { .. }) => suspects.push(extent.first),
             other => other?,
         }
-        let segment = Segment::new(folder, extent.label, mapping, Positions::Unloaded);
+        let segment = Segment::new(dir, extent.label, mapping, Positions::Unloaded);
         slots.push(Slot { segment, extent });
     }
 
     // Stored even if unchanged: the last process may have died between a rename and its sync.
-    reserve::draw_on(folder, || manifest.store(folder))?;
+    reserve::draw_on(dir, || manifest.store(dir))?;
     if let Some(tail) = tail {
-        let path = folder.path(&tail.extent.label.id.file_name(FileKind::Segment));
+        let path = dir.path(&tail.extent.label.id.file_name(FileKind::Segment));
         if tail.is_torn {
             tracing::warn!(segment = %path.display(), position = tail.extent.end.0, "cutting a torn tail");
         }
-        if let Some(file) = scan::open_listed(folder, tail.extent.label.id)? {
+        if let Some(file) = scan::open_listed(dir, tail.extent.label.id)? {
             file.shrink(tail.extent.end.into()).during("shrink", &path)?;
         }
     }
     for name in names.iter().filter(|name| is_leftover(name, &manifest)) {
-        folder.remove(name)?;
+        dir.remove(name)?;
     }
     Ok(Recovered { manifest, slots, vote, suspects })
 }
 
-fn create(folder: &DataDir, names: &[String], may_create: bool) -> Result<Manifest> {
+fn create(dir: &DataDir, names: &[String], may_create: bool) -> Result<Manifest> {
     let is_segment = |name: &String| matches!(SegmentId::parse(name), Some((_, FileKind::Segment)));
-    let has_voted = names.iter().any(|name| name == vote::NAME) && vote::load(folder)?.is_some();
+    let has_voted = names.iter().any(|name| name == vote::NAME) && vote::load(dir)?.is_some();
     if !may_create || has_voted || names.iter().any(is_segment) {
-        return Err(manifest::missing(folder));
+        return Err(manifest::missing(dir));
     }
-    vote::store(folder, None)?;
+    vote::store(dir, None)?;
     Ok(Manifest::default())
 }
 

@@ -22,7 +22,7 @@ use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, WritePath};
 /// One segment, read with system calls and not through the mapping. So the page cache hides no
 /// damage, and a file that was deleted or replaced is noticed. Every method may block.
 pub struct SegmentReader {
-    folder: DataDir,
+    dir: DataDir,
     extent: Extent,
     purged: Option<EntryId>,
     mapping: Arc<dyn Mapping>,
@@ -33,20 +33,20 @@ pub struct SegmentReader {
 
 impl SegmentReader {
     pub(super) fn new(
-        folder: &DataDir,
+        dir: &DataDir,
         extent: Extent,
         purged: Option<EntryId>,
         is_sealed: bool,
     ) -> Result<Self> {
-        let path = folder.path(&extent.label.id.file_name(FileKind::Segment));
-        let file = scan::open_listed(folder, extent.label.id)?;
+        let path = dir.path(&extent.label.id.file_name(FileKind::Segment));
+        let file = scan::open_listed(dir, extent.label.id)?;
         let is_missing = file.is_none();
         let mapping: Arc<dyn Mapping> = Arc::new(match file {
             Some(file) => Unmapped::new(file).during("open", &path)?,
             None => Unmapped::missing(),
         });
-        let segment = Segment::new(folder, extent.label, mapping.clone(), Positions::Unloaded);
-        Ok(Self { folder: folder.clone(), extent, purged, mapping, segment, is_missing, is_sealed })
+        let segment = Segment::new(dir, extent.label, mapping.clone(), Positions::Unloaded);
+        Ok(Self { dir: dir.clone(), extent, purged, mapping, segment, is_missing, is_sealed })
     }
 
     /// The segment's file.
@@ -73,7 +73,7 @@ impl SegmentReader {
     /// Checks that the file is there, has its header, and is long enough.
     pub fn check_file(&self) -> Result<()> {
         if self.is_missing {
-            return Err(scan::missing(&self.folder, &self.extent));
+            return Err(scan::missing(&self.dir, &self.extent));
         }
         scan::check_outside(&self.mapping, &self.path(), &self.extent)
     }
@@ -81,7 +81,7 @@ impl SegmentReader {
     /// Reads and checks one of its entries.
     pub fn read(&self, index: LogIndex) -> Result<Entry> {
         if self.is_missing || !self.entries().contains(&index) {
-            return Err(scan::missing(&self.folder, &self.extent));
+            return Err(scan::missing(&self.dir, &self.extent));
         }
         self.segment.read(&self.extent, index)
     }
@@ -108,17 +108,13 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
-    pub(super) fn begin(shared: Arc<Shared>, examination: &SegmentReader) -> Result<Self> {
-        let (extent, folder) = (examination.extent, &shared.folder);
-        let path = folder.path(&draft_name(&extent));
-        if !examination.is_sealed {
-            return Err(Error::damaged(
-                &examination.path(),
-                0,
-                "it is open, and cannot be repaired",
-            ));
+    pub(super) fn begin(shared: Arc<Shared>, reader: &SegmentReader) -> Result<Self> {
+        let (extent, dir) = (reader.extent, &shared.dir);
+        let path = dir.path(&draft_name(&extent));
+        if !reader.is_sealed {
+            return Err(Error::damaged(&reader.path(), 0, "it is open, and cannot be repaired"));
         }
-        let file = folder
+        let file = dir
             .disk()
             .create(&path, extent.end.into(), WritePath::Pwrite)
             .during("create", &path)?;
@@ -128,7 +124,7 @@ impl Rewrite {
             Self { shared, extent, file, positions: Vec::new(), end: FIRST_FRAME, last: None };
         // No other log need have the purged entries any more. Empty ones keep their places, once
         // no crash can bring them back.
-        if let Some(purged) = examination.purged.filter(|purged| purged.index >= extent.first) {
+        if let Some(purged) = reader.purged.filter(|purged| purged.index >= extent.first) {
             rewrite.shared.change_manifest(|manifest| manifest.purge(purged))?;
             while let Some(index) = rewrite.wanted().filter(|&index| index <= purged.index) {
                 rewrite
@@ -147,7 +143,7 @@ impl Rewrite {
     /// Adds the next entry. Markers are left out, so the frames may end before the file does.
     pub fn add(&mut self, Entry { id, body }: &Entry) -> Result<()> {
         let (path, salt) =
-            (self.shared.folder.path(&draft_name(&self.extent)), self.extent.label.salt);
+            (self.shared.dir.path(&draft_name(&self.extent)), self.extent.label.salt);
         let end = self.end.plus(frame::frame_bytes(body.len()));
         if Some(id.index) != self.wanted()
             || end > self.extent.end
@@ -171,8 +167,8 @@ impl Rewrite {
 
     /// Puts the copy in the segment's place. It does nothing if the segment has been cut or purged.
     pub fn finish(self) -> Result<()> {
-        let (folder, draft) = (&self.shared.folder, draft_name(&self.extent));
-        let path = folder.path(&draft);
+        let (dir, draft) = (&self.shared.dir, draft_name(&self.extent));
+        let path = dir.path(&draft);
         if self.last != Some(self.extent.last) {
             return Err(Error::damaged(
                 &path,
@@ -183,15 +179,15 @@ impl Rewrite {
         self.file.sync(0..self.extent.end.into()).during("sync", &path)?;
         let mapping = self.file.map().during("map", &path)?;
 
-        // Whoever cuts the log holds the writer lock.
-        let _pen = self.shared.active.lock();
+        // Hold the writer lock, so that a truncation cannot run during the swap.
+        let _writer = self.shared.active.lock();
         if !self.shared.state.lock().slots.iter().any(|slot| slot.extent == self.extent) {
-            return folder.remove(&draft);
+            return dir.remove(&draft);
         }
-        folder.rename(&draft, &self.extent.label.id.file_name(FileKind::Segment))?;
-        folder.sync()?;
+        dir.rename(&draft, &self.extent.label.id.file_name(FileKind::Segment))?;
+        dir.sync()?;
         let segment =
-            Segment::new(folder, self.extent.label, mapping, Positions::Heap(self.positions));
+            Segment::new(dir, self.extent.label, mapping, Positions::Heap(self.positions));
         let mut state = self.shared.state.lock();
         if let Some(slot) = state.slots.iter_mut().find(|slot| slot.extent == self.extent) {
             slot.segment = segment;

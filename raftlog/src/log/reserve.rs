@@ -7,18 +7,18 @@ const NAME: &str = "reserve";
 const BYTES: u64 = 1 << 20;
 
 /// Runs `store` and, if the disk is full, again after giving up the reserve.
-pub(super) fn draw_on(folder: &DataDir, store: impl Fn() -> Result<()>) -> Result<()> {
+pub(super) fn draw_on(dir: &DataDir, store: impl Fn() -> Result<()>) -> Result<()> {
     match store() {
-        Err(error) if error.is_disk_full() => folder.remove(NAME).and_then(|()| store()),
+        Err(error) if error.is_disk_full() => dir.remove(NAME).and_then(|()| store()),
         other => other,
     }
 }
 
 /// Call it only when there is room to spare, or it would take back what was just drawn.
-pub(super) fn refill(folder: &DataDir) -> Result<()> {
-    if folder.map(NAME)?.is_none() {
-        let path = folder.path(NAME);
-        folder.disk().create(&path, BYTES, WritePath::Pwrite).during("create", &path)?;
+pub(super) fn refill(dir: &DataDir) -> Result<()> {
+    if dir.map(NAME)?.is_none() {
+        let path = dir.path(NAME);
+        dir.disk().create(&path, BYTES, WritePath::Pwrite).during("create", &path)?;
     }
     Ok(())
 }

@@ -39,19 +39,19 @@ pub(super) struct OpenTail {
 
 /// A listed segment's file. One sync covers the spare's rename and the manifest's, so after a
 /// crash it may still have its first name.
-pub(super) fn open_listed(folder: &DataDir, id: SegmentId) -> Result<Option<Arc<dyn File>>> {
+pub(super) fn open_listed(dir: &DataDir, id: SegmentId) -> Result<Option<Arc<dyn File>>> {
     for kind in [FileKind::Segment, FileKind::Spare] {
-        let path = folder.path(&id.file_name(kind));
-        if let Some(file) = if_present(folder.disk().open(&path)).during("open", &path)? {
+        let path = dir.path(&id.file_name(kind));
+        if let Some(file) = if_present(dir.disk().open(&path)).during("open", &path)? {
             return Ok(Some(file));
         }
     }
     Ok(None)
 }
 
-pub(super) fn missing(folder: &DataDir, extent: &Extent) -> Error {
+pub(super) fn missing(dir: &DataDir, extent: &Extent) -> Error {
     let needed_for = format!("it holds entries {} to {}", extent.first, extent.last.index);
-    Error::Missing { path: folder.path(&extent.label.id.file_name(FileKind::Segment)), needed_for }
+    Error::Missing { path: dir.path(&extent.label.id.file_name(FileKind::Segment)), needed_for }
 }
 
 /// Checks what can be checked of a segment without reading its frames.
@@ -71,30 +71,30 @@ pub(super) fn check_outside(
 
 /// A segment that is newer than the manifest is left from a crash during its first flush, unless
 /// it has a mark: that flush then finished, and the manifest has been put back from an old copy.
-pub(super) fn refuse_outdated_manifest(folder: &DataDir, manifest: &Manifest) -> Result<()> {
-    for name in folder.list()? {
+pub(super) fn refuse_outdated_manifest(dir: &DataDir, manifest: &Manifest) -> Result<()> {
+    for name in dir.list()? {
         let Some((id, FileKind::Segment)) = SegmentId::parse(&name) else { continue };
         if id < manifest.next_segment {
             continue;
         }
-        let path = folder.path(&name);
-        let file = folder.disk().open(&path).during("open", &path)?;
+        let path = dir.path(&name);
+        let file = dir.disk().open(&path).during("open", &path)?;
         let label = SegmentLabel::read(&file.map().during("map", &path)?, &path)?;
         if highest_mark(&written_part(&*file, &path)?.bytes, label) > Some(FIRST_FRAME) {
             let problem = format!("it is older than the segment {name}");
-            return Err(Error::damaged(&folder.path(manifest::NAME), 0, problem));
+            return Err(Error::damaged(&dir.path(manifest::NAME), 0, problem));
         }
     }
     Ok(())
 }
 
 /// `None` if every segment is sealed. The segment must not be mapped: that would pin its cache.
-pub(super) fn open_tail(folder: &DataDir, manifest: &Manifest) -> Result<Option<OpenTail>> {
+pub(super) fn open_tail(dir: &DataDir, manifest: &Manifest) -> Result<Option<OpenTail>> {
     let (Some(length), Some(listed)) = (manifest.open_bytes, manifest.segments.last()) else {
         return Ok(None);
     };
-    let path = &folder.path(&listed.label.id.file_name(FileKind::Segment));
-    let file = open_listed(folder, listed.label.id)?.ok_or_else(|| missing(folder, listed))?;
+    let path = &dir.path(&listed.label.id.file_name(FileKind::Segment));
+    let file = open_listed(dir, listed.label.id)?.ok_or_else(|| missing(dir, listed))?;
     let found = file.map().during("map", path)?.len();
     if found < length.get() as usize {
         return Err(Error::damaged(path, found as u64, "the file is cut short"));

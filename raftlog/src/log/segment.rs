@@ -101,20 +101,19 @@ pub(super) struct Spare {
 
 impl Spare {
     pub(super) fn prepare(
-        folder: &DataDir,
+        dir: &DataDir,
         id: SegmentId,
         length: u32,
         write_path: WritePath,
     ) -> Result<Self> {
         let label = SegmentLabel { id, salt: Salt(rand::random()) };
-        let path = folder.path(&id.file_name(FileKind::Spare));
-        let file =
-            folder.disk().create(&path, length.into(), write_path).during("create", &path)?;
+        let path = dir.path(&id.file_name(FileKind::Spare));
+        let file = dir.disk().create(&path, length.into(), write_path).during("create", &path)?;
         file.write_at(0, &mut [IoSlice::new(&label.segment_header())]).during("write", &path)?;
         file.sync(0..FIRST_FRAME.into()).during("sync", &path)?;
-        folder.sync()?;
+        dir.sync()?;
         let mapping = file.map().during("map", &path)?;
-        Ok(Self { file, segment: Segment::new(folder, label, mapping, Positions::empty()) })
+        Ok(Self { file, segment: Segment::new(dir, label, mapping, Positions::empty()) })
     }
 }
 
@@ -122,22 +121,22 @@ impl Spare {
 pub(super) struct Segment {
     pub(super) label: SegmentLabel,
     pub(super) positions: Mutex<Positions>,
-    folder: DataDir,
+    dir: DataDir,
     mapping: Arc<dyn Mapping>,
 }
 
 impl Segment {
     pub(super) fn new(
-        folder: &DataDir,
+        dir: &DataDir,
         label: SegmentLabel,
         mapping: Arc<dyn Mapping>,
         positions: Positions,
     ) -> Arc<Self> {
-        Arc::new(Self { label, positions: Mutex::new(positions), folder: folder.clone(), mapping })
+        Arc::new(Self { label, positions: Mutex::new(positions), dir: dir.clone(), mapping })
     }
 
     pub(super) fn path(&self) -> std::path::PathBuf {
-        self.folder.path(&self.label.id.file_name(FileKind::Segment))
+        self.dir.path(&self.label.id.file_name(FileKind::Segment))
     }
 
     /// Reads an entry of `extent`, checking both checksums.
@@ -172,7 +171,7 @@ impl Segment {
 
     fn find(&self, extent: &Extent, index: LogIndex) -> Result<(Position, Header)> {
         if self.mapping.len() == 0 {
-            return Err(scan::missing(&self.folder, extent));
+            return Err(scan::missing(&self.dir, extent));
         }
         let slot = (index.0 - extent.first.0) as usize;
         let look = |position: Position| {
@@ -183,7 +182,7 @@ impl Segment {
         };
         let (position, trusted) = {
             let mut positions = self.positions.lock();
-            positions.load(&self.folder, self.label)?;
+            positions.load(&self.dir, self.label)?;
             (positions.get(slot), positions.is_trusted())
         };
         let found = look(position);

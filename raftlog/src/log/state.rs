@@ -20,7 +20,7 @@ use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 pub(super) const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
 
 pub(super) struct Shared {
-    pub(super) folder: DataDir,
+    pub(super) dir: DataDir,
     pub(super) options: Options,
     /// Whoever holds it may write to the open segment, or close it.
     pub(super) active: Mutex<ActiveSegment>,
@@ -149,7 +149,7 @@ impl Shared {
             state.committed
         };
         if next != *current {
-            self.retry_on_enospc(|| next.store(&self.folder))?;
+            self.retry_on_enospc(|| next.store(&self.dir))?;
         }
         let ids = current.segments.iter().map(|extent| extent.label.id);
         let mut state = self.state.lock();
@@ -163,7 +163,7 @@ impl Shared {
     /// waits for room.
     pub(super) fn retry_on_enospc(&self, store: impl Fn() -> Result<()>) -> Result<()> {
         loop {
-            match reserve::draw_on(&self.folder, &store) {
+            match reserve::draw_on(&self.dir, &store) {
                 Err(error) if error.is_disk_full() => self.state.lock().check()?,
                 other => return other,
             }

@@ -7,19 +7,19 @@ use crate::{DataDir, Error, Format, Result, Vote};
 pub(super) const NAME: &str = "vote";
 const FORMAT: Format = Format { magic: *b"RLOGVOTE", version: 1 };
 
-pub(super) fn store(folder: &DataDir, vote: Option<Vote>) -> Result<()> {
+pub(super) fn store(dir: &DataDir, vote: Option<Vote>) -> Result<()> {
     let mut payload = Vec::new();
     if let Some(vote) = vote {
         payload.put_u64_le(vote.term);
         payload.put_u64_le(vote.candidate);
         payload.put_u8(vote.won.into());
     }
-    folder.store(NAME, FORMAT, &payload)
+    dir.store(NAME, FORMAT, &payload)
 }
 
-pub(super) fn load(folder: &DataDir) -> Result<Option<Vote>> {
-    let path = folder.path(NAME);
-    let Some(mut payload) = folder.load(NAME, FORMAT)? else {
+pub(super) fn load(dir: &DataDir) -> Result<Option<Vote>> {
+    let path = dir.path(NAME);
+    let Some(mut payload) = dir.load(NAME, FORMAT)? else {
         let needed_for = "without it this node could vote twice in one election".to_owned();
         return Err(Error::Missing { path, needed_for });
     };

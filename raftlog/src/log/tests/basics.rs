@@ -13,9 +13,9 @@ fn on_every_storage(test: impl Fn(&DataDir, Options)) {
 
 #[test]
 fn flushed_entries_survive_clean_and_unclean_stops_and_a_new_segment_size() {
-    on_every_storage(|folder, mut options| {
+    on_every_storage(|dir, mut options| {
         for round in 0..4 {
-            let log = CommitLog::open(folder, options.clone()).unwrap();
+            let log = CommitLog::open(dir, options.clone()).unwrap();
             assert_eq!(all(&log), entries(1, 0..round * 20));
             append(&log, &entries(1, round * 20..round * 20 + 20));
             assert_eq!(all(&log), entries(1, 0..round * 20 + 20));
@@ -29,20 +29,20 @@ fn flushed_entries_survive_clean_and_unclean_stops_and_a_new_segment_size() {
 
 #[test]
 fn a_clean_stop_drains_the_queue() {
-    on_every_storage(|folder, options| {
-        let log = CommitLog::open(folder, options.clone()).unwrap();
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, options.clone()).unwrap();
         let flushed = queue(&log, &entries(1, 0..50), Flush::Now);
         log.close().unwrap();
         flushed.try_recv().unwrap().unwrap();
-        assert_eq!(files(folder, ".spare"), [] as [PathBuf; 0]);
-        assert_eq!(all(&CommitLog::open(folder, options).unwrap()), entries(1, 0..50));
+        assert_eq!(files(dir, ".spare"), [] as [PathBuf; 0]);
+        assert_eq!(all(&CommitLog::open(dir, options).unwrap()), entries(1, 0..50));
     });
 }
 
 #[test]
 fn one_append_may_have_more_entries_than_one_system_call_takes() {
-    on_every_storage(|folder, options| {
-        let log = CommitLog::open(folder, Options { segment_bytes: 1 << 20, ..options }).unwrap();
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, Options { segment_bytes: 1 << 20, ..options }).unwrap();
         let many: Vec<Entry> =
             (0..3000).map(|index| entry(1, index, index as usize % 11)).collect();
         queue(&log, &many, Flush::Now).recv().unwrap().unwrap();
@@ -52,8 +52,8 @@ fn one_append_may_have_more_entries_than_one_system_call_takes() {
 
 #[test]
 fn truncation_leaves_the_bytes_that_a_reader_holds_alone() {
-    on_every_storage(|folder, options| {
-        let log = CommitLog::open(folder, options.clone()).unwrap();
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, options.clone()).unwrap();
         append(&log, &entries(1, 0..20));
         let held = all(&log);
         log.truncate(LogIndex(9)).unwrap();
@@ -62,39 +62,39 @@ fn truncation_leaves_the_bytes_that_a_reader_holds_alone() {
         assert_eq!(held, entries(1, 0..20));
         drop(log);
         let expected = [entries(1, 0..9), entries(2, 9..30)].concat();
-        assert_eq!(all(&CommitLog::open(folder, options).unwrap()), expected);
+        assert_eq!(all(&CommitLog::open(dir, options).unwrap()), expected);
     });
 }
 
 #[test]
 fn purging_deletes_whole_segments_and_can_pass_the_end() {
-    on_every_storage(|folder, options| {
-        let log = CommitLog::open(folder, options.clone()).unwrap();
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, options.clone()).unwrap();
         append(&log, &entries(1, 0..30));
-        let before = files(folder, ".seg");
+        let before = files(dir, ".seg");
         log.purge(entry(1, 15, 0).id).unwrap();
         assert_eq!(all(&log), entries(1, 16..30));
-        wait_until("two segments are deleted", || files(folder, ".seg") == before[2..]);
+        wait_until("two segments are deleted", || files(dir, ".seg") == before[2..]);
 
         log.purge(entry(3, 99, 0).id).unwrap();
         append(&log, &entries(3, 100..102));
         drop(log);
-        let log = CommitLog::open(folder, options).unwrap();
+        let log = CommitLog::open(dir, options).unwrap();
         assert_eq!((log.purged(), all(&log)), (Some(entry(3, 99, 0).id), entries(3, 100..102)));
     });
 }
 
 #[test]
 fn the_vote_and_the_commit_survive_a_crash() {
-    on_every_storage(|folder, options| {
-        let log = CommitLog::open(folder, options.clone()).unwrap();
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, options.clone()).unwrap();
         let vote = Vote { term: 4, candidate: 9, won: true };
         log.save_vote(vote).unwrap();
         append(&log, &entries(1, 0..3));
         log.set_committed(LogIndex(1));
         wait_for_marker(&log);
         drop(log);
-        let log = CommitLog::open(folder, options).unwrap();
+        let log = CommitLog::open(dir, options).unwrap();
         assert_eq!((log.vote(), log.committed()), (Some(vote), Some(LogIndex(1))));
     });
 }

@@ -9,14 +9,14 @@ use super::*;
 /// A stopped log of 20 entries in three segments, on real files.
 fn stopped(clean: bool) -> (tempfile::TempDir, DataDir) {
     let root = tempfile::tempdir().unwrap();
-    let folder = DataDir::open(root.path()).unwrap();
-    let log = CommitLog::open(&folder, options()).unwrap();
+    let dir = DataDir::open(root.path()).unwrap();
+    let log = CommitLog::open(&dir, options()).unwrap();
     append(&log, &entries(1, 0..20));
     wait_for_marker(&log);
     if clean {
         log.close().unwrap();
     }
-    (root, folder)
+    (root, dir)
 }
 
 fn flip(path: &Path, position: usize) {
@@ -25,10 +25,10 @@ fn flip(path: &Path, position: usize) {
     fs::write(path, bytes).unwrap();
 }
 
-fn refusal(folder: &DataDir) -> Error {
-    let contents = || files(folder, ".seg").iter().map(|path| fs::read(path).unwrap()).collect();
+fn refusal(dir: &DataDir) -> Error {
+    let contents = || files(dir, ".seg").iter().map(|path| fs::read(path).unwrap()).collect();
     let before: Vec<Vec<u8>> = contents();
-    let error = CommitLog::open(folder, options()).err().expect("the log opened");
+    let error = CommitLog::open(dir, options()).err().expect("the log opened");
     assert!(before == contents(), "a refused log was changed");
     error
 }
@@ -36,13 +36,13 @@ fn refusal(folder: &DataDir) -> Error {
 #[test]
 fn a_damaged_last_entry_is_not_taken_for_a_torn_tail_and_keeps_its_id() {
     for into_frame in [10, 100] {
-        let (_root, folder) = stopped(false);
-        let (last, entry) = (files(&folder, ".seg").pop().unwrap(), entries(1, 19..20).remove(0));
+        let (_root, dir) = stopped(false);
+        let (last, entry) = (files(&dir, ".seg").pop().unwrap(), entries(1, 19..20).remove(0));
         let body =
             fs::read(&last).unwrap().windows(entry.body.len()).rposition(|it| it == entry.body);
         let frame = body.unwrap() - frame::HEADER_BYTES;
         flip(&last, frame + into_frame);
-        let log = CommitLog::open(&folder, options()).unwrap();
+        let log = CommitLog::open(&dir, options()).unwrap();
         assert_eq!((log.last(), log.suspects()), (Some(entry.id), &[LogIndex(14)][..]));
         let error = log.read(EVERYTHING, usize::MAX).unwrap_err();
         assert!(
@@ -68,31 +68,26 @@ fn damage_is_never_served_spoils_no_other_entry_and_can_be_repaired_for_good() {
         (|path| fs::remove_file(path).unwrap(), 7..14, 13),
     ];
     for (spoil, expected, anchor) in cases {
-        let (_root, folder) = stopped(true);
-        spoil(&files(&folder, ".seg")[1]);
-        let log = CommitLog::open(&folder, options()).unwrap();
+        let (_root, dir) = stopped(true);
+        spoil(&files(&dir, ".seg")[1]);
+        let log = CommitLog::open(&dir, options()).unwrap();
         assert_eq!(unreadable(&log), Vec::from_iter(expected.clone()));
-        let examination = log.examine(LogIndex(7)).unwrap().unwrap();
-        assert!(
-            examination
-                .check_file()
-                .and_then(|()| examination.read(LogIndex(expected.start)))
-                .is_err()
-        );
-        assert_eq!(examination.anchor(LogIndex(expected.start)), entry(1, anchor, 0).id);
+        let reader = log.examine(LogIndex(7)).unwrap().unwrap();
+        assert!(reader.check_file().and_then(|()| reader.read(LogIndex(expected.start))).is_err());
+        assert_eq!(reader.anchor(LogIndex(expected.start)), entry(1, anchor, 0).id);
 
         repair(&log, 7);
         assert_eq!(all(&log), entries(1, 0..20));
         drop(log);
-        let log = CommitLog::open(&folder, options()).unwrap();
+        let log = CommitLog::open(&dir, options()).unwrap();
         assert_eq!((all(&log), log.suspects()), (entries(1, 0..20), &[][..]));
     }
 }
 
 #[test]
 fn a_rewrite_with_other_entries_is_refused() {
-    let (_root, folder) = stopped(true);
-    let log = CommitLog::open(&folder, options()).unwrap();
+    let (_root, dir) = stopped(true);
+    let log = CommitLog::open(&dir, options()).unwrap();
     let mut rewrite = log.rewrite(&log.examine(LogIndex(0)).unwrap().unwrap()).unwrap();
     assert!(rewrite.add(&entry(1, 1, 10)).is_err());
     entries(2, 0..7).iter().for_each(|other| rewrite.add(other).unwrap());
@@ -108,31 +103,31 @@ fn an_open_segment_whose_end_cannot_be_told_is_refused() {
         |path| fs::remove_file(path).unwrap(),
     ];
     for spoil in spoilers {
-        let (_root, folder) = stopped(false);
-        spoil(&files(&folder, ".seg")[2]);
-        assert!(refusal(&folder).is_damage());
-        assert!(Inspection::of(&folder).unwrap().ending.is_err());
+        let (_root, dir) = stopped(false);
+        spoil(&files(&dir, ".seg")[2]);
+        assert!(refusal(&dir).is_damage());
+        assert!(Inspection::of(&dir).unwrap().ending.is_err());
     }
 }
 
 #[test]
 fn a_lost_or_damaged_table_of_positions_is_rebuilt() {
-    let (_root, folder) = stopped(true);
-    let tables = files(&folder, ".pos");
+    let (_root, dir) = stopped(true);
+    let tables = files(&dir, ".pos");
     assert_eq!(tables.len(), 3);
     fs::remove_file(&tables[0]).unwrap();
     flip(&tables[1], 37);
     flip(&tables[2], 3);
-    assert_eq!(all(&CommitLog::open(&folder, options()).unwrap()), entries(1, 0..20));
+    assert_eq!(all(&CommitLog::open(&dir, options()).unwrap()), entries(1, 0..20));
 }
 
 #[test]
 fn a_missing_segment_is_named_with_its_entries() {
-    let (_root, folder) = stopped(true);
-    let middle = files(&folder, ".seg").remove(1);
+    let (_root, dir) = stopped(true);
+    let middle = files(&dir, ".seg").remove(1);
     fs::remove_file(&middle).unwrap();
     let expected = format!("{} is missing: it holds entries 7 to 13", middle.display());
-    let log = CommitLog::open(&folder, options()).unwrap();
+    let log = CommitLog::open(&dir, options()).unwrap();
     assert_eq!(log.read(EVERYTHING, usize::MAX).unwrap_err().to_string(), expected);
     assert_eq!(log.suspects(), [LogIndex(7)]);
 }
@@ -140,32 +135,32 @@ fn a_missing_segment_is_named_with_its_entries() {
 #[test]
 fn a_lost_or_damaged_manifest_or_vote_is_refused() {
     for name in ["manifest", "vote"] {
-        let (_root, folder) = stopped(false);
-        let file = files(&folder, name).remove(0);
+        let (_root, dir) = stopped(false);
+        let file = files(&dir, name).remove(0);
         flip(&file, 13);
-        assert!(matches!(refusal(&folder), Error::Damaged { path, .. } if path == file));
+        assert!(matches!(refusal(&dir), Error::Damaged { path, .. } if path == file));
         fs::remove_file(&file).unwrap();
-        assert!(matches!(refusal(&folder), Error::Missing { path, .. } if path == file));
+        assert!(matches!(refusal(&dir), Error::Missing { path, .. } if path == file));
     }
 }
 
 #[test]
 fn a_manifest_from_an_old_copy_deletes_no_segment() {
-    let (_root, folder) = stopped(true);
-    let manifest = files(&folder, "manifest").remove(0);
+    let (_root, dir) = stopped(true);
+    let manifest = files(&dir, "manifest").remove(0);
     let old = fs::read(&manifest).unwrap();
-    append(&CommitLog::open(&folder, options()).unwrap(), &entries(1, 20..23));
+    append(&CommitLog::open(&dir, options()).unwrap(), &entries(1, 20..23));
     fs::write(&manifest, old).unwrap();
-    assert!(matches!(refusal(&folder), Error::Damaged { path, .. } if path == manifest));
+    assert!(matches!(refusal(&dir), Error::Damaged { path, .. } if path == manifest));
 }
 
 #[test]
 fn files_that_are_not_ours_are_left_alone() {
-    let (_root, folder) = stopped(false);
+    let (_root, dir) = stopped(false);
     let names = ["notes.txt", "7.seg", "00000000000000000099.seg.bak", "notes.draft"];
-    let strangers = names.map(|name| folder.path("commitlog").join(name));
+    let strangers = names.map(|name| dir.path("commitlog").join(name));
     strangers.iter().for_each(|path| fs::write(path, "mine").unwrap());
-    CommitLog::open(&folder, options()).unwrap().close().unwrap();
+    CommitLog::open(&dir, options()).unwrap().close().unwrap();
     assert!(strangers.iter().all(|path| fs::read(path).unwrap() == b"mine"));
 }
 
@@ -180,7 +175,7 @@ fn a_torn_tail_is_cut_for_good_even_if_a_later_frame_is_whole() {
     wait_until("they are written", || log.progress().written == Some(LogIndex(3)));
     drop(log);
     // Entry 1 lost a sector. Entries 2 and 3 reached the disk.
-    disk.damage(&files(&folder_on(&disk), ".seg")[0], |bytes| bytes[700..1024].fill(0));
+    disk.damage(&files(&dir_on(&disk), ".seg")[0], |bytes| bytes[700..1024].fill(0));
 
     let log = open_on(&disk).unwrap();
     assert_eq!(all(&log), entries(1, 0..1));
@@ -221,7 +216,7 @@ proptest! {
         let log = open_on(&disk).unwrap();
         append(&log, &entries(1, 0..20));
         log.close().unwrap();
-        let files: Vec<_> = files(&folder_on(&disk), "").into_iter().filter(|it| !it.ends_with("reserve")).collect();
+        let files: Vec<_> = files(&dir_on(&disk), "").into_iter().filter(|it| !it.ends_with("reserve")).collect();
         disk.damage(file.get::<PathBuf>(&files), |bytes| {
             let start = start.index(bytes.len());
             bytes[start..].iter_mut().zip(&noise).for_each(|(byte, noise)| *byte = *noise);

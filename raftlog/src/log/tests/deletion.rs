@@ -7,17 +7,17 @@ use super::*;
 /// With sealed segments, and an open one.
 fn running() -> (tempfile::TempDir, DataDir, CommitLog) {
     let root = tempfile::tempdir().unwrap();
-    let folder = DataDir::open(root.path()).unwrap();
-    let log = CommitLog::open(&folder, options()).unwrap();
+    let dir = DataDir::open(root.path()).unwrap();
+    let log = CommitLog::open(&dir, options()).unwrap();
     append(&log, &entries(1, 0..20));
     assert_eq!(log.check_files().unwrap(), []);
-    (root, folder, log)
+    (root, dir, log)
 }
 
 #[test]
 fn a_sealed_segment_that_is_deleted_is_reported_until_it_is_rewritten() {
-    let (_root, folder, log) = running();
-    fs::remove_file(&files(&folder, ".seg")[0]).unwrap();
+    let (_root, dir, log) = running();
+    fs::remove_file(&files(&dir, ".seg")[0]).unwrap();
     let [LogIndex(entry)] = log.check_files().unwrap()[..] else { panic!("one is missing") };
     repair(&log, entry);
     assert_eq!(log.check_files().unwrap(), []);
@@ -26,8 +26,8 @@ fn a_sealed_segment_that_is_deleted_is_reported_until_it_is_rewritten() {
 
 #[test]
 fn without_its_open_segment_the_log_flushes_nothing_more() {
-    let (_root, folder, log) = running();
-    fs::remove_file(files(&folder, ".seg").pop().unwrap()).unwrap();
+    let (_root, dir, log) = running();
+    fs::remove_file(files(&dir, ".seg").pop().unwrap()).unwrap();
     assert!(log.check_files().unwrap_err().to_string().contains("deleted, moved or replaced"));
     let (observer, _) = mpsc::channel();
     log.append(entries(1, 20..21), Flush::Now, Box::new(observer)).unwrap_err();

@@ -25,7 +25,7 @@ impl Monitor for Recorder {
 fn started() -> (SimulatedDisk, CommitLog, Arc<Recorder>) {
     let (disk, recorder) = (SimulatedDisk::default(), Arc::<Recorder>::default());
     let options = Options { monitor: recorder.clone(), ..options() };
-    let log = CommitLog::open(&folder_on(&disk), options).unwrap();
+    let log = CommitLog::open(&dir_on(&disk), options).unwrap();
     append(&log, &entries(1, 0..1));
     wait_for_marker(&log);
     wait_until("a spare is ready", || log.shared.state.lock().spare.is_some());
@@ -73,7 +73,7 @@ fn appends_that_arrive_during_a_sync_share_the_next_one() {
 fn entries_are_readable_while_the_writer_is_stuck_and_the_queue_is_bounded() {
     let disk = SimulatedDisk::default();
     let options = Options { segment_bytes: 16 << 20, ..options() };
-    let log = CommitLog::open(&folder_on(&disk), options).unwrap();
+    let log = CommitLog::open(&dir_on(&disk), options).unwrap();
     let _release = hold(&disk, Call::Write);
     let body = entry(1, 0, 8 << 20).body;
     let large = |index| vec![Entry { body: body.clone(), ..entry(1, index, 0) }];
@@ -163,8 +163,8 @@ fn a_full_disk_holds_appends_until_there_is_room() {
 #[test]
 fn a_full_disk_gives_up_the_reserve_for_a_vote() {
     let (disk, log, _) = started();
-    let folder = folder_on(&disk);
-    wait_until("the reserve is there", || files(&folder, "reserve").len() == 1);
+    let dir = dir_on(&disk);
+    wait_until("the reserve is there", || files(&dir, "reserve").len() == 1);
     let is_full = AtomicBool::new(true);
     disk.intercept(move |call, path| {
         is_full.fetch_and(!(call == Call::Remove && path.ends_with("reserve")), Ordering::Relaxed);
@@ -172,7 +172,7 @@ fn a_full_disk_gives_up_the_reserve_for_a_vote() {
         if refuse { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     });
     log.save_vote(Vote { term: 2, candidate: 1, won: false }).unwrap();
-    assert_eq!(files(&folder, "reserve").len(), 0);
+    assert_eq!(files(&dir, "reserve").len(), 0);
 }
 
 #[test]
@@ -180,7 +180,7 @@ fn small_flushes_get_zeros_ahead_of_them_that_spoil_no_frame() {
     use crate::disk::Disk;
 
     let (disk, log, _) = started();
-    let segment = files(&folder_on(&disk), ".seg").remove(0);
+    let segment = files(&dir_on(&disk), ".seg").remove(0);
     let written_ends = [1, 2, 3, 4].map(|index| {
         append(&log, &entries(1, index..index + 1));
         disk.open(&segment).unwrap().data_end().unwrap()

@@ -24,12 +24,12 @@ fn options() -> Options {
     Options { segment_bytes: SEGMENT_BYTES, cache_bytes: 0, ..Options::default() }
 }
 
-fn folder_on(disk: &SimulatedDisk) -> DataDir {
+fn dir_on(disk: &SimulatedDisk) -> DataDir {
     DataDir::on(Arc::new(disk.clone()), Path::new("data")).unwrap()
 }
 
 fn open_on(disk: &SimulatedDisk) -> Result<CommitLog> {
-    CommitLog::open(&folder_on(disk), options())
+    CommitLog::open(&dir_on(disk), options())
 }
 
 fn entry(term: u64, index: u64, bytes: usize) -> Entry {
@@ -66,10 +66,10 @@ fn all(log: &CommitLog) -> Vec<Entry> {
     log.read(EVERYTHING, usize::MAX).unwrap()
 }
 
-fn files(folder: &DataDir, suffix: &str) -> Vec<PathBuf> {
-    let folder = folder.child("commitlog").unwrap();
-    let names = folder.list().unwrap();
-    names.iter().filter(|name| name.ends_with(suffix)).map(|name| folder.path(name)).collect()
+fn files(dir: &DataDir, suffix: &str) -> Vec<PathBuf> {
+    let dir = dir.child("commitlog").unwrap();
+    let names = dir.list().unwrap();
+    names.iter().filter(|name| name.ends_with(suffix)).map(|name| dir.path(name)).collect()
 }
 
 /// Rewrites the segment that holds `index` from the original entries.

@@ -6,7 +6,7 @@ use super::*;
 const ONE_SEGMENT: u32 = 64 << 10;
 
 fn open_in_one_segment(disk: &SimulatedDisk) -> Result<CommitLog> {
-    CommitLog::open(&folder_on(disk), Options { segment_bytes: ONE_SEGMENT, ..options() })
+    CommitLog::open(&dir_on(disk), Options { segment_bytes: ONE_SEGMENT, ..options() })
 }
 
 /// A log of 20 entries whose process has crashed, and its only segment.
@@ -16,7 +16,7 @@ fn crashed() -> (SimulatedDisk, PathBuf) {
     append(&log, &entries(1, 0..20));
     wait_for_marker(&log);
     drop(log);
-    let segment = files(&folder_on(&disk), ".seg").remove(0);
+    let segment = files(&dir_on(&disk), ".seg").remove(0);
     (disk, segment)
 }
 
@@ -25,7 +25,7 @@ fn a_bad_sector_in_a_running_log_is_damage_that_a_rewrite_cures() {
     let disk = SimulatedDisk::default();
     let log = open_on(&disk).unwrap();
     append(&log, &entries(1, 0..20));
-    disk.spoil_sector(&files(&folder_on(&disk), ".seg")[0], 0);
+    disk.spoil_sector(&files(&dir_on(&disk), ".seg")[0], 0);
     assert_eq!(unreadable(&log), [0]);
     let examined = log.examine(LogIndex(0)).unwrap().unwrap();
     assert!(examined.check_file().unwrap_err().to_string().contains("cannot be read"));
@@ -39,7 +39,7 @@ fn the_open_segment_can_be_sealed_and_rewritten_while_appends_go_on() {
     let disk = SimulatedDisk::default();
     let log = open_in_one_segment(&disk).unwrap();
     append(&log, &entries(1, 0..20));
-    disk.spoil_sector(&files(&folder_on(&disk), ".seg")[0], 5000);
+    disk.spoil_sector(&files(&dir_on(&disk), ".seg")[0], 5000);
     let damaged = unreadable(&log)[0];
     thread::scope(|scope| {
         scope.spawn(|| append(&log, &entries(1, 20..60)));
@@ -85,7 +85,7 @@ fn an_unreadable_table_of_positions_is_rebuilt() {
     append(&log, &entries(1, 0..20));
     log.close().unwrap();
     let reopened = open_on(&disk).unwrap();
-    files(&folder_on(&disk), ".pos").iter().for_each(|table| disk.spoil_sector(table, 0));
+    files(&dir_on(&disk), ".pos").iter().for_each(|table| disk.spoil_sector(table, 0));
     // The first has mapped its tables already, and the second has yet to.
     for log in [log, reopened] {
         assert_eq!(all(&log), entries(1, 0..20));
@@ -107,8 +107,8 @@ fn an_unreadable_vote_or_manifest_is_refused_by_name() {
 #[test]
 fn a_mapped_page_that_would_raise_sigbus_is_an_error() {
     let root = tempfile::tempdir().unwrap();
-    let folder = DataDir::open(root.path()).unwrap();
-    let log = CommitLog::open(&folder, options()).unwrap();
+    let dir = DataDir::open(root.path()).unwrap();
+    let log = CommitLog::open(&dir, options()).unwrap();
     append(&log, &entries(1, 0..20));
     let first = log.examine(LogIndex(0)).unwrap().unwrap();
     std::fs::File::options().write(true).open(first.path()).unwrap().set_len(0).unwrap();

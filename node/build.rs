@@ -18,11 +18,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     builder().bytes(".").compile_fds(protox::compile(["stored.proto", "peer.proto"], INCLUDES)?)?;
 
     let mut public = protox::compile(PUBLIC, INCLUDES)?;
+    let mut paths = Vec::new();
     for service in public.file.iter_mut().flat_map(|file| &mut file.service) {
         service.method.retain(|method| !HAND_WRITTEN_CALLS.contains(&method.name()));
+        for method in &service.method {
+            let path = format!("/raftlog.v1.{}/{}", service.name(), method.name());
+            assert!(!method.client_streaming(), "{path} takes a stream, so serve it by hand");
+            paths.push(path);
+        }
     }
     let servers_dir = PathBuf::from(std::env::var("OUT_DIR")?).join("servers");
     std::fs::create_dir_all(&servers_dir)?;
+    std::fs::write(servers_dir.join("calls.rs"), format!("{paths:?}"))?;
     builder()
         .build_client(false)
         .codec_path("crate::frontend::grpc::codec::Codec")

@@ -8,7 +8,7 @@ use raftlog_proto::{CLUSTER_ID_KEY, Outcome, Reason};
 use tonic::Code;
 
 #[tokio::test]
-async fn every_call_works_on_every_node_and_sees_what_another_acknowledged() {
+async fn every_call_on_every_node_sees_what_another_acknowledged() {
     let cluster = Cluster::of(3).start().await;
     let leader = &cluster.nodes[cluster.leader().await];
     let cluster_id = cluster.client().status().await.unwrap().cluster_id;
@@ -49,7 +49,7 @@ async fn every_call_works_on_every_node_and_sees_what_another_acknowledged() {
 }
 
 #[tokio::test]
-async fn a_stream_keeps_its_order_on_every_node_and_ends_at_its_first_failure() {
+async fn a_stream_keeps_its_order_up_to_its_first_failure() {
     let cluster = Cluster::of(3).start().await;
     for node in &cluster.nodes {
         let (requests, mut answers) = append_stream(&connect(node)).await;
@@ -154,7 +154,7 @@ async fn a_bad_append_is_refused_before_it_is_logged() {
 }
 
 #[tokio::test]
-async fn a_field_from_a_newer_api_is_refused_and_not_ignored() {
+async fn a_field_from_a_newer_api_is_refused() {
     #[derive(Clone, Message)]
     struct Newer {
         #[prost(string, tag = 1)]
@@ -175,7 +175,7 @@ async fn a_field_from_a_newer_api_is_refused_and_not_ignored() {
 }
 
 #[tokio::test]
-async fn a_producers_retry_is_recognised_and_its_mistakes_are_named() {
+async fn a_producers_retry_is_told_from_its_mistakes() {
     let cluster = Cluster::of(1).start().await;
     let mut log = connect(&cluster.nodes[0]);
     append(&log, batch("t", "other")).await.unwrap();
@@ -303,7 +303,7 @@ async fn past_the_bytes_in_flight_a_unary_call_is_refused_and_a_stream_is_slowed
 }
 
 #[tokio::test]
-async fn readers_that_take_nothing_make_pages_small_and_stop_nobody() {
+async fn readers_that_take_nothing_stop_nobody() {
     let cluster = Cluster::of(1).start().await;
     let mut log = connect(&cluster.nodes[0]);
     for _ in 0..5 {
@@ -323,4 +323,18 @@ async fn readers_that_take_nothing_make_pages_small_and_stop_nobody() {
     .await;
     drop(stopped);
     cluster_tests::wait_until("large pages", async || page_size().await > 8_000_000).await;
+}
+
+#[tokio::test]
+async fn an_unknown_call_is_unimplemented_whatever_its_body() {
+    let cluster = Cluster::of(1).start().await;
+    let mut grpc = tonic::client::Grpc::new(channel(&cluster.nodes[0]));
+    for (messages, bytes) in [(0, 0), (1, 1), (2, 1), (1, 1 << 20)] {
+        grpc.ready().await.unwrap();
+        let request = tonic::Request::new(tokio_stream::iter(vec![vec![0_u8; bytes]; messages]));
+        let path = "/raftlog.v1.LogService/Later".parse().unwrap();
+        let answer =
+            grpc.client_streaming(request, path, tonic_prost::ProstCodec::<_, ()>::default());
+        assert_eq!(answer.await.unwrap_err().code(), tonic::Code::Unimplemented);
+    }
 }

@@ -12,7 +12,7 @@ async fn restore(file: &Path, node: &Node) -> Finished {
 }
 
 #[tokio::test]
-async fn a_backup_of_a_trimmed_log_restores_with_its_offsets_and_producers_and_can_grow() {
+async fn a_backup_of_a_trimmed_log_restores_as_a_whole_cluster() {
     let cluster = Cluster::of(3).set("retention.max_size=10MB").start().await;
     append(&connect(&cluster.nodes[0]), produced("p", 0, batch("early", "a b"))).await.unwrap();
     cluster.client().commit_offset("g", "early", 1).await.unwrap();

@@ -79,7 +79,7 @@ async fn a_new_folder_cannot_take_a_live_name_an_unknown_one_or_another_kind_of_
 }
 
 #[tokio::test]
-async fn a_folder_of_another_cluster_or_node_is_refused_and_left_untouched() {
+async fn a_folder_of_another_cluster_or_node_is_refused_untouched() {
     let (mut ours, mut theirs) = (Cluster::of(3).start().await, Cluster::of(3).start().await);
     theirs.nodes.iter_mut().for_each(|node| node.kill());
     ours.nodes[2].kill();

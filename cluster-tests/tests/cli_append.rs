@@ -19,7 +19,7 @@ async fn wait_for_end(cluster: &Cluster, end: u64) {
 }
 
 #[tokio::test]
-async fn a_named_load_adds_only_what_is_missing_and_refuses_another_input() {
+async fn a_named_load_resumes_only_its_own_input() {
     let cluster = Cluster::of(3).start().await;
     let mut killed = Process::spawn(&mut cluster.command("append t --producer p"));
     let mut pipe = killed.take_stdin();

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 #[tokio::test]
-async fn append_then_read_gives_the_lines_back_and_says_what_it_did() {
+async fn append_then_read_gives_the_lines_back() {
     let cluster = Cluster::of(1).start().await;
     let appended = cluster.run("append t", "a\r\n\r\nb\nc").await;
     assert_eq!(appended.ok(), "");
@@ -30,7 +30,7 @@ async fn append_then_read_gives_the_lines_back_and_says_what_it_did() {
 }
 
 #[tokio::test]
-async fn the_records_format_shows_every_part_and_keeps_binary_exact() {
+async fn the_records_format_shows_every_part_exactly() {
     let cluster = Cluster::of(1).start().await;
     cluster.run("append t --format whole --key k --tag g --header a=b=c", b"\xff\n").await.ok();
     let mut record = cluster.run("read t --format records", "").await.json();

@@ -7,7 +7,7 @@ use raftlog_client::Reason;
 use raftlog_proto::v1::AppendRequest;
 
 #[tokio::test]
-async fn of_many_racing_writers_exactly_one_wins_and_its_retry_is_recognised() {
+async fn of_many_racing_writers_exactly_one_wins() {
     let cluster = Cluster::of(3).start().await;
     let logs: Vec<Log> = cluster.nodes.iter().map(connect).collect();
     for round in 0..10 {

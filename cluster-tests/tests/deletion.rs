@@ -49,7 +49,7 @@ async fn a_node_stops_when_an_earlier_manifest_is_put_back() {
 }
 
 #[tokio::test]
-async fn a_node_whose_lock_is_deleted_stops_and_only_needs_starting_again() {
+async fn a_node_whose_lock_is_deleted_needs_only_a_restart() {
     let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
     fs::remove_file(cluster.nodes[0].data_dir.join("lock")).unwrap();
     cluster.nodes[0].process().finish().await.assert_failed(1, "then restart");
@@ -107,7 +107,7 @@ async fn a_sealed_segment_is_written_again_even_with_no_other_node() {
 }
 
 #[tokio::test]
-async fn a_leader_whose_folder_is_emptied_stops_and_refills_at_its_next_start() {
+async fn emptying_the_leaders_folder_loses_no_record() {
     let mut cluster = Cluster::of(3).start().await;
     cluster.run("append t", "before").await.ok();
     let leader = cluster.leader().await;

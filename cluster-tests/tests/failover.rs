@@ -121,7 +121,7 @@ async fn a_retry_after_the_leader_died_gets_the_original_offset() {
 }
 
 #[tokio::test]
-async fn clients_leave_a_frozen_leader_and_it_rejoins_when_it_thaws() {
+async fn a_frozen_leader_is_replaced_without_losing_a_record() {
     let mut cluster = Cluster::of(3).start().await;
     let (leader, client) = (cluster.leader().await, cluster.client());
     let (producer, mut consumer) =
@@ -138,7 +138,7 @@ async fn clients_leave_a_frozen_leader_and_it_rejoins_when_it_thaws() {
 }
 
 #[tokio::test]
-async fn a_leader_without_a_majority_acknowledges_nothing_and_its_extra_entry_is_never_seen() {
+async fn a_leader_without_a_majority_acknowledges_nothing() {
     let mut cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
     let leader = cluster.leader().await;
     let (mut log, followers) = (connect(&cluster.nodes[leader]), cluster.others(leader));
@@ -223,7 +223,7 @@ async fn a_producer_works_through_a_follower_when_the_leaders_address_is_out_of_
 }
 
 #[tokio::test]
-async fn a_node_whose_committed_records_the_others_have_lost_stops_and_keeps_them() {
+async fn a_node_keeps_committed_records_that_the_others_have_lost() {
     let mut cluster = Cluster::of(3).start().await;
     let leader = cluster.leader().await;
     let [rolled_back, absent] = cluster.others(leader)[..] else { unreachable!() };

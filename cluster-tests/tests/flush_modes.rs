@@ -68,7 +68,7 @@ async fn the_async_mode_flushes_by_size_by_age_and_at_a_stop() {
 }
 
 #[tokio::test]
-async fn ack_page_cache_answers_with_no_offset_on_any_node_and_the_records_follow() {
+async fn ack_page_cache_answers_before_the_records_have_offsets() {
     let cluster = Cluster::of(3).start().await;
     for node in &cluster.nodes {
         let request = AppendRequest { ack: Ack::PageCache.into(), ..batch("t", &node.name) };

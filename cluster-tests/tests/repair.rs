@@ -66,7 +66,7 @@ async fn a_reader_that_meets_damage_gets_the_good_records_though_every_node_has_
 }
 
 #[tokio::test]
-async fn with_the_only_good_copy_down_the_others_wait_for_it_and_lose_nothing() {
+async fn with_the_only_good_copy_down_the_others_wait_for_it() {
     let mut cluster = Cluster::of(3).start().await;
     let a = cluster.leader().await;
     let [b, c] = cluster.others(a)[..] else { unreachable!() };
@@ -89,7 +89,7 @@ async fn with_the_only_good_copy_down_the_others_wait_for_it_and_lose_nothing() 
 }
 
 #[tokio::test]
-async fn with_no_good_copy_a_node_names_the_file_and_position_and_cuts_nothing() {
+async fn with_no_good_copy_a_node_stops_rather_than_cut_the_entry() {
     let mut cluster = Cluster::of(1).start().await;
     cluster.run("append t", "precious").await.ok();
     let node = &mut cluster.nodes[0];
@@ -165,7 +165,7 @@ async fn replicas_that_differ_raise_an_alarm() {
 }
 
 #[tokio::test]
-async fn inspect_describes_a_folder_and_changes_nothing() {
+async fn inspect_describes_a_folder_without_changing_it() {
     let mut cluster = Cluster::of(1).start().await;
     cluster.run("append t", "x").await.ok();
     let node = &mut cluster.nodes[0];
@@ -225,4 +225,44 @@ async fn a_damaged_index_is_rebuilt_without_ending_the_process_or_its_connection
     while let Ok(count) = connection.try_read(&mut [0; 1024]) {
         assert_ne!(count, 0, "the connection was closed");
     }
+}
+
+#[tokio::test]
+async fn a_reader_that_has_stalled_keeps_no_file_of_a_reopened_log() {
+    let mut cluster =
+        Cluster::of(1).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
+    cluster.fill_segments().await;
+    let node = &mut cluster.nodes[0];
+    let mut pages = connect(node).follow(from("t", 0)).await.unwrap().into_inner();
+    pages.message().await.unwrap();
+    let run =
+        wait_for("a run of the index", async || node.files("index", "idx").into_iter().next())
+            .await;
+    flip(&run, fs::metadata(&run).unwrap().len() / 2);
+    node.wait_for_count("reopens", 1).await;
+
+    let first_segment = node.files("commitlog", "seg").remove(0);
+    node.configure("retention.max_size = '1MiB'").await;
+    let maps = format!("/proc/{}/maps", node.process().id());
+    wait_until("the deleted segment to be unmapped", async || {
+        !first_segment.exists() && !fs::read_to_string(&maps).unwrap().contains(".seg (deleted)")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_leader_hands_over_before_it_reopens_its_log() {
+    let cluster = Cluster::of(3).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
+    cluster.fill_segments().await;
+    let (leader, term) = cluster.leader_and_term().await;
+    let node = &cluster.nodes[leader];
+    let run =
+        wait_for("a run of the index", async || node.files("index", "idx").into_iter().next())
+            .await;
+    flip(&run, fs::metadata(&run).unwrap().len() / 2);
+    node.wait_for_count("reopens", 1).await;
+    // The reopening is counted after the hand-over, which ends when the successor leads.
+    let terms =
+        cluster.others(leader).into_iter().map(|other| cluster.nodes[other].metric("raftlog_term"));
+    assert!(futures_util::future::join_all(terms).await.contains(&Some(term as f64 + 1.0)));
 }

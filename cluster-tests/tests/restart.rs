@@ -125,7 +125,7 @@ async fn a_checkpoint_that_is_ahead_of_the_log_does_not_purge_the_log() {
 }
 
 #[tokio::test]
-async fn a_damaged_record_is_reported_and_never_served() {
+async fn a_damaged_record_is_never_served() {
     let mut cluster = Cluster::of(1).start().await;
     fill(&cluster).await;
     cluster.nodes[0].stop().await;

@@ -34,7 +34,7 @@ async fn trimmed(node: &Node) -> (u64, u64) {
 }
 
 #[tokio::test]
-async fn a_size_limit_gives_every_replica_the_same_first_offset_and_frees_their_disks() {
+async fn a_size_limit_trims_every_replica_alike() {
     let mut cluster = Cluster::of(3).set("retention.max_size=10MB").build();
     cluster.nodes[2].settings.push("storage.segment_size=24MiB".into());
     cluster.start_all().await;
@@ -67,7 +67,7 @@ async fn a_size_limit_gives_every_replica_the_same_first_offset_and_frees_their_
 }
 
 #[tokio::test]
-async fn a_quiet_log_expires_no_sooner_than_its_age_and_its_offsets_go_on() {
+async fn a_quiet_log_expires_no_sooner_than_its_age() {
     let mut cluster = Cluster::of(3).set("retention.max_age=2s").start().await;
     let began = Instant::now();
     cluster.run("append t", "secret\nb\n").await.ok();
@@ -140,7 +140,7 @@ async fn openings_within(file: &Path, time: Duration) -> usize {
 }
 
 #[tokio::test]
-async fn an_isolated_leader_with_uncommitted_entries_is_trimmed_past_and_heals() {
+async fn an_isolated_leader_with_uncommitted_entries_heals_after_being_trimmed_past() {
     let mut cluster =
         Cluster::of(3).set("retention.max_size=10MB").set("timeouts.quorum=300ms").build();
     let network = Network::between(&mut cluster).await;

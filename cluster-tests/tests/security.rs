@@ -235,7 +235,7 @@ async fn a_caller_without_tls_or_with_another_authority_is_told_so_at_once() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn sighup_renews_certificates_with_no_failed_append_and_a_bad_file_changes_nothing() {
+async fn no_reload_of_certificates_fails_an_append() {
     let mut cluster = start(3).await;
     let (before, mut load) = (
         https(&cluster, "/healthz", None).await.1,

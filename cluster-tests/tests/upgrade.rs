@@ -112,7 +112,7 @@ async fn either_binary_founds_with_the_other_and_refills_from_its_snapshot() {
 }
 
 #[tokio::test]
-async fn finish_names_a_member_that_is_too_old_whoever_leads_and_changes_nothing() {
+async fn finish_is_refused_for_a_member_that_is_too_old_whoever_leads() {
     let mut cluster = cluster_with(1);
     cluster.start_all().await;
     for leader in ["n1", "n2"] {

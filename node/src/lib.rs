@@ -3,8 +3,7 @@
 //! Each directory is a layer, and imports only from the layers below it. `docs/architecture.md`
 //! has the map, and `tests/layers.rs` enforces it.
 //!
-//! The library exists for the `raftlog` binary and for tests that run nodes in their own process.
-//! Programs that use raftlog want the crate `raftlog-client`.
+//! Its only public item is the command's entry point. Programs that use raftlog want the crate `raftlog-client`.
 
 mod auth;
 mod broker;

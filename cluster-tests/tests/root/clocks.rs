@@ -9,7 +9,7 @@ use cluster_tests::faults::Clock;
 const A_WHILE: Duration = Duration::from_millis(1500);
 
 #[tokio::test]
-async fn a_jump_by_a_year_causes_no_election_no_deletion_and_no_step_back_in_time() {
+async fn a_wall_clock_that_jumps_by_a_year_does_no_harm() {
     let mut cluster = Cluster::of(3).set("retention.max_age=1h").build();
     let clock = Clock::of(&mut cluster.nodes);
     cluster.start_all().await;

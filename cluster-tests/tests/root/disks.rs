@@ -17,7 +17,7 @@ async fn no_guarantee_breaks_under_one_of_each_fault_on_either_size_and_write_pa
 }
 
 #[tokio::test]
-async fn a_failed_sync_is_never_acknowledged_and_stops_the_node_which_then_comes_back() {
+async fn a_failed_sync_is_never_acknowledged() {
     for (size, write_path) in [(1, WRITE_PATHS[0]), (3, WRITE_PATHS[1])] {
         let mut cluster = Cluster::of(size).set(write_path).start().await;
         let leader = cluster.leader().await;
@@ -37,7 +37,7 @@ async fn a_failed_sync_is_never_acknowledged_and_stops_the_node_which_then_comes
 }
 
 #[tokio::test]
-async fn a_full_disk_refuses_appends_serves_reads_and_recovers_with_no_restart() {
+async fn a_full_disk_stops_only_appends_until_there_is_room() {
     // With no reserve to keep, it is the next segment that cannot be had.
     for (write_path, min_free, on_leader) in [
         (WRITE_PATHS[0], "20MiB", true),
@@ -73,7 +73,7 @@ async fn a_full_disk_refuses_appends_serves_reads_and_recovers_with_no_restart()
 }
 
 #[tokio::test]
-async fn a_node_starts_on_a_disk_with_no_byte_free_and_serves_reads() {
+async fn a_node_started_on_a_disk_with_no_byte_free_serves_reads() {
     let (volumes, mut cluster) = on_volumes(Cluster::of(3)).await;
     cluster.run("append t", "before").await.ok();
     cluster.nodes[0].records("t").await;

@@ -56,7 +56,7 @@ async fn in_the_async_mode_followers_that_lost_their_tails_get_them_again() {
 }
 
 #[tokio::test]
-async fn in_the_async_mode_a_node_drops_what_the_majority_lost_and_rebuilds_its_state() {
+async fn in_the_async_mode_a_node_drops_what_the_majority_lost() {
     for write_path in WRITE_PATHS {
         let (volumes, mut cluster) = on_volumes(never_flushing(write_path)).await;
         append_everywhere(&cluster, "lost\ntoo").await;

@@ -6,7 +6,7 @@ use cluster_tests::{Cluster, wait_until};
 use crate::on_volumes;
 
 #[tokio::test]
-async fn a_cold_reader_is_held_back_only_beside_appends_and_gets_every_record() {
+async fn a_cold_reader_is_held_back_only_beside_appends() {
     let (volumes, mut cluster) = on_volumes(Cluster::of(1)).await;
     cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "").await.ok();
     let node = &mut cluster.nodes[0];

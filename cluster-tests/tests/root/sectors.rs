@@ -15,7 +15,7 @@ async fn filled(write_path: &str) -> Cluster {
 }
 
 #[tokio::test]
-async fn a_reader_that_meets_a_bad_sector_gets_the_records_and_the_segment_is_repaired() {
+async fn a_reader_that_meets_a_bad_sector_has_it_repaired() {
     for write_path in WRITE_PATHS {
         let mut cluster = filled(write_path).await;
         let expected = cluster.nodes[1].records("t").await;

@@ -2,7 +2,7 @@
 //!
 //! Every node serves these from its own copy.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -60,7 +60,6 @@ pub struct FindRequest {
 
 /// Where a reader is, and what it wants.
 struct Cursor {
-    shard: Arc<Shard>,
     next: Offset,
     /// The client gave no explicit offset and has no page yet. If retention passes the start, move
     /// to the first retained offset instead of failing.
@@ -77,6 +76,7 @@ impl Cursor {
     async fn next_page<F: PageFormat>(
         &mut self,
         broker: &Broker,
+        shard: &Shard,
         mut topic: Topic,
     ) -> Result<F::Encoded, Error> {
         loop {
@@ -89,14 +89,14 @@ impl Cursor {
                 limits: self.limits,
                 size_of: F::size_of,
             };
-            match broker.fetch::<F>(&self.shard, scan).await {
+            match broker.fetch::<F>(shard, scan).await {
                 Ok(Fetched { encoded, next }) => {
                     self.next = next;
                     self.clamp_to_start = false;
                     return Ok(encoded);
                 }
                 Err(error) => {
-                    topic = self.shard.topic(&name)?;
+                    topic = shard.topic(&name)?;
                     let start_has_moved = self.start_in(&topic) != from;
                     if !start_has_moved {
                         return Err(error);
@@ -113,13 +113,13 @@ impl Broker {
         caller: &Caller,
         request: ReadRequest,
     ) -> Result<F::Encoded, Error> {
-        let mut cursor = self.open_cursor(caller, &request).await?;
-        let topic = cursor.shard.topic(&request.topic)?;
+        let (shard, mut cursor) = self.open_cursor(caller, &request).await?;
+        let topic = shard.topic(&request.topic)?;
         // A node that may be behind cannot say that the offset does not exist.
         if cursor.next > topic.end && request.consistency != Consistency::Local {
             return Err(topic.out_of_range(cursor.next));
         }
-        cursor.next_page::<F>(self, topic).await
+        cursor.next_page::<F>(self, &shard, topic).await
     }
 
     /// Pages without end. The topic need not exist yet.
@@ -128,9 +128,16 @@ impl Broker {
         caller: Caller,
         request: ReadRequest,
     ) -> Result<impl Stream<Item = Result<F::Encoded, Error>> + use<F>, Error> {
-        let cursor = self.open_cursor(&caller, &request).await?;
-        let watch = cursor.shard.watch_topic(&request.topic);
-        let tail = TailStream { broker: self.clone(), request, cursor, watch, is_new: true };
+        let (shard, cursor) = self.open_cursor(&caller, &request).await?;
+        let watch = shard.watch_topic(&request.topic);
+        let tail = TailStream {
+            broker: self.clone(),
+            shard: Arc::downgrade(&shard),
+            request,
+            cursor,
+            watch,
+            is_new: true,
+        };
         Ok(stream::try_unfold(tail, move |mut tail| async move {
             let page = tail.next_page::<F>().await?;
             // A token may lose its rights while the stream is open.
@@ -168,7 +175,11 @@ impl Broker {
         Ok(self.fetch::<F>(&shard, scan).await?.encoded)
     }
 
-    async fn open_cursor(&self, caller: &Caller, request: &ReadRequest) -> Result<Cursor, Error> {
+    async fn open_cursor(
+        &self,
+        caller: &Caller,
+        request: &ReadRequest,
+    ) -> Result<(Arc<Shard>, Cursor), Error> {
         self.require(caller, Right::Read(&request.topic))?;
         limits::check_name("topic", &request.topic)?;
         for tag in &request.tags {
@@ -181,19 +192,21 @@ impl Broker {
             (Start::TimestampMs(time), Ok(topic)) => self.offset_at(&shard, topic, time).await?,
             (Start::Earliest, _) | (_, Err(_)) => Offset(0),
         };
-        Ok(Cursor {
-            shard,
+        let cursor = Cursor {
             next,
             clamp_to_start: !matches!(request.start, Start::Offset(_)),
             query: Query::Tagged(Arc::new(request.tags.iter().cloned().collect())),
             limits: request.limits,
-        })
+        };
+        Ok((shard, cursor))
     }
 }
 
 /// A reader that follows a topic as it grows.
 struct TailStream {
     broker: Arc<Broker>,
+    /// Weak, because a client may leave a page untaken for ever.
+    shard: Weak<Shard>,
     request: ReadRequest,
     cursor: Cursor,
     watch: TopicWatch,
@@ -203,16 +216,17 @@ struct TailStream {
 
 impl TailStream {
     async fn next_page<F: PageFormat>(&mut self) -> Result<F::Encoded, Error> {
+        let shard = self.shard.upgrade().ok_or(Error::Starting)?;
         let mut is_due = std::mem::take(&mut self.is_new);
         let idle_at = Instant::now() + IDLE_PAGE_INTERVAL;
         loop {
-            if self.cursor.shard.has_ended() {
+            if shard.has_ended() {
                 return Err(Error::Starting);
             }
-            let topic = self.cursor.shard.state().topic(&self.request.topic).cloned();
+            let topic = shard.state().topic(&self.request.topic).cloned();
             let (next, end) = match topic {
                 Some(topic) if self.cursor.start_in(&topic) < topic.end => {
-                    return self.cursor.next_page::<F>(&self.broker, topic).await;
+                    return self.cursor.next_page::<F>(&self.broker, &shard, topic).await;
                 }
                 Some(topic) => (self.cursor.start_in(&topic), topic.end),
                 None => (self.cursor.next, Offset(0)),
@@ -227,7 +241,7 @@ impl TailStream {
                 biased;
                 () = self.watch.grown() => {}
                 () = self.broker.node.reaches(Shutdown::Draining) => return Err(Error::Stopping),
-                () = self.cursor.shard.ended() => {}
+                () = shard.ended() => {}
                 () = tokio::time::sleep_until(idle_at) => {
                     self.broker.shard_at(self.request.consistency).await?;
                     is_due = true;

@@ -103,19 +103,20 @@ impl Broker {
     /// that much. So any node can serve a linearizable read from its own copy.
     async fn read_barrier(&self) -> Result<Arc<Shard>, Error> {
         let limit = self.timing().leader_wait;
-        let confirmed = async {
-            loop {
-                let shard = self.node.wait_for_shard().await;
-                tokio::select! {
-                    biased;
-                    index = shard.read_index() => return (shard.clone(), index),
-                    () = shard.ended() => {}
-                }
+        loop {
+            let shard =
+                timeout(limit, self.node.wait_for_shard()).await.map_err(|_| Error::NoLeader)?;
+            let caught_up = async {
+                let index =
+                    timeout(limit, shard.read_index()).await.map_err(|_| Error::NoLeader)?;
+                timeout(limit, shard.wait_until_applied(index)).await.map_err(|_| Error::CatchingUp)
+            };
+            tokio::select! {
+                biased;
+                caught_up = caught_up => return caught_up.map(|()| shard.clone()),
+                () = shard.ended() => {}
             }
-        };
-        let (shard, index) = timeout(limit, confirmed).await.map_err(|_| Error::NoLeader)?;
-        timeout(limit, shard.wait_until_applied(index)).await.map_err(|_| Error::CatchingUp)?;
-        Ok(shard)
+        }
     }
 
     async fn shard_at(&self, consistency: Consistency) -> Result<Arc<Shard>, Error> {

@@ -25,9 +25,18 @@ impl Broker {
         if self.node.has_reached(Shutdown::Leaving) { Err(Error::Stopping) } else { Ok(()) }
     }
 
-    /// Asks every member about itself, and puts the answers side by side. It names no topic, and so
-    /// takes no right.
-    pub async fn status(&self, with_history: bool) -> StatusResponse {
+    /// Asks every member about itself, and puts the answers side by side.
+    pub async fn status(
+        &self,
+        caller: &Caller,
+        with_history: bool,
+    ) -> Result<StatusResponse, Error> {
+        self.authenticate(caller)?;
+        Ok(self.public_status(with_history).await)
+    }
+
+    /// The same for the status page, which is open to all because it names no topic.
+    pub async fn public_status(&self, with_history: bool) -> StatusResponse {
         let status = match (self.node.cluster(), self.node.shard()) {
             (Some(cluster), Some(shard)) => {
                 self.ask_members(cluster, &shard, DescribeRequest { history: with_history }).await

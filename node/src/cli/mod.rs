@@ -196,14 +196,9 @@ fn advice(error: &anyhow::Error) -> &'static str {
         Some(Error::Transport { .. }) => {
             ". Is a node's client port there? Check --endpoints, or start one with `raftlog dev`"
         }
-        Some(Error::Handshake { problem, .. }) if problem.contains("UnknownIssuer") => {
-            ". The node's certificate is not from the authority in --ca"
-        }
-        Some(Error::Handshake { problem, .. }) if problem.contains("alert") => {
-            ". Is that the node's client port?"
-        }
         Some(Error::Handshake { .. }) => {
-            ". Give --ca if, and only if, the node has TLS, and use a host that its certificate names"
+            ". Give --ca if, and only if, the node has TLS. Check that --ca is the authority of its \
+             certificate, that the certificate names this host, and that this is its client port"
         }
         Some(error) if error.reason() == Some(Reason::Unauthenticated) => {
             ". It comes from --token-file, or else RAFTLOG_TOKEN"

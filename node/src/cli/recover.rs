@@ -30,18 +30,18 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
     let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
     let (own, marker) =
         identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
-    let founding = own
+    let bootstrap = own
         .bootstrap
         .with_context(|| format!("{dir} is in no cluster: just start a node on it"))?;
     let Inspection { segments, vote, ending, .. } = Inspection::of(&folder)?;
     vote.and(ending)?;
 
-    let mut members = if own.members.is_empty() { founding.initial_members } else { own.members };
+    let mut members = if own.members.is_empty() { bootstrap.initial_members } else { own.members };
     members.sort_by(|a, b| a.name.cmp(&b.name));
     let others = members.iter().map(|it| it.name.as_str()).filter(|name| *name != own.name);
     let others = Some(listed(&others.collect::<Vec<_>>())).filter(|names| !names.is_empty());
     let (name, cluster_id, others) =
-        (own.name, founding.cluster_id, others.unwrap_or("other nodes".into()));
+        (own.name, bootstrap.cluster_id, others.unwrap_or("other nodes".into()));
     say!("This makes {name} of cluster {cluster_id} a new cluster of one, without {others}.");
     match last_append(&segments) {
         Some((index, at)) => say!("- Its last append is entry {index}, of {at}."),

@@ -6,6 +6,7 @@
 //! keeps asking the leader for its status. One that is told to renew draws a new id, keeps its log,
 //! and starts afresh as a learner.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -18,6 +19,7 @@ use super::seeds::SeedNodes;
 use crate::env::Instant;
 use crate::raft::Leader;
 use crate::shard::Shard;
+use crate::store::Storage;
 use crate::transport::answer_within;
 use crate::types::pb::peer::{EnrolRequest, EnrolResponse, MemberStatus};
 use crate::types::pb::stored::{BootstrapRecord, Identity, Member};
@@ -131,6 +133,7 @@ pub async fn stay_a_member(
     node: &Node,
     seeds: &SeedNodes,
     shard: &Shard,
+    storage: &Arc<Storage>,
     mut identity: Identity,
 ) -> Result<Departure> {
     let name = &node.config.name;
@@ -149,7 +152,7 @@ pub async fn stay_a_member(
                 was_member = true;
                 reachable = seeds.clone();
                 peers.set_roster(&answer.members, identity.node_id);
-                remember(node, &mut identity, status, answer.members).await?;
+                remember(storage, &mut identity, status, answer.members).await?;
             }
             MemberStatus::Renew => return Ok(Departure::MustRenew),
             MemberStatus::AskTheLeader => {
@@ -191,7 +194,7 @@ fn knows_address(identity: &Identity, member: &Member) -> bool {
 
 /// Stores what the leader has said, if that is news. On a full disk it waits for the next answer.
 async fn remember(
-    node: &Node,
+    storage: &Arc<Storage>,
     identity: &mut Identity,
     status: MemberStatus,
     members: Vec<Member>,
@@ -200,19 +203,14 @@ async fn remember(
     if !becomes_voter && members == identity.members {
         return Ok(());
     }
-    let file = node.disk.identity.clone();
-    let node_id = identity.node_id;
-    let store = move || -> raftlog_core::Result<Identity> {
-        file.update(|stored| {
-            // This write can outlive its shard, and must not make a voter of the next node id.
-            if stored.node_id == node_id {
-                stored.has_been_voter |= becomes_voter;
-                stored.members = members;
-            }
+    let store = move |storage: &Storage| -> raftlog_core::Result<Identity> {
+        storage.identity.update(|stored| {
+            stored.has_been_voter |= becomes_voter;
+            stored.members = members;
         })?;
-        Ok(file.get())
+        Ok(storage.identity.get())
     };
-    match node.env().blocking(store).await {
+    match storage.write(store).await {
         Ok(stored) => *identity = stored,
         Err(error) if error.is_disk_full() => return Ok(()),
         Err(error) => return Err(error.into()),

@@ -109,11 +109,11 @@ impl Round<'_> {
             Some(cluster) => cluster,
             None => enter_a_cluster(node, &storage, &seeds, &mut identity).await?,
         };
-        let shard = self.open_shard(storage, cluster, &identity).await?;
+        let shard = self.open_shard(storage.clone(), cluster, &identity).await?;
         let Member { name, client_address: clients, peer_address: peers, .. } = shard.member();
         tracing::info!(%name, cluster_id = %cluster.id, %clients, %peers, http = %self.http, "serving");
 
-        let stay = join::stay_a_member(node, &seeds, &shard, identity);
+        let stay = join::stay_a_member(node, &seeds, &shard, &storage, identity);
         tokio::select! {
             biased;
             Err(error) = write_first_entry(&shard, &cluster.record) => Err(error),
@@ -176,6 +176,7 @@ impl Round<'_> {
     async fn close(self) -> Result<()> {
         if let Some(shard) = self.node.shard() {
             shard.close().await?;
+            self.env.shut_down().await;
         }
         self.check_disk().await
     }
@@ -183,6 +184,13 @@ impl Round<'_> {
     /// Returns once nothing of this round can touch the directory again.
     async fn abort(self) -> Result<()> {
         let shard = self.node.shard();
+        // The port stays open, so the followers would otherwise wait out an election timeout.
+        if let Some(shard) = &shard {
+            let limit = self.node.config.timing.transfer_drain;
+            if let Ok(Err(cause)) = tokio::time::timeout(limit, shard.step_down()).await {
+                tracing::info!("not handing over: {cause}");
+            }
+        }
         self.node.life.send_modify(|life| life.phase = Phase::Bootstrapping);
         match (shard, &self.storage) {
             (Some(shard), _) => shard.abort().await?,
@@ -218,7 +226,7 @@ async fn enter_a_cluster<'a>(
     let cluster = Cluster::of(record.clone())?;
     identity.bootstrap = Some(record);
     let entered = identity.clone();
-    storage.blocking(move |storage| storage.identity.update(|stored| *stored = entered)).await?;
+    storage.write(move |storage| storage.identity.update(|stored| *stored = entered)).await?;
     Ok(node.enter(cluster))
 }
 
@@ -230,7 +238,7 @@ async fn force_new_cluster(node: &Node, storage: &Arc<Storage>) -> Result<Bootst
         storage.checkpoints.restore(&storage.log)?;
         anyhow::Ok(make_sole_voter(&storage.log, &member)?)
     };
-    storage.blocking(prepare).await?;
+    storage.write(prepare).await?;
     let record = bootstrap::new_record(node);
     let advice = "add nodes with --join";
     tracing::warn!(cluster_id = %record.cluster_id, "founding a cluster of one on a rescued log: {advice}");

@@ -85,7 +85,7 @@ impl DivergenceCheck {
         is_lazy: bool,
     ) -> Result<bool> {
         if is_lazy {
-            self.replica.storage().flush_mode.record_async().await?;
+            self.replica.storage().record_async().await?;
         }
         let committed = match self.committed {
             Some(committed) => committed,

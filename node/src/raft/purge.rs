@@ -41,7 +41,7 @@ pub async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogIndex>) 
             continue;
         }
         let advancing = store.clone();
-        match store.storage.env.blocking(move || advancing.advance_snapshot(&candidates)).await {
+        match store.storage.write(move |_| advancing.advance_snapshot(&candidates)).await {
             Ok(Some(last)) => {
                 adopted = Some(last);
                 purge_up_to_the_snapshot().await;

@@ -75,7 +75,7 @@ impl StateMachine {
         self.saving = Some(self.store.storage.env.spawn(async move {
             loop {
                 let save = save.clone();
-                match storage.env.blocking(move || save()).await {
+                match storage.write(move |_| save()).await {
                     Ok(()) => return,
                     Err(error) if error.is_disk_full() => {
                         tracing::warn!(%error, "cannot write a checkpoint yet");
@@ -166,7 +166,7 @@ impl RaftStateMachine<Types> for StateMachine {
         self.finish_checkpoint().await?;
         loop {
             let (store, data) = (self.store.clone(), data.clone());
-            match self.store.storage.env.blocking(move || store.install_snapshot(&data)).await {
+            match self.store.storage.write(move |_| store.install_snapshot(&data)).await {
                 Err(error) if error.downcast_ref().is_some_and(Error::is_disk_full) => {
                     tracing::warn!(%error, "cannot store the leader's snapshot yet");
                     tokio::time::sleep(DISK_FULL_BACKOFF).await;
@@ -197,8 +197,7 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         if let Some(checkpoint) = self.checkpoint.take() {
             let store = self.store.clone();
-            let adopted =
-                self.store.storage.env.blocking(move || store.adopt_as_snapshot(checkpoint));
+            let adopted = self.store.storage.write(move |_| store.adopt_as_snapshot(checkpoint));
             adopted.await.map_err(io::Error::other)?;
         }
         stored_snapshot(&self.store).await?.map_or_else(|| decode_snapshot(Bytes::new()), Ok)

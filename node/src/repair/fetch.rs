@@ -98,13 +98,11 @@ impl Repairer {
             Verdict::NoCopy => return Err(Unrepaired::NoCopy(damage)),
             Verdict::InstallSnapshot(snapshot, version) => {
                 storage.store_marker(version).await?;
-                storage
-                    .blocking(move |storage| storage.checkpoints.store_fetched(&snapshot))
-                    .await?;
+                storage.write(move |storage| storage.checkpoints.store_fetched(&snapshot)).await?;
                 "retention has deleted that entry"
             }
             Verdict::Truncate => {
-                storage.blocking(move |storage| truncate(storage, lacking)).await?;
+                storage.write(move |storage| truncate(storage, lacking)).await?;
                 "the cluster has replaced that part of the log"
             }
         };

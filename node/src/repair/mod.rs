@@ -211,14 +211,13 @@ impl Repairer {
     /// Writes the segment anew, and returns how many entries had to be fetched for that.
     async fn rewrite(&self, segment: &Arc<SegmentReader>) -> Result<usize, Unrepaired> {
         let source = segment.clone();
-        let mut rewrite =
-            self.storage.blocking(move |storage| storage.log.rewrite(&source)).await?;
+        let mut rewrite = self.storage.write(move |storage| storage.log.rewrite(&source)).await?;
         let mut fetched = Vec::new();
         let mut fetched_in_all = 0;
         loop {
             let source = segment.clone();
             let step = move |storage: &Storage| copy(rewrite, &fetched, storage, &source);
-            let Some(unfinished) = self.storage.blocking(step).await? else {
+            let Some(unfinished) = self.storage.write(step).await? else {
                 return Ok(fetched_in_all);
             };
             rewrite = unfinished.rewrite;
@@ -231,15 +230,14 @@ impl Repairer {
 /// Acts on a failed read of the index. The index can be rebuilt only by applying the log again, so
 /// its damaged run is deleted and the shard is reopened.
 pub async fn rebuild_index(store: &Arc<Store>, error: Error) {
-    let Storage { env, exit, .. } = &*store.storage;
+    let storage = &store.storage;
+    let exit = &storage.exit;
     if !error.is_damage() {
         return exit.fail(error);
     }
     let cause = format!("{error}: rebuilding the index");
     let store = store.clone();
-    // Once the log is closed, the directory may belong to the next shard.
-    match env.blocking(move || store.log().check().and_then(|()| store.index.discard(&error))).await
-    {
+    match storage.write(move |_| store.index.discard(&error)).await {
         Ok(true) => exit.raise(Exit::Reopen(cause)),
         Ok(false) => tracing::error!("{cause} is not possible"),
         Err(error) => exit.fail(error),

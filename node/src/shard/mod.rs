@@ -2,7 +2,8 @@
 //!
 //! [`Shard::open`] returns a shard that is complete and running. It serves until something raises
 //! an [`Exit`](crate::types::exit::Exit), and the supervisor then closes it, and may open another on
-//! the same directory. Whoever still holds the old one gets errors from it, and does no harm.
+//! the same directory. Whoever still holds the old one gets errors from it, and can
+//! change no file. It does keep deleted segments on the disk, so nothing that waits for a client may hold one.
 //!
 //! The layers below offer mechanisms. The policy of a group is here:
 //!
@@ -85,7 +86,7 @@ impl Shard {
         let ShardParts { member, storage, repairer, peers, mut dynamic, scrub, in_memory } = parts;
         let env = storage.env.clone();
         let flush = dynamic.borrow_and_update().flush();
-        storage.flush_mode.set(flush).await?;
+        storage.set_flush_mode(flush).await?;
 
         let (opening, active_version) = (storage.clone(), peers.active_version().clone());
         let opened = env.blocking(move || Store::open(opening, active_version)).await;
@@ -277,7 +278,7 @@ impl Shard {
 async fn follow_flush_mode(storage: Arc<Storage>, mut dynamic: watch::Receiver<DynamicConfig>) {
     while dynamic.changed().await.is_ok() {
         let flush = dynamic.borrow_and_update().flush();
-        if let Err(error) = storage.flush_mode.set(flush).await {
+        if let Err(error) = storage.set_flush_mode(flush).await {
             return storage.exit.fail(error);
         }
     }

@@ -4,11 +4,13 @@
 //! drop them. In the sync mode that takes several lost disks, and the last copy must be kept. The
 //! record tells the two apart, so it is durable before the first entry is acknowledged lazily.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 use raftlog_core::{DataDir, Flush, Format, Result};
 use tokio::sync::OnceCell;
 
-use crate::env::Env;
+use super::Storage;
 
 const NAME: &str = "async";
 const FORMAT: Format = Format { magic: *b"RLOGASYN", version: 1 };
@@ -21,7 +23,6 @@ pub struct Mode {
 }
 
 pub struct FlushMode {
-    env: Env,
     dir: DataDir,
     mode: Mutex<Mode>,
     has_been_async: OnceCell<()>,
@@ -29,7 +30,7 @@ pub struct FlushMode {
 
 impl FlushMode {
     /// Blocks.
-    pub(super) fn open(env: Env, dir: DataDir) -> Result<Self> {
+    pub(super) fn open(dir: DataDir) -> Result<Self> {
         let record = match dir.load(NAME, FORMAT) {
             // The file says all that it has to by being there.
             Err(error) if error.is_damage() => {
@@ -39,35 +40,11 @@ impl FlushMode {
             loaded => loaded?.map(drop),
         };
         let has_been_async = OnceCell::new_with(record);
-        Ok(Self {
-            env,
-            dir,
-            mode: Mutex::new(Mode { flush: Flush::Now, changes: 0 }),
-            has_been_async,
-        })
+        Ok(Self { dir, mode: Mutex::new(Mode { flush: Flush::Now, changes: 0 }), has_been_async })
     }
 
     pub fn current(&self) -> Mode {
         *self.mode.lock()
-    }
-
-    pub async fn set(&self, flush: Flush) -> Result<()> {
-        if flush != Flush::Now {
-            self.record_async().await?;
-        }
-        let mut mode = self.mode.lock();
-        if mode.flush != flush {
-            *mode = Mode { flush, changes: mode.changes + 1 };
-        }
-        Ok(())
-    }
-
-    pub async fn record_async(&self) -> Result<()> {
-        let store = || {
-            let dir = self.dir.clone();
-            self.env.blocking(move || dir.store(NAME, FORMAT, &[]))
-        };
-        self.has_been_async.get_or_try_init(store).await.copied()
     }
 
     /// Whether this node has ever led or followed in the async mode.
@@ -78,5 +55,23 @@ impl FlushMode {
     /// Whether this shard has, since it was opened, ever told followers to be lazy.
     pub fn has_asked_for_async(&self) -> bool {
         self.current().changes > 0
+    }
+}
+
+impl Storage {
+    pub async fn set_flush_mode(self: &Arc<Self>, flush: Flush) -> Result<()> {
+        if flush != Flush::Now {
+            self.record_async().await?;
+        }
+        let mut mode = self.flush_mode.mode.lock();
+        if mode.flush != flush {
+            *mode = Mode { flush, changes: mode.changes + 1 };
+        }
+        Ok(())
+    }
+
+    pub async fn record_async(self: &Arc<Self>) -> Result<()> {
+        let store = || self.write(|storage| storage.flush_mode.dir.store(NAME, FORMAT, &[]));
+        self.flush_mode.has_been_async.get_or_try_init(store).await.copied()
     }
 }

@@ -18,7 +18,7 @@ pub mod snapshot;
 mod storage;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -139,12 +139,12 @@ impl Store {
     /// Begins to watch a topic, which need not exist. Watch first, then look at the state.
     pub fn watch_topic(self: &Arc<Self>, topic: &str) -> TopicWatch {
         let changes = self.followed.lock().entry(topic.to_owned()).or_default().subscribe();
-        TopicWatch { store: self.clone(), topic: topic.to_owned(), changes: Some(changes) }
+        TopicWatch { store: Arc::downgrade(self), topic: topic.to_owned(), changes: Some(changes) }
     }
 }
 
 pub struct TopicWatch {
-    store: Arc<Store>,
+    store: Weak<Store>,
     topic: String,
     /// `None` only while being dropped.
     changes: Option<watch::Receiver<()>>,
@@ -154,7 +154,7 @@ impl TopicWatch {
     /// Returns once the topic has grown since the last call.
     pub async fn grown(&mut self) {
         if let Some(changes) = &mut self.changes {
-            // The sender lives as long as any watch does.
+            // The sender lives as long as the store, which the caller holds while it waits.
             changes.changed().await.ok();
         }
     }
@@ -162,7 +162,8 @@ impl TopicWatch {
 
 impl Drop for TopicWatch {
     fn drop(&mut self) {
-        let mut followed = self.store.followed.lock();
+        let Some(store) = self.store.upgrade() else { return };
+        let mut followed = store.followed.lock();
         self.changes = None;
         if followed.get(&self.topic).is_some_and(watch::Sender::is_closed) {
             followed.remove(&self.topic);

@@ -79,8 +79,6 @@ impl Store {
     pub fn adopt_as_snapshot(&self, checkpoint: Checkpoint) -> Result<()> {
         let checkpoints = &self.storage.checkpoints;
         let mut start = self.snapshot_end.lock();
-        // Once the log is closed, the directory may belong to the next shard.
-        self.log().check()?;
         if next_entry(&checkpoint) >= *start {
             checkpoints.store_snapshot(&checkpoint.encode_to_vec())?;
             *start = next_entry(&checkpoint);

@@ -40,6 +40,23 @@ pub struct Storage {
     pub metrics: Arc<Metrics>,
 }
 
+/// What work on a shard's files can fail with.
+pub trait WriteError: From<Error> + Send + 'static {
+    fn of_storage(&self) -> Option<&Error>;
+}
+
+impl WriteError for Error {
+    fn of_storage(&self) -> Option<&Error> {
+        Some(self)
+    }
+}
+
+impl WriteError for anyhow::Error {
+    fn of_storage(&self) -> Option<&Error> {
+        self.downcast_ref()
+    }
+}
+
 impl Storage {
     /// Recovers the log. From here on, a failed write or sync raises `exit`.
     pub async fn open(
@@ -58,7 +75,7 @@ impl Storage {
             let log = CommitLog::open(&dir, options)?;
             health.set_free_bytes(dir.free_bytes()?);
             let checkpoints = Checkpoints::open(&dir)?;
-            let flush_mode = FlushMode::open(env.clone(), dir)?;
+            let flush_mode = FlushMode::open(dir)?;
             anyhow::Ok(Self { env, exit, log, identity, checkpoints, flush_mode, health, metrics })
         };
         let storage = Arc::new(env.blocking(open).await.map_err(with_next_step)?);
@@ -66,7 +83,28 @@ impl Storage {
         Ok(storage)
     }
 
-    /// Runs work on these files off the runtime's thread.
+    /// Runs work that changes files, other than the log's own appends, off the runtime's thread.
+    ///
+    /// Once the log is closed the directory may belong to the next shard, so no work begins after
+    /// that. A failed write or sync ends the process even if the caller has gone. A full disk is the
+    /// caller's to deal with.
+    pub async fn write<T: Send + 'static, E: WriteError>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E> {
+        let checked = |storage: &Self| {
+            storage.log.check()?;
+            work(storage).inspect_err(|error| match error.of_storage() {
+                Some(error @ Error::Io { .. }) if !error.is_disk_full() => {
+                    storage.exit.fail_on_disk_error(error)
+                }
+                _ => {}
+            })
+        };
+        self.blocking(checked).await
+    }
+
+    /// Runs work that only reads, or that the log itself guards, off the runtime's thread.
     pub async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> T + Send + 'static,
@@ -93,19 +131,12 @@ impl Storage {
         self.health.describe(&self.log.progress())
     }
 
-    /// Returns once no binary that is older than `version` can open this directory. A full disk is
-    /// the caller's to report, and any other failure to write ends the process.
+    /// Returns once no binary that is older than `version` can open this directory.
     pub async fn store_marker(self: &Arc<Self>, version: Version) -> Result<(), Error> {
         if version <= self.identity.marker() {
             return Ok(());
         }
-        let stored = self.blocking(move |storage| storage.identity.raise_marker(version)).await;
-        if let Err(error @ Error::Io { .. }) = &stored
-            && !error.is_disk_full()
-        {
-            self.exit.fail_on_disk_error(error);
-        }
-        stored
+        self.write(move |storage| storage.identity.raise_marker(version)).await
     }
 
     async fn measure_free_space(self: Arc<Self>, dir: DataDir) {
@@ -156,5 +187,41 @@ impl Monitor for LogMonitor {
 
     fn failed(&self, error: &Error) {
         self.exit.fail_on_disk_error(error);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::types::exit::Exit;
+
+    #[tokio::test]
+    async fn a_write_that_fails_during_a_reopening_is_fatal_though_its_caller_has_gone() {
+        let storage = Storage::for_test(&DataDir::in_memory()).await;
+        let (began, has_begun) = std::sync::mpsc::channel();
+        let (finish, may_finish) = std::sync::mpsc::channel();
+        let failing = storage.write(move |_| {
+            began.send(()).unwrap();
+            may_finish.recv().unwrap();
+            DataDir::open("/dev/null/data".as_ref())
+        });
+        assert!(failing.now_or_never().is_none());
+        has_begun.recv().unwrap();
+
+        storage.exit.raise(Exit::Reopen(String::new()));
+        storage.log.abort();
+        finish.send(()).unwrap();
+        storage.env.shut_down().await;
+        assert!(matches!(storage.exit.raised().await, Exit::Fatal(_)));
+    }
+
+    #[tokio::test]
+    async fn no_write_begins_once_the_log_is_closed() {
+        let storage = Storage::for_test(&DataDir::in_memory()).await;
+        storage.log.abort();
+        assert!(matches!(storage.store_marker(Version::MAX).await, Err(Error::Closed)));
+        assert_eq!(storage.identity.marker(), Version::FIRST);
     }
 }

@@ -102,8 +102,12 @@ async fn call_generated(
     let path = head.uri.path();
     if !path.starts_with("/grpc.reflection.") {
         let mut incoming = Incoming::new(body);
-        if !path.starts_with("/grpc.health.v1.Health/") {
+        if !["/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"].contains(&path) {
             call.authenticate(&mut incoming).await?;
+            // Whatever its body: a client learns from this that the node is too old for the call.
+            if !services::CALLS.contains(&path) {
+                return Err(Status::unimplemented(format!("this server does not offer {path}")));
+            }
         }
         body = incoming.only_message().await?.into_request_body();
     }

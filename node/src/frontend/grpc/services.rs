@@ -22,6 +22,9 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/servers/raftlog.v1.rs"));
 }
 
+/// The path of each call that they serve.
+pub const CALLS: &[&str] = &include!(concat!(env!("OUT_DIR"), "/servers/calls.rs"));
+
 type Answer<T> = Result<Response<T>, Status>;
 
 pub fn routes(broker: &Arc<Broker>) -> Routes {
@@ -115,7 +118,8 @@ impl AdminService for Handlers {
     type BackupStream = BoxStream<'static, Result<v1::BackupChunk, Status>>;
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusResponse> {
-        Ok(Response::new(self.0.status(request.get_ref().history).await))
+        let (caller, request) = open(request);
+        Ok(Response::new(self.0.status(&caller, request.history).await?))
     }
 
     async fn list_groups(

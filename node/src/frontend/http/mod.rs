@@ -81,7 +81,7 @@ async fn metrics(State(broker): State<Arc<Broker>>, headers: HeaderMap) -> impl 
 
 async fn status_page(State(broker): State<Arc<Broker>>) -> impl IntoResponse {
     let with_history = true;
-    let status = broker.status(with_history).await;
+    let status = broker.public_status(with_history).await;
     let policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
     let headers = [(header::CONTENT_SECURITY_POLICY, policy), (header::CACHE_CONTROL, "no-store")];
     (headers, Html(page::render(&broker.node().config().name, &status)))

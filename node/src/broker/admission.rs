@@ -8,8 +8,7 @@ use raftlog_proto::limits;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Broker;
-use super::burst::BurstLimiter;
-use crate::env::{Env, Instant};
+use crate::env::Instant;
 use crate::raft::tracker::Permit;
 use crate::state::command::EntryBuffer;
 use crate::types::error::Error;
@@ -89,15 +88,11 @@ impl Broker {
 
 pub(super) struct Admission {
     budget: Arc<Semaphore>,
-    bursts: Arc<BurstLimiter>,
 }
 
 impl Admission {
-    pub fn new(env: &Env) -> Self {
-        Self {
-            budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)),
-            bursts: BurstLimiter::start(env),
-        }
+    pub fn new() -> Self {
+        Self { budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)) }
     }
 
     pub async fn drained(&self) {
@@ -118,7 +113,6 @@ impl Admission {
             None => None,
         };
         let of_node = take(&self.budget, cost, when_full).await?;
-        self.bursts.pass().await;
         Ok(Arc::new((of_client, of_node)))
     }
 }

@@ -12,12 +12,11 @@
 //! | `admin.rs`, `upgrade.rs` | Members, leadership, backups, the cluster version |
 //! | `status.rs`, `diagnosis.rs` | Readiness, gauges, and the status with its verdict |
 //!
-//! The other files serve those. `forward.rs` gets a request to the leader. `admission.rs`,
-//! `validate.rs` and `burst.rs` let appends in. `fetch.rs` and `throttle.rs` bound what readers cost.
+//! The other files serve those. `forward.rs` gets a request to the leader. `admission.rs` and
+//! `validate.rs` let appends in. `fetch.rs` and `throttle.rs` bound what readers cost.
 
 mod admin;
 mod admission;
-mod burst;
 mod consume;
 mod diagnosis;
 mod fetch;
@@ -62,7 +61,7 @@ impl Broker {
     pub fn new(node: Arc<Node>) -> Arc<Self> {
         Arc::new(Self {
             address: node.member().client_address,
-            admission: admission::Admission::new(node.env()),
+            admission: admission::Admission::new(),
             readers: fetch::ReaderBudget::default(),
             throttle: throttle::Throttle::default(),
             backups: Arc::new(Semaphore::new(admin::MAX_BACKUPS)),

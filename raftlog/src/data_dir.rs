@@ -42,7 +42,7 @@ struct Lock {
 impl DataDir {
     /// Creates the directory if need be, and locks it against other processes.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::on(Arc::new(OsDisk), path)
+        Self::on(Arc::<OsDisk>::default(), path)
     }
 
     /// An empty directory that lives in memory and dies with the process.

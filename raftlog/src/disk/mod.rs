@@ -1,5 +1,6 @@
 //! The seam between the log and the file system. All file access goes through it.
 
+mod mapped_files;
 mod mapping;
 mod memory;
 mod os;

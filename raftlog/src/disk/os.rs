@@ -6,20 +6,24 @@ use std::io::{self, IoSlice};
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{Advice, FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::mapping::{ReadMapping, WriteMapping};
+use super::mapped_files::MappedFiles;
+use super::mapping::WriteMapping;
 use super::{Disk, File, Mapping, Stat, WritePath};
 use crate::error::if_present;
 
 /// The kernel drops only whole folios from its cache, and none is larger than this.
 const LARGEST_FOLIO_BYTES: u64 = 2 << 20;
 
-pub(crate) struct OsDisk;
+#[derive(Default)]
+pub(crate) struct OsDisk {
+    mapped: Arc<MappedFiles>,
+}
 
 fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();
@@ -53,7 +57,7 @@ impl Disk for OsDisk {
     }
 
     fn create(&self, path: &Path, length: u64, write_path: WritePath) -> io::Result<Arc<dyn File>> {
-        if_present(fs::remove_file(path))?;
+        if_present(self.remove(path))?;
         let file = private_file().create_new(true).open(path)?;
         if let Err(error) = allocate(&file, length) {
             // A failed allocation keeps the blocks that it did get.
@@ -64,11 +68,16 @@ impl Disk for OsDisk {
             WritePath::Pwrite => None,
             WritePath::Mmap => Some(WriteMapping::new(&file)?),
         };
-        Ok(Arc::new(OsFile { file, mapping }))
+        Ok(Arc::new(OsFile { file, mapping, path: path.to_owned(), mapped: self.mapped.clone() }))
     }
 
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        Ok(Arc::new(OsFile { file: private_file().open(path)?, mapping: None }))
+        Ok(Arc::new(OsFile {
+            file: private_file().open(path)?,
+            mapping: None,
+            path: path.to_owned(),
+            mapped: self.mapped.clone(),
+        }))
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
@@ -76,11 +85,11 @@ impl Disk for OsDisk {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        fs::rename(from, to)
+        self.mapped.rename(from, to)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        fs::remove_file(path)
+        self.mapped.remove(path)
     }
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
@@ -111,6 +120,9 @@ fn allocate(mut file: &fs::File, length: u64) -> io::Result<()> {
 struct OsFile {
     file: fs::File,
     mapping: Option<WriteMapping>,
+    /// What it was opened as.
+    path: PathBuf,
+    mapped: Arc<MappedFiles>,
 }
 
 impl File for OsFile {
@@ -150,7 +162,7 @@ impl File for OsFile {
     }
 
     fn map(&self) -> io::Result<Arc<dyn Mapping>> {
-        Ok(Arc::new(ReadMapping::new(&self.file)?))
+        self.mapped.map(&self.file, &self.path)
     }
 
     fn shrink(&self, length: u64) -> io::Result<()> {

@@ -10,7 +10,7 @@ use raftlog_proto::v1::{
     BackupRequest, DescribeClusterRequest, FinishUpgradeRequest, ListMembersRequest,
     RemoveMemberRequest, StatusRequest, TransferLeaderRequest,
 };
-use tokio::time::timeout;
+use tokio::time::Instant;
 use tonic::Streaming;
 
 use crate::endpoints::Node;
@@ -23,13 +23,15 @@ use crate::{
 const STATUS_TIMEOUT: Duration = Duration::from_millis(1500);
 
 impl Client {
-    /// Describes the cluster within 1.5 s, with no retries. All nodes are asked at once, and the
+    /// Describes the cluster within 1.5 s of finding the nodes' addresses, with no retries.
+    /// All nodes are asked at once, and the
     /// first that sees a leader is believed.
     pub async fn status(&self) -> Result<StatusResponse, Error> {
         let ask = |node: Arc<Node>| async move {
             let mut admin = node.admin();
-            let answer = timeout(STATUS_TIMEOUT, admin.status(StatusRequest::default())).await;
-            self.endpoints.accept(&node, answer.map_err(|_| node.silent())?)
+            let answer = admin.status(StatusRequest::default());
+            let answer = node.connection.wait_for(Instant::now() + STATUS_TIMEOUT, answer).await;
+            self.endpoints.accept(&node, answer.ok_or_else(|| node.silent())?)
         };
         let mut answers: FuturesUnordered<_> = self.endpoints.all().into_iter().map(ask).collect();
         let mut best = Err(self.endpoints.current().silent());

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use prost::Message;
 use raftlog_proto::v1::{
     DescribeProducerRequest, DescribeTopicRequest, FindByKeyRequest, ListTopicsRequest,
 };
-use tokio::time::timeout_at;
 use tonic::{Response, Status};
 
 use crate::append_once::IdleProducers;
@@ -61,6 +61,9 @@ impl Client {
     }
 
     /// Sets how long each request may take, retries included. The default is 30 s.
+    ///
+    /// A slow link or a slow look-up of a name does not use it up. A page is waited for while it
+    /// keeps arriving, and a batch gets the time that it would need at 0.5 Mbit/s on top.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -127,7 +130,8 @@ impl Client {
     ) -> Result<ReadResponse, Error> {
         let mut request = start.request(topic, self.consistency);
         request.max_records = max_records;
-        self.call(request, |node, request| async move { node.log().read(request).await }).await
+        self.call_for_page(request, |node, request| async move { node.log().read(request).await })
+            .await
     }
 
     /// One page of the retained records that have a key, newest first. For the next page, pass the
@@ -155,7 +159,10 @@ impl Client {
         let request =
             FindByKeyRequest { topic, key, max_records, before_offset: before, consistency };
         Ok(self
-            .call(request, |node, request| async move { node.log().find_by_key(request).await })
+            .call_for_page(
+                request,
+                |node, request| async move { node.log().find_by_key(request).await },
+            )
             .await?
             .records)
     }
@@ -176,7 +183,7 @@ impl Client {
             let request = ListTopicsRequest { page_token, ..ListTopicsRequest::default() };
             let call =
                 |node: Arc<Node>, request| async move { node.log().list_topics(request).await };
-            let page = self.call(request, call).await?;
+            let page = self.call_for_page(request, call).await?;
             topics.extend(page.topics);
             page_token = page.next_page_token;
             if page_token.is_empty() {
@@ -190,26 +197,54 @@ impl Client {
     }
 
     /// Makes a call that is safe to repeat, on one node after another.
-    pub(crate) async fn call<Q: Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+    pub(crate) async fn call<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
         &self,
         request: Q,
         send: impl Fn(Arc<Node>, Q) -> F,
     ) -> Result<A, Error> {
-        let mut retry = self.retry();
+        self.call_expecting(AnswerSize::Small, request, send).await
+    }
+
+    pub(crate) async fn call_for_page<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
+        &self,
+        request: Q,
+        send: impl Fn(Arc<Node>, Q) -> F,
+    ) -> Result<A, Error> {
+        self.call_expecting(AnswerSize::Page, request, send).await
+    }
+
+    async fn call_expecting<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
+        &self,
+        size: AnswerSize,
+        request: Q,
+        send: impl Fn(Arc<Node>, Q) -> F,
+    ) -> Result<A, Error> {
+        let mut retry = self.retry().for_request_of(request.encoded_len());
         loop {
             let node = self.endpoints.current();
-            let error =
-                match timeout_at(retry.attempt_deadline(), send(node.clone(), request.clone()))
-                    .await
-                {
-                    Ok(answer) => match self.endpoints.accept(&node, answer) {
-                        Ok(answer) => return Ok(answer),
-                        Err(error) => error,
-                    },
-                    Err(_) => node.silent(),
-                };
-            self.endpoints.failed(&node, &error);
-            retry.after(error).await?;
+            let answer = send(node.clone(), request.clone());
+            let answer = match size {
+                AnswerSize::Small => node.connection.wait_for(retry.call_deadline(), answer).await,
+                AnswerSize::Page => {
+                    node.connection.wait_for_page(retry.call_deadline(), answer).await
+                }
+            };
+            let answer = answer.ok_or_else(|| node.silent());
+            match answer.and_then(|answer| self.endpoints.accept(&node, answer)) {
+                Ok(answer) => return Ok(answer),
+                Err(error) => {
+                    self.endpoints.failed(&node, &error);
+                    retry.after(error).await?;
+                }
+            }
         }
     }
+}
+
+type Answer<A> = Result<Response<A>, Status>;
+
+#[derive(Clone, Copy)]
+enum AnswerSize {
+    Small,
+    Page,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raftlog_proto::v1::{ReadRequest, read_request};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tonic::Streaming;
 
 use crate::endpoints::Node;
@@ -132,8 +132,8 @@ impl Consumer {
                 deadline = deadline
                     .min(retry.get_or_insert_with(|| self.client.retry()).attempt_deadline());
             }
-            let page = timeout_at(deadline, self.receive(&node)).await;
-            match page.unwrap_or_else(|_| Err(node.silent())) {
+            let page = node.connection.wait_for_page(deadline, self.receive(&node)).await;
+            match page.unwrap_or_else(|| Err(node.silent())) {
                 Ok(page) => {
                     self.resume = Start::Offset(page.next_offset);
                     self.buffered = page.records.into();

@@ -9,6 +9,9 @@ use tonic::{Request, Status};
 
 use crate::Error;
 
+/// Windows editors begin a file with it.
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
 /// For [`Client::with_credentials`](crate::Client::with_credentials). The default has neither TLS
 /// nor a token.
 #[derive(Clone, Default)]
@@ -20,7 +23,9 @@ pub struct Credentials {
 impl Credentials {
     /// Uses TLS, and trusts the certificate authorities in `pem` and no others.
     pub fn with_ca(self, pem: impl AsRef<[u8]>) -> Result<Self, Error> {
-        if !String::from_utf8_lossy(pem.as_ref()).contains("-----BEGIN CERTIFICATE-----") {
+        let pem = String::from_utf8_lossy(pem.as_ref());
+        let pem = pem.trim_start_matches(BYTE_ORDER_MARK);
+        if !pem.contains("-----BEGIN CERTIFICATE-----") {
             return Err(Error::BadCredentials {
                 problem: "the CA's file holds no certificate in PEM".into(),
             });
@@ -33,7 +38,7 @@ impl Credentials {
 
     /// Sends a bearer token with every call. Space around it is ignored.
     pub fn with_token(self, token: &str) -> Result<Self, Error> {
-        let token = token.trim_start_matches('\u{feff}').trim();
+        let token = token.trim_start_matches(BYTE_ORDER_MARK).trim();
         let is_fit = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         let header =
             AsciiMetadataValue::try_from(format!("Bearer {token}")).ok().filter(|_| is_fit);

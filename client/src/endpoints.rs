@@ -13,16 +13,13 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, ClientTlsConfig};
 use tonic::{Response, Status};
 
+use crate::connection::Connection;
 use crate::credentials::Bearer;
 use crate::error::innermost;
-use crate::{Credentials, Error};
+use crate::{Credentials, Error, Reason};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A frozen node keeps its sockets open. Only an unanswered ping gives it away.
-const PING_INTERVAL: Duration = Duration::from_secs(1);
-const PING_TIMEOUT: Duration = Duration::from_secs(2);
-/// A leader's own address may be out of this client's reach, as behind a container's ports.
-const SHUN_FAILED_LEADER: Duration = Duration::from_secs(5);
+/// For how long it counts that a node was, or was not, in reach.
+const REACH_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_LEARNED: usize = 16;
 
 type Authorised = InterceptedService<Channel, Bearer>;
@@ -34,7 +31,17 @@ pub(crate) struct Node {
     endpoint: tonic::transport::Endpoint,
     bearer: Bearer,
     channel: OnceLock<Channel>,
-    unreachable_at: Mutex<Option<Instant>>,
+    pub(crate) connection: Arc<Connection>,
+    reach: Mutex<Reach>,
+}
+
+/// What is known of whether this client can talk to a node.
+#[derive(Clone, Copy)]
+enum Reach {
+    Unknown,
+    BeingProbed,
+    Reached(Instant),
+    Failed(Instant),
 }
 
 impl Node {
@@ -59,12 +66,6 @@ impl Node {
                 .tls_config(tls)
                 .map_err(|error| Error::BadCredentials { problem: innermost(&error) })?;
         }
-        let endpoint = endpoint
-            .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            .max_frame_size(1 << 20)
-            .initial_connection_window_size(1 << 30);
         let (address, channel) = (address.to_owned(), OnceLock::new());
         Ok(Arc::new(Self {
             address,
@@ -72,15 +73,18 @@ impl Node {
             endpoint,
             bearer: credentials.bearer.clone(),
             channel,
-            unreachable_at: Mutex::default(),
+            connection: Arc::default(),
+            reach: Mutex::new(Reach::Unknown),
         }))
     }
 
     fn channel(&self) -> Authorised {
-        InterceptedService::new(
-            self.channel.get_or_init(|| self.endpoint.connect_lazy()).clone(),
-            self.bearer.clone(),
-        )
+        let open = || self.connection.channel(self.endpoint.clone(), &self.address);
+        InterceptedService::new(self.channel.get_or_init(open).clone(), self.bearer.clone())
+    }
+
+    fn has_failed_lately(&self) -> bool {
+        matches!(*self.reach.lock(), Reach::Failed(at) if at.elapsed() < REACH_LIFETIME)
     }
 
     pub(crate) fn log(&self) -> LogServiceClient<Authorised> {
@@ -113,6 +117,8 @@ impl Node {
 pub(crate) struct Endpoints {
     /// The one in use comes first.
     nodes: Mutex<Vec<Arc<Node>>>,
+    /// The latest leader's address that is not among them. It joins them once it has answered.
+    candidate: Mutex<Option<Arc<Node>>>,
     credentials: Credentials,
     cluster_id: OnceLock<String>,
 }
@@ -131,7 +137,12 @@ impl Endpoints {
         if nodes.is_empty() {
             return Err(Error::BadEndpoint { address: String::new() });
         }
-        Ok(Self { nodes: Mutex::new(nodes), credentials, cluster_id: OnceLock::new() })
+        Ok(Self {
+            nodes: Mutex::new(nodes),
+            candidate: Mutex::default(),
+            credentials,
+            cluster_id: OnceLock::new(),
+        })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Node>> {
@@ -148,32 +159,69 @@ impl Endpoints {
 
     /// Moves on from a node that failed, unless another call has done so already.
     pub(crate) fn failed(&self, node: &Arc<Node>, error: &Error) {
-        if error.reason().is_none() {
-            *node.unreachable_at.lock() = Some(Instant::now());
+        let has_answered = error.reason().is_some();
+        if !has_answered {
+            *node.reach.lock() = Reach::Failed(Instant::now());
         }
         let elsewhere = error.is_transient() || error.is_node_local();
         let mut nodes = self.nodes.lock();
         if elsewhere && Arc::ptr_eq(&nodes[0], node) {
             nodes.rotate_left(1);
+            // A node that is only waiting for a leader is a better bet than one that is out of reach.
+            if error.reason() == Some(Reason::NoLeader) {
+                let next = nodes.iter().position(|node| !node.has_failed_lately());
+                nodes.rotate_left(next.unwrap_or(0));
+            }
         }
     }
 
-    /// The node at a leader's address, unless it was out of reach a moment ago.
-    pub(crate) fn leader(&self, address: &str) -> Option<Arc<Node>> {
+    /// The node at a leader's address, if it is known to be in reach.
+    ///
+    /// That address may lead nowhere from here, as behind a container's ports. So it is first probed
+    /// in the background, and no record waits for the outcome.
+    pub(crate) fn leader(self: &Arc<Self>, address: &str) -> Option<Arc<Node>> {
+        let node = self.node_at(address)?;
+        let mut reach = node.reach.lock();
+        match *reach {
+            Reach::Reached(at) if at.elapsed() < REACH_LIFETIME => return Some(node.clone()),
+            Reach::Failed(at) if at.elapsed() < REACH_LIFETIME => {}
+            Reach::BeingProbed => {}
+            _ => {
+                *reach = Reach::BeingProbed;
+                tokio::spawn(self.clone().probe(node.clone()));
+            }
+        }
+        None
+    }
+
+    fn node_at(&self, address: &str) -> Option<Arc<Node>> {
+        let known = self.nodes.lock().iter().find(|node| node.address == address).cloned();
+        known.or_else(|| {
+            let mut candidate = self.candidate.lock();
+            if candidate.as_ref().is_none_or(|node| node.address != address) {
+                *candidate = Node::new(address, true, &self.credentials).ok();
+            }
+            candidate.clone()
+        })
+    }
+
+    /// Opens a stream of no appends. The connection's own timeouts bound that.
+    async fn probe(self: Arc<Self>, node: Arc<Node>) {
+        let answer = node.log().append_stream(tokio_stream::empty()).await;
+        if self.accept(&node, answer).is_err() {
+            *node.reach.lock() = Reach::Failed(Instant::now());
+            return;
+        }
         let mut nodes = self.nodes.lock();
-        if let Some(known) = nodes.iter().find(|node| node.address == address) {
-            let failed = *known.unreachable_at.lock();
-            return failed
-                .is_none_or(|at| at.elapsed() > SHUN_FAILED_LEADER)
-                .then(|| known.clone());
+        if nodes.iter().all(|known| !Arc::ptr_eq(known, &node)) {
+            if nodes.iter().filter(|node| node.learned).count() >= MAX_LEARNED
+                && let Some(oldest) = nodes.iter().skip(1).position(|node| node.learned)
+            {
+                nodes.remove(oldest + 1);
+            }
+            nodes.push(node.clone());
         }
-        let node = Node::new(address, true, &self.credentials).ok()?;
-        if nodes.iter().filter(|node| node.learned).count() >= MAX_LEARNED {
-            let oldest = nodes.iter().skip(1).position(|node| node.learned)?;
-            nodes.remove(oldest + 1);
-        }
-        nodes.push(node.clone());
-        Some(node)
+        *node.reach.lock() = Reach::Reached(Instant::now());
     }
 
     /// Makes `node` the one in use.

@@ -75,6 +75,10 @@ impl Error {
             Code::PermissionDenied if source.is_some() => {
                 Self::Handshake { address, problem: "this port needs TLS".into() }
             }
+            // A GOAWAY or a reset with ENHANCE_YOUR_CALM. A status that a node has sent has no source.
+            Code::ResourceExhausted if source.is_some() => {
+                Self::Transport { address, code: Code::Unavailable, problem }
+            }
             _ if is_tls => Self::Handshake { address, problem: format!("TLS failed: {problem}") },
             code => Self::Transport { address, code, problem },
         }

@@ -32,7 +32,7 @@ impl Client {
         loop {
             let call =
                 |node: Arc<Node>, request| async move { node.admin().list_groups(request).await };
-            let page = self.call(request.clone(), call).await?;
+            let page = self.call_for_page(request.clone(), call).await?;
             positions.extend(page.positions);
             request.page_token = page.next_page_token;
             if request.page_token.is_empty() {

@@ -20,11 +20,14 @@
 mod admin;
 mod append_once;
 mod client;
+mod connection;
 mod consumer;
 mod credentials;
 mod endpoints;
 mod error;
 mod groups;
+#[doc(hidden)]
+pub mod net;
 mod producer;
 mod retry;
 

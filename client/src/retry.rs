@@ -1,10 +1,13 @@
 //! One request's retries: jittered back-off within a deadline.
+//!
+//! A large request gets more time for its way to the node, and again for its way to a quorum, at the
+//! slowest supported rate. No other wait earns it anything.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use crate::Error;
+use crate::{Error, Reason, net};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
@@ -14,6 +17,10 @@ const FOR_EVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 pub(crate) struct Retry {
     timeout: Duration,
     deadline: Instant,
+    /// It has been given the time for its way to a quorum.
+    is_replicating: bool,
+    /// What the request may need to cross one link.
+    transfer: Duration,
     pause: Duration,
     /// So many other nodes are asked before a fault that may be one node's is reported.
     other_copies: usize,
@@ -29,14 +36,40 @@ impl Retry {
         let deadline = Instant::now() + timeout.min(FOR_EVER);
         let short_attempt = timeout.min(FOR_EVER) / (2 * nodes as u32);
         let (pause, other_copies, short_attempts) = (FIRST_BACKOFF, nodes - 1, nodes - 1);
-        Self { timeout, deadline, pause, other_copies, short_attempts, short_attempt, cause: None }
+        let transfer = Duration::ZERO;
+        Self {
+            timeout,
+            deadline,
+            is_replicating: false,
+            transfer,
+            pause,
+            other_copies,
+            short_attempts,
+            short_attempt,
+            cause: None,
+        }
     }
 
-    pub(crate) fn deadline(&self) -> Instant {
-        self.deadline
+    pub(crate) fn for_request_of(self, bytes: usize) -> Self {
+        Self { transfer: net::transfer_time(bytes), ..self }
     }
 
-    /// When to give up on a node that has said nothing yet.
+    /// Gives back time that does not count.
+    pub(crate) fn excuse(&mut self, time: Duration) {
+        self.deadline += time;
+    }
+
+    /// When to give up on the answer to a request that is sent now, to a node that is known to be up.
+    pub(crate) fn answer_deadline(&self) -> Instant {
+        self.deadline + self.transfer
+    }
+
+    /// The same for a node that has said nothing yet.
+    pub(crate) fn call_deadline(&self) -> Instant {
+        self.attempt_deadline() + self.transfer
+    }
+
+    /// When to give up on opening a stream.
     pub(crate) fn attempt_deadline(&self) -> Instant {
         match self.short_attempts {
             0 => self.deadline,
@@ -52,6 +85,11 @@ impl Retry {
             return Err(error);
         }
         self.short_attempts = self.short_attempts.saturating_sub(1);
+        if error.reason() == Some(Reason::QuorumTimeout) && !self.is_replicating {
+            self.is_replicating = true;
+            // Its way to the leader may have used the whole timeout.
+            self.deadline = self.deadline.max(Instant::now()) + self.transfer;
+        }
         let expired = Instant::now() >= self.deadline;
         let cause = match self.cause.take() {
             Some(known) if error.reason().is_none() && (known.reason().is_some() || expired) => {

@@ -9,6 +9,10 @@ pub use failure::{Failure, Outcome, Reason};
 /// The response metadata that names the cluster, so that a client can tell if it was replaced.
 pub const CLUSTER_ID_KEY: &str = "raftlog-cluster-id";
 
+/// An `AppendStream` call that has this metadata key gets it back in its response's headers, with the
+/// leader's clock in milliseconds since the Unix epoch.
+pub const CLUSTER_TIME_KEY: &str = "raftlog-cluster-time-ms";
+
 /// The `.proto` files as an encoded `FileDescriptorSet`.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -4,6 +4,7 @@
 //! takes only the batch that comes next, and answers a repeat with the offsets of the original.
 //! So after any failure it is safe to send everything unanswered again, to any node.
 
+mod cluster_clock;
 mod outbox;
 mod sender;
 
@@ -58,7 +59,7 @@ pub struct ProducerOptions {
     pub sequence: u64,
     /// Its first record must get this offset, and each later one the next.
     pub expected_offset: Option<u64>,
-    /// Its records get their offsets this long after they are sent.
+    /// Its records get their offsets this long after they are sent, by the cluster's clock.
     pub delay: Option<Duration>,
 }
 

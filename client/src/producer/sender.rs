@@ -2,17 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use prost::Message;
+use raftlog_proto::CLUSTER_TIME_KEY;
 use raftlog_proto::v1::{self, AppendRequest, AppendResponse};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::metadata::MetadataValue;
+use tonic::{Request, Streaming};
 
+use super::cluster_clock::ClusterClock;
 use super::outbox::{Batch, Outbox, Reply};
-use super::{Appended, ProducerOptions, epoch_ms, new_producer};
+use super::{Appended, ProducerOptions, new_producer};
 use crate::endpoints::Node;
 use crate::retry::Retry;
 use crate::{Ack, Client, Error, Reason};
@@ -41,11 +44,21 @@ pub(super) struct Sender {
 struct Sent {
     request: AppendRequest,
     reply: Reply,
-    retry: Retry,
+    /// Its time runs from when the batch before it was answered.
+    retry: Option<Retry>,
+    /// A delay counts from here.
+    enqueued_at: Instant,
     attempts: u32,
 }
 
+impl Sent {
+    fn retry(&mut self, client: &Client) -> &mut Retry {
+        self.retry.get_or_insert_with(|| client.retry().for_request_of(self.request.encoded_len()))
+    }
+}
+
 struct Connection {
+    clock: ClusterClock,
     requests: mpsc::Sender<AppendRequest>,
     answers: Streaming<AppendResponse>,
 }
@@ -98,7 +111,7 @@ impl Sender {
                 {
                     self.start_afresh();
                 }
-                Some(first) => first.retry.after(error).await?,
+                Some(first) => first.retry(&self.client).after(error).await?,
                 None => {}
             }
         }
@@ -111,12 +124,15 @@ impl Sender {
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
                 batch.attempts += 1;
+                let due = |delay| connection.clock.ms_after(batch.enqueued_at, delay);
+                batch.request.deliver_at_ms = self.options.delay.map(due);
                 // The channel has room for all. If it is closed, the answers will say why.
                 connection.requests.try_send(batch.request.clone()).ok();
             }
             sent = self.unanswered.len();
             let leaving = closed || self.leader.is_some();
-            let deadline = self.unanswered.front().map(|first| first.retry.deadline());
+            let first = self.unanswered.front_mut();
+            let deadline = first.map(|first| first.retry(&self.client).answer_deadline());
             if leaving && deadline.is_none() {
                 return Ok(());
             }
@@ -143,13 +159,22 @@ impl Sender {
     }
 
     /// Opens a stream. Nothing is sent until the node has shown that it is of the right cluster.
-    async fn connect(&self, node: &Arc<Node>) -> Result<Connection, Error> {
+    async fn connect(&mut self, node: &Arc<Node>) -> Result<Connection, Error> {
         let (requests, outgoing) = mpsc::channel(MAX_IN_FLIGHT);
-        let (mut log, deadline) = (node.log(), self.unanswered[0].retry.attempt_deadline());
-        let opened = timeout_at(deadline, log.append_stream(ReceiverStream::new(outgoing))).await;
-        let answers = self.client.endpoints.accept(node, opened.map_err(|_| node.silent())?)?;
+        let mut call = Request::new(ReceiverStream::new(outgoing));
+        if self.options.delay.is_some() {
+            call.metadata_mut().insert(CLUSTER_TIME_KEY, MetadataValue::from_static("?"));
+        }
+        let retry = self.unanswered[0].retry(&self.client);
+        let asked_at = Instant::now();
+        let mut log = node.log();
+        let opened = node.connection.wait_for(retry.attempt_deadline(), log.append_stream(call));
+        let opened = opened.await.ok_or_else(|| node.silent())?;
+        let headers = opened.as_ref().map(|opened| opened.metadata().clone()).unwrap_or_default();
+        let answers = self.client.endpoints.accept(node, opened)?;
+        retry.excuse(node.connection.lookup_time_since(asked_at));
         self.client.endpoints.prefer(node);
-        Ok(Connection { requests, answers })
+        Ok(Connection { clock: ClusterClock::from_headers(&headers, asked_at), requests, answers })
     }
 
     fn enqueue(&mut self, records: Vec<v1::Record>, reply: Reply) {
@@ -161,13 +186,10 @@ impl Sender {
         let expected_offset = self.options.expected_offset;
         self.options.expected_offset =
             expected_offset.map(|it| it.saturating_add(records.len() as u64));
-        let deliver_at_ms = self
-            .options
-            .delay
-            .map(|delay| SystemTime::now().checked_add(delay).map_or(i64::MAX, epoch_ms));
         let request =
-            AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms };
-        self.unanswered.push_back(Sent { request, reply, retry: self.client.retry(), attempts: 0 });
+            AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms: None };
+        let enqueued_at = Instant::now();
+        self.unanswered.push_back(Sent { request, reply, retry: None, enqueued_at, attempts: 0 });
     }
 
     fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<(), Error> {

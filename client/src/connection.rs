@@ -1,0 +1,103 @@
+//! The connection to one node, and what it shows of why an answer is late.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
+use tonic::transport::{Channel, Endpoint};
+
+use crate::net::{self, NO_PING_TIMEOUT, StallGuard, Traffic};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A frozen node keeps its sockets open, and so does a firewall that has forgotten them. Only
+/// silence after a ping gives either away.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A resolver tries its second server after 5 s. A name that takes longer than this is a failure.
+const MAX_LOOKUP_ALLOWANCE: Duration = Duration::from_secs(12);
+const LOOKUP_POLL: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(crate) struct Connection {
+    received: Arc<Traffic>,
+    latest_lookup: Mutex<Option<Lookup>>,
+}
+
+#[derive(Clone, Copy)]
+struct Lookup {
+    began: Instant,
+    ended: Option<Instant>,
+}
+
+impl Connection {
+    /// A channel that connects, and looks the host up, on first use and after each break.
+    pub(crate) fn channel(self: &Arc<Self>, endpoint: Endpoint, address: &str) -> Channel {
+        let (connection, address) = (self.clone(), address.to_owned());
+        let connector = tower::service_fn(move |_| {
+            let (connection, address) = (connection.clone(), address.clone());
+            async move { connection.connect(&address).await.map(TokioIo::new) }
+        });
+        endpoint
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_while_idle(true)
+            .keep_alive_timeout(NO_PING_TIMEOUT)
+            .initial_connection_window_size(1 << 30)
+            .max_frame_size(1 << 20)
+            // Late answers to calls that were given up on must not end the connection.
+            .http2_max_local_error_reset_streams(None)
+            .connect_with_connector_lazy(connector)
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<StallGuard<TcpStream>> {
+        let began = Instant::now();
+        *self.latest_lookup.lock() = Some(Lookup { began, ended: None });
+        let addresses = tokio::net::lookup_host(address).await;
+        *self.latest_lookup.lock() = Some(Lookup { began, ended: Some(Instant::now()) });
+        let stream = net::connect(addresses?, CONNECT_TIMEOUT).await?;
+        Ok(StallGuard::new(stream, STALL_TIMEOUT, self.received.clone()))
+    }
+
+    /// Waits for an answer until `deadline`, which the time for looking the host up puts off.
+    pub(crate) async fn wait_for<T>(
+        &self,
+        deadline: Instant,
+        answer: impl Future<Output = T>,
+    ) -> Option<T> {
+        let began = Instant::now();
+        let mut answer = std::pin::pin!(answer);
+        let mut allowance = Duration::ZERO;
+        loop {
+            if let Ok(answer) = timeout_at(deadline + allowance, &mut answer).await {
+                return Some(answer);
+            }
+            allowance = Some(self.lookup_time_since(began)).filter(|&time| time > allowance)?;
+        }
+    }
+
+    /// How much of the time since `start` went to looking the host up. A look-up that is still
+    /// running is taken to last a little longer.
+    pub(crate) fn lookup_time_since(&self, start: Instant) -> Duration {
+        self.latest_lookup.lock().map_or(Duration::ZERO, |Lookup { began, ended }| {
+            let ended = ended.unwrap_or_else(|| Instant::now() + LOOKUP_POLL);
+            ended.min(began + MAX_LOOKUP_ALLOWANCE) - began.max(start)
+        })
+    }
+
+    /// The same for an answer that may be large. It is waited for as long as bytes keep arriving.
+    pub(crate) async fn wait_for_page<T>(
+        &self,
+        deadline: Instant,
+        page: impl Future<Output = T>,
+    ) -> Option<T> {
+        let began = Instant::now();
+        let mut page = std::pin::pin!(page);
+        if let Some(page) = self.wait_for(deadline, &mut page).await {
+            return Some(page);
+        }
+        self.received.wait_while_flowing(began, page).await
+    }
+}

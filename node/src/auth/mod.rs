@@ -1,5 +1,6 @@
 //! Who may connect, and what each caller may do.
 
+mod certificates;
 mod tls;
 mod tokens;
 
@@ -14,6 +15,7 @@ pub use tokens::{Caller, Right};
 use tokens::{Grant, Tokens};
 
 use crate::config::Secrets;
+use crate::config::sources::read_text;
 use crate::types::error::Error;
 
 /// The certificates and tokens in force. Look again for each use, since SIGHUP replaces them.
@@ -88,11 +90,11 @@ impl Access {
     }
 }
 
-fn read_secret(path: &Path) -> Result<Vec<u8>> {
-    let read = std::fs::read(path).and_then(|bytes| Ok((bytes, path.metadata()?)));
-    let (bytes, metadata) = read.with_context(|| format!("cannot read {}", path.display()))?;
+fn read_secret(path: &Path) -> Result<String> {
+    let read = read_text(path).and_then(|text| Ok((text, path.metadata()?)));
+    let (text, metadata) = read.with_context(|| format!("cannot read {}", path.display()))?;
     if metadata.permissions().mode() & 0o004 != 0 {
         tracing::warn!(file = %path.display(), "every user can read this secret: chmod it to 600");
     }
-    Ok(bytes)
+    Ok(text)
 }

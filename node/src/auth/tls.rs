@@ -4,18 +4,17 @@
 //! any other certificate from the same CA, such as a client's, does not pass. Nor does a node need a
 //! new one when it moves: which node it is, each call says for itself.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio_rustls::rustls::client::verify_server_name;
 use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::certificates::{CURE, Credential, Use, certificates};
 use crate::config::Secrets;
 
 /// In a domain that nobody can register.
@@ -37,28 +36,6 @@ pub fn is_peer(certificate: &CertificateDer<'_>) -> bool {
     parsed.is_some_and(|(certificate, name)| verify_server_name(&certificate, &name).is_ok())
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let pem = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let found = CertificateDer::pem_slice_iter(&pem).collect::<Result<Vec<_>, _>>().ok();
-    found
-        .filter(|found| !found.is_empty())
-        .with_context(|| format!("{} holds no certificate in PEM", path.display()))
-}
-
-fn expiry(path: &Path) -> Result<i64> {
-    Ok(x509_parser::parse_x509_certificate(&certificates(path)?[0])?
-        .1
-        .validity()
-        .not_after
-        .timestamp())
-}
-
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    // The library's own error may quote the file.
-    PrivateKeyDer::from_pem_slice(&super::read_secret(path)?)
-        .map_err(|_| anyhow!("{} holds no unencrypted private key in PEM", path.display()))
-}
-
 impl Tls {
     /// Blocks.
     pub(super) fn load(secrets: &Secrets) -> Result<Option<Self>> {
@@ -67,9 +44,6 @@ impl Tls {
         };
         let (peer_cert, peer_key) =
             (secrets.peer_cert.as_ref().unwrap_or(cert), secrets.peer_key.as_ref().unwrap_or(key));
-        let mismatch = |key: &Path, cert: &Path| {
-            format!("{} cannot be the key of {}", key.display(), cert.display())
-        };
 
         let mut roots = RootCertStore::empty();
         for authority in certificates(ca)? {
@@ -91,22 +65,28 @@ impl Tls {
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots.clone().into(), provider.clone())
                 .build()?;
-        let (chain, own_key) = (certificates(peer_cert)?, private_key(peer_key)?);
-        let unfit = || format!("the other nodes would refuse {}", peer_cert.display());
-        verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now()).with_context(unfit)?;
-        ensure!(is_peer(&chain[0]), "{}: it lacks the DNS name {PEER_NAME}", unfit());
+        let peer = Credential::load(peer_cert, peer_key, Use::Peer, &provider)?;
+        let public = Credential::load(cert, key, Use::Server, &provider)?;
+        let unfit = format!("the other nodes would refuse {}", peer_cert.display());
+        match verifier.verify_client_cert(&peer.chain[0], &peer.chain[1..], UnixTime::now()) {
+            Ok(_) => {}
+            Err(Error::InvalidCertificate(
+                CertificateError::UnknownIssuer | CertificateError::BadSignature,
+            )) => bail!(
+                "{unfit}: {} did not issue it; give its own authority as tls.ca, and put any intermediate certificate after it in its file",
+                ca.display()
+            ),
+            Err(error) => bail!("{unfit}: {error}; {CURE}"),
+        }
+        ensure!(is_peer(&peer.chain[0]), "{unfit}: it lacks the DNS name {PEER_NAME}; {CURE}");
 
-        let peers = server()?.with_client_cert_verifier(verifier);
-        let peers = peers
-            .with_single_cert(chain.clone(), own_key.clone_key())
-            .with_context(|| mismatch(peer_key, peer_cert))?;
+        let expires_at = peer.expires_at.min(public.expires_at);
+        let peers =
+            server()?.with_client_cert_verifier(verifier).with_cert_resolver(peer.signer.clone());
         let mut dialer =
-            client.with_root_certificates(roots).with_client_auth_cert(chain, own_key)?;
+            client.with_root_certificates(roots).with_client_cert_resolver(peer.signer);
         dialer.alpn_protocols = vec![b"h2".into()];
-        let public = server()?.with_no_client_auth();
-        let public = public
-            .with_single_cert(certificates(cert)?, private_key(key)?)
-            .with_context(|| mismatch(key, cert))?;
+        let public = server()?.with_no_client_auth().with_cert_resolver(public.signer);
         let speaking = |protocol: &[u8], mut config: ServerConfig| {
             config.alpn_protocols = vec![protocol.into()];
             TlsAcceptor::from(Arc::new(config))
@@ -116,7 +96,7 @@ impl Tls {
             http: speaking(b"http/1.1", public),
             peers: speaking(b"h2", peers),
             dialer: Arc::new(dialer).into(),
-            expires_at: expiry(cert)?.min(expiry(peer_cert)?),
+            expires_at,
         }))
     }
 }

@@ -93,9 +93,7 @@ pub(super) struct Tokens(Vec<(Hash, Arc<Grant>)>);
 
 impl Tokens {
     pub(super) fn load(path: &Path) -> Result<Self> {
-        let text =
-            String::from_utf8(super::read_secret(path)?).map_err(|_| anyhow!("it is not UTF-8"));
-        text.and_then(|text| Self::parse(&text))
+        Self::parse(&super::read_secret(path)?)
             .with_context(|| format!("bad tokens in {}", path.display()))
     }
 

@@ -22,6 +22,8 @@ use crate::types::version::Version;
 
 /// Each keeps deleted segments on the disk.
 pub(super) const MAX_BACKUPS: usize = 2;
+/// The slowest supported link carries it in a third of the timeout.
+const MAX_BACKUP_CHUNK_BYTES: usize = 1 << 20;
 const BACKUP_STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each is safe to repeat.
@@ -36,12 +38,18 @@ impl LeaderRequest for ClusterChange {
 
     const MOVES_LEADERSHIP: bool = true;
 
-    async fn execute(self, _: &Broker, Route { shard, .. }: Route) -> Result<(), Error> {
-        match self {
-            Self::RemoveMember(name) => shard.remove_member(&name).await,
-            Self::TransferLeadership(name) => shard.transfer_leadership(&name).await,
-            Self::RaiseVersion(version) => shard.raise_version(version).await,
-        }
+    async fn execute(self, broker: &Broker, Route { shard, pass, .. }: Route) -> Result<(), Error> {
+        // A transfer would wait for it.
+        drop(pass);
+        let change = async move {
+            match self {
+                Self::RemoveMember(name) => shard.remove_member(&name).await,
+                Self::TransferLeadership(name) => shard.transfer_leadership(&name).await,
+                Self::RaiseVersion(version) => shard.raise_version(version).await,
+            }
+        };
+        // On Raft's thread, like the changes that the leader makes unasked.
+        broker.node.env().run(change).await.unwrap_or(Err(Error::Stopping))
     }
 
     async fn forward(&self, leader: &Peer) -> Result<(), ForwardError> {
@@ -111,7 +119,7 @@ impl Broker {
 
         // A task of its own, so that it can let go of the log while the client takes nothing.
         let (sender, chunks) = mpsc::channel(1);
-        let sending = self.node.env().spawn(async move {
+        let sending = self.env.spawn(async move {
             let _until_it_ends = turn;
             send_backup(backup, sender).await
         });
@@ -129,11 +137,14 @@ impl Broker {
 }
 
 async fn send_backup(mut backup: Backup, chunks: mpsc::Sender<Bytes>) -> Result<(), Error> {
-    while let Some(chunk) = backup.next_chunk().await? {
-        chunks
-            .send_timeout(chunk, BACKUP_STALL_TIMEOUT)
-            .await
-            .map_err(|_| Error::BackupAbandoned)?;
+    while let Some(mut data) = backup.next_chunk().await? {
+        while !data.is_empty() {
+            let chunk = data.split_to(data.len().min(MAX_BACKUP_CHUNK_BYTES));
+            chunks
+                .send_timeout(chunk, BACKUP_STALL_TIMEOUT)
+                .await
+                .map_err(|_| Error::BackupAbandoned)?;
+        }
     }
     Ok(())
 }

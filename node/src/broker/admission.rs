@@ -57,7 +57,8 @@ impl ClientQuota {
 /// copy of the payload before the log's own write.
 pub struct AdmittedRequest {
     pub(super) buffer: EntryBuffer,
-    pub(super) permit: Permit,
+    /// `None` while its sender is too slow to be waited for.
+    pub(super) permit: Option<Permit>,
     /// The wait for room counts as this node's time. The request's own way here does not.
     pub(super) waited: Duration,
 }
@@ -65,6 +66,16 @@ pub struct AdmittedRequest {
 impl AdmittedRequest {
     pub fn extend(&mut self, part: &[u8]) {
         self.buffer.extend(part);
+    }
+
+    /// How much of it has arrived.
+    pub fn filled(&self) -> usize {
+        self.buffer.request().len()
+    }
+
+    /// Gives its room to faster senders. The front end must count its memory until [`Broker::readmit`].
+    pub fn step_aside(&mut self) {
+        self.permit = None;
     }
 }
 
@@ -80,9 +91,22 @@ impl Broker {
         let permit = self.admission.reserve(quota, length, when_full).await?;
         Ok(AdmittedRequest {
             buffer: EntryBuffer::with_capacity(length),
-            permit,
+            permit: Some(permit),
             waited: began.elapsed(),
         })
+    }
+
+    /// For a request that has stepped aside, and is now complete.
+    pub async fn readmit(
+        &self,
+        quota: &ClientQuota,
+        request: &mut AdmittedRequest,
+    ) -> Result<(), Error> {
+        let began = Instant::now();
+        request.permit =
+            Some(self.admission.reserve(Some(quota), request.filled(), WhenFull::Wait).await?);
+        request.waited += began.elapsed();
+        Ok(())
     }
 }
 

@@ -232,6 +232,7 @@ impl TailStream {
                 None => (self.cursor.next, Offset(0)),
             };
             if is_due {
+                self.broker.turns.quick().await;
                 return Ok(F::encode(
                     Page { records: Vec::new(), next, end },
                     PagePermit::default(),

@@ -8,8 +8,10 @@ use std::collections::BTreeMap;
 
 use raftlog_proto::v1::{Disk, NodeStatus, Role, StatusResponse};
 
+use crate::transport::StrayClock;
 use crate::types::disk::{flush_micros, write_micros};
 use crate::types::format::{listed, time};
+use crate::types::pb::peer::laggard::Cause;
 use crate::types::stage::Stage;
 
 /// Several times what a loaded, healthy cluster spends in any stage.
@@ -17,6 +19,14 @@ const SLOW_US: u64 = 30_000;
 const STUCK_US: u64 = 1_000_000;
 /// More than can be in flight.
 const FAR_BEHIND_ENTRIES: u64 = 1000;
+
+/// What the nodes know beyond the figures of a status.
+#[derive(Default)]
+pub struct Findings {
+    /// As the leader sees them, by name.
+    pub laggards: BTreeMap<String, Cause>,
+    pub stray_clocks: Vec<StrayClock>,
+}
 
 /// What can be wrong with a disk, worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -96,7 +106,7 @@ impl<'a> Culprits<'a> {
     }
 }
 
-pub fn diagnose(status: &StatusResponse) -> String {
+pub fn diagnose(status: &StatusResponse, findings: &Findings) -> String {
     let nodes = &status.nodes[..];
     let having =
         |test: fn(&NodeStatus) -> bool| Culprits::among(nodes, |node| test(node).then_some(0));
@@ -114,7 +124,9 @@ pub fn diagnose(status: &StatusResponse) -> String {
     let leader = nodes.iter().find(|node| Some(&node.name) == status.leader.as_ref());
     let troubles = disk_troubles(nodes, leader);
     let disks = troubles.iter().map(|(trouble, who)| trouble.describe(who));
-    let disks = Some(disks.collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty());
+    let disks = joined(disks);
+    let clocks = joined(findings.stray_clocks.iter().map(StrayClock::to_string));
+    let laggards = laggards(nodes, findings);
 
     let Some(leader) = leader else {
         let what = if status.cluster_id.is_empty() {
@@ -122,7 +134,7 @@ pub fn diagnose(status: &StatusResponse) -> String {
         } else {
             "no leader has a quorum"
         };
-        return sentence("down", [Some(what.to_owned()), absence, disks]);
+        return sentence("down", [Some(what.to_owned()), absence, disks, clocks]);
     };
 
     // Appends wait for the leader and for a majority, and in the async mode for no flush.
@@ -139,20 +151,16 @@ pub fn diagnose(status: &StatusResponse) -> String {
     if let Some(trouble) =
         on_leader.into_iter().chain(on_majority).map(|(trouble, _)| trouble).min()
     {
-        return sentence(trouble.word(), [disks, absence]);
+        return sentence(trouble.word(), [disks, absence, laggards, clocks]);
     }
     let at_risk = if leader.is_async { ", so a power cut would lose more" } else { "" };
     let spared = disks.map(|text| format!("{text}, which appends do not wait for{at_risk}"));
     if let Some(stage) = slow_stage(leader) {
-        return sentence("slow", [Some(stage), spared, absence]);
+        return sentence("slow", [Some(stage), spared, absence, laggards, clocks]);
     }
     let learners = having(|node| node.role() == Role::Learner);
     let learners = learners.map(|who| format!("{} not vote yet", who.that("does", "do")));
-    let behind = Culprits::among(nodes, |node| node.lag.filter(|&lag| lag >= FAR_BEHIND_ENTRIES));
-    let behind = behind.map(|who| {
-        format!("{} {} entries behind", who.that("is", "are"), who.figure(|it| it.to_string()))
-    });
-    let findings = [spared, absence, learners, behind];
+    let findings = [spared, absence, learners, laggards, clocks];
     if findings.iter().any(Option::is_some) {
         return sentence("degraded", findings);
     }
@@ -160,6 +168,34 @@ pub fn diagnose(status: &StatusResponse) -> String {
         Some(mean) => format!("healthy: appends take {}", time(Stage::total_micros(&mean))),
         None => "healthy: no appends in the last 10 s".to_owned(),
     }
+}
+
+/// The followers that answer for themselves, and that replication does not keep up with.
+fn laggards(nodes: &[NodeStatus], findings: &Findings) -> Option<String> {
+    let cause_of = |node: &NodeStatus| {
+        let is_far_behind = node.lag >= Some(FAR_BEHIND_ENTRIES);
+        let cause =
+            findings.laggards.get(&node.name).copied().or(is_far_behind.then_some(Cause::Behind));
+        cause.filter(|_| node.role() != Role::Unreachable)
+    };
+    let describe = |cause| {
+        let who = Culprits::among(nodes, |node| {
+            (cause_of(node)? == cause).then(|| node.lag.unwrap_or(0))
+        })?;
+        let is = who.that("is", "are");
+        Some(match cause {
+            Cause::OutOfReach => format!("{is} out of the leader's reach"),
+            Cause::Overtaken => {
+                format!("{is} starting again from a snapshot, overtaken by retention")
+            }
+            Cause::Behind => format!("{is} {} entries behind", who.figure(|lag| lag.to_string())),
+        })
+    };
+    joined([Cause::OutOfReach, Cause::Overtaken, Cause::Behind].into_iter().filter_map(describe))
+}
+
+fn joined(findings: impl Iterator<Item = String>) -> Option<String> {
+    Some(findings.collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
 }
 
 fn disk_troubles<'a>(
@@ -206,6 +242,10 @@ mod tests {
 
     /// Three nodes that flush in 1 ms, led by n1.
     fn after(change: impl FnOnce(&mut StatusResponse)) -> String {
+        given(&Findings::default(), change)
+    }
+
+    fn given(findings: &Findings, change: impl FnOnce(&mut StatusResponse)) -> String {
         let node = |(name, role): (&str, Role)| NodeStatus {
             name: name.into(),
             role: role.into(),
@@ -218,7 +258,7 @@ mod tests {
         let mut status =
             StatusResponse { cluster_id, leader, nodes: nodes.into(), ..Default::default() };
         change(&mut status);
-        diagnose(&status)
+        diagnose(&status, findings)
     }
 
     fn flushes_in(ms: u64) -> Option<Disk> {
@@ -303,6 +343,21 @@ mod tests {
         assert_eq!(
             with(Timings { quorum_us: 300, flush_us: 900, ..Timings::default() }),
             "healthy: appends take 1.2 ms"
+        );
+    }
+
+    #[test]
+    fn a_follower_that_does_not_keep_up_is_named_however_few_entries_it_lacks() {
+        let with = |cause| {
+            let findings =
+                Findings { laggards: [("n3".into(), cause)].into(), ..Findings::default() };
+            given(&findings, |status| status.nodes[2].lag = Some(2))
+        };
+        assert_eq!(with(Cause::Behind), "degraded: n3 is 2 entries behind");
+        assert_eq!(with(Cause::OutOfReach), "degraded: n3 is out of the leader's reach");
+        assert_eq!(
+            with(Cause::Overtaken),
+            "degraded: n3 is starting again from a snapshot, overtaken by retention"
         );
     }
 

@@ -1,27 +1,34 @@
 //! Builds one page of a topic, within the node's memory and through any damage.
 //!
-//! A page near the end of the log comes from the cache, on the spot. Any other may have to wait for
-//! the disk, so it is built and encoded on another thread, and only a few of those run at once.
+//! A small page near the end of the log comes from the cache, on the spot. Any other is built and
+//! encoded on another thread, when its turn comes.
 //!
 //! Pages that clients have not taken yet share one memory budget. When it is spent, pages become
-//! small, so readers that have stopped slow the others down and do not stop them.
+//! small, and the connections that have stopped taking theirs are closed. So readers that stall
+//! slow the others down for a few seconds, and do not stop them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use raftlog_core::Offset;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
 
 use super::Broker;
+use super::turns::Resource;
+use crate::env::Instant;
 use crate::shard::Shard;
 use crate::state::Topic;
-use crate::store::reader::{Limits, Page, PageBuilder, Query, Scan, StoredRecord, Unreadable};
+use crate::store::reader::{
+    Filled, Limits, Page, PageBuilder, Query, Scan, StoredRecord, Unreadable,
+};
 use crate::types::error::Error;
 
 const BUDGET_BYTES: usize = 64 << 20;
 /// A page of up to this size needs no share of the budget.
-const SMALL_PAGE_BYTES: usize = 32 << 10;
-const MAX_DISK_READERS: usize = 8;
+const SMALL_PAGE_BYTES: usize = 8 << 10;
+const RECLAIM_INTERVAL: Duration = Duration::from_millis(500);
 const LARGE_RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How a front end puts pages on its wire.
@@ -52,15 +59,13 @@ impl PagePermit {
 
 pub(super) struct ReaderBudget {
     bytes: Arc<Semaphore>,
-    disk_readers: Semaphore,
+    /// A reader has got less than it asked for, since this was last looked at.
+    was_short: AtomicBool,
 }
 
 impl Default for ReaderBudget {
     fn default() -> Self {
-        Self {
-            bytes: Arc::new(Semaphore::new(BUDGET_BYTES)),
-            disk_readers: Semaphore::new(MAX_DISK_READERS),
-        }
+        Self { bytes: Arc::new(Semaphore::new(BUDGET_BYTES)), was_short: AtomicBool::new(false) }
     }
 }
 
@@ -69,18 +74,23 @@ impl ReaderBudget {
     fn take(&self, limits: &mut Limits) -> PagePermit {
         let permit =
             PagePermit(self.bytes.clone().try_acquire_many_owned(limits.bytes as u32).ok());
-        limits.bytes = limits.bytes.min(permit.allowed_bytes());
+        if limits.bytes > permit.allowed_bytes() {
+            limits.bytes = permit.allowed_bytes();
+            self.was_short.store(true, Ordering::Relaxed);
+        }
         permit
     }
 
     async fn wait_for(&self, bytes: usize) -> Result<PagePermit, Error> {
-        let permit = self.bytes.clone().acquire_many_owned(bytes as u32);
-        match tokio::time::timeout(LARGE_RECORD_TIMEOUT, permit).await {
-            Ok(permit) => Ok(PagePermit(permit.ok())),
-            Err(_) => {
-                Err(Error::Overloaded("other readers have yet to take 64 MiB of pages".into()))
+        let mut permit = std::pin::pin!(self.bytes.clone().acquire_many_owned(bytes as u32));
+        let began = Instant::now();
+        while began.elapsed() < LARGE_RECORD_TIMEOUT {
+            match tokio::time::timeout(RECLAIM_INTERVAL / 2, &mut permit).await {
+                Ok(permit) => return Ok(PagePermit(permit.ok())),
+                Err(_) => self.was_short.store(true, Ordering::Relaxed),
             }
         }
+        Err(Error::Overloaded("other readers have yet to take 64 MiB of pages".into()))
     }
 }
 
@@ -112,49 +122,64 @@ impl Broker {
         // Each happens at most once for a page.
         let mut may_throttle = true;
         let mut may_heal = true;
-        let mut permit = self.readers.take(&mut scan.limits);
+        let mut reserved = None;
         loop {
-            permit = match self.build(shard, scan.clone(), permit, may_throttle).await {
+            match self.build(shard, &scan, reserved.take(), may_throttle).await {
                 Ok(fetched) => return check_progress(shard, &scan, fetched),
                 Err(FetchRetry::Throttle { bytes }) => {
                     // It waits with no share of the budget, and then reads from the page cache.
                     self.wait_for_throttle(shard, bytes).await;
                     may_throttle = false;
-                    self.readers.take(&mut scan.limits)
                 }
                 Err(FetchRetry::LargeRecord { bytes }) => {
                     scan.limits = Limits { records: 1, bytes };
-                    self.readers.wait_for(bytes).await?
+                    reserved = Some(self.readers.wait_for(bytes).await?);
                 }
                 Err(FetchRetry::Unreadable(unreadable)) if may_heal => {
                     shard.heal(unreadable).await?;
                     may_heal = false;
-                    self.readers.take(&mut scan.limits)
                 }
                 Err(FetchRetry::Unreadable(Unreadable { error, .. })) => {
                     return Err(Error::ReadFailed(error));
                 }
-            };
+            }
         }
     }
 
+    /// A reader takes its share of the budget only when its turn has come, unless one is `reserved`.
     async fn build<F: PageFormat>(
         &self,
         shard: &Shard,
-        scan: Scan,
-        permit: PagePermit,
+        scan: &Scan,
+        reserved: Option<PagePermit>,
         may_throttle: bool,
     ) -> Result<Fetched<F>, FetchRetry> {
-        let mut builder = shard.begin_page(scan);
-        if builder.fill_from_cache() {
-            return encode(builder, permit);
-        }
+        let begin = |reserved: Option<PagePermit>| {
+            let mut scan = scan.clone();
+            let permit = reserved.unwrap_or_else(|| self.readers.take(&mut scan.limits));
+            (shard.begin_page(scan), permit)
+        };
+        self.turns.quick().await;
+        let is_reserved = reserved.is_some();
+        let (mut builder, permit) = begin(reserved);
+        let resource = match builder.fill_from_cache() {
+            Filled::Complete => return encode(builder, permit),
+            Filled::TooLong => Resource::Core,
+            Filled::NotCached => Resource::Disk,
+        };
+        drop(builder);
+        let reserved = is_reserved.then_some(permit);
+        let turn = self.turns.long(resource).await;
+
+        let (mut builder, permit) = begin(reserved);
         let is_throttled = may_throttle && self.is_throttle_in_force(shard);
-        let _turn = self.readers.disk_readers.acquire().await;
-        let env = self.node.env().clone();
-        let built = self.node.env().blocking(move || {
+        let abandoned = CancellationToken::new();
+        let _cancelled_if_the_caller_goes = abandoned.clone().drop_guard();
+        let env = self.env.clone();
+        let built = self.env.blocking(move || {
+            let _until_the_work_ends = turn;
             let read_before = env.device_bytes_read();
-            builder.fill_from_disk().map_err(FetchRetry::Unreadable)?;
+            builder.fill_from_disk(abandoned).map_err(FetchRetry::Unreadable)?;
             let bytes = env.device_bytes_read() - read_before;
             if is_throttled && bytes > 0 && builder.is_long_scan() {
                 return Err(FetchRetry::Throttle { bytes });
@@ -171,8 +196,18 @@ impl Broker {
         topic: Topic,
         time_ms: i64,
     ) -> Result<Offset, Error> {
-        let _turn = self.readers.disk_readers.acquire().await;
+        let _turn = self.turns.long(Resource::Disk).await;
         shard.offset_at(topic, time_ms).await
+    }
+
+    /// A reader that has stalled keeps its connection for as long as no other needs its pages' memory.
+    pub(super) async fn reclaim_stalled_pages(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RECLAIM_INTERVAL).await;
+            if self.readers.was_short.swap(false, Ordering::Relaxed) {
+                self.memory.close_stalled();
+            }
+        }
     }
 }
 

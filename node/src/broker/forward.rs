@@ -17,7 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::Broker;
 use crate::env::Instant;
 use crate::raft::{Leader, LeaderState};
-use crate::shard::Shard;
+use crate::shard::{ProposerPass, Shard};
 use crate::transport::{ForwardError, ForwardedAnswers, Peer};
 use crate::types::error::Error;
 
@@ -52,6 +52,8 @@ pub(super) struct Route {
     pub leader: Leader,
     /// Sees the next change of leader.
     pub leadership: watch::Receiver<LeaderState>,
+    /// Keep it until the proposal has been made.
+    pub pass: ProposerPass,
 }
 
 /// Looks for a leader on behalf of one request.
@@ -80,11 +82,11 @@ impl<'a> LeaderResolver<'a> {
                 return (shard, found);
             }
         };
-        let (shard, (state, leadership)) =
+        let (shard, (state, leadership, pass)) =
             timeout_at(self.deadline, found).await.map_err(|_| Error::NoLeader)?;
         let leader = state.leader.clone();
         self.tried = Some(state);
-        Ok(Route { shard, leader, leadership })
+        Ok(Route { shard, leader, leadership, pass })
     }
 }
 
@@ -169,7 +171,7 @@ impl ForwardStream {
         let opening = leader.forward_appends(ReceiverStream::new(outgoing));
         let answers =
             while_it_leads(&leader, leadership.clone(), leader_wait, opening).await?.ok()?;
-        broker.node.env().spawn(async move {
+        broker.env.spawn(async move {
             while_it_leads(&leader, leadership, leader_wait, pass_answers_on(answers, waiting))
                 .await
         });

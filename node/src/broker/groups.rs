@@ -25,8 +25,15 @@ impl LeaderRequest for CommittedOffset {
         let topic = self.topic.clone();
         let body = control_body(control::Kind::Commit(self));
         let permit = Some(broker.admission.reserve(None, body.len(), WhenFull::Refuse).await?);
-        let proposal =
-            Proposal { class: Class::Position, body, topic, goal: Stage::Apply, arrived, permit };
+        let proposal = Proposal {
+            class: Class::Position,
+            producer_batch: None,
+            body,
+            topic,
+            goal: Stage::Apply,
+            arrived,
+            permit,
+        };
         route.shard.propose(proposal, route.leadership).await?.committed().await?;
         Ok(())
     }
@@ -65,19 +72,23 @@ impl Broker {
     ) -> Result<Listing<GroupPosition>, Error> {
         let access = self.authenticate(caller)?;
         let shard = self.read_barrier().await?;
-        let state = shard.state();
         let last = page_token
             .split_once('\n')
             .filter(|(_, topic)| access.shows_groups_of(topic))
-            .and_then(|(group, topic)| Some((group.to_owned(), state.topic(topic)?.id)));
+            .and_then(|(group, topic)| Some((group.to_owned(), shard.state().topic(topic)?.id)));
         if last.is_none() && !page_token.is_empty() {
             return Err(
                 Failure::invalid("page_token", "is not one that this call has returned").into()
             );
         }
-        let later =
-            state.positions_after(last).filter(|position| access.shows_groups_of(&position.topic));
-        Ok(Listing::take(later, page_size, |last| format!("{}\n{}", last.group, last.topic)))
+        let list = move || {
+            let state = shard.state().clone();
+            let later = state
+                .positions_after(last)
+                .filter(|position| access.shows_groups_of(&position.topic));
+            Listing::take(later, page_size, |last| format!("{}\n{}", last.group, last.topic))
+        };
+        Ok(self.compute(list).await)
     }
 
     fn check_group(&self, caller: &Caller, group: &str, topic: &str) -> Result<(), Error> {

@@ -13,7 +13,7 @@
 //! | `status.rs`, `diagnosis.rs` | Readiness, gauges, and the status with its verdict |
 //!
 //! The other files serve those. `forward.rs` gets a request to the leader. `admission.rs` and
-//! `validate.rs` let appends in. `fetch.rs` and `throttle.rs` bound what readers cost.
+//! `validate.rs` let appends in. `fetch.rs`, `turns.rs` and `throttle.rs` bound what readers cost.
 
 mod admin;
 mod admission;
@@ -26,6 +26,7 @@ mod produce;
 mod status;
 mod throttle;
 mod topics;
+mod turns;
 mod upgrade;
 mod validate;
 
@@ -43,30 +44,60 @@ pub use validate::ValidatedBatch;
 
 use crate::auth::{Access, Caller, Right};
 use crate::cluster::{Node, Shutdown};
+use crate::env::Env;
 use crate::shard::Shard;
+use crate::transport::MemoryPool;
 use crate::types::error::Error;
 use crate::types::timing::Timing;
 
+const MIN_CLIENT_MEMORY_BYTES: usize = 256 << 20;
+/// So a node that is set up for more connections than usual has room for them.
+const MEMORY_BYTES_PER_CONNECTION: usize = 64 << 10;
+
 pub struct Broker {
     node: Arc<Node>,
+    /// On the threads for clients.
+    env: Env,
+    /// What clients' connections hold, on any port.
+    memory: Arc<MemoryPool>,
     /// Where clients reach this node.
     address: String,
     admission: admission::Admission,
     readers: fetch::ReaderBudget,
+    turns: turns::Turns,
     throttle: throttle::Throttle,
     backups: Arc<Semaphore>,
 }
 
 impl Broker {
-    pub fn new(node: Arc<Node>) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(node: Arc<Node>, env: Env) -> Arc<Self> {
+        let memory_bytes = MIN_CLIENT_MEMORY_BYTES
+            .max(node.config().connections.in_all * MEMORY_BYTES_PER_CONNECTION);
+        let broker = Arc::new(Self {
+            memory: MemoryPool::new(
+                memory_bytes,
+                node.metrics().counters.closed_for_memory.clone(),
+            ),
+            turns: turns::Turns::new(env.cores()),
             address: node.member().client_address,
             admission: admission::Admission::new(),
             readers: fetch::ReaderBudget::default(),
             throttle: throttle::Throttle::default(),
             backups: Arc::new(Semaphore::new(admin::MAX_BACKUPS)),
             node,
-        })
+            env,
+        });
+        broker.env.spawn(broker.clone().reclaim_stalled_pages());
+        broker
+    }
+
+    /// For tasks that do a client's work.
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
+    pub fn memory(&self) -> &Arc<MemoryPool> {
+        &self.memory
     }
 
     pub fn node(&self) -> &Node {

@@ -111,7 +111,7 @@ impl Broker {
             leader: Leader::Unknown,
             to_leader: None,
         };
-        self.node.env().spawn(async move {
+        self.env.spawn(async move {
             let submit_all = async {
                 submitter.run(batches, submitted).await;
                 future::pending().await
@@ -139,14 +139,25 @@ impl Broker {
 
     /// On the leader.
     async fn propose(&self, batch: ValidatedBatch, route: Route) -> Result<Pending, Error> {
-        let ValidatedBatch { body, topic, goal, deliver_at_ms, permit, arrived } = batch;
+        let ValidatedBatch { body, topic, producer_batch, goal, deliver_at_ms, permit, arrived } =
+            batch;
         if let Some(at_ms) = deliver_at_ms {
             let delay_ms = at_ms.saturating_sub(self.node.env().unix_ms()).max(0) as usize;
             limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?;
         }
         let proposal =
-            Proposal { class: Class::Append, body, topic, goal, arrived, permit: Some(permit) };
+            Proposal { class: Class::Append, producer_batch, body, topic, goal, arrived, permit };
         route.shard.propose(proposal, route.leadership).await
+    }
+
+    /// The leader's wall clock, by which delayed batches are delivered. A leader that does not tell
+    /// it is at cluster version 1, and this node's own then stands in.
+    pub async fn cluster_time_ms(&self) -> Result<i64, Error> {
+        let told = match LeaderResolver::new(self).next().await?.leader {
+            Leader::Remote(leader) => leader.unix_ms().await.map_err(|_| Error::NoLeader)?,
+            Leader::Local | Leader::Unknown => None,
+        };
+        Ok(told.unwrap_or_else(|| self.env.unix_ms()))
     }
 }
 

@@ -8,20 +8,24 @@ use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
 use tokio::time::timeout;
 
 use super::Broker;
-use super::diagnosis::diagnose;
+use super::diagnosis::{Findings, diagnose};
 use crate::auth::Caller;
 use crate::cluster::{Cluster, SeedNodes, Shutdown};
 use crate::metrics::{FollowerGauges, Gauges, GroupLag, ShardGauges};
 use crate::raft::Follower;
 use crate::shard::Shard;
 use crate::types::error::Error;
-use crate::types::pb::peer::{DescribeRequest, Description};
+use crate::types::pb::peer::{DescribeRequest, Description, Laggard};
 use crate::types::pb::stored::Member;
+use crate::types::version::Version;
 
 impl Broker {
-    /// Ready means that a linearizable read would succeed now, and that the node is not stopping.
+    /// Ready means that a linearizable read would succeed now, that the node can count toward a
+    /// majority, and that it is not stopping.
     pub async fn check_ready(&self) -> Result<(), Error> {
-        self.read_barrier().await?;
+        if !self.read_barrier().await?.is_reached_by_leader() {
+            return Err(Error::OutOfLeadersReach);
+        }
         if self.node.has_reached(Shutdown::Leaving) { Err(Error::Stopping) } else { Ok(()) }
     }
 
@@ -37,13 +41,13 @@ impl Broker {
 
     /// The same for the status page, which is open to all because it names no topic.
     pub async fn public_status(&self, with_history: bool) -> StatusResponse {
-        let status = match (self.node.cluster(), self.node.shard()) {
+        let (status, findings) = match (self.node.cluster(), self.node.shard()) {
             (Some(cluster), Some(shard)) => {
                 self.ask_members(cluster, &shard, DescribeRequest { history: with_history }).await
             }
-            _ => self.ask_seeds().await,
+            _ => (self.ask_seeds().await, Findings::default()),
         };
-        StatusResponse { verdict: diagnose(&status), ..status }
+        StatusResponse { verdict: diagnose(&status, &findings), ..status }
     }
 
     /// This node's own answer.
@@ -55,7 +59,7 @@ impl Broker {
             return Description { status, is_unready: true, versions, ..Description::default() };
         };
         let has_quorum = shard.report().role == Role::Leader
-            && timeout(self.timing().quorum_check, shard.has_quorum()).await == Ok(true);
+            && timeout(self.timing().round_trip, shard.has_quorum()).await == Ok(true);
         // In this order, no figure can be ahead of one that it follows.
         let applied = shard.applied();
         let report = shard.report();
@@ -81,6 +85,11 @@ impl Broker {
             is_unready: node.has_reached(Shutdown::Leaving),
             prefers_another: dynamic.prefers_another_to(&shard.member().name),
             versions,
+            laggards: if node.active_version() > Version::FIRST {
+                shard.laggards()
+            } else {
+                Vec::new()
+            },
         }
     }
 
@@ -89,7 +98,7 @@ impl Broker {
         cluster: &Cluster,
         shard: &Shard,
         request: DescribeRequest,
-    ) -> StatusResponse {
+    ) -> (StatusResponse, Findings) {
         let mut members = shard.report().members;
         if members.is_empty() {
             members.clone_from(&cluster.record.initial_members);
@@ -101,7 +110,22 @@ impl Broker {
             shard.peers().get(member).describe(request).await.unwrap_or_default()
         };
         let descriptions = join_all(members.iter().map(ask)).await;
-        StatusResponse { cluster_id: cluster.id.to_string(), ..combine(&members, descriptions) }
+        let named = |laggard: &Laggard| {
+            let member = members.iter().find(|member| member.node_id == laggard.node_id)?;
+            Some((member.name.clone(), laggard.cause()))
+        };
+        let laggards = leading(&descriptions).into_iter().flat_map(|leader| &leader.laggards);
+        let findings = Findings {
+            laggards: laggards.filter_map(named).collect(),
+            stray_clocks: shard.peers().stray_clocks(&shard.member().name),
+        };
+        (
+            StatusResponse {
+                cluster_id: cluster.id.to_string(),
+                ..combine(&members, descriptions)
+            },
+            findings,
+        )
     }
 
     /// Before Raft runs there are no members, only the nodes that the flags list.
@@ -119,12 +143,14 @@ impl Broker {
         StatusResponse { cluster_id, nodes, ..StatusResponse::default() }
     }
 
-    /// The groups of a topic are named only to a caller who may know of them.
+    /// The groups of a topic are named only to a caller who may know of them. There may be
+    /// very many, so call it through [`Broker::compute`].
     pub fn gauges(&self, caller: &Caller) -> Gauges {
         let env = self.node.env();
         let certificate = self.node.security().tls();
         Gauges {
             page_faults: env.page_faults(),
+            client_memory_bytes: self.memory.used_bytes(),
             certificate_valid_seconds: certificate.map(|tls| tls.expires_at - env.unix_ms() / 1000),
             shard: self.node.shard().map(|shard| self.shard_gauges(caller, &shard)),
         }
@@ -132,11 +158,12 @@ impl Broker {
 
     fn shard_gauges(&self, caller: &Caller, shard: &Shard) -> ShardGauges {
         let access = self.authenticate(caller).ok();
-        let groups = (shard.state().positions_after(None))
+        let state = shard.state().clone();
+        let groups = (state.positions_after(None))
             .filter(|it| access.as_ref().is_some_and(|access| access.shows_groups_of(&it.topic)))
             .map(|it| GroupLag { group: it.group, topic: it.topic, records: it.lag })
             .collect();
-        let delayed_batches = shard.state().schedule.len();
+        let delayed_batches = state.schedule.len();
         let report = shard.report();
         let is_leader = report.role == Role::Leader;
         let follower_gauges = |Follower { peer, lag, .. }| FollowerGauges {
@@ -146,7 +173,7 @@ impl Broker {
             disk: peer.disk(),
         };
         ShardGauges {
-            is_leader,
+            is_leader: is_leader && !shard.is_cut_off(),
             term: report.term,
             cluster_version: self.node.active_version(),
             oldest_unanswered: shard.oldest_unanswered(),
@@ -173,9 +200,13 @@ fn bare_status(member: &Member, role: Role) -> NodeStatus {
     }
 }
 
+fn leading(descriptions: &[Description]) -> Option<&Description> {
+    descriptions.iter().filter(|it| it.has_quorum).max_by_key(|it| it.term)
+}
+
 /// Makes one status of each member's description. That of a member that did not answer is empty.
 fn combine(members: &[Member], descriptions: Vec<Description>) -> StatusResponse {
-    let leading = descriptions.iter().filter(|it| it.has_quorum).max_by_key(|it| it.term);
+    let leading = leading(&descriptions);
     let highest_term = descriptions.iter().map(|it| it.term).max().unwrap_or(0);
     let term = leading.map_or(highest_term, |leader| leader.term);
     let leader = leading.and_then(|leader| leader.status.as_ref());

@@ -48,7 +48,8 @@ impl TokenBucket {
     fn settle(&mut self, now: RateSample) -> u64 {
         let then = self.latest.replace(now).unwrap_or(now);
         let by_time = (now.bytes_per_second as f64 * (now.at - then.at).as_secs_f64()) as u64;
-        let earned = by_time.saturating_add(2 * (now.flushed_bytes - then.flushed_bytes));
+        let earned =
+            by_time.saturating_add(2 * now.flushed_bytes.saturating_sub(then.flushed_bytes));
         let most = self.taken_bytes + MAX_CREDIT_BYTES;
         self.allowed_bytes = self.allowed_bytes.saturating_add(earned).min(most);
         self.allowed_bytes

@@ -60,11 +60,15 @@ impl Broker {
         page_size: u32,
     ) -> Result<Listing<Topic>, Error> {
         let access = self.authenticate(caller)?;
-        let shard = self.read_barrier().await?;
-        let state = shard.state();
-        let later =
-            state.topics_after(page_token).filter(|topic| access.allows(Right::See(&topic.name)));
-        Ok(Listing::take(later.cloned(), page_size, |topic| topic.name.to_string()))
+        let (shard, page_token) = (self.read_barrier().await?, page_token.to_owned());
+        let list = move || {
+            let state = shard.state().clone();
+            let later = state
+                .topics_after(&page_token)
+                .filter(|topic| access.allows(Right::See(&topic.name)));
+            Listing::take(later.cloned(), page_size, |topic| topic.name.to_string())
+        };
+        Ok(self.compute(list).await)
     }
 
     pub async fn describe_producer(

@@ -11,6 +11,7 @@ use super::{AdmittedRequest, Broker};
 use crate::auth::{Caller, Right};
 use crate::env::Instant;
 use crate::raft::tracker::Permit;
+use crate::shard::ProducerBatch;
 use crate::state::batch::{AppendView, RecordView};
 use crate::types::error::Error;
 use crate::types::stage::Stage;
@@ -19,11 +20,12 @@ use crate::types::stage::Stage;
 pub struct ValidatedBatch {
     pub(super) body: Bytes,
     pub(super) topic: String,
+    pub(super) producer_batch: Option<ProducerBatch>,
     /// The stage after which it is answered.
     pub(super) goal: Stage,
     /// Only the leader's clock can say whether it is too far ahead.
     pub(super) deliver_at_ms: Option<i64>,
-    pub(super) permit: Permit,
+    pub(super) permit: Option<Permit>,
     pub(super) arrived: Instant,
 }
 
@@ -39,7 +41,14 @@ impl Broker {
         let goal = check_fields(&request)?;
         let fingerprint = check_records(&request)?;
         self.require(caller, Right::Append(request.topic))?;
+        // An answer from the page cache promises that the payload itself is there.
+        let producer = request.producer.filter(|_| goal == Stage::Apply);
         Ok(ValidatedBatch {
+            producer_batch: producer.map(|it| ProducerBatch {
+                producer: it.id.to_owned(),
+                sequence: it.sequence,
+                fingerprint,
+            }),
             topic: request.topic.to_owned(),
             deliver_at_ms: request.deliver_at_ms,
             body: buffer.finish(self.node.env().unix_ms(), fingerprint),

@@ -3,7 +3,7 @@
 //! Run again, it keeps the authority and the tokens, and so adds or renews nodes.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{DirBuilder, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -21,6 +21,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 
 use super::output::say;
 use crate::auth::PEER_NAME;
+use crate::config::sources::read_text;
 use crate::config::values;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -114,7 +115,7 @@ fn authority(out: &Path) -> Result<Issuer<'static, KeyPair>> {
             key.display()
         );
         let read = |path: &Path| {
-            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+            read_text(path).with_context(|| format!("cannot read {}", path.display()))
         };
         let key = KeyPair::from_pem(&read(&key)?)
             .with_context(|| format!("cannot use {}", key.display()))?;

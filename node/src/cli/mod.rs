@@ -33,7 +33,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::say;
 use raftlog_client::{Client, Credentials, Error, Reason};
 
-use crate::config::{UsageError, values};
+use crate::config::{UsageError, sources, values};
 
 const DEV_ENDPOINTS: &str = "127.0.0.1:7400,127.0.0.1:7401,127.0.0.1:7402";
 
@@ -112,7 +112,7 @@ struct Connection {
 impl Connection {
     fn credentials(&self) -> Result<Credentials> {
         let read = |path: &Path| {
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+            sources::read_text(path).with_context(|| format!("cannot read {}", path.display()))
         };
         let mut credentials = Credentials::default();
         if let Some(path) = &self.ca {
@@ -144,11 +144,15 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     say!("error: {error:#}{}", advice(&error));
-    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    exit_status(&error).into()
+}
+
+fn exit_status(error: &anyhow::Error) -> u8 {
+    if error.is::<UsageError>() { 2 } else { 1 }
 }
 
 fn run(Cli { connection, command }: Cli) -> Result<()> {
-    // One thread for everything but the disk. More of them means smaller flush groups and more
+    // One thread runs a command, or a node's Raft. More of them means smaller flush groups and more
     // wake-ups, which cost more than they bring.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {

@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
@@ -22,6 +23,7 @@ use crate::server;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
+const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Args, Clone)]
 #[command(after_help = "Each flag can also be a key in the TOML file (data_dir) or a variable \
@@ -128,6 +130,8 @@ pub async fn run(options: Options) -> Result<()> {
     if let (Err(error), true) = (&outcome, config.log_json) {
         tracing::error!("{error:#}");
     }
+    let status = outcome.as_ref().err().map_or(0, super::exit_status);
+    end_soon(move || std::process::exit(status.into()));
     outcome
 }
 
@@ -186,9 +190,21 @@ fn start_logging(&Config { log_level: level, log_json, .. }: &Config) -> WorkerG
 fn die_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
+        end_soon(|| std::process::abort());
         report(panic);
         std::process::abort();
     }));
+}
+
+/// The last words go to standard error, and if nobody reads that, writing them never returns.
+fn end_soon(end: impl Fn() + Copy + Send + 'static) {
+    let watchdog = std::thread::Builder::new().spawn(move || {
+        std::thread::sleep(LAST_WORDS_TIMEOUT);
+        end();
+    });
+    if watchdog.is_err() {
+        end();
+    }
 }
 
 async fn stdin_closed() {

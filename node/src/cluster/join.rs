@@ -6,6 +6,7 @@
 //! keeps asking the leader for its status. One that is told to renew draws a new id, keeps its log,
 //! and starts afresh as a learner.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use tokio::time::timeout;
 use super::Node;
 use super::bootstrap::{self, Reminder};
 use super::seeds::SeedNodes;
+use crate::config::values::is_wildcard;
 use crate::env::Instant;
 use crate::raft::Leader;
 use crate::shard::Shard;
@@ -79,6 +81,7 @@ pub async fn enter_a_cluster(
     let mut reachable = seeds.clone();
     loop {
         let record = bootstrap::find_cluster(node, seeds).await;
+        check_can_be_called_back(node, seeds).await?;
         let cluster = &record.cluster_id;
         if record.in_memory != node.config.in_memory {
             let kind = if record.in_memory { "memory" } else { "file" };
@@ -114,6 +117,28 @@ pub async fn enter_a_cluster(
         }
         tokio::time::sleep(MIN_BACKOFF).await;
     }
+}
+
+/// A node that was started alone may tell others a wildcard. From another host it could not be reached.
+async fn check_can_be_called_back(node: &Node, seeds: &SeedNodes) -> Result<()> {
+    if node.config.join.is_empty() {
+        return Ok(());
+    }
+    for (address, answer) in seeds.ask().await {
+        let Ok(seed) = answer else { continue };
+        let Member { name, peer_address, .. } = seed.member;
+        let is_on_this_host = || {
+            address
+                .parse::<SocketAddr>()
+                .map_or(address.starts_with("localhost:"), |it| it.ip().is_loopback())
+        };
+        if is_wildcard(&peer_address) && !is_on_this_host() {
+            bail!(
+                "{name} tells others to call {peer_address}, which is a wildcard: restart it with --peer-advertise {address}"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Fails if most of the seeds are in another cluster than this directory.

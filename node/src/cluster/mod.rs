@@ -193,6 +193,7 @@ impl Node {
             bootstrap: self.cluster().map(|cluster| cluster.record.clone()),
             is_restored: self.is_restored,
             max_version: Version::MAX.to_field(),
+            unix_ms: (self.active_version() > Version::FIRST).then(|| self.env().unix_ms()),
         }
     }
 

@@ -66,7 +66,7 @@ impl SeedNodes {
 
     async fn hello(&self, mut client: Discovery) -> Result<Introduced, String> {
         let mut introduction =
-            answer_within(self.dialer.timing.hello, client.hello(Empty {})).await?;
+            answer_within(self.dialer.timing.round_trip, client.hello(Empty {})).await?;
         let member = introduction.member.take().ok_or("its answer names no node")?;
         Ok(Introduced { member, introduction })
     }

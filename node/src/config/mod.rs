@@ -43,6 +43,8 @@ pub struct Config {
     pub insecure: bool,
     pub secrets: Secrets,
     pub connections: ConnectionLimits,
+    /// `None` leaves it to the number of cores.
+    pub client_threads: Option<usize>,
     pub log_level: LevelFilter,
     pub log_json: bool,
     pub summary_interval: Duration,
@@ -127,6 +129,7 @@ impl Default for Config {
             insecure: false,
             secrets: Secrets::default(),
             connections: ConnectionLimits { in_all: 4096, per_client: 1024 },
+            client_threads: None,
             log_level: LevelFilter::INFO,
             log_json: false,
             summary_interval: Duration::from_secs(60),
@@ -189,6 +192,7 @@ keys! {
     "auth.tokens" => secrets.tokens = path;
     "limits.connections" => connections.in_all = count;
     "limits.connections_per_client" => connections.per_client = count;
+    "limits.client_threads" => client_threads = values::threads;
     "log.format" => log_json = one_of(&[("text", false), ("json", true)]);
     "log.level" => log_level = one_of(LOG_LEVELS);
     "log.summary_interval" => summary_interval = duration;
@@ -209,6 +213,7 @@ keys! {
     "timeouts.quorum" => dynamic.timeouts.quorum = duration;
     "timeouts.apply" => dynamic.timeouts.apply = duration;
     "timeouts.slow_append" => dynamic.timeouts.slow_append = duration;
+    "raft.election_timeout" => timing = timing;
     "leader.slow_disk" => dynamic.slow_disk = duration;
     "leader.preferred" => dynamic.preferred = |text| or_none(text, node_names).map(Option::unwrap_or_default);
     "retention.max_age" => dynamic.retention.max_age = |text| or_none(text, duration);
@@ -224,6 +229,12 @@ const LOG_LEVELS: &[(&str, LevelFilter)] = &[
     ("info", LevelFilter::INFO),
     ("debug", LevelFilter::DEBUG),
 ];
+
+fn timing(text: &str) -> Result<Timing, String> {
+    let election_timeout =
+        Some(duration(text)?).filter(|it| Timing::ELECTION_TIMEOUTS.contains(it));
+    election_timeout.map(Timing::new).ok_or_else(|| "it must be from 100ms to 1m".to_owned())
+}
 
 fn rate(text: &str) -> Result<u64, String> {
     let bytes = size(text.trim().trim_end_matches("/s"))?;

@@ -27,9 +27,14 @@ impl Setting {
     }
 }
 
+/// A small text file, as any editor may have saved it.
+pub fn read_text(path: &Path) -> std::io::Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned())
+}
+
 pub fn from_file(path: &Path) -> Result<Vec<Setting>, UsageError> {
     let bad = |problem: String| UsageError(format!("cannot read {}: {problem}", path.display()));
-    let text = std::fs::read_to_string(path).map_err(|error| bad(error.to_string()))?;
+    let text = read_text(path).map_err(|error| bad(error.to_string()))?;
     from_toml(&text, &format!("in {}", path.display())).map_err(bad)
 }
 

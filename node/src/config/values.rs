@@ -1,6 +1,7 @@
 //! Sizes, durations, addresses and names, as people write them. An error says what would do.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -36,6 +37,16 @@ pub fn address(text: &str) -> Result<String, String> {
     let whole = authority.filter(|it| it.port().is_some() && !it.host().is_empty());
     let address = whole.map(|authority| authority.to_string()).filter(|it| !it.contains('@'));
     address.ok_or_else(|| "write an address as HOST:PORT, such as 127.0.0.1:7400".to_owned())
+}
+
+/// Of a `HOST:PORT`.
+pub fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host)
+}
+
+/// Whether a `HOST:PORT` stands for every interface.
+pub fn is_wildcard(address: &str) -> bool {
+    address.parse::<SocketAddr>().is_ok_and(|address| address.ip().to_canonical().is_unspecified())
 }
 
 pub fn node_name(text: &str) -> Result<String, String> {
@@ -85,4 +96,9 @@ pub fn path(text: &str) -> Result<PathBuf, String> {
 pub fn count(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| (8..=1_000_000).contains(count));
     count.ok_or_else(|| "write a number from 8 to 1000000".to_owned())
+}
+
+pub fn threads(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| *count <= 256);
+    count.ok_or_else(|| "write a number from 0 to 256".to_owned())
 }

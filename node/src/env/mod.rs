@@ -6,7 +6,8 @@
 //! paused runtime already controls.
 //!
 //! An `Env` also owns the tasks that are spawned through it. A shard runs in a [child](Env::child),
-//! so closing the shard ends all of its tasks and no others.
+//! so closing the shard ends all of its tasks and no others. And it says on which threads they run:
+//! Raft's own, or [those for clients](Env::for_clients).
 
 mod os;
 
@@ -15,15 +16,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use raftlog_core::DataDir;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::runtime::{EnterGuard, Handle};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 pub use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 /// A connection, with or without TLS.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -56,13 +59,24 @@ pub trait Platform: Send + Sync {
     /// Listens on the first of the addresses that can be bound.
     fn listen(&self, addresses: &[SocketAddr]) -> io::Result<Box<dyn Listener>>;
 
-    fn connect<'a>(&self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Socket>>>;
+    /// Each of the host's addresses gets `timeout`. Looking the host up may take any time.
+    fn connect<'a>(
+        &self,
+        address: &'a str,
+        timeout: Duration,
+    ) -> BoxFuture<'a, io::Result<Box<dyn Socket>>>;
 
     /// Raises the limit on open files as far as it can go, and returns it. `None` is no limit.
     fn raise_open_files_limit(&self) -> io::Result<Option<u64>>;
 
     /// Opens and locks a directory. Every file of the node is reached through it. Blocks.
     fn open_data_dir(&self, path: &Path) -> raftlog_core::Result<DataDir>;
+
+    /// How many threads can run at once.
+    fn cores(&self) -> usize;
+
+    /// Starts a runtime with threads of its own, which lasts as long as the process.
+    fn start_runtime(&self, name: &str, threads: usize) -> io::Result<Handle>;
 
     /// Starts `work` where it cannot hold up the runtime's thread.
     fn start_blocking(&self, work: Box<dyn FnOnce() + Send>);
@@ -80,13 +94,20 @@ pub trait Platform: Send + Sync {
 #[derive(Clone)]
 pub struct Env {
     platform: Arc<dyn Platform>,
+    runtime: Handle,
     cancelled: CancellationToken,
     running: TaskTracker,
 }
 
 impl Env {
+    /// Its tasks run on the runtime that calls this.
     pub fn new(platform: Arc<dyn Platform>) -> Self {
-        Self { platform, cancelled: CancellationToken::new(), running: TaskTracker::new() }
+        Self {
+            platform,
+            runtime: Handle::current(),
+            cancelled: CancellationToken::new(),
+            running: TaskTracker::new(),
+        }
     }
 
     pub fn os() -> Self {
@@ -97,9 +118,23 @@ impl Env {
     pub fn child(&self) -> Self {
         Self {
             platform: self.platform.clone(),
+            runtime: self.runtime.clone(),
             cancelled: self.cancelled.child_token(),
             running: TaskTracker::new(),
         }
+    }
+
+    /// The same scope, with so many threads of its own. With none, it shares this one's.
+    pub fn for_clients(&self, threads: usize) -> io::Result<Self> {
+        if threads == 0 {
+            return Ok(self.clone());
+        }
+        Ok(Self { runtime: self.start_runtime("clients", threads)?, ..self.clone() })
+    }
+
+    /// While the guard lives, the sockets and tasks that libraries make belong to these threads.
+    pub fn enter(&self) -> EnterGuard<'_> {
+        self.runtime.enter()
     }
 
     /// Runs `task` until it completes or the scope ends. In the second case its result is `None`.
@@ -107,10 +142,18 @@ impl Env {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
-        self.running.spawn(self.cancelled.clone().run_until_cancelled_owned(task))
+        self.running.spawn_on(self.cancelled.clone().run_until_cancelled_owned(task), &self.runtime)
     }
 
-    /// Runs `work`, which may wait for a disk, off the thread that serves calls and sends
+    /// Awaits `task` on these threads, and not on the caller's. It ends if the caller gives up.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        AbortOnDropHandle::new(self.spawn(task)).await.ok().flatten()
+    }
+
+    /// Runs `work`, which may wait for a disk or take long, off the threads that serve calls and send
     /// heartbeats. Once it has begun, it goes on even if the caller gives up.
     pub async fn blocking<T: Send + 'static>(
         &self,

@@ -3,13 +3,15 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::future::BoxFuture;
 use nix::sys::resource::{Usage, UsageWho, getrusage};
+use raftlog_client::net;
 use raftlog_core::DataDir;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Handle};
 
 use super::{Listener, PageFaults, Platform, Socket};
 
@@ -41,8 +43,15 @@ impl Platform for Os {
         Ok(Box::new(OsListener { listener: TcpListener::from_std(listener)?, address }))
     }
 
-    fn connect<'a>(&self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Socket>>> {
-        Box::pin(async move { without_delay(TcpStream::connect(address).await?) })
+    fn connect<'a>(
+        &self,
+        address: &'a str,
+        timeout: Duration,
+    ) -> BoxFuture<'a, io::Result<Box<dyn Socket>>> {
+        Box::pin(async move {
+            let stream = net::connect(tokio::net::lookup_host(address).await?, timeout).await?;
+            Ok(Box::new(stream) as Box<dyn Socket>)
+        })
     }
 
     fn raise_open_files_limit(&self) -> io::Result<Option<u64>> {
@@ -53,6 +62,20 @@ impl Platform for Os {
 
     fn open_data_dir(&self, path: &Path) -> raftlog_core::Result<DataDir> {
         DataDir::open(path)
+    }
+
+    fn cores(&self) -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    fn start_runtime(&self, name: &str, threads: usize) -> io::Result<Handle> {
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_name(name)
+            .enable_all()
+            .build()?;
+        // Dropping it would wait for threads that may be stuck on a disk.
+        Ok(Box::leak(Box::new(runtime)).handle().clone())
     }
 
     fn start_blocking(&self, work: Box<dyn FnOnce() + Send>) {
@@ -81,12 +104,6 @@ fn usage(of: UsageWho) -> Usage {
     getrusage(of).expect("getrusage fails only on a bad argument")
 }
 
-/// With Nagle's algorithm, the end of each message would wait for the other side's delayed ACK.
-fn without_delay(stream: TcpStream) -> io::Result<Box<dyn Socket>> {
-    stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
-}
-
 struct OsListener {
     listener: TcpListener,
     address: SocketAddr,
@@ -100,7 +117,7 @@ impl Listener for OsListener {
     fn accept(&self) -> BoxFuture<'_, io::Result<(Box<dyn Socket>, IpAddr)>> {
         Box::pin(async {
             let (stream, from) = self.listener.accept().await?;
-            Ok((without_delay(stream)?, from.ip()))
+            Ok((Box::new(net::configured(stream)?) as Box<dyn Socket>, from.ip()))
         })
     }
 }

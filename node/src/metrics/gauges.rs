@@ -18,6 +18,7 @@ type ByFollower = Family<[(&'static str, String); 1], Gauge<f64, AtomicU64>>;
 
 pub struct Gauges {
     pub page_faults: PageFaults,
+    pub client_memory_bytes: usize,
     pub certificate_valid_seconds: Option<i64>,
     /// `None` while the node is starting.
     pub shard: Option<ShardGauges>,
@@ -56,6 +57,8 @@ impl Gauges {
         registry.register("process_minor_page_faults", "Page faults that read no disk", minor);
         let major = ConstCounter::new(self.page_faults.major);
         registry.register("process_major_page_faults", "Page faults that read the disk", major);
+        let held = ConstGauge::new(self.client_memory_bytes as f64);
+        registry.register("client_memory_bytes", "What clients' connections hold", held);
         if let Some(left) = self.certificate_valid_seconds {
             let left = ConstGauge::new(left as f64);
             registry.register("certificate_valid_seconds", "Until its certificate expires", left);
@@ -74,7 +77,11 @@ impl ShardGauges {
         let mut gauge =
             |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
         let disk = &self.disk;
-        gauge("is_leader", "1 if this node leads", self.is_leader.into());
+        gauge(
+            "is_leader",
+            "1 if this node leads, and a majority answers it",
+            self.is_leader.into(),
+        );
         gauge("term", "The Raft term", self.term as f64);
         gauge(
             "cluster_version",

@@ -35,13 +35,13 @@ impl Metrics {
         write: Option<WriteReport>,
         slow_append: Duration,
     ) {
-        let now = Instant::now();
         self.counters.appended(timings);
-        self.recent.lock().add(now, timings);
+        // The clock is read under the lock, so that no thread brings an earlier time after a later one.
+        self.recent.lock().add(Instant::now(), timings);
         let mut summary = self.summary.lock();
         summary.add(timings);
         if Duration::from_micros(Stage::total_micros(timings)) > slow_append {
-            summary.warn_of_slow_append(now, topic, timings, write);
+            summary.warn_of_slow_append(Instant::now(), topic, timings, write);
         }
     }
 

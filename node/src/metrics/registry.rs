@@ -28,6 +28,7 @@ pub struct Counters {
     pub elections: Counter,
     pub fast_failovers: Counter,
     pub reopens: Counter,
+    pub closed_for_memory: Counter,
     pub reloads: Counter,
     pub failed_reloads: Counter,
     pub repairs: Counter,
@@ -103,6 +104,12 @@ impl Default for Counters {
                 all,
                 "reopens",
                 "Times that the log was reopened",
+                Counter::default(),
+            ),
+            closed_for_memory: register(
+                all,
+                "connections_closed_for_memory",
+                "Clients' connections that were closed to free what they held",
                 Counter::default(),
             ),
             reloads: register(

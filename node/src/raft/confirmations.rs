@@ -22,7 +22,7 @@ pub struct Round(u64);
 /// As which leader, and in which round, a request was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp {
-    leader: LeaderId,
+    pub leader: LeaderId,
     round: Round,
 }
 

@@ -68,6 +68,7 @@ impl DivergenceCheck {
                 .ok()?;
         }
         let request = message.into_raft().ok()?;
+        self.replica.heard_from(request.vote);
         match self.check(&request, is_lazy).await {
             Ok(agrees) => agrees.then_some(request),
             // Whatever stopped Raft has raised the exit, if there is cause to.

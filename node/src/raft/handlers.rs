@@ -6,16 +6,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse};
+use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::convert::{id_from_core, id_from_stored};
-use super::failover::StreamWatch;
+use super::convert::id_from_stored;
+use super::election::StreamWatch;
 use super::state_machine::decode_snapshot;
-use super::types::{Types, Vote};
+use super::types::Vote;
 use super::{Replica, divergence, messages};
-use crate::env::Instant;
 use crate::store::snapshot::{MAX_SNAPSHOT_BYTES, version_of_snapshot};
+use crate::transport::Origin;
 use crate::types::pb::peer::consensus_server::Consensus;
 use crate::types::pb::{peer, stored};
 
@@ -31,41 +31,18 @@ fn stopped(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
 }
 
-/// The refusal that openraft would give, had it not dropped the leader's lease for good.
-fn refusal_under_lease(
-    replica: &Replica,
-    request: &VoteRequest<Types>,
-) -> Option<VoteResponse<Types>> {
-    let vote = replica.vote();
-    let refuses =
-        !request.leadership_transfer && replica.lease.forbids_voting(vote, Instant::now());
-    let is_granted = false;
-    refuses
-        .then(|| VoteResponse::new(vote, replica.store.log().last().map(id_from_core), is_granted))
-}
-
 #[tonic::async_trait]
 impl Consensus for ConsensusService {
     type ReplicateStream = BoxStream<'static, Result<peer::AppendResult, Status>>;
 
     async fn pre_vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let replica = &self.0;
         let request = request.into_inner().into_raft()?;
-        let response = match refusal_under_lease(replica, &request) {
-            Some(refusal) => refusal,
-            None => replica.raft.pre_vote(request).await.map_err(stopped)?,
-        };
-        Ok(Response::new(response.into()))
+        Ok(Response::new(self.0.answer_pre_vote(&request).into()))
     }
 
     async fn vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let replica = &self.0;
         let request = request.into_inner().into_raft()?;
-        let response = match refusal_under_lease(replica, &request) {
-            Some(refusal) => refusal,
-            None => replica.raft.vote(request).await.map_err(stopped)?,
-        };
-        Ok(Response::new(response.into()))
+        Ok(Response::new(self.0.answer_vote(request).await.map_err(stopped)?.into()))
     }
 
     async fn replicate(
@@ -73,6 +50,8 @@ impl Consensus for ConsensusService {
         request: Request<Streaming<peer::AppendEntries>>,
     ) -> Answer<Self::ReplicateStream> {
         let replica = &self.0;
+        let origin = request.extensions().get::<Origin<()>>();
+        let renewal = origin.map(|origin| replica.lease.renew_by(origin.meter.received.clone()));
         let state = (request.into_inner(), divergence::DivergenceCheck::new(replica.clone()));
         // On a broken stream the leader starts over, from what was last acknowledged.
         let requests = stream::unfold(state, |(mut messages, mut check)| async {
@@ -81,14 +60,14 @@ impl Consensus for ConsensusService {
         });
         let watch = StreamWatch(replica.clone());
         let results = replica.raft.stream_append(requests).map(move |result| {
-            let _dropped_with_the_stream = &watch;
+            let _dropped_with_the_stream = (&watch, &renewal);
             result.map(Into::into).map_err(stopped)
         });
         Ok(Response::new(results.boxed()))
     }
 
-    /// A slow disk must not make a follower look dead, or the leader's lease would run out and
-    /// reads would stop. The leader learns only one thing from a heartbeat: that after it was sent,
+    /// A slow disk must not make a follower look dead, or the leader would think itself cut off,
+    /// and reads would stop. The leader learns only one thing from a heartbeat: that after it was sent,
     /// this node still followed it. That can be said without waiting for the flush.
     async fn heartbeat(
         &self,
@@ -151,7 +130,9 @@ impl Consensus for ConsensusService {
             leader.mark_resigned();
         }
         let from = messages::required_vote(from)?;
-        self.0.lease.end_for(from);
+        if from >= self.0.vote() {
+            self.0.lease.end_for(from);
+        }
         let request = TransferLeaderRequest::new(from, to, last.map(id_from_stored));
         let handled = self.0.raft.handle_transfer_leader(request).await.map_err(stopped)?;
         handled.map_err(|refusal| Status::failed_precondition(refusal.to_string()))?;

@@ -1,72 +1,88 @@
-//! The leader's lease on a follower whose fast failover has raised a false alarm.
+//! What a follower knows of its leader's liveness.
 //!
 //! A follower that has heard from its leader lately holds a *lease* for it: it refuses to vote for
-//! another node, and does not stand itself. That is what keeps a cut-off node from unseating a
-//! healthy leader. The fast failover drops the lease, and openraft then never renews it until the
-//! vote changes. So if that leader is heard from again, its lease is kept here, and votes are
-//! refused before openraft sees them.
+//! another node. That keeps a cut-off node from unseating a healthy leader. No read relies on it.
+//!
+//! Entries that keep arriving count as hearing the leader, since on a thin link its heartbeats wait
+//! in the same queue as they do.
 
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use raftlog_client::net::Traffic;
 
 use super::types::Vote;
 use crate::env::Instant;
-use crate::types::timing::Timing;
 
-pub struct RenewedLease {
-    /// How long after a heartbeat this node refuses to vote for another.
+pub struct Lease {
     length: Duration,
-    /// How much longer than that it waits before it stands itself.
-    election_timeout: Duration,
-    dropped: Mutex<Option<Dropped>>,
+    state: Mutex<State>,
 }
 
-#[derive(Clone, Copy)]
-struct Dropped {
-    leader: Vote,
-    /// Its last heartbeat since then.
-    heard_at: Option<Instant>,
+struct State {
+    /// When a leader was last heard from. A node that has just started may have missed a heartbeat,
+    /// so its start counts as one.
+    heard_at: Instant,
+    is_dropped: bool,
+    /// What this leader still sends renews nothing.
+    resigned: Option<Vote>,
+    /// It lives as long as the latest replication stream.
+    entries: Weak<Arc<Traffic>>,
 }
 
-impl RenewedLease {
-    /// With the same times as openraft's own lease.
-    pub fn new(timing: &Timing) -> Self {
-        Self {
-            length: timing.election_timeout_max,
-            election_timeout: timing.election_timeout_min,
-            dropped: Mutex::default(),
+impl State {
+    fn heard_at(&self) -> Instant {
+        let entries_at = self.entries.upgrade().and_then(|entries| entries.progressed_at());
+        entries_at.map_or(self.heard_at, |at| at.max(self.heard_at))
+    }
+}
+
+impl Lease {
+    pub fn new(length: Duration) -> Self {
+        let state = State {
+            heard_at: Instant::now(),
+            is_dropped: false,
+            resigned: None,
+            entries: Weak::new(),
+        };
+        Self { length, state: Mutex::new(state) }
+    }
+
+    pub fn renew(&self, leader: Vote) {
+        let mut state = self.state.lock();
+        if state.resigned != Some(leader) {
+            state.heard_at = Instant::now();
+            state.is_dropped = false;
         }
     }
 
-    /// The fast failover takes `leader` for dead.
-    pub fn drop_for(&self, leader: Vote) {
-        *self.dropped.lock() = Some(Dropped { leader, heard_at: None });
+    /// Counts what arrives on a replication stream's connection, until the result is dropped.
+    pub fn renew_by(&self, entries: Arc<Traffic>) -> impl Send + use<> {
+        let entries = Arc::new(entries);
+        self.state.lock().entries = Arc::downgrade(&entries);
+        entries
     }
 
-    /// `leader` has resigned, so no heartbeat that is still on its way renews its lease.
+    /// The leader looks dead. If that is a mistake, its next heartbeat renews the lease.
+    pub fn drop_until_heard(&self) {
+        self.state.lock().is_dropped = true;
+    }
+
+    /// The leader has resigned, and a heartbeat of its may still be on the way.
     pub fn end_for(&self, leader: Vote) {
-        self.dropped.lock().take_if(|dropped| dropped.leader == leader);
+        let mut state = self.state.lock();
+        state.is_dropped = true;
+        state.resigned = Some(leader);
     }
 
-    pub fn renew(&self, leader: Vote, now: Instant) {
-        if let Some(dropped) = self.dropped.lock().as_mut().filter(|it| it.leader == leader) {
-            dropped.heard_at = Some(now);
-        }
+    pub fn heard_at(&self) -> Instant {
+        self.state.lock().heard_at()
     }
 
-    /// Whether a node whose vote is `own` must refuse another's candidacy.
-    pub fn forbids_voting(&self, own: Vote, now: Instant) -> bool {
-        self.heard_at(own).is_some_and(|heard_at| now < heard_at + self.length)
-    }
-
-    pub fn forbids_standing(&self, own: Vote, now: Instant) -> bool {
-        let silence = self.length + self.election_timeout;
-        self.heard_at(own).is_some_and(|heard_at| now < heard_at + silence)
-    }
-
-    fn heard_at(&self, leader: Vote) -> Option<Instant> {
-        self.dropped.lock().filter(|dropped| dropped.leader == leader)?.heard_at
+    pub fn holds(&self) -> bool {
+        let state = self.state.lock();
+        !state.is_dropped && state.heard_at().elapsed() < self.length
     }
 }
 
@@ -74,26 +90,47 @@ impl RenewedLease {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_dropped_lease_holds_again_from_the_next_heartbeat_until_the_leader_is_silent() {
-        let lease = RenewedLease::new(&Timing::default());
-        let leader = Vote::new_committed(3, 1);
-        let start = Instant::now();
-        let forbids = |after_ms| {
-            let now = start + Duration::from_millis(after_ms);
-            (lease.forbids_voting(leader, now), lease.forbids_standing(leader, now))
-        };
+    const LENGTH: Duration = Duration::from_millis(500);
 
-        lease.drop_for(leader);
-        lease.renew(Vote::new_committed(2, 2), start);
-        assert_eq!(forbids(0), (false, false));
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_runs_out_unless_it_is_renewed() {
+        let lease = Lease::new(LENGTH);
+        tokio::time::advance(LENGTH / 2).await;
+        lease.renew(Vote::new_committed(3, 1));
+        tokio::time::advance(LENGTH / 2).await;
+        assert!(lease.holds());
+        tokio::time::advance(LENGTH / 2).await;
+        assert!(!lease.holds());
+    }
 
-        lease.renew(leader, start);
-        assert_eq!([500, 900, 1000].map(forbids), [(true, true), (false, true), (false, false)]);
-        assert!(!lease.forbids_voting(Vote::new(4, 2), start));
+    #[tokio::test(start_paused = true)]
+    async fn arriving_entries_renew_the_lease_while_their_stream_is_open() {
+        let lease = Lease::new(LENGTH);
+        let entries = Arc::<Traffic>::default();
+        let stream = lease.renew_by(entries.clone());
+        tokio::time::advance(LENGTH).await;
+        entries.count(1 << 20);
+        assert!(lease.holds());
+        drop(stream);
+        assert!(!lease.holds());
+    }
 
-        lease.end_for(leader);
-        lease.renew(leader, start);
-        assert_eq!(forbids(0), (false, false));
+    #[tokio::test(start_paused = true)]
+    async fn after_a_false_alarm_the_next_heartbeat_renews_the_lease() {
+        let lease = Lease::new(LENGTH);
+        lease.drop_until_heard();
+        assert!(!lease.holds());
+        lease.renew(Vote::new_committed(3, 1));
+        assert!(lease.holds());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_next_leader_renews_the_lease_of_one_that_has_resigned() {
+        let lease = Lease::new(LENGTH);
+        lease.end_for(Vote::new_committed(3, 1));
+        lease.renew(Vote::new_committed(3, 1));
+        assert!(!lease.holds());
+        lease.renew(Vote::new_committed(4, 2));
+        assert!(lease.holds());
     }
 }

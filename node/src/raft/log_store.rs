@@ -13,6 +13,7 @@ use std::time::Duration;
 use futures_util::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
+use parking_lot::Mutex;
 use raftlog_core::{self as core, CommitLog, Flush, LogIndex, Observer, WriteReport};
 
 use super::convert::{self, id_from_core, id_to_core};
@@ -32,11 +33,18 @@ pub struct LogStore {
     repairer: Arc<Repairer>,
     /// Appends that must be flushed before openraft hears of them, and are not yet.
     unflushed_urgent: Arc<AtomicUsize>,
+    /// How long the last storing of the vote took.
+    pub vote_store_time: Arc<Mutex<Duration>>,
 }
 
 impl LogStore {
     pub fn new(storage: Arc<Storage>, repairer: Arc<Repairer>) -> Self {
-        Self { storage, repairer, unflushed_urgent: Arc::default() }
+        Self {
+            storage,
+            repairer,
+            unflushed_urgent: Arc::default(),
+            vote_store_time: Arc::default(),
+        }
     }
 
     async fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
@@ -151,7 +159,12 @@ impl RaftLogStorage<Types> for LogStore {
     /// acknowledges them. The commit log makes that so.
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let vote = convert::vote_to_core(*vote);
-        self.on_disk(move |log| log.save_vote(vote)).await
+        // Not timed, since a backlog of entries says little of how long the others' votes will take.
+        self.on_disk(CommitLog::sync).await?;
+        let began = Instant::now();
+        self.on_disk(move |log| log.save_vote(vote)).await?;
+        *self.vote_store_time.lock() = began.elapsed();
+        Ok(())
     }
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use openraft::async_runtime::WatchReceiver;
-use openraft::{ChangeMembers, Instant as _, ServerState};
+use openraft::{ChangeMembers, ServerState};
 use raftlog_core::LogIndex;
 use raftlog_proto::v1::Role;
 
@@ -34,7 +34,7 @@ pub struct Follower {
     pub matched: Option<u64>,
     /// How many of the leader's entries it has not.
     pub lag: u64,
-    /// It has answered within an election timeout.
+    /// It has answered one of the last few heartbeats.
     pub is_in_touch: bool,
 }
 
@@ -91,18 +91,21 @@ impl Replica {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let membership = metrics.membership_config.membership();
         let voters = voters(membership);
-        let max_silence = self.peers.timing().election_timeout_min;
+        let max_silence = self.peers.timing().answer_lifetime;
         let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
         let follower = |(id, matched): (&u64, &Option<LogId>)| {
             let info = membership.get_node(id).filter(|_| *id != metrics.id)?;
-            let heard_at = metrics.heartbeat.as_ref().and_then(|all| *all.get(id)?);
             let matched = matched.map(|id| id.index);
             Some(Follower {
                 peer: self.peers.get(&convert::member(*id, info)),
                 is_voter: voters.contains(id),
                 matched,
                 lag: count(metrics.last_log_index).saturating_sub(count(matched)),
-                is_in_touch: heard_at.is_some_and(|at| at.elapsed() <= max_silence),
+                is_in_touch: self.contacts.has_answered_within(
+                    metrics.vote.leader_id,
+                    *id,
+                    max_silence,
+                ),
             })
         };
         let mut followers: Vec<_> =

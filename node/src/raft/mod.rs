@@ -15,12 +15,15 @@
 //! what openraft lacks or gets wrong, and `docs/openraft.md` lists each case with its test.
 
 mod confirmations;
+mod contact;
 mod convert;
 mod divergence;
-mod failover;
+mod election;
 mod force_new_cluster;
 mod handlers;
+mod heartbeats;
 mod inflight;
+mod laggards;
 mod leader;
 mod lease;
 mod log_store;
@@ -29,6 +32,8 @@ mod messages;
 mod network;
 mod pipeline;
 mod purge;
+mod reads;
+mod replay;
 mod state_machine;
 #[cfg(test)]
 mod tests;
@@ -41,41 +46,39 @@ use std::time::Duration;
 use anyhow::Result;
 use bytes::Bytes;
 use confirmations::Confirmations;
+use contact::Contacts;
 pub use force_new_cluster::make_sole_voter;
 pub use handlers::ConsensusService;
 use leader::LeaderHint;
 pub use leader::{Leader, LeaderState};
-use lease::RenewedLease;
+use lease::Lease;
 use log_store::LogStore;
 pub use members::{Follower, MembershipChange, Report, SettledMembership};
+use openraft::SnapshotPolicy;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
-use openraft::{ReadPolicy, SnapshotPolicy};
+use parking_lot::Mutex;
 use raftlog_core::{Flush, LogIndex};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
-use tracker::ProposalTracker;
+use tracker::{Abort, ProposalTracker};
 use types::{EntryBody, Raft, TrackerResponder, Vote};
 
-use crate::env::Instant;
 use crate::repair::Repairer;
 use crate::store::{Storage, Store};
 use crate::transport::{Peer, Peers};
-use crate::types::pb::peer::Empty;
 use crate::types::pb::stored::{Checkpoint, Member};
 use crate::types::timing::Timing;
-
-const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 fn config(timing: &Timing) -> openraft::Config {
     let millis = |time: Duration| time.as_millis() as u64;
     openraft::Config {
         cluster_name: "raftlog".to_owned(),
         heartbeat_interval: millis(timing.heartbeat_interval),
-        election_timeout_min: millis(timing.election_timeout_min),
-        election_timeout_max: millis(timing.election_timeout_max),
-        quorum_loss_probe_interval: Some(millis(timing.quorum_loss_silence)),
-        enable_pre_vote: Some(true),
+        // `election.rs` decides when to stand, so these only limit the wait for a vote.
+        enable_elect: false,
+        election_timeout_min: millis(timing.vote),
+        election_timeout_max: millis(timing.vote) + 1,
         // A leader that lost its unflushed tail and came back as leader would give the same log
         // ids to other entries, and the replicas would differ without anyone noticing.
         enable_leader_restore: Some(false),
@@ -95,7 +98,14 @@ pub struct Replica {
     repairer: Arc<Repairer>,
     peers: Arc<Peers>,
     confirmations: Arc<Confirmations>,
-    lease: RenewedLease,
+    contacts: Arc<Contacts>,
+    history: laggards::History,
+    shared_reads: reads::SharedRounds,
+    lease: Lease,
+    /// Held while this node stands for election.
+    standing: tokio::sync::Mutex<()>,
+    /// How long the last storing of its vote took.
+    vote_store_time: Arc<Mutex<Duration>>,
     /// Held while a leader's snapshot is installed.
     installing: Arc<tokio::sync::Mutex<()>>,
     hint: watch::Sender<LeaderHint>,
@@ -118,11 +128,13 @@ impl Replica {
             peers: peers.clone(),
             storage: storage.clone(),
             confirmations: Arc::default(),
+            contacts: Arc::default(),
             overdue_purge: watch::Sender::new(LogIndex(0)),
             replica: Arc::default(),
         };
         let config = Arc::new(config(peers.timing()).validate()?);
         let log_store = LogStore::new(storage.clone(), repairer.clone());
+        let vote_store_time = log_store.vote_store_time.clone();
         let machine = StateMachine::new(store.clone(), resumed_from)?;
         let raft = Raft::new(node_id, config, network.clone(), log_store, machine).await?;
         repairer.raft_has_started();
@@ -131,7 +143,12 @@ impl Replica {
             raft,
             store,
             repairer,
-            lease: RenewedLease::new(peers.timing()),
+            lease: Lease::new(peers.timing().lease),
+            history: laggards::History::default(),
+            shared_reads: reads::SharedRounds::default(),
+            standing: tokio::sync::Mutex::default(),
+            vote_store_time,
+            contacts: network.contacts.clone(),
             peers,
             confirmations: network.confirmations.clone(),
             installing: Arc::default(),
@@ -141,7 +158,8 @@ impl Replica {
         });
         network.replica.get_or_init(|| Arc::downgrade(&replica));
         storage.env.spawn(leader::run(replica.clone()));
-        storage.env.spawn(failover::run(replica.clone()));
+        storage.env.spawn(election::stand_after_silence(replica.clone()));
+        storage.env.spawn(election::stand_after_death(replica.clone()));
         storage.env.spawn(purge::run(replica.clone(), network.overdue_purge));
         Ok(replica)
     }
@@ -183,6 +201,9 @@ impl Replica {
     /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
     /// whatever becomes of one is marked on its tracker.
     pub async fn submit(&self, body: Bytes, flush: Flush, tracker: Arc<ProposalTracker>) {
+        if self.cut_off_for().is_some() {
+            return tracker.abort(Abort::CutOff);
+        }
         let body = EntryBody { body, flush, tracker: Some(tracker.clone()) };
         // If Raft has stopped it drops the responder, which aborts the tracker.
         self.raft.write(body).responder(TrackerResponder::to(tracker)).await.ok();
@@ -196,50 +217,6 @@ impl Replica {
         self.hint.send_modify(|hint| hint.resigned = Some(vote));
         // `leader::run` reports it if Raft has stopped.
         self.raft.trigger().transfer_leader(successor.id).await.ok();
-    }
-
-    /// Asks a majority whether this node still leads. If so, returns an entry that is no earlier
-    /// than any that was acknowledged before the call.
-    pub async fn confirm_leadership(&self) -> Option<LogIndex> {
-        let round = self.confirmations.begin_round();
-        // Never the lease: a follower drops that early when it takes the leader for dead. This call
-        // sends the heartbeats and finds the entry, but its word that we lead is not enough.
-        let linearizer = self.raft.get_read_linearizer(ReadPolicy::ReadIndex).await.ok()?;
-        let entry = *linearizer.read_log_id();
-        let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
-        let leader = *entry.committed_leader_id();
-        let confirmed = self.confirmations.wait_for(leader, round, members.membership());
-        // As long as openraft itself waits for a majority. It only ends the wait.
-        tokio::time::timeout(self.peers.timing().election_timeout_max, confirmed).await.ok()?;
-        Some(LogIndex(entry.index()))
-    }
-
-    /// Returns once a leader has been confirmed, with the entry that a linearizable read must
-    /// see. Without a leader it waits for ever, so the caller needs a deadline.
-    pub async fn read_index(&self) -> LogIndex {
-        let mut changes = self.watch_leader();
-        loop {
-            let leader = changes.borrow_and_update().leader.clone();
-            let ask = async {
-                let index = match leader {
-                    Leader::Local => self.confirm_leadership().await,
-                    Leader::Remote(leader) => {
-                        let answer = leader.control().read_index(Empty {}).await;
-                        answer.ok().map(|entry| LogIndex(entry.into_inner().index))
-                    }
-                    Leader::Unknown => None,
-                };
-                if index.is_none() {
-                    tokio::time::sleep(READ_RETRY_BACKOFF).await;
-                }
-                index
-            };
-            tokio::select! {
-                biased;
-                index = ask => if let Some(index) = index { return index },
-                Ok(()) = changes.changed() => {}
-            }
-        }
     }
 
     /// A new cluster knows its version from its bootstrap record, before the version is in the log.
@@ -268,6 +245,31 @@ impl Replica {
         false
     }
 
+    /// Whether this node leads, or its leader's heartbeats reach it.
+    pub fn is_reached_by_leader(&self) -> bool {
+        let has_heard = self.hint.borrow().latest.is_some()
+            && self.lease.heard_at().elapsed() < self.peers.timing().election_timeout;
+        has_heard || self.leader() == Leader::Local
+    }
+
+    /// On a leader that no majority answers, for how long that has been so.
+    pub fn cut_off_for(&self) -> Option<Duration> {
+        let metrics = self.raft.server_metrics();
+        let metrics = metrics.borrow_watched();
+        // A follower stores its new leader's vote before it answers the first heartbeat.
+        let patience = self.peers.timing().election_timeout + self.disk_allowance();
+        let membership = metrics.membership_config.membership();
+        self.contacts.cut_off_for(metrics.vote.leader_id, membership, patience)
+    }
+
+    /// A leader that is cut off is silent and speaks by turns. While it is silent, followers that it
+    /// cannot hear elect another. While it speaks, followers that have come back find it.
+    fn must_be_silent(&self) -> bool {
+        let turn = self.peers.timing().quorum_loss_silence;
+        self.cut_off_for()
+            .is_some_and(|time| (time.as_millis() / turn.as_millis()).is_multiple_of(2))
+    }
+
     fn storage(&self) -> &Arc<Storage> {
         &self.store.storage
     }
@@ -278,7 +280,9 @@ impl Replica {
     }
 
     fn heard_from(&self, leader: Vote) {
-        self.lease.renew(leader, Instant::now());
+        if leader >= self.vote() {
+            self.lease.renew(leader);
+        }
         self.hint.send_if_modified(|hint| {
             let is_news = Some(leader) > hint.latest;
             if is_news {

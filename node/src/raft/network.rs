@@ -21,11 +21,12 @@ use raftlog_core::LogIndex;
 use tokio::sync::watch;
 use tonic::Status;
 
-use super::confirmations::Confirmations;
+use super::confirmations::{Confirmations, Stamp};
+use super::contact::Contacts;
 use super::convert::{self, id_to_stored};
+use super::heartbeats::Heartbeats;
 use super::types::{NodeInfo, Snapshot, Types, Vote};
 use super::{Replica, divergence, messages, pipeline};
-use crate::env::Instant;
 use crate::store::Storage;
 use crate::transport::{Peer, Peers};
 use crate::types::pb::peer;
@@ -37,7 +38,7 @@ const ABSENT_FOLLOWER_POLL: Duration = Duration::from_millis(250);
 const FIRST_SNAPSHOT_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_SNAPSHOT_BACKOFF: Duration = Duration::from_secs(2);
 
-type AppendResult = Result<StreamAppendResult<Types>, RPCError<Types>>;
+pub type AppendResult = Result<StreamAppendResult<Types>, RPCError<Types>>;
 pub type Results<'a> = BoxStream<'a, AppendResult>;
 
 #[derive(Clone)]
@@ -45,10 +46,23 @@ pub struct Network {
     pub peers: Arc<Peers>,
     pub storage: Arc<Storage>,
     pub confirmations: Arc<Confirmations>,
+    pub contacts: Arc<Contacts>,
     /// Sent again and again while the purge up to this entry is overdue.
     pub overdue_purge: watch::Sender<LogIndex>,
     /// Set as soon as there is one.
     pub replica: Arc<OnceLock<Weak<Replica>>>,
+}
+
+impl Network {
+    pub fn replica(&self) -> Option<Arc<Replica>> {
+        self.replica.get()?.upgrade()
+    }
+
+    /// Notes a follower's answer to a heartbeat or to entries.
+    pub fn note_answer(&self, follower: u64, stamp: Stamp, result: &StreamAppendResult<Types>) {
+        self.confirmations.record(follower, stamp, result);
+        self.contacts.answered(stamp.leader, follower);
+    }
 }
 
 impl RaftNetworkFactory<Types> for Network {
@@ -56,7 +70,8 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: u64, info: &NodeInfo) -> Connection {
         let peer = self.peers.get(&convert::member(target, info));
-        Connection { network: self.clone(), peer, purpose: Purpose::Replication }
+        let heartbeats = Heartbeats::new(self.clone(), peer.clone());
+        Connection { network: self.clone(), peer, heartbeats, purpose: Purpose::Replication }
     }
 
     async fn new_heartbeat_client(&mut self, target: u64, info: &NodeInfo) -> Connection {
@@ -71,6 +86,7 @@ impl RaftNetworkFactory<Types> for Network {
 pub struct Connection {
     network: Network,
     peer: Peer,
+    heartbeats: Heartbeats,
     purpose: Purpose,
 }
 
@@ -82,23 +98,6 @@ enum Purpose {
 }
 
 impl Connection {
-    async fn heartbeat(&self, request: AppendEntriesRequest<Types>) -> AppendResult {
-        let stamp = self.network.confirmations.stamp(request.vote.leader_id);
-        let message =
-            peer::AppendEntries::new(request, self.network.storage.flush_mode.current().flush);
-        let answer = self.peer.note(self.peer.control().heartbeat(message).await);
-        let peer::HeartbeatResult { result, disk, digest } = answer.map_err(unreachable)?;
-        self.peer.set_disk(disk.unwrap_or_default());
-        if let (Some(digest), Some(replica)) = (digest, self.replica())
-            && let Some(is_same) = replica.store.digests.compare(&digest)
-        {
-            self.peer.set_differs(!is_same, digest.entry.map_or(0, |entry| entry.index));
-        }
-        let result = messages::required(result).map_err(unreachable)?.into_raft();
-        self.network.confirmations.record(self.peer.id, stamp, &result);
-        Ok(result)
-    }
-
     /// A replication stream that fails when retention overtakes the follower.
     ///
     /// openraft purges nothing that an open stream still needs, so a follower that is full, frozen
@@ -120,7 +119,7 @@ impl Connection {
         // The sender is a field of `self`, so the channel stays open.
         while overdue.changed().await.is_ok() {
             let last_purged = *overdue.borrow_and_update();
-            if self.replica().and_then(|it| it.matched_by(&self.peer)) < Some(last_purged) {
+            if self.network.replica().and_then(|it| it.matched_by(&self.peer)) < Some(last_purged) {
                 break;
             }
         }
@@ -141,6 +140,7 @@ impl Connection {
             }
             return Err(Status::unavailable("the follower is back, and needs the latest snapshot"));
         }
+        self.peer.set_overtaken(true);
         let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
             let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
             let vote = Some(messages::vote_to_wire(vote));
@@ -157,14 +157,10 @@ impl Connection {
         if self.peer.has_lost_data() { Err(Status::data_loss("it has lost data")) } else { Ok(()) }
     }
 
-    fn replica(&self) -> Option<Arc<Replica>> {
-        self.network.replica.get()?.upgrade()
-    }
-
     /// Catches a follower that has lost entries which it had acknowledged, before openraft does.
     async fn check_for_lost_data(&self, result: AppendResult) -> AppendResult {
         if let Ok(Err(StreamAppendError::Conflict(lacking))) = &result
-            && let Some(replica) = self.replica()
+            && let Some(replica) = self.network.replica()
             && let Err(status) =
                 divergence::check_follower(&replica, &self.peer, lacking.index).await
         {
@@ -205,11 +201,18 @@ impl NetStreamAppend<Types> for Connection {
     {
         let this = &*self;
         Box::pin(async move {
+            if this.purpose == Purpose::Heartbeats
+                && let Some(replica) = this.network.replica()
+            {
+                // Also for a follower that is not called, so that it counts as lost.
+                this.network.contacts.asked(replica.vote().leader_id, this.peer.id);
+                replica.note_progress(&this.peer);
+            }
             if let Err(status) = this.check_trusted() {
                 return Err(pipeline::pause_after(status).await);
             }
             let results = if this.purpose == Purpose::Heartbeats {
-                requests.then(|request| this.heartbeat(request)).boxed()
+                requests.then(|request| this.heartbeats.send(request)).boxed()
             } else {
                 this.replicate(requests).await?
             };
@@ -228,20 +231,13 @@ impl NetVote<Types> for Connection {
         self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
     }
 
-    /// Left to openraft's default, every pre-vote would count as granted.
+    /// `election.rs` holds the pre-votes. openraft's default would grant every one, were it asked.
     async fn pre_vote(
         &mut self,
-        request: VoteRequest<Types>,
+        _: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        if let Some(replica) = self.replica()
-            && replica.lease.forbids_standing(replica.vote(), Instant::now())
-        {
-            let is_granted = false;
-            return Ok(VoteResponse::new(replica.vote(), None, is_granted));
-        }
-        let answer = self.peer.control().pre_vote(peer::VoteRequest::from(request)).await;
-        self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
+        Err(unreachable(Status::unimplemented("openraft holds no pre-votes")))
     }
 }
 

@@ -87,7 +87,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
                     let result = result?.ok_or_else(|| Status::unavailable("the stream ended"))?;
                     let result = result.into_raft();
                     if let Some(stamp) = self.window.answered() {
-                        self.network.confirmations.record(self.follower, stamp, &result);
+                        self.network.note_answer(self.follower, stamp, &result);
                     }
                     return Ok(Some(result));
                 }

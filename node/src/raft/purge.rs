@@ -11,7 +11,7 @@ use std::time::Duration;
 use raftlog_core::{Error, LogIndex};
 use tokio::sync::watch;
 
-use super::Replica;
+use super::{Replica, replay};
 use crate::store::Store;
 
 const PURGE_INTERVAL: Duration = Duration::from_millis(250);
@@ -21,6 +21,7 @@ pub async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogIndex>) 
     let mut applied = store.applied.subscribe();
     // The last entry of the snapshot that this task adopted last.
     let mut adopted = None;
+    let mut unreplayable_from = None;
     // `leader::run` reports it if Raft has stopped.
     let purge_up_to_the_snapshot = async || replica.raft.trigger().snapshot().await.ok();
     loop {
@@ -40,8 +41,7 @@ pub async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogIndex>) 
             }
             continue;
         }
-        let advancing = store.clone();
-        match store.storage.write(move |_| advancing.advance_snapshot(&candidates)).await {
+        match advance_snapshot(store, candidates, &mut unreplayable_from).await {
             Ok(Some(last)) => {
                 adopted = Some(last);
                 purge_up_to_the_snapshot().await;
@@ -51,6 +51,45 @@ pub async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogIndex>) 
                 tracing::warn!(%error, "cannot delete old segments yet");
             }
             Err(error) => return store.storage.exit.fail(error),
+        }
+    }
+}
+
+/// Moves the snapshot up to one of the candidates, and returns which.
+///
+/// `unreplayable_from` is where the log began when a replay last failed. From there, the snapshot
+/// waits for a checkpoint that is on the disk.
+async fn advance_snapshot(
+    store: &Arc<Store>,
+    candidates: Vec<LogIndex>,
+    unreplayable_from: &mut Option<LogIndex>,
+) -> anyhow::Result<Option<LogIndex>> {
+    let storage = &store.storage;
+    let Some(&target) = candidates.last() else { return Ok(None) };
+    let advancing = store.clone();
+    if let Some(last) = storage.write(move |_| advancing.advance_snapshot(&candidates)).await? {
+        return Ok(Some(last));
+    }
+
+    let start = store.log().purged().map_or(LogIndex(0), |purged| purged.index.next());
+    let frees_a_segment = store.log().segment_start(target.next()) > Some(start);
+    // Otherwise it has yet to be written. A later checkpoint also shows that the log is flushed.
+    let is_thinned_out = storage.blocking(move |storage| storage.checkpoints.has_one_after(target));
+    if !frees_a_segment || *unreplayable_from == Some(start) || !is_thinned_out.await? {
+        return Ok(None);
+    }
+    match storage.blocking(move |storage| replay::checkpoint_at(storage, target)).await {
+        Ok(checkpoint) => {
+            let adopting = store.clone();
+            storage.write(move |_| adopting.adopt_as_snapshot(checkpoint)).await?;
+            Ok(Some(target))
+        }
+        Err(error) => {
+            tracing::warn!(
+                "keeping expired segments until the next checkpoint expires too: {error:#}"
+            );
+            *unreplayable_from = Some(start);
+            Ok(None)
         }
     }
 }

@@ -14,6 +14,7 @@ use tokio::task::JoinHandle;
 
 use super::convert::{id_to_stored, membership_to_stored, meta_of};
 use super::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
+use crate::state::ShardState;
 use crate::state::command::Command;
 use crate::store::Store;
 use crate::types::exit::with_next_step;
@@ -32,6 +33,27 @@ pub struct StateMachine {
     saving: Option<JoinHandle<Option<()>>>,
 }
 
+/// All that the entries up to one add up to. Taking it copies next to nothing.
+pub struct Capture {
+    pub last: Option<LogId>,
+    pub membership: StoredMembership,
+    pub state: ShardState,
+    pub digest: u64,
+}
+
+impl Capture {
+    /// Goes through the whole state, so it is no work for Raft's thread.
+    pub fn to_checkpoint(&self) -> Checkpoint {
+        Checkpoint {
+            last: self.last.map(id_to_stored),
+            membership_entry: self.membership.log_id().map(id_to_stored),
+            membership: Some(membership_to_stored(self.membership.membership())),
+            state: Some(self.state.to_stored()),
+            digest: self.digest,
+        }
+    }
+}
+
 impl StateMachine {
     /// `resumed_from` is the checkpoint that the store was opened at.
     pub fn new(store: Arc<Store>, resumed_from: &Checkpoint) -> io::Result<Self> {
@@ -44,12 +66,11 @@ impl StateMachine {
         self.store.applied.send_replace(self.last.map(|last| LogIndex(last.index)));
     }
 
-    fn checkpoint(&self) -> Checkpoint {
-        Checkpoint {
-            last: self.last.map(id_to_stored),
-            membership_entry: self.membership.log_id().map(id_to_stored),
-            membership: Some(membership_to_stored(self.membership.membership())),
-            state: Some(self.store.state().to_stored()),
+    fn capture(&self) -> Capture {
+        Capture {
+            last: self.last,
+            membership: self.membership.clone(),
+            state: self.store.state().clone(),
             digest: self.store.digests.latest().map_or(0, |digest| digest.value),
         }
     }
@@ -65,11 +86,14 @@ impl StateMachine {
         self.finish_checkpoint().await?;
         let store = self.store.clone();
         let run = store.index.cut(last);
-        let checkpoint = self.checkpoint();
+        let capture = self.capture();
         let save = Arc::new(move || {
             store.log().sync()?;
             store.index.save(&run)?;
-            store.storage.checkpoints.store(last, &checkpoint.encode_to_vec())
+            let checkpoints = &store.storage.checkpoints;
+            let encoded = capture.to_checkpoint().encode_to_vec();
+            checkpoints.store(last, &encoded)?;
+            checkpoints.thin_out(encoded.len() as u64, &store.log().excerpt())
         });
         let storage = self.store.storage.clone();
         self.saving = Some(self.store.storage.env.spawn(async move {
@@ -154,12 +178,12 @@ impl RaftStateMachine<Types> for StateMachine {
     /// openraft insists on a snapshot only when it has purged up to the last applied entry.
     /// Otherwise it is told of the one that retention has stored.
     async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<SnapshotBuilder> {
-        let checkpoint = force.then(|| self.checkpoint());
-        Some(SnapshotBuilder { store: self.store.clone(), checkpoint })
+        let capture = force.then(|| self.capture());
+        Some(SnapshotBuilder { store: self.store.clone(), capture })
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
-        SnapshotBuilder { store: self.store.clone(), checkpoint: Some(self.checkpoint()) }
+        SnapshotBuilder { store: self.store.clone(), capture: Some(self.capture()) }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: Bytes) -> io::Result<()> {
@@ -188,16 +212,17 @@ impl RaftStateMachine<Types> for StateMachine {
 pub struct SnapshotBuilder {
     store: Arc<Store>,
     /// `None` for the snapshot that is stored already.
-    checkpoint: Option<Checkpoint>,
+    capture: Option<Capture>,
 }
 
 impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = Bytes;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        if let Some(checkpoint) = self.checkpoint.take() {
+        if let Some(capture) = self.capture.take() {
             let store = self.store.clone();
-            let adopted = self.store.storage.write(move |_| store.adopt_as_snapshot(checkpoint));
+            let adopted =
+                self.store.storage.write(move |_| store.adopt_as_snapshot(capture.to_checkpoint()));
             adopted.await.map_err(io::Error::other)?;
         }
         stored_snapshot(&self.store).await?.map_or_else(|| decode_snapshot(Bytes::new()), Ok)

@@ -11,6 +11,7 @@ use tonic::transport::server::TcpIncoming;
 
 use super::types::Types;
 use super::*;
+use crate::env::Instant;
 use crate::state::command::{AppendCommand, EntryBuffer, control_body};
 use crate::state::{Applied, ShardState};
 use crate::types::pb::peer::consensus_server::ConsensusServer;

@@ -24,7 +24,7 @@ pub enum Abort {
     /// Raft turned it away before it got an index, because this node does not lead.
     NotLeader,
     /// The same, because no majority has answered this leader lately.
-    LeaseExpired,
+    CutOff,
     /// It was cut from this node's log, or Raft stopped. Another node may still commit it.
     Discarded,
     StorageFailed(raftlog_core::Error),

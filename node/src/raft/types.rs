@@ -84,14 +84,11 @@ pub struct TrackerResponder<T> {
 impl TrackerResponder<ClientWriteResult<Types>> {
     pub fn to(tracker: Arc<ProposalTracker>) -> Self {
         let complete = |tracker: &ProposalTracker, result: ClientWriteResult<Types>| match result {
-            Ok(response) => match response.data {
-                Some(applied) => tracker.applied(applied),
-                None => tracker.abort(Abort::Discarded),
-            },
+            Ok(response) => tracker.applied(response.data.unwrap_or(Applied::Done)),
             // openraft gives this only before it assigns an index.
             Err(ClientWriteError::ForwardToLeader(refusal)) => {
                 tracker.abort(match refusal.reason {
-                    ForwardReason::LeaseExpired => Abort::LeaseExpired,
+                    ForwardReason::LeaseExpired => Abort::CutOff,
                     _ => Abort::NotLeader,
                 })
             }

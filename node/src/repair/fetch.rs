@@ -9,7 +9,6 @@ use raftlog_core::{Entry, Error, LogIndex, SegmentReader};
 use super::{Repairer, Unrepaired};
 use crate::store::Storage;
 use crate::store::snapshot::version_of_snapshot;
-use crate::transport::answer_within;
 use crate::types::exit::Exit;
 use crate::types::format::listed;
 use crate::types::pb::peer::{self, FetchRequest, FetchResponse};
@@ -118,10 +117,7 @@ impl Repairer {
 
         let mut answers = Answers { asked: roster.len(), ..Answers::default() };
         for peer in &roster {
-            let mut client = peer.discovery();
-            let answer =
-                answer_within(self.peers.timing().disk_call, client.fetch(request.clone()));
-            match answer.await.ok().and_then(parse) {
+            match peer.fetch(request.clone()).await.and_then(parse) {
                 Some(Answer::Entries(entries)) => {
                     *self.last_source.lock() = Some(peer.id);
                     return Ok(entries);

@@ -1,5 +1,7 @@
 //! Puts a node together from its layers, runs it, and stops it in order.
 
+mod addresses;
+mod open_files;
 mod ports;
 
 use std::sync::Arc;
@@ -39,16 +41,22 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     // Nothing is being served yet, so these may block.
-    let ports = Ports::bind(&env, &config)?;
+    let limits = open_files::fit(&env, config.connections)?;
+    let client_env =
+        env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;
+    let ports = Ports::bind(&env, &client_env, &config)?;
     warn_of_weak_security(&config);
     let disk = open_disk(&env, &config)?;
-    let addresses = ports.advertised(&config);
+    let is_first_start = disk.identity.get().bootstrap.is_none();
+    let addresses = addresses::advertised(&config, ports.bound(), is_first_start)?;
     let node = Node::new(env.clone(), config, dynamic, security, metrics, disk, addresses)?;
-    let broker = Broker::new(node.clone());
+    let broker = Broker::new(node.clone(), client_env);
     let http = ports.http_address();
-    let serving = ports.serve(&broker)?;
+    let serving = ports.serve(&broker, limits)?;
     env.spawn(log_summaries(node.clone()));
-    env.spawn(release_idle_memory(node.clone()));
+    for env in [&env, broker.env()] {
+        env.spawn(release_idle_memory(node.clone()));
+    }
 
     let outcome = tokio::select! {
         biased;
@@ -62,6 +70,11 @@ pub async fn run(
     sleep(LINGER).await;
     env.cancel();
     outcome
+}
+
+/// One core is left to Raft.
+fn default_client_threads(env: &Env) -> usize {
+    env.cores().saturating_sub(1).max(1)
 }
 
 fn warn_of_weak_security(config: &Config) {
@@ -123,7 +136,7 @@ async fn log_summaries(node: Arc<Node>) {
     }
 }
 
-/// The allocator gives freed memory back only while it is being used.
+/// The allocator gives freed memory back only while it is being used, and by the thread that used it.
 async fn release_idle_memory(node: Arc<Node>) {
     loop {
         sleep(IDLE_AFTER).await;

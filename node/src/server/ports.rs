@@ -11,20 +11,18 @@ use futures_util::{Stream, StreamExt};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 
+use super::addresses::BoundPorts;
+use super::open_files::PortLimits;
 use crate::broker::{Broker, ClientQuota};
-use crate::cluster::Addresses;
-use crate::config::{Config, ConnectionLimits, UsageError};
+use crate::config::{Config, UsageError};
 use crate::env::{Env, Listener};
 use crate::frontend::grpc::ClientService;
 use crate::frontend::http::serve as serve_http;
 use crate::frontend::peer::service as peer_service;
-use crate::transport::{Acceptor, ClientSlot, Connection, Connections, Port};
+use crate::transport::{Acceptor, Connections, MemoryPool, Metered, Port, STREAM_WINDOW_BYTES};
 
-/// On the peer port, and on the HTTP port.
-const OTHER_PORT_LIMITS: ConnectionLimits = ConnectionLimits { in_all: 256, per_client: 128 };
-/// For the log's files, and for calls to other nodes.
-const RESERVED_DESCRIPTORS: usize = 256;
-const MIN_CLIENT_CONNECTIONS: usize = 64;
+/// Calls of one connection that were cancelled before this node had even looked at them.
+const MAX_CANCELLED_UNSEEN: usize = 1 << 16;
 
 pub struct Ports {
     clients: Box<dyn Listener>,
@@ -33,13 +31,13 @@ pub struct Ports {
 }
 
 impl Ports {
-    /// Blocks.
-    pub fn bind(env: &Env, config: &Config) -> Result<Self> {
+    /// The peer port is served by the threads of `env`, and the others by those of `client_env`. Blocks.
+    pub fn bind(env: &Env, client_env: &Env, config: &Config) -> Result<Self> {
         let may_leave_loopback = config.insecure || config.secrets.cert.is_some();
         Ok(Self {
-            clients: bind(env, "--listen", &config.listen, may_leave_loopback)?,
+            clients: bind(client_env, "--listen", &config.listen, may_leave_loopback)?,
             peers: bind(env, "--peer-listen", &config.peer_listen, may_leave_loopback)?,
-            http: bind(env, "--http-listen", &config.http_listen, may_leave_loopback)?,
+            http: bind(client_env, "--http-listen", &config.http_listen, may_leave_loopback)?,
         })
     }
 
@@ -47,25 +45,8 @@ impl Ports {
         self.http.address()
     }
 
-    pub fn advertised(&self, config: &Config) -> Addresses {
-        let listed = config.cluster.get(&config.name).cloned();
-        let port = self.peers.address().port();
-        if let (Some(listed), None) = (&listed, &config.peer_advertise)
-            && !listed.ends_with(&format!(":{port}"))
-        {
-            tracing::warn!(
-                "the others are told {listed}, from --cluster, but this node listens on port \
-                 {port}: is --peer-advertise missing?"
-            );
-        }
-        let peers = config.peer_advertise.clone().or(listed);
-        Addresses {
-            peers: peers.unwrap_or_else(|| as_bound(&config.peer_listen, &*self.peers)),
-            clients: config
-                .advertise
-                .clone()
-                .unwrap_or_else(|| as_bound(&config.listen, &*self.clients)),
-        }
+    pub fn bound(&self) -> BoundPorts {
+        BoundPorts { clients: self.clients.address().port(), peers: self.peers.address().port() }
     }
 
     /// Starts serving. Calls that need the shard wait for it, or are turned away. The future that
@@ -73,31 +54,46 @@ impl Ports {
     pub fn serve(
         self,
         broker: &Arc<Broker>,
+        limits: PortLimits,
     ) -> Result<impl Future<Output = anyhow::Error> + use<>> {
         let node = broker.node();
-        let env = node.env();
+        let (env, client_env) = (node.env(), broker.env());
         let security = || node.security().clone();
+        let memory = || broker.memory().clone();
 
-        let limits = within_descriptors(env, node.config().connections)?;
-        let connections =
-            Acceptor::start::<ClientQuota>(env, Port::Clients, self.clients, security(), limits);
+        let connections = Acceptor::start::<ClientQuota>(
+            client_env,
+            Port::Clients,
+            self.clients,
+            security(),
+            limits.clients,
+            memory(),
+        );
+        // Frames stay at their default size, since each connection keeps a buffer for its largest.
         let clients = grpc_server()
             .max_concurrent_streams(1024)
-            .initial_stream_window_size(1 << 20)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .serve_with_incoming(ClientService::new(broker.clone())?, incoming(connections));
-        let clients = env.spawn(clients);
+        let clients = client_env.spawn(clients);
 
-        let connections =
-            Acceptor::start::<()>(env, Port::Peers, self.peers, security(), OTHER_PORT_LIMITS);
+        let connections = Acceptor::start::<()>(
+            env,
+            Port::Peers,
+            self.peers,
+            security(),
+            limits.others,
+            MemoryPool::unlimited(),
+        );
         let peers = grpc_server()
             .max_concurrent_streams(1 << 16)
             .initial_stream_window_size(16 << 20)
+            .max_frame_size(1 << 20)
             .serve_with_incoming(peer_service(broker.clone()), incoming(connections));
         let peers = env.spawn(peers);
 
         let connections =
-            Acceptor::start(env, Port::Http, self.http, security(), OTHER_PORT_LIMITS);
-        env.spawn(serve_http(broker.clone(), connections));
+            Acceptor::start(client_env, Port::Http, self.http, security(), limits.others, memory());
+        client_env.spawn(serve_http(broker.clone(), connections));
 
         Ok(async move {
             tokio::select! {
@@ -126,6 +122,7 @@ fn bind(
              that network may read and write"
         )));
     }
+    let _entered = env.enter();
     match env.listen(&resolved) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
             bail!("{address} is already in use: stop what listens there, or change {flag}")
@@ -134,36 +131,19 @@ fn bind(
     }
 }
 
-/// The listening address as it was given, with the port that the system chose for port 0.
-fn as_bound(given: &str, listener: &dyn Listener) -> String {
-    let host = given.rsplit_once(':').map_or(given, |(host, _)| host);
-    format!("{host}:{}", listener.address().port())
-}
-
-fn incoming<Q>(
-    connections: Connections<Q>,
-) -> impl Stream<Item = Result<Connection<ClientSlot<Q>>, Infallible>> {
+fn incoming<Q>(connections: Connections<Q>) -> impl Stream<Item = Result<Metered<Q>, Infallible>> {
     ReceiverStream::new(connections).map(Ok)
 }
 
 fn grpc_server() -> Server {
     Server::builder()
         // Far above any one stream's window, so that streams that wait do not stall the others.
-        .initial_connection_window_size(256 << 20)
-        .max_frame_size(1 << 20)
+        .initial_connection_window_size(1 << 30)
+        // Calls that are given up on, however many, must not take their connection's others with them.
+        .http2_max_pending_accept_reset_streams(Some(MAX_CANCELLED_UNSEEN))
+        .http2_max_local_error_reset_streams(None)
         // A client that has vanished must not keep its streams for ever.
         .http2_keepalive_interval(Some(Duration::from_secs(30)))
-        .http2_keepalive_timeout(Some(Duration::from_secs(30)))
-}
-
-/// Leaves descriptors for the node's own needs, whoever connects.
-fn within_descriptors(env: &Env, wanted: ConnectionLimits) -> Result<ConnectionLimits> {
-    let limit = env.raise_open_files_limit().context("cannot raise the limit on open files")?;
-    let reserved = 2 * OTHER_PORT_LIMITS.in_all + RESERVED_DESCRIPTORS;
-    let spare = limit.map_or(usize::MAX, |limit| (limit as usize).saturating_sub(reserved));
-    let in_all = wanted.in_all.min(spare.max(MIN_CLIENT_CONNECTIONS));
-    if in_all < wanted.in_all {
-        tracing::warn!("the limit on open files leaves room for only {in_all} connections");
-    }
-    Ok(ConnectionLimits { in_all, per_client: wanted.per_client.min(in_all / 2) })
+        // On a thin link the ping waits behind whatever the kernel has buffered.
+        .http2_keepalive_timeout(Some(Duration::from_secs(180)))
 }

@@ -3,6 +3,7 @@
 //! New appends wait while those in flight finish. The successor then has the whole log and wins at
 //! once, and the appends that waited are passed on to it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -45,6 +46,11 @@ pub(super) enum Tenure {
     ForGood,
 }
 
+/// Keeps a transfer waiting for a proposal that another thread has been allowed, and is about to make.
+pub struct ProposerPass {
+    _counted: Arc<()>,
+}
+
 /// Lets proposals in again when the transfer ends, however it does.
 struct HeldProposals<'a>(&'a Shard);
 
@@ -60,17 +66,26 @@ impl Shard {
     pub async fn wait_for_leader(
         &self,
         tried: Option<&LeaderState>,
-    ) -> (LeaderState, watch::Receiver<LeaderState>) {
+    ) -> (LeaderState, watch::Receiver<LeaderState>, ProposerPass) {
         let mut changes = self.watch_leader();
         // Both senders live as long as the shard, so neither channel closes.
         loop {
             let state = changes.borrow_and_update().clone();
+            let pass = ProposerPass {
+                _counted: if state.leader == Leader::Local {
+                    self.proposers.clone()
+                } else {
+                    Arc::default()
+                },
+            };
             if state.leader == Leader::Unknown || Some(&state) == tried {
+                drop(pass);
                 changes.changed().await.ok();
             } else if state.leader == Leader::Local && *self.transfer_in_progress.borrow() {
+                drop(pass);
                 self.transfer_in_progress.subscribe().wait_for(|is_moving| !is_moving).await.ok();
             } else {
-                return (state, changes);
+                return (state, changes, pass);
             }
         }
     }
@@ -137,7 +152,11 @@ impl Shard {
             return Err(NotTransferred::InProgress);
         }
         let _until_it_is_settled = HeldProposals(self);
-        if !within(timing.transfer_drain, || self.inflight.is_empty() && lags_at_most(0)).await {
+        if !within(timing.transfer_drain, || {
+            Arc::strong_count(&self.proposers) == 1 && self.inflight.is_empty() && lags_at_most(0)
+        })
+        .await
+        {
             return Err(NotTransferred::NotDrained(name));
         }
         tracing::info!(to = %name, "handing over the lead");

@@ -17,6 +17,7 @@ mod jobs;
 mod leadership;
 mod membership;
 mod propose;
+mod retries;
 #[cfg(test)]
 mod tests;
 mod version;
@@ -26,11 +27,13 @@ use std::time::Duration;
 
 pub use backup::Backup;
 use inflight::InflightProposals;
+pub use leadership::ProposerPass;
 pub use membership::JoinKind;
 use parking_lot::MutexGuard;
 pub use propose::{Class, Committed, Pending, Proposal};
 use raftlog_core::{LogIndex, Offset, Progress};
 use raftlog_proto::v1::Disk;
+pub use retries::ProducerBatch;
 use tokio::sync::watch;
 use tokio::time::timeout;
 pub use version::VersionSurvey;
@@ -45,6 +48,7 @@ use crate::store::{Storage, Store, TopicWatch};
 use crate::transport::Peers;
 use crate::types::error::Error;
 use crate::types::exit::with_next_step;
+use crate::types::pb::peer::Laggard;
 use crate::types::pb::stored::Member;
 use crate::types::timing::Timing;
 
@@ -76,6 +80,8 @@ pub struct Shard {
     inflight: InflightProposals,
     /// While it is set, new proposals wait: leadership is about to move.
     transfer_in_progress: watch::Sender<bool>,
+    /// Each [`ProposerPass`] is a clone of it.
+    proposers: Arc<()>,
     /// Held while the membership is being changed, or the version raised.
     changing_members: tokio::sync::Mutex<()>,
 }
@@ -100,6 +106,7 @@ impl Shard {
         );
         let replica = replica.await.map_err(with_next_step)?;
 
+        env.spawn(peers.clone().keep_connected(member.name.clone()));
         env.spawn(repair::watch_files(repairer.clone()));
         env.spawn(repair::scrub(repairer.clone(), store.clone(), scrub));
         env.spawn(follow_flush_mode(storage.clone(), dynamic.clone()));
@@ -114,6 +121,7 @@ impl Shard {
             in_memory,
             inflight: InflightProposals::default(),
             transfer_in_progress: watch::Sender::new(false),
+            proposers: Arc::default(),
             changing_members: tokio::sync::Mutex::default(),
         });
         env.spawn(shard.clone().log_initial_version());
@@ -240,6 +248,16 @@ impl Shard {
         self.replica.watch_leader()
     }
 
+    /// Whether this node leads, or its leader's heartbeats reach it.
+    pub fn is_reached_by_leader(&self) -> bool {
+        self.replica.is_reached_by_leader()
+    }
+
+    /// True on a leader that no majority answers.
+    pub fn is_cut_off(&self) -> bool {
+        self.replica.cut_off_for().is_some()
+    }
+
     pub fn report(&self) -> Report {
         self.replica.report()
     }
@@ -247,6 +265,11 @@ impl Shard {
     /// Empty unless this node leads. Sorted by name.
     pub fn followers(&self) -> Vec<Follower> {
         self.replica.followers()
+    }
+
+    /// Empty unless this node leads.
+    pub fn laggards(&self) -> Vec<Laggard> {
+        self.replica.laggards()
     }
 
     pub fn applied(&self) -> Option<LogIndex> {

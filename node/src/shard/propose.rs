@@ -15,12 +15,13 @@ use raftlog_proto::v1::Timings;
 use tokio::sync::watch;
 use tokio::time::{sleep_until, timeout};
 
-use super::Shard;
+use super::retries::Original;
+use super::{ProducerBatch, Shard};
 use crate::env::Instant;
 use crate::raft::tracker::{Abort, Permit, ProposalTracker, StageTimes};
 use crate::raft::{Follower, LeaderState};
 use crate::state::Applied;
-use crate::state::command::{control_body, version_required_by};
+use crate::state::command::{BLANK, control_body, version_required_by};
 use crate::store::flush_mode::Mode;
 use crate::types::error::{Error, Refusal, Stall};
 use crate::types::pb::stored::control;
@@ -66,6 +67,8 @@ pub struct Proposal {
     pub body: Bytes,
     /// For errors and the log. Empty if the entry is for no one topic.
     pub topic: String,
+    /// With it, a retry's payload is not logged again.
+    pub producer_batch: Option<ProducerBatch>,
     /// The stage after which it is answered.
     pub goal: Stage,
     pub arrived: Instant,
@@ -79,6 +82,7 @@ impl Proposal {
             class,
             body,
             topic: String::new(),
+            producer_batch: None,
             goal: Stage::Apply,
             arrived: Instant::now(),
             permit: None,
@@ -104,6 +108,8 @@ pub struct Pending {
     class: Class,
     topic: String,
     goal: Stage,
+    /// For a retry, in whose place an empty entry was proposed.
+    original: Option<Original>,
     mode: Mode,
     timeouts: Timeouts,
     _permit: Option<Permit>,
@@ -116,14 +122,22 @@ impl Shard {
     /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
     pub async fn propose(
         self: &Arc<Self>,
-        Proposal { class, body, topic, goal, arrived, permit }: Proposal,
+        Proposal { class, body, topic, producer_batch, goal, arrived, permit }: Proposal,
         leadership: watch::Receiver<LeaderState>,
     ) -> Result<Pending, Error> {
         let required = version_required_by(&body);
         if required > Version::FIRST && required > self.state().version() {
             return Err(Error::UpgradeRequired(required));
         }
+        let key = producer_batch.as_ref().map(|batch| batch.key(&topic));
+        let original =
+            producer_batch.zip(key).and_then(|(batch, key)| self.original_of(&topic, &batch, key));
+        let (body, key) = match original {
+            Some(_) => (Bytes::from_static(&[BLANK]), None),
+            None => (body, key),
+        };
         let pending = Pending {
+            original,
             shard: self.clone(),
             leadership,
             tracker: ProposalTracker::new(arrived, goal, permit.clone()),
@@ -139,7 +153,7 @@ impl Shard {
         }
         if class != Class::Control {
             pending.check_can_take_it()?;
-            if !self.inflight.push(pending.tracker.clone()) {
+            if !self.inflight.push(pending.tracker.clone(), key) {
                 return Err(Error::Overloaded("too many appends have yet to be committed".into()));
             }
         }
@@ -248,7 +262,10 @@ impl Pending {
 
     fn finish(&self, marks: &StageTimes) -> Result<Committed, Error> {
         let timings = self.record(marks);
-        let applied = marks.applied.filter(|_| self.goal == Stage::Apply);
+        let applied = match &self.original {
+            Some(original) => Some(original.answer_to_retry()?),
+            None => marks.applied.filter(|_| self.goal == Stage::Apply),
+        };
         if let Some(Applied::Refused(refusal)) = applied {
             return Err(self.refused(refusal));
         }
@@ -266,7 +283,7 @@ impl Pending {
     fn aborted(&self, abort: &Abort) -> Error {
         match abort {
             Abort::NotLeader => Error::NoLeader,
-            Abort::LeaseExpired => self.stalled(Stage::Quorum, Outcome::NotWritten),
+            Abort::CutOff => self.stalled(Stage::Quorum, Outcome::NotWritten),
             Abort::Discarded => Error::LeaderChanged,
             Abort::StorageFailed(error) => Error::WriteFailed(error.clone()),
         }

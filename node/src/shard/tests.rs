@@ -7,6 +7,7 @@ use raftlog_proto::v1::{AppendRequest, Record};
 
 use super::*;
 use crate::config::Config;
+use crate::state::Applied;
 use crate::state::command::EntryBuffer;
 use crate::types::exit::Exit;
 use crate::types::version::Version;
@@ -107,4 +108,33 @@ async fn a_transfer_holds_jobs_back_but_not_control_entries() {
     shard.transfer_in_progress.send_replace(true);
     assert!(matches!(commit(&shard, Class::Delivery, one_record()).await, Err(Error::NoLeader)));
     shard.commit_control(crate::types::pb::stored::control::Kind::Tick(1)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_retry_gets_the_originals_offset_without_its_payload_being_logged_again() {
+    let shard = leading(&DataDir::in_memory()).await;
+    let propose = async || {
+        let request = AppendRequest {
+            topic: "t".into(),
+            records: vec![Record { value: vec![7; 1000].into(), ..Record::default() }],
+            producer: Some(raftlog_proto::v1::Producer { id: "p".into(), sequence: 0 }),
+            ..AppendRequest::default()
+        };
+        let fingerprint = 42;
+        let body = EntryBuffer::of(&request.encode_to_vec()).finish(0, fingerprint);
+        let proposal = Proposal {
+            topic: "t".into(),
+            producer_batch: Some(ProducerBatch { producer: "p".into(), sequence: 0, fingerprint }),
+            ..Proposal::of_job(Class::Append, body)
+        };
+        shard.propose(proposal, shard.watch_leader()).await.unwrap()
+    };
+    let original = propose().await;
+    let while_in_flight = propose().await;
+    assert!(matches!(original.committed().await.unwrap().applied, Some(Applied::New(..))));
+    for retry in [while_in_flight, propose().await] {
+        assert_eq!(retry.committed().await.unwrap().applied, Some(Applied::Duplicate(Offset(0))));
+    }
+    let entries = shard.storage.log.read(LogIndex(0)..LogIndex(100), usize::MAX).unwrap();
+    assert_eq!(entries.iter().filter(|entry| entry.body.len() > 1000).count(), 1);
 }

@@ -12,7 +12,7 @@ use crate::types::pb::stored::{self, AgeMark};
 /// Marks are thinned out until they tell an age to within one part in this many.
 const PRECISION: u64 = 100;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RetentionClock(pub(super) stored::RetentionClock);
 
 impl RetentionClock {

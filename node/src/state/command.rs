@@ -7,7 +7,7 @@ use super::batch::AppendView;
 use crate::types::pb::stored::{self, control};
 use crate::types::version::Version;
 
-/// What a new leader appends to begin its term.
+/// What a new leader appends to begin its term, and any leader in place of a retry.
 pub const BLANK: u8 = 0;
 /// Followed by a `stored.Membership`.
 pub const MEMBERSHIP: u8 = 1;

@@ -1,7 +1,6 @@
 //! The delayed batches that are pending. Their records stay in the log, where this points.
 
-use std::collections::{BTreeMap, BTreeSet};
-
+use imbl::{OrdMap, OrdSet};
 use raftlog_core::LogIndex;
 
 use crate::types::pb::stored;
@@ -20,10 +19,10 @@ pub struct EntryRef {
     pub bytes: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Schedule {
-    pending: BTreeMap<Due, EntryRef>,
-    entries: BTreeSet<LogIndex>,
+    pending: OrdMap<Due, EntryRef>,
+    entries: OrdSet<LogIndex>,
 }
 
 impl Schedule {
@@ -48,7 +47,7 @@ impl Schedule {
 
     /// Returns whether it was pending.
     pub(super) fn remove(&mut self, due: Due) -> bool {
-        self.pending.remove(&due).is_some_and(|place| self.entries.remove(&place.entry))
+        self.pending.remove(&due).is_some_and(|place| self.entries.remove(&place.entry).is_some())
     }
 
     pub(super) fn to_stored(&self) -> stored::Schedule {
@@ -67,7 +66,7 @@ impl Schedule {
             .into_iter()
             .zip(bytes)
             .map(|(entry, bytes)| EntryRef { entry: LogIndex(entry), bytes });
-        let pending: BTreeMap<Due, EntryRef> = dues.zip(places).collect();
+        let pending: OrdMap<Due, EntryRef> = dues.zip(places).collect();
         Self { entries: pending.values().map(|place| place.entry).collect(), pending }
     }
 }

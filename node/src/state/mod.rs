@@ -13,7 +13,6 @@ mod producers;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -21,6 +20,7 @@ use batch::AppendView;
 use clock::RetentionClock;
 use command::{AppendCommand, Command};
 use delays::{Due, EntryRef, Schedule};
+use imbl::{OrdMap, Vector};
 pub use offsets::GroupPosition;
 pub use producers::Producer;
 use producers::Producers;
@@ -72,13 +72,15 @@ pub enum Applied {
     Done,
 }
 
-#[derive(Default)]
+/// Its collections are persistent: a clone shares their memory, and costs next to nothing. So
+/// whatever goes through all of the state takes a clone to another thread.
+#[derive(Clone, Default)]
 pub struct ShardState {
     /// Indexed by id.
-    topics: Vec<Topic>,
-    by_name: BTreeMap<Arc<str>, TopicId>,
+    topics: Vector<Topic>,
+    by_name: OrdMap<Arc<str>, TopicId>,
     producers: Producers,
-    positions: BTreeMap<(String, TopicId), Offset>,
+    positions: OrdMap<(String, TopicId), Offset>,
     version: Version,
     pub retention: RetentionClock,
     pub schedule: Schedule,
@@ -96,12 +98,24 @@ impl ShardState {
 
     /// The topics whose names sort after `name`, in order.
     pub fn topics_after(&self, name: &str) -> impl Iterator<Item = &Topic> {
-        let later = self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded));
+        let later = self.by_name.range::<_, str>((Bound::Excluded(name), Bound::Unbounded));
         later.map(|(_, id)| &self.topics[id.0 as usize])
     }
 
     pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
         self.producers.get(*self.by_name.get(topic)?, id)
+    }
+
+    /// What applying this batch would come to, if it has been appended before.
+    pub fn answer_to_retry(
+        &self,
+        topic: &str,
+        producer: &str,
+        sequence: u64,
+        fingerprint: u64,
+    ) -> Option<Applied> {
+        let answer = producers::recognise(self.producer(topic, producer), sequence, fingerprint);
+        answer.filter(|answer| !matches!(answer, Applied::Refused(_)))
     }
 
     /// Whether the topic exists or can still be created.
@@ -283,7 +297,7 @@ impl ShardState {
     fn create(&mut self, name: &str, end: Offset, last_timestamp_ms: i64) -> TopicId {
         let (id, name) = (TopicId(self.topics.len() as u32), Arc::<str>::from(name));
         self.by_name.insert(name.clone(), id);
-        self.topics.push(Topic { id, name, first: Offset(0), end, last_timestamp_ms });
+        self.topics.push_back(Topic { id, name, first: Offset(0), end, last_timestamp_ms });
         id
     }
 }

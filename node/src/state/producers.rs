@@ -2,9 +2,10 @@
 //!
 //! Memory is bounded in three ways, and each forgets by log order, so all replicas forget alike.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use imbl::{HashMap, OrdMap};
 use raftlog_core::{LogIndex, Offset, TopicId};
 use raftlog_proto::limits;
 
@@ -24,6 +25,7 @@ impl Default for Capacity {
     }
 }
 
+#[derive(Clone)]
 pub struct Producer {
     /// The CRC32C of all its values, each preceded by its length.
     pub values_crc32c: u32,
@@ -39,14 +41,14 @@ impl Producer {
 
 type Key = (TopicId, Arc<str>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Producers {
     capacity: Capacity,
     known: HashMap<Key, Producer>,
     /// Each producer's latest batch, by its entry.
-    latest: BTreeMap<LogIndex, Key>,
+    latest: OrdMap<LogIndex, Key>,
     /// All the other batches, by their entries.
-    earlier: BTreeMap<LogIndex, Key>,
+    earlier: OrdMap<LogIndex, Key>,
 }
 
 impl Producers {
@@ -65,7 +67,7 @@ impl Producers {
         let new = || Producer { values_crc32c: 0, batches: VecDeque::with_capacity(1) };
         let producer = self.known.entry(key.clone()).or_insert_with(new);
         let previous = producer.batches.back().map(|previous| LogIndex(previous.entry));
-        let previous = previous.and_then(|entry| self.latest.remove_entry(&entry));
+        let previous = previous.and_then(|entry| self.latest.remove_with_key(&entry));
         // One allocation serves all the copies of a key.
         let key = previous.as_ref().map_or(key, |(_, key)| key.clone());
         self.earlier.extend(previous);
@@ -82,14 +84,14 @@ impl Producers {
 
     fn forget_excess(&mut self) {
         if self.known.len() > self.capacity.producers
-            && let Some((_, key)) = self.latest.pop_first()
+            && let Some(key) = remove_oldest(&mut self.latest)
         {
             for batch in self.known.remove(&key).into_iter().flat_map(|gone| gone.batches) {
                 self.earlier.remove(&LogIndex(batch.entry));
             }
         }
         if self.latest.len() + self.earlier.len() > self.capacity.batches_in_all
-            && let Some((_, key)) = self.earlier.pop_first()
+            && let Some(key) = remove_oldest(&mut self.earlier)
             && let Some(producer) = self.known.get_mut(&key)
         {
             producer.batches.pop_front();
@@ -118,6 +120,11 @@ impl Producers {
         }
         producers
     }
+}
+
+fn remove_oldest(batches: &mut OrdMap<LogIndex, Key>) -> Option<Key> {
+    let oldest = batches.get_min()?.0;
+    batches.remove(&oldest)
 }
 
 /// Decides what a batch is by its sequence. `None` means new.

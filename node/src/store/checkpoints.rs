@@ -1,4 +1,4 @@
-//! The state on disk: one checkpoint for each run of the index, and the snapshot.
+//! The state on disk: checkpoints at the ends of the index's runs, and the snapshot.
 //!
 //! Checkpoints are caches that spare a start from applying the whole log. The snapshot is not: it
 //! is the state just before the log's first entry, and nothing else holds it. Every method blocks.
@@ -10,7 +10,9 @@
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use prost::Message;
-use raftlog_core::{CommitLog, DataDir, EntryId, Error, Format, LogIndex, TopicIndex, Vote};
+use raftlog_core::{
+    CommitLog, DataDir, EntryId, Error, Format, LogIndex, LogView, TopicIndex, Vote,
+};
 
 use crate::types::pb::stored::Checkpoint;
 
@@ -19,6 +21,11 @@ const DIR: &str = "checkpoints";
 const SNAPSHOT: &str = "snapshot";
 /// Another node's snapshot, which a repair has fetched and the next opening installs.
 const FETCHED: &str = "snapshot.borrowed";
+
+/// Between two checkpoints that are kept lies this many times as much log as one of them takes.
+const LOG_PER_CHECKPOINT: u64 = 16;
+/// The newest may turn out to be damaged.
+const NEWEST_KEPT: usize = 2;
 
 pub struct Checkpoints {
     root: DataDir,
@@ -40,6 +47,34 @@ pub fn next_entry(checkpoint: &Checkpoint) -> LogIndex {
 
 fn file_name(last: LogIndex) -> String {
     format!("{:020}.ckpt", last.0)
+}
+
+fn last_entry_in(name: &str) -> Option<LogIndex> {
+    let last = LogIndex(name.get(..20)?.parse().ok()?);
+    (name == file_name(last)).then_some(last)
+}
+
+/// Of checkpoints in log order, those between the oldest and the newest that are too close to the
+/// one before them. `bytes_after` is how much log follows an entry.
+fn too_close(
+    stored: &[LogIndex],
+    min_bytes_apart: u64,
+    bytes_after: impl Fn(LogIndex) -> u64,
+) -> Vec<LogIndex> {
+    let Some((&oldest, others)) = stored[..stored.len().saturating_sub(NEWEST_KEPT)].split_first()
+    else {
+        return Vec::new();
+    };
+    let mut after_kept = bytes_after(oldest);
+    let is_too_close = |last: &LogIndex| {
+        let after = bytes_after(*last);
+        let is_too_close = after_kept - after < min_bytes_apart;
+        if !is_too_close {
+            after_kept = after;
+        }
+        is_too_close
+    };
+    others.iter().copied().filter(is_too_close).collect()
 }
 
 /// Checks the snapshot and each checkpoint in a stopped node's directory, and changes nothing.
@@ -128,12 +163,27 @@ impl Checkpoints {
         self.root.child(DIR)?.store(&file_name(last), FORMAT, encoded)
     }
 
+    /// Keeps the checkpoints of a large state to a fraction of the log's size. Each takes about `bytes`.
+    pub fn thin_out(&self, bytes: u64, log: &LogView) -> raftlog_core::Result<()> {
+        let surplus = too_close(&self.stored()?, LOG_PER_CHECKPOINT * bytes, |last| {
+            log.bytes_from(last.next())
+        });
+        surplus.into_iter().try_for_each(|last| self.dir.remove(&file_name(last)))
+    }
+
+    pub fn has_one_after(&self, index: LogIndex) -> raftlog_core::Result<bool> {
+        Ok(self.stored()?.last() > Some(&index))
+    }
+
+    /// In log order.
+    fn stored(&self) -> raftlog_core::Result<Vec<LogIndex>> {
+        Ok(self.dir.list()?.iter().filter_map(|name| last_entry_in(name)).collect())
+    }
+
     /// Deletes every checkpoint that is not wanted.
-    pub fn keep(&self, is_wanted: impl Fn(LogIndex) -> bool) -> Result<()> {
+    pub fn keep(&self, is_wanted: impl Fn(LogIndex) -> bool) -> raftlog_core::Result<()> {
         for name in self.dir.list()? {
-            let last = name.get(..20).and_then(|digits| digits.parse().ok()).map(LogIndex);
-            let ours = last.filter(|&last| name.trim_end_matches(".draft") == file_name(last));
-            if ours.is_some_and(|last| !is_wanted(last)) {
+            if last_entry_in(name.trim_end_matches(".draft")).is_some_and(|last| !is_wanted(last)) {
                 self.dir.remove(&name)?;
             }
         }
@@ -169,5 +219,20 @@ fn prepare_for_snapshot(log: &CommitLog, last: EntryId) -> raftlog_core::Result<
         Ok(Some(own)) if own != last => log.truncate(last.index),
         Err(error) if !error.is_damage() => Err(error),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thinning_keeps_the_oldest_the_two_newest_and_one_for_each_stretch_of_log() {
+        let stored: Vec<LogIndex> = (1..=10).map(LogIndex).collect();
+        let surplus =
+            |min_bytes_apart| too_close(&stored, min_bytes_apart, |last| 1000 - 100 * last.0);
+        assert_eq!(surplus(100), []);
+        assert_eq!(surplus(300), [2, 3, 5, 6, 8].map(LogIndex));
+        assert_eq!(surplus(u64::MAX), stored[1..8]);
     }
 }

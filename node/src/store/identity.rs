@@ -155,8 +155,8 @@ impl IdentityFile {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_marker_outlives_later_writes_and_shuts_out_version_1() {
+    #[tokio::test]
+    async fn the_marker_outlives_later_writes_and_shuts_out_version_1() {
         let dir = DataDir::in_memory();
         let file = IdentityFile::establish(&Env::os(), &dir, "n1").unwrap();
         let read_before = file.get();

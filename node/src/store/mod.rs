@@ -21,6 +21,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
 use raftlog_core::{Batch, CommitLog, LogIndex, Offset, TopicId, TopicIndex};
 use raftlog_proto::Failure;
@@ -39,7 +40,7 @@ use crate::types::version::SharedVersion;
 pub struct Store {
     pub storage: Arc<Storage>,
     pub index: TopicIndex,
-    pub digests: digests::Digests,
+    pub digests: Digests,
     /// The last entry that readers may see.
     pub applied: watch::Sender<Option<LogIndex>>,
     /// A delayed batch has been stored.
@@ -69,7 +70,7 @@ impl Store {
         let store = Self {
             storage,
             index,
-            digests: digests::Digests::default(),
+            digests: Digests::default(),
             applied: watch::Sender::new(latest.last.map(|last| LogIndex(last.index))),
             scheduled: Notify::new(),
             state: Mutex::new(state),

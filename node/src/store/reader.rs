@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use raftlog_core::{Batch, Error, LogIndex, Offset};
+use tokio_util::sync::CancellationToken;
 
 use super::Store;
 use crate::state::Topic;
@@ -22,6 +23,10 @@ const BATCHES_PER_LOOKUP: usize = 256;
 
 /// A filter that matches little ends its page after looking at this much.
 const MAX_SCANNED_BYTES: usize = 32 << 20;
+/// The same for a key, whose records may each be in a large batch of their own.
+const MAX_KEYED_SCANNED_BYTES: usize = 8 << 20;
+/// A page that takes looking at more is not built on a thread that serves calls.
+const QUICK_SCAN_BYTES: usize = 64 << 10;
 const LONG_SCAN_BYTES: usize = 256 << 10;
 /// What finding a batch counts toward those.
 const LOOKUP_BYTES: usize = 512;
@@ -71,8 +76,18 @@ pub enum Query {
     Keyed(Bytes),
 }
 
+/// How far a page has got without blocking.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Filled {
+    Complete,
+    /// Its next entry is in the cache, but would take too long to go through.
+    TooLong,
+    NotCached,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Source {
+    /// Only as far as takes next to no time.
     Cache,
     /// It blocks.
     Disk,
@@ -99,6 +114,9 @@ pub struct PageBuilder {
     /// The next offset to look at or, for a key, the last one that was.
     cursor: Offset,
     scanned_bytes: usize,
+    /// Counted apart, because look-ups are never throttled.
+    keyed_bytes: usize,
+    abandoned: Option<CancellationToken>,
     records: Vec<StoredRecord>,
     bytes: usize,
     /// The entry that is being read, if it is not the index.
@@ -115,6 +133,8 @@ impl PageBuilder {
             size_of,
             cursor: from,
             scanned_bytes: 0,
+            keyed_bytes: 0,
+            abandoned: None,
             records: Vec::new(),
             bytes: 0,
             reading: None,
@@ -130,14 +150,15 @@ impl PageBuilder {
         self.bytes
     }
 
-    /// Takes what the caches hold, and returns whether that completes the page. Never blocks.
-    pub fn fill_from_cache(&mut self) -> bool {
-        // An error comes up again when the rest is read from the disk.
-        matches!(self.fill(Source::Cache), Ok(true))
+    /// Takes what the caches hold, if that is quickly done. Never blocks.
+    pub fn fill_from_cache(&mut self) -> Filled {
+        // An error comes up again when the page is read from the disk.
+        self.fill(Source::Cache).unwrap_or(Filled::NotCached)
     }
 
-    /// Completes the page. Blocks.
-    pub fn fill_from_disk(&mut self) -> Result<(), Unreadable> {
+    /// Completes the page, or stops early once nobody wants it. Blocks.
+    pub fn fill_from_disk(&mut self, abandoned: CancellationToken) -> Result<(), Unreadable> {
+        self.abandoned = Some(abandoned);
         match self.fill(Source::Disk) {
             Err(error) if self.records.is_empty() => Err(Unreadable { error, entry: self.reading }),
             // The records before a damaged one are good. The next page begins with the error.
@@ -150,16 +171,17 @@ impl PageBuilder {
         self.scanned_bytes >= LONG_SCAN_BYTES && self.limits.records > 1
     }
 
-    /// Returns whether the page is complete. If not, `source` lacks the next record.
-    fn fill(&mut self, source: Source) -> Result<bool, Error> {
+    fn fill(&mut self, source: Source) -> Result<Filled, Error> {
         match self.query.clone() {
             Query::Tagged(tags) => self.go_forward(&tags, source),
-            Query::Keyed(key) if source == Source::Disk => self.go_back(&key).map(|()| true),
-            Query::Keyed(_) => Ok(false),
+            Query::Keyed(key) if source == Source::Disk => {
+                self.go_back(&key).map(|()| Filled::Complete)
+            }
+            Query::Keyed(_) => Ok(Filled::NotCached),
         }
     }
 
-    fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<bool, Error> {
+    fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Error> {
         while self.cursor < self.topic.end {
             let index = &self.store.index;
             let limit = BATCHES_PER_LOOKUP.min(self.limits.records);
@@ -170,29 +192,33 @@ impl PageBuilder {
                 Source::Disk => index.find(self.topic.id, self.cursor, limit)?,
             };
             if batches.is_empty() {
-                return Ok(false);
+                return Ok(Filled::NotCached);
             }
             for batch in batches {
                 if self.is_full()
                     || batch.first >= self.topic.end
                     || self.scanned_bytes > MAX_SCANNED_BYTES
+                    || self.is_abandoned()
                 {
-                    return Ok(true);
+                    return Ok(Filled::Complete);
                 }
-                let Some(body) = self.body(&batch, source)? else { return Ok(false) };
+                let Some(body) = self.body(&batch, source)? else { return Ok(Filled::NotCached) };
                 self.scanned_bytes += LOOKUP_BYTES + body.len();
+                if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES {
+                    return Ok(Filled::TooLong);
+                }
                 let already_read = (self.cursor.0 - batch.first.0) as usize;
                 for record in self.records_of(&batch, &body)?.skip(already_read) {
                     let is_wanted =
                         tags.is_empty() || tags.contains(self.parse(&batch, record)?.tag);
                     if is_wanted && !self.add(self.cursor, &batch, body.slice_ref(record)) {
-                        return Ok(true);
+                        return Ok(Filled::Complete);
                     }
                     self.cursor = self.cursor.plus(1);
                 }
             }
         }
-        Ok(true)
+        Ok(Filled::Complete)
     }
 
     /// The index knows only hashes, so each record is compared with the key.
@@ -203,6 +229,12 @@ impl PageBuilder {
             let candidates = self.store.index.find_key(self.topic.id, key, self.cursor, limit)?;
             for &offset in &candidates {
                 if held.as_ref().is_none_or(|(batch, _)| offset < batch.first) {
+                    // An empty page would mean that there are no more.
+                    let has_done_enough =
+                        self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES && !self.records.is_empty();
+                    if has_done_enough || self.is_abandoned() {
+                        return Ok(());
+                    }
                     held = self.batch_at(offset)?;
                 }
                 // Retention has deleted it, and so all before it.
@@ -227,10 +259,15 @@ impl PageBuilder {
         let found = self.store.index.find(self.topic.id, offset, 1)?.pop();
         let Some(batch) = found.filter(|_| offset >= self.topic.first) else { return Ok(None) };
         let Some(body) = self.body(&batch, Source::Disk)? else { return Ok(None) };
+        self.keyed_bytes += LOOKUP_BYTES + body.len();
         Ok(Some((
             batch,
             self.records_of(&batch, &body)?.map(|record| body.slice_ref(record)).collect(),
         )))
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.abandoned.as_ref().is_some_and(CancellationToken::is_cancelled)
     }
 
     fn is_full(&self) -> bool {

@@ -59,10 +59,12 @@ impl Store {
         state.begin_after(&stored);
         *self.ticked_at.lock() = Instant::now();
         self.active_version.raise_to(state.version());
-        *self.state() = state;
+        // A large state takes long to free, so that is done without the lock.
+        let replaced = std::mem::replace(&mut *self.state(), state);
+        drop(replaced);
         self.digests.reset(checkpoint.last, checkpoint.digest);
         self.index.keep(*start..*start)?;
-        checkpoints.keep(|_| false)
+        Ok(checkpoints.keep(|_| false)?)
     }
 
     /// Adopts the latest of these checkpoints that is on the disk, and returns its last entry.

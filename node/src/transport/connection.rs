@@ -1,4 +1,4 @@
-//! An accepted connection, with or without TLS, as the servers take it.
+//! An accepted connection, with or without TLS, and its place within its port's limits.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -7,17 +7,15 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::transport::server::Connected;
 
 use crate::env::Socket;
 
 /// A socket from which the first bytes have been read already. It reads them out again.
 ///
 /// `tokio::io::join` could do the same, but only by splitting the socket behind a lock.
-pub struct Connection<C> {
+pub struct Connection {
     pub(super) socket: Box<dyn Socket>,
     pub(super) unread: Vec<u8>,
-    pub(super) slot: C,
 }
 
 /// A connection's place within its port's limits.
@@ -33,16 +31,7 @@ pub(super) struct Client<Q> {
     pub quota: Q,
 }
 
-/// tonic hands the quota to each call of the connection.
-impl<Q: Clone + Send + Sync + 'static> Connected for Connection<ClientSlot<Q>> {
-    type ConnectInfo = Q;
-
-    fn connect_info(&self) -> Q {
-        self.slot.client.quota.clone()
-    }
-}
-
-impl<C: Unpin> AsyncRead for Connection<C> {
+impl AsyncRead for Connection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -57,7 +46,7 @@ impl<C: Unpin> AsyncRead for Connection<C> {
     }
 }
 
-impl<C: Unpin> AsyncWrite for Connection<C> {
+impl AsyncWrite for Connection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

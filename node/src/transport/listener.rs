@@ -8,12 +8,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use bytes::BufMut;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, mpsc};
 
 use super::connection::{Client, ClientSlot, Connection};
+use super::{MemoryPool, Metered, http2};
 use crate::auth::{Security, Tls, is_peer};
 use crate::config::ConnectionLimits;
 use crate::env::{Env, Instant, Listener, Socket};
@@ -28,11 +28,6 @@ const MAX_DISCARDED_BYTES: u64 = 1 << 20;
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
 const HTTP1_BAD_REQUEST: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\n";
-// From RFC 9113.
-const HTTP2_PREFACE_BYTES: usize = 24;
-const HTTP2_SETTINGS: u8 = 0x4;
-const HTTP2_GOAWAY: u8 = 0x7;
-const HTTP2_INADEQUATE_SECURITY: u32 = 0xc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port {
@@ -42,36 +37,43 @@ pub enum Port {
 }
 
 /// A port's connections, as they become ready.
-pub type Connections<Q> = mpsc::Receiver<Connection<ClientSlot<Q>>>;
+pub type Connections<Q> = mpsc::Receiver<Metered<Q>>;
 
 pub struct Acceptor {
     env: Env,
     port: Port,
     security: Arc<Security>,
+    memory: Arc<MemoryPool>,
     warned_at: Mutex<Option<Instant>>,
 }
 
 impl Acceptor {
     /// Each client gets a quota of type `Q`, which all its connections share.
-    pub fn start<Q: Default + Send + Sync + 'static>(
+    pub fn start<Q: Clone + Default + Send + Sync + 'static>(
         env: &Env,
         port: Port,
         listener: Box<dyn Listener>,
         security: Arc<Security>,
         limits: ConnectionLimits,
+        memory: Arc<MemoryPool>,
     ) -> Connections<Q> {
         let (ready, connections) = mpsc::channel(MAX_WAITING);
-        let acceptor =
-            Arc::new(Self { env: env.clone(), port, security, warned_at: Mutex::default() });
+        let acceptor = Arc::new(Self {
+            env: env.clone(),
+            port,
+            security,
+            memory,
+            warned_at: Mutex::default(),
+        });
         env.spawn(acceptor.run(listener, Slots::new(limits), ready));
         connections
     }
 
-    async fn run<Q: Default + Send + Sync + 'static>(
+    async fn run<Q: Clone + Default + Send + Sync + 'static>(
         self: Arc<Self>,
         listener: Box<dyn Listener>,
         mut slots: Slots<Q>,
-        ready: mpsc::Sender<Connection<ClientSlot<Q>>>,
+        ready: mpsc::Sender<Metered<Q>>,
     ) {
         loop {
             let (socket, from) = match listener.accept().await {
@@ -90,9 +92,10 @@ impl Acceptor {
             let (acceptor, ready) = (self.clone(), ready.clone());
             self.env.spawn(async move {
                 match tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.handshake(socket)).await {
-                    Ok(Ok(Some(Connection { socket, unread, slot: () }))) => {
+                    Ok(Ok(Some(connection))) => {
+                        let meter = acceptor.memory.meter(from);
                         // The server is gone only when the process is ending.
-                        ready.send(Connection { socket, unread, slot }).await.ok();
+                        ready.send(Metered::new(connection, acceptor.port, slot, meter)).await.ok();
                     }
                     Ok(Ok(None)) => {}
                     Ok(Err(cause)) => acceptor.warn(from, &cause.to_string()),
@@ -103,12 +106,12 @@ impl Acceptor {
     }
 
     /// `None` if the caller only wanted to see that the port is open.
-    async fn handshake(&self, mut socket: Box<dyn Socket>) -> Result<Option<Connection<()>>> {
+    async fn handshake(&self, mut socket: Box<dyn Socket>) -> Result<Option<Connection>> {
         let mut first = [0];
         if socket.read(&mut first).await? == 0 {
             return Ok(None);
         }
-        let plain = Connection { socket, unread: first.to_vec(), slot: () };
+        let plain = Connection { socket, unread: first.to_vec() };
         let mut connection = match (self.security.tls(), first == [TLS_HANDSHAKE]) {
             (None, false) => plain,
             (Some(tls), true) => self.accept_tls(&tls, plain).await?,
@@ -121,21 +124,21 @@ impl Acceptor {
                 let answer = if self.port == Port::Http {
                     http1_refusal(cause)
                 } else {
-                    http2_refusal(cause)
+                    http2::refusal(cause)
                 };
                 return Err(refuse(plain, &answer, cause).await);
             }
         };
         if self.port != Port::Http {
             // HTTP/2 would wait for its preface for ever. After that, its pings take over.
-            let mut preface = vec![0; HTTP2_PREFACE_BYTES];
+            let mut preface = vec![0; http2::PREFACE_BYTES];
             connection.read_exact(&mut preface).await?;
             connection.unread = preface;
         }
         Ok(Some(connection))
     }
 
-    async fn accept_tls(&self, tls: &Tls, plain: Connection<()>) -> Result<Connection<()>> {
+    async fn accept_tls(&self, tls: &Tls, plain: Connection) -> Result<Connection> {
         let acceptor = match self.port {
             Port::Clients => &tls.clients,
             Port::Peers => &tls.peers,
@@ -147,7 +150,7 @@ impl Acceptor {
             self.port != Port::Peers || certificate.is_some_and(is_peer),
             "its certificate is not a node's"
         );
-        Ok(Connection { socket: Box::new(secured), unread: Vec::new(), slot: () })
+        Ok(Connection { socket: Box::new(secured), unread: Vec::new() })
     }
 
     fn warn(&self, from: IpAddr, cause: &str) {
@@ -189,11 +192,7 @@ impl<Q: Default> Slots<Q> {
 }
 
 /// Answers in the caller's own protocol, so that it need not guess or retry. Returns what to log.
-async fn refuse(
-    mut connection: Connection<()>,
-    answer: &[u8],
-    cause: &'static str,
-) -> anyhow::Error {
+async fn refuse(mut connection: Connection, answer: &[u8], cause: &'static str) -> anyhow::Error {
     let answered = async {
         connection.write_all(answer).await?;
         connection.shutdown().await?;
@@ -207,24 +206,4 @@ async fn refuse(
 
 fn http1_refusal(cause: &str) -> Vec<u8> {
     [HTTP1_BAD_REQUEST, cause.as_bytes()].concat()
-}
-
-/// The empty SETTINGS frame with which a server must begin, and then a GOAWAY.
-fn http2_refusal(cause: &str) -> Vec<u8> {
-    let last_stream = 0_u32.to_be_bytes();
-    let goaway =
-        [&last_stream, &HTTP2_INADEQUATE_SECURITY.to_be_bytes(), cause.as_bytes()].concat();
-    [http2_frame(HTTP2_SETTINGS, &[]), http2_frame(HTTP2_GOAWAY, &goaway)].concat()
-}
-
-/// A frame for the connection as a whole.
-fn http2_frame(kind: u8, payload: &[u8]) -> Vec<u8> {
-    let (length_bytes, flags, stream) = (3, 0, 0);
-    let mut frame = Vec::new();
-    frame.put_uint(payload.len() as u64, length_bytes);
-    frame.put_u8(kind);
-    frame.put_u8(flags);
-    frame.put_u32(stream);
-    frame.put_slice(payload);
-    frame
 }

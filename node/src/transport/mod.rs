@@ -1,25 +1,35 @@
 //! Connections: accepting them on a port, and making them to the other members.
 //!
-//! [`Acceptor`] bounds and secures what comes in. [`Peers`] holds one [`Peer`] for each other member,
+//! [`Acceptor`] bounds and secures what comes in, and a [`MemoryPool`] bounds what it then holds.
+//! [`Peers`] holds one [`Peer`] for each other member,
 //! with its connections and what is known of its health. `header.rs` says how a call between nodes
 //! names its recipient, and why it must.
 
+mod clocks;
 mod connection;
 mod dial;
 mod forward;
 pub mod header;
+mod http2;
 mod listener;
+mod memory;
+mod metered;
 mod peer;
+mod windows;
 
 use std::collections::{BTreeMap, HashMap};
 
-pub use connection::{ClientSlot, Connection};
+pub use clocks::StrayClock;
 pub use dial::Dialer;
 pub use forward::{ForwardError, ForwardedAnswers};
+use futures_util::future::join_all;
 use header::ClusterId;
 pub use listener::{Acceptor, Connections, Port};
+pub use memory::{Charge, MemoryPool, Meter};
+pub use metered::{Metered, Origin};
 use parking_lot::Mutex;
 pub use peer::{Discovery, Peer, answer_within};
+pub use windows::STREAM_WINDOW_BYTES;
 
 use crate::types::pb::peer::Empty;
 use crate::types::pb::stored::Member;
@@ -86,6 +96,29 @@ impl Peers {
         self.known.lock().retain(|_, peer| peer.is_shared());
     }
 
+    /// Keeps the connections for votes open, so that a failover need not first find them dead, or
+    /// look a name up. On the way it compares the clocks.
+    pub async fn keep_connected(self: std::sync::Arc<Self>, own_name: String) {
+        let mut known_strays = Vec::new();
+        loop {
+            join_all(self.roster().iter().map(|peer| peer.greet(&self.dialer.env))).await;
+            let strays = self.stray_clocks(&own_name);
+            for stray in strays.iter().filter(|stray| !known_strays.contains(&stray.name)) {
+                tracing::warn!("{stray}: set it right, with NTP for instance");
+            }
+            known_strays = strays.into_iter().map(|stray| stray.name).collect();
+            tokio::time::sleep(self.timing().ping_interval).await;
+        }
+    }
+
+    pub fn stray_clocks(&self, own_name: &str) -> Vec<StrayClock> {
+        let others = self
+            .roster()
+            .into_iter()
+            .filter_map(|peer| Some((peer.name.clone(), peer.clock_ahead_ms()?)));
+        clocks::strays(others.chain([(own_name.to_owned(), 0)]).collect())
+    }
+
     pub fn by_id(&self, node_id: u64) -> Option<Peer> {
         self.known.lock().get(&node_id).cloned()
     }
@@ -108,7 +141,8 @@ impl Peers {
         let address = self.address_of(member);
         let moved = self.by_id(member.node_id).filter(|peer| peer.address() != address);
         let Some(peer) = moved else { return true };
-        let answer = answer_within(self.timing().hello, peer.discovery().hello(Empty {})).await;
+        let answer =
+            answer_within(self.timing().round_trip, peer.discovery().hello(Empty {})).await;
         let there = answer.ok().and_then(|introduction| introduction.member);
         let is_copy =
             there.is_some_and(|there| there.node_id == member.node_id && there != *member);

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use raftlog_client::net::Traffic;
 use raftlog_proto::v1::Disk;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
@@ -12,12 +13,14 @@ use tonic::{Response, Status};
 
 use super::Dialer;
 use super::header::{ClusterId, PeerHeader, VersionHeader};
-use crate::env::Instant;
+use crate::env::{Env, Instant};
 use crate::store::snapshot::MAX_SNAPSHOT_BYTES;
 use crate::types::pb::peer::consensus_client::ConsensusClient;
 use crate::types::pb::peer::discovery_client::DiscoveryClient;
 use crate::types::pb::peer::relay_client::RelayClient;
-use crate::types::pb::peer::{DescribeRequest, Description, Marker};
+use crate::types::pb::peer::{
+    DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Marker,
+};
 use crate::types::pb::stored::Member;
 use crate::types::timing::Timing;
 use crate::types::version::Version;
@@ -27,7 +30,10 @@ pub type Discovery = DiscoveryClient<InterceptedService<Channel, VersionHeader>>
 impl Dialer {
     /// A client of whichever node is at an address.
     pub fn discovery(&self, address: &str) -> Discovery {
-        discovery_on(self.channel(address), VersionHeader(self.active_version.clone()))
+        discovery_on(
+            self.channel(address, self.timing.control_stall, Arc::default()),
+            VersionHeader(self.active_version.clone()),
+        )
     }
 }
 
@@ -79,6 +85,10 @@ pub struct Link {
     resigned_at: Mutex<Option<Instant>>,
     /// From its latest answer to a heartbeat, and when that came.
     disk: Mutex<Option<(Instant, Disk)>>,
+    /// How far its wall clock was ahead of this node's at the last greeting that it answered.
+    clock_ahead_ms: Mutex<Option<i64>>,
+    /// It has been sent a snapshot, and has not caught up since.
+    is_overtaken: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -87,14 +97,17 @@ struct Channels {
     /// Two connections, so that a heartbeat or a vote never waits behind megabytes of entries.
     control: Channel,
     bulk: Channel,
+    received_in_bulk: Arc<Traffic>,
 }
 
 impl Channels {
     fn to(dialer: &Dialer, address: &str) -> Self {
+        let received_in_bulk = Arc::<Traffic>::default();
         Self {
             address: address.to_owned(),
-            control: dialer.channel(address),
-            bulk: dialer.channel(address),
+            control: dialer.channel(address, dialer.timing.control_stall, Arc::default()),
+            bulk: dialer.channel(address, dialer.timing.bulk_stall, received_in_bulk.clone()),
+            received_in_bulk,
         }
     }
 }
@@ -122,6 +135,8 @@ impl Peer {
             differs: AtomicBool::new(false),
             resigned_at: Mutex::default(),
             disk: Mutex::default(),
+            clock_ahead_ms: Mutex::default(),
+            is_overtaken: AtomicBool::new(false),
         }))
     }
 
@@ -171,6 +186,35 @@ impl Link {
         discovery_on(self.channels.lock().bulk.clone(), self.header.versions.clone())
     }
 
+    /// Its wall clock, which it tells from cluster version 2 on.
+    pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
+        let mut client =
+            discovery_on(self.channels.lock().control.clone(), self.header.versions.clone());
+        Ok(answer_within(self.timing.control_stall, client.hello(Empty {})).await?.unix_ms)
+    }
+
+    /// Opens the control connection if it is not open, and compares the two clocks.
+    pub(super) async fn greet(&self, env: &Env) {
+        let earliest_ms = env.unix_ms();
+        let its_ms = self.unix_ms().await.ok().flatten();
+        let latest_ms = env.unix_ms().max(earliest_ms);
+        // It read its clock at some time during the call, so only what lies outside that is certain.
+        *self.clock_ahead_ms.lock() =
+            its_ms.map(|its_ms| its_ms.saturating_sub(its_ms.clamp(earliest_ms, latest_ms)));
+    }
+
+    pub(super) fn clock_ahead_ms(&self) -> Option<i64> {
+        *self.clock_ahead_ms.lock()
+    }
+
+    /// Asks it for entries. A late answer is waited for as long as it keeps arriving.
+    pub async fn fetch(&self, request: FetchRequest) -> Option<FetchResponse> {
+        let received = self.channels.lock().received_in_bulk.clone();
+        let mut client = self.discovery();
+        let answer = received.timeout_unless_flowing(self.timing.disk_call, client.fetch(request));
+        answer.await?.ok().map(Response::into_inner)
+    }
+
     /// Asks it about itself. `None` if it does not answer soon.
     pub async fn describe(&self, request: DescribeRequest) -> Option<Description> {
         let mut relay = self.urgent_relay();
@@ -211,6 +255,16 @@ impl Link {
         self.has_lost_data.store(true, Ordering::Relaxed);
     }
 
+    pub fn is_overtaken(&self) -> bool {
+        self.is_overtaken.load(Ordering::Relaxed)
+    }
+
+    pub fn set_overtaken(&self, is_overtaken: bool) {
+        if !self.is_overtaken.swap(is_overtaken, Ordering::Relaxed) && is_overtaken {
+            tracing::warn!(peer = %self.name, "retention has overtaken the follower: sending it a snapshot");
+        }
+    }
+
     /// How long ago it last said that it was handing over leadership.
     pub fn resigned_ago(&self) -> Option<Duration> {
         self.resigned_at.lock().map(|at| at.elapsed())
@@ -239,7 +293,7 @@ impl Link {
     /// What it said of its disk, if it is still answering heartbeats.
     pub fn disk(&self) -> Option<Disk> {
         let (at, disk) =
-            self.disk.lock().filter(|(at, _)| at.elapsed() < self.timing.disk_report_lifetime)?;
+            self.disk.lock().filter(|(at, _)| at.elapsed() < self.timing.answer_lifetime)?;
         // Its last known flush has grown older since, and must not pass for a recent one.
         let age_us = at.elapsed().as_micros() as u64;
         Some(Disk {
@@ -283,7 +337,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_silent_followers_disk_is_unknown() {
         let peer = peer_that_has_just_flushed();
-        tokio::time::advance(Timing::default().disk_report_lifetime).await;
+        tokio::time::advance(Timing::default().answer_lifetime).await;
         assert_eq!(peer.disk(), None);
     }
 }

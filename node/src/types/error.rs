@@ -48,6 +48,8 @@ pub enum Error {
     Starting,
     /// This node has yet to apply what a linearizable read must see.
     CatchingUp,
+    /// This node can call the leader, but the leader's calls do not arrive here.
+    OutOfLeadersReach,
     Stopping,
     /// The leader was lost while it held the request, which may still take effect.
     LeaderChanged,
@@ -153,6 +155,10 @@ impl From<Error> for Failure {
             Error::CatchingUp => {
                 Self::new(Reason::NoLeader, "this node is still catching up: use another")
             }
+            Error::OutOfLeadersReach => Self::new(
+                Reason::NoLeader,
+                "the leader cannot reach this node: check the peer address that it advertises",
+            ),
             // Nodes of version 1 recognise this answer by its words.
             Error::Stopping => not_written(Reason::NoLeader, "this node is stopping: use another"),
             Error::LeaderChanged => {

@@ -39,7 +39,7 @@ pub fn server(broker: Arc<Broker>) -> HealthServer<NodeHealth> {
         reported: Mutex::default(),
         watchers: watch::Sender::new(()),
     });
-    broker.node().env().spawn(health.clone().refresh_for_watchers());
+    broker.env().spawn(health.clone().refresh_for_watchers());
     HealthServer::from_arc(health)
 }
 

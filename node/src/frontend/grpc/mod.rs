@@ -1,12 +1,15 @@
 //! The gRPC API, on the client port.
 //!
-//! Every call is first counted against its client's quota. The five that move records are served by
+//! Every call is first counted against its client's quota, and its memory on its connection's meter.
+//! The five that move records are served by
 //! hand in `records.rs`, so that no record is ever decoded. All the others go to tonic's generated
 //! servers in `services.rs`, where a new call does not compile until it has a handler.
 
 pub mod codec;
 mod framing;
+mod headers;
 mod health;
+mod incoming;
 mod records;
 mod services;
 
@@ -14,22 +17,26 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use framing::Incoming;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, future};
+use headers::Encoding;
 use http::HeaderMap;
 use http_body_util::BodyExt;
-use raftlog_proto::{CLUSTER_ID_KEY, Failure};
-use tokio::sync::OwnedSemaphorePermit;
+use incoming::Incoming;
+use raftlog_proto::{CLUSTER_ID_KEY, CLUSTER_TIME_KEY, Failure};
 use tonic::Status;
 use tonic::body::Body;
+use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
 use crate::auth::Caller;
 use crate::broker::{Broker, ClientQuota};
+use crate::transport::{Meter, Origin};
 
 const REFLECTION_REQUEST_BYTES: usize = 4 << 10;
+/// What an open call takes, before any message.
+const CALL_BYTES: usize = 12 << 10;
 
 type Request = http::Request<Body>;
 type Response = http::Response<Body>;
@@ -39,14 +46,19 @@ struct Call {
     broker: Arc<Broker>,
     caller: Caller,
     quota: ClientQuota,
+    meter: Arc<Meter>,
+    encoding: Encoding,
 }
 
 impl Call {
     /// An unknown caller's message is read and thrown away, so it takes no memory.
     async fn authenticate(&self, incoming: &mut Incoming) -> Result<(), Status> {
         let Err(refusal) = self.broker.authenticate(&self.caller) else { return Ok(()) };
-        let length = incoming.next_length().await.ok().flatten().unwrap_or(0);
-        Err(incoming.refuse(length, refusal).await)
+        Err(incoming.refuse_next(refusal).await)
+    }
+
+    fn incoming(&self, body: Body) -> Incoming {
+        Incoming::new(body, self.encoding, self.broker.clone(), self.meter.clone())
     }
 }
 
@@ -66,10 +78,16 @@ impl ClientService {
         let generated = services::routes(&broker)
             .add_service(health::server(broker.clone()))
             .add_service(
-                reflection().build_v1()?.max_decoding_message_size(REFLECTION_REQUEST_BYTES),
+                reflection()
+                    .build_v1()?
+                    .accept_compressed(CompressionEncoding::Gzip)
+                    .max_decoding_message_size(REFLECTION_REQUEST_BYTES),
             )
             .add_service(
-                reflection().build_v1alpha()?.max_decoding_message_size(REFLECTION_REQUEST_BYTES),
+                reflection()
+                    .build_v1alpha()?
+                    .accept_compressed(CompressionEncoding::Gzip)
+                    .max_decoding_message_size(REFLECTION_REQUEST_BYTES),
             )
             .prepare();
         Ok(Self { broker, generated })
@@ -77,16 +95,18 @@ impl ClientService {
 
     /// Each route has a future of its own size, so an append does not allocate that of a backup.
     fn route(&self, call: Call, request: Request) -> BoxFuture<'static, Result<Response, Status>> {
-        let incoming = |request: Request| Incoming::new(request.into_body());
-        match request.uri().path() {
-            "/raftlog.v1.LogService/Append" => records::append(call, incoming(request)).boxed(),
+        let (head, body) = request.into_parts();
+        match head.uri.path() {
+            "/raftlog.v1.LogService/Append" => records::append(call, body).boxed(),
             "/raftlog.v1.LogService/AppendStream" => {
-                future::ready(records::append_stream(call, incoming(request))).boxed()
+                records::append_stream(call, body, head.headers.contains_key(CLUSTER_TIME_KEY))
+                    .boxed()
             }
-            "/raftlog.v1.LogService/Read" => records::read(call, incoming(request)).boxed(),
-            "/raftlog.v1.LogService/Follow" => records::follow(call, incoming(request)).boxed(),
-            "/raftlog.v1.LogService/FindByKey" => records::find(call, incoming(request)).boxed(),
-            _ => call_generated(self.generated.clone(), call, request).boxed(),
+            "/raftlog.v1.LogService/Read" => records::read(call, body).boxed(),
+            "/raftlog.v1.LogService/Follow" => records::follow(call, body).boxed(),
+            "/raftlog.v1.LogService/FindByKey" => records::find(call, body).boxed(),
+            _ => call_generated(self.generated.clone(), call, Request::from_parts(head, body))
+                .boxed(),
         }
     }
 }
@@ -101,7 +121,7 @@ async fn call_generated(
     let (mut head, mut body) = request.into_parts();
     let path = head.uri.path();
     if !path.starts_with("/grpc.reflection.") {
-        let mut incoming = Incoming::new(body);
+        let mut incoming = call.incoming(body);
         if !["/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"].contains(&path) {
             call.authenticate(&mut incoming).await?;
             // Whatever its body: a client learns from this that the node is too old for the call.
@@ -110,6 +130,7 @@ async fn call_generated(
             }
         }
         body = incoming.only_message().await?.into_request_body();
+        head.headers.remove(headers::ENCODING);
     }
     head.extensions.insert(call.caller);
     let Ok(response) = generated.oneshot(Request::from_parts(head, body)).await;
@@ -125,40 +146,59 @@ impl tower::Service<Request> for ClientService {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request) -> Self::Future {
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        let origin = request.extensions_mut().remove::<Origin<ClientQuota>>();
+        let Origin { quota, meter, windows } =
+            origin.expect("the client port's connections are metered");
+        let window = windows.open();
+        let encoding = match headers::check(&request) {
+            Ok(encoding) => encoding,
+            Err(refusal) => return future::ok(*refusal).boxed(),
+        };
+        let request = request.map(|body| {
+            Body::new(body.map_frame(move |frame| {
+                window.taken(frame.data_ref().map_or(0, |data| data.len()));
+                frame
+            }))
+        });
         let broker = self.broker.clone();
-        let quota = request.extensions().get::<ClientQuota>().cloned().unwrap_or_default();
         let authorization = request.headers().get(http::header::AUTHORIZATION);
         let caller = Caller::from_authorization(authorization.map(http::HeaderValue::as_bytes));
         let (turn, answer) = match quota.begin_call() {
             Ok(turn) => {
-                (Some(turn), self.route(Call { broker: broker.clone(), caller, quota }, request))
+                let call =
+                    Call { broker: broker.clone(), caller, quota, meter: meter.clone(), encoding };
+                (Some(turn), self.route(call, request))
             }
             Err(refusal) => (None, future::err(refusal.into()).boxed()),
         };
-        Box::pin(
-            async move { Ok(finish(broker, answer.await.unwrap_or_else(Status::into_http), turn)) },
-        )
+        let held = (turn, meter.charge(CALL_BYTES));
+        Box::pin(async move {
+            Ok(finish(broker, meter, answer.await.unwrap_or_else(Status::into_http), held))
+        })
     }
 }
 
-/// Names the cluster, counts a refusal, and keeps the call's `turn` until its last byte has gone.
+/// Names the cluster, counts a refusal and the answer's memory, and keeps what the call has `held`
+/// until its end.
 fn finish(
     broker: Arc<Broker>,
+    meter: Arc<Meter>,
     mut response: Response,
-    turn: Option<OwnedSemaphorePermit>,
+    held: impl Send + 'static,
 ) -> Response {
+    response.headers_mut().insert(headers::ACCEPT_ENCODING, headers::ACCEPTED_ENCODINGS);
     if let Some(cluster) = broker.node().cluster() {
         response.headers_mut().insert(CLUSTER_ID_KEY, cluster.id.to_header());
     }
     count_refusal(&broker, response.headers());
     response.map(|body| {
         Body::new(body.map_frame(move |frame| {
-            let _kept_with_the_body = &turn;
+            let _kept_with_the_body = &held;
             if let Some(trailers) = frame.trailers_ref() {
                 count_refusal(&broker, trailers);
             }
-            frame
+            frame.map_data(|data| meter.until_sent(data))
         }))
     })
 }

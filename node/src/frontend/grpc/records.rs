@@ -4,22 +4,43 @@
 //! that arrived. A page carries each record as its producer encoded it, and holds its share of the
 //! readers' budget until the socket has taken it.
 
-use bytes::Bytes;
-use futures_util::{TryStreamExt, stream};
-use prost::Message;
-use raftlog_core::Offset;
-use raftlog_proto::v1::{self, AppendResponse, read_request};
-use tonic::Status;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::framing::{Framed, Incoming, streaming_response, unary_response};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use prost::Message;
+use raftlog_client::net::transfer_time;
+use raftlog_core::Offset;
+use raftlog_proto::CLUSTER_TIME_KEY;
+use raftlog_proto::v1::{self, AppendResponse, read_request};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tonic::Status;
+use tonic::body::Body;
+
+use super::framing::{Framed, streaming_response, unary_response};
+use super::incoming::{Incoming, too_slow};
 use super::services::consistency;
 use super::{Call, Response};
 use crate::broker::{
     AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, ReadRequest, Start, WhenFull,
 };
 use crate::store::reader::{Limits, Page, StoredRecord};
+use crate::transport::Charge;
 
-pub(super) async fn append(call: Call, mut incoming: Incoming) -> Result<Response, Status> {
+/// For how long a request that is still arriving keeps its share of the appends' budget.
+const SLOW_SENDER_AFTER: Duration = Duration::from_secs(1);
+/// What a stream's batch takes from its arrival until its answer goes out, beyond its own bytes.
+const UNTAKEN_ANSWER_BYTES: usize = 256;
+/// One on its way, and one ready behind it. HTTP/2 would queue hundreds of small ones.
+const MAX_UNTAKEN_PAGES: usize = 2;
+/// A decoded request of many short tags takes so many times its encoded size.
+const DECODING_FACTOR: usize = 32;
+
+pub(super) async fn append(call: Call, body: Body) -> Result<Response, Status> {
+    let mut incoming = call.incoming(body);
     call.authenticate(&mut incoming).await?;
     let length = incoming.length().await?;
     let request = receive(&call, &mut incoming, length, WhenFull::Refuse).await?;
@@ -28,16 +49,35 @@ pub(super) async fn append(call: Call, mut incoming: Incoming) -> Result<Respons
     Ok(unary_response(answer(call.broker.append(batch).await?)))
 }
 
-pub(super) fn append_stream(call: Call, incoming: Incoming) -> Result<Response, Status> {
+pub(super) async fn append_stream(
+    call: Call,
+    body: Body,
+    wants_time: bool,
+) -> Result<Response, Status> {
     let broker = call.broker.clone();
     broker.authenticate(&call.caller)?;
-    let batches = stream::try_unfold((call, incoming), |(call, mut incoming)| async {
-        let Some(length) = incoming.next_length().await? else { return Ok(None) };
-        let request = receive(&call, &mut incoming, length, WhenFull::Wait).await?;
-        let batch = call.broker.validate(&call.caller, request)?;
-        Ok::<_, Status>(Some((batch, (call, incoming))))
-    });
-    Ok(streaming_response(broker.append_in_order(batches).map_ok(answer)))
+    let time_ms = if wants_time { Some(broker.cluster_time_ms().await?) } else { None };
+
+    let untaken = Arc::new(Mutex::new(call.meter.charge(0)));
+    let incoming = call.incoming(body);
+    let batches = stream::try_unfold(
+        (call, incoming, untaken.clone()),
+        |(call, mut incoming, untaken)| async {
+            let Some(length) = incoming.next_length().await? else { return Ok(None) };
+            let request = receive(&call, &mut incoming, length, WhenFull::Wait).await?;
+            let batch = call.broker.validate(&call.caller, request)?;
+            untaken.lock().grow(UNTAKEN_ANSWER_BYTES);
+            Ok::<_, Status>(Some((batch, (call, incoming, untaken))))
+        },
+    );
+    let answers = broker
+        .append_in_order(batches)
+        .inspect(move |_| untaken.lock().shrink(UNTAKEN_ANSWER_BYTES));
+    let mut response = streaming_response(answers.map_ok(answer));
+    if let Some(time_ms) = time_ms {
+        response.headers_mut().insert(CLUSTER_TIME_KEY, time_ms.into());
+    }
+    Ok(response)
 }
 
 async fn receive(
@@ -50,27 +90,66 @@ async fn receive(
         Ok(request) => request,
         Err(refusal) => return Err(incoming.refuse(length, refusal).await),
     };
-    incoming.read(length, |part| request.extend(part)).await?;
+    match timeout(SLOW_SENDER_AFTER, incoming.read(length, |part| request.extend(part))).await {
+        Ok(read) => read?,
+        Err(_) => Box::pin(receive_slowly(call, incoming, length, &mut request)).await?,
+    }
     Ok(request)
+}
+
+/// A few senders on thin links would hold the whole budget for minutes. So the rest of a slow
+/// request arrives on its connection's account, if there is room for it there.
+async fn receive_slowly(
+    call: &Call,
+    incoming: &mut Incoming,
+    length: usize,
+    request: &mut AdmittedRequest,
+) -> Result<(), Status> {
+    let rest = length - request.filled();
+    let Some(_until_it_is_readmitted) = call.meter.try_charge(length) else {
+        let read = incoming.read(rest, |part| request.extend(part));
+        return timeout(SLOW_SENDER_AFTER + 2 * transfer_time(rest), read)
+            .await
+            .map_err(|_| too_slow())?;
+    };
+    request.step_aside();
+    incoming.read(rest, |part| request.extend(part)).await?;
+    Ok(call.broker.readmit(&call.quota, request).await?)
 }
 
 fn answer(appended: Appended) -> Framed {
     Framed::new(&AppendResponse::from(appended))
 }
 
-pub(super) async fn read(call: Call, incoming: Incoming) -> Result<Response, Status> {
-    let request = read_request(only_request(&call, incoming).await?)?;
-    Ok(unary_response(call.broker.read::<AsReadResponse>(&call.caller, request).await?))
+pub(super) async fn read(call: Call, body: Body) -> Result<Response, Status> {
+    let (request, _charge) = only_request(&call, body).await?;
+    Ok(unary_response(
+        call.broker.read::<AsReadResponse>(&call.caller, read_request(request)?).await?,
+    ))
 }
 
-pub(super) async fn follow(call: Call, incoming: Incoming) -> Result<Response, Status> {
-    let request = read_request(only_request(&call, incoming).await?)?;
-    let pages = call.broker.follow::<AsReadResponse>(call.caller, request).await?;
-    Ok(streaming_response(pages.err_into()))
+pub(super) async fn follow(call: Call, body: Body) -> Result<Response, Status> {
+    let (request, charge) = only_request(&call, body).await?;
+    let pages = call.broker.follow::<AsReadResponse>(call.caller, read_request(request)?).await?;
+    let keep_charge = move |_: &_| {
+        let _kept_with_the_stream = &charge;
+    };
+    Ok(streaming_response(as_they_are_taken(pages.err_into()).inspect(keep_charge)))
 }
 
-pub(super) async fn find(call: Call, incoming: Incoming) -> Result<Response, Status> {
-    let request: v1::FindByKeyRequest = only_request(&call, incoming).await?;
+/// Builds a page only when few earlier ones are waiting for the socket.
+fn as_they_are_taken(
+    pages: impl Stream<Item = Result<Framed, Status>>,
+) -> impl Stream<Item = Result<Framed, Status>> {
+    let places = Arc::new(Semaphore::new(MAX_UNTAKEN_PAGES));
+    stream::unfold((Box::pin(pages), places), |(mut pages, places)| async {
+        let place = places.clone().acquire_owned().await;
+        Some((pages.next().await?.map(|page| page.holding(place)), (pages, places)))
+    })
+}
+
+pub(super) async fn find(call: Call, body: Body) -> Result<Response, Status> {
+    let (request, _charge) = only_request::<v1::FindByKeyRequest>(&call, body).await?;
     let default_bytes = 0;
     let request = FindRequest {
         topic: request.topic,
@@ -82,12 +161,16 @@ pub(super) async fn find(call: Call, incoming: Incoming) -> Result<Response, Sta
     Ok(unary_response(call.broker.find::<AsFindResponse>(&call.caller, request).await?))
 }
 
+/// With the charge for its memory.
 async fn only_request<M: Message + Default>(
     call: &Call,
-    mut incoming: Incoming,
-) -> Result<M, Status> {
+    body: Body,
+) -> Result<(M, Charge), Status> {
+    let mut incoming = call.incoming(body);
     call.authenticate(&mut incoming).await?;
-    incoming.only_message().await?.decode()
+    let message = incoming.only_message().await?;
+    let charge = call.meter.charge(DECODING_FACTOR * message.bytes());
+    Ok((message.decode()?, charge))
 }
 
 fn read_request(request: v1::ReadRequest) -> Result<ReadRequest, Status> {

@@ -5,31 +5,39 @@ mod page;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use tower::Layer;
 
 use crate::auth::Caller;
 use crate::broker::Broker;
-use crate::transport::Connections;
+use crate::transport::{Connections, Meter};
 
-/// A connection carries one request, and gets this long for it and its answer.
+/// A connection carries one request, and gets this long for it and its answer. After that,
+/// the answer must keep moving.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 32 << 10;
 
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
-    let service = TowerToHyperService::new(routes(broker.clone()));
+    let routes = routes(broker.clone());
     while let Some(connection) = connections.recv().await {
+        let meter = connection.meter().clone();
+        let service = TowerToHyperService::new(Extension(meter.clone()).layer(routes.clone()));
         let exchange = http1::Builder::new()
             .keep_alive(false)
-            .serve_connection(TokioIo::new(connection), service.clone());
+            .max_buf_size(MAX_HEAD_BYTES)
+            .serve_connection(TokioIo::new(connection), service);
         // However it ends, only its client is affected.
-        broker.node().env().spawn(tokio::time::timeout(EXCHANGE_TIMEOUT, exchange));
+        broker.env().spawn(async move {
+            meter.sent.timeout_unless_flowing(EXCHANGE_TIMEOUT, exchange).await
+        });
     }
 }
 
@@ -72,10 +80,19 @@ async fn ready(State(broker): State<Arc<Broker>>) -> (StatusCode, String) {
     }
 }
 
-async fn metrics(State(broker): State<Arc<Broker>>, headers: HeaderMap) -> impl IntoResponse {
+async fn metrics(
+    State(broker): State<Arc<Broker>>,
+    Extension(meter): Extension<Arc<Meter>>,
+    headers: HeaderMap,
+) -> impl IntoResponse {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let text = broker.node().metrics().counters.render(broker.gauges(&caller_of(&headers)));
-    let text = text.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+    let (scraped, caller) = (broker.clone(), caller_of(&headers));
+    let text = broker
+        .compute(move || scraped.node().metrics().counters.render(scraped.gauges(&caller)))
+        .await;
+    let text = text
+        .map(|text| meter.until_sent(text.into()))
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
     ([(header::CONTENT_TYPE, kind)], text)
 }
 

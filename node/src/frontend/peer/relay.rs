@@ -42,8 +42,13 @@ impl Relay for RelayService {
         &self,
         request: Request<ForwardedAppend>,
     ) -> Result<Response<ForwardedAnswer>, Status> {
-        let batch = receive(&self.0, request.into_inner(), WhenFull::Refuse).await?;
-        Ok(Response::new(answer(self.0.append(batch).await?)))
+        let broker = self.0.clone();
+        let append = async move {
+            broker.append(receive(&broker, request.into_inner(), WhenFull::Refuse).await?).await
+        };
+        // Checking a batch is a client's work, and the peer port is served by Raft's thread.
+        let appended = self.0.env().run(append).await.unwrap_or(Err(Error::LeaderChanged))?;
+        Ok(Response::new(answer(appended)))
     }
 
     async fn append_stream(

@@ -59,7 +59,8 @@ pub struct Relocation;
 
 impl LeaderJob for Relocation {
     async fn step(&mut self, shard: &Arc<Shard>) {
-        let mut batches = worth_relocating(&shard.store).into_iter();
+        let store = shard.store.clone();
+        let mut batches = shard.env().blocking(move || worth_relocating(&store)).await.into_iter();
         while batches.len() > 0
             && append_again(shard, next_window(&mut batches), Class::Relocation, relocation_body)
                 .await
@@ -94,7 +95,7 @@ fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Batches {
 /// writes. Otherwise more pending batches than `retention.max_size` would be moved for ever.
 fn worth_relocating(store: &Store) -> Batches {
     let log = store.log().excerpt();
-    let state = store.state();
+    let state = store.state().clone();
     let trimmed = state.retention.trimmed().unwrap_or(LogIndex(0));
     let stranded = || state.schedule.entries().take_while(|&entry| entry <= trimmed);
     let Some((first, last)) = stranded().next().zip(stranded().take(MAX_RELOCATED_AT_ONCE).last())

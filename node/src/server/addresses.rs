@@ -1,0 +1,91 @@
+//! The addresses that other nodes and clients are told.
+//!
+//! A wildcard such as `0.0.0.0` is good for listening on. Whoever is told to call it calls their own host.
+
+use anyhow::{Result, bail};
+
+use crate::cluster::Addresses;
+use crate::config::values::{host_of, is_wildcard};
+use crate::config::{Config, UsageError};
+
+/// The ports that the node listens on, which the system has chosen if they were given as 0.
+#[derive(Clone, Copy)]
+pub struct BoundPorts {
+    pub clients: u16,
+    pub peers: u16,
+}
+
+/// A node that has run before is only warned, since a cluster on one host can live with a wildcard.
+pub fn advertised(config: &Config, bound: BoundPorts, is_first_start: bool) -> Result<Addresses> {
+    let listed = config.cluster.get(&config.name);
+    if let (Some(listed), None) = (listed, &config.peer_advertise)
+        && !listed.ends_with(&format!(":{}", bound.peers))
+    {
+        tracing::warn!(
+            "the others are told {listed}, from --cluster, but this node listens on port {}: is \
+             --peer-advertise missing?",
+            bound.peers
+        );
+    }
+    let as_bound = |address: &str, port| format!("{}:{port}", host_of(address));
+    let peers = config.peer_advertise.as_ref().or(listed).cloned();
+    let peers = peers.unwrap_or_else(|| as_bound(&config.peer_listen, bound.peers));
+    // Listening on every interface, it can be reached on the host that its peers use.
+    let client_host = if is_wildcard(&config.listen) { &peers } else { &config.listen };
+    let clients = config.advertise.clone().unwrap_or_else(|| as_bound(client_host, bound.clients));
+
+    match wildcard_problem(config, &peers) {
+        Some(problem) if is_first_start => bail!(UsageError(problem)),
+        Some(problem) => tracing::warn!("{problem}"),
+        None => {}
+    }
+    Ok(Addresses { peers, clients })
+}
+
+/// A node on its own tells nobody, unless it is asked to.
+fn wildcard_problem(config: &Config, peer_address: &String) -> Option<String> {
+    let given = [("--advertise", &config.advertise), ("--peer-advertise", &config.peer_advertise)];
+    let given = given.into_iter().filter_map(|(flag, address)| Some((flag, address.as_ref()?)));
+    let founders = config.cluster.values().map(|address| ("--cluster", address));
+    let joiner = (!config.join.is_empty()).then_some(("--peer-advertise", peer_address));
+    let (flag, address) =
+        given.chain(founders).chain(joiner).find(|(_, address)| is_wildcard(address))?;
+    Some(format!(
+        "others would be told to call {address}, which is a wildcard and no host's address: give {flag} an address that they can reach"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::sources::Setting;
+
+    fn told(settings: &[&str]) -> Result<[String; 2]> {
+        let all = ["data_dir=d", "name=n1", "listen=0.0.0.0:1", "peer_listen=[::]:2"]
+            .iter()
+            .chain(settings);
+        let config =
+            Config::new(&all.map(|it| Setting::assignment(it, "").unwrap()).collect::<Vec<_>>())?;
+        let Addresses { peers, clients } =
+            advertised(&config, BoundPorts { clients: 1, peers: 2 }, true)?;
+        Ok([clients, peers])
+    }
+
+    #[test]
+    fn clients_are_told_the_peers_host_instead_of_a_wildcard() {
+        assert_eq!(told(&["cluster=n1=alpha:2,n2=beta:2"]).unwrap(), ["alpha:1", "alpha:2"]);
+    }
+
+    #[test]
+    fn a_wildcard_that_others_would_call_is_refused_with_the_flag_that_cures_it() {
+        for (setting, flag) in [
+            ("advertise=0.0.0.0:1", "--advertise"),
+            ("peer_advertise=[::]:2", "--peer-advertise"),
+            ("cluster=n1=alpha:2,n2=0.0.0.0:2", "--cluster"),
+            ("join=alpha:2", "--peer-advertise"),
+        ] {
+            let refusal = told(&[setting]).unwrap_err().to_string();
+            assert!(refusal.contains(&format!("give {flag} an address")), "{refusal}");
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! One bound on the memory that clients' connections hold.
+//!
+//! Appends and pages have budgets, and wait or shrink when those are spent. Most of what a connection
+//! holds cannot be refused like that, because it has arrived or been answered already: data in HTTP/2
+//! windows, open calls, and answers that the client has not taken. So it is counted, on a [`Meter`]
+//! for each connection. When all the meters together pass the limit, the connection that holds the
+//! most is closed, and its client can come back.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::Context;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use raftlog_client::net::{Traffic, transfer_time};
+
+use crate::env::Instant;
+
+/// What it takes to keep one piece of an answer queued, beyond its bytes.
+const PIECE_OVERHEAD_BYTES: usize = 384;
+/// A smaller answer is not worth closing a connection for.
+const LARGE_ANSWER_BYTES: usize = 32 << 10;
+/// How long a client gets to begin taking a large answer.
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct MemoryPool {
+    limit_bytes: usize,
+    used_bytes: AtomicUsize,
+    meters: Mutex<HashMap<u64, Weak<Meter>>>,
+    next_id: AtomicU64,
+    closed_connections: Counter,
+}
+
+impl MemoryPool {
+    pub fn new(limit_bytes: usize, closed_connections: Counter) -> Arc<Self> {
+        Arc::new(Self {
+            limit_bytes,
+            used_bytes: AtomicUsize::new(0),
+            meters: Mutex::default(),
+            next_id: AtomicU64::new(0),
+            closed_connections,
+        })
+    }
+
+    /// For the other nodes, which bound what they send themselves.
+    pub fn unlimited() -> Arc<Self> {
+        Self::new(usize::MAX, Counter::default())
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn meter(self: &Arc<Self>, from: IpAddr) -> Arc<Meter> {
+        let meter = Arc::new(Meter {
+            id: self.next_id.fetch_add(1, Ordering::Relaxed),
+            from,
+            pool: self.clone(),
+            account: Mutex::default(),
+            connection_task: AtomicWaker::new(),
+            received: Arc::default(),
+            sent: Traffic::default(),
+        });
+        self.meters.lock().insert(meter.id, Arc::downgrade(&meter));
+        meter
+    }
+
+    /// Closes the connections that hold large answers and have stopped taking them.
+    pub fn close_stalled(&self) {
+        for meter in self.meters().iter().filter(|meter| meter.is_stalled()) {
+            meter.close("it has stopped reading, and other readers need the memory of its pages");
+        }
+    }
+
+    fn enforce_limit(&self) {
+        while self.used_bytes() > self.limit_bytes {
+            let meters = self.meters();
+            let Some(largest) = meters.iter().max_by_key(|meter| meter.account.lock().bytes) else {
+                return;
+            };
+            // Another thread may have made room meanwhile.
+            if self.used_bytes() > self.limit_bytes {
+                largest.close("the memory for clients is spent, and it holds the most");
+            }
+        }
+    }
+
+    fn meters(&self) -> Vec<Arc<Meter>> {
+        self.meters.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// What one connection holds, and how its bytes are moving.
+pub struct Meter {
+    id: u64,
+    from: IpAddr,
+    pool: Arc<MemoryPool>,
+    account: Mutex<Account>,
+    connection_task: AtomicWaker,
+    pub received: Arc<Traffic>,
+    pub sent: Traffic,
+}
+
+#[derive(Default)]
+struct Account {
+    /// Zero once it is closed, since all of it is then about to be freed.
+    bytes: usize,
+    is_closed: bool,
+    large_answer_bytes: usize,
+    /// When the client last finished taking a large answer, or else when the first was ready.
+    last_taken_at: Option<Instant>,
+}
+
+impl Meter {
+    /// For memory that is in use already. If that passes the limit, some connection is closed.
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
+        let mut charge = Charge { meter: self.clone(), bytes: 0 };
+        charge.resize(bytes);
+        charge
+    }
+
+    /// For memory that can be refused. It gets only half of the pool, and so closes no connection.
+    pub fn try_charge(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        (self.pool.used_bytes() + bytes <= self.pool.limit_bytes / 2).then(|| self.charge(bytes))
+    }
+
+    /// Counts a piece of an answer until its last byte has gone to the socket.
+    pub fn until_sent(self: &Arc<Self>, piece: Bytes) -> Bytes {
+        if piece.len() >= LARGE_ANSWER_BYTES {
+            let mut account = self.account.lock();
+            if account.large_answer_bytes == 0 {
+                account.last_taken_at = Some(Instant::now());
+            }
+            account.large_answer_bytes += piece.len();
+        }
+        Bytes::from_owner(Unsent { charge: self.charge(piece.len() + PIECE_OVERHEAD_BYTES), piece })
+    }
+
+    /// Fails once the pool has closed the connection. Until then, that would wake the caller.
+    pub(super) fn check_open(&self, context: &Context<'_>) -> io::Result<()> {
+        self.connection_task.register(context.waker());
+        if self.account.lock().is_closed { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(()) }
+    }
+
+    /// A connection on which other calls keep bytes moving is stalled only once the slowest
+    /// supported link would have carried all its large answers.
+    fn is_stalled(&self) -> bool {
+        let Account { large_answer_bytes, last_taken_at, .. } = *self.account.lock();
+        let allowance =
+            if self.sent.is_flowing() { transfer_time(large_answer_bytes) } else { Duration::ZERO };
+        large_answer_bytes > 0
+            && last_taken_at.is_some_and(|at| at.elapsed() > STALL_TIMEOUT + allowance)
+    }
+
+    fn close(&self, cause: &str) {
+        let mut account = self.account.lock();
+        if std::mem::replace(&mut account.is_closed, true) {
+            return;
+        }
+        let bytes = std::mem::take(&mut account.bytes);
+        self.pool.used_bytes.fetch_sub(bytes, Ordering::Relaxed);
+        drop(account);
+        self.pool.closed_connections.inc();
+        tracing::warn!(from = %self.from, bytes, cause, "closed a client's connection");
+        self.connection_task.wake();
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.pool.meters.lock().remove(&self.id);
+    }
+}
+
+/// Bytes on a meter. Dropping it takes them off.
+pub struct Charge {
+    meter: Arc<Meter>,
+    bytes: usize,
+}
+
+impl Charge {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn grow(&mut self, bytes: usize) {
+        self.resize(self.bytes + bytes);
+    }
+
+    pub fn shrink(&mut self, bytes: usize) {
+        self.resize(self.bytes.saturating_sub(bytes));
+    }
+
+    pub fn resize(&mut self, bytes: usize) {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        let pool = &self.meter.pool;
+        let mut account = self.meter.account.lock();
+        if account.is_closed {
+            return;
+        }
+        account.bytes = account.bytes + bytes - before;
+        if bytes > before {
+            pool.used_bytes.fetch_add(bytes - before, Ordering::Relaxed);
+            drop(account);
+            pool.enforce_limit();
+        } else {
+            pool.used_bytes.fetch_sub(before - bytes, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+struct Unsent {
+    piece: Bytes,
+    charge: Charge,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.piece
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        if self.piece.len() >= LARGE_ANSWER_BYTES {
+            let mut account = self.charge.meter.account.lock();
+            account.large_answer_bytes -= self.piece.len();
+            account.last_taken_at = Some(Instant::now());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::task::Waker;
+
+    use tokio::time::advance;
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn pool_with<const N: usize>() -> (Arc<MemoryPool>, [Arc<Meter>; N]) {
+        let pool = MemoryPool::new(100 * MIB, Counter::default());
+        let meters = std::array::from_fn(|_| pool.meter(Ipv4Addr::LOCALHOST.into()));
+        (pool, meters)
+    }
+
+    fn is_open(meter: &Arc<Meter>) -> bool {
+        meter.check_open(&Context::from_waker(Waker::noop())).is_ok()
+    }
+
+    #[test]
+    fn past_the_limit_the_largest_holder_is_closed_whoever_asked_last() {
+        let (pool, meters) = pool_with::<3>();
+        let charges = [(0, 30), (1, 60), (2, 20)].map(|(at, mib)| meters[at].charge(mib * MIB));
+        assert_eq!(meters.each_ref().map(is_open), [true, false, true]);
+        assert_eq!((pool.used_bytes(), pool.closed_connections.get()), (50 * MIB, 1));
+        drop(charges);
+        assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[test]
+    fn memory_that_can_be_refused_gets_half_of_the_pool() {
+        let (_pool, [meter]) = pool_with();
+        let _held = meter.try_charge(50 * MIB).unwrap();
+        assert!(meter.try_charge(1).is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_connection_that_leaves_a_large_answer_untaken_is_stalled() {
+        let (pool, meters) = pool_with::<4>();
+        let [_stalled, slow, _with_small_answer, _idle] = &meters;
+        let _answers = [(0, MIB), (1, MIB), (2, 100)]
+            .map(|(at, bytes)| meters[at].until_sent(vec![0; bytes].into()));
+        advance(STALL_TIMEOUT * 2).await;
+        slow.sent.count(50_000);
+        pool.close_stalled();
+        assert_eq!(meters.each_ref().map(is_open), [false, true, true, true]);
+    }
+}

@@ -16,7 +16,7 @@ struct Options {
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     soak: Option<Duration>,
     /// Episodes of faults in each run
-    #[arg(long, default_value_t = 27)]
+    #[arg(long, default_value_t = 30)]
     episodes: u32,
     /// Also cut power, fail and slow syncs, fill and freeze disks, and wear sectors out. It needs root
     #[arg(long)]

@@ -78,7 +78,8 @@ pub async fn begin_append(node: &Node, length: u32) -> impl Sized + use<> {
     let cancel = async { Err(Status::cancelled(closed.await.unwrap_err().to_string())) };
     let frames = stream::iter([Ok(http_body::Frame::data(prefix))]).chain(stream::once(cancel));
     let body = tonic::body::Body::new(http_body_util::StreamBody::new(frames));
-    let request = http::Request::post("/raftlog.v1.LogService/AppendStream").body(body).unwrap();
+    let request = http::Request::post("/raftlog.v1.LogService/AppendStream");
+    let request = request.header("content-type", "application/grpc").body(body).unwrap();
     let mut channel = channel(node);
     std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
     (keep_open, channel.call(request), channel)
@@ -86,4 +87,17 @@ pub async fn begin_append(node: &Node, length: u32) -> impl Sized + use<> {
 
 pub fn keyed(key: &str, value: impl ToString) -> Record {
     Record { key: key.to_owned().into(), ..record(value.to_string()) }
+}
+
+/// Follows a topic so many times, and takes no page. Dropping the result closes the connections.
+pub async fn stalled_readers(node: &Node, topic: &str, count: usize) -> impl Send + use<> {
+    let mut streams = Vec::new();
+    while streams.len() < count {
+        let endpoint = Channel::from_shared(format!("http://{}", node.address)).unwrap();
+        let log = Log::new(endpoint.initial_connection_window_size(64 << 10).connect_lazy());
+        let follow = async |_| log.clone().follow(from(topic, 0)).await;
+        let on_one_connection = 0..(count - streams.len()).min(500);
+        streams.extend(futures_util::future::join_all(on_one_connection.map(follow)).await);
+    }
+    streams
 }

@@ -5,12 +5,14 @@
 #![allow(missing_docs)]
 
 mod binary;
+pub mod cgroup;
 pub mod chaos;
 mod cluster;
 pub mod faults;
 pub mod grpc;
 pub mod http;
 pub mod load;
+pub mod namespace;
 mod node;
 mod process;
 mod relay;
@@ -29,13 +31,22 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const WRITE_PATHS: [&str; 2] = ["storage.write_path=pwrite", "storage.write_path=mmap"];
 
 /// Polls until `check` gives a value.
-pub async fn wait_for<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+pub async fn wait_for<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
+    wait_up_to(PATIENCE, what, check).await
+}
+
+/// The same, for something that takes a while.
+pub async fn wait_up_to<T>(
+    patience: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = check().await {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < patience, "gave up waiting for {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

@@ -317,10 +317,8 @@ async fn readers_that_take_nothing_stop_nobody() {
     for _ in 0..12 {
         stopped.push(connect(&cluster.nodes[0]).follow(large.clone()).await.unwrap());
     }
-    cluster_tests::wait_until("small pages", async || {
-        (30_000..33_000).contains(&page_size().await)
-    })
-    .await;
+    cluster_tests::wait_until("small pages", async || (7000..8500).contains(&page_size().await))
+        .await;
     drop(stopped);
     cluster_tests::wait_until("large pages", async || page_size().await > 8_000_000).await;
 }

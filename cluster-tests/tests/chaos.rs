@@ -6,5 +6,5 @@ use cluster_tests::{chaos, seed};
 async fn no_guarantee_breaks_under_one_of_each_fault() {
     // Three nodes with relays, on either write path.
     let seed = seed() & !6;
-    chaos::run(seed, 20, false, &[]).await.assert_clean();
+    chaos::run(seed, 23, false, &[]).await.assert_clean();
 }

@@ -82,3 +82,17 @@ async fn reading_starts_at_a_time_or_from_the_end_and_a_rare_tag_makes_progress(
     assert_eq!(cluster.run("read t --since 1h --tag x", "").await.ok(), "a\nb\nc\nd\ne\n");
     assert_eq!(cluster.run("read t --since 2999-01-01", "").await.ok(), "");
 }
+
+#[tokio::test]
+async fn a_key_in_many_large_batches_is_found_in_several_pages() {
+    let cluster = Cluster::of(1).start().await;
+    let client = cluster.client();
+    let producer = client.producer("t").unwrap();
+    for _ in 0..12 {
+        producer.send_batch(vec![keyed("k", "x"), record(vec![0; 1 << 20])]).await.unwrap();
+    }
+    producer.flush().await.unwrap();
+    let first = client.find("t", "k", None, 0).await.unwrap();
+    let rest = client.find("t", "k", Some(first.last().unwrap().offset), 0).await.unwrap();
+    assert_eq!((first.len(), rest.len()), (8, 4));
+}

@@ -29,7 +29,7 @@ enum Sickness {
 
 impl Nemesis<'_> {
     /// Waits until no earlier fault can still cause an election. Returns the leader and its term.
-    async fn calm(&mut self) -> (usize, u64) {
+    pub(super) async fn calm(&mut self) -> (usize, u64) {
         std::mem::take(&mut self.transfers).join_all().await;
         loop {
             self.cluster.settle().await;
@@ -41,7 +41,7 @@ impl Nemesis<'_> {
         }
     }
 
-    async fn expect_no_election(&self, before: (usize, u64), cause: String) {
+    pub(super) async fn expect_no_election(&self, before: (usize, u64), cause: String) {
         let after = self.cluster.leader_and_term().await;
         if after != before {
             let change = format!("the leader and its term went from {before:?} to {after:?}");

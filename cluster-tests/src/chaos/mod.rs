@@ -9,6 +9,7 @@ mod history;
 mod minorities;
 mod nemesis;
 mod pace;
+mod surroundings;
 mod validators;
 mod workload;
 

@@ -42,6 +42,9 @@ pub enum Fault {
     SickFollower,
     BadSector,
     DeleteFiles,
+    Distance,
+    ShortPause,
+    StalledReaders,
 }
 
 use Fault::*;
@@ -102,6 +105,9 @@ impl<'a> Nemesis<'a> {
             SickFollower => self.sicken_a_follower().await,
             BadSector => self.wear_out_a_sector().await,
             DeleteFiles => self.delete_files().await,
+            Distance => self.move_the_nodes_apart().await,
+            ShortPause => self.pause_briefly().await,
+            StalledReaders => self.stall_readers().await,
             _ => self.disturb(first).await,
         }
     }
@@ -126,8 +132,10 @@ impl<'a> Nemesis<'a> {
         if self.deck.is_empty() {
             self.deck = vec![Kill, Kill, Kill, Pause, Stop, Transfer, Trim, Trim, Remove];
             self.deck.extend([Wipe, Rollback, Damage, DeleteFiles, SickFollower]);
+            self.deck.extend([ShortPause, StalledReaders]);
             if self.network.is_some() {
                 self.deck.extend([Partition, OneWay, CutLink, Delay, LateAnswers, FalseAlarm]);
+                self.deck.push(Distance);
             }
             if !self.volumes.is_empty() {
                 self.deck.extend([PowerCut, PowerCut, PowerCut, FailedSync, SlowSync]);

@@ -1,4 +1,4 @@
-//! Wall clocks that jump.
+//! Wall clocks that jump, or are wrong.
 
 use std::time::Duration;
 
@@ -45,4 +45,30 @@ async fn a_followers_clock_neither_delivers_early_nor_refuses_a_delay() {
     }
     tokio::time::sleep(A_WHILE).await;
     assert_eq!(cluster.nodes[1].records("t").await, []);
+}
+
+#[tokio::test]
+async fn a_clock_that_is_far_from_its_peers_is_named_in_the_verdict_and_the_log() {
+    let mut cluster = Cluster::of(3).build();
+    let clock = Clock::of(&mut cluster.nodes[2..]);
+    clock.shift("+600");
+    cluster.start_all().await;
+    let finding = "the clock of n3 is 10m ahead of the others";
+    for node in &cluster.nodes {
+        let verdict = async || node.client().status().await.unwrap().verdict;
+        cluster_tests::wait_until(finding, async || verdict().await.contains(finding)).await;
+        node.expect_warning(finding).await;
+    }
+}
+
+#[tokio::test]
+async fn a_delay_is_measured_on_the_clusters_clock_and_not_on_the_clients() {
+    let mut cluster = Cluster::of(1).build();
+    let clock = Clock::of(&mut cluster.nodes);
+    clock.shift("+365d");
+    cluster.start_all().await;
+    cluster.run("append t --delay 1h", "later").await.ok();
+    cluster.run("append t --delay 1s", "soon").await.ok();
+    let delivered = cluster.nodes[0].local_records("t", 1).await;
+    assert_eq!(cluster_tests::grpc::words(&delivered), "soon");
 }

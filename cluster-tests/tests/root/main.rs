@@ -5,6 +5,7 @@
 mod browser;
 mod clocks;
 mod disks;
+mod memory;
 mod monitoring;
 mod power;
 mod readers;

@@ -1,4 +1,4 @@
-//! One disk that is full, frozen or slow costs the other nodes nothing.
+//! One disk that is full, frozen or slow costs the other nodes nothing. If all are slow, they still elect.
 
 use std::time::Duration;
 
@@ -43,4 +43,18 @@ async fn a_leader_whose_disk_alone_is_full_hands_over() {
     wait_until("another leader", async || cluster.leader().await != leader).await;
     let answer = append(&connect(&cluster.nodes[leader]), batch("t", "x")).await.unwrap();
     assert_eq!((answer.first_offset, answer.flushed), (Some(0), true));
+}
+
+#[tokio::test]
+async fn nodes_whose_every_sync_takes_half_a_second_elect_a_leader() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let mut slow_syncs = Vec::new();
+    for follower in cluster.others(leader) {
+        let delay = Duration::from_millis(500);
+        slow_syncs.push(Syncs::delay(&mut cluster.nodes[follower], delay).await);
+    }
+    cluster.nodes[leader].kill();
+    let survivor = connect(&cluster.nodes[cluster.others(leader)[0]]);
+    wait_until("a failover", async || append(&survivor, batch("t", "x")).await.is_ok()).await;
 }

@@ -227,3 +227,14 @@ async fn only_what_waits_for_the_flush_is_held_up_by_it_and_the_leaders_mode_dec
     append(&log, raftlog_proto::v1::AppendRequest { ack, ..batch("t", "x") }).await.unwrap();
     drop(faults);
 }
+
+#[tokio::test]
+async fn a_leader_is_elected_though_every_sync_takes_half_a_second() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let followers = cluster.others(leader);
+    let _syncs = slow_down(&mut cluster, &followers, Duration::from_millis(500)).await;
+    cluster.nodes[leader].kill();
+    let survivor = connect(&cluster.nodes[followers[0]]);
+    wait_until("a failover", async || append(&survivor, batch("t", "x")).await.is_ok()).await;
+}

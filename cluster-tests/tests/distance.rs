@@ -1,0 +1,91 @@
+//! Far peers and short pauses make a cluster slower, and cause no election.
+
+use std::time::Duration;
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Network, wait_until};
+use tokio::time::sleep;
+
+async fn with_round_trip(
+    builder: cluster_tests::Builder,
+    round_trip: Duration,
+) -> (Cluster, Network) {
+    let mut cluster = builder.build();
+    let network = Network::between(&mut cluster).await;
+    cluster.start_all().await;
+    network.delay(|_, _| true, round_trip / 2);
+    (cluster, network)
+}
+
+async fn terms(cluster: &Cluster) -> Vec<Option<f64>> {
+    futures_util::future::join_all(cluster.nodes.iter().map(|node| node.metric("raftlog_term")))
+        .await
+}
+
+#[tokio::test]
+async fn a_cluster_whose_peers_are_300_ms_apart_serves_on_every_node_in_one_term() {
+    let (cluster, _network) = with_round_trip(Cluster::of(3), Duration::from_millis(300)).await;
+    let before = terms(&cluster).await;
+    for (offset, node) in (0..).zip(&cluster.nodes) {
+        // Long enough for an election, were the heartbeats' answers too late to count.
+        sleep(Duration::from_secs(2)).await;
+        let mut log = connect(node);
+        assert_eq!(append(&log, batch("t", "x")).await.unwrap().first_offset, Some(offset));
+        assert_eq!(log.read(from("t", 0)).await.unwrap().get_ref().end_offset, offset + 1);
+    }
+    assert_eq!(terms(&cluster).await, before);
+}
+
+#[tokio::test]
+async fn peers_that_are_300_ms_apart_replace_a_frozen_leader() {
+    let (mut cluster, _network) = with_round_trip(Cluster::of(3), Duration::from_millis(300)).await;
+    let leader = cluster.leader().await;
+    cluster.nodes[leader].pause();
+    let survivor = connect(&cluster.nodes[cluster.others(leader)[0]]);
+    wait_until("a failover", async || append(&survivor, batch("t", "x")).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn a_pause_shorter_than_the_election_timeout_costs_no_election() {
+    let mut cluster = Cluster::of(3).set("raft.election_timeout=3s").start().await;
+    let (leader, term) = cluster.leader_and_term().await;
+    for paused in [vec![leader], cluster.others(leader)] {
+        paused.iter().for_each(|&node| cluster.nodes[node].pause());
+        sleep(Duration::from_millis(2400)).await;
+        paused.iter().for_each(|&node| cluster.nodes[node].resume());
+        append(&connect(&cluster.nodes[leader]), batch("t", "x")).await.unwrap();
+        // A leader that had fallen silent would be replaced within this time.
+        sleep(Duration::from_secs(4)).await;
+        assert_eq!(cluster.leader_and_term().await, (leader, term));
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_the_leader_cannot_reach_is_not_ready() {
+    let (cluster, network) = with_round_trip(Cluster::of(3), Duration::ZERO).await;
+    let leader = cluster.leader().await;
+    let follower = cluster.others(leader)[0];
+    let readiness = async || {
+        let stream = tokio::net::TcpStream::connect(&cluster.nodes[follower].http_address).await;
+        cluster_tests::http::get(stream.unwrap(), "/readyz").await
+    };
+    network.refuse(|_, callee| callee == follower);
+    wait_until("it to say so", async || {
+        readiness().await.contains("the leader cannot reach this node")
+    })
+    .await;
+    network.heal();
+    wait_until("it to be ready", async || readiness().await.starts_with("HTTP/1.0 200")).await;
+}
+
+#[tokio::test]
+async fn a_leader_without_a_majority_stops_counting_as_a_leader_in_the_metrics() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    assert_eq!(cluster.nodes[leader].metric("raftlog_is_leader").await, Some(1.0));
+    cluster.others(leader).iter().for_each(|&node| cluster.nodes[node].pause());
+    wait_until("it to notice", async || {
+        cluster.nodes[leader].metric("raftlog_is_leader").await == Some(0.0)
+    })
+    .await;
+}

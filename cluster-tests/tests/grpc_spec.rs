@@ -1,0 +1,95 @@
+//! Methods, content types and compression, as gRPC's specification has them.
+
+use std::io::Write;
+
+use bytes::Bytes;
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use http_body_util::{BodyExt, Full};
+use prost::Message;
+use tonic::codegen::http::request::Builder;
+use tonic::codegen::http::{HeaderMap, Request};
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+const APPEND: &str = "/raftlog.v1.LogService/Append";
+
+fn framed(is_compressed: bool, message: &[u8]) -> Bytes {
+    [&[u8::from(is_compressed)][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
+}
+
+fn gzipped(message: &[u8]) -> Bytes {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(message).unwrap();
+    framed(true, &encoder.finish().unwrap())
+}
+
+fn post(path: &str) -> Builder {
+    Request::post(path).header("content-type", "application/grpc")
+}
+
+/// The HTTP status, the gRPC status, and the headers with the trailers.
+async fn call(node: &Node, request: Builder, body: Bytes) -> (u16, Code, HeaderMap) {
+    let request = request.body(tonic::body::Body::new(Full::new(body))).unwrap();
+    let (mut head, body) = channel(node).oneshot(request).await.unwrap().into_parts();
+    head.headers.extend(body.collect().await.unwrap().trailers().cloned().unwrap_or_default());
+    (head.status.as_u16(), Status::from_header_map(&head.headers).unwrap().code(), head.headers)
+}
+
+#[tokio::test]
+async fn what_is_not_grpc_gets_an_http_error_and_appends_nothing() {
+    let cluster = Cluster::of(1).start().await;
+    let body = framed(false, &batch("t", "x").encode_to_vec());
+    let of_type = |content_type| Request::post(APPEND).header("content-type", content_type);
+    for (request, expected) in [
+        (post(APPEND).method("GET"), 405),
+        (post(APPEND).method("PUT"), 405),
+        (Request::post(APPEND), 415),
+        (of_type("application/json"), 415),
+        (of_type("application/grpc+json"), 415),
+        (of_type("application/grpc-web"), 415),
+        (of_type("application/grpc+proto"), 200),
+    ] {
+        assert_eq!(call(&cluster.nodes[0], request, body.clone()).await.0, expected);
+    }
+    assert_eq!(words(&cluster.nodes[0].records("t").await), "x");
+}
+
+#[tokio::test]
+async fn a_gzipped_request_works_on_a_follower_too() {
+    let cluster = Cluster::of(3).start().await;
+    let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    for (method, message) in [
+        ("Append", batch("t", "a").encode_to_vec()),
+        ("AppendStream", batch("t", "b").encode_to_vec()),
+        ("Read", from("t", 0).encode_to_vec()),
+    ] {
+        let request =
+            post(&format!("/raftlog.v1.LogService/{method}")).header("grpc-encoding", "gzip");
+        assert_eq!(call(follower, request, gzipped(&message)).await.1, Code::Ok, "{method}");
+    }
+    assert_eq!(words(&follower.records("t").await), "a b");
+}
+
+#[tokio::test]
+async fn compression_that_is_unknown_broken_or_unpacks_too_far_is_refused() {
+    let cluster = Cluster::of(1).start().await;
+    let (node, message) = (&cluster.nodes[0], batch("t", "x").encode_to_vec());
+    let encoded = |encoding| post(APPEND).header("grpc-encoding", encoding);
+
+    let (_, code, headers) = call(node, encoded("snappy"), framed(true, &message)).await;
+    assert_eq!(
+        (code, headers["grpc-accept-encoding"].to_str().unwrap()),
+        (Code::Unimplemented, "identity,gzip")
+    );
+    for (request, body, expected) in [
+        (post(APPEND), gzipped(&message), Code::Internal),
+        (encoded("gzip"), framed(true, &message), Code::Internal),
+        (encoded("gzip"), gzipped(&vec![0; 17 << 20]), Code::ResourceExhausted),
+    ] {
+        assert_eq!(call(node, request, body).await.1, expected);
+    }
+    assert_eq!(cluster.client().topics().await.unwrap(), []);
+}

@@ -69,13 +69,16 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
 
     // Without --follow, a first look says where to stop.
     let (mut wanted, mut end) = (count.unwrap_or(u64::MAX), u64::MAX);
-    if !follow {
+    if !follow && start == Start::Oldest {
+        let bounds = client.describe_topic(&topic).await?;
+        if bounds.first_offset == bounds.end_offset {
+            return Ok(());
+        }
+        end = bounds.end_offset;
+    } else if !follow {
         let page = client.read(&topic, start, 1).await?;
         let Some(first) = page.records.first() else { return Ok(()) };
-        end = page.end_offset;
-        if start != Start::Oldest {
-            start = Start::Offset(first.offset);
-        }
+        (start, end) = (Start::Offset(first.offset), page.end_offset);
     }
     let mut consumer = client.consumer(&topic, start).with_tags(tags);
     while wanted > 0 {

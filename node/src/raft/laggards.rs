@@ -39,8 +39,10 @@ impl Replica {
     pub(super) fn note_progress(&self, follower: &Peer) {
         let span = self.peers.timing().tolerated_lag;
         self.history.note(*self.store.applied.borrow(), span);
-        if follower.is_overtaken() && self.matched_by(follower) >= self.history.as_of(span) {
-            follower.set_overtaken(false);
+        // A snapshot is recent, so for a while it passes for having caught up.
+        let has_had_time = follower.overtaken_at().is_some_and(|at| at.elapsed() > span);
+        if has_had_time && self.matched_by(follower) >= self.history.as_of(span) {
+            follower.note_caught_up();
         }
     }
 
@@ -54,7 +56,7 @@ impl Replica {
                 Cause::OutOfReach
             } else if matched.map(LogIndex) >= expected {
                 return None;
-            } else if peer.is_overtaken() {
+            } else if peer.overtaken_at().is_some() {
                 Cause::Overtaken
             } else {
                 Cause::Behind

@@ -140,7 +140,7 @@ impl Connection {
             }
             return Err(Status::unavailable("the follower is back, and needs the latest snapshot"));
         }
-        self.peer.set_overtaken(true);
+        self.peer.note_overtaken();
         let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
             let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
             let vote = Some(messages::vote_to_wire(vote));

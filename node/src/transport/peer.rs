@@ -87,8 +87,8 @@ pub struct Link {
     disk: Mutex<Option<(Instant, Disk)>>,
     /// How far its wall clock was ahead of this node's at the last greeting that it answered.
     clock_ahead_ms: Mutex<Option<i64>>,
-    /// It has been sent a snapshot, and has not caught up since.
-    is_overtaken: AtomicBool,
+    /// When it was last sent a snapshot, unless it has caught up since.
+    overtaken_at: Mutex<Option<Instant>>,
 }
 
 #[derive(Debug)]
@@ -136,7 +136,7 @@ impl Peer {
             resigned_at: Mutex::default(),
             disk: Mutex::default(),
             clock_ahead_ms: Mutex::default(),
-            is_overtaken: AtomicBool::new(false),
+            overtaken_at: Mutex::new(None),
         }))
     }
 
@@ -255,14 +255,18 @@ impl Link {
         self.has_lost_data.store(true, Ordering::Relaxed);
     }
 
-    pub fn is_overtaken(&self) -> bool {
-        self.is_overtaken.load(Ordering::Relaxed)
+    pub fn overtaken_at(&self) -> Option<Instant> {
+        *self.overtaken_at.lock()
     }
 
-    pub fn set_overtaken(&self, is_overtaken: bool) {
-        if !self.is_overtaken.swap(is_overtaken, Ordering::Relaxed) && is_overtaken {
+    pub fn note_overtaken(&self) {
+        if self.overtaken_at.lock().replace(Instant::now()).is_none() {
             tracing::warn!(peer = %self.name, "retention has overtaken the follower: sending it a snapshot");
         }
+    }
+
+    pub fn note_caught_up(&self) {
+        *self.overtaken_at.lock() = None;
     }
 
     /// How long ago it last said that it was handing over leadership.

@@ -10,7 +10,7 @@ use raftlog_proto::v1::{
     BackupRequest, DescribeClusterRequest, FinishUpgradeRequest, ListMembersRequest,
     RemoveMemberRequest, StatusRequest, TransferLeaderRequest,
 };
-use tokio::time::Instant;
+use tokio::time::timeout;
 use tonic::Streaming;
 
 use crate::endpoints::Node;
@@ -19,18 +19,23 @@ use crate::{
     StatusResponse,
 };
 
-/// A node answers a status call within a second. This leaves time to connect.
+/// By default a node answers a status call within a second. This leaves time to connect.
 const STATUS_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The longest election timeout.
+const MAX_STATUS_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Client {
-    /// Describes the cluster within 1.5 s of finding the nodes' addresses, with no retries.
-    /// All nodes are asked at once, and the
-    /// first that sees a leader is believed.
+    /// Describes the cluster, with no retries. All nodes are asked at once, and the first that sees
+    /// a leader is believed.
+    ///
+    /// A node that gives no sign of life for 1.5 s is passed over. One that is alive waits for the
+    /// others for up to its `raft.election_timeout`.
     pub async fn status(&self) -> Result<StatusResponse, Error> {
         let ask = |node: Arc<Node>| async move {
             let mut admin = node.admin();
             let answer = admin.status(StatusRequest::default());
-            let answer = node.connection.wait_for(Instant::now() + STATUS_TIMEOUT, answer).await;
+            let answer = node.connection.wait_while_alive(STATUS_TIMEOUT, answer);
+            let answer = timeout(MAX_STATUS_TIMEOUT, answer).await.ok().flatten();
             self.endpoints.accept(&node, answer.ok_or_else(|| node.silent())?)
         };
         let mut answers: FuturesUnordered<_> = self.endpoints.all().into_iter().map(ask).collect();

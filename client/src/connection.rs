@@ -87,7 +87,24 @@ impl Connection {
         })
     }
 
-    /// The same for an answer that may be large. It is waited for as long as bytes keep arriving.
+    /// Waits for an answer for as long as the node gives a sign of life within each `patience`, which
+    /// must be longer than the time between two pings.
+    pub(crate) async fn wait_while_alive<T>(
+        &self,
+        patience: Duration,
+        answer: impl Future<Output = T>,
+    ) -> Option<T> {
+        let mut answer = std::pin::pin!(answer);
+        loop {
+            let before = self.received.total_bytes();
+            let answer = self.wait_for(Instant::now() + patience, &mut answer).await;
+            if answer.is_some() || self.received.total_bytes() == before {
+                return answer;
+            }
+        }
+    }
+
+    /// As [`Self::wait_for`], for an answer that may be large. It is waited for as long as bytes keep arriving.
     pub(crate) async fn wait_for_page<T>(
         &self,
         deadline: Instant,

@@ -23,8 +23,8 @@ pub struct Credentials {
 impl Credentials {
     /// Uses TLS, and trusts the certificate authorities in `pem` and no others.
     pub fn with_ca(self, pem: impl AsRef<[u8]>) -> Result<Self, Error> {
-        let pem = String::from_utf8_lossy(pem.as_ref());
-        let pem = pem.trim_start_matches(BYTE_ORDER_MARK);
+        // Files that were joined have a mark at the start of each.
+        let pem = String::from_utf8_lossy(pem.as_ref()).replace(BYTE_ORDER_MARK, "");
         if !pem.contains("-----BEGIN CERTIFICATE-----") {
             return Err(Error::BadCredentials {
                 problem: "the CA's file holds no certificate in PEM".into(),

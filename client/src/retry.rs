@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Error, Reason, net};
+use crate::{Error, Outcome, Reason, net};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(5);
 const MAX_BACKOFF: Duration = Duration::from_millis(500);
@@ -17,8 +17,8 @@ const FOR_EVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 pub(crate) struct Retry {
     timeout: Duration,
     deadline: Instant,
-    /// It has been given the time for its way to a quorum.
-    is_replicating: bool,
+    /// The time that it has been given for its way to a quorum, which `deadline` includes.
+    replication: Option<Duration>,
     /// What the request may need to cross one link.
     transfer: Duration,
     pause: Duration,
@@ -40,7 +40,7 @@ impl Retry {
         Self {
             timeout,
             deadline,
-            is_replicating: false,
+            replication: None,
             transfer,
             pause,
             other_copies,
@@ -85,11 +85,7 @@ impl Retry {
             return Err(error);
         }
         self.short_attempts = self.short_attempts.saturating_sub(1);
-        if error.reason() == Some(Reason::QuorumTimeout) && !self.is_replicating {
-            self.is_replicating = true;
-            // Its way to the leader may have used the whole timeout.
-            self.deadline = self.deadline.max(Instant::now()) + self.transfer;
-        }
+        self.allow_for_replication(&error);
         let expired = Instant::now() >= self.deadline;
         let cause = match self.cause.take() {
             Some(known) if error.reason().is_none() && (known.reason().is_some() || expired) => {
@@ -105,5 +101,18 @@ impl Retry {
         }
         self.cause = Some(cause);
         Ok(())
+    }
+
+    /// A batch gets more time only while a leader with a quorum is sending it to its followers.
+    fn allow_for_replication(&mut self, error: &Error) {
+        let is_on_its_way = matches!(error, Error::Refused(failure)
+            if failure.reason() == Reason::QuorumTimeout && failure.outcome() == Outcome::Unknown);
+        if !is_on_its_way {
+            self.deadline -= self.replication.take().unwrap_or_default();
+        } else if self.replication.is_none() {
+            // Its way to the leader may have used the whole timeout.
+            let time = (Instant::now() - self.deadline) + self.transfer;
+            self.deadline += *self.replication.insert(time);
+        }
     }
 }

@@ -18,15 +18,22 @@ pub struct Traffic(Mutex<Steps>);
 struct Steps {
     latest_at: Option<Instant>,
     bytes_since: usize,
+    total_bytes: u64,
 }
 
 impl Traffic {
     pub fn count(&self, bytes: usize) {
         let mut steps = self.0.lock();
         steps.bytes_since += bytes;
+        steps.total_bytes += bytes as u64;
         if steps.bytes_since >= STEP_BYTES {
-            *steps = Steps { latest_at: Some(Instant::now()), bytes_since: 0 };
+            (steps.latest_at, steps.bytes_since) = (Some(Instant::now()), 0);
         }
+    }
+
+    /// Pings and their answers included.
+    pub fn total_bytes(&self) -> u64 {
+        self.0.lock().total_bytes
     }
 
     /// When a transfer was last seen to make progress.

@@ -8,6 +8,9 @@ use tonic::metadata::MetadataMap;
 
 use super::epoch_ms;
 
+/// The leader's clock may be set meanwhile, or another node may lead.
+const LIFETIME: Duration = Duration::from_secs(10);
+
 pub(super) struct ClusterClock {
     time: SystemTime,
     /// No later than the moment at which the clock showed `time`, so that nothing is due early.
@@ -23,6 +26,10 @@ impl ClusterClock {
             Some(time) => Self { time, at: asked_at },
             None => Self { time: SystemTime::now(), at: Instant::now() },
         }
+    }
+
+    pub(super) fn is_stale(&self) -> bool {
+        self.at.elapsed() > LIFETIME
     }
 
     /// What the clock will show `delay` after `start`.

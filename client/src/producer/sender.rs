@@ -27,6 +27,9 @@ const MAX_IN_FLIGHT_WHILE_FILLING: usize = 4;
 
 /// A connection carries only so many streams, so an idle producer gives its own up.
 const IDLE_STREAM: Duration = Duration::from_secs(2);
+/// A delay runs long by the time that it took to ask for the cluster's clock. If that was longer than
+/// this, as on a new connection or during an election, the clock is asked for once more.
+const SLOW_CLOCK_READING: Duration = Duration::from_millis(50);
 
 pub(super) struct Sender {
     client: Client,
@@ -119,7 +122,11 @@ impl Sender {
 
     /// Sends until the stream fails, the leader turns out to be elsewhere, or nothing is left.
     async fn deliver_to(&mut self, node: &Arc<Node>) -> Result<(), Error> {
+        let (has_delay, began) = (self.options.delay.is_some(), Instant::now());
         let mut connection = self.connect(node).await?;
+        if has_delay && began.elapsed() > SLOW_CLOCK_READING {
+            connection = self.connect(node).await?;
+        }
         let (mut sent, mut closed) = (0, false);
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
@@ -130,7 +137,8 @@ impl Sender {
                 connection.requests.try_send(batch.request.clone()).ok();
             }
             sent = self.unanswered.len();
-            let leaving = closed || self.leader.is_some();
+            let leaving =
+                closed || self.leader.is_some() || (has_delay && connection.clock.is_stale());
             let first = self.unanswered.front_mut();
             let deadline = first.map(|first| first.retry(&self.client).answer_deadline());
             if leaving && deadline.is_none() {

@@ -3,10 +3,10 @@
 //! Appends and pages have budgets, and wait or shrink when those are spent. Most of what a connection
 //! holds cannot be refused like that, because it has arrived or been answered already: data in HTTP/2
 //! windows, open calls, and answers that the client has not taken. So it is counted, on a [`Meter`]
-//! for each connection. When all the meters together pass the limit, the connection that holds the
-//! most is closed, and its client can come back.
+//! for each connection. When all the meters together pass the limit, the client that holds the
+//! most loses its largest connection, and can come back.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -28,6 +28,9 @@ const PIECE_OVERHEAD_BYTES: usize = 384;
 const LARGE_ANSWER_BYTES: usize = 32 << 10;
 /// How long a client gets to begin taking a large answer.
 const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A slow link excuses a connection for holding so much in large answers: a quarter of what all
+/// readers share.
+const MAX_EXCUSED_BYTES: usize = 16 << 20;
 
 pub struct MemoryPool {
     limit_bytes: usize,
@@ -80,15 +83,24 @@ impl MemoryPool {
 
     fn enforce_limit(&self) {
         while self.used_bytes() > self.limit_bytes {
-            let meters = self.meters();
-            let Some(largest) = meters.iter().max_by_key(|meter| meter.account.lock().bytes) else {
-                return;
-            };
+            let Some(largest) = self.largest_of_the_largest_client() else { return };
             // Another thread may have made room meanwhile.
             if self.used_bytes() > self.limit_bytes {
                 largest.close("the memory for clients is spent, and it holds the most");
             }
         }
+    }
+
+    fn largest_of_the_largest_client(&self) -> Option<Arc<Meter>> {
+        let held = |meter: Arc<Meter>| (meter.bytes(), meter);
+        let meters = Vec::from_iter(self.meters().into_iter().map(held));
+        let mut by_client = HashMap::<IpAddr, usize>::new();
+        for (bytes, meter) in &meters {
+            *by_client.entry(meter.from).or_default() += bytes;
+        }
+        let largest =
+            meters.into_iter().max_by_key(|(bytes, meter)| (by_client[&meter.from], *bytes));
+        largest.map(|(_, meter)| meter)
     }
 
     fn meters(&self) -> Vec<Arc<Meter>> {
@@ -113,8 +125,8 @@ struct Account {
     bytes: usize,
     is_closed: bool,
     large_answer_bytes: usize,
-    /// When the client last finished taking a large answer, or else when the first was ready.
-    last_taken_at: Option<Instant>,
+    /// When each large answer that is still held was ready, by its number.
+    large_answers: BTreeMap<u64, Instant>,
 }
 
 impl Meter {
@@ -125,21 +137,27 @@ impl Meter {
         charge
     }
 
-    /// For memory that can be refused. It gets only half of the pool, and so closes no connection.
+    /// For memory that can be refused. It leaves an eighth of the pool free, and so closes no connection.
     pub fn try_charge(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
-        (self.pool.used_bytes() + bytes <= self.pool.limit_bytes / 2).then(|| self.charge(bytes))
+        let has_room = self.pool.used_bytes() + bytes <= self.pool.limit_bytes / 8 * 7;
+        has_room.then(|| self.charge(bytes))
     }
 
     /// Counts a piece of an answer until its last byte has gone to the socket.
     pub fn until_sent(self: &Arc<Self>, piece: Bytes) -> Bytes {
-        if piece.len() >= LARGE_ANSWER_BYTES {
+        let number = (piece.len() >= LARGE_ANSWER_BYTES).then(|| {
             let mut account = self.account.lock();
-            if account.large_answer_bytes == 0 {
-                account.last_taken_at = Some(Instant::now());
-            }
+            let number = account.large_answers.last_key_value().map_or(0, |(last, _)| last + 1);
+            account.large_answers.insert(number, Instant::now());
             account.large_answer_bytes += piece.len();
-        }
-        Bytes::from_owner(Unsent { charge: self.charge(piece.len() + PIECE_OVERHEAD_BYTES), piece })
+            number
+        });
+        let charge = self.charge(piece.len() + PIECE_OVERHEAD_BYTES);
+        Bytes::from_owner(Unsent { piece, charge, number })
+    }
+
+    fn bytes(&self) -> usize {
+        self.account.lock().bytes
     }
 
     /// Fails once the pool has closed the connection. Until then, that would wake the caller.
@@ -148,14 +166,15 @@ impl Meter {
         if self.account.lock().is_closed { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(()) }
     }
 
-    /// A connection on which other calls keep bytes moving is stalled only once the slowest
-    /// supported link would have carried all its large answers.
+    /// Bytes that keep moving may be those of its large answers, or of other calls. They earn it the
+    /// time in which the slowest supported link would carry the answers, unless it holds too many.
     fn is_stalled(&self) -> bool {
-        let Account { large_answer_bytes, last_taken_at, .. } = *self.account.lock();
-        let allowance =
-            if self.sent.is_flowing() { transfer_time(large_answer_bytes) } else { Duration::ZERO };
-        large_answer_bytes > 0
-            && last_taken_at.is_some_and(|at| at.elapsed() > STALL_TIMEOUT + allowance)
+        let account = self.account.lock();
+        let bytes = account.large_answer_bytes;
+        let is_excused = self.sent.is_flowing() && bytes <= MAX_EXCUSED_BYTES;
+        let allowance = if is_excused { transfer_time(bytes) } else { Duration::ZERO };
+        let oldest = account.large_answers.first_key_value();
+        oldest.is_some_and(|(_, ready_at)| ready_at.elapsed() > STALL_TIMEOUT + allowance)
     }
 
     fn close(&self, cause: &str) {
@@ -224,6 +243,8 @@ impl Drop for Charge {
 struct Unsent {
     piece: Bytes,
     charge: Charge,
+    /// Only a large answer has one.
+    number: Option<u64>,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -234,10 +255,10 @@ impl AsRef<[u8]> for Unsent {
 
 impl Drop for Unsent {
     fn drop(&mut self) {
-        if self.piece.len() >= LARGE_ANSWER_BYTES {
+        if let Some(number) = self.number {
             let mut account = self.charge.meter.account.lock();
             account.large_answer_bytes -= self.piece.len();
-            account.last_taken_at = Some(Instant::now());
+            account.large_answers.remove(&number);
         }
     }
 }
@@ -274,10 +295,32 @@ mod tests {
     }
 
     #[test]
-    fn memory_that_can_be_refused_gets_half_of_the_pool() {
+    fn a_client_with_many_small_connections_goes_before_one_with_a_large_one() {
+        let (pool, many) = pool_with::<9>();
+        let _charges = many.each_ref().map(|meter| meter.charge(10 * MIB));
+        let other = pool.meter(Ipv4Addr::new(127, 0, 0, 2).into());
+        let _charge = other.charge(20 * MIB);
+        assert!(is_open(&other));
+        assert_eq!(pool.closed_connections.get(), 1);
+    }
+
+    #[test]
+    fn memory_that_can_be_refused_leaves_room_in_the_pool() {
         let (_pool, [meter]) = pool_with();
-        let _held = meter.try_charge(50 * MIB).unwrap();
-        assert!(meter.try_charge(1).is_none());
+        let _held = meter.try_charge(87 * MIB).unwrap();
+        assert!(meter.try_charge(MIB).is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_live_call_does_not_excuse_the_many_stalled_ones_beside_it() {
+        let (pool, [meter]) = pool_with();
+        let answer = || meter.until_sent(vec![0; MIB].into());
+        let _untaken: [Bytes; 20] = std::array::from_fn(|_| answer());
+        advance(STALL_TIMEOUT * 2).await;
+        drop(answer());
+        meter.sent.count(MIB);
+        pool.close_stalled();
+        assert!(!is_open(&meter));
     }
 
     #[tokio::test(start_paused = true)]

@@ -108,8 +108,14 @@ impl Incoming {
 
     /// Reads a compressed message, and returns how long it is unpacked.
     async fn unpack(&mut self, length: usize, limit: usize) -> Result<usize, Status> {
-        let Some(_while_packed) = self.meter.try_charge(length) else {
-            let refusal = Error::Overloaded("too many compressed requests are in flight".into());
+        let charge = match length {
+            ..=SMALL_REQUEST_BYTES => Some(self.meter.charge(length)),
+            _ => self.meter.try_charge(length),
+        };
+        let Some(_while_packed) = charge else {
+            let refusal = Error::Overloaded(
+                "clients hold too much memory for a large compressed request".into(),
+            );
             return Err(self.refuse(length, refusal).await);
         };
         let mut packed = Vec::with_capacity(length);

@@ -1,6 +1,7 @@
 //! A mistake in the set-up either works, or is refused at the start with its cure.
 
 use std::fs;
+use std::io::{PipeReader, PipeWriter};
 use std::process::{Command, Stdio};
 
 use cluster_tests::grpc::*;
@@ -14,8 +15,11 @@ async fn refusal(command: &mut Command) -> Finished {
 
 #[tokio::test]
 async fn a_wildcard_to_advertise_is_refused() {
-    let cluster = Cluster::of(1).set("advertise=0.0.0.0:7400").build();
-    refusal(&mut cluster.nodes[0].command()).await.assert_failed(2, "give --advertise an address");
+    for wildcard in ["0.0.0.0", "0", "[::]"] {
+        let cluster = Cluster::of(1).set(&format!("advertise={wildcard}:7400")).build();
+        let refusal = refusal(&mut cluster.nodes[0].command()).await;
+        refusal.assert_failed(2, "give --advertise an address");
+    }
 }
 
 #[tokio::test]
@@ -64,6 +68,17 @@ async fn credentials_that_a_windows_editor_has_saved_work() {
     }
 }
 
+#[tokio::test]
+async fn authorities_that_were_joined_on_windows_all_count() {
+    let mut cluster = Cluster::of(1).build();
+    cluster.secure().await;
+    let another = rcgen::generate_simple_self_signed(["another".to_owned()]).unwrap().cert.pem();
+    let own = fs::read_to_string(cluster.secret("ca.pem")).unwrap();
+    fs::write(cluster.secret("ca.pem"), format!("\u{feff}{another}\u{feff}{own}")).unwrap();
+    cluster.start_all().await;
+    cluster.run("append t", "x").await.ok();
+}
+
 fn with_open_files(node: &Node, limit: u32) -> Command {
     let serve = node.command();
     let mut command = Command::new("prlimit");
@@ -95,14 +110,28 @@ async fn a_crowd_of_connections_leaves_the_log_its_files() {
     }
 }
 
+fn full_pipe() -> (PipeReader, PipeWriter) {
+    let (reader, writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    while rustix::io::write(&writer, b".").is_ok() {}
+    rustix::io::ioctl_fionbio(&writer, false).unwrap();
+    (reader, writer)
+}
+
+#[tokio::test]
+async fn a_node_whose_standard_error_is_blocked_still_refuses_a_mistake() {
+    let cluster = Cluster::of(1).set("no.such=setting").build();
+    let (_never_read, pipe) = full_pipe();
+    let mut child = cluster.nodes[0].command().stderr(pipe).spawn().unwrap();
+    wait_for("it to end", async || child.try_wait().unwrap()).await;
+    assert_eq!(child.wait().unwrap().code(), Some(2));
+}
+
 #[tokio::test]
 async fn a_node_whose_standard_error_is_blocked_serves_and_stops() {
     let cluster = Cluster::of(1).set("log.level=debug").build();
     let node = &cluster.nodes[0];
-    let (_never_read, pipe) = std::io::pipe().unwrap();
-    rustix::io::ioctl_fionbio(&pipe, true).unwrap();
-    while rustix::io::write(&pipe, b".").is_ok() {}
-    rustix::io::ioctl_fionbio(&pipe, false).unwrap();
+    let (_never_read, pipe) = full_pipe();
     // It ends with its standard input, if the test fails.
     let mut child = node.command().stdin(Stdio::piped()).stderr(pipe).spawn().unwrap();
 

@@ -9,10 +9,14 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::GeneralName;
+use x509_parser::oid_registry::{OID_PKCS1_MD5WITHRSAENC, OID_PKCS1_SHA1WITHRSA};
 
+use super::PEER_NAME;
 use crate::config::sources::read_text;
 
 pub const CURE: &str = "`raftlog certs` makes a fit one";
+const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
@@ -47,6 +51,9 @@ impl Credential {
         })?;
         let certified = CertifiedKey::new(chain.clone(), signing_key);
         fitness.map_err(unfit)?;
+        if let Some(problem) = problem_for_most_clients(&own).filter(|_| used_as == Use::Server) {
+            tracing::warn!("most clients will refuse {}: {problem}; {CURE}", cert.display());
+        }
         ensure!(
             certified.keys_match().is_ok(),
             "{} cannot be the key of {}: give the key that it was issued for, and put the node's own certificate first in its file",
@@ -69,6 +76,12 @@ fn check_fitness(certificate: &X509Certificate<'_>, used_as: Use) -> Result<()> 
         certificate.subject_alternative_name()?.is_some(),
         "it names no host, for it has no subjectAltName"
     );
+    let signature = certificate.signature_algorithm.oid();
+    ensure!(
+        ![OID_PKCS1_SHA1WITHRSA, OID_PKCS1_MD5WITHRSAENC].contains(signature)
+            && signature.to_id_string() != ECDSA_WITH_SHA1,
+        "it is signed with SHA-1 or MD5"
+    );
     if let Some(usage) = certificate.extended_key_usage()? {
         ensure!(usage.value.server_auth, "its extended key usage lacks serverAuth");
         ensure!(
@@ -79,8 +92,22 @@ fn check_fitness(certificate: &X509Certificate<'_>, used_as: Use) -> Result<()> 
     Ok(())
 }
 
+/// It is no reason to refuse, since a client that pins the certificate or overrides the name can use it.
+fn problem_for_most_clients(certificate: &X509Certificate<'_>) -> Option<&'static str> {
+    let names = certificate.subject_alternative_name().ok()??;
+    if certificate.is_ca() {
+        Some("it is an authority's (CA:TRUE), and not a server's")
+    } else if names.value.general_names == [GeneralName::DNSName(PEER_NAME)] {
+        Some("it names no host that they could call")
+    } else {
+        None
+    }
+}
+
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let pem = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
+    // Files that were joined have a byte order mark at the start of each.
+    let pem = pem.replace('\u{feff}', "");
     let found = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>().ok();
     found.filter(|found| !found.is_empty()).with_context(|| {
         format!(

@@ -98,8 +98,15 @@ impl Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = options.config()?;
-    let _log_guard = start_logging(&config);
+    let config = options.config();
+    let _log_guard = config.as_ref().ok().map(start_logging);
+    let outcome = async { serve(options, config?).await }.await;
+    let status = outcome.as_ref().err().map_or(0, super::exit_status);
+    end_soon(move || std::process::exit(status.into()));
+    outcome
+}
+
+async fn serve(options: Options, config: Config) -> Result<()> {
     let security = Arc::new(
         Security::load(&config.secrets).map_err(|error| UsageError(format!("{error:#}")))?,
     );
@@ -130,8 +137,6 @@ pub async fn run(options: Options) -> Result<()> {
     if let (Err(error), true) = (&outcome, config.log_json) {
         tracing::error!("{error:#}");
     }
-    let status = outcome.as_ref().err().map_or(0, super::exit_status);
-    end_soon(move || std::process::exit(status.into()));
     outcome
 }
 

@@ -46,7 +46,10 @@ pub fn host_of(address: &str) -> &str {
 
 /// Whether a `HOST:PORT` stands for every interface.
 pub fn is_wildcard(address: &str) -> bool {
-    address.parse::<SocketAddr>().is_ok_and(|address| address.ip().to_canonical().is_unspecified())
+    // The resolver also takes `0` and `0.0` for 0.0.0.0.
+    let is_short_form = host_of(address).split('.').all(|part| part.parse() == Ok(0_u32));
+    is_short_form
+        || address.parse::<SocketAddr>().is_ok_and(|it| it.ip().to_canonical().is_unspecified())
 }
 
 pub fn node_name(text: &str) -> Result<String, String> {

@@ -61,6 +61,26 @@ async fn a_pause_shorter_than_the_election_timeout_costs_no_election() {
 }
 
 #[tokio::test]
+async fn the_status_outwaits_a_long_election_timeout() {
+    let mut cluster = Cluster::of(3).set("raft.election_timeout=3s").start().await;
+    let leader = cluster.leader().await;
+    let follower = cluster.others(leader)[0];
+    cluster.nodes[follower].pause();
+    let status = cluster.run("status --json", "").await.json();
+    assert_eq!(status["leader"], cluster.nodes[leader].name);
+}
+
+#[tokio::test]
+async fn a_large_append_gets_no_extra_time_from_a_leader_without_a_majority() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    cluster.others(leader).iter().for_each(|&node| cluster.nodes[node].kill());
+    // Its way to a quorum would be given a minute, which is more than `run` waits.
+    let failed = cluster.run("append t --timeout 4s", vec![b'x'; 4_000_000]).await;
+    assert_eq!(failed.code, Some(1), "{failed:?}");
+}
+
+#[tokio::test]
 async fn a_node_that_the_leader_cannot_reach_is_not_ready() {
     let (cluster, network) = with_round_trip(Cluster::of(3), Duration::ZERO).await;
     let leader = cluster.leader().await;

@@ -27,6 +27,8 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
     let routes = routes(broker.clone());
+    // The probes and the status page may wait for a leader.
+    let limit = EXCHANGE_TIMEOUT.max(2 * broker.node().config().timing.leader_wait);
     while let Some(connection) = connections.recv().await {
         let meter = connection.meter().clone();
         let service = TowerToHyperService::new(Extension(meter.clone()).layer(routes.clone()));
@@ -35,9 +37,7 @@ pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(connection), service);
         // However it ends, only its client is affected.
-        broker.env().spawn(async move {
-            meter.sent.timeout_unless_flowing(EXCHANGE_TIMEOUT, exchange).await
-        });
+        broker.env().spawn(async move { meter.sent.timeout_unless_flowing(limit, exchange).await });
     }
 }
 

@@ -69,7 +69,6 @@ impl Ports {
             limits.clients,
             memory(),
         );
-        // Frames stay at their default size, since each connection keeps a buffer for its largest.
         let clients = grpc_server()
             .max_concurrent_streams(1024)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -87,7 +86,6 @@ impl Ports {
         let peers = grpc_server()
             .max_concurrent_streams(1 << 16)
             .initial_stream_window_size(16 << 20)
-            .max_frame_size(1 << 20)
             .serve_with_incoming(peer_service(broker.clone()), incoming(connections));
         let peers = env.spawn(peers);
 
@@ -139,6 +137,7 @@ fn grpc_server() -> Server {
     Server::builder()
         // Far above any one stream's window, so that streams that wait do not stall the others.
         .initial_connection_window_size(1 << 30)
+        .max_frame_size(1 << 20)
         // Calls that are given up on, however many, must not take their connection's others with them.
         .http2_max_pending_accept_reset_streams(Some(MAX_CANCELLED_UNSEEN))
         .http2_max_local_error_reset_streams(None)

@@ -3,6 +3,10 @@
 //! It also sends *receipts*. On a thin link a caller's pings wait behind its own upload, and HTTP/2
 //! says nothing until half a window has arrived. The caller would take that silence for a dead
 //! node, so while data keeps arriving, a small frame goes back twice a second.
+//!
+//! HTTP/2 keeps a buffer for the largest frame that a connection has carried, so clients are asked for
+//! small ones. A client may rely on the 1 MiB that the first release offered, and the library has one
+//! setting for what it asks for and what it takes. So the request is changed on its way out.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -40,8 +44,11 @@ pub struct Metered<Q> {
     frames: FrameScanner,
     /// `None` until the server has sent its settings, which must come first.
     wrote_at: Option<Instant>,
-    unsent_receipt: Bytes,
-    _held: (ClientSlot<Q>, Charge),
+    /// A receipt, or the changed settings.
+    unsent_frame: Bytes,
+    /// For the connection itself, and its read buffer.
+    charge: Charge,
+    _slot: ClientSlot<Q>,
 }
 
 impl<Q: Clone> Metered<Q> {
@@ -62,8 +69,9 @@ impl<Q: Clone> Metered<Q> {
             },
             frames: FrameScanner::default(),
             wrote_at: None,
-            unsent_receipt: Bytes::new(),
-            _held: (slot, charge),
+            unsent_frame: Bytes::new(),
+            charge,
+            _slot: slot,
         }
     }
 }
@@ -79,14 +87,13 @@ impl<Q> Metered<Q> {
             && times.is_some_and(|(wrote_at, read_at)| read_at > wrote_at + RECEIPT_INTERVAL)
     }
 
-    /// Nothing else may be written until a receipt that has been begun is complete.
+    /// Nothing else may be written until a frame that has been begun is complete.
     fn poll_ready_to_write(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.meter().check_open(context)?;
-        while !self.unsent_receipt.is_empty() {
-            match ready!(Pin::new(&mut self.connection).poll_write(context, &self.unsent_receipt))?
-            {
+        while !self.unsent_frame.is_empty() {
+            match ready!(Pin::new(&mut self.connection).poll_write(context, &self.unsent_frame))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                written => self.unsent_receipt.advance(written),
+                written => self.unsent_frame.advance(written),
             }
         }
         Poll::Ready(Ok(()))
@@ -116,6 +123,11 @@ impl<Q: Unpin> AsyncRead for Metered<Q> {
         if self.port == Port::Clients && !is_preface {
             let data_bytes = self.frames.scan(read);
             self.origin.windows.arrived(data_bytes);
+            // A buffer grows by doubling.
+            let beyond_default = self.frames.largest.saturating_sub(http2::DEFAULT_FRAME_BYTES);
+            if self.charge.bytes() < CONNECTION_BYTES + 2 * beyond_default {
+                self.charge.resize(CONNECTION_BYTES + 2 * beyond_default);
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -136,7 +148,12 @@ impl<Q: Unpin> AsyncWrite for Metered<Q> {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_ready_to_write(context))?;
-        let written = ready!(Pin::new(&mut self.connection).poll_write_vectored(context, parts))?;
+        let written = if self.port == Port::Clients && self.wrote_at.is_none() {
+            self.unsent_frame = http2::asking_for_small_frames(&parts[0]).into();
+            self.unsent_frame.len()
+        } else {
+            ready!(Pin::new(&mut self.connection).poll_write_vectored(context, parts))?
+        };
         self.meter().sent.count(written);
         self.wrote_at = Some(Instant::now());
         Poll::Ready(Ok(written))
@@ -148,8 +165,8 @@ impl<Q: Unpin> AsyncWrite for Metered<Q> {
 
     /// HTTP/2 flushes after each round of reading, and only between frames.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.unsent_receipt.is_empty() && self.is_receipt_due() {
-            self.unsent_receipt = http2::receipt().into();
+        if self.unsent_frame.is_empty() && self.is_receipt_due() {
+            self.unsent_frame = http2::receipt().into();
             self.wrote_at = Some(Instant::now());
         }
         ready!(self.poll_ready_to_write(context))?;

@@ -68,6 +68,8 @@ pub(super) struct FrameScanner {
     header: [u8; FRAME_HEADER_BYTES],
     header_filled: usize,
     payload_left: usize,
+    /// The largest payload so far, of any kind of frame.
+    pub(super) largest: usize,
 }
 
 impl FrameScanner {
@@ -88,6 +90,7 @@ impl FrameScanner {
             let mut header = &self.header[..];
             self.header_filled = 0;
             self.payload_left = header.get_uint(3) as usize;
+            self.largest = self.largest.max(self.payload_left);
             if header.get_u8() == DATA {
                 cost += cost_of_frame(self.payload_left);
             }
@@ -114,6 +117,7 @@ mod tests {
             let mut scanner = FrameScanner::default();
             let cost: usize = bytes.chunks(read_bytes).map(|read| scanner.scan(read)).sum();
             assert_eq!(cost, 705 + 2 * FRAME_OVERHEAD_BYTES);
+            assert_eq!(scanner.largest, 700);
         }
     }
 

@@ -47,9 +47,13 @@ pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report
     let (size, write_path) = ([3, 5][seed as usize / 2 % 2], WRITE_PATHS[seed as usize % 2]);
     // Through a relay a dead node's port stays open, so some runs do without.
     let has_relays = seed % 8 < 6;
-    println!("seed {seed}: {size} nodes, {write_path}, relays: {has_relays}, root: {root}");
+    let threads = format!("limits.client_threads={}", seed % 3);
+    println!(
+        "seed {seed}: {size} nodes, {write_path}, {threads}, relays: {has_relays}, root: {root}"
+    );
     let volumes: Vec<Volume> = (0..size).filter(|_| root).map(|_| Volume::new(600)).collect();
-    let mut cluster = Cluster::of(size).set(write_path).set("scrub.rate=256MiB").build();
+    let mut cluster =
+        Cluster::of(size).set(write_path).set(&threads).set("scrub.rate=256MiB").build();
     volumes.iter().zip(&mut cluster.nodes).for_each(|(volume, node)| volume.host(node));
     let network = if has_relays { Some(Network::between(&mut cluster).await) } else { None };
     cluster.start_all().await;

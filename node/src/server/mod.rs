@@ -72,9 +72,9 @@ pub async fn run(
     outcome
 }
 
-/// One core is left to Raft.
+/// One core is left to Raft. With just one other, handing each call over costs more than it gains.
 fn default_client_threads(env: &Env) -> usize {
-    env.cores().saturating_sub(1).max(1)
+    if env.cores() > 2 { env.cores() - 1 } else { 0 }
 }
 
 fn warn_of_weak_security(config: &Config) {

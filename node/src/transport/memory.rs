@@ -35,6 +35,8 @@ const MAX_EXCUSED_BYTES: usize = 16 << 20;
 pub struct MemoryPool {
     limit_bytes: usize,
     used_bytes: AtomicUsize,
+    /// What closed connections still hold, until their tasks have run.
+    closing_bytes: AtomicUsize,
     meters: Mutex<HashMap<u64, Weak<Meter>>>,
     next_id: AtomicU64,
     closed_connections: Counter,
@@ -45,6 +47,7 @@ impl MemoryPool {
         Arc::new(Self {
             limit_bytes,
             used_bytes: AtomicUsize::new(0),
+            closing_bytes: AtomicUsize::new(0),
             meters: Mutex::default(),
             next_id: AtomicU64::new(0),
             closed_connections,
@@ -121,7 +124,6 @@ pub struct Meter {
 
 #[derive(Default)]
 struct Account {
-    /// Zero once it is closed, since all of it is then about to be freed.
     bytes: usize,
     is_closed: bool,
     large_answer_bytes: usize,
@@ -156,8 +158,16 @@ impl Meter {
         Bytes::from_owner(Unsent { piece, charge, number })
     }
 
+    /// Whether the pool is within its limit only by what closed connections are about to free.
+    pub(super) fn is_pool_overdrawn(&self) -> bool {
+        let closing_bytes = self.pool.closing_bytes.load(Ordering::Relaxed);
+        self.pool.used_bytes() + closing_bytes > self.pool.limit_bytes
+    }
+
+    /// Zero once it is closed, since closing it again would free nothing.
     fn bytes(&self) -> usize {
-        self.account.lock().bytes
+        let account = self.account.lock();
+        if account.is_closed { 0 } else { account.bytes }
     }
 
     /// Fails once the pool has closed the connection. Until then, that would wake the caller.
@@ -182,7 +192,8 @@ impl Meter {
         if std::mem::replace(&mut account.is_closed, true) {
             return;
         }
-        let bytes = std::mem::take(&mut account.bytes);
+        let bytes = account.bytes;
+        self.pool.closing_bytes.fetch_add(bytes, Ordering::Relaxed);
         self.pool.used_bytes.fetch_sub(bytes, Ordering::Relaxed);
         drop(account);
         self.pool.closed_connections.inc();
@@ -220,16 +231,14 @@ impl Charge {
         let before = std::mem::replace(&mut self.bytes, bytes);
         let pool = &self.meter.pool;
         let mut account = self.meter.account.lock();
-        if account.is_closed {
-            return;
-        }
+        let total = if account.is_closed { &pool.closing_bytes } else { &pool.used_bytes };
         account.bytes = account.bytes + bytes - before;
         if bytes > before {
-            pool.used_bytes.fetch_add(bytes - before, Ordering::Relaxed);
+            total.fetch_add(bytes - before, Ordering::Relaxed);
             drop(account);
             pool.enforce_limit();
         } else {
-            pool.used_bytes.fetch_sub(before - bytes, Ordering::Relaxed);
+            total.fetch_sub(before - bytes, Ordering::Relaxed);
         }
     }
 }
@@ -302,6 +311,15 @@ mod tests {
         let _charge = other.charge(20 * MIB);
         assert!(is_open(&other));
         assert_eq!(pool.closed_connections.get(), 1);
+    }
+
+    #[test]
+    fn the_pool_is_overdrawn_until_a_closed_connection_has_let_go() {
+        let (_pool, [large, small]) = pool_with();
+        let (closed, _kept) = (large.charge(90 * MIB), small.charge(20 * MIB));
+        assert!(!is_open(&large) && small.is_pool_overdrawn());
+        drop(closed);
+        assert!(!small.is_pool_overdrawn());
     }
 
     #[test]

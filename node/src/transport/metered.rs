@@ -42,6 +42,7 @@ pub struct Metered<Q> {
     port: Port,
     origin: Origin<Q>,
     frames: FrameScanner,
+    has_yielded: bool,
     /// `None` until the server has sent its settings, which must come first.
     wrote_at: Option<Instant>,
     /// A receipt, or the changed settings.
@@ -68,6 +69,7 @@ impl<Q: Clone> Metered<Q> {
                 meter,
             },
             frames: FrameScanner::default(),
+            has_yielded: false,
             wrote_at: None,
             unsent_frame: Bytes::new(),
             charge,
@@ -115,6 +117,12 @@ impl<Q: Unpin> AsyncRead for Metered<Q> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         self.meter().check_open(context)?;
+        // Otherwise many connections could each read megabytes before the closed ones are dropped.
+        self.has_yielded = !self.has_yielded && self.meter().is_pool_overdrawn();
+        if self.has_yielded {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let is_preface = !self.connection.unread.is_empty();
         let filled = buffer.filled().len();
         ready!(Pin::new(&mut self.connection).poll_read(context, buffer))?;

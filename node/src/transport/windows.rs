@@ -9,13 +9,15 @@ use std::sync::Arc;
 use bytes::Buf;
 use parking_lot::Mutex;
 
-use super::http2::{DATA, FRAME_HEADER_BYTES};
+use super::http2::{DATA, DEFAULT_FRAME_BYTES, FRAME_HEADER_BYTES};
 use super::memory::{Charge, Meter};
 
 /// How much a client may send on one call before the call takes any of it.
 pub const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 /// What it takes to keep one frame queued, beyond its data.
 const FRAME_OVERHEAD_BYTES: usize = 256;
+const FULL_WINDOW_COST: usize =
+    STREAM_WINDOW_BYTES as usize / DEFAULT_FRAME_BYTES * cost_of_frame(DEFAULT_FRAME_BYTES);
 
 pub struct Windows(Mutex<Unread>);
 
@@ -54,12 +56,13 @@ impl Drop for Window {
     fn drop(&mut self) {
         let Unread { charge, open_bodies } = &mut *self.0.0.lock();
         *open_bodies -= 1;
-        charge.resize(charge.bytes().min(*open_bodies * STREAM_WINDOW_BYTES as usize));
+        charge.resize(charge.bytes().min(*open_bodies * FULL_WINDOW_COST));
     }
 }
 
-fn cost_of_frame(data_bytes: usize) -> usize {
-    if data_bytes == 0 { 0 } else { data_bytes + FRAME_OVERHEAD_BYTES }
+/// A frame keeps the buffer that it was read into, which has its header too and is rounded up.
+const fn cost_of_frame(data_bytes: usize) -> usize {
+    if data_bytes == 0 { 0 } else { data_bytes + data_bytes / 2 + FRAME_OVERHEAD_BYTES }
 }
 
 /// Follows the frames in the bytes after a connection's preface.
@@ -116,7 +119,7 @@ mod tests {
         for read_bytes in 1..=bytes.len() {
             let mut scanner = FrameScanner::default();
             let cost: usize = bytes.chunks(read_bytes).map(|read| scanner.scan(read)).sum();
-            assert_eq!(cost, 705 + 2 * FRAME_OVERHEAD_BYTES);
+            assert_eq!(cost, 1050 + 7 + 2 * FRAME_OVERHEAD_BYTES);
             assert_eq!(scanner.largest, 700);
         }
     }

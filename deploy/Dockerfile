@@ -16,7 +16,7 @@ ENTRYPOINT ["/raftlog"]
 FROM rust:1.95-bookworm AS builder
 WORKDIR /source
 COPY . .
-RUN cargo rustc --release --locked -p raftlog-node -- -C target-feature=+crt-static -C strip=symbols
+RUN cargo rustc --release --locked -p raftlog-node --bin raftlog -- -C target-feature=+crt-static -C strip=symbols
 
 FROM scratch
 COPY --chown=65532:65532 deploy/image/ /

@@ -14,6 +14,7 @@ mod envelope;
 mod error;
 mod index;
 mod log;
+mod threads;
 
 pub use data_dir::DataDir;
 pub use disk::WritePath;
@@ -25,6 +26,18 @@ pub use log::{
     CommitLog, Flush, FlushReport, Inspection, LazyFlush, LogView, Monitor, Observer, Options,
     Progress, Rewrite, SegmentReader, WriteReport,
 };
+
+// For the node alone.
+#[doc(hidden)]
+pub use threads::IoMutex;
+
+/// What a simulation puts in the place of the threads and the disk.
+#[cfg(feature = "unstable-simulation")]
+#[doc(hidden)]
+pub mod simulation {
+    pub use crate::disk::simulated::{Call, SimulatedDisk};
+    pub use crate::threads::{Scheduler, set_scheduler};
+}
 
 // The names that these had in the first release.
 #[doc(no_inline)]

@@ -27,7 +27,7 @@ pub(super) struct Content {
     pub(super) data: Vec<u8>,
     pub(super) length: usize,
     /// Reads of these ranges fail, as those of a bad sector do.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "unstable-simulation"))]
     pub(super) unreadable: Vec<Range<usize>>,
 }
 
@@ -143,7 +143,7 @@ impl Mapping for MemoryFile {
     fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes> {
         let content = self.0.read();
         assert!(range.end <= content.length, "slice outside the mapping");
-        #[cfg(test)]
+        #[cfg(any(test, feature = "unstable-simulation"))]
         if content.unreadable.iter().any(|bad| bad.start < range.end && range.start < bad.end) {
             return Err(rustix::io::Errno::IO.into());
         }

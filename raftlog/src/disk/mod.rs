@@ -5,7 +5,7 @@ mod mapping;
 mod memory;
 mod os;
 mod salvage;
-#[cfg(test)]
+#[cfg(any(test, feature = "unstable-simulation"))]
 pub(crate) mod simulated;
 mod unmapped;
 

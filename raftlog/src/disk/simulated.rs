@@ -10,16 +10,20 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use rand::{Rng, RngExt};
 
 use super::memory::{Content, MemoryDisk, MemoryFile};
 use super::{Disk, File, Mapping, Stat, WritePath};
+use crate::DataDir;
 
 const SECTOR_BYTES: usize = 512;
 
+/// A call that changes something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Call {
+#[allow(missing_docs)]
+pub enum Call {
     Create,
     Write,
     Sync,
@@ -31,15 +35,20 @@ pub(crate) enum Call {
 
 type Hook = Arc<dyn Fn(Call, &Path) -> io::Result<()> + Send + Sync>;
 
+/// Clones are the same disk.
 #[derive(Clone, Default)]
-pub(crate) struct SimulatedDisk(Arc<Device>);
+pub struct SimulatedDisk(Arc<Device>);
 
 #[derive(Default)]
 struct Device {
     cache: MemoryDisk,
     durable_names: Mutex<BTreeMap<PathBuf, MemoryFile>>,
-    inodes: Mutex<Vec<Inode>>,
+    /// By the address of the cached content, which each keeps from being used again.
+    inodes: Mutex<BTreeMap<usize, Inode>>,
     hook: Mutex<Option<Hook>>,
+    read_hook: Mutex<Option<Arc<dyn Fn() + Send + Sync>>>,
+    /// `None` if it has no size.
+    capacity_bytes: Mutex<Option<u64>>,
 }
 
 struct Inode {
@@ -58,15 +67,41 @@ fn copy_sector(from: &[u8], to: &mut Vec<u8>, sector: usize) {
 
 impl SimulatedDisk {
     /// Runs `hook` before every call that changes something. It may block, or fail the call.
-    pub(crate) fn intercept(
-        &self,
-        hook: impl Fn(Call, &Path) -> io::Result<()> + Send + Sync + 'static,
-    ) {
+    pub fn intercept(&self, hook: impl Fn(Call, &Path) -> io::Result<()> + Send + Sync + 'static) {
         *self.0.hook.lock() = Some(Arc::new(hook));
     }
 
+    /// Runs `hook` before every look-up and read. It may block.
+    pub fn intercept_reads(&self, hook: impl Fn() + Send + Sync + 'static) {
+        *self.0.read_hook.lock() = Some(Arc::new(hook));
+    }
+
+    /// A data directory on this disk.
+    pub fn open_data_dir(&self, path: &Path) -> crate::Result<DataDir> {
+        DataDir::on(Arc::new(self.clone()), path)
+    }
+
+    /// Every file, and its length without the zeros at its end.
+    pub fn files(&self) -> Vec<(PathBuf, usize)> {
+        let files = self.0.cache.files.lock();
+        let length =
+            |data: &[u8]| data.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        files.iter().map(|(path, file)| (path.clone(), length(&file.0.read().data))).collect()
+    }
+
+    /// Sets its size so that this much is free now. With `None` it has no size.
+    pub fn leave_free(&self, bytes: Option<u64>) {
+        *self.0.capacity_bytes.lock() = bytes.map(|bytes| bytes + self.used_bytes());
+    }
+
+    /// Deletes a file behind the log's back.
+    pub fn delete(&self, path: &Path) {
+        self.0.cache.files.lock().remove(path);
+        self.0.durable_names.lock().remove(path);
+    }
+
     /// What a new process could find after the power failed now.
-    pub(crate) fn after_power_cut(&self, rng: &mut impl Rng) -> Self {
+    pub fn after_power_cut(&self, rng: &mut impl Rng) -> Self {
         let (cached, durable) = (self.0.cache.files.lock(), self.0.durable_names.lock());
         let mut names = durable.clone();
         let same = |a: &MemoryFile, b: &MemoryFile| Arc::ptr_eq(&a.0, &b.0);
@@ -101,14 +136,23 @@ impl SimulatedDisk {
     }
 
     /// Changes a file behind the log's back, in the cache and on the device.
-    pub(crate) fn damage(&self, path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    pub fn damage(&self, path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
         let file = self.0.cache.file(path).unwrap();
         change(&mut file.0.write().data);
         self.with_inode(&file, |inode| inode.durable = file.0.read().data.clone());
     }
 
+    /// Flips bits of one byte on the device and, unless `is_hidden_by_cache`, in the cache.
+    pub fn flip(&self, path: &Path, position: usize, bits: u8, is_hidden_by_cache: bool) {
+        let file = self.0.cache.file(path).unwrap();
+        self.with_inode(&file, |inode| inode.durable.get_mut(position).map(|byte| *byte ^= bits));
+        if !is_hidden_by_cache {
+            file.0.write().data[position] ^= bits;
+        }
+    }
+
     /// Makes every read of the sector that holds `position` fail, for as long as the file exists.
-    pub(crate) fn spoil_sector(&self, path: &Path, position: usize) {
+    pub fn spoil_sector(&self, path: &Path, position: usize) {
         let start = position - position % SECTOR_BYTES;
         self.0.cache.file(path).unwrap().0.write().unreadable.push(start..start + SECTOR_BYTES);
     }
@@ -118,14 +162,18 @@ impl SimulatedDisk {
         hook.map_or(Ok(()), |hook| hook(call, path))
     }
 
+    fn before_reading(&self) {
+        let hook = self.0.read_hook.lock().clone();
+        hook.inspect(|hook| hook());
+    }
+
+    fn used_bytes(&self) -> u64 {
+        self.0.cache.files.lock().values().map(|file| file.len() as u64).sum()
+    }
+
     fn with_inode<T>(&self, file: &MemoryFile, action: impl FnOnce(&mut Inode) -> T) -> T {
-        let mut inodes = self.0.inodes.lock();
-        let known = inodes.iter().position(|inode| Arc::ptr_eq(&inode.cached.0, &file.0));
-        let slot = known.unwrap_or_else(|| {
-            inodes.push(Inode { cached: file.clone(), durable: vec![], dirty: BTreeSet::new() });
-            inodes.len() - 1
-        });
-        action(&mut inodes[slot])
+        let new = || Inode { cached: file.clone(), durable: vec![], dirty: BTreeSet::new() };
+        action(self.0.inodes.lock().entry(Arc::as_ptr(&file.0).addr()).or_insert_with(new))
     }
 }
 
@@ -139,21 +187,31 @@ impl Disk for SimulatedDisk {
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        self.0.cache.list(dir)
+        self.before_reading();
+        // A directory is there once it has a file.
+        let name_in_dir =
+            |path: &PathBuf| Some(path.strip_prefix(dir).ok()?.iter().next()?.to_str()?.to_owned());
+        let mut names = Vec::from_iter(self.0.cache.files.lock().keys().filter_map(name_in_dir));
+        names.dedup();
+        Ok(names)
     }
 
     fn create(&self, path: &Path, length: u64, write_path: WritePath) -> io::Result<Arc<dyn File>> {
         self.before(Call::Create, path)?;
+        if self.free_bytes(path)?.is_some_and(|free_bytes| free_bytes < length) {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         self.0.cache.create(path, length, write_path)?;
-        self.open(path)
+        SimulatedFile::open(self, path)
     }
 
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        let cached = self.0.cache.file(path)?;
-        Ok(Arc::new(SimulatedFile { disk: self.clone(), path: path.to_owned(), cached }))
+        self.before_reading();
+        SimulatedFile::open(self, path)
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
+        self.before_reading();
         self.0.cache.stat(path)
     }
 
@@ -171,15 +229,29 @@ impl Disk for SimulatedDisk {
         self.before(Call::SyncDir, dir)?;
         let (cached, mut durable) = (self.0.cache.files.lock(), self.0.durable_names.lock());
         durable.retain(|path, _| path.parent() != Some(dir));
-        durable.extend(cached.clone().into_iter().filter(|(path, _)| path.parent() == Some(dir)));
+        let inside = cached.iter().filter(|(path, _)| path.parent() == Some(dir));
+        durable.extend(inside.map(|(path, file)| (path.clone(), file.clone())));
+        self.0.inodes.lock().retain(|_, inode| Arc::strong_count(&inode.cached.0) > 1);
         Ok(())
+    }
+
+    fn free_bytes(&self, _: &Path) -> io::Result<Option<u64>> {
+        Ok(self.0.capacity_bytes.lock().map(|bytes| bytes.saturating_sub(self.used_bytes())))
     }
 }
 
+#[derive(Clone)]
 struct SimulatedFile {
     disk: SimulatedDisk,
     path: PathBuf,
     cached: MemoryFile,
+}
+
+impl SimulatedFile {
+    fn open(disk: &SimulatedDisk, path: &Path) -> io::Result<Arc<dyn File>> {
+        let cached = disk.0.cache.file(path)?;
+        Ok(Arc::new(Self { disk: disk.clone(), path: path.to_owned(), cached }))
+    }
 }
 
 fn sectors(range: Range<u64>) -> Range<usize> {
@@ -197,6 +269,7 @@ impl File for SimulatedFile {
     }
 
     fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.disk.before_reading();
         self.cached.read_at(position, bytes)
     }
 
@@ -218,7 +291,7 @@ impl File for SimulatedFile {
     }
 
     fn map(&self) -> io::Result<Arc<dyn Mapping>> {
-        self.cached.map()
+        Ok(Arc::new(self.clone()))
     }
 
     fn shrink(&self, length: u64) -> io::Result<()> {
@@ -233,14 +306,26 @@ impl File for SimulatedFile {
     fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
         self.disk.with_inode(&self.cached, |inode| {
             let cached = &mut self.cached.0.write().data;
-            for (at, byte) in
-                cached.iter_mut().enumerate().take(range.end as usize).skip(range.start as usize)
-            {
-                if !inode.dirty.contains(&(at / SECTOR_BYTES)) {
-                    *byte = inode.durable.get(at).copied().unwrap_or(0);
+            let (start, end) = (range.start as usize, cached.len().min(range.end as usize));
+            inode.durable.resize(inode.durable.len().max(end), 0);
+            for sector in sectors(range.start..end as u64).filter(|it| !inode.dirty.contains(it)) {
+                let part = start.max(sector * SECTOR_BYTES)..end.min((sector + 1) * SECTOR_BYTES);
+                if !part.is_empty() {
+                    cached[part.clone()].copy_from_slice(&inode.durable[part]);
                 }
             }
         });
         Ok(())
+    }
+}
+
+impl Mapping for SimulatedFile {
+    fn len(&self) -> usize {
+        self.cached.len()
+    }
+
+    fn slice(self: Arc<Self>, range: Range<usize>) -> io::Result<Bytes> {
+        self.disk.before_reading();
+        Arc::new(self.cached.clone()).slice(range)
     }
 }

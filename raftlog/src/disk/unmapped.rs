@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 
 use super::{File, Mapping};
+use crate::threads::IoMutex;
 
 const BLOCK_BYTES: usize = 1 << 20;
 
@@ -18,18 +18,18 @@ pub(crate) struct Unmapped {
     file: Option<Arc<dyn File>>,
     length: usize,
     /// The last read, and where it began.
-    block: Mutex<(usize, Bytes)>,
+    block: IoMutex<(usize, Bytes)>,
 }
 
 impl Unmapped {
     pub(crate) fn new(file: Arc<dyn File>) -> io::Result<Self> {
         let length = file.map()?.len();
-        Ok(Self { file: Some(file), length, block: Mutex::default() })
+        Ok(Self { file: Some(file), length, block: IoMutex::default() })
     }
 
     /// Stands in for a file that is not there.
     pub(crate) fn missing() -> Self {
-        Self { file: None, length: 0, block: Mutex::default() }
+        Self { file: None, length: 0, block: IoMutex::default() }
     }
 }
 

@@ -39,18 +39,18 @@ mod writer;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 
 pub use inspection::Inspection;
 pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
 pub use options::{Flush, LazyFlush, Options};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 pub use repair::{Rewrite, SegmentReader};
 use segment::FileKind;
 use state::{Append, Shared, Slot, State};
 pub use view::LogView;
 
 use crate::error::During;
+use crate::threads::{self, Condvar, IoMutex, JoinHandle};
 use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 
 const DIR: &str = "commitlog";
@@ -63,7 +63,7 @@ const DIR: &str = "commitlog";
 /// Dropping it without [`CommitLog::close`] is like a crash: what is queued is not written.
 pub struct CommitLog {
     shared: Arc<Shared>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    threads: IoMutex<Vec<JoinHandle<()>>>,
     suspects: Vec<LogIndex>,
 }
 
@@ -91,15 +91,15 @@ impl CommitLog {
         let shared = Shared {
             dir,
             options,
-            active: Mutex::default(),
-            manifest: Mutex::new(manifest),
+            active: IoMutex::default(),
+            manifest: IoMutex::new(manifest),
             state: Mutex::new(state),
             wake_writer: Condvar::new(),
             wake_flusher: Condvar::new(),
             wake_maintenance: Condvar::new(),
             wake_waiters: Condvar::new(),
         };
-        let log = Self { shared: Arc::new(shared), threads: Mutex::default(), suspects };
+        let log = Self { shared: Arc::new(shared), threads: IoMutex::default(), suspects };
         log.spawn("log-maintenance", maintenance::run)?;
         log.spawn("log-writer", writer::run)?;
         log.spawn("log-flusher", flusher::run)?;
@@ -372,7 +372,7 @@ impl CommitLog {
     fn spawn(&self, name: &str, run: fn(&Shared) -> Result<()>) -> Result<()> {
         let shared = self.shared.clone();
         let body = move || run(&shared).unwrap_or_else(|error| shared.fail(&error));
-        let thread = thread::Builder::new().name(name.to_owned()).spawn(body);
+        let thread = threads::spawn(name, body);
         self.threads.lock().push(thread.during("start a thread for", &self.shared.dir.path(""))?);
         Ok(())
     }
@@ -380,7 +380,7 @@ impl CommitLog {
     fn stop(&self) {
         self.shared.fail(&Error::Closed);
         for thread in self.threads.lock().drain(..) {
-            if let (Err(panic), false) = (thread.join(), thread::panicking()) {
+            if let (Err(panic), false) = (thread.join(), std::thread::panicking()) {
                 std::panic::resume_unwind(panic);
             }
         }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
-use parking_lot::Mutex;
 
 use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
 use super::manifest::Extent;
@@ -14,6 +13,7 @@ use super::scan;
 use crate::disk::{File, Mapping};
 use crate::envelope::ENVELOPE_BYTES;
 use crate::error::During;
+use crate::threads::IoMutex;
 use crate::{DataDir, Entry, EntryId, Error, Format, LogIndex, Result, WritePath};
 
 const FORMAT: Format = Format { magic: *b"RLOGSEGM", version: 1 };
@@ -120,7 +120,7 @@ impl Spare {
 /// A segment as readers see it. It holds no descriptor, so open files do not grow with the log.
 pub(super) struct Segment {
     pub(super) label: SegmentLabel,
-    pub(super) positions: Mutex<Positions>,
+    pub(super) positions: IoMutex<Positions>,
     dir: DataDir,
     mapping: Arc<dyn Mapping>,
 }
@@ -132,7 +132,7 @@ impl Segment {
         mapping: Arc<dyn Mapping>,
         positions: Positions,
     ) -> Arc<Self> {
-        Arc::new(Self { label, positions: Mutex::new(positions), dir: dir.clone(), mapping })
+        Arc::new(Self { label, positions: IoMutex::new(positions), dir: dir.clone(), mapping })
     }
 
     pub(super) fn path(&self) -> std::path::PathBuf {

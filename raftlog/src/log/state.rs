@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::entry_cache::EntryCache;
 use super::flusher::Dirty;
@@ -15,6 +15,7 @@ use super::manifest::{Extent, Manifest};
 use super::segment::{Segment, SegmentId, Spare};
 use super::writer::ActiveSegment;
 use super::{Flush, Observer, Options, reserve};
+use crate::threads::{self, Condvar, IoMutex};
 use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 
 pub(super) const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
@@ -23,9 +24,9 @@ pub(super) struct Shared {
     pub(super) dir: DataDir,
     pub(super) options: Options,
     /// Whoever holds it may write to the open segment, or close it.
-    pub(super) active: Mutex<ActiveSegment>,
+    pub(super) active: IoMutex<ActiveSegment>,
     /// Always what is on the disk.
-    pub(super) manifest: Mutex<Manifest>,
+    pub(super) manifest: IoMutex<Manifest>,
     pub(super) state: Mutex<State>,
     pub(super) wake_writer: Condvar,
     pub(super) wake_flusher: Condvar,
@@ -167,7 +168,7 @@ impl Shared {
                 Err(error) if error.is_disk_full() => self.state.lock().check()?,
                 other => return other,
             }
-            std::thread::sleep(DISK_FULL_RETRY);
+            threads::sleep(DISK_FULL_RETRY);
         }
     }
 

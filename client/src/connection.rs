@@ -6,11 +6,15 @@ use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, timeout_at};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::net::{self, NO_PING_TIMEOUT, StallGuard, Traffic};
+#[cfg(not(feature = "unstable-simulation"))]
+use crate::net::connect;
+#[cfg(feature = "unstable-simulation")]
+use crate::net::simulation::connect;
+use crate::net::{NO_PING_TIMEOUT, StallGuard, Traffic};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A frozen node keeps its sockets open, and so does a firewall that has forgotten them. Only
@@ -52,12 +56,12 @@ impl Connection {
             .connect_with_connector_lazy(connector)
     }
 
-    async fn connect(&self, address: &str) -> io::Result<StallGuard<TcpStream>> {
+    async fn connect(&self, address: &str) -> io::Result<impl AsyncRead + AsyncWrite + use<>> {
         let began = Instant::now();
         *self.latest_lookup.lock() = Some(Lookup { began, ended: None });
         let addresses = tokio::net::lookup_host(address).await;
         *self.latest_lookup.lock() = Some(Lookup { began, ended: Some(Instant::now()) });
-        let stream = net::connect(addresses?, CONNECT_TIMEOUT).await?;
+        let stream = connect(addresses?, CONNECT_TIMEOUT).await?;
         Ok(StallGuard::new(stream, STALL_TIMEOUT, self.received.clone()))
     }
 

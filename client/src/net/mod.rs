@@ -5,6 +5,8 @@
 //! taking long while it keeps up the slowest supported rate.
 #![allow(missing_docs)]
 
+#[cfg(feature = "unstable-simulation")]
+pub mod simulation;
 mod stall;
 mod traffic;
 

@@ -17,6 +17,9 @@ mod raft;
 mod repair;
 mod server;
 mod shard;
+#[cfg(feature = "unstable-simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod state;
 mod store;
 mod transport;

@@ -18,7 +18,7 @@ const LEVELS: &[&[&str]] = &[
     &["broker"],
     &["frontend/grpc", "frontend/http", "frontend/peer"],
     &["server"],
-    &["cli"],
+    &["cli", "simulation"],
 ];
 
 /// Names from other crates, and the only directories that may use them.

@@ -19,7 +19,7 @@ use crate::config::sources::{self, Setting};
 use crate::config::{Config, DynamicConfig, UsageError};
 use crate::env::Env;
 use crate::metrics::Metrics;
-use crate::server;
+use crate::server::Server;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
@@ -121,14 +121,12 @@ async fn serve(options: Options, config: Config) -> Result<()> {
     let hangups = signal_stream(SignalKind::hangup())?;
     let dynamic = watch::Sender::new(config.dynamic.clone());
     let metrics = Arc::<Metrics>::default();
-    let node = server::run(
-        Env::os(),
-        config.clone(),
-        security.clone(),
-        dynamic.subscribe(),
-        metrics.clone(),
-        stop,
-    );
+    let node = async {
+        let (config, dynamic) = (config.clone(), dynamic.subscribe());
+        Server::start(Env::os(), config, security.clone(), dynamic, metrics.clone())?
+            .run(stop)
+            .await
+    };
     let outcome = tokio::select! {
         outcome = node => outcome,
         () = reload(Arc::new(options.clone()), &config, hangups, &security, &dynamic, &metrics) => Ok(()),

@@ -19,7 +19,10 @@ use super::seeds::{Answers, Introduced, SeedNodes};
 use crate::env::Instant;
 use crate::types::pb::peer::Introduction;
 use crate::types::pb::stored::BootstrapRecord;
+use crate::types::size::Size;
 use crate::types::version::Version;
+
+const MAX_FOUNDING_VERSION: Size = Size::new("founding version", Version::MAX.number() as usize, 1);
 
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
@@ -130,6 +133,7 @@ fn decide(own: &Introduced, answers: &Answers, new: BootstrapRecord) -> Step {
     }
     let everyone = introductions(answers).chain([&own.introduction]);
     let common = everyone.map(|it| Version::from_field(it.max_version)).min().unwrap_or_default();
+    let common = common.min(Version::from_field(MAX_FOUNDING_VERSION.get() as u32));
     Step::Enter(BootstrapRecord { initial_members, version: common.to_field(), ..new })
 }
 

@@ -21,12 +21,14 @@ use crate::store::Storage;
 use crate::transport::Peers;
 use crate::types::exit::{Exit, ExitSignal};
 use crate::types::pb::stored::{BootstrapRecord, Identity, Member};
+use crate::types::size::Size;
 
 /// Gives the other founders time to learn of the cluster, or its first election would fail.
 const FIRST_FOUNDER_DELAY: Duration = Duration::from_millis(100);
 /// How long the other founders leave the first entry to the first founder.
 const OTHER_FOUNDER_DELAY: Duration = Duration::from_secs(3);
 const DISK_FULL_BACKOFF: Duration = Duration::from_secs(1);
+const ENTRY_CACHE_BYTES: Size = Size::new("entry cache", 8 << 20, 1000);
 
 /// Returns when the node has stopped cleanly, or has failed. `http` is only for the log.
 pub async fn supervise(node: &Node, http: SocketAddr) -> Result<()> {
@@ -125,6 +127,7 @@ impl Round<'_> {
         let Node { config, disk, metrics, .. } = self.node;
         let mut options = Options::default();
         options.segment_bytes = config.segment_bytes;
+        options.cache_bytes = ENTRY_CACHE_BYTES.get();
         options.keep_cached_bytes = config.keep_cached_bytes;
         options.write_path = config.write_path;
         // The log is made before the node enters a cluster. From then on, no log means a lost one.

@@ -33,7 +33,9 @@ pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
+/// A port that is being listened on.
 pub trait Listener: Send + Sync {
+    /// What it is bound to.
     fn address(&self) -> SocketAddr;
 
     /// The next connection, and the address that it comes from.
@@ -42,7 +44,9 @@ pub trait Listener: Send + Sync {
 
 /// Of the whole process, since it started.
 pub struct PageFaults {
+    /// Those that the page cache answered.
     pub minor: u64,
+    /// Those that waited for a device.
     pub major: u64,
 }
 
@@ -51,6 +55,7 @@ pub trait Platform: Send + Sync {
     /// The wall clock. It may jump in either direction.
     fn unix_ms(&self) -> i64;
 
+    /// Fit for ids, and not for secrets.
     fn random(&self) -> u64;
 
     /// Looks `HOST:PORT` up. Blocks.
@@ -84,6 +89,7 @@ pub trait Platform: Send + Sync {
     /// What the calling thread has read from storage devices so far, read-ahead included.
     fn device_bytes_read(&self) -> u64;
 
+    /// So far.
     fn page_faults(&self) -> PageFaults;
 
     /// Has the allocator return its unused memory.

@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
+use crate::types::size::Size;
+
 /// What one follower may have been sent and not yet have flushed. It bounds memory on both ends.
-const WINDOW_BYTES: usize = 16 << 20;
+const WINDOW_BYTES: Size = Size::new("replication window", 16 << 20, 2000);
 pub const WINDOW_REQUESTS: usize = 256;
 /// With this many small requests unanswered, entries wait and share the next one. One is being
 /// flushed and one is next, so more would only cost messages.
@@ -29,7 +31,7 @@ impl<T> InflightRequests<T> {
     pub fn has_room(&self) -> bool {
         let count = self.requests.len();
         let is_worth_it = count < MAX_SMALL_REQUESTS || self.bytes >= SMALL_BYTES * count;
-        is_worth_it && self.bytes < WINDOW_BYTES && count < WINDOW_REQUESTS
+        is_worth_it && self.bytes < WINDOW_BYTES.get() && count < WINDOW_REQUESTS
     }
 
     pub fn sent(&mut self, bytes: usize, note: T) {

@@ -22,9 +22,10 @@ use super::types::{Entry, LogId, Types, Vote};
 use crate::env::Instant;
 use crate::repair::Repairer;
 use crate::store::Storage;
+use crate::types::size::Size;
 
 /// openraft limits a replication message by its count of entries alone.
-const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: Size = Size::new("replication chunk", 1 << 20, 500);
 const QUEUE_FULL_BACKOFF: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
@@ -100,7 +101,7 @@ impl RaftLogReader<Types> for LogStore {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start..end, CHUNK_BYTES).await
+        self.read(start..end, CHUNK_BYTES.get()).await
     }
 
     /// Apply asks for its whole range at once, and after a long absence that is most of the log.
@@ -110,7 +111,7 @@ impl RaftLogReader<Types> for LogStore {
     {
         let store = &*self;
         let chunks = stream::try_unfold(half_open(range), move |range| async move {
-            let chunk = store.read(range.clone(), CHUNK_BYTES).await?;
+            let chunk = store.read(range.clone(), CHUNK_BYTES.get()).await?;
             let rest = chunk.last().map(|last| last.log_id.index + 1..range.end);
             io::Result::Ok(rest.map(|rest| (stream::iter(chunk.into_iter().map(Ok)), rest)))
         });
@@ -220,10 +221,12 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let from = last.map_or(LogIndex(0), |last| LogIndex(last.index).next());
+        tracing::debug!(%from, "truncating entries that the leader has replaced");
         self.on_disk(move |log| log.truncate(from)).await
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        tracing::debug!(last = last.index, "purging the log");
         self.on_disk(move |log| log.purge(id_to_core(last))).await
     }
 }

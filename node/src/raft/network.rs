@@ -30,8 +30,9 @@ use super::{Replica, divergence, messages, pipeline};
 use crate::store::Storage;
 use crate::transport::{Peer, Peers};
 use crate::types::pb::peer;
+use crate::types::size::Size;
 
-const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
+const SNAPSHOT_CHUNK_BYTES: Size = Size::new("snapshot chunk", 1 << 20, 300);
 /// How often a follower that needs a snapshot is asked whether it is back.
 const ABSENT_FOLLOWER_POLL: Duration = Duration::from_millis(250);
 /// Each attempt reads and sends the whole snapshot again, so the pause doubles up to the longest.
@@ -141,8 +142,8 @@ impl Connection {
             return Err(Status::unavailable("the follower is back, and needs the latest snapshot"));
         }
         self.peer.note_overtaken();
-        let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES).map(move |start| {
-            let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES);
+        let chunks = (0..data.len()).step_by(SNAPSHOT_CHUNK_BYTES.get()).map(move |start| {
+            let end = data.len().min(start + SNAPSHOT_CHUNK_BYTES.get());
             let vote = Some(messages::vote_to_wire(vote));
             peer::SnapshotChunk { vote, data: data.slice(start..end), is_last: end == data.len() }
         });

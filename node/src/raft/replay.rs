@@ -23,6 +23,7 @@ pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> 
     let first = next_entry(&snapshot);
     let SnapshotMeta { last_log_id: mut last, last_membership: mut membership } =
         meta_of(&snapshot)?;
+    tracing::debug!(%first, %target, "working out a checkpoint from the log");
     let digests = Digests::default();
     digests.reset(snapshot.last, snapshot.digest);
     let mut state = ShardState::from_stored(snapshot.state.unwrap_or_default());

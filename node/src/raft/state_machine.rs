@@ -20,9 +20,10 @@ use crate::store::Store;
 use crate::types::exit::with_next_step;
 use crate::types::pb::stored::Checkpoint;
 use crate::types::pb::stored::control::Kind;
+use crate::types::size::Size;
 
 /// A run of the index ends with its segment, or sooner if it has this many batches on the heap.
-const RUN_BATCHES: usize = 128 << 10;
+const RUN_BATCHES: Size = Size::new("index run", 128 << 10, 20);
 const DISK_FULL_BACKOFF: Duration = Duration::from_secs(1);
 
 pub struct StateMachine {
@@ -78,7 +79,8 @@ impl StateMachine {
     /// The entry to end a run with, if `next` should begin a new one.
     fn run_end(&self, next: LogIndex) -> Option<LogIndex> {
         let (first, batches) = self.store.index.uncut();
-        let is_due = batches >= RUN_BATCHES || self.store.log().segment_start(next) > Some(first);
+        let is_due =
+            batches >= RUN_BATCHES.get() || self.store.log().segment_start(next) > Some(first);
         self.last.map(|last| LogIndex(last.index)).filter(|&last| is_due && last >= first)
     }
 
@@ -198,6 +200,7 @@ impl RaftStateMachine<Types> for StateMachine {
                 installed => break installed.map_err(io::Error::other)?,
             }
         }
+        tracing::debug!("installed the leader's snapshot");
         self.last = meta.last_log_id;
         self.membership = meta.last_membership.clone();
         self.publish();

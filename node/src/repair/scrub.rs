@@ -9,8 +9,9 @@ use super::{Repairer, rebuild_index};
 use crate::config::Scrub;
 use crate::env::Instant;
 use crate::store::Store;
+use crate::types::size::Size;
 
-const STEP_BYTES: u64 = 1 << 20;
+const STEP_BYTES: Size = Size::new("scrub step", 1 << 20, 2000);
 /// What an entry costs beyond its body, and an item of the index.
 const OVERHEAD_BYTES: u64 = 48;
 /// A repair that failed is tried again after this, and then ever less often.
@@ -126,7 +127,7 @@ fn step(segment: &SegmentReader, from: LogIndex) -> Result<(LogIndex, u64), (Log
     if from == *segment.entries().start() {
         segment.check_file().map_err(|error| (from, error))?;
     }
-    while bytes < STEP_BYTES && segment.entries().contains(&next) {
+    while bytes < STEP_BYTES.get() as u64 && segment.entries().contains(&next) {
         bytes +=
             OVERHEAD_BYTES + segment.read(next).map_err(|error| (next, error))?.body.len() as u64;
         next = next.next();

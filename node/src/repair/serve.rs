@@ -4,8 +4,9 @@ use raftlog_core::{CommitLog, Entry, EntryId, LogIndex, Result};
 
 use super::{Repairer, good_or_none};
 use crate::types::pb::peer::{self, FetchResponse};
+use crate::types::size::Size;
 
-const CHUNK_BYTES: usize = 1 << 20;
+const CHUNK_BYTES: Size = Size::new("repair chunk", 1 << 20, 500);
 
 impl Repairer {
     /// Answers with entries from `from` on, if this log has `anchor`.
@@ -28,7 +29,7 @@ impl Repairer {
 fn entries_up_to(log: &CommitLog, from: LogIndex, anchor: EntryId) -> Result<FetchResponse> {
     // The anchor is checked before and after, in case this log is cut in between.
     let has_anchor_before = id_at(log, anchor.index)? == Some(anchor);
-    let read = |end| good_or_none(log.read(from..end, CHUNK_BYTES));
+    let read = |end| good_or_none(log.read(from..end, CHUNK_BYTES.get()));
     let entries = match read(anchor.index.next())? {
         Some(entries) => entries,
         // A later entry is damaged here.

@@ -4,10 +4,12 @@ mod addresses;
 mod open_files;
 mod ports;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::BoxFuture;
 use ports::Ports;
 use raftlog_core::DataDir;
 use tokio::sync::watch;
@@ -31,45 +33,62 @@ const LINGER: Duration = Duration::from_millis(20);
 /// With no write for this long, the node gives freed memory back.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 
-/// Runs a node until `stop` completes, or until the node is removed or fails.
-pub async fn run(
-    env: Env,
-    config: Config,
-    security: Arc<Security>,
-    dynamic: watch::Receiver<DynamicConfig>,
-    metrics: Arc<Metrics>,
-    stop: impl Future<Output = ()>,
-) -> Result<()> {
-    // Nothing is being served yet, so these may block.
-    let limits = open_files::fit(&env, config.connections)?;
-    let client_env =
-        env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;
-    let ports = Ports::bind(&env, &client_env, &config)?;
-    warn_of_weak_security(&config);
-    let disk = open_disk(&env, &config)?;
-    let is_first_start = disk.identity.get().bootstrap.is_none();
-    let addresses = addresses::advertised(&config, ports.bound(), is_first_start)?;
-    let node = Node::new(env.clone(), config, dynamic, security, metrics, disk, addresses)?;
-    let broker = Broker::new(node.clone(), client_env);
-    let http = ports.http_address();
-    let serving = ports.serve(&broker, limits)?;
-    env.spawn(log_summaries(node.clone()));
-    for env in [&env, broker.env()] {
-        env.spawn(release_idle_memory(node.clone()));
+pub struct Server {
+    broker: Arc<Broker>,
+    http: SocketAddr,
+    /// Completes only if a port can no longer be served.
+    serving: BoxFuture<'static, anyhow::Error>,
+}
+
+impl Server {
+    /// Opens the ports and the data directory. Nothing is being served yet, so it may block.
+    pub fn start(
+        env: Env,
+        config: Config,
+        security: Arc<Security>,
+        dynamic: watch::Receiver<DynamicConfig>,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self> {
+        let limits = open_files::fit(&env, config.connections)?;
+        let client_env =
+            env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;
+        let ports = Ports::bind(&env, &client_env, &config)?;
+        warn_of_weak_security(&config);
+        let disk = open_disk(&env, &config)?;
+        let is_first_start = disk.identity.get().bootstrap.is_none();
+        let addresses = addresses::advertised(&config, ports.bound(), is_first_start)?;
+        let node = Node::new(env.clone(), config, dynamic, security, metrics, disk, addresses)?;
+        let broker = Broker::new(node.clone(), client_env);
+        let http = ports.http_address();
+        let serving = Box::pin(ports.serve(&broker, limits)?);
+        env.spawn(log_summaries(node.clone()));
+        for env in [&env, broker.env()] {
+            env.spawn(release_idle_memory(node.clone()));
+        }
+        Ok(Self { broker, http, serving })
     }
 
-    let outcome = tokio::select! {
-        biased;
-        outcome = supervise(&node, http) => outcome,
-        failure = serving => Err(failure),
-        never = stop_in_order(&broker, stop) => match never {},
-    };
-    if outcome.is_ok() {
-        tracing::info!("stopped");
+    #[cfg(feature = "unstable-simulation")]
+    pub fn broker(&self) -> &Arc<Broker> {
+        &self.broker
     }
-    sleep(LINGER).await;
-    env.cancel();
-    outcome
+
+    /// Runs the node until `stop` completes, or until the node is removed or fails.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let Self { broker, http, serving } = self;
+        let outcome = tokio::select! {
+            biased;
+            outcome = supervise(broker.node(), http) => outcome,
+            failure = serving => Err(failure),
+            never = stop_in_order(&broker, stop) => match never {},
+        };
+        if outcome.is_ok() {
+            tracing::info!("stopped");
+        }
+        sleep(LINGER).await;
+        broker.node().env().cancel();
+        outcome
+    }
 }
 
 /// One core is left to Raft. With just one other, handing each call over costs more than it gains.

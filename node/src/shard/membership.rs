@@ -17,9 +17,10 @@ use crate::types::error::Error;
 use crate::types::format::listed;
 use crate::types::pb::peer::{DescribeRequest, MemberStatus};
 use crate::types::pb::stored::{Member, Membership};
+use crate::types::size::Size;
 
 /// A learner that is no further behind than this holds no append up for long once it votes.
-const CAUGHT_UP_ENTRIES: u64 = 256;
+const CAUGHT_UP_ENTRIES: Size = Size::new("lag of a new voter", 256, 8);
 
 /// What a node that asks to be enrolled says of itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,7 +86,7 @@ impl Shard {
             self.storage.log.read_cached(next..next.next(), usize::MAX).is_some()
         };
         learner.is_in_touch
-            && learner.lag <= CAUGHT_UP_ENTRIES
+            && learner.lag <= CAUGHT_UP_ENTRIES.get() as u64
             && learner.matched.is_some_and(is_cached)
     }
 

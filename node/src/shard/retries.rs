@@ -49,7 +49,11 @@ impl Shard {
     ) -> Option<Original> {
         let known =
             self.state().answer_to_retry(topic, &batch.producer, batch.sequence, batch.fingerprint);
-        known.map(Original::Applied).or_else(|| self.inflight.find(key).map(Original::InFlight))
+        known.map(Original::Applied).or_else(|| {
+            let original = self.inflight.find(key)?;
+            tracing::debug!(producer = batch.producer, "a retry has met its original on the way");
+            Some(Original::InFlight(original))
+        })
     }
 }
 

@@ -224,7 +224,7 @@ impl ShardState {
         match request.expected_offset.map(Offset) {
             Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
             _ if !self.has_room_for(request.topic) => Some(Refusal::TooManyTopics),
-            _ if request.deliver_at_ms.is_some() && self.schedule.len() >= MAX_PENDING => {
+            _ if request.deliver_at_ms.is_some() && self.schedule.len() >= MAX_PENDING.get() => {
                 Some(Refusal::TooManyPending)
             }
             _ => None,

@@ -57,7 +57,7 @@ impl ShardState {
                 first: topic.first,
                 end: topic.end,
             });
-        } else if self.positions.len() >= MAX_COMMITTED_OFFSETS
+        } else if self.positions.len() >= MAX_COMMITTED_OFFSETS.get()
             && !self.positions.contains_key(&key)
         {
             return Applied::Refused(Refusal::TooManyPositions);

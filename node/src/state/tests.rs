@@ -202,8 +202,8 @@ fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
 
 #[test]
 fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
-    let mut log = Log { entries: MAX_PENDING as u64, ..Log::default() };
-    let numbers = Vec::from_iter(1..MAX_PENDING as u64);
+    let mut log = Log { entries: MAX_PENDING.get() as u64, ..Log::default() };
+    let numbers = Vec::from_iter(1..MAX_PENDING.get() as u64);
     let (deliver_at_ms, bytes) = (vec![0; numbers.len()], vec![0; numbers.len()]);
     log.state.schedule = Schedule::from_stored(stored::Schedule {
         deliver_at_ms,
@@ -214,7 +214,7 @@ fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
     assert_eq!(log.apply(&delayed()), Applied::Delayed { is_duplicate: false });
     assert_eq!(log.apply(&delayed()), Applied::Refused(Refusal::TooManyPending));
 
-    (0..MAX_COMMITTED_OFFSETS)
+    (0..MAX_COMMITTED_OFFSETS.get())
         .for_each(|group| assert_eq!(log.commit(&group.to_string(), 0), Applied::Done));
     assert_eq!(log.commit("one more", 0), Applied::Refused(Refusal::TooManyPositions));
     assert_eq!(log.commit("7", 0), Applied::Done);

@@ -7,9 +7,8 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use parking_lot::Mutex;
 use prost::Message;
-use raftlog_core::{DataDir, Error, Format};
+use raftlog_core::{DataDir, Error, Format, IoMutex};
 
 use crate::env::Env;
 use crate::types::pb::stored::Identity;
@@ -60,7 +59,7 @@ pub fn mark_for_new_cluster(
 pub struct IdentityFile {
     dir: DataDir,
     /// Held while the file is replaced.
-    stored: Mutex<Identity>,
+    stored: IoMutex<Identity>,
     marker: SharedVersion,
 }
 
@@ -93,7 +92,7 @@ impl IdentityFile {
         }
         let file = Self {
             dir: dir.clone(),
-            stored: Mutex::new(identity),
+            stored: IoMutex::new(identity),
             marker: SharedVersion::default(),
         };
         file.marker.raise_to(marker);

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
-use raftlog_core::{Batch, CommitLog, LogIndex, Offset, TopicId, TopicIndex};
+use raftlog_core::{Batch, CommitLog, IoMutex, LogIndex, Offset, TopicId, TopicIndex};
 use raftlog_proto::Failure;
 pub use storage::{NodeDisk, Storage};
 use tokio::sync::{Notify, watch};
@@ -47,7 +47,7 @@ pub struct Store {
     pub scheduled: Notify,
     state: Mutex<ShardState>,
     /// The first entry after the snapshot. Held while the snapshot is replaced.
-    snapshot_end: Mutex<LogIndex>,
+    snapshot_end: IoMutex<LogIndex>,
     /// Follows the state's version, for the calls between nodes.
     active_version: SharedVersion,
     /// When this store last saw the retention clock move, or else when it was opened.
@@ -74,7 +74,7 @@ impl Store {
             applied: watch::Sender::new(latest.last.map(|last| LogIndex(last.index))),
             scheduled: Notify::new(),
             state: Mutex::new(state),
-            snapshot_end: Mutex::new(snapshot_end),
+            snapshot_end: IoMutex::new(snapshot_end),
             active_version,
             ticked_at: Mutex::new(Instant::now()),
             followed: Mutex::default(),

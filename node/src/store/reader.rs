@@ -14,19 +14,20 @@ use super::Store;
 use crate::state::Topic;
 use crate::state::batch::RecordView;
 use crate::state::command::AppendCommand;
+use crate::types::size::Size;
 
-const DEFAULT_BYTES: usize = 1 << 20;
+const DEFAULT_BYTES: Size = Size::new("page", 1 << 20, 1000);
 const MAX_BYTES: usize = 8 << 20;
 const DEFAULT_RECORDS: usize = 10_000;
 const MAX_RECORDS: usize = 100_000;
-const BATCHES_PER_LOOKUP: usize = 256;
+const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
 
 /// A filter that matches little ends its page after looking at this much.
-const MAX_SCANNED_BYTES: usize = 32 << 20;
+const MAX_SCANNED_BYTES: Size = Size::new("scan", 32 << 20, 2000);
 /// The same for a key, whose records may each be in a large batch of their own.
 const MAX_KEYED_SCANNED_BYTES: usize = 8 << 20;
 /// A page that takes looking at more is not built on a thread that serves calls.
-const QUICK_SCAN_BYTES: usize = 64 << 10;
+const QUICK_SCAN_BYTES: Size = Size::new("quick scan", 64 << 10, 300);
 const LONG_SCAN_BYTES: usize = 256 << 10;
 /// What finding a batch counts toward those.
 const LOOKUP_BYTES: usize = 512;
@@ -63,7 +64,7 @@ impl Limits {
     /// Zero asks for the default.
     pub fn new(max_records: u32, max_bytes: u32) -> Self {
         let or = |asked: u32, default| if asked == 0 { default } else { asked as usize };
-        let bytes = or(max_bytes, DEFAULT_BYTES).min(MAX_BYTES);
+        let bytes = or(max_bytes, DEFAULT_BYTES.get()).min(MAX_BYTES);
         Self { records: or(max_records, DEFAULT_RECORDS).min(MAX_RECORDS), bytes }
     }
 }
@@ -184,7 +185,7 @@ impl PageBuilder {
     fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Error> {
         while self.cursor < self.topic.end {
             let index = &self.store.index;
-            let limit = BATCHES_PER_LOOKUP.min(self.limits.records);
+            let limit = BATCHES_PER_LOOKUP.get().min(self.limits.records);
             let batches = match source {
                 Source::Cache => {
                     index.find_cached(self.topic.id, self.cursor, limit).unwrap_or_default()
@@ -197,14 +198,14 @@ impl PageBuilder {
             for batch in batches {
                 if self.is_full()
                     || batch.first >= self.topic.end
-                    || self.scanned_bytes > MAX_SCANNED_BYTES
+                    || self.scanned_bytes > MAX_SCANNED_BYTES.get()
                     || self.is_abandoned()
                 {
                     return Ok(Filled::Complete);
                 }
                 let Some(body) = self.body(&batch, source)? else { return Ok(Filled::NotCached) };
                 self.scanned_bytes += LOOKUP_BYTES + body.len();
-                if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES {
+                if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES.get() {
                     return Ok(Filled::TooLong);
                 }
                 let already_read = (self.cursor.0 - batch.first.0) as usize;
@@ -225,7 +226,7 @@ impl PageBuilder {
     fn go_back(&mut self, key: &[u8]) -> Result<(), Error> {
         let mut held: Option<(Batch, Vec<Bytes>)> = None;
         while !self.is_full() {
-            let limit = BATCHES_PER_LOOKUP.min(self.limits.records);
+            let limit = BATCHES_PER_LOOKUP.get().min(self.limits.records);
             let candidates = self.store.index.find_key(self.topic.id, key, self.cursor, limit)?;
             for &offset in &candidates {
                 if held.as_ref().is_none_or(|(batch, _)| offset < batch.first) {

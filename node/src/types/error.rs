@@ -278,10 +278,10 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
         }
         Refusal::TooManyTopics => limit_reached("topic", MAX_TOPICS, "topics"),
         Refusal::TooManyPending => {
-            limit_reached("deliver_at_ms", MAX_PENDING, "delayed batches pending")
+            limit_reached("deliver_at_ms", MAX_PENDING.get(), "delayed batches pending")
         }
         Refusal::TooManyPositions => {
-            limit_reached("group", MAX_COMMITTED_OFFSETS, "group positions")
+            limit_reached("group", MAX_COMMITTED_OFFSETS.get(), "group positions")
         }
         Refusal::NoSuchTopic => topic_not_found(topic).with_outcome(NotWritten),
         Refusal::PastTheEnd { offset, first, end } => {

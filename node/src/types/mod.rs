@@ -6,6 +6,7 @@ pub mod exit;
 pub mod format;
 pub mod limits;
 pub mod pb;
+pub mod size;
 pub mod stage;
 pub mod timing;
 pub mod version;

@@ -33,7 +33,7 @@ impl Version {
         if self == Self::FIRST { 0 } else { self.0 }
     }
 
-    pub fn number(self) -> u32 {
+    pub const fn number(self) -> u32 {
         self.0
     }
 }

@@ -19,17 +19,18 @@ use crate::shard::{Class, Proposal, Shard};
 use crate::state::command::{delivery_body, relocation_body};
 use crate::state::delays::{Due, EntryRef};
 use crate::store::{Storage, Store};
+use crate::types::size::Size;
 
 /// What is on its way at once.
 const WINDOW_BYTES: u64 = 4 << 20;
-const WINDOW_BATCHES: usize = 2048;
+const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
 /// About what an entry takes beyond its request, in the log and on its way there.
 const OVERHEAD_BYTES: u64 = 72;
 /// The wall clock may be set forward during a sleep.
 const MAX_SLEEP_MS: i64 = 1000;
 const RETRY_BACKOFF: Duration = Duration::from_millis(20);
 const RELOCATION_INTERVAL: Duration = Duration::from_secs(2);
-const MAX_RELOCATED_AT_ONCE: usize = 65_536;
+const MAX_RELOCATED_AT_ONCE: Size = Size::new("relocations", 65_536, 2);
 
 type Batches = Vec<(Due, EntryRef)>;
 /// Makes the new entry from the old one, the batch's id and the time.
@@ -82,7 +83,7 @@ fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Batches {
     let mut window = Vec::new();
     let mut bytes = 0;
     while bytes < WINDOW_BYTES
-        && window.len() < WINDOW_BATCHES
+        && window.len() < WINDOW_BATCHES.get()
         && let Some((due, held)) = batches.next()
     {
         bytes += weight(held);
@@ -98,7 +99,8 @@ fn worth_relocating(store: &Store) -> Batches {
     let state = store.state().clone();
     let trimmed = state.retention.trimmed().unwrap_or(LogIndex(0));
     let stranded = || state.schedule.entries().take_while(|&entry| entry <= trimmed);
-    let Some((first, last)) = stranded().next().zip(stranded().take(MAX_RELOCATED_AT_ONCE).last())
+    let Some((first, last)) =
+        stranded().next().zip(stranded().take(MAX_RELOCATED_AT_ONCE.get()).last())
     else {
         return Vec::new();
     };
@@ -109,6 +111,7 @@ fn worth_relocating(store: &Store) -> Batches {
         return Vec::new();
     }
     let mut batches: Batches = up_to(last).collect();
+    tracing::debug!(batches = batches.len(), "relocating delayed batches");
     batches.sort_unstable_by_key(|(_, held)| held.entry);
     batches
 }

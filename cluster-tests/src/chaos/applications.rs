@@ -16,6 +16,7 @@ use crate::grpc::record;
 
 const FENCED: &str = "fenced";
 const DELAYED: &str = "delayed";
+const LAST_DELAYED: &str = "last delayed";
 
 #[derive(Clone)]
 pub struct Applications {
@@ -31,6 +32,13 @@ fn now_ms() -> i64 {
 
 fn number(stored: &StoredRecord) -> u64 {
     str::from_utf8(&stored.record.as_ref().unwrap().value).unwrap().parse().unwrap()
+}
+
+fn is_within_limits<T>(result: Result<T, Error>) -> Result<bool, Error> {
+    match result {
+        Err(error) if error.reason() == Some(Reason::LimitReached) => Ok(false),
+        result => result.map(|_| true),
+    }
 }
 
 impl Applications {
@@ -63,7 +71,11 @@ impl Applications {
             let Ok(topic) = self.client.describe_topic(TOPIC).await else { continue };
             let (group, offset) =
                 (self.history.lock().commits.len(), rng.random_range(0..=topic.end_offset));
-            self.client.commit_offset(&group.to_string(), TOPIC, offset).await?;
+            if !is_within_limits(
+                self.client.commit_offset(&group.to_string(), TOPIC, offset).await,
+            )? {
+                continue;
+            }
             self.history.lock().commits.push(offset);
             for group in [group, rng.random_range(0..=group)] {
                 let fetched = self.client.fetch_offset(&group.to_string(), TOPIC).await?;
@@ -79,7 +91,10 @@ impl Applications {
                 (self.history.lock().due_ms.len(), now_ms() + rng.random_range(-100..2500));
             self.history.lock().due_ms.push(due_ms);
             let time = UNIX_EPOCH + Duration::from_millis(due_ms as u64);
-            self.client.append_at(DELAYED, time, vec![record(serial.to_string())]).await?;
+            let records = vec![record(serial.to_string())];
+            if !is_within_limits(self.client.append_at(DELAYED, time, records).await)? {
+                self.history.lock().refused_delays += 1;
+            }
         }
         Ok(())
     }
@@ -104,19 +119,30 @@ impl Applications {
         }
     }
 
+    async fn end_of(&self, topic: &str) -> Result<u64, Error> {
+        match self.client.describe_topic(topic).await {
+            Err(error) if error.reason() == Some(Reason::TopicNotFound) => Ok(0),
+            described => Ok(described?.end_offset),
+        }
+    }
+
     /// Takes the final state, once the writers have ended and the last delay has passed.
     pub async fn conclude(&self) -> Result<(), Error> {
         let last_ms = self.history.lock().due_ms.iter().copied().max().unwrap_or(0);
         sleep(Duration::from_millis((last_ms - now_ms()).max(0) as u64)).await;
         // They come in the order of their times, so this one shows that the others have.
-        let last = self.client.append_at("last delayed", SystemTime::now(), vec![record("")]).await;
-        last.and(self.client.consumer("last delayed", Start::Offset(0)).next().await.map(drop))?;
+        let last = || self.client.append_at(LAST_DELAYED, SystemTime::now(), vec![record("")]);
+        while !is_within_limits(last().await)? {
+            sleep(Duration::from_millis(100)).await;
+        }
+        while self.end_of(LAST_DELAYED).await? == 0 {
+            sleep(Duration::from_millis(10)).await;
+        }
 
-        let ends =
-            (self.client.describe_topic(FENCED).await?, self.client.describe_topic(DELAYED).await?);
+        let ends = (self.end_of(FENCED).await?, self.end_of(DELAYED).await?);
         let groups = self.client.groups().await?;
         let mut history = self.history.lock();
-        (history.fenced_end, history.delayed_end) = (ends.0.end_offset, ends.1.end_offset);
+        (history.fenced_end, history.delayed_end) = ends;
         let mut positions = vec![None; history.commits.len()];
         groups
             .iter()

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+pub const KEYS: u8 = 16;
+
 /// A record: its serial number, which is unique in the run, and the checksum of all its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Value {
@@ -15,6 +17,11 @@ impl Value {
     pub fn of(bytes: &[u8]) -> Self {
         let serial = bytes.first_chunk().map_or(u64::MAX, |serial| u64::from_le_bytes(*serial));
         Self { serial, checksum: crc32c::crc32c(bytes) }
+    }
+
+    /// The record's key is this one byte.
+    pub fn key(self) -> u8 {
+        (self.serial % u64::from(KEYS)) as u8
     }
 }
 
@@ -45,6 +52,15 @@ pub struct Read {
     pub end: Option<u64>,
 }
 
+/// A linearizable look-up of the latest records with a key.
+#[derive(Clone, Debug)]
+pub struct Find {
+    pub key: u8,
+    /// The topic was at least this long before it began.
+    pub known_length: u64,
+    pub records: Vec<(u64, Value)>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Delivery {
     pub serial: usize,
@@ -54,8 +70,14 @@ pub struct Delivery {
 
 #[derive(Clone, Debug, Default)]
 pub struct History {
+    /// Nodes lost writes that they had not flushed, in the mode that allows it.
+    pub may_lose_records: bool,
+    /// The most by which a node's clock was ever ahead of the clients'.
+    pub max_clock_lead_ms: i64,
+
     pub appends: Vec<Append>,
     pub reads: Vec<Read>,
+    pub finds: Vec<Find>,
     /// Each node's own copy of the topic, after the faults have ended.
     pub replicas: Vec<Vec<(u64, Value)>>,
     /// The topic's first offset on each node. Below it, `replicas` has what any reader saw before
@@ -74,14 +96,34 @@ pub struct History {
     pub commits: Vec<u64>,
     /// A group, and what was fetched for it after its commit was answered.
     pub fetches: Vec<(usize, Option<u64>)>,
-    /// The time of each delayed record, by its serial number. All were acknowledged.
+    /// The time of each delayed record, by its serial number.
     pub due_ms: Vec<i64>,
+    /// How many of those were refused, maybe after an attempt of unknown outcome. The others were
+    /// acknowledged.
+    pub refused_delays: usize,
     /// Those that a consumer saw before retention came.
     pub deliveries: Vec<Delivery>,
     pub delayed_end: u64,
 }
 
 impl History {
+    /// How much of each kind was done.
+    pub fn counts(&self) -> BTreeMap<&'static str, u64> {
+        let with = |test: fn(Fate) -> bool| self.appends.iter().filter(move |it| test(it.fate));
+        let acknowledged = with(|fate| matches!(fate, Fate::Acknowledged(_)));
+        let counts = [
+            ("records acknowledged", acknowledged.map(|append| append.values.len()).sum()),
+            ("batches not written", with(|fate| fate == Fate::NotWritten).count()),
+            ("batches of unknown outcome", with(|fate| fate == Fate::Unknown).count()),
+            ("reads", self.reads.len()),
+            ("look-ups by key", self.finds.len()),
+            ("conditional appends", self.wins.len()),
+            ("positions", self.commits.len()),
+            ("delayed batches", self.due_ms.len() - self.refused_delays),
+        ];
+        counts.into_iter().map(|(kind, count)| (kind, count as u64)).collect()
+    }
+
     /// No record below this need be in the replicas.
     pub fn first(&self) -> u64 {
         self.firsts.iter().copied().min().unwrap_or(0)

@@ -9,22 +9,24 @@ mod history;
 mod minorities;
 mod nemesis;
 mod pace;
+mod replicas;
 mod surroundings;
 mod validators;
 mod workload;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
-use history::{Fate, History};
+pub use history::{Fate, History};
 pub use nemesis::Fault;
 use nemesis::Nemesis;
+pub use replicas::take_replicas;
 use tokio::time::timeout;
-use workload::{TOPIC, Workload};
+pub use validators::violations;
+pub use workload::{Clients, Load, Workload};
 
 use crate::faults::Volume;
-use crate::{Cluster, Network, PATIENCE, WRITE_PATHS, grpc};
+use crate::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, grpc};
 
 /// What some runs came to.
 #[derive(Debug, Default)]
@@ -32,12 +34,7 @@ pub struct Report {
     pub violations: Vec<(&'static str, String)>,
     runs: u64,
     faults: BTreeMap<Fault, u64>,
-    acknowledged_records: u64,
-    not_written: u64,
-    unknown: u64,
-    reads: u64,
-    /// Conditional appends that won, positions committed, and delayed batches.
-    applications: [usize; 3],
+    work: BTreeMap<&'static str, u64>,
 }
 
 /// One run on a fresh cluster. Eight seeds in a row cover both sizes and both write paths, with
@@ -58,7 +55,7 @@ pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report
     let network = if has_relays { Some(Network::between(&mut cluster).await) } else { None };
     cluster.start_all().await;
 
-    let workload = Workload::start(&cluster, seed);
+    let workload = start_workload(&cluster, seed);
     let clients = workload.clients.clone();
     let mut nemesis = Nemesis::new(&mut cluster, clients, network.as_ref(), &volumes, seed);
     nemesis.only = only.to_vec();
@@ -73,9 +70,14 @@ pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report
 
 /// Runs the same clients and validators around `script`, in place of the nemesis.
 pub async fn under_load(cluster: &mut Cluster, script: impl AsyncFnOnce(&mut Cluster)) -> Report {
-    let workload = Workload::start(cluster, crate::seed());
+    let workload = start_workload(cluster, crate::seed());
     script(cluster).await;
     conclude(cluster, workload, BTreeMap::new()).await
+}
+
+fn start_workload(cluster: &Cluster, seed: u64) -> Workload {
+    let nodes = cluster.nodes.iter().map(grpc::connect).collect();
+    Workload::start(nodes, || cluster.client(), Load::default(), seed)
 }
 
 /// Leaves the nodes stopped.
@@ -98,20 +100,8 @@ async fn conclude(
 /// Waits for the cluster to be whole, then takes each node's copy and checks its folder.
 async fn examine(cluster: &mut Cluster, history: &mut History) {
     cluster.settle().await;
-    // Whatever was still on its way is committed before this, or never.
-    let producer = cluster.client().producer(TOPIC).unwrap();
-    let values = vec![history::Value::of(b"")];
-    let during = Duration::ZERO..Duration::MAX;
-    history.appends.push(history::Append { during, values, fate: Fate::Unknown });
-    producer.send(grpc::record("")).await.unwrap().await.unwrap();
-    let end = cluster.client().describe_topic(TOPIC).await.unwrap().end_offset;
-    for node in &cluster.nodes {
-        let first = node.client().describe_topic(TOPIC).await.unwrap().first_offset;
-        let mut records = workload::values(&node.local_records(TOPIC, end).await);
-        // A request that its client had given up on may arrive even later.
-        records.retain(|(offset, _)| *offset < end);
-        history.add_replica(first, records);
-    }
+    let nodes = Vec::from_iter(cluster.nodes.iter().map(Node::client));
+    take_replicas(&nodes, history).await.unwrap();
     for node in &mut cluster.nodes {
         if node.log().contains("the replicas differ") {
             history.unrecovered.push(format!("{} found that digests differ", node.name));
@@ -126,41 +116,26 @@ async fn examine(cluster: &mut Cluster, history: &mut History) {
 
 impl Report {
     fn of(history: &History, faults: BTreeMap<Fault, u64>) -> Self {
-        let with = |test: fn(Fate) -> bool| history.appends.iter().filter(move |it| test(it.fate));
-        let acknowledged = with(|fate| matches!(fate, Fate::Acknowledged(_)));
-        Self {
-            violations: validators::violations(history),
-            runs: 1,
-            faults,
-            acknowledged_records: acknowledged.map(|append| append.values.len() as u64).sum(),
-            not_written: with(|fate| fate == Fate::NotWritten).count() as u64,
-            unknown: with(|fate| fate == Fate::Unknown).count() as u64,
-            reads: history.reads.len() as u64,
-            applications: [history.wins.len(), history.commits.len(), history.due_ms.len()],
-        }
+        Self { violations: violations(history), runs: 1, faults, work: history.counts() }
     }
 
     pub fn add(&mut self, other: Self) {
         self.violations.extend(other.violations);
-        other
-            .faults
-            .into_iter()
-            .for_each(|(fault, count)| *self.faults.entry(fault).or_default() += count);
         self.runs += other.runs;
-        self.acknowledged_records += other.acknowledged_records;
-        self.not_written += other.not_written;
-        self.unknown += other.unknown;
-        self.reads += other.reads;
-        self.applications =
-            std::array::from_fn(|at| self.applications[at] + other.applications[at]);
+        add_counts(&mut self.faults, other.faults);
+        add_counts(&mut self.work, other.work);
     }
 
-    /// A run in which nothing was acknowledged or read has checked nothing.
+    /// A run in which some kind of client got nothing done has not checked that kind.
     pub fn is_clean(&self) -> bool {
-        self.violations.is_empty()
-            && self.acknowledged_records > 0
-            && self.reads > 0
-            && !self.applications.contains(&0)
+        let kinds = [
+            "records acknowledged",
+            "reads",
+            "conditional appends",
+            "positions",
+            "delayed batches",
+        ];
+        self.violations.is_empty() && kinds.iter().all(|kind| self.work[kind] > 0)
     }
 
     #[track_caller]
@@ -169,23 +144,15 @@ impl Report {
     }
 }
 
+pub fn add_counts<K: Ord>(total: &mut BTreeMap<K, u64>, more: BTreeMap<K, u64>) {
+    more.into_iter().for_each(|(kind, count)| *total.entry(kind).or_default() += count);
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            violations,
-            runs,
-            faults,
-            acknowledged_records,
-            not_written,
-            unknown,
-            reads,
-            ..
-        } = self;
-        let [wins, commits, delayed] = self.applications;
+        let Self { violations, runs, faults, work } = self;
         writeln!(f, "{runs} runs, {} faults: {faults:?}", faults.values().sum::<u64>())?;
-        writeln!(f, "{acknowledged_records} records acknowledged, {reads} reads")?;
-        writeln!(f, "{wins} conditional appends, {commits} positions, {delayed} delayed batches")?;
-        writeln!(f, "{not_written} batches not written, {unknown} of unknown outcome")?;
+        work.iter().try_for_each(|(kind, count)| writeln!(f, "{count} {kind}"))?;
         violations.iter().try_for_each(|(name, how)| writeln!(f, "VIOLATED: {name}: {how}"))?;
         write!(f, "{} violations", violations.len())
     }

@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::history::{Append, Fate, History, Value};
+use super::history::{Append, Fate, Find, History, Value};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 12] = [
+pub const VALIDATORS: [(&str, Validator); 13] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -20,11 +20,18 @@ pub const VALIDATORS: [(&str, Validator); 12] = [
     ("a committed position is what is fetched", positions_hold),
     ("a delayed batch comes once, and never early", delays_hold),
     ("a sick or cut-off minority costs the majority nothing", the_majority_is_undisturbed),
+    ("a key finds its latest records", keys_find_their_records),
 ];
+
+/// Those that hold even where acknowledged records may be lost.
+const WITHOUT_FLUSHES: [&str; 4] =
+    [VALIDATORS[1].0, VALIDATORS[3].0, VALIDATORS[6].0, VALIDATORS[7].0];
 
 /// The guarantees that a history breaks, each with its first counter-example.
 pub fn violations(history: &History) -> Vec<(&'static str, String)> {
-    VALIDATORS.iter().filter_map(|(name, check)| Some((*name, check(history).err()?))).collect()
+    let applies = |name| !history.may_lose_records || WITHOUT_FLUSHES.contains(name);
+    let validators = VALIDATORS.iter().filter(|(name, _)| applies(name));
+    validators.filter_map(|(name, check)| Some((*name, check(history).err()?))).collect()
 }
 
 fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
@@ -49,8 +56,11 @@ fn acknowledged(history: &History) -> impl Iterator<Item = (u64, &Append)> {
 }
 
 fn nothing_is_lost(history: &History) -> Result<(), String> {
-    let records = acknowledged(history).flat_map(|(first, append)| (first..).zip(&append.values));
-    none(records.flat_map(|(offset, value)| lacking(history, offset, *value)))
+    acknowledged(history).try_for_each(|(first, append)| {
+        let records = (first..).zip(&append.values);
+        let lost = records.flat_map(|(offset, value)| lacking(history, offset, *value));
+        none(lost.map(|how| format!("{how}, which was acknowledged at {:?}", append.during.end)))
+    })
 }
 
 fn nothing_is_doubled(history: &History) -> Result<(), String> {
@@ -154,16 +164,32 @@ fn the_majority_is_undisturbed(history: &History) -> Result<(), String> {
     none(history.disruptions.iter().cloned())
 }
 
+/// From the oldest that it found on, a look-up must have found all that were there.
+fn keys_find_their_records(history: &History) -> Result<(), String> {
+    let Some(replica) = history.replicas.first() else { return Ok(()) };
+    let from = |offset| replica.partition_point(|(at, _)| *at < offset);
+    history.finds.iter().try_for_each(|Find { key, known_length, records }| {
+        none(records.iter().flat_map(|&(offset, value)| lacking(history, offset, value)))?;
+        let oldest = records.last().map_or(0, |it| it.0).max(history.first());
+        let mut due = replica[from(oldest.min(*known_length))..from(*known_length)].iter();
+        let is_right = records.is_sorted_by(|newer, older| newer.0 > older.0)
+            && records.iter().all(|(_, value)| value.key() == *key)
+            && due.all(|record| record.1.key() != *key || records.contains(record));
+        let how = || format!("of {known_length} records or more, key {key} found {records:?}");
+        is_right.then_some(()).ok_or_else(how)
+    })
+}
+
 fn one_writer_wins(history: &History) -> Result<(), String> {
     let mut wins = history.wins.clone();
     wins.sort_unstable();
     let wrong = (0..).zip(&wins).filter(|(offset, win)| **win != (*offset, *offset));
     none(wrong.map(|(offset, win)| format!("the winner of {offset} expected and got {win:?}")))?;
-    same_count(wins.len(), history.fenced_end)
+    same_count(wins.len(), 0, history.fenced_end)
 }
 
-fn same_count(acknowledged: usize, end: u64) -> Result<(), String> {
-    if acknowledged as u64 == end {
+fn same_count(acknowledged: usize, unknown: usize, end: u64) -> Result<(), String> {
+    if (acknowledged..=acknowledged + unknown).contains(&(end as usize)) {
         Ok(())
     } else {
         Err(format!("{acknowledged} were acknowledged, and the topic ends at {end}"))
@@ -181,12 +207,14 @@ fn positions_hold(history: &History) -> Result<(), String> {
 fn delays_hold(history: &History) -> Result<(), String> {
     let mut seen = HashSet::new();
     let wrong = history.deliveries.iter().filter(|it| {
-        !seen.insert(it.serial) || it.timestamp_ms.min(it.seen_ms) < history.due_ms[it.serial]
+        let came_ms = it.timestamp_ms.min(it.seen_ms + history.max_clock_lead_ms);
+        !seen.insert(it.serial) || came_ms < history.due_ms[it.serial]
     });
     none(
         wrong.map(|it| format!("{it:?} is a double, or was due at {}", history.due_ms[it.serial])),
     )?;
-    same_count(history.due_ms.len(), history.delayed_end)
+    let refused = history.refused_delays;
+    same_count(history.due_ms.len() - refused, refused, history.delayed_end)
 }
 
 #[cfg(test)]

@@ -14,14 +14,31 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::applications::Applications;
-use super::history::{Append, Fate, History, Read, Value};
+use super::history::{Append, Fate, Find, History, KEYS, Read, Value};
 use super::pace::Pace;
+use crate::PATIENCE;
 use crate::grpc::{self, Log};
-use crate::{Cluster, PATIENCE};
 
 pub const TOPIC: &str = "chaos";
 /// Short enough that some attempts are given up while they may still commit.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(700);
+
+/// How hard the clients press a cluster.
+pub struct Load {
+    /// Every wait between two steps of a client is this many times longer.
+    pub slowness: u32,
+    /// The share of the records that are large enough to roll segments.
+    pub large_share: f64,
+    pub max_large_bytes: usize,
+    /// Leaves out the clients that cannot go on once an acknowledged record is gone.
+    pub may_lose_records: bool,
+}
+
+impl Default for Load {
+    fn default() -> Self {
+        Self { slowness: 1, large_share: 0.002, max_large_bytes: 400_000, may_lose_records: false }
+    }
+}
 
 pub struct Workload {
     pub clients: Arc<Clients>,
@@ -33,6 +50,7 @@ pub struct Workload {
 /// What all clients share. The nemesis also uses it, for calls that it must time itself.
 pub struct Clients {
     nodes: Vec<Log>,
+    load: Load,
     began: Instant,
     history: Arc<Mutex<History>>,
     serials: AtomicU64,
@@ -41,29 +59,43 @@ pub struct Clients {
     pub pace: Arc<Pace>,
 }
 
-pub fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
+pub(super) fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
     records.iter().map(|it| (it.offset, Value::of(&it.record.as_ref().unwrap().value))).collect()
 }
 
 impl Workload {
-    pub fn start(cluster: &Cluster, seed: u64) -> Self {
-        let (history, serials, length, pace) = Default::default();
-        let nodes = cluster.nodes.iter().map(grpc::connect).collect();
-        let clients =
-            Arc::new(Clients { nodes, began: Instant::now(), history, serials, length, pace });
+    /// Each call of `connect` must give a client with connections of its own.
+    pub fn start(nodes: Vec<Log>, connect: impl Fn() -> Client, load: Load, seed: u64) -> Self {
+        let may_lose_records = load.may_lose_records;
+        let clients = Arc::new(Clients {
+            nodes,
+            began: Instant::now(),
+            history: Arc::new(Mutex::new(History { may_lose_records, ..History::default() })),
+            serials: AtomicU64::new(0),
+            length: AtomicU64::new(0),
+            pace: Arc::new(Pace::new(load.slowness)),
+            load,
+        });
         let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 56);
         // Faults may follow one another for the whole run.
-        let client = || cluster.client().with_timeout(Duration::from_secs(3600));
+        let client = || connect().with_timeout(Duration::from_secs(3600));
         let (mut writers, mut readers) = (JoinSet::new(), JoinSet::new());
         for number in 1..=2 {
             writers.spawn(clients.clone().append_once_each(rng(number)));
-            writers.spawn(clients.clone().append_until_acknowledged(rng(number + 2)));
             readers.spawn(clients.clone().read(rng(number + 4)));
+        }
+        let (history, pace) = (clients.history.clone(), clients.pace.clone());
+        let applications = Applications { client: client(), history, pace };
+        if may_lose_records {
+            return Self { clients, applications, writers, readers };
+        }
+
+        for number in 3..=4 {
+            writers.spawn(clients.clone().append_until_acknowledged(rng(number)));
         }
         writers.spawn(clients.clone().produce(client(), rng(7)));
         readers.spawn(clients.clone().consume(client()));
-        let (history, pace) = (clients.history.clone(), clients.pace.clone());
-        let applications = Applications { client: client(), history, pace };
+        readers.spawn(clients.clone().find(client(), rng(12)));
         for number in 8..=9 {
             let racer = Applications { client: client(), ..applications.clone() };
             writers.spawn(clients.clone().must_succeed(racer.fence(rng(number))));
@@ -81,7 +113,7 @@ impl Workload {
             self.clients.complain("a producer was never acknowledged");
         }
         let concluded = self.clients.clone().must_succeed(self.applications.conclude());
-        if timeout(PATIENCE, concluded).await.is_err() {
+        if !self.clients.load.may_lose_records && timeout(PATIENCE, concluded).await.is_err() {
             self.clients.complain("a delayed batch never came");
         }
         self.readers.shutdown().await;
@@ -118,9 +150,10 @@ impl Clients {
     fn batch(&self, rng: &mut StdRng) -> Vec<Record> {
         let record = |_| {
             let mut value = self.serials.fetch_add(1, Ordering::Relaxed).to_le_bytes().to_vec();
-            let most = if rng.random_bool(0.002) { 400_000 } else { 300 };
+            let Load { large_share, max_large_bytes, .. } = self.load;
+            let most = if rng.random_bool(large_share) { max_large_bytes } else { 300 };
             value.resize(rng.random_range(8..most), value[0] | 1);
-            grpc::record(value)
+            Record { key: vec![Value::of(&value).key()].into(), ..grpc::record(value) }
         };
         (0..1 + self.serials.load(Ordering::Relaxed) % 5).map(record).collect()
     }
@@ -187,7 +220,7 @@ impl Clients {
                     fate @ Fate::Acknowledged(_) if rng.random_bool(0.95) => {
                         break self.end(place, fate);
                     }
-                    _ => sleep(Duration::from_millis(10)).await,
+                    _ => sleep(Duration::from_millis(10) * self.load.slowness.min(10)).await,
                 }
             }
             sequence += request.records.len() as u64;
@@ -253,6 +286,20 @@ impl Clients {
         };
         let end = (consistency == Consistency::Linearizable).then_some(end);
         self.history.lock().reads.push(Read { during: began..self.now(), from, records, end });
+    }
+
+    async fn find(self: Arc<Self>, client: Client, mut rng: StdRng) {
+        while self.pace.goes_on(&mut rng, 20).await {
+            let (key, known_length) =
+                (rng.random_range(0..KEYS), self.length.load(Ordering::Relaxed));
+            if let Ok(records) = client.find(TOPIC, [key], None, rng.random_range(1..30)).await {
+                self.history.lock().finds.push(Find {
+                    key,
+                    known_length,
+                    records: values(&records),
+                });
+            }
+        }
     }
 
     async fn consume(self: Arc<Self>, client: Client) {

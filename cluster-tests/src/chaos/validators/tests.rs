@@ -28,8 +28,7 @@ fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
         reads: vec![Read { during: during(4), from: 1, records: log[1..3].to_vec(), end: Some(3) }],
         replicas: vec![log; 2],
         firsts: vec![0; 2],
-        unrecovered: Vec::new(),
-        disruptions: Vec::new(),
+        finds: vec![Find { key: 11, known_length: 2, records: vec![(1, value(11))] }],
         wins: vec![(0, 0), (1, 1)],
         fenced_end: 2,
         commits: vec![3],
@@ -37,6 +36,7 @@ fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
         due_ms: vec![50],
         deliveries: vec![Delivery { serial: 0, timestamp_ms: 50, seen_ms: 51 }],
         delayed_end: 1,
+        ..History::default()
     };
     spoil(&mut history);
     let found = violations(&history);
@@ -135,4 +135,39 @@ fn an_early_doubled_or_dropped_delivery_is_caught() {
 #[test]
 fn a_needless_election_is_caught() {
     breaks(&[VALIDATORS[11].0], |it| it.disruptions.push("n2 unseated the leader".into()));
+}
+
+#[test]
+fn a_clock_that_is_ahead_excuses_no_more_than_its_lead() {
+    let seen_early = |it: &mut History, lead_ms| {
+        (it.deliveries[0].seen_ms, it.max_clock_lead_ms) = (40, lead_ms);
+    };
+    breaks(&[], |it| seen_early(it, 10));
+    breaks(&[VALIDATORS[10].0], |it| seen_early(it, 9));
+}
+
+#[test]
+fn a_refused_delay_may_come_or_not() {
+    let refuse_one = |it: &mut History, end| {
+        (it.due_ms, it.refused_delays, it.delayed_end) = (vec![50, 60], 1, end);
+    };
+    breaks(&[], |it| refuse_one(it, 1));
+    breaks(&[], |it| refuse_one(it, 2));
+    breaks(&[VALIDATORS[10].0], |it| refuse_one(it, 3));
+}
+
+#[test]
+fn replicas_must_be_equal_even_where_records_may_be_lost() {
+    breaks(&[VALIDATORS[6].0], |it| {
+        it.may_lose_records = true;
+        it.replicas[0].truncate(3);
+    });
+}
+
+#[test]
+fn a_look_up_that_misses_doubles_or_confuses_records_is_caught() {
+    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.clear());
+    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.push((1, value(11))));
+    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.push((0, value(10))));
+    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.insert(0, (3, value(27))));
 }

@@ -1,0 +1,31 @@
+//! Takes each node's own copy of the topic, once the faults have ended.
+
+use std::time::Duration;
+
+use raftlog_client::{Client, Consistency, Error, Start};
+
+use super::history::{Append, Fate, History, Value};
+use super::workload::{TOPIC, values};
+use crate::grpc;
+
+/// Each client in `nodes` knows just one node.
+pub async fn take_replicas(nodes: &[Client], history: &mut History) -> Result<(), Error> {
+    // Whatever was still on its way is committed before this, or never.
+    let during = Duration::ZERO..Duration::MAX;
+    history.appends.push(Append { during, values: vec![Value::of(b"")], fate: Fate::Unknown });
+    nodes[0].producer(TOPIC)?.send(grpc::record("")).await?.await?;
+    let end = nodes[0].describe_topic(TOPIC).await?.end_offset;
+    for node in nodes {
+        let first = node.describe_topic(TOPIC).await?.first_offset;
+        let mut consumer =
+            node.clone().with_consistency(Consistency::Local).consumer(TOPIC, Start::Oldest);
+        let mut records = Vec::new();
+        while records.last().map_or(first, |(offset, _)| offset + 1) < end {
+            records.extend(values(&consumer.next_page().await?));
+        }
+        // A request that its client had given up on may arrive even later.
+        records.retain(|(offset, _)| *offset < end);
+        history.add_replica(first, records);
+    }
+    Ok(())
+}

@@ -1,23 +1,33 @@
-//! Finds the `raftlog` binary under test.
+//! Finds the programs under test.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 /// `CLUSTER_TESTS_BINARY` if it is set. Otherwise cargo is asked, so that it is never stale.
-static BINARY: LazyLock<PathBuf> =
-    LazyLock::new(|| std::env::var_os("CLUSTER_TESTS_BINARY").map_or_else(build, PathBuf::from));
+static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
+    std::env::var_os("CLUSTER_TESTS_BINARY").map_or_else(build_node, PathBuf::from)
+});
 
-fn build() -> PathBuf {
+fn build_node() -> PathBuf {
+    build("bin", "raftlog", "raftlog-node")
+}
+
+/// Builds the simulation, and returns its path.
+pub fn build_simulation() -> PathBuf {
+    build("example", "simulate", "cluster-tests")
+}
+
+fn build(kind: &str, target: &str, package: &str) -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--bin=raftlog", "--message-format=json"]);
+    cargo.args(["build", &format!("--{kind}={target}"), "--message-format=json"]);
     if cfg!(debug_assertions) {
         // With a test among the targets, features resolve as for `cargo test --workspace`, which
         // has then built all of this already.
         cargo.args(["--workspace", "--test=usage"]);
     } else {
         // Benchmarks get just what `cargo build --release` gives a user.
-        cargo.args(["--release", "--package=raftlog-node"]);
+        cargo.args(["--release", "--package", package]);
     }
     // Build scripts that watch these would take them for a change.
     for (name, _) in std::env::vars_os() {
@@ -30,8 +40,7 @@ fn build() -> PathBuf {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
     let mut messages = messages.map(Result::<serde_json::Value, _>::unwrap);
-    let built =
-        messages.find(|it| it["target"]["name"] == "raftlog" && it["executable"].is_string());
+    let built = messages.find(|it| it["target"]["name"] == target && it["executable"].is_string());
     built.expect("cargo names the binary")["executable"].as_str().unwrap().into()
 }
 

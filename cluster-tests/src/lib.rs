@@ -19,7 +19,7 @@ mod relay;
 
 use std::time::{Duration, Instant};
 
-pub use binary::{raftlog, raftlog_at};
+pub use binary::{build_simulation, raftlog, raftlog_at};
 pub use cluster::{Builder, Cluster};
 pub use node::Node;
 pub use process::{Finished, Process, run};

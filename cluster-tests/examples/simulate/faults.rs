@@ -1,0 +1,65 @@
+//! The kinds of fault.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Fault {
+    /// `kill -9`, at once or in the middle of a call to the disk
+    Kill,
+    /// The same, and any of the sectors and names that were not synced are lost
+    PowerCut,
+    /// SIGTERM
+    Stop,
+    /// SIGSTOP
+    Pause,
+    /// The wall clock is off by up to a day
+    SkewedClock,
+
+    Partition,
+    /// All is lost in one direction
+    OneWay,
+    /// Between two nodes only
+    CutLink,
+    /// Some segments are lost, and sent again
+    Loss,
+    /// Connections are reset, and new ones refused
+    Refusal,
+    /// Connections are forgotten at one end
+    Reset,
+    Delay,
+    ThinLink,
+    /// A leader gets its followers' answers only after it was deposed
+    LateAnswers,
+
+    SlowDisk,
+    FrozenDisk,
+    FullDisk,
+    /// One write, sync, rename or the like fails
+    FailedCall,
+    FlippedBit,
+    BadSector,
+    DeletedFile,
+    Wipe,
+    /// A disk that was replaced some time ago is put back
+    Rollback,
+
+    /// A member is removed, and joins again on an empty disk
+    Removal,
+    Transfer,
+    /// The cluster version is raised
+    Upgrade,
+    /// The limits of retention change
+    Trim,
+}
+
+impl Fault {
+    /// Only a minority may suffer these until the cluster is whole again.
+    pub fn costs_a_disk(self) -> bool {
+        use Fault::*;
+        matches!(self, FlippedBit | BadSector | DeletedFile | Wipe | Rollback | Removal)
+    }
+
+    /// A machine with a damaged disk has its power cut, to show what the page cache was hiding.
+    pub fn loses_unflushed_writes(self) -> bool {
+        use Fault::*;
+        matches!(self, PowerCut | FailedCall | FlippedBit | BadSector | DeletedFile)
+    }
+}

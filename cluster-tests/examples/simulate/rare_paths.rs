@@ -1,0 +1,34 @@
+//! The paths that a quiet cluster never takes, each known by what a node logs on it.
+//!
+//! A run that reaches none has shown nothing, and a path that a long campaign never reaches is no
+//! longer being tested. Both count as failures.
+
+use std::collections::BTreeMap;
+
+const RARE_PATHS: &[(&str, &str)] = &[
+    ("uncommitted entries truncated", "truncating entries that the leader has replaced"),
+    ("log purged", "purging the log"),
+    ("snapshot installed", "installed the leader's snapshot"),
+    ("checkpoint worked out from the log", "working out a checkpoint from the log"),
+    ("damaged checkpoint done without", "doing without a checkpoint"),
+    ("segment repaired", "repaired a segment"),
+    ("segment repaired from memory", "entries_from_peers=0"),
+    ("log reopened", "reopening the log"),
+    ("unflushed tail sent again", "a follower has lost its unflushed tail"),
+    ("retry met its original", "a retry has met its original"),
+    ("delayed batches relocated", "relocating delayed batches"),
+    ("closed port noticed", "the leader's port is closed"),
+    ("lead handed over", "handing over the lead"),
+    ("sick leader stepped down", "the disk is "),
+    ("disk found full", "less is free than storage.min_free"),
+    ("learner promoted", "this node has caught up, and votes"),
+    ("member removed", "removing a member"),
+    ("outdated folder rejoined", "this folder is outdated"),
+    ("cluster version raised", "raised the cluster version"),
+];
+
+/// How often a timeline shows each of them.
+pub fn count(timeline: &str) -> BTreeMap<String, u64> {
+    let count = |logged: &str| timeline.matches(logged).count() as u64;
+    RARE_PATHS.iter().map(|(name, logged)| (name.to_string(), count(logged))).collect()
+}

@@ -1,0 +1,38 @@
+//! The simulation replays, and is no part of what is shipped. `.ci/run` runs many more seeds.
+
+use std::process::{Command, Stdio};
+
+use cluster_tests::build_simulation;
+use serde_json::Value;
+
+#[test]
+fn a_seed_gives_the_same_history_each_time_and_another_seed_does_not() {
+    let simulation = build_simulation();
+    let start = |seed| {
+        let mut command = Command::new(&simulation);
+        command.args(["--seed", seed, "--json"]).stdout(Stdio::piped()).spawn().unwrap()
+    };
+    let [first, first_again, second, second_again] = ["2", "2", "6", "6"].map(start).map(|run| {
+        let output = run.wait_with_output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert!(output.status.success(), "{report}");
+        assert!(report["faults"].as_u64().unwrap() > 0);
+        report
+    });
+    assert_eq!((&first, &second), (&first_again, &second_again));
+    assert_ne!(first["history_digest"], second["history_digest"]);
+}
+
+#[test]
+fn the_shipped_binary_is_built_without_the_seams() {
+    let has_seams = |package| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["tree", "--offline", "--format={p} {f}", "--package", package]);
+        let edges = if package == "raftlog-node" { "normal" } else { "normal,dev" };
+        let output = cargo.args(["--edges", edges]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().contains("unstable-simulation")
+    };
+    assert!(has_seams("cluster-tests"));
+    assert!(!has_seams("raftlog-node"));
+}

@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
 use parking_lot::Mutex;
 
 use crate::faults::Fault;
@@ -40,6 +39,7 @@ impl Campaign {
         });
 
         let mut total = total.into_inner();
+        total.violations.extend((total.runs == 0).then(|| "no seed was run".to_owned()));
         if self.only.is_empty() && total.faults >= FAULTS_FOR_ALL_PATHS {
             let unreached =
                 total.rare_paths.iter().chain(&total.work).filter(|(_, count)| **count == 0);
@@ -52,10 +52,11 @@ impl Campaign {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--json", "--seed", &seed.to_string()]);
         for fault in &self.only {
-            command.args(["--only", fault.to_possible_value().unwrap().get_name()]);
+            command.args(["--only", &fault.name()]);
         }
         let output = command.output().unwrap();
         let report = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| Report {
+            runs: 1,
             violations: vec![format!("seed {seed}: its process ended with {}", output.status)],
             ..Report::default()
         });

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use raftlog_client::Client;
+use raftlog_core::simulation::Call;
 use raftlog_node::simulation::{RunningNode, Settings};
 
 use crate::plan::Plan;
@@ -88,6 +89,14 @@ impl<'a> Cluster<'a> {
             && self.leader().is_some()
     }
 
+    /// A node that runs on after a failed write or sync.
+    pub fn ignores_a_failure(&self) -> Option<usize> {
+        self.hosts().into_iter().find(|&host| {
+            let failed = self.world.machines[host].drive.condition().has_failed;
+            self.node(host).is_some() && matches!(failed, Some(Call::Write | Call::Sync))
+        })
+    }
+
     pub fn client(&self, hosts: &[usize], timeout: Duration) -> Client {
         let endpoints = hosts.iter().map(|&host| endpoint_of(host).to_string());
         self.world.as_client(|| Client::new(endpoints)).unwrap().with_timeout(timeout)
@@ -134,6 +143,12 @@ impl<'a> Cluster<'a> {
         self.start_later(host);
     }
 
+    /// A crash that was waiting for a call to the disk.
+    pub fn crash(&mut self, host: usize) {
+        note(format!("{} crashes", name(host)));
+        if self.notes[host].loses_power { self.cut_power(host) } else { self.kill(host) }
+    }
+
     pub fn wipe(&mut self, host: usize) {
         self.kill(host);
         self.world.machines[host].drive.replace(Default::default());
@@ -148,7 +163,7 @@ impl<'a> Cluster<'a> {
 
     fn start(&mut self, host: usize) {
         note(format!("{} starts", name(host)));
-        self.world.machines[host].drive.condition().has_failed = false;
+        self.world.machines[host].drive.condition().has_failed = None;
         self.world.start(host, &self.settings(host));
     }
 
@@ -157,8 +172,7 @@ impl<'a> Cluster<'a> {
         self.world.step();
         for host in 0..self.plan.nodes {
             if self.world.machines[host].drive.condition().is_crashing {
-                note(format!("{} crashes in a call to its disk", name(host)));
-                if self.notes[host].loses_power { self.cut_power(host) } else { self.kill(host) }
+                self.crash(host);
             }
             let Notes { start_at, is_restarted_at_once, .. } = &mut self.notes[host];
             if start_at.take_if(|time| *is_restarted_at_once || *time <= clock::now()).is_some() {
@@ -174,7 +188,7 @@ impl<'a> Cluster<'a> {
     fn handle_exit(&mut self, host: usize, exit: Result<(), String>) -> Result<(), Violation> {
         note(format!("{} exits: {exit:?}", name(host)));
         let notes = &self.notes[host];
-        let has_failed = self.world.machines[host].drive.condition().has_failed;
+        let has_failed = self.world.machines[host].drive.condition().has_failed.is_some();
         let says = |text: &str| exit.as_ref().is_err_and(|error| error.contains(text));
         // Only a minority is ever damaged, so the others have all that was committed.
         let asks_for_a_new_disk = notes.damaged_files.iter().any(|it| says(it.to_str().unwrap()))
@@ -185,7 +199,7 @@ impl<'a> Cluster<'a> {
         let is_removed = exit.is_ok() || says("has been removed") || says("has no member");
 
         if (exit.is_ok() && notes.is_stopping)
-            || (has_failed && exit.is_err())
+            || (has_failed && says("Input/output error"))
             || has_no_room_to_begin
         {
             self.start_later(host);

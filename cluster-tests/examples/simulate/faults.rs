@@ -13,6 +13,7 @@ pub enum Fault {
     /// The wall clock is off by up to a day
     SkewedClock,
 
+    /// All is lost between some nodes and the others
     Partition,
     /// All is lost in one direction
     OneWay,
@@ -24,25 +25,35 @@ pub enum Fault {
     Refusal,
     /// Connections are forgotten at one end
     Reset,
+    /// By up to one and a half election timeouts
     Delay,
+    /// From 0.05 to 2 Mbit/s
     ThinLink,
     /// A leader gets its followers' answers only after it was deposed
     LateAnswers,
 
+    /// Each sync takes up to 1.5 s longer
     SlowDisk,
+    /// No call to the disk returns
     FrozenDisk,
+    /// Less than two segments are free
     FullDisk,
     /// One write, sync, rename or the like fails
     FailedCall,
+    /// On the device, and mostly in the page cache too
     FlippedBit,
+    /// It cannot be read
     BadSector,
+    /// Under a node that runs, or one that is down
     DeletedFile,
+    /// The node comes back on an empty disk
     Wipe,
     /// A disk that was replaced some time ago is put back
     Rollback,
 
     /// A member is removed, and joins again on an empty disk
     Removal,
+    /// The operator moves the lead
     Transfer,
     /// The cluster version is raised
     Upgrade,
@@ -51,6 +62,11 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// As `--only` takes it.
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).unwrap().get_name().to_owned()
+    }
+
     /// Only a minority may suffer these until the cluster is whole again.
     pub fn costs_a_disk(self) -> bool {
         use Fault::*;

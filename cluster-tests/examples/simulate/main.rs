@@ -46,7 +46,7 @@ struct Options {
     /// Go on after a seed has failed, and print no timelines
     #[arg(long)]
     keep_going: bool,
-    /// Draw no other faults than these
+    /// Draw no other faults than these, joined by commas. A run that they lead to no rare path fails
     #[arg(long, value_name = "FAULT", value_delimiter = ',')]
     only: Vec<Fault>,
     /// Print the timeline to standard error even if the seed passes

@@ -27,8 +27,12 @@ const RARE_PATHS: &[(&str, &str)] = &[
     ("cluster version raised", "raised the cluster version"),
 ];
 
+/// Founding a cluster takes some of them, so only what follows this line in a timeline counts.
+pub const FOUNDED: &str = "the cluster is founded";
+
 /// How often a timeline shows each of them.
 pub fn count(timeline: &str) -> BTreeMap<String, u64> {
+    let timeline = timeline.split_once(FOUNDED).map_or("", |(_, rest)| rest);
     let count = |logged: &str| timeline.matches(logged).count() as u64;
     RARE_PATHS.iter().map(|(name, logged)| (name.to_string(), count(logged))).collect()
 }

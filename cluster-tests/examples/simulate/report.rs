@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct Report {
     pub runs: u64,
     /// Of all that the clients saw, all that the nodes logged, and every segment on the network.
-    /// It is empty for more than one run.
+    /// It is empty for `--runs` and `--soak`.
     pub history_digest: String,
     pub faults: u64,
     pub faults_by_kind: BTreeMap<String, u64>,

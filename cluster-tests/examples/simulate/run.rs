@@ -28,6 +28,8 @@ const SERVES_WITHIN: Duration = Duration::from_secs(15);
 const RECOVERS_WITHIN: Duration = Duration::from_secs(60);
 /// By then, no request that was sent before the network healed is still held up.
 const MAX_LINGERING: Duration = Duration::from_secs(5);
+/// After a failed write or sync.
+const EXITS_WITHIN: Duration = Duration::from_secs(5);
 const MAX_ROUNDS: u32 = 12;
 
 /// It must be called once in a process, on a thread that has not read a clock or drawn a number.
@@ -56,7 +58,7 @@ pub fn run(seed: u64, only: &[Fault]) -> Report {
     let (timeline, mut digest) = (timeline::text(), DefaultHasher::new());
     (format!("{history:?}"), &timeline, run.nemesis.cluster.world.network.digest())
         .hash(&mut digest);
-    let faults = run.nemesis.counts.iter().map(|(fault, count)| (format!("{fault:?}"), *count));
+    let faults = run.nemesis.counts.iter().map(|(fault, count)| (fault.name(), *count));
     let report = Report {
         runs: 1,
         history_digest: format!("{:016x}", digest.finish()),
@@ -100,6 +102,9 @@ impl Run<'_> {
         let planned = random::within(3..=5);
         for round in 1..=MAX_ROUNDS {
             self.round(round == 1)?;
+            if round == 1 {
+                note(rare_paths::FOUNDED);
+            }
             if round >= planned && rare_paths::count(&timeline::text()).values().any(|it| *it > 0) {
                 return Ok(());
             }
@@ -171,6 +176,11 @@ impl Run<'_> {
         for &host in &damaged {
             note(format!("{} loses power, and with it what its cache hides", name(host)));
             nemesis.cluster.cut_power(host);
+        }
+
+        nemesis.run_until(EXITS_WITHIN, |cluster| cluster.ignores_a_failure().is_none())?;
+        if let Some(host) = nemesis.cluster.ignores_a_failure() {
+            return Err(format!("{} runs on after a failed write or sync", name(host)));
         }
 
         let deadline = clock::now() + RECOVERS_WITHIN;

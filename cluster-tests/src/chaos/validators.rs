@@ -44,7 +44,7 @@ fn lacking(history: &History, offset: u64, value: Value) -> impl Iterator<Item =
         let found =
             replica.binary_search_by_key(&offset, |(at, _)| *at).ok().map(|slot| replica[slot].1);
         (found != Some(value) && (found.is_some() || offset >= history.first()))
-            .then(|| format!("node {node} has {found:?} at {offset}, not {value:?}"))
+            .then(|| format!("n{} has {found:?} at {offset}, not {value:?}", node + 1))
     })
 }
 
@@ -150,9 +150,8 @@ fn replicas_are_equal(history: &History) -> Result<(), String> {
     let different =
         history.replicas.iter().enumerate().filter(|(_, it)| **it != history.replicas[0]);
     none(
-        different.map(|(node, it)| {
-            format!("node {node}, with {} records, is not like node 0", it.len())
-        }),
+        different
+            .map(|(node, it)| format!("n{}, with {} records, is not like n1", node + 1, it.len())),
     )
 }
 

@@ -103,6 +103,9 @@ impl File for MemoryFile {
 
     fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
         let range = position as usize..position as usize + bytes.len();
+        if range.end > self.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         bytes.copy_from_slice(&Arc::new(self.clone()).slice(range)?);
         Ok(())
     }

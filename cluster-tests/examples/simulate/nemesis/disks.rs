@@ -43,17 +43,14 @@ impl Nemesis<'_> {
         }
     }
 
-    /// A rollback with no old disk to put back is a wipe, which makes one.
-    pub(super) fn swap_disk(&mut self, fault: Fault, host: usize) -> String {
+    pub(super) fn swap_disk(&mut self, fault: Fault, host: usize) {
         let old = if fault == Rollback { self.old_disks.remove(&host) } else { None };
-        let details = if old.is_some() { "to an old disk" } else { "to an empty disk" };
         if self.cluster.notes[host].damaged_files.is_empty() {
             let disk = &self.cluster.world.machines[host].drive.disk;
             self.just_replaced_disks.insert(host, disk.after_power_cut(&mut random::fork()));
         }
         self.cluster.wipe(host);
         self.cluster.world.machines[host].drive.replace(old.unwrap_or_default());
-        details.to_owned()
     }
 
     /// `None` if the disk has no file of the kind that is drawn.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cluster_tests::chaos::Clients;
+use futures_util::FutureExt;
 use raftlog_client::{Client, Error};
 use raftlog_core::simulation::SimulatedDisk;
 use tokio::task::JoinHandle;
@@ -28,12 +29,13 @@ pub struct Nemesis<'a> {
     spares_the_majority: bool,
     /// The faults that are in force.
     ongoing: Vec<Ongoing>,
-    /// Calls to the admin API that are under way.
-    requests: Vec<JoinHandle<()>>,
+    /// Calls to the admin API. Each says whether it has changed anything.
+    requests: Vec<(Fault, JoinHandle<bool>)>,
     next_rule: usize,
     /// By host. Those of this round may still hold a member's node id, and the others do not.
     just_replaced_disks: BTreeMap<usize, SimulatedDisk>,
     old_disks: BTreeMap<usize, SimulatedDisk>,
+    /// Of the faults that took effect.
     pub counts: BTreeMap<Fault, u64>,
     pub max_clock_lead_ms: i64,
 }
@@ -101,6 +103,9 @@ impl<'a> Nemesis<'a> {
         let fault = one_of(&Vec::from_iter(deck));
         let victims = self.draw_victims(fault);
         let Some(&first) = victims.first() else { return Ok(()) };
+        // A wipe leaves an old disk for a later rollback.
+        let fault =
+            if fault == Rollback && !self.old_disks.contains_key(&first) { Wipe } else { fault };
         let rules_before = self.next_rule;
         let details = match fault {
             Kill | PowerCut | Stop | Pause | SkewedClock => self.strike_machines(fault, &victims),
@@ -112,7 +117,10 @@ impl<'a> Nemesis<'a> {
                 Some(self.strike_disks(fault, &victims))
             }
             FlippedBit | BadSector | DeletedFile => self.damage(fault, first),
-            Wipe | Rollback => Some(self.swap_disk(fault, first)),
+            Wipe | Rollback => {
+                self.swap_disk(fault, first);
+                Some(String::new())
+            }
             Removal | Transfer | Upgrade | Trim => self.administer(fault, first),
         };
         if let Some(details) = details {
@@ -125,8 +133,15 @@ impl<'a> Nemesis<'a> {
     }
 
     fn record(&mut self, fault: Fault, victims: &[usize], details: &str) {
-        *self.counts.entry(fault).or_default() += 1;
+        // These may come to nothing, and are counted once that is known.
+        if !matches!(fault, FailedCall | Removal | Transfer | Upgrade) {
+            self.count(fault);
+        }
         note(format!("FAULT {fault:?} {} {details}", names(victims)));
+    }
+
+    fn count(&mut self, fault: Fault) {
+        *self.counts.entry(fault).or_default() += 1;
     }
 
     /// Mostly one node and often the leader, but sometimes a majority or all.
@@ -157,7 +172,7 @@ impl<'a> Nemesis<'a> {
         for &host in victims {
             let machine = &mut self.cluster.world.machines[host];
             match (fault, calls, machine.node()) {
-                (Kill | PowerCut, Some(_), _) => {
+                (Kill | PowerCut, Some(_), Some(_)) => {
                     machine.drive.condition().calls_until_crash = calls;
                     self.cluster.notes[host].loses_power = fault == PowerCut;
                 }
@@ -187,10 +202,17 @@ impl<'a> Nemesis<'a> {
         match fault {
             Removal => {
                 self.cluster.notes[host].may_be_removed = true;
-                self.request(async move |client| client.remove_member(&name).await);
+                self.request(fault, async move |client| {
+                    client.remove_member(&name).await.map(|()| true)
+                });
             }
-            Transfer => self.request(async move |client| client.transfer_leader(&name).await),
-            Upgrade => self.request(async |client| client.finish_upgrade().await.map(drop)),
+            Transfer if self.cluster.leader() == Some(host) => return None,
+            Transfer => self.request(fault, async move |client| {
+                client.transfer_leader(&name).await.map(|()| true)
+            }),
+            Upgrade => self.request(fault, async |client| {
+                client.finish_upgrade().await.map(|it| it.cluster_version > it.previous_version)
+            }),
             _ => {
                 let retention = Retention {
                     max_bytes: chance(0.8)
@@ -205,39 +227,51 @@ impl<'a> Nemesis<'a> {
     }
 
     /// Other faults may overtake it, so it may be refused.
-    fn request<F>(&mut self, call: impl FnOnce(Client) -> F)
+    fn request<F>(&mut self, fault: Fault, call: impl FnOnce(Client) -> F)
     where
-        F: Future<Output = Result<(), Error>> + Send + 'static,
+        F: Future<Output = Result<bool, Error>> + Send + 'static,
     {
         let answer = call(self.cluster.client(&self.cluster.hosts(), Duration::from_secs(2)));
-        let noted = async {
-            note(format!(
-                "the operator is answered: {:?}",
-                answer.await.map_err(|it| it.to_string())
-            ))
+        let noted = async move {
+            let answer = answer.await.map_err(|error| error.to_string());
+            note(format!("{fault:?} is answered: {answer:?}"));
+            answer == Ok(true)
         };
-        self.requests.push(self.cluster.world.spawn(noted));
+        self.requests.push((fault, self.cluster.world.spawn(noted)));
     }
 
     fn end_faults(&mut self, is_over: impl Fn(&Ongoing) -> bool) {
-        for Ongoing { fault, victims, rules, .. } in
-            Vec::from_iter(self.ongoing.extract_if(.., |it| is_over(it)))
-        {
+        let ended = Vec::from_iter(self.ongoing.extract_if(.., |it| is_over(it)));
+        for Ongoing { fault, victims, rules, .. } in ended {
             rules.iter().for_each(|rule| _ = self.cluster.world.network.rules.remove(rule));
-            for &host in &victims {
-                let machine = &mut self.cluster.world.machines[host];
-                match fault {
-                    Pause => machine.is_paused = false,
-                    SkewedClock => machine.clock.skew_ms = 0,
-                    Kill | PowerCut => machine.drive.condition().calls_until_crash = None,
-                    _ => self.relieve_disk(fault, host),
-                }
-            }
             if !rules.is_empty()
                 || matches!(fault, Pause | SkewedClock | SlowDisk | FrozenDisk | FullDisk)
             {
                 note(format!("{fault:?} {} ends", names(&victims)));
             }
+            let has_fired =
+                |&host: &usize| self.cluster.world.machines[host].drive.condition().fails.is_none();
+            if fault == FailedCall && victims.iter().any(has_fired) {
+                self.count(fault);
+            }
+            for host in victims {
+                if !self.ongoing.iter().any(|it| it.fault == fault && it.victims.contains(&host)) {
+                    self.relieve(fault, host);
+                }
+            }
+        }
+    }
+
+    fn relieve(&mut self, fault: Fault, host: usize) {
+        let machine = &mut self.cluster.world.machines[host];
+        match fault {
+            Pause => machine.is_paused = false,
+            SkewedClock => machine.clock.skew_ms = 0,
+            // It has not made so many calls, and crashes all the same.
+            Kill | PowerCut if machine.drive.condition().calls_until_crash.is_some() => {
+                self.cluster.crash(host)
+            }
+            _ => self.relieve_disk(fault, host),
         }
     }
 
@@ -260,8 +294,14 @@ impl<'a> Nemesis<'a> {
         self.cluster.notes.iter_mut().for_each(|notes| notes.is_restarted_at_once = true);
         let requests = std::mem::take(&mut self.requests);
         let limit = Duration::from_secs(60);
-        let are_answered =
-            self.run_until(limit, |_| requests.iter().all(JoinHandle::is_finished))?;
-        are_answered.then_some(()).ok_or("a call to the admin API outlasted its timeout".into())
+        self.run_until(limit, |_| requests.iter().all(|(_, request)| request.is_finished()))?;
+        for (fault, request) in requests {
+            let answer =
+                request.now_or_never().ok_or("a call to the admin API outlasted its timeout")?;
+            if answer.unwrap() {
+                self.count(fault);
+            }
+        }
+        Ok(())
     }
 }

@@ -12,6 +12,7 @@ use raftlog_core::{Inspection, LogIndex};
 
 use super::random;
 use super::threads::{self, ByTurns};
+use crate::timeline;
 
 pub const DATA_DIR: &str = "/data";
 
@@ -22,7 +23,8 @@ pub struct Condition {
     pub is_frozen: bool,
     /// The next call of this kind fails.
     pub fails: Option<Call>,
-    pub has_failed: bool,
+    /// The last that did, since the node was started.
+    pub has_failed: Option<Call>,
     /// After so many more calls, the machine crashes in the middle of one.
     pub calls_until_crash: Option<u32>,
     /// That call is under way.
@@ -98,7 +100,8 @@ fn before(call: Call, condition: &Mutex<Condition>, sync_time: Duration) -> io::
     }
     now.calls_until_crash = now.calls_until_crash.map(|calls| calls - 1);
     if now.fails.take_if(|kind| *kind == call).is_some() {
-        now.has_failed = true;
+        now.has_failed = Some(call);
+        timeline::note(format!("({call:?} fails)"));
         return Err(rustix::io::Errno::IO.into());
     }
     Ok(())

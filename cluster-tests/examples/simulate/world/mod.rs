@@ -12,6 +12,7 @@ mod process;
 pub mod random;
 mod sockets;
 mod threads;
+mod usage;
 
 use std::net::SocketAddr;
 use std::time::Duration;

@@ -92,7 +92,7 @@ fn watch_over_run(seed: u64, only: Vec<Fault>) -> Report {
         }
     }));
     let simulation = std::thread::Builder::new().stack_size(STACK_BYTES);
-    simulation.spawn(move || sender.send(Ok(run::run(seed, &only)))).unwrap();
+    simulation.spawn(move || sender.send(Ok(run::run(seed, &only))).unwrap()).unwrap();
 
     let problem = loop {
         let before = world::clock::now();

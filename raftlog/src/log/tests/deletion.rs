@@ -36,7 +36,7 @@ fn without_its_open_segment_the_log_flushes_nothing_more() {
 #[test]
 fn rolling_and_purging_are_never_taken_for_deletion() {
     let (_root, _, log) = running();
-    thread::scope(|scope| {
+    std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             for index in (20..400).step_by(10) {
                 append(&log, &entries(1, index..index + 10));

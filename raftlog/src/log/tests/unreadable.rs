@@ -41,7 +41,7 @@ fn the_open_segment_can_be_sealed_and_rewritten_while_appends_go_on() {
     append(&log, &entries(1, 0..20));
     disk.spoil_sector(&files(&dir_on(&disk), ".seg")[0], 5000);
     let damaged = unreadable(&log)[0];
-    thread::scope(|scope| {
+    std::thread::scope(|scope| {
         scope.spawn(|| append(&log, &entries(1, 20..60)));
         log.seal().unwrap();
         repair(&log, damaged);

@@ -12,7 +12,7 @@ fn a_seed_gives_the_same_history_each_time_and_another_seed_does_not() {
         let mut command = Command::new(&simulation);
         command.args(["--seed", seed, "--json"]).stdout(Stdio::piped()).spawn().unwrap()
     };
-    let [first, first_again, second, second_again] = ["2", "2", "7", "7"].map(start).map(|run| {
+    let [first, first_again, second, second_again] = ["7", "7", "8", "8"].map(start).map(|run| {
         let output = run.wait_with_output().unwrap();
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert!(output.status.success(), "{report}");

@@ -18,6 +18,7 @@ const RARE_PATHS: &[(&str, &str)] = &[
     ("retry met its original", "a retry has met its original"),
     ("delayed batches relocated", "relocating delayed batches"),
     ("closed port noticed", "the leader's port is closed"),
+    ("far leader given up", "the leader answers too slowly"),
     ("lead handed over", "handing over the lead"),
     ("sick leader stepped down", "the disk is "),
     ("disk found full", "less is free than storage.min_free"),

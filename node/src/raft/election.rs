@@ -8,7 +8,7 @@
 //! A node stands in two steps. First it asks for *pre-votes*, which change nothing on any disk. Only
 //! if a majority would vote for it does it have openraft begin a new term. There are two reasons to stand:
 //!
-//! - The leader has been silent for too long.
+//! - The leader has been silent for too long, or is too far away (`distance.rs`).
 //! - The leader's process has died, which shows at once: its stream ends, and its port refuses
 //!   connections. A mistake here costs nothing, because the pre-vote fails while a majority still
 //!   hears the leader.

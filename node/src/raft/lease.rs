@@ -27,13 +27,16 @@ struct State {
     is_dropped: bool,
     /// What this leader still sends renews nothing.
     resigned: Option<Vote>,
+    /// Nor does anything from this leader, by its node id. See `distance.rs`.
+    too_far: Option<u64>,
     /// It lives as long as the latest replication stream.
     entries: Weak<Arc<Traffic>>,
 }
 
 impl State {
     fn heard_at(&self) -> Instant {
-        let entries_at = self.entries.upgrade().and_then(|entries| entries.progressed_at());
+        let entries = self.entries.upgrade().filter(|_| self.too_far.is_none());
+        let entries_at = entries.and_then(|entries| entries.progressed_at());
         entries_at.map_or(self.heard_at, |at| at.max(self.heard_at))
     }
 }
@@ -44,6 +47,7 @@ impl Lease {
             heard_at: Instant::now(),
             is_dropped: false,
             resigned: None,
+            too_far: None,
             entries: Weak::new(),
         };
         Self { length, state: Mutex::new(state) }
@@ -51,7 +55,7 @@ impl Lease {
 
     pub fn renew(&self, leader: Vote) {
         let mut state = self.state.lock();
-        if state.resigned != Some(leader) {
+        if state.resigned != Some(leader) && state.too_far != Some(leader.leader_id.node_id) {
             state.heard_at = Instant::now();
             state.is_dropped = false;
         }
@@ -62,6 +66,15 @@ impl Lease {
         let entries = Arc::new(entries);
         self.state.lock().entries = Arc::downgrade(&entries);
         entries
+    }
+
+    /// What has arrived on the connection of the replication stream that is open.
+    pub fn entry_bytes(&self) -> u64 {
+        self.state.lock().entries.upgrade().map_or(0, |entries| entries.total_bytes())
+    }
+
+    pub fn set_too_far(&self, leader: Option<u64>) {
+        self.state.lock().too_far = leader;
     }
 
     /// The leader looks dead. If that is a mistake, its next heartbeat renews the lease.

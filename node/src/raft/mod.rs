@@ -17,6 +17,7 @@
 mod confirmations;
 mod contact;
 mod convert;
+mod distance;
 mod divergence;
 mod election;
 mod force_new_cluster;
@@ -160,6 +161,7 @@ impl Replica {
         storage.env.spawn(leader::run(replica.clone()));
         storage.env.spawn(election::stand_after_silence(replica.clone()));
         storage.env.spawn(election::stand_after_death(replica.clone()));
+        storage.env.spawn(distance::run(replica.clone()));
         storage.env.spawn(purge::run(replica.clone(), network.overdue_purge));
         Ok(replica)
     }

@@ -1,6 +1,7 @@
 # Three nodes on one host, with TLS and a token. docs/deploy.md has the steps.
 # The nodes share one volume with every secret, the authority's key among them, and the health check
-# uses admin.token. Across hosts, give each node only its own key.
+# uses admin.token. Across hosts, give each node only its own key. RAFTLOG_HOST is the address at
+# which the ports are published.
 
 x-settings: &settings
   RAFTLOG_DATA_DIR: /data/node
@@ -36,7 +37,12 @@ services:
   # Each start renews the nodes' certificates, and keeps the authority and the token.
   certs:
     image: ${RAFTLOG_IMAGE:-raftlog}
-    command: [certs, --out, /secrets, n1=n1, n2=n2, n3=n3]
+    command:
+      - certs
+      - --out=/secrets
+      - n1=n1,${RAFTLOG_HOST:-127.0.0.1}
+      - n2=n2,${RAFTLOG_HOST:-127.0.0.1}
+      - n3=n3,${RAFTLOG_HOST:-127.0.0.1}
     network_mode: none
     volumes: ["secrets:/secrets"]
 
@@ -45,10 +51,10 @@ services:
     environment:
       <<: *settings
       RAFTLOG_NAME: n1
-      RAFTLOG_ADVERTISE: 127.0.0.1:7400
+      RAFTLOG_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7400
       RAFTLOG_TLS_CERT: /secrets/n1.pem
       RAFTLOG_TLS_KEY: /secrets/n1.key
-    ports: ["127.0.0.1:7400:7400", "127.0.0.1:7600:7600"]
+    ports: ["${RAFTLOG_HOST:-127.0.0.1}:7400:7400", "${RAFTLOG_HOST:-127.0.0.1}:7600:7600"]
     volumes: ["n1:/data", "secrets:/secrets:ro"]
 
   n2:
@@ -56,10 +62,10 @@ services:
     environment:
       <<: *settings
       RAFTLOG_NAME: n2
-      RAFTLOG_ADVERTISE: 127.0.0.1:7401
+      RAFTLOG_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7401
       RAFTLOG_TLS_CERT: /secrets/n2.pem
       RAFTLOG_TLS_KEY: /secrets/n2.key
-    ports: ["127.0.0.1:7401:7400", "127.0.0.1:7601:7600"]
+    ports: ["${RAFTLOG_HOST:-127.0.0.1}:7401:7400", "${RAFTLOG_HOST:-127.0.0.1}:7601:7600"]
     volumes: ["n2:/data", "secrets:/secrets:ro"]
 
   n3:
@@ -67,10 +73,10 @@ services:
     environment:
       <<: *settings
       RAFTLOG_NAME: n3
-      RAFTLOG_ADVERTISE: 127.0.0.1:7402
+      RAFTLOG_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7402
       RAFTLOG_TLS_CERT: /secrets/n3.pem
       RAFTLOG_TLS_KEY: /secrets/n3.key
-    ports: ["127.0.0.1:7402:7400", "127.0.0.1:7602:7600"]
+    ports: ["${RAFTLOG_HOST:-127.0.0.1}:7402:7400", "${RAFTLOG_HOST:-127.0.0.1}:7602:7600"]
     volumes: ["n3:/data", "secrets:/secrets:ro"]
 
 volumes:

@@ -1,6 +1,6 @@
 //! Tests that need root. Run them one at a time, since some are about where time goes:
 //!
-//! `cargo test --workspace --features cluster-tests/root --test root -- --test-threads=1`
+//! `cargo test --workspace --test root -- --test-threads=1`
 
 mod browser;
 mod clocks;

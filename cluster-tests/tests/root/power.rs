@@ -51,7 +51,7 @@ async fn in_the_async_mode_followers_that_lost_their_tails_get_them_again() {
         cluster.start_all().await;
         append_everywhere(&cluster, "later").await;
         assert_all_hold(&cluster, "unflushed later").await;
-        assert!(cluster.nodes[leader].log().contains("has lost its unflushed tail"));
+        cluster.nodes[leader].expect_warning("has lost its unflushed tail").await;
     }
 }
 

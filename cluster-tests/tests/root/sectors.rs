@@ -27,7 +27,8 @@ async fn a_reader_that_meets_a_bad_sector_has_it_repaired() {
         worn.wear_out(12 << 20);
 
         assert!(node.records("t").await == expected);
-        assert!(node.log().contains("cannot be read") && !segment.is_symlink());
+        node.expect_warning("cannot be read").await;
+        assert!(!segment.is_symlink());
         node.stop().await;
         node.inspect().await.ok();
     }

@@ -151,7 +151,7 @@ async fn a_delay_of_50_ms_lands_in_the_field_of_whoever_caused_it() {
         let names: Vec<&str> = slow.iter().map(|&node| cluster.nodes[node].name.as_str()).collect();
         expect_verdict(&cluster, &format!("slow: {} take", names.join(" and "))).await;
         let slowest = if on_leader { "slowest=flush" } else { "slowest=quorum" };
-        assert!(cluster.nodes[leader].log().contains(slowest));
+        cluster.nodes[leader].expect_warning(slowest).await;
     }
 }
 

@@ -27,7 +27,7 @@ async fn sighup_switches_the_mode_and_the_leaders_decides_for_all() {
         }
 
         cluster.nodes[leader].configure("flush.mod = 'sync'").await;
-        assert!(cluster.nodes[leader].log().contains("did you mean flush.mode?"));
+        cluster.nodes[leader].expect_warning("did you mean flush.mode?").await;
         assert!(!flushed().await, "a bad file changed the mode");
 
         cluster.nodes[leader].configure("").await;

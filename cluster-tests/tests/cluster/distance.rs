@@ -46,6 +46,33 @@ async fn peers_that_are_300_ms_apart_replace_a_frozen_leader() {
 }
 
 #[tokio::test]
+async fn a_leader_that_alone_is_far_away_is_replaced() {
+    let (cluster, network) = with_round_trip(Cluster::of(3), Duration::ZERO).await;
+    let leader = cluster.leader().await;
+    append(&connect(&cluster.nodes[leader]), batch("t", "x")).await.unwrap();
+    network
+        .delay(|caller, callee| caller == leader || callee == leader, Duration::from_millis(600));
+    let near = connect(&cluster.nodes[cluster.others(leader)[0]]);
+    wait_until("a new leader", async || {
+        let is_leader = async |node: usize| cluster.nodes[node].metric("raftlog_is_leader").await;
+        let others =
+            futures_util::future::join_all(cluster.others(leader).into_iter().map(is_leader));
+        others.await.contains(&Some(1.0))
+    })
+    .await;
+    assert_eq!(near.clone().read(from("t", 0)).await.unwrap().get_ref().end_offset, 1);
+}
+
+#[tokio::test]
+async fn a_leader_stays_where_every_link_is_as_slow() {
+    let (cluster, _network) = with_round_trip(Cluster::of(3), Duration::from_millis(1200)).await;
+    let before = terms(&cluster).await;
+    // Long enough for the followers to give it up, and to stand twice.
+    sleep(Duration::from_secs(8)).await;
+    assert_eq!(terms(&cluster).await, before);
+}
+
+#[tokio::test]
 async fn a_pause_shorter_than_the_election_timeout_costs_no_election() {
     let mut cluster = Cluster::of(3).set("raft.election_timeout=3s").start().await;
     let (leader, term) = cluster.leader_and_term().await;

@@ -260,7 +260,7 @@ async fn no_reload_of_certificates_fails_an_append() {
 
     fs::copy(cluster.secret("n2.key"), cluster.secret("n1.key")).unwrap();
     cluster.nodes[0].configure("").await;
-    assert!(cluster.nodes[0].log().contains("n1.key cannot be the key of"));
+    cluster.nodes[0].expect_warning("n1.key cannot be the key of").await;
     assert_eq!(https(&cluster, "/healthz", None).await.1, renewed);
     // New connections between nodes use the new certificates too.
     cluster.nodes[2].stop().await;

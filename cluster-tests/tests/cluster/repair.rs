@@ -80,7 +80,7 @@ async fn with_the_only_good_copy_down_the_others_wait_for_it() {
     cluster.nodes[b]
         .expect_warning(&format!("Waiting for a good copy from {}", cluster.nodes[a].name))
         .await;
-    assert!(cluster.nodes[b].log().contains(&format!("{file} is damaged at byte")));
+    cluster.nodes[b].expect_warning(&format!("{file} is damaged at byte")).await;
     assert_eq!(cluster.run("append t --timeout 3s", "usurper").await.code, Some(1));
     cluster.start_all().await;
     for node in &cluster.nodes {

@@ -5,8 +5,12 @@ use std::path::PathBuf;
 
 /// `proto/raftlog` is a link to the public files, so that this crate's package holds them too.
 const INCLUDES: [&str; 1] = ["proto"];
-const PUBLIC: [&str; 3] =
-    ["raftlog/v1/log.proto", "raftlog/v1/admin.proto", "raftlog/v1/cluster.proto"];
+const PUBLIC: [&str; 4] = [
+    "raftlog/v1/log.proto",
+    "raftlog/v1/admin.proto",
+    "raftlog/v1/cluster.proto",
+    "raftlog/v1/topics.proto",
+];
 /// These move records, and `frontend/grpc/records.rs` serves them without decoding any.
 const HAND_WRITTEN_CALLS: [&str; 5] = ["Append", "AppendStream", "Read", "Follow", "FindByKey"];
 

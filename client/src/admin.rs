@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use raftlog_proto::message;
 use raftlog_proto::v1::{
-    BackupRequest, DescribeClusterRequest, FinishUpgradeRequest, ListMembersRequest,
-    RemoveMemberRequest, StatusRequest, TransferLeaderRequest,
+    BackupRequest, DescribeCleaningRequest, DescribeClusterRequest, FinishUpgradeRequest,
+    ListMembersRequest, RemoveMemberRequest, StartCleaningRequest, StatusRequest,
+    TransferLeaderRequest,
 };
 use tokio::time::timeout;
 use tonic::Streaming;
 
 use crate::endpoints::Node;
 use crate::{
-    BackupChunk, Client, DescribeClusterResponse, Error, FinishUpgradeResponse, Member, Reason,
-    StatusResponse,
+    BackupChunk, Client, DescribeCleaningResponse, DescribeClusterResponse, Error,
+    FinishUpgradeResponse, Member, Reason, StatusResponse,
 };
 
 /// By default a node answers a status call within a second. This leaves time to connect.
@@ -99,6 +101,26 @@ impl Client {
         let call =
             |node: Arc<Node>, request| async move { node.cluster().finish_upgrade(request).await };
         self.call(FinishUpgradeRequest::default(), call).await
+    }
+
+    /// Begins to rid every member's files of all that is hidden or superseded now, and returns the
+    /// goal to pass to [`Client::describe_cleaning`]. The cluster goes on by itself.
+    pub async fn start_cleaning(&self) -> Result<u64, Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.cluster().start_cleaning(request).await };
+        Ok(self.call(StartCleaningRequest::default(), call).await?.goal)
+    }
+
+    /// A member is clean once its `deleted_before` has reached the goal. Without a goal, it says how
+    /// much a cleaning would copy.
+    pub async fn describe_cleaning(
+        &self,
+        goal: Option<u64>,
+    ) -> Result<DescribeCleaningResponse, Error> {
+        let call = |node: Arc<Node>, request| async move {
+            node.cluster().describe_cleaning(request).await
+        };
+        self.call(message(|it: &mut DescribeCleaningRequest| it.goal = goal), call).await
     }
 
     /// Begins a backup of everything that has been acknowledged.

@@ -1,6 +1,7 @@
 //! The handle to a cluster, and its one-shot calls.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use prost::Message;
@@ -13,8 +14,8 @@ use crate::append_once::IdleProducers;
 use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
 use crate::{
-    Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Producer,
-    ProducerOptions, ReadResponse, Start, StoredRecord, Topic,
+    Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Failure, Outcome,
+    Producer, ProducerOptions, ReadResponse, Reason, Start, StoredRecord, Topic,
 };
 
 /// A handle to one cluster. Clones share their connections.
@@ -81,7 +82,7 @@ impl Client {
         Self { ack, ..self }
     }
 
-    /// A new producer for a topic. It must be called on a tokio runtime.
+    /// A new producer for a topic, or for one [partition](crate::partition_name). It must be called on a tokio runtime.
     pub fn producer(&self, topic: &str) -> Result<Producer, Error> {
         self.producer_with(topic, ProducerOptions::default())
     }
@@ -203,6 +204,34 @@ impl Client {
         send: impl Fn(Arc<Node>, Q) -> F,
     ) -> Result<A, Error> {
         self.call_expecting(AnswerSize::Small, request, send).await
+    }
+
+    /// The same for a call whose repetition is refused with `once_done`, and then counts as a success.
+    pub(crate) async fn call_until_done<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
+        &self,
+        request: Q,
+        once_done: Reason,
+        send: impl Fn(Arc<Node>, Q) -> F,
+    ) -> Result<(), Error> {
+        let may_be_done = AtomicBool::new(false);
+        let is_done = AtomicBool::new(false);
+        let send = |node, request| {
+            let is_repeated = may_be_done.swap(true, Ordering::Relaxed);
+            let (answer, may_be_done, is_done) = (send(node, request), &may_be_done, &is_done);
+            async move {
+                let answer = answer.await;
+                if let Some(failure) = answer.as_ref().err().and_then(Failure::from_status) {
+                    is_done.store(is_repeated && failure.reason() == once_done, Ordering::Relaxed);
+                    may_be_done.store(
+                        is_repeated || failure.outcome() == Outcome::Unknown,
+                        Ordering::Relaxed,
+                    );
+                }
+                answer
+            }
+        };
+        let answer = self.call(request, send).await;
+        if is_done.into_inner() { Ok(()) } else { answer.map(drop) }
     }
 
     pub(crate) async fn call_for_page<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(

@@ -5,9 +5,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use raftlog_proto::TOPIC_ID_KEY;
 use raftlog_proto::v1::{ReadRequest, read_request};
 use tokio::time::Instant;
-use tonic::Streaming;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::{Request, Streaming};
 
 use crate::endpoints::Node;
 use crate::{Client, Consistency, Error, ReadResponse, StoredRecord};
@@ -45,7 +47,8 @@ impl Start {
 
 /// Yields a topic's committed records in order, each once, for as long as you ask.
 ///
-/// Its methods are cancel-safe, and may be called again after an error.
+/// Its methods are cancel-safe, and may be called again after an error. Once the topic is deleted they
+/// fail with [`Reason::TopicNotFound`](crate::Reason::TopicNotFound), even if it is made again.
 ///
 /// ```
 /// # use raftlog_client::{Client, Record, Start};
@@ -60,6 +63,8 @@ impl Start {
 pub struct Consumer {
     client: Client,
     topic: String,
+    /// Known once the topic exists, unless the nodes are of the first release.
+    topic_id: Option<AsciiMetadataValue>,
     tags: Vec<String>,
     /// Just after the buffered records.
     resume: Start,
@@ -72,6 +77,7 @@ impl Consumer {
         Self {
             client,
             topic: topic.to_owned(),
+            topic_id: None,
             tags: Vec::new(),
             resume,
             buffered: VecDeque::new(),
@@ -92,6 +98,17 @@ impl Consumer {
             (None, Start::Offset(offset)) => Some(offset),
             (None, _) => None,
         }
+    }
+
+    /// As [`Client::commit_offset`], but it fails if the topic has been deleted and made again.
+    pub fn commit(
+        &self,
+        group: &str,
+        offset: u64,
+    ) -> impl Future<Output = Result<(), Error>> + use<> {
+        let (client, topic, id) = (self.client.clone(), self.topic.clone(), self.topic_id.clone());
+        let group = group.to_owned();
+        async move { client.commit_in(&group, &topic, id.as_ref(), offset).await }
     }
 
     /// As [`Consumer::next_page`], but it also returns with no record: when the filter has skipped
@@ -149,16 +166,32 @@ impl Consumer {
     }
 
     async fn receive(&mut self, node: &Arc<Node>) -> Result<ReadResponse, Error> {
-        let (_, stream) = match &mut self.stream {
-            Some(open) => open,
-            closed => {
-                let request = self.resume.request(&self.topic, self.client.consistency);
-                let request = ReadRequest { tags: self.tags.clone(), ..request };
-                let answer = node.log().follow(request).await;
-                closed.insert((node.clone(), self.client.endpoints.accept(node, answer)?))
+        loop {
+            let is_new = self.stream.is_none();
+            let (_, stream) = match &mut self.stream {
+                Some(open) => open,
+                closed => {
+                    let request = self.resume.request(&self.topic, self.client.consistency);
+                    let mut request =
+                        Request::new(ReadRequest { tags: self.tags.clone(), ..request });
+                    let id = self.topic_id.clone().unwrap_or(AsciiMetadataValue::from_static("?"));
+                    request.metadata_mut().insert(TOPIC_ID_KEY, id);
+                    let answer = node.log().follow(request).await;
+                    let id = answer
+                        .as_ref()
+                        .ok()
+                        .and_then(|it| it.metadata().get(TOPIC_ID_KEY).cloned());
+                    let stream = self.client.endpoints.accept(node, answer)?;
+                    self.topic_id = self.topic_id.take().or(id);
+                    closed.insert((node.clone(), stream))
+                }
+            };
+            match stream.message().await.map_err(|status| node.error(&status))? {
+                Some(page) => return Ok(page),
+                // The topic has been created, and the next stream will name it.
+                None if self.topic_id.is_none() && !is_new => self.stream = None,
+                None => return Err(Error::unavailable(&node.address, "the stream ended")),
             }
-        };
-        let page = stream.message().await.map_err(|status| node.error(&status))?;
-        page.ok_or_else(|| Error::unavailable(&node.address, "the stream ended"))
+        }
     }
 }

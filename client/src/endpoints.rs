@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use raftlog_proto::v1::admin_service_client::AdminServiceClient;
 use raftlog_proto::v1::cluster_service_client::ClusterServiceClient;
+use raftlog_proto::v1::group_service_client::GroupServiceClient;
 use raftlog_proto::v1::log_service_client::LogServiceClient;
+use raftlog_proto::v1::topic_service_client::TopicServiceClient;
 use raftlog_proto::{CLUSTER_ID_KEY, limits};
 use tonic::metadata::MetadataMap;
 use tonic::service::interceptor::InterceptedService;
@@ -97,6 +99,14 @@ impl Node {
 
     pub(crate) fn cluster(&self) -> ClusterServiceClient<Authorised> {
         ClusterServiceClient::new(self.channel())
+    }
+
+    pub(crate) fn topics(&self) -> TopicServiceClient<Authorised> {
+        TopicServiceClient::new(self.channel())
+    }
+
+    pub(crate) fn groups(&self) -> GroupServiceClient<Authorised> {
+        GroupServiceClient::new(self.channel())
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {

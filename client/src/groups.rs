@@ -1,20 +1,81 @@
 //! Consumer groups' positions.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use raftlog_proto::v1::{CommitOffsetRequest, FetchOffsetRequest, ListGroupsRequest};
+use raftlog_proto::v1::reset_group_request::To;
+use raftlog_proto::v1::{
+    CommitOffsetRequest, DeleteGroupRequest, FetchOffsetRequest, ListGroupsRequest,
+    ResetGroupRequest,
+};
+use raftlog_proto::{TOPIC_ID_KEY, message};
+use tonic::Request;
+use tonic::metadata::AsciiMetadataValue;
 
 use crate::endpoints::Node;
-use crate::{Client, Error, GroupPosition};
+use crate::{Client, Error, Failure, GroupPosition, Reason, Start};
 
 impl Client {
     /// Stores the next offset that a group will read, as durably as a record.
     pub async fn commit_offset(&self, group: &str, topic: &str, offset: u64) -> Result<(), Error> {
+        self.commit_in(group, topic, None, offset).await
+    }
+
+    /// With an id, it fails if the topic has been deleted and made again.
+    pub(crate) async fn commit_in(
+        &self,
+        group: &str,
+        topic: &str,
+        topic_id: Option<&AsciiMetadataValue>,
+        offset: u64,
+    ) -> Result<(), Error> {
         let request =
             CommitOffsetRequest { group: group.to_owned(), topic: topic.to_owned(), offset };
-        self.call(request, |node, request| async move { node.log().commit_offset(request).await })
-            .await
-            .map(drop)
+        let call = |node: Arc<Node>, request| async move {
+            let mut request = Request::new(request);
+            if let Some(id) = topic_id {
+                request.metadata_mut().insert(TOPIC_ID_KEY, id.clone());
+            }
+            node.log().commit_offset(request).await
+        };
+        self.call(request, call).await.map(drop)
+    }
+
+    /// Sets a group's position in one partition or in all, and returns each by its partition's name.
+    ///
+    /// `Start::Last(0)` is the end, and no other count is taken. An offset needs a partition, if there
+    /// are several. Stop the group's readers first, or their next commit undoes it.
+    pub async fn reset_group(
+        &self,
+        group: &str,
+        topic: &str,
+        partition: Option<u32>,
+        to: Start,
+    ) -> Result<BTreeMap<String, u64>, Error> {
+        let to = match to {
+            Start::Oldest => To::Earliest(true),
+            Start::Offset(offset) => To::Offset(offset),
+            Start::TimestampMs(time) => To::TimestampMs(time),
+            Start::Last(0) => To::Latest(true),
+            Start::Last(_) => {
+                return Err(Failure::invalid("to", "cannot be a count of records").into());
+            }
+        };
+        let request = message(|it: &mut ResetGroupRequest| {
+            (it.group, it.topic, it.partition, it.to) =
+                (group.to_owned(), topic.to_owned(), partition, Some(to));
+        });
+        let call =
+            |node: Arc<Node>, request| async move { node.groups().reset_group(request).await };
+        Ok(self.call(request, call).await?.offsets)
+    }
+
+    /// Forgets all of a group's positions, or fails with [`Reason::GroupNotFound`].
+    pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
+        let request = message(|it: &mut DeleteGroupRequest| it.group = group.to_owned());
+        let call =
+            |node: Arc<Node>, request| async move { node.groups().delete_group(request).await };
+        self.call_until_done(request, Reason::GroupNotFound, call).await
     }
 
     /// What a group last committed for a topic, if anything.

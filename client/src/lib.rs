@@ -1,5 +1,5 @@
 //! A client for raftlog: a [`Producer`] that appends exactly once, and a [`Consumer`] that reads
-//! with no gap or repeat. Both carry on through elections and dead nodes. It runs on tokio.
+//! each record once. Both carry on through elections and dead nodes. It runs on tokio.
 //!
 //! ```
 //! use raftlog_client::{Client, Record, Start};
@@ -23,23 +23,29 @@ mod client;
 mod connection;
 mod consumer;
 mod credentials;
+mod delayed;
 mod endpoints;
 mod error;
 mod groups;
 #[doc(hidden)]
 pub mod net;
+mod partitions;
 mod producer;
 mod retry;
+mod topics;
 
 pub use admin::Backup;
 pub use client::Client;
 pub use consumer::{Consumer, Start};
 pub use credentials::Credentials;
 pub use error::Error;
+pub use partitions::{PartitionedConsumer, PartitionedProducer, partition_for_key};
 pub use producer::{Appended, Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::{
-    Ack, BackupChunk, Consistency, DescribeClusterResponse, DescribeProducerResponse,
-    FinishUpgradeResponse, GroupPosition, Header, Member, MemberVersions, ReadResponse, Record,
-    Role, StatusResponse, StoredRecord, Timings, Topic,
+    Ack, Amount, BackupChunk, Consistency, DelayedBatch, DescribeCleaningResponse,
+    DescribeClusterResponse, DescribeProducerResponse, FinishUpgradeResponse, GroupPosition,
+    Header, Member, MemberCleaning, MemberVersions, ReadResponse, Record, Role, StatusResponse,
+    StoredRecord, Timings, Topic, TopicDetails, TopicSettings,
 };
-pub use raftlog_proto::{Failure, Outcome, Reason};
+pub use raftlog_proto::{Failure, Outcome, Reason, TOMBSTONE_HEADER, partition_name};
+pub use topics::Selection;

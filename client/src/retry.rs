@@ -84,6 +84,11 @@ impl Retry {
         } else if !error.is_transient() {
             return Err(error);
         }
+        self.pause_after(error).await
+    }
+
+    /// The same for an error that the caller knows to be worth another attempt.
+    pub(crate) async fn pause_after(&mut self, error: Error) -> Result<(), Error> {
         self.short_attempts = self.short_attempts.saturating_sub(1);
         self.allow_for_replication(&error);
         let expired = Instant::now() >= self.deadline;

@@ -127,6 +127,14 @@ impl Node {
         paths
     }
 
+    /// Every file of its data.
+    pub fn all_files(&self) -> Vec<PathBuf> {
+        let list =
+            |folder: &PathBuf| std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+        let inside = |path: PathBuf| if path.is_dir() { list(&path).collect() } else { vec![path] };
+        list(&self.data_dir).flat_map(inside).collect()
+    }
+
     /// `raftlog inspect` on its folder.
     pub async fn inspect(&self) -> Finished {
         run(raftlog().args(["inspect", "--json"]).arg(&self.data_dir), b"").await

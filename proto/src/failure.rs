@@ -49,7 +49,7 @@ reasons! {
     InvalidRequest = "INVALID_REQUEST", InvalidArgument;
     /// Part of the request is past a limit. Has `field` and `limit`.
     TooLarge = "TOO_LARGE", InvalidArgument;
-    /// Nothing was ever appended to the topic.
+    /// The topic does not exist, or has been deleted.
     TopicNotFound = "TOPIC_NOT_FOUND", NotFound;
     /// The topic does not hold that offset. Has `first_offset` and `end_offset`.
     OffsetOutOfRange = "OFFSET_OUT_OF_RANGE", OutOfRange;
@@ -91,6 +91,12 @@ reasons! {
     ChangeRefused = "CHANGE_REFUSED", FailedPrecondition;
     /// The call needs a later cluster version than the active one. Has `version`.
     UpgradeRequired = "UPGRADE_REQUIRED", FailedPrecondition;
+    /// A topic of that name, or of the name of one of its partitions, exists already.
+    TopicExists = "TOPIC_EXISTS", AlreadyExists;
+    /// The topic has changed since the revision that the request names.
+    TopicChanged = "TOPIC_CHANGED", Aborted;
+    /// The group has no position.
+    GroupNotFound = "GROUP_NOT_FOUND", NotFound;
 }
 
 /// What a failed attempt to write left behind.

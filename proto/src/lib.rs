@@ -13,6 +13,29 @@ pub const CLUSTER_ID_KEY: &str = "raftlog-cluster-id";
 /// leader's clock in milliseconds since the Unix epoch.
 pub const CLUSTER_TIME_KEY: &str = "raftlog-cluster-time-ms";
 
+/// Request metadata that ties a `Follow` or a `CommitOffset` to one topic, so that it fails with
+/// `TOPIC_NOT_FOUND` if that has been deleted and made again.
+///
+/// A `Follow` that gives `?` gets the value in its response's headers. If the topic does not exist
+/// yet, the stream ends without an error once it does.
+pub const TOPIC_ID_KEY: &str = "raftlog-topic-id";
+
+/// In a compacted topic, a record with a header of this name deletes its key.
+pub const TOMBSTONE_HEADER: &str = "raftlog:tombstone";
+
+/// The name under which `LogService` knows a partition of a topic.
+pub fn partition_name(topic: &str, partition: u32) -> String {
+    if partition == 0 { topic.to_owned() } else { format!("{topic}#{partition}") }
+}
+
+/// Makes a message that may gain fields, and so cannot be written as a literal.
+#[doc(hidden)]
+pub fn message<M: Default>(fill: impl FnOnce(&mut M)) -> M {
+    let mut message = M::default();
+    fill(&mut message);
+    message
+}
+
 /// The `.proto` files as an encoded `FileDescriptorSet`.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -23,6 +23,11 @@ pub const NAME_BYTES: usize = 255;
 /// Batches that one producer may leave unanswered, and that the cluster remembers of it.
 pub const PRODUCER_BATCHES: usize = 64;
 
+/// Partitions of one topic.
+pub const PARTITIONS: usize = 1000;
+/// Delayed batches that one call may cancel.
+pub const CANCELLED_BATCHES: usize = 1000;
+
 /// How far ahead `deliver_at_ms` may be: 30 days.
 pub const DELAY_MS: usize = 30 * 24 * 3600 * 1000;
 

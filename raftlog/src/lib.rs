@@ -29,7 +29,10 @@ pub use log::{
 
 // For the node alone.
 #[doc(hidden)]
-pub use threads::IoMutex;
+pub use {
+    index::{Placement, Sorter},
+    threads::IoMutex,
+};
 
 /// What a simulation puts in the place of the threads and the disk.
 #[cfg(feature = "unstable-simulation")]

@@ -51,6 +51,7 @@ impl Plan {
             format!("storage.keep_cached={}", one_of(&["0", "20KiB", "128MiB"])),
             format!("limits.client_threads={}", one_of(&[0, 1])),
             format!("scrub.interval={}", one_of(&["500ms", "2s", "5s"])),
+            format!("cleaner.erase_within={}", one_of(&["2s", "7d"])),
             "log.summary_interval=1h".to_owned(),
             format!("leader.slow_disk={}", one_of(&["500ms", "2s"])),
         ];

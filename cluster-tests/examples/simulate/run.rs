@@ -233,6 +233,10 @@ impl Run<'_> {
         let mut history = history.map_err(|error| format!("the last reads failed: {error}"))?;
         self.check_states_are_equal()?;
 
+        for host in self.nemesis.cluster.hosts() {
+            let drive = &self.nemesis.cluster.world.machines[host].drive;
+            drive.read_files(|content| history.search_file(content));
+        }
         history.max_clock_lead_ms = self.nemesis.max_clock_lead_ms;
         if !self.nemesis.cluster.plan.has_retention && history.first() > 0 {
             return Err(format!("with no retention, the topic begins at {}", history.first()));

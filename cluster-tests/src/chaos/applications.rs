@@ -34,7 +34,7 @@ fn number(stored: &StoredRecord) -> u64 {
     str::from_utf8(&stored.record.as_ref().unwrap().value).unwrap().parse().unwrap()
 }
 
-fn is_within_limits<T>(result: Result<T, Error>) -> Result<bool, Error> {
+pub(super) fn is_within_limits<T>(result: Result<T, Error>) -> Result<bool, Error> {
     match result {
         Err(error) if error.reason() == Some(Reason::LimitReached) => Ok(false),
         result => result.map(|_| true),

@@ -1,8 +1,10 @@
 //! What the clients did and saw during a run. Times are from its start, on one clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
+
+use super::model::Step;
 
 pub const KEYS: u8 = 16;
 
@@ -104,6 +106,11 @@ pub struct History {
     /// Those that a consumer saw before retention came.
     pub deliveries: Vec<Delivery>,
     pub delayed_end: u64,
+
+    /// The steps of each client that manages a topic.
+    pub lives: [Vec<Step>; 2],
+    /// Which of their records the nodes' files held at the end.
+    pub serials_in_files: BTreeSet<u64>,
 }
 
 impl History {
@@ -111,6 +118,8 @@ impl History {
     pub fn counts(&self) -> BTreeMap<&'static str, u64> {
         let with = |test: fn(Fate) -> bool| self.appends.iter().filter(move |it| test(it.fate));
         let acknowledged = with(|fate| matches!(fate, Fate::Acknowledged(_)));
+        let steps =
+            |test: fn(&Step) -> bool| self.lives.iter().flatten().filter(|it| test(it)).count();
         let counts = [
             ("records acknowledged", acknowledged.map(|append| append.values.len()).sum()),
             ("batches not written", with(|fate| fate == Fate::NotWritten).count()),
@@ -119,9 +128,20 @@ impl History {
             ("look-ups by key", self.finds.len()),
             ("conditional appends", self.wins.len()),
             ("positions", self.commits.len()),
+            ("erasures", steps(|step| matches!(step, Step::Erase(_) | Step::EraseDelayed(_)))),
+            (
+                "truncations and deletions",
+                steps(|step| matches!(step, Step::Truncate(_) | Step::Delete)),
+            ),
+            ("reads of managed topics", steps(|step| matches!(step, Step::Read { .. }))),
             ("delayed batches", self.due_ms.len() - self.refused_delays),
         ];
         counts.into_iter().map(|(kind, count)| (kind, count as u64)).collect()
+    }
+
+    /// Takes one of a node's files, once the run has ended.
+    pub fn search_file(&mut self, content: &[u8]) {
+        self.serials_in_files.extend(super::lifecycle::serials_in(content));
     }
 
     /// No record below this need be in the replicas.

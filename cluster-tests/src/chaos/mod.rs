@@ -6,7 +6,9 @@
 mod applications;
 mod cluster_faults;
 mod history;
+mod lifecycle;
 mod minorities;
+mod model;
 mod nemesis;
 mod pace;
 mod replicas;
@@ -107,6 +109,9 @@ async fn examine(cluster: &mut Cluster, history: &mut History) {
             history.unrecovered.push(format!("{} found that digests differ", node.name));
         }
         node.stop().await;
+        for file in node.all_files() {
+            history.search_file(&std::fs::read(file).unwrap());
+        }
         let inspection = node.inspect().await;
         history.unrecovered.extend(
             (inspection.code != Some(0)).then(|| inspection.json()["problems"].to_string()),

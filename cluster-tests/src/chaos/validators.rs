@@ -7,7 +7,7 @@ use super::history::{Append, Fate, Find, History, Value};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 13] = [
+pub const VALIDATORS: [(&str, Validator); 14] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -21,6 +21,7 @@ pub const VALIDATORS: [(&str, Validator); 13] = [
     ("a delayed batch comes once, and never early", delays_hold),
     ("a sick or cut-off minority costs the majority nothing", the_majority_is_undisturbed),
     ("a key finds its latest records", keys_find_their_records),
+    ("a managed topic holds just what it should", managed_topics_hold),
 ];
 
 /// Those that hold even where acknowledged records may be lost.
@@ -177,6 +178,10 @@ fn keys_find_their_records(history: &History) -> Result<(), String> {
         let how = || format!("of {known_length} records or more, key {key} found {records:?}");
         is_right.then_some(()).ok_or_else(how)
     })
+}
+
+fn managed_topics_hold(history: &History) -> Result<(), String> {
+    history.lives.iter().try_for_each(|steps| super::model::check(steps, &history.serials_in_files))
 }
 
 fn one_writer_wins(history: &History) -> Result<(), String> {

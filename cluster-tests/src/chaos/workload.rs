@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::applications::Applications;
 use super::history::{Append, Fate, Find, History, KEYS, Read, Value};
+use super::lifecycle::Lifecycle;
 use super::pace::Pace;
 use crate::PATIENCE;
 use crate::grpc::{self, Log};
@@ -103,6 +104,11 @@ impl Workload {
         writers.spawn(clients.clone().must_succeed(applications.clone().commit(rng(10))));
         writers.spawn(clients.clone().must_succeed(applications.clone().schedule(rng(11))));
         readers.spawn(clients.clone().must_succeed(applications.clone().watch_deliveries()));
+        for number in 0..2 {
+            let shared = Applications { client: client(), ..applications.clone() };
+            let life = Lifecycle { shared, number, rng: rng(13 + number as u64) };
+            writers.spawn(clients.clone().must_succeed(life.run()));
+        }
         Self { clients, applications, writers, readers }
     }
 
@@ -115,6 +121,17 @@ impl Workload {
         let concluded = self.clients.clone().must_succeed(self.applications.conclude());
         if !self.clients.load.may_lose_records && timeout(PATIENCE, concluded).await.is_err() {
             self.clients.complain("a delayed batch never came");
+        }
+        for number in 0..2 {
+            let life = Lifecycle {
+                shared: self.applications.clone(),
+                number,
+                rng: StdRng::seed_from_u64(0),
+            };
+            if timeout(PATIENCE, self.clients.clone().must_succeed(life.conclude())).await.is_err()
+            {
+                self.clients.complain("a cleaning never ended");
+            }
         }
         self.readers.shutdown().await;
         std::mem::take(&mut *self.clients.history.lock())

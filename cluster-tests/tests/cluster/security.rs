@@ -99,6 +99,43 @@ async fn allowed(client: &Client, topic: &str, reason: Reason) -> Vec<&'static s
 }
 
 #[tokio::test]
+async fn managing_takes_its_right_and_a_token_keeps_to_its_groups() {
+    let mut cluster = Cluster::of(1).build();
+    cluster.secure().await;
+    let grant =
+        format!("[[token]]\nname = 'r'\nsecret = '{READER}'\nread = ['t']\ngroups = ['own.']\n");
+    fs::write(cluster.secret("tokens.toml"), read(&cluster, "tokens.toml") + &grant).unwrap();
+    cluster.start_all().await;
+    cluster.run("append t", "x").await.ok();
+    cluster.client().commit_offset("other", "t", 0).await.unwrap();
+
+    let reader = client(&cluster, 0, Some(READER));
+    let refusals = [
+        reader.create_topic("t2", Default::default()).await,
+        reader.update_topic("t", Default::default()).await,
+        reader.truncate_topic("t", None, 1).await,
+        reader.erase_key("t", "k").await,
+        reader.delete_topic("t").await,
+        reader.topic_details("u").await.map(drop),
+        reader.measure_topic("u", Default::default()).await.map(drop),
+        reader.delayed(Some("u")).await.map(drop),
+        reader.cancel_delayed("t", &[1]).await.map(drop),
+        reader.start_cleaning().await.map(drop),
+        reader.describe_cleaning(None).await.map(drop),
+        reader.delete_group("own.a").await,
+        reader.commit_offset("other", "t", 1).await,
+        reader.fetch_offset("other", "t").await.map(drop),
+        reader.reset_group("other", "t", None, Start::Last(0)).await.map(drop),
+    ];
+    for (number, refusal) in refusals.into_iter().enumerate() {
+        assert_eq!(refusal.unwrap_err().reason(), Some(Reason::PermissionDenied), "{number}");
+    }
+    reader.reset_group("own.a", "t", None, Start::Last(0)).await.unwrap();
+    let listed = reader.groups().await.unwrap().into_iter().map(|it| (it.group, it.offset));
+    assert_eq!(Vec::from_iter(listed), [("own.a".to_owned(), 1)]);
+}
+
+#[tokio::test]
 async fn each_call_takes_its_right_even_through_a_follower() {
     let cluster = start(3).await;
     for topic in ["orders.eu", "payroll"] {

@@ -113,3 +113,20 @@ async fn a_failed_sync_during_a_repair_stops_the_node() {
     cluster_tests::faults::flip(&node.files("commitlog", "seg")[0], 5_000_000);
     node.process().finish().await.assert_failed(1, "cannot sync");
 }
+
+#[tokio::test]
+async fn with_too_little_room_clean_says_so_and_loses_nothing() {
+    let (volumes, cluster) = on_volumes(Cluster::of(3).set("leader.slow_disk=1h")).await;
+    cluster.run("append t", "kept").await.ok();
+    let leader = cluster.leader().await;
+    let filler = volumes[leader].fill();
+    let is_short = async || cluster.nodes[leader].metric("raftlog_cleaner_short_of_room").await;
+    wait_until("it to notice", async || is_short().await == Some(1.0)).await;
+    let refused = cluster.run("clean", "").await;
+    assert!(refused.code == Some(1) && refused.stderr.contains("too little room"), "{refused:?}");
+
+    drop(filler);
+    wait_until("room", async || is_short().await == Some(0.0)).await;
+    cluster.run("clean", "").await.ok();
+    assert_eq!(cluster.run("read t", "").await.ok(), "kept\n");
+}

@@ -71,9 +71,10 @@ impl Access {
         self.0.as_ref().is_none_or(|grant| grant.allows(right))
     }
 
-    /// Whether the groups that read a topic may be named to it.
-    pub fn shows_groups_of(&self, topic: &str) -> bool {
-        self.allows(Right::Read(topic)) || self.allows(Right::Admin)
+    /// Whether a group's position in a topic may be shown to it.
+    pub fn shows_position(&self, group: &str, topic: &str) -> bool {
+        (self.allows(Right::Read(topic)) && self.allows(Right::Group(group)))
+            || self.allows(Right::Admin)
     }
 
     pub fn require(&self, right: Right<'_>) -> Result<(), Error> {
@@ -84,6 +85,7 @@ impl Access {
             Right::Append(topic) => format!("append to topic {topic:?}"),
             Right::Read(topic) => format!("read topic {topic:?}"),
             Right::See(topic) => format!("use topic {topic:?}"),
+            Right::Group(group) => format!("use group {group:?}"),
             Right::Admin => "administer the cluster".to_owned(),
         };
         Err(Error::PermissionDenied { token_name: grant.name.clone(), action })

@@ -50,6 +50,8 @@ pub enum Right<'a> {
     Read(&'a str),
     /// To know of the topic, and where it ends. Any other right to it gives this.
     See(&'a str),
+    /// To keep positions under this name, in the topics that it may read.
+    Group(&'a str),
     Admin,
 }
 
@@ -63,6 +65,9 @@ pub(super) struct Grant {
     append: Vec<String>,
     #[serde(default)]
     read: Vec<String>,
+    /// With none, it may use every group.
+    #[serde(default)]
+    groups: Vec<String>,
     #[serde(default)]
     admin: bool,
 }
@@ -78,6 +83,7 @@ impl Grant {
             Right::See(topic) => {
                 self.admin || covers(&self.append, topic) || covers(&self.read, topic)
             }
+            Right::Group(group) => self.groups.is_empty() || covers(&self.groups, group),
             Right::Admin => self.admin,
         }
     }
@@ -103,7 +109,7 @@ impl Tokens {
             let line = crate::config::sources::line_of(text, &error);
             anyhow!(
                 "line {line}: each [[token]] has a name and a secret, and may have lists of \
-                 prefixes as append and read, and admin = true"
+                 prefixes as append, read and groups, and admin = true"
             )
         })?;
         let mut tokens = Vec::<(Hash, Arc<Grant>)>::new();
@@ -120,7 +126,13 @@ impl Tokens {
                 tokens.iter().all(|(other, _)| *other != hash),
                 "{name:?} has an earlier token's secret"
             );
-            if grant.append.iter().chain(&grant.read).any(|prefix| prefix.ends_with('*')) {
+            if grant
+                .append
+                .iter()
+                .chain(&grant.read)
+                .chain(&grant.groups)
+                .any(|prefix| prefix.ends_with('*'))
+            {
                 tracing::warn!(token = %name, "a * in a prefix is no wildcard: \"\" covers every topic");
             }
             tokens.push((hash, Arc::new(grant)));

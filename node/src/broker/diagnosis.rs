@@ -10,7 +10,7 @@ use raftlog_proto::v1::{Disk, NodeStatus, Role, StatusResponse};
 
 use crate::transport::StrayClock;
 use crate::types::disk::{flush_micros, write_micros};
-use crate::types::format::{listed, time};
+use crate::types::format::{counted, listed, time};
 use crate::types::pb::peer::laggard::Cause;
 use crate::types::stage::Stage;
 
@@ -26,6 +26,7 @@ pub struct Findings {
     /// As the leader sees them, by name.
     pub laggards: BTreeMap<String, Cause>,
     pub stray_clocks: Vec<StrayClock>,
+    pub overtaken_groups: u64,
 }
 
 /// What can be wrong with a disk, worst first.
@@ -106,7 +107,19 @@ impl<'a> Culprits<'a> {
     }
 }
 
+/// What retention has done to readers is no fault of the cluster, so it never changes the first word.
 pub fn diagnose(status: &StatusResponse, findings: &Findings) -> String {
+    let verdict = diagnose_nodes(status, findings);
+    match findings.overtaken_groups {
+        0 => verdict,
+        count => format!(
+            "{verdict}; retention has deleted records that {} had not read",
+            counted(count, "group")
+        ),
+    }
+}
+
+fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
     let nodes = &status.nodes[..];
     let having =
         |test: fn(&NodeStatus) -> bool| Culprits::among(nodes, |node| test(node).then_some(0));

@@ -19,10 +19,9 @@ use super::Broker;
 use super::turns::Resource;
 use crate::env::Instant;
 use crate::shard::Shard;
-use crate::state::Topic;
-use crate::store::reader::{
-    Filled, Limits, Page, PageBuilder, Query, Scan, StoredRecord, Unreadable,
-};
+use crate::store::Store;
+use crate::store::locate::Unreadable;
+use crate::store::reader::{Filled, Limits, Page, PageBuilder, Query, Scan, StoredRecord};
 use crate::types::error::Error;
 
 const BUDGET_BYTES: usize = 64 << 20;
@@ -97,6 +96,7 @@ impl ReaderBudget {
 pub(super) struct Fetched<F: PageFormat> {
     pub encoded: F::Encoded,
     pub next: Offset,
+    pub is_empty: bool,
 }
 
 /// Why a page has to be built again.
@@ -139,9 +139,7 @@ impl Broker {
                     shard.heal(unreadable).await?;
                     may_heal = false;
                 }
-                Err(FetchRetry::Unreadable(Unreadable { error, .. })) => {
-                    return Err(Error::ReadFailed(error));
-                }
+                Err(FetchRetry::Unreadable(unreadable)) => return Err(unreadable.into()),
             }
         }
     }
@@ -189,15 +187,14 @@ impl Broker {
         built.await
     }
 
-    /// The first record at or after a time, or else the topic's end.
-    pub(super) async fn offset_at(
+    /// Runs a search of the index or the log, when its turn comes.
+    pub(super) async fn search<T: Send + 'static>(
         &self,
         shard: &Shard,
-        topic: Topic,
-        time_ms: i64,
-    ) -> Result<Offset, Error> {
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
         let _turn = self.turns.long(Resource::Disk).await;
-        shard.offset_at(topic, time_ms).await
+        shard.read_store(work).await
     }
 
     /// A reader that has stalled keeps its connection for as long as no other needs its pages' memory.
@@ -220,7 +217,11 @@ fn encode<F: PageFormat>(
         return Err(FetchRetry::LargeRecord { bytes });
     }
     let page = builder.finish();
-    Ok(Fetched { next: page.next, encoded: F::encode(page, permit.shrink_to(bytes)) })
+    Ok(Fetched {
+        next: page.next,
+        is_empty: page.records.is_empty(),
+        encoded: F::encode(page, permit.shrink_to(bytes)),
+    })
 }
 
 /// A forward scan that finds nothing where records were has been overtaken by retention.
@@ -231,7 +232,7 @@ fn check_progress<F: PageFormat>(
 ) -> Result<Fetched<F>, Error> {
     let has_records_ahead = matches!(scan.query, Query::Tagged(_)) && scan.from < scan.topic.end;
     if has_records_ahead && fetched.next <= scan.from {
-        return Err(shard.topic(&scan.topic.name)?.out_of_range(scan.from));
+        return Err(shard.refresh(&scan.topic)?.out_of_range(scan.from));
     }
     Ok(fetched)
 }

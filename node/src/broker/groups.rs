@@ -1,20 +1,29 @@
 //! Consumer groups' positions.
 
-use raftlog_core::Offset;
-use raftlog_proto::{Failure, limits};
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use raftlog_core::{Offset, TopicId};
+use raftlog_proto::limits;
 
 use super::forward::{LeaderRequest, Route};
-use super::{Broker, Listing, WhenFull};
+use super::lifecycle::{select, whole_topic};
+use super::topics::bad_page_token;
+use super::{Broker, Listing, Start, WhenFull};
 use crate::auth::{Caller, Right};
 use crate::env::Instant;
 use crate::shard::{Class, Proposal};
-use crate::state::GroupPosition;
 use crate::state::command::control_body;
+use crate::state::{GroupPosition, Topic};
 use crate::transport::{ForwardError, Peer};
 use crate::types::error::Error;
 use crate::types::pb::peer::leader_request;
 use crate::types::pb::stored::{CommittedOffset, control};
 use crate::types::stage::Stage;
+use crate::types::version::Version;
+
+/// How many partitions of a topic are reset at once.
+const CONCURRENT_RESETS: usize = 32;
 
 /// A position takes the same way as a batch, with the same bounds and deadlines.
 impl LeaderRequest for CommittedOffset {
@@ -32,6 +41,7 @@ impl LeaderRequest for CommittedOffset {
             topic,
             goal: Stage::Apply,
             arrived,
+            in_term: None,
             permit,
         };
         route.shard.propose(proposal, route.leadership).await?.committed().await?;
@@ -47,10 +57,50 @@ impl Broker {
     pub async fn commit_offset(
         &self,
         caller: &Caller,
-        position: CommittedOffset,
+        mut position: CommittedOffset,
     ) -> Result<(), Error> {
         self.check_group(caller, &position.group, &position.topic)?;
+        // Version 1 deletes no topic, and its entries have no room for the id.
+        position.topic_id.take_if(|_| self.node.active_version() == Version::FIRST);
         self.on_leader_in_time(position).await
+    }
+
+    /// Returns each partition's name and new position.
+    pub async fn reset_group(
+        &self,
+        caller: &Caller,
+        group: &str,
+        topic: &str,
+        partition: Option<u32>,
+        to: Start,
+    ) -> Result<Vec<(Arc<str>, Offset)>, Error> {
+        self.check_group(caller, group, topic)?;
+        let shard = &self.read_barrier().await?;
+        let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
+        let partitions = select(&whole_topic(shard, topic)?, partition, offset)?;
+        let reset = |topic: Topic| async move {
+            let offset = self.resolve(shard, &topic, to).await?;
+            if offset < topic.first {
+                return Err(topic.out_of_range(offset));
+            }
+            let (group, topic_id) = (group.to_owned(), Some(topic.id.0));
+            let position = CommittedOffset {
+                group,
+                topic: topic.name.to_string(),
+                offset: offset.0,
+                topic_id,
+            };
+            self.commit_offset(caller, position).await?;
+            Ok((topic.name, offset))
+        };
+        stream::iter(partitions).map(reset).buffered(CONCURRENT_RESETS).try_collect().await
+    }
+
+    pub async fn delete_group(&self, caller: &Caller, group: String) -> Result<(), Error> {
+        self.require(caller, Right::Admin)?;
+        limits::check_name("group", &group)?;
+        self.shard_to_administer().await?;
+        self.administer(control::Kind::DeleteGroup(group)).await
     }
 
     pub async fn committed_offset(
@@ -63,7 +113,7 @@ impl Broker {
         Ok(self.read_barrier().await?.state().position(group, topic))
     }
 
-    /// A page's token is its last group and topic, on two lines.
+    /// A page's token is its last group and its last topic's id, on two lines.
     pub async fn list_groups(
         &self,
         caller: &Caller,
@@ -74,25 +124,23 @@ impl Broker {
         let shard = self.read_barrier().await?;
         let last = page_token
             .split_once('\n')
-            .filter(|(_, topic)| access.shows_groups_of(topic))
-            .and_then(|(group, topic)| Some((group.to_owned(), shard.state().topic(topic)?.id)));
+            .and_then(|(group, id)| Some((group.to_owned(), TopicId(id.parse().ok()?))));
         if last.is_none() && !page_token.is_empty() {
-            return Err(
-                Failure::invalid("page_token", "is not one that this call has returned").into()
-            );
+            return Err(bad_page_token());
         }
         let list = move || {
             let state = shard.state().clone();
             let later = state
                 .positions_after(last)
-                .filter(|position| access.shows_groups_of(&position.topic));
-            Listing::take(later, page_size, |last| format!("{}\n{}", last.group, last.topic))
+                .filter(|position| access.shows_position(&position.group, &position.topic));
+            Listing::take(later, page_size, |last| format!("{}\n{}", last.group, last.topic_id.0))
         };
         Ok(self.compute(list).await)
     }
 
     fn check_group(&self, caller: &Caller, group: &str, topic: &str) -> Result<(), Error> {
         self.require(caller, Right::Read(topic))?;
+        self.require(caller, Right::Group(group))?;
         limits::check_name("group", group)?;
         Ok(limits::check_name("topic", topic)?)
     }

@@ -8,7 +8,9 @@
 //! | --- | --- |
 //! | `produce.rs` | Append a batch, or a stream of batches in order |
 //! | `consume.rs` | Read a page, follow a topic, find by key |
-//! | `topics.rs`, `groups.rs` | Describe topics and producers; keep groups' positions |
+//! | `topics.rs`, `groups.rs` | Describe topics and producers; keep, reset and delete groups' positions |
+//! | `lifecycle.rs`, `settings.rs` | Create, update, truncate and delete topics; erase keys |
+//! | `delays.rs`, `cleaning.rs` | List and cancel delayed batches; clean the log |
 //! | `admin.rs`, `upgrade.rs` | Members, leadership, backups, the cluster version |
 //! | `status.rs`, `diagnosis.rs` | Readiness, gauges, and the status with its verdict |
 //!
@@ -17,12 +19,16 @@
 
 mod admin;
 mod admission;
+mod cleaning;
 mod consume;
+mod delays;
 mod diagnosis;
 mod fetch;
 mod forward;
 mod groups;
+mod lifecycle;
 mod produce;
+mod settings;
 mod status;
 mod throttle;
 mod topics;
@@ -34,9 +40,11 @@ use std::sync::Arc;
 
 pub use admin::{BackupChunk, ClusterChange, MemberInfo};
 pub use admission::{AdmittedRequest, ClientQuota, WhenFull};
-pub use consume::{Consistency, FindRequest, ReadRequest, Start};
+pub use consume::{Consistency, FindRequest, ReadRequest, Start, TopicPin};
 pub use fetch::{PageFormat, PagePermit};
+pub use lifecycle::{Change, Selection};
 pub use produce::Appended;
+pub use settings::SettingsChange;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 pub use topics::Listing;

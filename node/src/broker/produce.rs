@@ -43,7 +43,7 @@ impl Appended {
             Some(Applied::New(_, batch)) => (Some(batch.first), false),
             Some(Applied::Duplicate(first)) => (Some(first), true),
             Some(Applied::Delayed { is_duplicate }) => (None, is_duplicate),
-            Some(Applied::Done | Applied::Refused(_)) | None => (None, false),
+            Some(Applied::Done | Applied::Moved | Applied::Refused(_)) | None => (None, false),
         };
         Self { first_offset, is_duplicate, is_flushed, timings, leader }
     }
@@ -145,8 +145,16 @@ impl Broker {
             let delay_ms = at_ms.saturating_sub(self.node.env().unix_ms()).max(0) as usize;
             limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?;
         }
-        let proposal =
-            Proposal { class: Class::Append, producer_batch, body, topic, goal, arrived, permit };
+        let proposal = Proposal {
+            class: Class::Append,
+            producer_batch,
+            body,
+            topic,
+            goal,
+            arrived,
+            in_term: None,
+            permit,
+        };
         route.shard.propose(proposal, route.leadership).await
     }
 

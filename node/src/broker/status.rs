@@ -77,6 +77,7 @@ impl Broker {
         };
         node.metrics().describe_appends(&mut status, request.history);
         let peers = shard.followers().into_iter().map(|follower| follower.peer);
+        let is_upgraded = node.active_version() > Version::FIRST;
         Description {
             status: Some(status),
             term: report.term,
@@ -85,12 +86,30 @@ impl Broker {
             is_unready: node.has_reached(Shutdown::Leaving),
             prefers_another: dynamic.prefers_another_to(&shard.member().name),
             versions,
-            laggards: if node.active_version() > Version::FIRST {
-                shard.laggards()
+            laggards: if is_upgraded { shard.laggards() } else { Vec::new() },
+            deleted_before: if is_upgraded { shard.deleted_before().0 } else { 0 },
+            short_of_room: if is_upgraded && has_quorum {
+                shard.short_of_room()
             } else {
                 Vec::new()
             },
         }
+    }
+
+    /// That of a member that does not answer is empty.
+    pub(super) async fn describe_members(
+        &self,
+        shard: &Shard,
+        members: &[Member],
+        request: DescribeRequest,
+    ) -> Vec<Description> {
+        let ask = async |member: &Member| {
+            if member.node_id == shard.member().node_id {
+                return self.describe(request).await;
+            }
+            shard.peers().get(member).describe(request).await.unwrap_or_default()
+        };
+        join_all(members.iter().map(ask)).await
     }
 
     async fn ask_members(
@@ -103,13 +122,8 @@ impl Broker {
         if members.is_empty() {
             members.clone_from(&cluster.record.initial_members);
         }
-        let ask = async |member: &Member| {
-            if member.node_id == shard.member().node_id {
-                return self.describe(request).await;
-            }
-            shard.peers().get(member).describe(request).await.unwrap_or_default()
-        };
-        let descriptions = join_all(members.iter().map(ask)).await;
+        let descriptions = self.describe_members(shard, &members, request).await;
+        let state = shard.state().clone();
         let named = |laggard: &Laggard| {
             let member = members.iter().find(|member| member.node_id == laggard.node_id)?;
             Some((member.name.clone(), laggard.cause()))
@@ -118,6 +132,7 @@ impl Broker {
         let findings = Findings {
             laggards: laggards.filter_map(named).collect(),
             stray_clocks: shard.peers().stray_clocks(&shard.member().name),
+            overtaken_groups: state.overtaken_groups(),
         };
         (
             StatusResponse {
@@ -160,8 +175,15 @@ impl Broker {
         let access = self.authenticate(caller).ok();
         let state = shard.state().clone();
         let groups = (state.positions_after(None))
-            .filter(|it| access.as_ref().is_some_and(|access| access.shows_groups_of(&it.topic)))
-            .map(|it| GroupLag { group: it.group, topic: it.topic, records: it.lag })
+            .filter(|it| {
+                access.as_ref().is_some_and(|access| access.shows_position(&it.group, &it.topic))
+            })
+            .map(|it| GroupLag {
+                group: it.group,
+                topic: it.topic,
+                records: it.lag,
+                missed: it.missed,
+            })
             .collect();
         let delayed_batches = state.schedule.len();
         let report = shard.report();
@@ -178,6 +200,8 @@ impl Broker {
             cluster_version: self.node.active_version(),
             oldest_unanswered: shard.oldest_unanswered(),
             delayed_batches,
+            erasures: state.erasures.len(),
+            is_short_of_room: is_leader && !shard.short_of_room().is_empty(),
             log_bytes: shard.log_bytes(),
             disk: shard.disk(),
             groups,
@@ -200,7 +224,7 @@ fn bare_status(member: &Member, role: Role) -> NodeStatus {
     }
 }
 
-fn leading(descriptions: &[Description]) -> Option<&Description> {
+pub(super) fn leading(descriptions: &[Description]) -> Option<&Description> {
     descriptions.iter().filter(|it| it.has_quorum).max_by_key(|it| it.term)
 }
 

@@ -1,6 +1,6 @@
 //! Describing topics and producers.
 
-use raftlog_proto::limits;
+use raftlog_proto::{Failure, limits};
 
 use super::{Broker, Consistency};
 use crate::auth::{Caller, Right};
@@ -17,16 +17,22 @@ pub struct Listing<T> {
     pub next_page_token: String,
 }
 
+/// A `page_size` of zero asks for the default.
+pub(super) fn items_per_page(page_size: u32) -> usize {
+    if page_size == 0 { DEFAULT_PAGE_SIZE } else { MAX_PAGE_SIZE.min(page_size as usize) }
+}
+
+pub(super) fn bad_page_token() -> Error {
+    Failure::invalid("page_token", "is not one that this call has returned").into()
+}
+
 impl<T> Listing<T> {
-    /// A `page_size` of zero asks for the default.
     pub(super) fn take(
         mut items: impl Iterator<Item = T>,
         page_size: u32,
         token_of: impl Fn(&T) -> String,
     ) -> Self {
-        let size =
-            if page_size == 0 { DEFAULT_PAGE_SIZE } else { MAX_PAGE_SIZE.min(page_size as usize) };
-        let page: Vec<T> = items.by_ref().take(size).collect();
+        let page: Vec<T> = items.by_ref().take(items_per_page(page_size)).collect();
         let has_more = items.next().is_some();
         let next_page_token = page.last().filter(|_| has_more).map(token_of).unwrap_or_default();
         Self { items: page, next_page_token }
@@ -64,7 +70,8 @@ impl Broker {
         let list = move || {
             let state = shard.state().clone();
             let later = state
-                .topics_after(&page_token)
+                .topics
+                .after(&page_token)
                 .filter(|topic| access.allows(Right::See(&topic.name)));
             Listing::take(later.cloned(), page_size, |topic| topic.name.to_string())
         };

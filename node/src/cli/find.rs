@@ -4,9 +4,10 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 use clap::Args;
-use raftlog_client::{Client, Consistency};
+use raftlog_client::{Client, Consistency, partition_for_key};
 
 use super::output::say;
+use super::partition_names;
 use super::read::{Format, print};
 
 #[derive(Args)]
@@ -29,18 +30,26 @@ pub async fn run(
     Options { topic, key, count, local, format }: Options,
 ) -> Result<()> {
     let client = if local { client.with_consistency(Consistency::Local) } else { client };
-    let (mut wanted, mut before) = (count.unwrap_or(u64::MAX), None);
-    while wanted > 0 {
-        let records =
-            client.find(&topic, key.as_encoded_bytes(), before, wanted.min(10_000) as u32).await?;
-        let Some(last) = records.last() else {
-            if before.is_none() {
-                say!("no record of {topic} has the key {key:?}");
-            }
-            break;
-        };
-        (wanted, before) = (wanted.saturating_sub(records.len() as u64), Some(last.offset));
-        print(records, format).await?;
+    let (mut wanted, mut has_found) = (count.unwrap_or(u64::MAX), false);
+    // Adding partitions moves keys, and any client may have chosen another, so all are searched,
+    // the key's own first.
+    let names = partition_names(&client, &topic, None).await?;
+    let own = partition_for_key(key.as_encoded_bytes(), names.len() as u32);
+    for number in std::iter::once(own).chain((0..names.len() as u32).filter(|&it| it != own)) {
+        let name = &names[number as usize];
+        let mut before = None;
+        while wanted > 0 {
+            let records = client
+                .find(name, key.as_encoded_bytes(), before, wanted.min(10_000) as u32)
+                .await?;
+            let Some(last) = records.last() else { break };
+            (wanted, before) = (wanted.saturating_sub(records.len() as u64), Some(last.offset));
+            has_found = true;
+            print(records, format, (names.len() > 1).then_some(number)).await?;
+        }
+    }
+    if !has_found && wanted > 0 {
+        say!("no record of {topic} has the key {key:?}");
     }
     Ok(())
 }

@@ -17,11 +17,18 @@ pub struct Options {
 pub async fn run(client: Client, options: Options) -> Result<()> {
     let positions = client.groups().await?.into_iter();
     if options.json {
-        let as_json = |GroupPosition { group, topic, offset, end_offset, lag }| json!({ "group": group, "topic": topic, "offset": offset, "end_offset": end_offset, "lag": lag });
+        let as_json = |it: GroupPosition| json!({ "group": it.group, "topic": it.topic, "offset": it.offset, "end_offset": it.end_offset, "lag": it.lag, "missed": missed(&it) });
         return Ok(print(positions.map(as_json).collect::<Value>())?);
     }
     let rows = positions.map(|it| {
-        [it.group, it.topic, it.offset.to_string(), it.end_offset.to_string(), it.lag.to_string()]
+        let [offset, end, lag, missed] =
+            [it.offset, it.end_offset, it.lag, missed(&it)].map(|it| it.to_string());
+        [it.group, it.topic, offset, end, lag, missed]
     });
-    Ok(print(table(["GROUP", "TOPIC", "OFFSET", "END", "LAG"], 2, rows))?)
+    Ok(print(table(["GROUP", "TOPIC", "OFFSET", "END", "LAG", "MISSED"], 2, rows))?)
+}
+
+/// The records that were deleted before the group had read them. The lag counts only retained ones.
+fn missed(position: &GroupPosition) -> u64 {
+    position.end_offset.saturating_sub(position.offset + position.lag)
 }

@@ -7,8 +7,11 @@ mod append;
 mod backup;
 mod bench;
 mod certs;
+mod clean;
+mod delayed;
 mod dev;
 mod find;
+mod group;
 mod groups;
 mod inspect;
 mod leader;
@@ -20,6 +23,7 @@ mod restore;
 mod serve;
 mod since;
 mod status;
+mod topic;
 mod topics;
 mod upgrade;
 
@@ -31,7 +35,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use output::say;
-use raftlog_client::{Client, Credentials, Error, Reason};
+use raftlog_client::{Client, Credentials, Error, Reason, partition_name};
 
 use crate::config::{UsageError, sources, values};
 
@@ -63,6 +67,17 @@ enum Command {
     Groups(groups::Options),
     /// List the topics
     Topics(topics::Options),
+    /// Create, update, describe, truncate or delete a topic, or erase a key in it
+    #[command(subcommand)]
+    Topic(topic::Action),
+    /// Move a consumer group's position, or delete the group
+    #[command(subcommand)]
+    Group(group::Action),
+    /// List or cancel delayed batches
+    #[command(subcommand)]
+    Delayed(delayed::Action),
+    /// Take all that has been deleted, erased or superseded off every member's disk
+    Clean,
     /// Show each node's progress, and where appends spend their time
     Status(status::Options),
     /// Measure append throughput and latency
@@ -164,6 +179,10 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Find(options) => find::run(connection.client()?, options).await,
             Command::Groups(options) => groups::run(connection.client()?, options).await,
             Command::Topics(options) => topics::run(connection.client()?, options).await,
+            Command::Topic(action) => topic::run(connection.client()?, action).await,
+            Command::Group(action) => group::run(connection.client()?, action).await,
+            Command::Delayed(action) => delayed::run(connection.client()?, action).await,
+            Command::Clean => clean::run(connection.client()?).await,
             Command::Status(options) => status::run(connection.client()?, options).await,
             Command::Member(action) => member::run(connection.client()?, action).await,
             Command::Leader(action) => leader::run(connection.client()?, action).await,
@@ -208,6 +227,23 @@ fn advice(error: &anyhow::Error) -> &'static str {
             ". It comes from --token-file, or else RAFTLOG_TOKEN"
         }
         _ => "",
+    }
+}
+
+/// The names of the partitions that a command is for: the one that it names, or else all.
+async fn partition_names(
+    client: &Client,
+    topic: &str,
+    partition: Option<u32>,
+) -> Result<Vec<String>> {
+    let count = client.partition_count(topic).await?;
+    match partition {
+        Some(number) if number >= count => Err(UsageError(format!(
+            "--partition must be below {count}, the count that {topic} has"
+        ))
+        .into()),
+        Some(number) => Ok(vec![partition_name(topic, number)]),
+        None => Ok((0..count).map(|number| partition_name(topic, number)).collect()),
     }
 }
 

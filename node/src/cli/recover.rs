@@ -5,16 +5,21 @@
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::Args;
-use raftlog_core::{Inspection, LogIndex, SegmentReader};
+use prost::Message;
+use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader};
 
 use super::inspect::{open_stopped, verify};
-use super::output::say;
+use super::output::{confirm, say};
+use super::restore::shortfall_warnings;
 use crate::env::Env;
 use crate::state::command::AppendCommand;
+use crate::store::checkpoints::Checkpoints;
 use crate::store::identity;
+use crate::store::shortfall::Shortfall;
 use crate::types::format::listed;
+use crate::types::pb::stored::Checkpoint;
 
 #[derive(Args)]
 pub struct Options {
@@ -62,6 +67,9 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
     if !own.has_been_voter {
         say!("- It was still catching up, so it may lack a large part of the log.");
     }
+    for warning in shortfall_warnings(&shortfall(&folder, &segments)?) {
+        say!("- {warning}");
+    }
     say!(
         "- Acknowledged records that only {others} had will be LOST, and their offsets given out again.\n\
          - Appends that it holds but that were never acknowledged will appear.\n\
@@ -69,16 +77,27 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
          a majority of them would go on as the old cluster.\n\
          If a majority can still be started, do that instead: it loses nothing."
     );
-    if !yes {
-        say!("Type yes to go on:");
-        let mut answer = String::new();
-        std::io::stdin().read_line(&mut answer).context("cannot read the answer")?;
-        let agrees = ["y", "yes"].contains(&answer.trim().to_lowercase().as_str());
-        ensure!(agrees, "not confirmed, and nothing was changed: answer yes, or give --yes");
-    }
+    confirm(yes)?;
     identity::mark_for_new_cluster(&Env::os(), &folder, &name, cluster_id, marker)?;
     say!("Start {name} as usual. Then add nodes with --join, on empty folders.");
     Ok(())
+}
+
+/// It goes as far as the log can be read.
+fn shortfall(folder: &DataDir, segments: &[SegmentReader]) -> Result<Shortfall> {
+    let snapshot = Checkpoints::open(folder)?.snapshot()?.unwrap_or_default();
+    let mut shortfall = Shortfall::after(Checkpoint::decode(snapshot)?);
+    let entries = segments.iter().flat_map(|segment| {
+        let (first, last) = segment.entries().into_inner();
+        (first.0..=last.0).map(|index| segment.read(LogIndex(index)))
+    });
+    for entry in entries.map_while(Result::ok) {
+        if !shortfall.is_open() {
+            break;
+        }
+        shortfall.add(&entry)?;
+    }
+    Ok(shortfall)
 }
 
 /// The last one that can be read, and when the leader took it.

@@ -4,19 +4,25 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use clap::Args;
-use raftlog_core::{CommitLog, DataDir, Entry, Flush, Options as LogOptions};
+use prost::Message;
+use raftlog_core::{CommitLog, DataDir, Entry, Flush, Offset, Options as LogOptions};
 
 use super::output::{byte_progress, say};
 use crate::env::Env;
+use crate::state::command::is_boundary;
 use crate::store::backup::{Part, Reader};
 use crate::store::checkpoints::Checkpoints;
 use crate::store::identity;
+use crate::store::shortfall::Shortfall;
 use crate::store::snapshot::MAX_SNAPSHOT_BYTES;
+use crate::types::pb::stored::Checkpoint;
 use crate::types::version::Version;
 
 /// What a node keeps in its folder, but for the lock.
@@ -83,17 +89,35 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
         checkpoints.store_snapshot(&snapshot)?;
         checkpoints.restore(&log)?;
     }
+    let mut shortfall = Shortfall::after(Checkpoint::decode(Bytes::from(snapshot))?);
     while let Some(Part::Entry(entry)) = part {
+        shortfall.add(&entry)?;
         append(&log, entry)?;
         part = reader.next()?;
     }
     ensure!(part.is_none(), "the backup's parts are out of order");
     wait_for_queue(&log, 0)?;
+    shortfall_warnings(&shortfall).iter().for_each(|warning| {
+        say!("warning: {warning}");
+    });
     Ok(log.close()?)
+}
+
+pub fn shortfall_warnings(shortfall: &Shortfall) -> Vec<String> {
+    let describe = |(topic, offsets): (String, Range<Offset>)| {
+        let (first, last) = (offsets.start, offsets.end.0 - 1);
+        format!(
+            "The log lacks the entries that held offsets {first} to {last} of topic {topic:?}, so any of those may be LOST."
+        )
+    };
+    shortfall.offsets().into_iter().map(describe).collect()
 }
 
 fn append(log: &CommitLog, entry: Entry) -> Result<()> {
     let index = entry.id.index;
+    if is_boundary(&entry.body) {
+        log.begin_segment_at(index);
+    }
     log.append(vec![entry], Flush::Now, Box::new(()))?;
     log.set_committed(index);
     wait_for_queue(log, MAX_QUEUED_BYTES)

@@ -19,6 +19,7 @@ use values::{
     size,
 };
 
+use crate::types::limits::MIN_RETAINED_BYTES;
 use crate::types::stage::Timeouts;
 use crate::types::timing::Timing;
 
@@ -93,6 +94,9 @@ pub struct DynamicConfig {
     /// Names of the nodes that should lead.
     pub preferred: Vec<String>,
     pub retention: Retention,
+    pub auto_create: bool,
+    /// By when the cleaner has begun to take an erased record off the disks, unasked.
+    pub erase_within: Duration,
     /// In bytes a second. `None` if readers are not to make way for appends.
     pub cold_read_rate: Option<u64>,
 }
@@ -157,6 +161,8 @@ impl Default for Config {
                 slow_disk: Duration::from_secs(2),
                 preferred: Vec::new(),
                 retention: Retention::default(),
+                auto_create: true,
+                erase_within: Duration::from_secs(7 * 24 * 3600),
                 cold_read_rate: Some(16 << 20),
             },
         }
@@ -183,7 +189,7 @@ keys! {
     "join" => join = addresses;
     "advertise" => advertise = address;
     "peer_advertise" => peer_advertise = address;
-    "insecure" => insecure = one_of(&[("true", true), ("false", false), ("1", true), ("0", false)]);
+    "insecure" => insecure = one_of(SWITCH);
     "tls.ca" => secrets.ca = path;
     "tls.cert" => secrets.cert = path;
     "tls.key" => secrets.key = path;
@@ -218,7 +224,11 @@ keys! {
     "leader.preferred" => dynamic.preferred = |text| or_none(text, node_names).map(Option::unwrap_or_default);
     "retention.max_age" => dynamic.retention.max_age = |text| or_none(text, duration);
     "retention.max_size" => dynamic.retention.max_bytes = |text| or_none(text, retained_size);
+    "topics.auto_create" => dynamic.auto_create = one_of(SWITCH);
+    "cleaner.erase_within" => dynamic.erase_within = duration;
 }
+
+const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false), ("1", true), ("0", false)];
 
 const WRITE_PATHS: &[(&str, WritePath)] =
     &[("pwrite", WritePath::Pwrite), ("mmap", WritePath::Mmap)];
@@ -244,8 +254,8 @@ fn rate(text: &str) -> Result<u64, String> {
 }
 
 /// A bare number is in bytes, and a slip must not delete the whole log.
-fn retained_size(text: &str) -> Result<u64, String> {
-    let bytes = Some(size(text)?).filter(|&bytes| bytes >= 64 << 10);
+pub fn retained_size(text: &str) -> Result<u64, String> {
+    let bytes = Some(size(text)?).filter(|&bytes| bytes >= MIN_RETAINED_BYTES);
     bytes.ok_or_else(|| "it must be at least 64KiB, or none".to_owned())
 }
 

@@ -30,6 +30,8 @@ pub struct ShardGauges {
     pub cluster_version: Version,
     pub oldest_unanswered: Duration,
     pub delayed_batches: usize,
+    pub erasures: usize,
+    pub is_short_of_room: bool,
     pub log_bytes: u64,
     pub disk: Disk,
     pub groups: Vec<GroupLag>,
@@ -41,6 +43,7 @@ pub struct GroupLag {
     pub group: String,
     pub topic: String,
     pub records: u64,
+    pub missed: u64,
 }
 
 pub struct FollowerGauges {
@@ -99,6 +102,16 @@ impl ShardGauges {
             self.oldest_unanswered.as_secs_f64(),
         );
         gauge("delayed_batches", "Delayed batches that are pending", self.delayed_batches as f64);
+        gauge(
+            "pending_erasures",
+            "Erasures that the cleaner has yet to pass",
+            self.erasures as f64,
+        );
+        gauge(
+            "cleaner_short_of_room",
+            "1 on a leader that has no room to copy",
+            self.is_short_of_room.into(),
+        );
         gauge("dirty_bytes", "Written and not yet flushed", disk.dirty_bytes as f64);
         gauge("write_running_seconds", "Age of the write under way", seconds(disk.writing_us));
         gauge("flush_running_seconds", "Age of the sync under way", seconds(disk.flushing_us));
@@ -111,9 +124,19 @@ impl ShardGauges {
 
 fn register_groups(registry: &mut Registry, groups: Vec<GroupLag>) {
     let lags = Family::<[(&str, String); 2], Gauge>::default();
-    for GroupLag { group, topic, records } in groups {
-        lags.get_or_create(&[("group", group), ("topic", topic)]).set(records as i64);
+    let misses = Family::<[(&str, String); 2], Gauge>::default();
+    for GroupLag { group, topic, records, missed } in groups {
+        let labels = [("group", group), ("topic", topic)];
+        lags.get_or_create(&labels).set(records as i64);
+        if missed > 0 {
+            misses.get_or_create(&labels).set(missed as i64);
+        }
     }
+    registry.register(
+        "group_missed_records",
+        "Records that were deleted before a group read them",
+        misses,
+    );
     registry.register("group_lag_records", "Retained records that a group has yet to read", lags);
 }
 

@@ -34,6 +34,7 @@ pub struct Counters {
     pub repairs: Counter,
     pub failed_repairs: Counter,
     pub scrubbed_bytes: Counter,
+    pub copied_bytes: Counter,
     pub read_pauses: Counter<f64, AtomicU64>,
 }
 
@@ -88,6 +89,12 @@ impl Default for Counters {
                 byte_buckets,
             ),
             refusals: register(all, "refusals", "Errors sent to clients, by reason", refusals),
+            copied_bytes: register(
+                all,
+                "cleaner_copied_bytes",
+                "Moves that this node has committed as the leader",
+                Counter::default(),
+            ),
             elections: register(
                 all,
                 "elections",

@@ -12,7 +12,7 @@ use raftlog_core::{self as core, Flush, LogIndex};
 use super::types::{
     Entry, EntryBody, LogId, Membership, NodeInfo, SnapshotMeta, StoredMembership, Vote,
 };
-use crate::state::command::{BLANK, CONTROL, MEMBERSHIP, RELOCATE};
+use crate::state::command::{BLANK, BOUNDARY, CONTROL, MEMBERSHIP, MOVE, RELOCATE};
 use crate::types::pb::stored;
 
 fn log_id(term: u64, node_id: u64, index: u64) -> LogId {
@@ -65,7 +65,7 @@ pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<E
         Some((&MEMBERSHIP, rest)) => {
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
         }
-        Some((&(CONTROL | RELOCATE), _)) => {
+        Some((&(CONTROL | RELOCATE | MOVE | BOUNDARY), _)) => {
             EntryPayload::Normal(EntryBody { body, flush: Flush::Now, tracker: None })
         }
         _ => EntryPayload::Normal(EntryBody { body, flush, tracker: None }),

@@ -21,6 +21,7 @@ use super::tracker::{Abort, ProposalTracker};
 use super::types::{Entry, LogId, Types, Vote};
 use crate::env::Instant;
 use crate::repair::Repairer;
+use crate::state::command::is_boundary;
 use crate::store::Storage;
 use crate::types::size::Size;
 
@@ -194,6 +195,9 @@ impl RaftLogStorage<Types> for LogStore {
             if let EntryPayload::Normal(proposal) = &mut entry.payload {
                 trackers.extend(proposal.tracker.take());
                 flush = proposal.flush;
+                if is_boundary(&proposal.body) {
+                    self.storage.log.begin_segment_at(LogIndex(entry.log_id.index));
+                }
             }
             is_urgent |= flush == Flush::Now;
             core::Entry { id: id_to_core(entry.log_id), body: convert::body_of(entry) }

@@ -63,7 +63,7 @@ use raftlog_core::{Flush, LogIndex};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
 use tracker::{Abort, ProposalTracker};
-use types::{EntryBody, Raft, TrackerResponder, Vote};
+use types::{EntryBody, LeaderId, Raft, TrackerResponder, Vote};
 
 use crate::repair::Repairer;
 use crate::store::{Storage, Store};
@@ -201,14 +201,25 @@ impl Replica {
     }
 
     /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
-    /// whatever becomes of one is marked on its tracker.
-    pub async fn submit(&self, body: Bytes, flush: Flush, tracker: Arc<ProposalTracker>) {
+    /// whatever becomes of one is marked on its tracker. With a term, it is logged only if this node
+    /// still leads in that one.
+    pub async fn submit(
+        &self,
+        body: Bytes,
+        flush: Flush,
+        in_term: Option<u64>,
+        tracker: Arc<ProposalTracker>,
+    ) {
         if self.cut_off_for().is_some() {
             return tracker.abort(Abort::CutOff);
         }
         let body = EntryBody { body, flush, tracker: Some(tracker.clone()) };
         // If Raft has stopped it drops the responder, which aborts the tracker.
-        self.raft.write(body).responder(TrackerResponder::to(tracker)).await.ok();
+        let mut write = self.raft.write(body).responder(TrackerResponder::to(tracker));
+        if let Some(term) = in_term {
+            write = write.with_leader(LeaderId { term, node_id: *self.raft.node_id() });
+        }
+        write.await.ok();
     }
 
     /// Gives up leadership, and has a voter stand for it at once.

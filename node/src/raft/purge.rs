@@ -1,4 +1,4 @@
-//! Deletes the start of the log once retention has trimmed it. It runs on every node.
+//! Deletes the start of the log once nothing lives in it. It runs on every node.
 //!
 //! openraft purges the log up to the snapshot, so this task moves the snapshot forward and then
 //! tells openraft. On a leader, openraft holds a purge back for the followers that still need its
@@ -96,8 +96,8 @@ async fn advance_snapshot(
 
 /// The last entries of the checkpoints that could become the snapshot.
 fn trimmed_checkpoints(store: &Store, purged: Option<LogIndex>) -> Vec<LogIndex> {
-    let purgeable = store.state().purgeable_index();
+    let live_start = store.state().live_start();
     let mut candidates = store.index.run_ends();
-    candidates.retain(|&last| Some(last) > purged && Some(last) <= purgeable);
+    candidates.retain(|&last| Some(last) > purged && last < live_start);
     candidates
 }

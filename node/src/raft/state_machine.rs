@@ -15,12 +15,13 @@ use tokio::task::JoinHandle;
 use super::convert::{id_to_stored, membership_to_stored, meta_of};
 use super::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 use crate::state::ShardState;
-use crate::state::command::Command;
+use crate::state::command::{Command, is_boundary};
 use crate::store::Store;
 use crate::types::exit::with_next_step;
 use crate::types::pb::stored::Checkpoint;
 use crate::types::pb::stored::control::Kind;
 use crate::types::size::Size;
+use crate::types::version::Version;
 
 /// A run of the index ends with its segment, or sooner if it has this many batches on the heap.
 const RUN_BATCHES: Size = Size::new("index run", 128 << 10, 20);
@@ -77,10 +78,11 @@ impl StateMachine {
     }
 
     /// The entry to end a run with, if `next` should begin a new one.
-    fn run_end(&self, next: LogIndex) -> Option<LogIndex> {
+    fn run_end(&self, next: LogIndex, is_boundary: bool) -> Option<LogIndex> {
         let (first, batches) = self.store.index.uncut();
-        let is_due =
-            batches >= RUN_BATCHES.get() || self.store.log().segment_start(next) > Some(first);
+        let is_due = is_boundary
+            || batches >= RUN_BATCHES.get()
+            || self.store.log().segment_start(next) > Some(first);
         self.last.map(|last| LogIndex(last.index)).filter(|&last| is_due && last >= first)
     }
 
@@ -116,10 +118,11 @@ impl StateMachine {
 
     /// The log is purged only up to a checkpoint, and deleted only by whole segments. Under load
     /// both come by themselves. A log that is slow or quiet needs them made.
-    async fn prepare_to_purge(&mut self, trim: LogIndex) -> io::Result<()> {
-        let Some(trimmed) = self.store.state().retention.trimmed() else { return Ok(()) };
-        self.store.log().roll_past(trimmed);
-        if trimmed == trim { self.begin_checkpoint(trim).await } else { Ok(()) }
+    async fn prepare_to_purge(&mut self, entry: LogIndex) -> io::Result<()> {
+        let live_start = self.store.state().live_start();
+        let Some(last_dead) = live_start.0.checked_sub(1).map(LogIndex) else { return Ok(()) };
+        self.store.log().roll_past(last_dead);
+        if last_dead == entry { self.begin_checkpoint(entry).await } else { Ok(()) }
     }
 
     async fn finish_checkpoint(&mut self) -> io::Result<()> {
@@ -144,11 +147,13 @@ impl RaftStateMachine<Types> for StateMachine {
     {
         while let Some((entry, responder)) = entries.try_next().await? {
             let index = LogIndex(entry.log_id.index);
-            if let Some(last) = self.run_end(index) {
+            let is_boundary =
+                matches!(&entry.payload, EntryPayload::Normal(it) if is_boundary(&it.body));
+            if let Some(last) = self.run_end(index, is_boundary) {
                 self.begin_checkpoint(last).await?;
             }
             let mut body_crc32c = 0;
-            let mut is_trim = false;
+            let mut frees_entries = false;
             let applied = match entry.payload {
                 EntryPayload::Blank => None,
                 EntryPayload::Membership(membership) => {
@@ -160,7 +165,13 @@ impl RaftStateMachine<Types> for StateMachine {
                     // Parsing hops from record to record, and would wait for memory at each.
                     body_crc32c = crc32c::crc32c(&proposal.body);
                     let command = Command::parse(&proposal.body).map_err(io::Error::other)?;
-                    is_trim = matches!(command, Command::Control(Kind::Trim(_)));
+                    frees_entries = match &command {
+                        Command::Control(Kind::Trim(_)) => {
+                            self.store.state().version() == Version::FIRST
+                        }
+                        Command::Move(moved) => moved.is_empty(),
+                        _ => false,
+                    };
                     Some(self.store.apply(index, &command).map_err(io::Error::other)?)
                 }
             };
@@ -169,7 +180,7 @@ impl RaftStateMachine<Types> for StateMachine {
             if let Some(responder) = responder {
                 responder.send(applied);
             }
-            if is_trim {
+            if frees_entries {
                 self.prepare_to_purge(index).await?;
             }
         }

@@ -25,13 +25,11 @@ struct Rest {
     pinned: Pinned,
     writer: Writer,
     next: LogIndex,
-    last: Option<LogIndex>,
 }
 
 impl Shard {
     /// Covers what has been applied here by now.
     pub async fn begin_backup(self: &Arc<Self>) -> Result<Backup, Error> {
-        let last = self.applied();
         let store = self.store.clone();
         let pinned = self.env().blocking(move || store.pin_snapshot()).await;
         let pinned = pinned.map_err(|error| Error::BackupFailed(format!("{error:#}")))?;
@@ -39,7 +37,7 @@ impl Shard {
         // Read last, so that nothing in the backup is of a later version.
         let version = self.state().version();
         let writer = Writer::new(self.peers.cluster_id.as_str(), version);
-        let rest = Rest { next: pinned.start, last, pinned, writer };
+        let rest = Rest { next: pinned.start, pinned, writer };
         Ok(Backup { shard: self.clone(), rest: Some(rest), estimated_bytes })
     }
 
@@ -75,7 +73,7 @@ impl Rest {
             let snapshot = &mut self.pinned.snapshot;
             if !snapshot.is_empty() {
                 self.writer.snapshot(snapshot.split_to(CHUNK_BYTES.min(snapshot.len())));
-            } else if Some(self.next) <= self.last {
+            } else if Some(self.next) <= self.pinned.last {
                 // It is absent only if the log was cut under it, as the async flush mode can do.
                 self.add(self.pinned.log.read(self.next)?.ok_or(raftlog_core::Error::Closed)?);
             } else {

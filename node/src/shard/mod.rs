@@ -9,20 +9,24 @@
 //!
 //! - `propose.rs`: what may enter the log, and when its proposer is answered
 //! - `membership.rs`, `leadership.rs` and `version.rs`: who is in the group, who leads, which version
+//! - `hiding.rs` and `room.rs`: when records may be copied
 //! - `jobs/`: what the leader does unasked
 
 mod backup;
+mod hiding;
 mod inflight;
 mod jobs;
 mod leadership;
 mod membership;
 mod propose;
 mod retries;
+mod room;
 #[cfg(test)]
 mod tests;
 mod version;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub use backup::Backup;
@@ -31,7 +35,7 @@ pub use leadership::ProposerPass;
 pub use membership::JoinKind;
 use parking_lot::MutexGuard;
 pub use propose::{Class, Committed, Pending, Proposal};
-use raftlog_core::{LogIndex, Offset, Progress};
+use raftlog_core::{LogIndex, Progress};
 use raftlog_proto::v1::Disk;
 pub use retries::ProducerBatch;
 use tokio::sync::watch;
@@ -43,7 +47,8 @@ use crate::env::Env;
 use crate::raft::{ConsensusService, Follower, Leader, LeaderState, Replica, Report};
 use crate::repair::{self, Repairer};
 use crate::state::{ShardState, Topic};
-use crate::store::reader::{self, PageBuilder, Scan, Unreadable};
+use crate::store::locate::Unreadable;
+use crate::store::reader::{PageBuilder, Scan};
 use crate::store::{Storage, Store, TopicWatch};
 use crate::transport::Peers;
 use crate::types::error::Error;
@@ -84,6 +89,10 @@ pub struct Shard {
     proposers: Arc<()>,
     /// Held while the membership is being changed, or the version raised.
     changing_members: tokio::sync::Mutex<()>,
+    /// See `hiding.rs`.
+    copying: Arc<tokio::sync::RwLock<()>>,
+    /// The cleaner is in the middle of a pass.
+    is_copying: AtomicBool,
 }
 
 impl Shard {
@@ -123,6 +132,8 @@ impl Shard {
             transfer_in_progress: watch::Sender::new(false),
             proposers: Arc::default(),
             changing_members: tokio::sync::Mutex::default(),
+            copying: Arc::default(),
+            is_copying: AtomicBool::new(false),
         });
         env.spawn(shard.clone().log_initial_version());
         jobs::start_all(&shard);
@@ -207,27 +218,44 @@ impl Shard {
         PageBuilder::new(self.store.clone(), scan)
     }
 
-    /// The first record at or after a time, or else the topic's end.
-    pub async fn offset_at(&self, topic: Topic, time_ms: i64) -> Result<Offset, Error> {
-        let store = self.store.clone();
-        match self.env().blocking(move || reader::offset_at(&store, &topic, time_ms)).await {
-            Ok(offset) => Ok(offset),
-            Err(error) => Err(self.rebuild_index(error).await),
+    /// The same topic as it is now.
+    pub fn refresh(&self, topic: &Topic) -> Result<Topic, Error> {
+        let now = self.state().topics.get(topic.id).cloned();
+        now.ok_or_else(|| Error::TopicDeleted(topic.name.to_string()))
+    }
+
+    /// Runs work that reads the index or the log on another thread, and once more after a repair.
+    pub async fn read_store<T: Send + 'static>(
+        &self,
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let work = Arc::new(work);
+        let attempt = || {
+            let (store, work) = (self.store.clone(), work.clone());
+            self.env().blocking(move || work(&store))
+        };
+        match attempt().await {
+            Ok(done) => return Ok(done),
+            Err(unreadable) => self.heal(unreadable).await?,
         }
+        Ok(attempt().await?)
     }
 
     /// Has the damage repaired that a reader has met. `Ok` means that it may read again.
-    pub async fn heal(&self, Unreadable { error, entry }: Unreadable) -> Result<(), Error> {
-        match entry {
-            _ if !error.is_damage() => tracing::error!(%error, "cannot read"),
-            None => return Err(self.rebuild_index(error).await),
-            Some(entry) => {
-                if let Ok(Ok(())) = timeout(REPAIR_TIMEOUT, self.repairer.repair(entry)).await {
+    pub async fn heal(&self, unreadable: Unreadable) -> Result<(), Error> {
+        match &unreadable {
+            Unreadable::NotHere => {}
+            Unreadable::Index(error) | Unreadable::Entry(_, error) if !error.is_damage() => {
+                tracing::error!(%error, "cannot read");
+            }
+            Unreadable::Index(error) => return Err(self.rebuild_index(error.clone()).await),
+            Unreadable::Entry(entry, _) => {
+                if let Ok(Ok(())) = timeout(REPAIR_TIMEOUT, self.repairer.repair(*entry)).await {
                     return Ok(());
                 }
             }
         }
-        Err(Error::ReadFailed(error))
+        Err(unreadable.into())
     }
 
     async fn rebuild_index(&self, error: raftlog_core::Error) -> Error {

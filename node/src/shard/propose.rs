@@ -35,8 +35,8 @@ use crate::types::version::Version;
 /// | `Append` | A client | The leader or a majority is below `storage.min_free` | As `flush.mode` says |
 /// | `Delivery` | A job | The same | The same |
 /// | `Position` | A client | The leader has no next segment | The same |
-/// | `Relocation` | A job | The same, since it frees space | Always |
-/// | `Control` | A job | Never, for any reason: a trim is what makes room | Always |
+/// | `Relocation` | The cleaner | The same, since it frees space | Always |
+/// | `Control` | A job or an operator | Never, for any reason: a trim is what makes room | Always |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Append,
@@ -72,6 +72,8 @@ pub struct Proposal {
     /// The stage after which it is answered.
     pub goal: Stage,
     pub arrived: Instant,
+    /// The term whose state it was built from. It is not logged in a later one.
+    pub in_term: Option<u64>,
     /// Kept until the entry has been both flushed and answered.
     pub permit: Option<Permit>,
 }
@@ -85,6 +87,7 @@ impl Proposal {
             producer_batch: None,
             goal: Stage::Apply,
             arrived: Instant::now(),
+            in_term: None,
             permit: None,
         }
     }
@@ -122,7 +125,7 @@ impl Shard {
     /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
     pub async fn propose(
         self: &Arc<Self>,
-        Proposal { class, body, topic, producer_batch, goal, arrived, permit }: Proposal,
+        Proposal { class, body, topic, producer_batch, goal, arrived, in_term, permit }: Proposal,
         leadership: watch::Receiver<LeaderState>,
     ) -> Result<Pending, Error> {
         let required = version_required_by(&body);
@@ -159,7 +162,7 @@ impl Shard {
         }
         let flush = if class.is_always_flushed() { Flush::Now } else { pending.mode.flush };
         // Raft's inbox takes a message whole or not at all.
-        let submitted = self.replica.submit(body, flush, pending.tracker.clone());
+        let submitted = self.replica.submit(body, flush, in_term, pending.tracker.clone());
         match timeout(pending.timeouts.page_cache, submitted).await {
             Ok(()) => Ok(pending),
             Err(_) => Err(pending.stalled(Stage::Queue, Outcome::NotWritten)),
@@ -173,6 +176,13 @@ impl Shard {
     ) -> Result<Committed, Error> {
         let proposal = Proposal::of_job(Class::Control, control_body(kind));
         self.propose(proposal, self.watch_leader()).await?.committed().await
+    }
+
+    /// Version 1 has only this check of `topics.auto_create`. Later, the state has the last word.
+    fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
+        let state = self.state();
+        let is_refused = !self.dynamic.borrow().auto_create && state.topic(topic).is_none();
+        if is_refused { Some(Refusal::NoAutoCreate) } else { state.refusal_to_create(topic) }
     }
 
     /// Whether an entry of this class would be refused for space now.
@@ -210,8 +220,10 @@ impl Pending {
     /// Refuses at once what has no room, or could only join a stall.
     fn check_can_take_it(&self) -> Result<(), Error> {
         let shard = &self.shard;
-        if self.class == Class::Append && !shard.state().has_room_for(&self.topic) {
-            return Err(self.refused(Refusal::TooManyTopics));
+        if self.class == Class::Append
+            && let Some(refusal) = shard.refusal_to_create(&self.topic)
+        {
+            return Err(self.refused(refusal));
         }
         // The broker holds clients back during a transfer. A job tries again later.
         if !self.class.has_client() && *shard.transfer_in_progress.borrow() {

@@ -72,9 +72,9 @@ impl Original {
             Some(Applied::Delayed { .. }) => Ok(Applied::Delayed { is_duplicate: true }),
             Some(duplicate @ Applied::Duplicate(_)) => Ok(duplicate),
             // Entries that came in between may have cured what it was refused for, so it must be sent again.
-            Some(Applied::Refused(_) | Applied::Done) | None => Err(Error::Overloaded(
-                "an earlier attempt at this batch was still on its way".into(),
-            )),
+            Some(Applied::Refused(_) | Applied::Moved | Applied::Done) | None => Err(
+                Error::Overloaded("an earlier attempt at this batch was still on its way".into()),
+            ),
         }
     }
 }

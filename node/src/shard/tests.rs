@@ -5,6 +5,8 @@ use prost::Message;
 use raftlog_core::DataDir;
 use raftlog_proto::v1::{AppendRequest, Record};
 
+use raftlog_core::Offset;
+
 use super::*;
 use crate::config::Config;
 use crate::state::Applied;

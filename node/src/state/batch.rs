@@ -9,7 +9,7 @@
 
 use raftlog_proto::Failure;
 
-enum Value<'a> {
+pub(super) enum Value<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
@@ -17,12 +17,12 @@ enum Value<'a> {
 /// The fields of one message. It yields `None` for one that is malformed, and then ends.
 ///
 /// Every record passes through here several times on every node, so it is inlined and builds no error.
-struct Fields<'a> {
+pub(super) struct Fields<'a> {
     rest: &'a [u8],
 }
 
 impl<'a> Fields<'a> {
-    fn of(rest: &'a [u8]) -> Self {
+    pub(super) fn of(rest: &'a [u8]) -> Self {
         Self { rest }
     }
 
@@ -123,8 +123,21 @@ impl<'a> AppendView<'a> {
         Ok(view)
     }
 
-    pub fn encoded_len(&self) -> usize {
-        self.encoded.len()
+    pub fn encoded(&self) -> &'a [u8] {
+        self.encoded
+    }
+
+    /// The same request with only some of its records.
+    pub fn retaining(&self, mut is_kept: impl FnMut(&[u8]) -> bool) -> Vec<u8> {
+        let (mut fields, mut request) = (Fields::of(self.encoded), Vec::new());
+        loop {
+            let before = fields.rest;
+            match fields.next() {
+                None => return request,
+                Some(Some((2, Value::Bytes(record)))) if !is_kept(record) => {}
+                Some(_) => request.extend_from_slice(&before[..before.len() - fields.rest.len()]),
+            }
+        }
     }
 
     /// Each record, parsed. The leader has checked them all before it logged the request.

@@ -8,6 +8,7 @@
 use raftlog_core::LogIndex;
 
 use crate::types::pb::stored::{self, AgeMark};
+use crate::types::version::Version;
 
 /// Marks are thinned out until they tell an age to within one part in this many.
 const PRECISION: u64 = 100;
@@ -20,9 +21,14 @@ impl RetentionClock {
         self.0.clock_ms
     }
 
-    /// No entry up to this one holds a retained record.
+    /// The nodes' retention keeps no record that got its offset in an entry up to this one.
     pub fn trimmed(&self) -> Option<LogIndex> {
         self.0.trimmed.map(LogIndex)
+    }
+
+    /// The last entry that a client caused.
+    pub fn newest(&self) -> Option<LogIndex> {
+        self.0.newest.map(LogIndex)
     }
 
     /// Whether anything is left that could expire.
@@ -30,8 +36,10 @@ impl RetentionClock {
         self.0.newest > self.0.trimmed
     }
 
-    pub fn has_unmarked(&self) -> bool {
-        self.holds_anything() && self.0.newest > self.0.marks.last().map(|mark| mark.entry)
+    /// Whether the next tick would give an entry its age.
+    pub fn has_unmarked(&self, version: Version) -> bool {
+        (self.holds_anything() || version > Version::FIRST)
+            && self.0.newest > self.0.marks.last().map(|mark| mark.entry)
     }
 
     /// The last entry that is known to have been in the log at that time.
@@ -45,10 +53,10 @@ impl RetentionClock {
         self.0.newest = Some(entry.0);
     }
 
-    pub(super) fn tick(&mut self, clock_ms: u64) {
+    pub(super) fn tick(&mut self, clock_ms: u64, version: Version) {
         let clock_ms = self.0.clock_ms.max(clock_ms);
         self.0.clock_ms = clock_ms;
-        let Some(entry) = self.0.newest.filter(|_| self.has_unmarked()) else { return };
+        let Some(entry) = self.0.newest.filter(|_| self.has_unmarked(version)) else { return };
         let mut kept: Vec<AgeMark> = Vec::with_capacity(self.0.marks.len() + 1);
         for mark in self.0.marks.iter().copied().chain([AgeMark { entry, clock_ms }]) {
             // Without the last one kept, its entries would count as being as young as this mark.
@@ -63,10 +71,13 @@ impl RetentionClock {
     }
 
     /// If the trim at `entry` leaves nothing, the log up to the trim itself is not needed.
-    pub(super) fn trim(&mut self, entry: LogIndex, through: u64) {
+    pub(super) fn trim(&mut self, entry: LogIndex, through: u64, version: Version) {
         let through = if self.0.newest <= Some(through) { entry.0 } else { through };
         self.0.trimmed = self.0.trimmed.max(Some(through));
-        self.0.marks.retain(|mark| mark.entry > through);
+        // A topic with its own retention may keep older records, and needs their ages.
+        if version == Version::FIRST {
+            self.0.marks.retain(|mark| mark.entry > through);
+        }
     }
 }
 
@@ -80,7 +91,7 @@ mod tests {
         let mut clock = RetentionClock::default();
         for minute in 1..=MINUTES {
             clock.add(LogIndex(minute));
-            clock.tick(minute * 60_000);
+            clock.tick(minute * 60_000, Version::MAX);
         }
         assert!(clock.0.marks.len() < 1500, "{}", clock.0.marks.len());
         for age in [0, 1, 60, 1440, 10_000, MINUTES - 1] {
@@ -93,9 +104,9 @@ mod tests {
     fn a_trim_that_leaves_nothing_covers_itself() {
         let mut clock = RetentionClock::default();
         clock.add(LogIndex(5));
-        clock.trim(LogIndex(7), 4);
+        clock.trim(LogIndex(7), 4, Version::MAX);
         assert_eq!((clock.trimmed(), clock.holds_anything()), (Some(LogIndex(4)), true));
-        clock.trim(LogIndex(8), 5);
+        clock.trim(LogIndex(8), 5, Version::MAX);
         assert_eq!((clock.trimmed(), clock.holds_anything()), (Some(LogIndex(8)), false));
     }
 }

@@ -4,6 +4,7 @@ use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 
 use super::batch::AppendView;
+use super::moves::Move;
 use crate::types::pb::stored::{self, control};
 use crate::types::version::Version;
 
@@ -20,6 +21,10 @@ pub const CONTROL: u8 = 3;
 const DELIVER: u8 = 4;
 /// The same, but the batch stays pending, and its earlier entry may be deleted. Always synced.
 pub const RELOCATE: u8 = 5;
+/// What lives in the oldest entries, appended again: see `moves.rs`. Always synced.
+pub const MOVE: u8 = 6;
+/// Followed by a `stored.Boundary`. Always synced.
+pub const BOUNDARY: u8 = 7;
 const APPEND_PREFIX_BYTES: usize = 17;
 
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +76,8 @@ pub enum Command<'a> {
     Deliver(AppendCommand<'a>),
     Relocate(AppendCommand<'a>),
     Control(control::Kind),
+    Move(Move<'a>),
+    Boundary(stored::Boundary),
 }
 
 impl<'a> Command<'a> {
@@ -80,6 +87,12 @@ impl<'a> Command<'a> {
                 let kind = stored::Control::decode(rest).ok().and_then(|control| control.kind);
                 kind.map(Self::Control).ok_or(UnknownEntryKind { kind: Some(CONTROL) })
             }
+            Some((&MOVE, _)) => {
+                Move::parse(body).map(Self::Move).ok_or(UnknownEntryKind { kind: Some(MOVE) })
+            }
+            Some((&BOUNDARY, rest)) => stored::Boundary::decode(rest)
+                .map(Self::Boundary)
+                .map_err(|_| UnknownEntryKind { kind: Some(BOUNDARY) }),
             Some((&DELIVER, _)) => AppendCommand::parse(body).map(Self::Deliver),
             Some((&RELOCATE, _)) => AppendCommand::parse(body).map(Self::Relocate),
             _ => AppendCommand::parse(body).map(Self::Append),
@@ -94,9 +107,15 @@ pub fn version_of(body: &[u8]) -> Version {
             Ok(Command::Control(control::Kind::RaiseVersion(number))) => {
                 Version::from_field(number)
             }
-            Ok(_) => Version::FIRST,
+            Ok(Command::Control(
+                control::Kind::Tick(_)
+                | control::Kind::Trim(_)
+                | control::Kind::Commit(stored::CommittedOffset { topic_id: None, .. }),
+            )) => Version::FIRST,
+            Ok(_) => Version::SECOND,
             Err(_) => Version::MAX,
         },
+        Some((&(MOVE | BOUNDARY), _)) => Version::SECOND,
         Some((&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE), _)) => Version::FIRST,
         _ => Version::MAX,
     }
@@ -110,14 +129,23 @@ pub fn version_required_by(body: &[u8]) -> Version {
     if version > Version::FIRST && raises_it() { Version::FIRST } else { version }
 }
 
-/// The entry that gives the delayed batch in `held` its offsets.
-pub fn delivery_body(held: &Bytes, id: u64, timestamp_ms: i64) -> Bytes {
-    EntryBuffer::of(&AppendCommand::request_of(held)).finish_as(DELIVER, timestamp_ms, id)
+/// The entry that gives a delayed batch its offsets.
+pub fn delivery_body(request: &[u8], id: u64, timestamp_ms: i64) -> Bytes {
+    EntryBuffer::of(request).finish_as(DELIVER, timestamp_ms, id)
 }
 
-/// The entry that moves the delayed batch in `held` to the end of the log.
-pub fn relocation_body(held: &Bytes, id: u64, timestamp_ms: i64) -> Bytes {
-    EntryBuffer::of(&AppendCommand::request_of(held)).finish_as(RELOCATE, timestamp_ms, id)
+/// The entry that moves a delayed batch to the end of the log.
+pub fn relocation_body(request: &[u8], id: u64, timestamp_ms: i64) -> Bytes {
+    EntryBuffer::of(request).finish_as(RELOCATE, timestamp_ms, id)
+}
+
+pub fn boundary_body(boundary: stored::Boundary) -> Bytes {
+    [vec![BOUNDARY], boundary.encode_to_vec()].concat().into()
+}
+
+/// Whether the entry must be the first of a segment.
+pub fn is_boundary(body: &[u8]) -> bool {
+    body.first() == Some(&BOUNDARY)
 }
 
 pub fn control_body(kind: control::Kind) -> Bytes {

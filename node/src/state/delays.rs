@@ -1,8 +1,11 @@
 //! The delayed batches that are pending. Their records stay in the log, where this points.
 
-use imbl::{OrdMap, OrdSet};
-use raftlog_core::LogIndex;
+use std::ops::Bound;
 
+use imbl::OrdMap;
+use raftlog_core::{LogIndex, TopicId};
+
+use super::meter::ENTRY_OVERHEAD_BYTES;
 use crate::types::pb::stored;
 
 /// A pending batch. They are delivered in this order.
@@ -17,12 +20,21 @@ pub struct Due {
 pub struct EntryRef {
     pub entry: LogIndex,
     pub bytes: u32,
+    /// Version 1 did not note it.
+    pub topic: Option<TopicId>,
+}
+
+impl EntryRef {
+    /// About what it takes in the log.
+    pub fn weight(&self) -> u64 {
+        u64::from(self.bytes) + ENTRY_OVERHEAD_BYTES
+    }
 }
 
 #[derive(Clone, Default)]
 pub struct Schedule {
     pending: OrdMap<Due, EntryRef>,
-    entries: OrdSet<LogIndex>,
+    entries: OrdMap<LogIndex, Due>,
 }
 
 impl Schedule {
@@ -30,19 +42,45 @@ impl Schedule {
         self.pending.len()
     }
 
-    /// Soonest first.
-    pub fn pending(&self) -> impl Iterator<Item = (Due, EntryRef)> {
-        self.pending.iter().map(|(due, place)| (*due, *place))
+    pub fn get(&self, due: Due) -> Option<EntryRef> {
+        self.pending.get(&due).copied()
     }
 
-    /// The entries that hold one, oldest first.
-    pub fn entries(&self) -> impl Iterator<Item = LogIndex> {
-        self.entries.iter().copied()
+    /// Soonest first.
+    pub fn pending(&self) -> impl Iterator<Item = (Due, EntryRef)> {
+        self.pending_after(None)
+    }
+
+    pub fn pending_after(&self, last: Option<Due>) -> impl Iterator<Item = (Due, EntryRef)> {
+        let later = (last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+        self.pending.range(later).map(|(due, place)| (*due, *place))
+    }
+
+    /// In the order of the entries that hold them.
+    pub fn by_entry(&self) -> impl Iterator<Item = (Due, EntryRef)> {
+        self.entries.values().map(|due| (*due, self.pending[due]))
+    }
+
+    pub(super) fn retain(&mut self, is_kept: impl Fn(&EntryRef) -> bool) {
+        for (due, _) in Vec::from_iter(self.pending().filter(|(_, held)| !is_kept(held))) {
+            self.remove(due);
+        }
+    }
+
+    /// Drops all of them or none, and returns which.
+    pub(super) fn cancel(&mut self, cancel: &stored::Cancel) -> bool {
+        let dues =
+            || cancel.deliver_at_ms.iter().zip(&cancel.ids).map(|(&at_ms, &id)| Due { at_ms, id });
+        let are_pending = dues().all(|due| self.pending.contains_key(&due));
+        for due in dues().filter(|_| are_pending) {
+            self.remove(due);
+        }
+        are_pending
     }
 
     pub(super) fn insert(&mut self, due: Due, place: EntryRef) {
         self.pending.insert(due, place);
-        self.entries.insert(place.entry);
+        self.entries.insert(place.entry, due);
     }
 
     /// Returns whether it was pending.
@@ -51,7 +89,9 @@ impl Schedule {
     }
 
     pub(super) fn to_stored(&self) -> stored::Schedule {
+        let topics = || self.pending.values().map(|place| place.topic.map_or(0, |id| id.0 + 1));
         stored::Schedule {
+            topics: if topics().any(|it| it > 0) { topics().collect() } else { Vec::new() },
             deliver_at_ms: self.pending.keys().map(|due| due.at_ms).collect(),
             ids: self.pending.keys().map(|due| due.id).collect(),
             entries: self.pending.values().map(|place| place.entry.0).collect(),
@@ -60,13 +100,23 @@ impl Schedule {
     }
 
     pub(super) fn from_stored(stored: stored::Schedule) -> Self {
-        let stored::Schedule { deliver_at_ms, ids, entries, bytes } = stored;
+        let stored::Schedule { deliver_at_ms, ids, entries, bytes, topics } = stored;
         let dues = deliver_at_ms.into_iter().zip(ids).map(|(at_ms, id)| Due { at_ms, id });
-        let places = entries
-            .into_iter()
-            .zip(bytes)
-            .map(|(entry, bytes)| EntryRef { entry: LogIndex(entry), bytes });
-        let pending: OrdMap<Due, EntryRef> = dues.zip(places).collect();
-        Self { entries: pending.values().map(|place| place.entry).collect(), pending }
+        let mut topics = topics.into_iter().map(|number| number.checked_sub(1).map(TopicId));
+        let mut schedule = Self::default();
+        for (due, (entry, bytes)) in dues.zip(entries.into_iter().zip(bytes)) {
+            schedule.insert(
+                due,
+                EntryRef { entry: LogIndex(entry), bytes, topic: topics.next().flatten() },
+            );
+        }
+        schedule
+    }
+}
+
+impl FromIterator<Due> for stored::Cancel {
+    fn from_iter<I: IntoIterator<Item = Due>>(dues: I) -> Self {
+        let (deliver_at_ms, ids) = dues.into_iter().map(|due| (due.at_ms, due.id)).unzip();
+        Self { deliver_at_ms, ids }
     }
 }

@@ -5,57 +5,40 @@
 //! and limits are decided here and not when a request arrives.
 
 pub mod batch;
+mod cleaning;
 mod clock;
 pub mod command;
 pub mod delays;
+pub mod erasures;
+mod lifecycle;
+mod meter;
+pub mod moves;
 mod offsets;
 mod producers;
 #[cfg(test)]
 mod tests;
-
-use std::ops::Bound;
-use std::sync::Arc;
+mod topics;
 
 use batch::AppendView;
 use clock::RetentionClock;
 use command::{AppendCommand, Command};
 use delays::{Due, EntryRef, Schedule};
-use imbl::{OrdMap, Vector};
+use erasures::Erasures;
+use imbl::OrdMap;
+use meter::SizeMeter;
 pub use offsets::GroupPosition;
 pub use producers::Producer;
 use producers::Producers;
+use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
 use raftlog_proto::Failure;
+pub use topics::Topic;
+use topics::Topics;
 
-use crate::types::error::{Error, Refusal};
-use crate::types::limits::{MAX_PENDING, MAX_TOPICS};
+use crate::types::error::Refusal;
+use crate::types::limits::MAX_PENDING;
 use crate::types::pb::stored::{self, control};
 use crate::types::version::Version;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Topic {
-    pub id: TopicId,
-    pub name: Arc<str>,
-    /// The oldest retained record.
-    pub first: Offset,
-    pub end: Offset,
-    last_timestamp_ms: i64,
-}
-
-impl Topic {
-    pub fn out_of_range(&self, offset: Offset) -> Error {
-        Error::OffsetOutOfRange {
-            topic: self.name.to_string(),
-            offset,
-            first: self.first,
-            end: self.end,
-        }
-    }
-
-    fn begin_at(&mut self, first: u64) {
-        self.first = self.first.max(Offset(first)).min(self.end);
-    }
-}
 
 /// What applying an entry came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +51,8 @@ pub enum Applied {
         is_duplicate: bool,
     },
     Refused(Refusal),
+    /// It was a move, and its batches are now to be read from it.
+    Moved,
     /// It had no records to give offsets to.
     Done,
 }
@@ -76,14 +61,16 @@ pub enum Applied {
 /// whatever goes through all of the state takes a clone to another thread.
 #[derive(Clone, Default)]
 pub struct ShardState {
-    /// Indexed by id.
-    topics: Vector<Topic>,
-    by_name: OrdMap<Arc<str>, TopicId>,
+    pub topics: Topics,
     producers: Producers,
     positions: OrdMap<(String, TopicId), Offset>,
     version: Version,
     pub retention: RetentionClock,
     pub schedule: Schedule,
+    /// These three stay empty in version 1.
+    pub cleaning: stored::Cleaning,
+    pub erasures: Erasures,
+    pub meter: SizeMeter,
 }
 
 impl ShardState {
@@ -93,17 +80,16 @@ impl ShardState {
     }
 
     pub fn topic(&self, name: &str) -> Option<&Topic> {
-        self.by_name.get(name).map(|id| &self.topics[id.0 as usize])
+        self.topics.named(name)
     }
 
-    /// The topics whose names sort after `name`, in order.
-    pub fn topics_after(&self, name: &str) -> impl Iterator<Item = &Topic> {
-        let later = self.by_name.range::<_, str>((Bound::Excluded(name), Bound::Unbounded));
-        later.map(|(_, id)| &self.topics[id.0 as usize])
+    /// The topic of a delayed batch, unless that has been deleted since the batch was first stored.
+    pub fn topic_of_delayed(&self, name: &str, due: Due) -> Option<&Topic> {
+        self.topic(name).filter(|topic| topic.created.0 <= due.id)
     }
 
     pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
-        self.producers.get(*self.by_name.get(topic)?, id)
+        self.producers.get(self.topic(topic)?.id, id)
     }
 
     /// What applying this batch would come to, if it has been appended before.
@@ -118,18 +104,14 @@ impl ShardState {
         answer.filter(|answer| !matches!(answer, Applied::Refused(_)))
     }
 
-    /// Whether the topic exists or can still be created.
-    pub fn has_room_for(&self, topic: &str) -> bool {
-        self.topics.len() < MAX_TOPICS || self.by_name.contains_key(topic)
-    }
-
-    /// The last entry that the log can do without.
-    pub fn purgeable_index(&self) -> Option<LogIndex> {
-        let before_pending =
-            self.schedule.entries().next().map(|entry| LogIndex(entry.0.saturating_sub(1)));
-        self.retention
-            .trimmed()
-            .map(|trimmed| before_pending.map_or(trimmed, |before| before.min(trimmed)))
+    /// Why an append could not create its topic, if it would have to.
+    pub fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
+        let refusal = match self.topics.refuses_auto_create {
+            true => Refusal::NoAutoCreate,
+            false if self.topics.has_room_for(1) => return None,
+            false => Refusal::TooManyTopics,
+        };
+        self.topic(topic).is_none().then_some(refusal)
     }
 
     /// Fails on a record that does not parse, after which the state must not be used.
@@ -139,52 +121,107 @@ impl ShardState {
             Command::Deliver(batch) => Ok(self.deliver(entry, batch)),
             Command::Relocate(batch) => Ok(self.relocate(entry, batch)),
             Command::Control(control) => Ok(self.control(entry, control)),
+            Command::Move(moved) => Ok(self.apply_move(entry, moved)),
+            Command::Boundary(boundary) => Ok(self.apply_boundary(entry, *boundary)),
         }
     }
 
     /// A leader may send a delivery again. Only the one that finds the batch pending counts.
     fn deliver(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
-        if !self.schedule.remove(due(batch, batch.fingerprint)) {
+        let due = due(batch, batch.fingerprint);
+        if !self.schedule.remove(due) || self.topic_of_delayed(batch.request.topic, due).is_none() {
             return Applied::Done;
         }
         self.retention.add(entry);
-        let topic = self.topic_for(batch.request.topic);
-        Applied::New(topic, self.extend(topic, entry, batch))
+        self.meter_batch(entry, &batch.request);
+        self.extend(entry, batch)
     }
 
     fn relocate(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
         let due = due(batch, batch.fingerprint);
         if self.schedule.remove(due) {
-            self.schedule.insert(due, entry_ref(batch, entry));
+            self.hold(due, entry, &batch.request);
         }
         Applied::Done
+    }
+
+    fn hold(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
+        if let Some(topic) = self.topic_of_delayed(request.topic, due) {
+            let topic = (self.version > Version::FIRST).then_some(topic.id);
+            let bytes = request.encoded().len() as u32;
+            self.schedule.insert(due, EntryRef { entry, bytes, topic });
+        }
     }
 
     fn control(&mut self, entry: LogIndex, control: &control::Kind) -> Applied {
         match control {
             control::Kind::Commit(position) => {
                 self.retention.add(entry);
+                if self.version > Version::FIRST {
+                    self.meter.add(entry, position.encoded_len());
+                }
                 return self.commit(position);
             }
             control::Kind::RaiseVersion(number) => {
+                if self.version == Version::FIRST && Version::from_field(*number) > self.version {
+                    self.begin_version_2(entry);
+                }
                 self.version = self.version.max(Version::from_field(*number));
             }
-            control::Kind::Tick(clock_ms) => self.retention.tick(*clock_ms),
-            control::Kind::Trim(trim) => {
-                self.retention.trim(entry, trim.through);
-                for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
-                    if let Some(topic) = self.topics.get_mut(id as usize) {
-                        topic.begin_at(first);
-                    }
+            control::Kind::Tick(clock_ms) => self.retention.tick(*clock_ms, self.version),
+            control::Kind::Trim(trim) => self.trim(entry, trim),
+            control::Kind::ChangeTopic(change) => {
+                return self
+                    .change_topic(entry, change)
+                    .map_or_else(Applied::Refused, |()| Applied::Done);
+            }
+            control::Kind::DeleteGroup(name) => {
+                if !self.forget_positions(|group, _| group == name) {
+                    return Applied::Refused(Refusal::NoSuchGroup);
                 }
             }
+            control::Kind::Cancel(cancel) => {
+                if !self.schedule.cancel(cancel) {
+                    return Applied::Refused(Refusal::NotPending);
+                }
+                self.note_hidden(entry);
+            }
+            control::Kind::AutoCreate(is_on) => self.topics.refuses_auto_create = !is_on,
         }
         Applied::Done
     }
 
-    /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
+    fn trim(&mut self, entry: LogIndex, trim: &stored::Trim) {
+        self.retention.trim(entry, trim.through, self.version);
+        self.meter.trim(LogIndex(trim.through));
+        for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
+            let Some(topic) = self.topics.get_mut(TopicId(id)) else { continue };
+            topic.begin_at(first);
+            if topic.settings.has_own_retention {
+                self.note_hidden(entry);
+            }
+        }
+    }
+
+    fn meter_batch(&mut self, entry: LogIndex, request: &AppendView<'_>) {
+        let is_exempt =
+            || self.topic(request.topic).is_some_and(|it| it.settings.has_own_retention);
+        if self.version > Version::FIRST && !is_exempt() {
+            self.meter.add(entry, request.encoded().len());
+        }
+    }
+
     fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
         self.retention.add(entry);
+        let applied = self.admit(entry, command)?;
+        if applied != (Applied::Delayed { is_duplicate: false }) {
+            self.meter_batch(entry, &command.request);
+        }
+        Ok(applied)
+    }
+
+    /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
+    fn admit(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let AppendCommand { request, fingerprint, .. } = command;
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
@@ -194,8 +231,7 @@ impl ShardState {
             return Ok(settled);
         }
 
-        let topic = self.topic_for(request.topic);
-        let first = self.topics[topic.0 as usize].end;
+        let Topic { id: topic, end: first, .. } = *self.topic_for(entry, request.topic);
         let is_delayed = request.deliver_at_ms.is_some();
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
@@ -213,101 +249,84 @@ impl ShardState {
             self.producers.remember(topic, producer.id, remembered, checksum);
         }
         if is_delayed {
-            self.schedule.insert(due(command, entry.0), entry_ref(command, entry));
+            self.hold(due(command, entry.0), entry, request);
             return Ok(Applied::Delayed { is_duplicate: false });
         }
-        Ok(Applied::New(topic, self.extend(topic, entry, command)))
+        Ok(self.extend(entry, command))
     }
 
     fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
         let end = self.topic(request.topic).map_or(Offset(0), |topic| topic.end);
         match request.expected_offset.map(Offset) {
             Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
-            _ if !self.has_room_for(request.topic) => Some(Refusal::TooManyTopics),
-            _ if request.deliver_at_ms.is_some() && self.schedule.len() >= MAX_PENDING.get() => {
-                Some(Refusal::TooManyPending)
-            }
-            _ => None,
+            _ => self.refusal_to_create(request.topic).or_else(|| {
+                let is_full =
+                    request.deliver_at_ms.is_some() && self.schedule.len() >= MAX_PENDING.get();
+                is_full.then_some(Refusal::TooManyPending)
+            }),
         }
     }
 
-    fn topic_for(&mut self, name: &str) -> TopicId {
-        self.by_name.get(name).copied().unwrap_or_else(|| self.create(name, Offset(0), i64::MIN))
+    fn topic_for(&mut self, entry: LogIndex, name: &str) -> &mut Topic {
+        // Version 1 does not store it, so it must be the same after a restart.
+        let created = if self.version > Version::FIRST { entry } else { LogIndex(0) };
+        self.topics.get_or_create(name, created)
     }
 
-    fn extend(&mut self, topic: TopicId, entry: LogIndex, command: &AppendCommand<'_>) -> Batch {
-        let topic = &mut self.topics[topic.0 as usize];
+    fn extend(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+        let topic = self.topic_for(entry, command.request.topic);
         // Leaders' clocks differ, and any clock can step back.
         topic.last_timestamp_ms = topic.last_timestamp_ms.max(command.timestamp_ms);
         let (first, records) = (topic.end, command.request.record_count as u32);
         let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
         topic.end = batch.end();
-        batch
-    }
-
-    /// Notes that the log now begins after `snapshot`, so no topic begins before it ended then.
-    /// A trim further on in the log says as much, but a node may not have got that far.
-    pub fn begin_after(&mut self, snapshot: &stored::ShardState) {
-        for (topic, then) in self.topics.iter_mut().zip(&snapshot.topics) {
-            topic.begin_at(then.end_offset);
-        }
+        Applied::New(topic.id, batch)
     }
 
     pub fn to_stored(&self) -> stored::ShardState {
-        let topics = self.topics.iter().map(|topic| stored::Topic {
-            name: topic.name.to_string(),
-            first_offset: topic.first.0,
-            end_offset: topic.end.0,
-            last_timestamp_ms: topic.last_timestamp_ms,
-        });
+        let (topics, catalog) = self.topics.to_stored(self.version);
         let position = |GroupPosition { group, topic, offset, .. }| stored::CommittedOffset {
             group,
             topic,
             offset,
+            topic_id: None,
         };
+        let is_new = self.version > Version::FIRST;
         stored::ShardState {
-            topics: topics.collect(),
+            topics,
             producers: self.producers.to_stored(),
             retention: Some(self.retention.0.clone()),
             positions: self.positions_after(None).map(position).collect(),
             schedule: Some(self.schedule.to_stored()),
             version: self.version.to_field(),
+            catalog,
+            cleaning: is_new.then_some(self.cleaning),
+            erasures: self.erasures.to_stored(),
+            meter: is_new.then(|| self.meter.0.clone()),
         }
     }
 
     pub fn from_stored(stored: stored::ShardState) -> Self {
-        let producers = Producers::from_stored(stored.producers);
         let mut state = Self {
-            producers,
+            topics: Topics::from_stored(stored.topics, stored.catalog),
+            producers: Producers::from_stored(stored.producers),
+            positions: OrdMap::new(),
+            version: Version::from_field(stored.version),
             retention: RetentionClock(stored.retention.unwrap_or_default()),
-            ..Self::default()
+            schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
+            cleaning: stored.cleaning.unwrap_or_default(),
+            erasures: Erasures::from_stored(stored.erasures),
+            meter: SizeMeter(stored.meter.unwrap_or_default()),
         };
-        state.version = Version::from_field(stored.version);
-        for topic in stored.topics {
-            let id = state.create(&topic.name, Offset(topic.end_offset), topic.last_timestamp_ms);
-            state.topics[id.0 as usize].begin_at(topic.first_offset);
-        }
         for position in &stored.positions {
             state.commit(position);
         }
-        state.schedule = Schedule::from_stored(stored.schedule.unwrap_or_default());
         state
-    }
-
-    fn create(&mut self, name: &str, end: Offset, last_timestamp_ms: i64) -> TopicId {
-        let (id, name) = (TopicId(self.topics.len() as u32), Arc::<str>::from(name));
-        self.by_name.insert(name.clone(), id);
-        self.topics.push_back(Topic { id, name, first: Offset(0), end, last_timestamp_ms });
-        id
     }
 }
 
 fn due(command: &AppendCommand<'_>, id: u64) -> Due {
     Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
-}
-
-fn entry_ref(command: &AppendCommand<'_>, entry: LogIndex) -> EntryRef {
-    EntryRef { entry, bytes: command.request.encoded_len() as u32 }
 }
 
 /// Adds one value to a producer's `values_crc32c`.

@@ -13,11 +13,14 @@ use crate::types::pb::stored::CommittedOffset;
 pub struct GroupPosition {
     pub group: String,
     pub topic: String,
+    pub topic_id: TopicId,
     /// The next offset that the group will read.
     pub offset: u64,
     pub end_offset: u64,
     /// The retained records that it has yet to read.
     pub lag: u64,
+    /// The offsets that retention or a truncation took before it had read them.
+    pub missed: u64,
 }
 
 impl ShardState {
@@ -33,23 +36,45 @@ impl ShardState {
         let later = self
             .positions
             .range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-        later.map(|((group, topic), offset)| {
-            let topic = &self.topics[topic.0 as usize];
-            GroupPosition {
+        later.filter_map(|((group, topic), offset)| {
+            let topic = self.topics.get(*topic)?;
+            Some(GroupPosition {
                 group: group.clone(),
                 topic: topic.name.to_string(),
+                topic_id: topic.id,
                 offset: offset.0,
                 end_offset: topic.end.0,
                 lag: topic.end.0 - topic.first.max(*offset).0,
-            }
+                missed: topic.first.0.saturating_sub(offset.0),
+            })
         })
+    }
+
+    /// How many groups have a position that retention or a truncation has passed.
+    pub fn overtaken_groups(&self) -> u64 {
+        let is_passed = |topic, offset| self.topics.get(topic).is_some_and(|it| it.first > offset);
+        let passed =
+            self.positions.iter().filter(|((_, topic), offset)| is_passed(*topic, **offset));
+        let mut groups = Vec::from_iter(passed.map(|((group, _), _)| group));
+        groups.dedup();
+        groups.len() as u64
+    }
+
+    /// Returns whether there were any.
+    pub(super) fn forget_positions(&mut self, is_gone: impl Fn(&str, TopicId) -> bool) -> bool {
+        let gone = Vec::from_iter(self.positions.keys().filter(|it| is_gone(&it.0, it.1)).cloned());
+        for key in &gone {
+            self.positions.remove(key);
+        }
+        !gone.is_empty()
     }
 
     pub(super) fn commit(
         &mut self,
-        CommittedOffset { group, topic, offset }: &CommittedOffset,
+        CommittedOffset { group, topic, offset, topic_id }: &CommittedOffset,
     ) -> Applied {
-        let Some(topic) = self.topic(topic) else { return Applied::Refused(Refusal::NoSuchTopic) };
+        let topic = self.topic(topic).filter(|it| topic_id.is_none_or(|id| id == it.id.0));
+        let Some(topic) = topic else { return Applied::Refused(Refusal::NoSuchTopic) };
         let (key, offset) = ((group.clone(), topic.id), Offset(*offset));
         if offset > topic.end {
             return Applied::Refused(Refusal::PastTheEnd {

@@ -2,7 +2,7 @@
 //!
 //! Memory is bounded in three ways, and each forgets by log order, so all replicas forget alike.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use imbl::{HashMap, OrdMap};
@@ -82,13 +82,23 @@ impl Producers {
         self.forget_excess();
     }
 
+    pub fn forget(&mut self, topics: &BTreeSet<TopicId>) {
+        let gone = self.latest.values().filter(|key| topics.contains(&key.0));
+        Vec::from_iter(gone.cloned()).iter().for_each(|key| self.remove(key));
+    }
+
+    fn remove(&mut self, key: &Key) {
+        for batch in self.known.remove(key).into_iter().flat_map(|gone| gone.batches) {
+            self.earlier.remove(&LogIndex(batch.entry));
+            self.latest.remove(&LogIndex(batch.entry));
+        }
+    }
+
     fn forget_excess(&mut self) {
         if self.known.len() > self.capacity.producers
             && let Some(key) = remove_oldest(&mut self.latest)
         {
-            for batch in self.known.remove(&key).into_iter().flat_map(|gone| gone.batches) {
-                self.earlier.remove(&LogIndex(batch.entry));
-            }
+            self.remove(&key);
         }
         if self.latest.len() + self.earlier.len() > self.capacity.batches_in_all
             && let Some(key) = remove_oldest(&mut self.earlier)

@@ -4,7 +4,7 @@ use raftlog_proto::v1::{self, AppendRequest, Record};
 use super::command::EntryBuffer;
 use super::producers::Capacity;
 use super::*;
-use crate::types::limits::MAX_COMMITTED_OFFSETS;
+use crate::types::limits::{MAX_COMMITTED_OFFSETS, MAX_TOPICS};
 
 #[derive(Default)]
 struct Log {
@@ -133,7 +133,7 @@ fn the_checksum_covers_each_value_and_its_length_across_batches() {
 fn no_topic_is_created_past_the_limit() {
     let mut log = Log::default();
     for topic in 0..MAX_TOPICS {
-        log.state.create(&topic.to_string(), Offset(0), 0);
+        log.state.topics.create(&topic.to_string(), LogIndex(0));
     }
     assert_eq!(log.append("one more", None, "x"), Applied::Refused(Refusal::TooManyTopics));
     assert_eq!(batch(log.append("7", None, "x")).first, Offset(0));
@@ -168,7 +168,12 @@ impl Log {
     }
 
     fn commit(&mut self, group: &str, offset: u64) -> Applied {
-        let position = stored::CommittedOffset { group: group.into(), topic: "t".into(), offset };
+        let position = stored::CommittedOffset {
+            group: group.into(),
+            topic: "t".into(),
+            offset,
+            topic_id: None,
+        };
         self.apply(&command::control_body(control::Kind::Commit(position)))
     }
 }
@@ -188,10 +193,11 @@ fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
         through: 5,
         ..Default::default()
     })));
-    assert_eq!(log.state.purgeable_index(), Some(LogIndex(4)));
+    assert_eq!(log.state.live_start(), LogIndex(5));
+    let body = AppendCommand::request_of(&body);
     log.apply(&command::relocation_body(&body, 5, 0));
     log.state = ShardState::from_stored(log.state.to_stored());
-    assert_eq!(log.state.purgeable_index(), Some(LogIndex(6)));
+    assert_eq!(log.state.live_start(), LogIndex(7));
 
     assert_eq!(batch(log.apply(&command::delivery_body(&body, 5, 0))).first, Offset(0));
     for body_of in [command::delivery_body, command::relocation_body] {
@@ -210,6 +216,7 @@ fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
         ids: numbers.clone(),
         entries: numbers,
         bytes,
+        topics: Vec::new(),
     });
     assert_eq!(log.apply(&delayed()), Applied::Delayed { is_duplicate: false });
     assert_eq!(log.apply(&delayed()), Applied::Refused(Refusal::TooManyPending));

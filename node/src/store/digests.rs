@@ -32,6 +32,7 @@ impl Digests {
                 [1 + u64::from(topic.0), batch.first.0, batch.timestamp_ms as u64]
             }
             Some(Applied::Duplicate(first)) => [0, first.0, 1],
+            Some(Applied::Moved) => [0, 0, 4],
             Some(Applied::Refused(_)) => [0, 0, 2],
             Some(Applied::Delayed { is_duplicate }) => [0, is_duplicate.into(), 3],
         };

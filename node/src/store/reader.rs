@@ -7,20 +7,19 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{Batch, Error, LogIndex, Offset};
+use raftlog_core::{Batch, LogIndex, Offset, Placement};
 use tokio_util::sync::CancellationToken;
 
 use super::Store;
+use super::locate::{BATCHES_PER_LOOKUP, EntryReader, Unreadable, parse_record, records_in};
 use crate::state::Topic;
-use crate::state::batch::RecordView;
-use crate::state::command::AppendCommand;
+use crate::state::erasures::OfTopic;
 use crate::types::size::Size;
 
 const DEFAULT_BYTES: Size = Size::new("page", 1 << 20, 1000);
 const MAX_BYTES: usize = 8 << 20;
 const DEFAULT_RECORDS: usize = 10_000;
 const MAX_RECORDS: usize = 100_000;
-const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
 
 /// A filter that matches little ends its page after looking at this much.
 const MAX_SCANNED_BYTES: Size = Size::new("scan", 32 << 20, 2000);
@@ -45,13 +44,6 @@ pub struct StoredRecord {
     pub timestamp_ms: i64,
     /// A `raftlog.v1.Record`, exactly as its producer sent it.
     pub encoded: Bytes,
-}
-
-/// A page could not be read.
-pub struct Unreadable {
-    pub error: Error,
-    /// The entry that was being read. `None` if it was the index that failed.
-    pub entry: Option<LogIndex>,
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +98,8 @@ pub struct Scan {
     pub size_of: fn(&StoredRecord) -> usize,
 }
 
+type HeldBatch = (Batch, Vec<(Offset, Bytes)>);
+
 pub struct PageBuilder {
     store: Arc<Store>,
     topic: Topic,
@@ -120,12 +114,13 @@ pub struct PageBuilder {
     abandoned: Option<CancellationToken>,
     records: Vec<StoredRecord>,
     bytes: usize,
-    /// The entry that is being read, if it is not the index.
-    reading: Option<LogIndex>,
+    erased: OfTopic,
+    entries: EntryReader,
 }
 
 impl PageBuilder {
     pub fn new(store: Arc<Store>, Scan { topic, from, query, limits, size_of }: Scan) -> Self {
+        let erased = store.state().erasures.of(topic.whole);
         Self {
             store,
             topic,
@@ -138,7 +133,8 @@ impl PageBuilder {
             abandoned: None,
             records: Vec::new(),
             bytes: 0,
-            reading: None,
+            erased,
+            entries: EntryReader::default(),
         }
     }
 
@@ -161,7 +157,7 @@ impl PageBuilder {
     pub fn fill_from_disk(&mut self, abandoned: CancellationToken) -> Result<(), Unreadable> {
         self.abandoned = Some(abandoned);
         match self.fill(Source::Disk) {
-            Err(error) if self.records.is_empty() => Err(Unreadable { error, entry: self.reading }),
+            Err(unreadable) if self.records.is_empty() => Err(unreadable),
             // The records before a damaged one are good. The next page begins with the error.
             _ => Ok(()),
         }
@@ -172,7 +168,7 @@ impl PageBuilder {
         self.scanned_bytes >= LONG_SCAN_BYTES && self.limits.records > 1
     }
 
-    fn fill(&mut self, source: Source) -> Result<Filled, Error> {
+    fn fill(&mut self, source: Source) -> Result<Filled, Unreadable> {
         match self.query.clone() {
             Query::Tagged(tags) => self.go_forward(&tags, source),
             Query::Keyed(key) if source == Source::Disk => {
@@ -182,53 +178,72 @@ impl PageBuilder {
         }
     }
 
-    fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Error> {
+    fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Unreadable> {
         while self.cursor < self.topic.end {
-            let index = &self.store.index;
-            let limit = BATCHES_PER_LOOKUP.get().min(self.limits.records);
-            let batches = match source {
-                Source::Cache => {
-                    index.find_cached(self.topic.id, self.cursor, limit).unwrap_or_default()
-                }
-                Source::Disk => index.find(self.topic.id, self.cursor, limit)?,
+            let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+            let found = match source {
+                Source::Cache => self.store.locate_cached(id, self.cursor, limit),
+                Source::Disk => self.store.locate(id, self.cursor, limit)?,
             };
-            if batches.is_empty() {
-                return Ok(Filled::NotCached);
+            let Some(found) = found else { return Ok(Filled::NotCached) };
+            if found.is_empty() {
+                self.cursor = self.topic.end;
             }
-            for batch in batches {
+            for placement @ Placement { batch, .. } in &found {
+                self.cursor = self.cursor.max(batch.first).min(self.topic.end);
+                // Programs of the first release take an empty page of all records for the end.
+                let may_end = !(tags.is_empty() && self.records.is_empty());
                 if self.is_full()
-                    || batch.first >= self.topic.end
-                    || self.scanned_bytes > MAX_SCANNED_BYTES.get()
+                    || self.cursor == self.topic.end
+                    || (may_end && self.scanned_bytes > MAX_SCANNED_BYTES.get())
                     || self.is_abandoned()
                 {
                     return Ok(Filled::Complete);
                 }
-                let Some(body) = self.body(&batch, source)? else { return Ok(Filled::NotCached) };
-                self.scanned_bytes += LOOKUP_BYTES + body.len();
+                let is_new_entry = !self.entries.holds(batch.entry);
+                let body = match source {
+                    Source::Cache => self.store.storage.cached_entry(batch.entry).map(|it| it.body),
+                    Source::Disk => self.entries.read(&self.store, batch.entry)?,
+                };
+                let body = match body {
+                    Some(body) => body,
+                    None if source == Source::Cache => return Ok(Filled::NotCached),
+                    None => break,
+                };
+                self.scanned_bytes += if is_new_entry { LOOKUP_BYTES + body.len() } else { 0 };
                 if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES.get() {
                     return Ok(Filled::TooLong);
                 }
-                let already_read = (self.cursor.0 - batch.first.0) as usize;
-                for record in self.records_of(&batch, &body)?.skip(already_read) {
-                    let is_wanted =
-                        tags.is_empty() || tags.contains(self.parse(&batch, record)?.tag);
-                    if is_wanted && !self.add(self.cursor, &batch, body.slice_ref(record)) {
+                let from = self.cursor;
+                for (offset, record) in records_in(&body, placement)?.skip_while(|it| it.0 < from) {
+                    self.cursor = offset;
+                    let is_wanted = (tags.is_empty() && self.erased.is_empty()) || {
+                        let record = parse_record(batch.entry, record, |_| ())?;
+                        (tags.is_empty() || tags.contains(record.tag))
+                            && !self.erased.hides(record.key, batch.entry)
+                    };
+                    if is_wanted && !self.add(offset, batch, body.slice_ref(record)) {
                         return Ok(Filled::Complete);
                     }
-                    self.cursor = self.cursor.plus(1);
                 }
+                self.cursor = batch.end();
             }
         }
         Ok(Filled::Complete)
     }
 
     /// The index knows only hashes, so each record is compared with the key.
-    fn go_back(&mut self, key: &[u8]) -> Result<(), Error> {
-        let mut held: Option<(Batch, Vec<Bytes>)> = None;
+    fn go_back(&mut self, key: &[u8]) -> Result<(), Unreadable> {
+        let mut held: Option<HeldBatch> = None;
         while !self.is_full() {
-            let limit = BATCHES_PER_LOOKUP.get().min(self.limits.records);
-            let candidates = self.store.index.find_key(self.topic.id, key, self.cursor, limit)?;
-            for &offset in &candidates {
+            let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+            let candidates = self.store.index.find_key_anywhere(id, key, self.cursor, limit);
+            let candidates = candidates.map_err(Unreadable::Index)?;
+            if candidates.is_empty() {
+                // Older ones may be in moves that are still to come.
+                return self.store.is_complete().then_some(()).ok_or(Unreadable::NotHere);
+            }
+            for offset in candidates {
                 if held.as_ref().is_none_or(|(batch, _)| offset < batch.first) {
                     // An empty page would mean that there are no more.
                     let has_done_enough =
@@ -243,28 +258,36 @@ impl PageBuilder {
                 else {
                     return Ok(());
                 };
-                let record = records[(offset.0 - batch.first.0) as usize].clone();
-                if self.parse(batch, &record)?.key == key && !self.add(offset, batch, record) {
-                    return Ok(());
+                if let Ok(slot) = records.binary_search_by_key(&offset, |(offset, _)| *offset) {
+                    let record = records[slot].1.clone();
+                    let is_wanted = parse_record(batch.entry, &record, |_| ())?.key == key
+                        && !self.erased.hides(key, batch.entry);
+                    if is_wanted && !self.add(offset, batch, record) {
+                        return Ok(());
+                    }
                 }
                 self.cursor = offset;
-            }
-            if candidates.len() < limit {
-                break;
             }
         }
         Ok(())
     }
 
-    fn batch_at(&mut self, offset: Offset) -> Result<Option<(Batch, Vec<Bytes>)>, Error> {
-        let found = self.store.index.find(self.topic.id, offset, 1)?.pop();
-        let Some(batch) = found.filter(|_| offset >= self.topic.first) else { return Ok(None) };
-        let Some(body) = self.body(&batch, Source::Disk)? else { return Ok(None) };
-        self.keyed_bytes += LOOKUP_BYTES + body.len();
-        Ok(Some((
-            batch,
-            self.records_of(&batch, &body)?.map(|record| body.slice_ref(record)).collect(),
-        )))
+    /// If the offset is in a gap, the batch has no record for it.
+    fn batch_at(&mut self, offset: Offset) -> Result<Option<HeldBatch>, Unreadable> {
+        loop {
+            let Some(found) = self.store.locate(self.topic.id, offset, 1)? else { return Ok(None) };
+            let Some(placement) = found.first().filter(|it| it.batch.first <= offset) else {
+                let gap = Batch { first: offset, records: 0, timestamp_ms: 0, entry: LogIndex(0) };
+                return Ok(Some((gap, Vec::new())));
+            };
+            let Some(body) = self.entries.read(&self.store, placement.batch.entry)? else {
+                continue;
+            };
+            self.keyed_bytes += LOOKUP_BYTES + body.len();
+            let records =
+                records_in(&body, placement)?.map(|(at, record)| (at, body.slice_ref(record)));
+            return Ok(Some((placement.batch, records.collect())));
+        }
     }
 
     fn is_abandoned(&self) -> bool {
@@ -273,35 +296,6 @@ impl PageBuilder {
 
     fn is_full(&self) -> bool {
         self.records.len() == self.limits.records
-    }
-
-    fn body(&mut self, batch: &Batch, source: Source) -> Result<Option<Bytes>, Error> {
-        self.reading = Some(batch.entry);
-        let entry = match source {
-            Source::Cache => self.store.storage.cached_entry(batch.entry),
-            Source::Disk => self.store.storage.entry(batch.entry)?,
-        };
-        self.reading = None;
-        Ok(entry.map(|entry| entry.body))
-    }
-
-    fn records_of<'a>(
-        &self,
-        batch: &Batch,
-        body: &'a [u8],
-    ) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, Error> {
-        let expected = (&*self.topic.name, batch.records as usize);
-        let request = AppendCommand::parse(body).ok().map(|command| command.request);
-        let request = request.filter(|it| (it.topic, it.record_count) == expected);
-        let problem = || format!("entry {} is not the batch that it names", batch.entry);
-        Ok(request.ok_or_else(|| Error::damaged("index".as_ref(), 0, problem()))?.records())
-    }
-
-    fn parse<'a>(&mut self, batch: &Batch, record: &'a [u8]) -> Result<RecordView<'a>, Error> {
-        RecordView::parse(record, |_, _| ()).map_err(|problem| {
-            self.reading = Some(batch.entry);
-            Error::damaged("commitlog".as_ref(), 0, format!("in entry {}, {problem}", batch.entry))
-        })
     }
 
     /// Returns whether the record fitted. The first one always does.
@@ -315,19 +309,4 @@ impl PageBuilder {
         }
         fits
     }
-}
-
-/// The first record at or after a time, or else the end. Blocks.
-pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, Error> {
-    let (mut low, mut high) = (topic.first, topic.end);
-    while low < high {
-        let middle = Offset(low.0.midpoint(high.0));
-        match store.index.find(topic.id, middle, 1)?.pop() {
-            Some(batch) if batch.timestamp_ms >= time_ms => high = batch.first.max(low),
-            Some(batch) => low = batch.end(),
-            // Retention has deleted it meanwhile.
-            None => low = middle.plus(1),
-        }
-    }
-    Ok(low)
 }

@@ -1,13 +1,13 @@
 //! The snapshot: the state at the place where the log begins.
 //!
 //! Records stay in the log, so a snapshot cannot stand in for the entries that it covers. It is
-//! therefore never later than the last trim, and a node that installs it gets every retained record
-//! by ordinary replication. Segments end at different entries on each node, so each node moves its
-//! own snapshot up to its own latest checkpoint that the trim has passed.
+//! therefore never later than the first entry that lives, and a node that installs it gets every retained
+//! record by ordinary replication. Segments end at different entries on each node, so each node moves its
+//! own snapshot up to its own latest checkpoint that the cleaner has passed.
 //!
 //! Every method here blocks.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{LogIndex, LogView};
@@ -27,6 +27,8 @@ pub struct Pinned {
     /// Encoded. Empty if the log begins at its very first entry.
     pub snapshot: Bytes,
     pub start: LogIndex,
+    /// It is applied, and late enough that nothing lives in the entries before `start`.
+    pub last: Option<LogIndex>,
     pub log: LogView,
 }
 
@@ -38,10 +40,14 @@ pub fn version_of_snapshot(encoded: &[u8]) -> Result<Version, prost::DecodeError
 
 impl Store {
     pub fn pin_snapshot(&self) -> Result<Pinned> {
-        self.log().sync()?;
         let start = self.snapshot_end.lock();
+        ensure!(self.is_complete(), "this node is still catching up");
+        // A move lets the snapshot advance a moment before it is published as applied.
+        let last_move = self.state().cleaning.moves_end.checked_sub(1).map(LogIndex);
+        let last = last_move.max(*self.applied.borrow());
+        self.log().sync()?;
         let snapshot = self.storage.checkpoints.snapshot()?.unwrap_or_default();
-        Ok(Pinned { snapshot, start: *start, log: self.log().excerpt() })
+        Ok(Pinned { snapshot, start: *start, last, log: self.log().excerpt() })
     }
 
     /// Replaces all state with a leader's snapshot.
@@ -53,10 +59,9 @@ impl Store {
         self.log().sync()?;
         checkpoints.store_snapshot(encoded)?;
         *start = next_entry(&checkpoint);
+        *self.log_start.lock() = *start;
 
-        let stored = checkpoint.state.unwrap_or_default();
-        let mut state = ShardState::from_stored(stored.clone());
-        state.begin_after(&stored);
+        let state = ShardState::from_stored(checkpoint.state.unwrap_or_default());
         *self.ticked_at.lock() = Instant::now();
         self.active_version.raise_to(state.version());
         // A large state takes long to free, so that is done without the lock.
@@ -84,7 +89,7 @@ impl Store {
         if next_entry(&checkpoint) >= *start {
             checkpoints.store_snapshot(&checkpoint.encode_to_vec())?;
             *start = next_entry(&checkpoint);
-            self.state().begin_after(&checkpoint.state.unwrap_or_default());
+            *self.log_start.lock() = *start;
             self.index.purge_before(*start)?;
             checkpoints.keep(|last| last >= *start)?;
         }

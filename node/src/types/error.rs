@@ -8,9 +8,10 @@ use std::time::Duration;
 use raftlog_core::Offset;
 use raftlog_proto::Outcome::{NotWritten, Unknown};
 use raftlog_proto::v1::Timings;
-use raftlog_proto::{Failure, Outcome, Reason};
+use raftlog_proto::{Failure, Outcome, Reason, partition_name};
 
-use super::limits::{MAX_COMMITTED_OFFSETS, MAX_PENDING, MAX_TOPICS};
+use super::format::listed;
+use super::limits::{MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_PENDING, MAX_TOPICS};
 use super::stage::Stage;
 use super::version::Version;
 
@@ -35,7 +36,9 @@ pub enum Error {
         first: Offset,
         end: Offset,
     },
-    /// The state machine's decision on an entry for this topic.
+    /// The topic that a reader began with is gone, whether or not another has its name now.
+    TopicDeleted(String),
+    /// The state machine's decision on an entry for this topic, or group.
     Refused {
         refusal: Refusal,
         topic: String,
@@ -59,6 +62,11 @@ pub enum Error {
     BackupAbandoned,
     LeaderDiskFull,
     MajorityDisksFull,
+    /// With the members whose disks lack it, and what each needs.
+    NoRoomToClean {
+        members: Vec<String>,
+        bytes: u64,
+    },
     Stalled(Box<Stall>),
 
     ReadFailed(raftlog_core::Error),
@@ -84,14 +92,36 @@ pub enum Error {
 /// Why the state machine gave an entry no effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    SequenceMismatch { sequence: u64, next_sequence: u64 },
-    SequenceTooOld { sequence: u64, next_sequence: u64 },
-    OffsetMismatch { expected: Offset, end: Offset },
+    SequenceMismatch {
+        sequence: u64,
+        next_sequence: u64,
+    },
+    SequenceTooOld {
+        sequence: u64,
+        next_sequence: u64,
+    },
+    OffsetMismatch {
+        expected: Offset,
+        end: Offset,
+    },
     TooManyTopics,
     TooManyPending,
     TooManyPositions,
+    TooManyErasures,
     NoSuchTopic,
-    PastTheEnd { offset: Offset, first: Offset, end: Offset },
+    NoAutoCreate,
+    NoSuchGroup,
+    TopicExists {
+        partition: u32,
+    },
+    TopicChanged,
+    /// One of the batches to cancel has been delivered or cancelled.
+    NotPending,
+    PastTheEnd {
+        offset: Offset,
+        first: Offset,
+        end: Offset,
+    },
 }
 
 /// A stage that is not getting done.
@@ -106,6 +136,11 @@ pub struct Stall {
 }
 
 impl Error {
+    /// Also for the leader's answer to a forwarded request.
+    pub fn reason(&self) -> Reason {
+        Failure::from(self.clone()).reason()
+    }
+
     pub fn unsupported(field: &str) -> Self {
         Self::Invalid(Failure::invalid(field, "has a value that this server does not support"))
     }
@@ -135,6 +170,9 @@ impl From<Error> for Failure {
             ),
 
             Error::TopicNotFound(topic) => topic_not_found(&topic),
+            Error::TopicDeleted(topic) => {
+                Self::new(Reason::TopicNotFound, format!("topic {topic:?} has been deleted"))
+            }
             Error::OffsetOutOfRange { topic, offset, first, end } => {
                 out_of_range(&topic, offset, first, end)
             }
@@ -173,6 +211,10 @@ impl From<Error> for Failure {
             }
             Error::LeaderDiskFull => disk_full("the leader's disk is"),
             Error::MajorityDisksFull => disk_full("the disks of a majority are"),
+            Error::NoRoomToClean { members, bytes } => {
+                let (members, size) = (listed(&members), bytesize::ByteSize(bytes));
+                not_written(Reason::DiskFull, format!("cleaning needs {size} free on {members}"))
+            }
             Error::Stalled(stall) => stalled(&stall),
 
             Error::ReadFailed(error) => storage(&error),
@@ -284,6 +326,34 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
             limit_reached("group", MAX_COMMITTED_OFFSETS.get(), "group positions")
         }
         Refusal::NoSuchTopic => topic_not_found(topic).with_outcome(NotWritten),
+        Refusal::NoAutoCreate => {
+            let message = format!(
+                "there is no topic {topic:?}, and topics.auto_create is off: run `raftlog topic create`"
+            );
+            not_written(Reason::TopicNotFound, message)
+        }
+        Refusal::TooManyErasures => {
+            limit_reached("key", MAX_ERASURES.get(), "erasures that wait for `raftlog clean`")
+        }
+        Refusal::NoSuchGroup => not_written(
+            Reason::GroupNotFound,
+            format!("there is no group {topic:?}: see `raftlog groups`"),
+        ),
+        Refusal::TopicExists { partition: 0 } => {
+            not_written(Reason::TopicExists, format!("topic {topic:?} exists already"))
+        }
+        Refusal::TopicExists { partition } => {
+            let name = partition_name(topic, partition);
+            let message =
+                format!("partition {partition} needs the name {name:?}, which a topic has");
+            not_written(Reason::TopicExists, message)
+        }
+        Refusal::TopicChanged => {
+            not_written(Reason::TopicChanged, format!("topic {topic:?} has changed meanwhile"))
+        }
+        Refusal::NotPending => {
+            not_written(Reason::TopicChanged, "a batch has been delivered or cancelled meanwhile")
+        }
         Refusal::PastTheEnd { offset, first, end } => {
             out_of_range(topic, offset, first, end).with_outcome(NotWritten)
         }

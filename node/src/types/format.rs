@@ -6,7 +6,8 @@ use super::disk::flush_micros;
 
 /// "1 record", "2 records".
 pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let plural = if noun.ends_with("ch") { "es" } else { "s" };
+    format!("{count} {noun}{}", if count == 1 { "" } else { plural })
 }
 
 pub fn millis(micros: u64) -> f64 {

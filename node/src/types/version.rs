@@ -21,7 +21,8 @@ pub struct Version(u32);
 
 impl Version {
     pub const FIRST: Self = Self(1);
-    pub const MAX: Self = Self(2);
+    pub const SECOND: Self = Self(2);
+    pub const MAX: Self = Self::SECOND;
 
     /// From a protobuf field. Version 1 had no such fields, so an absent one means 1.
     pub fn from_field(number: u32) -> Self {

@@ -16,6 +16,8 @@ use crate::error::During;
 use crate::{Error, Result};
 
 pub(super) const KEY_BYTES: usize = 20;
+/// No topic's number has this bit.
+const MOVED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
@@ -29,14 +31,26 @@ impl Key {
         Self { topic, hash: crc32c::crc32c(key), offset }
     }
 
+    /// The keys of moved records are in no order of offsets, so they go under a topic of their own.
+    pub(super) fn of_moved(topic: TopicId, key: &[u8], offset: Offset) -> Self {
+        Self::new(TopicId(topic.0 | MOVED), key, offset)
+    }
+
     /// Whether `self` has the same topic and hash, at a lower offset.
     fn precedes(&self, bound: &Self) -> bool {
         (self.topic, self.hash) == (bound.topic, bound.hash) && self.offset < bound.offset
     }
 
-    /// Searches keys that are in log order, newest first.
-    pub(super) fn scan(self, keys: &[Self], limit: usize) -> impl Iterator<Item = Offset> {
-        keys.iter().rev().filter(move |key| key.precedes(&self)).take(limit).map(|key| key.offset)
+    /// Searches keys that are in log order, for the highest offsets.
+    pub(super) fn scan(self, keys: &[Self], limit: usize) -> Vec<Offset> {
+        let found = keys.iter().rev().filter(|key| key.precedes(&self)).map(|key| key.offset);
+        if self.topic.0 & MOVED == 0 {
+            return found.take(limit).collect();
+        }
+        let mut found = Vec::from_iter(found);
+        found.sort_unstable_by(|a, b| b.cmp(a));
+        found.truncate(limit);
+        found
     }
 }
 
@@ -83,7 +97,7 @@ impl Keys {
         path: &Path,
     ) -> Result<Vec<Offset>> {
         if let Self::Unsaved(keys) = self {
-            return Ok(bound.scan(keys, limit).collect());
+            return Ok(bound.scan(keys, limit));
         }
         let (mut low, mut high) = (0, self.len());
         while low < high {

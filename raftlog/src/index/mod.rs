@@ -8,7 +8,10 @@
 //! start is filled in again by applying the log.
 
 mod keys;
+mod moved;
+mod placements;
 mod run;
+mod sorter;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,8 +19,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use keys::Key;
+pub use moved::Placement;
 use parking_lot::Mutex;
-use run::{Run, Span};
+use run::{MovedBatches, Run, Span, Wanted};
+pub use sorter::Sorter;
 
 use crate::data_dir::DRAFT_SUFFIX;
 use crate::{DataDir, Error, LogIndex, Result};
@@ -28,7 +33,7 @@ const DIR: &str = "index";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(pub u32);
 
-/// A record's place in its topic: 0, 1, 2, with no gaps.
+/// A record's place in its topic: 0, 1, 2.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Offset(pub u64);
 
@@ -75,6 +80,7 @@ struct Inner {
     /// In log order. Shared, so that a look-up can search them without the lock.
     runs: Arc<Vec<Run>>,
     recent: BTreeMap<TopicId, Vec<Batch>>,
+    recent_moved: MovedBatches,
     recent_count: usize,
     recent_keys: Vec<Key>,
     /// The first entry that no run covers.
@@ -95,6 +101,7 @@ impl TopicIndex {
     /// Call [`TopicIndex::keep`] next, to say where applying will resume.
     pub fn open(dir: &DataDir, start: LogIndex) -> Result<Self> {
         let dir = dir.child(DIR)?;
+        sorter::delete_files(&dir)?;
         let (mut runs, mut next) = (Vec::new(), start);
         for span in dir.list()?.iter().filter_map(|name| Span::parse(name)) {
             let continues = span.first == next || (runs.is_empty() && span.first < next);
@@ -113,6 +120,7 @@ impl TopicIndex {
         let inner = Inner {
             runs: runs.into(),
             recent: BTreeMap::new(),
+            recent_moved: BTreeMap::new(),
             recent_count: 0,
             recent_keys: Vec::new(),
             recent_start: next,
@@ -131,6 +139,7 @@ impl TopicIndex {
         let mut inner = self.inner.lock();
         Arc::make_mut(&mut inner.runs).retain(|run| entries.contains(&run.span.last));
         inner.recent.clear();
+        inner.recent_moved.clear();
         inner.recent_keys.clear();
         inner.recent_count = 0;
         inner.recent_start = entries.end;
@@ -168,8 +177,7 @@ impl TopicIndex {
         limit: usize,
     ) -> Result<Vec<Offset>> {
         let (inner, bound) = (self.inner.lock(), Key::new(topic, key, before));
-        let (mut found, runs) =
-            (Vec::from_iter(bound.scan(&inner.recent_keys, limit)), inner.runs.clone());
+        let (mut found, runs) = (bound.scan(&inner.recent_keys, limit), inner.runs.clone());
         drop(inner);
         for run in runs.iter().rev() {
             if found.len() == limit {
@@ -192,7 +200,8 @@ impl TopicIndex {
         let mut inner = self.inner.lock();
         let span = Span { first: inner.recent_start, last };
         let keys = std::mem::take(&mut inner.recent_keys);
-        let run = Run::build(&self.dir, span, &std::mem::take(&mut inner.recent), keys);
+        let moved = std::mem::take(&mut inner.recent_moved);
+        let run = Run::build(&self.dir, span, &std::mem::take(&mut inner.recent), &moved, keys);
         Arc::make_mut(&mut inner.runs).push(run.clone());
         inner.recent_count = 0;
         inner.recent_start = last.next();
@@ -216,18 +225,15 @@ impl TopicIndex {
     /// Up to `limit` consecutive batches, the first of which holds `offset`. There may be fewer
     /// even though the topic goes on, and there are none if the offset is not indexed. Blocks.
     pub fn find(&self, topic: TopicId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
-        let inner = self.inner.lock();
-        if let Some(batches) = inner.find_recent(topic, offset, limit) {
-            return Ok(batches);
-        }
-        let runs = inner.runs.clone();
-        drop(inner);
-        run::find(&runs, topic, offset, limit)
+        let batches = self.find_from(topic, offset, LogIndex(0), limit)?;
+        Ok(if batches.first().is_some_and(|it| it.first <= offset) { batches } else { Vec::new() })
     }
 
     /// As [`TopicIndex::find`], but from the heap alone: `None` if it would take a run.
     pub fn find_cached(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
-        self.inner.lock().find_recent(topic, offset, limit)
+        let inner = self.inner.lock();
+        let is_recent = inner.recent.get(&topic)?[0].first <= offset;
+        is_recent.then(|| inner.find_recent(Wanted::anywhere(topic, offset), limit))
     }
 
     /// For each topic that has a batch among `entries`, the offset after the last one. Blocks.
@@ -246,8 +252,9 @@ impl TopicIndex {
         let mut ends = BTreeMap::new();
         for run in runs.iter().filter(overlaps) {
             for item in run.items()? {
-                let (topic, batch) = item?;
-                ends.extend(entries.contains(&batch.entry).then(|| (topic, batch.end())));
+                let (topic, placement @ Placement { batch, .. }) = item?;
+                let counts = entries.contains(&batch.entry) && !placement.is_moved();
+                ends.extend(counts.then(|| (topic, batch.end())));
             }
         }
         ends.extend(recent);
@@ -286,10 +293,10 @@ impl TopicIndex {
 }
 
 impl Inner {
-    fn find_recent(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
-        let batches = self.recent.get(&topic).filter(|batches| batches[0].first <= offset)?;
-        let start = batches.partition_point(|batch| batch.end() <= offset);
-        Some(batches[start..].iter().take(limit).copied().collect())
+    fn find_recent(&self, wanted: Wanted, limit: usize) -> Vec<Batch> {
+        let batches = self.recent.get(&wanted.topic).map_or(&[][..], Vec::as_slice);
+        let start = batches.partition_point(|batch| wanted.comes_after(batch));
+        batches[start..].iter().take(limit).copied().collect()
     }
 }
 

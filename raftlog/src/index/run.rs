@@ -1,5 +1,5 @@
-//! One run of the index: the batches of a span of entries, sorted by topic and offset, and
-//! then their keys.
+//! One run of the index: the batches of a span of entries, sorted by topic and offset, then the
+//! batches that were moved there, in the same order, and then the keys of both.
 //!
 //! Each item has its own checksum, so a look-up checks what it reads and a start checks nothing
 //! but the header.
@@ -12,6 +12,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::keys::{KEY_BYTES, Key, Keys};
+use super::moved::{MOVED_BYTES, Placement};
 use super::{Batch, Offset, TopicId};
 use crate::disk::Mapping;
 use crate::envelope::ENVELOPE_BYTES;
@@ -41,10 +42,10 @@ impl Span {
         (span.file_name() == name).then_some(span)
     }
 
-    fn header(self, items: usize, keys: usize) -> Vec<u8> {
-        FORMAT.wrap(
-            &[self.first.0, self.last.0, items as u64, keys as u64].map(u64::to_le_bytes).concat(),
-        )
+    fn header(self, items: usize, moved: usize, keys: usize) -> Vec<u8> {
+        let counts = items as u64 | (moved as u64) << 32;
+        FORMAT
+            .wrap(&[self.first.0, self.last.0, counts, keys as u64].map(u64::to_le_bytes).concat())
     }
 
     /// Binds an item to its file and its place there.
@@ -53,6 +54,9 @@ impl Span {
     }
 }
 
+/// By topic, end offset and entry. One run may see a batch moved twice.
+pub(super) type MovedBatches = BTreeMap<(TopicId, Offset, LogIndex), Placement>;
+
 #[derive(Clone)]
 pub(super) struct Run {
     pub(super) span: Span,
@@ -60,6 +64,7 @@ pub(super) struct Run {
     /// It begins with the header and the batches.
     content: Arc<dyn Mapping>,
     batches: usize,
+    moved: usize,
     keys: Keys,
 }
 
@@ -68,19 +73,25 @@ impl Run {
         dir: &DataDir,
         span: Span,
         topics: &BTreeMap<TopicId, Vec<Batch>>,
+        moved: &MovedBatches,
         keys: Vec<Key>,
     ) -> Self {
         let count = topics.values().map(Vec::len).sum();
-        let mut bytes = span.header(count, keys.len());
-        bytes.reserve_exact(count * ITEM_BYTES);
-        let items = topics.iter().flat_map(|(topic, all)| all.iter().map(move |one| (topic, one)));
-        for (slot, (topic, batch)) in items.enumerate() {
+        let mut bytes = span.header(count, moved.len(), keys.len());
+        bytes.reserve_exact(count * ITEM_BYTES + moved.len() * MOVED_BYTES);
+        let items =
+            topics.iter().flat_map(|(topic, all)| all.iter().map(move |one| (topic, one, None)));
+        let moved_items = moved.iter().map(|((topic, ..), it)| (topic, &it.batch, Some(it)));
+        for (slot, (topic, batch, placement)) in items.chain(moved_items).enumerate() {
             let start = bytes.len();
             bytes.put_u32_le(topic.0);
             bytes.put_u32_le(batch.records);
             bytes.put_u64_le(batch.first.0);
             bytes.put_i64_le(batch.timestamp_ms);
             bytes.put_u64_le(batch.entry.0);
+            if let Some(placement) = placement {
+                placement.put_rest(&mut bytes);
+            }
             bytes.put_u32_le(span.checksum(slot, &bytes[start..]));
         }
         Self {
@@ -88,6 +99,7 @@ impl Run {
             path: dir.path(&span.file_name()).into(),
             content: Arc::new(Bytes::from(bytes)),
             batches: count,
+            moved: moved.len(),
             keys: Keys::Unsaved(keys.into()),
         }
     }
@@ -99,12 +111,19 @@ impl Run {
         let header = FORMAT.unwrap(&bytes, &path)?;
         let room = content.len().saturating_sub(HEADER_BYTES);
         let claimed = header.get(16..24).map_or(0, |mut count| count.get_u64_le());
-        let items = claimed.min((room / ITEM_BYTES) as u64) as usize;
-        if !bytes.starts_with(&span.header(items, (room - items * ITEM_BYTES) / KEY_BYTES)) {
+        let items = (claimed as u32 as usize).min(room / ITEM_BYTES);
+        let room = room - items * ITEM_BYTES;
+        let moved = ((claimed >> 32) as usize).min(room / MOVED_BYTES);
+        if !bytes.starts_with(&span.header(items, moved, (room - moved * MOVED_BYTES) / KEY_BYTES))
+        {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
         }
-        let keys = Keys::Saved { file: content.clone(), start: position(items) };
-        Ok(Self { span, path: path.into(), content, batches: items, keys })
+        let keys = Keys::Saved { file: content.clone(), start: position(items, items + moved) };
+        Ok(Self { span, path: path.into(), content, batches: items, moved, keys })
+    }
+
+    pub(super) fn has_moved(&self) -> bool {
+        self.moved > 0
     }
 
     pub(super) fn find_key(&self, bound: Key, limit: usize) -> Result<Vec<Offset>> {
@@ -113,7 +132,7 @@ impl Run {
 
     /// Writes the file, and returns the same run read through a mapping.
     pub(super) fn save(&self, dir: &DataDir) -> Result<Self> {
-        let mut content = self.slice(0..position(self.batches))?.to_vec();
+        let mut content = self.slice(0..self.position(self.batches + self.moved))?.to_vec();
         self.keys.encode(self.span, &self.path, &mut content)?;
         dir.replace(&self.span.file_name(), &content)?;
         Self::open(dir, self.span)
@@ -121,21 +140,23 @@ impl Run {
 
     pub(super) fn verify(&self) -> Result<usize> {
         self.items()?.try_for_each(|item| item.map(drop))?;
-        self.keys.verify(self.span, &self.path).map(|()| self.batches + self.keys.len())
+        self.keys.verify(self.span, &self.path)?;
+        Ok(self.batches + self.moved + self.keys.len())
     }
 
-    pub(super) fn items(&self) -> Result<impl Iterator<Item = Result<(TopicId, Batch)>>> {
-        self.items_in(0..self.batches)
+    pub(super) fn items(&self) -> Result<impl Iterator<Item = Result<(TopicId, Placement)>>> {
+        self.items_in(0..self.batches + self.moved)
     }
 
     fn items_in(
         &self,
         slots: Range<usize>,
-    ) -> Result<impl Iterator<Item = Result<(TopicId, Batch)>>> {
-        let bytes = self.slice(position(slots.start)..position(slots.end))?;
-        let items = slots.enumerate();
-        Ok(items
-            .map(move |(nth, slot)| self.decode(slot, &bytes[nth * ITEM_BYTES..][..ITEM_BYTES])))
+    ) -> Result<impl Iterator<Item = Result<(TopicId, Placement)>>> {
+        let start = self.position(slots.start);
+        let bytes = self.slice(start..self.position(slots.end))?;
+        Ok(slots.map(move |slot| {
+            self.decode(slot, &bytes[self.position(slot) - start..self.position(slot + 1) - start])
+        }))
     }
 
     /// Up to `limit` batches of `topic`, from `slot` on.
@@ -143,88 +164,128 @@ impl Run {
         let mut batches = Vec::new();
         for item in self.items_in(slot..self.batches.min(slot.saturating_add(limit)))? {
             match item? {
-                (owner, batch) if owner == topic => batches.push(batch),
+                (owner, placement) if owner == topic => batches.push(placement.batch),
                 _ => break,
             }
         }
         Ok(batches)
     }
 
+    /// The moved batches of `topic` that end after `offset`, in order.
+    pub(super) fn moved_from(
+        &self,
+        topic: TopicId,
+        offset: Offset,
+    ) -> Result<impl Iterator<Item = Result<Placement>>> {
+        let slots = self.batches..self.batches + self.moved;
+        let first = self.first_not_before(slots.clone(), Wanted::anywhere(topic, offset))?;
+        Ok((first..slots.end).map_while(move |slot| match self.item(slot) {
+            Ok((owner, placement)) => (owner == topic).then_some(Ok(placement)),
+            Err(error) => Some(Err(error)),
+        }))
+    }
+
     /// The batch in `slot`, if there is one and it belongs to `topic`.
     fn batch(&self, slot: usize, topic: TopicId) -> Result<Option<Batch>> {
         let item = (slot < self.batches).then(|| self.item(slot)).transpose()?;
-        Ok(item.filter(|item| item.0 == topic).map(|item| item.1))
+        Ok(item.filter(|item| item.0 == topic).map(|item| item.1.batch))
     }
 
-    fn item(&self, slot: usize) -> Result<(TopicId, Batch)> {
-        self.decode(slot, &self.slice(position(slot)..position(slot + 1))?)
+    fn item(&self, slot: usize) -> Result<(TopicId, Placement)> {
+        self.decode(slot, &self.slice(self.position(slot)..self.position(slot + 1))?)
+    }
+
+    fn position(&self, slot: usize) -> usize {
+        position(self.batches, slot)
     }
 
     fn slice(&self, range: Range<usize>) -> Result<Bytes> {
         self.content.clone().slice(range.clone()).reading(&self.path, range.start)
     }
 
-    fn decode(&self, slot: usize, item: &[u8]) -> Result<(TopicId, Batch)> {
-        let (mut fields, mut checksum) = item.split_at(ITEM_BYTES - 4);
+    fn decode(&self, slot: usize, item: &[u8]) -> Result<(TopicId, Placement)> {
+        let (mut fields, mut checksum) = item.split_at(item.len() - 4);
         if checksum.get_u32_le() != self.span.checksum(slot, fields) {
             let problem = "an item fails its checksum";
-            return Err(Error::damaged(&self.path, position(slot) as u64, problem));
+            return Err(Error::damaged(&self.path, self.position(slot) as u64, problem));
         }
         let (topic, records) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
         let (first, timestamp_ms) = (Offset(fields.get_u64_le()), fields.get_i64_le());
-        Ok((topic, Batch { first, records, timestamp_ms, entry: LogIndex(fields.get_u64_le()) }))
+        let batch = Batch { first, records, timestamp_ms, entry: LogIndex(fields.get_u64_le()) };
+        Ok((
+            topic,
+            if fields.is_empty() { batch.into() } else { Placement::with_rest(batch, fields) },
+        ))
     }
 
-    fn search(&self, topic: TopicId, offset: Offset) -> Result<Search> {
-        // The first item that is not wholly before the record.
-        let (mut low, mut high) = (0, self.batches);
+    fn first_not_before(&self, slots: Range<usize>, wanted: Wanted) -> Result<usize> {
+        let (mut low, mut high) = (slots.start, slots.end);
         while low < high {
             let middle = low.midpoint(high);
-            let (other, batch) = self.item(middle)?;
-            if (other, batch.end()) <= (topic, offset) {
+            let (topic, Placement { batch, .. }) = self.item(middle)?;
+            if topic < wanted.topic || (topic == wanted.topic && wanted.comes_after(&batch)) {
                 low = middle + 1;
             } else {
                 high = middle;
             }
         }
-        Ok(match self.batch(low, topic)? {
-            Some(batch) if batch.first <= offset => Search::Found(low),
-            Some(_) => Search::Earlier,
-            None if low > 0 && self.batch(low - 1, topic)?.is_some() => Search::Later,
+        Ok(low)
+    }
+
+    fn search(&self, wanted: Wanted) -> Result<Search> {
+        let slot = self.first_not_before(0..self.batches, wanted)?;
+        Ok(match self.batch(slot, wanted.topic)? {
+            Some(batch) if batch.first <= wanted.offset => Search::Found(slot),
+            Some(_) => Search::ThisOrEarlier(slot),
+            None if slot > 0 && self.batch(slot - 1, wanted.topic)?.is_some() => Search::Later,
             None => Search::TopicAbsent,
         })
     }
 }
 
-/// Where the item in `slot` begins in the file.
-fn position(slot: usize) -> usize {
-    HEADER_BYTES + slot * ITEM_BYTES
+/// Where the item in `slot` begins in a file with so many batches that were not moved.
+fn position(batches: usize, slot: usize) -> usize {
+    HEADER_BYTES + slot.min(batches) * ITEM_BYTES + slot.saturating_sub(batches) * MOVED_BYTES
 }
 
-/// Where a record is, as seen from one run.
+/// The first batch of a topic that ends after an offset, and is in a given entry or a later one.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    pub(super) topic: TopicId,
+    pub(super) offset: Offset,
+    pub(super) from: LogIndex,
+}
+
+impl Wanted {
+    pub(super) fn anywhere(topic: TopicId, offset: Offset) -> Self {
+        Self { topic, offset, from: LogIndex(0) }
+    }
+
+    pub(super) fn comes_after(&self, batch: &Batch) -> bool {
+        batch.end() <= self.offset || batch.entry < self.from
+    }
+}
+
+/// Where a batch is, as seen from one run.
 enum Search {
     Found(usize),
-    Earlier,
+    ThisOrEarlier(usize),
     Later,
     TopicAbsent,
 }
 
 /// Bisects the runs. One that lacks the topic points neither way, so its neighbour is asked.
-pub(super) fn find(
-    runs: &[Run],
-    topic: TopicId,
-    offset: Offset,
-    limit: usize,
-) -> Result<Vec<Batch>> {
-    let (mut low, mut high) = (0, runs.len());
+pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Batch>> {
+    let (mut low, mut high) = (runs.partition_point(|run| run.span.last < wanted.from), runs.len());
+    let mut nearest = None;
     while low < high {
         let middle = low.midpoint(high);
         let mut later_than = None;
         for (probe, run) in runs.iter().enumerate().take(high).skip(middle) {
-            match run.search(topic, offset)? {
-                Search::Found(slot) => return run.batches_from(slot, topic, limit),
+            match run.search(wanted)? {
+                Search::Found(slot) => return run.batches_from(slot, wanted.topic, limit),
                 Search::Later => later_than = Some(probe),
-                Search::Earlier => {}
+                Search::ThisOrEarlier(slot) => nearest = Some((run, slot)),
                 Search::TopicAbsent => continue,
             }
             break;
@@ -234,5 +295,5 @@ pub(super) fn find(
             None => high = middle,
         }
     }
-    Ok(Vec::new())
+    nearest.map_or(Ok(Vec::new()), |(run, slot)| run.batches_from(slot, wanted.topic, limit))
 }

@@ -60,9 +60,14 @@ pub(super) fn delete(shared: &Shared) -> Result<()> {
         shared.change_manifest(|manifest| manifest.purge(purged))?;
     }
     let unlisted = std::mem::take(&mut shared.state.lock().unlisted);
+    let has_deleted = !unlisted.is_empty();
     for id in unlisted {
         FileKind::ALL.into_iter().try_for_each(|kind| shared.dir.remove(&id.file_name(kind)))?;
     }
+    if has_deleted {
+        shared.dir.sync()?;
+    }
+    shared.state.lock().deleted_before = purged.map(|last| last.index.next());
     Ok(())
 }
 

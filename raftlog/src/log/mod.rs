@@ -217,6 +217,24 @@ impl CommitLog {
         state.to_roll = last.map(|last| last.label.id).or(state.to_roll);
     }
 
+    /// Makes the entry at `index` the first of a segment. Call it just before that is appended.
+    #[doc(hidden)]
+    pub fn begin_segment_at(&self, index: LogIndex) {
+        self.shared.state.lock().segment_starts.push(index);
+    }
+
+    /// No file is left of a segment that ended before this entry.
+    #[doc(hidden)]
+    pub fn deleted_before(&self) -> LogIndex {
+        self.shared.state.lock().deleted_before.unwrap_or(LogIndex(0))
+    }
+
+    /// The size of new segments.
+    #[doc(hidden)]
+    pub fn segment_bytes(&self) -> u64 {
+        self.shared.options.segment_bytes.into()
+    }
+
     /// The entries that have been written so far. They stay readable when they are purged.
     pub fn excerpt(&self) -> LogView {
         let state = self.shared.state.lock();

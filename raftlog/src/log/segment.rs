@@ -158,6 +158,20 @@ impl Segment {
         Ok((header.id, position.plus(frame::frame_bytes(header.body_bytes))))
     }
 
+    /// From the table, where its neighbours bear it out, and otherwise from the entry's header.
+    pub(super) fn frame_bytes(&self, extent: &Extent, index: LogIndex) -> Result<u64> {
+        if extent.first < index && index.0 + 2 <= extent.last.index.0 {
+            let mut positions = self.positions.lock();
+            positions.load(&self.dir, self.label)?;
+            let slot = (index.0 - extent.first.0) as usize;
+            let around = [slot - 1, slot, slot + 1, slot + 2].map(|slot| positions.get(slot));
+            if around.is_sorted_by(|a, b| a < b) && around[3] < extent.end {
+                return Ok((around[2].0 - around[1].0).into());
+            }
+        }
+        Ok(frame::frame_bytes(self.find(extent, index)?.1.body_bytes) as u64)
+    }
+
     fn slice(&self, range: Range<usize>) -> Result<Bytes> {
         match self.mapping.clone().slice(range.clone()) {
             Ok(bytes) => Ok(bytes),

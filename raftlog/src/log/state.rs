@@ -66,6 +66,8 @@ pub(super) struct State {
     pub(super) marker_due: bool,
     /// This segment takes no more entries, though it may have room.
     pub(super) to_roll: Option<SegmentId>,
+    /// Entries that must each be the first of a segment, and are not written yet.
+    pub(super) segment_starts: Vec<LogIndex>,
 
     pub(super) dirty: Dirty,
     pub(super) syncing_since: Option<Instant>,
@@ -81,6 +83,8 @@ pub(super) struct State {
     pub(super) disk_full: bool,
     /// Segments that the manifest no longer lists, for the maintenance thread to delete.
     pub(super) unlisted: Vec<SegmentId>,
+    /// No file is left of a segment that ended before this entry.
+    pub(super) deleted_before: Option<LogIndex>,
     pub(super) maintenance_due: bool,
 }
 

@@ -21,6 +21,25 @@ impl LogView {
         self.slots_from(index).iter().map(|slot| u64::from(slot.extent.end)).sum()
     }
 
+    /// The size of the frames from `index` on. Where a header is damaged, it may say more. Blocks.
+    #[doc(hidden)]
+    pub fn frame_bytes_from(&self, index: LogIndex) -> Result<u64> {
+        let holder = self.slots_from(index).first().filter(|slot| slot.extent.first < index);
+        let before = holder.map(|it| it.segment.identify(&it.extent, LogIndex(index.0 - 1)));
+        let skipped = match before.transpose() {
+            Err(error) if error.is_damage() => 0,
+            found => found?.map_or(0, |(_, end)| end.into()),
+        };
+        Ok(self.bytes_from(index) - skipped)
+    }
+
+    /// About how much one entry takes, or zero if it is not held. It seldom reads a segment. Blocks.
+    #[doc(hidden)]
+    pub fn frame_bytes(&self, index: LogIndex) -> Result<u64> {
+        let holder = self.slots_from(index).first().filter(|slot| slot.extent.first <= index);
+        holder.map_or(Ok(0), |slot| slot.segment.frame_bytes(&slot.extent, index))
+    }
+
     /// The last entry that must go for the frames after it to fit in `bytes`. `None` if all the
     /// segments fit. Where a header is damaged, it may name an earlier one. Blocks.
     pub fn last_beyond(&self, mut bytes: u64) -> Result<Option<LogIndex>> {

@@ -131,16 +131,19 @@ fn write_entries(
     active: &mut ActiveSegment,
     mut entries: &[&Entry],
 ) -> Result<Vec<Span>> {
-    let (committed, to_roll) = {
-        let state = shared.state.lock();
-        (state.committed, state.to_roll)
+    let (committed, to_roll, starts) = {
+        let mut state = shared.state.lock();
+        let last = entries.last().map(|entry| entry.id.index);
+        let starts = Vec::from_iter(state.segment_starts.extract_if(.., |it| Some(*it) <= last));
+        (state.committed, state.to_roll, starts)
     };
     let limit = shared.options.segment_bytes as usize - HEADER_BYTES;
     let fitting = |start: Position, entries: &[&Entry]| {
         let mut end = start.get();
         let fits = |entry: &&&Entry| {
+            let is_first = end == FIRST_FRAME.get();
             end += frame::frame_bytes(entry.body.len());
-            end <= limit
+            end <= limit && (is_first || !starts.contains(&entry.id.index))
         };
         entries.iter().take(FRAMES_PER_WRITE).take_while(fits).count()
     };

@@ -66,6 +66,12 @@ impl Drive {
         self.disk.files().into_iter().filter(|(_, length)| *length > 0).collect()
     }
 
+    /// Shows each file as it would be if the power failed now.
+    pub fn read_files(&self, mut visit: impl FnMut(&[u8])) {
+        let copy = self.disk.after_power_cut(&mut random::fork());
+        copy.files().iter().for_each(|(path, _)| copy.damage(path, |content| visit(content)));
+    }
+
     /// What `raftlog inspect` would find wrong with the log if the power failed now.
     pub fn inspect(&self) -> raftlog_core::Result<()> {
         let copy = self.disk.after_power_cut(&mut random::fork());

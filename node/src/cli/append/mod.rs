@@ -2,6 +2,7 @@
 
 mod input;
 mod loader;
+mod partitions;
 mod records;
 
 use std::fs::File;
@@ -11,15 +12,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use input::Format;
 use loader::{Loader, Progress};
-use raftlog_client::{Ack, Appended, Client, Error, Header, ProducerOptions};
+use partitions::Splitter;
+use raftlog_client::{Ack, Appended, Client, Error, Header, ProducerOptions, TOMBSTONE_HEADER};
 use raftlog_proto::limits;
 use records::Recipe;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 
 use super::output::say;
+use super::partition_names;
 use crate::config::{UsageError, values};
 use crate::types::format::counted;
 
@@ -39,6 +43,12 @@ pub struct Options {
     /// A name for this load. Run again, it adds only what is missing
     #[arg(long, value_name = "NAME")]
     producer: Option<String>,
+    /// Send every record to this partition, and not to that of its key
+    #[arg(long, value_name = "P")]
+    partition: Option<u32>,
+    /// Delete the records' keys from a compacted topic
+    #[arg(long)]
+    tombstone: bool,
     /// A key for every record
     #[arg(long)]
     key: Option<String>,
@@ -104,13 +114,15 @@ impl Options {
                 "--producer and --expect-offset cannot go with --ack page-cache".into()
             ));
         }
+        let tombstone =
+            self.tombstone.then(|| Header { name: TOMBSTONE_HEADER.into(), ..Header::default() });
         Ok(Recipe {
             format,
             key: self.key.clone().map(Into::into),
             key_field: self.key_field.clone(),
             tag: self.tag.clone(),
             tag_field: self.tag_field.clone(),
-            headers: self.header.clone(),
+            headers: self.header.iter().cloned().chain(tombstone).collect(),
             fills_batches: self.expect_offset.is_some(),
             may_be_cut: self.producer.is_some()
                 && self.file.as_ref().is_none_or(|file| !file.is_file()),
@@ -126,16 +138,33 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     (wanted.name, wanted.expected_offset, wanted.delay) =
         (options.producer.clone(), options.expect_offset, *delay);
     let ((input, bar), began) = (open(file.clone())?, Instant::now());
+    let interrupted = super::stop_signal()?;
+    let mut interrupted = std::pin::pin!(interrupted);
+    let names = tokio::select! {
+        names = partition_names(&client, topic, options.partition) => names.context("stopped after appending 0 records")?,
+        () = &mut interrupted => bail!(Interrupted),
+    };
+    if options.expect_offset.is_some() && names.len() > 1 {
+        bail!(UsageError(format!(
+            "--expect-offset needs --partition, since {topic} has {}",
+            names.len()
+        )));
+    }
 
     // The input is read on a thread of its own, since it may be a pipe that is silent for hours.
-    let ((chunks, received), (ending, mut ended)) = (mpsc::channel(2), oneshot::channel());
+    let ((mut splitter, shares), (ending, mut ended)) =
+        (Splitter::new(names.len()), oneshot::channel());
     std::thread::Builder::new().spawn(move || {
         // Nobody listens any more if the load has failed.
-        ending.send(recipe.read(input, |chunk| chunks.blocking_send(chunk).is_ok())).ok();
+        ending.send(recipe.read(input, |chunk| splitter.send(chunk))).ok();
+        drop(splitter);
     })?;
-    let (progress, interrupted) = (Progress::default(), super::stop_signal()?);
+    let progress = Vec::from_iter(names.iter().map(|_| Progress::default()));
+    let loaders = names.iter().zip(&progress).zip(shares).map(|((name, progress), share)| {
+        Loader::new(&client, name, wanted.clone(), progress, share).run()
+    });
     let loaded = tokio::select! {
-        loaded = Loader::new(&client, topic, wanted, &progress, received).run() => loaded,
+        loaded = try_join_all(loaders) => loaded,
         () = interrupted => Err(Interrupted.into()),
         () = show(&bar, &progress) => unreachable!("it never ends"),
     };
@@ -147,12 +176,10 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         (Err(error), _) if error.is::<Error>() || error.is::<Interrupted>() => Err(error),
         (loaded, read) => read.and_then(|blank_lines| Ok((loaded?, blank_lines))),
     };
-    let records = counted(progress.appended(), "record");
-    if progress.skipped.get() > 0 {
-        say!(
-            "skipped {} that an earlier run had appended",
-            counted(progress.skipped.get(), "record")
-        );
+    let records = counted(progress.iter().map(Progress::appended).sum(), "record");
+    let skipped = progress.iter().map(|it| it.skipped.get()).sum();
+    if skipped > 0 {
+        say!("skipped {} that an earlier run had appended", counted(skipped, "record"));
     }
     let (ends, blank_lines) = outcome.map_err(|error| {
         let is_unsure = error.is::<Interrupted>()
@@ -160,16 +187,20 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         let caveat = if is_unsure { ", and the next ones may have gone in too" } else { "" };
         error.context(format!("stopped after appending {records}{caveat}"))
     })?;
+    let used = ends.iter().flatten().count() as u64;
+    let ends = ends.into_iter().flatten().next();
     let place = match (ends.as_ref().map(|ends| ends.each_ref().map(|it| it.offset)), delay) {
         (Some(_), Some(delay)) => {
             format!(", to be delivered after {},", humantime::format_duration(*delay))
         }
+        _ if names.len() > 1 => format!(" in {}", counted(used, "partition")),
         (Some([Some(first), Some(last)]), _) if first == last => format!(" at offset {first}"),
         (Some([Some(first), Some(last)]), _) => format!(" at offsets {first} to {last}"),
         _ => String::new(),
     };
     let is_unflushed = ends.is_some_and(|[_, Appended { flushed, .. }]| !flushed);
     let caveat = if is_unflushed { ", without waiting for a flush" } else { "" };
+    let topic = &names[0];
     say!("appended {records} to {topic}{place} in {:.2} s{caveat}", began.elapsed().as_secs_f64());
     if blank_lines > 0 {
         say!("skipped {}", counted(blank_lines, "blank line"));
@@ -204,14 +235,15 @@ fn open(file: Option<PathBuf>) -> Result<(Box<dyn Read + Send>, ProgressBar)> {
     Ok((Box::new(progress.wrap_read(input)), progress))
 }
 
-async fn show(bar: &ProgressBar, progress: &Progress) {
+async fn show(bar: &ProgressBar, progress: &[Progress]) {
     tokio::time::sleep(PROGRESS_DELAY).await;
     if bar.position() > 0 || !std::io::stdin().is_terminal() {
         // This target draws only on a terminal.
         bar.set_draw_target(ProgressDrawTarget::stderr());
     }
     loop {
-        bar.set_message(format!("{} acknowledged", counted(progress.appended(), "record")));
+        let appended = progress.iter().map(Progress::appended).sum();
+        bar.set_message(format!("{} acknowledged", counted(appended, "record")));
         bar.tick();
         tokio::time::sleep(PROGRESS_INTERVAL).await;
     }

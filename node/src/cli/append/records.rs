@@ -183,6 +183,8 @@ struct Spelled {
     _offset: Option<IgnoredAny>,
     #[serde(rename = "timestamp_ms")]
     _timestamp_ms: Option<IgnoredAny>,
+    #[serde(rename = "partition")]
+    _partition: Option<IgnoredAny>,
     key: Option<String>,
     key_base64: Option<String>,
     tag: Option<String>,

@@ -12,6 +12,7 @@ mod health;
 mod incoming;
 mod records;
 mod services;
+mod topics;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -103,7 +104,7 @@ impl ClientService {
                     .boxed()
             }
             "/raftlog.v1.LogService/Read" => records::read(call, body).boxed(),
-            "/raftlog.v1.LogService/Follow" => records::follow(call, body).boxed(),
+            "/raftlog.v1.LogService/Follow" => records::follow(call, body, head.headers).boxed(),
             "/raftlog.v1.LogService/FindByKey" => records::find(call, body).boxed(),
             _ => call_generated(self.generated.clone(), call, Request::from_parts(head, body))
                 .boxed(),

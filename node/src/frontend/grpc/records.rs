@@ -9,18 +9,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use http::HeaderMap;
 use parking_lot::Mutex;
 use prost::Message;
 use raftlog_client::net::transfer_time;
 use raftlog_core::Offset;
-use raftlog_proto::CLUSTER_TIME_KEY;
 use raftlog_proto::v1::{self, AppendResponse, read_request};
+use raftlog_proto::{CLUSTER_TIME_KEY, TOPIC_ID_KEY};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
 
 use super::framing::{Framed, streaming_response, unary_response};
+use super::headers::topic_pin;
 use super::incoming::{Incoming, too_slow};
 use super::services::consistency;
 use super::{Call, Response};
@@ -128,13 +130,18 @@ pub(super) async fn read(call: Call, body: Body) -> Result<Response, Status> {
     ))
 }
 
-pub(super) async fn follow(call: Call, body: Body) -> Result<Response, Status> {
+pub(super) async fn follow(call: Call, body: Body, headers: HeaderMap) -> Result<Response, Status> {
     let (request, charge) = only_request(&call, body).await?;
-    let pages = call.broker.follow::<AsReadResponse>(call.caller, read_request(request)?).await?;
+    let (request, pin) = (read_request(request)?, topic_pin(&headers)?);
+    let (topic, pages) = call.broker.follow::<AsReadResponse>(call.caller, request, pin).await?;
     let keep_charge = move |_: &_| {
         let _kept_with_the_stream = &charge;
     };
-    Ok(streaming_response(as_they_are_taken(pages.err_into()).inspect(keep_charge)))
+    let mut response = streaming_response(as_they_are_taken(pages.err_into()).inspect(keep_charge));
+    if let Some(id) = topic {
+        response.headers_mut().insert(TOPIC_ID_KEY, id.0.into());
+    }
+    Ok(response)
 }
 
 /// Builds a page only when few earlier ones are waiting for the socket.

@@ -6,38 +6,46 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use generated::admin_service_server::{AdminService, AdminServiceServer};
 use generated::cluster_service_server::{ClusterService, ClusterServiceServer};
+use generated::group_service_server::GroupServiceServer;
 use generated::log_service_server::{LogService, LogServiceServer};
-use raftlog_proto::v1;
+use generated::topic_service_server::TopicServiceServer;
+use raftlog_core::LogIndex;
+use raftlog_proto::{message, v1};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
+use super::headers::topic_pin;
 use crate::auth::Caller;
-use crate::broker::{BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo};
+use crate::broker::{
+    BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo, TopicPin,
+};
 use crate::state::{GroupPosition, Topic};
 use crate::types::error::Error;
 use crate::types::pb::stored::CommittedOffset;
 use crate::types::version::Version;
 
-mod generated {
+pub(super) mod generated {
     include!(concat!(env!("OUT_DIR"), "/servers/raftlog.v1.rs"));
 }
 
 /// The path of each call that they serve.
 pub const CALLS: &[&str] = &include!(concat!(env!("OUT_DIR"), "/servers/calls.rs"));
 
-type Answer<T> = Result<Response<T>, Status>;
+pub(super) type Answer<T> = Result<Response<T>, Status>;
 
 pub fn routes(broker: &Arc<Broker>) -> Routes {
     let handlers = Arc::new(Handlers(broker.clone()));
     Routes::new(LogServiceServer::from_arc(handlers.clone()))
         .add_service(AdminServiceServer::from_arc(handlers.clone()))
+        .add_service(TopicServiceServer::from_arc(handlers.clone()))
+        .add_service(GroupServiceServer::from_arc(handlers.clone()))
         .add_service(ClusterServiceServer::from_arc(handlers))
 }
 
-struct Handlers(Arc<Broker>);
+pub(super) struct Handlers(pub Arc<Broker>);
 
 /// The dispatcher has put the caller into the request.
-fn open<T>(request: Request<T>) -> (Caller, T) {
+pub(super) fn open<T>(request: Request<T>) -> (Caller, T) {
     let caller = request.extensions().get().copied().unwrap_or(Caller::Anonymous);
     (caller, request.into_inner())
 }
@@ -52,7 +60,7 @@ pub fn consistency(field: i32) -> Result<Consistency, Error> {
     }
 }
 
-fn topic_message(topic: Topic) -> v1::Topic {
+pub(super) fn topic_message(topic: Topic) -> v1::Topic {
     v1::Topic { name: topic.name.to_string(), first_offset: topic.first.0, end_offset: topic.end.0 }
 }
 
@@ -98,8 +106,12 @@ impl LogService for Handlers {
         &self,
         request: Request<v1::CommitOffsetRequest>,
     ) -> Answer<v1::CommitOffsetResponse> {
+        let topic_id = match topic_pin(request.metadata().as_ref())? {
+            TopicPin::Id(id) => Some(id.0),
+            TopicPin::Any | TopicPin::Present => None,
+        };
         let (caller, v1::CommitOffsetRequest { group, topic, offset }) = open(request);
-        self.0.commit_offset(&caller, CommittedOffset { group, topic, offset }).await?;
+        self.0.commit_offset(&caller, CommittedOffset { group, topic, offset, topic_id }).await?;
         Ok(Response::new(v1::CommitOffsetResponse {}))
     }
 
@@ -129,12 +141,8 @@ impl AdminService for Handlers {
         let (caller, request) = open(request);
         let Listing { items, next_page_token } =
             self.0.list_groups(&caller, &request.page_token, request.page_size).await?;
-        let message = |GroupPosition { group, topic, offset, end_offset, lag }| v1::GroupPosition {
-            group,
-            topic,
-            offset,
-            end_offset,
-            lag,
+        let message = |GroupPosition { group, topic, offset, end_offset, lag, .. }| {
+            v1::GroupPosition { group, topic, offset, end_offset, lag }
         };
         let positions = items.into_iter().map(message).collect();
         Ok(Response::new(v1::ListGroupsResponse { positions, next_page_token }))
@@ -210,6 +218,33 @@ impl ClusterService for Handlers {
         let mut response = v1::FinishUpgradeResponse::default();
         response.previous_version = upgraded.from.number();
         response.cluster_version = upgraded.to.number();
+        Ok(Response::new(response))
+    }
+
+    async fn start_cleaning(
+        &self,
+        request: Request<v1::StartCleaningRequest>,
+    ) -> Answer<v1::StartCleaningResponse> {
+        let goal = self.0.start_cleaning(&open(request).0).await?;
+        Ok(Response::new(message(|it: &mut v1::StartCleaningResponse| it.goal = goal.0)))
+    }
+
+    async fn describe_cleaning(
+        &self,
+        request: Request<v1::DescribeCleaningRequest>,
+    ) -> Answer<v1::DescribeCleaningResponse> {
+        let (caller, request) = open(request);
+        let report = self.0.describe_cleaning(&caller, request.goal.map(LogIndex)).await?;
+        let mut response = v1::DescribeCleaningResponse::default();
+        (response.remaining_bytes, response.live_bytes) =
+            (report.remaining_bytes, report.live_bytes);
+        response.short_of_room = report.short_of_room;
+        for member in report.members {
+            response.members.push(message(|it: &mut v1::MemberCleaning| {
+                (it.name, it.deleted_before, it.applied_index) =
+                    (member.name, member.deleted_before, member.applied);
+            }));
+        }
         Ok(Response::new(response))
     }
 }

@@ -67,6 +67,10 @@ impl Relay for RelayService {
         let change = |change| self.0.change_cluster(&Caller::Peer, change);
         match request.into_inner().kind.ok_or_else(|| Error::unsupported("kind"))? {
             Kind::Commit(position) => self.0.commit_offset(&Caller::Peer, position).await?,
+            Kind::Administer(control) => {
+                self.0.administer(control.kind.ok_or_else(|| Error::unsupported("kind"))?).await?;
+            }
+            Kind::Clean(_) => _ = self.0.start_cleaning(&Caller::Peer).await?,
             Kind::Remove(name) => change(ClusterChange::RemoveMember(name)).await?,
             Kind::TransferTo(name) => change(ClusterChange::TransferLeadership(name)).await?,
             Kind::RaiseVersion(number) => {

@@ -4,8 +4,8 @@
 //! *delivers* it by appending it again. Only the leader's clock counts. The state gives a batch
 //! offsets just once, so after a failover the next leader goes on with what is still pending.
 //!
-//! The log is never purged past a pending batch. Once that holds back enough expired entries, the
-//! leader *relocates* the batch to the end of the log.
+//! The log is never purged past a pending batch, so the cleaner *relocates* it to the end of the log.
+//! Version 1 has no cleaner, and a job here does that once the batch holds back enough expired entries.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,27 +14,28 @@ use bytes::Bytes;
 use raftlog_core::LogIndex;
 use tokio::time::{sleep, timeout};
 
-use super::LeaderJob;
-use crate::shard::{Class, Proposal, Shard};
-use crate::state::command::{delivery_body, relocation_body};
+use super::{LeaderJob, mend};
+use crate::shard::hiding::CopyPermit;
+use crate::shard::{Class, Shard};
+use crate::state::command::{control_body, delivery_body, relocation_body};
 use crate::state::delays::{Due, EntryRef};
-use crate::store::{Storage, Store};
+use crate::store::Store;
+use crate::store::delayed::Delayed;
+use crate::store::locate::Unreadable;
+use crate::types::pb::stored::control::Kind;
 use crate::types::size::Size;
+use crate::types::version::Version;
 
 /// What is on its way at once.
 const WINDOW_BYTES: u64 = 4 << 20;
 const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
-/// About what an entry takes beyond its request, in the log and on its way there.
-const OVERHEAD_BYTES: u64 = 72;
 /// The wall clock may be set forward during a sleep.
 const MAX_SLEEP_MS: i64 = 1000;
 const RETRY_BACKOFF: Duration = Duration::from_millis(20);
 const RELOCATION_INTERVAL: Duration = Duration::from_secs(2);
-const MAX_RELOCATED_AT_ONCE: Size = Size::new("relocations", 65_536, 2);
+const MAX_RELOCATED_AT_ONCE: Size = Size::new("relocations of version 1", 65_536, 2);
 
 type Batches = Vec<(Due, EntryRef)>;
-/// Makes the new entry from the old one, the batch's id and the time.
-type BodyOf = fn(&Bytes, u64, i64) -> Bytes;
 
 pub struct Delivery;
 
@@ -50,7 +51,7 @@ impl LeaderJob for Delivery {
         }
         let is_due = |(due, _): &(Due, EntryRef)| due.at_ms <= now_ms;
         let batches = next_window(&mut shard.state().schedule.pending().take_while(is_due));
-        if !append_again(shard, batches, Class::Delivery, delivery_body).await {
+        if !append_window(shard, batches, Class::Delivery).await {
             sleep(RETRY_BACKOFF).await;
         }
     }
@@ -60,11 +61,13 @@ pub struct Relocation;
 
 impl LeaderJob for Relocation {
     async fn step(&mut self, shard: &Arc<Shard>) {
+        if shard.state().version() > Version::FIRST {
+            return std::future::pending().await;
+        }
         let store = shard.store.clone();
         let mut batches = shard.env().blocking(move || worth_relocating(&store)).await.into_iter();
         while batches.len() > 0
-            && append_again(shard, next_window(&mut batches), Class::Relocation, relocation_body)
-                .await
+            && append_window(shard, next_window(&mut batches), Class::Relocation).await
         {
             if batches.len() == 0 {
                 // More may be worth it now.
@@ -75,19 +78,15 @@ impl LeaderJob for Relocation {
     }
 }
 
-fn weight(held: EntryRef) -> u64 {
-    u64::from(held.bytes) + OVERHEAD_BYTES
-}
-
-fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Batches {
+fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Vec<Due> {
     let mut window = Vec::new();
     let mut bytes = 0;
     while bytes < WINDOW_BYTES
         && window.len() < WINDOW_BATCHES.get()
         && let Some((due, held)) = batches.next()
     {
-        bytes += weight(held);
-        window.push((due, held));
+        bytes += held.weight();
+        window.push(due);
     }
     window
 }
@@ -98,7 +97,9 @@ fn worth_relocating(store: &Store) -> Batches {
     let log = store.log().excerpt();
     let state = store.state().clone();
     let trimmed = state.retention.trimmed().unwrap_or(LogIndex(0));
-    let stranded = || state.schedule.entries().take_while(|&entry| entry <= trimmed);
+    let stranded = || {
+        state.schedule.by_entry().map(|(_, held)| held.entry).take_while(|&entry| entry <= trimmed)
+    };
     let Some((first, last)) =
         stranded().next().zip(stranded().take(MAX_RELOCATED_AT_ONCE.get()).last())
     else {
@@ -106,37 +107,47 @@ fn worth_relocating(store: &Store) -> Batches {
     };
     let up_to = |last| state.schedule.pending().filter(move |(_, held)| held.entry <= last);
     let freed_bytes = log.bytes_from(first) - log.bytes_from(trimmed.next());
-    let written_bytes: u64 = up_to(trimmed).map(|(_, held)| weight(held)).sum();
+    let written_bytes: u64 = up_to(trimmed).map(|(_, held)| held.weight()).sum();
     if freed_bytes < 2 * written_bytes {
         return Vec::new();
     }
     let mut batches: Batches = up_to(last).collect();
-    tracing::debug!(batches = batches.len(), "relocating delayed batches");
     batches.sort_unstable_by_key(|(_, held)| held.entry);
     batches
 }
 
 /// Returns whether all the batches are known to have been applied.
-async fn append_again(shard: &Arc<Shard>, batches: Batches, class: Class, body_of: BodyOf) -> bool {
+async fn append_window(shard: &Arc<Shard>, batches: Vec<Due>, class: Class) -> bool {
+    let Some(permit) = shard.permit_to_copy().await else { return false };
+    match append_again(shard, &permit, batches, class).await {
+        Ok(is_done) => is_done,
+        Err(unreadable) => {
+            drop(permit);
+            mend(shard, unreadable).await;
+            false
+        }
+    }
+}
+
+/// Delivers or relocates, as `class` says. Returns whether all are known to have been applied.
+pub(super) async fn append_again(
+    shard: &Arc<Shard>,
+    permit: &CopyPermit,
+    batches: Vec<Due>,
+    class: Class,
+) -> Result<bool, Unreadable> {
     // Otherwise a full disk would have the whole window read again for each refusal.
     if shard.check_space(class, &shard.log_progress()).is_err() {
-        return false;
+        return Ok(false);
     }
-    let bodies =
-        match shard.storage.blocking(move |storage| read_bodies(storage, batches, body_of)).await {
-            Ok(bodies) => bodies,
-            Err(unreadable) => {
-                if let Err(error) = shard.repairer.entry(unreadable).await {
-                    shard.storage.exit.fail(error);
-                }
-                return false;
-            }
-        };
-    let leadership = shard.watch_leader();
-    let mut last = None;
-    let mut was_refused = false;
+    if class == Class::Relocation {
+        tracing::debug!(batches = batches.len(), "relocating delayed batches");
+    }
+    let store = shard.store.clone();
+    let bodies = shard.env().blocking(move || read_bodies(&store, batches, class)).await?;
+    let (mut last, mut was_refused) = (None, false);
     for body in bodies {
-        match shard.propose(Proposal::of_job(class, body), leadership.clone()).await {
+        match permit.propose(shard, class, body).await {
             Ok(pending) => last = Some(pending),
             Err(_) => {
                 was_refused = true;
@@ -145,21 +156,22 @@ async fn append_again(shard: &Arc<Shard>, batches: Batches, class: Class, body_o
         }
     }
     // Entries are applied in order, so the last one speaks for all.
-    let Some(last) = last else { return false };
-    last.committed().await.is_ok() && !was_refused
+    let Some(last) = last else { return Ok(!was_refused) };
+    Ok(last.committed().await.is_ok() && !was_refused)
 }
 
-/// Fails with the entry that cannot be read. Blocks.
-fn read_bodies(
-    storage: &Storage,
-    batches: Batches,
-    body_of: BodyOf,
-) -> Result<Vec<Bytes>, LogIndex> {
+/// Blocks.
+fn read_bodies(store: &Store, batches: Vec<Due>, class: Class) -> Result<Vec<Bytes>, Unreadable> {
+    let body_of = if class == Class::Delivery { delivery_body } else { relocation_body };
     let mut bodies = Vec::new();
-    for (due, EntryRef { entry, .. }) in batches {
-        // The entry is gone only if the batch has been delivered or relocated meanwhile.
-        let Some(held) = storage.entry(entry).map_err(|_| entry)? else { break };
-        bodies.push(body_of(&held.body, due.id, storage.env.unix_ms()));
+    for due in batches {
+        match store.delayed(due)? {
+            Delayed::Gone => {}
+            Delayed::Void => bodies.push(control_body(Kind::Cancel([due].into_iter().collect()))),
+            Delayed::Pending { request, .. } => {
+                bodies.push(body_of(&request, due.id, store.storage.env.unix_ms()));
+            }
+        }
     }
     Ok(bodies)
 }

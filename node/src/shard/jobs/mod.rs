@@ -4,6 +4,7 @@
 //! in the middle of a step, and the next leader knows nothing of it. So each step decides afresh
 //! from the replicated state, and proposes only entries that are harmless if they come twice.
 
+mod cleaner;
 mod delays;
 mod preferred;
 mod retention;
@@ -13,6 +14,8 @@ use std::sync::Arc;
 
 use super::Shard;
 use crate::raft::Leader;
+use crate::repair::rebuild_index;
+use crate::store::locate::Unreadable;
 
 trait LeaderJob: Send + 'static {
     /// Does what is due, and then waits until more may be.
@@ -20,7 +23,8 @@ trait LeaderJob: Send + 'static {
 }
 
 pub(super) fn start_all(shard: &Arc<Shard>) {
-    start(shard, retention::Retention);
+    start(shard, retention::Retention::default());
+    start(shard, cleaner::Cleaner::default());
     start(shard, delays::Delivery);
     start(shard, delays::Relocation);
     start(shard, sick_disk::LeaveSickDisk::default());
@@ -35,4 +39,17 @@ fn start(shard: &Arc<Shard>, mut job: impl LeaderJob) {
             job.step(&own).await;
         }
     });
+}
+
+/// Has what a job could not read repaired, and waits for that. No job can go on without it.
+async fn mend(shard: &Shard, unreadable: Unreadable) {
+    match unreadable {
+        Unreadable::NotHere => {}
+        Unreadable::Index(error) => rebuild_index(&shard.store, error).await,
+        Unreadable::Entry(entry, _) => {
+            if let Err(error) = shard.repairer.entry(entry).await {
+                shard.storage.exit.fail(error);
+            }
+        }
+    }
 }

@@ -1,89 +1,115 @@
-//! The leader's side of retention: it decides what has expired, and says so in the log.
+//! The leader's side of retention: it keeps the retention clock, and says in the log what has expired.
 //!
 //! A trim carries each topic's new first offset, so all replicas agree without looking at a clock
-//! or a disk. Each then deletes its own files (`raft/purge.rs`).
+//! or a disk. It only hides the records. `cleaner.rs` frees their space.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftlog_core::{LogIndex, Result};
+use prost::Message;
 
-use super::LeaderJob;
+use super::{LeaderJob, mend};
 use crate::config::Retention as Limits;
-use crate::repair::rebuild_index;
+use crate::env::Instant;
 use crate::shard::Shard;
-use crate::store::Store;
-use crate::types::pb::stored::Trim;
+use crate::state::ShardState;
+use crate::store::expiry::Expiry;
 use crate::types::pb::stored::control::Kind;
+use crate::types::pb::stored::{Checkpoint, Trim};
+use crate::types::version::Version;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// With no limit set, there is only the clock to keep.
-const UNSET_INTERVAL: Duration = Duration::from_secs(5);
+/// With very many topics, it pauses so many times as long as a look took.
+const PAUSE_FACTOR: u32 = 10;
 /// The longest time between ticks of the retention clock: after an append, and with none.
 const BUSY_TICK: Duration = Duration::from_secs(60);
 const QUIET_TICK: Duration = Duration::from_secs(3600);
 
-pub struct Retention;
+#[derive(Default)]
+pub struct Retention {
+    expiry: Expiry,
+}
 
 impl LeaderJob for Retention {
     /// An entry that fails is decided anew in the next step, here or by the next leader.
     async fn step(&mut self, shard: &Arc<Shard>) {
         let mut settings = shard.dynamic.clone();
-        let limits = settings.borrow_and_update().retention;
-        if let Some(clock_ms) = due_tick(&shard.store, limits) {
-            shard.commit_control(Kind::Tick(clock_ms)).await.ok();
+        let (limits, auto_create) = {
+            let settings = settings.borrow_and_update();
+            (settings.retention, settings.auto_create)
+        };
+        let state = shard.state().clone();
+        if state.version() > Version::FIRST && state.topics.refuses_auto_create == auto_create {
+            shard.commit_control(Kind::AutoCreate(auto_create)).await.ok();
         }
-        let has_limit = limits != Limits::default();
-        if has_limit {
-            let store = shard.store.clone();
-            match shard.env().blocking(move || due_trim(&store, limits)).await {
-                Ok(Some(trim)) => _ = shard.commit_control(Kind::Trim(trim)).await,
-                Ok(None) => {}
-                Err(error) => rebuild_index(&shard.store, error).await,
+        if tick_interval(&state, limits)
+            .is_some_and(|interval| shard.store.since_tick() >= interval)
+        {
+            shard.commit_control(Kind::Tick(shard.store.clock_ms())).await.ok();
+        }
+        let mut took = Duration::ZERO;
+        if !shard.store.is_complete() {
+            if state.version() == Version::FIRST {
+                trim_to_the_snapshot(shard).await;
             }
+        } else if limits != Limits::default() || state.topics.with_own_retention().next().is_some()
+        {
+            took = self.trim(shard, limits).await;
         }
+        drop(state);
         tokio::select! {
             biased;
             Ok(()) = settings.changed() => {}
-            () = tokio::time::sleep(if has_limit { CHECK_INTERVAL } else { UNSET_INTERVAL }) => {}
+            () = tokio::time::sleep(CHECK_INTERVAL.max(PAUSE_FACTOR * took)) => {}
         }
     }
 }
 
-fn clock_ms(store: &Store) -> u64 {
-    // In this order, a tick in between can only make it earlier.
-    let ticked_ms = store.state().retention.clock_ms();
-    ticked_ms + store.since_tick().as_millis() as u64
+impl Retention {
+    /// Returns how long the look took.
+    async fn trim(&mut self, shard: &Arc<Shard>, limits: Limits) -> Duration {
+        let (store, mut expiry, began) =
+            (shard.store.clone(), std::mem::take(&mut self.expiry), Instant::now());
+        let due;
+        (due, self.expiry) =
+            shard.env().blocking(move || (expiry.due_trim(&store, limits), expiry)).await;
+        let took = began.elapsed();
+        match due {
+            Ok(Some(trim)) => _ = shard.commit_control(Kind::Trim(trim)).await,
+            Ok(None) => {}
+            Err(unreadable) => mend(shard, unreadable).await,
+        }
+        // A first look, or one that met a stuck disk, says little about the next.
+        took.min(Duration::from_secs(1))
+    }
 }
 
 /// The clock runs with no `max_age` too, so that one which is set later applies at once.
-fn due_tick(store: &Store, limits: Limits) -> Option<u64> {
-    let longest = match &store.state().retention {
-        clock if clock.has_unmarked() => BUSY_TICK,
-        clock if clock.holds_anything() => QUIET_TICK,
-        _ => return None,
-    };
-    let interval = limits.max_age.map_or(longest, |age| longest.min(age / 10));
-    (store.since_tick() >= interval).then(|| clock_ms(store))
+fn tick_interval(state: &ShardState, limits: Limits) -> Option<Duration> {
+    let clock = &state.retention;
+    let own = || state.topics.with_own_retention().filter(|topic| topic.first < topic.end);
+    let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
+    if !(clock.holds_anything() || own().next().is_some() || awaits_a_deadline) {
+        return None;
+    }
+    let longest = if clock.has_unmarked(state.version()) { BUSY_TICK } else { QUIET_TICK };
+    let ages = own().filter_map(|topic| topic.settings.max_age_ms).map(Duration::from_millis);
+    Some(ages.chain(limits.max_age).fold(longest, |interval, age| interval.min(age / 10)))
 }
 
-/// Blocks.
-fn due_trim(store: &Store, Limits { max_age, max_bytes }: Limits) -> Result<Option<Trim>> {
-    let applied = *store.applied.borrow();
-    let trimmed = store.state().retention.trimmed();
-    let horizon_ms = max_age.and_then(|age| clock_ms(store).checked_sub(age.as_millis() as u64));
-    let mut through = horizon_ms.and_then(|at| store.state().retention.last_entry_at(at));
-    let log = store.log().excerpt();
-    if let Some(bytes) = max_bytes
-        && log.last_beyond(bytes)? > trimmed
-    {
-        // A little more than must go, or the trim's own entry would call for the next.
-        through = through.max(log.last_beyond(bytes - bytes / 64)?);
-    }
-    let Some(through) = through.min(applied).filter(|&through| Some(through) > trimmed) else {
-        return Ok(None);
+/// A rescued log may lack the trim that its snapshot came from.
+async fn trim_to_the_snapshot(shard: &Arc<Shard>) {
+    let loaded = shard.storage.blocking(|storage| {
+        anyhow::Ok(Checkpoint::decode(storage.checkpoints.snapshot()?.unwrap_or_default())?)
+    });
+    let snapshot = match loaded.await {
+        Ok(snapshot) => snapshot,
+        Err(error) => return shard.storage.exit.fail(error),
     };
-    let ends = store.index.ends(trimmed.map_or(LogIndex(0), LogIndex::next)..=through)?;
-    let (topics, first_offsets) = ends.into_iter().map(|(topic, end)| (topic.0, end.0)).unzip();
-    Ok(Some(Trim { through: through.0, topics, first_offsets }))
+    let ends = snapshot.state.unwrap_or_default().topics.into_iter().map(|topic| topic.end_offset);
+    let (topics, first_offsets) = (0..).zip(ends).unzip();
+    let trim = Trim { through: snapshot.last.unwrap_or_default().index, topics, first_offsets };
+    if shard.state().retention.trimmed().is_none_or(|trimmed| trimmed.0 < trim.through) {
+        shard.commit_control(Kind::Trim(trim)).await.ok();
+    }
 }

@@ -1,0 +1,181 @@
+//! Writing to a topic's partitions by key, and reading them all.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep_until};
+
+use crate::{
+    Client, Consumer, Error, Producer, Reason, Receipt, Record, Start, StoredRecord, partition_name,
+};
+
+/// How often a consumer looks for partitions that have been added.
+const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The partition that a key belongs to, by the same rule as in Kafka's Java client.
+pub fn partition_for_key(key: &[u8], partitions: u32) -> u32 {
+    (murmur2(key) & 0x7fff_ffff) % partitions.max(1)
+}
+
+/// The 32-bit MurmurHash2, with Kafka's seed.
+fn murmur2(bytes: &[u8]) -> u32 {
+    const SEED: u32 = 0x9747_b28c;
+    let scramble = |word: u32| word.wrapping_mul(0x5bd1_e995);
+    let fold = |word: u32, bits: u32| word ^ word >> bits;
+    let (words, tail) = bytes.as_chunks();
+    let mix = |hash, word: &[u8; 4]| {
+        scramble(hash) ^ scramble(fold(scramble(u32::from_le_bytes(*word)), 24))
+    };
+    let mut hash = words.iter().fold(SEED ^ bytes.len() as u32, mix);
+    if !tail.is_empty() {
+        hash =
+            scramble(hash ^ tail.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)));
+    }
+    fold(scramble(fold(hash, 13)), 15)
+}
+
+impl Client {
+    /// How many partitions a topic has. That is 1 for one that does not exist yet, and for the name of
+    /// a further partition.
+    pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
+        match self.topic_details(topic).await {
+            Ok(details) if details.name == topic => Ok(details.partitions.len() as u32),
+            Ok(_) | Err(Error::NodeTooOld { .. }) => Ok(1),
+            Err(error) if error.reason() == Some(Reason::TopicNotFound) => Ok(1),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A producer for all the partitions that a topic has now.
+    ///
+    /// ```
+    /// # use raftlog_client::{Client, Record, Start, TopicSettings};
+    /// # cluster_tests::run_example(async |endpoints| {
+    /// # let client = Client::new(endpoints)?;
+    /// let mut settings = TopicSettings::default();
+    /// settings.partitions = Some(8);
+    /// client.create_topic("orders", settings).await?;
+    ///
+    /// let producer = client.partitioned_producer("orders").await?;
+    /// let (partition, receipt) = producer.send(Record { key: "ann".into(), ..Record::default() }).await?;
+    /// receipt.await?;
+    ///
+    /// let mut consumer = client.partitioned_consumer("orders", Start::Oldest);
+    /// assert_eq!(consumer.next_page().await?.0, partition);
+    /// # Ok(()) });
+    /// ```
+    pub async fn partitioned_producer(&self, topic: &str) -> Result<PartitionedProducer, Error> {
+        let producer = |partition| self.producer(&partition_name(topic, partition));
+        let producers =
+            (0..self.partition_count(topic).await?).map(producer).collect::<Result<_, _>>()?;
+        Ok(PartitionedProducer { producers, keyless: AtomicU32::new(rand::random()) })
+    }
+
+    /// A consumer of all of a topic's partitions. Each begins at `start`, and one that is added later
+    /// at its oldest record.
+    pub fn partitioned_consumer(&self, topic: &str, start: Start) -> PartitionedConsumer {
+        PartitionedConsumer {
+            client: self.clone(),
+            topic: topic.to_owned(),
+            start,
+            partitions: 0,
+            discovered_at: None,
+            pages: FuturesUnordered::new(),
+        }
+    }
+}
+
+/// Appends each record to the partition of its key, exactly once. Those without a key take turns.
+pub struct PartitionedProducer {
+    producers: Vec<Producer>,
+    keyless: AtomicU32,
+}
+
+impl PartitionedProducer {
+    /// As [`Producer::send`], and also returns the partition.
+    pub async fn send(&self, record: Record) -> Result<(u32, Receipt), Error> {
+        let count = self.producers.len() as u32;
+        let partition = match &record.key[..] {
+            [] => self.keyless.fetch_add(1, Ordering::Relaxed) % count,
+            key => partition_for_key(key, count),
+        };
+        Ok((partition, self.producers[partition as usize].send(record).await?))
+    }
+
+    /// Waits until everything sent so far has been acknowledged.
+    pub async fn flush(&self) -> Result<(), Error> {
+        try_join_all(self.producers.iter().map(Producer::flush)).await.map(drop)
+    }
+}
+
+type NextPage = BoxFuture<'static, (u32, Consumer, Result<Vec<StoredRecord>, Error>)>;
+
+/// Yields the records of all of a topic's partitions, those of each in order.
+pub struct PartitionedConsumer {
+    client: Client,
+    topic: String,
+    start: Start,
+    partitions: u32,
+    discovered_at: Option<Instant>,
+    pages: FuturesUnordered<NextPage>,
+}
+
+impl PartitionedConsumer {
+    /// Waits for records, and returns them with their partition. It is cancel-safe.
+    pub async fn next_page(&mut self) -> Result<(u32, Vec<StoredRecord>), Error> {
+        loop {
+            if self.discovered_at.is_none_or(|at| at.elapsed() >= DISCOVERY_INTERVAL) {
+                let count = self.client.partition_count(&self.topic).await?;
+                let start = if self.discovered_at.is_some() { Start::Oldest } else { self.start };
+                for partition in self.partitions..count {
+                    self.wait_for(
+                        partition,
+                        self.client.consumer(&partition_name(&self.topic, partition), start),
+                    );
+                }
+                (self.partitions, self.discovered_at) =
+                    (self.partitions.max(count), Some(Instant::now()));
+            }
+            let discover_at = self.discovered_at.unwrap_or_else(Instant::now) + DISCOVERY_INTERVAL;
+            tokio::select! {
+                biased;
+                Some((partition, consumer, page)) = self.pages.next() => {
+                    self.wait_for(partition, consumer);
+                    return Ok((partition, page?));
+                }
+                () = sleep_until(discover_at) => {}
+            }
+        }
+    }
+
+    fn wait_for(&self, partition: u32, mut consumer: Consumer) {
+        let next = async move {
+            let page = consumer.next_page().await;
+            (partition, consumer, page)
+        };
+        self.pages.push(next.boxed());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_hash_as_they_do_in_kafka() {
+        // What the `kafka-python` package computes, which follows the Java client.
+        for (key, hash) in [
+            ("a", 0xa2d0b27c),
+            ("bo", 0x8860c8fc),
+            ("ann", 0xf8917eb2),
+            ("four", 0x11dc003e),
+            ("customer-4711", 0xe9d6299c),
+            ("éé!", 0xc37df847),
+        ] {
+            assert_eq!(murmur2(key.as_bytes()), hash, "{key:?}");
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Creating, changing and deleting topics, their partitions, groups and delayed batches.
+
+use std::collections::BTreeSet;
+
+use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Process, wait_until};
+use raftlog_client::{Reason, Start, partition_for_key};
+use serde_json::{Value, json};
+
+fn lines(numbers: std::ops::Range<u32>) -> String {
+    numbers.map(|number| format!("{{\"id\":{number}}}\n")).collect()
+}
+
+#[tokio::test]
+async fn a_topic_that_is_made_again_shares_nothing_with_the_old_one() {
+    let cluster = Cluster::of(3).start().await;
+    let node = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    let (client, mut log) = (node.client(), connect(node));
+    let mut consumer = client.consumer("t", Start::Oldest);
+    assert_eq!(consumer.poll().await.unwrap(), []);
+    append(&log, produced("p", 0, batch("t", "a b c"))).await.unwrap();
+    client.commit_offset("g", "t", 1).await.unwrap();
+    cluster.run("append t --delay 1h", "late").await.ok();
+    assert_eq!(words(&consumer.next_page().await.unwrap()), "a b c");
+    let mut released_reader = log.follow(from("t", 3)).await.unwrap().into_inner();
+
+    let declined = cluster.run("topic delete t", "no").await;
+    assert!(declined.code == Some(1) && declined.stderr.contains("3 records"), "{declined:?}");
+    assert!(declined.stderr.contains("1 delayed batch"));
+    cluster.run("topic delete t", "yes").await.ok();
+    let ending = loop {
+        if let ending @ Err(_) = released_reader.message().await {
+            break failure(ending);
+        }
+    };
+    assert_eq!(ending.reason(), Reason::TopicNotFound);
+
+    let again = append(&log, produced("p", 0, batch("t", "x"))).await.unwrap();
+    assert_eq!((again.first_offset, again.duplicate), (Some(0), false));
+    assert_eq!(failure(log.follow(from("t", 3)).await).reason(), Reason::OffsetOutOfRange);
+    for _ in 0..2 {
+        assert_eq!(consumer.next().await.unwrap_err().reason(), Some(Reason::TopicNotFound));
+    }
+    assert_eq!(consumer.commit("g", 1).await.unwrap_err().reason(), Some(Reason::TopicNotFound));
+    assert_eq!(client.fetch_offset("g", "t").await.unwrap(), None);
+    assert_eq!(client.delayed(None).await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn without_auto_create_only_a_created_topic_takes_appends() {
+    let cluster = Cluster::of(1).set("topics.auto_create=false").start().await;
+    cluster.run("append t", "a").await.assert_failed(1, "topics.auto_create is off");
+    cluster.run("topic create t", "").await.ok();
+    cluster.run("append t", "a").await.ok();
+}
+
+#[tokio::test]
+async fn a_bad_setting_is_refused_with_its_name() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --partitions 2 --compact --max-age 7d", "").await.ok();
+    cluster.run("append u#1", "a").await.ok();
+    for (command, code, expected) in [
+        ("create t", 1, "exists already"),
+        ("create u --partitions 2", 1, "needs the name \"u#1\""),
+        ("update t --partitions 1", 1, "partitions cannot be removed"),
+        ("update t --partitions 3", 1, "cannot be added to a compacted topic"),
+        ("update t", 2, "give a setting"),
+        ("truncate t --before 0 --yes", 1, "partition is needed"),
+        ("truncate t --before 1 --partition 1 --yes", 1, "not to 1"),
+        ("delete t#1 --yes", 1, "is a partition of"),
+        ("erase nothing --key k --yes", 1, "there is no topic"),
+    ] {
+        cluster.run(&format!("topic {command}"), "").await.assert_failed(code, expected);
+    }
+    cluster.run("topic update t --max-size 1MiB --max-age none", "").await.ok();
+    let topic = cluster.run("topic describe t --json", "").await.json();
+    let settings = ["max_age_ms", "max_size_bytes", "compact"].map(|name| topic[name].clone());
+    assert_eq!(settings, [Value::Null, json!(1 << 20), json!(true)]);
+}
+
+#[tokio::test]
+async fn records_go_to_their_keys_partitions_and_are_read_from_all() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --partitions 3", "").await.ok();
+    let follower = Process::spawn(&mut cluster.command("read t --follow"));
+    for end in [200, 300] {
+        cluster.run("append t --key-field id --producer load", lines(0..end)).await.ok();
+    }
+    let printed = cluster.run("read t --format records --group g", "").await.ok();
+    let records =
+        Vec::from_iter(printed.lines().map(|it| serde_json::from_str::<Value>(it).unwrap()));
+    assert_eq!(records.len(), 300);
+    for record in &records {
+        assert_eq!(
+            record["partition"],
+            partition_for_key(record["key"].as_str().unwrap().as_bytes(), 3)
+        );
+    }
+    assert_eq!(cluster.run("read t --group g", "").await.ok(), "");
+    cluster.run("read t --from 5", "").await.assert_failed(2, "--partition");
+
+    cluster.run("topic update t --partitions 5", "").await.ok();
+    cluster.run("append t --key-field id", lines(300..400)).await.ok();
+    assert_eq!(cluster.run("find t 7", "").await.ok(), lines(7..8));
+    let all = lines(0..400);
+    wait_until("the follower to have all", async || {
+        BTreeSet::from_iter(follower.stdout().lines()) == all.lines().collect()
+    })
+    .await;
+    assert_eq!(follower.stdout().len(), all.len());
+}
+
+#[tokio::test]
+async fn an_erased_key_is_hidden_at_once_on_every_node_and_among_delayed_batches() {
+    let cluster = Cluster::of(3).start().await;
+    cluster.run("append t --key-field id", lines(1..4) + &lines(3..4)).await.ok();
+    cluster.run("append t --key-field id --delay 3s", lines(3..5)).await.ok();
+    let erased = cluster.run("topic erase t --key 3 --yes", "").await;
+    assert!(erased.stderr.contains("This erases 2 records"), "{erased:?}");
+    for node in &cluster.nodes {
+        let page = connect(node).read(from("t", 2)).await.unwrap().into_inner();
+        assert!(
+            page.records.iter().all(|it| it.offset == 4) && page.next_offset == page.end_offset
+        );
+        assert_eq!(node.client().find("t", "3", None, 0).await.unwrap(), []);
+    }
+    assert_eq!(cluster.run("read t --from 2 --follow --count 1", "").await.ok(), lines(4..5));
+    assert_eq!(cluster.run("read t --last 2", "").await.ok(), lines(2..3) + &lines(4..5));
+    cluster.run("append t --key-field id", lines(3..4)).await.ok();
+    assert_eq!(cluster.run("find t 3", "").await.ok(), lines(3..4));
+}
+
+#[tokio::test]
+async fn the_status_a_metric_and_the_reader_say_that_a_group_was_overtaken() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("append t", lines(0..10)).await.ok();
+    cluster.run("group reset g t --to 2", "").await.ok();
+    cluster.run("topic truncate t --before 6 --yes", "").await.ok();
+
+    let verdict = cluster.client().status().await.unwrap().verdict;
+    assert!(
+        verdict.ends_with("retention has deleted records that 1 group had not read"),
+        "{verdict}"
+    );
+    let series = "raftlog_group_missed_records{group=\"g\",topic=\"t\"}";
+    assert_eq!(cluster.nodes[0].metric(series).await, Some(4.0));
+    assert_eq!(cluster.run("groups --json", "").await.json()[0]["missed"], 4);
+    let read = cluster.run("read t --group g", "").await;
+    assert!(read.stderr.contains("has deleted 4 records") && read.ok() == lines(6..10));
+    assert_eq!(cluster.nodes[0].metric(series).await, None);
+}
+
+#[tokio::test]
+async fn a_group_is_reset_in_all_partitions_and_deleted() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --partitions 2", "").await.ok();
+    cluster.run("append t", lines(0..150)).await.ok();
+    for (to, offsets) in
+        [("--to latest", [100, 50]), ("--to 7 --partition 1", [100, 7]), ("--since 1h", [0, 0])]
+    {
+        cluster.run(&format!("group reset g t {to}"), "").await.ok();
+        let positions = cluster.client().groups().await.unwrap();
+        assert_eq!(Vec::from_iter(positions.iter().map(|it| it.offset)), offsets);
+    }
+    cluster.run("group reset g t --to 7", "").await.assert_failed(1, "partition is needed");
+    cluster.run("group delete g --yes", "").await.ok();
+    cluster.run("group delete g --yes", "").await.assert_failed(1, "there is no group");
+}
+
+#[tokio::test]
+async fn a_cancelled_batch_is_never_delivered() {
+    let cluster = Cluster::of(1).start().await;
+    for value in ["cancelled", "kept"] {
+        cluster.run("append t --delay 3s", value).await.ok();
+    }
+    let id = &cluster.run("delayed list t --json", "").await.json()[0]["id"];
+    cluster.run(&format!("delayed cancel t {id} --yes"), "").await.ok();
+    assert_eq!(cluster.run("read t --follow --count 1", "").await.ok(), "kept\n");
+    let again = cluster.run(&format!("delayed cancel t {id} --yes"), "").await;
+    assert!(again.code == Some(1) && again.stderr.contains("has no pending batch"), "{again:?}");
+}

@@ -1,0 +1,66 @@
+//! `raftlog group`: moves a consumer group's position, or deletes the group.
+
+use anyhow::Result;
+use clap::{ArgGroup, Subcommand};
+use raftlog_client::{Client, Start};
+
+use super::output::{confirm_online, say};
+use super::topic::Consent;
+use crate::types::format::counted;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Set where a group reads next. Stop its readers first
+    #[command(group = ArgGroup::new("place").required(true))]
+    Reset {
+        group: String,
+        topic: String,
+        /// An offset, earliest or latest
+        #[arg(long, value_name = "OFFSET", group = "place", value_parser = place)]
+        to: Option<Start>,
+        /// The first record of this time or later: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
+        #[arg(long, value_name = "TIME", group = "place", value_parser = super::since::parse)]
+        since: Option<i64>,
+        /// Only this partition. Required with an offset, if the topic has more than one
+        #[arg(long, value_name = "P")]
+        partition: Option<u32>,
+    },
+    /// Forget all of a group's positions
+    Delete {
+        group: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+fn place(text: &str) -> Result<Start, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "earliest" => Ok(Start::Oldest),
+        "latest" => Ok(Start::Last(0)),
+        offset => {
+            offset.parse().map(Start::Offset).map_err(|_| "write an offset, earliest or latest")
+        }
+    }
+}
+
+pub async fn run(client: Client, action: Action) -> Result<()> {
+    match action {
+        Action::Reset { group, topic, to, since, partition } => {
+            let to = to.or(since.map(Start::TimestampMs)).unwrap_or(Start::Oldest);
+            for (partition, offset) in client.reset_group(&group, &topic, partition, to).await? {
+                say!("{group} is at offset {offset} of {partition}");
+            }
+        }
+        Action::Delete { group, consent } => {
+            let positions = client.groups().await?.iter().filter(|it| it.group == group).count();
+            // With none, the cluster's refusal says why.
+            if positions > 0 {
+                say!("This deletes group {group} with {}.", counted(positions as u64, "position"));
+                confirm_online(consent.yes).await?;
+            }
+            client.delete_group(&group).await?;
+            say!("deleted group {group}");
+        }
+    }
+    Ok(())
+}

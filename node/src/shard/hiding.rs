@@ -1,0 +1,82 @@
+//! Keeps what is hidden from being appended again.
+//!
+//! A move or a delivery is built from the state, and takes a while to reach the log. If an erasure
+//! slipped in between, its records would come back. So the two exclude each other on the leader:
+//! an operator's change holds a lock until it is applied, and so does whatever copies records. An entry
+//! that was built under that lock is logged only in the same term, since another leader knew no lock.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedRwLockReadGuard, watch};
+
+use super::{Class, Pending, Proposal, Shard};
+use crate::raft::{Leader, LeaderState};
+use crate::state::command::{boundary_body, control_body};
+use crate::types::error::Error;
+use crate::types::pb::stored::{Boundary, control};
+
+/// While it lives, nothing new is hidden, other than by retention.
+pub(super) struct CopyPermit {
+    pub term: u64,
+    leadership: watch::Receiver<LeaderState>,
+    _held: OwnedRwLockReadGuard<()>,
+}
+
+impl CopyPermit {
+    pub async fn propose(
+        &self,
+        shard: &Arc<Shard>,
+        class: Class,
+        body: Bytes,
+    ) -> Result<Pending, Error> {
+        let proposal = Proposal { in_term: Some(self.term), ..Proposal::of_job(class, body) };
+        shard.propose(proposal, self.leadership.clone()).await
+    }
+}
+
+impl Shard {
+    /// `None` unless this node leads. Keep it until what was copied has been applied.
+    pub(super) async fn permit_to_copy(&self) -> Option<CopyPermit> {
+        let _held = self.copying.clone().read_owned().await;
+        let leadership = self.watch_leader();
+        let LeaderState { term, leader } = leadership.borrow().clone();
+        (leader == Leader::Local).then_some(CopyPermit { term, leadership, _held })
+    }
+
+    /// Commits an operator's change. `subject` is its topic or group, for the errors.
+    pub async fn administer(
+        self: &Arc<Self>,
+        subject: String,
+        change: control::Kind,
+    ) -> Result<(), Error> {
+        self.commit_between_copies(subject, control_body(change)).await
+    }
+
+    /// Has every node begin a new segment, so that all before it can be deleted.
+    pub async fn set_boundary(self: &Arc<Self>, is_goal: bool) -> Result<(), Error> {
+        self.check_room_to_begin_cleaning()?;
+        let body = boundary_body(Boundary { clock_ms: self.store.clock_ms(), is_goal });
+        self.commit_between_copies(String::new(), body).await
+    }
+
+    async fn commit_between_copies(
+        self: &Arc<Self>,
+        topic: String,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        let (shard, held) = (self.clone(), self.copying.clone().write_owned().await);
+        // A task of its own, so that the lock outlasts a caller who gives up.
+        let committed = self.env().spawn(async move {
+            let (_held, leadership) = (held, shard.watch_leader());
+            let LeaderState { term, leader } = leadership.borrow().clone();
+            if leader != Leader::Local {
+                return Err(Error::NoLeader);
+            }
+            let proposal =
+                Proposal { topic, in_term: Some(term), ..Proposal::of_job(Class::Control, body) };
+            shard.propose(proposal, leadership).await?.committed().await.map(drop)
+        });
+        committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
+    }
+}

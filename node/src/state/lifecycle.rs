@@ -1,0 +1,97 @@
+//! Creating, updating, truncating and deleting a topic, and erasing a key in it.
+//!
+//! Each only hides records. The cleaner takes them off the disk.
+
+use std::collections::BTreeSet;
+
+use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_proto::partition_name;
+
+use super::{Refusal, ShardState, Topic};
+use crate::types::limits::MAX_ERASURES;
+use crate::types::pb::stored::topic_change::Kind;
+use crate::types::pb::stored::{TopicChange, TopicSettings, Truncation};
+
+impl ShardState {
+    /// The broker has checked the change against the topic as it was at that revision.
+    pub(super) fn change_topic(
+        &mut self,
+        entry: LogIndex,
+        TopicChange { name, revision, kind }: &TopicChange,
+    ) -> Result<(), Refusal> {
+        if let Some(Kind::Create(settings)) = kind {
+            return self.configure(entry, name, Vec::new(), *settings);
+        }
+        let topic = self.topic(name).ok_or(Refusal::NoSuchTopic)?;
+        if topic.revision != *revision {
+            return Err(Refusal::TopicChanged);
+        }
+        let whole = topic.whole;
+        let partitions = Vec::from_iter(self.topics.partitions_of(topic).map(|it| it.id));
+        match kind {
+            Some(Kind::Update(settings)) => {
+                self.configure(entry, name, partitions.clone(), *settings)?
+            }
+            Some(Kind::Truncate(Truncation { partition, before })) => {
+                let id = partitions.get(*partition as usize);
+                let topic =
+                    id.and_then(|&id| self.topics.get_mut(id)).ok_or(Refusal::NoSuchTopic)?;
+                let Topic { first, end, .. } = *topic;
+                if Offset(*before) > end {
+                    return Err(Refusal::PastTheEnd { offset: Offset(*before), first, end });
+                }
+                topic.begin_at(*before);
+            }
+            Some(Kind::Erase(_)) if self.erasures.len() >= MAX_ERASURES.get() => {
+                return Err(Refusal::TooManyErasures);
+            }
+            Some(Kind::Erase(hash)) => {
+                self.erasures.add(entry, whole, hash[..].try_into().unwrap_or_default());
+                self.cleaning.last_erasure = entry.0;
+                self.update_each(&partitions, |topic| topic.has_gaps = true);
+            }
+            Some(Kind::Delete(_)) => self.delete(partitions.iter().copied().collect()),
+            Some(Kind::Create(_)) | None => {}
+        }
+        self.update_each(&partitions, |topic| topic.revision = entry.0);
+        self.note_hidden(entry);
+        Ok(())
+    }
+
+    /// Makes the partitions that are missing, and gives all of them the settings.
+    fn configure(
+        &mut self,
+        entry: LogIndex,
+        name: &str,
+        mut partitions: Vec<TopicId>,
+        settings: TopicSettings,
+    ) -> Result<(), Refusal> {
+        let missing = partitions.len() as u32..settings.partitions;
+        let is_taken = |&number: &u32| self.topic(&partition_name(name, number)).is_some();
+        if let Some(partition) = missing.clone().find(is_taken) {
+            return Err(Refusal::TopicExists { partition });
+        } else if !self.topics.has_room_for(missing.len()) {
+            return Err(Refusal::TooManyTopics);
+        }
+        for number in missing {
+            let topic = self.topics.create(&partition_name(name, number), entry);
+            partitions.push(topic.id);
+            (topic.whole, topic.partition) = (partitions[0], number);
+        }
+        partitions.iter().for_each(|&id| self.topics.configure(id, settings));
+        Ok(())
+    }
+
+    fn delete(&mut self, partitions: BTreeSet<TopicId>) {
+        partitions.iter().for_each(|&id| self.topics.remove(id));
+        self.producers.forget(&partitions);
+        self.forget_positions(|_, topic| partitions.contains(&topic));
+        self.schedule.retain(|held| held.topic.is_none_or(|id| !partitions.contains(&id)));
+    }
+
+    fn update_each(&mut self, ids: &[TopicId], change: impl Fn(&mut Topic)) {
+        for &id in ids {
+            self.topics.get_mut(id).map(&change);
+        }
+    }
+}

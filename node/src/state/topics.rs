@@ -1,0 +1,256 @@
+//! The topics that exist. Each partition is a [`Topic`], and has a copy of its whole's settings.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet, Vector};
+use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_proto::partition_name;
+use twox_hash::XxHash3_64;
+
+use crate::types::error::Error;
+use crate::types::limits::{MAX_DELETED_NAMES, MAX_TOPIC_IDS, MAX_TOPICS};
+use crate::types::pb::stored::{self, TopicIdentity, TopicSettings};
+use crate::types::version::Version;
+
+/// Those of a topic that an append has created.
+const DEFAULT_SETTINGS: TopicSettings = TopicSettings {
+    partitions: 1,
+    has_own_retention: false,
+    max_age_ms: None,
+    max_bytes: None,
+    keep_tombstones_ms: None,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    /// Never given out again.
+    pub id: TopicId,
+    pub name: Arc<str>,
+    /// The oldest retained offset.
+    pub first: Offset,
+    pub end: Offset,
+    /// Partition 0.
+    pub whole: TopicId,
+    pub partition: u32,
+    pub settings: TopicSettings,
+    /// The entry that created it, or zero if that was of version 1.
+    pub created: LogIndex,
+    /// The last entry that changed the whole topic.
+    pub revision: u64,
+    /// A topic of its name was deleted before.
+    pub is_remade: bool,
+    /// Some of its offsets may have no record.
+    pub has_gaps: bool,
+    pub(super) last_timestamp_ms: i64,
+}
+
+impl Topic {
+    pub fn out_of_range(&self, offset: Offset) -> Error {
+        Error::OffsetOutOfRange {
+            topic: self.name.to_string(),
+            offset,
+            first: self.first,
+            end: self.end,
+        }
+    }
+
+    pub fn is_compacted(&self) -> bool {
+        self.settings.keep_tombstones_ms.is_some()
+    }
+
+    pub(super) fn begin_at(&mut self, first: u64) {
+        self.first = self.first.max(Offset(first)).min(self.end);
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Topics {
+    by_id: OrdMap<TopicId, Topic>,
+    by_name: OrdMap<Arc<str>, TopicId>,
+    with_own_retention: OrdSet<TopicId>,
+    next_id: u32,
+    pub refuses_auto_create: bool,
+    /// Hashes of names, oldest first, and the same as a set.
+    deleted: Vector<u64>,
+    deleted_set: OrdSet<u64>,
+}
+
+fn hash_name(name: &str) -> u64 {
+    XxHash3_64::oneshot(name.as_bytes())
+}
+
+impl Topics {
+    pub fn get(&self, id: TopicId) -> Option<&Topic> {
+        self.by_id.get(&id)
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Topic> {
+        self.get(*self.by_name.get(name)?)
+    }
+
+    /// In the order of their creation.
+    pub fn iter(&self) -> impl Iterator<Item = &Topic> {
+        self.by_id.values()
+    }
+
+    pub fn with_own_retention(&self) -> impl Iterator<Item = &Topic> {
+        self.with_own_retention.iter().map(|id| &self.by_id[id])
+    }
+
+    /// Those whose names sort after `name`, in order.
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &Topic> {
+        let later = self.by_name.range::<_, str>((Bound::Excluded(name), Bound::Unbounded));
+        later.map(|(_, id)| &self.by_id[id])
+    }
+
+    /// All the partitions of the whole that `topic` is one of, in order.
+    pub fn partitions_of(&self, topic: &Topic) -> impl Iterator<Item = &Topic> + use<'_> {
+        let whole = &self.by_id[&topic.whole];
+        let numbers = 0..whole.settings.partitions;
+        numbers.filter_map(|number| self.named(&partition_name(&whole.name, number)))
+    }
+
+    pub fn has_given_out(&self, id: TopicId) -> bool {
+        id.0 < self.next_id
+    }
+
+    pub fn was_deleted(&self, name: &str) -> bool {
+        self.deleted_set.contains(&hash_name(name))
+    }
+
+    pub fn has_room_for(&self, more: usize) -> bool {
+        self.by_id.len() + more <= MAX_TOPICS && self.next_id as usize + more <= MAX_TOPIC_IDS
+    }
+
+    pub(super) fn get_mut(&mut self, id: TopicId) -> Option<&mut Topic> {
+        self.by_id.get_mut(&id)
+    }
+
+    pub(super) fn configure(&mut self, id: TopicId, settings: TopicSettings) {
+        let topic = &mut self.by_id[&id];
+        topic.settings = settings;
+        topic.has_gaps |= topic.is_compacted();
+        if settings.has_own_retention {
+            self.with_own_retention.insert(id);
+        } else {
+            self.with_own_retention.remove(&id);
+        }
+    }
+
+    pub(super) fn update_all(&mut self, mut change: impl FnMut(&mut Topic)) {
+        for id in Vec::from_iter(self.by_id.keys().copied()) {
+            change(&mut self.by_id[&id]);
+        }
+    }
+
+    pub(super) fn get_or_create(&mut self, name: &str, entry: LogIndex) -> &mut Topic {
+        match self.by_name.get(name) {
+            Some(id) => &mut self.by_id[id],
+            None => self.create(name, entry),
+        }
+    }
+
+    /// Makes a topic of one partition.
+    pub(super) fn create(&mut self, name: &str, entry: LogIndex) -> &mut Topic {
+        let id = TopicId(self.next_id);
+        self.next_id += 1;
+        self.insert(Topic {
+            id,
+            name: name.into(),
+            first: Offset(0),
+            end: Offset(0),
+            whole: id,
+            partition: 0,
+            settings: DEFAULT_SETTINGS,
+            created: entry,
+            revision: entry.0,
+            is_remade: self.was_deleted(name),
+            has_gaps: false,
+            last_timestamp_ms: i64::MIN,
+        })
+    }
+
+    pub(super) fn remove(&mut self, id: TopicId) {
+        let Some(topic) = self.by_id.remove(&id) else { return };
+        self.by_name.remove(&topic.name);
+        self.with_own_retention.remove(&id);
+        let hash = hash_name(&topic.name);
+        if self.deleted_set.insert(hash).is_none() {
+            self.deleted.push_back(hash);
+        }
+        if self.deleted.len() > MAX_DELETED_NAMES
+            && let Some(oldest) = self.deleted.pop_front()
+        {
+            self.deleted_set.remove(&oldest);
+        }
+    }
+
+    fn insert(&mut self, topic: Topic) -> &mut Topic {
+        self.by_name.insert(topic.name.clone(), topic.id);
+        self.with_own_retention.extend(topic.settings.has_own_retention.then_some(topic.id));
+        self.by_id.entry(topic.id).or_insert(topic)
+    }
+
+    pub(super) fn to_stored(
+        &self,
+        version: Version,
+    ) -> (Vec<stored::Topic>, Option<stored::Catalog>) {
+        let is_new = version > Version::FIRST;
+        let topics = self.iter().map(|topic| stored::Topic {
+            name: topic.name.to_string(),
+            first_offset: topic.first.0,
+            end_offset: topic.end.0,
+            last_timestamp_ms: topic.last_timestamp_ms,
+            identity: is_new.then_some(TopicIdentity {
+                id: topic.id.0,
+                whole: topic.whole.0,
+                partition: topic.partition,
+                created: topic.created.0,
+                revision: topic.revision,
+                is_remade: topic.is_remade,
+                has_gaps: topic.has_gaps,
+            }),
+            settings: is_new.then_some(topic.settings),
+        });
+        let catalog = is_new.then(|| stored::Catalog {
+            next_topic_id: self.next_id,
+            refuses_auto_create: self.refuses_auto_create,
+            deleted_names: self.deleted.iter().copied().collect(),
+        });
+        (topics.collect(), catalog)
+    }
+
+    pub(super) fn from_stored(
+        stored: Vec<stored::Topic>,
+        catalog: Option<stored::Catalog>,
+    ) -> Self {
+        let catalog = catalog.unwrap_or_default();
+        let mut topics = Self {
+            next_id: catalog.next_topic_id.max(stored.len() as u32),
+            refuses_auto_create: catalog.refuses_auto_create,
+            deleted_set: catalog.deleted_names.iter().copied().collect(),
+            deleted: catalog.deleted_names.into(),
+            ..Self::default()
+        };
+        for (id, topic) in (0..).zip(stored) {
+            let identity =
+                topic.identity.unwrap_or(TopicIdentity { id, whole: id, ..Default::default() });
+            topics.insert(Topic {
+                id: TopicId(identity.id),
+                name: topic.name.into(),
+                first: Offset(topic.first_offset.min(topic.end_offset)),
+                end: Offset(topic.end_offset),
+                whole: TopicId(identity.whole),
+                partition: identity.partition,
+                settings: topic.settings.unwrap_or(DEFAULT_SETTINGS),
+                created: LogIndex(identity.created),
+                revision: identity.revision,
+                is_remade: identity.is_remade,
+                has_gaps: identity.has_gaps,
+                last_timestamp_ms: topic.last_timestamp_ms,
+            });
+        }
+        topics
+    }
+}

@@ -1,0 +1,133 @@
+//! Turns a time or a count into an offset, and counts what a topic holds. Every function blocks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_core::{LogView, Offset, Placement};
+use tokio_util::sync::CancellationToken;
+
+use super::Store;
+use super::locate::{EntryReader, Unreadable, parse_record, records_in};
+use super::reader::{Limits, PageBuilder, Query, Scan};
+use crate::state::Topic;
+
+#[derive(Clone, Copy, Default)]
+pub struct Amount {
+    pub records: u64,
+    pub bytes: u64,
+}
+
+impl std::ops::AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        self.records += other.records;
+        self.bytes += other.bytes;
+    }
+}
+
+/// The first offset at or after a time, or else the end.
+pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, Unreadable> {
+    let (mut low, mut high) = (topic.first, topic.end);
+    while low < high {
+        let middle = Offset(low.0.midpoint(high.0));
+        match store.locate(topic.id, middle, 1)?.map(|found| found.first().map(|it| it.batch)) {
+            Some(Some(batch)) if batch.timestamp_ms < time_ms => low = batch.end().min(high),
+            Some(next) => high = next.map_or(middle, |batch| batch.first.clamp(low, middle)),
+            // Retention has deleted it meanwhile.
+            None => low = middle.plus(1),
+        }
+    }
+    Ok(low)
+}
+
+/// Where the last `count` records that exist begin.
+pub fn offset_of_last(store: &Store, topic: &Topic, count: u64) -> Result<Offset, Unreadable> {
+    // The search goes back in ever larger steps, and then bisects the step that was too large.
+    let (mut from, mut missing, mut step, mut has_overshot) = (topic.end, count, count, false);
+    while missing > 0 && from > topic.first {
+        let earlier = Offset(from.0.saturating_sub(step.max(missing))).max(topic.first);
+        let found = measure(store, topic, earlier..from)?.records;
+        step = from.0 - earlier.0;
+        if found <= missing {
+            (from, missing) = (earlier, missing - found);
+        }
+        has_overshot |= found > missing && from > earlier;
+        step = if has_overshot { step.div_ceil(2) } else { step.saturating_mul(2) };
+    }
+    Ok(from)
+}
+
+/// The records among `offsets` that a reader would get.
+pub fn measure(
+    store: &Store,
+    topic: &Topic,
+    mut offsets: Range<Offset>,
+) -> Result<Amount, Unreadable> {
+    let (erased, log) = (store.state().erasures.of(topic.whole), store.log().excerpt());
+    let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
+    // It begins again where a trim or a purge has cut it short.
+    loop {
+        let Some(first) = store.state().topics.get(topic.id).map(|now| now.first) else { break };
+        offsets.start = offsets.start.max(first);
+        let mut was_purged = false;
+        let has_ended = store.walk(topic.id, offsets.start, |placement| {
+            let batch = &placement.batch;
+            if batch.first >= offsets.end || offsets.is_empty() {
+                return Ok(false);
+            }
+            let mut records = placement.records_left.into();
+            if !erased.is_empty() || batch.first < offsets.start || batch.end() > offsets.end {
+                let Some(body) = entries.read(store, batch.entry)? else {
+                    was_purged = true;
+                    return Ok(false);
+                };
+                records = 0;
+                for (_, record) in
+                    records_in(&body, placement)?.filter(|it| offsets.contains(&it.0))
+                {
+                    records += u64::from(
+                        !erased.hides(parse_record(batch.entry, record, |_| ())?.key, batch.entry),
+                    );
+                }
+            }
+            let bytes = bytes_of(&log, placement)? * records / u64::from(placement.records_left);
+            amount += Amount { records, bytes };
+            offsets.start = batch.end();
+            Ok(true)
+        })?;
+        if has_ended && !was_purged {
+            break;
+        }
+    }
+    Ok(amount)
+}
+
+/// The records below `before` that have a key.
+pub fn measure_key(
+    store: &Arc<Store>,
+    topic: &Topic,
+    key: &Bytes,
+    before: Offset,
+) -> Result<Amount, Unreadable> {
+    let (mut amount, mut from) = (Amount::default(), before);
+    loop {
+        let (query, limits) = (Query::Keyed(key.clone()), Limits::new(0, 0));
+        let scan =
+            Scan { topic: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
+        let mut builder = PageBuilder::new(store.clone(), scan);
+        builder.fill_from_disk(CancellationToken::new())?;
+        let (bytes, page) = (builder.bytes() as u64, builder.finish());
+        let Some(last) = page.records.last() else { return Ok(amount) };
+        amount += Amount { records: page.records.len() as u64, bytes };
+        from = last.offset;
+    }
+}
+
+/// About what a batch takes in the log.
+pub fn bytes_of(log: &LogView, placement: &Placement) -> Result<u64, Unreadable> {
+    let entry = placement.batch.entry;
+    if placement.is_moved() {
+        return Ok(placement.bytes.into());
+    }
+    log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))
+}

@@ -89,6 +89,7 @@ tests:
       - {series: 'raftlog_follower_lag_entries', values: 20020x10}
       - {series: 'raftlog_failed_repairs_total', values: 7+1x10}
       - {series: 'raftlog_follower_differs', values: 1x10}
+      - {series: 'raftlog_cleaner_short_of_room', values: 1x10}
       - {series: 'raftlog_certificate_valid_seconds', values: 2000000x10}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -98,6 +99,7 @@ tests:
           - {labels: '{alertname="RaftlogNodeDown"}', value: 1}
           - {labels: '{alertname="RaftlogAppendsRefusedForDiskSpace"}', value: 1}
           - {labels: '{alertname="RaftlogFollowerFallsBehind"}', value: 1}
+          - {labels: '{alertname="RaftlogCleanerHasNoRoom"}', value: 1}
           - {labels: '{alertname="RaftlogDamageNotRepaired"}', value: 1}
           - {labels: '{alertname="RaftlogReplicasDiffer"}', value: 1}
           - {labels: '{alertname="RaftlogCertificateExpiresSoon"}', value: 1}

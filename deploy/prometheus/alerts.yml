@@ -60,6 +60,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.follower }} is far behind, so one more failure would stall appends"
+      - alert: RaftlogCleanerHasNoRoom
+        expr: raftlog_cleaner_short_of_room == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot clean, because the leader or a majority is short of disk space"
       - alert: RaftlogDamageNotRepaired
         expr: rate(raftlog_failed_repairs_total[5m]) > 0
         for: 5m

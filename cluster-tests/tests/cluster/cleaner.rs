@@ -104,7 +104,7 @@ async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
         ("--key a", "a2"),
         ("--key b --tombstone", "gone"),
     ] {
-        cluster.run(&format!("append t {flags}"), value).await.ok();
+        cluster.run(format!("append t {flags}").trim_end(), value).await.ok();
     }
     let before = page(&cluster.nodes[0], "t").await;
     for _ in 0..2 {

@@ -5,7 +5,8 @@ use clap::Args;
 use raftlog_client::{Client, GroupPosition};
 use serde_json::{Value, json};
 
-use super::output::{print, table};
+use super::output::{print, say, table};
+use crate::types::format::counted;
 
 #[derive(Args)]
 pub struct Options {
@@ -15,17 +16,27 @@ pub struct Options {
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
-    let positions = client.groups().await?.into_iter();
+    let positions = client.groups().await?;
     if options.json {
-        let as_json = |it: GroupPosition| json!({ "group": it.group, "topic": it.topic, "offset": it.offset, "end_offset": it.end_offset, "lag": it.lag, "missed": missed(&it) });
-        return Ok(print(positions.map(as_json).collect::<Value>())?);
+        let as_json = |it: &GroupPosition| {
+            let mut fields = json!({ "group": it.group, "topic": it.topic, "offset": it.offset, "end_offset": it.end_offset, "lag": it.lag });
+            if missed(it) > 0 {
+                fields["missed"] = missed(it).into();
+            }
+            fields
+        };
+        return Ok(print(positions.iter().map(as_json).collect::<Value>())?);
     }
-    let rows = positions.map(|it| {
-        let [offset, end, lag, missed] =
-            [it.offset, it.end_offset, it.lag, missed(&it)].map(|it| it.to_string());
-        [it.group, it.topic, offset, end, lag, missed]
+    let rows = positions.iter().map(|it| {
+        let [offset, end, lag] = [it.offset, it.end_offset, it.lag].map(|it| it.to_string());
+        [it.group.clone(), it.topic.clone(), offset, end, lag]
     });
-    Ok(print(table(["GROUP", "TOPIC", "OFFSET", "END", "LAG", "MISSED"], 2, rows))?)
+    print(table(["GROUP", "TOPIC", "OFFSET", "END", "LAG"], 2, rows))?;
+    for it @ GroupPosition { group, topic, .. } in positions.iter().filter(|it| missed(it) > 0) {
+        let records = counted(missed(it), "record");
+        say!("warning: retention has deleted {records} that {group} had not read in {topic}");
+    }
+    Ok(())
 }
 
 /// The records that were deleted before the group had read them. The lag counts only retained ones.

@@ -17,7 +17,9 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use input::Format;
 use loader::{Loader, Progress};
 use partitions::Splitter;
-use raftlog_client::{Ack, Appended, Client, Error, Header, ProducerOptions, TOMBSTONE_HEADER};
+use raftlog_client::{
+    Ack, Appended, Client, Consistency, Error, Header, ProducerOptions, TOMBSTONE_HEADER,
+};
 use raftlog_proto::limits;
 use records::Recipe;
 use tokio::sync::oneshot;
@@ -30,6 +32,7 @@ use crate::types::format::counted;
 /// An append that is over sooner shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const QUORUM_PATIENCE: Duration = Duration::from_millis(300);
 
 #[derive(Args)]
 pub struct Options {
@@ -102,6 +105,25 @@ fn delay(text: &str) -> Result<Duration, String> {
 struct Interrupted;
 
 impl Options {
+    /// Records that may go to any partition do not wait for a quorum to say how many there are. An
+    /// append's own error then names the stage that is stuck, and `--ack page-cache` needs no quorum.
+    async fn partitions(&self, client: &Client) -> Result<Vec<String>> {
+        let may_go_anywhere =
+            [&self.key, &self.key_field, &self.producer].iter().all(|it| it.is_none())
+                && self.format != Some(Format::Records)
+                && self.partition.is_none()
+                && self.expect_offset.is_none();
+        let as_one_node_has_them = async {
+            tokio::time::sleep(QUORUM_PATIENCE).await;
+            partition_names(&client.clone().with_consistency(Consistency::Local), &self.topic, None)
+                .await
+        };
+        tokio::select! {
+            names = partition_names(client, &self.topic, self.partition) => names,
+            names = as_one_node_has_them, if may_go_anywhere => names,
+        }
+    }
+
     fn recipe(&self) -> Result<Recipe> {
         let has_field = self.key_field.is_some() || self.tag_field.is_some();
         let format = self.format.unwrap_or(if has_field { Format::Jsonl } else { Format::Lines });
@@ -141,7 +163,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     let interrupted = super::stop_signal()?;
     let mut interrupted = std::pin::pin!(interrupted);
     let names = tokio::select! {
-        names = partition_names(&client, topic, options.partition) => names.context("stopped after appending 0 records")?,
+        names = options.partitions(&client) => names.context("stopped after appending 0 records")?,
         () = &mut interrupted => bail!(Interrupted),
     };
     if options.expect_offset.is_some() && names.len() > 1 {

@@ -8,6 +8,7 @@ x-settings: &settings
   RAFTLOG_LISTEN: 0.0.0.0:7400
   RAFTLOG_PEER_LISTEN: 0.0.0.0:7500
   RAFTLOG_HTTP_LISTEN: 0.0.0.0:7600
+  RAFTLOG_KAFKA_LISTEN: 0.0.0.0:7700
   RAFTLOG_CLUSTER: n1=n1:7500,n2=n2:7500,n3=n3:7500
   RAFTLOG_TLS_CA: /secrets/ca.pem
   RAFTLOG_AUTH_TOKENS: /secrets/tokens.toml
@@ -52,9 +53,13 @@ services:
       <<: *settings
       RAFTLOG_NAME: n1
       RAFTLOG_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7400
+      RAFTLOG_KAFKA_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7700
       RAFTLOG_TLS_CERT: /secrets/n1.pem
       RAFTLOG_TLS_KEY: /secrets/n1.key
-    ports: ["${RAFTLOG_HOST:-127.0.0.1}:7400:7400", "${RAFTLOG_HOST:-127.0.0.1}:7600:7600"]
+    ports:
+      - "${RAFTLOG_HOST:-127.0.0.1}:7400:7400"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7600:7600"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7700:7700"
     volumes: ["n1:/data", "secrets:/secrets:ro"]
 
   n2:
@@ -63,9 +68,13 @@ services:
       <<: *settings
       RAFTLOG_NAME: n2
       RAFTLOG_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7401
+      RAFTLOG_KAFKA_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7701
       RAFTLOG_TLS_CERT: /secrets/n2.pem
       RAFTLOG_TLS_KEY: /secrets/n2.key
-    ports: ["${RAFTLOG_HOST:-127.0.0.1}:7401:7400", "${RAFTLOG_HOST:-127.0.0.1}:7601:7600"]
+    ports:
+      - "${RAFTLOG_HOST:-127.0.0.1}:7401:7400"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7601:7600"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7701:7700"
     volumes: ["n2:/data", "secrets:/secrets:ro"]
 
   n3:
@@ -74,9 +83,13 @@ services:
       <<: *settings
       RAFTLOG_NAME: n3
       RAFTLOG_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7402
+      RAFTLOG_KAFKA_ADVERTISE: ${RAFTLOG_HOST:-127.0.0.1}:7702
       RAFTLOG_TLS_CERT: /secrets/n3.pem
       RAFTLOG_TLS_KEY: /secrets/n3.key
-    ports: ["${RAFTLOG_HOST:-127.0.0.1}:7402:7400", "${RAFTLOG_HOST:-127.0.0.1}:7602:7600"]
+    ports:
+      - "${RAFTLOG_HOST:-127.0.0.1}:7402:7400"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7602:7600"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7702:7700"
     volumes: ["n3:/data", "secrets:/secrets:ro"]
 
 volumes:

@@ -15,6 +15,18 @@ spec:
     - {name: peers, port: 7500}
     - {name: https, port: 7600}
 ---
+# For Kafka clients, also from outside. A worker node has at most one pod, and its port leads only there.
+apiVersion: v1
+kind: Service
+metadata:
+  name: raftlog-kafka
+spec:
+  type: NodePort
+  externalTrafficPolicy: Local
+  selector: {app: raftlog}
+  ports:
+    - {name: kafka, port: 7700, nodePort: 30700}
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -64,6 +76,8 @@ spec:
             - --peer-listen=0.0.0.0:7500
             - --http-listen=0.0.0.0:7600
             - --advertise=$(POD).raftlog:7400
+            - --kafka-listen=0.0.0.0:7700
+            - --kafka-advertise=$(WORKER):30700
             - --cluster=raftlog-0=raftlog-0.raftlog:7500,raftlog-1=raftlog-1.raftlog:7500,raftlog-2=raftlog-2.raftlog:7500
             - --set=tls.ca=/secrets/ca.pem
             - --set=tls.cert=/secrets/$(POD).pem
@@ -74,10 +88,14 @@ spec:
             - name: POD
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            - name: WORKER
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
           ports:
             - {name: clients, containerPort: 7400}
             - {name: peers, containerPort: 7500}
             - {name: https, containerPort: 7600}
+            - {name: kafka, containerPort: 7700}
           livenessProbe:
             httpGet: {path: /healthz, port: https, scheme: HTTPS}
             timeoutSeconds: 5

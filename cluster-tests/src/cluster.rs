@@ -9,8 +9,11 @@ use tempfile::TempDir;
 
 use crate::{Finished, Node, PATIENCE, raftlog, run, wait_for, wait_until};
 
+const KAFKA_PORT_GAP: u16 = 9;
+
 pub struct Builder {
     size: usize,
+    has_kafka: bool,
     settings: Vec<String>,
 }
 
@@ -21,13 +24,23 @@ impl Builder {
         self
     }
 
+    pub fn with_kafka(self) -> Self {
+        Self { has_kafka: true, ..self }
+    }
+
     /// The cluster, with no node started.
     pub fn build(self) -> Cluster {
         // A subnet and a port of its own, below the ports that the system hands out.
         let subnet = format!("127.{}.{}", rand::random_range(1..255), rand::random::<u8>());
         let (port, root) = (rand::random_range(10_000..20_000), tempfile::tempdir().unwrap());
-        let mut cluster =
-            Cluster { nodes: Vec::new(), root, subnet, port, settings: self.settings };
+        let mut cluster = Cluster {
+            nodes: Vec::new(),
+            root,
+            subnet,
+            port,
+            has_kafka: self.has_kafka,
+            settings: self.settings,
+        };
         (0..self.size).for_each(|_| _ = cluster.add());
         let founders =
             cluster.nodes.iter().map(|node| format!("{}={}", node.name, node.peer_address));
@@ -50,13 +63,14 @@ pub struct Cluster {
     pub root: TempDir,
     subnet: String,
     port: u16,
+    has_kafka: bool,
     settings: Vec<String>,
 }
 
 impl Cluster {
     /// With the smallest segments, so that tests roll them.
     pub fn of(size: usize) -> Builder {
-        Builder { size, settings: vec!["storage.segment_size=16MiB".to_owned()] }
+        Builder { size, has_kafka: false, settings: vec!["storage.segment_size=16MiB".to_owned()] }
     }
 
     /// One of the files that `raftlog certs` makes.
@@ -104,6 +118,7 @@ impl Cluster {
             address: address(0),
             peer_address: address(1),
             http_address: address(2),
+            kafka_address: self.has_kafka.then(|| address(KAFKA_PORT_GAP)),
             founders: String::new(),
             join: None,
             settings: self.settings.clone(),

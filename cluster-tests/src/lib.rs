@@ -11,6 +11,7 @@ mod cluster;
 pub mod faults;
 pub mod grpc;
 pub mod http;
+pub mod kafka;
 pub mod load;
 pub mod namespace;
 mod node;

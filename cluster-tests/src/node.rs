@@ -19,6 +19,8 @@ pub struct Node {
     pub address: String,
     pub peer_address: String,
     pub http_address: String,
+    /// Only a build under test is given it.
+    pub kafka_address: Option<String>,
     /// Its `--cluster`, unless that is empty.
     pub founders: String,
     /// Its `--join`, which goes before `founders`.
@@ -40,6 +42,9 @@ impl Node {
         command.args(["serve", "--until-stdin-closes", "--name", &self.name]);
         command.args(["--listen", &self.address, "--peer-listen", &self.peer_address]);
         command.args(["--http-listen", &self.http_address]);
+        if let (Some(address), None) = (&self.kafka_address, &self.binary) {
+            command.args(["--kafka-listen", address]);
+        }
         match &self.join {
             Some(addresses) => _ = command.args(["--join", addresses]),
             None if self.founders.is_empty() => {}

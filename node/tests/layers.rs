@@ -16,7 +16,7 @@ const LEVELS: &[&[&str]] = &[
     &["shard"],
     &["cluster"],
     &["broker"],
-    &["frontend/grpc", "frontend/http", "frontend/peer"],
+    &["frontend/grpc", "frontend/http", "frontend/kafka", "frontend/peer"],
     &["server"],
     &["cli", "simulation"],
 ];

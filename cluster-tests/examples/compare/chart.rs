@@ -12,6 +12,8 @@ pub fn draw(workloads: &[(String, Vec<(System, f64)>)]) -> String {
         for (system, rate) in rates {
             let (name, colour) = match system {
                 System::Raftlog => ("raftlog", "#1570ef"),
+                System::Crate => ("the Rust crate", "#1570ef"),
+                System::Kafka => ("the Kafka port", "#1570ef"),
                 System::Baseline => ("the baseline", "#84adff"),
                 System::Etcd => ("etcd", "#667085"),
                 System::Nats => ("NATS, no flush", "#667085"),

@@ -32,7 +32,7 @@ enum Workload {
 /// Prints the median of each figure, and raftlog's ratio to it.
 #[derive(Parser)]
 struct Options {
-    #[arg(long, value_delimiter = ',', default_value = "raftlog,etcd,nats,disk")]
+    #[arg(long, value_delimiter = ',', default_value = "raftlog,crate,kafka,etcd,nats,disk")]
     systems: Vec<System>,
     #[arg(long, value_delimiter = ',', default_value = "lone,many,bulk,small,crash,hang")]
     workloads: Vec<Workload>,
@@ -110,7 +110,8 @@ async fn measure(system: System, workload: Workload, length: Duration) -> Figure
         Workload::Many => load::MANY,
         Workload::Bulk => load::BULK,
         Workload::Small => load::SMALL,
-        _ if system == System::Disk => return Vec::new(),
+        // A client that retries by itself would double what the loop of `pause` sends again.
+        _ if matches!(system, System::Disk | System::Crate | System::Kafka) => return Vec::new(),
         Workload::Crash => return pause(system.start().await, Signal::KILL).await,
         Workload::Hang => return pause(system.start().await, Signal::STOP).await,
     };

@@ -8,6 +8,8 @@ use async_nats::jetstream::{self, stream};
 use bytes::Bytes;
 use cluster_tests::{Cluster, Node, Process, grpc, wait_for};
 use prost::Message;
+use raftlog_client::Producer;
+use rdkafka::producer::{FutureProducer, FutureRecord};
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::Channel;
 
@@ -16,6 +18,10 @@ const NAME: &str = "bench";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum System {
     Raftlog,
+    /// raftlog through the Rust crate's producer, which makes its own batches
+    Crate,
+    /// raftlog through its Kafka port and librdkafka: idempotent, with no lingering
+    Kafka,
     /// Another build of raftlog: the binary that $BASELINE names
     Baseline,
     Etcd,
@@ -28,6 +34,9 @@ pub enum System {
 pub enum Writer {
     /// A batch is one unary `Append`.
     Raftlog(grpc::Log),
+    /// These two find the leader themselves, and each record is sent on its own.
+    Crate(Producer),
+    Kafka(FutureProducer),
     /// A record is a put under the next key, and a batch is one transaction.
     Etcd(Channel),
     /// A batch is pipelined publishes to a stream on files, with three replicas.
@@ -92,8 +101,21 @@ impl System {
         panic!("{self:?} elected no leader");
     }
 
+    fn smart_writer(self, cluster: &Cluster) -> Writer {
+        if self == Self::Crate {
+            return Writer::Crate(cluster.client().producer(NAME).unwrap());
+        }
+        let servers =
+            Vec::from_iter(cluster.nodes.iter().flat_map(|node| node.kafka_address.clone()));
+        let mut config = rdkafka::ClientConfig::new();
+        config.set("bootstrap.servers", servers.join(",")).set("enable.idempotence", "true");
+        Writer::Kafka(
+            config.set("linger.ms", "0").set("socket.nagle.disable", "true").create().unwrap(),
+        )
+    }
+
     async fn try_to_start(self) -> Option<Running> {
-        let mut cluster = Cluster::of(3).build();
+        let mut cluster = Cluster::of(3).with_kafka().build();
         for node in &mut cluster.nodes {
             node.settings.clear();
             if self == Self::Baseline {
@@ -131,6 +153,9 @@ impl System {
                 .position(|it| it.unwrap_or(false))
         });
         let leader = tokio::time::timeout(std::time::Duration::from_secs(8), leader).await.ok()?;
+        if let Self::Crate | Self::Kafka = self {
+            writers = nodes.iter().map(|_| self.smart_writer(&cluster)).collect();
+        }
         Some(Running { leader, processes, writers, _cluster: cluster })
     }
 }
@@ -141,6 +166,7 @@ impl Writer {
             Self::Raftlog(log) => {
                 grpc::append(log, grpc::batch(NAME, "probe")).await?.leader == node.address
             }
+            Self::Crate(_) | Self::Kafka(_) => unreachable!("they are made once there is a leader"),
             Self::Etcd(channel) => {
                 let status: EtcdStatus =
                     etcd(channel, "/etcdserverpb.Maintenance/Status", ()).await?;
@@ -168,6 +194,24 @@ impl Writer {
         match self {
             Self::Raftlog(log) => {
                 ensure!(grpc::append(log, grpc::batch_of(NAME, values)).await?.flushed)
+            }
+            Self::Crate(producer) => {
+                let mut receipts = Vec::new();
+                for value in values {
+                    receipts.push(producer.send(grpc::record(value)).await?);
+                }
+                for receipt in receipts {
+                    receipt.await?;
+                }
+            }
+            Self::Kafka(producer) => {
+                let send = |value: &Bytes| {
+                    let record = FutureRecord::<(), [u8]>::to(NAME).partition(0).payload(value);
+                    producer.send_result(record).map_err(|(error, _)| error)
+                };
+                for delivery in values.iter().map(send).collect::<Result<Vec<_>, _>>()? {
+                    delivery.await?.map_err(|(error, _)| error)?;
+                }
             }
             Self::Etcd(channel) if values.len() == 1 => {
                 etcd(channel, "/etcdserverpb.KV/Put", put(values[0].clone())).await?

@@ -19,7 +19,7 @@ use crate::plan::Plan;
 use crate::rare_paths;
 use crate::report::Report;
 use crate::timeline::{self, name, names, note};
-use crate::world::{channel_to, clock, random};
+use crate::world::{channel_to, clock, kafka_connection_to, random};
 
 /// Once a majority is healthy, an append and a linearizable read must succeed within this time.
 /// Over 3 s of it can go to TCP, which may have just begun to wait before it sends again.
@@ -86,7 +86,10 @@ fn start_workload(cluster: &Cluster) -> Workload {
     cluster.world.as_client(|| {
         let nodes = cluster.hosts().into_iter().map(channel_to).map(Log::new).collect();
         let connect = || cluster.client(&cluster.hosts(), RECOVERS_WITHIN);
-        Workload::start(nodes, connect, load, random::number())
+        let hosts = cluster.hosts();
+        let dial = move |node: usize| kafka_connection_to(hosts[node]).boxed();
+        let workload = Workload::start(nodes, connect, load, random::number());
+        workload.with_kafka(std::sync::Arc::new(dial), random::number())
     })
 }
 

@@ -6,6 +6,7 @@
 mod applications;
 mod cluster_faults;
 mod history;
+mod kafka;
 mod lifecycle;
 mod minorities;
 mod model;
@@ -18,7 +19,9 @@ mod workload;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
+use futures_util::FutureExt;
 pub use history::{Fate, History};
 pub use nemesis::Fault;
 use nemesis::Nemesis;
@@ -28,6 +31,7 @@ pub use validators::violations;
 pub use workload::{Clients, Load, Workload};
 
 use crate::faults::Volume;
+use crate::kafka::Connection;
 use crate::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, grpc};
 
 /// What some runs came to.
@@ -51,8 +55,12 @@ pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report
         "seed {seed}: {size} nodes, {write_path}, {threads}, relays: {has_relays}, root: {root}"
     );
     let volumes: Vec<Volume> = (0..size).filter(|_| root).map(|_| Volume::new(600)).collect();
-    let mut cluster =
-        Cluster::of(size).set(write_path).set(&threads).set("scrub.rate=256MiB").build();
+    let mut cluster = Cluster::of(size)
+        .with_kafka()
+        .set(write_path)
+        .set(&threads)
+        .set("scrub.rate=256MiB")
+        .build();
     volumes.iter().zip(&mut cluster.nodes).for_each(|(volume, node)| volume.host(node));
     let network = if has_relays { Some(Network::between(&mut cluster).await) } else { None };
     cluster.start_all().await;
@@ -79,7 +87,15 @@ pub async fn under_load(cluster: &mut Cluster, script: impl AsyncFnOnce(&mut Clu
 
 fn start_workload(cluster: &Cluster, seed: u64) -> Workload {
     let nodes = cluster.nodes.iter().map(grpc::connect).collect();
-    Workload::start(nodes, || cluster.client(), Load::default(), seed)
+    let workload = Workload::start(nodes, || cluster.client(), Load::default(), seed);
+    let addresses =
+        cluster.nodes.iter().map(|node| node.kafka_address.clone()).collect::<Option<Vec<_>>>();
+    let Some(addresses) = addresses else { return workload };
+    let dial = move |node: usize| {
+        let address = addresses[node].clone();
+        async move { Connection::dial(&address).await }.boxed()
+    };
+    workload.with_kafka(Arc::new(dial), seed)
 }
 
 /// Leaves the nodes stopped.

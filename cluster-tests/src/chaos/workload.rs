@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::applications::Applications;
 use super::history::{Append, Fate, Find, History, KEYS, Read, Value};
+use super::kafka::{Dial, KafkaClient};
 use super::lifecycle::Lifecycle;
 use super::pace::Pace;
 use crate::PATIENCE;
@@ -112,6 +113,17 @@ impl Workload {
         Self { clients, applications, writers, readers }
     }
 
+    pub fn with_kafka(mut self, dial: Dial, seed: u64) -> Self {
+        if !self.clients.load.may_lose_records {
+            let client = KafkaClient { clients: self.clients.clone(), dial };
+            let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 48);
+            self.writers.spawn(client.clone().produce(rng(1)));
+            self.writers.spawn(client.clone().produce(rng(2)));
+            self.writers.spawn(client.commit(rng(3)));
+        }
+        self
+    }
+
     /// Lets the producers finish what they have begun. Call it once the faults have ended.
     pub async fn finish(mut self) -> History {
         self.clients.pace.stop();
@@ -164,7 +176,7 @@ impl Clients {
     }
 
     /// Mostly small, and now and then large enough to roll segments.
-    fn batch(&self, rng: &mut StdRng) -> Vec<Record> {
+    pub(super) fn batch(&self, rng: &mut StdRng) -> Vec<Record> {
         let record = |_| {
             let mut value = self.serials.fetch_add(1, Ordering::Relaxed).to_le_bytes().to_vec();
             let Load { large_share, max_large_bytes, .. } = self.load;
@@ -176,7 +188,7 @@ impl Clients {
     }
 
     /// Enters a batch in the history as unknown, before it is sent. Returns its place there.
-    fn begin(&self, records: &[Record]) -> usize {
+    pub(super) fn begin(&self, records: &[Record]) -> usize {
         let values = records.iter().map(|record| Value::of(&record.value)).collect();
         let mut history = self.history.lock();
         history.appends.push(Append {
@@ -187,7 +199,7 @@ impl Clients {
         history.appends.len() - 1
     }
 
-    fn end(&self, place: usize, fate: Fate) {
+    pub(super) fn end(&self, place: usize, fate: Fate) {
         let append = &mut self.history.lock().appends[place];
         (append.during.end, append.fate) = (self.now(), fate);
         if let Fate::Acknowledged(first) = fate {
@@ -195,7 +207,7 @@ impl Clients {
         }
     }
 
-    fn any_node(&self, rng: &mut StdRng) -> usize {
+    pub(super) fn any_node(&self, rng: &mut StdRng) -> usize {
         rng.random_range(0..self.nodes.len())
     }
 

@@ -18,6 +18,7 @@ mod flush_modes;
 mod greedy_clients;
 mod groups;
 mod grpc_spec;
+mod kafka;
 mod membership;
 mod ops_endpoints;
 mod partitions;

@@ -85,7 +85,7 @@ impl Access {
             Right::Append(topic) => format!("append to topic {topic:?}"),
             Right::Read(topic) => format!("read topic {topic:?}"),
             Right::See(topic) => format!("use topic {topic:?}"),
-            Right::Group(group) => format!("use group {group:?}"),
+            Right::Group(group) | Right::Join(group) => format!("use group {group:?}"),
             Right::Admin => "administer the cluster".to_owned(),
         };
         Err(Error::PermissionDenied { token_name: grant.name.clone(), action })

@@ -1,4 +1,4 @@
-//! The TLS settings of the three ports, and of calls to other nodes.
+//! The TLS settings of the ports, and of calls to other nodes.
 //!
 //! Between nodes, both ends must show a certificate from the CA that is valid for [`PEER_NAME`]. So
 //! any other certificate from the same CA, such as a client's, does not pass. Nor does a node need a
@@ -23,6 +23,7 @@ pub const PEER_NAME: &str = "peer.raftlog.invalid";
 pub struct Tls {
     pub clients: TlsAcceptor,
     pub http: TlsAcceptor,
+    pub kafka: TlsAcceptor,
     /// It checks the chain. The name is left to [`is_peer`].
     pub peers: TlsAcceptor,
     pub dialer: TlsConnector,
@@ -93,7 +94,8 @@ impl Tls {
         };
         Ok(Some(Self {
             clients: speaking(b"h2", public.clone()),
-            http: speaking(b"http/1.1", public),
+            http: speaking(b"http/1.1", public.clone()),
+            kafka: TlsAcceptor::from(Arc::new(public)),
             peers: speaking(b"h2", peers),
             dialer: Arc::new(dialer).into(),
             expires_at,

@@ -35,6 +35,10 @@ impl Caller {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"Bearer ") => token.trim_ascii(),
             _ => b"",
         };
+        Self::from_token(token)
+    }
+
+    pub fn from_token(token: &[u8]) -> Self {
         Self::Token(hash(token))
     }
 
@@ -52,6 +56,8 @@ pub enum Right<'a> {
     See(&'a str),
     /// To keep positions under this name, in the topics that it may read.
     Group(&'a str),
+    /// To take part in the group. It takes the right to read some topic too.
+    Join(&'a str),
     Admin,
 }
 
@@ -84,6 +90,7 @@ impl Grant {
                 self.admin || covers(&self.append, topic) || covers(&self.read, topic)
             }
             Right::Group(group) => self.groups.is_empty() || covers(&self.groups, group),
+            Right::Join(group) => !self.read.is_empty() && self.allows(Right::Group(group)),
             Right::Admin => self.admin,
         }
     }

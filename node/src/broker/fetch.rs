@@ -34,6 +34,9 @@ const LARGE_RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 pub trait PageFormat: 'static {
     type Encoded: Send + 'static;
 
+    /// What a page takes beyond its records, if its reader counts that.
+    const PAGE_OVERHEAD_BYTES: usize = 0;
+
     /// What the record adds to an encoded page.
     fn size_of(record: &StoredRecord) -> usize;
 

@@ -30,22 +30,8 @@ impl LeaderRequest for CommittedOffset {
     type Response = ();
 
     async fn execute(self, broker: &Broker, route: Route) -> Result<(), Error> {
-        let arrived = Instant::now();
         let topic = self.topic.clone();
-        let body = control_body(control::Kind::Commit(self));
-        let permit = Some(broker.admission.reserve(None, body.len(), WhenFull::Refuse).await?);
-        let proposal = Proposal {
-            class: Class::Position,
-            producer_batch: None,
-            body,
-            topic,
-            goal: Stage::Apply,
-            arrived,
-            in_term: None,
-            permit,
-        };
-        route.shard.propose(proposal, route.leadership).await?.committed().await?;
-        Ok(())
+        broker.commit_group_entry(route, topic, control::Kind::Commit(self), None).await
     }
 
     async fn forward(&self, leader: &Peer) -> Result<(), ForwardError> {
@@ -54,6 +40,31 @@ impl LeaderRequest for CommittedOffset {
 }
 
 impl Broker {
+    /// On the leader. `subject` is for the errors.
+    pub(super) async fn commit_group_entry(
+        &self,
+        Route { shard, leadership, pass, .. }: Route,
+        subject: String,
+        entry: control::Kind,
+        in_term: Option<u64>,
+    ) -> Result<(), Error> {
+        let (arrived, body) = (Instant::now(), control_body(entry));
+        let permit = Some(self.admission.reserve(None, body.len(), WhenFull::Refuse).await?);
+        let proposal = Proposal {
+            class: Class::Position,
+            producer_batch: None,
+            body,
+            topic: subject,
+            goal: Stage::Apply,
+            arrived,
+            in_term,
+            permit,
+        };
+        let pending = shard.propose(proposal, leadership).await?;
+        drop(pass);
+        pending.committed().await.map(drop)
+    }
+
     pub async fn commit_offset(
         &self,
         caller: &Caller,
@@ -89,6 +100,7 @@ impl Broker {
                 topic: topic.name.to_string(),
                 offset: offset.0,
                 topic_id,
+                metadata: String::new(),
             };
             self.commit_offset(caller, position).await?;
             Ok((topic.name, offset))

@@ -85,11 +85,38 @@ impl Broker {
         settings: SettingsChange,
     ) -> Result<(), Error> {
         self.require(caller, Right::Admin)?;
+        self.create(name, settings).await
+    }
+
+    /// Creates a topic as an append to it would, for a protocol that has its clients ask first.
+    pub async fn auto_create_topic(&self, caller: &Caller, name: String) -> Result<(), Error> {
+        self.require(caller, Right::Append(&name))?;
+        let refusal = self.shard_to_administer().await?.state().refusal_to_create(&name);
+        match refusal {
+            Some(refusal) => Err(Error::Refused { refusal, topic: name }),
+            None => self.create(name, SettingsChange::default()).await,
+        }
+    }
+
+    async fn create(&self, name: String, settings: SettingsChange) -> Result<(), Error> {
         limits::check_name("topic", &name)?;
         let settings = settings.applied_to(&name, TopicSettings::default())?;
         self.shard_to_administer().await?;
         let kind = Some(topic_change::Kind::Create(settings));
         self.administer(control::Kind::ChangeTopic(TopicChange { name, revision: 0, kind })).await
+    }
+
+    /// Whether the caller could give a topic these settings, which it has `before`. Nothing changes.
+    pub fn check_settings(
+        &self,
+        caller: &Caller,
+        name: &str,
+        settings: SettingsChange,
+        before: TopicSettings,
+    ) -> Result<(), Error> {
+        self.require(caller, Right::Admin)?;
+        limits::check_name("topic", name)?;
+        Ok(settings.applied_to(name, before).map(drop)?)
     }
 
     /// All the partitions of the topic that has this name, or of which it is one.

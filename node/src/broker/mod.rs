@@ -7,7 +7,11 @@
 //! | File | Operations |
 //! | --- | --- |
 //! | `produce.rs` | Append a batch, or a stream of batches in order |
+//! | `pipeline.rs` | Append to many partitions in order, each batch with an answer of its own |
 //! | `consume.rs` | Read a page, follow a topic, find by key |
+//! | `partitions.rs`, `poll.rs` | Look partitions up by number; wait for records in many at once |
+//! | `coordinator/` | The members of consumer groups, and their rebalances |
+//! | `discovery.rs` | Tell the clients of other protocols which node to call |
 //! | `topics.rs`, `groups.rs` | Describe topics and producers; keep, reset and delete groups' positions |
 //! | `lifecycle.rs`, `settings.rs` | Create, update, truncate and delete topics; erase keys |
 //! | `delays.rs`, `cleaning.rs` | List and cancel delayed batches; clean the log |
@@ -21,12 +25,17 @@ mod admin;
 mod admission;
 mod cleaning;
 mod consume;
+mod coordinator;
 mod delays;
 mod diagnosis;
+mod discovery;
 mod fetch;
 mod forward;
 mod groups;
 mod lifecycle;
+mod partitions;
+mod pipeline;
+mod poll;
 mod produce;
 mod settings;
 mod status;
@@ -41,10 +50,15 @@ use std::sync::Arc;
 pub use admin::{BackupChunk, ClusterChange, MemberInfo};
 pub use admission::{AdmittedRequest, ClientQuota, WhenFull};
 pub use consume::{Consistency, FindRequest, ReadRequest, Start, TopicPin};
+pub use coordinator::Commit;
+pub use discovery::{Directory, Endpoint};
 pub use fetch::{PageFormat, PagePermit};
 pub use lifecycle::{Change, Selection};
+pub use partitions::{Catalog, Partition};
+pub use pipeline::{Answer, EpochProducer, Pipeline};
+pub use poll::{Poll, Polled, Wanted};
 pub use produce::Appended;
-pub use settings::SettingsChange;
+pub use settings::{DEFAULT_KEEP_TOMBSTONES_MS, SettingsChange};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 pub use topics::Listing;
@@ -75,6 +89,7 @@ pub struct Broker {
     turns: turns::Turns,
     throttle: throttle::Throttle,
     backups: Arc<Semaphore>,
+    coordinator: coordinator::Coordinator,
 }
 
 impl Broker {
@@ -92,10 +107,12 @@ impl Broker {
             readers: fetch::ReaderBudget::default(),
             throttle: throttle::Throttle::default(),
             backups: Arc::new(Semaphore::new(admin::MAX_BACKUPS)),
+            coordinator: coordinator::Coordinator::default(),
             node,
             env,
         });
         broker.env.spawn(broker.clone().reclaim_stalled_pages());
+        broker.env.spawn(broker.clone().keep_groups());
         broker
     }
 

@@ -24,8 +24,9 @@ use crate::transport::{ForwardError, Peer};
 use crate::types::error::Error;
 
 /// Past this many batches whose answers the client has not taken, no more of its stream is read.
-const MAX_UNANSWERED: usize = 1024;
+pub(super) const MAX_UNANSWERED: usize = 1024;
 
+#[derive(Clone)]
 pub struct Appended {
     /// `None` for a delayed batch, and for one that was answered from the page cache.
     pub first_offset: Option<Offset>,
@@ -105,12 +106,7 @@ impl Broker {
     {
         let (submitted, mut pending) = mpsc::channel(MAX_UNANSWERED);
         let (answers, untaken) = mpsc::channel(MAX_UNANSWERED);
-        let submitter = Submitter {
-            broker: self.clone(),
-            slots: Arc::new(Semaphore::new(MAX_UNANSWERED)),
-            leader: Leader::Unknown,
-            to_leader: None,
-        };
+        let submitter = Submitter::new(self.clone());
         self.env.spawn(async move {
             let submit_all = async {
                 submitter.run(batches, submitted).await;
@@ -169,19 +165,24 @@ impl Broker {
     }
 }
 
-type Answer<E> = BoxFuture<'static, Result<Appended, E>>;
+pub(super) type Answer<E> = BoxFuture<'static, Result<Appended, E>>;
 
 /// The half of a stream that hands each batch to the leader.
-struct Submitter {
+pub(super) struct Submitter {
     broker: Arc<Broker>,
     /// One for each batch whose answer the client has not taken.
-    slots: Arc<Semaphore>,
+    pub slots: Arc<Semaphore>,
     /// Where the last batch went.
     leader: Leader,
     to_leader: Option<ForwardStream>,
 }
 
 impl Submitter {
+    pub fn new(broker: Arc<Broker>) -> Self {
+        let slots = Arc::new(Semaphore::new(MAX_UNANSWERED));
+        Self { broker, slots, leader: Leader::Unknown, to_leader: None }
+    }
+
     async fn run<E: From<Error> + Send + 'static>(
         mut self,
         batches: impl Stream<Item = Result<ValidatedBatch, E>>,
@@ -203,7 +204,8 @@ impl Submitter {
         }
     }
 
-    async fn submit<E: From<Error> + 'static>(
+    /// The caller must hold one of the slots.
+    pub async fn submit<E: From<Error> + 'static>(
         &mut self,
         batch: ValidatedBatch,
     ) -> Result<Answer<E>, Error> {

@@ -3,9 +3,9 @@
 use raftlog_proto::{Failure, limits, partition_name};
 
 use crate::types::limits::MIN_RETAINED_BYTES;
-use crate::types::pb::stored::TopicSettings;
+use crate::types::pb::stored::{KafkaSettings, TopicSettings};
 
-const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
+pub const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
 
 /// What is `None` stays as it is.
 #[derive(Clone, Copy, Default)]
@@ -18,6 +18,8 @@ pub struct SettingsChange {
     pub keep_tombstones_ms: Option<u64>,
     /// The nodes' retention is to apply.
     pub node_retention: bool,
+    /// What the fields above were made from. Any other change of retention drops it.
+    pub kafka: Option<KafkaSettings>,
 }
 
 impl SettingsChange {
@@ -27,8 +29,15 @@ impl SettingsChange {
         topic: &str,
         before: TopicSettings,
     ) -> Result<TopicSettings, Failure> {
-        let Self { partitions, max_age_ms, max_bytes, compact, keep_tombstones_ms, node_retention } =
-            self;
+        let Self {
+            partitions,
+            max_age_ms,
+            max_bytes,
+            compact,
+            keep_tombstones_ms,
+            node_retention,
+            kafka,
+        } = self;
         let sets_retention = max_age_ms.is_some() || max_bytes.is_some() || compact == Some(true);
         if node_retention && sets_retention {
             return Err(Failure::invalid(
@@ -71,9 +80,11 @@ impl SettingsChange {
 
         let limit =
             |asked: Option<u64>, kept| asked.map_or(kept, |asked| (asked > 0).then_some(asked));
+        let keeps_retention = !sets_retention && compact.is_none() && keep_tombstones_ms.is_none();
         let keep_tombstones_ms = keep_tombstones_ms.or(kept.keep_tombstones_ms);
         Ok(TopicSettings {
             partitions,
+            kafka: kafka.or(kept.kafka.filter(|_| keeps_retention)),
             has_own_retention: kept.has_own_retention || sets_retention,
             max_age_ms: limit(max_age_ms, kept.max_age_ms),
             max_bytes: limit(max_bytes, kept.max_bytes),
@@ -94,6 +105,7 @@ mod tests {
         compact: None,
         keep_tombstones_ms: None,
         node_retention: false,
+        kafka: None,
     };
     const COMPACTED: TopicSettings = TopicSettings {
         partitions: 2,
@@ -101,6 +113,7 @@ mod tests {
         max_age_ms: Some(5),
         max_bytes: None,
         keep_tombstones_ms: Some(7),
+        kafka: None,
     };
 
     #[test]

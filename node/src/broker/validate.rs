@@ -13,6 +13,7 @@ use crate::env::Instant;
 use crate::raft::tracker::Permit;
 use crate::shard::ProducerBatch;
 use crate::state::batch::{AppendView, RecordView};
+use crate::state::command::EntryBuffer;
 use crate::types::error::Error;
 use crate::types::stage::Stage;
 
@@ -35,9 +36,27 @@ impl Broker {
         caller: &Caller,
         admitted: AdmittedRequest,
     ) -> Result<ValidatedBatch, Error> {
+        let is_from_a_node = matches!(caller, Caller::Peer);
+        self.validate_from(caller, admitted, is_from_a_node)
+    }
+
+    /// Only a request that a node has built may have extensions.
+    pub(super) fn validate_from(
+        &self,
+        caller: &Caller,
+        admitted: AdmittedRequest,
+        is_from_a_node: bool,
+    ) -> Result<ValidatedBatch, Error> {
         let AdmittedRequest { buffer, permit, waited } = admitted;
         let arrived = Instant::now() - waited;
         let request = AppendView::parse(buffer.request())?;
+        if !is_from_a_node {
+            request.check_public()?;
+        }
+        let finish = match request.topic_id {
+            Some(_) => EntryBuffer::finish_extended,
+            None => EntryBuffer::finish,
+        };
         let goal = check_fields(&request)?;
         let fingerprint = check_records(&request)?;
         self.require(caller, Right::Append(request.topic))?;
@@ -47,11 +66,12 @@ impl Broker {
             producer_batch: producer.map(|it| ProducerBatch {
                 producer: it.id.to_owned(),
                 sequence: it.sequence,
+                epoch: it.epoch,
                 fingerprint,
             }),
             topic: request.topic.to_owned(),
             deliver_at_ms: request.deliver_at_ms,
-            body: buffer.finish(self.node.env().unix_ms(), fingerprint),
+            body: finish(buffer, self.node.env().unix_ms(), fingerprint),
             goal,
             permit,
             arrived,
@@ -62,7 +82,10 @@ impl Broker {
 /// Returns the stage after which the request wants its answer.
 fn check_fields(request: &AppendView<'_>) -> Result<Stage, Error> {
     limits::check_name("topic", request.topic)?;
-    limits::check_record_count(request.record_count)?;
+    // Other protocols' clients fill a batch by its bytes alone.
+    if request.topic_id.is_none() || request.record_count == 0 {
+        limits::check_record_count(request.record_count)?;
+    }
     if let Some(producer) = request.producer {
         limits::check_name("producer.id", producer.id)?;
     }

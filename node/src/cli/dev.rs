@@ -22,6 +22,7 @@ use crate::types::stage::Stage;
 
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;
+const KAFKA_PORT_GAP: u16 = 300;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
@@ -32,7 +33,7 @@ pub struct Options {
     /// Where the nodes keep their data and logs
     #[arg(long, default_value = "raftlog-dev")]
     dir: PathBuf,
-    /// The first client port. Peer ports are 100 higher, and HTTP ports 200
+    /// The first client port. Peer ports are 100 higher, HTTP ports 200, and Kafka ports 300
     #[arg(long, default_value_t = 7400, value_parser = clap::value_parser!(u16).range(1..=65_300))]
     port: u16,
 }
@@ -48,12 +49,14 @@ struct Process {
 
 pub async fn run(options: Options) -> Result<()> {
     options.check_folder()?;
-    options.check_ports()?;
+    options.check_ports(&[0, PEER_PORT_GAP, HTTP_PORT_GAP])?;
+    let has_kafka = options.has_free_ports("Kafka", KAFKA_PORT_GAP);
     let stop = super::stop_signal()?;
-    let mut nodes =
-        (0..options.nodes).map(|node| options.spawn(node)).collect::<Result<Vec<_>>>()?;
+    let mut nodes = (0..options.nodes)
+        .map(|node| options.spawn(node, has_kafka))
+        .collect::<Result<Vec<_>>>()?;
     let outcome = tokio::select! {
-        outcome = supervise(&options, &mut nodes) => outcome,
+        outcome = supervise(&options, &mut nodes, has_kafka) => outcome,
         () = stop => Ok(()),
     };
     stop_all(&mut nodes).await.and(outcome)
@@ -61,7 +64,16 @@ pub async fn run(options: Options) -> Result<()> {
 
 impl Options {
     fn address(&self, node: u16, gap: u16) -> String {
-        format!("127.0.0.1:{}", self.port + gap + node)
+        format!("127.0.0.1:{}", u32::from(self.port) + u32::from(gap + node))
+    }
+
+    /// Another protocol's ports are left out if one is taken, since a script may not know of them.
+    fn has_free_ports(&self, protocol: &str, gap: u16) -> bool {
+        let checked = self.check_ports(&[gap]);
+        if let Err(error) = &checked {
+            say!("warning: running without the {protocol} ports: {error}");
+        }
+        checked.is_ok()
     }
 
     fn check_folder(&self) -> Result<()> {
@@ -77,9 +89,10 @@ impl Options {
     }
 
     /// Otherwise the greeting could go to whichever cluster has the ports.
-    fn check_ports(&self) -> Result<()> {
-        let gaps = [0, PEER_PORT_GAP, HTTP_PORT_GAP];
-        for address in (0..self.nodes).flat_map(|node| gaps.map(|gap| self.address(node, gap))) {
+    fn check_ports(&self, gaps: &[u16]) -> Result<()> {
+        for address in
+            (0..self.nodes).flat_map(|node| gaps.iter().map(move |&gap| self.address(node, gap)))
+        {
             if let Err(error) = std::net::TcpListener::bind(&address) {
                 bail!("cannot listen on {address}: {error}. Stop what is there, or change --port");
             }
@@ -87,7 +100,7 @@ impl Options {
         Ok(())
     }
 
-    fn spawn(&self, node: u16) -> Result<Process> {
+    fn spawn(&self, node: u16, has_kafka: bool) -> Result<Process> {
         let name = format!("n{}", node + 1);
         let founder = |other| format!("n{}={}", other + 1, self.address(other, PEER_PORT_GAP));
         let data_dir = self.dir.join(&name);
@@ -101,7 +114,9 @@ impl Options {
             ("--http-listen", self.address(node, HTTP_PORT_GAP)),
             ("--cluster", (0..self.nodes).map(founder).collect::<Vec<_>>().join(",")),
         ];
-        let flags = flags.into_iter().flat_map(|(flag, value)| [flag.to_owned(), value]);
+        let kafka = has_kafka.then(|| ("--kafka-listen", self.address(node, KAFKA_PORT_GAP)));
+        let flags =
+            flags.into_iter().chain(kafka).flat_map(|(flag, value)| [flag.to_owned(), value]);
         let arguments: Vec<String> = std::iter::once("serve".to_owned()).chain(flags).collect();
 
         let log = self.dir.join(format!("{name}.log"));
@@ -118,7 +133,7 @@ impl Options {
     }
 }
 
-async fn supervise(options: &Options, nodes: &mut [Process]) -> Result<()> {
+async fn supervise(options: &Options, nodes: &mut [Process], has_kafka: bool) -> Result<()> {
     let endpoints: Vec<String> = (0..options.nodes).map(|node| options.address(node, 0)).collect();
     let rows = nodes.iter().zip(&endpoints).map(|(node, address)| {
         let pid = node.child.id().unwrap_or_default().to_string();
@@ -136,7 +151,13 @@ async fn supervise(options: &Options, nodes: &mut [Process]) -> Result<()> {
     };
     let leader = pids.into_iter().find(|(name, _)| Some(name) == leader.as_ref());
     let (page, suggestions) = (options.address(0, HTTP_PORT_GAP), suggestions(&endpoints, leader));
-    print(format!("{greeting}\n\n{processes}\n\nWatch it at http://{page}/\n\n{suggestions}"))?;
+    let mut ports = format!("Watch it at http://{page}/");
+    if has_kafka {
+        let servers =
+            Vec::from_iter((0..options.nodes).map(|it| options.address(it, KAFKA_PORT_GAP)));
+        ports += &format!("\nKafka clients: bootstrap.servers={}", servers.join(","));
+    }
+    print(format!("{greeting}\n\n{processes}\n\n{ports}\n\n{suggestions}"))?;
 
     while let Some((status, node)) = exits.next().await {
         let arguments: Vec<String> = node.arguments.iter().map(|word| quoted(word)).collect();

@@ -44,6 +44,9 @@ pub struct Options {
     /// Where to listen for HTTP [default: 127.0.0.1:7600]
     #[arg(long, value_name = "ADDR")]
     http_listen: Option<String>,
+    /// Where to listen for Kafka clients [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    kafka_listen: Option<String>,
     /// The founders' peer addresses. Without it, an empty folder founds a cluster of one
     #[arg(long, value_name = "NAME=ADDR,...")]
     cluster: Option<String>,
@@ -56,6 +59,9 @@ pub struct Options {
     /// The peer address that others are told [default: as in --cluster, or --peer-listen]
     #[arg(long, value_name = "ADDR")]
     peer_advertise: Option<String>,
+    /// The address that Kafka clients are told [default: --kafka-listen]
+    #[arg(long, value_name = "ADDR")]
+    kafka_advertise: Option<String>,
     /// Allow listening on other interfaces than loopback, without TLS
     #[arg(long)]
     insecure: bool,
@@ -84,10 +90,12 @@ impl Options {
             ("listen", &self.listen),
             ("peer-listen", &self.peer_listen),
             ("http-listen", &self.http_listen),
+            ("kafka-listen", &self.kafka_listen),
             ("cluster", &self.cluster),
             ("join", &self.join),
             ("advertise", &self.advertise),
             ("peer-advertise", &self.peer_advertise),
+            ("kafka-advertise", &self.kafka_advertise),
             ("insecure", &self.insecure.then(|| "true".to_owned())),
         ] {
             settings

@@ -203,7 +203,7 @@ mod tests {
             bootstrap: cluster_id.map(founded),
             is_restored: false,
             max_version: 2,
-            unix_ms: None,
+            ..Introduction::default()
         }
     }
 

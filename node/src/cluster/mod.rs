@@ -33,7 +33,9 @@ use crate::store::NodeDisk;
 use crate::store::health::DiskHealth;
 use crate::transport::Dialer;
 use crate::transport::header::ClusterId;
-use crate::types::pb::peer::{EnrolRequest, EnrolResponse, Introduction, Versions};
+use crate::types::pb::peer::{
+    EnrolRequest, EnrolResponse, Introduction, ProtocolAddresses, Versions,
+};
 use crate::types::pb::stored::{BootstrapRecord, Member};
 use crate::types::version::{SharedVersion, Version};
 
@@ -77,6 +79,7 @@ pub struct Node {
     disk: NodeDisk,
     dialer: Dialer,
     metrics: Arc<Metrics>,
+    protocols: ProtocolAddresses,
     /// Its directory comes from `restore` or `recover`.
     is_restored: bool,
     /// Set once it is durable, and never changed.
@@ -89,6 +92,7 @@ pub struct Node {
 pub struct Addresses {
     pub peers: String,
     pub clients: String,
+    pub protocols: ProtocolAddresses,
 }
 
 impl Node {
@@ -120,6 +124,7 @@ impl Node {
             dynamic,
             disk,
             metrics,
+            protocols: addresses.protocols,
             is_restored: identity.former_cluster_id.is_some(),
             cluster: OnceLock::new(),
             life: watch::Sender::new(Life { member, phase: Phase::Bootstrapping }),
@@ -173,6 +178,10 @@ impl Node {
         self.life.borrow().member.clone()
     }
 
+    pub fn protocols(&self) -> &ProtocolAddresses {
+        &self.protocols
+    }
+
     /// The version that the cluster was founded at, or a later one that this node has applied.
     pub fn active_version(&self) -> Version {
         self.dialer.active_version.get()
@@ -187,13 +196,15 @@ impl Node {
     }
 
     pub fn introduction(&self) -> Introduction {
+        let is_upgraded = self.active_version() > Version::FIRST;
         Introduction {
             member: Some(self.member()),
             initial_names: self.config.cluster.keys().cloned().collect(),
             bootstrap: self.cluster().map(|cluster| cluster.record.clone()),
             is_restored: self.is_restored,
             max_version: Version::MAX.to_field(),
-            unix_ms: (self.active_version() > Version::FIRST).then(|| self.env().unix_ms()),
+            unix_ms: is_upgraded.then(|| self.env().unix_ms()),
+            protocols: is_upgraded.then(|| self.protocols.clone()),
         }
     }
 

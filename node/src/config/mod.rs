@@ -35,12 +35,14 @@ pub struct Config {
     pub listen: String,
     pub peer_listen: String,
     pub http_listen: String,
+    pub kafka_listen: Option<String>,
     /// The founders' peer addresses, by name. Empty if none were given.
     pub cluster: BTreeMap<String, String>,
     /// Peer addresses of a cluster to join. Empty if none were given.
     pub join: Vec<String>,
     pub advertise: Option<String>,
     pub peer_advertise: Option<String>,
+    pub kafka_advertise: Option<String>,
     pub insecure: bool,
     pub secrets: Secrets,
     pub connections: ConnectionLimits,
@@ -126,10 +128,12 @@ impl Default for Config {
             listen: "127.0.0.1:7400".into(),
             peer_listen: "127.0.0.1:7500".into(),
             http_listen: "127.0.0.1:7600".into(),
+            kafka_listen: None,
             cluster: BTreeMap::new(),
             join: Vec::new(),
             advertise: None,
             peer_advertise: None,
+            kafka_advertise: None,
             insecure: false,
             secrets: Secrets::default(),
             connections: ConnectionLimits { in_all: 4096, per_client: 1024 },
@@ -185,10 +189,12 @@ keys! {
     "listen" => listen = address;
     "peer_listen" => peer_listen = address;
     "http_listen" => http_listen = address;
+    "kafka_listen" => kafka_listen = address;
     "cluster" => cluster = cluster;
     "join" => join = addresses;
     "advertise" => advertise = address;
     "peer_advertise" => peer_advertise = address;
+    "kafka_advertise" => kafka_advertise = address;
     "insecure" => insecure = one_of(SWITCH);
     "tls.ca" => secrets.ca = path;
     "tls.cert" => secrets.cert = path;
@@ -305,6 +311,9 @@ impl Config {
             );
         } else if peer_cert.is_some() != peer_key.is_some() {
             return Err("tls.peer_cert and tls.peer_key go together".into());
+        }
+        if self.kafka_advertise.is_some() && self.kafka_listen.is_none() {
+            return Err("--kafka-advertise needs --kafka-listen".into());
         }
         if !self.cluster.is_empty() && !self.join.is_empty() {
             return Err("--cluster founds a cluster and --join enters one: give only one".into());

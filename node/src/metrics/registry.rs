@@ -25,6 +25,9 @@ pub struct Counters {
     flush_entries: Histogram,
     flush_bytes: Histogram,
     refusals: Family<Label, Counter>,
+    kafka_requests: Family<Label, Counter>,
+    pub kafka_closed_connections: Counter,
+    pub rebalances: Counter,
     pub elections: Counter,
     pub fast_failovers: Counter,
     pub reopens: Counter,
@@ -89,6 +92,24 @@ impl Default for Counters {
                 byte_buckets,
             ),
             refusals: register(all, "refusals", "Errors sent to clients, by reason", refusals),
+            kafka_requests: register(
+                all,
+                "kafka_requests",
+                "Requests on the Kafka port",
+                Family::default(),
+            ),
+            kafka_closed_connections: register(
+                all,
+                "kafka_closed_connections",
+                "Connections to the Kafka port that were closed for what they sent",
+                Counter::default(),
+            ),
+            rebalances: register(
+                all,
+                "group_rebalances",
+                "Generations of consumer groups that this node has stored as the leader",
+                Counter::default(),
+            ),
             copied_bytes: register(
                 all,
                 "cleaner_copied_bytes",
@@ -180,6 +201,10 @@ impl Counters {
     /// Notes an error that a client was sent.
     pub fn refused(&self, reason: Reason) {
         self.refusals.get_or_create(&[("reason", reason.as_str())]).inc();
+    }
+
+    pub fn kafka_request(&self, api: &'static str) {
+        self.kafka_requests.get_or_create(&[("api", api)]).inc();
     }
 
     /// These counters and the gauges, as OpenMetrics text.

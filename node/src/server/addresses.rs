@@ -7,12 +7,14 @@ use anyhow::{Result, bail};
 use crate::cluster::Addresses;
 use crate::config::values::{host_of, is_wildcard};
 use crate::config::{Config, UsageError};
+use crate::types::pb::peer::ProtocolAddresses;
 
 /// The ports that the node listens on, which the system has chosen if they were given as 0.
 #[derive(Clone, Copy)]
 pub struct BoundPorts {
     pub clients: u16,
     pub peers: u16,
+    pub kafka: Option<u16>,
 }
 
 /// A node that has run before is only warned, since a cluster on one host can live with a wildcard.
@@ -34,12 +36,29 @@ pub fn advertised(config: &Config, bound: BoundPorts, is_first_start: bool) -> R
     let client_host = if is_wildcard(&config.listen) { &peers } else { &config.listen };
     let clients = config.advertise.clone().unwrap_or_else(|| as_bound(client_host, bound.clients));
 
+    let kafka = kafka_address(config, bound, &clients)?;
+
     match wildcard_problem(config, &peers) {
         Some(problem) if is_first_start => bail!(UsageError(problem)),
         Some(problem) => tracing::warn!("{problem}"),
         None => {}
     }
-    Ok(Addresses { peers, clients })
+    Ok(Addresses { peers, clients, protocols: ProtocolAddresses { kafka } })
+}
+
+/// Kafka clients call only the address that they are told, also on a node that is alone.
+fn kafka_address(config: &Config, bound: BoundPorts, clients: &str) -> Result<String> {
+    let Some((listen, port)) = config.kafka_listen.as_deref().zip(bound.kafka) else {
+        return Ok(String::new());
+    };
+    let host = host_of(if is_wildcard(listen) { clients } else { listen });
+    let address = config.kafka_advertise.clone().unwrap_or_else(|| format!("{host}:{port}"));
+    if is_wildcard(&address) {
+        bail!(UsageError(format!(
+            "Kafka clients would be told to call {address}, which is a wildcard and no host's address: give --kafka-advertise an address that they can reach"
+        )));
+    }
+    Ok(address)
 }
 
 /// A node on its own tells nobody, unless it is asked to.
@@ -60,20 +79,21 @@ mod tests {
     use super::*;
     use crate::config::sources::Setting;
 
-    fn told(settings: &[&str]) -> Result<[String; 2]> {
+    fn told(settings: &[&str]) -> Result<[String; 3]> {
         let all = ["data_dir=d", "name=n1", "listen=0.0.0.0:1", "peer_listen=[::]:2"]
             .iter()
             .chain(settings);
         let config =
             Config::new(&all.map(|it| Setting::assignment(it, "").unwrap()).collect::<Vec<_>>())?;
-        let Addresses { peers, clients } =
-            advertised(&config, BoundPorts { clients: 1, peers: 2 }, true)?;
-        Ok([clients, peers])
+        let Addresses { peers, clients, protocols } =
+            advertised(&config, BoundPorts { clients: 1, peers: 2, kafka: Some(3) }, true)?;
+        Ok([clients, peers, protocols.kafka])
     }
 
     #[test]
     fn clients_are_told_the_peers_host_instead_of_a_wildcard() {
-        assert_eq!(told(&["cluster=n1=alpha:2,n2=beta:2"]).unwrap(), ["alpha:1", "alpha:2"]);
+        let told = told(&["cluster=n1=alpha:2,n2=beta:2", "kafka_listen=0.0.0.0:3"]);
+        assert_eq!(told.unwrap(), ["alpha:1", "alpha:2", "alpha:3"]);
     }
 
     #[test]
@@ -83,6 +103,7 @@ mod tests {
             ("peer_advertise=[::]:2", "--peer-advertise"),
             ("cluster=n1=alpha:2,n2=0.0.0.0:2", "--cluster"),
             ("join=alpha:2", "--peer-advertise"),
+            ("kafka_listen=0.0.0.0:3", "--kafka-advertise"),
         ] {
             let refusal = told(&[setting]).unwrap_err().to_string();
             assert!(refusal.contains(&format!("give {flag} an address")), "{refusal}");

@@ -1,4 +1,4 @@
-//! The three ports, and which front end serves each.
+//! The ports, and which front end serves each.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -18,8 +18,11 @@ use crate::config::{Config, UsageError};
 use crate::env::{Env, Listener};
 use crate::frontend::grpc::ClientService;
 use crate::frontend::http::serve as serve_http;
+use crate::frontend::kafka::serve as serve_kafka;
 use crate::frontend::peer::service as peer_service;
-use crate::transport::{Acceptor, Connections, MemoryPool, Metered, Port, STREAM_WINDOW_BYTES};
+use crate::transport::{
+    Acceptor, Connections, MemoryPool, Metered, Port, STREAM_WINDOW_BYTES, Slots,
+};
 
 /// Calls of one connection that were cancelled before this node had even looked at them.
 const MAX_CANCELLED_UNSEEN: usize = 1 << 16;
@@ -28,16 +31,19 @@ pub struct Ports {
     clients: Box<dyn Listener>,
     peers: Box<dyn Listener>,
     http: Box<dyn Listener>,
+    kafka: Option<Box<dyn Listener>>,
 }
 
 impl Ports {
     /// The peer port is served by the threads of `env`, and the others by those of `client_env`. Blocks.
     pub fn bind(env: &Env, client_env: &Env, config: &Config) -> Result<Self> {
         let may_leave_loopback = config.insecure || config.secrets.cert.is_some();
+        let bind_kafka = |address| bind(client_env, "--kafka-listen", address, may_leave_loopback);
         Ok(Self {
             clients: bind(client_env, "--listen", &config.listen, may_leave_loopback)?,
             peers: bind(env, "--peer-listen", &config.peer_listen, may_leave_loopback)?,
             http: bind(client_env, "--http-listen", &config.http_listen, may_leave_loopback)?,
+            kafka: config.kafka_listen.as_deref().map(bind_kafka).transpose()?,
         })
     }
 
@@ -46,7 +52,11 @@ impl Ports {
     }
 
     pub fn bound(&self) -> BoundPorts {
-        BoundPorts { clients: self.clients.address().port(), peers: self.peers.address().port() }
+        BoundPorts {
+            clients: self.clients.address().port(),
+            peers: self.peers.address().port(),
+            kafka: self.kafka.as_ref().map(|kafka| kafka.address().port()),
+        }
     }
 
     /// Starts serving. Calls that need the shard wait for it, or are turned away. The future that
@@ -61,14 +71,21 @@ impl Ports {
         let security = || node.security().clone();
         let memory = || broker.memory().clone();
 
-        let connections = Acceptor::start::<ClientQuota>(
-            client_env,
-            Port::Clients,
-            self.clients,
-            security(),
-            limits.clients,
-            memory(),
-        );
+        let slots = Slots::<ClientQuota>::new(limits.clients);
+        if let Some(kafka) = self.kafka {
+            let connections = Acceptor::start(
+                client_env,
+                Port::Kafka,
+                kafka,
+                security(),
+                slots.clone(),
+                memory(),
+            );
+            client_env.spawn(serve_kafka(broker.clone(), connections));
+        }
+
+        let connections =
+            Acceptor::start(client_env, Port::Clients, self.clients, security(), slots, memory());
         let clients = grpc_server()
             .max_concurrent_streams(1024)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -80,7 +97,7 @@ impl Ports {
             Port::Peers,
             self.peers,
             security(),
-            limits.others,
+            Slots::new(limits.others),
             MemoryPool::unlimited(),
         );
         let peers = grpc_server()
@@ -89,8 +106,14 @@ impl Ports {
             .serve_with_incoming(peer_service(broker.clone()), incoming(connections));
         let peers = env.spawn(peers);
 
-        let connections =
-            Acceptor::start(client_env, Port::Http, self.http, security(), limits.others, memory());
+        let connections = Acceptor::start(
+            client_env,
+            Port::Http,
+            self.http,
+            security(),
+            Slots::new(limits.others),
+            memory(),
+        );
         client_env.spawn(serve_http(broker.clone(), connections));
 
         Ok(async move {

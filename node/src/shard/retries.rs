@@ -12,12 +12,14 @@ use twox_hash::XxHash3_128;
 use super::Shard;
 use crate::raft::tracker::ProposalTracker;
 use crate::state::Applied;
+use crate::state::batch::ProducerView;
 use crate::types::error::Error;
 
 /// Which batch of which producer an append is.
 pub struct ProducerBatch {
     pub producer: String,
     pub sequence: u64,
+    pub epoch: Option<u32>,
     pub fingerprint: u64,
 }
 
@@ -26,7 +28,9 @@ pub type BatchKey = u128;
 
 impl ProducerBatch {
     pub(super) fn key(&self, topic: &str) -> BatchKey {
-        let numbers = [self.sequence, self.fingerprint, topic.len() as u64].map(u64::to_le_bytes);
+        let epoch = self.epoch.map_or(u64::MAX, u64::from);
+        let numbers =
+            [self.sequence, epoch, self.fingerprint, topic.len() as u64].map(u64::to_le_bytes);
         XxHash3_128::oneshot(
             &[numbers.as_flattened(), topic.as_bytes(), self.producer.as_bytes()].concat(),
         )
@@ -47,8 +51,9 @@ impl Shard {
         batch: &ProducerBatch,
         key: BatchKey,
     ) -> Option<Original> {
-        let known =
-            self.state().answer_to_retry(topic, &batch.producer, batch.sequence, batch.fingerprint);
+        let producer =
+            ProducerView { id: &batch.producer, sequence: batch.sequence, epoch: batch.epoch };
+        let known = self.state().answer_to_retry(topic, producer, batch.fingerprint);
         known.map(Original::Applied).or_else(|| {
             let original = self.inflight.find(key)?;
             tracing::debug!(producer = batch.producer, "a retry has met its original on the way");

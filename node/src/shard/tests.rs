@@ -126,7 +126,12 @@ async fn a_retry_gets_the_originals_offset_without_its_payload_being_logged_agai
         let body = EntryBuffer::of(&request.encode_to_vec()).finish(0, fingerprint);
         let proposal = Proposal {
             topic: "t".into(),
-            producer_batch: Some(ProducerBatch { producer: "p".into(), sequence: 0, fingerprint }),
+            producer_batch: Some(ProducerBatch {
+                producer: "p".into(),
+                sequence: 0,
+                epoch: None,
+                fingerprint,
+            }),
             ..Proposal::of_job(Class::Append, body)
         };
         shard.propose(proposal, shard.watch_leader()).await.unwrap()

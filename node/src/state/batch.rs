@@ -6,8 +6,15 @@
 //!
 //! A field that this build does not know is an error. If it were stored, a later build that gives
 //! it a meaning would apply the same entry differently.
+//!
+//! A request that a node has built itself (`batch_writer.rs`) has two *extensions*, which the public
+//! API lacks: the id of its topic, and its producer's epoch.
 
 use raftlog_proto::Failure;
+
+/// The extensions' field numbers: in the request, and in its producer.
+pub(super) const TOPIC_ID: u64 = 100;
+pub(super) const EPOCH: u64 = 100;
 
 pub(super) enum Value<'a> {
     Number(u64),
@@ -90,6 +97,8 @@ fn text<'a>(field: &str, bytes: &'a [u8]) -> Result<&'a str, Failure> {
 pub struct ProducerView<'a> {
     pub id: &'a str,
     pub sequence: u64,
+    /// With one, the sequence returns to 0 after 2^31 - 1.
+    pub epoch: Option<u32>,
 }
 
 #[derive(Debug, Default)]
@@ -100,6 +109,8 @@ pub struct AppendView<'a> {
     pub expected_offset: Option<u64>,
     pub ack: u64,
     pub deliver_at_ms: Option<i64>,
+    /// The batch is refused unless the topic has this id.
+    pub topic_id: Option<u32>,
     encoded: &'a [u8],
 }
 
@@ -117,10 +128,22 @@ impl<'a> AppendView<'a> {
                 (4, Value::Number(offset)) => view.expected_offset = Some(offset),
                 (5, Value::Number(ack)) => view.ack = ack,
                 (6, Value::Number(time)) => view.deliver_at_ms = Some(time as i64),
+                (TOPIC_ID, Value::Number(id)) => view.topic_id = Some(id as u32),
                 (number, _) => return Err(unknown("request", number)),
             }
         }
         Ok(view)
+    }
+
+    /// Fails if it has an extension.
+    pub fn check_public(&self) -> Result<(), Failure> {
+        if self.topic_id.is_some() {
+            Err(unknown("request", TOPIC_ID))
+        } else if self.producer.is_some_and(|producer| producer.epoch.is_some()) {
+            Err(unknown("producer", EPOCH))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn encoded(&self) -> &'a [u8] {
@@ -162,6 +185,7 @@ impl<'a> ProducerView<'a> {
             match field.ok_or_else(|| malformed("producer"))? {
                 (1, Value::Bytes(id)) => self.id = text("producer.id", id)?,
                 (2, Value::Number(sequence)) => self.sequence = sequence,
+                (EPOCH, Value::Number(epoch)) => self.epoch = Some(epoch as u32),
                 (number, _) => return Err(unknown("producer", number)),
             }
             Ok(())
@@ -222,6 +246,7 @@ mod tests {
 
     fn to_owned(encoded: &[u8]) -> Result<AppendRequest, Failure> {
         let view = AppendView::parse(encoded)?;
+        view.check_public()?;
         let records = view.records().map(|record| {
             let mut headers = Vec::new();
             let RecordView { value, key, tag } = RecordView::parse(record, |name, value| {

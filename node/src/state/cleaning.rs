@@ -22,7 +22,11 @@ impl ShardState {
 
     /// Whether the headers that begin with `raftlog:` have a meaning in a batch from this entry.
     pub fn has_system_headers(&self, origin: LogIndex) -> bool {
-        self.version > Version::FIRST && origin.0 > self.cleaning.raised_at
+        origin >= self.system_headers_from()
+    }
+
+    pub fn system_headers_from(&self) -> LogIndex {
+        LogIndex(if self.version > Version::FIRST { self.cleaning.raised_at + 1 } else { u64::MAX })
     }
 
     pub(super) fn begin_version_2(&mut self, entry: LogIndex) {

@@ -25,6 +25,8 @@ pub const RELOCATE: u8 = 5;
 pub const MOVE: u8 = 6;
 /// Followed by a `stored.Boundary`. Always synced.
 pub const BOUNDARY: u8 = 7;
+/// As an append, but its request has extensions: see `batch.rs`.
+const EXTENDED_APPEND: u8 = 8;
 const APPEND_PREFIX_BYTES: usize = 17;
 
 #[derive(Debug, thiserror::Error)]
@@ -53,12 +55,20 @@ impl EntryBuffer {
         self.0.extend_from_slice(more);
     }
 
+    pub(super) fn bytes_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0
+    }
+
     pub fn request(&self) -> &[u8] {
         &self.0[APPEND_PREFIX_BYTES..]
     }
 
     pub fn finish(self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
         self.finish_as(APPEND, timestamp_ms, fingerprint)
+    }
+
+    pub fn finish_extended(self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
+        self.finish_as(EXTENDED_APPEND, timestamp_ms, fingerprint)
     }
 
     fn finish_as(mut self, kind: u8, timestamp_ms: i64, fingerprint: u64) -> Bytes {
@@ -115,7 +125,7 @@ pub fn version_of(body: &[u8]) -> Version {
             Ok(_) => Version::SECOND,
             Err(_) => Version::MAX,
         },
-        Some((&(MOVE | BOUNDARY), _)) => Version::SECOND,
+        Some((&(MOVE | BOUNDARY | EXTENDED_APPEND), _)) => Version::SECOND,
         Some((&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE), _)) => Version::FIRST,
         _ => Version::MAX,
     }
@@ -164,7 +174,9 @@ pub struct AppendCommand<'a> {
 impl<'a> AppendCommand<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, UnknownEntryKind> {
         let unknown = || UnknownEntryKind { kind: body.first().copied() };
-        if body.len() < APPEND_PREFIX_BYTES || ![APPEND, DELIVER, RELOCATE].contains(&body[0]) {
+        if body.len() < APPEND_PREFIX_BYTES
+            || ![APPEND, EXTENDED_APPEND, DELIVER, RELOCATE].contains(&body[0])
+        {
             return Err(unknown());
         }
         let mut rest = &body[1..];

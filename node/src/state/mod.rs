@@ -5,6 +5,7 @@
 //! and limits are decided here and not when a request arrives.
 
 pub mod batch;
+pub mod batch_writer;
 mod cleaning;
 mod clock;
 pub mod command;
@@ -14,26 +15,28 @@ mod lifecycle;
 mod meter;
 pub mod moves;
 mod offsets;
+pub mod own_times;
 mod producers;
 #[cfg(test)]
 mod tests;
 mod topics;
 
-use batch::AppendView;
+use std::sync::Arc;
+
+use batch::{AppendView, ProducerView};
 use clock::RetentionClock;
 use command::{AppendCommand, Command};
 use delays::{Due, EntryRef, Schedule};
 use erasures::Erasures;
 use imbl::OrdMap;
 use meter::SizeMeter;
-pub use offsets::GroupPosition;
+pub use offsets::{GroupPosition, Position, Positions};
 pub use producers::Producer;
-use producers::Producers;
+use producers::{Producers, Recognised};
 use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
 use raftlog_proto::Failure;
-pub use topics::Topic;
-use topics::Topics;
+pub use topics::{Topic, Topics};
 
 use crate::types::error::Refusal;
 use crate::types::limits::MAX_PENDING;
@@ -63,14 +66,16 @@ pub enum Applied {
 pub struct ShardState {
     pub topics: Topics,
     producers: Producers,
-    positions: OrdMap<(String, TopicId), Offset>,
+    pub positions: Positions,
     version: Version,
     pub retention: RetentionClock,
     pub schedule: Schedule,
-    /// These three stay empty in version 1.
+    /// These stay empty in version 1.
     pub cleaning: stored::Cleaning,
     pub erasures: Erasures,
     pub meter: SizeMeter,
+    /// Of each group that has members.
+    pub generations: OrdMap<String, Arc<stored::Generation>>,
 }
 
 impl ShardState {
@@ -96,12 +101,13 @@ impl ShardState {
     pub fn answer_to_retry(
         &self,
         topic: &str,
-        producer: &str,
-        sequence: u64,
+        producer: ProducerView<'_>,
         fingerprint: u64,
     ) -> Option<Applied> {
-        let answer = producers::recognise(self.producer(topic, producer), sequence, fingerprint);
-        answer.filter(|answer| !matches!(answer, Applied::Refused(_)))
+        match producers::recognise(self.producer(topic, producer.id), producer, fingerprint) {
+            Recognised::New(_) | Recognised::Settled(Applied::Refused(_)) => None,
+            Recognised::Settled(answer) => Some(answer),
+        }
     }
 
     /// Why an append could not create its topic, if it would have to.
@@ -118,7 +124,7 @@ impl ShardState {
     pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Result<Applied, Failure> {
         match command {
             Command::Append(append) => self.append(entry, append),
-            Command::Deliver(batch) => Ok(self.deliver(entry, batch)),
+            Command::Deliver(batch) => self.deliver(entry, batch),
             Command::Relocate(batch) => Ok(self.relocate(entry, batch)),
             Command::Control(control) => Ok(self.control(entry, control)),
             Command::Move(moved) => Ok(self.apply_move(entry, moved)),
@@ -127,10 +133,10 @@ impl ShardState {
     }
 
     /// A leader may send a delivery again. Only the one that finds the batch pending counts.
-    fn deliver(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
+    fn deliver(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let due = due(batch, batch.fingerprint);
         if !self.schedule.remove(due) || self.topic_of_delayed(batch.request.topic, due).is_none() {
-            return Applied::Done;
+            return Ok(Applied::Done);
         }
         self.retention.add(entry);
         self.meter_batch(entry, &batch.request);
@@ -156,11 +162,21 @@ impl ShardState {
     fn control(&mut self, entry: LogIndex, control: &control::Kind) -> Applied {
         match control {
             control::Kind::Commit(position) => {
-                self.retention.add(entry);
-                if self.version > Version::FIRST {
-                    self.meter.add(entry, position.encoded_len());
-                }
+                self.note_group_entry(entry, position.encoded_len());
                 return self.commit(position);
+            }
+            control::Kind::CommitMany(positions) => {
+                self.note_group_entry(entry, positions.encoded_len());
+                return self.commit_many(positions);
+            }
+            control::Kind::Generation(generation) => {
+                self.note_group_entry(entry, generation.encoded_len());
+                match generation.members.is_empty() {
+                    true => self.generations.remove(&generation.group),
+                    false => {
+                        self.generations.insert(generation.group.clone(), generation.clone().into())
+                    }
+                };
             }
             control::Kind::RaiseVersion(number) => {
                 if self.version == Version::FIRST && Version::from_field(*number) > self.version {
@@ -189,6 +205,14 @@ impl ShardState {
             control::Kind::AutoCreate(is_on) => self.topics.refuses_auto_create = !is_on,
         }
         Applied::Done
+    }
+
+    /// A client caused it, so retention must come to pass it.
+    fn note_group_entry(&mut self, entry: LogIndex, bytes: usize) {
+        self.retention.add(entry);
+        if self.version > Version::FIRST {
+            self.meter.add(entry, bytes);
+        }
     }
 
     fn trim(&mut self, entry: LogIndex, trim: &stored::Trim) {
@@ -223,12 +247,22 @@ impl ShardState {
     /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
     fn admit(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let AppendCommand { request, fingerprint, .. } = command;
+        if request
+            .topic_id
+            .is_some_and(|id| self.topic(request.topic).is_none_or(|it| it.id.0 != id))
+        {
+            return Ok(Applied::Refused(Refusal::NoSuchTopic));
+        }
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
-        let recognised =
-            request.producer.and_then(|it| producers::recognise(known, it.sequence, *fingerprint));
-        if let Some(settled) = recognised.or_else(|| self.refusal(request).map(Applied::Refused)) {
-            return Ok(settled);
+        let sequence =
+            match request.producer.map(|it| producers::recognise(known, it, *fingerprint)) {
+                Some(Recognised::Settled(applied)) => return Ok(applied),
+                Some(Recognised::New(sequence)) => sequence,
+                None => 0,
+            };
+        if let Some(refusal) = self.refusal(request) {
+            return Ok(Applied::Refused(refusal));
         }
 
         let Topic { id: topic, end: first, .. } = *self.topic_for(entry, request.topic);
@@ -236,7 +270,7 @@ impl ShardState {
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
                 entry: entry.0,
-                sequence: producer.sequence,
+                sequence,
                 records: request.record_count as u32,
                 fingerprint: *fingerprint,
                 first_offset: first.0,
@@ -246,13 +280,13 @@ impl ShardState {
             for record in request.parsed_records() {
                 checksum = extend_checksum(checksum, record?.value);
             }
-            self.producers.remember(topic, producer.id, remembered, checksum);
+            self.producers.remember(topic, producer, remembered, checksum);
         }
         if is_delayed {
             self.hold(due(command, entry.0), entry, request);
             return Ok(Applied::Delayed { is_duplicate: false });
         }
-        Ok(self.extend(entry, command))
+        self.extend(entry, command)
     }
 
     fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
@@ -273,36 +307,35 @@ impl ShardState {
         self.topics.get_or_create(name, created)
     }
 
-    fn extend(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Applied {
+    fn extend(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
+        let has_system_headers = self.has_system_headers(entry);
         let topic = self.topic_for(entry, command.request.topic);
         // Leaders' clocks differ, and any clock can step back.
         topic.last_timestamp_ms = topic.last_timestamp_ms.max(command.timestamp_ms);
         let (first, records) = (topic.end, command.request.record_count as u32);
         let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
         topic.end = batch.end();
-        Applied::New(topic.id, batch)
+        if has_system_headers {
+            topic.note_own_times(&batch, &command.request)?;
+        }
+        Ok(Applied::New(topic.id, batch))
     }
 
     pub fn to_stored(&self) -> stored::ShardState {
         let (topics, catalog) = self.topics.to_stored(self.version);
-        let position = |GroupPosition { group, topic, offset, .. }| stored::CommittedOffset {
-            group,
-            topic,
-            offset,
-            topic_id: None,
-        };
         let is_new = self.version > Version::FIRST;
         stored::ShardState {
             topics,
             producers: self.producers.to_stored(),
             retention: Some(self.retention.0.clone()),
-            positions: self.positions_after(None).map(position).collect(),
+            positions: self.positions_to_stored(),
             schedule: Some(self.schedule.to_stored()),
             version: self.version.to_field(),
             catalog,
             cleaning: is_new.then_some(self.cleaning),
             erasures: self.erasures.to_stored(),
             meter: is_new.then(|| self.meter.0.clone()),
+            generations: self.generations.values().map(|it| (**it).clone()).collect(),
         }
     }
 
@@ -310,17 +343,20 @@ impl ShardState {
         let mut state = Self {
             topics: Topics::from_stored(stored.topics, stored.catalog),
             producers: Producers::from_stored(stored.producers),
-            positions: OrdMap::new(),
+            positions: Positions::default(),
             version: Version::from_field(stored.version),
             retention: RetentionClock(stored.retention.unwrap_or_default()),
             schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
             cleaning: stored.cleaning.unwrap_or_default(),
             erasures: Erasures::from_stored(stored.erasures),
             meter: SizeMeter(stored.meter.unwrap_or_default()),
+            generations: stored
+                .generations
+                .into_iter()
+                .map(|it| (it.group.clone(), Arc::new(it)))
+                .collect(),
         };
-        for position in &stored.positions {
-            state.commit(position);
-        }
+        state.load_positions(stored.positions);
         state
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Memory is bounded in three ways, and each forgets by log order, so all replicas forget alike.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
@@ -9,8 +10,12 @@ use imbl::{HashMap, OrdMap};
 use raftlog_core::{LogIndex, Offset, TopicId};
 use raftlog_proto::limits;
 
+use super::batch::ProducerView;
 use super::{Applied, Refusal};
 use crate::types::pb::stored::{self, RememberedBatch};
+
+/// The sequence of a producer that has epochs returns to 0 here.
+const SEQUENCE_PERIOD: u64 = 1 << 31;
 
 #[derive(Clone, Copy)]
 pub struct Capacity {
@@ -29,6 +34,7 @@ impl Default for Capacity {
 pub struct Producer {
     /// The CRC32C of all its values, each preceded by its length.
     pub values_crc32c: u32,
+    pub epoch: u32,
     /// Oldest first, and never empty.
     batches: VecDeque<RememberedBatch>,
 }
@@ -62,9 +68,21 @@ impl Producers {
     }
 
     /// Notes a batch that has been appended, with the producer's checksum after it.
-    pub fn remember(&mut self, topic: TopicId, id: &str, batch: RememberedBatch, crc32c: u32) {
-        let key = (topic, Arc::from(id));
-        let new = || Producer { values_crc32c: 0, batches: VecDeque::with_capacity(1) };
+    pub fn remember(
+        &mut self,
+        topic: TopicId,
+        sender: ProducerView<'_>,
+        batch: RememberedBatch,
+        crc32c: u32,
+    ) {
+        let key = (topic, Arc::from(sender.id));
+        if let Some(epoch) = sender.epoch
+            && self.known.get(&key).is_some_and(|known| known.epoch != epoch)
+        {
+            self.remove(&key);
+        }
+        let epoch = sender.epoch.unwrap_or(0);
+        let new = || Producer { values_crc32c: 0, epoch, batches: VecDeque::with_capacity(1) };
         let producer = self.known.entry(key.clone()).or_insert_with(new);
         let previous = producer.batches.back().map(|previous| LogIndex(previous.entry));
         let previous = previous.and_then(|entry| self.latest.remove_with_key(&entry));
@@ -114,6 +132,7 @@ impl Producers {
             topic: key.0.0,
             id: key.1.to_string(),
             values_crc32c: self.known[key].values_crc32c,
+            epoch: self.known[key].epoch,
             batches: self.known[key].batches.iter().copied().collect(),
         };
         self.latest.values().map(stored).collect()
@@ -121,12 +140,12 @@ impl Producers {
 
     pub fn from_stored(stored: Vec<stored::Producer>) -> Self {
         let mut producers = Self::default();
-        for stored::Producer { topic, id, values_crc32c, batches } in stored {
+        for stored::Producer { topic, id, values_crc32c, epoch, batches } in stored {
             let key = (TopicId(topic), Arc::from(id));
             let mut entries = batches.iter().map(|batch| (LogIndex(batch.entry), key.clone()));
             producers.latest.extend(entries.next_back());
             producers.earlier.extend(entries);
-            producers.known.insert(key, Producer { values_crc32c, batches: batches.into() });
+            producers.known.insert(key, Producer { values_crc32c, epoch, batches: batches.into() });
         }
         producers
     }
@@ -137,21 +156,53 @@ fn remove_oldest(batches: &mut OrdMap<LogIndex, Key>) -> Option<Key> {
     batches.remove(&oldest)
 }
 
-/// Decides what a batch is by its sequence. `None` means new.
-pub fn recognise(producer: Option<&Producer>, sequence: u64, fingerprint: u64) -> Option<Applied> {
-    let next_sequence = producer.map_or(0, Producer::next_sequence);
+/// What a batch is, by its producer's sequence.
+pub enum Recognised {
+    /// With the sequence under which to remember it.
+    New(u64),
+    /// A retry, or a batch that is out of order.
+    Settled(Applied),
+}
+
+/// With an epoch, Kafka's rules apply: a producer that is not known may begin anywhere, a new epoch
+/// begins at 0, and an older one is refused.
+pub fn recognise(
+    known: Option<&Producer>,
+    ProducerView { sequence, epoch, .. }: ProducerView<'_>,
+    fingerprint: u64,
+) -> Recognised {
+    let refused = |refusal| Recognised::Settled(Applied::Refused(refusal));
+    let next_sequence = known.map_or(0, Producer::next_sequence);
+    let sequence = match (epoch, known) {
+        (None, _) => sequence,
+        (Some(_), None) => return Recognised::New(sequence),
+        (Some(epoch), Some(known)) => match epoch.cmp(&known.epoch) {
+            Ordering::Less => return refused(Refusal::Fenced { epoch: known.epoch }),
+            Ordering::Equal => widen(sequence, next_sequence),
+            Ordering::Greater if sequence == 0 => return Recognised::New(0),
+            Ordering::Greater => {
+                return refused(Refusal::SequenceMismatch { sequence, next_sequence: 0 });
+            }
+        },
+    };
     if sequence == next_sequence {
-        return None;
+        return Recognised::New(sequence);
     }
-    let remembered = producer.map(|producer| &producer.batches);
+    let remembered = known.map(|producer| &producer.batches);
     let Some(batches) = remembered.filter(|batches| batches[0].sequence <= sequence) else {
-        return Some(Applied::Refused(Refusal::SequenceTooOld { sequence, next_sequence }));
+        return refused(Refusal::SequenceTooOld { sequence, next_sequence });
     };
     let same =
         |batch: &&RememberedBatch| (batch.sequence, batch.fingerprint) == (sequence, fingerprint);
-    Some(match batches.iter().find(same) {
+    Recognised::Settled(match batches.iter().find(same) {
         Some(original) if original.is_delayed => Applied::Delayed { is_duplicate: true },
         Some(original) => Applied::Duplicate(Offset(original.first_offset)),
         None => Applied::Refused(Refusal::SequenceMismatch { sequence, next_sequence }),
     })
+}
+
+/// Of all the numbers that wrap to `sequence`, the nearest to `next`.
+fn widen(sequence: u64, next: u64) -> u64 {
+    let lowest = next.saturating_sub(SEQUENCE_PERIOD / 2);
+    lowest + sequence.wrapping_sub(lowest) % SEQUENCE_PERIOD
 }

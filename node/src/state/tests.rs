@@ -169,6 +169,7 @@ impl Log {
 
     fn commit(&mut self, group: &str, offset: u64) -> Applied {
         let position = stored::CommittedOffset {
+            metadata: String::new(),
             group: group.into(),
             topic: "t".into(),
             offset,

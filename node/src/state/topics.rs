@@ -10,7 +10,7 @@ use twox_hash::XxHash3_64;
 
 use crate::types::error::Error;
 use crate::types::limits::{MAX_DELETED_NAMES, MAX_TOPIC_IDS, MAX_TOPICS};
-use crate::types::pb::stored::{self, TopicIdentity, TopicSettings};
+use crate::types::pb::stored::{self, Stretch, TopicIdentity, TopicSettings};
 use crate::types::version::Version;
 
 /// Those of a topic that an append has created.
@@ -20,6 +20,7 @@ const DEFAULT_SETTINGS: TopicSettings = TopicSettings {
     max_age_ms: None,
     max_bytes: None,
     keep_tombstones_ms: None,
+    kafka: None,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +44,8 @@ pub struct Topic {
     /// Some of its offsets may have no record.
     pub has_gaps: bool,
     pub(super) last_timestamp_ms: i64,
+    /// See `own_times.rs`.
+    pub(super) stretches: Option<Arc<Vec<Stretch>>>,
 }
 
 impl Topic {
@@ -111,6 +114,16 @@ impl Topics {
         numbers.filter_map(|number| self.named(&partition_name(&whole.name, number)))
     }
 
+    /// A partition of the topic that has this name as a whole.
+    pub fn partition(&self, name: &str, number: u32) -> Option<&Topic> {
+        let whole = self.named(name).filter(|it| it.partition == 0)?;
+        match number {
+            0 => Some(whole),
+            _ if number < whole.settings.partitions => self.named(&partition_name(name, number)),
+            _ => None,
+        }
+    }
+
     pub fn has_given_out(&self, id: TopicId) -> bool {
         id.0 < self.next_id
     }
@@ -168,6 +181,7 @@ impl Topics {
             is_remade: self.was_deleted(name),
             has_gaps: false,
             last_timestamp_ms: i64::MIN,
+            stretches: None,
         })
     }
 
@@ -212,6 +226,7 @@ impl Topics {
                 has_gaps: topic.has_gaps,
             }),
             settings: is_new.then_some(topic.settings),
+            stretches: topic.stretches.as_deref().cloned().unwrap_or_default(),
         });
         let catalog = is_new.then(|| stored::Catalog {
             next_topic_id: self.next_id,
@@ -249,6 +264,7 @@ impl Topics {
                 is_remade: identity.is_remade,
                 has_gaps: identity.has_gaps,
                 last_timestamp_ms: topic.last_timestamp_ms,
+                stretches: (!topic.stretches.is_empty()).then(|| topic.stretches.into()),
             });
         }
         topics

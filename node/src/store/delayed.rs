@@ -16,7 +16,7 @@ pub enum Delayed {
     /// Its topic has been deleted, or all its records erased.
     Void,
     Pending {
-        topic: Topic,
+        topic: Box<Topic>,
         request: Bytes,
         records: usize,
     },
@@ -53,6 +53,10 @@ impl Store {
                 !is_erased
             }))
         };
-        Ok(if records == 0 { Delayed::Void } else { Delayed::Pending { topic, request, records } })
+        Ok(if records == 0 {
+            Delayed::Void
+        } else {
+            Delayed::Pending { topic: topic.into(), request, records }
+        })
     }
 }

@@ -44,6 +44,8 @@ pub struct StoredRecord {
     pub timestamp_ms: i64,
     /// A `raftlog.v1.Record`, exactly as its producer sent it.
     pub encoded: Bytes,
+    /// Whether its headers that begin with `raftlog:` have a meaning.
+    pub has_system_headers: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -98,7 +100,7 @@ pub struct Scan {
     pub size_of: fn(&StoredRecord) -> usize,
 }
 
-type HeldBatch = (Batch, Vec<(Offset, Bytes)>);
+type HeldBatch = (Placement, Vec<(Offset, Bytes)>);
 
 pub struct PageBuilder {
     store: Arc<Store>,
@@ -115,12 +117,16 @@ pub struct PageBuilder {
     records: Vec<StoredRecord>,
     bytes: usize,
     erased: OfTopic,
+    system_headers_from: LogIndex,
     entries: EntryReader,
 }
 
 impl PageBuilder {
     pub fn new(store: Arc<Store>, Scan { topic, from, query, limits, size_of }: Scan) -> Self {
-        let erased = store.state().erasures.of(topic.whole);
+        let state = store.state();
+        let (erased, system_headers_from) =
+            (state.erasures.of(topic.whole), state.system_headers_from());
+        drop(state);
         Self {
             store,
             topic,
@@ -134,6 +140,7 @@ impl PageBuilder {
             records: Vec::new(),
             bytes: 0,
             erased,
+            system_headers_from,
             entries: EntryReader::default(),
         }
     }
@@ -222,7 +229,7 @@ impl PageBuilder {
                         (tags.is_empty() || tags.contains(record.tag))
                             && !self.erased.hides(record.key, batch.entry)
                     };
-                    if is_wanted && !self.add(offset, batch, body.slice_ref(record)) {
+                    if is_wanted && !self.add(offset, placement, body.slice_ref(record)) {
                         return Ok(Filled::Complete);
                     }
                 }
@@ -244,7 +251,7 @@ impl PageBuilder {
                 return self.store.is_complete().then_some(()).ok_or(Unreadable::NotHere);
             }
             for offset in candidates {
-                if held.as_ref().is_none_or(|(batch, _)| offset < batch.first) {
+                if held.as_ref().is_none_or(|(held, _)| offset < held.batch.first) {
                     // An empty page would mean that there are no more.
                     let has_done_enough =
                         self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES && !self.records.is_empty();
@@ -254,7 +261,8 @@ impl PageBuilder {
                     held = self.batch_at(offset)?;
                 }
                 // Retention has deleted it, and so all before it.
-                let Some((batch, records)) = held.as_ref().filter(|_| offset >= self.topic.first)
+                let Some((placement @ Placement { batch, .. }, records)) =
+                    held.as_ref().filter(|_| offset >= self.topic.first)
                 else {
                     return Ok(());
                 };
@@ -262,7 +270,7 @@ impl PageBuilder {
                     let record = records[slot].1.clone();
                     let is_wanted = parse_record(batch.entry, &record, |_| ())?.key == key
                         && !self.erased.hides(key, batch.entry);
-                    if is_wanted && !self.add(offset, batch, record) {
+                    if is_wanted && !self.add(offset, placement, record) {
                         return Ok(());
                     }
                 }
@@ -278,7 +286,7 @@ impl PageBuilder {
             let Some(found) = self.store.locate(self.topic.id, offset, 1)? else { return Ok(None) };
             let Some(placement) = found.first().filter(|it| it.batch.first <= offset) else {
                 let gap = Batch { first: offset, records: 0, timestamp_ms: 0, entry: LogIndex(0) };
-                return Ok(Some((gap, Vec::new())));
+                return Ok(Some((gap.into(), Vec::new())));
             };
             let Some(body) = self.entries.read(&self.store, placement.batch.entry)? else {
                 continue;
@@ -286,7 +294,7 @@ impl PageBuilder {
             self.keyed_bytes += LOOKUP_BYTES + body.len();
             let records =
                 records_in(&body, placement)?.map(|(at, record)| (at, body.slice_ref(record)));
-            return Ok(Some((placement.batch, records.collect())));
+            return Ok(Some((*placement, records.collect())));
         }
     }
 
@@ -299,8 +307,13 @@ impl PageBuilder {
     }
 
     /// Returns whether the record fitted. The first one always does.
-    fn add(&mut self, offset: Offset, batch: &Batch, encoded: Bytes) -> bool {
-        let record = StoredRecord { offset, timestamp_ms: batch.timestamp_ms, encoded };
+    fn add(&mut self, offset: Offset, placement: &Placement, encoded: Bytes) -> bool {
+        let record = StoredRecord {
+            offset,
+            timestamp_ms: placement.batch.timestamp_ms,
+            encoded,
+            has_system_headers: placement.origin >= self.system_headers_from,
+        };
         let bytes = self.bytes + (self.size_of)(&record);
         let fits = !self.is_full() && (bytes <= self.limits.bytes || self.records.is_empty());
         if fits {

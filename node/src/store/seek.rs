@@ -11,6 +11,7 @@ use super::Store;
 use super::locate::{EntryReader, Unreadable, parse_record, records_in};
 use super::reader::{Limits, PageBuilder, Query, Scan};
 use crate::state::Topic;
+use crate::state::own_times::own_time;
 
 #[derive(Clone, Copy, Default)]
 pub struct Amount {
@@ -38,6 +39,49 @@ pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, U
         }
     }
     Ok(low)
+}
+
+/// The first record whose own time is at least `time_ms`, with that time.
+pub fn first_by_own_time(
+    store: &Arc<Store>,
+    topic: &Topic,
+    time_ms: i64,
+) -> Result<Option<(Offset, i64)>, Unreadable> {
+    for (offsets, timestamp_ms) in topic.places_of_own_time(time_ms) {
+        let mut stretch = topic.clone();
+        (stretch.first, stretch.end) = (offsets.start, offsets.end);
+        let mut from = offset_at(store, &stretch, timestamp_ms)?;
+        while from < stretch.end {
+            let page = read_page(store, &stretch, from, Query::Tagged(Arc::default()))?.finish();
+            for record in &page.records {
+                // The leader has checked every record, so one that does not parse has no time.
+                let own = own_time(&record.encoded).ok().flatten();
+                let own = own.filter(|_| record.has_system_headers).unwrap_or(record.timestamp_ms);
+                if own >= time_ms {
+                    return Ok(Some((record.offset, own)));
+                }
+            }
+            // Retention may have passed it meanwhile.
+            let Some(first) = store.state().topics.get(topic.id).map(|now| now.first) else {
+                return Ok(None);
+            };
+            from = page.next.max(first);
+        }
+    }
+    Ok(None)
+}
+
+fn read_page(
+    store: &Arc<Store>,
+    topic: &Topic,
+    from: Offset,
+    query: Query,
+) -> Result<PageBuilder, Unreadable> {
+    let limits = Limits::new(0, 0);
+    let scan = Scan { topic: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
+    let mut builder = PageBuilder::new(store.clone(), scan);
+    builder.fill_from_disk(CancellationToken::new())?;
+    Ok(builder)
 }
 
 /// Where the last `count` records that exist begin.
@@ -111,11 +155,7 @@ pub fn measure_key(
 ) -> Result<Amount, Unreadable> {
     let (mut amount, mut from) = (Amount::default(), before);
     loop {
-        let (query, limits) = (Query::Keyed(key.clone()), Limits::new(0, 0));
-        let scan =
-            Scan { topic: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
-        let mut builder = PageBuilder::new(store.clone(), scan);
-        builder.fill_from_disk(CancellationToken::new())?;
+        let builder = read_page(store, topic, from, Query::Keyed(key.clone()))?;
         let (bytes, page) = (builder.bytes() as u64, builder.finish());
         let Some(last) = page.records.last() else { return Ok(amount) };
         amount += Amount { records: page.records.len() as u64, bytes };

@@ -6,13 +6,16 @@ use std::error::Error as _;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
+use raftlog_proto::limits::MESSAGE_BYTES;
 use raftlog_proto::v1::AppendResponse;
 use raftlog_proto::{Failure, Outcome, Reason};
 use tonic::{Code, ConnectError, Status, Streaming};
 
 use super::Peer;
 use crate::types::error::Error;
-use crate::types::pb::peer::{ForwardedAnswer, ForwardedAppend, LeaderRequest, leader_request};
+use crate::types::pb::peer::{
+    ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest, leader_request,
+};
 
 #[derive(Debug, PartialEq)]
 pub enum ForwardError {
@@ -80,6 +83,14 @@ impl Peer {
     ) -> Result<ForwardedAnswers, ForwardError> {
         let requests = requests.map(|request| ForwardedAppend { request });
         Ok(ForwardedAnswers(self.relay().append_stream(requests).await?.into_inner()))
+    }
+
+    pub async fn forward_to_coordinator(
+        &self,
+        request: GroupRequest,
+    ) -> Result<GroupAnswer, ForwardError> {
+        let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
+        Ok(relay.coordinate(request).await?.into_inner())
     }
 
     pub async fn forward_request(&self, kind: leader_request::Kind) -> Result<(), ForwardError> {

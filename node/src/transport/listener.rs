@@ -34,6 +34,13 @@ pub enum Port {
     Clients,
     Peers,
     Http,
+    Kafka,
+}
+
+impl Port {
+    pub(super) fn speaks_http2(self) -> bool {
+        matches!(self, Self::Clients | Self::Peers)
+    }
 }
 
 /// A port's connections, as they become ready.
@@ -48,13 +55,12 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    /// Each client gets a quota of type `Q`, which all its connections share.
     pub fn start<Q: Clone + Default + Send + Sync + 'static>(
         env: &Env,
         port: Port,
         listener: Box<dyn Listener>,
         security: Arc<Security>,
-        limits: ConnectionLimits,
+        slots: Slots<Q>,
         memory: Arc<MemoryPool>,
     ) -> Connections<Q> {
         let (ready, connections) = mpsc::channel(MAX_WAITING);
@@ -65,14 +71,14 @@ impl Acceptor {
             memory,
             warned_at: Mutex::default(),
         });
-        env.spawn(acceptor.run(listener, Slots::new(limits), ready));
+        env.spawn(acceptor.run(listener, slots, ready));
         connections
     }
 
     async fn run<Q: Clone + Default + Send + Sync + 'static>(
         self: Arc<Self>,
         listener: Box<dyn Listener>,
-        mut slots: Slots<Q>,
+        slots: Slots<Q>,
         ready: mpsc::Sender<Metered<Q>>,
     ) {
         loop {
@@ -107,6 +113,10 @@ impl Acceptor {
 
     /// `None` if the caller only wanted to see that the port is open.
     async fn handshake(&self, mut socket: Box<dyn Socket>) -> Result<Option<Connection>> {
+        // Some Kafka clients connect long before they have anything to say.
+        if self.port == Port::Kafka && self.security.tls().is_none() {
+            return Ok(Some(Connection { socket, unread: Vec::new() }));
+        }
         let mut first = [0];
         if socket.read(&mut first).await? == 0 {
             return Ok(None);
@@ -121,15 +131,16 @@ impl Acceptor {
             }
             (Some(_), false) => {
                 let cause = "this port needs TLS";
-                let answer = if self.port == Port::Http {
-                    http1_refusal(cause)
-                } else {
-                    http2::refusal(cause)
+                let answer = match self.port {
+                    Port::Clients | Port::Peers => http2::refusal(cause),
+                    Port::Http => http1_refusal(cause),
+                    // Its protocol has no way to say so.
+                    Port::Kafka => Vec::new(),
                 };
                 return Err(refuse(plain, &answer, cause).await);
             }
         };
-        if self.port != Port::Http {
+        if self.port.speaks_http2() {
             // HTTP/2 would wait for its preface for ever. After that, its pings take over.
             let mut preface = vec![0; http2::PREFACE_BYTES];
             connection.read_exact(&mut preface).await?;
@@ -143,6 +154,7 @@ impl Acceptor {
             Port::Clients => &tls.clients,
             Port::Peers => &tls.peers,
             Port::Http => &tls.http,
+            Port::Kafka => &tls.kafka,
         };
         let secured = acceptor.accept(plain).await?;
         let certificate = secured.get_ref().1.peer_certificates().and_then(<[_]>::first);
@@ -162,27 +174,31 @@ impl Acceptor {
     }
 }
 
-/// A port's room for connections, in all and for each client.
-struct Slots<Q> {
+/// Room for connections, in all and for each client. Ports that have clones of it share it.
+///
+/// Each client gets a quota of type `Q`, which all its connections share.
+#[derive(Clone)]
+pub struct Slots<Q> {
     limits: ConnectionLimits,
     of_port: Arc<Semaphore>,
-    clients: HashMap<IpAddr, Weak<Client<Q>>>,
+    clients: Arc<Mutex<HashMap<IpAddr, Weak<Client<Q>>>>>,
 }
 
 impl<Q: Default> Slots<Q> {
-    fn new(limits: ConnectionLimits) -> Self {
-        Self { limits, of_port: Arc::new(Semaphore::new(limits.in_all)), clients: HashMap::new() }
+    pub fn new(limits: ConnectionLimits) -> Self {
+        Self { limits, of_port: Arc::new(Semaphore::new(limits.in_all)), clients: Arc::default() }
     }
 
-    fn take(&mut self, from: IpAddr) -> Option<ClientSlot<Q>> {
-        if self.clients.len() > 2 * self.limits.in_all {
-            self.clients.retain(|_, client| client.strong_count() > 0);
+    fn take(&self, from: IpAddr) -> Option<ClientSlot<Q>> {
+        let mut clients = self.clients.lock();
+        if clients.len() > 2 * self.limits.in_all {
+            clients.retain(|_, client| client.strong_count() > 0);
         }
-        let client = self.clients.get(&from).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let client = clients.get(&from).and_then(Weak::upgrade).unwrap_or_else(|| {
             let connections = Arc::new(Semaphore::new(self.limits.per_client));
             Arc::new(Client { connections, quota: Q::default() })
         });
-        self.clients.insert(from, Arc::downgrade(&client));
+        clients.insert(from, Arc::downgrade(&client));
         Some(ClientSlot {
             _of_client: client.connections.clone().try_acquire_owned().ok()?,
             _of_port: self.of_port.clone().try_acquire_owned().ok()?,

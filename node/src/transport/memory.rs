@@ -7,11 +7,12 @@
 //! most loses its largest connection, and can come back.
 
 use std::collections::{BTreeMap, HashMap};
+use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
-use std::task::Context;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -132,6 +133,19 @@ struct Account {
 }
 
 impl Meter {
+    pub fn client_address(&self) -> IpAddr {
+        self.from
+    }
+
+    /// Returns once the pool has closed the connection. Await it in the task that reads and writes.
+    pub async fn closed(&self) {
+        poll_fn(|context| match self.check_open(context) {
+            Ok(()) => Poll::Pending,
+            Err(_) => Poll::Ready(()),
+        })
+        .await;
+    }
+
     /// For memory that is in use already. If that passes the limit, some connection is closed.
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
         let mut charge = Charge { meter: self.clone(), bytes: 0 };

@@ -83,9 +83,13 @@ impl<Q> Metered<Q> {
         &self.origin.meter
     }
 
+    pub fn quota(&self) -> &Q {
+        &self.origin.quota
+    }
+
     fn is_receipt_due(&self) -> bool {
         let times = self.wrote_at.zip(self.meter().received.progressed_at());
-        self.port != Port::Http
+        self.port.speaks_http2()
             && times.is_some_and(|(wrote_at, read_at)| read_at > wrote_at + RECEIPT_INTERVAL)
     }
 

@@ -24,7 +24,7 @@ pub use dial::Dialer;
 pub use forward::{ForwardError, ForwardedAnswers};
 use futures_util::future::join_all;
 use header::ClusterId;
-pub use listener::{Acceptor, Connections, Port};
+pub use listener::{Acceptor, Connections, Port, Slots};
 pub use memory::{Charge, MemoryPool, Meter};
 pub use metered::{Metered, Origin};
 use parking_lot::Mutex;

@@ -19,7 +19,8 @@ use crate::types::pb::peer::consensus_client::ConsensusClient;
 use crate::types::pb::peer::discovery_client::DiscoveryClient;
 use crate::types::pb::peer::relay_client::RelayClient;
 use crate::types::pb::peer::{
-    DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Marker,
+    DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Introduction, Marker,
+    ProtocolAddresses,
 };
 use crate::types::pb::stored::Member;
 use crate::types::timing::Timing;
@@ -87,6 +88,8 @@ pub struct Link {
     disk: Mutex<Option<(Instant, Disk)>>,
     /// How far its wall clock was ahead of this node's at the last greeting that it answered.
     clock_ahead_ms: Mutex<Option<i64>>,
+    /// `None` unless it answered the last greeting.
+    protocols: Mutex<Option<ProtocolAddresses>>,
     /// When it was last sent a snapshot, unless it has caught up since.
     overtaken_at: Mutex<Option<Instant>>,
 }
@@ -136,6 +139,7 @@ impl Peer {
             resigned_at: Mutex::default(),
             disk: Mutex::default(),
             clock_ahead_ms: Mutex::default(),
+            protocols: Mutex::default(),
             overtaken_at: Mutex::new(None),
         }))
     }
@@ -186,11 +190,26 @@ impl Link {
         discovery_on(self.channels.lock().bulk.clone(), self.header.versions.clone())
     }
 
-    /// Its wall clock, which it tells from cluster version 2 on.
-    pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
+    async fn hello(&self) -> Result<Introduction, String> {
         let mut client =
             discovery_on(self.channels.lock().control.clone(), self.header.versions.clone());
-        Ok(answer_within(self.timing.control_stall, client.hello(Empty {})).await?.unix_ms)
+        let answer = answer_within(self.timing.control_stall, client.hello(Empty {})).await;
+        *self.protocols.lock() = answer.as_ref().ok().and_then(|it| it.protocols.clone());
+        answer
+    }
+
+    /// Its wall clock, which it tells from cluster version 2 on.
+    pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
+        Ok(self.hello().await?.unix_ms)
+    }
+
+    /// Where it serves other protocols. If it did not answer the last greeting, it gets `patience` now.
+    pub async fn protocols(&self, patience: Duration) -> Option<ProtocolAddresses> {
+        let known = self.protocols.lock().clone();
+        match known {
+            Some(known) => Some(known),
+            None => tokio::time::timeout(patience, self.hello()).await.ok()?.ok()?.protocols,
+        }
     }
 
     /// Opens the control connection if it is not open, and compares the two clocks.

@@ -11,7 +11,9 @@ use raftlog_proto::v1::Timings;
 use raftlog_proto::{Failure, Outcome, Reason, partition_name};
 
 use super::format::listed;
-use super::limits::{MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_PENDING, MAX_TOPICS};
+use super::limits::{
+    MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_METADATA_BYTES, MAX_PENDING, MAX_TOPICS,
+};
 use super::stage::Stage;
 use super::version::Version;
 
@@ -100,6 +102,10 @@ pub enum Refusal {
         sequence: u64,
         next_sequence: u64,
     },
+    /// The producer has appended with this later epoch.
+    Fenced {
+        epoch: u32,
+    },
     OffsetMismatch {
         expected: Offset,
         end: Offset,
@@ -107,6 +113,7 @@ pub enum Refusal {
     TooManyTopics,
     TooManyPending,
     TooManyPositions,
+    TooMuchMetadata,
     TooManyErasures,
     NoSuchTopic,
     NoAutoCreate,
@@ -313,6 +320,10 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
             let failure = Failure::new(Reason::SequenceTooOld, message);
             failure.with_outcome(Unknown).with("next_sequence", next_sequence)
         }
+        Refusal::Fenced { epoch } => {
+            let message = format!("the producer has gone on to epoch {epoch}");
+            not_written(Reason::SequenceMismatch, message).with("epoch", epoch)
+        }
         Refusal::OffsetMismatch { expected, end } => {
             let message =
                 format!("the next offset of topic {topic:?} is {end}, and not {expected}");
@@ -324,6 +335,9 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
         }
         Refusal::TooManyPositions => {
             limit_reached("group", MAX_COMMITTED_OFFSETS.get(), "group positions")
+        }
+        Refusal::TooMuchMetadata => {
+            limit_reached("metadata", MAX_METADATA_BYTES, "bytes of positions' metadata")
         }
         Refusal::NoSuchTopic => topic_not_found(topic).with_outcome(NotWritten),
         Refusal::NoAutoCreate => {

@@ -7,6 +7,8 @@ use super::size::Size;
 
 pub const MAX_TOPICS: usize = 100_000;
 pub const MAX_COMMITTED_OFFSETS: Size = Size::new("positions", 100_000, 40);
+/// The metadata of all positions together.
+pub const MAX_METADATA_BYTES: usize = 16 << 20;
 /// Delayed batches that are not due yet.
 pub const MAX_PENDING: Size = Size::new("pending delays", 1_000_000, 10);
 /// Erasures whose records the cleaner has yet to pass.

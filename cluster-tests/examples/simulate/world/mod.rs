@@ -21,7 +21,7 @@ use clock::HostClock;
 use drive::Drive;
 use hyper_util::rt::TokioIo;
 use machine::Machine;
-use network::{CLIENT_PORT, Network, Presence, address_of};
+use network::{CLIENT_PORT, KAFKA_PORT, Network, Presence, address_of};
 use process::Process;
 use raftlog_client::net::simulation::{CONNECTOR, Socket};
 use raftlog_node::simulation::Settings;
@@ -130,6 +130,11 @@ impl World {
 
 pub fn endpoint_of(host: usize) -> SocketAddr {
     (address_of(host), CLIENT_PORT).into()
+}
+
+pub async fn kafka_connection_to(host: usize) -> std::io::Result<cluster_tests::kafka::Connection> {
+    let stream = sockets::connect((address_of(host), KAFKA_PORT).into(), Duration::from_secs(1));
+    Ok(cluster_tests::kafka::Connection(Box::new(stream.await?)))
 }
 
 /// A plain gRPC connection from the clients' host.

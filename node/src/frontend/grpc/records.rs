@@ -218,7 +218,7 @@ struct RawRecord {
 }
 
 fn raw_records(records: Vec<StoredRecord>) -> Vec<RawRecord> {
-    let raw = |StoredRecord { offset, timestamp_ms, encoded }| RawRecord {
+    let raw = |StoredRecord { offset, timestamp_ms, encoded, .. }| RawRecord {
         offset: offset.0,
         timestamp_ms,
         record: Some(encoded),
@@ -268,7 +268,12 @@ mod tests {
     fn a_page_is_the_apis_own_message_and_as_large_as_it_was_counted() {
         let record = v1::Record { value: vec![7; 300].into(), ..v1::Record::default() };
         let encoded = record.encode_to_vec().into();
-        let stored = StoredRecord { offset: Offset(200), timestamp_ms: 5, encoded };
+        let stored = StoredRecord {
+            offset: Offset(200),
+            timestamp_ms: 5,
+            encoded,
+            has_system_headers: true,
+        };
         let counted = AsReadResponse::size_of(&stored);
         let page = Page { records: vec![stored], next: Offset(201), end: Offset(300) };
         let response: v1::ReadResponse =

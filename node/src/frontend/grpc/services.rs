@@ -111,7 +111,8 @@ impl LogService for Handlers {
             TopicPin::Any | TopicPin::Present => None,
         };
         let (caller, v1::CommitOffsetRequest { group, topic, offset }) = open(request);
-        self.0.commit_offset(&caller, CommittedOffset { group, topic, offset, topic_id }).await?;
+        let position = CommittedOffset { group, topic, offset, topic_id, metadata: String::new() };
+        self.0.commit_offset(&caller, position).await?;
         Ok(Response::new(v1::CommitOffsetResponse {}))
     }
 

@@ -22,6 +22,7 @@ fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
         ..
     } = settings.unwrap_or_default();
     SettingsChange {
+        kafka: None,
         partitions,
         max_age_ms,
         max_bytes,

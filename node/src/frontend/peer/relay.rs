@@ -14,7 +14,8 @@ use crate::types::error::Error;
 use crate::types::pb::peer::leader_request::Kind;
 use crate::types::pb::peer::relay_server::Relay;
 use crate::types::pb::peer::{
-    DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend, LeaderRequest, Marker,
+    DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend, GroupAnswer,
+    GroupRequest, LeaderRequest, Marker,
 };
 use crate::types::version::Version;
 
@@ -78,6 +79,13 @@ impl Relay for RelayService {
             }
         }
         Ok(Response::new(Empty {}))
+    }
+
+    async fn coordinate(
+        &self,
+        request: Request<GroupRequest>,
+    ) -> Result<Response<GroupAnswer>, Status> {
+        Ok(Response::new(self.0.coordinate(request.into_inner()).await?))
     }
 
     async fn store_marker(&self, request: Request<Marker>) -> Result<Response<Empty>, Status> {

@@ -1,0 +1,161 @@
+//! The clients on the Kafka port: idempotent producers, and a member of a group.
+//!
+//! The producers write to the same topic as the others, so the same validators judge their records.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use kafka_protocol::messages::ProduceRequest;
+use kafka_protocol::records::Record;
+use rand::RngExt;
+use rand::rngs::StdRng;
+use tokio::time::{sleep, timeout};
+
+use super::history::Fate;
+use super::workload::{Clients, TOPIC};
+use crate::kafka::{self, Claim, Connection, text};
+
+/// Connects to a node, by its number.
+pub type Dial = Arc<dyn Fn(usize) -> BoxFuture<'static, io::Result<Connection>> + Send + Sync>;
+
+const GROUP: &str = "kafka";
+const MAX_IN_FLIGHT: usize = 5;
+const UNKNOWN_MEMBER: i16 = 25;
+/// The codes on which a real producer retries its oldest batch. Any other would end it.
+const RETRIABLE: [i16; 5] = [3, 6, 7, 19, 56];
+
+#[derive(Clone)]
+pub(super) struct KafkaClient {
+    pub clients: Arc<Clients>,
+    pub dial: Dial,
+}
+
+impl KafkaClient {
+    /// Runs `attempt` on a connection to any node, and gives it up after a while.
+    async fn on_any_node<T>(
+        &self,
+        rng: &mut StdRng,
+        attempt: impl AsyncFnOnce(&mut Connection) -> io::Result<T>,
+    ) -> Option<T> {
+        let patience = Duration::from_millis(rng.random_range(500..4000));
+        let connecting = (self.dial)(self.clients.any_node(rng));
+        let outcome = timeout(patience, async { attempt(&mut connecting.await?).await }).await;
+        let outcome = outcome.ok().and_then(Result::ok);
+        if outcome.is_none() {
+            sleep(Duration::from_millis(20)).await;
+        }
+        outcome
+    }
+
+    /// It often takes a new id or epoch, since a first batch has rules of its own.
+    pub async fn produce(self, mut rng: StdRng) {
+        let (mut id, mut epoch, mut sequence, mut end) = (1 + rng.random::<u32>() as i64, 0, 0, 0);
+        while self.clients.pace.goes_on(&mut rng, 30).await {
+            match rng.random_range(0..10) {
+                0 => (id, epoch, sequence) = (1 + rng.random::<u32>() as i64, 0, 0),
+                1 => (epoch, sequence) = (epoch + 1, 0),
+                _ => {}
+            }
+            let mut unanswered = VecDeque::new();
+            for _ in 0..rng.random_range(1..=MAX_IN_FLIGHT) {
+                let records = self.clients.batch(&mut rng);
+                let converted = records.iter().map(|it| Record {
+                    key: Some(it.key.clone()),
+                    ..kafka::record(it.value.clone())
+                });
+                let request =
+                    kafka::produce_request(TOPIC, kafka::batch((id, epoch, sequence), converted));
+                unanswered.push_back((self.clients.begin(&records), request));
+                sequence += records.len() as i32;
+            }
+            while !unanswered.is_empty() {
+                let (requests, mut answers) =
+                    (Vec::from_iter(unanswered.iter().map(|it| it.1.clone())), Vec::new());
+                self.on_any_node(&mut rng, async |node| {
+                    send_all(node, &requests, &mut answers).await
+                })
+                .await;
+                // Some answers are dropped, to force a retry.
+                for answer in answers.into_iter().take_while(|_| rng.random_bool(0.97)) {
+                    match answer {
+                        Ok(first) if first >= end => {
+                            self.clients
+                                .end(unanswered.pop_front().unwrap().0, Fate::Acknowledged(first));
+                            end = first + 1;
+                        }
+                        Ok(first) => {
+                            return self
+                                .clients
+                                .complain(format!("a Kafka batch was reordered to {first}"));
+                        }
+                        Err(code) if RETRIABLE.contains(&code) => {
+                            sleep(Duration::from_millis(20)).await;
+                            break;
+                        }
+                        Err(code) => {
+                            return self
+                                .clients
+                                .complain(format!("a Kafka producer got error {code}"));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// What it reads back must be its last commit, or one whose answer it never got.
+    pub async fn commit(self, mut rng: StdRng) {
+        let mut claim: Claim = (text(""), -1);
+        // Past the end, so that retention never passes the position.
+        let (mut offset, mut last, mut in_doubt) = (1 << 40, -1, BTreeSet::new());
+        while self.clients.pace.goes_on(&mut rng, 100).await {
+            offset += 1;
+            let sent = claim.clone();
+            match self
+                .on_any_node(&mut rng, async move |node| {
+                    node.commit(GROUP, &sent, TOPIC, offset).await
+                })
+                .await
+            {
+                Some(0) if claim.1 >= 0 && rng.random_bool(0.95) => last = offset,
+                Some(code @ (0 | 22 | UNKNOWN_MEMBER | 27)) => {
+                    last = if code == 0 { offset } else { last };
+                    let id = if code == UNKNOWN_MEMBER { text("") } else { claim.0.clone() };
+                    if let Some(Ok(joined)) = self
+                        .on_any_node(&mut rng, async move |node| node.join(GROUP, id).await)
+                        .await
+                    {
+                        claim = joined;
+                    }
+                }
+                _ => _ = in_doubt.insert(offset),
+            }
+            if let Some(Ok(found)) =
+                self.on_any_node(&mut rng, async |node| node.committed(GROUP, TOPIC).await).await
+                && found != last
+                && !in_doubt.contains(&found)
+            {
+                return self
+                    .clients
+                    .complain(format!("a Kafka group committed {last}, and read back {found}"));
+            }
+        }
+    }
+}
+
+async fn send_all(
+    node: &mut Connection,
+    requests: &[ProduceRequest],
+    answers: &mut Vec<Result<u64, i16>>,
+) -> io::Result<()> {
+    for request in requests {
+        node.send(8, request).await?;
+    }
+    for _ in requests {
+        answers.push(kafka::produced(&node.receive::<ProduceRequest>(8).await?));
+    }
+    Ok(())
+}

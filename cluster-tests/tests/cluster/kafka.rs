@@ -1,0 +1,401 @@
+//! The Kafka port, request by request. `cluster-tests/kafka` has the real clients.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use cluster_tests::kafka::*;
+use cluster_tests::{Cluster, Node, PATIENCE, grpc, wait_for};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Message, Request};
+use kafka_protocol::records::Record;
+use raftlog_client::{Header, Reason, Start};
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+
+/// With a topic `t`, and a connection to a follower if there is one.
+async fn start(size: usize) -> (Cluster, Connection) {
+    let cluster = Cluster::of(size).with_kafka().start().await;
+    let mut node = Connection::to(&cluster.nodes[(cluster.leader().await + 1) % size]).await;
+    assert_eq!(node.metadata("t").await.unwrap().topics[0].partitions.len(), 1);
+    (cluster, node)
+}
+
+fn words(producer: Producer, words: &str) -> Bytes {
+    batch(producer, words.split(' ').map(|word| record(word.to_owned())))
+}
+
+async fn is_closed(connection: &mut Connection) -> bool {
+    timeout(PATIENCE, connection.receive_frame()).await.unwrap().is_err()
+}
+
+async fn offset_at(node: &mut Connection, time_ms: i64) -> (i64, i64) {
+    let partition = list_offsets_request::ListOffsetsPartition::default().with_timestamp(time_ms);
+    let topic = list_offsets_request::ListOffsetsTopic::default()
+        .with_name(text("t").into())
+        .with_partitions(vec![partition]);
+    let found =
+        node.call(5, &ListOffsetsRequest::default().with_topics(vec![topic])).await.unwrap();
+    let found = &found.topics[0].partitions[0];
+    (found.offset, found.timestamp)
+}
+
+/// In each version that both the node and the library have.
+async fn in_every_version<R: Request>(node: &mut Connection, request: R) {
+    let served = node.call(3, &ApiVersionsRequest::default()).await.unwrap().api_keys;
+    let served = served.iter().find(|api| api.api_key == R::KEY).unwrap();
+    for version in served.min_version.max(<R as Message>::VERSIONS.min)..=served.max_version {
+        node.call(version, &request)
+            .await
+            .unwrap_or_else(|error| panic!("API {} in {version}: {error}", R::KEY));
+    }
+}
+
+#[tokio::test]
+async fn every_answer_has_the_layout_of_its_version() {
+    let (_cluster, mut node) = start(1).await;
+    let (node, topic, group) = (&mut node, || TopicName(text("t")), || GroupId(text("g")));
+    in_every_version(node, ApiVersionsRequest::default()).await;
+    in_every_version(
+        node,
+        MetadataRequest::default().with_topics(Some(vec![
+            metadata_request::MetadataRequestTopic::default().with_name(Some(topic())),
+        ])),
+    )
+    .await;
+    in_every_version(node, InitProducerIdRequest::default()).await;
+    in_every_version(node, produce_request("t", words(NO_PRODUCER, "a"))).await;
+    in_every_version(node, fetch_request("t", &[0, 0])).await;
+    let listed = list_offsets_request::ListOffsetsTopic::default()
+        .with_name(topic())
+        .with_partitions(vec![Default::default()]);
+    in_every_version(node, ListOffsetsRequest::default().with_topics(vec![listed])).await;
+    in_every_version(node, FindCoordinatorRequest::default()).await;
+
+    let (member, _) = node.join("g", text("")).await.unwrap().unwrap();
+    in_every_version(node, DescribeGroupsRequest::default().with_groups(vec![group()])).await;
+    in_every_version(node, join_request("g", member)).await;
+    in_every_version(node, SyncGroupRequest::default().with_group_id(group())).await;
+    in_every_version(node, HeartbeatRequest::default().with_group_id(group())).await;
+    in_every_version(node, LeaveGroupRequest::default().with_group_id(group())).await;
+    let committed = offset_commit_request::OffsetCommitRequestTopic::default()
+        .with_name(topic())
+        .with_partitions(vec![Default::default()]);
+    in_every_version(
+        node,
+        OffsetCommitRequest::default().with_group_id(group()).with_topics(vec![committed]),
+    )
+    .await;
+    let fetched = offset_fetch_request::OffsetFetchRequestTopic::default()
+        .with_name(topic())
+        .with_partition_indexes(vec![0]);
+    in_every_version(
+        node,
+        OffsetFetchRequest::default().with_group_id(group()).with_topics(Some(vec![fetched])),
+    )
+    .await;
+    in_every_version(node, ListGroupsRequest::default()).await;
+    in_every_version(node, DeleteGroupsRequest::default().with_groups_names(vec![group()])).await;
+
+    let described = describe_configs_request::DescribeConfigsResource::default()
+        .with_resource_type(2)
+        .with_resource_name(text("t"));
+    in_every_version(node, DescribeConfigsRequest::default().with_resources(vec![described])).await;
+    in_every_version(node, AlterConfigsRequest::default().with_resources(vec![Default::default()]))
+        .await;
+    in_every_version(
+        node,
+        IncrementalAlterConfigsRequest::default().with_resources(vec![Default::default()]),
+    )
+    .await;
+    in_every_version(node, CreateTopicsRequest::default().with_topics(vec![Default::default()]))
+        .await;
+    in_every_version(
+        node,
+        CreatePartitionsRequest::default().with_topics(vec![Default::default()]),
+    )
+    .await;
+    let truncated = delete_records_request::DeleteRecordsTopic::default()
+        .with_name(topic())
+        .with_partitions(vec![Default::default()]);
+    in_every_version(node, DeleteRecordsRequest::default().with_topics(vec![truncated])).await;
+    in_every_version(node, DeleteTopicsRequest::default().with_topic_names(vec![topic()])).await;
+
+    node.send(4, &ApiVersionsRequest::default()).await.unwrap();
+    assert_eq!(node.receive::<ApiVersionsRequest>(0).await.unwrap().error_code, 35);
+}
+
+#[tokio::test]
+async fn a_producers_sequence_wraps_and_its_epochs_fence_through_a_restart() {
+    let (mut cluster, mut node) = start(3).await;
+    let before_the_wrap = words((7, 0, i32::MAX), "a");
+    assert_eq!(node.produce("t", before_the_wrap.clone()).await, Ok(0));
+    assert_eq!(node.produce("t", words((7, 0, 0), "b c")).await, Ok(1));
+    assert_eq!(node.produce("t", before_the_wrap).await, Ok(0));
+    assert_eq!(node.produce("t", words((7, 0, 3), "skips")).await, Err(45));
+    assert_eq!(node.produce("t", words((7, 1, 2), "not at 0")).await, Err(45));
+    assert_eq!(node.produce("t", words((7, 1, 0), "d")).await, Ok(3));
+
+    cluster.run("clean", "").await.ok();
+    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster.start_all().await;
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    assert_eq!(node.produce("t", words((7, 0, 2), "fenced")).await, Err(47));
+    assert_eq!(node.produce("t", words((7, 1, 0), "d")).await, Ok(3));
+    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\nc\nd\n");
+}
+
+#[tokio::test]
+async fn no_batch_overtakes_a_new_producers_first_one() {
+    let (cluster, mut node) = start(1).await;
+    let mut mangled = words((7, 0, 0), "a").to_vec();
+    *mangled.last_mut().unwrap() ^= 1;
+    assert_eq!(node.produce("t", mangled.into()).await, Err(2));
+    assert_eq!(node.produce("t", words((7, 0, 1), "b")).await, Err(45));
+    assert_eq!(node.produce("t", words((7, 0, 0), "a")).await, Ok(0));
+    assert_eq!(node.produce("t", words((7, 0, 1), "b")).await, Ok(1));
+    assert_eq!(cluster.nodes[0].metric("raftlog_append_seconds_count").await, Some(2.0));
+}
+
+#[tokio::test]
+async fn a_batch_creates_no_topic_and_with_acks_0_only_an_error_is_noticed() {
+    let (cluster, mut node) = start(1).await;
+    assert_eq!(node.produce("absent", words(NO_PRODUCER, "a")).await, Err(3));
+    node.send(8, &produce_request("t", words(NO_PRODUCER, "a")).with_acks(0)).await.unwrap();
+    assert_eq!(offset_at(&mut node, -1).await.0, 1);
+    node.send(8, &produce_request("absent", words(NO_PRODUCER, "a")).with_acks(0)).await.unwrap();
+    assert!(is_closed(&mut node).await);
+    assert_eq!(cluster.client().topics().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn each_protocol_reads_what_the_other_wrote() {
+    let (cluster, mut node) = start(1).await;
+    let headers = [(text("raftlog:tombstone"), Some("mine".into())), (text("null"), None)].into();
+    let sent = Record { key: Some("k".into()), timestamp: 42, headers, ..record("from Kafka") };
+    node.produce("t", batch(NO_PRODUCER, [sent.clone()])).await.unwrap();
+    cluster.run("append t --tag blue --header h=v", "from gRPC").await.ok();
+
+    let found = cluster.client().find("t", "k", None, 0).await.unwrap().remove(0).record.unwrap();
+    let header =
+        |name: &str, value: &'static str| Header { name: name.into(), value: value.into() };
+    let escaped = [
+        header("raftlog:user:raftlog:tombstone", "mine"),
+        header("raftlog:null:null", ""),
+        header("raftlog:time", "42"),
+    ];
+    assert_eq!((&found.value[..], &found.headers[..]), (&b"from Kafka"[..], &escaped[..]));
+
+    let fetched = records(&node.fetch(&fetch_request("t", &[0])).await[0]);
+    assert_eq!((&fetched[0].headers, fetched[0].timestamp), (&sent.headers, 42));
+    let stored = cluster.client().read("t", Start::Offset(1), 1).await.unwrap().records.remove(0);
+    assert_eq!((&fetched[1].key, fetched[1].timestamp), (&None, stored.timestamp_ms));
+    assert_eq!(
+        Vec::from_iter(fetched[1].headers.clone()),
+        [(text("h"), Some("v".into())), (text("raftlog:tag"), Some("blue".into()))]
+    );
+}
+
+#[tokio::test]
+async fn a_time_finds_the_first_record_whose_own_time_is_no_earlier() {
+    let (cluster, mut node) = start(1).await;
+    let far_ahead = 1 << 50;
+    for times in [vec![100; 20_000], vec![300, 200], vec![far_ahead], vec![400]] {
+        let records = times.into_iter().map(|timestamp| Record { timestamp, ..record("") });
+        node.produce("t", batch(NO_PRODUCER, records)).await.unwrap();
+    }
+    cluster.run("clean", "").await.ok();
+    for (time_ms, found) in
+        [(0, (0, 100)), (101, (20_000, 300)), (301, (20_002, far_ahead)), (far_ahead + 1, (-1, -1))]
+    {
+        assert_eq!(offset_at(&mut node, time_ms).await, found, "at {time_ms}");
+    }
+    cluster.run("topic truncate t --before 20003 --yes", "").await.ok();
+    assert_eq!(
+        (offset_at(&mut node, 301).await, offset_at(&mut node, -2).await.0),
+        ((20_003, 400), 20_003)
+    );
+    assert_eq!(node.fetch(&fetch_request("t", &[0])).await[0].error_code, 1);
+}
+
+#[tokio::test]
+async fn a_fetch_waits_for_enough_in_any_partition_and_skips_gaps() {
+    let (cluster, mut node) = start(3).await;
+    cluster.run("topic update t --partitions 2", "").await.ok();
+    let request = fetch_request("t", &[0, 0]).with_min_bytes(1000).with_max_wait_ms(30_000);
+    node.send(11, &request).await.unwrap();
+    cluster.run("append t --partition 1 --key kept", "little").await.ok();
+    cluster.run("append t --partition 1 --key erased", "x".repeat(1000)).await.ok();
+    let fetched =
+        timeout(Duration::from_secs(20), node.receive::<FetchRequest>(11)).await.unwrap().unwrap();
+    assert_eq!(
+        Vec::from_iter(fetched.responses[0].partitions.iter().map(|it| records(it).len())),
+        [0, 2]
+    );
+
+    cluster.run("topic erase t --key erased --yes", "").await.ok();
+    let gap = node.fetch(&fetch_request("t", &[0, 1])).await.remove(1);
+    let (bytes, last_offset_delta) = (gap.records.clone().unwrap(), 23..27);
+    assert_eq!(
+        (records(&gap), &bytes[..8], &bytes[last_offset_delta]),
+        (vec![], &1_u64.to_be_bytes()[..], &[0; 4][..])
+    );
+}
+
+#[tokio::test]
+async fn partitions_take_turns_when_only_one_record_fits() {
+    let (cluster, mut node) = start(1).await;
+    cluster.run("topic update t --partitions 2", "").await.ok();
+    for partition in 0..2 {
+        cluster.run(&format!("append t --partition {partition}"), "a\nb").await.ok();
+    }
+    let mut served = Vec::new();
+    for _ in 0..2 {
+        let fetched = node.fetch(&fetch_request("t", &[0, 0]).with_max_bytes(1)).await;
+        served.push(Vec::from_iter(fetched.iter().map(|it| records(it).len())));
+    }
+    served.sort();
+    assert_eq!(served, [[0, 1], [1, 0]]);
+}
+
+#[tokio::test]
+async fn a_member_keeps_its_generation_and_its_offsets_through_a_failover() {
+    let (mut cluster, mut node) = start(3).await;
+    let claim = node.join("g", text("")).await.unwrap().unwrap();
+    assert_eq!(node.commit("g", &claim, "t", 5).await.unwrap(), 0);
+    let leader = cluster.leader().await;
+    cluster.nodes[leader].kill();
+    let successor = cluster.leader().await;
+
+    assert_eq!(node.committed("g", "t").await.unwrap(), Ok(5));
+    assert_eq!(node.commit("g", &claim, "t", 6).await.unwrap(), 0);
+    assert_eq!(node.commit("g", &(claim.0, claim.1 - 1), "t", 7).await.unwrap(), 22);
+    assert_eq!(node.commit("g", &(text(""), -1), "t", 8).await.unwrap(), 25);
+    assert_eq!(cluster.run("groups --json", "").await.json()[0]["offset"], 6);
+    let metadata = wait_for("the dead node to go", async || {
+        Some(node.metadata("t").await.unwrap()).filter(|it| it.brokers.len() == 2)
+    })
+    .await;
+    let named = metadata
+        .brokers
+        .iter()
+        .find(|it| it.node_id == metadata.topics[0].partitions[0].leader_id)
+        .unwrap();
+    assert_eq!(
+        Some(format!("{}:{}", named.host, named.port)),
+        cluster.nodes[successor].kafka_address
+    );
+}
+
+#[tokio::test]
+async fn one_node_with_the_port_serves_whoever_leads() {
+    let mut cluster = Cluster::of(3).with_kafka().set("leader.preferred=n1").build();
+    cluster.nodes[..2].iter_mut().for_each(|node| node.kafka_address = None);
+    cluster.start_all().await;
+    cluster.run("leader transfer n1", "").await.ok();
+    let mut node = Connection::to(&cluster.nodes[2]).await;
+    let metadata = node.metadata("t").await.unwrap();
+    assert_eq!(
+        Vec::from_iter(metadata.brokers.iter().map(|it| it.node_id)),
+        [metadata.topics[0].partitions[0].leader_id]
+    );
+    assert_eq!(node.produce("t", words((1, 0, 0), "a")).await, Ok(0));
+    node.join("g", text("")).await.unwrap().unwrap();
+    assert_eq!(node.call(2, &ListGroupsRequest::default()).await.unwrap().groups.len(), 1);
+}
+
+#[tokio::test]
+async fn a_bad_request_costs_only_its_own_connection() {
+    let (cluster, mut bystander) = start(1).await;
+    let metadata_header = [0, 3, 0, 1, 0, 0, 0, 0, 0xff, 0xff];
+    let with_length = |frame: &[u8]| [&(frame.len() as u32).to_be_bytes(), frame].concat();
+    let requests = [
+        with_length(&[&metadata_header[..], &i32::MAX.to_be_bytes()].concat()),
+        with_length(&metadata_header),
+        with_length(&[0, 99, 0, 0, 0, 0, 0, 0, 0, 0]),
+        with_length(&[]),
+        vec![0xff; 4],
+        b"GET / HTTP/1.1\r\n\r\n".to_vec(),
+    ];
+    for request in &requests {
+        let mut node = Connection::to(&cluster.nodes[0]).await;
+        node.0.write_all(request).await.unwrap();
+        assert!(is_closed(&mut node).await, "{request:?}");
+    }
+    cluster.nodes[0].wait_for_count("kafka_closed_connections", requests.len() as u64).await;
+    let long_key = Record { key: Some(vec![0; 1025].into()), ..record("a") };
+    assert_eq!(bystander.produce("t", batch(NO_PRODUCER, [long_key])).await, Err(87));
+    assert_eq!(
+        bystander.produce("t", batch(NO_PRODUCER, [record(vec![0; 5 << 20])])).await,
+        Err(10)
+    );
+    assert_eq!(
+        bystander
+            .produce("t", batch((1, 0, 0), [Record { transactional: true, ..record("a") }]))
+            .await,
+        Err(53)
+    );
+    assert_eq!(bystander.produce("t", words(NO_PRODUCER, "a")).await, Ok(0));
+}
+
+#[tokio::test]
+async fn a_grpc_client_cannot_send_what_only_a_node_may_add_to_a_batch() {
+    let cluster = Cluster::of(1).start().await;
+    #[derive(prost::Message)]
+    struct Extended {
+        #[prost(string, tag = 1)]
+        topic: String,
+        #[prost(message, repeated, tag = 2)]
+        records: Vec<raftlog_client::Record>,
+        #[prost(uint32, tag = 100)]
+        topic_id: u32,
+    }
+    let mut client = tonic::client::Grpc::new(grpc::channel(&cluster.nodes[0]));
+    client.ready().await.unwrap();
+    let request = tonic::Request::new(Extended {
+        topic: "t".into(),
+        records: vec![grpc::record("a")],
+        topic_id: 1,
+    });
+    let codec = tonic_prost::ProstCodec::<_, ()>::default();
+    let answer =
+        client.unary(request, "/raftlog.v1.LogService/Append".parse().unwrap(), codec).await;
+    assert_eq!(grpc::failure(answer).reason(), Reason::InvalidRequest);
+}
+
+#[tokio::test]
+async fn with_tokens_a_client_must_log_in_and_has_only_its_rights() {
+    let mut cluster = Cluster::of(1).with_kafka().build();
+    let tokens = cluster.root.path().join("tokens.toml");
+    let token = "[[token]]\nname = 'app'\nsecret = 'the-applications-secret'\nappend = ['t']\nread = ['t']\ngroups = ['g']";
+    std::fs::write(&tokens, token).unwrap();
+    cluster.nodes[0].settings.push(format!("auth.tokens={}", tokens.display()));
+    cluster.nodes[0].credentials =
+        raftlog_client::Credentials::default().with_token("the-applications-secret").unwrap();
+    cluster.start_all().await;
+    let handshake = SaslHandshakeRequest::default().with_mechanism(text("PLAIN"));
+
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    assert!(node.metadata("t").await.is_err());
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    node.call(1, &handshake).await.unwrap();
+    let wrong = SaslAuthenticateRequest::default().with_auth_bytes("\0app\0wrong".into());
+    assert_eq!(node.call(1, &wrong).await.unwrap().error_code, 58);
+    assert!(is_closed(&mut node).await);
+
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    node.call(0, &handshake).await.unwrap();
+    node.send_frame(b"\0anyone\0the-applications-secret").await.unwrap();
+    assert_eq!(node.receive_frame().await.unwrap(), "");
+    assert_eq!(node.metadata("t").await.unwrap().topics[0].error_code, 0);
+    assert_eq!(node.produce("t", words(NO_PRODUCER, "a")).await, Ok(0));
+    assert_eq!(node.produce("other", words(NO_PRODUCER, "a")).await, Err(29));
+    assert_eq!(node.fetch(&fetch_request("other", &[0])).await[0].error_code, 29);
+    assert_eq!(node.join("theirs", text("")).await.unwrap(), Err(30));
+    assert_eq!(node.commit("theirs", &(text(""), -1), "t", 1).await.unwrap(), 30);
+    let delete = DeleteTopicsRequest::default().with_topic_names(vec![text("t").into()]);
+    assert_eq!(node.call(3, &delete).await.unwrap().responses[0].error_code, 29);
+
+    std::fs::write(&tokens, token.replace("applications", "replaced")).unwrap();
+    cluster.nodes[0].configure("").await;
+    assert!(node.metadata("t").await.is_err());
+}

@@ -1,0 +1,137 @@
+//! Consumer groups whose members share a topic's partitions.
+//!
+//! The leader is their coordinator, and any other node forwards to it. It keeps the members and their
+//! sessions in memory (`group.rs`, `office.rs`). The outcome of a rebalance goes through the log before
+//! any member hears of it, so a new leader goes on from there, and a failover causes no rebalance.
+
+mod group;
+mod office;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+pub(super) use office::Coordinator;
+use raftlog_core::Offset;
+use raftlog_proto::limits;
+
+use super::{Broker, Catalog, Partition};
+use crate::auth::{Caller, Right};
+use crate::types::error::Error;
+use crate::types::pb::peer::group_request::Kind;
+use crate::types::pb::peer::{Claim, Empty, GroupAnswer, GroupRefusal, GroupRequest};
+use crate::types::pb::stored::{Position, Positions};
+use crate::types::version::Version;
+
+const MAX_POSITION_METADATA_BYTES: usize = 4096;
+const MAX_PROTOCOLS: usize = 32;
+
+/// One position of a commit.
+pub struct Commit {
+    pub partition: Partition,
+    /// `None` forgets the position.
+    pub offset: Option<Offset>,
+    pub metadata: String,
+}
+
+impl Broker {
+    /// The caller's rights have been checked, here or by the node that forwarded it.
+    pub async fn coordinate(&self, request: GroupRequest) -> Result<GroupAnswer, Error> {
+        if self.node.active_version() == Version::FIRST {
+            self.shard_to_administer().await?;
+        }
+        self.on_leader(request).await
+    }
+
+    /// A join, a sync, a heartbeat or a leave.
+    pub async fn take_part(
+        &self,
+        caller: &Caller,
+        group: String,
+        claim: Claim,
+        kind: Kind,
+    ) -> Result<GroupAnswer, Error> {
+        limits::check_name("group", &group)?;
+        self.require(caller, Right::Join(&group))?;
+        if let Kind::Join(join) = &kind {
+            let protocols = join.member.as_ref().map_or(&[][..], |member| &member.protocols);
+            limits::check_size("protocols", protocols.len(), MAX_PROTOCOLS, "protocols")?;
+            let names = protocols.iter().map(|it| &it.name).chain([&join.protocol_type]);
+            for name in names.chain(&claim.instance_id) {
+                limits::check_size("protocols", name.len(), limits::NAME_BYTES, "bytes in a name")?;
+            }
+        }
+        self.coordinate(GroupRequest { group, claim: Some(claim), kind: Some(kind) }).await
+    }
+
+    /// Stores those of the positions that are fit, in one entry. Returns why each of the others is not.
+    pub async fn commit_positions(
+        &self,
+        caller: &Caller,
+        group: String,
+        claim: Claim,
+        commits: Vec<Commit>,
+    ) -> Result<(GroupRefusal, Vec<Option<Error>>), Error> {
+        limits::check_name("group", &group)?;
+        self.require(caller, Right::Join(&group))?;
+        let catalog = self.catalog(caller).await?;
+        let check = |Commit { partition, offset, metadata }| -> Result<Position, Error> {
+            limits::check_size("metadata", metadata.len(), MAX_POSITION_METADATA_BYTES, "bytes")?;
+            let topic_id = catalog.readable(&partition)?.id.0;
+            Ok(Position { topic_id, offset: offset.map(|offset| offset.0), metadata })
+        };
+        let mut positions = Vec::new();
+        let errors = commits
+            .into_iter()
+            .map(|commit| check(commit).map(|it| positions.push(it)).err())
+            .collect();
+        drop(catalog);
+        let kind = Some(Kind::Commit(Positions { group: group.clone(), positions }));
+        let answer = self.coordinate(GroupRequest { group, claim: Some(claim), kind }).await?;
+        Ok((answer.refusal(), errors))
+    }
+
+    /// A group that has only positions is empty.
+    pub async fn describe_group(
+        &self,
+        catalog: &Catalog,
+        group: &str,
+    ) -> Result<GroupAnswer, Error> {
+        catalog.check_group(group)?;
+        let answer = self.ask_coordinator(group, Kind::Describe(Empty {})).await?;
+        let has_only_positions = answer.refusal() == GroupRefusal::NotFound
+            && !catalog.partitions_of_group(group).is_empty();
+        Ok(if has_only_positions { GroupAnswer::default() } else { answer })
+    }
+
+    /// The groups that the caller may know of, each with its protocol type if it has had members lately.
+    pub async fn group_names(&self, catalog: Catalog) -> Result<BTreeMap<String, String>, Error> {
+        let with_members = self.ask_coordinator("", Kind::List(Empty {})).await?.groups;
+        let list = move || {
+            let state = catalog.shard.state().clone();
+            let shown = state
+                .positions_after(None)
+                .filter(|it| catalog.access.shows_position(&it.group, &it.topic));
+            let with_members =
+                with_members.into_iter().filter(|(group, _)| catalog.check_group(group).is_ok());
+            shown.map(|position| (position.group, String::new())).chain(with_members).collect()
+        };
+        Ok(self.compute(list).await)
+    }
+
+    /// Forgets a group and its positions, unless it has members.
+    pub async fn delete_idle_group(
+        &self,
+        caller: &Caller,
+        group: &str,
+    ) -> Result<GroupRefusal, Error> {
+        self.require(caller, Right::Admin)?;
+        limits::check_name("group", group)?;
+        Ok(self.ask_coordinator(group, Kind::Delete(Empty {})).await?.refusal())
+    }
+
+    async fn ask_coordinator(&self, group: &str, kind: Kind) -> Result<GroupAnswer, Error> {
+        self.coordinate(GroupRequest { group: group.to_owned(), claim: None, kind: Some(kind) })
+            .await
+    }
+}

@@ -1,0 +1,125 @@
+//! Topics as the protocols see them that name a partition by its number, and many in one request.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use raftlog_core::Offset;
+use raftlog_proto::limits;
+
+use super::Broker;
+use crate::auth::{Access, Caller, Right};
+use crate::shard::Shard;
+use crate::state::{Position, Positions, Topic, Topics};
+use crate::store::seek;
+use crate::types::error::Error;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Partition {
+    pub topic: Arc<str>,
+    pub number: u32,
+}
+
+/// The topics and positions at one moment, as one caller may see them.
+pub struct Catalog {
+    pub(super) shard: Arc<Shard>,
+    pub(super) access: Access,
+    topics: Topics,
+    positions: Positions,
+}
+
+impl Broker {
+    /// It has all that was acknowledged before this call. It needs cluster version 2.
+    pub async fn catalog(&self, caller: &Caller) -> Result<Catalog, Error> {
+        let access = self.authenticate(caller)?;
+        Ok(Catalog::new(self.shard_to_administer().await?, access))
+    }
+
+    /// The first record whose own time is at least `time_ms`, with that time.
+    pub async fn seek_own_time(
+        &self,
+        catalog: &Catalog,
+        partition: &Partition,
+        time_ms: i64,
+    ) -> Result<Option<(Offset, i64)>, Error> {
+        let topic = catalog.readable(partition)?.clone();
+        let seek = move |store: &_| seek::first_by_own_time(store, &topic, time_ms);
+        self.search(&catalog.shard, seek).await
+    }
+}
+
+impl Catalog {
+    fn new(shard: Arc<Shard>, access: Access) -> Self {
+        let state = shard.state();
+        let (topics, positions) = (state.topics.clone(), state.positions.clone());
+        drop(state);
+        Self { shard, access, topics, positions }
+    }
+
+    /// Takes in what this node has applied since.
+    pub(super) fn refresh(&mut self) {
+        self.topics = self.shard.state().topics.clone();
+    }
+
+    pub fn cluster_size(&self) -> usize {
+        self.shard.report().members.len()
+    }
+
+    /// Partition 0 of each topic, by name.
+    pub fn topics(&self) -> impl Iterator<Item = &Topic> {
+        let is_shown = |it: &&Topic| it.partition == 0 && self.access.allows(Right::See(&it.name));
+        self.topics.after("").filter(is_shown)
+    }
+
+    /// Partition 0.
+    pub fn topic(&self, name: &str) -> Result<&Topic, Error> {
+        self.find(name, 0, Right::See(name))
+    }
+
+    pub fn partition(&self, Partition { topic, number }: &Partition) -> Result<&Topic, Error> {
+        self.find(topic, *number, Right::See(topic))
+    }
+
+    pub(super) fn readable(
+        &self,
+        Partition { topic, number }: &Partition,
+    ) -> Result<&Topic, Error> {
+        self.find(topic, *number, Right::Read(topic))
+    }
+
+    fn find(&self, name: &str, number: u32, right: Right<'_>) -> Result<&Topic, Error> {
+        limits::check_name("topic", name)?;
+        self.access.require(right)?;
+        self.topics.partition(name, number).ok_or_else(|| Error::TopicNotFound(name.to_owned()))
+    }
+
+    pub fn check_group(&self, group: &str) -> Result<(), Error> {
+        limits::check_name("group", group)?;
+        if self.access.allows(Right::Admin) {
+            Ok(())
+        } else {
+            self.access.require(Right::Join(group))
+        }
+    }
+
+    pub fn position(&self, group: &str, partition: &Partition) -> Result<Option<&Position>, Error> {
+        if !self.access.shows_position(group, &partition.topic) {
+            self.access.require(Right::Group(group))?;
+            self.readable(partition)?;
+        }
+        let topic = self.topics.partition(&partition.topic, partition.number);
+        Ok(topic.and_then(|topic| self.positions.get(group, topic.id)))
+    }
+
+    /// The numbers of the partitions in which the group has a position, by topic.
+    pub fn partitions_of_group(&self, group: &str) -> BTreeMap<Arc<str>, Vec<u32>> {
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for topic in self.positions.of_group(group).filter_map(|(id, _)| self.topics.get(id)) {
+            if let Some(whole) = self.topics.get(topic.whole)
+                && self.access.shows_position(group, &whole.name)
+            {
+                found.entry(whole.name.clone()).or_default().push(topic.partition);
+            }
+        }
+        found
+    }
+}

@@ -1,0 +1,207 @@
+//! One connection's appends, for a protocol in which a batch that fails does not end the others.
+//!
+//! Batches reach the log in the order in which they are submitted. The state keeps a producer's batches
+//! in sequence, but takes any sequence from a producer that it does not know, since it may have forgotten
+//! it. So a second batch could overtake a first one that has failed. Until the state knows a producer,
+//! the pipeline therefore lets one of its batches out at a time, and after a failure only that batch again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::{self, BoxFuture, Shared};
+use raftlog_proto::limits;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+
+use super::produce::{self, MAX_UNANSWERED, Submitter};
+use super::{AdmittedRequest, Appended, Broker, ClientQuota, Partition, WhenFull};
+use crate::auth::{Caller, Right};
+use crate::env::Instant;
+use crate::state::Topic;
+use crate::state::batch::ProducerView;
+use crate::state::batch_writer::BatchWriter;
+use crate::transport::Charge;
+use crate::types::error::{Error, Refusal};
+use crate::types::version::Version;
+
+/// What it takes to remember one first batch, with its answer.
+const FIRST_BATCH_BYTES: usize = 1 << 10;
+/// With more first batches, those that have succeeded are forgotten.
+const FEW_FIRST_BATCHES: usize = 16;
+
+pub type Answer = BoxFuture<'static, Result<Appended, Error>>;
+
+/// A producer whose sequence wraps, and begins again with each epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EpochProducer {
+    pub id: u64,
+    pub epoch: u32,
+    pub sequence: u32,
+}
+
+impl EpochProducer {
+    /// Its name in the state.
+    fn name(&self) -> String {
+        format!("kafka-{}", self.id)
+    }
+}
+
+struct FirstBatch {
+    producer: EpochProducer,
+    has_succeeded: Shared<oneshot::Receiver<bool>>,
+}
+
+/// A batch that the leader has been given.
+struct InFlight {
+    answer: produce::Answer<Error>,
+    to_client: oneshot::Sender<Result<Appended, Error>>,
+    /// For a first batch.
+    to_successors: Option<oneshot::Sender<bool>>,
+    _slot: OwnedSemaphorePermit,
+}
+
+pub struct Pipeline {
+    broker: Arc<Broker>,
+    quota: ClientQuota,
+    submitter: Submitter,
+    in_flight: mpsc::Sender<InFlight>,
+    first_batches: HashMap<(Partition, u64), FirstBatch>,
+    /// How many were left when they were last gone through.
+    first_batches_kept: usize,
+    charge: Charge,
+}
+
+impl Broker {
+    /// What it remembers counts toward `charge`.
+    pub fn pipeline(self: &Arc<Self>, quota: ClientQuota, charge: Charge) -> Pipeline {
+        let (in_flight, mut queue) = mpsc::channel::<InFlight>(MAX_UNANSWERED);
+        // A task of its own, so that a client that takes no answers holds no share of the budget.
+        self.env.spawn(async move {
+            while let Some(InFlight { answer, to_client, to_successors, _slot }) =
+                queue.recv().await
+            {
+                let answer = answer.await;
+                if let Some(successors) = to_successors {
+                    successors.send(answer.is_ok()).ok();
+                }
+                to_client.send(answer).ok();
+            }
+        });
+        Pipeline {
+            broker: self.clone(),
+            quota,
+            submitter: Submitter::new(self.clone()),
+            in_flight,
+            first_batches: HashMap::new(),
+            first_batches_kept: 0,
+            charge,
+        }
+    }
+
+    /// It is random, so it does not repeat after a restart or a restore.
+    pub fn new_producer_id(&self, caller: &Caller) -> Result<u64, Error> {
+        self.authenticate(caller)?;
+        Ok(self.env.random() >> 1)
+    }
+
+    /// Unlike an append by name, this one never creates a topic.
+    async fn appendable(&self, caller: &Caller, partition: &Partition) -> Result<Topic, Error> {
+        limits::check_name("topic", &partition.topic)?;
+        self.require(caller, Right::Append(&partition.topic))?;
+        let known = self.node.shard().and_then(|shard| {
+            let state = shard.state();
+            let topic = state.topics.partition(&partition.topic, partition.number);
+            topic.filter(|_| state.version() > Version::FIRST).cloned()
+        });
+        match known {
+            Some(topic) => Ok(topic),
+            None => self.catalog(caller).await?.partition(partition).cloned(),
+        }
+    }
+}
+
+impl Pipeline {
+    /// Returns once the batch has its place in the order, or has failed.
+    pub async fn submit(
+        &mut self,
+        caller: &Caller,
+        partition: &Partition,
+        producer: Option<EpochProducer>,
+        records: BatchWriter,
+    ) -> Answer {
+        let mut to_successors = None;
+        let submitted = async {
+            to_successors = self.take_turn(partition, producer).await?;
+            let topic = self.broker.appendable(caller, partition).await?;
+            let name = producer.map(|producer| producer.name());
+            let producer = producer.zip(name.as_deref()).map(|(producer, id)| ProducerView {
+                id,
+                sequence: producer.sequence.into(),
+                epoch: Some(producer.epoch),
+            });
+            let buffer = records.finish(&topic.name, topic.id, producer);
+            let (length, began) = (buffer.request().len(), Instant::now());
+            let permit = self.broker.admission.reserve(Some(&self.quota), length, WhenFull::Wait);
+            let request =
+                AdmittedRequest { buffer, permit: Some(permit.await?), waited: began.elapsed() };
+            let is_from_a_node = true;
+            let batch = self.broker.validate_from(caller, request, is_from_a_node)?;
+            let slot =
+                self.submitter.slots.clone().acquire_owned().await.map_err(|_| Error::Stopping)?;
+            Ok((self.submitter.submit(batch).await?, slot))
+        };
+        let (answer, _slot) = match submitted.await {
+            Ok(submitted) => submitted,
+            Err(error) => return future::err(error).boxed(),
+        };
+        let (to_client, answered) = oneshot::channel();
+        // The queue closes only when the node stops, and the dropped sender then says so.
+        self.in_flight.send(InFlight { answer, to_client, to_successors, _slot }).await.ok();
+        answered.map(|answer| answer.unwrap_or(Err(Error::LeaderChanged))).boxed()
+    }
+
+    /// For a batch that the front end has refused itself, so that none overtakes it.
+    pub async fn note_refusal(&mut self, partition: &Partition, producer: Option<EpochProducer>) {
+        self.take_turn(partition, producer).await.ok();
+    }
+
+    /// For a first batch, it returns where to report its success. Dropping that reports a failure.
+    async fn take_turn(
+        &mut self,
+        partition: &Partition,
+        producer: Option<EpochProducer>,
+    ) -> Result<Option<oneshot::Sender<bool>>, Error> {
+        let Some(producer) = producer else { return Ok(None) };
+        let key = (partition.clone(), producer.id);
+        if self.is_known(partition, producer) {
+            return Ok(None);
+        }
+        if let Some(FirstBatch { producer: first, has_succeeded }) = self.first_batches.get(&key)
+            && has_succeeded.clone().await != Ok(true)
+            && producer.epoch == first.epoch
+            && producer.sequence > first.sequence
+        {
+            let (sequence, next_sequence) = (producer.sequence.into(), first.sequence.into());
+            let refusal = Refusal::SequenceMismatch { sequence, next_sequence };
+            return Err(Error::Refused { refusal, topic: partition.topic.to_string() });
+        }
+        if self.first_batches.len() >= FEW_FIRST_BATCHES.max(2 * self.first_batches_kept) {
+            self.first_batches
+                .retain(|_, it| it.has_succeeded.clone().now_or_never() != Some(Ok(true)));
+            self.first_batches.shrink_to_fit();
+            self.first_batches_kept = self.first_batches.len();
+        }
+        let (report, has_succeeded) = oneshot::channel();
+        self.first_batches
+            .insert(key, FirstBatch { producer, has_succeeded: has_succeeded.shared() });
+        self.charge.resize(self.first_batches.len() * FIRST_BATCH_BYTES);
+        Ok(Some(report))
+    }
+
+    fn is_known(&self, partition: &Partition, producer: EpochProducer) -> bool {
+        let (Some(shard), name) = (self.broker.node.shard(), producer.name()) else { return false };
+        let state = shard.state();
+        let topic = state.topics.partition(&partition.topic, partition.number);
+        topic.is_some_and(|topic| state.producer(&topic.name, &name).is_some())
+    }
+}

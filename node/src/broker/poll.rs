@@ -1,0 +1,156 @@
+//! Reads from many partitions at once, and waits until they have enough.
+//!
+//! A poll holds no page while it waits. It counts the bytes that arrive, and builds its answer at the end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::select_all;
+use raftlog_core::Offset;
+
+use super::{Broker, Catalog, PageFormat, Partition};
+use crate::auth::Caller;
+use crate::cluster::Shutdown;
+use crate::env::Instant;
+use crate::store::reader::{Limits, Query, Scan};
+use crate::types::error::Error;
+
+const MAX_WAIT: Duration = Duration::from_secs(30);
+const MAX_BYTES: usize = 16 << 20;
+/// No poll waits for more.
+const ENOUGH_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Wanted {
+    pub partition: Partition,
+    pub from: Offset,
+    pub max_bytes: usize,
+}
+
+pub struct Poll {
+    pub wanted: Vec<Wanted>,
+    /// Which of those goes first. A caller that polls in a loop counts up, so that none starves.
+    pub turn: usize,
+    pub min_bytes: usize,
+    /// The first record is returned even if it is larger than this or than its partition's limit.
+    pub max_bytes: usize,
+    pub max_wait: Duration,
+}
+
+/// What one partition has.
+pub struct Polled<E> {
+    pub first: Offset,
+    pub end: Offset,
+    pub page: Option<E>,
+    next: Offset,
+}
+
+/// One look at all the partitions, in the order in which they were asked for.
+struct Round<E> {
+    partitions: Vec<Result<Polled<E>, Error>>,
+    bytes: usize,
+}
+
+impl<E> Round<E> {
+    fn is_enough(&self, min_bytes: usize) -> bool {
+        self.bytes >= min_bytes || self.partitions.iter().any(Result::is_err)
+    }
+}
+
+impl Broker {
+    /// A partition's error ends the wait, and costs the others nothing.
+    pub async fn poll<F: PageFormat<Encoded: AsRef<[u8]>>>(
+        &self,
+        caller: &Caller,
+        poll: Poll,
+    ) -> Result<Vec<Result<Polled<F::Encoded>, Error>>, Error> {
+        let deadline = Instant::now() + poll.max_wait.min(MAX_WAIT);
+        let min_bytes = poll.min_bytes.min(ENOUGH_BYTES);
+        let mut catalog = self.catalog(caller).await?;
+        let mut round = self.look::<F>(&catalog, &poll, &poll.wanted).await;
+        if round.is_enough(min_bytes) || poll.max_wait.is_zero() {
+            return Ok(round.partitions);
+        }
+
+        let shard = catalog.shard.clone();
+        let topics = poll.wanted.iter().filter_map(|it| catalog.partition(&it.partition).ok());
+        let mut watches = Vec::from_iter(topics.map(|topic| shard.watch_topic(&topic.name)));
+        let (mut ahead, mut counted_bytes) = (poll.wanted.clone(), 0);
+        // The first time round, it looks for what came before the watches began.
+        let mut may_wait = false;
+        while !round.is_enough(min_bytes - counted_bytes) {
+            counted_bytes += round.bytes;
+            for (wanted, polled) in ahead.iter_mut().zip(round.partitions.drain(..)) {
+                wanted.from = polled?.next;
+            }
+            if std::mem::replace(&mut may_wait, true) {
+                let changes = watches.iter_mut().map(|watch| Box::pin(watch.changed()));
+                tokio::select! {
+                    biased;
+                    () = tokio::time::sleep_until(deadline) => break,
+                    _ = async { select_all(changes).await }, if !ahead.is_empty() => {}
+                    () = self.node.reaches(Shutdown::Draining) => return Err(Error::Stopping),
+                    () = shard.ended() => return Err(Error::Starting),
+                }
+            }
+            catalog.refresh();
+            round = self.look::<F>(&catalog, &poll, &ahead).await;
+        }
+        if counted_bytes > 0 || round.partitions.is_empty() {
+            drop(round);
+            catalog.refresh();
+            round = self.look::<F>(&catalog, &poll, &poll.wanted).await;
+        }
+        Ok(round.partitions)
+    }
+
+    async fn look<F: PageFormat<Encoded: AsRef<[u8]>>>(
+        &self,
+        catalog: &Catalog,
+        poll: &Poll,
+        wanted: &[Wanted],
+    ) -> Round<F::Encoded> {
+        let (last, first) = wanted.split_at(poll.turn % wanted.len().max(1));
+        let mut round = Round { partitions: Vec::with_capacity(wanted.len()), bytes: 0 };
+        for wanted in first.iter().chain(last) {
+            let room =
+                poll.max_bytes.min(MAX_BYTES).saturating_sub(round.bytes).min(wanted.max_bytes);
+            let polled = self.look_at::<F>(catalog, wanted, room, round.bytes == 0).await;
+            if let Ok(Polled { page: Some(page), .. }) = &polled {
+                round.bytes += page.as_ref().len();
+            }
+            round.partitions.push(polled);
+        }
+        round.partitions.rotate_right(last.len());
+        round
+    }
+
+    async fn look_at<F: PageFormat<Encoded: AsRef<[u8]>>>(
+        &self,
+        catalog: &Catalog,
+        Wanted { partition, from, .. }: &Wanted,
+        room: usize,
+        may_exceed: bool,
+    ) -> Result<Polled<F::Encoded>, Error> {
+        let topic = catalog.readable(partition)?;
+        if !(topic.first..=topic.end).contains(from) {
+            return Err(topic.out_of_range(*from));
+        }
+        let mut polled = Polled { first: topic.first, end: topic.end, page: None, next: *from };
+        if *from < topic.end && (may_exceed || room > F::PAGE_OVERHEAD_BYTES) {
+            let bytes = room.saturating_sub(F::PAGE_OVERHEAD_BYTES).max(1);
+            let scan = Scan {
+                topic: topic.clone(),
+                from: *from,
+                query: Query::Tagged(Arc::default()),
+                limits: Limits::new(u32::MAX, bytes as u32),
+                size_of: F::size_of,
+            };
+            let fetched = self.fetch::<F>(&catalog.shard, scan).await?;
+            if may_exceed || fetched.encoded.as_ref().len() <= room {
+                (polled.page, polled.next) = (Some(fetched.encoded), fetched.next);
+            }
+        }
+        Ok(polled)
+    }
+}

@@ -1,0 +1,145 @@
+//! Fetch and ListOffsets. Only committed records are served, so there are no leader epochs to check.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use raftlog_core::Offset;
+
+use super::records::Batches;
+use super::wire::{ByTopic, partitions, with_items};
+use super::{Call, Code, Context, Malformed, Reader, Request, Writer};
+use crate::broker::{Catalog, Partition, Poll, Polled, Wanted};
+use crate::types::error::Error;
+
+/// Clients then keep sending whole requests.
+const NO_SESSION: i32 = 0;
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+
+pub struct Fetch {
+    max_wait: Duration,
+    min_bytes: usize,
+    max_bytes: usize,
+    session_id: i32,
+    /// From where, and how many bytes.
+    topics: ByTopic<(Offset, usize)>,
+}
+
+impl Request for Fetch {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (_replica_id, max_wait) = (body.i32()?, Duration::from_millis(body.amount()?.into()));
+        let (min_bytes, max_bytes) = (body.amount()? as usize, body.amount()? as usize);
+        let _isolation_level = body.i8()?;
+        let (session_id, _session_epoch) =
+            (body.since(7, Reader::i32)?, body.since(7, Reader::i32)?);
+        let topics = body.by_topic(|body| {
+            let _leader_epoch = body.since(9, Reader::i32)?;
+            // A negative offset becomes one that is past any end.
+            let (from, _log_start) = (Offset(body.i64()? as u64), body.since(5, Reader::i64)?);
+            Ok((from, body.amount()? as usize))
+        })?;
+        Ok(Self { max_wait, min_bytes, max_bytes, session_id, topics })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let Self { max_wait, min_bytes, max_bytes, session_id, mut topics } = self;
+        out.throttle_time_since(1);
+        out.since(7, |out| {
+            out.code(if session_id == NO_SESSION {
+                Code::None
+            } else {
+                Code::FetchSessionIdNotFound
+            });
+            out.i32(NO_SESSION);
+        });
+        if session_id != NO_SESSION {
+            topics.clear();
+        }
+        let wanted = |&(ref partition, (from, max_bytes)): &(Partition, _)| Wanted {
+            partition: partition.clone(),
+            from,
+            max_bytes,
+        };
+        let wanted = Vec::from_iter(partitions(&topics).map(wanted));
+        let count = wanted.len();
+        let poll = Poll { wanted, turn: call.number, min_bytes, max_bytes, max_wait };
+        let outcomes: Vec<Result<Polled<Batches>, Code>> =
+            match call.broker.poll::<Batches>(&call.caller, poll).await {
+                Ok(polled) => polled
+                    .into_iter()
+                    .map(|it| it.map_err(|error| call.code(Context::Read, error)))
+                    .collect(),
+                Err(error) => {
+                    let code = call.code(Context::Read, error);
+                    (0..count).map(|_| Err(code)).collect()
+                }
+            };
+        out.by_topic(with_items(topics, outcomes), |out, _, outcome| {
+            let (first, end) =
+                outcome.as_ref().map_or((-1, -1), |it| (it.first.0 as i64, it.end.0 as i64));
+            // With no transactions, all that is committed is stable, and nothing was aborted.
+            let (last_stable, preferred_replica) = (end, -1);
+            out.code_of(&outcome);
+            out.i64(end);
+            out.i64(last_stable);
+            out.since(5, |out| out.i64(first));
+            out.empty_array();
+            out.since(11, |out| out.i32(preferred_replica));
+            match outcome.ok().and_then(|polled| polled.page) {
+                Some(page) => out.page(Bytes::from_owner(page)),
+                None => out.bytes(b""),
+            }
+        });
+        Ok(())
+    }
+}
+
+/// With a time for each partition.
+pub struct ListOffsets(ByTopic<i64>);
+
+/// An offset and its record's time.
+async fn look_up(
+    call: &Call,
+    catalog: &Catalog,
+    partition: &Partition,
+    time_ms: i64,
+) -> Result<Option<(Offset, i64)>, Error> {
+    let no_time = -1;
+    match time_ms {
+        LATEST => Ok(Some((catalog.partition(partition)?.end, no_time))),
+        EARLIEST => Ok(Some((catalog.partition(partition)?.first, no_time))),
+        _ => call.broker.seek_own_time(catalog, partition, time_ms).await,
+    }
+}
+
+impl Request for ListOffsets {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (_replica_id, _isolation_level) = (body.i32()?, body.since(2, Reader::i8)?);
+        let time = |body: &mut Reader<'_>| {
+            let _leader_epoch = body.since(4, Reader::i32)?;
+            body.i64()
+        };
+        body.by_topic(time).map(Self)
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let (catalog, mut outcomes) = (call.catalog().await, Vec::new());
+        for (partition, time_ms) in partitions(&self.0) {
+            let found = match &catalog {
+                Ok(catalog) => look_up(call, catalog, partition, *time_ms).await,
+                Err(error) => Err(error.clone()),
+            };
+            outcomes.push(found.map_err(|error| call.code(Context::Read, error)));
+        }
+        out.throttle_time_since(2);
+        out.by_topic(with_items(self.0, outcomes), |out, _, outcome| {
+            let found = outcome.ok().flatten();
+            let leader_epoch = -1;
+            out.code_of(&outcome);
+            out.i64(found.map_or(-1, |(_, time_ms)| time_ms));
+            out.i64(found.map_or(-1, |(offset, _)| offset.0 as i64));
+            out.since(4, |out| out.i32(leader_epoch));
+        });
+        Ok(())
+    }
+}

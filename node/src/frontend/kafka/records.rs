@@ -1,0 +1,349 @@
+//! Kafka's record batches, of format 2, to our records and back.
+//!
+//! What a Kafka record has and ours lacks goes in system headers:
+//!
+//! | In Kafka | In the log |
+//! | --- | --- |
+//! | Its time | `raftlog:time` |
+//! | A null value | `raftlog:tombstone` |
+//! | A key that is empty and not null | `raftlog:empty-key` |
+//! | A header NAME with a null value | `raftlog:null:NAME` |
+//! | A header NAME that begins with `raftlog:` | `raftlog:user:NAME` |
+//!
+//! A record's tag reaches Kafka readers as the header `raftlog:tag`.
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
+use raftlog_core::Offset;
+use raftlog_proto::{Failure, TOMBSTONE_HEADER, limits};
+
+use super::compression::Codec;
+use super::{Code, Context, Malformed, Refusal};
+use crate::broker::{EpochProducer, PageFormat, PagePermit};
+use crate::state::batch::RecordView;
+use crate::state::batch_writer::BatchWriter;
+use crate::state::own_times::{TIME_HEADER, time_in};
+use crate::store::reader::{Page, StoredRecord};
+
+const SYSTEM_PREFIX: &str = "raftlog:";
+const EMPTY_KEY_HEADER: &str = "raftlog:empty-key";
+const NULL_PREFIX: &str = "raftlog:null:";
+const USER_PREFIX: &str = "raftlog:user:";
+const TAG_HEADER: &str = "raftlog:tag";
+
+const MAGIC: i8 = 2;
+const HEADER_BYTES: usize = 61;
+/// A batch's length counts from the first of these places, and its checksum from the second.
+const AFTER_LENGTH: usize = 12;
+const AFTER_CHECKSUM: usize = 21;
+const CODEC_BITS: i16 = 0x07;
+/// The bits for a transaction's records, and for its end.
+const TRANSACTION_BITS: i16 = 0x30;
+/// The most that a record grows by, in either direction, other than by its own headers.
+const RECORD_GROWTH_BYTES: usize = 40;
+
+impl From<Malformed> for Refusal {
+    fn from(malformed: Malformed) -> Self {
+        Self::new(Code::InvalidRecord, format!("the batch is malformed: {malformed}"))
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self::new(Code::of(Context::Produce, &failure), failure.to_string())
+    }
+}
+
+/// One batch of a produce request, with only its header read.
+pub struct Incoming {
+    bytes: Bytes,
+    checksum: u32,
+    attributes: i16,
+    last_offset_delta: i32,
+    base_time_ms: i64,
+    pub producer: Option<EpochProducer>,
+    count: i32,
+}
+
+impl Incoming {
+    pub fn new(bytes: Bytes) -> Result<Self, Refusal> {
+        // The older formats have their number in the same place.
+        if bytes.get(16).is_some_and(|&magic| magic as i8 != MAGIC) {
+            let message = "only record format 2 is served, which clients have since Kafka 0.11";
+            return Err(Refusal::new(Code::UnsupportedForMessageFormat, message));
+        }
+        let mut header = bytes.get(..HEADER_BYTES).ok_or(Malformed("it has no header"))?;
+        let (_base_offset, length) = (header.get_i64(), header.get_u32() as usize);
+        let (_leader_epoch, _magic, checksum) =
+            (header.get_i32(), header.get_i8(), header.get_u32());
+        let (attributes, last_offset_delta) = (header.get_i16(), header.get_i32());
+        let (base_time_ms, _latest_ms) = (header.get_i64(), header.get_i64());
+        let (id, epoch, sequence) = (header.get_i64(), header.get_i16(), header.get_i32());
+        let count = header.get_i32();
+        if AFTER_LENGTH + length != bytes.len() {
+            return Err(Malformed("a partition's records must be exactly one batch").into());
+        }
+        let producer = match (u64::try_from(id), u32::try_from(epoch), u32::try_from(sequence)) {
+            (Ok(id), Ok(epoch), Ok(sequence)) => Some(EpochProducer { id, epoch, sequence }),
+            (Ok(_), ..) => {
+                return Err(Malformed("it has a producer, and no epoch or sequence").into());
+            }
+            (Err(_), ..) => None,
+        };
+        Ok(Self { bytes, checksum, attributes, last_offset_delta, base_time_ms, producer, count })
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.attributes & CODEC_BITS != 0
+    }
+
+    pub fn packed_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// It adds the bytes that it has unpacked or built to `work_bytes`, also if it fails.
+    pub fn convert(&self, work_bytes: &mut usize) -> Result<BatchWriter, Refusal> {
+        if crc32c::crc32c(&self.bytes[AFTER_CHECKSUM..]) != self.checksum {
+            return Err(Refusal::new(Code::CorruptMessage, "the batch fails its checksum"));
+        } else if self.attributes & TRANSACTION_BITS != 0 {
+            return Err(Refusal::of_transaction());
+        } else if self.count <= 0 || self.last_offset_delta != self.count - 1 {
+            return Err(Malformed("its count of records is not that of its offsets").into());
+        }
+        let (mut records, mut unpacked) = (&self.bytes[HEADER_BYTES..], Vec::new());
+        if self.is_compressed() {
+            let codec = Codec::ALL.get((self.attributes & CODEC_BITS) as usize - 1);
+            let codec = codec.ok_or_else(|| {
+                Refusal::new(Code::UnsupportedCompressionType, "the codec is unknown")
+            })?;
+            let has_fitted = codec.unpack(records, limits::BATCH_BYTES, &mut unpacked);
+            *work_bytes += unpacked.len();
+            if !has_fitted.map_err(|_| Malformed("it does not unpack"))? {
+                return Err(Refusal::new(
+                    Code::MessageTooLarge,
+                    "the batch unpacks to more than 8 MiB",
+                ));
+            }
+            records = &unpacked;
+        }
+        // No record has fewer than seven bytes.
+        let count = (self.count as usize).min(records.len() / 7);
+        let mut writer = BatchWriter::with_capacity(records.len() + count * RECORD_GROWTH_BYTES);
+        let converted =
+            (0..self.count).try_for_each(|_| self.convert_record(&mut records, &mut writer));
+        *work_bytes += writer.bytes();
+        converted?;
+        if records.is_empty() {
+            Ok(writer)
+        } else {
+            Err(Malformed("it has more records than it says").into())
+        }
+    }
+
+    fn convert_record(&self, records: &mut &[u8], writer: &mut BatchWriter) -> Result<(), Refusal> {
+        let record = &mut take_nullable(records)?.unwrap_or_default();
+        let _attributes = record.try_get_i8().map_err(Malformed::from)?;
+        let time_ms = self.base_time_ms.wrapping_add(take_varint(record)?);
+        let _offset_delta = take_varint(record)?;
+        let (key, value) = (take_nullable(record)?, take_nullable(record)?);
+        let header_count =
+            u32::try_from(take_varint(record)?).map_err(|_| Malformed("a count is negative"))?;
+        for _ in 0..header_count {
+            let name = take_nullable(record)?.and_then(|name| str::from_utf8(name).ok());
+            let name = name.ok_or(Malformed("a header's name is not UTF-8"))?;
+            match take_nullable(record)? {
+                None => writer.header(NULL_PREFIX, name, b"")?,
+                Some(value) if name.starts_with(SYSTEM_PREFIX) => {
+                    writer.header(USER_PREFIX, name, value)?
+                }
+                Some(value) => writer.header("", name, value)?,
+            }
+        }
+        if !record.is_empty() {
+            return Err(Malformed("a record is longer than its fields").into());
+        }
+        writer.header("", TIME_HEADER, itoa::Buffer::new().format(time_ms).as_bytes())?;
+        if key.is_some_and(<[u8]>::is_empty) {
+            writer.header("", EMPTY_KEY_HEADER, b"")?;
+        }
+        if value.is_none() {
+            writer.header("", TOMBSTONE_HEADER, b"")?;
+        }
+        Ok(writer.record(key.unwrap_or_default(), value.unwrap_or_default())?)
+    }
+}
+
+fn take_varint(rest: &mut &[u8]) -> Result<i64, Malformed> {
+    let zigzag = decode_varint(rest).map_err(|_| Malformed("a number is cut short or too long"))?;
+    Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+fn take_nullable<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, Malformed> {
+    let Ok(length) = usize::try_from(take_varint(rest)?) else { return Ok(None) };
+    rest.split_off(..length).map(Some).ok_or(Malformed("a field is longer than what is left"))
+}
+
+fn zigzag(number: i64) -> u64 {
+    (number << 1 ^ number >> 63) as u64
+}
+
+fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    encode_varint(zigzag(bytes.map_or(-1, |bytes| bytes.len() as i64)), out);
+    out.extend_from_slice(bytes.unwrap_or_default());
+}
+
+fn nullable_bytes(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(1, |bytes| encoded_len_varint(zigzag(bytes.len() as i64)) + bytes.len())
+}
+
+/// A stored record as Kafka would have it.
+struct Outgoing<'a> {
+    time_ms: i64,
+    key: Option<&'a [u8]>,
+    value: Option<&'a [u8]>,
+    header_count: i64,
+}
+
+impl<'a> Outgoing<'a> {
+    /// It puts the encoded headers in `headers`.
+    fn of(stored: &'a StoredRecord, headers: &mut Vec<u8>) -> Self {
+        let (mut time_ms, mut is_tombstone, mut has_empty_key) =
+            (stored.timestamp_ms, false, false);
+        let mut header_count = 0;
+        headers.clear();
+        let mut add = |name: &str, value: Option<&[u8]>| {
+            put_nullable(headers, Some(name.as_bytes()));
+            put_nullable(headers, value);
+            header_count += 1;
+        };
+        let parsed = RecordView::parse(&stored.encoded, |name, value| {
+            if !stored.has_system_headers || !name.starts_with(SYSTEM_PREFIX) {
+                add(name, Some(value));
+            } else if let Some(own_ms) = time_in(name, value) {
+                time_ms = own_ms;
+            } else if name == TOMBSTONE_HEADER {
+                is_tombstone = true;
+            } else if name == EMPTY_KEY_HEADER {
+                has_empty_key = true;
+            } else if let Some(name) = name.strip_prefix(NULL_PREFIX).filter(|_| value.is_empty()) {
+                add(name, None);
+            } else {
+                add(name.strip_prefix(USER_PREFIX).unwrap_or(name), Some(value));
+            }
+        });
+        let RecordView { value, key, tag } =
+            parsed.expect("a record that has been applied has been parsed");
+        if !tag.is_empty() {
+            add(TAG_HEADER, Some(tag.as_bytes()));
+        }
+        let key = (has_empty_key || !key.is_empty()).then_some(key);
+        Self { time_ms, key, value: (!is_tombstone).then_some(value), header_count }
+    }
+}
+
+/// A batch whose records are being written.
+struct OpenBatch {
+    start: usize,
+    base: Offset,
+    base_time_ms: i64,
+    latest_ms: i64,
+    count: i32,
+}
+
+impl OpenBatch {
+    fn begin(out: &mut Vec<u8>, base: Offset, base_time_ms: i64) -> Self {
+        let start = out.len();
+        out.resize(start + HEADER_BYTES, 0);
+        Self { start, base, base_time_ms, latest_ms: base_time_ms, count: 0 }
+    }
+
+    fn can_hold(&self, offset: Offset) -> bool {
+        offset.0 - self.base.0 <= i32::MAX as u64
+    }
+
+    fn add(&mut self, out: &mut Vec<u8>, offset: Offset, record: &Outgoing<'_>, headers: &[u8]) {
+        let time_delta = zigzag(record.time_ms.wrapping_sub(self.base_time_ms));
+        let (offset_delta, header_count) =
+            (zigzag((offset.0 - self.base.0) as i64), zigzag(record.header_count));
+        let numbers: usize =
+            [time_delta, offset_delta, header_count].map(encoded_len_varint).iter().sum();
+        let length =
+            1 + numbers + nullable_bytes(record.key) + nullable_bytes(record.value) + headers.len();
+        let attributes = 0;
+        for number in [zigzag(length as i64), attributes, time_delta, offset_delta] {
+            encode_varint(number, out);
+        }
+        put_nullable(out, record.key);
+        put_nullable(out, record.value);
+        encode_varint(header_count, out);
+        out.extend_from_slice(headers);
+        self.latest_ms = self.latest_ms.max(record.time_ms);
+        self.count += 1;
+    }
+
+    /// A reader goes on at `next`, so it skips a gap after the last record.
+    fn end(self, out: &mut [u8], next: Offset) {
+        let batch = &mut out[self.start..];
+        let length = (batch.len() - AFTER_LENGTH) as i32;
+        let (absent, checksum, attributes) = (-1, 0, 0);
+        let mut header = &mut batch[..HEADER_BYTES];
+        header.put_u64(self.base.0);
+        header.put_i32(length);
+        // The leader's epoch.
+        header.put_i32(absent);
+        header.put_i8(MAGIC);
+        header.put_u32(checksum);
+        header.put_i16(attributes);
+        header.put_i32((next.0 - 1 - self.base.0).try_into().unwrap_or(i32::MAX));
+        header.put_i64(self.base_time_ms);
+        header.put_i64(self.latest_ms);
+        // The producer's id, epoch and sequence.
+        header.put_i64(absent.into());
+        header.put_i16(absent as i16);
+        header.put_i32(absent);
+        header.put_i32(self.count);
+        let checksum = crc32c::crc32c(&batch[AFTER_CHECKSUM..]);
+        batch[AFTER_CHECKSUM - 4..AFTER_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
+    }
+}
+
+/// A page as uncompressed batches. One with no records is an empty batch, which moves its reader on.
+pub struct Batches {
+    bytes: Vec<u8>,
+    _permit: PagePermit,
+}
+
+impl AsRef<[u8]> for Batches {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl PageFormat for Batches {
+    type Encoded = Self;
+
+    const PAGE_OVERHEAD_BYTES: usize = HEADER_BYTES;
+
+    fn size_of(record: &StoredRecord) -> usize {
+        record.encoded.len() + RECORD_GROWTH_BYTES
+    }
+
+    fn encode(Page { records, next, .. }: Page, permit: PagePermit) -> Self {
+        let mut out =
+            Vec::with_capacity(HEADER_BYTES + records.iter().map(Self::size_of).sum::<usize>());
+        let (mut open, mut headers) = (None::<OpenBatch>, Vec::new());
+        for stored in &records {
+            let record = Outgoing::of(stored, &mut headers);
+            if let Some(full) = open.take_if(|batch| !batch.can_hold(stored.offset)) {
+                full.end(&mut out, stored.offset);
+            }
+            let batch = open
+                .get_or_insert_with(|| OpenBatch::begin(&mut out, stored.offset, record.time_ms));
+            batch.add(&mut out, stored.offset, &record, &headers);
+        }
+        let (next, no_time) = (next.max(Offset(1)), -1);
+        open.unwrap_or_else(|| OpenBatch::begin(&mut out, Offset(next.0 - 1), no_time))
+            .end(&mut out, next);
+        Self { bytes: out, _permit: permit }
+    }
+}

@@ -88,6 +88,8 @@ def test_aiokafka(cluster):
                 await asyncio.sleep(0.0005)
             await asyncio.gather(*sent)
             await read_up_to(COUNT)
+            # Once it is closing, aiokafka no longer looks for a new coordinator.
+            await consumer.commit()
         return seen
 
     assert_whole(cluster, asyncio.run(run()))

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use raftlog_core::Offset;
 use raftlog_proto::{Failure, Reason, limits};
+use tokio::time::timeout;
 
 use super::consume::check_key;
 use super::forward::{LeaderRequest, Route};
@@ -74,8 +75,13 @@ impl Broker {
     /// The shard after a read barrier, if the cluster is of a version that has the cleaner.
     pub(super) async fn shard_to_administer(&self) -> Result<Arc<Shard>, Error> {
         let shard = self.shard_at(Consistency::Linearizable).await?;
-        let is_upgraded = shard.state().version() >= Version::SECOND;
-        is_upgraded.then_some(shard).ok_or(Error::UpgradeRequired(Version::SECOND))
+        if self.node.active_version() < Version::SECOND {
+            return Err(Error::UpgradeRequired(Version::SECOND));
+        }
+        // A new cluster's first leader logs its version a moment after it can serve reads.
+        let applied = timeout(self.timing().leader_wait, shard.wait_for_version(Version::SECOND));
+        applied.await.map_err(|_| Error::CatchingUp)?;
+        Ok(shard)
     }
 
     pub async fn create_topic(

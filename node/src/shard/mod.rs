@@ -56,6 +56,7 @@ use crate::types::exit::with_next_step;
 use crate::types::pb::peer::Laggard;
 use crate::types::pb::stored::Member;
 use crate::types::timing::Timing;
+use crate::types::version::Version;
 
 /// How long a reader waits for the repair of an entry that it needs.
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(5);
@@ -212,6 +213,13 @@ impl Shard {
     pub async fn wait_until_applied(&self, index: LogIndex) {
         // The sender is the store's, so the channel stays open.
         self.store.applied.subscribe().wait_for(|applied| *applied >= Some(index)).await.ok();
+    }
+
+    pub async fn wait_for_version(&self, version: Version) {
+        let mut applied = self.store.applied.subscribe();
+        while self.state().version() < version {
+            applied.changed().await.ok();
+        }
     }
 
     pub fn begin_page(&self, scan: Scan) -> PageBuilder {

@@ -122,6 +122,45 @@ async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
 }
 
 #[tokio::test]
+async fn turning_compaction_off_and_on_during_a_cleaning_revives_no_deleted_key() {
+    let cluster = Cluster::of(1).start().await;
+    let client = cluster.client();
+    cluster.run("topic create t --compact --keep-tombstones 1ms", "").await.ok();
+    let log = connect(&cluster.nodes[0]);
+    for flags in ["", " --tombstone"] {
+        for key in 0..8 {
+            cluster.run(&format!("append t --key {key}{flags}"), "value").await.ok();
+            append(&log, batch_of("between", vec![vec![0; 1 << 20].into()])).await.unwrap();
+        }
+    }
+    let set_compaction = async |is_on: bool| {
+        let mut settings = raftlog_client::TopicSettings::default();
+        (settings.compact, settings.keep_tombstones_ms) = (Some(is_on), is_on.then_some(1));
+        client.update_topic("t", settings).await.unwrap();
+    };
+    let goal = client.start_cleaning().await.unwrap();
+    while client.describe_cleaning(Some(goal)).await.unwrap().remaining_bytes > 0 {
+        set_compaction(false).await;
+        set_compaction(true).await;
+    }
+    for _ in 0..3 {
+        cluster.run("clean", "").await.ok();
+    }
+    assert_eq!(page(&cluster.nodes[0], "t").await, []);
+}
+
+#[tokio::test]
+async fn a_topics_size_counts_each_record_of_a_batch_as_it_is() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --max-size 64KiB", "").await.ok();
+    let lines = "x".repeat(900_000) + &"\nsmall".repeat(900);
+    cluster.run("append t --expect-offset 0", lines).await.ok();
+    let first = async || cluster.client().describe_topic("t").await.unwrap().first_offset;
+    wait_until("the trim", async || first().await > 0).await;
+    assert_eq!(first().await, 1);
+}
+
+#[tokio::test]
 async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
     let mut cluster = Cluster::of(3).start().await;
     let people = "{\"who\":\"ann.secret\"}\n{\"who\":\"bo.public\"}\n";

@@ -1,6 +1,7 @@
 //! `raftlog topic`: creates, changes, describes and deletes a topic.
 
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -37,6 +38,8 @@ pub enum Action {
         /// Go back to the nodes' retention, without compaction
         #[arg(long, conflicts_with_all = ["max_age", "max_size", "compact", "keep_tombstones"])]
         node_retention: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// Show a topic's settings, and what each partition holds
     Describe {
@@ -122,7 +125,7 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             client.create_topic(&name, settings.to_message()).await?;
             say!("created {name}: {}", summary(&client.topic_details(&name).await?));
         }
-        Action::Update { name, settings, no_compact, node_retention } => {
+        Action::Update { name, settings, no_compact, node_retention, consent } => {
             let mut settings = settings.to_message();
             (settings.compact, settings.node_retention) =
                 (settings.compact.or(no_compact.then_some(false)), node_retention);
@@ -131,6 +134,7 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
                     "give a setting to change: see `raftlog topic update --help`".into()
                 ));
             }
+            warn_of_loss(&client, &name, &settings, consent).await?;
             client.update_topic(&name, settings).await?;
             say!("updated {name}: {}", summary(&client.topic_details(&name).await?));
         }
@@ -171,6 +175,35 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// It asks only on a terminal, since scripts set retention as a matter of course.
+async fn warn_of_loss(
+    client: &Client,
+    name: &str,
+    new: &TopicSettings,
+    consent: Consent,
+) -> Result<()> {
+    let old = client.topic_details(name).await?.settings.unwrap_or_default();
+    let limit = |limit: Option<u64>| limit.filter(|&it| it > 0).unwrap_or(u64::MAX);
+    let begins_to_compact = new.compact() && !old.compact();
+    let is_tighter = limit(new.max_age_ms) < limit(old.max_age_ms)
+        || limit(new.max_bytes) < limit(old.max_bytes)
+        || (new.node_retention && !old.node_retention);
+    if !is_tighter && !begins_to_compact {
+        return Ok(());
+    }
+    let amount = client.measure_topic(name, Selection::default()).await?;
+    if amount.records == 0 {
+        return Ok(());
+    }
+    say!("This applies to the {} in {name} too, and may delete any of them.", records(&amount));
+    if begins_to_compact && old.partitions() > 1 {
+        say!(
+            "If partitions were added, a key's older records are in another one, where no tombstone reaches them."
+        );
+    }
+    confirm_online(consent.yes || !std::io::stdin().is_terminal()).await
 }
 
 fn records(amount: &Amount) -> String {

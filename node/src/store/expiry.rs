@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use raftlog_core::{LogIndex, LogView, Offset, TopicId};
 
 use super::Store;
-use super::locate::Unreadable;
+use super::locate::{EntryReader, Unreadable, records_in};
 use super::seek::bytes_of;
 use crate::config::Retention;
 use crate::state::{ShardState, Topic};
@@ -34,6 +34,8 @@ struct Tally {
     end: Offset,
     /// A later move may have left some of them out.
     moves_end: u64,
+    /// The last answer, with the end and the limit that it was for.
+    answer: Option<((Offset, u64), Offset)>,
 }
 
 struct Piece {
@@ -145,10 +147,11 @@ impl Known {
         let Some(limit) = topic.settings.max_bytes else { return Ok(topic.first) };
         let moves_end = state.cleaning.moves_end;
         loop {
-            let new = || Tally { pieces: VecDeque::new(), end: topic.first, moves_end };
+            let new =
+                || Tally { pieces: VecDeque::new(), end: topic.first, moves_end, answer: None };
             let tally = self.size.get_or_insert_with(new);
             tally.count_on(store, log, topic, limit)?;
-            let first = tally.first_within(limit);
+            let first = tally.first_within(store, topic, limit)?;
             if first <= topic.first || !topic.has_gaps || tally.moves_end == moves_end {
                 // The newest record stays, however large.
                 return Ok(first.min(Offset(topic.end.0 - 1)));
@@ -189,15 +192,59 @@ impl Tally {
         counted.map(drop)
     }
 
-    /// Within a piece, the records are taken to be of one size.
-    fn first_within(&self, mut room: u64) -> Offset {
-        for Piece { first, end, bytes } in self.pieces.iter().rev() {
-            if *bytes > room {
-                let kept = u128::from(end.0 - first.0) * u128::from(room) / u128::from(*bytes);
-                return Offset(end.0 - kept as u64);
-            }
-            room -= bytes;
+    fn first_within(
+        &mut self,
+        store: &Store,
+        topic: &Topic,
+        limit: u64,
+    ) -> Result<Offset, Unreadable> {
+        if let Some((_, first)) = self.answer.filter(|(asked, _)| *asked == (self.end, limit)) {
+            return Ok(first);
         }
-        Offset(0)
+        let (mut room, mut first) = (limit, Offset(0));
+        for piece in self.pieces.iter().rev() {
+            if piece.bytes > room {
+                let is_small = piece.bytes <= limit / PIECES;
+                first =
+                    if is_small { piece.end } else { piece.first_within(store, topic, room)? };
+                break;
+            }
+            room -= piece.bytes;
+        }
+        self.answer = Some(((self.end, limit), first));
+        Ok(first)
+    }
+}
+
+impl Piece {
+    /// For a piece of one large batch, whose records may be of any sizes. They share its other bytes evenly.
+    fn first_within(&self, store: &Store, topic: &Topic, room: u64) -> Result<Offset, Unreadable> {
+        let (mut sizes, mut entries) = (Vec::new(), EntryReader::default());
+        let log = store.log().excerpt();
+        let is_whole = store.walk(topic.id, self.first.max(topic.first), |placement| {
+            if placement.batch.first >= self.end {
+                return Ok(false);
+            }
+            let Some(body) = entries.read(store, placement.batch.entry)? else {
+                return Err(Unreadable::NotHere);
+            };
+            let records = records_in(&body, placement)?;
+            let batch =
+                Vec::from_iter(records.map(|(offset, record)| (offset, record.len() as u64)));
+            let record_bytes: u64 = batch.iter().map(|(_, bytes)| bytes).sum();
+            let overhead = bytes_of(&log, placement)?.saturating_sub(record_bytes);
+            let share = overhead.div_ceil(batch.len().max(1) as u64);
+            sizes.extend(batch.into_iter().map(|(offset, bytes)| (offset, bytes + share)));
+            Ok(true)
+        })?;
+        if !is_whole {
+            return Err(Unreadable::NotHere);
+        }
+        let mut bytes = 0;
+        let too_many = sizes.iter().rev().find(|(_, more)| {
+            bytes += more;
+            bytes > room
+        });
+        Ok(too_many.map_or(self.first, |(offset, _)| offset.plus(1)))
     }
 }

@@ -136,6 +136,13 @@ impl Options {
                 "--producer and --expect-offset cannot go with --ack page-cache".into()
             ));
         }
+        if self.tombstone
+            && self.key.is_none()
+            && self.key_field.is_none()
+            && format != Format::Records
+        {
+            bail!(UsageError("--tombstone deletes a key: give --key or --key-field".into()));
+        }
         let tombstone =
             self.tombstone.then(|| Header { name: TOMBSTONE_HEADER.into(), ..Header::default() });
         Ok(Recipe {

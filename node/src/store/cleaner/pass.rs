@@ -1,6 +1,6 @@
 //! Goes through the start of the log, and builds the moves that keep what lives there.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use raftlog_core::{LogIndex, Placement, TopicId};
@@ -25,6 +25,9 @@ pub struct Pass {
     pub next: LogIndex,
     pub end: LogIndex,
     verdicts: Verdicts,
+    /// The topics whose records it has copied while their compaction was off. Their verdicts no longer
+    /// hold, since a superseded record may now lie after its tombstone.
+    outdated: BTreeSet<TopicId>,
     /// The batches from `next` to `queue_end`.
     queue: VecDeque<(TopicId, Placement)>,
     queue_end: LogIndex,
@@ -52,7 +55,15 @@ struct Builder<'a> {
 
 impl Pass {
     pub fn new(Survey { start, verdicts, .. }: Survey, end: LogIndex) -> Self {
-        Self { next: start, end, verdicts, queue: VecDeque::new(), queue_end: start, number: 0 }
+        Self {
+            next: start,
+            end,
+            verdicts,
+            outdated: BTreeSet::new(),
+            queue: VecDeque::new(),
+            queue_end: start,
+            number: 0,
+        }
     }
 
     /// Nothing may be hidden between this call and the step's entries. After a failure, of it or of
@@ -105,7 +116,7 @@ impl Pass {
 
     /// Returns how many batches the entry has, and the number of the first compacted record after it.
     fn add_entry(
-        &self,
+        &mut self,
         builder: &mut Builder<'_>,
         entry: LogIndex,
     ) -> Result<(usize, u64), Unreadable> {
@@ -113,8 +124,11 @@ impl Pass {
         for (id, placement) in self.queue.iter().take_while(|it| it.1.batch.entry == entry) {
             let is_numbered = self.verdicts.topics.contains(id);
             if let Some(topic) = owner(builder.state, *id, placement) {
-                let verdicts =
-                    (is_numbered && topic.is_compacted()).then_some((&self.verdicts, number));
+                if is_numbered && !topic.is_compacted() {
+                    self.outdated.insert(*id);
+                }
+                let verdicts = (is_numbered && !self.outdated.contains(id))
+                    .then_some((&self.verdicts, number));
                 builder.add(topic, placement, verdicts)?;
             }
             number += if is_numbered { placement.records_left.into() } else { 0 };

@@ -144,9 +144,9 @@ impl Applications {
         let mut history = self.history.lock();
         (history.fenced_end, history.delayed_end) = ends;
         let mut positions = vec![None; history.commits.len()];
-        groups
-            .iter()
-            .for_each(|it| positions[it.group.parse::<usize>().unwrap()] = Some(it.offset));
+        for position in groups.iter().filter(|it| it.group != super::kafka::GROUP) {
+            positions[position.group.parse::<usize>().unwrap()] = Some(position.offset);
+        }
         history.fetches.extend(positions.into_iter().enumerate());
         Ok(())
     }

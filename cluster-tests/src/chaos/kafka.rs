@@ -21,7 +21,7 @@ use crate::kafka::{self, Claim, Connection, text};
 /// Connects to a node, by its number.
 pub type Dial = Arc<dyn Fn(usize) -> BoxFuture<'static, io::Result<Connection>> + Send + Sync>;
 
-const GROUP: &str = "kafka";
+pub(super) const GROUP: &str = "kafka";
 const MAX_IN_FLIGHT: usize = 5;
 const UNKNOWN_MEMBER: i16 = 25;
 /// The codes on which a real producer retries its oldest batch. Any other would end it.
@@ -50,8 +50,19 @@ impl KafkaClient {
         outcome
     }
 
+    /// A cluster that was founded at version 1 serves no Kafka client until it is upgraded.
+    async fn wait_until_served(&self, rng: &mut StdRng) {
+        while self.clients.pace.goes_on(rng, 100).await
+            && !matches!(
+                self.on_any_node(rng, async |node| node.committed(GROUP, TOPIC).await).await,
+                Some(Ok(_))
+            )
+        {}
+    }
+
     /// It often takes a new id or epoch, since a first batch has rules of its own.
     pub async fn produce(self, mut rng: StdRng) {
+        self.wait_until_served(&mut rng).await;
         let (mut id, mut epoch, mut sequence, mut end) = (1 + rng.random::<u32>() as i64, 0, 0, 0);
         while self.clients.pace.goes_on(&mut rng, 30).await {
             match rng.random_range(0..10) {
@@ -108,6 +119,7 @@ impl KafkaClient {
 
     /// What it reads back must be its last commit, or one whose answer it never got.
     pub async fn commit(self, mut rng: StdRng) {
+        self.wait_until_served(&mut rng).await;
         let mut claim: Claim = (text(""), -1);
         // Past the end, so that retention never passes the position.
         let (mut offset, mut last, mut in_doubt) = (1 << 40, -1, BTreeSet::new());

@@ -258,6 +258,40 @@ async fn partitions_take_turns_when_only_one_record_fits() {
 }
 
 #[tokio::test]
+async fn consumers_that_together_want_more_than_the_readers_budget_all_get_records() {
+    let (cluster, _) = start(1).await;
+    cluster.run("topic update t --partitions 16", "").await.ok();
+    for partition in 0..16 {
+        cluster.run(&format!("append t --partition {partition}"), "x".repeat(900_000)).await.ok();
+    }
+    let consume = async |_| {
+        let fetched =
+            Connection::to(&cluster.nodes[0]).await.fetch(&fetch_request("t", &[0; 16])).await;
+        assert!(fetched.iter().all(|partition| partition.error_code == 0));
+        assert!(fetched.iter().any(|partition| !records(partition).is_empty()));
+    };
+    futures_util::future::join_all((0..12).map(consume)).await;
+}
+
+#[tokio::test]
+async fn a_key_that_is_too_long_for_grpc_comes_back_and_can_be_erased() {
+    let (cluster, mut node) = start(1).await;
+    let key = "k".repeat(5000);
+    node.produce(
+        "t",
+        batch(NO_PRODUCER, [Record { key: Some(key.clone().into()), ..record("a") }]),
+    )
+    .await
+    .unwrap();
+    assert_eq!(
+        records(&node.fetch(&fetch_request("t", &[0])).await[0])[0].key,
+        Some(key.clone().into())
+    );
+    cluster.run(&format!("topic erase t --yes --key {key}"), "").await.ok();
+    assert_eq!(cluster.run("read t", "").await.ok(), "");
+}
+
+#[tokio::test]
 async fn a_member_keeps_its_generation_and_its_offsets_through_a_failover() {
     let (mut cluster, mut node) = start(3).await;
     let claim = node.join("g", text("")).await.unwrap().unwrap();
@@ -322,8 +356,8 @@ async fn a_bad_request_costs_only_its_own_connection() {
         assert!(is_closed(&mut node).await, "{request:?}");
     }
     cluster.nodes[0].wait_for_count("kafka_closed_connections", requests.len() as u64).await;
-    let long_key = Record { key: Some(vec![0; 1025].into()), ..record("a") };
-    assert_eq!(bystander.produce("t", batch(NO_PRODUCER, [long_key])).await, Err(87));
+    let long_key = Record { key: Some(vec![0; 40_000].into()), ..record("a") };
+    assert_eq!(bystander.produce("t", batch((2, 0, 0), [long_key])).await, Err(87));
     assert_eq!(
         bystander.produce("t", batch(NO_PRODUCER, [record(vec![0; 5 << 20])])).await,
         Err(10)
@@ -334,7 +368,7 @@ async fn a_bad_request_costs_only_its_own_connection() {
             .await,
         Err(53)
     );
-    assert_eq!(bystander.produce("t", words(NO_PRODUCER, "a")).await, Ok(0));
+    assert_eq!(bystander.produce("t", words((2, 0, 1), "a")).await, Ok(0));
 }
 
 #[tokio::test]

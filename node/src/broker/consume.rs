@@ -194,7 +194,7 @@ impl Broker {
     ) -> Result<F::Encoded, Error> {
         self.require(caller, Right::Read(&request.topic))?;
         limits::check_name("topic", &request.topic)?;
-        check_key(&request.key)?;
+        check_key(&request.key, limits::KEY_BYTES)?;
         let shard = self.shard_at(request.consistency).await?;
         let mut topic = shard.topic(&request.topic)?;
         loop {
@@ -266,11 +266,11 @@ impl Broker {
     }
 }
 
-pub(super) fn check_key(key: &[u8]) -> Result<(), Failure> {
+pub(super) fn check_key(key: &[u8], limit: usize) -> Result<(), Failure> {
     if key.is_empty() {
         return Err(Failure::invalid("key", "is empty, and records without a key are not indexed"));
     }
-    limits::check_size("key", key.len(), limits::KEY_BYTES, "bytes")
+    limits::check_size("key", key.len(), limit, "bytes")
 }
 
 /// A reader that follows a topic as it grows.

@@ -102,6 +102,14 @@ pub(super) struct Fetched<F: PageFormat> {
     pub is_empty: bool,
 }
 
+/// What to do if the first record is larger than the page's share of the budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LargeRecord {
+    Wait,
+    /// For a reader that holds other pages. If several of those waited, they would wait for each other.
+    Refuse,
+}
+
 /// Why a page has to be built again.
 enum FetchRetry {
     /// The scan read `bytes` from the disk while appends were flushing. Throttle, then retry.
@@ -117,7 +125,16 @@ impl Broker {
     pub(super) async fn fetch<F: PageFormat>(
         &self,
         shard: &Shard,
+        scan: Scan,
+    ) -> Result<Fetched<F>, Error> {
+        self.fetch_page(shard, scan, LargeRecord::Wait).await
+    }
+
+    pub(super) async fn fetch_page<F: PageFormat>(
+        &self,
+        shard: &Shard,
         mut scan: Scan,
+        large_record: LargeRecord,
     ) -> Result<Fetched<F>, Error> {
         if scan.from < scan.topic.first {
             return Err(scan.topic.out_of_range(scan.from));
@@ -133,6 +150,11 @@ impl Broker {
                     // It waits with no share of the budget, and then reads from the page cache.
                     self.wait_for_throttle(shard, bytes).await;
                     may_throttle = false;
+                }
+                Err(FetchRetry::LargeRecord { .. }) if large_record == LargeRecord::Refuse => {
+                    return Err(Error::Overloaded(
+                        "the page has no room for its first record".into(),
+                    ));
                 }
                 Err(FetchRetry::LargeRecord { bytes }) => {
                     scan.limits = Limits { records: 1, bytes };

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use super::consume::check_key;
 use super::forward::{LeaderRequest, Route};
+use super::validate::MAX_KEY_BYTES;
 use super::{Broker, Consistency, SettingsChange};
 use crate::auth::{Caller, Right};
 use crate::shard::Shard;
@@ -168,7 +169,7 @@ impl Broker {
                     topic_change::Kind::Truncate(Truncation { partition, before: before.0 })
                 }
                 Change::Erase(key) => {
-                    check_key(key)?;
+                    check_key(key, MAX_KEY_BYTES)?;
                     topic_change::Kind::Erase(hash_key(key).to_vec().into())
                 }
                 Change::Delete => topic_change::Kind::Delete(true),
@@ -197,7 +198,7 @@ impl Broker {
         let needs_reading = key.is_some() && !access.allows(Right::Admin);
         access.require(if needs_reading { Right::Read(name) } else { Right::See(name) })?;
         limits::check_name("topic", name)?;
-        key.as_deref().map(check_key).transpose()?;
+        key.as_deref().map(|key| check_key(key, MAX_KEY_BYTES)).transpose()?;
         let shard = self.shard_at(Consistency::Linearizable).await?;
         let partitions = select(&whole_topic(&shard, name)?, partition, before)?;
         let count = move |store: &Arc<Store>| {

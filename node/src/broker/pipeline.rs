@@ -3,7 +3,7 @@
 //! Batches reach the log in the order in which they are submitted. The state keeps a producer's batches
 //! in sequence, but takes any sequence from a producer that it does not know, since it may have forgotten
 //! it. So a second batch could overtake a first one that has failed. Until the state knows a producer,
-//! the pipeline therefore lets one of its batches out at a time, and after a failure only that batch again.
+//! the pipeline therefore lets one of its batches out at a time, and after a failure that can pass, only that batch again.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl EpochProducer {
 
 struct FirstBatch {
     producer: EpochProducer,
-    has_succeeded: Shared<oneshot::Receiver<bool>>,
+    may_be_followed: Shared<oneshot::Receiver<bool>>,
 }
 
 /// A batch that the leader has been given.
@@ -152,7 +152,14 @@ impl Pipeline {
         };
         let (answer, _slot) = match submitted.await {
             Ok(submitted) => submitted,
-            Err(error) => return future::err(error).boxed(),
+            Err(error) => {
+                let is_for_good =
+                    matches!(error, Error::Invalid(_) | Error::PermissionDenied { .. });
+                if let Some(successors) = to_successors {
+                    successors.send(is_for_good).ok();
+                }
+                return future::err(error).boxed();
+            }
         };
         let (to_client, answered) = oneshot::channel();
         // The queue closes only when the node stops, and the dropped sender then says so.
@@ -165,7 +172,7 @@ impl Pipeline {
         self.take_turn(partition, producer).await.ok();
     }
 
-    /// For a first batch, it returns where to report its success. Dropping that reports a failure.
+    /// For a first batch, it returns where to report that others may follow it. Dropping that holds them back.
     async fn take_turn(
         &mut self,
         partition: &Partition,
@@ -176,8 +183,8 @@ impl Pipeline {
         if self.is_known(partition, producer) {
             return Ok(None);
         }
-        if let Some(FirstBatch { producer: first, has_succeeded }) = self.first_batches.get(&key)
-            && has_succeeded.clone().await != Ok(true)
+        if let Some(FirstBatch { producer: first, may_be_followed }) = self.first_batches.get(&key)
+            && may_be_followed.clone().await != Ok(true)
             && producer.epoch == first.epoch
             && producer.sequence > first.sequence
         {
@@ -187,13 +194,13 @@ impl Pipeline {
         }
         if self.first_batches.len() >= FEW_FIRST_BATCHES.max(2 * self.first_batches_kept) {
             self.first_batches
-                .retain(|_, it| it.has_succeeded.clone().now_or_never() != Some(Ok(true)));
+                .retain(|_, it| it.may_be_followed.clone().now_or_never() != Some(Ok(true)));
             self.first_batches.shrink_to_fit();
             self.first_batches_kept = self.first_batches.len();
         }
-        let (report, has_succeeded) = oneshot::channel();
+        let (report, may_be_followed) = oneshot::channel();
         self.first_batches
-            .insert(key, FirstBatch { producer, has_succeeded: has_succeeded.shared() });
+            .insert(key, FirstBatch { producer, may_be_followed: may_be_followed.shared() });
         self.charge.resize(self.first_batches.len() * FIRST_BATCH_BYTES);
         Ok(Some(report))
     }

@@ -8,11 +8,13 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use raftlog_core::Offset;
 
+use super::fetch::LargeRecord;
 use super::{Broker, Catalog, PageFormat, Partition};
 use crate::auth::Caller;
 use crate::cluster::Shutdown;
 use crate::env::Instant;
 use crate::store::reader::{Limits, Query, Scan};
+use crate::transport::{Charge, Meter};
 use crate::types::error::Error;
 
 const MAX_WAIT: Duration = Duration::from_secs(30);
@@ -35,6 +37,8 @@ pub struct Poll {
     /// The first record is returned even if it is larger than this or than its partition's limit.
     pub max_bytes: usize,
     pub max_wait: Duration,
+    /// Pages are on it while the others are being built.
+    pub meter: Arc<Meter>,
 }
 
 /// What one partition has.
@@ -48,12 +52,13 @@ pub struct Polled<E> {
 /// One look at all the partitions, in the order in which they were asked for.
 struct Round<E> {
     partitions: Vec<Result<Polled<E>, Error>>,
-    bytes: usize,
+    /// For the bytes of all their pages.
+    charge: Charge,
 }
 
 impl<E> Round<E> {
     fn is_enough(&self, min_bytes: usize) -> bool {
-        self.bytes >= min_bytes || self.partitions.iter().any(Result::is_err)
+        self.charge.bytes() >= min_bytes || self.partitions.iter().any(Result::is_err)
     }
 }
 
@@ -79,7 +84,8 @@ impl Broker {
         // The first time round, it looks for what came before the watches began.
         let mut may_wait = false;
         while !round.is_enough(min_bytes - counted_bytes) {
-            counted_bytes += round.bytes;
+            counted_bytes += round.charge.bytes();
+            round.charge.resize(0);
             for (wanted, polled) in ahead.iter_mut().zip(round.partitions.drain(..)) {
                 wanted.from = polled?.next;
             }
@@ -111,13 +117,21 @@ impl Broker {
         wanted: &[Wanted],
     ) -> Round<F::Encoded> {
         let (last, first) = wanted.split_at(poll.turn % wanted.len().max(1));
-        let mut round = Round { partitions: Vec::with_capacity(wanted.len()), bytes: 0 };
+        let mut round =
+            Round { partitions: Vec::with_capacity(wanted.len()), charge: poll.meter.charge(0) };
+        let mut room = poll.max_bytes.min(MAX_BYTES);
         for wanted in first.iter().chain(last) {
-            let room =
-                poll.max_bytes.min(MAX_BYTES).saturating_sub(round.bytes).min(wanted.max_bytes);
-            let polled = self.look_at::<F>(catalog, wanted, room, round.bytes == 0).await;
-            if let Ok(Polled { page: Some(page), .. }) = &polled {
-                round.bytes += page.as_ref().len();
+            let is_first_page = round.charge.bytes() == 0;
+            let polled =
+                self.look_at::<F>(catalog, wanted, room.min(wanted.max_bytes), is_first_page).await;
+            match &polled {
+                Ok(Polled { page: Some(page), .. }) => {
+                    round.charge.grow(page.as_ref().len());
+                    room = room.saturating_sub(page.as_ref().len());
+                }
+                // Its next record did not fit. Finding that out for all the others would cost as much as sending it.
+                Ok(polled) if polled.next < polled.end => room = 0,
+                Ok(_) | Err(_) => {}
             }
             round.partitions.push(polled);
         }
@@ -146,9 +160,13 @@ impl Broker {
                 limits: Limits::new(u32::MAX, bytes as u32),
                 size_of: F::size_of,
             };
-            let fetched = self.fetch::<F>(&catalog.shard, scan).await?;
-            if may_exceed || fetched.encoded.as_ref().len() <= room {
-                (polled.page, polled.next) = (Some(fetched.encoded), fetched.next);
+            let large_record = if may_exceed { LargeRecord::Wait } else { LargeRecord::Refuse };
+            match self.fetch_page::<F>(&catalog.shard, scan, large_record).await {
+                Ok(fetched) if may_exceed || fetched.encoded.as_ref().len() <= room => {
+                    (polled.page, polled.next) = (Some(fetched.encoded), fetched.next);
+                }
+                Err(Error::Overloaded(_)) if !may_exceed => {}
+                fetched => drop(fetched?),
             }
         }
         Ok(polled)

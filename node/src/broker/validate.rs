@@ -17,6 +17,9 @@ use crate::state::command::EntryBuffer;
 use crate::types::error::Error;
 use crate::types::stage::Stage;
 
+/// In a batch of another protocol, whose clients know of no limit. A request to erase it must still fit.
+pub(super) const MAX_KEY_BYTES: usize = 32 << 10;
+
 /// A batch that is fit for the log, from a caller who may append it.
 pub struct ValidatedBatch {
     pub(super) body: Bytes,
@@ -130,7 +133,14 @@ fn check_records(request: &AppendView<'_>) -> Result<u64, Failure> {
             absorb(Part::HeaderName, name.as_bytes());
             absorb(Part::HeaderValue, value);
         })?;
-        limits::check_record(value.len(), key.len(), tag.len(), headers)?;
+        let is_extended = request.topic_id.is_some();
+        limits::check_record(
+            value.len(),
+            if is_extended { 0 } else { key.len() },
+            tag.len(),
+            headers,
+        )?;
+        limits::check_size("key", key.len(), MAX_KEY_BYTES, "bytes")?;
         for (kind, part) in [(Part::Key, key), (Part::Tag, tag.as_bytes())] {
             if !part.is_empty() {
                 absorb(kind, part);

@@ -7,6 +7,9 @@ use bytes::Buf;
 /// The Java client's snappy has this, two version numbers, and then blocks that each have a length.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
+const LZ4_MAGIC: &[u8] = b"\x04\x22\x4d\x18";
+/// What setting a decoder up costs, as the bytes that could be unpacked in that time.
+const SETUP_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Codec {
@@ -20,12 +23,22 @@ impl Codec {
     /// In the order of their numbers, which begin at 1.
     pub const ALL: [Self; 4] = [Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd];
 
+    /// The work that even an empty batch takes. lz4 clears a block of the size that the batch names.
+    pub fn setup_bytes(self, packed: &[u8]) -> usize {
+        match (self, packed.get(LZ4_MAGIC.len() + 1)) {
+            (Self::Lz4, Some(descriptor)) => SETUP_BYTES.max(16 << (2 * (descriptor >> 4 & 7))),
+            _ => SETUP_BYTES,
+        }
+    }
+
     /// Returns whether all of it fitted in `limit` bytes.
     pub fn unpack(self, packed: &[u8], limit: usize, out: &mut Vec<u8>) -> io::Result<bool> {
         let mut read =
             |stream: &mut dyn Read| Ok(stream.take(limit as u64 + 1).read_to_end(out)? <= limit);
         match self {
             Self::Gzip => read(&mut flate2::bufread::MultiGzDecoder::new(packed)),
+            // The decoder also takes an older format, which Kafka does not use.
+            Self::Lz4 if !packed.starts_with(LZ4_MAGIC) => Err(io::ErrorKind::InvalidData.into()),
             Self::Lz4 => read(&mut lz4_flex::frame::FrameDecoder::new(packed)),
             Self::Zstd => read(&mut zstd::Decoder::with_buffer(packed)?),
             Self::Snappy if packed.starts_with(XERIAL_MAGIC) => unpack_xerial(packed, limit, out),

@@ -191,7 +191,7 @@ impl Resource {
 
 struct Described {
     name: &'static str,
-    value: String,
+    value: Option<String>,
     is_set: bool,
     is_read_only: bool,
 }
@@ -203,13 +203,13 @@ fn describe(
 ) -> Result<Vec<Described>, Refusal> {
     let fixed = |name, value: &dyn ToString| Described {
         name,
-        value: value.to_string(),
+        value: Some(value.to_string()),
         is_set: false,
         is_read_only: true,
     };
     let number = |name, set: Option<i64>, default: i64| Described {
         name,
-        value: set.unwrap_or(default).to_string(),
+        value: Some(set.unwrap_or(default).to_string()),
         is_set: set.is_some(),
         is_read_only: false,
     };
@@ -237,7 +237,7 @@ fn describe(
         Described {
             name: "cleanup.policy",
             is_set: policy != "delete",
-            value: policy,
+            value: Some(policy),
             is_read_only: false,
         },
         number("delete.retention.ms", view.delete_retention_ms, DEFAULT_KEEP_TOMBSTONES_MS as i64),
@@ -247,10 +247,16 @@ fn describe(
             view.retention_ms,
             if follows_the_nodes(&view) { nodes_age_ms } else { NO_LIMIT },
         ),
-        fixed("compression.type", &"uncompressed"),
-        fixed("max.message.bytes", &limits::BATCH_BYTES),
-        fixed("min.insync.replicas", &majority),
     ];
+    described.extend(IGNORED.iter().map(|&name| {
+        let value = match name {
+            "compression.type" => Some("uncompressed".to_owned()),
+            "max.message.bytes" => Some(limits::BATCH_BYTES.to_string()),
+            "min.insync.replicas" => Some(majority.to_string()),
+            _ => None,
+        };
+        Described { name, value, is_set: false, is_read_only: false }
+    }));
     described.extend(FIXED.iter().map(|(name, value)| fixed(name, value)));
     Ok(described)
 }
@@ -274,7 +280,7 @@ impl Request for DescribeConfigs {
             out.array(described, |out, Described { name, value, is_set, is_read_only }| {
                 let is_sensitive = false;
                 out.string(name);
-                out.string(&value);
+                out.nullable_string(value.as_deref());
                 out.bool(is_read_only);
                 match out.version {
                     0 => out.bool(!is_set),

@@ -82,14 +82,13 @@ pub async fn serve(broker: Arc<Broker>, socket: Socket) {
         call: Call {
             broker: broker.clone(),
             caller: Caller::Anonymous,
-            host: from,
+            meter: meter.clone(),
             client_id: String::new(),
             number: 0,
         },
         login: Login::NotBegun,
         login_deadline: Instant::now() + LOGIN_TIMEOUT,
         input: BufReader::new(input),
-        meter: meter.clone(),
         pipeline,
         owed,
         running: None,
@@ -157,7 +156,6 @@ struct Session {
     login: Login,
     login_deadline: Instant,
     input: BufReader<ReadHalf<Socket>>,
-    meter: Arc<Meter>,
     pipeline: Pipeline,
     owed: mpsc::Sender<Answer>,
     /// It closes when the request that runs on its own has ended.
@@ -167,8 +165,8 @@ struct Session {
 impl Session {
     async fn run(mut self) -> Result<(), Closed> {
         while self.has_next().await? {
-            let mut charge = self.meter.charge(REQUEST_BYTES);
-            let meter = self.meter.clone();
+            let mut charge = self.call.meter.charge(REQUEST_BYTES);
+            let meter = self.call.meter.clone();
             let read = meter
                 .received
                 .timeout_unless_flowing(TRANSFER_TIMEOUT, self.read_frame(&mut charge));
@@ -241,7 +239,7 @@ impl Session {
         drop(frame);
         self.call.broker.node().metrics().counters.kafka_request(name);
         (self.call.client_id, self.call.number) = (client_id, self.call.number.wrapping_add(1));
-        let decoded_charge = self.meter.charge(REQUEST_BYTES + items * ITEM_BYTES);
+        let decoded_charge = self.call.meter.charge(REQUEST_BYTES + items * ITEM_BYTES);
         let mut has_failed_to_log_in = false;
         let answer: BoxFuture<'static, Result<Option<Writer>, Closed>> = match body {
             Body::ApiVersions => {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use raftlog_core::Offset;
 
 use super::records::Batches;
-use super::wire::{ByTopic, partitions, with_items};
+use super::wire::{ByTopic, partitions, with_items, without_repeats};
 use super::{Call, Code, Context, Malformed, Reader, Request, Writer};
 use crate::broker::{Catalog, Partition, Poll, Polled, Wanted};
 use crate::types::error::Error;
@@ -38,7 +38,7 @@ impl Request for Fetch {
             let (from, _log_start) = (Offset(body.i64()? as u64), body.since(5, Reader::i64)?);
             Ok((from, body.amount()? as usize))
         })?;
-        Ok(Self { max_wait, min_bytes, max_bytes, session_id, topics })
+        Ok(Self { max_wait, min_bytes, max_bytes, session_id, topics: without_repeats(topics) })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
@@ -62,7 +62,14 @@ impl Request for Fetch {
         };
         let wanted = Vec::from_iter(partitions(&topics).map(wanted));
         let count = wanted.len();
-        let poll = Poll { wanted, turn: call.number, min_bytes, max_bytes, max_wait };
+        let poll = Poll {
+            wanted,
+            turn: call.number,
+            min_bytes,
+            max_bytes,
+            max_wait,
+            meter: call.meter.clone(),
+        };
         let outcomes: Vec<Result<Polled<Batches>, Code>> =
             match call.broker.poll::<Batches>(&call.caller, poll).await {
                 Ok(polled) => polled
@@ -119,7 +126,7 @@ impl Request for ListOffsets {
             let _leader_epoch = body.since(4, Reader::i32)?;
             body.i64()
         };
-        body.by_topic(time).map(Self)
+        body.by_topic(time).map(without_repeats).map(Self)
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use prost::Message;
+
 use super::metadata::directory;
 use super::{Call, Code, Context, Malformed, Reader, Request, Writer};
 use crate::types::error::Error;
@@ -69,7 +71,7 @@ impl Request for JoinGroup {
         let Self { group, claim, member, protocol_type } = self;
         let member = GroupMember {
             client_id: call.client_id.clone(),
-            host: format!("/{}", call.host),
+            host: format!("/{}", call.meter.client_address()),
             ..member
         };
         let join =
@@ -193,11 +195,14 @@ impl Request for DescribeGroups {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (catalog, mut described) = (call.catalog().await, Vec::new());
+        // For each description, and its copy in the answer.
+        let mut charge = call.meter.charge(0);
         for group in self.0 {
             let answer = match &catalog {
                 Ok(catalog) => call.broker.describe_group(catalog, &group).await,
                 Err(error) => Err(error.clone()),
             };
+            charge.grow(answer.as_ref().map_or(0, |answer| 2 * answer.encoded_len()));
             described.push((group, with_code(call, answer)));
         }
         out.throttle_time_since(1);

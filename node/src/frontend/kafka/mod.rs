@@ -21,7 +21,6 @@ mod tests;
 mod topics;
 mod wire;
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use codes::{Code, Context};
@@ -30,7 +29,7 @@ use wire::{Malformed, Reader, Writer};
 
 use crate::auth::Caller;
 use crate::broker::{Broker, Catalog, ClientQuota};
-use crate::transport::Connections;
+use crate::transport::{Connections, Meter};
 use crate::types::error::Error;
 
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota>) {
@@ -44,7 +43,7 @@ pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota
 struct Call {
     broker: Arc<Broker>,
     caller: Caller,
-    host: IpAddr,
+    meter: Arc<Meter>,
     client_id: String,
     /// Its place among those of its connection.
     number: usize,

@@ -1,11 +1,9 @@
 //! OffsetCommit and OffsetFetch. A committed offset is the group's position in that partition.
 
-use std::collections::{HashMap, HashSet};
-
 use raftlog_core::Offset;
 
 use super::groups::read_claim;
-use super::wire::{ByTopic, partitions, with_items};
+use super::wire::{ByTopic, partitions, with_items, without_repeats};
 use super::{Call, Context, Malformed, Reader, Request, Writer};
 use crate::broker::{Catalog, Commit, Partition};
 use crate::types::error::Error;
@@ -80,14 +78,10 @@ fn all_of_group(catalog: &Catalog, group: &str) -> ByTopic<()> {
 
 impl Request for OffsetFetch {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (group, mut topics) = (body.string()?, body.nullable_by_topic(|_| Ok(()))?);
-        // Each repetition of a partition would have its metadata in the answer again.
-        let mut seen = HashMap::<_, HashSet<_>>::new();
-        for (name, partitions) in topics.iter_mut().flatten() {
-            let seen = seen.entry(name.clone()).or_default();
-            partitions.retain(|(partition, ())| seen.insert(partition.number));
-        }
-        Ok(Self { group, topics })
+        Ok(Self {
+            group: body.string()?,
+            topics: body.nullable_by_topic(|_| Ok(()))?.map(without_repeats),
+        })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {

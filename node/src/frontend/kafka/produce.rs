@@ -85,7 +85,12 @@ impl Produce {
                     Ok(answer)
                 }
                 Err(refusal) => {
-                    pipeline.note_refusal(partition, producer).await;
+                    // The client sends these again, whole or in parts.
+                    if let Code::CorruptMessage | Code::NotEnoughReplicas | Code::MessageTooLarge =
+                        refusal.code
+                    {
+                        pipeline.note_refusal(partition, producer).await;
+                    }
                     Err(refusal)
                 }
             });

@@ -117,7 +117,7 @@ impl Incoming {
                 Refusal::new(Code::UnsupportedCompressionType, "the codec is unknown")
             })?;
             let has_fitted = codec.unpack(records, limits::BATCH_BYTES, &mut unpacked);
-            *work_bytes += unpacked.len();
+            *work_bytes += codec.setup_bytes(records) + unpacked.len();
             if !has_fitted.map_err(|_| Malformed("it does not unpack"))? {
                 return Err(Refusal::new(
                     Code::MessageTooLarge,

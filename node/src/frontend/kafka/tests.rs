@@ -150,3 +150,11 @@ fn a_batch_that_unpacks_past_the_limit_is_too_large_in_every_codec() {
         assert_eq!(convert(packed(&bomb, codec)), Err(Code::MessageTooLarge), "codec {codec}");
     }
 }
+
+#[test]
+fn an_empty_lz4_batch_counts_for_the_block_that_it_makes_the_decoder_clear() {
+    let with_block_size = |id: u8| Codec::Lz4.setup_bytes(&[0x04, 0x22, 0x4d, 0x18, 0x60, id << 4]);
+    assert_eq!((with_block_size(4), with_block_size(7)), (4 << 10, 256 << 10));
+    let legacy = [0x02, 0x21, 0x4c, 0x18, 1, 0, 0, 0, 0];
+    assert!(Codec::Lz4.unpack(&legacy, 1000, &mut Vec::new()).is_err());
+}

@@ -2,6 +2,7 @@
 //!
 //! No length or count is trusted. A length must lie within the request, and nothing is reserved by a count.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
@@ -280,6 +281,16 @@ impl Writer {
 /// Every partition of a request, in order.
 pub fn partitions<T>(topics: &ByTopic<T>) -> impl Iterator<Item = &(Partition, T)> {
     topics.iter().flat_map(|(_, partitions)| partitions)
+}
+
+/// Each repetition of a partition would cost a read again, for a few bytes of the request.
+pub fn without_repeats<T>(mut topics: ByTopic<T>) -> ByTopic<T> {
+    let mut seen = HashMap::<_, HashSet<_>>::new();
+    for (name, partitions) in &mut topics {
+        let seen = seen.entry(name.clone()).or_default();
+        partitions.retain(|(partition, _)| seen.insert(partition.number));
+    }
+    topics
 }
 
 /// The same partitions, each with the next of `items` in place of its own.

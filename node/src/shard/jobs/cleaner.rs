@@ -31,7 +31,7 @@ const MIN_SURVEY_PAUSE: Duration = Duration::from_secs(1);
 /// Beside appends, it pauses so many times as long as it has worked.
 const BUSY_PAUSE_FACTOR: u32 = 3;
 const MAX_BUSY_PAUSE: Duration = Duration::from_secs(1);
-/// It waits while so many cleaned segments are still on the disk, but only for so long at each move.
+/// It waits while so many cleaned segments are still on the disk, but only for so long at each further one.
 const MAX_UNPURGED_SEGMENTS: u64 = 2;
 const MAX_PURGE_WAIT: Duration = Duration::from_secs(1);
 
@@ -215,6 +215,7 @@ async fn run_pass(
     term: u64,
     boundary: u64,
 ) -> Result<(), Unreadable> {
+    let mut overdue_bytes = 0;
     while pass.next < pass.end && shard.check_room_to_go_on_cleaning().is_ok() {
         let Some(permit) = shard.permit_to_copy().await.filter(|it| it.term == term) else { break };
         if shard.state().cleaning.goal > boundary {
@@ -236,21 +237,27 @@ async fn run_pass(
         if shard.state().retention.newest() != newest {
             sleep(MAX_BUSY_PAUSE.min(BUSY_PAUSE_FACTOR * began.elapsed())).await;
         }
-        wait_for_the_purge(shard).await;
+        overdue_bytes = wait_for_the_purge(shard, overdue_bytes).await;
     }
     Ok(())
 }
 
-/// So that cleaning needs little room.
-async fn wait_for_the_purge(shard: &Shard) {
+/// So that cleaning needs little room. `overdue_bytes`, and the result, are what it has given up waiting for.
+///
+/// A purge may have to wait for the cleaner itself, since it goes by checkpoints and these can be segments apart.
+async fn wait_for_the_purge(shard: &Shard, overdue_bytes: u64) -> u64 {
     let (log, began) = (&shard.storage.log, Instant::now());
-    let unpurged_bytes = || {
+    loop {
         let (view, start) = (log.excerpt(), shard.state().live_start());
-        view.bytes_from(LogIndex(0)) - view.bytes_from(start)
-    };
-    while unpurged_bytes() > MAX_UNPURGED_SEGMENTS * log.segment_bytes()
-        && began.elapsed() < MAX_PURGE_WAIT
-    {
+        let bytes = view.bytes_from(LogIndex(0)) - view.bytes_from(start);
+        drop(view);
+        if bytes <= MAX_UNPURGED_SEGMENTS * log.segment_bytes() {
+            return 0;
+        } else if bytes <= overdue_bytes + log.segment_bytes() {
+            return overdue_bytes;
+        } else if began.elapsed() >= MAX_PURGE_WAIT {
+            return bytes;
+        }
         sleep(MAX_PURGE_WAIT / 50).await;
     }
 }

@@ -111,7 +111,7 @@ async fn measure(system: System, workload: Workload, length: Duration) -> Figure
         Workload::Bulk => load::BULK,
         Workload::Small => load::SMALL,
         // A client that retries by itself would double what the loop of `pause` sends again.
-        _ if matches!(system, System::Disk | System::Crate | System::Kafka) => return Vec::new(),
+        _ if system == System::Disk || system.has_smart_client() => return Vec::new(),
         Workload::Crash => return pause(system.start().await, Signal::KILL).await,
         Workload::Hang => return pause(system.start().await, Signal::STOP).await,
     };

@@ -22,6 +22,8 @@ pub enum System {
     Crate,
     /// raftlog through its Kafka port and librdkafka: idempotent, with no lingering
     Kafka,
+    /// The same without idempotence, with which librdkafka keeps many requests in flight
+    Plain,
     /// Another build of raftlog: the binary that $BASELINE names
     Baseline,
     Etcd,
@@ -101,6 +103,11 @@ impl System {
         panic!("{self:?} elected no leader");
     }
 
+    /// One that finds the leader, makes batches and retries by itself.
+    pub fn has_smart_client(self) -> bool {
+        matches!(self, Self::Crate | Self::Kafka | Self::Plain)
+    }
+
     fn smart_writer(self, cluster: &Cluster) -> Writer {
         if self == Self::Crate {
             return Writer::Crate(cluster.client().producer(NAME).unwrap());
@@ -108,7 +115,9 @@ impl System {
         let servers =
             Vec::from_iter(cluster.nodes.iter().flat_map(|node| node.kafka_address.clone()));
         let mut config = rdkafka::ClientConfig::new();
-        config.set("bootstrap.servers", servers.join(",")).set("enable.idempotence", "true");
+        config
+            .set("bootstrap.servers", servers.join(","))
+            .set("enable.idempotence", (self == Self::Kafka).to_string());
         Writer::Kafka(
             config.set("linger.ms", "0").set("socket.nagle.disable", "true").create().unwrap(),
         )
@@ -153,7 +162,7 @@ impl System {
                 .position(|it| it.unwrap_or(false))
         });
         let leader = tokio::time::timeout(std::time::Duration::from_secs(8), leader).await.ok()?;
-        if let Self::Crate | Self::Kafka = self {
+        if self.has_smart_client() {
             writers = nodes.iter().map(|_| self.smart_writer(&cluster)).collect();
         }
         Some(Running { leader, processes, writers, _cluster: cluster })

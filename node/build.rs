@@ -5,14 +5,16 @@ use std::path::PathBuf;
 
 /// `proto/raftlog` is a link to the public files, so that this crate's package holds them too.
 const INCLUDES: [&str; 1] = ["proto"];
-const PUBLIC: [&str; 4] = [
+const PUBLIC: [&str; 5] = [
     "raftlog/v1/log.proto",
     "raftlog/v1/admin.proto",
     "raftlog/v1/cluster.proto",
     "raftlog/v1/topics.proto",
+    "raftlog/v1/subscription.proto",
 ];
-/// These move records, and `frontend/grpc/records.rs` serves them without decoding any.
-const HAND_WRITTEN_CALLS: [&str; 5] = ["Append", "AppendStream", "Read", "Follow", "FindByKey"];
+/// These move records, or may be large. `frontend/grpc` serves them by hand, and decodes no record.
+const HAND_WRITTEN_CALLS: [&str; 8] =
+    ["Append", "AppendStream", "Read", "Follow", "FindByKey", "Receive", "Settle", "Transact"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -97,6 +97,10 @@ reasons! {
     TopicChanged = "TOPIC_CHANGED", Aborted;
     /// The group has no position.
     GroupNotFound = "GROUP_NOT_FOUND", NotFound;
+    /// A transaction's lease is not its record's any more, or the record is settled. Has `field`.
+    LeaseLost = "LEASE_LOST", Aborted;
+    /// The subscription does not exist, or has been deleted.
+    SubscriptionNotFound = "SUBSCRIPTION_NOT_FOUND", NotFound;
 }
 
 /// What a failed attempt to write left behind.

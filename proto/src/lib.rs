@@ -23,6 +23,28 @@ pub const TOPIC_ID_KEY: &str = "raftlog-topic-id";
 /// In a compacted topic, a record with a header of this name deletes its key.
 pub const TOMBSTONE_HEADER: &str = "raftlog:tombstone";
 
+/// A subscription leases the records that have the same value in this header one at a time, in order.
+pub const ORDER_KEY_HEADER: &str = "raftlog:order-key";
+
+/// A further key, by which the record is also found and erased. A record may have several.
+pub const KEY_HEADER: &str = "raftlog:key";
+
+/// The headers that a dead letter has beyond those of its record. Their values are text.
+pub mod dead_letter {
+    /// The topic that the record came from.
+    pub const TOPIC: &str = "raftlog:dead-topic";
+    /// Its partition there.
+    pub const PARTITION: &str = "raftlog:dead-partition";
+    /// Its offset there.
+    pub const OFFSET: &str = "raftlog:dead-offset";
+    /// The subscription that gave it up.
+    pub const SUBSCRIPTION: &str = "raftlog:dead-subscription";
+    /// How often it was delivered.
+    pub const ATTEMPTS: &str = "raftlog:dead-attempts";
+    /// The last reason that a worker gave.
+    pub const REASON: &str = "raftlog:dead-reason";
+}
+
 /// The name under which `LogService` knows a partition of a topic.
 pub fn partition_name(topic: &str, partition: u32) -> String {
     if partition == 0 { topic.to_owned() } else { format!("{topic}#{partition}") }

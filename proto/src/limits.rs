@@ -28,6 +28,15 @@ pub const PARTITIONS: usize = 1000;
 /// Delayed batches that one call may cancel.
 pub const CANCELLED_BATCHES: usize = 1000;
 
+/// Records that one `Receive` returns. A request for more gets this many.
+pub const RECEIVED_RECORDS: usize = 1000;
+/// Settlements in one call, and acknowledgements or positions in one transaction.
+pub const SETTLEMENTS: usize = 10_000;
+/// An encoded `SettleRequest`.
+pub const SETTLE_BYTES: usize = 1 << 20;
+/// What is kept of a settlement's reason. The rest is cut off.
+pub const REASON_BYTES: usize = 1 << 10;
+
 /// How far ahead `deliver_at_ms` may be: 30 days.
 pub const DELAY_MS: usize = 30 * 24 * 3600 * 1000;
 

@@ -27,6 +27,8 @@ pub struct Findings {
     pub laggards: BTreeMap<String, Cause>,
     pub stray_clocks: Vec<StrayClock>,
     pub overtaken_groups: u64,
+    pub overtaken_subscriptions: u64,
+    pub full_subscriptions: u64,
 }
 
 /// What can be wrong with a disk, worst first.
@@ -107,16 +109,19 @@ impl<'a> Culprits<'a> {
     }
 }
 
-/// What retention has done to readers is no fault of the cluster, so it never changes the first word.
+/// What readers and workers suffer is no fault of the cluster, so it never changes the first word.
 pub fn diagnose(status: &StatusResponse, findings: &Findings) -> String {
-    let verdict = diagnose_nodes(status, findings);
-    match findings.overtaken_groups {
-        0 => verdict,
-        count => format!(
-            "{verdict}; retention has deleted records that {} had not read",
-            counted(count, "group")
-        ),
-    }
+    let some = |count, noun| (count > 0).then(|| counted(count, noun));
+    let remarks = [
+        some(findings.overtaken_groups, "group")
+            .map(|who| format!("retention has deleted records that {who} had not read")),
+        some(findings.overtaken_subscriptions, "subscription")
+            .map(|who| format!("records were removed before {who} had settled them")),
+        some(findings.full_subscriptions, "subscription")
+            .map(|who| format!("{who} reached the limit of unsettled records")),
+    ];
+    let parts = [diagnose_nodes(status, findings)].into_iter().chain(remarks.into_iter().flatten());
+    parts.collect::<Vec<_>>().join("; ")
 }
 
 fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {

@@ -54,7 +54,7 @@ impl PagePermit {
     }
 
     /// Gives back what a page of this size does not need.
-    fn shrink_to(self, bytes: usize) -> Self {
+    pub(super) fn shrink_to(self, bytes: usize) -> Self {
         Self(self.0.and_then(|mut permit| permit.split(bytes)))
     }
 }
@@ -81,6 +81,12 @@ impl ReaderBudget {
             self.was_short.store(true, Ordering::Relaxed);
         }
         permit
+    }
+
+    /// The same for records that are no page. Returns how many bytes they may have.
+    pub(super) fn take_bytes(&self, bytes: usize) -> (PagePermit, usize) {
+        let mut limits = Limits { records: 0, bytes };
+        (self.take(&mut limits), limits.bytes)
     }
 
     async fn wait_for(&self, bytes: usize) -> Result<PagePermit, Error> {

@@ -50,6 +50,7 @@ pub(super) struct Route {
     pub shard: Arc<Shard>,
     /// Never `Unknown`.
     pub leader: Leader,
+    pub term: u64,
     /// Sees the next change of leader.
     pub leadership: watch::Receiver<LeaderState>,
     /// Keep it until the proposal has been made.
@@ -84,9 +85,9 @@ impl<'a> LeaderResolver<'a> {
         };
         let (shard, (state, leadership, pass)) =
             timeout_at(self.deadline, found).await.map_err(|_| Error::NoLeader)?;
-        let leader = state.leader.clone();
+        let (leader, term) = (state.leader.clone(), state.term);
         self.tried = Some(state);
-        Ok(Route { shard, leader, leadership, pass })
+        Ok(Route { shard, leader, term, leadership, pass })
     }
 }
 

@@ -150,7 +150,12 @@ impl Broker {
         Ok(self.compute(list).await)
     }
 
-    fn check_group(&self, caller: &Caller, group: &str, topic: &str) -> Result<(), Error> {
+    pub(super) fn check_group(
+        &self,
+        caller: &Caller,
+        group: &str,
+        topic: &str,
+    ) -> Result<(), Error> {
         self.require(caller, Right::Read(topic))?;
         self.require(caller, Right::Group(group))?;
         limits::check_name("group", group)?;

@@ -45,7 +45,7 @@ pub struct Selection {
     pub key: Option<Bytes>,
 }
 
-/// An operator's change to topics, groups or delayed batches.
+/// An operator's change to topics, groups, subscriptions or delayed batches.
 struct Administration(control::Kind);
 
 impl LeaderRequest for Administration {
@@ -55,6 +55,7 @@ impl LeaderRequest for Administration {
         let subject = match &self.0 {
             control::Kind::ChangeTopic(TopicChange { name, .. })
             | control::Kind::DeleteGroup(name) => name.clone(),
+            control::Kind::ChangeSubscription(change) => change.topic.clone(),
             control::Kind::Cancel(_) => String::new(),
             _ => return Err(Error::unsupported("kind")),
         };

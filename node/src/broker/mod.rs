@@ -11,6 +11,7 @@
 //! | `consume.rs` | Read a page, follow a topic, find by key |
 //! | `partitions.rs`, `poll.rs` | Look partitions up by number; wait for records in many at once |
 //! | `coordinator/` | The members of consumer groups, and their rebalances |
+//! | `queues/` | Lease and settle the records of subscriptions; transactions |
 //! | `discovery.rs` | Tell the clients of other protocols which node to call |
 //! | `topics.rs`, `groups.rs` | Describe topics and producers; keep, reset and delete groups' positions |
 //! | `lifecycle.rs`, `settings.rs` | Create, update, truncate and delete topics; erase keys |
@@ -37,6 +38,7 @@ mod partitions;
 mod pipeline;
 mod poll;
 mod produce;
+mod queues;
 mod settings;
 mod status;
 mod throttle;
@@ -45,7 +47,7 @@ mod turns;
 mod upgrade;
 mod validate;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub use admin::{BackupChunk, ClusterChange, MemberInfo};
 pub use admission::{AdmittedRequest, ClientQuota, WhenFull};
@@ -58,6 +60,7 @@ pub use partitions::{Catalog, Partition};
 pub use pipeline::{Answer, EpochProducer, Pipeline};
 pub use poll::{Poll, Polled, Wanted};
 pub use produce::Appended;
+pub use queues::{ReceiveRequest, SubscriptionPlan, Verdict};
 pub use settings::{DEFAULT_KEEP_TOMBSTONES_MS, SettingsChange};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -77,6 +80,8 @@ const MIN_CLIENT_MEMORY_BYTES: usize = 256 << 20;
 const MEMORY_BYTES_PER_CONNECTION: usize = 64 << 10;
 
 pub struct Broker {
+    /// For the tasks that a request starts.
+    itself: Weak<Self>,
     node: Arc<Node>,
     /// On the threads for clients.
     env: Env,
@@ -90,13 +95,15 @@ pub struct Broker {
     throttle: throttle::Throttle,
     backups: Arc<Semaphore>,
     coordinator: coordinator::Coordinator,
+    queues: queues::Queues,
 }
 
 impl Broker {
     pub fn new(node: Arc<Node>, env: Env) -> Arc<Self> {
         let memory_bytes = MIN_CLIENT_MEMORY_BYTES
             .max(node.config().connections.in_all * MEMORY_BYTES_PER_CONNECTION);
-        let broker = Arc::new(Self {
+        let broker = Arc::new_cyclic(|itself| Self {
+            itself: itself.clone(),
             memory: MemoryPool::new(
                 memory_bytes,
                 node.metrics().counters.closed_for_memory.clone(),
@@ -108,11 +115,14 @@ impl Broker {
             throttle: throttle::Throttle::default(),
             backups: Arc::new(Semaphore::new(admin::MAX_BACKUPS)),
             coordinator: coordinator::Coordinator::default(),
+            queues: queues::Queues::default(),
             node,
             env,
         });
         broker.env.spawn(broker.clone().reclaim_stalled_pages());
         broker.env.spawn(broker.clone().keep_groups());
+        broker.env.spawn(broker.clone().bury_unattended());
+        broker.env.spawn(broker.clone().find_oldest_records());
         broker
     }
 

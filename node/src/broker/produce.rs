@@ -39,12 +39,15 @@ pub struct Appended {
 }
 
 impl Appended {
-    fn new(Committed { applied, timings, is_flushed }: Committed, leader: String) -> Self {
+    pub(super) fn new(
+        Committed { applied, timings, is_flushed }: Committed,
+        leader: String,
+    ) -> Self {
         let (first_offset, is_duplicate) = match applied {
             Some(Applied::New(_, batch)) => (Some(batch.first), false),
             Some(Applied::Duplicate(first)) => (Some(first), true),
             Some(Applied::Delayed { is_duplicate }) => (None, is_duplicate),
-            Some(Applied::Done | Applied::Moved | Applied::Refused(_)) | None => (None, false),
+            Some(_) | None => (None, false),
         };
         Self { first_offset, is_duplicate, is_flushed, timings, leader }
     }
@@ -137,9 +140,9 @@ impl Broker {
     async fn propose(&self, batch: ValidatedBatch, route: Route) -> Result<Pending, Error> {
         let ValidatedBatch { body, topic, producer_batch, goal, deliver_at_ms, permit, arrived } =
             batch;
-        if let Some(at_ms) = deliver_at_ms {
-            let delay_ms = at_ms.saturating_sub(self.node.env().unix_ms()).max(0) as usize;
-            limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?;
+        self.check_delay(deliver_at_ms)?;
+        if deliver_at_ms.is_none() {
+            self.announce(&route.shard, route.term, &topic, &body);
         }
         let proposal = Proposal {
             class: Class::Append,
@@ -152,6 +155,13 @@ impl Broker {
             permit,
         };
         route.shard.propose(proposal, route.leadership).await
+    }
+
+    /// On the leader, whose clock alone can say whether a time is too far ahead.
+    pub(super) fn check_delay(&self, deliver_at_ms: Option<i64>) -> Result<(), Error> {
+        let Some(at_ms) = deliver_at_ms else { return Ok(()) };
+        let delay_ms = at_ms.saturating_sub(self.env.unix_ms()).max(0) as usize;
+        Ok(limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?)
     }
 
     /// The leader's wall clock, by which delayed batches are delivered. A leader that does not tell

@@ -133,6 +133,8 @@ impl Broker {
             laggards: laggards.filter_map(named).collect(),
             stray_clocks: shard.peers().stray_clocks(&shard.member().name),
             overtaken_groups: state.overtaken_groups(),
+            full_subscriptions: state.full_subscriptions(),
+            overtaken_subscriptions: state.overtaken_subscriptions(),
         };
         (
             StatusResponse {
@@ -205,6 +207,9 @@ impl Broker {
             log_bytes: shard.log_bytes(),
             disk: shard.disk(),
             groups,
+            subscriptions: access.map_or_else(Vec::new, |access| {
+                self.subscription_gauges(&access, &state, shard.clock_ms())
+            }),
             followers: shard
                 .followers()
                 .into_iter()

@@ -83,7 +83,7 @@ impl Broker {
 }
 
 /// Returns the stage after which the request wants its answer.
-fn check_fields(request: &AppendView<'_>) -> Result<Stage, Error> {
+pub(super) fn check_fields(request: &AppendView<'_>) -> Result<Stage, Error> {
     limits::check_name("topic", request.topic)?;
     // Other protocols' clients fill a batch by its bytes alone.
     if request.topic_id.is_none() || request.record_count == 0 {
@@ -118,7 +118,7 @@ enum Part {
 
 /// Returns the fingerprint, or 0 if there is no producer to need one. It is taken over the parts
 /// and not the encoding, so a retry from another protobuf library is still a retry.
-fn check_records(request: &AppendView<'_>) -> Result<u64, Failure> {
+pub(super) fn check_records(request: &AppendView<'_>) -> Result<u64, Failure> {
     let mut hasher = request.producer.map(|_| XxHash3_64::new());
     let mut absorb = |kind: Part, part: &[u8]| {
         if let Some(hasher) = &mut hasher {

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
@@ -35,6 +35,7 @@ pub struct ShardGauges {
     pub log_bytes: u64,
     pub disk: Disk,
     pub groups: Vec<GroupLag>,
+    pub subscriptions: Vec<SubscriptionGauges>,
     /// Empty unless this node leads.
     pub followers: Vec<FollowerGauges>,
 }
@@ -44,6 +45,20 @@ pub struct GroupLag {
     pub topic: String,
     pub records: u64,
     pub missed: u64,
+}
+
+pub struct SubscriptionGauges {
+    pub topic: String,
+    pub name: String,
+    pub backlog: u64,
+    pub in_flight: u64,
+    pub retrying: u64,
+    pub dead_letters: u64,
+    pub missed: u64,
+    pub blocked_keys: u64,
+    pub acknowledged: u64,
+    pub oldest_age: Duration,
+    pub is_full: bool,
 }
 
 pub struct FollowerGauges {
@@ -69,6 +84,7 @@ impl Gauges {
         if let Some(shard) = self.shard {
             shard.register_scalars(&mut registry);
             register_groups(&mut registry, shard.groups);
+            register_subscriptions(&mut registry, &shard.subscriptions);
             register_followers(&mut registry, shard.followers);
         }
         registry
@@ -138,6 +154,42 @@ fn register_groups(registry: &mut Registry, groups: Vec<GroupLag>) {
         misses,
     );
     registry.register("group_lag_records", "Retained records that a group has yet to read", lags);
+}
+
+fn register_subscriptions(registry: &mut Registry, subscriptions: &[SubscriptionGauges]) {
+    let labels =
+        |it: &SubscriptionGauges| [("subscription", it.name.clone()), ("topic", it.topic.clone())];
+    let mut gauge = |name: &str, help: &str, value: fn(&SubscriptionGauges) -> f64| {
+        let family = Family::<_, Gauge<f64, AtomicU64>>::default();
+        for subscription in subscriptions {
+            family.get_or_create(&labels(subscription)).set(value(subscription));
+        }
+        registry.register(format!("subscription_{name}"), help, family);
+    };
+    gauge("backlog_records", "Records that have never been leased", |it| it.backlog as f64);
+    gauge("in_flight_records", "Records under a lease", |it| it.in_flight as f64);
+    gauge("retrying_records", "Records that wait for their next attempt", |it| it.retrying as f64);
+    gauge("dead_letters", "Dead letters since the last redrive", |it| it.dead_letters as f64);
+    gauge("missed_records", "Records that were removed before they were settled", |it| {
+        it.missed as f64
+    });
+    gauge("blocked_keys", "Keys with records that wait behind an earlier one", |it| {
+        it.blocked_keys as f64
+    });
+    gauge("oldest_age_seconds", "Age of the oldest record that is not settled", |it| {
+        it.oldest_age.as_secs_f64()
+    });
+    gauge("is_full", "1 at the limit of unsettled records", |it| it.is_full.into());
+
+    let acknowledged = Family::<_, Counter>::default();
+    for subscription in subscriptions {
+        acknowledged.get_or_create(&labels(subscription)).inc_by(subscription.acknowledged);
+    }
+    registry.register(
+        "subscription_acknowledged_records",
+        "Records that workers have acknowledged",
+        acknowledged,
+    );
 }
 
 fn register_followers(registry: &mut Registry, followers: Vec<FollowerGauges>) {

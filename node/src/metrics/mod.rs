@@ -10,7 +10,7 @@ mod summary;
 
 use std::time::Duration;
 
-pub use gauges::{FollowerGauges, Gauges, GroupLag, ShardGauges};
+pub use gauges::{FollowerGauges, Gauges, GroupLag, ShardGauges, SubscriptionGauges};
 use parking_lot::Mutex;
 use raftlog_core::WriteReport;
 use raftlog_proto::v1::{NodeStatus, Timings};

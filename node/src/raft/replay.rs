@@ -43,7 +43,7 @@ pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> 
                 (crc32c::crc32c(&proposal.body), Some(applied))
             }
         };
-        digests.absorb(id_to_stored(id), body_crc32c, applied);
+        digests.absorb(id_to_stored(id), body_crc32c, applied.as_ref());
         last = Some(id);
     }
     let digest = digests.latest().map_or(0, |digest| digest.value);

@@ -16,7 +16,7 @@ use super::convert::{id_to_stored, membership_to_stored, meta_of};
 use super::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 use crate::state::ShardState;
 use crate::state::command::{Command, is_boundary};
-use crate::store::Store;
+use crate::store::{Author, Store};
 use crate::types::exit::with_next_step;
 use crate::types::pb::stored::Checkpoint;
 use crate::types::pb::stored::control::Kind;
@@ -172,11 +172,12 @@ impl RaftStateMachine<Types> for StateMachine {
                         Command::Move(moved) => moved.is_empty(),
                         _ => false,
                     };
-                    Some(self.store.apply(index, &command).map_err(io::Error::other)?)
+                    let author = if responder.is_some() { Author::Local } else { Author::Other };
+                    Some(self.store.apply(index, &command, author).map_err(io::Error::other)?)
                 }
             };
             self.last = Some(entry.log_id);
-            self.store.digests.absorb(id_to_stored(entry.log_id), body_crc32c, applied);
+            self.store.digests.absorb(id_to_stored(entry.log_id), body_crc32c, applied.as_ref());
             if let Some(responder) = responder {
                 responder.send(applied);
             }

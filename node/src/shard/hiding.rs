@@ -1,6 +1,6 @@
 //! Keeps what is hidden from being appended again.
 //!
-//! A move or a delivery is built from the state, and takes a while to reach the log. If an erasure
+//! A move, a delivery or a dead letter is built from the state, and takes a while to reach the log. If an erasure
 //! slipped in between, its records would come back. So the two exclude each other on the leader:
 //! an operator's change holds a lock until it is applied, and so does whatever copies records. An entry
 //! that was built under that lock is logged only in the same term, since another leader knew no lock.
@@ -13,6 +13,7 @@ use tokio::sync::{OwnedRwLockReadGuard, watch};
 use super::{Class, Pending, Proposal, Shard};
 use crate::raft::{Leader, LeaderState};
 use crate::state::command::{boundary_body, control_body};
+use crate::store::queue;
 use crate::types::error::Error;
 use crate::types::pb::stored::{Boundary, control};
 
@@ -42,6 +43,20 @@ impl Shard {
         let leadership = self.watch_leader();
         let LeaderState { term, leader } = leadership.borrow().clone();
         (leader == Leader::Local).then_some(CopyPermit { term, leadership, _held })
+    }
+
+    /// Makes dead letters of some of a subscription's records that have been given up.
+    pub async fn bury(self: &Arc<Self>, subscription: u32) -> Result<(), Error> {
+        let shard = self.clone();
+        // A task of its own, so that the lock outlasts a caller who gives up.
+        let buried = self.env().spawn(async move {
+            let permit = shard.permit_to_copy().await.ok_or(Error::NoLeader)?;
+            shard.check_space(Class::Delivery, &shard.log_progress())?;
+            let body = shard.read_store(move |store| queue::burial(store, subscription)).await?;
+            let Some(body) = body else { return Ok(()) };
+            permit.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
+        });
+        buried.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
     }
 
     /// Commits an operator's change. `subject` is its topic or group, for the errors.

@@ -30,6 +30,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub use backup::Backup;
+use bytes::Bytes;
 use inflight::InflightProposals;
 pub use leadership::ProposerPass;
 pub use membership::JoinKind;
@@ -48,6 +49,7 @@ use crate::raft::{ConsensusService, Follower, Leader, LeaderState, Replica, Repo
 use crate::repair::{self, Repairer};
 use crate::state::{ShardState, Topic};
 use crate::store::locate::Unreadable;
+use crate::store::queue::{self, Chosen, Lookahead, Order};
 use crate::store::reader::{PageBuilder, Scan};
 use crate::store::{Storage, Store, TopicWatch};
 use crate::transport::Peers;
@@ -202,6 +204,26 @@ impl Shard {
 
     pub fn watch_topic(&self, name: &str) -> TopicWatch {
         self.store.watch_topic(name)
+    }
+
+    /// Sees appends to any of the topic's partitions, and changes to its subscriptions.
+    pub fn watch_queues(&self, topic: &str) -> TopicWatch {
+        self.store.watch_queues(topic)
+    }
+
+    /// The retention clock, by which leases run out.
+    pub fn clock_ms(&self) -> u64 {
+        self.store.clock_ms()
+    }
+
+    /// See [`queue::choose_ahead`].
+    pub fn choose_ahead(
+        &self,
+        order: &Order,
+        lookahead: &mut Lookahead,
+        body: &Bytes,
+    ) -> Result<Chosen, Error> {
+        Ok(queue::choose_ahead(&self.store, order, lookahead, body)?)
     }
 
     /// Returns once a leader has been confirmed, with the entry that a linearizable read must

@@ -276,7 +276,7 @@ impl Pending {
         let timings = self.record(marks);
         let applied = match &self.original {
             Some(original) => Some(original.answer_to_retry()?),
-            None => marks.applied.filter(|_| self.goal == Stage::Apply),
+            None => marks.applied.clone().filter(|_| self.goal == Stage::Apply),
         };
         if let Some(Applied::Refused(refusal)) = applied {
             return Err(self.refused(refusal));

@@ -66,7 +66,7 @@ impl Original {
     /// Ask only once a later entry has been applied.
     pub(super) fn answer_to_retry(&self) -> Result<Applied, Error> {
         let applied = match self {
-            Self::Applied(answer) => return Ok(*answer),
+            Self::Applied(answer) => return Ok(answer.clone()),
             // Another thread may have proposed it only just after the empty entry.
             Self::InFlight(tracker) => Some(tracker.marks())
                 .filter(|marks| marks.current().is_none())
@@ -77,9 +77,9 @@ impl Original {
             Some(Applied::Delayed { .. }) => Ok(Applied::Delayed { is_duplicate: true }),
             Some(duplicate @ Applied::Duplicate(_)) => Ok(duplicate),
             // Entries that came in between may have cured what it was refused for, so it must be sent again.
-            Some(Applied::Refused(_) | Applied::Moved | Applied::Done) | None => Err(
-                Error::Overloaded("an earlier attempt at this batch was still on its way".into()),
-            ),
+            Some(_) | None => Err(Error::Overloaded(
+                "an earlier attempt at this batch was still on its way".into(),
+            )),
         }
     }
 }

@@ -80,12 +80,12 @@ impl<'a> Iterator for Fields<'a> {
 }
 
 #[cold]
-fn malformed(what: &str) -> Failure {
+pub(super) fn malformed(what: &str) -> Failure {
     Failure::invalid(what, "is not the protobuf message that the API describes")
 }
 
 #[cold]
-fn unknown(what: &str, number: u64) -> Failure {
+pub(super) fn unknown(what: &str, number: u64) -> Failure {
     Failure::invalid(what, format!("has a field {number} that this server does not know"))
 }
 

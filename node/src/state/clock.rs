@@ -53,9 +53,14 @@ impl RetentionClock {
         self.0.newest = Some(entry.0);
     }
 
+    /// As a tick that marks no entry. Returns the clock.
+    pub(super) fn advance(&mut self, clock_ms: u64) -> u64 {
+        self.0.clock_ms = self.0.clock_ms.max(clock_ms);
+        self.0.clock_ms
+    }
+
     pub(super) fn tick(&mut self, clock_ms: u64, version: Version) {
-        let clock_ms = self.0.clock_ms.max(clock_ms);
-        self.0.clock_ms = clock_ms;
+        let clock_ms = self.advance(clock_ms);
         let Some(entry) = self.0.newest.filter(|_| self.has_unmarked(version)) else { return };
         let mut kept: Vec<AgeMark> = Vec::with_capacity(self.0.marks.len() + 1);
         for mark in self.0.marks.iter().copied().chain([AgeMark { entry, clock_ms }]) {

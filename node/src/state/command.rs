@@ -5,6 +5,7 @@ use prost::Message;
 
 use super::batch::AppendView;
 use super::moves::Move;
+use super::transaction::Transaction;
 use crate::types::pb::stored::{self, control};
 use crate::types::version::Version;
 
@@ -27,6 +28,10 @@ pub const MOVE: u8 = 6;
 pub const BOUNDARY: u8 = 7;
 /// As an append, but its request has extensions: see `batch.rs`.
 const EXTENDED_APPEND: u8 = 8;
+/// See `transaction.rs`.
+pub(super) const TRANSACTION: u8 = 9;
+/// Followed by a `stored.Round`.
+const ROUND: u8 = 10;
 const APPEND_PREFIX_BYTES: usize = 17;
 
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +68,10 @@ impl EntryBuffer {
         &self.0[APPEND_PREFIX_BYTES..]
     }
 
+    pub fn into_request(self) -> Bytes {
+        Bytes::from(self.0).slice(APPEND_PREFIX_BYTES..)
+    }
+
     pub fn finish(self, timestamp_ms: i64, fingerprint: u64) -> Bytes {
         self.finish_as(APPEND, timestamp_ms, fingerprint)
     }
@@ -88,9 +97,20 @@ pub enum Command<'a> {
     Control(control::Kind),
     Move(Move<'a>),
     Boundary(stored::Boundary),
+    Transaction(Transaction<'a>),
+    Round(stored::Round),
 }
 
 impl<'a> Command<'a> {
+    /// Whether it carries a stamp of the retention clock.
+    pub fn sets_the_clock(&self) -> bool {
+        match self {
+            Self::Control(control::Kind::Tick(_)) | Self::Round(_) => true,
+            Self::Transaction(transaction) => transaction.effects.clock_ms.is_some(),
+            _ => false,
+        }
+    }
+
     pub fn parse(body: &'a [u8]) -> Result<Self, UnknownEntryKind> {
         match body.split_first() {
             Some((&CONTROL, rest)) => {
@@ -103,6 +123,12 @@ impl<'a> Command<'a> {
             Some((&BOUNDARY, rest)) => stored::Boundary::decode(rest)
                 .map(Self::Boundary)
                 .map_err(|_| UnknownEntryKind { kind: Some(BOUNDARY) }),
+            Some((&TRANSACTION, _)) => Transaction::parse(body)
+                .map(Self::Transaction)
+                .ok_or(UnknownEntryKind { kind: Some(TRANSACTION) }),
+            Some((&ROUND, rest)) => stored::Round::decode(rest)
+                .map(Self::Round)
+                .map_err(|_| UnknownEntryKind { kind: Some(ROUND) }),
             Some((&DELIVER, _)) => AppendCommand::parse(body).map(Self::Deliver),
             Some((&RELOCATE, _)) => AppendCommand::parse(body).map(Self::Relocate),
             _ => AppendCommand::parse(body).map(Self::Append),
@@ -125,7 +151,7 @@ pub fn version_of(body: &[u8]) -> Version {
             Ok(_) => Version::SECOND,
             Err(_) => Version::MAX,
         },
-        Some((&(MOVE | BOUNDARY | EXTENDED_APPEND), _)) => Version::SECOND,
+        Some((&(MOVE | BOUNDARY | EXTENDED_APPEND | TRANSACTION | ROUND), _)) => Version::SECOND,
         Some((&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE), _)) => Version::FIRST,
         _ => Version::MAX,
     }
@@ -151,6 +177,10 @@ pub fn relocation_body(request: &[u8], id: u64, timestamp_ms: i64) -> Bytes {
 
 pub fn boundary_body(boundary: stored::Boundary) -> Bytes {
     [vec![BOUNDARY], boundary.encode_to_vec()].concat().into()
+}
+
+pub fn round_body(round: &stored::Round) -> Bytes {
+    [vec![ROUND], round.encode_to_vec()].concat().into()
 }
 
 /// Whether the entry must be the first of a segment.

@@ -2,9 +2,10 @@
 
 use std::ops::Bound;
 
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, TopicId};
 
+use super::Place;
 use super::meter::ENTRY_OVERHEAD_BYTES;
 use crate::types::pb::stored;
 
@@ -12,8 +13,21 @@ use crate::types::pb::stored;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Due {
     pub at_ms: i64,
-    /// The entry that first stored it.
+    /// Where it was first stored: the entry, and in the top bits the slot.
     pub id: u64,
+}
+
+const SLOT_SHIFT: u32 = 48;
+
+impl Due {
+    pub(super) fn id_of(Place { entry, slot }: Place) -> u64 {
+        entry.0 | u64::from(slot) << SLOT_SHIFT
+    }
+
+    pub fn first_place(self) -> Place {
+        let entry = LogIndex(self.id & ((1 << SLOT_SHIFT) - 1));
+        Place { entry, slot: (self.id >> SLOT_SHIFT) as u32 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +48,7 @@ impl EntryRef {
 #[derive(Clone, Default)]
 pub struct Schedule {
     pending: OrdMap<Due, EntryRef>,
-    entries: OrdMap<LogIndex, Due>,
+    entries: OrdSet<(LogIndex, Due)>,
 }
 
 impl Schedule {
@@ -58,7 +72,7 @@ impl Schedule {
 
     /// In the order of the entries that hold them.
     pub fn by_entry(&self) -> impl Iterator<Item = (Due, EntryRef)> {
-        self.entries.values().map(|due| (*due, self.pending[due]))
+        self.entries.iter().map(|(_, due)| (*due, self.pending[due]))
     }
 
     pub(super) fn retain(&mut self, is_kept: impl Fn(&EntryRef) -> bool) {
@@ -80,12 +94,14 @@ impl Schedule {
 
     pub(super) fn insert(&mut self, due: Due, place: EntryRef) {
         self.pending.insert(due, place);
-        self.entries.insert(place.entry, due);
+        self.entries.insert((place.entry, due));
     }
 
     /// Returns whether it was pending.
     pub(super) fn remove(&mut self, due: Due) -> bool {
-        self.pending.remove(&due).is_some_and(|place| self.entries.remove(&place.entry).is_some())
+        self.pending
+            .remove(&due)
+            .is_some_and(|place| self.entries.remove(&(place.entry, due)).is_some())
     }
 
     pub(super) fn to_stored(&self) -> stored::Schedule {

@@ -2,11 +2,17 @@
 //!
 //! An erasure hides the key's records in all entries before its own. Whatever is appended again later
 //! is built after it, and leaves them out. So it is forgotten once the cleaner has passed it.
+//!
+//! A dead-letter topic may be shared by several topics. So dead letters are hidden by a second hash,
+//! of the key together with the topic that their header names.
 
 use imbl::OrdMap;
 use raftlog_core::{LogIndex, TopicId};
+use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
 use ring::digest::{SHA256, digest};
 
+use super::batch::RecordView;
+use super::{ShardState, Topic};
 use crate::types::pb::stored;
 
 /// A key may itself be personal, so only this is stored.
@@ -17,24 +23,74 @@ pub fn hash_key(key: &[u8]) -> KeyHash {
     std::array::from_fn(|at| digest.as_ref()[at])
 }
 
-/// Each is for all the partitions of a topic, and names the first of them.
-#[derive(Clone, Default)]
-pub struct Erasures {
-    by_topic: OrdMap<TopicId, OfTopic>,
-    by_entry: OrdMap<LogIndex, (TopicId, KeyHash)>,
+pub(super) fn hash_dead_letter(key: &KeyHash, origin: &[u8]) -> KeyHash {
+    hash_key(&[key, origin].concat())
 }
 
-#[derive(Clone, Default)]
-pub struct OfTopic(OrdMap<KeyHash, LogIndex>);
+#[derive(Clone, Copy)]
+pub(super) struct Erasure {
+    /// It is for all the partitions of a topic, and names the first of them.
+    pub whole: TopicId,
+    pub hash: KeyHash,
+    pub of_dead_letters: Option<KeyHash>,
+}
 
-impl OfTopic {
+/// The entry of each hash's last erasure.
+type Hashes = OrdMap<KeyHash, LogIndex>;
+
+#[derive(Clone, Default)]
+pub struct Erasures {
+    by_topic: OrdMap<TopicId, Hashes>,
+    of_dead_letters: Hashes,
+    by_entry: OrdMap<LogIndex, Erasure>,
+}
+
+/// What is hidden in one topic.
+#[derive(Clone)]
+pub struct Erased {
+    keys: Hashes,
+    dead_letters: Hashes,
+    system_headers_from: LogIndex,
+}
+
+impl ShardState {
+    pub fn erased_in(&self, topic: &Topic) -> Erased {
+        let has_dead_letters = self.subscriptions.dead_letter_topics.contains(&topic.whole);
+        let dead_letters = has_dead_letters.then(|| self.erasures.of_dead_letters.clone());
+        Erased {
+            keys: self.erasures.by_topic.get(&topic.whole).cloned().unwrap_or_default(),
+            dead_letters: dead_letters.unwrap_or_default(),
+            system_headers_from: self.system_headers_from(),
+        }
+    }
+}
+
+impl Erased {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.keys.is_empty() && self.dead_letters.is_empty()
     }
 
-    /// Whether a record with this key is hidden in that entry.
-    pub fn hides(&self, key: &[u8], entry: LogIndex) -> bool {
-        !self.is_empty() && self.0.get(&hash_key(key)).is_some_and(|&erased_at| entry < erased_at)
+    /// Whether an encoded record is hidden in `entry`. It got its offset in the entry `origin`.
+    pub fn hides(&self, record: &[u8], entry: LogIndex, origin: LogIndex) -> Result<bool, Failure> {
+        if self.is_empty() {
+            return Ok(false);
+        }
+        let (mut keys, mut topics) = (Vec::new(), Vec::new());
+        let view = RecordView::parse(record, |name, value| match name {
+            KEY_HEADER if origin >= self.system_headers_from => keys.push(value),
+            dead_letter::TOPIC => topics.push(value),
+            _ => {}
+        })?;
+        let is_in =
+            |hashes: &Hashes, hash: KeyHash| hashes.get(&hash).is_some_and(|&at| entry < at);
+        Ok(keys.into_iter().chain([view.key]).filter(|key| !key.is_empty()).map(hash_key).any(
+            |hash| {
+                is_in(&self.keys, hash)
+                    || topics
+                        .iter()
+                        .any(|it| is_in(&self.dead_letters, hash_dead_letter(&hash, it)))
+            },
+        ))
     }
 }
 
@@ -43,44 +99,60 @@ impl Erasures {
         self.by_entry.len()
     }
 
-    pub fn of(&self, whole: TopicId) -> OfTopic {
-        self.by_topic.get(&whole).cloned().unwrap_or_default()
-    }
-
-    pub(super) fn add(&mut self, entry: LogIndex, whole: TopicId, hash: KeyHash) {
-        if let Some(earlier) = self.by_topic.entry(whole).or_default().0.insert(hash, entry) {
-            self.by_entry.remove(&earlier);
+    pub(super) fn add(&mut self, entry: LogIndex, erasure: Erasure) {
+        if let Some(&earlier) =
+            self.by_topic.get(&erasure.whole).and_then(|it| it.get(&erasure.hash))
+        {
+            self.remove(earlier);
         }
-        self.by_entry.insert(entry, (whole, hash));
+        self.by_topic.entry(erasure.whole).or_default().insert(erasure.hash, entry);
+        self.of_dead_letters.extend(erasure.of_dead_letters.map(|hash| (hash, entry)));
+        self.by_entry.insert(entry, erasure);
     }
 
     /// Forgets those that hide nothing from `start` on.
     pub(super) fn forget_up_to(&mut self, start: LogIndex) {
-        while let Some(&(entry, (whole, hash))) = self.by_entry.get_min().filter(|it| it.0 <= start)
+        while let Some(&(entry, _)) = self.by_entry.get_min().filter(|it| it.0 <= start) {
+            self.remove(entry);
+        }
+    }
+
+    fn remove(&mut self, entry: LogIndex) {
+        let Some(Erasure { whole, hash, of_dead_letters }) = self.by_entry.remove(&entry) else {
+            return;
+        };
+        let of_topic = self.by_topic.entry(whole).or_default();
+        of_topic.remove(&hash);
+        if of_topic.is_empty() {
+            self.by_topic.remove(&whole);
+        }
+        // A later topic of the same name may have erased the same key.
+        if let Some(hash) =
+            of_dead_letters.filter(|it| self.of_dead_letters.get(it) == Some(&entry))
         {
-            self.by_entry.remove(&entry);
-            let of_topic = self.by_topic.entry(whole).or_default();
-            of_topic.0.remove(&hash);
-            if of_topic.is_empty() {
-                self.by_topic.remove(&whole);
-            }
+            self.of_dead_letters.remove(&hash);
         }
     }
 
     pub(super) fn to_stored(&self) -> Vec<stored::Erasure> {
-        let stored = |(entry, (whole, hash)): (&LogIndex, &(TopicId, KeyHash))| stored::Erasure {
+        let stored = |(entry, erasure): (&LogIndex, &Erasure)| stored::Erasure {
             entry: entry.0,
-            topic: whole.0,
-            key_sha256: hash.to_vec().into(),
+            topic: erasure.whole.0,
+            key_sha256: erasure.hash.to_vec().into(),
+            dead_letter_sha256: erasure.of_dead_letters.map(Vec::from).unwrap_or_default().into(),
         };
         self.by_entry.iter().map(stored).collect()
     }
 
     pub(super) fn from_stored(stored: Vec<stored::Erasure>) -> Self {
         let mut erasures = Self::default();
-        for stored::Erasure { entry, topic, key_sha256 } in stored {
-            let hash = key_sha256[..].try_into().unwrap_or_default();
-            erasures.add(LogIndex(entry), TopicId(topic), hash);
+        for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256 } in stored {
+            let erasure = Erasure {
+                whole: TopicId(topic),
+                hash: key_sha256[..].try_into().unwrap_or_default(),
+                of_dead_letters: dead_letter_sha256[..].try_into().ok(),
+            };
+            erasures.add(LogIndex(entry), erasure);
         }
         erasures
     }

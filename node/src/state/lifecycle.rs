@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use raftlog_core::{LogIndex, Offset, TopicId};
 use raftlog_proto::partition_name;
 
+use super::erasures::{Erasure, hash_dead_letter};
 use super::{Refusal, ShardState, Topic};
 use crate::types::limits::MAX_ERASURES;
 use crate::types::pb::stored::topic_change::Kind;
@@ -30,6 +31,11 @@ impl ShardState {
         let partitions = Vec::from_iter(self.topics.partitions_of(topic).map(|it| it.id));
         match kind {
             Some(Kind::Update(settings)) => {
+                let is_ordered =
+                    self.subscriptions.of_topic(name).any(|it| it.settings.ordered_by_key);
+                if is_ordered && settings.partitions as usize > partitions.len() {
+                    return Err(Refusal::OrderedSubscription);
+                }
                 self.configure(entry, name, partitions.clone(), *settings)?
             }
             Some(Kind::Truncate(Truncation { partition, before })) => {
@@ -46,11 +52,17 @@ impl ShardState {
                 return Err(Refusal::TooManyErasures);
             }
             Some(Kind::Erase(hash)) => {
-                self.erasures.add(entry, whole, hash[..].try_into().unwrap_or_default());
+                let hash = hash[..].try_into().unwrap_or_default();
+                let others = Vec::from_iter(self.subscriptions.dead_letter_topics.iter().copied());
+                let of_dead_letters =
+                    (!others.is_empty()).then(|| hash_dead_letter(&hash, name.as_bytes()));
+                self.erasures.add(entry, Erasure { whole, hash, of_dead_letters });
+                self.update_each(&others, |topic| topic.has_gaps = true);
+                self.note_erasure(name);
                 self.cleaning.last_erasure = entry.0;
                 self.update_each(&partitions, |topic| topic.has_gaps = true);
             }
-            Some(Kind::Delete(_)) => self.delete(partitions.iter().copied().collect()),
+            Some(Kind::Delete(_)) => self.delete(entry, name, partitions.iter().copied().collect()),
             Some(Kind::Create(_)) | None => {}
         }
         self.update_each(&partitions, |topic| topic.revision = entry.0);
@@ -82,7 +94,8 @@ impl ShardState {
         Ok(())
     }
 
-    fn delete(&mut self, partitions: BTreeSet<TopicId>) {
+    fn delete(&mut self, entry: LogIndex, name: &str, partitions: BTreeSet<TopicId>) {
+        self.close_lanes(entry, name, &partitions);
         partitions.iter().for_each(|&id| self.topics.remove(id));
         self.producers.forget(&partitions);
         self.forget_positions(|_, topic| partitions.contains(&topic));

@@ -17,9 +17,11 @@ pub mod moves;
 mod offsets;
 pub mod own_times;
 mod producers;
+pub mod subscriptions;
 #[cfg(test)]
 mod tests;
 mod topics;
+pub mod transaction;
 
 use std::sync::Arc;
 
@@ -36,6 +38,7 @@ use producers::{Producers, Recognised};
 use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
 use raftlog_proto::Failure;
+use subscriptions::{RoundOutcome, Subscriptions};
 pub use topics::{Topic, Topics};
 
 use crate::types::error::Refusal;
@@ -44,7 +47,7 @@ use crate::types::pb::stored::{self, control};
 use crate::types::version::Version;
 
 /// What applying an entry came to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Applied {
     New(TopicId, Batch),
     /// It had been appended before, at this offset.
@@ -56,8 +59,20 @@ pub enum Applied {
     Refused(Refusal),
     /// It was a move, and its batches are now to be read from it.
     Moved,
+    /// It was a transaction, and this is what each of its batches came to.
+    Parts(Arc<[Applied]>),
+    /// It was a transaction with no effect, because of this one of its batches and positions.
+    PartRefused(usize, Refusal),
+    Round(Arc<RoundOutcome>),
     /// It had no records to give offsets to.
     Done,
+}
+
+/// Where a batch is in the log. Only a transaction has more than one slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub entry: LogIndex,
+    pub slot: u32,
 }
 
 /// Its collections are persistent: a clone shares their memory, and costs next to nothing. So
@@ -76,6 +91,7 @@ pub struct ShardState {
     pub meter: SizeMeter,
     /// Of each group that has members.
     pub generations: OrdMap<String, Arc<stored::Generation>>,
+    pub subscriptions: Subscriptions,
 }
 
 impl ShardState {
@@ -90,7 +106,7 @@ impl ShardState {
 
     /// The topic of a delayed batch, unless that has been deleted since the batch was first stored.
     pub fn topic_of_delayed(&self, name: &str, due: Due) -> Option<&Topic> {
-        self.topic(name).filter(|topic| topic.created.0 <= due.id)
+        self.topic(name).filter(|topic| topic.created <= due.first_place().entry)
     }
 
     pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
@@ -123,12 +139,17 @@ impl ShardState {
     /// Fails on a record that does not parse, after which the state must not be used.
     pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Result<Applied, Failure> {
         match command {
-            Command::Append(append) => self.append(entry, append),
+            Command::Append(append) => self.append(Place { entry, slot: 0 }, append),
             Command::Deliver(batch) => self.deliver(entry, batch),
             Command::Relocate(batch) => Ok(self.relocate(entry, batch)),
             Command::Control(control) => Ok(self.control(entry, control)),
             Command::Move(moved) => Ok(self.apply_move(entry, moved)),
             Command::Boundary(boundary) => Ok(self.apply_boundary(entry, *boundary)),
+            Command::Transaction(transaction) => self.transact(entry, transaction),
+            Command::Round(round) => {
+                self.note_group_entry(entry, round.encoded_len());
+                Ok(self.apply_round(entry, round))
+            }
         }
     }
 
@@ -202,6 +223,9 @@ impl ShardState {
                 }
                 self.note_hidden(entry);
             }
+            control::Kind::ChangeSubscription(change) => {
+                return self.change_subscription(entry, change).unwrap_or_else(Applied::Refused);
+            }
             control::Kind::AutoCreate(is_on) => self.topics.refuses_auto_create = !is_on,
         }
         Applied::Done
@@ -235,9 +259,10 @@ impl ShardState {
         }
     }
 
-    fn append(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
+    fn append(&mut self, place: Place, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
+        let entry = place.entry;
         self.retention.add(entry);
-        let applied = self.admit(entry, command)?;
+        let applied = self.admit(place, command)?;
         if applied != (Applied::Delayed { is_duplicate: false }) {
             self.meter_batch(entry, &command.request);
         }
@@ -245,7 +270,8 @@ impl ShardState {
     }
 
     /// Gives a batch its offsets, or schedules it. A refused batch creates no topic.
-    fn admit(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
+    fn admit(&mut self, place: Place, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
+        let Place { entry, slot } = place;
         let AppendCommand { request, fingerprint, .. } = command;
         if request
             .topic_id
@@ -275,6 +301,7 @@ impl ShardState {
                 fingerprint: *fingerprint,
                 first_offset: first.0,
                 is_delayed,
+                slot,
             };
             let mut checksum = checksum_before;
             for record in request.parsed_records() {
@@ -283,7 +310,7 @@ impl ShardState {
             self.producers.remember(topic, producer, remembered, checksum);
         }
         if is_delayed {
-            self.hold(due(command, entry.0), entry, request);
+            self.hold(due(command, Due::id_of(place)), entry, request);
             return Ok(Applied::Delayed { is_duplicate: false });
         }
         self.extend(entry, command)
@@ -310,15 +337,16 @@ impl ShardState {
     fn extend(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let has_system_headers = self.has_system_headers(entry);
         let topic = self.topic_for(entry, command.request.topic);
-        // Leaders' clocks differ, and any clock can step back.
-        topic.last_timestamp_ms = topic.last_timestamp_ms.max(command.timestamp_ms);
+        topic.last_timestamp_ms = topic.next_timestamp_ms(command.timestamp_ms);
         let (first, records) = (topic.end, command.request.record_count as u32);
         let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
         topic.end = batch.end();
         if has_system_headers {
             topic.note_own_times(&batch, &command.request)?;
         }
-        Ok(Applied::New(topic.id, batch))
+        let id = topic.id;
+        self.note_latest_batch(id, first, command.request.encoded());
+        Ok(Applied::New(id, batch))
     }
 
     pub fn to_stored(&self) -> stored::ShardState {
@@ -336,6 +364,7 @@ impl ShardState {
             erasures: self.erasures.to_stored(),
             meter: is_new.then(|| self.meter.0.clone()),
             generations: self.generations.values().map(|it| (**it).clone()).collect(),
+            subscriptions: self.subscriptions.to_stored(),
         }
     }
 
@@ -355,6 +384,7 @@ impl ShardState {
                 .into_iter()
                 .map(|it| (it.group.clone(), Arc::new(it)))
                 .collect(),
+            subscriptions: Subscriptions::from_stored(stored.subscriptions.unwrap_or_default()),
         };
         state.load_positions(stored.positions);
         state

@@ -86,7 +86,7 @@ impl<'a> MovedBatch<'a> {
     }
 
     pub fn records(&self) -> Records<'a> {
-        Records { next: self.first, fields: Fields::of(self.fields), has_gaps: true }
+        Records { has_gaps: true, ..Records::of_request(self.first, self.fields) }
     }
 
     /// Since when, by the retention clock, no older record is left of any of its tombstones' keys.
@@ -103,12 +103,24 @@ pub struct Records<'a> {
     next: Offset,
     fields: Fields<'a>,
     has_gaps: bool,
+    /// The requests after the one that `fields` is in.
+    later: std::vec::IntoIter<&'a [u8]>,
 }
 
 impl<'a> Records<'a> {
     /// Those of an encoded `AppendRequest`, which has them under the same field number.
     pub fn of_request(first: Offset, request: &'a [u8]) -> Self {
-        Self { next: first, fields: Fields::of(request), has_gaps: false }
+        Self {
+            next: first,
+            fields: Fields::of(request),
+            has_gaps: false,
+            later: Default::default(),
+        }
+    }
+
+    /// Those of several, one after another.
+    pub fn of_requests(first: Offset, requests: Vec<&'a [u8]>) -> Self {
+        Self { later: requests.into_iter(), ..Self::of_request(first, &[]) }
     }
 }
 
@@ -118,7 +130,11 @@ impl<'a> Iterator for Records<'a> {
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         loop {
-            match self.fields.next()?? {
+            let Some(field) = self.fields.next() else {
+                self.fields = Fields::of(self.later.next()?);
+                continue;
+            };
+            match field? {
                 (RECORD, Value::Bytes(record)) => {
                     let offset = self.next;
                     self.next = offset.plus(1);

@@ -11,7 +11,7 @@ use raftlog_core::{LogIndex, Offset, TopicId};
 use raftlog_proto::limits;
 
 use super::batch::ProducerView;
-use super::{Applied, Refusal};
+use super::{Applied, Place, Refusal};
 use crate::types::pb::stored::{self, RememberedBatch};
 
 /// The sequence of a producer that has epochs returns to 0 here.
@@ -51,10 +51,10 @@ type Key = (TopicId, Arc<str>);
 pub struct Producers {
     capacity: Capacity,
     known: HashMap<Key, Producer>,
-    /// Each producer's latest batch, by its entry.
-    latest: OrdMap<LogIndex, Key>,
-    /// All the other batches, by their entries.
-    earlier: OrdMap<LogIndex, Key>,
+    /// Each producer's latest batch, by its place.
+    latest: OrdMap<Place, Key>,
+    /// All the other batches, by their places.
+    earlier: OrdMap<Place, Key>,
 }
 
 impl Producers {
@@ -84,17 +84,17 @@ impl Producers {
         let epoch = sender.epoch.unwrap_or(0);
         let new = || Producer { values_crc32c: 0, epoch, batches: VecDeque::with_capacity(1) };
         let producer = self.known.entry(key.clone()).or_insert_with(new);
-        let previous = producer.batches.back().map(|previous| LogIndex(previous.entry));
+        let previous = producer.batches.back().map(place_of);
         let previous = previous.and_then(|entry| self.latest.remove_with_key(&entry));
         // One allocation serves all the copies of a key.
         let key = previous.as_ref().map_or(key, |(_, key)| key.clone());
         self.earlier.extend(previous);
-        self.latest.insert(LogIndex(batch.entry), key);
+        self.latest.insert(place_of(&batch), key);
         producer.values_crc32c = crc32c;
         if producer.batches.len() == self.capacity.batches_each
             && let Some(oldest) = producer.batches.pop_front()
         {
-            self.earlier.remove(&LogIndex(oldest.entry));
+            self.earlier.remove(&place_of(&oldest));
         }
         producer.batches.push_back(batch);
         self.forget_excess();
@@ -107,8 +107,8 @@ impl Producers {
 
     fn remove(&mut self, key: &Key) {
         for batch in self.known.remove(key).into_iter().flat_map(|gone| gone.batches) {
-            self.earlier.remove(&LogIndex(batch.entry));
-            self.latest.remove(&LogIndex(batch.entry));
+            self.earlier.remove(&place_of(&batch));
+            self.latest.remove(&place_of(&batch));
         }
     }
 
@@ -142,7 +142,7 @@ impl Producers {
         let mut producers = Self::default();
         for stored::Producer { topic, id, values_crc32c, epoch, batches } in stored {
             let key = (TopicId(topic), Arc::from(id));
-            let mut entries = batches.iter().map(|batch| (LogIndex(batch.entry), key.clone()));
+            let mut entries = batches.iter().map(|batch| (place_of(batch), key.clone()));
             producers.latest.extend(entries.next_back());
             producers.earlier.extend(entries);
             producers.known.insert(key, Producer { values_crc32c, epoch, batches: batches.into() });
@@ -151,7 +151,11 @@ impl Producers {
     }
 }
 
-fn remove_oldest(batches: &mut OrdMap<LogIndex, Key>) -> Option<Key> {
+fn place_of(batch: &RememberedBatch) -> Place {
+    Place { entry: LogIndex(batch.entry), slot: batch.slot }
+}
+
+fn remove_oldest(batches: &mut OrdMap<Place, Key>) -> Option<Key> {
     let oldest = batches.get_min()?.0;
     batches.remove(&oldest)
 }

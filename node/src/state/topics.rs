@@ -43,6 +43,8 @@ pub struct Topic {
     pub is_remade: bool,
     /// Some of its offsets may have no record.
     pub has_gaps: bool,
+    /// Some of its batches are in an entry with others, so an entry's size is not theirs.
+    pub shares_entries: bool,
     pub(super) last_timestamp_ms: i64,
     /// See `own_times.rs`.
     pub(super) stretches: Option<Arc<Vec<Stretch>>>,
@@ -60,6 +62,11 @@ impl Topic {
 
     pub fn is_compacted(&self) -> bool {
         self.settings.keep_tombstones_ms.is_some()
+    }
+
+    /// That of a batch which its leader has stamped so. Leaders' clocks differ, and any clock can step back.
+    pub fn next_timestamp_ms(&self, stamp_ms: i64) -> i64 {
+        self.last_timestamp_ms.max(stamp_ms)
     }
 
     pub(super) fn begin_at(&mut self, first: u64) {
@@ -180,6 +187,7 @@ impl Topics {
             revision: entry.0,
             is_remade: self.was_deleted(name),
             has_gaps: false,
+            shares_entries: false,
             last_timestamp_ms: i64::MIN,
             stretches: None,
         })
@@ -224,6 +232,7 @@ impl Topics {
                 revision: topic.revision,
                 is_remade: topic.is_remade,
                 has_gaps: topic.has_gaps,
+                shares_entries: topic.shares_entries,
             }),
             settings: is_new.then_some(topic.settings),
             stretches: topic.stretches.as_deref().cloned().unwrap_or_default(),
@@ -263,6 +272,7 @@ impl Topics {
                 revision: identity.revision,
                 is_remade: identity.is_remade,
                 has_gaps: identity.has_gaps,
+                shares_entries: identity.shares_entries,
                 last_timestamp_ms: topic.last_timestamp_ms,
                 stretches: (!topic.stretches.is_empty()).then(|| topic.stretches.into()),
             });

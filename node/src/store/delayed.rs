@@ -1,14 +1,13 @@
 //! Reads pending delayed batches, without the records that have been erased.
 
 use bytes::Bytes;
-use raftlog_core::Error;
 
 use super::Store;
-use super::locate::{EntryReader, Unreadable};
+use super::locate::{EntryReader, Unreadable, malformed_record};
 use crate::state::Topic;
-use crate::state::batch::RecordView;
 use crate::state::command::AppendCommand;
 use crate::state::delays::Due;
+use crate::state::transaction::Transaction;
 
 pub enum Delayed {
     /// It has been delivered or cancelled.
@@ -25,30 +24,28 @@ pub enum Delayed {
 impl Store {
     /// Blocks.
     pub fn delayed(&self, due: Due) -> Result<Delayed, Unreadable> {
-        let (entry, erasures, body) = loop {
-            let state = self.state();
+        let (entry, state, body) = loop {
+            let state = self.state().clone();
             let Some(held) = state.schedule.get(due) else { return Ok(Delayed::Gone) };
-            let erasures = state.erasures.clone();
-            drop(state);
             if let Some(body) = EntryReader::default().read(self, held.entry)? {
-                break (held.entry, erasures, body);
+                break (held.entry, state, body);
             }
         };
-        let damage = |problem| {
-            let problem = format!("entry {entry} is no delayed batch: {problem}");
-            Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
+        let command = match Transaction::batches_in(&body) {
+            Some(batches) => batches.into_iter().nth(due.first_place().slot as usize),
+            None => AppendCommand::parse(&body).ok(),
         };
-        let view = AppendCommand::parse(&body).map_err(damage)?.request;
-        let Some(topic) = self.state().topic_of_delayed(view.topic, due).cloned() else {
+        let view =
+            command.ok_or_else(|| malformed_record(entry, &"there is no delayed batch"))?.request;
+        let Some(topic) = state.topic_of_delayed(view.topic, due).cloned() else {
             return Ok(Delayed::Void);
         };
-        let (erased, mut records) = (erasures.of(topic.whole), view.record_count);
+        let (erased, mut records) = (state.erased_in(&topic), view.record_count);
         let request = if erased.is_empty() {
-            AppendCommand::request_of(&body)
+            body.slice_ref(view.encoded())
         } else {
             Bytes::from(view.retaining(|record| {
-                let is_erased = RecordView::parse(record, |_, _| ())
-                    .is_ok_and(|it| erased.hides(it.key, entry));
+                let is_erased = erased.hides(record, entry, entry).is_ok_and(|hides| hides);
                 records -= usize::from(is_erased);
                 !is_erased
             }))

@@ -25,17 +25,8 @@ impl Digests {
         *self.0.lock() = last.map(|last| (last, value)).into_iter().collect();
     }
 
-    pub fn absorb(&self, entry: EntryId, body_crc32c: u32, applied: Option<Applied>) {
-        let outcome = match applied {
-            None | Some(Applied::Done) => [0; 3],
-            Some(Applied::New(topic, batch)) => {
-                [1 + u64::from(topic.0), batch.first.0, batch.timestamp_ms as u64]
-            }
-            Some(Applied::Duplicate(first)) => [0, first.0, 1],
-            Some(Applied::Moved) => [0, 0, 4],
-            Some(Applied::Refused(_)) => [0, 0, 2],
-            Some(Applied::Delayed { is_duplicate }) => [0, is_duplicate.into(), 3],
-        };
+    pub fn absorb(&self, entry: EntryId, body_crc32c: u32, applied: Option<&Applied>) {
+        let outcome = applied.map_or([0; 3], summary);
         let EntryId { term, leader, index } = entry;
         let mut recent = self.0.lock();
         let before = recent.back().map_or(0, |(_, value)| *value);
@@ -61,4 +52,27 @@ impl Digests {
         let (_, value) = recent.get(slot as usize).filter(|(own, _)| *own == entry)?;
         Some(*value == other.value)
     }
+}
+
+/// Digests are compared between releases, so what this gives for an outcome never changes.
+fn summary(applied: &Applied) -> [u64; 3] {
+    match applied {
+        Applied::Done => [0; 3],
+        Applied::New(topic, batch) => {
+            [1 + u64::from(topic.0), batch.first.0, batch.timestamp_ms as u64]
+        }
+        Applied::Duplicate(first) => [0, first.0, 1],
+        Applied::Refused(_) | Applied::PartRefused(..) => [0, 0, 2],
+        Applied::Delayed { is_duplicate } => [0, (*is_duplicate).into(), 3],
+        Applied::Moved => [0, 0, 4],
+        Applied::Parts(parts) => [0, hash(parts.iter().flat_map(summary)), 5],
+        Applied::Round(outcome) => {
+            let settled = outcome.settled.iter().map(|&it| it.into());
+            [0, hash(settled.chain(outcome.attempts.iter().flatten().map(|&it| it.into()))), 6]
+        }
+    }
+}
+
+fn hash(numbers: impl Iterator<Item = u64>) -> u64 {
+    XxHash3_64::oneshot(&Vec::from_iter(numbers.flat_map(u64::to_le_bytes)))
 }

@@ -175,7 +175,7 @@ impl Tally {
             return Ok(());
         }
         let counted = store.walk(topic.id, self.end, |placement| {
-            let (batch, bytes) = (placement.batch, bytes_of(log, placement)?);
+            let (batch, bytes) = (placement.batch, bytes_of(store, log, topic, placement)?);
             // The view of the log does not hold it yet.
             if bytes == 0 || batch.first >= topic.end {
                 return Ok(false);
@@ -228,11 +228,11 @@ impl Piece {
             let Some(body) = entries.read(store, placement.batch.entry)? else {
                 return Err(Unreadable::NotHere);
             };
-            let records = records_in(&body, placement)?;
+            let records = records_in(&body, topic, placement)?;
             let batch =
                 Vec::from_iter(records.map(|(offset, record)| (offset, record.len() as u64)));
             let record_bytes: u64 = batch.iter().map(|(_, bytes)| bytes).sum();
-            let overhead = bytes_of(&log, placement)?.saturating_sub(record_bytes);
+            let overhead = bytes_of(store, &log, topic, placement)?.saturating_sub(record_bytes);
             let share = overhead.div_ceil(batch.len().max(1) as u64);
             sizes.extend(batch.into_iter().map(|(offset, bytes)| (offset, bytes + share)));
             Ok(true)

@@ -10,9 +10,12 @@ use bytes::Bytes;
 use raftlog_core::{Error, LogIndex, Offset, Placement, TopicId};
 
 use super::Store;
+use crate::state::Topic;
 use crate::state::batch::RecordView;
 use crate::state::command::AppendCommand;
+use crate::state::erasures::Erased;
 use crate::state::moves::{MovedBatch, Records};
+use crate::state::transaction::Transaction;
 use crate::types::size::Size;
 
 pub const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
@@ -141,12 +144,22 @@ impl EntryReader {
     }
 }
 
-/// The records of a batch, in the body of its entry.
-pub fn records_in<'a>(body: &'a [u8], placement: &Placement) -> Result<Records<'a>, Unreadable> {
+/// The records of a topic's batch, in the body of its entry.
+pub fn records_in<'a>(
+    body: &'a [u8],
+    topic: &Topic,
+    placement: &Placement,
+) -> Result<Records<'a>, Unreadable> {
     let batch = &placement.batch;
     let records = if placement.is_moved() {
         let moved = MovedBatch::at(body, placement.position as usize);
         moved.filter(|it| it.first == batch.first).map(|it| it.records())
+    } else if let Some(batches) = Transaction::batches_in(body) {
+        let mut requests = Vec::from_iter(batches.into_iter().map(|it| it.request));
+        requests.retain(|it| it.topic == &*topic.name && it.deliver_at_ms.is_none());
+        let count: usize = requests.iter().map(|it| it.record_count).sum();
+        let encoded = requests.iter().map(|it| it.encoded()).collect();
+        (count == batch.records as usize).then(|| Records::of_requests(batch.first, encoded))
     } else {
         let request = AppendCommand::parse(body).ok().map(|command| command.request);
         let request = request.filter(|it| it.record_count == batch.records as usize);
@@ -156,14 +169,26 @@ pub fn records_in<'a>(body: &'a [u8], placement: &Placement) -> Result<Records<'
     records.ok_or_else(|| Unreadable::Index(Error::damaged("index".as_ref(), 0, problem())))
 }
 
-/// Parses a record of an entry, and shows each header's name to `on_header`.
+/// Parses a record of an entry, and shows each header's name and value to `on_header`.
 pub fn parse_record<'a>(
     entry: LogIndex,
     record: &'a [u8],
-    mut on_header: impl FnMut(&str),
+    on_header: impl FnMut(&'a str, &'a [u8]),
 ) -> Result<RecordView<'a>, Unreadable> {
-    RecordView::parse(record, |name, _| on_header(name)).map_err(|problem| {
-        let problem = format!("in entry {entry}, {problem}");
-        Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
-    })
+    RecordView::parse(record, on_header).map_err(|problem| malformed_record(entry, &problem))
+}
+
+/// Whether a record of a batch has been erased.
+pub fn is_erased(
+    erased: &Erased,
+    placement: &Placement,
+    record: &[u8],
+) -> Result<bool, Unreadable> {
+    let entry = placement.batch.entry;
+    erased.hides(record, entry, placement.origin).map_err(|it| malformed_record(entry, &it))
+}
+
+pub fn malformed_record(entry: LogIndex, problem: &dyn std::fmt::Display) -> Unreadable {
+    let problem = format!("in entry {entry}, {problem}");
+    Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
 }

@@ -10,6 +10,7 @@
 pub mod backup;
 pub mod checkpoints;
 pub mod cleaner;
+mod clock;
 pub mod delayed;
 mod digests;
 pub mod expiry;
@@ -17,27 +18,31 @@ pub mod flush_mode;
 pub mod health;
 pub mod identity;
 pub mod locate;
+pub mod queue;
 pub mod reader;
 pub mod seek;
 pub mod shortfall;
 pub mod snapshot;
 mod storage;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub use clock::Author;
+use clock::LocalClock;
 pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
-use raftlog_core::{CommitLog, IoMutex, LogIndex, Offset, TopicIndex};
-use raftlog_proto::Failure;
+use raftlog_core::{Batch, CommitLog, IoMutex, LogIndex, Offset, TopicId, TopicIndex};
+use raftlog_proto::{Failure, KEY_HEADER};
 pub use storage::{NodeDisk, Storage};
 use tokio::sync::{Notify, watch};
 
 use crate::env::Instant;
 use crate::state::batch::RecordView;
-use crate::state::command::Command;
+use crate::state::command::{AppendCommand, Command};
 use crate::state::moves::Records;
+use crate::state::transaction::Transaction;
 use crate::state::{Applied, ShardState};
 use crate::store::checkpoints::{Restored, next_entry};
 use crate::types::pb::stored::Checkpoint;
@@ -59,7 +64,8 @@ pub struct Store {
     log_start: Mutex<LogIndex>,
     /// Follows the state's version, for the calls between nodes.
     active_version: SharedVersion,
-    /// When this store last saw the retention clock move, or else when it was opened.
+    clock: Mutex<LocalClock>,
+    /// When this store last saw a tick, or else when it was opened.
     ticked_at: Mutex<Instant>,
     /// By topic name, so that an append wakes only that topic's readers.
     followed: Mutex<BTreeMap<String, watch::Sender<()>>>,
@@ -81,6 +87,7 @@ impl Store {
             digests: Digests::default(),
             applied: watch::Sender::new(latest.last.map(|last| LogIndex(last.index))),
             scheduled: Notify::new(),
+            clock: Mutex::new(LocalClock::at(state.retention.clock_ms())),
             state: Mutex::new(state),
             snapshot_end: IoMutex::new(snapshot_end),
             log_start: Mutex::new(snapshot_end),
@@ -101,16 +108,13 @@ impl Store {
         self.state.lock()
     }
 
-    /// By how much the retention clock is behind, at least.
     pub fn since_tick(&self) -> Duration {
         self.ticked_at.lock().elapsed()
     }
 
     /// The retention clock. It may be behind, but is never ahead.
     pub fn clock_ms(&self) -> u64 {
-        // In this order, a tick in between can only make it earlier.
-        let ticked_ms = self.state().retention.clock_ms();
-        ticked_ms + self.since_tick().as_millis() as u64
+        self.clock.lock().now_ms()
     }
 
     /// The first entry after the snapshot.
@@ -119,32 +123,41 @@ impl Store {
     }
 
     /// Fails on a record that does not parse, after which the store must not be used.
-    pub fn apply(&self, entry: LogIndex, command: &Command<'_>) -> Result<Applied, Failure> {
+    pub fn apply(
+        &self,
+        entry: LogIndex,
+        command: &Command<'_>,
+        author: Author,
+    ) -> Result<Applied, Failure> {
         let mut state = self.state();
         let applied = state.apply(entry, command)?;
-        match (command, applied) {
-            (Command::Append(append) | Command::Deliver(append), Applied::New(topic, batch)) => {
-                let keys = keys_of(Records::of_request(batch.first, append.request.encoded()))?;
-                self.index.add(topic, batch);
-                self.index.add_keys(topic, keys.into_iter());
+        let mut woken = Vec::new();
+        match (command, &applied) {
+            (Command::Append(append) | Command::Deliver(append), &Applied::New(topic, batch)) => {
+                let records = Records::of_request(batch.first, append.request.encoded());
+                self.index_batch(&state, topic, batch, records)?;
+                let subscribed = state.subscribed_name(topic).map(|name| queues_of(name));
                 drop(state);
-                if let Some(readers) = self.followed.lock().get(append.request.topic) {
-                    readers.send_replace(());
-                }
+                self.wake(subscribed.as_deref().into_iter().chain([append.request.topic]));
+                return Ok(applied);
+            }
+            (Command::Transaction(transaction), Applied::Parts(parts)) => {
+                self.index_transaction(&state, transaction, parts, &mut woken)?;
             }
             (Command::Move(moved), Applied::Moved) => {
                 for batch in moved.batches() {
-                    let keys = keys_of(batch.records())?;
-                    self.index.add_moved(batch.topic, batch.placement(entry), keys.into_iter());
+                    let placement = batch.placement(entry);
+                    let keys =
+                        keys_of(batch.records(), state.has_system_headers(placement.origin))?;
+                    self.index.add_moved(batch.topic, placement, keys.into_iter());
                 }
             }
             // Its readers may have to be told that it is gone.
             (Command::Control(Kind::ChangeTopic(change)), _) => {
-                drop(state);
                 let followed = self.followed.lock();
-                let of_topic = followed.iter().filter(|(name, _)| name.starts_with(&change.name));
-                of_topic.for_each(|(_, readers)| readers.send_replace(()));
+                woken.extend(followed.keys().filter(|it| it.starts_with(&change.name)).cloned());
             }
+            (Command::Control(Kind::ChangeSubscription(it)), _) => woken.push(queues_of(&it.topic)),
             (Command::Control(Kind::Tick(_)), _) => *self.ticked_at.lock() = Instant::now(),
             (Command::Control(Kind::RaiseVersion(_)), _) => {
                 self.active_version.raise_to(state.version());
@@ -152,7 +165,65 @@ impl Store {
             (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),
             _ => {}
         }
+        if command.sets_the_clock() {
+            self.clock.lock().follow(state.retention.clock_ms(), author);
+        }
+        drop(state);
+        self.wake(woken.iter().map(String::as_str));
         Ok(applied)
+    }
+
+    fn index_batch(
+        &self,
+        state: &ShardState,
+        topic: TopicId,
+        batch: Batch,
+        records: Records<'_>,
+    ) -> Result<(), Failure> {
+        let keys = keys_of(records, state.has_system_headers(batch.entry))?;
+        self.index.add(topic, batch);
+        self.index.add_keys(topic, keys.into_iter());
+        Ok(())
+    }
+
+    /// Adds the names of those who must be woken to `woken`.
+    fn index_transaction(
+        &self,
+        state: &ShardState,
+        transaction: &Transaction<'_>,
+        parts: &[Applied],
+        woken: &mut Vec<String>,
+    ) -> Result<(), Failure> {
+        let mut by_topic = BTreeMap::<TopicId, (Batch, Vec<&[u8]>)>::new();
+        for (AppendCommand { request, .. }, part) in transaction.batches.iter().zip(parts) {
+            match *part {
+                Applied::New(topic, batch) => {
+                    let empty = (Batch { records: 0, ..batch }, Vec::new());
+                    let (all, requests) = by_topic.entry(topic).or_insert(empty);
+                    all.records += batch.records;
+                    requests.push(request.encoded());
+                    woken.push(request.topic.to_owned());
+                }
+                Applied::Delayed { .. } => self.scheduled.notify_one(),
+                _ => {}
+            }
+        }
+        for (topic, (batch, requests)) in by_topic {
+            self.index_batch(state, topic, batch, Records::of_requests(batch.first, requests))?;
+            woken.extend(state.subscribed_name(topic).map(|name| queues_of(name)));
+        }
+        // An acknowledgement may free a key.
+        let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|it| it.subscription));
+        let subscriptions = ids.into_iter().filter_map(|id| state.subscriptions.get(id));
+        woken.extend(subscriptions.map(|it| queues_of(&it.topic)));
+        Ok(())
+    }
+
+    fn wake<'a>(&self, names: impl Iterator<Item = &'a str>) {
+        let followed = self.followed.lock();
+        for readers in names.filter_map(|name| followed.get(name)) {
+            readers.send_replace(());
+        }
     }
 
     /// Begins to watch a topic, which need not exist. Watch first, then look at the state.
@@ -160,14 +231,31 @@ impl Store {
         let changes = self.followed.lock().entry(topic.to_owned()).or_default().subscribe();
         TopicWatch { store: Arc::downgrade(self), topic: topic.to_owned(), changes: Some(changes) }
     }
+
+    /// The same for all of a topic's partitions, and for its subscriptions.
+    pub fn watch_queues(self: &Arc<Self>, topic: &str) -> TopicWatch {
+        self.watch_topic(&queues_of(topic))
+    }
 }
 
-fn keys_of(records: Records<'_>) -> Result<Vec<(Offset, &[u8])>, Failure> {
+/// What a topic's subscriptions are watched under. No topic has such a name.
+fn queues_of(topic: &str) -> String {
+    format!("{topic}\n")
+}
+
+fn keys_of(
+    records: Records<'_>,
+    has_system_headers: bool,
+) -> Result<Vec<(Offset, &[u8])>, Failure> {
     let mut keys = Vec::new();
     for (offset, record) in records {
-        let key = RecordView::parse(record, |_, _| ())?.key;
-        if !key.is_empty() {
-            keys.push((offset, key));
+        let view = RecordView::parse(record, |name, value| {
+            if has_system_headers && name == KEY_HEADER && !value.is_empty() {
+                keys.push((offset, value));
+            }
+        })?;
+        if !view.key.is_empty() {
+            keys.push((offset, view.key));
         }
     }
     Ok(keys)

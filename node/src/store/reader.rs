@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use raftlog_core::{Batch, LogIndex, Offset, Placement};
+use raftlog_proto::KEY_HEADER;
 use tokio_util::sync::CancellationToken;
 
 use super::Store;
-use super::locate::{BATCHES_PER_LOOKUP, EntryReader, Unreadable, parse_record, records_in};
+use super::locate::{
+    BATCHES_PER_LOOKUP, EntryReader, Unreadable, is_erased, parse_record, records_in,
+};
 use crate::state::Topic;
-use crate::state::erasures::OfTopic;
+use crate::state::erasures::Erased;
 use crate::types::size::Size;
 
 const DEFAULT_BYTES: Size = Size::new("page", 1 << 20, 1000);
@@ -39,6 +42,7 @@ pub struct Page {
     pub end: Offset,
 }
 
+#[derive(Clone)]
 pub struct StoredRecord {
     pub offset: Offset,
     pub timestamp_ms: i64,
@@ -116,7 +120,7 @@ pub struct PageBuilder {
     abandoned: Option<CancellationToken>,
     records: Vec<StoredRecord>,
     bytes: usize,
-    erased: OfTopic,
+    erased: Erased,
     system_headers_from: LogIndex,
     entries: EntryReader,
 }
@@ -124,8 +128,7 @@ pub struct PageBuilder {
 impl PageBuilder {
     pub fn new(store: Arc<Store>, Scan { topic, from, query, limits, size_of }: Scan) -> Self {
         let state = store.state();
-        let (erased, system_headers_from) =
-            (state.erasures.of(topic.whole), state.system_headers_from());
+        let (erased, system_headers_from) = (state.erased_in(&topic), state.system_headers_from());
         drop(state);
         Self {
             store,
@@ -222,13 +225,13 @@ impl PageBuilder {
                     return Ok(Filled::TooLong);
                 }
                 let from = self.cursor;
-                for (offset, record) in records_in(&body, placement)?.skip_while(|it| it.0 < from) {
+                for (offset, record) in
+                    records_in(&body, &self.topic, placement)?.skip_while(|it| it.0 < from)
+                {
                     self.cursor = offset;
-                    let is_wanted = (tags.is_empty() && self.erased.is_empty()) || {
-                        let record = parse_record(batch.entry, record, |_| ())?;
-                        (tags.is_empty() || tags.contains(record.tag))
-                            && !self.erased.hides(record.key, batch.entry)
-                    };
+                    let is_wanted = (tags.is_empty()
+                        || tags.contains(parse_record(batch.entry, record, |_, _| ())?.tag))
+                        && !is_erased(&self.erased, placement, record)?;
                     if is_wanted && !self.add(offset, placement, body.slice_ref(record)) {
                         return Ok(Filled::Complete);
                     }
@@ -268,8 +271,13 @@ impl PageBuilder {
                 };
                 if let Ok(slot) = records.binary_search_by_key(&offset, |(offset, _)| *offset) {
                     let record = records[slot].1.clone();
-                    let is_wanted = parse_record(batch.entry, &record, |_| ())?.key == key
-                        && !self.erased.hides(key, batch.entry);
+                    let (has_system_headers, mut has_it) =
+                        (placement.origin >= self.system_headers_from, false);
+                    let view = parse_record(batch.entry, &record, |name, value| {
+                        has_it |= has_system_headers && name == KEY_HEADER && value == key;
+                    })?;
+                    let is_wanted = (has_it || view.key == key)
+                        && !is_erased(&self.erased, placement, &record)?;
                     if is_wanted && !self.add(offset, placement, record) {
                         return Ok(());
                     }
@@ -292,8 +300,8 @@ impl PageBuilder {
                 continue;
             };
             self.keyed_bytes += LOOKUP_BYTES + body.len();
-            let records =
-                records_in(&body, placement)?.map(|(at, record)| (at, body.slice_ref(record)));
+            let records = records_in(&body, &self.topic, placement)?
+                .map(|(at, record)| (at, body.slice_ref(record)));
             return Ok(Some((*placement, records.collect())));
         }
     }

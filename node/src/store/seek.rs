@@ -8,10 +8,11 @@ use raftlog_core::{LogView, Offset, Placement};
 use tokio_util::sync::CancellationToken;
 
 use super::Store;
-use super::locate::{EntryReader, Unreadable, parse_record, records_in};
+use super::locate::{EntryReader, Unreadable, is_erased, records_in};
 use super::reader::{Limits, PageBuilder, Query, Scan};
 use crate::state::Topic;
 use crate::state::own_times::own_time;
+use crate::state::transaction::Transaction;
 
 #[derive(Clone, Copy, Default)]
 pub struct Amount {
@@ -107,7 +108,7 @@ pub fn measure(
     topic: &Topic,
     mut offsets: Range<Offset>,
 ) -> Result<Amount, Unreadable> {
-    let (erased, log) = (store.state().erasures.of(topic.whole), store.log().excerpt());
+    let (erased, log) = (store.state().erased_in(topic), store.log().excerpt());
     let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
     // It begins again where a trim or a purge has cut it short.
     loop {
@@ -127,14 +128,13 @@ pub fn measure(
                 };
                 records = 0;
                 for (_, record) in
-                    records_in(&body, placement)?.filter(|it| offsets.contains(&it.0))
+                    records_in(&body, topic, placement)?.filter(|it| offsets.contains(&it.0))
                 {
-                    records += u64::from(
-                        !erased.hides(parse_record(batch.entry, record, |_| ())?.key, batch.entry),
-                    );
+                    records += u64::from(!is_erased(&erased, placement, record)?);
                 }
             }
-            let bytes = bytes_of(&log, placement)? * records / u64::from(placement.records_left);
+            let bytes = bytes_of(store, &log, topic, placement)? * records
+                / u64::from(placement.records_left);
             amount += Amount { records, bytes };
             offsets.start = batch.end();
             Ok(true)
@@ -164,10 +164,23 @@ pub fn measure_key(
 }
 
 /// About what a batch takes in the log.
-pub fn bytes_of(log: &LogView, placement: &Placement) -> Result<u64, Unreadable> {
+pub fn bytes_of(
+    store: &Store,
+    log: &LogView,
+    topic: &Topic,
+    placement: &Placement,
+) -> Result<u64, Unreadable> {
     let entry = placement.batch.entry;
     if placement.is_moved() {
         return Ok(placement.bytes.into());
     }
-    log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))
+    let bytes = log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))?;
+    if bytes == 0 || !topic.shares_entries {
+        return Ok(bytes);
+    }
+    let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
+    let batches =
+        Transaction::batches_in(&body).unwrap_or_default().into_iter().map(|it| it.request);
+    let others = batches.filter(|it| it.topic != &*topic.name || it.deliver_at_ms.is_some());
+    Ok(bytes.saturating_sub(others.map(|it| it.encoded().len() as u64).sum()))
 }

@@ -14,6 +14,7 @@ use raftlog_core::{LogIndex, LogView};
 
 use super::Store;
 use super::checkpoints::next_entry;
+use super::clock::LocalClock;
 use crate::env::Instant;
 use crate::state::ShardState;
 use crate::types::pb::stored::{Checkpoint, CheckpointVersion};
@@ -63,6 +64,7 @@ impl Store {
 
         let state = ShardState::from_stored(checkpoint.state.unwrap_or_default());
         *self.ticked_at.lock() = Instant::now();
+        *self.clock.lock() = LocalClock::at(state.retention.clock_ms());
         self.active_version.raise_to(state.version());
         // A large state takes long to free, so that is done without the lock.
         let replaced = std::mem::replace(&mut *self.state(), state);

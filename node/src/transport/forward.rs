@@ -7,14 +7,15 @@ use std::error::Error as _;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use raftlog_proto::limits::MESSAGE_BYTES;
-use raftlog_proto::v1::AppendResponse;
+use raftlog_proto::v1::{AppendResponse, TransactResponse};
 use raftlog_proto::{Failure, Outcome, Reason};
 use tonic::{Code, ConnectError, Status, Streaming};
 
 use super::Peer;
 use crate::types::error::Error;
 use crate::types::pb::peer::{
-    ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest, leader_request,
+    Delivery, Demand, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest,
+    Settlements, leader_request,
 };
 
 #[derive(Debug, PartialEq)]
@@ -91,6 +92,27 @@ impl Peer {
     ) -> Result<GroupAnswer, ForwardError> {
         let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
         Ok(relay.coordinate(request).await?.into_inner())
+    }
+
+    pub async fn forward_demand(&self, demand: Demand) -> Result<Vec<Delivery>, ForwardError> {
+        let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
+        Ok(relay.receive(demand).await?.into_inner().deliveries)
+    }
+
+    pub async fn forward_settlements(
+        &self,
+        settlements: Settlements,
+    ) -> Result<Vec<bool>, ForwardError> {
+        Ok(self.relay().settle(settlements).await?.into_inner().settled)
+    }
+
+    /// `request` is an encoded `TransactRequest`.
+    pub async fn forward_transaction(
+        &self,
+        request: Bytes,
+    ) -> Result<TransactResponse, ForwardError> {
+        let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
+        Ok(relay.transact(ForwardedAppend { request }).await?.into_inner())
     }
 
     pub async fn forward_request(&self, kind: leader_request::Kind) -> Result<(), ForwardError> {

@@ -12,7 +12,8 @@ use raftlog_proto::{Failure, Outcome, Reason, partition_name};
 
 use super::format::listed;
 use super::limits::{
-    MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_METADATA_BYTES, MAX_PENDING, MAX_TOPICS,
+    MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_METADATA_BYTES, MAX_PENDING, MAX_SUBSCRIPTIONS,
+    MAX_TOPICS,
 };
 use super::stage::Stage;
 use super::version::Version;
@@ -44,6 +45,10 @@ pub enum Error {
     Refused {
         refusal: Refusal,
         topic: String,
+    },
+    SubscriptionNotFound {
+        topic: String,
+        name: String,
     },
     UpgradeRequired(Version),
 
@@ -129,6 +134,20 @@ pub enum Refusal {
         first: Offset,
         end: Offset,
     },
+    TooManySubscriptions,
+    NoSuchSubscription,
+    /// A subscription's `ordered_by_key` would change.
+    OrderChanged,
+    /// More partitions would move the keys that a subscription is ordered by.
+    OrderedSubscription,
+    /// That of the transaction's acknowledgement at this place.
+    LeaseLost {
+        ack: usize,
+    },
+    /// Some of a transaction's batches had been appended before, and others had not.
+    PartlyRepeated {
+        next_sequence: u64,
+    },
 }
 
 /// A stage that is not getting done.
@@ -184,6 +203,13 @@ impl From<Error> for Failure {
                 out_of_range(&topic, offset, first, end)
             }
             Error::Refused { refusal, topic } => refused(refusal, &topic),
+            Error::SubscriptionNotFound { topic, name } => not_written(
+                Reason::SubscriptionNotFound,
+                format!(
+                    "topic {topic:?} has no subscription {name:?}, or it has been deleted: see \
+                     `raftlog subscription list`, or create it"
+                ),
+            ),
             Error::UpgradeRequired(version) => {
                 let message = format!(
                     "this needs cluster version {version}: once every node runs a raftlog that \
@@ -371,6 +397,32 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
         Refusal::PastTheEnd { offset, first, end } => {
             out_of_range(topic, offset, first, end).with_outcome(NotWritten)
         }
+        Refusal::TooManySubscriptions => {
+            limit_reached("name", MAX_SUBSCRIPTIONS.get(), "subscriptions")
+        }
+        Refusal::NoSuchSubscription => {
+            not_written(Reason::SubscriptionNotFound, "the subscription has been deleted")
+        }
+        Refusal::OrderChanged => Failure::invalid(
+            "ordered_by_key",
+            "cannot be changed: delete the subscription, or make another",
+        ),
+        Refusal::OrderedSubscription => Failure::invalid(
+            "partitions",
+            format!(
+                "cannot grow, since that moves keys and {topic:?} has a subscription ordered by key"
+            ),
+        ),
+        Refusal::LeaseLost { ack } => not_written(
+            Reason::LeaseLost,
+            format!("the lease in acks[{ack}] is lost, or its record is settled already"),
+        )
+        .with("field", format!("acks[{ack}]")),
+        Refusal::PartlyRepeated { next_sequence } => not_written(
+            Reason::SequenceMismatch,
+            "one of the batches has been appended before, but not all of them",
+        )
+        .with("next_sequence", next_sequence),
     }
 }
 

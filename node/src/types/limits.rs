@@ -19,3 +19,17 @@ pub const MAX_TOPIC_IDS: usize = 1 << 31;
 pub const MAX_DELETED_NAMES: usize = 10_000;
 /// The lowest limit on the size of the log or of a partition.
 pub const MIN_RETAINED_BYTES: u64 = 64 << 10;
+pub const MAX_SUBSCRIPTIONS: Size = Size::new("subscriptions", 10_000, 8);
+/// Deleted subscriptions whose names are remembered.
+pub const MAX_DELETED_SUBSCRIPTIONS: usize = 100_000;
+/// A subscription takes no new record once its unsettled records and blocked keys come to this,
+pub const MAX_UNSETTLED: Size = Size::new("unsettled records", 100_000, 12);
+/// or once those of all subscriptions come to this,
+pub const MAX_UNSETTLED_IN_ALL: usize = 500_000;
+/// unless it has fewer than this itself.
+pub const MIN_UNSETTLED: usize = 10;
+/// The reasons that all unsettled records keep. Beyond it, each further one is cut short.
+pub const MAX_REASONS_BYTES: usize = 16 << 20;
+pub const SHORT_REASON_BYTES: usize = 40;
+/// The `Receive` calls that one node serves at once, its own and those that are passed on to it.
+pub const MAX_WAITING_WORKERS: usize = 10_000;

@@ -189,9 +189,13 @@ impl Incoming {
     }
 
     /// Reads the one small message of a call.
-    pub async fn only_message(mut self) -> Result<Framed, Status> {
-        let length = self.next_length_within(SMALL_REQUEST_BYTES).await?.ok_or_else(cut_short)?;
-        if let Err(refusal) = limits::check_size("request", length, SMALL_REQUEST_BYTES, "bytes") {
+    pub async fn only_message(self) -> Result<Framed, Status> {
+        self.only_message_within(SMALL_REQUEST_BYTES).await
+    }
+
+    pub async fn only_message_within(mut self, limit: usize) -> Result<Framed, Status> {
+        let length = self.next_length_within(limit).await?.ok_or_else(cut_short)?;
+        if let Err(refusal) = limits::check_size("request", length, limit, "bytes") {
             return Err(self.refuse(length, refusal.into()).await);
         }
         let _while_it_arrives = self.meter.charge(length);

@@ -1,8 +1,8 @@
 //! The gRPC API, on the client port.
 //!
 //! Every call is first counted against its client's quota, and its memory on its connection's meter.
-//! The five that move records are served by
-//! hand in `records.rs`, so that no record is ever decoded. All the others go to tonic's generated
+//! Those that move records are served by
+//! hand in `records.rs` and `work.rs`, so that no record is ever decoded. All the others go to tonic's generated
 //! servers in `services.rs`, where a new call does not compile until it has a handler.
 
 pub mod codec;
@@ -12,7 +12,9 @@ mod health;
 mod incoming;
 mod records;
 mod services;
+mod subscriptions;
 mod topics;
+mod work;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -106,6 +108,9 @@ impl ClientService {
             "/raftlog.v1.LogService/Read" => records::read(call, body).boxed(),
             "/raftlog.v1.LogService/Follow" => records::follow(call, body, head.headers).boxed(),
             "/raftlog.v1.LogService/FindByKey" => records::find(call, body).boxed(),
+            "/raftlog.v1.SubscriptionService/Receive" => work::receive(call, body).boxed(),
+            "/raftlog.v1.SubscriptionService/Settle" => work::settle(call, body).boxed(),
+            "/raftlog.v1.SubscriptionService/Transact" => work::transact(call, body).boxed(),
             _ => call_generated(self.generated.clone(), call, Request::from_parts(head, body))
                 .boxed(),
         }

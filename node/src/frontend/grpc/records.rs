@@ -42,11 +42,7 @@ const MAX_UNTAKEN_PAGES: usize = 2;
 const DECODING_FACTOR: usize = 32;
 
 pub(super) async fn append(call: Call, body: Body) -> Result<Response, Status> {
-    let mut incoming = call.incoming(body);
-    call.authenticate(&mut incoming).await?;
-    let length = incoming.length().await?;
-    let request = receive(&call, &mut incoming, length, WhenFull::Refuse).await?;
-    incoming.end().await?;
+    let request = only_append(&call, body).await?;
     let batch = call.broker.validate(&call.caller, request)?;
     Ok(unary_response(answer(call.broker.append(batch).await?)))
 }
@@ -80,6 +76,16 @@ pub(super) async fn append_stream(
         response.headers_mut().insert(CLUSTER_TIME_KEY, time_ms.into());
     }
     Ok(response)
+}
+
+/// Receives the one message of a call that appends.
+pub(super) async fn only_append(call: &Call, body: Body) -> Result<AdmittedRequest, Status> {
+    let mut incoming = call.incoming(body);
+    call.authenticate(&mut incoming).await?;
+    let length = incoming.length().await?;
+    let request = receive(call, &mut incoming, length, WhenFull::Refuse).await?;
+    incoming.end().await?;
+    Ok(request)
 }
 
 async fn receive(
@@ -169,7 +175,7 @@ pub(super) async fn find(call: Call, body: Body) -> Result<Response, Status> {
 }
 
 /// With the charge for its memory.
-async fn only_request<M: Message + Default>(
+pub(super) async fn only_request<M: Message + Default>(
     call: &Call,
     body: Body,
 ) -> Result<(M, Charge), Status> {
@@ -207,14 +213,14 @@ struct RawPage {
 }
 
 #[derive(Message)]
-struct RawRecord {
+pub(super) struct RawRecord {
     #[prost(uint64, tag = 1)]
-    offset: u64,
+    pub offset: u64,
     #[prost(int64, tag = 2)]
-    timestamp_ms: i64,
+    pub timestamp_ms: i64,
     /// Optional, so that an empty record is still present.
     #[prost(bytes = "bytes", optional, tag = 3)]
-    record: Option<Bytes>,
+    pub record: Option<Bytes>,
 }
 
 fn raw_records(records: Vec<StoredRecord>) -> Vec<RawRecord> {

@@ -8,6 +8,7 @@ use generated::admin_service_server::{AdminService, AdminServiceServer};
 use generated::cluster_service_server::{ClusterService, ClusterServiceServer};
 use generated::group_service_server::GroupServiceServer;
 use generated::log_service_server::{LogService, LogServiceServer};
+use generated::subscription_service_server::SubscriptionServiceServer;
 use generated::topic_service_server::TopicServiceServer;
 use raftlog_core::LogIndex;
 use raftlog_proto::{message, v1};
@@ -39,6 +40,7 @@ pub fn routes(broker: &Arc<Broker>) -> Routes {
         .add_service(AdminServiceServer::from_arc(handlers.clone()))
         .add_service(TopicServiceServer::from_arc(handlers.clone()))
         .add_service(GroupServiceServer::from_arc(handlers.clone()))
+        .add_service(SubscriptionServiceServer::from_arc(handlers.clone()))
         .add_service(ClusterServiceServer::from_arc(handlers))
 }
 

@@ -43,7 +43,7 @@ fn settings_message(settings: TopicSettings) -> v1::TopicSettings {
     })
 }
 
-fn empty<T: Default>((): ()) -> Answer<T> {
+pub(super) fn empty<T: Default>((): ()) -> Answer<T> {
     Ok(Response::new(T::default()))
 }
 

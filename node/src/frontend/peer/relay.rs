@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
+use raftlog_proto::message;
+use raftlog_proto::v1::{SettleResponse, TransactResponse};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::starting;
@@ -14,8 +16,8 @@ use crate::types::error::Error;
 use crate::types::pb::peer::leader_request::Kind;
 use crate::types::pb::peer::relay_server::Relay;
 use crate::types::pb::peer::{
-    DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend, GroupAnswer,
-    GroupRequest, LeaderRequest, Marker,
+    Deliveries, Demand, DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend,
+    GroupAnswer, GroupRequest, LeaderRequest, Marker, Settlements,
 };
 use crate::types::version::Version;
 
@@ -86,6 +88,31 @@ impl Relay for RelayService {
         request: Request<GroupRequest>,
     ) -> Result<Response<GroupAnswer>, Status> {
         Ok(Response::new(self.0.coordinate(request.into_inner()).await?))
+    }
+
+    async fn receive(&self, request: Request<Demand>) -> Result<Response<Deliveries>, Status> {
+        Ok(Response::new(Deliveries { deliveries: self.0.lease(request.into_inner()).await? }))
+    }
+
+    async fn settle(
+        &self,
+        request: Request<Settlements>,
+    ) -> Result<Response<SettleResponse>, Status> {
+        let settled = self.0.commit_settlements(request.get_ref()).await?;
+        Ok(Response::new(message(|it: &mut SettleResponse| it.settled = settled)))
+    }
+
+    async fn transact(
+        &self,
+        request: Request<ForwardedAppend>,
+    ) -> Result<Response<TransactResponse>, Status> {
+        let (broker, forwarded) = (self.0.clone(), request.into_inner().request);
+        let transact = async move {
+            let mut request = broker.admit(None, forwarded.len(), WhenFull::Refuse).await?;
+            request.extend(&forwarded);
+            broker.transact(&Caller::Peer, request).await
+        };
+        Ok(Response::new(self.0.env().run(transact).await.unwrap_or(Err(Error::LeaderChanged))?))
     }
 
     async fn store_marker(&self, request: Request<Marker>) -> Result<Response<Empty>, Status> {

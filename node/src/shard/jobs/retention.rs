@@ -89,10 +89,13 @@ fn tick_interval(state: &ShardState, limits: Limits) -> Option<Duration> {
     let clock = &state.retention;
     let own = || state.topics.with_own_retention().filter(|topic| topic.first < topic.end);
     let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
-    if !(clock.holds_anything() || own().next().is_some() || awaits_a_deadline) {
+    // A restart of all nodes lengthens a back-off by the time since the last tick.
+    let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
+    let is_needed = clock.holds_anything() || own().next().is_some() || awaits_a_deadline;
+    if !(is_needed || state.subscriptions.has_unsettled()) {
         return None;
     }
-    let longest = if clock.has_unmarked(state.version()) { BUSY_TICK } else { QUIET_TICK };
+    let longest = if is_busy { BUSY_TICK } else { QUIET_TICK };
     let ages = own().filter_map(|topic| topic.settings.max_age_ms).map(Duration::from_millis);
     Some(ages.chain(limits.max_age).fold(longest, |interval, age| interval.min(age / 10)))
 }

@@ -29,7 +29,7 @@ impl<'a> Keyed<'a> {
         record: &'a [u8],
     ) -> Result<Self, Unreadable> {
         let mut has_header = false;
-        let on_header = |name: &str| has_header |= name == TOMBSTONE_HEADER;
+        let on_header = |name: &str, _: &[u8]| has_header |= name == TOMBSTONE_HEADER;
         let key = parse_record(placement.batch.entry, record, on_header)?.key;
         let is_tombstone =
             has_header && !key.is_empty() && state.has_system_headers(placement.origin);

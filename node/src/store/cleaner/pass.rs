@@ -11,7 +11,7 @@ use crate::state::delays::Due;
 use crate::state::moves::MoveWriter;
 use crate::state::{ShardState, Topic};
 use crate::store::Store;
-use crate::store::locate::{EntryReader, Unreadable, records_in};
+use crate::store::locate::{EntryReader, Unreadable, is_erased, records_in};
 use crate::types::size::Size;
 
 /// A move is larger only if it is of a single entry. Appends wait behind it.
@@ -80,7 +80,9 @@ impl Pass {
         let (mut end, mut delayed, mut delayed_bytes) = (self.queue_end, Vec::new(), 0);
         for (due, held) in state.schedule.by_entry().take_while(|(_, it)| it.entry < self.queue_end)
         {
-            if delayed.len() == RELOCATIONS.get() || delayed_bytes >= most_bytes as u64 {
+            let is_full = delayed.len() >= RELOCATIONS.get() || delayed_bytes >= most_bytes as u64;
+            // The batches of one transaction go together.
+            if is_full && delayed.last().is_some_and(|(_, entry)| *entry < held.entry) {
                 end = held.entry;
                 break;
             }
@@ -150,22 +152,18 @@ impl Builder<'_> {
         let is_new_entry = !self.entries.holds(entry);
         let body = self.entries.read(self.store, entry)?.ok_or(Unreadable::NotHere)?;
         self.read_bytes += if is_new_entry { body.len() } else { 0 };
-        let erased = self.state.erasures.of(topic.whole);
+        let erased = self.state.erased_in(topic);
         let settled_ms = settled_ms(&body, placement);
         let have_expired = have_tombstones_expired(topic, settled_ms, self.clock_ms);
 
         let (mut kept, mut has_tombstone, mut is_outlived) = (Vec::new(), false, false);
-        for (nth, (offset, record)) in (0..).zip(records_in(&body, placement)?) {
-            let mut lives = offset >= topic.first;
-            if lives && (verdicts.is_some() || !erased.is_empty()) {
-                let Keyed { key, is_tombstone } = Keyed::of(self.state, placement, record)?;
-                lives = !erased.hides(key, entry);
-                if let Some((verdicts, first)) = verdicts {
-                    lives &=
-                        !(verdicts.is_superseded(first + nth) || (is_tombstone && have_expired));
-                    has_tombstone |= lives && is_tombstone;
-                    is_outlived |= lives && is_tombstone && verdicts.is_outlived(first + nth);
-                }
+        for (nth, (offset, record)) in (0..).zip(records_in(&body, topic, placement)?) {
+            let mut lives = offset >= topic.first && !is_erased(&erased, placement, record)?;
+            if lives && let Some((verdicts, first)) = verdicts {
+                let is_tombstone = Keyed::of(self.state, placement, record)?.is_tombstone;
+                lives = !(verdicts.is_superseded(first + nth) || (is_tombstone && have_expired));
+                has_tombstone |= lives && is_tombstone;
+                is_outlived |= lives && is_tombstone && verdicts.is_outlived(first + nth);
             }
             kept.extend(lives.then_some((offset, record)));
         }

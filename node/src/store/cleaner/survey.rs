@@ -132,7 +132,7 @@ impl<'a> Surveyor<'a> {
             for (id, placement) in &placements {
                 let is_compacted = verdicts.topics.contains(id);
                 if let Some(topic) = owner(&state, *id, placement) {
-                    let bytes = bytes_of(&log, placement)?;
+                    let bytes = bytes_of(store, &log, topic, placement)?;
                     live_bytes += if is_compacted {
                         self.add_keys(topic, placement, bytes, number)?
                     } else {
@@ -161,11 +161,12 @@ impl<'a> Surveyor<'a> {
         let have_expired =
             have_tombstones_expired(topic, settled_ms(&body, placement), self.clock_ms);
         let record_bytes: usize =
-            records_in(&body, placement)?.map(|(_, record)| record.len()).sum();
+            records_in(&body, topic, placement)?.map(|(_, record)| record.len()).sum();
         let overhead =
             bytes.saturating_sub(record_bytes as u64) / u64::from(placement.records_left);
         let mut live_bytes = 0;
-        for (number, (offset, record)) in (first_number..).zip(records_in(&body, placement)?) {
+        for (number, (offset, record)) in (first_number..).zip(records_in(&body, topic, placement)?)
+        {
             let Keyed { key, is_tombstone } = Keyed::of(&self.state, placement, record)?;
             if offset < topic.first || (is_tombstone && have_expired) {
                 continue;

@@ -1,0 +1,67 @@
+//! Work queues: the workers of a subscription lease records, and settle each one.
+//!
+//! - `work.rs`: receiving and settling, on any node
+//! - `dispatcher.rs` and `inbox.rs`: the leader's side of that
+//! - `lease.rs`: the tokens that workers hold
+//! - `transact.rs`: appends, positions and acknowledgements in one entry
+//! - `manage.rs` and `settings.rs`: creating, describing, resetting and deleting subscriptions
+//! - `upkeep.rs`: what a node does for them unasked
+
+mod dispatcher;
+mod inbox;
+mod lease;
+mod manage;
+mod settings;
+mod transact;
+mod upkeep;
+mod work;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+pub use settings::SubscriptionPlan;
+use tokio::sync::Semaphore;
+pub use work::{ReceiveRequest, Verdict};
+
+use super::Broker;
+use crate::auth::{Access, Right};
+use crate::shard::Shard;
+use crate::types::error::Error;
+use crate::types::limits::MAX_WAITING_WORKERS;
+use crate::types::version::Version;
+
+pub(super) struct Queues {
+    inboxes: inbox::Inboxes,
+    /// One for each `Receive` that this node may serve at once.
+    places: Semaphore,
+    /// Of each subscription's oldest unsettled record. A scrape must not wait for the disk to find it.
+    oldest_timestamps_ms: Mutex<BTreeMap<u32, i64>>,
+}
+
+impl Default for Queues {
+    fn default() -> Self {
+        Self {
+            inboxes: inbox::Inboxes::default(),
+            places: Semaphore::new(MAX_WAITING_WORKERS),
+            oldest_timestamps_ms: Mutex::default(),
+        }
+    }
+}
+
+/// A subscription's name counts as that of a group.
+fn require_worker(access: &Access, topic: &str, name: &str) -> Result<(), Error> {
+    access.require(Right::Read(topic))?;
+    access.require(Right::Group(name))
+}
+
+impl Broker {
+    /// The shard, which may be behind, if the cluster is of a version that has subscriptions.
+    async fn shard_for_workers(&self) -> Result<Arc<Shard>, Error> {
+        self.check_not_stopping()?;
+        match self.node.shard().filter(|it| it.state().version() >= Version::SECOND) {
+            Some(shard) => Ok(shard),
+            None => self.shard_to_administer().await,
+        }
+    }
+}

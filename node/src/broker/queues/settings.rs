@@ -1,0 +1,142 @@
+//! A subscription's settings: their defaults and their limits.
+
+use std::collections::BTreeSet;
+
+use raftlog_proto::{Failure, limits};
+
+use crate::broker::Start;
+use crate::state::ShardState;
+use crate::types::pb::stored::SubscriptionSettings;
+
+const SECOND_MS: u32 = 1000;
+const MINUTE_MS: u32 = 60 * SECOND_MS;
+const HOUR_MS: u32 = 60 * MINUTE_MS;
+
+const DEFAULT_LEASE_MS: u32 = 30 * SECOND_MS;
+const MIN_LEASE_MS: u32 = 100;
+const MAX_LEASE_MS: u32 = 12 * HOUR_MS;
+const DEFAULT_ATTEMPTS: u32 = 17;
+/// One for each retry of the default attempts. They come to about five hours.
+const DEFAULT_BACKOFF_MS: [u32; 16] = [
+    SECOND_MS,
+    2 * SECOND_MS,
+    5 * SECOND_MS,
+    10 * SECOND_MS,
+    20 * SECOND_MS,
+    30 * SECOND_MS,
+    MINUTE_MS,
+    2 * MINUTE_MS,
+    3 * MINUTE_MS,
+    5 * MINUTE_MS,
+    10 * MINUTE_MS,
+    20 * MINUTE_MS,
+    30 * MINUTE_MS,
+    45 * MINUTE_MS,
+    HOUR_MS,
+    2 * HOUR_MS,
+];
+const MAX_BACKOFF_STEPS: usize = 100;
+const MAX_TAGS: usize = 100;
+
+/// A subscription as a caller asks for it.
+pub struct SubscriptionPlan {
+    pub topic: String,
+    pub name: String,
+    /// Zero and empty ask for the defaults.
+    pub settings: SubscriptionSettings,
+    /// Where it begins if it is new.
+    pub start: Start,
+}
+
+impl SubscriptionPlan {
+    pub fn new(topic: &str, name: &str) -> Self {
+        let settings = SubscriptionSettings::default();
+        Self { topic: topic.to_owned(), name: name.to_owned(), settings, start: Start::Earliest }
+    }
+
+    /// Checks it, and fills in the defaults.
+    pub(super) fn complete(&mut self) -> Result<(), Failure> {
+        let Self { topic, name, settings, .. } = self;
+        limits::check_name("topic", topic)?;
+        limits::check_name("name", name)?;
+        limits::check_size("tags", settings.tags.len(), MAX_TAGS, "tags")?;
+        for tag in &settings.tags {
+            limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")?;
+        }
+        check_lease("lease_ms", settings.lease_ms)?;
+        limits::check_size("backoff_ms", settings.backoff_ms.len(), MAX_BACKOFF_STEPS, "steps")?;
+        settings.backoff_ms.iter().try_for_each(|&ms| check_pause("backoff_ms", ms))?;
+
+        settings.tags.sort_unstable();
+        settings.tags.dedup();
+        if settings.lease_ms == 0 {
+            settings.lease_ms = DEFAULT_LEASE_MS;
+        }
+        if settings.max_attempts == 0 {
+            settings.max_attempts = DEFAULT_ATTEMPTS;
+        }
+        if settings.backoff_ms.is_empty() {
+            settings.backoff_ms = DEFAULT_BACKOFF_MS.into();
+        }
+        if settings.dead_letter_topic.is_empty() {
+            settings.dead_letter_topic = default_dead_letter_topic(topic, name);
+            if settings.dead_letter_topic.len() > limits::NAME_BYTES {
+                let problem = "is needed, since TOPIC.NAME.dead would be too long a name";
+                return Err(Failure::invalid("dead_letter_topic", problem));
+            }
+        }
+        limits::check_name("dead_letter_topic", &settings.dead_letter_topic)
+    }
+
+    /// Checks a complete plan against the topics and subscriptions that exist.
+    pub(super) fn check_against(&self, state: &ShardState) -> Result<(), Failure> {
+        let dead_letter_topic = self.settings.dead_letter_topic.as_str();
+        for (field, name) in
+            [("topic", self.topic.as_str()), ("dead_letter_topic", dead_letter_topic)]
+        {
+            let whole = state
+                .topic(name)
+                .filter(|it| it.partition > 0)
+                .and_then(|it| state.topics.get(it.whole));
+            if let Some(whole) = whole {
+                return Err(Failure::invalid(
+                    field,
+                    format!("{name:?} is a partition of {:?}: name that", whole.name),
+                ));
+            }
+        }
+        let (mut seen, mut unvisited) = (BTreeSet::new(), vec![dead_letter_topic]);
+        while let Some(topic) = unvisited.pop() {
+            if topic == self.topic {
+                let problem = format!(
+                    "would bring dead letters back to {topic:?}, where they would fail for ever"
+                );
+                return Err(Failure::invalid("dead_letter_topic", problem));
+            } else if seen.insert(topic) {
+                unvisited.extend(
+                    state
+                        .subscriptions
+                        .of_topic(topic)
+                        .map(|it| it.settings.dead_letter_topic.as_str()),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn default_dead_letter_topic(topic: &str, name: &str) -> String {
+    format!("{topic}.{name}.dead")
+}
+
+/// Zero asks for the default.
+pub(super) fn check_lease(field: &str, ms: u32) -> Result<(), Failure> {
+    if ms == 0 || (MIN_LEASE_MS..=MAX_LEASE_MS).contains(&ms) {
+        return Ok(());
+    }
+    Err(Failure::invalid(field, format!("is {ms} ms, and a lease lasts from 100 ms to 12 h")))
+}
+
+pub(super) fn check_pause(field: &str, ms: u32) -> Result<(), Failure> {
+    limits::check_size(field, ms as usize, limits::DELAY_MS, "ms")
+}

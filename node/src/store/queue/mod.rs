@@ -1,0 +1,17 @@
+//! What a subscription needs from the log, since the state holds no records. All of it blocks.
+//!
+//! - `choose.rs` picks the records that go out next, and `lookahead.rs` finds those of blocked keys
+//! - `dead_letters.rs` copies the records that have been given up
+//! - `report.rs` says how a subscription is doing
+//! - `records.rs` reads for all of them
+
+mod choose;
+mod dead_letters;
+mod lookahead;
+mod records;
+mod report;
+
+pub use choose::{Chosen, Dealt, Order, Wish, choose, choose_ahead, has_work};
+pub use dead_letters::burial;
+pub use lookahead::Lookahead;
+pub use report::{Details, Figures, StuckKey, details, oldest_timestamp_ms};

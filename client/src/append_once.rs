@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use prost::Message;
 use raftlog_proto::v1::{self, AppendRequest};
 
+use crate::client::Answer;
 use crate::endpoints::Node;
 use crate::producer::{epoch_ms, new_producer};
 use crate::{Appended, Client, Error, Reason, Record};
@@ -67,36 +69,54 @@ impl Client {
     }
 
     async fn append_once(&self, request: AppendRequest) -> Result<Appended, Error> {
-        let mut borrowed = {
+        let call = |node: Arc<Node>, request| async move { node.log().append(request).await };
+        Ok(Appended::of(&self.call_once(request, std::slice::from_mut, call).await?))
+    }
+
+    /// Gives a producer id to each of the request's batches, and makes the call.
+    pub(crate) async fn call_once<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
+        &self,
+        mut request: Q,
+        batches_of: fn(&mut Q) -> &mut [AppendRequest],
+        send: impl Fn(Arc<Node>, Q) -> F,
+    ) -> Result<A, Error> {
+        for batch in batches_of(&mut request) {
             let mut idle = self.idle_producers.lock();
-            idle.iter()
-                .rposition(|(topic, _)| *topic == request.topic)
-                .and_then(|at| idle.remove(at))
-        };
+            let borrowed = idle
+                .iter()
+                .rposition(|(topic, _)| *topic == batch.topic)
+                .and_then(|at| idle.remove(at));
+            batch.producer = Some(borrowed.map_or_else(new_producer, |(_, producer)| producer));
+        }
         loop {
-            let mut producer = borrowed.take().map_or_else(new_producer, |(_, producer)| producer);
             let attempts = AtomicU32::new(0);
-            let call = |node: Arc<Node>, request| {
+            let counted = |node, request| {
                 attempts.fetch_add(1, Ordering::Relaxed);
-                async move { node.log().append(request).await }
+                send(node, request)
             };
-            let answer = self
-                .call(AppendRequest { producer: Some(producer.clone()), ..request.clone() }, call)
-                .await;
+            let answer = self.call(request.clone(), counted).await;
             match (answer.as_ref().map_err(Error::reason), attempts.into_inner()) {
-                (Ok(_), _) => producer.sequence += request.records.len() as u64,
-                // The cluster has forgotten the id, and so has not taken the batch.
-                (Err(Some(Reason::SequenceTooOld)), 1) => continue,
-                (Err(Some(Reason::OffsetMismatch)), 1) => {}
-                // An attempt may still be on its way, so the id's next sequence is unknown.
-                (Err(_), _) => return answer.map(|answer| Appended::of(&answer)),
+                (Ok(_), _) | (Err(Some(Reason::OffsetMismatch | Reason::LeaseLost)), 1) => {}
+                // The cluster has forgotten an id, and so has taken nothing.
+                (Err(Some(Reason::SequenceTooOld)), 1) => {
+                    batches_of(&mut request)
+                        .iter_mut()
+                        .for_each(|it| it.producer = Some(new_producer()));
+                    continue;
+                }
+                // An attempt may still be on its way, so the ids' next sequences are unknown.
+                (Err(_), _) => return answer,
             }
             let mut idle = self.idle_producers.lock();
-            if idle.len() == MAX_IDLE {
-                idle.pop_front();
+            for AppendRequest { topic, records, producer, .. } in batches_of(&mut request) {
+                let mut producer = producer.take().unwrap_or_default();
+                producer.sequence += if answer.is_ok() { records.len() as u64 } else { 0 };
+                if idle.len() == MAX_IDLE {
+                    idle.pop_front();
+                }
+                idle.push_back((std::mem::take(topic), producer));
             }
-            idle.push_back((request.topic, producer));
-            return answer.map(|answer| Appended::of(&answer));
+            return answer;
         }
     }
 }

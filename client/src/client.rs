@@ -8,6 +8,7 @@ use prost::Message;
 use raftlog_proto::v1::{
     DescribeProducerRequest, DescribeTopicRequest, FindByKeyRequest, ListTopicsRequest,
 };
+use tokio::time::Instant;
 use tonic::{Response, Status};
 
 use crate::append_once::IdleProducers;
@@ -239,7 +240,17 @@ impl Client {
         request: Q,
         send: impl Fn(Arc<Node>, Q) -> F,
     ) -> Result<A, Error> {
-        self.call_expecting(AnswerSize::Page, request, send).await
+        self.call_and_wait(Duration::ZERO, request, send).await
+    }
+
+    /// The same for a page that the node may hold back for `wait`, which does not count as a failure's time.
+    pub(crate) async fn call_and_wait<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
+        &self,
+        wait: Duration,
+        request: Q,
+        send: impl Fn(Arc<Node>, Q) -> F,
+    ) -> Result<A, Error> {
+        self.call_expecting(AnswerSize::Page { wait }, request, send).await
     }
 
     async fn call_expecting<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
@@ -249,13 +260,18 @@ impl Client {
         send: impl Fn(Arc<Node>, Q) -> F,
     ) -> Result<A, Error> {
         let mut retry = self.retry().for_request_of(request.encoded_len());
+        let (began, mut excused) = (Instant::now(), Duration::ZERO);
         loop {
             let node = self.endpoints.current();
             let answer = send(node.clone(), request.clone());
             let answer = match size {
                 AnswerSize::Small => node.connection.wait_for(retry.call_deadline(), answer).await,
-                AnswerSize::Page => {
-                    node.connection.wait_for_page(retry.call_deadline(), answer).await
+                AnswerSize::Page { wait } => {
+                    let page =
+                        node.connection.wait_for_page(retry.call_deadline() + wait, answer).await;
+                    let waited = began.elapsed().min(wait);
+                    retry.excuse(waited - std::mem::replace(&mut excused, waited));
+                    page
                 }
             };
             let answer = answer.ok_or_else(|| node.silent());
@@ -270,10 +286,10 @@ impl Client {
     }
 }
 
-type Answer<A> = Result<Response<A>, Status>;
+pub(crate) type Answer<A> = Result<Response<A>, Status>;
 
 #[derive(Clone, Copy)]
 enum AnswerSize {
     Small,
-    Page,
+    Page { wait: Duration },
 }

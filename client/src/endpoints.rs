@@ -8,6 +8,7 @@ use raftlog_proto::v1::admin_service_client::AdminServiceClient;
 use raftlog_proto::v1::cluster_service_client::ClusterServiceClient;
 use raftlog_proto::v1::group_service_client::GroupServiceClient;
 use raftlog_proto::v1::log_service_client::LogServiceClient;
+use raftlog_proto::v1::subscription_service_client::SubscriptionServiceClient;
 use raftlog_proto::v1::topic_service_client::TopicServiceClient;
 use raftlog_proto::{CLUSTER_ID_KEY, limits};
 use tonic::metadata::MetadataMap;
@@ -107,6 +108,11 @@ impl Node {
 
     pub(crate) fn groups(&self) -> GroupServiceClient<Authorised> {
         GroupServiceClient::new(self.channel())
+    }
+
+    pub(crate) fn subscriptions(&self) -> SubscriptionServiceClient<Authorised> {
+        SubscriptionServiceClient::new(self.channel())
+            .max_decoding_message_size(limits::MESSAGE_BYTES)
     }
 
     pub(crate) fn error(&self, status: &Status) -> Error {

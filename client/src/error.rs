@@ -39,7 +39,7 @@ pub enum Error {
     #[error("{address} runs a raftlog that is too old for this call: replace the nodes' binaries")]
     NodeTooOld { address: String },
 
-    #[error("the producer's task is gone, because its runtime has shut down")]
+    #[error("the client's task is gone, because its runtime has shut down")]
     Stopped,
 }
 

@@ -1,5 +1,6 @@
-//! A client for raftlog: a [`Producer`] that appends exactly once, and a [`Consumer`] that reads
-//! each record once. Both carry on through elections and dead nodes. It runs on tokio.
+//! A client for raftlog: a [`Producer`] that appends exactly once, a [`Consumer`] that reads each
+//! record once, and a [`Worker`] that shares a topic's records with others. All carry on through
+//! elections and dead nodes. It runs on tokio.
 //!
 //! ```
 //! use raftlog_client::{Client, Record, Start};
@@ -32,7 +33,10 @@ pub mod net;
 mod partitions;
 mod producer;
 mod retry;
+mod subscriptions;
 mod topics;
+mod transaction;
+mod worker;
 
 pub use admin::Backup;
 pub use client::Client;
@@ -41,11 +45,17 @@ pub use credentials::Credentials;
 pub use error::Error;
 pub use partitions::{PartitionedConsumer, PartitionedProducer, partition_for_key};
 pub use producer::{Appended, Producer, ProducerOptions, Receipt};
+pub use raftlog_proto::v1::subscription::Start as SubscriptionStart;
 pub use raftlog_proto::v1::{
-    Ack, Amount, BackupChunk, Consistency, DelayedBatch, DescribeCleaningResponse,
-    DescribeClusterResponse, DescribeProducerResponse, FinishUpgradeResponse, GroupPosition,
-    Header, Member, MemberCleaning, MemberVersions, ReadResponse, Record, Role, StatusResponse,
-    StoredRecord, Timings, Topic, TopicDetails, TopicSettings,
+    Ack, Action, Amount, BackupChunk, Consistency, DelayedBatch, Delivery,
+    DescribeCleaningResponse, DescribeClusterResponse, DescribeProducerResponse,
+    FinishUpgradeResponse, GroupPosition, Header, Member, MemberCleaning, MemberVersions,
+    ReadResponse, Record, Role, Settlement, StatusResponse, StoredRecord, StuckKey, Subscription,
+    SubscriptionDetails, Timings, Topic, TopicDetails, TopicSettings,
 };
-pub use raftlog_proto::{Failure, Outcome, Reason, TOMBSTONE_HEADER, partition_name};
+pub use raftlog_proto::{
+    Failure, ORDER_KEY_HEADER, Outcome, Reason, TOMBSTONE_HEADER, dead_letter, partition_name,
+};
 pub use topics::Selection;
+pub use transaction::Transaction;
+pub use worker::{Job, Verdict, Worker};

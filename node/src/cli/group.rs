@@ -1,7 +1,7 @@
 //! `raftlog group`: moves a consumer group's position, or deletes the group.
 
 use anyhow::Result;
-use clap::{ArgGroup, Subcommand};
+use clap::{Args, Subcommand};
 use raftlog_client::{Client, Start};
 
 use super::output::{confirm_online, say};
@@ -11,16 +11,11 @@ use crate::types::format::counted;
 #[derive(Subcommand)]
 pub enum Action {
     /// Set where a group reads next. Stop its readers first
-    #[command(group = ArgGroup::new("place").required(true))]
     Reset {
         group: String,
         topic: String,
-        /// An offset, earliest or latest
-        #[arg(long, value_name = "OFFSET", group = "place", value_parser = place)]
-        to: Option<Start>,
-        /// The first record of this time or later: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-        #[arg(long, value_name = "TIME", group = "place", value_parser = super::since::parse)]
-        since: Option<i64>,
+        #[command(flatten)]
+        place: Place,
         /// Only this partition. Required with an offset, if the topic has more than one
         #[arg(long, value_name = "P")]
         partition: Option<u32>,
@@ -31,6 +26,23 @@ pub enum Action {
         #[command(flatten)]
         consent: Consent,
     },
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Place {
+    /// An offset, earliest or latest
+    #[arg(long, value_name = "OFFSET", value_parser = place)]
+    to: Option<Start>,
+    /// The first record of this time or later: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
+    #[arg(long, value_name = "TIME", value_parser = super::since::parse)]
+    since: Option<i64>,
+}
+
+impl Place {
+    pub fn start(&self) -> Start {
+        self.to.or(self.since.map(Start::TimestampMs)).unwrap_or(Start::Oldest)
+    }
 }
 
 fn place(text: &str) -> Result<Start, &'static str> {
@@ -45,8 +57,8 @@ fn place(text: &str) -> Result<Start, &'static str> {
 
 pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
-        Action::Reset { group, topic, to, since, partition } => {
-            let to = to.or(since.map(Start::TimestampMs)).unwrap_or(Start::Oldest);
+        Action::Reset { group, topic, place, partition } => {
+            let to = place.start();
             for (partition, offset) in client.reset_group(&group, &topic, partition, to).await? {
                 say!("{group} is at offset {offset} of {partition}");
             }

@@ -23,9 +23,11 @@ mod restore;
 mod serve;
 mod since;
 mod status;
+mod subscription;
 mod topic;
 mod topics;
 mod upgrade;
+mod work;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -73,6 +75,11 @@ enum Command {
     /// Move a consumer group's position, or delete the group
     #[command(subcommand)]
     Group(group::Action),
+    /// Create, list, describe, reset, redrive or delete the subscriptions that workers share
+    #[command(subcommand)]
+    Subscription(subscription::Action),
+    /// Run a command for each record of a subscription, shared with other workers
+    Work(work::Options),
     /// List or cancel delayed batches
     #[command(subcommand)]
     Delayed(delayed::Action),
@@ -181,6 +188,8 @@ fn run(Cli { connection, command }: Cli) -> Result<()> {
             Command::Topics(options) => topics::run(connection.client()?, options).await,
             Command::Topic(action) => topic::run(connection.client()?, action).await,
             Command::Group(action) => group::run(connection.client()?, action).await,
+            Command::Subscription(action) => subscription::run(connection.client()?, action).await,
+            Command::Work(options) => work::run(connection.client()?, options).await,
             Command::Delayed(action) => delayed::run(connection.client()?, action).await,
             Command::Clean => clean::run(connection.client()?).await,
             Command::Status(options) => status::run(connection.client()?, options).await,

@@ -227,7 +227,7 @@ fn print_all(records: Vec<StoredRecord>, format: Format, partition: Option<u32>)
     output.flush()
 }
 
-fn as_json(StoredRecord { offset, timestamp_ms, record }: StoredRecord) -> Map<String, Value> {
+pub fn as_json(StoredRecord { offset, timestamp_ms, record }: StoredRecord) -> Map<String, Value> {
     let Record { value, key, tag, headers } = record.unwrap_or_default();
     let headers = headers.into_iter().map(|header| {
         let fields = [("name".into(), header.name.into()), text_or_base64("value", &header.value)];
@@ -243,7 +243,7 @@ fn as_json(StoredRecord { offset, timestamp_ms, record }: StoredRecord) -> Map<S
     ])
 }
 
-fn text_or_base64(name: &str, bytes: &[u8]) -> (String, Value) {
+pub fn text_or_base64(name: &str, bytes: &[u8]) -> (String, Value) {
     match str::from_utf8(bytes) {
         Ok(text) => (name.to_owned(), text.into()),
         Err(_) => (format!("{name}_base64"), BASE64_STANDARD.encode(bytes).into()),

@@ -5,17 +5,21 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use raftlog_client::{Client, Error, StatusResponse};
+use raftlog_client::{Client, Error, StatusResponse, SubscriptionDetails};
 use raftlog_proto::v1::{NodeStatus, Role};
 use serde_json::{Value, json};
 
 use super::output::{print, table};
+use super::subscription;
 use crate::types::disk::flush_micros;
 use crate::types::format::{
     NODE_COLUMNS, STAGE_COLUMNS, counted, millis, node_row, role, stage_rows,
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
+/// Those with the oldest records are shown.
+const MAX_SUBSCRIPTIONS_SHOWN: usize = 20;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
@@ -33,9 +37,10 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         return watch(&client, options.json).await;
     }
     let status = client.status().await;
+    let subscriptions = subscriptions(&client, status.as_ref().ok()).await;
     match (&status, options.json) {
-        (_, true) => print(as_json(&or_down(status.clone())))?,
-        (Ok(status), false) => print(as_text(status))?,
+        (_, true) => print(as_json(&or_down(status.clone()), subscriptions))?,
+        (Ok(status), false) => print(as_text(status, subscriptions))?,
         (Err(_), false) => {}
     }
     let StatusResponse { leader, nodes, cluster_id, .. } = status?;
@@ -61,12 +66,22 @@ async fn watch(client: &Client, json: bool) -> Result<()> {
             status = async { ticks.tick().await; client.status().await } => or_down(status),
             () = &mut stop => return Ok(()),
         };
+        let subscriptions = subscriptions(client, Some(&status)).await;
         print(if json {
-            as_json(&status).to_string()
+            as_json(&status, subscriptions).to_string()
         } else {
-            format!("{before}{}{after}", as_text(&status))
+            format!("{before}{}{after}", as_text(&status, subscriptions))
         })?;
     }
+}
+
+/// `None` if the cluster cannot tell just now, which the verdict explains, or is too old to have any.
+async fn subscriptions(
+    client: &Client,
+    status: Option<&StatusResponse>,
+) -> Option<Vec<SubscriptionDetails>> {
+    status?.leader.as_ref()?;
+    tokio::time::timeout(LISTING_TIMEOUT, client.subscriptions(None)).await.ok()?.ok()
 }
 
 fn or_down(status: Result<StatusResponse, Error>) -> StatusResponse {
@@ -77,7 +92,7 @@ fn or_down(status: Result<StatusResponse, Error>) -> StatusResponse {
     })
 }
 
-fn as_json(status: &StatusResponse) -> Value {
+fn as_json(status: &StatusResponse, subscriptions: Option<Vec<SubscriptionDetails>>) -> Value {
     let node = |node: &NodeStatus| {
         let stages = node.stages.iter().map(|stage| {
             let [p50, p99, p999] = [stage.p50_us, stage.p99_us, stage.p999_us].map(millis);
@@ -103,10 +118,14 @@ fn as_json(status: &StatusResponse) -> Value {
         "term": status.term,
         "verdict": status.verdict,
         "nodes": status.nodes.iter().map(node).collect::<Value>(),
+        "subscriptions": subscriptions.map(|all| all.iter().map(subscription::as_json).collect::<Value>()),
     })
 }
 
-fn as_text(StatusResponse { cluster_id, leader, term, nodes, verdict }: &StatusResponse) -> String {
+fn as_text(
+    StatusResponse { cluster_id, leader, term, nodes, verdict }: &StatusResponse,
+    subscriptions: Option<Vec<SubscriptionDetails>>,
+) -> String {
     let mut parts = vec![verdict.clone()];
     if !cluster_id.is_empty() {
         let leader = leader.as_deref().unwrap_or("none");
@@ -119,6 +138,13 @@ fn as_text(StatusResponse { cluster_id, leader, term, nodes, verdict }: &StatusR
         let (appends, stages) =
             (counted(node.appends, "append"), table(STAGE_COLUMNS, 1, stage_rows(node)));
         parts.push(format!("{appends} lately on {}:\n{stages}", node.name));
+    }
+    if let Some(mut shown) = subscriptions.filter(|it| !it.is_empty()) {
+        shown.sort_by_key(|it| std::cmp::Reverse(it.oldest_age_ms));
+        let others = shown.split_off(shown.len().min(MAX_SUBSCRIPTIONS_SHOWN)).len();
+        parts.push(subscription::as_table(&shown));
+        parts
+            .extend((others > 0).then(|| format!("`raftlog subscription list` has {others} more")));
     }
     parts.join("\n\n")
 }

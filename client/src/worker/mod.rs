@@ -1,0 +1,254 @@
+//! A worker: it leases a subscription's records, has a handler run for each, and settles them.
+//!
+//! It leases no more than it can start at once, so no record waits here while another worker is idle.
+//! One `Receive` and one `Settle` are under way at a time. The latter takes all that has gathered.
+
+mod verdict;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{Fuse, FusedFuture};
+use raftlog_proto::message;
+use raftlog_proto::v1::ReceiveRequest;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+pub use verdict::{Job, Verdict};
+
+use crate::{Action, Client, Delivery, Error, Reason, Settlement};
+
+/// That of a subscription which the first `Receive` creates.
+const DEFAULT_LEASE_MS: u32 = 30_000;
+/// A stop waits for the last `Receive`, since whatever that has leased would otherwise lie idle.
+const RECEIVE_WAIT_MS: u32 = 1000;
+const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(3);
+/// So many fit into a request, even with the longest reasons.
+const SETTLEMENTS_PER_CALL: usize = 900;
+/// A lease is renewed when between one and two of so many parts of it have passed.
+const LEASE_PARTS: u32 = 4;
+
+/// Shares the records of a subscription with any number of other workers.
+///
+/// ```
+/// # use raftlog_client::{Client, Job, Record};
+/// # cluster_tests::run_example(async |endpoints| {
+/// # let client = Client::new(endpoints)?;
+/// client.producer("orders")?.send(Record { value: "one".into(), ..Record::default() }).await?.await?;
+///
+/// let (done, mut seen) = tokio::sync::mpsc::channel(1);
+/// let handler = |job: Job| {
+///     let done = done.clone();
+///     async move { done.send(job.record.value).await } // an error would retry the job
+/// };
+/// let stop = async { assert_eq!(seen.recv().await.unwrap(), "one") };
+/// client.worker("orders", "billing").with_concurrency(8).run_until(stop, handler).await?;
+/// # Ok(()) });
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Worker {
+    client: Client,
+    topic: String,
+    subscription: String,
+    concurrency: usize,
+}
+
+impl Client {
+    /// A worker for a subscription, which is created with the defaults if it has never existed.
+    pub fn worker(&self, topic: &str, subscription: &str) -> Worker {
+        Worker {
+            client: self.clone(),
+            topic: topic.to_owned(),
+            subscription: subscription.to_owned(),
+            concurrency: 1,
+        }
+    }
+}
+
+impl Worker {
+    /// Sets how many jobs it handles at once. The default, and the least, is one.
+    pub fn with_concurrency(self, concurrency: usize) -> Self {
+        Self { concurrency: concurrency.max(1), ..self }
+    }
+
+    /// As [`Worker::run_until`], but only an error ends it.
+    pub async fn run<F>(self, handler: impl FnMut(Job) -> F) -> Result<(), Error>
+    where
+        F: Future<Output: Into<Verdict>> + Send + 'static,
+    {
+        self.run_until(std::future::pending::<()>(), handler).await
+    }
+
+    /// Runs the handler for each job, as a task of its own, and renews the job's lease meanwhile. A
+    /// handler that panics has its job retried. A job that may have killed a worker is run alone.
+    ///
+    /// Once `stop` completes, it takes no more jobs, and returns when it has finished and settled those
+    /// that it has. It does the same if the cluster refuses it, or is out of reach for the client's
+    /// timeout, and then returns the error. Dropping the future cancels the handlers.
+    pub async fn run_until<F>(
+        self,
+        stop: impl Future,
+        mut handler: impl FnMut(Job) -> F,
+    ) -> Result<(), Error>
+    where
+        F: Future<Output: Into<Verdict>> + Send + 'static,
+    {
+        let mut stop = pin!(stop.map(drop).fuse());
+        let lease_ms = tokio::select! {
+            biased;
+            () = &mut stop => return Ok(()),
+            lease_ms = self.lease_ms() => lease_ms?,
+        };
+        let mut jobs = Jobs::new(lease_ms);
+        let (mut receiving, mut settling) = (pin!(Fuse::terminated()), pin!(Fuse::terminated()));
+        let mut giving_up = pin!(Fuse::terminated());
+        let mut outcome = Ok(());
+        loop {
+            if settling.is_terminated() {
+                let settlements = jobs.take_settlements();
+                if !settlements.is_empty() {
+                    settling.set(self.client.settle(settlements).fuse());
+                }
+            }
+            while let Some(delivery) = jobs.next_to_start(settling.is_terminated()) {
+                let (client, lease) = (self.client.clone(), delivery.lease.clone());
+                let handled =
+                    AssertUnwindSafe(handler(Job::of(delivery)).map(Into::into)).catch_unwind();
+                jobs.running.spawn(async move {
+                    let verdict =
+                        handled.await.unwrap_or_else(|_| Verdict::retry("the handler panicked"));
+                    (verdict.carry_out(&client, lease.clone()).await, lease)
+                });
+            }
+            let (takes_more, room) =
+                (!stop.is_terminated() && outcome.is_ok(), jobs.room(self.concurrency));
+            if receiving.is_terminated() && takes_more && room > 0 {
+                receiving.set(self.client.lease(self.request(room, lease_ms)).fuse());
+            } else if receiving.is_terminated()
+                && settling.is_terminated()
+                && jobs.leases.is_empty()
+            {
+                return outcome;
+            }
+
+            tokio::select! {
+                biased;
+                () = &mut stop, if !stop.is_terminated() => giving_up.set(sleep(LAST_RECEIVE_TIMEOUT).fuse()),
+                () = &mut giving_up, if !giving_up.is_terminated() => receiving.set(Fuse::terminated()),
+                settled = &mut settling, if !settling.is_terminated() => outcome = outcome.and(settled.map(drop)),
+                received = &mut receiving, if !receiving.is_terminated() => match received {
+                    Ok(deliveries) => jobs.add(deliveries),
+                    Err(error) => outcome = outcome.and(Err(error)),
+                },
+                Some(ended) = jobs.running.join_next() => jobs.end(ended.map_err(|_| Error::Stopped)?)?,
+                () = sleep_until(jobs.next_renewal), if settling.is_terminated() && !jobs.leases.is_empty() => {}
+            }
+        }
+    }
+
+    /// The worker names it in each request, so that a change of the setting cannot outrun its renewals.
+    async fn lease_ms(&self) -> Result<u32, Error> {
+        match self.client.describe_subscription(&self.topic, &self.subscription).await {
+            Err(error) if error.reason() == Some(Reason::SubscriptionNotFound) => {
+                Ok(DEFAULT_LEASE_MS)
+            }
+            details => Ok(details?.settings.map_or(DEFAULT_LEASE_MS, |it| it.lease_ms)),
+        }
+    }
+
+    fn request(&self, records: usize, lease_ms: u32) -> ReceiveRequest {
+        message(|it: &mut ReceiveRequest| {
+            (it.topic, it.subscription) = (self.topic.clone(), self.subscription.clone());
+            it.max_records = records.try_into().unwrap_or(u32::MAX);
+            (it.wait_ms, it.lease_ms) = (RECEIVE_WAIT_MS, lease_ms);
+        })
+    }
+}
+
+/// What is left to be said of a job, and its lease.
+type Ended = (Option<Settlement>, Bytes);
+
+/// The jobs that a worker holds.
+struct Jobs {
+    lease_ms: u32,
+    /// Of those that wait or run, each with the time of its last renewal.
+    leases: BTreeMap<Bytes, Instant>,
+    waiting: VecDeque<Delivery>,
+    running: JoinSet<Ended>,
+    /// A suspect waits or runs.
+    has_suspect: bool,
+    unsent: VecDeque<Settlement>,
+    next_renewal: Instant,
+}
+
+impl Jobs {
+    fn new(lease_ms: u32) -> Self {
+        Self {
+            lease_ms,
+            leases: BTreeMap::new(),
+            waiting: VecDeque::new(),
+            running: JoinSet::new(),
+            has_suspect: false,
+            unsent: VecDeque::new(),
+            next_renewal: Instant::now(),
+        }
+    }
+
+    fn room(&self, concurrency: usize) -> usize {
+        if self.has_suspect {
+            0
+        } else {
+            concurrency.saturating_sub(self.leases.len() + self.unsent.len())
+        }
+    }
+
+    fn add(&mut self, deliveries: Vec<Delivery>) {
+        let now = Instant::now();
+        for delivery in deliveries {
+            self.has_suspect |= delivery.is_suspect;
+            self.leases.insert(delivery.lease.clone(), now);
+            self.waiting.push_back(delivery);
+        }
+    }
+
+    /// A suspect starts only when it can take no other job with it, not even an unsettled one.
+    fn next_to_start(&mut self, is_all_settled: bool) -> Option<Delivery> {
+        let is_alone = self.running.is_empty() && self.unsent.is_empty() && is_all_settled;
+        self.waiting.pop_front_if(|delivery| is_alone || !delivery.is_suspect)
+    }
+
+    /// Takes in all the others that have ended, too.
+    fn end(&mut self, first: Ended) -> Result<(), Error> {
+        let mut next = Some(first);
+        while let Some((settlement, lease)) = next {
+            self.leases.remove(&lease);
+            self.unsent.extend(settlement);
+            next = self.running.try_join_next().transpose().map_err(|_| Error::Stopped)?;
+        }
+        self.has_suspect &= !self.leases.is_empty();
+        Ok(())
+    }
+
+    /// With the renewals that are due.
+    fn take_settlements(&mut self) -> Vec<Settlement> {
+        let (now, part) =
+            (Instant::now(), Duration::from_millis((self.lease_ms / LEASE_PARTS).into()));
+        if now >= self.next_renewal && self.unsent.len() <= SETTLEMENTS_PER_CALL {
+            self.next_renewal = now + part;
+            for (lease, renewed) in
+                self.leases.iter_mut().filter(|(_, renewed)| now - **renewed >= part)
+            {
+                *renewed = now;
+                self.unsent.push_back(message(|it: &mut Settlement| {
+                    (it.lease, it.action) = (lease.clone(), Action::Extend.into());
+                    it.duration_ms = Some(self.lease_ms);
+                }));
+            }
+        }
+        self.unsent.drain(..self.unsent.len().min(SETTLEMENTS_PER_CALL)).collect()
+    }
+}

@@ -13,9 +13,9 @@ fn build_node() -> PathBuf {
     build("bin", "raftlog", "raftlog-node")
 }
 
-/// Builds the simulation, and returns its path.
-pub fn build_simulation() -> PathBuf {
-    build("example", "simulate", "cluster-tests")
+/// Builds an example, such as the simulation, and returns its path.
+pub fn build_example(name: &str) -> PathBuf {
+    build("example", name, "cluster-tests")
 }
 
 fn build(kind: &str, target: &str, package: &str) -> PathBuf {

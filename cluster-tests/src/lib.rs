@@ -16,11 +16,12 @@ pub mod load;
 pub mod namespace;
 mod node;
 mod process;
+pub mod queue;
 mod relay;
 
 use std::time::{Duration, Instant};
 
-pub use binary::{build_simulation, raftlog, raftlog_at};
+pub use binary::{build_example, raftlog, raftlog_at};
 pub use cluster::{Builder, Cluster};
 pub use node::Node;
 pub use process::{Finished, Process, run};

@@ -94,7 +94,13 @@ impl Finished {
     /// Its standard output, if it succeeded.
     #[track_caller]
     pub fn ok(&self) -> String {
-        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        assert_eq!(
+            self.code,
+            Some(0),
+            "{}{}",
+            self.stderr,
+            String::from_utf8_lossy(&self.stdout[..self.stdout.len().min(2000)])
+        );
         String::from_utf8_lossy(&self.stdout).into_owned()
     }
 

@@ -1,6 +1,7 @@
 //! The same workloads on raftlog, etcd, NATS JetStream and the bare disk, in turn, from one thread.
 
 mod chart;
+mod queues;
 mod systems;
 
 use std::io::Write;
@@ -43,6 +44,9 @@ struct Options {
     /// Also draw the rates, as an SVG
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Compare work queues with NATS, in place of appends
+    #[arg(long, conflicts_with_all = ["systems", "workloads", "seconds", "chart"])]
+    queues: bool,
 }
 
 type Figures = Vec<(&'static str, f64)>;
@@ -126,7 +130,10 @@ async fn measure(system: System, workload: Workload, length: Duration) -> Figure
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let Options { systems, workloads, rounds, seconds, chart } = Options::parse();
+    let Options { systems, workloads, rounds, seconds, chart, queues } = Options::parse();
+    if queues {
+        return queues::run(rounds).await;
+    }
     let mut rates = Vec::new();
     for workload in workloads {
         let mut runs = vec![Vec::new(); systems.len()];

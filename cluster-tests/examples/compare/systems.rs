@@ -13,7 +13,7 @@ use rdkafka::producer::{FutureProducer, FutureRecord};
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::Channel;
 
-const NAME: &str = "bench";
+pub const NAME: &str = "bench";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum System {

@@ -15,7 +15,7 @@ use super::workload::TOPIC;
 use crate::grpc::record;
 
 const FENCED: &str = "fenced";
-const DELAYED: &str = "delayed";
+pub(super) const DELAYED: &str = "delayed";
 const LAST_DELAYED: &str = "last delayed";
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ fn now_ms() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64
 }
 
-fn number(stored: &StoredRecord) -> u64 {
+pub(super) fn number(stored: &StoredRecord) -> u64 {
     str::from_utf8(&stored.record.as_ref().unwrap().value).unwrap().parse().unwrap()
 }
 
@@ -44,6 +44,20 @@ pub(super) fn is_within_limits<T>(result: Result<T, Error>) -> Result<bool, Erro
 impl Applications {
     async fn goes_on(&self, rng: &mut StdRng) -> bool {
         self.pace.goes_on(rng, 20).await
+    }
+
+    /// Waits for a cluster of version 1 to be upgraded. Returns false if the run ends first.
+    pub async fn reaches_version_2(&self, rng: &mut StdRng) -> Result<bool, Error> {
+        loop {
+            match self.client.describe_cleaning(Some(0)).await {
+                Err(Error::NodeTooOld { .. }) => {}
+                Err(error) if error.reason() == Some(Reason::UpgradeRequired) => {}
+                described => return described.map(|_| true),
+            }
+            if !self.pace.goes_on(rng, 100).await {
+                return Ok(false);
+            }
+        }
     }
 
     /// Races the others for each offset.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::model::Step;
+use super::queue_model::Queue;
 
 pub const KEYS: u8 = 16;
 
@@ -111,6 +112,7 @@ pub struct History {
     pub lives: [Vec<Step>; 2],
     /// Which of their records the nodes' files held at the end.
     pub serials_in_files: BTreeSet<u64>,
+    pub queue: Queue,
 }
 
 impl History {
@@ -134,6 +136,9 @@ impl History {
                 steps(|step| matches!(step, Step::Truncate(_) | Step::Delete)),
             ),
             ("reads of managed topics", steps(|step| matches!(step, Step::Read { .. }))),
+            ("leases", self.queue.leases.len()),
+            ("transactions", self.queue.done.len()),
+            ("dead letters", self.queue.dead.len()),
             ("delayed batches", self.due_ms.len() - self.refused_delays),
         ];
         counts.into_iter().map(|(kind, count)| (kind, count as u64)).collect()

@@ -62,14 +62,8 @@ impl Lifecycle {
     }
 
     pub async fn run(mut self) -> Result<(), Error> {
-        // A cluster that was founded at version 1 has none of this until it is upgraded.
-        while !unless(
-            Reason::UpgradeRequired,
-            self.client().describe_cleaning(Some(0)).await.map(drop),
-        )? {
-            if !self.shared.pace.goes_on(&mut self.rng, 100).await {
-                return Ok(());
-            }
+        if !self.shared.reaches_version_2(&mut self.rng).await? {
+            return Ok(());
         }
         let (mut producer, mut end) = (self.begin_again().await?, 1);
         while self.shared.pace.goes_on(&mut self.rng, 10).await {

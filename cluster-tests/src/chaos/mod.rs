@@ -12,9 +12,11 @@ mod minorities;
 mod model;
 mod nemesis;
 mod pace;
+mod queue_model;
 mod replicas;
 mod surroundings;
 mod validators;
+mod workers;
 mod workload;
 
 use std::collections::BTreeMap;

@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::history::{Append, Fate, Find, History, Value};
+use super::queue_model;
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 14] = [
+pub const VALIDATORS: [(&str, Validator); 19] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -22,6 +23,11 @@ pub const VALIDATORS: [(&str, Validator); 14] = [
     ("a sick or cut-off minority costs the majority nothing", the_majority_is_undisturbed),
     ("a key finds its latest records", keys_find_their_records),
     ("a managed topic holds just what it should", managed_topics_hold),
+    ("no job is lost", queue_model::no_job_is_lost),
+    ("no job has two live leases", queue_model::leases_do_not_overlap),
+    ("each key's jobs keep their order", queue_model::keys_keep_their_order),
+    ("no acknowledged job comes back", queue_model::nothing_acknowledged_returns),
+    ("a transaction takes effect once", queue_model::transactions_take_effect_once),
 ];
 
 /// Those that hold even where acknowledged records may be lost.
@@ -35,7 +41,7 @@ pub fn violations(history: &History) -> Vec<(&'static str, String)> {
     validators.filter_map(|(name, check)| Some((*name, check(history).err()?))).collect()
 }
 
-fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
+pub(super) fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
     faults.next().map_or(Ok(()), Err)
 }
 

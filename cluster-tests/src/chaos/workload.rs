@@ -18,6 +18,7 @@ use super::history::{Append, Fate, Find, History, KEYS, Read, Value};
 use super::kafka::{Dial, KafkaClient};
 use super::lifecycle::Lifecycle;
 use super::pace::Pace;
+use super::workers::Workers;
 use crate::PATIENCE;
 use crate::grpc::{self, Log};
 
@@ -110,6 +111,15 @@ impl Workload {
             let life = Lifecycle { shared, number, rng: rng(13 + number as u64) };
             writers.spawn(clients.clone().must_succeed(life.run()));
         }
+        let workers = || Workers {
+            shared: Applications { client: client(), ..applications.clone() },
+            began: clients.began,
+        };
+        writers.spawn(clients.clone().must_succeed(workers().produce(rng(15))));
+        writers.spawn(clients.clone().must_succeed(workers().work_beside_retention(rng(16))));
+        for number in 17..=19 {
+            writers.spawn(clients.clone().must_succeed(workers().work(rng(number))));
+        }
         Self { clients, applications, writers, readers }
     }
 
@@ -133,6 +143,10 @@ impl Workload {
         let concluded = self.clients.clone().must_succeed(self.applications.conclude());
         if !self.clients.load.may_lose_records && timeout(PATIENCE, concluded).await.is_err() {
             self.clients.complain("a delayed batch never came");
+        }
+        let workers = Workers { shared: self.applications.clone(), began: self.clients.began };
+        if timeout(PATIENCE, self.clients.clone().must_succeed(workers.conclude())).await.is_err() {
+            self.clients.complain("a subscription was never drained");
         }
         for number in 0..2 {
             let life = Lifecycle {

@@ -315,3 +315,38 @@ async fn data_and_keys_are_private_to_their_owner() {
         paths.extend(fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path()));
     }
 }
+
+#[tokio::test]
+async fn a_subscription_needs_the_right_to_read_and_gives_no_other() {
+    use cluster_tests::queue::{settlement, subscription};
+    use raftlog_client::{Action, Transaction};
+
+    let cluster = start(1).await;
+    let [writer, reader] = [WRITER, READER].map(|token| client(&cluster, 0, Some(token)));
+    let (topic, no_wait) = ("orders.eu", std::time::Duration::ZERO);
+    writer.producer(topic).unwrap().send(record("a")).await.unwrap().await.unwrap();
+    let held = reader.receive(topic, "s", 1, no_wait).await.unwrap().remove(0);
+
+    let elsewhere =
+        subscription(|it| (it.topic, it.dead_letter_topic) = (topic.into(), "payroll".into()));
+    let invoice =
+        Transaction::new().append("orders.billed", vec![record("b")]).ack(held.lease.clone());
+    let refusals = [
+        writer.receive(topic, "s", 1, no_wait).await.err(),
+        writer.settle(vec![settlement(&held, Action::Ack)]).await.err(),
+        writer.describe_subscription(topic, "s").await.err(),
+        writer.reset_subscription(topic, "s", None, Start::Oldest).await.err(),
+        writer.redrive(topic, "s").await.err(),
+        writer.transact(invoice.clone()).await.err(),
+        reader.transact(invoice).await.err(),
+        reader.put_subscription(elsewhere).await.err(),
+        reader.delete_subscription(topic, "s").await.err(),
+    ];
+    assert_eq!(refusals.map(|it| it?.reason()), [Some(Reason::PermissionDenied); 9]);
+    assert_eq!(writer.subscriptions(None).await.unwrap(), []);
+    assert_eq!(reader.subscriptions(None).await.unwrap()[0].in_flight, 1);
+    for (token, is_named) in [(WRITER, false), (READER, true)] {
+        let (metrics, _) = https(&cluster, "/metrics", Some(token)).await;
+        assert_eq!(metrics.contains("subscription=\"s\""), is_named);
+    }
+}

@@ -2,12 +2,12 @@
 
 use std::process::{Command, Stdio};
 
-use cluster_tests::build_simulation;
+use cluster_tests::build_example;
 use serde_json::Value;
 
 #[test]
 fn a_seed_gives_the_same_history_each_time_and_another_seed_does_not() {
-    let simulation = build_simulation();
+    let simulation = build_example("simulate");
     let start = |seed| {
         let mut command = Command::new(&simulation);
         command.args(["--seed", seed, "--json"]).stdout(Stdio::piped()).spawn().unwrap()

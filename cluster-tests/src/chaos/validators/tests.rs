@@ -1,6 +1,9 @@
 //! Each validator fails on a bad history.
 
+use raftlog_client::Action;
+
 use super::super::history::{Delivery, Read};
+use super::super::queue_model::{Lease, Queue, Said};
 use super::*;
 
 fn value(serial: u64) -> Value {
@@ -36,11 +39,35 @@ fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
         due_ms: vec![50],
         deliveries: vec![Delivery { serial: 0, timestamp_ms: 50, seen_ms: 51 }],
         delayed_end: 1,
+        queue: good_queue(),
         ..History::default()
     };
     spoil(&mut history);
     let found = violations(&history);
     assert!(found.iter().map(|(name, _)| name).eq(expected), "{found:#?}");
+}
+
+/// Jobs 0 and 8 share a key. The first is retried and then done, and job 1 is a dead letter.
+fn good_queue() -> Queue {
+    let during = |ms| Duration::from_millis(ms)..Duration::from_millis(ms + 5);
+    let lease = |job, attempt, ms, action| {
+        let said = vec![Said { action, during: during(ms + 10), has_counted: true }];
+        Lease { job, attempt, during: during(ms), said }
+    };
+    let leases = vec![
+        lease(0, 1, 0, Some(Action::Retry)),
+        lease(0, 2, 20, None),
+        lease(8, 1, 40, Some(Action::Ack)),
+        lease(1, 1, 0, Some(Action::Reject)),
+    ];
+    Queue {
+        is_set_up: true,
+        jobs: vec![0, 1, 8],
+        leases,
+        done: vec![0],
+        dead: vec![1],
+        redriven: vec![1],
+    }
 }
 
 fn everywhere(history: &mut History, change: impl Fn(&mut Vec<(u64, Value)>)) {
@@ -170,4 +197,18 @@ fn a_look_up_that_misses_doubles_or_confuses_records_is_caught() {
     breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.push((1, value(11))));
     breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.push((0, value(10))));
     breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.insert(0, (3, value(27))));
+}
+
+#[test]
+fn each_broken_promise_of_a_subscription_is_caught() {
+    let seconds = |start| Duration::from_secs(start)..Duration::from_secs(start + 1);
+    breaks(&[VALIDATORS[14].0], |it| it.queue.jobs.push(3));
+    breaks(&[VALIDATORS[14].0], |it| it.queue.redriven.clear());
+    breaks(&[VALIDATORS[15].0], |it| it.queue.leases[0].said.clear());
+    breaks(&[VALIDATORS[16].0], |it| it.queue.leases[1].said[0].during = seconds(1));
+    breaks(&[VALIDATORS[17].0], |it| {
+        it.queue.leases.push(Lease { job: 8, attempt: 2, during: seconds(1), said: Vec::new() });
+    });
+    breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(0));
+    breaks(&[VALIDATORS[18].0], |it| it.queue.done.clear());
 }

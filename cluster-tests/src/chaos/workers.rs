@@ -1,0 +1,218 @@
+//! A producer of jobs, and workers that settle them in every way, late and not at all.
+
+use std::time::{Duration, Instant};
+
+use raftlog_client::{
+    Action, Client, Delivery, Error, Reason, Record, Start, Subscription, TopicSettings,
+    Transaction, partition_name,
+};
+use raftlog_proto::message;
+use rand::RngExt;
+use rand::rngs::StdRng;
+use tokio::time::sleep;
+
+use super::applications::{Applications, DELAYED, number};
+use super::queue_model::{LEASE, Lease, Said, key_of};
+use crate::grpc::record;
+use crate::queue::settlement;
+
+const JOBS: &str = "jobs";
+const DONE: &str = "jobs done";
+const DEAD: &str = "jobs dead";
+const NAME: &str = "workers";
+const WAIT: Duration = Duration::from_millis(200);
+
+#[derive(Clone)]
+pub struct Workers {
+    pub shared: Applications,
+    pub began: Instant,
+}
+
+fn serial(delivery: &Delivery) -> usize {
+    number(delivery.record.as_ref().unwrap()) as usize
+}
+
+impl Workers {
+    fn client(&self) -> &Client {
+        &self.shared.client
+    }
+
+    /// The topics keep their records for ever, so that each job can be accounted for.
+    async fn set_up(&self) -> Result<(), Error> {
+        for (topic, partitions) in [(JOBS, 2), (DONE, 1), (DEAD, 1)] {
+            let settings = message(|it: &mut TopicSettings| {
+                (it.partitions, it.max_age_ms) = (Some(partitions), Some(0))
+            });
+            self.client().create_topic(topic, settings).await?;
+        }
+        for topic in [JOBS, DELAYED] {
+            let subscription = message(|it: &mut Subscription| {
+                (it.topic, it.name, it.ordered_by_key) = (topic.into(), NAME.into(), true);
+                (it.lease_ms, it.max_attempts, it.backoff_ms) =
+                    (LEASE.as_millis() as u32, 3, vec![0, 40]);
+                it.dead_letter_topic = if topic == JOBS { DEAD.into() } else { String::new() };
+            });
+            self.client().put_subscription(subscription).await?;
+        }
+        self.shared.history.lock().queue.is_set_up = true;
+        Ok(())
+    }
+
+    pub async fn produce(self, mut rng: StdRng) -> Result<(), Error> {
+        if !self.shared.reaches_version_2(&mut rng).await? {
+            return Ok(());
+        }
+        self.set_up().await?;
+        let producers =
+            [0, 1].map(|number| self.client().producer(&partition_name(JOBS, number)).unwrap());
+        let mut next = 0;
+        while self.shared.pace.goes_on(&mut rng, 40).await {
+            let partition = rng.random_range(0..2);
+            // A job's serial number decides its key, and that its partition.
+            let serials = Vec::from_iter(
+                (next..next + rng.random_range(2..8)).filter(|it| it % 2 == partition),
+            );
+            next = serials[serials.len() - 1] + 1;
+            let job = |&serial: &usize| Record {
+                key: Vec::from_iter(key_of(serial)).into(),
+                ..record(serial.to_string())
+            };
+            producers[partition].send_batch(serials.iter().map(job).collect()).await?.await?;
+            self.shared.history.lock().queue.jobs.extend(serials);
+        }
+        Ok(())
+    }
+
+    async fn goes_on(&self, rng: &mut StdRng) -> bool {
+        while self.shared.pace.goes_on(rng, 10).await {
+            if self.shared.history.lock().queue.is_set_up {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Returns each delivery with its place in the history.
+    async fn receive(&self, max_records: u32) -> Result<Vec<(Delivery, usize)>, Error> {
+        let asked = self.began.elapsed();
+        let deliveries = self.client().receive(JOBS, NAME, max_records, WAIT).await?;
+        let (got, leases) = (self.began.elapsed(), &mut self.shared.history.lock().queue.leases);
+        let note = |it: Delivery| {
+            leases.push(Lease {
+                job: serial(&it),
+                attempt: it.attempt,
+                during: asked..got,
+                said: Vec::new(),
+            });
+            (it, leases.len() - 1)
+        };
+        Ok(deliveries.into_iter().map(note).collect())
+    }
+
+    /// With no action, it acknowledges in a transaction.
+    async fn say(
+        &self,
+        (delivery, place): &(Delivery, usize),
+        action: Option<Action>,
+    ) -> Result<(), Error> {
+        let sent = self.began.elapsed();
+        let has_counted = match action {
+            Some(action) => self.client().settle(vec![settlement(delivery, action)]).await?[0],
+            None => {
+                let done =
+                    Transaction::new().append(DONE, vec![record(serial(delivery).to_string())]);
+                match self.client().transact(done.ack(delivery.lease.clone())).await {
+                    Err(error) if error.reason() == Some(Reason::LeaseLost) => false,
+                    outcome => outcome.map(|_| true)?,
+                }
+            }
+        };
+        let said = Said { action, during: sent..self.began.elapsed(), has_counted };
+        self.shared.history.lock().queue.leases[*place].said.push(said);
+        Ok(())
+    }
+
+    pub async fn work(self, mut rng: StdRng) -> Result<(), Error> {
+        let mut kept = Vec::new();
+        while self.goes_on(&mut rng).await {
+            for lease in self.receive(rng.random_range(1..6)).await? {
+                if rng.random_bool(0.1) {
+                    self.say(&lease, Some(Action::Extend)).await?;
+                }
+                match rng.random_range(0..100) {
+                    0..30 => self.say(&lease, Some(Action::Ack)).await?,
+                    30..70 => self.say(&lease, None).await?,
+                    70..88 => self.say(&lease, Some(Action::Retry)).await?,
+                    88..92 => self.say(&lease, Some(Action::Reject)).await?,
+                    _ => kept.push(lease),
+                }
+            }
+            // By now, its lease has often run out, and the job may be with another worker.
+            if !kept.is_empty() && rng.random_bool(0.2) {
+                let action =
+                    [None, None, Some(Action::Ack), Some(Action::Retry)][rng.random_range(0..4)];
+                self.say(&kept.remove(0), action).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The client crate's worker, on a topic from which retention takes records that it has yet to settle.
+    pub async fn work_beside_retention(self, mut rng: StdRng) -> Result<(), Error> {
+        while self.goes_on(&mut rng).await {
+            let pause = Duration::from_millis(rng.random_range(0..2 * LEASE.as_millis() as u64));
+            let worker = self.client().worker(DELAYED, NAME).with_concurrency(4);
+            worker.run_until(sleep(WAIT), |_| sleep(pause)).await?;
+        }
+        Ok(())
+    }
+
+    async fn is_drained(&self, topic: &str) -> Result<bool, Error> {
+        let it = self.client().describe_subscription(topic, NAME).await?;
+        Ok(it.backlog + it.in_flight + it.retrying == 0)
+    }
+
+    /// Acknowledges all that is left, and returns those records.
+    async fn drain(&self, topic: &str) -> Result<Vec<usize>, Error> {
+        let mut serials = Vec::new();
+        while !self.is_drained(topic).await? {
+            let deliveries = self.client().receive(topic, NAME, 100, WAIT).await?;
+            serials.extend(deliveries.iter().map(serial));
+            self.client()
+                .settle(deliveries.iter().map(|it| settlement(it, Action::Ack)).collect())
+                .await?;
+        }
+        Ok(serials)
+    }
+
+    async fn read_all(&self, topic: &str) -> Result<Vec<usize>, Error> {
+        let mut serials = Vec::new();
+        loop {
+            let page = self.client().read(topic, Start::Offset(serials.len() as u64), 0).await?;
+            if page.records.is_empty() {
+                return Ok(serials);
+            }
+            serials.extend(page.records.iter().map(|it| number(it) as usize));
+        }
+    }
+
+    /// Finishes the work, and then redrives the dead letters. Call it once the faults have ended.
+    pub async fn conclude(self) -> Result<(), Error> {
+        if !self.shared.history.lock().queue.is_set_up {
+            return Ok(());
+        }
+        while !self.is_drained(JOBS).await? {
+            let leases = self.receive(100).await?;
+            futures_util::future::try_join_all(
+                leases.iter().map(|it| self.say(it, Some(Action::Ack))),
+            )
+            .await?;
+        }
+        let (done, dead) = (self.read_all(DONE).await?, self.read_all(DEAD).await?);
+        self.client().redrive(JOBS, NAME).await?;
+        let (redriven, _) = tokio::try_join!(self.drain(JOBS), self.drain(DELAYED))?;
+        let queue = &mut self.shared.history.lock().queue;
+        (queue.done, queue.dead, queue.redriven) = (done, dead, redriven);
+        Ok(())
+    }
+}

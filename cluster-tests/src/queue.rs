@@ -1,0 +1,65 @@
+//! A subscription `s` of the topic `t`, one call at a time.
+
+use std::time::Duration;
+
+use raftlog_client::{
+    Action, Client, Delivery, Record, Settlement, Subscription, SubscriptionDetails,
+};
+use raftlog_proto::message;
+
+use crate::{grpc, wait_for};
+
+pub struct Queue(pub Client);
+
+impl Queue {
+    pub async fn put(client: Client, configure: impl FnOnce(&mut Subscription)) -> Self {
+        client.put_subscription(subscription(configure)).await.unwrap();
+        Self(client)
+    }
+
+    /// A record for each word. One such as `a1` has the key `a`.
+    pub async fn append(&self, words: &str) {
+        let record = |word: &str| grpc::keyed(word.trim_end_matches(char::is_numeric), word);
+        self.append_records(words.split(' ').map(record).collect()).await;
+    }
+
+    pub async fn append_records(&self, records: Vec<Record>) {
+        self.0.producer("t").unwrap().send_batch(records).await.unwrap().await.unwrap();
+    }
+
+    /// What there is now.
+    pub async fn take(&self, max_records: u32) -> Vec<Delivery> {
+        self.0.receive("t", "s", max_records, Duration::ZERO).await.unwrap()
+    }
+
+    /// Waits until there is something.
+    pub async fn next(&self, max_records: u32) -> Vec<Delivery> {
+        let receive =
+            async || self.0.receive("t", "s", max_records, Duration::from_secs(1)).await.unwrap();
+        wait_for("a delivery", async || Some(receive().await).filter(|it| !it.is_empty())).await
+    }
+
+    pub async fn settle(&self, deliveries: &[Delivery], action: Action) -> Vec<bool> {
+        self.0.settle(deliveries.iter().map(|it| settlement(it, action)).collect()).await.unwrap()
+    }
+
+    pub async fn details(&self) -> SubscriptionDetails {
+        self.0.describe_subscription("t", "s").await.unwrap()
+    }
+}
+
+pub fn subscription(configure: impl FnOnce(&mut Subscription)) -> Subscription {
+    message(|it: &mut Subscription| {
+        (it.topic, it.name) = ("t".into(), "s".into());
+        configure(it);
+    })
+}
+
+pub fn settlement(delivery: &Delivery, action: Action) -> Settlement {
+    message(|it: &mut Settlement| (it.lease, it.action) = (delivery.lease.clone(), action.into()))
+}
+
+/// The values, as [`Queue::append`] takes them.
+pub fn words(deliveries: &[Delivery]) -> String {
+    grpc::words(&Vec::from_iter(deliveries.iter().flat_map(|it| it.record.clone())))
+}

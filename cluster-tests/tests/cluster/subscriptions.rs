@@ -1,0 +1,332 @@
+//! Leases, order by key, dead letters, and managing subscriptions.
+
+use std::time::Duration;
+
+use cluster_tests::grpc::{self, keyed};
+use cluster_tests::queue::{Queue, settlement, subscription, words};
+use cluster_tests::{Cluster, PATIENCE, raftlog, run, wait_until};
+use raftlog_client::Action::{Ack, Extend, Reject, Retry, Unspecified};
+use raftlog_client::{
+    Header, ORDER_KEY_HEADER, Reason, Record, Start, Subscription, SubscriptionStart,
+};
+
+const HOUR_MS: u32 = 3_600_000;
+
+async fn start(size: usize, configure: impl FnOnce(&mut Subscription)) -> (Cluster, Queue) {
+    let cluster = Cluster::of(size).start().await;
+    let with_long_leases = |it: &mut Subscription| {
+        (it.lease_ms, it.backoff_ms) = (HOUR_MS, vec![0]);
+        configure(it);
+    };
+    let queue = Queue::put(cluster.client(), with_long_leases).await;
+    (cluster, queue)
+}
+
+#[tokio::test]
+async fn workers_on_all_nodes_share_a_topic_that_did_not_exist() {
+    let cluster = Cluster::of(3).start().await;
+    let receive = async |node: usize| {
+        cluster.nodes[node].client().receive("t", "s", 2, PATIENCE).await.unwrap()
+    };
+    let queue = Queue(cluster.client());
+    let (a, b, c, ()) =
+        tokio::join!(receive(0), receive(1), receive(2), queue.append("0 1 2 3 4 5"));
+    let mut hands = [words(&a), words(&b), words(&c)];
+    hands.sort();
+    assert_eq!(hands, ["0 1", "2 3", "4 5"]);
+    assert_eq!(Queue(cluster.nodes[1].client()).settle(&[a, c].concat(), Ack).await, [true; 4]);
+    let details = queue.details().await;
+    assert_eq!(
+        (details.backlog, details.in_flight, details.settings.unwrap().max_attempts),
+        (0, 2, 17)
+    );
+}
+
+#[tokio::test]
+async fn leases_attempts_and_acknowledgements_outlive_a_failover_and_a_restart() {
+    let (mut cluster, queue) = start(3, |_| {}).await;
+    queue.append("done held retried fresh").await;
+    let first = queue.take(3).await;
+    queue.settle(&first[..1], Ack).await;
+    queue.settle(&first[2..], Retry).await;
+    let leader = cluster.leader().await;
+    cluster.nodes[leader].kill();
+    let second = queue.take(1).await;
+    assert_eq!((words(&second), second[0].attempt), ("retried".into(), 2));
+
+    cluster
+        .nodes
+        .iter_mut()
+        .filter_map(|node| node.is_running().then_some(node))
+        .for_each(|node| node.kill());
+    cluster.start_all().await;
+    assert_eq!(words(&queue.take(10).await), "fresh");
+    assert_eq!(queue.settle(&first, Extend).await, [false, true, false]);
+}
+
+#[tokio::test]
+async fn a_keys_records_go_out_one_at_a_time_through_retries_and_a_failover() {
+    let (mut cluster, queue) = start(3, |it| it.ordered_by_key = true).await;
+    queue.append("a1 a2 b1 1 2 b2").await;
+    let first = queue.take(10).await;
+    assert_eq!(words(&first), "a1 b1 1 2");
+    queue.settle(&first[..1], Retry).await;
+    queue.settle(&first[1..], Ack).await;
+    queue.append(&Vec::from_iter((3..30).map(|it| format!("a{it}"))).join(" ")).await;
+    let mut held = queue.take(10).await;
+    assert_eq!(words(&held), "a1 b2");
+
+    for number in 2..30 {
+        if number == 15 {
+            let leader = cluster.leader().await;
+            cluster.nodes[leader].kill();
+        }
+        queue.settle(&held, Ack).await;
+        held = queue.take(10).await;
+        assert_eq!(words(&held), format!("a{number}"));
+    }
+}
+
+#[tokio::test]
+async fn a_stuck_key_blocks_only_itself_and_is_named() {
+    let (cluster, queue) =
+        start(1, |it| (it.ordered_by_key, it.backoff_ms) = (true, vec![HOUR_MS])).await;
+    for _ in 0..10 {
+        queue.append_records(vec![keyed("stuck", "x".repeat(200)); 10_000]).await;
+    }
+    queue.append("b1").await;
+    let mut failed = settlement(&queue.take(1).await[0], Retry);
+    failed.reason = "no \x1b[31mfunds".into();
+    queue.0.settle(vec![failed]).await.unwrap();
+    assert_eq!(words(&queue.next(10).await), "b1");
+
+    let described = cluster.run("subscription describe t s --json", "").await.json();
+    let stuck = serde_json::json!([{
+        "key": "stuck", "partition": 0, "offset": 0, "attempts": 1, "reason": "no \x1b[31mfunds", "waiting": 99_999,
+    }]);
+    assert_eq!((&described["stuck_keys"], &described["backlog"]), (&stuck, &99_999.into()));
+    let text = cluster.run("subscription describe t s", "").await.ok();
+    assert!(text.contains("\"stuck\"") && !text.contains('\x1b'), "{text}");
+    cluster.run("topic update t --partitions 2", "").await.assert_failed(1, "ordered by key");
+}
+
+#[tokio::test]
+async fn a_header_orders_records_in_any_subscription_and_tags_select_them() {
+    let (_cluster, queue) = start(1, |it| it.tags = vec!["paid".into(), "new".into()]).await;
+    let order = Header { name: ORDER_KEY_HEADER.into(), value: "k".into() };
+    let record = |value, tag: &str| Record {
+        tag: tag.into(),
+        headers: vec![order.clone()],
+        ..grpc::record(value)
+    };
+    queue.append_records(vec![record("1", "new"), record("2", "other"), record("3", "paid")]).await;
+    for expected in ["1", "3", ""] {
+        let held = queue.take(10).await;
+        assert_eq!(words(&held), expected);
+        queue.settle(&held, Ack).await;
+    }
+}
+
+#[tokio::test]
+async fn dead_letters_name_their_origin_and_are_redriven_to_one_subscription() {
+    let (cluster, queue) = start(1, |it| it.max_attempts = 2).await;
+    queue
+        .0
+        .put_subscription(subscription(|it| {
+            (it.name, it.dead_letter_topic) = ("other".into(), "t.s.dead".into())
+        }))
+        .await
+        .unwrap();
+    queue.append("fine failing").await;
+    let first = queue.take(2).await;
+    queue.settle(&first[..1], Ack).await;
+    queue.settle(&first[1..], Retry).await;
+    let mut last = settlement(&queue.take(1).await[0], Retry);
+    last.reason = "no stock".into();
+    queue.0.settle(vec![last]).await.unwrap();
+    queue.settle(&queue.0.receive("t", "other", 2, Duration::ZERO).await.unwrap(), Reject).await;
+
+    let dead = cluster.nodes[0].records("t.s.dead").await;
+    assert_eq!(grpc::words(&dead), "failing fine failing");
+    let headers = dead[0].record.iter().flat_map(|it| &it.headers);
+    let headers = Vec::from_iter(headers.map(|it| {
+        format!(
+            "{}={}",
+            it.name.trim_start_matches("raftlog:dead-"),
+            String::from_utf8_lossy(&it.value)
+        )
+    }));
+    assert_eq!(
+        headers,
+        ["topic=t", "partition=0", "offset=1", "subscription=s", "attempts=2", "reason=no stock"]
+    );
+    let gauge = r#"raftlog_subscription_dead_letters{subscription="s",topic="t"}"#;
+    assert_eq!(cluster.nodes[0].metric(gauge).await, Some(1.0));
+
+    assert_eq!(queue.0.redrive("t", "s").await.unwrap(), 1);
+    let again = queue.take(10).await;
+    let stored = again[0].record.clone().unwrap();
+    assert_eq!((again.len(), again[0].attempt, stored.offset), (1, 1, 1));
+    assert_eq!(stored.record, first[1].record.clone().unwrap().record);
+    assert_eq!(queue.0.redrive("t", "s").await.unwrap(), 0);
+    assert_eq!(queue.take(10).await, []);
+    assert_eq!(queue.0.receive("t", "other", 2, Duration::ZERO).await.unwrap(), []);
+    assert_eq!(queue.0.describe_topic("t").await.unwrap().end_offset, 2);
+}
+
+#[tokio::test]
+async fn a_record_that_kills_its_workers_dies_alone() {
+    let (cluster, queue) = start(1, |it| (it.lease_ms, it.max_attempts) = (100, 1)).await;
+    queue.append("a poison b").await;
+    assert_eq!(queue.take(10).await.len(), 3);
+    queue
+        .0
+        .put_subscription(subscription(|it| (it.lease_ms, it.max_attempts) = (HOUR_MS, 1)))
+        .await
+        .unwrap();
+    for expected in ["a", "poison", "b"] {
+        let held = queue.next(10).await;
+        assert_eq!((words(&held), held[0].is_suspect), (expected.into(), true));
+        let mut settlement = settlement(&held[0], if expected == "poison" { Extend } else { Ack });
+        settlement.duration_ms = Some(100);
+        queue.0.settle(vec![settlement]).await.unwrap();
+    }
+    wait_until("the dead letter", async || queue.details().await.dead_letters == 1).await;
+    assert_eq!(grpc::words(&cluster.nodes[0].records("t.s.dead").await), "poison");
+}
+
+#[tokio::test]
+async fn a_lease_that_is_made_up_or_from_before_a_reset_changes_nothing() {
+    let (cluster, queue) = start(1, |_| {}).await;
+    queue.append("a b").await;
+    let held = queue.take(1).await;
+    let mut forged = Vec::new();
+    for at in 0..=held[0].lease.len() {
+        let mut lease = held[0].lease.to_vec();
+        lease.get_mut(at).map(|byte| *byte ^= 1).unwrap_or_else(|| lease.clear());
+        forged.push_mut(held[0].clone()).lease = lease.into();
+    }
+    assert!(!queue.settle(&forged, Ack).await.contains(&true));
+    let refusal = queue.0.settle(vec![settlement(&held[0], Unspecified)]).await.unwrap_err();
+    assert_eq!(refusal.reason(), Some(Reason::InvalidRequest));
+
+    cluster
+        .run("subscription reset t s --to earliest", "no")
+        .await
+        .assert_failed(1, "not confirmed");
+    cluster.run("subscription reset t s --to earliest --yes", "").await.ok();
+    assert_eq!(words(&queue.take(1).await), "a");
+    assert_eq!(queue.settle(&held, Ack).await, [false]);
+    assert_eq!(queue.details().await.in_flight, 1);
+}
+
+#[tokio::test]
+async fn a_deleted_subscription_stops_its_workers_until_it_is_put_again() {
+    let (cluster, queue) = start(3, |_| {}).await;
+    queue.append("a").await;
+    let held = queue.take(1).await;
+    let (waited, deleted) = tokio::join!(
+        queue.0.receive("t", "s", 1, PATIENCE),
+        cluster.run("subscription delete t s --yes", "")
+    );
+    deleted.ok();
+    assert_eq!(waited.unwrap_err().reason(), Some(Reason::SubscriptionNotFound));
+    assert_eq!(cluster.run("subscription list --json", "").await.json(), serde_json::json!([]));
+
+    let queue =
+        Queue::put(queue.0, |it| it.start = Some(SubscriptionStart::StartAtLatest(true))).await;
+    queue.append("b").await;
+    assert_eq!(
+        (queue.settle(&held, Ack).await, words(&queue.take(9).await)),
+        (vec![false], "b".into())
+    );
+}
+
+#[tokio::test]
+async fn records_that_are_removed_unsettled_are_counted_and_hold_nothing_up() {
+    let (cluster, queue) = start(1, |it| it.ordered_by_key = true).await;
+    queue.append("a1 a2 b1 b2 c1 c2 d1").await;
+    let held = queue.take(3).await;
+    assert_eq!(words(&held), "a1 b1 c1");
+    queue.settle(&held[..2], Retry).await;
+    queue.settle(&held[2..], Reject).await;
+    queue.0.truncate_topic("t", None, 1).await.unwrap();
+    for key in ["b", "c"] {
+        queue.0.erase_key("t", key).await.unwrap();
+    }
+    assert_eq!(queue.0.read("t.s.dead", Start::Oldest, 0).await.unwrap().records, []);
+    let rest = [queue.take(10).await, queue.take(10).await].concat();
+    assert_eq!((words(&rest), queue.details().await.missed), ("d1 a2".into(), 4));
+
+    queue.0.delete_topic("t").await.unwrap();
+    queue.append("a3").await;
+    assert_eq!((words(&queue.take(10).await), queue.details().await.missed), ("a3".into(), 6));
+    let status = cluster.run("status", "").await.ok();
+    assert!(
+        status.contains("removed before 1 subscription had settled")
+            && status.contains("IN FLIGHT"),
+        "{status}"
+    );
+}
+
+#[tokio::test]
+async fn a_subscription_at_its_limit_says_so_and_goes_on_once_records_are_settled() {
+    let (cluster, queue) = start(1, |_| {}).await;
+    let mut last = Vec::new();
+    for _ in 0..10 {
+        queue.append_records(vec![Record::default(); 10_000]).await;
+        for _ in 0..10 {
+            last = queue.take(u32::MAX).await;
+            assert_eq!(last.len(), 1000);
+        }
+    }
+    queue.append("a b").await;
+    assert!(queue.take(10).await.is_empty() && queue.details().await.is_full);
+    assert!(
+        cluster.client().status().await.unwrap().verdict.contains("limit of unsettled records")
+    );
+    queue.settle(&last[..1], Ack).await;
+    assert_eq!(words(&queue.take(10).await), "a");
+}
+
+#[tokio::test]
+async fn bad_settings_are_refused_with_their_cause() {
+    let (cluster, _) = start(1, |_| {}).await;
+    cluster
+        .run("subscription create t.s.dead back --dead-letter-topic t", "")
+        .await
+        .assert_failed(1, "fail for ever");
+    for (flags, cause) in [
+        ("--lease 99ms", "from 100 ms to 12 h"),
+        ("--backoff 1s,31d", "backoff_ms"),
+        ("--dead-letter-topic t", "fail for ever"),
+        ("--ordered-by-key", "cannot be changed"),
+    ] {
+        cluster.run(&format!("subscription create t s {flags}"), "").await.assert_failed(1, cause);
+    }
+    cluster
+        .run("subscription redrive t absent", "")
+        .await
+        .assert_failed(1, "no subscription \"absent\"");
+}
+
+#[tokio::test]
+async fn a_restored_cluster_goes_on_where_the_backup_was_and_knows_no_old_lease() {
+    let (cluster, queue) = start(1, |it| it.ordered_by_key = true).await;
+    queue.append("a1 b1 c1 b2 d1").await;
+    let held = queue.take(3).await;
+    queue.settle(&held[..1], Ack).await;
+    queue.settle(&held[1..2], Retry).await;
+    let backup = cluster.run("backup -", "").await.stdout;
+
+    let mut restored = Cluster::of(1).build();
+    run(raftlog().args(["restore", "-", "--data-dir"]).arg(&restored.nodes[0].data_dir), &backup)
+        .await
+        .ok();
+    restored.nodes[0].founders.clear();
+    restored.start_all().await;
+    let queue = Queue(restored.client());
+    assert_eq!(queue.settle(&held[2..], Ack).await, [false]);
+    let again = queue.take(10).await;
+    assert_eq!((words(&again), again[0].attempt), ("b1 d1".into(), 2));
+}

@@ -91,6 +91,10 @@ tests:
       - {series: 'raftlog_follower_differs', values: 1x10}
       - {series: 'raftlog_cleaner_short_of_room', values: 1x10}
       - {series: 'raftlog_certificate_valid_seconds', values: 2000000x10}
+      - {series: 'raftlog_subscription_oldest_age_seconds', values: 1000x10}
+      - {series: 'raftlog_subscription_dead_letters', values: 1x10}
+      - {series: 'raftlog_subscription_missed_records', values: 0+1x10}
+      - {series: 'raftlog_subscription_is_full', values: 1x10}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 10m
@@ -103,3 +107,7 @@ tests:
           - {labels: '{alertname="RaftlogDamageNotRepaired"}', value: 1}
           - {labels: '{alertname="RaftlogReplicasDiffer"}', value: 1}
           - {labels: '{alertname="RaftlogCertificateExpiresSoon"}', value: 1}
+          - {labels: '{alertname="RaftlogSubscriptionFallsBehind"}', value: 1}
+          - {labels: '{alertname="RaftlogSubscriptionHasDeadLetters"}', value: 1}
+          - {labels: '{alertname="RaftlogSubscriptionMissesRecords"}', value: 1}
+          - {labels: '{alertname="RaftlogSubscriptionIsFull"}', value: 1}

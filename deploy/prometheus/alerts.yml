@@ -84,3 +84,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The certificate of {{ $labels.instance }} expires within 30 days"
+      - alert: RaftlogSubscriptionFallsBehind
+        expr: max by (topic, subscription) (raftlog_subscription_oldest_age_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subscription }} of {{ $labels.topic }} has left a record unsettled for over 15 minutes"
+      - alert: RaftlogSubscriptionHasDeadLetters
+        expr: max by (topic, subscription) (raftlog_subscription_dead_letters) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subscription }} of {{ $labels.topic }} has dead letters: read them, and redrive"
+      - alert: RaftlogSubscriptionMissesRecords
+        expr: max by (topic, subscription) (delta(raftlog_subscription_missed_records[1h])) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "Records were removed before {{ $labels.subscription }} of {{ $labels.topic }} had settled them"
+      - alert: RaftlogSubscriptionIsFull
+        expr: max by (topic, subscription) (raftlog_subscription_is_full) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subscription }} of {{ $labels.topic }} takes no new record until some are settled"

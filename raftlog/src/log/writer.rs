@@ -131,11 +131,11 @@ fn write_entries(
     active: &mut ActiveSegment,
     mut entries: &[&Entry],
 ) -> Result<Vec<Span>> {
-    let (committed, to_roll, starts) = {
+    let (committed, to_roll, starts, readable) = {
         let mut state = shared.state.lock();
         let last = entries.last().map(|entry| entry.id.index);
         let starts = Vec::from_iter(state.segment_starts.extract_if(.., |it| Some(*it) <= last));
-        (state.committed, state.to_roll, starts)
+        (state.committed, state.to_roll, starts, state.slots.last().map(|slot| slot.extent))
     };
     let limit = shared.options.segment_bytes as usize - HEADER_BYTES;
     let fitting = |start: Position, entries: &[&Entry]| {
@@ -161,7 +161,17 @@ fn write_entries(
                 let extent = Extent { label, first: last.index, last, end: FIRST_FRAME };
                 let (synced, prezeroer) = (AtomicU32::new(FIRST_FRAME.0), Prezeroer::default());
                 let open = OpenSegment { file, segment, synced, prezeroer };
-                (Arc::new(open), extent, full)
+                // The manifest must leave out a last marker, as readers and repairs do. Otherwise a
+                // repaired file would be shorter than the manifest says.
+                let sealed = full.map(|(before, end)| {
+                    (
+                        before,
+                        readable
+                            .filter(|it| (it.label, it.last) == (end.label, end.last))
+                            .unwrap_or(end),
+                    )
+                });
+                (Arc::new(open), extent, sealed)
             }
         };
         let (now, later) = entries.split_at(fitting(extent.end, entries));

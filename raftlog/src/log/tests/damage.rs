@@ -85,6 +85,21 @@ fn damage_is_never_served_spoils_no_other_entry_and_can_be_repaired_for_good() {
 }
 
 #[test]
+fn a_segment_that_ended_in_a_marker_is_whole_after_its_repair() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = DataDir::open(root.path()).unwrap();
+    let log = CommitLog::open(&dir, options()).unwrap();
+    append(&log, &entries(1, 0..7));
+    wait_for_marker(&log);
+    append(&log, &entries(1, 7..10));
+    repair(&log, 0);
+    log.close().unwrap();
+    let segments = Inspection::of(&dir).unwrap().segments;
+    assert_eq!(segments.len(), 2);
+    segments[0].check_file().unwrap();
+}
+
+#[test]
 fn a_rewrite_with_other_entries_is_refused() {
     let (_root, dir) = stopped(true);
     let log = CommitLog::open(&dir, options()).unwrap();

@@ -10,7 +10,7 @@ FROM scratch AS prebuilt
 COPY --chown=65532:65532 deploy/image/ /
 COPY deploy/raftlog /raftlog
 USER 65532:65532
-EXPOSE 7400 7500 7600 7700
+EXPOSE 7400 7500 7600 7700 7800
 ENTRYPOINT ["/raftlog"]
 
 FROM rust:1.95-bookworm AS builder
@@ -22,5 +22,5 @@ FROM scratch
 COPY --chown=65532:65532 deploy/image/ /
 COPY --from=builder /source/target/release/raftlog /raftlog
 USER 65532:65532
-EXPOSE 7400 7500 7600 7700
+EXPOSE 7400 7500 7600 7700 7800
 ENTRYPOINT ["/raftlog"]

@@ -9,6 +9,7 @@ x-settings: &settings
   RAFTLOG_PEER_LISTEN: 0.0.0.0:7500
   RAFTLOG_HTTP_LISTEN: 0.0.0.0:7600
   RAFTLOG_KAFKA_LISTEN: 0.0.0.0:7700
+  RAFTLOG_ROCKETMQ_LISTEN: 0.0.0.0:7800
   RAFTLOG_CLUSTER: n1=n1:7500,n2=n2:7500,n3=n3:7500
   RAFTLOG_TLS_CA: /secrets/ca.pem
   RAFTLOG_AUTH_TOKENS: /secrets/tokens.toml
@@ -60,6 +61,7 @@ services:
       - "${RAFTLOG_HOST:-127.0.0.1}:7400:7400"
       - "${RAFTLOG_HOST:-127.0.0.1}:7600:7600"
       - "${RAFTLOG_HOST:-127.0.0.1}:7700:7700"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7800:7800"
     volumes: ["n1:/data", "secrets:/secrets:ro"]
 
   n2:
@@ -75,6 +77,7 @@ services:
       - "${RAFTLOG_HOST:-127.0.0.1}:7401:7400"
       - "${RAFTLOG_HOST:-127.0.0.1}:7601:7600"
       - "${RAFTLOG_HOST:-127.0.0.1}:7701:7700"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7801:7800"
     volumes: ["n2:/data", "secrets:/secrets:ro"]
 
   n3:
@@ -90,6 +93,7 @@ services:
       - "${RAFTLOG_HOST:-127.0.0.1}:7402:7400"
       - "${RAFTLOG_HOST:-127.0.0.1}:7602:7600"
       - "${RAFTLOG_HOST:-127.0.0.1}:7702:7700"
+      - "${RAFTLOG_HOST:-127.0.0.1}:7802:7800"
     volumes: ["n3:/data", "secrets:/secrets:ro"]
 
 volumes:

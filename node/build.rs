@@ -1,4 +1,4 @@
-//! Generates what only the node needs: its stored messages, the peer protocol, and its servers of
+//! Generates what only the node needs: its stored messages, the peer protocol, RocketMQ's messages, and its servers of
 //! the public API. The public messages themselves come from `raftlog-proto`.
 
 use std::path::PathBuf;
@@ -22,6 +22,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         || tonic_prost_build::configure().extern_path(".raftlog.v1", "::raftlog_proto::v1");
 
     builder().bytes(".").compile_fds(protox::compile(["stored.proto", "peer.proto"], INCLUDES)?)?;
+
+    let messages_only = builder().build_client(false).build_server(false);
+    messages_only
+        .bytes(".")
+        .btree_map(".")
+        .compile_fds(protox::compile(["rocketmq.proto"], INCLUDES)?)?;
 
     let mut public = protox::compile(PUBLIC, INCLUDES)?;
     let mut paths = Vec::new();

@@ -16,7 +16,8 @@ const LEVELS: &[&[&str]] = &[
     &["shard"],
     &["cluster"],
     &["broker"],
-    &["frontend/grpc", "frontend/http", "frontend/kafka", "frontend/peer"],
+    &["frontend/calls"],
+    &["frontend/grpc", "frontend/http", "frontend/kafka", "frontend/peer", "frontend/rocketmq"],
     &["server"],
     &["cli", "simulation"],
 ];

@@ -9,10 +9,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 pub use tls::{PEER_NAME, Tls, is_peer};
 pub use tokens::{Caller, Right};
 use tokens::{Grant, Tokens};
+use tokio_rustls::TlsAcceptor;
 
 use crate::config::Secrets;
 use crate::config::sources::read_text;
@@ -23,6 +24,7 @@ use crate::types::error::Error;
 pub struct Security {
     tls: RwLock<Option<Arc<Tls>>>,
     tokens: RwLock<Option<Tokens>>,
+    throwaway_tls: Mutex<Option<TlsAcceptor>>,
 }
 
 /// What one caller may do at one moment. With no grant, it may do everything.
@@ -32,12 +34,16 @@ impl Security {
     /// Blocks.
     pub fn load(secrets: &Secrets) -> Result<Self> {
         let tokens = secrets.tokens.as_deref().map(Tokens::load).transpose()?;
-        Ok(Self { tls: Tls::load(secrets)?.map(Arc::new).into(), tokens: tokens.into() })
+        Ok(Self {
+            tls: Tls::load(secrets)?.map(Arc::new).into(),
+            tokens: tokens.into(),
+            ..Self::default()
+        })
     }
 
     /// Replaces all or nothing. Connections that are open keep their certificates. Blocks.
     pub fn reload(&self, secrets: &Secrets) -> Result<()> {
-        let Self { tls, tokens } = Self::load(secrets)?;
+        let Self { tls, tokens, .. } = Self::load(secrets)?;
         let tls = tls.into_inner();
         let tokens = tokens.into_inner();
         ensure!(tls.is_some() == self.tls().is_some(), "turning TLS on or off takes a restart");
@@ -52,6 +58,22 @@ impl Security {
 
     pub fn tls(&self) -> Option<Arc<Tls>> {
         self.tls.read().clone()
+    }
+
+    /// For a node without certificates. It is made when it is first needed.
+    pub fn throwaway_tls(&self) -> Result<TlsAcceptor> {
+        let mut kept = self.throwaway_tls.lock();
+        let acceptor = kept.take().map_or_else(tls::throwaway, Ok)?;
+        Ok(kept.insert(acceptor).clone())
+    }
+
+    /// The caller who names a token, and shows the HMAC-SHA1 of `text` under its secret.
+    pub fn signer(&self, name: &str, text: &[u8], signature: &[u8]) -> Caller {
+        let tokens = self.tokens.read();
+        tokens
+            .as_ref()
+            .and_then(|it| it.signer(name, text, signature))
+            .unwrap_or(Caller::from_token(b""))
     }
 
     pub fn access(&self, caller: &Caller) -> Result<Access, Error> {

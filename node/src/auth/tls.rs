@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio_rustls::rustls::client::verify_server_name;
-use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -29,6 +29,26 @@ pub struct Tls {
     pub dialer: TlsConnector,
     /// When the first of this node's certificates expires, in seconds since the Unix epoch.
     pub expires_at: i64,
+}
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but is small and quick to build"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+/// For gRPC, with a new certificate that nobody has a reason to trust.
+pub(super) fn throwaway() -> Result<TlsAcceptor> {
+    let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    let config =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let mut config =
+        config.with_no_client_auth().with_single_cert(vec![made.cert.der().clone()], key)?;
+    config.alpn_protocols = vec![b"h2".into()];
+    Ok(Arc::new(config).into())
 }
 
 pub fn is_peer(certificate: &CertificateDer<'_>) -> bool {
@@ -52,11 +72,7 @@ impl Tls {
                 .add(authority)
                 .with_context(|| format!("{} is not a CA's certificate", ca.display()))?;
         }
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but is small and quick to build"
-        )]
-        let provider = Arc::new(ring::default_provider());
+        let provider = provider();
         let server = || {
             ServerConfig::builder_with_provider(provider.clone())
                 .with_safe_default_protocol_versions()

@@ -1,10 +1,11 @@
-//! Bearer tokens and their rights. Only hashes are kept, so there is no secret here to log.
+//! Bearer tokens and their rights. Only hashes and signing keys are kept, so there is no secret here to log.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ring::digest::{SHA256, digest};
+use ring::hmac;
 use serde::Deserialize;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
@@ -18,7 +19,7 @@ fn hash(secret: &[u8]) -> Hash {
 }
 
 /// Who a call comes from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Caller {
     Anonymous,
     /// A client that showed a token, which may be a wrong one.
@@ -76,6 +77,8 @@ pub(super) struct Grant {
     groups: Vec<String>,
     #[serde(default)]
     admin: bool,
+    #[serde(skip)]
+    signing_key: Option<hmac::Key>,
 }
 
 impl Grant {
@@ -142,9 +145,19 @@ impl Tokens {
             {
                 tracing::warn!(token = %name, "a * in a prefix is no wildcard: \"\" covers every topic");
             }
+            grant.signing_key =
+                Some(hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, secret.as_bytes()));
             tokens.push((hash, Arc::new(grant)));
         }
         Ok(Self(tokens))
+    }
+
+    pub(super) fn signer(&self, name: &str, text: &[u8], signature: &[u8]) -> Option<Caller> {
+        let has_signed = |grant: &Grant| {
+            grant.signing_key.as_ref().is_some_and(|key| hmac::verify(key, text, signature).is_ok())
+        };
+        let mut named = self.0.iter().filter(|(_, grant)| grant.name == name);
+        named.find(|(_, grant)| has_signed(grant)).map(|(hash, _)| Caller::Token(*hash))
     }
 
     /// It takes as long whichever token matches, and however nearly.

@@ -11,7 +11,7 @@ use super::topics::{bad_page_token, items_per_page};
 use super::{Broker, Listing};
 use crate::auth::{Caller, Right};
 use crate::shard::Shard;
-use crate::state::delays::Due;
+use crate::state::delays::{Due, is_held};
 use crate::store::Store;
 use crate::store::delayed::Delayed;
 use crate::types::error::Error;
@@ -62,7 +62,7 @@ impl Broker {
                     && access.allows(Right::See(&topic.name))
                 {
                     items.push(DelayedBatch {
-                        due,
+                        due: if is_held(due.at_ms) { Due { at_ms: i64::MAX, ..due } } else { due },
                         topic: topic.name,
                         records,
                         bytes: request.len(),

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
 
-use super::{Broker, Catalog};
+use super::{Broker, Consistency};
 use crate::raft::Leader;
+use crate::types::error::Error;
 use crate::types::pb::peer::ProtocolAddresses;
 use crate::types::pb::stored::Member;
 
@@ -32,10 +33,9 @@ impl Broker {
     /// This node must have the port that `address_in` picks.
     pub async fn directory(
         &self,
-        catalog: &Catalog,
         address_in: fn(&ProtocolAddresses) -> &String,
-    ) -> Directory {
-        let shard = &catalog.shard;
+    ) -> Result<Directory, Error> {
+        let shard = self.shard_at(Consistency::Local).await?;
         let own = shard.member();
         let leader = match shard.leader() {
             Leader::Remote(leader) => leader.name.clone(),
@@ -63,11 +63,11 @@ impl Broker {
             address: address.clone(),
         };
         let preferred = addresses.get_key_value(&leader).or(addresses.first_key_value());
-        Directory {
+        Ok(Directory {
             cluster_id: shard.peers().cluster_id.to_string(),
             preferred: endpoint(preferred.unwrap_or((&own_address.0, &own_address.1))),
             endpoints: addresses.iter().map(endpoint).collect(),
             members: names.into_iter().collect(),
-        }
+        })
     }
 }

@@ -8,6 +8,7 @@
 //! | --- | --- |
 //! | `produce.rs` | Append a batch, or a stream of batches in order |
 //! | `pipeline.rs` | Append to many partitions in order, each batch with an answer of its own |
+//! | `messages.rs`, `pending.rs` | Append records that have ids in place of sequences; commit, roll back or recall them |
 //! | `consume.rs` | Read a page, follow a topic, find by key |
 //! | `partitions.rs`, `poll.rs` | Look partitions up by number; wait for records in many at once |
 //! | `coordinator/` | The members of consumer groups, and their rebalances |
@@ -19,7 +20,7 @@
 //! | `admin.rs`, `upgrade.rs` | Members, leadership, backups, the cluster version |
 //! | `status.rs`, `diagnosis.rs` | Readiness, gauges, and the status with its verdict |
 //!
-//! The other files serve those. `forward.rs` gets a request to the leader. `admission.rs` and
+//! The other files serve those. `forward.rs` gets a request to the leader, and `patience.rs` repeats it. `admission.rs` and
 //! `validate.rs` let appends in. `fetch.rs`, `turns.rs` and `throttle.rs` bound what readers cost.
 
 mod admin;
@@ -34,7 +35,10 @@ mod fetch;
 mod forward;
 mod groups;
 mod lifecycle;
+mod messages;
 mod partitions;
+mod patience;
+mod pending;
 mod pipeline;
 mod poll;
 mod produce;
@@ -56,11 +60,13 @@ pub use coordinator::Commit;
 pub use discovery::{Directory, Endpoint};
 pub use fetch::{PageFormat, PagePermit};
 pub use lifecycle::{Change, Selection};
+pub use messages::{Hold, Message};
 pub use partitions::{Catalog, Partition};
+pub use pending::HeldMessage;
 pub use pipeline::{Answer, EpochProducer, Pipeline};
 pub use poll::{Poll, Polled, Wanted};
 pub use produce::Appended;
-pub use queues::{ReceiveRequest, SubscriptionPlan, Verdict};
+pub use queues::{Custodian, ReceiveRequest, SubscriptionPlan, Verdict};
 pub use settings::{DEFAULT_KEEP_TOMBSTONES_MS, SettingsChange};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -123,6 +129,7 @@ impl Broker {
         broker.env.spawn(broker.clone().keep_groups());
         broker.env.spawn(broker.clone().bury_unattended());
         broker.env.spawn(broker.clone().find_oldest_records());
+        broker.env.spawn(broker.clone().renew_leases_in_custody());
         broker
     }
 

@@ -20,6 +20,7 @@ use crate::raft::Leader;
 use crate::shard::{Class, Committed, Pending, Proposal};
 use crate::state::Applied;
 use crate::state::command::AppendCommand;
+use crate::state::delays::is_held;
 use crate::transport::{ForwardError, Peer};
 use crate::types::error::Error;
 
@@ -137,10 +138,23 @@ impl Broker {
     }
 
     /// On the leader.
-    async fn propose(&self, batch: ValidatedBatch, route: Route) -> Result<Pending, Error> {
-        let ValidatedBatch { body, topic, producer_batch, goal, deliver_at_ms, permit, arrived } =
-            batch;
-        self.check_delay(deliver_at_ms)?;
+    pub(super) async fn propose(
+        &self,
+        batch: ValidatedBatch,
+        route: Route,
+    ) -> Result<Pending, Error> {
+        let ValidatedBatch {
+            body,
+            topic,
+            producer_batch,
+            goal,
+            deliver_at_ms,
+            is_extended,
+            permit,
+            arrived,
+        } = batch;
+        // Only a node can make a held batch.
+        self.check_delay(deliver_at_ms.filter(|&at_ms| !(is_extended && is_held(at_ms))))?;
         if deliver_at_ms.is_none() {
             self.announce(&route.shard, route.term, &topic, &body);
         }

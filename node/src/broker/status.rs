@@ -187,7 +187,8 @@ impl Broker {
                 missed: it.missed,
             })
             .collect();
-        let delayed_batches = state.schedule.len();
+        let open_transactions = state.schedule.held_count();
+        let delayed_batches = state.schedule.len() - open_transactions;
         let report = shard.report();
         let is_leader = report.role == Role::Leader;
         let follower_gauges = |Follower { peer, lag, .. }| FollowerGauges {
@@ -202,6 +203,7 @@ impl Broker {
             cluster_version: self.node.active_version(),
             oldest_unanswered: shard.oldest_unanswered(),
             delayed_batches,
+            open_transactions,
             erasures: state.erasures.len(),
             is_short_of_room: is_leader && !shard.short_of_room().is_empty(),
             log_bytes: shard.log_bytes(),

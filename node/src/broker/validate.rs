@@ -29,6 +29,7 @@ pub struct ValidatedBatch {
     pub(super) goal: Stage,
     /// Only the leader's clock can say whether it is too far ahead.
     pub(super) deliver_at_ms: Option<i64>,
+    pub(super) is_extended: bool,
     pub(super) permit: Option<Permit>,
     pub(super) arrived: Instant,
 }
@@ -56,10 +57,8 @@ impl Broker {
         if !is_from_a_node {
             request.check_public()?;
         }
-        let finish = match request.topic_id {
-            Some(_) => EntryBuffer::finish_extended,
-            None => EntryBuffer::finish,
-        };
+        let finish =
+            if request.is_extended() { EntryBuffer::finish_extended } else { EntryBuffer::finish };
         let goal = check_fields(&request)?;
         let fingerprint = check_records(&request)?;
         self.require(caller, Right::Append(request.topic))?;
@@ -74,6 +73,7 @@ impl Broker {
             }),
             topic: request.topic.to_owned(),
             deliver_at_ms: request.deliver_at_ms,
+            is_extended: request.is_extended(),
             body: finish(buffer, self.node.env().unix_ms(), fingerprint),
             goal,
             permit,

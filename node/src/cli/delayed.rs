@@ -45,13 +45,12 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         Action::List { topic, json: false } => {
             let rows = client.delayed(topic.as_deref()).await?.into_iter().map(|it| {
                 let due = Timestamp::from_millisecond(it.deliver_at_ms).unwrap_or(Timestamp::MIN);
-                [
-                    it.id.to_string(),
-                    it.topic,
-                    due.to_string(),
-                    it.records.to_string(),
-                    it.bytes.to_string(),
-                ]
+                let due = if it.deliver_at_ms == i64::MAX {
+                    "when it is committed".to_owned()
+                } else {
+                    due.to_string()
+                };
+                [it.id.to_string(), it.topic, due, it.records.to_string(), it.bytes.to_string()]
             });
             print(table(["id", "topic", "due", "records", "bytes"], 3, rows))?;
         }

@@ -22,8 +22,34 @@ use crate::types::stage::Stage;
 
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;
-const KAFKA_PORT_GAP: u16 = 300;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Another system's protocol.
+struct Protocol {
+    name: &'static str,
+    flag: &'static str,
+    port_gap: u16,
+    /// What its clients call their list of addresses, and what they part them with.
+    setting: &'static str,
+    separator: &'static str,
+}
+
+const PROTOCOLS: [Protocol; 2] = [
+    Protocol {
+        name: "Kafka",
+        flag: "--kafka-listen",
+        port_gap: 300,
+        setting: "bootstrap.servers",
+        separator: ",",
+    },
+    Protocol {
+        name: "RocketMQ",
+        flag: "--rocketmq-listen",
+        port_gap: 400,
+        setting: "endpoints",
+        separator: ";",
+    },
+];
 
 #[derive(Args)]
 pub struct Options {
@@ -33,7 +59,7 @@ pub struct Options {
     /// Where the nodes keep their data and logs
     #[arg(long, default_value = "raftlog-dev")]
     dir: PathBuf,
-    /// The first client port. Peer ports are 100 higher, HTTP ports 200, and Kafka ports 300
+    /// The first client port. Peer ports are 100 higher, HTTP ports 200, Kafka ports 300, and RocketMQ ports 400
     #[arg(long, default_value_t = 7400, value_parser = clap::value_parser!(u16).range(1..=65_300))]
     port: u16,
 }
@@ -50,13 +76,14 @@ struct Process {
 pub async fn run(options: Options) -> Result<()> {
     options.check_folder()?;
     options.check_ports(&[0, PEER_PORT_GAP, HTTP_PORT_GAP])?;
-    let has_kafka = options.has_free_ports("Kafka", KAFKA_PORT_GAP);
+    let protocols =
+        Vec::from_iter(PROTOCOLS.iter().filter(|it| options.has_free_ports(it.name, it.port_gap)));
     let stop = super::stop_signal()?;
     let mut nodes = (0..options.nodes)
-        .map(|node| options.spawn(node, has_kafka))
+        .map(|node| options.spawn(node, &protocols))
         .collect::<Result<Vec<_>>>()?;
     let outcome = tokio::select! {
-        outcome = supervise(&options, &mut nodes, has_kafka) => outcome,
+        outcome = supervise(&options, &mut nodes, &protocols) => outcome,
         () = stop => Ok(()),
     };
     stop_all(&mut nodes).await.and(outcome)
@@ -100,7 +127,7 @@ impl Options {
         Ok(())
     }
 
-    fn spawn(&self, node: u16, has_kafka: bool) -> Result<Process> {
+    fn spawn(&self, node: u16, protocols: &[&Protocol]) -> Result<Process> {
         let name = format!("n{}", node + 1);
         let founder = |other| format!("n{}={}", other + 1, self.address(other, PEER_PORT_GAP));
         let data_dir = self.dir.join(&name);
@@ -114,9 +141,9 @@ impl Options {
             ("--http-listen", self.address(node, HTTP_PORT_GAP)),
             ("--cluster", (0..self.nodes).map(founder).collect::<Vec<_>>().join(",")),
         ];
-        let kafka = has_kafka.then(|| ("--kafka-listen", self.address(node, KAFKA_PORT_GAP)));
+        let others = protocols.iter().map(|it| (it.flag, self.address(node, it.port_gap)));
         let flags =
-            flags.into_iter().chain(kafka).flat_map(|(flag, value)| [flag.to_owned(), value]);
+            flags.into_iter().chain(others).flat_map(|(flag, value)| [flag.to_owned(), value]);
         let arguments: Vec<String> = std::iter::once("serve".to_owned()).chain(flags).collect();
 
         let log = self.dir.join(format!("{name}.log"));
@@ -133,7 +160,11 @@ impl Options {
     }
 }
 
-async fn supervise(options: &Options, nodes: &mut [Process], has_kafka: bool) -> Result<()> {
+async fn supervise(
+    options: &Options,
+    nodes: &mut [Process],
+    protocols: &[&Protocol],
+) -> Result<()> {
     let endpoints: Vec<String> = (0..options.nodes).map(|node| options.address(node, 0)).collect();
     let rows = nodes.iter().zip(&endpoints).map(|(node, address)| {
         let pid = node.child.id().unwrap_or_default().to_string();
@@ -152,10 +183,9 @@ async fn supervise(options: &Options, nodes: &mut [Process], has_kafka: bool) ->
     let leader = pids.into_iter().find(|(name, _)| Some(name) == leader.as_ref());
     let (page, suggestions) = (options.address(0, HTTP_PORT_GAP), suggestions(&endpoints, leader));
     let mut ports = format!("Watch it at http://{page}/");
-    if has_kafka {
-        let servers =
-            Vec::from_iter((0..options.nodes).map(|it| options.address(it, KAFKA_PORT_GAP)));
-        ports += &format!("\nKafka clients: bootstrap.servers={}", servers.join(","));
+    for Protocol { name, port_gap, setting, separator, .. } in protocols {
+        let addresses = Vec::from_iter((0..options.nodes).map(|it| options.address(it, *port_gap)));
+        ports += &format!("\n{name} clients: {setting}={}", addresses.join(separator));
     }
     print(format!("{greeting}\n\n{processes}\n\n{ports}\n\n{suggestions}"))?;
 

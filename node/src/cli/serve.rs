@@ -47,6 +47,9 @@ pub struct Options {
     /// Where to listen for Kafka clients [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     kafka_listen: Option<String>,
+    /// Where to listen for RocketMQ 5 clients [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    rocketmq_listen: Option<String>,
     /// The founders' peer addresses. Without it, an empty folder founds a cluster of one
     #[arg(long, value_name = "NAME=ADDR,...")]
     cluster: Option<String>,
@@ -62,6 +65,9 @@ pub struct Options {
     /// The address that Kafka clients are told [default: --kafka-listen]
     #[arg(long, value_name = "ADDR")]
     kafka_advertise: Option<String>,
+    /// The address that RocketMQ clients are told, with those of the other nodes [default: the ones that they were given]
+    #[arg(long, value_name = "ADDR")]
+    rocketmq_advertise: Option<String>,
     /// Allow listening on other interfaces than loopback, without TLS
     #[arg(long)]
     insecure: bool,
@@ -91,11 +97,13 @@ impl Options {
             ("peer-listen", &self.peer_listen),
             ("http-listen", &self.http_listen),
             ("kafka-listen", &self.kafka_listen),
+            ("rocketmq-listen", &self.rocketmq_listen),
             ("cluster", &self.cluster),
             ("join", &self.join),
             ("advertise", &self.advertise),
             ("peer-advertise", &self.peer_advertise),
             ("kafka-advertise", &self.kafka_advertise),
+            ("rocketmq-advertise", &self.rocketmq_advertise),
             ("insecure", &self.insecure.then(|| "true".to_owned())),
         ] {
             settings

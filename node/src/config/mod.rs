@@ -36,6 +36,7 @@ pub struct Config {
     pub peer_listen: String,
     pub http_listen: String,
     pub kafka_listen: Option<String>,
+    pub rocketmq_listen: Option<String>,
     /// The founders' peer addresses, by name. Empty if none were given.
     pub cluster: BTreeMap<String, String>,
     /// Peer addresses of a cluster to join. Empty if none were given.
@@ -43,6 +44,7 @@ pub struct Config {
     pub advertise: Option<String>,
     pub peer_advertise: Option<String>,
     pub kafka_advertise: Option<String>,
+    pub rocketmq_advertise: Option<String>,
     pub insecure: bool,
     pub secrets: Secrets,
     pub connections: ConnectionLimits,
@@ -99,6 +101,8 @@ pub struct DynamicConfig {
     pub auto_create: bool,
     /// By when the cleaner has begun to take an erased record off the disks, unasked.
     pub erase_within: Duration,
+    /// For how long producers are asked about a held batch.
+    pub transaction_max_age: Duration,
     /// In bytes a second. `None` if readers are not to make way for appends.
     pub cold_read_rate: Option<u64>,
 }
@@ -129,11 +133,13 @@ impl Default for Config {
             peer_listen: "127.0.0.1:7500".into(),
             http_listen: "127.0.0.1:7600".into(),
             kafka_listen: None,
+            rocketmq_listen: None,
             cluster: BTreeMap::new(),
             join: Vec::new(),
             advertise: None,
             peer_advertise: None,
             kafka_advertise: None,
+            rocketmq_advertise: None,
             insecure: false,
             secrets: Secrets::default(),
             connections: ConnectionLimits { in_all: 4096, per_client: 1024 },
@@ -167,6 +173,7 @@ impl Default for Config {
                 retention: Retention::default(),
                 auto_create: true,
                 erase_within: Duration::from_secs(7 * 24 * 3600),
+                transaction_max_age: Duration::from_secs(12 * 3600),
                 cold_read_rate: Some(16 << 20),
             },
         }
@@ -190,11 +197,13 @@ keys! {
     "peer_listen" => peer_listen = address;
     "http_listen" => http_listen = address;
     "kafka_listen" => kafka_listen = address;
+    "rocketmq_listen" => rocketmq_listen = address;
     "cluster" => cluster = cluster;
     "join" => join = addresses;
     "advertise" => advertise = address;
     "peer_advertise" => peer_advertise = address;
     "kafka_advertise" => kafka_advertise = address;
+    "rocketmq_advertise" => rocketmq_advertise = address;
     "insecure" => insecure = one_of(SWITCH);
     "tls.ca" => secrets.ca = path;
     "tls.cert" => secrets.cert = path;
@@ -232,6 +241,7 @@ keys! {
     "retention.max_size" => dynamic.retention.max_bytes = |text| or_none(text, retained_size);
     "topics.auto_create" => dynamic.auto_create = one_of(SWITCH);
     "cleaner.erase_within" => dynamic.erase_within = duration;
+    "transactions.max_age" => dynamic.transaction_max_age = duration;
 }
 
 const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false), ("1", true), ("0", false)];
@@ -314,6 +324,8 @@ impl Config {
         }
         if self.kafka_advertise.is_some() && self.kafka_listen.is_none() {
             return Err("--kafka-advertise needs --kafka-listen".into());
+        } else if self.rocketmq_advertise.is_some() && self.rocketmq_listen.is_none() {
+            return Err("--rocketmq-advertise needs --rocketmq-listen".into());
         }
         if !self.cluster.is_empty() && !self.join.is_empty() {
             return Err("--cluster founds a cluster and --join enters one: give only one".into());

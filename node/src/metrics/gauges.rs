@@ -30,6 +30,7 @@ pub struct ShardGauges {
     pub cluster_version: Version,
     pub oldest_unanswered: Duration,
     pub delayed_batches: usize,
+    pub open_transactions: usize,
     pub erasures: usize,
     pub is_short_of_room: bool,
     pub log_bytes: u64,
@@ -118,6 +119,11 @@ impl ShardGauges {
             self.oldest_unanswered.as_secs_f64(),
         );
         gauge("delayed_batches", "Delayed batches that are pending", self.delayed_batches as f64);
+        gauge(
+            "open_transactions",
+            "Messages that wait for a commit or a rollback",
+            self.open_transactions as f64,
+        );
         gauge(
             "pending_erasures",
             "Erasures that the cleaner has yet to pass",

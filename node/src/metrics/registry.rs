@@ -26,6 +26,8 @@ pub struct Counters {
     flush_bytes: Histogram,
     refusals: Family<Label, Counter>,
     kafka_requests: Family<Label, Counter>,
+    rocketmq_requests: Family<Label, Counter>,
+    pub transaction_checks: Counter,
     pub kafka_closed_connections: Counter,
     pub rebalances: Counter,
     pub elections: Counter,
@@ -97,6 +99,18 @@ impl Default for Counters {
                 "kafka_requests",
                 "Requests on the Kafka port",
                 Family::default(),
+            ),
+            rocketmq_requests: register(
+                all,
+                "rocketmq_requests",
+                "Calls on the RocketMQ port",
+                Family::default(),
+            ),
+            transaction_checks: register(
+                all,
+                "transaction_checks",
+                "Times that a producer was asked about an open transaction",
+                Counter::default(),
             ),
             kafka_closed_connections: register(
                 all,
@@ -201,6 +215,10 @@ impl Counters {
     /// Notes an error that a client was sent.
     pub fn refused(&self, reason: Reason) {
         self.refusals.get_or_create(&[("reason", reason.as_str())]).inc();
+    }
+
+    pub fn rocketmq_request(&self, api: &'static str) {
+        self.rocketmq_requests.get_or_create(&[("api", api)]).inc();
     }
 
     pub fn kafka_request(&self, api: &'static str) {

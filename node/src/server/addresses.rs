@@ -37,13 +37,14 @@ pub fn advertised(config: &Config, bound: BoundPorts, is_first_start: bool) -> R
     let clients = config.advertise.clone().unwrap_or_else(|| as_bound(client_host, bound.clients));
 
     let kafka = kafka_address(config, bound, &clients)?;
+    let rocketmq = config.rocketmq_advertise.clone().unwrap_or_default();
 
     match wildcard_problem(config, &peers) {
         Some(problem) if is_first_start => bail!(UsageError(problem)),
         Some(problem) => tracing::warn!("{problem}"),
         None => {}
     }
-    Ok(Addresses { peers, clients, protocols: ProtocolAddresses { kafka } })
+    Ok(Addresses { peers, clients, protocols: ProtocolAddresses { kafka, rocketmq } })
 }
 
 /// Kafka clients call only the address that they are told, also on a node that is alone.
@@ -63,7 +64,11 @@ fn kafka_address(config: &Config, bound: BoundPorts, clients: &str) -> Result<St
 
 /// A node on its own tells nobody, unless it is asked to.
 fn wildcard_problem(config: &Config, peer_address: &String) -> Option<String> {
-    let given = [("--advertise", &config.advertise), ("--peer-advertise", &config.peer_advertise)];
+    let given = [
+        ("--advertise", &config.advertise),
+        ("--peer-advertise", &config.peer_advertise),
+        ("--rocketmq-advertise", &config.rocketmq_advertise),
+    ];
     let given = given.into_iter().filter_map(|(flag, address)| Some((flag, address.as_ref()?)));
     let founders = config.cluster.values().map(|address| ("--cluster", address));
     let joiner = (!config.join.is_empty()).then_some(("--peer-advertise", peer_address));

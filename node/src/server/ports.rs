@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
@@ -16,10 +17,12 @@ use super::open_files::PortLimits;
 use crate::broker::{Broker, ClientQuota};
 use crate::config::{Config, UsageError};
 use crate::env::{Env, Listener};
-use crate::frontend::grpc::ClientService;
+use crate::frontend::calls::Service;
+use crate::frontend::grpc::Api;
 use crate::frontend::http::serve as serve_http;
 use crate::frontend::kafka::serve as serve_kafka;
 use crate::frontend::peer::service as peer_service;
+use crate::frontend::rocketmq::Messaging;
 use crate::transport::{
     Acceptor, Connections, MemoryPool, Metered, Port, STREAM_WINDOW_BYTES, Slots,
 };
@@ -32,18 +35,22 @@ pub struct Ports {
     peers: Box<dyn Listener>,
     http: Box<dyn Listener>,
     kafka: Option<Box<dyn Listener>>,
+    rocketmq: Option<Box<dyn Listener>>,
 }
 
 impl Ports {
     /// The peer port is served by the threads of `env`, and the others by those of `client_env`. Blocks.
     pub fn bind(env: &Env, client_env: &Env, config: &Config) -> Result<Self> {
         let may_leave_loopback = config.insecure || config.secrets.cert.is_some();
-        let bind_kafka = |address| bind(client_env, "--kafka-listen", address, may_leave_loopback);
+        let bind_if_given = |flag, address: &Option<String>| {
+            address.as_deref().map(|it| bind(client_env, flag, it, may_leave_loopback)).transpose()
+        };
         Ok(Self {
             clients: bind(client_env, "--listen", &config.listen, may_leave_loopback)?,
             peers: bind(env, "--peer-listen", &config.peer_listen, may_leave_loopback)?,
             http: bind(client_env, "--http-listen", &config.http_listen, may_leave_loopback)?,
-            kafka: config.kafka_listen.as_deref().map(bind_kafka).transpose()?,
+            kafka: bind_if_given("--kafka-listen", &config.kafka_listen)?,
+            rocketmq: bind_if_given("--rocketmq-listen", &config.rocketmq_listen)?,
         })
     }
 
@@ -84,13 +91,29 @@ impl Ports {
             client_env.spawn(serve_kafka(broker.clone(), connections));
         }
 
-        let connections =
-            Acceptor::start(client_env, Port::Clients, self.clients, security(), slots, memory());
-        let clients = grpc_server()
-            .max_concurrent_streams(1024)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .serve_with_incoming(ClientService::new(broker.clone())?, incoming(connections));
-        let clients = client_env.spawn(clients);
+        let accept = |port, listener| {
+            incoming(Acceptor::start(
+                client_env,
+                port,
+                listener,
+                security(),
+                slots.clone(),
+                memory(),
+            ))
+        };
+        let for_clients = || {
+            grpc_server()
+                .max_concurrent_streams(1024)
+                .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        };
+        let rocketmq = self.rocketmq.map(|listener| {
+            let service = Service::new(broker.clone(), Messaging::start(broker.clone()));
+            client_env
+                .spawn(for_clients().serve_with_incoming(service, accept(Port::RocketMq, listener)))
+        });
+        let service = Service::new(broker.clone(), Api::new(broker)?);
+        let clients = client_env
+            .spawn(for_clients().serve_with_incoming(service, accept(Port::Clients, self.clients)));
 
         let connections = Acceptor::start::<()>(
             env,
@@ -121,6 +144,7 @@ impl Ports {
                 biased;
                 Ok(Some(Err(error))) = clients => anyhow!("cannot serve clients: {error}"),
                 Ok(Some(Err(error))) = peers => anyhow!("cannot serve peers: {error}"),
+                Some(Ok(Some(Err(error)))) = OptionFuture::from(rocketmq) => anyhow!("cannot serve RocketMQ clients: {error}"),
                 else => anyhow!("the servers have stopped"),
             }
         })

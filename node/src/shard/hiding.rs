@@ -11,9 +11,11 @@ use bytes::Bytes;
 use tokio::sync::{OwnedRwLockReadGuard, watch};
 
 use super::{Class, Pending, Proposal, Shard};
+use crate::raft::tracker::Permit;
 use crate::raft::{Leader, LeaderState};
 use crate::state::command::{boundary_body, control_body};
-use crate::store::queue;
+use crate::store::Store;
+use crate::store::locate::Unreadable;
 use crate::types::error::Error;
 use crate::types::pb::stored::{Boundary, control};
 
@@ -45,18 +47,22 @@ impl Shard {
         (leader == Leader::Local).then_some(CopyPermit { term, leadership, _held })
     }
 
-    /// Makes dead letters of some of a subscription's records that have been given up.
-    pub async fn bury(self: &Arc<Self>, subscription: u32) -> Result<(), Error> {
+    /// Commits the entry that `build` makes, if it makes one, with nothing hidden in between.
+    pub async fn copy(
+        self: &Arc<Self>,
+        build: impl Fn(&Arc<Store>) -> Result<Option<Bytes>, Unreadable> + Send + Sync + 'static,
+        share_of_memory: Option<Permit>,
+    ) -> Result<(), Error> {
         let shard = self.clone();
         // A task of its own, so that the lock outlasts a caller who gives up.
-        let buried = self.env().spawn(async move {
+        let copied = self.env().spawn(async move {
+            let _until_it_is_applied = share_of_memory;
             let permit = shard.permit_to_copy().await.ok_or(Error::NoLeader)?;
             shard.check_space(Class::Delivery, &shard.log_progress())?;
-            let body = shard.read_store(move |store| queue::burial(store, subscription)).await?;
-            let Some(body) = body else { return Ok(()) };
+            let Some(body) = shard.read_store(build).await? else { return Ok(()) };
             permit.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
         });
-        buried.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
+        copied.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
     }
 
     /// Commits an operator's change. `subject` is its topic or group, for the errors.

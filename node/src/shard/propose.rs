@@ -7,6 +7,7 @@
 //! own disk. The answer here waits for the leader's flush as well.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use raftlog_core::{Flush, Progress};
@@ -115,6 +116,8 @@ pub struct Pending {
     original: Option<Original>,
     mode: Mode,
     timeouts: Timeouts,
+    /// Its client waits no longer.
+    answer_by: Option<Instant>,
     _permit: Option<Permit>,
 }
 
@@ -149,6 +152,7 @@ impl Shard {
             goal,
             mode: self.storage.flush_mode.current(),
             timeouts: self.dynamic.borrow().timeouts,
+            answer_by: None,
             _permit: permit,
         };
         if !class.has_client() {
@@ -242,6 +246,12 @@ impl Pending {
         Ok(())
     }
 
+    /// Whichever stage it is in by then counts as overdue.
+    pub fn answered_by(mut self, deadline: Instant) -> Self {
+        self.answer_by = Some(deadline);
+        self
+    }
+
     /// Waits until the goal is reached, leadership is lost, or a client's stage is overdue.
     pub async fn committed(mut self) -> Result<Committed, Error> {
         let mut is_deposed = false;
@@ -250,6 +260,7 @@ impl Pending {
             let Some((stage, began)) = marks.awaited() else { return self.finish(&marks) };
             let now = Instant::now();
             let deadline = began + stage.timeout(&self.timeouts);
+            let deadline = self.answer_by.map_or(deadline, |at| at.min(deadline));
             let has_deadline = self.class.has_client();
             if let Some(abort) = &marks.abort {
                 return Err(self.aborted(abort));
@@ -308,7 +319,11 @@ impl Pending {
             Outcome::Unknown => self.record(&marks),
             Outcome::NotWritten => marks.timings(Instant::now()),
         };
-        let timeout = stage.timeout(&self.timeouts);
+        let began = marks.awaited().map(|(_, began)| began);
+        let allowed =
+            self.answer_by.zip(began).map_or(Duration::MAX, |(deadline, began)| deadline - began);
+        let timeout =
+            stage.timeout(&self.timeouts).min(Duration::from_millis(allowed.as_millis() as u64));
         let lagging = self.shard.lagging_voters();
         Error::Stalled(Box::new(Stall { stage, timeout, outcome, timings, lagging }))
     }

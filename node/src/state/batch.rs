@@ -7,13 +7,16 @@
 //! A field that this build does not know is an error. If it were stored, a later build that gives
 //! it a meaning would apply the same entry differently.
 //!
-//! A request that a node has built itself (`batch_writer.rs`) has two *extensions*, which the public
-//! API lacks: the id of its topic, and its producer's epoch.
+//! A request that a node has built itself (`batch_writer.rs`) has *extensions*, which the public
+//! API lacks: the id of its topic and its producer's epoch, or a message id for each record.
 
 use raftlog_proto::Failure;
 
+use super::messages::MessageId;
+
 /// The extensions' field numbers: in the request, and in its producer.
 pub(super) const TOPIC_ID: u64 = 100;
+pub(super) const MESSAGE_IDS: u64 = 101;
 pub(super) const EPOCH: u64 = 100;
 
 pub(super) enum Value<'a> {
@@ -111,6 +114,7 @@ pub struct AppendView<'a> {
     pub deliver_at_ms: Option<i64>,
     /// The batch is refused unless the topic has this id.
     pub topic_id: Option<u32>,
+    message_ids: &'a [u8],
     encoded: &'a [u8],
 }
 
@@ -129,6 +133,7 @@ impl<'a> AppendView<'a> {
                 (5, Value::Number(ack)) => view.ack = ack,
                 (6, Value::Number(time)) => view.deliver_at_ms = Some(time as i64),
                 (TOPIC_ID, Value::Number(id)) => view.topic_id = Some(id as u32),
+                (MESSAGE_IDS, Value::Bytes(ids @ [_, ..])) => view.message_ids = ids,
                 (number, _) => return Err(unknown("request", number)),
             }
         }
@@ -139,11 +144,21 @@ impl<'a> AppendView<'a> {
     pub fn check_public(&self) -> Result<(), Failure> {
         if self.topic_id.is_some() {
             Err(unknown("request", TOPIC_ID))
+        } else if !self.message_ids.is_empty() {
+            Err(unknown("request", MESSAGE_IDS))
         } else if self.producer.is_some_and(|producer| producer.epoch.is_some()) {
             Err(unknown("producer", EPOCH))
         } else {
             Ok(())
         }
+    }
+
+    pub fn is_extended(&self) -> bool {
+        self.topic_id.is_some() || !self.message_ids.is_empty()
+    }
+
+    pub fn message_ids(&self) -> impl Iterator<Item = MessageId> + use<'a> {
+        self.message_ids.as_chunks().0.iter().copied().map(MessageId::from_le_bytes)
     }
 
     pub fn encoded(&self) -> &'a [u8] {

@@ -1,11 +1,14 @@
 //! Builds the `AppendRequest` of a batch that arrived in another protocol, in an entry's own buffer.
 
+use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
 use raftlog_core::TopicId;
+use raftlog_proto::v1::AppendRequest;
 use raftlog_proto::{Failure, limits};
 
-use super::batch::{EPOCH, ProducerView, TOPIC_ID};
+use super::batch::{EPOCH, MESSAGE_IDS, ProducerView, TOPIC_ID};
 use super::command::EntryBuffer;
+use super::messages::MessageId;
 
 /// Room for the topic and the producer, which come after the records.
 const TRAILER_BYTES: usize = 384;
@@ -34,6 +37,15 @@ fn put_bytes(out: &mut Vec<u8>, number: u32, bytes: &[u8]) {
 fn put_number(out: &mut Vec<u8>, number: u64, value: u64) {
     encode_key(number as u32, WireType::Varint, out);
     encode_varint(value, out);
+}
+
+/// A request whose records have these message ids.
+pub fn with_message_ids(request: &AppendRequest, ids: &[MessageId]) -> EntryBuffer {
+    let ids = Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes()));
+    let mut buffer = EntryBuffer::with_capacity(request.encoded_len() + field_bytes(ids.len()) + 1);
+    request.encode(buffer.bytes_mut()).expect("a vector always has room");
+    put_bytes(buffer.bytes_mut(), MESSAGE_IDS as u32, &ids);
+    buffer
 }
 
 impl BatchWriter {

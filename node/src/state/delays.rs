@@ -1,4 +1,7 @@
 //! The delayed batches that are pending. Their records stay in the log, where this points.
+//!
+//! A *held* batch is one with no time yet: it is delivered when its producer commits it. Its place in
+//! the schedule is after all real times.
 
 use std::ops::Bound;
 
@@ -18,8 +21,23 @@ pub struct Due {
 }
 
 const SLOT_SHIFT: u32 = 48;
+const HELD_FROM_MS: i64 = 1 << 62;
+
+/// The `deliver_at_ms` of a held batch, whose producers are to be asked about it from `unix_ms` on.
+pub fn held_until_asked(unix_ms: i64) -> i64 {
+    HELD_FROM_MS.saturating_add(unix_ms.max(0))
+}
+
+pub fn is_held(deliver_at_ms: i64) -> bool {
+    deliver_at_ms >= HELD_FROM_MS
+}
 
 impl Due {
+    /// For a held batch, the time from which its producers are asked.
+    pub fn asked_from_ms(self) -> i64 {
+        self.at_ms - HELD_FROM_MS
+    }
+
     pub(super) fn id_of(Place { entry, slot }: Place) -> u64 {
         entry.0 | u64::from(slot) << SLOT_SHIFT
     }
@@ -49,11 +67,21 @@ impl EntryRef {
 pub struct Schedule {
     pending: OrdMap<Due, EntryRef>,
     entries: OrdSet<(LogIndex, Due)>,
+    held_count: usize,
 }
 
 impl Schedule {
     pub fn len(&self) -> usize {
         self.pending.len()
+    }
+
+    pub fn held_count(&self) -> usize {
+        self.held_count
+    }
+
+    /// Those that have waited longest come first.
+    pub fn held(&self) -> impl Iterator<Item = (Due, EntryRef)> {
+        self.pending_after(Some(Due { at_ms: HELD_FROM_MS - 1, id: u64::MAX }))
     }
 
     pub fn get(&self, due: Due) -> Option<EntryRef> {
@@ -83,25 +111,25 @@ impl Schedule {
 
     /// Drops all of them or none, and returns which.
     pub(super) fn cancel(&mut self, cancel: &stored::Cancel) -> bool {
-        let dues =
-            || cancel.deliver_at_ms.iter().zip(&cancel.ids).map(|(&at_ms, &id)| Due { at_ms, id });
-        let are_pending = dues().all(|due| self.pending.contains_key(&due));
-        for due in dues().filter(|_| are_pending) {
+        let are_pending = cancel.dues().all(|due| self.pending.contains_key(&due));
+        for due in cancel.dues().filter(|_| are_pending) {
             self.remove(due);
         }
         are_pending
     }
 
     pub(super) fn insert(&mut self, due: Due, place: EntryRef) {
-        self.pending.insert(due, place);
+        let is_new = self.pending.insert(due, place).is_none();
+        self.held_count += usize::from(is_new && is_held(due.at_ms));
         self.entries.insert((place.entry, due));
     }
 
     /// Returns whether it was pending.
     pub(super) fn remove(&mut self, due: Due) -> bool {
-        self.pending
-            .remove(&due)
-            .is_some_and(|place| self.entries.remove(&(place.entry, due)).is_some())
+        let Some(place) = self.pending.remove(&due) else { return false };
+        self.entries.remove(&(place.entry, due));
+        self.held_count -= usize::from(is_held(due.at_ms));
+        true
     }
 
     pub(super) fn to_stored(&self) -> stored::Schedule {
@@ -127,6 +155,12 @@ impl Schedule {
             );
         }
         schedule
+    }
+}
+
+impl stored::Cancel {
+    pub(super) fn dues(&self) -> impl Iterator<Item = Due> {
+        self.deliver_at_ms.iter().zip(&self.ids).map(|(&at_ms, &id)| Due { at_ms, id })
     }
 }
 

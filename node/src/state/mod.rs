@@ -12,6 +12,7 @@ pub mod command;
 pub mod delays;
 pub mod erasures;
 mod lifecycle;
+pub mod messages;
 mod meter;
 pub mod moves;
 mod offsets;
@@ -28,9 +29,10 @@ use std::sync::Arc;
 use batch::{AppendView, ProducerView};
 use clock::RetentionClock;
 use command::{AppendCommand, Command};
-use delays::{Due, EntryRef, Schedule};
+use delays::{Due, EntryRef, Schedule, is_held};
 use erasures::Erasures;
 use imbl::OrdMap;
+use messages::{Messages, Sent};
 use meter::SizeMeter;
 pub use offsets::{GroupPosition, Position, Positions};
 pub use producers::Producer;
@@ -42,8 +44,8 @@ use subscriptions::{RoundOutcome, Subscriptions};
 pub use topics::{Topic, Topics};
 
 use crate::types::error::Refusal;
-use crate::types::limits::MAX_PENDING;
-use crate::types::pb::stored::{self, control};
+use crate::types::limits::{MAX_HELD, MAX_PENDING};
+use crate::types::pb::stored::{self, Ending, control};
 use crate::types::version::Version;
 
 /// What applying an entry came to.
@@ -92,6 +94,7 @@ pub struct ShardState {
     /// Of each group that has members.
     pub generations: OrdMap<String, Arc<stored::Generation>>,
     pub subscriptions: Subscriptions,
+    pub messages: Messages,
 }
 
 impl ShardState {
@@ -159,6 +162,9 @@ impl ShardState {
         if !self.schedule.remove(due) || self.topic_of_delayed(batch.request.topic, due).is_none() {
             return Ok(Applied::Done);
         }
+        if is_held(due.at_ms) {
+            self.messages.end(due, Ending::Committed);
+        }
         self.retention.add(entry);
         self.meter_batch(entry, &batch.request);
         self.extend(entry, batch)
@@ -218,10 +224,9 @@ impl ShardState {
                 }
             }
             control::Kind::Cancel(cancel) => {
-                if !self.schedule.cancel(cancel) {
-                    return Applied::Refused(Refusal::NotPending);
+                if let Err(refusal) = self.cancel(entry, cancel, Ending::Cancelled) {
+                    return Applied::Refused(refusal);
                 }
-                self.note_hidden(entry);
             }
             control::Kind::ChangeSubscription(change) => {
                 return self.change_subscription(entry, change).unwrap_or_else(Applied::Refused);
@@ -229,6 +234,20 @@ impl ShardState {
             control::Kind::AutoCreate(is_on) => self.topics.refuses_auto_create = !is_on,
         }
         Applied::Done
+    }
+
+    fn cancel(
+        &mut self,
+        entry: LogIndex,
+        cancel: &stored::Cancel,
+        ending: Ending,
+    ) -> Result<(), Refusal> {
+        if !self.schedule.cancel(cancel) {
+            return Err(Refusal::NotPending);
+        }
+        cancel.dues().for_each(|due| self.messages.end(due, ending));
+        self.note_hidden(entry);
+        Ok(())
     }
 
     /// A client caused it, so retention must come to pass it.
@@ -278,6 +297,8 @@ impl ShardState {
             .is_some_and(|id| self.topic(request.topic).is_none_or(|it| it.id.0 != id))
         {
             return Ok(Applied::Refused(Refusal::NoSuchTopic));
+        } else if let Some(answer) = self.answer_to_repeated_messages(request) {
+            return Ok(answer);
         }
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
@@ -310,9 +331,12 @@ impl ShardState {
             self.producers.remember(topic, producer, remembered, checksum);
         }
         if is_delayed {
-            self.hold(due(command, Due::id_of(place)), entry, request);
+            let due = due(command, Due::id_of(place));
+            self.hold(due, entry, request);
+            self.messages.remember(request, topic, Sent::Pending(due));
             return Ok(Applied::Delayed { is_duplicate: false });
         }
+        self.messages.remember(request, topic, Sent::At(first));
         self.extend(entry, command)
     }
 
@@ -321,9 +345,10 @@ impl ShardState {
         match request.expected_offset.map(Offset) {
             Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
             _ => self.refusal_to_create(request.topic).or_else(|| {
-                let is_full =
-                    request.deliver_at_ms.is_some() && self.schedule.len() >= MAX_PENDING.get();
-                is_full.then_some(Refusal::TooManyPending)
+                if is_held(request.deliver_at_ms?) && self.schedule.held_count() >= MAX_HELD.get() {
+                    return Some(Refusal::TooManyHeld);
+                }
+                (self.schedule.len() >= MAX_PENDING.get()).then_some(Refusal::TooManyPending)
             }),
         }
     }
@@ -352,7 +377,10 @@ impl ShardState {
     pub fn to_stored(&self) -> stored::ShardState {
         let (topics, catalog) = self.topics.to_stored(self.version);
         let is_new = self.version > Version::FIRST;
+        let (sent_messages, ended_batches) = self.messages.to_stored();
         stored::ShardState {
+            sent_messages,
+            ended_batches,
             topics,
             producers: self.producers.to_stored(),
             retention: Some(self.retention.0.clone()),
@@ -384,6 +412,7 @@ impl ShardState {
                 .into_iter()
                 .map(|it| (it.group.clone(), Arc::new(it)))
                 .collect(),
+            messages: Messages::from_stored(stored.sent_messages, stored.ended_batches),
             subscriptions: Subscriptions::from_stored(stored.subscriptions.unwrap_or_default()),
         };
         state.load_positions(stored.positions);

@@ -17,7 +17,7 @@ use super::batch::{AppendView, Fields, Value, malformed, unknown};
 use super::command::{AppendCommand, TRANSACTION};
 use super::subscriptions::Standing;
 use super::{Applied, Place, Refusal, ShardState};
-use crate::types::pb::stored::Effects;
+use crate::types::pb::stored::{Effects, Ending};
 
 const PREFIX_BYTES: usize = 13;
 const BATCH_HEADER_BYTES: usize = 12;
@@ -148,10 +148,12 @@ impl ShardState {
         entry: LogIndex,
         Transaction { batches, effects }: &Transaction<'_>,
     ) -> Result<Applied, Failure> {
-        let acknowledged = if effects.gives_up {
-            self.give_up(entry, batches, effects)
-        } else {
-            self.acknowledge(effects)
+        let acknowledged = match &effects.abandons {
+            Some(held) => self
+                .cancel(entry, held, Ending::Abandoned)
+                .and_then(|()| self.open_dead_letter_topics(entry, batches)),
+            None if effects.gives_up => self.give_up(entry, batches, effects),
+            None => self.acknowledge(effects),
         };
         if let Err(refusal) = acknowledged {
             return Ok(Applied::Refused(refusal));
@@ -198,7 +200,6 @@ impl ShardState {
         Ok(())
     }
 
-    /// A dead-letter topic is created even while appends may create none.
     fn give_up(
         &mut self,
         entry: LogIndex,
@@ -211,16 +212,25 @@ impl ShardState {
         if let Some(ack) = effects.acks.iter().position(|it| !subscription.is_dead(it, clock_ms)) {
             return Err(Refusal::LeaseLost { ack });
         }
-        let mut dead_letters = 0;
+        self.open_dead_letter_topics(entry, batches)?;
+        let dead_letters = batches.iter().map(|it| it.request.record_count as u64).sum();
+        self.subscriptions.change(id, |it| it.give_up(&effects.acks, dead_letters));
+        Ok(())
+    }
+
+    /// They are created even while appends may create none.
+    fn open_dead_letter_topics(
+        &mut self,
+        entry: LogIndex,
+        batches: &[AppendCommand<'_>],
+    ) -> Result<(), Refusal> {
         for AppendCommand { request, .. } in batches {
             if self.topic(request.topic).is_none() && !self.topics.has_room_for(1) {
                 return Err(Refusal::TooManyTopics);
             }
             let whole = self.topic_for(entry, request.topic).whole;
             self.subscriptions.dead_letter_topics.insert(whole);
-            dead_letters += request.record_count as u64;
         }
-        self.subscriptions.change(id, |it| it.give_up(&effects.acks, dead_letters));
         Ok(())
     }
 }

@@ -1,6 +1,10 @@
 //! Reads pending delayed batches, without the records that have been erased.
 
 use bytes::Bytes;
+use prost::Message;
+use raftlog_proto::dead_letter;
+use raftlog_proto::limits::NAME_BYTES;
+use raftlog_proto::v1::{AppendRequest, Header};
 
 use super::Store;
 use super::locate::{EntryReader, Unreadable, malformed_record};
@@ -8,6 +12,7 @@ use crate::state::Topic;
 use crate::state::command::AppendCommand;
 use crate::state::delays::Due;
 use crate::state::transaction::Transaction;
+use crate::types::pb::stored::Effects;
 
 pub enum Delayed {
     /// It has been delivered or cancelled.
@@ -55,5 +60,36 @@ impl Store {
         } else {
             Delayed::Pending { topic: topic.into(), request, records }
         })
+    }
+}
+
+/// Where the held batches of a topic go that nobody has committed or rolled back.
+fn unresolved_topic(topic: &str) -> String {
+    const SUFFIX: &str = "%UNRESOLVED";
+    format!("{}{SUFFIX}", &topic[..topic.floor_char_boundary(NAME_BYTES - SUFFIX.len())])
+}
+
+impl Store {
+    /// The entry that takes a held batch off the schedule, and keeps a copy of it. Blocks.
+    pub fn abandonment(&self, due: Due) -> Result<Option<Bytes>, Unreadable> {
+        let copy = match self.delayed(due)? {
+            Delayed::Gone => return Ok(None),
+            Delayed::Void => None,
+            Delayed::Pending { topic, request, .. } => {
+                let malformed = |problem| malformed_record(due.first_place().entry, &problem);
+                let mut records = AppendRequest::decode(request).map_err(malformed)?.records;
+                let whole =
+                    self.state().topics.get(topic.whole).map_or(topic.name, |it| it.name.clone());
+                // So an erasure in that topic reaches the copy.
+                let origin =
+                    Header { name: dead_letter::TOPIC.into(), value: whole.to_string().into() };
+                records.iter_mut().for_each(|it| it.headers.push(origin.clone()));
+                let topic = unresolved_topic(&whole);
+                Some(AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec())
+            }
+        };
+        let effects = Effects { abandons: Some([due].into_iter().collect()), ..Effects::default() };
+        let batch = copy.as_deref().map(|request| (0, request));
+        Ok(Some(Transaction::body(self.storage.env.unix_ms(), batch.as_slice(), &effects)))
     }
 }

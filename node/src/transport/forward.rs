@@ -15,8 +15,9 @@ use super::Peer;
 use crate::types::error::Error;
 use crate::types::pb::peer::{
     Delivery, Demand, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest,
-    Settlements, leader_request,
+    Sending, Settlements, leader_request,
 };
+use crate::types::pb::stored::SentMessage;
 
 #[derive(Debug, PartialEq)]
 pub enum ForwardError {
@@ -92,6 +93,10 @@ impl Peer {
     ) -> Result<GroupAnswer, ForwardError> {
         let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
         Ok(relay.coordinate(request).await?.into_inner())
+    }
+
+    pub async fn forward_messages(&self, sending: Sending) -> Result<SentMessage, ForwardError> {
+        Ok(self.relay().send(sending).await?.into_inner())
     }
 
     pub async fn forward_demand(&self, demand: Demand) -> Result<Vec<Delivery>, ForwardError> {

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, mpsc};
 
+use super::authority::LenientAuthority;
 use super::connection::{Client, ClientSlot, Connection};
 use super::{MemoryPool, Metered, http2};
 use crate::auth::{Security, Tls, is_peer};
@@ -35,11 +36,17 @@ pub enum Port {
     Peers,
     Http,
     Kafka,
+    RocketMq,
 }
 
 impl Port {
     pub(super) fn speaks_http2(self) -> bool {
-        matches!(self, Self::Clients | Self::Peers)
+        self == Self::Peers || self.serves_clients_calls()
+    }
+
+    /// Whether it serves gRPC to others than the nodes.
+    pub(super) fn serves_clients_calls(self) -> bool {
+        matches!(self, Self::Clients | Self::RocketMq)
     }
 }
 
@@ -125,6 +132,11 @@ impl Acceptor {
         let mut connection = match (self.security.tls(), first == [TLS_HANDSHAKE]) {
             (None, false) => plain,
             (Some(tls), true) => self.accept_tls(&tls, plain).await?,
+            // Some of its clients speak TLS by default, and check no certificate.
+            (None, true) if self.port == Port::RocketMq => {
+                let secured = self.security.throwaway_tls()?.accept(plain).await?;
+                Connection { socket: Box::new(secured), unread: Vec::new() }
+            }
             (None, true) => {
                 let cause = "it speaks TLS, and this node has none";
                 return Err(refuse(plain, &http1_refusal(cause), cause).await);
@@ -132,7 +144,7 @@ impl Acceptor {
             (Some(_), false) => {
                 let cause = "this port needs TLS";
                 let answer = match self.port {
-                    Port::Clients | Port::Peers => http2::refusal(cause),
+                    Port::Clients | Port::Peers | Port::RocketMq => http2::refusal(cause),
                     Port::Http => http1_refusal(cause),
                     // Its protocol has no way to say so.
                     Port::Kafka => Vec::new(),
@@ -144,6 +156,11 @@ impl Acceptor {
             // HTTP/2 would wait for its preface for ever. After that, its pings take over.
             let mut preface = vec![0; http2::PREFACE_BYTES];
             connection.read_exact(&mut preface).await?;
+            if self.port == Port::RocketMq {
+                let (reader, writer) = tokio::io::split(connection);
+                let socket = Box::new(tokio::io::join(LenientAuthority::new(reader), writer));
+                return Ok(Some(Connection { socket, unread: preface }));
+            }
             connection.unread = preface;
         }
         Ok(Some(connection))
@@ -151,7 +168,7 @@ impl Acceptor {
 
     async fn accept_tls(&self, tls: &Tls, plain: Connection) -> Result<Connection> {
         let acceptor = match self.port {
-            Port::Clients => &tls.clients,
+            Port::Clients | Port::RocketMq => &tls.clients,
             Port::Peers => &tls.peers,
             Port::Http => &tls.http,
             Port::Kafka => &tls.kafka,

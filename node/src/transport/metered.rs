@@ -132,7 +132,7 @@ impl<Q: Unpin> AsyncRead for Metered<Q> {
         ready!(Pin::new(&mut self.connection).poll_read(context, buffer))?;
         let read = &buffer.filled()[filled..];
         self.meter().received.count(read.len());
-        if self.port == Port::Clients && !is_preface {
+        if self.port.serves_clients_calls() && !is_preface {
             let data_bytes = self.frames.scan(read);
             self.origin.windows.arrived(data_bytes);
             // A buffer grows by doubling.
@@ -160,7 +160,7 @@ impl<Q: Unpin> AsyncWrite for Metered<Q> {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_ready_to_write(context))?;
-        let written = if self.port == Port::Clients && self.wrote_at.is_none() {
+        let written = if self.port.serves_clients_calls() && self.wrote_at.is_none() {
             self.unsent_frame = http2::asking_for_small_frames(&parts[0]).into();
             self.unsent_frame.len()
         } else {

@@ -5,6 +5,7 @@
 //! with its connections and what is known of its health. `header.rs` says how a call between nodes
 //! names its recipient, and why it must.
 
+mod authority;
 mod clocks;
 mod connection;
 mod dial;

@@ -12,9 +12,10 @@ use raftlog_proto::{Failure, Outcome, Reason, partition_name};
 
 use super::format::listed;
 use super::limits::{
-    MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_METADATA_BYTES, MAX_PENDING, MAX_SUBSCRIPTIONS,
-    MAX_TOPICS,
+    MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_HELD, MAX_METADATA_BYTES, MAX_PENDING,
+    MAX_SUBSCRIPTIONS, MAX_TOPICS,
 };
+use super::pb::stored::Ending;
 use super::stage::Stage;
 use super::version::Version;
 
@@ -134,6 +135,9 @@ pub enum Refusal {
         first: Offset,
         end: Offset,
     },
+    TooManyHeld,
+    /// The batch is not pending, and has ended otherwise than was asked, or in a way that is not known.
+    Ended(Option<Ending>),
     TooManySubscriptions,
     NoSuchSubscription,
     /// A subscription's `ordered_by_key` would change.
@@ -397,6 +401,20 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
         Refusal::PastTheEnd { offset, first, end } => {
             out_of_range(topic, offset, first, end).with_outcome(NotWritten)
         }
+        Refusal::TooManyHeld => limit_reached("transaction", MAX_HELD.get(), "open transactions"),
+        Refusal::Ended(ending) => Failure::invalid(
+            "handle",
+            match ending {
+                Some(Ending::Committed) => "is of a message that has been committed",
+                Some(Ending::Cancelled) => {
+                    "is of a message that has been rolled back, cancelled or erased"
+                }
+                Some(Ending::Abandoned) => {
+                    "is of a message that stayed open for too long, and is now in TOPIC%UNRESOLVED"
+                }
+                None => "is of no message that is pending: it may have been delivered",
+            },
+        ),
         Refusal::TooManySubscriptions => {
             limit_reached("name", MAX_SUBSCRIPTIONS.get(), "subscriptions")
         }

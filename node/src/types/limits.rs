@@ -33,3 +33,10 @@ pub const MAX_REASONS_BYTES: usize = 16 << 20;
 pub const SHORT_REASON_BYTES: usize = 40;
 /// The `Receive` calls that one node serves at once, its own and those that are passed on to it.
 pub const MAX_WAITING_WORKERS: usize = 10_000;
+
+/// A message is recognised as a retry while it is among so many that had an id.
+pub const REMEMBERED_MESSAGES: usize = 200_000;
+/// For so many held or cancelled batches, it is remembered how they ended.
+pub const REMEMBERED_ENDINGS: usize = 100_000;
+/// They also count among the pending ones.
+pub const MAX_HELD: Size = Size::new("held batches", 100_000, 6);

@@ -26,7 +26,6 @@ use crate::state::command::round_body;
 use crate::state::subscriptions::{RoundOutcome, Subscription};
 use crate::store::queue::{self, Chosen, Dealt, Lookahead, Order};
 use crate::types::error::{Error, Refusal};
-use crate::types::pb::peer::Delivery;
 use crate::types::pb::stored::Round;
 
 const WORKERS_PER_ROUND: usize = 256;
@@ -252,17 +251,8 @@ impl Dispatcher {
         for (dealt, &attempt) in
             dealt.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0)
         {
-            let Dealt { wish, id, partition, record, is_suspect } = dealt;
-            hands[wish].push(Delivery {
-                lease: seal.token(&id.lease(self.id, epoch, attempt)),
-                partition,
-                offset: record.offset.0,
-                timestamp_ms: record.timestamp_ms,
-                record: record.encoded,
-                attempt,
-                is_suspect,
-                has_system_headers: record.has_system_headers,
-            });
+            let (wish, lease) = (dealt.wish, dealt.id.lease(self.id, epoch, attempt));
+            hands[wish].push(seal.delivery(&lease, dealt));
         }
         for (wish, hand) in hands.into_iter().enumerate().rev() {
             if !hand.is_empty()
@@ -281,7 +271,8 @@ impl Dispatcher {
         {
             return;
         }
-        let buried = self.shard.bury(self.id).await;
+        let id = self.id;
+        let buried = self.shard.copy(move |store| queue::burial(store, id), None).await;
         let had_failed = std::mem::replace(&mut self.has_burial_failed, buried.is_err());
         if let Err(error) = buried {
             self.buries_from = Instant::now() + PAUSE_AFTER_FAILED_BURIAL;

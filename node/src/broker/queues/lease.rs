@@ -17,7 +17,9 @@ use super::require_worker;
 use crate::auth::Caller;
 use crate::broker::Broker;
 use crate::state::subscriptions::{RecordId, Subscription, Subscriptions};
+use crate::store::queue::Dealt;
 use crate::types::error::Error;
+use crate::types::pb::peer::Delivery;
 use crate::types::pb::stored::Lease;
 
 const SEALED_BYTES: usize = 20;
@@ -31,7 +33,24 @@ impl Seal {
         XxHash3_64::oneshot_with_seed(self.0 ^ epoch, sealed)
     }
 
-    pub fn token(self, lease: &Lease) -> Bytes {
+    pub fn delivery(
+        self,
+        lease: &Lease,
+        Dealt { partition, record, is_suspect, .. }: Dealt,
+    ) -> Delivery {
+        Delivery {
+            lease: self.token(lease),
+            partition,
+            offset: record.offset.0,
+            timestamp_ms: record.timestamp_ms,
+            record: record.encoded,
+            attempt: lease.attempt,
+            is_suspect,
+            has_system_headers: record.has_system_headers,
+        }
+    }
+
+    fn token(self, lease: &Lease) -> Bytes {
         let mut token = Vec::with_capacity(TOKEN_BYTES);
         token.put_u32_le(lease.subscription);
         token.put_u32_le(lease.topic);
@@ -77,7 +96,7 @@ impl Broker {
             };
             tokens.iter().map(open).collect::<Result<Vec<_>, _>>()
         };
-        let known = self.shard_for_workers().await?.state().subscriptions.clone();
+        let known = self.shard_of_version_2().await?.state().subscriptions.clone();
         let leases = open_all(known)?;
         if leases.iter().all(Option::is_some) {
             return Ok(leases);

@@ -19,7 +19,7 @@ use crate::store::Store;
 use crate::store::queue::{self, Details};
 use crate::types::error::Error;
 use crate::types::pb::stored::subscription_change::Kind;
-use crate::types::pb::stored::{self, SubscriptionChange, control};
+use crate::types::pb::stored::{self, SubscriptionChange, SubscriptionSettings, control};
 
 /// So that a page fits into a message, whatever its subscriptions' tags.
 const MAX_PAGE_SIZE: u32 = 100;
@@ -65,12 +65,11 @@ impl Broker {
     ) -> Result<SubscriptionPlan, Error> {
         let shard = self.check_plan(caller, &mut plan).await?;
         let starts = self.starts_of(&shard, &plan).await?;
-        self.change_subscription(&plan.topic, &plan.name, Kind::Put(plan.settings.clone()), starts)
-            .await?;
+        self.change_subscription(&plan, Kind::Put(plan.settings.clone()), starts).await?;
         Ok(plan)
     }
 
-    /// Creates a subscription, unless it exists or has been deleted.
+    /// Creates a subscription, unless it exists or has been deleted. It may replace the tags of one that exists.
     pub(super) async fn ensure_subscription(
         &self,
         caller: &Caller,
@@ -80,12 +79,12 @@ impl Broker {
         let was_deleted = shard.state().subscriptions.was_deleted(&plan.topic, &plan.name);
         match find(&shard, &plan.topic, &plan.name) {
             Err(_) if !was_deleted => {}
+            Ok(found) if !plan.is_met_by(&found) => {}
             found => return found,
         }
         self.check_plan(caller, &mut plan).await?;
         let starts = self.starts_of(&shard, &plan).await?;
-        self.change_subscription(&plan.topic, &plan.name, Kind::Ensure(plan.settings), starts)
-            .await?;
+        self.change_subscription(&plan, Kind::Ensure(plan.settings.clone()), starts).await?;
         find(&*self.read_barrier().await?, &plan.topic, &plan.name)
     }
 
@@ -97,12 +96,14 @@ impl Broker {
         let access = self.authenticate(caller)?;
         require_owner(&access, &plan.topic, &plan.name)?;
         plan.complete()?;
-        require_dead_letter_topic(
-            &access,
-            &plan.topic,
-            &plan.name,
-            &plan.settings.dead_letter_topic,
-        )?;
+        if !plan.is_conventional {
+            require_dead_letter_topic(
+                &access,
+                &plan.topic,
+                &plan.name,
+                &plan.settings.dead_letter_topic,
+            )?;
+        }
         let shard = self.shard_to_administer().await?;
         let state = shard.state().clone();
         plan.check_against(&state)?;
@@ -137,19 +138,18 @@ impl Broker {
 
     async fn change_subscription(
         &self,
-        topic: &str,
-        name: &str,
+        SubscriptionPlan { topic, name, replaces_tags, .. }: &SubscriptionPlan,
         kind: Kind,
         starts: Vec<stored::RecordId>,
     ) -> Result<(), Error> {
-        let (topic, name) = (topic.to_owned(), name.to_owned());
+        let (topic, name) = (topic.clone(), name.clone());
         let change = SubscriptionChange {
             topic: topic.clone(),
             name: name.clone(),
             epoch: self.env.random(),
-            kind: Some(kind),
             starts,
-            replaces_tags: false,
+            kind: Some(kind),
+            replaces_tags: *replaces_tags,
         };
         match self.administer(control::Kind::ChangeSubscription(change)).await {
             Err(error) if error.reason() == Reason::SubscriptionNotFound => {
@@ -173,16 +173,20 @@ impl Broker {
         let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
         let partitions = select(&whole_topic(&shard, topic)?, partition, offset)?;
         let starts = self.resolve_all(&shard, partitions, to).await?;
-        self.change_subscription(topic, name, Kind::Reset(true), starts).await
+        self.change_subscription(&SubscriptionPlan::new(topic, name), Kind::Reset(true), starts)
+            .await
     }
 
     /// Returns how many dead letters the subscription had.
     pub async fn redrive(&self, caller: &Caller, topic: &str, name: &str) -> Result<u64, Error> {
-        let access = self.authenticate(caller)?;
-        require_owner(&access, topic, name)?;
+        require_owner(&self.authenticate(caller)?, topic, name)?;
         let before = find(&*self.shard_to_administer().await?, topic, name)?;
-        require_dead_letter_topic(&access, topic, name, &before.settings.dead_letter_topic)?;
-        self.change_subscription(topic, name, Kind::Redrive(true), Vec::new()).await?;
+        self.change_subscription(
+            &SubscriptionPlan::new(topic, name),
+            Kind::Redrive(true),
+            Vec::new(),
+        )
+        .await?;
         Ok(before.counts.dead_letters)
     }
 
@@ -196,7 +200,23 @@ impl Broker {
         access.require(Right::Admin)?;
         require_owner(&access, topic, name)?;
         self.shard_to_administer().await?;
-        self.change_subscription(topic, name, Kind::Delete(true), Vec::new()).await
+        self.change_subscription(
+            &SubscriptionPlan::new(topic, name),
+            Kind::Delete(true),
+            Vec::new(),
+        )
+        .await
+    }
+
+    /// As far as this node knows them now, and the caller may.
+    pub fn known_subscription_settings(
+        &self,
+        access: &Access,
+        topic: &str,
+        name: &str,
+    ) -> Option<Arc<SubscriptionSettings>> {
+        let shard = self.node.shard().filter(|_| access.shows_position(name, topic))?;
+        Some(find(&shard, topic, name).ok()?.settings.clone())
     }
 
     pub async fn describe_subscription(

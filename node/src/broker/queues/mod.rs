@@ -3,10 +3,12 @@
 //! - `work.rs`: receiving and settling, on any node
 //! - `dispatcher.rs` and `inbox.rs`: the leader's side of that
 //! - `lease.rs`: the tokens that workers hold
+//! - `custody.rs`: leases that a node renews for its worker
 //! - `transact.rs`: appends, positions and acknowledgements in one entry
 //! - `manage.rs` and `settings.rs`: creating, describing, resetting and deleting subscriptions
 //! - `upkeep.rs`: what a node does for them unasked
 
+mod custody;
 mod dispatcher;
 mod inbox;
 mod lease;
@@ -19,6 +21,7 @@ mod work;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use custody::Custodian;
 use parking_lot::Mutex;
 pub use settings::SubscriptionPlan;
 use tokio::sync::Semaphore;
@@ -33,6 +36,7 @@ use crate::types::version::Version;
 
 pub(super) struct Queues {
     inboxes: inbox::Inboxes,
+    custody: Mutex<custody::Custody>,
     /// One for each `Receive` that this node may serve at once.
     places: Semaphore,
     /// Of each subscription's oldest unsettled record. A scrape must not wait for the disk to find it.
@@ -43,6 +47,7 @@ impl Default for Queues {
     fn default() -> Self {
         Self {
             inboxes: inbox::Inboxes::default(),
+            custody: Mutex::default(),
             places: Semaphore::new(MAX_WAITING_WORKERS),
             oldest_timestamps_ms: Mutex::default(),
         }
@@ -56,8 +61,8 @@ fn require_worker(access: &Access, topic: &str, name: &str) -> Result<(), Error>
 }
 
 impl Broker {
-    /// The shard, which may be behind, if the cluster is of a version that has subscriptions.
-    async fn shard_for_workers(&self) -> Result<Arc<Shard>, Error> {
+    /// The shard, which may be behind, unless the cluster has yet to be upgraded.
+    pub(super) async fn shard_of_version_2(&self) -> Result<Arc<Shard>, Error> {
         self.check_not_stopping()?;
         match self.node.shard().filter(|it| it.state().version() >= Version::SECOND) {
             Some(shard) => Ok(shard),

@@ -6,6 +6,7 @@ use raftlog_proto::{Failure, limits};
 
 use crate::broker::Start;
 use crate::state::ShardState;
+use crate::state::subscriptions::Subscription;
 use crate::types::pb::stored::SubscriptionSettings;
 
 const SECOND_MS: u32 = 1000;
@@ -39,6 +40,7 @@ const MAX_BACKOFF_STEPS: usize = 100;
 const MAX_TAGS: usize = 100;
 
 /// A subscription as a caller asks for it.
+#[derive(Clone)]
 pub struct SubscriptionPlan {
     pub topic: String,
     pub name: String,
@@ -46,12 +48,29 @@ pub struct SubscriptionPlan {
     pub settings: SubscriptionSettings,
     /// Where it begins if it is new.
     pub start: Start,
+    /// Its dead-letter topic is the one that the caller's protocol prescribes, and takes no right.
+    pub is_conventional: bool,
+    /// For a worker's: its tags replace those of a subscription that exists.
+    pub replaces_tags: bool,
 }
 
 impl SubscriptionPlan {
     pub fn new(topic: &str, name: &str) -> Self {
         let settings = SubscriptionSettings::default();
-        Self { topic: topic.to_owned(), name: name.to_owned(), settings, start: Start::Earliest }
+        Self {
+            topic: topic.to_owned(),
+            name: name.to_owned(),
+            settings,
+            start: Start::Earliest,
+            is_conventional: false,
+            replaces_tags: false,
+        }
+    }
+
+    /// Whether a worker can use the subscription as it is.
+    pub(super) fn is_met_by(&self, subscription: &Subscription) -> bool {
+        let (wanted, present) = (&self.settings.tags, &subscription.settings.tags);
+        !self.replaces_tags || BTreeSet::from_iter(wanted).into_iter().eq(present)
     }
 
     /// Checks it, and fills in the defaults.

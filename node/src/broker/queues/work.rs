@@ -31,9 +31,10 @@ const LONGEST_DEMAND: Duration = Duration::from_secs(5);
 /// How many subscriptions' settlements of one call are on their way at once.
 const CONCURRENT_SUBSCRIPTIONS: usize = 32;
 
+#[derive(Clone, Copy)]
 pub struct ReceiveRequest<'a> {
-    pub topic: &'a str,
-    pub subscription: &'a str,
+    /// What the subscription is created with, if it has never existed.
+    pub plan: &'a SubscriptionPlan,
     pub max_records: u32,
     pub wait: Duration,
     /// 0 means the subscription's.
@@ -41,6 +42,7 @@ pub struct ReceiveRequest<'a> {
 }
 
 /// What a worker says of a leased record.
+#[derive(Clone)]
 pub struct Verdict {
     pub token: Bytes,
     pub action: Action,
@@ -101,25 +103,20 @@ impl Broker {
         caller: &Caller,
         request: ReceiveRequest<'_>,
     ) -> Result<Vec<Delivery>, Error> {
-        let ReceiveRequest { topic, subscription: name, max_records, wait, lease_ms } = request;
+        let ReceiveRequest { plan, max_records, wait, lease_ms } = request;
+        let SubscriptionPlan { topic, name, .. } = plan;
         require_worker(&self.authenticate(caller)?, topic, name)?;
         limits::check_name("topic", topic)?;
         limits::check_name("subscription", name)?;
         check_lease("lease_ms", lease_ms)?;
         let deadline = Instant::now() + wait;
-        let mut known = self
-            .shard_for_workers()
-            .await?
-            .state()
-            .subscriptions
-            .named(topic, name)
-            .map(|it| it.id);
+        let known =
+            self.shard_of_version_2().await?.state().subscriptions.named(topic, name).cloned();
+        let mut known = known.filter(|it| plan.is_met_by(it)).map(|it| it.id);
         loop {
             let subscription = match known {
                 Some(id) => id,
-                None => {
-                    self.ensure_subscription(caller, SubscriptionPlan::new(topic, name)).await?.id
-                }
+                None => self.ensure_subscription(caller, plan.clone()).await?.id,
             };
             let wait = deadline.saturating_duration_since(Instant::now());
             let wait_ms = wait.min(LONGEST_DEMAND).as_micros().div_ceil(1000) as u32;
@@ -167,8 +164,8 @@ impl Broker {
         limits::check_size("settlements", verdicts.len(), limits::SETTLEMENTS, "settlements")?;
         for Verdict { action, duration_ms, .. } in &verdicts {
             match (action, *duration_ms) {
-                (Action::Extend | Action::Postpone, Some(ms)) => check_lease("duration_ms", ms)?,
-                (Action::Retry, Some(ms)) => check_pause("duration_ms", ms)?,
+                (Action::Extend, Some(ms)) => check_lease("duration_ms", ms)?,
+                (Action::Retry | Action::Postpone, Some(ms)) => check_pause("duration_ms", ms)?,
                 _ => {}
             }
         }

@@ -37,6 +37,11 @@ impl Framed {
         Self(filled.into())
     }
 
+    /// Several messages as one piece of a stream.
+    pub fn joined(messages: Vec<Self>) -> Self {
+        Self(Vec::from_iter(messages.iter().map(|it| &it.0[..])).concat().into())
+    }
+
     pub fn bytes(&self) -> usize {
         self.0.len()
     }

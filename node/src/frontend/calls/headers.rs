@@ -1,14 +1,10 @@
 //! What gRPC's specification asks of a request's method and headers, and how it refuses the rest.
 
 use http::header::{ALLOW, CONTENT_TYPE, HeaderValue};
-use http::{HeaderMap, Method, StatusCode};
-use raftlog_core::TopicId;
-use raftlog_proto::TOPIC_ID_KEY;
+use http::{Method, StatusCode};
 use tonic::Status;
 
 use super::{Request, Response};
-use crate::broker::TopicPin;
-use crate::types::error::Error;
 
 pub const ENCODING: &str = "grpc-encoding";
 pub const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
@@ -56,17 +52,6 @@ pub fn check(request: &Request) -> Result<Encoding, Box<Response>> {
             let mut response: Box<Response> = Status::unimplemented(problem).into_http().into();
             response.headers_mut().insert(ACCEPT_ENCODING, ACCEPTED_ENCODINGS);
             Err(response)
-        }
-    }
-}
-
-/// Which topic of its name a call is for.
-pub fn topic_pin(headers: &HeaderMap) -> Result<TopicPin, Error> {
-    match headers.get(TOPIC_ID_KEY).map(|value| value.to_str().unwrap_or_default()) {
-        None => Ok(TopicPin::Any),
-        Some("?") => Ok(TopicPin::Present),
-        Some(id) => {
-            Ok(TopicPin::Id(TopicId(id.parse().map_err(|_| Error::unsupported(TOPIC_ID_KEY))?)))
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::transport::{Charge, Meter};
 use crate::types::error::Error;
 
 /// Any request but an append is far smaller than this.
-const SMALL_REQUEST_BYTES: usize = 64 << 10;
+pub const SMALL_REQUEST_BYTES: usize = 64 << 10;
 /// On a connection that has stopped moving, a message that has begun may not take longer than this,
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// nor stand still for longer than this.
@@ -194,15 +194,22 @@ impl Incoming {
     }
 
     pub async fn only_message_within(mut self, limit: usize) -> Result<Framed, Status> {
-        let length = self.next_length_within(limit).await?.ok_or_else(cut_short)?;
+        let message = self.next_message_within(limit).await?.ok_or_else(cut_short)?;
+        let _until_the_call_has_ended = self.meter.charge(message.bytes());
+        self.end().await?;
+        Ok(message)
+    }
+
+    /// `None` at the end of the call.
+    pub async fn next_message_within(&mut self, limit: usize) -> Result<Option<Framed>, Status> {
+        let Some(length) = self.next_length_within(limit).await? else { return Ok(None) };
         if let Err(refusal) = limits::check_size("request", length, limit, "bytes") {
             return Err(self.refuse(length, refusal.into()).await);
         }
         let _while_it_arrives = self.meter.charge(length);
         let mut framed = Framed::buffer_for(length);
         self.read(length, |part| framed.extend_from_slice(part)).await?;
-        self.end().await?;
-        Ok(Framed::from_buffer(framed))
+        Ok(Some(Framed::from_buffer(framed)))
     }
 
     /// Waits for the end of a call that has one message. Dropping the body sooner would make

@@ -8,7 +8,7 @@ use tonic::Status;
 use tonic::codec::{DecodeBuf, Decoder};
 use tonic_prost::ProstEncoder;
 
-use super::framing::malformed;
+use crate::frontend::calls::framing::malformed;
 
 #[derive(Default)]
 pub struct Codec<Response, Request>(PhantomData<(Response, Request)>);

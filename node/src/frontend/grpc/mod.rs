@@ -1,84 +1,47 @@
 //! The gRPC API, on the client port.
 //!
-//! Every call is first counted against its client's quota, and its memory on its connection's meter.
-//! Those that move records are served by
-//! hand in `records.rs` and `work.rs`, so that no record is ever decoded. All the others go to tonic's generated
-//! servers in `services.rs`, where a new call does not compile until it has a handler.
+//! The calls that move records are served by hand in `records.rs` and `work.rs`, so that no record is ever
+//! decoded. All the others go to tonic's generated servers in `services.rs`, where a new call does not
+//! compile until it has a handler.
 
 pub mod codec;
-mod framing;
-mod headers;
 mod health;
-mod incoming;
 mod records;
 mod services;
 mod subscriptions;
 mod topics;
 mod work;
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, future};
-use headers::Encoding;
-use http::HeaderMap;
-use http_body_util::BodyExt;
-use incoming::Incoming;
-use raftlog_proto::{CLUSTER_ID_KEY, CLUSTER_TIME_KEY, Failure};
+use http::{HeaderMap, HeaderValue};
+use raftlog_proto::CLUSTER_TIME_KEY;
 use tonic::Status;
-use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tower::ServiceExt;
 
 use crate::auth::Caller;
-use crate::broker::{Broker, ClientQuota};
-use crate::transport::{Meter, Origin};
+use crate::broker::Broker;
+use crate::frontend::calls::{Call, Protocol, Request, Response, headers};
 
 const REFLECTION_REQUEST_BYTES: usize = 4 << 10;
-/// What an open call takes, before any message.
-const CALL_BYTES: usize = 12 << 10;
-
-type Request = http::Request<Body>;
-type Response = http::Response<Body>;
-
-/// One call from a client.
-struct Call {
-    broker: Arc<Broker>,
-    caller: Caller,
-    quota: ClientQuota,
-    meter: Arc<Meter>,
-    encoding: Encoding,
-}
-
-impl Call {
-    /// An unknown caller's message is read and thrown away, so it takes no memory.
-    async fn authenticate(&self, incoming: &mut Incoming) -> Result<(), Status> {
-        let Err(refusal) = self.broker.authenticate(&self.caller) else { return Ok(()) };
-        Err(incoming.refuse_next(refusal).await)
-    }
-
-    fn incoming(&self, body: Body) -> Incoming {
-        Incoming::new(body, self.encoding, self.broker.clone(), self.meter.clone())
-    }
-}
 
 #[derive(Clone)]
-pub struct ClientService {
-    broker: Arc<Broker>,
+pub struct Api {
     generated: Routes,
 }
 
-impl ClientService {
-    pub fn new(broker: Arc<Broker>) -> anyhow::Result<Self> {
+impl Api {
+    pub fn new(broker: &Arc<Broker>) -> anyhow::Result<Self> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(raftlog_proto::FILE_DESCRIPTOR_SET)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let generated = services::routes(&broker)
+        let generated = services::routes(broker)
             .add_service(health::server(broker.clone()))
             .add_service(
                 reflection()
@@ -93,7 +56,15 @@ impl ClientService {
                     .max_decoding_message_size(REFLECTION_REQUEST_BYTES),
             )
             .prepare();
-        Ok(Self { broker, generated })
+        Ok(Self { generated })
+    }
+}
+
+impl Protocol for Api {
+    fn caller(&self, headers: &HeaderMap) -> Caller {
+        Caller::from_authorization(
+            headers.get(http::header::AUTHORIZATION).map(HeaderValue::as_bytes),
+        )
     }
 
     /// Each route has a future of its own size, so an append does not allocate that of a backup.
@@ -141,80 +112,4 @@ async fn call_generated(
     head.extensions.insert(call.caller);
     let Ok(response) = generated.oneshot(Request::from_parts(head, body)).await;
     Ok(response)
-}
-
-impl tower::Service<Request> for ClientService {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, mut request: Request) -> Self::Future {
-        let origin = request.extensions_mut().remove::<Origin<ClientQuota>>();
-        let Origin { quota, meter, windows } =
-            origin.expect("the client port's connections are metered");
-        let window = windows.open();
-        let encoding = match headers::check(&request) {
-            Ok(encoding) => encoding,
-            Err(refusal) => return future::ok(*refusal).boxed(),
-        };
-        let request = request.map(|body| {
-            Body::new(body.map_frame(move |frame| {
-                window.taken(frame.data_ref().map_or(0, |data| data.len()));
-                frame
-            }))
-        });
-        let broker = self.broker.clone();
-        let authorization = request.headers().get(http::header::AUTHORIZATION);
-        let caller = Caller::from_authorization(authorization.map(http::HeaderValue::as_bytes));
-        let (turn, answer) = match quota.begin_call() {
-            Ok(turn) => {
-                let call =
-                    Call { broker: broker.clone(), caller, quota, meter: meter.clone(), encoding };
-                (Some(turn), self.route(call, request))
-            }
-            Err(refusal) => (None, future::err(refusal.into()).boxed()),
-        };
-        let held = (turn, meter.charge(CALL_BYTES));
-        Box::pin(async move {
-            Ok(finish(broker, meter, answer.await.unwrap_or_else(Status::into_http), held))
-        })
-    }
-}
-
-/// Names the cluster, counts a refusal and the answer's memory, and keeps what the call has `held`
-/// until its end.
-fn finish(
-    broker: Arc<Broker>,
-    meter: Arc<Meter>,
-    mut response: Response,
-    held: impl Send + 'static,
-) -> Response {
-    response.headers_mut().insert(headers::ACCEPT_ENCODING, headers::ACCEPTED_ENCODINGS);
-    if let Some(cluster) = broker.node().cluster() {
-        response.headers_mut().insert(CLUSTER_ID_KEY, cluster.id.to_header());
-    }
-    count_refusal(&broker, response.headers());
-    response.map(|body| {
-        Body::new(body.map_frame(move |frame| {
-            let _kept_with_the_body = &held;
-            if let Some(trailers) = frame.trailers_ref() {
-                count_refusal(&broker, trailers);
-            }
-            frame.map_data(|data| meter.until_sent(data))
-        }))
-    })
-}
-
-/// A call's status is in its headers if it has no messages, and otherwise in its trailers.
-fn count_refusal(broker: &Broker, headers: &HeaderMap) {
-    if headers.contains_key(Status::GRPC_STATUS_DETAILS)
-        && let Some(failure) =
-            Status::from_header_map(headers).as_ref().and_then(Failure::from_status)
-    {
-        broker.node().metrics().counters.refused(failure.reason());
-    }
 }

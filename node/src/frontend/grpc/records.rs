@@ -21,14 +21,14 @@ use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::framing::{Framed, streaming_response, unary_response};
-use super::headers::topic_pin;
-use super::incoming::{Incoming, too_slow};
 use super::services::consistency;
-use super::{Call, Response};
+use super::services::topic_pin;
 use crate::broker::{
     AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, ReadRequest, Start, WhenFull,
 };
+use crate::frontend::calls::framing::{Framed, streaming_response, unary_response};
+use crate::frontend::calls::incoming::{Incoming, too_slow};
+use crate::frontend::calls::{Call, Response};
 use crate::store::reader::{Limits, Page, StoredRecord};
 use crate::transport::Charge;
 

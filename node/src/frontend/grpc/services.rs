@@ -10,12 +10,12 @@ use generated::group_service_server::GroupServiceServer;
 use generated::log_service_server::{LogService, LogServiceServer};
 use generated::subscription_service_server::SubscriptionServiceServer;
 use generated::topic_service_server::TopicServiceServer;
-use raftlog_core::LogIndex;
-use raftlog_proto::{message, v1};
+use http::HeaderMap;
+use raftlog_core::{LogIndex, TopicId};
+use raftlog_proto::{TOPIC_ID_KEY, message, v1};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::headers::topic_pin;
 use crate::auth::Caller;
 use crate::broker::{
     BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo, TopicPin,
@@ -59,6 +59,17 @@ pub fn consistency(field: i32) -> Result<Consistency, Error> {
         }
         Ok(v1::Consistency::Local) => Ok(Consistency::Local),
         Err(_) => Err(Error::unsupported("consistency")),
+    }
+}
+
+/// Which topic of its name a call is for.
+pub fn topic_pin(headers: &HeaderMap) -> Result<TopicPin, Error> {
+    match headers.get(TOPIC_ID_KEY).map(|value| value.to_str().unwrap_or_default()) {
+        None => Ok(TopicPin::Any),
+        Some("?") => Ok(TopicPin::Present),
+        Some(id) => {
+            Ok(TopicPin::Id(TopicId(id.parse().map_err(|_| Error::unsupported(TOPIC_ID_KEY))?)))
+        }
     }
 }
 

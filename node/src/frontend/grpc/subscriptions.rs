@@ -87,7 +87,10 @@ impl SubscriptionService for Handlers {
         };
         let plan = self
             .0
-            .put_subscription(&caller, SubscriptionPlan { topic, name, settings, start })
+            .put_subscription(
+                &caller,
+                SubscriptionPlan { settings, start, ..SubscriptionPlan::new(&topic, &name) },
+            )
             .await?;
         let mut response = settings_message(&plan.topic, &plan.name, plan.settings);
         response.start = asked;

@@ -8,10 +8,10 @@ use raftlog_proto::{Failure, limits, message, v1};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::framing::{Framed, malformed, unary_response};
 use super::records::{RawRecord, only_append, only_request};
-use super::{Call, Response};
-use crate::broker::{ReceiveRequest, Verdict};
+use crate::broker::{ReceiveRequest, SubscriptionPlan, Verdict};
+use crate::frontend::calls::framing::{Framed, malformed, unary_response};
+use crate::frontend::calls::{Call, Response};
 use crate::types::error::Error;
 use crate::types::pb::peer::Delivery;
 use crate::types::pb::stored::Action;
@@ -50,8 +50,7 @@ struct RawSettlements {
 pub(super) async fn receive(call: Call, body: Body) -> Result<Response, Status> {
     let (asked, _charge) = only_request::<v1::ReceiveRequest>(&call, body).await?;
     let request = ReceiveRequest {
-        topic: &asked.topic,
-        subscription: &asked.subscription,
+        plan: &SubscriptionPlan::new(&asked.topic, &asked.subscription),
         max_records: asked.max_records,
         wait: Duration::from_millis(asked.wait_ms.into()),
         lease_ms: asked.lease_ms,

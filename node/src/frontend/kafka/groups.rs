@@ -249,7 +249,7 @@ impl Request for ListGroups {
         let list = async {
             let catalog = call.catalog().await?;
             let is_coordinator =
-                directory(call, &catalog).await.preferred.name == call.broker.node().config().name;
+                directory(call).await?.preferred.name == call.broker.node().config().name;
             if is_coordinator { call.broker.group_names(catalog).await } else { Ok([].into()) }
         };
         let groups = list.await.map_err(|_| Code::CoordinatorNotAvailable);

@@ -31,8 +31,8 @@ fn write_endpoint(out: &mut Writer, Endpoint { name, address }: &Endpoint) {
     out.i32(port.parse().unwrap_or_default());
 }
 
-pub async fn directory(call: &Call, catalog: &Catalog) -> Directory {
-    call.broker.directory(catalog, |protocols| &protocols.kafka).await
+pub async fn directory(call: &Call) -> Result<Directory, Error> {
+    call.broker.directory(|protocols| &protocols.kafka).await
 }
 
 pub struct Metadata {
@@ -128,7 +128,7 @@ impl Request for Metadata {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let catalog = call.catalog().await?;
-        let directory = directory(call, &catalog).await;
+        let directory = directory(call).await?;
         let topics = match self.names {
             Some(names) => look_up(call, &catalog, names, self.may_create).await,
             None => {
@@ -168,7 +168,11 @@ impl Request for FindCoordinator {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let coordinator = match self.is_for_group {
-            true => Ok(directory(call, &call.catalog().await?).await.preferred),
+            true => {
+                // Its read barrier shows that this node knows the leader.
+                call.catalog().await?;
+                Ok(directory(call).await?.preferred)
+            }
             false => Err(Refusal::of_transaction()),
         };
         out.throttle_time_since(1);

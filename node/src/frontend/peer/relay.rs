@@ -2,6 +2,7 @@
 //! checked its token.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -11,14 +12,16 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::starting;
 use crate::auth::Caller;
-use crate::broker::{Appended, Broker, ClusterChange, ValidatedBatch, WhenFull};
+use crate::broker::{AdmittedRequest, Appended, Broker, ClusterChange, ValidatedBatch, WhenFull};
+use crate::env::Instant;
 use crate::types::error::Error;
 use crate::types::pb::peer::leader_request::Kind;
 use crate::types::pb::peer::relay_server::Relay;
 use crate::types::pb::peer::{
     Deliveries, Demand, DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend,
-    GroupAnswer, GroupRequest, LeaderRequest, Marker, Settlements,
+    GroupAnswer, GroupRequest, LeaderRequest, Marker, Sending, Settlements,
 };
+use crate::types::pb::stored::SentMessage;
 use crate::types::version::Version;
 
 pub struct RelayService(pub Arc<Broker>);
@@ -28,9 +31,17 @@ async fn receive(
     forwarded: ForwardedAppend,
     when_full: WhenFull,
 ) -> Result<ValidatedBatch, Error> {
-    let mut request = broker.admit(None, forwarded.request.len(), when_full).await?;
-    request.extend(&forwarded.request);
-    broker.validate(&Caller::Peer, request)
+    broker.validate(&Caller::Peer, admit(broker, &forwarded.request, when_full).await?)
+}
+
+async fn admit(
+    broker: &Broker,
+    request: &[u8],
+    when_full: WhenFull,
+) -> Result<AdmittedRequest, Error> {
+    let mut admitted = broker.admit(None, request.len(), when_full).await?;
+    admitted.extend(request);
+    Ok(admitted)
 }
 
 fn answer(appended: Appended) -> ForwardedAnswer {
@@ -73,6 +84,7 @@ impl Relay for RelayService {
             Kind::Administer(control) => {
                 self.0.administer(control.kind.ok_or_else(|| Error::unsupported("kind"))?).await?;
             }
+            Kind::Resolve(resolution) => self.0.resolve_pending(resolution).await?,
             Kind::Clean(_) => _ = self.0.start_cleaning(&Caller::Peer).await?,
             Kind::Remove(name) => change(ClusterChange::RemoveMember(name)).await?,
             Kind::TransferTo(name) => change(ClusterChange::TransferLeadership(name)).await?,
@@ -88,6 +100,21 @@ impl Relay for RelayService {
         request: Request<GroupRequest>,
     ) -> Result<Response<GroupAnswer>, Status> {
         Ok(Response::new(self.0.coordinate(request.into_inner()).await?))
+    }
+
+    async fn send(&self, request: Request<Sending>) -> Result<Response<SentMessage>, Status> {
+        let (broker, Sending { request, patience_ms }) = (self.0.clone(), request.into_inner());
+        let deadline = Instant::now() + Duration::from_millis(patience_ms.into());
+        let send = async move {
+            broker
+                .send_admitted(
+                    &Caller::Peer,
+                    admit(&broker, &request, WhenFull::Refuse).await?,
+                    deadline,
+                )
+                .await
+        };
+        Ok(Response::new(self.0.env().run(send).await.unwrap_or(Err(Error::LeaderChanged))?.into()))
     }
 
     async fn receive(&self, request: Request<Demand>) -> Result<Response<Deliveries>, Status> {
@@ -108,9 +135,9 @@ impl Relay for RelayService {
     ) -> Result<Response<TransactResponse>, Status> {
         let (broker, forwarded) = (self.0.clone(), request.into_inner().request);
         let transact = async move {
-            let mut request = broker.admit(None, forwarded.len(), WhenFull::Refuse).await?;
-            request.extend(&forwarded);
-            broker.transact(&Caller::Peer, request).await
+            broker
+                .transact(&Caller::Peer, admit(&broker, &forwarded, WhenFull::Refuse).await?)
+                .await
         };
         Ok(Response::new(self.0.env().run(transact).await.unwrap_or(Err(Error::LeaderChanged))?))
     }

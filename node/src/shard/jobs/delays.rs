@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use raftlog_core::LogIndex;
+use raftlog_proto::Failure;
 use tokio::time::{sleep, timeout};
 
 use super::{LeaderJob, mend};
@@ -54,6 +55,33 @@ impl LeaderJob for Delivery {
         if !append_window(shard, batches, Class::Delivery).await {
             sleep(RETRY_BACKOFF).await;
         }
+    }
+}
+
+/// Gives up on the held batches that are older than `transactions.max_age`.
+#[derive(Default)]
+pub struct Abandonment {
+    has_failed: bool,
+}
+
+impl LeaderJob for Abandonment {
+    async fn step(&mut self, shard: &Arc<Shard>) {
+        let max_age_ms = shard.dynamic.borrow().transaction_max_age.as_millis() as i64;
+        let oldest = shard.state().schedule.held().next();
+        let is_too_old =
+            |due: &Due| shard.env().unix_ms().saturating_sub(due.asked_from_ms()) >= max_age_ms;
+        if let Some(due) = oldest.map(|(due, _)| due).filter(is_too_old) {
+            let abandoned = shard.copy(move |store| store.abandonment(due), None).await;
+            let had_failed = std::mem::replace(&mut self.has_failed, abandoned.is_err());
+            match abandoned.map_err(Failure::from) {
+                Ok(()) => return tracing::warn!(id = due.id, "gave up on an open transaction"),
+                Err(error) if !had_failed => {
+                    tracing::warn!(%error, "cannot give up on an open transaction yet")
+                }
+                Err(_) => {}
+            }
+        }
+        sleep(Duration::from_millis(MAX_SLEEP_MS as u64)).await;
     }
 }
 

@@ -26,6 +26,7 @@ pub(super) fn start_all(shard: &Arc<Shard>) {
     start(shard, retention::Retention::default());
     start(shard, cleaner::Cleaner::default());
     start(shard, delays::Delivery);
+    start(shard, delays::Abandonment::default());
     start(shard, delays::Relocation);
     start(shard, sick_disk::LeaveSickDisk::default());
     start(shard, preferred::YieldToPreferred);

@@ -13,13 +13,13 @@ use super::lookahead::{Lookahead, Next};
 use super::records::{Found, Interest, RecordReader, SCAN_BYTES, Span};
 use crate::state::command::AppendCommand;
 use crate::state::moves::Records;
-use crate::state::subscriptions::{Blocked, OrderKey, RecordId, Subscription};
+use crate::state::subscriptions::{Blocked, OrderKey, RecordId, Subscription, Unsettled};
 use crate::state::{ShardState, Topic};
 use crate::store::Store;
 use crate::store::locate::Unreadable;
 use crate::store::reader::StoredRecord;
 use crate::types::pb::stored::grant::Source;
-use crate::types::pb::stored::{BlockedKey, Choice, Grant, LatestBatch};
+use crate::types::pb::stored::{BlockedKey, Choice, Grant, LatestBatch, Lease};
 use crate::types::size::Size;
 
 /// What one worker gets at once, unless its one record is larger.
@@ -128,6 +128,27 @@ pub fn choose_ahead(
     chooser.reader.hold(lane.id, span);
     chooser.take_from_cursor(lane, end)?;
     Ok(chooser.finish(Some(LatestBatch::new(lane.id, lane.end, request))))
+}
+
+/// The records of those leases that are live, as they were dealt.
+pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Dealt)>, Unreadable> {
+    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
+    let (mut reader, mut dealt) = (RecordReader::new(store, &state), Vec::new());
+    for lease in leases {
+        let Some(subscription) = state.subscriptions.get(lease.subscription) else { continue };
+        let id = RecordId::new(lease.topic, lease.offset);
+        let is_live = |it: &Unsettled| {
+            it.attempts == lease.attempt && it.is_with_worker() && it.due_ms > clock_ms
+        };
+        if subscription.unsettled().get(&id).is_some_and(is_live)
+            && let Some(found) = reader.record(id)?
+        {
+            let (partition, record) = revive(subscription, found)?;
+            dealt.push((*lease, Dealt { wish: 0, id, partition, record, is_suspect: false }));
+        }
+    }
+    dealt.sort_by_key(|(_, it)| it.id);
+    Ok(dealt)
 }
 
 /// What one worker has been dealt so far.

@@ -11,7 +11,7 @@ mod lookahead;
 mod records;
 mod report;
 
-pub use choose::{Chosen, Dealt, Order, Wish, choose, choose_ahead, has_work};
+pub use choose::{Chosen, Dealt, Order, Wish, choose, choose_ahead, has_work, leased};
 pub use dead_letters::burial;
 pub use lookahead::Lookahead;
 pub use report::{Details, Figures, StuckKey, details, oldest_timestamp_ms};

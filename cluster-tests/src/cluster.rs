@@ -9,11 +9,13 @@ use tempfile::TempDir;
 
 use crate::{Finished, Node, PATIENCE, raftlog, run, wait_for, wait_until};
 
+const ROCKETMQ_PORT_GAP: u16 = 8;
 const KAFKA_PORT_GAP: u16 = 9;
 
 pub struct Builder {
     size: usize,
     has_kafka: bool,
+    has_rocketmq: bool,
     settings: Vec<String>,
 }
 
@@ -28,6 +30,10 @@ impl Builder {
         Self { has_kafka: true, ..self }
     }
 
+    pub fn with_rocketmq(self) -> Self {
+        Self { has_rocketmq: true, ..self }
+    }
+
     /// The cluster, with no node started.
     pub fn build(self) -> Cluster {
         // A subnet and a port of its own, below the ports that the system hands out.
@@ -39,6 +45,7 @@ impl Builder {
             subnet,
             port,
             has_kafka: self.has_kafka,
+            has_rocketmq: self.has_rocketmq,
             settings: self.settings,
         };
         (0..self.size).for_each(|_| _ = cluster.add());
@@ -64,13 +71,19 @@ pub struct Cluster {
     subnet: String,
     port: u16,
     has_kafka: bool,
+    has_rocketmq: bool,
     settings: Vec<String>,
 }
 
 impl Cluster {
     /// With the smallest segments, so that tests roll them.
     pub fn of(size: usize) -> Builder {
-        Builder { size, has_kafka: false, settings: vec!["storage.segment_size=16MiB".to_owned()] }
+        Builder {
+            size,
+            has_kafka: false,
+            has_rocketmq: false,
+            settings: vec!["storage.segment_size=16MiB".to_owned()],
+        }
     }
 
     /// One of the files that `raftlog certs` makes.
@@ -119,6 +132,7 @@ impl Cluster {
             peer_address: address(1),
             http_address: address(2),
             kafka_address: self.has_kafka.then(|| address(KAFKA_PORT_GAP)),
+            rocketmq_address: self.has_rocketmq.then(|| address(ROCKETMQ_PORT_GAP)),
             founders: String::new(),
             join: None,
             settings: self.settings.clone(),

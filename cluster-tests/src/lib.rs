@@ -18,6 +18,7 @@ mod node;
 mod process;
 pub mod queue;
 mod relay;
+pub mod rocketmq;
 
 use std::time::{Duration, Instant};
 

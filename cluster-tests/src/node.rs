@@ -21,6 +21,7 @@ pub struct Node {
     pub http_address: String,
     /// Only a build under test is given it.
     pub kafka_address: Option<String>,
+    pub rocketmq_address: Option<String>,
     /// Its `--cluster`, unless that is empty.
     pub founders: String,
     /// Its `--join`, which goes before `founders`.
@@ -44,6 +45,9 @@ impl Node {
         command.args(["--http-listen", &self.http_address]);
         if let (Some(address), None) = (&self.kafka_address, &self.binary) {
             command.args(["--kafka-listen", address]);
+        }
+        if let (Some(address), None) = (&self.rocketmq_address, &self.binary) {
+            command.args(["--rocketmq-listen", address]);
         }
         match &self.join {
             Some(addresses) => _ = command.args(["--join", addresses]),

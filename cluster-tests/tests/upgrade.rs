@@ -9,7 +9,7 @@ use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Finished, Node, chaos, raftlog_at, run, wait_until};
 
 fn old_binary() -> PathBuf {
-    std::env::var_os("CLUSTER_TESTS_RELEASED_BINARY").expect("run these with .ci/released").into()
+    std::env::var_os("CLUSTER_TESTS_RELEASED_BINARY").expect(".ci/released builds it").into()
 }
 
 async fn old_command(cluster: &Cluster, words: &str, input: &str) -> Finished {

@@ -14,6 +14,7 @@ pub fn draw(workloads: &[(String, Vec<(System, f64)>)]) -> String {
                 System::Raftlog => ("raftlog", "#1570ef"),
                 System::Crate => ("the Rust crate", "#1570ef"),
                 System::Kafka => ("the Kafka port", "#1570ef"),
+                System::Rocketmq => ("the RocketMQ port", "#1570ef"),
                 System::Plain => ("not idempotent", "#84adff"),
                 System::Baseline => ("the baseline", "#84adff"),
                 System::Etcd => ("etcd", "#667085"),

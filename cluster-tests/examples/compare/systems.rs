@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result, ensure};
 use async_nats::jetstream::{self, stream};
 use bytes::Bytes;
+use cluster_tests::rocketmq::{self, RocketMq};
 use cluster_tests::{Cluster, Node, Process, grpc, wait_for};
 use prost::Message;
 use raftlog_client::Producer;
@@ -24,6 +25,8 @@ pub enum System {
     Kafka,
     /// The same without idempotence, with which librdkafka keeps many requests in flight
     Plain,
+    /// raftlog through its RocketMQ port, with a call for each batch
+    Rocketmq,
     /// Another build of raftlog: the binary that $BASELINE names
     Baseline,
     Etcd,
@@ -36,6 +39,8 @@ pub enum System {
 pub enum Writer {
     /// A batch is one unary `Append`.
     Raftlog(grpc::Log),
+    /// A batch is one `SendMessage`.
+    Rocketmq(RocketMq),
     /// These two find the leader themselves, and each record is sent on its own.
     Crate(Producer),
     Kafka(FutureProducer),
@@ -124,7 +129,7 @@ impl System {
     }
 
     async fn try_to_start(self) -> Option<Running> {
-        let mut cluster = Cluster::of(3).with_kafka().build();
+        let mut cluster = Cluster::of(3).with_kafka().with_rocketmq().build();
         for node in &mut cluster.nodes {
             node.settings.clear();
             if self == Self::Baseline {
@@ -164,6 +169,8 @@ impl System {
         let leader = tokio::time::timeout(std::time::Duration::from_secs(8), leader).await.ok()?;
         if self.has_smart_client() {
             writers = nodes.iter().map(|_| self.smart_writer(&cluster)).collect();
+        } else if self == Self::Rocketmq {
+            writers = nodes.iter().map(RocketMq::connect).map(Writer::Rocketmq).collect();
         }
         Some(Running { leader, processes, writers, _cluster: cluster })
     }
@@ -175,7 +182,9 @@ impl Writer {
             Self::Raftlog(log) => {
                 grpc::append(log, grpc::batch(NAME, "probe")).await?.leader == node.address
             }
-            Self::Crate(_) | Self::Kafka(_) => unreachable!("they are made once there is a leader"),
+            Self::Crate(_) | Self::Kafka(_) | Self::Rocketmq(_) => {
+                unreachable!("they are made once there is a leader")
+            }
             Self::Etcd(channel) => {
                 let status: EtcdStatus =
                     etcd(channel, "/etcdserverpb.Maintenance/Status", ()).await?;
@@ -203,6 +212,15 @@ impl Writer {
         match self {
             Self::Raftlog(log) => {
                 ensure!(grpc::append(log, grpc::batch_of(NAME, values)).await?.flushed)
+            }
+            Self::Rocketmq(port) => {
+                let id = || format!("{:034X}", KEYS.fetch_add(1, Ordering::Relaxed));
+                let messages =
+                    values.into_iter().map(|value| rocketmq::message(NAME, &id(), value, |_| ()));
+                ensure!(
+                    rocketmq::code(&port.send(messages.collect()).await?.status)
+                        == rocketmq::pb::Code::Ok
+                )
             }
             Self::Crate(producer) => {
                 let mut receipts = Vec::new();

@@ -15,7 +15,7 @@ use raftlog_node::simulation::{RunningNode, Settings};
 use crate::plan::Plan;
 use crate::timeline::{name, note};
 use crate::world::drive::DATA_DIR;
-use crate::world::network::{HTTP_PORT, KAFKA_PORT, PEER_PORT, address_of};
+use crate::world::network::{HTTP_PORT, KAFKA_PORT, PEER_PORT, ROCKETMQ_PORT, address_of};
 use crate::world::{World, clock, endpoint_of, random};
 
 /// How a run broke a promise.
@@ -116,6 +116,7 @@ impl<'a> Cluster<'a> {
             format!("data_dir={DATA_DIR}"),
             format!("listen={}", endpoint_of(host)),
             format!("peer_listen={}", peer_address(host)),
+            format!("rocketmq_listen={}:{ROCKETMQ_PORT}", address_of(host)),
             format!("kafka_listen={}:{KAFKA_PORT}", address_of(host)),
             format!("http_listen={}:{HTTP_PORT}", address_of(host)),
             "insecure=true".to_owned(),

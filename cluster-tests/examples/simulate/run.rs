@@ -19,7 +19,9 @@ use crate::plan::Plan;
 use crate::rare_paths;
 use crate::report::Report;
 use crate::timeline::{self, name, names, note};
+use crate::world::network::{CLIENT_PORT, ROCKETMQ_PORT};
 use crate::world::{channel_to, clock, kafka_connection_to, random};
+use cluster_tests::rocketmq::RocketMq;
 
 /// Once a majority is healthy, an append and a linearizable read must succeed within this time.
 /// Over 3 s of it can go to TCP, which may have just begun to wait before it sends again.
@@ -84,12 +86,21 @@ fn start_workload(cluster: &Cluster) -> Workload {
         may_lose_records: cluster.plan.may_lose_records(),
     };
     cluster.world.as_client(|| {
-        let nodes = cluster.hosts().into_iter().map(channel_to).map(Log::new).collect();
+        let nodes = cluster
+            .hosts()
+            .into_iter()
+            .map(|host| channel_to(host, CLIENT_PORT))
+            .map(Log::new)
+            .collect();
         let connect = || cluster.client(&cluster.hosts(), RECOVERS_WITHIN);
         let hosts = cluster.hosts();
         let dial = move |node: usize| kafka_connection_to(hosts[node]).boxed();
         let workload = Workload::start(nodes, connect, load, random::number());
-        workload.with_kafka(std::sync::Arc::new(dial), random::number())
+        let ports =
+            cluster.hosts().into_iter().map(|host| RocketMq::over(channel_to(host, ROCKETMQ_PORT)));
+        workload
+            .with_rocketmq(ports.collect(), random::number())
+            .with_kafka(std::sync::Arc::new(dial), random::number())
     })
 }
 

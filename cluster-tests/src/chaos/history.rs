@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::model::Step;
 use super::queue_model::Queue;
+use super::rocketmq::Messages;
 
 pub const KEYS: u8 = 16;
 
@@ -113,6 +114,7 @@ pub struct History {
     /// Which of their records the nodes' files held at the end.
     pub serials_in_files: BTreeSet<u64>,
     pub queue: Queue,
+    pub messages: Messages,
 }
 
 impl History {
@@ -136,6 +138,7 @@ impl History {
                 steps(|step| matches!(step, Step::Truncate(_) | Step::Delete)),
             ),
             ("reads of managed topics", steps(|step| matches!(step, Step::Read { .. }))),
+            ("held transactions", self.messages.transactions),
             ("leases", self.queue.leases.len()),
             ("transactions", self.queue.done.len()),
             ("dead letters", self.queue.dead.len()),

@@ -14,6 +14,7 @@ mod nemesis;
 mod pace;
 mod queue_model;
 mod replicas;
+mod rocketmq;
 mod surroundings;
 mod validators;
 mod workers;
@@ -34,6 +35,7 @@ pub use workload::{Clients, Load, Workload};
 
 use crate::faults::Volume;
 use crate::kafka::Connection;
+use crate::rocketmq::RocketMq;
 use crate::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, grpc};
 
 /// What some runs came to.
@@ -59,6 +61,7 @@ pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report
     let volumes: Vec<Volume> = (0..size).filter(|_| root).map(|_| Volume::new(600)).collect();
     let mut cluster = Cluster::of(size)
         .with_kafka()
+        .with_rocketmq()
         .set(write_path)
         .set(&threads)
         .set("scrub.rate=256MiB")
@@ -89,7 +92,11 @@ pub async fn under_load(cluster: &mut Cluster, script: impl AsyncFnOnce(&mut Clu
 
 fn start_workload(cluster: &Cluster, seed: u64) -> Workload {
     let nodes = cluster.nodes.iter().map(grpc::connect).collect();
-    let workload = Workload::start(nodes, || cluster.client(), Load::default(), seed);
+    let mut workload = Workload::start(nodes, || cluster.client(), Load::default(), seed);
+    if cluster.nodes.iter().all(|node| node.rocketmq_address.is_some()) {
+        workload =
+            workload.with_rocketmq(cluster.nodes.iter().map(RocketMq::connect).collect(), seed);
+    }
     let addresses =
         cluster.nodes.iter().map(|node| node.kafka_address.clone()).collect::<Option<Vec<_>>>();
     let Some(addresses) = addresses else { return workload };

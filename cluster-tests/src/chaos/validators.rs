@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::history::{Append, Fate, Find, History, Value};
-use super::queue_model;
+use super::{queue_model, rocketmq};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 19] = [
+pub const VALIDATORS: [(&str, Validator); 20] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -28,6 +28,10 @@ pub const VALIDATORS: [(&str, Validator); 19] = [
     ("each key's jobs keep their order", queue_model::keys_keep_their_order),
     ("no acknowledged job comes back", queue_model::nothing_acknowledged_returns),
     ("a transaction takes effect once", queue_model::transactions_take_effect_once),
+    (
+        "a message comes once, and only if it is committed",
+        rocketmq::messages_come_once_and_only_if_committed,
+    ),
 ];
 
 /// Those that hold even where acknowledged records may be lost.

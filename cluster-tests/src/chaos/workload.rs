@@ -18,9 +18,11 @@ use super::history::{Append, Fate, Find, History, KEYS, Read, Value};
 use super::kafka::{Dial, KafkaClient};
 use super::lifecycle::Lifecycle;
 use super::pace::Pace;
+use super::rocketmq::MessageProducer;
 use super::workers::Workers;
 use crate::PATIENCE;
 use crate::grpc::{self, Log};
+use crate::rocketmq::RocketMq;
 
 pub const TOPIC: &str = "chaos";
 /// Short enough that some attempts are given up while they may still commit.
@@ -130,6 +132,18 @@ impl Workload {
             self.writers.spawn(client.clone().produce(rng(1)));
             self.writers.spawn(client.clone().produce(rng(2)));
             self.writers.spawn(client.commit(rng(3)));
+        }
+        self
+    }
+
+    pub fn with_rocketmq(mut self, nodes: Vec<RocketMq>, seed: u64) -> Self {
+        if !self.clients.load.may_lose_records {
+            let producer = MessageProducer {
+                shared: self.applications.clone(),
+                nodes,
+                rng: StdRng::seed_from_u64(seed ^ 1 << 40),
+            };
+            self.writers.spawn(self.clients.clone().must_succeed(producer.run()));
         }
         self
     }

@@ -238,3 +238,30 @@ async fn a_leader_is_elected_though_every_sync_takes_half_a_second() {
     let survivor = connect(&cluster.nodes[followers[0]]);
     wait_until("a failover", async || append(&survivor, batch("t", "x")).await.is_ok()).await;
 }
+
+#[tokio::test]
+async fn a_rocketmq_client_is_told_which_stage_stalls_before_its_own_deadline() {
+    use cluster_tests::rocketmq::pb::Code;
+    use cluster_tests::rocketmq::{RocketMq, message};
+
+    for (is_leader_slow, expected, text) in [
+        (true, Code::MasterPersistenceTimeout, "flush"),
+        (false, Code::SlavePersistenceTimeout, "quorum"),
+    ] {
+        let builder = Cluster::of(3).with_rocketmq().set("leader.slow_disk=1h");
+        let mut cluster = builder.set("timeouts.flush=1m").set("timeouts.quorum=1m").start().await;
+        let leader = cluster.leader().await;
+        let (followers, port) =
+            (cluster.others(leader), RocketMq::connect(&cluster.nodes[cluster.others(leader)[0]]));
+        port.send(vec![message("t", "first", "x", |_| ())]).await.unwrap();
+        let _faults =
+            slow_down(&mut cluster, &if is_leader_slow { vec![leader] } else { followers }, LONG)
+                .await;
+        // The second is a retry of a message that may be committed, and is not flushed.
+        for _ in 0..2 {
+            let status =
+                port.send(vec![message("t", "m", "x", |_| ())]).await.unwrap().status.unwrap();
+            assert!(status.code() == expected && status.message.contains(text), "{status:?}");
+        }
+    }
+}

@@ -11,7 +11,7 @@ use turmoil_net::shim::tokio::net::TcpListener;
 use super::clock::HostClock;
 use super::drive::Drive;
 use super::network::{
-    CLIENT_PORT, HTTP_PORT, KAFKA_PORT, Network, PEER_PORT, Presence, address_of,
+    CLIENT_PORT, HTTP_PORT, KAFKA_PORT, Network, PEER_PORT, Presence, ROCKETMQ_PORT, address_of,
 };
 use super::platform::Simulated;
 use super::process::Process;
@@ -41,8 +41,8 @@ impl Machine {
     pub fn new(host: usize, clock: HostClock, drive: Drive, network: &Network) -> Self {
         network.enter(host);
         let bind = |port| TcpListener::bind((address_of(host), port)).now_or_never().unwrap();
-        let listeners =
-            [CLIENT_PORT, PEER_PORT, HTTP_PORT, KAFKA_PORT].map(|port| bind(port).unwrap().into());
+        let listeners = [CLIENT_PORT, PEER_PORT, HTTP_PORT, KAFKA_PORT, ROCKETMQ_PORT]
+            .map(|port| bind(port).unwrap().into());
         let listeners = listeners.into();
         Self { host, clock, drive, is_paused: false, listeners, running: None, exit: None }
     }

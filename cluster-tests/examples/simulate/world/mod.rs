@@ -138,10 +138,11 @@ pub async fn kafka_connection_to(host: usize) -> std::io::Result<cluster_tests::
 }
 
 /// A plain gRPC connection from the clients' host.
-pub fn channel_to(host: usize) -> Channel {
+pub fn channel_to(host: usize, port: u16) -> Channel {
+    let address = SocketAddr::from((address_of(host), port));
     let connect = move |_| async move {
-        sockets::connect(endpoint_of(host), Duration::from_secs(1)).await.map(TokioIo::new)
+        sockets::connect(address, Duration::from_secs(1)).await.map(TokioIo::new)
     };
-    let endpoint = Endpoint::from_shared(format!("http://{}", endpoint_of(host))).unwrap();
+    let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap();
     endpoint.connect_with_connector_lazy(tower::service_fn(connect))
 }

@@ -16,6 +16,7 @@ use turmoil_net::{
 use super::{clock, random};
 
 pub const KAFKA_PORT: u16 = 7300;
+pub const ROCKETMQ_PORT: u16 = 7800;
 pub const CLIENT_PORT: u16 = 7400;
 pub const PEER_PORT: u16 = 7500;
 pub const HTTP_PORT: u16 = 7600;

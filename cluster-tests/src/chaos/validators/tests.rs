@@ -212,3 +212,12 @@ fn each_broken_promise_of_a_subscription_is_caught() {
     breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(0));
     breaks(&[VALIDATORS[18].0], |it| it.queue.done.clear());
 }
+
+#[test]
+fn a_message_that_is_lost_doubled_or_rolled_back_is_caught() {
+    for (seen, expected) in [(vec![1], 0), (vec![], 1), (vec![1, 1], 1), (vec![1, 2], 1)] {
+        breaks(&[VALIDATORS[19].0][..expected], |it| {
+            (it.messages.wanted, it.messages.seen) = ([1].into(), seen)
+        });
+    }
+}

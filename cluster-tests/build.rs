@@ -1,0 +1,11 @@
+//! Generates a client of the RocketMQ port.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=../node/proto/rocketmq.proto");
+    let descriptors = protox::compile(["rocketmq.proto"], ["../node/proto"])?;
+    Ok(tonic_prost_build::configure()
+        .build_server(false)
+        .bytes(".")
+        .btree_map(".")
+        .compile_fds(descriptors)?)
+}

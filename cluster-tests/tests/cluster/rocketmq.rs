@@ -1,0 +1,286 @@
+//! The RocketMQ port, call by call. `cluster-tests/clients` runs the official client.
+
+use std::time::Duration;
+
+use cluster_tests::rocketmq::pb::transaction_end::Resolution::{
+    Commit, Rollback, TransactionResolutionUnspecified,
+};
+use cluster_tests::rocketmq::pb::{self, Code, MessageType, SystemProperties};
+use cluster_tests::rocketmq::{
+    RocketMq, code, in_transaction, message, next_check, poll, resource,
+};
+use cluster_tests::{Cluster, PATIENCE, grpc, raftlog, run, wait_until};
+use raftlog_client::{Header, Record, Start};
+
+async fn start(size: usize) -> (Cluster, Vec<RocketMq>) {
+    let cluster = Cluster::of(size).with_rocketmq().start().await;
+    let ports = cluster.nodes.iter().map(RocketMq::connect).collect();
+    (cluster, ports)
+}
+
+/// Its body is its id.
+fn plain(id: &str) -> pb::Message {
+    message("t", id, id.to_owned(), |_| ())
+}
+
+async fn send(port: &RocketMq, message: pb::Message) -> pb::receipts::Receipt {
+    let mut receipts = port.send(vec![message]).await.unwrap();
+    assert_eq!(code(&receipts.status), Code::Ok, "{receipts:?}");
+    receipts.entries.remove(0)
+}
+
+fn system(message: &pb::Message) -> &SystemProperties {
+    message.system_properties.as_ref().unwrap()
+}
+
+fn bodies(messages: &[pb::Message]) -> String {
+    Vec::from_iter(messages.iter().map(|it| String::from_utf8_lossy(&it.body))).join(" ")
+}
+
+#[tokio::test]
+async fn a_retry_is_recognised_through_a_failover_and_a_reused_id_loses_nothing() {
+    let (mut cluster, ports) = start(3).await;
+    let leader = cluster.leader().await;
+    let follower = cluster.others(leader)[0];
+    let offsets = async |ids: &str| {
+        let receipts = ports[follower].send(ids.split(' ').map(plain).collect()).await.unwrap();
+        assert_eq!(code(&receipts.status), Code::Ok, "{receipts:?}");
+        Vec::from_iter(receipts.entries.iter().map(|it| it.offset))
+    };
+    assert_eq!(offsets("a b").await, [0, 1]);
+    cluster.nodes[leader].kill();
+    assert_eq!(offsets("a b").await, [0, 1]);
+    assert_eq!(offsets("c b c d").await, [2, 1, 2, 3]);
+    assert_eq!(send(&ports[follower], message("t", "a", "other", |_| ())).await.offset, 4);
+    assert_eq!(grpc::words(&cluster.nodes[follower].records("t").await), "a b c d other");
+}
+
+#[tokio::test]
+async fn a_transaction_ends_once_on_any_node_and_outlives_a_cleaning_and_a_restore() {
+    let (cluster, ports) = start(3).await;
+    let mut ids = Vec::new();
+    for name in ["committed", "rolled-back", "open"] {
+        ids.push(send(&ports[0], message("t", name, name, in_transaction)).await.transaction_id);
+    }
+    cluster.run("clean", "").await.ok();
+    assert_eq!(cluster.nodes[0].records("t").await, []);
+    for (node, topic, name, id, resolution, expected) in [
+        (1, "t", "committed", &*ids[0], TransactionResolutionUnspecified, Code::Ok),
+        (1, "other", "committed", &ids[0], Rollback, Code::InvalidTransactionId),
+        (1, "t", "open", &ids[0], Rollback, Code::InvalidTransactionId),
+        (1, "t", "committed", "made up", Commit, Code::InvalidTransactionId),
+        (1, "t", "committed", &ids[0], Commit, Code::Ok),
+        (2, "t", "committed", &ids[0], Commit, Code::Ok),
+        (2, "t", "committed", &ids[0], Rollback, Code::InvalidTransactionId),
+        (2, "t", "rolled-back", &ids[1], Rollback, Code::Ok),
+        (0, "t", "rolled-back", &ids[1], Rollback, Code::Ok),
+        (0, "t", "rolled-back", &ids[1], Commit, Code::InvalidTransactionId),
+    ] {
+        assert_eq!(
+            ports[node].end(topic, name, id, resolution).await.unwrap(),
+            expected,
+            "{name} {resolution:?}"
+        );
+    }
+    assert!(cluster.run("delayed list", "").await.ok().contains("when it is committed"));
+    assert_eq!(cluster.nodes[0].metric("raftlog_open_transactions").await, Some(1.0));
+
+    let mut restored = Cluster::of(1).with_rocketmq().build();
+    let backup = cluster.run("backup -", "").await.stdout;
+    run(raftlog().args(["restore", "-", "--data-dir"]).arg(&restored.nodes[0].data_dir), &backup)
+        .await
+        .ok();
+    restored.nodes[0].founders.clear();
+    restored.start_all().await;
+    let port = RocketMq::connect(&restored.nodes[0]);
+    let mut stream = port.telemetry(&["t"]).await.unwrap();
+    let (name, id) =
+        tokio::time::timeout(PATIENCE, next_check(&mut stream)).await.unwrap().unwrap();
+    assert_eq!(port.end("t", &name, &id, Commit).await.unwrap(), Code::Ok);
+    assert_eq!(grpc::words(&restored.nodes[0].records("t").await), "committed open");
+}
+
+#[tokio::test]
+async fn a_transaction_that_nobody_ends_is_kept_in_a_topic_where_an_erasure_reaches_it() {
+    let cluster = Cluster::of(1).with_rocketmq().set("transactions.max_age=1ms").start().await;
+    let (port, client) = (RocketMq::connect(&cluster.nodes[0]), cluster.client());
+    let held = message("t", "m", "orphan", |it| {
+        in_transaction(it);
+        it.keys = vec!["ann".into()];
+    });
+    let id = send(&port, held).await.transaction_id;
+    wait_until("the copy", async || client.describe_topic("t%UNRESOLVED").await.is_ok()).await;
+    assert_eq!(grpc::words(&cluster.nodes[0].records("t%UNRESOLVED").await), "orphan");
+    assert_eq!(port.end("t", "m", &id, Commit).await.unwrap(), Code::InvalidTransactionId);
+    client.erase_key("t", "ann").await.unwrap();
+    assert_eq!(client.read("t%UNRESOLVED", Start::Oldest, 0).await.unwrap().records, []);
+}
+
+#[tokio::test]
+async fn messages_are_records_that_each_key_finds_and_erases_and_the_other_way_round() {
+    let (cluster, ports) = start(1).await;
+    let client = cluster.client();
+    let mut sent = message("t", "m", "body", |it| {
+        (it.tag, it.keys) = (Some("paid".into()), vec!["order".into(), "ann".into()])
+    });
+    sent.user_properties = [("region", "north"), ("raftlog:tombstone", "mine")]
+        .map(|(a, b)| (a.into(), b.into()))
+        .into();
+    send(&ports[0], sent.clone()).await;
+    let headers = vec![Header { name: "from".into(), value: "grpc".into() }];
+    let native = Record { tag: "new".into(), headers, ..grpc::keyed("bo", "native") };
+    client.producer("t").unwrap().send(native).await.unwrap().await.unwrap();
+
+    let (_, got) = ports[0].receive(poll("t", "g")).await;
+    assert_eq!(
+        (&got[0].user_properties, &system(&got[0]).keys),
+        (&sent.user_properties, &system(&sent).keys)
+    );
+    assert_eq!(
+        (&*got[1].user_properties["from"], system(&got[1]).tag(), &*system(&got[1]).keys[0]),
+        ("grpc", "new", "bo")
+    );
+    assert_eq!(
+        system(&got[0]).body_digest.as_ref().unwrap().checksum,
+        "841A2D689AD86BD1611447453C22C6FC"
+    );
+    assert_eq!(
+        client.describe_subscription("t", "g").await.unwrap().settings.unwrap().dead_letter_topic,
+        "%DLQ%g"
+    );
+    for key in ["order", "ann"] {
+        assert_eq!(grpc::words(&client.find("t", key, None, 9).await.unwrap()), "body");
+    }
+    client.erase_key("t", "ann").await.unwrap();
+    assert_eq!(client.find("t", "order", None, 9).await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_new_filter_applies_from_the_groups_position_and_sql_is_refused() {
+    let (_cluster, ports) = start(1).await;
+    for (id, tag) in [("1", "blue"), ("2", "red"), ("3", "red"), ("4", "blue")] {
+        send(&ports[0], message("t", id, id, |it| it.tag = Some(tag.into()))).await;
+    }
+    let receive = async |kind: pb::filter::Type, expression: &str| {
+        let filter_expression =
+            Some(pb::Filter { r#type: kind.into(), expression: expression.into() });
+        ports[0].receive(pb::Poll { filter_expression, batch_size: 1, ..poll("t", "g") }).await
+    };
+    assert_eq!(bodies(&receive(pb::filter::Type::Tag, " red ").await.1), "2");
+    assert_eq!(bodies(&receive(pb::filter::Type::Tag, "green||blue").await.1), "4");
+    assert_eq!(receive(pb::filter::Type::Tag, "*").await.0.code(), Code::MessageNotFound);
+    let (refusal, _) = receive(pb::filter::Type::Sql, "a > 1").await;
+    assert!(
+        refusal.code() == Code::IllegalFilterExpression
+            && refusal.message.contains("no SQL filters")
+    );
+}
+
+#[tokio::test]
+async fn a_push_consumer_gets_a_lost_answer_again_and_gives_its_messages_up_when_it_leaves() {
+    let (_cluster, ports) = start(3).await;
+    ports[0].send(["a", "b", "c"].map(plain).into()).await.unwrap();
+    let pushed =
+        |id: &str| pb::Poll { auto_renew: true, attempt_id: Some(id.into()), ..poll("t", "g") };
+    let (_, first) = ports[0].receive(pushed("1")).await;
+    assert_eq!((bodies(&first), &ports[0].receive(pushed("1")).await.1), ("a b c".into(), &first));
+    assert_eq!(ports[0].receive(pushed("2")).await.1, []);
+
+    let handle = |place: usize| system(&first[place]).receipt_handle().to_owned();
+    let entries = [handle(0), "made up".into()]
+        .map(|receipt_handle| pb::acks::Ack { receipt_handle, ..Default::default() });
+    let results = ports[1]
+        .service
+        .clone()
+        .ack_message(pb::Acks { entries: entries.into() })
+        .await
+        .unwrap()
+        .into_inner();
+    let statuses = [&results.status, &results.entries[0].status, &results.entries[1].status];
+    assert_eq!(
+        statuses.map(code),
+        [Code::InvalidReceiptHandle, Code::Ok, Code::InvalidReceiptHandle]
+    );
+    let failure = pb::Postponement {
+        receipt_handle: handle(1),
+        invisible_duration: Duration::from_secs(3600).try_into().ok(),
+    };
+    let postponed =
+        ports[2].service.clone().change_invisible_duration(failure).await.unwrap().into_inner();
+    assert_eq!((code(&postponed.status), postponed.receipt_handle), (Code::Ok, handle(1)));
+
+    ports[0]
+        .service
+        .clone()
+        .notify_client_termination(ports[0].request(pb::Presence::default()))
+        .await
+        .unwrap();
+    assert_eq!(bodies(&ports[1].receive(poll("t", "g")).await.1), "c");
+}
+
+#[tokio::test]
+async fn a_bad_message_gets_its_code_on_top_and_in_its_entry_and_nothing_is_sent() {
+    let (cluster, ports) = start(1).await;
+    let with = |adjust: fn(&mut SystemProperties)| message("t", "m", "x", adjust);
+    fn at(seconds: i64) -> Option<prost_types::Timestamp> {
+        Some(prost_types::Timestamp { seconds, nanos: 0 })
+    }
+    let crowded =
+        pb::Message { user_properties: [("a".into(), "x".repeat(70_000))].into(), ..plain("m") };
+    for (bad, expected) in [
+        (message("t", "m", "", |_| ()), Code::BadRequest),
+        (message("t", "m", vec![0; (4 << 20) + 1], |_| ()), Code::MessageBodyTooLarge),
+        (message("t", "m", vec![0; 9 << 20], |_| ()), Code::MessageBodyTooLarge),
+        (message("", "m", "x", |_| ()), Code::IllegalTopic),
+        (message("t", "", "x", |_| ()), Code::IllegalMessageId),
+        (with(|it| it.tag = Some("a|b".into())), Code::IllegalMessageTag),
+        (with(|it| it.keys = vec![String::new()]), Code::IllegalMessageKey),
+        (with(|it| it.keys = vec![String::new(); 1_000_000]), Code::MessagePropertiesTooLarge),
+        (crowded, Code::MessagePropertiesTooLarge),
+        (with(|it| it.set_message_type(MessageType::Fifo)), Code::IllegalMessageGroup),
+        (with(|it| it.delivery_timestamp = at(i64::MAX)), Code::IllegalDeliveryTime),
+        (
+            with(|it| (it.delivery_timestamp, it.message_group) = (at(1), Some("g".into()))),
+            Code::MessagePropertyConflictWithType,
+        ),
+        (with(|it| it.message_type = 6), Code::Unsupported),
+    ] {
+        let receipts = ports[0].send(vec![bad, plain("good")]).await.unwrap();
+        assert_eq!(
+            [&receipts.status, &receipts.entries[0].status].map(code),
+            [expected; 2],
+            "{receipts:?}"
+        );
+    }
+    assert_eq!(
+        code(&ports[0].send(vec![plain("m"); 1001]).await.unwrap().status),
+        Code::BadRequest
+    );
+    assert_eq!(cluster.client().topics().await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_route_repeats_the_clients_addresses_unless_the_nodes_advertise_theirs() {
+    let mut cluster = Cluster::of(3).with_rocketmq().build();
+    for (number, node) in (1..).zip(&mut cluster.nodes[..2]) {
+        node.settings.push(format!("rocketmq_advertise=127.0.0.{number}:8081"));
+    }
+    cluster.start_all().await;
+    let hosts = async |node: usize| {
+        let addresses = vec![pb::endpoints::Address { host: "given".into(), port: 1 }];
+        let query = pb::RouteQuery {
+            topic: resource("absent"),
+            endpoints: Some(pb::Endpoints { scheme: 3, addresses }),
+        };
+        let mut route = RocketMq::connect(&cluster.nodes[node])
+            .service
+            .query_route(query)
+            .await
+            .unwrap()
+            .into_inner();
+        let addresses = route.message_queues.remove(0).broker.unwrap().endpoints.unwrap().addresses;
+        Vec::from_iter(addresses.into_iter().map(|it| it.host))
+    };
+    assert_eq!(hosts(2).await, ["given"]);
+    wait_until("both addresses", async || hosts(1).await == ["127.0.0.1", "127.0.0.2"]).await;
+}

@@ -26,7 +26,13 @@ class Cluster:
         for at, name in enumerate(names):
             settings = {"name": name, "data_dir": root / name, "cluster": founders}
             settings["storage.segment_size"] = "16MiB"
-            for key, port in {"": 17400, "peer_": 17500, "http_": 17600, "kafka_": 17700, "rocketmq_": 17800}.items():
+            for key, port in {
+                "": 17400,
+                "peer_": 17500,
+                "http_": 17600,
+                "kafka_": 17700,
+                "rocketmq_": 17800,
+            }.items():
                 settings[f"{key}listen"] = f"{self.host}:{port + at}"
             if is_secured:
                 settings |= {"tls.ca": self.ca, "auth.tokens": root / "tokens.toml"}

@@ -31,9 +31,9 @@ def start():
         client.shutdown()
 
 
-def configured(cluster, key="", secret="", namespace=""):
+def configured(cluster, namespace=""):
     endpoints = cluster.addresses(17800).replace(",", ";")
-    return rocketmq.ClientConfiguration(endpoints, rocketmq.Credentials(key, secret), namespace)
+    return rocketmq.ClientConfiguration(endpoints, rocketmq.Credentials(), namespace)
 
 
 def message(body, **fields):
@@ -109,7 +109,12 @@ def test_normal_and_delayed_messages_with_a_filter_and_a_recall(cluster, start):
 
 def test_transactions_and_the_check_back(cluster, start):
     producer = start(rocketmq.Producer(configured(cluster), ("t",), checker=Checker()))
-    for body, end in [("rolled back", "rollback"), ("committed", "commit"), ("bad orphan", ""), ("orphan", "")]:
+    for body, end in [
+        ("rolled back", "rollback"),
+        ("committed", "commit"),
+        ("bad orphan", ""),
+        ("orphan", ""),
+    ]:
         transaction = producer.begin_transaction()
         producer.send(message(body), transaction)
         if end:
@@ -162,7 +167,9 @@ def test_a_namespace_goes_in_front_of_names(cluster, start):
     configuration = configured(cluster, namespace="shop")
     start(rocketmq.Producer(configuration, ("t",))).send(message("one"))
     assert bodies(take(start(simple_consumer(configuration)), 1)) == ["one"]
-    assert [(each["topic"], each["name"]) for each in cluster.json("subscription", "list")] == [("shop%t", "shop%g")]
+    assert [(each["topic"], each["name"]) for each in cluster.json("subscription", "list")] == [
+        ("shop%t", "shop%g")
+    ]
 
 
 def test_an_unsecured_node_takes_tls_too(cluster):
@@ -173,16 +180,22 @@ def test_an_unsecured_node_takes_tls_too(cluster):
         assert connection.selected_alpn_protocol() == "h2"
 
 
-def test_access_keys_and_tls(secured, start, monkeypatch):
+def test_access_keys_and_tls(secured, start, monkeypatch, caplog):
     monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", str(secured.ca))
 
     def send(key, secret, tls=True):
-        start(rocketmq.Producer(configured(secured, key, secret), ("t",), tls_enable=tls)).send(message("one"))
+        # This client checks the certificate against all that it was given, so that must be one address.
+        configuration = rocketmq.ClientConfiguration(
+            f"{secured.host}:17801", rocketmq.Credentials(key, secret)
+        )
+        start(rocketmq.Producer(configuration, ("t",), tls_enable=tls)).send(message("one"))
 
     send("admin", secured.token)
     for key, secret in [("admin", "a wrong secret"), ("nobody", secured.token), ("", "")]:
-        with pytest.raises(Exception, match="token's name"):
+        caplog.clear()
+        with pytest.raises(Exception, match="failed to fetch"):
             send(key, secret)
-    with pytest.raises(Exception, match="TLS|UNAVAILABLE|PERMISSION_DENIED"):
+        assert "must be a token's name" in caplog.text
+    with pytest.raises(Exception, match="failed to fetch"):
         send("admin", secured.token, tls=False)
     assert secured.run("read", "t") == "one\n"

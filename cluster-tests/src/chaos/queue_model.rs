@@ -66,6 +66,11 @@ impl Lease {
 }
 
 impl Queue {
+    /// More jobs would only make the end of the run longer.
+    pub fn has_a_backlog(&self) -> bool {
+        self.jobs.len() > self.leases.len() + 30
+    }
+
     /// Each job's leases, by attempt.
     fn by_job(&self) -> BTreeMap<usize, Vec<&Lease>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();

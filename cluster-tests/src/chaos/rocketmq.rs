@@ -73,7 +73,7 @@ impl MessageProducer {
         let kept_for_ever = message(|it: &mut TopicSettings| it.max_age_ms = Some(0));
         self.shared.client.create_topic(TOPIC, kept_for_ever).await?;
         let mut serial = 0;
-        while self.shared.pace.goes_on(&mut self.rng, 40).await {
+        while self.shared.pace.goes_on(&mut self.rng, 15).await {
             serial += 1;
             // The smallest limit that a simulation has is six.
             let is_transaction = self.rng.random_bool(0.7) && self.note(|it| it.open.len()) < 4;

@@ -66,7 +66,10 @@ impl Workers {
         let producers =
             [0, 1].map(|number| self.client().producer(&partition_name(JOBS, number)).unwrap());
         let mut next = 0;
-        while self.shared.pace.goes_on(&mut rng, 40).await {
+        while self.shared.pace.goes_on(&mut rng, 8).await {
+            if self.shared.history.lock().queue.has_a_backlog() {
+                continue;
+            }
             let partition = rng.random_range(0..2);
             // A job's serial number decides its key, and that its partition.
             let serials = Vec::from_iter(

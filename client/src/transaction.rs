@@ -19,7 +19,8 @@ impl Transaction {
         Self::default()
     }
 
-    /// Appends a batch to a topic, or to one [partition](crate::partition_name).
+    /// Appends a batch to a topic, or to one [partition](crate::partition_name). Its keys do not choose the
+    /// partition: [`partition_for_key`](crate::partition_for_key) says where they belong.
     pub fn append(mut self, topic: &str, records: Vec<Record>) -> Self {
         self.0.appends.push(AppendRequest {
             topic: topic.to_owned(),

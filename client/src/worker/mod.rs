@@ -30,6 +30,8 @@ const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const SETTLEMENTS_PER_CALL: usize = 900;
 /// A lease is renewed when between one and two of so many parts of it have passed.
 const LEASE_PARTS: u32 = 4;
+/// A suspect waits this long for the other jobs to end, and new jobs this long for the suspect.
+const QUARANTINE: Duration = Duration::from_secs(10);
 
 /// Shares the records of a subscription with any number of other workers.
 ///
@@ -84,7 +86,8 @@ impl Worker {
     }
 
     /// Runs the handler for each job, as a task of its own, and renews the job's lease meanwhile. A
-    /// handler that panics has its job retried. A job that may have killed a worker is run alone.
+    /// handler that panics has its job retried. A job that may have killed a worker is run alone,
+    /// unless that would keep it or other jobs waiting for more than 10 s.
     ///
     /// Once `stop` completes, it takes no more jobs, and returns when it has finished and settled those
     /// that it has. It does the same if the cluster refuses it, or is out of reach for the client's
@@ -145,6 +148,9 @@ impl Worker {
                     Err(error) => outcome = outcome.and(Err(error)),
                 },
                 Some(ended) = jobs.running.join_next() => jobs.end(ended.map_err(|_| Error::Stopped)?)?,
+                () = sleep_until(jobs.quarantine_ends.unwrap_or(jobs.next_renewal)), if jobs.quarantine_ends.is_some() => {
+                    jobs.quarantine_ends = None;
+                }
                 () = sleep_until(jobs.next_renewal), if settling.is_terminated() && !jobs.leases.is_empty() => {}
             }
         }
@@ -165,6 +171,7 @@ impl Worker {
             (it.topic, it.subscription) = (self.topic.clone(), self.subscription.clone());
             it.max_records = records.try_into().unwrap_or(u32::MAX);
             (it.wait_ms, it.lease_ms) = (RECEIVE_WAIT_MS, lease_ms);
+            it.is_concurrent = self.concurrency > 1;
         })
     }
 }
@@ -179,8 +186,8 @@ struct Jobs {
     leases: BTreeMap<Bytes, Instant>,
     waiting: VecDeque<Delivery>,
     running: JoinSet<Ended>,
-    /// A suspect waits or runs.
-    has_suspect: bool,
+    /// Until then, a suspect waits to be alone, or runs alone.
+    quarantine_ends: Option<Instant>,
     unsent: VecDeque<Settlement>,
     next_renewal: Instant,
 }
@@ -192,14 +199,14 @@ impl Jobs {
             leases: BTreeMap::new(),
             waiting: VecDeque::new(),
             running: JoinSet::new(),
-            has_suspect: false,
+            quarantine_ends: None,
             unsent: VecDeque::new(),
             next_renewal: Instant::now(),
         }
     }
 
     fn room(&self, concurrency: usize) -> usize {
-        if self.has_suspect {
+        if self.quarantine_ends.is_some() {
             0
         } else {
             concurrency.saturating_sub(self.leases.len() + self.unsent.len())
@@ -209,7 +216,9 @@ impl Jobs {
     fn add(&mut self, deliveries: Vec<Delivery>) {
         let now = Instant::now();
         for delivery in deliveries {
-            self.has_suspect |= delivery.is_suspect;
+            if delivery.is_suspect {
+                self.quarantine_ends = Some(now + QUARANTINE);
+            }
             self.leases.insert(delivery.lease.clone(), now);
             self.waiting.push_back(delivery);
         }
@@ -218,7 +227,12 @@ impl Jobs {
     /// A suspect starts only when it can take no other job with it, not even an unsettled one.
     fn next_to_start(&mut self, is_all_settled: bool) -> Option<Delivery> {
         let is_alone = self.running.is_empty() && self.unsent.is_empty() && is_all_settled;
-        self.waiting.pop_front_if(|delivery| is_alone || !delivery.is_suspect)
+        let may_start = is_alone || self.quarantine_ends.is_none();
+        let next = self.waiting.pop_front_if(|delivery| may_start || !delivery.is_suspect)?;
+        if next.is_suspect {
+            self.quarantine_ends = Some(Instant::now() + QUARANTINE);
+        }
+        Some(next)
     }
 
     /// Takes in all the others that have ended, too.
@@ -229,7 +243,7 @@ impl Jobs {
             self.unsent.extend(settlement);
             next = self.running.try_join_next().transpose().map_err(|_| Error::Stopped)?;
         }
-        self.has_suspect &= !self.leases.is_empty();
+        self.quarantine_ends.take_if(|_| self.leases.is_empty());
         Ok(())
     }
 

@@ -71,6 +71,7 @@ async fn a_transaction_ends_once_on_any_node_and_outlives_a_cleaning_and_a_resto
         (1, "t", "committed", "made up", Commit, Code::InvalidTransactionId),
         (1, "t", "committed", &ids[0], Commit, Code::Ok),
         (2, "t", "committed", &ids[0], Commit, Code::Ok),
+        (2, "other", "committed", &ids[0], Commit, Code::InvalidTransactionId),
         (2, "t", "committed", &ids[0], Rollback, Code::InvalidTransactionId),
         (2, "t", "rolled-back", &ids[1], Rollback, Code::Ok),
         (0, "t", "rolled-back", &ids[1], Rollback, Code::Ok),
@@ -178,12 +179,16 @@ async fn a_new_filter_applies_from_the_groups_position_and_sql_is_refused() {
 
 #[tokio::test]
 async fn a_push_consumer_gets_a_lost_answer_again_and_gives_its_messages_up_when_it_leaves() {
-    let (_cluster, ports) = start(3).await;
+    let (cluster, ports) = start(3).await;
     ports[0].send(["a", "b", "c"].map(plain).into()).await.unwrap();
+    cluster.run("subscription create t g --max-attempts 1", "").await.ok();
     let pushed =
         |id: &str| pb::Poll { auto_renew: true, attempt_id: Some(id.into()), ..poll("t", "g") };
     let (_, first) = ports[0].receive(pushed("1")).await;
-    assert_eq!((bodies(&first), &ports[0].receive(pushed("1")).await.1), ("a b c".into(), &first));
+    assert_eq!(bodies(&first), "a b c");
+    for port in &ports {
+        assert_eq!(port.receive(pushed("1")).await.1, first);
+    }
     assert_eq!(ports[0].receive(pushed("2")).await.1, []);
 
     let handle = |place: usize| system(&first[place]).receipt_handle().to_owned();
@@ -216,6 +221,18 @@ async fn a_push_consumer_gets_a_lost_answer_again_and_gives_its_messages_up_when
         .await
         .unwrap();
     assert_eq!(bodies(&ports[1].receive(poll("t", "g")).await.1), "c");
+}
+
+#[tokio::test]
+async fn a_new_leader_gives_a_repeated_receive_the_leases_that_the_last_one_granted() {
+    let (mut cluster, ports) = start(3).await;
+    ports[0].send(["a", "b"].map(plain).into()).await.unwrap();
+    let leader = cluster.leader().await;
+    let asked = pb::Poll { auto_renew: true, attempt_id: Some("1".into()), ..poll("t", "g") };
+    let (_, first) = ports[leader].receive(asked.clone()).await;
+    assert_eq!(bodies(&first), "a b");
+    cluster.nodes[leader].kill();
+    assert_eq!(ports[(leader + 1) % 3].receive(asked).await.1, first);
 }
 
 #[tokio::test]

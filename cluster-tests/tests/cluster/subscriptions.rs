@@ -175,6 +175,20 @@ async fn dead_letters_name_their_origin_and_are_redriven_to_one_subscription() {
 }
 
 #[tokio::test]
+async fn a_redrive_finds_dead_letters_in_a_former_topic_and_a_reset_undoes_it() {
+    let (_cluster, queue) = start(1, |_| {}).await;
+    queue.append("a b").await;
+    queue.settle(&queue.take(2).await, Reject).await;
+    let queue = Queue::put(queue.0, |it| it.dead_letter_topic = "elsewhere".into()).await;
+    for _ in 0..2 {
+        assert_eq!(queue.0.redrive("t", "s").await.unwrap(), 2);
+        assert_eq!(words(&queue.take(1).await), "a");
+        queue.0.reset_subscription("t", "s", None, Start::Last(0)).await.unwrap();
+        assert_eq!((queue.take(9).await, queue.details().await.dead_letters), (vec![], 2));
+    }
+}
+
+#[tokio::test]
 async fn a_record_that_kills_its_workers_dies_alone() {
     let (cluster, queue) = start(1, |it| (it.lease_ms, it.max_attempts) = (100, 1)).await;
     queue.append("a poison b").await;
@@ -300,6 +314,7 @@ async fn bad_settings_are_refused_with_their_cause() {
         ("--lease 99ms", "from 100 ms to 12 h"),
         ("--backoff 1s,31d", "backoff_ms"),
         ("--dead-letter-topic t", "fail for ever"),
+        ("--dead-letter-topic t#1", "fail for ever"),
         ("--ordered-by-key", "cannot be changed"),
     ] {
         cluster.run(&format!("subscription create t s {flags}"), "").await.assert_failed(1, cause);

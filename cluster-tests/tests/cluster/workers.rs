@@ -118,6 +118,30 @@ async fn a_record_that_kills_its_worker_takes_no_other_with_it() {
 }
 
 #[tokio::test]
+async fn a_last_attempt_that_ran_beside_other_jobs_is_not_the_last() {
+    let cluster = Cluster::of(1).start().await;
+    let queue = Queue::put(cluster.client(), |it| (it.lease_ms, it.max_attempts) = (1000, 1)).await;
+    queue.append("innocent").await;
+    work(&cluster, "--concurrency 2", "kill -9 $PPID").finish().await;
+    assert_eq!(queue.next(1).await[0].attempt, 2);
+}
+
+#[tokio::test]
+async fn a_worker_whose_output_is_closed_stops_at_the_first_record() {
+    let cluster = Cluster::of(1).start().await;
+    let queue = Queue::put(cluster.client(), |_| {}).await;
+    queue.append("a b c").await;
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = cluster.command("work t s -- cat").stdout(writer).output().unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stderr).contains("output has been closed"),
+        "{output:?}"
+    );
+    assert!(queue.details().await.backlog > 0);
+}
+
+#[tokio::test]
 async fn the_order_pipeline_bills_each_customers_orders_once_and_in_order() {
     let cluster = Cluster::of(1).start().await;
     let orders = [("ann", "25000"), ("ann", "700"), ("bo", "soon"), ("bo", "90")]

@@ -99,7 +99,7 @@ impl Broker {
                 .await
             }
             Some(_) => Err(has_ended(None)),
-            None => match shard.state().messages.ending_of(due) {
+            None => match shard.state().ending_in(topic, due) {
                 Some(earlier) if earlier == ending => Ok(()),
                 earlier => Err(has_ended(earlier)),
             },

@@ -4,21 +4,27 @@
 //! never in an argument or a variable.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use clap::Args;
+use futures_util::future::OptionFuture;
 use raftlog_client::{Client, Job, StoredRecord, Verdict};
 use raftlog_proto::limits::REASON_BYTES;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::process::{Child, ChildStderr, Command};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -26,9 +32,13 @@ use super::output::say;
 use super::stop_signal;
 use super::subscription::Name;
 use crate::config::UsageError;
+use crate::env::Env;
 
 /// A process that the command has left behind may keep its standard error open.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(200);
+/// What each running command takes here, and all else.
+const OPEN_FILES_EACH: u64 = 3;
+const OTHER_OPEN_FILES: u64 = 32;
 
 #[derive(Args)]
 #[command(
@@ -41,7 +51,7 @@ pub struct Options {
     /// How many commands run at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     concurrency: u16,
-    /// Give the command the whole record, as `read --json` prints it
+    /// Give the command the whole record, as `read --format records` prints it
     #[arg(long)]
     json: bool,
     /// An exit status that makes the record a dead letter at once
@@ -59,6 +69,8 @@ struct Runner {
     /// The commands are to be killed.
     aborting: CancellationToken,
     commands: TaskTracker,
+    /// Why it has stopped unasked.
+    fault: OnceLock<String>,
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
@@ -69,20 +81,33 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
             "{program:?} is not a program that can be run: check its name and its mode"
         )));
     }
+    let needed = OTHER_OPEN_FILES + OPEN_FILES_EACH * u64::from(options.concurrency);
+    if Env::os().raise_open_files_limit()?.is_some_and(|limit| limit < needed) {
+        bail!(UsageError(format!(
+            "this --concurrency takes {needed} open files: lower it, or raise `ulimit -n`"
+        )));
+    }
     let Name { topic, subscription } = &options.name;
     let worker = client.worker(topic, subscription).with_concurrency(options.concurrency.into());
-    let (stopping, aborting, commands) = Default::default();
-    let runner = Arc::new(Runner { options, stopping, aborting, commands });
+    let (stopping, aborting, commands, fault) = Default::default();
+    let runner = Arc::new(Runner { options, stopping, aborting, commands, fault });
 
     let first_signal = stop_signal()?;
+    let mut hangups = (!ignores_hangups()?).then(|| signal(SignalKind::hangup())).transpose()?;
     let signalled_twice = async {
-        first_signal.await;
+        tokio::select! {
+            () = first_signal => {}
+            Some(_) = OptionFuture::from(hangups.as_mut().map(|it| it.recv())) => {}
+        }
         let second_signal = stop_signal()?;
         if !runner.commands.is_empty() {
             say!("waiting for the commands that run: Ctrl-C again kills them");
         }
         runner.stopping.cancel();
         second_signal.await;
+        runner
+            .fault
+            .get_or_init(|| "the commands were killed, which cost each record an attempt".into());
         runner.aborting.cancel();
         std::future::pending::<Result<()>>().await
     };
@@ -91,10 +116,16 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         failed = signalled_twice => failed?,
         worked = worker.run_until(runner.stopping.cancelled(), handler) => worked?,
     }
-    if runner.aborting.is_cancelled() {
-        bail!("stopped before all the commands had ended well: their records will be retried");
-    }
-    Ok(())
+    runner.fault.get().map_or(Ok(()), |fault| bail!("{fault}"))
+}
+
+/// As under `nohup`, which a handler would undo.
+fn ignores_hangups() -> Result<bool> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    Ok(ignored.is_some_and(|signals| signals & 1 << (Signal::HUP.as_raw() - 1) != 0))
 }
 
 fn is_runnable(program: &OsStr) -> bool {
@@ -108,50 +139,49 @@ fn is_runnable(program: &OsStr) -> bool {
     }
 }
 
+fn is_output_closed() -> bool {
+    let output = io::stdout();
+    let mut watched = [PollFd::new(&output, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
 impl Runner {
     async fn handle(self: Arc<Self>, job: Job) -> Verdict {
         let place = format!(
             "offset {} of partition {}, attempt {}",
             job.offset, job.partition, job.attempt
         );
-        let (reason, is_rejected) = match self.execute(job).await {
+        let (status, last_words) = match self.execute(job).await {
             Ok((status, _)) if status.success() => return Verdict::ack(),
-            Ok((status, last_words)) => {
-                say!("{place}: {status}");
-                let is_rejected =
-                    status.code().is_some_and(|it| self.options.reject_on.contains(&it));
-                (
-                    if last_words.is_empty() {
-                        status.to_string()
-                    } else {
-                        format!("{status}: {last_words}")
-                    },
-                    is_rejected,
-                )
-            }
+            Ok(failed) => failed,
             Err(error) => {
-                say!("{place}: cannot run {:?}: {error}", self.options.command[0]);
-                // The next records would fare no better.
-                self.stopping.cancel();
-                self.aborting.cancel();
-                (format!("cannot run the command: {error}"), false)
+                return self.give_up(format!("cannot run {:?}: {error}", self.options.command[0]));
             }
         };
-        if is_rejected { Verdict::reject(reason) } else { Verdict::retry(reason) }
+        say!("{place}: {status}");
+        let reason = if last_words.is_empty() {
+            status.to_string()
+        } else {
+            format!("{status}: {last_words}")
+        };
+        if status.signal() == Some(Signal::PIPE.as_raw()) && is_output_closed() {
+            self.give_up("standard output has been closed".into())
+        } else if status.code().is_some_and(|it| self.options.reject_on.contains(&it)) {
+            Verdict::reject(reason)
+        } else {
+            Verdict::retry(reason)
+        }
+    }
+
+    /// For a fault that is not the record's, with which the next records would fare no better.
+    fn give_up(&self, fault: String) -> Verdict {
+        self.stopping.cancel();
+        Verdict::retry_after(Duration::ZERO, self.fault.get_or_init(|| fault))
     }
 
     /// Returns how the command ended, and the last line on its standard error.
     async fn execute(&self, job: Job) -> io::Result<(ExitStatus, String)> {
         let Job { record, partition, offset, timestamp_ms, attempt, .. } = job;
-        let mut command = Command::new(&self.options.command[0]);
-        command.args(&self.options.command[1..]).stdin(Stdio::piped()).stderr(Stdio::piped());
-        command
-            .env("RAFTLOG_PARTITION", partition.to_string())
-            .env("RAFTLOG_OFFSET", offset.to_string());
-        // In a group of its own, a terminal's Ctrl-C does not reach it.
-        let mut child =
-            command.env("RAFTLOG_ATTEMPT", attempt.to_string()).process_group(0).spawn()?;
-
         let input: Bytes = if self.options.json {
             let stored = StoredRecord { offset, timestamp_ms, record: Some(record) };
             let mut object = super::read::as_json(stored);
@@ -160,20 +190,26 @@ impl Runner {
         } else {
             record.value
         };
-        let (stdin, stderr, mut tail) = (child.stdin.take(), child.stderr.take(), Vec::new());
-        let feed = async move {
-            let Some(mut stdin) = stdin else { return Ok(()) };
-            // A command need not read its input.
-            stdin
-                .write_all(&input)
-                .await
-                .or_else(|it| if it.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(it) })
-        };
+        // Unlike a pipe, a file stays whole if this process is killed.
+        let mut stdin = File::from(memfd_create("record", MemfdFlags::CLOEXEC)?);
+        stdin.write_all(&input)?;
+        stdin.rewind()?;
+        let mut child = Command::new(&self.options.command[0])
+            .args(&self.options.command[1..])
+            .env("RAFTLOG_PARTITION", partition.to_string())
+            .env("RAFTLOG_OFFSET", offset.to_string())
+            .env("RAFTLOG_ATTEMPT", attempt.to_string())
+            .stdin(stdin)
+            .stderr(Stdio::piped())
+            // In a group of its own, a terminal's Ctrl-C does not reach it.
+            .process_group(0)
+            .spawn()?;
+
+        let (stderr, mut tail) = (child.stderr.take(), Vec::new());
         let status = {
-            let mut streams =
-                std::pin::pin!(async { tokio::try_join!(feed, pass_on(stderr, &mut tail)) });
+            let mut streams = std::pin::pin!(pass_on(stderr, &mut tail));
             tokio::select! {
-                ended = &mut streams => ended.map(drop).and(self.wait(&mut child).await)?,
+                ended = &mut streams => ended.and(self.wait(&mut child).await)?,
                 status = self.wait(&mut child) => {
                     tokio::time::timeout(LAST_WORDS_TIMEOUT, streams).await.ok().transpose()?;
                     status?
@@ -210,9 +246,7 @@ async fn pass_on(stderr: Option<ChildStderr>, tail: &mut Vec<u8>) -> io::Result<
         tail.extend_from_slice(&part);
         tail.drain(..tail.len().saturating_sub(REASON_BYTES / 2));
         // A slow terminal must not hold up the renewals. If it is closed, there is nobody to tell.
-        crate::env::Env::os()
-            .blocking(move || io::Write::write_all(&mut io::stderr(), &part).ok())
-            .await;
+        Env::os().blocking(move || io::stderr().write_all(&part).ok()).await;
     }
     Ok(())
 }

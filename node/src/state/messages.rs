@@ -74,17 +74,17 @@ impl<K: Copy + Eq + Hash, V: Copy, const CAPACITY: usize> Window<K, V, CAPACITY>
 #[derive(Clone, Default)]
 pub struct Messages {
     sent: Window<MessageId, (TopicId, Sent), REMEMBERED_MESSAGES>,
-    /// By the batch's id.
-    endings: Window<u64, Ending, REMEMBERED_ENDINGS>,
+    /// By the batch's id, with its partition.
+    endings: Window<u64, (Ending, Option<TopicId>), REMEMBERED_ENDINGS>,
 }
 
 impl Messages {
     pub fn ending_of(&self, due: Due) -> Option<Ending> {
-        self.endings.known.get(&due.id).copied()
+        self.endings.known.get(&due.id).map(|it| it.0)
     }
 
-    pub(super) fn end(&mut self, due: Due, ending: Ending) {
-        self.endings.insert(due.id, ending);
+    pub(super) fn end(&mut self, due: Due, topic: Option<TopicId>, ending: Ending) {
+        self.endings.insert(due.id, (ending, topic));
     }
 
     /// `first` is where the request's first record has gone.
@@ -103,8 +103,11 @@ impl Messages {
             topic: topic.0,
             ..sent.into()
         });
-        let ended =
-            self.endings.iter().map(|(id, ending)| EndedBatch { id, ending: ending.into() });
+        let ended = self.endings.iter().map(|(id, (ending, topic))| EndedBatch {
+            id,
+            ending: ending.into(),
+            topic: topic.map(|it| it.0),
+        });
         (sent.collect(), ended.collect())
     }
 
@@ -114,12 +117,20 @@ impl Messages {
             let id = u128::from(it.high) << 64 | u128::from(it.low);
             messages.sent.insert(id, (TopicId(it.topic), it.into()));
         }
-        ended.iter().for_each(|it| messages.endings.insert(it.id, it.ending()));
+        ended
+            .iter()
+            .for_each(|it| messages.endings.insert(it.id, (it.ending(), it.topic.map(TopicId))));
         messages
     }
 }
 
 impl ShardState {
+    /// How a batch ended, if it was one of that topic.
+    pub fn ending_in(&self, topic: &str, due: Due) -> Option<Ending> {
+        let (ending, partition) = *self.messages.endings.known.get(&due.id)?;
+        (self.topics.get(partition?)?.whole == self.topic(topic)?.id).then_some(ending)
+    }
+
     /// Unless it has been forgotten, or its topic deleted.
     pub fn sent(&self, id: MessageId) -> Option<Sent> {
         let (topic, sent) = self.messages.sent.known.get(&id)?;

@@ -159,11 +159,12 @@ impl ShardState {
     /// A leader may send a delivery again. Only the one that finds the batch pending counts.
     fn deliver(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let due = due(batch, batch.fingerprint);
+        let topic = self.schedule.get(due).and_then(|it| it.topic);
         if !self.schedule.remove(due) || self.topic_of_delayed(batch.request.topic, due).is_none() {
             return Ok(Applied::Done);
         }
         if is_held(due.at_ms) {
-            self.messages.end(due, Ending::Committed);
+            self.messages.end(due, topic, Ending::Committed);
         }
         self.retention.add(entry);
         self.meter_batch(entry, &batch.request);
@@ -242,10 +243,12 @@ impl ShardState {
         cancel: &stored::Cancel,
         ending: Ending,
     ) -> Result<(), Refusal> {
+        let topic_of = |due| (due, self.schedule.get(due).and_then(|it| it.topic));
+        let batches = Vec::from_iter(cancel.dues().map(topic_of));
         if !self.schedule.cancel(cancel) {
             return Err(Refusal::NotPending);
         }
-        cancel.dues().for_each(|due| self.messages.end(due, ending));
+        batches.into_iter().for_each(|(due, topic)| self.messages.end(due, topic, ending));
         self.note_hidden(entry);
         Ok(())
     }

@@ -213,6 +213,7 @@ impl ShardState {
             return Err(Refusal::LeaseLost { ack });
         }
         self.open_dead_letter_topics(entry, batches)?;
+        batches.iter().for_each(|it| self.note_dead_letters(id, it.request.topic));
         let dead_letters = batches.iter().map(|it| it.request.record_count as u64).sum();
         self.subscriptions.change(id, |it| it.give_up(&effects.acks, dead_letters));
         Ok(())

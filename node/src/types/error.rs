@@ -412,7 +412,7 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
                 Some(Ending::Abandoned) => {
                     "is of a message that stayed open for too long, and is now in TOPIC%UNRESOLVED"
                 }
-                None => "is of no message that is pending: it may have been delivered",
+                None => "is of no message that is pending: it may have been delivered or erased",
             },
         ),
         Refusal::TooManySubscriptions => {

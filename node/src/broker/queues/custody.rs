@@ -9,13 +9,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use raftlog_proto::{Failure, limits};
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::{ReceiveRequest, Verdict, require_worker};
 use crate::auth::Caller;
 use crate::broker::Broker;
 use crate::env::Instant;
-use crate::store::queue;
 use crate::types::error::Error;
 use crate::types::pb::peer::Delivery;
 use crate::types::pb::stored::Action;
@@ -37,15 +37,12 @@ pub struct Custodian {
     pub name: String,
 }
 
-struct Kept {
-    since: Instant,
-    /// A hash of the request that it was leased for, if the worker gave that an id.
-    request: Option<u128>,
-}
-
 struct Worker {
     seen: Instant,
-    leases: BTreeMap<Bytes, Kept>,
+    /// With the time since when each is kept.
+    leases: BTreeMap<Bytes, Instant>,
+    /// The worker's receives end when this is dropped.
+    presence: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -55,6 +52,28 @@ pub(super) struct Custody {
 }
 
 impl Custody {
+    fn admit(&mut self, custodian: &Custodian) -> Result<watch::Receiver<()>, Error> {
+        if self.leases >= MAX_LEASES
+            || (self.workers.len() >= MAX_WORKERS && !self.workers.contains_key(custodian))
+        {
+            return Err(Error::Overloaded("this node renews as many leases as it can".into()));
+        }
+        let seen = Instant::now();
+        let new = || Worker { seen, leases: BTreeMap::new(), presence: watch::Sender::new(()) };
+        let worker = self.workers.entry(custodian.clone()).or_insert_with(new);
+        worker.seen = seen;
+        Ok(worker.presence.subscribe())
+    }
+
+    fn keep(&mut self, custodian: &Custodian, deliveries: &[Delivery]) {
+        if let Some(Worker { leases, .. }) = self.workers.get_mut(custodian) {
+            let (before, now) = (leases.len(), Instant::now());
+            // A copy, since a slice would keep the whole answer in memory.
+            leases.extend(deliveries.iter().map(|it| (Bytes::copy_from_slice(&it.lease), now)));
+            self.leases += leases.len() - before;
+        }
+    }
+
     fn forget(&mut self, custodian: &Custodian, token: &[u8]) {
         let forgotten = self.workers.get_mut(custodian).and_then(|it| it.leases.remove(token));
         self.leases -= usize::from(forgotten.is_some());
@@ -73,76 +92,22 @@ fn verdicts(tokens: &[Bytes], action: Action, duration_ms: u32) -> Vec<Verdict> 
 
 impl Broker {
     /// As [`Broker::receive`], but this node keeps the leases alive.
-    ///
-    /// A worker that has not got the answer repeats its `request_id`, and gets the same leases again.
     pub async fn receive_into_custody(
         &self,
         custodian: &Custodian,
         request: ReceiveRequest<'_>,
-        request_id: &str,
     ) -> Result<Vec<Delivery>, Error> {
         let (caller, plan) = (&custodian.caller, request.plan);
         require_worker(&self.authenticate(caller)?, &plan.topic, &plan.name)?;
         limits::check_name("client id", &custodian.name)?;
-        let named = [&plan.topic, &plan.name, request_id].join("\n");
-        let request_id =
-            (!request_id.is_empty()).then(|| twox_hash::XxHash3_128::oneshot(named.as_bytes()));
-        let unanswered = {
-            let mut custody = self.queues.custody.lock();
-            if custody.leases >= MAX_LEASES
-                || (custody.workers.len() >= MAX_WORKERS
-                    && !custody.workers.contains_key(custodian))
-            {
-                return Err(Error::Overloaded("this node renews as many leases as it can".into()));
-            }
-            let worker = custody
-                .workers
-                .entry(custodian.clone())
-                .or_insert(Worker { seen: Instant::now(), leases: BTreeMap::new() });
-            worker.seen = Instant::now();
-            let same = worker
-                .leases
-                .iter()
-                .filter(|(_, kept)| request_id.is_some() && kept.request == request_id);
-            Vec::from_iter(same.map(|(token, _)| token.clone()))
+        let mut presence = self.queues.custody.lock().admit(custodian)?;
+        let deliveries = tokio::select! {
+            biased;
+            deliveries = self.receive(caller, ReceiveRequest { lease_ms: LEASE_MS, ..request }) => deliveries?,
+            _ = presence.changed() => Vec::new(),
         };
-        let repeated = self.deliver_again(caller, &unanswered).await?;
-        if !repeated.is_empty() {
-            return Ok(repeated);
-        }
-
-        let deliveries =
-            self.receive(caller, ReceiveRequest { lease_ms: LEASE_MS, ..request }).await?;
-        let (mut custody, now) = (self.queues.custody.lock(), Instant::now());
-        let worker = custody
-            .workers
-            .entry(custodian.clone())
-            .or_insert(Worker { seen: now, leases: BTreeMap::new() });
-        // A copy, since a slice would keep the whole answer in memory.
-        let kept = |it: &Delivery| {
-            (Bytes::copy_from_slice(&it.lease), Kept { since: now, request: request_id })
-        };
-        let before = worker.leases.len();
-        worker.leases.extend(deliveries.iter().map(kept));
-        custody.leases += worker.leases.len() - before;
+        self.queues.custody.lock().keep(custodian, &deliveries);
         Ok(deliveries)
-    }
-
-    /// The records of those leases that are still live.
-    async fn deliver_again(
-        &self,
-        caller: &Caller,
-        tokens: &[Bytes],
-    ) -> Result<Vec<Delivery>, Error> {
-        if tokens.is_empty() {
-            return Ok(Vec::new());
-        }
-        let shard = self.read_barrier().await?;
-        let leases =
-            self.open_leases(caller, &Vec::from_iter(tokens.iter().map(|it| &it[..]))).await?;
-        let (leases, seal) = (Vec::from_iter(leases.into_iter().flatten()), self.seal());
-        let found = self.search(&shard, move |store| queue::leased(store, &leases)).await?;
-        Ok(found.into_iter().map(|(lease, dealt)| seal.delivery(&lease, dealt)).collect())
     }
 
     pub fn note_alive(&self, custodian: &Custodian) {
@@ -169,7 +134,7 @@ impl Broker {
             Vec::from_iter(leases.into_keys())
         };
         for some in tokens.chunks(limits::SETTLEMENTS) {
-            self.settle(&custodian.caller, verdicts(some, Action::Postpone, 0)).await?;
+            self.settle(&custodian.caller, verdicts(some, Action::Release, 0)).await?;
         }
         Ok(())
     }
@@ -182,10 +147,9 @@ impl Broker {
                 let mut custody = self.queues.custody.lock();
                 custody.workers.retain(|_, worker| worker.seen.elapsed() < MAX_SILENCE);
                 for (custodian, Worker { leases, .. }) in &mut custody.workers {
-                    leases.retain(|_, kept| kept.since.elapsed() < MAX_CUSTODY);
-                    let older = leases
-                        .iter()
-                        .filter(|(_, kept)| kept.since.elapsed() >= RENEWAL_INTERVAL / 2);
+                    leases.retain(|_, since| since.elapsed() < MAX_CUSTODY);
+                    let older =
+                        leases.iter().filter(|(_, since)| since.elapsed() >= RENEWAL_INTERVAL / 2);
                     let tokens = Vec::from_iter(older.map(|(token, _)| token.clone()));
                     due.extend(
                         tokens

@@ -7,6 +7,7 @@
 //! A record would take two commits to reach an idle worker: its own, and its lease's. So a dispatcher
 //! with nothing to do chooses from an append while that is still being proposed.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -105,12 +106,14 @@ impl Dispatcher {
         let mut changes = self.shard.watch_queues(&self.subscription()?.topic);
         let mut last_called = Instant::now();
         loop {
+            let earlier = self.mail.waiters.len();
             self.broker.queues.inboxes.collect((self.term, self.id), &mut self.mail);
-            self.mail.waiters.retain(|it| !it.reply.is_closed());
             let subscription = self.subscription()?;
             if !self.mail.waiters.is_empty() || !self.mail.settlings.is_empty() {
                 last_called = Instant::now();
             }
+            self.answer_repeats(&subscription, earlier).await?;
+            self.mail.waiters.retain(|it| !it.reply.is_closed());
             self.bury().await;
             let may_have_more = self.round(&subscription).await.unwrap_or_else(|error| {
                 self.fail(error);
@@ -154,6 +157,31 @@ impl Dispatcher {
 
     fn instant_of(&self, due_ms: u64) -> Instant {
         Instant::now() + Duration::from_millis(due_ms.saturating_sub(self.shard.clock_ms()).max(1))
+    }
+
+    /// Gives the waiters from a place on the live leases that their demands have been granted before.
+    async fn answer_repeats(
+        &mut self,
+        subscription: &Subscription,
+        from: usize,
+    ) -> Result<(), Error> {
+        for place in (from..self.mail.waiters.len()).rev() {
+            let demand = NonZeroU64::new(self.mail.waiters[place].wish.demand);
+            let leases = demand.map_or(Vec::new(), |it| subscription.leases_for(it));
+            if leases.is_empty() {
+                continue;
+            }
+            let live =
+                self.broker.search(&self.shard, move |store| queue::leased(store, &leases)).await?;
+            if !live.is_empty()
+                && let Some(waiter) = self.mail.waiters.remove(place)
+            {
+                let seal = self.broker.seal();
+                let hand = live.into_iter().map(|(lease, dealt)| seal.delivery(&lease, dealt));
+                waiter.reply.send(Ok(hand.collect())).ok();
+            }
+        }
+        Ok(())
     }
 
     /// Returns whether there may be more to do at once.

@@ -1,6 +1,7 @@
 //! Where requests wait for a subscription's dispatcher. An inbox exists for as long as that runs.
 //!
-//! A request that is dropped without an answer has had no effect, and may go to the next leader.
+//! A request that is dropped without an answer may go to the next leader. It has settled nothing, but may
+//! have been granted leases.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

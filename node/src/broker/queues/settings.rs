@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use raftlog_proto::{Failure, limits};
 
 use crate::broker::Start;
-use crate::state::ShardState;
 use crate::state::subscriptions::Subscription;
+use crate::state::{ShardState, Topic};
 use crate::types::pb::stored::SubscriptionSettings;
 
 const SECOND_MS: u32 = 1000;
@@ -124,9 +124,17 @@ impl SubscriptionPlan {
                 ));
             }
         }
+        if state.topic(dead_letter_topic).is_some_and(Topic::is_compacted) {
+            return Err(Failure::invalid(
+                "dead_letter_topic",
+                "is compacted, and would keep only each key's last dead letter",
+            ));
+        }
         let (mut seen, mut unvisited) = (BTreeSet::new(), vec![dead_letter_topic]);
         while let Some(topic) = unvisited.pop() {
-            if topic == self.topic {
+            // It may become a partition later.
+            let whole = topic.rsplit_once('#').filter(|(_, number)| number.parse::<u32>().is_ok());
+            if topic == self.topic || whole.is_some_and(|(whole, _)| whole == self.topic) {
                 let problem = format!(
                     "would bring dead letters back to {topic:?}, where they would fail for ever"
                 );

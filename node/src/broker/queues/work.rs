@@ -39,6 +39,10 @@ pub struct ReceiveRequest<'a> {
     pub wait: Duration,
     /// 0 means the subscription's.
     pub lease_ms: u32,
+    /// The worker handles other records beside these.
+    pub is_concurrent: bool,
+    /// Unless it is 0, a repeat gets the same leases again, on any node. The answer with them may have been lost.
+    pub id: u64,
 }
 
 /// What a worker says of a leased record.
@@ -56,7 +60,12 @@ impl LeaderRequest for Demand {
 
     async fn execute(self, broker: &Broker, route: Route) -> Result<Self::Response, Error> {
         let max_records = (self.max_records as usize).clamp(1, limits::RECEIVED_RECORDS);
-        let wish = Wish { max_records, lease_ms: self.lease_ms };
+        let wish = Wish {
+            max_records,
+            lease_ms: self.lease_ms,
+            is_concurrent: self.is_concurrent,
+            demand: self.id,
+        };
         let deadline = Instant::now() + Duration::from_millis(self.wait_ms.into());
         let add = |mail: &mut Mail, reply| mail.waiters.push_back(Waiter { wish, deadline, reply });
         broker.ask_dispatcher(route, self.subscription, add).await
@@ -103,7 +112,7 @@ impl Broker {
         caller: &Caller,
         request: ReceiveRequest<'_>,
     ) -> Result<Vec<Delivery>, Error> {
-        let ReceiveRequest { plan, max_records, wait, lease_ms } = request;
+        let ReceiveRequest { plan, max_records, wait, lease_ms, is_concurrent, id } = request;
         let SubscriptionPlan { topic, name, .. } = plan;
         require_worker(&self.authenticate(caller)?, topic, name)?;
         limits::check_name("topic", topic)?;
@@ -120,7 +129,10 @@ impl Broker {
             };
             let wait = deadline.saturating_duration_since(Instant::now());
             let wait_ms = wait.min(LONGEST_DEMAND).as_micros().div_ceil(1000) as u32;
-            match self.lease(Demand { subscription, max_records, wait_ms, lease_ms }).await {
+            match self
+                .lease(Demand { subscription, max_records, wait_ms, lease_ms, is_concurrent, id })
+                .await
+            {
                 Ok(none) if none.is_empty() && wait > LONGEST_DEMAND => known = Some(subscription),
                 // It may have been put again since this node heard of it.
                 Err(error) if error.reason() == Reason::SubscriptionNotFound => known = None,

@@ -54,6 +54,8 @@ pub(super) async fn receive(call: Call, body: Body) -> Result<Response, Status> 
         max_records: asked.max_records,
         wait: Duration::from_millis(asked.wait_ms.into()),
         lease_ms: asked.lease_ms,
+        is_concurrent: asked.is_concurrent,
+        id: 0,
     };
     let raw =
         |Delivery {

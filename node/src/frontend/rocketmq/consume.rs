@@ -131,12 +131,24 @@ async fn lease(
         .map_or(POLLING_TIME, |it| Duration::try_from(it).unwrap_or_default());
     let polls_until = Instant::now() + polling_time.min(LONGEST_POLL);
     let deadline = context.deadline.unwrap_or(polls_until + LEEWAY);
+    // A push consumer repeats its id after a time-out. We repeat any after a failover.
+    let id = match request.attempt_id() {
+        "" => broker.env().random(),
+        id => twox_hash::XxHash3_64::oneshot([&custodian.name, id].join("\n").as_bytes()),
+    };
     let attempt = || async {
         let wait = (polls_until - Instant::now())
             .min((deadline - Instant::now()).saturating_sub(LAST_COMMIT));
-        let asked = ReceiveRequest { plan: &plan, max_records, wait, lease_ms };
+        let asked = ReceiveRequest {
+            plan: &plan,
+            max_records,
+            wait,
+            lease_ms,
+            is_concurrent: request.auto_renew,
+            id,
+        };
         if request.auto_renew {
-            broker.receive_into_custody(&custodian, asked, request.attempt_id()).await
+            broker.receive_into_custody(&custodian, asked).await
         } else {
             broker.receive(&custodian.caller, asked).await
         }

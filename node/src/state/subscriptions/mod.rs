@@ -277,12 +277,16 @@ impl ShardState {
     fn reset(&self, subscription: &mut Subscription, change: &SubscriptionChange) {
         let mut starts = subscription.positions();
         starts.extend(change.starts.iter().map(|it| (TopicId(it.topic), Offset(it.offset))));
+        let redrives = BTreeSet::from_iter(
+            subscription.lanes.iter().filter(|it| it.1.end.is_some()).map(|it| *it.0),
+        );
+        let unfinished = subscription.forget(|lane| redrives.contains(&lane));
         subscription.forget(|_| true);
         subscription.epoch = change.epoch;
         let counts = &mut subscription.counts;
         (counts.missed, counts.has_seen_erasure) = (0, false);
         // A redrive that was under way is undone, so that its dead letters can be redriven again.
-        counts.dead_letters += std::mem::take(&mut counts.redriven);
+        counts.dead_letters += unfinished + std::mem::take(&mut counts.redriven);
         for (id, start) in &starts {
             if let Some(lane) = subscription.lanes.get_mut(id).filter(|lane| lane.end.is_some()) {
                 *lane = Lane { cursor: *start, end: Some(*start) };
@@ -296,16 +300,27 @@ impl ShardState {
     }
 
     fn redrive(&self, subscription: &mut Subscription) {
-        let dead_letters = std::mem::take(&mut subscription.counts.dead_letters);
-        let topic = self.topic(&subscription.settings.dead_letter_topic);
-        let is_another =
-            |it: &&Topic| self.topics.get(it.whole).is_some_and(|it| it.name != subscription.topic);
-        let Some(topic) = topic.filter(is_another) else { return };
-        let lane = subscription.lanes.entry(topic.id).or_default();
-        lane.end = Some(topic.end);
-        if lane.cursor < topic.end {
-            subscription.counts.redriven += dead_letters;
+        for topic in subscription.lanes.clone().keys().filter_map(|id| self.topics.get(*id)) {
+            let lane = &mut subscription.lanes[&topic.id];
+            lane.end = lane.end.map(|_| topic.end);
         }
+        let has_any = subscription.lanes.values().any(|it| it.end > Some(it.cursor));
+        let counts = &mut subscription.counts;
+        let dead_letters = std::mem::take(&mut counts.dead_letters);
+        if has_any { counts.redriven += dead_letters } else { counts.missed += dead_letters }
+    }
+
+    /// A subscription is about to put dead letters at the end of this topic. A redrive must find them
+    /// there, whatever its settings say by then.
+    pub(super) fn note_dead_letters(&mut self, subscription: u32, topic: &str) {
+        let Some(topic) = self.topics.named(topic) else { return };
+        let whole = self.topics.get(topic.whole).map(|it| &it.name);
+        self.subscriptions.change(subscription, |subscription| {
+            if whole != Some(&subscription.topic) {
+                let lane = Lane { cursor: topic.end, end: Some(topic.end) };
+                subscription.lanes.entry(topic.id).or_insert(lane);
+            }
+        });
     }
 
     pub(super) fn note_erasure(&mut self, topic: &str) {

@@ -3,6 +3,8 @@
 //! The leader chooses, because that takes the records' tags and keys, which only the log has. The
 //! state checks each step again, since settlements may have come between the choice and its entry.
 
+use std::num::NonZeroU64;
+
 use raftlog_core::{LogIndex, Offset, TopicId};
 
 use super::{Blocked, RecordId, Subscription, Unsettled};
@@ -105,6 +107,7 @@ impl Subscription {
         (record.phase, record.due_ms) = match action {
             Action::Extend => (record.phase, after(settings.lease_ms)),
             Action::Postpone => (Phase::Postponed, after(settings.lease_ms)),
+            Action::Release => (Phase::Released, 0),
             Action::Retry if record.attempts < settings.max_attempts => {
                 let pause = settings.backoff_ms.get(record.attempts as usize - 1);
                 (Phase::BackingOff, after(pause.or(settings.backoff_ms.last()).map_or(0, |it| *it)))
@@ -157,20 +160,23 @@ impl Subscription {
     fn grant(&mut self, grant: &Grant, clock_ms: u64) -> u32 {
         let id = RecordId::new(grant.topic, grant.offset);
         let phase = if grant.is_in_batch { Phase::LeasedInBatch } else { Phase::LeasedAlone };
-        let due_ms = end_of(clock_ms, grant.lease_ms);
+        let (due_ms, demand) = (end_of(clock_ms, grant.lease_ms), NonZeroU64::new(grant.demand));
         let is_free = match (grant.source(), grant.key) {
             (Source::Unsettled, _) => {
                 let is_due = |it: &&Unsettled| it.due_ms <= clock_ms && !self.dies_when_due(it);
                 let Some(record) = self.unsettled().get(&id).filter(is_due) else { return 0 };
                 let attempts = record.attempts.saturating_add(1);
-                self.update(id, Unsettled { attempts, phase, due_ms, ..record.clone() });
+                self.update(id, Unsettled { attempts, phase, due_ms, demand, ..record.clone() });
                 return attempts;
             }
             (Source::Cursor, key) => self.take_from_cursor(id, key),
             (Source::BlockedKey, key) => key.is_some_and(|key| self.take_from_blocked(id, key)),
         };
         if is_free {
-            self.insert(id, Unsettled { key: grant.key, attempts: 1, phase, due_ms, reason: None });
+            self.insert(
+                id,
+                Unsettled { key: grant.key, attempts: 1, phase, due_ms, demand, reason: None },
+            );
         }
         is_free.into()
     }

@@ -7,9 +7,10 @@
 //!   records of a key share one range of offsets, so their number costs no memory.
 //! - *Settled:* anything else. It takes no room, so there are no holes to store.
 //!
-//! Redriven dead letters are one more lane, in the dead-letter topic.
+//! Each topic that has some of its dead letters is one more lane, which only a redrive opens.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
@@ -59,6 +60,8 @@ pub struct Unsettled {
     pub due_ms: u64,
     /// The last one that a worker gave.
     pub reason: Option<Arc<str>>,
+    /// The id of the demand that it was last leased for.
+    pub demand: Option<NonZeroU64>,
 }
 
 impl Unsettled {
@@ -119,6 +122,7 @@ pub struct Subscription {
     heads: OrdMap<OrderKey, RecordId>,
     /// The blocked keys that have no unsettled record, by where their records begin.
     ready: OrdSet<(Offset, TopicId, OrderKey)>,
+    by_demand: OrdSet<(NonZeroU64, RecordId)>,
     reason_bytes: usize,
 }
 
@@ -148,6 +152,14 @@ impl Subscription {
     /// The keys whose next record may go out, oldest first.
     pub fn ready(&self) -> impl Iterator<Item = (OrderKey, TopicId)> {
         self.ready.iter().map(|&(_, lane, key)| (key, lane))
+    }
+
+    /// The last leases of the unsettled records that went to a demand. They may have ended.
+    pub fn leases_for(&self, demand: NonZeroU64) -> Vec<stored::Lease> {
+        let all = (demand, RecordId::new(0, 0))..=(demand, RecordId::new(u32::MAX, u64::MAX));
+        let lease =
+            |(_, id): &(_, RecordId)| id.lease(self.id, self.epoch, self.unsettled[id].attempts);
+        self.by_demand.range(all).map(lease).collect()
     }
 
     pub fn redeliveries_due(&self, clock_ms: u64) -> impl Iterator<Item = RecordId> {
@@ -189,7 +201,7 @@ impl Subscription {
     pub fn dies_when_due(&self, record: &Unsettled) -> bool {
         match record.phase {
             Phase::GivenUp => true,
-            Phase::LeasedInBatch => false,
+            Phase::LeasedInBatch | Phase::Released => false,
             _ => record.attempts >= self.settings.max_attempts,
         }
     }
@@ -200,11 +212,15 @@ impl Subscription {
 
     fn enter(&mut self, id: RecordId, record: &Unsettled) {
         self.timetable_of(record).insert((record.due_ms, id));
+        self.by_demand.extend(record.demand.map(|demand| (demand, id)));
         self.reason_bytes += record.reason_bytes();
     }
 
     fn strike(&mut self, id: RecordId, record: &Unsettled) {
         self.timetable_of(record).remove(&(record.due_ms, id));
+        if let Some(demand) = record.demand {
+            self.by_demand.remove(&(demand, id));
+        }
         self.reason_bytes -= record.reason_bytes();
     }
 
@@ -297,6 +313,7 @@ impl Subscription {
             phase: record.phase.into(),
             due_ms: record.due_ms,
             reason: record.reason.as_deref().unwrap_or_default().to_owned(),
+            demand: record.demand.map_or(0, NonZeroU64::get),
         });
         let blocked = self.blocked.iter().map(|(&(key, lane), it)| it.to_stored(key, lane));
         stored::Subscription {
@@ -332,6 +349,7 @@ impl Subscription {
             deaths: OrdSet::new(),
             heads: OrdMap::new(),
             ready: OrdSet::new(),
+            by_demand: OrdSet::new(),
             reason_bytes: 0,
         };
         for it in stored.unsettled {
@@ -340,6 +358,7 @@ impl Subscription {
                 attempts: it.attempts,
                 phase: it.phase(),
                 due_ms: it.due_ms,
+                demand: NonZeroU64::new(it.demand),
                 reason: (!it.reason.is_empty()).then(|| it.reason.into()),
             };
             subscription.insert(RecordId::new(it.topic, it.offset), record);

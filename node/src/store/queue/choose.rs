@@ -33,6 +33,10 @@ pub struct Wish {
     pub max_records: usize,
     /// 0 means the subscription's.
     pub lease_ms: u32,
+    /// The worker handles other records beside these, unless it is a suspect.
+    pub is_concurrent: bool,
+    /// The demand's id, or 0.
+    pub demand: u64,
 }
 
 /// What a choice is to be made for.
@@ -385,7 +389,7 @@ impl<'a> Chooser<'a> {
         }
         let wish = if is_suspect { self.open.next_back() } else { self.open.clone().next() };
         let Some(wish) = wish else { return Ok(false) };
-        let (Wish { max_records, lease_ms }, hand) =
+        let (Wish { max_records, lease_ms, demand, .. }, hand) =
             (self.order.wishes[wish], &mut self.hands[wish]);
         (hand.records, hand.bytes) = (hand.records + 1, hand.bytes + bytes);
         if !is_suspect && hand.records >= max_records {
@@ -400,6 +404,7 @@ impl<'a> Chooser<'a> {
             lease_ms: if lease_ms == 0 { self.subscription.settings.lease_ms } else { lease_ms },
             source: source.into(),
             is_in_batch: false,
+            demand,
         });
         self.leased_keys.extend(key);
         let (partition, mut record) = revive(self.subscription, found)?;
@@ -411,9 +416,10 @@ impl<'a> Chooser<'a> {
     }
 
     fn finish(self, after: Option<LatestBatch>) -> Chosen {
-        let Self { mut choice, chosen, hands, passed, subscription, .. } = self;
+        let Self { mut choice, chosen, hands, passed, subscription, order, .. } = self;
         for (grant, dealt) in choice.grants.iter_mut().zip(&chosen.dealt) {
-            grant.is_in_batch = hands[dealt.wish].records > 1;
+            grant.is_in_batch = hands[dealt.wish].records > 1
+                || (order.wishes[dealt.wish].is_concurrent && !dealt.is_suspect);
         }
         choice.passed =
             passed.into_iter().map(|((key, lane), it)| it.to_stored(key, lane)).collect();

@@ -32,7 +32,10 @@ fn build(kind: &str, target: &str, package: &str) -> PathBuf {
     // Build scripts that watch these would take them for a change.
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();
-        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+        if name.starts_with("CARGO_PKG_")
+            || name.starts_with("CARGO_MANIFEST_")
+            || name == "OUT_DIR"
+        {
             cargo.env_remove(&*name);
         }
     }

@@ -1,0 +1,65 @@
+"""Appends that take effect once, however often they are sent.
+
+Each batch borrows a producer id, by which the cluster recognises a retry. Ids are used again, because
+the cluster remembers only so many.
+"""
+
+import uuid
+from collections import deque
+from collections.abc import Sequence
+
+from google.protobuf.message import Message
+
+from ._errors import Error, Outcome, Reason
+from ._nodes import Answer, Attempts, Nodes
+from ._records import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, Appended, appended, check_size
+from .v1.log_pb2 import AppendRequest, AppendResponse
+
+_MAX_IDLE_PRODUCERS = 1024
+
+
+class Appends:
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        # The topic, id and next sequence of each, the longest idle first.
+        self._idle: deque[tuple[str, str, int]] = deque(maxlen=_MAX_IDLE_PRODUCERS)
+
+    async def append(self, request: AppendRequest) -> Appended:
+        answer = await self.call("LogService/Append", request, [request], AppendResponse)
+        self._nodes.prefer(answer.leader)
+        return appended(answer)
+
+    async def call(
+        self, method: str, request: Message, batches: Sequence[AppendRequest], answer: type[Answer]
+    ) -> Answer:
+        """`batches` are the parts of `request` that need a producer id."""
+        check_size("records", sum(len(batch.records) for batch in batches), MAX_BATCH_RECORDS)
+        check_size("request", request.ByteSize(), MAX_BATCH_BYTES)
+        for batch in batches:
+            self._lend(batch)
+        while True:
+            attempts = Attempts(self._nodes)
+            try:
+                reply = await self._nodes.call(method, request, answer, attempts=attempts)
+            except Error as error:
+                if error.reason == Reason.SEQUENCE_TOO_OLD and not attempts.failures:
+                    # The cluster has forgotten an idle id, and so has taken nothing.
+                    for batch in batches:
+                        batch.producer.id, batch.producer.sequence = uuid.uuid4().hex, 0
+                    continue
+                # Otherwise an attempt may still be on its way, and the next sequences are unknown.
+                if error.outcome is Outcome.NOT_WRITTEN:
+                    self._idle.extend((it.topic, it.producer.id, it.producer.sequence) for it in batches)
+                raise
+            for batch in batches:
+                sequence = batch.producer.sequence + len(batch.records)
+                self._idle.append((batch.topic, batch.producer.id, sequence))
+            return reply
+
+    def _lend(self, batch: AppendRequest) -> None:
+        idle = next((it for it in reversed(self._idle) if it[0] == batch.topic), None)
+        if idle is None:
+            batch.producer.id = uuid.uuid4().hex
+        else:
+            self._idle.remove(idle)
+            _, batch.producer.id, batch.producer.sequence = idle

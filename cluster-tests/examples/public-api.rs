@@ -2,21 +2,31 @@
 //!
 //! Its arguments are rustdoc's JSON of the release and of this tree. `.ci/released` makes both.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 
 use public_api::tokens::Token;
 use public_api::{Builder, PublicItem};
 
-/// An item's signature without the names of parameters, which are no part of the API.
-fn signature(item: &PublicItem) -> String {
+/// For each item that is also exported under another name, that name and its own.
+fn aliases(json: &serde_json::Value) -> BTreeMap<&str, &str> {
+    let exports = json["index"].as_object().unwrap().values().map(|item| &item["inner"]["use"]);
+    exports
+        .filter_map(|it| Some((it["name"].as_str()?, it["source"].as_str()?.rsplit("::").next()?)))
+        .filter(|(alias, name)| alias != name)
+        .collect()
+}
+
+/// An item's signature without aliases, and without the names of parameters, which are no part of the API.
+fn signature(item: &PublicItem, aliases: &BTreeMap<&str, &str>) -> String {
     let tokens = Vec::from_iter(item.tokens());
     let is_parameter = |at: usize| {
         matches!(tokens[at], Token::Identifier(_))
             && matches!(tokens.get(at + 1), Some(Token::Symbol(it)) if it == ":")
             && tokens[..at].iter().any(|it| matches!(it, Token::Function(_)))
     };
-    (0..tokens.len()).map(|at| if is_parameter(at) { "_" } else { tokens[at].text() }).collect()
+    let word = |at: usize| aliases.get(tokens[at].text()).copied().unwrap_or(tokens[at].text());
+    (0..tokens.len()).map(|at| if is_parameter(at) { "_" } else { word(at) }).collect()
 }
 
 /// The paths of the types that a program can build or match by naming all their parts, and of the
@@ -63,12 +73,15 @@ fn parts(json: &serde_json::Value, closed: &BTreeSet<String>) -> BTreeSet<String
 fn main() -> ExitCode {
     let files: [String; 2] =
         Vec::from_iter(std::env::args().skip(1)).try_into().expect("give two files");
-    let [released, now] = files.each_ref().map(|file| {
-        let api = Builder::from_rustdoc_json(file).omit_blanket_impls(true).build().unwrap();
-        BTreeSet::from_iter(api.items().map(signature))
-    });
     let json =
         files.each_ref().map(|file| serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap());
+    let aliases = aliases(&json[1]);
+    let [released, now] = files.each_ref().map(|file| {
+        let api = Builder::from_rustdoc_json(file).omit_blanket_impls(true).build().unwrap();
+        // No program can name that trait on stable Rust.
+        let signatures = api.items().map(|item| signature(item, &aliases));
+        BTreeSet::from_iter(signatures.filter(|it| !it.contains("core::marker::Freeze")))
+    });
     let closed = closed_types(&json[0]);
     let [released_parts, parts_now] = json.each_ref().map(|json| parts(json, &closed));
 

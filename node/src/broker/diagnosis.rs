@@ -4,6 +4,7 @@
 //! Disks are looked at first, and on every node. The leader sees a follower's slow disk only as a
 //! slow quorum, which says nothing of the cause.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use raftlog_proto::v1::{Disk, NodeStatus, Role, StatusResponse};
@@ -158,17 +159,15 @@ fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
     // Appends wait for the leader and for a majority, and in the async mode for no flush.
     let awaited =
         || troubles.iter().filter(|(trouble, _)| !(leader.is_async && trouble.is_flushing()));
-    let is_well = |node: &&NodeStatus| {
-        node.role() != Role::Unreachable && !awaited().any(|(_, who)| who.contains(node))
-    };
+    let trouble_of =
+        |node| awaited().find(|(_, who)| who.contains(node)).map(|(trouble, _)| *trouble);
     let voters = || nodes.iter().filter(|node| node.role() != Role::Learner);
-    let has_well_majority = 2 * voters().filter(is_well).count() > voters().count();
-    // A majority is as quick as the best of the troubled nodes that it needs.
-    let on_leader = awaited().find(|(_, who)| who.contains(leader));
-    let on_majority = awaited().next_back().filter(|_| !has_well_majority);
-    if let Some(trouble) =
-        on_leader.into_iter().chain(on_majority).map(|(trouble, _)| trouble).min()
-    {
+    let followers = voters().filter(|it| it.name != leader.name && it.role() != Role::Unreachable);
+    let mut best_first = Vec::from_iter(followers.map(trouble_of));
+    best_first.sort_by_key(|trouble| trouble.map(Reverse));
+    // A majority is the leader and the best of its followers.
+    let needed = best_first.into_iter().take(voters().count() / 2);
+    if let Some(trouble) = needed.chain([trouble_of(leader)]).flatten().min() {
         return sentence(trouble.word(), [disks, absence, laggards, clocks]);
     }
     let at_risk = if leader.is_async { ", so a power cut would lose more" } else { "" };
@@ -318,6 +317,16 @@ mod tests {
             status.nodes[1].set_role(Role::Unreachable);
         });
         assert_eq!(needed, "slow: n3 takes 310 ms to flush; n2 is unreachable");
+    }
+
+    #[test]
+    fn a_full_majority_is_worse_than_a_slow_leader() {
+        let full = Some(Disk { is_full: true, ..Disk::default() });
+        let verdict = after(|status| {
+            status.nodes[0].disk = flushes_in(50);
+            (status.nodes[1].disk, status.nodes[2].disk) = (full, full);
+        });
+        assert_eq!(verdict, "full: n2 and n3 are out of disk space; n1 takes 50 ms to flush");
     }
 
     #[test]

@@ -135,7 +135,14 @@ def test_the_worker_example_writes_each_result_once_through_a_failover(cluster):
     with connect(cluster) as client:
         client.put_subscription("numbers", "squarers", lease=2)
         client.append("numbers", [Record(b"%d" % it) for it in range(300)])
-        command = [sys.executable, ROOT / "examples/python/worker.py", "numbers"]
+        # A shell's background job passes on that it ignores Ctrl-C.
+        command = [
+            "env",
+            "--default-signal=INT",
+            sys.executable,
+            ROOT / "examples/python/worker.py",
+            "numbers",
+        ]
         with (
             subprocess.Popen(command, env=cluster.environment) as worker,
             client.consumer("numbers.squares") as out,

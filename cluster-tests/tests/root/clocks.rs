@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use cluster_tests::Cluster;
 use cluster_tests::faults::Clock;
+use cluster_tests::rocketmq::{RocketMq, in_transaction, message, next_check};
+use cluster_tests::{Cluster, PATIENCE};
 
 /// Several rounds of retention.
 const A_WHILE: Duration = Duration::from_millis(1500);
@@ -71,4 +72,18 @@ async fn a_delay_is_measured_on_the_clusters_clock_and_not_on_the_clients() {
     cluster.run("append t --delay 1s", "soon").await.ok();
     let delivered = cluster.nodes[0].local_records("t", 1).await;
     assert_eq!(cluster_tests::grpc::words(&delivered), "soon");
+}
+
+#[tokio::test]
+async fn a_transaction_that_came_while_the_clock_was_ahead_is_still_asked_about() {
+    let mut cluster = Cluster::of(1).with_rocketmq().build();
+    let clock = Clock::of(&mut cluster.nodes);
+    clock.shift("+365d");
+    cluster.start_all().await;
+    let port = RocketMq::connect(&cluster.nodes[0]);
+    port.send(vec![message("t", "open", "x", in_transaction)]).await.unwrap();
+    clock.shift("+0");
+    let mut stream = port.telemetry(&["t"]).await.unwrap();
+    let asked = tokio::time::timeout(PATIENCE, next_check(&mut stream)).await.unwrap();
+    assert_eq!(asked.unwrap().0, "open");
 }

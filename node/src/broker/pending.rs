@@ -25,6 +25,8 @@ pub struct HeldMessage {
     /// Of the whole.
     pub topic: Arc<str>,
     pub bytes: usize,
+    /// By the wall clocks, it is time to ask about it.
+    pub is_overdue: bool,
 }
 
 fn has_ended(ending: Option<Ending>) -> Error {
@@ -128,7 +130,7 @@ impl Broker {
         Ok(record.map(|record| request.slice_ref(record)))
     }
 
-    /// Those that this node knows of and that it is time to ask about, the oldest first.
+    /// Those that this node knows of, the oldest first.
     pub async fn held_messages(&self) -> Vec<HeldMessage> {
         let Some(shard) = self.node.shard().filter(|it| it.state().schedule.held_count() > 0)
         else {
@@ -137,10 +139,14 @@ impl Broker {
         let now_ms = self.env.unix_ms();
         let list = move || {
             let state = shard.state().clone();
-            let held = state.schedule.held().take_while(|(due, _)| due.asked_from_ms() <= now_ms);
-            let held = held.filter_map(|(due, place)| {
+            let held = state.schedule.held().filter_map(|(due, place)| {
                 let whole = state.topics.get(state.topics.get(place.topic?)?.whole)?;
-                Some(HeldMessage { due, topic: whole.name.clone(), bytes: place.bytes as usize })
+                Some(HeldMessage {
+                    due,
+                    topic: whole.name.clone(),
+                    bytes: place.bytes as usize,
+                    is_overdue: due.asked_from_ms() <= now_ms,
+                })
             });
             held.collect()
         };

@@ -10,7 +10,7 @@ use std::time::Duration;
 use raftlog_proto::Failure;
 use tokio::time::sleep;
 
-use super::message::from_record;
+use super::message::{FIRST_CHECK_AFTER, first_check_of, from_record};
 use super::pb::{self, command};
 use super::produce::handle_of;
 use super::telemetry::{Producer, Streams};
@@ -25,28 +25,53 @@ const TICK: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_secs(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy)]
-struct Asked {
-    times: u32,
-    next: Instant,
+/// What this node remembers of an open transaction.
+struct Open {
+    first_seen: Instant,
+    /// The message's own time, once that has been read.
+    first_check: Option<Duration>,
+    times_asked: u32,
+    pause_ends: Instant,
+}
+
+impl Open {
+    fn new() -> Self {
+        let now = Instant::now();
+        Self { first_seen: now, first_check: None, times_asked: 0, pause_ends: now }
+    }
+
+    /// The node that took the message may have had a wall clock that was far ahead. So it is also
+    /// due once this node has seen it for its own time.
+    async fn is_due(&mut self, broker: &Broker, producer: &Producer, held: &HeldMessage) -> bool {
+        if held.is_overdue {
+            return true;
+        }
+        if self.first_check.is_none() && self.first_seen.elapsed() >= FIRST_CHECK_AFTER {
+            // After an error it is read again. The shard has logged a fault of the disk.
+            let record = broker.read_held(&producer.caller, held).await.ok().flatten();
+            self.first_check = record.and_then(first_check_of);
+        }
+        self.first_check.is_some_and(|wait| self.first_seen.elapsed() >= wait)
+    }
 }
 
 pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Streams>) {
-    let mut asked = BTreeMap::<Due, Asked>::new();
+    let mut all_open = BTreeMap::<Due, Open>::new();
     loop {
         sleep(TICK).await;
         let held = broker.held_messages().await;
-        asked.retain(|due, _| held.binary_search_by_key(due, |it| it.due).is_ok());
+        all_open.retain(|due, _| held.binary_search_by_key(due, |it| it.due).is_ok());
         let producers = streams.producers_of(held.iter().map(|it| &*it.topic));
         for message in &held {
-            let Asked { times, next } = asked
-                .get(&message.due)
-                .copied()
-                .unwrap_or(Asked { times: 0, next: Instant::now() });
+            let open = all_open.entry(message.due).or_insert_with(Open::new);
             let producers = &producers[&*message.topic];
-            if producers.is_empty() || next > Instant::now() {
+            if producers.is_empty()
+                || open.pause_ends > Instant::now()
+                || !open.is_due(&broker, &producers[0], message).await
+            {
                 continue;
             }
+            let times = open.times_asked;
             let turn = (message.due.id as usize).wrapping_add(times as usize) % producers.len();
             let Some(producer) = producers[turn..]
                 .iter()
@@ -60,7 +85,8 @@ pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Strea
                 tracing::debug!(error = %Failure::from(error), "cannot ask about an open transaction");
             }
             let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(times)).min(LONGEST_PAUSE);
-            asked.insert(message.due, Asked { times: times + 1, next: Instant::now() + pause });
+            open.times_asked += 1;
+            open.pause_ends = Instant::now() + pause;
         }
     }
 }

@@ -31,13 +31,14 @@ const ID_HEADER: &str = "raftlog:message-id";
 const BORN_HOST_HEADER: &str = "raftlog:born-host";
 const TRACE_HEADER: &str = "raftlog:trace-context";
 const DELIVERY_TIME_HEADER: &str = "raftlog:delivery-time";
-/// These two have no value.
+/// It has no value.
 const GZIP_HEADER: &str = "raftlog:gzip";
+/// Its value is how many milliseconds pass before producers are asked about it.
 const TRANSACTION_HEADER: &str = "raftlog:transaction";
 
 const MAX_KEYS: usize = 128;
 const MAX_PROPERTIES: usize = 128;
-const FIRST_CHECK_AFTER: Duration = Duration::from_secs(6);
+pub const FIRST_CHECK_AFTER: Duration = Duration::from_secs(6);
 const LATEST_FIRST_CHECK: Duration = Duration::from_secs(24 * 3600);
 
 pub fn timestamp(unix_ms: i64) -> Timestamp {
@@ -49,6 +50,13 @@ pub fn timestamp(unix_ms: i64) -> Timestamp {
 
 fn unix_ms(Timestamp { seconds, nanos }: Timestamp) -> i64 {
     seconds.saturating_mul(1000).saturating_add((nanos / 1_000_000).into())
+}
+
+/// How long after its arrival producers are first asked about a transaction's encoded record.
+pub fn first_check_of(record: Bytes) -> Option<Duration> {
+    let headers = <Record as prost::Message>::decode(record).ok()?.headers;
+    let header = headers.iter().find(|it| it.name == TRANSACTION_HEADER)?;
+    Some(Duration::from_millis(str::from_utf8(&header.value).ok()?.parse().ok()?))
 }
 
 fn check(is_fine: bool, code: Code, problem: &str) -> Result<(), Refusal> {
@@ -176,7 +184,7 @@ pub fn to_record(topic: &str, mut message: pb::Message) -> Result<Message, Refus
     match hold {
         Hold::No => {}
         Hold::Until(at_ms) => add(DELIVERY_TIME_HEADER, at_ms.to_string()),
-        Hold::Open(_) => add(TRANSACTION_HEADER, String::new()),
+        Hold::Open(first_check) => add(TRANSACTION_HEADER, first_check.as_millis().to_string()),
     }
     if is_gzip {
         add(GZIP_HEADER, String::new());

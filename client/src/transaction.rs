@@ -51,8 +51,9 @@ impl Client {
     /// Carries out a transaction, exactly once, and returns what each of its appends came to.
     ///
     /// It fails with [`Reason::LeaseLost`](crate::Reason::LeaseLost), and does nothing, if a record that
-    /// it acknowledges is out to another worker or is settled. A transaction with no append may itself
-    /// have been what settled it, at an attempt whose answer was lost.
+    /// it acknowledges is out to another worker or is settled. If an attempt went unanswered first,
+    /// that attempt may still take effect, in place of the other worker's. With no append, it may
+    /// already have.
     ///
     /// ```
     /// # use raftlog_client::{Client, Record, Transaction};

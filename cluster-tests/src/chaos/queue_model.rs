@@ -50,10 +50,14 @@ pub struct Said {
 }
 
 impl Lease {
+    /// One that was refused may count all the same. If its call was repeated, an earlier copy can
+    /// arrive last, when the newer lease has run out too.
+    fn sent_acknowledgements(&self) -> impl Iterator<Item = &Said> {
+        self.said.iter().filter(|it| matches!(it.action, None | Some(Action::Ack)))
+    }
+
     fn acknowledgements(&self) -> impl Iterator<Item = &Said> {
-        self.said
-            .iter()
-            .filter(|it| it.has_counted && matches!(it.action, None | Some(Action::Ack)))
+        self.sent_acknowledgements().filter(|it| it.has_counted)
     }
 
     /// Nobody else may have got the job by then.
@@ -79,12 +83,8 @@ impl Queue {
         all
     }
 
-    fn acknowledged(&self) -> BTreeSet<usize> {
-        self.leases
-            .iter()
-            .filter(|it| it.acknowledgements().next().is_some())
-            .map(|it| it.job)
-            .collect()
+    fn jobs_with(&self, is_wanted: impl Fn(&Lease) -> bool) -> BTreeSet<usize> {
+        self.leases.iter().filter(|it| is_wanted(it)).map(|it| it.job).collect()
     }
 }
 
@@ -94,7 +94,8 @@ fn doubles(jobs: &[usize]) -> impl Iterator<Item = &usize> {
 }
 
 pub fn no_job_is_lost(History { queue, .. }: &History) -> Result<(), String> {
-    let (acknowledged, dead) = (queue.acknowledged(), BTreeSet::from_iter(&queue.dead));
+    let acknowledged = queue.jobs_with(|it| it.sent_acknowledgements().next().is_some());
+    let dead = BTreeSet::from_iter(&queue.dead);
     let lost = queue.jobs.iter().filter(|job| !acknowledged.contains(job) && !dead.contains(job));
     none(lost.map(|job| format!("job {job} is neither acknowledged nor a dead letter")))?;
     none(doubles(&queue.dead).map(|job| format!("job {job} is a dead letter twice")))?;
@@ -122,7 +123,10 @@ pub fn keys_keep_their_order(History { queue, .. }: &History) -> Result<(), Stri
         let (earlier_job, earlier) = last_of_key.insert(key_of(*job)?, (job, leases))?;
         let got = leases.iter().map(|it| it.during.end).min()?;
         let is_settled = dead.contains(earlier_job)
-            || earlier.iter().flat_map(|it| it.acknowledgements()).any(|it| it.during.start <= got);
+            || earlier
+                .iter()
+                .flat_map(|it| it.sent_acknowledgements())
+                .any(|it| it.during.start <= got);
         let is_overtaken = earlier.iter().any(|it| it.during.start > got);
         (!is_settled || is_overtaken)
             .then(|| format!("job {job} went out at {got:?}, despite {earlier:?}"))
@@ -140,15 +144,11 @@ pub fn nothing_acknowledged_returns(History { queue, .. }: &History) -> Result<(
 
 pub fn transactions_take_effect_once(History { queue, .. }: &History) -> Result<(), String> {
     none(doubles(&queue.done).map(|job| format!("job {job} was done twice")))?;
-    let has_transacted = |it: &&Lease| it.acknowledgements().any(|it| it.action.is_none());
-    let answered =
-        BTreeSet::from_iter(queue.leases.iter().filter(has_transacted).map(|it| &it.job));
-    let done = BTreeSet::from_iter(&queue.done);
-    none(
-        answered
-            .symmetric_difference(&done)
-            .map(|job| format!("job {job} was done or said to be, but not both")),
-    )?;
+    let sent = queue.jobs_with(|it| it.sent_acknowledgements().any(|it| it.action.is_none()));
+    let answered = queue.jobs_with(|it| it.acknowledgements().any(|it| it.action.is_none()));
+    let done = BTreeSet::from_iter(queue.done.iter().copied());
+    none(answered.difference(&done).map(|job| format!("job {job} was only said to be done")))?;
+    none(done.difference(&sent).map(|job| format!("job {job} was done by no transaction")))?;
     none(
         queue
             .dead

@@ -211,6 +211,12 @@ fn each_broken_promise_of_a_subscription_is_caught() {
     });
     breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(0));
     breaks(&[VALIDATORS[18].0], |it| it.queue.done.clear());
+    breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(8));
+}
+
+#[test]
+fn an_earlier_copy_of_a_refused_acknowledgement_may_count() {
+    breaks(&[], |it| it.queue.leases[1].said[0].has_counted = false);
 }
 
 #[test]

@@ -34,6 +34,10 @@ fn a_mistake_is_named_with_its_remedy() {
         ("topics --ca absent", "cannot read absent"),
         ("read t --last 1 --group g", "cannot be used with"),
         ("append t --format exact --key-field a", "need --format jsonl"),
+        ("append t --follow", "needs a file"),
+        ("append t --follow a.log a.log.1", "name only the newest"),
+        ("append t --delimiter ;", "needs --format csv"),
+        ("append t --encoding ansi", "such as windows-1252"),
         ("append t --delay 31d", "the limit is 30 days"),
         ("append t --producer p --ack page-cache", "cannot go with"),
     ] {
@@ -57,9 +61,9 @@ fn completions_know_the_commands_and_their_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let output =
             Command::new(env!("CARGO_BIN_EXE_raftlog")).args(["completions", shell]).output();
-        assert!(
-            String::from_utf8(output.unwrap().stdout).unwrap().contains("expect-offset"),
-            "{shell}"
-        );
+        let script = String::from_utf8(output.unwrap().stdout).unwrap();
+        for word in ["expect-offset", "growing", "redrive", "keep-tombstones"] {
+            assert!(script.contains(word), "{shell}: {word}");
+        }
     }
 }

@@ -101,3 +101,62 @@ async fn read_piped_into_append_copies_every_part_of_a_record() {
         cluster.nodes[0].records("copy").await.into_iter().map(|it| it.record.unwrap()).eq(records)
     );
 }
+
+#[tokio::test]
+async fn several_files_go_in_in_order_and_an_error_names_its_file() {
+    let cluster = Cluster::of(1).start().await;
+    let file = |name: &str, text: &str| {
+        let path = cluster.root.path().join(name);
+        std::fs::write(&path, text).unwrap();
+        path.display().to_string()
+    };
+    let (a, b) = (file("a.csv", "id;n\r\n1;x"), file("b.csv", "Sales\nn\tID\ny\t2\nz\n"));
+    let load = async |files: String| {
+        cluster.run(&format!("append t --format csv --key-field id {files}"), "").await
+    };
+    load(format!("{a} absent")).await.assert_failed(1, "cannot open absent");
+    load(format!("{a} {b}")).await.assert_failed(1, "b.csv: line");
+    file("b.csv", "Sales\nn\tID\ny\t2\n");
+    cluster.run("topic delete t --yes", "").await.ok();
+    assert!(
+        load(format!("{a} {b}")).await.stderr.contains("b.csv: skipped line 1, which is above")
+    );
+    assert_eq!(
+        cluster.run("read t", "").await.ok(),
+        "{\"id\":\"1\",\"n\":\"x\"}\n{\"n\":\"y\",\"ID\":\"2\"}\n"
+    );
+    assert_eq!(cluster.run("find t 2", "").await.ok(), "{\"n\":\"y\",\"ID\":\"2\"}\n");
+}
+
+#[tokio::test]
+async fn a_growing_input_leaves_its_half_line_for_the_next_run() {
+    let cluster = Cluster::of(1).start().await;
+    let said = cluster.run("append t --growing --producer p", "one\ntw").await.stderr;
+    assert!(said.contains("left line 2 for the next run"), "{said}");
+    cluster.run("append t --growing --producer p", "one\ntwo\nthr").await.ok();
+    assert_eq!(cluster.run("read t", "").await.ok(), "one\ntwo\n");
+}
+
+#[tokio::test]
+async fn an_unknown_name_is_answered_with_the_nearest() {
+    let cluster = Cluster::of(1).start().await;
+    for command in
+        ["append orders", "read orders --group billing", "subscription create orders mailer"]
+    {
+        cluster.run(command, "x").await.ok();
+    }
+    for (command, meant) in [
+        ("read ordres", "orders"),
+        ("find Orders k", "orders"),
+        ("topic describe order", "orders"),
+        ("subscription describe orders mailr", "mailer"),
+        ("subscription describe ordres mailer", "orders"),
+        ("group delete biling --yes", "billing"),
+    ] {
+        cluster.run(command, "").await.assert_failed(1, &format!("Did you mean {meant:?}?"));
+    }
+    for command in ["read ordres --follow", "work ordres mailer -- cat"] {
+        let waiting = Process::spawn(&mut cluster.command(command));
+        wait_until(command, async || waiting.stderr().contains("Did you mean \"orders\"?")).await;
+    }
+}

@@ -181,6 +181,16 @@ async fn each_call_takes_its_right_even_through_a_follower() {
             https(&cluster, "/metrics", token).await.0 + &https(&cluster, "/", token).await.0;
         assert!(shown.contains("raftlog_is_leader"));
         assert_eq!(["auditors", "orders.eu", "payroll"].map(|name| shown.contains(name)), expected);
+        let shown =
+            https(&cluster, "/topics", token).await.0 + &https(&cluster, "/groups", token).await.0;
+        assert_eq!(["auditors", "orders.eu", "payroll"].map(|name| shown.contains(name)), expected);
+    }
+    for path in ["/topics/orders.eu", "/record?topic=orders.eu&offset=0"] {
+        for (token, status) in [(None, 401), (Some(WRITER), 403), (Some(READER), 200)] {
+            let (page, _) = https(&cluster, path, token).await;
+            assert!(page.starts_with(&format!("HTTP/1.0 {status}")), "{page}");
+            assert_eq!(page.contains("<article>"), status == 200);
+        }
     }
     assert!(https(&cluster, "/metrics", Some("wrong")).await.0.starts_with("HTTP/1.0 401"));
     for log in cluster.nodes.iter().map(Node::log) {

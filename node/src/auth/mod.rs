@@ -89,6 +89,16 @@ impl Security {
 }
 
 impl Access {
+    /// `None` if the node has no tokens.
+    pub fn token_name(&self) -> Option<&str> {
+        self.0.as_ref().map(|grant| &*grant.name)
+    }
+
+    /// What [`Security::signer`] takes for this token's signature, on any node.
+    pub fn sign(&self, text: &[u8]) -> Option<Vec<u8>> {
+        self.0.as_ref()?.sign(text)
+    }
+
     pub fn allows(&self, right: Right<'_>) -> bool {
         self.0.as_ref().is_none_or(|grant| grant.allows(right))
     }

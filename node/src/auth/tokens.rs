@@ -82,6 +82,10 @@ pub(super) struct Grant {
 }
 
 impl Grant {
+    pub(super) fn sign(&self, text: &[u8]) -> Option<Vec<u8>> {
+        Some(hmac::sign(self.signing_key.as_ref()?, text).as_ref().to_vec())
+    }
+
     pub(super) fn allows(&self, right: Right<'_>) -> bool {
         let covers = |prefixes: &[String], topic: &str| {
             prefixes.iter().any(|prefix| topic.starts_with(prefix))

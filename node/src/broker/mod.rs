@@ -15,6 +15,7 @@
 //! | `queues/` | Lease and settle the records of subscriptions; transactions |
 //! | `discovery.rs` | Tell the clients of other protocols which node to call |
 //! | `topics.rs`, `groups.rs` | Describe topics and producers; keep, reset and delete groups' positions |
+//! | `overview.rs` | How large and how busy a topic is |
 //! | `lifecycle.rs`, `settings.rs` | Create, update, truncate and delete topics; erase keys |
 //! | `delays.rs`, `cleaning.rs` | List and cancel delayed batches; clean the log |
 //! | `admin.rs`, `upgrade.rs` | Members, leadership, backups, the cluster version |
@@ -36,6 +37,7 @@ mod forward;
 mod groups;
 mod lifecycle;
 mod messages;
+mod overview;
 mod partitions;
 mod patience;
 mod pending;
@@ -61,6 +63,7 @@ pub use discovery::{Directory, Endpoint};
 pub use fetch::{PageFormat, PagePermit};
 pub use lifecycle::{Change, Selection};
 pub use messages::{Hold, Message};
+pub use overview::Overview;
 pub use partitions::{Catalog, Partition};
 pub use pending::HeldMessage;
 pub use pipeline::{Answer, EpochProducer, Pipeline};

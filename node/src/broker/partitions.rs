@@ -6,7 +6,7 @@ use std::sync::Arc;
 use raftlog_core::Offset;
 use raftlog_proto::limits;
 
-use super::Broker;
+use super::{Broker, Consistency};
 use crate::auth::{Access, Caller, Right};
 use crate::shard::Shard;
 use crate::state::{Position, Positions, Topic, Topics};
@@ -32,6 +32,12 @@ impl Broker {
     pub async fn catalog(&self, caller: &Caller) -> Result<Catalog, Error> {
         let access = self.authenticate(caller)?;
         Ok(Catalog::new(self.shard_to_administer().await?, access))
+    }
+
+    /// The same in any cluster version.
+    pub async fn catalog_to_browse(&self, caller: &Caller) -> Result<Catalog, Error> {
+        let access = self.authenticate(caller)?;
+        Ok(Catalog::new(self.shard_at(Consistency::Linearizable).await?, access))
     }
 
     /// The first record whose own time is at least `time_ms`, with that time.
@@ -73,6 +79,16 @@ impl Catalog {
     /// Partition 0.
     pub fn topic(&self, name: &str) -> Result<&Topic, Error> {
         self.find(name, 0, Right::See(name))
+    }
+
+    /// All the partitions of the topic that has this name, or of which it is one.
+    pub fn partitions(&self, name: &str) -> Result<Vec<Topic>, Error> {
+        limits::check_name("topic", name)?;
+        self.access.require(Right::See(name))?;
+        let topic = self.topics.named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
+        let partitions = Vec::from_iter(self.topics.partitions_of(topic).cloned());
+        self.access.require(Right::See(&partitions[0].name))?;
+        Ok(partitions)
     }
 
     pub fn partition(&self, Partition { topic, number }: &Partition) -> Result<&Topic, Error> {

@@ -17,7 +17,7 @@ use tokio::process::{Child, Command};
 
 use super::output::{print, say, table};
 use crate::config::UsageError;
-use crate::types::format::millis;
+use crate::types::format::{millis, quoted};
 use crate::types::stage::Stage;
 
 const PEER_PORT_GAP: u16 = 100;
@@ -240,15 +240,6 @@ fn suggestions(endpoints: &[String], leader: Option<(String, Option<u32>)>) -> S
 /// This program as the user called it.
 fn program() -> String {
     quoted(&std::env::args_os().next().unwrap_or_default().to_string_lossy())
-}
-
-fn quoted(word: &str) -> String {
-    let is_plain = |letter: char| letter.is_alphanumeric() || "-_./:=,".contains(letter);
-    if word.chars().all(is_plain) {
-        word.to_owned()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
 }
 
 impl Process {

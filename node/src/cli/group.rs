@@ -35,7 +35,7 @@ pub struct Place {
     #[arg(long, value_name = "OFFSET", value_parser = place)]
     to: Option<Start>,
     /// The first record of this time or later: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-    #[arg(long, value_name = "TIME", value_parser = super::since::parse)]
+    #[arg(long, value_name = "TIME", value_parser = super::since)]
     since: Option<i64>,
 }
 

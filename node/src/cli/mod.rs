@@ -3,6 +3,7 @@
 //! Data goes to standard output and all else to standard error. The exit status is 0 for success,
 //! 1 for a failure and 2 for wrong usage.
 
+mod advice;
 mod append;
 mod backup;
 mod bench;
@@ -10,6 +11,7 @@ mod certs;
 mod clean;
 mod delayed;
 mod dev;
+mod examples;
 mod find;
 mod group;
 mod groups;
@@ -21,7 +23,6 @@ mod read;
 mod recover;
 mod restore;
 mod serve;
-mod since;
 mod status;
 mod subscription;
 mod topic;
@@ -30,14 +31,15 @@ mod upgrade;
 mod work;
 
 use std::io::ErrorKind;
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use output::say;
-use raftlog_client::{Client, Credentials, Error, Reason, partition_name};
+use raftlog_client::{Client, Credentials, partition_name};
 
 use crate::config::{UsageError, sources, values};
 
@@ -59,7 +61,7 @@ enum Command {
     Dev(dev::Options),
     /// Run one node
     Serve(Box<serve::Options>),
-    /// Append records to a topic, from a file or standard input
+    /// Append records to a topic, from files or standard input
     Append(append::Options),
     /// Print a topic's records
     Read(read::Options),
@@ -158,14 +160,35 @@ impl Connection {
     }
 }
 
+fn command() -> clap::Command {
+    examples::add_to_subcommands(Cli::command(), "raftlog")
+}
+
 /// Runs the command that the process was started with, and returns its exit status.
 pub fn main() -> ExitCode {
-    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let arguments = command().get_matches();
+    let Cli { connection, command } =
+        Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit());
+    // One thread runs a command, or a node's Raft. More of them means smaller flush groups and more
+    // wake-ups, which cost more than they bring.
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        // Dropping it would wait for threads that may be stuck on a disk or on standard input.
+        Ok(runtime) => ManuallyDrop::new(runtime),
+        Err(error) => {
+            say!("error: {error}");
+            return ExitCode::FAILURE;
+        }
+    };
+    let Err(error) = runtime.block_on(run(&connection, command)) else { return ExitCode::SUCCESS };
     let closed_pipe = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
     if closed_pipe == Some(ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    say!("error: {error:#}{}", advice(&error));
+    let meant = runtime.block_on(async {
+        error.downcast_ref::<raftlog_client::Error>()?;
+        advice::meant_name(connection.client().ok()?, &arguments, &error).await
+    });
+    say!("error: {error:#}{}{}", advice::next_step(&error), advice::question(meant));
     exit_status(&error).into()
 }
 
@@ -173,70 +196,43 @@ fn exit_status(error: &anyhow::Error) -> u8 {
     if error.is::<UsageError>() { 2 } else { 1 }
 }
 
-fn run(Cli { connection, command }: Cli) -> Result<()> {
-    // One thread runs a command, or a node's Raft. More of them means smaller flush groups and more
-    // wake-ups, which cost more than they bring.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        match command {
-            Command::Dev(options) => dev::run(options).await,
-            Command::Serve(options) => serve::run(*options).await,
-            Command::Append(options) => append::run(connection.client()?, options).await,
-            Command::Read(options) => read::run(connection.client()?, options).await,
-            Command::Find(options) => find::run(connection.client()?, options).await,
-            Command::Groups(options) => groups::run(connection.client()?, options).await,
-            Command::Topics(options) => topics::run(connection.client()?, options).await,
-            Command::Topic(action) => topic::run(connection.client()?, action).await,
-            Command::Group(action) => group::run(connection.client()?, action).await,
-            Command::Subscription(action) => subscription::run(connection.client()?, action).await,
-            Command::Work(options) => work::run(connection.client()?, options).await,
-            Command::Delayed(action) => delayed::run(connection.client()?, action).await,
-            Command::Clean => clean::run(connection.client()?).await,
-            Command::Status(options) => status::run(connection.client()?, options).await,
-            Command::Member(action) => member::run(connection.client()?, action).await,
-            Command::Leader(action) => leader::run(connection.client()?, action).await,
-            Command::Upgrade(action) => upgrade::run(connection.client()?, action).await,
-            Command::Backup(options) => backup::run(connection.client()?, options).await,
-            Command::Restore(options) => restore::run(options),
-            Command::Recover(options) => recover::run(options),
-            Command::Certs(options) => certs::run(options),
-            Command::Completions { shell } => {
-                // Written directly, it would panic on a closed pipe.
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "raftlog", &mut script);
-                Ok(output::print(String::from_utf8_lossy(&script))?)
-            }
-            Command::Inspect(options) => inspect::run(options),
-            Command::Bench(options) => bench::run(connection.client()?, options).await,
+async fn run(connection: &Connection, command: Command) -> Result<()> {
+    match command {
+        Command::Dev(options) => dev::run(options).await,
+        Command::Serve(options) => serve::run(*options).await,
+        Command::Append(options) => append::run(connection.client()?, options).await,
+        Command::Read(options) => read::run(connection.client()?, options).await,
+        Command::Find(options) => find::run(connection.client()?, options).await,
+        Command::Groups(options) => groups::run(connection.client()?, options).await,
+        Command::Topics(options) => topics::run(connection.client()?, options).await,
+        Command::Topic(action) => topic::run(connection.client()?, action).await,
+        Command::Group(action) => group::run(connection.client()?, action).await,
+        Command::Subscription(action) => subscription::run(connection.client()?, action).await,
+        Command::Work(options) => work::run(connection.client()?, options).await,
+        Command::Delayed(action) => delayed::run(connection.client()?, action).await,
+        Command::Clean => clean::run(connection.client()?).await,
+        Command::Status(options) => status::run(connection.client()?, options).await,
+        Command::Member(action) => member::run(connection.client()?, action).await,
+        Command::Leader(action) => leader::run(connection.client()?, action).await,
+        Command::Upgrade(action) => upgrade::run(connection.client()?, action).await,
+        Command::Backup(options) => backup::run(connection.client()?, options).await,
+        Command::Restore(options) => restore::run(options),
+        Command::Recover(options) => recover::run(options),
+        Command::Certs(options) => certs::run(options),
+        Command::Completions { shell } => {
+            // Written directly, it would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut self::command(), "raftlog", &mut script);
+            Ok(output::print(String::from_utf8_lossy(&script))?)
         }
-    });
-    // Dropping it would wait for threads that may be stuck on a disk or on standard input.
-    std::mem::forget(runtime);
-    outcome
+        Command::Inspect(options) => inspect::run(options),
+        Command::Bench(options) => bench::run(connection.client()?, options).await,
+    }
 }
 
-/// The next step after an error that comes with none of its own.
-fn advice(error: &anyhow::Error) -> &'static str {
-    let cause = error.downcast_ref().map(|error| match error {
-        Error::TimedOut { last, .. } => last,
-        other => other,
-    });
-    match cause {
-        Some(Error::Transport { code: tonic::Code::DeadlineExceeded, .. }) => {
-            ". It may be frozen, or waiting for a leader: see `raftlog status`"
-        }
-        Some(Error::Transport { .. }) => {
-            ". Is a node's client port there? Check --endpoints, or start one with `raftlog dev`"
-        }
-        Some(Error::Handshake { .. }) => {
-            ". Give --ca if, and only if, the node has TLS. Check that --ca is the authority of its \
-             certificate, that the certificate names this host, and that this is its client port"
-        }
-        Some(error) if error.reason() == Some(Reason::Unauthenticated) => {
-            ". It comes from --token-file, or else RAFTLOG_TOKEN"
-        }
-        _ => "",
-    }
+/// The value of a flag that takes a time, in milliseconds since the Unix epoch.
+fn since(text: &str) -> Result<i64, String> {
+    crate::types::since::parse(text, jiff::Timestamp::now().as_millisecond())
 }
 
 /// The names of the partitions that a command is for: the one that it names, or else all.

@@ -32,7 +32,7 @@ pub struct Options {
     #[arg(long, value_name = "OFFSET", group = "start")]
     from: Option<u64>,
     /// Begin at this time: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-    #[arg(long, value_name = "TIME", group = "start", value_parser = super::since::parse)]
+    #[arg(long, value_name = "TIME", group = "start", value_parser = super::since)]
     since: Option<i64>,
     /// Begin so many records before the end of each partition, counted before --tag
     #[arg(long, value_name = "N", group = "start")]
@@ -89,8 +89,10 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
 
     let mut reads = FuturesUnordered::from_iter(reads);
     let mut discovery = std::pin::pin!(reader.more_partitions());
+    let mut notice = std::pin::pin!(super::advice::tell_if_missing(client.clone(), topic));
     loop {
         tokio::select! {
+            () = &mut notice => {}
             // One that follows ends only when enough has been printed.
             Some(ended) = reads.next() => return ended,
             count = &mut discovery, if partition.is_none() => {

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::output::{confirm_online, print, say, table};
 use crate::config::values::{duration, or_none};
 use crate::config::{UsageError, retained_size};
-use crate::types::format::counted;
+use crate::types::format::{counted, retention};
 
 const CONCURRENT_MEASUREMENTS: usize = 8;
 
@@ -216,23 +216,8 @@ fn delayed(amount: &Amount) -> Option<String> {
 
 /// "4 partitions, kept for 7days, up to 1.0 GiB each".
 fn summary(details: &TopicDetails) -> String {
-    let settings = details.settings.unwrap_or_default();
-    let time = |millis| humantime::format_duration(Duration::from_millis(millis));
-    let (age, size) =
-        (settings.max_age_ms.filter(|&it| it > 0), settings.max_bytes.filter(|&it| it > 0));
-    let is_unlimited = !settings.node_retention && age.is_none() && size.is_none();
-    let each = if details.partitions.len() > 1 { " each" } else { "" };
-    let facts = [
-        Some(counted(details.partitions.len() as u64, "partition")),
-        settings.node_retention.then(|| "kept as the nodes' retention says".to_owned()),
-        is_unlimited.then(|| "kept for ever".to_owned()),
-        age.map(|age| format!("kept for {}", time(age))),
-        size.map(|size| format!("up to {}{each}", ByteSize(size))),
-        settings
-            .keep_tombstones_ms
-            .map(|keep| format!("compacted, with tombstones kept for {}", time(keep))),
-    ];
-    Vec::from_iter(facts.into_iter().flatten()).join(", ")
+    let partitions = counted(details.partitions.len() as u64, "partition");
+    format!("{partitions}, {}", retention(&details.settings.unwrap_or_default()))
 }
 
 async fn describe(client: &Client, name: &str, json: bool) -> Result<()> {

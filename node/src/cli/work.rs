@@ -88,6 +88,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         )));
     }
     let Name { topic, subscription } = &options.name;
+    let topic = &topic.clone();
     let worker = client.worker(topic, subscription).with_concurrency(options.concurrency.into());
     let (stopping, aborting, commands, fault) = Default::default();
     let runner = Arc::new(Runner { options, stopping, aborting, commands, fault });
@@ -114,6 +115,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     let handler = |job| runner.commands.track_future(runner.clone().handle(job));
     tokio::select! {
         failed = signalled_twice => failed?,
+        () = super::advice::tell_if_missing(client.clone(), topic) => {}
         worked = worker.run_until(runner.stopping.cancelled(), handler) => worked?,
     }
     runner.fault.get().map_or(Ok(()), |fault| bail!("{fault}"))

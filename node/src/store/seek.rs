@@ -146,6 +146,28 @@ pub fn measure(
     Ok(amount)
 }
 
+/// About what a topic holds, from looking at no more than `batches` of it. Erased records count.
+pub fn estimate(store: &Store, topic: &Topic, batches: u64) -> Result<Amount, Unreadable> {
+    const BATCHES_PER_SAMPLE: u64 = 8;
+    let log = store.log().excerpt();
+    let step = (topic.end.0 - topic.first.0).div_ceil(batches.div_ceil(BATCHES_PER_SAMPLE)).max(1);
+    let (mut records, mut bytes) = (0.0, 0.0);
+    for start in (topic.first.0..topic.end.0).step_by(step as usize) {
+        let end = topic.end.0.min(start + step);
+        let found = store.locate(topic.id, Offset(start), BATCHES_PER_SAMPLE as usize)?;
+        let sample = found.unwrap_or_default();
+        let Some(last) = sample.last() else { continue };
+        let scale = (end - start) as f64 / (last.batch.end().0.min(end) - start) as f64;
+        for placement @ Placement { batch, .. } in &sample {
+            let overlap = batch.end().0.min(end).saturating_sub(batch.first.0.max(start));
+            let weight = scale * overlap as f64 / f64::from(batch.records);
+            records += weight * f64::from(placement.records_left);
+            bytes += weight * bytes_of(store, &log, topic, placement)? as f64;
+        }
+    }
+    Ok(Amount { records: records.round() as u64, bytes: bytes.round() as u64 })
+}
+
 /// The records below `before` that have a key.
 pub fn measure_key(
     store: &Arc<Store>,

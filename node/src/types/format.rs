@@ -1,6 +1,9 @@
 //! Numbers and names as they are shown to people.
 
-use raftlog_proto::v1::{NodeStatus, Role};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use raftlog_proto::v1::{NodeStatus, Role, TopicSettings};
 
 use super::disk::flush_micros;
 
@@ -32,6 +35,52 @@ pub fn listed(names: &[impl AsRef<str>]) -> String {
             format!("{} and {last}", earlier.join(", "))
         }
         _ => names.concat(),
+    }
+}
+
+/// The name that `wrong` is most likely a slip for, if any is close.
+pub fn nearest<T: AsRef<str>>(wrong: &str, names: impl IntoIterator<Item = T>) -> Option<T> {
+    let wrong = wrong.to_lowercase();
+    let distance_if_near = |name: T| {
+        let lower = name.as_ref().to_lowercase();
+        let slips = wrong.chars().count().div_ceil(3);
+        let is_part = wrong.len() > 2 && lower.contains(&wrong);
+        if !is_part && lower.chars().count().abs_diff(wrong.chars().count()) > slips {
+            return None;
+        }
+        let distance = strsim::osa_distance(&lower, &wrong);
+        let is_near = distance <= slips && distance < wrong.chars().count();
+        (is_part || is_near).then_some((distance, name))
+    };
+    names.into_iter().filter_map(distance_if_near).min_by_key(|it| it.0).map(|it| it.1)
+}
+
+/// "kept for 7days, up to 1.0 GiB each".
+pub fn retention(settings: &TopicSettings) -> String {
+    let time = |millis| humantime::format_duration(Duration::from_millis(millis));
+    let age = settings.max_age_ms.filter(|&it| it > 0);
+    let size = settings.max_bytes.filter(|&it| it > 0);
+    let is_unlimited = !settings.node_retention && age.is_none() && size.is_none();
+    let each = if settings.partitions() > 1 { " each" } else { "" };
+    let facts = [
+        settings.node_retention.then(|| "kept as the nodes' retention says".to_owned()),
+        is_unlimited.then(|| "kept for ever".to_owned()),
+        age.map(|age| format!("kept for {}", time(age))),
+        size.map(|size| format!("up to {}{each}", ByteSize(size))),
+        settings
+            .keep_tombstones_ms
+            .map(|keep| format!("compacted, with tombstones kept for {}", time(keep))),
+    ];
+    Vec::from_iter(facts.into_iter().flatten()).join(", ")
+}
+
+/// One word for a shell.
+pub fn quoted(word: &str) -> String {
+    let is_plain = |letter: char| letter.is_alphanumeric() || "-_./:=,".contains(letter);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
     }
 }
 
@@ -74,4 +123,24 @@ pub fn stage_rows(node: &NodeStatus) -> impl Iterator<Item = [String; 4]> {
     node.stages
         .iter()
         .map(|it| [it.name.clone(), time(it.p50_us), time(it.p99_us), time(it.p999_us)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_finds_its_name_and_another_word_finds_none() {
+        let names = ["orders", "orders-1", "app.payments", "t"];
+        for (wrong, meant) in [
+            ("ordres", Some("orders")),
+            ("ORDERS", Some("orders")),
+            ("order", Some("orders")),
+            ("payments", Some("app.payments")),
+            ("invoices", None),
+            ("u", None),
+        ] {
+            assert_eq!(nearest(wrong, names), meant, "{wrong}");
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! Code generated from `node/proto`.
 
 use raftlog_core::{EntryId, LogIndex};
+use raftlog_proto::{message, v1};
 
 use super::version::Version;
 
@@ -21,6 +22,19 @@ impl From<EntryId> for stored::EntryId {
 impl From<stored::EntryId> for EntryId {
     fn from(stored::EntryId { term, leader, index }: stored::EntryId) -> Self {
         Self { term, leader, index: LogIndex(index) }
+    }
+}
+
+impl From<stored::TopicSettings> for v1::TopicSettings {
+    fn from(settings: stored::TopicSettings) -> Self {
+        let limit = |limit: Option<u64>| settings.has_own_retention.then_some(limit.unwrap_or(0));
+        message(|it: &mut Self| {
+            it.partitions = Some(settings.partitions);
+            (it.max_age_ms, it.max_bytes) = (limit(settings.max_age_ms), limit(settings.max_bytes));
+            it.compact = Some(settings.keep_tombstones_ms.is_some());
+            it.keep_tombstones_ms = settings.keep_tombstones_ms;
+            it.node_retention = !settings.has_own_retention;
+        })
     }
 }
 

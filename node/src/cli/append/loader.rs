@@ -15,19 +15,30 @@ use tokio::sync::mpsc;
 use crate::state::extend_checksum;
 use crate::types::format::counted;
 
+/// Of all the loaders of one command.
 #[derive(Default)]
 pub struct Progress {
-    producer: RefCell<Option<Rc<Producer>>>,
-    /// By the producers before that one.
+    producers: RefCell<Vec<Rc<Producer>>>,
+    /// By the producers that have ended.
     earlier: Cell<u64>,
     pub skipped: Cell<u64>,
 }
 
 impl Progress {
     pub fn appended(&self) -> u64 {
-        self.earlier.get() + self.producer.borrow().as_ref().map_or(0, |it| it.acknowledged())
+        self.earlier.get() + self.producers.borrow().iter().map(|it| it.acknowledged()).sum::<u64>()
+    }
+
+    fn retire(&self, producer: &Rc<Producer>) {
+        self.earlier.set(self.earlier.get() + producer.acknowledged());
+        self.producers.borrow_mut().retain(|it| !Rc::ptr_eq(it, producer));
     }
 }
+
+/// The input has ended among the records that are there already.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InputTooShort(String);
 
 pub struct Loader<'a> {
     client: &'a Client,
@@ -73,8 +84,7 @@ impl<'a> Loader<'a> {
             options.expected_offset =
                 options.expected_offset.map(|first| first.saturating_add(self.settled));
             let producer = Rc::new(self.client.producer_with(self.topic, options)?);
-            self.progress.earlier.set(self.progress.appended());
-            self.progress.producer.replace(Some(producer.clone()));
+            self.progress.producers.borrow_mut().push(producer.clone());
 
             let start = self.settled;
             let sent = tokio::select! {
@@ -82,6 +92,7 @@ impl<'a> Loader<'a> {
                 sent = self.send(&producer) => sent,
                 error = producer.failed() => Err(error),
             };
+            self.progress.retire(&producer);
             let is_overtaken =
                 |reason| matches!(reason, Some(Reason::SequenceMismatch | Reason::SequenceTooOld));
             match sent {
@@ -171,11 +182,13 @@ impl<'a> Loader<'a> {
             counted(known.next_sequence, "record"),
             self.topic
         );
-        let advice = "Give the same input, or another --producer. A line that a broken pipe cut short counts too";
+        let advice = "Give the same input, or another --producer. A line that was cut short counts too: \
+                      --growing leaves such lines out, and --follow goes on through rotation";
         self.release(known.next_sequence);
         while self.settled < known.next_sequence {
             let Some(chunk) = self.input.recv().await else {
-                bail!("{other_input}, and this input has only {}. {advice}", self.settled)
+                let problem = format!("{other_input}, and this input has only {}", self.settled);
+                bail!(InputTooShort(format!("{problem}. {advice}")))
             };
             self.held.push_back(chunk);
             self.release(known.next_sequence);

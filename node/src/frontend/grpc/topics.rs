@@ -9,7 +9,6 @@ use super::services::generated::group_service_server::GroupService;
 use super::services::generated::topic_service_server::TopicService;
 use super::services::{Answer, Handlers, consistency, open, topic_message};
 use crate::broker::{Change, Selection, SettingsChange, Start};
-use crate::types::pb::stored::TopicSettings;
 
 fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
     let v1::TopicSettings {
@@ -30,17 +29,6 @@ fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
         keep_tombstones_ms,
         node_retention,
     }
-}
-
-fn settings_message(settings: TopicSettings) -> v1::TopicSettings {
-    let limit = |limit: Option<u64>| settings.has_own_retention.then_some(limit.unwrap_or(0));
-    message(|it: &mut v1::TopicSettings| {
-        it.partitions = Some(settings.partitions);
-        (it.max_age_ms, it.max_bytes) = (limit(settings.max_age_ms), limit(settings.max_bytes));
-        it.compact = Some(settings.keep_tombstones_ms.is_some());
-        it.keep_tombstones_ms = settings.keep_tombstones_ms;
-        it.node_retention = !settings.has_own_retention;
-    })
 }
 
 pub(super) fn empty<T: Default>((): ()) -> Answer<T> {
@@ -64,7 +52,7 @@ impl TopicService for Handlers {
         Ok(Response::new(message(|it: &mut v1::TopicDetails| {
             let whole = &partitions[0];
             (it.name, it.id, it.revision) = (whole.name.to_string(), whole.id.0, whole.revision);
-            it.settings = Some(settings_message(whole.settings));
+            it.settings = Some(whole.settings.into());
             it.partitions = partitions.into_iter().map(topic_message).collect();
         })))
     }

@@ -1,6 +1,6 @@
-//! The HTTP port: the status page, the metrics, and the probes.
+//! The HTTP port: the console, the metrics, and the probes.
 
-mod page;
+mod console;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Router};
 use hyper::server::conn::http1;
@@ -27,7 +27,7 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
     let routes = routes(broker.clone());
-    // The probes and the status page may wait for a leader.
+    // The probes and the console may wait for a leader.
     let limit = EXCHANGE_TIMEOUT.max(2 * broker.node().config().timing.leader_wait);
     while let Some(connection) = connections.recv().await {
         let meter = connection.meter().clone();
@@ -45,7 +45,7 @@ fn caller_of(headers: &HeaderMap) -> Caller {
     Caller::from_authorization(headers.get(header::AUTHORIZATION).map(|value| value.as_bytes()))
 }
 
-/// No page needs a token, but a wrong one is not passed over in silence.
+/// The probes and the metrics need no token, but a wrong one is not passed over in silence.
 async fn refuse_wrong_tokens(
     State(broker): State<Arc<Broker>>,
     request: Request,
@@ -64,8 +64,7 @@ async fn refuse_wrong_tokens(
 }
 
 fn routes(broker: Arc<Broker>) -> Router {
-    Router::new()
-        .route("/", get(status_page))
+    console::routes()
         .route("/metrics", get(metrics))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
@@ -94,12 +93,4 @@ async fn metrics(
         .map(|text| meter.until_sent(text.into()))
         .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
     ([(header::CONTENT_TYPE, kind)], text)
-}
-
-async fn status_page(State(broker): State<Arc<Broker>>) -> impl IntoResponse {
-    let with_history = true;
-    let status = broker.public_status(with_history).await;
-    let policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
-    let headers = [(header::CONTENT_SECURITY_POLICY, policy), (header::CACHE_CONTROL, "no-store")];
-    (headers, Html(page::render(&broker.node().config().name, &status)))
 }

@@ -1,6 +1,4 @@
-//! The times that `read --since` takes.
-
-use std::time::SystemTime;
+//! The times that `--since` and the console take.
 
 use jiff::Timestamp;
 
@@ -8,11 +6,11 @@ const FORMS: &str = "write a time with its zone (2026-03-01T14:30:00Z), a date i
                      or how long ago (15m)";
 
 /// In milliseconds since the Unix epoch, rounded up.
-pub fn parse(text: &str) -> Result<i64, String> {
+pub fn parse(text: &str, now_ms: i64) -> Result<i64, String> {
     let text = text.trim().trim_end_matches(" ago");
     let ago = || {
-        Timestamp::try_from(SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?)?)
-            .ok()
+        let now = Timestamp::from_millisecond(now_ms).ok()?;
+        now.checked_sub(humantime::parse_duration(text).ok()?).ok()
     };
     let date = || format!("{text}T00:00:00Z").parse().ok().filter(|_| text.contains('-'));
     let time = text
@@ -36,10 +34,9 @@ mod tests {
             "2018-02-01 01:30:00+01:30",
             "2018-01-31t23:59:59.9991z",
         ] {
-            assert_eq!(parse(text), Ok(1_517_443_200_000), "{text}");
+            assert_eq!(parse(text, 0), Ok(1_517_443_200_000), "{text}");
         }
-        let (before, time) = (parse("0s").unwrap(), parse("15m ago").unwrap() + 900_000);
-        assert!((before..=parse("0s").unwrap()).contains(&time));
+        assert_eq!(parse("15m ago", 1_000_000), Ok(100_000));
     }
 
     #[test]
@@ -55,7 +52,7 @@ mod tests {
             "",
             "99999999y",
         ] {
-            assert!(parse(text).is_err_and(|error| error.contains(FORMS)), "{text}");
+            assert!(parse(text, 0).is_err_and(|error| error.contains(FORMS)), "{text}");
         }
     }
 }

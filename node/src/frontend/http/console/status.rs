@@ -1,12 +1,13 @@
-//! The status page: the verdict, a chart of the stages, and the tables of `raftlog status`.
-//!
-//! It has no script and no outside asset, and reloads itself. maud escapes every value in it.
+//! The front page: the verdict, a chart of the stages, and the tables of `raftlog status`.
 
 use std::collections::BTreeMap;
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use axum::response::Response;
+use maud::{Markup, html};
 use raftlog_proto::v1::{Second, StatusResponse, Timings};
 
+use super::Visit;
+use super::layout::{Page, Section};
 use crate::metrics::HISTORY_SECONDS;
 use crate::types::format::{NODE_COLUMNS, STAGE_COLUMNS, counted, node_row, stage_rows, time};
 use crate::types::stage::Stage;
@@ -19,37 +20,33 @@ const HEIGHT: f64 = 200.0;
 const RIGHT: f64 = LEFT + WIDTH;
 const BOTTOM: f64 = TOP + HEIGHT;
 
-pub fn render(own_name: &str, status: &StatusResponse) -> String {
+/// It needs no token.
+pub async fn front_page(visit: Visit) -> Response {
+    let with_history = true;
+    let status = visit.broker.public_status(with_history).await;
+    visit.answer(Ok(render(&status)))
+}
+
+fn render(status: &StatusResponse) -> Page {
     let StatusResponse { cluster_id, term, nodes, verdict, .. } = status;
     let first_word = verdict.split(':').next().unwrap_or_default();
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            meta charset="utf-8";
-            meta name="viewport" content="width=device-width, initial-scale=1";
-            meta http-equiv="refresh" content="2";
-            link rel="icon" href="data:,";
-            title { (first_word) " - raftlog" }
-            style { (PreEscaped(include_str!("page.css"))) }
-            header {
-                b { "raftlog" } " cluster " (cluster_id) ", term " (term) ", as " (own_name) " sees it"
-            }
-            h1 class=(first_word) { (verdict) }
-            h2 { "Where an append's time went, averaged over each second" }
-            div class="legend" {
-                @for stage in Stage::ALL { span class=(stage.name()) { (stage.name()) } }
-            }
-            (Chart::of(nodes.iter().flat_map(|node| &node.history)).render())
-            main {
-                (table("Nodes", NODE_COLUMNS, nodes.iter().map(node_row)))
-                @for node in nodes.iter().filter(|node| node.appends > 0) {
-                    @let caption = format!("{} lately on {}", counted(node.appends, "append"), node.name);
-                    (table(&caption, STAGE_COLUMNS, stage_rows(node)))
-                }
+    let body = html! {
+        h1 class=(first_word) { (verdict) }
+        h2 { "Where an append's time went, averaged over each second" }
+        div class="legend" {
+            @for stage in Stage::ALL { span class=(stage.name()) { (stage.name()) } }
+        }
+        (Chart::of(nodes.iter().flat_map(|node| &node.history)).render())
+        div class="beside" {
+            @let caption = format!("The nodes of cluster {cluster_id}, in term {term}");
+            (table(&caption, NODE_COLUMNS, nodes.iter().map(node_row)))
+            @for node in nodes.iter().filter(|node| node.appends > 0) {
+                @let caption = format!("{} lately on {}", counted(node.appends, "append"), node.name);
+                (table(&caption, STAGE_COLUMNS, stage_rows(node)))
             }
         }
     };
-    page.into_string()
+    Page { reloads: true, ..Page::new(Section::Status, first_word, body) }
 }
 
 fn table<const N: usize>(

@@ -1,0 +1,104 @@
+//! What the console's pages hold. `clients/test_console.py` uses them in a browser.
+
+use cluster_tests::grpc::*;
+use cluster_tests::http::get;
+use cluster_tests::{Cluster, Node};
+use raftlog_client::{Header, Record};
+use raftlog_proto::v1::AppendRequest;
+use tokio::net::TcpStream;
+
+/// The offsets of the records that a page shows, in its order.
+async fn offsets(node: &Node, path: &str) -> Vec<u64> {
+    let page = node.http(path).await;
+    let number = |article: &str| article.split_once("offset ")?.1.split('<').next()?.parse().ok();
+    page.split("<article>").skip(1).map(|article| number(article).unwrap()).collect()
+}
+
+async fn answer(node: &Node, path: &str) -> String {
+    get(TcpStream::connect(&node.http_address).await.unwrap(), path).await
+}
+
+#[tokio::test]
+async fn records_are_found_by_offset_time_key_and_tag_on_a_follower_after_a_failover() {
+    let mut cluster = Cluster::of(3).start().await;
+    let event = |n| format!("{{\"key\": {}, \"tag\": {}}}\n", n % 40, n % 100);
+    cluster
+        .run("append t --key-field key --tag-field tag", String::from_iter((0..120).map(event)))
+        .await
+        .ok();
+    let old_leader = cluster.leader().await;
+    cluster.nodes[old_leader].kill();
+    cluster.run("append t", "later").await.ok();
+    let leader = cluster.leader().await;
+    let node = &cluster.nodes[3 - old_leader - leader];
+
+    assert_eq!(offsets(node, "/topics/t").await, Vec::from_iter((71..=120).rev()));
+    assert_eq!(offsets(node, "/topics/t?offset=10&key=&tag=").await, Vec::from_iter(10..60));
+    assert_eq!(offsets(node, "/topics/t?key=7").await, [87, 47, 7]);
+    assert_eq!(offsets(node, "/topics/t?tag=7").await, [7, 107]);
+    assert_eq!(offsets(node, "/topics/t?key=7&tag=47").await, [47]);
+    let time = humantime::format_rfc3339_millis(
+        std::time::UNIX_EPOCH
+            + std::time::Duration::from_millis(node.records("t").await[120].timestamp_ms as u64),
+    );
+    assert_eq!(offsets(node, &format!("/topics/t?since={time}")).await, [120]);
+    assert!(node.http("/topics").await.contains("<td>121</td>"));
+
+    cluster.run("topic erase t --key 7 --yes", "").await.ok();
+    assert_eq!(offsets(node, "/topics/t?key=7").await, Vec::<u64>::new());
+    for (path, status, says) in [
+        ("/record?topic=t&offset=7", 404, "has been erased"),
+        ("/topics/t?offset=x", 400, "whole number"),
+        ("/topics/t?since=01/02/2026", 400, "ambiguous"),
+        ("/topics/t?partition=18446744073709551615", 400, "below 1"),
+        ("/topics/tt", 404, "Did you mean"),
+    ] {
+        let answer = answer(node, path).await;
+        assert!(
+            answer.starts_with(&format!("HTTP/1.0 {status}")) && answer.contains(says),
+            "{answer}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn huge_binary_and_deeply_nested_records_leave_a_page_small() {
+    let cluster = Cluster::of(1).start().await;
+    let node = &cluster.nodes[0];
+    let headers = vec![Header { name: "h".into(), value: "".into() }; 5000];
+    for record in [
+        record(vec![b'<'; 4 << 20]),
+        record(vec![0xff; 4 << 20]),
+        record("[".repeat(100_000) + &"]".repeat(100_000)),
+        Record { headers, key: vec![0; 1024].into(), ..record(r#"{"n":1.10}"#) },
+    ] {
+        append(&connect(node), AppendRequest { records: vec![record], ..batch("t", "") })
+            .await
+            .unwrap();
+    }
+    let page = node.http("/topics/t").await;
+    assert!(page.len() < 32 << 10, "{}", page.len());
+    assert_eq!(offsets(node, "/topics/t").await, [3, 2, 1, 0]);
+    assert!(page.contains("ff ff ff") && page.contains("{\n  &quot;n&quot;: 1.10\n}"), "{page}");
+    assert!(node.http("/record?topic=t&offset=0").await.len() < 2 << 20);
+}
+
+#[tokio::test]
+async fn a_large_topics_size_is_estimated_closely() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("bench --topic t --writers 4 --batch 10 --size 100 --records 20000", "").await.ok();
+    let described = cluster.run("topic describe t --json", "").await.json();
+    let exact_mib = described["partitions"][0]["bytes"].as_f64().unwrap() / f64::from(1 << 20);
+    let page = cluster.nodes[0].http("/topics").await;
+    assert!(page.contains(&format!("<td>20,000</td><td>about {exact_mib:.1} MiB</td>")), "{page}");
+}
+
+#[tokio::test]
+async fn an_open_node_on_loopback_shows_no_records_under_another_sites_name() {
+    let cluster = Cluster::of(1).start().await;
+    for (host, status) in [("localhost:1", 200), ("[::1]:1", 200), ("example.com", 403)] {
+        let answer =
+            answer(&cluster.nodes[0], &format!("/topics HTTP/1.0\r\nhost: {host}\r\nx:")).await;
+        assert!(answer.starts_with(&format!("HTTP/1.0 {status}")), "{answer}");
+    }
+}

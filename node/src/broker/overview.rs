@@ -1,0 +1,53 @@
+//! How large and how busy a topic is, at a cost that does not grow with the topic.
+
+use std::sync::Arc;
+
+use super::{Broker, Catalog};
+use crate::state::Topic;
+use crate::store::Store;
+use crate::store::seek::{self, Amount};
+use crate::types::error::Error;
+
+/// A topic with more offsets is sampled.
+const MAX_COUNTED_OFFSETS: u64 = 10_000;
+const SAMPLED_BATCHES: u64 = 512;
+const RATE_WINDOW_SECONDS: i64 = 60;
+
+pub struct Overview {
+    pub partition: Topic,
+    pub amount: Amount,
+    pub is_estimate: bool,
+    /// Over the last minute.
+    pub records_per_second: f64,
+}
+
+impl Broker {
+    /// One for each partition of the topic, or of the topic of which it is a partition.
+    pub async fn overview(&self, catalog: &Catalog, name: &str) -> Result<Vec<Overview>, Error> {
+        let partitions = catalog.partitions(name)?;
+        let offsets: u64 = partitions.iter().map(|it| it.end.0 - it.first.0).sum();
+        let is_estimate = offsets > MAX_COUNTED_OFFSETS;
+        let batches = SAMPLED_BATCHES.div_ceil(partitions.len() as u64);
+        let window_start_ms = self.env.unix_ms() - 1000 * RATE_WINDOW_SECONDS;
+        let look = move |store: &Arc<Store>| {
+            let overview = |partition: &Topic| {
+                let amount = if is_estimate {
+                    seek::estimate(store, partition, batches)?
+                } else {
+                    seek::measure(store, partition, partition.first..partition.end)?
+                };
+                let recent =
+                    partition.end.0 - seek::offset_at(store, partition, window_start_ms)?.0;
+                let records_per_second = recent as f64 / RATE_WINDOW_SECONDS as f64;
+                Ok(Overview {
+                    partition: partition.clone(),
+                    amount,
+                    is_estimate,
+                    records_per_second,
+                })
+            };
+            partitions.iter().map(overview).collect()
+        };
+        self.search(&catalog.shard, look).await
+    }
+}

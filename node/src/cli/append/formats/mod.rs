@@ -1,0 +1,100 @@
+//! Cuts `append`'s input into values, holding no more of it than one value.
+
+mod csv;
+mod json;
+mod lines;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::io::BufRead;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use encoding_rs::Encoding;
+
+/// The most text that one value may take. JSON may take six bytes for one of a record's.
+const MAX_SPELLED_BYTES: usize = 32 << 20;
+
+pub const NOT_UTF8: &str = "it is not UTF-8 text: save the file as UTF-8, or as UTF-16 with its \
+                            byte-order mark, or name its --encoding, such as windows-1252";
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// Each line that is not blank, without its ending
+    #[default]
+    Lines,
+    /// The same, but each must be JSON
+    Jsonl,
+    /// Each element of a JSON array, or each of several values in a row
+    Json,
+    /// Each row under a header, as a JSON object of strings
+    Csv,
+    /// The bytes between two line feeds, with nothing skipped or changed
+    Exact,
+    /// The whole input
+    Whole,
+    /// A line as `read --format records` prints it
+    Records,
+}
+
+impl Format {
+    /// Whether the way in which a file was saved must not show in its records.
+    pub fn is_text(self) -> bool {
+        !matches!(self, Self::Exact | Self::Whole)
+    }
+}
+
+/// How the input is to be read.
+#[derive(Clone, Copy, Default)]
+pub struct Syntax {
+    pub format: Format,
+    /// For text that has no byte-order mark.
+    pub encoding: Option<&'static Encoding>,
+    pub delimiter: Option<u8>,
+}
+
+/// A line that no record could hold.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "too large for a record: the limit is {} MiB ({limit} bytes){}",
+    limit >> 20,
+    if *is_array { ". For a JSON array, give --format json" } else { "" }
+)]
+pub struct TooLarge {
+    limit: usize,
+    is_array: bool,
+}
+
+pub enum Piece {
+    Value(Vec<u8>),
+    /// A blank line, or an empty row.
+    Blank,
+    /// A row above the header.
+    Title,
+    /// The input has ended inside a value. This is what it comes to if nothing more is written.
+    Unfinished(Result<Vec<u8>>),
+}
+
+pub trait Pieces {
+    /// Reads no further than the piece's end, since the input may be a pipe that is silent for hours.
+    fn next(&mut self) -> Result<Option<Piece>>;
+
+    /// The line on which the last piece began, or the last error was.
+    fn line(&self) -> u64;
+}
+
+impl Syntax {
+    /// May wait for the first bytes of the input.
+    pub fn cut<'a>(self, input: impl BufRead + 'a) -> Result<Box<dyn Pieces + 'a>> {
+        if !self.format.is_text() {
+            return Ok(Box::new(lines::Lines::new(input, self.format)));
+        }
+        let text = text::of(input, self.encoding).context("cannot read the input")?;
+        Ok(match self.format {
+            Format::Json => Box::new(json::Values::new(text)),
+            Format::Csv => Box::new(csv::Rows::new(text, self.delimiter)?),
+            format => Box::new(lines::Lines::new(text, format)),
+        })
+    }
+}

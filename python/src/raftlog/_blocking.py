@@ -192,6 +192,7 @@ class Client:
 
     append = _blocking(aio.Client.append)
     transact = _blocking(aio.Client.transact)
+    read = _blocking(aio.Client.read)
     find = _blocking(aio.Client.find)
     close = _blocking(aio.Client.close)
     status = _blocking(aio.Client.status)

@@ -85,6 +85,20 @@ class Client(Admin):
         reply = await self._appends.call(method, request, request.appends, answer)
         return [appended(it) for it in reply.appends]
 
+    async def read(
+        self, topic: str, start: Start = OLDEST, *, partition: int = 0, max_records: int = 0
+    ) -> list[StoredRecord]:
+        """One page of a partition, with no wait for new records. It is empty only at the end."""
+        request = log_pb2.ReadRequest(
+            topic=partition_name(topic, partition),
+            offset=start.offset,
+            timestamp_ms=start.timestamp_ms,
+            last=start.last,
+            max_records=max_records,
+        )
+        page = await self._nodes.call("LogService/Read", request, log_pb2.ReadResponse)
+        return [decode(record, partition) for record in page.records]
+
     async def find(self, topic: str, key: bytes) -> list[StoredRecord]:
         """All retained records that have a key, partition by partition and the newest first."""
         found: list[StoredRecord] = []

@@ -1,0 +1,86 @@
+"""Runs the tutorial and each recipe on a new `raftlog dev`, in an empty folder.
+
+Blocks of `sh` and `python` run in order, in one shell. A `text` block is the output of the block before it.
+"""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import RAFTLOG
+
+ROOT = Path(__file__).parents[2]
+RECIPES = dict(
+    section.split("\n", 1) for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
+)
+FROM_KAFKA = "Move from Kafka"
+SEPARATOR = "-- the next block --"
+
+
+@pytest.fixture
+def leader_pid(tmp_path):
+    with subprocess.Popen([RAFTLOG, "dev"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as dev:
+        try:
+            yield next(line.split()[2] for line in dev.stdout if line.startswith("  kill -9"))
+        finally:
+            dev.terminate()
+
+
+def follow(page, folder, **variables):
+    script, expected = ["set -eo pipefail"], []
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```$", page, re.DOTALL | re.MULTILINE):
+        if language == "text":
+            expected[-1] = code
+        elif language in ("sh", "python"):
+            script += [code if language == "sh" else f"python - <<'END'\n{code}END", f"echo {SEPARATOR}"]
+            expected.append(None)
+    path = f"{Path(RAFTLOG).parent}:{os.environ['PATH']}"
+    with subprocess.Popen(
+        ["bash", "-c", "\n".join(script)],
+        cwd=folder,
+        env=os.environ | {"PATH": path} | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as shell:
+        try:
+            printed = shell.communicate(timeout=80)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert shell.returncode == 0, printed
+    outputs = printed.split(SEPARATOR + "\n")[:-1]
+    compared = [(output, text) for output, text in zip(outputs, expected, strict=True) if text]
+    assert compared
+    for output, text in compared:
+        assert output == text
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_a_first_run(page, leader_pid, tmp_path):
+    follow((ROOT / page).read_text().replace("PID_OF_THE_LEADER", leader_pid), tmp_path)
+
+
+@pytest.mark.parametrize("title", [title for title in RECIPES if title != FROM_KAFKA])
+def test_a_recipe(title, leader_pid, tmp_path):
+    follow(RECIPES[title], tmp_path)
+
+
+def test_the_move_from_kafka(cluster, leader_pid, tmp_path):
+    """Another cluster's Kafka port stands in for Kafka."""
+    cluster.run("topic", "create", "orders", "--partitions", "3")
+    orders = "".join(f'{{"id": {number}}}\n' for number in range(100))
+    cluster.run("append", "orders", "--key-field", "id", "--header", "shop=7", text=orders)
+    follow(RECIPES[FROM_KAFKA], tmp_path, OLD_KAFKA=cluster.servers)
+
+    def parts(*endpoints):
+        lines = cluster.run("read", "orders", "--format", "records", *endpoints).splitlines()
+        return [(it["partition"], it["key"], it["value"], it["headers"][0]) for it in map(json.loads, lines)]
+
+    assert parts("--endpoints", "127.0.0.1:7400") == parts()

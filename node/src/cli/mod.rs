@@ -252,6 +252,15 @@ async fn partition_names(
     }
 }
 
+/// Completes on a SIGINT or SIGTERM that follows the one just received. `timeout` signals both the
+/// process and its group, and such an echo is not a second request.
+async fn second_stop_signal() -> Result<()> {
+    const ECHO: std::time::Duration = std::time::Duration::from_millis(200);
+    tokio::time::sleep(ECHO).await;
+    stop_signal()?.await;
+    Ok(())
+}
+
 /// Completes on SIGINT or SIGTERM. The handlers are in place when this returns.
 fn stop_signal() -> Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};

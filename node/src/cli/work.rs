@@ -29,8 +29,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::output::say;
-use super::stop_signal;
 use super::subscription::Name;
+use super::{second_stop_signal, stop_signal};
 use crate::config::UsageError;
 use crate::env::Env;
 
@@ -100,12 +100,11 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
             () = first_signal => {}
             Some(_) = OptionFuture::from(hangups.as_mut().map(|it| it.recv())) => {}
         }
-        let second_signal = stop_signal()?;
         if !runner.commands.is_empty() {
             say!("waiting for the commands that run: Ctrl-C again kills them");
         }
         runner.stopping.cancel();
-        second_signal.await;
+        second_stop_signal().await?;
         runner
             .fault
             .get_or_init(|| "the commands were killed, which cost each record an attempt".into());

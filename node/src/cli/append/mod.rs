@@ -36,7 +36,7 @@ use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use super::output::say;
-use super::{partition_names, stop_signal};
+use super::{partition_names, second_stop_signal, stop_signal};
 use crate::config::UsageError;
 use crate::types::format::counted;
 
@@ -89,7 +89,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
         // That is how following ends, so what has been read is sent first.
         if options.follow {
             stopping.cancel();
-            stop_signal()?.await;
+            second_stop_signal().await?;
         }
         bail!(Interrupted)
     };

@@ -137,3 +137,20 @@ async fn a_restart_finds_its_place_in_files_that_were_rotated_and_packed_meanwhi
     log.assert_shipped().await;
     assert!(follower.stderr().contains("they are missing"), "{}", follower.stderr());
 }
+
+#[tokio::test]
+async fn a_restart_that_would_repeat_or_skip_lines_is_refused() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    let follower = log.follow();
+    log.assert_shipped().await;
+    drop(follower);
+    let with_another = "append t app.log other.log --follow --producer p";
+    log.cluster.run(with_another, "").await.assert_failed(1, "as its only file");
+
+    log.rename("", ".2");
+    log.write(".1.bz2", "BZh91AY&SY");
+    log.write("", "newest\n");
+    log.follow().finish().await.assert_failed(1, "app.log.1.bz2");
+    log.assert_shipped().await;
+}

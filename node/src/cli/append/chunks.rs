@@ -62,12 +62,14 @@ impl<R: Read> Read for Flushing<'_, '_, R> {
     fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
         let mut chunks = self.chunks.borrow_mut();
         chunks.flush_early();
-        while chunks.are_wanted {
+        if !chunks.are_wanted {
+            return Ok(0);
+        }
+        loop {
             match self.input.read(output) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 read => return read,
             }
         }
-        Ok(0)
     }
 }

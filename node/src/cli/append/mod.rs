@@ -177,10 +177,24 @@ async fn load(target: &Target, options: &Options, bar: &ProgressBar) -> Result<V
 async fn follow(target: &Target, options: &Options, stopping: &CancellationToken) -> Result<()> {
     let name =
         options.producer.clone().unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
-    let followers = options.files.iter().map(async |log| {
-        let name = name_for(&name, log, options)?;
-        Follower { target, log, name, stopping: stopping.clone() }.run().await
-    });
+    let mut followers = Vec::new();
+    for log in &options.files {
+        let mut names = [name.clone(), name_among_others(&name, log)?];
+        if options.files.len() > 1 {
+            names.reverse();
+        }
+        let [follower, earlier] =
+            names.map(|name| Follower { target, log, name, stopping: stopping.clone() });
+        if !follower.has_begun().await? && earlier.can_resume().await? {
+            bail!(
+                "--producer {name} has shipped {} {}, and would now send it all again. Keep that \
+                 command as it was, and ship new logs under another name",
+                log.display(),
+                if options.files.len() > 1 { "as its only file" } else { "among other files" },
+            );
+        }
+        followers.push(follower.run());
+    }
     try_join_all(followers).await.map(drop)
 }
 
@@ -189,6 +203,10 @@ fn name_for(name: &str, file: &Path, options: &Options) -> Result<String> {
     if options.files.len() == 1 || !options.has_a_load_for_each_file() {
         return Ok(name.to_owned());
     }
+    name_among_others(name, file)
+}
+
+fn name_among_others(name: &str, file: &Path) -> Result<String> {
     let hash = XxHash3_64::oneshot(std::path::absolute(file)?.as_os_str().as_encoded_bytes());
     Ok(format!("{name}/{hash:016x}"))
 }

@@ -99,8 +99,15 @@ impl Recipe {
                 "each line becomes a record, the header too. For a table, give --format csv".into(),
             )
         } else {
-            None
+            self.missing_column(first).map(|name| format!("the table has no column {name}"))
         }
+    }
+
+    /// Every row has the same columns, so this is more likely a slip than a gap in the data.
+    fn missing_column(&self, row: &[u8]) -> Option<&String> {
+        let row = json::<&RawValue>(row).ok().filter(|_| self.syntax.format == Format::Csv)?;
+        let mut names = self.key_field.iter().chain(&self.tag_field);
+        names.find(|name| descend(row, name).or_else(|| column(row, name)).is_none())
     }
 
     /// A string, or a number or a boolean as it is written. Null is empty.
@@ -273,6 +280,8 @@ mod tests {
         let by_id = recipe(Format::Csv, Some("id"));
         assert_eq!(keys(&by_id, "n;ID\n1;007\n2;\n"), ["007", ""]);
         assert!(keys(&by_id, "Id;ID\n1;2\n")[0].contains("no column id"));
+        assert_eq!(by_id.doubt(br#"{"ID":"1"}"#, None), None);
+        assert_eq!(by_id.doubt(br#"{"n":"1"}"#, None).unwrap(), "the table has no column id");
     }
 
     #[test]

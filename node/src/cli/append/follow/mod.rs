@@ -15,7 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures_util::future::try_join_all;
 use raftlog_client::Record;
 pub use rotation::is_rotated_from;
@@ -52,11 +52,9 @@ impl Follower<'_> {
     pub async fn run(self) -> Result<()> {
         let mut finished = None;
         let mut is_first_look = true;
-        let mut has_begun = self.stored(&self.name).await?.is_some();
+        let mut has_begun = self.has_begun().await?;
         while !self.stopping.is_cancelled() {
-            let log = self.log.to_owned();
-            let files = Env::os().blocking(move || files_of(&log)).await;
-            let files = files.with_context(|| format!("cannot open {}", self.log.display()))?;
+            let files = self.files().await?;
             let (files, mut resumed) =
                 self.left_to_ship(files, finished.as_ref(), is_first_look).await?;
             if std::mem::take(&mut is_first_look) && resumed.is_none() {
@@ -96,6 +94,22 @@ impl Follower<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether anything has been shipped under this name.
+    pub async fn has_begun(&self) -> Result<bool> {
+        Ok(self.stored(&self.name).await?.is_some())
+    }
+
+    /// Whether one of this log's files has been shipped under this name.
+    pub async fn can_resume(&self) -> Result<bool> {
+        Ok(self.has_begun().await?
+            && self.left_to_ship(self.files().await?, None, true).await?.1.is_some())
+    }
+
+    async fn files(&self) -> Result<Vec<LogFile>> {
+        let log = self.log.to_owned();
+        Env::os().blocking(move || files_of(&log)).await
     }
 
     /// Oldest first, with the name of the first file's load if that has begun. `files` are newest first.

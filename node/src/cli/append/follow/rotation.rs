@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
+
+use super::super::cannot_open;
 use super::tail::{identity, if_found};
 
 /// Older ones are not looked at.
@@ -24,12 +26,12 @@ pub struct LogFile {
 }
 
 /// The log, and the files beside it whose names begin with its own. The newest is first. Blocks.
-pub fn files_of(log: &Path) -> io::Result<Vec<LogFile>> {
+pub fn files_of(log: &Path) -> Result<Vec<LogFile>> {
     // If the log is rotated after this, it is in the listing too, and no file is missed.
     let live = open(log, log)?;
     let folder = log.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut rotated = Vec::new();
-    for entry in folder.read_dir()? {
+    for entry in folder.read_dir().with_context(|| cannot_open(folder))? {
         let path = log.with_file_name(entry?.file_name());
         // While a file is being packed, the one that it is made from is still there.
         let is_half_packed = is_packed(&path) && path.with_extension("").try_exists()?;
@@ -47,8 +49,9 @@ pub fn files_of(log: &Path) -> io::Result<Vec<LogFile>> {
     live.map(Ok).into_iter().chain(rotated).collect()
 }
 
-fn open(log: &Path, path: &Path) -> io::Result<Option<LogFile>> {
-    let Some(file) = if_found(File::open(path))? else { return Ok(None) };
+fn open(log: &Path, path: &Path) -> Result<Option<LogFile>> {
+    let file = if_found(File::open(path)).with_context(|| cannot_open(path))?;
+    let Some(file) = file else { return Ok(None) };
     Ok(Some(LogFile {
         path: path.to_owned(),
         identity: identity(&file.metadata()?),
@@ -63,7 +66,8 @@ fn suffix<'a>(log: &Path, path: &'a Path) -> Option<&'a [u8]> {
 }
 
 fn is_packed(path: &Path) -> bool {
-    path.extension().is_some_and(|it| it == "gz" || it == "zst")
+    path.extension()
+        .is_some_and(|it| ["gz", "zst", "bz2", "xz", "zip"].iter().any(|known| it == *known))
 }
 
 /// Whether `path` is the log's name with a number or a date, such as `app.log.1` or `app.log-20260301.gz`.

@@ -122,10 +122,6 @@ fn names_in(header: &ByteRecord) -> Result<Vec<String>> {
 }
 
 fn cells_of(row: &ByteRecord) -> Result<Vec<&str>> {
-    ensure!(
-        !row.as_slice().starts_with(b"PK\x03\x04"),
-        "it is a workbook or a zip file: save it as CSV"
-    );
     let text = |cell| str::from_utf8(cell).ok().filter(|it| !it.contains('\0')).context(NOT_UTF8);
     row.iter().map(text).collect()
 }
@@ -182,11 +178,19 @@ impl Layout {
 impl Fit {
     /// `None` if these rows are no table of several columns.
     fn of(rows: &[ByteRecord]) -> Option<Self> {
-        let titles = rows.iter().position(|row| filled(row) > 1)?;
+        let mut titles = rows.iter().position(|row| filled(row) > 1)?;
+        // pandas and R save one column beside an index that has no name.
+        if let [.., above, first] = &rows[..=titles]
+            && (above.len(), first.len()) == (2, 2)
+            && is_blank(&above[0])
+        {
+            titles -= 1;
+        }
         let (header, body) = rows[titles..].split_first()?;
-        // A table of one column may have the separator in some of its cells.
+        // A table of one column may have the separator in some of its cells, or as its decimal mark.
         let parted = body.iter().filter(|row| row.len() > 1).count();
-        if rows[0].len() == 1 && 2 * parted <= body.len() {
+        let is_number = |cell: &[u8]| cell.iter().all(|it| b"0123456789.- ".contains(it));
+        if rows[0].len() == 1 && (2 * parted <= body.len() || header.iter().all(is_number)) {
             return None;
         }
         let fits = |row: &ByteRecord| row.len() == header.len();

@@ -168,6 +168,8 @@ fn a_separator_inside_cells_or_a_title_does_not_mislead() {
         ("Sales, March\nid;price\n1;2,5\n", r#"{"id":"1","price":"2,5"}"#),
         ("id;note\r\n1;\"two\nlines\"\r\n", r#"{"id":"1","note":"two\nlines"}"#),
         ("note\nthis; that\n", r#"{"note":"this; that"}"#),
+        (",price\n0,1.5\n", r#"{"":"0","price":"1.5"}"#),
+        ("\"\",\"x\"\n\"1\",a\n", r#"{"":"1","x":"a"}"#),
         (",a,b\n0,x,y\n", r#"{"":"0","a":"x","b":"y"}"#),
     ] {
         assert_eq!(cut(table, Format::Csv), [row]);
@@ -184,6 +186,8 @@ fn a_table_that_is_ambiguous_or_ragged_is_refused_with_the_cause() {
             "line 5: it has 3 cells, and the header on line 1",
         ),
         (b"a,b\n1,2\nTotal\n", 1, "line 3: it has 1 cell"),
+        (b"price\n1,5\n2,5\n3,5\n", 0, "Check the quotes and the --delimiter"),
+        (b"BZh91AY&SY\n", 0, "packed with bzip2"),
         (b"a,a\n1,2\n", 0, "two columns \"a\""),
         (b"a,,b\n1,2,3\n", 0, "column 2 has no name"),
         (b"a,b\n1,caf\xe9\n", 0, "--encoding"),

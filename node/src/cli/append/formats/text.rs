@@ -12,6 +12,9 @@ const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 /// pzstd begins with such a frame.
 const ZSTD_SKIPPABLE: &[u8] = b"\x50\x2a\x4d\x18";
+const BZIP2: &[u8] = b"BZh91AY&SY";
+const XZ: &[u8] = b"\xfd7zXZ\0";
+const ZIP: &[u8] = b"PK\x03\x04";
 const BYTE_ORDER_MARKS: &[&[u8]] = &[b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
 
 pub type Text<'a> = Box<dyn BufRead + 'a>;
@@ -38,11 +41,18 @@ pub fn of<'a>(
 }
 
 fn unpacked<'a>(mut input: impl BufRead + 'a) -> io::Result<Text<'a>> {
-    let start = start_of(&mut input, &[GZIP, ZSTD, ZSTD_SKIPPABLE])?;
+    let start = start_of(&mut input, &[GZIP, ZSTD, ZSTD_SKIPPABLE, BZIP2, XZ, ZIP])?;
     let input = Cursor::new(start.clone()).chain(input);
     let (packing, decoder): (_, Box<dyn Read + 'a>) = match &start[..] {
         GZIP => ("gzip", Box::new(MultiGzDecoder::new(input))),
         ZSTD | ZSTD_SKIPPABLE => ("zstd", Box::new(zstd::Decoder::with_buffer(input)?)),
+        BZIP2 => return Err(io::Error::other("it is packed with bzip2: unpack it first")),
+        XZ => return Err(io::Error::other("it is packed with xz: unpack it first")),
+        ZIP => {
+            return Err(io::Error::other(
+                "it is a zip file or a workbook: unpack it, or save it as CSV",
+            ));
+        }
         _ => return Ok(Box::new(input)),
     };
     Ok(Box::new(BufReader::with_capacity(BUFFER_BYTES, Unpacking { packing, decoder })))

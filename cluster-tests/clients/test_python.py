@@ -203,3 +203,19 @@ def test_the_admin_calls(cluster):
         client.transfer_leader(successor)
         client.remove_member(leaving)
         assert (client.status().leader, len(client.members())) == (successor, 2)
+
+
+def test_easy_slips_lose_no_record(cluster):
+    with connect(cluster) as client:
+        producer = client.producer("unflushed")
+        for _ in range(20_000):
+            producer.send(b"x" * 100, key=None, tag="paid")
+    assert "is closed" in str(refusal(client.topics))
+
+    async def handle(job):
+        pass
+
+    with connect(cluster) as client, client.consumer("unflushed", tags="paid") as consumer:
+        assert len(list(islice(consumer, 20_000))) == 20_000
+        with pytest.raises(TypeError, match="needs the worker of"):
+            client.worker("unflushed", "s").run(handle)

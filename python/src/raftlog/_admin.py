@@ -180,7 +180,7 @@ class Admin:
         request = subscription_pb2.Subscription(
             topic=topic,
             name=name,
-            tags=tags,
+            tags=[tags] if isinstance(tags, str) else tags,
             ordered_by_key=ordered_by_key,
             lease_ms=_milliseconds(lease),
             max_attempts=max_attempts,

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Coroutine, Sequence
@@ -21,15 +22,20 @@ _loop_lock = threading.Lock()
 
 
 @functools.cache
-def _start_loop() -> asyncio.AbstractEventLoop:
+def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
+    """Returns the loop, and the id of the process whose thread runs it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="raftlog", daemon=True).start()
-    return loop
+    return loop, os.getpid()
 
 
 def _submit(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     with _loop_lock:
-        return asyncio.run_coroutine_threadsafe(work, _start_loop())
+        loop, process = _start_loop()
+    if process != os.getpid():
+        work.close()
+        raise RuntimeError("a forked process cannot use raftlog after its parent: start it with spawn")
+    return asyncio.run_coroutine_threadsafe(work, loop)
 
 
 def _run(work: Coroutine[Any, Any, T]) -> T:
@@ -60,11 +66,13 @@ class Producer:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
 
-    def send(self, value: bytes, *, key: bytes = b"", tag: str = "", headers: Headers = ()) -> Receipt:
+    def send(
+        self, value: bytes, *, key: bytes | None = None, tag: str = "", headers: Headers = ()
+    ) -> Receipt:
         """Queues a record. It blocks only while 32 MiB are unacknowledged."""
         while blocker := self._outbox.blocker():
             concurrent.futures.wait([blocker])
-        return self._outbox.add(value, key, tag, headers)
+        return self._outbox.add(value, b"" if key is None else key, tag, headers)
 
     def flush(self) -> None:
         """Blocks until all records sent so far are acknowledged. Raises `Error` if any has failed."""
@@ -130,10 +138,15 @@ class Worker:
         A job is acknowledged when its handler returns, and retried if that raises anything but `Reject`.
         On Ctrl-C, or if the cluster refuses the worker or is out of reach, it finishes its jobs and raises.
         """
+        mistake = TypeError("a coroutine function needs the worker of raftlog.aio")
+        if inspect.iscoroutinefunction(handler):
+            raise mistake
 
         def handle(job: Job) -> None:
             try:
-                handler(job)
+                if inspect.isawaitable(handler(job)):
+                    self.stop()
+                    raise mistake
             except (SystemExit, StopIteration) as error:
                 # The first would end the event loop, and a future cannot carry the second.
                 if isinstance(error, SystemExit):
@@ -177,7 +190,7 @@ class Client:
     def consumer(
         self, topic: str, *, group: str | None = None, start: Start = OLDEST, tags: Sequence[str] = ()
     ) -> Consumer:
-        """Begins at the group's position, or else at `start`. It waits for a missing topic."""
+        """Its first read begins at the group's position, or else at `start`. It waits for a missing topic."""
         return Consumer(self._client.consumer(topic, group=group, start=start, tags=tags))
 
     def worker(self, topic: str, subscription: str, *, concurrency: int = 1) -> Worker:

@@ -1,6 +1,8 @@
 """The client for asyncio, which the blocking client runs on a thread of its own."""
 
+import asyncio
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Self
@@ -48,6 +50,7 @@ class Client(Admin):
     ) -> None:
         self._nodes = Nodes(endpoints, ca, token, timeout)
         self._appends = Appends(self._nodes)
+        self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
 
     async def append(
         self,
@@ -119,7 +122,7 @@ class Client(Admin):
     def consumer(
         self, topic: str, *, group: str | None = None, start: Start = OLDEST, tags: Sequence[str] = ()
     ) -> Consumer:
-        """Begins at the group's position, or else at `start`. It waits for a missing topic."""
+        """Its first read begins at the group's position, or else at `start`. It waits for a missing topic."""
         return Consumer(self, self._nodes, topic, group, start, tags)
 
     def worker(self, topic: str, subscription: str, *, concurrency: int = 1) -> Worker:
@@ -127,8 +130,12 @@ class Client(Admin):
         return Worker(self, self._nodes, topic, subscription, concurrency)
 
     async def close(self) -> None:
-        """Ends all calls. Flush the producers first."""
-        await self._nodes.close()
+        """Waits for the records that producers have queued, and ends all calls. Raises if one fails."""
+        queued = [asyncio.wrap_future(batch) for outbox in self._outboxes for batch in outbox.unanswered()]
+        try:
+            await asyncio.gather(*queued)
+        finally:
+            await self._nodes.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -137,4 +144,6 @@ class Client(Admin):
         await self.close()
 
     async def _outbox(self, topic: str) -> Outbox:
-        return Outbox(self._appends, topic, await self.partition_count(topic))
+        outbox = Outbox(self._appends, topic, await self.partition_count(topic))
+        self._outboxes.add(outbox)
+        return outbox

@@ -34,7 +34,7 @@ class Consumer:
         self._topic = topic
         self._group = group
         self._start = start
-        self._tags = list(tags)
+        self._tags = [tags] if isinstance(tags, str) else list(tags)
         self._tasks: list[asyncio.Task[None]] = []
         self._pages: asyncio.Queue[tuple[int, log_pb2.ReadResponse] | Exception] = asyncio.Queue(1)
         self._failure: Exception | None = None

@@ -106,11 +106,14 @@ class Nodes:
         # The node in use comes first.
         self._nodes = deque(Node(address, tls) for address in addresses)
         self._cluster_id: str | bytes | None = None
+        self._is_closed = False
 
     def __len__(self) -> int:
         return len(self._nodes)
 
     def current(self) -> Node:
+        if self._is_closed:
+            raise Error("this client is closed")
         return self._nodes[0]
 
     def leave(self, node: Node) -> None:
@@ -159,4 +162,5 @@ class Nodes:
                 return answer.FromString(reply)
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.gather(*(node.channel.close(None) for node in self._nodes))

@@ -180,11 +180,13 @@ class Producer:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
 
-    async def send(self, value: bytes, *, key: bytes = b"", tag: str = "", headers: Headers = ()) -> Receipt:
+    async def send(
+        self, value: bytes, *, key: bytes | None = None, tag: str = "", headers: Headers = ()
+    ) -> Receipt:
         """Queues a record. It waits only while 32 MiB are unacknowledged."""
         while blocker := self._outbox.blocker():
             await asyncio.gather(asyncio.wrap_future(blocker), return_exceptions=True)
-        return self._outbox.add(value, key, tag, headers)
+        return self._outbox.add(value, b"" if key is None else key, tag, headers)
 
     async def flush(self) -> None:
         """Waits until all records sent so far are acknowledged. Raises `Error` if any has failed."""

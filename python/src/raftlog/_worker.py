@@ -5,6 +5,7 @@ It leases no more than it can start at once, so no record waits here while anoth
 
 import asyncio
 import contextlib
+import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -155,7 +156,8 @@ async def _verdict(handler: Handler, job: Job) -> pb.Settlement:
     settlement = pb.Settlement(lease=job.lease, action=pb.ACTION_RETRY)
     reason = ""
     try:
-        await handler(job)
+        if inspect.isawaitable(work := handler(job)):
+            await work
         settlement.action = pb.ACTION_ACK
     except Reject as rejection:
         settlement.action, reason = pb.ACTION_REJECT, str(rejection)

@@ -1,4 +1,4 @@
-"""Runs the tutorial and each recipe on a new `raftlog dev`, in an empty folder.
+"""Runs the README, the tutorial and the recipes on `raftlog dev`, each in an empty folder.
 
 Blocks of `sh` and `python` run in order, in one shell. A `text` block is the output of the block before it.
 """
@@ -18,7 +18,6 @@ ROOT = Path(__file__).parents[2]
 RECIPES = dict(
     section.split("\n", 1) for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
 )
-FROM_KAFKA = "Move from Kafka"
 SEPARATOR = "-- the next block --"
 
 
@@ -62,25 +61,22 @@ def follow(page, folder, **variables):
         assert output == text
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_a_first_run(page, leader_pid, tmp_path):
-    follow((ROOT / page).read_text().replace("PID_OF_THE_LEADER", leader_pid), tmp_path)
+def test_the_readme(leader_pid, tmp_path):
+    follow((ROOT / "README.md").read_text().replace("PID_OF_THE_LEADER", leader_pid), tmp_path)
 
 
-@pytest.mark.parametrize("title", [title for title in RECIPES if title != FROM_KAFKA])
-def test_a_recipe(title, leader_pid, tmp_path):
-    follow(RECIPES[title], tmp_path)
-
-
-def test_the_move_from_kafka(cluster, leader_pid, tmp_path):
-    """Another cluster's Kafka port stands in for Kafka."""
-    cluster.run("topic", "create", "orders", "--partitions", "3")
-    orders = "".join(f'{{"id": {number}}}\n' for number in range(100))
-    cluster.run("append", "orders", "--key-field", "id", "--header", "shop=7", text=orders)
-    follow(RECIPES[FROM_KAFKA], tmp_path, OLD_KAFKA=cluster.servers)
+def test_the_tutorial_and_then_each_recipe_on_the_same_cluster(cluster, leader_pid, tmp_path):
+    """Another cluster's Kafka port stands in for the Kafka that is moved from."""
+    cluster.run("topic", "create", "payments", "--partitions", "3")
+    payments = "".join(f'{{"id": {number}}}\n' for number in range(100))
+    cluster.run("append", "payments", "--key-field", "id", "--header", "shop=7", text=payments)
+    tutorial = (ROOT / "docs/tutorial.md").read_text().replace("PID_OF_THE_LEADER", leader_pid)
+    for title, page in ({"tutorial": tutorial} | RECIPES).items():
+        (tmp_path / title).mkdir()
+        follow(page, tmp_path / title, OLD_KAFKA=cluster.servers, DATA=str(tmp_path / "raftlog-dev"))
 
     def parts(*endpoints):
-        lines = cluster.run("read", "orders", "--format", "records", *endpoints).splitlines()
+        lines = cluster.run("read", "payments", "--format", "records", *endpoints).splitlines()
         return [(it["partition"], it["key"], it["value"], it["headers"][0]) for it in map(json.loads, lines)]
 
     assert parts("--endpoints", "127.0.0.1:7400") == parts()

@@ -6,7 +6,7 @@ use raftlog_client::{Client, Start};
 
 use super::output::{confirm_online, say};
 use super::topic::Consent;
-use crate::types::format::counted;
+use crate::types::format::{counted, nearest};
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -58,9 +58,14 @@ fn place(text: &str) -> Result<Start, &'static str> {
 pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
         Action::Reset { group, topic, place, partition } => {
-            let to = place.start();
+            let (to, known) = (place.start(), client.groups().await?);
             for (partition, offset) in client.reset_group(&group, &topic, partition, to).await? {
                 say!("{group} is at offset {offset} of {partition}");
+            }
+            if known.iter().all(|it| it.group != group) {
+                let meant = nearest(&group, known.iter().map(|it| &it.group));
+                let meant = meant.map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
+                say!("{group} is a new group{meant}");
             }
         }
         Action::Delete { group, consent } => {

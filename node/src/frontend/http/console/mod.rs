@@ -46,7 +46,14 @@ pub fn routes() -> Router<Arc<Broker>> {
         .route("/subscription", get(consumers::subscription))
         .route("/sign-in", post(session::sign_in))
         .route("/sign-out", post(session::sign_out))
+        .fallback(no_such_page)
         .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
+}
+
+async fn no_such_page(visit: Visit) -> Response {
+    let body = html! { h1 { "Not Found" } p class="problem" { "There is no such page." } };
+    let page = Page::new(Section::None, "Not Found", body);
+    visit.answer(Ok(Page { status: StatusCode::NOT_FOUND, ..page }))
 }
 
 /// One request for a page.

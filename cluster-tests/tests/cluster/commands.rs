@@ -153,6 +153,20 @@ async fn bench_appends_as_many_records_as_it_reports() {
 }
 
 #[tokio::test]
+async fn bench_reports_and_draws_the_latency_at_each_rate_until_one_is_too_high() {
+    let cluster = Cluster::of(1).start().await;
+    let words = "bench --rates 10000000,1,9000000 --seconds 1 --size 1 --chart c.svg --json";
+    let finished = cluster.run(words, "").await;
+    let points = finished.json()["points"].as_array().unwrap().clone();
+    assert_eq!(points[0]["offered_per_s"], 1);
+    assert!(points.iter().all(|it| it["offered_per_s"] != 10_000_000), "{points:?}");
+    assert!(points.iter().all(|it| it["p50_ms"].as_f64() <= it["p999_ms"].as_f64()));
+    let chart = std::fs::read_to_string(cluster.root.path().join("c.svg")).unwrap();
+    assert!(chart.contains("raftlog p99.9"));
+    cluster.run("bench --rates 1 --chart no/c.svg", "").await.assert_failed(1, "no/c.svg");
+}
+
+#[tokio::test]
 async fn dev_survives_its_leader_and_has_its_data_at_the_next_start() {
     let root = tempfile::tempdir().unwrap();
     let is_free = |port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();

@@ -1,51 +1,21 @@
-//! `raftlog bench`: closed-loop append load. Each writer keeps one batch in flight.
+//! Closed-loop load: each writer keeps one batch in flight, so the cluster sets the pace.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use bytes::Bytes;
-use clap::{Args, value_parser};
+use anyhow::Result;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hdrhistogram::Histogram;
-use raftlog_client::{Appended, Client, Error, Record};
-use raftlog_proto::limits;
+use raftlog_client::{Appended, Client, Error};
 use serde_json::{Map, Value, json};
 
-use super::output::{print, table};
-use crate::config::{UsageError, values};
+use super::{Noise, Options};
+use crate::cli::output::{print, table};
 use crate::types::format::{counted, millis};
 use crate::types::stage::Stage;
 
-/// Values are slices of this much noise, so that nothing on the way can compress them.
-const NOISE_BYTES: usize = 16 << 20;
 const PERCENTILES: [(&str, f64); 3] = [("p50_ms", 0.5), ("p99_ms", 0.99), ("p999_ms", 0.999)];
-
-#[derive(Args)]
-pub struct Options {
-    /// Concurrent writers
-    #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=1000))]
-    writers: u32,
-    /// Records in each batch
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=limits::BATCH_RECORDS as u64))]
-    batch: u64,
-    /// Bytes in each record
-    #[arg(long, value_name = "BYTES", default_value = "1024", value_parser = values::size)]
-    size: u64,
-    /// How long to run
-    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
-    seconds: u32,
-    /// Append this many records in all, however long it takes
-    #[arg(long, conflicts_with = "seconds", value_parser = value_parser!(u64).range(1..))]
-    records: Option<u64>,
-    /// The topic to append to
-    #[arg(long, default_value = "bench")]
-    topic: String,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
 
 /// Times in microseconds.
 struct Tally {
@@ -57,18 +27,13 @@ struct Tally {
 
 struct Load<'a> {
     options: &'a Options,
-    noise: Bytes,
+    noise: Noise,
     end: Option<Instant>,
     unsent: Cell<u64>,
     tally: RefCell<Tally>,
 }
 
-pub async fn run(client: Client, options: Options) -> Result<()> {
-    if options.size > limits::VALUE_BYTES as u64 {
-        bail!(UsageError("--size is too large: a record's value is at most 4MiB".into()));
-    }
-    let mut noise = vec![0; NOISE_BYTES];
-    rand::fill(&mut noise[..]);
+pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
     let histogram = Histogram::new_with_max(3_600_000_000, 3)?;
     let stages = Stage::ALL.map(|_| histogram.clone());
     let tally = RefCell::new(Tally { records: 0, errors: Vec::new(), whole: histogram, stages });
@@ -77,7 +42,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     let end =
         options.records.is_none().then(|| began + Duration::from_secs(options.seconds.into()));
     let unsent = Cell::new(options.records.unwrap_or(u64::MAX));
-    let load = Load { options: &options, noise: noise.into(), end, unsent, tally };
+    let load = Load { options: &options, noise, end, unsent, tally };
     let writers: FuturesUnordered<_> = (0..options.writers).map(|_| load.write(&client)).collect();
     let failures: Vec<Error> = writers.filter_map(async |outcome| outcome.err()).collect().await;
     let seconds = began.elapsed().as_secs_f64();
@@ -98,18 +63,12 @@ impl Load<'_> {
         while self.unsent.get() > 0 && self.end.is_none_or(|end| Instant::now() < end) {
             let count = self.options.batch.min(self.unsent.get());
             self.unsent.set(self.unsent.get() - count);
-            let records = (0..count).map(|_| self.record()).collect();
+            let records = (0..count).map(|_| self.noise.record()).collect();
             let sent = Instant::now();
             let appended = producer.send_batch(records).await?.await?;
             self.tally.borrow_mut().add(count, sent.elapsed(), &appended);
         }
         Ok(())
-    }
-
-    fn record(&self) -> Record {
-        let size = self.options.size as usize;
-        let start = rand::random_range(0..NOISE_BYTES - size);
-        Record { value: self.noise.slice(start..start + size), ..Record::default() }
     }
 }
 

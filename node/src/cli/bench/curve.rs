@@ -1,0 +1,54 @@
+//! `raftlog bench --rates`: the latency that one producer meets at each of several rates.
+
+use std::fs::File;
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use raftlog_client::Client;
+use serde_json::json;
+
+use super::open_loop::{Point, offer};
+use super::{Noise, Options, chart};
+use crate::cli::output::{print, say, table};
+
+pub async fn run(client: Client, mut options: Options, noise: Noise) -> Result<()> {
+    // Made first, so that a wrong path does not cost a whole run.
+    let create = |path| File::create(path).with_context(|| format!("cannot create {path:?}"));
+    let chart_file = options.chart.as_ref().map(create).transpose()?;
+
+    let producer = client.producer(&options.topic)?;
+    let send = async || {
+        let receipt = producer.send(noise.record()).await?;
+        Ok(async { Ok(receipt.await.map(drop)?) })
+    };
+    options.rates.sort_unstable();
+    let mut points = Vec::new();
+    for rate in options.rates {
+        let point = offer(rate, Duration::from_secs(options.seconds.into()), &send).await?;
+        points.push(point);
+        if !point.has_kept_up() {
+            say!(
+                "the cluster did not keep up with {rate} records a second, so no higher rate is tried"
+            );
+            break;
+        }
+    }
+
+    if options.json {
+        print(json!({ "points": points }))?;
+    } else {
+        let header = ["OFFERED/S", "REACHED/S", "P50 MS", "P99 MS", "P99.9 MS"];
+        print(table(header, 0, points.iter().map(row)))?;
+    }
+    if let Some(mut file) = chart_file {
+        let svg = chart::draw(&[("raftlog", points)])?;
+        file.write_all(svg.as_bytes()).context("cannot write the chart")?;
+    }
+    Ok(())
+}
+
+fn row(point: &Point) -> [String; 5] {
+    let [p50, p99, p999] = [point.p50_ms, point.p99_ms, point.p999_ms].map(|ms| format!("{ms:.2}"));
+    [point.offered_per_s.to_string(), point.records_per_s.to_string(), p50, p99, p999]
+}

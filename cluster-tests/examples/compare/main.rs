@@ -1,7 +1,14 @@
 //! The same workloads on raftlog, etcd, NATS JetStream and the bare disk, in turn, from one thread.
 
+mod bars;
+#[path = "../../../node/src/cli/bench/chart.rs"]
 mod chart;
+mod curve;
+mod failover;
+#[path = "../../../node/src/cli/bench/open_loop.rs"]
+mod open_loop;
 mod queues;
+mod readers;
 mod systems;
 
 use std::io::Write;
@@ -12,41 +19,50 @@ use clap::{Parser, ValueEnum};
 use cluster_tests::load::{self, Load, percentile_ms};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
-use systems::{Running, System};
-use tokio::time::{sleep, timeout};
+use systems::System;
 
-/// A writer gives up on a node after this long, and goes to the next after a pause.
-const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_OUTAGE: Duration = Duration::from_secs(15);
+/// What the docs recommend within one data centre.
+const SHORT_ELECTION_TIMEOUT: &str = "raft.election_timeout=300ms";
+/// raftlog's failovers are measured at least so often, since the longest counts.
+const FAILOVER_ROUNDS: u8 = 10;
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Workload {
     Lone,
     Many,
     Bulk,
     Small,
+    Replay,
+    FanOut,
     Crash,
     Hang,
+    /// The same, with raftlog's election timeout set for one data centre
+    TunedHang,
+    /// Latency against the offered rate, always of the crate and NATS
+    Curve,
+    /// Work queues, always of the crate and NATS
+    Queues,
 }
 
-/// Prints the median of each figure, and raftlog's ratio to it.
+/// Prints the median of each figure. In brackets is the first system's figure divided by it.
 #[derive(Parser)]
 struct Options {
-    #[arg(long, value_delimiter = ',', default_value = "raftlog,crate,kafka,etcd,nats,disk")]
+    #[arg(long, value_delimiter = ',', default_value = "crate,unary,etcd,nats,disk")]
     systems: Vec<System>,
-    #[arg(long, value_delimiter = ',', default_value = "lone,many,bulk,small,crash,hang")]
+    /// All, unless some are named
+    #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    #[arg(long, default_value_t = 4)]
+    #[arg(long, default_value_t = 3)]
     seconds: u64,
-    /// Also draw the rates, as an SVG
-    #[arg(long, value_name = "FILE")]
-    chart: Option<PathBuf>,
-    /// Compare work queues with NATS, in place of appends
-    #[arg(long, conflicts_with_all = ["systems", "workloads", "seconds", "chart"])]
-    queues: bool,
+    /// Also draw rates.svg and latency.svg in this folder
+    #[arg(long, value_name = "FOLDER")]
+    charts: Option<PathBuf>,
+}
+
+fn name(value: &impl ValueEnum) -> String {
+    value.to_possible_value().unwrap().get_name().to_owned()
 }
 
 type Figures = Vec<(&'static str, f64)>;
@@ -79,96 +95,98 @@ fn disk_alone(load: Load, length: Duration) -> Figures {
     figures(load.rate(&runs[1], length) * load.writers as f64, runs[1].clone())
 }
 
-/// The longest wait for an acknowledgement, when the leader gets `signal` after a second.
-async fn pause(running: Running, signal: Signal) -> Figures {
-    let Running { processes, writers, leader, .. } = &mut { running };
-    // Making the first values takes longer than a failover.
-    let values = load::LONE.values();
-    let write = async {
-        let (mut node, mut longest, began) = (*leader, Duration::ZERO, Instant::now());
-        let (mut answered, mut failed) = (began, None::<Instant>);
-        while began.elapsed() < LONGEST_OUTAGE
-            && failed.is_none_or(|at| answered < at + Duration::from_secs(1))
-        {
-            if let Ok(Ok(())) = timeout(ATTEMPT_TIMEOUT, writers[node].append(values.clone())).await
-            {
-                (longest, answered) = (longest.max(answered.elapsed()), Instant::now());
-            } else {
-                (failed, node) = (Some(Instant::now()), (node + 1) % 3);
-                sleep(RETRY_PAUSE).await;
-            }
-        }
-        longest.max(answered.elapsed())
-    };
-    let strike = async {
-        sleep(Duration::from_secs(1)).await;
-        processes[*leader].signal(signal);
-    };
-    vec![("pause ms", tokio::join!(write, strike).0.as_secs_f64() * 1e3)]
-}
-
-async fn measure(system: System, workload: Workload, length: Duration) -> Figures {
-    rustix::fs::sync();
-    let load = match workload {
-        Workload::Lone => load::LONE,
-        Workload::Many => load::MANY,
-        Workload::Bulk => load::BULK,
-        Workload::Small => load::SMALL,
-        // A client that retries by itself would double what the loop of `pause` sends again.
-        _ if system == System::Disk || system.has_smart_client() => return Vec::new(),
-        Workload::Crash => return pause(system.start().await, Signal::KILL).await,
-        Workload::Hang => return pause(system.start().await, Signal::STOP).await,
-    };
+async fn appends(system: System, load: Load, length: Duration) -> Figures {
     if system == System::Disk {
         return disk_alone(load, length);
     }
-    let running = system.start().await;
-    let times =
-        load.run(length, async |values| running.writers[running.leader].append(values).await).await;
+    let running = system.start(&[]).await;
+    let times = load.run(length, async |values| running.writer().append(values).await).await;
     figures(load.rate(&times, length), times)
+}
+
+/// Empty if the workload is not for this system.
+async fn measure(system: System, workload: Workload, length: Duration) -> Figures {
+    rustix::fs::sync();
+    let reads = matches!(system, System::Crate | System::BaselineCrate | System::Nats);
+    // A client that retries by itself would double what the failover's own loop sends again.
+    let fails_over = system != System::Disk && !system.has_smart_client();
+    let pause = async |settings, signal| {
+        vec![("pause ms", failover::pause_ms(system.start(settings).await, signal).await)]
+    };
+    match workload {
+        Workload::Lone => appends(system, load::LONE, length).await,
+        Workload::Many => appends(system, load::MANY, length).await,
+        Workload::Bulk => appends(system, load::BULK, length).await,
+        Workload::Small => appends(system, load::SMALL, length).await,
+        Workload::Replay if reads => {
+            vec![("records/s", readers::replay(system.start(&[]).await).await)]
+        }
+        Workload::FanOut if reads => {
+            vec![("records/s", readers::fan_out(system.start(&[]).await).await)]
+        }
+        Workload::Crash if fails_over => pause(&[], Signal::KILL).await,
+        Workload::Hang if fails_over => pause(&[], Signal::STOP).await,
+        Workload::TunedHang if fails_over && system != System::Nats => {
+            pause(&[SHORT_ELECTION_TIMEOUT], Signal::STOP).await
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// The medians of each system that the workload is for. The systems take turns.
+async fn compare(options: &Options, workload: Workload) -> Vec<(System, Figures)> {
+    let is_failover = matches!(workload, Workload::Crash | Workload::Hang | Workload::TunedHang);
+    let rounds_of = |system| match system {
+        System::Unary if is_failover => options.rounds.max(FAILOVER_ROUNDS),
+        _ => options.rounds,
+    };
+    let mut runs = Vec::from_iter(options.systems.iter().map(|&system| (system, Vec::new())));
+    for round in 0..rounds_of(System::Unary) {
+        for (system, runs) in runs.iter_mut().filter(|(system, _)| round < rounds_of(*system)) {
+            runs.push(measure(*system, workload, Duration::from_secs(options.seconds)).await);
+        }
+    }
+    runs.retain(|(_, runs)| !runs[0].is_empty());
+    let summary = |(system, runs): (System, Vec<Figures>)| {
+        let column = |at: usize| runs.iter().map(move |run| run[at].1);
+        let medians = (0..runs[0].len()).map(|at| (runs[0][at].0, load::median(column(at))));
+        let longest = is_failover.then(|| ("longest", column(0).fold(0.0, f64::max)));
+        (system, medians.chain(longest).collect())
+    };
+    runs.into_iter().map(summary).collect()
+}
+
+fn print(workload: Workload, rows: &[(System, Figures)]) {
+    for (system, figures) in rows {
+        let cells = figures.iter().zip(&rows[0].1).map(|((name, value), (_, first))| {
+            format!("  {name} {value:10.2} ({:5.3}x)", first / value)
+        });
+        println!("{:11}{:15}{}", name(&workload), name(system), cells.collect::<String>());
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let Options { systems, workloads, rounds, seconds, chart, queues } = Options::parse();
-    if queues {
-        return queues::run(rounds).await;
-    }
+    let options = Options::parse();
+    let save = |name, svg: String| {
+        options.charts.iter().for_each(|folder| std::fs::write(folder.join(name), &svg).unwrap());
+    };
+    let is_wanted = |it: &&Workload| options.workloads.is_empty() || options.workloads.contains(it);
     let mut rates = Vec::new();
-    for workload in workloads {
-        let mut runs = vec![Vec::new(); systems.len()];
-        for _ in 0..rounds {
-            for (system, runs) in systems.iter().zip(&mut runs) {
-                runs.push(measure(*system, workload, Duration::from_secs(seconds)).await);
+    for &workload in Workload::value_variants().iter().filter(is_wanted) {
+        if workload == Workload::Queues {
+            queues::run(options.rounds).await;
+        } else if workload == Workload::Curve {
+            let curves = curve::run(options.rounds, Duration::from_secs(options.seconds)).await;
+            save("latency.svg", chart::draw(&curves).unwrap());
+        } else {
+            let rows = compare(&options, workload).await;
+            print(workload, &rows);
+            if matches!(workload, Workload::Many | Workload::Bulk | Workload::Small) {
+                let bars = rows.iter().map(|(system, figures)| (*system, figures[0].1));
+                rates.push((name(&workload), bars.collect()));
+                save("rates.svg", bars::draw(&rates));
             }
         }
-        let medians = |runs: &Vec<Figures>| -> Figures {
-            let median =
-                |at: usize| (runs[0][at].0, load::median(runs.iter().map(|run| run[at].1)));
-            (0..runs[0].len()).map(median).collect()
-        };
-        let rows: Vec<(System, Figures)> =
-            systems.iter().copied().zip(runs.iter().map(medians)).collect();
-        let ours =
-            rows.iter().find(|(system, _)| *system == System::Raftlog).map(|(_, figures)| figures);
-        for (system, figures) in rows.iter().filter(|(_, figures)| !figures.is_empty()) {
-            let cells = figures.iter().enumerate().map(|(at, (name, value))| {
-                let ratio =
-                    ours.map(|ours| format!(" ({:5.2}x)", ours[at].1 / value)).unwrap_or_default();
-                format!("  {name} {value:10.2}{ratio}")
-            });
-            println!(
-                "{}{}",
-                format!("{:6}{:9}", format!("{workload:?}"), format!("{system:?}")).to_lowercase(),
-                cells.collect::<String>()
-            );
-        }
-        if matches!(workload, Workload::Many | Workload::Bulk | Workload::Small) {
-            rates.push((
-                format!("{workload:?}").to_lowercase(),
-                rows.iter().map(|(system, it)| (*system, it[0].1)).collect(),
-            ));
-        }
     }
-    chart.into_iter().for_each(|path| std::fs::write(path, chart::draw(&rates)).unwrap());
 }

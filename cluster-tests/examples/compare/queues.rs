@@ -40,8 +40,8 @@ async fn rate(step: impl AsyncFn() -> usize) -> f64 {
 }
 
 async fn nats() -> f64 {
-    let running = System::Nats.start().await;
-    let writer @ Writer::Nats(context) = &running.writers[running.leader] else { unreachable!() };
+    let running = System::Nats.start(&[]).await;
+    let writer @ Writer::Nats(context) = running.writer() else { unreachable!() };
     let fill = |_| async { writer.append(vec![VALUE; BATCH]).await.unwrap() };
     stream::iter(0..RECORDS / BATCH).for_each_concurrent(4, fill).await;
     let config = pull::Config {

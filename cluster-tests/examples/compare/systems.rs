@@ -18,7 +18,8 @@ pub const NAME: &str = "bench";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum System {
-    Raftlog,
+    /// raftlog through the plain gRPC call, once for each batch
+    Unary,
     /// raftlog through the Rust crate's producer, which makes its own batches
     Crate,
     /// raftlog through its Kafka port and librdkafka: idempotent, with no lingering
@@ -27,8 +28,10 @@ pub enum System {
     Plain,
     /// raftlog through its RocketMQ port, with a call for each batch
     Rocketmq,
-    /// Another build of raftlog: the binary that $BASELINE names
-    Baseline,
+    /// The same as `unary`, of another build: the binary that $BASELINE names
+    BaselineUnary,
+    /// The same as `crate`, of that build
+    BaselineCrate,
     Etcd,
     Nats,
     /// Three threads that only write and sync what is in flight
@@ -55,7 +58,23 @@ pub struct Running {
     pub processes: Vec<Process>,
     pub writers: Vec<Writer>,
     pub leader: usize,
-    _cluster: Cluster,
+    cluster: Cluster,
+}
+
+impl Running {
+    /// The one that is connected to the leader.
+    pub fn writer(&self) -> &Writer {
+        &self.writers[self.leader]
+    }
+
+    pub fn leader_address(&self) -> &str {
+        &self.cluster.nodes[self.leader].address
+    }
+}
+
+pub async fn connect_to_nats(address: &str) -> jetstream::Context {
+    let options = async_nats::ConnectOptions::new().ignore_discovered_servers();
+    jetstream::new(options.connect(address).await.unwrap())
 }
 
 impl System {
@@ -98,10 +117,12 @@ impl System {
         }
     }
 
+    /// The settings are for raftlog alone.
+    ///
     /// Now and then a new NATS cluster never places its stream. Only NATS gets further tries.
-    pub async fn start(self) -> Running {
+    pub async fn start(self, settings: &[&str]) -> Running {
         for _ in 0..if self == Self::Nats { 5 } else { 1 } {
-            if let Some(running) = self.try_to_start().await {
+            if let Some(running) = self.try_to_start(settings).await {
                 return running;
             }
         }
@@ -110,11 +131,11 @@ impl System {
 
     /// One that finds the leader, makes batches and retries by itself.
     pub fn has_smart_client(self) -> bool {
-        matches!(self, Self::Crate | Self::Kafka | Self::Plain)
+        matches!(self, Self::Crate | Self::BaselineCrate | Self::Kafka | Self::Plain)
     }
 
     fn smart_writer(self, cluster: &Cluster) -> Writer {
-        if self == Self::Crate {
+        if matches!(self, Self::Crate | Self::BaselineCrate) {
             return Writer::Crate(cluster.client().producer(NAME).unwrap());
         }
         let servers =
@@ -128,11 +149,11 @@ impl System {
         )
     }
 
-    async fn try_to_start(self) -> Option<Running> {
+    async fn try_to_start(self, settings: &[&str]) -> Option<Running> {
         let mut cluster = Cluster::of(3).with_kafka().with_rocketmq().build();
         for node in &mut cluster.nodes {
-            node.settings.clear();
-            if self == Self::Baseline {
+            node.settings = settings.iter().map(ToString::to_string).collect();
+            if matches!(self, Self::BaselineUnary | Self::BaselineCrate) {
                 node.binary = Some(std::env::var_os("BASELINE").expect("set BASELINE").into());
             }
         }
@@ -150,12 +171,7 @@ impl System {
         for node in nodes {
             writers.push(match self {
                 Self::Etcd => Writer::Etcd(grpc::channel(node)),
-                Self::Nats => {
-                    let connecting = async_nats::ConnectOptions::new()
-                        .ignore_discovered_servers()
-                        .connect(&node.address);
-                    Writer::Nats(jetstream::new(connecting.await.unwrap()))
-                }
+                Self::Nats => Writer::Nats(connect_to_nats(&node.address).await),
                 _ => Writer::Raftlog(grpc::connect(node)),
             });
         }
@@ -172,7 +188,7 @@ impl System {
         } else if self == Self::Rocketmq {
             writers = nodes.iter().map(RocketMq::connect).map(Writer::Rocketmq).collect();
         }
-        Some(Running { leader, processes, writers, _cluster: cluster })
+        Some(Running { leader, processes, writers, cluster })
     }
 }
 
@@ -180,7 +196,7 @@ impl Writer {
     async fn leads(&self, node: &Node) -> Result<bool> {
         Ok(match self {
             Self::Raftlog(log) => {
-                grpc::append(log, grpc::batch(NAME, "probe")).await?.leader == node.address
+                grpc::append(log, grpc::batch("probe", "probe")).await?.leader == node.address
             }
             Self::Crate(_) | Self::Kafka(_) | Self::Rocketmq(_) => {
                 unreachable!("they are made once there is a leader")

@@ -11,12 +11,12 @@ pub fn draw(workloads: &[(String, Vec<(System, f64)>)]) -> String {
         let highest = rates.iter().map(|(_, rate)| *rate).fold(1.0, f64::max);
         for (system, rate) in rates {
             let (name, colour) = match system {
-                System::Raftlog => ("raftlog", "#1570ef"),
-                System::Crate => ("the Rust crate", "#1570ef"),
+                System::Unary => ("raftlog, unary", "#84adff"),
+                System::Crate => ("raftlog, crate", "#1570ef"),
                 System::Kafka => ("the Kafka port", "#1570ef"),
                 System::Rocketmq => ("the RocketMQ port", "#1570ef"),
                 System::Plain => ("not idempotent", "#84adff"),
-                System::Baseline => ("the baseline", "#84adff"),
+                System::BaselineUnary | System::BaselineCrate => ("the baseline", "#84adff"),
                 System::Etcd => ("etcd", "#667085"),
                 System::Nats => ("NATS, no flush", "#667085"),
                 System::Disk => ("the disk alone", "#d0d5dd"),

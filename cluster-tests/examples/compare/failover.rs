@@ -1,0 +1,42 @@
+//! How long a lone writer waits when the leader fails.
+
+use std::time::{Duration, Instant};
+
+use cluster_tests::load;
+use rustix::process::Signal;
+use tokio::time::{sleep, timeout};
+
+use crate::systems::Running;
+
+/// A writer gives up on a node after this long, and goes to the next after a pause.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
+const RETRY_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_OUTAGE: Duration = Duration::from_secs(15);
+
+/// The longest wait for an acknowledgement, when the leader gets `signal` after a second.
+pub async fn pause_ms(running: Running, signal: Signal) -> f64 {
+    let Running { processes, writers, leader, .. } = &mut { running };
+    // Making the first values takes longer than a failover.
+    let values = load::LONE.values();
+    let write = async {
+        let (mut node, mut longest, began) = (*leader, Duration::ZERO, Instant::now());
+        let (mut answered, mut failed) = (began, None::<Instant>);
+        while began.elapsed() < LONGEST_OUTAGE
+            && failed.is_none_or(|at| answered < at + Duration::from_secs(1))
+        {
+            if let Ok(Ok(())) = timeout(ATTEMPT_TIMEOUT, writers[node].append(values.clone())).await
+            {
+                (longest, answered) = (longest.max(answered.elapsed()), Instant::now());
+            } else {
+                (failed, node) = (Some(Instant::now()), (node + 1) % 3);
+                sleep(RETRY_PAUSE).await;
+            }
+        }
+        longest.max(answered.elapsed())
+    };
+    let strike = async {
+        sleep(Duration::from_secs(1)).await;
+        processes[*leader].signal(signal);
+    };
+    tokio::join!(write, strike).0.as_secs_f64() * 1e3
+}

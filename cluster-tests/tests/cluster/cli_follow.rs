@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
 
-use cluster_tests::{Cluster, Process, wait_until};
+use cluster_tests::{Cluster, Process, run, wait_until};
 use rustix::process::Signal;
 
 struct Log {
@@ -145,8 +145,9 @@ async fn a_restart_that_would_repeat_or_skip_lines_is_refused() {
     let follower = log.follow();
     log.assert_shipped().await;
     drop(follower);
-    let with_another = "append t app.log other.log --follow --producer p";
-    log.cluster.run(with_another, "").await.assert_failed(1, "as its only file");
+    let mut with_another = log.cluster.command("append t app.log other.log --follow --producer p");
+    let refused = run(with_another.current_dir(log.cluster.root.path()), b"").await;
+    refused.assert_failed(1, "as its only file");
 
     log.rename("", ".2");
     log.write(".1.bz2", "BZh91AY&SY");

@@ -156,7 +156,7 @@ async fn bench_appends_as_many_records_as_it_reports() {
 async fn bench_reports_and_draws_the_latency_at_each_rate_until_one_is_too_high() {
     let cluster = Cluster::of(1).start().await;
     let words = "bench --rates 10000000,1,9000000 --seconds 1 --size 1 --chart c.svg --json";
-    let finished = cluster.run(words, "").await;
+    let finished = run(cluster.command(words).current_dir(cluster.root.path()), b"").await;
     let points = finished.json()["points"].as_array().unwrap().clone();
     assert_eq!(points[0]["offered_per_s"], 1);
     assert!(points.iter().all(|it| it["offered_per_s"] != 10_000_000), "{points:?}");

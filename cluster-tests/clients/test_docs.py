@@ -79,4 +79,4 @@ def test_the_tutorial_and_then_each_recipe_on_the_same_cluster(cluster, leader_p
         lines = cluster.run("read", "payments", "--format", "records", *endpoints).splitlines()
         return [(it["partition"], it["key"], it["value"], it["headers"][0]) for it in map(json.loads, lines)]
 
-    assert parts("--endpoints", "127.0.0.1:7400") == parts()
+    assert parts("--endpoints", "127.0.0.1:7400,127.0.0.1:7401") == parts()

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use cluster_tests::faults::Clock;
+use cluster_tests::rocketmq::pb::Code;
+use cluster_tests::rocketmq::pb::transaction_end::Resolution::Commit;
 use cluster_tests::rocketmq::{RocketMq, in_transaction, message, next_check};
 use cluster_tests::{Cluster, PATIENCE};
 
@@ -86,4 +88,17 @@ async fn a_transaction_that_came_while_the_clock_was_ahead_is_still_asked_about(
     let mut stream = port.telemetry(&["t"]).await.unwrap();
     let asked = tokio::time::timeout(PATIENCE, next_check(&mut stream)).await.unwrap();
     assert_eq!(asked.unwrap().0, "open");
+}
+
+#[tokio::test]
+async fn a_clock_that_jumps_ahead_ends_no_open_transaction() {
+    let mut cluster = Cluster::of(1).with_rocketmq().build();
+    let clock = Clock::of(&mut cluster.nodes);
+    cluster.start_all().await;
+    let port = RocketMq::connect(&cluster.nodes[0]);
+    let sent = port.send(vec![message("t", "open", "x", in_transaction)]).await.unwrap();
+    clock.shift("+365d");
+    tokio::time::sleep(A_WHILE).await;
+    let ended = port.end("t", "open", &sent.entries[0].transaction_id, Commit).await;
+    assert_eq!(ended.unwrap(), Code::Ok);
 }

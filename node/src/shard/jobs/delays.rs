@@ -66,11 +66,7 @@ pub struct Abandonment {
 
 impl LeaderJob for Abandonment {
     async fn step(&mut self, shard: &Arc<Shard>) {
-        let max_age_ms = shard.dynamic.borrow().transaction_max_age.as_millis() as i64;
-        let oldest = shard.state().schedule.held().next();
-        let is_too_old =
-            |due: &Due| shard.env().unix_ms().saturating_sub(due.asked_from_ms()) >= max_age_ms;
-        if let Some(due) = oldest.map(|(due, _)| due).filter(is_too_old) {
+        if let Some(due) = first_too_old(shard) {
             let abandoned = shard.copy(move |store| store.abandonment(due), None).await;
             let had_failed = std::mem::replace(&mut self.has_failed, abandoned.is_err());
             match abandoned.map_err(Failure::from) {
@@ -83,6 +79,19 @@ impl LeaderJob for Abandonment {
         }
         sleep(Duration::from_millis(MAX_SLEEP_MS as u64)).await;
     }
+}
+
+/// The wall clock tells for how long its producers have been asked. The retention clock must agree that
+/// it is so old, or a wall clock that jumps ahead would end every open transaction.
+fn first_too_old(shard: &Shard) -> Option<Due> {
+    let max_age_ms = shard.dynamic.borrow().transaction_max_age.as_millis() as u64;
+    let asked_by_ms = shard.env().unix_ms().saturating_sub_unsigned(max_age_ms);
+    let stored_by_ms = shard.store.clock_ms().checked_sub(max_age_ms)?;
+    let state = shard.state();
+    let last_old_entry = state.retention.last_entry_at(stored_by_ms)?;
+    let held = state.schedule.held().map(|(due, _)| due);
+    held.take_while(|due| due.asked_from_ms() <= asked_by_ms)
+        .find(|due| due.first_place().entry <= last_old_entry)
 }
 
 pub struct Relocation;

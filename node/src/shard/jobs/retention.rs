@@ -34,15 +34,15 @@ impl LeaderJob for Retention {
     /// An entry that fails is decided anew in the next step, here or by the next leader.
     async fn step(&mut self, shard: &Arc<Shard>) {
         let mut settings = shard.dynamic.clone();
-        let (limits, auto_create) = {
+        let (limits, auto_create, transaction_max_age) = {
             let settings = settings.borrow_and_update();
-            (settings.retention, settings.auto_create)
+            (settings.retention, settings.auto_create, settings.transaction_max_age)
         };
         let state = shard.state().clone();
         if state.version() > Version::FIRST && state.topics.refuses_auto_create == auto_create {
             shard.commit_control(Kind::AutoCreate(auto_create)).await.ok();
         }
-        if tick_interval(&state, limits)
+        if tick_interval(&state, limits, transaction_max_age)
             .is_some_and(|interval| shard.store.since_tick() >= interval)
         {
             shard.commit_control(Kind::Tick(shard.store.clock_ms())).await.ok();
@@ -85,19 +85,28 @@ impl Retention {
 }
 
 /// The clock runs with no `max_age` too, so that one which is set later applies at once.
-fn tick_interval(state: &ShardState, limits: Limits) -> Option<Duration> {
+fn tick_interval(
+    state: &ShardState,
+    limits: Limits,
+    transaction_max_age: Duration,
+) -> Option<Duration> {
     let clock = &state.retention;
     let own = || state.topics.with_own_retention().filter(|topic| topic.first < topic.end);
     let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
     let is_needed = clock.holds_anything() || own().next().is_some() || awaits_a_deadline;
-    if !(is_needed || state.subscriptions.has_unsettled()) {
+    let held_for = (state.schedule.held_count() > 0).then_some(transaction_max_age);
+    if !(is_needed || state.subscriptions.has_unsettled() || held_for.is_some()) {
         return None;
     }
     let longest = if is_busy { BUSY_TICK } else { QUIET_TICK };
     let ages = own().filter_map(|topic| topic.settings.max_age_ms).map(Duration::from_millis);
-    Some(ages.chain(limits.max_age).fold(longest, |interval, age| interval.min(age / 10)))
+    Some(
+        ages.chain(limits.max_age)
+            .chain(held_for)
+            .fold(longest, |interval, age| interval.min(age / 10)),
+    )
 }
 
 /// A rescued log may lack the trim that its snapshot came from.

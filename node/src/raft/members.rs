@@ -57,8 +57,13 @@ pub enum MembershipChange {
 
 /// The one rule for who is a voter. A node whose promotion is only half done is not: until it is
 /// whole, the old voters need a majority of their own, so that node cannot stand in for any of them.
-fn voters(membership: &Membership) -> BTreeSet<u64> {
-    membership.get_joint_config().first().cloned().unwrap_or_default()
+/// The promotion is whole only once its second step is committed, since a crash can still undo that step.
+fn voters(latest: &Membership, committed: &Membership) -> BTreeSet<u64> {
+    let voters = latest.get_joint_config().first().cloned().unwrap_or_default();
+    match &committed.get_joint_config()[..] {
+        [old, _new] => &voters & old,
+        _ => voters,
+    }
 }
 
 impl Replica {
@@ -66,7 +71,7 @@ impl Replica {
         let metrics = self.raft.metrics();
         let metrics = metrics.borrow_watched();
         let membership = metrics.membership_config.membership();
-        let voters = voters(membership);
+        let voters = voters(membership, metrics.committed_membership_config.membership());
         let LeaderHint { latest, resigned, .. } = *self.hint.borrow();
         let is_deposed = resigned == Some(metrics.vote) || latest > Some(metrics.vote);
         let role = match metrics.state {
@@ -90,7 +95,7 @@ impl Replica {
     pub fn followers(&self) -> Vec<Follower> {
         let metrics = self.raft.metrics().borrow_watched().clone();
         let membership = metrics.membership_config.membership();
-        let voters = voters(membership);
+        let voters = voters(membership, metrics.committed_membership_config.membership());
         let max_silence = self.peers.timing().answer_lifetime;
         let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
         let follower = |(id, matched): (&u64, &Option<LogId>)| {
@@ -154,12 +159,16 @@ mod tests {
 
     #[test]
     fn a_node_becomes_a_voter_only_when_the_old_voters_are_no_longer_needed() {
-        let voters_of = |sets: &[&[u64]]| {
+        let membership = |sets: &[&[u64]]| {
             let sets = sets.iter().map(|set| set.iter().copied().collect()).collect();
-            Vec::from_iter(voters(&Membership::new_with_defaults(sets, 1..=4)))
+            Membership::new_with_defaults(sets, 1..=4)
         };
-        assert_eq!(voters_of(&[&[1, 3], &[1, 2, 3]]), [1, 3]);
-        assert_eq!(voters_of(&[&[1, 2, 3], &[1, 2, 4]]), [1, 2, 3]);
-        assert_eq!(voters_of(&[&[1, 2, 4]]), [1, 2, 4]);
+        let (old, new) = (membership(&[&[1, 2, 3]]), membership(&[&[1, 2, 4]]));
+        let joint = membership(&[&[1, 2, 3], &[1, 2, 4]]);
+        let voters_of = |latest, committed| Vec::from_iter(voters(latest, committed));
+        assert_eq!(voters_of(&joint, &old), [1, 2, 3]);
+        assert_eq!(voters_of(&joint, &joint), [1, 2, 3]);
+        assert_eq!(voters_of(&new, &joint), [1, 2]);
+        assert_eq!(voters_of(&new, &new), [1, 2, 4]);
     }
 }

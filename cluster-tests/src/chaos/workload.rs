@@ -10,7 +10,7 @@ use raftlog_proto::v1::{AppendRequest, Consistency, ReadRequest, Record, StoredR
 use raftlog_proto::{Failure, Outcome, Reason};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
 use super::applications::Applications;
@@ -48,8 +48,32 @@ impl Default for Load {
 pub struct Workload {
     pub clients: Arc<Clients>,
     applications: Applications,
-    writers: JoinSet<()>,
+    writers: Writers,
     readers: JoinSet<()>,
+}
+
+/// The clients that end by themselves when the run does.
+#[derive(Default)]
+struct Writers {
+    tasks: JoinSet<()>,
+    names: Vec<(&'static str, AbortHandle)>,
+}
+
+impl Writers {
+    fn spawn(&mut self, name: &'static str, client: impl Future<Output = ()> + Send + 'static) {
+        self.names.push((name, self.tasks.spawn(client)));
+    }
+
+    /// Those that are still running then are ended, and named.
+    async fn unfinished_after(mut self, patience: Duration) -> Vec<&'static str> {
+        let join_all = async {
+            while let Some(joined) = self.tasks.join_next().await {
+                joined.unwrap();
+            }
+        };
+        _ = timeout(patience, join_all).await;
+        self.names.iter().filter(|(_, task)| !task.is_finished()).map(|it| it.0).collect()
+    }
 }
 
 /// What all clients share. The nemesis also uses it, for calls that it must time itself.
@@ -84,9 +108,10 @@ impl Workload {
         let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 56);
         // Faults may follow one another for the whole run.
         let client = || connect().with_timeout(Duration::from_secs(3600));
-        let (mut writers, mut readers) = (JoinSet::new(), JoinSet::new());
+        let (mut writers, mut readers) = (Writers::default(), JoinSet::new());
         for number in 1..=2 {
-            writers.spawn(clients.clone().append_once_each(rng(number)));
+            writers
+                .spawn("a producer without retries", clients.clone().append_once_each(rng(number)));
             readers.spawn(clients.clone().read(rng(number + 4)));
         }
         let (history, pace) = (clients.history.clone(), clients.pace.clone());
@@ -96,31 +121,47 @@ impl Workload {
         }
 
         for number in 3..=4 {
-            writers.spawn(clients.clone().append_until_acknowledged(rng(number)));
+            writers.spawn(
+                "a producer with retries",
+                clients.clone().append_until_acknowledged(rng(number)),
+            );
         }
-        writers.spawn(clients.clone().produce(client(), rng(7)));
+        writers.spawn("the crate's producer", clients.clone().produce(client(), rng(7)));
         readers.spawn(clients.clone().consume(client()));
         readers.spawn(clients.clone().find(client(), rng(12)));
         for number in 8..=9 {
             let racer = Applications { client: client(), ..applications.clone() };
-            writers.spawn(clients.clone().must_succeed(racer.fence(rng(number))));
+            writers.spawn(
+                "a conditional writer",
+                clients.clone().must_succeed(racer.fence(rng(number))),
+            );
         }
-        writers.spawn(clients.clone().must_succeed(applications.clone().commit(rng(10))));
-        writers.spawn(clients.clone().must_succeed(applications.clone().schedule(rng(11))));
+        writers
+            .spawn("a group", clients.clone().must_succeed(applications.clone().commit(rng(10))));
+        writers.spawn(
+            "a producer of delays",
+            clients.clone().must_succeed(applications.clone().schedule(rng(11))),
+        );
         readers.spawn(clients.clone().must_succeed(applications.clone().watch_deliveries()));
         for number in 0..2 {
             let shared = Applications { client: client(), ..applications.clone() };
             let life = Lifecycle { shared, number, rng: rng(13 + number as u64) };
-            writers.spawn(clients.clone().must_succeed(life.run()));
+            writers.spawn("a managed topic's client", clients.clone().must_succeed(life.run()));
         }
         let workers = || Workers {
             shared: Applications { client: client(), ..applications.clone() },
             began: clients.began,
         };
-        writers.spawn(clients.clone().must_succeed(workers().produce(rng(15))));
-        writers.spawn(clients.clone().must_succeed(workers().work_beside_retention(rng(16))));
+        writers.spawn(
+            "the producer of jobs",
+            clients.clone().must_succeed(workers().produce(rng(15))),
+        );
+        writers.spawn(
+            "the crate's worker",
+            clients.clone().must_succeed(workers().work_beside_retention(rng(16))),
+        );
         for number in 17..=19 {
-            writers.spawn(clients.clone().must_succeed(workers().work(rng(number))));
+            writers.spawn("a worker", clients.clone().must_succeed(workers().work(rng(number))));
         }
         Self { clients, applications, writers, readers }
     }
@@ -129,9 +170,9 @@ impl Workload {
         if !self.clients.load.may_lose_records {
             let client = KafkaClient { clients: self.clients.clone(), dial };
             let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 48);
-            self.writers.spawn(client.clone().produce(rng(1)));
-            self.writers.spawn(client.clone().produce(rng(2)));
-            self.writers.spawn(client.commit(rng(3)));
+            self.writers.spawn("a Kafka producer", client.clone().produce(rng(1)));
+            self.writers.spawn("a Kafka producer", client.clone().produce(rng(2)));
+            self.writers.spawn("a Kafka group member", client.commit(rng(3)));
         }
         self
     }
@@ -143,7 +184,8 @@ impl Workload {
                 nodes,
                 rng: StdRng::seed_from_u64(seed ^ 1 << 40),
             };
-            self.writers.spawn(self.clients.clone().must_succeed(producer.run()));
+            self.writers
+                .spawn("the RocketMQ producer", self.clients.clone().must_succeed(producer.run()));
         }
         self
     }
@@ -151,8 +193,8 @@ impl Workload {
     /// Lets the producers finish what they have begun. Call it once the faults have ended.
     pub async fn finish(mut self) -> History {
         self.clients.pace.stop();
-        if timeout(PATIENCE, self.writers.join_all()).await.is_err() {
-            self.clients.complain("a producer was never acknowledged");
+        for name in self.writers.unfinished_after(PATIENCE).await {
+            self.clients.complain(format!("{name} never finished"));
         }
         let concluded = self.clients.clone().must_succeed(self.applications.conclude());
         if !self.clients.load.may_lose_records && timeout(PATIENCE, concluded).await.is_err() {

@@ -89,7 +89,7 @@ impl Repairer {
         let lacking = Lacking {
             index: from,
             anchor: anchor.index,
-            committed: storage.log.committed(),
+            committed: lasting_commit(storage),
             raft_runs: self.raft_runs.load(Ordering::Relaxed),
         };
         let why_it_is_not_needed = match decide(lacking, answers) {
@@ -133,6 +133,11 @@ impl Repairer {
     }
 }
 
+/// The last entry that the cluster cannot have replaced. In the async mode, a majority can lose any.
+pub(super) fn lasting_commit(storage: &Storage) -> Option<LogIndex> {
+    storage.log.committed().filter(|_| !storage.flush_mode.has_been_async())
+}
+
 enum Answer {
     Entries(Vec<Entry>),
     Expired(Bytes, Version),
@@ -164,6 +169,9 @@ fn truncate(storage: &Storage, lacking: Lacking) -> Result<(), Error> {
     let from = earlier.unwrap_or(lacking.index);
     if from != lacking.anchor {
         storage.identity.renew(&storage.env)?;
+    }
+    if storage.flush_mode.has_been_async() {
+        storage.log.forget_committed();
     }
     storage.log.truncate(from)
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use raftlog_core::{DataDir, EntryId, Flush};
 
-use super::fetch::{Answers, Lacking, Verdict, decide};
+use super::fetch::{Answers, Lacking, Verdict, decide, lasting_commit};
 use super::*;
 use crate::types::version::Version;
 
@@ -65,6 +65,19 @@ async fn node_that_has_committed(committed: u64) -> Arc<Repairer> {
     storage.log.append(entries.collect(), Flush::Now, Box::new(())).unwrap();
     storage.log.set_committed(LogIndex(committed));
     Repairer::new(storage, Peers::for_test())
+}
+
+#[tokio::test]
+async fn after_the_async_mode_even_a_committed_entry_may_have_been_replaced() {
+    let storage = node_that_has_committed(3).await.storage.clone();
+    let verdict = |answers| {
+        let (index, committed) = (LogIndex(2), lasting_commit(&storage));
+        decide(Lacking { index, anchor: index, committed, raft_runs: false }, answers)
+    };
+    assert_eq!(verdict(nobody_has_it()), Verdict::NoCopy);
+    storage.record_async().await.unwrap();
+    assert!(matches!(verdict(nobody_has_it()), Verdict::WaitFor(_)));
+    assert_eq!(verdict(superseded()), Verdict::Truncate);
 }
 
 #[tokio::test]

@@ -189,7 +189,7 @@ impl RaftStateMachine<Types> for StateMachine {
         Ok(())
     }
 
-    /// openraft insists on a snapshot only when it has purged up to the last applied entry.
+    /// openraft insists on a snapshot only at a start, if the log is purged and there has never been one.
     /// Otherwise it is told of the one that retention has stored.
     async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<SnapshotBuilder> {
         let capture = force.then(|| self.capture());

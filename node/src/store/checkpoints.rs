@@ -7,7 +7,9 @@
 //! checkpoint is written only after its entry is flushed, and is checked against the log again
 //! before it is used.
 
-use anyhow::{Context, Result, bail};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{
@@ -30,6 +32,8 @@ const NEWEST_KEPT: usize = 2;
 pub struct Checkpoints {
     root: DataDir,
     dir: DataDir,
+    /// The snapshot's file has been loaded or stored.
+    has_snapshot: AtomicBool,
 }
 
 /// Where a start resumes.
@@ -90,7 +94,7 @@ pub fn inspect_checkpoints(root: &DataDir) -> Result<Vec<Result<()>>> {
 
 impl Checkpoints {
     pub fn open(root: &DataDir) -> Result<Self> {
-        Ok(Self { root: root.clone(), dir: root.child(DIR)? })
+        Ok(Self { root: root.clone(), dir: root.child(DIR)?, has_snapshot: AtomicBool::new(false) })
     }
 
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
@@ -190,9 +194,20 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// The snapshot, still encoded.
+    /// The snapshot, still encoded. `None` only if there has never been one.
+    ///
+    /// A deleted file is an error. Told that there is no snapshot, openraft would have one built from
+    /// the latest state, and the log would lose all the records before that.
     pub fn snapshot(&self) -> Result<Option<Bytes>> {
-        self.root.load(SNAPSHOT, FORMAT).context("cannot read the snapshot")
+        let is_expected = self.has_snapshot.load(Ordering::Acquire);
+        if is_expected {
+            self.require_snapshot()?;
+        }
+        let snapshot = self.root.load(SNAPSHOT, FORMAT).context("cannot read the snapshot")?;
+        let path = self.root.path(SNAPSHOT);
+        ensure!(snapshot.is_some() || !is_expected, "{} has just been deleted", path.display());
+        self.has_snapshot.fetch_or(snapshot.is_some(), Ordering::Release);
+        Ok(snapshot)
     }
 
     /// Fails if the snapshot's file has been deleted.
@@ -201,7 +216,9 @@ impl Checkpoints {
     }
 
     pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
-        Ok(self.root.store(SNAPSHOT, FORMAT, encoded)?)
+        self.root.store(SNAPSHOT, FORMAT, encoded)?;
+        self.has_snapshot.store(true, Ordering::Release);
+        Ok(())
     }
 
     /// Keeps another node's snapshot for the next opening.
@@ -225,6 +242,23 @@ fn prepare_for_snapshot(log: &CommitLog, last: EntryId) -> raftlog_core::Result<
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_snapshot_that_is_deleted_is_not_taken_for_none() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = DataDir::open(dir.path()).unwrap();
+        let (writer, reader) =
+            (Checkpoints::open(&root).unwrap(), Checkpoints::open(&root).unwrap());
+        assert_eq!(writer.snapshot().unwrap(), None);
+        writer.store_snapshot(b"state").unwrap();
+        assert_eq!(reader.snapshot().unwrap().unwrap(), "state");
+
+        std::fs::remove_file(root.path(SNAPSHOT)).unwrap();
+        for checkpoints in [writer, reader] {
+            let error = checkpoints.snapshot().unwrap_err().to_string();
+            assert!(error.contains("snapshot is missing"), "{error}");
+        }
+    }
 
     #[test]
     fn thinning_keeps_the_oldest_the_two_newest_and_one_for_each_stretch_of_log() {

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use bytes::Bytes;
 use raftlog_core::LogIndex;
 use tokio::time::sleep;
 
 use super::delays::append_again;
-use super::{LeaderJob, mend};
+use super::{LeaderJob, is_the_only_voter, mend};
 use crate::env::Instant;
 use crate::shard::hiding::CopyPermit;
 use crate::shard::{Class, Shard};
@@ -269,13 +270,23 @@ async fn commit_move(shard: &Arc<Shard>, permit: &CopyPermit, class: Class, body
 }
 
 /// A leader has all that was committed. So it lacks moves only if `recover` made it a cluster of one
-/// while it was catching up, and that command has named the offsets.
+/// while it was catching up, and that command has named the offsets. Beside other voters, the fault
+/// is this node's alone, and must not cost them their copies.
 async fn give_up_on_what_is_lost(shard: &Arc<Shard>) {
     let Some(permit) = shard.permit_to_copy().await else { return };
     let lost = shard.state().live_start()..shard.store.log_start();
-    if !lost.is_empty()
-        && commit_move(shard, &permit, Class::Control, MoveWriter::loss_of(lost.clone())).await
-    {
+    if lost.is_empty() {
+        return;
+    }
+    if !is_the_only_voter(shard) {
+        return shard.storage.exit.fail(anyhow!(
+            "the snapshot hides entries {} to {}, which are still needed. If a majority of the \
+             nodes is whole, move this data folder aside and start again",
+            lost.start,
+            lost.end
+        ));
+    }
+    if commit_move(shard, &permit, Class::Control, MoveWriter::loss_of(lost.clone())).await {
         tracing::error!(start = %lost.start, end = %lost.end, "no member has these entries, so what lived in them is lost");
     }
 }

@@ -42,6 +42,11 @@ fn start(shard: &Arc<Shard>, mut job: impl LeaderJob) {
     });
 }
 
+/// Only such a leader may declare that records are lost, since no other node can have them.
+fn is_the_only_voter(shard: &Shard) -> bool {
+    shard.followers().iter().all(|follower| !follower.is_voter)
+}
+
 /// Has what a job could not read repaired, and waits for that. No job can go on without it.
 async fn mend(shard: &Shard, unreadable: Unreadable) {
     match unreadable {

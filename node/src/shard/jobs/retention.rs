@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use prost::Message;
 
-use super::{LeaderJob, mend};
+use super::{LeaderJob, is_the_only_voter, mend};
 use crate::config::Retention as Limits;
 use crate::env::Instant;
 use crate::shard::Shard;
@@ -49,7 +49,7 @@ impl LeaderJob for Retention {
         }
         let mut took = Duration::ZERO;
         if !shard.store.is_complete() {
-            if state.version() == Version::FIRST {
+            if state.version() == Version::FIRST && is_the_only_voter(shard) {
                 trim_to_the_snapshot(shard).await;
             }
         } else if limits != Limits::default() || state.topics.with_own_retention().next().is_some()

@@ -72,6 +72,9 @@ impl Storage {
         let (opening_env, opening_dir) = (env.clone(), dir.clone());
         let open = move || {
             let (env, dir) = (opening_env, opening_dir);
+            // The last process may have been killed between a rename and its sync. A power cut must not
+            // take back a snapshot once the log has been purged up to it.
+            dir.sync()?;
             let log = CommitLog::open(&dir, options)?;
             health.set_free_bytes(dir.free_bytes()?);
             let checkpoints = Checkpoints::open(&dir)?;
@@ -215,6 +218,29 @@ mod tests {
         finish.send(()).unwrap();
         storage.env.shut_down().await;
         assert!(matches!(storage.exit.raised().await, Exit::Fatal(_)));
+    }
+
+    #[cfg(feature = "unstable-simulation")]
+    #[tokio::test]
+    async fn what_an_opening_finds_survives_a_power_cut() {
+        use raftlog_core::simulation::{Call, SimulatedDisk};
+
+        let (disk, path) = (SimulatedDisk::default(), "/data".as_ref());
+        let dir = disk.open_data_dir(path).unwrap();
+        Storage::for_test(&dir).await.log.abort();
+        disk.intercept(|call, _| match call {
+            Call::SyncDir => Err(std::io::Error::other("killed")),
+            _ => Ok(()),
+        });
+        Checkpoints::open(&dir).unwrap().store_snapshot(b"state").unwrap_err();
+        disk.intercept(|_, _| Ok(()));
+
+        let storage = Storage::for_test(&dir).await;
+        assert!(storage.checkpoints.snapshot().unwrap().is_some());
+        for _ in 0..32 {
+            let dir = disk.after_power_cut(&mut rand::rng()).open_data_dir(path).unwrap();
+            assert!(Checkpoints::open(&dir).unwrap().snapshot().unwrap().is_some());
+        }
     }
 
     #[tokio::test]

@@ -199,16 +199,37 @@ pub(super) async fn append_again(
 
 /// Blocks.
 fn read_bodies(store: &Store, batches: Vec<Due>, class: Class) -> Result<Vec<Bytes>, Unreadable> {
-    let body_of = if class == Class::Delivery { delivery_body } else { relocation_body };
     let mut bodies = Vec::new();
     for due in batches {
         match store.delayed(due)? {
             Delayed::Gone => {}
             Delayed::Void => bodies.push(control_body(Kind::Cancel([due].into_iter().collect()))),
             Delayed::Pending { request, .. } => {
-                bodies.push(body_of(&request, due.id, store.storage.env.unix_ms()));
+                bodies.push(body_of(class, &request, due, store.storage.env.unix_ms()));
             }
         }
     }
     Ok(bodies)
+}
+
+fn body_of(class: Class, request: &[u8], due: Due, now_ms: i64) -> Bytes {
+    if class == Class::Delivery {
+        // The wall clock may have been set back since it found the batch due.
+        delivery_body(request, due.id, now_ms.max(due.at_ms))
+    } else {
+        relocation_body(request, due.id, now_ms)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delivery_is_never_stamped_before_its_time() {
+        let delivered_at =
+            |now_ms| body_of(Class::Delivery, b"", Due { at_ms: 500, id: 1 }, now_ms);
+        assert_eq!(delivered_at(499), delivery_body(b"", 1, 500));
+        assert_eq!(delivered_at(501), delivery_body(b"", 1, 501));
+    }
 }

@@ -28,6 +28,8 @@ const BUDGET_BYTES: usize = 64 << 20;
 /// A page of up to this size needs no share of the budget.
 const SMALL_PAGE_BYTES: usize = 8 << 10;
 const RECLAIM_INTERVAL: Duration = Duration::from_millis(500);
+/// A page of many small batches could otherwise take a slow disk longer than any client waits.
+const MAX_PAGE_TIME: Duration = Duration::from_secs(1);
 const LARGE_RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How a front end puts pages on its wire.
@@ -201,6 +203,7 @@ impl Broker {
         let turn = self.turns.long(resource).await;
 
         let (mut builder, permit) = begin(reserved);
+        builder.end_at(Instant::now() + MAX_PAGE_TIME);
         let is_throttled = may_throttle && self.is_throttle_in_force(shard);
         let abandoned = CancellationToken::new();
         let _cancelled_if_the_caller_goes = abandoned.clone().drop_guard();

@@ -11,6 +11,7 @@ use super::*;
 use crate::config::Config;
 use crate::state::Applied;
 use crate::state::command::EntryBuffer;
+use crate::store::reader::{Limits, Query};
 use crate::types::exit::Exit;
 use crate::types::version::Version;
 
@@ -59,6 +60,30 @@ async fn a_reopened_shard_has_every_committed_record() {
         assert_eq!(shard.topic("t").unwrap().end, Offset(records));
         end_for_reopening(&shard).await;
     }
+}
+
+#[tokio::test]
+async fn a_page_that_is_late_ends_after_its_first_batch() {
+    let shard = leading(&DataDir::in_memory()).await;
+    for _ in 0..3 {
+        commit(&shard, Class::Append, one_record()).await.unwrap();
+    }
+    let page_within = |time, tags: &[&str]| {
+        let mut builder = shard.begin_page(Scan {
+            topic: shard.topic("t").unwrap(),
+            from: Offset(0),
+            query: Query::Tagged(Arc::new(tags.iter().map(|it| it.to_string()).collect())),
+            limits: Limits::new(0, 0),
+            size_of: |record| record.encoded.len(),
+        });
+        builder.end_at(crate::env::Instant::now() + time);
+        assert!(builder.fill_from_disk(Default::default()).is_ok());
+        let page = builder.finish();
+        (page.records.len(), page.next)
+    };
+    assert_eq!(page_within(Duration::from_secs(3600), &[]), (3, Offset(3)));
+    assert_eq!(page_within(Duration::ZERO, &[]), (1, Offset(1)));
+    assert_eq!(page_within(Duration::ZERO, &["absent"]), (0, Offset(1)));
 }
 
 #[tokio::test]

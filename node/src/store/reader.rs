@@ -15,6 +15,7 @@ use super::Store;
 use super::locate::{
     BATCHES_PER_LOOKUP, EntryReader, Unreadable, is_erased, parse_record, records_in,
 };
+use crate::env::Instant;
 use crate::state::Topic;
 use crate::state::erasures::Erased;
 use crate::types::size::Size;
@@ -118,6 +119,7 @@ pub struct PageBuilder {
     /// Counted apart, because look-ups are never throttled.
     keyed_bytes: usize,
     abandoned: Option<CancellationToken>,
+    deadline: Option<Instant>,
     records: Vec<StoredRecord>,
     bytes: usize,
     erased: Erased,
@@ -140,6 +142,7 @@ impl PageBuilder {
             scanned_bytes: 0,
             keyed_bytes: 0,
             abandoned: None,
+            deadline: None,
             records: Vec::new(),
             bytes: 0,
             erased,
@@ -155,6 +158,11 @@ impl PageBuilder {
     /// The size of the records so far.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// From then on, the page ends as soon as it has got anywhere.
+    pub fn end_at(&mut self, deadline: Instant) {
+        self.deadline = Some(deadline);
     }
 
     /// Takes what the caches hold, if that is quickly done. Never blocks.
@@ -203,9 +211,11 @@ impl PageBuilder {
                 self.cursor = self.cursor.max(batch.first).min(self.topic.end);
                 // Programs of the first release take an empty page of all records for the end.
                 let may_end = !(tags.is_empty() && self.records.is_empty());
+                let has_done_enough = self.scanned_bytes > MAX_SCANNED_BYTES.get()
+                    || (self.scanned_bytes > 0 && self.is_late());
                 if self.is_full()
                     || self.cursor == self.topic.end
-                    || (may_end && self.scanned_bytes > MAX_SCANNED_BYTES.get())
+                    || (may_end && has_done_enough)
                     || self.is_abandoned()
                 {
                     return Ok(Filled::Complete);
@@ -256,8 +266,9 @@ impl PageBuilder {
             for offset in candidates {
                 if held.as_ref().is_none_or(|(held, _)| offset < held.batch.first) {
                     // An empty page would mean that there are no more.
-                    let has_done_enough =
-                        self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES && !self.records.is_empty();
+                    let has_done_enough = (self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES
+                        || self.is_late())
+                        && !self.records.is_empty();
                     if has_done_enough || self.is_abandoned() {
                         return Ok(());
                     }
@@ -308,6 +319,10 @@ impl PageBuilder {
 
     fn is_abandoned(&self) -> bool {
         self.abandoned.as_ref().is_some_and(CancellationToken::is_cancelled)
+    }
+
+    fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
     fn is_full(&self) -> bool {

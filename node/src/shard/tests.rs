@@ -13,7 +13,8 @@ use crate::state::Applied;
 use crate::state::command::EntryBuffer;
 use crate::store::reader::{Limits, Query};
 use crate::types::exit::Exit;
-use crate::types::version::Version;
+use crate::types::pb::stored::Checkpoint;
+use crate::types::version::{SharedVersion, Version};
 
 async fn leading(dir: &DataDir) -> Arc<Shard> {
     let config = Config::default();
@@ -84,6 +85,17 @@ async fn a_page_that_is_late_ends_after_its_first_batch() {
     assert_eq!(page_within(Duration::from_secs(3600), &[]), (3, Offset(3)));
     assert_eq!(page_within(Duration::ZERO, &[]), (1, Offset(1)));
     assert_eq!(page_within(Duration::ZERO, &["absent"]), (0, Offset(1)));
+}
+
+#[tokio::test]
+async fn no_key_is_looked_up_while_some_records_are_still_to_come() {
+    let storage = Storage::for_test(&DataDir::in_memory()).await;
+    let (store, _) = Store::open(storage, SharedVersion::default()).unwrap();
+    let look_up = || store.locate_key(raftlog_core::TopicId(0), b"key", Offset(9), 1);
+    assert!(look_up().is_ok());
+    let snapshot = Checkpoint { last: Some(Default::default()), ..Checkpoint::default() };
+    store.install_snapshot(&snapshot.encode_to_vec()).unwrap();
+    assert!(matches!(look_up(), Err(Unreadable::NotHere)));
 }
 
 #[tokio::test]

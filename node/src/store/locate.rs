@@ -90,7 +90,30 @@ impl Store {
         }
     }
 
-    /// The same, if that takes only the heap and the batch has not been moved.
+    /// Offsets below `before` whose records may have the key, newest first. Blocks.
+    ///
+    /// A node that has just installed a snapshot refuses, since any of the key's records may be in a
+    /// move that is still to come.
+    pub fn locate_key(
+        &self,
+        topic: TopicId,
+        key: &[u8],
+        before: Offset,
+        limit: usize,
+    ) -> Result<Vec<Offset>, Unreadable> {
+        loop {
+            let log_start = self.log_start();
+            if self.state().live_start() < log_start {
+                return Err(Unreadable::NotHere);
+            }
+            let found = self.index.find_key_anywhere(topic, key, before, limit);
+            if self.log_start() == log_start {
+                return found.map_err(Unreadable::Index);
+            }
+        }
+    }
+
+    /// As [`Store::locate`], if that takes only the heap and the batch has not been moved.
     pub fn locate_cached(
         &self,
         topic: TopicId,

@@ -257,11 +257,9 @@ impl PageBuilder {
         let mut held: Option<HeldBatch> = None;
         while !self.is_full() {
             let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
-            let candidates = self.store.index.find_key_anywhere(id, key, self.cursor, limit);
-            let candidates = candidates.map_err(Unreadable::Index)?;
+            let candidates = self.store.locate_key(id, key, self.cursor, limit)?;
             if candidates.is_empty() {
-                // Older ones may be in moves that are still to come.
-                return self.store.is_complete().then_some(()).ok_or(Unreadable::NotHere);
+                return Ok(());
             }
             for offset in candidates {
                 if held.as_ref().is_none_or(|(held, _)| offset < held.batch.first) {

@@ -32,6 +32,8 @@ const RECOVERS_WITHIN: Duration = Duration::from_secs(60);
 const MAX_LINGERING: Duration = Duration::from_secs(5);
 /// After a failed write or sync.
 const EXITS_WITHIN: Duration = Duration::from_secs(5);
+/// Each page of the last reads has a limit of its own. With tiny pages, there are thousands.
+const CONCLUDES_WITHIN: Duration = Duration::from_secs(600);
 const MAX_ROUNDS: u32 = 12;
 
 /// It must be called once in a process, on a thread that has not read a clock or drawn a number.
@@ -242,7 +244,7 @@ impl Run<'_> {
             chaos::take_replicas(&nodes, &mut history).await?;
             Ok::<_, Error>(history)
         });
-        self.nemesis.run_until(2 * RECOVERS_WITHIN, |_| history.is_finished())?;
+        self.nemesis.run_until(CONCLUDES_WITHIN, |_| history.is_finished())?;
         let history = history.now_or_never().ok_or("a node never served its records")?.unwrap();
         let mut history = history.map_err(|error| format!("the last reads failed: {error}"))?;
         self.check_states_are_equal()?;

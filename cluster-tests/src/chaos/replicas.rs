@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use raftlog_client::{Client, Consistency, Error, Start};
+use tokio::time::timeout;
 
 use super::history::{Append, Fate, History, Value};
 use super::workload::{TOPIC, values};
-use crate::grpc;
+use crate::{PATIENCE, grpc};
 
 /// Each client in `nodes` knows just one node.
 pub async fn take_replicas(nodes: &[Client], history: &mut History) -> Result<(), Error> {
@@ -21,7 +22,12 @@ pub async fn take_replicas(nodes: &[Client], history: &mut History) -> Result<()
             node.clone().with_consistency(Consistency::Local).consumer(TOPIC, Start::Oldest);
         let mut records = Vec::new();
         while records.last().map_or(first, |(offset, _)| offset + 1) < end {
-            records.extend(values(&consumer.next_page().await?));
+            let Ok(page) = timeout(PATIENCE, consumer.next_page()).await else {
+                let (name, last) = (history.replicas.len() + 1, records.last());
+                history.unrecovered.push(format!("n{name} served no record after {last:?}"));
+                break;
+            };
+            records.extend(values(&page?));
         }
         // A request that its client had given up on may arrive even later.
         records.retain(|(offset, _)| *offset < end);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use bytes::Bytes;
 use raftlog_core::{Entry, Error, LogIndex, SegmentReader};
@@ -13,6 +14,9 @@ use crate::types::exit::Exit;
 use crate::types::format::listed;
 use crate::types::pb::peer::{self, FetchRequest, FetchResponse};
 use crate::types::version::Version;
+
+/// After a power cut in the async mode, the others get this long to replace an entry that they lost.
+const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the other nodes said, when none of them had the entry.
 #[derive(Default)]
@@ -33,6 +37,9 @@ pub(super) struct Lacking {
     /// `index` itself, unless the entry's id is lost too.
     pub anchor: LogIndex,
     pub committed: Option<LogIndex>,
+    /// Then a majority may have lost the entry although it was committed.
+    pub has_been_async: bool,
+    pub since_opening: Duration,
     pub raft_runs: bool,
 }
 
@@ -40,7 +47,7 @@ pub(super) struct Lacking {
 pub(super) enum Verdict {
     /// The entry has expired, so this log need only begin where the other node's does.
     InstallSnapshot(Bytes, Version),
-    /// The anchor was never committed, and never can be.
+    /// The anchor was never committed, and never can be. Or else the async mode has lost it.
     Truncate,
     WaitFor(String),
     NoCopy,
@@ -48,8 +55,14 @@ pub(super) enum Verdict {
 
 pub(super) fn decide(lacking: Lacking, answers: Answers) -> Verdict {
     let is_anchor_committed = lacking.committed >= Some(lacking.anchor);
+    let may_be_lost = is_anchor_committed && lacking.has_been_async && !lacking.raft_runs;
     if let Some((snapshot, version)) = answers.snapshot {
         Verdict::InstallSnapshot(snapshot, version)
+    } else if may_be_lost && !answers.silent.is_empty() {
+        // The node that rules it out may itself be the one that holds lost entries.
+        Verdict::WaitFor(listed(&answers.silent))
+    } else if may_be_lost && answers.is_superseded {
+        Verdict::Truncate
     } else if answers.is_superseded {
         // A running Raft truncates the log by itself.
         if lacking.raft_runs || (lacking.anchor == lacking.index && is_anchor_committed) {
@@ -58,7 +71,9 @@ pub(super) fn decide(lacking: Lacking, answers: Answers) -> Verdict {
         Verdict::Truncate
     } else if !answers.silent.is_empty() {
         Verdict::WaitFor(listed(&answers.silent))
-    } else if answers.asked > 0 && !is_anchor_committed {
+    } else if answers.asked > 0
+        && (!is_anchor_committed || (may_be_lost && lacking.since_opening < REPLACEMENT_TIMEOUT))
+    {
         // The others have yet to commit something that rules the anchor out.
         Verdict::WaitFor("the next leader, which may replace it".to_owned())
     } else {
@@ -89,7 +104,9 @@ impl Repairer {
         let lacking = Lacking {
             index: from,
             anchor: anchor.index,
-            committed: lasting_commit(storage),
+            committed: storage.log.committed(),
+            has_been_async: storage.flush_mode.has_been_async(),
+            since_opening: self.opened_at.elapsed(),
             raft_runs: self.raft_runs.load(Ordering::Relaxed),
         };
         let why_it_is_not_needed = match decide(lacking, answers) {
@@ -131,11 +148,6 @@ impl Repairer {
         }
         Err(answers)
     }
-}
-
-/// The last entry that the cluster cannot have replaced. In the async mode, a majority can lose any.
-pub(super) fn lasting_commit(storage: &Storage) -> Option<LogIndex> {
-    storage.log.committed().filter(|_| !storage.flush_mode.has_been_async())
 }
 
 enum Answer {

@@ -29,6 +29,7 @@ use raftlog_core::{Entry, Error, LogIndex, Rewrite, SegmentReader};
 pub use scrub::scrub;
 pub use watch::watch_files;
 
+use crate::env::Instant;
 use crate::store::{Storage, Store};
 use crate::transport::Peers;
 use crate::types::exit::Exit;
@@ -60,6 +61,7 @@ pub struct Repairer {
     peers: Arc<Peers>,
     /// One repair at a time.
     turn: tokio::sync::Mutex<()>,
+    opened_at: Instant,
     raft_runs: AtomicBool,
     /// The first entry of each segment whose last repair failed.
     unrepaired: Mutex<BTreeSet<LogIndex>>,
@@ -73,6 +75,7 @@ impl Repairer {
             storage,
             peers,
             turn: tokio::sync::Mutex::default(),
+            opened_at: Instant::now(),
             raft_runs: AtomicBool::new(false),
             unrepaired: Mutex::default(),
             last_source: Mutex::default(),

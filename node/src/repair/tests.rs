@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use raftlog_core::{DataDir, EntryId, Flush};
 
-use super::fetch::{Answers, Lacking, Verdict, decide, lasting_commit};
+use super::fetch::{Answers, Lacking, Verdict, decide};
 use super::*;
 use crate::types::version::Version;
 
@@ -11,6 +11,8 @@ const COMMITTED: Lacking = Lacking {
     index: LogIndex(5),
     anchor: LogIndex(5),
     committed: Some(LogIndex(9)),
+    has_been_async: false,
+    since_opening: Duration::ZERO,
     raft_runs: false,
 };
 const UNCOMMITTED: Lacking = Lacking { committed: Some(LogIndex(4)), ..COMMITTED };
@@ -42,6 +44,23 @@ fn a_committed_entry_is_never_cut() {
 }
 
 #[test]
+fn what_the_async_mode_lost_is_cut_only_once_every_node_has_answered() {
+    let lacking = Lacking { has_been_async: true, ..COMMITTED };
+    assert_eq!(decide(lacking, superseded()), Verdict::Truncate);
+    let one_is_silent = Answers { silent: vec!["n2".into()], ..superseded() };
+    assert_eq!(decide(lacking, one_is_silent), Verdict::WaitFor("n2".into()));
+}
+
+#[test]
+fn only_a_starting_node_waits_for_a_lost_entry_to_be_replaced_and_not_for_ever() {
+    let starting = Lacking { has_been_async: true, ..COMMITTED };
+    assert!(matches!(decide(starting, nobody_has_it()), Verdict::WaitFor(_)));
+    let late = Lacking { since_opening: Duration::from_secs(30), ..starting };
+    assert_eq!(decide(late, nobody_has_it()), Verdict::NoCopy);
+    assert_eq!(decide(Lacking { raft_runs: true, ..starting }, nobody_has_it()), Verdict::NoCopy);
+}
+
+#[test]
 fn the_log_is_never_cut_under_a_running_raft() {
     let lacking = Lacking { raft_runs: true, ..UNCOMMITTED };
     assert!(matches!(decide(lacking, superseded()), Verdict::WaitFor(_)));
@@ -65,19 +84,6 @@ async fn node_that_has_committed(committed: u64) -> Arc<Repairer> {
     storage.log.append(entries.collect(), Flush::Now, Box::new(())).unwrap();
     storage.log.set_committed(LogIndex(committed));
     Repairer::new(storage, Peers::for_test())
-}
-
-#[tokio::test]
-async fn after_the_async_mode_even_a_committed_entry_may_have_been_replaced() {
-    let storage = node_that_has_committed(3).await.storage.clone();
-    let verdict = |answers| {
-        let (index, committed) = (LogIndex(2), lasting_commit(&storage));
-        decide(Lacking { index, anchor: index, committed, raft_runs: false }, answers)
-    };
-    assert_eq!(verdict(nobody_has_it()), Verdict::NoCopy);
-    storage.record_async().await.unwrap();
-    assert!(matches!(verdict(nobody_has_it()), Verdict::WaitFor(_)));
-    assert_eq!(verdict(superseded()), Verdict::Truncate);
 }
 
 #[tokio::test]

@@ -29,7 +29,7 @@ const BUDGET_BYTES: usize = 64 << 20;
 const SMALL_PAGE_BYTES: usize = 8 << 10;
 const RECLAIM_INTERVAL: Duration = Duration::from_millis(500);
 /// A page of many small batches could otherwise take a slow disk longer than any client waits.
-const MAX_PAGE_TIME: Duration = Duration::from_secs(1);
+pub(super) const MAX_PAGE_TIME: Duration = Duration::from_secs(1);
 const LARGE_RECORD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How a front end puts pages on its wire.

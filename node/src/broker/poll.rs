@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use raftlog_core::Offset;
 
-use super::fetch::LargeRecord;
+use super::fetch::{LargeRecord, MAX_PAGE_TIME};
 use super::{Broker, Catalog, PageFormat, Partition};
 use crate::auth::Caller;
 use crate::cluster::Shutdown;
@@ -119,8 +119,11 @@ impl Broker {
         let (last, first) = wanted.split_at(poll.turn % wanted.len().max(1));
         let mut round =
             Round { partitions: Vec::with_capacity(wanted.len()), charge: poll.meter.charge(0) };
-        let mut room = poll.max_bytes.min(MAX_BYTES);
+        let (mut room, began) = (poll.max_bytes.min(MAX_BYTES), Instant::now());
         for wanted in first.iter().chain(last) {
+            if began.elapsed() >= MAX_PAGE_TIME {
+                room = 0;
+            }
             let is_first_page = round.charge.bytes() == 0;
             let polled =
                 self.look_at::<F>(catalog, wanted, room.min(wanted.max_bytes), is_first_page).await;

@@ -166,6 +166,8 @@ mod tests {
         let (old, new) = (membership(&[&[1, 2, 3]]), membership(&[&[1, 2, 4]]));
         let joint = membership(&[&[1, 2, 3], &[1, 2, 4]]);
         let voters_of = |latest, committed| Vec::from_iter(voters(latest, committed));
+        let growing = membership(&[&[1, 3], &[1, 2, 3]]);
+        assert_eq!(voters_of(&growing, &growing), [1, 3]);
         assert_eq!(voters_of(&joint, &old), [1, 2, 3]);
         assert_eq!(voters_of(&joint, &joint), [1, 2, 3]);
         assert_eq!(voters_of(&new, &joint), [1, 2]);

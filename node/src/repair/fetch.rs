@@ -182,7 +182,7 @@ fn truncate(storage: &Storage, lacking: Lacking) -> Result<(), Error> {
     if from != lacking.anchor {
         storage.identity.renew(&storage.env)?;
     }
-    if storage.flush_mode.has_been_async() {
+    if lacking.has_been_async {
         storage.log.forget_committed();
     }
     storage.log.truncate(from)

@@ -103,7 +103,7 @@ impl Store {
     ) -> Result<Vec<Offset>, Unreadable> {
         loop {
             let log_start = self.log_start();
-            if self.state().live_start() < log_start {
+            if !self.is_complete() {
                 return Err(Unreadable::NotHere);
             }
             let found = self.index.find_key_anywhere(topic, key, before, limit);

@@ -7,7 +7,7 @@ use raftlog_client::{Client, Credentials, StoredRecord};
 use raftlog_proto::v1::{NodeStatus, Role};
 use tempfile::TempDir;
 
-use crate::{Finished, Node, PATIENCE, raftlog, run, wait_for, wait_until};
+use crate::{Finished, Node, PATIENCE, panics, raftlog, run, wait_for, wait_until};
 
 const ROCKETMQ_PORT_GAP: u16 = 8;
 const KAFKA_PORT_GAP: u16 = 9;
@@ -36,6 +36,7 @@ impl Builder {
 
     /// The cluster, with no node started.
     pub fn build(self) -> Cluster {
+        panics::remember();
         // A subnet and a port of its own, below the ports that the system hands out.
         let subnet = format!("127.{}.{}", rand::random_range(1..255), rand::random::<u8>());
         let (port, root) = (rand::random_range(10_000..20_000), tempfile::tempdir().unwrap());
@@ -257,6 +258,9 @@ impl Drop for Cluster {
                 node.name,
                 lines[lines.len().saturating_sub(60)..].join("\n")
             );
+        }
+        if std::thread::panicking() {
+            println!("--- the failure ---\n{}", panics::latest());
         }
     }
 }

@@ -15,6 +15,7 @@ pub mod kafka;
 pub mod load;
 pub mod namespace;
 mod node;
+mod panics;
 mod process;
 pub mod queue;
 mod relay;

@@ -155,15 +155,18 @@ impl Node {
             .await;
     }
 
+    /// Its row in the status that it gives itself.
+    pub async fn own_status(&self) -> Option<NodeStatus> {
+        self.client().status().await.ok()?.nodes.into_iter().find(|it| it.name == self.name)
+    }
+
     /// Waits until this node says that it votes, and has committed the entry that says so.
     pub async fn wait_until_it_votes(&self) {
-        let client = self.client();
-        let own_status =
-            async || client.status().await.ok()?.nodes.into_iter().find(|it| it.name == self.name);
+        let own_status = async || self.own_status().await;
         let votes = |status: &NodeStatus| matches!(status.role(), Role::Leader | Role::Follower);
         wait_until("it to vote", async || own_status().await.as_ref().is_some_and(votes)).await;
         // A read needs the leader to have confirmed this node's log.
-        client.topics().await.unwrap();
+        self.client().topics().await.unwrap();
         let written = wait_for("its status", async || own_status().await?.written_index).await;
         let has_committed = |status: NodeStatus| status.committed_index >= Some(written);
         wait_until("it to commit", async || own_status().await.is_some_and(has_committed)).await;

@@ -13,7 +13,7 @@ use rand::seq::IndexedRandom;
 use super::nemesis::Fault::{self, *};
 use super::nemesis::Nemesis;
 use crate::faults::{WornFile, flip};
-use crate::wait_until;
+use crate::{wait_for, wait_until};
 
 /// How soon a node must notice that its files are gone.
 const NOTICE_WITHIN: Duration = Duration::from_secs(10);
@@ -72,7 +72,7 @@ impl Nemesis<'_> {
         let victim = self.victims(fault).await[0];
         let (segment, position) = (self.rng.random::<f64>(), self.rng.random::<f64>());
         let node = &mut self.cluster.nodes[victim];
-        let mut damaged = None;
+        let (mut damaged, mut acknowledged_at_most) = (None, None);
         match fault {
             Wipe => node.wipe(),
             Rollback => {
@@ -82,6 +82,7 @@ impl Nemesis<'_> {
                 self.cluster.nodes[victim].start();
                 self.wait_until_it_has_flushed_more(victim).await;
                 self.cluster.nodes[victim].put_back(copy);
+                acknowledged_at_most = Some(self.end_of_the_leaders_log().await);
             }
             _ => {
                 node.stop().await;
@@ -105,8 +106,14 @@ impl Nemesis<'_> {
                 !path.exists() || node.count("repairs").await + node.count("reopens").await > 0
             };
             wait_until("the repair", is_healed).await;
-        } else if fault == Rollback {
-            node.wait_for_count("reopens", 1).await;
+        } else if let Some(index) = acknowledged_at_most {
+            // A leader that can tell sends it nothing until it has a new id. If the node is past all
+            // that it may have acknowledged, it got there by a snapshot or under another leader.
+            let is_whole = async || {
+                node.count("reopens").await > 0
+                    || node.own_status().await.is_some_and(|it| it.flushed_index > Some(index))
+            };
+            wait_until("the rolled-back node to rejoin or catch up", is_whole).await;
         }
         node.wait_until_it_votes().await;
         self.cluster.settle().await;
@@ -168,6 +175,13 @@ impl Nemesis<'_> {
             wait_until("it to serve", async || node.client().topics().await.is_ok()).await;
         }
         self.cluster.settle().await;
+    }
+
+    async fn end_of_the_leaders_log(&self) -> u64 {
+        wait_for("the leader's status", async || {
+            self.cluster.nodes[self.cluster.leader().await].own_status().await?.written_index
+        })
+        .await
     }
 
     async fn wait_until_it_has_flushed_more(&self, node: usize) {

@@ -81,7 +81,7 @@ impl Node {
         }))
     }
 
-    fn channel(&self) -> Authorised {
+    pub(crate) fn channel(&self) -> Authorised {
         let open = || self.connection.channel(self.endpoint.clone(), &self.address);
         InterceptedService::new(self.channel.get_or_init(open).clone(), self.bearer.clone())
     }

@@ -4,6 +4,7 @@
 //! takes only the batch that comes next, and answers a repeat with the offsets of the original.
 //! So after any failure it is safe to send everything unanswered again, to any node.
 
+mod append_stream;
 mod cluster_clock;
 mod outbox;
 mod sender;

@@ -1,12 +1,13 @@
 //! The bounded buffer between a producer's callers and its sender. It gathers records in batches.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::FutureExt;
 use futures_util::future::Shared;
 use parking_lot::Mutex;
 use raftlog_proto::limits;
-use tokio::sync::{Notify, Semaphore, SetOnce, oneshot};
+use tokio::sync::{AcquireError, Notify, Semaphore, SemaphorePermit, SetOnce, oneshot};
 
 use super::{Appended, Receipt};
 use crate::{Error, Record};
@@ -14,6 +15,8 @@ use crate::{Error, Record};
 const BUFFER_BYTES: usize = 16 << 20;
 /// A batch takes no more records past this size. Larger ones would only pipeline worse.
 const FULL_BATCH_BYTES: usize = 256 << 10;
+/// How much a caller queues for each unit of its task's cooperative budget.
+const BYTES_PER_WAIT: usize = 4 << 10;
 
 pub(super) type Answer = Shared<oneshot::Receiver<Result<Appended, Error>>>;
 
@@ -34,6 +37,8 @@ pub(super) struct Reply {
 pub(super) struct Outbox {
     state: Mutex<State>,
     room: Semaphore,
+    /// Ever, wrapping around.
+    reserved_bytes: AtomicUsize,
     changed: Notify,
     failure: SetOnce<Error>,
 }
@@ -49,7 +54,19 @@ struct State {
 impl Outbox {
     pub(super) fn new() -> Self {
         let (room, failure) = (Semaphore::new(BUFFER_BYTES), SetOnce::new());
-        Self { state: Mutex::default(), room, changed: Notify::new(), failure }
+        let (state, reserved_bytes, changed) = Default::default();
+        Self { state, room, reserved_bytes, changed, failure }
+    }
+
+    /// tokio makes a task yield after 128 waits, even if none had to wait. Were each record one,
+    /// a caller with short records would give way to the sender long before a batch is full.
+    async fn reserve(&self, bytes: usize) -> Result<SemaphorePermit<'_>, AcquireError> {
+        let before = self.reserved_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let is_turn_to_wait = before % BYTES_PER_WAIT + bytes >= BYTES_PER_WAIT;
+        if !is_turn_to_wait && let Ok(permit) = self.room.try_acquire_many(bytes as u32) {
+            return Ok(permit);
+        }
+        self.room.acquire_many(bytes as u32).await
     }
 
     /// Adds records of `bytes` encoded bytes, all to the same batch.
@@ -60,7 +77,7 @@ impl Outbox {
     ) -> Result<Receipt, Error> {
         let count = records.len();
         let buffer_bytes = bytes + count * size_of::<Record>();
-        let permit = self.room.acquire_many(buffer_bytes as u32).await;
+        let permit = self.reserve(buffer_bytes).await;
         let mut state = self.state.lock();
         if let Some(error) = self.failure.get() {
             return Err(error.clone());

@@ -13,6 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Streaming};
 
+use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
 use super::outbox::{Batch, Outbox, Reply};
 use super::{Appended, ProducerOptions, new_producer};
@@ -45,7 +46,7 @@ pub(super) struct Sender {
 }
 
 struct Sent {
-    request: AppendRequest,
+    request: Arc<AppendRequest>,
     reply: Reply,
     /// Its time runs from when the batch before it was answered.
     retry: Option<Retry>,
@@ -62,7 +63,7 @@ impl Sent {
 
 struct Connection {
     clock: ClusterClock,
-    requests: mpsc::Sender<AppendRequest>,
+    requests: mpsc::Sender<Arc<AppendRequest>>,
     answers: Streaming<AppendResponse>,
 }
 
@@ -131,8 +132,10 @@ impl Sender {
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
                 batch.attempts += 1;
-                let due = |delay| connection.clock.ms_after(batch.enqueued_at, delay);
-                batch.request.deliver_at_ms = self.options.delay.map(due);
+                if let Some(delay) = self.options.delay {
+                    let due = connection.clock.ms_after(batch.enqueued_at, delay);
+                    Arc::make_mut(&mut batch.request).deliver_at_ms = Some(due);
+                }
                 // The channel has room for all. If it is closed, the answers will say why.
                 connection.requests.try_send(batch.request.clone()).ok();
             }
@@ -175,8 +178,7 @@ impl Sender {
         }
         let retry = self.unanswered[0].retry(&self.client);
         let asked_at = Instant::now();
-        let mut log = node.log();
-        let opened = node.connection.wait_for(retry.attempt_deadline(), log.append_stream(call));
+        let opened = node.connection.wait_for(retry.attempt_deadline(), append_stream(node, call));
         let opened = opened.await.ok_or_else(|| node.silent())?;
         let headers = opened.as_ref().map(|opened| opened.metadata().clone()).unwrap_or_default();
         let answers = self.client.endpoints.accept(node, opened)?;
@@ -196,7 +198,7 @@ impl Sender {
             expected_offset.map(|it| it.saturating_add(records.len() as u64));
         let request =
             AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms: None };
-        let enqueued_at = Instant::now();
+        let (request, enqueued_at) = (Arc::new(request), Instant::now());
         self.unanswered.push_back(Sent { request, reply, retry: None, enqueued_at, attempts: 0 });
     }
 
@@ -219,7 +221,8 @@ impl Sender {
     fn start_afresh(&mut self) {
         self.producer = new_producer();
         for sent in &mut self.unanswered {
-            (sent.request.producer, sent.attempts) = (Some(self.producer.clone()), 0);
+            Arc::make_mut(&mut sent.request).producer = Some(self.producer.clone());
+            sent.attempts = 0;
             self.producer.sequence += sent.request.records.len() as u64;
         }
     }

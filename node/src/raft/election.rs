@@ -23,6 +23,7 @@ use futures_util::stream::FuturesUnordered;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
 use openraft::raft::{VoteRequest, VoteResponse};
+use tokio::io;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::convert::{id_from_core, member};
@@ -31,8 +32,9 @@ use super::{Leader, Replica};
 use crate::env::Instant;
 use crate::types::pb::peer;
 
-/// The delays before each look at the port. A dying process closes its sockets one by one.
-const PROBE_DELAYS_MS: [u64; 4] = [0, 5, 20, 100];
+/// How often the leader's port is tried, and for how long each connection is watched.
+const PROBES: usize = 4;
+const PROBE_LIFETIME: Duration = Duration::from_millis(50);
 /// Gives the others time to drop their leases too, and keeps them from standing together.
 const STAGGER: Duration = Duration::from_millis(8);
 const FAST_ATTEMPTS: usize = 5;
@@ -152,13 +154,20 @@ pub async fn stand_after_death(replica: Arc<Replica>) -> Result<(), Stopped> {
     }
 }
 
+/// A dying process closes its sockets one by one, so its port may take connections for a moment
+/// yet. Closing the port resets those, which tells when to try again.
 async fn refuses_connections(replica: &Replica, address: &str) -> bool {
-    for delay_ms in PROBE_DELAYS_MS {
-        sleep(Duration::from_millis(delay_ms)).await;
+    for _ in 0..PROBES {
         let limit = replica.peers.timing().round_trip;
         let connected = timeout(limit, replica.storage().env.connect(address, 2 * limit));
-        if let Ok(Err(error)) = connected.await {
-            return error.kind() == ErrorKind::ConnectionRefused;
+        match connected.await {
+            Ok(Ok(mut socket)) => {
+                timeout(PROBE_LIFETIME, io::copy(&mut socket, &mut io::sink())).await.ok();
+            }
+            Ok(Err(error)) if error.kind() != ErrorKind::ConnectionReset => {
+                return error.kind() == ErrorKind::ConnectionRefused;
+            }
+            _ => {}
         }
     }
     false

@@ -15,7 +15,7 @@ use super::frame::Position;
 use crate::WritePath;
 
 /// Flushes count as small below this mean size.
-const SMALL_BYTES: u32 = 64 << 10;
+const SMALL_BYTES: u32 = 128 << 10;
 /// A longer run is needed less often, but delays the flush that carries it for longer.
 const RUN_BYTES: u32 = 256 << 10;
 

@@ -13,6 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Broker;
+use crate::config::ColdReadRate;
 use crate::env::Instant;
 use crate::shard::Shard;
 
@@ -66,8 +67,11 @@ impl TokenBucket {
 impl Broker {
     /// `None` if readers are free now.
     fn sample_rate(&self, shard: &Shard) -> Option<RateSample> {
-        let bytes_per_second = self.node.dynamic().cold_read_rate?;
-        let disk = self.node.disk_health();
+        let (setting, disk) = (self.node.dynamic().cold_read_rate?, self.node.disk_health());
+        let bytes_per_second = match setting {
+            ColdReadRate::Auto => disk.spare_rate(),
+            ColdReadRate::BytesPerSecond(rate) => rate,
+        };
         // A slow disk finishes few flushes, and needs the readers out of its way the most.
         let is_busy = disk.has_flushed_within(BUSY_AFTER_FLUSH)
             || shard.log_progress().syncing_since.is_some();
@@ -90,6 +94,7 @@ impl Broker {
         let must_wait =
             |now: RateSample| now.at < began.at + MAX_WAIT && bucket.lock().settle(now) < needed;
         while self.sample_rate(shard).is_some_and(must_wait) {
+            self.node.disk_health().note_waiting_reader();
             tokio::time::sleep(POLL_INTERVAL).await;
             self.node.metrics().counters.read_pauses.inc_by(POLL_INTERVAL.as_secs_f64());
         }

@@ -103,8 +103,15 @@ pub struct DynamicConfig {
     pub erase_within: Duration,
     /// For how long producers are asked about a held batch.
     pub transaction_max_age: Duration,
-    /// In bytes a second. `None` if readers are not to make way for appends.
-    pub cold_read_rate: Option<u64>,
+    /// `None` if readers are not to make way for appends.
+    pub cold_read_rate: Option<ColdReadRate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ColdReadRate {
+    /// What the disk has to spare.
+    Auto,
+    BytesPerSecond(u64),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -174,7 +181,7 @@ impl Default for Config {
                 auto_create: true,
                 erase_within: Duration::from_secs(7 * 24 * 3600),
                 transaction_max_age: Duration::from_secs(12 * 3600),
-                cold_read_rate: Some(16 << 20),
+                cold_read_rate: Some(ColdReadRate::Auto),
             },
         }
     }
@@ -222,7 +229,7 @@ keys! {
     "storage.write_path" => write_path = one_of(WRITE_PATHS);
     "storage.keep_cached" => keep_cached_bytes = size;
     "storage.min_free" => min_free_bytes = size;
-    "storage.cold_read_rate" => dynamic.cold_read_rate = |text| or_none(text, rate);
+    "storage.cold_read_rate" => dynamic.cold_read_rate = |text| or_none(text, cold_read_rate);
     "scrub.rate" => scrub.bytes_per_second = rate;
     "scrub.interval" => scrub.interval = duration;
     "flush.mode" => dynamic.is_async = one_of(&[("sync", false), ("async", true)]);
@@ -267,6 +274,13 @@ fn rate(text: &str) -> Result<u64, String> {
     Some(bytes)
         .filter(|&bytes| bytes >= 1 << 10)
         .ok_or_else(|| "it must be at least 1KiB a second".to_owned())
+}
+
+fn cold_read_rate(text: &str) -> Result<ColdReadRate, String> {
+    if text.trim().eq_ignore_ascii_case("auto") {
+        return Ok(ColdReadRate::Auto);
+    }
+    rate(text).map(ColdReadRate::BytesPerSecond).map_err(|problem| problem + ", or auto or none")
 }
 
 /// A bare number is in bytes, and a slip must not delete the whole log.

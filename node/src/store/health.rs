@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use raftlog_core::{FlushReport, Progress};
 use raftlog_proto::v1::Disk;
 
+use super::headroom::Headroom;
 use crate::env::Instant;
 
 /// An average forgets at this pace. It is weighted by time and not by count, so
@@ -44,6 +45,7 @@ pub struct DiskHealth {
     writes: Average,
     flushes: Average,
     flushed_bytes: AtomicU64,
+    headroom: Mutex<Headroom>,
     /// `None` on a disk that has no size.
     free_bytes: Mutex<Option<u64>>,
 }
@@ -55,6 +57,7 @@ impl DiskHealth {
             writes: Average::default(),
             flushes: Average::default(),
             flushed_bytes: AtomicU64::new(0),
+            headroom: Mutex::default(),
             free_bytes: Mutex::new(None),
         }
     }
@@ -64,7 +67,9 @@ impl DiskHealth {
     }
 
     pub(super) fn add_flush(&self, report: &FlushReport) {
-        self.flushes.add(Instant::now(), report.took);
+        let now = Instant::now();
+        self.flushes.add(now, report.took);
+        self.headroom.lock().add_flush(now, report.took);
         self.flushed_bytes.fetch_add(report.bytes, Ordering::Relaxed);
     }
 
@@ -84,6 +89,16 @@ impl DiskHealth {
     /// Since the process started.
     pub fn flushed_bytes(&self) -> u64 {
         self.flushed_bytes.load(Ordering::Relaxed)
+    }
+
+    /// How many bytes a second readers can take from the device without slowing the flushes.
+    pub fn spare_rate(&self) -> u64 {
+        self.headroom.lock().bytes_per_second(Instant::now())
+    }
+
+    /// A reader would go faster than [`Self::spare_rate`].
+    pub fn note_waiting_reader(&self) {
+        self.headroom.lock().note_waiting_reader();
     }
 
     pub fn has_written_within(&self, span: Duration) -> bool {

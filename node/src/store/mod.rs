@@ -15,6 +15,7 @@ pub mod delayed;
 mod digests;
 pub mod expiry;
 pub mod flush_mode;
+mod headroom;
 pub mod health;
 pub mod identity;
 pub mod locate;

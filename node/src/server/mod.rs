@@ -32,6 +32,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const LINGER: Duration = Duration::from_millis(20);
 /// With no write for this long, the node gives freed memory back.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// What an idle node keeps of its newest entries, for the readers at the end of the log.
+const IDLE_CACHE_BYTES: usize = 256 << 10;
 
 pub struct Server {
     broker: Arc<Broker>,
@@ -160,6 +162,7 @@ async fn release_idle_memory(node: Arc<Node>) {
     loop {
         sleep(IDLE_AFTER).await;
         if !node.disk_health().has_written_within(IDLE_AFTER) {
+            node.shard().inspect(|shard| shard.shrink_entry_cache(IDLE_CACHE_BYTES));
             node.env().release_memory();
         }
     }

@@ -338,6 +338,10 @@ impl Shard {
         self.storage.log.progress()
     }
 
+    pub fn shrink_entry_cache(&self, bytes: usize) {
+        self.storage.log.shrink_cache(bytes);
+    }
+
     pub fn log_bytes(&self) -> u64 {
         self.storage.log.excerpt().bytes_from(LogIndex(0))
     }

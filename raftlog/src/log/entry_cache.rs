@@ -35,6 +35,10 @@ impl EntryCache {
         self.entries.push_back(entry);
     }
 
+    pub(super) fn shrink_to_fit(&mut self) {
+        self.entries.shrink_to_fit();
+    }
+
     /// Drops the oldest entries, none of them past `written`, until `limit` bytes remain.
     pub(super) fn evict(&mut self, written: Option<LogIndex>, limit: usize) {
         while self.bytes > limit

@@ -229,6 +229,17 @@ impl CommitLog {
         self.shared.state.lock().deleted_before.unwrap_or(LogIndex(0))
     }
 
+    /// Frees all but the newest `bytes` of the entries on the heap, unless some are not flushed.
+    #[doc(hidden)]
+    pub fn shrink_cache(&self, bytes: usize) {
+        let mut state = self.shared.state.lock();
+        if state.is_clean() {
+            let written = state.written;
+            state.cache.evict(written, bytes);
+            state.cache.shrink_to_fit();
+        }
+    }
+
     /// The size of new segments.
     #[doc(hidden)]
     pub fn segment_bytes(&self) -> u64 {

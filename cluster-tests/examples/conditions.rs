@@ -1,27 +1,32 @@
 //! Measures raftlog against itself: beside readers, retention, delay, TLS and a busy host.
 
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use cluster_tests::grpc::{self, Log};
-use cluster_tests::load::{BULK, LONE, Load, MANY, percentile_ms};
+use cluster_tests::load::{BULK, LONE, Load, MANY, SHORT_ELECTION_TIMEOUT, median, percentile_ms};
 use cluster_tests::{Builder, Cluster, Network, WRITE_PATHS};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use raftlog_client::{Client, Start};
-use rustix::fs::{major, minor};
+use rustix::fs::{Advice, fadvise, major, minor};
 use tokio::time::sleep;
 
 const LENGTH: Duration = Duration::from_secs(4);
 const STEADY_LENGTH: Duration = Duration::from_secs(12);
 const STEADY_ROUNDS: usize = 3;
+/// Appends a second that leave the disk and the cores mostly free.
+const LIGHT_RATE: f64 = 1000.0;
+const COLD_READ_RATES: [&str; 2] = ["auto", "16MiB"];
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
     Readers,
     Steady,
+    Cold,
     Paths,
     Network,
     Idle,
@@ -31,7 +36,7 @@ enum Part {
 
 #[derive(Parser)]
 struct Options {
-    #[arg(value_delimiter = ',', default_value = "readers,steady,paths,network,idle")]
+    #[arg(value_delimiter = ',', default_value = "readers,steady,cold,paths,network,idle")]
     parts: Vec<Part>,
 }
 
@@ -118,55 +123,84 @@ async fn rest() {
     sleep(Duration::from_secs(15)).await;
 }
 
-async fn steady() {
+fn medians(rounds: &[[f64; 2]]) -> [f64; 2] {
+    [0, 1].map(|at| median(rounds.iter().map(|round| round[at])))
+}
+
+async fn half_of_many() -> f64 {
     let half = rate(&three().start().await, MANY).await / 2.0;
-    let (mut quiet, mut rolling, mut beside) = (Vec::new(), Vec::new(), Vec::new());
     rest().await;
+    half
+}
+
+async fn steady() {
+    let (half, mut quiet, mut rolling) = (half_of_many().await, Vec::new(), Vec::new());
     for _ in 0..STEADY_ROUNDS {
         quiet.push(at_fixed_rate(&three().start().await, half).await);
         let small = three().set("storage.segment_size=16MiB").set("retention.max_size=16MiB");
         rolling.push(at_fixed_rate(&small.start().await, half).await);
     }
-    // These come last, since the gigabytes that they leave behind would slow a quiet run.
-    for _ in 0..STEADY_ROUNDS {
-        beside.push(beside_cold_readers(half).await);
-    }
-    println!("by round: quiet {quiet:.1?}, rolling {rolling:.1?}, beside readers {beside:.1?}");
-    let [[p99, p999], [_, rolling], [beside, read_mb_per_s]] =
-        [quiet, rolling, beside].map(|rounds| {
-            [0, 1].map(|at| cluster_tests::load::median(rounds.iter().map(|round| round[at])))
-        });
+    let ([_, quiet], [_, rolling]) = (medians(&quiet), medians(&rolling));
     println!(
-        "at {half:.0}/s, p99.9: {p999:.1} ms quiet, {:.2} times that with rolls and retention",
-        rolling / p999
-    );
-    println!(
-        "at {half:.0}/s, p99: {p99:.1} ms quiet, {:.2} times that beside eight cold readers, \
-         who got {read_mb_per_s:.0} MB/s",
-        beside / p99
+        "at {half:.0}/s, p99.9: {quiet:.1} ms quiet, {:.2} times that with rolls and retention",
+        rolling / quiet
     );
 }
 
-/// The p99 at a fixed rate, and how many megabytes a second the readers got together.
-async fn beside_cold_readers(per_second: f64) -> [f64; 2] {
-    // Pages that were only written have been given back, so the readers go to the disk.
-    let cluster = three().set("storage.keep_cached=16MiB").start().await;
+/// The p99 beside eight readers of old records, under the default throttle and under a fixed one.
+async fn cold() {
+    let half = half_of_many().await;
+    // A scrub would bring the old records back into the page cache.
+    let mut cluster = three().set("scrub.rate=1KiB").start().await;
     let mut fill = cluster.command("bench --topic t --writers 32 --batch 100 --records 2000000");
     assert!(fill.output().unwrap().status.success());
     rest().await;
-    let clients: Vec<_> = cluster.nodes.iter().map(|node| node.address.clone()).collect();
-    // On a thread of their own, so that the producer does not wait while they decode.
-    let readers = std::thread::spawn(move || read_eight_parts(&clients));
-    let p99 = at_fixed_rate(&cluster, per_second).await[0];
-    [p99, readers.join().unwrap() as f64 * 1024e-6 / STEADY_LENGTH.as_secs_f64()]
+    for per_second in [LIGHT_RATE, half] {
+        let (mut quiet, mut beside) = (Vec::new(), COLD_READ_RATES.map(|_| Vec::new()));
+        for _ in 0..STEADY_ROUNDS {
+            restart_cold(&mut cluster, "").await;
+            quiet.push(at_fixed_rate(&cluster, per_second).await);
+            for (setting, rounds) in COLD_READ_RATES.iter().zip(&mut beside) {
+                restart_cold(&mut cluster, &format!("storage.cold_read_rate = '{setting}'")).await;
+                rounds.push(beside_cold_readers(&cluster, per_second).await);
+            }
+        }
+        println!("at {per_second:.0}/s, p99: {:.1} ms quiet", medians(&quiet)[0]);
+        for (setting, rounds) in COLD_READ_RATES.iter().zip(beside) {
+            let [p99, read] = medians(&rounds);
+            println!("  {setting}: {p99:.1} ms beside readers who got {read:.0} MB/s {rounds:.1?}");
+        }
+    }
 }
 
-/// Returns how many records were read within the steady run.
+/// The kernel drops no page that a process has mapped, so the nodes must stop for it.
+async fn restart_cold(cluster: &mut Cluster, toml: &str) {
+    for node in &mut cluster.nodes {
+        node.stop().await;
+        node.configure(toml).await;
+        for segment in node.files("commitlog", "seg") {
+            fadvise(File::open(segment).unwrap(), 0, None, Advice::DontNeed).unwrap();
+        }
+    }
+    cluster.start_all().await;
+}
+
+/// The p99 at a fixed rate, and how many megabytes a second the readers got together.
+async fn beside_cold_readers(cluster: &Cluster, per_second: f64) -> [f64; 2] {
+    let addresses = cluster.endpoints();
+    // On a thread of their own, so that the producer does not wait while they decode.
+    let readers = std::thread::spawn(move || read_eight_parts(&addresses));
+    let p99 = at_fixed_rate(cluster, per_second).await[0];
+    [p99, readers.join().unwrap()]
+}
+
+/// Reads until the steady run ends, or the records do. Returns the megabytes a second.
 #[tokio::main(flavor = "current_thread")]
-async fn read_eight_parts(addresses: &[String]) -> u64 {
+async fn read_eight_parts(addresses: &[String]) -> f64 {
     const PART: u64 = 250_000;
     // They begin just after the appends.
-    let end = tokio::time::Instant::now() + STEADY_LENGTH;
+    let began = tokio::time::Instant::now();
+    let end = began + STEADY_LENGTH;
     sleep(Duration::from_millis(100)).await;
     let read = async |part: u64| {
         let client = Client::new([&addresses[part as usize % 3]]).unwrap();
@@ -178,7 +212,8 @@ async fn read_eight_parts(addresses: &[String]) -> u64 {
         }
         records
     };
-    futures_util::future::join_all((0..8).map(read)).await.into_iter().sum()
+    let records: u64 = futures_util::future::join_all((0..8).map(read)).await.into_iter().sum();
+    records as f64 * 1024e-6 / began.elapsed().as_secs_f64()
 }
 
 async fn paths() {
@@ -246,11 +281,16 @@ async fn idle() {
         (used() - before) / 1e8,
         cluster.heap_mib()
     );
+    for (name, load) in [("many", MANY), ("bulk", BULK)] {
+        rate(&cluster, load).await;
+        sleep(Duration::from_secs(15)).await;
+        println!("15 s after {name}: {} MiB of heap", cluster.heap_mib());
+    }
 }
 
 async fn saturated() {
     static IS_OVER: AtomicBool = AtomicBool::new(false);
-    let cluster = three().set("retention.max_size=1GiB").start().await;
+    let cluster = three().set("retention.max_size=1GiB").set(SHORT_ELECTION_TIMEOUT).start().await;
     let term = cluster.client().status().await.unwrap().term;
     for _ in 0..std::thread::available_parallelism().unwrap().get() {
         std::thread::spawn(|| {
@@ -279,6 +319,7 @@ async fn main() {
         match part {
             Part::Readers => readers().await,
             Part::Steady => steady().await,
+            Part::Cold => cold().await,
             Part::Paths => paths().await,
             Part::Network => network().await,
             Part::Idle => idle().await,

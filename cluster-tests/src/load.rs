@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::join_all;
 
+/// What the docs recommend within one data centre.
+pub const SHORT_ELECTION_TIMEOUT: &str = "raft.election_timeout=300ms";
+
 const WARM_UP: Duration = Duration::from_secs(1);
 
 /// Values are slices of this, so that nothing on the way can compress them.

@@ -16,13 +16,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
-use cluster_tests::load::{self, Load, percentile_ms};
+use cluster_tests::load::{self, Load, SHORT_ELECTION_TIMEOUT, percentile_ms};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
 use systems::System;
 
-/// What the docs recommend within one data centre.
-const SHORT_ELECTION_TIMEOUT: &str = "raft.election_timeout=300ms";
 /// raftlog's failovers are measured at least so often, since the longest counts.
 const FAILOVER_ROUNDS: u8 = 10;
 

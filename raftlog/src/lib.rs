@@ -7,6 +7,7 @@
 //!
 //! A method whose docs say that it *blocks* may wait for the disk. No other does.
 
+mod checksum;
 mod data_dir;
 mod disk;
 mod entry;
@@ -30,6 +31,7 @@ pub use log::{
 // For the node alone.
 #[doc(hidden)]
 pub use {
+    checksum::extend_crc32c,
     index::{Placement, Sorter},
     threads::IoMutex,
 };

@@ -40,7 +40,7 @@ pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> 
             }
             EntryPayload::Normal(proposal) => {
                 let applied = state.apply(index, &Command::parse(&proposal.body)?)?;
-                (crc32c::crc32c(&proposal.body), Some(applied))
+                (raftlog_core::extend_crc32c(0, &proposal.body), Some(applied))
             }
         };
         digests.absorb(id_to_stored(id), body_crc32c, applied.as_ref());

@@ -163,7 +163,7 @@ impl RaftStateMachine<Types> for StateMachine {
                 EntryPayload::Normal(proposal) => {
                     // This comes first, since reading in order brings the body into the cache.
                     // Parsing hops from record to record, and would wait for memory at each.
-                    body_crc32c = crc32c::crc32c(&proposal.body);
+                    body_crc32c = raftlog_core::extend_crc32c(0, &proposal.body);
                     let command = Command::parse(&proposal.body).map_err(io::Error::other)?;
                     frees_entries = match &command {
                         Command::Control(Kind::Trim(_)) => {

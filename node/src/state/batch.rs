@@ -96,6 +96,12 @@ fn text<'a>(field: &str, bytes: &'a [u8]) -> Result<&'a str, Failure> {
     str::from_utf8(bytes).map_err(|_| Failure::invalid(field, "is not UTF-8"))
 }
 
+#[inline(always)]
+fn is_bare_value(record: &[u8]) -> bool {
+    let mut fields = Fields::of(record);
+    matches!(fields.next(), None | Some(Some((1, Value::Bytes(_))))) && fields.rest.is_empty()
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ProducerView<'a> {
     pub id: &'a str,
@@ -108,6 +114,8 @@ pub struct ProducerView<'a> {
 pub struct AppendView<'a> {
     pub topic: &'a str,
     pub record_count: usize,
+    /// Whether any record may have more than a value. If not, no walk need look for keys or headers.
+    pub has_metadata: bool,
     pub producer: Option<ProducerView<'a>>,
     pub expected_offset: Option<u64>,
     pub ack: u64,
@@ -125,7 +133,10 @@ impl<'a> AppendView<'a> {
         for field in Fields::of(encoded) {
             match field.ok_or_else(|| malformed("request"))? {
                 (1, Value::Bytes(topic)) => view.topic = text("topic", topic)?,
-                (2, Value::Bytes(_)) => view.record_count += 1,
+                (2, Value::Bytes(record)) => {
+                    view.record_count += 1;
+                    view.has_metadata |= !is_bare_value(record);
+                }
                 (3, Value::Bytes(producer)) => {
                     view.producer.get_or_insert_default().merge(producer)?
                 }
@@ -290,6 +301,22 @@ mod tests {
         assert_eq!(value(b"\x0a\x81\x80\x80\x80\x00x"), Some(&b"x"[..]));
         assert_eq!(value(b"\x0a\x81\x80\x80\x80\x80\x00x"), None);
         assert_eq!(value(b"\x8a\x80\x80\x80\x80\x00\x01x"), None);
+    }
+
+    #[test]
+    fn a_batch_has_metadata_if_any_record_has_more_than_a_value() {
+        let bare = Record { value: "v".into(), ..Record::default() };
+        for (record, has_metadata) in [
+            (Record::default(), false),
+            (bare.clone(), false),
+            (Record { key: "k".into(), ..Record::default() }, true),
+            (Record { tag: "t".into(), ..bare.clone() }, true),
+            (Record { headers: vec![Header::default()], ..bare.clone() }, true),
+        ] {
+            let records = vec![bare.clone(), record, bare.clone()];
+            let encoded = AppendRequest { records, ..AppendRequest::default() }.encode_to_vec();
+            assert_eq!(AppendView::parse(&encoded).unwrap().has_metadata, has_metadata);
+        }
     }
 
     prop_compose! {

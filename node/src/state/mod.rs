@@ -23,6 +23,7 @@ pub mod subscriptions;
 mod tests;
 mod topics;
 pub mod transaction;
+mod values_checksum;
 
 use std::sync::Arc;
 
@@ -42,6 +43,8 @@ use raftlog_core::{Batch, LogIndex, Offset, TopicId};
 use raftlog_proto::Failure;
 use subscriptions::{RoundOutcome, Subscriptions};
 pub use topics::{Topic, Topics};
+use values_checksum::ValuesChecksum;
+pub use values_checksum::extend_checksum;
 
 use crate::types::error::Refusal;
 use crate::types::limits::{MAX_HELD, MAX_PENDING};
@@ -327,11 +330,11 @@ impl ShardState {
                 is_delayed,
                 slot,
             };
-            let mut checksum = checksum_before;
+            let mut checksum = ValuesChecksum::after(checksum_before);
             for record in request.parsed_records() {
-                checksum = extend_checksum(checksum, record?.value);
+                checksum.add(record?.value);
             }
-            self.producers.remember(topic, producer, remembered, checksum);
+            self.producers.remember(topic, producer, remembered, checksum.get());
         }
         if is_delayed {
             let due = due(command, Due::id_of(place));
@@ -425,10 +428,4 @@ impl ShardState {
 
 fn due(command: &AppendCommand<'_>, id: u64) -> Due {
     Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
-}
-
-/// Adds one value to a producer's `values_crc32c`.
-pub fn extend_checksum(checksum: u32, value: &[u8]) -> u32 {
-    let length = (value.len() as u32).to_le_bytes();
-    crc32c::crc32c_append(crc32c::crc32c_append(checksum, &length), value)
 }

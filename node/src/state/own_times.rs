@@ -48,6 +48,9 @@ impl Topic {
         batch: &Batch,
         request: &AppendView<'_>,
     ) -> Result<(), Failure> {
+        if !request.has_metadata && self.stretches.is_none() {
+            return Ok(());
+        }
         let (mut latest_ms, mut has_own) = (i64::MIN, false);
         for record in request.records() {
             let own = own_time(record)?;

@@ -135,8 +135,12 @@ impl Store {
         let mut woken = Vec::new();
         match (command, &applied) {
             (Command::Append(append) | Command::Deliver(append), &Applied::New(topic, batch)) => {
-                let records = Records::of_request(batch.first, append.request.encoded());
-                self.index_batch(&state, topic, batch, records)?;
+                if append.request.has_metadata {
+                    let records = Records::of_request(batch.first, append.request.encoded());
+                    self.index_batch(&state, topic, batch, records)?;
+                } else {
+                    self.index.add(topic, batch);
+                }
                 let subscribed = state.subscribed_name(topic).map(|name| queues_of(name));
                 drop(state);
                 self.wake(subscribed.as_deref().into_iter().chain([append.request.topic]));

@@ -48,7 +48,7 @@ impl Salt {
     }
 
     fn body_checksum(self, body: &[u8]) -> u32 {
-        crc32c::crc32c_append(self.0, body)
+        crate::extend_crc32c(self.0, body)
     }
 }
 

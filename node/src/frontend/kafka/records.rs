@@ -103,7 +103,7 @@ impl Incoming {
 
     /// It adds the bytes that it has unpacked or built to `work_bytes`, also if it fails.
     pub fn convert(&self, work_bytes: &mut usize) -> Result<BatchWriter, Refusal> {
-        if crc32c::crc32c(&self.bytes[AFTER_CHECKSUM..]) != self.checksum {
+        if raftlog_core::extend_crc32c(0, &self.bytes[AFTER_CHECKSUM..]) != self.checksum {
             return Err(Refusal::new(Code::CorruptMessage, "the batch fails its checksum"));
         } else if self.attributes & TRANSACTION_BITS != 0 {
             return Err(Refusal::of_transaction());
@@ -302,7 +302,7 @@ impl OpenBatch {
         header.put_i16(absent as i16);
         header.put_i32(absent);
         header.put_i32(self.count);
-        let checksum = crc32c::crc32c(&batch[AFTER_CHECKSUM..]);
+        let checksum = raftlog_core::extend_crc32c(0, &batch[AFTER_CHECKSUM..]);
         batch[AFTER_CHECKSUM - 4..AFTER_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
     }
 }

@@ -1,0 +1,60 @@
+//! A producer's `values_crc32c`: the checksum of each value's length and bytes, in order.
+
+use raftlog_core::extend_crc32c;
+
+/// Short values are gathered up to this size, since each call of the checksum has a fixed cost.
+const GATHERED_BYTES: usize = 8 << 10;
+
+pub struct ValuesChecksum {
+    before_gathered: u32,
+    gathered: Vec<u8>,
+}
+
+impl ValuesChecksum {
+    pub fn after(checksum: u32) -> Self {
+        Self { before_gathered: checksum, gathered: Vec::with_capacity(GATHERED_BYTES) }
+    }
+
+    pub fn add(&mut self, value: &[u8]) {
+        self.gathered.extend_from_slice(&(value.len() as u32).to_le_bytes());
+        if self.gathered.len() + value.len() + size_of::<u32>() <= GATHERED_BYTES {
+            self.gathered.extend_from_slice(value);
+        } else {
+            self.before_gathered = extend_crc32c(self.get(), value);
+            self.gathered.clear();
+        }
+    }
+
+    pub fn get(&self) -> u32 {
+        extend_crc32c(self.before_gathered, &self.gathered)
+    }
+}
+
+/// Adds one value.
+pub fn extend_checksum(checksum: u32, value: &[u8]) -> u32 {
+    let length = (value.len() as u32).to_le_bytes();
+    crc32c::crc32c_append(crc32c::crc32c_append(checksum, &length), value)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn gathering_changes_no_checksum(
+            before: u32,
+            lengths in prop::collection::vec(prop_oneof![0..200_usize, 0..20_000_usize], 0..20),
+        ) {
+            let (mut gathered, mut one_by_one) = (ValuesChecksum::after(before), before);
+            for length in lengths {
+                let value = vec![length as u8; length];
+                gathered.add(&value);
+                one_by_one = extend_checksum(one_by_one, &value);
+            }
+            prop_assert_eq!(gathered.get(), one_by_one);
+        }
+    }
+}

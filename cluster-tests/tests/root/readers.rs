@@ -12,7 +12,7 @@ async fn a_cold_reader_is_held_back_only_beside_appends() {
     let node = &mut cluster.nodes[0];
     let expected = node.records("t").await;
     for (rate, is_appending, is_held_back) in
-        [("8MiB", false, false), ("none", true, false), ("8MiB", true, true)]
+        [("8MiB", false, false), ("none", true, false), ("8MiB", true, true), ("auto", true, true)]
     {
         // A new mount has an empty cache, and a slow scrub leaves it so.
         node.stop().await;

@@ -94,7 +94,9 @@ impl Broker {
         let must_wait =
             |now: RateSample| now.at < began.at + MAX_WAIT && bucket.lock().settle(now) < needed;
         while self.sample_rate(shard).is_some_and(must_wait) {
-            self.node.disk_health().note_waiting_reader();
+            if self.node.dynamic().cold_read_rate == Some(ColdReadRate::Auto) {
+                self.node.disk_health().note_waiting_reader();
+            }
             tokio::time::sleep(POLL_INTERVAL).await;
             self.node.metrics().counters.read_pauses.inc_by(POLL_INTERVAL.as_secs_f64());
         }

@@ -277,7 +277,7 @@ fn rate(text: &str) -> Result<u64, String> {
 }
 
 fn cold_read_rate(text: &str) -> Result<ColdReadRate, String> {
-    if text.trim().eq_ignore_ascii_case("auto") {
+    if text.trim() == "auto" {
         return Ok(ColdReadRate::Auto);
     }
     rate(text).map(ColdReadRate::BytesPerSecond).map_err(|problem| problem + ", or auto or none")

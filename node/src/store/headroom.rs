@@ -10,6 +10,7 @@ use crate::env::Instant;
 
 /// In bytes a second.
 const MIN_RATE: u64 = 16 << 20;
+const MAX_RATE: u64 = 16 << 30;
 const GROWTH: f64 = 1.25;
 /// Flushes may take this many times their usual time.
 const TOLERANCE: f64 = 1.25;
@@ -67,11 +68,12 @@ impl Headroom {
     fn adjust(&mut self, window: &Window) {
         let mean = window.took / window.flushes;
         let usual = self.usual.unwrap_or(mean);
-        if self.bytes_per_second == MIN_RATE {
+        // Readers make no flush faster, so a lower time is news at any rate.
+        if self.bytes_per_second == MIN_RATE || mean < usual {
             self.usual = Some(usual.mul_f64(1.0 - WEIGHT) + mean.mul_f64(WEIGHT));
         }
         self.bytes_per_second = if window.have_readers_waited && mean <= usual.mul_f64(TOLERANCE) {
-            (self.bytes_per_second as f64 * GROWTH) as u64
+            MAX_RATE.min((self.bytes_per_second as f64 * GROWTH) as u64)
         } else {
             MIN_RATE.max(self.bytes_per_second / 2)
         };
@@ -107,6 +109,21 @@ mod tests {
     fn it_stays_low_on_a_disk_with_no_room_and_while_nobody_waits() {
         assert_eq!(rates(16, true).2.into_iter().max(), Some(20));
         assert_eq!(rates(400, false).2.into_iter().max(), Some(16));
+    }
+
+    #[test]
+    fn it_has_a_ceiling_and_follows_flushes_that_become_faster() {
+        let (mut headroom, mut now, _) = rates(u64::MAX, true);
+        assert_eq!(headroom.bytes_per_second(now), MAX_RATE);
+        for took_us in [[100; 30], [500; 30]].concat() {
+            now = now + WINDOW;
+            headroom.add_flush(now, Duration::from_micros(took_us));
+            headroom.note_waiting_reader();
+            if headroom.bytes_per_second(now) == MIN_RATE {
+                return;
+            }
+        }
+        panic!("flushes took five times as long, and the rate stayed up");
     }
 
     #[test]

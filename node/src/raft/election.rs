@@ -33,8 +33,10 @@ use crate::env::Instant;
 use crate::types::pb::peer;
 
 /// How often the leader's port is tried, and for how long each connection is watched.
-const PROBES: usize = 4;
-const PROBE_LIFETIME: Duration = Duration::from_millis(50);
+const PROBES: u32 = 6;
+const PROBE_LIFETIME: Duration = Duration::from_millis(30);
+/// Later tries wait this times the square of their number, since a proxy ends each connection at once.
+const PROBE_BACKOFF: Duration = Duration::from_millis(1);
 /// Gives the others time to drop their leases too, and keeps them from standing together.
 const STAGGER: Duration = Duration::from_millis(8);
 const FAST_ATTEMPTS: usize = 5;
@@ -157,7 +159,10 @@ pub async fn stand_after_death(replica: Arc<Replica>) -> Result<(), Stopped> {
 /// A dying process closes its sockets one by one, so its port may take connections for a moment
 /// yet. Closing the port resets those, which tells when to try again.
 async fn refuses_connections(replica: &Replica, address: &str) -> bool {
-    for _ in 0..PROBES {
+    for probe in 0..PROBES {
+        if probe > 1 {
+            sleep(PROBE_BACKOFF * probe * probe).await;
+        }
         let limit = replica.peers.timing().round_trip;
         let connected = timeout(limit, replica.storage().env.connect(address, 2 * limit));
         match connected.await {

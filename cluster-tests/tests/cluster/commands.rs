@@ -164,6 +164,10 @@ async fn bench_reports_and_draws_the_latency_at_each_rate_until_one_is_too_high(
     let chart = std::fs::read_to_string(cluster.root.path().join("c.svg")).unwrap();
     assert!(chart.contains("raftlog p99.9"));
     cluster.run("bench --rates 1 --chart no/c.svg", "").await.assert_failed(1, "no/c.svg");
+
+    let mut refused = cluster.command("bench --rates 1 --chart c.svg --topic a\tb");
+    assert_ne!(run(refused.current_dir(cluster.root.path()), b"").await.code, Some(0));
+    assert_eq!(std::fs::read_to_string(cluster.root.path().join("c.svg")).unwrap(), chart);
 }
 
 #[tokio::test]

@@ -37,6 +37,7 @@ const EXAMPLES: &[&str] = &[
     "raftlog clean",
     "raftlog status --watch",
     "raftlog bench --writers 4 --batch 100 --seconds 10",
+    "raftlog bench --rates 1000,10000,100000 --chart latency.svg",
     "raftlog member list",
     "raftlog member remove n3",
     "raftlog leader transfer n2",

@@ -23,7 +23,9 @@ pub fn draw(curves: &[(&str, Vec<Point>)]) -> Result<String> {
     let span = |figure: fn(&Point) -> [f64; 2]| {
         let figures = || curves.iter().flat_map(|(_, points)| points).flat_map(figure);
         let least = figures().fold(f64::MAX, f64::min).max(0.001);
-        (least / 1.5..figures().fold(least, f64::max) * 1.5).log_scale()
+        // plotters puts no label below the first power of ten.
+        (10_f64.powf((least / 1.1).log10().floor())..figures().fold(least, f64::max) * 1.5)
+            .log_scale()
     };
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (760, 440)).into_drawing_area();

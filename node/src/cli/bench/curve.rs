@@ -1,7 +1,6 @@
 //! `raftlog bench --rates`: the latency that one producer meets at each of several rates.
 
 use std::fs::File;
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,9 +12,11 @@ use super::{Noise, Options, chart};
 use crate::cli::output::{print, say, table};
 
 pub async fn run(client: Client, mut options: Options, noise: Noise) -> Result<()> {
-    // Made first, so that a wrong path does not cost a whole run.
-    let create = |path| File::create(path).with_context(|| format!("cannot create {path:?}"));
-    let chart_file = options.chart.as_ref().map(create).transpose()?;
+    // Tried first, so that a wrong path does not cost a whole run. A run that fails keeps the old chart.
+    if let Some(path) = &options.chart {
+        let opened = File::options().create(true).append(true).open(path);
+        opened.with_context(|| format!("cannot create {path:?}"))?;
+    }
 
     let producer = client.producer(&options.topic)?;
     let send = async || {
@@ -41,9 +42,9 @@ pub async fn run(client: Client, mut options: Options, noise: Noise) -> Result<(
         let header = ["OFFERED/S", "REACHED/S", "P50 MS", "P99 MS", "P99.9 MS"];
         print(table(header, 0, points.iter().map(row)))?;
     }
-    if let Some(mut file) = chart_file {
+    if let Some(path) = options.chart {
         let svg = chart::draw(&[("raftlog", points)])?;
-        file.write_all(svg.as_bytes()).context("cannot write the chart")?;
+        std::fs::write(path, svg).context("cannot write the chart")?;
     }
     Ok(())
 }

@@ -153,3 +153,30 @@ impl Outbox {
         self.changed.notify_one();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_short_record_does_not_take_the_room_that_a_long_one_waits_for() {
+        let outbox = Outbox::new();
+        let held = outbox.reserve(BUFFER_BYTES - 1000).await.unwrap();
+        let mut long = std::pin::pin!(outbox.reserve(2000));
+        assert!((&mut long).now_or_never().is_none());
+        assert!(outbox.reserve(1).now_or_never().is_none());
+        drop(held);
+        assert_eq!(long.await.unwrap().num_permits(), 2000);
+    }
+
+    #[tokio::test]
+    async fn a_caller_that_never_has_to_wait_still_lets_the_sender_run() {
+        let (outbox, sender) = (Outbox::new(), tokio::spawn(async {}));
+        let mut queued_bytes = 0;
+        while !sender.is_finished() {
+            outbox.reserve(100).await.unwrap().forget();
+            queued_bytes += 100;
+        }
+        assert!((FULL_BATCH_BYTES..4 * FULL_BATCH_BYTES).contains(&queued_bytes), "{queued_bytes}");
+    }
+}

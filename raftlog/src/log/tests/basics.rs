@@ -128,3 +128,19 @@ fn a_gap_or_an_oversized_entry_is_refused_and_harms_nothing() {
     append(&log, &entries(1, 1..2));
     assert_eq!(all(&log).len(), 2);
 }
+
+#[test]
+fn a_shrunk_cache_keeps_the_newest_entries_and_the_files_have_the_rest() {
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, Options { cache_bytes: 1 << 20, ..options }).unwrap();
+        append(&log, &entries(1, 0..20));
+        wait_for_marker(&log);
+        let cached_from = |index| log.read_cached(LogIndex(index)..LogIndex(20), usize::MAX);
+        assert_eq!(cached_from(0), Some(entries(1, 0..20)));
+        log.shrink_cache(1500);
+        assert_eq!([17, 18].map(cached_from), [None, Some(entries(1, 18..20))]);
+        log.shrink_cache(0);
+        append(&log, &entries(1, 20..22));
+        assert_eq!(all(&log), entries(1, 0..22));
+    });
+}

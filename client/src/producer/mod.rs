@@ -6,6 +6,7 @@
 
 mod append_stream;
 mod cluster_clock;
+mod lookout;
 mod outbox;
 mod sender;
 

@@ -15,6 +15,7 @@ use tonic::{Request, Streaming};
 
 use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
+use super::lookout;
 use super::outbox::{Batch, Outbox, Reply};
 use super::{Appended, ProducerOptions, new_producer};
 use crate::endpoints::Node;
@@ -59,6 +60,12 @@ impl Sent {
     fn retry(&mut self, client: &Client) -> &mut Retry {
         self.retry.get_or_insert_with(|| client.retry().for_request_of(self.request.encoded_len()))
     }
+}
+
+/// The last one on a stream.
+struct LatestAnswer {
+    leader: String,
+    at: Instant,
 }
 
 struct Connection {
@@ -128,7 +135,7 @@ impl Sender {
         if has_delay && began.elapsed() > SLOW_CLOCK_READING {
             connection = self.connect(node).await?;
         }
-        let (mut sent, mut closed) = (0, false);
+        let (mut sent, mut closed, mut latest_answer) = (0, false, None);
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
                 batch.attempts += 1;
@@ -151,7 +158,8 @@ impl Sender {
                 biased;
                 answer = connection.answers.message() => {
                     let answer = answer.map_err(|status| node.error(&status))?;
-                    self.settle(node, answer)?;
+                    let leader = self.settle(node, answer)?;
+                    latest_answer = Some(LatestAnswer { leader, at: Instant::now() });
                     sent -= 1;
                 }
                 batch = self.outbox.pop(sent >= MAX_IN_FLIGHT_WHILE_FILLING),
@@ -162,11 +170,24 @@ impl Sender {
                         None => closed = true,
                     }
                 }
+                Some(()) = self.until_replaced(node, latest_answer.as_ref()) => {
+                    return Err(node.silent());
+                }
                 () = sleep_until(deadline.unwrap_or_else(|| Instant::now() + IDLE_STREAM)) => {
                     return deadline.map_or(Ok(()), |_| Err(node.silent()));
                 }
             }
         }
+    }
+
+    /// `None` if there is nothing to look out for. Batches with no sequence are not sent again on
+    /// another node's word, since a leader that has only handed over may yet append them.
+    async fn until_replaced(&self, node: &Arc<Node>, latest: Option<&LatestAnswer>) -> Option<()> {
+        let first = self.unanswered.front().filter(|first| first.request.producer.is_some())?;
+        let LatestAnswer { leader, at } = latest?;
+        let waiting_since = first.enqueued_at.max(*at);
+        lookout::until_replaced(&self.client.endpoints, node, leader, waiting_since).await;
+        Some(())
     }
 
     /// Opens a stream. Nothing is sent until the node has shown that it is of the right cluster.
@@ -202,7 +223,8 @@ impl Sender {
         self.unanswered.push_back(Sent { request, reply, retry: None, enqueued_at, attempts: 0 });
     }
 
-    fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<(), Error> {
+    /// Returns the address of the leader that answered.
+    fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<String, Error> {
         let broken = |problem| Error::unavailable(&node.address, problem);
         let answer = answer.ok_or_else(|| broken("the stream ended"))?;
 
@@ -212,7 +234,7 @@ impl Sender {
         if answer.leader != node.address {
             self.leader = self.client.endpoints.leader(&answer.leader);
         }
-        Ok(())
+        Ok(answer.leader)
     }
 
     /// The cluster has forgotten this producer, which was idle for long. The first unanswered

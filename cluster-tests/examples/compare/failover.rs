@@ -6,11 +6,13 @@ use cluster_tests::load;
 use rustix::process::Signal;
 use tokio::time::{sleep, timeout};
 
-use crate::systems::Running;
+use crate::systems::{Running, Writer};
 
-/// A writer gives up on a node after this long, and goes to the next after a pause.
+/// A writer gives up on a node after this long, and goes to the next after a pause. The crate's
+/// producer is left to find the leader by itself.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
+const STRIKE_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_OUTAGE: Duration = Duration::from_secs(15);
 
 /// The longest wait for an acknowledgement, when the leader gets `signal` after a second.
@@ -20,22 +22,21 @@ pub async fn pause_ms(running: Running, signal: Signal) -> f64 {
     let values = load::LONE.values();
     let write = async {
         let (mut node, mut longest, began) = (*leader, Duration::ZERO, Instant::now());
-        let (mut answered, mut failed) = (began, None::<Instant>);
-        while began.elapsed() < LONGEST_OUTAGE
-            && failed.is_none_or(|at| answered < at + Duration::from_secs(1))
-        {
-            if let Ok(Ok(())) = timeout(ATTEMPT_TIMEOUT, writers[node].append(values.clone())).await
-            {
+        let (mut answered, mut failed) = (began, began + STRIKE_AFTER);
+        let is_crate = matches!(writers[node], Writer::Crate(_));
+        let patience = if is_crate { LONGEST_OUTAGE } else { ATTEMPT_TIMEOUT };
+        while began.elapsed() < LONGEST_OUTAGE && answered < failed + Duration::from_secs(1) {
+            if let Ok(Ok(())) = timeout(patience, writers[node].append(values.clone())).await {
                 (longest, answered) = (longest.max(answered.elapsed()), Instant::now());
             } else {
-                (failed, node) = (Some(Instant::now()), (node + 1) % 3);
+                (failed, node) = (Instant::now(), (node + 1) % 3);
                 sleep(RETRY_PAUSE).await;
             }
         }
         longest.max(answered.elapsed())
     };
     let strike = async {
-        sleep(Duration::from_secs(1)).await;
+        sleep(STRIKE_AFTER).await;
         processes[*leader].signal(signal);
     };
     tokio::join!(write, strike).0.as_secs_f64() * 1e3

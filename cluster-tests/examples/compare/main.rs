@@ -106,8 +106,8 @@ async fn appends(system: System, load: Load, length: Duration) -> Figures {
 async fn measure(system: System, workload: Workload, length: Duration) -> Figures {
     rustix::fs::sync();
     let reads = matches!(system, System::Crate | System::BaselineCrate | System::Nats);
-    // A client that retries by itself would double what the failover's own loop sends again.
-    let fails_over = system != System::Disk && !system.has_smart_client();
+    // librdkafka retries by itself, and would double what the failover's own loop sends again.
+    let fails_over = !matches!(system, System::Disk | System::Kafka | System::Plain);
     let pause = async |settings, signal| {
         vec![("pause ms", failover::pause_ms(system.start(settings).await, signal).await)]
     };
@@ -135,7 +135,7 @@ async fn measure(system: System, workload: Workload, length: Duration) -> Figure
 async fn compare(options: &Options, workload: Workload) -> Vec<(System, Figures)> {
     let is_failover = matches!(workload, Workload::Crash | Workload::Hang | Workload::TunedHang);
     let rounds_of = |system| match system {
-        System::Unary if is_failover => options.rounds.max(FAILOVER_ROUNDS),
+        System::Unary | System::Crate if is_failover => options.rounds.max(FAILOVER_ROUNDS),
         _ => options.rounds,
     };
     let mut runs = Vec::from_iter(options.systems.iter().map(|&system| (system, Vec::new())));

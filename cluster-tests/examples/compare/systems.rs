@@ -130,7 +130,7 @@ impl System {
     }
 
     /// One that finds the leader, makes batches and retries by itself.
-    pub fn has_smart_client(self) -> bool {
+    fn has_smart_client(self) -> bool {
         matches!(self, Self::Crate | Self::BaselineCrate | Self::Kafka | Self::Plain)
     }
 

@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use bytes::Bytes;
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, WRITE_PATHS, seed, wait_for, wait_until};
+use cluster_tests::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, seed, wait_for, wait_until};
 use raftlog_client::{Client, Consistency, Error, Outcome, Reason, Start};
-use raftlog_proto::v1::ReadRequest;
+use raftlog_proto::message;
+use raftlog_proto::v1::cluster_service_client::ClusterServiceClient;
+use raftlog_proto::v1::{FindLeaderRequest, ReadRequest};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -135,6 +137,44 @@ async fn a_frozen_leader_is_replaced_without_losing_a_record() {
     }
     cluster.nodes[leader].resume();
     assert_eq!(words(&cluster.nodes[leader].records("t").await), "a b c d");
+}
+
+#[tokio::test]
+async fn every_node_names_the_leader_and_a_survivor_waits_for_its_successor() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let find = async |node: &Node, other_than: &str| {
+        let request = message(|it: &mut FindLeaderRequest| it.other_than = other_than.to_owned());
+        let answer = ClusterServiceClient::new(channel(node)).find_leader(request).await;
+        answer.map(|answer| answer.into_inner().leader)
+    };
+    let address = cluster.nodes[leader].address.clone();
+    for node in &cluster.nodes {
+        assert_eq!(find(node, "").await.unwrap(), address);
+    }
+    let survivor = cluster.others(leader)[0];
+    assert_eq!(failure(find(&cluster.nodes[survivor], &address).await).reason(), Reason::NoLeader);
+
+    cluster.nodes[leader].kill();
+    let found = async || find(&cluster.nodes[survivor], &address).await.ok();
+    let successor = wait_for("a successor", found).await;
+    assert_eq!(successor, cluster.nodes[cluster.leader().await].address);
+}
+
+#[tokio::test]
+async fn a_producer_leaves_a_replaced_leader_that_keeps_its_connection_and_its_batch() {
+    let mut cluster = Cluster::of(3).set("timeouts.quorum=10m").build();
+    let network = Network::between(&mut cluster).await;
+    cluster.start_all().await;
+    let leader = cluster.leader().await;
+    let mut endpoints = cluster.endpoints();
+    endpoints.rotate_left(leader);
+    let producer = Client::new(endpoints).unwrap().with_timeout(PATIENCE).producer("t").unwrap();
+    producer.send(record("a")).await.unwrap().await.unwrap();
+    network.isolate(leader);
+    assert_eq!(producer.send(record("b")).await.unwrap().await.unwrap().offset, Some(1));
+    network.heal();
+    assert_eq!(words(&cluster.nodes[leader].records("t").await), "a b");
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::Broker;
+use crate::auth::Caller;
 use crate::env::Instant;
 use crate::raft::{Leader, LeaderState};
 use crate::shard::{ProposerPass, Shard};
@@ -92,6 +93,24 @@ impl<'a> LeaderResolver<'a> {
 }
 
 impl Broker {
+    /// Waits for a leader whose client address is not `other_than`, and returns that address.
+    pub async fn find_leader(&self, caller: &Caller, other_than: &str) -> Result<String, Error> {
+        self.authenticate(caller)?;
+        let mut resolver = LeaderResolver::new(self);
+        loop {
+            let Route { shard, leader, .. } = resolver.next().await?;
+            let address = match leader {
+                Leader::Remote(peer) => (shard.report().members.into_iter())
+                    .find(|member| member.node_id == peer.id)
+                    .map(|member| member.client_address),
+                _ => Some(self.address.clone()),
+            };
+            if let Some(address) = address.filter(|address| address != other_than) {
+                return Ok(address);
+            }
+        }
+    }
+
     pub(super) async fn on_leader<R: LeaderRequest>(
         &self,
         request: R,

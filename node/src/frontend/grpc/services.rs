@@ -223,6 +223,15 @@ impl ClusterService for Handlers {
         Ok(Response::new(response))
     }
 
+    async fn find_leader(
+        &self,
+        request: Request<v1::FindLeaderRequest>,
+    ) -> Answer<v1::FindLeaderResponse> {
+        let (caller, request) = open(request);
+        let leader = self.0.find_leader(&caller, &request.other_than).await?;
+        Ok(Response::new(message(|it: &mut v1::FindLeaderResponse| it.leader = leader)))
+    }
+
     async fn finish_upgrade(
         &self,
         request: Request<v1::FinishUpgradeRequest>,

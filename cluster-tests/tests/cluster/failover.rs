@@ -271,6 +271,9 @@ async fn a_node_keeps_committed_records_that_the_others_have_lost() {
     let copy = cluster.nodes[rolled_back].copy_folder().await;
     cluster.nodes[rolled_back].start();
     cluster.run("append t", "acknowledged").await.ok();
+    // A hand-over would give the leader an entry of a later term, with which it could win the
+    // election below. The other two would then be the ones to stop.
+    cluster.nodes[rolled_back].kill();
     cluster.nodes[leader].stop().await;
 
     // With nobody up who knows better, the old copy passes for the node.

@@ -17,8 +17,9 @@ use crate::config::ColdReadRate;
 use crate::env::Instant;
 use crate::shard::Shard;
 
-/// The log counts as busy for this long after each flush.
-const BUSY_AFTER_FLUSH: Duration = Duration::from_millis(10);
+/// The log counts as busy for this long after each flush. It must outlast a hiccup of the appends,
+/// or the readers that it frees take the cores and the disk, and cause the next hiccup.
+const BUSY_AFTER_FLUSH: Duration = Duration::from_millis(200);
 /// How much of an unused allowance may be kept for later.
 const MAX_CREDIT_BYTES: u64 = 16 << 20;
 /// Clients take ten seconds of silence for a dead stream.

@@ -88,7 +88,7 @@ mod tests {
     fn rates(room: u64, are_readers_waiting: bool) -> (Headroom, Instant, Vec<u64>) {
         let (mut headroom, mut now, mut rates) = (Headroom::default(), Instant::now(), Vec::new());
         for _ in 0..6000 {
-            now = now + Duration::from_millis(10);
+            now += Duration::from_millis(10);
             let rate = headroom.bytes_per_second(now) >> 20;
             headroom.add_flush(now, Duration::from_millis(if rate > room { 5 } else { 1 }));
             if are_readers_waiting {
@@ -116,7 +116,7 @@ mod tests {
         let (mut headroom, mut now, _) = rates(u64::MAX, true);
         assert_eq!(headroom.bytes_per_second(now), MAX_RATE);
         for took_us in [[100; 30], [500; 30]].concat() {
-            now = now + WINDOW;
+            now += WINDOW;
             headroom.add_flush(now, Duration::from_micros(took_us));
             headroom.note_waiting_reader();
             if headroom.bytes_per_second(now) == MIN_RATE {

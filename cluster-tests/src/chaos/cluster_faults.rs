@@ -4,7 +4,6 @@
 //! or damage, that node must be whole again before the next such fault.
 
 use std::fs;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rand::RngExt;
@@ -152,18 +151,17 @@ impl Nemesis<'_> {
         deleted.iter().for_each(|path| fs::remove_file(path).unwrap());
         node.resume();
 
-        // An earlier trim may still purge the last segment but one, with all those before it.
-        let is_purged = |path: &PathBuf| {
-            path != segments.last().unwrap()
-                && segments.contains(path)
-                && segments.iter().take_while(|it| *it != path).all(|it| !it.exists())
-        };
         let began = Instant::now();
         while node.is_running() && !deleted.iter().all(|path| path.exists()) {
             if began.elapsed() > NOTICE_WITHIN {
-                if !deleted.iter().all(|path| path.exists() || is_purged(path)) {
+                // An earlier trim may have purged any of the segments since, even the last one.
+                // The folder is then whole without them.
+                let lacks_only_segments =
+                    deleted.iter().all(|path| path.exists() || segments.contains(path));
+                println!("  {} has not missed {deleted:?}", node.name);
+                node.stop().await;
+                if !lacks_only_segments || node.inspect().await.code != Some(0) {
                     self.clients.complain(format!("{} runs on without {deleted:?}", node.name));
-                    node.kill();
                 }
                 break;
             }

@@ -21,7 +21,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let builder =
         || tonic_prost_build::configure().extern_path(".raftlog.v1", "::raftlog_proto::v1");
 
-    builder().bytes(".").compile_fds(protox::compile(["stored.proto", "peer.proto"], INCLUDES)?)?;
+    builder()
+        .bytes(".")
+        .btree_map(".raftlog.stored")
+        .compile_fds(protox::compile(["stored.proto", "peer.proto"], INCLUDES)?)?;
 
     let messages_only = builder().build_client(false).build_server(false);
     messages_only

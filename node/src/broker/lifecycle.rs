@@ -17,6 +17,7 @@ use super::{Broker, Consistency, SettingsChange};
 use crate::auth::{Caller, Right};
 use crate::shard::Shard;
 use crate::state::Topic;
+use crate::state::command::version_of_control;
 use crate::state::erasures::hash_key;
 use crate::store::Store;
 use crate::store::seek::{self, Amount};
@@ -71,6 +72,11 @@ impl LeaderRequest for Administration {
 impl Broker {
     /// The caller's rights have been checked, here or by the node that forwarded it.
     pub async fn administer(&self, change: control::Kind) -> Result<(), Error> {
+        // An older leader would drop the fields that it does not know.
+        let required = version_of_control(&change);
+        if required > self.node.active_version() {
+            return Err(Error::UpgradeRequired(required));
+        }
         self.on_leader_in_time(Administration(change)).await
     }
 
@@ -111,7 +117,8 @@ impl Broker {
         let settings = settings.applied_to(&name, TopicSettings::default())?;
         self.shard_to_administer().await?;
         let kind = Some(topic_change::Kind::Create(settings));
-        self.administer(control::Kind::ChangeTopic(TopicChange { name, revision: 0, kind })).await
+        let change = TopicChange { name, kind, ..TopicChange::default() };
+        self.administer(control::Kind::ChangeTopic(change)).await
     }
 
     /// Whether the caller could give a topic these settings, which it has `before`. Nothing changes.
@@ -175,8 +182,12 @@ impl Broker {
                 }
                 Change::Delete => topic_change::Kind::Delete(true),
             };
-            let change =
-                TopicChange { name: name.to_owned(), revision: whole.revision, kind: Some(kind) };
+            let change = TopicChange {
+                name: name.to_owned(),
+                revision: whole.revision,
+                kind: Some(kind),
+                ..TopicChange::default()
+            };
             attempts += 1;
             match self.administer(control::Kind::ChangeTopic(change)).await {
                 Err(error) if error.reason() == Reason::TopicChanged && attempts < MAX_ATTEMPTS => {

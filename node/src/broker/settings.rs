@@ -90,6 +90,7 @@ impl SettingsChange {
             max_bytes: limit(max_bytes, kept.max_bytes),
             keep_tombstones_ms: is_compacted
                 .then(|| keep_tombstones_ms.unwrap_or(DEFAULT_KEEP_TOMBSTONES_MS)),
+            ..kept
         })
     }
 }
@@ -113,6 +114,10 @@ mod tests {
         max_age_ms: Some(5),
         max_bytes: None,
         keep_tombstones_ms: Some(7),
+        inherits_max_age: false,
+        inherits_max_size: false,
+        min_compaction_lag_ms: None,
+        max_batch_bytes: None,
         kafka: None,
     };
 

@@ -6,20 +6,20 @@ use prost::Message;
 use super::batch::AppendView;
 use super::moves::Move;
 use super::transaction::Transaction;
+pub use super::versions::{version_of, version_of_control, version_required_by};
 use crate::types::pb::stored::{self, control};
-use crate::types::version::Version;
 
 /// What a new leader appends to begin its term, and any leader in place of a retry.
 pub const BLANK: u8 = 0;
 /// Followed by a `stored.Membership`.
 pub const MEMBERSHIP: u8 = 1;
 /// Followed by a timestamp, a fingerprint, and the client's `AppendRequest`.
-const APPEND: u8 = 2;
+pub(super) const APPEND: u8 = 2;
 /// Followed by a `stored.Control`. It is synced in every flush mode.
 pub const CONTROL: u8 = 3;
 
 /// As an append, with a delayed batch's id in place of the fingerprint. It gets its offsets now.
-const DELIVER: u8 = 4;
+pub(super) const DELIVER: u8 = 4;
 /// The same, but the batch stays pending, and its earlier entry may be deleted. Always synced.
 pub const RELOCATE: u8 = 5;
 /// What lives in the oldest entries, appended again: see `moves.rs`. Always synced.
@@ -27,11 +27,11 @@ pub const MOVE: u8 = 6;
 /// Followed by a `stored.Boundary`. Always synced.
 pub const BOUNDARY: u8 = 7;
 /// As an append, but its request has extensions: see `batch.rs`.
-const EXTENDED_APPEND: u8 = 8;
+pub(super) const EXTENDED_APPEND: u8 = 8;
 /// See `transaction.rs`.
 pub(super) const TRANSACTION: u8 = 9;
 /// Followed by a `stored.Round`.
-const ROUND: u8 = 10;
+pub(super) const ROUND: u8 = 10;
 const APPEND_PREFIX_BYTES: usize = 17;
 
 #[derive(Debug, thiserror::Error)]
@@ -134,35 +134,6 @@ impl<'a> Command<'a> {
             _ => AppendCommand::parse(body).map(Self::Append),
         }
     }
-}
-
-/// The oldest version whose binaries understand the entry.
-pub fn version_of(body: &[u8]) -> Version {
-    match body.split_first() {
-        Some((&CONTROL, _)) => match Command::parse(body) {
-            Ok(Command::Control(control::Kind::RaiseVersion(number))) => {
-                Version::from_field(number)
-            }
-            Ok(Command::Control(
-                control::Kind::Tick(_)
-                | control::Kind::Trim(_)
-                | control::Kind::Commit(stored::CommittedOffset { topic_id: None, .. }),
-            )) => Version::FIRST,
-            Ok(_) => Version::SECOND,
-            Err(_) => Version::MAX,
-        },
-        Some((&(MOVE | BOUNDARY | EXTENDED_APPEND | TRANSACTION | ROUND), _)) => Version::SECOND,
-        Some((&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE), _)) => Version::FIRST,
-        _ => Version::MAX,
-    }
-}
-
-/// The version that must be active before a leader proposes the entry.
-pub fn version_required_by(body: &[u8]) -> Version {
-    let version = version_of(body);
-    let raises_it =
-        || matches!(Command::parse(body), Ok(Command::Control(control::Kind::RaiseVersion(_))));
-    if version > Version::FIRST && raises_it() { Version::FIRST } else { version }
 }
 
 /// The entry that gives a delayed batch its offsets.

@@ -3,6 +3,7 @@
 //! Each only hides records. The cleaner takes them off the disk.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use raftlog_core::{LogIndex, Offset, TopicId};
 use raftlog_proto::partition_name;
@@ -11,17 +12,17 @@ use super::erasures::{Erasure, hash_dead_letter};
 use super::{Refusal, ShardState, Topic};
 use crate::types::limits::MAX_ERASURES;
 use crate::types::pb::stored::topic_change::Kind;
-use crate::types::pb::stored::{TopicChange, TopicSettings, Truncation};
+use crate::types::pb::stored::{TopicChange, TopicConfigs, TopicSettings, Truncation};
 
 impl ShardState {
     /// The broker has checked the change against the topic as it was at that revision.
     pub(super) fn change_topic(
         &mut self,
         entry: LogIndex,
-        TopicChange { name, revision, kind }: &TopicChange,
+        TopicChange { name, revision, kind, configs }: &TopicChange,
     ) -> Result<(), Refusal> {
         if let Some(Kind::Create(settings)) = kind {
-            return self.configure(entry, name, Vec::new(), *settings);
+            return self.configure(entry, name, Vec::new(), *settings, configs.as_ref());
         }
         let topic = self.topic(name).ok_or(Refusal::NoSuchTopic)?;
         if topic.revision != *revision {
@@ -36,7 +37,7 @@ impl ShardState {
                 if is_ordered && settings.partitions as usize > partitions.len() {
                     return Err(Refusal::OrderedSubscription);
                 }
-                self.configure(entry, name, partitions.clone(), *settings)?
+                self.configure(entry, name, partitions.clone(), *settings, configs.as_ref())?
             }
             Some(Kind::Truncate(Truncation { partition, before })) => {
                 let id = partitions.get(*partition as usize);
@@ -77,6 +78,7 @@ impl ShardState {
         name: &str,
         mut partitions: Vec<TopicId>,
         settings: TopicSettings,
+        configs: Option<&TopicConfigs>,
     ) -> Result<(), Refusal> {
         let missing = partitions.len() as u32..settings.partitions;
         let is_taken = |&number: &u32| self.topic(&partition_name(name, number)).is_some();
@@ -91,6 +93,8 @@ impl ShardState {
             (topic.whole, topic.partition) = (partitions[0], number);
         }
         partitions.iter().for_each(|&id| self.topics.configure(id, settings));
+        let configs = configs.cloned().map(Arc::new).or_else(|| self.topic(name)?.configs.clone());
+        self.update_each(&partitions, |topic| topic.configs = configs.clone());
         Ok(())
     }
 

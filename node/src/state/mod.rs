@@ -24,6 +24,7 @@ mod tests;
 mod topics;
 pub mod transaction;
 mod values_checksum;
+mod versions;
 
 use std::sync::Arc;
 

@@ -10,20 +10,15 @@ use twox_hash::XxHash3_64;
 
 use crate::types::error::Error;
 use crate::types::limits::{MAX_DELETED_NAMES, MAX_TOPIC_IDS, MAX_TOPICS};
-use crate::types::pb::stored::{self, Stretch, TopicIdentity, TopicSettings};
+use crate::types::pb::stored::{self, Stretch, TopicConfigs, TopicIdentity, TopicSettings};
 use crate::types::version::Version;
 
 /// Those of a topic that an append has created.
-const DEFAULT_SETTINGS: TopicSettings = TopicSettings {
-    partitions: 1,
-    has_own_retention: false,
-    max_age_ms: None,
-    max_bytes: None,
-    keep_tombstones_ms: None,
-    kafka: None,
-};
+fn default_settings() -> TopicSettings {
+    TopicSettings { partitions: 1, ..TopicSettings::default() }
+}
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Topic {
     /// Never given out again.
     pub id: TopicId,
@@ -35,6 +30,8 @@ pub struct Topic {
     pub whole: TopicId,
     pub partition: u32,
     pub settings: TopicSettings,
+    /// What a Kafka client has set, which it must be able to read back.
+    pub configs: Option<Arc<TopicConfigs>>,
     /// The entry that created it, or zero if that was of version 1.
     pub created: LogIndex,
     /// The last entry that changed the whole topic.
@@ -182,7 +179,8 @@ impl Topics {
             end: Offset(0),
             whole: id,
             partition: 0,
-            settings: DEFAULT_SETTINGS,
+            settings: default_settings(),
+            configs: None,
             created: entry,
             revision: entry.0,
             is_remade: self.was_deleted(name),
@@ -235,6 +233,7 @@ impl Topics {
                 shares_entries: topic.shares_entries,
             }),
             settings: is_new.then_some(topic.settings),
+            configs: topic.configs.as_deref().filter(|_| topic.partition == 0).cloned(),
             stretches: topic.stretches.as_deref().cloned().unwrap_or_default(),
         });
         let catalog = is_new.then(|| stored::Catalog {
@@ -260,6 +259,10 @@ impl Topics {
         for (id, topic) in (0..).zip(stored) {
             let identity =
                 topic.identity.unwrap_or(TopicIdentity { id, whole: id, ..Default::default() });
+            let configs = match topics.get(TopicId(identity.whole)) {
+                Some(whole) => whole.configs.clone(),
+                None => topic.configs.map(Arc::new),
+            };
             topics.insert(Topic {
                 id: TopicId(identity.id),
                 name: topic.name.into(),
@@ -267,7 +270,8 @@ impl Topics {
                 end: Offset(topic.end_offset),
                 whole: TopicId(identity.whole),
                 partition: identity.partition,
-                settings: topic.settings.unwrap_or(DEFAULT_SETTINGS),
+                settings: topic.settings.unwrap_or_else(default_settings),
+                configs,
                 created: LogIndex(identity.created),
                 revision: identity.revision,
                 is_remade: identity.is_remade,

@@ -108,6 +108,14 @@ pub enum Refusal {
         sequence: u64,
         next_sequence: u64,
     },
+    /// The state may have known the producer, so the batch may be a retry.
+    ProducerForgotten {
+        /// An id that carries a later time of issue is not refused.
+        until_ms: i64,
+    },
+    TooManyProducers {
+        limit: usize,
+    },
     /// The producer has appended with this later epoch.
     Fenced {
         epoch: u32,
@@ -349,6 +357,17 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
                 format!("sequence {sequence} is not remembered: the next one is {next_sequence}");
             let failure = Failure::new(Reason::SequenceTooOld, message);
             failure.with_outcome(Unknown).with("next_sequence", next_sequence)
+        }
+        Refusal::ProducerForgotten { until_ms } => {
+            let message = format!(
+                "the cluster may have forgotten this producer of {topic:?}, so it cannot tell \
+                 whether the batch is there already: read the topic, and take a new producer id"
+            );
+            let failure = Failure::new(Reason::SequenceTooOld, message).with_outcome(Unknown);
+            failure.with("next_sequence", 0).with("forgotten_until_ms", until_ms)
+        }
+        Refusal::TooManyProducers { limit } => {
+            limit_reached("producer", limit, "names of forgotten producers")
         }
         Refusal::Fenced { epoch } => {
             let message = format!("the producer has gone on to epoch {epoch}");

@@ -22,7 +22,8 @@ pub struct Version(u32);
 impl Version {
     pub const FIRST: Self = Self(1);
     pub const SECOND: Self = Self(2);
-    pub const MAX: Self = Self::SECOND;
+    pub const THIRD: Self = Self(3);
+    pub const MAX: Self = Self::THIRD;
 
     /// From a protobuf field. Version 1 had no such fields, so an absent one means 1.
     pub fn from_field(number: u32) -> Self {

@@ -23,6 +23,26 @@ async fn a_wildcard_to_advertise_is_refused() {
 }
 
 #[tokio::test]
+async fn no_port_leaves_loopback_without_both_tls_and_tokens() {
+    let mut cluster = Cluster::of(1).build();
+    cluster.secure().await;
+    let node = &cluster.nodes[0];
+    for (omitted, cure) in [("auth.", "set auth.tokens"), ("tls.", "set up TLS")] {
+        for key in ["listen", "peer_listen", "http_listen", "kafka_listen", "rocketmq_listen"] {
+            let on_loopback = ["listen", "peer_listen", "http_listen"]
+                .map(|other| format!("--set={other}=127.0.0.1:0"));
+            let settings = node.settings.iter().filter(|setting| !setting.starts_with(omitted));
+            let mut command = cluster_tests::raftlog();
+            command.arg("serve").arg("--data-dir").arg(&node.data_dir).args(on_loopback);
+            command.args(settings.flat_map(|setting| ["--set", setting]));
+            // No host has this address, so nothing would listen even if the node tried.
+            command.arg(format!("--set={key}=192.0.2.1:0"));
+            refusal(&mut command).await.assert_failed(2, cure);
+        }
+    }
+}
+
+#[tokio::test]
 async fn an_unfit_certificate_is_refused_for_what_is_wrong_with_it() {
     let mut cluster = Cluster::of(1).build();
     cluster.secure().await;

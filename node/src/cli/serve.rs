@@ -68,7 +68,7 @@ pub struct Options {
     /// The address that RocketMQ clients are told, with those of the other nodes [default: the ones that they were given]
     #[arg(long, value_name = "ADDR")]
     rocketmq_advertise: Option<String>,
-    /// Allow listening on other interfaces than loopback, without TLS
+    /// Allow listening on other interfaces than loopback, without both TLS and tokens
     #[arg(long)]
     insecure: bool,
     /// A TOML file of settings

@@ -15,7 +15,7 @@ use tonic::transport::Server;
 use super::addresses::BoundPorts;
 use super::open_files::PortLimits;
 use crate::broker::{Broker, ClientQuota};
-use crate::config::{Config, UsageError};
+use crate::config::{Config, Secrets, UsageError};
 use crate::env::{Env, Listener};
 use crate::frontend::calls::Service;
 use crate::frontend::grpc::Api;
@@ -41,14 +41,13 @@ pub struct Ports {
 impl Ports {
     /// The peer port is served by the threads of `env`, and the others by those of `client_env`. Blocks.
     pub fn bind(env: &Env, client_env: &Env, config: &Config) -> Result<Self> {
-        let may_leave_loopback = config.insecure || config.secrets.cert.is_some();
         let bind_if_given = |flag, address: &Option<String>| {
-            address.as_deref().map(|it| bind(client_env, flag, it, may_leave_loopback)).transpose()
+            address.as_deref().map(|address| bind(client_env, flag, address, config)).transpose()
         };
         Ok(Self {
-            clients: bind(client_env, "--listen", &config.listen, may_leave_loopback)?,
-            peers: bind(env, "--peer-listen", &config.peer_listen, may_leave_loopback)?,
-            http: bind(client_env, "--http-listen", &config.http_listen, may_leave_loopback)?,
+            clients: bind(client_env, "--listen", &config.listen, config)?,
+            peers: bind(env, "--peer-listen", &config.peer_listen, config)?,
+            http: bind(client_env, "--http-listen", &config.http_listen, config)?,
             kafka: bind_if_given("--kafka-listen", &config.kafka_listen)?,
             rocketmq: bind_if_given("--rocketmq-listen", &config.rocketmq_listen)?,
         })
@@ -151,20 +150,34 @@ impl Ports {
     }
 }
 
-fn bind(
-    env: &Env,
-    flag: &str,
-    address: &str,
-    may_leave_loopback: bool,
-) -> Result<Box<dyn Listener>> {
+/// What a node lacks to be safe on a network, and how to supply that. TLS identifies no client, and
+/// tokens neither hide the traffic nor guard the peer port, so the node needs both.
+fn missing_protection(secrets: &Secrets) -> Option<&'static str> {
+    match (&secrets.cert, &secrets.tokens) {
+        (Some(_), Some(_)) => None,
+        (Some(_), None) => Some(
+            "TLS alone lets every client in: set auth.tokens to the tokens.toml from `raftlog certs`",
+        ),
+        (None, Some(_)) => Some(
+            "tokens would travel in the clear, and the peer port takes none: set up TLS with `raftlog certs`",
+        ),
+        (None, None) => Some(
+            "traffic is neither encrypted nor authenticated: set up TLS and tokens with `raftlog certs`",
+        ),
+    }
+}
+
+fn bind(env: &Env, flag: &str, address: &str, config: &Config) -> Result<Box<dyn Listener>> {
     let context = || format!("cannot listen on {address} ({flag})");
     let resolved = env.resolve(address).with_context(context)?;
     let is_loopback = resolved.iter().all(|address| address.ip().to_canonical().is_loopback());
-    if !is_loopback && !may_leave_loopback {
+    if !is_loopback
+        && !config.insecure
+        && let Some(problem) = missing_protection(&config.secrets)
+    {
         bail!(UsageError(format!(
-            "{flag} {address} is not a loopback address, and traffic is neither encrypted nor \
-             authenticated: set up TLS with `raftlog certs`, or add --insecure if everyone on \
-             that network may read and write"
+            "{flag} {address} is not a loopback address, and {problem}, or add --insecure if \
+             everyone on that network may read, write and delete"
         )));
     }
     let _entered = env.enter();

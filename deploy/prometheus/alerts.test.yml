@@ -91,6 +91,7 @@ tests:
       - {series: 'raftlog_follower_differs', values: 1x10}
       - {series: 'raftlog_cleaner_short_of_room', values: 1x10}
       - {series: 'raftlog_certificate_valid_seconds', values: 2000000x10}
+      - {series: 'raftlog_secrets_outdated', values: 1x10}
       - {series: 'raftlog_subscription_oldest_age_seconds', values: 1000x10}
       - {series: 'raftlog_subscription_dead_letters', values: 1x10}
       - {series: 'raftlog_subscription_missed_records', values: 0+1x10}
@@ -100,7 +101,9 @@ tests:
         eval_time: 10m
         exp_samples:
           - {labels: '{alertname="RaftlogNoLeader"}', value: 1}
+          - {labels: '{alertname="RaftlogEveryNodeDown"}', value: 1}
           - {labels: '{alertname="RaftlogNodeDown"}', value: 1}
+          - {labels: '{alertname="RaftlogSecretsOutdated"}', value: 1}
           - {labels: '{alertname="RaftlogAppendsRefusedForDiskSpace"}', value: 1}
           - {labels: '{alertname="RaftlogFollowerFallsBehind"}', value: 1}
           - {labels: '{alertname="RaftlogCleanerHasNoRoom"}', value: 1}

@@ -42,6 +42,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No node leads, so nothing can be appended"
+      - alert: RaftlogEveryNodeDown
+        expr: max by (job) (up{job="raftlog"}) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "No node answers"
       - alert: RaftlogNodeDown
         expr: up{job="raftlog"} == 0
         for: 2m
@@ -84,6 +90,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The certificate of {{ $labels.instance }} expires within 30 days"
+      - alert: RaftlogSecretsOutdated
+        expr: raftlog_secrets_outdated == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot load its tokens or certificates, so the old ones still work: its log says why"
       - alert: RaftlogSubscriptionFallsBehind
         expr: max by (topic, subscription) (raftlog_subscription_oldest_age_seconds) > 900
         for: 5m

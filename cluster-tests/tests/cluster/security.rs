@@ -1,5 +1,7 @@
 //! Each missing or wrong credential is refused, on every port.
 
+mod changed_files;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;

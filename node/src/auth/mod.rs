@@ -1,29 +1,33 @@
 //! Who may connect, and what each caller may do.
 
 mod certificates;
+mod reload;
 mod tls;
 mod tokens;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::{Mutex, RwLock};
+pub use reload::Reloader;
 pub use tls::{PEER_NAME, Tls, is_peer};
 pub use tokens::{Caller, Right};
 use tokens::{Grant, Tokens};
+use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
-use crate::config::Secrets;
 use crate::config::sources::read_text;
 use crate::types::error::Error;
 
-/// The certificates and tokens in force. Look again for each use, since SIGHUP replaces them.
+/// The certificates and tokens in force. Look again for each use, since the [`Reloader`] replaces them.
 #[derive(Default)]
 pub struct Security {
     tls: RwLock<Option<Arc<Tls>>>,
-    tokens: RwLock<Option<Tokens>>,
+    tokens: watch::Sender<Option<Tokens>>,
+    is_outdated: AtomicBool,
     throwaway_tls: Mutex<Option<TlsAcceptor>>,
 }
 
@@ -31,29 +35,9 @@ pub struct Security {
 pub struct Access(Option<Arc<Grant>>);
 
 impl Security {
-    /// Blocks.
-    pub fn load(secrets: &Secrets) -> Result<Self> {
-        let tokens = secrets.tokens.as_deref().map(Tokens::load).transpose()?;
-        Ok(Self {
-            tls: Tls::load(secrets)?.map(Arc::new).into(),
-            tokens: tokens.into(),
-            ..Self::default()
-        })
-    }
-
-    /// Replaces all or nothing. Connections that are open keep their certificates. Blocks.
-    pub fn reload(&self, secrets: &Secrets) -> Result<()> {
-        let Self { tls, tokens, .. } = Self::load(secrets)?;
-        let tls = tls.into_inner();
-        let tokens = tokens.into_inner();
-        ensure!(tls.is_some() == self.tls().is_some(), "turning TLS on or off takes a restart");
-        ensure!(
-            tokens.is_some() || self.tokens.read().is_none(),
-            "turning tokens off takes a restart"
-        );
-        *self.tls.write() = tls;
-        *self.tokens.write() = tokens;
-        Ok(())
+    /// Whether older certificates or tokens are in force, because their files cannot be loaded.
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated.load(Ordering::Relaxed)
     }
 
     pub fn tls(&self) -> Option<Arc<Tls>> {
@@ -69,7 +53,7 @@ impl Security {
 
     /// The caller who names a token, and shows the HMAC-SHA1 of `text` under its secret.
     pub fn signer(&self, name: &str, text: &[u8], signature: &[u8]) -> Caller {
-        let tokens = self.tokens.read();
+        let tokens = self.tokens.borrow();
         tokens
             .as_ref()
             .and_then(|it| it.signer(name, text, signature))
@@ -77,7 +61,7 @@ impl Security {
     }
 
     pub fn access(&self, caller: &Caller) -> Result<Access, Error> {
-        let Some(tokens) = &*self.tokens.read() else { return Ok(Access(None)) };
+        let Some(tokens) = &*self.tokens.borrow() else { return Ok(Access(None)) };
         let grant = match caller {
             Caller::Peer => return Ok(Access(None)),
             Caller::Anonymous => None,
@@ -85,6 +69,22 @@ impl Security {
         };
         let grant = grant.ok_or(Error::Unauthenticated { has_token: caller.has_token() })?;
         Ok(Access(Some(grant)))
+    }
+
+    /// Waits until the tokens in force no longer pass `check` for the caller, and returns the refusal.
+    /// A call that waits for long races this, so that it ends with its token.
+    pub async fn revocation(
+        &self,
+        caller: &Caller,
+        check: impl Fn(&Access) -> Result<(), Error>,
+    ) -> Error {
+        let mut tokens = self.tokens.subscribe();
+        loop {
+            if let Err(refusal) = self.access(caller).and_then(|access| check(&access)) {
+                return refusal;
+            }
+            tokens.changed().await.expect("the sender is borrowed");
+        }
     }
 }
 
@@ -127,6 +127,11 @@ impl Access {
 fn read_secret(path: &Path) -> Result<String> {
     let read = read_text(path).and_then(|text| Ok((text, path.metadata()?)));
     let (text, metadata) = read.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        metadata.is_file() || !text.is_empty(),
+        "cannot read {}: it is no regular file, and has nothing left",
+        path.display()
+    );
     if metadata.permissions().mode() & 0o004 != 0 {
         tracing::warn!(file = %path.display(), "every user can read this secret: chmod it to 600");
     }

@@ -106,6 +106,8 @@ impl Grant {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    /// Removing the last token must revoke it, so a file with none is no mistake.
+    #[serde(default)]
     token: Vec<Grant>,
 }
 
@@ -126,6 +128,9 @@ impl Tokens {
                  prefixes as append, read and groups, and admin = true"
             )
         })?;
+        if file.token.is_empty() {
+            tracing::warn!("auth.tokens lists no token, so every client is refused");
+        }
         let mut tokens = Vec::<(Hash, Arc<Grant>)>::new();
         for mut grant in file.token {
             let (secret, name) = (std::mem::take(&mut grant.secret), &grant.name);

@@ -169,6 +169,7 @@ impl Broker {
             page_faults: env.page_faults(),
             client_memory_bytes: self.memory.used_bytes(),
             certificate_valid_seconds: certificate.map(|tls| tls.expires_at - env.unix_ms() / 1000),
+            has_outdated_secrets: self.node.security().is_outdated(),
             shard: self.node.shard().map(|shard| self.shard_gauges(caller, &shard)),
         }
     }

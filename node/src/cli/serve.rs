@@ -14,7 +14,7 @@ use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::auth::Security;
+use crate::auth::Reloader;
 use crate::config::sources::{self, Setting};
 use crate::config::{Config, DynamicConfig, UsageError};
 use crate::env::Env;
@@ -123,9 +123,9 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn serve(options: Options, config: Config) -> Result<()> {
-    let security = Arc::new(
-        Security::load(&config.secrets).map_err(|error| UsageError(format!("{error:#}")))?,
-    );
+    let reloader =
+        Reloader::start(&config.secrets).map_err(|error| UsageError(format!("{error:#}")))?;
+    let security = reloader.security().clone();
     die_on_panic();
     let signal = super::stop_signal()?;
     let stop = async {
@@ -139,13 +139,11 @@ async fn serve(options: Options, config: Config) -> Result<()> {
     let metrics = Arc::<Metrics>::default();
     let node = async {
         let (config, dynamic) = (config.clone(), dynamic.subscribe());
-        Server::start(Env::os(), config, security.clone(), dynamic, metrics.clone())?
-            .run(stop)
-            .await
+        Server::start(Env::os(), config, security, dynamic, metrics.clone())?.run(stop).await
     };
     let outcome = tokio::select! {
         outcome = node => outcome,
-        () = reload(Arc::new(options.clone()), &config, hangups, &security, &dynamic, &metrics) => Ok(()),
+        () = reload(&options, &config, hangups, reloader, &dynamic, &metrics) => Ok(()),
     };
     // The plain last line that follows is not one that a collector of JSON would keep.
     if let (Err(error), true) = (&outcome, config.log_json) {
@@ -154,41 +152,58 @@ async fn serve(options: Options, config: Config) -> Result<()> {
     outcome
 }
 
-/// On each SIGHUP, reads the settings again. Bad ones change nothing.
+/// Loads the certificates and tokens when their files change. On each SIGHUP, loads them and the
+/// settings at once. A mistake in one of the three leaves only that one as it was.
 async fn reload(
-    options: Arc<Options>,
+    options: &Options,
     started: &Config,
     mut hangups: Signal,
-    security: &Arc<Security>,
+    mut reloader: Reloader,
     dynamic: &watch::Sender<DynamicConfig>,
     metrics: &Metrics,
 ) {
-    while hangups.recv().await.is_some() {
-        let (options, security) = (options.clone(), security.clone());
-        let load = move || -> Result<Config> {
-            let config = options.config()?;
-            security.reload(&config.secrets).map(|()| config)
-        };
-        match Env::os().blocking(load).await {
-            Ok(config) => {
-                dynamic.send_replace(config.dynamic.clone());
-                let flush_mode = if config.dynamic.is_async { "async" } else { "sync" };
-                tracing::info!(%flush_mode, "reloaded the settings");
-                let fixed = Config {
-                    dynamic: started.dynamic.clone(),
-                    secrets: started.secrets.clone(),
-                    ..config
-                };
-                if fixed != *started {
-                    tracing::warn!("some of the changes take a restart: docs/cli.md says which");
-                }
-                metrics.counters.reloads.inc();
-            }
-            Err(error) => {
-                tracing::error!("keeping the old settings: {error:#}");
-                metrics.counters.failed_reloads.inc();
-            }
+    let env = Env::os();
+    loop {
+        let is_asked = tokio::time::timeout(Reloader::INTERVAL, hangups.recv()).await.is_ok();
+        if !is_asked {
+            let load = move || {
+                reloader.load_changes();
+                reloader
+            };
+            reloader = env.blocking(load).await;
+            continue;
         }
+        let options = options.clone();
+        let load = move || {
+            let config = options.config();
+            let has_secrets = reloader.load_now(config.as_ref().ok().map(|config| &config.secrets));
+            (reloader, config, has_secrets)
+        };
+        let (returned, config, has_secrets) = env.blocking(load).await;
+        reloader = returned;
+        match &config {
+            Ok(config) => apply_settings(config, started, dynamic),
+            Err(error) => tracing::error!("keeping the old settings: {error}"),
+        }
+        if config.is_ok() && has_secrets {
+            metrics.counters.reloads.inc();
+        } else {
+            metrics.counters.failed_reloads.inc();
+        }
+    }
+}
+
+fn apply_settings(config: &Config, started: &Config, dynamic: &watch::Sender<DynamicConfig>) {
+    dynamic.send_replace(config.dynamic.clone());
+    let flush_mode = if config.dynamic.is_async { "async" } else { "sync" };
+    tracing::info!(%flush_mode, "reloaded the settings");
+    let fixed = Config {
+        dynamic: started.dynamic.clone(),
+        secrets: started.secrets.clone(),
+        ..config.clone()
+    };
+    if fixed != *started {
+        tracing::warn!("some of the changes take a restart: docs/cli.md says which");
     }
 }
 

@@ -20,6 +20,7 @@ pub struct Gauges {
     pub page_faults: PageFaults,
     pub client_memory_bytes: usize,
     pub certificate_valid_seconds: Option<i64>,
+    pub has_outdated_secrets: bool,
     /// `None` while the node is starting.
     pub shard: Option<ShardGauges>,
 }
@@ -82,6 +83,8 @@ impl Gauges {
             let left = ConstGauge::new(left as f64);
             registry.register("certificate_valid_seconds", "Until its certificate expires", left);
         }
+        let outdated = ConstGauge::new(f64::from(self.has_outdated_secrets));
+        registry.register("secrets_outdated", "1 if tokens or certificates fail to load", outdated);
         if let Some(shard) = self.shard {
             shard.register_scalars(&mut registry);
             register_groups(&mut registry, shard.groups);

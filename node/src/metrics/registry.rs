@@ -163,7 +163,7 @@ impl Default for Counters {
             failed_reloads: register(
                 all,
                 "failed_reloads",
-                "SIGHUPs that kept the old settings",
+                "SIGHUPs that found a mistake",
                 Counter::default(),
             ),
             repairs: register(

@@ -121,7 +121,15 @@ pub async fn open(context: Context, body: Body) -> Result<Response, Status> {
         }
     };
     let answers = stream::try_unfold((session, incoming), |(session, mut incoming)| async {
-        Ok(session.next_answer(&mut incoming).await?.map(|answer| (answer, (session, incoming))))
+        let Context { call, .. } = &session.context;
+        let answer = tokio::select! {
+            biased;
+            refusal = call.broker.node().security().revocation(&call.caller, |_| Ok(())) => {
+                return Err(Status::from(refusal));
+            }
+            answer = session.next_answer(&mut incoming) => answer?,
+        };
+        Ok(answer.map(|answer| (answer, (session, incoming))))
     });
     // Its sender goes with the session, so both end when the client has closed its side.
     let checks = stream::poll_fn(move |task| to_send.poll_recv(task)).map(Ok);

@@ -233,7 +233,7 @@ async fn the_peer_port_takes_only_a_nodes_certificate_from_its_own_authority() {
         let mut peer = tonic::client::Grpc::new(endpoint.tls_config(tls).unwrap().connect_lazy());
         let mut request = tonic::Request::new(());
         request.metadata_mut().insert("raftlog-peer-version", 2.into());
-        request.metadata_mut().insert("raftlog-max-version", 2.into());
+        request.metadata_mut().insert("raftlog-max-version", u16::MAX.into());
         peer.ready().await.unwrap();
         let path = PathAndQuery::from_static("/raftlog.peer.Discovery/Hello");
         peer.unary(request, path, tonic_prost::ProstCodec::<(), ()>::default()).await.is_ok()

@@ -2,6 +2,8 @@
 //!
 //! The files in `fixtures` are never regenerated. `fixtures/README.md` says what they hold.
 
+mod v2;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,17 +18,28 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 
-/// Every released format version.
-const VERSIONS: [u32; 2] = [1, 2];
+/// The fixtures that hold version 1's records, each with its cluster version.
+const BEGUN_AT_VERSION_1: [(&str, u32); 2] = [("v1", 1), ("v1-raised", 2)];
 
-async fn on_the_fixture(version: u32) -> Cluster {
-    let (cluster, folder) = (Cluster::of(1).build(), fixture(&format!("v{version}")));
+fn cluster_of_one() -> Cluster {
+    Cluster::of(1).with_kafka().with_rocketmq().build()
+}
+
+async fn on_the_fixture(name: &str) -> Cluster {
+    let cluster = cluster_of_one();
+    let folder = fixture(name);
     run(Command::new("cp").arg("-rT").arg(folder).arg(&cluster.nodes[0].data_dir), b"").await.ok();
     cluster
 }
 
+fn delete_caches(node: &Node) {
+    for cache in ["index", "checkpoints"] {
+        fs::remove_dir_all(node.data_dir.join(cache)).unwrap();
+    }
+}
+
 async fn restored_from(backup: &Path) -> Cluster {
-    let cluster = Cluster::of(1).build();
+    let cluster = cluster_of_one();
     let mut restore = cluster.command("restore");
     run(restore.arg(backup).arg("--data-dir").arg(&cluster.nodes[0].data_dir), b"").await.ok();
     cluster
@@ -58,27 +71,25 @@ async fn assert_whole(mut cluster: Cluster, version: u32) {
 }
 
 #[tokio::test]
-async fn a_folder_of_each_version_opens_whole_with_and_without_its_caches() {
-    for version in VERSIONS {
-        assert_whole(on_the_fixture(version).await, version).await;
-        let cluster = on_the_fixture(version).await;
-        for cache in ["index", "checkpoints"] {
-            fs::remove_dir_all(cluster.nodes[0].data_dir.join(cache)).unwrap();
-        }
+async fn a_folder_begun_at_version_1_opens_whole_with_and_without_its_caches() {
+    for (name, version) in BEGUN_AT_VERSION_1 {
+        assert_whole(on_the_fixture(name).await, version).await;
+        let cluster = on_the_fixture(name).await;
+        delete_caches(&cluster.nodes[0]);
         assert_whole(cluster, version).await;
     }
 }
 
 #[tokio::test]
-async fn a_backup_of_each_version_restores_whole() {
-    for version in VERSIONS {
-        assert_whole(restored_from(&fixture(&format!("v{version}.backup"))).await, version).await;
+async fn a_backup_begun_at_version_1_restores_whole() {
+    for (name, version) in BEGUN_AT_VERSION_1 {
+        assert_whole(restored_from(&fixture(&format!("{name}.backup"))).await, version).await;
     }
 }
 
 #[tokio::test]
 async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_later() {
-    let mut cluster = on_the_fixture(1).await;
+    let mut cluster = on_the_fixture("v1").await;
     cluster.start_all().await;
     cluster.grow(0).await;
     cluster.grow(0).await;
@@ -133,7 +144,7 @@ async fn a_new_cluster_begins_at_the_newest_version() {
 #[tokio::test]
 async fn a_file_of_a_newer_version_is_refused_by_name() {
     for file in ["identity", "snapshot", "commitlog/manifest", "commitlog/vote", "a segment"] {
-        let mut cluster = on_the_fixture(1).await;
+        let mut cluster = on_the_fixture("v1").await;
         let node = &mut cluster.nodes[0];
         let is_segment = file == "a segment";
         let path = if is_segment {

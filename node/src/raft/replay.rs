@@ -49,3 +49,6 @@ pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> 
     let digest = digests.latest().map_or(0, |digest| digest.value);
     Ok(Capture { last, membership, state, digest }.to_checkpoint())
 }
+
+#[cfg(test)]
+mod tests;

@@ -18,6 +18,8 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 
+/// The cluster version of this build.
+const NEWEST: u32 = 3;
 /// The fixtures that hold version 1's records, each with its cluster version.
 const BEGUN_AT_VERSION_1: [(&str, u32); 2] = [("v1", 1), ("v1-raised", 2)];
 
@@ -97,7 +99,8 @@ async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_lat
     cluster.run("upgrade finish", "").await.assert_failed(1, "there is no answer from n3");
     assert!(cluster.run("upgrade status", "").await.ok().contains("There is no answer from n3"));
     let member = |name, min, max| json!({ "name": name, "min_version": min, "max_version": max });
-    let members = [("n1", Some(1), Some(2)), ("n2", Some(1), Some(2)), ("n3", None, None)];
+    let members =
+        [("n1", Some(1), Some(NEWEST)), ("n2", Some(1), Some(NEWEST)), ("n3", None, None)];
     assert_eq!(
         cluster.run("upgrade status --json", "").await.json(),
         json!({ "cluster_version": 1, "members": members.map(|it| member(it.0, it.1, it.2)) })
@@ -106,8 +109,9 @@ async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_lat
     cluster.start_all().await;
     let follower = cluster.others(cluster.leader().await)[0];
     let finished = cluster.nodes[follower].client().finish_upgrade().await.unwrap();
-    assert_eq!((finished.previous_version, finished.cluster_version), (1, 2));
-    assert!(cluster.run("upgrade finish", "").await.stderr.contains("at version 2 already"));
+    assert_eq!((finished.previous_version, finished.cluster_version), (1, NEWEST));
+    let repeated = cluster.run("upgrade finish", "").await;
+    assert!(repeated.stderr.contains(&format!("at version {NEWEST} already")));
 
     // The entry that raised it is purged, so these learn it from a snapshot.
     for node in &mut cluster.nodes {
@@ -121,24 +125,25 @@ async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_lat
     cluster.run(&format!("backup {}", backup.display()), "").await.ok();
     cluster.nodes.iter_mut().for_each(Node::kill);
     for node in &cluster.nodes {
-        assert_eq!(node.inspect().await.json()["format_version"], 2, "on {}", node.name);
+        assert_eq!(node.inspect().await.json()["format_version"], NEWEST, "on {}", node.name);
     }
 
     let mut restored = restored_from(&backup).await;
     restored.start_all().await;
-    assert_eq!(cluster_version(&restored).await, 2);
+    assert_eq!(cluster_version(&restored).await, NEWEST);
     let survivor = &mut cluster.nodes[3];
     run(raftlog().args(["recover", "--data-dir"]).arg(&survivor.data_dir), b"yes").await.ok();
     survivor.start();
     survivor.client().topics().await.unwrap();
-    assert_eq!(survivor.metric("raftlog_cluster_version").await, Some(2.0));
+    assert_eq!(survivor.metric("raftlog_cluster_version").await, Some(NEWEST.into()));
 }
 
 #[tokio::test]
 async fn a_new_cluster_begins_at_the_newest_version() {
     let cluster = Cluster::of(3).start().await;
     let status = cluster.run("upgrade status", "").await.ok();
-    assert!(status.starts_with("cluster version 2") && status.contains("nothing to upgrade"));
+    assert!(status.starts_with(&format!("cluster version {NEWEST}")), "{status}");
+    assert!(status.contains("nothing to upgrade"), "{status}");
 }
 
 #[tokio::test]
@@ -153,7 +158,7 @@ async fn a_file_of_a_newer_version_is_refused_by_name() {
             node.data_dir.join(file)
         };
         let mut bytes = fs::read(&path).unwrap();
-        bytes[8] = 3;
+        bytes[8] = NEWEST as u8 + 1;
         let payload = &bytes[16..if is_segment { 32 } else { bytes.len() }];
         let checksum = crc32c::crc32c_append(crc32c::crc32c(&bytes[..12]), payload);
         bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
@@ -162,7 +167,7 @@ async fn a_file_of_a_newer_version_is_refused_by_name() {
         node.process()
             .finish()
             .await
-            .assert_failed(1, &format!("{} has format version 3", path.display()));
+            .assert_failed(1, &format!("{} has format version {}", path.display(), NEWEST + 1));
         assert!(fs::read(path).unwrap() == bytes);
     }
 }
@@ -178,11 +183,12 @@ async fn a_peer_of_a_newer_version_is_refused_by_every_service() {
         "/raftlog.peer.Relay/Describe",
     ] {
         let mut request = tonic::Request::new(());
-        request.metadata_mut().insert("raftlog-peer-version", 3.into());
+        request.metadata_mut().insert("raftlog-peer-version", (NEWEST + 1).into());
         peer.ready().await.unwrap();
         let codec = tonic_prost::ProstCodec::<(), ()>::default();
         let refusal =
             peer.unary(request, PathAndQuery::from_static(path), codec).await.unwrap_err();
-        assert!(refusal.message().contains("peer protocol version 3"), "{refusal}");
+        let expected = format!("peer protocol version {}", NEWEST + 1);
+        assert!(refusal.message().contains(&expected), "{refusal}");
     }
 }

@@ -19,7 +19,6 @@ pub struct Node {
     pub address: String,
     pub peer_address: String,
     pub http_address: String,
-    /// Only a build under test is given it.
     pub kafka_address: Option<String>,
     pub rocketmq_address: Option<String>,
     /// Its `--cluster`, unless that is empty.
@@ -43,10 +42,10 @@ impl Node {
         command.args(["serve", "--until-stdin-closes", "--name", &self.name]);
         command.args(["--listen", &self.address, "--peer-listen", &self.peer_address]);
         command.args(["--http-listen", &self.http_address]);
-        if let (Some(address), None) = (&self.kafka_address, &self.binary) {
+        if let Some(address) = &self.kafka_address {
             command.args(["--kafka-listen", address]);
         }
-        if let (Some(address), None) = (&self.rocketmq_address, &self.binary) {
+        if let Some(address) = &self.rocketmq_address {
             command.args(["--rocketmq-listen", address]);
         }
         match &self.join {

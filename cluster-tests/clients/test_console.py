@@ -90,7 +90,7 @@ def test_a_session_holds_on_every_node_until_it_is_ended(secured, browser):
     assert "private" not in browser.expect("not one that this node knows")
     browser.fill("token", secured.token)
     browser.expect("private")
-    cookie = browser.get_cookie("raftlog_session")
+    [cookie] = [cookie for cookie in browser.get_cookies() if cookie["name"].startswith("raftlog_session_")]
     assert cookie["httpOnly"] and cookie["secure"] and secured.token not in cookie["value"]
 
     name, end, signature = cookie["value"].split(".")

@@ -14,8 +14,13 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use crate::PATIENCE;
 
 /// The whole answer, with its status line and headers.
-pub async fn get(mut stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> String {
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+pub async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> String {
+    exchange(stream, format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await
+}
+
+/// The same for any request.
+pub async fn exchange(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: &[u8]) -> String {
+    stream.write_all(request).await.unwrap();
     let mut answer = String::new();
     tokio::time::timeout(PATIENCE, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
     answer

@@ -1,7 +1,7 @@
 //! What the console's pages hold. `clients/test_console.py` uses them in a browser.
 
 use cluster_tests::grpc::*;
-use cluster_tests::http::get;
+use cluster_tests::http::{exchange, get, secure};
 use cluster_tests::{Cluster, Node};
 use raftlog_client::{Header, Record};
 use raftlog_proto::v1::AppendRequest;
@@ -100,5 +100,50 @@ async fn an_open_node_on_loopback_shows_no_records_under_another_sites_name() {
         let answer =
             answer(&cluster.nodes[0], &format!("/topics HTTP/1.0\r\nhost: {host}\r\nx:")).await;
         assert!(answer.starts_with(&format!("HTTP/1.0 {status}")), "{answer}");
+    }
+}
+
+async fn exchange_securely(cluster: &Cluster, request: &[u8]) -> String {
+    let stream = TcpStream::connect(&cluster.nodes[0].http_address).await.unwrap();
+    exchange(secure(stream, &cluster.secret("ca.pem")).await, request).await
+}
+
+/// Starts a secured cluster, and returns it with its admin's cookie, as `NAME=VALUE`.
+async fn signed_in() -> (Cluster, String) {
+    let mut cluster = Cluster::of(1).build();
+    cluster.secure().await;
+    cluster.start_all().await;
+    let form = format!("token={}", std::fs::read_to_string(cluster.secret("admin.token")).unwrap());
+    let request = format!(
+        "POST /sign-in HTTP/1.0\r\ncontent-type: application/x-www-form-urlencoded\r\n\
+         content-length: {}\r\n\r\n{form}",
+        form.len()
+    );
+    let answer = exchange_securely(&cluster, request.as_bytes()).await;
+    let cookie = answer.split_once("set-cookie: ").unwrap().1.split(';').next().unwrap();
+    (cluster, cookie.to_owned())
+}
+
+#[tokio::test]
+async fn no_other_cookie_on_the_host_breaks_a_session() {
+    let (cluster, own) = signed_in().await;
+    let (_, of_another_cluster) = signed_in().await;
+    let (name, _) = own.split_once('=').unwrap();
+    let (other_name, other_value) = of_another_cluster.split_once('=').unwrap();
+    assert_ne!(name, other_name, "a browser would keep only one of them");
+
+    let is_let_in = async |cookies: &[u8]| {
+        let request = [b"GET /topics HTTP/1.0\r\ncookie: ", cookies, b"\r\n\r\n"].concat();
+        exchange_securely(&cluster, &request).await.starts_with("HTTP/1.0 200")
+    };
+    for foreign in [
+        "city=Zürich".as_bytes(),
+        b"latin1=\xfc",
+        of_another_cluster.as_bytes(),
+        format!("{name}={other_value}").as_bytes(),
+        format!("large={}", "x".repeat(50_000)).as_bytes(),
+    ] {
+        assert!(!is_let_in(foreign).await);
+        assert!(is_let_in(&[foreign, b"; ", own.as_bytes()].concat()).await);
     }
 }

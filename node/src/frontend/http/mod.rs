@@ -23,7 +23,8 @@ use crate::transport::{Connections, Meter};
 /// A connection carries one request, and gets this long for it and its answer. After that,
 /// the answer must keep moving.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_HEAD_BYTES: usize = 32 << 10;
+/// A browser sends the cookies of every program on the host.
+const MAX_HEAD_BYTES: usize = 128 << 10;
 
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
     let routes = routes(broker.clone());

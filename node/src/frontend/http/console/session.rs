@@ -14,8 +14,13 @@ use super::layout::{Page, Section};
 use crate::auth::Caller;
 use crate::broker::Broker;
 
-const COOKIE: &str = "raftlog_session";
 const SESSION_SECONDS: i64 = 12 * 3600;
+
+/// A browser shares a host's cookies between all its ports, so each cluster has a name of its own.
+fn cookie_name(broker: &Broker) -> String {
+    let cluster_id = broker.node().cluster().map(|cluster| cluster.id.to_string());
+    format!("raftlog_session_{}", cluster_id.unwrap_or_default())
+}
 
 /// RocketMQ's clients sign the value of a header with the same key. No header has a newline.
 fn signed_text(end_ms: i64) -> String {
@@ -24,16 +29,21 @@ fn signed_text(end_ms: i64) -> String {
 
 /// A cookie that has ended, or whose token has, counts as none.
 pub fn caller_of(broker: &Broker, headers: &HeaderMap) -> Caller {
-    let signer = |cookie: &str| {
-        let value = cookie.trim().strip_prefix(COOKIE)?.strip_prefix('=')?;
+    let own_name = cookie_name(broker);
+    let signer = |cookie: &[u8]| {
+        let value =
+            str::from_utf8(cookie).ok()?.trim().strip_prefix(&own_name)?.strip_prefix('=')?;
         let [name, end_ms, signature] = Vec::from_iter(value.split('.')).try_into().ok()?;
         let end_ms = end_ms.parse().ok().filter(|&end_ms| end_ms > broker.env().unix_ms())?;
         let name = String::from_utf8(hex::decode(name).ok()?).ok()?;
         let text = signed_text(end_ms);
         Some(broker.node().security().signer(&name, text.as_bytes(), &hex::decode(signature).ok()?))
     };
-    let lines = headers.get_all(header::COOKIE).iter().filter_map(|it| it.to_str().ok());
-    lines.flat_map(|line| line.split(';')).find_map(signer).unwrap_or(Caller::Anonymous)
+    // The header also has other programs' cookies, which may be any bytes.
+    let lines = headers.get_all(header::COOKIE).iter();
+    let cookies = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    let mut signers = cookies.filter_map(signer);
+    signers.find(|caller| broker.authenticate(caller).is_ok()).unwrap_or(Caller::Anonymous)
 }
 
 /// `next` is where to go afterwards.
@@ -76,8 +86,9 @@ pub async fn sign_out(visit: Visit) -> Response {
 
 fn redirect(visit: &Visit, to: &str, session: &str, seconds: i64) -> Response {
     let secure = if visit.broker.node().security().tls().is_some() { "; Secure" } else { "" };
+    let name = cookie_name(&visit.broker);
     let cookie =
-        format!("{COOKIE}={session}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax{secure}");
+        format!("{name}={session}; Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax{secure}");
     ([(header::SET_COOKIE, cookie)], Redirect::to(to)).into_response()
 }
 

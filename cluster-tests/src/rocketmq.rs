@@ -25,6 +25,8 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 pub struct RocketMq {
     pub service: MessagingServiceClient<Channel>,
     pub client_id: &'static str,
+    /// Further headers of every call.
+    pub headers: Vec<(&'static str, String)>,
 }
 
 pub fn resource(name: &str) -> Option<pb::Resource> {
@@ -72,7 +74,7 @@ impl RocketMq {
     pub fn over(channel: Channel) -> Self {
         let service =
             MessagingServiceClient::new(channel).max_decoding_message_size(limits::MESSAGE_BYTES);
-        Self { service, client_id: "a client" }
+        Self { service, client_id: "a client", headers: Vec::new() }
     }
 
     pub fn connect(node: &Node) -> Self {
@@ -83,6 +85,9 @@ impl RocketMq {
     fn untimed<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
         request.metadata_mut().insert("x-mq-client-id", self.client_id.parse().unwrap());
+        for (name, value) in &self.headers {
+            request.metadata_mut().insert(*name, value.parse().unwrap());
+        }
         request
     }
 

@@ -301,3 +301,82 @@ async fn a_route_repeats_the_clients_addresses_unless_the_nodes_advertise_theirs
     assert_eq!(hosts(2).await, ["given"]);
     wait_until("both addresses", async || hosts(1).await == ["127.0.0.1", "127.0.0.2"]).await;
 }
+
+#[tokio::test]
+async fn a_client_that_cannot_use_a_list_of_addresses_gets_a_queue_at_each_node() {
+    for (hosts, languages) in
+        [(["127.0.0.1", "127.0.0.2"], &["HTTP", "DOTNET"][..]), (["alpha", "beta"], &["JAVA"])]
+    {
+        let mut cluster = Cluster::of(2).with_rocketmq().build();
+        for (host, node) in hosts.iter().zip(&mut cluster.nodes) {
+            node.settings.push(format!("rocketmq_advertise={host}:8081"));
+        }
+        cluster.start_all().await;
+        for language in languages {
+            let mut port = RocketMq::connect(&cluster.nodes[0]);
+            port.headers.push(("x-mq-language", language.to_string()));
+            let brokers = cluster_tests::wait_for("both nodes", async || {
+                let query = port.request(pb::RouteQuery { topic: resource("t"), endpoints: None });
+                let queues =
+                    port.service.query_route(query).await.unwrap().into_inner().message_queues;
+                let brokers = Vec::from_iter(queues.into_iter().filter_map(|queue| queue.broker));
+                <[_; 2]>::try_from(brokers).ok()
+            })
+            .await;
+            assert_ne!(brokers[0].name, brokers[1].name);
+            for (broker, host) in brokers.into_iter().zip(hosts) {
+                let address = pb::endpoints::Address { host: host.into(), port: 8081 };
+                assert_eq!(broker.endpoints.unwrap().addresses, [address]);
+            }
+        }
+    }
+}
+
+/// Each token's name, its rights beyond appending, and the HMAC-SHA1 of `now` under its secret.
+const SIGNED_TOKENS: [(&str, &str, &str); 3] = [
+    ("sender", "", "f47a42d029e0a0c7cee8f14417d74a5df5dbd474"),
+    ("stranger", "", "bd6c3b6df3f30f1b1a4419537542bb703b1228bd"),
+    ("reader", "read = ['']", "be8cd519ee2d6a90d5752411324bc6fb284ed0d0"),
+];
+
+fn tokens_file(tokens: &[(&str, &str, &str)]) -> String {
+    let entry = |(name, rights, _): &(&str, &str, &str)| {
+        format!(
+            "[[token]]\nname = '{name}'\nsecret = 'the-secret-of-{name}'\nappend = ['']\n{rights}\n"
+        )
+    };
+    tokens.iter().map(entry).collect()
+}
+
+#[tokio::test]
+async fn a_token_that_only_appends_is_never_shown_anothers_open_transaction() {
+    let mut cluster = Cluster::of(1).with_rocketmq().build();
+    let file = cluster.root.path().join("tokens.toml");
+    std::fs::write(&file, tokens_file(&SIGNED_TOKENS)).unwrap();
+    let node = &mut cluster.nodes[0];
+    node.settings.push(format!("auth.tokens={}", file.display()));
+    node.credentials = node.credentials.clone().with_token("the-secret-of-reader").unwrap();
+    cluster.start_all().await;
+    let [sender, stranger, reader] = SIGNED_TOKENS.map(|(name, _, signature)| {
+        let authorization = format!("MQv2-HMAC-SHA1 Credential={name}, Signature={signature}");
+        let headers = vec![("authorization", authorization), ("x-mq-date-time", "now".into())];
+        RocketMq { headers, ..RocketMq::connect(&cluster.nodes[0]) }
+    });
+
+    let mut strangers_stream = stranger.telemetry(&["t"]).await.unwrap();
+    send(&sender, message("t", "senders", "private", in_transaction)).await;
+    send(&stranger, message("t", "strangers", "own", in_transaction)).await;
+    assert_eq!(next_check(&mut strangers_stream).await.unwrap().0, "strangers");
+    let mut readers_stream = reader.telemetry(&["t"]).await.unwrap();
+    let shown = async { while next_check(&mut readers_stream).await.unwrap().0 != "senders" {} };
+    tokio::time::timeout(PATIENCE, shown).await.unwrap();
+
+    std::fs::write(&file, tokens_file(&SIGNED_TOKENS[..1])).unwrap();
+    cluster.nodes[0].configure("").await;
+    let ended = async {
+        while let Some((id, _)) = next_check(&mut strangers_stream).await {
+            assert_eq!(id, "strangers");
+        }
+    };
+    tokio::time::timeout(PATIENCE, ended).await.unwrap();
+}

@@ -2,6 +2,9 @@
 //!
 //! Each node asks the producers whose streams end at it, one after another. A producer answers with
 //! `EndTransaction`, which any node takes. A transaction that has no producer here costs nothing.
+//!
+//! A question shows the message and lets the producer decide its fate. So it goes only to a producer with
+//! the sender's token, or with one that could read the message anyway.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,10 +13,11 @@ use std::time::Duration;
 use raftlog_proto::Failure;
 use tokio::time::sleep;
 
-use super::message::{FIRST_CHECK_AFTER, first_check_of, from_record};
+use super::message::{CheckBack, FIRST_CHECK_AFTER, from_record};
 use super::pb::{self, command};
 use super::produce::handle_of;
 use super::telemetry::{Producer, Streams};
+use crate::auth::{Access, Right};
 use crate::broker::{Broker, HeldMessage};
 use crate::env::Instant;
 use crate::frontend::calls::framing::Framed;
@@ -28,8 +32,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// What this node remembers of an open transaction.
 struct Open {
     first_seen: Instant,
-    /// The message's own time, once that has been read.
-    first_check: Option<Duration>,
+    /// Once the message has been read.
+    check_back: Option<CheckBack>,
     times_asked: u32,
     pause_ends: Instant,
 }
@@ -37,22 +41,42 @@ struct Open {
 impl Open {
     fn new() -> Self {
         let now = Instant::now();
-        Self { first_seen: now, first_check: None, times_asked: 0, pause_ends: now }
+        Self { first_seen: now, check_back: None, times_asked: 0, pause_ends: now }
     }
 
     /// The node that took the message may have had a wall clock that was far ahead. So it is also
     /// due once this node has seen it for its own time.
     async fn is_due(&mut self, broker: &Broker, producer: &Producer, held: &HeldMessage) -> bool {
-        if held.is_overdue {
-            return true;
-        }
-        if self.first_check.is_none() && self.first_seen.elapsed() >= FIRST_CHECK_AFTER {
+        let waited = self.first_seen.elapsed();
+        if self.check_back.is_none() && (held.is_overdue || waited >= FIRST_CHECK_AFTER) {
             // After an error it is read again. The shard has logged a fault of the disk.
             let record = broker.read_held(&producer.caller, held).await.ok().flatten();
-            self.first_check = record.and_then(first_check_of);
+            self.check_back = record.and_then(CheckBack::of);
         }
-        self.first_check.is_some_and(|wait| self.first_seen.elapsed() >= wait)
+        self.check_back.as_ref().is_some_and(|check| held.is_overdue || waited >= check.first_after)
     }
+
+    fn may_be_shown_to(&self, access: &Access, topic: &str) -> bool {
+        let sender = self.check_back.as_ref().and_then(|check| check.sender.as_deref());
+        sender.is_none() || sender == access.token_name() || access.allows(Right::Read(topic))
+    }
+}
+
+/// The producers of the messages' topics that may still append there, each with its rights.
+fn producers_by_topic<'a>(
+    broker: &Broker,
+    streams: &Streams,
+    held: &'a [HeldMessage],
+) -> BTreeMap<&'a str, Vec<(Producer, Access)>> {
+    let with_rights = |(topic, producers): (&'a str, Vec<Producer>)| {
+        let allowed = producers.into_iter().filter_map(|producer| {
+            let access = broker.authenticate(&producer.caller).ok()?;
+            access.allows(Right::Append(topic)).then_some((producer, access))
+        });
+        (topic, allowed.collect())
+    };
+    let producers = streams.producers_of(held.iter().map(|message| &*message.topic));
+    producers.into_iter().map(with_rights).collect()
 }
 
 pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Streams>) {
@@ -61,23 +85,24 @@ pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Strea
         sleep(TICK).await;
         let held = broker.held_messages().await;
         all_open.retain(|due, _| held.binary_search_by_key(due, |it| it.due).is_ok());
-        let producers = streams.producers_of(held.iter().map(|it| &*it.topic));
+        let producers = producers_by_topic(&broker, &streams, &held);
         for message in &held {
             let open = all_open.entry(message.due).or_insert_with(Open::new);
             let producers = &producers[&*message.topic];
             if producers.is_empty()
                 || open.pause_ends > Instant::now()
-                || !open.is_due(&broker, &producers[0], message).await
+                || !open.is_due(&broker, &producers[0].0, message).await
             {
                 continue;
             }
+            let trusted =
+                producers.iter().filter(|(_, access)| open.may_be_shown_to(access, &message.topic));
+            let trusted = Vec::from_iter(trusted.map(|(producer, _)| producer));
             let times = open.times_asked;
-            let turn = (message.due.id as usize).wrapping_add(times as usize) % producers.len();
-            let Some(producer) = producers[turn..]
-                .iter()
-                .chain(&producers[..turn])
-                .find(|it| it.checks.capacity() > 0)
-            else {
+            let turn =
+                (message.due.id as usize).wrapping_add(times as usize) % trusted.len().max(1);
+            let mut in_turn = trusted[turn..].iter().chain(&trusted[..turn]);
+            let Some(producer) = in_turn.find(|producer| producer.checks.capacity() > 0) else {
                 continue;
             };
             if let Err(error) = ask(&broker, producer, message).await {

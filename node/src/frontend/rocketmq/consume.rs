@@ -11,6 +11,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::codes::{Refusal, ok};
+use super::headers::Library;
 use super::message::{from_record, timestamp};
 use super::pb::ack_results::AckResult;
 use super::pb::polled::Content;
@@ -30,6 +31,11 @@ const LEEWAY: Duration = Duration::from_secs(3);
 /// A poll stops waiting this long before its answer is due, so that its last lease can be committed.
 const LAST_COMMIT: Duration = Duration::from_millis(50);
 const LONGEST_INVISIBILITY: Duration = Duration::from_secs(12 * 3600);
+/// How long a connected push consumer may be silent, as in RocketMQ's proxy.
+const MAX_SILENCE: Duration = Duration::from_secs(120);
+/// The Rust client sends each heartbeat, one in 30 s, to a random one of its addresses. So the node that
+/// renews its leases may miss many in a row.
+const MAX_SILENCE_OF_RUST: Duration = Duration::from_secs(20 * 60);
 /// RocketMQ's own pauses between attempts.
 pub const BACKOFF_SECONDS: [u32; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
@@ -136,6 +142,8 @@ async fn lease(
         "" => broker.env().random(),
         id => twox_hash::XxHash3_64::oneshot([&custodian.name, id].join("\n").as_bytes()),
     };
+    let max_silence =
+        if context.library == Library::Rust { MAX_SILENCE_OF_RUST } else { MAX_SILENCE };
     let attempt = || async {
         let wait = (polls_until - Instant::now())
             .min((deadline - Instant::now()).saturating_sub(LAST_COMMIT));
@@ -148,7 +156,7 @@ async fn lease(
             id,
         };
         if request.auto_renew {
-            broker.receive_into_custody(&custodian, asked).await
+            broker.receive_into_custody(&custodian, &context.call.meter, max_silence, asked).await
         } else {
             broker.receive(&custodian.caller, asked).await
         }
@@ -211,6 +219,7 @@ fn message_of(delivery: Delivery, topic: &pb::Resource, request: &pb::Poll) -> p
 
 async fn settle(context: &Context, verdicts: Vec<Verdict>) -> Result<Vec<bool>, Refusal> {
     let (broker, custodian) = (context.broker(), context.custodian());
+    broker.note_alive(&custodian, &context.call.meter);
     let settled = broker
         .patiently(context.deadline(), || broker.settle(&custodian.caller, verdicts.clone()))
         .await?;
@@ -275,7 +284,7 @@ pub async fn reject(context: Context, request: pb::Rejection) -> Result<pb::Repl
 
 pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, Refusal> {
     context.broker().authenticate(&context.call.caller)?;
-    context.broker().note_alive(&context.custodian());
+    context.broker().note_alive(&context.custodian(), &context.call.meter);
     Ok(pb::Reply { status: ok() })
 }
 

@@ -37,6 +37,27 @@ pub fn client_id(headers: &HeaderMap) -> String {
     id[id.len().saturating_sub(NAME_BYTES)..].to_owned()
 }
 
+/// The client libraries that need something of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Library {
+    CSharp,
+    Node,
+    Python,
+    Rust,
+    Other,
+}
+
+pub fn library(headers: &HeaderMap) -> Library {
+    match text(headers, "x-mq-language").unwrap_or_default() {
+        "DOTNET" | "DOT_NET" => Library::CSharp,
+        // The Node client calls itself HTTP.
+        "HTTP" | "NODEJS" | "NODE_JS" => Library::Node,
+        "PYTHON" => Library::Python,
+        "RUST" => Library::Rust,
+        _ => Library::Other,
+    }
+}
+
 pub fn deadline(headers: &HeaderMap) -> Option<Instant> {
     let timeout = text(headers, "grpc-timeout")?;
     let (count, unit) = timeout.split_at(timeout.len().checked_sub(1)?);

@@ -35,6 +35,8 @@ const DELIVERY_TIME_HEADER: &str = "raftlog:delivery-time";
 const GZIP_HEADER: &str = "raftlog:gzip";
 /// Its value is how many milliseconds pass before producers are asked about it.
 const TRANSACTION_HEADER: &str = "raftlog:transaction";
+/// The name of the token that sent a transactional message.
+const SENDER_HEADER: &str = "raftlog:sender";
 
 const MAX_KEYS: usize = 128;
 const MAX_PROPERTIES: usize = 128;
@@ -52,11 +54,26 @@ fn unix_ms(Timestamp { seconds, nanos }: Timestamp) -> i64 {
     seconds.saturating_mul(1000).saturating_add((nanos / 1_000_000).into())
 }
 
-/// How long after its arrival producers are first asked about a transaction's encoded record.
-pub fn first_check_of(record: Bytes) -> Option<Duration> {
-    let headers = <Record as prost::Message>::decode(record).ok()?.headers;
-    let header = headers.iter().find(|it| it.name == TRANSACTION_HEADER)?;
-    Some(Duration::from_millis(str::from_utf8(&header.value).ok()?.parse().ok()?))
+/// When producers are first asked about an open transaction, and which of them.
+pub struct CheckBack {
+    /// After the message's arrival.
+    pub first_after: Duration,
+    /// `None` if the node that took the message had no tokens.
+    pub sender: Option<String>,
+}
+
+impl CheckBack {
+    pub fn of(encoded_record: Bytes) -> Option<Self> {
+        let headers = <Record as prost::Message>::decode(encoded_record).ok()?.headers;
+        let text = |name| {
+            let header = headers.iter().find(|header| header.name == name)?;
+            str::from_utf8(&header.value).ok()
+        };
+        Some(Self {
+            first_after: Duration::from_millis(text(TRANSACTION_HEADER)?.parse().ok()?),
+            sender: text(SENDER_HEADER).map(str::to_owned),
+        })
+    }
 }
 
 fn check(is_fine: bool, code: Code, problem: &str) -> Result<(), Refusal> {
@@ -155,8 +172,12 @@ fn hold_of(system: &SystemProperties) -> Result<Hold, Refusal> {
     }
 }
 
-/// `topic` is its name here.
-pub fn to_record(topic: &str, mut message: pb::Message) -> Result<Message, Refusal> {
+/// `topic` is its name here, and `sender` is the name of the caller's token.
+pub fn to_record(
+    topic: &str,
+    sender: Option<&str>,
+    mut message: pb::Message,
+) -> Result<Message, Refusal> {
     let system = message.system_properties.take().unwrap_or_default();
     check_parts(&message, &system)?;
     let hold = hold_of(&system)?;
@@ -199,6 +220,7 @@ pub fn to_record(topic: &str, mut message: pb::Message) -> Result<Message, Refus
         (TIME_HEADER, born_ms),
         (BORN_HOST_HEADER, Some(system.born_host)),
         (TRACE_HEADER, system.trace_context),
+        (SENDER_HEADER, sender.filter(|_| matches!(hold, Hold::Open(_))).map(str::to_owned)),
     ] {
         let value = value.filter(|it| !it.is_empty());
         record

@@ -1,6 +1,6 @@
 //! RocketMQ 5's gRPC protocol. `docs/rocketmq.md` says what its clients get.
 //!
-//! A topic is one queue that every node serves, and a consumer group is a subscription. Any node takes
+//! Every node serves the whole of a topic, and a consumer group is a subscription. Any node takes
 //! any call, and no call depends on a stream or on an earlier call to the same node.
 //!
 //! A call that is refused still ends with gRPC's OK. Its result is the status in its answer.
@@ -56,6 +56,7 @@ struct Context {
     streams: Arc<telemetry::Streams>,
     /// Each producer and consumer has its own. Empty if it was not given.
     client_id: String,
+    library: headers::Library,
     /// By when to answer, if the client has a deadline.
     deadline: Option<Instant>,
 }
@@ -77,7 +78,8 @@ impl Protocol for Messaging {
         let (head, body) = request.into_parts();
         let (client_id, deadline) =
             (headers::client_id(&head.headers), headers::deadline(&head.headers));
-        let context = Context { call, streams: self.streams.clone(), client_id, deadline };
+        let library = headers::library(&head.headers);
+        let context = Context { call, streams: self.streams.clone(), client_id, library, deadline };
         macro_rules! calls {
             ($($name:literal => $answer:expr,)*) => {
                 match head.uri.path().strip_prefix(SERVICE) {

@@ -13,6 +13,7 @@ use super::pb::receipts::Receipt;
 use super::pb::transaction_end::Resolution;
 use super::pb::{self, Code};
 use super::{Context, topic_name};
+use crate::auth::Access;
 use crate::broker::{Hold, Message};
 use crate::frontend::calls::Response;
 use crate::frontend::calls::framing::{Framed, unary_response};
@@ -76,7 +77,7 @@ struct Batch {
 }
 
 impl Batch {
-    fn of(request: Bytes) -> Self {
+    fn of(request: Bytes, sender: Option<&str>) -> Self {
         let mut batch = Self::default();
         for encoded in values_of(MESSAGES_FIELD, request) {
             if batch.ids.len() == MAX_MESSAGES {
@@ -85,14 +86,14 @@ impl Batch {
             }
             batch.ids.push(String::new());
             match encoded {
-                Ok(encoded) => batch.refusal = batch.add(encoded).err().or(batch.refusal),
+                Ok(encoded) => batch.refusal = batch.add(encoded, sender).err().or(batch.refusal),
                 Err(refusal) => return Self { refusal: Some(refusal), ..batch },
             }
         }
         batch
     }
 
-    fn add(&mut self, encoded: Bytes) -> Result<(), Refusal> {
+    fn add(&mut self, encoded: Bytes, sender: Option<&str>) -> Result<(), Refusal> {
         let body_bytes = values_of(BODY_FIELD, encoded.clone())
             .try_fold(0, |_, body| body.map(|it| it.len()))?;
         let too_large = |failure| Refusal::as_code(Code::MessagePropertiesTooLarge, failure);
@@ -112,7 +113,7 @@ impl Batch {
                 "the messages of one call must be of one topic",
             ));
         }
-        self.messages.push(to_record(&name, message)?);
+        self.messages.push(to_record(&name, sender, message)?);
         Ok(())
     }
 }
@@ -144,10 +145,13 @@ async fn read_request(context: &Context, body: Body) -> Result<(Bytes, Charge), 
 }
 
 pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
+    // An unknown caller is refused when its request is read.
+    let access = context.broker().authenticate(&context.call.caller).ok();
+    let decode = move |request| Batch::of(request, access.as_ref().and_then(Access::token_name));
     let (batch, _charge) = match read_request(&context, body).await {
-        Ok((request, charge)) if request.len() <= SMALL_BYTES => (Batch::of(request), Some(charge)),
+        Ok((request, charge)) if request.len() <= SMALL_BYTES => (decode(request), Some(charge)),
         Ok((request, charge)) => {
-            (context.broker().compute(|| Batch::of(request)).await, Some(charge))
+            (context.broker().compute(move || decode(request)).await, Some(charge))
         }
         Err(status) => {
             let refusal = Some(Failure::from_status(&status).ok_or(status)?.into());

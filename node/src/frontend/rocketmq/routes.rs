@@ -1,8 +1,15 @@
-//! Where a client is to call. Every topic has one queue, also before it exists, and every consumer gets it.
+//! Where a client is to call.
+//!
+//! A topic has one queue, also before it exists, and that queue lists the addresses of all nodes. A client
+//! that cannot use such a list gets a queue for each address instead, and fails over between the queues as
+//! it would between RocketMQ's brokers. Every one of those queues is the whole topic.
 
 use std::net::IpAddr;
 
+use raftlog_proto::limits;
+
 use super::codes::{Refusal, ok};
+use super::headers::Library;
 use super::pb::endpoints::{Address, Scheme};
 use super::pb::{self, Code, MessageType, queue};
 use super::{Context, group_name, topic_name};
@@ -10,6 +17,8 @@ use crate::auth::Right;
 use crate::config::values::host_of;
 
 const BROKER_NAME: &str = "raftlog";
+/// Each address may become a queue, so a request must not bring thousands.
+const MAX_GIVEN_ADDRESSES: usize = 64;
 
 fn address_of(advertised: &str) -> (Scheme, Address) {
     let host = host_of(advertised).trim_matches(['[', ']']).to_owned();
@@ -23,70 +32,89 @@ fn address_of(advertised: &str) -> (Scheme, Address) {
 }
 
 /// The client's own addresses, which are right behind any NAT or balancer, unless this node advertises one.
-async fn endpoints(
+async fn addresses(
     context: &Context,
     given: Option<pb::Endpoints>,
-) -> Result<pb::Endpoints, Refusal> {
-    let own = &context.broker().node().protocols().rocketmq;
-    if own.is_empty() {
-        let missing = || {
-            Refusal::new(
-                Code::IllegalAccessPoint,
-                "the request names no endpoint, and this node advertises none",
-            )
-        };
-        return given.filter(|it| !it.addresses.is_empty()).ok_or_else(missing);
+) -> Result<Vec<(Scheme, Address)>, Refusal> {
+    if !context.broker().node().protocols().rocketmq.is_empty() {
+        let nodes = context.broker().directory(|protocols| &protocols.rocketmq).await?.endpoints;
+        return Ok(nodes.iter().map(|node| address_of(&node.address)).collect());
     }
-    let (scheme, own) = address_of(own);
-    // Clients take several addresses only if they are numbers, and of one kind.
-    let addresses = if scheme == Scheme::DomainName {
-        vec![own]
-    } else {
-        let all = context.broker().directory(|it| &it.rocketmq).await?.endpoints;
-        all.iter()
-            .map(|it| address_of(&it.address))
-            .filter(|it| it.0 == scheme)
-            .map(|it| it.1)
-            .collect()
-    };
-    Ok(pb::Endpoints { scheme: scheme.into(), addresses })
+    let given = given.filter(|given| !given.addresses.is_empty()).ok_or_else(|| {
+        Refusal::new(
+            Code::IllegalAccessPoint,
+            "the request names no endpoint, and this node advertises none",
+        )
+    })?;
+    let count = given.addresses.len();
+    limits::check_size("endpoints", count, MAX_GIVEN_ADDRESSES, "addresses")
+        .map_err(|failure| Refusal::as_code(Code::IllegalAccessPoint, failure))?;
+    let scheme = given.scheme();
+    Ok(given.addresses.into_iter().map(|address| (scheme, address)).collect())
 }
 
-async fn queue(
+fn can_use_address_list(context: &Context) -> bool {
+    match context.library {
+        // Node takes the list for one host name, and C# dials only the first address.
+        Library::Node | Library::CSharp => false,
+        // It looks for the whole list in the certificate.
+        Library::Python => context.broker().node().security().tls().is_none(),
+        Library::Rust | Library::Other => true,
+    }
+}
+
+async fn brokers(
+    context: &Context,
+    given: Option<pb::Endpoints>,
+) -> Result<Vec<queue::Broker>, Refusal> {
+    let broker = |name, scheme: Scheme, addresses| queue::Broker {
+        name,
+        endpoints: Some(pb::Endpoints { scheme: scheme.into(), addresses }),
+    };
+    let all = addresses(context, given).await?;
+    // No client takes a list of host names, or of addresses of two kinds.
+    let is_list_of = |kind| all.iter().all(|(scheme, _)| *scheme == kind);
+    let list_scheme = [Scheme::IPv4, Scheme::IPv6].into_iter().find(|&kind| is_list_of(kind));
+    if let Some(scheme) = list_scheme.filter(|_| can_use_address_list(context)) {
+        let addresses = all.into_iter().map(|(_, address)| address).collect();
+        return Ok(vec![broker(BROKER_NAME.into(), scheme, addresses)]);
+    }
+    // A producer retries only at a broker with another name.
+    let broker_at = |(scheme, address): (Scheme, Address)| {
+        broker(format!("{BROKER_NAME}-{}-{}", address.host, address.port), scheme, vec![address])
+    };
+    Ok(all.into_iter().map(broker_at).collect())
+}
+
+async fn queues(
     context: &Context,
     topic: Option<pb::Resource>,
     given: Option<pb::Endpoints>,
-) -> Result<pb::Queue, Refusal> {
+) -> Result<Vec<pb::Queue>, Refusal> {
     let access = context.broker().authenticate(&context.call.caller)?;
     access.require(Right::See(&topic_name(topic.as_ref())?))?;
     let types =
         [MessageType::Normal, MessageType::Fifo, MessageType::Delay, MessageType::Transaction];
-    Ok(pb::Queue {
-        topic,
+    let queue_at = |broker| pb::Queue {
+        topic: topic.clone(),
         permission: queue::Permission::ReadWrite.into(),
-        broker: Some(queue::Broker {
-            name: BROKER_NAME.into(),
-            endpoints: Some(endpoints(context, given).await?),
-        }),
+        broker: Some(broker),
         accept_message_types: types.map(i32::from).into(),
-    })
+    };
+    Ok(brokers(context, given).await?.into_iter().map(queue_at).collect())
 }
 
 pub async fn route(context: Context, request: pb::RouteQuery) -> Result<pb::Route, Refusal> {
-    Ok(pb::Route {
-        status: ok(),
-        message_queues: vec![queue(&context, request.topic, request.endpoints).await?],
-    })
+    let message_queues = queues(&context, request.topic, request.endpoints).await?;
+    Ok(pb::Route { status: ok(), message_queues })
 }
 
 pub async fn assignment(
     context: Context,
     request: pb::AssignmentQuery,
 ) -> Result<pb::Assignments, Refusal> {
-    let message_queue = Some(queue(&context, request.topic, request.endpoints).await?);
+    let queues = queues(&context, request.topic, request.endpoints).await?;
     group_name(request.group.as_ref())?;
-    Ok(pb::Assignments {
-        status: ok(),
-        assignments: vec![pb::assignments::Assignment { message_queue }],
-    })
+    let assign = |queue| pb::assignments::Assignment { message_queue: Some(queue) };
+    Ok(pb::Assignments { status: ok(), assignments: queues.into_iter().map(assign).collect() })
 }

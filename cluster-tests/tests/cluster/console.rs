@@ -1,11 +1,20 @@
 //! What the console's pages hold. `clients/test_console.py` uses them in a browser.
 
+use std::pin::pin;
+use std::time::Duration;
+
 use cluster_tests::grpc::*;
 use cluster_tests::http::{exchange, get, secure};
+use cluster_tests::queue::subscription;
 use cluster_tests::{Cluster, Node};
+use futures_util::future::{join_all, try_join_all};
 use raftlog_client::{Header, Record};
 use raftlog_proto::v1::AppendRequest;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+/// Far more than an append takes on a busy machine, and far less than the crowd's pages would.
+const LONGEST_APPEND: Duration = Duration::from_secs(5);
 
 /// The offsets of the records that a page shows, in its order.
 async fn offsets(node: &Node, path: &str) -> Vec<u64> {
@@ -146,4 +155,32 @@ async fn no_other_cookie_on_the_host_breaks_a_session() {
         assert!(!is_let_in(foreign).await);
         assert!(is_let_in(&[foreign, b"; ", own.as_bytes()].concat()).await);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn appends_go_on_while_a_crowd_looks_at_many_subscriptions() {
+    let cluster = Cluster::of(1).start().await;
+    let client = cluster.client();
+    let put = |number| {
+        client.put_subscription(subscription(move |made| made.name = format!("s{number}")))
+    };
+    try_join_all((0..500).map(put)).await.unwrap();
+    cluster.run("topic create t --partitions 1000", "").await.ok();
+    let node = &cluster.nodes[0];
+    let log = connect(node);
+
+    let paths = ["/", "/", "/", "/metrics"].into_iter().cycle().take(100);
+    let looks = paths.chain(["/topics", "/groups", "/subscriptions"]).map(|path| node.http(path));
+    let mut looking = pin!(join_all(looks));
+    let appending = async {
+        loop {
+            let appended = timeout(LONGEST_APPEND, append(&log, batch("other", "x"))).await;
+            appended.expect("no append waits for the pages").unwrap();
+        }
+    };
+    let pages = tokio::select! {
+        pages = &mut looking => pages,
+        never = appending => never,
+    };
+    assert!(pages[0].contains("healthy") && pages[3].contains("subscription=\"s499\""));
 }

@@ -48,6 +48,6 @@ impl Broker {
             };
             partitions.iter().map(overview).collect()
         };
-        self.search(&catalog.shard, look).await
+        self.search_for_listing(&catalog.shard, look).await
     }
 }

@@ -2,24 +2,60 @@
 //!
 //! A status is plain figures with no rules attached, and nodes send it to each other. So it stays in
 //! the public API's messages, and has no second set of types.
+//!
+//! Anyone may ask for the status page and the metrics, as often as they like. So callers share their
+//! answers, and whatever goes through the state does so on another thread.
 
-use futures_util::future::join_all;
+mod consumers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use consumers::{MAX_GROUP_SERIES, Troubles, worst_lags};
+use futures_util::future::{join, join_all};
+use parking_lot::Mutex;
 use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
 use tokio::time::timeout;
 
 use super::Broker;
 use super::diagnosis::{Findings, diagnose};
+use super::turns::{SharedRuns, Turn};
 use crate::auth::Caller;
 use crate::cluster::{Cluster, SeedNodes, Shutdown};
-use crate::metrics::{FollowerGauges, Gauges, GroupLag, ShardGauges};
+use crate::env::Instant;
+use crate::metrics::{FollowerGauges, Gauges, ShardGauges};
 use crate::raft::Follower;
 use crate::shard::Shard;
+use crate::transport::Meter;
 use crate::types::error::Error;
 use crate::types::pb::peer::{DescribeRequest, Description, Laggard};
 use crate::types::pb::stored::Member;
 use crate::types::version::Version;
 
+/// The members answer on Raft's thread, so a node asks them no more often than this.
+const STATUS_INTERVAL: Duration = Duration::from_millis(25);
+/// Counting troubled consumers is followed by a pause that is so many times as long.
+const COUNT_PAUSE_FACTOR: u32 = 4;
+/// A status waits this long for a new count, and then makes do with the last one,
+const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
+/// unless that is older than this.
+const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Reports {
+    /// By whether they have the history.
+    statuses: SharedRuns<bool, StatusResponse>,
+    counts: SharedRuns<(), Troubles>,
+    last_count: Mutex<Option<(Instant, Troubles)>>,
+    scrapes: SharedRuns<Caller, Result<Bytes, std::fmt::Error>>,
+}
+
 impl Broker {
+    fn shared(&self) -> Arc<Self> {
+        self.itself.upgrade().expect("a broker that is borrowed is alive")
+    }
+
     /// Ready means that a linearizable read would succeed now, that the node can count toward a
     /// majority, and that it is not stopping.
     pub async fn check_ready(&self) -> Result<(), Error> {
@@ -41,13 +77,50 @@ impl Broker {
 
     /// The same for the status page, which is open to all because it names no topic.
     pub async fn public_status(&self, with_history: bool) -> StatusResponse {
-        let (status, findings) = match (self.node.cluster(), self.node.shard()) {
-            (Some(cluster), Some(shard)) => {
-                self.ask_members(cluster, &shard, DescribeRequest { history: with_history }).await
-            }
-            _ => (self.ask_seeds().await, Findings::default()),
+        let broker = self.shared();
+        let gather = move |turn: Turn| async move {
+            // A member that does not answer must not hold up the next status too.
+            turn.end_with_pause(STATUS_INTERVAL);
+            broker.gather_status(DescribeRequest { history: with_history }).await
         };
-        StatusResponse { verdict: diagnose(&status, &findings), ..status }
+        self.turns.reports.statuses.join(&self.env, with_history, gather).await
+    }
+
+    async fn gather_status(&self, request: DescribeRequest) -> StatusResponse {
+        let (Some(cluster), Some(shard)) = (self.node.cluster(), self.node.shard()) else {
+            let status = self.ask_seeds().await;
+            return StatusResponse { verdict: diagnose(&status, &Findings::default()), ..status };
+        };
+        let ((status, findings), troubles) =
+            join(self.ask_members(cluster, &shard, request), self.count_troubles()).await;
+        let Troubles { overtaken_groups, overtaken_subscriptions, full_subscriptions } =
+            troubles.unwrap_or_default();
+        let findings =
+            Findings { overtaken_groups, overtaken_subscriptions, full_subscriptions, ..findings };
+        let mut verdict = diagnose(&status, &findings);
+        if troubles.is_none() {
+            verdict += "; groups and subscriptions are still being checked";
+        }
+        StatusResponse { verdict, ..status }
+    }
+
+    async fn count_troubles(&self) -> Option<Troubles> {
+        let broker = self.shared();
+        let count = move |turn: Turn| async move {
+            let shard = broker.node.shard();
+            let copy = shard.map(|shard| (shard.clock_ms(), shard.state().clone()));
+            let count = move || copy.map(|(clock_ms, state)| Troubles::count(&state, clock_ms));
+            let troubles = broker.env.blocking(count).await.unwrap_or_default();
+            *broker.turns.reports.last_count.lock() = Some((Instant::now(), troubles));
+            let pause = COUNT_PAUSE_FACTOR * turn.elapsed();
+            turn.end_with_pause(pause);
+            troubles
+        };
+        let Reports { counts, last_count, .. } = &self.turns.reports;
+        timeout(COUNT_TIMEOUT, counts.join(&self.env, (), count)).await.ok().or_else(|| {
+            let (counted_at, troubles) = (*last_count.lock())?;
+            (counted_at.elapsed() < MAX_COUNT_AGE).then_some(troubles)
+        })
     }
 
     /// This node's own answer.
@@ -123,7 +196,6 @@ impl Broker {
             members.clone_from(&cluster.record.initial_members);
         }
         let descriptions = self.describe_members(shard, &members, request).await;
-        let state = shard.state().clone();
         let named = |laggard: &Laggard| {
             let member = members.iter().find(|member| member.node_id == laggard.node_id)?;
             Some((member.name.clone(), laggard.cause()))
@@ -132,9 +204,7 @@ impl Broker {
         let findings = Findings {
             laggards: laggards.filter_map(named).collect(),
             stray_clocks: shard.peers().stray_clocks(&shard.member().name),
-            overtaken_groups: state.overtaken_groups(),
-            full_subscriptions: state.full_subscriptions(),
-            overtaken_subscriptions: state.overtaken_subscriptions(),
+            ..Findings::default()
         };
         (
             StatusResponse {
@@ -160,9 +230,26 @@ impl Broker {
         StatusResponse { cluster_id, nodes, ..StatusResponse::default() }
     }
 
-    /// The groups of a topic are named only to a caller who may know of them. There may be
-    /// very many, so call it through [`Broker::compute`].
-    pub fn gauges(&self, caller: &Caller) -> Gauges {
+    /// The metrics, as OpenMetrics text. The groups of a topic are named only to a caller who may know
+    /// of them. Scrapes that share a text count it once, on the `meter` of the first.
+    pub async fn scrape(
+        &self,
+        caller: Caller,
+        meter: Arc<Meter>,
+    ) -> Result<Bytes, std::fmt::Error> {
+        let broker = self.shared();
+        let scrape = move |turn: Turn| async move {
+            let env = broker.env.clone();
+            let render = move || broker.node.metrics().counters.render(broker.gauges(&caller));
+            let text = env.blocking(render).await;
+            let pause = turn.elapsed();
+            turn.end_with_pause(pause);
+            Ok(meter.until_sent(text?.into()))
+        };
+        self.turns.reports.scrapes.join(&self.env, caller, scrape).await
+    }
+
+    fn gauges(&self, caller: &Caller) -> Gauges {
         let env = self.node.env();
         let certificate = self.node.security().tls();
         Gauges {
@@ -177,17 +264,11 @@ impl Broker {
     fn shard_gauges(&self, caller: &Caller, shard: &Shard) -> ShardGauges {
         let access = self.authenticate(caller).ok();
         let state = shard.state().clone();
-        let groups = (state.positions_after(None))
-            .filter(|it| {
-                access.as_ref().is_some_and(|access| access.shows_position(&it.group, &it.topic))
-            })
-            .map(|it| GroupLag {
-                group: it.group,
-                topic: it.topic,
-                records: it.lag,
-                missed: it.missed,
-            })
-            .collect();
+        let shown = access.iter().flat_map(|access| {
+            let positions = state.positions_after(None);
+            positions.filter(|position| access.shows_position(&position.group, &position.topic))
+        });
+        let (groups, omitted_positions) = worst_lags(shown, MAX_GROUP_SERIES);
         let open_transactions = state.schedule.held_count();
         let delayed_batches = state.schedule.len() - open_transactions;
         let report = shard.report();
@@ -210,6 +291,7 @@ impl Broker {
             log_bytes: shard.log_bytes(),
             disk: shard.disk(),
             groups,
+            omitted_positions,
             subscriptions: access.map_or_else(Vec::new, |access| {
                 self.subscription_gauges(&access, &state, shard.clock_ms())
             }),

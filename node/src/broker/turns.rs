@@ -3,12 +3,22 @@
 //! One append can wake thousands of readers. If they all ran before the thread next looked at its
 //! sockets, every other client would wait for them. So only a few go ahead between two looks, and
 //! long work goes to other threads, no more at once than there are cores.
+//!
+//! Looking at the cluster has turns of its own. So however many people look, no append waits behind them.
+
+mod shared_runs;
 
 use std::sync::Arc;
 
+pub(super) use shared_runs::{SharedRuns, Turn};
 use tokio::sync::Semaphore;
 
 use super::Broker;
+use super::status::Reports;
+use crate::shard::Shard;
+use crate::store::Store;
+use crate::store::locate::Unreadable;
+use crate::types::error::Error;
 
 const QUICK_TURNS_AT_ONCE: usize = 16;
 const MAX_DISK_READERS: usize = 8;
@@ -17,6 +27,8 @@ pub(super) struct Turns {
     quick: Semaphore,
     cores: Arc<Semaphore>,
     disk: Arc<Semaphore>,
+    listings: Arc<Semaphore>,
+    pub reports: Reports,
 }
 
 /// What a piece of long work mostly waits for.
@@ -24,6 +36,8 @@ pub(super) struct Turns {
 pub(super) enum Resource {
     Core,
     Disk,
+    /// Either of those, for someone who only looks.
+    Listing,
 }
 
 impl Turns {
@@ -32,6 +46,8 @@ impl Turns {
             quick: Semaphore::new(QUICK_TURNS_AT_ONCE),
             cores: Arc::new(Semaphore::new(cores)),
             disk: Arc::new(Semaphore::new(MAX_DISK_READERS)),
+            listings: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            reports: Reports::default(),
         }
     }
 
@@ -43,10 +59,11 @@ impl Turns {
     }
 
     /// The turn lasts until the result is dropped. Turns are given in the order of asking.
-    pub async fn long(&self, resource: Resource) -> impl Send + use<> {
+    pub async fn long(&self, resource: Resource) -> impl Send + Sync + use<> {
         let turns = match resource {
             Resource::Core => &self.cores,
             Resource::Disk => &self.disk,
+            Resource::Listing => &self.listings,
         };
         turns.clone().acquire_owned().await
     }
@@ -55,7 +72,37 @@ impl Turns {
 impl Broker {
     /// Runs long work for a client, such as unpacking or formatting, on another thread.
     pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
-        let turn = self.turns.long(Resource::Core).await;
+        self.compute_in_turn(Resource::Core, work).await
+    }
+
+    /// The same for a listing, which may go through all of the state.
+    pub async fn compute_listing<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        self.compute_in_turn(Resource::Listing, work).await
+    }
+
+    /// The same for a listing that reads the index or the log.
+    pub(super) async fn search_for_listing<T: Send + 'static>(
+        &self,
+        shard: &Shard,
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let turn = self.turns.long(Resource::Listing).await;
+        let in_turn = move |store: &Arc<Store>| {
+            let _until_the_work_ends = &turn;
+            work(store)
+        };
+        shard.read_store(in_turn).await
+    }
+
+    async fn compute_in_turn<T: Send + 'static>(
+        &self,
+        resource: Resource,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let turn = self.turns.long(resource).await;
         let in_turn = move || {
             let _until_the_work_ends = turn;
             work()

@@ -37,6 +37,7 @@ pub struct ShardGauges {
     pub log_bytes: u64,
     pub disk: Disk,
     pub groups: Vec<GroupLag>,
+    pub omitted_positions: usize,
     pub subscriptions: Vec<SubscriptionGauges>,
     /// Empty unless this node leads.
     pub followers: Vec<FollowerGauges>,
@@ -120,6 +121,11 @@ impl ShardGauges {
             "oldest_unanswered_append_seconds",
             "Age of the oldest append that waits",
             self.oldest_unanswered.as_secs_f64(),
+        );
+        gauge(
+            "group_positions_omitted",
+            "Positions that this scrape has no room for",
+            self.omitted_positions as f64,
         );
         gauge("delayed_batches", "Delayed batches that are pending", self.delayed_batches as f64);
         gauge(

@@ -34,6 +34,9 @@ const LINGER: Duration = Duration::from_millis(20);
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 /// What an idle node keeps of its newest entries, for the readers at the end of the log.
 const IDLE_CACHE_BYTES: usize = 256 << 10;
+/// Anyone may call the HTTP port. On a thread of their own, its handshakes and pages hold up neither
+/// Raft nor other clients, and take at most one core.
+const HTTP_THREADS: usize = 1;
 
 pub struct Server {
     broker: Arc<Broker>,
@@ -54,7 +57,8 @@ impl Server {
         let limits = open_files::fit(&env, config.connections)?;
         let client_env =
             env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;
-        let ports = Ports::bind(&env, &client_env, &config)?;
+        let http_env = env.for_clients(HTTP_THREADS)?;
+        let ports = Ports::bind(&env, &client_env, &http_env, &config)?;
         warn_of_weak_security(&config);
         let disk = open_disk(&env, &config)?;
         let is_first_start = disk.identity.get().bootstrap.is_none();
@@ -64,7 +68,7 @@ impl Server {
         let http = ports.http_address();
         let serving = Box::pin(ports.serve(&broker, limits)?);
         env.spawn(log_summaries(node.clone()));
-        for env in [&env, broker.env()] {
+        for env in [&env, broker.env(), &http_env] {
             env.spawn(release_idle_memory(node.clone()));
         }
         Ok(Self { broker, http, serving })

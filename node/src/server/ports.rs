@@ -34,20 +34,23 @@ pub struct Ports {
     clients: Box<dyn Listener>,
     peers: Box<dyn Listener>,
     http: Box<dyn Listener>,
+    http_env: Env,
     kafka: Option<Box<dyn Listener>>,
     rocketmq: Option<Box<dyn Listener>>,
 }
 
 impl Ports {
-    /// The peer port is served by the threads of `env`, and the others by those of `client_env`. Blocks.
-    pub fn bind(env: &Env, client_env: &Env, config: &Config) -> Result<Self> {
+    /// The peer port is served by the threads of `env`, the HTTP port by those of `http_env`, and the
+    /// others by those of `client_env`. Blocks.
+    pub fn bind(env: &Env, client_env: &Env, http_env: &Env, config: &Config) -> Result<Self> {
         let bind_if_given = |flag, address: &Option<String>| {
             address.as_deref().map(|address| bind(client_env, flag, address, config)).transpose()
         };
         Ok(Self {
             clients: bind(client_env, "--listen", &config.listen, config)?,
             peers: bind(env, "--peer-listen", &config.peer_listen, config)?,
-            http: bind(client_env, "--http-listen", &config.http_listen, config)?,
+            http: bind(http_env, "--http-listen", &config.http_listen, config)?,
+            http_env: http_env.clone(),
             kafka: bind_if_given("--kafka-listen", &config.kafka_listen)?,
             rocketmq: bind_if_given("--rocketmq-listen", &config.rocketmq_listen)?,
         })
@@ -129,14 +132,14 @@ impl Ports {
         let peers = env.spawn(peers);
 
         let connections = Acceptor::start(
-            client_env,
+            &self.http_env,
             Port::Http,
             self.http,
             security(),
             Slots::new(limits.others),
             memory(),
         );
-        client_env.spawn(serve_http(broker.clone(), connections));
+        self.http_env.spawn(serve_http(broker.clone(), self.http_env.clone(), connections));
 
         Ok(async move {
             tokio::select! {

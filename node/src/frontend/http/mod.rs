@@ -18,6 +18,7 @@ use tower::Layer;
 
 use crate::auth::Caller;
 use crate::broker::Broker;
+use crate::env::Env;
 use crate::transport::{Connections, Meter};
 
 /// A connection carries one request, and gets this long for it and its answer. After that,
@@ -26,7 +27,8 @@ const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A browser sends the cookies of every program on the host.
 const MAX_HEAD_BYTES: usize = 128 << 10;
 
-pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
+/// Serves each connection on the threads of `env`.
+pub async fn serve(broker: Arc<Broker>, env: Env, mut connections: Connections<()>) {
     let routes = routes(broker.clone());
     // The probes and the console may wait for a leader.
     let limit = EXCHANGE_TIMEOUT.max(2 * broker.node().config().timing.leader_wait);
@@ -38,7 +40,7 @@ pub async fn serve(broker: Arc<Broker>, mut connections: Connections<()>) {
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(connection), service);
         // However it ends, only its client is affected.
-        broker.env().spawn(async move { meter.sent.timeout_unless_flowing(limit, exchange).await });
+        env.spawn(async move { meter.sent.timeout_unless_flowing(limit, exchange).await });
     }
 }
 
@@ -86,12 +88,7 @@ async fn metrics(
     headers: HeaderMap,
 ) -> impl IntoResponse {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let (scraped, caller) = (broker.clone(), caller_of(&headers));
-    let text = broker
-        .compute(move || scraped.node().metrics().counters.render(scraped.gauges(&caller)))
-        .await;
-    let text = text
-        .map(|text| meter.until_sent(text.into()))
-        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+    let text = broker.scrape(caller_of(&headers), meter).await;
+    let text = text.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
     ([(header::CONTENT_TYPE, kind)], text)
 }

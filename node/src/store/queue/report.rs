@@ -1,6 +1,7 @@
 //! How a subscription is doing.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,8 +9,8 @@ use raftlog_core::{Offset, TopicId};
 
 use super::dead_letters::revive;
 use super::records::{Interest, RecordReader};
-use crate::state::ShardState;
 use crate::state::subscriptions::{RecordId, Subscription};
+use crate::state::{ShardState, Topic};
 use crate::store::Store;
 use crate::store::locate::Unreadable;
 
@@ -44,10 +45,39 @@ pub struct Details {
     pub stuck_keys: Vec<StuckKey>,
 }
 
+/// The partitions that have ever had a record. No other adds to a figure.
+fn used_partitions<'a>(state: &'a ShardState, topic: &str) -> Vec<&'a Topic> {
+    state.partitions_named(topic).filter(|partition| partition.end > Offset(0)).collect()
+}
+
 impl Figures {
     /// It does not block, but goes through all unsettled records. What retention has taken counts as
     /// missed at once, though the state hears of it only when a worker next asks.
     pub fn of(state: &ShardState, subscription: &Subscription, clock_ms: u64) -> Self {
+        Self::over(&used_partitions(state, &subscription.topic), state, subscription, clock_ms)
+    }
+
+    /// The same for many. Looking partitions up by name is the larger cost, so it does that once for
+    /// each topic.
+    pub fn of_each<'a>(
+        state: &'a ShardState,
+        subscriptions: impl Iterator<Item = &'a Arc<Subscription>>,
+        clock_ms: u64,
+    ) -> impl Iterator<Item = (&'a Subscription, Self)> {
+        let mut by_topic = BTreeMap::new();
+        subscriptions.map(move |subscription| {
+            let topic = &*subscription.topic;
+            let partitions = by_topic.entry(topic).or_insert_with(|| used_partitions(state, topic));
+            (&**subscription, Self::over(partitions, state, subscription, clock_ms))
+        })
+    }
+
+    fn over(
+        partitions: &[&Topic],
+        state: &ShardState,
+        subscription: &Subscription,
+        clock_ms: u64,
+    ) -> Self {
         let is_trimmed = |lane, offset| state.topics.get(lane).is_none_or(|it| offset < it.first);
         let mut figures = Self {
             backlog: subscription.counts.redriven,
@@ -57,7 +87,7 @@ impl Figures {
             is_full: state.subscriptions.room_of(subscription) == 0,
             ..Self::default()
         };
-        for topic in state.partitions_named(&subscription.topic) {
+        for topic in partitions {
             let cursor = subscription.lane(topic.id).cursor;
             figures.backlog += topic.end.0.saturating_sub(cursor.max(topic.first).0);
             figures.missed += topic.first.0.saturating_sub(cursor.0);

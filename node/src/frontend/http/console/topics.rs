@@ -45,7 +45,7 @@ async fn render_list(
             .filter(|it| *it.name > *after && it.name.to_lowercase().contains(&part));
         (Vec::from_iter(later.take(TOPICS_PER_PAGE + 1).cloned()), catalog)
     };
-    let (mut topics, catalog) = visit.broker.compute(select).await;
+    let (mut topics, catalog) = visit.broker.compute_listing(select).await;
     let has_more = topics.len() > TOPICS_PER_PAGE;
     topics.truncate(TOPICS_PER_PAGE);
     let mut rows = Vec::new();
@@ -171,7 +171,7 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
     let overviews = match visit.broker.overview(&catalog, &filter.name).await {
         Err(Error::TopicNotFound(name)) => {
             let page = move || missing(&name, nearest(&name, catalog.topics().map(|it| &*it.name)));
-            return Ok(visit.broker.compute(page).await);
+            return Ok(visit.broker.compute_listing(page).await);
         }
         overviews => overviews?,
     };

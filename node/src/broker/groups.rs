@@ -147,7 +147,7 @@ impl Broker {
                 .filter(|position| access.shows_position(&position.group, &position.topic));
             Listing::take(later, page_size, |last| format!("{}\n{}", last.group, last.topic_id.0))
         };
-        Ok(self.compute(list).await)
+        Ok(self.compute_listing(list).await)
     }
 
     pub(super) fn check_group(

@@ -75,7 +75,7 @@ impl Broker {
                 .filter(|topic| access.allows(Right::See(&topic.name)));
             Listing::take(later.cloned(), page_size, |topic| topic.name.to_string())
         };
-        Ok(self.compute(list).await)
+        Ok(self.compute_listing(list).await)
     }
 
     pub async fn describe_producer(

@@ -37,7 +37,7 @@ fn after_refusal(reason: Reason) -> &'static str {
     match reason {
         Reason::Unauthenticated => ". It comes from --token-file, or else RAFTLOG_TOKEN",
         Reason::PermissionDenied => {
-            ". Use another token, or add the right to the nodes' auth.tokens and send them SIGHUP"
+            ". Use another token, or add the right to the nodes' auth.tokens"
         }
         Reason::PageCacheTimeout
         | Reason::FlushTimeout

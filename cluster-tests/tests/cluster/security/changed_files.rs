@@ -75,3 +75,21 @@ async fn a_file_with_no_token_refuses_everyone_even_if_the_settings_have_a_mista
     assert!(is_refused(&cluster, Some(READER)).await);
     assert!(is_refused(&cluster, None).await);
 }
+
+#[tokio::test]
+async fn a_receive_that_waits_ends_with_its_token() {
+    let mut cluster = start(1).await;
+    let reader = client(&cluster, 0, Some(READER));
+    let admin = cluster.client();
+    let revoke_and_append = async {
+        let is_waiting = async || admin.describe_subscription("orders.eu", "s").await.is_ok();
+        wait_until("the receive", is_waiting).await;
+        let tokens = read(&cluster, "tokens.toml").replace(READER, "another-secret-altogether");
+        fs::write(cluster.secret("tokens.toml"), tokens).unwrap();
+        cluster.nodes[0].configure("").await;
+        cluster.run("append orders.eu", "private").await.ok();
+    };
+    let receive = reader.receive("orders.eu", "s", 1, cluster_tests::PATIENCE);
+    let (received, ()) = tokio::join!(receive, revoke_and_append);
+    assert_eq!(received.unwrap_err().reason(), Some(Reason::Unauthenticated));
+}

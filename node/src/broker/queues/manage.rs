@@ -268,6 +268,6 @@ impl Broker {
             let items = items.into_iter().map(|it| queue::details(store, &state, it, false));
             Ok(Listing { items: items.collect::<Result<_, _>>()?, next_page_token })
         };
-        self.search(&shard, list).await
+        self.search_for_listing(&shard, list).await
     }
 }

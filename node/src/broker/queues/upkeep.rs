@@ -76,7 +76,7 @@ impl Broker {
             (self.queues.oldest_timestamps_ms.lock().clone(), self.env.unix_ms());
         let shown =
             state.subscriptions.iter().filter(|it| access.shows_position(&it.name, &it.topic));
-        let gauges = shown.map(|it| {
+        let gauges = Figures::of_each(state, shown, clock_ms).map(|(it, figures)| {
             let Figures {
                 backlog,
                 in_flight,
@@ -85,7 +85,7 @@ impl Broker {
                 missed,
                 blocked_keys,
                 is_full,
-            } = Figures::of(state, it, clock_ms);
+            } = figures;
             let since_ms = oldest.get(&it.id).filter(|_| backlog + in_flight + retrying > 0);
             SubscriptionGauges {
                 topic: it.topic.to_string(),

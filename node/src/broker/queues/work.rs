@@ -129,16 +129,19 @@ impl Broker {
             };
             let wait = deadline.saturating_duration_since(Instant::now());
             let wait_ms = wait.min(LONGEST_DEMAND).as_micros().div_ceil(1000) as u32;
-            match self
-                .lease(Demand { subscription, max_records, wait_ms, lease_ms, is_concurrent, id })
-                .await
-            {
+            let demand = Demand { subscription, max_records, wait_ms, lease_ms, is_concurrent, id };
+            let security = self.node.security();
+            let leased = tokio::select! {
+                biased;
+                refusal = security.revocation(caller, |access| require_worker(access, topic, name)) => Err(refusal),
+                leased = self.lease(demand) => leased,
+            };
+            match leased {
                 Ok(none) if none.is_empty() && wait > LONGEST_DEMAND => known = Some(subscription),
                 // It may have been put again since this node heard of it.
                 Err(error) if error.reason() == Reason::SubscriptionNotFound => known = None,
                 outcome => return outcome,
             }
-            require_worker(&self.authenticate(caller)?, topic, name)?;
         }
     }
 

@@ -188,24 +188,6 @@ impl ShardState {
         self.subscriptions.of_topic(name).next().map(|_| name)
     }
 
-    pub fn full_subscriptions(&self) -> u64 {
-        self.subscriptions.iter().filter(|it| self.subscriptions.room_of(it) == 0).count() as u64
-    }
-
-    /// How many have missed records.
-    pub fn overtaken_subscriptions(&self) -> u64 {
-        let is_overtaken = |subscription: &&Arc<Subscription>| {
-            let is_trimmed = |topic: &Topic| {
-                let oldest = subscription.unsettled().get_next(&RecordId::new(topic.id.0, 0));
-                let oldest = oldest.filter(|(id, _)| id.topic == topic.id).map(|(id, _)| id.offset);
-                oldest.unwrap_or(subscription.lane(topic.id).cursor) < topic.first
-            };
-            subscription.counts.missed > 0
-                || self.partitions_named(&subscription.topic).any(is_trimmed)
-        };
-        self.subscriptions.iter().filter(is_overtaken).count() as u64
-    }
-
     pub(super) fn note_latest_batch(&mut self, topic: TopicId, first: Offset, request: &[u8]) {
         if self.subscribed_name(topic).is_some() {
             self.subscriptions.latest_batch = Some(LatestBatch::new(topic, first, request));

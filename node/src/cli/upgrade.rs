@@ -1,6 +1,6 @@
 //! `raftlog upgrade`: shows the cluster version, or raises it.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Subcommand;
 use raftlog_client::{Client, DescribeClusterResponse, MemberVersions};
 use serde_json::{Value, json};
@@ -28,7 +28,11 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         Action::Finish => {
             let finished = client.finish_upgrade().await?;
             let (previous, version) = (finished.previous_version, finished.cluster_version);
-            if previous == version {
+            // A node with an older binary takes its own version for the newest.
+            if version < Version::MAX.number() {
+                let step = next_step(&client.describe_cluster().await?);
+                bail!("the cluster stays at version {version}, since a binary is too old. {step}");
+            } else if previous == version {
                 say!("the cluster is at version {version} already");
             } else {
                 say!("raised the cluster version from {previous} to {version}");

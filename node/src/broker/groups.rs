@@ -49,7 +49,7 @@ impl Broker {
         in_term: Option<u64>,
     ) -> Result<(), Error> {
         let (arrived, body) = (Instant::now(), control_body(entry));
-        let permit = Some(self.admission.reserve(None, body.len(), WhenFull::Refuse).await?);
+        let permit = Some(self.admission.reserve(None, body.len(), WhenFull::Wait).await?);
         let proposal = Proposal {
             class: Class::Position,
             producer_batch: None,

@@ -60,13 +60,19 @@ pub fn retention(settings: &TopicSettings) -> String {
     let time = |millis| humantime::format_duration(Duration::from_millis(millis));
     let age = settings.max_age_ms.filter(|&it| it > 0);
     let size = settings.max_bytes.filter(|&it| it > 0);
-    let is_unlimited = !settings.node_retention && age.is_none() && size.is_none();
+    let is_unlimited = (settings.max_age_ms, settings.max_bytes) == (Some(0), Some(0));
+    let inherited = |own: Option<u64>, what| {
+        (own.is_none() && !settings.node_retention)
+            .then(|| format!("within the nodes' {what} limit"))
+    };
     let each = if settings.partitions() > 1 { " each" } else { "" };
     let facts = [
         settings.node_retention.then(|| "kept as the nodes' retention says".to_owned()),
         is_unlimited.then(|| "kept for ever".to_owned()),
         age.map(|age| format!("kept for {}", time(age))),
         size.map(|size| format!("up to {}{each}", ByteSize(size))),
+        inherited(settings.max_age_ms, "age"),
+        inherited(settings.max_bytes, "size"),
         settings
             .keep_tombstones_ms
             .map(|keep| format!("compacted, with tombstones kept for {}", time(keep))),

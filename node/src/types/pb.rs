@@ -27,10 +27,13 @@ impl From<stored::EntryId> for EntryId {
 
 impl From<stored::TopicSettings> for v1::TopicSettings {
     fn from(settings: stored::TopicSettings) -> Self {
-        let limit = |limit: Option<u64>| settings.has_own_retention.then_some(limit.unwrap_or(0));
+        let limit = |inherits: bool, limit: Option<u64>| {
+            (settings.has_own_retention && !inherits).then_some(limit.unwrap_or(0))
+        };
         message(|it: &mut Self| {
             it.partitions = Some(settings.partitions);
-            (it.max_age_ms, it.max_bytes) = (limit(settings.max_age_ms), limit(settings.max_bytes));
+            it.max_age_ms = limit(settings.inherits_max_age, settings.max_age_ms);
+            it.max_bytes = limit(settings.inherits_max_size, settings.max_bytes);
             it.compact = Some(settings.keep_tombstones_ms.is_some());
             it.keep_tombstones_ms = settings.keep_tombstones_ms;
             it.node_retention = !settings.has_own_retention;

@@ -21,13 +21,13 @@ fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
         ..
     } = settings.unwrap_or_default();
     SettingsChange {
-        kafka: None,
         partitions,
         max_age_ms,
         max_bytes,
         compact,
         keep_tombstones_ms,
         node_retention,
+        ..SettingsChange::default()
     }
 }
 

@@ -8,6 +8,10 @@ use std::time::{Duration, SystemTime};
 use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Finished, Node, chaos, raftlog_at, run, wait_until};
 
+/// The cluster versions of the last release and of this build.
+const OLD_VERSION: u32 = 2;
+const NEW_VERSION: u32 = 3;
+
 fn old_binary() -> PathBuf {
     std::env::var_os("CLUSTER_TESTS_RELEASED_BINARY").expect(".ci/released builds it").into()
 }
@@ -20,7 +24,7 @@ async fn old_command(cluster: &Cluster, words: &str, input: &str) -> Finished {
 
 /// Three nodes that have not been started, of which the first `old` run the release.
 fn cluster_with(old: usize) -> Cluster {
-    let mut cluster = Cluster::of(3).build();
+    let mut cluster = Cluster::of(3).with_kafka().with_rocketmq().build();
     cluster.nodes[..old].iter_mut().for_each(|node| node.binary = Some(old_binary()));
     cluster
 }
@@ -30,6 +34,10 @@ async fn replace_binary(cluster: &mut Cluster, node: usize, binary: Option<PathB
     cluster.nodes[node].binary = binary;
     cluster.start_all().await;
     cluster.settle().await;
+}
+
+async fn cluster_version(cluster: &Cluster) -> u32 {
+    cluster.client().describe_cluster().await.unwrap().cluster_version
 }
 
 /// Has `node` lead until it has taken some hundreds of records.
@@ -56,7 +64,8 @@ async fn assert_old_binary_refuses(node: &mut Node) {
     let before = contents(&node.data_dir);
     node.binary = Some(old_binary());
     node.start();
-    node.process().finish().await.assert_failed(1, "identity has format version 2");
+    let expected = format!("identity has format version {NEW_VERSION}");
+    node.process().finish().await.assert_failed(1, &expected);
     for command in ["inspect", "recover --data-dir"] {
         let mut old = raftlog_at(&old_binary());
         let refusal = run(old.args(command.split(' ')).arg(&node.data_dir), b"yes\n").await;
@@ -81,7 +90,9 @@ async fn a_loaded_cluster_rolls_up_back_and_up_again_with_either_binary_leading(
                 let_lead(cluster, (node + 1) % 3).await;
             }
         }
+        assert_eq!(cluster_version(cluster).await, OLD_VERSION);
         cluster.run("upgrade finish", "").await.ok();
+        assert_eq!(cluster_version(cluster).await, NEW_VERSION);
         let_lead(cluster, 1).await;
     };
     chaos::under_load(&mut cluster, roll).await.assert_clean();
@@ -108,16 +119,21 @@ async fn either_binary_founds_with_the_other_and_refills_from_its_snapshot() {
         cluster.nodes[wiped].wait_until_it_votes().await;
         assert_eq!(words(&cluster.nodes[wiped].records("u").await), "last");
     }
-    assert_eq!(cluster.run("upgrade status --json", "").await.json()["cluster_version"], 1);
+    assert_eq!(cluster_version(&cluster).await, OLD_VERSION);
 }
 
 #[tokio::test]
-async fn finish_is_refused_for_a_member_that_is_too_old_whoever_leads() {
+async fn finish_is_refused_for_a_member_that_is_too_old_whoever_leads_or_is_asked() {
     let mut cluster = cluster_with(1);
     cluster.start_all().await;
     for leader in ["n1", "n2"] {
         cluster.client().transfer_leader(leader).await.unwrap();
-        cluster.run("upgrade finish", "").await.assert_failed(1, "the binary of n1 is too old");
+        for (node, expected) in
+            [(0, "run the new binary on n1"), (1, "the binary of n1 is too old")]
+        {
+            let finish = format!("upgrade finish --endpoints {}", cluster.nodes[node].address);
+            cluster.run(&finish, "").await.assert_failed(1, expected);
+        }
     }
     assert!(cluster.run("upgrade status", "").await.ok().contains("run the new binary on n1"));
 
@@ -186,7 +202,7 @@ async fn an_old_binary_on_an_empty_folder_gets_no_place_in_a_new_cluster() {
     for node in &mut cluster.nodes[2..] {
         node.binary = Some(old_binary());
         node.start();
-        node.expect_warning("version 2").await;
+        node.expect_warning(&format!("version {NEW_VERSION}")).await;
     }
     tokio::time::sleep(Duration::from_secs(1)).await;
     assert_eq!(cluster.client().members().await.unwrap().len(), 3);

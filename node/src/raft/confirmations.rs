@@ -1,9 +1,9 @@
 //! Proof that this node still led after a read began, with no clock involved.
 //!
 //! A linearizable read needs a majority to say "I follow you" in answer to requests that were sent
-//! after the read began. openraft matches answers to reads by their times, and credits an answer
-//! with the sending time of the *last* request that ends at the same entry. An answer that the
-//! network held back can then confirm a read on a leader that has been deposed meanwhile.
+//! after the read began. openraft takes an answer to be for the heartbeat that it sent last, but
+//! `heartbeats.rs` may give it the answer to an earlier heartbeat. An answer that the network held
+//! back could then confirm a read on a leader that has been deposed meanwhile.
 //!
 //! So reads are counted here. A read begins a new *round*, every request to a follower is stamped
 //! with the round in which it is sent, and the answer brings that stamp back.
@@ -11,10 +11,10 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use openraft::raft::{StreamAppendError, StreamAppendResult};
+use openraft::raft::AppendError;
 use tokio::sync::watch;
 
-use super::types::{LeaderId, Membership, Types};
+use super::types::{AppendAnswer, LeaderId, Membership};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Round(u64);
@@ -45,8 +45,8 @@ impl Confirmations {
     }
 
     /// Notes the answer to a stamped request. A follower whose log conflicts still follows.
-    pub fn record(&self, follower: u64, stamp: Stamp, result: &StreamAppendResult<Types>) {
-        if matches!(result, Err(StreamAppendError::HigherVote(_))) {
+    pub fn record(&self, follower: u64, stamp: Stamp, result: &AppendAnswer) {
+        if matches!(result, Err(AppendError::HigherVote(_))) {
             return;
         }
         self.answered.send_if_modified(|answered| {
@@ -110,7 +110,7 @@ mod tests {
     fn a_refusal_a_learner_and_another_term_confirm_nothing() {
         let confirmations = Confirmations::default();
         let round = confirmations.begin_round();
-        let refusal = Err(StreamAppendError::HigherVote(Vote::new(6, 3)));
+        let refusal = Err(AppendError::HigherVote(Vote::new(6, 3)));
         confirmations.record(2, confirmations.stamp(LEADER), &refusal);
         confirmations.record(4, confirmations.stamp(LEADER), &Ok(None));
         confirmations.record(3, confirmations.stamp(LeaderId { term: 4, ..LEADER }), &Ok(None));

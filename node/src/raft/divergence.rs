@@ -120,7 +120,8 @@ impl DivergenceCheck {
         let (raft, vote) = (&self.replica.raft, request.vote);
         let empty =
             AppendEntriesRequest { vote, prev_log_id: None, entries: vec![], leader_commit: None };
-        raft.append_entries(empty).await.map_err(|_| Fatal::<Types>::Stopped)?;
+        // A refusal shows in the vote below.
+        let _answer = raft.append_entries(empty).await.map_err(|_| Fatal::<Types>::Stopped)?;
         let committed = move |state: &openraft::RaftState<Types>| {
             state.local_committed().copied().filter(|_| *state.vote_ref() == vote)
         };

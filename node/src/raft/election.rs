@@ -267,14 +267,16 @@ impl Replica {
     pub(super) async fn answer_vote(
         &self,
         mut request: VoteRequest<Types>,
+        is_transfer: bool,
     ) -> Result<VoteResponse<Types>, Stopped> {
-        if !request.leadership_transfer && self.has_a_live_leader() {
+        if !is_transfer && self.has_a_live_leader() {
             let last = self.store.log().last().map(id_from_core);
             let is_granted = false;
             return Ok(VoteResponse::new(self.vote(), last, is_granted));
         }
-        // All that this flag does is to make openraft pass over its own, long, leases.
-        request.leadership_transfer = true;
+        // openraft passes over its own, long, leases only for a transfer from the leader that it follows.
+        let followed = self.raft.with_raft_state(|state| *state.vote_ref()).await?;
+        request.leadership_transfer_from = Some(followed);
         self.raft.vote(request).await.map_err(|_| Stopped::Stopped)
     }
 }

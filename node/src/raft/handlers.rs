@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use openraft::raft::{AppendEntriesResponse, TransferLeaderRequest};
+use openraft::raft::TransferLeaderRequest;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::id_from_stored;
@@ -19,7 +19,7 @@ use crate::transport::Origin;
 use crate::types::pb::peer::consensus_server::Consensus;
 use crate::types::pb::{peer, stored};
 
-/// How long a heartbeat's answer waits for openraft's, which comes only after any pending flush.
+/// How long a heartbeat's answer waits for openraft's, which may be queued behind work on the disk.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(10);
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -41,8 +41,9 @@ impl Consensus for ConsensusService {
     }
 
     async fn vote(&self, request: Request<peer::VoteRequest>) -> Answer<peer::VoteResponse> {
-        let request = request.into_inner().into_raft()?;
-        Ok(Response::new(self.0.answer_vote(request).await.map_err(stopped)?.into()))
+        let message = request.into_inner();
+        let response = self.0.answer_vote(message.into_raft()?, message.leadership_transfer).await;
+        Ok(Response::new(response.map_err(stopped)?.into()))
     }
 
     async fn replicate(
@@ -68,7 +69,7 @@ impl Consensus for ConsensusService {
 
     /// A slow disk must not make a follower look dead, or the leader would think itself cut off,
     /// and reads would stop. The leader learns only one thing from a heartbeat: that after it was sent,
-    /// this node still followed it. That can be said without waiting for the flush.
+    /// this node still followed it. That can be said without waiting for the disk.
     async fn heartbeat(
         &self,
         request: Request<peer::AppendEntries>,
@@ -82,14 +83,13 @@ impl Consensus for ConsensusService {
             tokio::time::sleep(HEARTBEAT_TIMEOUT).await;
             raft.with_raft_state(move |state| *state.vote_ref() == vote).await
         };
-        let response = tokio::select! {
+        let answer = tokio::select! {
             biased;
-            response = raft.append_entries(request) => response.map_err(stopped)?,
-            Ok(true) = still_follows => AppendEntriesResponse::Success,
+            answer = raft.append_entries(request) => answer.map_err(stopped)?,
+            Ok(true) = still_follows => Ok(previous),
         };
-        let result = Some(response.into_stream_result(previous, previous).into());
         Ok(Response::new(peer::HeartbeatResult {
-            result,
+            result: Some(answer.into()),
             disk: Some(replica.storage().describe_disk()),
             digest: replica.store.digests.latest(),
         }))

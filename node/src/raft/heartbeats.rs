@@ -1,22 +1,23 @@
 //! The leader's heartbeats to one follower.
 //!
-//! openraft gives each heartbeat only until the next is due, so a follower that is further away than
-//! that would never be heard. Here each heartbeat is a call of its own, which outlives openraft's wait,
-//! and openraft gets the latest answer that it has not seen, whichever heartbeat that was for.
+//! openraft sends no heartbeat until the last one is answered. A follower that is far away, or is
+//! storing its vote, would then hear too few, and a read would wait for two round trips. Here each
+//! heartbeat is a call of its own, and openraft waits only until the next is due. It gets the latest
+//! answer that it has not seen, whichever heartbeat that was for.
 //!
 //! openraft then takes the answer for newer than it is. That decides nothing: reads are confirmed
 //! by `confirmations.rs`, and a lost majority is noticed by `contact.rs`.
 
 use std::sync::Arc;
 
-use openraft::raft::{AppendEntriesRequest, StreamAppendError, StreamAppendResult};
+use openraft::raft::{AppendEntriesRequest, AppendError};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tonic::Status;
 
 use super::messages;
-use super::network::{AppendResult, Network, unreachable};
-use super::types::{LogId, Types};
+use super::network::{AppendResult, Network, unreachable, within};
+use super::types::{AppendAnswer, LogId, Types};
 use crate::transport::Peer;
 use crate::types::pb::peer;
 
@@ -52,21 +53,22 @@ impl Heartbeats {
                 heartbeats.unseen.arrived.notify_one();
             }
         });
+        within(self.network.peers.timing().heartbeat_interval, self.next_answer(expected)).await
+    }
+
+    async fn next_answer(&self, expected: Option<LogId>) -> AppendResult {
         loop {
             self.unseen.arrived.notified().await;
             match self.unseen.answer.lock().take() {
                 // openraft would take it for a conflict at the entry that it expects now.
-                Some((then, Ok(Err(StreamAppendError::Conflict(_))))) if then != expected => {}
+                Some((then, Ok(Err(AppendError::Conflict { .. })))) if then != expected => {}
                 Some((_, answer)) => return answer,
                 None => {}
             }
         }
     }
 
-    async fn call(
-        &self,
-        request: AppendEntriesRequest<Types>,
-    ) -> Result<StreamAppendResult<Types>, Status> {
+    async fn call(&self, request: AppendEntriesRequest<Types>) -> Result<AppendAnswer, Status> {
         let Self { network, follower, .. } = self;
         let stamp = network.confirmations.stamp(request.vote.leader_id);
         let message = peer::AppendEntries::new(request, network.storage.flush_mode.current().flush);

@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use openraft::raft::{
-    AppendEntriesRequest, StreamAppendError, StreamAppendResult, VoteRequest, VoteResponse,
-};
+use openraft::raft::{AppendEntriesRequest, AppendError, VoteRequest, VoteResponse};
 use raftlog_core::{Flush, LazyFlush};
 use tonic::Status;
 
 use super::convert::{self, id_from_stored, id_to_stored};
-use super::types::{Types, Vote};
+use super::types::{AppendAnswer, Types, Vote};
 use crate::types::pb::peer;
 
 pub fn required<T>(field: Option<T>) -> Result<T, Status> {
@@ -31,20 +29,19 @@ fn vote_from_wire(peer::Vote { term, candidate, won }: peer::Vote) -> Vote {
 
 impl From<VoteRequest<Types>> for peer::VoteRequest {
     fn from(request: VoteRequest<Types>) -> Self {
-        let VoteRequest { vote, last_log_id, leadership_transfer } = request;
+        let VoteRequest { vote, last_log_id, leadership_transfer_from } = request;
         Self {
             vote: Some(vote_to_wire(vote)),
             last: last_log_id.map(id_to_stored),
-            leadership_transfer,
+            leadership_transfer: leadership_transfer_from.is_some(),
         }
     }
 }
 
 impl peer::VoteRequest {
+    /// Without `leadership_transfer`, which `election.rs` deals with.
     pub fn into_raft(self) -> Result<VoteRequest<Types>, Status> {
-        let (last_log_id, leadership_transfer) =
-            (self.last.map(id_from_stored), self.leadership_transfer);
-        Ok(VoteRequest { vote: required_vote(self.vote)?, last_log_id, leadership_transfer })
+        Ok(VoteRequest::new(required_vote(self.vote)?, self.last.map(id_from_stored)))
     }
 }
 
@@ -106,25 +103,25 @@ impl peer::AppendEntries {
     }
 }
 
-impl From<StreamAppendResult<Types>> for peer::AppendResult {
-    fn from(result: StreamAppendResult<Types>) -> Self {
+impl From<AppendAnswer> for peer::AppendResult {
+    fn from(result: AppendAnswer) -> Self {
         let mut message = Self::default();
         match result {
             Ok(matched) => message.matched = matched.map(id_to_stored),
-            Err(StreamAppendError::Conflict(id)) => message.conflict = Some(id_to_stored(id)),
-            Err(StreamAppendError::HigherVote(higher)) => {
-                message.higher = Some(vote_to_wire(higher))
+            Err(AppendError::Conflict { log_id, hint: _ }) => {
+                message.conflict = Some(id_to_stored(log_id))
             }
+            Err(AppendError::HigherVote(higher)) => message.higher = Some(vote_to_wire(higher)),
         }
         message
     }
 }
 
 impl peer::AppendResult {
-    pub fn into_raft(self) -> StreamAppendResult<Types> {
+    pub fn into_raft(self) -> AppendAnswer {
         match (self.higher.map(vote_from_wire), self.conflict) {
-            (Some(higher), _) => Err(StreamAppendError::HigherVote(higher)),
-            (_, Some(id)) => Err(StreamAppendError::Conflict(id_from_stored(id))),
+            (Some(higher), _) => Err(AppendError::HigherVote(higher)),
+            (_, Some(id)) => Err(AppendError::Conflict { log_id: id_from_stored(id), hint: None }),
             _ => Ok(self.matched.map(id_from_stored)),
         }
     }

@@ -80,8 +80,7 @@ fn config(timing: &Timing) -> openraft::Config {
         enable_elect: false,
         election_timeout_min: millis(timing.vote),
         election_timeout_max: millis(timing.vote) + 1,
-        // A leader that lost its unflushed tail and came back as leader would give the same log
-        // ids to other entries, and the replicas would differ without anyone noticing.
+        // Otherwise a restarted leader stands at once, with no pre-vote, despite `enable_elect`.
         enable_leader_restore: Some(false),
         // The log is the data. It is purged only up to a snapshot that we asked for.
         snapshot_policy: SnapshotPolicy::Never,
@@ -185,7 +184,7 @@ impl Replica {
     pub async fn stop(&self) -> Result<()> {
         self.hint.send_modify(|hint| hint.is_stopping = true);
         leader::publish(self, LeaderState::default());
-        Ok(self.raft.shutdown().await?)
+        Ok(self.raft.try_shutdown().await?)
     }
 
     pub fn consensus_service(self: &Arc<Self>) -> ConsensusService {

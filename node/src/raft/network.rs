@@ -8,14 +8,15 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{
     Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
     RaftNetworkFactory,
 };
 use openraft::raft::{
-    AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
-    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendError, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use raftlog_core::LogIndex;
 use tokio::sync::watch;
@@ -25,13 +26,15 @@ use super::confirmations::{Confirmations, Stamp};
 use super::contact::Contacts;
 use super::convert::{self, id_to_stored};
 use super::heartbeats::Heartbeats;
-use super::types::{NodeInfo, Snapshot, Types, Vote};
+use super::types::{AppendAnswer, NodeInfo, Snapshot, Types, Vote};
 use super::{Replica, divergence, messages, pipeline};
 use crate::store::Storage;
 use crate::transport::{Peer, Peers};
 use crate::types::pb::peer;
 use crate::types::size::Size;
 
+/// Short, because a follower that has just come back may be the one that makes a majority.
+const REPLICATION_BACKOFF: Duration = Duration::from_millis(50);
 const SNAPSHOT_CHUNK_BYTES: Size = Size::new("snapshot chunk", 1 << 20, 300);
 /// How often a follower that needs a snapshot is asked whether it is back.
 const ABSENT_FOLLOWER_POLL: Duration = Duration::from_millis(250);
@@ -39,7 +42,7 @@ const ABSENT_FOLLOWER_POLL: Duration = Duration::from_millis(250);
 const FIRST_SNAPSHOT_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_SNAPSHOT_BACKOFF: Duration = Duration::from_secs(2);
 
-pub type AppendResult = Result<StreamAppendResult<Types>, RPCError<Types>>;
+pub type AppendResult = Result<AppendAnswer, RPCError<Types>>;
 pub type Results<'a> = BoxStream<'a, AppendResult>;
 
 #[derive(Clone)]
@@ -60,7 +63,7 @@ impl Network {
     }
 
     /// Notes a follower's answer to a heartbeat or to entries.
-    pub fn note_answer(&self, follower: u64, stamp: Stamp, result: &StreamAppendResult<Types>) {
+    pub fn note_answer(&self, follower: u64, stamp: Stamp, result: &AppendAnswer) {
         self.confirmations.record(follower, stamp, result);
         self.contacts.answered(stamp.leader, follower);
     }
@@ -99,23 +102,29 @@ enum Purpose {
 }
 
 impl Connection {
-    /// A replication stream that fails when retention overtakes the follower.
-    ///
-    /// openraft purges nothing that an open stream still needs, so a follower that is full, frozen
-    /// or slow would fill this node's disk. Once the stream has failed, it is sent a snapshot.
+    /// A replication stream that fails once it is of no more use.
     async fn replicate<S>(&self, requests: S) -> Result<Results<'_>, RPCError<Types>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let mut overtaken = Box::pin(self.until_overtaken());
+        let mut useless = Box::pin(async {
+            let reason = tokio::select! {
+                biased;
+                () = self.until_overtaken() => "retention has overtaken the follower",
+                () = self.until_not_led() => "this node no longer leads the follower",
+            };
+            unreachable(Status::aborted(reason))
+        });
         let results = tokio::select! {
             results = pipeline::open(&self.peer, &self.network, requests) => results?,
-            error = &mut overtaken => return Err(error),
+            error = &mut useless => return Err(error),
         };
-        Ok(failing_with(overtaken, results))
+        Ok(failing_with(useless, results))
     }
 
-    async fn until_overtaken(&self) -> RPCError<Types> {
+    /// openraft purges nothing that an open stream still needs, so a follower that is full, frozen
+    /// or slow would fill this node's disk. Once the stream has failed, it is sent a snapshot.
+    async fn until_overtaken(&self) {
         let mut overdue = self.network.overdue_purge.subscribe();
         // The sender is a field of `self`, so the channel stays open.
         while overdue.changed().await.is_ok() {
@@ -124,7 +133,23 @@ impl Connection {
                 break;
             }
         }
-        pipeline::pause_after(Status::out_of_range("retention has overtaken the follower")).await
+    }
+
+    /// openraft waits for every answer on a stream that it has closed. A follower with a stuck disk
+    /// gives none, so the stream would keep its entries in memory, and this node's storage open.
+    async fn until_not_led(&self) {
+        let Some(mut metrics) = self.network.replica().map(|replica| replica.raft.server_metrics())
+        else {
+            return std::future::pending().await;
+        };
+        // The present ones may be from before the stream began.
+        metrics.borrow_and_update();
+        while metrics.changed().await.is_ok() {
+            let now = metrics.borrow_and_update();
+            if !now.state.is_leader() || now.membership_config.get_node(&self.peer.id).is_none() {
+                break;
+            }
+        }
     }
 
     async fn can_take_a_snapshot(&self) -> bool {
@@ -160,12 +185,12 @@ impl Connection {
 
     /// Catches a follower that has lost entries which it had acknowledged, before openraft does.
     async fn check_for_lost_data(&self, result: AppendResult) -> AppendResult {
-        if let Ok(Err(StreamAppendError::Conflict(lacking))) = &result
+        if let Ok(Err(AppendError::Conflict { log_id: lacking, .. })) = &result
             && let Some(replica) = self.network.replica()
-            && let Err(status) =
-                divergence::check_follower(&replica, &self.peer, lacking.index).await
         {
-            return Err(pipeline::pause_after(status).await);
+            divergence::check_follower(&replica, &self.peer, lacking.index)
+                .await
+                .map_err(unreachable)?;
         }
         result
     }
@@ -191,6 +216,15 @@ pub fn unreachable(status: Status) -> RPCError<Types> {
     Unreachable::new(&status).into()
 }
 
+/// openraft names a time limit for each call, but never ends one.
+pub async fn within<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T, RPCError<Types>>>,
+) -> Result<T, RPCError<Types>> {
+    let answer = tokio::time::timeout(limit, call).await;
+    answer.map_err(|_| unreachable(Status::deadline_exceeded("there is no answer yet")))?
+}
+
 impl NetStreamAppend<Types> for Connection {
     fn stream_append<'s, S>(
         &'s mut self,
@@ -209,9 +243,7 @@ impl NetStreamAppend<Types> for Connection {
                 this.network.contacts.asked(replica.vote().leader_id, this.peer.id);
                 replica.note_progress(&this.peer);
             }
-            if let Err(status) = this.check_trusted() {
-                return Err(pipeline::pause_after(status).await);
-            }
+            this.check_trusted().map_err(unreachable)?;
             let results = if this.purpose == Purpose::Heartbeats {
                 requests.then(|request| this.heartbeats.send(request)).boxed()
             } else {
@@ -226,10 +258,13 @@ impl NetVote<Types> for Connection {
     async fn vote(
         &mut self,
         request: VoteRequest<Types>,
-        _: RPCOption,
+        option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let answer = self.peer.control().vote(peer::VoteRequest::from(request)).await;
-        self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
+        within(option.hard_ttl(), async {
+            let answer = self.peer.control().vote(peer::VoteRequest::from(request)).await;
+            self.peer.note(answer).and_then(peer::VoteResponse::into_raft).map_err(unreachable)
+        })
+        .await
     }
 
     /// `election.rs` holds the pre-votes. openraft's default would grant every one, were it asked.
@@ -264,15 +299,18 @@ impl NetTransferLeader<Types> for Connection {
     async fn transfer_leader(
         &mut self,
         request: TransferLeaderRequest<Types>,
-        _: RPCOption,
+        option: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
         let request = peer::TransferRequest {
             from: Some(messages::vote_to_wire(*request.from_leader())),
             to: *request.to_node_id(),
             last: request.last_log_id().copied().map(id_to_stored),
         };
-        let answer = self.peer.control().transfer_leader(request).await;
-        self.peer.note(answer).map(|_| Ok(())).map_err(unreachable)
+        within(option.hard_ttl(), async {
+            let answer = self.peer.control().transfer_leader(request).await;
+            self.peer.note(answer).map(|_| Ok(())).map_err(unreachable)
+        })
+        .await
     }
 }
 
@@ -285,7 +323,6 @@ impl NetBackoff<Types> for Connection {
                 doubled,
             )));
         }
-        // Next to none, since the pipeline pauses after a failure itself.
-        Some(Backoff::new(std::iter::repeat(Duration::from_millis(1))))
+        Some(Backoff::new(std::iter::repeat(REPLICATION_BACKOFF)))
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use openraft::errors::RPCError;
-use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
+use openraft::raft::AppendEntriesRequest;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,12 +17,9 @@ use tonic::{Status, Streaming};
 use super::confirmations::Stamp;
 use super::inflight::{InflightRequests, WINDOW_REQUESTS};
 use super::network::{Network, Results, unreachable};
-use super::types::Types;
+use super::types::{AppendAnswer, Types};
 use crate::transport::Peer;
 use crate::types::pb::peer;
-
-/// Short, because a follower that has just come back may be the one that makes a majority.
-const RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 /// A request with no entries only tells of a commit. The next one with entries tells of it too.
 const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
@@ -48,10 +45,8 @@ where
     S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
 {
     let (outgoing, queued) = mpsc::channel(WINDOW_REQUESTS);
-    let results = match peer.note(peer.bulk().replicate(ReceiverStream::new(queued)).await) {
-        Ok(results) => results,
-        Err(status) => return Err(pause_after(status).await),
-    };
+    let opened = peer.bulk().replicate(ReceiverStream::new(queued)).await;
+    let results = peer.note(opened).map_err(unreachable)?;
     let pipeline = Pipeline {
         network,
         follower: peer.id,
@@ -62,22 +57,14 @@ where
         held: None,
     };
     let results = stream::try_unfold(pipeline, |mut pipeline| async move {
-        match pipeline.next().await {
-            Ok(result) => Ok(result.map(|result| (result, pipeline))),
-            Err(status) => Err(pause_after(status).await),
-        }
+        let answer = pipeline.next().await.map_err(unreachable)?;
+        Ok(answer.map(|answer| (answer, pipeline)))
     });
     Ok(results.boxed())
 }
 
-/// openraft backs off only when a request is taken from it, and a stream can fail before that.
-pub async fn pause_after(status: Status) -> RPCError<Types> {
-    tokio::time::sleep(RETRY_BACKOFF).await;
-    unreachable(status)
-}
-
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
-    async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, Status> {
+    async fn next(&mut self) -> Result<Option<AppendAnswer>, Status> {
         while self.outgoing.is_some() || !self.window.is_empty() {
             let has_room = self.window.has_room();
             let due = self.held.as_ref().map(|(_, due)| *due);

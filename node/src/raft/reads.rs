@@ -60,7 +60,7 @@ impl Replica {
         let limit = self.peers.timing().connect;
         let option = LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(limit);
         let linearizer = self.raft.get_read_linearizer(option).await.ok()?;
-        let entry = *linearizer.read_log_id();
+        let entry = linearizer.read_log_id();
         let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
         let leader = *entry.committed_leader_id();
         let confirmed = self.confirmations.wait_for(leader, round, members.membership());

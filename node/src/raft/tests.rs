@@ -1,15 +1,17 @@
 //! openraft's own storage suite, and snapshots between replicas in one process.
 
+use futures_util::stream;
 use openraft::StorageError;
 use openraft::testing::log::{StoreBuilder, Suite};
 use prost::Message;
 use raftlog_core::{DataDir, Offset, TopicId};
 use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use tempfile::TempDir;
+use tokio::sync::{mpsc, oneshot};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
-use super::types::Types;
+use super::types::{NodeInfo, Types};
 use super::*;
 use crate::env::Instant;
 use crate::state::command::{AppendCommand, EntryBuffer, control_body};
@@ -128,6 +130,48 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
         assert_eq!(retained(&restarted), (first, (first..50).collect()));
         assert_eq!(restarted.store.state().to_stored(), state, "producers outlive their records");
     }
+}
+
+/// A follower that answers nothing. For each replication stream, it yields what closes with that stream.
+fn stuck_follower() -> (NodeInfo, mpsc::UnboundedReceiver<oneshot::Receiver<()>>) {
+    let (opened, streams) = mpsc::unbounded_channel();
+    let replicate = async move |request: axum::extract::Request| {
+        let codec = tonic_prost::ProstCodec::<(), ()>::default();
+        let never_answer = tower::service_fn(move |requests: tonic::Request<_>| {
+            let (is_open, closed) = oneshot::channel();
+            opened.send(closed).ok();
+            let answers = stream::once(async move {
+                let _until_the_leader_hangs_up = (is_open, requests);
+                std::future::pending().await
+            });
+            std::future::ready(Ok(tonic::Response::new(answers)))
+        });
+        tonic::server::Grpc::new(codec).streaming(never_answer, request).await
+    };
+    let path = "/raftlog.peer.Consensus/Replicate";
+    let routes = axum::Router::new().route(path, axum::routing::post(replicate));
+    let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let peer_address = incoming.local_addr().unwrap().to_string();
+    tokio::spawn(Server::builder().add_routes(routes.into()).serve_with_incoming(incoming));
+    (NodeInfo { peer_address, ..NodeInfo::default() }, streams)
+}
+
+#[tokio::test]
+async fn a_stream_that_gets_no_answer_ends_when_its_follower_is_removed_or_its_leader_stops() {
+    let (leader, founder) = serve(1, &DataDir::in_memory()).await;
+    leader.initialize(vec![founder]).await.unwrap();
+    leader.watch_leader().wait_for(|state| state.leader == Leader::Local).await.unwrap();
+    let mut closings = Vec::new();
+    for node_id in [2, 3] {
+        let (follower, mut streams) = stuck_follower();
+        let waits_for_it = false;
+        leader.raft.add_learner(node_id, follower, waits_for_it).await.unwrap();
+        closings.push(tokio::time::timeout(TIMEOUT, streams.recv().await.unwrap()));
+    }
+    assert!(leader.change_membership(MembershipChange::RemoveLearners([2].into())).await);
+    closings.remove(0).await.expect("the removed follower's stream ends").unwrap_err();
+    leader.stop().await.unwrap();
+    closings.remove(0).await.expect("the stopped leader's stream ends").unwrap_err();
 }
 
 proptest::proptest! {

@@ -25,7 +25,9 @@ impl openraft::RaftTypeConfig for Types {
     type Term = u64;
     type LeaderId = impls::leader_id_adv::LeaderId<u64, u64>;
     type Vote = impls::Vote<Self::LeaderId>;
-    type Payload = openraft::EntryPayload<EntryBody, u64, NodeInfo>;
+    type Membership = Membership;
+    type MembershipEdit = openraft::ChangeMembers<u64, NodeInfo>;
+    type Payload = openraft::EntryPayload<EntryBody, Membership>;
     type Entry = openraft::Entry<Self::LeaderId, Self::Payload>;
     type Responder<T: OptionalSend + 'static> = TrackerResponder<T>;
     type Batch<T: OptionalSend + 'static> = impls::InlineBatch<T>;
@@ -34,6 +36,8 @@ impl openraft::RaftTypeConfig for Types {
 }
 
 pub type Raft = openraft::Raft<Types, super::state_machine::StateMachine>;
+/// A follower's answer to entries or to a heartbeat.
+pub type AppendAnswer = openraft::raft::AppendResult<Types>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LeaderId = alias::LeaderIdOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;

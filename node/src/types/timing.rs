@@ -17,7 +17,6 @@ const DEFAULT_ELECTION_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Timing {
     /// A node or a link may stand still for this long without causing an election.
     pub election_timeout: Duration,
-    /// openraft wakes five times in this interval, which is most of what an idle node costs.
     pub heartbeat_interval: Duration,
     /// For how long after a heartbeat a follower refuses to vote for another node.
     pub lease: Duration,
@@ -99,16 +98,18 @@ impl Timing {
 
     fn assert_order(&self) {
         let failover = self.follower_timeout + self.jitter;
-        // A heartbeat goes out at openraft's first tick after it is due.
-        let between_heartbeats = self.heartbeat_interval + self.heartbeat_interval * 13 / 64;
         let orders = [
             (
-                self.election_timeout + between_heartbeats,
+                self.election_timeout + self.heartbeat_interval,
                 self.follower_timeout,
                 "a shorter pause is no election",
             ),
-            (3 * between_heartbeats, self.lease, "a lease outlives late heartbeats"),
-            (2 * between_heartbeats, self.answer_lifetime, "an answer outlives a late heartbeat"),
+            (3 * self.heartbeat_interval, self.lease, "a lease outlives late heartbeats"),
+            (
+                2 * self.heartbeat_interval,
+                self.answer_lifetime,
+                "an answer outlives a late heartbeat",
+            ),
             (self.lease, self.follower_timeout, "the leases have ended when a follower stands"),
             (failover, self.quorum_loss_silence, "a deaf leader is silent until it is replaced"),
             (failover, self.leader_wait, "a call outlasts a failover"),

@@ -8,8 +8,12 @@
 //!
 //! The group's *leader* is one of its members. It assigns the partitions, and the coordinator passes
 //! the assignments on without reading them. A call that must wait for the others gets a channel.
+//!
+//! A limit never stops a whole group. Newcomers are refused well before the group is full, which leaves
+//! its members room to grow. If they outgrow that too, the members that do not fit are put out.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,8 +27,9 @@ use crate::types::pb::stored::{Generation, GroupMember, GroupProtocol};
 
 const MAX_MEMBERS: usize = 1000;
 const MIN_SESSION_TIMEOUT: Duration = Duration::from_millis(100);
-/// For a session, and for a rebalance.
-const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const MAX_SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// A group whose assignments did not fit stays smaller for so long. Its assignments may shrink meanwhile.
+const CUTBACK_LIFETIME: Duration = Duration::from_secs(5 * 60);
 /// A group's first round waits so long after each new member, since more tend to follow.
 const FIRST_ROUND_DELAY: Duration = Duration::from_millis(500);
 /// What a member takes in memory, beyond its encoded size. The same again for each of its protocols.
@@ -32,6 +37,22 @@ const OVERHEAD_BYTES: usize = 128;
 
 type Waiter = oneshot::Sender<GroupAnswer>;
 pub type Wait = oneshot::Receiver<GroupAnswer>;
+
+/// How many bytes a group may hold.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    /// With a new member.
+    pub for_newcomers: usize,
+    /// When its members' subscriptions or assignments grow.
+    pub for_members: usize,
+}
+
+/// A lower limit on members, after the assignments of more did not fit.
+#[derive(Clone, Copy)]
+struct Cutback {
+    members: usize,
+    until: Instant,
+}
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -64,6 +85,7 @@ pub struct Group {
     members: Vec<Member>,
     /// The ids that new members have been told, and when each lapses.
     promised_ids: HashMap<String, Instant>,
+    cutback: Option<Cutback>,
     /// What a new leader should go on from, until it has been stored.
     pub unsaved: Option<Generation>,
 }
@@ -117,7 +139,14 @@ impl Group {
         let members =
             Vec::from_iter(std::mem::take(&mut generation.members).into_iter().map(member));
         let phase = if members.is_empty() { Phase::Empty { since: now } } else { Phase::Stable };
-        Self { generation, phase, members, promised_ids: HashMap::new(), unsaved: None }
+        Self {
+            generation,
+            phase,
+            members,
+            promised_ids: HashMap::new(),
+            cutback: None,
+            unsaved: None,
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -143,16 +172,16 @@ impl Group {
         }
     }
 
-    /// `new_id` is for a member that has none. The group may grow by `room` bytes.
+    /// `new_id` is for a member that has none.
     pub fn join(
         &mut self,
         claim: &Claim,
         join: Join,
         new_id: String,
-        room: usize,
+        capacity: Capacity,
         now: Instant,
     ) -> Wait {
-        self.try_to_join(claim, join, new_id, room, now).unwrap_or_else(|refusal| {
+        self.try_to_join(claim, join, new_id, capacity, now).unwrap_or_else(|refusal| {
             at_once(GroupAnswer { member_id: claim.member_id.clone(), ..refusal.into() })
         })
     }
@@ -162,7 +191,7 @@ impl Group {
         claim: &Claim,
         Join { member, protocol_type, can_retry_with_id }: Join,
         new_id: String,
-        room: usize,
+        capacity: Capacity,
         now: Instant,
     ) -> Result<Wait, GroupRefusal> {
         let is_new = claim.member_id.is_empty();
@@ -171,7 +200,7 @@ impl Group {
         let mut facts =
             GroupMember { id, instance_id, assignment: Bytes::new(), ..member.unwrap_or_default() };
         let session_timeout = millis(facts.session_timeout_ms);
-        if !(MIN_SESSION_TIMEOUT..=MAX_TIMEOUT).contains(&session_timeout) {
+        if !(MIN_SESSION_TIMEOUT..=MAX_SESSION_TIMEOUT).contains(&session_timeout) {
             return Err(GroupRefusal::BadSessionTimeout);
         }
         let slot = match (is_new, self.promised_ids.remove(&facts.id)) {
@@ -180,12 +209,20 @@ impl Group {
             (false, _) => Some(self.slot_of(claim)?),
         };
         self.check_protocols(slot, &protocol_type, &facts.protocols)?;
-        let is_crowded =
-            slot.is_none() && self.members.len() + self.promised_ids.len() >= MAX_MEMBERS;
-        if is_crowded
-            || weight(&facts) > room + slot.map_or(0, |slot| weight(&self.members[slot].facts))
-        {
-            return Err(GroupRefusal::Full);
+        if let Some(slot) = slot {
+            facts.assignment = self.members[slot].facts.assignment.clone();
+            let of_others = self.bytes() - weight(&self.members[slot].facts);
+            if of_others + weight(&facts) > capacity.for_members {
+                self.remove(slot..slot + 1, GroupRefusal::Full, now);
+                return Err(GroupRefusal::Full);
+            }
+        } else {
+            let max_members = self.cutback.map_or(MAX_MEMBERS, |cutback| cutback.members);
+            if self.members.len() + self.promised_ids.len() >= max_members
+                || self.bytes() + weight(&facts) > capacity.for_newcomers
+            {
+                return Err(GroupRefusal::Full);
+            }
         }
         self.generation.protocol_type = protocol_type;
 
@@ -204,7 +241,6 @@ impl Group {
         let member = &mut self.members[slot];
         let was_leader = member.facts.id == self.generation.leader;
         let is_unchanged = member.facts.protocols == facts.protocols;
-        facts.assignment = member.facts.assignment.clone();
         (member.facts, member.heard_at) = (facts, now);
         if is_new {
             return Ok(self.replace_instance(slot, was_leader, now));
@@ -260,7 +296,7 @@ impl Group {
 
     fn rebalance_deadline(&self, now: Instant) -> Instant {
         let longest = self.members.iter().map(|member| member.facts.rebalance_timeout_ms).max();
-        now + millis(longest.unwrap_or(0)).min(MAX_TIMEOUT)
+        now + millis(longest.unwrap_or(0))
     }
 
     fn begin_round(&mut self, now: Instant) {
@@ -344,7 +380,7 @@ impl Group {
         &mut self,
         claim: &Claim,
         mut assignments: HashMap<String, Bytes>,
-        room: usize,
+        capacity: Capacity,
         now: Instant,
     ) -> Result<Wait, GroupRefusal> {
         let slot = self.hear_from(claim, now)?;
@@ -360,9 +396,16 @@ impl Group {
             }
             Phase::Syncing { .. } => {}
         }
-        let bytes_before: usize = self.members.iter().map(|it| it.facts.assignment.len()).sum();
-        if assignments.values().map(Bytes::len).sum::<usize>() > room + bytes_before {
-            return Err(GroupRefusal::Full);
+        let fitting = self.count_fitting(&assignments, capacity.for_members);
+        if fitting < self.members.len() {
+            // The leader assigns again, to fewer members.
+            self.cutback = Some(Cutback { members: fitting.max(1), until: now + CUTBACK_LIFETIME });
+            self.remove(fitting..self.members.len(), GroupRefusal::Full, now);
+            return Err(if slot < fitting {
+                GroupRefusal::Rebalancing
+            } else {
+                GroupRefusal::Full
+            });
         }
         let wait = self.members[slot].wait(now);
         for member in &mut self.members {
@@ -372,6 +415,26 @@ impl Group {
         self.phase = Phase::Stable;
         self.mark_unsaved();
         Ok(wait)
+    }
+
+    /// How many of the oldest members fit in `bytes` with these assignments.
+    fn count_fitting(&self, assignments: &HashMap<String, Bytes>, bytes: usize) -> usize {
+        let mut total = 0;
+        let fits = |Member { facts, .. }: &&Member| {
+            let assignment = assignments.get(&facts.id).cloned().unwrap_or_default();
+            total += weight(&GroupMember { assignment, ..facts.clone() });
+            total <= bytes
+        };
+        self.members.iter().take_while(fits).count()
+    }
+
+    /// Puts members out, and has the others rebalance. A call of theirs that waits gets `refusal`.
+    fn remove(&mut self, slots: Range<usize>, refusal: GroupRefusal, now: Instant) {
+        for mut member in self.members.drain(slots) {
+            member.answer(refusal.into(), now);
+        }
+        self.begin_round(now);
+        self.end_round_if_due(now);
     }
 
     pub fn heartbeat(&mut self, claim: &Claim, now: Instant) -> Result<(), GroupRefusal> {
@@ -403,15 +466,14 @@ impl Group {
         }
         let named = self.slot_of_instance(claim).filter(|_| claim.member_id.is_empty());
         let slot = named.map_or_else(|| self.slot_of(claim), Ok)?;
-        self.members.remove(slot).answer(GroupRefusal::UnknownMember.into(), now);
-        self.begin_round(now);
-        self.end_round_if_due(now);
+        self.remove(slot..slot + 1, GroupRefusal::UnknownMember, now);
         Ok(())
     }
 
     /// Drops the members that have fallen silent, and ends a round that is due.
     pub fn tick(&mut self, now: Instant) {
         self.promised_ids.retain(|_, lapses_at| *lapses_at > now);
+        self.cutback.take_if(|cutback| now >= cutback.until || self.members.is_empty());
         let is_sync_overdue = matches!(self.phase, Phase::Syncing { deadline } if now >= deadline);
         let count = self.members.len();
         self.members.retain(|Member { facts, heard_at, waiter }| {

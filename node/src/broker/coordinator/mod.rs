@@ -12,6 +12,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 pub(super) use office::Coordinator;
+use prost::Message;
 use raftlog_core::Offset;
 use raftlog_proto::limits;
 
@@ -25,6 +26,8 @@ use crate::types::version::Version;
 
 const MAX_POSITION_METADATA_BYTES: usize = 4096;
 const MAX_PROTOCOLS: usize = 32;
+/// A larger commit takes several entries.
+const MAX_COMMIT_BYTES: usize = 4 << 20;
 
 /// One position of a commit.
 pub struct Commit {
@@ -32,6 +35,22 @@ pub struct Commit {
     /// `None` forgets the position.
     pub offset: Option<Offset>,
     pub metadata: String,
+}
+
+/// There is always one part, so that a commit of nothing is still checked.
+fn split_into_entries(positions: Vec<Position>) -> Vec<Vec<Position>> {
+    let (mut parts, mut part) = (Vec::new(), Vec::new());
+    let mut bytes = 0;
+    for position in positions {
+        if bytes >= MAX_COMMIT_BYTES {
+            parts.push(std::mem::take(&mut part));
+            bytes = 0;
+        }
+        bytes += position.encoded_len();
+        part.push(position);
+    }
+    parts.push(part);
+    parts
 }
 
 impl Broker {
@@ -64,7 +83,7 @@ impl Broker {
         self.coordinate(GroupRequest { group, claim: Some(claim), kind: Some(kind) }).await
     }
 
-    /// Stores those of the positions that are fit, in one entry. Returns why each of the others is not.
+    /// Stores those of the positions that are fit. Returns why each of the others is not.
     pub async fn commit_positions(
         &self,
         caller: &Caller,
@@ -86,9 +105,16 @@ impl Broker {
             .map(|commit| check(commit).map(|it| positions.push(it)).err())
             .collect();
         drop(catalog);
-        let kind = Some(Kind::Commit(Positions { group: group.clone(), positions }));
-        let answer = self.coordinate(GroupRequest { group, claim: Some(claim), kind }).await?;
-        Ok((answer.refusal(), errors))
+        let mut refusal = GroupRefusal::None;
+        for positions in split_into_entries(positions) {
+            let kind = Some(Kind::Commit(Positions { group: group.clone(), positions }));
+            let request = GroupRequest { group: group.clone(), claim: Some(claim.clone()), kind };
+            refusal = self.coordinate(request).await?.refusal();
+            if refusal != GroupRefusal::None {
+                break;
+            }
+        }
+        Ok((refusal, errors))
     }
 
     /// A group that has only positions is empty.

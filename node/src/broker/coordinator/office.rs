@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use raftlog_proto::Reason;
+use raftlog_proto::{Reason, limits};
 use tokio::sync::Notify;
 
-use super::group::{Group, Wait};
+use super::group::{Capacity, Group, Wait};
 use crate::broker::Broker;
 use crate::broker::forward::{LeaderRequest, LeaderResolver, Route};
 use crate::env::Instant;
@@ -22,9 +22,13 @@ use crate::types::pb::peer::{GroupAnswer, GroupRefusal, GroupRequest};
 use crate::types::pb::stored::{Generation, control};
 
 const MAX_GROUPS: usize = 10_000;
-/// The members' subscriptions and assignments, in one group and in all.
-const MAX_GROUP_BYTES: usize = 4 << 20;
-const MAX_BYTES: usize = 32 << 20;
+/// For the members' subscriptions and assignments in one group, which must fit in one entry.
+const GROUP_CAPACITY: Capacity =
+    Capacity { for_newcomers: 4 << 20, for_members: limits::BATCH_BYTES - (4 << 10) };
+/// The same in all groups together.
+const TOTAL_CAPACITY: Capacity = Capacity { for_newcomers: 32 << 20, for_members: 64 << 20 };
+/// A group has this much whatever the others hold, so that large groups cannot keep small ones out.
+const ASSURED_CAPACITY: Capacity = Capacity { for_newcomers: 4 << 10, for_members: 8 << 10 };
 const TICK_INTERVAL: Duration = Duration::from_millis(100);
 /// For so long a group with no members and no positions is still listed.
 const IDLE_GROUP_LIFETIME: Duration = Duration::from_secs(600);
@@ -94,16 +98,23 @@ impl Office {
         self.groups.get_mut(name).map(|seat| &mut seat.group).ok_or(GroupRefusal::UnknownMember)
     }
 
-    /// `change` is told by how many bytes the group may grow.
+    /// `change` is told how large the group may become.
     fn resize<T>(
         &mut self,
         name: &str,
-        change: impl FnOnce(&mut Group, usize) -> Result<T, GroupRefusal>,
+        change: impl FnOnce(&mut Group, Capacity) -> Result<T, GroupRefusal>,
     ) -> Result<T, GroupRefusal> {
         let seat = self.groups.get_mut(name).ok_or(GroupRefusal::UnknownMember)?;
-        let room =
-            MAX_GROUP_BYTES.saturating_sub(seat.bytes).min(MAX_BYTES.saturating_sub(self.bytes));
-        let changed = change(&mut seat.group, room);
+        let of_others = self.bytes - seat.bytes;
+        let share = |limit_in: fn(Capacity) -> usize| {
+            let left = limit_in(TOTAL_CAPACITY).saturating_sub(of_others);
+            left.clamp(limit_in(ASSURED_CAPACITY), limit_in(GROUP_CAPACITY))
+        };
+        let capacity = Capacity {
+            for_newcomers: share(|capacity| capacity.for_newcomers),
+            for_members: share(|capacity| capacity.for_members).max(seat.bytes),
+        };
+        let changed = change(&mut seat.group, capacity);
         let before = std::mem::replace(&mut seat.bytes, seat.group.bytes());
         self.bytes = self.bytes + seat.bytes - before;
         changed
@@ -207,12 +218,12 @@ impl Broker {
                 let prefix =
                     prefix.unwrap_or(&client[..client.floor_char_boundary(MEMBER_ID_PREFIX_BYTES)]);
                 let id = format!("{prefix}-{:016x}", self.env.random());
-                office.resize(&name, |group, room| {
-                    Ok(Step::Wait(group.join(&claim, join, id, room, now)))
+                office.resize(&name, |group, capacity| {
+                    Ok(Step::Wait(group.join(&claim, join, id, capacity, now)))
                 })
             }
-            Kind::Sync(sync) => office.resize(&name, |group, room| {
-                group.sync(&claim, sync.assignments, room, now).map(Step::Wait)
+            Kind::Sync(sync) => office.resize(&name, |group, capacity| {
+                group.sync(&claim, sync.assignments, capacity, now).map(Step::Wait)
             }),
             Kind::Heartbeat(_) => office.group(&name)?.heartbeat(&claim, now).map(done),
             Kind::Leave(_) => office.group(&name)?.leave(&claim, now).map(done),

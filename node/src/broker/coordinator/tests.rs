@@ -2,13 +2,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::group::{Group, Wait};
+use super::group::{Capacity, Group, Wait};
 use crate::env::Instant;
 use crate::types::pb::peer::group_request::Join;
 use crate::types::pb::peer::{Claim, GroupPhase, GroupRefusal};
 use crate::types::pb::stored::{Generation, GroupMember, GroupProtocol};
 
-const ROOM: usize = 1 << 20;
+const ROOM: Capacity = Capacity { for_newcomers: 10_000, for_members: 20_000 };
 
 /// A group and its clock. Sessions last 10 s, and a rebalance 60 s.
 struct Room {
@@ -35,8 +35,19 @@ impl Room {
     }
 
     fn join(&mut self, id: &str, is_new: bool, protocols: &[&str]) -> Wait {
+        self.join_with(id, is_new, protocols, 0)
+    }
+
+    fn join_with(
+        &mut self,
+        id: &str,
+        is_new: bool,
+        protocols: &[&str],
+        subscription_bytes: usize,
+    ) -> Wait {
+        let metadata = Bytes::from(vec![0; subscription_bytes]);
         let protocol =
-            |name: &&str| GroupProtocol { name: name.to_string(), metadata: Bytes::new() };
+            |name: &&str| GroupProtocol { name: name.to_string(), metadata: metadata.clone() };
         let member = GroupMember {
             session_timeout_ms: 10_000,
             rebalance_timeout_ms: 60_000,
@@ -51,6 +62,12 @@ impl Room {
         let mut claim = claim(id, -1);
         claim.member_id.retain(|_| !is_new);
         self.group.join(&claim, join, id.to_owned(), ROOM, self.now)
+    }
+
+    /// The leader, "a", gives each member so many bytes.
+    fn assign(&mut self, generation: i32, bytes: usize) -> Result<(), GroupRefusal> {
+        let assignments = self.members().into_iter().map(|id| (id, vec![0; bytes].into()));
+        self.group.sync(&claim("a", generation), assignments.collect(), ROOM, self.now).map(drop)
     }
 
     fn pass(&mut self, seconds: u64) {
@@ -138,4 +155,51 @@ fn a_member_with_no_protocol_in_common_is_refused_and_disturbs_nobody() {
     let mut room = Room::stable(&["a"]);
     let refusal = room.join("b", true, &["sticky"]).try_recv().unwrap().refusal();
     assert_eq!((refusal, room.heartbeat("a", 1)), (GroupRefusal::NoCommonProtocol, Ok(())));
+}
+
+#[test]
+fn a_full_group_refuses_the_newcomer_and_lets_its_members_grow() {
+    let mut room = Room::stable(&["a"]);
+    let _admitted = room.join_with("b", true, &["range"], 9000);
+    let mut refused = room.join_with("c", true, &["range"], 9000);
+    assert_eq!(refused.try_recv().unwrap().refusal(), GroupRefusal::Full);
+    let mut grown = room.join_with("a", false, &["range"], 4000);
+    assert_eq!(grown.try_recv().unwrap().refusal(), GroupRefusal::None);
+    assert_eq!(room.assign(2, 2000), Ok(()));
+    assert_eq!(room.members(), ["a", "b"]);
+}
+
+#[test]
+fn a_member_that_outgrows_the_group_leaves_and_holds_nobody_up() {
+    let mut room = Room::stable(&["a", "b"]);
+    let mut outgrown = room.join_with("b", false, &["range"], 30_000);
+    assert_eq!(outgrown.try_recv().unwrap().refusal(), GroupRefusal::Full);
+    assert_eq!(room.join("a", false, &["range"]).try_recv().unwrap().refusal(), GroupRefusal::None);
+    assert_eq!(room.assign(2, 10), Ok(()));
+}
+
+#[test]
+fn assignments_that_do_not_fit_cost_only_the_newest_members_their_places() {
+    let mut room = Room::stable(&["a", "b"]);
+    let _waits = [("c", true), ("a", false), ("b", false)]
+        .map(|(id, is_new)| room.join(id, is_new, &["range"]));
+    assert_eq!(room.assign(2, 8000), Err(GroupRefusal::Rebalancing));
+    assert_eq!(room.join("c", true, &["range"]).try_recv().unwrap().refusal(), GroupRefusal::Full);
+    let _waits = ["a", "b"].map(|id| room.join(id, false, &["range"]));
+    assert_eq!(room.assign(3, 8000), Ok(()));
+    assert_eq!(room.members(), ["a", "b"]);
+}
+
+#[test]
+fn a_rebalance_waits_for_as_long_as_a_member_has_asked() {
+    let Room { group, now } = Room::stable(&["a"]);
+    let mut generation = group.unsaved.unwrap();
+    generation.members[0].rebalance_timeout_ms = 2 * 3600 * 1000;
+    let mut room = Room { group: Group::new(generation, now), now };
+    let mut newcomer = room.join("b", true, &["range"]);
+    for _ in 0..3600 / 5 {
+        assert_eq!(room.heartbeat("a", 1), Err(GroupRefusal::Rebalancing));
+        room.pass(5);
+    }
+    assert!(newcomer.try_recv().is_err());
 }

@@ -1,8 +1,11 @@
-//! The Kafka port, request by request. `cluster-tests/kafka` has the real clients.
+//! The Kafka port, request by request. `cluster-tests/clients` has the real clients.
+
+mod large_requests;
+mod meanings;
 
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use cluster_tests::kafka::*;
 use cluster_tests::{Cluster, Node, PATIENCE, grpc, wait_for};
 use kafka_protocol::messages::*;
@@ -145,6 +148,17 @@ async fn a_producers_sequence_wraps_and_its_epochs_fence_through_a_restart() {
 }
 
 #[tokio::test]
+async fn a_retry_that_is_too_old_to_recognise_fails_for_good_and_its_sequence_then_ends_the_epoch()
+{
+    let (_cluster, mut node) = start(1).await;
+    for sequence in 0..=raftlog_proto::limits::PRODUCER_BATCHES as i32 {
+        node.produce("t", words((7, 0, sequence), "a")).await.unwrap();
+    }
+    assert_eq!(node.produce("t", words((7, 0, 0), "a")).await, Err(-1));
+    assert_eq!(node.produce("t", words((7, 0, 0), "the next batch")).await, Err(45));
+}
+
+#[tokio::test]
 async fn no_batch_overtakes_a_new_producers_first_one() {
     let (cluster, mut node) = start(1).await;
     let mut mangled = words((7, 0, 0), "a").to_vec();
@@ -218,7 +232,7 @@ async fn a_time_finds_the_first_record_whose_own_time_is_no_earlier() {
 }
 
 #[tokio::test]
-async fn a_fetch_waits_for_enough_in_any_partition_and_skips_gaps() {
+async fn a_fetch_waits_for_enough_in_any_partition() {
     let (cluster, mut node) = start(3).await;
     cluster.run("topic update t --partitions 2", "").await.ok();
     let request = fetch_request("t", &[0, 0]).with_min_bytes(1000).with_max_wait_ms(30_000);
@@ -231,14 +245,24 @@ async fn a_fetch_waits_for_enough_in_any_partition_and_skips_gaps() {
         Vec::from_iter(fetched.responses[0].partitions.iter().map(|it| records(it).len())),
         [0, 2]
     );
+}
 
+#[tokio::test]
+async fn a_fetch_in_a_gap_at_the_end_gets_a_marker_that_its_client_does_not_deliver() {
+    let (cluster, mut node) = start(1).await;
+    cluster.run("append t --key kept", "a\nb").await.ok();
+    cluster.run("append t --key erased", "c\nd\ne").await.ok();
     cluster.run("topic erase t --key erased --yes", "").await.ok();
-    let gap = node.fetch(&fetch_request("t", &[0, 1])).await.remove(1);
-    let (bytes, last_offset_delta) = (gap.records.clone().unwrap(), 23..27);
-    assert_eq!(
-        (records(&gap), &bytes[..8], &bytes[last_offset_delta]),
-        (vec![], &1_u64.to_be_bytes()[..], &[0; 4][..])
-    );
+    // kafka-go's reader sends version 10, and delivers markers unless they are before its offset.
+    for (version, offset) in [(11, 4), (10, 1)] {
+        let mut response = node.call(version, &fetch_request("t", &[2])).await.unwrap();
+        let gap = response.responses.remove(0).partitions.remove(0);
+        let found =
+            Vec::from_iter(records(&gap).iter().map(|marker| (marker.control, marker.offset)));
+        assert_eq!(found, [(true, offset)]);
+        let last_offset_delta = (&gap.records.unwrap()[23..]).get_i32();
+        assert_eq!(offset + i64::from(last_offset_delta) + 1, gap.high_watermark);
+    }
 }
 
 #[tokio::test]
@@ -347,6 +371,8 @@ async fn a_bad_request_costs_only_its_own_connection() {
         with_length(&metadata_header),
         with_length(&[0, 99, 0, 0, 0, 0, 0, 0, 0, 0]),
         with_length(&[]),
+        // A Produce that ends before its one topic.
+        with_length(b"\0\0\0\0\0\0\0\0\xff\xff\0\x01\0\0\0\0\0\0\0\x01"),
         vec![0xff; 4],
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
     ];

@@ -1,5 +1,8 @@
 //! The bound on bytes in flight. A request takes its share before it is read, and keeps it until
 //! it has been both flushed and answered.
+//!
+//! A batch of another protocol has no known size until it has been read and converted. Each of those
+//! steps has a fixed number of turns instead.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +25,25 @@ const OVERHEAD_BYTES: usize = 2 << 10;
 /// Longer than any stage may take by default. Past it, the log is not moving at all.
 const MAX_WAIT: Duration = Duration::from_secs(15);
 
+/// Work that holds memory before its batches have a share of the budget.
+#[derive(Clone, Copy)]
+pub(super) enum Intake {
+    ShortRequest,
+    /// It has turns of its own, so that short requests never wait for the whole of a long one.
+    LongRequest,
+    Conversion,
+}
+
+/// For each kind of [`Intake`].
+const TURNS: [usize; 3] = [32, 8, 8];
+const CLIENT_TURNS: [usize; 3] = [24, 6, 6];
+
+type Turns = [Arc<Semaphore>; 3];
+
+fn turns(counts: [usize; 3]) -> Turns {
+    counts.map(|count| Arc::new(Semaphore::new(count)))
+}
+
 /// What happens to a request when the budget is spent.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WhenFull {
@@ -35,6 +57,7 @@ pub enum WhenFull {
 pub struct ClientQuota {
     budget: Arc<Semaphore>,
     calls: Arc<Semaphore>,
+    turns: Arc<Turns>,
 }
 
 impl Default for ClientQuota {
@@ -42,6 +65,7 @@ impl Default for ClientQuota {
         Self {
             budget: Arc::new(Semaphore::new(CLIENT_BUDGET_BYTES)),
             calls: Arc::new(Semaphore::new(CLIENT_CALLS)),
+            turns: Arc::new(turns(CLIENT_TURNS)),
         }
     }
 }
@@ -112,11 +136,20 @@ impl Broker {
 
 pub(super) struct Admission {
     budget: Arc<Semaphore>,
+    turns: Turns,
 }
 
 impl Admission {
     pub fn new() -> Self {
-        Self { budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)) }
+        Self { budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)), turns: turns(TURNS) }
+    }
+
+    /// Turns are given in the order in which they are asked for.
+    pub async fn turn(&self, quota: &ClientQuota, intake: Intake) -> Permit {
+        // The semaphores are never closed.
+        let of_client = quota.turns[intake as usize].clone().acquire_owned().await.ok();
+        let of_node = self.turns[intake as usize].clone().acquire_owned().await.ok();
+        Arc::new((of_client, of_node))
     }
 
     pub async fn drained(&self) {

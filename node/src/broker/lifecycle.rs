@@ -25,7 +25,7 @@ use crate::transport::{ForwardError, Peer};
 use crate::types::error::{Error, Refusal};
 use crate::types::pb::peer::leader_request;
 use crate::types::pb::stored::{
-    Control, TopicChange, TopicSettings, Truncation, control, topic_change,
+    Control, TopicChange, TopicConfigs, TopicSettings, Truncation, control, topic_change,
 };
 use crate::types::version::Version;
 
@@ -34,7 +34,12 @@ pub(super) const MAX_ATTEMPTS: usize = 100;
 
 pub enum Change {
     Update(SettingsChange),
-    Truncate { partition: Option<u32>, before: Offset },
+    /// All the settings, checked against the revision that the change names, and Kafka's values for them.
+    Replace(TopicSettings, Option<TopicConfigs>),
+    Truncate {
+        partition: Option<u32>,
+        before: Offset,
+    },
     Erase(Bytes),
     Delete,
 }
@@ -98,8 +103,20 @@ impl Broker {
         name: String,
         settings: SettingsChange,
     ) -> Result<(), Error> {
+        let settings = self.check_settings(caller, &name, settings, TopicSettings::default())?;
+        self.create(name, settings, None).await
+    }
+
+    /// For settings that [`Broker::check_settings`] has returned, with Kafka's values for them.
+    pub async fn create_checked_topic(
+        &self,
+        caller: &Caller,
+        name: String,
+        settings: TopicSettings,
+        configs: Option<TopicConfigs>,
+    ) -> Result<(), Error> {
         self.require(caller, Right::Admin)?;
-        self.create(name, settings).await
+        self.create(name, settings, configs).await
     }
 
     /// Creates a topic as an append to it would, for a protocol that has its clients ask first.
@@ -108,30 +125,37 @@ impl Broker {
         let refusal = self.shard_to_administer().await?.state().refusal_to_create(&name);
         match refusal {
             Some(refusal) => Err(Error::Refused { refusal, topic: name }),
-            None => self.create(name, SettingsChange::default()).await,
+            None => {
+                limits::check_name("topic", &name)?;
+                let settings = TopicSettings { partitions: 1, ..TopicSettings::default() };
+                self.create(name, settings, None).await
+            }
         }
     }
 
-    async fn create(&self, name: String, settings: SettingsChange) -> Result<(), Error> {
-        limits::check_name("topic", &name)?;
-        let settings = settings.applied_to(&name, TopicSettings::default())?;
+    async fn create(
+        &self,
+        name: String,
+        settings: TopicSettings,
+        configs: Option<TopicConfigs>,
+    ) -> Result<(), Error> {
         self.shard_to_administer().await?;
         let kind = Some(topic_change::Kind::Create(settings));
-        let change = TopicChange { name, kind, ..TopicChange::default() };
+        let change = TopicChange { name, kind, configs, ..TopicChange::default() };
         self.administer(control::Kind::ChangeTopic(change)).await
     }
 
-    /// Whether the caller could give a topic these settings, which it has `before`. Nothing changes.
+    /// What the caller's change would make of a topic that has the settings `before`. Nothing changes.
     pub fn check_settings(
         &self,
         caller: &Caller,
         name: &str,
         settings: SettingsChange,
         before: TopicSettings,
-    ) -> Result<(), Error> {
+    ) -> Result<TopicSettings, Error> {
         self.require(caller, Right::Admin)?;
         limits::check_name("topic", name)?;
-        Ok(settings.applied_to(name, before).map(drop)?)
+        Ok(settings.applied_to(name, before)?)
     }
 
     /// All the partitions of the topic that has this name, or of which it is one.
@@ -168,9 +192,14 @@ impl Broker {
                     topic: name.to_owned(),
                 });
             }
+            let mut configs = None;
             let kind = match &change {
                 Change::Update(change) => {
                     topic_change::Kind::Update(change.applied_to(name, whole.settings)?)
+                }
+                Change::Replace(settings, values) => {
+                    configs.clone_from(values);
+                    topic_change::Kind::Update(*settings)
                 }
                 Change::Truncate { partition, before } => {
                     let partition = select(&partitions, *partition, Some(*before))?[0].partition;
@@ -186,7 +215,7 @@ impl Broker {
                 name: name.to_owned(),
                 revision: whole.revision,
                 kind: Some(kind),
-                ..TopicChange::default()
+                configs,
             };
             attempts += 1;
             match self.administer(control::Kind::ChangeTopic(change)).await {

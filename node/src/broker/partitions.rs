@@ -40,6 +40,17 @@ impl Broker {
         Ok(Catalog::new(self.shard_at(Consistency::Linearizable).await?, access))
     }
 
+    /// The leader's timestamp of the batch that has this offset, unless the batch is gone.
+    pub async fn append_time(
+        &self,
+        catalog: &Catalog,
+        partition: &Partition,
+        offset: Offset,
+    ) -> Result<Option<i64>, Error> {
+        let topic = catalog.partition(partition)?.id;
+        self.search(&catalog.shard, move |store| seek::timestamp_at(store, topic, offset)).await
+    }
+
     /// The first record whose own time is at least `time_ms`, with that time.
     pub async fn seek_own_time(
         &self,

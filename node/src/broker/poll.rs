@@ -13,14 +13,12 @@ use super::{Broker, Catalog, PageFormat, Partition};
 use crate::auth::Caller;
 use crate::cluster::Shutdown;
 use crate::env::Instant;
+use crate::state::Topic;
 use crate::store::reader::{Limits, Query, Scan};
 use crate::transport::{Charge, Meter};
 use crate::types::error::Error;
 
-const MAX_WAIT: Duration = Duration::from_secs(30);
 const MAX_BYTES: usize = 16 << 20;
-/// No poll waits for more.
-const ENOUGH_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Wanted {
@@ -37,6 +35,8 @@ pub struct Poll {
     /// The first record is returned even if it is larger than this or than its partition's limit.
     pub max_bytes: usize,
     pub max_wait: Duration,
+    /// Picks the topics whose pages are in the second of the poll's two formats.
+    pub has_other_format: fn(&Topic) -> bool,
     /// Pages are on it while the others are being built.
     pub meter: Arc<Meter>,
 }
@@ -60,19 +60,29 @@ impl<E> Round<E> {
     fn is_enough(&self, min_bytes: usize) -> bool {
         self.charge.bytes() >= min_bytes || self.partitions.iter().any(Result::is_err)
     }
+
+    /// Whether it has read some records, and left others for lack of room.
+    fn is_cut_short(&self) -> bool {
+        let has_more = |polled: &Polled<E>| polled.next < polled.end;
+        self.charge.bytes() > 0 && self.partitions.iter().flatten().any(has_more)
+    }
 }
 
 impl Broker {
     /// A partition's error ends the wait, and costs the others nothing.
-    pub async fn poll<F: PageFormat<Encoded: AsRef<[u8]>>>(
+    pub async fn poll<
+        F: PageFormat<Encoded: AsRef<[u8]>>,
+        Other: PageFormat<Encoded = F::Encoded>,
+    >(
         &self,
         caller: &Caller,
         poll: Poll,
     ) -> Result<Vec<Result<Polled<F::Encoded>, Error>>, Error> {
-        let deadline = Instant::now() + poll.max_wait.min(MAX_WAIT);
-        let min_bytes = poll.min_bytes.min(ENOUGH_BYTES);
+        let deadline = Instant::now() + poll.max_wait;
+        // No answer could hold more.
+        let min_bytes = poll.min_bytes.min(poll.max_bytes.clamp(1, MAX_BYTES));
         let mut catalog = self.catalog(caller).await?;
-        let mut round = self.look::<F>(&catalog, &poll, &poll.wanted).await;
+        let mut round = self.look::<F, Other>(&catalog, &poll, &poll.wanted).await;
         if round.is_enough(min_bytes) || poll.max_wait.is_zero() {
             return Ok(round.partitions);
         }
@@ -84,6 +94,7 @@ impl Broker {
         // The first time round, it looks for what came before the watches began.
         let mut may_wait = false;
         while !round.is_enough(min_bytes - counted_bytes) {
+            may_wait &= !round.is_cut_short() || Instant::now() >= deadline;
             counted_bytes += round.charge.bytes();
             round.charge.resize(0);
             for (wanted, polled) in ahead.iter_mut().zip(round.partitions.drain(..)) {
@@ -100,17 +111,17 @@ impl Broker {
                 }
             }
             catalog.refresh();
-            round = self.look::<F>(&catalog, &poll, &ahead).await;
+            round = self.look::<F, Other>(&catalog, &poll, &ahead).await;
         }
         if counted_bytes > 0 || round.partitions.is_empty() {
             drop(round);
             catalog.refresh();
-            round = self.look::<F>(&catalog, &poll, &poll.wanted).await;
+            round = self.look::<F, Other>(&catalog, &poll, &poll.wanted).await;
         }
         Ok(round.partitions)
     }
 
-    async fn look<F: PageFormat<Encoded: AsRef<[u8]>>>(
+    async fn look<F: PageFormat<Encoded: AsRef<[u8]>>, Other: PageFormat<Encoded = F::Encoded>>(
         &self,
         catalog: &Catalog,
         poll: &Poll,
@@ -125,8 +136,17 @@ impl Broker {
                 room = 0;
             }
             let is_first_page = round.charge.bytes() == 0;
-            let polled =
-                self.look_at::<F>(catalog, wanted, room.min(wanted.max_bytes), is_first_page).await;
+            let own_room = room.min(wanted.max_bytes);
+            let polled = match catalog.readable(&wanted.partition) {
+                Ok(topic) if (poll.has_other_format)(topic) => {
+                    self.look_at::<Other>(catalog, topic, wanted.from, own_room, is_first_page)
+                        .await
+                }
+                Ok(topic) => {
+                    self.look_at::<F>(catalog, topic, wanted.from, own_room, is_first_page).await
+                }
+                Err(error) => Err(error),
+            };
             match &polled {
                 Ok(Polled { page: Some(page), .. }) => {
                     round.charge.grow(page.as_ref().len());
@@ -145,20 +165,20 @@ impl Broker {
     async fn look_at<F: PageFormat<Encoded: AsRef<[u8]>>>(
         &self,
         catalog: &Catalog,
-        Wanted { partition, from, .. }: &Wanted,
+        topic: &Topic,
+        from: Offset,
         room: usize,
         may_exceed: bool,
     ) -> Result<Polled<F::Encoded>, Error> {
-        let topic = catalog.readable(partition)?;
-        if !(topic.first..=topic.end).contains(from) {
-            return Err(topic.out_of_range(*from));
+        if !(topic.first..=topic.end).contains(&from) {
+            return Err(topic.out_of_range(from));
         }
-        let mut polled = Polled { first: topic.first, end: topic.end, page: None, next: *from };
-        if *from < topic.end && (may_exceed || room > F::PAGE_OVERHEAD_BYTES) {
+        let mut polled = Polled { first: topic.first, end: topic.end, page: None, next: from };
+        if from < topic.end && (may_exceed || room > F::PAGE_OVERHEAD_BYTES) {
             let bytes = room.saturating_sub(F::PAGE_OVERHEAD_BYTES).max(1);
             let scan = Scan {
                 topic: topic.clone(),
-                from: *from,
+                from,
                 query: Query::Tagged(Arc::default()),
                 limits: Limits::new(u32::MAX, bytes as u32),
                 size_of: F::size_of,

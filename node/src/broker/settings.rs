@@ -3,7 +3,7 @@
 use raftlog_proto::{Failure, limits, partition_name};
 
 use crate::types::limits::MIN_RETAINED_BYTES;
-use crate::types::pb::stored::{KafkaSettings, TopicSettings};
+use crate::types::pb::stored::TopicSettings;
 
 pub const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
 
@@ -18,8 +18,6 @@ pub struct SettingsChange {
     pub keep_tombstones_ms: Option<u64>,
     /// The nodes' retention is to apply.
     pub node_retention: bool,
-    /// What the fields above were made from. Any other change of retention drops it.
-    pub kafka: Option<KafkaSettings>,
 }
 
 impl SettingsChange {
@@ -29,15 +27,8 @@ impl SettingsChange {
         topic: &str,
         before: TopicSettings,
     ) -> Result<TopicSettings, Failure> {
-        let Self {
-            partitions,
-            max_age_ms,
-            max_bytes,
-            compact,
-            keep_tombstones_ms,
-            node_retention,
-            kafka,
-        } = self;
+        let Self { partitions, max_age_ms, max_bytes, compact, keep_tombstones_ms, node_retention } =
+            self;
         let sets_retention = max_age_ms.is_some() || max_bytes.is_some() || compact == Some(true);
         if node_retention && sets_retention {
             return Err(Failure::invalid(
@@ -84,13 +75,16 @@ impl SettingsChange {
         let keep_tombstones_ms = keep_tombstones_ms.or(kept.keep_tombstones_ms);
         Ok(TopicSettings {
             partitions,
-            kafka: kafka.or(kept.kafka.filter(|_| keeps_retention)),
+            // Kafka's values for the retention no longer describe one that has been changed here.
+            kafka: kept.kafka.filter(|_| keeps_retention),
             has_own_retention: kept.has_own_retention || sets_retention,
             max_age_ms: limit(max_age_ms, kept.max_age_ms),
             max_bytes: limit(max_bytes, kept.max_bytes),
             keep_tombstones_ms: is_compacted
                 .then(|| keep_tombstones_ms.unwrap_or(DEFAULT_KEEP_TOMBSTONES_MS)),
-            ..kept
+            inherits_max_age: kept.inherits_max_age && max_age_ms.is_none(),
+            inherits_max_size: kept.inherits_max_size && max_bytes.is_none(),
+            ..before
         })
     }
 }
@@ -106,7 +100,6 @@ mod tests {
         compact: None,
         keep_tombstones_ms: None,
         node_retention: false,
-        kafka: None,
     };
     const COMPACTED: TopicSettings = TopicSettings {
         partitions: 2,
@@ -136,6 +129,26 @@ mod tests {
         assert_eq!(
             updated(SettingsChange { node_retention: true, ..NOTHING }),
             TopicSettings { partitions: 2, ..TopicSettings::default() }
+        );
+    }
+
+    #[test]
+    fn an_update_replaces_only_the_inherited_limit_that_it_names() {
+        let before = TopicSettings {
+            max_age_ms: None,
+            inherits_max_age: true,
+            inherits_max_size: true,
+            max_batch_bytes: Some(9),
+            ..COMPACTED
+        };
+        let updated = |change: SettingsChange| change.applied_to("t", before).unwrap();
+        assert_eq!(
+            updated(SettingsChange { max_age_ms: Some(0), ..NOTHING }),
+            TopicSettings { inherits_max_age: false, ..before }
+        );
+        assert_eq!(
+            updated(SettingsChange { node_retention: true, ..NOTHING }),
+            TopicSettings { partitions: 2, max_batch_bytes: Some(9), ..TopicSettings::default() }
         );
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{LogView, Offset, Placement};
+use raftlog_core::{LogView, Offset, Placement, TopicId};
 use tokio_util::sync::CancellationToken;
 
 use super::Store;
@@ -40,6 +40,17 @@ pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, U
         }
     }
     Ok(low)
+}
+
+/// The timestamp of the batch that has an offset, unless that batch is gone.
+pub fn timestamp_at(
+    store: &Store,
+    topic: TopicId,
+    offset: Offset,
+) -> Result<Option<i64>, Unreadable> {
+    let found = store.locate(topic, offset, 1)?.unwrap_or_default();
+    let batch = found.first().map(|placement| placement.batch);
+    Ok(batch.filter(|batch| batch.first <= offset).map(|batch| batch.timestamp_ms))
 }
 
 /// The first record whose own time is at least `time_ms`, with that time.

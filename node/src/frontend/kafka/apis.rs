@@ -112,9 +112,11 @@ pub struct Decoded {
     pub out: Writer,
     /// In all its arrays.
     pub items: usize,
+    /// How much of the request has been decoded. Produce reads its batches itself.
+    pub bytes: usize,
 }
 
-/// `frame` is a request without its length.
+/// `frame` is a request without its length. Of a Produce, the start is enough.
 pub fn decode(frame: &Bytes) -> Result<Decoded, Undecodable> {
     let mut reader = Reader::new(frame);
     let (key, version, correlation_id) = (reader.i16()?, reader.i16()?, reader.i32()?);
@@ -131,6 +133,7 @@ pub fn decode(frame: &Bytes) -> Result<Decoded, Undecodable> {
         body,
         out: Writer::new(correlation_id, version),
         items: reader.items,
+        bytes: reader.position(),
     })
 }
 

@@ -7,6 +7,7 @@ use crate::types::pb::peer::GroupRefusal;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i16)]
 pub enum Code {
+    UnknownServerError = -1,
     None = 0,
     OffsetOutOfRange = 1,
     CorruptMessage = 2,
@@ -16,10 +17,12 @@ pub enum Code {
     RequestTimedOut = 7,
     MessageTooLarge = 10,
     OffsetMetadataTooLarge = 12,
+    CoordinatorLoadInProgress = 14,
     CoordinatorNotAvailable = 15,
     NotCoordinator = 16,
     InvalidTopic = 17,
     NotEnoughReplicas = 19,
+    NotEnoughReplicasAfterAppend = 20,
     InvalidRequiredAcks = 21,
     IllegalGeneration = 22,
     InconsistentGroupProtocol = 23,
@@ -27,15 +30,16 @@ pub enum Code {
     UnknownMemberId = 25,
     InvalidSessionTimeout = 26,
     RebalanceInProgress = 27,
-    InvalidCommitOffsetSize = 28,
     TopicAuthorizationFailed = 29,
     GroupAuthorizationFailed = 30,
+    InvalidTimestamp = 32,
     UnsupportedSaslMechanism = 33,
     IllegalSaslState = 34,
     UnsupportedVersion = 35,
     TopicAlreadyExists = 36,
     InvalidPartitions = 37,
     InvalidReplicationFactor = 38,
+    InvalidReplicaAssignment = 39,
     InvalidConfig = 40,
     NotController = 41,
     InvalidRequest = 42,
@@ -70,6 +74,20 @@ pub enum Context {
 }
 
 impl Code {
+    /// Whether a producer answers it by sending the batch again, whole or in parts.
+    pub fn has_batch_sent_again(self) -> bool {
+        matches!(
+            self,
+            Self::CorruptMessage
+                | Self::MessageTooLarge
+                | Self::NotEnoughReplicas
+                | Self::NotLeader
+                | Self::RequestTimedOut
+                | Self::StorageError
+                | Self::UnknownTopicOrPartition
+        )
+    }
+
     pub fn of(context: Context, failure: &Failure) -> Self {
         use Context::{Admin, Group, Metadata, Position, Produce, Read};
         let is_unfit = matches!(failure.reason(), Reason::InvalidRequest | Reason::TooLarge);
@@ -90,16 +108,19 @@ impl Code {
             (Reason::SequenceMismatch, ..) if failure.get("epoch").is_some() => {
                 Self::InvalidProducerEpoch
             }
-            (Reason::SequenceMismatch | Reason::SequenceTooOld, ..) => {
-                Self::OutOfOrderSequenceNumber
-            }
+            (Reason::SequenceMismatch, ..) => Self::OutOfOrderSequenceNumber,
+            // The batch may be in the log. On any code about sequences or producer ids, clients would
+            // begin a new epoch and store it again. On this one they all report it as failed.
+            (Reason::SequenceTooOld, ..) => Self::UnknownServerError,
             (Reason::PermissionDenied | Reason::Unauthenticated, Group, _) => {
                 Self::GroupAuthorizationFailed
             }
             (Reason::PermissionDenied | Reason::Unauthenticated, ..) => {
                 Self::TopicAuthorizationFailed
             }
-            (Reason::LimitReached, Group | Position, _) => Self::InvalidCommitOffsetSize,
+            // These two tables make room as time passes. Clients retry, and keep their coordinator.
+            (Reason::LimitReached, Group | Position, _) => Self::CoordinatorLoadInProgress,
+            (Reason::LimitReached, Produce, Some("producer")) => Self::NotEnoughReplicas,
             (Reason::LimitReached, ..) => Self::PolicyViolation,
 
             // All the others pass, and get a code on which clients retry.

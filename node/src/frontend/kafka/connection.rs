@@ -1,48 +1,45 @@
 //! One client's connection. Answers go out in the order of the requests.
 //!
-//! One half reads and the other answers. A produce request is submitted as soon as it is read, so many can be
+//! One half reads and the other answers. A produce request is submitted while it is read, so many can be
 //! in flight. Any other request runs only when its answer is next, and the one behind it waits for that.
 //!
-//! A request's buffer grows with the bytes that arrive, and all that the connection holds is on its meter.
+//! All that the connection holds is on its meter.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use futures_util::future::{self, BoxFuture};
 use futures_util::{FutureExt, TryFutureExt};
-use tokio::io::{
-    AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf,
-};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::apis::{self, Body, Decoded, PRODUCE, Undecodable};
+use super::frame::Frame;
 use super::sasl::{self, Login};
-use super::{Call, Writer};
+use super::wire::ITEM_BYTES;
+use super::{Call, Malformed, Writer};
 use crate::auth::Caller;
 use crate::broker::{Broker, ClientQuota, Pipeline};
 use crate::env::Instant;
-use crate::transport::{Charge, Meter, Metered};
+use crate::transport::{Meter, Metered};
 use crate::types::error::Error;
 
-const MAX_PRODUCE_BYTES: usize = 16 << 20;
-const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// Kafka's own, which some clients fill.
+const MAX_REQUEST_BYTES: usize = 100 << 20;
 const MAX_BYTES_BEFORE_LOGIN: usize = 16 << 10;
-/// A request's buffer begins no larger, and grows fourfold.
-const FIRST_BUFFER_BYTES: usize = 64 << 10;
-/// What a decoded request and its answer take: in all, and for each item of an array.
+/// A larger request is decoded on another thread.
+const QUICK_BYTES: usize = 1 << 20;
+/// What a decoded request and its answer take, beyond their items.
 const REQUEST_BYTES: usize = 1 << 10;
-const ITEM_BYTES: usize = 384;
 /// With so many answers owed, no further request is read.
 const MAX_UNANSWERED: usize = 1024;
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Kafka's own, which clients expect.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// For a request or an answer that is under way, unless its bytes keep moving.
-const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
 /// For the answers that are owed when no more is read.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -52,7 +49,7 @@ type Answer = BoxFuture<'static, Result<Vec<Bytes>, Closed>>;
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
-enum Closed {
+pub enum Closed {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("it has been idle")]
@@ -60,9 +57,9 @@ enum Closed {
     #[error("it took too long to send a request or to take an answer")]
     Slow,
     #[error(
-        "its request has {0} bytes, and the limit is {1}: is it set up for TLS, or another protocol?"
+        "its request has {0} bytes, and the limit is {1}: it may be set up for TLS or another protocol"
     )]
-    TooLarge(u32, usize),
+    TooLarge(usize, usize),
     #[error(transparent)]
     Undecodable(#[from] Undecodable),
     #[error("it needs to log in with SASL/PLAIN, and a token as its password")]
@@ -71,6 +68,12 @@ enum Closed {
     Unacknowledged(String),
     #[error("{0}")]
     Failed(Error),
+}
+
+impl From<Malformed> for Closed {
+    fn from(malformed: Malformed) -> Self {
+        Self::Undecodable(malformed.into())
+    }
 }
 
 pub async fn serve(broker: Arc<Broker>, socket: Socket) {
@@ -165,21 +168,18 @@ struct Session {
 impl Session {
     async fn run(mut self) -> Result<(), Closed> {
         while self.has_next().await? {
-            let mut charge = self.call.meter.charge(REQUEST_BYTES);
-            let meter = self.call.meter.clone();
-            let read = meter
-                .received
-                .timeout_unless_flowing(TRANSFER_TIMEOUT, self.read_frame(&mut charge));
-            let frame = read.await.ok_or(Closed::Slow)??;
             if self.login == Login::AwaitsBareCredentials {
+                let meter = self.call.meter.clone();
+                let frame = Frame::begin(&mut self.input, meter, MAX_BYTES_BEFORE_LOGIN).await?;
                 self.call.caller = self
                     .login
-                    .finish(&self.call.broker, &frame)
+                    .finish(&self.call.broker, &frame.buffer)
                     .map_err(|_| Closed::NotLoggedIn)?;
+                drop(frame);
                 let no_challenge = Bytes::from_static(&[0; 4]);
                 self.owe(future::ok(vec![no_challenge]).boxed()).await;
             } else {
-                self.dispatch(frame, charge).await?;
+                self.dispatch().await?;
             }
         }
         Ok(())
@@ -210,36 +210,28 @@ impl Session {
         Ok(!timeout(patience, self.input.fill_buf()).await.map_err(|_| cause)??.is_empty())
     }
 
-    async fn read_frame(&mut self, charge: &mut Charge) -> Result<Bytes, Closed> {
-        let announced = self.input.read_u32().await?;
-        let length = announced as usize;
-        let check =
-            |limit| if length > limit { Err(Closed::TooLarge(announced, limit)) } else { Ok(()) };
-        check(if self.is_let_in() { MAX_PRODUCE_BYTES } else { MAX_BYTES_BEFORE_LOGIN })?;
-        let mut frame = Vec::new();
-        while frame.len() < length {
-            if frame.len() == frame.capacity() {
-                if !frame.is_empty() && !frame.starts_with(&PRODUCE.to_be_bytes()) {
-                    check(MAX_REQUEST_BYTES)?;
-                }
-                let more = FIRST_BUFFER_BYTES.max(3 * frame.len()).min(length - frame.len());
-                charge.grow(more);
-                frame.reserve_exact(more);
+    /// Reads the next request, and begins to serve it.
+    async fn dispatch(&mut self) -> Result<(), Closed> {
+        let max_length = if self.is_let_in() { MAX_REQUEST_BYTES } else { MAX_BYTES_BEFORE_LOGIN };
+        let mut frame = Frame::begin(&mut self.input, self.call.meter.clone(), max_length).await?;
+        let mut charge = self.call.meter.charge(REQUEST_BYTES);
+        let decoded = if frame.buffer.starts_with(&PRODUCE.to_be_bytes()) {
+            apis::decode(&frame.buffer)?
+        } else {
+            frame.fill(frame.length()).await?;
+            // What is decoded is a copy.
+            charge.grow(frame.length());
+            let bytes = std::mem::take(&mut frame.buffer);
+            match frame.length() <= QUICK_BYTES {
+                true => apis::decode(&bytes)?,
+                false => self.call.broker.compute(move || apis::decode(&bytes)).await?,
             }
-            let room = frame.capacity().min(length) - frame.len();
-            if self.input.read_buf(&mut (&mut frame).limit(room)).await? == 0 {
-                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-            }
-        }
-        Ok(frame.into())
-    }
-
-    async fn dispatch(&mut self, frame: Bytes, mut charge: Charge) -> Result<(), Closed> {
-        let Decoded { name, client_id, body, mut out, items } = apis::decode(&frame)?;
-        drop(frame);
+        };
+        let Decoded { name, client_id, body, mut out, items, bytes } = decoded;
         self.call.broker.node().metrics().counters.kafka_request(name);
         (self.call.client_id, self.call.number) = (client_id, self.call.number.wrapping_add(1));
-        let decoded_charge = self.call.meter.charge(REQUEST_BYTES + items * ITEM_BYTES);
+        charge.grow(items * ITEM_BYTES);
+        let is_let_in = self.call.broker.authenticate(&self.call.caller).is_ok();
         let mut has_failed_to_log_in = false;
         let answer: BoxFuture<'static, Result<Option<Writer>, Closed>> = match body {
             Body::ApiVersions => {
@@ -257,9 +249,10 @@ impl Session {
                 self.call.caller = outcome.unwrap_or(Caller::Anonymous);
                 future::ok(Some(out)).boxed()
             }
-            _ if !self.is_let_in() => return Err(Closed::NotLoggedIn),
+            _ if !is_let_in => return Err(Closed::NotLoggedIn),
             Body::Produce(produce) => {
-                let submitted = produce.submit(&self.call, &mut self.pipeline, &mut charge).await;
+                frame.buffer.advance(bytes);
+                let submitted = produce.submit(&self.call, &mut self.pipeline, &mut frame).await?;
                 submitted
                     .answer(self.call.clone(), out)
                     .map_err(|refusal| Closed::Unacknowledged(refusal.message))
@@ -270,13 +263,14 @@ impl Session {
                 self.running = Some(running);
                 let answer = answerer(self.call.clone(), out);
                 Box::pin(async move {
-                    let _until_it_has_ended = (is_running, charge);
+                    let _until_it_has_ended = is_running;
                     answer.await.map(Some).map_err(Closed::Failed)
                 })
             }
         };
+        drop(frame);
         self.owe(Box::pin(async move {
-            let _until_it_is_answered = decoded_charge;
+            let _until_it_is_answered = charge;
             Ok(answer.await?.map(Writer::finish).unwrap_or_default())
         }))
         .await;

@@ -5,14 +5,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use raftlog_core::Offset;
 
-use super::records::Batches;
-use super::wire::{ByTopic, partitions, with_items, without_repeats};
+use super::configs::uses_append_time;
+use super::records::{AppendTimeBatches, Batches};
+use super::wire::{ByTopic, partitions, repeated, with_items, without_repeats};
 use super::{Call, Code, Context, Malformed, Reader, Request, Writer};
 use crate::broker::{Catalog, Partition, Poll, Polled, Wanted};
 use crate::types::error::Error;
 
 /// Clients then keep sending whole requests.
 const NO_SESSION: i32 = 0;
+/// The epochs of a fetch that ends a session or begins one. Both name all their partitions.
+const EPOCHS_OF_WHOLE_FETCHES: [i32; 2] = [-1, 0];
+/// The versions that kafka-go's reader sends. It hands markers to its application, and skips to the end of
+/// a batch. KafkaJS does neither, so a hidden marker would move that client on by only one offset.
+const VERSIONS_THAT_SHOW_MARKERS: [i16; 2] = [5, 10];
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 
@@ -20,7 +26,7 @@ pub struct Fetch {
     max_wait: Duration,
     min_bytes: usize,
     max_bytes: usize,
-    session_id: i32,
+    continues_session: bool,
     /// From where, and how many bytes.
     topics: ByTopic<(Offset, usize)>,
 }
@@ -30,7 +36,7 @@ impl Request for Fetch {
         let (_replica_id, max_wait) = (body.i32()?, Duration::from_millis(body.amount()?.into()));
         let (min_bytes, max_bytes) = (body.amount()? as usize, body.amount()? as usize);
         let _isolation_level = body.i8()?;
-        let (session_id, _session_epoch) =
+        let (_session_id, session_epoch) =
             (body.since(7, Reader::i32)?, body.since(7, Reader::i32)?);
         let topics = body.by_topic(|body| {
             let _leader_epoch = body.since(9, Reader::i32)?;
@@ -38,21 +44,24 @@ impl Request for Fetch {
             let (from, _log_start) = (Offset(body.i64()? as u64), body.since(5, Reader::i64)?);
             Ok((from, body.amount()? as usize))
         })?;
-        Ok(Self { max_wait, min_bytes, max_bytes, session_id, topics: without_repeats(topics) })
+        let continues_session = !EPOCHS_OF_WHOLE_FETCHES.contains(&session_epoch);
+        Ok(Self {
+            max_wait,
+            min_bytes,
+            max_bytes,
+            continues_session,
+            topics: without_repeats(topics),
+        })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let Self { max_wait, min_bytes, max_bytes, session_id, mut topics } = self;
+        let Self { max_wait, min_bytes, max_bytes, continues_session, mut topics } = self;
         out.throttle_time_since(1);
         out.since(7, |out| {
-            out.code(if session_id == NO_SESSION {
-                Code::None
-            } else {
-                Code::FetchSessionIdNotFound
-            });
+            out.code(if continues_session { Code::FetchSessionIdNotFound } else { Code::None });
             out.i32(NO_SESSION);
         });
-        if session_id != NO_SESSION {
+        if continues_session {
             topics.clear();
         }
         let wanted = |&(ref partition, (from, max_bytes)): &(Partition, _)| Wanted {
@@ -67,11 +76,12 @@ impl Request for Fetch {
             turn: call.number,
             min_bytes,
             max_bytes,
-            max_wait,
+            max_wait: if count == 0 { Duration::ZERO } else { max_wait },
+            has_other_format: uses_append_time,
             meter: call.meter.clone(),
         };
-        let outcomes: Vec<Result<Polled<Batches>, Code>> =
-            match call.broker.poll::<Batches>(&call.caller, poll).await {
+        let mut outcomes: Vec<Result<Polled<Batches>, Code>> =
+            match call.broker.poll::<Batches, AppendTimeBatches>(&call.caller, poll).await {
                 Ok(polled) => polled
                     .into_iter()
                     .map(|it| it.map_err(|error| call.code(Context::Read, error)))
@@ -81,6 +91,13 @@ impl Request for Fetch {
                     (0..count).map(|_| Err(code)).collect()
                 }
             };
+        if VERSIONS_THAT_SHOW_MARKERS.contains(&out.version) {
+            for ((_, (from, _)), outcome) in partitions(&topics).zip(&mut outcomes) {
+                if let Ok(Polled { page: Some(page), .. }) = outcome {
+                    page.hide_marker(*from);
+                }
+            }
+        }
         out.by_topic(with_items(topics, outcomes), |out, _, outcome| {
             let (first, end) =
                 outcome.as_ref().map_or((-1, -1), |it| (it.first.0 as i64, it.end.0 as i64));
@@ -126,17 +143,21 @@ impl Request for ListOffsets {
             let _leader_epoch = body.since(4, Reader::i32)?;
             body.i64()
         };
-        body.by_topic(time).map(without_repeats).map(Self)
+        body.by_topic(time).map(Self)
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (catalog, mut outcomes) = (call.catalog().await, Vec::new());
+        let repeated = repeated(partitions(&self.0).map(|(partition, _)| partition));
         for (partition, time_ms) in partitions(&self.0) {
-            let found = match &catalog {
-                Ok(catalog) => look_up(call, catalog, partition, *time_ms).await,
-                Err(error) => Err(error.clone()),
-            };
-            outcomes.push(found.map_err(|error| call.code(Context::Read, error)));
+            let refuse = |error| call.code(Context::Read, error);
+            outcomes.push(match &catalog {
+                _ if repeated.contains(partition) => Err(Code::InvalidRequest),
+                // Lower numbers are questions of later versions, such as -3 for the latest time.
+                _ if *time_ms < EARLIEST => Err(Code::UnsupportedVersion),
+                Ok(catalog) => look_up(call, catalog, partition, *time_ms).await.map_err(refuse),
+                Err(error) => Err(refuse(error.clone())),
+            });
         }
         out.throttle_time_since(2);
         out.by_topic(with_items(self.0, outcomes), |out, _, outcome| {

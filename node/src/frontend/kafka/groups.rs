@@ -47,8 +47,8 @@ pub struct JoinGroup {
 impl Request for JoinGroup {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
         let (group, session_timeout_ms) = (body.string()?, body.amount()?);
-        let rebalance_timeout_ms =
-            if body.version >= 1 { body.amount()? } else { session_timeout_ms };
+        let rebalance_timeout_ms = if body.version >= 1 { body.i32()? } else { -1 };
+        let rebalance_timeout_ms = rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms);
         let (member_id, instance_id) = (body.string()?, body.since(5, Reader::nullable_string)?);
         let protocol_type = body.string()?;
         let protocols = body.array(|body| {

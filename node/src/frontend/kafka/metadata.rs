@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use raftlog_proto::Reason;
 
-use super::topics::check_new_name;
+use super::topics::{check_name, check_new_name, is_internal};
 use super::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
 use crate::broker::{Catalog, Directory, Endpoint};
 use crate::types::error::Error;
@@ -62,6 +62,7 @@ async fn look_up(
                     create(call, &name).await
                 }
             }
+            Err(Error::TopicNotFound(_)) if check_name(&name).is_err() => Err(Code::InvalidTopic),
             Err(error) => Err(call.code(Context::Metadata, error)),
         };
         listed.push((name.into(), partitions));
@@ -91,7 +92,7 @@ fn write_metadata(out: &mut Writer, directory: &Directory, topics: Vec<Listed>) 
     let leader = broker_id(&directory.preferred.name);
     let replicas = Vec::from_iter(directory.members.iter().map(|name| broker_id(name)));
     let live = Vec::from_iter(directory.endpoints.iter().map(|it| broker_id(&it.name)));
-    let (rack, is_internal, leader_epoch) = (None, false, -1);
+    let (rack, leader_epoch) = (None, -1);
     out.throttle_time_since(3);
     out.array(&directory.endpoints, |out, endpoint| {
         write_endpoint(out, endpoint);
@@ -102,7 +103,7 @@ fn write_metadata(out: &mut Writer, directory: &Directory, topics: Vec<Listed>) 
     out.array(topics, |out, (name, partitions)| {
         out.code_of(&partitions);
         out.string(&name);
-        out.since(1, |out| out.bool(is_internal));
+        out.since(1, |out| out.bool(is_internal(&name)));
         out.array(0..partitions.unwrap_or(0) as i32, |out, number| {
             out.code(Code::None);
             out.i32(number);

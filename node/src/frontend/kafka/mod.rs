@@ -1,8 +1,8 @@
 //! Kafka's protocol, on a port of its own. `docs/kafka.md` says what its clients get.
 //!
-//! `connection.rs` takes requests off a socket and answers them in order. `apis.rs` lists them, and each
-//! has a type that decodes it with `wire.rs` and answers it through the broker. `records.rs` turns Kafka's
-//! record batches into ours and back.
+//! `connection.rs` takes requests off a socket with `frame.rs`, and answers them in order. `apis.rs` lists
+//! them, and each has a type that decodes it with `wire.rs` and answers it through the broker. `records.rs`
+//! turns Kafka's record batches into ours and back.
 
 mod apis;
 mod codes;
@@ -10,6 +10,7 @@ mod compression;
 mod configs;
 mod connection;
 mod fetch;
+mod frame;
 mod groups;
 mod metadata;
 mod offsets;
@@ -71,6 +72,10 @@ struct Refusal {
 impl Refusal {
     fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
+    }
+
+    fn of_repetition() -> Self {
+        Self::new(Code::InvalidRequest, "the request names it twice")
     }
 
     fn of_transaction() -> Self {

@@ -18,6 +18,7 @@ use raftlog_core::Offset;
 use raftlog_proto::{Failure, TOMBSTONE_HEADER, limits};
 
 use super::compression::Codec;
+use super::configs::Rules;
 use super::{Code, Context, Malformed, Refusal};
 use crate::broker::{EpochProducer, PageFormat, PagePermit};
 use crate::state::batch::RecordView;
@@ -32,15 +33,21 @@ const USER_PREFIX: &str = "raftlog:user:";
 const TAG_HEADER: &str = "raftlog:tag";
 
 const MAGIC: i8 = 2;
-const HEADER_BYTES: usize = 61;
+pub const HEADER_BYTES: usize = 61;
 /// A batch's length counts from the first of these places, and its checksum from the second.
 const AFTER_LENGTH: usize = 12;
 const AFTER_CHECKSUM: usize = 21;
+const NO_ATTRIBUTES: i16 = 0;
 const CODEC_BITS: i16 = 0x07;
+/// All the batch's records have its latest time, which is that of their append.
+const APPEND_TIME_BIT: i16 = 0x08;
+/// The batch's one record is a marker, which clients do not hand to their applications.
+const CONTROL_BIT: i16 = 0x20;
 /// The bits for a transaction's records, and for its end.
 const TRANSACTION_BITS: i16 = 0x30;
 /// The most that a record grows by, in either direction, other than by its own headers.
 const RECORD_GROWTH_BYTES: usize = 40;
+const NO_TIME: i64 = -1;
 
 impl From<Malformed> for Refusal {
     fn from(malformed: Malformed) -> Self {
@@ -57,6 +64,8 @@ impl From<Failure> for Refusal {
 /// One batch of a produce request, with only its header read.
 pub struct Incoming {
     bytes: Bytes,
+    /// As it was sent.
+    length: usize,
     checksum: u32,
     attributes: i16,
     last_offset_delta: i32,
@@ -66,21 +75,22 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    pub fn new(bytes: Bytes) -> Result<Self, Refusal> {
+    /// Of a batch whose `length` is beyond any topic's limit, `bytes` need hold only the header.
+    pub fn new(bytes: Bytes, length: usize) -> Result<Self, Refusal> {
         // The older formats have their number in the same place.
         if bytes.get(16).is_some_and(|&magic| magic as i8 != MAGIC) {
             let message = "only record format 2 is served, which clients have since Kafka 0.11";
             return Err(Refusal::new(Code::UnsupportedForMessageFormat, message));
         }
         let mut header = bytes.get(..HEADER_BYTES).ok_or(Malformed("it has no header"))?;
-        let (_base_offset, length) = (header.get_i64(), header.get_u32() as usize);
+        let (_base_offset, rest_length) = (header.get_i64(), header.get_u32() as usize);
         let (_leader_epoch, _magic, checksum) =
             (header.get_i32(), header.get_i8(), header.get_u32());
         let (attributes, last_offset_delta) = (header.get_i16(), header.get_i32());
         let (base_time_ms, _latest_ms) = (header.get_i64(), header.get_i64());
         let (id, epoch, sequence) = (header.get_i64(), header.get_i16(), header.get_i32());
         let count = header.get_i32();
-        if AFTER_LENGTH + length != bytes.len() {
+        if AFTER_LENGTH + rest_length != length {
             return Err(Malformed("a partition's records must be exactly one batch").into());
         }
         let producer = match (u64::try_from(id), u32::try_from(epoch), u32::try_from(sequence)) {
@@ -90,19 +100,25 @@ impl Incoming {
             }
             (Err(_), ..) => None,
         };
-        Ok(Self { bytes, checksum, attributes, last_offset_delta, base_time_ms, producer, count })
+        Ok(Self {
+            bytes,
+            length,
+            checksum,
+            attributes,
+            last_offset_delta,
+            base_time_ms,
+            producer,
+            count,
+        })
     }
 
     pub fn is_compressed(&self) -> bool {
         self.attributes & CODEC_BITS != 0
     }
 
-    pub fn packed_bytes(&self) -> usize {
-        self.bytes.len()
-    }
-
     /// It adds the bytes that it has unpacked or built to `work_bytes`, also if it fails.
-    pub fn convert(&self, work_bytes: &mut usize) -> Result<BatchWriter, Refusal> {
+    pub fn convert(&self, rules: &Rules, work_bytes: &mut usize) -> Result<BatchWriter, Refusal> {
+        limits::check_size("batch", self.length, rules.max_bytes, "bytes")?;
         if raftlog_core::extend_crc32c(0, &self.bytes[AFTER_CHECKSUM..]) != self.checksum {
             return Err(Refusal::new(Code::CorruptMessage, "the batch fails its checksum"));
         } else if self.attributes & TRANSACTION_BITS != 0 {
@@ -124,13 +140,17 @@ impl Incoming {
                     "the batch unpacks to more than 8 MiB",
                 ));
             }
+            if rules.measures_unpacked {
+                let length = HEADER_BYTES + unpacked.len();
+                limits::check_size("batch", length, rules.max_bytes, "bytes once unpacked")?;
+            }
             records = &unpacked;
         }
         // No record has fewer than seven bytes.
         let count = (self.count as usize).min(records.len() / 7);
         let mut writer = BatchWriter::with_capacity(records.len() + count * RECORD_GROWTH_BYTES);
         let converted =
-            (0..self.count).try_for_each(|_| self.convert_record(&mut records, &mut writer));
+            (0..self.count).try_for_each(|_| self.convert_record(rules, &mut records, &mut writer));
         *work_bytes += writer.bytes();
         converted?;
         if records.is_empty() {
@@ -140,7 +160,12 @@ impl Incoming {
         }
     }
 
-    fn convert_record(&self, records: &mut &[u8], writer: &mut BatchWriter) -> Result<(), Refusal> {
+    fn convert_record(
+        &self,
+        rules: &Rules,
+        records: &mut &[u8],
+        writer: &mut BatchWriter,
+    ) -> Result<(), Refusal> {
         let record = &mut take_nullable(records)?.unwrap_or_default();
         let _attributes = record.try_get_i8().map_err(Malformed::from)?;
         let time_ms = self.base_time_ms.wrapping_add(take_varint(record)?);
@@ -162,7 +187,17 @@ impl Incoming {
         if !record.is_empty() {
             return Err(Malformed("a record is longer than its fields").into());
         }
-        writer.header("", TIME_HEADER, itoa::Buffer::new().format(time_ms).as_bytes())?;
+        if rules.needs_keys && key.is_none() {
+            let message = "a record of a compacted topic must have a key";
+            return Err(Refusal::new(Code::InvalidRecord, message));
+        }
+        if !rules.uses_append_time {
+            if time_ms != NO_TIME && !rules.times_ms.contains(&time_ms) {
+                let message = format!("the timestamp {time_ms} is not in {:?}", rules.times_ms);
+                return Err(Refusal::new(Code::InvalidTimestamp, message));
+            }
+            writer.header("", TIME_HEADER, itoa::Buffer::new().format(time_ms).as_bytes())?;
+        }
         if key.is_some_and(<[u8]>::is_empty) {
             writer.header("", EMPTY_KEY_HEADER, b"")?;
         }
@@ -199,6 +234,7 @@ fn nullable_bytes(bytes: Option<&[u8]>) -> usize {
 /// A stored record as Kafka would have it.
 struct Outgoing<'a> {
     time_ms: i64,
+    has_own_time: bool,
     key: Option<&'a [u8]>,
     value: Option<&'a [u8]>,
     header_count: i64,
@@ -207,8 +243,7 @@ struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     /// It puts the encoded headers in `headers`.
     fn of(stored: &'a StoredRecord, headers: &mut Vec<u8>) -> Self {
-        let (mut time_ms, mut is_tombstone, mut has_empty_key) =
-            (stored.timestamp_ms, false, false);
+        let (mut own_time_ms, mut is_tombstone, mut has_empty_key) = (None, false, false);
         let mut header_count = 0;
         headers.clear();
         let mut add = |name: &str, value: Option<&[u8]>| {
@@ -220,7 +255,7 @@ impl<'a> Outgoing<'a> {
             if !stored.has_system_headers || !name.starts_with(SYSTEM_PREFIX) {
                 add(name, Some(value));
             } else if let Some(own_ms) = time_in(name, value) {
-                time_ms = own_ms;
+                own_time_ms = Some(own_ms);
             } else if name == TOMBSTONE_HEADER {
                 is_tombstone = true;
             } else if name == EMPTY_KEY_HEADER {
@@ -237,34 +272,52 @@ impl<'a> Outgoing<'a> {
             add(TAG_HEADER, Some(tag.as_bytes()));
         }
         let key = (has_empty_key || !key.is_empty()).then_some(key);
-        Self { time_ms, key, value: (!is_tombstone).then_some(value), header_count }
+        Self {
+            time_ms: own_time_ms.unwrap_or(stored.timestamp_ms),
+            has_own_time: own_time_ms.is_some(),
+            key,
+            value: (!is_tombstone).then_some(value),
+            header_count,
+        }
     }
 }
+
+/// A marker that commits no transaction. Its key has a version and a type, and its value a version and an epoch.
+const MARKER: Outgoing<'_> = Outgoing {
+    time_ms: NO_TIME,
+    has_own_time: false,
+    key: Some(&[0, 0, 0, 1]),
+    value: Some(&[0; 6]),
+    header_count: 0,
+};
+const MARKER_BYTES: usize = 17;
 
 /// A batch whose records are being written.
 struct OpenBatch {
     start: usize,
-    base: Offset,
+    base: i64,
+    attributes: i16,
     base_time_ms: i64,
     latest_ms: i64,
     count: i32,
 }
 
 impl OpenBatch {
-    fn begin(out: &mut Vec<u8>, base: Offset, base_time_ms: i64) -> Self {
+    fn begin(out: &mut Vec<u8>, base: i64, attributes: i16, base_time_ms: i64) -> Self {
         let start = out.len();
         out.resize(start + HEADER_BYTES, 0);
-        Self { start, base, base_time_ms, latest_ms: base_time_ms, count: 0 }
+        Self { start, base, attributes, base_time_ms, latest_ms: base_time_ms, count: 0 }
     }
 
-    fn can_hold(&self, offset: Offset) -> bool {
-        offset.0 - self.base.0 <= i32::MAX as u64
+    fn can_hold(&self, offset: i64, attributes: i16, time_ms: i64) -> bool {
+        let shares_time = attributes & APPEND_TIME_BIT == 0 || time_ms == self.base_time_ms;
+        offset - self.base <= i32::MAX.into() && attributes == self.attributes && shares_time
     }
 
-    fn add(&mut self, out: &mut Vec<u8>, offset: Offset, record: &Outgoing<'_>, headers: &[u8]) {
+    fn add(&mut self, out: &mut Vec<u8>, offset: i64, record: &Outgoing<'_>, headers: &[u8]) {
         let time_delta = zigzag(record.time_ms.wrapping_sub(self.base_time_ms));
         let (offset_delta, header_count) =
-            (zigzag((offset.0 - self.base.0) as i64), zigzag(record.header_count));
+            (zigzag(offset - self.base), zigzag(record.header_count));
         let numbers: usize =
             [time_delta, offset_delta, header_count].map(encoded_len_varint).iter().sum();
         let length =
@@ -282,19 +335,19 @@ impl OpenBatch {
     }
 
     /// A reader goes on at `next`, so it skips a gap after the last record.
-    fn end(self, out: &mut [u8], next: Offset) {
+    fn end(self, out: &mut [u8], next: i64) {
         let batch = &mut out[self.start..];
         let length = (batch.len() - AFTER_LENGTH) as i32;
-        let (absent, checksum, attributes) = (-1, 0, 0);
+        let (absent, checksum) = (-1, 0);
         let mut header = &mut batch[..HEADER_BYTES];
-        header.put_u64(self.base.0);
+        header.put_i64(self.base);
         header.put_i32(length);
         // The leader's epoch.
         header.put_i32(absent);
         header.put_i8(MAGIC);
         header.put_u32(checksum);
-        header.put_i16(attributes);
-        header.put_i32((next.0 - 1 - self.base.0).try_into().unwrap_or(i32::MAX));
+        header.put_i16(self.attributes);
+        header.put_i32((next - 1 - self.base).try_into().unwrap_or(i32::MAX));
         header.put_i64(self.base_time_ms);
         header.put_i64(self.latest_ms);
         // The producer's id, epoch and sequence.
@@ -307,10 +360,59 @@ impl OpenBatch {
     }
 }
 
-/// A page as uncompressed batches. One with no records is an empty batch, which moves its reader on.
+/// A page as uncompressed batches.
+///
+/// Kafka never removes a partition's newest records, so clients mishandle an answer that has no record
+/// although the end is ahead. A page with no record is therefore a marker at the last offset of the gap,
+/// like the one that ends a transaction in Kafka.
 pub struct Batches {
     bytes: Vec<u8>,
+    /// For a page with no record, the offset after the gap.
+    gap_end: Option<i64>,
     _permit: PagePermit,
+}
+
+/// A batch that holds a marker at `offset`, and has its reader go on at `next`.
+fn marker(offset: i64, next: i64) -> Vec<u8> {
+    let mut out = Vec::with_capacity(HEADER_BYTES + MARKER_BYTES);
+    let mut batch = OpenBatch::begin(&mut out, offset, CONTROL_BIT, MARKER.time_ms);
+    batch.add(&mut out, offset, &MARKER, &[]);
+    batch.end(&mut out, next);
+    out
+}
+
+impl Batches {
+    /// `without_own_time` are the attributes of the batches whose records have no time of their own.
+    fn of(page: Page, permit: PagePermit, capacity: usize, without_own_time: i16) -> Self {
+        let next = page.next.0 as i64;
+        let mut out = Vec::with_capacity(capacity);
+        let (mut open, mut headers) = (None::<OpenBatch>, Vec::new());
+        for stored in &page.records {
+            let offset = stored.offset.0 as i64;
+            let record = Outgoing::of(stored, &mut headers);
+            let attributes = if record.has_own_time { 0 } else { without_own_time };
+            if let Some(full) =
+                open.take_if(|batch| !batch.can_hold(offset, attributes, record.time_ms))
+            {
+                full.end(&mut out, offset);
+            }
+            let begin = || OpenBatch::begin(&mut out, offset, attributes, record.time_ms);
+            open.get_or_insert_with(begin).add(&mut out, offset, &record, &headers);
+        }
+        let Some(last) = open else {
+            return Self { bytes: marker(next - 1, next), gap_end: Some(next), _permit: permit };
+        };
+        last.end(&mut out, next);
+        Self { bytes: out, gap_end: None, _permit: permit }
+    }
+
+    /// Moves a marker to just before `from`, for a client that would take it for a record. Every client
+    /// drops what is before the offset that it asked for. The marker's batch still covers the gap.
+    pub fn hide_marker(&mut self, from: Offset) {
+        if let Some(gap_end) = self.gap_end {
+            self.bytes = marker(from.0 as i64 - 1, gap_end);
+        }
+    }
 }
 
 impl AsRef<[u8]> for Batches {
@@ -322,28 +424,32 @@ impl AsRef<[u8]> for Batches {
 impl PageFormat for Batches {
     type Encoded = Self;
 
-    const PAGE_OVERHEAD_BYTES: usize = HEADER_BYTES;
+    const PAGE_OVERHEAD_BYTES: usize = HEADER_BYTES + MARKER_BYTES;
 
     fn size_of(record: &StoredRecord) -> usize {
         record.encoded.len() + RECORD_GROWTH_BYTES
     }
 
-    fn encode(Page { records, next, .. }: Page, permit: PagePermit) -> Self {
-        let mut out =
-            Vec::with_capacity(HEADER_BYTES + records.iter().map(Self::size_of).sum::<usize>());
-        let (mut open, mut headers) = (None::<OpenBatch>, Vec::new());
-        for stored in &records {
-            let record = Outgoing::of(stored, &mut headers);
-            if let Some(full) = open.take_if(|batch| !batch.can_hold(stored.offset)) {
-                full.end(&mut out, stored.offset);
-            }
-            let batch = open
-                .get_or_insert_with(|| OpenBatch::begin(&mut out, stored.offset, record.time_ms));
-            batch.add(&mut out, stored.offset, &record, &headers);
-        }
-        let (next, no_time) = (next.max(Offset(1)), -1);
-        open.unwrap_or_else(|| OpenBatch::begin(&mut out, Offset(next.0 - 1), no_time))
-            .end(&mut out, next);
-        Self { bytes: out, _permit: permit }
+    fn encode(page: Page, permit: PagePermit) -> Self {
+        let capacity = HEADER_BYTES + page.records.iter().map(Self::size_of).sum::<usize>();
+        Self::of(page, permit, capacity, NO_ATTRIBUTES)
+    }
+}
+
+/// The format of a topic with `LogAppendTime`. There a batch has one time, so each record may need its own batch.
+pub struct AppendTimeBatches;
+
+impl PageFormat for AppendTimeBatches {
+    type Encoded = Batches;
+
+    const PAGE_OVERHEAD_BYTES: usize = Batches::PAGE_OVERHEAD_BYTES;
+
+    fn size_of(record: &StoredRecord) -> usize {
+        HEADER_BYTES + Batches::size_of(record)
+    }
+
+    fn encode(page: Page, permit: PagePermit) -> Batches {
+        let capacity = page.records.iter().map(Self::size_of).sum();
+        Batches::of(page, permit, capacity, APPEND_TIME_BIT)
     }
 }

@@ -14,13 +14,12 @@ use raftlog_proto::{TOMBSTONE_HEADER, limits};
 use super::Code;
 use super::apis::{self, APIS};
 use super::compression::Codec;
-use super::records::{Batches, Incoming};
+use super::configs::Rules;
+use super::records::{Batches, HEADER_BYTES, Incoming};
 use super::wire::MAX_ITEMS;
 use crate::broker::{PageFormat, PagePermit};
 use crate::state::batch::AppendView;
 use crate::store::reader::{Page, StoredRecord};
-
-const HEADER_BYTES: usize = 61;
 
 /// As a fetch gives these stored records.
 fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
@@ -74,7 +73,9 @@ fn packed(batch: &[u8], codec: u8) -> Vec<u8> {
 
 /// The records as they would be stored.
 fn convert(batch: Vec<u8>) -> Result<Vec<Bytes>, Code> {
-    let converted = Incoming::new(batch.into()).and_then(|batch| batch.convert(&mut 0));
+    let length = batch.len();
+    let converted = Incoming::new(batch.into(), length)
+        .and_then(|batch| batch.convert(&Rules::default(), &mut 0));
     let buffer = converted.map_err(|refusal| refusal.code)?.finish("t", TopicId(1), None);
     Ok(AppendView::parse(buffer.request()).unwrap().records().map(Bytes::copy_from_slice).collect())
 }

@@ -3,22 +3,28 @@
 //! No length or count is trusted. A length must lie within the request, and nothing is reserved by a count.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 
 use super::{Code, Refusal};
 use crate::broker::Partition;
+use crate::types::limits::MAX_TOPICS;
 
-/// In all the arrays of one request.
-pub const MAX_ITEMS: usize = 32_768;
+/// In all the arrays of one request. That is enough to name every topic and partition of a cluster.
+pub const MAX_ITEMS: usize = 1 << 18;
+const _: () = assert!(MAX_ITEMS >= 2 * MAX_TOPICS);
+/// What one item of an array takes in memory, decoded and answered.
+pub const ITEM_BYTES: usize = 384;
 const MAX_MESSAGE_BYTES: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(pub &'static str);
 
-const CUT_SHORT: Malformed = Malformed("it ends in the middle of a field");
+pub const CUT_SHORT: Malformed = Malformed("it ends in the middle of a field");
+pub const TOO_MANY_ITEMS: Malformed = Malformed("its arrays have more than 262,144 items");
 const UNEXPECTED_NULL: Malformed = Malformed("a field that must be present is null");
 
 impl From<TryGetError> for Malformed {
@@ -29,6 +35,11 @@ impl From<TryGetError> for Malformed {
 
 /// What most requests and answers are made of: something for each of some partitions of each of some topics.
 pub type ByTopic<T> = Vec<(Arc<str>, Vec<(Partition, T)>)>;
+
+/// As in Kafka, bytes that are not UTF-8 are replaced. librdkafka lets a commit's metadata have any.
+pub fn text_of(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
 
 pub struct Reader<'a> {
     frame: &'a Bytes,
@@ -41,6 +52,11 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(frame: &'a Bytes) -> Self {
         Self { frame, rest: frame, version: 0, items: 0 }
+    }
+
+    /// How many bytes have been read so far.
+    pub fn position(&self) -> usize {
+        self.frame.len() - self.rest.len()
     }
 
     pub fn bool(&mut self) -> Result<bool, Malformed> {
@@ -85,8 +101,7 @@ impl<'a> Reader<'a> {
 
     pub fn nullable_string(&mut self) -> Result<Option<String>, Malformed> {
         let length = self.i16()?;
-        let text = self.take(length.into())?.map(str::from_utf8).transpose();
-        Ok(text.map_err(|_| Malformed("a string is not UTF-8"))?.map(str::to_owned))
+        Ok(self.take(length.into())?.map(text_of))
     }
 
     pub fn string(&mut self) -> Result<String, Malformed> {
@@ -111,7 +126,7 @@ impl<'a> Reader<'a> {
         let Ok(count) = usize::try_from(self.i32()?) else { return Ok(None) };
         self.items += count;
         if self.items > MAX_ITEMS {
-            return Err(Malformed("its arrays have more than 32,768 items"));
+            return Err(TOO_MANY_ITEMS);
         }
         (0..count).map(|_| read(self)).collect::<Result<_, _>>().map(Some)
     }
@@ -169,6 +184,11 @@ impl Writer {
         let length = self.pieces.iter().map(Bytes::len).sum::<usize>() as u32;
         self.pieces.insert(0, length.to_be_bytes().to_vec().into());
         self.pieces
+    }
+
+    /// The bytes since the last page.
+    pub fn bytes_copied(&self) -> usize {
+        self.open.len()
     }
 
     /// Writes fields that came with version `first`.
@@ -281,6 +301,12 @@ impl Writer {
 /// Every partition of a request, in order.
 pub fn partitions<T>(topics: &ByTopic<T>) -> impl Iterator<Item = &(Partition, T)> {
     topics.iter().flat_map(|(_, partitions)| partitions)
+}
+
+/// The items that come more than once. Kafka refuses those, since their changes could contradict each other.
+pub fn repeated<T: Clone + Eq + Hash>(items: impl IntoIterator<Item = T>) -> HashSet<T> {
+    let mut seen = HashSet::new();
+    items.into_iter().filter(|item| !seen.insert(item.clone())).collect()
 }
 
 /// Each repetition of a partition would cost a read again, for a few bytes of the request.

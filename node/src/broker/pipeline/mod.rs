@@ -5,18 +5,23 @@
 //! it. So a second batch could overtake a first one that has failed. Until the state knows a producer,
 //! the pipeline therefore lets one of its batches out at a time, and after a failure that can pass, only that batch again.
 
-use std::collections::HashMap;
+mod replicas;
+
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::{self, BoxFuture, Shared};
-use raftlog_proto::limits;
+use futures_util::future::{BoxFuture, Shared};
+use raftlog_core::TopicId;
+use raftlog_proto::{Reason, limits};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
+use super::admission::Intake;
 use super::produce::{self, MAX_UNANSWERED, Submitter};
 use super::{AdmittedRequest, Appended, Broker, ClientQuota, Partition, WhenFull};
 use crate::auth::{Caller, Right};
 use crate::env::Instant;
+use crate::raft::tracker::Permit;
 use crate::state::Topic;
 use crate::state::batch::ProducerView;
 use crate::state::batch_writer::BatchWriter;
@@ -28,11 +33,13 @@ use crate::types::version::Version;
 const FIRST_BATCH_BYTES: usize = 1 << 10;
 /// With more first batches, those that have succeeded are forgotten.
 const FEW_FIRST_BATCHES: usize = 16;
+/// So many batches of forgotten producers are remembered at most.
+const MAX_DOUBTFUL_BATCHES: usize = 256;
 
 pub type Answer = BoxFuture<'static, Result<Appended, Error>>;
 
 /// A producer whose sequence wraps, and begins again with each epoch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct EpochProducer {
     pub id: u64,
     pub epoch: u32,
@@ -54,10 +61,34 @@ struct FirstBatch {
 /// A batch that the leader has been given.
 struct InFlight {
     answer: produce::Answer<Error>,
+    topic: TopicId,
+    producer: Option<EpochProducer>,
     to_client: oneshot::Sender<Result<Appended, Error>>,
     /// For a first batch.
     to_successors: Option<oneshot::Sender<bool>>,
     _slot: OwnedSemaphorePermit,
+}
+
+/// The batches that were refused because the state cannot tell whether it has them.
+///
+/// Clients report such a batch as failed, and most then begin a new epoch. franz-go keeps its epoch, and
+/// gives the same sequence to its next batch. Only a sequence error makes it begin a new epoch.
+#[derive(Default)]
+struct DoubtfulBatches(HashSet<(TopicId, EpochProducer)>);
+
+impl DoubtfulBatches {
+    /// The error to give for a batch that the state has refused as too old.
+    fn answer(&mut self, topic: TopicId, producer: EpochProducer, too_old: Error) -> Error {
+        if self.0.contains(&(topic, producer)) {
+            self.0.clear();
+            let refusal =
+                Refusal::SequenceMismatch { sequence: producer.sequence.into(), next_sequence: 0 };
+            return Error::Refused { refusal, topic: String::new() };
+        } else if self.0.len() < MAX_DOUBTFUL_BATCHES {
+            self.0.insert((topic, producer));
+        }
+        too_old
+    }
 }
 
 pub struct Pipeline {
@@ -77,12 +108,19 @@ impl Broker {
         let (in_flight, mut queue) = mpsc::channel::<InFlight>(MAX_UNANSWERED);
         // A task of its own, so that a client that takes no answers holds no share of the budget.
         self.env.spawn(async move {
-            while let Some(InFlight { answer, to_client, to_successors, _slot }) =
+            let mut doubtful = DoubtfulBatches::default();
+            while let Some(InFlight { answer, topic, producer, to_client, to_successors, _slot }) =
                 queue.recv().await
             {
-                let answer = answer.await;
+                let mut answer = answer.await;
+                // A successor may be in the log too, so it needs the state's own answer.
+                let is_too_old =
+                    answer.as_ref().is_err_and(|error| error.reason() == Reason::SequenceTooOld);
                 if let Some(successors) = to_successors {
-                    successors.send(answer.is_ok()).ok();
+                    successors.send(answer.is_ok() || is_too_old).ok();
+                }
+                if is_too_old && let Some(producer) = producer {
+                    answer = answer.map_err(|error| doubtful.answer(topic, producer, error));
                 }
                 to_client.send(answer).ok();
             }
@@ -105,7 +143,7 @@ impl Broker {
     }
 
     /// Unlike an append by name, this one never creates a topic.
-    async fn appendable(&self, caller: &Caller, partition: &Partition) -> Result<Topic, Error> {
+    pub async fn appendable(&self, caller: &Caller, partition: &Partition) -> Result<Topic, Error> {
         limits::check_name("topic", &partition.topic)?;
         self.require(caller, Right::Append(&partition.topic))?;
         let known = self.node.shard().and_then(|shard| {
@@ -121,18 +159,29 @@ impl Broker {
 }
 
 impl Pipeline {
+    /// Hold it while a part of a request is read and submitted.
+    pub fn turn_to_receive(&self, is_long: bool) -> impl Future<Output = Permit> + Send {
+        let intake = if is_long { Intake::LongRequest } else { Intake::ShortRequest };
+        self.broker.admission.turn(&self.quota, intake)
+    }
+
+    /// Hold it from before batches are unpacked until they have been submitted.
+    pub fn turn_to_convert(&self) -> impl Future<Output = Permit> + Send {
+        self.broker.admission.turn(&self.quota, Intake::Conversion)
+    }
+
     /// Returns once the batch has its place in the order, or has failed.
     pub async fn submit(
         &mut self,
         caller: &Caller,
         partition: &Partition,
+        topic: &Topic,
         producer: Option<EpochProducer>,
         records: BatchWriter,
-    ) -> Answer {
+    ) -> Result<Answer, Error> {
         let mut to_successors = None;
         let submitted = async {
             to_successors = self.take_turn(partition, producer).await?;
-            let topic = self.broker.appendable(caller, partition).await?;
             let name = producer.map(|producer| producer.name());
             let producer = producer.zip(name.as_deref()).map(|(producer, id)| ProducerView {
                 id,
@@ -158,13 +207,14 @@ impl Pipeline {
                 if let Some(successors) = to_successors {
                     successors.send(is_for_good).ok();
                 }
-                return future::err(error).boxed();
+                return Err(error);
             }
         };
         let (to_client, answered) = oneshot::channel();
         // The queue closes only when the node stops, and the dropped sender then says so.
-        self.in_flight.send(InFlight { answer, to_client, to_successors, _slot }).await.ok();
-        answered.map(|answer| answer.unwrap_or(Err(Error::LeaderChanged))).boxed()
+        let batch = InFlight { answer, topic: topic.id, producer, to_client, to_successors, _slot };
+        self.in_flight.send(batch).await.ok();
+        Ok(answered.map(|answer| answer.unwrap_or(Err(Error::LeaderChanged))).boxed())
     }
 
     /// For a batch that the front end has refused itself, so that none overtakes it.

@@ -18,6 +18,8 @@ use crate::store::reader::{Limits, Query, Scan};
 use crate::transport::{Charge, Meter};
 use crate::types::error::Error;
 
+/// Kafka closes a connection that has been silent for so long. A client that has vanished holds nothing longer.
+const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
@@ -78,7 +80,7 @@ impl Broker {
         caller: &Caller,
         poll: Poll,
     ) -> Result<Vec<Result<Polled<F::Encoded>, Error>>, Error> {
-        let deadline = Instant::now() + poll.max_wait;
+        let deadline = Instant::now() + poll.max_wait.min(MAX_WAIT);
         // No answer could hold more.
         let min_bytes = poll.min_bytes.min(poll.max_bytes.clamp(1, MAX_BYTES));
         let mut catalog = self.catalog(caller).await?;

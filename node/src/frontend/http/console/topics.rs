@@ -48,10 +48,9 @@ async fn render_list(
     let (mut topics, catalog) = visit.broker.compute_listing(select).await;
     let has_more = topics.len() > TOPICS_PER_PAGE;
     topics.truncate(TOPICS_PER_PAGE);
-    let mut rows = Vec::new();
-    for topic in &topics {
-        rows.push(figures(&visit.broker.overview(&catalog, &topic.name).await?));
-    }
+    let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
+    let overviews = visit.broker.overviews(&catalog, &names).await?;
+    let rows = overviews.iter().map(|partitions| figures(partitions));
     let body = html! {
         h1 { "Topics" }
         form class="filter" action="/topics" {

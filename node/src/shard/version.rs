@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use super::Shard;
+use crate::state::command::raise_to;
 use crate::types::error::Error;
 use crate::types::format::listed;
 use crate::types::pb::peer::{DescribeRequest, Versions};
 use crate::types::pb::stored::Member;
-use crate::types::pb::stored::control::Kind;
 use crate::types::version::Version;
 
 const RETRY_BACKOFF: Duration = Duration::from_millis(50);
@@ -70,7 +70,7 @@ impl Shard {
         };
         join_all(others.map(store)).await.into_iter().collect::<Result<(), _>>()?;
 
-        let committed = self.commit_control(Kind::RaiseVersion(version.number())).await;
+        let committed = self.commit_control(raise_to(version)).await;
         committed.map_err(|_| Error::ChangeInterrupted)?;
         tracing::info!(%version, "raised the cluster version");
         Ok(())
@@ -81,7 +81,7 @@ impl Shard {
     pub(super) async fn log_initial_version(self: Arc<Self>) {
         while self.replica.must_log_initial_version().await {
             let version = self.peers.active_version().get();
-            if self.commit_control(Kind::RaiseVersion(version.number())).await.is_err() {
+            if self.commit_control(raise_to(version)).await.is_err() {
                 tokio::time::sleep(RETRY_BACKOFF).await;
             }
         }

@@ -2,11 +2,13 @@
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
+use raftlog_core::TopicId;
+use raftlog_proto::limits;
 
-use super::batch::AppendView;
+use super::batch::{AppendView, TOPIC_ID};
 use super::moves::Move;
 use super::transaction::Transaction;
-pub use super::versions::{version_of, version_of_control, version_required_by};
+pub use super::versions::{raise_to, version_of, version_of_control, version_required_by};
 use crate::types::pb::stored::{self, control};
 
 /// What a new leader appends to begin its term, and any leader in place of a retry.
@@ -33,6 +35,8 @@ pub(super) const TRANSACTION: u8 = 9;
 /// Followed by a `stored.Round`.
 pub(super) const ROUND: u8 = 10;
 const APPEND_PREFIX_BYTES: usize = 17;
+/// The most that [`EntryBuffer::tie_to`] adds.
+const TOPIC_ID_BYTES: usize = 7;
 
 #[derive(Debug, thiserror::Error)]
 #[error("entry is not one that this build understands (kind {kind:?}): run a newer raftlog")]
@@ -45,7 +49,7 @@ pub struct EntryBuffer(Vec<u8>);
 
 impl EntryBuffer {
     pub fn with_capacity(request_bytes: usize) -> Self {
-        let mut body = Vec::with_capacity(APPEND_PREFIX_BYTES + request_bytes);
+        let mut body = Vec::with_capacity(APPEND_PREFIX_BYTES + request_bytes + TOPIC_ID_BYTES);
         body.resize(APPEND_PREFIX_BYTES, 0);
         Self(body)
     }
@@ -58,6 +62,16 @@ impl EntryBuffer {
 
     pub fn extend(&mut self, more: &[u8]) {
         self.0.extend_from_slice(more);
+    }
+
+    /// Adds the extension by which the state refuses the batch for any other topic of its name. Returns
+    /// false for a request that is too near the limit on a batch's size.
+    pub fn tie_to(&mut self, partition: TopicId) -> bool {
+        let has_room = self.request().len() + TOPIC_ID_BYTES <= limits::BATCH_BYTES;
+        if has_room {
+            prost::encoding::uint32::encode(TOPIC_ID as u32, &partition.0, &mut self.0);
+        }
+        has_room
     }
 
     pub(super) fn bytes_mut(&mut self) -> &mut Vec<u8> {
@@ -184,6 +198,16 @@ impl<'a> AppendCommand<'a> {
         let (timestamp_ms, fingerprint) = (rest.get_i64_le(), rest.get_u64_le());
         let request = AppendView::parse(rest).map_err(|_| unknown())?;
         Ok(Self { timestamp_ms, fingerprint, request })
+    }
+
+    /// The body, or a copy with the stamp `now_ms` if its own is later than `latest_ms`.
+    pub fn stamped_no_later(body: Bytes, latest_ms: i64, now_ms: i64) -> Bytes {
+        if (&body[1..]).get_i64_le() <= latest_ms {
+            return body;
+        }
+        let mut copy = body.to_vec();
+        (&mut copy[1..]).put_i64_le(now_ms);
+        copy.into()
     }
 
     /// The client's request inside a body that [`EntryBuffer::finish`] made.

@@ -9,8 +9,10 @@ use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, TopicId};
 
 use super::Place;
-use super::meter::ENTRY_OVERHEAD_BYTES;
 use crate::types::pb::stored;
+
+/// About what an entry takes in the log, beyond the request in it.
+pub(super) const ENTRY_OVERHEAD_BYTES: u64 = 72;
 
 /// A pending batch. They are delivered in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -19,7 +19,7 @@ impl ShardState {
     pub(super) fn change_topic(
         &mut self,
         entry: LogIndex,
-        TopicChange { name, revision, kind, configs }: &TopicChange,
+        TopicChange { name, revision, kind, configs, erased }: &TopicChange,
     ) -> Result<(), Refusal> {
         if let Some(Kind::Create(settings)) = kind {
             return self.configure(entry, name, Vec::new(), *settings, configs.as_ref());
@@ -57,9 +57,10 @@ impl ShardState {
                 let others = Vec::from_iter(self.subscriptions.dead_letter_topics.iter().copied());
                 let of_dead_letters =
                     (!others.is_empty()).then(|| hash_dead_letter(&hash, name.as_bytes()));
-                self.erasures.add(entry, Erasure { whole, hash, of_dead_letters });
+                self.erasures
+                    .add(entry, Erasure { whole, hash, of_dead_letters, bytes: erased[..].into() });
                 self.update_each(&others, |topic| topic.has_gaps = true);
-                self.note_erasure(name);
+                self.note_erasure(entry, name);
                 self.cleaning.last_erasure = entry.0;
                 self.update_each(&partitions, |topic| topic.has_gaps = true);
             }
@@ -80,6 +81,8 @@ impl ShardState {
         settings: TopicSettings,
         configs: Option<&TopicConfigs>,
     ) -> Result<(), Refusal> {
+        self.refuse_to_compact_dead_letters(name, &settings)?;
+        let before = self.topic(name).map(|topic| topic.settings).unwrap_or_default();
         let missing = partitions.len() as u32..settings.partitions;
         let is_taken = |&number: &u32| self.topic(&partition_name(name, number)).is_some();
         if let Some(partition) = missing.clone().find(is_taken) {
@@ -95,18 +98,20 @@ impl ShardState {
         partitions.iter().for_each(|&id| self.topics.configure(id, settings));
         let configs = configs.cloned().map(Arc::new).or_else(|| self.topic(name)?.configs.clone());
         self.update_each(&partitions, |topic| topic.configs = configs.clone());
+        self.note_new_settings(entry, name, &before);
         Ok(())
     }
 
     fn delete(&mut self, entry: LogIndex, name: &str, partitions: BTreeSet<TopicId>) {
         self.close_lanes(entry, name, &partitions);
         partitions.iter().for_each(|&id| self.topics.remove(id));
-        self.producers.forget(&partitions);
-        self.forget_positions(|_, topic| partitions.contains(&topic));
+        partitions.iter().for_each(|&id| self.stop_following(id));
+        self.producers.forget_topic(&partitions);
+        self.positions.forget_topics(|topic| partitions.contains(&topic));
         self.schedule.retain(|held| held.topic.is_none_or(|id| !partitions.contains(&id)));
     }
 
-    fn update_each(&mut self, ids: &[TopicId], change: impl Fn(&mut Topic)) {
+    pub(super) fn update_each(&mut self, ids: &[TopicId], change: impl Fn(&mut Topic)) {
         for &id in ids {
             self.topics.get_mut(id).map(&change);
         }

@@ -9,20 +9,24 @@ pub mod batch_writer;
 mod cleaning;
 mod clock;
 pub mod command;
+mod dead_letter_topics;
 pub mod delays;
 pub mod erasures;
+mod lag;
 mod lifecycle;
 pub mod messages;
-mod meter;
 pub mod moves;
-mod offsets;
 pub mod own_times;
+mod positions;
 mod producers;
 pub mod subscriptions;
+#[cfg(test)]
+mod test_log;
 #[cfg(test)]
 mod tests;
 mod topics;
 pub mod transaction;
+mod v2;
 mod values_checksum;
 mod versions;
 
@@ -31,19 +35,21 @@ use std::sync::Arc;
 use batch::{AppendView, ProducerView};
 use clock::RetentionClock;
 use command::{AppendCommand, Command};
+pub use dead_letter_topics::{ROCKETMQ_DEAD_LETTER_PREFIX, default_dead_letter_topic};
 use delays::{Due, EntryRef, Schedule, is_held};
 use erasures::Erasures;
 use imbl::OrdMap;
+pub use lag::GroupPosition;
 use messages::{Messages, Sent};
-use meter::SizeMeter;
-pub use offsets::{GroupPosition, Position, Positions};
-pub use producers::Producer;
+pub use positions::{Position, Positions};
 use producers::{Producers, Recognised};
+pub use producers::{kafka_producer_id, kafka_producer_name};
 use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset, TopicId};
 use raftlog_proto::Failure;
 use subscriptions::{RoundOutcome, Subscriptions};
 pub use topics::{Topic, Topics};
+use v2::SizeMeter;
 use values_checksum::ValuesChecksum;
 pub use values_checksum::extend_checksum;
 
@@ -89,12 +95,14 @@ pub struct ShardState {
     producers: Producers,
     pub positions: Positions,
     version: Version,
+    /// All zero before version 3.
+    pub limits: stored::Limits,
     pub retention: RetentionClock,
     pub schedule: Schedule,
     /// These stay empty in version 1.
     pub cleaning: stored::Cleaning,
     pub erasures: Erasures,
-    pub meter: SizeMeter,
+    meter: SizeMeter,
     /// Of each group that has members.
     pub generations: OrdMap<String, Arc<stored::Generation>>,
     pub subscriptions: Subscriptions,
@@ -116,10 +124,6 @@ impl ShardState {
         self.topic(name).filter(|topic| topic.created <= due.first_place().entry)
     }
 
-    pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
-        self.producers.get(self.topic(topic)?.id, id)
-    }
-
     /// What applying this batch would come to, if it has been appended before.
     pub fn answer_to_retry(
         &self,
@@ -135,12 +139,19 @@ impl ShardState {
 
     /// Why an append could not create its topic, if it would have to.
     pub fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
-        let refusal = match self.topics.refuses_auto_create {
-            true => Refusal::NoAutoCreate,
-            false if self.topics.has_room_for(1) => return None,
-            false => Refusal::TooManyTopics,
-        };
-        self.topic(topic).is_none().then_some(refusal)
+        self.refusal_to_create_at(Version::MAX, topic)
+    }
+
+    fn refusal_to_create_at(&self, version: Version, topic: &str) -> Option<Refusal> {
+        if self.topic(topic).is_some() {
+            None
+        } else if self.topics.refuses_auto_create {
+            Some(Refusal::NoAutoCreate)
+        } else if version >= Version::THIRD && self.topics.is_meant_for_a_partition(topic) {
+            Some(Refusal::NoSuchPartition)
+        } else {
+            (!self.topics.has_room_for(1)).then_some(Refusal::TooManyTopics)
+        }
     }
 
     /// Fails on a record that does not parse, after which the state must not be used.
@@ -195,14 +206,15 @@ impl ShardState {
         match control {
             control::Kind::Commit(position) => {
                 self.note_group_entry(entry, position.encoded_len());
-                return self.commit(position);
+                return self.commit(entry, position);
             }
             control::Kind::CommitMany(positions) => {
                 self.note_group_entry(entry, positions.encoded_len());
-                return self.commit_many(positions);
+                return self.commit_many(entry, positions);
             }
             control::Kind::Generation(generation) => {
                 self.note_group_entry(entry, generation.encoded_len());
+                self.positions.note_use(&generation.group, entry);
                 match generation.members.is_empty() {
                     true => self.generations.remove(&generation.group),
                     false => {
@@ -210,13 +222,21 @@ impl ShardState {
                     }
                 };
             }
-            control::Kind::RaiseVersion(number) => {
-                if self.version == Version::FIRST && Version::from_field(*number) > self.version {
-                    self.begin_version_2(entry);
+            control::Kind::RaiseVersion(number) => self.raise_version(entry, *number),
+            control::Kind::Upgrade(upgrade) => self.upgrade(entry, upgrade),
+            control::Kind::TakeOwnership(stored::Ownership { topic, name, owner }) => {
+                self.retention.add(entry);
+                if topic.is_empty() {
+                    return self.give_group_an_owner(entry, name, owner);
                 }
-                self.version = self.version.max(Version::from_field(*number));
+                self.subscriptions.give_an_owner(topic, name, owner);
             }
-            control::Kind::Tick(clock_ms) => self.retention.tick(*clock_ms, self.version),
+            control::Kind::ExpireGroups(expiry) => self.expire_groups(expiry),
+            control::Kind::DropUnsettled(removed) => self.drop_unsettled(entry, removed),
+            control::Kind::Tick(clock_ms) => {
+                self.retention.tick(*clock_ms, self.version);
+                self.producers.sweep();
+            }
             control::Kind::Trim(trim) => self.trim(entry, trim),
             control::Kind::ChangeTopic(change) => {
                 return self
@@ -224,7 +244,7 @@ impl ShardState {
                     .map_or_else(Applied::Refused, |()| Applied::Done);
             }
             control::Kind::DeleteGroup(name) => {
-                if !self.forget_positions(|group, _| group == name) {
+                if !self.positions.delete_group(name) {
                     return Applied::Refused(Refusal::NoSuchGroup);
                 }
             }
@@ -260,9 +280,7 @@ impl ShardState {
     /// A client caused it, so retention must come to pass it.
     fn note_group_entry(&mut self, entry: LogIndex, bytes: usize) {
         self.retention.add(entry);
-        if self.version > Version::FIRST {
-            self.meter.add(entry, bytes);
-        }
+        self.meter_entry(entry, bytes);
     }
 
     fn trim(&mut self, entry: LogIndex, trim: &stored::Trim) {
@@ -274,14 +292,6 @@ impl ShardState {
             if topic.settings.has_own_retention {
                 self.note_hidden(entry);
             }
-        }
-    }
-
-    fn meter_batch(&mut self, entry: LogIndex, request: &AppendView<'_>) {
-        let is_exempt =
-            || self.topic(request.topic).is_some_and(|it| it.settings.has_own_retention);
-        if self.version > Version::FIRST && !is_exempt() {
-            self.meter.add(entry, request.encoded().len());
         }
     }
 
@@ -308,6 +318,11 @@ impl ShardState {
             return Ok(answer);
         }
         let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
+        let newcomer = request.producer.filter(|_| known.is_none());
+        if let Some(refusal) = newcomer.and_then(|it| self.refusal_of_forgotten(request.topic, it))
+        {
+            return Ok(Applied::Refused(refusal));
+        }
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
         let sequence =
             match request.producer.map(|it| producers::recognise(known, it, *fingerprint)) {
@@ -316,6 +331,11 @@ impl ShardState {
                 None => 0,
             };
         if let Some(refusal) = self.refusal(request) {
+            return Ok(Applied::Refused(refusal));
+        } else if let Some(sender) = newcomer
+            && let Err(refusal) =
+                self.make_room_for_producer(request.topic, sender, command.timestamp_ms)
+        {
             return Ok(Applied::Refused(refusal));
         }
 
@@ -335,7 +355,7 @@ impl ShardState {
             for record in request.parsed_records() {
                 checksum.add(record?.value);
             }
-            self.producers.remember(topic, producer, remembered, checksum.get());
+            self.remember_batch(topic, producer, remembered, checksum.get());
         }
         if is_delayed {
             let due = due(command, Due::id_of(place));
@@ -351,7 +371,7 @@ impl ShardState {
         let end = self.topic(request.topic).map_or(Offset(0), |topic| topic.end);
         match request.expected_offset.map(Offset) {
             Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
-            _ => self.refusal_to_create(request.topic).or_else(|| {
+            _ => self.refusal_to_create_at(self.version, request.topic).or_else(|| {
                 if is_held(request.deliver_at_ms?) && self.schedule.held_count() >= MAX_HELD.get() {
                     return Some(Refusal::TooManyHeld);
                 }
@@ -385,19 +405,24 @@ impl ShardState {
         let (topics, catalog) = self.topics.to_stored(self.version);
         let is_new = self.version > Version::FIRST;
         let (sent_messages, ended_batches) = self.messages.to_stored();
+        let (producers, topic_producers) = self.producers.to_stored();
+        let has_limits = self.version >= Version::THIRD;
         stored::ShardState {
+            limits: has_limits.then_some(self.limits),
+            topic_producers,
+            groups: if has_limits { self.positions.to_stored() } else { Vec::new() },
             sent_messages,
             ended_batches,
             topics,
-            producers: self.producers.to_stored(),
+            producers,
             retention: Some(self.retention.0.clone()),
-            positions: self.positions_to_stored(),
+            positions: if has_limits { Vec::new() } else { self.positions_of_version_2() },
             schedule: Some(self.schedule.to_stored()),
             version: self.version.to_field(),
             catalog,
             cleaning: is_new.then_some(self.cleaning),
             erasures: self.erasures.to_stored(),
-            meter: is_new.then(|| self.meter.0.clone()),
+            meter: (self.version == Version::SECOND).then(|| self.meter.0.clone()),
             generations: self.generations.values().map(|it| (**it).clone()).collect(),
             subscriptions: self.subscriptions.to_stored(),
         }
@@ -406,8 +431,12 @@ impl ShardState {
     pub fn from_stored(stored: stored::ShardState) -> Self {
         let mut state = Self {
             topics: Topics::from_stored(stored.topics, stored.catalog),
-            producers: Producers::from_stored(stored.producers),
-            positions: Positions::default(),
+            producers: match stored.limits {
+                Some(_) => Producers::from_stored(stored.topic_producers),
+                None => Producers::of_version_2(stored.producers),
+            },
+            positions: Positions::from_stored(stored.groups),
+            limits: stored.limits.unwrap_or_default(),
             version: Version::from_field(stored.version),
             retention: RetentionClock(stored.retention.unwrap_or_default()),
             schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
@@ -422,7 +451,7 @@ impl ShardState {
             messages: Messages::from_stored(stored.sent_messages, stored.ended_batches),
             subscriptions: Subscriptions::from_stored(stored.subscriptions.unwrap_or_default()),
         };
-        state.load_positions(stored.positions);
+        state.load_positions_of_version_2(stored.positions);
         state
     }
 }

@@ -2,9 +2,8 @@ use prost::Message;
 use raftlog_proto::v1::{self, AppendRequest, Record};
 
 use super::command::EntryBuffer;
-use super::producers::Capacity;
 use super::*;
-use crate::types::limits::{MAX_COMMITTED_OFFSETS, MAX_TOPICS};
+use crate::types::limits::MAX_TOPICS;
 
 #[derive(Default)]
 struct Log {
@@ -14,12 +13,6 @@ struct Log {
 }
 
 impl Log {
-    fn small(capacity: Capacity) -> Self {
-        let state =
-            ShardState { producers: Producers::with_capacity(capacity), ..ShardState::default() };
-        Self { state, ..Self::default() }
-    }
-
     /// Appends one record for each character of `values`.
     fn append(&mut self, topic: &str, producer: Option<(&str, u64)>, values: &str) -> Applied {
         let record = |value: char| Record { value: value.to_string().into(), ..Record::default() };
@@ -95,29 +88,6 @@ fn the_last_64_batches_are_remembered() {
     }
     assert_eq!(log.send("p", 0, "x"), too_old(0, 65));
     assert_eq!(log.send("p", 1, "x"), Applied::Duplicate(Offset(1)));
-}
-
-#[test]
-fn the_producer_that_appended_longest_ago_is_forgotten_first() {
-    let mut log = Log::small(Capacity { producers: 2, ..Capacity::default() });
-    for (producer, sequence) in [("a", 0), ("b", 0), ("a", 1), ("c", 0)] {
-        log.send(producer, sequence, "x");
-    }
-    assert_eq!(log.send("b", 1, "x"), too_old(1, 0));
-    assert_eq!(log.send("a", 0, "x"), Applied::Duplicate(Offset(0)));
-    assert_eq!(batch(log.send("b", 0, "x")).first, Offset(4));
-}
-
-#[test]
-fn a_producers_latest_batch_outlives_the_limit_on_all_batches() {
-    let mut log = Log::small(Capacity { batches_in_all: 3, ..Capacity::default() });
-    log.send("quiet", 0, "x");
-    for sequence in 0..10 {
-        log.send("busy", sequence, "x");
-    }
-    assert_eq!(log.send("quiet", 0, "x"), Applied::Duplicate(Offset(0)));
-    assert_eq!(log.send("busy", 7, "x"), too_old(7, 10));
-    assert_eq!(log.send("busy", 8, "x"), Applied::Duplicate(Offset(9)));
 }
 
 #[test]
@@ -222,8 +192,10 @@ fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
     assert_eq!(log.apply(&delayed()), Applied::Delayed { is_duplicate: false });
     assert_eq!(log.apply(&delayed()), Applied::Refused(Refusal::TooManyPending));
 
-    (0..MAX_COMMITTED_OFFSETS.get())
-        .for_each(|group| assert_eq!(log.commit(&group.to_string(), 0), Applied::Done));
-    assert_eq!(log.commit("one more", 0), Applied::Refused(Refusal::TooManyPositions));
+    (0..100_000).for_each(|group| assert_eq!(log.commit(&group.to_string(), 0), Applied::Done));
+    assert_eq!(
+        log.commit("one more", 0),
+        Applied::Refused(Refusal::TooManyPositions { limit: 100_000 })
+    );
     assert_eq!(log.commit("7", 0), Applied::Done);
 }

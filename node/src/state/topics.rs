@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet, Vector};
 use raftlog_core::{LogIndex, Offset, TopicId};
-use raftlog_proto::partition_name;
+use raftlog_proto::{partition_name, split_partition_name};
 use twox_hash::XxHash3_64;
 
 use crate::types::error::Error;
@@ -16,6 +16,18 @@ use crate::types::version::Version;
 /// Those of a topic that an append has created.
 fn default_settings() -> TopicSettings {
     TopicSettings { partitions: 1, ..TopicSettings::default() }
+}
+
+impl TopicSettings {
+    /// Whether the nodes' `retention.max_age` applies.
+    pub fn follows_nodes_age(&self) -> bool {
+        !self.has_own_retention || self.inherits_max_age
+    }
+
+    /// Whether the topic counts toward the nodes' `retention.max_size`, and loses records to it.
+    pub fn follows_nodes_size(&self) -> bool {
+        !self.has_own_retention || self.inherits_max_size
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -128,12 +140,24 @@ impl Topics {
         }
     }
 
+    /// The latest that any batch has been given.
+    pub fn latest_timestamp_ms(&self) -> i64 {
+        self.iter().map(|topic| topic.last_timestamp_ms).max().unwrap_or(i64::MIN)
+    }
+
     pub fn has_given_out(&self, id: TopicId) -> bool {
         id.0 < self.next_id
     }
 
     pub fn was_deleted(&self, name: &str) -> bool {
         self.deleted_set.contains(&hash_name(name))
+    }
+
+    /// Whether the name is that of a further partition of a topic that exists, or did lately. A writer
+    /// may have learnt it before the topic was made again with fewer.
+    pub fn is_meant_for_a_partition(&self, name: &str) -> bool {
+        split_partition_name(name)
+            .is_some_and(|(whole, _)| self.named(whole).is_some() || self.was_deleted(whole))
     }
 
     pub fn has_room_for(&self, more: usize) -> bool {

@@ -15,9 +15,10 @@ use raftlog_proto::{Failure, limits};
 
 use super::batch::{AppendView, Fields, Value, malformed, unknown};
 use super::command::{AppendCommand, TRANSACTION};
+use super::dead_letter_topics::is_default;
 use super::subscriptions::Standing;
 use super::{Applied, Place, Refusal, ShardState};
-use crate::types::pb::stored::{Effects, Ending};
+use crate::types::pb::stored::{Cancel, Effects, Ending};
 
 const PREFIX_BYTES: usize = 13;
 const BATCH_HEADER_BYTES: usize = 12;
@@ -149,9 +150,7 @@ impl ShardState {
         Transaction { batches, effects }: &Transaction<'_>,
     ) -> Result<Applied, Failure> {
         let acknowledged = match &effects.abandons {
-            Some(held) => self
-                .cancel(entry, held, Ending::Abandoned)
-                .and_then(|()| self.open_dead_letter_topics(entry, batches)),
+            Some(held) => self.abandon(entry, held, batches),
             None if effects.gives_up => self.give_up(entry, batches, effects),
             None => self.acknowledge(effects),
         };
@@ -171,7 +170,7 @@ impl ShardState {
             }
         }
         for (number, position) in (parts.len()..).zip(&effects.positions) {
-            if let Applied::Refused(refusal) = self.commit(position) {
+            if let Applied::Refused(refusal) = self.commit(entry, position) {
                 return Ok(Applied::PartRefused(number, refusal));
             }
         }
@@ -212,26 +211,30 @@ impl ShardState {
         if let Some(ack) = effects.acks.iter().position(|it| !subscription.is_dead(it, clock_ms)) {
             return Err(Refusal::LeaseLost { ack });
         }
-        self.open_dead_letter_topics(entry, batches)?;
-        batches.iter().for_each(|it| self.note_dead_letters(id, it.request.topic));
+        let (source, name) = (subscription.topic.clone(), subscription.name.clone());
+        for AppendCommand { request, .. } in batches {
+            let source = is_default(request.topic, &source, &name).then(|| source.clone());
+            self.open_dead_letter_topic(entry, request.topic, source)?;
+            self.note_dead_letters(id, request.topic);
+        }
         let dead_letters = batches.iter().map(|it| it.request.record_count as u64).sum();
         self.subscriptions.change(id, |it| it.give_up(&effects.acks, dead_letters));
         Ok(())
     }
 
-    /// They are created even while appends may create none.
-    fn open_dead_letter_topics(
+    /// `copies` are those of the held batches.
+    fn abandon(
         &mut self,
         entry: LogIndex,
-        batches: &[AppendCommand<'_>],
+        held: &Cancel,
+        copies: &[AppendCommand<'_>],
     ) -> Result<(), Refusal> {
-        for AppendCommand { request, .. } in batches {
-            if self.topic(request.topic).is_none() && !self.topics.has_room_for(1) {
-                return Err(Refusal::TooManyTopics);
-            }
-            let whole = self.topic_for(entry, request.topic).whole;
-            self.subscriptions.dead_letter_topics.insert(whole);
-        }
-        Ok(())
+        let partition = held.dues().find_map(|due| self.topics.get(self.schedule.get(due)?.topic?));
+        let source = partition.and_then(|it| Some(self.topics.get(it.whole)?.name.clone()));
+        self.cancel(entry, held, Ending::Abandoned)?;
+        let open = |copy: &AppendCommand<'_>| {
+            self.open_dead_letter_topic(entry, copy.request.topic, source.clone())
+        };
+        copies.iter().try_for_each(open)
     }
 }

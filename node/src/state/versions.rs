@@ -1,14 +1,20 @@
-//! Which cluster version an entry needs.
+//! Which cluster version an entry needs, and what raising the version does to the state.
 //!
 //! An older binary drops a field that it does not know, and would apply the entry differently. So this
 //! file lists what each released version has, and counts everything else as the newest version's.
 
+use raftlog_core::LogIndex;
+
+use super::ShardState;
 use super::command::{
     APPEND, BLANK, BOUNDARY, CONTROL, Command, DELIVER, EXTENDED_APPEND, MEMBERSHIP, MOVE,
     RELOCATE, ROUND, TRANSACTION,
 };
+use crate::types::limits;
 use crate::types::pb::stored::control::Kind;
-use crate::types::pb::stored::{CommittedOffset, TopicChange, TopicSettings, topic_change};
+use crate::types::pb::stored::{
+    Cleaning, CommittedOffset, TopicChange, TopicSettings, Upgrade, topic_change,
+};
 use crate::types::version::Version;
 
 /// The oldest version whose binaries understand the entry.
@@ -23,7 +29,7 @@ pub fn version_of(body: &[u8]) -> Version {
 /// The version that must be active before a leader proposes the entry.
 pub fn version_required_by(body: &[u8]) -> Version {
     match control_in(body) {
-        Some(Kind::RaiseVersion(_)) => Version::FIRST,
+        Some(Kind::RaiseVersion(_) | Kind::Upgrade(_)) => Version::FIRST,
         Some(control) => version_of_control(&control),
         None => version_of(body),
     }
@@ -38,7 +44,9 @@ fn control_in(body: &[u8]) -> Option<Kind> {
 
 pub fn version_of_control(control: &Kind) -> Version {
     match control {
-        Kind::RaiseVersion(number) => Version::from_field(*number),
+        Kind::RaiseVersion(version) | Kind::Upgrade(Upgrade { version, .. }) => {
+            Version::from_field(*version)
+        }
         Kind::Tick(_) | Kind::Trim(_) | Kind::Commit(CommittedOffset { topic_id: None, .. }) => {
             Version::FIRST
         }
@@ -47,10 +55,14 @@ pub fn version_of_control(control: &Kind) -> Version {
         | Kind::Cancel(_)
         | Kind::AutoCreate(_)
         | Kind::CommitMany(_)
-        | Kind::Generation(_)
-        | Kind::ChangeSubscription(_) => Version::SECOND,
+        | Kind::Generation(_) => Version::SECOND,
+        Kind::ChangeSubscription(change) if change.owner.is_empty() => Version::SECOND,
         Kind::ChangeTopic(change) if *change == as_in_version_2(change) => Version::SECOND,
-        Kind::ChangeTopic(_) => Version::THIRD,
+        Kind::ChangeTopic(_)
+        | Kind::ChangeSubscription(_)
+        | Kind::TakeOwnership(_)
+        | Kind::ExpireGroups(_)
+        | Kind::DropUnsettled(_) => Version::THIRD,
     }
 }
 
@@ -72,4 +84,35 @@ fn as_in_version_2(change: &TopicChange) -> TopicChange {
     });
     let name = change.name.clone();
     TopicChange { name, revision: change.revision, kind, ..TopicChange::default() }
+}
+
+/// The entry that makes a version the active one.
+pub fn raise_to(version: Version) -> Kind {
+    if version < Version::THIRD {
+        return Kind::RaiseVersion(version.number());
+    }
+    Kind::Upgrade(Upgrade { version: version.number(), limits: Some(limits::for_upgrade()) })
+}
+
+impl ShardState {
+    pub(super) fn raise_version(&mut self, entry: LogIndex, number: u32) {
+        if self.version == Version::FIRST && Version::from_field(number) > self.version {
+            let start = self.live_start().0;
+            self.cleaning = Cleaning { raised_at: entry.0, start, ..Cleaning::default() };
+            self.meter.mark(entry);
+            self.version = Version::SECOND;
+        }
+    }
+
+    pub(super) fn upgrade(&mut self, entry: LogIndex, upgrade: &Upgrade) {
+        self.raise_version(entry, upgrade.version);
+        if self.version == Version::SECOND {
+            self.meter = Default::default();
+            self.upgrade_producers();
+            self.positions.upgrade(entry);
+            self.stop_compacting_dead_letters(entry);
+        }
+        self.version = self.version.max(Version::from_field(upgrade.version));
+        self.limits = upgrade.limits.unwrap_or(self.limits);
+    }
 }

@@ -165,6 +165,6 @@ mod tests {
         file.update(|identity| *identity = read_before.clone()).unwrap();
         assert_eq!(load(&dir).unwrap(), Some((read_before, Version::MAX)));
         let refusal = dir.load(NAME, format(Version::FIRST));
-        assert!(matches!(refusal, Err(Error::UnknownVersion { found: 2, .. })));
+        assert!(matches!(refusal, Err(Error::UnknownVersion { found: 3, .. })));
     }
 }

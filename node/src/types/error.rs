@@ -11,10 +11,7 @@ use raftlog_proto::v1::Timings;
 use raftlog_proto::{Failure, Outcome, Reason, partition_name};
 
 use super::format::listed;
-use super::limits::{
-    MAX_COMMITTED_OFFSETS, MAX_ERASURES, MAX_HELD, MAX_METADATA_BYTES, MAX_PENDING,
-    MAX_SUBSCRIPTIONS, MAX_TOPICS,
-};
+use super::limits::{MAX_ERASURES, MAX_HELD, MAX_PENDING, MAX_SUBSCRIPTIONS, MAX_TOPICS};
 use super::pb::stored::Ending;
 use super::stage::Stage;
 use super::version::Version;
@@ -126,11 +123,18 @@ pub enum Refusal {
     },
     TooManyTopics,
     TooManyPending,
-    TooManyPositions,
-    TooMuchMetadata,
+    TooManyPositions {
+        limit: usize,
+    },
+    TooMuchMetadata {
+        limit: usize,
+    },
     TooManyErasures,
     NoSuchTopic,
     NoAutoCreate,
+    /// An append would create a topic under a name that is meant for a partition of another.
+    NoSuchPartition,
+    CompactsDeadLetters,
     NoSuchGroup,
     TopicExists {
         partition: u32,
@@ -367,7 +371,11 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
             failure.with("next_sequence", 0).with("forgotten_until_ms", until_ms)
         }
         Refusal::TooManyProducers { limit } => {
-            limit_reached("producer", limit, "names of forgotten producers")
+            let message = format!(
+                "the cluster has {limit} names of forgotten producers, and no room for a new producer \
+                 of {topic:?}: reuse an id, or delete or truncate the topics that have the most"
+            );
+            not_written(Reason::Overloaded, message).with("limit", limit)
         }
         Refusal::Fenced { epoch } => {
             let message = format!("the producer has gone on to epoch {epoch}");
@@ -382,12 +390,24 @@ fn refused(refusal: Refusal, topic: &str) -> Failure {
         Refusal::TooManyPending => {
             limit_reached("deliver_at_ms", MAX_PENDING.get(), "delayed batches pending")
         }
-        Refusal::TooManyPositions => {
-            limit_reached("group", MAX_COMMITTED_OFFSETS.get(), "group positions")
+        Refusal::TooManyPositions { limit } => limit_reached("group", limit, "group positions"),
+        Refusal::TooMuchMetadata { limit } => {
+            limit_reached("metadata", limit, "bytes of positions' metadata")
         }
-        Refusal::TooMuchMetadata => {
-            limit_reached("metadata", MAX_METADATA_BYTES, "bytes of positions' metadata")
-        }
+        Refusal::NoSuchPartition => not_written(
+            Reason::TopicNotFound,
+            format!(
+                "there is no partition {topic:?}: its topic has fewer, or has been deleted. For a \
+                 topic of that name, run `raftlog topic create`"
+            ),
+        ),
+        Refusal::CompactsDeadLetters => Failure::invalid(
+            "compact",
+            format!(
+                "is not for {topic:?}, a dead-letter topic, which would keep only each key's last \
+                 dead letter"
+            ),
+        ),
         Refusal::NoSuchTopic => topic_not_found(topic).with_outcome(NotWritten),
         Refusal::NoAutoCreate => {
             let message = format!(

@@ -1,14 +1,25 @@
 //! The limits of the replicated state.
 //!
-//! They decide what applying an entry comes to, so every replica must have the same ones. Changing
-//! one takes a new cluster version.
+//! They decide what applying an entry comes to, so every replica must have the same ones. The limits on
+//! producers and positions are data in the state, which an upgrade sets from [`for_upgrade`]. Changing
+//! any other takes a new cluster version.
 
+use super::pb::stored::Limits;
 use super::size::Size;
 
+/// The limits that this build gives a cluster which it founds or upgrades.
+pub fn for_upgrade() -> Limits {
+    let count = |name, usual, tiny| Size::new(name, usual, tiny).get() as u64;
+    Limits {
+        producers: count("producers", 1_000_000, 12),
+        earlier_batches: count("earlier batches", 500_000, 100),
+        forgotten_names: count("forgotten names", 8_000_000, 256),
+        positions: count("positions", 1_000_000, 20),
+        metadata_bytes: 16 << 20,
+    }
+}
+
 pub const MAX_TOPICS: usize = 100_000;
-pub const MAX_COMMITTED_OFFSETS: Size = Size::new("positions", 100_000, 40);
-/// The metadata of all positions together.
-pub const MAX_METADATA_BYTES: usize = 16 << 20;
 /// Delayed batches that are not due yet.
 pub const MAX_PENDING: Size = Size::new("pending delays", 1_000_000, 10);
 /// Erasures whose records the cleaner has yet to pass.

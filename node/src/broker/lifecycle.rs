@@ -19,13 +19,14 @@ use crate::shard::Shard;
 use crate::state::Topic;
 use crate::state::command::version_of_control;
 use crate::state::erasures::hash_key;
-use crate::store::Store;
 use crate::store::seek::{self, Amount};
+use crate::store::{Store, expiry};
 use crate::transport::{ForwardError, Peer};
 use crate::types::error::{Error, Refusal};
 use crate::types::pb::peer::leader_request;
 use crate::types::pb::stored::{
-    Control, TopicChange, TopicConfigs, TopicSettings, Truncation, control, topic_change,
+    Control, ErasedBytes, TopicChange, TopicConfigs, TopicSettings, Truncation, control,
+    topic_change,
 };
 use crate::types::version::Version;
 
@@ -62,6 +63,7 @@ impl LeaderRequest for Administration {
             control::Kind::ChangeTopic(TopicChange { name, .. })
             | control::Kind::DeleteGroup(name) => name.clone(),
             control::Kind::ChangeSubscription(change) => change.topic.clone(),
+            control::Kind::TakeOwnership(ownership) => ownership.topic.clone(),
             control::Kind::Cancel(_) => String::new(),
             _ => return Err(Error::unsupported("kind")),
         };
@@ -184,7 +186,8 @@ impl Broker {
         limits::check_name("topic", name)?;
         let mut attempts = 0;
         loop {
-            let partitions = whole_topic(&*self.shard_to_administer().await?, name)?;
+            let shard = self.shard_to_administer().await?;
+            let partitions = whole_topic(&shard, name)?;
             let whole = &partitions[0];
             if revision.is_some_and(|revision| revision != whole.revision) {
                 return Err(Error::Refused {
@@ -193,6 +196,7 @@ impl Broker {
                 });
             }
             let mut configs = None;
+            let mut erased = Vec::new();
             let kind = match &change {
                 Change::Update(change) => {
                     topic_change::Kind::Update(change.applied_to(name, whole.settings)?)
@@ -207,6 +211,7 @@ impl Broker {
                 }
                 Change::Erase(key) => {
                     check_key(key, MAX_KEY_BYTES)?;
+                    erased = self.measure_erasure(&shard, partitions.clone(), key).await?;
                     topic_change::Kind::Erase(hash_key(key).to_vec().into())
                 }
                 Change::Delete => topic_change::Kind::Delete(true),
@@ -216,6 +221,7 @@ impl Broker {
                 revision: whole.revision,
                 kind: Some(kind),
                 configs,
+                erased,
             };
             attempts += 1;
             match self.administer(control::Kind::ChangeTopic(change)).await {
@@ -224,6 +230,20 @@ impl Broker {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// What a size limit is no longer to count once the key is erased.
+    async fn measure_erasure(
+        &self,
+        shard: &Shard,
+        partitions: Vec<Topic>,
+        key: &[u8],
+    ) -> Result<Vec<ErasedBytes>, Error> {
+        if self.node.active_version() < Version::THIRD || !shard.limits_size_of(&partitions[0]) {
+            return Ok(Vec::new());
+        }
+        let hash = hash_key(key);
+        self.search(shard, move |store| expiry::measure_erasure(store, &partitions, hash)).await
     }
 
     /// With the count of those partitions' pending delayed batches.

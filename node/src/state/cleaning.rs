@@ -7,7 +7,7 @@ use raftlog_core::LogIndex;
 
 use super::moves::Move;
 use super::{Applied, ShardState};
-use crate::types::pb::stored::{Boundary, Cleaning};
+use crate::types::pb::stored::Boundary;
 use crate::types::version::Version;
 
 impl ShardState {
@@ -27,13 +27,6 @@ impl ShardState {
 
     pub fn system_headers_from(&self) -> LogIndex {
         LogIndex(if self.version > Version::FIRST { self.cleaning.raised_at + 1 } else { u64::MAX })
-    }
-
-    pub(super) fn begin_version_2(&mut self, entry: LogIndex) {
-        let start = self.live_start().0;
-        self.cleaning = Cleaning { raised_at: entry.0, start, ..Cleaning::default() };
-        self.meter.mark(entry);
-        self.version = Version::SECOND;
     }
 
     pub(super) fn note_hidden(&mut self, entry: LogIndex) {

@@ -6,6 +6,9 @@
 //! A dead-letter topic may be shared by several topics. So dead letters are hidden by a second hash,
 //! of the key together with the topic that their header names.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use imbl::OrdMap;
 use raftlog_core::{LogIndex, TopicId};
 use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
@@ -27,12 +30,14 @@ pub(super) fn hash_dead_letter(key: &KeyHash, origin: &[u8]) -> KeyHash {
     hash_key(&[key, origin].concat())
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Erasure {
     /// It is for all the partitions of a topic, and names the first of them.
     pub whole: TopicId,
     pub hash: KeyHash,
     pub of_dead_letters: Option<KeyHash>,
+    /// What the hidden records take in each partition.
+    pub bytes: Arc<[stored::ErasedBytes]>,
 }
 
 /// The entry of each hash's last erasure.
@@ -63,11 +68,28 @@ impl ShardState {
             system_headers_from: self.system_headers_from(),
         }
     }
+
+    /// What each partition's erased records take until the cleaner has passed them. It may be too much.
+    pub fn erased_bytes(&self) -> BTreeMap<TopicId, u64> {
+        let mut by_partition = BTreeMap::new();
+        for erased in self.erasures.by_entry.values().flat_map(|erasure| &*erasure.bytes) {
+            let id = TopicId(erased.topic);
+            if self.topics.get(id).is_some_and(|topic| topic.first.0 < erased.end_offset) {
+                *by_partition.entry(id).or_default() += erased.bytes;
+            }
+        }
+        by_partition
+    }
 }
 
 impl Erased {
     pub fn is_empty(&self) -> bool {
         self.keys.is_empty() && self.dead_letters.is_empty()
+    }
+
+    /// What would be hidden if this key were erased now.
+    pub fn with_key(&self, key: KeyHash) -> Self {
+        Self { keys: self.keys.update(key, LogIndex(u64::MAX)), ..self.clone() }
     }
 
     /// Whether an encoded record is hidden in `entry`. It got its offset in the entry `origin`.
@@ -99,10 +121,12 @@ impl Erasures {
         self.by_entry.len()
     }
 
-    pub(super) fn add(&mut self, entry: LogIndex, erasure: Erasure) {
+    pub(super) fn add(&mut self, entry: LogIndex, mut erasure: Erasure) {
         if let Some(&earlier) =
             self.by_topic.get(&erasure.whole).and_then(|it| it.get(&erasure.hash))
         {
+            erasure.bytes =
+                self.by_entry[&earlier].bytes.iter().chain(&*erasure.bytes).copied().collect();
             self.remove(earlier);
         }
         self.by_topic.entry(erasure.whole).or_default().insert(erasure.hash, entry);
@@ -118,7 +142,8 @@ impl Erasures {
     }
 
     fn remove(&mut self, entry: LogIndex) {
-        let Some(Erasure { whole, hash, of_dead_letters }) = self.by_entry.remove(&entry) else {
+        let Some(Erasure { whole, hash, of_dead_letters, .. }) = self.by_entry.remove(&entry)
+        else {
             return;
         };
         let of_topic = self.by_topic.entry(whole).or_default();
@@ -140,17 +165,19 @@ impl Erasures {
             topic: erasure.whole.0,
             key_sha256: erasure.hash.to_vec().into(),
             dead_letter_sha256: erasure.of_dead_letters.map(Vec::from).unwrap_or_default().into(),
+            erased: erasure.bytes.to_vec(),
         };
         self.by_entry.iter().map(stored).collect()
     }
 
     pub(super) fn from_stored(stored: Vec<stored::Erasure>) -> Self {
         let mut erasures = Self::default();
-        for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256 } in stored {
+        for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256, erased } in stored {
             let erasure = Erasure {
                 whole: TopicId(topic),
                 hash: key_sha256[..].try_into().unwrap_or_default(),
                 of_dead_letters: dead_letter_sha256[..].try_into().ok(),
+                bytes: erased.into(),
             };
             erasures.add(LogIndex(entry), erasure);
         }

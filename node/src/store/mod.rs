@@ -34,6 +34,7 @@ pub use clock::Author;
 use clock::LocalClock;
 pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
+use prost::Message;
 use raftlog_core::{Batch, CommitLog, IoMutex, LogIndex, Offset, TopicId, TopicIndex};
 use raftlog_proto::{Failure, KEY_HEADER};
 pub use storage::{NodeDisk, Storage};
@@ -80,6 +81,7 @@ impl Store {
     ) -> anyhow::Result<(Arc<Self>, Checkpoint)> {
         let Restored { snapshot, mut latest, index } = storage.checkpoints.restore(&storage.log)?;
         let snapshot_end = next_entry(&snapshot);
+        storage.health.set_state_bytes(latest.encoded_len() as u64);
         let state = ShardState::from_stored(latest.state.take().unwrap_or_default());
         active_version.raise_to(state.version());
         let store = Self {
@@ -164,7 +166,12 @@ impl Store {
             }
             (Command::Control(Kind::ChangeSubscription(it)), _) => woken.push(queues_of(&it.topic)),
             (Command::Control(Kind::Tick(_)), _) => *self.ticked_at.lock() = Instant::now(),
-            (Command::Control(Kind::RaiseVersion(_)), _) => {
+            (Command::Control(Kind::DropUnsettled(removed)), _) => {
+                let ids = removed.subscriptions.iter().map(|of| of.subscription);
+                let subscriptions = ids.filter_map(|id| state.subscriptions.get(id));
+                woken.extend(subscriptions.map(|subscription| queues_of(&subscription.topic)));
+            }
+            (Command::Control(Kind::RaiseVersion(_) | Kind::Upgrade(_)), _) => {
                 self.active_version.raise_to(state.version());
             }
             (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),

@@ -40,29 +40,6 @@ impl LogView {
         holder.map_or(Ok(0), |slot| slot.segment.frame_bytes(&slot.extent, index))
     }
 
-    /// The last entry that must go for the frames after it to fit in `bytes`. `None` if all the
-    /// segments fit. Where a header is damaged, it may name an earlier one. Blocks.
-    pub fn last_beyond(&self, mut bytes: u64) -> Result<Option<LogIndex>> {
-        for Slot { segment, extent } in self.slots.iter().rev() {
-            let end = u64::from(extent.end);
-            if end <= bytes {
-                bytes -= end;
-                continue;
-            }
-            let (mut low, mut high) = (extent.first.0, extent.last.index.0);
-            while low < high {
-                let middle = low.midpoint(high);
-                match segment.identify(extent, LogIndex(middle)) {
-                    Ok((_, after)) if end - u64::from(after) > bytes => low = middle + 1,
-                    Err(error) if !error.is_damage() => return Err(error),
-                    _ => high = middle,
-                }
-            }
-            return Ok(Some(LogIndex(low)));
-        }
-        Ok(None)
-    }
-
     fn slots_from(&self, index: LogIndex) -> &[Slot] {
         &self.slots[self.slots.partition_point(|slot| slot.extent.last.index < index)..]
     }

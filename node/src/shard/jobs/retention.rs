@@ -14,6 +14,7 @@ use crate::env::Instant;
 use crate::shard::Shard;
 use crate::state::ShardState;
 use crate::store::expiry::Expiry;
+use crate::types::pb::peer::SharedSettings;
 use crate::types::pb::stored::control::Kind;
 use crate::types::pb::stored::{Checkpoint, Trim};
 use crate::types::version::Version;
@@ -34,15 +35,14 @@ impl LeaderJob for Retention {
     /// An entry that fails is decided anew in the next step, here or by the next leader.
     async fn step(&mut self, shard: &Arc<Shard>) {
         let mut settings = shard.dynamic.clone();
-        let (limits, auto_create, transaction_max_age) = {
-            let settings = settings.borrow_and_update();
-            (settings.retention, settings.auto_create, settings.transaction_max_age)
-        };
+        settings.mark_unchanged();
+        let agreed = shard.agreed_settings();
+        let (limits, auto_create) = (agreed.retention(), agreed.auto_create);
         let state = shard.state().clone();
         if state.version() > Version::FIRST && state.topics.refuses_auto_create == auto_create {
             shard.commit_control(Kind::AutoCreate(auto_create)).await.ok();
         }
-        if tick_interval(&state, limits, transaction_max_age)
+        if tick_interval(&state, &agreed)
             .is_some_and(|interval| shard.store.since_tick() >= interval)
         {
             shard.commit_control(Kind::Tick(shard.store.clock_ms())).await.ok();
@@ -85,28 +85,25 @@ impl Retention {
 }
 
 /// The clock runs with no `max_age` too, so that one which is set later applies at once.
-fn tick_interval(
-    state: &ShardState,
-    limits: Limits,
-    transaction_max_age: Duration,
-) -> Option<Duration> {
+fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Duration> {
     let clock = &state.retention;
     let own = || state.topics.with_own_retention().filter(|topic| topic.first < topic.end);
     let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
     let is_needed = clock.holds_anything() || own().next().is_some() || awaits_a_deadline;
-    let held_for = (state.schedule.held_count() > 0).then_some(transaction_max_age);
-    if !(is_needed || state.subscriptions.has_unsettled() || held_for.is_some()) {
-        return None;
-    }
+    let held_for = (state.schedule.held_count() > 0).then_some(settings.transaction_max_age_ms);
+    let idle_for = (state.positions.len() > 0).then_some(settings.groups_expire_after_ms);
     let longest = if is_busy { BUSY_TICK } else { QUIET_TICK };
-    let ages = own().filter_map(|topic| topic.settings.max_age_ms).map(Duration::from_millis);
-    Some(
-        ages.chain(limits.max_age)
-            .chain(held_for)
-            .fold(longest, |interval, age| interval.min(age / 10)),
-    )
+    let interval_for = |age_ms| longest.min(Duration::from_millis(age_ms) / 10);
+    if !(is_needed || state.subscriptions.has_unsettled() || held_for.is_some()) {
+        return idle_for.map(interval_for);
+    }
+    let own_ages = own().flat_map(|topic| {
+        [topic.settings.max_age_ms, topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)]
+    });
+    let ages = own_ages.chain([settings.max_age_ms, held_for, idle_for]).flatten();
+    Some(ages.map(interval_for).fold(longest, Duration::min))
 }
 
 /// A rescued log may lack the trim that its snapshot came from.

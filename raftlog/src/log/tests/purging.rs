@@ -22,16 +22,12 @@ fn a_roll_begins_a_new_segment_only_if_the_open_one_reaches_back_that_far() {
 }
 
 #[test]
-fn an_excerpt_outlives_a_purge_and_tells_what_fits_in_a_size() {
+fn an_excerpt_outlives_a_purge() {
     let (_disk, log) = filled(30);
     let excerpt = log.excerpt();
     log.purge(entries(1, 29..30)[0].id).unwrap();
     let read = (0..31).map_while(|index| excerpt.read(LogIndex(index)).unwrap());
     assert_eq!(read.collect::<Vec<_>>(), entries(1, 0..30));
-
-    // A frame takes 552 or 560 bytes, and a marker 48.
-    let beyond = [0, 1300, 1 << 20].map(|bytes| excerpt.last_beyond(bytes).unwrap());
-    assert_eq!(beyond, [Some(LogIndex(29)), Some(LogIndex(27)), None]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Node, Process, raftlog, run, wait_until};
 use raftlog_client::{Start, StoredRecord};
 
-async fn fill(cluster: &Cluster, topic: &str, megabytes: u64) {
+pub async fn fill(cluster: &Cluster, topic: &str, megabytes: u64) {
     let load = format!(
         "bench --topic {topic} --writers 2 --batch 4 --size 100000 --records {}",
         megabytes * 10
@@ -12,7 +12,7 @@ async fn fill(cluster: &Cluster, topic: &str, megabytes: u64) {
     cluster.run(&load, "").await.ok();
 }
 
-fn holds(node: &Node, text: &str) -> bool {
+pub fn holds(node: &Node, text: &str) -> bool {
     // A cache may be deleted between the listing and the reading.
     let mut contents = node.all_files().into_iter().filter_map(|file| std::fs::read(file).ok());
     contents.any(|content| memchr::memmem::find(&content, text.as_bytes()).is_some())

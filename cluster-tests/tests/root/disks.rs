@@ -116,10 +116,15 @@ async fn a_failed_sync_during_a_repair_stops_the_node() {
 
 #[tokio::test]
 async fn with_too_little_room_clean_says_so_and_loses_nothing() {
-    let (volumes, cluster) = on_volumes(Cluster::of(3).set("leader.slow_disk=1h")).await;
+    let (volumes, cluster) =
+        on_volumes(Cluster::of(3).set("leader.slow_disk=1h").set("storage.min_free=0")).await;
     cluster.run("append t", "kept").await.ok();
     let leader = cluster.leader().await;
     let filler = volumes[leader].fill();
+    // The rest of the open segment and the next one would do, so they are used up too.
+    let log = connect(&cluster.nodes[leader]);
+    let large = AppendRequest { records: vec![record(vec![1; 1 << 20])], ..batch("other", "") };
+    wait_until("a refusal", async || append(&log, large.clone()).await.is_err()).await;
     let is_short = async || cluster.nodes[leader].metric("raftlog_cleaner_short_of_room").await;
     wait_until("it to notice", async || is_short().await == Some(1.0)).await;
     let refused = cluster.run("clean", "").await;

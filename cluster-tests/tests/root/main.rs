@@ -5,6 +5,7 @@
 mod browser;
 mod clocks;
 mod disks;
+mod full_disks;
 mod memory;
 mod monitoring;
 mod power;

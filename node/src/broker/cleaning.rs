@@ -65,8 +65,8 @@ impl Broker {
             let (log, start) = (store.log().excerpt(), store.state().live_start());
             let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
             let after_goal = goal.map_or(Ok(0), bytes_from)?;
-            let live_bytes =
-                goal.is_none().then(|| Survey::live_bytes_at_most(store)).transpose()?;
+            let survey = goal.is_none().then(|| Survey::without_compaction(store)).transpose()?;
+            let live_bytes = survey.as_ref().map(Survey::live_bytes);
             Ok((bytes_from(start)?.saturating_sub(after_goal), live_bytes))
         };
         let (remaining_bytes, live_bytes) = self.search(&shard, measure).await?;

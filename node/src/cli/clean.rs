@@ -74,7 +74,7 @@ pub async fn run(client: Client) -> Result<()> {
 fn check_room(cleaning: &DescribeCleaningResponse, outcome: &str) -> Result<()> {
     ensure!(
         cleaning.short_of_room.is_empty(),
-        "there is too little room to clean on {}, which takes three free segments: {outcome}",
+        "there is too little room to clean on {}, which takes a free segment: {outcome}",
         listed(&cleaning.short_of_room)
     );
     Ok(())

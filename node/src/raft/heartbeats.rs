@@ -72,8 +72,9 @@ impl Heartbeats {
         let Self { network, follower, .. } = self;
         let stamp = network.confirmations.stamp(request.vote.leader_id);
         let message = peer::AppendEntries::new(request, network.storage.flush_mode.current().flush);
-        let peer::HeartbeatResult { result, disk, digest } =
+        let peer::HeartbeatResult { result, disk, log_room_bytes, digest } =
             follower.note(follower.control().heartbeat(message).await)?;
+        follower.set_log_room_bytes(log_room_bytes);
         follower.set_disk(disk.unwrap_or_default());
         if let (Some(digest), Some(replica)) = (digest, network.replica())
             && let Some(is_same) = replica.store.digests.compare(&digest)

@@ -73,9 +73,9 @@ async fn advance_snapshot(
 
     let start = store.log().purged().map_or(LogIndex(0), |purged| purged.index.next());
     let frees_a_segment = store.log().segment_start(target.next()) > Some(start);
-    // Otherwise it has yet to be written. A later checkpoint also shows that the log is flushed.
-    let is_thinned_out = storage.blocking(move |storage| storage.checkpoints.has_one_after(target));
-    if !frees_a_segment || *unreplayable_from == Some(start) || !is_thinned_out.await? {
+    // Otherwise it has yet to be written, and the log may not be flushed up to it.
+    let is_left_out = storage.checkpoints.is_settled(target);
+    if !frees_a_segment || *unreplayable_from == Some(start) || !is_left_out {
         return Ok(None);
     }
     match storage.blocking(move |storage| replay::checkpoint_at(storage, target)).await {

@@ -91,26 +91,11 @@ impl StateMachine {
         let store = self.store.clone();
         let run = store.index.cut(last);
         let capture = self.capture();
-        let save = Arc::new(move || {
-            store.log().sync()?;
-            store.index.save(&run)?;
-            let checkpoints = &store.storage.checkpoints;
-            let encoded = capture.to_checkpoint().encode_to_vec();
-            checkpoints.store(last, &encoded)?;
-            checkpoints.thin_out(encoded.len() as u64, &store.log().excerpt())
-        });
         let storage = self.store.storage.clone();
         self.saving = Some(self.store.storage.env.spawn(async move {
-            loop {
-                let save = save.clone();
-                match storage.write(move |_| save()).await {
-                    Ok(()) => return,
-                    Err(error) if error.is_disk_full() => {
-                        tracing::warn!(%error, "cannot write a checkpoint yet");
-                        tokio::time::sleep(DISK_FULL_BACKOFF).await;
-                    }
-                    Err(error) => return storage.exit.fail(error),
-                }
+            let save = move |_: &_| store.save_checkpoint(last, &run, capture.to_checkpoint());
+            if let Err(error) = storage.write(save).await {
+                storage.exit.fail(error);
             }
         }));
         Ok(())

@@ -13,11 +13,14 @@ use tokio::sync::{OwnedRwLockReadGuard, watch};
 use super::{Class, Pending, Proposal, Shard};
 use crate::raft::tracker::Permit;
 use crate::raft::{Leader, LeaderState};
+use crate::state::ShardState;
 use crate::state::command::{boundary_body, control_body};
 use crate::store::Store;
 use crate::store::locate::Unreadable;
+use crate::store::queue::{self, Removed};
 use crate::types::error::Error;
-use crate::types::pb::stored::{Boundary, control};
+use crate::types::pb::stored::{Boundary, control, subscription_change, topic_change};
+use crate::types::version::Version;
 
 /// While it lives, nothing new is hidden, other than by retention.
 pub(super) struct CopyPermit {
@@ -58,7 +61,7 @@ impl Shard {
         let copied = self.env().spawn(async move {
             let _until_it_is_applied = share_of_memory;
             let permit = shard.permit_to_copy().await.ok_or(Error::NoLeader)?;
-            shard.check_space(Class::Delivery, &shard.log_progress())?;
+            shard.check_space(Class::Delivery, 0, &shard.log_progress())?;
             let Some(body) = shard.read_store(build).await? else { return Ok(()) };
             permit.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
         });
@@ -71,19 +74,54 @@ impl Shard {
         subject: String,
         change: control::Kind,
     ) -> Result<(), Error> {
-        self.commit_between_copies(subject, control_body(change)).await
+        let is_erasure = matches!(&change, control::Kind::ChangeTopic(change) if matches!(change.kind, Some(topic_change::Kind::Erase(_))));
+        let class = class_of(&self.state(), &change);
+        self.commit_between_copies(subject, class, control_body(change)).await?;
+        if is_erasure { self.drop_removed_records().await } else { Ok(()) }
     }
 
     /// Has every node begin a new segment, so that all before it can be deleted.
     pub async fn set_boundary(self: &Arc<Self>, is_goal: bool) -> Result<(), Error> {
-        self.check_room_to_begin_cleaning()?;
+        self.check_room_to_clean()?;
+        // The state at the boundary becomes the snapshot.
+        self.drop_removed_records().await?;
         let body = boundary_body(Boundary { clock_ms: self.store.clock_ms(), is_goal });
-        self.commit_between_copies(String::new(), body).await
+        self.commit_between_copies(String::new(), Class::Change, body).await
+    }
+
+    /// Takes the records that are no longer in their topics out of the subscriptions. That frees their
+    /// keys, and drops the reasons for their failures, which often quote them.
+    pub(super) async fn drop_removed_records(self: &Arc<Self>) -> Result<(), Error> {
+        loop {
+            let is_needed = {
+                let state = self.state();
+                state.version() >= Version::THIRD && state.subscriptions.has_unsettled()
+            };
+            if !is_needed {
+                return Ok(());
+            }
+            let Removed { records, is_cut_short } =
+                self.read_store(|store| queue::removed(store)).await?;
+            if !records.subscriptions.is_empty() {
+                let body = control_body(control::Kind::DropUnsettled(records));
+                self.commit_between_copies(String::new(), Class::Control, body).await?;
+            }
+            if !is_cut_short {
+                return Ok(());
+            }
+        }
+    }
+
+    /// While the guard lives, no record is marked as removed. A round with reasons holds it from its look
+    /// at those marks until it has its place in the log.
+    pub async fn hold_back_removals(&self) -> OwnedRwLockReadGuard<()> {
+        self.copying.clone().read_owned().await
     }
 
     async fn commit_between_copies(
         self: &Arc<Self>,
         topic: String,
+        class: Class,
         body: Bytes,
     ) -> Result<(), Error> {
         let (shard, held) = (self.clone(), self.copying.clone().write_owned().await);
@@ -94,10 +132,38 @@ impl Shard {
             if leader != Leader::Local {
                 return Err(Error::NoLeader);
             }
-            let proposal =
-                Proposal { topic, in_term: Some(term), ..Proposal::of_job(Class::Control, body) };
+            let proposal = Proposal { topic, in_term: Some(term), ..Proposal::of_job(class, body) };
             shard.propose(proposal, leadership).await?.committed().await.map(drop)
         });
         committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
+    }
+}
+
+/// How much room an operator's change needs. One that is sure to delete something needs none.
+fn class_of(state: &ShardState, change: &control::Kind) -> Class {
+    let deletion = |has_effect| if has_effect { Class::Control } else { Class::Change };
+    match change {
+        control::Kind::ChangeTopic(change) => match &change.kind {
+            Some(topic_change::Kind::Delete(_)) => deletion(state.topic(&change.name).is_some()),
+            Some(topic_change::Kind::Truncate(truncation)) => {
+                let partition = state.topics.partition(&change.name, truncation.partition);
+                deletion(partition.is_some_and(|partition| partition.first.0 < truncation.before))
+            }
+            Some(topic_change::Kind::Update(settings))
+                if state
+                    .topic(&change.name)
+                    .is_some_and(|topic| topic.settings.partitions < settings.partitions) =>
+            {
+                Class::Addition
+            }
+            Some(topic_change::Kind::Update(_) | topic_change::Kind::Erase(_)) => Class::Change,
+            Some(topic_change::Kind::Create(_)) | None => Class::Addition,
+        },
+        control::Kind::ChangeSubscription(change) => match change.kind {
+            Some(subscription_change::Kind::Delete(_)) => Class::Change,
+            _ => Class::Addition,
+        },
+        control::Kind::DeleteGroup(_) | control::Kind::Cancel(_) => Class::Change,
+        _ => Class::Addition,
     }
 }

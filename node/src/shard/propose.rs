@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use raftlog_core::{Flush, Progress};
+use raftlog_core::Flush;
 use raftlog_proto::Outcome;
 use raftlog_proto::v1::Timings;
 use tokio::sync::watch;
@@ -31,18 +31,24 @@ use crate::types::version::Version;
 
 /// What an entry is for. That decides when it is refused, and how it is flushed and awaited.
 ///
-/// | Class | From | Refused for space when | Flushed |
+/// | Class | From | Refused for space when the leader or a majority | Flushed |
 /// | --- | --- | --- | --- |
-/// | `Append` | A client | The leader or a majority is below `storage.min_free` | As `flush.mode` says |
+/// | `Append` | A client | Is full | As `flush.mode` says |
 /// | `Delivery` | A job | The same | The same |
-/// | `Position` | A client | The leader has no next segment | The same |
-/// | `Relocation` | The cleaner | The same, since it frees space | Always |
-/// | `Control` | A job or an operator | Never, for any reason: a trim is what makes room | Always |
+/// | `Position` | A client | Is down to its reserve | The same |
+/// | `Addition` | An operator | The same | Always |
+/// | `Change` | An operator | Has no next segment | Always |
+/// | `Relocation` | The cleaner | Has no room for it in the segments that it has | Always |
+/// | `Control` | A job or an operator | Never, for any reason: a trim or a deletion is what makes room | Always |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Append,
     Delivery,
     Position,
+    /// It makes the state larger.
+    Addition,
+    /// It may free space, but can be repeated without end.
+    Change,
     Relocation,
     Control,
 }
@@ -54,12 +60,13 @@ impl Class {
         matches!(self, Self::Append | Self::Position)
     }
 
-    fn needs_free_space(self) -> bool {
-        matches!(self, Self::Append | Self::Delivery)
+    /// An operator's entry is never held up by the appends in flight.
+    fn joins_the_appends(self) -> bool {
+        !matches!(self, Self::Addition | Self::Change | Self::Control)
     }
 
     fn is_always_flushed(self) -> bool {
-        matches!(self, Self::Relocation | Self::Control)
+        !matches!(self, Self::Append | Self::Delivery | Self::Position)
     }
 }
 
@@ -158,11 +165,13 @@ impl Shard {
         if !class.has_client() {
             pending.tracker.answered();
         }
-        if class != Class::Control {
-            pending.check_can_take_it()?;
+        if class.joins_the_appends() {
+            pending.check_can_take_it(body.len())?;
             if !self.inflight.push(pending.tracker.clone(), key) {
                 return Err(Error::Overloaded("too many appends have yet to be committed".into()));
             }
+        } else {
+            self.check_space(class, body.len(), &self.log_progress())?;
         }
         let flush = if class.is_always_flushed() { Flush::Now } else { pending.mode.flush };
         // Raft's inbox takes a message whole or not at all.
@@ -185,31 +194,12 @@ impl Shard {
     /// Version 1 has only this check of `topics.auto_create`. Later, the state has the last word.
     fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
         let state = self.state();
-        let is_refused = !self.dynamic.borrow().auto_create && state.topic(topic).is_none();
-        if is_refused { Some(Refusal::NoAutoCreate) } else { state.refusal_to_create(topic) }
-    }
-
-    /// Whether an entry of this class would be refused for space now.
-    pub(super) fn check_space(&self, class: Class, progress: &Progress) -> Result<(), Error> {
-        if progress.disk_full || (class.needs_free_space() && self.storage.health.is_full(progress))
-        {
-            Err(Error::LeaderDiskFull)
-        } else if class.needs_free_space() && self.is_majority_full() {
-            Err(Error::MajorityDisksFull)
-        } else {
-            Ok(())
+        if state.topic(topic).is_some() {
+            return None;
         }
-    }
-
-    /// Whether so many followers are out of space that no majority is left.
-    fn is_majority_full(&self) -> bool {
-        // Asked for every append, so the usual answer must be cheap.
-        if !self.peers.is_any_full() {
-            return false;
-        }
-        let voters = self.voting_followers();
-        let is_full = |voter: &&Follower| voter.peer.disk().is_some_and(|disk| disk.is_full);
-        2 * voters.iter().filter(is_full).count() > voters.len()
+        let refusal = state.refusal_to_create(topic);
+        drop(state);
+        if self.agreed_settings().auto_create { refusal } else { Some(Refusal::NoAutoCreate) }
     }
 
     /// The names of the voters that are out of touch, or lack the first uncommitted entry.
@@ -222,7 +212,7 @@ impl Shard {
 
 impl Pending {
     /// Refuses at once what has no room, or could only join a stall.
-    fn check_can_take_it(&self) -> Result<(), Error> {
+    fn check_can_take_it(&self, bytes: usize) -> Result<(), Error> {
         let shard = &self.shard;
         if self.class == Class::Append
             && let Some(refusal) = shard.refusal_to_create(&self.topic)
@@ -234,7 +224,7 @@ impl Pending {
             return Err(Error::NoLeader);
         }
         let progress = shard.log_progress();
-        shard.check_space(self.class, &progress)?;
+        shard.check_space(self.class, bytes, &progress)?;
         let writing = progress.writing_since.map(|since| (Stage::PageCache, since.into()));
         for (stage, since) in [writing, shard.inflight.oldest_stage()].into_iter().flatten() {
             // The contract has no "not written" for a flush or an apply that is late.

@@ -7,7 +7,7 @@
 //! checkpoint is written only after its entry is flushed, and is checked against the log again
 //! before it is used.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -34,6 +34,8 @@ pub struct Checkpoints {
     dir: DataDir,
     /// The snapshot's file has been loaded or stored.
     has_snapshot: AtomicBool,
+    /// The entry after the latest checkpoint that has been written, or given up.
+    settled_end: AtomicU64,
 }
 
 /// Where a start resumes.
@@ -94,7 +96,12 @@ pub fn inspect_checkpoints(root: &DataDir) -> Result<Vec<Result<()>>> {
 
 impl Checkpoints {
     pub fn open(root: &DataDir) -> Result<Self> {
-        Ok(Self { root: root.clone(), dir: root.child(DIR)?, has_snapshot: AtomicBool::new(false) })
+        Ok(Self {
+            root: root.clone(),
+            dir: root.child(DIR)?,
+            has_snapshot: AtomicBool::new(false),
+            settled_end: AtomicU64::new(0),
+        })
     }
 
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
@@ -123,6 +130,7 @@ impl Checkpoints {
         let latest = candidates.find_map(|last| self.load_if_sound(last, log).transpose());
         let latest = latest.transpose()?.unwrap_or_else(|| snapshot.clone());
         index.keep(start..next_entry(&latest))?;
+        self.settled_end.store(next_entry(&latest).0, Ordering::Release);
         let run_ends = index.run_ends();
         self.keep(|last| run_ends.binary_search(&last).is_ok())?;
         Ok(Restored { snapshot, latest, index })
@@ -175,8 +183,18 @@ impl Checkpoints {
         surplus.into_iter().try_for_each(|last| self.dir.remove(&file_name(last)))
     }
 
-    pub fn has_one_after(&self, index: LogIndex) -> raftlog_core::Result<bool> {
-        Ok(self.stored()?.last() > Some(&index))
+    /// Whether the disk has room for a checkpoint beside the next segment and a new snapshot.
+    pub fn has_room_for(&self, bytes: u64, segment_bytes: u64) -> raftlog_core::Result<bool> {
+        Ok(self.root.free_bytes()?.is_none_or(|free| free >= segment_bytes + 2 * bytes))
+    }
+
+    /// The log is flushed up to `last`, and its checkpoint has been written or never will be.
+    pub fn settle(&self, last: LogIndex) {
+        self.settled_end.fetch_max(last.next().0, Ordering::AcqRel);
+    }
+
+    pub fn is_settled(&self, last: LogIndex) -> bool {
+        last.0 < self.settled_end.load(Ordering::Acquire)
     }
 
     /// In log order.
@@ -215,8 +233,15 @@ impl Checkpoints {
         self.root.require(SNAPSHOT)
     }
 
+    /// A new snapshot is what lets segments go. So on a full disk the checkpoints make way for it.
     pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
-        self.root.store(SNAPSHOT, FORMAT, encoded)?;
+        match self.root.store(SNAPSHOT, FORMAT, encoded) {
+            Err(error) if error.is_disk_full() => {
+                self.keep(|_| false)?;
+                self.root.store(SNAPSHOT, FORMAT, encoded)?;
+            }
+            stored => stored?,
+        }
         self.has_snapshot.store(true, Ordering::Release);
         Ok(())
     }

@@ -2,6 +2,10 @@
 //!
 //! Decisions rest on this: appends are refused on a full disk, readers are throttled beside a busy
 //! one, and a leader hands over from a stuck one. Followers report it with every heartbeat.
+//!
+//! A disk runs out in two steps. Below `storage.min_free` it is *full*, and takes no more records, while
+//! consumers still commit. Below the *reserve*, which is about half of that, it takes only the entries
+//! that free space. The reserve is what the cleaner and a new snapshot need.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -42,6 +46,8 @@ impl Average {
 pub struct DiskHealth {
     /// `storage.min_free`.
     min_free_bytes: u64,
+    /// What the latest checkpoint takes.
+    state_bytes: AtomicU64,
     writes: Average,
     flushes: Average,
     flushed_bytes: AtomicU64,
@@ -54,6 +60,7 @@ impl DiskHealth {
     pub fn new(min_free_bytes: u64) -> Self {
         Self {
             min_free_bytes,
+            state_bytes: AtomicU64::new(0),
             writes: Average::default(),
             flushes: Average::default(),
             flushed_bytes: AtomicU64::new(0),
@@ -83,7 +90,26 @@ impl DiskHealth {
     }
 
     fn is_low(&self, free_bytes: Option<u64>) -> bool {
-        free_bytes.is_some_and(|free| free < self.min_free_bytes)
+        let above_reserve = self.reserve_bytes() + self.min_free_bytes / 4;
+        free_bytes.is_some_and(|free| free < self.min_free_bytes.max(above_reserve))
+    }
+
+    pub(super) fn set_state_bytes(&self, bytes: u64) {
+        self.state_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// The state counts twice, since it may have grown since its checkpoint.
+    fn reserve_bytes(&self) -> u64 {
+        self.min_free_bytes / 2 + 2 * self.state_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn is_in_reserve(&self, free_bytes: Option<u64>) -> bool {
+        free_bytes.is_some_and(|free| free < self.reserve_bytes())
+    }
+
+    /// What will be free once the log has written its queue. `None` on a disk that has no size.
+    pub fn free_bytes_after(&self, progress: &Progress) -> Option<u64> {
+        self.free_bytes.lock().map(|free| free.saturating_sub(progress.queued_bytes as u64))
     }
 
     /// Since the process started.
@@ -111,7 +137,7 @@ impl DiskHealth {
 
     /// True if the log has no room for its next segment, or too little is free.
     pub fn is_full(&self, progress: &Progress) -> bool {
-        progress.disk_full || self.is_low(*self.free_bytes.lock())
+        progress.disk_full || self.is_low(self.free_bytes_after(progress))
     }
 
     pub(super) fn describe(&self, progress: &Progress) -> Disk {

@@ -10,7 +10,7 @@
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use prost::Message;
-use raftlog_core::{LogIndex, LogView};
+use raftlog_core::{LogIndex, LogView, UnsavedRun};
 
 use super::Store;
 use super::checkpoints::next_entry;
@@ -20,8 +20,8 @@ use crate::state::ShardState;
 use crate::types::pb::stored::{Checkpoint, CheckpointVersion};
 use crate::types::version::Version;
 
-/// Several times what a state at all its limits takes.
-pub const MAX_SNAPSHOT_BYTES: usize = 256 << 20;
+/// More than a state at all its limits takes.
+pub const MAX_SNAPSHOT_BYTES: usize = 1 << 30;
 
 /// A snapshot and the log after it, which retention cannot take away.
 pub struct Pinned {
@@ -40,6 +40,40 @@ pub fn version_of_snapshot(encoded: &[u8]) -> Result<Version, prost::DecodeError
 }
 
 impl Store {
+    /// Saves a run of the index, and the checkpoint at its end. Both are caches, so where the disk has no
+    /// room they are given up, and applying goes on.
+    pub fn save_checkpoint(
+        &self,
+        last: LogIndex,
+        run: &UnsavedRun,
+        checkpoint: Checkpoint,
+    ) -> raftlog_core::Result<()> {
+        let checkpoints = &self.storage.checkpoints;
+        self.log().sync_through(last)?;
+        let encoded = checkpoint.encode_to_vec();
+        drop(checkpoint);
+        let bytes = encoded.len() as u64;
+        self.storage.health.set_state_bytes(bytes);
+        let save = || -> raftlog_core::Result<bool> {
+            self.index.save(run)?;
+            let has_room = checkpoints.has_room_for(bytes, self.log().segment_bytes())?;
+            if has_room {
+                checkpoints.store(last, &encoded)?;
+                checkpoints.thin_out(bytes, &self.log().excerpt())?;
+            }
+            Ok(has_room)
+        };
+        let is_saved = match save() {
+            Err(error) if error.is_disk_full() => false,
+            saved => saved?,
+        };
+        if !is_saved {
+            tracing::warn!("the disk has no room for a checkpoint, so the next start takes longer");
+        }
+        checkpoints.settle(last);
+        Ok(())
+    }
+
     pub fn pin_snapshot(&self) -> Result<Pinned> {
         let start = self.snapshot_end.lock();
         ensure!(self.is_complete(), "this node is still catching up");
@@ -59,6 +93,7 @@ impl Store {
         // openraft takes an installed snapshot to mean that every earlier append is flushed.
         self.log().sync()?;
         checkpoints.store_snapshot(encoded)?;
+        self.storage.health.set_state_bytes(encoded.len() as u64);
         *start = next_entry(&checkpoint);
         *self.log_start.lock() = *start;
 

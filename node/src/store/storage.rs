@@ -188,6 +188,10 @@ impl Monitor for LogMonitor {
         self.metrics.counters.flushed(report);
     }
 
+    fn allocated(&self, free_bytes: Option<u64>) {
+        self.health.set_free_bytes(free_bytes);
+    }
+
     fn failed(&self, error: &Error) {
         self.exit.fail_on_disk_error(error);
     }

@@ -45,7 +45,9 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
         (None, true) if spare.is_ok() => tracing::info!("there is room for the next segment again"),
         _ => {}
     }
-    shared.state.lock().spare = Some(spare?);
+    let spare = spare?;
+    options.monitor.allocated(shared.dir.free_bytes()?);
+    shared.state.lock().spare = Some(spare);
     shared.wake_writer.notify_one();
     *next_id = next_id.next();
     reserve::refill(&shared.dir)

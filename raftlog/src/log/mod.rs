@@ -258,6 +258,12 @@ impl CommitLog {
         self.shared.flush_until(|state| state.appends_flushed >= target)
     }
 
+    /// Blocks until an entry is flushed, whatever waits behind it. The entry must be one that no
+    /// truncation can take.
+    pub fn sync_through(&self, index: LogIndex) -> Result<()> {
+        self.shared.flush_until(|state| state.flushed >= Some(index))
+    }
+
     /// Stores the vote durably, after everything appended so far. Blocks.
     pub fn save_vote(&self, vote: Vote) -> Result<()> {
         self.sync()?;
@@ -358,7 +364,10 @@ impl CommitLog {
     /// The watermarks, and what the writer and the flusher are doing.
     pub fn progress(&self) -> Progress {
         let state = self.shared.state.lock();
+        let spare_bytes = if state.spare.is_some() { self.segment_bytes() } else { 0 };
         Progress {
+            room_bytes: (state.open_room_bytes + spare_bytes)
+                .saturating_sub(state.queued_bytes as u64),
             written: state.written,
             flushed: state.flushed,
             queued_bytes: state.queued_bytes,

@@ -26,6 +26,9 @@ pub trait Monitor: Send + Sync {
     /// One group has been flushed.
     fn flushed(&self, _report: &FlushReport) {}
 
+    /// The next segment has been allocated, which has left so much of the disk free.
+    fn allocated(&self, _free_bytes: Option<u64>) {}
+
     /// A write or sync has failed, and the log will take nothing more. Called at most once.
     fn failed(&self, _error: &Error) {}
 }
@@ -74,6 +77,9 @@ pub struct Progress {
     pub syncing_since: Option<Instant>,
     /// The next segment cannot be prepared for want of space.
     pub disk_full: bool,
+    /// What can still be appended with no new blocks: the rest of the open segment and the next one,
+    /// less what is queued.
+    pub room_bytes: u64,
 }
 
 /// For an owner that learns the outcome from [`CommitLog::sync`](super::CommitLog::sync).

@@ -79,6 +79,8 @@ pub(super) struct State {
     /// Threads that wait for a flush. While there is one, the flusher is never lazy.
     pub(super) waiters: usize,
 
+    /// What is left of the open segment, if there is one.
+    pub(super) open_room_bytes: u64,
     pub(super) spare: Option<Spare>,
     pub(super) disk_full: bool,
     /// Segments that the manifest no longer lists, for the maintenance thread to delete.

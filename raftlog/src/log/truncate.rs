@@ -55,7 +55,7 @@ pub(super) fn seal_open_segment(shared: &Shared) -> Result<()> {
     let extent = shared.state.lock().slots.last().filter(is_open).map(|slot| slot.extent);
     let Some(extent) = extent else { return Ok(()) };
     shared.change_manifest(|manifest| manifest.seal(extent))?;
-    close_active(&mut active)
+    close_active(shared, &mut active)
 }
 
 /// Waits until all is flushed, and keeps the writer from adding even a marker.
@@ -92,11 +92,12 @@ fn end_at(
         }
         purged.into_iter().for_each(|purged| manifest.purge(purged));
     })?;
-    close_active(&mut active)
+    close_active(shared, &mut active)
 }
 
 /// Makes the next append begin a new segment, and gives the unused blocks of the last one back.
-fn close_active(active: &mut ActiveSegment) -> Result<()> {
+fn close_active(shared: &Shared, active: &mut ActiveSegment) -> Result<()> {
+    shared.state.lock().open_room_bytes = 0;
     match active.0.take() {
         Some((open, written)) => {
             open.file.shrink(written.end.into()).during("shrink", &open.segment.path())

@@ -116,6 +116,7 @@ fn write_appends(
         state.slots.pop_if(|last| last.extent.label == slot.extent.label);
         state.slots.push(slot);
         state.written = Some(span.extent.last.index);
+        state.open_room_bytes = u64::from(shared.options.segment_bytes - span.extent.end.0);
         state.dirty.add(span);
     }
     state.dirty.entries += count as u64;
@@ -135,7 +136,9 @@ fn write_entries(
         let mut state = shared.state.lock();
         let last = entries.last().map(|entry| entry.id.index);
         let starts = Vec::from_iter(state.segment_starts.extract_if(.., |it| Some(*it) <= last));
-        (state.committed, state.to_roll, starts, state.slots.last().map(|slot| slot.extent))
+        // An early roll only frees space sooner, so it must not wait for space.
+        let to_roll = state.to_roll.filter(|_| !state.disk_full);
+        (state.committed, to_roll, starts, state.slots.last().map(|slot| slot.extent))
     };
     let limit = shared.options.segment_bytes as usize - HEADER_BYTES;
     let fitting = |start: Position, entries: &[&Entry]| {
@@ -247,6 +250,7 @@ fn take_spare(shared: &Shared) -> Result<Spare> {
     loop {
         state.check()?;
         if let Some(spare) = state.spare.take() {
+            state.open_room_bytes = shared.options.segment_bytes.into();
             shared.request_maintenance(&mut state);
             return Ok(spare);
         }

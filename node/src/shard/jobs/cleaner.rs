@@ -1,11 +1,11 @@
 //! The cleaner frees the start of the log, from cluster version 2 on.
 //!
 //! Entries in which nothing lives cost one small move. It copies what lives only if that frees at
-//! least as much, or to reach a *goal*: one that `raftlog clean` has set, or an erasure's deadline.
+//! least as much, or to reach a *goal*: one that `raftlog clean` has set, or an erasure's deadline. While
+//! appends are refused for space, it copies whatever lies before enough dead entries, a segment at a time.
 //! `store/cleaner` builds the moves, and each node then deletes its own files (`raft/purge.rs`).
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -20,7 +20,7 @@ use crate::shard::hiding::CopyPermit;
 use crate::shard::{Class, Shard};
 use crate::state::moves::MoveWriter;
 use crate::state::{Applied, ShardState};
-use crate::store::cleaner::{Pass, Step, Survey, SurveyError, first_live_entry};
+use crate::store::cleaner::{Pass, Step, Survey, SurveyError, first_live_entry, usual_move_bytes};
 use crate::store::locate::Unreadable;
 use crate::types::limits::MAX_ERASURES;
 use crate::types::version::Version;
@@ -35,6 +35,10 @@ const MAX_BUSY_PAUSE: Duration = Duration::from_secs(1);
 /// It waits while so many cleaned segments are still on the disk, but only for so long at each further one.
 const MAX_UNPURGED_SEGMENTS: u64 = 2;
 const MAX_PURGE_WAIT: Duration = Duration::from_secs(1);
+/// A move that has no room waits so long for the purge to make some.
+const MAX_ROOM_WAIT: Duration = Duration::from_secs(5);
+/// On a full disk, one part in so many of a segment is worth freeing at any cost.
+const WORTHWHILE_SHARE: u64 = 2;
 
 #[derive(Default)]
 pub struct Cleaner {
@@ -49,6 +53,8 @@ struct LastSurvey {
     took: Duration,
     end: LogIndex,
     slack_bytes: u64,
+    /// Where hiding had got to, if appends were being refused for space.
+    while_full: Option<LogIndex>,
 }
 
 impl LeaderJob for Cleaner {
@@ -75,7 +81,9 @@ impl Cleaner {
         {
             shard.set_boundary(false).await.ok();
         }
-        if !self.is_survey_due(shard) || !self.has_room(shard) {
+        let while_full = shard.is_out_of_space().then(|| hidden_before(&shard.state()));
+        let limit = if while_full.is_some() { LogIndex(u64::MAX) } else { copy_limit(shard) };
+        if !self.is_survey_due(shard, limit, while_full) || !self.has_room(shard) {
             return Ok(());
         }
         let Some(term) = shard.permit_to_copy().await.map(|permit| permit.term) else {
@@ -83,15 +91,15 @@ impl Cleaner {
         };
         // In this order, the survey sees all that was superseded before the goal.
         let (goal, boundary) = (goal(shard), shard.state().cleaning.last_boundary);
-        let Some(survey) = self.survey(shard).await? else { return Ok(()) };
-        let best = survey.best_end(copy_limit(&shard.state()), shard.storage.log.segment_bytes());
+        let Some(survey) = self.survey(shard, while_full, goal).await? else { return Ok(()) };
+        let segment_bytes = shard.storage.log.segment_bytes();
+        let at_any_cost =
+            || while_full.and_then(|_| survey.end_that_frees(segment_bytes / WORTHWHILE_SHARE));
+        let best = survey.best_end(limit, segment_bytes).or_else(at_any_cost);
         if let Some(end) = goal.max(best).filter(|&end| end <= survey.end()) {
             tracing::debug!(start = %survey.start, %end, is_goal = goal.is_some(), "cleaning the log");
-            shard.is_copying.store(true, Ordering::Relaxed);
-            let passed = run_pass(shard, Pass::new(survey, end), term, boundary).await;
-            shard.is_copying.store(false, Ordering::Relaxed);
             self.last_survey = None;
-            passed?;
+            run_pass(shard, Pass::new(survey, end), term, boundary).await?;
         }
         Ok(())
     }
@@ -125,31 +133,38 @@ impl Cleaner {
         Ok(())
     }
 
-    fn is_survey_due(&self, shard: &Shard) -> bool {
-        let (limit, start) = {
-            let state = shard.state();
-            (copy_limit(&state), state.live_start())
-        };
+    fn is_survey_due(&self, shard: &Shard, limit: LogIndex, while_full: Option<LogIndex>) -> bool {
+        let start = shard.state().live_start();
         let log = shard.storage.log.excerpt();
         let segment_bytes = shard.storage.log.segment_bytes();
         if goal(shard).is_some() {
             return true;
+        } else if while_full.is_some()
+            && self.last_survey.as_ref().is_none_or(|last| {
+                last.while_full != while_full
+                    && last.ended.elapsed() >= BUSY_PAUSE_FACTOR * last.took
+            })
+        {
+            return true;
         } else if limit <= start || log.bytes_from(start) < segment_bytes {
             return false;
         }
-        self.last_survey.as_ref().is_none_or(|LastSurvey { ended, took, end, slack_bytes }| {
-            let has_grown = log.bytes_from(*end) >= segment_bytes + segment_bytes.max(*slack_bytes);
-            let pause = if has_grown {
-                BUSY_PAUSE_FACTOR * *took
-            } else {
-                MIN_SURVEY_PAUSE.max(SURVEY_PAUSE_FACTOR * *took)
-            };
-            shard.applied() >= Some(*end) && ended.elapsed() >= pause
-        })
+        self.last_survey.as_ref().is_none_or(
+            |LastSurvey { ended, took, end, slack_bytes, .. }| {
+                let has_grown =
+                    log.bytes_from(*end) >= segment_bytes + segment_bytes.max(*slack_bytes);
+                let pause = if has_grown {
+                    BUSY_PAUSE_FACTOR * *took
+                } else {
+                    MIN_SURVEY_PAUSE.max(SURVEY_PAUSE_FACTOR * *took)
+                };
+                shard.applied() >= Some(*end) && ended.elapsed() >= pause
+            },
+        )
     }
 
     fn has_room(&mut self, shard: &Shard) -> bool {
-        let room = shard.check_room_to_begin_cleaning();
+        let room = shard.check_space(Class::Relocation, 0, &shard.log_progress());
         if let (false, Err(error)) =
             (std::mem::replace(&mut self.has_warned_of_room, room.is_err()), &room)
         {
@@ -158,9 +173,21 @@ impl Cleaner {
         room.is_ok()
     }
 
-    async fn survey(&mut self, shard: &Shard) -> Result<Option<Survey>, Unreadable> {
+    async fn survey(
+        &mut self,
+        shard: &Shard,
+        while_full: Option<LogIndex>,
+        goal: Option<LogIndex>,
+    ) -> Result<Option<Survey>, Unreadable> {
         let (store, began) = (shard.store.clone(), Instant::now());
-        let survey = match shard.env().blocking(move || Survey::take(&store)).await {
+        let take = move || match Survey::take(&store) {
+            // Freeing space must not wait for the room to sort keys in.
+            Err(SurveyError::Sort(error)) if error.is_disk_full() && goal.is_none() => {
+                Ok(Survey::without_compaction(&store)?)
+            }
+            taken => taken,
+        };
+        let survey = match shard.env().blocking(take).await {
             Ok(survey) => survey,
             Err(SurveyError::Unreadable(unreadable)) => return Err(unreadable),
             Err(SurveyError::Sort(error)) if error.is_disk_full() || error.is_damage() => {
@@ -174,8 +201,13 @@ impl Cleaner {
             }
         };
         let (end, slack_bytes) = (survey.end(), survey.slack_bytes());
-        self.last_survey =
-            Some(LastSurvey { ended: Instant::now(), took: began.elapsed(), end, slack_bytes });
+        self.last_survey = Some(LastSurvey {
+            ended: Instant::now(),
+            took: began.elapsed(),
+            end,
+            slack_bytes,
+            while_full,
+        });
         Ok(Some(survey))
     }
 }
@@ -187,11 +219,18 @@ fn hidden_before(state: &ShardState) -> LogIndex {
 }
 
 /// How far it may copy unasked. With one retention for all topics, records die in the order of the
-/// log, so none is worth copying. Only delayed batches then hold back what has expired.
-fn copy_limit(state: &ShardState) -> LogIndex {
+/// log, so none is worth copying. Only delayed batches then hold back what has expired, unless commits
+/// and leases, which count toward no limit, have taken the log past `retention.max_size`.
+fn copy_limit(shard: &Shard) -> LogIndex {
+    let max_bytes = shard.agreed_settings().max_bytes;
+    let state = shard.state().clone();
     let has_one_retention = state.topics.with_own_retention().next().is_none()
         && state.cleaning.start >= state.cleaning.hidden_before;
-    if has_one_retention { hidden_before(state) } else { LogIndex(u64::MAX) }
+    let log = &shard.storage.log;
+    let has_outgrown = max_bytes.is_some_and(|limit| {
+        log.excerpt().bytes_from(state.live_start()) > limit.saturating_add(2 * log.segment_bytes())
+    });
+    if has_one_retention && !has_outgrown { hidden_before(&state) } else { LogIndex(u64::MAX) }
 }
 
 /// The boundary that it must reach, whatever that costs.
@@ -199,11 +238,10 @@ fn copy_limit(state: &ShardState) -> LogIndex {
 /// An erasure may come just after a boundary, and gets its own only when that one has been reached. So
 /// each boundary has half of the time that an erasure may take.
 fn goal(shard: &Shard) -> Option<LogIndex> {
-    let (clock_ms, within) = (shard.store.clock_ms(), shard.dynamic.borrow().erase_within);
+    let (clock_ms, within_ms) = (shard.store.clock_ms(), shard.agreed_settings().erase_within_ms);
     let state = shard.state();
     let waited_ms = clock_ms.saturating_sub(state.cleaning.last_boundary_clock_ms);
-    let is_overdue = u128::from(waited_ms) >= within.as_millis() / 2
-        || 2 * state.erasures.len() >= MAX_ERASURES.get();
+    let is_overdue = waited_ms >= within_ms / 2 || 2 * state.erasures.len() >= MAX_ERASURES.get();
     let goal =
         LogIndex(if is_overdue { state.cleaning.last_boundary } else { state.cleaning.goal });
     (goal > state.live_start()).then_some(goal)
@@ -217,7 +255,7 @@ async fn run_pass(
     boundary: u64,
 ) -> Result<(), Unreadable> {
     let mut overdue_bytes = 0;
-    while pass.next < pass.end && shard.check_room_to_go_on_cleaning().is_ok() {
+    while pass.next < pass.end && wait_for_room(shard).await {
         let Some(permit) = shard.permit_to_copy().await.filter(|it| it.term == term) else { break };
         if shard.state().cleaning.goal > boundary {
             break;
@@ -241,6 +279,19 @@ async fn run_pass(
         overdue_bytes = wait_for_the_purge(shard, overdue_bytes).await;
     }
     Ok(())
+}
+
+/// Returns whether there is room for another move. The last ones may be about to free a segment.
+async fn wait_for_room(shard: &Shard) -> bool {
+    let began = Instant::now();
+    let bytes = usual_move_bytes(&shard.store);
+    while shard.check_space(Class::Relocation, bytes, &shard.log_progress()).is_err() {
+        if began.elapsed() >= MAX_ROOM_WAIT {
+            return false;
+        }
+        sleep(CHECK_INTERVAL).await;
+    }
+    true
 }
 
 /// So that cleaning needs little room. `overdue_bytes`, and the result, are what it has given up waiting for.

@@ -3,9 +3,9 @@
 //! The records are numbered in the order in which they lie in the log. Their keys' hashes are sorted
 //! on the disk, and the outcome is two bits for each record. A pass numbers them again as it goes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use raftlog_core::{Offset, Placement, Sorter, TopicId};
+use raftlog_core::{LogIndex, Offset, Placement, Sorter, TopicId};
 use raftlog_proto::TOMBSTONE_HEADER;
 use twox_hash::XxHash3_128;
 
@@ -66,14 +66,27 @@ impl Bits {
 pub struct Verdicts {
     /// Every record of these topics has a number, whether or not it lives.
     pub topics: BTreeSet<TopicId>,
+    /// For each topic with a minimum lag: the last entry that was old enough when the survey began.
+    old_enough: BTreeMap<TopicId, Option<LogIndex>>,
     superseded: Bits,
     outlived: Bits,
 }
 
 impl Verdicts {
-    pub fn for_topics_of(state: &ShardState) -> Self {
-        let compacted = state.topics.iter().filter(|topic| topic.is_compacted());
-        Self { topics: compacted.map(|topic| topic.id).collect(), ..Self::default() }
+    pub fn for_topics_of(state: &ShardState, clock_ms: u64) -> Self {
+        let compacted = || state.topics.iter().filter(|topic| topic.is_compacted());
+        let old_enough = compacted().filter_map(|topic| {
+            let lag_ms = topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
+            let by_ms = clock_ms.checked_sub(lag_ms);
+            Some((topic.id, by_ms.and_then(|by_ms| state.retention.last_entry_at(by_ms))))
+        });
+        let topics = compacted().map(|topic| topic.id).collect();
+        Self { topics, old_enough: old_enough.collect(), ..Self::default() }
+    }
+
+    /// Whether compaction must leave the batch as it is. Its records still supersede older ones.
+    pub fn is_too_young(&self, topic: TopicId, placement: &Placement) -> bool {
+        self.old_enough.get(&topic).is_some_and(|&last| Some(placement.origin) > last)
     }
 
     pub fn is_superseded(&self, number: u64) -> bool {

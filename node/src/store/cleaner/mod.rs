@@ -8,7 +8,7 @@ mod compaction;
 mod pass;
 mod survey;
 
-pub use pass::{Pass, Step};
+pub use pass::{Pass, Step, usual_move_bytes};
 use raftlog_core::{LogIndex, Placement, TopicId};
 pub use survey::{Survey, SurveyError};
 

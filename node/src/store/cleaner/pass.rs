@@ -14,11 +14,16 @@ use crate::store::Store;
 use crate::store::locate::{EntryReader, Unreadable, is_erased, records_in};
 use crate::types::size::Size;
 
-/// A move is larger only if it is of a single entry. Appends wait behind it.
+/// Appends wait behind a move.
 const MOVE_BYTES: Size = Size::new("move", 1 << 20, 300);
 /// What one step may read, since an operator's changes wait for it.
 const MAX_READ_BYTES: usize = 16 << 20;
 const RELOCATIONS: Size = Size::new("relocations", 2048, 2);
+
+/// Only a move of a single entry is larger.
+pub fn usual_move_bytes(store: &Store) -> usize {
+    MOVE_BYTES.get().min(store.log().segment_bytes() as usize / 4)
+}
 
 pub struct Pass {
     /// Where the next move begins.
@@ -75,7 +80,7 @@ impl Pass {
             (self.queue, self.queue_end) = (placements.0.into(), placements.1);
         }
         let (clock_ms, state) = (store.clock_ms(), store.state().clone());
-        let most_bytes = MOVE_BYTES.get().min(store.log().segment_bytes() as usize / 4);
+        let most_bytes = usual_move_bytes(store);
 
         let (mut end, mut delayed, mut delayed_bytes) = (self.queue_end, Vec::new(), 0);
         for (due, held) in state.schedule.by_entry().take_while(|(_, it)| it.entry < self.queue_end)
@@ -129,8 +134,10 @@ impl Pass {
                 if is_numbered && !topic.is_compacted() {
                     self.outdated.insert(*id);
                 }
-                let verdicts = (is_numbered && !self.outdated.contains(id))
-                    .then_some((&self.verdicts, number));
+                let is_judged = is_numbered
+                    && !self.outdated.contains(id)
+                    && !self.verdicts.is_too_young(*id, placement);
+                let verdicts = is_judged.then_some((&self.verdicts, number));
                 builder.add(topic, placement, verdicts)?;
             }
             number += if is_numbered { placement.records_left.into() } else { 0 };

@@ -54,7 +54,7 @@ impl Survey {
     /// It reads all the records of compacted topics. Have one at a time.
     pub fn take(store: &Store) -> Result<Self, SurveyError> {
         let (mut surveyor, end) = Surveyor::new(store);
-        let verdicts = Verdicts::for_topics_of(&surveyor.state);
+        let verdicts = Verdicts::for_topics_of(&surveyor.state, surveyor.clock_ms);
         let survey = surveyor.run(end, verdicts).and_then(|mut survey| {
             let Self { stretches, verdicts, .. } = &mut survey;
             let on_superseded = |number, bytes| {
@@ -68,14 +68,27 @@ impl Survey {
         survey
     }
 
-    /// What lives if compaction is left aside, which takes only the index.
-    pub fn live_bytes_at_most(store: &Store) -> Result<u64, Unreadable> {
+    /// It leaves compaction aside, and so takes only the index.
+    pub fn without_compaction(store: &Store) -> Result<Self, Unreadable> {
         let (mut surveyor, end) = Surveyor::new(store);
-        match surveyor.run(end, Verdicts::default()) {
-            Ok(survey) => Ok(survey.stretches.iter().map(|it| it.live_bytes).sum()),
-            Err(SurveyError::Unreadable(unreadable)) => Err(unreadable),
-            Err(SurveyError::Sort(error)) => Err(Unreadable::Index(error)),
-        }
+        surveyor.run(end, Verdicts::default()).map_err(|error| match error {
+            SurveyError::Unreadable(unreadable) => unreadable,
+            SurveyError::Sort(error) => Unreadable::Index(error),
+        })
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.stretches.iter().map(|stretch| stretch.live_bytes).sum()
+    }
+
+    /// The nearest end before which so many bytes are dead, whatever must be copied to free them.
+    pub fn end_that_frees(&self, bytes: u64) -> Option<LogIndex> {
+        let mut dead = 0;
+        let last = self.stretches.iter().find(|stretch| {
+            dead += stretch.bytes.saturating_sub(stretch.live_bytes);
+            dead >= bytes
+        });
+        last.map(|stretch| stretch.end)
     }
 
     pub fn end(&self) -> LogIndex {
@@ -134,7 +147,13 @@ impl<'a> Surveyor<'a> {
                 if let Some(topic) = owner(&state, *id, placement) {
                     let bytes = bytes_of(store, &log, topic, placement)?;
                     live_bytes += if is_compacted {
-                        self.add_keys(topic, placement, bytes, number)?
+                        self.add_keys(
+                            topic,
+                            placement,
+                            bytes,
+                            number,
+                            verdicts.is_too_young(*id, placement),
+                        )?
                     } else {
                         bytes
                     };
@@ -155,11 +174,12 @@ impl<'a> Surveyor<'a> {
         placement: &Placement,
         bytes: u64,
         first_number: u64,
+        is_too_young: bool,
     ) -> Result<u64, SurveyError> {
         let body =
             self.entries.read(self.store, placement.batch.entry)?.ok_or(Unreadable::NotHere)?;
-        let have_expired =
-            have_tombstones_expired(topic, settled_ms(&body, placement), self.clock_ms);
+        let have_expired = !is_too_young
+            && have_tombstones_expired(topic, settled_ms(&body, placement), self.clock_ms);
         let record_bytes: usize =
             records_in(&body, topic, placement)?.map(|(_, record)| record.len()).sum();
         let overhead =
@@ -174,7 +194,10 @@ impl<'a> Surveyor<'a> {
             let bytes = record.len() as u64 + overhead;
             live_bytes += bytes;
             if !key.is_empty() {
-                self.keys.add(topic.id, key, offset, number, bytes).map_err(SurveyError::Sort)?;
+                let freed_bytes = if is_too_young { 0 } else { bytes };
+                self.keys
+                    .add(topic.id, key, offset, number, freed_bytes)
+                    .map_err(SurveyError::Sort)?;
             }
         }
         Ok(live_bytes)

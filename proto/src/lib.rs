@@ -13,8 +13,9 @@ pub const CLUSTER_ID_KEY: &str = "raftlog-cluster-id";
 /// leader's clock in milliseconds since the Unix epoch.
 pub const CLUSTER_TIME_KEY: &str = "raftlog-cluster-time-ms";
 
-/// Request metadata that ties a `Follow` or a `CommitOffset` to one topic, so that it fails with
-/// `TOPIC_NOT_FOUND` if that has been deleted and made again.
+/// Request metadata that ties a `Follow`, a `CommitOffset` or an append to one topic, so that it fails
+/// with `TOPIC_NOT_FOUND` if that has been deleted and made again. An append may give the id from
+/// `GetTopic` for any of the topic's partitions.
 ///
 /// A `Follow` that gives `?` gets the value in its response's headers. If the topic does not exist
 /// yet, the stream ends without an error once it does.
@@ -48,6 +49,25 @@ pub mod dead_letter {
 /// The name under which `LogService` knows a partition of a topic.
 pub fn partition_name(topic: &str, partition: u32) -> String {
     if partition == 0 { topic.to_owned() } else { format!("{topic}#{partition}") }
+}
+
+/// The topic and the number that [`partition_name`] would make this name from, for a partition above 0.
+pub fn split_partition_name(name: &str) -> Option<(&str, u32)> {
+    let (topic, number) = name.rsplit_once('#')?;
+    let number = number.parse().ok().filter(|&number| number < limits::PARTITIONS as u32)?;
+    (partition_name(topic, number) == name).then_some((topic, number))
+}
+
+/// A producer id that no person chose. It carries its time of issue, in milliseconds since the Unix
+/// epoch, so that the cluster can forget it without mistaking it for a new one later.
+pub fn made_up_producer_id(issued_ms: i64, random: u128) -> String {
+    format!("auto-{issued_ms}-{random:032x}")
+}
+
+/// The time of issue in an id that [`made_up_producer_id`] has made.
+pub fn producer_issued_ms(id: &str) -> Option<i64> {
+    let (issued_ms, random) = id.strip_prefix("auto-")?.split_once('-')?;
+    issued_ms.parse().ok().filter(|_| random.len() == 32)
 }
 
 /// Makes a message that may gain fields, and so cannot be written as a literal.

@@ -16,6 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::forward::{ForwardStream, LeaderRequest, LeaderResolver, Route};
 use super::{Broker, ValidatedBatch};
+use crate::env::MAX_SKEW_MS;
 use crate::raft::Leader;
 use crate::shard::{Class, Committed, Pending, Proposal};
 use crate::state::Applied;
@@ -155,6 +156,13 @@ impl Broker {
         } = batch;
         // Only a node can make a held batch.
         self.check_delay(deliver_at_ms.filter(|&at_ms| !(is_extended && is_held(at_ms))))?;
+        // It may have been stamped before this node had compared its clock with the others'.
+        let now_ms = self.env.unix_ms();
+        let body = AppendCommand::stamped_no_later(
+            body,
+            now_ms.saturating_add_unsigned(MAX_SKEW_MS),
+            now_ms,
+        );
         if deliver_at_ms.is_none() {
             self.announce(&route.shard, route.term, &topic, &body);
         }

@@ -5,6 +5,7 @@ use raftlog_proto::{Failure, limits};
 use super::{Broker, Consistency};
 use crate::auth::{Caller, Right};
 use crate::state::Topic;
+use crate::state::batch::ProducerView;
 use crate::types::error::Error;
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
@@ -39,7 +40,7 @@ impl<T> Listing<T> {
     }
 }
 
-/// Both are zero for a producer that the cluster does not know.
+/// Both are zero for a new producer.
 #[derive(Default)]
 pub struct ProducerInfo {
     pub next_sequence: u64,
@@ -88,10 +89,14 @@ impl Broker {
         limits::check_name("topic", topic)?;
         limits::check_name("producer_id", id)?;
         let shard = self.read_barrier().await?;
-        let info = shard.state().producer(topic, id).map(|producer| ProducerInfo {
-            next_sequence: producer.next_sequence(),
-            values_crc32c: producer.values_crc32c,
-        });
-        Ok(info.unwrap_or_default())
+        let state = shard.state();
+        if let Some(producer) = state.producer(topic, id) {
+            let values_crc32c = producer.values_crc32c;
+            return Ok(ProducerInfo { next_sequence: producer.next_sequence(), values_crc32c });
+        }
+        match state.refusal_of_forgotten(topic, ProducerView { id, ..ProducerView::default() }) {
+            Some(refusal) => Err(Error::Refused { refusal, topic: topic.to_owned() }),
+            None => Ok(ProducerInfo::default()),
+        }
     }
 }

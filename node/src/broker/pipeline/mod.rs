@@ -1,14 +1,15 @@
 //! One connection's appends, for a protocol in which a batch that fails does not end the others.
 //!
 //! Batches reach the log in the order in which they are submitted. The state keeps a producer's batches
-//! in sequence, but takes any sequence from a producer that it does not know, since it may have forgotten
-//! it. So a second batch could overtake a first one that has failed. Until the state knows a producer,
+//! in sequence, but a producer that is new to a partition may begin at any sequence, as in Kafka.
+//! So a second batch could overtake a first one that has failed. Until the state knows a producer,
 //! the pipeline therefore lets one of its batches out at a time, and after a failure that can pass, only that batch again.
 
 mod replicas;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
@@ -22,9 +23,9 @@ use super::{AdmittedRequest, Appended, Broker, ClientQuota, Partition, WhenFull}
 use crate::auth::{Caller, Right};
 use crate::env::Instant;
 use crate::raft::tracker::Permit;
-use crate::state::Topic;
 use crate::state::batch::ProducerView;
 use crate::state::batch_writer::BatchWriter;
+use crate::state::{Topic, kafka_producer_id, kafka_producer_name};
 use crate::transport::Charge;
 use crate::types::error::{Error, Refusal};
 use crate::types::version::Version;
@@ -49,7 +50,7 @@ pub struct EpochProducer {
 impl EpochProducer {
     /// Its name in the state.
     fn name(&self) -> String {
-        format!("kafka-{}", self.id)
+        kafka_producer_name(self.id)
     }
 }
 
@@ -136,10 +137,14 @@ impl Broker {
         }
     }
 
-    /// It is random, so it does not repeat after a restart or a restore.
+    /// It carries its time of issue, which is later than that of any id that has been forgotten.
     pub fn new_producer_id(&self, caller: &Caller) -> Result<u64, Error> {
         self.authenticate(caller)?;
-        Ok(self.env.random() >> 1)
+        let forgotten_until_ms =
+            self.node.shard().and_then(|shard| shard.state().producers_forgotten_until_ms());
+        // An id tells its time only to the second.
+        let issued_ms = self.env.unix_ms().max(forgotten_until_ms.map_or(0, |ms| ms + 1000));
+        Ok(kafka_producer_id(issued_ms, self.producer_serial.fetch_add(1, Ordering::Relaxed)))
     }
 
     /// Unlike an append by name, this one never creates a topic.

@@ -118,9 +118,8 @@ impl Code {
             (Reason::PermissionDenied | Reason::Unauthenticated, ..) => {
                 Self::TopicAuthorizationFailed
             }
-            // These two tables make room as time passes. Clients retry, and keep their coordinator.
+            // The table of positions makes room as time passes. Clients retry, and keep their coordinator.
             (Reason::LimitReached, Group | Position, _) => Self::CoordinatorLoadInProgress,
-            (Reason::LimitReached, Produce, Some("producer")) => Self::NotEnoughReplicas,
             (Reason::LimitReached, ..) => Self::PolicyViolation,
 
             // All the others pass, and get a code on which clients retry.

@@ -72,8 +72,9 @@ impl Catalog {
         Self { shard, access, topics, positions }
     }
 
-    /// Takes in what this node has applied since.
-    pub(super) fn refresh(&mut self) {
+    /// Takes in what this node has applied since, and the caller's rights as they are now.
+    pub(super) fn refresh(&mut self, access: Access) {
+        self.access = access;
         self.topics = self.shard.state().topics.clone();
     }
 
@@ -126,6 +127,12 @@ impl Catalog {
         } else {
             self.access.require(Right::Join(group))
         }
+    }
+
+    /// The groups that have a position which the caller may see.
+    pub fn groups(&self) -> impl Iterator<Item = &str> {
+        let names = self.positions.names_from("").map(|group| &**group);
+        names.filter(|group| !self.partitions_of_group(group).is_empty())
     }
 
     pub fn position(&self, group: &str, partition: &Partition) -> Result<Option<&Position>, Error> {

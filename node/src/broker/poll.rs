@@ -112,12 +112,12 @@ impl Broker {
                     () = shard.ended() => return Err(Error::Starting),
                 }
             }
-            catalog.refresh();
+            catalog.refresh(self.authenticate(caller)?);
             round = self.look::<F, Other>(&catalog, &poll, &ahead).await;
         }
         if counted_bytes > 0 || round.partitions.is_empty() {
             drop(round);
-            catalog.refresh();
+            catalog.refresh(self.authenticate(caller)?);
             round = self.look::<F, Other>(&catalog, &poll, &poll.wanted).await;
         }
         Ok(round.partitions)

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use consumers::{MAX_GROUP_SERIES, Troubles, worst_lags};
+use consumers::{MAX_GROUP_SERIES, MAX_RANKED_POSITIONS, Troubles, worst_lags};
 use futures_util::future::{join, join_all};
 use parking_lot::Mutex;
 use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
@@ -139,7 +139,7 @@ impl Broker {
         let progress = shard.log_progress();
         let dynamic = node.dynamic().clone();
         let mut status = NodeStatus {
-            is_async: dynamic.is_async,
+            is_async: shard.is_async(),
             is_damaged: shard.has_unrepaired_damage(),
             disk: Some(shard.disk()),
             written_index: progress.written.map(|index| index.0),
@@ -204,6 +204,8 @@ impl Broker {
         let findings = Findings {
             laggards: laggards.filter_map(named).collect(),
             stray_clocks: shard.peers().stray_clocks(&shard.member().name),
+            differing_settings: shard.differing_settings(),
+            is_short_of_positions: shard.state().is_short_of_positions(),
             ..Findings::default()
         };
         (
@@ -265,10 +267,11 @@ impl Broker {
         let access = self.authenticate(caller).ok();
         let state = shard.state().clone();
         let shown = access.iter().flat_map(|access| {
-            let positions = state.positions_after(None);
+            let positions = state.positions_after(None).take(MAX_RANKED_POSITIONS);
             positions.filter(|position| access.shows_position(&position.group, &position.topic))
         });
         let (groups, omitted_positions) = worst_lags(shown, MAX_GROUP_SERIES);
+        let producers = state.producer_counts();
         let open_transactions = state.schedule.held_count();
         let delayed_batches = state.schedule.len() - open_transactions;
         let report = shard.report();
@@ -287,6 +290,9 @@ impl Broker {
             delayed_batches,
             open_transactions,
             erasures: state.erasures.len(),
+            positions: state.positions.len(),
+            remembered_producers: producers.remembered,
+            forgotten_producer_names: producers.forgotten_names,
             is_short_of_room: is_leader && !shard.short_of_room().is_empty(),
             log_bytes: shard.log_bytes(),
             disk: shard.disk(),

@@ -33,6 +33,9 @@ pub struct ShardGauges {
     pub delayed_batches: usize,
     pub open_transactions: usize,
     pub erasures: usize,
+    pub positions: usize,
+    pub remembered_producers: u64,
+    pub forgotten_producer_names: u64,
     pub is_short_of_room: bool,
     pub log_bytes: u64,
     pub disk: Disk,
@@ -132,6 +135,17 @@ impl ShardGauges {
             "open_transactions",
             "Messages that wait for a commit or a rollback",
             self.open_transactions as f64,
+        );
+        gauge("positions", "Positions that groups have committed", self.positions as f64);
+        gauge(
+            "remembered_producers",
+            "Pairs of a producer and a partition whose retries are recognised",
+            self.remembered_producers as f64,
+        );
+        gauge(
+            "forgotten_producer_names",
+            "Names of producers that had to make room, and are refused",
+            self.forgotten_producer_names as f64,
         );
         gauge(
             "pending_erasures",

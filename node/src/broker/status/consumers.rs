@@ -9,6 +9,8 @@ use crate::store::queue::Figures;
 
 /// A scrape has a series for at most so many positions.
 pub const MAX_GROUP_SERIES: usize = 100_000;
+/// It chooses them among so many. Unread partitions count too, so there can be more than the state holds.
+pub const MAX_RANKED_POSITIONS: usize = 5_000_000;
 
 /// How many consumers are in trouble.
 #[derive(Clone, Copy, Default)]

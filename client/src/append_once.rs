@@ -14,7 +14,7 @@ use raftlog_proto::v1::{self, AppendRequest};
 
 use crate::client::Answer;
 use crate::endpoints::Node;
-use crate::producer::{epoch_ms, new_producer};
+use crate::producer::{epoch_ms, new_producer, new_producer_after};
 use crate::{Appended, Client, Error, Reason, Record};
 
 const MAX_IDLE: usize = 1024;
@@ -95,17 +95,22 @@ impl Client {
                 send(node, request)
             };
             let answer = self.call(request.clone(), counted).await;
-            match (answer.as_ref().map_err(Error::reason), attempts.into_inner()) {
-                (Ok(_), _) | (Err(Some(Reason::OffsetMismatch | Reason::LeaseLost)), 1) => {}
+            let is_only_attempt = attempts.into_inner() == 1;
+            let has_reason = |error: &Error, reasons: &[Reason]| {
+                is_only_attempt && error.reason().is_some_and(|reason| reasons.contains(&reason))
+            };
+            match &answer {
+                Ok(_) => {}
+                Err(error) if has_reason(error, &[Reason::OffsetMismatch, Reason::LeaseLost]) => {}
                 // The cluster has forgotten an id, and so has taken nothing.
-                (Err(Some(Reason::SequenceTooOld)), 1) => {
-                    batches_of(&mut request)
-                        .iter_mut()
-                        .for_each(|it| it.producer = Some(new_producer()));
+                Err(error) if has_reason(error, &[Reason::SequenceTooOld]) => {
+                    for batch in batches_of(&mut request) {
+                        batch.producer = Some(new_producer_after(error));
+                    }
                     continue;
                 }
                 // An attempt may still be on its way, so the ids' next sequences are unknown.
-                (Err(_), _) => return answer,
+                Err(_) => return answer,
             }
             let mut idle = self.idle_producers.lock();
             for AppendRequest { topic, records, producer, .. } in batches_of(&mut request) {

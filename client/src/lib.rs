@@ -43,7 +43,7 @@ pub use client::Client;
 pub use consumer::{Consumer, Start};
 pub use credentials::Credentials;
 pub use error::Error;
-pub use partitions::{PartitionedConsumer, PartitionedProducer, partition_for_key};
+pub use partitions::{PartitionedConsumer, PartitionedProducer, TopicLayout, partition_for_key};
 pub use producer::{Appended, Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::subscription::Start as SubscriptionStart;
 pub use raftlog_proto::v1::{

@@ -9,7 +9,8 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
-    Client, Consumer, Error, Producer, Reason, Receipt, Record, Start, StoredRecord, partition_name,
+    Client, Consumer, Error, Producer, ProducerOptions, Reason, Receipt, Record, Start,
+    StoredRecord, partition_name,
 };
 
 /// How often a consumer looks for partitions that have been added.
@@ -37,19 +38,40 @@ fn murmur2(bytes: &[u8]) -> u32 {
     fold(scramble(fold(hash, 13)), 15)
 }
 
+/// Which topic has a name, and how it is divided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicLayout {
+    /// For [`ProducerOptions::topic_id`]. `None` if the topic does not exist yet.
+    pub topic_id: Option<u32>,
+    /// As [`Client::partition_count`] gives it.
+    pub partitions: u32,
+}
+
 impl Client {
     /// How many partitions a topic has. That is 1 for one that does not exist yet, and for the name of
     /// a further partition.
     pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
+        Ok(self.layout(topic).await?.partitions)
+    }
+
+    /// What a writer needs to know of a topic.
+    pub async fn layout(&self, topic: &str) -> Result<TopicLayout, Error> {
+        let missing = TopicLayout { topic_id: None, partitions: 1 };
         match self.topic_details(topic).await {
-            Ok(details) if details.name == topic => Ok(details.partitions.len() as u32),
-            Ok(_) | Err(Error::NodeTooOld { .. }) => Ok(1),
-            Err(error) if error.reason() == Some(Reason::TopicNotFound) => Ok(1),
+            Ok(details) => {
+                let partitions =
+                    if details.name == topic { details.partitions.len() as u32 } else { 1 };
+                Ok(TopicLayout { topic_id: Some(details.id), partitions })
+            }
+            Err(Error::NodeTooOld { .. }) => Ok(missing),
+            Err(error) if error.reason() == Some(Reason::TopicNotFound) => Ok(missing),
             Err(error) => Err(error),
         }
     }
 
-    /// A producer for all the partitions that a topic has now.
+    /// A producer for all the partitions that a topic has now. It fails once that topic has been
+    /// deleted, since another of the same name may share its keys out differently.
     ///
     /// ```
     /// # use raftlog_client::{Client, Record, Start, TopicSettings};
@@ -68,9 +90,11 @@ impl Client {
     /// # Ok(()) });
     /// ```
     pub async fn partitioned_producer(&self, topic: &str) -> Result<PartitionedProducer, Error> {
-        let producer = |partition| self.producer(&partition_name(topic, partition));
-        let producers =
-            (0..self.partition_count(topic).await?).map(producer).collect::<Result<_, _>>()?;
+        let TopicLayout { topic_id, partitions } = self.layout(topic).await?;
+        let options = ProducerOptions { topic_id, ..ProducerOptions::default() };
+        let producer =
+            |partition| self.producer_with(&partition_name(topic, partition), options.clone());
+        let producers = (0..partitions).map(producer).collect::<Result<_, _>>()?;
         Ok(PartitionedProducer { producers, keyless: AtomicU32::new(rand::random()) })
     }
 

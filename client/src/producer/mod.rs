@@ -18,8 +18,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures_util::FutureExt;
 use outbox::{Answer, Outbox};
 use prost::Message;
-use raftlog_proto::limits;
 use raftlog_proto::v1::{self, AppendResponse};
+use raftlog_proto::{limits, made_up_producer_id};
 
 use crate::{Ack, Client, Error, Failure, Record, Timings};
 
@@ -63,10 +63,27 @@ pub struct ProducerOptions {
     pub expected_offset: Option<u64>,
     /// Its records get their offsets this long after they are sent, by the cluster's clock.
     pub delay: Option<Duration>,
+    /// The id that [`Client::topic_details`] has given. With it, the producer fails with
+    /// [`Reason::TopicNotFound`](crate::Reason::TopicNotFound) once the topic has been deleted.
+    pub topic_id: Option<u32>,
 }
 
 pub(crate) fn new_producer() -> v1::Producer {
-    v1::Producer { id: format!("{:032x}", rand::random::<u128>()), sequence: 0 }
+    producer_issued_at(epoch_ms(SystemTime::now()))
+}
+
+/// In place of one that the cluster has refused as too old. This host's clock may be behind.
+pub(crate) fn new_producer_after(refusal: &Error) -> v1::Producer {
+    let forgotten_until_ms = match refusal {
+        Error::Refused(failure) => failure.get("forgotten_until_ms").and_then(|ms| ms.parse().ok()),
+        _ => None,
+    };
+    let earliest_ms = forgotten_until_ms.map_or(0, |ms: i64| ms.saturating_add(1));
+    producer_issued_at(epoch_ms(SystemTime::now()).max(earliest_ms))
+}
+
+fn producer_issued_at(time_ms: i64) -> v1::Producer {
+    v1::Producer { id: made_up_producer_id(time_ms, rand::random()), sequence: 0 }
 }
 
 /// Rounded up, so that nothing is delivered early.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
-use raftlog_proto::CLUSTER_TIME_KEY;
 use raftlog_proto::v1::{self, AppendRequest, AppendResponse};
+use raftlog_proto::{CLUSTER_TIME_KEY, TOPIC_ID_KEY};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,7 +17,7 @@ use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
 use super::lookout;
 use super::outbox::{Batch, Outbox, Reply};
-use super::{Appended, ProducerOptions, new_producer};
+use super::{Appended, ProducerOptions, new_producer, new_producer_after};
 use crate::endpoints::Node;
 use crate::retry::Retry;
 use crate::{Ack, Client, Error, Reason};
@@ -120,7 +120,7 @@ impl Sender {
                         && self.options.name.is_none()
                         && error.reason() == Some(Reason::SequenceTooOld) =>
                 {
-                    self.start_afresh();
+                    self.start_afresh(&error);
                 }
                 Some(first) => first.retry(&self.client).after(error).await?,
                 None => {}
@@ -197,6 +197,9 @@ impl Sender {
         if self.options.delay.is_some() {
             call.metadata_mut().insert(CLUSTER_TIME_KEY, MetadataValue::from_static("?"));
         }
+        if let Some(id) = self.options.topic_id {
+            call.metadata_mut().insert(TOPIC_ID_KEY, id.into());
+        }
         let retry = self.unanswered[0].retry(&self.client);
         let asked_at = Instant::now();
         let opened = node.connection.wait_for(retry.attempt_deadline(), append_stream(node, call));
@@ -240,8 +243,8 @@ impl Sender {
     /// The cluster has forgotten this producer, which was idle for long. The first unanswered
     /// batch was refused at its only attempt, and the others cannot overtake it, so none of them
     /// has been appended. They go again under a new id.
-    fn start_afresh(&mut self) {
-        self.producer = new_producer();
+    fn start_afresh(&mut self, refusal: &Error) {
+        self.producer = new_producer_after(refusal);
         for sent in &mut self.unanswered {
             Arc::make_mut(&mut sent.request).producer = Some(self.producer.clone());
             sent.attempts = 0;

@@ -1,21 +1,25 @@
 //! Checks an append before it is logged, and turns it into an entry's body.
 
 use std::hash::Hasher;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use raftlog_core::TopicId;
 use raftlog_proto::v1::Ack;
 use raftlog_proto::{Failure, limits};
 use twox_hash::XxHash3_64;
 
-use super::{AdmittedRequest, Broker};
+use super::{AdmittedRequest, Broker, TopicPin};
 use crate::auth::{Caller, Right};
 use crate::env::Instant;
 use crate::raft::tracker::Permit;
-use crate::shard::ProducerBatch;
+use crate::shard::{ProducerBatch, Shard};
 use crate::state::batch::{AppendView, RecordView};
 use crate::state::command::EntryBuffer;
+use crate::state::delays::is_held;
 use crate::types::error::Error;
 use crate::types::stage::Stage;
+use crate::types::version::Version;
 
 /// In a batch of another protocol, whose clients know of no limit. A request to erase it must still fit.
 pub(super) const MAX_KEY_BYTES: usize = 32 << 10;
@@ -34,6 +38,17 @@ pub struct ValidatedBatch {
     pub(super) arrived: Instant,
 }
 
+/// What checking a request has found out.
+struct Checked {
+    topic: String,
+    producer_batch: Option<ProducerBatch>,
+    goal: Stage,
+    deliver_at_ms: Option<i64>,
+    is_extended: bool,
+    fingerprint: u64,
+    began: Instant,
+}
+
 impl Broker {
     pub fn validate(
         &self,
@@ -44,6 +59,43 @@ impl Broker {
         self.validate_from(caller, admitted, is_from_a_node)
     }
 
+    /// The same for a client that has named the topic's id. Its batch is refused if the topic has been
+    /// deleted, even if another has its name now.
+    pub async fn validate_pinned(
+        &self,
+        caller: &Caller,
+        mut admitted: AdmittedRequest,
+        pin: TopicPin,
+    ) -> Result<ValidatedBatch, Error> {
+        let is_from_a_node = false;
+        let mut checked = self.check(caller, admitted.buffer.request(), is_from_a_node)?;
+        if let TopicPin::Id(id) = pin {
+            let partition = self.pinned_partition(&checked.topic, id).await?;
+            // Only a node can make a held batch, and the leader tells that by the extensions.
+            if !checked.deliver_at_ms.is_some_and(is_held)
+                && self.node.active_version() > Version::FIRST
+            {
+                checked.is_extended = admitted.buffer.tie_to(partition);
+            }
+        }
+        Ok(self.finish(admitted, checked))
+    }
+
+    /// The id of the partition of this name, if `pin` is its own id or its topic's.
+    async fn pinned_partition(&self, name: &str, pin: TopicId) -> Result<TopicId, Error> {
+        let find = |shard: &Shard| {
+            let state = shard.state();
+            let partition = state.topic(name)?;
+            [partition.id, partition.whole].contains(&pin).then_some(partition.id)
+        };
+        match self.node.shard().and_then(|shard| find(&shard)) {
+            Some(id) => Ok(id),
+            // This node may not have heard of the topic yet. Boxed, so that no append carries its size.
+            None => find(&*Box::pin(self.read_barrier()).await?)
+                .ok_or_else(|| Error::TopicDeleted(name.to_owned())),
+        }
+    }
+
     /// Only a request that a node has built may have extensions.
     pub(super) fn validate_from(
         &self,
@@ -51,20 +103,31 @@ impl Broker {
         admitted: AdmittedRequest,
         is_from_a_node: bool,
     ) -> Result<ValidatedBatch, Error> {
-        let AdmittedRequest { buffer, permit, waited } = admitted;
-        let arrived = Instant::now() - waited;
-        let request = AppendView::parse(buffer.request())?;
+        let checked = self.check(caller, admitted.buffer.request(), is_from_a_node)?;
+        Ok(self.finish(admitted, checked))
+    }
+
+    fn check(
+        &self,
+        caller: &Caller,
+        request: &[u8],
+        is_from_a_node: bool,
+    ) -> Result<Checked, Error> {
+        let began = Instant::now();
+        let request = AppendView::parse(request)?;
         if !is_from_a_node {
             request.check_public()?;
         }
-        let finish =
-            if request.is_extended() { EntryBuffer::finish_extended } else { EntryBuffer::finish };
         let goal = check_fields(&request)?;
         let fingerprint = check_records(&request)?;
         self.require(caller, Right::Append(request.topic))?;
+        // The Kafka port has measured its batches as Kafka does.
+        if request.topic_id.is_none() {
+            self.check_topics_limit(&request)?;
+        }
         // An answer from the page cache promises that the payload itself is there.
         let producer = request.producer.filter(|_| goal == Stage::Apply);
-        Ok(ValidatedBatch {
+        Ok(Checked {
             producer_batch: producer.map(|it| ProducerBatch {
                 producer: it.id.to_owned(),
                 sequence: it.sequence,
@@ -74,11 +137,44 @@ impl Broker {
             topic: request.topic.to_owned(),
             deliver_at_ms: request.deliver_at_ms,
             is_extended: request.is_extended(),
-            body: finish(buffer, self.node.env().unix_ms(), fingerprint),
+            fingerprint,
             goal,
+            began,
+        })
+    }
+
+    /// Holds each record to the topic's `max.message.bytes`. Other protocols' clients fill their batches
+    /// without knowing of it.
+    pub(super) fn check_topics_limit(&self, request: &AppendView<'_>) -> Result<(), Failure> {
+        let limit =
+            |shard: Arc<Shard>| shard.state().topic(request.topic)?.settings.max_batch_bytes;
+        let Some(limit) = self.node.shard().and_then(limit) else { return Ok(()) };
+        let largest = request.records().map(<[u8]>::len).max().unwrap_or(0);
+        limits::check_size(
+            "record",
+            largest,
+            limit as usize,
+            "bytes, by the topic's max.message.bytes",
+        )
+    }
+
+    fn finish(&self, admitted: AdmittedRequest, checked: Checked) -> ValidatedBatch {
+        let AdmittedRequest { buffer, permit, waited } = admitted;
+        let Checked { topic, producer_batch, goal, deliver_at_ms, is_extended, fingerprint, began } =
+            checked;
+        let finish = if is_extended { EntryBuffer::finish_extended } else { EntryBuffer::finish };
+        let body = finish(buffer, self.node.env().unix_ms(), fingerprint);
+        let arrived = began - waited;
+        ValidatedBatch {
+            body,
+            topic,
+            producer_batch,
+            goal,
+            deliver_at_ms,
+            is_extended,
             permit,
             arrived,
-        })
+        }
     }
 }
 

@@ -241,7 +241,10 @@ async fn partition_names(
     topic: &str,
     partition: Option<u32>,
 ) -> Result<Vec<String>> {
-    let count = client.partition_count(topic).await?;
+    names_among(client.partition_count(topic).await?, topic, partition)
+}
+
+fn names_among(count: u32, topic: &str, partition: Option<u32>) -> Result<Vec<String>> {
     match partition {
         Some(number) if number >= count => Err(UsageError(format!(
             "--partition must be below {count}, the count that {topic} has"

@@ -78,13 +78,18 @@ class Admin:
 
     async def partition_count(self, topic: str) -> int:
         """That is 1 for a topic that does not exist yet, and for the name of a further partition."""
+        _, partitions = await self._layout(topic)
+        return partitions
+
+    async def _layout(self, topic: str) -> tuple[int | None, int]:
+        """The topic's id, if it exists, and its count of partitions."""
         try:
             details = await self.topic(topic)
         except Error as error:
             if error.reason != Reason.TOPIC_NOT_FOUND:
                 raise
-            return 1
-        return len(details.partitions) if details.name == topic else 1
+            return None, 1
+        return details.id, len(details.partitions) if details.name == topic else 1
 
     async def create_topic(
         self,

@@ -4,6 +4,7 @@ Each batch borrows a producer id, by which the cluster recognises a retry. Ids a
 the cluster remembers only so many.
 """
 
+import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
@@ -11,11 +12,17 @@ from collections.abc import Sequence
 from google.protobuf.message import Message
 
 from ._errors import Error, Outcome, Reason
-from ._nodes import Answer, Attempts, Nodes
+from ._nodes import Answer, Attempts, Metadata, Nodes
 from ._records import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, Appended, appended, check_size
 from .v1.log_pb2 import AppendRequest, AppendResponse
 
 _MAX_IDLE_PRODUCERS = 1024
+
+
+def _new_producer_id(after_ms: int = 0) -> str:
+    """It carries its time of issue, so that the cluster never takes it for one that it has forgotten."""
+    issued_ms = max(time.time_ns() // 1_000_000, after_ms + 1)
+    return f"auto-{issued_ms}-{uuid.uuid4().hex}"
 
 
 class Appends:
@@ -24,13 +31,18 @@ class Appends:
         # The topic, id and next sequence of each, the longest idle first.
         self._idle: deque[tuple[str, str, int]] = deque(maxlen=_MAX_IDLE_PRODUCERS)
 
-    async def append(self, request: AppendRequest) -> Appended:
-        answer = await self.call("LogService/Append", request, [request], AppendResponse)
+    async def append(self, request: AppendRequest, metadata: Metadata = ()) -> Appended:
+        answer = await self.call("LogService/Append", request, [request], AppendResponse, metadata)
         self._nodes.prefer(answer.leader)
         return appended(answer)
 
     async def call(
-        self, method: str, request: Message, batches: Sequence[AppendRequest], answer: type[Answer]
+        self,
+        method: str,
+        request: Message,
+        batches: Sequence[AppendRequest],
+        answer: type[Answer],
+        metadata: Metadata = (),
     ) -> Answer:
         """`batches` are the parts of `request` that need a producer id."""
         check_size("records", sum(len(batch.records) for batch in batches), MAX_BATCH_RECORDS)
@@ -40,12 +52,13 @@ class Appends:
         while True:
             attempts = Attempts(self._nodes)
             try:
-                reply = await self._nodes.call(method, request, answer, attempts=attempts)
+                reply = await self._nodes.call(method, request, answer, attempts=attempts, metadata=metadata)
             except Error as error:
                 if error.reason == Reason.SEQUENCE_TOO_OLD and not attempts.failures:
                     # The cluster has forgotten an idle id, and so has taken nothing.
+                    forgotten_until_ms = int(error.details.get("forgotten_until_ms", 0))
                     for batch in batches:
-                        batch.producer.id, batch.producer.sequence = uuid.uuid4().hex, 0
+                        batch.producer.id, batch.producer.sequence = _new_producer_id(forgotten_until_ms), 0
                     continue
                 # Otherwise an attempt may still be on its way, and the next sequences are unknown.
                 if error.outcome is Outcome.NOT_WRITTEN:
@@ -59,7 +72,7 @@ class Appends:
     def _lend(self, batch: AppendRequest) -> None:
         idle = next((it for it in reversed(self._idle) if it[0] == batch.topic), None)
         if idle is None:
-            batch.producer.id = uuid.uuid4().hex
+            batch.producer.id = _new_producer_id()
         else:
             self._idle.remove(idle)
             _, batch.producer.id, batch.producer.sequence = idle

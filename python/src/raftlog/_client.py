@@ -116,7 +116,10 @@ class Client(Admin):
         return found
 
     async def producer(self, topic: str) -> Producer:
-        """A producer for the partitions that a topic has now. Its first record creates a missing topic."""
+        """A producer for the partitions that a topic has now. Its first record creates a missing topic.
+
+        It fails with `TOPIC_NOT_FOUND` once the topic that it began with has been deleted.
+        """
         return Producer(await self._outbox(topic))
 
     def consumer(
@@ -144,6 +147,6 @@ class Client(Admin):
         await self.close()
 
     async def _outbox(self, topic: str) -> Outbox:
-        outbox = Outbox(self._appends, topic, await self.partition_count(topic))
+        outbox = Outbox(self._appends, topic, *await self._layout(topic))
         self._outboxes.add(outbox)
         return outbox

@@ -13,11 +13,10 @@ import grpc
 
 from ._admin import Admin
 from ._errors import Error, Unanswered, error_of
-from ._nodes import Attempts, Metadata, Node, Nodes
+from ._nodes import TOPIC_ID, Attempts, Metadata, Node, Nodes
 from ._records import Start, StoredRecord, decode, partition_name
 from .v1 import log_pb2
 
-_TOPIC_ID = "raftlog-topic-id"
 # An idle stream gets an empty page every two seconds, so this much silence means a dead stream.
 _SILENCE_S = 10
 _DISCOVERY_INTERVAL_S = 2
@@ -114,7 +113,7 @@ class Consumer:
         request = log_pb2.CommitOffsetRequest(group=self._group, topic=topic, offset=offset)
         # With the id, a topic that was deleted and made again gets no position of the old one.
         known = self._topic_ids.get(partition)
-        metadata: Metadata = ((_TOPIC_ID, known),) if known else ()
+        metadata: Metadata = ((TOPIC_ID, known),) if known else ()
         answer = log_pb2.CommitOffsetResponse
         await self._nodes.call("LogService/CommitOffset", request, answer, metadata=metadata)
         self._committed[partition] = offset
@@ -168,7 +167,7 @@ class Consumer:
         follow: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
         follow = node.channel.unary_stream("/raftlog.v1.LogService/Follow")
         # With "?", a stream on a missing topic ends once the topic exists, and the next stream has its id.
-        metadata = (*self._nodes.metadata, (_TOPIC_ID, self._topic_ids.get(partition, "?")))
+        metadata = (*self._nodes.metadata, (TOPIC_ID, self._topic_ids.get(partition, "?")))
         call = follow(request.SerializeToString(), metadata=metadata)
         pages = 0
         try:
@@ -180,7 +179,7 @@ class Consumer:
                 if not pages:
                     headers = await call.initial_metadata()
                     self._nodes.check_cluster(node, headers)
-                    if topic_id := headers.get(_TOPIC_ID):
+                    if topic_id := headers.get(TOPIC_ID):
                         self._topic_ids.setdefault(partition, str(topic_id))
                 page = log_pb2.ReadResponse.FromString(encoded)
                 await self._pages.put((partition, page))

@@ -17,6 +17,9 @@ from ._errors import Error, Outcome, error_of, is_transient
 Answer = TypeVar("Answer", bound=Message)
 Metadata = tuple[tuple[str, str], ...]
 
+# The header that ties a call to one topic of its name.
+TOPIC_ID = "raftlog-topic-id"
+
 _DEFAULT_ENDPOINTS = "127.0.0.1:7400,127.0.0.1:7401,127.0.0.1:7402"
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 16 << 20),

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from ._appends import Appends
 from ._errors import Error, Outcome
+from ._nodes import TOPIC_ID
 from ._records import (
     MAX_BATCH_RECORDS,
     Appended,
@@ -69,8 +70,9 @@ class Receipt:
 
 
 class Outbox:
-    def __init__(self, appends: Appends, topic: str, partitions: int) -> None:
+    def __init__(self, appends: Appends, topic: str, topic_id: int | None, partitions: int) -> None:
         self._appends = appends
+        self._pin = () if topic_id is None else ((TOPIC_ID, str(topic_id)),)
         self._loop = asyncio.get_running_loop()
         self._partitions = [_Partition(partition_name(topic, it)) for it in range(partitions)]
         self._turns = itertools.cycle(range(partitions))
@@ -137,7 +139,7 @@ class Outbox:
                     return
                 batch = partition.waiting.popleft()
             try:
-                answer = await self._appends.append(batch.request)
+                answer = await self._appends.append(batch.request, self._pin)
             except Error as error:
                 self._fail(batch, error)
             except BaseException:

@@ -31,12 +31,12 @@ use load::Target;
 use loader::Progress;
 pub use options::Options;
 use options::Wait;
-use raftlog_client::{Ack, Appended, Client, Consistency, Error, ProducerOptions};
+use raftlog_client::{Ack, Appended, Client, Consistency, Error, ProducerOptions, TopicLayout};
 use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use super::output::say;
-use super::{partition_names, second_stop_signal, stop_signal};
+use super::{names_among, second_stop_signal, stop_signal};
 use crate::config::UsageError;
 use crate::types::format::counted;
 
@@ -61,10 +61,11 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     let bar = progress_bar(if options.follow { None } else { total_bytes(&options.files)? })?;
     let began = Instant::now();
     let mut interrupted = pin!(stop_signal()?);
-    let partitions = tokio::select! {
-        names = partitions(&client, &options) => names.context("stopped after appending 0 records")?,
+    let layout = tokio::select! {
+        layout = layout(&client, &options) => layout.context("stopped after appending 0 records")?,
         () = &mut interrupted => bail!(Interrupted),
     };
+    let partitions = names_among(layout.partitions, topic, options.partition)?;
     if options.expect_offset.is_some() && partitions.len() > 1 {
         bail!(UsageError(format!(
             "--expect-offset needs --partition, since {topic} has {}",
@@ -74,6 +75,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     let mut wanted = ProducerOptions::default();
     wanted.expected_offset = options.expect_offset;
     wanted.delay = *delay;
+    wanted.topic_id = layout.topic_id;
     let target = Target {
         client,
         partitions,
@@ -140,15 +142,14 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
 
 /// Records that may go to any partition do not wait for a quorum to say how many there are. An
 /// append's own error then names the stage that is stuck, and `--ack page-cache` needs no quorum.
-async fn partitions(client: &Client, options: &Options) -> Result<Vec<String>> {
-    let as_one_node_has_them = async {
+async fn layout(client: &Client, options: &Options) -> Result<TopicLayout, Error> {
+    let as_one_node_has_it = async {
         tokio::time::sleep(QUORUM_PATIENCE).await;
-        let client = client.clone().with_consistency(Consistency::Local);
-        partition_names(&client, &options.topic, None).await
+        client.clone().with_consistency(Consistency::Local).layout(&options.topic).await
     };
     tokio::select! {
-        names = partition_names(client, &options.topic, options.partition) => names,
-        names = as_one_node_has_them, if options.may_go_anywhere() => names,
+        layout = client.layout(&options.topic) => layout,
+        layout = as_one_node_has_it, if options.may_go_anywhere() => layout,
     }
 }
 

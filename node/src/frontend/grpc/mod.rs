@@ -17,7 +17,6 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue};
-use raftlog_proto::CLUSTER_TIME_KEY;
 use tonic::Status;
 use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
@@ -71,10 +70,11 @@ impl Protocol for Api {
     fn route(&self, call: Call, request: Request) -> BoxFuture<'static, Result<Response, Status>> {
         let (head, body) = request.into_parts();
         match head.uri.path() {
-            "/raftlog.v1.LogService/Append" => records::append(call, body).boxed(),
+            "/raftlog.v1.LogService/Append" => {
+                records::append(call, body, services::topic_pin(&head.headers)).boxed()
+            }
             "/raftlog.v1.LogService/AppendStream" => {
-                records::append_stream(call, body, head.headers.contains_key(CLUSTER_TIME_KEY))
-                    .boxed()
+                records::append_stream(call, body, head.headers).boxed()
             }
             "/raftlog.v1.LogService/Read" => records::read(call, body).boxed(),
             "/raftlog.v1.LogService/Follow" => records::follow(call, body, head.headers).boxed(),

@@ -24,13 +24,15 @@ use tonic::body::Body;
 use super::services::consistency;
 use super::services::topic_pin;
 use crate::broker::{
-    AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, ReadRequest, Start, WhenFull,
+    AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, ReadRequest, Start, TopicPin,
+    WhenFull,
 };
 use crate::frontend::calls::framing::{Framed, streaming_response, unary_response};
 use crate::frontend::calls::incoming::{Incoming, too_slow};
 use crate::frontend::calls::{Call, Response};
 use crate::store::reader::{Limits, Page, StoredRecord};
 use crate::transport::Charge;
+use crate::types::error::Error;
 
 /// For how long a request that is still arriving keeps its share of the appends' budget.
 const SLOW_SENDER_AFTER: Duration = Duration::from_secs(1);
@@ -41,29 +43,35 @@ const MAX_UNTAKEN_PAGES: usize = 2;
 /// A decoded request of many short tags takes so many times its encoded size.
 const DECODING_FACTOR: usize = 32;
 
-pub(super) async fn append(call: Call, body: Body) -> Result<Response, Status> {
+pub(super) async fn append(
+    call: Call,
+    body: Body,
+    pin: Result<TopicPin, Error>,
+) -> Result<Response, Status> {
     let request = only_append(&call, body).await?;
-    let batch = call.broker.validate(&call.caller, request)?;
+    let batch = call.broker.validate_pinned(&call.caller, request, pin?).await?;
     Ok(unary_response(answer(call.broker.append(batch).await?)))
 }
 
 pub(super) async fn append_stream(
     call: Call,
     body: Body,
-    wants_time: bool,
+    headers: HeaderMap,
 ) -> Result<Response, Status> {
     let broker = call.broker.clone();
     broker.authenticate(&call.caller)?;
+    let pin = topic_pin(&headers)?;
+    let wants_time = headers.contains_key(CLUSTER_TIME_KEY);
     let time_ms = if wants_time { Some(broker.cluster_time_ms().await?) } else { None };
 
     let untaken = Arc::new(Mutex::new(call.meter.charge(0)));
     let incoming = call.incoming(body);
     let batches = stream::try_unfold(
         (call, incoming, untaken.clone()),
-        |(call, mut incoming, untaken)| async {
+        move |(call, mut incoming, untaken)| async move {
             let Some(length) = incoming.next_length().await? else { return Ok(None) };
             let request = receive(&call, &mut incoming, length, WhenFull::Wait).await?;
-            let batch = call.broker.validate(&call.caller, request)?;
+            let batch = call.broker.validate_pinned(&call.caller, request, pin).await?;
             untaken.lock().grow(UNTAKEN_ANSWER_BYTES);
             Ok::<_, Status>(Some((batch, (call, incoming, untaken))))
         },

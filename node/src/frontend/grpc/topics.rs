@@ -27,7 +27,6 @@ fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
         compact,
         keep_tombstones_ms,
         node_retention,
-        ..SettingsChange::default()
     }
 }
 

@@ -270,7 +270,7 @@ async fn records_that_are_removed_unsettled_are_counted_and_hold_nothing_up() {
     }
     assert_eq!(queue.0.read("t.s.dead", Start::Oldest, 0).await.unwrap().records, []);
     let rest = [queue.take(10).await, queue.take(10).await].concat();
-    assert_eq!((words(&rest), queue.details().await.missed), ("d1 a2".into(), 4));
+    assert_eq!((words(&rest), queue.details().await.missed), ("a2 d1".into(), 4));
 
     queue.0.delete_topic("t").await.unwrap();
     queue.append("a3").await;

@@ -6,6 +6,9 @@
 //!
 //! A record would take two commits to reach an idle worker: its own, and its lease's. So a dispatcher
 //! with nothing to do chooses from an append while that is still being proposed.
+//!
+//! Records that no worker can get, because of their tags or their keys, only move the cursors. Such a
+//! choice is kept as a draft, and is logged with the next round, or after a few seconds.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -24,10 +27,10 @@ use crate::raft::{Leader, LeaderState};
 use crate::shard::{Class, Proposal, Shard};
 use crate::state::Applied;
 use crate::state::command::round_body;
-use crate::state::subscriptions::{RoundOutcome, Subscription};
+use crate::state::subscriptions::{RecordId, RoundOutcome, Subscription};
 use crate::store::queue::{self, Chosen, Dealt, Lookahead, Order};
 use crate::types::error::{Error, Refusal};
-use crate::types::pb::stored::Round;
+use crate::types::pb::stored::{Choice, Round};
 
 const WORKERS_PER_ROUND: usize = 256;
 const RECORD_BYTES_PER_ROUND: usize = 4 << 20;
@@ -37,6 +40,7 @@ pub(super) const OVERTIME: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A choice ahead fails when other appends are in flight, and then only delays the real one.
 const PAUSE_AFTER_WRONG_GUESS: Duration = Duration::from_millis(200);
+const DRAFT_LIFETIME: Duration = Duration::from_secs(5);
 const PAUSE_AFTER_FAILED_BURIAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Dispatcher {
@@ -49,10 +53,17 @@ pub(super) struct Dispatcher {
     /// Those whose round has been proposed, and may take effect.
     in_round: Vec<Settling>,
     lookahead: Arc<Mutex<Lookahead>>,
+    draft: Option<Draft>,
     rounds: usize,
     guesses_from: Instant,
     buries_from: Instant,
     has_burial_failed: bool,
+}
+
+struct Draft {
+    choice: Arc<Choice>,
+    /// When it is to be logged, even with nothing else.
+    due: Instant,
 }
 
 impl Dispatcher {
@@ -71,6 +82,7 @@ impl Dispatcher {
             mail: Mail::default(),
             in_round: Vec::new(),
             lookahead: Arc::default(),
+            draft: None,
             rounds: 0,
             guesses_from: Instant::now(),
             buries_from: Instant::now(),
@@ -134,6 +146,7 @@ impl Dispatcher {
             let next = deadlines
                 .chain(redelivery.map(|due_ms| self.instant_of(due_ms)))
                 .chain(death)
+                .chain(self.draft.as_ref().map(|draft| draft.due))
                 .min();
             drop(subscription);
             let idle_at = last_called + IDLE_TIMEOUT;
@@ -186,10 +199,22 @@ impl Dispatcher {
 
     /// Returns whether there may be more to do at once.
     async fn round(&mut self, subscription: &Subscription) -> Result<bool, Error> {
+        self.draft.take_if(|draft| draft.choice.revision != subscription.revision);
         let (Chosen { choice, epoch, dealt, is_cut_short, .. }, _permit) =
             self.choose(subscription).await?;
-        if choice.is_none() && self.mail.settlings.is_empty() {
-            return Ok(is_cut_short);
+        // A guess that leases nothing saves no time.
+        let choice = choice.filter(|choice| choice.after.is_none() || !choice.grants.is_empty());
+        let draft = self.draft.take();
+        let due = draft.as_ref().map_or(Instant::now() + DRAFT_LIFETIME, |draft| draft.due);
+        let choice = choice.or_else(|| draft.map(|draft| Arc::unwrap_or_clone(draft.choice)));
+        if self.mail.settlings.is_empty() {
+            let may_wait = |choice: &Choice| {
+                !is_cut_short && Instant::now() < due && queue::may_wait(choice, subscription)
+            };
+            if choice.as_ref().is_none_or(may_wait) {
+                self.draft = choice.map(|choice| Draft { choice: choice.into(), due });
+                return Ok(is_cut_short);
+            }
         }
         let is_guess = choice.as_ref().is_some_and(|it| it.after.is_some());
         let outcome = self.commit(subscription, Round { choice, ..Round::default() }).await?;
@@ -214,7 +239,8 @@ impl Dispatcher {
             return Ok(Default::default());
         }
         let (state, clock_ms) = (self.shard.state().clone(), self.shard.clock_ms());
-        let has_work = queue::has_work(&state, subscription, clock_ms);
+        let draft = self.draft.as_ref().map(|draft| draft.choice.clone());
+        let has_work = queue::has_work(&state, subscription, draft.as_deref(), clock_ms);
         drop(state);
         let announced: Option<Bytes> = match announced {
             _ if has_work => None,
@@ -224,7 +250,7 @@ impl Dispatcher {
         self.rounds += 1;
         let (permit, max_bytes) = self.broker.readers.take_bytes(RECORD_BYTES_PER_ROUND);
         let wishes = self.mail.waiters.iter().take(WORKERS_PER_ROUND).map(|it| it.wish).collect();
-        let order = Order { subscription: self.id, wishes, max_bytes, turn: self.rounds };
+        let order = Order { subscription: self.id, wishes, max_bytes, turn: self.rounds, draft };
         let lookahead = self.lookahead.clone();
         let chosen = match announced {
             Some(body) => self.shard.choose_ahead(&order, &mut lookahead.lock(), &body)?,
@@ -244,6 +270,12 @@ impl Dispatcher {
         subscription: &Subscription,
         mut round: Round,
     ) -> Result<Arc<RoundOutcome>, Error> {
+        let has_reasons =
+            |settling: &Settling| settling.settlements.iter().any(|it| !it.reason.is_empty());
+        let mut removals_held = None;
+        if self.mail.settlings.iter().any(has_reasons) {
+            removals_held = Some(self.shard.hold_back_removals().await);
+        }
         let (leader, leadership, pass) = self.shard.wait_for_leader(None).await;
         if leader.leader != Leader::Local || leader.term != self.term {
             // `run` sees it too.
@@ -258,6 +290,9 @@ impl Dispatcher {
             permits.push(settling.permit.clone());
             self.in_round.push(settling);
         }
+        if removals_held.is_some() {
+            drop_reasons_of_removed(&mut round, &*self.subscription()?);
+        }
         (round.subscription, round.clock_ms) = (self.id, self.shard.clock_ms());
         let proposal = Proposal {
             topic: subscription.topic.to_string(),
@@ -266,7 +301,7 @@ impl Dispatcher {
             ..Proposal::of_job(Class::Position, round_body(&round))
         };
         let pending = self.shard.propose(proposal, leadership).await?;
-        drop(pass);
+        drop((pass, removals_held));
         match pending.committed().await?.applied {
             Some(Applied::Round(outcome)) => Ok(outcome),
             _ => Err(Error::LeaderChanged),
@@ -330,6 +365,17 @@ impl Dispatcher {
         }
         for waiter in self.mail.waiters.drain(..) {
             waiter.reply.send(Err(Error::FromLeader(failure.clone()))).ok();
+        }
+    }
+}
+
+/// A reason often quotes its record, so it must not enter the log once the record has been erased.
+fn drop_reasons_of_removed(round: &mut Round, subscription: &Subscription) {
+    for settlement in &mut round.settlements {
+        let lease = settlement.lease.unwrap_or_default();
+        let record = subscription.unsettled().get(&RecordId::new(lease.topic, lease.offset));
+        if record.is_none_or(|record| record.is_removed) {
+            settlement.reason.clear();
         }
     }
 }

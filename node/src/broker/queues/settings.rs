@@ -6,7 +6,7 @@ use raftlog_proto::{Failure, limits};
 
 use crate::broker::Start;
 use crate::state::subscriptions::Subscription;
-use crate::state::{ShardState, Topic};
+use crate::state::{ShardState, Topic, default_dead_letter_topic};
 use crate::types::pb::stored::SubscriptionSettings;
 
 const SECOND_MS: u32 = 1000;
@@ -150,10 +150,6 @@ impl SubscriptionPlan {
         }
         Ok(())
     }
-}
-
-pub(super) fn default_dead_letter_topic(topic: &str, name: &str) -> String {
-    format!("{topic}.{name}.dead")
 }
 
 /// Zero asks for the default.

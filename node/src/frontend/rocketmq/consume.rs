@@ -21,6 +21,7 @@ use crate::broker::{ReceiveRequest, SubscriptionPlan, Verdict};
 use crate::env::Instant;
 use crate::frontend::calls::Response;
 use crate::frontend::calls::framing::{Framed, streaming_response};
+use crate::state::ROCKETMQ_DEAD_LETTER_PREFIX;
 use crate::types::pb::peer::Delivery;
 use crate::types::pb::stored::Action;
 
@@ -39,7 +40,6 @@ const MAX_SILENCE_OF_RUST: Duration = Duration::from_secs(20 * 60);
 /// RocketMQ's own pauses between attempts.
 pub const BACKOFF_SECONDS: [u32; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
-const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 /// Digests of more than this are taken on another thread.
 const QUICK_BYTES: usize = 64 << 10;
 
@@ -99,10 +99,12 @@ fn plan_of(request: &pb::Poll, topic: &pb::Resource) -> Result<SubscriptionPlan,
     plan.settings.backoff_ms = BACKOFF_SECONDS.map(|seconds| seconds * 1000).into();
     // A group that reads dead letters must not send its own back there.
     if let Some(group) =
-        request.group.as_ref().filter(|_| !topic.name.starts_with(DEAD_LETTER_PREFIX))
+        request.group.as_ref().filter(|_| !topic.name.starts_with(ROCKETMQ_DEAD_LETTER_PREFIX))
     {
-        let dead_letters =
-            pb::Resource { name: format!("{DEAD_LETTER_PREFIX}{}", group.name), ..group.clone() };
+        let dead_letters = pb::Resource {
+            name: format!("{ROCKETMQ_DEAD_LETTER_PREFIX}{}", group.name),
+            ..group.clone()
+        };
         (plan.settings.dead_letter_topic, plan.is_conventional) =
             (group_name(Some(&dead_letters))?, true);
     }

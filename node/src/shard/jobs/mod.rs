@@ -4,9 +4,11 @@
 //! in the middle of a step, and the next leader knows nothing of it. So each step decides afresh
 //! from the replicated state, and proposes only entries that are harmless if they come twice.
 
+mod abandoned_groups;
 mod cleaner;
 mod delays;
 mod preferred;
+mod removed_records;
 mod retention;
 mod sick_disk;
 
@@ -25,6 +27,8 @@ trait LeaderJob: Send + 'static {
 pub(super) fn start_all(shard: &Arc<Shard>) {
     start(shard, retention::Retention::default());
     start(shard, cleaner::Cleaner::default());
+    start(shard, removed_records::DropRemovedRecords::default());
+    start(shard, abandoned_groups::ExpireAbandonedGroups);
     start(shard, delays::Delivery);
     start(shard, delays::Abandonment::default());
     start(shard, delays::Relocation);
@@ -37,6 +41,7 @@ fn start(shard: &Arc<Shard>, mut job: impl LeaderJob) {
     let own = shard.clone();
     shard.env().spawn(async move {
         while leadership.wait_for(|state| state.leader == Leader::Local).await.is_ok() {
+            own.meet_a_majority().await;
             job.step(&own).await;
         }
     });

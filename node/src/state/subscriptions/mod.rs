@@ -29,6 +29,7 @@ use crate::types::limits::{
 };
 use crate::types::pb::stored::subscription_change::Kind;
 use crate::types::pb::stored::{self, LatestBatch, SubscriptionChange, SubscriptionSettings};
+use crate::types::version::Version;
 
 /// A topic's name, and a subscription's.
 type Name = (Arc<str>, Arc<str>);
@@ -44,6 +45,8 @@ pub struct Subscriptions {
     latest_batch: Option<LatestBatch>,
     /// The topics that have been given dead letters, each by its partition 0.
     pub dead_letter_topics: OrdSet<TopicId>,
+    /// Those of them that follow another topic's retention, each with that topic's name.
+    pub(super) dead_letter_sources: OrdSet<(TopicId, Arc<str>)>,
     /// Of them all.
     load: Load,
 }
@@ -116,6 +119,12 @@ impl Subscriptions {
         Some(outcome)
     }
 
+    pub(super) fn give_an_owner(&mut self, topic: &str, name: &str, owner: &str) {
+        if let Some(id) = self.named(topic, name).map(|subscription| subscription.id) {
+            self.change(id, |subscription| _ = subscription.owner.get_or_insert(owner.into()));
+        }
+    }
+
     fn insert(&mut self, subscription: Subscription) {
         self.load.items += subscription.load().items;
         self.load.reason_bytes += subscription.load().reason_bytes;
@@ -146,6 +155,14 @@ impl Subscriptions {
             deleted: self.deleted.iter().copied().collect(),
             latest_batch: self.latest_batch,
             dead_letter_topics: self.dead_letter_topics.iter().map(|id| id.0).collect(),
+            dead_letter_sources: self
+                .dead_letter_sources
+                .iter()
+                .map(|(id, source)| stored::DeadLetterSource {
+                    dead_letter_topic: id.0,
+                    source: source.to_string(),
+                })
+                .collect(),
         })
     }
 
@@ -156,6 +173,11 @@ impl Subscriptions {
             deleted: stored.deleted.into(),
             latest_batch: stored.latest_batch,
             dead_letter_topics: stored.dead_letter_topics.into_iter().map(TopicId).collect(),
+            dead_letter_sources: stored
+                .dead_letter_sources
+                .into_iter()
+                .map(|link| (TopicId(link.dead_letter_topic), Arc::<str>::from(link.source)))
+                .collect(),
             ..Self::default()
         };
         for subscription in stored.all {
@@ -248,6 +270,7 @@ impl ShardState {
             name: change.name.clone(),
             settings: Some(settings.clone()),
             revision: entry.0,
+            owner: change.owner.clone(),
             ..stored::Subscription::default()
         });
         self.reset(&mut subscription, change);
@@ -305,9 +328,32 @@ impl ShardState {
         });
     }
 
-    pub(super) fn note_erasure(&mut self, topic: &str) {
+    /// From version 3 on, a choice that was made before the erasure no longer leases its records.
+    pub(super) fn note_erasure(&mut self, entry: LogIndex, topic: &str) {
+        let outdates_choices = self.version >= Version::THIRD;
         for id in Vec::from_iter(self.subscriptions.of_topic(topic).map(|it| it.id)) {
-            self.subscriptions.change(id, |it| it.counts.has_seen_erasure = true);
+            self.subscriptions.change(id, |subscription| {
+                subscription.counts.has_seen_erasure = true;
+                if outdates_choices {
+                    subscription.revision = entry.0;
+                }
+            });
+        }
+    }
+
+    pub(super) fn drop_unsettled(&mut self, entry: LogIndex, removed: &stored::RemovedRecords) {
+        let clock_ms = self.retention.clock_ms();
+        let reason_bytes = self.subscriptions.load.reason_bytes;
+        for of in &removed.subscriptions {
+            self.subscriptions.change(of.subscription, |subscription| {
+                for record in &of.records {
+                    subscription.drop_removed(RecordId::new(record.topic, record.offset), clock_ms);
+                }
+            });
+        }
+        // The snapshot of a boundary since the erasure has the reasons, so the cleaner must pass this too.
+        if self.subscriptions.load.reason_bytes < reason_bytes && self.erasures.len() > 0 {
+            self.cleaning.last_erasure = entry.0;
         }
     }
 

@@ -82,6 +82,16 @@ impl Subscription {
         self.counts.missed += (leases.len() as u64).saturating_sub(dead_letters);
     }
 
+    /// A record that a worker still has keeps its key taken, so that the key's records do not overlap.
+    pub(super) fn drop_removed(&mut self, id: RecordId, clock_ms: u64) {
+        match self.unsettled().get(&id) {
+            Some(record) if record.is_suspect() && record.due_ms > clock_ms => {
+                self.update(id, Unsettled { reason: None, is_removed: true, ..record.clone() });
+            }
+            _ => self.counts.missed += u64::from(self.remove(id)),
+        }
+    }
+
     /// `room` is what is left for reasons.
     fn settle(&mut self, settlement: &Settlement, clock_ms: u64, room: &mut usize) -> bool {
         let (lease, action) = (settlement.lease.unwrap_or_default(), settlement.action());
@@ -102,6 +112,10 @@ impl Subscription {
             return action == Action::Retry
                 || (action == Action::Reject && record.phase == Phase::GivenUp);
         }
+        if record.is_removed && action != Action::Extend {
+            self.counts.missed += u64::from(self.remove(id));
+            return true;
+        }
         let settings = &self.settings;
         let after = |default_ms| end_of(clock_ms, settlement.duration_ms.unwrap_or(default_ms));
         (record.phase, record.due_ms) = match action {
@@ -115,7 +129,7 @@ impl Subscription {
             Action::Retry | Action::Reject | Action::Ack => (Phase::GivenUp, 0),
         };
         let reason = &settlement.reason;
-        if !reason.is_empty() {
+        if !reason.is_empty() && !record.is_removed {
             let kept = &reason[..reason.floor_char_boundary(SHORT_REASON_BYTES.max(*room))];
             *room = room.saturating_sub(kept.len());
             record.reason = Some(kept.into());
@@ -175,7 +189,15 @@ impl Subscription {
         if is_free {
             self.insert(
                 id,
-                Unsettled { key: grant.key, attempts: 1, phase, due_ms, demand, reason: None },
+                Unsettled {
+                    key: grant.key,
+                    attempts: 1,
+                    phase,
+                    due_ms,
+                    demand,
+                    reason: None,
+                    is_removed: false,
+                },
             );
         }
         is_free.into()

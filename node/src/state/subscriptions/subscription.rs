@@ -62,6 +62,8 @@ pub struct Unsettled {
     pub reason: Option<Arc<str>>,
     /// The id of the demand that it was last leased for.
     pub demand: Option<NonZeroU64>,
+    /// It has been removed from its topic, and stays here only until its worker is done with it.
+    pub is_removed: bool,
 }
 
 impl Unsettled {
@@ -103,6 +105,8 @@ pub struct Subscription {
     pub id: u32,
     pub topic: Arc<str>,
     pub name: Arc<str>,
+    /// The name of the token that made it.
+    pub owner: Option<Arc<str>>,
     pub settings: Arc<SubscriptionSettings>,
     /// Random, and new with each reset. A lease of another epoch counts for nothing.
     pub epoch: u64,
@@ -314,12 +318,14 @@ impl Subscription {
             due_ms: record.due_ms,
             reason: record.reason.as_deref().unwrap_or_default().to_owned(),
             demand: record.demand.map_or(0, NonZeroU64::get),
+            is_removed: record.is_removed,
         });
         let blocked = self.blocked.iter().map(|(&(key, lane), it)| it.to_stored(key, lane));
         stored::Subscription {
             id: self.id,
             topic: self.topic.to_string(),
             name: self.name.to_string(),
+            owner: self.owner.as_deref().unwrap_or_default().to_owned(),
             settings: Some((*self.settings).clone()),
             epoch: self.epoch,
             revision: self.revision,
@@ -338,6 +344,7 @@ impl Subscription {
             id: stored.id,
             topic: stored.topic.into(),
             name: stored.name.into(),
+            owner: (!stored.owner.is_empty()).then(|| stored.owner.into()),
             settings: Arc::new(stored.settings.unwrap_or_default()),
             epoch: stored.epoch,
             revision: stored.revision,
@@ -359,6 +366,7 @@ impl Subscription {
                 phase: it.phase(),
                 due_ms: it.due_ms,
                 demand: NonZeroU64::new(it.demand),
+                is_removed: it.is_removed,
                 reason: (!it.reason.is_empty()).then(|| it.reason.into()),
             };
             subscription.insert(RecordId::new(it.topic, it.offset), record);

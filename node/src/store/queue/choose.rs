@@ -2,8 +2,12 @@
 //!
 //! First come those that are due again, then the next records of keys that have become free, and then
 //! new ones from the cursors. The state checks each step when the choice is applied.
+//!
+//! A choice that leases nothing is not worth an entry at once. The dispatcher keeps it as a *draft*, and
+//! the next choice goes on from where the draft has got to.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use raftlog_core::{LogIndex, Offset, TopicId};
@@ -47,6 +51,7 @@ pub struct Order {
     pub max_bytes: usize,
     /// Which lane goes first. It counts up, so that none starves.
     pub turn: usize,
+    pub draft: Option<Arc<Choice>>,
 }
 
 /// A record that is to go to a worker.
@@ -72,11 +77,41 @@ pub struct Chosen {
     pub is_cut_short: bool,
 }
 
-/// Whether a choice could find anything. It does not block.
-pub fn has_work(state: &ShardState, subscription: &Subscription, clock_ms: u64) -> bool {
+/// Whether a choice may wait as a draft: it only moves cursors on, past records that no worker could
+/// get now.
+pub fn may_wait(choice: &Choice, subscription: &Subscription) -> bool {
+    choice.revision == subscription.revision
+        && choice.grants.is_empty()
+        && choice.gone.is_empty()
+        && choice.exhausted.is_empty()
+        && choice.passed.iter().all(|blocked| subscription.head_of(blocked.key).is_some())
+}
+
+/// Where the cursors are, by a draft.
+struct Cursors(BTreeMap<TopicId, Offset>);
+
+impl Cursors {
+    fn after(draft: Option<&Choice>) -> Self {
+        let cursors = draft.into_iter().flat_map(|draft| &draft.cursors);
+        Self(cursors.map(|cursor| (TopicId(cursor.topic), Offset(cursor.offset))).collect())
+    }
+
+    fn of(&self, subscription: &Subscription, lane: TopicId) -> Offset {
+        self.0.get(&lane).copied().unwrap_or_else(|| subscription.lane(lane).cursor)
+    }
+}
+
+/// Whether a choice could find anything beyond the draft. It does not block.
+pub fn has_work(
+    state: &ShardState,
+    subscription: &Subscription,
+    draft: Option<&Choice>,
+    clock_ms: u64,
+) -> bool {
+    let cursors = Cursors::after(draft);
     subscription.next_redelivery_ms().is_some_and(|due_ms| due_ms <= clock_ms)
         || subscription.ready().next().is_some()
-        || state.lanes_of(subscription).any(|(it, end)| subscription.lane(it.id).cursor < end)
+        || state.lanes_of(subscription).any(|(lane, end)| cursors.of(subscription, lane.id) < end)
 }
 
 pub fn choose(
@@ -115,7 +150,8 @@ pub fn choose_ahead(
     else {
         return Ok(Chosen::default());
     };
-    let is_caught_up = |lane: &&Topic| chooser.subscription.lane(lane.id).cursor == lane.end;
+    let is_caught_up =
+        |lane: &&Topic| chooser.cursors.of(chooser.subscription, lane.id) == lane.end;
     let Some(lane) = state.topic(append.request.topic).filter(is_caught_up) else {
         return Ok(Chosen::default());
     };
@@ -177,6 +213,7 @@ struct Chooser<'a> {
     room: usize,
     leased_keys: BTreeSet<OrderKey>,
     passed: BTreeMap<(OrderKey, TopicId), Blocked>,
+    cursors: Cursors,
     choice: Choice,
     chosen: Chosen,
 }
@@ -190,6 +227,10 @@ impl<'a> Chooser<'a> {
     ) -> Option<Self> {
         let subscription = state.subscriptions.get(order.subscription)?;
         lookahead.follow(subscription);
+        let draft = order.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
+        let passed = draft.into_iter().flat_map(|draft| &draft.passed);
+        let passed = BTreeMap::from_iter(passed.map(|it| ((it.key, TopicId(it.topic)), it.into())));
+        let newly_blocked = passed.keys().filter(|key| !subscription.blocked().contains_key(*key));
         Some(Self {
             state,
             subscription,
@@ -199,10 +240,11 @@ impl<'a> Chooser<'a> {
             until_bytes: SCAN_BYTES.get(),
             hands: vec![Hand::default(); order.wishes.len()],
             open: 0..order.wishes.len(),
-            room: state.subscriptions.room_of(subscription),
+            room: state.subscriptions.room_of(subscription).saturating_sub(newly_blocked.count()),
             leased_keys: BTreeSet::new(),
-            passed: BTreeMap::new(),
-            choice: Choice::default(),
+            passed,
+            cursors: Cursors::after(draft),
+            choice: Choice { missed: draft.map_or(0, |draft| draft.missed), ..Choice::default() },
             chosen: Chosen { epoch: subscription.epoch, ..Chosen::default() },
         })
     }
@@ -308,10 +350,10 @@ impl<'a> Chooser<'a> {
 
     fn take_from_cursor(&mut self, lane: &'a Topic, end: Offset) -> Result<(), Unreadable> {
         let subscription = self.subscription;
-        let before = subscription.lane(lane.id);
-        let is_redrive = before.end.is_some();
-        let mut cursor = before.cursor.max(lane.first).min(end);
-        let trimmed = cursor.0.saturating_sub(before.cursor.0);
+        let before = self.cursors.of(subscription, lane.id);
+        let is_redrive = subscription.lane(lane.id).end.is_some();
+        let mut cursor = before.max(lane.first).min(end);
+        let trimmed = cursor.0.saturating_sub(before.0);
         let (start, mut reached) = (cursor, 0);
         'lane: while cursor < end && self.may_read() {
             let Some(span) = self.reader.span(lane, cursor)? else {
@@ -331,8 +373,8 @@ impl<'a> Chooser<'a> {
             }
             cursor = span.end.min(end);
         }
-        if cursor > before.cursor {
-            self.choice.cursors.push(RecordId { topic: lane.id, offset: cursor }.into());
+        if cursor > before {
+            self.cursors.0.insert(lane.id, cursor);
         }
         // The state counts what a redrive misses. What compaction removes has been superseded.
         if !is_redrive {
@@ -416,7 +458,10 @@ impl<'a> Chooser<'a> {
     }
 
     fn finish(self, after: Option<LatestBatch>) -> Chosen {
-        let Self { mut choice, chosen, hands, passed, subscription, order, .. } = self;
+        let Self { mut choice, chosen, hands, passed, cursors, subscription, order, .. } = self;
+        let cursors =
+            cursors.0.into_iter().map(|(topic, offset)| RecordId { topic, offset }.into());
+        choice.cursors = cursors.collect();
         for (grant, dealt) in choice.grants.iter_mut().zip(&chosen.dealt) {
             grant.is_in_batch = hands[dealt.wish].records > 1
                 || (order.wishes[dealt.wish].is_concurrent && !dealt.is_suspect);

@@ -9,9 +9,11 @@ mod choose;
 mod dead_letters;
 mod lookahead;
 mod records;
+mod removed;
 mod report;
 
-pub use choose::{Chosen, Dealt, Order, Wish, choose, choose_ahead, has_work, leased};
+pub use choose::{Chosen, Dealt, Order, Wish, choose, choose_ahead, has_work, leased, may_wait};
 pub use dead_letters::burial;
 pub use lookahead::Lookahead;
+pub use removed::{Removed, removed};
 pub use report::{Details, Figures, StuckKey, details, oldest_timestamp_ms};

@@ -19,8 +19,9 @@ async fn a_wall_clock_that_jumps_by_a_year_does_no_harm() {
     let term = cluster.client().status().await.unwrap().term;
     for jump in ["+0", "+365d", "-365d"] {
         clock.shift(jump);
-        cluster.run("append t", jump).await.ok();
+        // Each node holds on to the others' old time until it greets them again.
         tokio::time::sleep(A_WHILE).await;
+        cluster.run("append t", jump).await.ok();
     }
     assert_eq!(cluster.client().status().await.unwrap().term, term);
 
@@ -36,7 +37,7 @@ async fn a_wall_clock_that_jumps_by_a_year_does_no_harm() {
 #[tokio::test]
 async fn a_followers_clock_neither_delivers_early_nor_refuses_a_delay() {
     let mut cluster = Cluster::of(3).set("leader.preferred=n1").build();
-    let clock = Clock::of(&mut cluster.nodes[1..]);
+    let clock = Clock::of(&mut cluster.nodes[1..2]);
     cluster.start_all().await;
     cluster_tests::wait_until("n1 to lead", async || cluster.leader().await == 0).await;
     for jump in ["-365d", "+365d"] {
@@ -101,4 +102,30 @@ async fn a_clock_that_jumps_ahead_ends_no_open_transaction() {
     tokio::time::sleep(A_WHILE).await;
     let ended = port.end("t", "open", &sent.entries[0].transaction_id, Commit).await;
     assert_eq!(ended.unwrap(), Code::Ok);
+}
+
+#[tokio::test]
+async fn a_leaders_clock_that_strays_neither_delivers_nor_stamps() {
+    let mut cluster = Cluster::of(3).set("leader.preferred=n1").build();
+    let clock = Clock::of(&mut cluster.nodes[..1]);
+    cluster.start_all().await;
+    cluster.run("append later --delay 1h", "x").await.ok();
+    for (jump, is_restarted) in
+        [("+365d", false), ("+730d", true), ("-365d", false), ("-730d", true)]
+    {
+        clock.shift(jump);
+        if is_restarted {
+            cluster.nodes[0].kill();
+            cluster.nodes[0].start();
+        }
+        cluster_tests::wait_until("n1 to lead", async || cluster.leader().await == 0).await;
+        let topic = format!("t{jump}");
+        cluster.run(&format!("append {topic} --delay 100ms"), "soon").await.ok();
+        cluster.run(&format!("append {topic}"), "now").await.ok();
+        let now_ms = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
+        for record in cluster.nodes[1].local_records(&topic, 2).await {
+            assert!(record.timestamp_ms.abs_diff(now_ms) < 60_000, "{jump}: {record:?}");
+        }
+    }
+    assert_eq!(cluster.nodes[1].records("later").await, []);
 }

@@ -27,6 +27,9 @@ pub struct Findings {
     /// As the leader sees them, by name.
     pub laggards: BTreeMap<String, Cause>,
     pub stray_clocks: Vec<StrayClock>,
+    /// A sentence for each setting on which the nodes differ.
+    pub differing_settings: Vec<String>,
+    pub is_short_of_positions: bool,
     pub overtaken_groups: u64,
     pub overtaken_subscriptions: u64,
     pub full_subscriptions: u64,
@@ -120,6 +123,9 @@ pub fn diagnose(status: &StatusResponse, findings: &Findings) -> String {
             .map(|who| format!("records were removed before {who} had settled them")),
         some(findings.full_subscriptions, "subscription")
             .map(|who| format!("{who} reached the limit of unsettled records")),
+        findings.is_short_of_positions.then(|| {
+            "positions are short of room: delete the groups that are no longer used".to_owned()
+        }),
     ];
     let parts = [diagnose_nodes(status, findings)].into_iter().chain(remarks.into_iter().flatten());
     parts.collect::<Vec<_>>().join("; ")
@@ -144,7 +150,8 @@ fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
     let troubles = disk_troubles(nodes, leader);
     let disks = troubles.iter().map(|(trouble, who)| trouble.describe(who));
     let disks = joined(disks);
-    let clocks = joined(findings.stray_clocks.iter().map(StrayClock::to_string));
+    let clocks = findings.stray_clocks.iter().map(StrayClock::to_string);
+    let odd_ones = joined(clocks.chain(findings.differing_settings.iter().cloned()));
     let laggards = laggards(nodes, findings);
 
     let Some(leader) = leader else {
@@ -153,7 +160,7 @@ fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
         } else {
             "no leader has a quorum"
         };
-        return sentence("down", [Some(what.to_owned()), absence, disks, clocks]);
+        return sentence("down", [Some(what.to_owned()), absence, disks, odd_ones]);
     };
 
     // Appends wait for the leader and for a majority, and in the async mode for no flush.
@@ -168,16 +175,16 @@ fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
     // A majority is the leader and the best of its followers.
     let needed = best_first.into_iter().take(voters().count() / 2);
     if let Some(trouble) = needed.chain([trouble_of(leader)]).flatten().min() {
-        return sentence(trouble.word(), [disks, absence, laggards, clocks]);
+        return sentence(trouble.word(), [disks, absence, laggards, odd_ones]);
     }
     let at_risk = if leader.is_async { ", so a power cut would lose more" } else { "" };
     let spared = disks.map(|text| format!("{text}, which appends do not wait for{at_risk}"));
     if let Some(stage) = slow_stage(leader) {
-        return sentence("slow", [Some(stage), spared, absence, laggards, clocks]);
+        return sentence("slow", [Some(stage), spared, absence, laggards, odd_ones]);
     }
     let learners = having(|node| node.role() == Role::Learner);
     let learners = learners.map(|who| format!("{} not vote yet", who.that("does", "do")));
-    let findings = [spared, absence, learners, laggards, clocks];
+    let findings = [spared, absence, learners, laggards, odd_ones];
     if findings.iter().any(Option::is_some) {
         return sentence("degraded", findings);
     }

@@ -203,7 +203,9 @@ impl Node {
             bootstrap: self.cluster().map(|cluster| cluster.record.clone()),
             is_restored: self.is_restored,
             max_version: Version::MAX.to_field(),
-            unix_ms: is_upgraded.then(|| self.env().unix_ms()),
+            unix_ms: Some(self.env().wall_clock_ms()),
+            cluster_ms: Some(self.env().unix_ms()),
+            settings: Some(self.dynamic().shared()),
             protocols: is_upgraded.then(|| self.protocols.clone()),
         }
     }

@@ -3,6 +3,7 @@
 //! Flags, variables and the TOML file all become one list of keys and texts (see `sources`), and
 //! this file's table turns that into values. So a setting is parsed, and misspelt, in one way.
 
+pub mod shared;
 pub mod sources;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use raftlog_core::{Flush, LazyFlush, Options, WritePath};
+use raftlog_core::{LazyFlush, Options, WritePath};
 use tracing::level_filters::LevelFilter;
 use values::{
     address, addresses, cluster, count, duration, node_name, node_names, one_of, or_none, path,
@@ -70,7 +71,7 @@ pub struct Scrub {
     pub interval: Duration,
 }
 
-/// Files that SIGHUP reads again.
+/// Files that the node reads again when they change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Secrets {
     pub ca: Option<PathBuf>,
@@ -103,6 +104,8 @@ pub struct DynamicConfig {
     pub erase_within: Duration,
     /// For how long producers are asked about a held batch.
     pub transaction_max_age: Duration,
+    /// For how long a Kafka group must have been idle before its positions may make room.
+    pub groups_expire_after: Duration,
     /// `None` if readers are not to make way for appends.
     pub cold_read_rate: Option<ColdReadRate>,
 }
@@ -123,10 +126,6 @@ pub struct Retention {
 impl DynamicConfig {
     pub fn prefers_another_to(&self, name: &str) -> bool {
         !self.preferred.is_empty() && !self.preferred.iter().any(|preferred| preferred == name)
-    }
-
-    pub fn flush(&self) -> Flush {
-        if self.is_async { Flush::Lazily(self.lazy) } else { Flush::Now }
     }
 }
 
@@ -181,6 +180,7 @@ impl Default for Config {
                 auto_create: true,
                 erase_within: Duration::from_secs(7 * 24 * 3600),
                 transaction_max_age: Duration::from_secs(12 * 3600),
+                groups_expire_after: Duration::from_secs(7 * 24 * 3600),
                 cold_read_rate: Some(ColdReadRate::Auto),
             },
         }
@@ -249,6 +249,7 @@ keys! {
     "topics.auto_create" => dynamic.auto_create = one_of(SWITCH);
     "cleaner.erase_within" => dynamic.erase_within = duration;
     "transactions.max_age" => dynamic.transaction_max_age = duration;
+    "groups.expire_after" => dynamic.groups_expire_after = duration;
 }
 
 const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false), ("1", true), ("0", false)];

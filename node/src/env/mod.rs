@@ -9,6 +9,7 @@
 //! so closing the shard ends all of its tasks and no others. And it says on which threads they run:
 //! Raft's own, or [those for clients](Env::for_clients).
 
+mod clock;
 mod os;
 
 use std::io;
@@ -18,6 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use clock::{ClusterClock, MAX_SKEW_MS};
 use futures_util::future::BoxFuture;
 use raftlog_core::DataDir;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -52,8 +54,8 @@ pub struct PageFaults {
 
 /// All that a node asks of the machine that it runs on.
 pub trait Platform: Send + Sync {
-    /// The wall clock. It may jump in either direction.
-    fn unix_ms(&self) -> i64;
+    /// This machine's wall clock. It may jump in either direction, so go by [`Env::unix_ms`].
+    fn wall_clock_ms(&self) -> i64;
 
     /// Fit for ids, and not for secrets.
     fn random(&self) -> u64;
@@ -100,6 +102,7 @@ pub trait Platform: Send + Sync {
 #[derive(Clone)]
 pub struct Env {
     platform: Arc<dyn Platform>,
+    clock: Arc<ClusterClock>,
     runtime: Handle,
     cancelled: CancellationToken,
     running: TaskTracker,
@@ -110,6 +113,7 @@ impl Env {
     pub fn new(platform: Arc<dyn Platform>) -> Self {
         Self {
             platform,
+            clock: Arc::default(),
             runtime: Handle::current(),
             cancelled: CancellationToken::new(),
             running: TaskTracker::new(),
@@ -120,10 +124,20 @@ impl Env {
         Self::new(Arc::new(os::Os))
     }
 
+    /// The cluster's time, in milliseconds since the Unix epoch.
+    pub fn unix_ms(&self) -> i64 {
+        self.clock.correct(self.wall_clock_ms())
+    }
+
+    pub fn clock(&self) -> &ClusterClock {
+        &self.clock
+    }
+
     /// A scope that can end on its own, and that also ends with this one.
     pub fn child(&self) -> Self {
         Self {
             platform: self.platform.clone(),
+            clock: self.clock.clone(),
             runtime: self.runtime.clone(),
             cancelled: self.cancelled.child_token(),
             running: TaskTracker::new(),

@@ -23,7 +23,7 @@ const BLOCK_BYTES: u64 = 512;
 pub struct Os;
 
 impl Platform for Os {
-    fn unix_ms(&self) -> i64 {
+    fn wall_clock_ms(&self) -> i64 {
         SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
     }
 

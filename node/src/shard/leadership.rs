@@ -81,6 +81,13 @@ impl Shard {
             if state.leader == Leader::Unknown || Some(&state) == tried {
                 drop(pass);
                 changes.changed().await.ok();
+            } else if state.leader == Leader::Local && !self.has_met_a_majority() {
+                drop(pass);
+                tokio::select! {
+                    biased;
+                    () = Box::pin(self.meet_a_majority()) => {}
+                    _ = changes.changed() => {}
+                }
             } else if state.leader == Leader::Local && *self.transfer_in_progress.borrow() {
                 drop(pass);
                 self.transfer_in_progress.subscribe().wait_for(|is_moving| !is_moving).await.ok();

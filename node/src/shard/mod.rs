@@ -9,9 +9,11 @@
 //!
 //! - `propose.rs`: what may enter the log, and when its proposer is answered
 //! - `membership.rs`, `leadership.rs` and `version.rs`: who is in the group, who leads, which version
-//! - `hiding.rs` and `room.rs`: when records may be copied
+//! - `agreement.rs`: which settings and which clock the leader goes by
+//! - `hiding.rs` and `room.rs`: when records may be copied, and what the disks have room for
 //! - `jobs/`: what the leader does unasked
 
+mod agreement;
 mod backup;
 mod hiding;
 mod inflight;
@@ -94,17 +96,16 @@ pub struct Shard {
     changing_members: tokio::sync::Mutex<()>,
     /// See `hiding.rs`.
     copying: Arc<tokio::sync::RwLock<()>>,
-    /// The cleaner is in the middle of a pass.
-    is_copying: AtomicBool,
+    /// See `agreement.rs`. The lock is held while the voters are being greeted for it.
+    has_met_a_majority: AtomicBool,
+    meeting: tokio::sync::Mutex<()>,
 }
 
 impl Shard {
     /// Loads the state, starts Raft, and starts the shard's tasks in the storage's scope.
     pub async fn open(parts: ShardParts) -> anyhow::Result<Arc<Self>> {
-        let ShardParts { member, storage, repairer, peers, mut dynamic, scrub, in_memory } = parts;
+        let ShardParts { member, storage, repairer, peers, dynamic, scrub, in_memory } = parts;
         let env = storage.env.clone();
-        let flush = dynamic.borrow_and_update().flush();
-        storage.set_flush_mode(flush).await?;
 
         let (opening, active_version) = (storage.clone(), peers.active_version().clone());
         let opened = env.blocking(move || Store::open(opening, active_version)).await;
@@ -121,7 +122,6 @@ impl Shard {
         env.spawn(peers.clone().keep_connected(member.name.clone()));
         env.spawn(repair::watch_files(repairer.clone()));
         env.spawn(repair::scrub(repairer.clone(), store.clone(), scrub));
-        env.spawn(follow_flush_mode(storage.clone(), dynamic.clone()));
         let shard = Arc::new(Self {
             member,
             storage,
@@ -136,9 +136,11 @@ impl Shard {
             proposers: Arc::default(),
             changing_members: tokio::sync::Mutex::default(),
             copying: Arc::default(),
-            is_copying: AtomicBool::new(false),
+            has_met_a_majority: AtomicBool::new(false),
+            meeting: tokio::sync::Mutex::default(),
         });
         env.spawn(shard.clone().log_initial_version());
+        env.spawn(shard.clone().follow_flush_mode());
         jobs::start_all(&shard);
         Ok(shard)
     }
@@ -357,14 +359,5 @@ impl Shard {
     /// For how long the oldest proposal has waited whose client is still there.
     pub fn oldest_unanswered(&self) -> Duration {
         self.inflight.oldest_unanswered().map_or(Duration::ZERO, |arrived| arrived.elapsed())
-    }
-}
-
-async fn follow_flush_mode(storage: Arc<Storage>, mut dynamic: watch::Receiver<DynamicConfig>) {
-    while dynamic.changed().await.is_ok() {
-        let flush = dynamic.borrow_and_update().flush();
-        if let Err(error) = storage.set_flush_mode(flush).await {
-            return storage.exit.fail(error);
-        }
     }
 }

@@ -1,13 +1,11 @@
 //! Finds the members whose wall clocks are far from the others'.
 //!
-//! No guarantee rests on a wall clock. But records are stamped, and delayed batches are delivered,
-//! by the leader's, so a wrong one should be known before its node leads.
+//! The other nodes outvote such a clock (`env/clock.rs`), but it must be set right before a second strays.
 
 use std::fmt;
 use std::time::Duration;
 
-/// Far more than NTP leaves.
-const MAX_SKEW_MS: u64 = 2000;
+use crate::env::MAX_SKEW_MS;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct StrayClock {

@@ -29,7 +29,7 @@ pub use listener::{Acceptor, Connections, Port, Slots};
 pub use memory::{Charge, MemoryPool, Meter};
 pub use metered::{Metered, Origin};
 use parking_lot::Mutex;
-pub use peer::{Discovery, Peer, answer_within};
+pub use peer::{Discovery, Greeting, Peer, answer_within};
 pub use windows::STREAM_WINDOW_BYTES;
 
 use crate::types::pb::peer::Empty;
@@ -95,10 +95,11 @@ impl Peers {
         let others = members.iter().filter(|member| member.node_id != own_id);
         *self.roster.lock() = others.map(|member| self.get(member)).collect();
         self.known.lock().retain(|_, peer| peer.is_shared());
+        self.dialer.env.clock().keep_only(|name| members.iter().any(|member| member.name == name));
     }
 
     /// Keeps the connections for votes open, so that a failover need not first find them dead, or
-    /// look a name up. On the way it compares the clocks.
+    /// look a name up. On the way it learns the members' clocks and settings.
     pub async fn keep_connected(self: std::sync::Arc<Self>, own_name: String) {
         let mut known_strays = Vec::new();
         loop {

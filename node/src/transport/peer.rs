@@ -1,7 +1,7 @@
 //! The connections to one other node, and what is known of its health.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -20,7 +20,7 @@ use crate::types::pb::peer::discovery_client::DiscoveryClient;
 use crate::types::pb::peer::relay_client::RelayClient;
 use crate::types::pb::peer::{
     DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Introduction, Marker,
-    ProtocolAddresses,
+    ProtocolAddresses, SharedSettings,
 };
 use crate::types::pb::stored::Member;
 use crate::types::timing::Timing;
@@ -88,10 +88,20 @@ pub struct Link {
     disk: Mutex<Option<(Instant, Disk)>>,
     /// How far its wall clock was ahead of this node's at the last greeting that it answered.
     clock_ahead_ms: Mutex<Option<i64>>,
+    greeting: Mutex<Option<Greeting>>,
+    /// From its latest answer to a heartbeat.
+    log_room_bytes: AtomicU64,
     /// `None` unless it answered the last greeting.
     protocols: Mutex<Option<ProtocolAddresses>>,
     /// When it was last sent a snapshot, unless it has caught up since.
     overtaken_at: Mutex<Option<Instant>>,
+}
+
+/// What a member said when it last answered a greeting.
+#[derive(Clone, Copy, Debug)]
+pub struct Greeting {
+    /// A binary of version 2 tells none.
+    pub settings: Option<SharedSettings>,
 }
 
 #[derive(Debug)]
@@ -139,6 +149,8 @@ impl Peer {
             resigned_at: Mutex::default(),
             disk: Mutex::default(),
             clock_ahead_ms: Mutex::default(),
+            greeting: Mutex::default(),
+            log_room_bytes: AtomicU64::new(0),
             protocols: Mutex::default(),
             overtaken_at: Mutex::new(None),
         }))
@@ -198,9 +210,10 @@ impl Link {
         answer
     }
 
-    /// Its wall clock, which it tells from cluster version 2 on.
+    /// The time that it goes by, which it tells from cluster version 2 on.
     pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
-        Ok(self.hello().await?.unix_ms)
+        let introduction = self.hello().await?;
+        Ok(introduction.cluster_ms.or(introduction.unix_ms))
     }
 
     /// Where it serves other protocols. If it did not answer the last greeting, it gets `patience` now.
@@ -212,14 +225,29 @@ impl Link {
         }
     }
 
-    /// Opens the control connection if it is not open, and compares the two clocks.
-    pub(super) async fn greet(&self, env: &Env) {
-        let earliest_ms = env.unix_ms();
-        let its_ms = self.unix_ms().await.ok().flatten();
-        let latest_ms = env.unix_ms().max(earliest_ms);
+    /// Opens the control connection if it is not open, and learns the member's clock and settings.
+    pub async fn greet(&self, env: &Env) {
+        let earliest_ms = env.wall_clock_ms();
+        // Any node at the address may answer.
+        let is_the_member = |answer: &Introduction| {
+            answer.member.as_ref().is_some_and(|member| member.name == self.name)
+        };
+        let answer = self.hello().await.ok().filter(is_the_member);
+        let latest_ms = env.wall_clock_ms().max(earliest_ms);
+        let its_ms = answer.as_ref().and_then(|answer| answer.unix_ms);
+        if let Some(its_ms) = its_ms {
+            env.clock().note_reading(&self.name, its_ms);
+        }
+        if let Some(Introduction { settings, .. }) = answer {
+            *self.greeting.lock() = Some(Greeting { settings });
+        }
         // It read its clock at some time during the call, so only what lies outside that is certain.
         *self.clock_ahead_ms.lock() =
             its_ms.map(|its_ms| its_ms.saturating_sub(its_ms.clamp(earliest_ms, latest_ms)));
+    }
+
+    pub fn greeting(&self) -> Option<Greeting> {
+        *self.greeting.lock()
     }
 
     pub(super) fn clock_ahead_ms(&self) -> Option<i64> {
@@ -311,6 +339,15 @@ impl Link {
 
     pub fn set_disk(&self, disk: Disk) {
         *self.disk.lock() = Some((Instant::now(), disk));
+    }
+
+    pub fn set_log_room_bytes(&self, bytes: u64) {
+        self.log_room_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// What its log can take without another segment.
+    pub fn log_room_bytes(&self) -> u64 {
+        self.log_room_bytes.load(Ordering::Relaxed)
     }
 
     /// What it said of its disk, if it is still answering heartbeats.

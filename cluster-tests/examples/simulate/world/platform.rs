@@ -30,7 +30,7 @@ fn parse(address: &str) -> io::Result<SocketAddr> {
 }
 
 impl Platform for Simulated {
-    fn unix_ms(&self) -> i64 {
+    fn wall_clock_ms(&self) -> i64 {
         SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64
     }
 

@@ -84,7 +84,8 @@ impl LeaderJob for Abandonment {
 /// The wall clock tells for how long its producers have been asked. The retention clock must agree that
 /// it is so old, or a wall clock that jumps ahead would end every open transaction.
 fn first_too_old(shard: &Shard) -> Option<Due> {
-    let max_age_ms = shard.dynamic.borrow().transaction_max_age.as_millis() as u64;
+    shard.state().schedule.held().next()?;
+    let max_age_ms = shard.agreed_settings().transaction_max_age_ms;
     let asked_by_ms = shard.env().unix_ms().saturating_sub_unsigned(max_age_ms);
     let stored_by_ms = shard.store.clock_ms().checked_sub(max_age_ms)?;
     let state = shard.state();
@@ -174,7 +175,7 @@ pub(super) async fn append_again(
     class: Class,
 ) -> Result<bool, Unreadable> {
     // Otherwise a full disk would have the whole window read again for each refusal.
-    if shard.check_space(class, &shard.log_progress()).is_err() {
+    if shard.check_space(class, 0, &shard.log_progress()).is_err() {
         return Ok(false);
     }
     if class == Class::Relocation {

@@ -1,6 +1,8 @@
 //! Each missing or wrong credential is refused, on every port.
 
 mod changed_files;
+mod kafka_tokens;
+mod owners;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -103,6 +103,11 @@ impl Access {
         self.0.as_ref().is_none_or(|grant| grant.allows(right))
     }
 
+    /// Whether the token's `groups` name a group or subscription, whoever has made it.
+    pub fn lists_group(&self, group: &str) -> bool {
+        self.0.as_ref().is_none_or(|grant| grant.lists_group(group))
+    }
+
     /// Whether a group's position in a topic may be shown to it.
     pub fn shows_position(&self, group: &str, topic: &str) -> bool {
         (self.allows(Right::Read(topic)) && self.allows(Right::Group(group)))

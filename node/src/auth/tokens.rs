@@ -72,7 +72,7 @@ pub(super) struct Grant {
     append: Vec<String>,
     #[serde(default)]
     read: Vec<String>,
-    /// With none, it may use every group.
+    /// With none, it may make any group, and use those that it has made.
     #[serde(default)]
     groups: Vec<String>,
     #[serde(default)]
@@ -81,15 +81,20 @@ pub(super) struct Grant {
     signing_key: Option<hmac::Key>,
 }
 
+fn covers(prefixes: &[String], name: &str) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
+}
+
 impl Grant {
     pub(super) fn sign(&self, text: &[u8]) -> Option<Vec<u8>> {
         Some(hmac::sign(self.signing_key.as_ref()?, text).as_ref().to_vec())
     }
 
+    pub(super) fn lists_group(&self, group: &str) -> bool {
+        covers(&self.groups, group)
+    }
+
     pub(super) fn allows(&self, right: Right<'_>) -> bool {
-        let covers = |prefixes: &[String], topic: &str| {
-            prefixes.iter().any(|prefix| topic.starts_with(prefix))
-        };
         match right {
             Right::Append(topic) => covers(&self.append, topic),
             Right::Read(topic) => covers(&self.read, topic),

@@ -8,9 +8,10 @@ use raftlog_proto::limits;
 
 use super::forward::{LeaderRequest, Route};
 use super::lifecycle::{select, whole_topic};
+use super::ownership::{Consumers, Purpose};
 use super::topics::bad_page_token;
 use super::{Broker, Listing, Start, WhenFull};
-use crate::auth::{Caller, Right};
+use crate::auth::{Access, Caller, Right};
 use crate::env::Instant;
 use crate::shard::{Class, Proposal};
 use crate::state::command::control_body;
@@ -68,9 +69,13 @@ impl Broker {
     pub async fn commit_offset(
         &self,
         caller: &Caller,
-        mut position: CommittedOffset,
+        position: CommittedOffset,
     ) -> Result<(), Error> {
-        self.check_group(caller, &position.group, &position.topic)?;
+        self.check_work_for_group(caller, &position.group, &position.topic).await?;
+        self.store_position(position).await
+    }
+
+    async fn store_position(&self, mut position: CommittedOffset) -> Result<(), Error> {
         // Version 1 deletes no topic, and its entries have no room for the id.
         position.topic_id.take_if(|_| self.node.active_version() == Version::FIRST);
         self.on_leader_in_time(position).await
@@ -85,10 +90,11 @@ impl Broker {
         partition: Option<u32>,
         to: Start,
     ) -> Result<Vec<(Arc<str>, Offset)>, Error> {
-        self.check_group(caller, group, topic)?;
+        let access = self.check_group(caller, group, topic)?;
         let shard = &self.read_barrier().await?;
         let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
         let partitions = select(&whole_topic(shard, topic)?, partition, offset)?;
+        self.require_owner(&access, Consumers::Group(group), Purpose::Manage).await?;
         let reset = |topic: Topic| async move {
             let offset = self.resolve(shard, &topic, to).await?;
             if offset < topic.first {
@@ -102,7 +108,7 @@ impl Broker {
                 topic_id,
                 metadata: String::new(),
             };
-            self.commit_offset(caller, position).await?;
+            self.store_position(position).await?;
             Ok((topic.name, offset))
         };
         stream::iter(partitions).map(reset).buffered(CONCURRENT_RESETS).try_collect().await
@@ -150,15 +156,22 @@ impl Broker {
         Ok(self.compute_listing(list).await)
     }
 
-    pub(super) fn check_group(
+    fn check_group(&self, caller: &Caller, group: &str, topic: &str) -> Result<Access, Error> {
+        let access = self.authenticate(caller)?;
+        access.require(Right::Read(topic))?;
+        access.require(Right::Group(group))?;
+        limits::check_name("group", group)?;
+        limits::check_name("topic", topic)?;
+        Ok(access)
+    }
+
+    pub(super) async fn check_work_for_group(
         &self,
         caller: &Caller,
         group: &str,
         topic: &str,
     ) -> Result<(), Error> {
-        self.require(caller, Right::Read(topic))?;
-        self.require(caller, Right::Group(group))?;
-        limits::check_name("group", group)?;
-        Ok(limits::check_name("topic", topic)?)
+        let access = self.check_group(caller, group, topic)?;
+        self.require_owner(&access, Consumers::Group(group), Purpose::Work).await
     }
 }

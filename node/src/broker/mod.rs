@@ -7,7 +7,7 @@
 //! | File | Operations |
 //! | --- | --- |
 //! | `produce.rs` | Append a batch, or a stream of batches in order |
-//! | `pipeline.rs` | Append to many partitions in order, each batch with an answer of its own |
+//! | `pipeline/` | Append to many partitions in order, each batch with an answer of its own |
 //! | `messages.rs`, `pending.rs` | Append records that have ids in place of sequences; commit, roll back or recall them |
 //! | `consume.rs` | Read a page, follow a topic, find by key |
 //! | `partitions.rs`, `poll.rs` | Look partitions up by number; wait for records in many at once |
@@ -15,6 +15,7 @@
 //! | `queues/` | Lease and settle the records of subscriptions; transactions |
 //! | `discovery.rs` | Tell the clients of other protocols which node to call |
 //! | `topics.rs`, `groups.rs` | Describe topics and producers; keep, reset and delete groups' positions |
+//! | `ownership.rs` | Which token may use a group or a subscription |
 //! | `overview.rs` | How large and how busy a topic is |
 //! | `lifecycle.rs`, `settings.rs` | Create, update, truncate and delete topics; erase keys |
 //! | `delays.rs`, `cleaning.rs` | List and cancel delayed batches; clean the log |
@@ -38,6 +39,7 @@ mod groups;
 mod lifecycle;
 mod messages;
 mod overview;
+mod ownership;
 mod partitions;
 mod patience;
 mod pending;
@@ -53,6 +55,7 @@ mod turns;
 mod upgrade;
 mod validate;
 
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 
 pub use admin::{BackupChunk, ClusterChange, MemberInfo};
@@ -105,6 +108,8 @@ pub struct Broker {
     backups: Arc<Semaphore>,
     coordinator: coordinator::Coordinator,
     queues: queues::Queues,
+    /// For Kafka producers' ids. It begins at random, so that no other node or process gives the same ids.
+    producer_serial: AtomicU32,
 }
 
 impl Broker {
@@ -125,6 +130,7 @@ impl Broker {
             backups: Arc::new(Semaphore::new(admin::MAX_BACKUPS)),
             coordinator: coordinator::Coordinator::default(),
             queues: queues::Queues::default(),
+            producer_serial: AtomicU32::new(env.random() as u32),
             node,
             env,
         });

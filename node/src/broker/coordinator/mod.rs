@@ -16,6 +16,7 @@ use prost::Message;
 use raftlog_core::Offset;
 use raftlog_proto::limits;
 
+use super::ownership::{Consumers, Purpose};
 use super::{Broker, Catalog, Partition};
 use crate::auth::{Caller, Right};
 use crate::types::error::Error;
@@ -62,6 +63,12 @@ impl Broker {
         self.on_leader(request).await
     }
 
+    async fn require_member(&self, caller: &Caller, group: &str) -> Result<(), Error> {
+        let access = self.authenticate(caller)?;
+        access.require(Right::Join(group))?;
+        self.require_owner(&access, Consumers::Group(group), Purpose::Work).await
+    }
+
     /// A join, a sync, a heartbeat or a leave.
     pub async fn take_part(
         &self,
@@ -71,7 +78,7 @@ impl Broker {
         kind: Kind,
     ) -> Result<GroupAnswer, Error> {
         limits::check_name("group", &group)?;
-        self.require(caller, Right::Join(&group))?;
+        self.require_member(caller, &group).await?;
         if let Kind::Join(join) = &kind {
             let protocols = join.member.as_ref().map_or(&[][..], |member| &member.protocols);
             limits::check_size("protocols", protocols.len(), MAX_PROTOCOLS, "protocols")?;
@@ -92,7 +99,7 @@ impl Broker {
         commits: Vec<Commit>,
     ) -> Result<(GroupRefusal, Vec<Option<Error>>), Error> {
         limits::check_name("group", &group)?;
-        self.require(caller, Right::Join(&group))?;
+        self.require_member(caller, &group).await?;
         let catalog = self.catalog(caller).await?;
         let check = |Commit { partition, offset, metadata }| -> Result<Position, Error> {
             limits::check_size("metadata", metadata.len(), MAX_POSITION_METADATA_BYTES, "bytes")?;
@@ -134,15 +141,12 @@ impl Broker {
     pub async fn group_names(&self, catalog: Catalog) -> Result<BTreeMap<String, String>, Error> {
         let with_members = self.ask_coordinator("", Kind::List(Empty {})).await?.groups;
         let list = move || {
-            let state = catalog.shard.state().clone();
-            let shown = state
-                .positions_after(None)
-                .filter(|it| catalog.access.shows_position(&it.group, &it.topic));
             let with_members =
                 with_members.into_iter().filter(|(group, _)| catalog.check_group(group).is_ok());
-            shown.map(|position| (position.group, String::new())).chain(with_members).collect()
+            let with_positions = catalog.groups().map(|group| (group.to_owned(), String::new()));
+            with_positions.chain(with_members).collect()
         };
-        Ok(self.compute(list).await)
+        Ok(self.compute_listing(list).await)
     }
 
     /// Forgets a group and its positions, unless it has members.

@@ -6,15 +6,15 @@ use bytes::Bytes;
 use raftlog_core::Offset;
 use raftlog_proto::{Reason, limits};
 
-use super::settings::default_dead_letter_topic;
 use super::{SubscriptionPlan, require_worker};
 use crate::auth::{Access, Caller, Right};
 use crate::broker::lifecycle::{select, whole_topic};
+use crate::broker::ownership::{Consumers, Purpose};
 use crate::broker::topics::bad_page_token;
 use crate::broker::{Broker, Listing, Start};
 use crate::shard::Shard;
-use crate::state::Topic;
 use crate::state::subscriptions::{RecordId, Subscription};
+use crate::state::{Topic, default_dead_letter_topic};
 use crate::store::Store;
 use crate::store::queue::{self, Details};
 use crate::types::error::Error;
@@ -33,7 +33,7 @@ fn find(shard: &Shard, topic: &str, name: &str) -> Result<Arc<Subscription>, Err
 }
 
 /// Its workers may manage a subscription, and so may an administrator.
-fn require_owner(access: &Access, topic: &str, name: &str) -> Result<(), Error> {
+fn require_manager(access: &Access, topic: &str, name: &str) -> Result<(), Error> {
     if !access.allows(Right::Admin) {
         require_worker(access, topic, name)?;
     }
@@ -65,7 +65,7 @@ impl Broker {
     ) -> Result<SubscriptionPlan, Error> {
         let shard = self.check_plan(caller, &mut plan).await?;
         let starts = self.starts_of(&shard, &plan).await?;
-        self.change_subscription(&plan, Kind::Put(plan.settings.clone()), starts).await?;
+        self.change_subscription(caller, &plan, Kind::Put(plan.settings.clone()), starts).await?;
         Ok(plan)
     }
 
@@ -84,7 +84,8 @@ impl Broker {
         }
         self.check_plan(caller, &mut plan).await?;
         let starts = self.starts_of(&shard, &plan).await?;
-        self.change_subscription(&plan, Kind::Ensure(plan.settings.clone()), starts).await?;
+        self.change_subscription(caller, &plan, Kind::Ensure(plan.settings.clone()), starts)
+            .await?;
         find(&*self.read_barrier().await?, &plan.topic, &plan.name)
     }
 
@@ -94,7 +95,7 @@ impl Broker {
         plan: &mut SubscriptionPlan,
     ) -> Result<Arc<Shard>, Error> {
         let access = self.authenticate(caller)?;
-        require_owner(&access, &plan.topic, &plan.name)?;
+        require_manager(&access, &plan.topic, &plan.name)?;
         plan.complete()?;
         if !plan.is_conventional {
             require_dead_letter_topic(
@@ -138,10 +139,15 @@ impl Broker {
 
     async fn change_subscription(
         &self,
+        caller: &Caller,
         SubscriptionPlan { topic, name, replaces_tags, .. }: &SubscriptionPlan,
         kind: Kind,
         starts: Vec<stored::RecordId>,
     ) -> Result<(), Error> {
+        let access = self.authenticate(caller)?;
+        // A RocketMQ worker brings its tags along.
+        let purpose = if matches!(kind, Kind::Ensure(_)) { Purpose::Work } else { Purpose::Manage };
+        self.require_owner(&access, Consumers::Subscription { topic, name }, purpose).await?;
         let (topic, name) = (topic.clone(), name.clone());
         let change = SubscriptionChange {
             topic: topic.clone(),
@@ -150,6 +156,7 @@ impl Broker {
             starts,
             kind: Some(kind),
             replaces_tags: *replaces_tags,
+            owner: self.owner_for(&access).unwrap_or_default().to_owned(),
         };
         match self.administer(control::Kind::ChangeSubscription(change)).await {
             Err(error) if error.reason() == Reason::SubscriptionNotFound => {
@@ -167,21 +174,27 @@ impl Broker {
         partition: Option<u32>,
         to: Start,
     ) -> Result<(), Error> {
-        require_owner(&self.authenticate(caller)?, topic, name)?;
+        require_manager(&self.authenticate(caller)?, topic, name)?;
         let shard = self.shard_to_administer().await?;
         find(&shard, topic, name)?;
         let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
         let partitions = select(&whole_topic(&shard, topic)?, partition, offset)?;
         let starts = self.resolve_all(&shard, partitions, to).await?;
-        self.change_subscription(&SubscriptionPlan::new(topic, name), Kind::Reset(true), starts)
-            .await
+        self.change_subscription(
+            caller,
+            &SubscriptionPlan::new(topic, name),
+            Kind::Reset(true),
+            starts,
+        )
+        .await
     }
 
     /// Returns how many dead letters the subscription had.
     pub async fn redrive(&self, caller: &Caller, topic: &str, name: &str) -> Result<u64, Error> {
-        require_owner(&self.authenticate(caller)?, topic, name)?;
+        require_manager(&self.authenticate(caller)?, topic, name)?;
         let before = find(&*self.shard_to_administer().await?, topic, name)?;
         self.change_subscription(
+            caller,
             &SubscriptionPlan::new(topic, name),
             Kind::Redrive(true),
             Vec::new(),
@@ -198,9 +211,10 @@ impl Broker {
     ) -> Result<(), Error> {
         let access = self.authenticate(caller)?;
         access.require(Right::Admin)?;
-        require_owner(&access, topic, name)?;
+        require_manager(&access, topic, name)?;
         self.shard_to_administer().await?;
         self.change_subscription(
+            caller,
             &SubscriptionPlan::new(topic, name),
             Kind::Delete(true),
             Vec::new(),
@@ -226,7 +240,7 @@ impl Broker {
         name: &str,
     ) -> Result<Details, Error> {
         let access = self.authenticate(caller)?;
-        require_owner(&access, topic, name)?;
+        require_manager(&access, topic, name)?;
         let shard = self.shard_to_administer().await?;
         let state = shard.state().clone();
         let missing =

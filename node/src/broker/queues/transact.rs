@@ -103,6 +103,7 @@ impl Broker {
             records += append.record_count;
             limits::check_record_count(records)?;
             self.require(caller, Right::Append(append.topic))?;
+            self.check_topics_limit(&append)?;
             batches.push(Batch {
                 topic: append.topic.to_owned(),
                 fingerprint: check_records(&append)?,
@@ -115,7 +116,7 @@ impl Broker {
             let malformed = |error| Failure::invalid("positions", format!("is malformed: {error}"));
             let CommitOffsetRequest { group, topic, offset } =
                 CommitOffsetRequest::decode(encoded).map_err(malformed)?;
-            self.check_group(caller, &group, &topic)?;
+            self.check_work_for_group(caller, &group, &topic).await?;
             effects.positions.push(CommittedOffset {
                 group,
                 topic,

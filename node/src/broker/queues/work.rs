@@ -16,6 +16,7 @@ use super::settings::{check_lease, check_pause};
 use super::{SubscriptionPlan, require_worker};
 use crate::auth::Caller;
 use crate::broker::forward::{LeaderRequest, Route};
+use crate::broker::ownership::{Consumers, Purpose};
 use crate::broker::{Broker, WhenFull};
 use crate::cluster::Shutdown;
 use crate::env::Instant;
@@ -127,6 +128,8 @@ impl Broker {
                 Some(id) => id,
                 None => self.ensure_subscription(caller, plan.clone()).await?.id,
             };
+            let consumers = Consumers::Subscription { topic, name };
+            self.require_owner(&self.authenticate(caller)?, consumers, Purpose::Work).await?;
             let wait = deadline.saturating_duration_since(Instant::now());
             let wait_ms = wait.min(LONGEST_DEMAND).as_micros().div_ceil(1000) as u32;
             let demand = Demand { subscription, max_records, wait_ms, lease_ms, is_concurrent, id };

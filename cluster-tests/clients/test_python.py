@@ -219,3 +219,17 @@ def test_easy_slips_lose_no_record(cluster):
         assert len(list(islice(consumer, 20_000))) == 20_000
         with pytest.raises(TypeError, match="needs the worker of"):
             client.worker("unflushed", "s").run(handle)
+
+
+def test_a_producer_never_writes_to_a_topic_that_was_made_again(cluster):
+    with connect(cluster) as client:
+        client.create_topic("t", partitions=4)
+        producers = [client.producer("t") for _ in range(4)]
+        client.delete_topic("t")
+        client.create_topic("t", partitions=2)
+        for producer, key in zip(producers, [b"a", b"b", b"c", b"d"], strict=True):
+            with pytest.raises(raftlog.Error) as refused, producer:
+                producer.send(b"meant for the old topic", key=key)
+            assert refused.value.reason == Reason.TOPIC_NOT_FOUND
+    assert cluster.run("read", "t") == ""
+    assert "t#2" not in cluster.run("topics") and "t#3" not in cluster.run("topics")

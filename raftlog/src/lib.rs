@@ -43,7 +43,3 @@ pub mod simulation {
     pub use crate::disk::simulated::{Call, SimulatedDisk};
     pub use crate::threads::{Scheduler, set_scheduler};
 }
-
-// The names that these had in the first release.
-#[doc(no_inline)]
-pub use {DataDir as Folder, LogView as Excerpt, SegmentReader as Examination};

@@ -137,14 +137,12 @@ impl Cleaner {
         let start = shard.state().live_start();
         let log = shard.storage.log.excerpt();
         let segment_bytes = shard.storage.log.segment_bytes();
-        if goal(shard).is_some() {
-            return true;
-        } else if while_full.is_some()
+        let may_make_room = while_full.is_some()
             && self.last_survey.as_ref().is_none_or(|last| {
                 last.while_full != while_full
                     && last.ended.elapsed() >= BUSY_PAUSE_FACTOR * last.took
-            })
-        {
+            });
+        if goal(shard).is_some() || may_make_room {
             return true;
         } else if limit <= start || log.bytes_from(start) < segment_bytes {
             return false;

@@ -79,6 +79,8 @@ pub struct TopicIndex {
 struct Inner {
     /// In log order. Shared, so that a look-up can search them without the lock.
     runs: Arc<Vec<Run>>,
+    /// The runs whose saving has failed.
+    unsaved: Vec<Span>,
     recent: BTreeMap<TopicId, Vec<Batch>>,
     recent_moved: MovedBatches,
     recent_count: usize,
@@ -119,6 +121,7 @@ impl TopicIndex {
         }
         let inner = Inner {
             runs: runs.into(),
+            unsaved: Vec::new(),
             recent: BTreeMap::new(),
             recent_moved: BTreeMap::new(),
             recent_count: 0,
@@ -208,8 +211,23 @@ impl TopicIndex {
         UnsavedRun(run)
     }
 
-    /// Moves a run from the heap to its file, durably. Blocks.
+    /// Moves a run from the heap to its file, durably. Earlier runs that could not be saved go first,
+    /// because an opening stops at the first that is missing. Blocks.
     pub fn save(&self, UnsavedRun(run): &UnsavedRun) -> Result<()> {
+        let mut inner = self.inner.lock();
+        let failed_spans = std::mem::take(&mut inner.unsaved);
+        let failed = inner.runs.iter().filter(|held| failed_spans.contains(&held.span));
+        let runs = Vec::from_iter(failed.chain([run]).cloned());
+        drop(inner);
+        for (saved, run) in runs.iter().enumerate() {
+            self.save_one(run).inspect_err(|_| {
+                self.inner.lock().unsaved.extend(runs[saved..].iter().map(|run| run.span));
+            })?;
+        }
+        Ok(())
+    }
+
+    fn save_one(&self, run: &Run) -> Result<()> {
         // Someone may have deleted the caches meanwhile.
         self.dir.create()?;
         let mapped = run.save(&self.dir)?;

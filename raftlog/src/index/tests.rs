@@ -37,6 +37,20 @@ proptest! {
     }
 }
 
+#[test]
+fn a_run_that_could_not_be_saved_is_saved_with_the_next() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = DataDir::open(root.path()).unwrap();
+    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+    let obstacle = root.path().join("index/00000000000000000000-00000000000000000000.idx.draft");
+    std::fs::create_dir_all(&obstacle).unwrap();
+    assert!(index.save(&index.cut(LogIndex(0))).is_err());
+    std::fs::remove_dir(obstacle).unwrap();
+    index.save(&index.cut(LogIndex(1))).unwrap();
+    let reopened = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+    assert_eq!(reopened.run_ends(), [LogIndex(0), LogIndex(1)]);
+}
+
 fn three_runs_on_disk() -> (tempfile::TempDir, DataDir, Vec<std::path::PathBuf>) {
     let root = tempfile::tempdir().unwrap();
     let dir = DataDir::open(root.path()).unwrap();

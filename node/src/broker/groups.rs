@@ -94,7 +94,8 @@ impl Broker {
         let shard = &self.read_barrier().await?;
         let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
         let partitions = select(&whole_topic(shard, topic)?, partition, offset)?;
-        self.require_owner(&access, Consumers::Group(group), Purpose::Manage).await?;
+        let positions = Consumers::Positions { group, partitions: &[topic] };
+        self.require_owner(&access, positions, Purpose::Manage).await?;
         let reset = |topic: Topic| async move {
             let offset = self.resolve(shard, &topic, to).await?;
             if offset < topic.first {
@@ -172,6 +173,7 @@ impl Broker {
         topic: &str,
     ) -> Result<(), Error> {
         let access = self.check_group(caller, group, topic)?;
-        self.require_owner(&access, Consumers::Group(group), Purpose::Work).await
+        let positions = Consumers::Positions { group, partitions: &[topic] };
+        self.require_owner(&access, positions, Purpose::Work).await
     }
 }

@@ -41,7 +41,7 @@ use erasures::Erasures;
 use imbl::OrdMap;
 pub use lag::GroupPosition;
 use messages::{Messages, Sent};
-pub use positions::{Position, Positions};
+pub use positions::{GroupPart, Position, Positions};
 use producers::{Producers, Recognised};
 pub use producers::{kafka_producer_id, kafka_producer_name};
 use prost::Message;
@@ -224,10 +224,10 @@ impl ShardState {
             }
             control::Kind::RaiseVersion(number) => self.raise_version(entry, *number),
             control::Kind::Upgrade(upgrade) => self.upgrade(entry, upgrade),
-            control::Kind::TakeOwnership(stored::Ownership { topic, name, owner }) => {
+            control::Kind::TakeOwnership(claim @ stored::Ownership { topic, name, owner, .. }) => {
                 self.retention.add(entry);
                 if topic.is_empty() {
-                    return self.give_group_an_owner(entry, name, owner);
+                    return self.give_group_an_owner(entry, claim);
                 }
                 self.subscriptions.give_an_owner(topic, name, owner);
             }

@@ -10,7 +10,7 @@ use super::*;
 const TEAM: &str = "the-teams-own-secret";
 const LISTING: &str = "the-listing-own-secret";
 
-/// The tokens `team`, `stranger` and `listing` all read `t`. Only the last lists the name `s`.
+/// The tokens `team`, `stranger` and `listing` all read the topics that begin with `t`. Only the last lists the name `s`.
 fn add_tokens(cluster: &Cluster) {
     let grant = |name, secret, groups| {
         format!(
@@ -71,8 +71,30 @@ async fn those_from_before_the_tokens_go_to_the_first_that_works_for_them() {
     add_tokens(&cluster);
     cluster.start_all().await;
 
+    // An administrator who reads under the group's name takes nothing.
+    cluster.client().commit_offset("s", "t", 0).await.unwrap();
     let team = client(&cluster, 0, Some(TEAM));
     assert_eq!(may(&team).await, [false, false, false, true, false, true, true]);
     assert_eq!(may(&team).await, [true; 7]);
     assert_eq!(may(&client(&cluster, 0, Some(READER))).await, [false; 7]);
+}
+
+#[tokio::test]
+async fn teams_may_use_one_group_name_in_different_topics() {
+    let mut cluster = Cluster::of(1).build();
+    cluster.secure().await;
+    add_tokens(&cluster);
+    cluster.start_all().await;
+    let owners = [("t1", TEAM), ("t2", READER)];
+    for (topic, token) in owners {
+        cluster.run(&format!("append {topic}"), "x").await.ok();
+        client(&cluster, 0, Some(token)).commit_offset("reports", topic, 0).await.unwrap();
+    }
+    for (topic, owner) in owners {
+        for token in [TEAM, READER] {
+            let committed =
+                client(&cluster, 0, Some(token)).commit_offset("reports", topic, 1).await;
+            assert_eq!(committed.is_ok(), token == owner, "{token} in {topic}");
+        }
+    }
 }

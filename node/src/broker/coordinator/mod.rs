@@ -63,12 +63,6 @@ impl Broker {
         self.on_leader(request).await
     }
 
-    async fn require_member(&self, caller: &Caller, group: &str) -> Result<(), Error> {
-        let access = self.authenticate(caller)?;
-        access.require(Right::Join(group))?;
-        self.require_owner(&access, Consumers::Group(group), Purpose::Work).await
-    }
-
     /// A join, a sync, a heartbeat or a leave.
     pub async fn take_part(
         &self,
@@ -78,7 +72,8 @@ impl Broker {
         kind: Kind,
     ) -> Result<GroupAnswer, Error> {
         limits::check_name("group", &group)?;
-        self.require_member(caller, &group).await?;
+        let access = self.authenticate(caller)?;
+        access.require(Right::Join(&group))?;
         if let Kind::Join(join) = &kind {
             let protocols = join.member.as_ref().map_or(&[][..], |member| &member.protocols);
             limits::check_size("protocols", protocols.len(), MAX_PROTOCOLS, "protocols")?;
@@ -87,6 +82,7 @@ impl Broker {
                 limits::check_size("protocols", name.len(), limits::NAME_BYTES, "bytes in a name")?;
             }
         }
+        self.require_owner(&access, Consumers::Members { group: &group }, Purpose::Work).await?;
         self.coordinate(GroupRequest { group, claim: Some(claim), kind: Some(kind) }).await
     }
 
@@ -99,8 +95,13 @@ impl Broker {
         commits: Vec<Commit>,
     ) -> Result<(GroupRefusal, Vec<Option<Error>>), Error> {
         limits::check_name("group", &group)?;
-        self.require_member(caller, &group).await?;
+        self.require(caller, Right::Join(&group))?;
         let catalog = self.catalog(caller).await?;
+        let readable = commits.iter().filter(|commit| catalog.readable(&commit.partition).is_ok());
+        let mut topics = Vec::from_iter(readable.map(|commit| &*commit.partition.topic));
+        topics.dedup();
+        let consumers = Consumers::Positions { group: &group, partitions: &topics };
+        self.require_owner(&catalog.access, consumers, Purpose::Work).await?;
         let check = |Commit { partition, offset, metadata }| -> Result<Position, Error> {
             limits::check_size("metadata", metadata.len(), MAX_POSITION_METADATA_BYTES, "bytes")?;
             let topic_id = catalog.readable(&partition)?.id.0;

@@ -4,15 +4,19 @@
 //! is short of room, only if a Kafka client committed it, and only once its group has long been idle.
 //! Until the leader has found such groups, new Kafka groups are refused and all others go on.
 
+mod owners;
+
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
 use imbl::OrdMap;
+pub use owners::GroupPart;
+use owners::Owners;
 use raftlog_core::{LogIndex, Offset, TopicId};
 
 use super::{Applied, Refusal, ShardState};
-use crate::types::pb::stored::{self, CommittedOffset, GroupExpiry, Limits};
+use crate::types::pb::stored::{self, CommittedOffset, GroupExpiry, Limits, Ownership};
 use crate::types::size::Size;
 use crate::types::version::Version;
 
@@ -31,6 +35,7 @@ pub struct Positions {
     by_group: OrdMap<Key, Position>,
     /// Each has a position or an owner.
     groups: OrdMap<Arc<str>, Group>,
+    pub owners: Owners,
     metadata_bytes: usize,
 }
 
@@ -44,9 +49,7 @@ pub struct Position {
 }
 
 #[derive(Clone)]
-pub struct Group {
-    /// The name of the token that made it.
-    pub owner: Option<Arc<str>>,
+struct Group {
     /// The last entry with a commit or a rebalance.
     last_used: LogIndex,
 }
@@ -67,6 +70,7 @@ impl Position {
 struct Usage {
     positions: u64,
     groups: u64,
+    owners: u64,
     metadata_bytes: u64,
 }
 
@@ -83,6 +87,8 @@ impl Usage {
         };
         if is_beyond(|usage| usage.positions, limits.positions)
             || is_beyond(|usage| usage.groups, limits.positions)
+            // Each position may have one, and each group one more.
+            || is_beyond(|usage| usage.owners, 2 * limits.positions)
         {
             return Some(Refusal::TooManyPositions { limit: limits.positions as usize });
         }
@@ -109,7 +115,7 @@ impl Positions {
         self.by_group.range(keys_of(&group.into())).map(|((_, topic), position)| (*topic, position))
     }
 
-    pub fn group(&self, name: &str) -> Option<&Group> {
+    fn group(&self, name: &str) -> Option<&Group> {
         self.groups.get(name)
     }
 
@@ -127,6 +133,7 @@ impl Positions {
         Usage {
             positions: self.by_group.len() as u64,
             groups: self.groups.len() as u64,
+            owners: self.owners.len() as u64,
             metadata_bytes: self.metadata_bytes as u64,
         }
     }
@@ -135,14 +142,13 @@ impl Positions {
     fn open(&mut self, name: &str, entry: LogIndex) -> Arc<str> {
         let name =
             self.groups.get_key_value(name).map_or_else(|| name.into(), |(it, _)| it.clone());
-        let new = Group { owner: None, last_used: entry };
+        let new = Group { last_used: entry };
         self.groups.entry(name.clone()).or_insert(new).last_used = entry;
         name
     }
 
     fn drop_if_empty(&mut self, name: &str) {
-        let has_no_owner = self.group(name).is_some_and(|group| group.owner.is_none());
-        if has_no_owner && self.of_group(name).next().is_none() {
+        if self.owners.of_group(name).next().is_none() && self.of_group(name).next().is_none() {
             self.groups.remove(name);
         }
     }
@@ -165,6 +171,7 @@ impl Positions {
         }
         if self.of_group(group).next().is_none() {
             self.groups.remove(group);
+            self.owners.forget_group(group);
         }
     }
 
@@ -176,6 +183,9 @@ impl Positions {
     }
 
     pub(super) fn forget_topics(&mut self, is_gone: impl Fn(TopicId) -> bool) {
+        for group in self.owners.forget_topics(&is_gone) {
+            self.drop_if_empty(&group);
+        }
         let gone = self.by_group.keys().filter(|(_, topic)| is_gone(*topic));
         for keys in Vec::from_iter(gone.cloned()).chunk_by(|a, b| a.0 == b.0) {
             keys.iter().for_each(|key| self.set(key.clone(), None));
@@ -210,7 +220,7 @@ impl Positions {
             stored::Group {
                 name: name.to_string(),
                 last_used: group.last_used.0,
-                owner: group.owner.as_deref().unwrap_or_default().to_owned(),
+                owners: self.owners.to_stored(name),
                 kafka_positions: positions(true),
                 other_positions: positions(false),
             }
@@ -222,7 +232,7 @@ impl Positions {
         let mut table = Self::default();
         for group in groups {
             let name = table.open(&group.name, LogIndex(group.last_used));
-            table.groups[&name].owner = (!group.owner.is_empty()).then(|| group.owner.into());
+            group.owners.iter().for_each(|ownership| table.owners.add(&name, ownership));
             for (is_kafka, positions) in
                 [(true, group.kafka_positions), (false, group.other_positions)]
             {
@@ -273,18 +283,13 @@ impl ShardState {
         self.replace_positions(changed, if is_newcomer { NEWCOMER_SLACK } else { RESERVE_SLACK })
     }
 
-    pub(super) fn give_group_an_owner(
-        &mut self,
-        entry: LogIndex,
-        name: &str,
-        owner: &str,
-    ) -> Applied {
-        if self.positions.group(name).is_some_and(|group| group.owner.is_some()) {
-            return Applied::Done;
-        }
+    pub(super) fn give_group_an_owner(&mut self, entry: LogIndex, claim: &Ownership) -> Applied {
+        let mut claim = claim.clone();
+        claim.topic_ids.retain(|&id| self.topics.get(TopicId(id)).is_some());
         let mut changed = self.positions.clone();
-        let name = changed.open(name, entry);
-        changed.groups[&name].owner = Some(owner.into());
+        let group = changed.open(&claim.name, entry);
+        changed.owners.add(&group, &claim);
+        changed.drop_if_empty(&group);
         self.replace_positions(changed, RESERVE_SLACK)
     }
 
@@ -371,7 +376,9 @@ impl ShardState {
             let (kafka, others): (Vec<&Position>, Vec<_>) =
                 table.of_group(name).map(|(_, position)| position).partition(|it| it.is_kafka);
             let metadata_bytes: usize = kafka.iter().map(|it| it.metadata_bytes()).sum();
+            let owners = if others.is_empty() { table.owners.of_group(name).count() } else { 0 };
             let without = Usage {
+                owners: left.owners - owners as u64,
                 positions: left.positions - kafka.len() as u64,
                 groups: left.groups - u64::from(others.is_empty()),
                 metadata_bytes: left.metadata_bytes - metadata_bytes as u64,

@@ -91,7 +91,8 @@ impl Client {
     /// ```
     pub async fn partitioned_producer(&self, topic: &str) -> Result<PartitionedProducer, Error> {
         let TopicLayout { topic_id, partitions } = self.layout(topic).await?;
-        let options = ProducerOptions { topic_id, ..ProducerOptions::default() };
+        let options =
+            ProducerOptions { topic_id, learns_topic_id: true, ..ProducerOptions::default() };
         let producer =
             |partition| self.producer_with(&partition_name(topic, partition), options.clone());
         let producers = (0..partitions).map(producer).collect::<Result<_, _>>()?;

@@ -233,3 +233,14 @@ def test_a_producer_never_writes_to_a_topic_that_was_made_again(cluster):
             assert refused.value.reason == Reason.TOPIC_NOT_FOUND
     assert cluster.run("read", "t") == ""
     assert "t#2" not in cluster.run("topics") and "t#3" not in cluster.run("topics")
+
+
+def test_a_producer_that_created_its_topic_does_not_create_it_again(cluster):
+    with connect(cluster) as client:
+        producer = client.producer("t")
+        producer.send(b"first").result()
+        client.delete_topic("t")
+        with pytest.raises(raftlog.Error) as refused, producer:
+            producer.send(b"second")
+        assert refused.value.reason == Reason.TOPIC_NOT_FOUND
+        assert refusal(client.topic, "t").reason == Reason.TOPIC_NOT_FOUND

@@ -66,6 +66,9 @@ pub struct ProducerOptions {
     /// The id that [`Client::topic_details`] has given. With it, the producer fails with
     /// [`Reason::TopicNotFound`](crate::Reason::TopicNotFound) once the topic has been deleted.
     pub topic_id: Option<u32>,
+    /// Without a `topic_id`, it takes that of the topic which its first batch goes to. A producer with
+    /// [`Ack::PageCache`] does not, since it must work with no quorum.
+    pub learns_topic_id: bool,
 }
 
 pub(crate) fn new_producer() -> v1::Producer {

@@ -70,6 +70,8 @@ struct LatestAnswer {
 
 struct Connection {
     clock: ClusterClock,
+    /// The id that the stream was opened with.
+    topic_id: Option<u32>,
     requests: mpsc::Sender<Arc<AppendRequest>>,
     answers: Streaming<AppendResponse>,
 }
@@ -147,8 +149,10 @@ impl Sender {
                 connection.requests.try_send(batch.request.clone()).ok();
             }
             sent = self.unanswered.len();
-            let leaving =
-                closed || self.leader.is_some() || (has_delay && connection.clock.is_stale());
+            let leaving = closed
+                || self.leader.is_some()
+                || connection.topic_id != self.options.topic_id
+                || (has_delay && connection.clock.is_stale());
             let first = self.unanswered.front_mut();
             let deadline = first.map(|first| first.retry(&self.client).answer_deadline());
             if leaving && deadline.is_none() {
@@ -158,6 +162,9 @@ impl Sender {
                 biased;
                 answer = connection.answers.message() => {
                     let answer = answer.map_err(|status| node.error(&status))?;
+                    if answer.is_some() {
+                        self.learn_topic_id().await;
+                    }
                     let leader = self.settle(node, answer)?;
                     latest_answer = Some(LatestAnswer { leader, at: Instant::now() });
                     sent -= 1;
@@ -208,7 +215,21 @@ impl Sender {
         let answers = self.client.endpoints.accept(node, opened)?;
         retry.excuse(node.connection.lookup_time_since(asked_at));
         self.client.endpoints.prefer(node);
-        Ok(Connection { clock: ClusterClock::from_headers(&headers, asked_at), requests, answers })
+        let clock = ClusterClock::from_headers(&headers, asked_at);
+        Ok(Connection { clock, topic_id: self.options.topic_id, requests, answers })
+    }
+
+    /// Once a batch has been appended. A failure must not fail that batch, so the next answer tries again.
+    async fn learn_topic_id(&mut self) {
+        let options = &mut self.options;
+        if options.learns_topic_id
+            && options.topic_id.is_none()
+            && self.client.ack != Ack::PageCache
+            && let Ok(layout) = self.client.layout(&self.topic).await
+        {
+            options.topic_id = layout.topic_id;
+            options.learns_topic_id = false;
+        }
     }
 
     fn enqueue(&mut self, records: Vec<v1::Record>, reply: Reply) {

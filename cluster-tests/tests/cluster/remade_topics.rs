@@ -36,6 +36,17 @@ async fn a_partitioned_producer_fails_once_its_topic_has_been_deleted() {
 }
 
 #[tokio::test]
+async fn a_partitioned_producer_that_created_its_topic_keeps_to_it() {
+    let cluster = Cluster::of(1).start().await;
+    let producer = cluster.client().partitioned_producer("t").await.unwrap();
+    producer.send(keyed("0", "")).await.unwrap().1.await.unwrap();
+    remake(&cluster, Some(3)).await;
+    let sent = async { producer.send(keyed("0", "")).await?.1.await };
+    assert_eq!(sent.await.unwrap_err().reason(), Some(Reason::TopicNotFound));
+    assert_eq!(records_in_all_topics(&cluster).await, 0);
+}
+
+#[tokio::test]
 async fn the_append_command_fails_once_its_topic_has_been_made_again() {
     let cluster = Cluster::of(1).start().await;
     cluster.run("topic create t --partitions 4", "").await.ok();

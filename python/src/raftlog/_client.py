@@ -147,6 +147,6 @@ class Client(Admin):
         await self.close()
 
     async def _outbox(self, topic: str) -> Outbox:
-        outbox = Outbox(self._appends, topic, *await self._layout(topic))
+        outbox = Outbox(self, self._appends, topic, *await self._layout(topic))
         self._outboxes.add(outbox)
         return outbox

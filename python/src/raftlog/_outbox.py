@@ -10,9 +10,11 @@ import threading
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from ._admin import Admin
 from ._appends import Appends
 from ._errors import Error, Outcome
 from ._nodes import TOPIC_ID
@@ -70,9 +72,12 @@ class Receipt:
 
 
 class Outbox:
-    def __init__(self, appends: Appends, topic: str, topic_id: int | None, partitions: int) -> None:
+    def __init__(
+        self, admin: Admin, appends: Appends, topic: str, topic_id: int | None, partitions: int
+    ) -> None:
+        self._admin = admin
         self._appends = appends
-        self._pin = () if topic_id is None else ((TOPIC_ID, str(topic_id)),)
+        self._topic_id = topic_id
         self._loop = asyncio.get_running_loop()
         self._partitions = [_Partition(partition_name(topic, it)) for it in range(partitions)]
         self._turns = itertools.cycle(range(partitions))
@@ -139,7 +144,7 @@ class Outbox:
                     return
                 batch = partition.waiting.popleft()
             try:
-                answer = await self._appends.append(batch.request, self._pin)
+                answer = await self._append(batch.request)
             except Error as error:
                 self._fail(batch, error)
             except BaseException:
@@ -149,6 +154,15 @@ class Outbox:
                 with self._lock:
                     self._forget(batch)
                 batch.answer.set_result(answer)
+
+    async def _append(self, request: AppendRequest) -> Appended:
+        if self._topic_id is not None:
+            return await self._appends.append(request, ((TOPIC_ID, str(self._topic_id)),))
+        answer = await self._appends.append(request)
+        # The batch has created the topic. If this call fails, the next batch tries again.
+        with suppress(Error):
+            self._topic_id = (await self._admin.topic(request.topic)).id
+        return answer
 
     def _forget(self, batch: _Batch) -> None:
         del self._unanswered[batch]

@@ -76,6 +76,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     wanted.expected_offset = options.expect_offset;
     wanted.delay = *delay;
     wanted.topic_id = layout.topic_id;
+    wanted.learns_topic_id = true;
     let target = Target {
         client,
         partitions,

@@ -263,6 +263,13 @@ async fn a_fetch_in_a_gap_at_the_end_gets_a_marker_that_its_client_does_not_deli
         let last_offset_delta = (&gap.records.unwrap()[23..]).get_i32();
         assert_eq!(offset + i64::from(last_offset_delta) + 1, gap.high_watermark);
     }
+
+    // kafka-python 2.0 sends version 4, and delivers any marker. So it waits for the next record.
+    let waiting = fetch_request("t", &[2]).with_min_bytes(1).with_max_wait_ms(60_000);
+    let (response, appended) = tokio::join!(node.call(4, &waiting), cluster.run("append t", "f"));
+    appended.ok();
+    let after_the_gap = records(&response.unwrap().responses[0].partitions[0]);
+    assert_eq!(Vec::from_iter(after_the_gap.iter().map(|record| record.offset)), [5]);
 }
 
 #[tokio::test]

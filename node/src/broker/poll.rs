@@ -37,6 +37,8 @@ pub struct Poll {
     /// The first record is returned even if it is larger than this or than its partition's limit.
     pub max_bytes: usize,
     pub max_wait: Duration,
+    /// Whether a gap at a partition's end gets a page with no record. Otherwise the poll waits there.
+    pub reports_gaps: bool,
     /// Picks the topics whose pages are in the second of the poll's two formats.
     pub has_other_format: fn(&Topic) -> bool,
     /// Pages are on it while the others are being built.
@@ -141,11 +143,19 @@ impl Broker {
             let own_room = room.min(wanted.max_bytes);
             let polled = match catalog.readable(&wanted.partition) {
                 Ok(topic) if (poll.has_other_format)(topic) => {
-                    self.look_at::<Other>(catalog, topic, wanted.from, own_room, is_first_page)
-                        .await
+                    self.look_at::<Other>(
+                        catalog,
+                        poll,
+                        topic,
+                        wanted.from,
+                        own_room,
+                        is_first_page,
+                    )
+                    .await
                 }
                 Ok(topic) => {
-                    self.look_at::<F>(catalog, topic, wanted.from, own_room, is_first_page).await
+                    self.look_at::<F>(catalog, poll, topic, wanted.from, own_room, is_first_page)
+                        .await
                 }
                 Err(error) => Err(error),
             };
@@ -167,6 +177,7 @@ impl Broker {
     async fn look_at<F: PageFormat<Encoded: AsRef<[u8]>>>(
         &self,
         catalog: &Catalog,
+        poll: &Poll,
         topic: &Topic,
         from: Offset,
         room: usize,
@@ -187,6 +198,7 @@ impl Broker {
             };
             let large_record = if may_exceed { LargeRecord::Wait } else { LargeRecord::Refuse };
             match self.fetch_page::<F>(&catalog.shard, scan, large_record).await {
+                Ok(fetched) if fetched.is_empty && !poll.reports_gaps => polled.next = fetched.next,
                 Ok(fetched) if may_exceed || fetched.encoded.as_ref().len() <= room => {
                     (polled.page, polled.next) = (Some(fetched.encoded), fetched.next);
                 }

@@ -19,6 +19,8 @@ const EPOCHS_OF_WHOLE_FETCHES: [i32; 2] = [-1, 0];
 /// The versions that kafka-go's reader sends. It hands markers to its application, and skips to the end of
 /// a batch. KafkaJS does neither, so a hidden marker would move that client on by only one offset.
 const VERSIONS_THAT_SHOW_MARKERS: [i16; 2] = [5, 10];
+/// The version that kafka-python sends up to 2.0. It hands markers to its application, wherever they are.
+const VERSION_WITHOUT_MARKERS: i16 = 4;
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 
@@ -77,6 +79,7 @@ impl Request for Fetch {
             min_bytes,
             max_bytes,
             max_wait: if count == 0 { Duration::ZERO } else { max_wait },
+            reports_gaps: out.version != VERSION_WITHOUT_MARKERS,
             has_other_format: uses_append_time,
             meter: call.meter.clone(),
         };
@@ -91,7 +94,8 @@ impl Request for Fetch {
                     (0..count).map(|_| Err(code)).collect()
                 }
             };
-        if VERSIONS_THAT_SHOW_MARKERS.contains(&out.version) {
+        // sarama can send those versions too, and is like KafkaJS.
+        if VERSIONS_THAT_SHOW_MARKERS.contains(&out.version) && call.client_id != "sarama" {
             for ((_, (from, _)), outcome) in partitions(&topics).zip(&mut outcomes) {
                 if let Ok(Polled { page: Some(page), .. }) = outcome {
                     page.hide_marker(*from);

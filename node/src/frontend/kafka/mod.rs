@@ -25,7 +25,7 @@ mod wire;
 use std::sync::Arc;
 
 use codes::{Code, Context};
-use raftlog_proto::Failure;
+use raftlog_proto::{Failure, Reason};
 use wire::{Malformed, Reader, Writer};
 
 use crate::auth::Caller;
@@ -92,7 +92,14 @@ impl Call {
     fn refusal(&self, context: Context, error: Error) -> Refusal {
         let failure = Failure::from(error);
         self.broker.node().metrics().counters.refused(failure.reason());
-        Refusal::new(Code::of(context, &failure), failure.to_string())
+        // kafka-python stops for good on the usual code, and reports the batch as failed on this one.
+        let code = match failure.reason() {
+            Reason::SequenceTooOld if self.client_id.starts_with("kafka-python") => {
+                Code::OutOfOrderSequenceNumber
+            }
+            _ => Code::of(context, &failure),
+        };
+        Refusal::new(code, failure.to_string())
     }
 
     fn code(&self, context: Context, error: Error) -> Code {

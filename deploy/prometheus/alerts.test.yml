@@ -92,6 +92,8 @@ tests:
       - {series: 'raftlog_cleaner_short_of_room', values: 1x10}
       - {series: 'raftlog_certificate_valid_seconds', values: 2000000x10}
       - {series: 'raftlog_secrets_outdated', values: 1x10}
+      - {series: 'raftlog_positions', values: 1000001x10}
+      - {series: 'raftlog_group_missed_records', values: 0+1x10}
       - {series: 'raftlog_subscription_oldest_age_seconds', values: 1000x10}
       - {series: 'raftlog_subscription_dead_letters', values: 1x10}
       - {series: 'raftlog_subscription_missed_records', values: 0+1x10}
@@ -110,6 +112,8 @@ tests:
           - {labels: '{alertname="RaftlogDamageNotRepaired"}', value: 1}
           - {labels: '{alertname="RaftlogReplicasDiffer"}', value: 1}
           - {labels: '{alertname="RaftlogCertificateExpiresSoon"}', value: 1}
+          - {labels: '{alertname="RaftlogPositionsShortOfRoom"}', value: 1}
+          - {labels: '{alertname="RaftlogGroupMissesRecords"}', value: 1}
           - {labels: '{alertname="RaftlogSubscriptionFallsBehind"}', value: 1}
           - {labels: '{alertname="RaftlogSubscriptionHasDeadLetters"}', value: 1}
           - {labels: '{alertname="RaftlogSubscriptionMissesRecords"}', value: 1}

@@ -96,6 +96,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot load its tokens or certificates, so the old ones still work: its log says why"
+      - alert: RaftlogPositionsShortOfRoom
+        expr: max(raftlog_positions) > 1000000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The table of positions is full, so new groups may be refused: delete the groups that are no longer used"
+      - alert: RaftlogGroupMissesRecords
+        expr: max by (topic, group) (raftlog_group_missed_records) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "Records of {{ $labels.topic }} were deleted before {{ $labels.group }} had read them"
       - alert: RaftlogSubscriptionFallsBehind
         expr: max by (topic, subscription) (raftlog_subscription_oldest_age_seconds) > 900
         for: 5m

@@ -169,6 +169,11 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             let delayed =
                 delayed(&amount).map(|batches| format!(", {batches}")).unwrap_or_default();
             say!("This deletes {name} with {}{delayed} and all positions in it.", records(&amount));
+            let subscriptions = client.subscriptions(Some(&name)).await?;
+            let with_dead_letters = subscriptions.iter().filter(|details| details.dead_letters > 0);
+            for settings in with_dead_letters.filter_map(|details| details.settings.as_ref()) {
+                say!("Its dead letters stay in {}.", settings.dead_letter_topic);
+            }
             confirm_online(consent.yes).await?;
             client.delete_topic(&name).await?;
             say!("deleted {name}");

@@ -22,6 +22,7 @@ struct Readings {
     others: BTreeMap<String, (i64, Instant)>,
     /// A time that is known to have passed.
     past_ms: Option<i64>,
+    is_overruled: bool,
 }
 
 impl ClusterClock {
@@ -50,9 +51,16 @@ impl ClusterClock {
             if agreeing > 0 {
                 readings.past_ms = Some(own_ms);
             }
+            readings.is_overruled = false;
             return own_ms;
         }
-        median(others().chain([own_ms]).collect(), readings.past_ms)
+        let median_ms = median(others().chain([own_ms]).collect(), readings.past_ms);
+        let was_overruled = std::mem::replace(&mut readings.is_overruled, median_ms != own_ms);
+        if readings.is_overruled && !was_overruled {
+            let ahead_ms = own_ms.saturating_sub(median_ms);
+            tracing::warn!(ahead_ms, "this clock has strayed, so going by the other nodes' clocks");
+        }
+        median_ms
     }
 }
 

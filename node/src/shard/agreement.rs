@@ -86,6 +86,10 @@ impl Shard {
             }
             self.env().clock().note_past(self.state().topics.latest_timestamp_ms());
             self.apply_flush_mode().await;
+            let own = self.dynamic.borrow().shared();
+            if self.agreed_settings() != own {
+                tracing::info!("leading by the settings of the majority, and not by its own");
+            }
             self.has_met_a_majority.store(true, Ordering::Release);
         }
     }

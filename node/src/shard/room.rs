@@ -27,14 +27,19 @@ impl Shard {
         bytes: usize,
         progress: &Progress,
     ) -> Result<(), Error> {
-        if self.is_short(&self.own_room(progress), class, bytes) {
-            return Err(Error::LeaderDiskFull);
-        }
         // Asked for every append, so the usual answer must be cheap.
-        if self.peers.is_any_full() && !self.short_majority(class, bytes).is_empty() {
-            return Err(Error::MajorityDisksFull);
+        let refusal = if self.is_short(&self.own_room(progress), class, bytes) {
+            Error::LeaderDiskFull
+        } else if self.peers.is_any_full() && !self.short_majority(class, bytes).is_empty() {
+            Error::MajorityDisksFull
+        } else {
+            return Ok(());
+        };
+        // The verdict tells of refused records.
+        if !matches!(class, Class::Append | Class::Delivery) {
+            tracing::debug!(?class, "no room for an entry");
         }
-        Ok(())
+        Err(refusal)
     }
 
     fn own_room(&self, progress: &Progress) -> Room {

@@ -321,6 +321,7 @@ impl ShardState {
         let newcomer = request.producer.filter(|_| known.is_none());
         if let Some(refusal) = newcomer.and_then(|it| self.refusal_of_forgotten(request.topic, it))
         {
+            tracing::debug!(request.topic, "refusing a producer that may have been forgotten");
             return Ok(Applied::Refused(refusal));
         }
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);

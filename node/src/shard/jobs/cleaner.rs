@@ -95,9 +95,10 @@ impl Cleaner {
         let segment_bytes = shard.storage.log.segment_bytes();
         let at_any_cost =
             || while_full.and_then(|_| survey.end_that_frees(segment_bytes / WORTHWHILE_SHARE));
-        let best = survey.best_end(limit, segment_bytes).or_else(at_any_cost);
+        let paying = survey.best_end(limit, segment_bytes);
+        let best = paying.or_else(at_any_cost);
         if let Some(end) = goal.max(best).filter(|&end| end <= survey.end()) {
-            tracing::debug!(start = %survey.start, %end, is_goal = goal.is_some(), "cleaning the log");
+            tracing::debug!(start = %survey.start, %end, is_goal = goal.is_some(), is_at_any_cost = best > paying, "cleaning the log");
             self.last_survey = None;
             run_pass(shard, Pass::new(survey, end), term, boundary).await?;
         }

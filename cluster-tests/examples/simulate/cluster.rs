@@ -26,6 +26,7 @@ pub struct Cluster<'a> {
     pub world: World,
     pub notes: Vec<Notes>,
     retention: Retention,
+    odd_settings: OddSettings,
 }
 
 /// What the operator knows of one machine.
@@ -49,6 +50,13 @@ pub struct Retention {
     pub max_age: Option<Duration>,
 }
 
+/// What one node has in place of the others' settings.
+#[derive(Debug, Default)]
+pub struct OddSettings {
+    pub assignments: Vec<&'static str>,
+    pub max_log_bytes: Option<u64>,
+}
+
 impl<'a> Cluster<'a> {
     /// The nodes start one by one.
     pub fn new(plan: &'a Plan) -> Self {
@@ -62,6 +70,7 @@ impl<'a> Cluster<'a> {
             world: World::new(plan),
             notes: (0..plan.nodes).map(notes).collect(),
             retention: Retention::default(),
+            odd_settings: OddSettings::default(),
         }
     }
 
@@ -122,14 +131,27 @@ impl<'a> Cluster<'a> {
             "insecure=true".to_owned(),
             seeds,
         ];
-        let Retention { max_bytes, max_age } = self.retention;
+        let Retention { mut max_bytes, max_age } = self.retention;
         assignments.extend(max_age.map(|age| format!("retention.max_age={}ms", age.as_millis())));
         assignments.extend_from_slice(&self.plan.settings);
+        if host == self.plan.odd_host {
+            assignments.extend(self.odd_settings.assignments.iter().map(ToString::to_string));
+            max_bytes = self.odd_settings.max_log_bytes.or(max_bytes);
+        }
         Settings { assignments, segment_bytes: self.plan.segment_bytes, max_log_bytes: max_bytes }
     }
 
     pub fn set_retention(&mut self, retention: Retention) {
         self.retention = retention;
+        self.reload();
+    }
+
+    pub fn set_odd_settings(&mut self, settings: OddSettings) {
+        self.odd_settings = settings;
+        self.reload();
+    }
+
+    fn reload(&self) {
         for host in self.hosts() {
             self.node(host).inspect(|node| node.reload(&self.settings(host)).unwrap());
         }

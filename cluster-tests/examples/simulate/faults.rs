@@ -12,6 +12,10 @@ pub enum Fault {
     Pause,
     /// The wall clock is off by up to a day
     SkewedClock,
+    /// One node's wall clock is off by a year
+    JumpedClock,
+    /// One node has settings that would delete or risk records
+    OddSettings,
 
     /// All is lost between some nodes and the others
     Partition,
@@ -38,6 +42,8 @@ pub enum Fault {
     FrozenDisk,
     /// Less than two segments are free
     FullDisk,
+    /// Disks have a fixed size, and the clients fill them
+    FilledDisks,
     /// One write, sync, rename or the like fails
     FailedCall,
     /// On the device, and mostly in the page cache too

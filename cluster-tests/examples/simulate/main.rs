@@ -7,6 +7,7 @@
 mod campaign;
 mod cluster;
 mod faults;
+mod full_disks;
 mod nemesis;
 mod plan;
 mod rare_paths;

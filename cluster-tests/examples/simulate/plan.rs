@@ -26,8 +26,14 @@ pub struct Plan {
     pub max_drift: i64,
     pub election_timeout: Duration,
     pub segment_bytes: u32,
+    pub min_free_bytes: u64,
     pub is_async: bool,
     pub has_retention: bool,
+    pub may_forget_producers: bool,
+    /// `None` unless the table of positions is tiny.
+    pub groups_expire_after: Option<Duration>,
+    /// Only its settings differ, and only its clock jumps.
+    pub odd_host: usize,
     /// For every node, as `--set` takes them.
     pub settings: Vec<String>,
     /// How many times slower than the chaos runner's the clients are.
@@ -44,10 +50,20 @@ impl Plan {
         IS_TINY.set(is_tiny);
         let nodes = one_of(&[3, 3, 3, 4, 5, 5]);
         let election_timeout = Duration::from_millis(one_of(&[150, 300, 300, 1000, 1000]));
-        let (is_async, segment_bytes) = (chance(0.15), one_of(&[16, 16, 32, 128]) << 10);
+        let faults = draw_faults(only);
+        let is_async = chance(0.15);
+        // What makes room needs a reserve, and large segments take long to fill.
+        let (segment_kib, min_free_segments) = if faults.contains_key(&Fault::FilledDisks) {
+            (one_of(&[16, 16, 32]), one_of(&[8, 16]))
+        } else {
+            (one_of(&[16, 16, 32, 128]), one_of(&[0, 1, 3]))
+        };
+        let segment_bytes: u32 = segment_kib << 10;
+        let min_free_bytes = min_free_segments * u64::from(segment_bytes);
+        let groups_expire_after = is_tiny("positions").then(|| random::millis(500..4000));
         let mut settings = vec![
             format!("raft.election_timeout={}ms", election_timeout.as_millis()),
-            format!("storage.min_free={}", one_of(&[0, 1, 3]) * segment_bytes),
+            format!("storage.min_free={min_free_bytes}"),
             format!("storage.keep_cached={}", one_of(&["0", "20KiB", "128MiB"])),
             format!("limits.client_threads={}", one_of(&[0, 1])),
             format!("scrub.interval={}", one_of(&["500ms", "2s", "5s"])),
@@ -55,6 +71,9 @@ impl Plan {
             "log.summary_interval=1h".to_owned(),
             format!("leader.slow_disk={}", one_of(&["500ms", "2s"])),
         ];
+        settings.extend(
+            groups_expire_after.map(|time| format!("groups.expire_after={}ms", time.as_millis())),
+        );
         if is_async {
             settings.push("flush.mode=async".to_owned());
             settings.push(format!("flush.interval={}", one_of(&["20ms", "500ms"])));
@@ -76,12 +95,17 @@ impl Plan {
             max_drift: one_of(&[0, 1, 50]),
             election_timeout,
             segment_bytes,
+            min_free_bytes,
             is_async,
-            has_retention: chance(0.6),
+            // A majority's retention would hide what one node's has deleted.
+            has_retention: chance(if faults.contains_key(&Fault::OddSettings) { 0.3 } else { 0.7 }),
+            may_forget_producers: is_tiny("producers") || is_tiny("earlier batches"),
+            groups_expire_after,
+            odd_host: random::within(0..nodes),
             settings,
             client_slowness: one_of(&[1, 2, 4]) * (10 + election_timeout.as_millis() as u32 / 20),
             max_gap: election_timeout.mul_f32(random::within(0.2..1.2)),
-            faults: draw_faults(only),
+            faults,
         }
     }
 
@@ -104,6 +128,9 @@ fn draw_faults(only: &[Fault]) -> BTreeMap<Fault, u32> {
     let share = one_of(&[0.25, 0.5, 0.9]);
     let mut kinds = random::shuffled(Fault::value_variants().iter().copied());
     kinds.truncate((kinds.len() as f64 * share) as usize);
+    // Beside other wrong clocks, a jumped one may be the median.
+    let left_out = one_of(&[Fault::SkewedClock, Fault::JumpedClock]);
+    kinds.retain(|&fault| fault != left_out);
     let weighted = kinds.into_iter().map(|fault| (fault, one_of(&[1, 2, 8])));
     [(Fault::Kill, 1)].into_iter().chain(weighted).collect()
 }

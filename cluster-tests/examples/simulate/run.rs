@@ -10,7 +10,7 @@ use std::time::Duration;
 use cluster_tests::chaos::{self, Clients, History, Load, Workload};
 use cluster_tests::grpc::{Log, record};
 use futures_util::FutureExt;
-use raftlog_client::Error;
+use raftlog_client::{Client, Error};
 
 use crate::cluster::{Cluster, Retention, Violation};
 use crate::faults::Fault;
@@ -25,9 +25,9 @@ use cluster_tests::rocketmq::RocketMq;
 
 /// Once a majority is healthy, an append and a linearizable read must succeed within this time.
 /// Over 3 s of it can go to TCP, which may have just begun to wait before it sends again.
-const SERVES_WITHIN: Duration = Duration::from_secs(15);
+pub const SERVES_WITHIN: Duration = Duration::from_secs(15);
 /// Once all faults have ended, every node must be whole within this time.
-const RECOVERS_WITHIN: Duration = Duration::from_secs(60);
+pub const RECOVERS_WITHIN: Duration = Duration::from_secs(60);
 /// By then, no request that was sent before the network healed is still held up.
 const MAX_LINGERING: Duration = Duration::from_secs(5);
 /// After a failed write or sync.
@@ -86,6 +86,13 @@ fn start_workload(cluster: &Cluster) -> Workload {
         large_share: 0.02,
         max_large_bytes: 2000,
         may_lose_records: cluster.plan.may_lose_records(),
+        may_forget_producers: cluster.plan.may_forget_producers,
+        groups_expire_after: cluster.plan.groups_expire_after,
+        // Otherwise they fill a tiny table with positions that must never be dropped.
+        max_groups: match cluster.plan.groups_expire_after {
+            Some(_) if random::chance(0.7) => chaos::FEW_POSITIONS,
+            _ => usize::MAX,
+        },
     };
     cluster.world.as_client(|| {
         let nodes = cluster
@@ -106,9 +113,19 @@ fn start_workload(cluster: &Cluster) -> Workload {
     })
 }
 
-struct Run<'a> {
-    nemesis: Nemesis<'a>,
-    clients: std::sync::Arc<Clients>,
+/// Appends an empty record, maybe more than once.
+pub async fn append_one(client: &Client, topic: &str) -> Result<(), Error> {
+    loop {
+        match client.producer(topic)?.send(record("")).await?.await {
+            Err(error) if chaos::is_forgotten(&error) => {}
+            answer => return answer.map(drop),
+        }
+    }
+}
+
+pub struct Run<'a> {
+    pub nemesis: Nemesis<'a>,
+    pub clients: std::sync::Arc<Clients>,
     longest_outage: Duration,
 }
 
@@ -116,10 +133,15 @@ impl Run<'_> {
     /// It goes on for longer if it has reached no rare path yet.
     fn rounds(&mut self) -> Result<(), Violation> {
         let planned = random::within(3..=5);
+        let fills_disks = self.nemesis.cluster.plan.faults.contains_key(&Fault::FilledDisks);
+        let fills_after = fills_disks.then(|| random::within(1..=planned));
         for round in 1..=MAX_ROUNDS {
             self.round(round == 1)?;
             if round == 1 {
                 note(rare_paths::FOUNDED);
+            }
+            if Some(round) == fills_after {
+                self.check_full_disks_are_freed()?;
             }
             if round >= planned && rare_paths::count(&timeline::text()).values().any(|it| *it > 0) {
                 return Ok(());
@@ -161,7 +183,7 @@ impl Run<'_> {
 
         let (client, began) = (nemesis.cluster.client(&healthy, SERVES_WITHIN), clock::now());
         let probe = nemesis.cluster.world.spawn(async move {
-            client.producer("probe")?.send(record("")).await?.await?;
+            append_one(&client, "probe").await?;
             client.topics().await
         });
         while !nemesis.run_until(nemesis.draw_gap(), |_| probe.is_finished())?
@@ -221,6 +243,12 @@ impl Run<'_> {
     }
 
     fn check_states_are_equal(&mut self) -> Result<(), Violation> {
+        self.wait_for_equal_states()?;
+        self.clients.pace.set_paused(false);
+        Ok(())
+    }
+
+    pub fn wait_for_equal_states(&mut self) -> Result<(), Violation> {
         let mut difference = String::new();
         let are_equal = self.nemesis.run_until(RECOVERS_WITHIN, |cluster| {
             let state = |host| cluster.node(host)?.applied_state();
@@ -229,7 +257,6 @@ impl Run<'_> {
             difference = format!("they have applied up to {:?}", Vec::from_iter(last_entries));
             states.iter().all(|state| state.is_some() && *state == states[0])
         })?;
-        self.clients.pace.set_paused(false);
         are_equal.then_some(()).ok_or(format!("the replicas' states differ: {difference}"))
     }
 
@@ -254,9 +281,13 @@ impl Run<'_> {
             drive.read_files(|content| history.search_file(content));
         }
         history.max_clock_lead_ms = self.nemesis.max_clock_lead_ms;
-        if !self.nemesis.cluster.plan.has_retention && history.first() > 0 {
-            return Err(format!("with no retention, the topic begins at {}", history.first()));
+        history.max_clock_lag_ms = self.nemesis.max_clock_lag_ms;
+        let plan = self.nemesis.cluster.plan;
+        if self.nemesis.counts.contains_key(&Fault::JumpedClock) {
+            // That node goes by the others' clocks, which it carries forward by its own monotonic one.
+            history.max_clock_lead_ms += clock::now().as_millis() as i64 * plan.max_drift / 1000;
         }
+        history.keeps_all_records = !plan.has_retention;
         if timeline::text().contains("the replicas differ") {
             return Err("a leader found that the replicas' digests differ".to_owned());
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
-use raftlog_client::{Client, Error, Reason, Start, StoredRecord};
+use raftlog_client::{Client, Error, Reason, Record, Start, StoredRecord};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::sleep;
@@ -26,7 +26,7 @@ pub struct Applications {
     pub pace: Arc<Pace>,
 }
 
-fn now_ms() -> i64 {
+pub(super) fn now_ms() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64
 }
 
@@ -41,7 +41,47 @@ pub(super) fn is_within_limits<T>(result: Result<T, Error>) -> Result<bool, Erro
     }
 }
 
+/// The cluster has forgotten the producer or its batch, so an earlier attempt may have got through.
+pub fn is_forgotten(error: &Error) -> bool {
+    error.reason() == Some(Reason::SequenceTooOld)
+}
+
 impl Applications {
+    /// `None` if the producer was forgotten, which is noted.
+    pub fn unless_forgotten<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
+        if result.as_ref().is_err_and(is_forgotten) {
+            self.history.lock().forgotten_producers += 1;
+            return Ok(None);
+        }
+        result.map(Some)
+    }
+
+    /// Returns whether the batch is known to be stored.
+    pub async fn append_at(
+        &self,
+        topic: &str,
+        time: SystemTime,
+        records: Vec<Record>,
+    ) -> Result<bool, Error> {
+        let is_stored = is_within_limits(self.client.append_at(topic, time, records).await);
+        Ok(self.unless_forgotten(is_stored)? == Some(true))
+    }
+
+    /// Returns false if the run ends first.
+    pub async fn reaches_version_3(&self, rng: &mut StdRng) -> bool {
+        while !self
+            .client
+            .describe_cluster()
+            .await
+            .is_ok_and(|cluster| cluster.cluster_version >= 3)
+        {
+            if !self.pace.goes_on(rng, 100).await {
+                return false;
+            }
+        }
+        true
+    }
+
     async fn goes_on(&self, rng: &mut StdRng) -> bool {
         self.pace.goes_on(rng, 20).await
     }
@@ -64,8 +104,10 @@ impl Applications {
     pub async fn fence(self, mut rng: StdRng) -> Result<(), Error> {
         let mut expected = 0;
         while self.goes_on(&mut rng).await {
-            match self.client.append_if(FENCED, expected, vec![record("")]).await {
-                Ok(appended) => {
+            let answer = self.client.append_if(FENCED, expected, vec![record("")]).await;
+            match self.unless_forgotten(answer) {
+                Ok(None) => _ = self.history.lock().possible_wins.insert(expected),
+                Ok(Some(appended)) => {
                     self.history.lock().wins.push((expected, appended.offset.unwrap()));
                     expected += 1;
                 }
@@ -80,8 +122,8 @@ impl Applications {
 
     /// Commits each position for a group of its own. A retry that arrives late would otherwise move
     /// a shared one back, which the API allows.
-    pub async fn commit(self, mut rng: StdRng) -> Result<(), Error> {
-        while self.goes_on(&mut rng).await {
+    pub async fn commit(self, mut rng: StdRng, max_groups: usize) -> Result<(), Error> {
+        while self.goes_on(&mut rng).await && self.history.lock().commits.len() < max_groups {
             let Ok(topic) = self.client.describe_topic(TOPIC).await else { continue };
             let (group, offset) =
                 (self.history.lock().commits.len(), rng.random_range(0..=topic.end_offset));
@@ -106,7 +148,7 @@ impl Applications {
             self.history.lock().due_ms.push(due_ms);
             let time = UNIX_EPOCH + Duration::from_millis(due_ms as u64);
             let records = vec![record(serial.to_string())];
-            if !is_within_limits(self.client.append_at(DELAYED, time, records).await)? {
+            if !self.append_at(DELAYED, time, records).await? {
                 self.history.lock().refused_delays += 1;
             }
         }
@@ -145,8 +187,7 @@ impl Applications {
         let last_ms = self.history.lock().due_ms.iter().copied().max().unwrap_or(0);
         sleep(Duration::from_millis((last_ms - now_ms()).max(0) as u64)).await;
         // They come in the order of their times, so this one shows that the others have.
-        let last = || self.client.append_at(LAST_DELAYED, SystemTime::now(), vec![record("")]);
-        while !is_within_limits(last().await)? {
+        while !self.append_at(LAST_DELAYED, SystemTime::now(), vec![record("")]).await? {
             sleep(Duration::from_millis(100)).await;
         }
         while self.end_of(LAST_DELAYED).await? == 0 {
@@ -158,7 +199,9 @@ impl Applications {
         let mut history = self.history.lock();
         (history.fenced_end, history.delayed_end) = ends;
         let mut positions = vec![None; history.commits.len()];
-        for position in groups.iter().filter(|it| it.group != super::kafka::GROUP) {
+        for position in
+            groups.iter().filter(|position| !position.group.starts_with(super::kafka::GROUP))
+        {
             positions[position.group.parse::<usize>().unwrap()] = Some(position.offset);
         }
         history.fetches.extend(positions.into_iter().enumerate());

@@ -7,6 +7,8 @@ use std::time::Duration;
 use super::model::Step;
 use super::queue_model::Queue;
 use super::rocketmq::Messages;
+use super::throwaway_groups::KafkaGroups;
+use super::throwaway_producers::Throwaways;
 
 pub const KEYS: u8 = 16;
 
@@ -78,6 +80,17 @@ pub struct History {
     pub may_lose_records: bool,
     /// The most by which a node's clock was ever ahead of the clients'.
     pub max_clock_lead_ms: i64,
+    /// The same for behind. Neither counts a clock that the other nodes must overrule.
+    pub max_clock_lag_ms: i64,
+    /// The table of producers is small enough to fill.
+    pub may_forget_producers: bool,
+    /// How often a producer was refused as forgotten.
+    pub forgotten_producers: usize,
+    /// At most one node has had any limit of retention.
+    pub keeps_all_records: bool,
+    /// The most by which a record's timestamp lay after a read of it, and before its append.
+    pub max_stamp_lead_ms: i64,
+    pub max_stamp_lag_ms: i64,
 
     pub appends: Vec<Append>,
     pub reads: Vec<Read>,
@@ -93,8 +106,10 @@ pub struct History {
     pub disruptions: Vec<String>,
 
     /// Each conditional append that won: the offset that it expected, and the one that it got.
-    /// Every such append was retried until it had won or lost.
+    /// Every such append was retried until it had won or lost, or its producer was forgotten.
     pub wins: Vec<(u64, u64)>,
+    /// The offsets that forgotten producers expected.
+    pub possible_wins: BTreeSet<u64>,
     pub fenced_end: u64,
     /// The one position of each group, by its number.
     pub commits: Vec<u64>,
@@ -115,6 +130,8 @@ pub struct History {
     pub serials_in_files: BTreeSet<u64>,
     pub queue: Queue,
     pub messages: Messages,
+    pub throwaways: Throwaways,
+    pub kafka_groups: KafkaGroups,
 }
 
 impl History {
@@ -139,6 +156,10 @@ impl History {
             ),
             ("reads of managed topics", steps(|step| matches!(step, Step::Read { .. }))),
             ("held transactions", self.messages.transactions),
+            ("batches of throwaway producers", self.throwaways.answers.len()),
+            ("refusals of forgotten producers", self.forgotten_producers),
+            ("throwaway groups", self.kafka_groups.committed),
+            ("throwaway groups found dropped", self.kafka_groups.dropped_after.len()),
             ("leases", self.queue.leases.len()),
             ("transactions", self.queue.done.len()),
             ("dead letters", self.queue.dead.len()),

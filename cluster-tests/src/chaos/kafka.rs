@@ -5,10 +5,10 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
-use kafka_protocol::messages::ProduceRequest;
+use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use kafka_protocol::records::Record;
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -26,6 +26,8 @@ const MAX_IN_FLIGHT: usize = 5;
 const UNKNOWN_MEMBER: i16 = 25;
 /// The codes on which a real producer retries its oldest batch. Any other would end it.
 const RETRIABLE: [i16; 5] = [3, 6, 7, 19, 56];
+/// The codes that tell a producer that it or its batch is forgotten, and that it needs a new id.
+const FORGOTTEN: [i16; 2] = [45, 59];
 
 #[derive(Clone)]
 pub(super) struct KafkaClient {
@@ -35,7 +37,7 @@ pub(super) struct KafkaClient {
 
 impl KafkaClient {
     /// Runs `attempt` on a connection to any node, and gives it up after a while.
-    async fn on_any_node<T>(
+    pub async fn on_any_node<T>(
         &self,
         rng: &mut StdRng,
         attempt: impl AsyncFnOnce(&mut Connection) -> io::Result<T>,
@@ -60,15 +62,30 @@ impl KafkaClient {
         {}
     }
 
+    /// `None` if the run ends first.
+    async fn new_producer_id(&self, rng: &mut StdRng) -> Option<i64> {
+        loop {
+            let answer = self.on_any_node(rng, async |node| {
+                node.call(1, &InitProducerIdRequest::default().with_transactional_id(None)).await
+            });
+            if let Some(answer) = answer.await.filter(|answer| answer.error_code == 0) {
+                return Some(answer.producer_id.0);
+            }
+            self.clients.pace.goes_on(rng, 10).await.then_some(())?;
+        }
+    }
+
     /// It often takes a new id or epoch, since a first batch has rules of its own.
     pub async fn produce(self, mut rng: StdRng) {
         self.wait_until_served(&mut rng).await;
-        let (mut id, mut epoch, mut sequence, mut end) = (1 + rng.random::<u32>() as i64, 0, 0, 0);
+        let (mut id, mut epoch, mut sequence, mut end) = (0, 0, 0, 0);
+        let mut needs_an_id = true;
         while self.clients.pace.goes_on(&mut rng, 30).await {
-            match rng.random_range(0..10) {
-                0 => (id, epoch, sequence) = (1 + rng.random::<u32>() as i64, 0, 0),
-                1 => (epoch, sequence) = (epoch + 1, 0),
-                _ => {}
+            if std::mem::take(&mut needs_an_id) || rng.random_bool(0.1) {
+                let Some(new_id) = self.new_producer_id(&mut rng).await else { return };
+                (id, epoch, sequence) = (new_id, 0, 0);
+            } else if rng.random_bool(0.1) {
+                (epoch, sequence) = (epoch + 1, 0);
             }
             let mut unanswered = VecDeque::new();
             for _ in 0..rng.random_range(1..=MAX_IN_FLIGHT) {
@@ -106,6 +123,12 @@ impl KafkaClient {
                             sleep(Duration::from_millis(20)).await;
                             break;
                         }
+                        Err(code) if FORGOTTEN.contains(&code) => {
+                            self.clients.history.lock().forgotten_producers += 1;
+                            unanswered.clear();
+                            needs_an_id = true;
+                            break;
+                        }
                         Err(code) => {
                             return self
                                 .clients
@@ -123,9 +146,11 @@ impl KafkaClient {
         let mut claim: Claim = (text(""), -1);
         // Past the end, so that retention never passes the position.
         let (mut offset, mut last, mut in_doubt) = (1 << 40, -1, BTreeSet::new());
+        let mut last_sent = Instant::now();
         while self.clients.pace.goes_on(&mut rng, 100).await {
             offset += 1;
             let sent = claim.clone();
+            let sent_at = Instant::now();
             match self
                 .on_any_node(&mut rng, async move |node| {
                     node.commit(GROUP, &sent, TOPIC, offset).await
@@ -145,14 +170,20 @@ impl KafkaClient {
                 }
                 _ => _ = in_doubt.insert(offset),
             }
+            if last == offset {
+                last_sent = sent_at;
+            }
             if let Some(Ok(found)) =
                 self.on_any_node(&mut rng, async |node| node.committed(GROUP, TOPIC).await).await
                 && found != last
                 && !in_doubt.contains(&found)
             {
-                return self
-                    .clients
-                    .complain(format!("a Kafka group committed {last}, and read back {found}"));
+                if found >= 0 {
+                    let problem = format!("a Kafka group committed {last}, and read back {found}");
+                    return self.clients.complain(problem);
+                }
+                self.clients.history.lock().kafka_groups.dropped_after.push(last_sent.elapsed());
+                last = found;
             }
         }
     }

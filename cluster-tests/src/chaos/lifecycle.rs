@@ -72,8 +72,12 @@ impl Lifecycle {
                 0..45 => {
                     let (records, noted) = self.batch();
                     end += records.len() as u64;
-                    producer.send_batch(records).await?.await?;
-                    self.note(Step::Append(noted));
+                    let answer = producer.send_batch(records).await?.await;
+                    if self.shared.unless_forgotten(answer)?.is_some() {
+                        self.note(Step::Append(noted));
+                    } else {
+                        (producer, end) = (self.begin_again().await?, 1);
+                    }
                 }
                 45..63 => self.read_all().await?,
                 63..70 => {
@@ -158,10 +162,8 @@ impl Lifecycle {
             let mut options = ProducerOptions::default();
             options.expected_offset = Some(0);
             let producer = self.client().producer_with(&self.topic(), options)?;
-            if unless(
-                Reason::OffsetMismatch,
-                producer.send(Record::default()).await?.await.map(drop),
-            )? {
+            let answer = producer.send(Record::default()).await?.await.map(drop);
+            if self.shared.unless_forgotten(unless(Reason::OffsetMismatch, answer))? == Some(true) {
                 self.note(Step::Append(vec![(0, 0, false)]));
                 return Ok(producer);
             }
@@ -206,7 +208,7 @@ impl Lifecycle {
         } else {
             let (records, noted) = self.batch();
             let time = SystemTime::now() + Duration::from_secs(10 * 86_400);
-            let is_stored = is_within_limits(self.client().append_at(&topic, time, records).await)?;
+            let is_stored = self.shared.append_at(&topic, time, records).await?;
             self.note(if is_stored { Step::Delay(noted) } else { Step::DelaysUnknown });
         }
         Ok(())

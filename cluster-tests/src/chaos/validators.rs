@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::history::{Append, Fate, Find, History, Value};
-use super::{queue_model, rocketmq};
+use super::{queue_model, rocketmq, throwaway_groups, throwaway_producers};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 20] = [
+pub const VALIDATORS: [(&str, Validator); 26] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -32,11 +32,26 @@ pub const VALIDATORS: [(&str, Validator); 20] = [
         "a message comes once, and only if it is committed",
         rocketmq::messages_come_once_and_only_if_committed,
     ),
+    ("no retry is taken for a new batch", throwaway_producers::no_retry_is_taken_for_new),
+    ("only a full table forgets a producer", throwaway_producers::only_a_full_table_forgets),
+    ("only abandoned groups are dropped", throwaway_groups::only_abandoned_groups_are_dropped),
+    ("new groups get room", throwaway_groups::new_groups_get_room),
+    ("one node's retention deletes nothing", records_are_kept),
+    ("timestamps are near the true time", timestamps_are_true),
 ];
 
+/// Nodes let their clocks differ by 2 s, and carry each other's forward by clocks that drift.
+const STAMP_TOLERANCE_MS: i64 = 10_000;
+
 /// Those that hold even where acknowledged records may be lost.
-const WITHOUT_FLUSHES: [&str; 4] =
-    [VALIDATORS[1].0, VALIDATORS[3].0, VALIDATORS[6].0, VALIDATORS[7].0];
+const WITHOUT_FLUSHES: [&str; 6] = [
+    VALIDATORS[1].0,
+    VALIDATORS[3].0,
+    VALIDATORS[6].0,
+    VALIDATORS[7].0,
+    VALIDATORS[24].0,
+    VALIDATORS[25].0,
+];
 
 /// The guarantees that a history breaks, each with its first counter-example.
 pub fn violations(history: &History) -> Vec<(&'static str, String)> {
@@ -196,6 +211,10 @@ fn managed_topics_hold(history: &History) -> Result<(), String> {
 
 fn one_writer_wins(history: &History) -> Result<(), String> {
     let mut wins = history.wins.clone();
+    let won: HashSet<u64> = wins.iter().map(|(_, offset)| *offset).collect();
+    let unclaimed =
+        history.possible_wins.range(..history.fenced_end).filter(|at| !won.contains(*at));
+    wins.extend(unclaimed.map(|&offset| (offset, offset)));
     wins.sort_unstable();
     let wrong = (0..).zip(&wins).filter(|(offset, win)| **win != (*offset, *offset));
     none(wrong.map(|(offset, win)| format!("the winner of {offset} expected and got {win:?}")))?;
@@ -229,6 +248,22 @@ fn delays_hold(history: &History) -> Result<(), String> {
     )?;
     let refused = history.refused_delays;
     same_count(history.due_ms.len() - refused, refused, history.delayed_end)
+}
+
+fn records_are_kept(history: &History) -> Result<(), String> {
+    if history.keeps_all_records && history.first() > 0 {
+        return Err(format!("the topic begins at {}", history.first()));
+    }
+    Ok(())
+}
+
+fn timestamps_are_true(history: &History) -> Result<(), String> {
+    let errors = [
+        ("ahead", history.max_stamp_lead_ms, history.max_clock_lead_ms),
+        ("behind", history.max_stamp_lag_ms, history.max_clock_lag_ms),
+    ];
+    let wrong = errors.iter().filter(|(_, ms, clock_ms)| *ms > clock_ms + STAMP_TOLERANCE_MS);
+    none(wrong.map(|(side, ms, _)| format!("a timestamp was {ms} ms {side}")))
 }
 
 #[cfg(test)]

@@ -63,8 +63,9 @@ impl Workers {
             return Ok(());
         }
         self.set_up().await?;
-        let producers =
-            [0, 1].map(|number| self.client().producer(&partition_name(JOBS, number)).unwrap());
+        let partitions = [0, 1].map(|number| partition_name(JOBS, number));
+        let mut producers = partitions.each_ref().map(|name| self.client().producer(name).unwrap());
+        let mut ends = [0, 0];
         let mut next = 0;
         while self.shared.pace.goes_on(&mut rng, 8).await {
             if self.shared.history.lock().queue.has_a_backlog() {
@@ -80,7 +81,17 @@ impl Workers {
                 key: Vec::from_iter(key_of(serial)).into(),
                 ..record(serial.to_string())
             };
-            producers[partition].send_batch(serials.iter().map(job).collect()).await?.await?;
+            let receipt =
+                producers[partition].send_batch(serials.iter().map(job).collect()).await?;
+            if self.shared.unless_forgotten(receipt.await)?.is_none() {
+                let name = &partitions[partition];
+                producers[partition] = self.client().producer(name)?;
+                let page = self.client().read(name, Start::Offset(ends[partition]), 1).await?;
+                if page.records.is_empty() {
+                    continue;
+                }
+            }
+            ends[partition] += serials.len() as u64;
             self.shared.history.lock().queue.jobs.extend(serials);
         }
         Ok(())
@@ -126,7 +137,7 @@ impl Workers {
                     Transaction::new().append(DONE, vec![record(serial(delivery).to_string())]);
                 match self.client().transact(done.ack(delivery.lease.clone())).await {
                     Err(error) if error.reason() == Some(Reason::LeaseLost) => false,
-                    outcome => outcome.map(|_| true)?,
+                    outcome => self.shared.unless_forgotten(outcome)?.is_some(),
                 }
             }
         };

@@ -5,20 +5,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use raftlog_client::{Client, Start};
+use raftlog_client::{Client, Producer, Start};
 use raftlog_proto::v1::{AppendRequest, Consistency, ReadRequest, Record, StoredRecord};
-use raftlog_proto::{Failure, Outcome, Reason};
+use raftlog_proto::{Failure, Outcome, Reason, made_up_producer_id};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
-use super::applications::Applications;
+use super::applications::{Applications, now_ms};
 use super::history::{Append, Fate, Find, History, KEYS, Read, Value};
 use super::kafka::{Dial, KafkaClient};
 use super::lifecycle::Lifecycle;
 use super::pace::Pace;
 use super::rocketmq::MessageProducer;
+use super::throwaway_groups::ThrowawayGroups;
+use super::throwaway_producers::ThrowawayProducers;
 use super::workers::Workers;
 use crate::PATIENCE;
 use crate::grpc::{self, Log};
@@ -37,11 +39,25 @@ pub struct Load {
     pub max_large_bytes: usize,
     /// Leaves out the clients that cannot go on once an acknowledged record is gone.
     pub may_lose_records: bool,
+    /// The table of producers is small, and throwaway producers are to fill it.
+    pub may_forget_producers: bool,
+    /// With it, the table of positions is small, and throwaway Kafka groups are to fill it.
+    pub groups_expire_after: Option<Duration>,
+    /// How many groups commit on the gRPC port.
+    pub max_groups: usize,
 }
 
 impl Default for Load {
     fn default() -> Self {
-        Self { slowness: 1, large_share: 0.002, max_large_bytes: 400_000, may_lose_records: false }
+        Self {
+            slowness: 1,
+            large_share: 0.002,
+            max_large_bytes: 400_000,
+            may_lose_records: false,
+            may_forget_producers: false,
+            groups_expire_after: None,
+            max_groups: usize::MAX,
+        }
     }
 }
 
@@ -81,8 +97,9 @@ pub struct Clients {
     nodes: Vec<Log>,
     load: Load,
     began: Instant,
-    history: Arc<Mutex<History>>,
-    serials: AtomicU64,
+    /// When each record was made, by its serial number.
+    made_ms: Mutex<Vec<i64>>,
+    pub(super) history: Arc<Mutex<History>>,
     /// The longest that the topic has been seen to be.
     length: AtomicU64,
     pub pace: Arc<Pace>,
@@ -95,12 +112,14 @@ pub(super) fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
 impl Workload {
     /// Each call of `connect` must give a client with connections of its own.
     pub fn start(nodes: Vec<Log>, connect: impl Fn() -> Client, load: Load, seed: u64) -> Self {
-        let may_lose_records = load.may_lose_records;
+        let Load { may_lose_records, may_forget_producers, max_groups, .. } = load;
+        let mut history = History { may_lose_records, may_forget_producers, ..History::default() };
+        history.kafka_groups.expire_after = load.groups_expire_after;
         let clients = Arc::new(Clients {
             nodes,
             began: Instant::now(),
-            history: Arc::new(Mutex::new(History { may_lose_records, ..History::default() })),
-            serials: AtomicU64::new(0),
+            history: Arc::new(Mutex::new(history)),
+            made_ms: Mutex::default(),
             length: AtomicU64::new(0),
             pace: Arc::new(Pace::new(load.slowness)),
             load,
@@ -126,7 +145,14 @@ impl Workload {
                 clients.clone().append_until_acknowledged(rng(number)),
             );
         }
-        writers.spawn("the crate's producer", clients.clone().produce(client(), rng(7)));
+        writers.spawn(
+            "the crate's producer",
+            clients.clone().must_succeed(
+                clients
+                    .clone()
+                    .produce(Applications { client: client(), ..applications.clone() }, rng(7)),
+            ),
+        );
         readers.spawn(clients.clone().consume(client()));
         readers.spawn(clients.clone().find(client(), rng(12)));
         for number in 8..=9 {
@@ -136,8 +162,10 @@ impl Workload {
                 clients.clone().must_succeed(racer.fence(rng(number))),
             );
         }
-        writers
-            .spawn("a group", clients.clone().must_succeed(applications.clone().commit(rng(10))));
+        writers.spawn(
+            "a group",
+            clients.clone().must_succeed(applications.clone().commit(rng(10), max_groups)),
+        );
         writers.spawn(
             "a producer of delays",
             clients.clone().must_succeed(applications.clone().schedule(rng(11))),
@@ -163,6 +191,11 @@ impl Workload {
         for number in 17..=19 {
             writers.spawn("a worker", clients.clone().must_succeed(workers().work(rng(number))));
         }
+        if may_forget_producers {
+            let shared = applications.clone();
+            let producers = ThrowawayProducers { shared, clients: clients.clone(), rng: rng(20) };
+            writers.spawn("the throwaway producers", clients.clone().must_succeed(producers.run()));
+        }
         Self { clients, applications, writers, readers }
     }
 
@@ -172,7 +205,12 @@ impl Workload {
             let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 48);
             self.writers.spawn("a Kafka producer", client.clone().produce(rng(1)));
             self.writers.spawn("a Kafka producer", client.clone().produce(rng(2)));
-            self.writers.spawn("a Kafka group member", client.commit(rng(3)));
+            self.writers.spawn("a Kafka group member", client.clone().commit(rng(3)));
+            if self.clients.load.groups_expire_after.is_some() {
+                let shared = self.applications.clone();
+                let groups = ThrowawayGroups { shared, kafka: client, rng: rng(4) };
+                self.writers.spawn("the throwaway groups", groups.run());
+            }
         }
         self
     }
@@ -247,14 +285,17 @@ impl Clients {
 
     /// Mostly small, and now and then large enough to roll segments.
     pub(super) fn batch(&self, rng: &mut StdRng) -> Vec<Record> {
+        let mut made_ms = self.made_ms.lock();
+        let count = 1 + made_ms.len() % 5;
         let record = |_| {
-            let mut value = self.serials.fetch_add(1, Ordering::Relaxed).to_le_bytes().to_vec();
+            let mut value = (made_ms.len() as u64).to_le_bytes().to_vec();
+            made_ms.push(now_ms());
             let Load { large_share, max_large_bytes, .. } = self.load;
             let most = if rng.random_bool(large_share) { max_large_bytes } else { 300 };
             value.resize(rng.random_range(8..most), value[0] | 1);
             Record { key: vec![Value::of(&value).key()].into(), ..grpc::record(value) }
         };
-        (0..1 + self.serials.load(Ordering::Relaxed) % 5).map(record).collect()
+        (0..count).map(record).collect()
     }
 
     /// Enters a batch in the history as unknown, before it is sent. Returns its place there.
@@ -281,22 +322,42 @@ impl Clients {
         rng.random_range(0..self.nodes.len())
     }
 
-    async fn attempt(&self, node: usize, request: AppendRequest) -> Fate {
-        match timeout(ATTEMPT_TIMEOUT, grpc::append(&self.nodes[node], request)).await {
-            Ok(Ok(answer)) => Fate::Acknowledged(answer.first_offset.unwrap()),
-            Ok(Err(status)) => match Failure::from_status(&status) {
-                Some(failure) if failure.outcome() == Outcome::NotWritten => Fate::NotWritten,
-                _ => Fate::Unknown,
-            },
-            Err(_) => Fate::Unknown,
+    /// One attempt. Returns the batch's first offset, or `None` if the node gave no answer.
+    pub(super) async fn send(
+        &self,
+        node: usize,
+        request: AppendRequest,
+    ) -> Option<Result<u64, Failure>> {
+        match timeout(ATTEMPT_TIMEOUT, grpc::append(&self.nodes[node], request)).await.ok()? {
+            Ok(answer) => Some(Ok(answer.first_offset.unwrap())),
+            Err(status) => Failure::from_status(&status).map(Err),
         }
+    }
+
+    /// Notes how far the timestamps of records that have just been read are from the true time.
+    fn values_of_read(&self, records: &[StoredRecord]) -> Vec<(u64, Value)> {
+        let values = values(records);
+        let made_ms = self.made_ms.lock();
+        let mut history = self.history.lock();
+        for (record, (_, value)) in records.iter().zip(&values) {
+            let lag_ms =
+                made_ms.get(value.serial as usize).map_or(0, |ms| ms - record.timestamp_ms);
+            history.max_stamp_lag_ms = history.max_stamp_lag_ms.max(lag_ms);
+            history.max_stamp_lead_ms =
+                history.max_stamp_lead_ms.max(record.timestamp_ms - now_ms());
+        }
+        values
     }
 
     /// With no producer id and no retry, so that the answer's outcome is put to the test.
     pub async fn append_once(&self, node: usize, rng: &mut StdRng) -> Fate {
         let request = AppendRequest { records: self.batch(rng), ..grpc::batch(TOPIC, "") };
         let place = self.begin(&request.records);
-        let fate = self.attempt(node, request).await;
+        let fate = match self.send(node, request).await {
+            Some(Ok(first)) => Fate::Acknowledged(first),
+            Some(Err(failure)) if failure.outcome() == Outcome::NotWritten => Fate::NotWritten,
+            _ => Fate::Unknown,
+        };
         self.end(place, fate);
         fate
     }
@@ -309,42 +370,58 @@ impl Clients {
 
     /// As the API's docs tell a client's author to. Some answers are dropped, to force a retry.
     async fn append_until_acknowledged(self: Arc<Self>, mut rng: StdRng) {
-        let (name, mut sequence) = (rng.random::<u64>().to_string(), 0);
+        let (mut name, mut sequence) = (rng.random::<u64>().to_string(), 0);
         while self.goes_on(&mut rng).await {
             let batch = AppendRequest { records: self.batch(&mut rng), ..grpc::batch(TOPIC, "") };
             let (place, request) =
                 (self.begin(&batch.records), grpc::produced(&name, sequence, batch));
+            sequence += request.records.len() as u64;
             loop {
-                match self.attempt(self.any_node(&mut rng), request.clone()).await {
-                    fate @ Fate::Acknowledged(_) if rng.random_bool(0.95) => {
-                        break self.end(place, fate);
+                match self.send(self.any_node(&mut rng), request.clone()).await {
+                    Some(Ok(first)) if rng.random_bool(0.95) => {
+                        break self.end(place, Fate::Acknowledged(first));
+                    }
+                    Some(Err(failure)) if failure.reason() == Reason::SequenceTooOld => {
+                        self.history.lock().forgotten_producers += 1;
+                        (name, sequence) = (made_up_producer_id(now_ms(), rng.random()), 0);
+                        break;
                     }
                     _ => sleep(Duration::from_millis(10) * self.load.slowness.min(10)).await,
                 }
             }
-            sequence += request.records.len() as u64;
         }
     }
 
     /// Through the client crate, several batches at a time.
-    async fn produce(self: Arc<Self>, client: Client, mut rng: StdRng) {
-        let producer = client.producer(TOPIC).unwrap();
-        let outcome: Result<(), raftlog_client::Error> = async {
-            while self.goes_on(&mut rng).await {
-                let mut receipts = Vec::new();
-                for _ in 0..rng.random_range(1..6) {
-                    let records = self.batch(&mut rng);
-                    receipts.push((self.begin(&records), producer.send_batch(records).await?));
-                    tokio::task::yield_now().await;
-                }
-                for (place, receipt) in receipts {
-                    self.end(place, Fate::Acknowledged(receipt.await?.offset.unwrap()));
-                }
+    async fn produce(
+        self: Arc<Self>,
+        shared: Applications,
+        mut rng: StdRng,
+    ) -> Result<(), raftlog_client::Error> {
+        let mut producer = shared.client.producer(TOPIC)?;
+        while self.goes_on(&mut rng).await {
+            if shared.unless_forgotten(self.send_several(&producer, &mut rng).await)?.is_none() {
+                producer = shared.client.producer(TOPIC)?;
             }
-            Ok(())
         }
-        .await;
-        outcome.unwrap_or_else(|error| self.complain(format!("the producer failed: {error}")));
+        Ok(())
+    }
+
+    async fn send_several(
+        &self,
+        producer: &Producer,
+        rng: &mut StdRng,
+    ) -> Result<(), raftlog_client::Error> {
+        let mut receipts = Vec::new();
+        for _ in 0..rng.random_range(1..6) {
+            let records = self.batch(rng);
+            receipts.push((self.begin(&records), producer.send_batch(records).await?));
+            tokio::task::yield_now().await;
+        }
+        for (place, receipt) in receipts {
+            self.end(place, Fate::Acknowledged(receipt.await?.offset.unwrap()));
+        }
+        Ok(())
     }
 
     /// Mostly at the end of the topic, where things go wrong, and sometimes anywhere.
@@ -372,7 +449,9 @@ impl Clients {
         };
         let (mut node, began) = (self.nodes[node].clone(), self.now());
         let (records, end) = match timeout(ATTEMPT_TIMEOUT, node.read(request)).await {
-            Ok(Ok(page)) => (values(&page.get_ref().records), page.get_ref().end_offset),
+            Ok(Ok(page)) => {
+                (self.values_of_read(&page.get_ref().records), page.get_ref().end_offset)
+            }
             // A stale node would show itself in these refusals.
             Ok(Err(status)) => match Failure::from_status(&status) {
                 Some(it) if it.reason() == Reason::TopicNotFound => (Vec::new(), 0),
@@ -406,7 +485,7 @@ impl Clients {
         loop {
             let began = self.now();
             let records = match consumer.next_page().await {
-                Ok(records) => values(&records),
+                Ok(records) => self.values_of_read(&records),
                 Err(raftlog_client::Error::Refused(it))
                     if it.reason() == Reason::OffsetOutOfRange =>
                 {

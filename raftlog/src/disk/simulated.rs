@@ -116,6 +116,7 @@ impl SimulatedDisk {
         names.retain(|path, file| !deleted(path, file) || rng.random());
 
         let survivor = Self::default();
+        *survivor.0.capacity_bytes.lock() = *self.0.capacity_bytes.lock();
         for (path, file) in names {
             let Content { data: cached, length, unreadable } = file.0.read().clone();
             let mut data = self.with_inode(&file, |inode| {

@@ -47,7 +47,9 @@ impl Nemesis<'_> {
         let old = if fault == Rollback { self.old_disks.remove(&host) } else { None };
         if self.cluster.notes[host].damaged_files.is_empty() {
             let disk = &self.cluster.world.machines[host].drive.disk;
-            self.just_replaced_disks.insert(host, disk.after_power_cut(&mut random::fork()));
+            let replaced = disk.after_power_cut(&mut random::fork());
+            replaced.leave_free(None);
+            self.just_replaced_disks.insert(host, replaced);
         }
         self.cluster.wipe(host);
         self.cluster.world.machines[host].drive.replace(old.unwrap_or_default());

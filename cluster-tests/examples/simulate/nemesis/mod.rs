@@ -3,6 +3,7 @@
 mod disks;
 mod late_answers;
 mod links;
+mod odd_node;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub struct Nemesis<'a> {
     /// Of the faults that took effect.
     pub counts: BTreeMap<Fault, u64>,
     pub max_clock_lead_ms: i64,
+    pub max_clock_lag_ms: i64,
 }
 
 struct Ongoing {
@@ -62,6 +64,7 @@ impl<'a> Nemesis<'a> {
             old_disks: BTreeMap::new(),
             counts: BTreeMap::new(),
             max_clock_lead_ms: 0,
+            max_clock_lag_ms: 0,
         }
     }
 
@@ -108,6 +111,9 @@ impl<'a> Nemesis<'a> {
             if fault == Rollback && !self.old_disks.contains_key(&first) { Wipe } else { fault };
         let rules_before = self.next_rule;
         let details = match fault {
+            JumpedClock | OddSettings => Some(self.strike_the_odd_node(fault, first)),
+            // It has a phase of its own.
+            FilledDisks => None,
             Kill | PowerCut | Stop | Pause | SkewedClock => self.strike_machines(fault, &victims),
             Partition | OneWay | CutLink | Loss | Refusal | Reset | Delay | ThinLink => {
                 Some(self.strike_links(fault, &victims))
@@ -132,7 +138,7 @@ impl<'a> Nemesis<'a> {
         Ok(())
     }
 
-    fn record(&mut self, fault: Fault, victims: &[usize], details: &str) {
+    pub fn record(&mut self, fault: Fault, victims: &[usize], details: &str) {
         // These may come to nothing, and are counted once that is known.
         if !matches!(fault, FailedCall | Removal | Transfer | Upgrade) {
             self.count(fault);
@@ -149,6 +155,9 @@ impl<'a> Nemesis<'a> {
         let is_confined = self.spares_the_majority || fault.costs_a_disk();
         let mut hosts =
             random::shuffled(if is_confined { self.fragile.clone() } else { self.cluster.hosts() });
+        if matches!(fault, JumpedClock | OddSettings) {
+            hosts.retain(|&host| host == self.cluster.plan.odd_host);
+        }
         if chance(0.5) {
             let leader = self.cluster.leader();
             hosts.sort_by_key(|&host| Some(host) != leader);
@@ -186,6 +195,7 @@ impl<'a> Nemesis<'a> {
                 (SkewedClock, ..) => {
                     machine.clock.skew_ms = skew_ms;
                     self.max_clock_lead_ms = self.max_clock_lead_ms.max(skew_ms);
+                    self.max_clock_lag_ms = self.max_clock_lag_ms.max(-skew_ms);
                 }
                 _ => {}
             }
@@ -245,7 +255,10 @@ impl<'a> Nemesis<'a> {
         for Ongoing { fault, victims, rules, .. } in ended {
             rules.iter().for_each(|rule| _ = self.cluster.world.network.rules.remove(rule));
             if !rules.is_empty()
-                || matches!(fault, Pause | SkewedClock | SlowDisk | FrozenDisk | FullDisk)
+                || matches!(
+                    fault,
+                    Pause | SkewedClock | JumpedClock | SlowDisk | FrozenDisk | FullDisk
+                )
             {
                 note(format!("{fault:?} {} ends", names(&victims)));
             }
@@ -266,7 +279,7 @@ impl<'a> Nemesis<'a> {
         let machine = &mut self.cluster.world.machines[host];
         match fault {
             Pause => machine.is_paused = false,
-            SkewedClock => machine.clock.skew_ms = 0,
+            SkewedClock | JumpedClock => machine.clock.skew_ms = 0,
             // It has not made so many calls, and crashes all the same.
             Kill | PowerCut if machine.drive.condition().calls_until_crash.is_some() => {
                 self.cluster.crash(host)

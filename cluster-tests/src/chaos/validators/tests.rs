@@ -1,6 +1,6 @@
 //! Each validator fails on a bad history.
 
-use raftlog_client::Action;
+use raftlog_client::{Action, Reason};
 
 use super::super::history::{Delivery, Read};
 use super::super::queue_model::{Lease, Queue, Said};
@@ -226,4 +226,64 @@ fn a_message_that_is_lost_doubled_or_rolled_back_is_caught() {
             (it.messages.wanted, it.messages.seen) = ([1].into(), seen)
         });
     }
+}
+
+#[test]
+fn a_retry_that_is_taken_for_a_new_batch_is_caught() {
+    let retried = |answer| {
+        move |history: &mut History| history.throwaways.answers = vec![(7, Ok(0)), (7, answer)]
+    };
+    breaks(&[], retried(Ok(0)));
+    breaks(&[], retried(Err(Reason::SequenceTooOld)));
+    breaks(&[VALIDATORS[20].0], retried(Ok(1)));
+    breaks(&[VALIDATORS[20].0], retried(Err(Reason::SequenceMismatch)));
+    breaks(&[VALIDATORS[20].0], |history| history.throwaways.contents = vec![vec![7, 8, 7]]);
+}
+
+#[test]
+fn a_producer_that_is_forgotten_without_need_is_caught() {
+    breaks(&[VALIDATORS[21].0], |history| history.forgotten_producers = 1);
+    breaks(&[], |history| (history.forgotten_producers, history.may_forget_producers) = (1, true));
+}
+
+#[test]
+fn a_forgotten_writer_excuses_only_the_offset_that_it_expected() {
+    let unclaimed = |possible| {
+        move |history: &mut History| {
+            history.wins.remove(0);
+            history.possible_wins = [possible].into();
+        }
+    };
+    breaks(&[], unclaimed(0));
+    breaks(&[VALIDATORS[8].0], unclaimed(1));
+}
+
+#[test]
+fn a_group_that_is_dropped_early_or_gets_no_room_is_caught() {
+    let dropped = |expire_after: Option<u64>, idle| {
+        move |history: &mut History| {
+            history.kafka_groups.expire_after = expire_after.map(Duration::from_secs);
+            history.kafka_groups.dropped_after = vec![Duration::from_secs(idle)];
+        }
+    };
+    breaks(&[], dropped(Some(2), 2));
+    breaks(&[VALIDATORS[22].0], dropped(Some(2), 1));
+    breaks(&[VALIDATORS[22].0], dropped(None, 100));
+    breaks(&[VALIDATORS[23].0], |history| history.kafka_groups.last_wait = Duration::MAX);
+}
+
+#[test]
+fn a_deletion_that_no_majority_allows_is_caught() {
+    breaks(&[], |history| history.keeps_all_records = true);
+    breaks(&[VALIDATORS[24].0], |history| {
+        history.keeps_all_records = true;
+        history.firsts = vec![1; 2];
+    });
+}
+
+#[test]
+fn a_timestamp_that_no_clock_of_a_majority_explains_is_caught() {
+    breaks(&[VALIDATORS[25].0], |history| history.max_stamp_lead_ms = 60_000);
+    breaks(&[VALIDATORS[25].0], |history| history.max_stamp_lag_ms = 60_000);
+    breaks(&[], |history| (history.max_stamp_lag_ms, history.max_clock_lag_ms) = (60_000, 60_000));
 }

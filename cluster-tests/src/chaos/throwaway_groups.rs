@@ -1,0 +1,112 @@
+//! Kafka groups that commit once and are abandoned, and so fill the table of positions.
+
+use std::time::{Duration, Instant};
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use tokio::time::sleep;
+
+use super::applications::Applications;
+use super::history::History;
+use super::kafka::{GROUP, KafkaClient};
+use super::validators::none;
+use super::workload::TOPIC;
+use crate::kafka::text;
+
+/// Past the end, so that retention never passes the position.
+const OFFSET: i64 = 1 << 40;
+/// With no more positions of other clients than this, the smallest table has room for Kafka's.
+pub const FEW_POSITIONS: usize = 10;
+/// Beyond `groups.expire_after`.
+const ROOM_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default)]
+pub struct KafkaGroups {
+    /// `groups.expire_after` on most nodes. `None` if the table is too large to fill.
+    pub expire_after: Option<Duration>,
+    pub committed: usize,
+    /// For each group that was found without its position, the most that it can have been idle.
+    pub dropped_after: Vec<Duration>,
+    /// How long a new group waited for room, once the faults had ended.
+    pub last_wait: Duration,
+}
+
+pub fn only_abandoned_groups_are_dropped(history: &History) -> Result<(), String> {
+    let KafkaGroups { expire_after, dropped_after, .. } = &history.kafka_groups;
+    // A node's monotonic clock may run fast.
+    let least = expire_after.map_or(Duration::MAX, |time| time.mul_f32(0.9));
+    let early = dropped_after.iter().filter(|idle| **idle < least);
+    none(early.map(|idle| format!("a group lost its position within {idle:?} of a commit")))
+}
+
+pub fn new_groups_get_room(history: &History) -> Result<(), String> {
+    let KafkaGroups { expire_after, last_wait, .. } = history.kafka_groups;
+    if last_wait >= patience(expire_after) && history.commits.len() <= FEW_POSITIONS {
+        return Err(format!("a new group was refused for {last_wait:?}"));
+    }
+    Ok(())
+}
+
+fn patience(expire_after: Option<Duration>) -> Duration {
+    expire_after.unwrap_or_default() + ROOM_WITHIN
+}
+
+pub struct ThrowawayGroups {
+    pub shared: Applications,
+    pub kafka: KafkaClient,
+    pub rng: StdRng,
+}
+
+impl ThrowawayGroups {
+    pub async fn run(mut self) {
+        if !self.shared.reaches_version_3(&mut self.rng).await {
+            return;
+        }
+        let mut names = (0..).map(|number| format!("{GROUP} {number}"));
+        let mut committed = Vec::new();
+        while self.shared.pace.goes_on(&mut self.rng, 10).await {
+            let group = names.next().unwrap();
+            let sent = Instant::now();
+            if self.commit(&group).await {
+                self.shared.history.lock().kafka_groups.committed += 1;
+                committed.push((group, sent));
+            }
+            if committed.is_empty() {
+                continue;
+            }
+            let slot = self.rng.random_range(0..committed.len());
+            if self.is_dropped(&committed[slot].0).await {
+                let (_, sent) = committed.swap_remove(slot);
+                self.shared.history.lock().kafka_groups.dropped_after.push(sent.elapsed());
+            }
+        }
+        if self.shared.history.lock().commits.len() <= FEW_POSITIONS {
+            self.wait_for_room(&names.next().unwrap()).await;
+        }
+    }
+
+    async fn wait_for_room(&mut self, group: &str) {
+        let began = Instant::now();
+        let patience = patience(self.shared.history.lock().kafka_groups.expire_after);
+        while !self.commit(group).await && began.elapsed() < patience {
+            sleep(Duration::from_millis(100)).await;
+        }
+        self.shared.history.lock().kafka_groups.last_wait = began.elapsed();
+    }
+
+    async fn commit(&mut self, group: &str) -> bool {
+        let group = group.to_owned();
+        let answer = self.kafka.on_any_node(&mut self.rng, async move |node| {
+            node.commit(&group, &(text(""), -1), TOPIC, OFFSET).await
+        });
+        answer.await == Some(0)
+    }
+
+    async fn is_dropped(&mut self, group: &str) -> bool {
+        let group = group.to_owned();
+        let answer = self
+            .kafka
+            .on_any_node(&mut self.rng, async move |node| node.committed(&group, TOPIC).await);
+        matches!(answer.await, Some(Ok(found)) if found != OFFSET)
+    }
+}

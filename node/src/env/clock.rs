@@ -25,6 +25,13 @@ struct Readings {
     is_overruled: bool,
 }
 
+impl Readings {
+    /// What the other nodes' clocks show at that moment.
+    fn others_at(&self, now: Instant) -> impl Iterator<Item = i64> {
+        self.others.values().map(move |(ms, at)| ms.saturating_add((now - *at).as_millis() as i64))
+    }
+}
+
 impl ClusterClock {
     pub fn note_reading(&self, node: &str, unix_ms: i64) {
         self.0.lock().others.insert(node.to_owned(), (unix_ms, Instant::now()));
@@ -38,14 +45,15 @@ impl ClusterClock {
         self.0.lock().past_ms.get_or_insert(unix_ms);
     }
 
+    /// Whether any other node's clock is far from this one's.
+    pub fn is_disputed(&self, own_ms: i64) -> bool {
+        self.0.lock().others_at(Instant::now()).any(|ms| ms.abs_diff(own_ms) > MAX_SKEW_MS)
+    }
+
     pub(super) fn correct(&self, own_ms: i64) -> i64 {
         let mut readings = self.0.lock();
         let now = Instant::now();
-        let others = || {
-            let carried =
-                |(ms, at): &(i64, Instant)| ms.saturating_add((now - *at).as_millis() as i64);
-            readings.others.values().map(carried)
-        };
+        let others = || readings.others_at(now);
         let agreeing = others().filter(|ms| ms.abs_diff(own_ms) <= MAX_SKEW_MS).count();
         if 2 * agreeing >= readings.others.len() {
             if agreeing > 0 {
@@ -104,6 +112,12 @@ mod tests {
         for wrong in [NOW + YEAR, NOW - YEAR] {
             assert_eq!(among(&[NOW, wrong]).correct(NOW), NOW);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_distant_clock_makes_a_dispute() {
+        assert!(!among(&[NOW - 5, NOW + 5]).is_disputed(NOW));
+        assert!(among(&[NOW, NOW - YEAR]).is_disputed(NOW));
     }
 
     #[tokio::test(start_paused = true)]

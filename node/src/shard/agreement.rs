@@ -80,7 +80,7 @@ impl Shard {
             let mut greetings =
                 FuturesUnordered::from_iter(others.iter().map(|voter| voter.greet(self.env())));
             while !is_majority() && greetings.next().await.is_some() {}
-            if !is_majority() {
+            if !is_majority() || self.needs_the_log_to_tell_the_time() {
                 sleep(GREETING_BACKOFF).await;
                 continue;
             }
@@ -92,6 +92,12 @@ impl Shard {
             }
             self.has_met_a_majority.store(true, Ordering::Release);
         }
+    }
+
+    /// Between two clocks that disagree, the latest timestamp decides. A new leader may not have applied it yet.
+    fn needs_the_log_to_tell_the_time(&self) -> bool {
+        self.env().clock().is_disputed(self.env().wall_clock_ms())
+            && self.applied() < self.log_progress().written
     }
 
     async fn apply_flush_mode(&self) {

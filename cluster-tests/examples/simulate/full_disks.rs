@@ -31,7 +31,7 @@ impl Run<'_> {
             append_one(&client, BALLAST).await
         })?;
         let are_all_limited = self.limit_disks();
-        self.fill_disks()?;
+        let ballast = self.fill_disks()?;
 
         self.clients.pace.set_paused(true);
         self.expect_a_read("full disks served no read")?;
@@ -42,7 +42,7 @@ impl Run<'_> {
             self.restart_all();
             self.expect_a_read("a restart on full disks served no read")?;
         }
-        self.make_room()?;
+        self.make_room(ballast)?;
         self.wait_for_equal_states().map_err(|how| format!("after room was made, {how}"))?;
 
         note("the disks have no size again");
@@ -76,20 +76,22 @@ impl Run<'_> {
     }
 
     /// First with records, and then with commits. A full minority gets neither refused.
-    fn fill_disks(&mut self) -> Result<(), Violation> {
+    fn fill_disks(&mut self) -> Result<Ballast, Violation> {
         let plan = self.nemesis.cluster.plan;
         let batch_bytes = plan.segment_bytes as usize / one_of(&[2, 4, 8]);
         let batches = self.free_bytes() as usize / batch_bytes;
         let commit_bytes = one_of(&[0, 2 * plan.min_free_bytes as usize]);
-        self.expect("the disks were not filled", FILLS_WITHIN, async move |client| {
-            let client = client.with_timeout(REFUSED_FOR);
-            let records = append(&client, batches, batch_bytes).await;
-            note(format!("the records end: {records:?}"));
-            let commits = commit(&client, commit_bytes).await;
-            note(format!("the commits end: {commits:?}"));
-            Ok(())
-        })?;
-        self.nemesis.run_for(random::millis(1..1000))
+        let stored =
+            self.expect("the disks were not filled", FILLS_WITHIN, async move |client| {
+                let client = client.with_timeout(REFUSED_FOR);
+                let stored = Ballast { batches, batch_bytes }.append(&client).await;
+                note(format!("of {batches} batches, the disks took {stored:?}"));
+                let is_refused = commit(&client, commit_bytes).await;
+                note(format!("the commits end, refused: {is_refused}"));
+                Ok(stored)
+            })?;
+        self.nemesis.run_for(random::millis(1..1000))?;
+        Ok(stored)
     }
 
     fn restart_all(&mut self) {
@@ -101,7 +103,8 @@ impl Run<'_> {
         }
     }
 
-    fn make_room(&mut self) -> Result<(), Violation> {
+    /// Half of what is deleted must then fit in again.
+    fn make_room(&mut self, deleted: Ballast) -> Result<(), Violation> {
         let truncates = chance(0.5);
         note(format!("the ballast is {}", if truncates { "truncated" } else { "deleted" }));
         self.expect("full disks took no deletion", SERVES_WITHIN, async move |client| {
@@ -111,7 +114,12 @@ impl Run<'_> {
             let end = client.describe_topic(BALLAST).await?.end_offset;
             client.truncate_topic(BALLAST, None, end).await
         })?;
-        self.expect("a deletion made no room", RECOVERS_WITHIN, async |client| {
+        let refill = Ballast { batches: deleted.batches / 2, ..deleted };
+        self.expect("a deletion made too little room", RECOVERS_WITHIN, async move |client| {
+            let mut left = refill.batches;
+            while left > 0 {
+                left -= Ballast { batches: left, ..refill }.append(&client).await.batches;
+            }
             append_one(&client, BALLAST).await
         })
     }
@@ -123,20 +131,20 @@ impl Run<'_> {
     }
 
     /// Lets time pass until the calls have succeeded.
-    fn expect<F>(
+    fn expect<T: Send + 'static, F>(
         &mut self,
         otherwise: &str,
         limit: Duration,
         calls: impl FnOnce(Client) -> F,
-    ) -> Result<(), Violation>
+    ) -> Result<T, Violation>
     where
-        F: Future<Output = Result<(), Error>> + Send + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
     {
         let cluster = &self.nemesis.cluster;
         let task = cluster.world.spawn(calls(cluster.client(&cluster.hosts(), limit)));
-        self.nemesis.run_until(2 * limit, |_| task.is_finished())?;
+        self.nemesis.run_until(limit + REFUSED_FOR, |_| task.is_finished())?;
         let problem = match task.now_or_never().map(Result::unwrap) {
-            Some(Ok(())) => return Ok(()),
+            Some(Ok(answer)) => return Ok(answer),
             Some(Err(error)) => error.to_string(),
             None => "no answer".to_owned(),
         };
@@ -144,36 +152,43 @@ impl Run<'_> {
     }
 }
 
-/// Whether it was refused for space. It may have failed otherwise, which only leaves less to fill.
-fn is_full<T>(answer: Result<T, Error>) -> bool {
-    answer.is_err_and(|error| error.reason() == Some(Reason::DiskFull))
+fn is_full<T>(answer: &Result<T, Error>) -> bool {
+    answer.as_ref().is_err_and(|error| error.reason() == Some(Reason::DiskFull))
 }
 
-async fn append(client: &Client, batches: usize, batch_bytes: usize) -> Ending {
-    for _ in 0..batches {
-        let ballast = record(vec![1; batch_bytes]);
-        if is_full(client.transact(Transaction::new().append(BALLAST, vec![ballast])).await) {
-            return Ending::Refused;
+/// Equal batches of records.
+#[derive(Clone, Copy, Debug)]
+struct Ballast {
+    batches: usize,
+    batch_bytes: usize,
+}
+
+impl Ballast {
+    /// Returns the part that was acknowledged before the first refusal for space.
+    async fn append(self, client: &Client) -> Self {
+        let mut batches = 0;
+        for _ in 0..self.batches {
+            let batch = Transaction::new().append(BALLAST, vec![record(vec![1; self.batch_bytes])]);
+            let answer = client.transact(batch).await;
+            if is_full(&answer) {
+                break;
+            }
+            batches += usize::from(answer.is_ok());
         }
+        Self { batches, ..self }
     }
-    Ending::AllSent
 }
 
-/// One position over and over, which takes room in the log and none in the state.
-async fn commit(client: &Client, bytes: usize) -> Ending {
+/// One position over and over, which takes room in the log and none in the state. Returns whether
+/// that was refused for space.
+async fn commit(client: &Client, bytes: usize) -> bool {
     const AT_ONCE: usize = 16;
     let group = format!("{BALLAST:_<250}");
     for _ in 0..bytes / (AT_ONCE * group.len()) {
         let commits = (0..AT_ONCE).map(|_| client.commit_offset(&group, BALLAST, 0));
-        if futures_util::future::join_all(commits).await.into_iter().any(is_full) {
-            return Ending::Refused;
+        if futures_util::future::join_all(commits).await.iter().any(is_full) {
+            return true;
         }
     }
-    Ending::AllSent
-}
-
-#[derive(Debug)]
-enum Ending {
-    Refused,
-    AllSent,
+    false
 }

@@ -171,6 +171,8 @@ impl Run<'_> {
             self.check_the_majority_serves()?;
         }
         self.check_all_recover()?;
+        let may_lose_records = self.nemesis.cluster.plan.may_lose_records();
+        self.nemesis.has_records = self.clients.has_appended() && !may_lose_records;
         self.check_states_are_equal()
     }
 

@@ -268,6 +268,10 @@ impl Clients {
         self.history.lock().disruptions.push(disruption);
     }
 
+    pub fn has_appended(&self) -> bool {
+        self.length.load(Ordering::Relaxed) > 0
+    }
+
     pub fn complain(&self, problem: impl ToString) {
         self.history.lock().unrecovered.push(problem.to_string());
     }

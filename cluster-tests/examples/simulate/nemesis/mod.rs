@@ -26,6 +26,8 @@ pub struct Nemesis<'a> {
     clients: Arc<Clients>,
     /// The minority that may lose its disks.
     pub fragile: Vec<usize>,
+    /// The cluster has acknowledged a record, and cannot have lost it.
+    pub has_records: bool,
     /// No other node suffers anything.
     spares_the_majority: bool,
     /// The faults that are in force.
@@ -56,6 +58,7 @@ impl<'a> Nemesis<'a> {
             cluster,
             clients,
             fragile: Vec::new(),
+            has_records: false,
             spares_the_majority: false,
             ongoing: Vec::new(),
             requests: Vec::new(),

@@ -3,7 +3,7 @@
 use super::Nemesis;
 use crate::cluster::OddSettings;
 use crate::faults::Fault;
-use crate::world::random::{self, chance, one_of};
+use crate::world::random::{self, chance};
 
 const YEAR_MS: i64 = 365 * 86_400_000;
 
@@ -23,7 +23,8 @@ impl Nemesis<'_> {
             self.administer(Fault::Transfer, host);
         }
         if fault == Fault::JumpedClock {
-            let skew_ms = one_of(&[YEAR_MS, -YEAR_MS]);
+            // Of two clocks the earlier counts, until a record shows that its time has passed.
+            let skew_ms = if self.has_records && chance(0.5) { -YEAR_MS } else { YEAR_MS };
             self.cluster.world.machines[host].clock.skew_ms = skew_ms;
             return format!("by {skew_ms} ms");
         }

@@ -176,8 +176,8 @@ fn an_upgrade_keeps_every_producers_batches() {
     log.control(Kind::RaiseVersion(2));
     log.create("t", 2);
     let senders = |sequence| {
-        let named = ProducerView { id: "import", sequence, epoch: None };
-        [named, ProducerView { id: "kafka-5", sequence, epoch: Some(3) }]
+        let named = ProducerView { id: "kafka-1", sequence, epoch: None };
+        [named, ProducerView { id: "kafka-5000000000000000000", sequence, epoch: Some(3) }]
     };
     let mut batches = Vec::new();
     for sequence in 0..3 {

@@ -157,12 +157,7 @@ impl Broker {
         // Only a node can make a held batch.
         self.check_delay(deliver_at_ms.filter(|&at_ms| !(is_extended && is_held(at_ms))))?;
         // It may have been stamped before this node had compared its clock with the others'.
-        let now_ms = self.env.unix_ms();
-        let body = AppendCommand::stamped_no_later(
-            body,
-            now_ms.saturating_add_unsigned(MAX_SKEW_MS),
-            now_ms,
-        );
+        let body = AppendCommand::stamped_near(body, self.env.unix_ms(), MAX_SKEW_MS);
         if deliver_at_ms.is_none() {
             self.announce(&route.shard, route.term, &topic, &body);
         }

@@ -200,9 +200,9 @@ impl<'a> AppendCommand<'a> {
         Ok(Self { timestamp_ms, fingerprint, request })
     }
 
-    /// The body, or a copy with the stamp `now_ms` if its own is later than `latest_ms`.
-    pub fn stamped_no_later(body: Bytes, latest_ms: i64, now_ms: i64) -> Bytes {
-        if (&body[1..]).get_i64_le() <= latest_ms {
+    /// The body, or a copy with the stamp `now_ms` if its own is further from that than `tolerance_ms`.
+    pub fn stamped_near(body: Bytes, now_ms: i64, tolerance_ms: u64) -> Bytes {
+        if (&body[1..]).get_i64_le().abs_diff(now_ms) <= tolerance_ms {
             return body;
         }
         let mut copy = body.to_vec();

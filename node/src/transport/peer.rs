@@ -210,7 +210,7 @@ impl Link {
         answer
     }
 
-    /// The time that it goes by, which it tells from cluster version 2 on.
+    /// The time that it goes by.
     pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
         let introduction = self.hello().await?;
         Ok(introduction.cluster_ms.or(introduction.unix_ms))

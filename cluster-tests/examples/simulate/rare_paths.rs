@@ -27,7 +27,7 @@ const RARE_PATHS: &[(&str, &str)] = &[
     ("disk found full", "less is free than storage.min_free"),
     ("commit refused to keep the reserve", "no room for an entry class=Position"),
     ("log cleaned at any cost", "is_at_any_cost=true"),
-    ("follower waited for room", "the leader's entries wait for room"),
+    ("reopened without entries that had no room", "its last entries have no room"),
     ("checkpoint skipped for lack of room", "the disk has no room for a checkpoint"),
     ("forgotten producer refused", "refusing a producer that may have been forgotten"),
     ("abandoned groups dropped", "dropped the positions of abandoned Kafka groups"),

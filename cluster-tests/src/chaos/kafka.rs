@@ -27,7 +27,7 @@ const UNKNOWN_MEMBER: i16 = 25;
 /// The codes on which a real producer retries its oldest batch. Any other would end it.
 const RETRIABLE: [i16; 5] = [3, 6, 7, 19, 56];
 /// The codes that tell a producer that it or its batch is forgotten, and that it needs a new id.
-const FORGOTTEN: [i16; 2] = [45, 59];
+const FORGOTTEN: [i16; 2] = [-1, 45];
 
 #[derive(Clone)]
 pub(super) struct KafkaClient {

@@ -54,10 +54,6 @@ impl DivergenceCheck {
         Self { replica, committed: None }
     }
 
-    pub fn replica(&self) -> &Replica {
-        &self.replica
-    }
-
     /// `None` ends the stream.
     pub async fn admit(
         &mut self,

@@ -7,7 +7,6 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use openraft::raft::TransferLeaderRequest;
-use raftlog_core::LogIndex;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::id_from_stored;
@@ -25,33 +24,11 @@ const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(10);
 
 type Answer<T> = Result<Response<T>, Status>;
 
-const ROOM_CHECKS: u32 = 10;
-const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
-
 /// The peer port has checked that each call is for this replica.
 pub struct ConsensusService(pub(super) Arc<Replica>);
 
 fn stopped(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
-}
-
-impl Replica {
-    /// Entries that wait in the log's queue for space would also hold up the snapshot that frees it.
-    /// So they wait here instead, unless the log is too short to free any: queued entries can at least
-    /// be read. `None` if no space comes, which ends the stream.
-    async fn wait_for_room(&self, message: &peer::AppendEntries) -> Option<()> {
-        let log = &self.storage().log;
-        let bytes = || message.entries.iter().map(|entry| entry.body.len() as u64).sum::<u64>();
-        let could_free_any = || log.excerpt().bytes_from(LogIndex(0)) >= log.segment_bytes() / 2;
-        for _ in 0..ROOM_CHECKS {
-            let progress = log.progress();
-            if !progress.disk_full || progress.room_bytes >= bytes() || !could_free_any() {
-                return Some(());
-            }
-            tokio::time::sleep(ROOM_CHECK_INTERVAL).await;
-        }
-        None
-    }
 }
 
 #[tonic::async_trait]
@@ -79,9 +56,7 @@ impl Consensus for ConsensusService {
         let state = (request.into_inner(), divergence::DivergenceCheck::new(replica.clone()));
         // On a broken stream the leader starts over, from what was last acknowledged.
         let requests = stream::unfold(state, |(mut messages, mut check)| async {
-            let message = messages.message().await.ok()??;
-            check.replica().wait_for_room(&message).await?;
-            let request = check.admit(message).await?;
+            let request = check.admit(messages.message().await.ok()??).await?;
             Some((request, (messages, check)))
         });
         let watch = StreamWatch(replica.clone());
@@ -135,6 +110,7 @@ impl Consensus for ConsensusService {
         let decode =
             move || std::io::Result::Ok((version_of_snapshot(&data)?, decode_snapshot(data)?));
         let (version, snapshot) = storage.env.blocking(decode).await?;
+        storage.flush_or_reopen().await.map_err(stopped)?;
         storage.store_marker(version).await.map_err(stopped)?;
         // Spawned, because Raft goes on with it if the leader hangs up.
         let installed = storage.env.spawn(async move {

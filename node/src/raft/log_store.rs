@@ -162,7 +162,7 @@ impl RaftLogStorage<Types> for LogStore {
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let vote = convert::vote_to_core(*vote);
         // Not timed, since a backlog of entries says little of how long the others' votes will take.
-        self.on_disk(CommitLog::sync).await?;
+        self.storage.flush_or_reopen().await.map_err(io::Error::other)?;
         let began = Instant::now();
         self.on_disk(move |log| log.save_vote(vote)).await?;
         *self.vote_store_time.lock() = began.elapsed();

@@ -1,10 +1,14 @@
 //! A shard's open files, and the scope in which they may be used.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftlog_core::{CommitLog, DataDir, Entry, Error, FlushReport, LogIndex, Monitor, Options};
+use raftlog_core::{
+    CommitLog, DataDir, Entry, Error, FlushReport, LogIndex, Monitor, Options, Progress,
+};
 use raftlog_proto::v1::Disk;
+use tokio::time::timeout;
 
 use super::checkpoints::Checkpoints;
 use super::flush_mode::FlushMode;
@@ -12,13 +16,15 @@ use super::health::DiskHealth;
 use super::identity::IdentityFile;
 use crate::env::Env;
 use crate::metrics::Metrics;
-use crate::types::exit::{ExitSignal, with_next_step};
+use crate::types::exit::{Exit, ExitSignal, with_next_step};
 use crate::types::version::Version;
 
 /// How often the free space is measured while the log is being flushed, and while it is not.
 const BUSY_SPACE_INTERVAL: Duration = Duration::from_millis(250);
 const IDLE_SPACE_INTERVAL: Duration = Duration::from_millis(750);
 const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// Queued entries that make no progress on a full disk for this long are stuck.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 /// What a node keeps of its disk for as long as the process runs, through any reopening.
 #[derive(Clone)]
@@ -140,6 +146,24 @@ impl Storage {
             return Ok(());
         }
         self.write(move |storage| storage.identity.raise_marker(version)).await
+    }
+
+    /// Returns once all that has been appended is flushed, as it must be before a vote or a snapshot.
+    ///
+    /// Entries that wait for space would hold both up for good, though only a leader's snapshot can free
+    /// that space. None of them has been acknowledged, so the shard is reopened without them.
+    pub async fn flush_or_reopen(self: &Arc<Self>) -> Result<(), Error> {
+        let mut flushed = pin!(self.blocking(|storage| storage.log.sync()));
+        loop {
+            let written_before = self.log.progress().written;
+            if let Ok(outcome) = timeout(STUCK_AFTER, &mut flushed).await {
+                return outcome;
+            }
+            let Progress { disk_full, queued_bytes, written, .. } = self.log.progress();
+            if disk_full && queued_bytes > 0 && written == written_before {
+                self.exit.raise(Exit::Reopen("its last entries have no room on the disk".into()));
+            }
+        }
     }
 
     async fn measure_free_space(self: Arc<Self>, dir: DataDir) {

@@ -142,3 +142,26 @@ async fn a_subscription_that_leases_nothing_writes_no_entry_for_each_append() {
         }
     }
 }
+
+#[tokio::test]
+async fn superseded_records_push_no_other_key_out() {
+    let cluster = start().await;
+    cluster.run("topic update kept --compact --max-size 1MB --yes", "").await.ok();
+    grow(&cluster, "kept", "often", 30).await;
+    assert_eq!(lost(&cluster).await, 0);
+    for key in 0..12 {
+        grow(&cluster, "kept", &key.to_string(), 1).await;
+    }
+    wait_until("the limit to be kept", async || first(&cluster, "kept").await == 43).await;
+}
+
+#[tokio::test]
+async fn erased_records_that_retention_has_passed_make_no_more_room() {
+    let cluster = start().await;
+    cluster.run("topic update kept --max-size 3MB", "").await.ok();
+    grow(&cluster, "kept", "slip", 15).await;
+    grow(&cluster, "kept", "k", 3).await;
+    cluster.run("topic erase kept --key slip --yes", "").await.ok();
+    grow(&cluster, "kept", "k", 27).await;
+    wait_until("the limit to be kept", async || first(&cluster, "kept").await == 26).await;
+}

@@ -5,6 +5,8 @@
 //! index. So commits, leases, retries and deleted records never push a record out.
 
 mod erased;
+mod stretches;
+mod superseded;
 mod tally;
 
 use std::cmp::Reverse;
@@ -12,6 +14,7 @@ use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 pub use erased::measure_erasure;
 use raftlog_core::{LogIndex, LogView, Offset, Placement, TopicId};
+use superseded::Superseded;
 use tally::{Tally, retained_bytes};
 
 use super::Store;
@@ -29,6 +32,7 @@ struct Known {
     /// No retained batch has an earlier origin.
     oldest: Option<LogIndex>,
     tally: Tally,
+    superseded: Superseded,
 }
 
 /// What one look decides by.
@@ -37,12 +41,6 @@ struct View<'a> {
     state: &'a ShardState,
     log: &'a LogView,
     erased_bytes: BTreeMap<TopicId, u64>,
-}
-
-impl View<'_> {
-    fn erased_bytes(&self, topic: &Topic) -> u64 {
-        self.erased_bytes.get(&topic.id).copied().unwrap_or(0)
-    }
 }
 
 impl Expiry {
@@ -95,32 +93,26 @@ impl Expiry {
         let is_governed =
             |topic: &&Topic| topic.settings.follows_nodes_size() && topic.first < topic.end;
         let governed = Vec::from_iter(view.state.topics.iter().filter(is_governed));
-        let mut live_bytes = self.live_bytes(view, &governed, limit)?;
-        if live_bytes > limit {
-            for topic in &governed {
-                self.0.entry(topic.id).or_default().tally.reset_if_outdated(view, topic);
-            }
-            live_bytes = self.live_bytes(view, &governed, limit)?;
+        let mut bytes = 0;
+        for topic in &governed {
+            let tally = &mut self.0.entry(topic.id).or_default().tally;
+            tally.update(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
+            bytes += tally.bytes();
+        }
+        if bytes <= limit {
+            return Ok(None);
+        }
+        let mut live_bytes = 0;
+        for topic in &governed {
+            let known = self.0.entry(topic.id).or_default();
+            let dead_bytes =
+                known.dead_bytes(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
+            live_bytes += known.tally.bytes().saturating_sub(dead_bytes);
         }
         match live_bytes.saturating_sub(limit) {
             0 => Ok(None),
             excess => self.oldest_taking(view, &governed, excess),
         }
-    }
-
-    fn live_bytes(
-        &mut self,
-        view: &View<'_>,
-        topics: &[&Topic],
-        limit: u64,
-    ) -> Result<u64, Unreadable> {
-        let mut bytes = 0;
-        for topic in topics {
-            let tally = &mut self.0.entry(topic.id).or_default().tally;
-            tally.update(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
-            bytes += tally.bytes().saturating_sub(view.erased_bytes(topic));
-        }
-        Ok(bytes)
     }
 
     /// The origin of the last of the oldest batches that take `bytes` together. The newest batch of all
@@ -209,18 +201,31 @@ impl Known {
         Ok(first)
     }
 
+    /// How much of the tally is erased or superseded. It first brings the tally up to date with the cleaner.
+    fn dead_bytes(
+        &mut self,
+        view: &View<'_>,
+        topic: &Topic,
+        limit: u64,
+    ) -> Result<u64, Unreadable> {
+        self.tally.reset_if_outdated(view, topic);
+        self.tally.update(view, topic, limit)?;
+        self.superseded.count_if_due(view, topic, &self.tally)?;
+        let erased_bytes = view.erased_bytes.get(&topic.id).copied().unwrap_or(0);
+        Ok(erased_bytes + self.superseded.bytes(topic, &self.tally))
+    }
+
     fn first_within_own_size(
         &mut self,
         view: &View<'_>,
         topic: &Topic,
     ) -> Result<Offset, Unreadable> {
         let Some(limit) = topic.settings.max_bytes else { return Ok(topic.first) };
-        let room = limit.saturating_add(view.erased_bytes(topic));
         self.tally.update(view, topic, limit)?;
-        if self.tally.bytes() > room {
-            self.tally.reset_if_outdated(view, topic);
-            self.tally.update(view, topic, limit)?;
+        if self.tally.bytes() <= limit {
+            return Ok(topic.first);
         }
+        let room = limit.saturating_add(self.dead_bytes(view, topic, limit)?);
         let first = self.tally.first_within(view, topic, room)?;
         // The newest record stays, however large.
         Ok(first.min(Offset(topic.end.0 - 1)))

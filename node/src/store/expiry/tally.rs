@@ -56,7 +56,7 @@ pub(super) fn record_sizes(
     view: &View<'_>,
     topic: &Topic,
     placement: &Placement,
-    is_wanted: impl Fn(&[u8]) -> Result<bool, Unreadable>,
+    mut is_wanted: impl FnMut(&[u8]) -> Result<bool, Unreadable>,
 ) -> Result<Vec<(Offset, u64)>, Unreadable> {
     let body = EntryReader::default().read(view.store, placement.batch.entry)?;
     let body = body.ok_or(Unreadable::NotHere)?;
@@ -64,7 +64,7 @@ pub(super) fn record_sizes(
     let mut sizes = Vec::new();
     for (offset, record) in records_in(&body, topic, placement)? {
         overhead = overhead.saturating_sub(record.len() as u64);
-        if offset >= topic.first && is_wanted(record)? {
+        if (topic.first..topic.end).contains(&offset) && is_wanted(record)? {
             sizes.push((offset, record.len() as u64));
         }
     }
@@ -76,6 +76,12 @@ pub(super) fn record_sizes(
 impl Tally {
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// What the batches from an offset on take, or a little more.
+    pub fn bytes_from(&self, offset: Offset) -> u64 {
+        let later = self.pieces.iter().rev().take_while(|piece| piece.end > offset);
+        later.map(|piece| piece.bytes).sum()
     }
 
     /// Forgets the count if the cleaner may have removed some of the records since.

@@ -12,17 +12,16 @@ use super::{DynamicConfig, Retention};
 use crate::types::format::listed;
 use crate::types::pb::peer::SharedSettings;
 
-/// What is assumed of a voter that has not been heard from: nothing that deletes or risks a record.
-fn cautious(own: &SharedSettings) -> SharedSettings {
-    SharedSettings {
-        max_age_ms: None,
-        max_bytes: None,
-        transaction_max_age_ms: u64::MAX,
-        groups_expire_after_ms: u64::MAX,
-        is_async: false,
-        ..*own
-    }
-}
+/// What is assumed of a voter that has not been heard from: nothing that deletes, risks or refuses a record.
+const CAUTIOUS: SharedSettings = SharedSettings {
+    max_age_ms: None,
+    max_bytes: None,
+    auto_create: true,
+    erase_within_ms: u64::MAX,
+    transaction_max_age_ms: u64::MAX,
+    groups_expire_after_ms: u64::MAX,
+    is_async: false,
+};
 
 impl DynamicConfig {
     pub fn shared(&self) -> SharedSettings {
@@ -46,7 +45,7 @@ impl SharedSettings {
 
     /// What this node is to go by, given the other voters' settings as far as they are known.
     pub fn agreed_with(self, others: impl Iterator<Item = Option<Self>>) -> Self {
-        let others = others.map(|known| known.unwrap_or_else(|| cautious(&self)));
+        let others = others.map(|known| known.unwrap_or(CAUTIOUS));
         let voters = Vec::from_iter(others.chain([self]));
         // The lowest value that a majority is at or below.
         let lowest = |value: fn(&Self) -> u64| {
@@ -132,6 +131,14 @@ mod tests {
     fn a_voter_that_has_not_been_heard_from_allows_no_deletion() {
         assert_eq!(agreed_age(Some(2), &[None, None]), None);
         assert_eq!(agreed_age(Some(2), &[None, Some(Some(70))]), Some(70));
+    }
+
+    #[test]
+    fn a_voter_that_has_not_been_heard_from_does_not_second_the_leader() {
+        let usual = keeping_for(None);
+        let odd = SharedSettings { auto_create: false, erase_within_ms: 1, ..usual };
+        assert_eq!(odd.agreed_with([Some(usual), None].into_iter()).auto_create, usual.auto_create);
+        assert!(odd.agreed_with([Some(usual), None].into_iter()).erase_within_ms > 1);
     }
 
     #[test]

@@ -16,6 +16,7 @@ use futures_util::future::{BoxFuture, Shared};
 use raftlog_core::TopicId;
 use raftlog_proto::{Reason, limits};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::task::unconstrained;
 
 use super::admission::Intake;
 use super::produce::{self, MAX_UNANSWERED, Submitter};
@@ -248,8 +249,10 @@ impl Pipeline {
             return Err(Error::Refused { refusal, topic: partition.topic.to_string() });
         }
         if self.first_batches.len() >= FEW_FIRST_BATCHES.max(2 * self.first_batches_kept) {
-            self.first_batches
-                .retain(|_, it| it.may_be_followed.clone().now_or_never() != Some(Ok(true)));
+            // Otherwise the task's budget would soon make every further answer look unfinished.
+            let answer =
+                |first: &FirstBatch| unconstrained(first.may_be_followed.clone()).now_or_never();
+            self.first_batches.retain(|_, first| answer(first) != Some(Ok(true)));
             self.first_batches.shrink_to_fit();
             self.first_batches_kept = self.first_batches.len();
         }

@@ -53,8 +53,9 @@ impl Shard {
 
     fn is_short(&self, room: &Room, class: Class, bytes: usize) -> bool {
         let segment_bytes = self.storage.log.segment_bytes();
-        let usable_bytes =
-            room.log_bytes + room.free_bytes.unwrap_or(0) / segment_bytes * segment_bytes;
+        let kept_bytes = self.storage.health.snapshot_room_bytes();
+        let for_segments = room.free_bytes.unwrap_or(0).saturating_sub(kept_bytes);
+        let usable_bytes = room.log_bytes + for_segments / segment_bytes * segment_bytes;
         let has_next_segment = usable_bytes >= segment_bytes;
         room.is_full
             && match class {

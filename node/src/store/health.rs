@@ -46,8 +46,8 @@ impl Average {
 pub struct DiskHealth {
     /// `storage.min_free`.
     min_free_bytes: u64,
-    /// What the latest checkpoint takes.
-    state_bytes: AtomicU64,
+    /// What the latest checkpoint takes. `None` until the state has been loaded.
+    state_bytes: Mutex<Option<u64>>,
     writes: Average,
     flushes: Average,
     flushed_bytes: AtomicU64,
@@ -60,7 +60,7 @@ impl DiskHealth {
     pub fn new(min_free_bytes: u64) -> Self {
         Self {
             min_free_bytes,
-            state_bytes: AtomicU64::new(0),
+            state_bytes: Mutex::new(None),
             writes: Average::default(),
             flushes: Average::default(),
             flushed_bytes: AtomicU64::new(0),
@@ -95,12 +95,17 @@ impl DiskHealth {
     }
 
     pub(super) fn set_state_bytes(&self, bytes: u64) {
-        self.state_bytes.store(bytes, Ordering::Relaxed);
+        *self.state_bytes.lock() = Some(bytes);
     }
 
+    /// What the log must leave free, because no segment can be deleted before a new snapshot is written.
     /// The state counts twice, since it may have grown since its checkpoint.
+    pub fn snapshot_room_bytes(&self) -> u64 {
+        self.state_bytes.lock().map_or(self.min_free_bytes / 4, |bytes| 2 * bytes)
+    }
+
     fn reserve_bytes(&self) -> u64 {
-        self.min_free_bytes / 2 + 2 * self.state_bytes.load(Ordering::Relaxed)
+        self.min_free_bytes / 2 + self.snapshot_room_bytes()
     }
 
     pub fn is_in_reserve(&self, free_bytes: Option<u64>) -> bool {

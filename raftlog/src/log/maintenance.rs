@@ -3,10 +3,13 @@
 //! It prepares the next segment, records purges, deletes segments that have left the manifest,
 //! and moves the tables of sealed segments off the heap.
 
+use std::io;
+
 use super::segment::{FileKind, SegmentId, Spare};
 use super::state::{DISK_FULL_RETRY, Shared};
 use super::{offset_table, reserve};
 use crate::Result;
+use crate::error::During;
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
     let mut next_id = shared.manifest.lock().next_segment;
@@ -37,7 +40,9 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
         return Ok(());
     }
     let options = &shared.options;
-    let spare = Spare::prepare(&shared.dir, *next_id, options.segment_bytes, options.write_path);
+    let prepare =
+        || Spare::prepare(&shared.dir, *next_id, options.segment_bytes, options.write_path);
+    let spare = check_room_for_a_segment(shared).and_then(|()| prepare());
     let full = spare.as_ref().err().filter(|error| error.is_disk_full());
     let was_full = std::mem::replace(&mut shared.state.lock().disk_full, full.is_some());
     match (full, was_full) {
@@ -51,6 +56,16 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
     shared.wake_writer.notify_one();
     *next_id = next_id.next();
     reserve::refill(&shared.dir)
+}
+
+fn check_room_for_a_segment(shared: &Shared) -> Result<()> {
+    let kept_bytes = shared.options.monitor.bytes_to_keep_free();
+    let needed_bytes = kept_bytes.saturating_add(shared.options.segment_bytes.into());
+    if kept_bytes > 0 && shared.dir.free_bytes()?.is_some_and(|free| free < needed_bytes) {
+        let cause = io::Error::new(io::ErrorKind::StorageFull, "the rest of the disk is reserved");
+        return Err(cause).during("allocate a segment in", &shared.dir.path(""));
+    }
+    Ok(())
 }
 
 /// A segment is deleted only once a manifest without it is durable.

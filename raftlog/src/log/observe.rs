@@ -26,6 +26,11 @@ pub trait Monitor: Send + Sync {
     /// One group has been flushed.
     fn flushed(&self, _report: &FlushReport) {}
 
+    /// No segment is allocated that would leave less of the disk free. The disk then counts as full.
+    fn bytes_to_keep_free(&self) -> u64 {
+        0
+    }
+
     /// The next segment has been allocated, which has left so much of the disk free.
     fn allocated(&self, _free_bytes: Option<u64>) {}
 

@@ -178,6 +178,15 @@ impl DataDir {
         self.sync()
     }
 
+    /// Puts one file in the place of another, durably. That takes no space. Blocks.
+    pub fn move_over(&self, from: &str, to: &str) -> Result<()> {
+        self.envelopes.lock().insert(self.path(to), None);
+        self.rename(from, to)?;
+        let envelope = self.envelopes.lock().remove(&self.path(from)).flatten();
+        self.envelopes.lock().insert(self.path(to), envelope);
+        self.sync()
+    }
+
     pub(crate) fn rename(&self, from: &str, to: &str) -> Result<()> {
         let from = self.path(from);
         self.disk.rename(&from, &self.path(to)).during("rename", &from)

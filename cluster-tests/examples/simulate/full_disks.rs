@@ -25,7 +25,13 @@ impl Run<'_> {
     /// The cluster must be whole.
     pub fn check_full_disks_are_freed(&mut self) -> Result<(), Violation> {
         self.expect("the ballast was not created", RECOVERS_WITHIN, async |client| {
-            client.finish_upgrade().await?;
+            // It is refused while a member that has just restarted is out of reach.
+            while let Err(error) = client.finish_upgrade().await {
+                if error.reason() != Some(Reason::ChangeRefused) {
+                    return Err(error);
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
             let kept = message(|settings: &mut TopicSettings| settings.max_age_ms = Some(0));
             client.create_topic(BALLAST, kept).await?;
             append_one(&client, BALLAST).await

@@ -28,6 +28,7 @@ const RARE_PATHS: &[(&str, &str)] = &[
     ("commit refused to keep the reserve", "no room for an entry class=Position"),
     ("log cleaned at any cost", "is_at_any_cost=true"),
     ("reopened without entries that had no room", "its last entries have no room"),
+    ("snapshot borrowed by a full node", "another node has deleted more of the log"),
     ("checkpoint skipped for lack of room", "the disk has no room for a checkpoint"),
     ("forgotten producer refused", "refusing a producer that may have been forgotten"),
     ("abandoned groups dropped", "dropped the positions of abandoned Kafka groups"),

@@ -18,6 +18,7 @@ use crate::raft::make_sole_voter;
 use crate::repair::Repairer;
 use crate::shard::{Shard, ShardParts};
 use crate::store::Storage;
+use crate::store::identity::IdentityFile;
 use crate::transport::Peers;
 use crate::types::exit::{Exit, ExitSignal};
 use crate::types::pb::stored::{BootstrapRecord, Identity, Member};
@@ -229,7 +230,7 @@ async fn enter_a_cluster<'a>(
     let cluster = Cluster::of(record.clone())?;
     identity.bootstrap = Some(record);
     let entered = identity.clone();
-    storage.write(move |storage| storage.identity.update(|stored| *stored = entered)).await?;
+    store_identity(node, move |file| file.update(|stored| *stored = entered.clone())).await?;
     Ok(node.enter(cluster))
 }
 
@@ -262,16 +263,24 @@ async fn write_first_entry(shard: &Shard, record: &BootstrapRecord) -> Result<()
     shard.initialize(founders.clone()).await
 }
 
-/// On a full disk it waits for room, unless the node is asked to stop.
 async fn renew_node_id(node: &Node) -> Result<()> {
+    let env = node.env().clone();
+    store_identity(node, move |file| file.renew(&env)).await
+}
+
+/// On a full disk it waits for room, unless the node is asked to stop.
+async fn store_identity(
+    node: &Node,
+    store: impl Fn(&IdentityFile) -> raftlog_core::Result<()> + Clone + Send + 'static,
+) -> Result<()> {
     loop {
-        let (file, env) = (node.disk.identity.clone(), node.env().clone());
-        match node.env().blocking(move || file.renew(&env)).await {
+        let (file, store) = (node.disk.identity.clone(), store.clone());
+        match node.env().blocking(move || store(&file)).await {
             Err(error) if error.is_disk_full() && !node.has_reached(Shutdown::Leaving) => {
-                tracing::warn!(%error, "cannot store a new node id yet");
+                tracing::warn!(%error, "cannot store this node's identity yet");
                 tokio::time::sleep(DISK_FULL_BACKOFF).await;
             }
-            renewed => return Ok(renewed?),
+            stored => return Ok(stored?),
         }
     }
 }

@@ -87,6 +87,8 @@ impl StateMachine {
     }
 
     async fn begin_checkpoint(&mut self, last: LogIndex) -> io::Result<()> {
+        // The last one may be waiting for space, which a purge of what has been applied would free.
+        self.publish();
         self.finish_checkpoint().await?;
         let store = self.store.clone();
         let run = store.index.cut(last);

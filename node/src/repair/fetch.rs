@@ -126,7 +126,10 @@ impl Repairer {
         Err(Unrepaired::Reopening(damage))
     }
 
-    async fn ask_each_peer(&self, request: &FetchRequest) -> Result<Vec<Entry>, Answers> {
+    pub(super) async fn ask_each_peer(
+        &self,
+        request: &FetchRequest,
+    ) -> Result<Vec<Entry>, Answers> {
         let mut roster = self.peers.roster();
         // A frozen node costs a whole timeout, and a repair makes many calls.
         let last_source = *self.last_source.lock();

@@ -12,6 +12,7 @@
 //! [`Exit::Reopen`], and the supervisor does the rest.
 
 mod fetch;
+mod full_disk;
 mod scrub;
 mod serve;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+pub use full_disk::free_a_full_disk;
 use parking_lot::Mutex;
 use raftlog_core::{Entry, Error, LogIndex, Rewrite, SegmentReader};
 pub use scrub::scrub;

@@ -121,6 +121,7 @@ impl Shard {
 
         env.spawn(peers.clone().keep_connected(member.name.clone()));
         env.spawn(repair::watch_files(repairer.clone()));
+        env.spawn(repair::free_a_full_disk(repairer.clone()));
         env.spawn(repair::scrub(repairer.clone(), store.clone(), scrub));
         let shard = Arc::new(Self {
             member,

@@ -21,7 +21,7 @@ use crate::types::pb::stored::Checkpoint;
 const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
 const DIR: &str = "checkpoints";
 const SNAPSHOT: &str = "snapshot";
-/// Another node's snapshot, which a repair has fetched and the next opening installs.
+/// Another node's snapshot, which this one has borrowed and the next opening installs.
 const FETCHED: &str = "snapshot.borrowed";
 
 /// Between two checkpoints that are kept lies this many times as much log as one of them takes.
@@ -107,13 +107,15 @@ impl Checkpoints {
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
         let mut snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
         if let Some(encoded) = self.fetched()? {
-            let fetched = Checkpoint::decode(encoded.clone())?;
+            let fetched = Checkpoint::decode(encoded)?;
             if let Some(last) = fetched.last.filter(|last| last.index >= next_entry(&snapshot).0) {
                 prepare_for_snapshot(log, last.into())?;
-                self.store_snapshot(&encoded)?;
+                self.root.move_over(FETCHED, SNAPSHOT)?;
+                self.has_snapshot.store(true, Ordering::Release);
                 snapshot = fetched;
+            } else {
+                self.root.remove(FETCHED)?;
             }
-            self.root.remove(FETCHED)?;
         }
         let start = next_entry(&snapshot);
         if let Some(purged) = log.purged().filter(|purged| purged.index >= start) {
@@ -183,9 +185,9 @@ impl Checkpoints {
         surplus.into_iter().try_for_each(|last| self.dir.remove(&file_name(last)))
     }
 
-    /// Whether the disk has room for a checkpoint beside the next segment and a new snapshot.
+    /// Whether the disk has room for a checkpoint beside the next segment and the room kept for a snapshot.
     pub fn has_room_for(&self, bytes: u64, segment_bytes: u64) -> raftlog_core::Result<bool> {
-        Ok(self.root.free_bytes()?.is_none_or(|free| free >= segment_bytes + 2 * bytes))
+        Ok(self.root.free_bytes()?.is_none_or(|free| free >= segment_bytes + 3 * bytes))
     }
 
     /// The log is flushed up to `last`, and its checkpoint has been written or never will be.

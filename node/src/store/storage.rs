@@ -8,7 +8,6 @@ use raftlog_core::{
     CommitLog, DataDir, Entry, Error, FlushReport, LogIndex, Monitor, Options, Progress,
 };
 use raftlog_proto::v1::Disk;
-use tokio::time::timeout;
 
 use super::checkpoints::Checkpoints;
 use super::flush_mode::FlushMode;
@@ -154,14 +153,23 @@ impl Storage {
     /// that space. None of them has been acknowledged, so the shard is reopened without them.
     pub async fn flush_or_reopen(self: &Arc<Self>) -> Result<(), Error> {
         let mut flushed = pin!(self.blocking(|storage| storage.log.sync()));
+        tokio::select! {
+            biased;
+            outcome = &mut flushed => return outcome,
+            () = self.until_stuck_for_space() => {}
+        }
+        self.exit.raise(Exit::Reopen("its last entries have no room on the disk".into()));
+        flushed.await
+    }
+
+    /// Returns once queued entries have waited a while for the disk to have room.
+    pub async fn until_stuck_for_space(&self) {
         loop {
             let written_before = self.log.progress().written;
-            if let Ok(outcome) = timeout(STUCK_AFTER, &mut flushed).await {
-                return outcome;
-            }
+            tokio::time::sleep(STUCK_AFTER).await;
             let Progress { disk_full, queued_bytes, written, .. } = self.log.progress();
             if disk_full && queued_bytes > 0 && written == written_before {
-                self.exit.raise(Exit::Reopen("its last entries have no room on the disk".into()));
+                return;
             }
         }
     }
@@ -210,6 +218,10 @@ impl Monitor for LogMonitor {
     fn flushed(&self, report: &FlushReport) {
         self.health.add_flush(report);
         self.metrics.counters.flushed(report);
+    }
+
+    fn bytes_to_keep_free(&self) -> u64 {
+        self.health.snapshot_room_bytes()
     }
 
     fn allocated(&self, free_bytes: Option<u64>) {

@@ -48,8 +48,15 @@ impl Run<'_> {
             self.restart_all();
             self.expect_a_read("a restart on full disks served no read")?;
         }
-        self.make_room(ballast)?;
-        self.wait_for_equal_states().map_err(|how| format!("after room was made, {how}"))?;
+        self.delete_the_ballast()?;
+        // Larger disks may hold twice what lives, so a smaller one must keep up only while little does.
+        if !are_all_limited {
+            self.wait_for_equal_states().map_err(|how| format!("after the deletion, {how}"))?;
+        }
+        self.refill(ballast)?;
+        if are_all_limited {
+            self.wait_for_equal_states().map_err(|how| format!("after room was made, {how}"))?;
+        }
 
         note("the disks have no size again");
         let machines = &self.nemesis.cluster.world.machines;
@@ -109,8 +116,7 @@ impl Run<'_> {
         }
     }
 
-    /// Half of what is deleted must then fit in again.
-    fn make_room(&mut self, deleted: Ballast) -> Result<(), Violation> {
+    fn delete_the_ballast(&mut self) -> Result<(), Violation> {
         let truncates = chance(0.5);
         note(format!("the ballast is {}", if truncates { "truncated" } else { "deleted" }));
         self.expect("full disks took no deletion", SERVES_WITHIN, async move |client| {
@@ -119,7 +125,11 @@ impl Run<'_> {
             }
             let end = client.describe_topic(BALLAST).await?.end_offset;
             client.truncate_topic(BALLAST, None, end).await
-        })?;
+        })
+    }
+
+    /// Half of what was deleted must fit in again.
+    fn refill(&mut self, deleted: Ballast) -> Result<(), Violation> {
         let refill = Ballast { batches: deleted.batches / 2, ..deleted };
         self.expect("a deletion made too little room", RECOVERS_WITHIN, async move |client| {
             let mut left = refill.batches;

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use raftlog_core::Flush;
 use tokio::time::{sleep, timeout};
@@ -41,6 +42,18 @@ impl Shard {
             Some(others) => own.agreed_with(others.iter().map(settings_of)),
             None => own.agreed_with([None].into_iter()),
         }
+    }
+
+    /// The same, but this node overrules its own settings only by what the others say now. An operator may
+    /// just have raised a limit on all of them.
+    pub(super) async fn confirmed_settings(&self) -> SharedSettings {
+        let own = self.dynamic.borrow().shared();
+        if self.agreed_settings() != own {
+            let others = self.other_voters().unwrap_or_default();
+            let greetings = join_all(others.iter().map(|voter| voter.greet(self.env())));
+            timeout(self.timing().round_trip, greetings).await.ok();
+        }
+        self.agreed_settings()
     }
 
     /// Whether a topic has a size limit: its own, or the nodes'.

@@ -36,7 +36,7 @@ impl LeaderJob for Retention {
     async fn step(&mut self, shard: &Arc<Shard>) {
         let mut settings = shard.dynamic.clone();
         settings.mark_unchanged();
-        let agreed = shard.agreed_settings();
+        let agreed = shard.confirmed_settings().await;
         let (limits, auto_create) = (agreed.retention(), agreed.auto_create);
         let state = shard.state().clone();
         if state.version() > Version::FIRST && state.topics.refuses_auto_create == auto_create {

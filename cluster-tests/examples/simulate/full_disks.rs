@@ -37,6 +37,8 @@ impl Run<'_> {
             append_one(&client, BALLAST).await
         })?;
         let are_all_limited = self.limit_disks();
+        // Nothing would refuse the others' records, which stay, before they outgrew the smaller disks.
+        self.clients.pace.set_paused(!are_all_limited);
         let ballast = self.fill_disks()?;
 
         self.clients.pace.set_paused(true);

@@ -22,6 +22,7 @@ use crate::state::moves::MoveWriter;
 use crate::state::{Applied, ShardState};
 use crate::store::cleaner::{Pass, Step, Survey, SurveyError, first_live_entry, usual_move_bytes};
 use crate::store::locate::Unreadable;
+use crate::types::error::Error;
 use crate::types::limits::MAX_ERASURES;
 use crate::types::version::Version;
 
@@ -163,7 +164,7 @@ impl Cleaner {
     }
 
     fn has_room(&mut self, shard: &Shard) -> bool {
-        let room = shard.check_space(Class::Relocation, 0, &shard.log_progress());
+        let room = check_room_for_a_move(shard);
         if let (false, Err(error)) =
             (std::mem::replace(&mut self.has_warned_of_room, room.is_err()), &room)
         {
@@ -280,11 +281,14 @@ async fn run_pass(
     Ok(())
 }
 
+fn check_room_for_a_move(shard: &Shard) -> Result<(), Error> {
+    shard.check_space(Class::Relocation, usual_move_bytes(&shard.store), &shard.log_progress())
+}
+
 /// Returns whether there is room for another move. The last ones may be about to free a segment.
 async fn wait_for_room(shard: &Shard) -> bool {
     let began = Instant::now();
-    let bytes = usual_move_bytes(&shard.store);
-    while shard.check_space(Class::Relocation, bytes, &shard.log_progress()).is_err() {
+    while check_room_for_a_move(shard).is_err() {
         if began.elapsed() >= MAX_ROOM_WAIT {
             return false;
         }

@@ -63,13 +63,9 @@ fn issued_ms(sender: ProducerView<'_>) -> Option<i64> {
         return raftlog_proto::producer_issued_ms(sender.id);
     }
     let id: u64 = sender.id.strip_prefix(KAFKA_PREFIX)?.parse().ok()?;
-    Some(KAFKA_ID_EPOCH_MS + 1000 * (id >> 32) as i64)
-}
-
-/// Version 2 gave out ids of 63 random bits, and a user may have chosen a name like `kafka-1`.
-fn is_kafka_name_of_version_2(name: &str) -> bool {
-    let id = name.strip_prefix(KAFKA_PREFIX).and_then(|id| id.parse::<u64>().ok());
-    id > Some(u32::MAX.into())
+    // No node has issued an id as small as that of `kafka-1`.
+    let seconds = Some((id >> 32) as i64).filter(|&seconds| seconds > 0)?;
+    Some(KAFKA_ID_EPOCH_MS + 1000 * seconds)
 }
 
 fn place_of(batch: &RememberedBatch) -> Place {
@@ -194,7 +190,7 @@ impl ShardState {
         let mut table = Table::default();
         for producer in before.to_stored() {
             let Some(partition) = self.topics.get(TopicId(producer.topic)) else { continue };
-            let epoch = is_kafka_name_of_version_2(&producer.id).then_some(producer.epoch);
+            let epoch = producer.id.starts_with(KAFKA_PREFIX).then_some(producer.epoch);
             let sender = ProducerView { id: &producer.id, sequence: 0, epoch };
             for &batch in &producer.batches {
                 table.remember(partition, sender, batch, producer.values_crc32c);

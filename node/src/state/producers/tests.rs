@@ -177,7 +177,7 @@ fn an_upgrade_keeps_every_producers_batches() {
     log.create("t", 2);
     let senders = |sequence| {
         let named = ProducerView { id: "kafka-1", sequence, epoch: None };
-        [named, ProducerView { id: "kafka-5000000000000000000", sequence, epoch: Some(3) }]
+        [named, ProducerView { id: "kafka-5", sequence, epoch: Some(3) }]
     };
     let mut batches = Vec::new();
     for sequence in 0..3 {
@@ -193,4 +193,17 @@ fn an_upgrade_keeps_every_producers_batches() {
             assert_eq!(log.send_at(topic, *sender), expected);
         }
     }
+}
+
+#[test]
+fn a_name_from_version_2_that_looks_like_kafkas_is_refused_once_forgotten() {
+    let mut log = TestLog::default();
+    log.control(Kind::RaiseVersion(2));
+    log.create("t", 1);
+    assert_eq!(log.send("t", "kafka-1", 0), Fate::New);
+    log.upgrade(|limits| limits.producers = 2);
+    for other in 0..10 {
+        assert_eq!(log.send("t", &format!("other-{other}"), 0), Fate::New);
+    }
+    assert_eq!(log.send("t", "kafka-1", 0), Fate::Forgotten);
 }

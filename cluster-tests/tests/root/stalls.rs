@@ -208,11 +208,13 @@ async fn the_lead_stays_put_when_every_disk_is_slow() {
 }
 
 #[tokio::test]
-async fn only_what_waits_for_the_flush_is_held_up_by_it_and_the_leaders_mode_decides() {
+async fn only_what_waits_for_the_flush_is_held_up_by_it_and_the_leader_alone_can_end_async() {
     let mut cluster = impatient(3, WRITE_PATHS[0]).start().await;
     let leader = cluster.leader().await;
     let log = connect(&cluster.nodes[leader]);
-    cluster.nodes[leader].configure("flush.mode = 'async'").await;
+    for node in &mut cluster.nodes {
+        node.configure("flush.mode = 'async'").await;
+    }
     wait_until("async", async || !append(&log, batch("t", "x")).await.unwrap().flushed).await;
     // Each node syncs once, to record that it has been async.
     for node in &cluster.nodes {

@@ -6,6 +6,7 @@ use cluster_tests::grpc::record;
 use futures_util::FutureExt;
 use raftlog_client::{Client, Error, Reason, Start, TopicSettings, Transaction};
 use raftlog_proto::message;
+use tokio::time::sleep;
 
 use crate::cluster::Violation;
 use crate::faults::Fault;
@@ -19,6 +20,9 @@ const BALLAST: &str = "ballast";
 const ROOM_SEGMENTS: u64 = 32;
 /// A client that has been refused for so long takes the disks for full.
 const REFUSED_FOR: Duration = Duration::from_secs(2);
+/// A leader hears of a follower's free space only now and then. So, as on real disks, the clients take
+/// some time to write as much as `storage.min_free`.
+const MIN_FREE_LASTS: Duration = Duration::from_secs(2);
 const FILLS_WITHIN: Duration = Duration::from_secs(600);
 
 impl Run<'_> {
@@ -30,7 +34,7 @@ impl Run<'_> {
                 if error.reason() != Some(Reason::ChangeRefused) {
                     return Err(error);
                 }
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                sleep(Duration::from_millis(100)).await;
             }
             let kept = message(|settings: &mut TopicSettings| settings.max_age_ms = Some(0));
             client.create_topic(BALLAST, kept).await?;
@@ -96,12 +100,13 @@ impl Run<'_> {
         let batch_bytes = plan.segment_bytes as usize / one_of(&[2, 4, 8]);
         let batches = self.free_bytes() as usize / batch_bytes;
         let commit_bytes = one_of(&[0, 2 * plan.min_free_bytes as usize]);
+        let time_per_byte = MIN_FREE_LASTS / plan.min_free_bytes as u32;
         let stored =
             self.expect("the disks were not filled", FILLS_WITHIN, async move |client| {
                 let client = client.with_timeout(REFUSED_FOR);
-                let stored = Ballast { batches, batch_bytes }.append(&client).await;
-                note(format!("of {batches} batches, the disks took {stored:?}"));
-                let is_refused = commit(&client, commit_bytes).await;
+                let stored = Ballast { batches, batch_bytes, time_per_byte }.append(&client).await;
+                note(format!("of {batches} batches, the disks took {}", stored.batches));
+                let is_refused = commit(&client, commit_bytes, time_per_byte).await;
                 note(format!("the commits end, refused: {is_refused}"));
                 Ok(stored)
             })?;
@@ -179,6 +184,7 @@ fn is_full<T>(answer: &Result<T, Error>) -> bool {
 struct Ballast {
     batches: usize,
     batch_bytes: usize,
+    time_per_byte: Duration,
 }
 
 impl Ballast {
@@ -187,7 +193,8 @@ impl Ballast {
         let mut batches = 0;
         for _ in 0..self.batches {
             let batch = Transaction::new().append(BALLAST, vec![record(vec![1; self.batch_bytes])]);
-            let answer = client.transact(batch).await;
+            let pause = sleep(self.time_per_byte * self.batch_bytes as u32);
+            let (answer, ()) = tokio::join!(client.transact(batch), pause);
             if is_full(&answer) {
                 break;
             }
@@ -199,12 +206,14 @@ impl Ballast {
 
 /// One position over and over, which takes room in the log and none in the state. Returns whether
 /// that was refused for space.
-async fn commit(client: &Client, bytes: usize) -> bool {
+async fn commit(client: &Client, bytes: usize, time_per_byte: Duration) -> bool {
     const AT_ONCE: usize = 16;
     let group = format!("{BALLAST:_<250}");
     for _ in 0..bytes / (AT_ONCE * group.len()) {
         let commits = (0..AT_ONCE).map(|_| client.commit_offset(&group, BALLAST, 0));
-        if futures_util::future::join_all(commits).await.iter().any(is_full) {
+        let pause = sleep(time_per_byte * (AT_ONCE * group.len()) as u32);
+        let (answers, ()) = tokio::join!(futures_util::future::join_all(commits), pause);
+        if answers.iter().any(is_full) {
             return true;
         }
     }

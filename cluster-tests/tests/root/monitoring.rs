@@ -45,7 +45,7 @@ async fn every_query_of_the_dashboard_has_data_and_every_rule_names_a_real_metri
     let rules = fs::read_to_string(deployed("prometheus/alerts.yml")).unwrap();
     let conditions = rules.lines().filter_map(|line| line.trim().strip_prefix("expr: "));
     queries.extend(conditions.map(|expr| format!("{} >= 0", expr.rsplitn(3, ' ').last().unwrap())));
-    assert_eq!(queries.len(), 32);
+    assert_eq!(queries.len(), 34);
     cluster.run("subscription create t s", "").await.ok();
     // Only a group that has missed records has a series for that.
     cluster.run("append trimmed", "x").await.ok();

@@ -223,24 +223,24 @@ def test_easy_slips_lose_no_record(cluster):
 
 def test_a_producer_never_writes_to_a_topic_that_was_made_again(cluster):
     with connect(cluster) as client:
-        client.create_topic("t", partitions=4)
-        producers = [client.producer("t") for _ in range(4)]
-        client.delete_topic("t")
-        client.create_topic("t", partitions=2)
+        client.create_topic("remade", partitions=4)
+        producers = [client.producer("remade") for _ in range(4)]
+        client.delete_topic("remade")
+        client.create_topic("remade", partitions=2)
         for producer, key in zip(producers, [b"a", b"b", b"c", b"d"], strict=True):
             with pytest.raises(raftlog.Error) as refused, producer:
                 producer.send(b"meant for the old topic", key=key)
             assert refused.value.reason == Reason.TOPIC_NOT_FOUND
-    assert cluster.run("read", "t") == ""
-    assert "t#2" not in cluster.run("topics") and "t#3" not in cluster.run("topics")
+    assert cluster.run("read", "remade") == ""
+    assert "remade#2" not in cluster.run("topics") and "remade#3" not in cluster.run("topics")
 
 
 def test_a_producer_that_created_its_topic_does_not_create_it_again(cluster):
     with connect(cluster) as client:
-        producer = client.producer("t")
+        producer = client.producer("remade")
         producer.send(b"first").result()
-        client.delete_topic("t")
+        client.delete_topic("remade")
         with pytest.raises(raftlog.Error) as refused, producer:
             producer.send(b"second")
         assert refused.value.reason == Reason.TOPIC_NOT_FOUND
-        assert refusal(client.topic, "t").reason == Reason.TOPIC_NOT_FOUND
+        assert refusal(client.topic, "remade").reason == Reason.TOPIC_NOT_FOUND

@@ -1,5 +1,6 @@
 """The official RocketMQ client, with each kind of message and of consumer, and through a leader kill."""
 
+import asyncio
 import socket
 import ssl
 import time
@@ -11,6 +12,7 @@ assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this in a net
 
 import rocketmq  # noqa: E402
 from rocketmq import ConsumeResult, FilterExpression, TransactionResolution  # noqa: E402
+from rocketmq.v5.client.connection import RpcClient  # noqa: E402
 from rocketmq.v5.util import Misc  # noqa: E402
 
 Misc._Misc__LOCAL_IP = "127.0.0.1"
@@ -20,6 +22,9 @@ Misc._Misc__LOCAL_IP = "127.0.0.1"
 def start():
     """Starts a client, and shuts it down after the test."""
     clients = []
+    # If a route arrives before the client has attached its callback, the client opens its telemetry stream
+    # on this thread, and expects its own event loop here.
+    asyncio.set_event_loop(RpcClient().get_channel_io_loop())
 
     def started(client):
         client.startup()
@@ -29,6 +34,7 @@ def start():
     yield started
     for client in clients:
         client.shutdown()
+    asyncio.set_event_loop(None)
 
 
 def configured(cluster, namespace=""):

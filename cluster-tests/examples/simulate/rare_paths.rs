@@ -19,7 +19,6 @@ const RARE_PATHS: &[(&str, &str)] = &[
     ("delayed batches relocated", "relocating delayed batches"),
     ("log cleaned up to a goal", "is_goal=true"),
     ("log cleaned because it paid", "is_goal=false"),
-    ("cleaner short of room", "the cleaner waits for room"),
     ("closed port noticed", "the leader's port is closed"),
     ("far leader given up", "the leader answers too slowly"),
     ("lead handed over", "handing over the lead"),

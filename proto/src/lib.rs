@@ -21,6 +21,11 @@ pub const CLUSTER_TIME_KEY: &str = "raftlog-cluster-time-ms";
 /// yet, the stream ends without an error once it does.
 pub const TOPIC_ID_KEY: &str = "raftlog-topic-id";
 
+/// Request metadata of an `Append` or a `Transact` whose keys were shared out by a count of partitions
+/// that the client has remembered. It lists `BATCH:COUNT`, with commas between and batches numbered
+/// from 0. The call fails with `TOPIC_CHANGED` if the topic of such a batch has another count by now.
+pub const PARTITION_COUNTS_KEY: &str = "raftlog-partition-counts";
+
 /// In a compacted topic, a record with a header of this name deletes its key.
 pub const TOMBSTONE_HEADER: &str = "raftlog:tombstone";
 

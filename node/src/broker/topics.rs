@@ -1,15 +1,19 @@
 //! Describing topics and producers.
 
+use std::sync::Arc;
+
 use raftlog_proto::{Failure, limits};
 
 use super::{Broker, Consistency};
 use crate::auth::{Caller, Right};
-use crate::state::Topic;
 use crate::state::batch::ProducerView;
+use crate::state::{Producer, Topic};
 use crate::types::error::Error;
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
 const MAX_PAGE_SIZE: usize = 10_000;
+/// Each may have a thousand partitions.
+const MAX_PRODUCERS_PER_PAGE: u32 = 100;
 
 /// One page of any listing.
 pub struct Listing<T> {
@@ -47,6 +51,18 @@ pub struct ProducerInfo {
     pub values_crc32c: u32,
 }
 
+pub struct NamedProducer {
+    pub id: Arc<str>,
+    /// By the name of each partition that it has appended to.
+    pub partitions: Vec<(Arc<str>, ProducerInfo)>,
+}
+
+impl From<&Producer> for ProducerInfo {
+    fn from(producer: &Producer) -> Self {
+        Self { next_sequence: producer.next_sequence(), values_crc32c: producer.values_crc32c }
+    }
+}
+
 impl Broker {
     pub async fn describe_topic(
         &self,
@@ -79,6 +95,40 @@ impl Broker {
         Ok(self.compute_listing(list).await)
     }
 
+    /// The topic's producers whose chosen ids begin with `prefix`. A page's token is its last id.
+    pub async fn list_producers(
+        &self,
+        caller: &Caller,
+        topic: &str,
+        prefix: String,
+        page_token: String,
+        page_size: u32,
+    ) -> Result<Listing<NamedProducer>, Error> {
+        let access = self.authenticate(caller)?;
+        access.require(Right::Append(topic))?;
+        limits::check_name("topic", topic)?;
+        let state = self.read_barrier().await?.state().clone();
+        let topic =
+            state.topic(topic).cloned().ok_or_else(|| Error::TopicNotFound(topic.to_owned()))?;
+        let page_size = match page_size {
+            1..MAX_PRODUCERS_PER_PAGE => page_size,
+            _ => MAX_PRODUCERS_PER_PAGE,
+        };
+        let list = move || {
+            let names = state.topics.partitions_of(&topic).map(|partition| &partition.name);
+            let names = Vec::from_iter(names.filter(|name| access.allows(Right::Append(name))));
+            let describe = |id: Arc<str>| {
+                let progress =
+                    |&name: &&Arc<str>| Some((name.clone(), state.producer(name, &id)?.into()));
+                NamedProducer { partitions: names.iter().filter_map(progress).collect(), id }
+            };
+            let ids = state.producer_ids_from(&topic, prefix.as_str().max(&page_token));
+            let ids = ids.filter(|id| **id != page_token).take_while(|id| id.starts_with(&prefix));
+            Listing::take(ids.map(describe), page_size, |producer| producer.id.to_string())
+        };
+        Ok(self.compute_listing(list).await)
+    }
+
     pub async fn describe_producer(
         &self,
         caller: &Caller,
@@ -91,8 +141,7 @@ impl Broker {
         let shard = self.read_barrier().await?;
         let state = shard.state();
         if let Some(producer) = state.producer(topic, id) {
-            let values_crc32c = producer.values_crc32c;
-            return Ok(ProducerInfo { next_sequence: producer.next_sequence(), values_crc32c });
+            return Ok(producer.into());
         }
         match state.refusal_of_forgotten(topic, ProducerView { id, ..ProducerView::default() }) {
             Some(refusal) => Err(Error::Refused { refusal, topic: topic.to_owned() }),

@@ -9,7 +9,7 @@ use raftlog_proto::v1::Ack;
 use raftlog_proto::{Failure, limits};
 use twox_hash::XxHash3_64;
 
-use super::{AdmittedRequest, Broker, TopicPin};
+use super::{AdmittedRequest, Broker, PartitionCounts, TopicPin};
 use crate::auth::{Caller, Right};
 use crate::env::Instant;
 use crate::raft::tracker::Permit;
@@ -66,9 +66,11 @@ impl Broker {
         caller: &Caller,
         mut admitted: AdmittedRequest,
         pin: TopicPin,
+        counts: &PartitionCounts,
     ) -> Result<ValidatedBatch, Error> {
         let is_from_a_node = false;
         let mut checked = self.check(caller, admitted.buffer.request(), is_from_a_node)?;
+        self.check_partition_counts(counts, &[&checked.topic]).await?;
         if let TopicPin::Id(id) = pin {
             let partition = self.pinned_partition(&checked.topic, id).await?;
             // Only a node can make a held batch, and the leader tells that by the extensions.

@@ -190,7 +190,9 @@ impl Dispatcher {
                 && let Some(waiter) = self.mail.waiters.remove(place)
             {
                 let seal = self.broker.seal();
-                let hand = live.into_iter().map(|(lease, dealt)| seal.delivery(&lease, dealt));
+                let hand = live
+                    .into_iter()
+                    .map(|(lease, dealt)| seal.delivery(subscription, &lease, dealt));
                 waiter.reply.send(Ok(hand.collect())).ok();
             }
         }
@@ -219,7 +221,7 @@ impl Dispatcher {
         let is_guess = choice.as_ref().is_some_and(|it| it.after.is_some());
         let outcome = self.commit(subscription, Round { choice, ..Round::default() }).await?;
         match &outcome.attempts {
-            Some(attempts) => self.deliver(epoch, dealt, attempts),
+            Some(attempts) => self.deliver(&*self.subscription()?, epoch, dealt, attempts),
             None if is_guess => self.guesses_from = Instant::now() + PAUSE_AFTER_WRONG_GUESS,
             None => {}
         }
@@ -308,14 +310,20 @@ impl Dispatcher {
         }
     }
 
-    fn deliver(&mut self, epoch: u64, dealt: Vec<Dealt>, attempts: &[u32]) {
+    fn deliver(
+        &mut self,
+        subscription: &Subscription,
+        epoch: u64,
+        dealt: Vec<Dealt>,
+        attempts: &[u32],
+    ) {
         let seal = self.broker.seal();
         let mut hands = vec![Vec::new(); dealt.iter().map(|it| it.wish + 1).max().unwrap_or(0)];
         for (dealt, &attempt) in
             dealt.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0)
         {
             let (wish, lease) = (dealt.wish, dealt.id.lease(self.id, epoch, attempt));
-            hands[wish].push(seal.delivery(&lease, dealt));
+            hands[wish].push(seal.delivery(subscription, &lease, dealt));
         }
         for (wish, hand) in hands.into_iter().enumerate().rev() {
             if !hand.is_empty()

@@ -1,7 +1,7 @@
 //! The token by which a worker names a lease.
 //!
 //! ```text
-//! subscription (4) | partition's id (4) | offset (8) | attempt (4) | seal (8)
+//! subscription (4) | partition's id (4) | offset (8) | lease's number (4) | seal (8)
 //! ```
 //!
 //! The seal is a hash of the rest, seeded by the subscription's epoch and the cluster's id. So a token
@@ -35,6 +35,7 @@ impl Seal {
 
     pub fn delivery(
         self,
+        subscription: &Subscription,
         lease: &Lease,
         Dealt { partition, record, is_suspect, .. }: Dealt,
     ) -> Delivery {
@@ -44,7 +45,7 @@ impl Seal {
             offset: record.offset.0,
             timestamp_ms: record.timestamp_ms,
             record: record.encoded,
-            attempt: lease.attempt,
+            attempt: subscription.attempt_of(lease),
             is_suspect,
             has_system_headers: record.has_system_headers,
         }

@@ -8,7 +8,7 @@ use raftlog_proto::{Failure, limits, message};
 use crate::auth::{Caller, Right};
 use crate::broker::forward::{LeaderRequest, Route};
 use crate::broker::validate::{check_fields, check_records};
-use crate::broker::{AdmittedRequest, Appended, Broker};
+use crate::broker::{AdmittedRequest, Appended, Broker, PartitionCounts};
 use crate::env::Instant;
 use crate::raft::tracker::Permit;
 use crate::shard::{Class, Committed, Proposal};
@@ -87,6 +87,7 @@ impl Broker {
         &self,
         caller: &Caller,
         admitted: AdmittedRequest,
+        counts: &PartitionCounts,
     ) -> Result<TransactResponse, Error> {
         let AdmittedRequest { buffer, permit, waited } = admitted;
         let (arrived, request) = (Instant::now() - waited, buffer.into_request());
@@ -111,6 +112,8 @@ impl Broker {
                 request: request.slice_ref(encoded),
             });
         }
+        let partitions = Vec::from_iter(batches.iter().map(|batch| batch.topic.as_str()));
+        self.check_partition_counts(counts, &partitions).await?;
         let mut effects = Effects::default();
         for encoded in view.positions {
             let malformed = |error| Failure::invalid("positions", format!("is malformed: {error}"));

@@ -71,7 +71,8 @@ impl Protocol for Api {
         let (head, body) = request.into_parts();
         match head.uri.path() {
             "/raftlog.v1.LogService/Append" => {
-                records::append(call, body, services::topic_pin(&head.headers)).boxed()
+                let pin = services::topic_pin(&head.headers);
+                records::append(call, body, pin, services::partition_counts(&head.headers)).boxed()
             }
             "/raftlog.v1.LogService/AppendStream" => {
                 records::append_stream(call, body, head.headers).boxed()
@@ -81,7 +82,9 @@ impl Protocol for Api {
             "/raftlog.v1.LogService/FindByKey" => records::find(call, body).boxed(),
             "/raftlog.v1.SubscriptionService/Receive" => work::receive(call, body).boxed(),
             "/raftlog.v1.SubscriptionService/Settle" => work::settle(call, body).boxed(),
-            "/raftlog.v1.SubscriptionService/Transact" => work::transact(call, body).boxed(),
+            "/raftlog.v1.SubscriptionService/Transact" => {
+                work::transact(call, body, services::partition_counts(&head.headers)).boxed()
+            }
             _ => call_generated(self.generated.clone(), call, Request::from_parts(head, body))
                 .boxed(),
         }

@@ -24,8 +24,8 @@ use tonic::body::Body;
 use super::services::consistency;
 use super::services::topic_pin;
 use crate::broker::{
-    AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, ReadRequest, Start, TopicPin,
-    WhenFull,
+    AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, PartitionCounts, ReadRequest,
+    Start, TopicPin, WhenFull,
 };
 use crate::frontend::calls::framing::{Framed, streaming_response, unary_response};
 use crate::frontend::calls::incoming::{Incoming, too_slow};
@@ -47,9 +47,10 @@ pub(super) async fn append(
     call: Call,
     body: Body,
     pin: Result<TopicPin, Error>,
+    counts: Result<PartitionCounts, Error>,
 ) -> Result<Response, Status> {
     let request = only_append(&call, body).await?;
-    let batch = call.broker.validate_pinned(&call.caller, request, pin?).await?;
+    let batch = call.broker.validate_pinned(&call.caller, request, pin?, &counts?).await?;
     Ok(unary_response(answer(call.broker.append(batch).await?)))
 }
 
@@ -71,7 +72,8 @@ pub(super) async fn append_stream(
         move |(call, mut incoming, untaken)| async move {
             let Some(length) = incoming.next_length().await? else { return Ok(None) };
             let request = receive(&call, &mut incoming, length, WhenFull::Wait).await?;
-            let batch = call.broker.validate_pinned(&call.caller, request, pin).await?;
+            let any_count = PartitionCounts::default();
+            let batch = call.broker.validate_pinned(&call.caller, request, pin, &any_count).await?;
             untaken.lock().grow(UNTAKEN_ANSWER_BYTES);
             Ok::<_, Status>(Some((batch, (call, incoming, untaken))))
         },

@@ -12,13 +12,13 @@ use generated::subscription_service_server::SubscriptionServiceServer;
 use generated::topic_service_server::TopicServiceServer;
 use http::HeaderMap;
 use raftlog_core::{LogIndex, TopicId};
-use raftlog_proto::{TOPIC_ID_KEY, message, v1};
+use raftlog_proto::{PARTITION_COUNTS_KEY, TOPIC_ID_KEY, message, v1};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use crate::auth::Caller;
 use crate::broker::{
-    BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo, TopicPin,
+    BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo, PartitionCounts, TopicPin,
 };
 use crate::state::{GroupPosition, Topic};
 use crate::types::error::Error;
@@ -70,6 +70,13 @@ pub fn topic_pin(headers: &HeaderMap) -> Result<TopicPin, Error> {
         Some(id) => {
             Ok(TopicPin::Id(TopicId(id.parse().map_err(|_| Error::unsupported(TOPIC_ID_KEY))?)))
         }
+    }
+}
+
+pub fn partition_counts(headers: &HeaderMap) -> Result<PartitionCounts, Error> {
+    match headers.get(PARTITION_COUNTS_KEY) {
+        None => Ok(PartitionCounts::default()),
+        Some(value) => value.to_str().unwrap_or_default().parse(),
     }
 }
 

@@ -1,5 +1,7 @@
 //! The handlers of the calls that manage topics, delayed batches and groups.
 
+use std::sync::Arc;
+
 use raftlog_core::Offset;
 use raftlog_proto::v1::reset_group_request::To;
 use raftlog_proto::{Failure, message, v1};
@@ -8,7 +10,9 @@ use tonic::{Request, Response};
 use super::services::generated::group_service_server::GroupService;
 use super::services::generated::topic_service_server::TopicService;
 use super::services::{Answer, Handlers, consistency, open, topic_message};
-use crate::broker::{Change, Selection, SettingsChange, Start};
+use crate::broker::{
+    Change, Listing, NamedProducer, ProducerInfo, Selection, SettingsChange, Start,
+};
 
 fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
     let v1::TopicSettings {
@@ -28,6 +32,20 @@ fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
         keep_tombstones_ms,
         node_retention,
     }
+}
+
+fn producer_message(NamedProducer { id, partitions }: NamedProducer) -> v1::NamedProducer {
+    let progress = |(partition, info): (Arc<str>, ProducerInfo)| {
+        message(|progress: &mut v1::ProducerProgress| {
+            progress.topic = partition.to_string();
+            progress.next_sequence = info.next_sequence;
+            progress.values_crc32c = info.values_crc32c;
+        })
+    };
+    message(|producer: &mut v1::NamedProducer| {
+        producer.id = id.to_string();
+        producer.partitions = partitions.into_iter().map(progress).collect();
+    })
 }
 
 pub(super) fn empty<T: Default>((): ()) -> Answer<T> {
@@ -102,6 +120,20 @@ impl TopicService for Handlers {
     ) -> Answer<v1::DeleteTopicResponse> {
         let (caller, request) = open(request);
         empty(self.0.change_topic(&caller, &request.topic, request.revision, Change::Delete).await?)
+    }
+
+    async fn list_producers(
+        &self,
+        request: Request<v1::ListProducersRequest>,
+    ) -> Answer<v1::ListProducersResponse> {
+        let (caller, v1::ListProducersRequest { topic, prefix, page_size, page_token, .. }) =
+            open(request);
+        let Listing { items, next_page_token } =
+            self.0.list_producers(&caller, &topic, prefix, page_token, page_size).await?;
+        Ok(Response::new(message(|answer: &mut v1::ListProducersResponse| {
+            answer.producers = items.into_iter().map(producer_message).collect();
+            answer.next_page_token = next_page_token;
+        })))
     }
 
     async fn list_delayed(

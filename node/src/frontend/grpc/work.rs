@@ -9,7 +9,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::records::{RawRecord, only_append, only_request};
-use crate::broker::{ReceiveRequest, SubscriptionPlan, Verdict};
+use crate::broker::{PartitionCounts, ReceiveRequest, SubscriptionPlan, Verdict};
 use crate::frontend::calls::framing::{Framed, malformed, unary_response};
 use crate::frontend::calls::{Call, Response};
 use crate::types::error::Error;
@@ -55,7 +55,7 @@ pub(super) async fn receive(call: Call, body: Body) -> Result<Response, Status> 
         wait: Duration::from_millis(asked.wait_ms.into()),
         lease_ms: asked.lease_ms,
         is_concurrent: asked.is_concurrent,
-        id: 0,
+        id: asked.id,
     };
     let raw =
         |Delivery {
@@ -90,13 +90,19 @@ fn verdict(encoded: Bytes) -> Result<Verdict, Status> {
         Ok(v1::Action::Retry) => Action::Retry,
         Ok(v1::Action::Extend) => Action::Extend,
         Ok(v1::Action::Reject) => Action::Reject,
+        Ok(v1::Action::Release) => Action::Release,
         Ok(v1::Action::Unspecified) => return Err(Failure::invalid("action", "is missing").into()),
         _ => return Err(Error::unsupported("action").into()),
     };
     Ok(Verdict { token: lease, action, duration_ms, reason })
 }
 
-pub(super) async fn transact(call: Call, body: Body) -> Result<Response, Status> {
+pub(super) async fn transact(
+    call: Call,
+    body: Body,
+    counts: Result<PartitionCounts, Error>,
+) -> Result<Response, Status> {
     let request = only_append(&call, body).await?;
-    Ok(unary_response(Framed::new(&call.broker.transact(&call.caller, request).await?)))
+    let answer = call.broker.transact(&call.caller, request, &counts?).await?;
+    Ok(unary_response(Framed::new(&answer)))
 }

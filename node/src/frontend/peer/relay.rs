@@ -12,7 +12,9 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::starting;
 use crate::auth::Caller;
-use crate::broker::{AdmittedRequest, Appended, Broker, ClusterChange, ValidatedBatch, WhenFull};
+use crate::broker::{
+    AdmittedRequest, Appended, Broker, ClusterChange, PartitionCounts, ValidatedBatch, WhenFull,
+};
 use crate::env::Instant;
 use crate::types::error::Error;
 use crate::types::pb::peer::leader_request::Kind;
@@ -136,7 +138,11 @@ impl Relay for RelayService {
         let (broker, forwarded) = (self.0.clone(), request.into_inner().request);
         let transact = async move {
             broker
-                .transact(&Caller::Peer, admit(&broker, &forwarded, WhenFull::Refuse).await?)
+                .transact(
+                    &Caller::Peer,
+                    admit(&broker, &forwarded, WhenFull::Refuse).await?,
+                    &PartitionCounts::default(),
+                )
                 .await
         };
         Ok(Response::new(self.0.env().run(transact).await.unwrap_or(Err(Error::LeaderChanged))?))

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use imbl::{HashMap, OrdMap};
 use raftlog_core::TopicId;
 
-use super::{BATCHES_EACH, Producer, place_of};
+use super::{BATCHES_EACH, KAFKA_PREFIX, Producer, issued_ms, place_of};
 use crate::state::Place;
 use crate::state::batch::ProducerView;
 use crate::types::pb::stored::{self, RememberedBatch};
@@ -31,6 +31,16 @@ pub struct TableOfVersion2 {
 impl TableOfVersion2 {
     pub fn get(&self, topic: TopicId, id: &str) -> Option<&Producer> {
         self.known.get(&(topic, id.into()))
+    }
+
+    /// Those that have appended to any of the partitions, and that nobody made up.
+    pub fn chosen_ids(&self, partitions: &BTreeSet<TopicId>) -> BTreeSet<Arc<str>> {
+        let known = self.known.keys().filter(|(topic, _)| partitions.contains(topic));
+        let is_chosen = |id: &&Arc<str>| {
+            let epoch = id.starts_with(KAFKA_PREFIX).then_some(0);
+            issued_ms(ProducerView { id, sequence: 0, epoch }).is_none()
+        };
+        known.map(|(_, id)| id).filter(is_chosen).cloned().collect()
     }
 
     /// Notes a batch that has been appended, with the producer's checksum after it.

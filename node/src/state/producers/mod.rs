@@ -5,6 +5,7 @@
 //! taken for a new one.
 
 mod before_v3;
+mod chosen_ids;
 mod forgotten;
 mod table;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 
 use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use before_v3::TableOfVersion2;
 use raftlog_core::{LogIndex, Offset, TopicId};
@@ -135,6 +137,22 @@ pub struct ProducerCounts {
 impl ShardState {
     pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
         self.producers.get(self.topic(topic)?, id)
+    }
+
+    /// The ids that users have chosen for a topic's producers, in order from `first` on.
+    pub fn producer_ids_from<'a>(
+        &'a self,
+        topic: &Topic,
+        first: &'a str,
+    ) -> Box<dyn Iterator<Item = Arc<str>> + 'a> {
+        match &self.producers {
+            Producers::Current(table) => Box::new(table.ids_from(topic.whole, first)),
+            Producers::BeforeV3(table) => {
+                let partitions = self.topics.partitions_of(topic).map(|partition| partition.id);
+                let ids = table.chosen_ids(&partitions.collect());
+                Box::new(ids.into_iter().skip_while(move |id| **id < *first))
+            }
+        }
     }
 
     /// The refusal for a producer that the partition does not know, but may have known.

@@ -13,11 +13,13 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, TopicId};
 use twox_hash::XxHash3_64;
 
+use super::chosen_ids::ChosenIds;
 use super::forgotten::Forgotten;
 use super::{BATCHES_EACH, Producer, ProducerCounts, issued_ms, place_of};
 use crate::state::batch::ProducerView;
@@ -36,7 +38,7 @@ const CHUNKS: u64 = 128;
 const SWEPT_AT_ONCE: Size = Size::new("swept producers", 20_000, 1);
 
 /// The hash of a producer's id.
-type Name = u64;
+pub(super) type Name = u64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct WindowKey {
@@ -77,6 +79,7 @@ struct TopicUsage {
 pub struct Table {
     windows: OrdMap<WindowKey, Producer>,
     known: OrdMap<(TopicId, Name), Known>,
+    chosen_ids: ChosenIds,
     /// By the topic's partition 0.
     usage: OrdMap<TopicId, TopicUsage>,
     /// The deleted topics that still have producers here.
@@ -112,6 +115,11 @@ impl Table {
     pub fn get(&self, partition: &Topic, id: &str) -> Option<&Producer> {
         let name = name_of(id);
         self.windows.get(&WindowKey { whole: partition.whole, name, partition: partition.id })
+    }
+
+    /// The chosen ids from `first` on, in order.
+    pub fn ids_from(&self, whole: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
+        self.chosen_ids.from(whole, first)
     }
 
     pub fn counts(&self) -> ProducerCounts {
@@ -162,6 +170,9 @@ impl Table {
         self.note_latest(whole, key.name, known, place_of(&batch));
 
         let Some(window) = self.windows.get_mut(&key) else {
+            if known.kind() == Kind::Chosen {
+                self.chosen_ids.insert(whole, key.name, sender.id);
+            }
             let window = Producer { values_crc32c, epoch, batches: VecDeque::from([batch]) };
             return self.add_window(key, known.kind(), window);
         };
@@ -315,6 +326,7 @@ impl Table {
     /// Returns how many windows the producer had.
     fn remove(&mut self, whole: TopicId, name: Name) -> usize {
         let Some(known) = self.known.remove(&(whole, name)) else { return 0 };
+        self.chosen_ids.remove(whole, name);
         self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
         let keys = Vec::from_iter(self.windows.range(windows_of(whole, name)).map(|(key, _)| *key));
         for window in keys.iter().filter_map(|key| self.windows.remove(key)) {
@@ -366,6 +378,7 @@ impl Table {
         let producer =
             |(&(whole, name), known): (&(TopicId, Name), &Known)| stored::KnownProducer {
                 name,
+                id: self.chosen_ids.get(whole, name).unwrap_or_default().to_owned(),
                 issued_ms: known.issued_ms,
                 first_epoch: known.first_epoch,
                 partitions: self.windows.range(windows_of(whole, name)).map(window).collect(),
@@ -399,11 +412,14 @@ impl Table {
     }
 
     fn load_producer(&mut self, whole: TopicId, producer: stored::KnownProducer) {
-        let stored::KnownProducer { name, issued_ms, first_epoch, partitions } = producer;
+        let stored::KnownProducer { name, id, issued_ms, first_epoch, partitions } = producer;
         let latest_batches = partitions.iter().filter_map(|window| window.batches.last());
         let Some(latest) = latest_batches.map(place_of).max() else { return };
         let known = Known { issued_ms, first_epoch, latest };
         self.note_latest(whole, name, known, latest);
+        if !id.is_empty() {
+            self.chosen_ids.insert(whole, name, &id);
+        }
         for stored::Producer { topic, values_crc32c, epoch, batches, .. } in partitions {
             let key = WindowKey { whole, name, partition: TopicId(topic) };
             let window = Producer { values_crc32c, epoch, batches: batches.into() };

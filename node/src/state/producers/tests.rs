@@ -207,3 +207,21 @@ fn a_name_from_version_2_that_looks_like_kafkas_is_refused_once_forgotten() {
     }
     assert_eq!(log.send("t", "kafka-1", 0), Fate::Forgotten);
 }
+
+#[test]
+fn chosen_ids_are_listed_by_topic_until_they_are_forgotten() {
+    let mut log = room_for(4);
+    for (topic, id) in [("t", "b"), ("u", "c"), ("t", "a"), ("t", &made_up(1))] {
+        assert_eq!(log.send(topic, id, 0), Fate::New);
+    }
+    let ids = |log: &TestLog, first: &str| {
+        let reloaded = ShardState::from_stored(log.state.to_stored());
+        let ids = reloaded.producer_ids_from(reloaded.topic("t").unwrap(), first);
+        Vec::from_iter(ids).join(" ")
+    };
+    assert_eq!([ids(&log, ""), ids(&log, "aa")], ["a b", "b"]);
+    for id in ["d", "e"] {
+        assert_eq!(log.send("t", id, 0), Fate::New);
+    }
+    assert_eq!(ids(&log, ""), "a d e");
+}

@@ -13,12 +13,13 @@ use crate::types::limits::{MAX_REASONS_BYTES, SHORT_REASON_BYTES};
 use crate::types::pb::stored::grant::Source;
 use crate::types::pb::stored::unsettled::Phase;
 use crate::types::pb::stored::{Action, Choice, Grant, Lease, Round, Settlement};
+use crate::types::version::Version;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct RoundOutcome {
     /// For each settlement, whether it counted.
     pub settled: Vec<bool>,
-    /// For each grant, the record's attempt, or 0 if it was not leased. `None` if the choice was outdated.
+    /// For each grant, the number of the record's lease, or 0 if it was not leased. `None` if the choice was outdated.
     pub attempts: Option<Vec<u32>>,
 }
 
@@ -35,8 +36,9 @@ impl ShardState {
         let clock_ms = self.retention.advance(round.clock_ms);
         let latest_batch = self.subscriptions.latest_batch;
         let mut room = MAX_REASONS_BYTES.saturating_sub(self.subscriptions.load.reason_bytes);
+        let version = self.version;
         let outcome = self.subscriptions.change(round.subscription, |subscription| {
-            let settle = |it| subscription.settle(it, clock_ms, &mut room);
+            let settle = |it| subscription.settle(it, clock_ms, version, &mut room);
             let settled = round.settlements.iter().map(settle).collect();
             let choice = round.choice.as_ref().filter(|choice| {
                 choice.revision == subscription.revision
@@ -56,7 +58,7 @@ impl Subscription {
         match self.unsettled().get(&RecordId::new(lease.topic, lease.offset)) {
             _ if lease.epoch != self.epoch => Standing::Lost,
             None => Standing::SettledAlready,
-            Some(record) if record.attempts != lease.attempt && is_out(record) => Standing::Lost,
+            Some(record) if record.leases != lease.attempt && is_out(record) => Standing::Lost,
             Some(_) => Standing::Counts,
         }
     }
@@ -93,7 +95,13 @@ impl Subscription {
     }
 
     /// `room` is what is left for reasons.
-    fn settle(&mut self, settlement: &Settlement, clock_ms: u64, room: &mut usize) -> bool {
+    fn settle(
+        &mut self,
+        settlement: &Settlement,
+        clock_ms: u64,
+        version: Version,
+        room: &mut usize,
+    ) -> bool {
         let (lease, action) = (settlement.lease.unwrap_or_default(), settlement.action());
         let standing = self.standing_of(&lease, clock_ms);
         if action == Action::Ack {
@@ -103,7 +111,7 @@ impl Subscription {
             return standing != Standing::Lost;
         }
         let id = RecordId::new(lease.topic, lease.offset);
-        let record = self.unsettled().get(&id).filter(|it| it.attempts == lease.attempt);
+        let record = self.unsettled().get(&id).filter(|it| it.leases == lease.attempt);
         let Some(mut record) = record.filter(|_| standing == Standing::Counts).cloned() else {
             return false;
         };
@@ -122,12 +130,13 @@ impl Subscription {
             Action::Extend => (record.phase, after(settings.lease_ms)),
             Action::Postpone => (Phase::Postponed, after(settings.lease_ms)),
             Action::Release => (Phase::Released, 0),
-            Action::Retry if record.attempts < settings.max_attempts => {
-                let pause = settings.backoff_ms.get(record.attempts as usize - 1);
+            Action::Retry if record.attempts() < settings.max_attempts => {
+                let pause = settings.backoff_ms.get(record.attempts() as usize - 1);
                 (Phase::BackingOff, after(pause.or(settings.backoff_ms.last()).map_or(0, |it| *it)))
             }
             Action::Retry | Action::Reject | Action::Ack => (Phase::GivenUp, 0),
         };
+        record.released += u32::from(action == Action::Release && version >= Version::THIRD);
         let reason = &settlement.reason;
         if !reason.is_empty() && !record.is_removed {
             let kept = &reason[..reason.floor_char_boundary(SHORT_REASON_BYTES.max(*room))];
@@ -138,7 +147,7 @@ impl Subscription {
         true
     }
 
-    /// Returns the attempt of each grant.
+    /// Returns the number of each grant's lease.
     fn follow(&mut self, entry: LogIndex, choice: &Choice, clock_ms: u64) -> Vec<u32> {
         self.revision = entry.0;
         let mut missed = choice.missed;
@@ -179,9 +188,9 @@ impl Subscription {
             (Source::Unsettled, _) => {
                 let is_due = |it: &&Unsettled| it.due_ms <= clock_ms && !self.dies_when_due(it);
                 let Some(record) = self.unsettled().get(&id).filter(is_due) else { return 0 };
-                let attempts = record.attempts.saturating_add(1);
-                self.update(id, Unsettled { attempts, phase, due_ms, demand, ..record.clone() });
-                return attempts;
+                let leases = record.leases.saturating_add(1);
+                self.update(id, Unsettled { leases, phase, due_ms, demand, ..record.clone() });
+                return leases;
             }
             (Source::Cursor, key) => self.take_from_cursor(id, key),
             (Source::BlockedKey, key) => key.is_some_and(|key| self.take_from_blocked(id, key)),
@@ -191,7 +200,8 @@ impl Subscription {
                 id,
                 Unsettled {
                     key: grant.key,
-                    attempts: 1,
+                    leases: 1,
+                    released: 0,
                     phase,
                     due_ms,
                     demand,

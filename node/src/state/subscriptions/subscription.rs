@@ -54,7 +54,10 @@ pub struct Lane {
 #[derive(Clone, Debug)]
 pub struct Unsettled {
     pub key: Option<OrderKey>,
-    pub attempts: u32,
+    /// How often it has been leased, which is also the number of its latest lease.
+    pub leases: u32,
+    /// How many of those leases a worker gave back without having begun on the record.
+    pub released: u32,
     pub phase: Phase,
     /// The retention clock at which the phase ends.
     pub due_ms: u64,
@@ -67,6 +70,11 @@ pub struct Unsettled {
 }
 
 impl Unsettled {
+    /// The leases that count toward `max_attempts`.
+    pub fn attempts(&self) -> u32 {
+        self.leases - self.released
+    }
+
     /// Whether its worker has not given it back. The lease may have run out.
     pub fn is_with_worker(&self) -> bool {
         matches!(self.phase, Phase::LeasedAlone | Phase::LeasedInBatch | Phase::Postponed)
@@ -162,7 +170,7 @@ impl Subscription {
     pub fn leases_for(&self, demand: NonZeroU64) -> Vec<stored::Lease> {
         let all = (demand, RecordId::new(0, 0))..=(demand, RecordId::new(u32::MAX, u64::MAX));
         let lease =
-            |(_, id): &(_, RecordId)| id.lease(self.id, self.epoch, self.unsettled[id].attempts);
+            |(_, id): &(_, RecordId)| id.lease(self.id, self.epoch, self.unsettled[id].leases);
         self.by_demand.range(all).map(lease).collect()
     }
 
@@ -200,13 +208,19 @@ impl Subscription {
         positions
     }
 
+    /// Which attempt at its record a live lease is, from 1.
+    pub fn attempt_of(&self, lease: &stored::Lease) -> u32 {
+        let record = self.unsettled.get(&RecordId::new(lease.topic, lease.offset));
+        lease.attempt.saturating_sub(record.map_or(0, |record| record.released))
+    }
+
     /// A lease that runs out on a whole batch shows nothing about any one record. So even after its
     /// last attempt, each of them goes out once more, alone.
     pub fn dies_when_due(&self, record: &Unsettled) -> bool {
         match record.phase {
             Phase::GivenUp => true,
             Phase::LeasedInBatch | Phase::Released => false,
-            _ => record.attempts >= self.settings.max_attempts,
+            _ => record.attempts() >= self.settings.max_attempts,
         }
     }
 
@@ -313,7 +327,8 @@ impl Subscription {
             topic: id.topic.0,
             offset: id.offset.0,
             key: record.key,
-            attempts: record.attempts,
+            attempts: record.leases,
+            released: record.released,
             phase: record.phase.into(),
             due_ms: record.due_ms,
             reason: record.reason.as_deref().unwrap_or_default().to_owned(),
@@ -362,7 +377,8 @@ impl Subscription {
         for it in stored.unsettled {
             let record = Unsettled {
                 key: it.key,
-                attempts: it.attempts,
+                leases: it.attempts,
+                released: it.released,
                 phase: it.phase(),
                 due_ms: it.due_ms,
                 demand: NonZeroU64::new(it.demand),

@@ -1,7 +1,9 @@
 use super::*;
 use crate::state::command::Command;
+use crate::state::versions::raise_to;
 use crate::types::pb::stored::grant::Source;
 use crate::types::pb::stored::{Action, Choice, Grant, Round, Settlement, control};
+use crate::types::version::Version;
 
 const ID: u32 = 1;
 const EPOCH: u64 = 7;
@@ -168,4 +170,23 @@ fn none_is_created_past_the_limit_and_only_a_put_revives_one() {
         Applied::Refused(Refusal::NoSuchSubscription)
     );
     assert_eq!(log.change("s", put()), Applied::Done);
+}
+
+#[test]
+fn a_released_lease_is_no_attempt_from_version_3_on_and_cannot_be_used_again() {
+    for (version, attempts) in [(Version::SECOND, 3), (Version::THIRD, 1)] {
+        let mut log = Log::new();
+        log.apply(Command::Control(raise_to(version)));
+        assert_eq!(log.lease(0, None, Source::Cursor), 1);
+        for lease in 1..=2 {
+            assert!(log.settle(0, lease, Action::Release));
+            assert!(!log.settle(0, lease, Action::Release));
+            assert_eq!(log.lease(0, None, Source::Unsettled), lease + 1);
+            assert!(!log.settle(0, lease, Action::Release));
+        }
+        let latest = RecordId::new(0, 0).lease(ID, EPOCH, 3);
+        assert_eq!(log.subscription().attempt_of(&latest), attempts);
+        assert!(log.settle(0, 3, Action::Retry));
+        assert_eq!(log.subscription().next_death_ms().is_some(), attempts >= 2);
+    }
 }

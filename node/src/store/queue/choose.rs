@@ -178,7 +178,7 @@ pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Dealt)>, Un
         let Some(subscription) = state.subscriptions.get(lease.subscription) else { continue };
         let id = RecordId::new(lease.topic, lease.offset);
         let is_live = |it: &Unsettled| {
-            it.attempts == lease.attempt && it.is_with_worker() && it.due_ms > clock_ms
+            it.leases == lease.attempt && it.is_with_worker() && it.due_ms > clock_ms
         };
         if subscription.unsettled().get(&id).is_some_and(is_live)
             && let Some(found) = reader.record(id)?

@@ -27,7 +27,7 @@ pub fn burial(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreada
     let (mut records, mut bytes) = (Vec::new(), 0);
     for id in subscription.deaths_due(clock_ms).take(MAX_RECORDS) {
         let unsettled = &subscription.unsettled()[&id];
-        effects.acks.push(id.lease(subscription.id, subscription.epoch, unsettled.attempts));
+        effects.acks.push(id.lease(subscription.id, subscription.epoch, unsettled.leases));
         if let Some(found) = reader.record(id)? {
             let entry = found.entry;
             let (partition, original) = revive(subscription, found)?;
@@ -37,7 +37,7 @@ pub fn burial(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreada
                 partition.to_string(),
                 original.offset.to_string(),
                 subscription.name.to_string(),
-                unsettled.attempts.to_string(),
+                unsettled.attempts().to_string(),
                 unsettled.reason.as_deref().unwrap_or(ran_out).to_owned(),
             ];
             let mut record =

@@ -167,11 +167,11 @@ fn stuck_keys(
         }
     }
     let unsettled = subscription.unsettled();
-    heads.sort_by_cached_key(|(head, waiting)| Reverse((unsettled[head].attempts, *waiting)));
+    heads.sort_by_cached_key(|(head, waiting)| Reverse((unsettled[head].attempts(), *waiting)));
 
     let mut reader = RecordReader::new(store, state);
     let describe = |(head, waiting): (RecordId, u64)| {
-        let (attempts, reason) = (unsettled[&head].attempts, unsettled[&head].reason.clone());
+        let (attempts, reason) = (unsettled[&head].attempts(), unsettled[&head].reason.clone());
         let partition = state.topics.get(head.topic).map_or(0, |it| it.partition);
         let mut stuck = StuckKey {
             key: Bytes::new(),

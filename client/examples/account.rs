@@ -6,13 +6,16 @@
 use std::error::Error;
 
 use futures_util::future::try_join_all;
-use raftlog_client::{Client, Reason, Record, Start};
+use raftlog_client::{Client, Reason, Record, Start, TopicSettings};
 
 /// The balance, and the offset of the next event.
 async fn replay(client: &Client, account: &str) -> Result<(i64, u64), Box<dyn Error>> {
     let (mut balance, mut next) = (0, 0);
     loop {
-        let page = client.read(account, Start::Offset(next), 0).await?;
+        let page = match client.read(account, Start::Offset(next), 0).await {
+            Err(error) if error.reason() == Some(Reason::TopicNotFound) => return Ok((0, 0)),
+            page => page?,
+        };
         for event in page.records.into_iter().filter_map(|stored| stored.record) {
             balance += str::from_utf8(&event.value)?.parse::<i64>()?;
         }
@@ -46,6 +49,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let endpoints = std::env::var("RAFTLOG_ENDPOINTS").unwrap_or("127.0.0.1:7400".into());
     let client = Client::new(endpoints.split(','))?;
     let account = format!("account-{}", rand::random::<u32>());
+    // The balance needs every event, so the nodes' retention must not apply.
+    let mut for_ever = TopicSettings::default();
+    for_ever.max_age_ms = Some(0);
+    client.create_topic(&account, for_ever).await?;
     client.append_if(&account, 0, event(100)).await?;
 
     let granted = try_join_all((0..10).map(|_| withdraw(&client, &account, 30))).await?;

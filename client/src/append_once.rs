@@ -1,6 +1,6 @@
-//! Appends of one batch that have a condition or a time of their own.
+//! Atomic writes that are one call: an append with a condition or a time of its own, and a transaction.
 //!
-//! Each borrows a producer id, so that its retries are recognised. Ids are used again, because the
+//! Each batch borrows a producer id, so that its retries are recognised. Ids are used again, because the
 //! cluster remembers only so many.
 
 use std::collections::VecDeque;
@@ -10,21 +10,37 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use prost::Message;
-use raftlog_proto::v1::{self, AppendRequest};
+use raftlog_proto::PARTITION_COUNTS_KEY;
+use raftlog_proto::v1::{self, AppendRequest, TransactRequest};
+use tonic::Request;
+use tonic::metadata::AsciiMetadataValue;
 
 use crate::client::Answer;
 use crate::endpoints::Node;
-use crate::producer::{epoch_ms, new_producer, new_producer_after};
-use crate::{Appended, Client, Error, Reason, Record};
+use crate::producer::{new_producer, new_producer_after};
+use crate::routing::{Routed, number_of};
+use crate::{Appended, Client, Error, Reason, Record, Transaction};
 
 const MAX_IDLE: usize = 1024;
+/// Refusals after which the ids can be used again.
+const NOTHING_TAKEN: [Reason; 3] =
+    [Reason::OffsetMismatch, Reason::LeaseLost, Reason::TopicChanged];
 
 /// Each with its topic, the longest idle first.
 pub(crate) type IdleProducers = Mutex<VecDeque<(String, v1::Producer)>>;
 
+/// Which gRPC call carries a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Call {
+    Transact,
+    /// For a write that has only batches.
+    AppendIfPossible,
+}
+
 impl Client {
     /// Appends a batch, exactly once, only if its first record would get `expected_offset`.
-    /// Otherwise it fails with [`Reason::OffsetMismatch`].
+    /// Otherwise it fails with [`Reason::OffsetMismatch`]. The offset is one of the partition that the
+    /// records' keys choose, so they must all choose the same.
     ///
     /// ```
     /// # use raftlog_client::{Client, Reason, Record};
@@ -41,45 +57,94 @@ impl Client {
         expected_offset: u64,
         records: Vec<Record>,
     ) -> Result<Appended, Error> {
-        let expected_offset = Some(expected_offset);
-        self.append_once(AppendRequest {
-            topic: topic.to_owned(),
-            records,
-            expected_offset,
-            ..AppendRequest::default()
-        })
-        .await
+        self.append_once(Transaction::new().append_if(topic, expected_offset, records)).await
     }
 
-    /// Stores a batch now, exactly once. It gets its offsets when the leader's clock shows `time`.
+    /// Appends a batch exactly once, and all or nothing. Each record goes to its key's partition.
+    ///
+    /// Records with no key stay with the first record that has one, or else go to partition 0. To choose
+    /// the partition yourself, name it: `orders#3`, or `orders#0`.
+    pub async fn append(&self, topic: &str, records: Vec<Record>) -> Result<Appended, Error> {
+        self.append_once(Transaction::new().append(topic, records)).await
+    }
+
+    /// As [`Client::append`], but the batch is only stored now. It gets its offsets when the leader's clock shows `time`.
     pub async fn append_at(
         &self,
         topic: &str,
         time: SystemTime,
         records: Vec<Record>,
     ) -> Result<Appended, Error> {
-        let deliver_at_ms = Some(epoch_ms(time));
-        self.append_once(AppendRequest {
-            topic: topic.to_owned(),
-            records,
-            deliver_at_ms,
-            ..AppendRequest::default()
-        })
-        .await
+        self.append_once(Transaction::new().append_at(topic, time, records)).await
     }
 
-    async fn append_once(&self, request: AppendRequest) -> Result<Appended, Error> {
-        let call = |node: Arc<Node>, request| async move { node.log().append(request).await };
-        Ok(Appended::of(&self.call_once(request, std::slice::from_mut, call).await?))
+    async fn append_once(&self, one_batch: Transaction) -> Result<Appended, Error> {
+        Ok(self.write(one_batch.0, Call::AppendIfPossible).await?.swap_remove(0))
+    }
+
+    /// Shares the batches out by their keys, and writes them. Returns what each came to.
+    pub(crate) async fn write(
+        &self,
+        mut request: TransactRequest,
+        call: Call,
+    ) -> Result<Vec<Appended>, Error> {
+        let batches = std::mem::take(&mut request.appends);
+        loop {
+            let Routed { batches, firsts, conditions } = self.route(batches.clone()).await?;
+            let mut routed = request.clone();
+            routed.appends = batches;
+            match self.write_as_named(routed, call, &conditions).await {
+                Err(error)
+                    if error.reason() == Some(Reason::TopicChanged) && !conditions.is_empty() =>
+                {
+                    self.destinations.forget();
+                }
+                written => {
+                    let appended = written?;
+                    return Ok(firsts.into_iter().map(|first| appended[first].clone()).collect());
+                }
+            }
+        }
+    }
+
+    /// Writes each batch to the partition that it names.
+    pub(crate) async fn write_as_named(
+        &self,
+        mut request: TransactRequest,
+        call: Call,
+        conditions: &[String],
+    ) -> Result<Vec<Appended>, Error> {
+        let partitions =
+            Vec::from_iter(request.appends.iter().map(|batch| number_of(&batch.topic)));
+        let answers = if call == Call::AppendIfPossible && request.appends.len() == 1 {
+            let append = |node: Arc<Node>, request| async move { node.log().append(request).await };
+            let batch = request.appends.remove(0);
+            vec![self.call_once(batch, std::slice::from_mut, conditions, append).await?]
+        } else {
+            let transact = |node: Arc<Node>, request| async move {
+                node.subscriptions().transact(request).await
+            };
+            let answer =
+                self.call_once(request, |request| &mut request.appends, conditions, transact);
+            answer.await?.appends
+        };
+        Ok(answers
+            .iter()
+            .zip(partitions)
+            .map(|(answer, number)| Appended::of(answer, number))
+            .collect())
     }
 
     /// Gives a producer id to each of the request's batches, and makes the call.
-    pub(crate) async fn call_once<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
+    async fn call_once<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
         &self,
         mut request: Q,
         batches_of: fn(&mut Q) -> &mut [AppendRequest],
-        send: impl Fn(Arc<Node>, Q) -> F,
+        conditions: &[String],
+        send: impl Fn(Arc<Node>, Request<Q>) -> F,
     ) -> Result<A, Error> {
+        let conditions = AsciiMetadataValue::try_from(conditions.join(",")).ok();
+        let conditions = conditions.filter(|text| !text.is_empty());
         for batch in batches_of(&mut request) {
             let mut idle = self.idle_producers.lock();
             let borrowed = idle
@@ -91,7 +156,12 @@ impl Client {
         loop {
             let attempts = AtomicU32::new(0);
             let counted = |node, request| {
-                attempts.fetch_add(1, Ordering::Relaxed);
+                let mut request = Request::new(request);
+                // Once an attempt may have taken effect, the batches must not be shared out anew.
+                let is_first = attempts.fetch_add(1, Ordering::Relaxed) == 0;
+                if let Some(conditions) = conditions.as_ref().filter(|_| is_first) {
+                    request.metadata_mut().insert(PARTITION_COUNTS_KEY, conditions.clone());
+                }
                 send(node, request)
             };
             let answer = self.call(request.clone(), counted).await;
@@ -101,7 +171,7 @@ impl Client {
             };
             match &answer {
                 Ok(_) => {}
-                Err(error) if has_reason(error, &[Reason::OffsetMismatch, Reason::LeaseLost]) => {}
+                Err(error) if has_reason(error, &NOTHING_TAKEN) => {}
                 // The cluster has forgotten an id, and so has taken nothing.
                 Err(error) if has_reason(error, &[Reason::SequenceTooOld]) => {
                     for batch in batches_of(&mut request) {

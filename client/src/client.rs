@@ -6,17 +6,21 @@ use std::time::Duration;
 
 use prost::Message;
 use raftlog_proto::v1::{
-    DescribeProducerRequest, DescribeTopicRequest, FindByKeyRequest, ListTopicsRequest,
+    DescribeProducerRequest, DescribeTopicRequest, FindByKeyRequest, ListProducersRequest,
+    ListTopicsRequest,
 };
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
 use crate::append_once::IdleProducers;
+use crate::connection::PING_INTERVAL;
 use crate::endpoints::{Endpoints, Node};
 use crate::retry::Retry;
+use crate::routing::Destinations;
 use crate::{
-    Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Failure, Outcome,
-    Producer, ProducerOptions, ReadResponse, Reason, Start, StoredRecord, Topic,
+    Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Failure,
+    NamedProducer, Outcome, Producer, ProducerOptions, ReadResponse, Reason, Start, StoredRecord,
+    Topic, lookout, net,
 };
 
 /// A handle to one cluster. Clones share their connections.
@@ -27,6 +31,7 @@ pub struct Client {
     pub(crate) consistency: Consistency,
     pub(crate) ack: Ack,
     pub(crate) idle_producers: Arc<IdleProducers>,
+    pub(crate) destinations: Arc<Destinations>,
 }
 
 impl Client {
@@ -59,6 +64,7 @@ impl Client {
             consistency,
             ack: Ack::Committed,
             idle_producers: Arc::default(),
+            destinations: Arc::default(),
         })
     }
 
@@ -83,7 +89,7 @@ impl Client {
         Self { ack, ..self }
     }
 
-    /// A new producer for a topic, or for one [partition](crate::partition_name). It must be called on a tokio runtime.
+    /// A new producer for a topic, or for one partition. It must be called on a tokio runtime.
     pub fn producer(&self, topic: &str) -> Result<Producer, Error> {
         self.producer_with(topic, ProducerOptions::default())
     }
@@ -99,13 +105,38 @@ impl Client {
         topic: &str,
         name: &str,
     ) -> Result<DescribeProducerResponse, Error> {
-        let request =
-            DescribeProducerRequest { topic: topic.to_owned(), producer_id: name.to_owned() };
+        let topic = self.name_for_calls(topic).await?;
+        let request = DescribeProducerRequest { topic, producer_id: name.to_owned() };
         self.call(
             request,
             |node, request| async move { node.log().describe_producer(request).await },
         )
         .await
+    }
+
+    /// The first `limit` of a topic's producers whose names begin with `prefix`, sorted by name. Each
+    /// comes with its progress in all the partitions that it has appended to.
+    pub async fn producers(
+        &self,
+        topic: &str,
+        prefix: &str,
+        limit: usize,
+    ) -> Result<Vec<NamedProducer>, Error> {
+        let (mut producers, mut request) = (Vec::new(), ListProducersRequest::default());
+        (request.topic, request.prefix) = (topic.to_owned(), prefix.to_owned());
+        while producers.len() < limit {
+            request.page_size = (limit - producers.len()).try_into().unwrap_or(u32::MAX);
+            let call = |node: Arc<Node>, request| async move {
+                node.topics().list_producers(request).await
+            };
+            let page = self.call_for_page(request.clone(), call).await?;
+            producers.extend(page.producers);
+            request.page_token = page.next_page_token;
+            if request.page_token.is_empty() {
+                break;
+            }
+        }
+        Ok(producers)
     }
 
     /// A consumer that follows a topic, and waits for it if it does not exist yet.
@@ -261,19 +292,26 @@ impl Client {
     ) -> Result<A, Error> {
         let mut retry = self.retry().for_request_of(request.encoded_len());
         let (began, mut excused) = (Instant::now(), Duration::ZERO);
+        let wait = match size {
+            AnswerSize::Small => Duration::ZERO,
+            AnswerSize::Page { wait } => wait,
+        };
+        let silence = wait.min(PING_INTERVAL) + net::transfer_time(request.encoded_len());
         loop {
             let node = self.endpoints.current();
-            let answer = send(node.clone(), request.clone());
-            let answer = match size {
-                AnswerSize::Small => node.connection.wait_for(retry.call_deadline(), answer).await,
-                AnswerSize::Page { wait } => {
-                    let page =
-                        node.connection.wait_for_page(retry.call_deadline() + wait, answer).await;
-                    let waited = began.elapsed().min(wait);
-                    retry.excuse(waited - std::mem::replace(&mut excused, waited));
-                    page
+            let (deadline, answer) =
+                (retry.call_deadline() + wait, send(node.clone(), request.clone()));
+            let answer = async {
+                match size {
+                    AnswerSize::Small => node.connection.wait_for(deadline, answer).await,
+                    AnswerSize::Page { .. } => {
+                        node.connection.wait_for_page(deadline, answer).await
+                    }
                 }
             };
+            let answer = lookout::unless_passed_over(&self.endpoints, &node, silence, answer).await;
+            let waited = began.elapsed().min(wait);
+            retry.excuse(waited - std::mem::replace(&mut excused, waited));
             let answer = answer.ok_or_else(|| node.silent());
             match answer.and_then(|answer| self.endpoints.accept(&node, answer)) {
                 Ok(answer) => return Ok(answer),

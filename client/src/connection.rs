@@ -19,7 +19,7 @@ use crate::net::{NO_PING_TIMEOUT, StallGuard, Traffic};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A frozen node keeps its sockets open, and so does a firewall that has forgotten them. Only
 /// silence after a ping gives either away.
-const PING_INTERVAL: Duration = Duration::from_secs(1);
+pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// A resolver tries its second server after 5 s. A name that takes longer than this is a failure.
 const MAX_LOOKUP_ALLOWANCE: Duration = Duration::from_secs(12);
@@ -63,6 +63,16 @@ impl Connection {
         *self.latest_lookup.lock() = Some(Lookup { began, ended: Some(Instant::now()) });
         let stream = connect(addresses?, CONNECT_TIMEOUT).await?;
         Ok(StallGuard::new(stream, STALL_TIMEOUT, self.received.clone()))
+    }
+
+    /// Of all its sockets so far, with the answers to pings.
+    pub(crate) fn received_bytes(&self) -> u64 {
+        self.received.total_bytes()
+    }
+
+    /// When the latest of those bytes came.
+    pub(crate) fn heard_at(&self) -> Option<Instant> {
+        self.received.counted_at()
     }
 
     /// Waits for an answer until `deadline`, which the time for looking the host up puts off.

@@ -11,8 +11,9 @@ use tokio::time::Instant;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Request, Streaming};
 
+use crate::connection::PING_INTERVAL;
 use crate::endpoints::Node;
-use crate::{Client, Consistency, Error, ReadResponse, StoredRecord};
+use crate::{Client, Consistency, Error, ReadResponse, StoredRecord, lookout};
 
 /// An idle stream gets an empty page every two seconds, so this much silence means a dead one.
 const SILENCE: Duration = Duration::from_secs(10);
@@ -149,7 +150,10 @@ impl Consumer {
                 deadline = deadline
                     .min(retry.get_or_insert_with(|| self.client.retry()).attempt_deadline());
             }
-            let page = node.connection.wait_for_page(deadline, self.receive(&node)).await;
+            let silence = if self.stream.is_some() { PING_INTERVAL } else { Duration::ZERO };
+            let endpoints = self.client.endpoints.clone();
+            let page = node.connection.wait_for_page(deadline, self.receive(&node));
+            let page = lookout::unless_passed_over(&endpoints, &node, silence, page).await;
             match page.unwrap_or_else(|| Err(node.silent())) {
                 Ok(page) => {
                     self.resume = Start::Offset(page.next_offset);

@@ -19,6 +19,7 @@ use tonic::{Response, Status};
 use crate::connection::Connection;
 use crate::credentials::Bearer;
 use crate::error::innermost;
+use crate::lookout::Standing;
 use crate::{Credentials, Error, Reason};
 
 /// For how long it counts that a node was, or was not, in reach.
@@ -35,6 +36,7 @@ pub(crate) struct Node {
     bearer: Bearer,
     channel: OnceLock<Channel>,
     pub(crate) connection: Arc<Connection>,
+    pub(crate) standing: tokio::sync::Mutex<Standing>,
     reach: Mutex<Reach>,
 }
 
@@ -77,6 +79,7 @@ impl Node {
             bearer: credentials.bearer.clone(),
             channel,
             connection: Arc::default(),
+            standing: Default::default(),
             reach: Mutex::new(Reach::Unknown),
         }))
     }
@@ -103,7 +106,7 @@ impl Node {
     }
 
     pub(crate) fn topics(&self) -> TopicServiceClient<Authorised> {
-        TopicServiceClient::new(self.channel())
+        TopicServiceClient::new(self.channel()).max_decoding_message_size(limits::MESSAGE_BYTES)
     }
 
     pub(crate) fn groups(&self) -> GroupServiceClient<Authorised> {

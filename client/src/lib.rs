@@ -28,11 +28,15 @@ mod delayed;
 mod endpoints;
 mod error;
 mod groups;
+mod lookout;
 #[doc(hidden)]
 pub mod net;
 mod partitions;
 mod producer;
 mod retry;
+mod routing;
+#[cfg(test)]
+mod shared_cases;
 mod subscriptions;
 mod topics;
 mod transaction;
@@ -50,8 +54,9 @@ pub use raftlog_proto::v1::{
     Ack, Action, Amount, BackupChunk, Consistency, DelayedBatch, Delivery,
     DescribeCleaningResponse, DescribeClusterResponse, DescribeProducerResponse,
     FinishUpgradeResponse, GroupPosition, Header, Member, MemberCleaning, MemberVersions,
-    ReadResponse, Record, Role, Settlement, StatusResponse, StoredRecord, StuckKey, Subscription,
-    SubscriptionDetails, Timings, Topic, TopicDetails, TopicSettings,
+    NamedProducer, ProducerProgress, ReadResponse, Record, Role, Settlement, StatusResponse,
+    StoredRecord, StuckKey, Subscription, SubscriptionDetails, Timings, Topic, TopicDetails,
+    TopicSettings,
 };
 pub use raftlog_proto::{
     Failure, ORDER_KEY_HEADER, Outcome, Reason, TOMBSTONE_HEADER, dead_letter, partition_name,

@@ -3,14 +3,14 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
-    Client, Consumer, Error, Producer, ProducerOptions, Reason, Receipt, Record, Start,
-    StoredRecord, partition_name,
+    Client, Consumer, Error, Producer, ProducerOptions, Receipt, Record, Start, StoredRecord,
+    partition_name,
 };
 
 /// How often a consumer looks for partitions that have been added.
@@ -57,21 +57,11 @@ impl Client {
 
     /// What a writer needs to know of a topic.
     pub async fn layout(&self, topic: &str) -> Result<TopicLayout, Error> {
-        let missing = TopicLayout { topic_id: None, partitions: 1 };
-        match self.topic_details(topic).await {
-            Ok(details) => {
-                let partitions =
-                    if details.name == topic { details.partitions.len() as u32 } else { 1 };
-                Ok(TopicLayout { topic_id: Some(details.id), partitions })
-            }
-            Err(Error::NodeTooOld { .. }) => Ok(missing),
-            Err(error) if error.reason() == Some(Reason::TopicNotFound) => Ok(missing),
-            Err(error) => Err(error),
-        }
+        Ok(self.look_up_exactly(topic).await?.layout)
     }
 
-    /// A producer for all the partitions that a topic has now. It fails once that topic has been
-    /// deleted, since another of the same name may share its keys out differently.
+    /// As [`Client::producer`], but records with no key go to all the partitions in turn. It fails once
+    /// its topic has been deleted, since another of the same name may share its keys out differently.
     ///
     /// ```
     /// # use raftlog_client::{Client, Record, Start, TopicSettings};
@@ -90,13 +80,16 @@ impl Client {
     /// # Ok(()) });
     /// ```
     pub async fn partitioned_producer(&self, topic: &str) -> Result<PartitionedProducer, Error> {
-        let TopicLayout { topic_id, partitions } = self.layout(topic).await?;
+        let destination = self.destination(topic).await?;
+        let topic_id = destination.layout.topic_id;
         let options =
             ProducerOptions { topic_id, learns_topic_id: true, ..ProducerOptions::default() };
-        let producer =
-            |partition| self.producer_with(&partition_name(topic, partition), options.clone());
-        let producers = (0..partitions).map(producer).collect::<Result<_, _>>()?;
-        Ok(PartitionedProducer { producers, keyless: AtomicU32::new(rand::random()) })
+        let producer = self.producer_with(topic, options)?;
+        // A topic that is missing now may have been created by the time of the first record.
+        if topic_id.is_some() {
+            producer.use_destination(destination);
+        }
+        Ok(PartitionedProducer { producer, keyless: AtomicU32::new(rand::random()) })
     }
 
     /// A consumer of all of a topic's partitions. Each begins at `start`, and one that is added later
@@ -115,24 +108,24 @@ impl Client {
 
 /// Appends each record to the partition of its key, exactly once. Those without a key take turns.
 pub struct PartitionedProducer {
-    producers: Vec<Producer>,
+    producer: Producer,
     keyless: AtomicU32,
 }
 
 impl PartitionedProducer {
     /// As [`Producer::send`], and also returns the partition.
     pub async fn send(&self, record: Record) -> Result<(u32, Receipt), Error> {
-        let count = self.producers.len() as u32;
+        let count = self.producer.partition_count().await?;
         let partition = match &record.key[..] {
             [] => self.keyless.fetch_add(1, Ordering::Relaxed) % count,
             key => partition_for_key(key, count),
         };
-        Ok((partition, self.producers[partition as usize].send(record).await?))
+        Ok((partition, self.producer.send_to(partition, record).await?))
     }
 
     /// Waits until everything sent so far has been acknowledged.
     pub async fn flush(&self) -> Result<(), Error> {
-        try_join_all(self.producers.iter().map(Producer::flush)).await.map(drop)
+        self.producer.flush().await
     }
 }
 

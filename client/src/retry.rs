@@ -29,6 +29,8 @@ pub(crate) struct Retry {
     short_attempt: Duration,
     /// The most telling error so far. A node's own word beats a refused connection.
     cause: Option<Error>,
+    /// An attempt may have taken effect, whatever later attempts are told.
+    is_in_doubt: bool,
 }
 
 impl Retry {
@@ -47,6 +49,7 @@ impl Retry {
             short_attempts,
             short_attempt,
             cause: None,
+            is_in_doubt: false,
         }
     }
 
@@ -82,7 +85,7 @@ impl Retry {
         if error.is_node_local() && self.other_copies > 0 {
             self.other_copies -= 1;
         } else if !error.is_transient() {
-            return Err(error);
+            return Err(self.over_all_attempts(error));
         }
         self.pause_after(error).await
     }
@@ -91,6 +94,8 @@ impl Retry {
     pub(crate) async fn pause_after(&mut self, error: Error) -> Result<(), Error> {
         self.short_attempts = self.short_attempts.saturating_sub(1);
         self.allow_for_replication(&error);
+        self.is_in_doubt |=
+            !matches!(&error, Error::Refused(failure) if failure.outcome() == Outcome::NotWritten);
         let expired = Instant::now() >= self.deadline;
         let cause = match self.cause.take() {
             Some(known) if error.reason().is_none() && (known.reason().is_some() || expired) => {
@@ -102,10 +107,22 @@ impl Retry {
         self.pause = (self.pause * 2).min(MAX_BACKOFF);
         sleep_until(self.deadline.min(Instant::now() + pause)).await;
         if Instant::now() >= self.deadline {
-            return Err(Error::TimedOut { timeout: self.timeout, last: Box::new(cause) });
+            let last = Box::new(self.over_all_attempts(cause));
+            return Err(Error::TimedOut { timeout: self.timeout, last });
         }
         self.cause = Some(cause);
         Ok(())
+    }
+
+    fn over_all_attempts(&self, error: Error) -> Error {
+        match error {
+            Error::Refused(failure)
+                if self.is_in_doubt && failure.outcome() == Outcome::NotWritten =>
+            {
+                failure.with_outcome(Outcome::Unknown).into()
+            }
+            error => error,
+        }
     }
 
     /// A batch gets more time only while a leader with a quorum is sending it to its followers.

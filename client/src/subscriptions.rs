@@ -129,7 +129,8 @@ impl Client {
         .await
     }
 
-    pub(crate) async fn lease(&self, request: ReceiveRequest) -> Result<Vec<Delivery>, Error> {
+    pub(crate) async fn lease(&self, mut request: ReceiveRequest) -> Result<Vec<Delivery>, Error> {
+        request.id = rand::random();
         let wait = Duration::from_millis(request.wait_ms.into());
         let call =
             |node: Arc<Node>, request| async move { node.subscriptions().receive(request).await };

@@ -1,17 +1,18 @@
 //! Appends, positions and acknowledgements that take effect all or none.
 
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use raftlog_proto::v1::{AppendRequest, CommitOffsetRequest, TransactRequest};
 
-use crate::endpoints::Node;
+use crate::append_once::Call;
+use crate::producer::epoch_ms;
 use crate::{Appended, Client, Error, Record};
 
 /// What [`Client::transact`] or [`Verdict::transact`](crate::Verdict::transact) does at once.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Transaction(TransactRequest);
+pub struct Transaction(pub(crate) TransactRequest);
 
 impl Transaction {
     /// One that does nothing yet.
@@ -19,14 +20,28 @@ impl Transaction {
         Self::default()
     }
 
-    /// Appends a batch to a topic, or to one [partition](crate::partition_name). Its keys do not choose the
-    /// partition: [`partition_for_key`](crate::partition_for_key) says where they belong.
-    pub fn append(mut self, topic: &str, records: Vec<Record>) -> Self {
-        self.0.appends.push(AppendRequest {
-            topic: topic.to_owned(),
-            records,
-            ..AppendRequest::default()
-        });
+    /// Appends a batch, whose records go to partitions as in [`Client::append`].
+    pub fn append(self, topic: &str, records: Vec<Record>) -> Self {
+        self.with_batch(topic, AppendRequest { records, ..AppendRequest::default() })
+    }
+
+    /// The same with a condition, as in [`Client::append_if`].
+    pub fn append_if(self, topic: &str, expected_offset: u64, records: Vec<Record>) -> Self {
+        let expected_offset = Some(expected_offset);
+        self.with_batch(
+            topic,
+            AppendRequest { records, expected_offset, ..AppendRequest::default() },
+        )
+    }
+
+    /// The same with a time of delivery, as in [`Client::append_at`].
+    pub fn append_at(self, topic: &str, time: SystemTime, records: Vec<Record>) -> Self {
+        let deliver_at_ms = Some(epoch_ms(time));
+        self.with_batch(topic, AppendRequest { records, deliver_at_ms, ..AppendRequest::default() })
+    }
+
+    fn with_batch(mut self, topic: &str, batch: AppendRequest) -> Self {
+        self.0.appends.push(AppendRequest { topic: topic.to_owned(), ..batch });
         self
     }
 
@@ -66,9 +81,6 @@ impl Client {
     /// # Ok(()) });
     /// ```
     pub async fn transact(&self, transaction: Transaction) -> Result<Vec<Appended>, Error> {
-        let call =
-            |node: Arc<Node>, request| async move { node.subscriptions().transact(request).await };
-        let answer = self.call_once(transaction.0, |it| &mut it.appends, call).await?;
-        Ok(answer.appends.iter().map(Appended::of).collect())
+        self.write(transaction.0, Call::Transact).await
     }
 }

@@ -19,6 +19,7 @@ struct Steps {
     latest_at: Option<Instant>,
     bytes_since: usize,
     total_bytes: u64,
+    counted_at: Option<Instant>,
 }
 
 impl Traffic {
@@ -26,14 +27,20 @@ impl Traffic {
         let mut steps = self.0.lock();
         steps.bytes_since += bytes;
         steps.total_bytes += bytes as u64;
+        steps.counted_at = Some(Instant::now());
         if steps.bytes_since >= STEP_BYTES {
-            (steps.latest_at, steps.bytes_since) = (Some(Instant::now()), 0);
+            (steps.latest_at, steps.bytes_since) = (steps.counted_at, 0);
         }
     }
 
     /// Pings and their answers included.
     pub fn total_bytes(&self) -> u64 {
         self.0.lock().total_bytes
+    }
+
+    /// When anything last moved, even a ping.
+    pub fn counted_at(&self) -> Option<Instant> {
+        self.0.lock().counted_at
     }
 
     /// When a transfer was last seen to make progress.

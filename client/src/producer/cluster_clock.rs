@@ -1,12 +1,16 @@
 //! The leader's clock, as a producer reckons it. Delays count on that one, so this host's may be wrong.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use raftlog_proto::CLUSTER_TIME_KEY;
 use tokio::time::Instant;
-use tonic::metadata::MetadataMap;
+use tonic::Request;
+use tonic::metadata::{MetadataMap, MetadataValue};
 
 use super::epoch_ms;
+use crate::endpoints::Node;
+use crate::{Client, Error};
 
 /// The leader's clock may be set meanwhile, or another node may lead.
 const LIFETIME: Duration = Duration::from_secs(10);
@@ -18,6 +22,19 @@ pub(super) struct ClusterClock {
 }
 
 impl ClusterClock {
+    /// For a write that has no stream of its own.
+    pub(super) async fn ask(client: &Client) -> Result<Self, Error> {
+        let ask = |node: Arc<Node>, ()| async move {
+            let mut request = Request::new(tokio_stream::empty());
+            request.metadata_mut().insert(CLUSTER_TIME_KEY, MetadataValue::from_static("?"));
+            let asked_at = Instant::now();
+            let opened = node.log().append_stream(request).await?;
+            let clock = Self::from_headers(opened.metadata(), asked_at);
+            Ok(opened.map(|_| clock))
+        };
+        client.call((), ask).await
+    }
+
     /// From the headers of a call that began at `asked_at`. A node of the first release tells no
     /// time, and this host's clock is then all that there is.
     pub(super) fn from_headers(headers: &MetadataMap, asked_at: Instant) -> Self {

@@ -3,27 +3,43 @@
 //! Every batch carries the producer's id and the number of records sent before it. The cluster
 //! takes only the batch that comes next, and answers a repeat with the offsets of the original.
 //! So after any failure it is safe to send everything unanswered again, to any node.
+//!
+//! Each partition has an `outbox` and a `sender` of its own. A producer begins with those of the
+//! partition that it names, and asks for the topic's other partitions when it meets a key.
 
 mod append_stream;
 mod cluster_clock;
-mod lookout;
 mod outbox;
 mod sender;
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use cluster_clock::ClusterClock;
 use futures_util::FutureExt;
 use outbox::{Answer, Outbox};
 use prost::Message;
-use raftlog_proto::v1::{self, AppendResponse};
+use raftlog_proto::v1::{self, AppendRequest, AppendResponse, TransactRequest};
 use raftlog_proto::{limits, made_up_producer_id};
+use tokio::runtime::Handle;
+use tokio::sync::{OnceCell, SetOnce, oneshot};
+use tokio::time::Instant;
 
-use crate::{Ack, Client, Error, Failure, Record, Timings};
+use crate::append_once::Call;
+use crate::routing::{Destination, has_keys, share_out};
+use crate::{Ack, Client, Error, Failure, Record, Timings, partition_for_key, partition_name};
 
-/// Appends records to one topic, in the order they are sent, each exactly once.
+/// The most that `#999` adds to a request.
+const PARTITION_SUFFIX_BYTES: usize = 5;
+
+/// Appends records to one topic, each exactly once, and in each partition in the order they are sent.
+///
+/// A record goes to its key's partition, among those that the topic has when the first key is sent. A
+/// record with no key goes to partition 0. To choose one partition for all records, name it, as in
+/// `orders#3` or `orders#0`, or set [`ProducerOptions::partition`].
 ///
 /// Records that are sent while earlier ones are on their way travel together, so there is no
 /// linger time to tune. An error from a [`Receipt`] is final: that record and the later ones may
@@ -45,7 +61,17 @@ use crate::{Ack, Client, Error, Failure, Record, Timings};
 /// # Ok(()) });
 /// ```
 pub struct Producer {
-    outbox: Arc<Outbox>,
+    client: Client,
+    topic: String,
+    options: ProducerOptions,
+    runtime: Handle,
+    /// For the partition that `topic` names.
+    first: Arc<Outbox>,
+    /// For the partitions from 1 on.
+    others: OnceCell<Vec<Arc<Outbox>>>,
+    /// It is shared with the outboxes, so the first failure ends them all.
+    failure: Arc<SetOnce<Error>>,
+    acknowledged_in_transactions: AtomicU64,
     /// The encoded size of a request with no records, at most.
     envelope_bytes: usize,
 }
@@ -54,7 +80,10 @@ pub struct Producer {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ProducerOptions {
-    /// An id that outlives the process, in place of a random one.
+    /// All its records go to this partition, whatever their keys.
+    pub partition: Option<u32>,
+    /// An id that outlives the process, in place of a random one. A producer with a name or an
+    /// expected offset writes to one partition, and refuses a key that belongs to another.
     pub name: Option<String>,
     /// With a name: how many records it has appended before, as [`Client::describe_producer`]
     /// says. If that is no longer so, it fails with a reason that names the sequence.
@@ -109,51 +138,160 @@ impl Producer {
             )
             .into());
         }
-        let outbox = Arc::new(Outbox::new());
-        let sender = sender::Sender::new(client, topic, options, outbox.clone());
+        let topic = partition_name(topic, options.partition.unwrap_or(0));
+        let (runtime, failure) = (Handle::current(), Arc::new(SetOnce::new()));
+        let first = Arc::new(Outbox::new(failure.clone()));
+        let sender = sender::Sender::new(client.clone(), &topic, options.clone(), first.clone());
         let envelope_bytes = sender.envelope_bytes();
-        tokio::spawn(sender.run());
-        Ok(Self { outbox, envelope_bytes })
+        runtime.spawn(sender.run());
+        Ok(Self {
+            others: OnceCell::new_with(options.partition.map(|_| Vec::new())),
+            client,
+            topic,
+            options,
+            runtime,
+            first,
+            failure,
+            acknowledged_in_transactions: AtomicU64::new(0),
+            envelope_bytes,
+        })
     }
 
-    /// Queues a record, waiting while 16 MiB are unanswered. Await the receipt for its offset.
+    /// Queues a record, waiting while 16 MiB are unanswered in its partition. Await the receipt for
+    /// its offset.
     ///
     /// A record past the limits is refused here, and the producer goes on.
     pub async fn send(&self, record: Record) -> Result<Receipt, Error> {
-        let bytes = checked_size(&record)?;
-        self.outbox.push([record].into_iter(), bytes).await
+        let partition = match &record.key[..] {
+            [] => 0,
+            key => match self.partition_count().await? {
+                1 => 0,
+                count => partition_for_key(key, count),
+            },
+        };
+        self.send_to(partition, record).await
     }
 
-    /// Queues records that get consecutive offsets, all or none. The receipt has the first.
+    /// `partition` is below [`Self::partition_count`].
+    pub(crate) async fn send_to(&self, partition: u32, record: Record) -> Result<Receipt, Error> {
+        let bytes = checked_size(&record)?;
+        self.outbox(partition)?.push([record].into_iter(), bytes).await
+    }
+
+    /// Queues records that are appended all or none, with consecutive offsets in each partition. The
+    /// receipt is the first record's. Records with no key stay with the first that has one.
+    ///
+    /// If their keys span partitions, it waits for all earlier records, and then for its own.
     pub async fn send_batch(&self, records: Vec<Record>) -> Result<Receipt, Error> {
         limits::check_record_count(records.len())?;
         let bytes = records.iter().map(checked_size).sum::<Result<usize, _>>()?;
-        limits::check_size("batch", self.envelope_bytes + bytes, limits::BATCH_BYTES, "bytes")?;
-        self.outbox.push(records.into_iter(), bytes).await
+        let count = if has_keys(&records) { self.partition_count().await? } else { 1 };
+        let mut shares = share_out(records, count);
+        let suffix_bytes = if count > 1 { PARTITION_SUFFIX_BYTES } else { 0 };
+        let envelope_bytes = shares.len() * (self.envelope_bytes + suffix_bytes);
+        limits::check_size("batch", envelope_bytes + bytes, limits::BATCH_BYTES, "bytes")?;
+        if shares.len() > 1 {
+            return self.send_in_transaction(shares).await;
+        }
+        let (partition, records) = shares.remove(0);
+        self.outbox(partition)?.push(records.into_iter(), bytes).await
+    }
+
+    async fn send_in_transaction(&self, shares: Vec<(u32, Vec<Record>)>) -> Result<Receipt, Error> {
+        shares.iter().try_for_each(|(partition, _)| self.outbox(*partition).map(drop))?;
+        let sent_at = Instant::now();
+        self.flush().await?;
+        let deliver_at_ms = match self.options.delay {
+            Some(delay) => Some(ClusterClock::ask(&self.client).await?.ms_after(sent_at, delay)),
+            None => None,
+        };
+        let count = shares.iter().map(|(_, records)| records.len() as u64).sum();
+        let mut request = TransactRequest::default();
+        request.appends.extend(shares.into_iter().map(|(partition, records)| AppendRequest {
+            topic: partition_name(&self.topic, partition),
+            records,
+            deliver_at_ms,
+            ..AppendRequest::default()
+        }));
+        let written = self.client.write_as_named(request, Call::Transact, &[]).await;
+        match &written {
+            Ok(_) => _ = self.acknowledged_in_transactions.fetch_add(count, Ordering::Relaxed),
+            Err(error) => _ = self.failure.set(error.clone()),
+        }
+        let (reply, answer) = oneshot::channel();
+        reply.send(written.map(|mut appended| appended.swap_remove(0))).ok();
+        Ok(Receipt { answer: answer.shared(), position: 0 })
     }
 
     /// Waits until everything sent so far has been acknowledged.
     pub async fn flush(&self) -> Result<(), Error> {
-        match self.outbox.latest() {
-            Some(receipt) => receipt.await.map(drop),
-            None => Ok(()),
+        for receipt in Vec::from_iter(self.outboxes().filter_map(|outbox| outbox.latest())) {
+            receipt.await?;
         }
+        self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// How many records have been acknowledged. They are always the first that were sent.
+    /// How many records have been acknowledged. In each partition, they are the first that were sent.
     pub fn acknowledged(&self) -> u64 {
-        self.outbox.acknowledged()
+        let in_outboxes: u64 = self.outboxes().map(|outbox| outbox.acknowledged()).sum();
+        in_outboxes + self.acknowledged_in_transactions.load(Ordering::Relaxed)
     }
 
     /// Waits until the producer has failed, which may be never, and returns the cause.
     pub async fn failed(&self) -> Error {
-        self.outbox.failed().await
+        self.failure.wait().await.clone()
+    }
+
+    /// How many partitions it shares keys out among. The first call may ask the cluster.
+    pub(crate) async fn partition_count(&self) -> Result<u32, Error> {
+        let ask = async || Ok(self.start_others(self.client.destination(&self.topic).await?));
+        let others = match self.others.get() {
+            Some(others) => others,
+            // Boxed, so that no later record carries its size.
+            None => Box::pin(self.others.get_or_try_init::<Error, _, _>(ask)).await?,
+        };
+        Ok(1 + others.len() as u32)
+    }
+
+    /// Saves a new producer its look-up.
+    pub(crate) fn use_destination(&self, destination: Destination) {
+        self.others.set(self.start_others(destination)).ok();
+    }
+
+    fn start_others(&self, Destination { layout, .. }: Destination) -> Vec<Arc<Outbox>> {
+        // Another topic of this name may share its keys out differently.
+        let topic_id = self.options.topic_id.or(layout.topic_id);
+        let start = |partition| {
+            let outbox = Arc::new(Outbox::new(self.failure.clone()));
+            let (client, name) = (self.client.clone(), partition_name(&self.topic, partition));
+            let options = ProducerOptions { topic_id, ..self.options.clone() };
+            self.runtime.spawn(sender::Sender::new(client, &name, options, outbox.clone()).run());
+            outbox
+        };
+        (1..layout.partitions).map(start).collect()
+    }
+
+    fn outbox(&self, partition: u32) -> Result<&Outbox, Error> {
+        let others = self.others.get().map_or(&[][..], Vec::as_slice);
+        let Some(other) = partition.checked_sub(1) else { return Ok(&self.first) };
+        if self.options.name.is_some() || self.options.expected_offset.is_some() {
+            let problem = format!(
+                "belongs to partition {partition}, and a producer with a name or an expected \
+                 offset writes to one partition: make a producer for each"
+            );
+            return Err(Failure::invalid("key", problem).into());
+        }
+        Ok(&others[other as usize])
+    }
+
+    fn outboxes(&self) -> impl Iterator<Item = &Arc<Outbox>> {
+        [&self.first].into_iter().chain(self.others.get().into_iter().flatten())
     }
 }
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        self.outbox.close();
+        self.outboxes().for_each(|outbox| outbox.close());
     }
 }
 
@@ -170,6 +308,8 @@ fn checked_size(record: &Record) -> Result<usize, Error> {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Appended {
+    /// The partition that the record has gone to.
+    pub partition: u32,
     /// The record's offset. It has none yet with [`Ack::PageCache`], or with a delay.
     pub offset: Option<u64>,
     /// Where the batch that carried it spent its time on the leader.
@@ -179,8 +319,9 @@ pub struct Appended {
 }
 
 impl Appended {
-    pub(crate) fn of(answer: &AppendResponse) -> Self {
+    pub(crate) fn of(answer: &AppendResponse, partition: u32) -> Self {
         Self {
+            partition,
             offset: answer.first_offset,
             timings: answer.timings.unwrap_or_default(),
             flushed: answer.flushed,

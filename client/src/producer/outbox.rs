@@ -1,6 +1,7 @@
 //! The bounded buffer between a producer's callers and its sender. It gathers records in batches.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::FutureExt;
@@ -40,7 +41,7 @@ pub(super) struct Outbox {
     /// Ever, wrapping around.
     reserved_bytes: AtomicUsize,
     changed: Notify,
-    failure: SetOnce<Error>,
+    failure: Arc<SetOnce<Error>>,
 }
 
 #[derive(Default)]
@@ -52,8 +53,8 @@ struct State {
 }
 
 impl Outbox {
-    pub(super) fn new() -> Self {
-        let (room, failure) = (Semaphore::new(BUFFER_BYTES), SetOnce::new());
+    pub(super) fn new(failure: Arc<SetOnce<Error>>) -> Self {
+        let room = Semaphore::new(BUFFER_BYTES);
         let (state, reserved_bytes, changed) = Default::default();
         Self { state, room, reserved_bytes, changed, failure }
     }
@@ -136,10 +137,6 @@ impl Outbox {
         }
     }
 
-    pub(super) async fn failed(&self) -> Error {
-        self.failure.wait().await.clone()
-    }
-
     pub(super) fn latest(&self) -> Option<Receipt> {
         self.state.lock().latest.clone().map(|answer| Receipt { answer, position: 0 })
     }
@@ -160,7 +157,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_short_record_does_not_take_the_room_that_a_long_one_waits_for() {
-        let outbox = Outbox::new();
+        let outbox = Outbox::new(Arc::default());
         let held = outbox.reserve(BUFFER_BYTES - 1000).await.unwrap();
         let mut long = std::pin::pin!(outbox.reserve(2000));
         assert!((&mut long).now_or_never().is_none());
@@ -171,7 +168,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_caller_that_never_has_to_wait_still_lets_the_sender_run() {
-        let (outbox, sender) = (Outbox::new(), tokio::spawn(async {}));
+        let (outbox, sender) = (Outbox::new(Arc::default()), tokio::spawn(async {}));
         let mut queued_bytes = 0;
         while !sender.is_finished() {
             outbox.reserve(100).await.unwrap().forget();

@@ -15,12 +15,12 @@ use tonic::{Request, Streaming};
 
 use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
-use super::lookout;
 use super::outbox::{Batch, Outbox, Reply};
 use super::{Appended, ProducerOptions, new_producer, new_producer_after};
 use crate::endpoints::Node;
 use crate::retry::Retry;
-use crate::{Ack, Client, Error, Reason};
+use crate::routing::number_of;
+use crate::{Ack, Client, Error, Reason, lookout, net};
 
 /// Well within the 64 batches that the cluster remembers of a producer.
 const MAX_IN_FLIGHT: usize = 32;
@@ -107,6 +107,7 @@ impl Sender {
     }
 
     async fn deliver_all(&mut self) -> Result<(), Error> {
+        self.topic = self.client.name_for_calls(&self.topic).await?;
         loop {
             if self.unanswered.is_empty() {
                 let Some(batch) = self.outbox.pop(false).await else { return Ok(()) };
@@ -191,9 +192,16 @@ impl Sender {
     /// another node's word, since a leader that has only handed over may yet append them.
     async fn until_replaced(&self, node: &Arc<Node>, latest: Option<&LatestAnswer>) -> Option<()> {
         let first = self.unanswered.front().filter(|first| first.request.producer.is_some())?;
-        let LatestAnswer { leader, at } = latest?;
-        let waiting_since = first.enqueued_at.max(*at);
-        lookout::until_replaced(&self.client.endpoints, node, leader, waiting_since).await;
+        let endpoints = &self.client.endpoints;
+        match latest {
+            Some(LatestAnswer { leader, at }) => {
+                lookout::until_replaced(endpoints, node, leader, first.enqueued_at.max(*at)).await;
+            }
+            None => {
+                let upload = net::transfer_time(first.request.encoded_len());
+                lookout::until_passed_over(endpoints, node, upload).await;
+            }
+        }
         Some(())
     }
 
@@ -210,6 +218,8 @@ impl Sender {
         let retry = self.unanswered[0].retry(&self.client);
         let asked_at = Instant::now();
         let opened = node.connection.wait_for(retry.attempt_deadline(), append_stream(node, call));
+        let opened =
+            lookout::unless_passed_over(&self.client.endpoints, node, Duration::ZERO, opened);
         let opened = opened.await.ok_or_else(|| node.silent())?;
         let headers = opened.as_ref().map(|opened| opened.metadata().clone()).unwrap_or_default();
         let answers = self.client.endpoints.accept(node, opened)?;
@@ -254,7 +264,7 @@ impl Sender {
 
         let sent =
             self.unanswered.pop_front().ok_or_else(|| broken("an answer was not asked for"))?;
-        self.outbox.acknowledge(sent.reply, Appended::of(&answer));
+        self.outbox.acknowledge(sent.reply, Appended::of(&answer, number_of(&self.topic)));
         if answer.leader != node.address {
             self.leader = self.client.endpoints.leader(&answer.leader);
         }

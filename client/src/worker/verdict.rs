@@ -67,6 +67,11 @@ impl Verdict {
         Self { action: Action::Reject, ..Self::retry(reason) }
     }
 
+    /// The handler has not begun on it. It comes again at once, and keeps its attempts.
+    pub fn release() -> Self {
+        Self { action: Action::Release, ..Self::ack() }
+    }
+
     /// It is acknowledged in the same entry as the transaction, which so takes effect once however
     /// often the job is handled. If the cluster refuses the transaction, the job is retried.
     pub fn transact(transaction: Transaction) -> Self {

@@ -35,7 +35,8 @@ pub struct Queue {
 #[derive(Clone, Debug)]
 pub struct Lease {
     pub job: usize,
-    pub attempt: u32,
+    /// Which of its job's leases it is.
+    pub number: u32,
     /// Its `Receive`.
     pub during: Range<Duration>,
     pub said: Vec<Said>,
@@ -65,7 +66,10 @@ impl Lease {
         let sent = |action| self.said.iter().filter(move |it| it.action == Some(action));
         let extended = sent(Action::Extend).filter(|it| it.has_counted).map(|it| it.during.start);
         let runs_out = extended.fold(self.during.start, Duration::max) + SHORTEST_LEASE;
-        sent(Action::Retry).map(|it| it.during.start).fold(runs_out, Duration::min)
+        sent(Action::Retry)
+            .chain(sent(Action::Release))
+            .map(|it| it.during.start)
+            .fold(runs_out, Duration::min)
     }
 }
 
@@ -75,11 +79,11 @@ impl Queue {
         self.jobs.len() > self.leases.len() + 30
     }
 
-    /// Each job's leases, by attempt.
+    /// Each job's leases, in order.
     fn by_job(&self) -> BTreeMap<usize, Vec<&Lease>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         self.leases.iter().for_each(|lease| all.entry(lease.job).or_default().push(lease));
-        all.values_mut().for_each(|leases| leases.sort_by_key(|it| it.attempt));
+        all.values_mut().for_each(|leases| leases.sort_by_key(|it| it.number));
         all
     }
 
@@ -109,7 +113,7 @@ pub fn no_job_is_lost(History { queue, .. }: &History) -> Result<(), String> {
 pub fn leases_do_not_overlap(History { queue, .. }: &History) -> Result<(), String> {
     queue.by_job().values().try_for_each(|leases| {
         let overlap = |pair: &&[&Lease]| {
-            pair[0].attempt == pair[1].attempt || pair[1].during.end < pair[0].surely_until()
+            pair[0].number == pair[1].number || pair[1].during.end < pair[0].surely_until()
         };
         none(leases.windows(2).filter(overlap).map(|pair| format!("{pair:?}")))
     })

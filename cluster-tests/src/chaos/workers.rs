@@ -32,6 +32,11 @@ fn serial(delivery: &Delivery) -> usize {
     number(delivery.record.as_ref().unwrap()) as usize
 }
 
+/// A released lease is no attempt, so only its token tells a job's leases apart.
+fn number_of(delivery: &Delivery) -> u32 {
+    u32::from_le_bytes(delivery.lease[16..20].try_into().unwrap())
+}
+
 impl Workers {
     fn client(&self) -> &Client {
         &self.shared.client
@@ -64,7 +69,9 @@ impl Workers {
         }
         self.set_up().await?;
         let partitions = [0, 1].map(|number| partition_name(JOBS, number));
-        let mut producers = partitions.each_ref().map(|name| self.client().producer(name).unwrap());
+        let producer_for =
+            |partition: usize| self.client().producer(&format!("{JOBS}#{partition}"));
+        let mut producers = [producer_for(0)?, producer_for(1)?];
         let mut ends = [0, 0];
         let mut next = 0;
         while self.shared.pace.goes_on(&mut rng, 8).await {
@@ -85,7 +92,7 @@ impl Workers {
                 producers[partition].send_batch(serials.iter().map(job).collect()).await?;
             if self.shared.unless_forgotten(receipt.await)?.is_none() {
                 let name = &partitions[partition];
-                producers[partition] = self.client().producer(name)?;
+                producers[partition] = producer_for(partition)?;
                 let page = self.client().read(name, Start::Offset(ends[partition]), 1).await?;
                 if page.records.is_empty() {
                     continue;
@@ -114,7 +121,7 @@ impl Workers {
         let note = |it: Delivery| {
             leases.push(Lease {
                 job: serial(&it),
-                attempt: it.attempt,
+                number: number_of(&it),
                 during: asked..got,
                 said: Vec::new(),
             });
@@ -156,15 +163,17 @@ impl Workers {
                 match rng.random_range(0..100) {
                     0..30 => self.say(&lease, Some(Action::Ack)).await?,
                     30..70 => self.say(&lease, None).await?,
-                    70..88 => self.say(&lease, Some(Action::Retry)).await?,
+                    70..76 => self.say(&lease, Some(Action::Release)).await?,
+                    76..88 => self.say(&lease, Some(Action::Retry)).await?,
                     88..92 => self.say(&lease, Some(Action::Reject)).await?,
                     _ => kept.push(lease),
                 }
             }
             // By now, its lease has often run out, and the job may be with another worker.
             if !kept.is_empty() && rng.random_bool(0.2) {
-                let action =
-                    [None, None, Some(Action::Ack), Some(Action::Retry)][rng.random_range(0..4)];
+                let actions =
+                    [None, None, Some(Action::Ack), Some(Action::Retry), Some(Action::Release)];
+                let action = actions[rng.random_range(0..actions.len())];
                 self.say(&kept.remove(0), action).await?;
             }
         }

@@ -50,9 +50,9 @@ fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
 /// Jobs 0 and 8 share a key. The first is retried and then done, and job 1 is a dead letter.
 fn good_queue() -> Queue {
     let during = |ms| Duration::from_millis(ms)..Duration::from_millis(ms + 5);
-    let lease = |job, attempt, ms, action| {
+    let lease = |job, number, ms, action| {
         let said = vec![Said { action, during: during(ms + 10), has_counted: true }];
-        Lease { job, attempt, during: during(ms), said }
+        Lease { job, number, during: during(ms), said }
     };
     let leases = vec![
         lease(0, 1, 0, Some(Action::Retry)),
@@ -207,7 +207,7 @@ fn each_broken_promise_of_a_subscription_is_caught() {
     breaks(&[VALIDATORS[15].0], |it| it.queue.leases[0].said.clear());
     breaks(&[VALIDATORS[16].0], |it| it.queue.leases[1].said[0].during = seconds(1));
     breaks(&[VALIDATORS[17].0], |it| {
-        it.queue.leases.push(Lease { job: 8, attempt: 2, during: seconds(1), said: Vec::new() });
+        it.queue.leases.push(Lease { job: 8, number: 2, during: seconds(1), said: Vec::new() });
     });
     breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(0));
     breaks(&[VALIDATORS[18].0], |it| it.queue.done.clear());

@@ -1,0 +1,184 @@
+//! Which partition each record of an atomic write goes to.
+//!
+//! The gRPC calls write to the partition that they name, so the client shares a batch out by its keys.
+//! A batch whose keys span partitions becomes several batches in one transaction.
+//!
+//! The client remembers each topic's count of partitions, and sends the count along as a condition. So
+//! a write takes one call, and still never goes by an outdated count.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use raftlog_proto::split_partition_name;
+use raftlog_proto::v1::AppendRequest;
+use tokio::time::Instant;
+
+use crate::{
+    Ack, Client, Consistency, Error, Failure, Reason, Record, TopicLayout, partition_for_key,
+    partition_name,
+};
+
+/// Partition 0 has its topic's name. This after the name tells it from the whole topic.
+const FIRST_PARTITION_SUFFIX: &str = "#0";
+/// Bounds the table, and how long a node that does not check the condition is sent an outdated count.
+const MEMORY: Duration = Duration::from_secs(5);
+/// So many fit into a request's headers.
+const MAX_CONDITIONS: usize = 256;
+
+/// What a name that a caller writes to stands for.
+#[derive(Clone)]
+pub(crate) struct Destination {
+    /// As the gRPC calls know it.
+    pub(crate) name: String,
+    pub(crate) layout: TopicLayout,
+    /// It is a topic that exists, and not one partition of it.
+    is_whole_topic: bool,
+}
+
+pub(crate) struct Destinations(Mutex<(Instant, HashMap<String, Destination>)>);
+
+impl Default for Destinations {
+    fn default() -> Self {
+        Self(Mutex::new((Instant::now(), HashMap::new())))
+    }
+}
+
+impl Destinations {
+    fn get(&self, name: &str) -> Option<Destination> {
+        let (since, known) = &mut *self.0.lock();
+        if since.elapsed() > MEMORY {
+            (*since, *known) = (Instant::now(), HashMap::new());
+        }
+        known.get(name).cloned()
+    }
+
+    pub(crate) fn forget(&self) {
+        self.0.lock().1.clear();
+    }
+}
+
+/// A write's batches, each for one partition.
+#[derive(Default)]
+pub(crate) struct Routed {
+    pub(crate) batches: Vec<AppendRequest>,
+    /// For each of the caller's batches, which of those has its first record.
+    pub(crate) firsts: Vec<usize>,
+    /// The items of [`raftlog_proto::PARTITION_COUNTS_KEY`].
+    pub(crate) conditions: Vec<String>,
+}
+
+pub(crate) fn has_keys(records: &[Record]) -> bool {
+    records.iter().any(|record| !record.key.is_empty())
+}
+
+/// The number in a partition's name.
+pub(crate) fn number_of(partition: &str) -> u32 {
+    split_partition_name(partition).map_or(0, |(_, number)| number)
+}
+
+/// Each partition's records, beginning with the partition of the first record. Records with no key
+/// stay with the first record that has one.
+pub(crate) fn share_out(records: Vec<Record>, partitions: u32) -> Vec<(u32, Vec<Record>)> {
+    let partition_of = |record: &Record| {
+        (!record.key.is_empty()).then(|| partition_for_key(&record.key, partitions))
+    };
+    let Some(first) = records.iter().find_map(partition_of).filter(|_| partitions > 1) else {
+        return vec![(0, records)];
+    };
+    let mut shares = BTreeMap::<u32, Vec<Record>>::new();
+    for record in records {
+        shares.entry(partition_of(&record).unwrap_or(first)).or_default().push(record);
+    }
+    shares.remove_entry(&first).into_iter().chain(shares).collect()
+}
+
+impl Client {
+    /// As the cluster has it now.
+    async fn look_up(&self, name: &str) -> Result<Destination, Error> {
+        let found = self.look_up_exactly(name).await?;
+        if found.layout.topic_id.is_none()
+            && let Some(topic) = name.strip_suffix(FIRST_PARTITION_SUFFIX)
+            && let Destination { name, layout, is_whole_topic: true } =
+                self.look_up_exactly(topic).await?
+        {
+            let layout = TopicLayout { partitions: 1, ..layout };
+            return Ok(Destination { name, layout, is_whole_topic: false });
+        }
+        Ok(found)
+    }
+
+    pub(crate) async fn look_up_exactly(&self, name: &str) -> Result<Destination, Error> {
+        let details = match self.topic_details(name).await {
+            Ok(details) => Some(details),
+            Err(Error::NodeTooOld { .. }) => None,
+            Err(error) if error.reason() == Some(Reason::TopicNotFound) => None,
+            Err(error) => return Err(error),
+        };
+        let whole = details.as_ref().filter(|details| details.name == name);
+        let layout = TopicLayout {
+            topic_id: details.as_ref().map(|details| details.id),
+            partitions: whole.map_or(1, |details| details.partitions.len() as u32),
+        };
+        Ok(Destination { name: name.to_owned(), layout, is_whole_topic: whole.is_some() })
+    }
+
+    /// The same for a writer, whatever the consistency of its reads. One that waits only for the page
+    /// cache must work with no quorum.
+    pub(crate) async fn destination(&self, name: &str) -> Result<Destination, Error> {
+        let consistency = match self.ack {
+            Ack::PageCache => Consistency::Local,
+            _ => Consistency::Linearizable,
+        };
+        self.clone().with_consistency(consistency).look_up(name).await
+    }
+
+    /// It differs only for a name such as `orders#0`.
+    pub(crate) async fn name_for_calls(&self, name: &str) -> Result<String, Error> {
+        if !name.ends_with(FIRST_PARTITION_SUFFIX) {
+            return Ok(name.to_owned());
+        }
+        Ok(self.destination(name).await?.name)
+    }
+
+    pub(crate) async fn route(&self, batches: Vec<AppendRequest>) -> Result<Routed, Error> {
+        let mut routed = Routed::default();
+        for mut batch in batches {
+            let first = routed.batches.len();
+            routed.firsts.push(first);
+            if !has_keys(&batch.records) && !batch.topic.ends_with(FIRST_PARTITION_SUFFIX) {
+                routed.batches.push(batch);
+                continue;
+            }
+            let has_room = routed.conditions.len() < MAX_CONDITIONS;
+            let destination = match self.destinations.get(&batch.topic).filter(|_| has_room) {
+                Some(known) => {
+                    let condition = format!("{first}:{}", known.layout.partitions);
+                    routed.conditions.extend(known.is_whole_topic.then_some(condition));
+                    known
+                }
+                None => self.remember(&batch.topic).await?,
+            };
+            let records = std::mem::take(&mut batch.records);
+            let shares = share_out(records, destination.layout.partitions);
+            if shares.len() > 1 && batch.expected_offset.is_some() {
+                let problem = "is for one partition, and the records' keys belong to several";
+                return Err(Failure::invalid("expected_offset", problem).into());
+            }
+            routed.batches.extend(shares.into_iter().map(|(partition, records)| AppendRequest {
+                topic: partition_name(&destination.name, partition),
+                records,
+                ..batch.clone()
+            }));
+        }
+        Ok(routed)
+    }
+
+    async fn remember(&self, name: &str) -> Result<Destination, Error> {
+        let destination = self.destination(name).await?;
+        if destination.layout.topic_id.is_some() {
+            self.destinations.0.lock().1.insert(name.to_owned(), destination.clone());
+        }
+        Ok(destination)
+    }
+}

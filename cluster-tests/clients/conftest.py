@@ -4,6 +4,8 @@ import json
 import os
 import random
 import subprocess
+import sys
+import time
 
 import pytest
 
@@ -17,6 +19,7 @@ class Cluster:
         self.environment = os.environ | {"RAFTLOG_ENDPOINTS": self.addresses(17400)}
         self.servers = self.addresses(17700)
         self.nodes = {}
+        self.programs = []
         names = ["n1", "n2", "n3"]
         if is_secured:
             self.run("certs", "--out", root, *(f"{name}={self.host}" for name in names))
@@ -50,11 +53,35 @@ class Cluster:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    def start_program(self, program, **variables):
+        """A Python program that finds this cluster. Its three streams are pipes of text."""
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        process = subprocess.Popen(
+            ["env", "--default-signal=INT", sys.executable, "-c", program],
+            env=self.environment | variables,
+            text=True,
+            **pipes,
+        )
+        self.programs.append(process)
+        return process
+
+    def run_program(self, program, **variables):
+        """Returns its exit status, its output and its errors."""
+        process = self.start_program(program, **variables)
+        output, errors = process.communicate()
+        return process.returncode, output, errors
+
     def json(self, *words):
         return json.loads(self.run(*words, "--json"))
 
     def kill_the_leader(self):
         self.nodes[self.json("status")["leader"]].kill()
+
+
+def wait_until(condition):
+    """The test's own timeout bounds a failure."""
+    while not condition():
+        time.sleep(0.02)
 
 
 def running(root, is_secured):
@@ -63,9 +90,9 @@ def running(root, is_secured):
         cluster.run("topic", "create", "t", "--partitions", "4")
         yield cluster
     finally:
-        for node in cluster.nodes.values():
-            node.kill()
-            node.wait()
+        for process in [*cluster.programs, *cluster.nodes.values()]:
+            process.kill()
+            process.wait()
 
 
 @pytest.fixture

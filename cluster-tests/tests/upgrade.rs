@@ -177,6 +177,42 @@ async fn backups_pass_between_the_binaries_until_finish() {
 }
 
 #[tokio::test]
+async fn a_new_shipper_goes_on_where_the_old_one_stopped_before_and_after_finish() {
+    let mut cluster = cluster_with(3);
+    cluster.start_all().await;
+    let log = cluster.root.path().join("app.log");
+    let mut lines = String::new();
+    for (step, binary) in
+        [Some(old_binary()), Some(old_binary()), None, None].into_iter().enumerate()
+    {
+        if step == 2 {
+            replace_binary(&mut cluster, 0, None).await;
+        } else if step == 3 {
+            replace_binary(&mut cluster, 1, None).await;
+            replace_binary(&mut cluster, 2, None).await;
+            cluster.run("upgrade finish", "").await.ok();
+        }
+        let mut write = |text: String| {
+            let file = std::fs::File::options().create(true).append(true).open(&log);
+            std::io::Write::write_all(&mut file.unwrap(), text.as_bytes()).unwrap();
+            lines += &text;
+        };
+        if step > 0 {
+            write(format!("rest {step}\n"));
+            std::fs::rename(&log, log.with_extension(format!("log-2026030{step}"))).unwrap();
+        }
+        write(format!("started\nnew {step}\n"));
+        let mut shipper = binary.map_or_else(cluster_tests::raftlog, |binary| raftlog_at(&binary));
+        shipper.args(["append", "t", "--follow", "--producer", "p", "--endpoints"]);
+        let _shipper =
+            cluster_tests::Process::spawn(shipper.arg(cluster.endpoints().join(",")).arg(&log));
+        let stored = async || String::from_utf8(cluster.run("read t", "").await.stdout).unwrap();
+        cluster_tests::wait_until("the lines", async || stored().await.len() >= lines.len()).await;
+        assert_eq!(stored().await, lines);
+    }
+}
+
+#[tokio::test]
 async fn the_old_command_line_works_against_a_new_cluster() {
     let mut cluster = cluster_with(0);
     cluster.start_all().await;

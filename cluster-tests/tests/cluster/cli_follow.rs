@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use cluster_tests::{Cluster, Process, run, wait_until};
@@ -11,13 +12,14 @@ struct Log {
     cluster: Cluster,
     /// All the lines that have been written whole.
     lines: Vec<String>,
+    flags: &'static str,
 }
 
 impl Log {
     async fn new(nodes: usize) -> Self {
         let cluster = Cluster::of(nodes).start().await;
         cluster.run("topic create t --partitions 2", "").await.ok();
-        Self { cluster, lines: Vec::new() }
+        Self { cluster, lines: Vec::new(), flags: "" }
     }
 
     fn path(&self, suffix: &str) -> PathBuf {
@@ -38,6 +40,11 @@ impl Log {
         self.lines.extend(lines);
     }
 
+    fn add_line(&mut self, suffix: &str, line: &str) {
+        self.write(suffix, &format!("{line}\n"));
+        self.lines.push(line.to_owned());
+    }
+
     fn rename(&self, from: &str, to: &str) {
         fs::rename(self.path(from), self.path(to)).unwrap();
     }
@@ -48,7 +55,19 @@ impl Log {
     }
 
     fn follow(&self) -> Process {
-        Process::spawn(self.cluster.command("append t --follow --producer p").arg(self.path("")))
+        let mut command = self.cluster.command("append t --follow --producer p");
+        Process::spawn(command.args(self.flags.split_whitespace()).arg(self.path("")))
+    }
+
+    /// Returns what the shipper has said.
+    async fn ship_and_stop(&self) -> String {
+        let mut follower = self.follow();
+        self.assert_shipped().await;
+        follower.signal(Signal::TERM);
+        let ended = follower.finish().await;
+        ended.ok();
+        self.assert_shipped().await;
+        ended.stderr
     }
 
     async fn assert_shipped(&self) {
@@ -148,10 +167,206 @@ async fn a_restart_that_would_repeat_or_skip_lines_is_refused() {
     let mut with_another = log.cluster.command("append t app.log other.log --follow --producer p");
     let refused = run(with_another.current_dir(log.cluster.root.path()), b"").await;
     refused.assert_failed(1, "as its only file");
+}
 
+#[tokio::test]
+async fn an_old_file_that_cannot_be_read_is_named_and_the_rest_is_shipped() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    log.add_lines("");
     log.rename("", ".2");
-    log.write(".1.bz2", "BZh91AY&SY");
-    log.write("", "newest\n");
-    log.follow().finish().await.assert_failed(1, "app.log.1.bz2");
+    log.write(".1.bz2", "BZh41AY&SY");
+    log.add_lines("");
+    let said = log.ship_and_stop().await;
+    assert!(
+        said.contains("app.log.1.bz2: cannot read the input: it is packed with bzip2"),
+        "{said}"
+    );
+}
+
+#[tokio::test]
+async fn a_bad_line_is_named_once_and_the_rest_is_shipped() {
+    let mut log = Log::new(1).await;
+    log.flags = "--format jsonl";
+    log.write("", &format!("1\n{{oops\n2\n\"{}\"\n3\n", "x".repeat(4 << 20)));
+    log.lines = ["1", "2", "3"].map(String::from).into();
+    let said = log.ship_and_stop().await;
+    for part in
+        ["not sent: line 2: it is not", "not sent: line 4 is too large", "left out 2 bad lines"]
+    {
+        assert!(said.contains(part), "{said}");
+    }
+    log.add_line("", "4");
+    assert_no_warning(&log.ship_and_stop().await);
+}
+
+#[tokio::test]
+async fn a_banner_never_makes_one_file_pass_for_another() {
+    for packs in [false, true] {
+        let mut log = Log::new(1).await;
+        log.write(".9", "started\nfrom before it was first started\n");
+        log.add_line("", "started");
+        assert!(log.ship_and_stop().await.contains("app.log.9 and older files are not sent"));
+        for suffix in ["-20260301", "-20260302"] {
+            log.add_lines("");
+            log.rename("", suffix);
+            if packs {
+                log.pack(suffix);
+            }
+        }
+        log.add_line("", "started");
+        assert_no_warning(&log.ship_and_stop().await);
+
+        // Now the file that it was reading is lost.
+        log.write("", "never seen\n");
+        fs::remove_file(log.path("")).unwrap();
+        log.write("", "started\n");
+        log.add_lines("");
+        assert!(log.ship_and_stop().await.contains("the rest of that file is missing"));
+    }
+}
+
+#[tokio::test]
+async fn a_log_that_is_emptied_and_begins_alike_between_two_reads_is_noticed() {
+    let mut log = Log::new(1).await;
+    log.add_line("", "started");
+    let mut follower = log.follow();
     log.assert_shipped().await;
+    follower.signal(Signal::STOP);
+    log.add_lines("");
+    fs::copy(log.path(""), log.path(".1")).unwrap();
+    File::create(log.path("")).unwrap();
+    log.add_lines("");
+    follower.signal(Signal::CONT);
+    log.assert_shipped().await;
+}
+
+#[tokio::test]
+async fn a_copy_that_lacks_lines_which_were_shipped_is_not_sent_again() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    let follower = log.follow();
+    log.assert_shipped().await;
+    fs::copy(log.path(""), log.path(".1")).unwrap();
+    log.add_lines("");
+    log.assert_shipped().await;
+    File::create(log.path("")).unwrap();
+    log.add_line("", "after");
+    log.assert_shipped().await;
+    assert!(follower.stderr().contains("was copied and then emptied"), "{}", follower.stderr());
+
+    File::create(log.path("")).unwrap();
+    wait_until("a warning", async || follower.stderr().contains("no copy of it is beside it"))
+        .await;
+    log.add_line("", "last");
+    log.assert_shipped().await;
+}
+
+#[tokio::test]
+async fn lines_that_come_late_to_a_renamed_file_are_shipped() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    let follower = log.follow();
+    log.assert_shipped().await;
+    log.rename("", ".1");
+    for suffix in ["", ".1", ""] {
+        log.add_lines(suffix);
+        log.assert_shipped().await;
+    }
+    drop(follower);
+    log.add_lines(".1");
+    assert_no_warning(&log.ship_and_stop().await);
+}
+
+#[tokio::test]
+async fn a_deleted_file_is_closed() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    let follower = log.follow();
+    log.assert_shipped().await;
+    let holds_a_deleted_file = || {
+        let open = fs::read_dir(format!("/proc/{}/fd", follower.id())).unwrap();
+        let mut targets = open.filter_map(|entry| entry.ok()?.path().read_link().ok());
+        targets.any(|path| path.to_string_lossy().contains("app.log") && !path.exists())
+    };
+    log.rename("", ".1");
+    log.add_lines("");
+    log.assert_shipped().await;
+    for suffix in [".1", ""] {
+        fs::remove_file(log.path(suffix)).unwrap();
+        wait_until("it to be closed", async || !holds_a_deleted_file()).await;
+    }
+    wait_until("a warning", async || follower.stderr().contains("was deleted or moved away")).await;
+    log.add_lines("");
+    log.assert_shipped().await;
+}
+
+#[tokio::test]
+async fn rotated_files_are_found_beside_a_links_target_and_with_a_number_inside_the_name() {
+    let mut log = Log::new(1).await;
+    let folder = log.cluster.root.path().join("pod");
+    let point_at = |log: &Log, name: &str| {
+        symlink(folder.join(name), log.path(".next")).unwrap();
+        log.rename(".next", "");
+    };
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("0-7.log"), "another program's\n").unwrap();
+    point_at(&log, "0.log");
+    log.add_lines("");
+    log.ship_and_stop().await;
+
+    for rotated in ["0.log.20260301-120000", "0-1.log"] {
+        log.add_lines("");
+        fs::rename(folder.join("0.log"), folder.join(rotated)).unwrap();
+    }
+    File::options()
+        .append(true)
+        .open(folder.join("0-7.log"))
+        .unwrap()
+        .write_all(b"more\n")
+        .unwrap();
+    for target in ["0.log", "1.log", "2.log"] {
+        point_at(&log, target);
+        log.add_lines("");
+    }
+    assert!(log.ship_and_stop().await.contains("0-7.log was there before"));
+}
+
+#[tokio::test]
+async fn a_gap_in_the_numbers_is_reported_and_a_long_backlog_is_shipped_whole() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    log.rename("", ".151");
+    for number in (2..=150).rev() {
+        log.add_line(&format!(".{number}"), &format!("in file {number}"));
+    }
+    log.add_lines("");
+    assert!(log.ship_and_stop().await.contains("lack number 1."));
+}
+
+#[tokio::test]
+async fn a_file_is_finished_with_the_partitions_that_it_began_with() {
+    let mut log = Log::new(1).await;
+    (0..3).for_each(|_| log.add_lines(""));
+    log.ship_and_stop().await;
+    log.cluster.run("topic update t --partitions 5", "").await.ok();
+    log.add_lines("");
+    assert_no_warning(&log.ship_and_stop().await);
+}
+
+#[tokio::test]
+async fn a_load_that_does_not_follow_goes_on_after_a_shipper() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    log.add_lines("");
+    log.cluster.run(&format!("append t --producer p {}", log.path("").display()), "").await.ok();
+    log.assert_shipped().await;
+}
+
+#[track_caller]
+fn assert_no_warning(said: &str) {
+    assert!(!said.contains("warning"), "{said}");
 }

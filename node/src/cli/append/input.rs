@@ -25,41 +25,61 @@ pub struct Input {
     pub is_growing: Arc<AtomicBool>,
     /// It is a pipe in a named load, and its writer may die in the middle of a line.
     pub may_be_cut: bool,
+    pub on_bad_value: OnBadValue,
 }
 
-/// Hands over all records before any bad one, for as long as `deliver` returns true. `notify` gets
-/// warnings, and what was left out. Blocks, and returns the number of blank lines.
+/// What becomes of a line, a row or a value that makes no record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnBadValue {
+    Stop,
+    /// It is left out with a warning. Nothing is said of what comes before so many records.
+    Skip {
+        quiet_records: u64,
+    },
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct LeftOut {
+    /// Blank lines and empty rows.
+    pub blanks: u64,
+    pub bad_values: u64,
+}
+
+/// Hands over the records for as long as `deliver` returns true. With a bad value that stops it, those
+/// before that value are handed over. `notify` gets warnings, and what was left out. Blocks.
 pub fn read_all(
     inputs: impl IntoIterator<Item = Result<Input>>,
     recipe: &Recipe,
     deliver: &mut dyn FnMut(Vec<Record>) -> bool,
     notify: &dyn Fn(String),
-) -> Result<u64> {
+) -> Result<LeftOut> {
     let chunks = RefCell::new(Chunks::new(deliver, recipe.fills_batches));
-    let blanks = inputs.into_iter().map(|input| {
+    let mut left_out = LeftOut::default();
+    let outcome = inputs.into_iter().try_for_each(|input| {
         let input = input?;
         let Some(path) = input.path.clone().filter(|_| input.is_named) else {
-            return read(input, recipe, &chunks, notify);
+            return read(input, recipe, &chunks, &mut left_out, notify);
         };
         let notify = |notice| notify(format!("{}: {notice}", path.display()));
-        read(input, recipe, &chunks, &notify).with_context(|| path.display().to_string())
+        read(input, recipe, &chunks, &mut left_out, &notify)
+            .with_context(|| path.display().to_string())
     });
-    let outcome = blanks.sum();
     let mut chunks = chunks.into_inner();
     match outcome {
-        _ if !chunks.are_wanted => return Ok(0),
-        Ok(_) => chunks.flush(),
+        _ if !chunks.are_wanted => return Ok(LeftOut::default()),
+        Ok(()) => chunks.flush(),
         Err(_) => chunks.flush_early(),
     }
-    outcome
+    outcome.map(|()| left_out)
 }
 
 fn read(
-    Input { reader, path, is_growing, may_be_cut, .. }: Input,
+    Input { reader, path, is_growing, may_be_cut, on_bad_value, .. }: Input,
     recipe: &Recipe,
     chunks: &RefCell<Chunks<'_>>,
+    left_out: &mut LeftOut,
     notify: &dyn Fn(String),
-) -> Result<u64> {
+) -> Result<()> {
     let format = recipe.syntax.format;
     let reader = BufReader::with_capacity(BUFFER_BYTES, Flushing { input: reader, chunks });
     let mut pieces = recipe.syntax.cut(reader)?;
@@ -67,25 +87,36 @@ fn read(
         Format::Whole => "the input".to_owned(),
         _ => format!("line {}", pieces.line()),
     };
-    let mut blanks = 0;
-    let mut is_first = true;
     let located = |error: anyhow::Error, pieces: &dyn Pieces| match error.downcast::<TooLarge>() {
         Ok(too_large) => anyhow!("{} is {too_large}", place(pieces)),
         Err(error) => error.context(place(pieces)),
     };
+    let quiet_records = match on_bad_value {
+        OnBadValue::Stop => 0,
+        OnBadValue::Skip { quiet_records } => quiet_records,
+    };
+    let mut records = 0;
     while let Some(piece) = pieces.next().map_err(|error| located(error, &*pieces))? {
+        let is_news = records >= quiet_records;
         let value = match piece {
             Piece::Value(value) => Ok(value),
+            Piece::Bad(error) => Err(error),
             Piece::Blank => {
-                blanks += 1;
+                left_out.blanks += u64::from(is_news);
                 continue;
             }
-            Piece::Title => {
+            Piece::Title if is_news => {
                 notify(format!("skipped {}, which is above the header", place(&*pieces)));
                 continue;
             }
+            Piece::Title => continue,
             Piece::Unfinished(_) if is_growing.load(Ordering::Relaxed) => {
-                notify(format!("left {} for the next run: it is not finished", place(&*pieces)));
+                if !recipe.syntax.is_followed {
+                    notify(format!(
+                        "left {} for the next run: it is not finished",
+                        place(&*pieces)
+                    ));
+                }
                 break;
             }
             Piece::Unfinished(value) => {
@@ -99,13 +130,25 @@ fn read(
                 value
             }
         };
-        let record = value.and_then(|it| recipe.record(it)).with_context(|| place(&*pieces))?;
-        if std::mem::take(&mut is_first)
+        let record = match value.and_then(|value| recipe.record(value)) {
+            Ok(record) => record,
+            Err(error) if on_bad_value == OnBadValue::Stop => return Err(located(error, &*pieces)),
+            Err(error) => {
+                if is_news {
+                    left_out.bad_values += 1;
+                    notify(format!("warning: not sent: {:#}", located(error, &*pieces)));
+                }
+                continue;
+            }
+        };
+        if records == 0
+            && is_news
             && let Some(doubt) = recipe.doubt(&record.value, path.as_deref())
         {
             notify(format!("warning: {doubt}"));
         }
+        records += 1;
         chunks.borrow_mut().push(record);
     }
-    Ok(blanks)
+    Ok(())
 }

@@ -1,14 +1,14 @@
 //! A *load*: the records of some inputs, on their way to a topic's partitions under one producer's name.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use raftlog_client::{Appended, Client, Error, ProducerOptions, Record};
 use tokio::sync::{mpsc, oneshot};
 
-use super::input::{Input, read_all};
+use super::input::{Input, LeftOut, read_all};
 use super::loader::{Loader, Progress};
 use super::partitions::Splitter;
 use super::records::Recipe;
@@ -22,8 +22,8 @@ pub struct Target {
     pub recipe: Arc<Recipe>,
     pub options: ProducerOptions,
     pub progress: Progress,
-    /// The blank lines and empty rows of the inputs that have been read to their ends.
-    pub blanks: Arc<AtomicU64>,
+    /// Of the inputs that have been read to their ends.
+    pub left_out: Arc<Mutex<LeftOut>>,
 }
 
 /// Inputs that are being read, on a thread of their own since a pipe may be silent for hours.
@@ -51,14 +51,16 @@ impl Target {
         let (sender, chunks) = mpsc::channel(1);
         let (ending, outcome) = oneshot::channel();
         let recipe = self.recipe.clone();
-        let blanks = self.blanks.clone();
+        let left_out = self.left_out.clone();
         std::thread::Builder::new().spawn(move || {
             let mut deliver = |chunk| sender.blocking_send(chunk).is_ok();
             let notify = |notice| {
                 say!("{notice}");
             };
-            let outcome = read_all(inputs, &recipe, &mut deliver, &notify).map(|count| {
-                blanks.fetch_add(count, Ordering::Relaxed);
+            let outcome = read_all(inputs, &recipe, &mut deliver, &notify).map(|more| {
+                let mut left_out = left_out.lock();
+                left_out.blanks += more.blanks;
+                left_out.bad_values += more.bad_values;
             });
             // Nobody listens any more if the load has failed.
             ending.send(outcome).ok();
@@ -68,9 +70,19 @@ impl Target {
 
     /// Returns the first and last acknowledgement of each partition that has got records.
     pub async fn load(&self, reading: Reading, name: Option<String>) -> Result<Vec<[Appended; 2]>> {
+        self.load_into(&self.partitions, reading, name).await
+    }
+
+    /// The same for a load that began when the topic had only these partitions.
+    pub async fn load_into(
+        &self,
+        partitions: &[String],
+        reading: Reading,
+        name: Option<String>,
+    ) -> Result<Vec<[Appended; 2]>> {
         let Reading { mut first, mut chunks, mut outcome } = reading;
         let (senders, shares): (Vec<_>, Vec<_>) =
-            self.partitions.iter().map(|_| mpsc::channel(2)).unzip();
+            partitions.iter().map(|_| mpsc::channel(2)).unzip();
         let share_out = async move {
             let mut splitter = Splitter::new(senders.len());
             while let Some(chunk) = if first.is_some() { first.take() } else { chunks.recv().await }
@@ -86,7 +98,7 @@ impl Target {
         };
         let mut options = self.options.clone();
         options.name = name;
-        let loaders = self.partitions.iter().zip(shares).map(|(partition, share)| {
+        let loaders = partitions.iter().zip(shares).map(|(partition, share)| {
             Loader::new(&self.client, partition, options.clone(), &self.progress, share).run()
         });
         let loaded = tokio::try_join!(share_out, try_join_all(loaders));

@@ -35,10 +35,10 @@ impl Progress {
     }
 }
 
-/// The input has ended among the records that are there already.
+/// The input does not begin with the records that are there already.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct InputTooShort(String);
+pub struct OtherInput(String);
 
 pub struct Loader<'a> {
     client: &'a Client,
@@ -81,6 +81,8 @@ impl<'a> Loader<'a> {
             }
             let mut options = self.options.clone();
             options.sequence = self.settled;
+            // The records have been shared out already, so the name stands for one partition.
+            options.partition = Some(0);
             options.expected_offset =
                 options.expected_offset.map(|first| first.saturating_add(self.settled));
             let producer = Rc::new(self.client.producer_with(self.topic, options)?);
@@ -188,14 +190,14 @@ impl<'a> Loader<'a> {
         while self.settled < known.next_sequence {
             let Some(chunk) = self.input.recv().await else {
                 let problem = format!("{other_input}, and this input has only {}", self.settled);
-                bail!(InputTooShort(format!("{problem}. {advice}")))
+                bail!(OtherInput(format!("{problem}. {advice}")))
             };
             self.held.push_back(chunk);
             self.release(known.next_sequence);
         }
         ensure!(
             self.checksum == known.values_crc32c,
-            "{other_input}, and they differ from this input's first. {advice}"
+            OtherInput(format!("{other_input}, and they differ from this input's first. {advice}"))
         );
         self.progress.skipped.set(self.progress.skipped.get() + self.settled - before);
         Ok(())

@@ -18,20 +18,21 @@ use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use follow::Follower;
+use follow::{Follower, Log};
 use formats::Format;
 use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use input::Input;
+use input::{Input, LeftOut, OnBadValue};
 use load::Target;
 use loader::Progress;
 pub use options::Options;
 use options::Wait;
-use raftlog_client::{Ack, Appended, Client, Consistency, Error, ProducerOptions, TopicLayout};
+use raftlog_client::{
+    Ack, Appended, Client, Consistency, Error, ProducerOptions, Reason, TopicLayout,
+};
 use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
@@ -54,6 +55,12 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     let recipe = Arc::new(options.recipe()?);
     if options.files.is_empty() {
         options.files.push(STANDARD_INPUT.into());
+    }
+    if let Some(whole) = options.topic.strip_suffix("#0")
+        && client.layout(&options.topic).await?.topic_id.is_none()
+        && client.layout(whole).await?.topic_id.is_some()
+    {
+        (options.topic, options.partition) = (whole.to_owned(), Some(0));
     }
     let Options { topic, delay, ack, .. } = &options;
     let client =
@@ -83,7 +90,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
         recipe,
         options: wanted,
         progress: Progress::default(),
-        blanks: Arc::default(),
+        left_out: Arc::default(),
     };
 
     let stopping = CancellationToken::new();
@@ -106,7 +113,8 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
 
     let records = counted(target.progress.appended(), "record");
     let skipped = target.progress.skipped.get();
-    if skipped > 0 {
+    // A shipper passes over its own records each time that it looks at a file again.
+    if skipped > 0 && !options.follow {
         say!("skipped {} that an earlier run had appended", counted(skipped, "record"));
     }
     let ends = outcome.map_err(|error| {
@@ -133,12 +141,28 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     let caveat = if is_unflushed { ", without waiting for a flush" } else { "" };
     let topic = &target.partitions[0];
     say!("appended {records} to {topic}{place} in {:.2} s{caveat}", began.elapsed().as_secs_f64());
-    let blanks = target.blanks.load(Ordering::Relaxed);
+    let LeftOut { blanks, bad_values } = *target.left_out.lock();
+    let is_csv = target.recipe.syntax.format == Format::Csv;
     if blanks > 0 {
-        let is_csv = target.recipe.syntax.format == Format::Csv;
         say!("skipped {}", counted(blanks, if is_csv { "empty row" } else { "blank line" }));
     }
+    if bad_values > 0 {
+        let bad = counted(bad_values, if is_csv { "bad row" } else { "bad line" });
+        say!("warning: left out {bad}, each of which is named above");
+    }
+    if options.tombstone && !is_compacted(&target.client, topic).await? {
+        say!(
+            "warning: {topic} is not compacted, so no key is deleted. `raftlog topic erase` does that"
+        );
+    }
     Ok(())
+}
+
+async fn is_compacted(client: &Client, topic: &str) -> Result<bool> {
+    match client.clone().with_consistency(Consistency::Local).topic_details(topic).await {
+        Err(error) if error.reason() == Some(Reason::TopicNotFound) => Ok(false),
+        details => Ok(details?.settings.is_some_and(|settings| settings.compact())),
+    }
 }
 
 /// Records that may go to any partition do not wait for a quorum to say how many there are. An
@@ -160,7 +184,12 @@ async fn load(target: &Target, options: &Options, bar: &ProgressBar) -> Result<V
     let (is_named, is_growing, is_resumable) = (files.len() > 1, *growing, producer.is_some());
     let mut ends = Vec::new();
     for files in files.chunks(if options.has_a_load_for_each_file() { 1 } else { files.len() }) {
-        let name = producer.as_ref().map(|name| name_for(name, &files[0], options)).transpose()?;
+        let name = match producer {
+            Some(name) => {
+                Some(follow::producer_to_resume(target, name_for(name, &files[0], options)?).await?)
+            }
+            None => None,
+        };
         let bar = bar.clone();
         let inputs = Vec::from(files).into_iter().map(move |path| {
             Ok(Input {
@@ -169,6 +198,7 @@ async fn load(target: &Target, options: &Options, bar: &ProgressBar) -> Result<V
                 path: Some(path).filter(|it| it != STANDARD_INPUT),
                 is_named,
                 is_growing: Arc::new(is_growing.into()),
+                on_bad_value: OnBadValue::Stop,
             })
         });
         ends.extend(target.load(target.read(inputs)?, name).await?);
@@ -185,8 +215,10 @@ async fn follow(target: &Target, options: &Options, stopping: &CancellationToken
         if options.files.len() > 1 {
             names.reverse();
         }
+        let others = options.files.iter().filter(|other| *other != log).cloned().collect();
+        let followed = Log { path: log.clone(), others };
         let [follower, earlier] =
-            names.map(|name| Follower { target, log, name, stopping: stopping.clone() });
+            names.map(|name| Follower::new(target, followed.clone(), name, stopping.clone()));
         if !follower.has_begun().await? && earlier.can_resume().await? {
             bail!(
                 "--producer {name} has shipped {} {}, and would now send it all again. Keep that \

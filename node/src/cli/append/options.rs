@@ -10,7 +10,7 @@ use raftlog_client::{Header, TOMBSTONE_HEADER};
 use raftlog_proto::limits;
 
 use super::follow::is_rotated_from;
-use super::formats::{Format, Syntax};
+use super::formats::{Format, Quotes, Syntax};
 use super::records::Recipe;
 use crate::config::{UsageError, values};
 
@@ -27,6 +27,9 @@ pub struct Options {
     /// What parts the cells of a table [default: whichever of , ; tab and | fits]
     #[arg(long, value_name = "CHAR", value_parser = delimiter)]
     delimiter: Option<u8>,
+    /// What the quotes in a table mean [default: csv, or with tabs whichever the rows show]
+    #[arg(long, value_enum)]
+    quotes: Option<Quotes>,
     /// Convert text from this encoding, such as windows-1252, unless it has a byte-order mark
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     encoding: Option<&'static Encoding>,
@@ -44,7 +47,7 @@ pub struct Options {
     pub(super) partition: Option<u32>,
     /// Delete the records' keys from a compacted topic
     #[arg(long)]
-    tombstone: bool,
+    pub(super) tombstone: bool,
     /// A key for every record
     #[arg(long)]
     key: Option<String>,
@@ -150,6 +153,7 @@ impl Options {
                 "--allow-missing-fields needs --key-field or --tag-field",
             ),
             (self.delimiter.is_some() && format != Format::Csv, "--delimiter needs --format csv"),
+            (self.quotes.is_some() && format != Format::Csv, "--quotes needs --format csv"),
             (
                 self.encoding.is_some() && !format.is_text(),
                 "--format exact and whole change no byte: leave --encoding out",
@@ -190,6 +194,8 @@ impl Options {
                 format: self.format(),
                 encoding: self.encoding,
                 delimiter: self.delimiter,
+                quotes: self.quotes,
+                is_followed: self.follow,
             },
             is_format_assumed: self.format.is_none(),
             key: self.key.clone().map(Into::into),

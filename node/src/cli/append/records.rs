@@ -238,7 +238,7 @@ impl Spelled {
 
 #[cfg(test)]
 mod tests {
-    use super::super::input::{Input, read_all};
+    use super::super::input::{Input, OnBadValue, read_all};
     use super::*;
 
     fn recipe(format: Format, key_field: Option<&str>) -> Recipe {
@@ -254,6 +254,7 @@ mod tests {
             is_named: false,
             is_growing: Default::default(),
             may_be_cut: false,
+            on_bad_value: OnBadValue::Stop,
         };
         let mut keys = Vec::new();
         let mut deliver = |chunk: Vec<Record>| {

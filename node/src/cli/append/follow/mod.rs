@@ -1,235 +1,357 @@
 //! `append --follow`: ships a log as it is written, through rotation and restarts.
 //!
-//! No position is kept on this machine. Each file of the log is a load of its own, and the cluster
-//! keeps each load's count and checksum. So the file to go on with is the newest one that begins with
-//! the records of its load, whatever it is called by now and however it is packed.
-//!
-//! The first file's producer is `NAME`, as without `--follow`. A later file's is `NAME/HASH/N`, where
-//! `HASH` is of its first record, and `N` counts the earlier files that began with the same.
+//! Each file of the log is a load of its own, and the cluster is all that remembers the `loads`. The
+//! shipper goes round in two steps. A `survey` compares the log's files with those loads, and says which
+//! files are left. Each of those is then a `shipment`, whose `tail` ends when the log is rotated. So a
+//! rotation and a restart are the same thing: both lead to a survey.
 
+mod content;
+mod late;
+mod loads;
+mod names;
 mod rotation;
+mod shipment;
+mod survey;
 mod tail;
+mod unnamed;
 
-use std::io::{Read, Seek};
+use std::collections::BTreeSet;
+use std::io;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use anyhow::Result;
-use futures_util::future::try_join_all;
-use raftlog_client::Record;
-pub use rotation::is_rotated_from;
-use rotation::{LogFile, files_of};
-use tail::{POLL_INTERVAL, Tail};
+use late::LateLines;
+use loads::{Beginning, Load, loads_of, stored_by};
+use names::{Kinship, kinship};
+use raftlog_client::{Error, Record};
+pub use rotation::Log;
+use rotation::{FileTime, Identity, LogFile, Renamed, file_time};
+use serde_json::{Map, Value};
+use shipment::{Ending, Shipment};
+use survey::{History, Plan, Step, survey};
+use tail::{POLL_INTERVAL, RotationWatch, Tail, Until};
 use tokio_util::sync::CancellationToken;
-use twox_hash::XxHash3_64;
 
-use super::input::{Input, read_all};
+use super::formats::Format;
 use super::load::Target;
-use super::loader::InputTooShort;
-use super::partitions::Splitter;
-use super::records::Recipe;
 use crate::cli::output::say;
 use crate::env::Env;
-use crate::state::extend_checksum;
 
-/// How many records of a load one partition has, and their checksum.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Stored {
-    records: u64,
-    checksum: u32,
+/// A survey with doubts is repeated so often if the log was rotated while it ran.
+const SURVEYS_IN_DOUBT: u32 = 5;
+
+/// Whether `path` is the log's name with a number or a date after it, such as `app.log.1`.
+pub fn is_rotated_from(log: &Path, path: &Path) -> bool {
+    matches!(kinship(log, path, false), Kinship::Suffixed(_))
+}
+
+/// The producer with which a load that does not follow goes on, if a shipper has used its name.
+pub async fn producer_to_resume(target: &Target, name: String) -> Result<String> {
+    let latest = match loads_of(target, &name).await {
+        Err(Error::NodeTooOld { .. }) => None,
+        loads => loads?.into_iter().next(),
+    };
+    Ok(match latest {
+        Some(load) if stored_by(target, &name).await?.is_none() => load.producer,
+        _ => name,
+    })
 }
 
 pub struct Follower<'a> {
-    pub target: &'a Target,
-    pub log: &'a Path,
-    pub name: String,
-    pub stopping: CancellationToken,
+    target: &'a Target,
+    log: Log,
+    name: String,
+    stopping: CancellationToken,
+    /// The load that came before the first numbered one.
+    unnamed: Option<Load>,
+    /// The number of the newest load, if that is settled, or 0 with no load. With it, what a survey is
+    /// to take for [`History::after`].
+    settled: Option<(u32, FileTime)>,
+    /// The newest load's file, from its end until the next survey.
+    finished: Option<LogFile>,
+    /// The doubts of the latest survey, which the next does not repeat.
+    doubts: Vec<String>,
+    /// Those of the latest file, if the log is a table.
+    columns: Vec<String>,
 }
 
-impl Follower<'_> {
-    /// Runs until it is stopped.
-    pub async fn run(self) -> Result<()> {
-        let mut finished = None;
-        let mut is_first_look = true;
-        let mut has_begun = self.has_begun().await?;
-        while !self.stopping.is_cancelled() {
-            let files = self.files().await?;
-            let (files, mut resumed) =
-                self.left_to_ship(files, finished.as_ref(), is_first_look).await?;
-            if std::mem::take(&mut is_first_look) && resumed.is_none() {
-                if has_begun {
-                    say!(
-                        "warning: no file beside {} has the records that were shipped last. If more \
-                         lines came after those, they are missing",
-                        self.log.display()
-                    );
-                }
-                if files.is_empty() {
-                    say!("waiting for {}, which does not exist yet", self.log.display());
-                }
-            }
-            if files.is_empty() {
-                tokio::time::sleep(POLL_INTERVAL).await;
-            }
-            for file in files {
-                let tail = Tail::new(file.file.clone(), self.log, self.stopping.clone());
-                let is_growing = tail.is_growing.clone();
-                let input = Input { is_growing: is_growing.clone(), ..input_of(&file, tail) };
-                let mut reading = self.target.read([Ok(input)])?;
-                let name = match (resumed.take(), reading.first().await) {
-                    (_, None) => None,
-                    (Some(name), _) => Some(name),
-                    (None, Some(_)) if !has_begun => Some(self.name.clone()),
-                    (None, Some(first)) => Some(self.names_for(first).await?.1),
-                };
-                has_begun |= name.is_some();
-                match self.target.load(reading, name).await {
-                    // It was stopped, or the file emptied, while it skipped.
-                    Err(error) if error.is::<InputTooShort>() => {}
-                    loaded => drop(loaded?),
-                }
-                // It stays open, so that no other file can get its identity.
-                finished = (!is_growing.load(Ordering::Relaxed)).then_some(file);
-            }
-        }
-        Ok(())
+impl<'a> Follower<'a> {
+    pub fn new(target: &'a Target, log: Log, name: String, stopping: CancellationToken) -> Self {
+        let (unnamed, settled, finished, doubts, columns) = Default::default();
+        Self { target, log, name, stopping, unnamed, settled, finished, doubts, columns }
     }
 
     /// Whether anything has been shipped under this name.
     pub async fn has_begun(&self) -> Result<bool> {
-        Ok(self.stored(&self.name).await?.is_some())
+        Ok(!loads_of(self.target, &self.name).await?.is_empty()
+            || stored_by(self.target, &self.name).await?.is_some())
     }
 
     /// Whether one of this log's files has been shipped under this name.
-    pub async fn can_resume(&self) -> Result<bool> {
-        Ok(self.has_begun().await?
-            && self.left_to_ship(self.files().await?, None, true).await?.1.is_some())
+    pub async fn can_resume(mut self) -> Result<bool> {
+        if !self.has_begun().await? {
+            return Ok(false);
+        }
+        self.find_unnamed_load().await?;
+        let history = self.history().await?;
+        Ok(!history.loads.is_empty() && self.survey(history).await?.has_found_last)
     }
 
-    async fn files(&self) -> Result<Vec<LogFile>> {
-        let log = self.log.to_owned();
-        Env::os().blocking(move || files_of(&log)).await
+    /// Runs until it is stopped.
+    pub async fn run(mut self) -> Result<()> {
+        let (late, target, stopping) = (LateLines::default(), self.target, self.stopping.clone());
+        self.begin().await?;
+        let ship = async {
+            while !stopping.is_cancelled() {
+                self.ship_what_is_left(&late).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(ship, late.run(target, &stopping)).map(drop)
     }
 
-    /// Oldest first, with the name of the first file's load if that has begun. `files` are newest first.
-    async fn left_to_ship(
-        &self,
-        files: Vec<LogFile>,
-        finished: Option<&LogFile>,
-        may_resume_live_file: bool,
-    ) -> Result<(Vec<LogFile>, Option<String>)> {
-        let mut left = Vec::new();
-        for file in files {
-            if finished.is_some_and(|it| it.identity == file.identity) {
-                return Ok((left, None));
+    async fn find_unnamed_load(&mut self) -> Result<bool> {
+        let is_needed = loads_of(self.target, &self.name).await?.is_empty()
+            && stored_by(self.target, &self.name).await?.is_some();
+        if is_needed {
+            self.unnamed = unnamed::find(self.target, &self.log, &self.name).await?;
+        }
+        Ok(is_needed)
+    }
+
+    /// With no load to go on from, it begins with the live file.
+    async fn begin(&mut self) -> Result<()> {
+        let has_unnamed_load = self.find_unnamed_load().await?;
+        let listing = self.log.clone();
+        let (live, rotated) = Env::os()
+            .blocking(move || {
+                let live = listing.live()?;
+                // A log that can never be read is a mistake to report at once.
+                live.as_ref()
+                    .map(|live| live.open())
+                    .transpose()
+                    .map(drop)
+                    .or_else(unless_renamed)?;
+                let rotated = listing.rotated(live.as_ref().map(|live| live.identity), &[])?;
+                anyhow::Ok((live, rotated))
+            })
+            .await?;
+        let has_loads = !self.history().await?.loads.is_empty();
+        let log = self.log.path.display();
+        if live.is_none() {
+            say!("waiting for {log}, which does not exist yet");
+        }
+        if has_loads {
+            return Ok(());
+        }
+        let newest = rotated.iter().rfind(|file| file.kinship.is_rotated() && file.length > 0);
+        if has_unnamed_load {
+            say!(
+                "warning: no file beside {log} has the records that were shipped last. If more \
+                 lines came after those, they are missing"
+            );
+        } else if let Some(newest) = newest {
+            say!(
+                "beginning with {log}, since none of it has been shipped yet. {} and older files \
+                 are not sent",
+                newest.path.display()
+            );
+        }
+        self.settled = Some((0, newest.map_or(0, |file| file.modified).min(now())));
+        Ok(())
+    }
+
+    async fn history(&mut self) -> Result<History> {
+        let mut loads = loads_of(self.target, &self.name).await?;
+        if let Some(unnamed) = &self.unnamed {
+            let stored = stored_by(self.target, &unnamed.producer).await?;
+            loads.extend(stored.map(|stored| Load { stored, ..unnamed.clone() }));
+        }
+        let (number, after) = loads.first().map_or((0, 0), |last| (last.number, last.after));
+        let settled = self.settled.filter(|(settled, _)| *settled == number);
+        Ok(History {
+            loads,
+            after: settled.map_or(after, |(_, after)| after),
+            is_settled: settled.is_some(),
+            finished: self.finished.take(),
+        })
+    }
+
+    /// Waits until the log's files can be listed, and hold still for long enough.
+    async fn survey(&mut self, history: History) -> Result<Plan> {
+        for attempt in 1.. {
+            let (log, recipe, history) =
+                (self.log.clone(), self.target.recipe.clone(), history.clone());
+            let insists = attempt >= SURVEYS_IN_DOUBT;
+            match Env::os().blocking(move || survey(&log, &recipe, &history, insists)).await {
+                Ok(plan) => return Ok(plan),
+                Err(_) if self.stopping.is_cancelled() => break,
+                Err(error) if error.is::<Renamed>() => continue,
+                // logrotate makes the new file before it gives it its owner.
+                Err(error) => self.report(vec![format!("{error:#}. Trying again")]),
             }
-            let may_have_begun = may_resume_live_file || !file.is_live;
-            let name = if may_have_begun { self.load_of(&file).await? } else { None };
-            if name.is_some() || file.is_live || file.is_numbered {
-                left.insert(0, file);
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(Plan::default())
+    }
+
+    fn report(&mut self, doubts: Vec<String>) {
+        for doubt in doubts.iter().filter(|doubt| !self.doubts.contains(doubt)) {
+            say!("warning: {doubt}");
+        }
+        self.doubts = doubts;
+    }
+
+    /// Returns when it is time for the next survey.
+    async fn ship_what_is_left(&mut self, late: &LateLines) -> Result<()> {
+        let history = self.history().await?;
+        let mut number = history.loads.first().map_or(0, |last| last.number);
+        let plan = self.survey(history).await?;
+        self.report(plan.doubts);
+        for (file, load) in plan.late {
+            late.watch(file, load, 0, &self.stopping);
+        }
+
+        let (mut dealt_with, mut known) = (plan.dealt_with, plan.known);
+        let times = Vec::from_iter(plan.rotated.iter().map(|step| step.file.listed.modified));
+        let bound = |dealt_with: FileTime, waiting: &[FileTime]| {
+            let waiting = waiting.iter().chain(&plan.left_from).map(|time| time.saturating_sub(1));
+            waiting.fold(dealt_with.min(now()), FileTime::min)
+        };
+        let has_new_lines =
+            plan.is_cut_short || plan.live.as_ref().is_some_and(|live| live.file.listed.length > 0);
+        for (place, step) in plan.rotated.into_iter().enumerate() {
+            // The program may go on with the newest rotated file until the live one has lines.
+            let is_final = has_new_lines || place + 1 < times.len() || step.file.listed.is_packed();
+            let until = if is_final { Until::End } else { self.until_rotation(&known) };
+            let after = bound(dealt_with, &times[place..]);
+            let (ending, load) = self.ship(&step, until, &mut number, after).await?;
+            match (ending, load) {
+                _ if self.stopping.is_cancelled() => return Ok(()),
+                (Ending::Changed, _) => return self.pause().await,
+                (Ending::Finished(bytes) | Ending::Left(bytes), Some(load))
+                    if load.identity == step.file.listed.identity
+                        && !step.file.listed.is_packed() =>
+                {
+                    late.watch(step.file, load, bytes, &self.stopping);
+                }
+                _ => {}
             }
-            if name.is_some() {
-                return Ok((left, name));
+            dealt_with = dealt_with.max(times[place]);
+            if !is_final && ending != Ending::Unreadable {
+                return Ok(());
             }
         }
-        left.retain(|file| file.is_live);
-        Ok((left, None))
-    }
 
-    /// The producer that has stored the beginning of this file.
-    async fn load_of(&self, file: &LogFile) -> Result<Option<String>> {
-        let (recipe, probed) = (self.target.recipe.clone(), file.clone());
-        let first = Env::os().blocking(move || first_record(&probed, &recipe)).await?;
-        let Some(first) = first else { return Ok(None) };
-        let (last_used, _) = self.names_for(&first).await?;
-        for name in last_used.into_iter().chain([self.name.clone()]) {
-            let Some(stored) = self.stored(&name).await? else { continue };
-            let (recipe, probed) = (self.target.recipe.clone(), file.clone());
-            if Env::os().blocking(move || begins_with(&probed, &recipe, &stored)).await? {
-                return Ok(Some(name));
-            }
+        let after = bound(dealt_with, &[]);
+        if plan.live.as_ref().is_none_or(|live| live.load.is_none()) {
+            self.settled = Some((number, after));
         }
-        Ok(None)
-    }
-
-    /// Of the producers for files that begin with this record, the last that was used and the next.
-    async fn names_for(&self, first: &Record) -> Result<(Option<String>, String)> {
-        let hash = XxHash3_64::oneshot(&first.value);
-        let mut last_used = None;
-        let mut number = 0_u64;
-        loop {
-            let name = format!("{}/{hash:016x}/{number}", self.name);
-            if self.stored(&name).await?.is_none() {
-                return Ok((last_used, name));
+        match plan.live {
+            Some(live) => {
+                known.insert(live.file.listed.identity);
+                self.ship_live(live, &known, number, after, late).await
             }
-            last_used = Some(name);
-            number += 1;
+            None if times.is_empty() && !plan.is_cut_short => {
+                self.until_a_file_appears(known).await
+            }
+            None => Ok(()),
         }
     }
 
-    /// For each partition. `None` if the producer has stored nothing.
-    async fn stored(&self, name: &str) -> Result<Option<Vec<Stored>>> {
-        let Target { client, partitions, .. } = self.target;
-        let known =
-            try_join_all(partitions.iter().map(|it| client.describe_producer(it, name))).await?;
-        let stored =
-            known.iter().map(|it| Stored { records: it.next_sequence, checksum: it.values_crc32c });
-        Ok(known.iter().any(|it| it.next_sequence > 0).then(|| stored.collect()))
+    async fn ship_live(
+        &mut self,
+        live: Step,
+        known: &BTreeSet<Identity>,
+        mut number: u32,
+        after: FileTime,
+        late: &LateLines,
+    ) -> Result<()> {
+        match self.ship(&live, self.until_rotation(known), &mut number, after).await? {
+            (Ending::Finished(bytes), Some(load)) => {
+                late.watch(live.file.clone(), load, bytes, &self.stopping);
+                self.finished = Some(live.file);
+            }
+            (Ending::Changed, _) => self.pause().await?,
+            (Ending::Unreadable, _) => {
+                let (until, stopping) = (self.until_rotation(known), self.stopping.clone());
+                let skip =
+                    move || io::copy(&mut Tail::new(&live.file, until, stopping)?, &mut io::sink());
+                if Env::os().blocking(skip).await.is_err() {
+                    self.pause().await?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A new file's load gets the next `number`. A file with no record gets no load.
+    async fn ship(
+        &mut self,
+        Step { file, load }: &Step,
+        until: Until,
+        number: &mut u32,
+        after: FileTime,
+    ) -> Result<(Ending, Option<Load>)> {
+        let sent = load.as_ref().map_or(0, Load::records);
+        let mut shipment = Shipment::open(self.target, file, until, sent, &self.stopping).await?;
+        let mut load = load.clone();
+        if let Some(first) = shipment.first().await {
+            self.check_columns(file, first);
+            load.get_or_insert_with(|| {
+                *number += 1;
+                self.doubts.clear();
+                let file = (file.listed.identity, Beginning::of(first));
+                Load::new(&self.name, *number, file, after, self.target.partitions.len())
+            });
+        }
+        Ok((shipment.send(load.as_ref()).await?, load))
+    }
+
+    /// A table that is emptied under its writer goes on with no header.
+    fn check_columns(&mut self, file: &LogFile, first: &Record) {
+        if self.target.recipe.syntax.format != Format::Csv {
+            return;
+        }
+        let row: Map<String, Value> = serde_json::from_slice(&first.value).unwrap_or_default();
+        let before =
+            std::mem::replace(&mut self.columns, row.into_iter().map(|(name, _)| name).collect());
+        if !before.is_empty() && before != self.columns {
+            say!(
+                "warning: {} has other columns than the file before it. If it has no header, its \
+                 first row has been taken for one: {:?}",
+                file.listed.path.display(),
+                self.columns
+            );
+        }
+    }
+
+    fn until_rotation(&self, known: &BTreeSet<Identity>) -> Until {
+        Until::Rotation(RotationWatch::new(self.log.clone(), known.clone()))
+    }
+
+    async fn until_a_file_appears(&self, known: BTreeSet<Identity>) -> Result<()> {
+        let (watch, stopping) =
+            (RotationWatch::new(self.log.clone(), known), self.stopping.clone());
+        // The survey reports what is wrong with the folder.
+        if Env::os().blocking(move || watch.wait_for_a_file(&stopping)).await.is_err() {
+            self.pause().await?;
+        }
+        Ok(())
+    }
+
+    async fn pause(&self) -> Result<()> {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        Ok(())
     }
 }
 
-fn input_of(file: &LogFile, reader: impl Read + Send + 'static) -> Input {
-    Input {
-        reader: Box::new(reader),
-        path: Some(file.path.clone()),
-        is_named: true,
-        is_growing: Arc::default(),
-        may_be_cut: false,
-    }
+fn now() -> FileTime {
+    file_time(SystemTime::now())
 }
 
-/// Reads from the file's start, as far as it holds records. Blocks.
-fn probe(
-    file: &LogFile,
-    recipe: &Recipe,
-    visit: &mut dyn FnMut(Vec<Record>) -> bool,
-) -> Result<()> {
-    let mut reader = file.file.clone();
-    reader.rewind()?;
-    match read_all([Ok(input_of(file, reader))], recipe, visit, &drop) {
-        Err(error)
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|it| it.raw_os_error().is_some()) =>
-        {
-            Err(error)
-        }
-        // It may be no log at all. If it is one, its load comes to the same error and reports it.
-        _ => Ok(()),
-    }
-}
-
-fn first_record(file: &LogFile, recipe: &Recipe) -> Result<Option<Record>> {
-    let mut first = None;
-    probe(file, recipe, &mut |chunk| {
-        first = chunk.into_iter().next();
-        false
-    })?;
-    Ok(first)
-}
-
-fn begins_with(file: &LogFile, recipe: &Recipe, stored: &[Stored]) -> Result<bool> {
-    let mut splitter = Splitter::new(stored.len());
-    let mut found = vec![Stored::default(); stored.len()];
-    probe(file, recipe, &mut |chunk| {
-        for ((found, stored), share) in found.iter_mut().zip(stored).zip(splitter.split(chunk)) {
-            for record in share.iter().take((stored.records - found.records) as usize) {
-                found.records += 1;
-                found.checksum = extend_checksum(found.checksum, &record.value);
-            }
-        }
-        found.iter().zip(stored).any(|(found, stored)| found.records < stored.records)
-    })?;
-    Ok(found == stored)
+fn unless_renamed(error: anyhow::Error) -> Result<()> {
+    if error.is::<Renamed>() { Ok(()) } else { Err(error) }
 }

@@ -15,6 +15,10 @@ enum Place {
     AtArraysStart,
     AfterComma,
     AfterElement,
+    /// After a mistake, all is skipped up to a line that begins with an object or an array.
+    Lost {
+        is_at_line_start: bool,
+    },
 }
 
 pub struct Values<R> {
@@ -38,16 +42,10 @@ impl<R: BufRead> Values<R> {
         let value = match parsed {
             Ok(value) => value,
             Err(error) if error.is_eof() => return Ok(self.cut_short()),
-            Err(error) if error.is_io() => bail!(io::Error::from(error)),
-            Err(_) if read.contains(&0) || !read.is_ascii() && str::from_utf8(&read).is_err() => {
-                bail!(NOT_UTF8)
+            Err(error) if error.is_io() && read.len() <= MAX_SPELLED_BYTES => {
+                bail!(io::Error::from(error))
             }
-            Err(error) => {
-                self.line += error.line().saturating_sub(1) as u64;
-                let place = format!(" at line {} column {}", error.line(), error.column());
-                let cause = error.to_string().replace(&place, "");
-                bail!("it is not JSON: {cause}. JSON has no comments, NaN or trailing commas")
-            }
+            Err(error) => return Ok(self.mistake(error, &read)),
         };
         self.next_line += value.get().matches('\n').count() as u64;
         let compacted = compact(value.get()).into_bytes();
@@ -58,6 +56,26 @@ impl<R: BufRead> Values<R> {
             (false, _) => self.input.consume(usize::from(read.len() == value.get().len())),
         }
         Ok(Piece::Value(compacted))
+    }
+
+    /// The last byte of `read` is still in the input.
+    fn mistake(&mut self, error: serde_json::Error, read: &[u8]) -> Piece {
+        let taken = &read[..read.len().saturating_sub(1)];
+        let first_line = self.line;
+        self.next_line += memchr::memchr_iter(b'\n', taken).count() as u64;
+        self.place = Place::Lost { is_at_line_start: taken.ends_with(b"\n") };
+        if error.is_io() {
+            return Piece::Bad(io::Error::from(error).into());
+        } else if read.contains(&0) || str::from_utf8(read).is_err() {
+            return Piece::Bad(anyhow!(NOT_UTF8));
+        }
+        self.line += error.line().saturating_sub(1) as u64;
+        let place = format!(" at line {} column {}", error.line(), error.column());
+        let mut cause = error.to_string().replace(&place, "");
+        if self.line > first_line {
+            cause += &format!(", in a value that begins on line {first_line}");
+        }
+        Piece::Bad(anyhow!("it is not JSON: {cause}. JSON has no comments, NaN or trailing commas"))
     }
 
     fn cut_short(&mut self) -> Piece {
@@ -73,15 +91,27 @@ impl<R: BufRead> Pieces for Values<R> {
         loop {
             self.line = self.next_line;
             let Some(&byte) = self.input.fill_buf().context("cannot read it")?.first() else {
-                return Ok((self.place != Place::Outside).then(|| self.cut_short()));
+                let is_inside = !matches!(self.place, Place::Outside | Place::Lost { .. });
+                return Ok(is_inside.then(|| self.cut_short()));
             };
             match (self.place, byte) {
+                (Place::Lost { is_at_line_start: true }, b'{' | b'[') => {
+                    self.place = Place::Outside;
+                    continue;
+                }
+                (Place::Lost { .. }, _) => {
+                    self.next_line += u64::from(byte == b'\n');
+                    self.place = Place::Lost { is_at_line_start: byte == b'\n' };
+                }
                 (_, b'\n') => self.next_line += 1,
                 (_, b' ' | b'\t' | b'\r') => {}
                 (Place::Outside, b'[') => self.place = Place::AtArraysStart,
                 (Place::AtArraysStart | Place::AfterElement, b']') => self.place = Place::Outside,
                 (Place::AfterElement, b',') => self.place = Place::AfterComma,
-                (Place::AfterElement, _) => bail!("it is not JSON: expected `,` or `]`"),
+                (Place::AfterElement, _) => {
+                    self.place = Place::Lost { is_at_line_start: true };
+                    return Ok(Some(Piece::Bad(anyhow!("it is not JSON: expected `,` or `]`"))));
+                }
                 (Place::Outside, _) => return self.value().map(Some),
                 (Place::AtArraysStart | Place::AfterComma, _) => {
                     self.place = Place::AfterElement;

@@ -2,7 +2,7 @@
 
 use std::io::BufRead;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use raftlog_proto::limits::VALUE_BYTES;
 
 use super::{Format, MAX_SPELLED_BYTES, Piece, Pieces, TooLarge};
@@ -22,12 +22,14 @@ pub struct Lines<R> {
     lone_cr: LoneCr,
     /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
     is_after_cr: bool,
+    /// The rest of a line that was too large has yet to be skipped.
+    is_in_long_line: bool,
 }
 
 impl<R: BufRead> Lines<R> {
     pub fn new(input: R, format: Format) -> Self {
         let lone_cr = if format.is_text() { LoneCr::Undecided } else { LoneCr::IsText };
-        Self { input, format, line: 0, lone_cr, is_after_cr: false }
+        Self { input, format, line: 0, lone_cr, is_after_cr: false, is_in_long_line: false }
     }
 
     /// Returns whether the line has an ending.
@@ -51,19 +53,21 @@ impl<R: BufRead> Lines<R> {
                 _ => memchr::memchr2(b'\n', b'\r', buffer),
             };
             let length = ending.unwrap_or(buffer.len());
-            line.extend_from_slice(&buffer[..length]);
+            line.extend_from_slice(if self.is_in_long_line { &[] } else { &buffer[..length] });
             let may_be_ending = self.format.is_text() && line.ends_with(b"\r");
-            ensure!(
-                line.len() - usize::from(may_be_ending) <= limit,
-                TooLarge { limit, is_array: line.starts_with(b"[") }
-            );
+            if line.len() - usize::from(may_be_ending) > limit {
+                self.is_in_long_line = true;
+                return Err(TooLarge { limit, is_array: line.starts_with(b"[") }.into());
+            }
             self.is_after_cr = ending.is_some_and(|at| buffer[at] == b'\r');
             self.input.consume(length + usize::from(ending.is_some()));
             if ending.is_some() {
                 if self.lone_cr == LoneCr::Undecided && !self.is_after_cr {
                     self.lone_cr = LoneCr::IsText;
                 }
-                return Ok(true);
+                if !std::mem::take(&mut self.is_in_long_line) {
+                    return Ok(true);
+                }
             }
         }
     }
@@ -73,7 +77,10 @@ impl<R: BufRead> Pieces for Lines<R> {
     fn next(&mut self) -> Result<Option<Piece>> {
         self.line += 1;
         let mut line = Vec::new();
-        let has_ending = self.read_line(&mut line)?;
+        let has_ending = match self.read_line(&mut line) {
+            Err(error) if error.is::<TooLarge>() => return Ok(Some(Piece::Bad(error))),
+            has_ending => has_ending?,
+        };
         if self.format == Format::Whole {
             return Ok((self.line == 1).then_some(Piece::Value(line)));
         }

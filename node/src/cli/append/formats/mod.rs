@@ -3,15 +3,18 @@
 mod csv;
 mod json;
 mod lines;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod text;
 
-use std::io::BufRead;
+use std::io::{self, BufRead};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use encoding_rs::Encoding;
+pub use rows::Quotes;
+use text::Text;
 
 /// The most text that one value may take. JSON may take six bytes for one of a record's.
 const MAX_SPELLED_BYTES: usize = 32 << 20;
@@ -52,6 +55,9 @@ pub struct Syntax {
     /// For text that has no byte-order mark.
     pub encoding: Option<&'static Encoding>,
     pub delimiter: Option<u8>,
+    pub quotes: Option<Quotes>,
+    /// It is a file of a log, which is read many times and must come to the same each time.
+    pub is_followed: bool,
 }
 
 /// A line that no record could hold.
@@ -68,6 +74,8 @@ pub struct TooLarge {
 
 pub enum Piece {
     Value(Vec<u8>),
+    /// It makes no value. The next piece begins after it.
+    Bad(anyhow::Error),
     /// A blank line, or an empty row.
     Blank,
     /// A row above the header.
@@ -85,15 +93,21 @@ pub trait Pieces {
 }
 
 impl Syntax {
+    /// The bytes that are to be cut. May wait for the first of them.
+    pub fn text<'a>(self, input: impl BufRead + 'a) -> io::Result<Text<'a>> {
+        match (self.format.is_text(), self.is_followed) {
+            (true, is_followed) => text::of(input, self.encoding, is_followed),
+            (false, true) => text::of_exact_log(input),
+            (false, false) => Ok(Box::new(input)),
+        }
+    }
+
     /// May wait for the first bytes of the input.
     pub fn cut<'a>(self, input: impl BufRead + 'a) -> Result<Box<dyn Pieces + 'a>> {
-        if !self.format.is_text() {
-            return Ok(Box::new(lines::Lines::new(input, self.format)));
-        }
-        let text = text::of(input, self.encoding).context("cannot read the input")?;
+        let text = self.text(input).context("cannot read the input")?;
         Ok(match self.format {
             Format::Json => Box::new(json::Values::new(text)),
-            Format::Csv => Box::new(csv::Rows::new(text, self.delimiter)?),
+            Format::Csv => Box::new(csv::Table::new(text, self.delimiter, self.quotes)?),
             format => Box::new(lines::Lines::new(text, format)),
         })
     }

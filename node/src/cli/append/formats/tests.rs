@@ -17,7 +17,7 @@ fn drain(input: impl BufRead, syntax: Syntax) -> Vec<String> {
             Ok(Some(Piece::Value(value))) => found.push(text(value)),
             Ok(Some(Piece::Unfinished(Ok(value)))) => found.push(format!("?{}", text(value))),
             Ok(Some(Piece::Unfinished(Err(error)))) => found.push(format!("?{error:#}")),
-            Err(error) => {
+            Ok(Some(Piece::Bad(error))) | Err(error) => {
                 return [found, vec![format!("line {}: {error:#}", pieces.line())]].concat();
             }
         }
@@ -194,5 +194,103 @@ fn a_table_that_is_ambiguous_or_ragged_is_refused_with_the_cause() {
         (b"PK\x03\x04\x14\0\n", 0, "save it as CSV"),
     ] {
         assert_ends_in(cut(table, Format::Csv), good, cause);
+    }
+}
+
+#[test]
+fn quotes_between_tabs_are_kept_unless_the_file_shows_that_they_enclose_cells() {
+    let titles = |rows: &str| {
+        let found = cut(format!("id\ttitle\n{rows}"), Format::Csv);
+        let title = |row: String| match serde_json::from_str::<serde_json::Value>(&row) {
+            Ok(object) => object["title"].as_str().unwrap().to_owned(),
+            Err(_) => row,
+        };
+        Vec::from_iter(found.into_iter().map(title))
+    };
+    assert_eq!(
+        titles("1\t\"Heroes\" is a song\n2\t\"unclosed\n3\t\"Low\"\n4\t12\"\n"),
+        ["\"Heroes\" is a song", "\"unclosed", "\"Low\"", "12\""]
+    );
+    assert_eq!(titles("1\t12\"\n2\t\"Low\"\n"), ["12\"", "\"Low\""]);
+    assert_eq!(titles("1\t\"12\"\"\"\n2\t\"Low\"\n"), ["12\"", "Low"]);
+    assert_eq!(titles("1\t\"a\tb\"\n2\t\"Low\"\n"), ["a\tb", "Low"]);
+    assert_eq!(titles("1\t\"two\r\nlines\"\n"), ["two\r\nlines"]);
+    for either in ["\"Low\"\n", "\"\"\n", "\"unclosed\n3\tplain\n4\t12\"\n", "\"unclosed\n"] {
+        assert_ends_in(
+            titles(&format!("1\tplain\n2\t{either}")),
+            1,
+            "line 3: a cell begins with a quote",
+        );
+    }
+    assert_ends_in(
+        titles("1\t\"12\"\"\"\n2\t\"Heroes\" is a song\n"),
+        1,
+        "after its closing quote",
+    );
+    for (quotes, row) in
+        [(Quotes::Csv, r#"{"a":"1","b":"x"}"#), (Quotes::Text, r#"{"a":"1","b":"\"x\""}"#)]
+    {
+        let syntax = Syntax { format: Format::Csv, quotes: Some(quotes), ..Syntax::default() };
+        assert_eq!(drain(&b"a\tb\n1\t\"x\"\n"[..], syntax), [row]);
+    }
+}
+
+#[test]
+fn a_misplaced_quote_between_commas_is_refused_and_not_dropped() {
+    let found = cut("id,title\n1,12\"\n2,\"Heroes\" is a song\n", Format::Csv);
+    assert_eq!(found[0], r#"{"id":"1","title":"12\""}"#);
+    assert_ends_in(found, 1, "line 3: a cell goes on after its closing quote");
+}
+
+#[test]
+fn no_packed_file_is_taken_for_lines() {
+    let deflated = {
+        let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::best());
+        (0..1000).for_each(|number| writeln!(encoder, "line {number}").unwrap());
+        encoder.finish().unwrap()
+    };
+    let tar = [&b"app.log"[..], &[0; 250], b"ustar\x0000", &[0; 247], b"a line\n"].concat();
+    let mut files = vec![
+        (b"BZh9\x17rE8P\x90\0\0\0\0".to_vec(), "bzip2"),
+        (b"\x04\x22\x4d\x18\x64\x40\xa7a line\n".to_vec(), "lz4"),
+        (b"\x1f\x9d\x90a line\n".to_vec(), "compress"),
+        (gzip(&gzip(b"a line\n")), "packed twice"),
+        (gzip(&tar), "tar archive"),
+        (deflated, "it is packed, or is not text"),
+    ];
+    files.extend((1..=9).map(|level| (format!("BZh{level}1AY&SY\n").into_bytes(), "bzip2")));
+    for (file, cause) in files {
+        assert_ends_in(drain(&file[..], Syntax::default()), 0, cause);
+    }
+    assert_eq!(cut("BZh is a word\n\x1b[1mcaf\u{e9}\x1b[0m\n", Format::Lines).len(), 2);
+    assert_eq!(cut(b"caf\xe9\n\x1b[1mcaf\xe9\x1b[0m\n", Format::Lines).len(), 2);
+}
+
+#[test]
+fn zeros_before_the_first_line_are_no_part_of_it() {
+    let holed = [&[0; 5000][..], b"one\n\0two\n"].concat();
+    for file in [gzip(&holed), holed] {
+        assert_eq!(cut(file, Format::Lines), ["one", "\0two"]);
+    }
+    assert_eq!(cut("\0\0one\n", Format::Exact), ["\0\0one"]);
+}
+
+#[test]
+fn the_pieces_go_on_after_a_bad_one() {
+    let long = "x".repeat(MAX_SPELLED_BYTES + 2);
+    for (format, text, bad_line, last) in [
+        (Format::Lines, format!("first\n{long}\nlast\n"), 2, "last"),
+        (Format::Json, "{}\n{\"a\": oops, \"b\": {}}\n{\"last\": 1}\n".into(), 2, r#"{"last":1}"#),
+        (Format::Json, "{}\n{\"cut\": 1\n{\"last\": 1}\n".into(), 3, r#"{"last":1}"#),
+        (Format::Csv, "a,b\n1,2\nragged\n3,4\n".into(), 3, r#"{"a":"3","b":"4"}"#),
+        (Format::Csv, format!("a,b\n1,2\n{long}\n3,4\n"), 3, r#"{"a":"3","b":"4"}"#),
+    ] {
+        let input = BufReader::with_capacity(1 << 16, text.as_bytes());
+        let mut pieces = Syntax { format, ..Syntax::default() }.cut(input).unwrap();
+        assert!(matches!(pieces.next(), Ok(Some(Piece::Value(_)))));
+        assert!(matches!(pieces.next(), Ok(Some(Piece::Bad(_)))));
+        assert_eq!(pieces.line(), bad_line);
+        assert!(matches!(pieces.next(), Ok(Some(Piece::Value(value))) if value == last.as_bytes()));
+        assert!(matches!(pieces.next(), Ok(None)));
     }
 }

@@ -99,7 +99,7 @@ async fn compaction(keys: u64) {
         producer.send(record).await.unwrap();
     }
     producer.flush().await.unwrap();
-    cluster.run("topic update t --compact", "").await.ok();
+    cluster.run("topic update t --compact --yes", "").await.ok();
     let (began, mut peak) = (Instant::now(), 0);
     let goal = client.start_cleaning().await.unwrap();
     while client.describe_cleaning(Some(goal)).await.unwrap().remaining_bytes > 0 {

@@ -84,7 +84,7 @@ async fn a_survivor_becomes_a_cluster_of_one_that_the_old_members_cannot_disturb
     let declined = cluster.run(&recover, "").await;
     declined.assert_failed(1, "not confirmed");
     assert!(declined.stderr.contains("only n2 and n3 had will be LOST"), "{}", declined.stderr);
-    cluster.run(&recover, "yes\n").await.ok();
+    cluster.run(&format!("{recover} --yes"), "").await.ok();
     // All three start with their old flags, and two of them go on as the old cluster.
     cluster.start_all().await;
     append(&connect(&cluster.nodes[1]), batch("t", "old")).await.unwrap();

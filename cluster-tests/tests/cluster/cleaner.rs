@@ -67,7 +67,7 @@ async fn a_moved_record_keeps_its_age() {
     cluster.run("append t", "old").await.ok();
     cluster.run("clean", "").await.ok();
     assert_eq!(cluster.run("read t", "").await.ok(), "old\n");
-    cluster.run("topic update t --max-age 200ms", "").await.ok();
+    cluster.run("topic update t --max-age 200ms --yes", "").await.ok();
     let node = &cluster.nodes[0];
     wait_until("its segment to go", async || node.files("commitlog", "seg").is_empty()).await;
     assert_eq!(cluster.run("read t", "").await.ok(), "");
@@ -115,7 +115,7 @@ async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
     assert_eq!(first_page.records, before[2..3]);
     cluster.run("append t --expect-offset 5 --key c", "c1").await.ok();
 
-    cluster.run("topic update t --keep-tombstones 1ms", "").await.ok();
+    cluster.run("topic update t --keep-tombstones 1ms --yes", "").await.ok();
     cluster.run("clean", "").await.ok();
     assert_eq!(cluster.run("read t", "").await.ok(), "keyless\na2\nc1\n");
     assert_eq!(cluster.run("read t --last 2", "").await.ok(), "a2\nc1\n");

@@ -1,8 +1,10 @@
 //! Nodes die, hang and come back, and no acknowledged record is lost, moved or doubled.
 
 use std::collections::BTreeMap;
+use std::io::{ErrorKind, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use cluster_tests::grpc::*;
@@ -175,6 +177,38 @@ async fn a_producer_leaves_a_replaced_leader_that_keeps_its_connection_and_its_b
     assert_eq!(producer.send(record("b")).await.unwrap().await.unwrap().offset, Some(1));
     network.heal();
     assert_eq!(words(&cluster.nodes[leader].records("t").await), "a b");
+}
+
+/// A node that is frozen never closes a connection, and the client's own check of one takes seconds.
+/// So a connection that is still open shows that the client has left on the other nodes' word.
+#[tokio::test]
+async fn every_call_leaves_a_replaced_leader_before_its_connection_is_given_up() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    cluster.nodes[leader].pause();
+    let survivor = cluster.nodes[cluster.others(leader)[0]].client();
+    survivor.append("t", vec![record("a")]).await.unwrap();
+
+    // It stands in for the frozen node, so that the test can see its side of each connection.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut endpoints = vec![silent.local_addr().unwrap().to_string()];
+    endpoints
+        .extend(cluster.others(leader).iter().map(|&node| cluster.nodes[node].address.clone()));
+    for call in ["describe", "consume", "produce", "receive"] {
+        let client = Client::new(&endpoints).unwrap().with_timeout(100 * PATIENCE);
+        match call {
+            "describe" => drop(client.describe_topic("t").await.unwrap()),
+            "consume" => drop(client.consumer("t", Start::Oldest).next().await.unwrap()),
+            "produce" => {
+                client.producer("u").unwrap().send(record("b")).await.unwrap().await.unwrap();
+            }
+            _ => drop(client.receive("t", "s", 1, Duration::ZERO).await.unwrap()),
+        }
+        let (mut connection, _) = silent.accept().unwrap();
+        connection.set_nonblocking(true).unwrap();
+        let ending = connection.read_to_end(&mut Vec::new());
+        assert_eq!(ending.map_err(|error| error.kind()), Err(ErrorKind::WouldBlock), "{call}");
+    }
 }
 
 #[tokio::test]

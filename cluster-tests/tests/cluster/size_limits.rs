@@ -67,7 +67,7 @@ async fn records_that_have_been_removed_push_no_other_out() {
 #[tokio::test]
 async fn erased_records_do_not_count_toward_a_topics_own_limit() {
     let cluster = start().await;
-    cluster.run("topic update kept --max-size 3MB", "").await.ok();
+    cluster.run("topic update kept --max-size 3MB --yes", "").await.ok();
     grow(&cluster, "kept", "slip", 15).await;
     cluster.run("topic erase kept --key slip --yes", "").await.ok();
     grow(&cluster, "kept", "k", 15).await;
@@ -158,7 +158,7 @@ async fn superseded_records_push_no_other_key_out() {
 #[tokio::test]
 async fn erased_records_that_retention_has_passed_make_no_more_room() {
     let cluster = start().await;
-    cluster.run("topic update kept --max-size 3MB", "").await.ok();
+    cluster.run("topic update kept --max-size 3MB --yes", "").await.ok();
     grow(&cluster, "kept", "slip", 15).await;
     grow(&cluster, "kept", "k", 3).await;
     cluster.run("topic erase kept --key slip --yes", "").await.ok();

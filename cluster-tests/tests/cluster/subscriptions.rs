@@ -317,7 +317,12 @@ async fn bad_settings_are_refused_with_their_cause() {
         ("--dead-letter-topic t#1", "fail for ever"),
         ("--ordered-by-key", "cannot be changed"),
     ] {
-        cluster.run(&format!("subscription create t s {flags}"), "").await.assert_failed(1, cause);
+        for command in ["create t s --yes", "update t s"] {
+            cluster
+                .run(&format!("subscription {command} {flags}"), "")
+                .await
+                .assert_failed(1, cause);
+        }
     }
     cluster
         .run("subscription redrive t absent", "")

@@ -27,7 +27,7 @@ async fn a_topic_that_is_made_again_shares_nothing_with_the_old_one() {
     let declined = cluster.run("topic delete t", "no").await;
     assert!(declined.code == Some(1) && declined.stderr.contains("3 records"), "{declined:?}");
     assert!(declined.stderr.contains("1 delayed batch"));
-    cluster.run("topic delete t", "yes").await.ok();
+    cluster.run("topic delete t --yes", "").await.ok();
     let ending = loop {
         if let ending @ Err(_) = released_reader.message().await {
             break failure(ending);

@@ -132,7 +132,7 @@ async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_lat
     restored.start_all().await;
     assert_eq!(cluster_version(&restored).await, NEWEST);
     let survivor = &mut cluster.nodes[3];
-    run(raftlog().args(["recover", "--data-dir"]).arg(&survivor.data_dir), b"yes").await.ok();
+    run(raftlog().args(["recover", "--yes", "--data-dir"]).arg(&survivor.data_dir), b"").await.ok();
     survivor.start();
     survivor.client().topics().await.unwrap();
     assert_eq!(survivor.metric("raftlog_cluster_version").await, Some(NEWEST.into()));

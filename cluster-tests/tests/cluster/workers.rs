@@ -7,7 +7,10 @@ use std::time::Duration;
 use cluster_tests::queue::Queue;
 use cluster_tests::{Cluster, Process, build_example, grpc, wait_until};
 use parking_lot::Mutex;
-use raftlog_client::{Job, Verdict};
+use raftlog_client::{Action, Job, Verdict};
+use raftlog_proto::message;
+use raftlog_proto::v1::ReceiveRequest;
+use raftlog_proto::v1::subscription_service_client::SubscriptionServiceClient;
 use rustix::process::Signal;
 use tokio::sync::Barrier;
 
@@ -160,4 +163,33 @@ async fn the_order_pipeline_bills_each_customers_orders_once_and_in_order() {
         "charged 700 charged 25000"
     );
     assert_eq!(grpc::words(&cluster.nodes[0].records("orders.billing.dead").await), "soon");
+}
+
+#[tokio::test]
+async fn a_released_record_keeps_its_attempts() {
+    let cluster = Cluster::of(1).start().await;
+    let queue = Queue::put(cluster.client(), |it| it.max_attempts = 1).await;
+    queue.append("a").await;
+    let first = queue.next(1).await;
+    assert_eq!(queue.settle(&first, Action::Release).await, [true]);
+    let second = queue.next(1).await;
+    assert_eq!(second[0].attempt, 1);
+    assert_eq!(queue.settle(&first, Action::Release).await, [false]);
+    assert_eq!(queue.settle(&second, Action::Ack).await, [true]);
+}
+
+#[tokio::test]
+async fn a_receive_that_is_repeated_gets_the_same_leases() {
+    let cluster = Cluster::of(1).start().await;
+    Queue::put(cluster.client(), |_| {}).await.append("a b").await;
+    let receive = async |id| {
+        let request = message(|it: &mut ReceiveRequest| {
+            (it.topic, it.subscription, it.id) = ("t".into(), "s".into(), id);
+        });
+        let mut calls = SubscriptionServiceClient::new(grpc::channel(&cluster.nodes[0]));
+        calls.receive(request).await.unwrap().into_inner().deliveries
+    };
+    let first = receive(7).await;
+    assert_eq!(receive(7).await, first);
+    assert_eq!([first, receive(8).await].map(|it| cluster_tests::queue::words(&it)), ["a", "b"]);
 }

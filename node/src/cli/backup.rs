@@ -12,6 +12,7 @@ use indicatif::ProgressBar;
 use raftlog_client::{Backup, Client};
 use tokio::runtime::Handle;
 
+use super::consent::Consent;
 use super::output::{byte_progress, say};
 use crate::config::UsageError;
 use crate::env::Env;
@@ -21,9 +22,11 @@ use crate::store::backup::Reader;
 pub struct Options {
     /// It appears, or is replaced, only once the copy is whole. With -, standard output
     file: PathBuf,
+    #[command(flatten)]
+    consent: Consent,
 }
 
-pub async fn run(client: Client, Options { file }: Options) -> Result<()> {
+pub async fn run(client: Client, Options { file, consent }: Options) -> Result<()> {
     let name = file.display();
     if file.as_os_str() == "-" {
         if io::stdout().is_terminal() {
@@ -37,6 +40,10 @@ pub async fn run(client: Client, Options { file }: Options) -> Result<()> {
     }
     let is_other = file.metadata().is_ok_and(|it| !it.is_file());
     ensure!(!is_other, "{name} is not a plain file: give a file's name, or - for standard output");
+    if let Some(bytes) = size_unless_backup(&file) {
+        say!("This replaces {name}, which has {} and is not a backup.", ByteSize(bytes));
+        consent.confirm().await?;
+    }
     let folder = file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let cannot_write = || format!("cannot write {name}");
     // It is private to its owner, and is deleted on any failure.
@@ -53,6 +60,13 @@ pub async fn run(client: Client, Options { file }: Options) -> Result<()> {
     File::open(folder).and_then(|folder| folder.sync_all()).with_context(cannot_write)?;
     say!("{report} to {name}");
     Ok(())
+}
+
+/// `None` if there is nothing to lose but an earlier backup. Blocks.
+fn size_unless_backup(path: &Path) -> Option<u64> {
+    let bytes = path.metadata().ok()?.len();
+    let is_backup = File::open(path).is_ok_and(|file| Reader::new(file, path).is_ok());
+    (bytes > 0 && !is_backup).then_some(bytes)
 }
 
 async fn copy(client: &Client, output: impl Write + Send + 'static) -> Result<String> {

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use raftlog_client::{Client, DelayedBatch};
 use serde_json::{Value, json};
 
-use super::output::{confirm_online, print, say, table};
-use super::topic::Consent;
+use super::consent::Consent;
+use super::output::{print, say, table};
 use crate::types::format::{counted, listed};
 
 #[derive(Subcommand)]
@@ -65,11 +65,15 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
                     "This drops {} of {topic}, with {records}.",
                     counted(batches.len() as u64, "delayed batch")
                 );
-                confirm_online(consent.yes).await?;
+                consent.confirm().await?;
             }
             let ids = Vec::from_iter(batches.iter().map(|batch| batch.id));
             let cancelled = client.cancel_delayed(&topic, &ids).await?;
-            say!("cancelled {}", counted(cancelled.len() as u64, "delayed batch"));
+            if !cancelled.is_empty() {
+                say!("cancelled {}", counted(cancelled.len() as u64, "delayed batch"));
+            } else if all {
+                say!("{topic} has no pending batch");
+            }
             for id in &cancelled {
                 wanted.remove(id);
             }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Subcommand;
-use raftlog_client::Client;
+use raftlog_client::{Client, Role};
 
 use super::output::say;
 
@@ -13,7 +13,9 @@ pub enum Action {
 }
 
 pub async fn run(client: Client, Action::Transfer { name }: Action) -> Result<()> {
+    let members = client.members().await?;
+    let has_led = members.iter().any(|member| member.name == name && member.role() == Role::Leader);
     client.transfer_leader(&name).await?;
-    say!("{name} leads");
+    say!("{name} leads{}", if has_led { " already" } else { "" });
     Ok(())
 }

@@ -9,6 +9,7 @@ mod backup;
 mod bench;
 mod certs;
 mod clean;
+mod consent;
 mod delayed;
 mod dev;
 mod examples;
@@ -77,7 +78,7 @@ enum Command {
     /// Move a consumer group's position, or delete the group
     #[command(subcommand)]
     Group(group::Action),
-    /// Create, list, describe, reset, redrive or delete the subscriptions that workers share
+    /// Create, update, list, describe, reset, redrive or delete the subscriptions that workers share
     #[command(subcommand)]
     Subscription(subscription::Action),
     /// Run a command for each record of a subscription, shared with other workers

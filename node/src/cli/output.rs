@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, ensure};
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
@@ -41,21 +40,4 @@ pub fn byte_progress(length: Option<u64>) -> anyhow::Result<ProgressBar> {
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}, {bytes_per_sec}")?;
     let bar = ProgressBar::with_draw_target(length, ProgressDrawTarget::stderr());
     Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
-}
-
-/// Asks whether to go on with what has just been described, unless `--yes` was given. Blocks.
-pub fn confirm(yes: bool) -> anyhow::Result<()> {
-    if !yes {
-        say!("Type yes to go on:");
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer).context("cannot read the answer")?;
-        let agrees = ["y", "yes"].contains(&answer.trim().to_lowercase().as_str());
-        ensure!(agrees, "not confirmed, and nothing was changed: answer yes, or give --yes");
-    }
-    Ok(())
-}
-
-/// The same while connections are open, whose pings must be answered.
-pub async fn confirm_online(yes: bool) -> anyhow::Result<()> {
-    crate::env::Env::os().blocking(move || confirm(yes)).await
 }

@@ -10,8 +10,9 @@ use clap::Args;
 use prost::Message;
 use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader};
 
+use super::consent::Consent;
 use super::inspect::{open_stopped, verify};
-use super::output::{confirm, say};
+use super::output::say;
 use super::restore::shortfall_warnings;
 use crate::env::Env;
 use crate::state::command::AppendCommand;
@@ -26,12 +27,11 @@ pub struct Options {
     /// The stopped survivor's folder
     #[arg(long, value_name = "DIR", env = "RAFTLOG_DATA_DIR")]
     data_dir: PathBuf,
-    /// Do not ask for confirmation
-    #[arg(long, short)]
-    yes: bool,
+    #[command(flatten)]
+    consent: Consent,
 }
 
-pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
+pub fn run(Options { data_dir, consent }: Options) -> Result<()> {
     let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
     let (own, marker) =
         identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
@@ -77,7 +77,7 @@ pub fn run(Options { data_dir, yes }: Options) -> Result<()> {
          a majority of them would go on as the old cluster.\n\
          If a majority can still be started, do that instead: it loses nothing."
     );
-    confirm(yes)?;
+    consent.confirm_offline()?;
     identity::mark_for_new_cluster(&Env::os(), &folder, &name, cluster_id, marker)?;
     say!("Start {name} as usual. Then add nodes with --join, on empty folders.");
     Ok(())

@@ -177,7 +177,8 @@ impl Runner {
     /// For a fault that is not the record's, with which the next records would fare no better.
     fn give_up(&self, fault: String) -> Verdict {
         self.stopping.cancel();
-        Verdict::retry_after(Duration::ZERO, self.fault.get_or_init(|| fault))
+        self.fault.get_or_init(|| fault);
+        Verdict::release()
     }
 
     /// Returns how the command ended, and the last line on its standard error.

@@ -10,5 +10,6 @@ pub mod pb;
 pub mod since;
 pub mod size;
 pub mod stage;
+pub mod subscription_defaults;
 pub mod timing;
 pub mod version;

@@ -60,7 +60,7 @@ async fn settings_read_back_as_given_until_another_protocol_changes_them() {
     cluster.start_all().await;
     let mut node = Connection::to(&cluster.nodes[0]).await;
     assert_eq!(settings_of(&mut node, "s").await, settings);
-    cluster.run("topic update s --node-retention", "").await.ok();
+    cluster.run("topic update s --node-retention --yes", "").await.ok();
     assert_eq!(settings_of(&mut node, "s").await, "segment.ms=600000");
 }
 

@@ -8,34 +8,10 @@ use crate::broker::Start;
 use crate::state::subscriptions::Subscription;
 use crate::state::{ShardState, Topic, default_dead_letter_topic};
 use crate::types::pb::stored::SubscriptionSettings;
+use crate::types::subscription_defaults::{DEFAULT_ATTEMPTS, DEFAULT_BACKOFF_MS, DEFAULT_LEASE_MS};
 
-const SECOND_MS: u32 = 1000;
-const MINUTE_MS: u32 = 60 * SECOND_MS;
-const HOUR_MS: u32 = 60 * MINUTE_MS;
-
-const DEFAULT_LEASE_MS: u32 = 30 * SECOND_MS;
 const MIN_LEASE_MS: u32 = 100;
-const MAX_LEASE_MS: u32 = 12 * HOUR_MS;
-const DEFAULT_ATTEMPTS: u32 = 17;
-/// One for each retry of the default attempts. They come to about five hours.
-const DEFAULT_BACKOFF_MS: [u32; 16] = [
-    SECOND_MS,
-    2 * SECOND_MS,
-    5 * SECOND_MS,
-    10 * SECOND_MS,
-    20 * SECOND_MS,
-    30 * SECOND_MS,
-    MINUTE_MS,
-    2 * MINUTE_MS,
-    3 * MINUTE_MS,
-    5 * MINUTE_MS,
-    10 * MINUTE_MS,
-    20 * MINUTE_MS,
-    30 * MINUTE_MS,
-    45 * MINUTE_MS,
-    HOUR_MS,
-    2 * HOUR_MS,
-];
+const MAX_LEASE_MS: u32 = 12 * 3600 * 1000;
 const MAX_BACKOFF_STEPS: usize = 100;
 const MAX_TAGS: usize = 100;
 

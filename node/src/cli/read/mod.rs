@@ -1,22 +1,26 @@
-//! `raftlog read`: prints a topic's records.
+//! `raftlog read`: prints a topic's records, or gives them to a command.
+
+mod format;
+mod handover;
+mod outlet;
 
 use std::cell::Cell;
-use std::io::{self, BufWriter, Write};
+use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use clap::{Args, ValueEnum};
+use anyhow::{Result, bail};
+use clap::Args;
+use format::Text;
+pub use format::{Format, as_json, print, text_or_base64};
 use futures_util::stream::{self, FuturesUnordered};
-use futures_util::{StreamExt, TryStreamExt};
-use raftlog_client::{Client, Consistency, Record, Start, StoredRecord, partition_name};
-use serde_json::{Map, Value};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use handover::Handover;
+use raftlog_client::{Client, Consistency, Start, partition_name};
 use tokio::sync::Mutex;
 
 use super::output::say;
 use super::partition_names;
 use crate::config::UsageError;
-use crate::env::Env;
 use crate::types::format::counted;
 
 /// How often `--follow` looks for partitions that have been added.
@@ -37,7 +41,7 @@ pub struct Options {
     /// Begin so many records before the end of each partition, counted before --tag
     #[arg(long, value_name = "N", group = "start")]
     last: Option<u64>,
-    /// Begin at this group's position, and move it past what is printed
+    /// Begin at this group's position, and move it past what the output's reader takes
     #[arg(long, value_name = "NAME", group = "start", conflicts_with = "local")]
     group: Option<String>,
     /// Print only the records with one of these tags
@@ -55,14 +59,9 @@ pub struct Options {
     /// How to print a record
     #[arg(long, value_enum, default_value_t = Format::Lines)]
     format: Format,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Format {
-    /// Its value and a newline
-    Lines,
-    /// A JSON object with its offset, time, key, tag, headers and value
-    Records,
+    /// A program that gets the records on standard input. They are committed only if it exits 0
+    #[arg(last = true, requires = "group", conflicts_with = "follow")]
+    command: Vec<OsString>,
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
@@ -73,13 +72,28 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         bail!(UsageError(format!("--from needs --partition, since {topic} has {}", names.len())));
     }
     let start = from.map(Start::Offset).or(since.map(Start::TimestampMs)).or(last.map(Start::Last));
+    let handover = match (&options.group, &options.command[..]) {
+        (None, _) => None,
+        (Some(_), []) => Some(Handover::to_standard_output()?),
+        (Some(_), command) => Some(Handover::to_command(command)?),
+    };
     let reader = Reader {
         client: &client,
         options: &options,
         wanted: options.count.unwrap_or(u64::MAX).into(),
         partitions: (names.len() as u32).into(),
-        output: Mutex::default(),
+        output: Mutex::new(handover),
     };
+    let read = read_all(&reader, names, start).await;
+    match reader.output.into_inner() {
+        Some(handover) => handover.finish(read).await,
+        None => read,
+    }
+}
+
+async fn read_all(reader: &Reader<'_>, names: Vec<String>, start: Option<Start>) -> Result<()> {
+    let Reader { client, options, .. } = *reader;
+    let Options { topic, partition, .. } = options;
     let reads = (0..).zip(names).map(|(number, name)| {
         reader.read(name, partition.unwrap_or(number), start.unwrap_or(Start::Oldest))
     });
@@ -111,8 +125,8 @@ struct Reader<'a> {
     options: &'a Options,
     wanted: Cell<u64>,
     partitions: Cell<u32>,
-    /// Held from printing a page until the group's position is past it.
-    output: Mutex<()>,
+    /// Held from printing a page until the group's position is past it. Only a group has a handover.
+    output: Mutex<Option<Handover>>,
 }
 
 impl Reader<'_> {
@@ -156,7 +170,7 @@ impl Reader<'_> {
         let mut consumer = client.consumer(&topic, start).with_tags(tags);
         while self.wanted.get() > 0 {
             let mut records = consumer.poll().await?;
-            let _alone = self.output.lock().await;
+            let mut output = self.output.lock().await;
             records.retain(|record| record.offset < end);
             let wanted = self.wanted.get();
             let unwanted =
@@ -169,10 +183,19 @@ impl Reader<'_> {
                 .min(end);
             let count = records.len() as u64;
             let has_partitions = self.partitions.get() > 1 || self.options.partition.is_some();
-            print(records, *format, has_partitions.then_some(partition)).await?;
-            if let Some(group) = group.as_ref().filter(|_| position > committed.unwrap_or(0)) {
-                consumer.commit(group, position).await?;
-                committed = Some(position);
+            let (format, shown_partition) = (*format, has_partitions.then_some(partition));
+            if let Some((group, handover)) = group.as_ref().zip(output.as_mut()) {
+                let offsets = Vec::from_iter(records.iter().map(|record| record.offset));
+                let commit_after = |taken: usize| {
+                    let position = offsets.get(taken).copied().unwrap_or(position);
+                    let has_moved = position > committed.unwrap_or(0) && (taken > 0 || count == 0);
+                    has_moved.then(|| consumer.commit(group, position).boxed_local())
+                };
+                let text = move || Text::of(records, format, shown_partition);
+                handover.hand_over(partition, text, commit_after).await?;
+                committed = committed.max(Some(position));
+            } else {
+                print(records, format, shown_partition).await?;
             }
             self.wanted.set(wanted - count);
             if position == end {
@@ -196,58 +219,4 @@ async fn resume(client: &Client, group: &str, topic: &str, position: Option<u64>
     );
     client.commit_offset(group, topic, first).await?;
     Ok(Start::Oldest)
-}
-
-pub async fn print(
-    records: Vec<StoredRecord>,
-    format: Format,
-    partition: Option<u32>,
-) -> Result<()> {
-    if records.is_empty() {
-        return Ok(());
-    }
-    // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.
-    Env::os()
-        .blocking(move || print_all(records, format, partition))
-        .await
-        .context("cannot write the output")
-}
-
-fn print_all(records: Vec<StoredRecord>, format: Format, partition: Option<u32>) -> io::Result<()> {
-    let mut output = BufWriter::with_capacity(256 << 10, io::stdout().lock());
-    for stored in records {
-        match format {
-            Format::Lines => output.write_all(&stored.record.unwrap_or_default().value)?,
-            Format::Records => {
-                let mut fields = as_json(stored);
-                fields.extend(partition.map(|number| ("partition".into(), number.into())));
-                serde_json::to_writer(&mut output, &fields)?;
-            }
-        }
-        output.write_all(b"\n")?;
-    }
-    output.flush()
-}
-
-pub fn as_json(StoredRecord { offset, timestamp_ms, record }: StoredRecord) -> Map<String, Value> {
-    let Record { value, key, tag, headers } = record.unwrap_or_default();
-    let headers = headers.into_iter().map(|header| {
-        let fields = [("name".into(), header.name.into()), text_or_base64("value", &header.value)];
-        Value::Object(Map::from_iter(fields))
-    });
-    Map::from_iter([
-        ("offset".into(), offset.into()),
-        ("timestamp_ms".into(), timestamp_ms.into()),
-        text_or_base64("key", &key),
-        ("tag".into(), tag.into()),
-        ("headers".into(), headers.collect()),
-        text_or_base64("value", &value),
-    ])
-}
-
-pub fn text_or_base64(name: &str, bytes: &[u8]) -> (String, Value) {
-    match str::from_utf8(bytes) {
-        Ok(text) => (name.to_owned(), text.into()),
-        Err(_) => (format!("{name}_base64"), BASE64_STANDARD.encode(bytes).into()),
-    }
 }

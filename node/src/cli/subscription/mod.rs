@@ -1,17 +1,18 @@
 //! `raftlog subscription`: manages the subscriptions through which workers share a topic.
 
+mod settings;
+
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use raftlog_client::{Client, StuckKey, Subscription, SubscriptionDetails, SubscriptionStart};
-use raftlog_proto::message;
+use raftlog_client::{Client, StuckKey, Subscription, SubscriptionDetails};
 use serde_json::{Value, json};
+use settings::Settings;
 
+use super::consent::Consent;
 use super::group::Place;
-use super::output::{confirm_online, print, say, table};
-use super::topic::Consent;
-use crate::config::values::duration;
+use super::output::{print, say, table};
 use crate::types::format::counted;
 
 #[derive(Subcommand)]
@@ -22,6 +23,21 @@ pub enum Action {
         name: Name,
         #[command(flatten)]
         settings: Settings,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Change the settings that are given
+    Update {
+        #[command(flatten)]
+        name: Name,
+        #[command(flatten)]
+        settings: Settings,
+        /// Take records with any tag again
+        #[arg(long, conflicts_with = "tags")]
+        all_tags: bool,
+        /// It destroys nothing, so it never asks
+        #[arg(long, short, hide = true)]
+        yes: bool,
     },
     /// List the subscriptions, with their backlogs
     List {
@@ -73,71 +89,13 @@ pub struct Name {
     pub subscription: String,
 }
 
-#[derive(Args)]
-pub struct Settings {
-    /// Lease each key's records one at a time, in order. It cannot be changed later
-    #[arg(long, visible_alias = "ordered")]
-    ordered_by_key: bool,
-    /// Only records with one of these tags
-    #[arg(long = "tag", value_name = "TAG")]
-    tags: Vec<String>,
-    /// How long a worker that has gone silent keeps a record [default: 30s]
-    #[arg(long, value_name = "DURATION", value_parser = |text: &str| millis(text).map(|ms| ms.max(1)))]
-    lease: Option<u32>,
-    /// After so many deliveries, a record is a dead letter [default: 17]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    max_attempts: Option<u32>,
-    /// The pauses before each retry, of which the last repeats [default: from 1s to 2h]
-    #[arg(long, value_name = "DURATION,...", value_delimiter = ',', value_parser = millis)]
-    backoff: Vec<u32>,
-    /// Where dead letters go [default: TOPIC.SUBSCRIPTION.dead]
-    #[arg(long, value_name = "TOPIC")]
-    dead_letter_topic: Option<String>,
-    /// Begin with the next record that is appended, and not with the oldest
-    #[arg(long, conflicts_with = "since")]
-    latest: bool,
-    /// Begin at this time: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-    #[arg(long, value_name = "TIME", value_parser = super::since)]
-    since: Option<i64>,
-}
-
-fn millis(text: &str) -> Result<u32, String> {
-    let text = text.trim();
-    let is_zero = humantime::parse_duration(text).is_ok_and(|it| it.is_zero());
-    let time = if is_zero { Duration::ZERO } else { duration(text)? };
-    time.as_millis().try_into().map_err(|_| "it is too long".to_owned())
-}
-
 pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
-        Action::Create { name: Name { topic, subscription }, settings } => {
-            let request = message(|it: &mut Subscription| {
-                (it.topic, it.name) = (topic, subscription);
-                (it.tags, it.ordered_by_key, it.backoff_ms) =
-                    (settings.tags, settings.ordered_by_key, settings.backoff);
-                (it.lease_ms, it.max_attempts) =
-                    (settings.lease.unwrap_or(0), settings.max_attempts.unwrap_or(0));
-                it.dead_letter_topic = settings.dead_letter_topic.unwrap_or_default();
-                let latest = settings.latest.then_some(SubscriptionStart::StartAtLatest(true));
-                it.start = latest.or(settings.since.map(SubscriptionStart::StartAtTimeMs));
-            });
-            let existed = client.describe_subscription(&request.topic, &request.name).await;
-            let verb = match existed {
-                Ok(_) if request.start.is_some() => {
-                    say!(
-                        "It exists, and stays where it is: `raftlog subscription reset` moves it."
-                    );
-                    "updated"
-                }
-                Ok(_) => "updated",
-                Err(error)
-                    if error.reason() == Some(raftlog_client::Reason::SubscriptionNotFound) =>
-                {
-                    "created"
-                }
-                Err(error) => return Err(error.into()),
-            };
-            say!("{verb} {}", summary(&client.put_subscription(request).await?));
+        Action::Create { name, settings, consent } => {
+            settings::create(&client, name, settings, consent).await?;
+        }
+        Action::Update { name, settings, all_tags, .. } => {
+            settings::update(&client, name, settings, all_tags).await?;
         }
         Action::List { topic, json } => {
             let all = client.subscriptions(topic.as_deref()).await?;
@@ -156,19 +114,23 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             say!(
                 "{subscription} has {unsettled}. This ends its leases, skips what is before the new place, and repeats what is after it."
             );
-            confirm_online(consent.yes).await?;
+            consent.confirm().await?;
             client.reset_subscription(&topic, &subscription, partition, place.start()).await?;
             let backlog = client.describe_subscription(&topic, &subscription).await?.backlog;
             say!("{subscription} has a backlog of {}", counted(backlog, "record"));
         }
         Action::Redrive { name: Name { topic, subscription } } => {
             let records = client.redrive(&topic, &subscription).await?;
-            say!("{subscription} gets {} again", counted(records, "dead letter"));
+            if records == 0 {
+                say!("{subscription} has no dead letter to redrive");
+            } else {
+                say!("{subscription} gets {} again", counted(records, "dead letter"));
+            }
         }
         Action::Delete { name: Name { topic, subscription }, consent } => {
             let unsettled = unsettled(&client.describe_subscription(&topic, &subscription).await?);
             say!("This deletes subscription {subscription} of {topic}, which has {unsettled}.");
-            confirm_online(consent.yes).await?;
+            consent.confirm().await?;
             client.delete_subscription(&topic, &subscription).await?;
             say!("deleted subscription {subscription}");
         }

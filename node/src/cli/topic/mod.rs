@@ -1,7 +1,8 @@
 //! `raftlog topic`: creates, changes, describes and deletes a topic.
 
+mod losses;
+
 use std::ffi::OsString;
-use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -12,7 +13,8 @@ use raftlog_client::{Amount, Client, Selection, Topic, TopicDetails, TopicSettin
 use raftlog_proto::{limits, message};
 use serde_json::{Value, json};
 
-use super::output::{confirm_online, print, say, table};
+use super::consent::Consent;
+use super::output::{print, say, table};
 use crate::config::values::{duration, or_none};
 use crate::config::{UsageError, retained_size};
 use crate::types::format::{counted, retention};
@@ -78,13 +80,6 @@ pub enum Action {
 }
 
 #[derive(Args)]
-pub struct Consent {
-    /// Do not ask for confirmation
-    #[arg(long, short)]
-    pub yes: bool,
-}
-
-#[derive(Args)]
 pub struct Settings {
     /// How many partitions it has. They can be added, but not removed
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=limits::PARTITIONS as i64))]
@@ -134,9 +129,15 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
                     "give a setting to change: see `raftlog topic update --help`".into()
                 ));
             }
-            warn_of_loss(&client, &name, &settings, consent).await?;
+            let before = client.topic_details(&name).await?;
+            losses::confirm(&client, &before, &settings, consent).await?;
             client.update_topic(&name, settings).await?;
-            say!("updated {name}: {}", summary(&client.topic_details(&name).await?));
+            let after = client.topic_details(&name).await?;
+            if after.settings == before.settings {
+                say!("{name} is unchanged: {}", summary(&after));
+            } else {
+                say!("updated {name}: {}", summary(&after));
+            }
         }
         Action::Describe { name, json } => describe(&client, &name, json).await?,
         Action::Truncate { name, before, partition, consent } => {
@@ -145,11 +146,19 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             let amount = client.measure_topic(&name, selection).await?;
             let place =
                 partition.map_or(name.clone(), |number| format!("partition {number} of {name}"));
+            let details = client.topic_details(&name).await?;
+            let bounds = details.partitions.get(partition.unwrap_or(0) as usize);
+            if let Some(first) =
+                bounds.map(|bounds| bounds.first_offset).filter(|&first| first >= before)
+            {
+                say!("{place} begins at offset {first} already, so nothing was removed");
+                return Ok(());
+            }
             say!(
                 "This deletes {} from {place}, which will begin at offset {before}.",
                 records(&amount)
             );
-            confirm_online(consent.yes).await?;
+            consent.confirm().await?;
             client.truncate_topic(&name, partition, before).await?;
             say!("truncated {place}");
         }
@@ -160,9 +169,16 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             let delayed =
                 delayed(&amount).map(|batches| format!(", and any with that key in {batches}"));
             say!("This erases {} from {name}{}.", records(&amount), delayed.unwrap_or_default());
-            confirm_online(consent.yes).await?;
+            consent.confirm().await?;
             client.erase_key(&name, key).await?;
-            say!("erased the key. `raftlog clean` takes its records off the disks now");
+            if amount.records > 0 {
+                say!("erased the key. `raftlog clean` takes its records off the disks now");
+            } else {
+                say!(
+                    "{name} has no record with that key. If its delayed batches or dead letters \
+                     had any, those are gone"
+                );
+            }
         }
         Action::Delete { name, consent } => {
             let amount = client.measure_topic(&name, Selection::default()).await?;
@@ -174,41 +190,12 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             for settings in with_dead_letters.filter_map(|details| details.settings.as_ref()) {
                 say!("Its dead letters stay in {}.", settings.dead_letter_topic);
             }
-            confirm_online(consent.yes).await?;
+            consent.confirm().await?;
             client.delete_topic(&name).await?;
             say!("deleted {name}");
         }
     }
     Ok(())
-}
-
-/// It asks only on a terminal, since scripts set retention as a matter of course.
-async fn warn_of_loss(
-    client: &Client,
-    name: &str,
-    new: &TopicSettings,
-    consent: Consent,
-) -> Result<()> {
-    let old = client.topic_details(name).await?.settings.unwrap_or_default();
-    let limit = |limit: Option<u64>| limit.filter(|&it| it > 0).unwrap_or(u64::MAX);
-    let begins_to_compact = new.compact() && !old.compact();
-    let is_tighter = limit(new.max_age_ms) < limit(old.max_age_ms)
-        || limit(new.max_bytes) < limit(old.max_bytes)
-        || (new.node_retention && !old.node_retention);
-    if !is_tighter && !begins_to_compact {
-        return Ok(());
-    }
-    let amount = client.measure_topic(name, Selection::default()).await?;
-    if amount.records == 0 {
-        return Ok(());
-    }
-    say!("This applies to the {} in {name} too, and may delete any of them.", records(&amount));
-    if begins_to_compact && old.partitions() > 1 {
-        say!(
-            "If partitions were added, a key's older records are in another one, where no tombstone reaches them."
-        );
-    }
-    confirm_online(consent.yes || !std::io::stdin().is_terminal()).await
 }
 
 fn records(amount: &Amount) -> String {

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
@@ -15,7 +16,7 @@ from kafka.partitioner import murmur2
 
 import raftlog
 import raftlog.aio
-from raftlog import Outcome, Reason, Record, Start
+from raftlog import Batch, Outcome, Reason, Record, Start
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,7 +40,7 @@ def test_reasons_and_partitions_are_those_of_the_other_clients():
 
 def test_the_examples_in_the_readme_run(cluster):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "python/README.md").read_text(), re.DOTALL)
-    assert len(examples) == 5
+    assert len(examples) == 7
     subprocess.run([sys.executable, "-c", "\n".join(examples)], env=cluster.environment, check=True)
     assert "two apples" in cluster.run("read", "invoices")
 
@@ -244,3 +245,80 @@ def test_a_producer_that_created_its_topic_does_not_create_it_again(cluster):
             producer.send(b"second")
         assert refused.value.reason == Reason.TOPIC_NOT_FOUND
         assert refusal(client.topic, "remade").reason == Reason.TOPIC_NOT_FOUND
+
+
+def test_the_package_has_the_version_of_the_crates():
+    assert (
+        raftlog.__version__
+        == tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
+    )
+
+
+def test_keys_follow_a_count_of_partitions_that_has_just_changed(cluster):
+    ann = [Record(b"x", b"ann")]
+    with connect(cluster) as client, connect(cluster) as other:
+        early = client.producer("u")
+        other.create_topic("u", partitions=3)
+        assert early.send(b"x", key=b"ann").result().partition == raftlog.partition_for_key(b"ann", 3)
+        for count in (3, 4, 7):
+            other.update_topic("u", partitions=count)
+            client.topic("u")  # the node in use has heard of it
+            written = client.append("u", ann) if count == 4 else client.transact({"u": ann})[0]
+            assert written.partition == raftlog.partition_for_key(b"ann", count)
+        assert client.append("u", ann, partition=0).partition == 0
+
+
+def test_a_batch_whose_keys_span_partitions_is_all_or_nothing(cluster):
+    spanning = [Record(b"x", b"%d" % key) for key in range(20)]
+    with connect(cluster) as client:
+        assert refusal(client.append, "t", spanning, expected_offset=0).reason == Reason.INVALID_REQUEST
+        late = Batch([Record(b"x")], expected_offset=5)
+        assert refusal(client.transact, {"t": spanning, "u": late}).reason == Reason.OFFSET_MISMATCH
+        assert [it.end_offset for it in client.topic("t").partitions] == [0] * 4
+
+
+def test_a_transaction_takes_conditions_positions_and_delays(cluster):
+    with connect(cluster, timeout=timedelta(seconds=20)) as client:
+        client.create_topic("u", max_age=timedelta(days=1))
+        assert client.topic("u").settings.max_age_ms == 86_400_000
+        client.append("t", (Record(b"in") for _ in range(3)), partition=2)
+        with client.consumer("t", group="g") as consumer:
+            assert len(consumer.poll(timedelta(minutes=1))) == 3
+            appends = {
+                "u": Batch([Record(b"out")], expected_offset=0),
+                "later": Batch([Record(b"out")], delay=timedelta(hours=1)),
+            }
+            began_ms = time.time() * 1000
+            assert [it.offset for it in client.transact(appends, positions=consumer.positions())] == [0, None]
+        assert client.position("g", "t#2") == 3
+        (pending,) = cluster.json("delayed", "list")
+        assert began_ms - 2 <= pending["deliver_at_ms"] - 3_600_000 <= time.time() * 1000 + 20_000
+
+        again = refusal(client.transact, appends, positions=[raftlog.Position("g", "t", 0, partition=2)])
+        assert (again.reason, client.position("g", "t#2")) == (Reason.OFFSET_MISMATCH, 3)
+
+
+def test_a_named_producer_resumes_exactly_after_any_crash_in_all_partitions(cluster):
+    relay = """
+import os, raftlog
+client = raftlog.Client()
+first = client.describe_producer("t", "relay").next_sequence
+with client.producer("t", name="relay", sequence=first) as producer:
+    for number in range(first, 30_000):
+        receipt = producer.send(b"%d" % number, key=b"%d" % (number % 50) if number % 3 else None)
+        if number == first + 3000:
+            receipt.result()
+        if number == first + 7000:
+            os._exit(9)
+"""
+    runs = []
+    while not runs or runs[-1][0]:
+        runs.append(cluster.run_program(relay))
+        assert runs[-1][0] in (0, 9) or "has stored" in runs[-1][2] or "sequence" in runs[-1][2], runs[-1]
+    assert len(runs) > 3
+    assert sorted(map(int, cluster.run("read", "t").split())) == list(range(30_000))
+    with connect(cluster) as client:
+        assert refusal(client.producer, "t", name="relay").details == {"next_sequence": "30000"}
+        one, other = (client.producer("t", name="relay", sequence=30_000) for _ in range(2))
+        one.send(b"one", key=b"k").result()
+        assert refusal(other.send(b"other", key=b"k").result).reason == Reason.SEQUENCE_MISMATCH

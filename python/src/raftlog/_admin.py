@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from google.protobuf.message import Message
 
+from ._durations import Duration, milliseconds, optional_milliseconds
 from ._errors import Error, Reason
 from ._nodes import Answer, Attempts, Nodes
 from ._records import Start
@@ -16,10 +17,6 @@ _TopicChange = (
     | topics_pb2.DeleteTopicRequest
 )
 _Reset = topics_pb2.ResetGroupRequest | subscription_pb2.ResetSubscriptionRequest
-
-
-def _milliseconds(seconds: float | None) -> int | None:
-    return None if seconds is None else round(seconds * 1000)
 
 
 def _aim(request: _Reset, to: Start) -> None:
@@ -66,7 +63,9 @@ class Admin:
         request = log_pb2.ListTopicsRequest()
         topics: list[log_pb2.Topic] = []
         while True:
-            page = await self._nodes.call("LogService/ListTopics", request, log_pb2.ListTopicsResponse)
+            page = await self._nodes.call_for_page(
+                "LogService/ListTopics", request, log_pb2.ListTopicsResponse
+            )
             topics += page.topics
             if not page.next_page_token:
                 return topics
@@ -78,31 +77,29 @@ class Admin:
 
     async def partition_count(self, topic: str) -> int:
         """That is 1 for a topic that does not exist yet, and for the name of a further partition."""
-        _, partitions = await self._layout(topic)
-        return partitions
-
-    async def _layout(self, topic: str) -> tuple[int | None, int]:
-        """The topic's id, if it exists, and its count of partitions."""
         try:
             details = await self.topic(topic)
         except Error as error:
             if error.reason != Reason.TOPIC_NOT_FOUND:
                 raise
-            return None, 1
-        return details.id, len(details.partitions) if details.name == topic else 1
+            return 1
+        return len(details.partitions) if details.name == topic else 1
 
     async def create_topic(
         self,
         topic: str,
         *,
         partitions: int = 1,
-        max_age: float | None = None,
+        max_age: Duration | None = None,
         max_bytes: int | None = None,
         compact: bool | None = None,
     ) -> None:
-        """`max_age` is in seconds, and `max_bytes` is for each partition."""
+        """`max_bytes` is for each partition. With `max_age=0`, records are kept for ever."""
         settings = topics_pb2.TopicSettings(
-            partitions=partitions, max_age_ms=_milliseconds(max_age), max_bytes=max_bytes, compact=compact
+            partitions=partitions,
+            max_age_ms=optional_milliseconds(max_age),
+            max_bytes=max_bytes,
+            compact=compact,
         )
         request = topics_pb2.CreateTopicRequest(topic=topic, settings=settings)
         await self._once(
@@ -114,13 +111,16 @@ class Admin:
         topic: str,
         *,
         partitions: int | None = None,
-        max_age: float | None = None,
+        max_age: Duration | None = None,
         max_bytes: int | None = None,
         compact: bool | None = None,
     ) -> None:
         """Changes the settings that are given."""
         settings = topics_pb2.TopicSettings(
-            partitions=partitions, max_age_ms=_milliseconds(max_age), max_bytes=max_bytes, compact=compact
+            partitions=partitions,
+            max_age_ms=optional_milliseconds(max_age),
+            max_bytes=max_bytes,
+            compact=compact,
         )
         request = topics_pb2.UpdateTopicRequest(topic=topic, settings=settings)
         await self._change_topic("UpdateTopic", request, topics_pb2.UpdateTopicResponse)
@@ -146,7 +146,9 @@ class Admin:
         request = admin_pb2.ListGroupsRequest()
         positions: list[admin_pb2.GroupPosition] = []
         while True:
-            page = await self._nodes.call("AdminService/ListGroups", request, admin_pb2.ListGroupsResponse)
+            page = await self._nodes.call_for_page(
+                "AdminService/ListGroups", request, admin_pb2.ListGroupsResponse
+            )
             positions += page.positions
             if not page.next_page_token:
                 return positions
@@ -176,20 +178,20 @@ class Admin:
         *,
         tags: Sequence[str] = (),
         ordered_by_key: bool = False,
-        lease: float | None = None,
+        lease: Duration | None = None,
         max_attempts: int | None = None,
-        backoff: Sequence[float] = (),
+        backoff: Sequence[Duration] = (),
         dead_letter_topic: str | None = None,
     ) -> subscription_pb2.Subscription:
-        """Creates a subscription, or replaces all its settings. Durations are in seconds."""
+        """Creates a subscription, or replaces all its settings."""
         request = subscription_pb2.Subscription(
             topic=topic,
             name=name,
             tags=[tags] if isinstance(tags, str) else tags,
             ordered_by_key=ordered_by_key,
-            lease_ms=_milliseconds(lease),
+            lease_ms=optional_milliseconds(lease),
             max_attempts=max_attempts,
-            backoff_ms=[round(pause * 1000) for pause in backoff],
+            backoff_ms=[milliseconds(pause) for pause in backoff],
             dead_letter_topic=dead_letter_topic,
         )
         return await self._nodes.call("SubscriptionService/PutSubscription", request, type(request))
@@ -205,7 +207,7 @@ class Admin:
         answer = subscription_pb2.ListSubscriptionsResponse
         subscriptions: list[subscription_pb2.SubscriptionDetails] = []
         while True:
-            page = await self._nodes.call("SubscriptionService/ListSubscriptions", request, answer)
+            page = await self._nodes.call_for_page("SubscriptionService/ListSubscriptions", request, answer)
             subscriptions += page.subscriptions
             if not page.next_page_token:
                 return subscriptions

@@ -8,13 +8,14 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
-
-from google.protobuf.message import Message
+from functools import partial
 
 from ._errors import Error, Outcome, Reason
-from ._nodes import Answer, Attempts, Metadata, Nodes
+from ._node import Metadata
+from ._nodes import Attempts, Nodes
 from ._records import MAX_BATCH_BYTES, MAX_BATCH_RECORDS, Appended, appended, check_size
 from .v1.log_pb2 import AppendRequest, AppendResponse
+from .v1.subscription_pb2 import TransactRequest, TransactResponse
 
 _MAX_IDLE_PRODUCERS = 1024
 
@@ -31,28 +32,24 @@ class Appends:
         # The topic, id and next sequence of each, the longest idle first.
         self._idle: deque[tuple[str, str, int]] = deque(maxlen=_MAX_IDLE_PRODUCERS)
 
-    async def append(self, request: AppendRequest, metadata: Metadata = ()) -> Appended:
-        answer = await self.call("LogService/Append", request, [request], AppendResponse, metadata)
-        self._nodes.prefer(answer.leader)
-        return appended(answer)
-
-    async def call(
+    async def write(
         self,
-        method: str,
-        request: Message,
         batches: Sequence[AppendRequest],
-        answer: type[Answer],
+        effects: TransactRequest | None = None,
+        *,
         metadata: Metadata = (),
-    ) -> Answer:
-        """`batches` are the parts of `request` that need a producer id."""
+        first_metadata: Metadata = (),
+    ) -> list[Appended]:
+        """Lends each batch an id, and writes it to the partition that it names."""
         check_size("records", sum(len(batch.records) for batch in batches), MAX_BATCH_RECORDS)
-        check_size("request", request.ByteSize(), MAX_BATCH_BYTES)
         for batch in batches:
             self._lend(batch)
         while True:
             attempts = Attempts(self._nodes)
             try:
-                reply = await self._nodes.call(method, request, answer, attempts=attempts, metadata=metadata)
+                written = await self.send(
+                    batches, effects, attempts=attempts, metadata=metadata, first_metadata=first_metadata
+                )
             except Error as error:
                 if error.reason == Reason.SEQUENCE_TOO_OLD and not attempts.failures:
                     # The cluster has forgotten an idle id, and so has taken nothing.
@@ -67,12 +64,35 @@ class Appends:
             for batch in batches:
                 sequence = batch.producer.sequence + len(batch.records)
                 self._idle.append((batch.topic, batch.producer.id, sequence))
-            return reply
+            return written
+
+    async def send(
+        self,
+        batches: Sequence[AppendRequest],
+        effects: TransactRequest | None = None,
+        *,
+        attempts: Attempts | None = None,
+        metadata: Metadata = (),
+        first_metadata: Metadata = (),
+    ) -> list[Appended]:
+        """Writes batches that have their producers, all or none, with any positions and acknowledgements."""
+        call = partial(self._nodes.call, attempts=attempts, metadata=metadata, first_metadata=first_metadata)
+        if effects is None and len(batches) == 1:
+            check_size("request", batches[0].ByteSize(), MAX_BATCH_BYTES)
+            answers = [await call("LogService/Append", batches[0], AppendResponse)]
+        else:
+            request = TransactRequest(appends=batches)
+            request.MergeFrom(effects or TransactRequest())
+            check_size("request", request.ByteSize(), MAX_BATCH_BYTES)
+            answers = list((await call("SubscriptionService/Transact", request, TransactResponse)).appends)
+        if answers:
+            self._nodes.prefer(answers[0].leader)
+        return [appended(answer, batch.topic) for answer, batch in zip(answers, batches, strict=True)]
 
     def _lend(self, batch: AppendRequest) -> None:
         idle = next((it for it in reversed(self._idle) if it[0] == batch.topic), None)
         if idle is None:
-            batch.producer.id = _new_producer_id()
+            batch.producer.id, batch.producer.sequence = _new_producer_id(), 0
         else:
             self._idle.remove(idle)
             _, batch.producer.id, batch.producer.sequence = idle

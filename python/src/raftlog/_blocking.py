@@ -1,50 +1,31 @@
 """The blocking forms. Each wraps its asyncio form, which runs in an event loop on a background thread."""
 
-import asyncio
-import concurrent.futures
 import functools
 import inspect
 import os
-import threading
-from collections.abc import Callable, Coroutine, Sequence
+import sys
+import time
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from . import aio
+from . import _exit, _process, aio
 from ._client import OLDEST
+from ._durations import Duration, optional_seconds
+from ._job_threads import NEEDS_ASYNCIO, JobThreads
+from ._loop import Call, run
 from ._outbox import Outbox, Receipt
-from ._records import Headers, Start, StoredRecord
-from ._worker import Job
+from ._records import Headers, Position, Start, StoredRecord
+from ._worker import Job, check_handler
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_loop_lock = threading.Lock()
 
-
-@functools.cache
-def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
-    """Returns the loop, and the id of the process whose thread runs it."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="raftlog", daemon=True).start()
-    return loop, os.getpid()
-
-
-def _submit(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    with _loop_lock:
-        loop, process = _start_loop()
-    if process != os.getpid():
-        work.close()
-        raise RuntimeError("a forked process cannot use raftlog after its parent: start it with spawn")
-    return asyncio.run_coroutine_threadsafe(work, loop)
-
-
-def _run(work: Coroutine[Any, Any, T]) -> T:
-    future = _submit(work)
-    try:
-        return future.result()
-    finally:
-        # After Ctrl-C, the work must not go on unseen.
-        future.cancel()
+def _gathered(argument: object) -> object:
+    """A generator or a database's cursor must run on the caller's thread."""
+    if isinstance(argument, Mapping):
+        return {key: _gathered(value) for key, value in argument.items()}
+    return list(argument) if isinstance(argument, Iterator) else argument
 
 
 def _blocking(
@@ -52,9 +33,16 @@ def _blocking(
 ) -> Callable[Concatenate["Client", P], T]:
     @functools.wraps(method)
     def call(client: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        return _run(method(client._client, *arguments, **keywords))
+        untyped: Callable[..., Coroutine[Any, Any, T]] = method
+        gathered = {name: _gathered(value) for name, value in keywords.items()}
+        return run(untyped(client._client, *map(_gathered, arguments), **gathered))
 
     return call
+
+
+def _has_nothing_to_close() -> bool:
+    """A forked child holds only its parent's things, and at shutdown all has been finished."""
+    return _process.is_forked() or sys.is_finalizing()
 
 
 class Producer:
@@ -70,20 +58,32 @@ class Producer:
         self, value: bytes, *, key: bytes | None = None, tag: str = "", headers: Headers = ()
     ) -> Receipt:
         """Queues a record. It blocks only while 32 MiB are unacknowledged."""
-        while blocker := self._outbox.blocker():
-            concurrent.futures.wait([blocker])
-        return self._outbox.add(value, b"" if key is None else key, tag, headers)
+        outbox = self._outbox
+        if key and outbox.needs_look_up:
+            run(outbox.look_up())
+        while blocker := outbox.blocker():
+            outbox.wait_for(blocker)
+        receipt = outbox.add(value, b"" if key is None else key, tag, headers)
+        if _exit.is_exiting:
+            # Nothing else will wait for it.
+            receipt.result()
+        return receipt
 
-    def flush(self) -> None:
+    def flush(self, timeout: Duration | None = None) -> None:
         """Blocks until all records sent so far are acknowledged. Raises `Error` if any has failed."""
-        concurrent.futures.wait(self._outbox.unanswered())
+        began, timeout_s = time.monotonic(), optional_seconds(timeout)
+        for receipt in self._outbox.latest():
+            self._outbox.wait_for(
+                receipt, None if timeout_s is None else began + timeout_s - time.monotonic()
+            )
         self._outbox.raise_failure()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.flush()
+        if not _has_nothing_to_close():
+            self.flush()
 
 
 class Consumer:
@@ -92,26 +92,31 @@ class Consumer:
     def __init__(self, consumer: aio.Consumer) -> None:
         self._consumer = consumer
 
-    def poll(self, timeout: float | None = None) -> list[StoredRecord]:
+    def poll(self, timeout: Duration | None = None) -> list[StoredRecord]:
         """Waits for records, and returns those that have come together. After `timeout` seconds, none."""
         # The records are taken on this thread, so that Ctrl-C cannot move the position past them.
-        _run(self._consumer._fill_within(timeout))
+        run(self._consumer._fill_within(timeout))
         return self._consumer._take_all()
 
     def commit(self) -> None:
         """Stores the group's position, just after the records that have been yielded."""
-        _run(self._consumer.commit())
+        run(self._consumer.commit())
+
+    def positions(self) -> list[Position]:
+        """What `commit` would store. Give them to `transact` to store them along with the results."""
+        return self._consumer.positions()
 
     def close(self) -> None:
         """It does not commit."""
-        _run(self._consumer.close())
+        if not _has_nothing_to_close():
+            run(self._consumer.close())
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> StoredRecord:
         if not self._consumer._buffered:
-            _run(self._consumer._fill())
+            run(self._consumer._fill())
         return self._consumer._take()
 
     def __enter__(self) -> Self:
@@ -136,35 +141,35 @@ class Worker:
         """Runs the handler for each job on a pool of threads, and renews the job's lease meanwhile.
 
         A job is acknowledged when its handler returns, and retried if that raises anything but `Reject`.
-        On Ctrl-C, or if the cluster refuses the worker or is out of reach, it finishes its jobs and raises.
+        If the cluster refuses the worker or is out of reach, it finishes its jobs and raises. So it does
+        after Ctrl-C, or any exception from a signal handler. A second one ends it without its running jobs.
         """
-        mistake = TypeError("a coroutine function needs the worker of raftlog.aio")
+        check_handler(handler)
         if inspect.iscoroutinefunction(handler):
-            raise mistake
-
-        def handle(job: Job) -> None:
+            raise TypeError(NEEDS_ASYNCIO)
+        with JobThreads(handler, self._concurrency, self._worker._fail) as threads:
+            work = Call(self._worker._run(threads.run))
             try:
-                if inspect.isawaitable(handler(job)):
-                    self.stop()
-                    raise mistake
-            except (SystemExit, StopIteration) as error:
-                # The first would end the event loop, and a future cannot carry the second.
-                if isinstance(error, SystemExit):
-                    self.stop()
-                raise RuntimeError(f"the handler raised {error!r}") from error
-
-        with concurrent.futures.ThreadPoolExecutor(self._concurrency, "raftlog-job") as pool:
-            running = _submit(self._worker.run(lambda job: asyncio.wrap_future(pool.submit(handle, job))))
-            try:
-                running.result()
-            except KeyboardInterrupt:
-                self.stop()
-                running.result()
+                work.start()
+                work.wait()
+            except BaseException:
+                self._finish(work)
                 raise
+        work.result()
+
+    def _finish(self, work: Call[None]) -> None:
+        try:
+            self.stop()
+            work.start()
+            work.wait()
+        except BaseException:
+            work.cancel()
+            work.wait()
+            raise
 
 
 class Client:
-    """A connection to a cluster. Threads may share it, but a forked child cannot use this module.
+    """A connection to a cluster. Threads may share it. It connects on first use.
 
     A call goes on through elections and dead nodes for `timeout` seconds, and then raises `Error`.
     `endpoints`, `ca` and `token` default to the environment variables of the `raftlog` command.
@@ -176,16 +181,19 @@ class Client:
         *,
         ca: str | os.PathLike[str] | None = None,
         token: str | None = None,
-        timeout: float = 30,
+        timeout: Duration = 30,
     ) -> None:
-        async def connect() -> aio.Client:
-            return aio.Client(endpoints, ca=ca, token=token, timeout=timeout)
+        self._client = aio.Client(endpoints, ca=ca, token=token, timeout=timeout)
 
-        self._client = _run(connect())
+    def producer(
+        self, topic: str, *, partition: int | None = None, name: str | None = None, sequence: int = 0
+    ) -> Producer:
+        """A producer for the partitions that a topic has now. Its first record creates a missing topic.
 
-    def producer(self, topic: str) -> Producer:
-        """A producer for the partitions that a topic has now. Its first record creates a missing topic."""
-        return Producer(_run(self._client._outbox(topic)))
+        With a `name`, it goes on after the `sequence` records that have been stored under that name, as
+        `describe_producer` tells. If that is no longer so, it fails with `SEQUENCE_MISMATCH`.
+        """
+        return Producer(run(self._client._outbox(topic, partition, name, sequence)))
 
     def consumer(
         self, topic: str, *, group: str | None = None, start: Start = OLDEST, tags: Sequence[str] = ()
@@ -197,6 +205,12 @@ class Client:
         """A worker for a subscription, which is created with the defaults if it has never existed."""
         return Worker(self._client.worker(topic, subscription, concurrency=concurrency), concurrency)
 
+    def close(self) -> None:
+        """Stops its workers, waits for queued records, and ends all calls. Raises if a record has failed."""
+        if self._client._nodes.is_used and not _has_nothing_to_close():
+            run(self._client.close())
+        self._client._nodes.is_closed = True
+
     def __enter__(self) -> Self:
         return self
 
@@ -207,7 +221,7 @@ class Client:
     transact = _blocking(aio.Client.transact)
     read = _blocking(aio.Client.read)
     find = _blocking(aio.Client.find)
-    close = _blocking(aio.Client.close)
+    describe_producer = _blocking(aio.Client.describe_producer)
     status = _blocking(aio.Client.status)
     members = _blocking(aio.Client.members)
     remove_member = _blocking(aio.Client.remove_member)

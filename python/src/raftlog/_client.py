@@ -1,36 +1,40 @@
 """The client for asyncio, which the blocking client runs on a thread of its own."""
 
 import asyncio
+import math
 import os
-import weakref
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+from functools import partial
 from typing import Self
 
+from . import _exit, _process
 from ._admin import Admin
 from ._appends import Appends
+from ._cluster_clock import ClusterClock
 from ._consumer import Consumer
+from ._durations import Duration, milliseconds, seconds
+from ._errors import Error, Outcome, Reason
 from ._nodes import Nodes
-from ._outbox import Outbox, Producer
+from ._outbox import Name, Outbox, Receipt
+from ._producer import Producer
 from ._records import (
     Appended,
+    Batch,
+    Position,
     Record,
     Start,
     StoredRecord,
-    appended,
     decode,
     encode,
     partition_name,
 )
+from ._routing import Destination, Router
 from ._worker import Job, Worker
 from .v1 import log_pb2, subscription_pb2
 
 OLDEST = Start()
-
-
-def _batch(topic: str, records: Iterable[Record]) -> log_pb2.AppendRequest:
-    encoded = [encode(it.value, it.key, it.tag, it.headers) for it in records]
-    return log_pb2.AppendRequest(topic=topic, records=encoded)
 
 
 class Client(Admin):
@@ -46,47 +50,65 @@ class Client(Admin):
         *,
         ca: str | os.PathLike[str] | None = None,
         token: str | None = None,
-        timeout: float = 30,
+        timeout: Duration = 30,
     ) -> None:
-        self._nodes = Nodes(endpoints, ca, token, timeout)
+        self._nodes = Nodes(endpoints, ca, token, seconds(timeout))
         self._appends = Appends(self._nodes)
-        self._outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()
+        self._router = Router(self)
+        self._clock = ClusterClock(self._nodes)
 
     async def append(
         self,
         topic: str,
         records: Iterable[Record],
         *,
+        partition: int | None = None,
         expected_offset: int | None = None,
-        deliver_at: datetime | None = None,
+        deliver_at: datetime | timedelta | None = None,
+        delay: Duration | None = None,
     ) -> Appended:
-        """Appends one batch to one partition, exactly once and all or nothing.
+        """Appends one batch, exactly once and all or nothing.
+
+        Each record goes to its key's partition, unless `partition` or the topic's name chooses one.
+        Records with no key stay with the first record that has one, or else go to partition 0.
 
         With `expected_offset`, it fails with `OFFSET_MISMATCH` unless the first record gets that offset.
-        With `deliver_at`, the batch is stored now, and readers see it at that time.
+        With `deliver_at` or `delay`, the batch is stored now, and readers see it then.
         """
-        request = _batch(topic, records)
-        if expected_offset is not None:
-            request.expected_offset = expected_offset
-        if deliver_at is not None:
-            request.deliver_at_ms = round(deliver_at.timestamp() * 1000)
-        return await self._appends.append(request)
+        batch = Batch(
+            records, partition=partition, expected_offset=expected_offset, deliver_at=deliver_at, delay=delay
+        )
+        return (await self._write({topic: batch}))[0]
 
     async def transact(
-        self, appends: Mapping[str, Iterable[Record]], *, acknowledge: Iterable[Job] = ()
+        self,
+        appends: Mapping[str, Iterable[Record] | Batch],
+        *,
+        positions: Iterable[Position] = (),
+        acknowledge: Iterable[Job] = (),
     ) -> list[Appended]:
-        """Appends a batch to each of some partitions and acknowledges jobs, all or nothing.
+        """Appends a batch to each of some topics, stores positions and acknowledges jobs, all or nothing.
 
         It fails with `LEASE_LOST` if a job is settled or with another worker, so a job's output is
         written once however often the job is handled.
         """
-        request = subscription_pb2.TransactRequest(
-            appends=[_batch(topic, records) for topic, records in appends.items()],
-            acks=[job.lease for job in acknowledge],
+        effects = subscription_pb2.TransactRequest(acks=[job.lease for job in acknowledge])
+        for position in positions:
+            partition = partition_name(position.topic, position.partition)
+            effects.positions.add(group=position.group, topic=partition, offset=position.offset)
+        batches = {topic: it if isinstance(it, Batch) else Batch(it) for topic, it in appends.items()}
+        return await self._write(batches, effects)
+
+    async def describe_producer(
+        self, topic: str, name: str, *, partition: int | None = None
+    ) -> log_pb2.DescribeProducerResponse:
+        """`next_sequence` is how many records a named producer has stored, in all the partitions together."""
+        progress = await self._progress(await self._router.look_up(topic, partition), name)
+        if len(progress) == 1:
+            return next(iter(progress.values()))
+        return log_pb2.DescribeProducerResponse(
+            next_sequence=sum(it.next_sequence for it in progress.values())
         )
-        method, answer = "SubscriptionService/Transact", subscription_pb2.TransactResponse
-        reply = await self._appends.call(method, request, request.appends, answer)
-        return [appended(it) for it in reply.appends]
 
     async def read(
         self, topic: str, start: Start = OLDEST, *, partition: int = 0, max_records: int = 0
@@ -99,7 +121,7 @@ class Client(Admin):
             last=start.last,
             max_records=max_records,
         )
-        page = await self._nodes.call("LogService/Read", request, log_pb2.ReadResponse)
+        page = await self._nodes.call_for_page("LogService/Read", request, log_pb2.ReadResponse)
         return [decode(record, partition) for record in page.records]
 
     async def find(self, topic: str, key: bytes) -> list[StoredRecord]:
@@ -108,19 +130,26 @@ class Client(Admin):
         for partition in range(await self.partition_count(topic)):
             request = log_pb2.FindByKeyRequest(topic=partition_name(topic, partition), key=key)
             while True:
-                page = await self._nodes.call("LogService/FindByKey", request, log_pb2.FindByKeyResponse)
+                page = await self._nodes.call_for_page(
+                    "LogService/FindByKey", request, log_pb2.FindByKeyResponse
+                )
                 if not page.records:
                     break
                 found += (decode(record, partition) for record in page.records)
                 request.before_offset = page.records[-1].offset
         return found
 
-    async def producer(self, topic: str) -> Producer:
+    async def producer(
+        self, topic: str, *, partition: int | None = None, name: str | None = None, sequence: int = 0
+    ) -> Producer:
         """A producer for the partitions that a topic has now. Its first record creates a missing topic.
 
         It fails with `TOPIC_NOT_FOUND` once the topic that it began with has been deleted.
+
+        With a `name`, it goes on after the `sequence` records that have been stored under that name, as
+        `describe_producer` tells. If that is no longer so, it fails with `SEQUENCE_MISMATCH`.
         """
-        return Producer(await self._outbox(topic))
+        return Producer(await self._outbox(topic, partition, name, sequence))
 
     def consumer(
         self, topic: str, *, group: str | None = None, start: Start = OLDEST, tags: Sequence[str] = ()
@@ -133,12 +162,25 @@ class Client(Admin):
         return Worker(self, self._nodes, topic, subscription, concurrency)
 
     async def close(self) -> None:
-        """Waits for the records that producers have queued, and ends all calls. Raises if one fails."""
-        queued = [asyncio.wrap_future(batch) for outbox in self._outboxes for batch in outbox.unanswered()]
+        """Stops its workers, waits for queued records, and ends all calls. Raises if a record has failed."""
+        if _process.is_forked():
+            return
         try:
-            await asyncio.gather(*queued)
+            workers = [
+                it for it in _exit.workers.copy() if isinstance(it, Worker) and it._nodes is self._nodes
+            ]
+            await asyncio.gather(*(worker._finish() for worker in workers))
+            while queued := self._queued():
+                for outbox, receipt in queued:
+                    await outbox.answered(receipt)
         finally:
             await self._nodes.close()
+        losses = _exit.losses_of(self._nodes)
+        for loss in losses:
+            loss.is_reported = True
+        if losses:
+            cause = losses[0].cause
+            raise Error("; ".join(map(str, losses)), cause.reason, cause.outcome, cause.details)
 
     async def __aenter__(self) -> Self:
         return self
@@ -146,7 +188,71 @@ class Client(Admin):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _outbox(self, topic: str) -> Outbox:
-        outbox = Outbox(self, self._appends, topic, *await self._layout(topic))
-        self._outboxes.add(outbox)
-        return outbox
+    def _queued(self) -> list[tuple[Outbox, Receipt]]:
+        outboxes = (
+            it for it in _exit.busy_outboxes.copy() if isinstance(it, Outbox) and it.nodes is self._nodes
+        )
+        return [(outbox, receipt) for outbox in outboxes for receipt in outbox.latest()]
+
+    async def _outbox(self, topic: str, partition: int | None, name: str | None, sequence: int) -> Outbox:
+        look_up = partial(self._router.look_up, topic, partition)
+        destination = await look_up()
+        if name is None:
+            if sequence:
+                raise ValueError("only a producer with a name has a sequence")
+            return Outbox(self._nodes, look_up, self._appends, destination, None)
+        progress = await self._progress(destination, name)
+        sequences = {partition: known.next_sequence for partition, known in progress.items()}
+        if (stored := sum(sequences.values())) != sequence:
+            message = f"producer {name!r} has stored {stored} records in {topic!r}, and not {sequence}"
+            raise Error(
+                message, Reason.SEQUENCE_MISMATCH, Outcome.NOT_WRITTEN, {"next_sequence": str(stored)}
+            )
+        return Outbox(self._nodes, look_up, self._appends, destination, Name(name, sequences))
+
+    async def _progress(
+        self, destination: Destination, name: str
+    ) -> dict[str, log_pb2.DescribeProducerResponse]:
+        """By partition, and all as of one moment: a transaction may arrive between two calls."""
+        partitions = destination.partition_names()
+
+        async def describe(partition: str) -> log_pb2.DescribeProducerResponse:
+            request = log_pb2.DescribeProducerRequest(topic=partition, producer_id=name)
+            return await self._nodes.call(
+                "LogService/DescribeProducer", request, log_pb2.DescribeProducerResponse
+            )
+
+        deadline, earlier = time.monotonic() + self._nodes.timeout, None
+        while True:
+            progress = await asyncio.gather(*map(describe, partitions))
+            if len(partitions) == 1 or progress == earlier:
+                return dict(zip(partitions, progress, strict=True))
+            if earlier is not None and time.monotonic() > deadline:
+                message = f"another producer with the name {name!r} keeps writing"
+                raise Error(message, Reason.SEQUENCE_MISMATCH, Outcome.NOT_WRITTEN)
+            earlier = progress
+
+    async def _write(
+        self, batches: Mapping[str, Batch], effects: subscription_pb2.TransactRequest | None = None
+    ) -> list[Appended]:
+        requests = [(await self._request(topic, batch), batch.partition) for topic, batch in batches.items()]
+        while True:
+            routed = await self._router.route(requests)
+            try:
+                written = await self._appends.write(routed.batches, effects, first_metadata=routed.metadata())
+            except Error as error:
+                if error.reason != Reason.TOPIC_CHANGED or not routed.conditions:
+                    raise
+                self._router.forget()
+            else:
+                return [written[first] for first in routed.firsts]
+
+    async def _request(self, topic: str, batch: Batch) -> log_pb2.AppendRequest:
+        records = [encode(it.value, it.key, it.tag, it.headers) for it in batch.records]
+        request = log_pb2.AppendRequest(topic=topic, records=records, expected_offset=batch.expected_offset)
+        when = batch.delay if batch.deliver_at is None else batch.deliver_at
+        if isinstance(when, datetime):
+            request.deliver_at_ms = math.ceil(when.timestamp() * 1000)
+        elif when is not None:
+            request.deliver_at_ms = await self._clock.ms_after(milliseconds(max(seconds(when), 0)))
+        return request

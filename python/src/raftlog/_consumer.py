@@ -12,13 +12,20 @@ from typing import Any, Self
 import grpc
 
 from ._admin import Admin
-from ._errors import Error, Unanswered, error_of
-from ._nodes import TOPIC_ID, Attempts, Metadata, Node, Nodes
-from ._records import Start, StoredRecord, decode, partition_name
+from ._durations import Duration, optional_seconds
+from ._errors import Error, Unanswered
+from ._node import Metadata, Node
+from ._nodes import TOPIC_ID, Attempts, Nodes
+from ._records import MAX_VALUE_BYTES, Position, Start, StoredRecord, decode, partition_name
 from .v1 import log_pb2
 
-# An idle stream gets an empty page every two seconds, so this much silence means a dead stream.
+# An idle stream gets an empty page every two seconds, so this much silence means a dead stream, unless
+# a page is on its way.
 _SILENCE_S = 10
+# After this much, the node is asked whether it is still there.
+_QUIET_S = 1
+# A page is of use only once it is whole, and on a thin link this takes five seconds.
+_PAGE_BYTES = 256 << 10
 _DISCOVERY_INTERVAL_S = 2
 
 
@@ -44,17 +51,22 @@ class Consumer:
         self._committed: dict[int, int] = {}
         self._topic_ids: dict[int, str] = {}
 
-    async def poll(self, timeout: float | None = None) -> list[StoredRecord]:
+    async def poll(self, timeout: Duration | None = None) -> list[StoredRecord]:
         """Waits for records, and returns those that have come together. After `timeout` seconds, none."""
         await self._fill_within(timeout)
         return self._take_all()
 
     async def commit(self) -> None:
         """Stores the group's position, just after the records that have been yielded."""
+        moved = [it for it in self.positions() if self._committed.get(it.partition) != it.offset]
+        await asyncio.gather(*(self._commit(it.partition, it.offset) for it in moved))
+
+    def positions(self) -> list[Position]:
+        """What `commit` would store. Give them to `transact` to store them along with the results."""
         if self._group is None:
-            raise ValueError("only a consumer with a group can commit")
-        moved = self._positions.items() - self._committed.items()
-        await asyncio.gather(*(self._commit(partition, offset) for partition, offset in moved))
+            raise ValueError("only a consumer with a group has positions to commit")
+        positions = self._positions.copy().items()
+        return [Position(self._group, self._topic, offset, partition) for partition, offset in positions]
 
     async def close(self) -> None:
         """It does not commit."""
@@ -84,11 +96,16 @@ class Consumer:
         return record
 
     def _take_all(self) -> list[StoredRecord]:
-        return [self._take() for _ in range(len(self._buffered))]
+        """The position moves last and in one step, so an interruption leaves it before all the records."""
+        records = list(self._buffered)
+        if records:
+            self._buffered = deque()
+            self._positions[records[0].partition] = self._page_end
+        return records
 
-    async def _fill_within(self, timeout: float | None) -> None:
+    async def _fill_within(self, timeout: Duration | None) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(optional_seconds(timeout)):
                 await self._fill()
 
     async def _fill(self) -> None:
@@ -150,6 +167,7 @@ class Consumer:
             offset=start.offset,
             timestamp_ms=start.timestamp_ms,
             last=start.last,
+            max_bytes=_PAGE_BYTES,
         )
         attempts = Attempts(self._nodes)
         while True:
@@ -169,25 +187,25 @@ class Consumer:
         # With "?", a stream on a missing topic ends once the topic exists, and the next stream has its id.
         metadata = (*self._nodes.metadata, (TOPIC_ID, self._topic_ids.get(partition, "?")))
         call = follow(request.SerializeToString(), metadata=metadata)
-        pages = 0
+        pages, is_behind = 0, True
         try:
+            async with node.wait(first_wait_s):
+                headers = await call.initial_metadata()
+            self._nodes.check_cluster(node, headers)
+            if topic_id := headers.get(TOPIC_ID):
+                self._topic_ids.setdefault(partition, str(topic_id))
             while True:
-                async with asyncio.timeout(_SILENCE_S if pages else first_wait_s):
+                async with node.wait(_SILENCE_S, silence_s=_QUIET_S) as wait:
+                    wait.download_bytes, wait.is_download_under_way = MAX_VALUE_BYTES, is_behind
                     encoded = await call.read()
                 if not isinstance(encoded, bytes):
                     return pages, Unanswered(f"{node.address}: the stream ended")
-                if not pages:
-                    headers = await call.initial_metadata()
-                    self._nodes.check_cluster(node, headers)
-                    if topic_id := headers.get(TOPIC_ID):
-                        self._topic_ids.setdefault(partition, str(topic_id))
                 page = log_pb2.ReadResponse.FromString(encoded)
                 await self._pages.put((partition, page))
                 request.offset = page.next_offset
                 pages += 1
-        except grpc.aio.AioRpcError as failure:
-            return pages, error_of(node.address, failure)
-        except TimeoutError:
-            return pages, Unanswered(f"{node.address}: no answer in time")
+                is_behind = page.next_offset < page.end_offset
+        except Error as error:
+            return pages, error
         finally:
             call.cancel()

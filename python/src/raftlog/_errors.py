@@ -93,7 +93,6 @@ _TRANSIENT_REASONS = {
     Reason.FLUSH_TIMEOUT,
     Reason.QUORUM_TIMEOUT,
     Reason.APPLY_TIMEOUT,
-    Reason.DATA_DAMAGED,
 }
 _TRANSIENT_CODES = {
     grpc.StatusCode.UNAVAILABLE,
@@ -108,6 +107,15 @@ class Unanswered(Error):
     """The connection broke, or the node was silent."""
 
 
+class NodeTooOld(Error):
+    """The node runs a release from before the call was added."""
+
+
+def is_node_local(error: Error) -> bool:
+    """Whether the fault may be one node's alone, so that each other node is worth one try."""
+    return isinstance(error, NodeTooOld) or error.reason == Reason.DATA_DAMAGED
+
+
 def is_transient(error: Error) -> bool:
     """Whether another node, or the same node later, may succeed."""
     return isinstance(error, Unanswered) or error.reason in _TRANSIENT_REASONS
@@ -120,5 +128,7 @@ def error_of(address: str, failure: grpc.aio.AioRpcError) -> Error:
         if detail.Unpack(info) and info.domain == "raftlog":
             outcome = Outcome(info.metadata.get("outcome", Outcome.UNKNOWN))
             return Error(failure.details() or "", info.reason, outcome, info.metadata)
+    if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return NodeTooOld(f"{address} is not raftlog, or is too old for this call: {failure.details()}")
     kind = Unanswered if failure.code() in _TRANSIENT_CODES else Error
     return kind(f"{address}: {failure.code().name}: {failure.details()}")

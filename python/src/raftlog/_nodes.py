@@ -1,60 +1,45 @@
-"""The connections to a cluster's nodes, and the rule by which a call moves from one to the next."""
+"""A cluster's nodes, and the rule by which a call moves from one to the next."""
 
 import asyncio
 import os
 import random
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from ._errors import Error, Outcome, error_of, is_transient
+from . import _process
+from ._errors import Error, Outcome, Reason, Unanswered, is_node_local, is_transient
+from ._node import MAX_MESSAGE_BYTES, Metadata, Node, transfer_time
 
 Answer = TypeVar("Answer", bound=Message)
-Metadata = tuple[tuple[str, str], ...]
+T = TypeVar("T")
 
 # The header that ties a call to one topic of its name.
 TOPIC_ID = "raftlog-topic-id"
 
 _DEFAULT_ENDPOINTS = "127.0.0.1:7400,127.0.0.1:7401,127.0.0.1:7402"
-_CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", 16 << 20),
-    # Only an unanswered ping gives a frozen node away.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.keepalive_timeout_ms", 3000),
-    ("grpc.http2.max_pings_without_data", 0),
-    # By default, gRPC may ignore a restarted node for two minutes.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
 _FIRST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.5
-
-
-class Node:
-    def __init__(self, address: str, tls: grpc.ChannelCredentials | None) -> None:
-        self.address = address.removeprefix("http://").removeprefix("https://").rstrip("/")
-        host, _, port = self.address.rpartition(":")
-        if not host or not port.isdecimal():
-            raise ValueError(f"{address!r} is not an address: write HOST:PORT")
-        if tls is None:
-            self.channel = grpc.aio.insecure_channel(self.address, _CHANNEL_OPTIONS)
-        else:
-            self.channel = grpc.aio.secure_channel(self.address, tls, _CHANNEL_OPTIONS)
 
 
 class Attempts:
     """The attempts at one request: jittered back-off within the client's timeout."""
 
-    def __init__(self, nodes: "Nodes") -> None:
+    def __init__(self, nodes: "Nodes", timeout_s: float | None = None) -> None:
         self._nodes = nodes
-        self._deadline = time.monotonic() + nodes.timeout
+        self._timeout_s = nodes.timeout if timeout_s is None else timeout_s
+        self._deadline = time.monotonic() + self._timeout_s
         self._pause_s = _FIRST_PAUSE_S
         self._cause: Error | None = None
+        self._other_copies = len(nodes) - 1
+        # The time that the request has been given for its way to a quorum, which the deadline includes.
+        self._replication_s: float | None = None
+        self.request_bytes = 0
         self.failures = 0
         self.has_lost_an_answer = False
 
@@ -62,24 +47,38 @@ class Attempts:
         """The first attempts are cut short, so that a frozen node cannot use up the whole time."""
         left = self._deadline - time.monotonic()
         is_early = self.failures < len(self._nodes) - 1
-        return min(left, self._nodes.timeout / (2 * len(self._nodes))) if is_early else left
+        return min(left, self._timeout_s / (2 * len(self._nodes))) if is_early else left
 
     async def after(self, node: Node, error: Error) -> None:
         """Waits until it is time for the next attempt, or raises the error to give up with."""
         outcome = Outcome.UNKNOWN if self.has_lost_an_answer else error.outcome
-        if not is_transient(error):
+        if is_node_local(error) and self._other_copies > 0:
+            self._other_copies -= 1
+        elif not is_transient(error):
             raise Error(str(error), error.reason, outcome, error.details) from None
         self.failures += 1
         self.has_lost_an_answer = outcome is Outcome.UNKNOWN
         self._nodes.leave(node)
+        self._allow_for_replication(error)
         # A node's own word says more than a refused connection.
         if self._cause is None or error.reason or not self._cause.reason:
             self._cause = error
-        await asyncio.sleep(self._pause_s * random.uniform(0.5, 1))
+        await asyncio.sleep(min(self._pause_s * random.uniform(0.5, 1), self._deadline - time.monotonic()))
         self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
         if time.monotonic() >= self._deadline:
-            message = f"gave up after {self._nodes.timeout:g} s: {self._cause}"
+            message = f"gave up after {self._timeout_s:g} s: {self._cause}"
             raise Error(message, self._cause.reason, outcome, self._cause.details) from None
+
+    def _allow_for_replication(self, error: Error) -> None:
+        """A batch gets more time only while a leader with a quorum is sending it to its followers."""
+        if (error.reason, error.outcome) != (Reason.QUORUM_TIMEOUT, Outcome.UNKNOWN):
+            self._deadline -= self._replication_s or 0
+            self._replication_s = None
+        elif self._replication_s is None:
+            # Its way to the leader may have used the whole timeout.
+            overrun_s = max(time.monotonic() - self._deadline, 0)
+            self._replication_s = overrun_s + transfer_time(self.request_bytes)
+            self._deadline += self._replication_s
 
 
 class Nodes:
@@ -90,6 +89,8 @@ class Nodes:
         token: str | None,
         timeout: float,
     ) -> None:
+        _process.check()
+        _process.check_threads()
         if endpoints is None:
             endpoints = os.environ.get("RAFTLOG_ENDPOINTS", _DEFAULT_ENDPOINTS)
         listed = endpoints.split(",") if isinstance(endpoints, str) else endpoints
@@ -107,16 +108,24 @@ class Nodes:
         self.metadata: Metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
         self.timeout = timeout
         # The node in use comes first.
-        self._nodes = deque(Node(address, tls) for address in addresses)
+        self._nodes = deque(Node(address, tls, self.metadata, timeout) for address in addresses)
+        for node in self._nodes:
+            node.others = [other for other in self._nodes if other is not node]
         self._cluster_id: str | bytes | None = None
-        self._is_closed = False
+        self.is_used = False
+        self.is_closed = False
 
     def __len__(self) -> int:
         return len(self._nodes)
 
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Error("this client is closed", outcome=Outcome.NOT_WRITTEN)
+
     def current(self) -> Node:
-        if self._is_closed:
-            raise Error("this client is closed")
+        _process.check()
+        self.check_open()
+        self.is_used = True
         return self._nodes[0]
 
     def leave(self, node: Node) -> None:
@@ -128,7 +137,7 @@ class Nodes:
         """Goes to the leader from now on, once there is a connection to it. That saves a hop."""
         for place, node in enumerate(self._nodes):
             if place and node.address == leader:
-                if node.channel.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY:
+                if node.is_connected(try_to_connect=True):
                     self._nodes.rotate(-place)
                 return
 
@@ -138,6 +147,18 @@ class Nodes:
         if cluster_id and cluster_id != self._cluster_id:
             raise Error(f"{node.address} belongs to another cluster than the one this client has used")
 
+    async def repeat(self, attempt: Callable[[Node], Awaitable[T]], attempts: Attempts) -> T:
+        """Tries one node after another."""
+        node = self.current()
+        while True:
+            try:
+                return await attempt(node)
+            except Error as error:
+                await attempts.after(node, error)
+            if self.is_closed:
+                raise Error("this client was closed while a call was on its way")
+            node = self.current()
+
     async def call(
         self,
         method: str,
@@ -145,25 +166,59 @@ class Nodes:
         answer: type[Answer],
         *,
         attempts: Attempts | None = None,
-        wait_s: float = 0,
         metadata: Metadata = (),
+        first_metadata: Metadata = (),
     ) -> Answer:
-        """Makes a call that is safe to repeat. The node may take `wait_s` longer than usual."""
-        attempts = attempts or Attempts(self)
+        """Makes a call that is safe to repeat. Only its first attempt has `first_metadata`."""
+        tries = attempts or Attempts(self)
         encoded = request.SerializeToString()
-        while True:
-            node = self.current()
+        tries.request_bytes = len(encoded)
+
+        async def attempt(node: Node) -> Answer:
             send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
             send = node.channel.unary_unary(f"/raftlog.v1.{method}")
-            call = send(encoded, timeout=attempts.timeout() + wait_s, metadata=self.metadata + metadata)
-            try:
+            headers = self.metadata + metadata + (() if tries.failures else first_metadata)
+            async with node.wait(tries.timeout(), upload_bytes=len(encoded)):
+                call = send(encoded, metadata=headers)
                 reply = await call
-            except grpc.aio.AioRpcError as failure:
-                await attempts.after(node, error_of(node.address, failure))
-            else:
-                self.check_cluster(node, await call.initial_metadata())
-                return answer.FromString(reply)
+            self.check_cluster(node, await call.initial_metadata())
+            return answer.FromString(reply)
+
+        return await self.repeat(attempt, tries)
+
+    async def call_for_page(
+        self,
+        method: str,
+        request: Message,
+        answer: type[Answer],
+        *,
+        attempts: Attempts | None = None,
+        wait_s: float = 0,
+    ) -> Answer:
+        """The same for an answer that may be large, and that the node may hold back for `wait_s`."""
+        tries = attempts or Attempts(self)
+        encoded = request.SerializeToString()
+
+        async def attempt(node: Node) -> Answer:
+            # As a stream, the call shows its headers first, and so that the answer is on its way.
+            send: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
+            send = node.channel.unary_stream(f"/raftlog.v1.{method}")
+            async with node.wait(tries.timeout(), silence_s=wait_s) as wait:
+                call = send(encoded, metadata=self.metadata)
+                try:
+                    headers = await call.initial_metadata()
+                    wait.download_bytes, wait.is_download_under_way = MAX_MESSAGE_BYTES, True
+                    reply = await call.read()
+                    await call.code()
+                finally:
+                    call.cancel()
+            if not isinstance(reply, bytes):
+                raise Unanswered(f"{node.address}: the answer was empty")
+            self.check_cluster(node, headers)
+            return answer.FromString(reply)
+
+        return await self.repeat(attempt, tries)
 
     async def close(self) -> None:
-        self._is_closed = True
-        await asyncio.gather(*(node.channel.close(None) for node in self._nodes))
+        self.is_closed = True
+        await asyncio.gather(*(node.close() for node in self._nodes))

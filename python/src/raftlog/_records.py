@@ -1,16 +1,18 @@
 """Records, their limits, and the partitions that they belong to."""
 
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime, timedelta
 from typing import Self
 
+from ._durations import Duration
 from ._errors import Error, Outcome, Reason, Timings
 from .v1 import log_pb2
 
 MAX_BATCH_BYTES = 8 << 20
 MAX_BATCH_RECORDS = 10_000
-_MAX_VALUE_BYTES = 4 << 20
+MAX_VALUE_BYTES = 4 << 20
 _MAX_KEY_BYTES = 1 << 10
 _MAX_TAG_BYTES = 255
 _MAX_HEADERS_BYTES = 64 << 10
@@ -33,6 +35,33 @@ class StoredRecord(Record):
     timestamp_ms: int
 
 
+@dataclass(slots=True)
+class Batch:
+    """Records for `transact`, with the options that `append` takes."""
+
+    records: Iterable[Record]
+    _: KW_ONLY
+    partition: int | None = None
+    expected_offset: int | None = None
+    deliver_at: datetime | timedelta | None = None
+    delay: Duration | None = None
+
+    def __post_init__(self) -> None:
+        self.records = list(self.records)
+        if self.deliver_at is not None and self.delay is not None:
+            raise ValueError("give at most one of deliver_at and delay")
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """The next offset that a group will read in one partition."""
+
+    group: str
+    topic: str
+    offset: int
+    partition: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Appended:
     """An acknowledgement."""
@@ -42,6 +71,8 @@ class Appended:
     timings: Timings
     flushed: bool
     """False only if the cluster runs in the async flush mode."""
+    partition: int = 0
+    """That of the first record."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +105,8 @@ def encode(value: bytes, key: bytes, tag: str, headers: Headers) -> log_pb2.Reco
     record = log_pb2.Record(value=value, key=key, tag=tag)
     for name, content in headers:
         record.headers.add(name=name, value=content)
-    if headers or tag or len(value) > _MAX_VALUE_BYTES or len(key) > _MAX_KEY_BYTES:
-        check_size("value", len(value), _MAX_VALUE_BYTES)
+    if headers or tag or len(value) > MAX_VALUE_BYTES or len(key) > _MAX_KEY_BYTES:
+        check_size("value", len(value), MAX_VALUE_BYTES)
         check_size("key", len(key), _MAX_KEY_BYTES)
         check_size("tag", len(tag.encode()), _MAX_TAG_BYTES)
         sizes = (max(1, len(name.encode()) + len(content)) for name, content in headers)
@@ -96,14 +127,21 @@ def decode(stored: log_pb2.StoredRecord, partition: int) -> StoredRecord:
     )
 
 
-def appended(answer: log_pb2.AppendResponse) -> Appended:
+def appended(answer: log_pb2.AppendResponse, partition: str) -> Appended:
     stages = {field.name: value for field, value in answer.timings.ListFields()}
     offset = answer.first_offset if answer.HasField("first_offset") else None
-    return Appended(offset, Timings(**stages), answer.flushed)
+    return Appended(offset, Timings(**stages), answer.flushed, partition_number(partition))
 
 
 def partition_name(topic: str, partition: int) -> str:
+    if partition < 0:
+        raise ValueError(f"partitions count from 0, and this is {partition}")
     return f"{topic}#{partition}" if partition else topic
+
+
+def partition_number(name: str) -> int:
+    _, mark, number = name.rpartition("#")
+    return int(number) if mark and number.isascii() and number.isdecimal() else 0
 
 
 def partition_for_key(key: bytes, partitions: int) -> int:

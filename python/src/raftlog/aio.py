@@ -2,7 +2,7 @@
 
 from ._client import Client
 from ._consumer import Consumer
-from ._outbox import Producer
+from ._producer import Producer
 from ._worker import Worker
 
 __all__ = ["Client", "Consumer", "Producer", "Worker"]

@@ -1,0 +1,42 @@
+"""Where gRPC cannot run. It would hang there, so each call first checks, and raises instead."""
+
+import os
+import sys
+
+# The process that first used gRPC through this package.
+_owner: int | None = None
+
+
+def claim() -> bool:
+    """Call it before gRPC is used or a thread is started. Returns whether this is the first time."""
+    global _owner
+    check()
+    check_threads()
+    is_first = _owner is None
+    _owner = os.getpid()
+    return is_first
+
+
+def is_forked() -> bool:
+    """Whether all that the package holds belongs to a parent process."""
+    return _owner is not None and _owner != os.getpid()
+
+
+def check() -> None:
+    if is_forked():
+        raise RuntimeError(
+            "a forked process cannot use raftlog once its parent has: make the first call after the "
+            "fork, or start the process with spawn"
+        )
+    if sys.is_finalizing():
+        raise RuntimeError("raftlog cannot be used while the interpreter shuts down")
+
+
+def check_threads() -> None:
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if (gevent and gevent.is_module_patched("threading")) or (
+        eventlet and eventlet.is_monkey_patched("thread")
+    ):
+        raise RuntimeError(
+            "raftlog needs real threads, and gevent or eventlet has replaced them: patch with thread=False"
+        )

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import RAFTLOG
+from conftest import RAFTLOG, running, wait_until
 
 ROOT = Path(__file__).parents[2]
 RECIPES = dict(
@@ -80,3 +80,13 @@ def test_the_tutorial_and_then_each_recipe_on_the_same_cluster(cluster, leader_p
         return [(it["partition"], it["key"], it["value"], it["headers"][0]) for it in map(json.loads, lines)]
 
     assert parts("--endpoints", "127.0.0.1:7400,127.0.0.1:7401") == parts()
+
+
+def test_an_event_sourced_account_outlives_the_nodes_retention(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAFTLOG_RETENTION_MAX_AGE", "1s")
+    with contextlib.contextmanager(running)(tmp_path, is_secured=False) as cluster:
+        recipe = RECIPES["Event sourcing with a conditional append"]
+        follow(recipe, tmp_path, RAFTLOG_ENDPOINTS=cluster.addresses(17400))
+        cluster.run("append", "younger", text="x\n")
+        wait_until(lambda: cluster.run("read", "younger") == "")
+        assert cluster.run("read", "account.ann").split() == ["100", "-30", "-30", "-30"]

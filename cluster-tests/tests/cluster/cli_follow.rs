@@ -1,5 +1,6 @@
 //! `raftlog append --follow` ships each line of a log once, through rotation and its own restart.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
@@ -77,10 +78,12 @@ impl Log {
         };
         wait_until("the lines", async || stored().await >= self.lines.len()).await;
         let read = self.cluster.run("read t", "").await.ok();
-        let (mut found, mut expected) = (Vec::from_iter(read.lines()), self.lines.clone());
-        found.sort_unstable();
-        expected.sort();
-        assert_eq!(found, expected);
+        let mut surplus = BTreeMap::<&str, i32>::new();
+        read.lines().for_each(|line| *surplus.entry(line).or_default() += 1);
+        self.lines.iter().for_each(|line| *surplus.entry(line).or_default() -= 1);
+        surplus.retain(|_, count| *count != 0);
+        let first = Vec::from_iter(surplus.iter().take(10));
+        assert!(surplus.is_empty(), "{} lines are repeated or missing: {first:?}", surplus.len());
     }
 }
 
@@ -179,10 +182,7 @@ async fn an_old_file_that_cannot_be_read_is_named_and_the_rest_is_shipped() {
     log.write(".1.bz2", "BZh41AY&SY");
     log.add_lines("");
     let said = log.ship_and_stop().await;
-    assert!(
-        said.contains("app.log.1.bz2: cannot read the input: it is packed with bzip2"),
-        "{said}"
-    );
+    assert!(said.contains("app.log.1.bz2 is packed, and not with gzip or zstd"), "{said}");
 }
 
 #[tokio::test]
@@ -199,6 +199,11 @@ async fn a_bad_line_is_named_once_and_the_rest_is_shipped() {
     }
     log.add_line("", "4");
     assert_no_warning(&log.ship_and_stop().await);
+
+    log.rename("", ".2");
+    log.write(".1", "panic\n");
+    log.add_line("", "5");
+    assert!(log.ship_and_stop().await.contains("app.log.1 has only lines that make no record"));
 }
 
 #[tokio::test]
@@ -364,6 +369,99 @@ async fn a_load_that_does_not_follow_goes_on_after_a_shipper() {
     log.add_lines("");
     log.cluster.run(&format!("append t --producer p {}", log.path("").display()), "").await.ok();
     log.assert_shipped().await;
+}
+
+#[tokio::test]
+async fn a_copy_with_only_the_banner_holds_no_later_file_back() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    for period in 0..70 {
+        fs::copy(log.path(""), log.path(&format!("-2026{period:04}"))).unwrap();
+        File::create(log.path("")).unwrap();
+        log.add_line("", "started");
+        if period != 1 {
+            log.add_line("", &format!("in period {period}"));
+        }
+        if period % 23 == 2 {
+            log.ship_and_stop().await;
+        }
+    }
+    log.ship_and_stop().await;
+}
+
+#[tokio::test]
+async fn a_file_that_is_taken_for_a_copy_is_named() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    fs::copy(log.path(""), log.path(".1")).unwrap();
+    let born = fs::metadata(log.path(".1")).unwrap().modified().unwrap();
+    wait_until("a later write", async || {
+        log.add_line("", "later");
+        fs::metadata(log.path("")).unwrap().modified().unwrap() > born
+    })
+    .await;
+    log.rename("", ".2");
+    log.add_lines("");
+    assert!(log.ship_and_stop().await.contains("app.log.1 begins as a file that was sent before"));
+}
+
+#[tokio::test]
+async fn a_file_that_is_being_packed_from_a_temporary_name_is_not_sent_again() {
+    let mut log = Log::new(1).await;
+    (0..20).for_each(|_| log.add_lines(""));
+    log.ship_and_stop().await;
+    let packed =
+        std::process::Command::new("gzip").arg("-c").arg(log.path("")).output().unwrap().stdout;
+    log.rename("", ".1.tmp");
+    fs::write(log.path(".1.gz"), &packed[..packed.len() / 2]).unwrap();
+    log.add_lines("");
+    assert_no_warning(&log.ship_and_stop().await);
+
+    fs::write(log.path(".1.gz"), &packed).unwrap();
+    fs::remove_file(log.path(".1.tmp")).unwrap();
+    log.rename("", ".2");
+    log.add_lines("");
+    assert_no_warning(&log.ship_and_stop().await);
+}
+
+#[tokio::test]
+async fn any_name_with_a_number_or_a_date_is_found_and_one_with_neither_is_reported() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    for suffix in [".3.old", ".01-Mar-2026", "20260302"] {
+        log.rename("", suffix);
+        log.add_lines("");
+    }
+    assert_no_warning(&log.ship_and_stop().await);
+    log.rename("", ".yesterday");
+    log.add_lines("");
+    assert!(log.ship_and_stop().await.contains("which has no number or date"));
+}
+
+#[tokio::test]
+async fn two_logs_with_like_names_do_not_ship_each_others_files() {
+    let mut log = Log::new(1).await;
+    let root = log.cluster.root.path().to_owned();
+    for round in 0..3 {
+        for stem in ["app", "app-2"] {
+            if round > 0 {
+                let rotated = root.join(format!("{stem}-2026030{round}.log"));
+                fs::rename(root.join(format!("{stem}.log")), rotated).unwrap();
+            }
+            log.lines.push(format!("{stem} in round {round}"));
+            fs::write(root.join(format!("{stem}.log")), format!("{stem} in round {round}\n"))
+                .unwrap();
+        }
+        let mut command = log.cluster.command("append t app.log app-2.log --follow --producer p");
+        let mut follower = Process::spawn(command.current_dir(&root));
+        log.assert_shipped().await;
+        follower.signal(Signal::TERM);
+        assert_no_warning(&follower.finish().await.stderr);
+        log.assert_shipped().await;
+    }
 }
 
 #[track_caller]

@@ -5,13 +5,14 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use raftlog_client::Record;
 
-use super::super::input::{Input, OnBadValue, read_all};
+use super::super::input::{Input, LeftOut, OnBadValue, read_all};
 use super::super::partitions::Splitter;
 use super::super::records::Recipe;
 use super::loads::Stored;
+use super::names::is_unreadable;
 use super::rotation::LogFile;
 use crate::state::extend_checksum;
 
@@ -67,18 +68,27 @@ pub fn input_of(file: &LogFile, reader: impl Read + Send + 'static, sent: u64) -
 }
 
 /// Visits the file's records for as long as `visit` returns true.
-fn scan(file: &LogFile, recipe: &Recipe, visit: &mut dyn FnMut(Vec<Record>) -> bool) -> Result<()> {
-    let input = input_of(file, Reader::new(file)?, u64::MAX);
-    read_all([Ok(input)], recipe, visit, &drop).map(drop)
+fn scan(
+    file: &LogFile,
+    recipe: &Recipe,
+    visit: &mut dyn FnMut(Vec<Record>) -> bool,
+) -> Result<LeftOut> {
+    read_all([Ok(input_of(file, Reader::new(file)?, 0))], recipe, visit, &drop)
 }
 
+/// `None` if the file has nothing to send. It fails if it has something, and none of that can be sent.
 pub fn first_record(file: &LogFile, recipe: &Recipe) -> Result<Option<Record>> {
+    let path = &file.listed.path;
+    ensure!(!is_unreadable(path), "{} is packed, and not with gzip or zstd", path.display());
     let mut first = None;
     let scanned = scan(file, recipe, &mut |chunk| {
         first = chunk.into_iter().next();
         false
     });
-    if first.is_some() { Ok(first) } else { scanned.map(|()| None) }
+    if first.is_none() {
+        ensure!(scanned?.bad_values == 0, "{} has only lines that make no record", path.display());
+    }
+    Ok(first)
 }
 
 /// It fails only if the file cannot be read as far as the stored records go.
@@ -107,13 +117,19 @@ pub fn fit(file: &LogFile, recipe: &Recipe, stored: &[Stored]) -> Result<Fit> {
     Ok(if records <= expected { Fit::Shorter } else { Fit::Other })
 }
 
-/// Whether `original` begins with all that `copy` has, once that is unpacked.
+/// Whether `original` begins with all that `copy` has, once that is unpacked. A copy that is still
+/// being packed ends in the middle of its data.
 pub fn is_copy(copy: &LogFile, original: &LogFile, recipe: &Recipe) -> io::Result<bool> {
     let text =
         |file| recipe.syntax.text(BufReader::with_capacity(BUFFER_BYTES, Reader::new(file)?));
-    let (mut copy, mut original) = (text(copy)?, text(original)?);
+    let mut copy = text(copy)?;
+    let mut original = text(original)?;
     loop {
-        let (copied, own) = (copy.fill_buf()?, original.fill_buf()?);
+        let copied = match copy.fill_buf() {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(true),
+            copied => copied?,
+        };
+        let own = original.fill_buf()?;
         let length = copied.len().min(own.len());
         if length == 0 || copied[..length] != own[..length] {
             return Ok(copied.is_empty());

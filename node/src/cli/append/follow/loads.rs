@@ -20,6 +20,9 @@ use super::rotation::{FileTime, Identity};
 /// Earlier loads are looked at only if their files may have the same time as the latest one's.
 const LISTED_LOADS: usize = 100;
 
+/// A longer name would leave no room for the rest, so its hash stands in for it.
+const MAX_NAME_BYTES: usize = 200;
+
 /// How many records of a load one partition has, and their checksum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stored {
@@ -55,11 +58,14 @@ impl Load {
     pub fn new(
         name: &str,
         number: u32,
-        (identity, beginning): (Identity, Beginning),
+        identity: Identity,
+        beginning: Beginning,
         after: FileTime,
         partitions: usize,
     ) -> Self {
-        let (countdown, Identity(file), Beginning(first)) = (!number, identity, beginning);
+        let countdown = !number;
+        let Identity(file) = identity;
+        let Beginning(first) = beginning;
         let producer =
             format!("{}{countdown:08x}-{file:x}-{first:x}-{after:x}-{partitions:x}", prefix(name));
         let stored = vec![Stored::default(); partitions];
@@ -96,7 +102,10 @@ impl Load {
 }
 
 fn prefix(name: &str) -> String {
-    format!("{name}/f/")
+    match name.len() {
+        ..=MAX_NAME_BYTES => format!("{name}/f/"),
+        _ => format!("{:016x}/f/", XxHash3_64::oneshot(name.as_bytes())),
+    }
 }
 
 /// The latest loads under a name, the newest first.

@@ -6,6 +6,7 @@
 //! rotation and a restart are the same thing: both lead to a survey.
 
 mod content;
+mod doubts;
 mod late;
 mod loads;
 mod names;
@@ -21,6 +22,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::Result;
+use doubts::Doubt;
 use late::LateLines;
 use loads::{Beginning, Load, loads_of, stored_by};
 use names::{Kinship, kinship};
@@ -29,7 +31,7 @@ pub use rotation::Log;
 use rotation::{FileTime, Identity, LogFile, Renamed, file_time};
 use serde_json::{Map, Value};
 use shipment::{Ending, Shipment};
-use survey::{History, Plan, Step, survey};
+use survey::{History, Plan, Seen, Step, survey};
 use tail::{POLL_INTERVAL, RotationWatch, Tail, Until};
 use tokio_util::sync::CancellationToken;
 
@@ -43,7 +45,7 @@ const SURVEYS_IN_DOUBT: u32 = 5;
 
 /// Whether `path` is the log's name with a number or a date after it, such as `app.log.1`.
 pub fn is_rotated_from(log: &Path, path: &Path) -> bool {
-    matches!(kinship(log, path, false), Kinship::Suffixed(_))
+    matches!(kinship(log, path, false), Kinship::Rotated(_))
 }
 
 /// The producer with which a load that does not follow goes on, if a shipper has used its name.
@@ -68,18 +70,27 @@ pub struct Follower<'a> {
     /// The number of the newest load, if that is settled, or 0 with no load. With it, what a survey is
     /// to take for [`History::after`].
     settled: Option<(u32, FileTime)>,
-    /// The newest load's file, from its end until the next survey.
-    finished: Option<LogFile>,
+    /// From the end of the live file's tail until the next survey.
+    seen: Seen,
     /// The doubts of the latest survey, which the next does not repeat.
-    doubts: Vec<String>,
+    doubts: Vec<Doubt>,
     /// Those of the latest file, if the log is a table.
     columns: Vec<String>,
 }
 
 impl<'a> Follower<'a> {
     pub fn new(target: &'a Target, log: Log, name: String, stopping: CancellationToken) -> Self {
-        let (unnamed, settled, finished, doubts, columns) = Default::default();
-        Self { target, log, name, stopping, unnamed, settled, finished, doubts, columns }
+        Self {
+            target,
+            log,
+            name,
+            stopping,
+            unnamed: None,
+            settled: None,
+            seen: Seen::Nothing,
+            doubts: Vec::new(),
+            columns: Vec::new(),
+        }
     }
 
     /// Whether anything has been shipped under this name.
@@ -100,7 +111,9 @@ impl<'a> Follower<'a> {
 
     /// Runs until it is stopped.
     pub async fn run(mut self) -> Result<()> {
-        let (late, target, stopping) = (LateLines::default(), self.target, self.stopping.clone());
+        let late = LateLines::default();
+        let target = self.target;
+        let stopping = self.stopping.clone();
         self.begin().await?;
         let ship = async {
             while !stopping.is_cancelled() {
@@ -137,26 +150,17 @@ impl<'a> Follower<'a> {
                 anyhow::Ok((live, rotated))
             })
             .await?;
-        let has_loads = !self.history().await?.loads.is_empty();
-        let log = self.log.path.display();
         if live.is_none() {
-            say!("waiting for {log}, which does not exist yet");
+            say!("waiting for {}, which does not exist yet", self.log.path.display());
         }
-        if has_loads {
+        if !self.history().await?.loads.is_empty() {
             return Ok(());
         }
         let newest = rotated.iter().rfind(|file| file.kinship.is_rotated() && file.length > 0);
         if has_unnamed_load {
-            say!(
-                "warning: no file beside {log} has the records that were shipped last. If more \
-                 lines came after those, they are missing"
-            );
+            self.report(vec![Doubt::LastFileNotFound]);
         } else if let Some(newest) = newest {
-            say!(
-                "beginning with {log}, since none of it has been shipped yet. {} and older files \
-                 are not sent",
-                newest.path.display()
-            );
+            self.report(vec![Doubt::NeverShipped { newest: newest.path.clone() }]);
         }
         self.settled = Some((0, newest.map_or(0, |file| file.modified).min(now())));
         Ok(())
@@ -174,31 +178,32 @@ impl<'a> Follower<'a> {
             loads,
             after: settled.map_or(after, |(_, after)| after),
             is_settled: settled.is_some(),
-            finished: self.finished.take(),
+            seen: std::mem::take(&mut self.seen),
         })
     }
 
     /// Waits until the log's files can be listed, and hold still for long enough.
     async fn survey(&mut self, history: History) -> Result<Plan> {
         for attempt in 1.. {
-            let (log, recipe, history) =
-                (self.log.clone(), self.target.recipe.clone(), history.clone());
+            let log = self.log.clone();
+            let recipe = self.target.recipe.clone();
+            let history = history.clone();
             let insists = attempt >= SURVEYS_IN_DOUBT;
             match Env::os().blocking(move || survey(&log, &recipe, &history, insists)).await {
                 Ok(plan) => return Ok(plan),
                 Err(_) if self.stopping.is_cancelled() => break,
                 Err(error) if error.is::<Renamed>() => continue,
                 // logrotate makes the new file before it gives it its owner.
-                Err(error) => self.report(vec![format!("{error:#}. Trying again")]),
+                Err(error) => self.report(vec![Doubt::Waiting(format!("{error:#}"))]),
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(Plan::default())
     }
 
-    fn report(&mut self, doubts: Vec<String>) {
+    fn report(&mut self, doubts: Vec<Doubt>) {
         for doubt in doubts.iter().filter(|doubt| !self.doubts.contains(doubt)) {
-            say!("warning: {doubt}");
+            say!("warning: {}", doubt.describe(&self.log.path));
         }
         self.doubts = doubts;
     }
@@ -207,25 +212,30 @@ impl<'a> Follower<'a> {
     async fn ship_what_is_left(&mut self, late: &LateLines) -> Result<()> {
         let history = self.history().await?;
         let mut number = history.loads.first().map_or(0, |last| last.number);
+        let earlier_bound = history.after;
         let plan = self.survey(history).await?;
         self.report(plan.doubts);
         for (file, load) in plan.late {
             late.watch(file, load, 0, &self.stopping);
         }
 
-        let (mut dealt_with, mut known) = (plan.dealt_with, plan.known);
+        let mut dealt_with = plan.dealt_with;
+        let mut known = plan.known;
         let times = Vec::from_iter(plan.rotated.iter().map(|step| step.file.listed.modified));
         let bound = |dealt_with: FileTime, waiting: &[FileTime]| {
             let waiting = waiting.iter().chain(&plan.left_from).map(|time| time.saturating_sub(1));
             waiting.fold(dealt_with.min(now()), FileTime::min)
         };
-        let has_new_lines =
-            plan.is_cut_short || plan.live.as_ref().is_some_and(|live| live.file.listed.length > 0);
+        let live = plan.live.as_ref().map(|live| &live.file.listed).filter(|live| live.length > 0);
+        let has_new_lines = plan.is_cut_short || live.is_some();
+        // Packing may have given older files a later time than that of the live file, which has yet to go.
+        let before_live =
+            live.map_or(FileTime::MAX, |live| live.modified.saturating_sub(1).max(earlier_bound));
         for (place, step) in plan.rotated.into_iter().enumerate() {
             // The program may go on with the newest rotated file until the live one has lines.
             let is_final = has_new_lines || place + 1 < times.len() || step.file.listed.is_packed();
             let until = if is_final { Until::End } else { self.until_rotation(&known) };
-            let after = bound(dealt_with, &times[place..]);
+            let after = bound(dealt_with, &times[place..]).min(before_live);
             let (ending, load) = self.ship(&step, until, &mut number, after).await?;
             match (ending, load) {
                 _ if self.stopping.is_cancelled() => return Ok(()),
@@ -256,7 +266,7 @@ impl<'a> Follower<'a> {
             None if times.is_empty() && !plan.is_cut_short => {
                 self.until_a_file_appears(known).await
             }
-            None => Ok(()),
+            None => self.pause().await,
         }
     }
 
@@ -271,11 +281,13 @@ impl<'a> Follower<'a> {
         match self.ship(&live, self.until_rotation(known), &mut number, after).await? {
             (Ending::Finished(bytes), Some(load)) => {
                 late.watch(live.file.clone(), load, bytes, &self.stopping);
-                self.finished = Some(live.file);
+                self.seen = Seen::Finished(live.file);
             }
+            (Ending::Emptied, Some(_)) => self.seen = Seen::Emptied,
             (Ending::Changed, _) => self.pause().await?,
             (Ending::Unreadable, _) => {
-                let (until, stopping) = (self.until_rotation(known), self.stopping.clone());
+                let until = self.until_rotation(known);
+                let stopping = self.stopping.clone();
                 let skip =
                     move || io::copy(&mut Tail::new(&live.file, until, stopping)?, &mut io::sink());
                 if Env::os().blocking(skip).await.is_err() {
@@ -303,8 +315,15 @@ impl<'a> Follower<'a> {
             load.get_or_insert_with(|| {
                 *number += 1;
                 self.doubts.clear();
-                let file = (file.listed.identity, Beginning::of(first));
-                Load::new(&self.name, *number, file, after, self.target.partitions.len())
+                let partitions = self.target.partitions.len();
+                Load::new(
+                    &self.name,
+                    *number,
+                    file.listed.identity,
+                    Beginning::of(first),
+                    after,
+                    partitions,
+                )
             });
         }
         Ok((shipment.send(load.as_ref()).await?, load))
@@ -333,8 +352,8 @@ impl<'a> Follower<'a> {
     }
 
     async fn until_a_file_appears(&self, known: BTreeSet<Identity>) -> Result<()> {
-        let (watch, stopping) =
-            (RotationWatch::new(self.log.clone(), known), self.stopping.clone());
+        let watch = RotationWatch::new(self.log.clone(), known);
+        let stopping = self.stopping.clone();
         // The survey reports what is wrong with the folder.
         if Env::os().blocking(move || watch.wait_for_a_file(&stopping)).await.is_err() {
             self.pause().await?;

@@ -2,11 +2,17 @@
 
 use std::path::Path;
 
-/// Only the first two can be read. The others are known so that they are named, and not overlooked.
-const PACKED_EXTENSIONS: [&str; 12] =
-    ["gz", "zst", "bz2", "xz", "zip", "lz4", "lzma", "lz", "lzo", "br", "Z", "7z"];
+const READABLE_PACKINGS: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
+/// These are known so that they are named, and not overlooked or sent as lines.
+const OTHER_PACKINGS: [&str; 10] =
+    ["bz2", "xz", "zip", "lz4", "lzma", "lz", "lzo", "br", "Z", "7z"];
+/// A file has one of these while it is being packed, copied or edited.
+const TEMPORARY: [&str; 4] = ["tmp", "temp", "part", "swp"];
+const SEPARATORS: &[u8] = b".-_";
 /// A higher number is a date.
 const MAX_NUMBER: u32 = 999;
+/// A date with no separator before it has at least so many digits.
+const DATE_DIGITS: usize = 6;
 
 /// The closest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,38 +20,68 @@ pub enum Kinship {
     /// It has the log's own name.
     Live,
     /// A number or a date follows the log's name, as in `app.log.1` or `app.log-20260301.gz`.
-    Suffixed(Option<u32>),
-    /// A number or a date is inside the name, as in `app-1.log`. It may be another program's log.
-    Infixed(Option<u32>),
+    Rotated(Stamp),
+    /// It has a number or a date in another place, as `app-1.log` has. It may be another program's log.
+    Likely(Stamp),
     /// Its name only begins with the log's, as `app.log.old` does. It is read only if it was begun before.
     Related,
     None,
 }
 
-impl Kinship {
-    /// Whether rotation gives such names.
-    pub fn is_rotated(self) -> bool {
-        matches!(self, Self::Suffixed(_) | Self::Infixed(_))
-    }
+/// What rotation has added to a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stamp {
+    Number(u32),
+    /// All digits, with the year first, so that such names sort by age.
+    Date,
+    Other,
+}
 
-    pub fn number(self) -> Option<u32> {
+impl Kinship {
+    /// `None` unless rotation gives such names.
+    pub fn stamp(self) -> Option<Stamp> {
         match self {
-            Self::Suffixed(number) | Self::Infixed(number) => number,
+            Self::Rotated(stamp) | Self::Likely(stamp) => Some(stamp),
             _ => None,
         }
     }
 
+    pub fn is_rotated(self) -> bool {
+        self.stamp().is_some()
+    }
+
+    pub fn number(self) -> Option<u32> {
+        if let Some(Stamp::Number(number)) = self.stamp() { Some(number) } else { None }
+    }
+
     /// Orders files of one time, oldest first. logrotate counts down, and most loggers count up.
     pub fn rank(self) -> i64 {
-        match self {
-            Self::Suffixed(Some(number)) => -i64::from(number),
-            _ => self.number().map_or(0, i64::from),
-        }
+        let number = self.number().map_or(0, i64::from);
+        if matches!(self, Self::Rotated(_)) { -number } else { number }
     }
 }
 
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|known| found == *known))
+}
+
 pub fn is_packed(path: &Path) -> bool {
-    path.extension().is_some_and(|found| PACKED_EXTENSIONS.iter().any(|known| found == *known))
+    has_extension(path, &READABLE_PACKINGS) || is_unreadable(path)
+}
+
+/// Whether it is packed in a way that cannot be unpacked here.
+pub fn is_unreadable(path: &Path) -> bool {
+    has_extension(path, &OTHER_PACKINGS)
+}
+
+pub fn is_temporary(path: &Path) -> bool {
+    has_extension(path, &TEMPORARY)
+}
+
+/// Its name with no folder, and before it was packed.
+pub fn unpacked_name(path: &Path) -> &[u8] {
+    let name = if is_packed(path) { path.file_stem() } else { path.file_name() };
+    name.unwrap_or_default().as_encoded_bytes()
 }
 
 /// With `is_link_target`, a link leads to `log`. The next file then often has another number in place
@@ -54,51 +90,75 @@ pub fn kinship(log: &Path, path: &Path, is_link_target: bool) -> Kinship {
     if log.parent() != path.parent() || log == path {
         return Kinship::None;
     }
-    let unpacked = if is_packed(path) { path.with_extension("") } else { path.to_owned() };
-    let (name, own) = (name_of(&unpacked), name_of(log));
+    let own = log.file_name().unwrap_or_default().as_encoded_bytes();
+    let name = unpacked_name(path);
     match kinship_of_names(own, name) {
-        Kinship::None if is_link_target => {
-            let (own, name) = (without_digits(own), without_digits(name));
-            let is_alike = own == name || kinship_of_names(&own, &name).is_rotated();
-            if is_alike { Kinship::Infixed(None) } else { Kinship::None }
+        Kinship::None if is_link_target && !is_temporary(path) => {
+            let shape = without_numbers(own);
+            let found = without_numbers(name);
+            let is_alike = shape == found || kinship_of_names(&shape, &found).is_rotated();
+            if is_alike { Kinship::Likely(Stamp::Other) } else { Kinship::None }
         }
+        kinship if is_temporary(path) => kinship.max(Kinship::Related),
         kinship => kinship,
     }
 }
 
 fn kinship_of_names(own: &[u8], name: &[u8]) -> Kinship {
-    let (stem, extension) =
-        own.split_at(own.iter().rposition(|&byte| byte == b'.').unwrap_or(own.len()));
+    let dot = own.iter().rposition(|&byte| byte == b'.').unwrap_or(own.len());
+    let (stem, extension) = own.split_at(dot);
     let infix = name.strip_prefix(stem).and_then(|rest| rest.strip_suffix(extension));
-    if let Some(number) = name.strip_prefix(own).and_then(stamp) {
-        Kinship::Suffixed(number)
-    } else if let Some(number) = infix.and_then(stamp) {
-        Kinship::Infixed(number)
-    } else if name.starts_with(own) {
-        Kinship::Related
+    let infix = infix.and_then(after_separator).filter(|infix| begins_with_digit(infix));
+    let prefix = name.strip_suffix(own).and_then(<[u8]>::split_last);
+    if let Some(suffix) = name.strip_prefix(own) {
+        let digits = suffix.iter().filter(|byte| byte.is_ascii_digit()).count();
+        match after_separator(suffix) {
+            Some(stamp) if is_numeric(stamp) => Kinship::Rotated(stamp_of(stamp)),
+            Some(_) if digits > 0 => Kinship::Likely(Stamp::Other),
+            None if digits >= DATE_DIGITS => Kinship::Likely(stamp_of(suffix)),
+            _ => Kinship::Related,
+        }
+    } else if let Some(infix) = infix {
+        Kinship::Likely(stamp_of(infix))
+    } else if let Some((separator, stamp)) = prefix
+        && SEPARATORS.contains(separator)
+        && is_numeric(stamp)
+    {
+        Kinship::Likely(stamp_of(stamp))
     } else {
         Kinship::None
     }
 }
 
-fn name_of(path: &Path) -> &[u8] {
-    path.file_name().unwrap_or_default().as_encoded_bytes()
+fn after_separator(text: &[u8]) -> Option<&[u8]> {
+    text.split_first().filter(|(first, _)| SEPARATORS.contains(first)).map(|(_, rest)| rest)
 }
 
-/// `Some` for a separator and a number or a date, with the number if it is one.
-fn stamp(text: &[u8]) -> Option<Option<u32>> {
-    let [b'.' | b'-' | b'_', rest @ ..] = text else { return None };
-    let is_stamp = rest.first().is_some_and(u8::is_ascii_digit)
-        && rest.iter().all(|byte| byte.is_ascii_digit() || b".-_:TZ".contains(byte));
-    let number = str::from_utf8(rest).ok().and_then(|digits| digits.parse().ok());
-    is_stamp.then_some(number.filter(|&number| number <= MAX_NUMBER))
+fn begins_with_digit(text: &[u8]) -> bool {
+    text.first().is_some_and(u8::is_ascii_digit)
 }
 
-/// Each run of digits becomes one zero.
-fn without_digits(name: &[u8]) -> Vec<u8> {
-    let mut shape =
-        Vec::from_iter(name.iter().map(|&byte| if byte.is_ascii_digit() { b'0' } else { byte }));
-    shape.dedup_by(|a, b| (*a, *b) == (b'0', b'0'));
+fn is_numeric(text: &[u8]) -> bool {
+    begins_with_digit(text)
+        && text.iter().all(|byte| byte.is_ascii_digit() || b".-_:TZ".contains(byte))
+}
+
+fn stamp_of(text: &[u8]) -> Stamp {
+    let leading_digits = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    match str::from_utf8(text).ok().and_then(|digits| digits.parse().ok()) {
+        Some(number) if number <= MAX_NUMBER => Stamp::Number(number),
+        _ if is_numeric(text) && leading_digits >= 4 && text.starts_with(b"20") => Stamp::Date,
+        _ => Stamp::Other,
+    }
+}
+
+/// Each number becomes one zero. One that is part of a word, as in `web1`, stays.
+fn without_numbers(name: &[u8]) -> Vec<u8> {
+    let mut shape = Vec::new();
+    for run in name.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+        let is_in_word = run.len() < 4 && shape.last().is_some_and(u8::is_ascii_lowercase);
+        shape.extend(if begins_with_digit(run) && !is_in_word { b"0" } else { run });
+    }
     shape
 }
 
@@ -109,16 +169,23 @@ mod tests {
     #[test]
     fn a_number_or_a_date_makes_a_rotated_file_wherever_loggers_put_it() {
         for (name, expected) in [
-            ("d/app.log.1", Kinship::Suffixed(Some(1))),
-            ("d/app.log-20260301.gz", Kinship::Suffixed(None)),
-            ("d/app.log.2026-03-01_14.zst", Kinship::Suffixed(None)),
-            ("d/app-12.log", Kinship::Infixed(Some(12))),
-            ("d/app.2026-03-01.0.log.gz", Kinship::Infixed(None)),
-            ("d/app-2026-03-01T14-30-00.000.log", Kinship::Infixed(None)),
+            ("d/app.log.1", Kinship::Rotated(Stamp::Number(1))),
+            ("d/app.log-20260301.gz", Kinship::Rotated(Stamp::Date)),
+            ("d/app.log.2026-03-01_14.zstd", Kinship::Rotated(Stamp::Date)),
+            ("d/app.log.01-03-2026", Kinship::Rotated(Stamp::Other)),
+            ("d/app-12.log", Kinship::Likely(Stamp::Number(12))),
+            ("d/app.2026-03-01.0.log.gz", Kinship::Likely(Stamp::Date)),
+            ("d/app-2026-03-01T14-30-00.000-size.log", Kinship::Likely(Stamp::Other)),
+            ("d/app.log20260301", Kinship::Likely(Stamp::Date)),
+            ("d/app.log.1.old", Kinship::Likely(Stamp::Other)),
+            ("d/app.log.01-Mar-2026", Kinship::Likely(Stamp::Other)),
+            ("d/20260301-app.log", Kinship::Likely(Stamp::Date)),
+            ("d/app.log.1.gz.tmp", Kinship::Related),
             ("d/app.log.lock", Kinship::Related),
             ("d/app.log2", Kinship::Related),
             ("d/app.log.gz", Kinship::Related),
             ("d/app-errors.log", Kinship::None),
+            ("d/web-app.log", Kinship::None),
             ("d/app.log", Kinship::None),
             ("e/app.log.1", Kinship::None),
         ] {
@@ -128,8 +195,11 @@ mod tests {
 
     #[test]
     fn only_a_links_target_is_followed_by_the_next_number() {
-        let next =
-            |is_link_target| kinship(Path::new("9.log"), Path::new("10.log"), is_link_target);
-        assert_eq!([next(true), next(false)], [Kinship::Infixed(None), Kinship::None]);
+        let is_next = |log, name, is_link_target| {
+            kinship(Path::new(log), Path::new(name), is_link_target).is_rotated()
+        };
+        assert!(is_next("9.log", "10.log", true) && !is_next("9.log", "10.log", false));
+        assert!(is_next("web1-20260301.log", "web1-20260302.log", true));
+        assert!(!is_next("web1-20260301.log", "web2-20260301.log", true));
     }
 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use twox_hash::XxHash3_64;
 
 use super::super::cannot_open;
-use super::names::{Kinship, is_packed, kinship};
+use super::names::{Kinship, is_packed, kinship, unpacked_name};
 
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
@@ -146,6 +146,18 @@ impl Log {
         Ok(latest)
     }
 
+    /// As `app-2.log.1` is named after `app-2.log`, rather than after `app.log`.
+    fn is_named_after_another(&self, own: &Path, path: &Path) -> bool {
+        let shared = |log: &Path| {
+            let pairs = std::iter::zip(unpacked_name(log), unpacked_name(path));
+            pairs.take_while(|(a, b)| a == b).count()
+        };
+        let is_closer = |other: &PathBuf| {
+            kinship(other, path, false) != Kinship::None && shared(other) > shared(own)
+        };
+        self.others.iter().any(is_closer)
+    }
+
     /// The files beside it that are named after it, or that have one of these identities. The oldest
     /// is first, and `live` is not among them. Blocks.
     pub fn rotated(&self, live: Option<Identity>, known: &[Identity]) -> Result<Vec<Listed>> {
@@ -159,7 +171,10 @@ impl Log {
             let entries = if_found(folder.read_dir()).with_context(|| cannot_open(folder))?;
             for entry in entries.into_iter().flatten() {
                 let path = name.with_file_name(entry?.file_name());
-                let kinship = kinship(name, &path, links > 0);
+                let mut kinship = kinship(name, &path, links > 0);
+                if kinship != Kinship::None && self.is_named_after_another(name, &path) {
+                    kinship = Kinship::None;
+                }
                 // While a file is being packed, the one that it is made from is still there.
                 if (kinship == Kinship::None && known.is_empty())
                     || (is_packed(&path) && path.with_extension("").try_exists()?)

@@ -20,8 +20,9 @@ use crate::env::Env;
 pub enum Ending {
     /// The file has been sent to its final end, which is at this byte.
     Finished(u64),
-    /// It has been sent up to this byte, and was then emptied or copied, or was still being written.
+    /// It has been sent up to this byte, and was then copied, or was still being written.
     Left(u64),
+    Emptied,
     /// It does not begin with the load's records any more.
     Changed,
     /// The rest of it cannot be read, and that has been said.
@@ -46,7 +47,8 @@ impl<'a> Shipment<'a> {
         stopping: &CancellationToken,
     ) -> Result<Self> {
         let ending = stopping.child_token();
-        let (tailed, token) = (file.clone(), ending.clone());
+        let tailed = file.clone();
+        let token = ending.clone();
         let tail = Env::os().blocking(move || Tail::new(&tailed, until, token)).await?;
         let progress = tail.progress.clone();
         let input = Input { is_growing: progress.is_growing.clone(), ..input_of(file, tail, sent) };
@@ -66,6 +68,7 @@ impl<'a> Shipment<'a> {
         let producer = load.map(|load| load.producer.clone());
         let position = || progress.position.load(Ordering::Relaxed);
         match target.load_into(&target.partitions[..partitions], reading, producer).await {
+            Ok(_) if progress.was_emptied.load(Ordering::Relaxed) => Ok(Ending::Emptied),
             Ok(_) if progress.is_growing.load(Ordering::Relaxed) => Ok(Ending::Left(position())),
             Ok(_) => Ok(Ending::Finished(position())),
             Err(error) if error.is::<Error>() => Err(error),

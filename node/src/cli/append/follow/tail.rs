@@ -92,6 +92,7 @@ impl RotationWatch {
 pub struct Progress {
     /// False once the file has been read to its final end.
     pub is_growing: Arc<AtomicBool>,
+    pub was_emptied: Arc<AtomicBool>,
     pub position: Arc<AtomicU64>,
 }
 
@@ -124,6 +125,7 @@ impl Tail {
             has_ended: false,
             progress: Progress {
                 is_growing: Arc::new(true.into()),
+                was_emptied: Arc::default(),
                 position: Arc::new(file.start()?.into()),
             },
         })
@@ -177,10 +179,9 @@ impl Read for Tail {
             let is_superseded = matches!(rotation, Rotation::Renamed);
             let has_overstayed = is_superseded
                 && self.superseded_at.is_some_and(|at| at.elapsed() >= LONGEST_OVERLAP);
-            if matches!(rotation, Rotation::Copied)
-                || has_overstayed
-                || self.was_emptied(position)?
-            {
+            let was_emptied = self.was_emptied(position)?;
+            self.progress.was_emptied.store(was_emptied, Ordering::Relaxed);
+            if was_emptied || has_overstayed || matches!(rotation, Rotation::Copied) {
                 self.has_ended = true;
             } else if length > 0 {
                 self.advance(&output[..length]);

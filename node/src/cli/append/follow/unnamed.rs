@@ -47,7 +47,8 @@ pub async fn find(target: &Target, log: &Log, name: &str) -> Result<Option<Load>
                     older.path.display()
                 );
             }
-            let (identity, after) = (file.identity, file.modified.saturating_sub(1));
+            let identity = file.identity;
+            let after = file.modified.saturating_sub(1);
             let beginning = Beginning::of(&first);
             return Ok(Some(Load { producer, number: 0, identity, beginning, after, stored }));
         }
@@ -57,12 +58,15 @@ pub async fn find(target: &Target, log: &Log, name: &str) -> Result<Option<Load>
 
 /// A file that cannot be read is not the one. If none is, the shipper says so.
 async fn beginning_of(target: &Target, file: &Listed) -> Option<Record> {
-    let (recipe, file) = (target.recipe.clone(), file.clone());
+    let recipe = target.recipe.clone();
+    let file = file.clone();
     Env::os().blocking(move || first_record(&file.open().ok()?, &recipe).ok()?).await
 }
 
 async fn begins_with(target: &Target, file: &Listed, stored: &[Stored]) -> bool {
-    let (recipe, file, stored) = (target.recipe.clone(), file.clone(), stored.to_vec());
+    let recipe = target.recipe.clone();
+    let file = file.clone();
+    let stored = stored.to_vec();
     let fit = Env::os().blocking(move || fit(&file.open()?, &recipe, &stored)).await;
     fit.is_ok_and(Fit::is_match)
 }

@@ -42,6 +42,9 @@ impl<'a> Table<'a> {
                 break layout;
             }
         };
+        // A table of one column shows no separator, and so may be of either kind.
+        let is_known = separator.is_some() || layout.has_columns;
+        let quotes = quotes.or(Quotes::implied_by(layout.separator).filter(|_| is_known));
         let rows = Rows::new(Cursor::new(sample).chain(text), layout.separator, quotes);
         Ok(Self { rows, layout, header: None, header_line: 0, line: 1 })
     }
@@ -146,6 +149,7 @@ struct Layout {
     separator: u8,
     /// The rows above the header, not counting empty ones.
     titles: usize,
+    has_columns: bool,
 }
 
 /// How well a layout explains the sample. The fields are in order of weight.
@@ -168,7 +172,10 @@ impl Layout {
         let mut can_tell = is_all;
         let mut candidates = Vec::new();
         for &separator in separators {
-            let rows = rows_in(Rows::new(sample, separator, quotes), is_all)?;
+            let rows = rows_in(
+                Rows::new(sample, separator, quotes.or(Quotes::implied_by(separator))),
+                is_all,
+            )?;
             can_tell |= rows.len() == SAMPLE_ROWS;
             candidates.extend(Fit::of(&rows).map(|fit| (fit, separator)));
         }
@@ -180,9 +187,13 @@ impl Layout {
                 char::from(other)
             ),
             [(best, separator), ..] if can_tell || best.first_row_fits => {
-                Ok(Some(Self { separator, titles: best.titles.0 }))
+                Ok(Some(Self { separator, titles: best.titles.0, has_columns: true }))
             }
-            _ => Ok(can_tell.then_some(Self { separator: separators[0], titles: 0 })),
+            _ => Ok(can_tell.then_some(Self {
+                separator: separators[0],
+                titles: 0,
+                has_columns: false,
+            })),
         }
     }
 }

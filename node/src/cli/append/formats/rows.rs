@@ -1,9 +1,10 @@
 //! Cuts a table into rows and cells, and never drops a quote that may be part of a cell's text.
 //!
-//! With commas, a cell in quotes may hold separators, line breaks and doubled quotes. With tabs, that is
-//! so only if a spreadsheet saved the file. A database's export has no quoting, and its quotes are text.
+//! With commas, a cell in quotes may hold separators, line breaks and doubled quotes. With tabs or
+//! bars, that is so only if a spreadsheet saved the file. A database's export has no quoting, and its quotes are text.
 //! The first row that could be only one of the two decides. A row that could be either is refused.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead};
 
 use clap::ValueEnum;
@@ -11,6 +12,7 @@ use clap::ValueEnum;
 use super::MAX_SPELLED_BYTES;
 
 const QUOTE: u8 = b'"';
+const MAX_LINES_AHEAD: usize = 100;
 const AMBIGUOUS: &str = "a cell begins with a quote, which may be part of its text or not: give \
                          --quotes text to keep the quotes, or --quotes csv if a spreadsheet saved the file";
 const STRAY_TEXT: &str = "a cell goes on after its closing quote. Double each quote inside a quoted \
@@ -23,6 +25,13 @@ pub enum Quotes {
     Csv,
     /// They are part of the cells' text
     Text,
+}
+
+impl Quotes {
+    /// Commas and semicolons come only from programs that quote.
+    pub fn implied_by(separator: u8) -> Option<Self> {
+        (!b"\t|".contains(&separator)).then_some(Self::Csv)
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -54,6 +63,10 @@ struct Line {
 impl Line {
     fn text(&self) -> &[u8] {
         &self.bytes[..self.bytes.len() - usize::from(self.has_break())]
+    }
+
+    fn is_blank(&self) -> bool {
+        self.bytes.trim_ascii().is_empty()
     }
 
     fn has_break(&self) -> bool {
@@ -124,8 +137,8 @@ pub struct Rows<R> {
     quotes: Option<Quotes>,
     /// How many cells a row has, once the header is known.
     pub columns: Option<usize>,
-    /// It was read only to tell what the line before it means.
-    unread: Option<Line>,
+    /// They were read only to tell what the line before them means.
+    unread: VecDeque<Line>,
     lines: u64,
     /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
     is_after_cr: bool,
@@ -134,10 +147,18 @@ pub struct Rows<R> {
 }
 
 impl<R: BufRead> Rows<R> {
+    /// With no `quotes`, the rows decide.
     pub fn new(input: R, separator: u8, quotes: Option<Quotes>) -> Self {
-        let quotes = quotes.or((separator != b'\t').then_some(Quotes::Csv));
-        let (columns, unread, lines, is_after_cr, is_in_long_line) = Default::default();
-        Self { input, separator, quotes, columns, unread, lines, is_after_cr, is_in_long_line }
+        Self {
+            input,
+            separator,
+            quotes,
+            columns: None,
+            unread: VecDeque::new(),
+            lines: 0,
+            is_after_cr: false,
+            is_in_long_line: false,
+        }
     }
 
     /// The line that is to be read next.
@@ -159,6 +180,10 @@ impl<R: BufRead> Rows<R> {
             return Ok(Some(Row { problem: Some(TOO_LARGE), ..row }));
         }
         row.ending = if line.has_break() { Ending::LineBreak } else { Ending::Input };
+        // That is how a table of one column spells an empty row.
+        if line.text() == b"\"\"" && self.quotes != Some(Quotes::Text) && self.separator != b'\t' {
+            return Ok(Some(row));
+        }
         if self.quotes != Some(Quotes::Text) && line.bytes.contains(&QUOTE) {
             let mut unquoting = Unquoting::default();
             unquoting.read(line.text(), self.separator);
@@ -180,18 +205,33 @@ impl<R: BufRead> Rows<R> {
         if read.has_stray_text || read.has_bare_quote || !read.has_quoted_cell {
             return Ok(Some(Quotes::Text));
         }
-        let (separator, columns) = (self.separator, self.columns);
-        let fits_as_text =
-            |line: &Line| Some(memchr::memchr_iter(separator, line.text()).count() + 1) == columns;
         let is_quoted = if read.place != Place::InsideQuotes {
-            read.has_doubled_quote || !fits_as_text(line)
-        } else if fits_as_text(line) {
-            self.unread = self.read_line()?;
-            self.unread.as_ref().is_some_and(|next| !fits_as_text(next))
+            read.has_doubled_quote || !self.fits_as_text(line)
+        } else if self.fits_as_text(line) {
+            self.read_ahead()?;
+            self.unread.back().is_some_and(|next| !next.is_blank() && !self.fits_as_text(next))
         } else {
             true
         };
         Ok(is_quoted.then_some(Quotes::Csv))
+    }
+
+    /// Whether the line is a whole row if its quotes are text. Empty cells may follow the last column.
+    fn fits_as_text(&self, line: &Line) -> bool {
+        let cells = Vec::from_iter(line.text().split(|&byte| byte == self.separator));
+        let extra = self.columns.and_then(|columns| cells.get(columns..));
+        extra.is_some_and(|extra| extra.iter().all(|cell| cell.trim_ascii().is_empty()))
+    }
+
+    /// Up to the next line that is not blank.
+    fn read_ahead(&mut self) -> io::Result<()> {
+        while self.unread.back().is_none_or(Line::is_blank)
+            && self.unread.len() < MAX_LINES_AHEAD
+            && let Some(line) = self.read_from_input()?
+        {
+            self.unread.push_back(line);
+        }
+        Ok(())
     }
 
     fn finish_quoted(
@@ -222,10 +262,12 @@ impl<R: BufRead> Rows<R> {
     }
 
     fn read_line(&mut self) -> io::Result<Option<Line>> {
-        if let Some(line) = self.unread.take() {
-            return Ok(Some(line));
-        }
-        let (mut bytes, mut follows_lf) = (Vec::new(), false);
+        self.unread.pop_front().map_or_else(|| self.read_from_input(), |line| Ok(Some(line)))
+    }
+
+    fn read_from_input(&mut self) -> io::Result<Option<Line>> {
+        let mut bytes = Vec::new();
+        let mut follows_lf = false;
         loop {
             let buffer = self.input.fill_buf()?;
             let Some(&first) = buffer.first() else { break };

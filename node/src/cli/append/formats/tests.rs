@@ -215,7 +215,14 @@ fn quotes_between_tabs_are_kept_unless_the_file_shows_that_they_enclose_cells() 
     assert_eq!(titles("1\t\"12\"\"\"\n2\t\"Low\"\n"), ["12\"", "Low"]);
     assert_eq!(titles("1\t\"a\tb\"\n2\t\"Low\"\n"), ["a\tb", "Low"]);
     assert_eq!(titles("1\t\"two\r\nlines\"\n"), ["two\r\nlines"]);
-    for either in ["\"Low\"\n", "\"\"\n", "\"unclosed\n3\tplain\n4\t12\"\n", "\"unclosed\n"] {
+    for either in [
+        "\"Low\"\n",
+        "\"\"\n",
+        "\"unclosed\n3\tplain\n4\t12\"\n",
+        "\"unclosed\n",
+        "\"Low\"\t\n",
+        "\"unclosed\n\n3\t12\"\n",
+    ] {
         assert_ends_in(
             titles(&format!("1\tplain\n2\t{either}")),
             1,
@@ -293,4 +300,13 @@ fn the_pieces_go_on_after_a_bad_one() {
         assert!(matches!(pieces.next(), Ok(Some(Piece::Value(value))) if value == last.as_bytes()));
         assert!(matches!(pieces.next(), Ok(None)));
     }
+}
+
+#[test]
+fn bars_and_a_single_column_are_as_uncertain_about_quotes_as_tabs() {
+    for table in ["a|b\n1|\"Low\"\n", "title\n\"Low\"\n"] {
+        assert_ends_in(cut(table, Format::Csv), 0, "a cell begins with a quote");
+    }
+    let column = cut("title\n\"\"\nplain\nmore\n\"Low, live\"\n\"Low\"\n", Format::Csv);
+    assert_eq!(column[2..], [r#"{"title":"Low, live"}"#, r#"{"title":"Low"}"#]);
 }

@@ -167,7 +167,8 @@ struct Unpacking<R> {
 impl<R: Read> Read for Unpacking<R> {
     fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
         self.decoder.read(output).map_err(|error| {
-            io::Error::other(format!("the {} data is cut short or damaged ({error})", self.packing))
+            let problem = format!("the {} data is cut short or damaged ({error})", self.packing);
+            io::Error::new(error.kind(), problem)
         })
     }
 }

@@ -15,6 +15,7 @@ use tonic::{Response, Status};
 use crate::append_once::IdleProducers;
 use crate::connection::PING_INTERVAL;
 use crate::endpoints::{Endpoints, Node};
+use crate::producer::Uploads;
 use crate::retry::Retry;
 use crate::routing::Destinations;
 use crate::{
@@ -32,6 +33,7 @@ pub struct Client {
     pub(crate) ack: Ack,
     pub(crate) idle_producers: Arc<IdleProducers>,
     pub(crate) destinations: Arc<Destinations>,
+    pub(crate) uploads: Uploads,
 }
 
 impl Client {
@@ -65,6 +67,7 @@ impl Client {
             ack: Ack::Committed,
             idle_producers: Arc::default(),
             destinations: Arc::default(),
+            uploads: Uploads::default(),
         })
     }
 
@@ -122,7 +125,8 @@ impl Client {
         prefix: &str,
         limit: usize,
     ) -> Result<Vec<NamedProducer>, Error> {
-        let (mut producers, mut request) = (Vec::new(), ListProducersRequest::default());
+        let mut producers = Vec::new();
+        let mut request = ListProducersRequest::default();
         (request.topic, request.prefix) = (topic.to_owned(), prefix.to_owned());
         while producers.len() < limit {
             request.page_size = (limit - producers.len()).try_into().unwrap_or(u32::MAX);
@@ -299,8 +303,8 @@ impl Client {
         let silence = wait.min(PING_INTERVAL) + net::transfer_time(request.encoded_len());
         loop {
             let node = self.endpoints.current();
-            let (deadline, answer) =
-                (retry.call_deadline() + wait, send(node.clone(), request.clone()));
+            let deadline = retry.call_deadline() + wait;
+            let answer = send(node.clone(), request.clone());
             let answer = async {
                 match size {
                     AnswerSize::Small => node.connection.wait_for(deadline, answer).await,

@@ -102,7 +102,8 @@ async fn is_passed_over(endpoints: &Endpoints, node: &Arc<Node>) -> bool {
 /// The leader other than `known` that a node other than `silent` follows. All are asked at once, since
 /// more than one may be down.
 async fn successor(endpoints: &Endpoints, silent: &Arc<Node>, known: &str) -> String {
-    let others = Vec::from_iter(endpoints.all().into_iter().filter(|it| !Arc::ptr_eq(it, silent)));
+    let others =
+        Vec::from_iter(endpoints.all().into_iter().filter(|node| !Arc::ptr_eq(node, silent)));
     let ask = |other: Arc<Node>| async move {
         loop {
             match find_leader(endpoints, &other, known).await {

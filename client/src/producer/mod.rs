@@ -11,6 +11,7 @@ mod append_stream;
 mod cluster_clock;
 mod outbox;
 mod sender;
+mod uploads;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -27,10 +28,13 @@ use raftlog_proto::{limits, made_up_producer_id};
 use tokio::runtime::Handle;
 use tokio::sync::{OnceCell, SetOnce, oneshot};
 use tokio::time::Instant;
+pub(crate) use uploads::Uploads;
 
 use crate::append_once::Call;
 use crate::routing::{Destination, has_keys, share_out};
-use crate::{Ack, Client, Error, Failure, Record, Timings, partition_for_key, partition_name};
+use crate::{
+    Ack, Client, Error, Failure, Reason, Record, Timings, partition_for_key, partition_name,
+};
 
 /// The most that `#999` adds to a request.
 const PARTITION_SUFFIX_BYTES: usize = 5;
@@ -139,7 +143,8 @@ impl Producer {
             .into());
         }
         let topic = partition_name(topic, options.partition.unwrap_or(0));
-        let (runtime, failure) = (Handle::current(), Arc::new(SetOnce::new()));
+        let runtime = Handle::current();
+        let failure = Arc::new(SetOnce::new());
         let first = Arc::new(Outbox::new(failure.clone()));
         let sender = sender::Sender::new(client.clone(), &topic, options.clone(), first.clone());
         let envelope_bytes = sender.envelope_bytes();
@@ -201,6 +206,13 @@ impl Producer {
         shares.iter().try_for_each(|(partition, _)| self.outbox(*partition).map(drop))?;
         let sent_at = Instant::now();
         self.flush().await?;
+        // A transaction cannot name a topic's id.
+        if let Some(id) = self.options.topic_id
+            && self.client.destination(&self.topic).await?.layout.topic_id != Some(id)
+        {
+            let problem = format!("topic {:?} has been deleted", self.topic);
+            return Err(Failure::new(Reason::TopicNotFound, problem).into());
+        }
         let deliver_at_ms = match self.options.delay {
             Some(delay) => Some(ClusterClock::ask(&self.client).await?.ms_after(sent_at, delay)),
             None => None,
@@ -263,7 +275,8 @@ impl Producer {
         let topic_id = self.options.topic_id.or(layout.topic_id);
         let start = |partition| {
             let outbox = Arc::new(Outbox::new(self.failure.clone()));
-            let (client, name) = (self.client.clone(), partition_name(&self.topic, partition));
+            let client = self.client.clone();
+            let name = partition_name(&self.topic, partition);
             let options = ProducerOptions { topic_id, ..self.options.clone() };
             self.runtime.spawn(sender::Sender::new(client, &name, options, outbox.clone()).run());
             outbox

@@ -35,6 +35,13 @@ pub(super) struct Reply {
     buffer_bytes: usize,
 }
 
+impl Reply {
+    /// About the size of its batch.
+    pub(super) fn bytes(&self) -> usize {
+        self.buffer_bytes - self.records as usize * size_of::<Record>()
+    }
+}
+
 pub(super) struct Outbox {
     state: Mutex<State>,
     room: Semaphore,

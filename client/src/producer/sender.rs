@@ -16,6 +16,7 @@ use tonic::{Request, Streaming};
 use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
 use super::outbox::{Batch, Outbox, Reply};
+use super::uploads::Upload;
 use super::{Appended, ProducerOptions, new_producer, new_producer_after};
 use crate::endpoints::Node;
 use crate::retry::Retry;
@@ -54,6 +55,7 @@ struct Sent {
     /// A delay counts from here.
     enqueued_at: Instant,
     attempts: u32,
+    _upload: Upload,
 }
 
 impl Sent {
@@ -108,6 +110,10 @@ impl Sender {
 
     async fn deliver_all(&mut self) -> Result<(), Error> {
         self.topic = self.client.name_for_calls(&self.topic).await?;
+        if self.options.partition > Some(0) {
+            // An append to a partition of no topic would create a topic of that name.
+            self.client.topic_details(&self.topic).await?;
+        }
         loop {
             if self.unanswered.is_empty() {
                 let Some(batch) = self.outbox.pop(false).await else { return Ok(()) };
@@ -139,6 +145,8 @@ impl Sender {
             connection = self.connect(node).await?;
         }
         let (mut sent, mut closed, mut latest_answer) = (0, false, None);
+        // What the first batch may need because others share its link.
+        let mut sharing = Duration::ZERO;
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
                 batch.attempts += 1;
@@ -155,7 +163,8 @@ impl Sender {
                 || connection.topic_id != self.options.topic_id
                 || (has_delay && connection.clock.is_stale());
             let first = self.unanswered.front_mut();
-            let deadline = first.map(|first| first.retry(&self.client).answer_deadline());
+            sharing = sharing.max(self.client.uploads.transfer_time());
+            let deadline = first.map(|first| first.retry(&self.client).answer_deadline() + sharing);
             if leaving && deadline.is_none() {
                 return Ok(());
             }
@@ -169,6 +178,7 @@ impl Sender {
                     let leader = self.settle(node, answer)?;
                     latest_answer = Some(LatestAnswer { leader, at: Instant::now() });
                     sent -= 1;
+                    sharing = Duration::ZERO;
                 }
                 batch = self.outbox.pop(sent >= MAX_IN_FLIGHT_WHILE_FILLING),
                     if !leaving && sent < MAX_IN_FLIGHT =>
@@ -182,7 +192,11 @@ impl Sender {
                     return Err(node.silent());
                 }
                 () = sleep_until(deadline.unwrap_or_else(|| Instant::now() + IDLE_STREAM)) => {
-                    return deadline.map_or(Ok(()), |_| Err(node.silent()));
+                    if deadline.is_none() {
+                        return Ok(());
+                    } else if self.client.uploads.transfer_time() <= sharing {
+                        return Err(node.silent());
+                    }
                 }
             }
         }
@@ -254,7 +268,15 @@ impl Sender {
         let request =
             AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms: None };
         let (request, enqueued_at) = (Arc::new(request), Instant::now());
-        self.unanswered.push_back(Sent { request, reply, retry: None, enqueued_at, attempts: 0 });
+        let _upload = self.client.uploads.begin(reply.bytes());
+        self.unanswered.push_back(Sent {
+            request,
+            reply,
+            retry: None,
+            enqueued_at,
+            attempts: 0,
+            _upload,
+        });
     }
 
     /// Returns the address of the leader that answered.

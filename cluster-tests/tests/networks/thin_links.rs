@@ -69,6 +69,18 @@ async fn an_upload_is_not_timed_out() {
 }
 
 #[tokio::test]
+async fn uploads_to_many_partitions_that_share_the_link_are_not_timed_out() {
+    let mut namespace = Namespace::enter().await;
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --partitions 32", "").await.ok();
+    let mut lines = largest_line();
+    lines.iter_mut().step_by(1000).for_each(|byte| *byte = b'\n');
+    namespace.thin_link(Packets::To(&cluster.nodes[0].address), THINNEST_KBIT);
+    run_slowly(&cluster, &format!("append t {}", file_with(&cluster, &lines))).await.ok();
+    assert_crossed_once(&namespace, 1);
+}
+
+#[tokio::test]
 async fn retries_do_not_log_a_record_again_while_it_is_replicated() {
     let mut namespace = Namespace::enter().await;
     let cluster = Cluster::of(3).start().await;

@@ -266,6 +266,11 @@ def test_keys_follow_a_count_of_partitions_that_has_just_changed(cluster):
             written = client.append("u", ann) if count == 4 else client.transact({"u": ann})[0]
             assert written.partition == raftlog.partition_for_key(b"ann", count)
         assert client.append("u", ann, partition=0).partition == 0
+        assert client.append("u#0", ann, partition=0).offset == client.topic("u").partitions[0].end_offset - 1
+        for topic, partition in [("u", 7), ("u#0", 1), ("missing", 2)]:
+            assert refusal(client.append, topic, ann, partition=partition).reason == Reason.TOPIC_NOT_FOUND
+            assert refusal(client.producer, topic, partition=partition).reason == Reason.TOPIC_NOT_FOUND
+        assert len(client.topics()) == 4 + 7
 
 
 def test_a_batch_whose_keys_span_partitions_is_all_or_nothing(cluster):

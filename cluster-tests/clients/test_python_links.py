@@ -66,8 +66,10 @@ def test_transfers_that_outlast_the_timeout_cross_the_thinnest_link_once(cluster
         client.append("large", [Record(bytes(size))])
 
     def consume(client, topic, count):
-        with client.consumer(topic) as consumer:
-            assert len(list(islice(consumer, count))) == count
+        with client.consumer(topic, group="g") as consumer:
+            next(consumer)
+            consumer.commit()
+            assert len(list(islice(consumer, count - 1))) == count - 1
 
     def produce(client):
         with client.producer("t") as producer:

@@ -76,17 +76,51 @@ producer.send(b"lost")
     assert status == 1 and "Error: 1 record for topic 't' may not have been stored" in errors
 
 
-def test_an_event_loop_that_ends_before_its_records_are_sent_fails_the_program(cluster):
-    program = """
-import asyncio, raftlog.aio
-async def main():
-    producer = await raftlog.aio.Client().producer("t")
-    for _ in range(1000):
-        await producer.send(b"x")
-asyncio.run(main())
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_pool_that_is_terminated_delivers_its_records(cluster, tmp_path, method):
+    (tmp_path / "pool.py").write_text(f"""
+import multiprocessing, raftlog
+def send(number):
+    global producer
+    producer = producer or raftlog.Client().producer("t")
+    producer.send(b"x" * 500)
+producer = None
+if __name__ == "__main__":
+    with multiprocessing.get_context({method!r}).Pool(2) as pool:
+        pool.map(send, range(20_000))
+""")
+    program = f"import runpy; runpy.run_path({str(tmp_path / 'pool.py')!r}, run_name='__main__')"
+    assert cluster.run_program(program) == (0, "", "")
+    assert stored(cluster) == 20_000
+
+
+ASYNCIO = """
+import asyncio, os, signal, sys, raftlog.aio
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+async def send(client):
+    producer = await client.producer("t")
+    for number in range(20_000):
+        await producer.send(b"x" * 500)
+        if number == 10_000:
+            await asyncio.sleep(0)
+async def until_signalled():
+    async with raftlog.aio.Client() as client:
+        await send(client)
+        asyncio.get_running_loop().call_soon(os.kill, os.getpid(), signal.SIGTERM)
+        await asyncio.sleep(99)
 """
-    status, _, errors = cluster.run_program(program)
-    assert status == 120 and "1000 records for topic 't' may not have been stored" in errors
+
+
+@pytest.mark.parametrize("main", ["send(raftlog.aio.Client())", "until_signalled()"])
+def test_asyncio_delivers_queued_records_while_it_cancels_its_tasks(cluster, main):
+    assert cluster.run_program(f"{ASYNCIO}asyncio.run({main})") == (0, "", "")
+    assert stored(cluster) == 20_000
+
+
+def test_an_event_loop_that_stops_before_its_records_are_sent_fails_the_program(cluster):
+    main = "asyncio.new_event_loop().run_until_complete(send(raftlog.aio.Client()))"
+    status, _, errors = cluster.run_program(ASYNCIO + main)
+    assert status == 120 and "records for topic 't' may not have been stored" in errors
 
 
 @pytest.mark.parametrize("step", ["producer.send(b'x')", "producer.send(b'x').result()", "client.topics()"])

@@ -39,13 +39,14 @@ class Appends:
         *,
         metadata: Metadata = (),
         first_metadata: Metadata = (),
+        is_shielded: bool = False,
     ) -> list[Appended]:
         """Lends each batch an id, and writes it to the partition that it names."""
         check_size("records", sum(len(batch.records) for batch in batches), MAX_BATCH_RECORDS)
         for batch in batches:
             self._lend(batch)
         while True:
-            attempts = Attempts(self._nodes)
+            attempts = Attempts(self._nodes, is_shielded=is_shielded)
             try:
                 written = await self.send(
                     batches, effects, attempts=attempts, metadata=metadata, first_metadata=first_metadata

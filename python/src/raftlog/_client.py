@@ -17,7 +17,7 @@ from ._consumer import Consumer
 from ._durations import Duration, milliseconds, seconds
 from ._errors import Error, Outcome, Reason
 from ._nodes import Nodes
-from ._outbox import Name, Outbox, Receipt
+from ._outbox import Name, Outbox, Receipt, reaches_the_program
 from ._producer import Producer
 from ._records import (
     Appended,
@@ -96,7 +96,9 @@ class Client(Admin):
         for position in positions:
             partition = partition_name(position.topic, position.partition)
             effects.positions.add(group=position.group, topic=partition, offset=position.offset)
-        batches = {topic: it if isinstance(it, Batch) else Batch(it) for topic, it in appends.items()}
+        batches = {
+            topic: batch if isinstance(batch, Batch) else Batch(batch) for topic, batch in appends.items()
+        }
         return await self._write(batches, effects)
 
     async def describe_producer(
@@ -107,7 +109,7 @@ class Client(Admin):
         if len(progress) == 1:
             return next(iter(progress.values()))
         return log_pb2.DescribeProducerResponse(
-            next_sequence=sum(it.next_sequence for it in progress.values())
+            next_sequence=sum(known.next_sequence for known in progress.values())
         )
 
     async def read(
@@ -167,7 +169,9 @@ class Client(Admin):
             return
         try:
             workers = [
-                it for it in _exit.workers.copy() if isinstance(it, Worker) and it._nodes is self._nodes
+                worker
+                for worker in _exit.workers.copy()
+                if isinstance(worker, Worker) and worker._nodes is self._nodes
             ]
             await asyncio.gather(*(worker._finish() for worker in workers))
             while queued := self._queued():
@@ -177,7 +181,7 @@ class Client(Admin):
             await self._nodes.close()
         losses = _exit.losses_of(self._nodes)
         for loss in losses:
-            loss.is_reported = True
+            loss.is_reported = reaches_the_program()
         if losses:
             cause = losses[0].cause
             raise Error("; ".join(map(str, losses)), cause.reason, cause.outcome, cause.details)
@@ -190,7 +194,9 @@ class Client(Admin):
 
     def _queued(self) -> list[tuple[Outbox, Receipt]]:
         outboxes = (
-            it for it in _exit.busy_outboxes.copy() if isinstance(it, Outbox) and it.nodes is self._nodes
+            outbox
+            for outbox in _exit.busy_outboxes.copy()
+            if isinstance(outbox, Outbox) and outbox.nodes is self._nodes
         )
         return [(outbox, receipt) for outbox in outboxes for receipt in outbox.latest()]
 
@@ -248,7 +254,7 @@ class Client(Admin):
                 return [written[first] for first in routed.firsts]
 
     async def _request(self, topic: str, batch: Batch) -> log_pb2.AppendRequest:
-        records = [encode(it.value, it.key, it.tag, it.headers) for it in batch.records]
+        records = [encode(record.value, record.key, record.tag, record.headers) for record in batch.records]
         request = log_pb2.AppendRequest(topic=topic, records=records, expected_offset=batch.expected_offset)
         when = batch.delay if batch.deliver_at is None else batch.deliver_at
         if isinstance(when, datetime):

@@ -37,7 +37,7 @@ class ClusterClock:
 
         async def attempt(node: Node) -> None:
             stream: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
-            stream = node.channel.stream_stream("/raftlog.v1.LogService/AppendStream")
+            stream = node.channel().stream_stream("/raftlog.v1.LogService/AppendStream")
             asked_at = time.monotonic()
             async with node.wait(attempts.timeout()):
                 call = stream(iter(()), metadata=(*self._nodes.metadata, (_CLUSTER_TIME, "?")))

@@ -14,7 +14,7 @@ import grpc
 from ._admin import Admin
 from ._durations import Duration, optional_seconds
 from ._errors import Error, Unanswered
-from ._node import Metadata, Node
+from ._node import Metadata, Node, Traffic
 from ._nodes import TOPIC_ID, Attempts, Nodes
 from ._records import MAX_VALUE_BYTES, Position, Start, StoredRecord, decode, partition_name
 from .v1 import log_pb2
@@ -58,8 +58,9 @@ class Consumer:
 
     async def commit(self) -> None:
         """Stores the group's position, just after the records that have been yielded."""
-        moved = [it for it in self.positions() if self._committed.get(it.partition) != it.offset]
-        await asyncio.gather(*(self._commit(it.partition, it.offset) for it in moved))
+        offsets = {position.partition: position.offset for position in self.positions()}
+        moved = offsets.items() - self._committed.items()
+        await asyncio.gather(*(self._commit(partition, offset) for partition, offset in moved))
 
     def positions(self) -> list[Position]:
         """What `commit` would store. Give them to `transact` to store them along with the results."""
@@ -183,19 +184,19 @@ class Consumer:
     ) -> tuple[int, Error]:
         """Passes pages on, and moves `request` past them. Returns their number, and what ended them."""
         follow: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-        follow = node.channel.unary_stream("/raftlog.v1.LogService/Follow")
+        follow = node.channel(Traffic.STREAMS).unary_stream("/raftlog.v1.LogService/Follow")
         # With "?", a stream on a missing topic ends once the topic exists, and the next stream has its id.
         metadata = (*self._nodes.metadata, (TOPIC_ID, self._topic_ids.get(partition, "?")))
         call = follow(request.SerializeToString(), metadata=metadata)
         pages, is_behind = 0, True
         try:
-            async with node.wait(first_wait_s):
+            async with node.wait(first_wait_s, Traffic.STREAMS):
                 headers = await call.initial_metadata()
             self._nodes.check_cluster(node, headers)
             if topic_id := headers.get(TOPIC_ID):
                 self._topic_ids.setdefault(partition, str(topic_id))
             while True:
-                async with node.wait(_SILENCE_S, silence_s=_QUIET_S) as wait:
+                async with node.wait(_SILENCE_S, Traffic.STREAMS, silence_s=_QUIET_S) as wait:
                     wait.download_bytes, wait.is_download_under_way = MAX_VALUE_BYTES, is_behind
                     encoded = await call.read()
                 if not isinstance(encoded, bytes):

@@ -5,6 +5,9 @@ from datetime import timedelta
 
 Duration = float | timedelta
 
+# Stands in for a timeout that is too long to add to the clock.
+_FOR_EVER_S = 30 * 365 * 24 * 3600
+
 
 def seconds(duration: Duration) -> float:
     length = duration.total_seconds() if isinstance(duration, timedelta) else duration
@@ -14,7 +17,7 @@ def seconds(duration: Duration) -> float:
 
 
 def optional_seconds(duration: Duration | None) -> float | None:
-    return None if duration is None else seconds(duration)
+    return None if duration is None else min(seconds(duration), _FOR_EVER_S)
 
 
 def milliseconds(duration: Duration) -> int:

@@ -4,10 +4,13 @@ Workers finish their jobs, and queued records are delivered. If a record has fai
 never told, that is printed, and the exit status is not 0.
 """
 
+import asyncio
 import atexit
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TextIO
@@ -47,6 +50,7 @@ class Loss:
 workers: set[Unfinished] = set()
 busy_outboxes: set[Unfinished] = set()
 is_exiting = False
+_watches_child = False
 _losses: list[Loss] = []
 
 
@@ -63,12 +67,35 @@ def losses_of(client: object) -> list[Loss]:
     return [loss for loss in unreported(_losses) if loss.client is client]
 
 
-def watch_child_process() -> None:
-    """A child of `multiprocessing` may end without running what `atexit` has."""
-    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
-        from multiprocessing.util import Finalize
+def note_busy(outbox: Unfinished) -> None:
+    """Call it on the thread that adds a record."""
+    global _watches_child
+    busy_outboxes.add(outbox)
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not _watches_child and multiprocessing and multiprocessing.parent_process():
+        _watches_child = True
+        _watch_child_process()
 
-        Finalize(None, _end_child_process, exitpriority=100)
+
+def _watch_child_process() -> None:
+    """A child of `multiprocessing` may end without running what `atexit` has.
+
+    Leaving a pool's `with` block even sends it SIGTERM, and nobody sees that it died of that.
+    """
+    from multiprocessing.util import Finalize
+
+    Finalize(None, _end_child_process, exitpriority=100)
+    can_wait = threading.current_thread() is threading.main_thread() and not asyncio._get_running_loop()
+    if can_wait and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        _finish(busy_outboxes)
+    finally:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _end_child_process() -> None:

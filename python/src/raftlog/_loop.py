@@ -12,17 +12,12 @@ from _queue import SimpleQueue
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
-from . import _exit, _process
+from . import _process
 
 T = TypeVar("T")
 
 _starting = threading.RLock()
 _loop: asyncio.AbstractEventLoop | None = None
-
-
-def claim_process() -> None:
-    if _process.claim():
-        _exit.watch_child_process()
 
 
 def check_not_on(loop: asyncio.AbstractEventLoop) -> None:
@@ -35,7 +30,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
     _process.check()
     with _starting:
         if _loop is None:
-            claim_process()
+            _process.claim()
             started: SimpleQueue[asyncio.AbstractEventLoop] = SimpleQueue()
             threading.Thread(target=_serve, args=[started], name="raftlog", daemon=True).start()
             loop = started.get()

@@ -12,13 +12,14 @@ while another node names a leader that it has never named.
 import asyncio
 import time
 from collections.abc import Sequence
+from enum import Enum, auto
 from types import TracebackType
 from typing import Self
 
 import grpc
 
+from . import _process
 from ._errors import Unanswered, error_of
-from ._loop import claim_process
 from .v1.cluster_pb2 import FindLeaderRequest, FindLeaderResponse
 
 Metadata = tuple[tuple[str, str], ...]
@@ -33,6 +34,13 @@ _TICK_S = 0.1
 _OVERDUE_S = 0.2
 # A silent node's head start on the others, and its last chance once they have answered.
 _GRACE_S = 0.1
+
+
+class Traffic(Enum):
+    """Each has a connection of its own, so that a commit never queues behind a consumer's pages."""
+
+    CALLS = auto()
+    STREAMS = auto()
 
 
 def transfer_time(size: int) -> float:
@@ -72,7 +80,7 @@ class Node:
         self._tls = tls
         self._metadata = metadata
         self._timeout_s = timeout_s
-        self._channel: grpc.aio.Channel | None = None
+        self._channels: dict[Traffic, grpc.aio.Channel] = {}
         self._waits: set[Wait] = set()
         self._ticker: asyncio.TimerHandle | None = None
         self._heard_at = 0.0
@@ -81,32 +89,37 @@ class Node:
         self._probe: asyncio.Task[None] | None = None
         self._inquiry: asyncio.Task[None] | None = None
 
-    @property
-    def channel(self) -> grpc.aio.Channel:
+    def channel(self, traffic: Traffic = Traffic.CALLS) -> grpc.aio.Channel:
         """It is made on first use, so a client that has made no call survives a fork."""
-        if self._channel is None:
-            claim_process()
+        if traffic not in self._channels:
+            _process.claim()
             options = _channel_options(self._timeout_s)
             if self._tls is None:
-                self._channel = grpc.aio.insecure_channel(self.address, options)
+                self._channels[traffic] = grpc.aio.insecure_channel(self.address, options)
             else:
-                self._channel = grpc.aio.secure_channel(self.address, self._tls, options)
-        return self._channel
+                self._channels[traffic] = grpc.aio.secure_channel(self.address, self._tls, options)
+        return self._channels[traffic]
 
-    def is_connected(self, *, try_to_connect: bool = False) -> bool:
-        return self.channel.get_state(try_to_connect) is grpc.ChannelConnectivity.READY
+    def is_connected(self, traffic: Traffic = Traffic.CALLS, *, try_to_connect: bool = False) -> bool:
+        return self.channel(traffic).get_state(try_to_connect) is grpc.ChannelConnectivity.READY
 
-    def wait(self, timeout_s: float, *, silence_s: float = 0, upload_bytes: int = 0) -> "Wait":
+    def wait(
+        self,
+        timeout_s: float,
+        traffic: Traffic = Traffic.CALLS,
+        *,
+        silence_s: float = 0,
+        upload_bytes: int = 0,
+    ) -> "Wait":
         """`silence_s` is how long the call may keep a healthy node from answering."""
-        return Wait(self, timeout_s, silence_s, upload_bytes)
+        return Wait(self, timeout_s, traffic, silence_s, upload_bytes)
 
     async def close(self) -> None:
         tasks = [task for task in (self._probe, self._inquiry) if task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        if self._channel is not None:
-            await self._channel.close(None)
+        await asyncio.gather(*(channel.close(None) for channel in self._channels.values()))
 
     def _add(self, wait: "Wait") -> None:
         if self._probe is None:
@@ -136,7 +149,8 @@ class Node:
             # All calls share the link.
             shared_bytes = upload_bytes + (download_bytes if wait.download_bytes or is_link_busy else 0)
             wait.allowance_s = max(wait.allowance_s, transfer_time(shared_bytes))
-            if now >= wait.deadline and not (now < wait.deadline + wait.allowance_s and self.is_connected()):
+            is_late = now >= wait.deadline
+            if is_late and not (now < wait.deadline + wait.allowance_s and self.is_connected(wait.traffic)):
                 wait.expire()
             is_overdue |= now > max(wait.began, self._heard_at) + wait.silence_s + _OVERDUE_S
         if is_overdue:
@@ -188,7 +202,7 @@ class Node:
 
     async def _find_leader(self, other_than: str) -> str:
         find: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-        find = self.channel.unary_unary("/raftlog.v1.ClusterService/FindLeader")
+        find = self.channel().unary_unary("/raftlog.v1.ClusterService/FindLeader")
         request = FindLeaderRequest(other_than=other_than).SerializeToString()
         return FindLeaderResponse.FromString(await find(request, metadata=self._metadata)).leader
 
@@ -196,7 +210,10 @@ class Node:
 class Wait:
     """Surrounds the wait for one message from a node, and raises `Error` if that fails or is not coming."""
 
-    def __init__(self, node: Node, timeout_s: float, silence_s: float, upload_bytes: int) -> None:
+    def __init__(
+        self, node: Node, timeout_s: float, traffic: Traffic, silence_s: float, upload_bytes: int
+    ) -> None:
+        self.traffic = traffic
         self.began = time.monotonic()
         self.deadline = self.began + timeout_s + silence_s
         self.silence_s = silence_s
@@ -239,3 +256,8 @@ class Wait:
 def is_being_cancelled() -> bool:
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
+
+
+def forget_cancellation() -> None:
+    while (task := asyncio.current_task()) and task.cancelling():
+        task.uncancel()

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from . import _process
 from ._errors import Error, Outcome, Reason, Unanswered, is_node_local, is_transient
-from ._node import MAX_MESSAGE_BYTES, Metadata, Node, transfer_time
+from ._node import MAX_MESSAGE_BYTES, Metadata, Node, forget_cancellation, transfer_time
 
 Answer = TypeVar("Answer", bound=Message)
 T = TypeVar("T")
@@ -30,7 +30,9 @@ _LONGEST_PAUSE_S = 0.5
 class Attempts:
     """The attempts at one request: jittered back-off within the client's timeout."""
 
-    def __init__(self, nodes: "Nodes", timeout_s: float | None = None) -> None:
+    def __init__(self, nodes: "Nodes", timeout_s: float | None = None, *, is_shielded: bool = False) -> None:
+        self.is_shielded = is_shielded
+        """It goes on if its task is cancelled, as `asyncio.run` cancels all tasks when it ends."""
         self._nodes = nodes
         self._timeout_s = nodes.timeout if timeout_s is None else timeout_s
         self._deadline = time.monotonic() + self._timeout_s
@@ -152,9 +154,16 @@ class Nodes:
         node = self.current()
         while True:
             try:
-                return await attempt(node)
-            except Error as error:
-                await attempts.after(node, error)
+                try:
+                    return await attempt(node)
+                except Error as error:
+                    await attempts.after(node, error)
+            except asyncio.CancelledError:
+                if not attempts.is_shielded:
+                    raise
+                forget_cancellation()
+                attempts.failures += 1
+                attempts.has_lost_an_answer = True
             if self.is_closed:
                 raise Error("this client was closed while a call was on its way")
             node = self.current()
@@ -176,7 +185,7 @@ class Nodes:
 
         async def attempt(node: Node) -> Answer:
             send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-            send = node.channel.unary_unary(f"/raftlog.v1.{method}")
+            send = node.channel().unary_unary(f"/raftlog.v1.{method}")
             headers = self.metadata + metadata + (() if tries.failures else first_metadata)
             async with node.wait(tries.timeout(), upload_bytes=len(encoded)):
                 call = send(encoded, metadata=headers)
@@ -202,7 +211,7 @@ class Nodes:
         async def attempt(node: Node) -> Answer:
             # As a stream, the call shows its headers first, and so that the answer is on its way.
             send: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-            send = node.channel.unary_stream(f"/raftlog.v1.{method}")
+            send = node.channel().unary_stream(f"/raftlog.v1.{method}")
             async with node.wait(tries.timeout(), silence_s=wait_s) as wait:
                 call = send(encoded, metadata=self.metadata)
                 try:

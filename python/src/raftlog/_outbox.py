@@ -22,7 +22,8 @@ from ._appends import Appends
 from ._durations import Duration, optional_seconds
 from ._errors import Error, Outcome
 from ._loop import check_not_on
-from ._nodes import TOPIC_ID, Nodes
+from ._node import forget_cancellation, is_being_cancelled
+from ._nodes import TOPIC_ID, Attempts, Nodes
 from ._records import (
     MAX_BATCH_RECORDS,
     Appended,
@@ -139,7 +140,7 @@ class Outbox:
         lane = self._lanes[0 if self._name else partition]
         receipt = Receipt(self, record, size, self._first_partition + partition)
         if lane.sender is None:
-            _exit.busy_outboxes.add(self)
+            _exit.note_busy(self)
         self._bytes += size
         lane.unanswered.append(receipt)
         if lane.sender is None:
@@ -163,7 +164,7 @@ class Outbox:
     def reported(self, error: Error) -> Error:
         """For an error that is about to be raised to the program."""
         if self._loss is not None:
-            self._loss.is_reported = True
+            self._loss.is_reported |= reaches_the_program()
         return error.with_traceback(None)
 
     def wait_for(self, receipt: Receipt, timeout_s: float | None = None) -> None:
@@ -227,9 +228,8 @@ class Outbox:
             lane.sender.add_done_callback(lambda sender: self._end_sender(lane, sender))
 
     def _end_sender(self, lane: _Lane, sender: asyncio.Task[None]) -> None:
-        if sender.cancelled():
-            self._fail(lane, _LOOP_ENDED)
-        elif error := sender.exception():
+        # Only a sender that has not begun can be cancelled, and the next one takes its place.
+        if not sender.cancelled() and (error := sender.exception()):
             self._fail(lane, error if isinstance(error, Error) else Error(f"a batch has failed: {error!r}"))
         lane.sender = None
         self._busy_lanes -= 1
@@ -269,16 +269,18 @@ class Outbox:
             for partition, share in shares.items()
         ]
         if (name := self._name) is None:
-            answers = await self._appends.write(batches, metadata=metadata)
+            answers = await self._appends.write(batches, metadata=metadata, is_shielded=True)
         else:
             for batch in batches:
                 batch.producer.id, batch.producer.sequence = name.id, name.sequences.get(batch.topic, 0)
-            answers = await self._appends.send(batches, metadata=metadata)
+            attempts = Attempts(self.nodes, is_shielded=True)
+            answers = await self._appends.send(batches, attempts=attempts, metadata=metadata)
             name.sequences |= {batch.topic: batch.producer.sequence + len(batch.records) for batch in batches}
         if topic_id is None:
             # The batch has created the topic. If this call fails, the next batch tries again.
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Error, asyncio.CancelledError):
                 await self.look_up()
+            forget_cancellation()
         return answers
 
     def _remove(self, lane: _Lane, answered: list[Receipt]) -> None:
@@ -313,6 +315,11 @@ class Outbox:
 
 
 _LOOP_ENDED = Error("the event loop ended first: await the producer's flush, or close its client")
+
+
+def reaches_the_program() -> bool:
+    """What a cancelled task raises may end in asyncio's log, and leave the exit status at 0."""
+    return not (asyncio._get_running_loop() and is_being_cancelled())
 
 
 def _stopped(cause: Error) -> Error:

@@ -7,14 +7,12 @@ import sys
 _owner: int | None = None
 
 
-def claim() -> bool:
-    """Call it before gRPC is used or a thread is started. Returns whether this is the first time."""
+def claim() -> None:
+    """Call it before gRPC is used or a thread is started."""
     global _owner
     check()
     check_threads()
-    is_first = _owner is None
     _owner = os.getpid()
-    return is_first
 
 
 def is_forked() -> bool:

@@ -8,8 +8,8 @@ write takes one call, and still never goes by an outdated count.
 """
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ._admin import Admin
 from ._errors import Error, Outcome, Reason
@@ -35,6 +35,13 @@ class Destination:
     """None if it does not exist yet."""
     partitions: int = 1
     is_whole_topic: bool = False
+
+    def only(self, partition: int) -> "Destination":
+        """One of its partitions. An append to a missing one would create a topic of that name."""
+        if partition >= self.partitions:
+            message = f"there is no partition {partition} of topic {self.name!r}"
+            raise Error(message, Reason.TOPIC_NOT_FOUND, Outcome.NOT_WRITTEN)
+        return Destination(partition_name(self.name, partition), self.topic_id)
 
     def partition_names(self) -> list[str]:
         return [partition_name(self.name, number) for number in range(self.partitions)]
@@ -75,7 +82,7 @@ class Router:
     async def look_up(self, name: str, partition: int | None = None) -> Destination:
         """As the cluster has it now."""
         if partition is not None:
-            return replace(await self._look_up_exactly(partition_name(name, partition)), partitions=1)
+            return (await self.look_up(name)).only(partition)
         found = await self._look_up_exactly(name)
         if found.topic_id is None and name.endswith(_FIRST_PARTITION_SUFFIX):
             topic = await self._look_up_exactly(name.removesuffix(_FIRST_PARTITION_SUFFIX))
@@ -88,34 +95,37 @@ class Router:
         routed = Routed()
         for batch, partition in batches:
             routed.firsts.append(len(routed.batches))
-            shares: dict[int, Sequence[Record]] = {partition or 0: batch.records}
             name = batch.topic
-            if partition is None and (
-                name.endswith(_FIRST_PARTITION_SUFFIX) or any(record.key for record in batch.records)
-            ):
-                destination = await self._destination(name, routed)
+            shares: Mapping[int, Sequence[Record]] = {partition or 0: batch.records}
+            goes_by_key = partition is None and any(record.key for record in batch.records)
+            if goes_by_key or partition or name.endswith(_FIRST_PARTITION_SUFFIX):
+                destination = await self._destination(name, routed, partition or 0)
                 name = destination.name
-                if destination.partitions > 1:
-                    shares = {**share_out(batch.records, destination.partitions)}
+                if goes_by_key and destination.partitions > 1:
+                    shares = share_out(batch.records, destination.partitions)
             if len(shares) > 1 and batch.HasField("expected_offset"):
                 message = "expected_offset is for one partition, and the records' keys belong to several"
                 raise Error(
                     message, Reason.INVALID_REQUEST, Outcome.NOT_WRITTEN, {"field": "expected_offset"}
                 )
-            routed.batches += (_part_of(batch, partition_name(name, it), shares[it]) for it in shares)
+            routed.batches += (
+                _part_of(batch, partition_name(name, number), share) for number, share in shares.items()
+            )
         return routed
 
-    async def _destination(self, name: str, routed: Routed) -> Destination:
+    async def _destination(self, name: str, routed: Routed, needed_partition: int) -> Destination:
         """One that is remembered adds its condition for the next of the routed batches."""
         if time.monotonic() > self._known_since + _MEMORY_S:
             self.forget()
-        if (known := self._known.get(name)) and len(routed.conditions) < _MAX_CONDITIONS:
+        known = self._known.get(name)
+        if known and needed_partition < known.partitions and len(routed.conditions) < _MAX_CONDITIONS:
             if known.is_whole_topic:
                 routed.conditions.append(f"{len(routed.batches)}:{known.partitions}")
             return known
         destination = await self.look_up(name)
         if destination.topic_id is not None:
             self._known[name] = destination
+        destination.only(needed_partition)
         return destination
 
     async def _look_up_exactly(self, name: str) -> Destination:

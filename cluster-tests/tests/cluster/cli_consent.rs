@@ -38,6 +38,7 @@ async fn a_script_needs_yes_for_whatever_destroys_data_or_settings() {
     let before = state(&cluster).await;
     for command in [
         "topic update t --max-age 12m",
+        "topic update t --max-age 12h",
         "topic update t --max-size 64KiB",
         "topic update t --compact",
         "topic update t --node-retention",

@@ -1,6 +1,8 @@
 //! `raftlog read --group` commits only the records that have been taken.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
 use cluster_tests::{Cluster, Finished, run, wait_until};
@@ -36,6 +38,23 @@ async fn records_that_only_reached_a_pipes_buffer_are_not_committed() {
 }
 
 #[tokio::test]
+async fn a_socket_counts_as_a_pipe() {
+    let cluster = with_records(2000).await;
+    for is_read in [false, true] {
+        let (mut near, far) = UnixStream::pair().unwrap();
+        let mut reader =
+            cluster.command("read t --group g").stdout(OwnedFd::from(far)).spawn().unwrap();
+        wait_until("a record in the socket", async || ioctl_fionread(&near).unwrap() > 0).await;
+        if is_read {
+            assert_eq!(std::io::read_to_string(&mut near).unwrap(), numbers(0..2000));
+        }
+        drop(near);
+        assert!(reader.wait().unwrap().success());
+        assert_eq!(position(&cluster).await, is_read.then_some(2000));
+    }
+}
+
+#[tokio::test]
 async fn a_pipes_reader_that_stops_early_skips_nothing() {
     let cluster = with_records(100_000).await;
     let mut next = 0;
@@ -50,7 +69,11 @@ async fn a_pipes_reader_that_stops_early_skips_nothing() {
         assert_eq!(String::from_utf8(taken).unwrap(), numbers(next..next + count));
         let committed = position(&cluster).await.unwrap() - next;
         assert!(
-            if count < 1000 { committed == count } else { (1000..=count).contains(&committed) },
+            if count < 1000 {
+                committed == count
+            } else {
+                (count * 9 / 10..=count).contains(&committed)
+            },
             "{committed}"
         );
         next += committed;

@@ -76,7 +76,7 @@ async fn a_removed_record_holds_its_key_back_no_longer() {
 #[tokio::test]
 async fn a_default_dead_letter_topic_follows_its_source_until_it_gets_limits_of_its_own() {
     let (cluster, queue, delivery) = with_a_lease(1).await;
-    cluster.run("topic update t --max-age 1h", "").await.ok();
+    cluster.run("topic update t --max-age 1h --yes", "").await.ok();
     fail(&queue, &delivery, Action::Reject, "").await;
     let age_ms = async || Some(queue.0.topic_details("t.s.dead").await.ok()?.settings?.max_age_ms);
     assert_eq!(wait_for("a dead letter", age_ms).await, Some(HOUR_MS.into()));
@@ -86,7 +86,7 @@ async fn a_default_dead_letter_topic_follows_its_source_until_it_gets_limits_of_
         .await;
 
     cluster.run("topic update t.s.dead --max-age 5s --yes", "").await.ok();
-    cluster.run("topic update t --max-age 1h", "").await.ok();
+    cluster.run("topic update t --max-age 1h --yes", "").await.ok();
     assert_eq!(age_ms().await, Some(Some(5000)));
 }
 

@@ -62,7 +62,8 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         Action::Reset { group, topic, place, partition, consent } => {
             let (to, known) = (place.start(), client.groups().await?);
             let names = super::partition_names(&client, &topic, partition).await?;
-            let own = known.iter().filter(|it| it.group == group && names.contains(&it.topic));
+            let own =
+                known.iter().filter(|known| known.group == group && names.contains(&known.topic));
             let own = Vec::from_iter(own);
             // The cluster refuses an offset for several partitions, and says why.
             if names.len() == 1 || !matches!(to, Start::Offset(_)) {
@@ -73,7 +74,7 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
                 }
             }
             for (partition, offset) in client.reset_group(&group, &topic, partition, to).await? {
-                match own.iter().find(|it| it.topic == partition).map(|it| it.offset) {
+                match own.iter().find(|own| own.topic == partition).map(|own| own.offset) {
                     Some(before) if before == offset => {
                         say!("{group} is at offset {offset} of {partition} already");
                     }

@@ -183,7 +183,8 @@ impl Reader<'_> {
                 .min(end);
             let count = records.len() as u64;
             let has_partitions = self.partitions.get() > 1 || self.options.partition.is_some();
-            let (format, shown_partition) = (*format, has_partitions.then_some(partition));
+            let format = *format;
+            let shown_partition = has_partitions.then_some(partition);
             if let Some((group, handover)) = group.as_ref().zip(output.as_mut()) {
                 let offsets = Vec::from_iter(records.iter().map(|record| record.offset));
                 let commit_after = |taken: usize| {

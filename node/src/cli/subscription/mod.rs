@@ -35,9 +35,8 @@ pub enum Action {
         /// Take records with any tag again
         #[arg(long, conflicts_with = "tags")]
         all_tags: bool,
-        /// It destroys nothing, so it never asks
-        #[arg(long, short, hide = true)]
-        yes: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// List the subscriptions, with their backlogs
     List {
@@ -94,8 +93,8 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         Action::Create { name, settings, consent } => {
             settings::create(&client, name, settings, consent).await?;
         }
-        Action::Update { name, settings, all_tags, .. } => {
-            settings::update(&client, name, settings, all_tags).await?;
+        Action::Update { name, settings, all_tags, consent } => {
+            settings::update(&client, name, settings, all_tags, consent).await?;
         }
         Action::List { topic, json } => {
             let all = client.subscriptions(topic.as_deref()).await?;

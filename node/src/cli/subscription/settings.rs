@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use raftlog_client::{Client, Reason, Subscription, SubscriptionStart};
+use raftlog_client::{Client, Reason, Subscription, SubscriptionDetails, SubscriptionStart};
 use raftlog_proto::message;
 
 use super::{Name, summary};
@@ -13,7 +13,7 @@ use crate::cli::output::say;
 use crate::config::UsageError;
 use crate::config::values::duration;
 use crate::state::default_dead_letter_topic;
-use crate::types::format::listed;
+use crate::types::format::{counted, listed};
 use crate::types::subscription_defaults::{DEFAULT_ATTEMPTS, DEFAULT_BACKOFF_MS, DEFAULT_LEASE_MS};
 
 #[derive(Args, Default, PartialEq)]
@@ -96,16 +96,17 @@ pub async fn create(
 ) -> Result<()> {
     let old = match client.describe_subscription(&name.topic, &name.subscription).await {
         Err(error) if error.reason() == Some(Reason::SubscriptionNotFound) => None,
-        details => details?.settings,
+        details => Some(details?),
     };
     let mut new = message(|new: &mut Subscription| {
         (new.topic, new.name, new.start) = (name.topic, name.subscription, settings.start());
     });
     settings.apply_to(&mut new);
-    let Some(old) = old else {
+    let Some(details) = old else {
         say!("created {}", summary(&client.put_subscription(new).await?));
         return Ok(());
     };
+    let old = details.settings.clone().unwrap_or_default();
     if new.start.is_some() {
         say!("It exists, and stays where it is: `raftlog subscription reset` moves it.");
     }
@@ -116,12 +117,20 @@ pub async fn create(
             "This puts its {} back to the default. `raftlog subscription update` changes only what you name.",
             listed(&dropped)
         );
+    }
+    if may_miss_records(&details, &new) || !dropped.is_empty() {
         consent.confirm().await?;
     }
     replace(client, &old, new).await
 }
 
-pub async fn update(client: &Client, name: Name, settings: Settings, all_tags: bool) -> Result<()> {
+pub async fn update(
+    client: &Client,
+    name: Name,
+    settings: Settings,
+    all_tags: bool,
+    consent: Consent,
+) -> Result<()> {
     if settings.start().is_some() {
         bail!(UsageError(
             "--latest and --since are for a new one: `raftlog subscription reset` moves it".into()
@@ -132,13 +141,29 @@ pub async fn update(client: &Client, name: Name, settings: Settings, all_tags: b
         ));
     }
     let details = client.describe_subscription(&name.topic, &name.subscription).await?;
-    let old = details.settings.unwrap_or_default();
+    let old = details.settings.clone().unwrap_or_default();
     let mut new = old.clone();
     if all_tags {
         new.tags.clear();
     }
     settings.apply_to(&mut new);
+    if may_miss_records(&details, &new) {
+        consent.confirm().await?;
+    }
     replace(client, &old, new).await
+}
+
+/// Says so if the change drops a tag while records wait behind their keys.
+fn may_miss_records(details: &SubscriptionDetails, new: &Subscription) -> bool {
+    let old_tags = details.settings.as_ref().map_or(&[][..], |old| &old.tags);
+    let drops_a_tag = !new.tags.is_empty()
+        && (old_tags.is_empty() || old_tags.iter().any(|tag| !new.tags.contains(tag)));
+    let may_miss = drops_a_tag && details.blocked_keys > 0;
+    if may_miss {
+        let keys = counted(details.blocked_keys, "key");
+        say!("Records wait behind {keys}. Those that lack the new tags will never be delivered.");
+    }
+    may_miss
 }
 
 async fn replace(client: &Client, old: &Subscription, new: Subscription) -> Result<()> {

@@ -1,7 +1,7 @@
 //! What a change of a topic's retention would delete.
 //!
 //! Scripts set retention as a matter of course, so they need `--yes` only for a change that would delete
-//! records now or within minutes. A person is also asked about one that would delete them later.
+//! records now or within hours. A person is also asked about one that would delete them later.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::state::default_dead_letter_topic;
 use crate::types::format::counted;
 
 /// A record that would expire within this time counts as deleted by the change.
-const SOON: Duration = Duration::from_secs(15 * 60);
+const SOON: Duration = Duration::from_hours(12);
 
 /// What a change makes stricter than it was.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -84,7 +84,7 @@ async fn describe(client: &Client, topic: &TopicDetails, tightening: Tightening)
         if doomed > 0 {
             let doomed = counted(doomed, "record");
             say!(
-                "This deletes about {doomed} of the {} in {name}, now or within minutes.",
+                "This deletes about {doomed} of the {} in {name}, now or within hours.",
                 records(&amount)
             );
             return Ok(true);
@@ -105,8 +105,9 @@ async fn records_past_limits(
     let mut doomed = 0;
     for (number, partition) in (0..).zip(&topic.partitions) {
         let measure = |before| {
-            let selection =
-                message(|it: &mut Selection| (it.partition, it.before) = (Some(number), before));
+            let selection = message(|selection: &mut Selection| {
+                (selection.partition, selection.before) = (Some(number), before)
+            });
             client.measure_topic(&topic.name, selection)
         };
         let all = measure(None).await?;

@@ -98,6 +98,9 @@ async fn after_a_false_alarm_a_follower_that_is_cut_off_still_never_unseats_the_
         network.cut(between(cut_off));
         sleep(A_WHILE).await;
         network.heal();
+        // It must hear the leader again before the other is cut off, or a majority has lost the leader.
+        cluster.run("append t", "x").await.ok();
+        cluster.nodes[cut_off].records("t").await;
         assert_eq!(cluster.leader_and_term().await, (leader, term));
     }
 }

@@ -101,6 +101,20 @@ def test_transfers_that_outlast_the_timeout_cross_the_thinnest_link_once(cluster
     assert all(1 <= each < 1.3 for each in times), times
 
 
+def test_an_upload_that_fills_the_link_is_not_taken_for_a_frozen_leader(cluster):
+    """The leader has changed since the client last asked any node for it."""
+    size = 1 << 19
+    with (
+        contextlib.closing(Link(cluster, 65_000)) as link,
+        raftlog.Client(link.addresses, timeout=4) as client,
+    ):
+        client.append("t", [Record(b"first")])
+        leader = cluster.json("status")["leader"]
+        cluster.run("leader", "transfer", next(name for name in cluster.nodes if name != leader))
+        client.append("t", [Record(bytes(size))])
+        assert link.carried["up"] < 1.3 * size
+
+
 def test_every_kind_of_call_leaves_a_frozen_leader_on_the_other_nodes_word(cluster, monkeypatch):
     """With these options, no ping and no deadline ends within the test's own timeout."""
     options = raftlog._node._channel_options(0)

@@ -37,10 +37,11 @@ _GRACE_S = 0.1
 
 
 class Traffic(Enum):
-    """Each has a connection of its own, so that a commit never queues behind a consumer's pages."""
+    """Each has a connection of its own, so that it never queues behind the others' bytes."""
 
     CALLS = auto()
     STREAMS = auto()
+    PROBES = auto()
 
 
 def transfer_time(size: int) -> float:
@@ -123,7 +124,7 @@ class Node:
 
     def _add(self, wait: "Wait") -> None:
         if self._probe is None:
-            # Later, the answer might have to queue behind a thin link's pages.
+            # It connects before a thin link is full.
             self._start_probe()
         self._waits.add(wait)
         if self._ticker is None:
@@ -202,7 +203,7 @@ class Node:
 
     async def _find_leader(self, other_than: str) -> str:
         find: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-        find = self.channel().unary_unary("/raftlog.v1.ClusterService/FindLeader")
+        find = self.channel(Traffic.PROBES).unary_unary("/raftlog.v1.ClusterService/FindLeader")
         request = FindLeaderRequest(other_than=other_than).SerializeToString()
         return FindLeaderResponse.FromString(await find(request, metadata=self._metadata)).leader
 

@@ -67,14 +67,13 @@ impl Applications {
         Ok(self.unless_forgotten(is_stored)? == Some(true))
     }
 
+    pub async fn has_version_3(&self) -> bool {
+        self.client.describe_cluster().await.is_ok_and(|cluster| cluster.cluster_version >= 3)
+    }
+
     /// Returns false if the run ends first.
     pub async fn reaches_version_3(&self, rng: &mut StdRng) -> bool {
-        while !self
-            .client
-            .describe_cluster()
-            .await
-            .is_ok_and(|cluster| cluster.cluster_version >= 3)
-        {
+        while !self.has_version_3().await {
             if !self.pace.goes_on(rng, 100).await {
                 return false;
             }

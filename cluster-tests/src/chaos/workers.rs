@@ -155,7 +155,12 @@ impl Workers {
 
     pub async fn work(self, mut rng: StdRng) -> Result<(), Error> {
         let mut kept = Vec::new();
+        // Nodes of version 2 have no release.
+        let mut give_back = Action::Retry;
         while self.goes_on(&mut rng).await {
+            if give_back == Action::Retry && self.shared.has_version_3().await {
+                give_back = Action::Release;
+            }
             for lease in self.receive(rng.random_range(1..6)).await? {
                 if rng.random_bool(0.1) {
                     self.say(&lease, Some(Action::Extend)).await?;
@@ -163,7 +168,7 @@ impl Workers {
                 match rng.random_range(0..100) {
                     0..30 => self.say(&lease, Some(Action::Ack)).await?,
                     30..70 => self.say(&lease, None).await?,
-                    70..76 => self.say(&lease, Some(Action::Release)).await?,
+                    70..76 => self.say(&lease, Some(give_back)).await?,
                     76..88 => self.say(&lease, Some(Action::Retry)).await?,
                     88..92 => self.say(&lease, Some(Action::Reject)).await?,
                     _ => kept.push(lease),
@@ -171,8 +176,7 @@ impl Workers {
             }
             // By now, its lease has often run out, and the job may be with another worker.
             if !kept.is_empty() && rng.random_bool(0.2) {
-                let actions =
-                    [None, None, Some(Action::Ack), Some(Action::Retry), Some(Action::Release)];
+                let actions = [None, None, Some(Action::Ack), Some(Action::Retry), Some(give_back)];
                 let action = actions[rng.random_range(0..actions.len())];
                 self.say(&kept.remove(0), action).await?;
             }

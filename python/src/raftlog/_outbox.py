@@ -27,6 +27,7 @@ from ._nodes import TOPIC_ID, Attempts, Nodes
 from ._records import (
     MAX_BATCH_RECORDS,
     Appended,
+    Encoded,
     Headers,
     encode,
     partition_for_key,
@@ -34,7 +35,7 @@ from ._records import (
     partition_number,
 )
 from ._routing import Destination
-from .v1.log_pb2 import AppendRequest, Record
+from .v1.log_pb2 import AppendRequest
 
 _BATCH_BYTES = 1 << 20
 _MAX_UNANSWERED_BYTES = 32 << 20
@@ -52,9 +53,9 @@ class Receipt:
 
     __slots__ = ("_answer", "_bytes", "_outbox", "_place", "_record", "partition")
 
-    def __init__(self, outbox: "Outbox", record: Record, size: int, partition: int) -> None:
+    def __init__(self, outbox: "Outbox", record: Encoded, size: int, partition: int) -> None:
         self._outbox = outbox
-        self._record: Record | None = record
+        self._record: Encoded | None = record
         self._bytes = size
         # That of its batch, in which it has this place.
         self._answer: Appended | Error | None = None
@@ -125,7 +126,8 @@ class Outbox:
 
     def add(self, value: bytes, key: bytes, tag: str, headers: Headers) -> Receipt:
         record = encode(value, key, tag, headers)
-        size = (record.ByteSize() if headers else len(value) + len(key) + len(tag)) + _RECORD_OVERHEAD_BYTES
+        size = len(value) + len(key) if isinstance(record, dict) else record.ByteSize()
+        size += _RECORD_OVERHEAD_BYTES
         count, number = self._destination.partitions, next(self._numbers)
         if count == 1:
             partition = 0

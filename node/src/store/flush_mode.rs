@@ -5,10 +5,10 @@
 //! record tells the two apart, so it is durable before the first entry is acknowledged lazily.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use raftlog_core::{DataDir, Flush, Format, Result};
-use tokio::sync::OnceCell;
+use raftlog_core::{DataDir, Flush, Format, IoMutex, Result};
 
 use super::Storage;
 
@@ -25,7 +25,9 @@ pub struct Mode {
 pub struct FlushMode {
     dir: DataDir,
     mode: Mutex<Mode>,
-    has_been_async: OnceCell<()>,
+    has_been_async: AtomicBool,
+    /// Held by the thread that writes the file, which goes on when its caller gives up.
+    recording: IoMutex<()>,
 }
 
 impl FlushMode {
@@ -39,8 +41,22 @@ impl FlushMode {
             }
             loaded => loaded?.map(drop),
         };
-        let has_been_async = OnceCell::new_with(record);
-        Ok(Self { dir, mode: Mutex::new(Mode { flush: Flush::Now, changes: 0 }), has_been_async })
+        Ok(Self {
+            dir,
+            mode: Mutex::new(Mode { flush: Flush::Now, changes: 0 }),
+            has_been_async: record.is_some().into(),
+            recording: IoMutex::new(()),
+        })
+    }
+
+    /// Blocks.
+    fn record_async(&self) -> Result<()> {
+        let _alone = self.recording.lock();
+        if !self.has_been_async() {
+            self.dir.store(NAME, FORMAT, &[])?;
+            self.has_been_async.store(true, Ordering::Release);
+        }
+        Ok(())
     }
 
     pub fn current(&self) -> Mode {
@@ -49,7 +65,7 @@ impl FlushMode {
 
     /// Whether this node has ever led or followed in the async mode.
     pub fn has_been_async(&self) -> bool {
-        self.has_been_async.initialized()
+        self.has_been_async.load(Ordering::Acquire)
     }
 
     /// Whether this shard has, since it was opened, ever told followers to be lazy.
@@ -71,7 +87,39 @@ impl Storage {
     }
 
     pub async fn record_async(self: &Arc<Self>) -> Result<()> {
-        let store = || self.write(|storage| storage.flush_mode.dir.store(NAME, FORMAT, &[]));
-        self.flush_mode.has_been_async.get_or_try_init(store).await.copied()
+        if self.flush_mode.has_been_async() {
+            return Ok(());
+        }
+        self.write(|storage| storage.flush_mode.record_async()).await
+    }
+}
+
+#[cfg(all(test, feature = "unstable-simulation"))]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use futures_util::FutureExt;
+    use raftlog_core::simulation::{Call, SimulatedDisk};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_record_is_written_once_though_its_first_caller_gives_up() {
+        let disk = SimulatedDisk::default();
+        let storage = Storage::for_test(&disk.open_data_dir("/data".as_ref()).unwrap()).await;
+        let drafts = Arc::new(AtomicUsize::new(0));
+        let counted = drafts.clone();
+        disk.intercept(move |call, path| {
+            if matches!(call, Call::Create) && path.ends_with("async.draft") {
+                counted.fetch_add(1, Ordering::Relaxed);
+            }
+            Ok(())
+        });
+
+        storage.record_async().now_or_never();
+        storage.record_async().await.unwrap();
+        assert!(storage.flush_mode.has_been_async());
+        storage.env.shut_down().await;
+        assert_eq!(drafts.load(Ordering::Relaxed), 1);
     }
 }

@@ -417,6 +417,9 @@ async fn a_file_that_is_being_packed_from_a_temporary_name_is_not_sent_again() {
     log.rename("", ".1.tmp");
     fs::write(log.path(".1.gz"), &packed[..packed.len() / 2]).unwrap();
     log.add_lines("");
+    // Both are written within one tick of the file system's clock.
+    let tick = fs::metadata(log.path("")).unwrap().modified().unwrap();
+    File::open(log.path(".1.gz")).unwrap().set_modified(tick).unwrap();
     assert_no_warning(&log.ship_and_stop().await);
 
     fs::write(log.path(".1.gz"), &packed).unwrap();

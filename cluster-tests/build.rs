@@ -1,8 +1,8 @@
 //! Generates a client of the RocketMQ port.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=../node/proto/rocketmq.proto");
-    let descriptors = protox::compile(["rocketmq.proto"], ["../node/proto"])?;
+    println!("cargo::rerun-if-changed=../node/crates/frontend/proto/rocketmq.proto");
+    let descriptors = protox::compile(["rocketmq.proto"], ["../node/crates/frontend/proto"])?;
     Ok(tonic_prost_build::configure()
         .build_server(false)
         .bytes(".")

@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let all = protox::compile(FROZEN.iter().chain(&EXTENSIBLE), ["."])?;
     std::fs::write(out_dir.join("descriptors.bin"), prost::Message::encode_to_vec(&all))?;
 
-    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(FROZEN, ["."])?)?;
+    generator().bytes(".").compile_fds(protox::compile(FROZEN, ["."])?)?;
 
     // The package is the same, and so would the file's name be.
     let extensible_dir = out_dir.join("extensible");
@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     {
         field.type_name = Some(field.type_name().replace("raftlog.v1", "frozen"));
     }
-    tonic_prost_build::configure()
+    generator()
         .bytes(".")
         .btree_map(".")
         .extern_path(".frozen", "crate::v1")
@@ -50,4 +50,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .out_dir(extensible_dir)
         .compile_fds(extensible)?;
     Ok(())
+}
+
+fn generator() -> tonic_prost_build::Builder {
+    let only_with_grpc = r#"#[cfg(feature = "grpc")]"#;
+    tonic_prost_build::configure()
+        .client_mod_attribute(".", only_with_grpc)
+        .server_mod_attribute(".", only_with_grpc)
 }

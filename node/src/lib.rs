@@ -1,28 +1,17 @@
-//! The raftlog server and its command-line tools.
+//! The raftlog server: it puts the layers in `crates/` together, and runs them for the command line.
 //!
-//! Each directory is a layer, and imports only from the layers below it. `docs/architecture.md`
-//! has the map, and `tests/layers.rs` enforces it.
-//!
-//! Its only public item is the command's entry point. Programs that use raftlog want the crate `raftlog-client`.
+//! `docs/architecture.md` has the map. Programs that use raftlog want the crate `raftlog-client`.
 
-mod auth;
-mod broker;
-mod cli;
-mod cluster;
-mod config;
-mod env;
-mod frontend;
-mod metrics;
-mod raft;
-mod repair;
 mod server;
-mod shard;
 #[cfg(feature = "unstable-simulation")]
 #[doc(hidden)]
 pub mod simulation;
-mod state;
-mod store;
-mod transport;
-mod types;
 
-pub use cli::main;
+use std::process::ExitCode;
+
+use server::Server;
+
+/// Runs the command that the process was started with, and returns its exit status.
+pub fn main() -> ExitCode {
+    raftlog_cli::main(|setup, stop| Box::pin(async { Server::start(setup)?.run(stop).await }))
+}

@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 use std::fmt;
 
+#[cfg(feature = "grpc")]
 use tonic::{Code, Status};
+#[cfg(feature = "grpc")]
 use tonic_types::{ErrorDetails, StatusExt};
 
+#[cfg(feature = "grpc")]
 const DOMAIN: &str = "raftlog";
 
 macro_rules! reasons {
@@ -28,13 +31,15 @@ macro_rules! reasons {
                 }
             }
 
-            fn code(self) -> Code {
+            #[cfg(feature = "grpc")]
+fn code(self) -> Code {
                 match self {
                     $(Self::$variant => Code::$code,)*
                 }
             }
 
-            fn parse(name: &str) -> Option<Self> {
+            #[cfg(feature = "grpc")]
+fn parse(name: &str) -> Option<Self> {
                 match name {
                     $($name => Some(Self::$variant),)*
                     _ => None,
@@ -149,6 +154,7 @@ impl Failure {
 
     /// Reads the details of a status. `None` means that no raftlog node made it (the connection
     /// broke, say), or that its reason is newer than this crate.
+    #[cfg(feature = "grpc")]
     pub fn from_status(status: &Status) -> Option<Self> {
         let info = status.get_details_error_info().filter(|info| info.domain == DOMAIN)?;
         let reason = Reason::parse(&info.reason)?;
@@ -182,6 +188,7 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
+#[cfg(feature = "grpc")]
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let Failure { reason, message, metadata } = failure;
@@ -190,7 +197,7 @@ impl From<Failure> for Status {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "grpc"))]
 mod tests {
     use super::*;
 

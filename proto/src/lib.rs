@@ -92,6 +92,6 @@ pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "
 /// gain fields, so begin with `Default::default()` and set what you need.
 #[allow(missing_docs)]
 pub mod v1 {
-    tonic::include_proto!("raftlog.v1");
+    include!(concat!(env!("OUT_DIR"), "/raftlog.v1.rs"));
     include!(concat!(env!("OUT_DIR"), "/extensible/raftlog.v1.rs"));
 }

@@ -1,11 +1,11 @@
 //! The same workloads on raftlog, etcd, NATS JetStream and the bare disk, in turn, from one thread.
 
 mod bars;
-#[path = "../../../node/src/cli/bench/chart.rs"]
+#[path = "../../../node/crates/cli/src/bench/chart.rs"]
 mod chart;
 mod curve;
 mod failover;
-#[path = "../../../node/src/cli/bench/open_loop.rs"]
+#[path = "../../../node/crates/cli/src/bench/open_loop.rs"]
 mod open_loop;
 mod queues;
 mod readers;

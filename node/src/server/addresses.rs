@@ -3,11 +3,10 @@
 //! A wildcard such as `0.0.0.0` is good for listening on. Whoever is told to call it calls their own host.
 
 use anyhow::{Result, bail};
-
-use crate::cluster::Addresses;
-use crate::config::values::{host_of, is_wildcard};
-use crate::config::{Config, UsageError};
-use crate::types::pb::peer::ProtocolAddresses;
+use raftlog_cluster::Addresses;
+use raftlog_runtime::config::values::{host_of, is_wildcard};
+use raftlog_runtime::config::{Config, UsageError};
+use raftlog_shard::peer_api::ProtocolAddresses;
 
 /// The ports that the node listens on, which the system has chosen if they were given as 0.
 #[derive(Clone, Copy)]
@@ -81,8 +80,9 @@ fn wildcard_problem(config: &Config, peer_address: &String) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use raftlog_runtime::config::sources::Setting;
+
     use super::*;
-    use crate::config::sources::Setting;
 
     fn told(settings: &[&str]) -> Result<[String; 3]> {
         let all = ["data_dir=d", "name=n1", "listen=0.0.0.0:1", "peer_listen=[::]:2"]

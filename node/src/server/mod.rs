@@ -11,20 +11,17 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 use ports::Ports;
+use raftlog_broker::Broker;
+use raftlog_cluster::{Node, Shutdown, supervise};
 use raftlog_core::DataDir;
-use tokio::sync::watch;
+use raftlog_runtime::NodeSetup;
+use raftlog_runtime::config::Config;
+use raftlog_runtime::env::Env;
+use raftlog_runtime::exit::with_next_step;
+use raftlog_store::NodeDisk;
+use raftlog_store::health::DiskHealth;
+use raftlog_store::identity::IdentityFile;
 use tokio::time::{sleep, timeout};
-
-use crate::auth::Security;
-use crate::broker::Broker;
-use crate::cluster::{Node, Shutdown, supervise};
-use crate::config::{Config, DynamicConfig};
-use crate::env::Env;
-use crate::metrics::Metrics;
-use crate::store::NodeDisk;
-use crate::store::health::DiskHealth;
-use crate::store::identity::IdentityFile;
-use crate::types::exit::with_next_step;
 
 /// How long a stopping node waits for the answers that it owes.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -47,13 +44,8 @@ pub struct Server {
 
 impl Server {
     /// Opens the ports and the data directory. Nothing is being served yet, so it may block.
-    pub fn start(
-        env: Env,
-        config: Config,
-        security: Arc<Security>,
-        dynamic: watch::Receiver<DynamicConfig>,
-        metrics: Arc<Metrics>,
-    ) -> Result<Self> {
+    pub fn start(setup: NodeSetup) -> Result<Self> {
+        let NodeSetup { env, config, security, dynamic, metrics } = setup;
         let limits = open_files::fit(&env, config.connections)?;
         let client_env =
             env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;

@@ -1,9 +1,8 @@
 //! Shares the limit on open files out, so that no crowd of connections can keep the log from its files.
 
 use anyhow::{Context, Result, bail};
-
-use crate::config::{ConnectionLimits, UsageError};
-use crate::env::Env;
+use raftlog_runtime::config::{ConnectionLimits, UsageError};
+use raftlog_runtime::env::Env;
 
 /// With fewer, a node could not keep its files, its peers and a few clients open at once.
 const MIN_OPEN_FILES: usize = 128;

@@ -9,23 +9,23 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt};
+use raftlog_broker::{Broker, ClientQuota};
+use raftlog_frontend::calls::Service;
+use raftlog_frontend::grpc::Api;
+use raftlog_frontend::http::serve as serve_http;
+use raftlog_frontend::kafka::serve as serve_kafka;
+use raftlog_frontend::peer::service as peer_service;
+use raftlog_frontend::rocketmq::Messaging;
+use raftlog_runtime::config::{Config, Secrets, UsageError};
+use raftlog_runtime::env::{Env, Listener};
+use raftlog_runtime::net::{
+    Acceptor, Connections, MemoryPool, Metered, Port, STREAM_WINDOW_BYTES, Slots,
+};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 
-use super::addresses::BoundPorts;
-use super::open_files::PortLimits;
-use crate::broker::{Broker, ClientQuota};
-use crate::config::{Config, Secrets, UsageError};
-use crate::env::{Env, Listener};
-use crate::frontend::calls::Service;
-use crate::frontend::grpc::Api;
-use crate::frontend::http::serve as serve_http;
-use crate::frontend::kafka::serve as serve_kafka;
-use crate::frontend::peer::service as peer_service;
-use crate::frontend::rocketmq::Messaging;
-use crate::transport::{
-    Acceptor, Connections, MemoryPool, Metered, Port, STREAM_WINDOW_BYTES, Slots,
-};
+use crate::server::addresses::BoundPorts;
+use crate::server::open_files::PortLimits;
 
 /// Calls of one connection that were cancelled before this node had even looked at them.
 const MAX_CANCELLED_UNSEEN: usize = 1 << 16;

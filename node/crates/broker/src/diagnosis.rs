@@ -1,0 +1,409 @@
+//! The verdict of `status`. It is one sentence on the cluster: the worst thing that is true of it,
+//! with the stage and the node.
+//!
+//! Disks are looked at first, and on every node. The leader sees a follower's slow disk only as a
+//! slow quorum, which says nothing of the cause.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use raftlog_proto::v1::{Disk, NodeStatus, Role, StatusResponse};
+use raftlog_runtime::disk::{flush_micros, write_micros};
+use raftlog_runtime::format::{counted, listed, time};
+use raftlog_runtime::stage::Stage;
+use raftlog_shard::peer_api::laggard::Cause;
+use raftlog_shard::peers::StrayClock;
+
+/// Several times what a loaded, healthy cluster spends in any stage.
+const SLOW_US: u64 = 30_000;
+const STUCK_US: u64 = 1_000_000;
+/// More than can be in flight.
+const FAR_BEHIND_ENTRIES: u64 = 1000;
+
+/// What the nodes know beyond the figures of a status.
+#[derive(Default)]
+pub struct Findings {
+    /// As the leader sees them, by name.
+    pub laggards: BTreeMap<String, Cause>,
+    pub stray_clocks: Vec<StrayClock>,
+    /// A sentence for each setting on which the nodes differ.
+    pub differing_settings: Vec<String>,
+    pub is_short_of_positions: bool,
+    pub overtaken_groups: u64,
+    pub overtaken_subscriptions: u64,
+    pub full_subscriptions: u64,
+}
+
+/// What can be wrong with a disk, worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Trouble {
+    Full,
+    StuckWriting,
+    StuckFlushing,
+    SlowToWrite,
+    SlowToFlush,
+}
+
+impl Trouble {
+    /// A disk's worst trouble, and its figure.
+    fn of(disk: &Disk, slow_us: u64) -> Option<(Self, u64)> {
+        let troubles = [
+            (Self::Full, disk.is_full.into(), 1),
+            (Self::StuckWriting, disk.writing_us, STUCK_US),
+            (Self::StuckFlushing, disk.flushing_us, STUCK_US),
+            (Self::SlowToWrite, write_micros(disk), slow_us),
+            (Self::SlowToFlush, flush_micros(disk).unwrap_or(0), slow_us),
+        ];
+        let worst = troubles.into_iter().find(|(_, figure, limit)| figure >= limit);
+        worst.map(|(trouble, figure, _)| (trouble, figure))
+    }
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Full => "full",
+            Self::StuckWriting | Self::StuckFlushing => "stuck",
+            Self::SlowToWrite | Self::SlowToFlush => "slow",
+        }
+    }
+
+    fn is_flushing(self) -> bool {
+        matches!(self, Self::StuckFlushing | Self::SlowToFlush)
+    }
+
+    fn describe(self, who: &Culprits<'_>) -> String {
+        let (has, takes) = (who.that("has", "have"), who.that("takes", "take"));
+        let time = who.figure(time);
+        match self {
+            Self::Full => format!("{} out of disk space", who.that("is", "are")),
+            Self::StuckWriting => format!("{has} been writing to the page cache for {time}"),
+            Self::StuckFlushing => format!("{has} been flushing for {time}"),
+            Self::SlowToWrite => format!("{takes} {time} to write to the page cache"),
+            Self::SlowToFlush => format!("{takes} {time} to flush"),
+        }
+    }
+}
+
+/// Some nodes, each with its figure.
+#[derive(Default)]
+struct Culprits<'a>(Vec<(&'a str, u64)>);
+
+impl<'a> Culprits<'a> {
+    /// The nodes that have a figure, if there are any.
+    fn among(nodes: &'a [NodeStatus], figure: impl Fn(&NodeStatus) -> Option<u64>) -> Option<Self> {
+        let found = nodes.iter().filter_map(|node| Some((node.name.as_str(), figure(node)?)));
+        Some(Self(found.collect())).filter(|found| !found.0.is_empty())
+    }
+
+    fn contains(&self, node: &NodeStatus) -> bool {
+        self.0.iter().any(|(name, _)| *name == node.name)
+    }
+
+    /// "n2 takes", "n2 and n3 take".
+    fn that(&self, one: &str, several: &str) -> String {
+        let names: Vec<&str> = self.0.iter().map(|(name, _)| *name).collect();
+        format!("{} {}", listed(&names), if names.len() == 1 { one } else { several })
+    }
+
+    /// The worst figure, with "up to" if the others are not near it.
+    fn figure(&self, show: impl Fn(u64) -> String) -> String {
+        let worst = self.0.iter().map(|(_, figure)| *figure).max().unwrap_or(0);
+        let differ = self.0.iter().any(|(_, figure)| *figure < worst - worst / 4);
+        format!("{}{}", if differ { "up to " } else { "" }, show(worst))
+    }
+}
+
+/// What readers and workers suffer is no fault of the cluster, so it never changes the first word.
+pub fn diagnose(status: &StatusResponse, findings: &Findings) -> String {
+    let some = |count, noun| (count > 0).then(|| counted(count, noun));
+    let remarks = [
+        some(findings.overtaken_groups, "group")
+            .map(|who| format!("retention has deleted records that {who} had not read")),
+        some(findings.overtaken_subscriptions, "subscription")
+            .map(|who| format!("records were removed before {who} had settled them")),
+        some(findings.full_subscriptions, "subscription")
+            .map(|who| format!("{who} reached the limit of unsettled records")),
+        findings.is_short_of_positions.then(|| {
+            "positions are short of room: delete the groups that are no longer used".to_owned()
+        }),
+    ];
+    let parts = [diagnose_nodes(status, findings)].into_iter().chain(remarks.into_iter().flatten());
+    parts.collect::<Vec<_>>().join("; ")
+}
+
+fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
+    let nodes = &status.nodes[..];
+    let having =
+        |test: fn(&NodeStatus) -> bool| Culprits::among(nodes, |node| test(node).then_some(0));
+    if let Some(who) = having(|node| node.differs) {
+        return format!("diverged: {} not hold what the leader holds", who.that("does", "do"));
+    }
+    if let Some(who) = having(|node| node.is_damaged) {
+        return format!(
+            "damaged: {} a segment that cannot be repaired yet; see the log there",
+            who.that("has", "have")
+        );
+    }
+    let absence = having(|node| node.role() == Role::Unreachable);
+    let absence = absence.map(|who| format!("{} unreachable", who.that("is", "are")));
+    let leader = nodes.iter().find(|node| Some(&node.name) == status.leader.as_ref());
+    let troubles = disk_troubles(nodes, leader);
+    let disks = troubles.iter().map(|(trouble, who)| trouble.describe(who));
+    let disks = joined(disks);
+    let clocks = findings.stray_clocks.iter().map(StrayClock::to_string);
+    let odd_ones = joined(clocks.chain(findings.differing_settings.iter().cloned()));
+    let laggards = laggards(nodes, findings);
+
+    let Some(leader) = leader else {
+        let what = if status.cluster_id.is_empty() {
+            "the cluster is not founded yet"
+        } else {
+            "no leader has a quorum"
+        };
+        return sentence("down", [Some(what.to_owned()), absence, disks, odd_ones]);
+    };
+
+    // Appends wait for the leader and for a majority, and in the async mode for no flush.
+    let awaited =
+        || troubles.iter().filter(|(trouble, _)| !(leader.is_async && trouble.is_flushing()));
+    let trouble_of =
+        |node| awaited().find(|(_, who)| who.contains(node)).map(|(trouble, _)| *trouble);
+    let voters = || nodes.iter().filter(|node| node.role() != Role::Learner);
+    let followers = voters().filter(|it| it.name != leader.name && it.role() != Role::Unreachable);
+    let mut best_first = Vec::from_iter(followers.map(trouble_of));
+    best_first.sort_by_key(|trouble| trouble.map(Reverse));
+    // A majority is the leader and the best of its followers.
+    let needed = best_first.into_iter().take(voters().count() / 2);
+    if let Some(trouble) = needed.chain([trouble_of(leader)]).flatten().min() {
+        return sentence(trouble.word(), [disks, absence, laggards, odd_ones]);
+    }
+    let at_risk = if leader.is_async { ", so a power cut would lose more" } else { "" };
+    let spared = disks.map(|text| format!("{text}, which appends do not wait for{at_risk}"));
+    if let Some(stage) = slow_stage(leader) {
+        return sentence("slow", [Some(stage), spared, absence, laggards, odd_ones]);
+    }
+    let learners = having(|node| node.role() == Role::Learner);
+    let learners = learners.map(|who| format!("{} not vote yet", who.that("does", "do")));
+    let findings = [spared, absence, learners, laggards, odd_ones];
+    if findings.iter().any(Option::is_some) {
+        return sentence("degraded", findings);
+    }
+    match leader.latest.and_then(|second| second.mean) {
+        Some(mean) => format!("healthy: appends take {}", time(Stage::total_micros(&mean))),
+        None => "healthy: no appends in the last 10 s".to_owned(),
+    }
+}
+
+/// The followers that answer for themselves, and that replication does not keep up with.
+fn laggards(nodes: &[NodeStatus], findings: &Findings) -> Option<String> {
+    let cause_of = |node: &NodeStatus| {
+        let is_far_behind = node.lag >= Some(FAR_BEHIND_ENTRIES);
+        let cause =
+            findings.laggards.get(&node.name).copied().or(is_far_behind.then_some(Cause::Behind));
+        cause.filter(|_| node.role() != Role::Unreachable)
+    };
+    let describe = |cause| {
+        let who = Culprits::among(nodes, |node| {
+            (cause_of(node)? == cause).then(|| node.lag.unwrap_or(0))
+        })?;
+        let is = who.that("is", "are");
+        Some(match cause {
+            Cause::OutOfReach => format!("{is} out of the leader's reach"),
+            Cause::Overtaken => {
+                format!("{is} starting again from a snapshot, overtaken by retention")
+            }
+            Cause::Behind => format!("{is} {} entries behind", who.figure(|lag| lag.to_string())),
+        })
+    };
+    joined([Cause::OutOfReach, Cause::Overtaken, Cause::Behind].into_iter().filter_map(describe))
+}
+
+fn joined(findings: impl Iterator<Item = String>) -> Option<String> {
+    Some(findings.collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
+}
+
+fn disk_troubles<'a>(
+    nodes: &'a [NodeStatus],
+    leader: Option<&NodeStatus>,
+) -> BTreeMap<Trouble, Culprits<'a>> {
+    // An append that arrives during a sync waits for two, so a disk can be the cause of a slow
+    // stage without being as slow itself.
+    let waits = leader.and_then(|leader| leader.latest?.mean).map(|it| it.flush_us + it.quorum_us);
+    let slow_us = waits.filter(|&us| us >= SLOW_US).map_or(SLOW_US, |us| SLOW_US.min(us / 3));
+    let mut troubles = BTreeMap::<_, Culprits<'_>>::new();
+    for node in nodes {
+        if let Some((trouble, figure)) =
+            node.disk.as_ref().and_then(|disk| Trouble::of(disk, slow_us))
+        {
+            troubles.entry(trouble).or_default().0.push((&node.name, figure));
+        }
+    }
+    troubles
+}
+
+fn sentence<const N: usize>(word: &str, findings: [Option<String>; N]) -> String {
+    format!("{word}: {}", findings.into_iter().flatten().collect::<Vec<_>>().join("; "))
+}
+
+fn slow_stage(leader: &NodeStatus) -> Option<String> {
+    let mean = leader.latest?.mean?;
+    let stage = Stage::slowest(&mean);
+    let (name, took) = (&leader.name, time(Some(stage.micros(&mean)).filter(|&us| us >= SLOW_US)?));
+    Some(match stage {
+        Stage::Queue => format!("appends queue for {took} on {name}"),
+        Stage::PageCache => format!("{name} takes {took} to write to the page cache"),
+        Stage::Flush => format!("appends wait {took} for {name} to flush"),
+        Stage::Quorum => format!("{name} waits {took} for a quorum, though the disks are quick"),
+        Stage::Apply => format!("{name} takes {took} to apply and answer"),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use raftlog_proto::v1::{Second, Timings};
+
+    use super::*;
+
+    /// Three nodes that flush in 1 ms, led by n1.
+    fn after(change: impl FnOnce(&mut StatusResponse)) -> String {
+        given(&Findings::default(), change)
+    }
+
+    fn given(findings: &Findings, change: impl FnOnce(&mut StatusResponse)) -> String {
+        let node = |(name, role): (&str, Role)| NodeStatus {
+            name: name.into(),
+            role: role.into(),
+            disk: flushes_in(1),
+            ..NodeStatus::default()
+        };
+        let nodes =
+            [("n1", Role::Leader), ("n2", Role::Follower), ("n3", Role::Follower)].map(node);
+        let (cluster_id, leader) = ("c".into(), Some("n1".into()));
+        let mut status =
+            StatusResponse { cluster_id, leader, nodes: nodes.into(), ..Default::default() };
+        change(&mut status);
+        diagnose(&status, findings)
+    }
+
+    fn flushes_in(ms: u64) -> Option<Disk> {
+        Some(Disk { flush_us: Some(ms * 1000), ..Disk::default() })
+    }
+
+    fn latest(mean: Timings) -> Option<Second> {
+        Some(Second { mean: Some(mean), ..Second::default() })
+    }
+
+    #[test]
+    fn slow_disks_are_named_and_not_the_stage_that_waits_for_them() {
+        let both = after(|status| {
+            status.nodes[0].latest = latest(Timings { quorum_us: 309_000, ..Timings::default() });
+            (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(310), flushes_in(305));
+        });
+        assert_eq!(both, "slow: n2 and n3 take 310 ms to flush");
+        assert_eq!(
+            after(|status| status.nodes[0].disk = flushes_in(50)),
+            "slow: n1 takes 50 ms to flush"
+        );
+    }
+
+    #[test]
+    fn a_disk_is_named_when_two_of_its_flushes_make_a_slow_stage() {
+        let verdict = after(|status| {
+            status.nodes[0].latest = latest(Timings { quorum_us: 41_000, ..Timings::default() });
+            (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(21), flushes_in(21));
+        });
+        assert_eq!(verdict, "slow: n2 and n3 take 21 ms to flush");
+    }
+
+    #[test]
+    fn one_slow_follower_matters_only_when_the_other_is_gone() {
+        let alone = after(|status| status.nodes[2].disk = flushes_in(310));
+        assert_eq!(alone, "degraded: n3 takes 310 ms to flush, which appends do not wait for");
+        let needed = after(|status| {
+            status.nodes[2].disk = flushes_in(310);
+            status.nodes[1].set_role(Role::Unreachable);
+        });
+        assert_eq!(needed, "slow: n3 takes 310 ms to flush; n2 is unreachable");
+    }
+
+    #[test]
+    fn a_full_majority_is_worse_than_a_slow_leader() {
+        let full = Some(Disk { is_full: true, ..Disk::default() });
+        let verdict = after(|status| {
+            status.nodes[0].disk = flushes_in(50);
+            (status.nodes[1].disk, status.nodes[2].disk) = (full, full);
+        });
+        assert_eq!(verdict, "full: n2 and n3 are out of disk space; n1 takes 50 ms to flush");
+    }
+
+    #[test]
+    fn nodes_in_different_trouble_are_all_named() {
+        let verdict = after(|status| {
+            status.nodes[1].disk = Some(Disk { flushing_us: 2_700_000, ..Disk::default() });
+            status.nodes[2].disk = Some(Disk { write_us: Some(200_000), ..Disk::default() });
+        });
+        assert_eq!(
+            verdict,
+            "slow: n2 has been flushing for 2.7 s; n3 takes 200 ms to write to the page cache"
+        );
+        let unlike =
+            after(|it| (it.nodes[0].disk, it.nodes[1].disk) = (flushes_in(50), flushes_in(900)));
+        assert_eq!(unlike, "slow: n1 and n2 take up to 900 ms to flush");
+    }
+
+    #[test]
+    fn in_the_async_mode_a_slow_flush_is_a_risk_and_not_a_delay() {
+        let verdict =
+            after(|it| (it.nodes[0].is_async, it.nodes[0].disk) = (true, flushes_in(300)));
+        let expected = "degraded: n1 takes 300 ms to flush, which appends do not wait for, so a power cut would lose more";
+        assert_eq!(verdict, expected);
+    }
+
+    #[test]
+    fn a_write_or_flush_that_has_not_ended_is_stuck() {
+        let writing =
+            after(|it| it.nodes[0].disk = Some(Disk { writing_us: 2_500_000, ..Disk::default() }));
+        assert_eq!(writing, "stuck: n1 has been writing to the page cache for 2.5 s");
+        let flushing =
+            after(|it| it.nodes[0].disk = Some(Disk { flushing_us: 1_200_000, ..Disk::default() }));
+        assert_eq!(flushing, "stuck: n1 has been flushing for 1.2 s");
+    }
+
+    #[test]
+    fn with_quick_disks_the_slowest_stage_is_named() {
+        let with = |mean| after(|status| status.nodes[0].latest = latest(mean));
+        let network = with(Timings { quorum_us: 80_000, flush_us: 900, ..Timings::default() });
+        assert_eq!(network, "slow: n1 waits 80 ms for a quorum, though the disks are quick");
+        assert_eq!(
+            with(Timings { quorum_us: 300, flush_us: 900, ..Timings::default() }),
+            "healthy: appends take 1.2 ms"
+        );
+    }
+
+    #[test]
+    fn a_follower_that_does_not_keep_up_is_named_however_few_entries_it_lacks() {
+        let with = |cause| {
+            let findings =
+                Findings { laggards: [("n3".into(), cause)].into(), ..Findings::default() };
+            given(&findings, |status| status.nodes[2].lag = Some(2))
+        };
+        assert_eq!(with(Cause::Behind), "degraded: n3 is 2 entries behind");
+        assert_eq!(with(Cause::OutOfReach), "degraded: n3 is out of the leader's reach");
+        assert_eq!(
+            with(Cause::Overtaken),
+            "degraded: n3 is starting again from a snapshot, overtaken by retention"
+        );
+    }
+
+    #[test]
+    fn missing_and_lagging_nodes_are_named() {
+        assert_eq!(
+            after(|status| status.nodes[1].lag = Some(5000)),
+            "degraded: n2 is 5000 entries behind"
+        );
+        let down = after(|status| {
+            status.leader = None;
+            status.nodes[1..].iter_mut().for_each(|node| node.set_role(Role::Unreachable));
+        });
+        assert_eq!(down, "down: no leader has a quorum; n2 and n3 are unreachable");
+    }
+}

@@ -1,0 +1,159 @@
+//! Topics as the protocols see them that name a partition by its number, and many in one request.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use raftlog_core::Offset;
+use raftlog_proto::limits;
+use raftlog_runtime::auth::{Access, Caller, Right};
+use raftlog_runtime::error::Error;
+use raftlog_shard::Shard;
+use raftlog_state::{Position, Positions, Topic, Topics};
+use raftlog_store::read::seek;
+
+use crate::{Broker, Consistency};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Partition {
+    pub topic: Arc<str>,
+    pub number: u32,
+}
+
+/// The topics and positions at one moment, as one caller may see them.
+pub struct Catalog {
+    pub(crate) shard: Arc<Shard>,
+    pub(crate) access: Access,
+    topics: Topics,
+    positions: Positions,
+}
+
+impl Broker {
+    /// It has all that was acknowledged before this call. It needs cluster version 2.
+    pub async fn catalog(&self, caller: &Caller) -> Result<Catalog, Error> {
+        let access = self.authenticate(caller)?;
+        Ok(Catalog::new(self.shard_to_administer().await?, access))
+    }
+
+    /// The same in any cluster version.
+    pub async fn catalog_to_browse(&self, caller: &Caller) -> Result<Catalog, Error> {
+        let access = self.authenticate(caller)?;
+        Ok(Catalog::new(self.shard_at(Consistency::Linearizable).await?, access))
+    }
+
+    /// The leader's timestamp of the batch that has this offset, unless the batch is gone.
+    pub async fn append_time(
+        &self,
+        catalog: &Catalog,
+        partition: &Partition,
+        offset: Offset,
+    ) -> Result<Option<i64>, Error> {
+        let topic = catalog.partition(partition)?.id;
+        self.search(&catalog.shard, move |store| seek::timestamp_at(store, topic, offset)).await
+    }
+
+    /// The first record whose own time is at least `time_ms`, with that time.
+    pub async fn seek_own_time(
+        &self,
+        catalog: &Catalog,
+        partition: &Partition,
+        time_ms: i64,
+    ) -> Result<Option<(Offset, i64)>, Error> {
+        let topic = catalog.readable(partition)?.clone();
+        let seek = move |store: &_| seek::first_by_own_time(store, &topic, time_ms);
+        self.search(&catalog.shard, seek).await
+    }
+}
+
+impl Catalog {
+    fn new(shard: Arc<Shard>, access: Access) -> Self {
+        let state = shard.state();
+        let (topics, positions) = (state.topics.clone(), state.positions.clone());
+        drop(state);
+        Self { shard, access, topics, positions }
+    }
+
+    /// Takes in what this node has applied since, and the caller's rights as they are now.
+    pub(crate) fn refresh(&mut self, access: Access) {
+        self.access = access;
+        self.topics = self.shard.state().topics.clone();
+    }
+
+    pub fn cluster_size(&self) -> usize {
+        self.shard.report().members.len()
+    }
+
+    /// Partition 0 of each topic, by name.
+    pub fn topics(&self) -> impl Iterator<Item = &Topic> {
+        let is_shown = |it: &&Topic| it.partition == 0 && self.access.allows(Right::See(&it.name));
+        self.topics.after("").filter(is_shown)
+    }
+
+    /// Partition 0.
+    pub fn topic(&self, name: &str) -> Result<&Topic, Error> {
+        self.find(name, 0, Right::See(name))
+    }
+
+    /// All the partitions of the topic that has this name, or of which it is one.
+    pub fn partitions(&self, name: &str) -> Result<Vec<Topic>, Error> {
+        limits::check_name("topic", name)?;
+        self.access.require(Right::See(name))?;
+        let topic = self.topics.named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
+        let partitions = Vec::from_iter(self.topics.partitions_of(topic).cloned());
+        self.access.require(Right::See(&partitions[0].name))?;
+        Ok(partitions)
+    }
+
+    pub fn partition(&self, Partition { topic, number }: &Partition) -> Result<&Topic, Error> {
+        self.find(topic, *number, Right::See(topic))
+    }
+
+    pub(crate) fn readable(
+        &self,
+        Partition { topic, number }: &Partition,
+    ) -> Result<&Topic, Error> {
+        self.find(topic, *number, Right::Read(topic))
+    }
+
+    fn find(&self, name: &str, number: u32, right: Right<'_>) -> Result<&Topic, Error> {
+        limits::check_name("topic", name)?;
+        self.access.require(right)?;
+        self.topics.partition(name, number).ok_or_else(|| Error::TopicNotFound(name.to_owned()))
+    }
+
+    pub fn check_group(&self, group: &str) -> Result<(), Error> {
+        limits::check_name("group", group)?;
+        if self.access.allows(Right::Admin) {
+            Ok(())
+        } else {
+            self.access.require(Right::Join(group))
+        }
+    }
+
+    /// The groups that have a position which the caller may see.
+    pub fn groups(&self) -> impl Iterator<Item = &str> {
+        let names = self.positions.names_from("").map(|group| &**group);
+        names.filter(|group| !self.partitions_of_group(group).is_empty())
+    }
+
+    pub fn position(&self, group: &str, partition: &Partition) -> Result<Option<&Position>, Error> {
+        if !self.access.shows_position(group, &partition.topic) {
+            self.access.require(Right::Group(group))?;
+            self.readable(partition)?;
+        }
+        let topic = self.topics.partition(&partition.topic, partition.number);
+        Ok(topic.and_then(|topic| self.positions.get(group, topic.id)))
+    }
+
+    /// The numbers of the partitions in which the group has a position, by topic.
+    pub fn partitions_of_group(&self, group: &str) -> BTreeMap<Arc<str>, Vec<u32>> {
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for topic in self.positions.of_group(group).filter_map(|(id, _)| self.topics.get(id)) {
+            if let Some(whole) = self.topics.get(topic.whole)
+                && self.access.shows_position(group, &whole.name)
+            {
+                found.entry(whole.name.clone()).or_default().push(topic.partition);
+            }
+        }
+        found
+    }
+}

@@ -1,0 +1,178 @@
+//! Checks what an operator asks of a topic's settings.
+
+use raftlog_proto::{Failure, limits, partition_name};
+use raftlog_state::limits::MIN_RETAINED_BYTES;
+use raftlog_state::stored::TopicSettings;
+
+pub const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
+
+/// What is `None` stays as it is.
+#[derive(Clone, Copy, Default)]
+pub struct SettingsChange {
+    pub partitions: Option<u32>,
+    /// For these two, zero means no limit.
+    pub max_age_ms: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub compact: Option<bool>,
+    pub keep_tombstones_ms: Option<u64>,
+    /// The nodes' retention is to apply.
+    pub node_retention: bool,
+}
+
+impl SettingsChange {
+    /// A topic that is being created has no partition yet.
+    pub(crate) fn applied_to(
+        self,
+        topic: &str,
+        before: TopicSettings,
+    ) -> Result<TopicSettings, Failure> {
+        let Self { partitions, max_age_ms, max_bytes, compact, keep_tombstones_ms, node_retention } =
+            self;
+        let sets_retention = max_age_ms.is_some() || max_bytes.is_some() || compact == Some(true);
+        if node_retention && sets_retention {
+            return Err(Failure::invalid(
+                "node_retention",
+                "cannot go with max_age_ms, max_bytes or compact",
+            ));
+        } else if max_bytes.is_some_and(|bytes| (1..MIN_RETAINED_BYTES).contains(&bytes)) {
+            return Err(Failure::invalid(
+                "max_bytes",
+                format!("must be at least {MIN_RETAINED_BYTES}, or 0 for no limit"),
+            ));
+        }
+        let kept = if node_retention { TopicSettings::default() } else { before };
+        let is_compacted = compact.unwrap_or(kept.keep_tombstones_ms.is_some());
+        if keep_tombstones_ms.is_some() && !is_compacted {
+            return Err(Failure::invalid("keep_tombstones_ms", "is only for a compacted topic"));
+        }
+
+        let partitions = partitions.unwrap_or(before.partitions.max(1));
+        limits::check_size("partitions", partitions as usize, limits::PARTITIONS, "partitions")?;
+        if partitions < before.partitions.max(1) {
+            let problem = match before.partitions {
+                0 => "must be at least 1".to_owned(),
+                count => format!("cannot be removed, and topic {topic:?} has {count}"),
+            };
+            return Err(Failure::invalid("partitions", problem));
+        } else if is_compacted && (1..partitions).contains(&before.partitions) {
+            return Err(Failure::invalid(
+                "partitions",
+                "cannot be added to a compacted topic, since its keys would move",
+            ));
+        }
+        let longest_name = partition_name(topic, partitions - 1).len();
+        limits::check_size(
+            "topic",
+            longest_name,
+            limits::NAME_BYTES,
+            "bytes with its partition's number",
+        )?;
+
+        let limit =
+            |asked: Option<u64>, kept| asked.map_or(kept, |asked| (asked > 0).then_some(asked));
+        let keeps_retention = !sets_retention && compact.is_none() && keep_tombstones_ms.is_none();
+        let keep_tombstones_ms = keep_tombstones_ms.or(kept.keep_tombstones_ms);
+        Ok(TopicSettings {
+            partitions,
+            // Kafka's values for the retention no longer describe one that has been changed here.
+            kafka: kept.kafka.filter(|_| keeps_retention),
+            has_own_retention: kept.has_own_retention || sets_retention,
+            max_age_ms: limit(max_age_ms, kept.max_age_ms),
+            max_bytes: limit(max_bytes, kept.max_bytes),
+            keep_tombstones_ms: is_compacted
+                .then(|| keep_tombstones_ms.unwrap_or(DEFAULT_KEEP_TOMBSTONES_MS)),
+            inherits_max_age: kept.inherits_max_age && max_age_ms.is_none(),
+            inherits_max_size: kept.inherits_max_size && max_bytes.is_none(),
+            ..before
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOTHING: SettingsChange = SettingsChange {
+        partitions: None,
+        max_age_ms: None,
+        max_bytes: None,
+        compact: None,
+        keep_tombstones_ms: None,
+        node_retention: false,
+    };
+    const COMPACTED: TopicSettings = TopicSettings {
+        partitions: 2,
+        has_own_retention: true,
+        max_age_ms: Some(5),
+        max_bytes: None,
+        keep_tombstones_ms: Some(7),
+        inherits_max_age: false,
+        inherits_max_size: false,
+        min_compaction_lag_ms: None,
+        max_batch_bytes: None,
+        kafka: None,
+    };
+
+    #[test]
+    fn an_update_changes_only_what_it_names() {
+        let updated = |change: SettingsChange| change.applied_to("t", COMPACTED).unwrap();
+        assert_eq!(updated(NOTHING), COMPACTED);
+        assert_eq!(
+            updated(SettingsChange { max_age_ms: Some(0), ..NOTHING }),
+            TopicSettings { max_age_ms: None, ..COMPACTED }
+        );
+        assert_eq!(
+            updated(SettingsChange { compact: Some(false), ..NOTHING }),
+            TopicSettings { keep_tombstones_ms: None, ..COMPACTED }
+        );
+        assert_eq!(
+            updated(SettingsChange { node_retention: true, ..NOTHING }),
+            TopicSettings { partitions: 2, ..TopicSettings::default() }
+        );
+    }
+
+    #[test]
+    fn an_update_replaces_only_the_inherited_limit_that_it_names() {
+        let before = TopicSettings {
+            max_age_ms: None,
+            inherits_max_age: true,
+            inherits_max_size: true,
+            max_batch_bytes: Some(9),
+            ..COMPACTED
+        };
+        let updated = |change: SettingsChange| change.applied_to("t", before).unwrap();
+        assert_eq!(
+            updated(SettingsChange { max_age_ms: Some(0), ..NOTHING }),
+            TopicSettings { inherits_max_age: false, ..before }
+        );
+        assert_eq!(
+            updated(SettingsChange { node_retention: true, ..NOTHING }),
+            TopicSettings { partitions: 2, max_batch_bytes: Some(9), ..TopicSettings::default() }
+        );
+    }
+
+    #[test]
+    fn a_bad_or_contradictory_setting_is_refused_by_its_field() {
+        for (change, field) in [
+            (SettingsChange { partitions: Some(1), ..NOTHING }, "partitions"),
+            (SettingsChange { partitions: Some(3), ..NOTHING }, "partitions"),
+            (
+                SettingsChange { partitions: Some(1001), compact: Some(false), ..NOTHING },
+                "partitions",
+            ),
+            (SettingsChange { max_bytes: Some(100), ..NOTHING }, "max_bytes"),
+            (
+                SettingsChange { node_retention: true, max_age_ms: Some(1), ..NOTHING },
+                "node_retention",
+            ),
+            (
+                SettingsChange { compact: Some(false), keep_tombstones_ms: Some(1), ..NOTHING },
+                "keep_tombstones_ms",
+            ),
+        ] {
+            assert_eq!(change.applied_to("t", COMPACTED).unwrap_err().get("field"), Some(field));
+        }
+        let long_name = NOTHING.applied_to(&"t".repeat(255), COMPACTED).unwrap_err();
+        assert_eq!(long_name.get("field"), Some("topic"));
+    }
+}

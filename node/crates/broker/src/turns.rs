@@ -1,0 +1,112 @@
+//! Keeps crowds of readers from holding up the calls that arrive behind them.
+//!
+//! One append can wake thousands of readers. If they all ran before the thread next looked at its
+//! sockets, every other client would wait for them. So only a few go ahead between two looks, and
+//! long work goes to other threads, no more at once than there are cores.
+//!
+//! Looking at the cluster has turns of its own. So however many people look, no append waits behind them.
+
+mod shared_runs;
+
+use std::sync::Arc;
+
+use raftlog_runtime::error::Error;
+use raftlog_shard::Shard;
+use raftlog_store::Store;
+use raftlog_store::read::locate::Unreadable;
+pub(crate) use shared_runs::{SharedRuns, Turn};
+use tokio::sync::Semaphore;
+
+use crate::Broker;
+use crate::status::Reports;
+
+const QUICK_TURNS_AT_ONCE: usize = 16;
+const MAX_DISK_READERS: usize = 8;
+
+pub(crate) struct Turns {
+    quick: Semaphore,
+    cores: Arc<Semaphore>,
+    disk: Arc<Semaphore>,
+    listings: Arc<Semaphore>,
+    pub reports: Reports,
+}
+
+/// What a piece of long work mostly waits for.
+#[derive(Clone, Copy)]
+pub(crate) enum Resource {
+    Core,
+    Disk,
+    /// Either of those, for someone who only looks.
+    Listing,
+}
+
+impl Turns {
+    pub fn new(cores: usize) -> Self {
+        Self {
+            quick: Semaphore::new(QUICK_TURNS_AT_ONCE),
+            cores: Arc::new(Semaphore::new(cores)),
+            disk: Arc::new(Semaphore::new(MAX_DISK_READERS)),
+            listings: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            reports: Reports::default(),
+        }
+    }
+
+    /// Returns when the caller may do a little work on this thread.
+    pub async fn quick(&self) {
+        let _turn = self.quick.acquire().await;
+        // tokio resumes a task that yields only after it has polled the sockets.
+        tokio::task::yield_now().await;
+    }
+
+    /// The turn lasts until the result is dropped. Turns are given in the order of asking.
+    pub async fn long(&self, resource: Resource) -> impl Send + Sync + use<> {
+        let turns = match resource {
+            Resource::Core => &self.cores,
+            Resource::Disk => &self.disk,
+            Resource::Listing => &self.listings,
+        };
+        turns.clone().acquire_owned().await
+    }
+}
+
+impl Broker {
+    /// Runs long work for a client, such as unpacking or formatting, on another thread.
+    pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        self.compute_in_turn(Resource::Core, work).await
+    }
+
+    /// The same for a listing, which may go through all of the state.
+    pub async fn compute_listing<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        self.compute_in_turn(Resource::Listing, work).await
+    }
+
+    /// The same for a listing that reads the index or the log.
+    pub(crate) async fn search_for_listing<T: Send + 'static>(
+        &self,
+        shard: &Shard,
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let turn = self.turns.long(Resource::Listing).await;
+        let in_turn = move |store: &Arc<Store>| {
+            let _until_the_work_ends = &turn;
+            work(store)
+        };
+        shard.read_store(in_turn).await
+    }
+
+    async fn compute_in_turn<T: Send + 'static>(
+        &self,
+        resource: Resource,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let turn = self.turns.long(resource).await;
+        let in_turn = move || {
+            let _until_the_work_ends = turn;
+            work()
+        };
+        self.env.blocking(in_turn).await
+    }
+}

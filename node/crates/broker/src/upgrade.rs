@@ -1,0 +1,33 @@
+//! Showing the cluster version, and raising it. `types/version.rs` has the idea.
+
+use raftlog_runtime::auth::{Caller, Right};
+use raftlog_runtime::error::Error;
+use raftlog_shard::VersionSurvey;
+use raftlog_state::version::Version;
+
+use crate::{Broker, ClusterChange};
+
+pub struct Upgraded {
+    pub from: Version,
+    pub to: Version,
+}
+
+impl Broker {
+    pub async fn survey_versions(&self, caller: &Caller) -> Result<VersionSurvey, Error> {
+        self.authenticate(caller)?;
+        self.node.shard().ok_or(Error::Starting)?.survey_versions().await
+    }
+
+    /// Raises the cluster version to the newest that this build supports.
+    pub async fn finish_upgrade(&self, caller: &Caller) -> Result<Upgraded, Error> {
+        self.require(caller, Right::Admin)?;
+        // The leader checks again, but a leader with an old binary could not say what is wrong.
+        let survey = self.survey_versions(caller).await?;
+        let from = survey.active_version();
+        if from < Version::MAX {
+            survey.check_all_support(Version::MAX)?;
+            self.change_cluster(caller, ClusterChange::RaiseVersion(Version::MAX)).await?;
+        }
+        Ok(Upgraded { from, to: from.max(Version::MAX) })
+    }
+}

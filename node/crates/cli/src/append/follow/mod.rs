@@ -1,0 +1,376 @@
+//! `append --follow`: ships a log as it is written, through rotation and restarts.
+//!
+//! Each file of the log is a load of its own, and the cluster is all that remembers the `loads`. The
+//! shipper goes round in two steps. A `survey` compares the log's files with those loads, and says which
+//! files are left. Each of those is then a `shipment`, whose `tail` ends when the log is rotated. So a
+//! rotation and a restart are the same thing: both lead to a survey.
+
+mod content;
+mod doubts;
+mod late;
+mod loads;
+mod names;
+mod rotation;
+mod shipment;
+mod survey;
+mod tail;
+mod unnamed;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use doubts::Doubt;
+use late::LateLines;
+use loads::{Beginning, Load, loads_of, stored_by};
+use names::{Kinship, kinship};
+use raftlog_client::{Error, Record};
+use raftlog_runtime::env::Env;
+pub use rotation::Log;
+use rotation::{FileTime, Identity, LogFile, Renamed, file_time};
+use serde_json::{Map, Value};
+use shipment::{Ending, Shipment};
+use survey::{History, Plan, Seen, Step, survey};
+use tail::{POLL_INTERVAL, RotationWatch, Tail, Until};
+use tokio_util::sync::CancellationToken;
+
+use crate::append::formats::Format;
+use crate::append::load::Target;
+use crate::output::say;
+
+/// A survey with doubts is repeated so often if the log was rotated while it ran.
+const SURVEYS_IN_DOUBT: u32 = 5;
+
+/// Whether `path` is the log's name with a number or a date after it, such as `app.log.1`.
+pub fn is_rotated_from(log: &Path, path: &Path) -> bool {
+    matches!(kinship(log, path, false), Kinship::Rotated(_))
+}
+
+/// The producer with which a load that does not follow goes on, if a shipper has used its name.
+pub async fn producer_to_resume(target: &Target, name: String) -> Result<String> {
+    let latest = match loads_of(target, &name).await {
+        Err(Error::NodeTooOld { .. }) => None,
+        loads => loads?.into_iter().next(),
+    };
+    Ok(match latest {
+        Some(load) if stored_by(target, &name).await?.is_none() => load.producer,
+        _ => name,
+    })
+}
+
+pub struct Follower<'a> {
+    target: &'a Target,
+    log: Log,
+    name: String,
+    stopping: CancellationToken,
+    /// The load that came before the first numbered one.
+    unnamed: Option<Load>,
+    /// The number of the newest load, if that is settled, or 0 with no load. With it, what a survey is
+    /// to take for [`History::after`].
+    settled: Option<(u32, FileTime)>,
+    /// From the end of the live file's tail until the next survey.
+    seen: Seen,
+    /// The doubts of the latest survey, which the next does not repeat.
+    doubts: Vec<Doubt>,
+    /// Those of the latest file, if the log is a table.
+    columns: Vec<String>,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(target: &'a Target, log: Log, name: String, stopping: CancellationToken) -> Self {
+        Self {
+            target,
+            log,
+            name,
+            stopping,
+            unnamed: None,
+            settled: None,
+            seen: Seen::Nothing,
+            doubts: Vec::new(),
+            columns: Vec::new(),
+        }
+    }
+
+    /// Whether anything has been shipped under this name.
+    pub async fn has_begun(&self) -> Result<bool> {
+        Ok(!loads_of(self.target, &self.name).await?.is_empty()
+            || stored_by(self.target, &self.name).await?.is_some())
+    }
+
+    /// Whether one of this log's files has been shipped under this name.
+    pub async fn can_resume(mut self) -> Result<bool> {
+        if !self.has_begun().await? {
+            return Ok(false);
+        }
+        self.find_unnamed_load().await?;
+        let history = self.history().await?;
+        Ok(!history.loads.is_empty() && self.survey(history).await?.has_found_last)
+    }
+
+    /// Runs until it is stopped.
+    pub async fn run(mut self) -> Result<()> {
+        let late = LateLines::default();
+        let target = self.target;
+        let stopping = self.stopping.clone();
+        self.begin().await?;
+        let ship = async {
+            while !stopping.is_cancelled() {
+                self.ship_what_is_left(&late).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(ship, late.run(target, &stopping)).map(drop)
+    }
+
+    async fn find_unnamed_load(&mut self) -> Result<bool> {
+        let is_needed = loads_of(self.target, &self.name).await?.is_empty()
+            && stored_by(self.target, &self.name).await?.is_some();
+        if is_needed {
+            self.unnamed = unnamed::find(self.target, &self.log, &self.name).await?;
+        }
+        Ok(is_needed)
+    }
+
+    /// With no load to go on from, it begins with the live file.
+    async fn begin(&mut self) -> Result<()> {
+        let has_unnamed_load = self.find_unnamed_load().await?;
+        let listing = self.log.clone();
+        let (live, rotated) = Env::os()
+            .blocking(move || {
+                let live = listing.live()?;
+                // A log that can never be read is a mistake to report at once.
+                live.as_ref()
+                    .map(|live| live.open())
+                    .transpose()
+                    .map(drop)
+                    .or_else(unless_renamed)?;
+                let rotated = listing.rotated(live.as_ref().map(|live| live.identity), &[])?;
+                anyhow::Ok((live, rotated))
+            })
+            .await?;
+        if live.is_none() {
+            say!("waiting for {}, which does not exist yet", self.log.path.display());
+        }
+        if !self.history().await?.loads.is_empty() {
+            return Ok(());
+        }
+        let newest = rotated.iter().rfind(|file| file.kinship.is_rotated() && file.length > 0);
+        if has_unnamed_load {
+            self.report(vec![Doubt::LastFileNotFound]);
+        } else if let Some(newest) = newest {
+            self.report(vec![Doubt::NeverShipped { newest: newest.path.clone() }]);
+        }
+        self.settled = Some((0, newest.map_or(0, |file| file.modified).min(now())));
+        Ok(())
+    }
+
+    async fn history(&mut self) -> Result<History> {
+        let mut loads = loads_of(self.target, &self.name).await?;
+        if let Some(unnamed) = &self.unnamed {
+            let stored = stored_by(self.target, &unnamed.producer).await?;
+            loads.extend(stored.map(|stored| Load { stored, ..unnamed.clone() }));
+        }
+        let (number, after) = loads.first().map_or((0, 0), |last| (last.number, last.after));
+        let settled = self.settled.filter(|(settled, _)| *settled == number);
+        Ok(History {
+            loads,
+            after: settled.map_or(after, |(_, after)| after),
+            is_settled: settled.is_some(),
+            seen: std::mem::take(&mut self.seen),
+        })
+    }
+
+    /// Waits until the log's files can be listed, and hold still for long enough.
+    async fn survey(&mut self, history: History) -> Result<Plan> {
+        for attempt in 1.. {
+            let log = self.log.clone();
+            let recipe = self.target.recipe.clone();
+            let history = history.clone();
+            let insists = attempt >= SURVEYS_IN_DOUBT;
+            match Env::os().blocking(move || survey(&log, &recipe, &history, insists)).await {
+                Ok(plan) => return Ok(plan),
+                Err(_) if self.stopping.is_cancelled() => break,
+                Err(error) if error.is::<Renamed>() => continue,
+                // logrotate makes the new file before it gives it its owner.
+                Err(error) => self.report(vec![Doubt::Waiting(format!("{error:#}"))]),
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(Plan::default())
+    }
+
+    fn report(&mut self, doubts: Vec<Doubt>) {
+        for doubt in doubts.iter().filter(|doubt| !self.doubts.contains(doubt)) {
+            say!("warning: {}", doubt.describe(&self.log.path));
+        }
+        self.doubts = doubts;
+    }
+
+    /// Returns when it is time for the next survey.
+    async fn ship_what_is_left(&mut self, late: &LateLines) -> Result<()> {
+        let history = self.history().await?;
+        let mut number = history.loads.first().map_or(0, |last| last.number);
+        let earlier_bound = history.after;
+        let plan = self.survey(history).await?;
+        self.report(plan.doubts);
+        for (file, load) in plan.late {
+            late.watch(file, load, 0, &self.stopping);
+        }
+
+        let mut dealt_with = plan.dealt_with;
+        let mut known = plan.known;
+        let times = Vec::from_iter(plan.rotated.iter().map(|step| step.file.listed.modified));
+        let bound = |dealt_with: FileTime, waiting: &[FileTime]| {
+            let waiting = waiting.iter().chain(&plan.left_from).map(|time| time.saturating_sub(1));
+            waiting.fold(dealt_with.min(now()), FileTime::min)
+        };
+        let live = plan.live.as_ref().map(|live| &live.file.listed).filter(|live| live.length > 0);
+        let has_new_lines = plan.is_cut_short || live.is_some();
+        // Packing may have given older files a later time than that of the live file, which has yet to go.
+        let before_live =
+            live.map_or(FileTime::MAX, |live| live.modified.saturating_sub(1).max(earlier_bound));
+        for (place, step) in plan.rotated.into_iter().enumerate() {
+            // The program may go on with the newest rotated file until the live one has lines.
+            let is_final = has_new_lines || place + 1 < times.len() || step.file.listed.is_packed();
+            let until = if is_final { Until::End } else { self.until_rotation(&known) };
+            let after = bound(dealt_with, &times[place..]).min(before_live);
+            let (ending, load) = self.ship(&step, until, &mut number, after).await?;
+            match (ending, load) {
+                _ if self.stopping.is_cancelled() => return Ok(()),
+                (Ending::Changed, _) => return self.pause().await,
+                (Ending::Finished(bytes) | Ending::Left(bytes), Some(load))
+                    if load.identity == step.file.listed.identity
+                        && !step.file.listed.is_packed() =>
+                {
+                    late.watch(step.file, load, bytes, &self.stopping);
+                }
+                _ => {}
+            }
+            dealt_with = dealt_with.max(times[place]);
+            if !is_final && ending != Ending::Unreadable {
+                return Ok(());
+            }
+        }
+
+        let after = bound(dealt_with, &[]);
+        if plan.live.as_ref().is_none_or(|live| live.load.is_none()) {
+            self.settled = Some((number, after));
+        }
+        match plan.live {
+            Some(live) => {
+                known.insert(live.file.listed.identity);
+                self.ship_live(live, &known, number, after, late).await
+            }
+            None if times.is_empty() && !plan.is_cut_short => {
+                self.until_a_file_appears(known).await
+            }
+            None => self.pause().await,
+        }
+    }
+
+    async fn ship_live(
+        &mut self,
+        live: Step,
+        known: &BTreeSet<Identity>,
+        mut number: u32,
+        after: FileTime,
+        late: &LateLines,
+    ) -> Result<()> {
+        match self.ship(&live, self.until_rotation(known), &mut number, after).await? {
+            (Ending::Finished(bytes), Some(load)) => {
+                late.watch(live.file.clone(), load, bytes, &self.stopping);
+                self.seen = Seen::Finished(live.file);
+            }
+            (Ending::Emptied, Some(_)) => self.seen = Seen::Emptied,
+            (Ending::Changed, _) => self.pause().await?,
+            (Ending::Unreadable, _) => {
+                let until = self.until_rotation(known);
+                let stopping = self.stopping.clone();
+                let skip =
+                    move || io::copy(&mut Tail::new(&live.file, until, stopping)?, &mut io::sink());
+                if Env::os().blocking(skip).await.is_err() {
+                    self.pause().await?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A new file's load gets the next `number`. A file with no record gets no load.
+    async fn ship(
+        &mut self,
+        Step { file, load }: &Step,
+        until: Until,
+        number: &mut u32,
+        after: FileTime,
+    ) -> Result<(Ending, Option<Load>)> {
+        let sent = load.as_ref().map_or(0, Load::records);
+        let mut shipment = Shipment::open(self.target, file, until, sent, &self.stopping).await?;
+        let mut load = load.clone();
+        if let Some(first) = shipment.first().await {
+            self.check_columns(file, first);
+            load.get_or_insert_with(|| {
+                *number += 1;
+                self.doubts.clear();
+                let partitions = self.target.partitions.len();
+                Load::new(
+                    &self.name,
+                    *number,
+                    file.listed.identity,
+                    Beginning::of(first),
+                    after,
+                    partitions,
+                )
+            });
+        }
+        Ok((shipment.send(load.as_ref()).await?, load))
+    }
+
+    /// A table that is emptied under its writer goes on with no header.
+    fn check_columns(&mut self, file: &LogFile, first: &Record) {
+        if self.target.recipe.syntax.format != Format::Csv {
+            return;
+        }
+        let row: Map<String, Value> = serde_json::from_slice(&first.value).unwrap_or_default();
+        let before =
+            std::mem::replace(&mut self.columns, row.into_iter().map(|(name, _)| name).collect());
+        if !before.is_empty() && before != self.columns {
+            say!(
+                "warning: {} has other columns than the file before it. If it has no header, its \
+                 first row has been taken for one: {:?}",
+                file.listed.path.display(),
+                self.columns
+            );
+        }
+    }
+
+    fn until_rotation(&self, known: &BTreeSet<Identity>) -> Until {
+        Until::Rotation(RotationWatch::new(self.log.clone(), known.clone()))
+    }
+
+    async fn until_a_file_appears(&self, known: BTreeSet<Identity>) -> Result<()> {
+        let watch = RotationWatch::new(self.log.clone(), known);
+        let stopping = self.stopping.clone();
+        // The survey reports what is wrong with the folder.
+        if Env::os().blocking(move || watch.wait_for_a_file(&stopping)).await.is_err() {
+            self.pause().await?;
+        }
+        Ok(())
+    }
+
+    async fn pause(&self) -> Result<()> {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        Ok(())
+    }
+}
+
+fn now() -> FileTime {
+    file_time(SystemTime::now())
+}
+
+fn unless_renamed(error: anyhow::Error) -> Result<()> {
+    if error.is::<Renamed>() { Ok(()) } else { Err(error) }
+}

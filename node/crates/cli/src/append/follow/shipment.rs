@@ -1,0 +1,82 @@
+//! Sends one file of a log for as long as its tail lasts.
+
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use raftlog_client::{Error, Record};
+use raftlog_runtime::env::Env;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::append::follow::content::input_of;
+use crate::append::follow::loads::Load;
+use crate::append::follow::rotation::LogFile;
+use crate::append::follow::tail::{Progress, Tail, Until};
+use crate::append::input::Input;
+use crate::append::load::{Reading, Target};
+use crate::append::loader::OtherInput;
+use crate::output::say;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// The file has been sent to its final end, which is at this byte.
+    Finished(u64),
+    /// It has been sent up to this byte, and was then copied, or was still being written.
+    Left(u64),
+    Emptied,
+    /// It does not begin with the load's records any more.
+    Changed,
+    /// The rest of it cannot be read, and that has been said.
+    Unreadable,
+}
+
+pub struct Shipment<'a> {
+    target: &'a Target,
+    reading: Reading,
+    progress: Progress,
+    /// The tail's thread ends with the shipment, and closes the file.
+    _ends_tail: DropGuard,
+}
+
+impl<'a> Shipment<'a> {
+    /// `sent` of the file's records have been sent before.
+    pub async fn open(
+        target: &'a Target,
+        file: &LogFile,
+        until: Until,
+        sent: u64,
+        stopping: &CancellationToken,
+    ) -> Result<Self> {
+        let ending = stopping.child_token();
+        let tailed = file.clone();
+        let token = ending.clone();
+        let tail = Env::os().blocking(move || Tail::new(&tailed, until, token)).await?;
+        let progress = tail.progress.clone();
+        let input = Input { is_growing: progress.is_growing.clone(), ..input_of(file, tail, sent) };
+        let reading = target.read([Ok(input)])?;
+        Ok(Self { target, reading, progress, _ends_tail: ending.drop_guard() })
+    }
+
+    /// Waits for the file's first record. `None` if the tail ends with none.
+    pub async fn first(&mut self) -> Option<&Record> {
+        self.reading.first().await
+    }
+
+    /// Only a file with no record has no load. It fails only if the cluster does.
+    pub async fn send(self, load: Option<&Load>) -> Result<Ending> {
+        let Self { target, reading, progress, _ends_tail } = self;
+        let partitions = load.map_or(0, |load| load.stored.len());
+        let producer = load.map(|load| load.producer.clone());
+        let position = || progress.position.load(Ordering::Relaxed);
+        match target.load_into(&target.partitions[..partitions], reading, producer).await {
+            Ok(_) if progress.was_emptied.load(Ordering::Relaxed) => Ok(Ending::Emptied),
+            Ok(_) if progress.is_growing.load(Ordering::Relaxed) => Ok(Ending::Left(position())),
+            Ok(_) => Ok(Ending::Finished(position())),
+            Err(error) if error.is::<Error>() => Err(error),
+            Err(error) if error.is::<OtherInput>() => Ok(Ending::Changed),
+            Err(error) => {
+                say!("warning: {error:#}. The rest of that file is not sent");
+                Ok(Ending::Unreadable)
+            }
+        }
+    }
+}

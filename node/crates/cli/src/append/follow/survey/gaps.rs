@@ -1,0 +1,39 @@
+//! Looks for signs that a file between the one that was being shipped and the live one is missing.
+
+use std::collections::BTreeSet;
+
+use crate::append::follow::doubts::Doubt;
+use crate::append::follow::names::is_temporary;
+use crate::append::follow::rotation::Listed;
+use crate::append::follow::survey::{Seen, Survey};
+
+impl Survey<'_> {
+    pub(super) fn look_for_gaps(&mut self, last: &Listed) {
+        let after = self.history.after;
+        if !last.kinship.is_rotated() && !is_temporary(&last.path) {
+            self.plan.doubts.push(Doubt::LastFileOddlyNamed(last.path.clone()));
+        }
+
+        let newer = self.rotated.iter().filter(|file| file.modified > after).chain([last]);
+        let numbers = BTreeSet::from_iter(newer.filter_map(|file| file.kinship.number()));
+        if let Some((&lowest, &highest)) = numbers.first().zip(numbers.last()) {
+            // Numbers need not begin at 1. So a lower one is missed only if the rotation was not seen.
+            let is_seen = !matches!(self.history.seen, Seen::Nothing);
+            let expected = if is_seen { lowest } else { lowest.max(2) - 1 }..highest;
+            let listed =
+                BTreeSet::from_iter(self.rotated.iter().filter_map(|file| file.kinship.number()));
+            let missing = expected.into_iter().find(|number| !listed.contains(number));
+            self.plan.doubts.extend(missing.map(Doubt::MissingNumber));
+        }
+
+        let is_backdated = |file: &&Listed| {
+            file.kinship.is_rotated()
+                && !file.is_packed()
+                && file.length > 0
+                && file.modified <= after
+                && file.born > last.born.max(Some(after))
+        };
+        let backdated = self.rotated.iter().filter(is_backdated);
+        self.plan.doubts.extend(backdated.map(|file| Doubt::Backdated(file.path.clone())));
+    }
+}

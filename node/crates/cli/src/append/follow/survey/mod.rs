@@ -1,0 +1,271 @@
+//! Works out what is left to ship of a log, from its files and the loads that the cluster has.
+//!
+//! One rule decides. A load names the time up to which rotated files have been dealt with, and each
+//! file that was written since is either the file of a load, which is resumed, or is new.
+//!
+//! A load knows its file by its identity, under any name. Packing or copying gives the same lines a new
+//! identity, and the load's checksum then finds them. Whatever is left uncertain becomes a *doubt*, which
+//! the shipper prints. All of it blocks.
+
+mod copies;
+mod gaps;
+mod placing;
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::append::follow::content::{Fit, first_record, fit};
+use crate::append::follow::doubts::Doubt;
+use crate::append::follow::loads::{Beginning, Load};
+use crate::append::follow::names::{Kinship, Stamp, unpacked_name};
+use crate::append::follow::rotation::{FileTime, Identity, Listed, Log, LogFile, Renamed};
+use crate::append::records::Recipe;
+
+/// The most files written since that one survey opens. The next survey goes on from there.
+const MAX_OPEN_FILES: usize = 64;
+/// How many of the latest loads may have their files written to, or packed under a new time.
+pub const RECENT_LOADS: usize = 4;
+
+/// What a survey goes by.
+#[derive(Clone, Default)]
+pub struct History {
+    /// The newest first.
+    pub loads: Vec<Load>,
+    /// Rotated files that were last written at this time or before have been dealt with.
+    pub after: FileTime,
+    /// The newest load's file has been accounted for, and is not looked for again.
+    pub is_settled: bool,
+    pub seen: Seen,
+}
+
+/// What this process has just seen become of the newest load's file.
+#[derive(Clone, Default)]
+pub enum Seen {
+    #[default]
+    Nothing,
+    /// It has read the file to its final end.
+    Finished(LogFile),
+    Emptied,
+}
+
+/// A file to ship, with its load if that has begun.
+pub struct Step {
+    pub file: LogFile,
+    pub load: Option<Load>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// In the order in which to ship them.
+    pub rotated: Vec<Step>,
+    pub live: Option<Step>,
+    /// Renamed files whose loads have ended, and to which a program may yet write.
+    pub late: Vec<(LogFile, Load)>,
+    /// The newest time of a rotated file that needs nothing more.
+    pub dealt_with: FileTime,
+    /// The oldest time of a file that is left for a later survey.
+    pub left_from: Option<FileTime>,
+    /// There were more rotated files than one survey opens.
+    pub is_cut_short: bool,
+    /// Whether a file was found for the newest load.
+    pub has_found_last: bool,
+    /// The log's files that are not empty.
+    pub known: BTreeSet<Identity>,
+    pub doubts: Vec<Doubt>,
+}
+
+/// An open file that has at least one record.
+#[derive(Clone)]
+struct Candidate {
+    file: LogFile,
+    beginning: Beginning,
+}
+
+impl Candidate {
+    fn listed(&self) -> &Listed {
+        &self.file.listed
+    }
+
+    fn path(&self) -> PathBuf {
+        self.listed().path.clone()
+    }
+}
+
+struct Survey<'a> {
+    recipe: &'a Recipe,
+    history: &'a History,
+    rotated: Vec<Listed>,
+    live: Option<LogFile>,
+    live_beginning: Option<Beginning>,
+    /// The files written since, oldest first, that are not known to be a load's.
+    candidates: Vec<Candidate>,
+    /// The last write to the newest load's file, if that has only been renamed.
+    last_written: Option<FileTime>,
+    plan: Plan,
+}
+
+/// Fails with [`Renamed`] if the log was rotated meanwhile. With `insists`, it does so only where it must.
+pub fn survey(log: &Log, recipe: &Recipe, history: &History, insists: bool) -> Result<Plan> {
+    let live = log.live()?;
+    let identities = Vec::from_iter(history.loads.iter().map(|load| load.identity));
+    let list = || log.rotated(live.as_ref().map(|live| live.identity), &identities);
+    let mut survey = Survey {
+        recipe,
+        history,
+        rotated: list()?,
+        live: live.as_ref().map(Listed::open).transpose()?,
+        live_beginning: None,
+        candidates: Vec::new(),
+        last_written: None,
+        plan: Plan::default(),
+    };
+    let names = |files: &[Listed]| {
+        let rotated = files.iter().filter(|file| file.kinship.is_rotated());
+        BTreeSet::from_iter(rotated.map(|file| (file.identity, file.path.clone())))
+    };
+    let listed = names(&survey.rotated);
+    survey.open_candidates()?;
+    // A listing may miss a file that is renamed while it runs.
+    if names(&list()?) != listed {
+        return Err(Renamed.into());
+    }
+    survey.decide()?;
+    if !insists && !survey.plan.doubts.is_empty() && names(&list()?) != listed {
+        return Err(Renamed.into());
+    }
+    Ok(survey.plan)
+}
+
+impl Survey<'_> {
+    fn open_candidates(&mut self) -> Result<()> {
+        for listed in self.rotated.clone() {
+            if listed.length == 0 {
+                continue;
+            }
+            self.plan.known.insert(listed.identity);
+            if listed.modified <= self.history.after {
+                continue;
+            }
+            let is_later = |newest: &Candidate| newest.listed().modified < listed.modified;
+            if self.candidates.len() >= MAX_OPEN_FILES
+                && self.candidates.last().is_some_and(is_later)
+            {
+                self.plan.left_from.get_or_insert(listed.modified);
+                self.plan.is_cut_short = true;
+            } else if let Some(candidate) = self.open(&listed)? {
+                self.candidates.push(candidate);
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if it has no record that can be read.
+    fn open(&mut self, listed: &Listed) -> Result<Option<Candidate>> {
+        let opened = listed.open().and_then(|file| {
+            let first = first_record(&file, self.recipe)?;
+            Ok(first.map(|first| Candidate { file, beginning: Beginning::of(&first) }))
+        });
+        match opened {
+            Err(error) if error.is::<Renamed>() => Err(error),
+            Err(error) => {
+                if listed.kinship.is_rotated() && listed.modified > self.history.after {
+                    self.plan.doubts.push(Doubt::Unreadable(format!("{error:#}")));
+                }
+                Ok(None)
+            }
+            opened => opened,
+        }
+    }
+
+    fn decide(&mut self) -> Result<()> {
+        let history = self.history;
+        // The live file is read first. If it has been emptied by then, its copy is whole.
+        let first = self.live.as_ref().and_then(|live| first_record(live, self.recipe).ok()?);
+        self.live_beginning = first.as_ref().map(Beginning::of);
+        let last = history.loads.first().filter(|_| !history.is_settled);
+        let was_emptied = matches!(history.seen, Seen::Emptied);
+        let live_matches = !was_emptied && last.is_some_and(|last| self.live_begins_with(last));
+        if !was_emptied && !self.plan.is_cut_short {
+            let has_identity = last.is_some_and(|last| self.is_live(last.identity));
+            self.leave_out_copies_of_live(has_identity, live_matches);
+        }
+
+        // A load with more records fits fewer files, so it chooses first.
+        let mut unplaced = self.place_by_identity(last)?;
+        unplaced.sort_by_key(|load| Reverse(load.records()));
+        let mut is_last_live = false;
+        for load in unplaced {
+            match last.filter(|last| last.number == load.number) {
+                Some(last) => is_last_live = self.place_last(last, live_matches)?,
+                None => self.place_earlier(load),
+            }
+        }
+        self.plan.rotated.sort_by_key(|step| step.load.as_ref().map(|load| load.number));
+        if !is_last_live {
+            self.add_new_files();
+        }
+        if is_last_live || !self.plan.is_cut_short {
+            let load = last.filter(|_| is_last_live).cloned();
+            self.plan.live = self.live.take().map(|file| Step { file, load });
+        }
+        let is_waiting = |file: &&Listed| {
+            self.plan.left_from.is_some_and(|from| file.modified >= from)
+                || self.plan.rotated.iter().any(|step| step.file.listed.identity == file.identity)
+        };
+        let done =
+            self.rotated.iter().filter(|file| file.kinship.is_rotated() && !is_waiting(file));
+        self.plan.dealt_with = done.map(|file| file.modified).fold(history.after, FileTime::max);
+        Ok(())
+    }
+
+    fn is_live(&self, identity: Identity) -> bool {
+        self.live.as_ref().is_some_and(|live| live.listed.identity == identity)
+    }
+
+    fn is_a_loads(&self, file: &Listed) -> bool {
+        self.history.loads.iter().any(|load| load.identity == file.identity)
+    }
+
+    fn live_begins_with(&self, load: &Load) -> bool {
+        let live = self.live.as_ref().filter(|_| self.live_beginning == Some(load.beginning));
+        live.is_some_and(|live| fit(live, self.recipe, &load.stored).is_ok_and(Fit::is_match))
+    }
+
+    fn take(&mut self, file: &Candidate) {
+        self.candidates.retain(|other| other.listed().identity != file.listed().identity);
+    }
+
+    fn add_new_files(&mut self) {
+        let mut new = std::mem::take(&mut self.candidates);
+        new.retain(|file| file.listed().kinship.is_rotated());
+        // A name with a date says more than a time, which packing may have changed.
+        let name_length = |file: &Candidate| unpacked_name(&file.listed().path).len();
+        let is_dated = |file: &Candidate| {
+            file.listed().kinship.stamp() == Some(Stamp::Date)
+                && name_length(file) == name_length(&new[0])
+        };
+        if new.iter().all(is_dated) {
+            new.sort_by_key(Candidate::path);
+        }
+        for file in new {
+            if matches!(file.listed().kinship, Kinship::Likely(_))
+                && self.was_there_before(file.listed())
+            {
+                self.plan.doubts.push(Doubt::OtherLog(file.path()));
+            } else {
+                self.plan.rotated.push(Step { file: file.file, load: None });
+            }
+        }
+    }
+
+    /// A file that has had the log's name was born when the file before it was rotated.
+    fn was_there_before(&self, file: &Listed) -> bool {
+        // The bound of a load in a backlog is only just below the next file's last write.
+        let earliest = self.history.loads.iter().take(RECENT_LOADS).map(|load| load.after).min();
+        let before_rotation = self.last_written.map(|time| time.saturating_sub(1));
+        !file.is_born_after(earliest.or(Some(self.history.after)).max(before_rotation))
+    }
+}

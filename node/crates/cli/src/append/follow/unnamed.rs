@@ -1,0 +1,89 @@
+//! Finds the file of a load whose producer's name does not tell it.
+//!
+//! A load with no `--follow` has the name alone. Format version 2 has loads by that name for a log's
+//! first file, and by `NAME/HASH/N` for later ones: `HASH` is of the file's first record, and `N` counts
+//! the earlier files that began with the same. Only a checksum ties such a load to its file.
+
+use anyhow::Result;
+use raftlog_client::Record;
+use raftlog_runtime::env::Env;
+use twox_hash::XxHash3_64;
+
+use crate::append::follow::content::{Fit, first_record, fit};
+use crate::append::follow::loads::{Beginning, Load, Stored, stored_by};
+use crate::append::follow::rotation::{Listed, Log};
+use crate::append::load::Target;
+use crate::output::say;
+
+/// Older files are not looked at.
+const MAX_FILES: usize = 100;
+
+/// The load that the newest of the log's files begins with.
+pub async fn find(target: &Target, log: &Log, name: &str) -> Result<Option<Load>> {
+    let listing = log.clone();
+    let files = Env::os()
+        .blocking(move || {
+            let live = listing.live()?;
+            let rotated = listing.rotated(live.as_ref().map(|live| live.identity), &[])?;
+            anyhow::Ok(Vec::from_iter(
+                live.into_iter().chain(rotated.into_iter().rev()).take(MAX_FILES),
+            ))
+        })
+        .await;
+    let mut files = files?.into_iter();
+    while let Some(file) = files.next() {
+        let Some(first) = beginning_of(target, &file).await else { continue };
+        for (producer, stored) in producers_for(target, name, &first).await? {
+            if !begins_with(target, &file, &stored).await {
+                continue;
+            }
+            if let Some(older) = files.next()
+                && begins_with(target, &older, &stored).await
+            {
+                say!(
+                    "warning: both {} and {} begin with all that was shipped last, and the first is \
+                     resumed. If it was the second, the rest of that file is missing",
+                    file.path.display(),
+                    older.path.display()
+                );
+            }
+            let identity = file.identity;
+            let after = file.modified.saturating_sub(1);
+            let beginning = Beginning::of(&first);
+            return Ok(Some(Load { producer, number: 0, identity, beginning, after, stored }));
+        }
+    }
+    Ok(None)
+}
+
+/// A file that cannot be read is not the one. If none is, the shipper says so.
+async fn beginning_of(target: &Target, file: &Listed) -> Option<Record> {
+    let recipe = target.recipe.clone();
+    let file = file.clone();
+    Env::os().blocking(move || first_record(&file.open().ok()?, &recipe).ok()?).await
+}
+
+async fn begins_with(target: &Target, file: &Listed, stored: &[Stored]) -> bool {
+    let recipe = target.recipe.clone();
+    let file = file.clone();
+    let stored = stored.to_vec();
+    let fit = Env::os().blocking(move || fit(&file.open()?, &recipe, &stored)).await;
+    fit.is_ok_and(Fit::is_match)
+}
+
+/// The producers that may have shipped a file which begins with this record, the likelier first.
+async fn producers_for(
+    target: &Target,
+    name: &str,
+    first: &Record,
+) -> Result<Vec<(String, Vec<Stored>)>> {
+    let hash = XxHash3_64::oneshot(&first.value);
+    let mut latest = None;
+    for number in 0_u64.. {
+        let producer = format!("{name}/{hash:016x}/{number}");
+        let Some(stored) = stored_by(target, &producer).await? else { break };
+        latest = Some((producer, stored));
+    }
+    let plain = stored_by(target, name).await?.map(|stored| (name.to_owned(), stored));
+    Ok(latest.into_iter().chain(plain).collect())
+}

@@ -1,0 +1,126 @@
+//! `raftlog clean`: returns once no running member's files hold anything that was hidden before.
+//!
+//! The goal is in the log, so the cluster goes on through a failover, and without this command too.
+//! The command only watches.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
+use raftlog_client::{Client, DescribeCleaningResponse, Error, MemberCleaning};
+use raftlog_runtime::format::listed;
+
+use crate::output::{byte_progress, say};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+/// A member that has not answered for so long is down, and one that gets no further is stuck.
+const DOWN_AFTER: Duration = Duration::from_secs(3);
+const STUCK_AFTER: Duration = Duration::from_secs(30);
+
+pub async fn run(client: Client) -> Result<()> {
+    let before = client.describe_cleaning(None).await?;
+    let (log, live) = (ByteSize(before.remaining_bytes), ByteSize(before.live_bytes.unwrap_or(0)));
+    say!("cleaning {log} of log, which copies at most {live}");
+    check_room(&before, "nothing was begun")?;
+    let (goal, began) = (client.start_cleaning().await?, Instant::now());
+
+    let bar = byte_progress(Some(before.remaining_bytes))?;
+    let (mut members, mut reported_at, mut had_room_at) = (Members::default(), began, began);
+    let members = loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let now = match client.describe_cleaning(Some(goal)).await {
+            Err(error @ Error::TimedOut { .. }) => {
+                bar.suspend(|| say!("still waiting for the cluster: {error}"));
+                continue;
+            }
+            now => now?,
+        };
+        bar.set_position(before.remaining_bytes.saturating_sub(now.remaining_bytes));
+        if now.short_of_room.is_empty() || now.remaining_bytes == 0 {
+            had_room_at = Instant::now();
+        } else if had_room_at.elapsed() >= DOWN_AFTER {
+            check_room(&now, "nothing is lost, and it goes on by itself once there is")?;
+        }
+        let outcome = members.note(goal, &now);
+        if now.remaining_bytes == 0 && outcome.working.is_empty() {
+            break outcome;
+        } else if reported_at.elapsed() >= REPORT_INTERVAL
+            && (bar.is_hidden() || now.remaining_bytes == 0)
+        {
+            reported_at = Instant::now();
+            bar.suspend(|| match now.remaining_bytes {
+                0 => say!("waiting for {} to delete the old files", listed(&outcome.working)),
+                bytes => say!("{} of log to go", ByteSize(bytes)),
+            });
+        }
+    };
+    bar.finish_and_clear();
+
+    if !members.down.is_empty() {
+        say!("warning: down, and so not clean until back and caught up: {}", listed(&members.down));
+    }
+    if !members.stuck.is_empty() {
+        bail!(
+            "stuck, and still holding the old files: {}. See `raftlog status`",
+            listed(&members.stuck)
+        );
+    }
+    say!("cleaned {} in {:.1} s", listed(&members.clean), began.elapsed().as_secs_f64());
+    Ok(())
+}
+
+fn check_room(cleaning: &DescribeCleaningResponse, outcome: &str) -> Result<()> {
+    ensure!(
+        cleaning.short_of_room.is_empty(),
+        "there is too little room to clean on {}, which takes a free segment: {outcome}",
+        listed(&cleaning.short_of_room)
+    );
+    Ok(())
+}
+
+#[derive(Default)]
+struct Members {
+    /// The last that was heard of each, and when it last got further.
+    heard: BTreeMap<String, (MemberCleaning, Instant)>,
+    /// About where the moves end.
+    copied_up_to: Option<u64>,
+}
+
+#[derive(Default)]
+struct Outcome {
+    clean: Vec<String>,
+    working: Vec<String>,
+    down: Vec<String>,
+    stuck: Vec<String>,
+}
+
+impl Members {
+    fn note(&mut self, goal: u64, cleaning: &DescribeCleaningResponse) -> Outcome {
+        if cleaning.remaining_bytes > 0 || self.copied_up_to.is_none() {
+            self.copied_up_to = cleaning.members.iter().filter_map(|it| it.applied_index).max();
+        }
+        let mut outcome = Outcome::default();
+        for member in &cleaning.members {
+            let (last, since) =
+                self.heard.entry(member.name.clone()).or_insert((member.clone(), Instant::now()));
+            // Applying is progress only for a member that lacks moves. Others apply new appends all the time.
+            let is_catching_up =
+                member.applied_index > last.applied_index && last.applied_index < self.copied_up_to;
+            let is_copying = cleaning.remaining_bytes > 0 && member.deleted_before.is_some();
+            if member.deleted_before != last.deleted_before || is_catching_up || is_copying {
+                *since = Instant::now();
+            }
+            last.clone_from(member);
+            let list = match member.deleted_before {
+                Some(entry) if entry >= goal => &mut outcome.clean,
+                Some(_) if since.elapsed() >= STUCK_AFTER => &mut outcome.stuck,
+                None if since.elapsed() >= DOWN_AFTER => &mut outcome.down,
+                _ => &mut outcome.working,
+            };
+            list.push(member.name.clone());
+        }
+        outcome
+    }
+}

@@ -1,0 +1,91 @@
+//! How a record is printed.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::ValueEnum;
+use raftlog_client::{Record, StoredRecord};
+use raftlog_runtime::env::Env;
+use serde_json::{Map, Value};
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    /// Its value and a newline
+    Lines,
+    /// A JSON object with its offset, time, key, tag, headers and value
+    Records,
+}
+
+/// Some records as they are printed.
+#[derive(Default)]
+pub struct Text {
+    pub bytes: Vec<u8>,
+    /// Where each record ends.
+    pub ends: Vec<usize>,
+}
+
+impl Text {
+    pub fn of(
+        records: Vec<StoredRecord>,
+        format: Format,
+        partition: Option<u32>,
+    ) -> io::Result<Self> {
+        let mut text = Self::default();
+        for stored in records {
+            match format {
+                Format::Lines => {
+                    text.bytes.extend_from_slice(&stored.record.unwrap_or_default().value)
+                }
+                Format::Records => {
+                    let mut fields = as_json(stored);
+                    fields.extend(partition.map(|number| ("partition".into(), number.into())));
+                    serde_json::to_writer(&mut text.bytes, &fields)?;
+                }
+            }
+            text.bytes.push(b'\n');
+            text.ends.push(text.bytes.len());
+        }
+        Ok(text)
+    }
+}
+
+pub async fn print(
+    records: Vec<StoredRecord>,
+    format: Format,
+    partition: Option<u32>,
+) -> Result<()> {
+    if records.is_empty() {
+        return Ok(());
+    }
+    let print = move || {
+        let mut output = io::stdout().lock();
+        output.write_all(&Text::of(records, format, partition)?.bytes)?;
+        output.flush()
+    };
+    // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.
+    Env::os().blocking(print).await.context("cannot write the output")
+}
+
+pub fn as_json(StoredRecord { offset, timestamp_ms, record }: StoredRecord) -> Map<String, Value> {
+    let Record { value, key, tag, headers } = record.unwrap_or_default();
+    let headers = headers.into_iter().map(|header| {
+        let fields = [("name".into(), header.name.into()), text_or_base64("value", &header.value)];
+        Value::Object(Map::from_iter(fields))
+    });
+    Map::from_iter([
+        ("offset".into(), offset.into()),
+        ("timestamp_ms".into(), timestamp_ms.into()),
+        text_or_base64("key", &key),
+        ("tag".into(), tag.into()),
+        ("headers".into(), headers.collect()),
+        text_or_base64("value", &value),
+    ])
+}
+
+pub fn text_or_base64(name: &str, bytes: &[u8]) -> (String, Value) {
+    match str::from_utf8(bytes) {
+        Ok(text) => (name.to_owned(), text.into()),
+        Err(_) => (format!("{name}_base64"), BASE64_STANDARD.encode(bytes).into()),
+    }
+}

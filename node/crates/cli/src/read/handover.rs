@@ -1,0 +1,100 @@
+//! Hands a group's records over, to standard output or to a command, and commits what was taken.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::future::{LocalBoxFuture, try_join_all};
+use raftlog_client::Error;
+use raftlog_runtime::env::Env;
+use tokio::process::{Child, Command};
+
+use crate::output::say;
+use crate::read::format::Text;
+use crate::read::outlet::{Outlet, Taken};
+
+/// Stores a position, once it is awaited.
+pub type Commit = LocalBoxFuture<'static, Result<(), Error>>;
+
+/// The command has ended, or closed its input, before the records did.
+#[derive(Debug, thiserror::Error)]
+#[error("the command has not read all its input")]
+pub struct InputClosed;
+
+pub struct Handover {
+    /// `None` only while a page is being written.
+    outlet: Option<Outlet>,
+    command: Option<Running>,
+}
+
+struct Running {
+    program: OsString,
+    child: Child,
+    /// By partition: the position after what the command has taken.
+    commits: BTreeMap<u32, Commit>,
+    has_left_records: bool,
+}
+
+impl Handover {
+    pub fn to_standard_output() -> Result<Self> {
+        let output = io::stdout().as_fd().try_clone_to_owned()?;
+        Ok(Self { outlet: Some(Outlet::new(output)), command: None })
+    }
+
+    /// The command is started directly, with no shell.
+    pub fn to_command(words: &[OsString]) -> Result<Self> {
+        let (input, output) = io::pipe()?;
+        let program = words[0].clone();
+        let child = Command::new(&program).args(&words[1..]).stdin(Stdio::from(input)).spawn();
+        let child = child.with_context(|| format!("cannot run {program:?}"))?;
+        let running = Running { program, child, commits: BTreeMap::new(), has_left_records: false };
+        Ok(Self { outlet: Some(Outlet::new(output.into())), command: Some(running) })
+    }
+
+    /// `commit_after` gives the commit for so many taken records, if they move the position.
+    pub async fn hand_over(
+        &mut self,
+        partition: u32,
+        text: impl FnOnce() -> io::Result<Text> + Send + 'static,
+        commit_after: impl FnOnce(usize) -> Option<Commit>,
+    ) -> Result<()> {
+        let mut outlet = self.outlet.take().context("the output has been given up")?;
+        // A slow reader must not keep the connection's pings unanswered.
+        let write = move || text().map(|text| (outlet.write(&text), outlet));
+        let (Taken { records, outcome }, outlet) = Env::os().blocking(write).await?;
+        self.outlet = Some(outlet);
+        match (commit_after(records), &mut self.command) {
+            (Some(commit), Some(running)) => _ = running.commits.insert(partition, commit),
+            (Some(commit), None) => commit.await?,
+            (None, _) => {}
+        }
+        match (outcome, &mut self.command) {
+            (Err(error), Some(running)) if error.kind() == io::ErrorKind::BrokenPipe => {
+                running.has_left_records = true;
+                Err(anyhow!(InputClosed))
+            }
+            (outcome, _) => outcome.context("cannot write the output"),
+        }
+    }
+
+    /// Ends a command's input, and commits if the command then succeeds. `read` is how the reading ended.
+    pub async fn finish(self, read: Result<()>) -> Result<()> {
+        drop(self.outlet);
+        let Some(Running { program, mut child, commits, has_left_records }) = self.command else {
+            return read;
+        };
+        let status = child.wait().await?;
+        ensure!(
+            status.success(),
+            "{program:?} has failed ({status}), so its records were not committed"
+        );
+        try_join_all(commits.into_values()).await?;
+        if has_left_records {
+            say!("{program:?} did not read all its input. The next run gets the rest");
+        }
+        read.or_else(|error| if error.is::<InputClosed>() { Ok(()) } else { Err(error) })
+    }
+}

@@ -1,0 +1,116 @@
+//! `raftlog recover`: turns the survivor of a lost majority into a cluster of one.
+//!
+//! It only replaces the folder's identity, in one step. The next start does the rest.
+
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use prost::Message;
+use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader};
+use raftlog_runtime::env::Env;
+use raftlog_runtime::format::listed;
+use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::stored::Checkpoint;
+use raftlog_store::checkpoints::Checkpoints;
+use raftlog_store::identity;
+use raftlog_store::shortfall::Shortfall;
+
+use crate::consent::Consent;
+use crate::inspect::{open_stopped, verify};
+use crate::output::say;
+use crate::restore::shortfall_warnings;
+
+#[derive(Args)]
+pub struct Options {
+    /// The stopped survivor's folder
+    #[arg(long, value_name = "DIR", env = "RAFTLOG_DATA_DIR")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn run(Options { data_dir, consent }: Options) -> Result<()> {
+    let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
+    let (own, marker) =
+        identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
+    let bootstrap = own
+        .bootstrap
+        .with_context(|| format!("{dir} is in no cluster: just start a node on it"))?;
+    let Inspection { segments, vote, ending, .. } = Inspection::of(&folder)?;
+    vote.and(ending)?;
+
+    let mut members = if own.members.is_empty() { bootstrap.initial_members } else { own.members };
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    let others = members.iter().map(|it| it.name.as_str()).filter(|name| *name != own.name);
+    let others = Some(listed(&others.collect::<Vec<_>>())).filter(|names| !names.is_empty());
+    let (name, cluster_id, others) =
+        (own.name, bootstrap.cluster_id, others.unwrap_or("other nodes".into()));
+    say!("This makes {name} of cluster {cluster_id} a new cluster of one, without {others}.");
+    match last_append(&segments) {
+        Some((index, at)) => say!("- Its last append is entry {index}, of {at}."),
+        None => say!("- Its log holds no append."),
+    }
+    if let Some(last) = segments.last().map(|segment| segment.anchor(*segment.entries().end())) {
+        say!(
+            "- It ends in term {}, at entry {}. A survivor that ends in a later term, or later in that one, is better.",
+            last.term,
+            last.index
+        );
+    }
+    for problem in segments.iter().filter_map(|segment| verify(segment).problem) {
+        say!(
+            "- DAMAGE: {problem}. No old member can repair it afterwards, and no node can join until retention has deleted it."
+        );
+    }
+    if !own.has_been_voter {
+        say!("- It was still catching up, so it may lack a large part of the log.");
+    }
+    for warning in shortfall_warnings(&shortfall(&folder, &segments)?) {
+        say!("- {warning}");
+    }
+    say!(
+        "- Acknowledged records that only {others} had will be LOST, and their offsets given out again.\n\
+         - Appends that it holds but that were never acknowledged will appear.\n\
+         - The old members cannot join it with their folders. Make sure that they stay stopped:\n  \
+         a majority of them would go on as the old cluster.\n\
+         If a majority can still be started, do that instead: it loses nothing."
+    );
+    consent.confirm_offline()?;
+    identity::mark_for_new_cluster(&Env::os(), &folder, &name, cluster_id, marker)?;
+    say!("Start {name} as usual. Then add nodes with --join, on empty folders.");
+    Ok(())
+}
+
+/// It goes as far as the log can be read.
+fn shortfall(folder: &DataDir, segments: &[SegmentReader]) -> Result<Shortfall> {
+    let snapshot = Checkpoints::open(folder)?.snapshot()?.unwrap_or_default();
+    let mut shortfall = Shortfall::after(Checkpoint::decode(snapshot)?);
+    let entries = segments.iter().flat_map(|segment| {
+        let (first, last) = segment.entries().into_inner();
+        (first.0..=last.0).map(|index| segment.read(LogIndex(index)))
+    });
+    for entry in entries.map_while(Result::ok) {
+        if !shortfall.is_open() {
+            break;
+        }
+        shortfall.add(&entry)?;
+    }
+    Ok(shortfall)
+}
+
+/// The last one that can be read, and when the leader took it.
+fn last_append(segments: &[SegmentReader]) -> Option<(u64, humantime::Rfc3339Timestamp)> {
+    segments.iter().rev().find_map(|segment| {
+        let (first, last) = segment.entries().into_inner();
+        (first.0..=last.0).rev().find_map(|index| {
+            let body = segment.read(LogIndex(index)).ok()?.body;
+            let since = AppendCommand::parse(&body).ok()?.timestamp_ms.try_into().ok()?;
+            Some((
+                index,
+                humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(since)),
+            ))
+        })
+    })
+}

@@ -1,0 +1,141 @@
+//! `raftlog restore`: makes a data folder from a backup.
+//!
+//! The identity is written last, so a folder that was left half made never starts.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use clap::Args;
+use prost::Message;
+use raftlog_core::{CommitLog, DataDir, Entry, Flush, Offset, Options as LogOptions};
+use raftlog_runtime::env::Env;
+use raftlog_state::entry::command::is_boundary;
+use raftlog_state::stored::Checkpoint;
+use raftlog_state::version::Version;
+use raftlog_store::backup::{Part, Reader};
+use raftlog_store::checkpoints::Checkpoints;
+use raftlog_store::identity;
+use raftlog_store::shortfall::Shortfall;
+use raftlog_store::snapshot::MAX_SNAPSHOT_BYTES;
+
+use crate::output::{byte_progress, say};
+
+/// What a node keeps in its folder, but for the lock.
+const OURS: [&str; 6] = ["identity", "commitlog", "snapshot", "checkpoints", "index", "async"];
+const MAX_QUEUED_BYTES: usize = 32 << 20;
+
+#[derive(Args)]
+pub struct Options {
+    /// What `raftlog backup` wrote. With -, standard input
+    file: PathBuf,
+    /// A new or empty folder
+    #[arg(long, value_name = "DIR", env = "RAFTLOG_DATA_DIR")]
+    data_dir: PathBuf,
+}
+
+pub fn run(Options { file, data_dir }: Options) -> Result<()> {
+    let (input, length): (Box<dyn Read>, _) = if file.as_os_str() == "-" {
+        (Box::new(io::stdin()), None)
+    } else {
+        let opened =
+            File::open(&file).with_context(|| format!("cannot open {}", file.display()))?;
+        let length = opened.metadata()?.len();
+        (Box::new(opened), Some(length))
+    };
+    let input = BufReader::with_capacity(1 << 20, byte_progress(length)?.wrap_read(input));
+    let reader = Reader::new(input, &file)?;
+    let (cluster_id, version) = (reader.cluster_id.clone(), reader.version);
+    ensure!(
+        version <= Version::MAX,
+        "{} is of cluster version {version}, and this build knows {}: run a newer raftlog",
+        file.display(),
+        Version::MAX
+    );
+
+    let (folder, dir) = (DataDir::open(&data_dir)?, data_dir.display());
+    let is_half_made = data_dir.join("commitlog").exists() && !data_dir.join("identity").exists();
+    ensure!(
+        !is_half_made,
+        "{dir} holds a log with no identity, as an interrupted restore leaves it: empty it"
+    );
+    let is_used = folder.list()?.iter().any(|name| OURS.contains(&name.as_str()));
+    ensure!(!is_used, "{dir} holds a node's data already: give a new or empty folder");
+    if let Err(error) = fill(&folder, reader) {
+        clear(&data_dir).unwrap_or_else(|error| say!("cannot clear {dir}: {error}"));
+        return Err(error.context("nothing was restored"));
+    }
+    identity::mark_for_new_cluster(&Env::os(), &folder, "", cluster_id.clone(), version)?;
+    say!("restored the backup of cluster {cluster_id}. It starts as a new cluster of one:");
+    say!("  raftlog serve --data-dir {dir}\nAdd the other nodes with --join, on empty folders.");
+    Ok(())
+}
+
+fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
+    let mut options = LogOptions::default();
+    options.cache_bytes = 0;
+    let (log, checkpoints) = (CommitLog::open(folder, options)?, Checkpoints::open(folder)?);
+    let (mut snapshot, mut part) = (Vec::new(), reader.next()?);
+    while let Some(Part::Snapshot(piece)) = &part {
+        snapshot.extend_from_slice(piece);
+        ensure!(snapshot.len() <= MAX_SNAPSHOT_BYTES, "the backup's snapshot is too large");
+        part = reader.next()?;
+    }
+    if !snapshot.is_empty() {
+        checkpoints.store_snapshot(&snapshot)?;
+        checkpoints.restore(&log)?;
+    }
+    let mut shortfall = Shortfall::after(Checkpoint::decode(Bytes::from(snapshot))?);
+    while let Some(Part::Entry(entry)) = part {
+        shortfall.add(&entry)?;
+        append(&log, entry)?;
+        part = reader.next()?;
+    }
+    ensure!(part.is_none(), "the backup's parts are out of order");
+    wait_for_queue(&log, 0)?;
+    shortfall_warnings(&shortfall).iter().for_each(|warning| {
+        say!("warning: {warning}");
+    });
+    Ok(log.close()?)
+}
+
+pub fn shortfall_warnings(shortfall: &Shortfall) -> Vec<String> {
+    let describe = |(topic, offsets): (String, Range<Offset>)| {
+        let (first, last) = (offsets.start, offsets.end.0 - 1);
+        format!(
+            "The log lacks the entries that held offsets {first} to {last} of topic {topic:?}, so any of those may be LOST."
+        )
+    };
+    shortfall.offsets().into_iter().map(describe).collect()
+}
+
+fn append(log: &CommitLog, entry: Entry) -> Result<()> {
+    let index = entry.id.index;
+    if is_boundary(&entry.body) {
+        log.begin_segment_at(index);
+    }
+    log.append(vec![entry], Flush::Now, Box::new(()))?;
+    log.set_committed(index);
+    wait_for_queue(log, MAX_QUEUED_BYTES)
+}
+
+fn wait_for_queue(log: &CommitLog, most_bytes: usize) -> Result<()> {
+    while log.progress().queued_bytes > most_bytes {
+        // The log would wait for space, for ever.
+        ensure!(!log.progress().disk_full, "the disk has no room for the next segment");
+        log.check()?;
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+fn clear(data_dir: &Path) -> io::Result<()> {
+    let paths = OURS.map(|name| data_dir.join(name));
+    paths.iter().filter(|path| path.exists()).try_for_each(|path| {
+        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    })
+}

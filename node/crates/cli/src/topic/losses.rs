@@ -1,0 +1,156 @@
+//! What a change of a topic's retention would delete.
+//!
+//! Scripts set retention as a matter of course, so they need `--yes` only for a change that would delete
+//! records now or within hours. A person is also asked about one that would delete them later.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use raftlog_client::{Client, Reason, Selection, Start, TopicDetails, TopicSettings};
+use raftlog_proto::message;
+use raftlog_runtime::format::counted;
+use raftlog_state::default_dead_letter_topic;
+
+use crate::consent::Consent;
+use crate::output::say;
+use crate::topic::records;
+
+/// A record that would expire within this time counts as deleted by the change.
+const SOON: Duration = Duration::from_hours(12);
+
+/// What a change makes stricter than it was.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Tightening {
+    max_age_ms: Option<u64>,
+    max_bytes: Option<u64>,
+    /// The nodes' limits come to apply, and a client does not know them.
+    takes_nodes_limits: bool,
+    /// It turns compaction on, or keeps tombstones for less long.
+    compacts: bool,
+}
+
+impl Tightening {
+    fn of(old: &TopicSettings, new: &TopicSettings) -> Self {
+        let limit = |limit: Option<u64>| limit.filter(|&limit| limit > 0).unwrap_or(u64::MAX);
+        let lower = |old, new: Option<u64>| new.filter(|_| limit(new) < limit(old));
+        Self {
+            max_age_ms: lower(old.max_age_ms, new.max_age_ms),
+            max_bytes: lower(old.max_bytes, new.max_bytes),
+            takes_nodes_limits: new.node_retention && !old.node_retention,
+            compacts: (new.compact() && !old.compact())
+                || (old.compact()
+                    && lower(old.keep_tombstones_ms, new.keep_tombstones_ms).is_some()),
+        }
+    }
+}
+
+/// Says what the change would delete, and gets leave for that.
+pub async fn confirm(
+    client: &Client,
+    topic: &TopicDetails,
+    new: &TopicSettings,
+    consent: Consent,
+) -> Result<()> {
+    let old = topic.settings.unwrap_or_default();
+    let tightening = Tightening::of(&old, new);
+    if tightening == Tightening::default() {
+        return Ok(());
+    }
+    let mut must_ask = describe(client, topic, tightening).await?;
+    // A default dead-letter topic has one partition for the dead letters of all.
+    let partitions = topic.partitions.len() as u64;
+    let max_bytes = tightening.max_bytes.map(|bytes| bytes.saturating_mul(partitions));
+    for follower in dead_letter_topics_that_follow(client, topic).await? {
+        let tightening = Tightening { max_bytes, compacts: false, ..tightening };
+        must_ask |= describe(client, &follower, tightening).await?;
+    }
+    if must_ask && new.compact() && !old.compact() && partitions > 1 {
+        say!(
+            "If partitions were added, a key's older records are in another one, where no tombstone reaches them."
+        );
+    }
+    if must_ask { consent.confirm().await } else { Ok(()) }
+}
+
+/// Returns whether that is worth a question.
+async fn describe(client: &Client, topic: &TopicDetails, tightening: Tightening) -> Result<bool> {
+    let name = &topic.name;
+    let amount = client.measure_topic(name, Selection::default()).await?;
+    if amount.records == 0 || tightening == Tightening::default() {
+        return Ok(false);
+    }
+    if !tightening.takes_nodes_limits && !tightening.compacts {
+        let doomed = records_past_limits(client, topic, tightening).await?;
+        if doomed > 0 {
+            let doomed = counted(doomed, "record");
+            say!(
+                "This deletes about {doomed} of the {} in {name}, now or within hours.",
+                records(&amount)
+            );
+            return Ok(true);
+        } else if !Consent::can_ask() {
+            return Ok(false);
+        }
+    }
+    say!("This applies to the {} in {name} too, and may delete any of them.", records(&amount));
+    Ok(true)
+}
+
+async fn records_past_limits(
+    client: &Client,
+    topic: &TopicDetails,
+    limits: Tightening,
+) -> Result<u64> {
+    let soon_ms = jiff::Timestamp::now().as_millisecond() + SOON.as_millis() as i64;
+    let mut doomed = 0;
+    for (number, partition) in (0..).zip(&topic.partitions) {
+        let measure = |before| {
+            let selection = message(|selection: &mut Selection| {
+                (selection.partition, selection.before) = (Some(number), before)
+            });
+            client.measure_topic(&topic.name, selection)
+        };
+        let all = measure(None).await?;
+        let excess_bytes = limits.max_bytes.map_or(0, |limit| all.bytes.saturating_sub(limit));
+        let too_many =
+            (all.records as f64 * excess_bytes as f64 / all.bytes.max(1) as f64).ceil() as u64;
+        let Some(max_age_ms) = limits.max_age_ms.filter(|_| all.records > 0) else {
+            doomed += too_many;
+            continue;
+        };
+        let oldest_kept = Start::TimestampMs(soon_ms.saturating_sub_unsigned(max_age_ms));
+        let too_old = match client.read(&partition.name, oldest_kept, 1).await {
+            // An administrator need not be allowed to read.
+            Err(error) if error.reason() == Some(Reason::PermissionDenied) => all.records,
+            page => match page?.records.first() {
+                Some(first) => measure(Some(first.offset)).await?.records,
+                None => all.records,
+            },
+        };
+        doomed += too_many.max(too_old);
+    }
+    Ok(doomed)
+}
+
+/// One that has been given limits of its own has other limits than its source.
+async fn dead_letter_topics_that_follow(
+    client: &Client,
+    source: &TopicDetails,
+) -> Result<Vec<TopicDetails>> {
+    let max_age = |topic: &TopicDetails| topic.settings.and_then(|settings| settings.max_age_ms);
+    let mut followers = Vec::new();
+    for details in client.subscriptions(Some(&source.name)).await? {
+        let subscription = details.settings.unwrap_or_default();
+        let name = subscription.dead_letter_topic;
+        if name == default_dead_letter_topic(&source.name, &subscription.name)
+            || name.starts_with(raftlog_state::ROCKETMQ_DEAD_LETTER_PREFIX)
+        {
+            match client.topic_details(&name).await {
+                Err(error) if error.reason() == Some(Reason::TopicNotFound) => {}
+                topic => followers.push(topic?),
+            }
+        }
+    }
+    followers.retain(|topic| max_age(topic) == max_age(source));
+    Ok(followers)
+}

@@ -1,0 +1,250 @@
+//! `raftlog topic`: creates, changes, describes and deletes a topic.
+
+mod losses;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use clap::{Args, Subcommand};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use raftlog_client::{Amount, Client, Selection, Topic, TopicDetails, TopicSettings};
+use raftlog_proto::{limits, message};
+use raftlog_runtime::config::values::{duration, or_none};
+use raftlog_runtime::config::{UsageError, retained_size};
+use raftlog_runtime::format::{counted, retention};
+use serde_json::{Value, json};
+
+use crate::consent::Consent;
+use crate::output::{print, say, table};
+
+const CONCURRENT_MEASUREMENTS: usize = 8;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Create a topic
+    Create {
+        name: String,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Change the settings that are given
+    Update {
+        name: String,
+        #[command(flatten)]
+        settings: Settings,
+        /// Stop compacting
+        #[arg(long, conflicts_with_all = ["compact", "keep_tombstones"])]
+        no_compact: bool,
+        /// Go back to the nodes' retention, without compaction
+        #[arg(long, conflicts_with_all = ["max_age", "max_size", "compact", "keep_tombstones"])]
+        node_retention: bool,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Show a topic's settings, and what each partition holds
+    Describe {
+        name: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove the records below an offset
+    Truncate {
+        name: String,
+        /// The first offset that stays
+        #[arg(long, value_name = "OFFSET")]
+        before: u64,
+        /// Required if the topic has more than one
+        #[arg(long, value_name = "P")]
+        partition: Option<u32>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Remove every record that has a key, in all partitions and among the delayed batches
+    Erase {
+        name: String,
+        /// The key
+        #[arg(long)]
+        key: OsString,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Remove a topic, with its positions, producers and delayed batches
+    Delete {
+        name: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+pub struct Settings {
+    /// How many partitions it has. They can be added, but not removed
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=limits::PARTITIONS as i64))]
+    partitions: Option<u32>,
+    /// Delete records that are older, such as 7d. With none, keep them for ever
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| or_none(text, duration).map(|it| it.map_or(0, millis)))]
+    max_age: Option<u64>,
+    /// Keep so much of each partition, such as 10GiB, or none for no limit
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| or_none(text, retained_size).map(Option::unwrap_or_default))]
+    max_size: Option<u64>,
+    /// Keep only the last record of each key
+    #[arg(long)]
+    compact: bool,
+    /// How long a tombstone outlives the records that it deleted [default: 1d]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    keep_tombstones: Option<Duration>,
+}
+
+/// Rounded up, since zero means no limit.
+fn millis(time: Duration) -> u64 {
+    time.as_nanos().div_ceil(1_000_000) as u64
+}
+
+impl Settings {
+    fn to_message(&self) -> TopicSettings {
+        message(|it: &mut TopicSettings| {
+            (it.partitions, it.max_age_ms, it.max_bytes) =
+                (self.partitions, self.max_age, self.max_size);
+            it.compact = self.compact.then_some(true);
+            it.keep_tombstones_ms = self.keep_tombstones.map(millis);
+        })
+    }
+}
+
+pub async fn run(client: Client, action: Action) -> Result<()> {
+    match action {
+        Action::Create { name, settings } => {
+            client.create_topic(&name, settings.to_message()).await?;
+            say!("created {name}: {}", summary(&client.topic_details(&name).await?));
+        }
+        Action::Update { name, settings, no_compact, node_retention, consent } => {
+            let mut settings = settings.to_message();
+            (settings.compact, settings.node_retention) =
+                (settings.compact.or(no_compact.then_some(false)), node_retention);
+            if settings == TopicSettings::default() {
+                bail!(UsageError(
+                    "give a setting to change: see `raftlog topic update --help`".into()
+                ));
+            }
+            let before = client.topic_details(&name).await?;
+            losses::confirm(&client, &before, &settings, consent).await?;
+            client.update_topic(&name, settings).await?;
+            let after = client.topic_details(&name).await?;
+            if after.settings == before.settings {
+                say!("{name} is unchanged: {}", summary(&after));
+            } else {
+                say!("updated {name}: {}", summary(&after));
+            }
+        }
+        Action::Describe { name, json } => describe(&client, &name, json).await?,
+        Action::Truncate { name, before, partition, consent } => {
+            let selection =
+                message(|it: &mut Selection| (it.partition, it.before) = (partition, Some(before)));
+            let amount = client.measure_topic(&name, selection).await?;
+            let place =
+                partition.map_or(name.clone(), |number| format!("partition {number} of {name}"));
+            let details = client.topic_details(&name).await?;
+            let bounds = details.partitions.get(partition.unwrap_or(0) as usize);
+            if let Some(first) =
+                bounds.map(|bounds| bounds.first_offset).filter(|&first| first >= before)
+            {
+                say!("{place} begins at offset {first} already, so nothing was removed");
+                return Ok(());
+            }
+            say!(
+                "This deletes {} from {place}, which will begin at offset {before}.",
+                records(&amount)
+            );
+            consent.confirm().await?;
+            client.truncate_topic(&name, partition, before).await?;
+            say!("truncated {place}");
+        }
+        Action::Erase { name, key, consent } => {
+            let key = key.into_encoded_bytes();
+            let selection = message(|it: &mut Selection| it.key = Some(key.clone()));
+            let amount = client.measure_topic(&name, selection).await?;
+            let delayed =
+                delayed(&amount).map(|batches| format!(", and any with that key in {batches}"));
+            say!("This erases {} from {name}{}.", records(&amount), delayed.unwrap_or_default());
+            consent.confirm().await?;
+            client.erase_key(&name, key).await?;
+            if amount.records > 0 {
+                say!("erased the key. `raftlog clean` takes its records off the disks now");
+            } else {
+                say!(
+                    "{name} has no record with that key. If its delayed batches or dead letters \
+                     had any, those are gone"
+                );
+            }
+        }
+        Action::Delete { name, consent } => {
+            let amount = client.measure_topic(&name, Selection::default()).await?;
+            let delayed =
+                delayed(&amount).map(|batches| format!(", {batches}")).unwrap_or_default();
+            say!("This deletes {name} with {}{delayed} and all positions in it.", records(&amount));
+            let subscriptions = client.subscriptions(Some(&name)).await?;
+            let with_dead_letters = subscriptions.iter().filter(|details| details.dead_letters > 0);
+            for settings in with_dead_letters.filter_map(|details| details.settings.as_ref()) {
+                say!("Its dead letters stay in {}.", settings.dead_letter_topic);
+            }
+            consent.confirm().await?;
+            client.delete_topic(&name).await?;
+            say!("deleted {name}");
+        }
+    }
+    Ok(())
+}
+
+fn records(amount: &Amount) -> String {
+    format!("{} ({})", counted(amount.records, "record"), ByteSize(amount.bytes))
+}
+
+fn delayed(amount: &Amount) -> Option<String> {
+    (amount.delayed_batches > 0).then(|| counted(amount.delayed_batches, "delayed batch"))
+}
+
+/// "4 partitions, kept for 7days, up to 1.0 GiB each".
+fn summary(details: &TopicDetails) -> String {
+    let partitions = counted(details.partitions.len() as u64, "partition");
+    format!("{partitions}, {}", retention(&details.settings.unwrap_or_default()))
+}
+
+async fn describe(client: &Client, name: &str, json: bool) -> Result<()> {
+    let details = client.topic_details(name).await?;
+    let measure = |number| {
+        client
+            .measure_topic(&details.name, message(|it: &mut Selection| it.partition = Some(number)))
+    };
+    let amounts = stream::iter(0..details.partitions.len() as u32)
+        .map(measure)
+        .buffered(CONCURRENT_MEASUREMENTS);
+    let amounts: Vec<Amount> = amounts.try_collect().await?;
+    let partitions = (0_u64..).zip(details.partitions.iter().zip(amounts));
+    if !json {
+        let rows = partitions.map(|(number, (Topic { first_offset, end_offset, .. }, it))| {
+            let [number, records, first, end, delayed] =
+                [number, it.records, *first_offset, *end_offset, it.delayed_batches]
+                    .map(|it| it.to_string());
+            [number, records, ByteSize(it.bytes).to_string(), first, end, delayed]
+        });
+        let rows = table(["partition", "records", "size", "first", "end", "delayed"], 1, rows);
+        return Ok(print(format!("{}: {}\n\n{rows}", details.name, summary(&details)))?);
+    }
+    let settings = details.settings.unwrap_or_default();
+    let partitions = partitions.map(|(number, (Topic { name, first_offset, end_offset }, it))| {
+        json!({
+            "partition": number, "name": name, "first_offset": first_offset, "end_offset": end_offset,
+            "records": it.records, "bytes": it.bytes, "delayed_batches": it.delayed_batches,
+        })
+    });
+    Ok(print(json!({
+        "name": details.name, "id": details.id, "node_retention": settings.node_retention,
+        "max_age_ms": settings.max_age_ms.filter(|&it| it > 0),
+        "max_size_bytes": settings.max_bytes.filter(|&it| it > 0),
+        "compact": settings.compact, "keep_tombstones_ms": settings.keep_tombstones_ms,
+        "partitions": partitions.collect::<Value>(),
+    }))?)
+}

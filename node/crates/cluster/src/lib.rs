@@ -1,0 +1,277 @@
+//! This node's place in its cluster, from an empty directory to a clean stop.
+//!
+//! A [`Node`] lives as long as the process, and its shard may not. The supervisor takes the node
+//! through each [`Phase`], and starts over whenever the shard has to be reopened:
+//!
+//! ```text
+//! Bootstrapping --> Recovering --> Serving --> Exit::Stopped or Exit::Fatal
+//!       ^               |             |
+//!       +---------------+-------------+  Exit::Reopen or Exit::Rejoin
+//! ```
+//!
+//! `bootstrap.rs` makes empty nodes into exactly one cluster, and `join.rs` gets a node into one
+//! that exists and keeps it there.
+#![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
+
+mod bootstrap;
+mod join;
+mod seeds;
+mod supervisor;
+
+use raftlog_shard::peer_api::SharedSettings;
+use std::sync::{Arc, OnceLock};
+
+use raftlog_runtime::auth::Security;
+use raftlog_runtime::config::{Config, DynamicConfig};
+use raftlog_runtime::env::Env;
+use raftlog_runtime::metrics::Metrics;
+use raftlog_shard::peer_api::{
+    EnrolRequest, EnrolResponse, Introduction, ProtocolAddresses, Versions,
+};
+use raftlog_shard::peers::Dialer;
+use raftlog_shard::peers::header::ClusterId;
+use raftlog_shard::repair::Repairer;
+use raftlog_shard::{JoinKind, Shard};
+use raftlog_state::stored::{BootstrapRecord, Member};
+use raftlog_state::version::{SharedVersion, Version};
+use raftlog_store::NodeDisk;
+use raftlog_store::health::DiskHealth;
+pub use seeds::SeedNodes;
+pub use supervisor::supervise;
+use tokio::sync::watch;
+
+#[derive(Clone)]
+enum Phase {
+    /// It opens its log and, the first time, founds or joins a cluster.
+    Bootstrapping,
+    /// It loads its state. That may wait for a repair, so it serves other nodes' repairs meanwhile.
+    Recovering(Arc<Repairer>),
+    Serving(Arc<Repairer>, Arc<Shard>),
+}
+
+/// The node id changes when the node rejoins, and is read together with the phase.
+#[derive(Clone)]
+struct Life {
+    member: Member,
+    phase: Phase,
+}
+
+/// How far a node has got with stopping. It only moves forward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Shutdown {
+    NotAsked,
+    /// It is handing over leadership, and says that it is not ready.
+    Leaving,
+    /// It takes no more calls.
+    Draining,
+    /// It owes no more answers, and its shard may close.
+    Drained,
+}
+
+/// The cluster that a node is in.
+pub struct Cluster {
+    pub id: ClusterId,
+    pub record: BootstrapRecord,
+}
+
+pub struct Node {
+    config: Config,
+    dynamic: watch::Receiver<DynamicConfig>,
+    disk: NodeDisk,
+    dialer: Dialer,
+    metrics: Arc<Metrics>,
+    protocols: ProtocolAddresses,
+    /// Its directory comes from `restore` or `recover`.
+    is_restored: bool,
+    /// Set once it is durable, and never changed.
+    cluster: OnceLock<Cluster>,
+    life: watch::Sender<Life>,
+    shutdown: watch::Sender<Shutdown>,
+}
+
+/// The addresses that other nodes and clients are told.
+pub struct Addresses {
+    pub peers: String,
+    pub clients: String,
+    pub protocols: ProtocolAddresses,
+}
+
+impl Node {
+    /// Blocks.
+    pub fn new(
+        env: Env,
+        config: Config,
+        dynamic: watch::Receiver<DynamicConfig>,
+        security: Arc<Security>,
+        metrics: Arc<Metrics>,
+        disk: NodeDisk,
+        addresses: Addresses,
+    ) -> anyhow::Result<Arc<Self>> {
+        let identity = disk.identity.get();
+        let member = Member {
+            node_id: identity.node_id,
+            name: config.name.clone(),
+            peer_address: addresses.peers,
+            client_address: addresses.clients,
+        };
+        let node = Self {
+            dialer: Dialer {
+                env,
+                security,
+                timing: config.timing,
+                active_version: SharedVersion::default(),
+            },
+            config,
+            dynamic,
+            disk,
+            metrics,
+            protocols: addresses.protocols,
+            is_restored: identity.former_cluster_id.is_some(),
+            cluster: OnceLock::new(),
+            life: watch::Sender::new(Life { member, phase: Phase::Bootstrapping }),
+            shutdown: watch::Sender::new(Shutdown::NotAsked),
+        };
+        if let Some(record) = identity.bootstrap {
+            node.enter(Cluster::of(record)?);
+        }
+        Ok(Arc::new(node))
+    }
+
+    /// The record must be durable.
+    fn enter(&self, cluster: Cluster) -> &Cluster {
+        self.dialer.active_version.raise_to(Version::from_field(cluster.record.version));
+        self.cluster.get_or_init(|| cluster)
+    }
+
+    pub fn env(&self) -> &Env {
+        &self.dialer.env
+    }
+
+    /// The settings at the start.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The settings that SIGHUP last loaded. Never hold them across an `await`.
+    pub fn dynamic(&self) -> watch::Ref<'_, DynamicConfig> {
+        self.dynamic.borrow()
+    }
+
+    pub fn security(&self) -> &Arc<Security> {
+        &self.dialer.security
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    pub fn disk_health(&self) -> &DiskHealth {
+        &self.disk.health
+    }
+
+    /// `None` until this node has founded or joined a cluster.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.get()
+    }
+
+    /// This node, as the others know it.
+    pub fn member(&self) -> Member {
+        self.life.borrow().member.clone()
+    }
+
+    pub fn protocols(&self) -> &ProtocolAddresses {
+        &self.protocols
+    }
+
+    /// The version that the cluster was founded at, or a later one that this node has applied.
+    pub fn active_version(&self) -> Version {
+        self.dialer.active_version.get()
+    }
+
+    pub fn marker(&self) -> Version {
+        self.disk.identity.marker()
+    }
+
+    pub fn versions(&self) -> Versions {
+        Versions::of_this_build(self.active_version(), self.marker())
+    }
+
+    pub fn introduction(&self) -> Introduction {
+        let is_upgraded = self.active_version() > Version::FIRST;
+        Introduction {
+            member: Some(self.member()),
+            initial_names: self.config.cluster.keys().cloned().collect(),
+            bootstrap: self.cluster().map(|cluster| cluster.record.clone()),
+            is_restored: self.is_restored,
+            max_version: Version::MAX.to_field(),
+            unix_ms: Some(self.env().wall_clock_ms()),
+            cluster_ms: Some(self.env().unix_ms()),
+            settings: Some(SharedSettings::of(&self.dynamic())),
+            protocols: is_upgraded.then(|| self.protocols.clone()),
+        }
+    }
+
+    /// This node's id, and the shard that runs under that id if there is one.
+    pub fn id_and_shard(&self) -> (u64, Option<Arc<Shard>>) {
+        let life = self.life.borrow();
+        match &life.phase {
+            Phase::Serving(_, shard) => (life.member.node_id, Some(shard.clone())),
+            Phase::Bootstrapping | Phase::Recovering(_) => (life.member.node_id, None),
+        }
+    }
+
+    pub fn shard(&self) -> Option<Arc<Shard>> {
+        self.id_and_shard().1
+    }
+
+    /// It may wait for ever, so the caller needs a deadline.
+    pub async fn wait_for_shard(&self) -> Arc<Shard> {
+        loop {
+            if let Some(shard) = self.shard().filter(|shard| !shard.has_ended()) {
+                return shard;
+            }
+            let serves =
+                |life: &Life| matches!(&life.phase, Phase::Serving(_, shard) if !shard.has_ended());
+            // The sender is a field of `self`, so the channel stays open.
+            self.life.subscribe().wait_for(serves).await.ok();
+        }
+    }
+
+    pub fn repairer(&self) -> Option<Arc<Repairer>> {
+        match &self.life.borrow().phase {
+            Phase::Bootstrapping => None,
+            Phase::Recovering(repairer) | Phase::Serving(repairer, _) => Some(repairer.clone()),
+        }
+    }
+
+    /// Answers a node that asks for its status. `None` without a shard, or if it names no member.
+    pub async fn enrol(&self, request: EnrolRequest) -> Option<EnrolResponse> {
+        let shard = self.shard()?;
+        let kind = match (request.is_new, request.may_join) {
+            (false, _) => JoinKind::FormerVoter,
+            (true, false) => JoinKind::Replacement,
+            (true, true) => JoinKind::Joiner,
+        };
+        let status = shard.enrol(request.member?, kind).await;
+        Some(EnrolResponse { status: status.into(), members: shard.report().members })
+    }
+
+    pub fn has_reached(&self, stage: Shutdown) -> bool {
+        *self.shutdown.borrow() >= stage
+    }
+
+    pub async fn reaches(&self, stage: Shutdown) {
+        // The sender is a field of `self`, so the channel stays open.
+        self.shutdown.subscribe().wait_for(|reached| *reached >= stage).await.ok();
+    }
+
+    pub fn advance_to(&self, stage: Shutdown) {
+        self.shutdown.send_modify(|reached| *reached = stage.max(*reached));
+    }
+}
+
+impl Cluster {
+    fn of(record: BootstrapRecord) -> anyhow::Result<Self> {
+        Ok(Self { id: ClusterId::parse(&record.cluster_id)?, record })
+    }
+}

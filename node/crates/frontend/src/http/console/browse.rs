@@ -1,0 +1,116 @@
+//! Picks the records that a topic's page shows.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use raftlog_broker::{Consistency, FindRequest, ReadRequest, Start};
+use raftlog_core::Offset;
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::error::Error;
+use raftlog_state::Topic;
+use raftlog_store::read::page::Limits;
+
+use crate::http::console::Visit;
+use crate::http::console::records::{AsPreviews, Preview, Previews};
+
+pub const RECORDS_PER_PAGE: usize = 50;
+/// A rare tag, huge records or many partitions can take many reads. The page then shows what it has.
+const SEARCH_TIME: Duration = Duration::from_secs(3);
+/// How far back a live tail looks for a tag.
+const LIVE_TAG_OFFSETS: u64 = 10_000;
+
+pub enum Search {
+    Newest,
+    /// From there on, oldest first.
+    From(Start),
+    /// Newest first.
+    Key {
+        key: String,
+        before: Option<Offset>,
+    },
+}
+
+#[derive(Default)]
+pub struct Found {
+    /// With their partitions.
+    pub records: Vec<(u32, Preview)>,
+    /// Where the search of the last partition would go on, if there may be more.
+    pub next: Option<Offset>,
+    pub is_out_of_time: bool,
+}
+
+/// The caller has looked `partitions` up after a read barrier, so this node's own copy will do.
+pub async fn browse(
+    visit: &Visit,
+    partitions: &[Topic],
+    search: &Search,
+    tag: &str,
+) -> Result<Found, Error> {
+    let deadline = Instant::now() + SEARCH_TIME;
+    let mut found = Found::default();
+    for topic in partitions {
+        found.next = None;
+        let mut wanted = RECORDS_PER_PAGE;
+        loop {
+            let Previews { records, next, .. } =
+                read(visit, topic, search, tag, found.next, wanted).await?;
+            let has_more = match search {
+                Search::Key { .. } => !records.is_empty() && next > topic.first,
+                _ => next < topic.end,
+            };
+            found.next = has_more.then_some(next);
+            let records =
+                Vec::from_iter(records.into_iter().filter(|it| tag.is_empty() || it.tag == tag));
+            if !matches!(search, Search::Newest) {
+                wanted -= records.len();
+            }
+            found.records.extend(records.into_iter().map(|record| (topic.partition, record)));
+            match search {
+                Search::From(_) => {
+                    found.records.sort_by_key(|(_, it)| (it.timestamp_ms, it.offset))
+                }
+                _ => found.records.sort_by_key(|(_, it)| Reverse((it.timestamp_ms, it.offset))),
+            }
+            found.records.truncate(RECORDS_PER_PAGE);
+            if Instant::now() >= deadline {
+                return Ok(Found { is_out_of_time: true, ..found });
+            }
+            if !has_more || wanted == 0 {
+                break;
+            }
+        }
+    }
+    Ok(found)
+}
+
+async fn read(
+    Visit { broker, caller, .. }: &Visit,
+    topic: &Topic,
+    search: &Search,
+    tag: &str,
+    next: Option<Offset>,
+    wanted: usize,
+) -> Result<Previews, Error> {
+    let default_bytes = 0;
+    let limits = Limits::new(wanted as u32, default_bytes);
+    let consistency = Consistency::Local;
+    let start = match search {
+        Search::Key { key, before } => {
+            let (topic, key) = (topic.name.to_string(), key.clone().into());
+            let request = FindRequest { topic, key, before: next.or(*before), limits, consistency };
+            return broker.find::<AsPreviews>(caller, request).await;
+        }
+        Search::From(Start::Offset(offset)) => Start::Offset(topic.first.max(*offset)),
+        Search::From(start) => *start,
+        Search::Newest if tag.is_empty() => Start::Last(RECORDS_PER_PAGE as u64),
+        Search::Newest => Start::Last(LIVE_TAG_OFFSETS),
+    };
+    let request = ReadRequest {
+        topic: topic.name.to_string(),
+        start: next.map_or(start, Start::Offset),
+        tags: Vec::from_iter((!tag.is_empty()).then(|| tag.to_owned())),
+        limits,
+        consistency,
+    };
+    broker.read::<AsPreviews>(caller, request).await
+}

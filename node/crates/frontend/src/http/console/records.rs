@@ -1,0 +1,251 @@
+//! How a record is shown. Its bytes stay text, and no record makes a page large.
+
+use axum::extract::Query;
+use axum::response::Response;
+use bytesize::ByteSize;
+use maud::{Markup, html};
+use prost::Message;
+use raftlog_broker::{Consistency, PageFormat, PagePermit, ReadRequest, Start};
+use raftlog_core::Offset;
+use raftlog_proto::v1::Record;
+use raftlog_proto::{Failure, Reason, TOMBSTONE_HEADER, dead_letter, partition_name};
+use raftlog_runtime::error::Error;
+use raftlog_runtime::format::counted;
+use raftlog_runtime::json;
+use raftlog_store::read::page::{self, Limits, StoredRecord};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::http::console::Visit;
+use crate::http::console::layout::{Page, Section, command, commands, topic_link, topic_url, url};
+
+/// How much of a value shows in a list, and on the record's own page.
+const LISTED_BYTES: usize = 2 << 10;
+const OPENED_BYTES: usize = 256 << 10;
+/// Keys and headers get this part of that.
+const SHARE_OF_FIELDS: usize = 8;
+const BYTES_PER_HEX_LINE: usize = 16;
+const MAX_INDENTED_BYTES: usize = 256 << 10;
+
+/// A record, cut to what is shown of it.
+pub struct Preview {
+    pub offset: Offset,
+    pub timestamp_ms: i64,
+    pub tag: String,
+    key: Excerpt,
+    value: Excerpt,
+    headers: Vec<(String, Excerpt)>,
+    hidden_headers: usize,
+    is_tombstone: bool,
+    death: Option<Death>,
+}
+
+/// What a dead letter's headers say.
+struct Death {
+    attempts: String,
+    reason: String,
+}
+
+struct Excerpt {
+    text: String,
+    /// Of the whole.
+    bytes: usize,
+    is_binary: bool,
+    is_cut: bool,
+}
+
+fn as_text(bytes: &[u8]) -> Option<&str> {
+    let is_unprintable = |it: char| it.is_control() && !matches!(it, '\t' | '\n' | '\r' | '\x1b');
+    str::from_utf8(bytes).ok().filter(|text| !text.contains(is_unprintable))
+}
+
+impl Excerpt {
+    fn of_field(bytes: &[u8], limit: usize) -> Self {
+        match as_text(bytes) {
+            Some(text) => Self::of_text(text, bytes.len(), limit),
+            None => Self::of_binary(bytes, limit / 2, |shown| format!("0x{}", hex::encode(shown))),
+        }
+    }
+
+    fn of_value(bytes: &[u8], limit: usize) -> Self {
+        let is_json = |text: &str| {
+            text.len() <= MAX_INDENTED_BYTES && serde_json::from_str::<IgnoredAny>(text).is_ok()
+        };
+        match as_text(bytes) {
+            Some(text) if is_json(text) => Self::of_text(&json::indented(text), bytes.len(), limit),
+            Some(text) => Self::of_text(text, bytes.len(), limit),
+            None => Self::of_binary(bytes, limit / BYTES_PER_HEX_LINE, hex_dump),
+        }
+    }
+
+    fn of_text(text: &str, bytes: usize, limit: usize) -> Self {
+        let shown = &text[..text.floor_char_boundary(limit)];
+        Self { text: shown.to_owned(), bytes, is_binary: false, is_cut: shown.len() < text.len() }
+    }
+
+    fn of_binary(bytes: &[u8], limit: usize, spell: fn(&[u8]) -> String) -> Self {
+        let text = spell(&bytes[..bytes.len().min(limit)]);
+        Self { text, bytes: bytes.len(), is_binary: true, is_cut: bytes.len() > limit }
+    }
+
+    fn render(&self) -> Markup {
+        html! { (self.text) @if self.is_cut { "…" } }
+    }
+}
+
+fn hex_dump(bytes: &[u8]) -> String {
+    let line = |chunk: &[u8]| {
+        let digits = String::from_iter(chunk.iter().map(|byte| format!("{byte:02x} ")));
+        let letters =
+            chunk.iter().map(|&it| if it.is_ascii_graphic() { char::from(it) } else { '.' });
+        format!("{digits:0$} {1}\n", 3 * BYTES_PER_HEX_LINE, String::from_iter(letters))
+    };
+    bytes.chunks(BYTES_PER_HEX_LINE).map(line).collect()
+}
+
+impl Preview {
+    fn of(stored: StoredRecord, limit: usize) -> Self {
+        // The leader has checked every record. One that still does not parse shows as its bytes.
+        let as_it_is = |_| Record { value: stored.encoded.clone(), ..Record::default() };
+        let record = Record::decode(stored.encoded.clone()).unwrap_or_else(as_it_is);
+        let field_limit = limit / SHARE_OF_FIELDS;
+        let system_header = |name| {
+            let header = record.headers.iter().rfind(|it| it.name == name);
+            header
+                .filter(|_| stored.has_system_headers)
+                .map(|it| Excerpt::of_field(&it.value, limit / 2).text)
+        };
+        let death = system_header(dead_letter::ATTEMPTS).zip(system_header(dead_letter::REASON));
+        let is_tombstone = system_header(TOMBSTONE_HEADER).is_some();
+        let mut room = limit;
+        let headers = record.headers.iter().map_while(|header| {
+            let value = Excerpt::of_field(&header.value, field_limit);
+            // Each costs a row, however short it is.
+            room = room.checked_sub((header.name.len() + value.text.len()).max(64))?;
+            Some((header.name.clone(), value))
+        });
+        let headers = Vec::from_iter(headers);
+        Self {
+            offset: stored.offset,
+            timestamp_ms: stored.timestamp_ms,
+            key: Excerpt::of_field(&record.key, field_limit),
+            value: Excerpt::of_value(&record.value, limit),
+            hidden_headers: record.headers.len() - headers.len(),
+            headers,
+            is_tombstone,
+            death: death.map(|(attempts, reason)| Death { attempts, reason }),
+            tag: record.tag,
+        }
+    }
+
+    /// `topic` is the whole topic's name. The partition is `None` if it has only one.
+    pub fn render(&self, topic: &str, partition: Option<u32>) -> Markup {
+        let Self { offset, key, tag, value, .. } = self;
+        let own_page = url(
+            "/record",
+            &[
+                ("topic", &partition_name(topic, partition.unwrap_or(0))),
+                ("offset", &offset.to_string()),
+            ],
+        );
+        let time = jiff::Timestamp::from_millisecond(self.timestamp_ms).unwrap_or_default();
+        html! {
+            article {
+                div class="about" {
+                    a href=(own_page) { @if let Some(number) = partition { "partition " (number) ", " } "offset " (offset) }
+                    time { (format!("{time:.3}")) }
+                    @if key.bytes > 0 {
+                        span { "key "
+                            @if key.is_binary || key.is_cut { bdi { (key.render()) } }
+                            @else { a href=(url(&topic_url(topic), &[("key", &key.text)])) { bdi { (key.text) } } }
+                        }
+                    }
+                    @if !tag.is_empty() {
+                        span { "tag " a href=(url(&topic_url(topic), &[("tag", tag)])) { bdi { (tag) } } }
+                    }
+                    span {
+                        (ByteSize(value.bytes as u64))
+                        @if value.is_binary { ", binary" }
+                        @if value.is_cut { ", shown in part" }
+                        @if self.is_tombstone { ", a tombstone" }
+                    }
+                }
+                @if let Some(Death { attempts, reason }) = &self.death {
+                    p class="problem" {
+                        "Given up after attempt " (attempts) ": "
+                        @if reason.is_empty() { "no reason was given" } @else { bdi { (reason) } }
+                    }
+                }
+                @if value.bytes > 0 { pre { "\n" (value.render()) } }
+                @if !self.headers.is_empty() || self.hidden_headers > 0 {
+                    details {
+                        summary { (counted((self.headers.len() + self.hidden_headers) as u64, "header")) }
+                        dl { @for (name, value) in &self.headers { dt { (name) } dd { (value.render()) } } }
+                        @if self.hidden_headers > 0 { p { "and " (self.hidden_headers) " more" } }
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub struct Previews {
+    pub records: Vec<Preview>,
+    pub next: Offset,
+}
+
+/// The previews are copies of a bounded size, so they need no share of the readers' budget.
+pub struct AsPreviews<const LIMIT: usize = LISTED_BYTES>;
+
+impl<const LIMIT: usize> PageFormat for AsPreviews<LIMIT> {
+    type Encoded = Previews;
+
+    fn size_of(record: &StoredRecord) -> usize {
+        record.encoded.len()
+    }
+
+    fn encode(page: page::Page, _: PagePermit) -> Previews {
+        let records = page.records.into_iter().map(|it| Preview::of(it, LIMIT));
+        Previews { records: records.collect(), next: page.next }
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Place {
+    /// A partition's name.
+    topic: String,
+    offset: u64,
+}
+
+pub async fn page(visit: Visit, Query(place): Query<Place>) -> Response {
+    visit.answer(render_page(&visit, place).await)
+}
+
+async fn render_page(visit: &Visit, Place { topic, offset }: Place) -> Result<Page, Error> {
+    let Visit { broker, caller, .. } = visit;
+    let partitions = broker.partitions(caller, &topic, Consistency::Linearizable).await?;
+    let number =
+        partitions.iter().position(|it| *it.name == topic).filter(|_| partitions.len() > 1);
+    let whole = &*partitions[0].name;
+    let default_bytes = 0;
+    let request = ReadRequest {
+        topic: topic.clone(),
+        start: Start::Offset(Offset(offset)),
+        tags: Vec::new(),
+        limits: Limits::new(1, default_bytes),
+        consistency: Consistency::Local,
+    };
+    let found = broker.read::<AsPreviews<OPENED_BYTES>>(caller, request).await?.records;
+    let record = found.first().filter(|it| it.offset.0 == offset).ok_or_else(|| {
+        let problem = format!("topic {topic:?} has no record at offset {offset}: it is yet to come, or has been erased or superseded");
+        Failure::new(Reason::OffsetOutOfRange, problem)
+    })?;
+    let partition = number.map(|number| format!("--partition {number} ")).unwrap_or_default();
+    let flags = format!("{partition}--from {offset} --count 1 --format records");
+    let body = html! {
+        h1 { "A record of " (topic_link(whole)) }
+        div class="opened" { (record.render(whole, number.map(|it| it as u32))) }
+        (commands(&[("Print all of it", command("read", &[whole], &flags))]))
+    };
+    Ok(Page::new(Section::Topics, &format!("{topic} at {offset}"), body))
+}

@@ -1,0 +1,249 @@
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+//!
+//! `table.rs` lists Kafka's settings of a topic. `values.rs` turns a topic's values into our settings,
+//! and `rules.rs` into what its batches must be like.
+
+mod rules;
+mod table;
+mod v2;
+mod values;
+
+use raftlog_broker::{Catalog, Change, SettingsChange};
+use raftlog_proto::{Reason, limits};
+use raftlog_runtime::error::Error;
+use raftlog_state::stored::{TopicConfigs, TopicSettings};
+pub use rules::{Rules, may_be_truncated, uses_append_time};
+use table::{
+    MAX_MESSAGE_BYTES, MIN_INSYNC_REPLICAS, RETENTION_BYTES, RETENTION_MS, SETTINGS, Setting,
+};
+pub use values::Edit;
+use values::{NO_LIMIT, Operation, Values, is_age_left_off, is_size_left_off};
+
+use crate::kafka::wire::repeated;
+use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+/// Where a described value comes from.
+const SET_ON_TOPIC: i8 = 1;
+const DEFAULT: i8 = 5;
+/// While other changes of the topic keep coming first.
+const MAX_ATTEMPTS: usize = 10;
+
+impl Edit {
+    pub fn decode(body: &mut Reader<'_>, has_operation: bool) -> Result<Self, Malformed> {
+        const OPERATIONS: [Operation; 4] =
+            [Operation::Set, Operation::Delete, Operation::Append, Operation::Subtract];
+        let name = body.string()?;
+        let operation =
+            if has_operation { OPERATIONS.get(body.i8()? as usize) } else { Some(&Operation::Set) };
+        let operation = *operation.ok_or(Malformed("an operation on a setting is unknown"))?;
+        Ok(Self { name, operation, value: body.nullable_string()? })
+    }
+}
+
+/// What to store for a topic that has the settings `before`, when `edits` are applied to `values`.
+fn plan(
+    call: &Call,
+    before: &TopicSettings,
+    values: Values,
+    edits: &[Edit],
+) -> Result<(TopicSettings, Option<TopicConfigs>), Refusal> {
+    if v2::is_active(call) {
+        let edits = v2::edits(edits)?;
+        return Ok((v2::settings(values.edited(&edits)?.to_settings(before, &edits)), None));
+    }
+    let values = values.edited(edits)?;
+    Ok((values.to_settings(before, edits), Some(values.into_configs())))
+}
+
+/// The settings have no partitions yet.
+pub fn for_new_topic(
+    call: &Call,
+    edits: &[Edit],
+) -> Result<(TopicSettings, Option<TopicConfigs>), Refusal> {
+    plan(call, &TopicSettings::default(), Values::default(), edits)
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Resource {
+    kind: i8,
+    name: String,
+}
+
+impl Resource {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self { kind: body.i8()?, name: body.string()? })
+    }
+
+    fn write<T>(&self, out: &mut Writer, outcome: &Result<T, Refusal>) {
+        out.outcome(outcome, 0);
+        out.i8(self.kind);
+        out.string(&self.name);
+    }
+}
+
+struct Described {
+    name: &'static str,
+    value: String,
+    is_set: bool,
+}
+
+fn describe(
+    call: &Call,
+    catalog: &Catalog,
+    resource: &Resource,
+) -> Result<Vec<Described>, Refusal> {
+    let dynamic = call.broker.node().dynamic().clone();
+    let nodes_age_ms = dynamic.retention.max_age.map_or(NO_LIMIT, |age| age.as_millis() as i64);
+    let nodes_bytes = dynamic.retention.max_bytes.map_or(NO_LIMIT, |bytes| bytes as i64);
+    let majority = catalog.cluster_size() / 2 + 1;
+    let unset =
+        |name, value: &dyn ToString| Described { name, value: value.to_string(), is_set: false };
+    if resource.kind == BROKER {
+        return Ok(vec![
+            unset("auto.create.topics.enable", &dynamic.auto_create),
+            unset("default.replication.factor", &catalog.cluster_size()),
+            unset("log.retention.bytes", &nodes_bytes),
+            unset("log.retention.ms", &nodes_age_ms),
+            unset("message.max.bytes", &limits::BATCH_BYTES),
+            unset(MIN_INSYNC_REPLICAS, &majority),
+            unset("num.partitions", &1),
+        ]);
+    } else if resource.kind != TOPIC {
+        return Err(Refusal::new(Code::InvalidRequest, "only topics and brokers have settings"));
+    }
+    let topic =
+        catalog.topic(&resource.name).map_err(|error| call.refusal(Context::Admin, error))?;
+    let values = Values::of(&topic.settings, topic.configs.as_deref());
+    let describe = |&Setting { name, default, .. }| match (values.get(name), name) {
+        (Some(value), _) => Described { name, value: value.to_owned(), is_set: true },
+        (None, RETENTION_MS) if is_age_left_off(&topic.settings) => unset(name, &NO_LIMIT),
+        (None, RETENTION_MS) => unset(name, &nodes_age_ms),
+        (None, RETENTION_BYTES) if is_size_left_off(&topic.settings) => unset(name, &NO_LIMIT),
+        (None, RETENTION_BYTES) => unset(name, &nodes_bytes),
+        (None, MAX_MESSAGE_BYTES) => unset(name, &limits::BATCH_BYTES),
+        (None, MIN_INSYNC_REPLICAS) => unset(name, &majority),
+        (None, _) => unset(name, &default.unwrap_or_default()),
+    };
+    Ok(SETTINGS.iter().map(describe).collect())
+}
+
+/// With the names of the settings to describe, or none for all.
+pub struct DescribeConfigs(Vec<(Resource, Vec<String>)>);
+
+impl Request for DescribeConfigs {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        body.array(|body| Ok((Resource::decode(body)?, body.array(Reader::string)?))).map(Self)
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let catalog = call.catalog().await?;
+        let mut charge = call.meter.charge(0);
+        out.throttle_time_since(0);
+        out.i32(self.0.len() as i32);
+        for (resource, names) in self.0 {
+            let described = describe(call, &catalog, &resource);
+            resource.write(out, &described);
+            let mut described = described.unwrap_or_default();
+            described.retain(|setting| {
+                names.is_empty() || names.iter().any(|name| name == setting.name)
+            });
+            out.array(described, |out, Described { name, value, is_set }| {
+                let is_read_only = resource.kind == BROKER;
+                let is_sensitive = false;
+                out.string(name);
+                out.string(&value);
+                out.bool(is_read_only);
+                match out.version {
+                    0 => out.bool(!is_set),
+                    _ => out.i8(if is_set { SET_ON_TOPIC } else { DEFAULT }),
+                }
+                out.bool(is_sensitive);
+                // Its synonyms.
+                out.since(1, Writer::empty_array);
+            });
+            // The answer can be a hundred times as large as the request.
+            charge.resize(out.bytes_copied());
+            tokio::task::consume_budget().await;
+        }
+        Ok(())
+    }
+}
+
+/// Unless it is incremental, the settings that it leaves out go back to their defaults.
+pub struct AlterConfigs<const IS_INCREMENTAL: bool> {
+    resources: Vec<(Resource, Vec<Edit>)>,
+    only_validates: bool,
+}
+
+fn check_alteration(call: &Call, resource: &Resource, edits: &[Edit]) -> Result<(), Refusal> {
+    let lacks_value = |edit: &Edit| edit.value.is_none() && edit.operation != Operation::Delete;
+    let problem = if resource.kind != TOPIC {
+        "only a topic's settings can be altered: a node's are in its configuration file"
+    } else if v2::is_active(call) {
+        return Ok(());
+    } else if !repeated(edits.iter().map(|edit| &edit.name)).is_empty() {
+        "a setting is named twice"
+    } else if edits.iter().any(lacks_value) {
+        "a setting's value is null"
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(Code::InvalidRequest, problem))
+}
+
+impl<const IS_INCREMENTAL: bool> AlterConfigs<IS_INCREMENTAL> {
+    async fn alter(&self, call: &Call, resource: &Resource, edits: &[Edit]) -> Result<(), Refusal> {
+        check_alteration(call, resource, edits)?;
+        let refuse = |error| call.refusal(Context::Admin, error);
+        let name = &resource.name;
+        let mut attempts = 0;
+        loop {
+            let catalog = call.catalog().await.map_err(refuse)?;
+            let topic = catalog.topic(name).map_err(refuse)?;
+            let values = match IS_INCREMENTAL {
+                true => Values::of(&topic.settings, topic.configs.as_deref()),
+                false => Values::default(),
+            };
+            let (settings, configs) = plan(call, &topic.settings, values, edits)?;
+            call.broker
+                .check_settings(&call.caller, name, SettingsChange::default(), settings)
+                .map_err(refuse)?;
+            if self.only_validates {
+                return Ok(());
+            }
+            attempts += 1;
+            let change = Change::Replace(settings, configs);
+            match call.broker.change_topic(&call.caller, name, Some(topic.revision), change).await {
+                Err(error) if error.reason() == Reason::TopicChanged && attempts < MAX_ATTEMPTS => {
+                }
+                outcome => return outcome.map_err(refuse),
+            }
+        }
+    }
+}
+
+impl<const IS_INCREMENTAL: bool> Request for AlterConfigs<IS_INCREMENTAL> {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let resources = body.array(|body| {
+            Ok((Resource::decode(body)?, body.array(|body| Edit::decode(body, IS_INCREMENTAL))?))
+        })?;
+        Ok(Self { resources, only_validates: body.bool()? })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let repeated = repeated(self.resources.iter().map(|(resource, _)| resource));
+        let mut outcomes = Vec::new();
+        for (resource, edits) in &self.resources {
+            let outcome = match repeated.contains(resource) {
+                true => Err(Refusal::of_repetition()),
+                false => self.alter(call, resource, edits).await,
+            };
+            outcomes.push((resource, outcome));
+        }
+        out.throttle_time_since(0);
+        out.array(outcomes, |out, (resource, outcome)| resource.write(out, &outcome));
+        Ok(())
+    }
+}

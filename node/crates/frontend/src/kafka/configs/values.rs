@@ -1,0 +1,314 @@
+//! The values that a Kafka client has given a topic, and the settings of ours that they come to.
+//!
+//! In Kafka, `retention.*` has an effect only if `cleanup.policy` has `delete`, and `delete.retention.ms`
+//! only if it has `compact`. So a topic keeps the values, beside the settings that they came to. When
+//! another protocol changes the topic's retention, those four values follow from the settings instead.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use raftlog_broker::DEFAULT_KEEP_TOMBSTONES_MS;
+use raftlog_state::limits::MIN_RETAINED_BYTES;
+use raftlog_state::stored::{KafkaSettings, TopicConfigs, TopicSettings};
+
+use crate::kafka::configs::table::{
+    CLEANUP_POLICY, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS, MAX_MESSAGE_BYTES,
+    MIN_COMPACTION_LAG_MS, REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS, Setting, items,
+};
+use crate::kafka::{Code, Refusal};
+
+pub const NO_LIMIT: i64 = -1;
+pub const OF_RETENTION: [&str; 4] =
+    [CLEANUP_POLICY, RETENTION_MS, RETENTION_BYTES, DELETE_RETENTION_MS];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Set,
+    Delete,
+    Append,
+    Subtract,
+}
+
+/// A change to one setting.
+#[derive(Clone)]
+pub struct Edit {
+    pub name: String,
+    pub operation: Operation,
+    pub value: Option<String>,
+}
+
+pub fn invalid(name: &str, problem: &str) -> Refusal {
+    Refusal::new(Code::InvalidConfig, format!("{name} {problem}"))
+}
+
+/// By Kafka's names. Each value has been checked.
+#[derive(Clone, Default)]
+pub struct Values(BTreeMap<String, String>);
+
+impl Values {
+    pub fn of(settings: &TopicSettings, configs: Option<&TopicConfigs>) -> Self {
+        let stored = configs.into_iter().flat_map(|configs| configs.values.clone());
+        let mut values = BTreeMap::from_iter(stored);
+        if configs.is_none() || settings.kafka.is_none() {
+            let retention = retention_of(settings);
+            let policy = match (retention.compacts, retention.deletes) {
+                (true, true) => Some("compact,delete"),
+                (true, false) => Some("compact"),
+                (false, true) => None,
+                (false, false) => Some(""),
+            };
+            let text = |number: Option<i64>| number.map(|number| number.to_string());
+            let derived = [
+                (CLEANUP_POLICY, policy.map(str::to_owned)),
+                (RETENTION_MS, text(retention.retention_ms)),
+                (RETENTION_BYTES, text(retention.retention_bytes)),
+                (DELETE_RETENTION_MS, text(retention.delete_retention_ms)),
+            ];
+            for (name, value) in derived {
+                values.remove(name);
+                values.extend(value.map(|value| (name.to_owned(), value)));
+            }
+        }
+        Self(values)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.get(name)?.parse().ok()
+    }
+
+    pub fn edited(mut self, edits: &[Edit]) -> Result<Self, Refusal> {
+        edits.iter().try_for_each(|edit| self.edit(edit))?;
+        let max_lag_ms = self.number(MAX_COMPACTION_LAG_MS).unwrap_or(i64::MAX);
+        if self.number(MIN_COMPACTION_LAG_MS) > Some(max_lag_ms) {
+            Err(invalid(MIN_COMPACTION_LAG_MS, "cannot be above max.compaction.lag.ms"))
+        } else if self.get(REMOTE_STORAGE_ENABLE).is_some_and(|on| on.eq_ignore_ascii_case("true"))
+        {
+            Err(invalid(REMOTE_STORAGE_ENABLE, "must be false: the cluster has no remote storage"))
+        } else {
+            Ok(self)
+        }
+    }
+
+    fn edit(&mut self, Edit { name, operation, value }: &Edit) -> Result<(), Refusal> {
+        let setting =
+            Setting::named(name).ok_or_else(|| invalid(name, "is not a setting of a topic"))?;
+        let value = match (operation, value) {
+            (Operation::Delete, _) => {
+                self.0.remove(name);
+                return Ok(());
+            }
+            (_, None) => return Err(invalid(name, "cannot be null")),
+            (Operation::Set, Some(value)) => value.trim().to_owned(),
+            _ if !setting.is_list() => return Err(invalid(name, "is not a list")),
+            (_, Some(value)) => {
+                let before = self.get(name).or(setting.default).unwrap_or_default();
+                let lacks = |list: &str, item: &str| items(list).all(|other| other != item);
+                let after: Vec<_> = if *operation == Operation::Append {
+                    items(before).chain(items(value).filter(|item| lacks(before, item))).collect()
+                } else {
+                    items(before).filter(|item| lacks(value, item)).collect()
+                };
+                after.join(",")
+            }
+        };
+        if value.len() > i16::MAX as usize {
+            return Err(invalid(name, "would be too long to read back"));
+        }
+        setting.check(&value).map_err(|expected| invalid(name, &format!("must be {expected}")))?;
+        self.0.insert(name.clone(), value);
+        Ok(())
+    }
+
+    /// The settings of a topic that had those of `before`, once `edits` have led to these values.
+    ///
+    /// A limit with no value is the nodes'. But cluster version 2 and the other protocols leave such a
+    /// limit off. It then stays off until a client deletes its value, or the topic's last own limit.
+    pub fn to_settings(&self, before: &TopicSettings, edits: &[Edit]) -> TopicSettings {
+        let has_policy =
+            |policy| items(self.get(CLEANUP_POLICY).unwrap_or("delete")).any(|item| item == policy);
+        let new = KafkaSettings {
+            deletes: has_policy("delete"),
+            compacts: has_policy("compact"),
+            retention_ms: self.number(RETENTION_MS),
+            retention_bytes: self.number(RETENTION_BYTES),
+            delete_retention_ms: self.number(DELETE_RETENTION_MS),
+        };
+        let old = retention_of(before);
+        let loses_last_limit = asks_for_nothing(&new) && !asks_for_nothing(&old);
+        let inherits = |name: &str, was_off: bool| {
+            let stays_off =
+                was_off && !loses_last_limit && edits.iter().all(|edit| edit.name != name);
+            new.deletes && self.get(name).is_none() && !stays_off
+        };
+        let inherits_max_age = inherits(RETENTION_MS, is_age_left_off(before));
+        let inherits_max_size = inherits(RETENTION_BYTES, is_size_left_off(before));
+        let has_own_retention = new.compacts || !(inherits_max_age && inherits_max_size);
+
+        // Kafka too keeps more than a tiny limit says, since it deletes whole segments.
+        let limit = |limit: Option<i64>, lowest: u64| {
+            let limit = u64::try_from(limit.filter(|_| new.deletes)?).ok()?;
+            Some(limit.max(lowest))
+        };
+        let keep_tombstones_ms =
+            new.delete_retention_ms.map_or(DEFAULT_KEEP_TOMBSTONES_MS, |ms| ms.max(1) as u64);
+        TopicSettings {
+            has_own_retention,
+            max_age_ms: limit(new.retention_ms, 1),
+            max_bytes: limit(new.retention_bytes, MIN_RETAINED_BYTES),
+            keep_tombstones_ms: new.compacts.then_some(keep_tombstones_ms),
+            kafka: Some(new),
+            inherits_max_age: has_own_retention && inherits_max_age,
+            inherits_max_size: has_own_retention && inherits_max_size,
+            min_compaction_lag_ms: self.number(MIN_COMPACTION_LAG_MS).filter(|&lag_ms| lag_ms > 0),
+            max_batch_bytes: self.number(MAX_MESSAGE_BYTES),
+            ..*before
+        }
+    }
+
+    pub fn into_configs(self) -> TopicConfigs {
+        TopicConfigs { values: self.0.into_iter().collect() }
+    }
+}
+
+/// A topic's retention in Kafka's terms, whoever set it.
+pub fn retention_of(settings: &TopicSettings) -> KafkaSettings {
+    let limit = |limit: Option<u64>| limit.map(|limit| limit.try_into().unwrap_or(i64::MAX));
+    let compacts = settings.keep_tombstones_ms.is_some();
+    let has_limit = settings.max_age_ms.or(settings.max_bytes).is_some()
+        || settings.inherits_max_age
+        || settings.inherits_max_size;
+    let deletes = !compacts || has_limit;
+    let has_own_age = settings.has_own_retention && deletes && !settings.inherits_max_age;
+    settings.kafka.unwrap_or(KafkaSettings {
+        deletes,
+        compacts,
+        retention_ms: limit(settings.max_age_ms).or(has_own_age.then_some(NO_LIMIT)),
+        retention_bytes: limit(settings.max_bytes),
+        delete_retention_ms: limit(settings.keep_tombstones_ms),
+    })
+}
+
+fn asks_for_nothing(retention: &KafkaSettings) -> bool {
+    let has_limit = retention.retention_ms.or(retention.retention_bytes).is_some();
+    retention.deletes && !retention.compacts && !has_limit
+}
+
+/// Whether the topic has no `retention.ms`, and still does not take the nodes' limit.
+pub fn is_age_left_off(settings: &TopicSettings) -> bool {
+    let retention = retention_of(settings);
+    let is_own = settings.has_own_retention && !settings.inherits_max_age;
+    is_own && retention.deletes && retention.retention_ms.is_none()
+}
+
+/// The same for `retention.bytes`.
+pub fn is_size_left_off(settings: &TopicSettings) -> bool {
+    let retention = retention_of(settings);
+    let is_own = settings.has_own_retention && !settings.inherits_max_size;
+    is_own && retention.deletes && retention.retention_bytes.is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::table::SETTINGS;
+    use super::super::v2;
+    use super::*;
+
+    /// From words such as `retention.ms=5`. A bare name deletes the value.
+    fn edits(words: &str) -> Vec<Edit> {
+        let edit = |word: &str| match word.split_once('=') {
+            Some((name, value)) => {
+                Edit { name: name.into(), operation: Operation::Set, value: Some(value.into()) }
+            }
+            None => Edit { name: word.into(), operation: Operation::Delete, value: None },
+        };
+        words.split_whitespace().map(edit).collect()
+    }
+
+    fn changed(before: TopicSettings, words: &str) -> TopicSettings {
+        let edits = edits(words);
+        Values::of(&before, None).edited(&edits).unwrap().to_settings(&before, &edits)
+    }
+
+    /// Whether the nodes' age limit applies, and whether their size limit does.
+    fn inherited(settings: TopicSettings) -> [bool; 2] {
+        [settings.inherits_max_age, settings.inherits_max_size]
+            .map(|inherits| inherits || !settings.has_own_retention)
+    }
+
+    #[test]
+    fn each_limit_falls_back_to_the_nodes_by_itself() {
+        for (words, expected) in [
+            ("", [true, true]),
+            ("retention.bytes=-1", [true, false]),
+            ("retention.ms=5", [false, true]),
+            ("retention.ms=-1 retention.bytes=1", [false, false]),
+            ("cleanup.policy=compact,delete", [true, true]),
+            ("cleanup.policy=compact", [false, false]),
+            ("cleanup.policy=", [false, false]),
+        ] {
+            assert_eq!(inherited(changed(TopicSettings::default(), words)), expected, "{words}");
+        }
+    }
+
+    #[test]
+    fn a_limit_that_version_2_left_off_stays_off_until_a_client_asks_for_it() {
+        let old = v2::settings(changed(TopicSettings::default(), "retention.bytes=100000"));
+        for (words, expected) in [
+            ("segment.ms=5", [false, false]),
+            ("retention.bytes=200000 cleanup.policy=compact,delete", [false, false]),
+            ("retention.ms", [true, false]),
+            ("retention.bytes", [true, true]),
+        ] {
+            assert_eq!(inherited(changed(old, words)), expected, "{words}");
+        }
+        let replacement = edits("retention.bytes=100000 segment.ms=5");
+        let values = Values::default().edited(&replacement).unwrap();
+        assert_eq!(values.to_settings(&old, &replacement), old);
+    }
+
+    #[test]
+    fn every_default_is_a_valid_value() {
+        for setting in SETTINGS {
+            assert_eq!(setting.default.map_or(Ok(()), |value| setting.check(value)), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_value_that_kafka_refuses_is_refused() {
+        for words in [
+            "no.such.setting=1",
+            "retention.ms=-2",
+            "max.message.bytes=2147483648",
+            "segment.ms=soon",
+            "min.insync.replicas=0",
+            "min.cleanable.dirty.ratio=NaN",
+            "compression.type=brotli",
+            "compression.gzip.level=0",
+            "preallocate=yes",
+            "cleanup.policy=keep",
+            "leader.replication.throttled.replicas=1",
+            "min.compaction.lag.ms=2 max.compaction.lag.ms=1",
+            "remote.storage.enable=True",
+        ] {
+            let refusal = Values::default().edited(&edits(words)).err();
+            assert_eq!(refusal.map(|refusal| refusal.code), Some(Code::InvalidConfig), "{words}");
+        }
+    }
+
+    #[test]
+    fn a_list_grows_from_its_default_and_shrinks() {
+        let edit = |operation, value: &str| Edit {
+            name: CLEANUP_POLICY.into(),
+            operation,
+            value: Some(value.into()),
+        };
+        let both = Values::default().edited(&[edit(Operation::Append, "compact,delete")]).unwrap();
+        assert_eq!(both.get(CLEANUP_POLICY), Some("delete,compact"));
+        let one = both.edited(&[edit(Operation::Subtract, "delete")]).unwrap();
+        assert_eq!(one.get(CLEANUP_POLICY), Some("compact"));
+    }
+}

@@ -1,0 +1,289 @@
+//! The requests of a consumer group's members, and those that list, describe and delete groups.
+
+use std::collections::BTreeSet;
+
+use prost::Message;
+use raftlog_runtime::error::Error;
+use raftlog_shard::peer_api::group_request::{Join, Kind, Sync};
+use raftlog_shard::peer_api::{Claim, Empty, GroupAnswer, GroupPhase};
+use raftlog_state::stored::{GroupMember, GroupProtocol};
+
+use crate::kafka::metadata::directory;
+use crate::kafka::{Call, Code, Context, Malformed, Reader, Request, Writer};
+
+/// Reads a generation, a member id and, from version `instance_since` on, an instance id.
+pub fn read_claim(body: &mut Reader<'_>, instance_since: i16) -> Result<Claim, Malformed> {
+    let (generation, member_id) = (body.i32()?, body.string()?);
+    Ok(Claim {
+        generation,
+        member_id,
+        instance_id: body.since(instance_since, Reader::nullable_string)?,
+    })
+}
+
+fn with_code(call: &Call, answer: Result<GroupAnswer, Error>) -> (Code, GroupAnswer) {
+    match answer {
+        Ok(answer) => (answer.refusal().into(), answer),
+        Err(error) => (call.code(Context::Group, error), GroupAnswer::default()),
+    }
+}
+
+async fn take_part(call: &Call, group: String, claim: Claim, kind: Kind) -> (Code, GroupAnswer) {
+    with_code(call, call.broker.take_part(&call.caller, group, claim, kind).await)
+}
+
+/// That for the protocol which was chosen.
+fn metadata(member: &GroupMember) -> &[u8] {
+    member.protocols.first().map_or(b"", |protocol| &protocol.metadata)
+}
+
+pub struct JoinGroup {
+    group: String,
+    claim: Claim,
+    member: GroupMember,
+    protocol_type: String,
+}
+
+impl Request for JoinGroup {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (group, session_timeout_ms) = (body.string()?, body.amount()?);
+        let rebalance_timeout_ms = if body.version >= 1 { body.i32()? } else { -1 };
+        let rebalance_timeout_ms = rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms);
+        let (member_id, instance_id) = (body.string()?, body.since(5, Reader::nullable_string)?);
+        let protocol_type = body.string()?;
+        let protocols = body.array(|body| {
+            Ok(GroupProtocol { name: body.string()?, metadata: body.copied_bytes()? })
+        })?;
+        Ok(Self {
+            group,
+            claim: Claim { member_id, instance_id, generation: -1 },
+            member: GroupMember {
+                session_timeout_ms,
+                rebalance_timeout_ms,
+                protocols,
+                ..GroupMember::default()
+            },
+            protocol_type,
+        })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let Self { group, claim, member, protocol_type } = self;
+        let member = GroupMember {
+            client_id: call.client_id.clone(),
+            host: format!("/{}", call.meter.client_address()),
+            ..member
+        };
+        let join =
+            Join { member: Some(member), protocol_type, can_retry_with_id: out.version >= 4 };
+        let claimed_id = claim.member_id.clone();
+        let (code, answer) = take_part(call, group, claim, Kind::Join(join)).await;
+        out.throttle_time_since(2);
+        out.code(code);
+        out.i32(answer.generation.as_ref().map_or(-1, |generation| generation.number));
+        let generation = answer.generation.unwrap_or_default();
+        out.string(&generation.protocol);
+        out.string(&generation.leader);
+        out.string(if answer.member_id.is_empty() { &claimed_id } else { &answer.member_id });
+        out.array(&generation.members, |out, member| {
+            out.string(&member.id);
+            out.since(5, |out| out.nullable_string(member.instance_id.as_deref()));
+            out.bytes(metadata(member));
+        });
+        Ok(())
+    }
+}
+
+pub struct SyncGroup {
+    group: String,
+    claim: Claim,
+    sync: Sync,
+}
+
+impl Request for SyncGroup {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (group, claim) = (body.string()?, read_claim(body, 3)?);
+        let assignments = body.array(|body| Ok((body.string()?, body.copied_bytes()?)))?;
+        Ok(Self { group, claim, sync: Sync { assignments: assignments.into_iter().collect() } })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let (code, answer) = take_part(call, self.group, self.claim, Kind::Sync(self.sync)).await;
+        out.throttle_time_since(1);
+        out.code(code);
+        out.bytes(&answer.assignment);
+        Ok(())
+    }
+}
+
+pub struct Heartbeat {
+    group: String,
+    claim: Claim,
+}
+
+impl Request for Heartbeat {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self { group: body.string()?, claim: read_claim(body, 3)? })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let (code, _) = take_part(call, self.group, self.claim, Kind::Heartbeat(Empty {})).await;
+        out.throttle_time_since(1);
+        out.code(code);
+        Ok(())
+    }
+}
+
+pub struct LeaveGroup {
+    group: String,
+    members: Vec<Claim>,
+}
+
+impl Request for LeaveGroup {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let group = body.string()?;
+        let member = |body: &mut Reader<'_>| {
+            Ok(Claim {
+                member_id: body.string()?,
+                instance_id: body.since(3, Reader::nullable_string)?,
+                generation: -1,
+            })
+        };
+        Ok(Self {
+            group,
+            members: if body.version >= 3 { body.array(member)? } else { vec![member(body)?] },
+        })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let (mut code, mut left) = (Code::None, Vec::new());
+        for claim in self.members {
+            let leave = Kind::Leave(Empty {});
+            match call
+                .broker
+                .take_part(&call.caller, self.group.clone(), claim.clone(), leave)
+                .await
+            {
+                Ok(answer) if out.version >= 3 => left.push((claim, answer.refusal().into())),
+                answer => {
+                    code = with_code(call, answer).0;
+                    break;
+                }
+            }
+        }
+        out.throttle_time_since(1);
+        out.code(code);
+        out.since(3, |out| {
+            out.array(left, |out, (claim, code)| {
+                out.string(&claim.member_id);
+                out.nullable_string(claim.instance_id.as_deref());
+                out.code(code);
+            });
+        });
+        Ok(())
+    }
+}
+
+pub struct DescribeGroups(Vec<String>);
+
+impl Request for DescribeGroups {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (mut groups, mut seen) = (body.array(Reader::string)?, BTreeSet::new());
+        groups.retain(|group| seen.insert(group.clone()));
+        Ok(Self(groups))
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let (catalog, mut described) = (call.catalog().await, Vec::new());
+        // For each description, and its copy in the answer.
+        let mut charge = call.meter.charge(0);
+        for group in self.0 {
+            let answer = match &catalog {
+                Ok(catalog) => call.broker.describe_group(catalog, &group).await,
+                Err(error) => Err(error.clone()),
+            };
+            charge.grow(answer.as_ref().map_or(0, |answer| 2 * answer.encoded_len()));
+            described.push((group, with_code(call, answer)));
+        }
+        out.throttle_time_since(1);
+        out.array(described, |out, (group, (code, answer))| {
+            let (code, state) = match (code, answer.phase()) {
+                (Code::GroupIdNotFound, _) => (Code::None, "Dead"),
+                (Code::None, GroupPhase::Empty) => (code, "Empty"),
+                (Code::None, GroupPhase::Joining) => (code, "PreparingRebalance"),
+                (Code::None, GroupPhase::Syncing) => (code, "CompletingRebalance"),
+                (Code::None, GroupPhase::Stable) => (code, "Stable"),
+                _ => (code, ""),
+            };
+            let is_stable = answer.phase() == GroupPhase::Stable;
+            let (generation, operations_not_told) =
+                (answer.generation.unwrap_or_default(), i32::MIN);
+            out.code(code);
+            out.string(&group);
+            out.string(state);
+            out.string(&generation.protocol_type);
+            out.string(if is_stable { &generation.protocol } else { "" });
+            out.array(&generation.members, |out, member| {
+                out.string(&member.id);
+                out.since(4, |out| out.nullable_string(member.instance_id.as_deref()));
+                out.string(&member.client_id);
+                out.string(&member.host);
+                out.bytes(if is_stable { metadata(member) } else { b"" });
+                out.bytes(if is_stable { &member.assignment } else { b"" });
+            });
+            out.since(3, |out| out.i32(operations_not_told));
+        });
+        Ok(())
+    }
+}
+
+pub struct ListGroups;
+
+impl Request for ListGroups {
+    fn decode(_: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self)
+    }
+
+    /// Clients ask every node and put the lists together, so only the node that they are told to call has any.
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let list = async {
+            let catalog = call.catalog().await?;
+            let is_coordinator =
+                directory(call).await?.preferred.name == call.broker.node().config().name;
+            if is_coordinator { call.broker.group_names(catalog).await } else { Ok([].into()) }
+        };
+        let groups = list.await.map_err(|_| Code::CoordinatorNotAvailable);
+        out.throttle_time_since(1);
+        out.code_of(&groups);
+        out.array(groups.unwrap_or_default(), |out, (group, protocol_type)| {
+            out.string(&group);
+            out.string(&protocol_type);
+        });
+        Ok(())
+    }
+}
+
+pub struct DeleteGroups(Vec<String>);
+
+impl Request for DeleteGroups {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        body.array(Reader::string).map(Self)
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let mut deleted = Vec::new();
+        for group in self.0 {
+            let outcome = call.broker.delete_idle_group(&call.caller, &group).await;
+            deleted.push((
+                group,
+                outcome.map_or_else(|error| call.code(Context::Group, error), Code::from),
+            ));
+        }
+        out.throttle_time_since(0);
+        out.array(deleted, |out, (group, code)| {
+            out.string(&group);
+            out.code(code);
+        });
+        Ok(())
+    }
+}

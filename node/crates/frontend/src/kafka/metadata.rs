@@ -1,0 +1,191 @@
+//! Metadata and FindCoordinator. One node leads every partition, coordinates every group and is the controller.
+//!
+//! A node that finds no leader closes the connection, and does not answer with an error. It may be the only
+//! one that is cut off, and a client that got an answer would go on asking it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use raftlog_broker::{Catalog, Directory, Endpoint};
+use raftlog_proto::Reason;
+use raftlog_runtime::error::Error;
+
+use crate::kafka::topics::{check_name, check_new_name, is_internal};
+use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+
+/// The client asks again for the others.
+const MAX_CREATED_AT_ONCE: usize = 100;
+/// An answer that lists more is built on another thread.
+const QUICK_PARTITIONS: u32 = 1000;
+const OPERATIONS_NOT_TOLD: i32 = i32::MIN;
+
+/// It depends on the name alone, so it is the same on every node and for good.
+fn broker_id(name: &str) -> i32 {
+    (crc32c::crc32c(name.as_bytes()) >> 2) as i32
+}
+
+fn write_endpoint(out: &mut Writer, Endpoint { name, address }: &Endpoint) {
+    let (host, port) = address.rsplit_once(':').unwrap_or_default();
+    out.i32(broker_id(name));
+    out.string(host.trim_matches(['[', ']']));
+    out.i32(port.parse().unwrap_or_default());
+}
+
+pub async fn directory(call: &Call) -> Result<Directory, Error> {
+    call.broker.directory(|protocols| &protocols.kafka).await
+}
+
+pub struct Metadata {
+    /// `None` asks for all.
+    names: Option<BTreeSet<String>>,
+    may_create: bool,
+}
+
+/// With its count of partitions.
+type Listed = (Arc<str>, Result<u32, Code>);
+
+async fn look_up(
+    call: &Call,
+    catalog: &Catalog,
+    names: BTreeSet<String>,
+    may_create: bool,
+) -> Vec<Listed> {
+    let (mut listed, mut created) = (Vec::new(), 0);
+    for name in names {
+        let partitions = match catalog.topic(&name) {
+            Ok(topic) => Ok(topic.settings.partitions),
+            Err(Error::TopicNotFound(_)) if may_create => {
+                created += 1;
+                if created > MAX_CREATED_AT_ONCE {
+                    Err(Code::LeaderNotAvailable)
+                } else {
+                    create(call, &name).await
+                }
+            }
+            Err(Error::TopicNotFound(_)) if check_name(&name).is_err() => Err(Code::InvalidTopic),
+            Err(error) => Err(call.code(Context::Metadata, error)),
+        };
+        listed.push((name.into(), partitions));
+    }
+    listed
+}
+
+async fn create(call: &Call, name: &str) -> Result<u32, Code> {
+    check_new_name(name).map_err(|refusal| refusal.code)?;
+    match call.broker.auto_create_topic(&call.caller, name.to_owned()).await {
+        Ok(()) => Ok(1),
+        // Another client came first, and may have asked for any number of partitions.
+        Err(error) if error.reason() == Reason::TopicExists => {
+            let count = |catalog: Catalog| Ok(catalog.topic(name)?.settings.partitions);
+            call.catalog()
+                .await
+                .and_then(count)
+                .map_err(|error| call.code(Context::Metadata, error))
+        }
+        // A reader waits for a writer to create it.
+        Err(Error::PermissionDenied { .. }) => Err(Code::UnknownTopicOrPartition),
+        Err(error) => Err(call.code(Context::Metadata, error)),
+    }
+}
+
+fn write_metadata(out: &mut Writer, directory: &Directory, topics: Vec<Listed>) {
+    let leader = broker_id(&directory.preferred.name);
+    let replicas = Vec::from_iter(directory.members.iter().map(|name| broker_id(name)));
+    let live = Vec::from_iter(directory.endpoints.iter().map(|it| broker_id(&it.name)));
+    let (rack, leader_epoch) = (None, -1);
+    out.throttle_time_since(3);
+    out.array(&directory.endpoints, |out, endpoint| {
+        write_endpoint(out, endpoint);
+        out.since(1, |out| out.nullable_string(rack));
+    });
+    out.since(2, |out| out.string(&directory.cluster_id));
+    out.since(1, |out| out.i32(leader));
+    out.array(topics, |out, (name, partitions)| {
+        out.code_of(&partitions);
+        out.string(&name);
+        out.since(1, |out| out.bool(is_internal(&name)));
+        out.array(0..partitions.unwrap_or(0) as i32, |out, number| {
+            out.code(Code::None);
+            out.i32(number);
+            out.i32(leader);
+            out.since(7, |out| out.i32(leader_epoch));
+            out.array(replicas.iter().copied(), Writer::i32);
+            out.array(live.iter().copied(), Writer::i32);
+            // The replicas that are offline.
+            out.since(5, Writer::empty_array);
+        });
+        out.since(8, |out| out.i32(OPERATIONS_NOT_TOLD));
+    });
+    out.since(8, |out| out.i32(OPERATIONS_NOT_TOLD));
+}
+
+impl Request for Metadata {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let names =
+            body.nullable_array(Reader::string)?.filter(|it| body.version > 0 || !it.is_empty());
+        let may_create = body.version < 4 || body.bool()?;
+        Ok(Self { names: names.map(BTreeSet::from_iter), may_create })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let catalog = call.catalog().await?;
+        let directory = directory(call).await?;
+        let topics = match self.names {
+            Some(names) => look_up(call, &catalog, names, self.may_create).await,
+            None => {
+                let list = move || {
+                    Vec::from_iter(
+                        catalog.topics().map(|it| (it.name.clone(), Ok(it.settings.partitions))),
+                    )
+                };
+                call.broker.compute(list).await
+            }
+        };
+        if topics.iter().map(|(_, partitions)| partitions.unwrap_or(1)).sum::<u32>()
+            <= QUICK_PARTITIONS
+        {
+            write_metadata(out, &directory, topics);
+            return Ok(());
+        }
+        let mut taken = std::mem::take(out);
+        let write = move || {
+            write_metadata(&mut taken, &directory, topics);
+            taken
+        };
+        *out = call.broker.compute(write).await;
+        Ok(())
+    }
+}
+
+pub struct FindCoordinator {
+    is_for_group: bool,
+}
+
+impl Request for FindCoordinator {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let _key = body.string()?;
+        Ok(Self { is_for_group: body.since(1, Reader::i8)? == 0 })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let coordinator = match self.is_for_group {
+            true => {
+                // Its read barrier shows that this node knows the leader.
+                call.catalog().await?;
+                Ok(directory(call).await?.preferred)
+            }
+            false => Err(Refusal::of_transaction()),
+        };
+        out.throttle_time_since(1);
+        out.outcome(&coordinator, 1);
+        match coordinator {
+            Ok(endpoint) => write_endpoint(out, &endpoint),
+            Err(_) => {
+                out.i32(-1);
+                out.string("");
+                out.i32(-1);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Kafka's protocol, on a port of its own. `docs/kafka.md` says what its clients get.
+//!
+//! `connection.rs` takes requests off a socket with `frame.rs`, and answers them in order. `apis.rs` lists
+//! them, and each has a type that decodes it with `wire.rs` and answers it through the broker. `records.rs`
+//! turns Kafka's record batches into ours and back.
+
+mod apis;
+mod codes;
+mod compression;
+mod configs;
+mod connection;
+mod fetch;
+mod frame;
+mod groups;
+mod metadata;
+mod offsets;
+mod produce;
+mod records;
+mod sasl;
+#[cfg(test)]
+mod tests;
+mod topics;
+mod wire;
+
+use std::sync::Arc;
+
+use codes::{Code, Context};
+use raftlog_broker::{Broker, Catalog, ClientQuota};
+use raftlog_proto::{Failure, Reason};
+use raftlog_runtime::auth::Caller;
+use raftlog_runtime::error::Error;
+use raftlog_runtime::net::{Connections, Meter};
+use wire::{Malformed, Reader, Writer};
+
+pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota>) {
+    while let Some(socket) = connections.recv().await {
+        broker.env().spawn(connection::serve(broker.clone(), socket));
+    }
+}
+
+/// One request from a client.
+#[derive(Clone)]
+struct Call {
+    broker: Arc<Broker>,
+    caller: Caller,
+    meter: Arc<Meter>,
+    client_id: String,
+    /// Its place among those of its connection.
+    number: usize,
+}
+
+/// A request that is served on its own, once all before it have been answered.
+trait Request: Sized + Send + 'static {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed>;
+
+    /// An error closes the connection, and the client then tries another node.
+    fn answer(
+        self,
+        call: &Call,
+        out: &mut Writer,
+    ) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+/// An error as a client is told it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Refusal {
+    code: Code,
+    message: String,
+}
+
+impl Refusal {
+    fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    fn of_repetition() -> Self {
+        Self::new(Code::InvalidRequest, "the request names it twice")
+    }
+
+    fn of_transaction() -> Self {
+        // Clients retry for ever on the more fitting codes.
+        Self::new(
+            Code::TransactionalIdAuthorizationFailed,
+            "raftlog does not support Kafka's transactions",
+        )
+    }
+}
+
+impl Call {
+    /// Counts the error too.
+    fn refusal(&self, context: Context, error: Error) -> Refusal {
+        let failure = Failure::from(error);
+        self.broker.node().metrics().counters.refused(failure.reason());
+        // kafka-python stops for good on the usual code, and reports the batch as failed on this one.
+        let code = match failure.reason() {
+            Reason::SequenceTooOld if self.client_id.starts_with("kafka-python") => {
+                Code::OutOfOrderSequenceNumber
+            }
+            _ => Code::of(context, &failure),
+        };
+        Refusal::new(code, failure.to_string())
+    }
+
+    fn code(&self, context: Context, error: Error) -> Code {
+        self.refusal(context, error).code
+    }
+
+    async fn catalog(&self) -> Result<Catalog, Error> {
+        self.broker.catalog(&self.caller).await
+    }
+}

@@ -1,0 +1,109 @@
+//! OffsetCommit and OffsetFetch. A committed offset is the group's position in that partition.
+
+use raftlog_broker::{Catalog, Commit, Partition};
+use raftlog_core::Offset;
+use raftlog_runtime::error::Error;
+use raftlog_shard::peer_api::Claim;
+
+use crate::kafka::groups::read_claim;
+use crate::kafka::wire::{ByTopic, partitions, with_items, without_repeats};
+use crate::kafka::{Call, Context, Malformed, Reader, Request, Writer};
+
+const NO_OFFSET: i64 = -1;
+
+pub struct OffsetCommit {
+    group: String,
+    claim: Claim,
+    /// With the metadata.
+    topics: ByTopic<(i64, String)>,
+}
+
+impl Request for OffsetCommit {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (group, claim) = (body.string()?, read_claim(body, 7)?);
+        if (2..=4).contains(&body.version) {
+            let _retention_ms = body.i64()?;
+        }
+        let topics = body.by_topic(|body| {
+            let (offset, _leader_epoch) = (body.i64()?, body.since(6, Reader::i32)?);
+            if body.version == 1 {
+                let _time_ms = body.i64()?;
+            }
+            Ok((offset, body.nullable_string()?.unwrap_or_default()))
+        })?;
+        Ok(Self { group, claim, topics })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let commit = |(partition, (offset, metadata)): &(Partition, (i64, String))| Commit {
+            partition: partition.clone(),
+            offset: u64::try_from(*offset).ok().map(Offset),
+            metadata: metadata.clone(),
+        };
+        let commits = Vec::from_iter(partitions(&self.topics).map(commit));
+        let count = commits.len();
+        let codes =
+            match call.broker.commit_positions(&call.caller, self.group, self.claim, commits).await
+            {
+                Ok((refusal, errors)) => {
+                    let code = |error: Option<Error>| {
+                        error.map_or(refusal.into(), |it| call.code(Context::Position, it))
+                    };
+                    errors.into_iter().map(code).collect()
+                }
+                Err(error) => vec![call.code(Context::Group, error); count],
+            };
+        out.throttle_time_since(3);
+        out.by_topic(with_items(self.topics, codes), |out, _, code| out.code(code));
+        Ok(())
+    }
+}
+
+pub struct OffsetFetch {
+    group: String,
+    /// `None` asks for all in which the group has a position.
+    topics: Option<ByTopic<()>>,
+}
+
+fn all_of_group(catalog: &Catalog, group: &str) -> ByTopic<()> {
+    let by_topic = catalog.partitions_of_group(group).into_iter().map(|(topic, numbers)| {
+        let partitions = numbers
+            .into_iter()
+            .map(|number| (Partition { topic: topic.clone(), number }, ()))
+            .collect();
+        (topic, partitions)
+    });
+    by_topic.collect()
+}
+
+impl Request for OffsetFetch {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        Ok(Self {
+            group: body.string()?,
+            topics: body.nullable_by_topic(|_| Ok(()))?.map(without_repeats),
+        })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let Self { group, topics } = self;
+        let catalog =
+            call.catalog().await.and_then(|catalog| catalog.check_group(&group).map(|()| catalog));
+        let catalog = catalog.map_err(|error| call.code(Context::Group, error));
+        let topics = topics.or_else(|| Some(all_of_group(catalog.as_ref().ok()?, &group)));
+        out.throttle_time_since(3);
+        out.by_topic(topics.unwrap_or_default(), |out, partition, ()| {
+            let position = catalog.as_ref().map_err(|code| *code).and_then(|catalog| {
+                catalog
+                    .position(&group, partition)
+                    .map_err(|error| call.code(Context::Position, error))
+            });
+            let (found, leader_epoch) = (position.ok().flatten(), -1);
+            out.i64(found.map_or(NO_OFFSET, |position| position.offset.0 as i64));
+            out.since(5, |out| out.i32(leader_epoch));
+            out.string(found.and_then(|position| position.metadata.as_deref()).unwrap_or_default());
+            out.code_of(&position);
+        });
+        out.since(2, |out| out.code_of(&catalog));
+        Ok(())
+    }
+}

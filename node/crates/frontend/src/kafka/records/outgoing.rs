@@ -1,0 +1,252 @@
+//! A page of our records, as the batches that a consumer fetches.
+
+use bytes::BufMut;
+use prost::encoding::{encode_varint, encoded_len_varint};
+use raftlog_broker::{PageFormat, PagePermit};
+use raftlog_core::Offset;
+use raftlog_proto::TOMBSTONE_HEADER;
+use raftlog_state::entry::batch::RecordView;
+use raftlog_state::event_time::time_in;
+use raftlog_store::read::page::{Page, StoredRecord};
+
+use crate::kafka::records::{
+    AFTER_CHECKSUM, AFTER_LENGTH, APPEND_TIME_BIT, CONTROL_BIT, EMPTY_KEY_HEADER, HEADER_BYTES,
+    MAGIC, NO_ATTRIBUTES, NO_TIME, NULL_PREFIX, RECORD_GROWTH_BYTES, SYSTEM_PREFIX, TAG_HEADER,
+    USER_PREFIX,
+};
+
+fn zigzag(number: i64) -> u64 {
+    (number << 1 ^ number >> 63) as u64
+}
+
+fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    encode_varint(zigzag(bytes.map_or(-1, |bytes| bytes.len() as i64)), out);
+    out.extend_from_slice(bytes.unwrap_or_default());
+}
+
+fn nullable_bytes(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(1, |bytes| encoded_len_varint(zigzag(bytes.len() as i64)) + bytes.len())
+}
+
+/// A stored record as Kafka would have it.
+struct Outgoing<'a> {
+    time_ms: i64,
+    has_own_time: bool,
+    key: Option<&'a [u8]>,
+    value: Option<&'a [u8]>,
+    header_count: i64,
+}
+
+impl<'a> Outgoing<'a> {
+    /// It puts the encoded headers in `headers`.
+    fn of(stored: &'a StoredRecord, headers: &mut Vec<u8>) -> Self {
+        let (mut own_time_ms, mut is_tombstone, mut has_empty_key) = (None, false, false);
+        let mut header_count = 0;
+        headers.clear();
+        let mut add = |name: &str, value: Option<&[u8]>| {
+            put_nullable(headers, Some(name.as_bytes()));
+            put_nullable(headers, value);
+            header_count += 1;
+        };
+        let parsed = RecordView::parse(&stored.encoded, |name, value| {
+            if !stored.has_system_headers || !name.starts_with(SYSTEM_PREFIX) {
+                add(name, Some(value));
+            } else if let Some(own_ms) = time_in(name, value) {
+                own_time_ms = Some(own_ms);
+            } else if name == TOMBSTONE_HEADER {
+                is_tombstone = true;
+            } else if name == EMPTY_KEY_HEADER {
+                has_empty_key = true;
+            } else if let Some(name) = name.strip_prefix(NULL_PREFIX).filter(|_| value.is_empty()) {
+                add(name, None);
+            } else {
+                add(name.strip_prefix(USER_PREFIX).unwrap_or(name), Some(value));
+            }
+        });
+        let RecordView { value, key, tag } =
+            parsed.expect("a record that has been applied has been parsed");
+        if !tag.is_empty() {
+            add(TAG_HEADER, Some(tag.as_bytes()));
+        }
+        let key = (has_empty_key || !key.is_empty()).then_some(key);
+        Self {
+            time_ms: own_time_ms.unwrap_or(stored.timestamp_ms),
+            has_own_time: own_time_ms.is_some(),
+            key,
+            value: (!is_tombstone).then_some(value),
+            header_count,
+        }
+    }
+}
+
+/// A marker that commits no transaction. Its key has a version and a type, and its value a version and an epoch.
+const MARKER: Outgoing<'_> = Outgoing {
+    time_ms: NO_TIME,
+    has_own_time: false,
+    key: Some(&[0, 0, 0, 1]),
+    value: Some(&[0; 6]),
+    header_count: 0,
+};
+const MARKER_BYTES: usize = 17;
+
+/// A batch whose records are being written.
+struct OpenBatch {
+    start: usize,
+    base: i64,
+    attributes: i16,
+    base_time_ms: i64,
+    latest_ms: i64,
+    count: i32,
+}
+
+impl OpenBatch {
+    fn begin(out: &mut Vec<u8>, base: i64, attributes: i16, base_time_ms: i64) -> Self {
+        let start = out.len();
+        out.resize(start + HEADER_BYTES, 0);
+        Self { start, base, attributes, base_time_ms, latest_ms: base_time_ms, count: 0 }
+    }
+
+    fn can_hold(&self, offset: i64, attributes: i16, time_ms: i64) -> bool {
+        let shares_time = attributes & APPEND_TIME_BIT == 0 || time_ms == self.base_time_ms;
+        offset - self.base <= i32::MAX.into() && attributes == self.attributes && shares_time
+    }
+
+    fn add(&mut self, out: &mut Vec<u8>, offset: i64, record: &Outgoing<'_>, headers: &[u8]) {
+        let time_delta = zigzag(record.time_ms.wrapping_sub(self.base_time_ms));
+        let (offset_delta, header_count) =
+            (zigzag(offset - self.base), zigzag(record.header_count));
+        let numbers: usize =
+            [time_delta, offset_delta, header_count].map(encoded_len_varint).iter().sum();
+        let length =
+            1 + numbers + nullable_bytes(record.key) + nullable_bytes(record.value) + headers.len();
+        let attributes = 0;
+        for number in [zigzag(length as i64), attributes, time_delta, offset_delta] {
+            encode_varint(number, out);
+        }
+        put_nullable(out, record.key);
+        put_nullable(out, record.value);
+        encode_varint(header_count, out);
+        out.extend_from_slice(headers);
+        self.latest_ms = self.latest_ms.max(record.time_ms);
+        self.count += 1;
+    }
+
+    /// A reader goes on at `next`, so it skips a gap after the last record.
+    fn end(self, out: &mut [u8], next: i64) {
+        let batch = &mut out[self.start..];
+        let length = (batch.len() - AFTER_LENGTH) as i32;
+        let (absent, checksum) = (-1, 0);
+        let mut header = &mut batch[..HEADER_BYTES];
+        header.put_i64(self.base);
+        header.put_i32(length);
+        // The leader's epoch.
+        header.put_i32(absent);
+        header.put_i8(MAGIC);
+        header.put_u32(checksum);
+        header.put_i16(self.attributes);
+        header.put_i32((next - 1 - self.base).try_into().unwrap_or(i32::MAX));
+        header.put_i64(self.base_time_ms);
+        header.put_i64(self.latest_ms);
+        // The producer's id, epoch and sequence.
+        header.put_i64(absent.into());
+        header.put_i16(absent as i16);
+        header.put_i32(absent);
+        header.put_i32(self.count);
+        let checksum = raftlog_core::extend_crc32c(0, &batch[AFTER_CHECKSUM..]);
+        batch[AFTER_CHECKSUM - 4..AFTER_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
+    }
+}
+
+/// A page as uncompressed batches.
+///
+/// Kafka never removes a partition's newest records, so clients mishandle an answer that has no record
+/// although the end is ahead. A page with no record is therefore a marker at the last offset of the gap,
+/// like the one that ends a transaction in Kafka.
+pub struct Batches {
+    bytes: Vec<u8>,
+    /// For a page with no record, the offset after the gap.
+    gap_end: Option<i64>,
+    _permit: PagePermit,
+}
+
+/// A batch that holds a marker at `offset`, and has its reader go on at `next`.
+fn marker(offset: i64, next: i64) -> Vec<u8> {
+    let mut out = Vec::with_capacity(HEADER_BYTES + MARKER_BYTES);
+    let mut batch = OpenBatch::begin(&mut out, offset, CONTROL_BIT, MARKER.time_ms);
+    batch.add(&mut out, offset, &MARKER, &[]);
+    batch.end(&mut out, next);
+    out
+}
+
+impl Batches {
+    /// `without_own_time` are the attributes of the batches whose records have no time of their own.
+    fn of(page: Page, permit: PagePermit, capacity: usize, without_own_time: i16) -> Self {
+        let next = page.next.0 as i64;
+        let mut out = Vec::with_capacity(capacity);
+        let (mut open, mut headers) = (None::<OpenBatch>, Vec::new());
+        for stored in &page.records {
+            let offset = stored.offset.0 as i64;
+            let record = Outgoing::of(stored, &mut headers);
+            let attributes = if record.has_own_time { 0 } else { without_own_time };
+            if let Some(full) =
+                open.take_if(|batch| !batch.can_hold(offset, attributes, record.time_ms))
+            {
+                full.end(&mut out, offset);
+            }
+            let begin = || OpenBatch::begin(&mut out, offset, attributes, record.time_ms);
+            open.get_or_insert_with(begin).add(&mut out, offset, &record, &headers);
+        }
+        let Some(last) = open else {
+            return Self { bytes: marker(next - 1, next), gap_end: Some(next), _permit: permit };
+        };
+        last.end(&mut out, next);
+        Self { bytes: out, gap_end: None, _permit: permit }
+    }
+
+    /// Moves a marker to just before `from`, for a client that would take it for a record. Every client
+    /// drops what is before the offset that it asked for. The marker's batch still covers the gap.
+    pub fn hide_marker(&mut self, from: Offset) {
+        if let Some(gap_end) = self.gap_end {
+            self.bytes = marker(from.0 as i64 - 1, gap_end);
+        }
+    }
+}
+
+impl AsRef<[u8]> for Batches {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl PageFormat for Batches {
+    type Encoded = Self;
+
+    const PAGE_OVERHEAD_BYTES: usize = HEADER_BYTES + MARKER_BYTES;
+
+    fn size_of(record: &StoredRecord) -> usize {
+        record.encoded.len() + RECORD_GROWTH_BYTES
+    }
+
+    fn encode(page: Page, permit: PagePermit) -> Self {
+        let capacity = HEADER_BYTES + page.records.iter().map(Self::size_of).sum::<usize>();
+        Self::of(page, permit, capacity, NO_ATTRIBUTES)
+    }
+}
+
+/// The format of a topic with `LogAppendTime`. There a batch has one time, so each record may need its own batch.
+pub struct AppendTimeBatches;
+
+impl PageFormat for AppendTimeBatches {
+    type Encoded = Batches;
+
+    const PAGE_OVERHEAD_BYTES: usize = Batches::PAGE_OVERHEAD_BYTES;
+
+    fn size_of(record: &StoredRecord) -> usize {
+        HEADER_BYTES + Batches::size_of(record)
+    }
+
+    fn encode(page: Page, permit: PagePermit) -> Batches {
+        let capacity = page.records.iter().map(Self::size_of).sum();
+        Batches::of(page, permit, capacity, APPEND_TIME_BIT)
+    }
+}

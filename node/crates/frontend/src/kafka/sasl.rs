@@ -1,0 +1,62 @@
+//! SASL/PLAIN. The password is a token, and the user name is ignored.
+
+use raftlog_broker::Broker;
+use raftlog_runtime::auth::Caller;
+
+use crate::kafka::{Code, Refusal, Writer};
+
+const MECHANISM: &str = "PLAIN";
+
+/// How far a connection has got with logging in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Login {
+    NotBegun,
+    /// After version 0 of the handshake, the credentials come with a length and no header.
+    AwaitsBareCredentials,
+    AwaitsCredentials,
+    Done,
+}
+
+impl Login {
+    pub fn handshake(&mut self, mechanism: &str, out: &mut Writer) {
+        out.code(if *self != Self::NotBegun {
+            Code::IllegalSaslState
+        } else if mechanism != MECHANISM {
+            Code::UnsupportedSaslMechanism
+        } else {
+            *self = if out.version == 0 {
+                Self::AwaitsBareCredentials
+            } else {
+                Self::AwaitsCredentials
+            };
+            Code::None
+        });
+        out.array([MECHANISM], Writer::string);
+    }
+
+    /// `credentials` are an identity, a user name and a password, with zero bytes between.
+    pub fn finish(&mut self, broker: &Broker, credentials: &[u8]) -> Result<Caller, Refusal> {
+        if matches!(self, Self::NotBegun | Self::Done) {
+            return Err(Refusal::new(
+                Code::IllegalSaslState,
+                "credentials must follow a handshake",
+            ));
+        }
+        let caller =
+            Caller::from_token(credentials.splitn(3, |&byte| byte == 0).nth(2).unwrap_or_default());
+        if let Err(error) = broker.authenticate(&caller) {
+            broker.node().metrics().counters.refused(error.reason());
+            let message = "the password is not a token that this node knows";
+            return Err(Refusal::new(Code::SaslAuthenticationFailed, message));
+        }
+        *self = Self::Done;
+        Ok(caller)
+    }
+}
+
+pub fn answer_authenticate(outcome: &Result<Caller, Refusal>, out: &mut Writer) {
+    let (challenge, unlimited_lifetime) = (b"", 0);
+    out.outcome(outcome, 0);
+    out.bytes(challenge);
+    out.since(1, |out| out.i64(unlimited_lifetime));
+}

@@ -1,0 +1,271 @@
+//! The requests that create, widen, truncate and delete topics.
+
+use raftlog_broker::{Change, Partition, SettingsChange};
+use raftlog_core::Offset;
+use raftlog_runtime::error::Error;
+use raftlog_state::stored::TopicSettings;
+
+use crate::kafka::configs::{self, Edit, may_be_truncated};
+use crate::kafka::wire::{ByTopic, partitions, repeated, with_items};
+use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+
+const MAX_NAME_BYTES: usize = 249;
+const DEFAULT: i32 = -1;
+const UP_TO_THE_END: i64 = -1;
+/// Kafka keeps its own state in these. Tools that read one would take an ordinary topic for that state.
+const INTERNAL_TOPICS: [&str; 4] =
+    ["__consumer_offsets", "__transaction_state", "__share_group_state", "__cluster_metadata"];
+
+pub fn is_internal(name: &str) -> bool {
+    INTERNAL_TOPICS.contains(&name)
+}
+
+pub fn check_not_internal(name: &str) -> Result<(), Refusal> {
+    if is_internal(name) {
+        let message = format!("{name:?} is the name of one of Kafka's internal topics");
+        return Err(Refusal::new(Code::InvalidTopic, message));
+    }
+    Ok(())
+}
+
+pub fn check_new_name(name: &str) -> Result<(), Refusal> {
+    check_not_internal(name)?;
+    check_name(name)
+}
+
+/// Kafka's tools expect these names. A topic that exists can be used whatever its name.
+pub fn check_name(name: &str) -> Result<(), Refusal> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if name.len() <= MAX_NAME_BYTES
+        && name.bytes().all(is_allowed)
+        && !["", ".", ".."].contains(&name)
+    {
+        return Ok(());
+    }
+    let message = "a topic's name has 1 to 249 letters, digits, dots, dashes and underscores";
+    Err(Refusal::new(Code::InvalidTopic, message))
+}
+
+/// Makes one change for each topic, in turn. A topic that is named twice is not changed.
+async fn change_each<'a, T, F: Future<Output = Result<(), Refusal>>>(
+    topics: &'a [(String, T)],
+    change: impl Fn(&'a str, &'a T) -> F,
+) -> Vec<(&'a str, Result<(), Refusal>)> {
+    let repeated = repeated(topics.iter().map(|(name, _)| name));
+    let mut outcomes = Vec::new();
+    for (name, details) in topics {
+        let outcome = match repeated.contains(name) {
+            true => Err(Refusal::of_repetition()),
+            false => change(name, details).await,
+        };
+        outcomes.push((name.as_str(), outcome));
+    }
+    outcomes
+}
+
+fn write_outcomes(
+    out: &mut Writer,
+    outcomes: Vec<(&str, Result<(), Refusal>)>,
+    message_since: i16,
+) {
+    out.array(outcomes, |out, (name, outcome)| {
+        out.string(name);
+        out.outcome(&outcome, message_since);
+    });
+}
+
+pub struct CreateTopics {
+    topics: Vec<(String, NewTopic)>,
+    only_validates: bool,
+}
+
+struct NewTopic {
+    partitions: i32,
+    replication_factor: i32,
+    /// The partitions for which the client has chosen nodes. Every node has every partition anyway.
+    placed: Vec<i32>,
+    configs: Vec<Edit>,
+}
+
+impl NewTopic {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let (partitions, replication_factor) = (body.i32()?, body.i16()?.into());
+        let mut placed = body.array(|body| {
+            let (number, _nodes) = (body.i32()?, body.array(Reader::i32)?);
+            Ok(number)
+        })?;
+        placed.sort_unstable();
+        let configs = body.array(|body| Edit::decode(body, false))?;
+        Ok(Self { partitions, replication_factor, placed, configs })
+    }
+
+    /// `None` asks for the default.
+    fn partition_count(&self) -> Result<Option<u32>, Refusal> {
+        let placed = self.placed.len() as i32;
+        if placed == 0 {
+            Ok((self.partitions != DEFAULT).then_some(self.partitions.max(0) as u32))
+        } else if (self.partitions, self.replication_factor) != (DEFAULT, DEFAULT) {
+            let message = "with assignments, the partitions and the replication factor must be -1";
+            Err(Refusal::new(Code::InvalidRequest, message))
+        } else if !self.placed.iter().copied().eq(0..placed) {
+            let message = "the assigned partitions must be numbered from 0, each once";
+            Err(Refusal::new(Code::InvalidReplicaAssignment, message))
+        } else {
+            Ok(Some(placed as u32))
+        }
+    }
+
+    async fn create(&self, call: &Call, name: &str, only_validates: bool) -> Result<(), Refusal> {
+        let refuse = |error| call.refusal(Context::Admin, error);
+        let Call { broker, caller, .. } = call;
+        check_new_name(name)?;
+        broker
+            .check_settings(caller, name, SettingsChange::default(), TopicSettings::default())
+            .map_err(refuse)?;
+        let catalog = call.catalog().await.map_err(refuse)?;
+        // Programs that create their topics at each start count on this error, whatever else they ask.
+        if catalog.topic(name).is_ok() {
+            let message = format!("topic {name:?} exists already");
+            return Err(Refusal::new(Code::TopicAlreadyExists, message));
+        }
+        let (settings, configs) = configs::for_new_topic(call, &self.configs)?;
+        let size = SettingsChange { partitions: self.partition_count()?, ..Default::default() };
+        let settings = broker.check_settings(caller, name, size, settings).map_err(refuse)?;
+        let nodes = catalog.cluster_size() as i32;
+        if self.replication_factor != DEFAULT && !(1..=nodes).contains(&self.replication_factor) {
+            let message =
+                format!("the replication factor must be from 1 to {nodes}, the number of nodes");
+            Err(Refusal::new(Code::InvalidReplicationFactor, message))
+        } else if only_validates {
+            Ok(())
+        } else {
+            broker
+                .create_checked_topic(caller, name.to_owned(), settings, configs)
+                .await
+                .map_err(refuse)
+        }
+    }
+}
+
+impl Request for CreateTopics {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let topics = body.array(|body| Ok((body.string()?, NewTopic::decode(body)?)))?;
+        let _timeout_ms = body.i32()?;
+        Ok(Self { topics, only_validates: body.since(1, Reader::bool)? })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let outcomes =
+            change_each(&self.topics, |name, topic| topic.create(call, name, self.only_validates))
+                .await;
+        out.throttle_time_since(2);
+        write_outcomes(out, outcomes, 1);
+        Ok(())
+    }
+}
+
+pub struct CreatePartitions {
+    /// With the count that each is to have.
+    topics: Vec<(String, u32)>,
+    only_validates: bool,
+}
+
+async fn widen(call: &Call, name: &str, count: u32, only_validates: bool) -> Result<(), Refusal> {
+    let refuse = |error| call.refusal(Context::Admin, error);
+    let before =
+        call.catalog().await.and_then(|it| Ok(it.topic(name)?.settings)).map_err(refuse)?;
+    let settings = SettingsChange { partitions: Some(count), ..SettingsChange::default() };
+    call.broker.check_settings(&call.caller, name, settings, before).map_err(refuse)?;
+    if count == before.partitions {
+        Err(Refusal::new(
+            Code::InvalidPartitions,
+            format!("topic {name:?} has {count} partitions already"),
+        ))
+    } else if only_validates {
+        Ok(())
+    } else {
+        call.broker
+            .change_topic(&call.caller, name, None, Change::Update(settings))
+            .await
+            .map_err(refuse)
+    }
+}
+
+impl Request for CreatePartitions {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        let topics = body.array(|body| {
+            let (name, count) = (body.string()?, body.amount()?);
+            let _placement = body.array(|body| body.array(Reader::i32))?;
+            Ok((name, count))
+        })?;
+        let _timeout_ms = body.i32()?;
+        Ok(Self { topics, only_validates: body.bool()? })
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let outcomes =
+            change_each(&self.topics, |name, count| widen(call, name, *count, self.only_validates))
+                .await;
+        out.throttle_time_since(0);
+        write_outcomes(out, outcomes, 0);
+        Ok(())
+    }
+}
+
+pub struct DeleteTopics(Vec<(String, ())>);
+
+async fn delete(call: &Call, name: &str) -> Result<(), Refusal> {
+    let outcome = call.broker.change_topic(&call.caller, name, None, Change::Delete).await;
+    outcome.map_err(|error| call.refusal(Context::Admin, error))
+}
+
+impl Request for DeleteTopics {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        body.array(|body| Ok((body.string()?, ()))).map(Self)
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let outcomes = change_each(&self.0, |name, ()| delete(call, name)).await;
+        out.throttle_time_since(1);
+        let no_version_has_a_message = i16::MAX;
+        write_outcomes(out, outcomes, no_version_has_a_message);
+        Ok(())
+    }
+}
+
+/// With the first offset that is to stay in each partition.
+pub struct DeleteRecords(ByTopic<i64>);
+
+/// Returns where the partition now begins.
+async fn truncate(call: &Call, partition: &Partition, before: i64) -> Result<Offset, Code> {
+    let refuse = |error| call.code(Context::Read, error);
+    check_not_internal(&partition.topic).map_err(|refusal| refusal.code)?;
+    let topic = call.catalog().await.map_err(refuse)?.partition(partition).map_err(refuse)?.clone();
+    if !may_be_truncated(call, &topic) {
+        return Err(Code::PolicyViolation);
+    }
+    // Any other negative offset becomes one that is past the end.
+    let before = if before == UP_TO_THE_END { topic.end } else { Offset(before as u64) };
+    let change = Change::Truncate { partition: Some(partition.number), before };
+    call.broker.change_topic(&call.caller, &partition.topic, None, change).await.map_err(refuse)?;
+    Ok(before.max(topic.first))
+}
+
+impl Request for DeleteRecords {
+    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
+        body.by_topic(Reader::i64).map(Self)
+    }
+
+    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
+        let mut outcomes = Vec::new();
+        for (partition, before) in partitions(&self.0) {
+            outcomes.push(truncate(call, partition, *before).await);
+        }
+        out.throttle_time_since(0);
+        out.by_topic(with_items(self.0, outcomes), |out, _, outcome| {
+            out.i64(outcome.map_or(-1, |first| first.0 as i64));
+            out.code_of(&outcome);
+        });
+        Ok(())
+    }
+}

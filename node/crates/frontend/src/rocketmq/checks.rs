@@ -1,0 +1,136 @@
+//! Asks producers about the transactions that have been left open.
+//!
+//! Each node asks the producers whose streams end at it, one after another. A producer answers with
+//! `EndTransaction`, which any node takes. A transaction that has no producer here costs nothing.
+//!
+//! A question shows the message and lets the producer decide its fate. So it goes only to a producer with
+//! the sender's token, or with one that could read the message anyway.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_broker::{Broker, HeldMessage};
+use raftlog_proto::Failure;
+use raftlog_runtime::auth::{Access, Right};
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::error::Error;
+use raftlog_state::delays::Due;
+use tokio::time::sleep;
+
+use crate::calls::framing::Framed;
+use crate::rocketmq::message::{CheckBack, FIRST_CHECK_AFTER, from_record};
+use crate::rocketmq::pb::{self, command};
+use crate::rocketmq::produce::handle_of;
+use crate::rocketmq::telemetry::{Producer, Streams};
+
+const TICK: Duration = Duration::from_secs(1);
+/// The pause after a question doubles from the first of these to the second.
+const FIRST_PAUSE: Duration = Duration::from_secs(4);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// What this node remembers of an open transaction.
+struct Open {
+    first_seen: Instant,
+    /// Once the message has been read.
+    check_back: Option<CheckBack>,
+    times_asked: u32,
+    pause_ends: Instant,
+}
+
+impl Open {
+    fn new() -> Self {
+        let now = Instant::now();
+        Self { first_seen: now, check_back: None, times_asked: 0, pause_ends: now }
+    }
+
+    /// The node that took the message may have had a wall clock that was far ahead. So it is also
+    /// due once this node has seen it for its own time.
+    async fn is_due(&mut self, broker: &Broker, producer: &Producer, held: &HeldMessage) -> bool {
+        let waited = self.first_seen.elapsed();
+        if self.check_back.is_none() && (held.is_overdue || waited >= FIRST_CHECK_AFTER) {
+            // After an error it is read again. The shard has logged a fault of the disk.
+            let record = broker.read_held(&producer.caller, held).await.ok().flatten();
+            self.check_back = record.and_then(CheckBack::of);
+        }
+        self.check_back.as_ref().is_some_and(|check| held.is_overdue || waited >= check.first_after)
+    }
+
+    fn may_be_shown_to(&self, access: &Access, topic: &str) -> bool {
+        let sender = self.check_back.as_ref().and_then(|check| check.sender.as_deref());
+        sender.is_none() || sender == access.token_name() || access.allows(Right::Read(topic))
+    }
+}
+
+/// The producers of the messages' topics that may still append there, each with its rights.
+fn producers_by_topic<'a>(
+    broker: &Broker,
+    streams: &Streams,
+    held: &'a [HeldMessage],
+) -> BTreeMap<&'a str, Vec<(Producer, Access)>> {
+    let with_rights = |(topic, producers): (&'a str, Vec<Producer>)| {
+        let allowed = producers.into_iter().filter_map(|producer| {
+            let access = broker.authenticate(&producer.caller).ok()?;
+            access.allows(Right::Append(topic)).then_some((producer, access))
+        });
+        (topic, allowed.collect())
+    };
+    let producers = streams.producers_of(held.iter().map(|message| &*message.topic));
+    producers.into_iter().map(with_rights).collect()
+}
+
+pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Streams>) {
+    let mut all_open = BTreeMap::<Due, Open>::new();
+    loop {
+        sleep(TICK).await;
+        let held = broker.held_messages().await;
+        all_open.retain(|due, _| held.binary_search_by_key(due, |it| it.due).is_ok());
+        let producers = producers_by_topic(&broker, &streams, &held);
+        for message in &held {
+            let open = all_open.entry(message.due).or_insert_with(Open::new);
+            let producers = &producers[&*message.topic];
+            if producers.is_empty()
+                || open.pause_ends > Instant::now()
+                || !open.is_due(&broker, &producers[0].0, message).await
+            {
+                continue;
+            }
+            let trusted =
+                producers.iter().filter(|(_, access)| open.may_be_shown_to(access, &message.topic));
+            let trusted = Vec::from_iter(trusted.map(|(producer, _)| producer));
+            let times = open.times_asked;
+            let turn =
+                (message.due.id as usize).wrapping_add(times as usize) % trusted.len().max(1);
+            let mut in_turn = trusted[turn..].iter().chain(&trusted[..turn]);
+            let Some(producer) = in_turn.find(|producer| producer.checks.capacity() > 0) else {
+                continue;
+            };
+            if let Err(error) = ask(&broker, producer, message).await {
+                // The shard has logged it, if it is a fault of the disk.
+                tracing::debug!(error = %Failure::from(error), "cannot ask about an open transaction");
+            }
+            let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(times)).min(LONGEST_PAUSE);
+            open.times_asked += 1;
+            open.pause_ends = Instant::now() + pause;
+        }
+    }
+}
+
+async fn ask(broker: &Broker, producer: &Producer, held: &HeldMessage) -> Result<(), Error> {
+    let charge = producer.meter.try_charge(held.bytes);
+    let charge = charge.ok_or_else(|| Error::Overloaded("clients hold too much memory".into()))?;
+    let Some(record) = broker.read_held(&producer.caller, held).await? else { return Ok(()) };
+    let (topic, transaction_id) = (producer.topic.clone(), handle_of(held.due));
+    let encode = move || {
+        let check = command::Check {
+            message: Some(from_record(topic, &record, true, (0, 0))),
+            transaction_id,
+        };
+        let command = Some(command::Command::RecoverOrphanedTransactionCommand(check));
+        Framed::new(&pb::Command { status: super::codes::ok(), command })
+    };
+    if producer.checks.try_send(broker.compute(encode).await.holding(charge)).is_ok() {
+        broker.node().metrics().counters.transaction_checks.inc();
+    }
+    Ok(())
+}

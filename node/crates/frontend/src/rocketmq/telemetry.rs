@@ -1,0 +1,229 @@
+//! The stream that each client keeps open. It answers the client's settings with ours, and carries the
+//! questions about open transactions to producers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use raftlog_broker::Custodian;
+use raftlog_proto::{Failure, limits};
+use raftlog_runtime::auth::{Caller, Right};
+use raftlog_runtime::error::Error;
+use raftlog_runtime::net::{Charge, Meter};
+use tokio::sync::mpsc;
+use tonic::Status;
+use tonic::body::Body;
+
+use crate::calls::Response;
+use crate::calls::framing::{Framed, streaming_response};
+use crate::calls::incoming::{Incoming, SMALL_REQUEST_BYTES};
+use crate::rocketmq::codes::{Refusal, ok};
+use crate::rocketmq::consume::{BACKOFF_SECONDS, POLLING_TIME};
+use crate::rocketmq::pb::retry_policy::{Customized, Exponential, Strategy};
+use crate::rocketmq::pb::settings::{Metric, PubSub};
+use crate::rocketmq::pb::{self, Code, command};
+use crate::rocketmq::{Context, group_name, topic_name};
+
+const MAX_STREAMS: usize = 10_000;
+const MAX_TOPICS_PER_STREAM: usize = 1000;
+/// What it takes to remember a topic, beyond its names.
+const TOPIC_BYTES: usize = 256;
+const MAX_UNTAKEN_CHECKS: usize = 64;
+const RECEIVE_BATCH_SIZE: i32 = 32;
+const SEND_ATTEMPTS: i32 = 3;
+const CONSUME_ATTEMPTS: u32 = 17;
+
+/// A client, and a number that tells its streams apart.
+type StreamId = (Custodian, u64);
+
+struct Open {
+    /// Those that it produces to, by our name, each as the client names it.
+    topics: BTreeMap<String, pb::Resource>,
+    checks: mpsc::Sender<Framed>,
+    meter: Arc<Meter>,
+    charge: Charge,
+}
+
+/// One way to ask about a topic's open transactions.
+#[derive(Clone)]
+pub struct Producer {
+    pub caller: Caller,
+    pub topic: pb::Resource,
+    pub checks: mpsc::Sender<Framed>,
+    pub meter: Arc<Meter>,
+}
+
+#[derive(Default)]
+pub struct Streams {
+    open: Mutex<BTreeMap<StreamId, Open>>,
+    numbers: AtomicU64,
+}
+
+impl Streams {
+    /// Notes that a client produces to a topic, which it may not have named in its settings.
+    pub fn learn(&self, client: &Custodian, topic: &str, resource: pb::Resource) {
+        for (_, stream) in
+            self.open.lock().range_mut((client.clone(), 0)..=(client.clone(), u64::MAX))
+        {
+            if stream.topics.len() < MAX_TOPICS_PER_STREAM && !stream.topics.contains_key(topic) {
+                stream.topics.insert(topic.to_owned(), resource.clone());
+                stream.charge.grow(TOPIC_BYTES + 2 * topic.len());
+            }
+        }
+    }
+
+    /// Those of each of these topics.
+    pub fn producers_of<'a>(
+        &self,
+        topics: impl Iterator<Item = &'a str>,
+    ) -> BTreeMap<&'a str, Vec<Producer>> {
+        let mut producers = BTreeMap::from_iter(topics.map(|topic| (topic, Vec::new())));
+        for ((client, _), Open { topics, checks, meter, .. }) in self.open.lock().iter() {
+            for (name, topic) in topics {
+                if let Some(of_topic) = producers.get_mut(name.as_str()) {
+                    of_topic.push(Producer {
+                        caller: client.caller,
+                        topic: topic.clone(),
+                        checks: checks.clone(),
+                        meter: meter.clone(),
+                    });
+                }
+            }
+        }
+        producers
+    }
+}
+
+/// Dropping it takes the stream off the list.
+struct Session {
+    context: Context,
+    id: StreamId,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.context.streams.open.lock().remove(&self.id);
+    }
+}
+
+pub async fn open(context: Context, body: Body) -> Result<Response, Status> {
+    let (incoming, broker) = (context.call.incoming(body), context.call.broker.clone());
+    let (checks, mut to_send) = mpsc::channel(MAX_UNTAKEN_CHECKS);
+    let session = match Session::begin(context, checks) {
+        Ok(session) => session,
+        Err(error) => {
+            let refusal =
+                pb::Command { status: Refusal::from(error).report(&broker), command: None };
+            return Ok(streaming_response(stream::iter([Ok(Framed::new(&refusal))])));
+        }
+    };
+    let answers = stream::try_unfold((session, incoming), |(session, mut incoming)| async {
+        let Context { call, .. } = &session.context;
+        let answer = tokio::select! {
+            biased;
+            refusal = call.broker.node().security().revocation(&call.caller, |_| Ok(())) => {
+                return Err(Status::from(refusal));
+            }
+            answer = session.next_answer(&mut incoming) => answer?,
+        };
+        Ok(answer.map(|answer| (answer, (session, incoming))))
+    });
+    // Its sender goes with the session, so both end when the client has closed its side.
+    let checks = stream::poll_fn(move |task| to_send.poll_recv(task)).map(Ok);
+    Ok(streaming_response(stream::select(answers, checks)))
+}
+
+impl Session {
+    fn begin(context: Context, checks: mpsc::Sender<Framed>) -> Result<Self, Error> {
+        context.broker().authenticate(&context.call.caller)?;
+        let id = (context.custodian(), context.streams.numbers.fetch_add(1, Ordering::Relaxed));
+        let mut open = context.streams.open.lock();
+        if open.len() >= MAX_STREAMS {
+            return Err(Error::Overloaded(format!(
+                "this node has {MAX_STREAMS} telemetry streams"
+            )));
+        }
+        let meter = context.call.meter.clone();
+        open.insert(
+            id.clone(),
+            Open { topics: BTreeMap::new(), checks, charge: meter.charge(0), meter },
+        );
+        drop(open);
+        Ok(Self { context, id })
+    }
+
+    /// Waits for the client's next settings, for as long as it takes.
+    async fn next_answer(&self, incoming: &mut Incoming) -> Result<Option<Framed>, Status> {
+        while let Some(message) = incoming.next_message_within(SMALL_REQUEST_BYTES).await? {
+            if let Some(command::Command::Settings(settings)) =
+                message.decode::<pb::Command>()?.command
+            {
+                let answer = match self.answer(settings) {
+                    Ok(settings) => pb::Command {
+                        status: ok(),
+                        command: Some(command::Command::Settings(settings)),
+                    },
+                    Err(refusal) => {
+                        pb::Command { status: refusal.report(self.context.broker()), command: None }
+                    }
+                };
+                return Ok(Some(Framed::new(&answer)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn answer(&self, mut settings: pb::Settings) -> Result<pb::Settings, Refusal> {
+        let access = self.context.broker().authenticate(&self.context.call.caller)?;
+        let duration = |millis: u32| {
+            prost_types::Duration::try_from(Duration::from_millis(millis.into())).ok()
+        };
+        let (max_attempts, strategy) = match &mut settings.pub_sub {
+            Some(PubSub::Publishing(publishing)) => {
+                for resource in &publishing.topics {
+                    let topic = topic_name(Some(resource))?;
+                    if access.allows(Right::Append(&topic)) {
+                        self.context.streams.learn(&self.id.0, &topic, resource.clone());
+                    }
+                }
+                (publishing.max_body_size, publishing.validate_message_type) =
+                    (limits::VALUE_BYTES as i32, true);
+                let backoff =
+                    Exponential { initial: duration(10), max: duration(1000), multiplier: 2.0 };
+                (SEND_ATTEMPTS, Strategy::ExponentialBackoff(backoff))
+            }
+            Some(PubSub::Subscription(subscription)) => {
+                // The node leases a message group's messages one at a time, so the client need keep no order.
+                (subscription.fifo, subscription.receive_batch_size) =
+                    (Some(false), Some(RECEIVE_BATCH_SIZE));
+                subscription.long_polling_timeout = POLLING_TIME.try_into().ok();
+                let group = group_name(subscription.group.as_ref())?;
+                let mut topics = subscription
+                    .subscriptions
+                    .iter()
+                    .filter_map(|it| topic_name(it.topic.as_ref()).ok());
+                let known = topics.find_map(|topic| {
+                    self.context.broker().known_subscription_settings(&access, &topic, &group)
+                });
+                let defaults = || (CONSUME_ATTEMPTS, BACKOFF_SECONDS.map(|it| it * 1000).into());
+                let (attempts, pauses_ms): (u32, Vec<u32>) =
+                    known.map_or_else(defaults, |it| (it.max_attempts, it.backoff_ms.clone()));
+                let next = pauses_ms.into_iter().filter_map(duration).collect();
+                (
+                    attempts.try_into().unwrap_or(i32::MAX),
+                    Strategy::CustomizedBackoff(Customized { next }),
+                )
+            }
+            None => {
+                let failure =
+                    Failure::invalid("settings", "are neither a producer's nor a consumer's");
+                return Err(Refusal::as_code(Code::UnrecognizedClientType, failure));
+            }
+        };
+        let backoff_policy = Some(pb::RetryPolicy { max_attempts, strategy: Some(strategy) });
+        Ok(pb::Settings { backoff_policy, metric: Some(Metric { on: false }), ..settings })
+    }
+}

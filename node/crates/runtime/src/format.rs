@@ -1,0 +1,152 @@
+//! Numbers and names as they are shown to people.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use raftlog_proto::v1::{NodeStatus, Role, TopicSettings};
+
+use crate::disk::flush_micros;
+
+/// "1 record", "2 records".
+pub fn counted(count: u64, noun: &str) -> String {
+    let plural = if noun.ends_with("ch") { "es" } else { "s" };
+    format!("{count} {noun}{}", if count == 1 { "" } else { plural })
+}
+
+pub fn millis(micros: u64) -> f64 {
+    micros as f64 / 1e3
+}
+
+/// "0.25 ms", "4.2 ms", "310 ms", "2.5 s".
+pub fn time(micros: u64) -> String {
+    match micros {
+        0..1_000 => format!("{:.2} ms", millis(micros)),
+        1_000..10_000 => format!("{:.1} ms", millis(micros)),
+        10_000..1_000_000 => format!("{:.0} ms", millis(micros)),
+        _ => format!("{:.1} s", millis(micros) / 1e3),
+    }
+}
+
+/// "n1", "n1 and n2", "n1, n2 and n3".
+pub fn listed(names: &[impl AsRef<str>]) -> String {
+    let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
+    match names.split_last() {
+        Some((last, earlier)) if !earlier.is_empty() => {
+            format!("{} and {last}", earlier.join(", "))
+        }
+        _ => names.concat(),
+    }
+}
+
+/// The name that `wrong` is most likely a slip for, if any is close.
+pub fn nearest<T: AsRef<str>>(wrong: &str, names: impl IntoIterator<Item = T>) -> Option<T> {
+    let wrong = wrong.to_lowercase();
+    let distance_if_near = |name: T| {
+        let lower = name.as_ref().to_lowercase();
+        let slips = wrong.chars().count().div_ceil(3);
+        let is_part = wrong.len() > 2 && lower.contains(&wrong);
+        if !is_part && lower.chars().count().abs_diff(wrong.chars().count()) > slips {
+            return None;
+        }
+        let distance = strsim::osa_distance(&lower, &wrong);
+        let is_near = distance <= slips && distance < wrong.chars().count();
+        (is_part || is_near).then_some((distance, name))
+    };
+    names.into_iter().filter_map(distance_if_near).min_by_key(|it| it.0).map(|it| it.1)
+}
+
+/// "kept for 7days, up to 1.0 GiB each".
+pub fn retention(settings: &TopicSettings) -> String {
+    let time = |millis| humantime::format_duration(Duration::from_millis(millis));
+    let age = settings.max_age_ms.filter(|&it| it > 0);
+    let size = settings.max_bytes.filter(|&it| it > 0);
+    let is_unlimited = (settings.max_age_ms, settings.max_bytes) == (Some(0), Some(0));
+    let inherited = |own: Option<u64>, what| {
+        (own.is_none() && !settings.node_retention)
+            .then(|| format!("within the nodes' {what} limit"))
+    };
+    let each = if settings.partitions() > 1 { " each" } else { "" };
+    let facts = [
+        settings.node_retention.then(|| "kept as the nodes' retention says".to_owned()),
+        is_unlimited.then(|| "kept for ever".to_owned()),
+        age.map(|age| format!("kept for {}", time(age))),
+        size.map(|size| format!("up to {}{each}", ByteSize(size))),
+        inherited(settings.max_age_ms, "age"),
+        inherited(settings.max_bytes, "size"),
+        settings
+            .keep_tombstones_ms
+            .map(|keep| format!("compacted, with tombstones kept for {}", time(keep))),
+    ];
+    Vec::from_iter(facts.into_iter().flatten()).join(", ")
+}
+
+/// One word for a shell.
+pub fn quoted(word: &str) -> String {
+    let is_plain = |letter: char| letter.is_alphanumeric() || "-_./:=,".contains(letter);
+    if !word.is_empty() && word.chars().all(is_plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+pub fn role(role: Role) -> String {
+    role.as_str_name().trim_start_matches("ROLE_").to_lowercase()
+}
+
+pub const NODE_COLUMNS: [&str; 9] =
+    ["node", "role", "address", "written", "flushed", "committed", "applied", "lag", "flush time"];
+
+/// One row under [`NODE_COLUMNS`].
+pub fn node_row(node: &NodeStatus) -> [String; 9] {
+    let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
+    let [written, flushed, committed, applied, lag] = [
+        node.written_index,
+        node.flushed_index,
+        node.committed_index,
+        node.applied_index,
+        node.lag,
+    ]
+    .map(|number| or_dash(number.map(|number| number.to_string())));
+    let flush = or_dash(node.disk.as_ref().and_then(flush_micros).map(time));
+    [
+        node.name.clone(),
+        role(node.role()),
+        node.address.clone(),
+        written,
+        flushed,
+        committed,
+        applied,
+        lag,
+        flush,
+    ]
+}
+
+pub const STAGE_COLUMNS: [&str; 4] = ["stage", "p50", "p99", "p99.9"];
+
+/// The rows under [`STAGE_COLUMNS`].
+pub fn stage_rows(node: &NodeStatus) -> impl Iterator<Item = [String; 4]> {
+    node.stages
+        .iter()
+        .map(|it| [it.name.clone(), time(it.p50_us), time(it.p99_us), time(it.p999_us)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_finds_its_name_and_another_word_finds_none() {
+        let names = ["orders", "orders-1", "app.payments", "t"];
+        for (wrong, meant) in [
+            ("ordres", Some("orders")),
+            ("ORDERS", Some("orders")),
+            ("order", Some("orders")),
+            ("payments", Some("app.payments")),
+            ("invoices", None),
+            ("u", None),
+        ] {
+            assert_eq!(nearest(wrong, names), meant, "{wrong}");
+        }
+    }
+}

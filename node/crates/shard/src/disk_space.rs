@@ -1,0 +1,113 @@
+//! Whether the disks have room for an entry.
+//!
+//! The less room is left, the fewer kinds of entry are taken: see [`Class`]. So whatever clients do, the
+//! last of the room is left for deleting records and for the cleaner, which takes space before it frees any.
+
+use raftlog_core::{LogIndex, Progress};
+use raftlog_runtime::error::Error;
+
+use crate::{Class, Shard};
+
+/// The cleaner leaves one part in so many of a segment for the entries that are never refused.
+const MARGIN_SHARE: u64 = 8;
+
+/// One node's disk.
+struct Room {
+    is_full: bool,
+    free_bytes: Option<u64>,
+    /// What its log can take without another segment.
+    log_bytes: u64,
+}
+
+impl Shard {
+    /// On the leader. It needs the room itself, and so does a majority.
+    pub(crate) fn check_space(
+        &self,
+        class: Class,
+        bytes: usize,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        // Asked for every append, so the usual answer must be cheap.
+        let refusal = if self.is_short(&self.own_room(progress), class, bytes) {
+            Error::LeaderDiskFull
+        } else if self.peers.is_any_full() && !self.short_majority(class, bytes).is_empty() {
+            Error::MajorityDisksFull
+        } else {
+            return Ok(());
+        };
+        // The verdict tells of refused records.
+        if !matches!(class, Class::Append | Class::Delivery) {
+            tracing::debug!(?class, "no room for an entry");
+        }
+        Err(refusal)
+    }
+
+    fn own_room(&self, progress: &Progress) -> Room {
+        let health = &self.storage.health;
+        Room {
+            is_full: health.is_full(progress),
+            free_bytes: health.free_bytes_after(progress),
+            log_bytes: progress.room_bytes,
+        }
+    }
+
+    fn is_short(&self, room: &Room, class: Class, bytes: usize) -> bool {
+        let segment_bytes = self.storage.log.segment_bytes();
+        let kept_bytes = self.storage.health.snapshot_room_bytes();
+        let for_segments = room.free_bytes.unwrap_or(0).saturating_sub(kept_bytes);
+        let usable_bytes = room.log_bytes + for_segments / segment_bytes * segment_bytes;
+        let has_next_segment = usable_bytes >= segment_bytes;
+        room.is_full
+            && match class {
+                Class::Append | Class::Delivery => true,
+                Class::Position | Class::Addition => {
+                    !has_next_segment || self.storage.health.is_in_reserve(room.free_bytes)
+                }
+                Class::Change => !has_next_segment,
+                Class::Relocation => usable_bytes < bytes as u64 + segment_bytes / MARGIN_SHARE,
+                Class::Control => false,
+            }
+    }
+
+    /// The followers that are short of room, if they are so many that no majority is left.
+    fn short_majority(&self, class: Class, bytes: usize) -> Vec<String> {
+        let voters = self.voting_followers();
+        let short = voters.iter().filter(|voter| {
+            voter.peer.disk().is_some_and(|disk| {
+                let log_bytes = voter.peer.log_room_bytes();
+                let room = Room { is_full: disk.is_full, free_bytes: disk.free_bytes, log_bytes };
+                self.is_short(&room, class, bytes)
+            })
+        });
+        let names = Vec::from_iter(short.map(|voter| voter.peer.name.clone()));
+        if 2 * names.len() > voters.len() { names } else { Vec::new() }
+    }
+
+    /// Whether appends are being refused for space.
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        self.check_space(Class::Append, 0, &self.log_progress()).is_err()
+    }
+
+    /// The members whose disks keep this leader from beginning a cleaning, which takes a new segment.
+    pub fn short_of_room(&self) -> Vec<String> {
+        let mut members = self.short_majority(Class::Change, 0);
+        if self.is_short(&self.own_room(&self.log_progress()), Class::Change, 0) {
+            members.push(self.member.name.clone());
+        }
+        members.sort();
+        members
+    }
+
+    pub(crate) fn check_room_to_clean(&self) -> Result<(), Error> {
+        let members = self.short_of_room();
+        if members.is_empty() {
+            return Ok(());
+        }
+        Err(Error::NoRoomToClean { members, bytes: self.storage.log.segment_bytes() })
+    }
+
+    /// No file here is left of the entries before this one, if it is a boundary.
+    pub fn deleted_before(&self) -> LogIndex {
+        self.storage.log.deleted_before().min(self.store.log_start())
+    }
+}

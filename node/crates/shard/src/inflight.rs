@@ -1,0 +1,81 @@
+//! The proposals that this node has handed to Raft and that are not through yet, oldest first.
+//!
+//! A proposal stays here after its caller has been answered, with a timeout or from the page cache.
+//! So the oldest shows whether the log is moving, and a stalled leader stops taking more.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::stage::Stage;
+
+use crate::raft::tracker::ProposalTracker;
+use crate::retries::BatchKey;
+
+const MAX_PROPOSALS: usize = 100_000;
+
+#[derive(Default)]
+pub struct InflightProposals(Mutex<Proposals>);
+
+#[derive(Default)]
+struct Proposals {
+    in_order: VecDeque<(Arc<ProposalTracker>, Option<BatchKey>)>,
+    /// Those that are a producer's batch.
+    by_batch: HashMap<BatchKey, Arc<ProposalTracker>>,
+}
+
+impl InflightProposals {
+    /// Returns whether there was room.
+    pub fn push(&self, tracker: Arc<ProposalTracker>, key: Option<BatchKey>) -> bool {
+        let mut proposals = self.pruned();
+        if proposals.in_order.len() >= MAX_PROPOSALS {
+            return false;
+        }
+        if let Some(key) = key {
+            proposals.by_batch.insert(key, tracker.clone());
+        }
+        proposals.in_order.push_back((tracker, key));
+        true
+    }
+
+    /// An attempt at this batch that may still be applied.
+    pub fn find(&self, key: BatchKey) -> Option<Arc<ProposalTracker>> {
+        let tracker = self.pruned().by_batch.get(&key)?.clone();
+        let marks = tracker.marks();
+        (marks.abort.is_none() && marks.applied.is_none()).then_some(tracker)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pruned().in_order.is_empty()
+    }
+
+    /// The stage that the oldest proposal is in, and since when.
+    pub fn oldest_stage(&self) -> Option<(Stage, Instant)> {
+        self.pruned().in_order.front()?.0.marks().current()
+    }
+
+    /// When the oldest proposal arrived whose caller still waits.
+    pub fn oldest_unanswered(&self) -> Option<Instant> {
+        let proposals = self.pruned();
+        let mut marks = proposals.in_order.iter().map(|(tracker, _)| tracker.marks());
+        marks.find(|marks| !marks.is_answered).map(|marks| marks.arrived)
+    }
+
+    fn pruned(&self) -> MutexGuard<'_, Proposals> {
+        let mut proposals = self.0.lock();
+        let is_through = |(tracker, _): &mut (Arc<ProposalTracker>, _)| {
+            let marks = tracker.marks();
+            marks.abort.is_some() || marks.current().is_none()
+        };
+        while let Some((tracker, key)) = proposals.in_order.pop_front_if(is_through) {
+            // A later attempt may have taken its place.
+            if let Some(key) = key
+                && proposals.by_batch.get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &tracker))
+            {
+                proposals.by_batch.remove(&key);
+            }
+        }
+        proposals
+    }
+}

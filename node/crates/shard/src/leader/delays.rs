@@ -1,0 +1,236 @@
+//! The leader's side of delayed batches.
+//!
+//! A delayed batch is stored when it arrives, but gets no offsets. When it is due, the leader
+//! *delivers* it by appending it again. Only the leader's clock counts. The state gives a batch
+//! offsets just once, so after a failover the next leader goes on with what is still pending.
+//!
+//! The log is never purged past a pending batch, so the cleaner *relocates* it to the end of the log.
+//! Version 1 has no cleaner, and a job here does that once the batch holds back enough expired entries.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use raftlog_core::LogIndex;
+use raftlog_proto::Failure;
+use raftlog_state::delays::{Due, EntryRef};
+use raftlog_state::entry::command::{control_body, delivery_body, relocation_body};
+use raftlog_state::size::Size;
+use raftlog_state::stored::control::Kind;
+use raftlog_state::version::Version;
+use raftlog_store::Store;
+use raftlog_store::delayed::Delayed;
+use raftlog_store::read::locate::Unreadable;
+use tokio::time::{sleep, timeout};
+
+use crate::leader::{LeaderJob, mend};
+use crate::rewrite_lock::CopyPermit;
+use crate::{Class, Shard};
+
+/// What is on its way at once.
+const WINDOW_BYTES: u64 = 4 << 20;
+const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
+/// The wall clock may be set forward during a sleep.
+const MAX_SLEEP_MS: i64 = 1000;
+const RETRY_BACKOFF: Duration = Duration::from_millis(20);
+const RELOCATION_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_RELOCATED_AT_ONCE: Size = Size::new("relocations of version 1", 65_536, 2);
+
+type Batches = Vec<(Due, EntryRef)>;
+
+pub struct Delivery;
+
+impl LeaderJob for Delivery {
+    async fn step(&mut self, shard: &Arc<Shard>) {
+        let now_ms = shard.env().unix_ms();
+        let next = shard.state().schedule.pending().next();
+        let wait_ms = next.map_or(i64::MAX, |(due, _)| due.at_ms.saturating_sub(now_ms));
+        if wait_ms > 0 {
+            let wait = Duration::from_millis(wait_ms.min(MAX_SLEEP_MS) as u64);
+            timeout(wait, shard.store.scheduled.notified()).await.ok();
+            return;
+        }
+        let is_due = |(due, _): &(Due, EntryRef)| due.at_ms <= now_ms;
+        let batches = next_window(&mut shard.state().schedule.pending().take_while(is_due));
+        if !append_window(shard, batches, Class::Delivery).await {
+            sleep(RETRY_BACKOFF).await;
+        }
+    }
+}
+
+/// Gives up on the held batches that are older than `transactions.max_age`.
+#[derive(Default)]
+pub struct Abandonment {
+    has_failed: bool,
+}
+
+impl LeaderJob for Abandonment {
+    async fn step(&mut self, shard: &Arc<Shard>) {
+        if let Some(due) = first_too_old(shard) {
+            let abandoned = shard.copy(move |store| store.abandonment(due), None).await;
+            let had_failed = std::mem::replace(&mut self.has_failed, abandoned.is_err());
+            match abandoned.map_err(Failure::from) {
+                Ok(()) => return tracing::warn!(id = due.id, "gave up on an open transaction"),
+                Err(error) if !had_failed => {
+                    tracing::warn!(%error, "cannot give up on an open transaction yet")
+                }
+                Err(_) => {}
+            }
+        }
+        sleep(Duration::from_millis(MAX_SLEEP_MS as u64)).await;
+    }
+}
+
+/// The wall clock tells for how long its producers have been asked. The retention clock must agree that
+/// it is so old, or a wall clock that jumps ahead would end every open transaction.
+fn first_too_old(shard: &Shard) -> Option<Due> {
+    shard.state().schedule.held().next()?;
+    let max_age_ms = shard.agreed_settings().transaction_max_age_ms;
+    let asked_by_ms = shard.env().unix_ms().saturating_sub_unsigned(max_age_ms);
+    let stored_by_ms = shard.store.clock_ms().checked_sub(max_age_ms)?;
+    let state = shard.state();
+    let last_old_entry = state.retention.last_entry_at(stored_by_ms)?;
+    let held = state.schedule.held().map(|(due, _)| due);
+    held.take_while(|due| due.asked_from_ms() <= asked_by_ms)
+        .find(|due| due.first_place().entry <= last_old_entry)
+}
+
+pub struct Relocation;
+
+impl LeaderJob for Relocation {
+    async fn step(&mut self, shard: &Arc<Shard>) {
+        if shard.state().version() > Version::FIRST {
+            return std::future::pending().await;
+        }
+        let store = shard.store.clone();
+        let mut batches = shard.env().blocking(move || worth_relocating(&store)).await.into_iter();
+        while batches.len() > 0
+            && append_window(shard, next_window(&mut batches), Class::Relocation).await
+        {
+            if batches.len() == 0 {
+                // More may be worth it now.
+                return;
+            }
+        }
+        sleep(RELOCATION_INTERVAL).await;
+    }
+}
+
+fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Vec<Due> {
+    let mut window = Vec::new();
+    let mut bytes = 0;
+    while bytes < WINDOW_BYTES
+        && window.len() < WINDOW_BATCHES.get()
+        && let Some((due, held)) = batches.next()
+    {
+        bytes += held.weight();
+        window.push(due);
+    }
+    window
+}
+
+/// The oldest batches that hold expired segments back, if moving them all frees twice what it
+/// writes. Otherwise more pending batches than `retention.max_size` would be moved for ever.
+fn worth_relocating(store: &Store) -> Batches {
+    let log = store.log().excerpt();
+    let state = store.state().clone();
+    let trimmed = state.retention.trimmed().unwrap_or(LogIndex(0));
+    let stranded = || {
+        state.schedule.by_entry().map(|(_, held)| held.entry).take_while(|&entry| entry <= trimmed)
+    };
+    let Some((first, last)) =
+        stranded().next().zip(stranded().take(MAX_RELOCATED_AT_ONCE.get()).last())
+    else {
+        return Vec::new();
+    };
+    let up_to = |last| state.schedule.pending().filter(move |(_, held)| held.entry <= last);
+    let freed_bytes = log.bytes_from(first) - log.bytes_from(trimmed.next());
+    let written_bytes: u64 = up_to(trimmed).map(|(_, held)| held.weight()).sum();
+    if freed_bytes < 2 * written_bytes {
+        return Vec::new();
+    }
+    let mut batches: Batches = up_to(last).collect();
+    batches.sort_unstable_by_key(|(_, held)| held.entry);
+    batches
+}
+
+/// Returns whether all the batches are known to have been applied.
+async fn append_window(shard: &Arc<Shard>, batches: Vec<Due>, class: Class) -> bool {
+    let Some(permit) = shard.permit_to_copy().await else { return false };
+    match append_again(shard, &permit, batches, class).await {
+        Ok(is_done) => is_done,
+        Err(unreadable) => {
+            drop(permit);
+            mend(shard, unreadable).await;
+            false
+        }
+    }
+}
+
+/// Delivers or relocates, as `class` says. Returns whether all are known to have been applied.
+pub(super) async fn append_again(
+    shard: &Arc<Shard>,
+    permit: &CopyPermit,
+    batches: Vec<Due>,
+    class: Class,
+) -> Result<bool, Unreadable> {
+    // Otherwise a full disk would have the whole window read again for each refusal.
+    if shard.check_space(class, 0, &shard.log_progress()).is_err() {
+        return Ok(false);
+    }
+    if class == Class::Relocation {
+        tracing::debug!(batches = batches.len(), "relocating delayed batches");
+    }
+    let store = shard.store.clone();
+    let bodies = shard.env().blocking(move || read_bodies(&store, batches, class)).await?;
+    let (mut last, mut was_refused) = (None, false);
+    for body in bodies {
+        match permit.propose(shard, class, body).await {
+            Ok(pending) => last = Some(pending),
+            Err(_) => {
+                was_refused = true;
+                break;
+            }
+        }
+    }
+    // Entries are applied in order, so the last one speaks for all.
+    let Some(last) = last else { return Ok(!was_refused) };
+    Ok(last.committed().await.is_ok() && !was_refused)
+}
+
+/// Blocks.
+fn read_bodies(store: &Store, batches: Vec<Due>, class: Class) -> Result<Vec<Bytes>, Unreadable> {
+    let mut bodies = Vec::new();
+    for due in batches {
+        match store.delayed(due)? {
+            Delayed::Gone => {}
+            Delayed::Void => bodies.push(control_body(Kind::Cancel([due].into_iter().collect()))),
+            Delayed::Pending { request, .. } => {
+                bodies.push(body_of(class, &request, due, store.storage.env.unix_ms()));
+            }
+        }
+    }
+    Ok(bodies)
+}
+
+fn body_of(class: Class, request: &[u8], due: Due, now_ms: i64) -> Bytes {
+    if class == Class::Delivery {
+        // The wall clock may have been set back since it found the batch due.
+        delivery_body(request, due.id, now_ms.max(due.at_ms))
+    } else {
+        relocation_body(request, due.id, now_ms)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delivery_is_never_stamped_before_its_time() {
+        let delivered_at =
+            |now_ms| body_of(Class::Delivery, b"", Due { at_ms: 500, id: 1 }, now_ms);
+        assert_eq!(delivered_at(499), delivery_body(b"", 1, 500));
+        assert_eq!(delivered_at(501), delivery_body(b"", 1, 501));
+    }
+}

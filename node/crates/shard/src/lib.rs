@@ -1,0 +1,370 @@
+//! A shard: one Raft group, with its log, its state, its leader jobs and its tasks.
+//!
+//! [`Shard::open`] returns a shard that is complete and running. It serves until something raises
+//! an [`Exit`](raftlog_runtime::exit::Exit), and the supervisor then closes it, and may open another on
+//! the same directory. Whoever still holds the old one gets errors from it, and can
+//! change no file. It does keep deleted segments on the disk, so nothing that waits for a client may hold one.
+//!
+//! The layers below offer mechanisms. The policy of a group is here:
+//!
+//! - `propose.rs`: what may enter the log, and when its proposer is answered
+//! - `membership.rs`, `leadership.rs` and `version.rs`: who is in the group, who leads, which version
+//! - `agreement.rs`: which settings and which clock the leader goes by
+//! - `hiding.rs` and `room.rs`: when records may be copied, and what the disks have room for
+//! - `jobs/`: what the leader does unasked
+#![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
+
+mod agreement;
+mod backup;
+mod disk_space;
+mod inflight;
+mod leader;
+mod membership;
+pub mod peer_api;
+pub mod peers;
+mod propose;
+pub mod raft;
+pub mod repair;
+mod retries;
+mod rewrite_lock;
+mod shared_settings;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod version;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+pub use backup::Backup;
+use bytes::Bytes;
+use inflight::InflightProposals;
+pub use membership::JoinKind;
+use parking_lot::MutexGuard;
+pub use propose::{Class, Committed, Pending, Proposal};
+use raftlog_core::{LogIndex, Progress};
+use raftlog_proto::v1::Disk;
+use raftlog_runtime::config::{DynamicConfig, Scrub};
+use raftlog_runtime::env::Env;
+use raftlog_runtime::error::Error;
+use raftlog_runtime::exit::with_next_step;
+use raftlog_runtime::timing::Timing;
+use raftlog_state::stored::Member;
+use raftlog_state::version::Version;
+use raftlog_state::{ShardState, Topic};
+use raftlog_store::queue::{self, Chosen, Lookahead, Order};
+use raftlog_store::read::locate::Unreadable;
+use raftlog_store::read::page::{PageBuilder, Scan};
+use raftlog_store::{Storage, Store, TopicWatch};
+pub use retries::ProducerBatch;
+use tokio::sync::watch;
+use tokio::time::timeout;
+pub use transfer::ProposerPass;
+pub use version::VersionSurvey;
+
+use crate::peer_api::Laggard;
+use crate::peers::Peers;
+use crate::raft::{ConsensusService, Follower, Leader, LeaderState, Replica, Report};
+use crate::repair::Repairer;
+
+/// How long a reader waits for the repair of an entry that it needs.
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a shard is made of.
+pub struct ShardParts {
+    /// This node, as the others know it.
+    pub member: Member,
+    pub storage: Arc<Storage>,
+    pub repairer: Arc<Repairer>,
+    pub peers: Arc<Peers>,
+    pub dynamic: watch::Receiver<DynamicConfig>,
+    pub scrub: Scrub,
+    /// `storage.kind` is `memory`, so no flush makes anything durable.
+    pub in_memory: bool,
+}
+
+pub struct Shard {
+    member: Member,
+    storage: Arc<Storage>,
+    store: Arc<Store>,
+    repairer: Arc<Repairer>,
+    replica: Arc<Replica>,
+    peers: Arc<Peers>,
+    dynamic: watch::Receiver<DynamicConfig>,
+    in_memory: bool,
+    inflight: InflightProposals,
+    /// While it is set, new proposals wait: leadership is about to move.
+    transfer_in_progress: watch::Sender<bool>,
+    /// Each [`ProposerPass`] is a clone of it.
+    proposers: Arc<()>,
+    /// Held while the membership is being changed, or the version raised.
+    changing_members: tokio::sync::Mutex<()>,
+    /// See `hiding.rs`.
+    copying: Arc<tokio::sync::RwLock<()>>,
+    /// See `agreement.rs`. The lock is held while the voters are being greeted for it.
+    has_met_a_majority: AtomicBool,
+    meeting: tokio::sync::Mutex<()>,
+}
+
+impl Shard {
+    /// Loads the state, starts Raft, and starts the shard's tasks in the storage's scope.
+    pub async fn open(parts: ShardParts) -> anyhow::Result<Arc<Self>> {
+        let ShardParts { member, storage, repairer, peers, dynamic, scrub, in_memory } = parts;
+        let env = storage.env.clone();
+
+        let (opening, active_version) = (storage.clone(), peers.active_version().clone());
+        let opened = env.blocking(move || Store::open(opening, active_version)).await;
+        let (store, resumed_from) = opened.map_err(with_next_step)?;
+        let replica = Replica::start(
+            member.node_id,
+            store.clone(),
+            &resumed_from,
+            repairer.clone(),
+            peers.clone(),
+        );
+        let replica = replica.await.map_err(with_next_step)?;
+
+        env.spawn(peers.clone().keep_connected(member.name.clone()));
+        env.spawn(repair::watch_files(repairer.clone()));
+        env.spawn(repair::free_a_full_disk(repairer.clone()));
+        env.spawn(repair::scrub(repairer.clone(), store.clone(), scrub));
+        let shard = Arc::new(Self {
+            member,
+            storage,
+            store,
+            repairer,
+            replica,
+            peers,
+            dynamic,
+            in_memory,
+            inflight: InflightProposals::default(),
+            transfer_in_progress: watch::Sender::new(false),
+            proposers: Arc::default(),
+            changing_members: tokio::sync::Mutex::default(),
+            copying: Arc::default(),
+            has_met_a_majority: AtomicBool::new(false),
+            meeting: tokio::sync::Mutex::default(),
+        });
+        env.spawn(shard.clone().log_initial_version());
+        env.spawn(shard.clone().follow_flush_mode());
+        leader::start_all(&shard);
+        Ok(shard)
+    }
+
+    /// Makes these members the first entry, unless this node has an entry or has voted.
+    pub async fn initialize(&self, members: Vec<Member>) -> anyhow::Result<()> {
+        self.replica.initialize(members).await
+    }
+
+    /// Stops Raft, and then drains, flushes and seals the log.
+    pub async fn close(&self) -> anyhow::Result<()> {
+        self.replica.stop().await?;
+        Ok(self.storage.blocking(|storage| storage.log.close()).await?)
+    }
+
+    /// Stops as a crash would. The log goes first, because Raft may be waiting for it.
+    pub async fn abort(&self) -> anyhow::Result<()> {
+        self.storage.blocking(|storage| storage.log.abort()).await;
+        self.replica.stop().await
+    }
+
+    /// Returns once the shard is about to be closed, for whatever reason.
+    pub async fn ended(&self) {
+        self.storage.exit.raised().await;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.storage.exit.is_raised()
+    }
+
+    fn env(&self) -> &Env {
+        &self.storage.env
+    }
+
+    fn timing(&self) -> &Timing {
+        self.peers.timing()
+    }
+
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+
+    pub fn peers(&self) -> &Peers {
+        &self.peers
+    }
+
+    /// For the peer port.
+    pub fn consensus_service(&self) -> ConsensusService {
+        self.replica.consensus_service()
+    }
+}
+
+/// Reading. Every node does it from its own copy.
+impl Shard {
+    /// What has been applied here. Never hold it across an `await`.
+    pub fn state(&self) -> MutexGuard<'_, ShardState> {
+        self.store.state()
+    }
+
+    pub fn topic(&self, name: &str) -> Result<Topic, Error> {
+        self.state().topic(name).cloned().ok_or_else(|| Error::TopicNotFound(name.to_owned()))
+    }
+
+    pub fn watch_topic(&self, name: &str) -> TopicWatch {
+        self.store.watch_topic(name)
+    }
+
+    /// Sees appends to any of the topic's partitions, and changes to its subscriptions.
+    pub fn watch_queues(&self, topic: &str) -> TopicWatch {
+        self.store.watch_queues(topic)
+    }
+
+    /// The retention clock, by which leases run out.
+    pub fn clock_ms(&self) -> u64 {
+        self.store.clock_ms()
+    }
+
+    /// See [`queue::choose_ahead`].
+    pub fn choose_ahead(
+        &self,
+        order: &Order,
+        lookahead: &mut Lookahead,
+        body: &Bytes,
+    ) -> Result<Chosen, Error> {
+        Ok(queue::choose_ahead(&self.store, order, lookahead, body)?)
+    }
+
+    /// Returns once a leader has been confirmed, with the entry that a linearizable read must
+    /// see. Without a leader it waits for ever, so the caller needs a deadline.
+    pub async fn read_index(&self) -> LogIndex {
+        self.replica.read_index().await
+    }
+
+    pub async fn wait_until_applied(&self, index: LogIndex) {
+        // The sender is the store's, so the channel stays open.
+        self.store.applied.subscribe().wait_for(|applied| *applied >= Some(index)).await.ok();
+    }
+
+    pub async fn wait_for_version(&self, version: Version) {
+        let mut applied = self.store.applied.subscribe();
+        while self.state().version() < version {
+            applied.changed().await.ok();
+        }
+    }
+
+    pub fn begin_page(&self, scan: Scan) -> PageBuilder {
+        PageBuilder::new(self.store.clone(), scan)
+    }
+
+    /// The same topic as it is now.
+    pub fn refresh(&self, topic: &Topic) -> Result<Topic, Error> {
+        let now = self.state().topics.get(topic.id).cloned();
+        now.ok_or_else(|| Error::TopicDeleted(topic.name.to_string()))
+    }
+
+    /// Runs work that reads the index or the log on another thread, and once more after a repair.
+    pub async fn read_store<T: Send + 'static>(
+        &self,
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let work = Arc::new(work);
+        let attempt = || {
+            let (store, work) = (self.store.clone(), work.clone());
+            self.env().blocking(move || work(&store))
+        };
+        match attempt().await {
+            Ok(done) => return Ok(done),
+            Err(unreadable) => self.heal(unreadable).await?,
+        }
+        Ok(attempt().await?)
+    }
+
+    /// Has the damage repaired that a reader has met. `Ok` means that it may read again.
+    pub async fn heal(&self, unreadable: Unreadable) -> Result<(), Error> {
+        match &unreadable {
+            Unreadable::NotHere => {}
+            Unreadable::Index(error) | Unreadable::Entry(_, error) if !error.is_damage() => {
+                tracing::error!(%error, "cannot read");
+            }
+            Unreadable::Index(error) => return Err(self.rebuild_index(error.clone()).await),
+            Unreadable::Entry(entry, _) => {
+                if let Ok(Ok(())) = timeout(REPAIR_TIMEOUT, self.repairer.repair(*entry)).await {
+                    return Ok(());
+                }
+            }
+        }
+        Err(unreadable.into())
+    }
+
+    async fn rebuild_index(&self, error: raftlog_core::Error) -> Error {
+        // A task of its own, so that the shard is reopened even if the reader hangs up.
+        let (store, cause) = (self.store.clone(), error.clone());
+        self.env().spawn(async move { repair::rebuild_index(&store, cause).await }).await.ok();
+        Error::RebuildingIndex(error)
+    }
+}
+
+/// Observing. None of it waits for Raft or the disk.
+impl Shard {
+    pub fn leader(&self) -> Leader {
+        self.replica.leader()
+    }
+
+    pub fn watch_leader(&self) -> watch::Receiver<LeaderState> {
+        self.replica.watch_leader()
+    }
+
+    /// Whether this node leads, or its leader's heartbeats reach it.
+    pub fn is_reached_by_leader(&self) -> bool {
+        self.replica.is_reached_by_leader()
+    }
+
+    /// True on a leader that no majority answers.
+    pub fn is_cut_off(&self) -> bool {
+        self.replica.cut_off_for().is_some()
+    }
+
+    pub fn report(&self) -> Report {
+        self.replica.report()
+    }
+
+    /// Empty unless this node leads. Sorted by name.
+    pub fn followers(&self) -> Vec<Follower> {
+        self.replica.followers()
+    }
+
+    /// Empty unless this node leads.
+    pub fn laggards(&self) -> Vec<Laggard> {
+        self.replica.laggards()
+    }
+
+    pub fn applied(&self) -> Option<LogIndex> {
+        *self.store.applied.borrow()
+    }
+
+    pub fn log_progress(&self) -> Progress {
+        self.storage.log.progress()
+    }
+
+    pub fn shrink_entry_cache(&self, bytes: usize) {
+        self.storage.log.shrink_cache(bytes);
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.storage.log.excerpt().bytes_from(LogIndex(0))
+    }
+
+    pub fn disk(&self) -> Disk {
+        self.storage.describe_disk()
+    }
+
+    pub fn has_unrepaired_damage(&self) -> bool {
+        self.repairer.has_unrepaired_damage()
+    }
+
+    /// For how long the oldest proposal has waited whose client is still there.
+    pub fn oldest_unanswered(&self) -> Duration {
+        self.inflight.oldest_unanswered().map_or(Duration::ZERO, |arrived| arrived.elapsed())
+    }
+}

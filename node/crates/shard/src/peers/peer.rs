@@ -1,0 +1,403 @@
+//! The connections to one other node, and what is known of its health.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use raftlog_client::net::Traffic;
+use raftlog_proto::v1::Disk;
+use raftlog_runtime::env::{Env, Instant};
+use raftlog_runtime::timing::Timing;
+use raftlog_state::stored::Member;
+use raftlog_state::version::Version;
+use raftlog_store::snapshot::MAX_SNAPSHOT_BYTES;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use crate::peer_api::consensus_client::ConsensusClient;
+use crate::peer_api::discovery_client::DiscoveryClient;
+use crate::peer_api::relay_client::RelayClient;
+use crate::peer_api::{
+    DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Introduction, Marker,
+    ProtocolAddresses, SharedSettings,
+};
+use crate::peers::Dialer;
+use crate::peers::header::{ClusterId, PeerHeader, VersionHeader};
+
+pub type Discovery = DiscoveryClient<InterceptedService<Channel, VersionHeader>>;
+
+impl Dialer {
+    /// A client of whichever node is at an address.
+    pub fn discovery(&self, address: &str) -> Discovery {
+        discovery_on(
+            self.channel(address, self.timing.control_stall, Arc::default()),
+            VersionHeader(self.active_version.clone()),
+        )
+    }
+}
+
+fn discovery_on(channel: Channel, versions: VersionHeader) -> Discovery {
+    DiscoveryClient::with_interceptor(channel, versions)
+        .max_decoding_message_size(MAX_SNAPSHOT_BYTES)
+}
+
+/// The innermost cause of a failed call. The outer ones say only "transport error".
+fn cause_of(status: &Status) -> String {
+    if status.code() == tonic::Code::Unimplemented {
+        return "that is not a node's peer port".to_owned();
+    }
+    let causes = std::iter::successors(std::error::Error::source(status), |error| error.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+/// A call's answer, or why there was none, in words for the log.
+pub async fn answer_within<T>(
+    timeout: Duration,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, String> {
+    match tokio::time::timeout(timeout, call).await {
+        Ok(answer) => answer.map(Response::into_inner).map_err(|status| cause_of(&status)),
+        Err(_) => Err("no answer".to_owned()),
+    }
+}
+
+type Addressed = InterceptedService<Channel, PeerHeader>;
+
+/// One other member.
+#[derive(Clone, Debug)]
+pub struct Peer(Arc<Link>);
+
+#[derive(Debug)]
+pub struct Link {
+    pub id: u64,
+    pub name: String,
+    header: PeerHeader,
+    timing: Timing,
+    /// Its address in the membership, when that was last looked at.
+    recorded: Mutex<String>,
+    channels: Mutex<Channels>,
+    in_reach: AtomicBool,
+    /// It has been found to lack entries that it had flushed. It is no longer the node that it was.
+    has_lost_data: AtomicBool,
+    differs: AtomicBool,
+    /// When it last said that it was handing over leadership.
+    resigned_at: Mutex<Option<Instant>>,
+    /// From its latest answer to a heartbeat, and when that came.
+    disk: Mutex<Option<(Instant, Disk)>>,
+    /// How far its wall clock was ahead of this node's at the last greeting that it answered.
+    clock_ahead_ms: Mutex<Option<i64>>,
+    greeting: Mutex<Option<Greeting>>,
+    /// From its latest answer to a heartbeat.
+    log_room_bytes: AtomicU64,
+    /// `None` unless it answered the last greeting.
+    protocols: Mutex<Option<ProtocolAddresses>>,
+    /// When it was last sent a snapshot, unless it has caught up since.
+    overtaken_at: Mutex<Option<Instant>>,
+}
+
+/// What a member said when it last answered a greeting.
+#[derive(Clone, Copy, Debug)]
+pub struct Greeting {
+    /// A binary of version 2 tells none.
+    pub settings: Option<SharedSettings>,
+}
+
+#[derive(Debug)]
+struct Channels {
+    address: String,
+    /// Two connections, so that a heartbeat or a vote never waits behind megabytes of entries.
+    control: Channel,
+    bulk: Channel,
+    received_in_bulk: Arc<Traffic>,
+}
+
+impl Channels {
+    fn to(dialer: &Dialer, address: &str) -> Self {
+        let received_in_bulk = Arc::<Traffic>::default();
+        Self {
+            address: address.to_owned(),
+            control: dialer.channel(address, dialer.timing.control_stall, Arc::default()),
+            bulk: dialer.channel(address, dialer.timing.bulk_stall, received_in_bulk.clone()),
+            received_in_bulk,
+        }
+    }
+}
+
+impl Peer {
+    pub(super) fn new(
+        dialer: &Dialer,
+        cluster_id: &ClusterId,
+        member: &Member,
+        address: &str,
+    ) -> Self {
+        Self(Arc::new(Link {
+            id: member.node_id,
+            name: member.name.clone(),
+            header: PeerHeader {
+                cluster_id: cluster_id.to_header(),
+                node_id: member.node_id,
+                versions: VersionHeader(dialer.active_version.clone()),
+            },
+            timing: dialer.timing,
+            recorded: Mutex::new(member.peer_address.clone()),
+            channels: Mutex::new(Channels::to(dialer, address)),
+            in_reach: AtomicBool::new(true),
+            has_lost_data: AtomicBool::new(false),
+            differs: AtomicBool::new(false),
+            resigned_at: Mutex::default(),
+            disk: Mutex::default(),
+            clock_ahead_ms: Mutex::default(),
+            greeting: Mutex::default(),
+            log_room_bytes: AtomicU64::new(0),
+            protocols: Mutex::default(),
+            overtaken_at: Mutex::new(None),
+        }))
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl std::ops::Deref for Peer {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.0
+    }
+}
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Peer {}
+
+impl Link {
+    pub fn address(&self) -> String {
+        self.channels.lock().address.clone()
+    }
+
+    /// Notes its address in the membership, and returns whether that has changed.
+    pub(super) fn record_address(&self, address: &str) -> bool {
+        let mut recorded = self.recorded.lock();
+        let is_news = *recorded != address;
+        address.clone_into(&mut recorded);
+        is_news
+    }
+
+    pub(super) fn move_to(&self, dialer: &Dialer, address: &str) {
+        let mut channels = self.channels.lock();
+        if channels.address != address {
+            tracing::info!(peer = %self.name, %address, "peer has a new address");
+            *channels = Channels::to(dialer, address);
+        }
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        discovery_on(self.channels.lock().bulk.clone(), self.header.versions.clone())
+    }
+
+    async fn hello(&self) -> Result<Introduction, String> {
+        let mut client =
+            discovery_on(self.channels.lock().control.clone(), self.header.versions.clone());
+        let answer = answer_within(self.timing.control_stall, client.hello(Empty {})).await;
+        *self.protocols.lock() = answer.as_ref().ok().and_then(|it| it.protocols.clone());
+        answer
+    }
+
+    /// The time that it goes by.
+    pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
+        let introduction = self.hello().await?;
+        Ok(introduction.cluster_ms.or(introduction.unix_ms))
+    }
+
+    /// Where it serves other protocols. If it did not answer the last greeting, it gets `patience` now.
+    pub async fn protocols(&self, patience: Duration) -> Option<ProtocolAddresses> {
+        let known = self.protocols.lock().clone();
+        match known {
+            Some(known) => Some(known),
+            None => tokio::time::timeout(patience, self.hello()).await.ok()?.ok()?.protocols,
+        }
+    }
+
+    /// Opens the control connection if it is not open, and learns the member's clock and settings.
+    pub async fn greet(&self, env: &Env) {
+        let earliest_ms = env.wall_clock_ms();
+        // Any node at the address may answer.
+        let is_the_member = |answer: &Introduction| {
+            answer.member.as_ref().is_some_and(|member| member.name == self.name)
+        };
+        let answer = self.hello().await.ok().filter(is_the_member);
+        let latest_ms = env.wall_clock_ms().max(earliest_ms);
+        let its_ms = answer.as_ref().and_then(|answer| answer.unix_ms);
+        if let Some(its_ms) = its_ms {
+            env.clock().note_reading(&self.name, its_ms);
+        }
+        if let Some(Introduction { settings, .. }) = answer {
+            *self.greeting.lock() = Some(Greeting { settings });
+        }
+        // It read its clock at some time during the call, so only what lies outside that is certain.
+        *self.clock_ahead_ms.lock() =
+            its_ms.map(|its_ms| its_ms.saturating_sub(its_ms.clamp(earliest_ms, latest_ms)));
+    }
+
+    pub fn greeting(&self) -> Option<Greeting> {
+        *self.greeting.lock()
+    }
+
+    pub(super) fn clock_ahead_ms(&self) -> Option<i64> {
+        *self.clock_ahead_ms.lock()
+    }
+
+    /// Asks it for entries. A late answer is waited for as long as it keeps arriving.
+    pub async fn fetch(&self, request: FetchRequest) -> Option<FetchResponse> {
+        let received = self.channels.lock().received_in_bulk.clone();
+        let mut client = self.discovery();
+        let answer = received.timeout_unless_flowing(self.timing.disk_call, client.fetch(request));
+        answer.await?.ok().map(Response::into_inner)
+    }
+
+    /// Asks it about itself. `None` if it does not answer soon.
+    pub async fn describe(&self, request: DescribeRequest) -> Option<Description> {
+        let mut relay = self.urgent_relay();
+        let answer = tokio::time::timeout(self.timing.describe, relay.describe(request)).await;
+        answer.ok()?.ok().map(Response::into_inner)
+    }
+
+    /// Returns once no binary that is older than `version` can open the peer's directory.
+    pub async fn store_marker(&self, version: Version) -> Result<(), String> {
+        let marker = Marker { version: version.number() };
+        answer_within(self.timing.disk_call, self.urgent_relay().store_marker(marker))
+            .await
+            .map(drop)
+    }
+
+    pub fn control(&self) -> ConsensusClient<Addressed> {
+        ConsensusClient::with_interceptor(self.channels.lock().control.clone(), self.header.clone())
+    }
+
+    pub fn bulk(&self) -> ConsensusClient<Addressed> {
+        ConsensusClient::with_interceptor(self.channels.lock().bulk.clone(), self.header.clone())
+    }
+
+    pub(super) fn relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.channels.lock().bulk.clone(), self.header.clone())
+    }
+
+    /// For small calls that must get through while the bulk connection is full.
+    pub(super) fn urgent_relay(&self) -> RelayClient<Addressed> {
+        RelayClient::with_interceptor(self.channels.lock().control.clone(), self.header.clone())
+    }
+
+    pub fn has_lost_data(&self) -> bool {
+        self.has_lost_data.load(Ordering::Relaxed)
+    }
+
+    pub fn mark_data_lost(&self) {
+        self.has_lost_data.store(true, Ordering::Relaxed);
+    }
+
+    pub fn overtaken_at(&self) -> Option<Instant> {
+        *self.overtaken_at.lock()
+    }
+
+    pub fn note_overtaken(&self) {
+        if self.overtaken_at.lock().replace(Instant::now()).is_none() {
+            tracing::warn!(peer = %self.name, "retention has overtaken the follower: sending it a snapshot");
+        }
+    }
+
+    pub fn note_caught_up(&self) {
+        *self.overtaken_at.lock() = None;
+    }
+
+    /// How long ago it last said that it was handing over leadership.
+    pub fn resigned_ago(&self) -> Option<Duration> {
+        self.resigned_at.lock().map(|at| at.elapsed())
+    }
+
+    pub fn mark_resigned(&self) {
+        *self.resigned_at.lock() = Some(Instant::now());
+    }
+
+    /// Whether its digest was not this node's, when they were last compared.
+    pub fn differs(&self) -> bool {
+        self.differs.load(Ordering::Relaxed)
+    }
+
+    pub fn set_differs(&self, differs: bool, entry: u64) {
+        if !self.differs.swap(differs, Ordering::Relaxed) && differs {
+            let advice = "keep both folders, and compare what the two nodes read with --local";
+            tracing::error!(peer = %self.name, entry, "the replicas differ: {advice}");
+        }
+    }
+
+    pub fn set_disk(&self, disk: Disk) {
+        *self.disk.lock() = Some((Instant::now(), disk));
+    }
+
+    pub fn set_log_room_bytes(&self, bytes: u64) {
+        self.log_room_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    /// What its log can take without another segment.
+    pub fn log_room_bytes(&self) -> u64 {
+        self.log_room_bytes.load(Ordering::Relaxed)
+    }
+
+    /// What it said of its disk, if it is still answering heartbeats.
+    pub fn disk(&self) -> Option<Disk> {
+        let (at, disk) =
+            self.disk.lock().filter(|(at, _)| at.elapsed() < self.timing.answer_lifetime)?;
+        // Its last known flush has grown older since, and must not pass for a recent one.
+        let age_us = at.elapsed().as_micros() as u64;
+        Some(Disk {
+            flushed_ago_us: disk.flushed_ago_us.map(|ago| ago.saturating_add(age_us)),
+            ..disk
+        })
+    }
+
+    /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
+    pub fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
+        if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
+            self.disk.lock().take_if(|_| answer.is_err());
+            let peer = &self.name;
+            let address = self.address();
+            match answer.as_ref().map_err(cause_of) {
+                Ok(_) => tracing::info!(%peer, %address, "peer is in reach"),
+                Err(cause) => tracing::warn!(%peer, %address, cause, "peer is out of reach"),
+            }
+        }
+        answer.map(Response::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn peer_that_has_just_flushed() -> Peer {
+        let peer = super::super::Peers::for_test().get(&Member::default());
+        peer.set_disk(Disk { flushed_ago_us: Some(7), ..Disk::default() });
+        peer
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_followers_last_flush_ages_with_the_report_of_it() {
+        let peer = peer_that_has_just_flushed();
+        tokio::time::advance(Duration::from_millis(50)).await;
+        assert_eq!(peer.disk().unwrap().flushed_ago_us, Some(50_007));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_followers_disk_is_unknown() {
+        let peer = peer_that_has_just_flushed();
+        tokio::time::advance(Timing::default().answer_lifetime).await;
+        assert_eq!(peer.disk(), None);
+    }
+}

@@ -1,0 +1,130 @@
+//! Proof that this node still led after a read began, with no clock involved.
+//!
+//! A linearizable read needs a majority to say "I follow you" in answer to requests that were sent
+//! after the read began. openraft takes an answer to be for the heartbeat that it sent last, but
+//! `heartbeats.rs` may give it the answer to an earlier heartbeat. An answer that the network held
+//! back could then confirm a read on a leader that has been deposed meanwhile.
+//!
+//! So reads are counted here. A read begins a new *round*, every request to a follower is stamped
+//! with the round in which it is sent, and the answer brings that stamp back.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use openraft::raft::AppendError;
+use tokio::sync::watch;
+
+use crate::raft::types::{AppendAnswer, LeaderId, Membership};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Round(u64);
+
+/// As which leader, and in which round, a request was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp {
+    pub leader: LeaderId,
+    round: Round,
+}
+
+#[derive(Default)]
+pub struct Confirmations {
+    round: AtomicU64,
+    /// For each follower, the latest request that it has answered as a follower.
+    answered: watch::Sender<BTreeMap<u64, Stamp>>,
+}
+
+impl Confirmations {
+    /// Only requests that are stamped after this call can confirm the round that it returns.
+    pub fn begin_round(&self) -> Round {
+        Round(self.round.fetch_add(1, Ordering::SeqCst) + 1)
+    }
+
+    /// Call it before the request is sent.
+    pub fn stamp(&self, leader: LeaderId) -> Stamp {
+        Stamp { leader, round: Round(self.round.load(Ordering::SeqCst)) }
+    }
+
+    /// Notes the answer to a stamped request. A follower whose log conflicts still follows.
+    pub fn record(&self, follower: u64, stamp: Stamp, result: &AppendAnswer) {
+        if matches!(result, Err(AppendError::HigherVote(_))) {
+            return;
+        }
+        self.answered.send_if_modified(|answered| {
+            let is_news = answered.get(&follower).is_none_or(|known| *known < stamp);
+            if is_news {
+                answered.retain(|_, known| known.leader >= stamp.leader);
+                answered.insert(follower, stamp);
+            }
+            is_news
+        });
+    }
+
+    /// Returns once a majority of each set of voters has confirmed `leader` in `round` or later.
+    /// The leader counts for itself. If no majority follows it, this never returns.
+    pub async fn wait_for(&self, leader: LeaderId, round: Round, membership: &Membership) {
+        let has_majorities = |answered: &BTreeMap<u64, Stamp>| {
+            let confirms = |voter: &&u64| {
+                let is_fresh = |stamp: &Stamp| stamp.leader == leader && stamp.round >= round;
+                **voter == leader.node_id || answered.get(voter).is_some_and(is_fresh)
+            };
+            let mut sets = membership.get_joint_config().iter();
+            sets.all(|voters| 2 * voters.iter().filter(confirms).count() > voters.len())
+        };
+        // The sender is a field of `self`, so the channel cannot close meanwhile.
+        self.answered.subscribe().wait_for(has_majorities).await.ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::super::types::Vote;
+    use super::*;
+
+    const LEADER: LeaderId = LeaderId { term: 5, node_id: 1 };
+
+    fn is_confirmed(confirmations: &Confirmations, round: Round, voter_sets: &[&[u64]]) -> bool {
+        let sets = voter_sets.iter().map(|set| set.iter().copied().collect()).collect();
+        let membership = Membership::new_with_defaults(sets, 1..=5);
+        confirmations.wait_for(LEADER, round, &membership).now_or_never().is_some()
+    }
+
+    #[test]
+    fn only_an_answer_to_a_request_sent_after_the_read_began_confirms_it() {
+        let confirmations = Confirmations::default();
+        let sent_before = confirmations.stamp(LEADER);
+        let round = confirmations.begin_round();
+        let sent_after = confirmations.stamp(LEADER);
+
+        confirmations.record(2, sent_before, &Ok(None));
+        confirmations.record(3, sent_before, &Ok(None));
+        assert!(!is_confirmed(&confirmations, round, &[&[1, 2, 3]]));
+
+        confirmations.record(2, sent_after, &Ok(None));
+        confirmations.record(2, sent_before, &Ok(None));
+        assert!(is_confirmed(&confirmations, round, &[&[1, 2, 3]]));
+    }
+
+    #[test]
+    fn a_refusal_a_learner_and_another_term_confirm_nothing() {
+        let confirmations = Confirmations::default();
+        let round = confirmations.begin_round();
+        let refusal = Err(AppendError::HigherVote(Vote::new(6, 3)));
+        confirmations.record(2, confirmations.stamp(LEADER), &refusal);
+        confirmations.record(4, confirmations.stamp(LEADER), &Ok(None));
+        confirmations.record(3, confirmations.stamp(LeaderId { term: 4, ..LEADER }), &Ok(None));
+        assert!(!is_confirmed(&confirmations, round, &[&[1, 2, 3]]));
+    }
+
+    #[test]
+    fn a_change_of_members_needs_both_majorities() {
+        let confirmations = Confirmations::default();
+        let round = confirmations.begin_round();
+        let joint: &[&[u64]] = &[&[1, 2, 3], &[1, 2, 4]];
+        confirmations.record(3, confirmations.stamp(LEADER), &Ok(None));
+        assert!(!is_confirmed(&confirmations, round, joint));
+        confirmations.record(4, confirmations.stamp(LEADER), &Ok(None));
+        assert!(is_confirmed(&confirmations, round, joint));
+    }
+}

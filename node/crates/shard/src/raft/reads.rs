@@ -1,0 +1,122 @@
+//! Finds the entry that a linearizable read must see, by asking a majority who leads.
+//!
+//! Reads that wait together share one round. So however many there are, they put only one request
+//! at a time before Raft.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use openraft::ReadPolicy;
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::linearizable_read::LinearizerOption;
+use raftlog_core::LogIndex;
+use tokio::sync::{Mutex, watch};
+
+use crate::peer_api::Empty;
+use crate::raft::{Leader, Replica};
+
+const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct SharedRounds {
+    begun: AtomicU64,
+    /// Held by the read that runs a round for all.
+    running: Mutex<()>,
+    /// The number of the latest round that has ended, and its result.
+    ended: watch::Sender<Option<(u64, LogIndex)>>,
+}
+
+impl SharedRounds {
+    /// The result of a round that began after this call. That is `round` only if no other read's will do.
+    async fn join(&self, round: impl Future<Output = LogIndex>) -> LogIndex {
+        let too_early = self.begun.load(Ordering::SeqCst);
+        let mut ended = self.ended.subscribe();
+        let of_another = async {
+            let ended = ended.wait_for(|ended| ended.is_some_and(|(number, _)| number > too_early));
+            ended.await.ok().and_then(|ended| *ended)
+        };
+        let own = async {
+            let _alone = self.running.lock().await;
+            let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
+            let index = round.await;
+            self.ended.send_replace(Some((number, index)));
+            index
+        };
+        tokio::select! {
+            biased;
+            Some((_, index)) = of_another => index,
+            index = own => index,
+        }
+    }
+}
+
+impl Replica {
+    /// Asks a majority whether this node still leads. If so, returns an entry that is no earlier
+    /// than any that was acknowledged before the call.
+    pub async fn confirm_leadership(&self) -> Option<LogIndex> {
+        let round = self.confirmations.begin_round();
+        // Never the lease: a follower drops that early when it takes the leader for dead. This call
+        // sends the heartbeats and finds the entry, but its word that we lead is not enough.
+        let limit = self.peers.timing().connect;
+        let option = LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(limit);
+        let linearizer = self.raft.get_read_linearizer(option).await.ok()?;
+        let entry = linearizer.read_log_id();
+        let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
+        let leader = *entry.committed_leader_id();
+        let confirmed = self.confirmations.wait_for(leader, round, members.membership());
+        tokio::time::timeout(limit, confirmed).await.ok()?;
+        Some(LogIndex(entry.index()))
+    }
+
+    /// Returns once a leader has been confirmed, with the entry that a linearizable read must
+    /// see. Without a leader it waits for ever, so the caller needs a deadline.
+    pub async fn read_index(&self) -> LogIndex {
+        // Boxed, so that a read that waits for another's round does not hold room for one of its own.
+        self.shared_reads.join(async { Box::pin(self.ask_the_leader()).await }).await
+    }
+
+    async fn ask_the_leader(&self) -> LogIndex {
+        let mut changes = self.watch_leader();
+        loop {
+            let leader = changes.borrow_and_update().leader.clone();
+            let ask = async {
+                let index = match leader {
+                    Leader::Local => self.confirm_leadership().await,
+                    Leader::Remote(leader) => {
+                        let answer = leader.control().read_index(Empty {}).await;
+                        answer.ok().map(|entry| LogIndex(entry.into_inner().index))
+                    }
+                    Leader::Unknown => None,
+                };
+                if index.is_none() {
+                    tokio::time::sleep(READ_RETRY_BACKOFF).await;
+                }
+                index
+            };
+            tokio::select! {
+                biased;
+                index = ask => if let Some(index) = index { return index },
+                Ok(()) = changes.changed() => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn reads_that_arrive_during_a_round_share_the_next_one() {
+        let (rounds, count) = (SharedRounds::default(), AtomicU64::new(0));
+        let round = async || {
+            let number = count.fetch_add(1, Ordering::SeqCst) + 1;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            LogIndex(number)
+        };
+        let results = join_all((0..4).map(|_| rounds.join(round()))).await;
+        assert_eq!(results, [1, 2, 2, 2].map(LogIndex));
+    }
+}

@@ -1,0 +1,201 @@
+//! openraft's own storage suite, and snapshots between replicas in one process.
+
+use futures_util::stream;
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use prost::Message;
+use raftlog_core::{DataDir, Offset, TopicId};
+use raftlog_proto::v1::{AppendRequest, Producer, Record};
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::stage::Stage;
+use raftlog_state::entry::command::{AppendCommand, EntryBuffer, control_body};
+use raftlog_state::stored::{self, Trim, control};
+use raftlog_state::version::SharedVersion;
+use raftlog_state::{Applied, ShardState};
+use tempfile::TempDir;
+use tokio::sync::{mpsc, oneshot};
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+
+use super::types::{NodeInfo, Types};
+use super::*;
+use crate::peer_api::consensus_server::ConsensusServer;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+struct OnDisk;
+
+impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
+        let root = tempfile::tempdir().unwrap();
+        let storage = Storage::for_test(&DataDir::open(root.path()).unwrap()).await;
+        let repairer = Repairer::new(storage.clone(), Peers::for_test());
+        let (store, resumed_from) = Store::open(storage.clone(), SharedVersion::default()).unwrap();
+        let machine = StateMachine::new(store, &resumed_from).unwrap();
+        Ok((root, LogStore::new(storage, repairer), machine))
+    }
+}
+
+#[tokio::test]
+async fn the_stores_pass_openrafts_suite() {
+    Suite::test_all(OnDisk).await.unwrap();
+}
+
+async fn serve(node_id: u64, dir: &DataDir) -> (Arc<Replica>, Member) {
+    let storage = Storage::for_test(dir).await;
+    let peers = Peers::for_test();
+    let repairer = Repairer::new(storage.clone(), peers.clone());
+    let (store, resumed_from) = Store::open(storage, peers.active_version().clone()).unwrap();
+    let replica = Replica::start(node_id, store, &resumed_from, repairer, peers).await.unwrap();
+    let incoming =
+        TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
+    let peer_address = incoming.local_addr().unwrap().to_string();
+    let service = replica.consensus_service();
+    // A leader asks a follower to describe itself before it sends a snapshot.
+    let describe = async |request: axum::extract::Request| {
+        let codec = tonic_prost::ProstCodec::<(), ()>::default();
+        let answer = tower::service_fn(async |_| Ok(tonic::Response::new(())));
+        tonic::server::Grpc::new(codec).unary(answer, request).await
+    };
+    let routes = tonic::service::Routes::new(ConsensusServer::new(service)).into_axum_router();
+    let routes = routes.route("/raftlog.peer.Relay/Describe", axum::routing::post(describe));
+    tokio::spawn(Server::builder().add_routes(routes.into()).serve_with_incoming(incoming));
+    (replica, Member { node_id, name: node_id.to_string(), peer_address, ..Member::default() })
+}
+
+async fn append(leader: &Replica, sequence: u64) -> Applied {
+    let request = AppendRequest {
+        topic: "t".into(),
+        records: vec![Record { value: format!("{sequence:500}").into(), ..Record::default() }],
+        producer: Some(Producer { id: "p".into(), sequence }),
+        ..AppendRequest::default()
+    };
+    commit(leader, EntryBuffer::of(&request.encode_to_vec()).finish(0, sequence)).await
+}
+
+async fn commit(leader: &Replica, body: Bytes) -> Applied {
+    let tracker = ProposalTracker::new(Instant::now(), Stage::Apply, None);
+    leader.submit(body, Flush::Now, None, tracker.clone()).await;
+    tracker.settled().await;
+    tracker.marks().applied.unwrap()
+}
+
+/// The topic's first offset, and the sequence stored at each offset from there on.
+fn retained(replica: &Replica) -> (u64, Vec<u64>) {
+    let topic = replica.store.state().topic("t").cloned().unwrap();
+    let sequence_at = |offset| {
+        let entry = replica.store.index.find(topic.id, Offset(offset), 1).unwrap()[0].entry;
+        let body = replica.storage().entry(entry).unwrap().unwrap().body;
+        AppendCommand::parse(&body).unwrap().request.producer.unwrap().sequence
+    };
+    (topic.first.0, (topic.first.0..topic.end.0).map(sequence_at).collect())
+}
+
+#[tokio::test]
+async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
+    let dirs = [(); 2].map(|()| DataDir::in_memory());
+    let (leader, founder) = serve(1, &dirs[0]).await;
+    leader.initialize(vec![founder]).await.unwrap();
+    leader.watch_leader().wait_for(|state| state.leader == Leader::Local).await.unwrap();
+    for sequence in 0..30 {
+        append(&leader, sequence).await;
+    }
+    let through = leader.store.index.find(TopicId(0), Offset(19), 1).unwrap()[0].entry.0;
+    let trim = Trim { through, topics: vec![0], first_offsets: vec![20] };
+    commit(&leader, control_body(control::Kind::Trim(trim))).await;
+    leader.raft.wait(Some(TIMEOUT)).metrics(|it| it.purged.is_some(), "a purge").await.unwrap();
+    let first = retained(&leader).0;
+    assert_eq!(first, 20);
+    for sequence in 30..50 {
+        append(&leader, sequence).await;
+    }
+
+    let (blank, member) = serve(2, &dirs[1]).await;
+    let info = convert::node_infos(vec![member]).remove(&2).unwrap();
+    let added = leader.raft.add_learner(2, info, false).await.unwrap().log_id.index;
+    blank
+        .raft
+        .wait(Some(TIMEOUT))
+        .applied_index_at_least(Some(added), "catching up")
+        .await
+        .unwrap();
+
+    let state = leader.store.state().to_stored();
+    for (node_id, (replica, dir)) in (1..).zip([leader, blank].into_iter().zip(&dirs)) {
+        assert_eq!(retained(&replica), (first, (first..50).collect()));
+        replica.stop().await.unwrap();
+        replica.storage().env.shut_down().await;
+        replica.store.log().close().unwrap();
+        let (restarted, _) = serve(node_id, dir).await;
+        assert_eq!(retained(&restarted), (first, (first..50).collect()));
+        assert_eq!(restarted.store.state().to_stored(), state, "producers outlive their records");
+    }
+}
+
+/// A follower that answers nothing. For each replication stream, it yields what closes with that stream.
+fn stuck_follower() -> (NodeInfo, mpsc::UnboundedReceiver<oneshot::Receiver<()>>) {
+    let (opened, streams) = mpsc::unbounded_channel();
+    let replicate = async move |request: axum::extract::Request| {
+        let codec = tonic_prost::ProstCodec::<(), ()>::default();
+        let never_answer = tower::service_fn(move |requests: tonic::Request<_>| {
+            let (is_open, closed) = oneshot::channel();
+            opened.send(closed).ok();
+            let answers = stream::once(async move {
+                let _until_the_leader_hangs_up = (is_open, requests);
+                std::future::pending().await
+            });
+            std::future::ready(Ok(tonic::Response::new(answers)))
+        });
+        tonic::server::Grpc::new(codec).streaming(never_answer, request).await
+    };
+    let path = "/raftlog.peer.Consensus/Replicate";
+    let routes = axum::Router::new().route(path, axum::routing::post(replicate));
+    let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let peer_address = incoming.local_addr().unwrap().to_string();
+    tokio::spawn(Server::builder().add_routes(routes.into()).serve_with_incoming(incoming));
+    (NodeInfo { peer_address, ..NodeInfo::default() }, streams)
+}
+
+#[tokio::test]
+async fn a_stream_that_gets_no_answer_ends_when_its_follower_is_removed_or_its_leader_stops() {
+    let (leader, founder) = serve(1, &DataDir::in_memory()).await;
+    leader.initialize(vec![founder]).await.unwrap();
+    leader.watch_leader().wait_for(|state| state.leader == Leader::Local).await.unwrap();
+    let mut closings = Vec::new();
+    for node_id in [2, 3] {
+        let (follower, mut streams) = stuck_follower();
+        let waits_for_it = false;
+        leader.raft.add_learner(node_id, follower, waits_for_it).await.unwrap();
+        closings.push(tokio::time::timeout(TIMEOUT, streams.recv().await.unwrap()));
+    }
+    assert!(leader.change_membership(MembershipChange::RemoveLearners([2].into())).await);
+    closings.remove(0).await.expect("the removed follower's stream ends").unwrap_err();
+    leader.stop().await.unwrap();
+    closings.remove(0).await.expect("the stopped leader's stream ends").unwrap_err();
+}
+
+proptest::proptest! {
+    /// The envelope's checksum keeps such bytes out. Even so, they must not panic the node, and
+    /// what it makes of them must be a state that it can store and load again unchanged.
+    #[test]
+    fn a_checkpoint_with_any_bytes_changed_is_refused_or_loads_as_a_stable_state(
+        changes in proptest::collection::vec(proptest::prelude::any::<(usize, u8)>(), 1..6),
+    ) {
+        let batches = vec![stored::RememberedBatch { entry: 3, records: 1, ..Default::default() }];
+        let producers = vec![stored::Producer { id: "p".into(), batches, ..Default::default() }];
+        let topics = vec![stored::Topic { name: "t".into(), end_offset: 1, last_timestamp_ms: 5, ..Default::default() }];
+        let members = vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }];
+        let membership = Some(stored::Membership { members, voters: vec![stored::Voters { node_ids: vec![1] }] });
+        let state = Some(stored::ShardState { topics, producers, ..Default::default() });
+        let mut bytes = Checkpoint { membership, state, ..Checkpoint::default() }.encode_to_vec();
+        let length = bytes.len();
+        for (at, byte) in changes {
+            bytes[at % length] = byte;
+        }
+
+        if let Ok(checkpoint) = Checkpoint::decode(&bytes[..]) && convert::meta_of(&checkpoint).is_ok() {
+            let loaded = ShardState::from_stored(checkpoint.state.unwrap_or_default()).to_stored();
+            proptest::prop_assert_eq!(ShardState::from_stored(loaded.clone()).to_stored(), loaded);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! openraft's type parameters, filled in.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use openraft::errors::{ClientWriteError, ForwardReason};
+use openraft::raft::ClientWriteResult;
+use openraft::raft::responder::Responder;
+use openraft::type_config::alias;
+use openraft::{OptionalSend, impls};
+use raftlog_core::Flush;
+use raftlog_state::Applied;
+
+use crate::raft::tracker::{Abort, ProposalTracker};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Types;
+
+impl openraft::RaftTypeConfig for Types {
+    type D = EntryBody;
+    type R = Option<Applied>;
+    type NodeId = u64;
+    type Node = NodeInfo;
+    type Term = u64;
+    type LeaderId = impls::leader_id_adv::LeaderId<u64, u64>;
+    type Vote = impls::Vote<Self::LeaderId>;
+    type Membership = Membership;
+    type MembershipEdit = openraft::ChangeMembers<u64, NodeInfo>;
+    type Payload = openraft::EntryPayload<EntryBody, Membership>;
+    type Entry = openraft::Entry<Self::LeaderId, Self::Payload>;
+    type Responder<T: OptionalSend + 'static> = TrackerResponder<T>;
+    type Batch<T: OptionalSend + 'static> = impls::InlineBatch<T>;
+    type AsyncRuntime = impls::TokioRuntime;
+    type ErrorSource = impls::BoxedErrorSource;
+}
+
+pub type Raft = openraft::Raft<Types, super::state_machine::StateMachine>;
+/// A follower's answer to entries or to a heartbeat.
+pub type AppendAnswer = openraft::raft::AppendResult<Types>;
+pub type Entry = alias::EntryOf<Types>;
+pub type LeaderId = alias::LeaderIdOf<Types>;
+pub type LogId = alias::LogIdOf<Types>;
+pub type Vote = alias::VoteOf<Types>;
+pub type Membership = openraft::Membership<u64, NodeInfo>;
+pub type StoredMembership = alias::StoredMembershipOf<Types>;
+/// Its data is an encoded `stored.Checkpoint`.
+pub type Snapshot = alias::SnapshotOf<Types, Bytes>;
+pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+
+/// A member, apart from its node id.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeInfo {
+    pub name: String,
+    pub peer_address: String,
+    pub client_address: String,
+}
+
+/// An entry's body, exactly as it is stored and replicated.
+#[derive(Clone)]
+pub struct EntryBody {
+    pub body: Bytes,
+    /// How the leader wants it flushed. It matters only on the way into a log.
+    pub flush: Flush,
+    /// Only on the leader, on the way into its log.
+    pub tracker: Option<Arc<ProposalTracker>>,
+}
+
+impl fmt::Display for EntryBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.body.len())
+    }
+}
+
+impl fmt::Debug for EntryBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Leaves Raft's marks on a tracker. openraft wants it generic, hence the function pointer.
+pub struct TrackerResponder<T> {
+    /// `None` once it has been completed.
+    tracker: Option<Arc<ProposalTracker>>,
+    complete: fn(&ProposalTracker, T),
+}
+
+impl TrackerResponder<ClientWriteResult<Types>> {
+    pub fn to(tracker: Arc<ProposalTracker>) -> Self {
+        let complete = |tracker: &ProposalTracker, result: ClientWriteResult<Types>| match result {
+            Ok(response) => tracker.applied(response.data.unwrap_or(Applied::Done)),
+            // openraft gives this only before it assigns an index.
+            Err(ClientWriteError::ForwardToLeader(refusal)) => {
+                tracker.abort(match refusal.reason {
+                    ForwardReason::LeaseExpired => Abort::CutOff,
+                    _ => Abort::NotLeader,
+                })
+            }
+            Err(_) => tracker.abort(Abort::Discarded),
+        };
+        Self { tracker: Some(tracker), complete }
+    }
+}
+
+impl<T: 'static> Responder<Types, T> for TrackerResponder<T> {
+    fn on_commit(&mut self, _: LogId) {
+        if let Some(tracker) = &self.tracker {
+            tracker.committed();
+        }
+    }
+
+    fn on_complete(mut self, result: T) {
+        if let Some(tracker) = self.tracker.take() {
+            (self.complete)(&tracker, result);
+        }
+    }
+}
+
+impl<T> Drop for TrackerResponder<T> {
+    fn drop(&mut self) {
+        if let Some(tracker) = &self.tracker {
+            tracker.abort(Abort::Discarded);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Asks the other nodes for entries, and decides what to do if none has them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::Bytes;
+use raftlog_core::{Entry, Error, LogIndex, SegmentReader};
+use raftlog_runtime::exit::Exit;
+use raftlog_runtime::format::listed;
+use raftlog_state::version::Version;
+use raftlog_store::Storage;
+use raftlog_store::snapshot::version_of_snapshot;
+
+use crate::peer_api::{self, FetchRequest, FetchResponse};
+use crate::repair::{Repairer, Unrepaired};
+
+/// After a power cut in the async mode, the others get this long to replace an entry that they lost.
+const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What the other nodes said, when none of them had the entry.
+#[derive(Default)]
+pub(super) struct Answers {
+    pub asked: usize,
+    /// The names of those that gave no usable answer.
+    pub silent: Vec<String>,
+    /// One has committed something that rules the anchor out.
+    pub is_superseded: bool,
+    /// From one whose retention has deleted the entry.
+    pub snapshot: Option<(Bytes, Version)>,
+}
+
+/// What this node knows of the entry that it lacks.
+#[derive(Clone, Copy)]
+pub(super) struct Lacking {
+    pub index: LogIndex,
+    /// `index` itself, unless the entry's id is lost too.
+    pub anchor: LogIndex,
+    pub committed: Option<LogIndex>,
+    /// Then a majority may have lost the entry although it was committed.
+    pub has_been_async: bool,
+    pub since_opening: Duration,
+    pub raft_runs: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    /// The entry has expired, so this log need only begin where the other node's does.
+    InstallSnapshot(Bytes, Version),
+    /// The anchor was never committed, and never can be. Or else the async mode has lost it.
+    Truncate,
+    WaitFor(String),
+    NoCopy,
+}
+
+pub(super) fn decide(lacking: Lacking, answers: Answers) -> Verdict {
+    let is_anchor_committed = lacking.committed >= Some(lacking.anchor);
+    let may_be_lost = is_anchor_committed && lacking.has_been_async && !lacking.raft_runs;
+    if let Some((snapshot, version)) = answers.snapshot {
+        Verdict::InstallSnapshot(snapshot, version)
+    } else if may_be_lost && !answers.silent.is_empty() {
+        // The node that rules it out may itself be the one that holds lost entries.
+        Verdict::WaitFor(listed(&answers.silent))
+    } else if may_be_lost && answers.is_superseded {
+        Verdict::Truncate
+    } else if answers.is_superseded {
+        // A running Raft truncates the log by itself.
+        if lacking.raft_runs || (lacking.anchor == lacking.index && is_anchor_committed) {
+            return Verdict::WaitFor("the leader, which has replaced it".to_owned());
+        }
+        Verdict::Truncate
+    } else if !answers.silent.is_empty() {
+        Verdict::WaitFor(listed(&answers.silent))
+    } else if answers.asked > 0
+        && (!is_anchor_committed || (may_be_lost && lacking.since_opening < REPLACEMENT_TIMEOUT))
+    {
+        // The others have yet to commit something that rules the anchor out.
+        Verdict::WaitFor("the next leader, which may replace it".to_owned())
+    } else {
+        Verdict::NoCopy
+    }
+}
+
+impl Repairer {
+    /// Gets at least the entry at `from`, from any node that has it.
+    pub(super) async fn fetch_entries(
+        &self,
+        segment: &Arc<SegmentReader>,
+        from: LogIndex,
+        damage: Error,
+    ) -> Result<Vec<Entry>, Unrepaired> {
+        let storage = &self.storage;
+        let segment = segment.clone();
+        let anchor = storage.env.blocking(move || segment.anchor(from)).await;
+        let request = FetchRequest {
+            cluster_id: self.peers.cluster_id.to_string(),
+            from: from.0,
+            anchor: Some(anchor.into()),
+        };
+        let answers = match self.ask_each_peer(&request).await {
+            Ok(entries) => return Ok(entries),
+            Err(answers) => answers,
+        };
+        let lacking = Lacking {
+            index: from,
+            anchor: anchor.index,
+            committed: storage.log.committed(),
+            has_been_async: storage.flush_mode.has_been_async(),
+            since_opening: self.opened_at.elapsed(),
+            raft_runs: self.raft_runs.load(Ordering::Relaxed),
+        };
+        let why_it_is_not_needed = match decide(lacking, answers) {
+            Verdict::WaitFor(whom) => return Err(Unrepaired::Waiting(damage, whom)),
+            Verdict::NoCopy => return Err(Unrepaired::NoCopy(damage)),
+            Verdict::InstallSnapshot(snapshot, version) => {
+                storage.store_marker(version).await?;
+                storage.write(move |storage| storage.checkpoints.store_fetched(&snapshot)).await?;
+                "retention has deleted that entry"
+            }
+            Verdict::Truncate => {
+                storage.write(move |storage| truncate(storage, lacking)).await?;
+                "the cluster has replaced that part of the log"
+            }
+        };
+        storage.exit.raise(Exit::Reopen(format!("{damage}, but {why_it_is_not_needed}")));
+        Err(Unrepaired::Reopening(damage))
+    }
+
+    pub(super) async fn ask_each_peer(
+        &self,
+        request: &FetchRequest,
+    ) -> Result<Vec<Entry>, Answers> {
+        let mut roster = self.peers.roster();
+        // A frozen node costs a whole timeout, and a repair makes many calls.
+        let last_source = *self.last_source.lock();
+        roster.sort_by_key(|peer| Some(peer.id) != last_source);
+
+        let mut answers = Answers { asked: roster.len(), ..Answers::default() };
+        for peer in &roster {
+            match peer.fetch(request.clone()).await.and_then(parse) {
+                Some(Answer::Entries(entries)) => {
+                    *self.last_source.lock() = Some(peer.id);
+                    return Ok(entries);
+                }
+                Some(Answer::Expired(snapshot, version)) => {
+                    answers.snapshot = Some((snapshot, version))
+                }
+                Some(Answer::NoCopy { is_superseded }) => answers.is_superseded |= is_superseded,
+                None => answers.silent.push(peer.name.clone()),
+            }
+        }
+        Err(answers)
+    }
+}
+
+enum Answer {
+    Entries(Vec<Entry>),
+    Expired(Bytes, Version),
+    NoCopy { is_superseded: bool },
+}
+
+/// `None` if the response is malformed.
+fn parse(FetchResponse { entries, is_superseded, snapshot }: FetchResponse) -> Option<Answer> {
+    if !snapshot.is_empty() {
+        let version = version_of_snapshot(&snapshot).ok()?;
+        Some(Answer::Expired(snapshot, version))
+    } else if entries.is_empty() {
+        Some(Answer::NoCopy { is_superseded })
+    } else {
+        let entry = |peer_api::Entry { id, body }| Some(Entry { id: id?.into(), body });
+        entries.into_iter().map(entry).collect::<Option<_>>().map(Answer::Entries)
+    }
+}
+
+/// Cuts the log before the entry that it lacks. Blocks.
+///
+/// If entries before the anchor must go too, they may have been committed with this node's help.
+/// Without them it is no longer that node, so it takes a new id first.
+fn truncate(storage: &Storage, lacking: Lacking) -> Result<(), Error> {
+    // The log must end with an entry whose id is known.
+    let has_lost_its_id =
+        |index: &LogIndex| storage.log.id_of(*index).is_err_and(|it| it.is_damage());
+    let earlier = (0..lacking.index.0).rev().map(LogIndex).take_while(has_lost_its_id).last();
+    let from = earlier.unwrap_or(lacking.index);
+    if from != lacking.anchor {
+        storage.identity.renew(&storage.env)?;
+    }
+    if lacking.has_been_async {
+        storage.log.forget_committed();
+    }
+    storage.log.truncate(from)
+}

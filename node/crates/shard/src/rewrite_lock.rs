@@ -1,0 +1,169 @@
+//! Keeps what is hidden from being appended again.
+//!
+//! A move, a delivery or a dead letter is built from the state, and takes a while to reach the log. If an erasure
+//! slipped in between, its records would come back. So the two exclude each other on the leader:
+//! an operator's change holds a lock until it is applied, and so does whatever copies records. An entry
+//! that was built under that lock is logged only in the same term, since another leader knew no lock.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_runtime::error::Error;
+use raftlog_state::ShardState;
+use raftlog_state::entry::command::{boundary_body, control_body};
+use raftlog_state::stored::{Boundary, control, subscription_change, topic_change};
+use raftlog_state::version::Version;
+use raftlog_store::Store;
+use raftlog_store::queue::{self, Removed};
+use raftlog_store::read::locate::Unreadable;
+use tokio::sync::{OwnedRwLockReadGuard, watch};
+
+use crate::raft::tracker::Permit;
+use crate::raft::{Leader, LeaderState};
+use crate::{Class, Pending, Proposal, Shard};
+
+/// While it lives, nothing new is hidden, other than by retention.
+pub(crate) struct CopyPermit {
+    pub term: u64,
+    leadership: watch::Receiver<LeaderState>,
+    _held: OwnedRwLockReadGuard<()>,
+}
+
+impl CopyPermit {
+    pub async fn propose(
+        &self,
+        shard: &Arc<Shard>,
+        class: Class,
+        body: Bytes,
+    ) -> Result<Pending, Error> {
+        let proposal = Proposal { in_term: Some(self.term), ..Proposal::of_job(class, body) };
+        shard.propose(proposal, self.leadership.clone()).await
+    }
+}
+
+impl Shard {
+    /// `None` unless this node leads. Keep it until what was copied has been applied.
+    pub(crate) async fn permit_to_copy(&self) -> Option<CopyPermit> {
+        let _held = self.copying.clone().read_owned().await;
+        let leadership = self.watch_leader();
+        let LeaderState { term, leader } = leadership.borrow().clone();
+        (leader == Leader::Local).then_some(CopyPermit { term, leadership, _held })
+    }
+
+    /// Commits the entry that `build` makes, if it makes one, with nothing hidden in between.
+    pub async fn copy(
+        self: &Arc<Self>,
+        build: impl Fn(&Arc<Store>) -> Result<Option<Bytes>, Unreadable> + Send + Sync + 'static,
+        share_of_memory: Option<Permit>,
+    ) -> Result<(), Error> {
+        let shard = self.clone();
+        // A task of its own, so that the lock outlasts a caller who gives up.
+        let copied = self.env().spawn(async move {
+            let _until_it_is_applied = share_of_memory;
+            let permit = shard.permit_to_copy().await.ok_or(Error::NoLeader)?;
+            shard.check_space(Class::Delivery, 0, &shard.log_progress())?;
+            let Some(body) = shard.read_store(build).await? else { return Ok(()) };
+            permit.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
+        });
+        copied.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
+    }
+
+    /// Commits an operator's change. `subject` is its topic or group, for the errors.
+    pub async fn administer(
+        self: &Arc<Self>,
+        subject: String,
+        change: control::Kind,
+    ) -> Result<(), Error> {
+        let is_erasure = matches!(&change, control::Kind::ChangeTopic(change) if matches!(change.kind, Some(topic_change::Kind::Erase(_))));
+        let class = class_of(&self.state(), &change);
+        self.commit_between_copies(subject, class, control_body(change)).await?;
+        if is_erasure { self.drop_removed_records().await } else { Ok(()) }
+    }
+
+    /// Has every node begin a new segment, so that all before it can be deleted.
+    pub async fn set_boundary(self: &Arc<Self>, is_goal: bool) -> Result<(), Error> {
+        self.check_room_to_clean()?;
+        // The state at the boundary becomes the snapshot.
+        self.drop_removed_records().await?;
+        let body = boundary_body(Boundary { clock_ms: self.store.clock_ms(), is_goal });
+        self.commit_between_copies(String::new(), Class::Change, body).await
+    }
+
+    /// Takes the records that are no longer in their topics out of the subscriptions. That frees their
+    /// keys, and drops the reasons for their failures, which often quote them.
+    pub(crate) async fn drop_removed_records(self: &Arc<Self>) -> Result<(), Error> {
+        loop {
+            let is_needed = {
+                let state = self.state();
+                state.version() >= Version::THIRD && state.subscriptions.has_unsettled()
+            };
+            if !is_needed {
+                return Ok(());
+            }
+            let Removed { records, is_cut_short } =
+                self.read_store(|store| queue::removed(store)).await?;
+            if !records.subscriptions.is_empty() {
+                let body = control_body(control::Kind::DropUnsettled(records));
+                self.commit_between_copies(String::new(), Class::Control, body).await?;
+            }
+            if !is_cut_short {
+                return Ok(());
+            }
+        }
+    }
+
+    /// While the guard lives, no record is marked as removed. A round with reasons holds it from its look
+    /// at those marks until it has its place in the log.
+    pub async fn hold_back_removals(&self) -> OwnedRwLockReadGuard<()> {
+        self.copying.clone().read_owned().await
+    }
+
+    async fn commit_between_copies(
+        self: &Arc<Self>,
+        topic: String,
+        class: Class,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        let (shard, held) = (self.clone(), self.copying.clone().write_owned().await);
+        // A task of its own, so that the lock outlasts a caller who gives up.
+        let committed = self.env().spawn(async move {
+            let (_held, leadership) = (held, shard.watch_leader());
+            let LeaderState { term, leader } = leadership.borrow().clone();
+            if leader != Leader::Local {
+                return Err(Error::NoLeader);
+            }
+            let proposal = Proposal { topic, in_term: Some(term), ..Proposal::of_job(class, body) };
+            shard.propose(proposal, leadership).await?.committed().await.map(drop)
+        });
+        committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
+    }
+}
+
+/// How much room an operator's change needs. One that is sure to delete something needs none.
+fn class_of(state: &ShardState, change: &control::Kind) -> Class {
+    let deletion = |has_effect| if has_effect { Class::Control } else { Class::Change };
+    match change {
+        control::Kind::ChangeTopic(change) => match &change.kind {
+            Some(topic_change::Kind::Delete(_)) => deletion(state.topic(&change.name).is_some()),
+            Some(topic_change::Kind::Truncate(truncation)) => {
+                let partition = state.topics.partition(&change.name, truncation.partition);
+                deletion(partition.is_some_and(|partition| partition.first.0 < truncation.before))
+            }
+            Some(topic_change::Kind::Update(settings))
+                if state
+                    .topic(&change.name)
+                    .is_some_and(|topic| topic.settings.partitions < settings.partitions) =>
+            {
+                Class::Addition
+            }
+            Some(topic_change::Kind::Update(_) | topic_change::Kind::Erase(_)) => Class::Change,
+            Some(topic_change::Kind::Create(_)) | None => Class::Addition,
+        },
+        control::Kind::ChangeSubscription(change) => match change.kind {
+            Some(subscription_change::Kind::Delete(_)) => Class::Change,
+            _ => Class::Addition,
+        },
+        control::Kind::DeleteGroup(_) | control::Kind::Cancel(_) => Class::Change,
+        _ => Class::Addition,
+    }
+}

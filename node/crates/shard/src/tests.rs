@@ -1,0 +1,182 @@
+//! A shard of one member, in this process.
+
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::{DataDir, Offset};
+use raftlog_proto::v1::{AppendRequest, Record};
+use raftlog_runtime::config::Config;
+use raftlog_runtime::exit::Exit;
+use raftlog_state::Applied;
+use raftlog_state::entry::command::EntryBuffer;
+use raftlog_state::stored::Checkpoint;
+use raftlog_state::version::{SharedVersion, Version};
+use raftlog_store::read::page::{Limits, Query};
+
+use super::*;
+
+async fn leading(dir: &DataDir) -> Arc<Shard> {
+    let config = Config::default();
+    let storage = Storage::for_test(dir).await;
+    let peers = Peers::for_test();
+    let member = Member { node_id: 1, name: "n1".into(), ..Member::default() };
+    let parts = ShardParts {
+        member: member.clone(),
+        repairer: Repairer::new(storage.clone(), peers.clone()),
+        storage,
+        peers,
+        dynamic: watch::channel(config.dynamic).1,
+        scrub: config.scrub,
+        in_memory: true,
+    };
+    let shard = Shard::open(parts).await.unwrap();
+    shard.initialize(vec![member]).await.unwrap();
+    shard.wait_for_leader(None).await;
+    shard
+}
+
+async fn commit(shard: &Arc<Shard>, class: Class, body: Bytes) -> Result<Committed, Error> {
+    shard.propose(Proposal::of_job(class, body), shard.watch_leader()).await?.committed().await
+}
+
+fn one_record() -> Bytes {
+    let request =
+        AppendRequest { topic: "t".into(), records: vec![Record::default()], ..Default::default() };
+    EntryBuffer::of(&request.encode_to_vec()).finish(0, 0)
+}
+
+async fn end_for_reopening(shard: &Shard) {
+    shard.storage.exit.raise(Exit::Reopen(String::new()));
+    shard.abort().await.unwrap();
+    shard.env().shut_down().await;
+}
+
+#[tokio::test]
+async fn a_reopened_shard_has_every_committed_record() {
+    let dir = DataDir::in_memory();
+    for records in 1..=3 {
+        let shard = leading(&dir).await;
+        commit(&shard, Class::Append, one_record()).await.unwrap();
+        assert_eq!(shard.topic("t").unwrap().end, Offset(records));
+        end_for_reopening(&shard).await;
+    }
+}
+
+#[tokio::test]
+async fn a_page_that_is_late_ends_after_its_first_batch() {
+    let shard = leading(&DataDir::in_memory()).await;
+    for _ in 0..3 {
+        commit(&shard, Class::Append, one_record()).await.unwrap();
+    }
+    let page_within = |time, tags: &[&str]| {
+        let mut builder = shard.begin_page(Scan {
+            topic: shard.topic("t").unwrap(),
+            from: Offset(0),
+            query: Query::Tagged(Arc::new(tags.iter().map(|it| it.to_string()).collect())),
+            limits: Limits::new(0, 0),
+            size_of: |record| record.encoded.len(),
+        });
+        builder.end_at(raftlog_runtime::env::Instant::now() + time);
+        assert!(builder.fill_from_disk(Default::default()).is_ok());
+        let page = builder.finish();
+        (page.records.len(), page.next)
+    };
+    assert_eq!(page_within(Duration::from_secs(3600), &[]), (3, Offset(3)));
+    assert_eq!(page_within(Duration::ZERO, &[]), (1, Offset(1)));
+    assert_eq!(page_within(Duration::ZERO, &["absent"]), (0, Offset(1)));
+}
+
+#[tokio::test]
+async fn no_key_is_looked_up_while_some_records_are_still_to_come() {
+    let storage = Storage::for_test(&DataDir::in_memory()).await;
+    let (store, _) = Store::open(storage, SharedVersion::default()).unwrap();
+    let look_up = || store.locate_key(raftlog_core::TopicId(0), b"key", Offset(9), 1);
+    assert!(look_up().is_ok());
+    let snapshot = Checkpoint { last: Some(Default::default()), ..Checkpoint::default() };
+    store.install_snapshot(&snapshot.encode_to_vec()).unwrap();
+    assert!(matches!(look_up(), Err(Unreadable::NotHere)));
+}
+
+#[tokio::test]
+async fn a_shard_that_has_ended_takes_nothing_more() {
+    let shard = leading(&DataDir::in_memory()).await;
+    end_for_reopening(&shard).await;
+    let last_before = shard.storage.log.last();
+    assert!(commit(&shard, Class::Append, one_record()).await.is_err());
+    assert_eq!((shard.leader(), shard.storage.log.last()), (Leader::Unknown, last_before));
+}
+
+#[tokio::test]
+async fn nothing_keeps_a_shard_that_has_ended_in_memory() {
+    let shard = leading(&DataDir::in_memory()).await;
+    commit(&shard, Class::Append, one_record()).await.unwrap();
+    end_for_reopening(&shard).await;
+    let storage = Arc::downgrade(&shard.storage);
+    drop(shard);
+    let released = async {
+        while storage.strong_count() > 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), released).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_entry_of_a_newer_kind_is_refused_while_version_1_is_active() {
+    let shard = leading(&DataDir::in_memory()).await;
+    let last_before = shard.storage.log.last();
+    let of_a_newer_kind = Bytes::from_static(&[200]);
+    let refusal = commit(&shard, Class::Control, of_a_newer_kind).await;
+    assert!(matches!(refusal, Err(Error::UpgradeRequired(Version::MAX))));
+    assert_eq!(shard.storage.log.last(), last_before);
+}
+
+#[tokio::test]
+async fn raising_the_version_stores_the_marker_too() {
+    let shard = leading(&DataDir::in_memory()).await;
+    shard.raise_version(Version::MAX).await.unwrap();
+    assert_eq!(shard.state().version(), Version::MAX);
+    assert_eq!(shard.peers.active_version().get(), Version::MAX);
+    assert_eq!(shard.storage.identity.marker(), Version::MAX);
+}
+
+#[tokio::test]
+async fn a_transfer_holds_jobs_back_but_not_control_entries() {
+    let shard = leading(&DataDir::in_memory()).await;
+    shard.transfer_in_progress.send_replace(true);
+    assert!(matches!(commit(&shard, Class::Delivery, one_record()).await, Err(Error::NoLeader)));
+    shard.commit_control(raftlog_state::stored::control::Kind::Tick(1)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_retry_gets_the_originals_offset_without_its_payload_being_logged_again() {
+    let shard = leading(&DataDir::in_memory()).await;
+    let propose = async || {
+        let request = AppendRequest {
+            topic: "t".into(),
+            records: vec![Record { value: vec![7; 1000].into(), ..Record::default() }],
+            producer: Some(raftlog_proto::v1::Producer { id: "p".into(), sequence: 0 }),
+            ..AppendRequest::default()
+        };
+        let fingerprint = 42;
+        let body = EntryBuffer::of(&request.encode_to_vec()).finish(0, fingerprint);
+        let proposal = Proposal {
+            topic: "t".into(),
+            producer_batch: Some(ProducerBatch {
+                producer: "p".into(),
+                sequence: 0,
+                epoch: None,
+                fingerprint,
+            }),
+            ..Proposal::of_job(Class::Append, body)
+        };
+        shard.propose(proposal, shard.watch_leader()).await.unwrap()
+    };
+    let original = propose().await;
+    let while_in_flight = propose().await;
+    assert!(matches!(original.committed().await.unwrap().applied, Some(Applied::New(..))));
+    for retry in [while_in_flight, propose().await] {
+        assert_eq!(retry.committed().await.unwrap().applied, Some(Applied::Duplicate(Offset(0))));
+    }
+    let entries = shard.storage.log.read(LogIndex(0)..LogIndex(100), usize::MAX).unwrap();
+    assert_eq!(entries.iter().filter(|entry| entry.body.len() > 1000).count(), 1);
+}

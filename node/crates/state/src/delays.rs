@@ -1,0 +1,173 @@
+//! The delayed batches that are pending. Their records stay in the log, where this points.
+//!
+//! A *held* batch is one with no time yet: it is delivered when its producer commits it. Its place in
+//! the schedule is after all real times.
+
+use std::ops::Bound;
+
+use imbl::{OrdMap, OrdSet};
+use raftlog_core::{LogIndex, TopicId};
+
+use crate::{Place, stored};
+
+/// About what an entry takes in the log, beyond the request in it.
+pub(crate) const ENTRY_OVERHEAD_BYTES: u64 = 72;
+
+/// A pending batch. They are delivered in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Due {
+    pub at_ms: i64,
+    /// Where it was first stored: the entry, and in the top bits the slot.
+    pub id: u64,
+}
+
+const SLOT_SHIFT: u32 = 48;
+const HELD_FROM_MS: i64 = 1 << 62;
+
+/// The `deliver_at_ms` of a held batch, whose producers are to be asked about it from `unix_ms` on.
+pub fn held_until_asked(unix_ms: i64) -> i64 {
+    HELD_FROM_MS.saturating_add(unix_ms.max(0))
+}
+
+pub fn is_held(deliver_at_ms: i64) -> bool {
+    deliver_at_ms >= HELD_FROM_MS
+}
+
+impl Due {
+    /// For a held batch, the time from which its producers are asked.
+    pub fn asked_from_ms(self) -> i64 {
+        self.at_ms - HELD_FROM_MS
+    }
+
+    pub(crate) fn id_of(Place { entry, slot }: Place) -> u64 {
+        entry.0 | u64::from(slot) << SLOT_SHIFT
+    }
+
+    pub fn first_place(self) -> Place {
+        let entry = LogIndex(self.id & ((1 << SLOT_SHIFT) - 1));
+        Place { entry, slot: (self.id >> SLOT_SHIFT) as u32 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EntryRef {
+    pub entry: LogIndex,
+    pub bytes: u32,
+    /// Version 1 did not note it.
+    pub topic: Option<TopicId>,
+}
+
+impl EntryRef {
+    /// About what it takes in the log.
+    pub fn weight(&self) -> u64 {
+        u64::from(self.bytes) + ENTRY_OVERHEAD_BYTES
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Schedule {
+    pending: OrdMap<Due, EntryRef>,
+    entries: OrdSet<(LogIndex, Due)>,
+    held_count: usize,
+}
+
+impl Schedule {
+    pub fn len(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn held_count(&self) -> usize {
+        self.held_count
+    }
+
+    /// Those that have waited longest come first.
+    pub fn held(&self) -> impl Iterator<Item = (Due, EntryRef)> {
+        self.pending_after(Some(Due { at_ms: HELD_FROM_MS - 1, id: u64::MAX }))
+    }
+
+    pub fn get(&self, due: Due) -> Option<EntryRef> {
+        self.pending.get(&due).copied()
+    }
+
+    /// Soonest first.
+    pub fn pending(&self) -> impl Iterator<Item = (Due, EntryRef)> {
+        self.pending_after(None)
+    }
+
+    pub fn pending_after(&self, last: Option<Due>) -> impl Iterator<Item = (Due, EntryRef)> {
+        let later = (last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+        self.pending.range(later).map(|(due, place)| (*due, *place))
+    }
+
+    /// In the order of the entries that hold them.
+    pub fn by_entry(&self) -> impl Iterator<Item = (Due, EntryRef)> {
+        self.entries.iter().map(|(_, due)| (*due, self.pending[due]))
+    }
+
+    pub(crate) fn retain(&mut self, is_kept: impl Fn(&EntryRef) -> bool) {
+        for (due, _) in Vec::from_iter(self.pending().filter(|(_, held)| !is_kept(held))) {
+            self.remove(due);
+        }
+    }
+
+    /// Drops all of them or none, and returns which.
+    pub(crate) fn cancel(&mut self, cancel: &stored::Cancel) -> bool {
+        let are_pending = cancel.dues().all(|due| self.pending.contains_key(&due));
+        for due in cancel.dues().filter(|_| are_pending) {
+            self.remove(due);
+        }
+        are_pending
+    }
+
+    pub(crate) fn insert(&mut self, due: Due, place: EntryRef) {
+        let is_new = self.pending.insert(due, place).is_none();
+        self.held_count += usize::from(is_new && is_held(due.at_ms));
+        self.entries.insert((place.entry, due));
+    }
+
+    /// Returns whether it was pending.
+    pub(crate) fn remove(&mut self, due: Due) -> bool {
+        let Some(place) = self.pending.remove(&due) else { return false };
+        self.entries.remove(&(place.entry, due));
+        self.held_count -= usize::from(is_held(due.at_ms));
+        true
+    }
+
+    pub(crate) fn to_stored(&self) -> stored::Schedule {
+        let topics = || self.pending.values().map(|place| place.topic.map_or(0, |id| id.0 + 1));
+        stored::Schedule {
+            topics: if topics().any(|it| it > 0) { topics().collect() } else { Vec::new() },
+            deliver_at_ms: self.pending.keys().map(|due| due.at_ms).collect(),
+            ids: self.pending.keys().map(|due| due.id).collect(),
+            entries: self.pending.values().map(|place| place.entry.0).collect(),
+            bytes: self.pending.values().map(|place| place.bytes).collect(),
+        }
+    }
+
+    pub(crate) fn from_stored(stored: stored::Schedule) -> Self {
+        let stored::Schedule { deliver_at_ms, ids, entries, bytes, topics } = stored;
+        let dues = deliver_at_ms.into_iter().zip(ids).map(|(at_ms, id)| Due { at_ms, id });
+        let mut topics = topics.into_iter().map(|number| number.checked_sub(1).map(TopicId));
+        let mut schedule = Self::default();
+        for (due, (entry, bytes)) in dues.zip(entries.into_iter().zip(bytes)) {
+            schedule.insert(
+                due,
+                EntryRef { entry: LogIndex(entry), bytes, topic: topics.next().flatten() },
+            );
+        }
+        schedule
+    }
+}
+
+impl stored::Cancel {
+    pub(crate) fn dues(&self) -> impl Iterator<Item = Due> {
+        self.deliver_at_ms.iter().zip(&self.ids).map(|(&at_ms, &id)| Due { at_ms, id })
+    }
+}
+
+impl FromIterator<Due> for stored::Cancel {
+    fn from_iter<I: IntoIterator<Item = Due>>(dues: I) -> Self {
+        let (deliver_at_ms, ids) = dues.into_iter().map(|due| (due.at_ms, due.id)).unzip();
+        Self { deliver_at_ms, ids }
+    }
+}

@@ -1,0 +1,112 @@
+//! Builds the `AppendRequest` of a batch that arrived in another protocol, in an entry's own buffer.
+
+use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
+use raftlog_core::TopicId;
+use raftlog_proto::v1::AppendRequest;
+use raftlog_proto::{Failure, limits};
+
+use crate::dedup::MessageId;
+use crate::entry::batch::{EPOCH, MESSAGE_IDS, ProducerView, TOPIC_ID};
+use crate::entry::command::EntryBuffer;
+
+/// Room for the topic and the producer, which come after the records.
+const TRAILER_BYTES: usize = 384;
+
+pub struct BatchWriter {
+    buffer: EntryBuffer,
+    /// The encoded headers of the next record.
+    headers: Vec<u8>,
+}
+
+/// What a field with a number below 16 takes.
+fn field_bytes(length: usize) -> usize {
+    1 + encoded_len_varint(length as u64) + length
+}
+
+fn begin_field(out: &mut Vec<u8>, number: u32, length: usize) {
+    encode_key(number, WireType::LengthDelimited, out);
+    encode_varint(length as u64, out);
+}
+
+fn put_bytes(out: &mut Vec<u8>, number: u32, bytes: &[u8]) {
+    begin_field(out, number, bytes.len());
+    out.extend_from_slice(bytes);
+}
+
+fn put_number(out: &mut Vec<u8>, number: u64, value: u64) {
+    encode_key(number as u32, WireType::Varint, out);
+    encode_varint(value, out);
+}
+
+/// A request whose records have these message ids.
+pub fn with_message_ids(request: &AppendRequest, ids: &[MessageId]) -> EntryBuffer {
+    let ids = Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes()));
+    let mut buffer = EntryBuffer::with_capacity(request.encoded_len() + field_bytes(ids.len()) + 1);
+    request.encode(buffer.bytes_mut()).expect("a vector always has room");
+    put_bytes(buffer.bytes_mut(), MESSAGE_IDS as u32, &ids);
+    buffer
+}
+
+impl BatchWriter {
+    pub fn with_capacity(bytes: usize) -> Self {
+        let buffer = EntryBuffer::with_capacity(bytes.min(limits::BATCH_BYTES) + TRAILER_BYTES);
+        Self { buffer, headers: Vec::new() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffer.request().len()
+    }
+
+    /// Gives the next record a header, whose name is `prefix` followed by `name`.
+    pub fn header(&mut self, prefix: &str, name: &str, value: &[u8]) -> Result<(), Failure> {
+        let name_bytes = prefix.len() + name.len();
+        let length = field_bytes(name_bytes) + field_bytes(value.len());
+        self.check_room(length)?;
+        begin_field(&mut self.headers, 4, length);
+        begin_field(&mut self.headers, 1, name_bytes);
+        self.headers.extend_from_slice(prefix.as_bytes());
+        self.headers.extend_from_slice(name.as_bytes());
+        put_bytes(&mut self.headers, 2, value);
+        Ok(())
+    }
+
+    pub fn record(&mut self, key: &[u8], value: &[u8]) -> Result<(), Failure> {
+        let present = || [(1, value), (2, key)].into_iter().filter(|(_, bytes)| !bytes.is_empty());
+        let length: usize = present().map(|(_, bytes)| field_bytes(bytes.len())).sum();
+        self.check_room(length)?;
+        let out = self.buffer.bytes_mut();
+        begin_field(out, 2, length + self.headers.len());
+        for (number, bytes) in present() {
+            put_bytes(out, number, bytes);
+        }
+        out.append(&mut self.headers);
+        Ok(())
+    }
+
+    fn check_room(&self, more: usize) -> Result<(), Failure> {
+        let bytes = self.bytes() + self.headers.len() + more;
+        limits::check_size("batch", bytes, limits::BATCH_BYTES, "bytes")
+    }
+
+    pub fn finish(
+        mut self,
+        topic: &str,
+        topic_id: TopicId,
+        producer: Option<ProducerView<'_>>,
+    ) -> EntryBuffer {
+        let out = self.buffer.bytes_mut();
+        put_bytes(out, 1, topic.as_bytes());
+        put_number(out, TOPIC_ID, topic_id.0.into());
+        if let Some(ProducerView { id, sequence, epoch }) = producer {
+            let mut encoded = Vec::new();
+            put_bytes(&mut encoded, 1, id.as_bytes());
+            put_number(&mut encoded, 2, sequence);
+            if let Some(epoch) = epoch {
+                put_number(&mut encoded, EPOCH, epoch.into());
+            }
+            put_bytes(out, 3, &encoded);
+        }
+        self.buffer
+    }
+}

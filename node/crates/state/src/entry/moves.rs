@@ -1,0 +1,255 @@
+//! The body of a *move*: the entry in which the cleaner appends what still lives in older ones.
+//!
+//! ```text
+//! kind (1) | start (8) | end (8) | is_loss (1) | batches
+//! batch:  topic (4) | offsets (4) | first offset (8) | time (8) | origin (8) | length (4) | fields
+//! ```
+//!
+//! The fields are protobuf's: a record as its producer encoded it, a count of offsets that have no
+//! record, and the time at which the batch's tombstones were settled.
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::encoding::{WireType, encode_key, encode_varint};
+use raftlog_core::{Batch, LogIndex, Offset, Placement, TopicId};
+
+use crate::entry::batch::{Fields, Value};
+use crate::entry::command::MOVE;
+
+const PREFIX_BYTES: usize = 18;
+const BATCH_HEADER_BYTES: usize = 36;
+const GAP: u64 = 1;
+const RECORD: u64 = 2;
+const SETTLED: u64 = 3;
+
+pub struct Move<'a> {
+    /// Once it is applied, these entries hold nothing that lives.
+    pub entries: Range<LogIndex>,
+    /// No member has those entries any more, so what lived in them is lost.
+    pub is_loss: bool,
+    body: &'a [u8],
+}
+
+impl<'a> Move<'a> {
+    pub fn parse(body: &'a [u8]) -> Option<Self> {
+        let mut prefix = body.get(1..PREFIX_BYTES)?;
+        let entries = LogIndex(prefix.get_u64_le())..LogIndex(prefix.get_u64_le());
+        let parsed = Self { entries, is_loss: prefix.get_u8() != 0, body };
+        let end = parsed.batches().last().map_or(PREFIX_BYTES, |last| last.bytes.end);
+        (end == body.len()).then_some(parsed)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.body.len() == PREFIX_BYTES
+    }
+
+    pub fn batches(&self) -> impl Iterator<Item = MovedBatch<'a>> + use<'a> {
+        let body = self.body;
+        let next = move |last: &MovedBatch<'a>| MovedBatch::at(body, last.bytes.end);
+        std::iter::successors(MovedBatch::at(body, PREFIX_BYTES), next)
+    }
+}
+
+pub struct MovedBatch<'a> {
+    pub topic: TopicId,
+    pub first: Offset,
+    offsets: u32,
+    timestamp_ms: i64,
+    origin: LogIndex,
+    /// Its place in the body.
+    bytes: Range<usize>,
+    fields: &'a [u8],
+}
+
+impl<'a> MovedBatch<'a> {
+    pub fn at(body: &'a [u8], position: usize) -> Option<Self> {
+        let (mut header, rest) = body.get(position..)?.split_at_checked(BATCH_HEADER_BYTES)?;
+        let (topic, offsets) = (TopicId(header.get_u32_le()), header.get_u32_le());
+        let (first, timestamp_ms) = (Offset(header.get_u64_le()), header.get_i64_le());
+        let origin = LogIndex(header.get_u64_le());
+        let fields = rest.get(..header.get_u32_le() as usize)?;
+        let bytes = position..position + BATCH_HEADER_BYTES + fields.len();
+        Some(Self { topic, first, offsets, timestamp_ms, origin, bytes, fields })
+    }
+
+    /// Where it is, if the move is in `entry`.
+    pub fn placement(&self, entry: LogIndex) -> Placement {
+        let Self { first, offsets: records, timestamp_ms, origin, .. } = *self;
+        Placement {
+            batch: Batch { first, records, timestamp_ms, entry },
+            records_left: self.records().count() as u32,
+            origin,
+            position: self.bytes.start as u32,
+            bytes: self.bytes.len() as u32,
+        }
+    }
+
+    pub fn records(&self) -> Records<'a> {
+        Records { has_gaps: true, ..Records::of_request(self.first, self.fields) }
+    }
+
+    /// Since when, by the retention clock, no older record is left of any of its tombstones' keys.
+    pub fn settled_ms(&self) -> Option<u64> {
+        match Fields::of(self.fields).next()?? {
+            (SETTLED, Value::Number(clock_ms)) => Some(clock_ms),
+            _ => None,
+        }
+    }
+}
+
+/// A batch's records, still encoded, with their offsets.
+pub struct Records<'a> {
+    next: Offset,
+    fields: Fields<'a>,
+    has_gaps: bool,
+    /// The requests after the one that `fields` is in.
+    later: std::vec::IntoIter<&'a [u8]>,
+}
+
+impl<'a> Records<'a> {
+    /// Those of an encoded `AppendRequest`, which has them under the same field number.
+    pub fn of_request(first: Offset, request: &'a [u8]) -> Self {
+        Self {
+            next: first,
+            fields: Fields::of(request),
+            has_gaps: false,
+            later: Default::default(),
+        }
+    }
+
+    /// Those of several, one after another.
+    pub fn of_requests(first: Offset, requests: Vec<&'a [u8]>) -> Self {
+        Self { later: requests.into_iter(), ..Self::of_request(first, &[]) }
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = (Offset, &'a [u8]);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            let Some(field) = self.fields.next() else {
+                self.fields = Fields::of(self.later.next()?);
+                continue;
+            };
+            match field? {
+                (RECORD, Value::Bytes(record)) => {
+                    let offset = self.next;
+                    self.next = offset.plus(1);
+                    return Some((offset, record));
+                }
+                (GAP, Value::Number(count)) if self.has_gaps => {
+                    self.next = self.next.plus(count as u32)
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Builds a move's body.
+pub struct MoveWriter(Vec<u8>);
+
+impl Default for MoveWriter {
+    fn default() -> Self {
+        Self(vec![0; PREFIX_BYTES])
+    }
+}
+
+impl MoveWriter {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == PREFIX_BYTES
+    }
+
+    /// Takes back what was added since it had this length.
+    pub fn truncate(&mut self, length: usize) {
+        self.0.truncate(length);
+    }
+
+    /// Adds what is left of a batch, if anything is.
+    pub fn add(
+        &mut self,
+        topic: TopicId,
+        Placement { batch, origin, .. }: &Placement,
+        settled_ms: Option<u64>,
+        records: &[(Offset, &[u8])],
+    ) {
+        if records.is_empty() {
+            return;
+        }
+        let body = &mut self.0;
+        body.put_u32_le(topic.0);
+        body.put_u32_le(batch.records);
+        body.put_u64_le(batch.first.0);
+        body.put_i64_le(batch.timestamp_ms);
+        body.put_u64_le(origin.0);
+        body.put_u32_le(0);
+        let start = body.len();
+        let put = |body: &mut Vec<u8>, field, wire_type, number| {
+            encode_key(field as u32, wire_type, body);
+            encode_varint(number, body);
+        };
+        if let Some(clock_ms) = settled_ms {
+            put(body, SETTLED, WireType::Varint, clock_ms);
+        }
+        let mut next = batch.first;
+        for &(offset, record) in records {
+            if offset > next {
+                put(body, GAP, WireType::Varint, offset.0 - next.0);
+            }
+            put(body, RECORD, WireType::LengthDelimited, record.len() as u64);
+            body.extend_from_slice(record);
+            next = offset.plus(1);
+        }
+        let length = (body.len() - start) as u32;
+        body[start - 4..start].copy_from_slice(&length.to_le_bytes());
+    }
+
+    pub fn finish(self, entries: Range<LogIndex>) -> Bytes {
+        self.finish_as(entries, false)
+    }
+
+    /// The move that gives up on entries which no member has.
+    pub fn loss_of(entries: Range<LogIndex>) -> Bytes {
+        Self::default().finish_as(entries, true)
+    }
+
+    fn finish_as(mut self, entries: Range<LogIndex>, is_loss: bool) -> Bytes {
+        let mut prefix = &mut self.0[..PREFIX_BYTES];
+        prefix.put_u8(MOVE);
+        prefix.put_u64_le(entries.start.0);
+        prefix.put_u64_le(entries.end.0);
+        prefix.put_u8(is_loss.into());
+        self.0.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_keep_their_offsets_time_and_origin_across_gaps() {
+        let batch = Batch { first: Offset(10), records: 300, timestamp_ms: -5, entry: LogIndex(7) };
+        let records = [(Offset(11), &b"a"[..]), (Offset(12), b""), (Offset(308), b"c")];
+        let mut writer = MoveWriter::default();
+        writer.add(TopicId(1), &batch.into(), None, &[]);
+        writer.add(TopicId(2), &batch.into(), Some(99), &records);
+        let body = writer.finish(LogIndex(3)..LogIndex(8));
+
+        let parsed = Move::parse(&body).unwrap();
+        let [moved] = &Vec::from_iter(parsed.batches())[..] else { panic!("not one batch") };
+        assert_eq!((moved.topic, moved.settled_ms()), (TopicId(2), Some(99)));
+        assert_eq!(Vec::from_iter(moved.records()), records);
+        let placement = moved.placement(LogIndex(20));
+        assert_eq!(placement.batch, Batch { entry: LogIndex(20), ..batch });
+        assert_eq!((placement.origin, placement.records_left), (LogIndex(7), 3));
+        assert!(Move::parse(&body[..body.len() - 1]).is_none());
+    }
+}

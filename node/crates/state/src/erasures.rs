@@ -1,0 +1,185 @@
+//! The keys that have been erased, for as long as the log may hold their records.
+//!
+//! An erasure hides the key's records in all entries before its own. Whatever is appended again later
+//! is built after it, and leaves them out. So it is forgotten once the cleaner has passed it.
+//!
+//! A dead-letter topic may be shared by several topics. So dead letters are hidden by a second hash,
+//! of the key together with the topic that their header names.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use raftlog_core::{LogIndex, TopicId};
+use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
+use ring::digest::{SHA256, digest};
+
+use crate::entry::batch::RecordView;
+use crate::{ShardState, Topic, stored};
+
+/// A key may itself be personal, so only this is stored.
+pub type KeyHash = [u8; 32];
+
+pub fn hash_key(key: &[u8]) -> KeyHash {
+    let digest = digest(&SHA256, key);
+    std::array::from_fn(|at| digest.as_ref()[at])
+}
+
+pub(crate) fn hash_dead_letter(key: &KeyHash, origin: &[u8]) -> KeyHash {
+    hash_key(&[key, origin].concat())
+}
+
+#[derive(Clone)]
+pub(crate) struct Erasure {
+    /// It is for all the partitions of a topic, and names the first of them.
+    pub whole: TopicId,
+    pub hash: KeyHash,
+    pub of_dead_letters: Option<KeyHash>,
+    /// What the hidden records take in each partition.
+    pub bytes: Arc<[stored::ErasedBytes]>,
+}
+
+/// The entry of each hash's last erasure.
+type Hashes = OrdMap<KeyHash, LogIndex>;
+
+#[derive(Clone, Default)]
+pub struct Erasures {
+    by_topic: OrdMap<TopicId, Hashes>,
+    of_dead_letters: Hashes,
+    by_entry: OrdMap<LogIndex, Erasure>,
+}
+
+/// What is hidden in one topic.
+#[derive(Clone)]
+pub struct Erased {
+    keys: Hashes,
+    dead_letters: Hashes,
+    system_headers_from: LogIndex,
+}
+
+impl ShardState {
+    pub fn erased_in(&self, topic: &Topic) -> Erased {
+        let has_dead_letters = self.subscriptions.dead_letter_topics.contains(&topic.whole);
+        let dead_letters = has_dead_letters.then(|| self.erasures.of_dead_letters.clone());
+        Erased {
+            keys: self.erasures.by_topic.get(&topic.whole).cloned().unwrap_or_default(),
+            dead_letters: dead_letters.unwrap_or_default(),
+            system_headers_from: self.system_headers_from(),
+        }
+    }
+
+    /// What each partition's erased records take until the cleaner has passed them. It may be too much.
+    pub fn erased_bytes(&self) -> BTreeMap<TopicId, u64> {
+        let mut by_partition = BTreeMap::new();
+        for erased in self.erasures.by_entry.values().flat_map(|erasure| &*erasure.bytes) {
+            let id = TopicId(erased.topic);
+            if self.topics.get(id).is_some_and(|topic| topic.first.0 < erased.end_offset) {
+                *by_partition.entry(id).or_default() += erased.bytes;
+            }
+        }
+        by_partition
+    }
+}
+
+impl Erased {
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty() && self.dead_letters.is_empty()
+    }
+
+    /// What would be hidden if this key were erased now.
+    pub fn with_key(&self, key: KeyHash) -> Self {
+        Self { keys: self.keys.update(key, LogIndex(u64::MAX)), ..self.clone() }
+    }
+
+    /// Whether an encoded record is hidden in `entry`. It got its offset in the entry `origin`.
+    pub fn hides(&self, record: &[u8], entry: LogIndex, origin: LogIndex) -> Result<bool, Failure> {
+        if self.is_empty() {
+            return Ok(false);
+        }
+        let (mut keys, mut topics) = (Vec::new(), Vec::new());
+        let view = RecordView::parse(record, |name, value| match name {
+            KEY_HEADER if origin >= self.system_headers_from => keys.push(value),
+            dead_letter::TOPIC => topics.push(value),
+            _ => {}
+        })?;
+        let is_in =
+            |hashes: &Hashes, hash: KeyHash| hashes.get(&hash).is_some_and(|&at| entry < at);
+        Ok(keys.into_iter().chain([view.key]).filter(|key| !key.is_empty()).map(hash_key).any(
+            |hash| {
+                is_in(&self.keys, hash)
+                    || topics
+                        .iter()
+                        .any(|it| is_in(&self.dead_letters, hash_dead_letter(&hash, it)))
+            },
+        ))
+    }
+}
+
+impl Erasures {
+    pub fn len(&self) -> usize {
+        self.by_entry.len()
+    }
+
+    pub(crate) fn add(&mut self, entry: LogIndex, mut erasure: Erasure) {
+        if let Some(&earlier) =
+            self.by_topic.get(&erasure.whole).and_then(|it| it.get(&erasure.hash))
+        {
+            erasure.bytes =
+                self.by_entry[&earlier].bytes.iter().chain(&*erasure.bytes).copied().collect();
+            self.remove(earlier);
+        }
+        self.by_topic.entry(erasure.whole).or_default().insert(erasure.hash, entry);
+        self.of_dead_letters.extend(erasure.of_dead_letters.map(|hash| (hash, entry)));
+        self.by_entry.insert(entry, erasure);
+    }
+
+    /// Forgets those that hide nothing from `start` on.
+    pub(crate) fn forget_up_to(&mut self, start: LogIndex) {
+        while let Some(&(entry, _)) = self.by_entry.get_min().filter(|it| it.0 <= start) {
+            self.remove(entry);
+        }
+    }
+
+    fn remove(&mut self, entry: LogIndex) {
+        let Some(Erasure { whole, hash, of_dead_letters, .. }) = self.by_entry.remove(&entry)
+        else {
+            return;
+        };
+        let of_topic = self.by_topic.entry(whole).or_default();
+        of_topic.remove(&hash);
+        if of_topic.is_empty() {
+            self.by_topic.remove(&whole);
+        }
+        // A later topic of the same name may have erased the same key.
+        if let Some(hash) =
+            of_dead_letters.filter(|it| self.of_dead_letters.get(it) == Some(&entry))
+        {
+            self.of_dead_letters.remove(&hash);
+        }
+    }
+
+    pub(crate) fn to_stored(&self) -> Vec<stored::Erasure> {
+        let stored = |(entry, erasure): (&LogIndex, &Erasure)| stored::Erasure {
+            entry: entry.0,
+            topic: erasure.whole.0,
+            key_sha256: erasure.hash.to_vec().into(),
+            dead_letter_sha256: erasure.of_dead_letters.map(Vec::from).unwrap_or_default().into(),
+            erased: erasure.bytes.to_vec(),
+        };
+        self.by_entry.iter().map(stored).collect()
+    }
+
+    pub(crate) fn from_stored(stored: Vec<stored::Erasure>) -> Self {
+        let mut erasures = Self::default();
+        for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256, erased } in stored {
+            let erasure = Erasure {
+                whole: TopicId(topic),
+                hash: key_sha256[..].try_into().unwrap_or_default(),
+                of_dead_letters: dead_letter_sha256[..].try_into().ok(),
+                bytes: erased.into(),
+            };
+            erasures.add(LogIndex(entry), erasure);
+        }
+        erasures
+    }
+}

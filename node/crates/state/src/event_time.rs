@@ -1,0 +1,136 @@
+//! Where to look for a record by its *own time*: the one that its producer gave it.
+//!
+//! A batch's timestamp is the leader's and never goes back, so the index can be searched by it. Own
+//! times come in any order. So a topic that has any is cut into a few dozen stretches, each with its
+//! latest own time and with how far own times run ahead of timestamps. A search skips the stretches
+//! that are too early, and in the others the batches whose timestamps are.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use raftlog_core::{Batch, Offset};
+use raftlog_proto::Failure;
+
+use crate::Topic;
+use crate::entry::batch::{AppendView, RecordView};
+use crate::stored::Stretch;
+
+/// Its value is in milliseconds since the Unix epoch, as decimal text.
+pub const TIME_HEADER: &str = "raftlog:time";
+
+const MAX_STRETCHES: usize = 64;
+const MIN_STRETCH_OFFSETS: u64 = 4096;
+
+/// The own time that a header gives, if it is the one for that.
+pub fn time_in(name: &str, value: &[u8]) -> Option<i64> {
+    (name == TIME_HEADER).then(|| str::from_utf8(value).ok()?.parse().ok())?
+}
+
+/// Of several such headers, the last counts.
+pub fn own_time(record: &[u8]) -> Result<Option<i64>, Failure> {
+    let mut time_ms = None;
+    RecordView::parse(record, |name, value| time_ms = time_in(name, value).or(time_ms))?;
+    Ok(time_ms)
+}
+
+fn merged(earlier: Stretch, later: Stretch) -> Stretch {
+    Stretch {
+        end_offset: later.end_offset,
+        latest_ms: earlier.latest_ms.max(later.latest_ms),
+        lead_ms: earlier.lead_ms.max(later.lead_ms),
+    }
+}
+
+impl Topic {
+    /// Notes the batch that has just got its offsets. A record with no time of its own has its batch's.
+    pub(crate) fn note_own_times(
+        &mut self,
+        batch: &Batch,
+        request: &AppendView<'_>,
+    ) -> Result<(), Failure> {
+        if !request.has_metadata && self.stretches.is_none() {
+            return Ok(());
+        }
+        let (mut latest_ms, mut has_own) = (i64::MIN, false);
+        for record in request.records() {
+            let own = own_time(record)?;
+            has_own |= own.is_some();
+            latest_ms = latest_ms.max(own.unwrap_or(batch.timestamp_ms));
+        }
+        if has_own || self.stretches.is_some() {
+            self.add_stretch(batch, latest_ms);
+        }
+        Ok(())
+    }
+
+    fn add_stretch(&mut self, batch: &Batch, latest_ms: i64) {
+        let first = self.first.0;
+        let before =
+            Stretch { end_offset: batch.first.0, latest_ms: batch.timestamp_ms, lead_ms: 0 };
+        let stretches = Arc::make_mut(self.stretches.get_or_insert_with(|| vec![before].into()));
+        stretches.retain(|stretch| stretch.end_offset > first);
+
+        let lead_ms = latest_ms.saturating_sub(batch.timestamp_ms);
+        let new = Stretch { end_offset: batch.end().0, latest_ms, lead_ms };
+        let length = MIN_STRETCH_OFFSETS.max((batch.first.0 - first) / (MAX_STRETCHES as u64 / 2));
+        let start_of_last = stretches.iter().nth_back(1).map_or(first, |it| it.end_offset);
+        match stretches.last_mut() {
+            Some(last) if last.end_offset - start_of_last < length => *last = merged(*last, new),
+            _ => stretches.push(new),
+        }
+        if stretches.len() > MAX_STRETCHES {
+            let start =
+                |slot: usize| slot.checked_sub(1).map_or(first, |it| stretches[it].end_offset);
+            let pair_length = |&slot: &usize| stretches[slot + 1].end_offset - start(slot);
+            let slot = (0..MAX_STRETCHES).min_by_key(pair_length).unwrap_or(0);
+            let earlier = stretches.remove(slot);
+            stretches[slot] = merged(earlier, stretches[slot]);
+        }
+    }
+
+    /// Where a record with an own time of `time_ms` or later may be, in order. Each range comes with
+    /// the lowest timestamp that such a record's batch can have.
+    pub fn places_of_own_time(&self, time_ms: i64) -> Vec<(Range<Offset>, i64)> {
+        let all =
+            [Stretch { end_offset: self.end.0, latest_ms: self.last_timestamp_ms, lead_ms: 0 }];
+        let (mut start, mut places) = (self.first, Vec::new());
+        for stretch in self.stretches.as_ref().map_or(&all[..], |it| &it[..]) {
+            let end = start.max(Offset(stretch.end_offset));
+            if stretch.latest_ms >= time_ms && start < end {
+                places.push((start..end, time_ms.saturating_sub(stretch.lead_ms)));
+            }
+            start = end;
+        }
+        places
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use raftlog_core::LogIndex;
+
+    use super::*;
+    use crate::Topics;
+
+    #[test]
+    fn a_backfill_is_searched_in_one_short_stretch_however_long_it_grows() {
+        let mut topic = Topics::default().create("t", LogIndex(1)).clone();
+        for number in 0..10_000 {
+            let batch = Batch {
+                first: topic.end,
+                records: 1000,
+                timestamp_ms: 1 << 40,
+                entry: LogIndex(1),
+            };
+            topic.end = batch.end();
+            topic.add_stretch(&batch, number);
+        }
+        assert!(topic.stretches.as_ref().unwrap().len() <= MAX_STRETCHES);
+        for number in [0, 17, 5000, 9999] {
+            let (offsets, _) = &topic.places_of_own_time(number)[0];
+            assert!(offsets.contains(&Offset(1000 * number as u64)), "{number}: {offsets:?}");
+            assert!(offsets.end.0 - offsets.start.0 <= topic.end.0 / 16, "{number}: {offsets:?}");
+        }
+        assert_eq!(topic.places_of_own_time(10_000), []);
+    }
+}

@@ -1,0 +1,429 @@
+//! The table of producers, and how it makes room.
+//!
+//! A producer is known once in each topic, by the hash of its id, and has a *window* of batches in each
+//! partition that it has appended to. Under pressure the table gives up, in this order:
+//!
+//! 1. The oldest batches of any window, though never a window's latest.
+//! 2. Whole producers, from the topic that has the most windows, so that a busy topic does not cost a
+//!    quiet one its producers. The made-up id that has been idle longest goes first, and a name that a
+//!    user chose goes last.
+//! 3. Nothing more, once the hashes of forgotten names are at their limit too. A new producer is refused.
+//!
+//! Every choice goes by the order of the log, so all replicas forget alike.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use raftlog_core::{LogIndex, TopicId};
+use twox_hash::XxHash3_64;
+
+use crate::entry::batch::ProducerView;
+use crate::producers::chosen_ids::ChosenIds;
+use crate::producers::forgotten::Forgotten;
+use crate::producers::{BATCHES_EACH, Producer, ProducerCounts, issued_ms, place_of};
+use crate::size::Size;
+use crate::stored::{self, Limits, RememberedBatch};
+use crate::{Place, Refusal, Topic, Topics};
+
+/// Made-up ids go first only while they have one part in so many of a topic's windows. Otherwise old
+/// names would leave room for no made-up id at all.
+const MIN_MADE_UP_SHARE: u64 = 4;
+/// While the largest topic can forget nobody, the others may pass the limit by one part in so many.
+const OVERDRAFT_SHARE: u64 = 8;
+/// The limit on forgotten names comes to so many chunks of them.
+const CHUNKS: u64 = 128;
+/// So many windows of deleted topics are freed by one entry, which keeps its apply short.
+const SWEPT_AT_ONCE: Size = Size::new("swept producers", 20_000, 1);
+
+/// The hash of a producer's id.
+pub(super) type Name = u64;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct WindowKey {
+    whole: TopicId,
+    name: Name,
+    partition: TopicId,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    MadeUp,
+    Chosen,
+}
+
+/// One producer in one topic.
+#[derive(Clone, Copy)]
+struct Known {
+    issued_ms: Option<i64>,
+    /// It may have been forgotten at an earlier epoch.
+    first_epoch: u32,
+    latest: Place,
+}
+
+impl Known {
+    fn kind(&self) -> Kind {
+        if self.issued_ms.is_some() { Kind::MadeUp } else { Kind::Chosen }
+    }
+}
+
+#[derive(Clone, Default)]
+struct TopicUsage {
+    windows: u64,
+    made_up_windows: u64,
+    forgotten: Forgotten,
+}
+
+#[derive(Clone, Default)]
+pub struct Table {
+    windows: OrdMap<WindowKey, Producer>,
+    known: OrdMap<(TopicId, Name), Known>,
+    chosen_ids: ChosenIds,
+    /// By the topic's partition 0.
+    usage: OrdMap<TopicId, TopicUsage>,
+    /// The deleted topics that still have producers here.
+    deleted: OrdSet<TopicId>,
+
+    // The rest follows from those.
+    by_latest_batch: OrdMap<(TopicId, Kind, Place), Name>,
+    /// Every batch but each window's latest.
+    earlier_batches: OrdMap<Place, WindowKey>,
+    by_window_count: OrdSet<(u64, TopicId)>,
+    /// The topics that have hashes of forgotten names, and how many they have together.
+    with_hashes: OrdSet<TopicId>,
+    hashes: u64,
+    /// The topics' floors.
+    floors: OrdSet<(i64, TopicId)>,
+}
+
+fn name_of(id: &str) -> Name {
+    XxHash3_64::oneshot(id.as_bytes())
+}
+
+/// What a forgotten producer leaves. A Kafka producer may go on at a later epoch.
+fn hash_at_epoch(name: Name, epoch: u32) -> u64 {
+    XxHash3_64::oneshot_with_seed(epoch.into(), &name.to_le_bytes())
+}
+
+fn windows_of(whole: TopicId, name: Name) -> RangeInclusive<WindowKey> {
+    let key = |partition| WindowKey { whole, name, partition: TopicId(partition) };
+    key(0)..=key(u32::MAX)
+}
+
+impl Table {
+    pub fn get(&self, partition: &Topic, id: &str) -> Option<&Producer> {
+        let name = name_of(id);
+        self.windows.get(&WindowKey { whole: partition.whole, name, partition: partition.id })
+    }
+
+    /// The chosen ids from `first` on, in order.
+    pub fn ids_from(&self, whole: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
+        self.chosen_ids.from(whole, first)
+    }
+
+    pub fn counts(&self) -> ProducerCounts {
+        ProducerCounts { remembered: self.windows.len() as u64, forgotten_names: self.hashes }
+    }
+
+    pub fn forgotten_until_ms(&self) -> Option<i64> {
+        self.floors.get_max().map(|(floor_ms, _)| *floor_ms)
+    }
+
+    /// For a producer that has no window in the partition.
+    pub fn refusal_of_forgotten(
+        &self,
+        partition: &Topic,
+        sender: ProducerView<'_>,
+    ) -> Option<Refusal> {
+        let forgotten = &self.usage.get(&partition.whole)?.forgotten;
+        let name = name_of(sender.id);
+        let epoch = sender.epoch.unwrap_or(0);
+        let may_be_forgotten = match self.known.get(&(partition.whole, name)) {
+            Some(known) => epoch < known.first_epoch,
+            None => {
+                let is_below_floor = issued_ms(sender).is_some_and(|ms| forgotten.covers_time(ms));
+                (epoch == 0 && is_below_floor) || forgotten.has_hash(hash_at_epoch(name, epoch))
+            }
+        };
+        let until_ms = forgotten.floor_ms.unwrap_or(0);
+        may_be_forgotten.then_some(Refusal::ProducerForgotten { until_ms })
+    }
+
+    pub fn remember(
+        &mut self,
+        partition: &Topic,
+        sender: ProducerView<'_>,
+        batch: RememberedBatch,
+        values_crc32c: u32,
+    ) {
+        let whole = partition.whole;
+        let key = WindowKey { whole, name: name_of(sender.id), partition: partition.id };
+        let epoch = sender.epoch.unwrap_or(0);
+        let known = self.known.get(&(whole, key.name)).copied().unwrap_or_else(|| {
+            let has_forgotten_any = self.usage.get(&whole).is_some_and(|usage| {
+                usage.forgotten.floor_ms.is_some() || self.with_hashes.contains(&whole)
+            });
+            let first_epoch = if has_forgotten_any { epoch } else { 0 };
+            Known { issued_ms: issued_ms(sender), first_epoch, latest: place_of(&batch) }
+        });
+        self.note_latest(whole, key.name, known, place_of(&batch));
+
+        let Some(window) = self.windows.get_mut(&key) else {
+            if known.kind() == Kind::Chosen {
+                self.chosen_ids.insert(whole, key.name, sender.id);
+            }
+            let window = Producer { values_crc32c, epoch, batches: VecDeque::from([batch]) };
+            return self.add_window(key, known.kind(), window);
+        };
+        self.earlier_batches.extend(window.batches.back().map(|latest| (place_of(latest), key)));
+        let is_new_epoch = sender.epoch.is_some() && epoch != window.epoch;
+        let kept = if is_new_epoch { 0 } else { BATCHES_EACH - 1 };
+        for dropped in window.batches.drain(..window.batches.len().saturating_sub(kept)) {
+            self.earlier_batches.remove(&place_of(&dropped));
+        }
+        window.batches.push_back(batch);
+        window.values_crc32c = values_crc32c;
+        window.epoch = sender.epoch.unwrap_or(window.epoch);
+    }
+
+    fn note_latest(&mut self, whole: TopicId, name: Name, known: Known, place: Place) {
+        let latest = known.latest.max(place);
+        self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
+        self.by_latest_batch.insert((whole, known.kind(), latest), name);
+        self.known.insert((whole, name), Known { latest, ..known });
+    }
+
+    fn add_window(&mut self, key: WindowKey, kind: Kind, window: Producer) {
+        let earlier = window.batches.iter().rev().skip(1);
+        self.earlier_batches.extend(earlier.map(|batch| (place_of(batch), key)));
+        self.windows.insert(key, window);
+        self.count_windows(key.whole, kind, 1);
+    }
+
+    fn count_windows(&mut self, whole: TopicId, kind: Kind, change: i64) {
+        let usage = self.usage.entry(whole).or_default();
+        self.by_window_count.remove(&(usage.windows, whole));
+        usage.windows = usage.windows.saturating_add_signed(change);
+        if kind == Kind::MadeUp {
+            usage.made_up_windows = usage.made_up_windows.saturating_add_signed(change);
+        }
+        self.by_window_count.insert((usage.windows, whole));
+    }
+
+    pub fn shrink_windows(&mut self, limits: &Limits) {
+        if self.earlier_batches.len() as u64 > limits.earlier_batches
+            && let Some(&(oldest, key)) = self.earlier_batches.get_min()
+        {
+            self.earlier_batches.remove(&oldest);
+            let batches = &mut self.windows[&key].batches;
+            batches.pop_front();
+            batches.shrink_to(2 * batches.len());
+        }
+    }
+
+    /// Makes room for one more window of the producer `id`. `whole` is `None` for a new topic.
+    pub fn make_room(
+        &mut self,
+        whole: Option<TopicId>,
+        id: &str,
+        topics: &Topics,
+        limits: &Limits,
+        now_ms: i64,
+    ) -> Result<(), Refusal> {
+        self.sweep();
+        let windows = self.windows.len() as u64;
+        if windows < limits.producers || !self.deleted.is_empty() {
+            return Ok(());
+        }
+        let largest = self.by_window_count.get_max().map(|(_, whole)| *whole);
+        let newcomer = name_of(id);
+        let mut forget_one_in = |victim: Option<TopicId>| {
+            victim.is_some_and(|victim| self.forget_one(victim, newcomer, topics, limits, now_ms))
+        };
+        let is_within_overdraft = windows < limits.producers + limits.producers / OVERDRAFT_SHARE;
+        if forget_one_in(largest)
+            || (whole != largest && (is_within_overdraft || forget_one_in(whole)))
+        {
+            return Ok(());
+        }
+        Err(Refusal::TooManyProducers { limit: limits.forgotten_names as usize })
+    }
+
+    /// Returns whether any of the topic's producers, other than `spared`, could be forgotten.
+    fn forget_one(
+        &mut self,
+        whole: TopicId,
+        spared: Name,
+        topics: &Topics,
+        limits: &Limits,
+        now_ms: i64,
+    ) -> bool {
+        let Some(usage) = self.usage.get(&whole) else { return false };
+        let kinds = match usage.made_up_windows * MIN_MADE_UP_SHARE >= usage.windows {
+            true => [Kind::MadeUp, Kind::Chosen],
+            false => [Kind::Chosen, Kind::MadeUp],
+        };
+        kinds.into_iter().any(|kind| {
+            let victim = self.longest_idle(whole, kind).find(|&name| name != spared);
+            victim.is_some_and(|victim| self.forget(whole, victim, topics, limits, now_ms))
+        })
+    }
+
+    fn longest_idle(&self, whole: TopicId, kind: Kind) -> impl Iterator<Item = Name> {
+        let key = |entry| (whole, kind, Place { entry: LogIndex(entry), slot: 0 });
+        self.by_latest_batch.range(key(0)..key(u64::MAX)).map(|(_, name)| *name)
+    }
+
+    /// Returns false, and keeps the producer, if there is no room for what it must leave.
+    fn forget(
+        &mut self,
+        whole: TopicId,
+        name: Name,
+        topics: &Topics,
+        limits: &Limits,
+        now_ms: i64,
+    ) -> bool {
+        // An id from a clock that is ahead must not raise the floor over the ids that are yet to come.
+        let issued_ms = self.known[&(whole, name)].issued_ms.filter(|&ms| ms <= now_ms);
+        let epochs = self.windows.range(windows_of(whole, name)).map(|(_, window)| window.epoch);
+        let mut hashed_epochs = BTreeSet::from_iter(epochs.chain([0]));
+        hashed_epochs.retain(|&epoch| epoch > 0 || issued_ms.is_none());
+        if !hashed_epochs.is_empty() && !self.make_room_for_hashes(topics, limits) {
+            return false;
+        }
+
+        self.remove(whole, name);
+        let forgotten = &mut self.usage[&whole].forgotten;
+        if let Some(issued_ms) = issued_ms.filter(|&ms| !forgotten.covers_time(ms)) {
+            if let Some(before) = forgotten.floor_ms.replace(issued_ms) {
+                self.floors.remove(&(before, whole));
+            }
+            self.floors.insert((issued_ms, whole));
+        }
+        for epoch in hashed_epochs {
+            self.hashes += u64::from(forgotten.add_hash(hash_at_epoch(name, epoch)));
+            self.with_hashes.insert(whole);
+            forgotten.close_chunk_if_full(limits.forgotten_names / CHUNKS, whole, topics);
+        }
+        true
+    }
+
+    fn make_room_for_hashes(&mut self, topics: &Topics, limits: &Limits) -> bool {
+        for whole in self.with_hashes.clone() {
+            if self.hashes < limits.forgotten_names {
+                break;
+            }
+            let forgotten = &mut self.usage[&whole].forgotten;
+            self.hashes -= forgotten.drop_expired_chunk(topics);
+            if forgotten.hash_count() == 0 {
+                self.with_hashes.remove(&whole);
+            }
+        }
+        self.hashes < limits.forgotten_names
+    }
+
+    /// Returns how many windows the producer had.
+    fn remove(&mut self, whole: TopicId, name: Name) -> usize {
+        let Some(known) = self.known.remove(&(whole, name)) else { return 0 };
+        self.chosen_ids.remove(whole, name);
+        self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
+        let keys = Vec::from_iter(self.windows.range(windows_of(whole, name)).map(|(key, _)| *key));
+        for window in keys.iter().filter_map(|key| self.windows.remove(key)) {
+            for batch in window.batches.iter().rev().skip(1) {
+                self.earlier_batches.remove(&place_of(batch));
+            }
+        }
+        self.count_windows(whole, known.kind(), -(keys.len() as i64));
+        keys.len()
+    }
+
+    pub fn delete_topic(&mut self, whole: TopicId) {
+        let Some(usage) = self.usage.get_mut(&whole) else { return };
+        let forgotten = std::mem::take(&mut usage.forgotten);
+        self.hashes -= forgotten.hash_count();
+        self.with_hashes.remove(&whole);
+        if let Some(floor_ms) = forgotten.floor_ms {
+            self.floors.remove(&(floor_ms, whole));
+        }
+        self.deleted.insert(whole);
+        self.sweep();
+    }
+
+    pub fn sweep(&mut self) {
+        let mut swept = 0;
+        while swept < SWEPT_AT_ONCE.get()
+            && let Some(&whole) = self.deleted.get_min()
+        {
+            let first = self.known.range((whole, 0)..=(whole, Name::MAX)).next();
+            match first.map(|((_, name), _)| *name) {
+                Some(name) => swept += self.remove(whole, name),
+                None => {
+                    self.deleted.remove(&whole);
+                    self.usage.remove(&whole);
+                    self.by_window_count.remove(&(0, whole));
+                }
+            }
+        }
+    }
+
+    pub fn to_stored(&self) -> Vec<stored::TopicProducers> {
+        let window = |(key, window): (&WindowKey, &Producer)| stored::Producer {
+            topic: key.partition.0,
+            id: String::new(),
+            values_crc32c: window.values_crc32c,
+            epoch: window.epoch,
+            batches: window.batches.iter().copied().collect(),
+        };
+        let producer =
+            |(&(whole, name), known): (&(TopicId, Name), &Known)| stored::KnownProducer {
+                name,
+                id: self.chosen_ids.get(whole, name).unwrap_or_default().to_owned(),
+                issued_ms: known.issued_ms,
+                first_epoch: known.first_epoch,
+                partitions: self.windows.range(windows_of(whole, name)).map(window).collect(),
+            };
+        let topic = |(&whole, usage): (&TopicId, &TopicUsage)| stored::TopicProducers {
+            topic: whole.0,
+            producers: self.known.range((whole, 0)..=(whole, Name::MAX)).map(producer).collect(),
+            forgotten_until_ms: usage.forgotten.floor_ms,
+            forgotten: usage.forgotten.chunks_to_stored(),
+            is_deleted: self.deleted.contains(&whole),
+        };
+        self.usage.iter().map(topic).collect()
+    }
+
+    pub fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
+        let mut table = Self::default();
+        for topic in stored {
+            let whole = TopicId(topic.topic);
+            let forgotten = Forgotten::from_stored(topic.forgotten_until_ms, topic.forgotten);
+            table.hashes += forgotten.hash_count();
+            table.with_hashes.extend((forgotten.hash_count() > 0).then_some(whole));
+            table.floors.extend(forgotten.floor_ms.map(|floor_ms| (floor_ms, whole)));
+            table.deleted.extend(topic.is_deleted.then_some(whole));
+            table.usage.insert(whole, TopicUsage { forgotten, ..TopicUsage::default() });
+            table.by_window_count.insert((0, whole));
+            for producer in topic.producers {
+                table.load_producer(whole, producer);
+            }
+        }
+        table
+    }
+
+    fn load_producer(&mut self, whole: TopicId, producer: stored::KnownProducer) {
+        let stored::KnownProducer { name, id, issued_ms, first_epoch, partitions } = producer;
+        let latest_batches = partitions.iter().filter_map(|window| window.batches.last());
+        let Some(latest) = latest_batches.map(place_of).max() else { return };
+        let known = Known { issued_ms, first_epoch, latest };
+        self.note_latest(whole, name, known, latest);
+        if !id.is_empty() {
+            self.chosen_ids.insert(whole, name, &id);
+        }
+        for stored::Producer { topic, values_crc32c, epoch, batches, .. } in partitions {
+            let key = WindowKey { whole, name, partition: TopicId(topic) };
+            let window = Producer { values_crc32c, epoch, batches: batches.into() };
+            self.add_window(key, known.kind(), window);
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The messages of `proto/stored.proto`: all that a node keeps on its disk, other than records.
+
+use raftlog_core::LogIndex;
+use raftlog_proto::{message, v1};
+
+include!(concat!(env!("OUT_DIR"), "/raftlog.stored.rs"));
+
+impl From<raftlog_core::EntryId> for EntryId {
+    fn from(raftlog_core::EntryId { term, leader, index }: raftlog_core::EntryId) -> Self {
+        Self { term, leader, index: index.0 }
+    }
+}
+
+impl From<EntryId> for raftlog_core::EntryId {
+    fn from(EntryId { term, leader, index }: EntryId) -> Self {
+        Self { term, leader, index: LogIndex(index) }
+    }
+}
+
+impl From<TopicSettings> for v1::TopicSettings {
+    fn from(settings: TopicSettings) -> Self {
+        let limit = |inherits: bool, limit: Option<u64>| {
+            (settings.has_own_retention && !inherits).then_some(limit.unwrap_or(0))
+        };
+        message(|it: &mut Self| {
+            it.partitions = Some(settings.partitions);
+            it.max_age_ms = limit(settings.inherits_max_age, settings.max_age_ms);
+            it.max_bytes = limit(settings.inherits_max_size, settings.max_bytes);
+            it.compact = Some(settings.keep_tombstones_ms.is_some());
+            it.keep_tombstones_ms = settings.keep_tombstones_ms;
+            it.node_retention = !settings.has_own_retention;
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! A state of the newest version for tests, which goes through a checkpoint before each entry.
+
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::LogIndex;
+use raftlog_proto::v1::Record;
+
+use crate::entry::batch::ProducerView;
+use crate::entry::batch_writer::BatchWriter;
+use crate::entry::command::{Command, EntryBuffer, control_body};
+use crate::stored::control::Kind;
+use crate::stored::{Limits, TopicChange, TopicSettings, Upgrade, topic_change};
+use crate::version::Version;
+use crate::{Applied, ShardState, limits};
+
+/// The leader's clock in every entry.
+pub const NOW_MS: i64 = 1_800_000_000_000;
+
+#[derive(Default)]
+pub struct TestLog {
+    pub state: ShardState,
+    pub entries: u64,
+}
+
+impl TestLog {
+    pub fn with_limits(change: impl FnOnce(&mut Limits)) -> Self {
+        let mut log = Self::default();
+        log.upgrade(change);
+        log
+    }
+
+    pub fn upgrade(&mut self, change: impl FnOnce(&mut Limits)) {
+        let mut limits = limits::for_upgrade();
+        change(&mut limits);
+        self.control(Kind::Upgrade(Upgrade {
+            version: Version::MAX.number(),
+            limits: Some(limits),
+        }));
+    }
+
+    pub fn apply(&mut self, body: &Bytes) -> Applied {
+        let command = Command::parse(body).unwrap();
+        let mut reloaded = ShardState::from_stored(self.state.to_stored());
+        self.entries += 1;
+        let applied = self.state.apply(LogIndex(self.entries), &command).unwrap();
+        assert_eq!(reloaded.apply(LogIndex(self.entries), &command).unwrap(), applied);
+        assert_eq!(reloaded.to_stored(), self.state.to_stored());
+        applied
+    }
+
+    pub fn control(&mut self, kind: Kind) -> Applied {
+        self.apply(&control_body(kind))
+    }
+
+    pub fn change_topic(&mut self, name: &str, kind: topic_change::Kind) -> Applied {
+        let revision = self.state.topic(name).map_or(0, |topic| topic.revision);
+        let change =
+            TopicChange { name: name.into(), revision, kind: Some(kind), ..Default::default() };
+        self.control(Kind::ChangeTopic(change))
+    }
+
+    pub fn create(&mut self, name: &str, partitions: u32) {
+        let settings = TopicSettings { partitions, ..TopicSettings::default() };
+        assert_eq!(self.change_topic(name, topic_change::Kind::Create(settings)), Applied::Done);
+    }
+
+    /// Appends one record.
+    pub fn append(&mut self, topic: &str, producer: Option<ProducerView<'_>>) -> Applied {
+        let body = match producer.filter(|producer| producer.epoch.is_some()) {
+            Some(_) => {
+                let mut writer = BatchWriter::with_capacity(0);
+                writer.record(b"", b"x").unwrap();
+                let id = self.state.topic(topic).unwrap().id;
+                writer.finish(topic, id, producer).finish_extended(NOW_MS, 0)
+            }
+            None => {
+                let request = raftlog_proto::v1::AppendRequest {
+                    topic: topic.into(),
+                    records: vec![Record::default()],
+                    producer: producer.map(|ProducerView { id, sequence, .. }| {
+                        raftlog_proto::v1::Producer { id: id.into(), sequence }
+                    }),
+                    ..Default::default()
+                };
+                EntryBuffer::of(&request.encode_to_vec()).finish(NOW_MS, 0)
+            }
+        };
+        self.apply(&body)
+    }
+}

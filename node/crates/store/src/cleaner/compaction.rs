@@ -1,0 +1,145 @@
+//! Finds the records of compacted topics that have a later one of the same key.
+//!
+//! The records are numbered in the order in which they lie in the log. Their keys' hashes are sorted
+//! on the disk, and the outcome is two bits for each record. A pass numbers them again as it goes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use raftlog_core::{LogIndex, Offset, Placement, Sorter, TopicId};
+use raftlog_proto::TOMBSTONE_HEADER;
+use raftlog_state::entry::moves::MovedBatch;
+use raftlog_state::{ShardState, Topic};
+use twox_hash::XxHash3_128;
+
+use crate::read::locate::{Unreadable, parse_record};
+
+/// A record's size shares a word with its number.
+const SIZE_BITS: u32 = 24;
+
+/// What compaction needs to know of a record.
+pub struct Keyed<'a> {
+    pub key: &'a [u8],
+    pub is_tombstone: bool,
+}
+
+impl<'a> Keyed<'a> {
+    pub fn of(
+        state: &ShardState,
+        placement: &Placement,
+        record: &'a [u8],
+    ) -> Result<Self, Unreadable> {
+        let mut has_header = false;
+        let on_header = |name: &str, _: &[u8]| has_header |= name == TOMBSTONE_HEADER;
+        let key = parse_record(placement.batch.entry, record, on_header)?.key;
+        let is_tombstone =
+            has_header && !key.is_empty() && state.has_system_headers(placement.origin);
+        Ok(Self { key, is_tombstone })
+    }
+}
+
+/// Since when a batch's tombstones have had nothing left to delete.
+pub fn settled_ms(body: &[u8], placement: &Placement) -> Option<u64> {
+    placement.is_moved().then(|| MovedBatch::at(body, placement.position as usize)?.settled_ms())?
+}
+
+pub fn have_tombstones_expired(topic: &Topic, settled_ms: Option<u64>, clock_ms: u64) -> bool {
+    let times = settled_ms.zip(topic.settings.keep_tombstones_ms);
+    times.is_some_and(|(settled_ms, keep_ms)| settled_ms.saturating_add(keep_ms) <= clock_ms)
+}
+
+#[derive(Default)]
+struct Bits(Vec<u64>);
+
+impl Bits {
+    fn set(&mut self, number: u64) {
+        let word = (number / 64) as usize;
+        self.0.resize(self.0.len().max(word + 1), 0);
+        self.0[word] |= 1 << (number % 64);
+    }
+
+    fn get(&self, number: u64) -> bool {
+        self.0.get((number / 64) as usize).is_some_and(|word| word >> (number % 64) & 1 == 1)
+    }
+}
+
+#[derive(Default)]
+pub struct Verdicts {
+    /// Every record of these topics has a number, whether or not it lives.
+    pub topics: BTreeSet<TopicId>,
+    /// For each topic with a minimum lag: the last entry that was old enough when the survey began.
+    old_enough: BTreeMap<TopicId, Option<LogIndex>>,
+    superseded: Bits,
+    outlived: Bits,
+}
+
+impl Verdicts {
+    pub fn for_topics_of(state: &ShardState, clock_ms: u64) -> Self {
+        let compacted = || state.topics.iter().filter(|topic| topic.is_compacted());
+        let old_enough = compacted().filter_map(|topic| {
+            let lag_ms = topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
+            let by_ms = clock_ms.checked_sub(lag_ms);
+            Some((topic.id, by_ms.and_then(|by_ms| state.retention.last_entry_at(by_ms))))
+        });
+        let topics = compacted().map(|topic| topic.id).collect();
+        Self { topics, old_enough: old_enough.collect(), ..Self::default() }
+    }
+
+    /// Whether compaction must leave the batch as it is. Its records still supersede older ones.
+    pub fn is_too_young(&self, topic: TopicId, placement: &Placement) -> bool {
+        self.old_enough.get(&topic).is_some_and(|&last| Some(placement.origin) > last)
+    }
+
+    pub fn is_superseded(&self, number: u64) -> bool {
+        self.superseded.get(number)
+    }
+
+    /// Whether an older record of its key lies later in the log, and so will still be there when
+    /// this one has been moved.
+    pub fn is_outlived(&self, number: u64) -> bool {
+        self.outlived.get(number)
+    }
+}
+
+pub struct KeySort {
+    pub sorter: Sorter,
+    /// It is random and never stored, so nobody can make two keys collide, or tell a key from the files.
+    pub seed: u64,
+}
+
+impl KeySort {
+    pub fn add(
+        &mut self,
+        topic: TopicId,
+        key: &[u8],
+        offset: Offset,
+        number: u64,
+        bytes: u64,
+    ) -> raftlog_core::Result<()> {
+        let hash = XxHash3_128::oneshot_with_seed(self.seed, key);
+        let topic_and_hash = u64::from(topic.0) << 32 | (hash >> 96) as u64;
+        let number_and_size = number << SIZE_BITS | bytes.min((1 << SIZE_BITS) - 1);
+        self.sorter.push([topic_and_hash, hash as u64, offset.0, number_and_size])
+    }
+
+    /// Shows the number and the size of each superseded record to `on_superseded`.
+    pub fn judge(
+        &mut self,
+        verdicts: &mut Verdicts,
+        mut on_superseded: impl FnMut(u64, u64),
+    ) -> raftlog_core::Result<()> {
+        let (mut previous, mut last_older): (Option<[u64; 4]>, _) = (None, None);
+        self.sorter.merge(|item| {
+            let number = item[3] >> SIZE_BITS;
+            let Some(older) = previous.replace(item).filter(|it| it[..2] == item[..2]) else {
+                last_older = None;
+                return;
+            };
+            verdicts.superseded.set(older[3] >> SIZE_BITS);
+            on_superseded(older[3] >> SIZE_BITS, older[3] & ((1 << SIZE_BITS) - 1));
+            last_older = last_older.max(Some(older[3] >> SIZE_BITS));
+            if last_older > Some(number) {
+                verdicts.outlived.set(number);
+            }
+        })
+    }
+}

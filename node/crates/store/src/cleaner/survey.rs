@@ -1,0 +1,232 @@
+//! How much of each stretch of the log still lives, and how far it pays to clean.
+
+use raftlog_core::{Error, LogIndex, Placement};
+use raftlog_state::size::Size;
+use raftlog_state::{ShardState, Topic};
+
+use crate::Store;
+use crate::cleaner::compaction::{KeySort, Keyed, Verdicts, have_tombstones_expired, settled_ms};
+use crate::cleaner::{applied_end, owner};
+use crate::read::locate::{EntryReader, Unreadable, records_in};
+use crate::read::seek::bytes_of;
+
+/// They take 16 MiB, and as much again while they are written.
+const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);
+
+pub struct Survey {
+    pub start: LogIndex,
+    /// One for each run of the index, and so about one for each segment.
+    stretches: Vec<Stretch>,
+    pub(super) verdicts: Verdicts,
+}
+
+#[derive(Clone, Copy)]
+struct Stretch {
+    end: LogIndex,
+    bytes: u64,
+    live_bytes: u64,
+    /// The number of the first compacted record after it.
+    numbers_end: u64,
+}
+
+pub enum SurveyError {
+    Unreadable(Unreadable),
+    /// The files of the key sort could not be written or read.
+    Sort(Error),
+}
+
+impl From<Unreadable> for SurveyError {
+    fn from(unreadable: Unreadable) -> Self {
+        Self::Unreadable(unreadable)
+    }
+}
+
+/// The state of a survey that is under way.
+struct Surveyor<'a> {
+    store: &'a Store,
+    state: ShardState,
+    clock_ms: u64,
+    keys: KeySort,
+    entries: EntryReader,
+}
+
+impl Survey {
+    /// It reads all the records of compacted topics. Have one at a time.
+    pub fn take(store: &Store) -> Result<Self, SurveyError> {
+        let (mut surveyor, end) = Surveyor::new(store);
+        let verdicts = Verdicts::for_topics_of(&surveyor.state, surveyor.clock_ms);
+        let survey = surveyor.run(end, verdicts).and_then(|mut survey| {
+            let Self { stretches, verdicts, .. } = &mut survey;
+            let on_superseded = |number, bytes| {
+                let slot = stretches.partition_point(|it| it.numbers_end <= number);
+                stretches[slot].live_bytes = stretches[slot].live_bytes.saturating_sub(bytes);
+            };
+            surveyor.keys.judge(verdicts, on_superseded).map_err(SurveyError::Sort)?;
+            Ok(survey)
+        });
+        surveyor.keys.sorter.close().map_err(SurveyError::Sort)?;
+        survey
+    }
+
+    /// It leaves compaction aside, and so takes only the index.
+    pub fn without_compaction(store: &Store) -> Result<Self, Unreadable> {
+        let (mut surveyor, end) = Surveyor::new(store);
+        surveyor.run(end, Verdicts::default()).map_err(|error| match error {
+            SurveyError::Unreadable(unreadable) => unreadable,
+            SurveyError::Sort(error) => Unreadable::Index(error),
+        })
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.stretches.iter().map(|stretch| stretch.live_bytes).sum()
+    }
+
+    /// The nearest end before which so many bytes are dead, whatever must be copied to free them.
+    pub fn end_that_frees(&self, bytes: u64) -> Option<LogIndex> {
+        let mut dead = 0;
+        let last = self.stretches.iter().find(|stretch| {
+            dead += stretch.bytes.saturating_sub(stretch.live_bytes);
+            dead >= bytes
+        });
+        last.map(|stretch| stretch.end)
+    }
+
+    pub fn end(&self) -> LogIndex {
+        self.stretches.last().map_or(self.start, |last| last.end)
+    }
+
+    /// How far to clean, no further than `limit`, to free the most beyond what is copied.
+    ///
+    /// Afterwards no start of the log has more dead bytes than live ones, so the log is at most twice
+    /// what lives. Less than `min_bytes` is not worth freeing.
+    pub fn best_end(&self, limit: LogIndex, min_bytes: u64) -> Option<LogIndex> {
+        let (mut live, mut dead, mut best) = (0, 0, None);
+        for stretch in self.stretches.iter().take_while(|it| it.end <= limit) {
+            live += stretch.live_bytes;
+            dead += stretch.bytes.saturating_sub(stretch.live_bytes);
+            if dead >= live.max(min_bytes) {
+                best = best.max(Some((dead - live, stretch.end)));
+            }
+        }
+        best.map(|(_, end)| end)
+    }
+
+    /// How many more bytes could die before the log is twice what lives.
+    pub fn slack_bytes(&self) -> u64 {
+        let (live, all) =
+            self.stretches.iter().fold((0, 0), |sum, it| (sum.0 + it.live_bytes, sum.1 + it.bytes));
+        (2 * live).saturating_sub(all)
+    }
+}
+
+impl<'a> Surveyor<'a> {
+    /// With the entry that it is to end before.
+    fn new(store: &'a Store) -> (Self, LogIndex) {
+        let end = applied_end(store);
+        let sorter = store.index.sorter(KEYS_IN_MEMORY.get());
+        let keys = KeySort { sorter, seed: store.storage.env.random() };
+        let (clock_ms, state) = (store.clock_ms(), store.state().clone());
+        (Self { store, state, clock_ms, keys, entries: EntryReader::default() }, end)
+    }
+
+    fn run(&mut self, end: LogIndex, verdicts: Verdicts) -> Result<Survey, SurveyError> {
+        let (store, state) = (self.store, self.state.clone());
+        let (log, start) = (store.log().excerpt(), state.live_start());
+        let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
+        let mut pending = state.schedule.by_entry().map(|(_, held)| held).peekable();
+        let (mut stretches, mut next, mut number) = (Vec::new(), start, 0);
+        while next < end {
+            store.log().check().map_err(|_| Unreadable::NotHere)?;
+            let (placements, end) = store.index.placements(next..end).map_err(Unreadable::Index)?;
+            let mut live_bytes = 0;
+            while let Some(held) = pending.next_if(|held| held.entry < end) {
+                live_bytes += held.weight();
+            }
+            for (id, placement) in &placements {
+                let is_compacted = verdicts.topics.contains(id);
+                if let Some(topic) = owner(&state, *id, placement) {
+                    let bytes = bytes_of(store, &log, topic, placement)?;
+                    live_bytes += if is_compacted {
+                        self.add_keys(
+                            topic,
+                            placement,
+                            bytes,
+                            number,
+                            verdicts.is_too_young(*id, placement),
+                        )?
+                    } else {
+                        bytes
+                    };
+                }
+                number += if is_compacted { placement.records_left.into() } else { 0 };
+            }
+            let bytes = bytes_from(next)?.saturating_sub(bytes_from(end)?);
+            stretches.push(Stretch { end, bytes, live_bytes, numbers_end: number });
+            next = end;
+        }
+        Ok(Survey { start, stretches, verdicts })
+    }
+
+    /// Returns how many of the batch's `bytes` live, unless its records turn out to be superseded.
+    fn add_keys(
+        &mut self,
+        topic: &Topic,
+        placement: &Placement,
+        bytes: u64,
+        first_number: u64,
+        is_too_young: bool,
+    ) -> Result<u64, SurveyError> {
+        let body =
+            self.entries.read(self.store, placement.batch.entry)?.ok_or(Unreadable::NotHere)?;
+        let have_expired = !is_too_young
+            && have_tombstones_expired(topic, settled_ms(&body, placement), self.clock_ms);
+        let record_bytes: usize =
+            records_in(&body, topic, placement)?.map(|(_, record)| record.len()).sum();
+        let overhead =
+            bytes.saturating_sub(record_bytes as u64) / u64::from(placement.records_left);
+        let mut live_bytes = 0;
+        for (number, (offset, record)) in (first_number..).zip(records_in(&body, topic, placement)?)
+        {
+            let Keyed { key, is_tombstone } = Keyed::of(&self.state, placement, record)?;
+            if offset < topic.first || (is_tombstone && have_expired) {
+                continue;
+            }
+            let bytes = record.len() as u64 + overhead;
+            live_bytes += bytes;
+            if !key.is_empty() {
+                let freed_bytes = if is_too_young { 0 } else { bytes };
+                self.keys
+                    .add(topic.id, key, offset, number, freed_bytes)
+                    .map_err(SurveyError::Sort)?;
+            }
+        }
+        Ok(live_bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Stretches of 100 bytes, of which so many live.
+    fn best_end(live: &[u64], limit: u64) -> Option<u64> {
+        let stretch = |(end, &live_bytes)| Stretch {
+            end: LogIndex(end),
+            bytes: 100,
+            live_bytes,
+            numbers_end: 0,
+        };
+        let stretches = (1..).zip(live).map(stretch).collect();
+        let survey = Survey { start: LogIndex(0), stretches, verdicts: Verdicts::default() };
+        survey.best_end(LogIndex(limit), 100).map(|end| end.0)
+    }
+
+    #[test]
+    fn it_cleans_as_far_as_frees_the_most_and_never_copies_more_than_it_frees() {
+        assert_eq!(best_end(&[10, 10, 90, 100], 9), Some(2));
+        assert_eq!(best_end(&[100, 0, 0, 100], 9), Some(3));
+        assert_eq!(best_end(&[100, 0, 0, 100], 2), Some(2));
+        assert_eq!(best_end(&[100, 100, 0, 60], 9), None);
+        assert_eq!(best_end(&[1], 9), None, "that is less than a segment");
+    }
+}

@@ -1,0 +1,95 @@
+//! Reads pending delayed batches, without the records that have been erased.
+
+use bytes::Bytes;
+use prost::Message;
+use raftlog_proto::dead_letter;
+use raftlog_proto::limits::NAME_BYTES;
+use raftlog_proto::v1::{AppendRequest, Header};
+use raftlog_state::Topic;
+use raftlog_state::delays::Due;
+use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::transaction::Transaction;
+use raftlog_state::stored::Effects;
+
+use crate::Store;
+use crate::read::locate::{EntryReader, Unreadable, malformed_record};
+
+pub enum Delayed {
+    /// It has been delivered or cancelled.
+    Gone,
+    /// Its topic has been deleted, or all its records erased.
+    Void,
+    Pending {
+        topic: Box<Topic>,
+        request: Bytes,
+        records: usize,
+    },
+}
+
+impl Store {
+    /// Blocks.
+    pub fn delayed(&self, due: Due) -> Result<Delayed, Unreadable> {
+        let (entry, state, body) = loop {
+            let state = self.state().clone();
+            let Some(held) = state.schedule.get(due) else { return Ok(Delayed::Gone) };
+            if let Some(body) = EntryReader::default().read(self, held.entry)? {
+                break (held.entry, state, body);
+            }
+        };
+        let command = match Transaction::batches_in(&body) {
+            Some(batches) => batches.into_iter().nth(due.first_place().slot as usize),
+            None => AppendCommand::parse(&body).ok(),
+        };
+        let view =
+            command.ok_or_else(|| malformed_record(entry, &"there is no delayed batch"))?.request;
+        let Some(topic) = state.topic_of_delayed(view.topic, due).cloned() else {
+            return Ok(Delayed::Void);
+        };
+        let (erased, mut records) = (state.erased_in(&topic), view.record_count);
+        let request = if erased.is_empty() {
+            body.slice_ref(view.encoded())
+        } else {
+            Bytes::from(view.retaining(|record| {
+                let is_erased = erased.hides(record, entry, entry).is_ok_and(|hides| hides);
+                records -= usize::from(is_erased);
+                !is_erased
+            }))
+        };
+        Ok(if records == 0 {
+            Delayed::Void
+        } else {
+            Delayed::Pending { topic: topic.into(), request, records }
+        })
+    }
+}
+
+/// Where the held batches of a topic go that nobody has committed or rolled back.
+fn unresolved_topic(topic: &str) -> String {
+    const SUFFIX: &str = "%UNRESOLVED";
+    format!("{}{SUFFIX}", &topic[..topic.floor_char_boundary(NAME_BYTES - SUFFIX.len())])
+}
+
+impl Store {
+    /// The entry that takes a held batch off the schedule, and keeps a copy of it. Blocks.
+    pub fn abandonment(&self, due: Due) -> Result<Option<Bytes>, Unreadable> {
+        let copy = match self.delayed(due)? {
+            Delayed::Gone => return Ok(None),
+            Delayed::Void => None,
+            Delayed::Pending { topic, request, .. } => {
+                let malformed = |problem| malformed_record(due.first_place().entry, &problem);
+                let mut records = AppendRequest::decode(request).map_err(malformed)?.records;
+                let whole =
+                    self.state().topics.get(topic.whole).map_or(topic.name, |it| it.name.clone());
+                // So an erasure in that topic reaches the copy.
+                let origin =
+                    Header { name: dead_letter::TOPIC.into(), value: whole.to_string().into() };
+                records.iter_mut().for_each(|it| it.headers.push(origin.clone()));
+                let topic = unresolved_topic(&whole);
+                Some(AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec())
+            }
+        };
+        let effects = Effects { abandons: Some([due].into_iter().collect()), ..Effects::default() };
+        let batch = copy.as_deref().map(|request| (0, request));
+        Ok(Some(Transaction::body(self.storage.env.unix_ms(), batch.as_slice(), &effects)))
+    }
+}

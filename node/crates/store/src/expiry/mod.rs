@@ -1,0 +1,233 @@
+//! Works out what has expired: by the nodes' retention, and by each topic's own.
+//!
+//! A batch's age is that of the entry which gave it its offsets, wherever it has been moved since. A size
+//! limit counts only the live records of the topics that it governs, which `tally.rs` adds up from the
+//! index. So commits, leases, retries and deleted records never push a record out.
+
+mod erased;
+mod stretches;
+mod superseded;
+mod tally;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+
+pub use erased::measure_erasure;
+use raftlog_core::{LogIndex, LogView, Offset, Placement, TopicId};
+use raftlog_runtime::config::Retention;
+use raftlog_state::stored::Trim;
+use raftlog_state::{ShardState, Topic};
+use superseded::Superseded;
+use tally::{Tally, retained_bytes};
+
+use crate::Store;
+use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable};
+
+/// What the leader remembers between two looks, so that each costs only what has changed.
+#[derive(Default)]
+pub struct Expiry(BTreeMap<TopicId, Known>);
+
+#[derive(Default)]
+struct Known {
+    /// No retained batch has an earlier origin.
+    oldest: Option<LogIndex>,
+    tally: Tally,
+    superseded: Superseded,
+}
+
+/// What one look decides by.
+struct View<'a> {
+    store: &'a Store,
+    state: &'a ShardState,
+    log: &'a LogView,
+    erased_bytes: BTreeMap<TopicId, u64>,
+}
+
+impl Expiry {
+    /// The trim that is due, if any is. Blocks.
+    pub fn due_trim(
+        &mut self,
+        store: &Store,
+        limits: Retention,
+    ) -> Result<Option<Trim>, Unreadable> {
+        let applied = *store.applied.borrow();
+        let clock_ms = store.clock_ms();
+        let state = store.state().clone();
+        let log = store.log().excerpt();
+        let view = View { store, state: &state, log: &log, erased_bytes: state.erased_bytes() };
+        self.0.retain(|&id, _| state.topics.get(id).is_some());
+
+        let aged = |age_ms: u64| state.retention.last_entry_at(clock_ms.checked_sub(age_ms)?);
+        let by_age = limits.max_age.and_then(|age| aged(age.as_millis() as u64)).min(applied);
+        let by_size = limits.max_bytes.map(|limit| self.last_beyond(&view, limit)).transpose()?;
+        let by_size = by_size.flatten().min(applied);
+        let through = by_age.max(by_size);
+        let trimmed = state.retention.trimmed();
+
+        let mut trim =
+            Trim { through: through.max(trimmed).map_or(0, |entry| entry.0), ..Trim::default() };
+        for topic in state.topics.iter().filter(|topic| topic.first < topic.end) {
+            let settings = topic.settings;
+            let too_old = if settings.follows_nodes_age() {
+                by_age
+            } else {
+                settings.max_age_ms.and_then(aged)
+            };
+            let horizon = too_old.max(by_size.filter(|_| settings.follows_nodes_size()));
+            if horizon.is_none() && settings.max_bytes.is_none() {
+                continue;
+            }
+            let known = self.0.entry(topic.id).or_default();
+            let first = known.first_after(store, topic, horizon)?;
+            let first = first.max(known.first_within_own_size(&view, topic)?);
+            if first > topic.first {
+                trim.topics.push(topic.id.0);
+                trim.first_offsets.push(first.0);
+            }
+        }
+        Ok((through > trimmed || !trim.topics.is_empty()).then_some(trim))
+    }
+
+    /// The last entry whose records the nodes' `retention.max_size` has no room for.
+    fn last_beyond(&mut self, view: &View<'_>, limit: u64) -> Result<Option<LogIndex>, Unreadable> {
+        let is_governed =
+            |topic: &&Topic| topic.settings.follows_nodes_size() && topic.first < topic.end;
+        let governed = Vec::from_iter(view.state.topics.iter().filter(is_governed));
+        let mut bytes = 0;
+        for topic in &governed {
+            let tally = &mut self.0.entry(topic.id).or_default().tally;
+            tally.update(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
+            bytes += tally.bytes();
+        }
+        if bytes <= limit {
+            return Ok(None);
+        }
+        let mut live_bytes = 0;
+        for topic in &governed {
+            let known = self.0.entry(topic.id).or_default();
+            let dead_bytes =
+                known.dead_bytes(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
+            live_bytes += known.tally.bytes().saturating_sub(dead_bytes);
+        }
+        match live_bytes.saturating_sub(limit) {
+            0 => Ok(None),
+            excess => self.oldest_taking(view, &governed, excess),
+        }
+    }
+
+    /// The origin of the last of the oldest batches that take `bytes` together. The newest batch of all
+    /// stays, however large.
+    fn oldest_taking(
+        &self,
+        view: &View<'_>,
+        topics: &[&Topic],
+        mut bytes: u64,
+    ) -> Result<Option<LogIndex>, Unreadable> {
+        let mut fronts = Vec::from_iter(topics.iter().map(|topic| Front::of(topic)));
+        // A topic is first listed by what is known of it, so that only the oldest topics are read.
+        let known_oldest = |topic: &Topic| self.0.get(&topic.id).and_then(|known| known.oldest);
+        let listed = topics.iter().enumerate().map(|(at, it)| Reverse((known_oldest(it), at)));
+        let mut oldest_first = BinaryHeap::from_iter(listed);
+        // The latest origin that has been taken, and the latest that a later batch is known to follow.
+        let (mut taken, mut followed) = (None, None);
+        while let Some(Reverse((listed_origin, at))) = oldest_first.pop() {
+            let front = &mut fronts[at];
+            let Some(batch) = front.peek(view.store)? else { continue };
+            let origin = Some(batch.origin);
+            if origin <= listed_origin {
+                if origin > taken {
+                    followed = taken;
+                    if bytes == 0 {
+                        break;
+                    }
+                }
+                taken = taken.max(origin);
+                bytes = bytes.saturating_sub(retained_bytes(view, front.topic, &batch)?);
+                front.batches.pop_front();
+            }
+            oldest_first.push(Reverse((origin, at)));
+        }
+        Ok(followed)
+    }
+}
+
+/// A topic's oldest batches, read a few at a time.
+struct Front<'a> {
+    topic: &'a Topic,
+    batches: VecDeque<Placement>,
+    /// The offset after them.
+    end: Offset,
+}
+
+impl<'a> Front<'a> {
+    fn of(topic: &'a Topic) -> Self {
+        Self { topic, batches: VecDeque::new(), end: topic.first }
+    }
+
+    fn peek(&mut self, store: &Store) -> Result<Option<Placement>, Unreadable> {
+        if self.batches.is_empty() && self.end < self.topic.end {
+            let found = store.locate(self.topic.id, self.end, BATCHES_PER_LOOKUP.get())?;
+            // A truncation or a deletion has come in between, so the total is no longer true.
+            self.batches = found.ok_or(Unreadable::NotHere)?.into();
+            self.end = self.batches.back().map_or(self.topic.end, |last| last.batch.end());
+        }
+        Ok(self.batches.front().copied())
+    }
+}
+
+impl Known {
+    /// The offset after the last batch whose origin is `horizon` or earlier.
+    fn first_after(
+        &mut self,
+        store: &Store,
+        topic: &Topic,
+        horizon: Option<LogIndex>,
+    ) -> Result<Offset, Unreadable> {
+        let mut first = topic.first;
+        if horizon.is_none() || self.oldest > horizon {
+            return Ok(first);
+        }
+        let mut oldest = None;
+        store.walk(topic.id, first, |placement| {
+            // The trim may fail, so the batches that it covers are not passed over next time.
+            oldest.get_or_insert(placement.origin);
+            let has_expired = Some(placement.origin) <= horizon;
+            if has_expired {
+                first = placement.batch.end();
+            }
+            Ok(has_expired)
+        })?;
+        self.oldest = oldest;
+        Ok(first)
+    }
+
+    /// How much of the tally is erased or superseded. It first brings the tally up to date with the cleaner.
+    fn dead_bytes(
+        &mut self,
+        view: &View<'_>,
+        topic: &Topic,
+        limit: u64,
+    ) -> Result<u64, Unreadable> {
+        self.tally.reset_if_outdated(view, topic);
+        self.tally.update(view, topic, limit)?;
+        self.superseded.count_if_due(view, topic, &self.tally)?;
+        let erased_bytes = view.erased_bytes.get(&topic.id).copied().unwrap_or(0);
+        Ok(erased_bytes + self.superseded.bytes(topic, &self.tally))
+    }
+
+    fn first_within_own_size(
+        &mut self,
+        view: &View<'_>,
+        topic: &Topic,
+    ) -> Result<Offset, Unreadable> {
+        let Some(limit) = topic.settings.max_bytes else { return Ok(topic.first) };
+        self.tally.update(view, topic, limit)?;
+        if self.tally.bytes() <= limit {
+            return Ok(topic.first);
+        }
+        let room = limit.saturating_add(self.dead_bytes(view, topic, limit)?);
+        let first = self.tally.first_within(view, topic, room)?;
+        // The newest record stays, however large.
+        Ok(first.min(Offset(topic.end.0 - 1)))
+    }
+}

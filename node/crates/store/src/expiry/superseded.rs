@@ -1,0 +1,92 @@
+//! What a compacted partition's superseded records take. They wait for the cleaner, and meanwhile no size
+//! limit may count them, or a key that is often written would push the others out.
+
+use std::collections::HashMap;
+
+use raftlog_core::Offset;
+use raftlog_state::Topic;
+use raftlog_state::size::Size;
+use twox_hash::XxHash3_64;
+
+use crate::expiry::View;
+use crate::expiry::stretches::Stretches;
+use crate::expiry::tally::{Tally, record_sizes};
+use crate::read::locate::{Unreadable, is_erased, parse_record};
+
+const STRETCHES: usize = 256;
+/// With more keys it starts afresh, and misses only the records whose successors come much later.
+const MAX_KEYS: usize = 1 << 20;
+/// A count reads the whole partition. So one that is larger than this is counted again only once it
+/// has grown by one part in so many, or after a while.
+const SMALL_BYTES: Size = Size::new("small compacted partition", 16 << 20, 2000);
+const GROWTH_SHARE: u64 = 8;
+const RECOUNT_AFTER_MS: u64 = 60_000;
+
+#[derive(Default)]
+pub(super) struct Superseded {
+    stretches: Stretches,
+    /// The partition's end, the cleaner's and the retention clock, when they were counted.
+    counted_at: Option<(Offset, u64, u64)>,
+}
+
+impl Superseded {
+    /// It may be too much: what has been appended since the count may have superseded as much again.
+    pub fn bytes(&self, topic: &Topic, tally: &Tally) -> u64 {
+        if !topic.is_compacted() {
+            return 0;
+        }
+        let retained = self.stretches.iter().filter(|(end, _)| *end > topic.first);
+        retained.map(|(_, bytes)| bytes).sum::<u64>() + self.uncounted_bytes(tally)
+    }
+
+    fn uncounted_bytes(&self, tally: &Tally) -> u64 {
+        tally.bytes_from(self.counted_at.map_or(Offset(0), |(end, ..)| end))
+    }
+
+    pub fn count_if_due(
+        &mut self,
+        view: &View<'_>,
+        topic: &Topic,
+        tally: &Tally,
+    ) -> Result<(), Unreadable> {
+        let (moves_end, clock_ms) = (view.state.cleaning.moves_end, view.store.clock_ms());
+        let is_due = self.counted_at.is_none_or(|(end_then, moves_end_then, then_ms)| {
+            let is_worth_it = tally.bytes() <= SMALL_BYTES.get() as u64
+                || self.uncounted_bytes(tally) >= tally.bytes() / GROWTH_SHARE
+                || clock_ms >= then_ms + RECOUNT_AFTER_MS;
+            (end_then, moves_end_then) != (topic.end, moves_end) && is_worth_it
+        });
+        if is_due && topic.is_compacted() {
+            self.stretches = count(view, topic)?;
+            self.counted_at = Some((topic.end, moves_end, clock_ms));
+        }
+        Ok(())
+    }
+}
+
+fn count(view: &View<'_>, topic: &Topic) -> Result<Stretches, Unreadable> {
+    let erased = view.state.erased_in(topic);
+    let mut superseded = Stretches::of(topic, STRETCHES);
+    // The offset and the size of each key's latest record, by the key's hash.
+    let mut latest = HashMap::new();
+    view.store.walk(topic.id, topic.first, |placement| {
+        let mut hashes = Vec::new();
+        let has_key = |record: &[u8]| {
+            let key = parse_record(placement.batch.entry, record, |_, _| {})?.key;
+            let has_key = !key.is_empty() && !is_erased(&erased, placement, record)?;
+            hashes.extend(has_key.then(|| XxHash3_64::oneshot(key)));
+            Ok(has_key)
+        };
+        let sizes = record_sizes(view, topic, placement, has_key)?;
+        if latest.len() >= MAX_KEYS {
+            latest.clear();
+        }
+        for (hash, record) in hashes.into_iter().zip(sizes) {
+            if let Some((offset, bytes)) = latest.insert(hash, record) {
+                superseded.add(offset, bytes);
+            }
+        }
+        Ok(placement.batch.end() < topic.end)
+    })?;
+    Ok(superseded)
+}

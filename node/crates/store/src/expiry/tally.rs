@@ -1,0 +1,214 @@
+//! What one partition's retained records take, kept up from one look to the next.
+
+use std::collections::VecDeque;
+
+use raftlog_core::{Offset, Placement};
+use raftlog_state::Topic;
+use raftlog_state::size::Size;
+
+use crate::expiry::View;
+use crate::read::locate::{EntryReader, Unreadable, records_in};
+use crate::read::seek::bytes_of;
+
+/// A piece takes at most one part in so many of the limit, unless it is a single batch.
+const PIECES: u64 = 64;
+/// A piece that a trim has cut is counted again, so it must be short.
+const BATCHES_PER_PIECE: Size = Size::new("piece of a tally", 1024, 2);
+
+#[derive(Default)]
+pub(super) struct Tally {
+    /// Oldest first.
+    pieces: VecDeque<Piece>,
+    bytes: u64,
+    /// The offset up to which it has counted.
+    end: Offset,
+    /// The cleaner's, when the count began. A later move may have left some of the records out.
+    moves_end: u64,
+    /// The last answer of [`Self::first_within`], with the end, the bytes and the room that it was for.
+    answer: Option<((Offset, u64, u64), Offset)>,
+}
+
+/// Consecutive batches.
+struct Piece {
+    first: Offset,
+    end: Offset,
+    batches: usize,
+    bytes: u64,
+}
+
+/// What a batch's records from the partition's first offset on take.
+pub(super) fn retained_bytes(
+    view: &View<'_>,
+    topic: &Topic,
+    placement: &Placement,
+) -> Result<u64, Unreadable> {
+    let bytes = bytes_of(view.store, view.log, topic, placement)?;
+    if placement.batch.first >= topic.first {
+        return Ok(bytes);
+    }
+    let sizes = record_sizes(view, topic, placement, |_| Ok(true))?;
+    Ok(sizes.iter().map(|(_, bytes)| bytes).sum())
+}
+
+/// What each of a batch's retained records takes, of those that are wanted. They share the batch's other
+/// bytes evenly.
+pub(super) fn record_sizes(
+    view: &View<'_>,
+    topic: &Topic,
+    placement: &Placement,
+    mut is_wanted: impl FnMut(&[u8]) -> Result<bool, Unreadable>,
+) -> Result<Vec<(Offset, u64)>, Unreadable> {
+    let body = EntryReader::default().read(view.store, placement.batch.entry)?;
+    let body = body.ok_or(Unreadable::NotHere)?;
+    let mut overhead = bytes_of(view.store, view.log, topic, placement)?;
+    let mut sizes = Vec::new();
+    for (offset, record) in records_in(&body, topic, placement)? {
+        overhead = overhead.saturating_sub(record.len() as u64);
+        if (topic.first..topic.end).contains(&offset) && is_wanted(record)? {
+            sizes.push((offset, record.len() as u64));
+        }
+    }
+    let share = overhead.div_ceil(placement.records_left.max(1).into());
+    sizes.iter_mut().for_each(|(_, bytes)| *bytes += share);
+    Ok(sizes)
+}
+
+impl Tally {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// What the batches from an offset on take, or a little more.
+    pub fn bytes_from(&self, offset: Offset) -> u64 {
+        let later = self.pieces.iter().rev().take_while(|piece| piece.end > offset);
+        later.map(|piece| piece.bytes).sum()
+    }
+
+    /// Forgets the count if the cleaner may have removed some of the records since.
+    pub fn reset_if_outdated(&mut self, view: &View<'_>, topic: &Topic) {
+        if topic.has_gaps && self.moves_end != view.state.cleaning.moves_end {
+            *self = Self::default();
+        }
+    }
+
+    /// Takes off what the partition has lost, and adds what it has gained.
+    pub fn update(&mut self, view: &View<'_>, topic: &Topic, limit: u64) -> Result<(), Unreadable> {
+        while let Some(gone) = self.pieces.pop_front_if(|piece| piece.end <= topic.first) {
+            self.bytes -= gone.bytes;
+        }
+        match self.pieces.front_mut() {
+            Some(cut) if cut.first < topic.first => {
+                let mut bytes = 0;
+                cut.walk(view, topic, |placement| {
+                    bytes += retained_bytes(view, topic, placement)?;
+                    Ok(())
+                })?;
+                self.bytes = self.bytes - cut.bytes + bytes;
+                (cut.first, cut.bytes) = (topic.first, bytes);
+            }
+            Some(_) => {}
+            None => self.moves_end = view.state.cleaning.moves_end,
+        }
+        self.count_on(view, topic, limit)
+    }
+
+    fn count_on(&mut self, view: &View<'_>, topic: &Topic, limit: u64) -> Result<(), Unreadable> {
+        self.end = self.end.max(topic.first);
+        if self.end >= topic.end {
+            return Ok(());
+        }
+        let counted = view.store.walk(topic.id, self.end, |placement| {
+            let batch = placement.batch;
+            if batch.first >= topic.end {
+                return Ok(false);
+            }
+            let bytes = retained_bytes(view, topic, placement)?;
+            // The view of the log does not hold it yet.
+            if bytes == 0 && batch.first >= topic.first {
+                return Ok(false);
+            }
+            let has_room = |last: &&mut Piece| {
+                last.bytes + bytes <= limit / PIECES && last.batches < BATCHES_PER_PIECE.get()
+            };
+            match self.pieces.back_mut().filter(has_room) {
+                Some(last) => {
+                    last.end = batch.end();
+                    last.batches += 1;
+                    last.bytes += bytes;
+                }
+                None => {
+                    let first = batch.first.max(topic.first);
+                    self.pieces.push_back(Piece { first, end: batch.end(), batches: 1, bytes });
+                }
+            }
+            self.end = batch.end();
+            self.bytes += bytes;
+            Ok(true)
+        });
+        counted.map(drop)
+    }
+
+    /// The first offset from which the records fit in `room`.
+    pub fn first_within(
+        &mut self,
+        view: &View<'_>,
+        topic: &Topic,
+        room: u64,
+    ) -> Result<Offset, Unreadable> {
+        let question = (self.end, self.bytes, room);
+        if let Some((_, first)) = self.answer.filter(|(asked, _)| *asked == question) {
+            return Ok(first);
+        }
+        let mut excess = self.bytes.saturating_sub(room);
+        let mut first = topic.first;
+        for piece in &self.pieces {
+            if excess == 0 {
+                break;
+            }
+            let is_cut = piece.bytes > excess && piece.bytes > room / PIECES;
+            first = if is_cut { piece.first_after(view, topic, excess)? } else { piece.end };
+            excess = excess.saturating_sub(piece.bytes);
+        }
+        self.answer = Some((question, first));
+        Ok(first)
+    }
+}
+
+impl Piece {
+    /// Visits the batches that still have a retained record.
+    fn walk(
+        &self,
+        view: &View<'_>,
+        topic: &Topic,
+        mut visit: impl FnMut(&Placement) -> Result<(), Unreadable>,
+    ) -> Result<(), Unreadable> {
+        let is_whole = view.store.walk(topic.id, self.first.max(topic.first), |placement| {
+            let is_inside = placement.batch.first < self.end;
+            is_inside.then(|| visit(placement)).transpose().map(|_| is_inside)
+        })?;
+        if is_whole { Ok(()) } else { Err(Unreadable::NotHere) }
+    }
+
+    /// The offset after its oldest records that take `bytes` together.
+    fn first_after(
+        &self,
+        view: &View<'_>,
+        topic: &Topic,
+        mut bytes: u64,
+    ) -> Result<Offset, Unreadable> {
+        let mut first = self.first;
+        self.walk(view, topic, |placement| {
+            if bytes == 0 {
+                return Ok(());
+            }
+            for (offset, size) in record_sizes(view, topic, placement, |_| Ok(true))? {
+                if offset >= self.first && bytes > 0 {
+                    bytes = bytes.saturating_sub(size);
+                    first = offset.plus(1);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(first)
+    }
+}

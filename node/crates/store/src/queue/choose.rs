@@ -1,0 +1,475 @@
+//! Chooses the records that a subscription's waiting workers get next.
+//!
+//! First come those that are due again, then the next records of keys that have become free, and then
+//! new ones from the cursors. The state checks each step when the choice is applied.
+//!
+//! A choice that leases nothing is not worth an entry at once. The dispatcher keeps it as a *draft*, and
+//! the next choice goes on from where the draft has got to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::moves::Records;
+use raftlog_state::size::Size;
+use raftlog_state::stored::grant::Source;
+use raftlog_state::stored::{BlockedKey, Choice, Grant, LatestBatch, Lease};
+use raftlog_state::subscriptions::{Blocked, OrderKey, RecordId, Subscription, Unsettled};
+use raftlog_state::{ShardState, Topic};
+
+use crate::Store;
+use crate::queue::dead_letters::revive;
+use crate::queue::lookahead::{Lookahead, Next};
+use crate::queue::records::{Found, Interest, RecordReader, SCAN_BYTES, Span};
+use crate::read::locate::Unreadable;
+use crate::read::page::StoredRecord;
+
+/// What one worker gets at once, unless its one record is larger.
+const HAND_BYTES: Size = Size::new("received bytes", 1 << 20, 300);
+/// The records and keys that one choice names, which bounds its entry and the time to apply it.
+const MAX_STEPS: Size = Size::new("steps of a choice", 5000, 5);
+
+/// What one worker asks for.
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub max_records: usize,
+    /// 0 means the subscription's.
+    pub lease_ms: u32,
+    /// The worker handles other records beside these, unless it is a suspect.
+    pub is_concurrent: bool,
+    /// The demand's id, or 0.
+    pub demand: u64,
+}
+
+/// What a choice is to be made for.
+pub struct Order {
+    pub subscription: u32,
+    pub wishes: Vec<Wish>,
+    /// Of all the records together, unless the first is larger.
+    pub max_bytes: usize,
+    /// Which lane goes first. It counts up, so that none starves.
+    pub turn: usize,
+    pub draft: Option<Arc<Choice>>,
+}
+
+/// A record that is to go to a worker.
+pub struct Dealt {
+    /// The worker's place among the wishes.
+    pub wish: usize,
+    pub id: RecordId,
+    /// This and the record's offset are those of its origin, if it has been redriven.
+    pub partition: u32,
+    pub record: StoredRecord,
+    pub is_suspect: bool,
+}
+
+#[derive(Default)]
+pub struct Chosen {
+    /// `None` if it would change nothing.
+    pub choice: Option<Choice>,
+    pub epoch: u64,
+    /// One for each of its grants.
+    pub dealt: Vec<Dealt>,
+    pub bytes: usize,
+    /// It has stopped at a limit, so there may be more to find at once.
+    pub is_cut_short: bool,
+}
+
+/// Whether a choice may wait as a draft: it only moves cursors on, past records that no worker could
+/// get now.
+pub fn may_wait(choice: &Choice, subscription: &Subscription) -> bool {
+    choice.revision == subscription.revision
+        && choice.grants.is_empty()
+        && choice.gone.is_empty()
+        && choice.exhausted.is_empty()
+        && choice.passed.iter().all(|blocked| subscription.head_of(blocked.key).is_some())
+}
+
+/// Where the cursors are, by a draft.
+struct Cursors(BTreeMap<TopicId, Offset>);
+
+impl Cursors {
+    fn after(draft: Option<&Choice>) -> Self {
+        let cursors = draft.into_iter().flat_map(|draft| &draft.cursors);
+        Self(cursors.map(|cursor| (TopicId(cursor.topic), Offset(cursor.offset))).collect())
+    }
+
+    fn of(&self, subscription: &Subscription, lane: TopicId) -> Offset {
+        self.0.get(&lane).copied().unwrap_or_else(|| subscription.lane(lane).cursor)
+    }
+}
+
+/// Whether a choice could find anything beyond the draft. It does not block.
+pub fn has_work(
+    state: &ShardState,
+    subscription: &Subscription,
+    draft: Option<&Choice>,
+    clock_ms: u64,
+) -> bool {
+    let cursors = Cursors::after(draft);
+    subscription.next_redelivery_ms().is_some_and(|due_ms| due_ms <= clock_ms)
+        || subscription.ready().next().is_some()
+        || state.lanes_of(subscription).any(|(lane, end)| cursors.of(subscription, lane.id) < end)
+}
+
+pub fn choose(
+    store: &Store,
+    order: &Order,
+    lookahead: &mut Lookahead,
+) -> Result<Chosen, Unreadable> {
+    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
+    let Some(mut chooser) = Chooser::new(store, &state, order, lookahead) else {
+        return Ok(Chosen::default());
+    };
+    chooser.take_due(clock_ms)?;
+    chooser.take_from_free_keys()?;
+    let mut lanes = Vec::from_iter(state.lanes_of(chooser.subscription));
+    let first = order.turn % lanes.len().max(1);
+    lanes.rotate_left(first);
+    chooser.begin_part();
+    for (lane, end) in lanes {
+        chooser.take_from_cursor(lane, end)?;
+    }
+    Ok(chooser.finish(None))
+}
+
+/// Chooses from an append that is still on its way into the log, so that its leases are committed along
+/// with it. The choice has no effect unless the batch gets the offsets that it is expected to. It does
+/// not block.
+pub fn choose_ahead(
+    store: &Store,
+    order: &Order,
+    lookahead: &mut Lookahead,
+    body: &Bytes,
+) -> Result<Chosen, Unreadable> {
+    let state = store.state().clone();
+    let (Some(mut chooser), Ok(append)) =
+        (Chooser::new(store, &state, order, lookahead), AppendCommand::parse(body))
+    else {
+        return Ok(Chosen::default());
+    };
+    let is_caught_up =
+        |lane: &&Topic| chooser.cursors.of(chooser.subscription, lane.id) == lane.end;
+    let Some(lane) = state.topic(append.request.topic).filter(is_caught_up) else {
+        return Ok(Chosen::default());
+    };
+    let (request, timestamp_ms) =
+        (append.request.encoded(), lane.next_timestamp_ms(append.timestamp_ms));
+    let records = Records::of_request(lane.end, request).map(|(offset, record)| StoredRecord {
+        offset,
+        timestamp_ms,
+        encoded: body.slice_ref(record),
+        has_system_headers: true,
+    });
+    let end = lane.end.plus(append.request.record_count as u32);
+    let span = Span { start: lane.end, end, entry: LogIndex(0), records: records.collect() };
+    chooser.reader.hold(lane.id, span);
+    chooser.take_from_cursor(lane, end)?;
+    Ok(chooser.finish(Some(LatestBatch::new(lane.id, lane.end, request))))
+}
+
+/// The records of those leases that are live, as they were dealt.
+pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Dealt)>, Unreadable> {
+    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
+    let (mut reader, mut dealt) = (RecordReader::new(store, &state), Vec::new());
+    for lease in leases {
+        let Some(subscription) = state.subscriptions.get(lease.subscription) else { continue };
+        let id = RecordId::new(lease.topic, lease.offset);
+        let is_live = |it: &Unsettled| {
+            it.leases == lease.attempt && it.is_with_worker() && it.due_ms > clock_ms
+        };
+        if subscription.unsettled().get(&id).is_some_and(is_live)
+            && let Some(found) = reader.record(id)?
+        {
+            let (partition, record) = revive(subscription, found)?;
+            dealt.push((*lease, Dealt { wish: 0, id, partition, record, is_suspect: false }));
+        }
+    }
+    dealt.sort_by_key(|(_, it)| it.id);
+    Ok(dealt)
+}
+
+/// What one worker has been dealt so far.
+#[derive(Clone, Copy, Default)]
+struct Hand {
+    records: usize,
+    bytes: usize,
+}
+
+struct Chooser<'a> {
+    state: &'a ShardState,
+    subscription: &'a Subscription,
+    order: &'a Order,
+    reader: RecordReader<'a>,
+    lookahead: &'a mut Lookahead,
+    /// The reader's count at which the present part of the choice stops.
+    until_bytes: usize,
+    hands: Vec<Hand>,
+    /// The hands that can take more are among these. Suspects take theirs from the end.
+    open: std::ops::Range<usize>,
+    /// How many more records the cursors may lease, or keys they may block.
+    room: usize,
+    leased_keys: BTreeSet<OrderKey>,
+    passed: BTreeMap<(OrderKey, TopicId), Blocked>,
+    cursors: Cursors,
+    choice: Choice,
+    chosen: Chosen,
+}
+
+impl<'a> Chooser<'a> {
+    fn new(
+        store: &'a Store,
+        state: &'a ShardState,
+        order: &'a Order,
+        lookahead: &'a mut Lookahead,
+    ) -> Option<Self> {
+        let subscription = state.subscriptions.get(order.subscription)?;
+        lookahead.follow(subscription);
+        let draft = order.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
+        let passed = draft.into_iter().flat_map(|draft| &draft.passed);
+        let passed = BTreeMap::from_iter(passed.map(|it| ((it.key, TopicId(it.topic)), it.into())));
+        let newly_blocked = passed.keys().filter(|key| !subscription.blocked().contains_key(*key));
+        Some(Self {
+            state,
+            subscription,
+            order,
+            reader: RecordReader::new(store, state),
+            lookahead,
+            until_bytes: SCAN_BYTES.get(),
+            hands: vec![Hand::default(); order.wishes.len()],
+            open: 0..order.wishes.len(),
+            room: state.subscriptions.room_of(subscription).saturating_sub(newly_blocked.count()),
+            leased_keys: BTreeSet::new(),
+            passed,
+            cursors: Cursors::after(draft),
+            choice: Choice { missed: draft.map_or(0, |draft| draft.missed), ..Choice::default() },
+            chosen: Chosen { epoch: subscription.epoch, ..Chosen::default() },
+        })
+    }
+
+    fn begin_part(&mut self) {
+        self.until_bytes = self.reader.read_bytes + SCAN_BYTES.get();
+    }
+
+    /// Whether there is room for one more step.
+    fn may_step(&mut self) -> bool {
+        let Choice { grants, gone, exhausted, .. } = &self.choice;
+        let is_at_limit = grants.len() + gone.len() + exhausted.len() + self.passed.len()
+            >= MAX_STEPS.get()
+            || self.chosen.bytes >= self.order.max_bytes;
+        self.chosen.is_cut_short |= is_at_limit;
+        !is_at_limit && !self.open.is_empty()
+    }
+
+    /// The same, for a step that may have to read.
+    fn may_read(&mut self) -> bool {
+        let has_read_enough = self.reader.read_bytes >= self.until_bytes;
+        self.chosen.is_cut_short |= has_read_enough;
+        !has_read_enough && self.may_step()
+    }
+
+    fn take_due(&mut self, clock_ms: u64) -> Result<(), Unreadable> {
+        let subscription = self.subscription;
+        for id in subscription.redeliveries_due(clock_ms).take(MAX_STEPS.get()) {
+            let unsettled = &subscription.unsettled()[&id];
+            if !self.may_read() {
+                break;
+            } else if unsettled.is_suspect() && self.hands[self.open.end - 1].records > 0 {
+                continue;
+            }
+            match self.reader.record(id)? {
+                Some(found) => {
+                    _ =
+                        self.deal(found, unsettled.key, Source::Unsettled, unsettled.is_suspect())?
+                }
+                None => self.choice.gone.push(id.into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_from_free_keys(&mut self) -> Result<(), Unreadable> {
+        let (subscription, state) = (self.subscription, self.state);
+        let wishes = &self.order.wishes[self.open.clone()];
+        let wanted = wishes.iter().map(|it| it.max_records).sum::<usize>().min(MAX_STEPS.get());
+        let ready = subscription.ready().take(wanted);
+        let ready = Vec::from_iter(ready.filter_map(|(key, lane)| {
+            Some((key, state.topics.get(lane)?, subscription.blocked().get(&(key, lane))?))
+        }));
+
+        let mut unknown = BTreeMap::<TopicId, (&Topic, BTreeSet<_>)>::new();
+        for &(key, lane, blocked) in &ready {
+            if let Next::SearchFrom(offset) = self.lookahead.next(key, lane, blocked) {
+                unknown.entry(lane.id).or_insert((lane, BTreeSet::new())).1.insert((offset, key));
+            }
+        }
+        self.begin_part();
+        for (lane, keys) in unknown.into_values() {
+            if self.may_read() {
+                self.lookahead.search(
+                    &mut self.reader,
+                    subscription,
+                    lane,
+                    keys,
+                    self.until_bytes,
+                )?;
+            }
+        }
+
+        self.begin_part();
+        for (key, lane, blocked) in ready {
+            while !self.leased_keys.contains(&key) && self.may_read() {
+                match self.lookahead.next(key, lane, blocked) {
+                    Next::At(offset) => {
+                        match self.reader.record(RecordId { topic: lane.id, offset })? {
+                            Some(found) => {
+                                _ = self.deal(found, Some(key), Source::BlockedKey, false)?
+                            }
+                            None => {
+                                self.lookahead.strike_next(key, lane.id);
+                                continue;
+                            }
+                        }
+                    }
+                    Next::SearchFrom(_) => self.chosen.is_cut_short = true,
+                    Next::Nowhere => {
+                        self.choice.exhausted.push(BlockedKey {
+                            topic: lane.id.0,
+                            key,
+                            ..BlockedKey::default()
+                        });
+                    }
+                }
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn take_from_cursor(&mut self, lane: &'a Topic, end: Offset) -> Result<(), Unreadable> {
+        let subscription = self.subscription;
+        let before = self.cursors.of(subscription, lane.id);
+        let is_redrive = subscription.lane(lane.id).end.is_some();
+        let mut cursor = before.max(lane.first).min(end);
+        let trimmed = cursor.0.saturating_sub(before.0);
+        let (start, mut reached) = (cursor, 0);
+        'lane: while cursor < end && self.may_read() {
+            let Some(span) = self.reader.span(lane, cursor)? else {
+                // Retention has come in between.
+                self.chosen.is_cut_short = true;
+                break;
+            };
+            for record in span.records_from(cursor).iter().take_while(|it| it.offset < end) {
+                cursor = record.offset;
+                let interest = Interest::of(subscription, is_redrive, span.entry, record)?;
+                let is_wanted = !matches!(interest, Interest::None);
+                let found = || Found { topic: lane, entry: span.entry, record: record.clone() };
+                if is_wanted && !self.reach(lane.id, cursor, interest.key(), found)? {
+                    break 'lane;
+                }
+                reached += 1;
+            }
+            cursor = span.end.min(end);
+        }
+        if cursor > before {
+            self.cursors.0.insert(lane.id, cursor);
+        }
+        // The state counts what a redrive misses. What compaction removes has been superseded.
+        if !is_redrive {
+            let has_lost_gaps = subscription.counts.has_seen_erasure && !lane.is_compacted();
+            self.choice.missed +=
+                trimmed + if has_lost_gaps { cursor.0 - start.0 - reached } else { 0 };
+        }
+        Ok(())
+    }
+
+    /// Leases the record at a cursor, or has it wait behind its key. False if the cursor must stop.
+    fn reach(
+        &mut self,
+        lane: TopicId,
+        offset: Offset,
+        key: Option<OrderKey>,
+        found: impl FnOnce() -> Found<'a>,
+    ) -> Result<bool, Unreadable> {
+        let subscription = self.subscription;
+        let waiting = key.and_then(|key| {
+            self.passed.get(&(key, lane)).or_else(|| subscription.blocked().get(&(key, lane)))
+        });
+        let last_waiting = waiting.map(|it| it.last);
+        let needs_room = last_waiting.is_none();
+        if !self.may_step() || (needs_room && self.room == 0) {
+            return Ok(false);
+        }
+        let is_taken = |key: &OrderKey| {
+            !needs_room || subscription.head_of(*key).is_some() || self.leased_keys.contains(key)
+        };
+        if let Some(key) = key.filter(is_taken) {
+            self.lookahead.pass(key, lane, last_waiting, offset);
+            let one_more = |it: &mut Blocked| (it.last, it.count) = (offset, it.count + 1);
+            self.passed.entry((key, lane)).and_modify(one_more).or_insert(Blocked::only(offset));
+        } else if !self.deal(found(), key, Source::Cursor, false)? {
+            return Ok(false);
+        }
+        self.room -= usize::from(needs_room);
+        Ok(true)
+    }
+
+    /// Returns whether a hand had room for it. A suspect needs the last open one to be empty.
+    fn deal(
+        &mut self,
+        found: Found<'_>,
+        key: Option<OrderKey>,
+        source: Source,
+        is_suspect: bool,
+    ) -> Result<bool, Unreadable> {
+        let bytes = found.record.encoded.len();
+        let is_too_full = |hand: Hand| hand.records > 0 && hand.bytes + bytes > HAND_BYTES.get();
+        if !is_suspect && is_too_full(self.hands[self.open.start]) {
+            self.open.next();
+        }
+        let wish = if is_suspect { self.open.next_back() } else { self.open.clone().next() };
+        let Some(wish) = wish else { return Ok(false) };
+        let (Wish { max_records, lease_ms, demand, .. }, hand) =
+            (self.order.wishes[wish], &mut self.hands[wish]);
+        (hand.records, hand.bytes) = (hand.records + 1, hand.bytes + bytes);
+        if !is_suspect && hand.records >= max_records {
+            self.open.next();
+        }
+
+        let id = RecordId { topic: found.topic.id, offset: found.record.offset };
+        self.choice.grants.push(Grant {
+            topic: id.topic.0,
+            offset: id.offset.0,
+            key,
+            lease_ms: if lease_ms == 0 { self.subscription.settings.lease_ms } else { lease_ms },
+            source: source.into(),
+            is_in_batch: false,
+            demand,
+        });
+        self.leased_keys.extend(key);
+        let (partition, mut record) = revive(self.subscription, found)?;
+        // A slice would keep its whole entry in memory.
+        record.encoded = Bytes::copy_from_slice(&record.encoded);
+        self.chosen.bytes += bytes;
+        self.chosen.dealt.push(Dealt { wish, id, partition, record, is_suspect });
+        Ok(true)
+    }
+
+    fn finish(self, after: Option<LatestBatch>) -> Chosen {
+        let Self { mut choice, chosen, hands, passed, cursors, subscription, order, .. } = self;
+        let cursors =
+            cursors.0.into_iter().map(|(topic, offset)| RecordId { topic, offset }.into());
+        choice.cursors = cursors.collect();
+        for (grant, dealt) in choice.grants.iter_mut().zip(&chosen.dealt) {
+            grant.is_in_batch = hands[dealt.wish].records > 1
+                || (order.wishes[dealt.wish].is_concurrent && !dealt.is_suspect);
+        }
+        choice.passed =
+            passed.into_iter().map(|((key, lane), it)| it.to_stored(key, lane)).collect();
+        let changes_anything = choice != Choice::default();
+        let choice = Choice { revision: subscription.revision, after, ..choice };
+        Chosen { choice: changes_anything.then_some(choice), ..chosen }
+    }
+}

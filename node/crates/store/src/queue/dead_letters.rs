@@ -1,0 +1,87 @@
+//! A dead letter is a copy of its record, with six more headers at the end.
+
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::Offset;
+use raftlog_proto::dead_letter::{ATTEMPTS, OFFSET, PARTITION, REASON, SUBSCRIPTION, TOPIC};
+use raftlog_proto::v1::{AppendRequest, Header, Record};
+use raftlog_state::entry::transaction::Transaction;
+use raftlog_state::stored::Effects;
+use raftlog_state::subscriptions::Subscription;
+
+use crate::Store;
+use crate::queue::records::{Found, RecordReader, SCAN_BYTES};
+use crate::read::locate::{Unreadable, malformed_record};
+use crate::read::page::StoredRecord;
+
+const HEADERS: [&str; 6] = [TOPIC, PARTITION, OFFSET, SUBSCRIPTION, ATTEMPTS, REASON];
+const MAX_RECORDS: usize = 1000;
+const ENOUGH_BYTES: usize = 1 << 20;
+
+/// The entry that copies a subscription's dead records and settles them, if any are due.
+pub fn burial(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreadable> {
+    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
+    let Some(subscription) = state.subscriptions.get(subscription) else { return Ok(None) };
+    let mut reader = RecordReader::new(store, &state);
+    let mut effects = Effects { clock_ms: Some(clock_ms), gives_up: true, ..Effects::default() };
+    let (mut records, mut bytes) = (Vec::new(), 0);
+    for id in subscription.deaths_due(clock_ms).take(MAX_RECORDS) {
+        let unsettled = &subscription.unsettled()[&id];
+        effects.acks.push(id.lease(subscription.id, subscription.epoch, unsettled.leases));
+        if let Some(found) = reader.record(id)? {
+            let entry = found.entry;
+            let (partition, original) = revive(subscription, found)?;
+            let ran_out = if unsettled.is_with_worker() { "the lease ran out" } else { "" };
+            let values = [
+                subscription.topic.to_string(),
+                partition.to_string(),
+                original.offset.to_string(),
+                subscription.name.to_string(),
+                unsettled.attempts().to_string(),
+                unsettled.reason.as_deref().unwrap_or(ran_out).to_owned(),
+            ];
+            let mut record =
+                Record::decode(original.encoded).map_err(|it| malformed_record(entry, &it))?;
+            let header =
+                |(name, value): (&str, String)| Header { name: name.into(), value: value.into() };
+            record.headers.extend(HEADERS.into_iter().zip(values).map(header));
+            bytes += record.encoded_len();
+            records.push(record);
+        }
+        if bytes >= ENOUGH_BYTES || reader.read_bytes >= SCAN_BYTES.get() {
+            break;
+        }
+    }
+    let has_copies = !records.is_empty();
+    let topic = subscription.settings.dead_letter_topic.clone();
+    let request = AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec();
+    let batch = has_copies.then_some((0, &request[..]));
+    let body = || Transaction::body(store.storage.env.unix_ms(), batch.as_slice(), &effects);
+    Ok((!effects.acks.is_empty()).then(body))
+}
+
+/// A record as its worker gets it, with its partition. A redriven one is as it was before it died.
+pub(super) fn revive(
+    subscription: &Subscription,
+    found: Found<'_>,
+) -> Result<(u32, StoredRecord), Unreadable> {
+    let Found { topic, entry, record } = found;
+    if subscription.lane(topic.id).end.is_none() {
+        return Ok((topic.partition, record));
+    }
+    let mut decoded =
+        Record::decode(record.encoded.clone()).map_err(|it| malformed_record(entry, &it))?;
+    let added = decoded.headers.split_off(decoded.headers.len().saturating_sub(HEADERS.len()));
+    let number = |name| {
+        let header = added.iter().find(|it| it.name == name)?;
+        str::from_utf8(&header.value).ok()?.parse::<u64>().ok()
+    };
+    // Anyone who may append to the topic can have written it.
+    Ok(match (number(PARTITION), number(OFFSET)) {
+        (Some(partition), Some(offset)) if added.iter().map(|it| &it.name).eq(HEADERS) => {
+            let encoded = decoded.encode_to_vec().into();
+            (partition as u32, StoredRecord { offset: Offset(offset), encoded, ..record })
+        }
+        _ => (topic.partition, record),
+    })
+}

@@ -1,0 +1,152 @@
+//! Finds the next record of a blocked key.
+//!
+//! The state knows only the range in which a key's records wait. So the leader remembers the first few
+//! offsets of each as a cursor passes them. When those are used up it reads the range again, for many
+//! keys in one pass. None of this is stored: a new leader just reads.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use raftlog_core::{Offset, TopicId};
+use raftlog_state::Topic;
+use raftlog_state::size::Size;
+use raftlog_state::stored::SubscriptionSettings;
+use raftlog_state::subscriptions::{Blocked, OrderKey, Subscription};
+
+use crate::queue::records::{Interest, RecordReader};
+use crate::read::locate::Unreadable;
+
+const OFFSETS_PER_KEY: Size = Size::new("look-ahead", 8, 1);
+
+/// All the records of one key from `start` up to `end`. That is a fact about the log, so it stays true
+/// whatever becomes of the choice that found it out.
+struct Known {
+    start: Offset,
+    end: Offset,
+    offsets: VecDeque<Offset>,
+}
+
+impl Known {
+    fn nothing_from(start: Offset) -> Self {
+        Self { start, end: start, offsets: VecDeque::new() }
+    }
+
+    /// The key has no record from `clear_from` on until this one.
+    fn add(&mut self, clear_from: Offset, offset: Offset) {
+        if (clear_from..=offset).contains(&self.end) && self.offsets.len() < OFFSETS_PER_KEY.get() {
+            self.offsets.push_back(offset);
+            self.end = offset.plus(1);
+        }
+    }
+}
+
+pub(super) enum Next {
+    At(Offset),
+    /// It is not before this offset.
+    SearchFrom(Offset),
+    /// All its records have been removed.
+    Nowhere,
+}
+
+#[derive(Default)]
+pub struct Lookahead {
+    keys: BTreeMap<(OrderKey, TopicId), Known>,
+    settings: Arc<SubscriptionSettings>,
+}
+
+impl Lookahead {
+    /// Forgets what is of no more use.
+    pub(super) fn follow(&mut self, subscription: &Subscription) {
+        if !Arc::ptr_eq(&self.settings, &subscription.settings) {
+            *self = Self { keys: BTreeMap::new(), settings: subscription.settings.clone() };
+        } else if self.keys.len() > 2 * subscription.blocked().len() {
+            self.keys.retain(|key, _| subscription.blocked().contains_key(key));
+        }
+    }
+
+    /// A cursor has passed a record of a key, whose last one that waits is at `after`.
+    pub(super) fn pass(
+        &mut self,
+        key: OrderKey,
+        lane: TopicId,
+        after: Option<Offset>,
+        offset: Offset,
+    ) {
+        if after.is_none() {
+            self.keys.insert((key, lane), Known::nothing_from(offset));
+        }
+        if let Some(known) = self.keys.get_mut(&(key, lane)) {
+            known.add(after.map_or(offset, |last| last.plus(1)), offset);
+        }
+    }
+
+    pub(super) fn next(&mut self, key: OrderKey, lane: &Topic, blocked: &Blocked) -> Next {
+        let from = blocked.from.max(lane.first);
+        let known = self.keys.entry((key, lane.id)).or_insert_with(|| Known::nothing_from(from));
+        if !(known.start..=known.end).contains(&from) {
+            *known = Known::nothing_from(from);
+        }
+        known.start = from;
+        known.offsets.retain(|&offset| offset >= from);
+        match known.offsets.front() {
+            Some(&offset) if offset <= blocked.last => Next::At(offset),
+            None if known.end <= blocked.last => Next::SearchFrom(known.end),
+            _ => Next::Nowhere,
+        }
+    }
+
+    /// The record that [`Self::next`] has named is no longer in the log.
+    pub(super) fn strike_next(&mut self, key: OrderKey, lane: TopicId) {
+        self.keys.entry((key, lane)).and_modify(|known| _ = known.offsets.pop_front());
+    }
+
+    /// Searches for the next record of each key, from the offset that comes with it, until the
+    /// reader has read `until_bytes`.
+    pub(super) fn search(
+        &mut self,
+        reader: &mut RecordReader<'_>,
+        subscription: &Subscription,
+        lane: &Topic,
+        mut wanted: BTreeSet<(Offset, OrderKey)>,
+        until_bytes: usize,
+    ) -> Result<(), Unreadable> {
+        let is_redrive = subscription.lane(lane.id).end.is_some();
+        let last_of =
+            |key| subscription.blocked().get(&(key, lane.id)).map_or(Offset(0), |it| it.last);
+        while let Some(&(start, _)) = wanted.first() {
+            // One pass goes on for as long as some key's search is under way.
+            let (mut position, mut sought) = (start, BTreeSet::new());
+            let mut is_cut_short;
+            loop {
+                let Some(span) = reader.span(lane, position)? else { return Ok(()) };
+                while let Some(&(_, key)) = wanted.first().filter(|(from, _)| *from < span.end) {
+                    wanted.pop_first();
+                    sought.insert((last_of(key), key));
+                }
+                for record in span.records_from(position) {
+                    if let Some(key) =
+                        Interest::of(subscription, is_redrive, span.entry, record)?.key()
+                        && let Some(known) = self.keys.get_mut(&(key, lane.id))
+                    {
+                        known.add(start, record.offset);
+                        if !sought.is_empty() && !known.offsets.is_empty() {
+                            sought.remove(&(last_of(key), key));
+                        }
+                    }
+                }
+                position = span.end;
+                is_cut_short = reader.read_bytes >= until_bytes;
+                if is_cut_short || sought.last().is_none_or(|(last, _)| *last < position) {
+                    break;
+                }
+            }
+            for (_, key) in sought {
+                self.keys.entry((key, lane.id)).and_modify(|it| it.end = it.end.max(position));
+            }
+            if is_cut_short {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! Finds a topic's records, wherever the cleaner has put them.
+//!
+//! The cleaner goes through the log in order. So a topic's newest batches are still in the entries that
+//! gave them their offsets, and all the older ones that live are in moves.
+//!
+//! An offset that the index lacks is a gap only if this node holds all that lives. One that began
+//! from a snapshot does not, until it has applied the moves that let the others purge up to there.
+
+use bytes::Bytes;
+use raftlog_core::{Error, LogIndex, Offset, Placement, TopicId};
+use raftlog_state::Topic;
+use raftlog_state::entry::batch::RecordView;
+use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::moves::{MovedBatch, Records};
+use raftlog_state::entry::transaction::Transaction;
+use raftlog_state::erasures::Erased;
+use raftlog_state::size::Size;
+
+use crate::Store;
+
+pub const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
+
+/// Why records could not be read.
+pub enum Unreadable {
+    Index(Error),
+    Entry(LogIndex, Error),
+    /// This node has yet to be sent them.
+    NotHere,
+}
+
+impl From<Unreadable> for raftlog_runtime::error::Error {
+    fn from(unreadable: Unreadable) -> Self {
+        match unreadable {
+            Unreadable::Index(error) | Unreadable::Entry(_, error) => Self::ReadFailed(error),
+            Unreadable::NotHere => Self::CatchingUp,
+        }
+    }
+}
+
+/// Keeps the last entry that it read, since one move holds many batches.
+#[derive(Default)]
+pub struct EntryReader(Option<(LogIndex, Bytes)>);
+
+impl Store {
+    /// Whether the log begins no later than what lives.
+    pub fn is_complete(&self) -> bool {
+        let log_start = self.log_start();
+        self.state().live_start() >= log_start
+    }
+
+    /// Up to `limit` batches in order, from the one that holds `offset` or else the next. There are
+    /// none only if no record follows. `None` if that offset has been trimmed, or the topic deleted. Blocks.
+    pub fn locate(
+        &self,
+        topic: TopicId,
+        offset: Offset,
+        limit: usize,
+    ) -> Result<Option<Vec<Placement>>, Unreadable> {
+        loop {
+            let state = self.state();
+            if state.topics.get(topic).is_none_or(|topic| offset < topic.first) {
+                return Ok(None);
+            }
+            let moves = state.live_start()..LogIndex(state.cleaning.moves_end);
+            drop(state);
+
+            let start = moves.start;
+            let originals = self.index.find_from(topic, offset, start, limit);
+            let mut found = Vec::from_iter(
+                originals.map_err(Unreadable::Index)?.into_iter().map(Placement::from),
+            );
+            let holds_it =
+                |found: &[Placement]| found.first().is_some_and(|it| it.batch.first <= offset);
+            if holds_it(&found) {
+                return Ok(Some(found));
+            }
+            let moved =
+                self.index.find_moved(topic, offset, moves, limit).map_err(Unreadable::Index)?;
+            if !moved.is_empty() {
+                found = moved;
+            }
+            if self.log_start() <= start {
+                return Ok(Some(found));
+            } else if holds_it(&found) {
+                found.truncate(1);
+                return Ok(Some(found));
+            } else if self.state().live_start() == start {
+                return Err(Unreadable::NotHere);
+            }
+        }
+    }
+
+    /// Offsets below `before` whose records may have the key, newest first. Blocks.
+    ///
+    /// A node that has just installed a snapshot refuses, since any of the key's records may be in a
+    /// move that is still to come.
+    pub fn locate_key(
+        &self,
+        topic: TopicId,
+        key: &[u8],
+        before: Offset,
+        limit: usize,
+    ) -> Result<Vec<Offset>, Unreadable> {
+        loop {
+            let log_start = self.log_start();
+            if !self.is_complete() {
+                return Err(Unreadable::NotHere);
+            }
+            let found = self.index.find_key_anywhere(topic, key, before, limit);
+            if self.log_start() == log_start {
+                return found.map_err(Unreadable::Index);
+            }
+        }
+    }
+
+    /// As [`Store::locate`], if that takes only the heap and the batch has not been moved.
+    pub fn locate_cached(
+        &self,
+        topic: TopicId,
+        offset: Offset,
+        limit: usize,
+    ) -> Option<Vec<Placement>> {
+        let batches = self.index.find_cached(topic, offset, limit)?;
+        let is_live = batches.first()?.entry >= self.state().live_start();
+        is_live.then(|| batches.into_iter().map(Placement::from).collect())
+    }
+
+    /// Shows the batches that end after `from` to `visit`, in order, until that returns false.
+    /// Returns false if a trim or a deletion came in between. Blocks.
+    pub fn walk(
+        &self,
+        topic: TopicId,
+        mut from: Offset,
+        mut visit: impl FnMut(&Placement) -> Result<bool, Unreadable>,
+    ) -> Result<bool, Unreadable> {
+        // Most walks end at their first batch.
+        let mut limit = 1;
+        loop {
+            let Some(found) = self.locate(topic, from, limit)? else { return Ok(false) };
+            let Some(last) = found.last() else { return Ok(true) };
+            (from, limit) = (last.batch.end(), BATCHES_PER_LOOKUP.get());
+            for placement in &found {
+                if !visit(placement)? {
+                    return Ok(true);
+                }
+            }
+        }
+    }
+}
+
+impl EntryReader {
+    /// An entry's body. `None` if the cleaner has passed it, and it has been purged. Blocks.
+    pub fn read(&mut self, store: &Store, entry: LogIndex) -> Result<Option<Bytes>, Unreadable> {
+        if !self.holds(entry) {
+            let read =
+                store.storage.entry(entry).map_err(|error| Unreadable::Entry(entry, error))?;
+            if read.is_none() && store.state().live_start() <= entry {
+                return Err(Unreadable::NotHere);
+            }
+            self.0 = read.map(|read| (entry, read.body));
+        }
+        Ok(self.0.as_ref().map(|(_, body)| body.clone()))
+    }
+
+    pub fn holds(&self, entry: LogIndex) -> bool {
+        self.0.as_ref().is_some_and(|(held, _)| *held == entry)
+    }
+}
+
+/// The records of a topic's batch, in the body of its entry.
+pub fn records_in<'a>(
+    body: &'a [u8],
+    topic: &Topic,
+    placement: &Placement,
+) -> Result<Records<'a>, Unreadable> {
+    let batch = &placement.batch;
+    let records = if placement.is_moved() {
+        let moved = MovedBatch::at(body, placement.position as usize);
+        moved.filter(|it| it.first == batch.first).map(|it| it.records())
+    } else if let Some(batches) = Transaction::batches_in(body) {
+        let mut requests = Vec::from_iter(batches.into_iter().map(|it| it.request));
+        requests.retain(|it| it.topic == &*topic.name && it.deliver_at_ms.is_none());
+        let count: usize = requests.iter().map(|it| it.record_count).sum();
+        let encoded = requests.iter().map(|it| it.encoded()).collect();
+        (count == batch.records as usize).then(|| Records::of_requests(batch.first, encoded))
+    } else {
+        let request = AppendCommand::parse(body).ok().map(|command| command.request);
+        let request = request.filter(|it| it.record_count == batch.records as usize);
+        request.map(|it| Records::of_request(batch.first, it.encoded()))
+    };
+    let problem = || format!("entry {} is not the batch that it names", batch.entry);
+    records.ok_or_else(|| Unreadable::Index(Error::damaged("index".as_ref(), 0, problem())))
+}
+
+/// Parses a record of an entry, and shows each header's name and value to `on_header`.
+pub fn parse_record<'a>(
+    entry: LogIndex,
+    record: &'a [u8],
+    on_header: impl FnMut(&'a str, &'a [u8]),
+) -> Result<RecordView<'a>, Unreadable> {
+    RecordView::parse(record, on_header).map_err(|problem| malformed_record(entry, &problem))
+}
+
+/// Whether a record of a batch has been erased.
+pub fn is_erased(
+    erased: &Erased,
+    placement: &Placement,
+    record: &[u8],
+) -> Result<bool, Unreadable> {
+    let entry = placement.batch.entry;
+    erased.hides(record, entry, placement.origin).map_err(|it| malformed_record(entry, &it))
+}
+
+pub fn malformed_record(entry: LogIndex, problem: &dyn std::fmt::Display) -> Unreadable {
+    let problem = format!("in entry {entry}, {problem}");
+    Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
+}

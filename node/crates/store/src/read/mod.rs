@@ -1,0 +1,5 @@
+//! Reading records.
+
+pub mod locate;
+pub mod page;
+pub mod seek;

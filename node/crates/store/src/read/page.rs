@@ -1,0 +1,346 @@
+//! Gathers one page of a topic's records: from an offset or a key, through the index, to entries.
+//!
+//! A page holds slices of the log's entries. Nothing is decoded or copied until a front end encodes
+//! the page for its own protocol.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_core::{Batch, LogIndex, Offset, Placement};
+use raftlog_proto::KEY_HEADER;
+use raftlog_runtime::env::Instant;
+use raftlog_state::Topic;
+use raftlog_state::erasures::Erased;
+use raftlog_state::size::Size;
+use tokio_util::sync::CancellationToken;
+
+use crate::Store;
+use crate::read::locate::{
+    BATCHES_PER_LOOKUP, EntryReader, Unreadable, is_erased, parse_record, records_in,
+};
+
+const DEFAULT_BYTES: Size = Size::new("page", 1 << 20, 1000);
+const MAX_BYTES: usize = 8 << 20;
+const DEFAULT_RECORDS: usize = 10_000;
+const MAX_RECORDS: usize = 100_000;
+
+/// A filter that matches little ends its page after looking at this much.
+const MAX_SCANNED_BYTES: Size = Size::new("scan", 32 << 20, 2000);
+/// The same for a key, whose records may each be in a large batch of their own.
+const MAX_KEYED_SCANNED_BYTES: usize = 8 << 20;
+/// A page that takes looking at more is not built on a thread that serves calls.
+const QUICK_SCAN_BYTES: Size = Size::new("quick scan", 64 << 10, 300);
+const LONG_SCAN_BYTES: usize = 256 << 10;
+/// What finding a batch counts toward those.
+const LOOKUP_BYTES: usize = 512;
+
+pub struct Page {
+    pub records: Vec<StoredRecord>,
+    /// Where the next page begins. For a key, the last offset that was looked at.
+    pub next: Offset,
+    /// The topic's end.
+    pub end: Offset,
+}
+
+#[derive(Clone)]
+pub struct StoredRecord {
+    pub offset: Offset,
+    pub timestamp_ms: i64,
+    /// A `raftlog.v1.Record`, exactly as its producer sent it.
+    pub encoded: Bytes,
+    /// Whether its headers that begin with `raftlog:` have a meaning.
+    pub has_system_headers: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub records: usize,
+    pub bytes: usize,
+}
+
+impl Limits {
+    /// Zero asks for the default.
+    pub fn new(max_records: u32, max_bytes: u32) -> Self {
+        let or = |asked: u32, default| if asked == 0 { default } else { asked as usize };
+        let bytes = or(max_bytes, DEFAULT_BYTES.get()).min(MAX_BYTES);
+        Self { records: or(max_records, DEFAULT_RECORDS).min(MAX_RECORDS), bytes }
+    }
+}
+
+#[derive(Clone)]
+pub enum Query {
+    /// From an offset on, the records with one of these tags. With none, all.
+    Tagged(Arc<HashSet<String>>),
+    /// Below an offset, the records with this key, newest first.
+    Keyed(Bytes),
+}
+
+/// How far a page has got without blocking.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Filled {
+    Complete,
+    /// Its next entry is in the cache, but would take too long to go through.
+    TooLong,
+    NotCached,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    /// Only as far as takes next to no time.
+    Cache,
+    /// It blocks.
+    Disk,
+}
+
+/// What a reader asks for.
+#[derive(Clone)]
+pub struct Scan {
+    /// As it was when the read began. The page goes no further than its end.
+    pub topic: Topic,
+    pub from: Offset,
+    pub query: Query,
+    pub limits: Limits,
+    /// What a record counts toward `limits.bytes`, which depends on the reader's protocol.
+    pub size_of: fn(&StoredRecord) -> usize,
+}
+
+type HeldBatch = (Placement, Vec<(Offset, Bytes)>);
+
+pub struct PageBuilder {
+    store: Arc<Store>,
+    topic: Topic,
+    query: Query,
+    limits: Limits,
+    size_of: fn(&StoredRecord) -> usize,
+    /// The next offset to look at or, for a key, the last one that was.
+    cursor: Offset,
+    scanned_bytes: usize,
+    /// Counted apart, because look-ups are never throttled.
+    keyed_bytes: usize,
+    abandoned: Option<CancellationToken>,
+    deadline: Option<Instant>,
+    records: Vec<StoredRecord>,
+    bytes: usize,
+    erased: Erased,
+    system_headers_from: LogIndex,
+    entries: EntryReader,
+}
+
+impl PageBuilder {
+    pub fn new(store: Arc<Store>, Scan { topic, from, query, limits, size_of }: Scan) -> Self {
+        let state = store.state();
+        let (erased, system_headers_from) = (state.erased_in(&topic), state.system_headers_from());
+        drop(state);
+        Self {
+            store,
+            topic,
+            query,
+            limits,
+            size_of,
+            cursor: from,
+            scanned_bytes: 0,
+            keyed_bytes: 0,
+            abandoned: None,
+            deadline: None,
+            records: Vec::new(),
+            bytes: 0,
+            erased,
+            system_headers_from,
+            entries: EntryReader::default(),
+        }
+    }
+
+    pub fn finish(self) -> Page {
+        Page { records: self.records, next: self.cursor, end: self.topic.end }
+    }
+
+    /// The size of the records so far.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// From then on, the page ends as soon as it has got anywhere.
+    pub fn end_at(&mut self, deadline: Instant) {
+        self.deadline = Some(deadline);
+    }
+
+    /// Takes what the caches hold, if that is quickly done. Never blocks.
+    pub fn fill_from_cache(&mut self) -> Filled {
+        // An error comes up again when the page is read from the disk.
+        self.fill(Source::Cache).unwrap_or(Filled::NotCached)
+    }
+
+    /// Completes the page, or stops early once nobody wants it. Blocks.
+    pub fn fill_from_disk(&mut self, abandoned: CancellationToken) -> Result<(), Unreadable> {
+        self.abandoned = Some(abandoned);
+        match self.fill(Source::Disk) {
+            Err(unreadable) if self.records.is_empty() => Err(unreadable),
+            // The records before a damaged one are good. The next page begins with the error.
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether it has gone through much of the log, and has not just picked a few records.
+    pub fn is_long_scan(&self) -> bool {
+        self.scanned_bytes >= LONG_SCAN_BYTES && self.limits.records > 1
+    }
+
+    fn fill(&mut self, source: Source) -> Result<Filled, Unreadable> {
+        match self.query.clone() {
+            Query::Tagged(tags) => self.go_forward(&tags, source),
+            Query::Keyed(key) if source == Source::Disk => {
+                self.go_back(&key).map(|()| Filled::Complete)
+            }
+            Query::Keyed(_) => Ok(Filled::NotCached),
+        }
+    }
+
+    fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Unreadable> {
+        while self.cursor < self.topic.end {
+            let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+            let found = match source {
+                Source::Cache => self.store.locate_cached(id, self.cursor, limit),
+                Source::Disk => self.store.locate(id, self.cursor, limit)?,
+            };
+            let Some(found) = found else { return Ok(Filled::NotCached) };
+            if found.is_empty() {
+                self.cursor = self.topic.end;
+            }
+            for placement @ Placement { batch, .. } in &found {
+                self.cursor = self.cursor.max(batch.first).min(self.topic.end);
+                // Programs of the first release take an empty page of all records for the end.
+                let may_end = !(tags.is_empty() && self.records.is_empty());
+                let has_done_enough = self.scanned_bytes > MAX_SCANNED_BYTES.get()
+                    || (self.scanned_bytes > 0 && self.is_late());
+                if self.is_full()
+                    || self.cursor == self.topic.end
+                    || (may_end && has_done_enough)
+                    || self.is_abandoned()
+                {
+                    return Ok(Filled::Complete);
+                }
+                let is_new_entry = !self.entries.holds(batch.entry);
+                let body = match source {
+                    Source::Cache => self.store.storage.cached_entry(batch.entry).map(|it| it.body),
+                    Source::Disk => self.entries.read(&self.store, batch.entry)?,
+                };
+                let body = match body {
+                    Some(body) => body,
+                    None if source == Source::Cache => return Ok(Filled::NotCached),
+                    None => break,
+                };
+                self.scanned_bytes += if is_new_entry { LOOKUP_BYTES + body.len() } else { 0 };
+                if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES.get() {
+                    return Ok(Filled::TooLong);
+                }
+                let from = self.cursor;
+                for (offset, record) in
+                    records_in(&body, &self.topic, placement)?.skip_while(|it| it.0 < from)
+                {
+                    self.cursor = offset;
+                    let is_wanted = (tags.is_empty()
+                        || tags.contains(parse_record(batch.entry, record, |_, _| ())?.tag))
+                        && !is_erased(&self.erased, placement, record)?;
+                    if is_wanted && !self.add(offset, placement, body.slice_ref(record)) {
+                        return Ok(Filled::Complete);
+                    }
+                }
+                self.cursor = batch.end();
+            }
+        }
+        Ok(Filled::Complete)
+    }
+
+    /// The index knows only hashes, so each record is compared with the key.
+    fn go_back(&mut self, key: &[u8]) -> Result<(), Unreadable> {
+        let mut held: Option<HeldBatch> = None;
+        while !self.is_full() {
+            let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+            let candidates = self.store.locate_key(id, key, self.cursor, limit)?;
+            if candidates.is_empty() {
+                return Ok(());
+            }
+            for offset in candidates {
+                if held.as_ref().is_none_or(|(held, _)| offset < held.batch.first) {
+                    // An empty page would mean that there are no more.
+                    let has_done_enough = (self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES
+                        || self.is_late())
+                        && !self.records.is_empty();
+                    if has_done_enough || self.is_abandoned() {
+                        return Ok(());
+                    }
+                    held = self.batch_at(offset)?;
+                }
+                // Retention has deleted it, and so all before it.
+                let Some((placement @ Placement { batch, .. }, records)) =
+                    held.as_ref().filter(|_| offset >= self.topic.first)
+                else {
+                    return Ok(());
+                };
+                if let Ok(slot) = records.binary_search_by_key(&offset, |(offset, _)| *offset) {
+                    let record = records[slot].1.clone();
+                    let (has_system_headers, mut has_it) =
+                        (placement.origin >= self.system_headers_from, false);
+                    let view = parse_record(batch.entry, &record, |name, value| {
+                        has_it |= has_system_headers && name == KEY_HEADER && value == key;
+                    })?;
+                    let is_wanted = (has_it || view.key == key)
+                        && !is_erased(&self.erased, placement, &record)?;
+                    if is_wanted && !self.add(offset, placement, record) {
+                        return Ok(());
+                    }
+                }
+                self.cursor = offset;
+            }
+        }
+        Ok(())
+    }
+
+    /// If the offset is in a gap, the batch has no record for it.
+    fn batch_at(&mut self, offset: Offset) -> Result<Option<HeldBatch>, Unreadable> {
+        loop {
+            let Some(found) = self.store.locate(self.topic.id, offset, 1)? else { return Ok(None) };
+            let Some(placement) = found.first().filter(|it| it.batch.first <= offset) else {
+                let gap = Batch { first: offset, records: 0, timestamp_ms: 0, entry: LogIndex(0) };
+                return Ok(Some((gap.into(), Vec::new())));
+            };
+            let Some(body) = self.entries.read(&self.store, placement.batch.entry)? else {
+                continue;
+            };
+            self.keyed_bytes += LOOKUP_BYTES + body.len();
+            let records = records_in(&body, &self.topic, placement)?
+                .map(|(at, record)| (at, body.slice_ref(record)));
+            return Ok(Some((*placement, records.collect())));
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        self.abandoned.as_ref().is_some_and(CancellationToken::is_cancelled)
+    }
+
+    fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    fn is_full(&self) -> bool {
+        self.records.len() == self.limits.records
+    }
+
+    /// Returns whether the record fitted. The first one always does.
+    fn add(&mut self, offset: Offset, placement: &Placement, encoded: Bytes) -> bool {
+        let record = StoredRecord {
+            offset,
+            timestamp_ms: placement.batch.timestamp_ms,
+            encoded,
+            has_system_headers: placement.origin >= self.system_headers_from,
+        };
+        let bytes = self.bytes + (self.size_of)(&record);
+        let fits = !self.is_full() && (bytes <= self.limits.bytes || self.records.is_empty());
+        if fits {
+            self.records.push(record);
+            self.bytes = bytes;
+        }
+        fits
+    }
+}

@@ -1,0 +1,219 @@
+//! Turns a time or a count into an offset, and counts what a topic holds. Every function blocks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use raftlog_core::{LogView, Offset, Placement, TopicId};
+use raftlog_state::Topic;
+use raftlog_state::entry::transaction::Transaction;
+use raftlog_state::event_time::own_time;
+use tokio_util::sync::CancellationToken;
+
+use crate::Store;
+use crate::read::locate::{EntryReader, Unreadable, is_erased, records_in};
+use crate::read::page::{Limits, PageBuilder, Query, Scan};
+
+#[derive(Clone, Copy, Default)]
+pub struct Amount {
+    pub records: u64,
+    pub bytes: u64,
+}
+
+impl std::ops::AddAssign for Amount {
+    fn add_assign(&mut self, other: Self) {
+        self.records += other.records;
+        self.bytes += other.bytes;
+    }
+}
+
+/// The first offset at or after a time, or else the end.
+pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, Unreadable> {
+    let (mut low, mut high) = (topic.first, topic.end);
+    while low < high {
+        let middle = Offset(low.0.midpoint(high.0));
+        match store.locate(topic.id, middle, 1)?.map(|found| found.first().map(|it| it.batch)) {
+            Some(Some(batch)) if batch.timestamp_ms < time_ms => low = batch.end().min(high),
+            Some(next) => high = next.map_or(middle, |batch| batch.first.clamp(low, middle)),
+            // Retention has deleted it meanwhile.
+            None => low = middle.plus(1),
+        }
+    }
+    Ok(low)
+}
+
+/// The timestamp of the batch that has an offset, unless that batch is gone.
+pub fn timestamp_at(
+    store: &Store,
+    topic: TopicId,
+    offset: Offset,
+) -> Result<Option<i64>, Unreadable> {
+    let found = store.locate(topic, offset, 1)?.unwrap_or_default();
+    let batch = found.first().map(|placement| placement.batch);
+    Ok(batch.filter(|batch| batch.first <= offset).map(|batch| batch.timestamp_ms))
+}
+
+/// The first record whose own time is at least `time_ms`, with that time.
+pub fn first_by_own_time(
+    store: &Arc<Store>,
+    topic: &Topic,
+    time_ms: i64,
+) -> Result<Option<(Offset, i64)>, Unreadable> {
+    for (offsets, timestamp_ms) in topic.places_of_own_time(time_ms) {
+        let mut stretch = topic.clone();
+        (stretch.first, stretch.end) = (offsets.start, offsets.end);
+        let mut from = offset_at(store, &stretch, timestamp_ms)?;
+        while from < stretch.end {
+            let page = read_page(store, &stretch, from, Query::Tagged(Arc::default()))?.finish();
+            for record in &page.records {
+                // The leader has checked every record, so one that does not parse has no time.
+                let own = own_time(&record.encoded).ok().flatten();
+                let own = own.filter(|_| record.has_system_headers).unwrap_or(record.timestamp_ms);
+                if own >= time_ms {
+                    return Ok(Some((record.offset, own)));
+                }
+            }
+            // Retention may have passed it meanwhile.
+            let Some(first) = store.state().topics.get(topic.id).map(|now| now.first) else {
+                return Ok(None);
+            };
+            from = page.next.max(first);
+        }
+    }
+    Ok(None)
+}
+
+fn read_page(
+    store: &Arc<Store>,
+    topic: &Topic,
+    from: Offset,
+    query: Query,
+) -> Result<PageBuilder, Unreadable> {
+    let limits = Limits::new(0, 0);
+    let scan = Scan { topic: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
+    let mut builder = PageBuilder::new(store.clone(), scan);
+    builder.fill_from_disk(CancellationToken::new())?;
+    Ok(builder)
+}
+
+/// Where the last `count` records that exist begin.
+pub fn offset_of_last(store: &Store, topic: &Topic, count: u64) -> Result<Offset, Unreadable> {
+    // The search goes back in ever larger steps, and then bisects the step that was too large.
+    let (mut from, mut missing, mut step, mut has_overshot) = (topic.end, count, count, false);
+    while missing > 0 && from > topic.first {
+        let earlier = Offset(from.0.saturating_sub(step.max(missing))).max(topic.first);
+        let found = measure(store, topic, earlier..from)?.records;
+        step = from.0 - earlier.0;
+        if found <= missing {
+            (from, missing) = (earlier, missing - found);
+        }
+        has_overshot |= found > missing && from > earlier;
+        step = if has_overshot { step.div_ceil(2) } else { step.saturating_mul(2) };
+    }
+    Ok(from)
+}
+
+/// The records among `offsets` that a reader would get.
+pub fn measure(
+    store: &Store,
+    topic: &Topic,
+    mut offsets: Range<Offset>,
+) -> Result<Amount, Unreadable> {
+    let (erased, log) = (store.state().erased_in(topic), store.log().excerpt());
+    let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
+    // It begins again where a trim or a purge has cut it short.
+    loop {
+        let Some(first) = store.state().topics.get(topic.id).map(|now| now.first) else { break };
+        offsets.start = offsets.start.max(first);
+        let mut was_purged = false;
+        let has_ended = store.walk(topic.id, offsets.start, |placement| {
+            let batch = &placement.batch;
+            if batch.first >= offsets.end || offsets.is_empty() {
+                return Ok(false);
+            }
+            let mut records = placement.records_left.into();
+            if !erased.is_empty() || batch.first < offsets.start || batch.end() > offsets.end {
+                let Some(body) = entries.read(store, batch.entry)? else {
+                    was_purged = true;
+                    return Ok(false);
+                };
+                records = 0;
+                for (_, record) in
+                    records_in(&body, topic, placement)?.filter(|it| offsets.contains(&it.0))
+                {
+                    records += u64::from(!is_erased(&erased, placement, record)?);
+                }
+            }
+            let bytes = bytes_of(store, &log, topic, placement)? * records
+                / u64::from(placement.records_left);
+            amount += Amount { records, bytes };
+            offsets.start = batch.end();
+            Ok(true)
+        })?;
+        if has_ended && !was_purged {
+            break;
+        }
+    }
+    Ok(amount)
+}
+
+/// About what a topic holds, from looking at no more than `batches` of it. Erased records count.
+pub fn estimate(store: &Store, topic: &Topic, batches: u64) -> Result<Amount, Unreadable> {
+    const BATCHES_PER_SAMPLE: u64 = 8;
+    let log = store.log().excerpt();
+    let step = (topic.end.0 - topic.first.0).div_ceil(batches.div_ceil(BATCHES_PER_SAMPLE)).max(1);
+    let (mut records, mut bytes) = (0.0, 0.0);
+    for start in (topic.first.0..topic.end.0).step_by(step as usize) {
+        let end = topic.end.0.min(start + step);
+        let found = store.locate(topic.id, Offset(start), BATCHES_PER_SAMPLE as usize)?;
+        let sample = found.unwrap_or_default();
+        let Some(last) = sample.last() else { continue };
+        let scale = (end - start) as f64 / (last.batch.end().0.min(end) - start) as f64;
+        for placement @ Placement { batch, .. } in &sample {
+            let overlap = batch.end().0.min(end).saturating_sub(batch.first.0.max(start));
+            let weight = scale * overlap as f64 / f64::from(batch.records);
+            records += weight * f64::from(placement.records_left);
+            bytes += weight * bytes_of(store, &log, topic, placement)? as f64;
+        }
+    }
+    Ok(Amount { records: records.round() as u64, bytes: bytes.round() as u64 })
+}
+
+/// The records below `before` that have a key.
+pub fn measure_key(
+    store: &Arc<Store>,
+    topic: &Topic,
+    key: &Bytes,
+    before: Offset,
+) -> Result<Amount, Unreadable> {
+    let (mut amount, mut from) = (Amount::default(), before);
+    loop {
+        let builder = read_page(store, topic, from, Query::Keyed(key.clone()))?;
+        let (bytes, page) = (builder.bytes() as u64, builder.finish());
+        let Some(last) = page.records.last() else { return Ok(amount) };
+        amount += Amount { records: page.records.len() as u64, bytes };
+        from = last.offset;
+    }
+}
+
+/// About what a batch takes in the log.
+pub fn bytes_of(
+    store: &Store,
+    log: &LogView,
+    topic: &Topic,
+    placement: &Placement,
+) -> Result<u64, Unreadable> {
+    let entry = placement.batch.entry;
+    if placement.is_moved() {
+        return Ok(placement.bytes.into());
+    }
+    let bytes = log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))?;
+    if bytes == 0 || !topic.shares_entries {
+        return Ok(bytes);
+    }
+    let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
+    let batches =
+        Transaction::batches_in(&body).unwrap_or_default().into_iter().map(|it| it.request);
+    let others = batches.filter(|it| it.topic != &*topic.name || it.deliver_at_ms.is_some());
+    Ok(bytes.saturating_sub(others.map(|it| it.encoded().len() as u64).sum()))
+}

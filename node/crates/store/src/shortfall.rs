@@ -1,0 +1,55 @@
+//! Finds what a rescued log lacks.
+//!
+//! A node that was catching up may have a snapshot without the moves that let the others purge up to
+//! it. The records that those moves held are then lost with the other nodes.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use raftlog_core::{Entry, LogIndex, Offset, TopicId};
+use raftlog_state::ShardState;
+use raftlog_state::entry::command::{BLANK, Command, MEMBERSHIP};
+use raftlog_state::stored::Checkpoint;
+
+use crate::checkpoints::next_entry;
+
+pub struct Shortfall {
+    start: LogIndex,
+    /// Each topic's end in the snapshot.
+    ends: Vec<(TopicId, Offset)>,
+    state: ShardState,
+}
+
+impl Shortfall {
+    pub fn after(snapshot: Checkpoint) -> Self {
+        let start = next_entry(&snapshot);
+        let state = ShardState::from_stored(snapshot.state.unwrap_or_default());
+        let ends = state.topics.iter().map(|topic| (topic.id, topic.end)).collect();
+        Self { start, ends, state }
+    }
+
+    /// Whether the entries so far leave any of the snapshot's records unaccounted for.
+    pub fn is_open(&self) -> bool {
+        self.state.live_start() < self.start
+    }
+
+    /// Takes the log's entries in order.
+    pub fn add(&mut self, Entry { id, body }: &Entry) -> Result<()> {
+        if self.is_open()
+            && id.index >= self.start
+            && !matches!(body.first(), Some(&(BLANK | MEMBERSHIP)))
+        {
+            self.state.apply(id.index, &Command::parse(body)?)?;
+        }
+        Ok(())
+    }
+
+    /// The retained offsets among which records may be missing.
+    pub fn offsets(&self) -> Vec<(String, Range<Offset>)> {
+        let retained = |&(id, end): &(TopicId, Offset)| {
+            let topic = self.state.topics.get(id).filter(|topic| topic.first < end)?;
+            Some((topic.name.to_string(), topic.first..end))
+        };
+        self.ends.iter().filter(|_| self.is_open()).filter_map(retained).collect()
+    }
+}

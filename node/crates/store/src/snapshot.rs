@@ -1,0 +1,135 @@
+//! The snapshot: the state at the place where the log begins.
+//!
+//! Records stay in the log, so a snapshot cannot stand in for the entries that it covers. It is
+//! therefore never later than the first entry that lives, and a node that installs it gets every retained
+//! record by ordinary replication. Segments end at different entries on each node, so each node moves its
+//! own snapshot up to its own latest checkpoint that the cleaner has passed.
+//!
+//! Every method here blocks.
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use prost::Message;
+use raftlog_core::{LogIndex, LogView, UnsavedRun};
+use raftlog_runtime::env::Instant;
+use raftlog_state::ShardState;
+use raftlog_state::stored::{Checkpoint, CheckpointVersion};
+use raftlog_state::version::Version;
+
+use crate::Store;
+use crate::checkpoints::next_entry;
+use crate::clock::LocalClock;
+
+/// More than a state at all its limits takes.
+pub const MAX_SNAPSHOT_BYTES: usize = 1 << 30;
+
+/// A snapshot and the log after it, which retention cannot take away.
+pub struct Pinned {
+    /// Encoded. Empty if the log begins at its very first entry.
+    pub snapshot: Bytes,
+    pub start: LogIndex,
+    /// It is applied, and late enough that nothing lives in the entries before `start`.
+    pub last: Option<LogIndex>,
+    pub log: LogView,
+}
+
+/// The marker that a directory needs before it stores this snapshot.
+pub fn version_of_snapshot(encoded: &[u8]) -> Result<Version, prost::DecodeError> {
+    let state = CheckpointVersion::decode(encoded)?.state.unwrap_or_default();
+    Ok(Version::from_field(state.version))
+}
+
+impl Store {
+    /// Saves a run of the index, and the checkpoint at its end. Both are caches, so where the disk has no
+    /// room they are given up, and applying goes on.
+    pub fn save_checkpoint(
+        &self,
+        last: LogIndex,
+        run: &UnsavedRun,
+        checkpoint: Checkpoint,
+    ) -> raftlog_core::Result<()> {
+        let checkpoints = &self.storage.checkpoints;
+        self.log().sync_through(last)?;
+        let encoded = checkpoint.encode_to_vec();
+        drop(checkpoint);
+        let bytes = encoded.len() as u64;
+        self.storage.health.set_state_bytes(bytes);
+        let save = || -> raftlog_core::Result<bool> {
+            self.index.save(run)?;
+            let has_room = checkpoints.has_room_for(bytes, self.log().segment_bytes())?;
+            if has_room {
+                checkpoints.store(last, &encoded)?;
+                checkpoints.thin_out(bytes, &self.log().excerpt())?;
+            }
+            Ok(has_room)
+        };
+        let is_saved = match save() {
+            Err(error) if error.is_disk_full() => false,
+            saved => saved?,
+        };
+        if !is_saved {
+            tracing::warn!("the disk has no room for a checkpoint, so the next start takes longer");
+        }
+        checkpoints.settle(last);
+        Ok(())
+    }
+
+    pub fn pin_snapshot(&self) -> Result<Pinned> {
+        let start = self.snapshot_end.lock();
+        ensure!(self.is_complete(), "this node is still catching up");
+        // A move lets the snapshot advance a moment before it is published as applied.
+        let last_move = self.state().cleaning.moves_end.checked_sub(1).map(LogIndex);
+        let last = last_move.max(*self.applied.borrow());
+        self.log().sync()?;
+        let snapshot = self.storage.checkpoints.snapshot()?.unwrap_or_default();
+        Ok(Pinned { snapshot, start: *start, last, log: self.log().excerpt() })
+    }
+
+    /// Replaces all state with a leader's snapshot.
+    pub fn install_snapshot(&self, encoded: &[u8]) -> Result<()> {
+        let checkpoints = &self.storage.checkpoints;
+        let checkpoint = Checkpoint::decode(encoded)?;
+        let mut start = self.snapshot_end.lock();
+        // openraft takes an installed snapshot to mean that every earlier append is flushed.
+        self.log().sync()?;
+        checkpoints.store_snapshot(encoded)?;
+        self.storage.health.set_state_bytes(encoded.len() as u64);
+        *start = next_entry(&checkpoint);
+        *self.log_start.lock() = *start;
+
+        let state = ShardState::from_stored(checkpoint.state.unwrap_or_default());
+        *self.ticked_at.lock() = Instant::now();
+        *self.clock.lock() = LocalClock::at(state.retention.clock_ms());
+        self.active_version.raise_to(state.version());
+        // A large state takes long to free, so that is done without the lock.
+        let replaced = std::mem::replace(&mut *self.state(), state);
+        drop(replaced);
+        self.digests.reset(checkpoint.last, checkpoint.digest);
+        self.index.keep(*start..*start)?;
+        Ok(checkpoints.keep(|_| false)?)
+    }
+
+    /// Adopts the latest of these checkpoints that is on the disk, and returns its last entry.
+    pub fn advance_snapshot(&self, candidates: &[LogIndex]) -> Result<Option<LogIndex>> {
+        for &last in candidates.iter().rev() {
+            if let Some(checkpoint) = self.storage.checkpoints.load(last)? {
+                return self.adopt_as_snapshot(checkpoint).map(|()| Some(last));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Makes one of this node's own checkpoints its snapshot, unless it has a later one.
+    pub fn adopt_as_snapshot(&self, checkpoint: Checkpoint) -> Result<()> {
+        let checkpoints = &self.storage.checkpoints;
+        let mut start = self.snapshot_end.lock();
+        if next_entry(&checkpoint) >= *start {
+            checkpoints.store_snapshot(&checkpoint.encode_to_vec())?;
+            *start = next_entry(&checkpoint);
+            *self.log_start.lock() = *start;
+            self.index.purge_before(*start)?;
+            checkpoints.keep(|last| last >= *start)?;
+        }
+        Ok(())
+    }
+}

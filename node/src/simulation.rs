@@ -1,0 +1,109 @@
+//! Starts a node on a [`Platform`] that is not the operating system, and lets its owner look inside.
+//!
+//! It is built only with the feature `unstable-simulation`. The simulation itself is the example
+//! `simulate` of `cluster-tests`.
+#![allow(missing_docs)]
+
+use raftlog_runtime::NodeSetup;
+use std::sync::Arc;
+
+use anyhow::Result;
+use futures_util::future::BoxFuture;
+use prost::Message;
+use raftlog_broker::Broker;
+use raftlog_runtime::config::sources::Setting;
+use raftlog_runtime::config::{Config, DynamicConfig};
+use raftlog_runtime::env::Env;
+pub use raftlog_runtime::env::{Listener, PageFaults, Platform, Socket};
+use raftlog_shard::raft::Leader;
+pub use raftlog_state::size::IS_TINY;
+use tokio::sync::{Notify, watch};
+
+use crate::server::Server;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Each as `--set` takes it.
+    pub assignments: Vec<String>,
+    /// These two may be far below what an operator may set.
+    pub segment_bytes: u32,
+    pub max_log_bytes: Option<u64>,
+}
+
+impl Settings {
+    fn config(&self) -> Result<Config> {
+        let settings =
+            self.assignments.iter().map(|it| Setting::assignment(it, "in the simulation"));
+        let mut config = Config::new(&settings.collect::<Result<Vec<_>, _>>()?)?;
+        config.segment_bytes = self.segment_bytes;
+        config.dynamic.retention.max_bytes = self.max_log_bytes;
+        Ok(config)
+    }
+}
+
+/// What one replica has made of the log.
+#[derive(PartialEq, Eq)]
+pub struct AppliedState {
+    pub last_entry: u64,
+    pub encoded: Vec<u8>,
+}
+
+pub struct RunningNode {
+    broker: Arc<Broker>,
+    dynamic: watch::Sender<DynamicConfig>,
+    stop: Arc<Notify>,
+}
+
+impl RunningNode {
+    /// The future is the node's life, and belongs on the runtime that this is called on.
+    pub fn start(
+        platform: Arc<dyn Platform>,
+        settings: &Settings,
+    ) -> Result<(Self, BoxFuture<'static, Result<()>>)> {
+        let config = settings.config()?;
+        let (dynamic, changes) = watch::channel(config.dynamic.clone());
+        let server = Server::start(NodeSetup {
+            env: Env::new(platform),
+            config,
+            security: Arc::default(),
+            dynamic: changes,
+            metrics: Arc::default(),
+        })?;
+        let stop = Arc::new(Notify::new());
+        let node = Self { broker: server.broker().clone(), dynamic, stop: stop.clone() };
+        Ok((node, Box::pin(server.run(stop.notified_owned()))))
+    }
+
+    /// As SIGTERM does.
+    pub fn stop(&self) {
+        self.stop.notify_one();
+    }
+
+    /// As SIGHUP does.
+    pub fn reload(&self, settings: &Settings) -> Result<()> {
+        self.dynamic.send_replace(settings.config()?.dynamic);
+        Ok(())
+    }
+
+    pub fn id(&self) -> u64 {
+        self.broker.node().member().node_id
+    }
+
+    /// The term in which it believes that it leads.
+    pub fn leads_in(&self) -> Option<u64> {
+        let shard = self.broker.node().shard()?;
+        (shard.leader() == Leader::Local).then(|| shard.report().term)
+    }
+
+    /// The ids of the voters as this node knows them, if every member is one.
+    pub fn voters(&self) -> Option<Vec<u64>> {
+        let report = self.broker.node().shard()?.report();
+        (report.voters.len() == report.members.len()).then(|| Vec::from_iter(report.voters))
+    }
+
+    pub fn applied_state(&self) -> Option<AppliedState> {
+        let shard = self.broker.node().shard()?;
+        let encoded = shard.state().to_stored().encode_to_vec();
+        Some(AppliedState { last_entry: shard.applied()?.0, encoded })
+    }
+}

@@ -3,7 +3,7 @@
 //! - [`DataDir`] is a locked data directory, on disk or in memory.
 //! - [`CommitLog`] stores numbered entries in memory-mapped segments, and tells an [`Observer`]
 //!   when each append has been written and when it has been flushed.
-//! - [`TopicIndex`] maps topic offsets to the entries that hold them.
+//! - [`PartitionIndex`] maps topic offsets to the entries that hold them.
 //!
 //! A method whose docs say that it *blocks* may wait for the disk. No other does.
 
@@ -22,7 +22,7 @@ pub use disk::WritePath;
 pub use entry::{Entry, EntryId, LogIndex, Vote};
 pub use envelope::Format;
 pub use error::{Error, Result};
-pub use index::{Batch, Offset, TopicId, TopicIndex, UnsavedRun};
+pub use index::{Batch, Offset, PartitionId, PartitionIndex, UnsavedRun};
 pub use log::{
     CommitLog, Flush, FlushReport, Inspection, LazyFlush, LogView, Monitor, Observer, Options,
     Progress, Rewrite, SegmentReader, WriteReport,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 
 use super::run::Span;
-use super::{Offset, TopicId};
+use super::{Offset, PartitionId};
 use crate::disk::Mapping;
 use crate::error::During;
 use crate::{Error, Result};
@@ -21,19 +21,19 @@ const MOVED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
-    topic: TopicId,
+    topic: PartitionId,
     hash: u32,
     pub(super) offset: Offset,
 }
 
 impl Key {
-    pub(super) fn new(topic: TopicId, key: &[u8], offset: Offset) -> Self {
+    pub(super) fn new(topic: PartitionId, key: &[u8], offset: Offset) -> Self {
         Self { topic, hash: crc32c::crc32c(key), offset }
     }
 
     /// The keys of moved records are in no order of offsets, so they go under a topic of their own.
-    pub(super) fn of_moved(topic: TopicId, key: &[u8], offset: Offset) -> Self {
-        Self::new(TopicId(topic.0 | MOVED), key, offset)
+    pub(super) fn of_moved(topic: PartitionId, key: &[u8], offset: Offset) -> Self {
+        Self::new(PartitionId(topic.0 | MOVED), key, offset)
     }
 
     /// Whether `self` has the same topic and hash, at a lower offset.
@@ -130,7 +130,7 @@ impl Keys {
                     "a key fails its checksum",
                 ));
             }
-            let (topic, hash) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
+            let (topic, hash) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
             Ok(Key { topic, hash, offset: Offset(fields.get_u64_le()) })
         };
         slots.zip(bytes.chunks_exact(KEY_BYTES)).map(decode).collect()

@@ -31,7 +31,7 @@ const DIR: &str = "index";
 
 /// A topic's number. Topics are numbered in the order of their creation, alike on every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TopicId(pub u32);
+pub struct PartitionId(pub u32);
 
 /// A record's place in its topic: 0, 1, 2.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,7 +71,7 @@ impl Batch {
 }
 
 /// The index of all topics. One owner adds to it, and any thread may look things up.
-pub struct TopicIndex {
+pub struct PartitionIndex {
     dir: DataDir,
     inner: Mutex<Inner>,
 }
@@ -81,7 +81,7 @@ struct Inner {
     runs: Arc<Vec<Run>>,
     /// The runs whose saving has failed.
     unsaved: Vec<Span>,
-    recent: BTreeMap<TopicId, Vec<Batch>>,
+    recent: BTreeMap<PartitionId, Vec<Batch>>,
     recent_moved: MovedBatches,
     recent_count: usize,
     recent_keys: Vec<Key>,
@@ -89,7 +89,7 @@ struct Inner {
     recent_start: LogIndex,
 }
 
-/// A run that has been cut off and is still on the heap. Pass it to [`TopicIndex::save`].
+/// A run that has been cut off and is still on the heap. Pass it to [`PartitionIndex::save`].
 pub struct UnsavedRun(Run);
 
 // These are part of its released interface. A run that is not saved yet is immutable memory, so a
@@ -97,10 +97,10 @@ pub struct UnsavedRun(Run);
 impl std::panic::UnwindSafe for UnsavedRun {}
 impl std::panic::RefUnwindSafe for UnsavedRun {}
 
-impl TopicIndex {
+impl PartitionIndex {
     /// Opens the index in `dir`, with the runs that reach from `start` on without a gap. Blocks.
     ///
-    /// Call [`TopicIndex::keep`] next, to say where applying will resume.
+    /// Call [`PartitionIndex::keep`] next, to say where applying will resume.
     pub fn open(dir: &DataDir, start: LogIndex) -> Result<Self> {
         let dir = dir.child(DIR)?;
         sorter::delete_files(&dir)?;
@@ -157,14 +157,14 @@ impl TopicIndex {
     }
 
     /// Adds a topic's next batch.
-    pub fn add(&self, topic: TopicId, batch: Batch) {
+    pub fn add(&self, topic: PartitionId, batch: Batch) {
         let mut inner = self.inner.lock();
         inner.recent.entry(topic).or_default().push(batch);
         inner.recent_count += 1;
     }
 
     /// Adds the keys of a topic's next records.
-    pub fn add_keys<'a>(&self, topic: TopicId, keys: impl Iterator<Item = (Offset, &'a [u8])>) {
+    pub fn add_keys<'a>(&self, topic: PartitionId, keys: impl Iterator<Item = (Offset, &'a [u8])>) {
         self.inner
             .lock()
             .recent_keys
@@ -174,7 +174,7 @@ impl TopicIndex {
     /// Up to `limit` offsets below `before` whose records may have `key`, newest first. Blocks.
     pub fn find_key(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         key: &[u8],
         before: Offset,
         limit: usize,
@@ -242,22 +242,27 @@ impl TopicIndex {
 
     /// Up to `limit` consecutive batches, the first of which holds `offset`. There may be fewer
     /// even though the topic goes on, and there are none if the offset is not indexed. Blocks.
-    pub fn find(&self, topic: TopicId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
+    pub fn find(&self, topic: PartitionId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
         let batches = self.find_from(topic, offset, LogIndex(0), limit)?;
         Ok(if batches.first().is_some_and(|it| it.first <= offset) { batches } else { Vec::new() })
     }
 
-    /// As [`TopicIndex::find`], but from the heap alone: `None` if it would take a run.
-    pub fn find_cached(&self, topic: TopicId, offset: Offset, limit: usize) -> Option<Vec<Batch>> {
+    /// As [`PartitionIndex::find`], but from the heap alone: `None` if it would take a run.
+    pub fn find_cached(
+        &self,
+        topic: PartitionId,
+        offset: Offset,
+        limit: usize,
+    ) -> Option<Vec<Batch>> {
         let inner = self.inner.lock();
         let is_recent = inner.recent.get(&topic)?[0].first <= offset;
         is_recent.then(|| inner.find_recent(Wanted::anywhere(topic, offset), limit))
     }
 
     /// For each topic that has a batch among `entries`, the offset after the last one. Blocks.
-    pub fn ends(&self, entries: RangeInclusive<LogIndex>) -> Result<BTreeMap<TopicId, Offset>> {
+    pub fn ends(&self, entries: RangeInclusive<LogIndex>) -> Result<BTreeMap<PartitionId, Offset>> {
         let inner = self.inner.lock();
-        let last_of = |(topic, batches): (&TopicId, &Vec<Batch>)| {
+        let last_of = |(topic, batches): (&PartitionId, &Vec<Batch>)| {
             let before = batches.partition_point(|batch| batch.entry <= *entries.end());
             let last = batches[..before].last().filter(|batch| entries.contains(&batch.entry))?;
             Some((*topic, last.end()))

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytes::{Buf, BufMut};
 
 use super::run::Run;
-use super::{Batch, Offset, TopicId};
+use super::{Batch, Offset, PartitionId};
 use crate::{LogIndex, Result};
 
 pub(super) const MOVED_BYTES: usize = 56;
@@ -82,7 +82,12 @@ impl Nearest {
         Ok(())
     }
 
-    pub(super) fn search(&mut self, runs: &[Run], topic: TopicId, offset: Offset) -> Result<()> {
+    pub(super) fn search(
+        &mut self,
+        runs: &[Run],
+        topic: PartitionId,
+        offset: Offset,
+    ) -> Result<()> {
         let Range { start, end } = self.entries;
         let mut overlapping =
             runs.iter().filter(|run| run.span.last >= start && run.span.first < end);

@@ -6,15 +6,15 @@ use std::ops::Range;
 use super::keys::Key;
 use super::moved::Nearest;
 use super::run::{self, Wanted};
-use super::{Batch, Offset, Placement, Sorter, TopicId, TopicIndex};
+use super::{Batch, Offset, PartitionId, PartitionIndex, Placement, Sorter};
 use crate::{LogIndex, Result};
 
 #[doc(hidden)]
-impl TopicIndex {
+impl PartitionIndex {
     /// Adds a batch that has been appended again, with its records' keys.
     pub fn add_moved<'a>(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         placement: Placement,
         keys: impl Iterator<Item = (Offset, &'a [u8])>,
     ) {
@@ -28,7 +28,7 @@ impl TopicIndex {
     /// entry `from` or later. Blocks.
     pub fn find_from(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         offset: Offset,
         from: LogIndex,
         limit: usize,
@@ -44,7 +44,7 @@ impl TopicIndex {
     /// The first `limit` batches that end after `offset`, of those moved into `entries`. Blocks.
     pub fn find_moved(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         offset: Offset,
         entries: Range<LogIndex>,
         limit: usize,
@@ -58,11 +58,11 @@ impl TopicIndex {
         Ok(nearest.found)
     }
 
-    /// As [`TopicIndex::find_key`], for moved records too. It may return more or fewer than
+    /// As [`PartitionIndex::find_key`], for moved records too. It may return more or fewer than
     /// `limit`, and only an empty result is the end. Blocks.
     pub fn find_key_anywhere(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         key: &[u8],
         before: Offset,
         limit: usize,
@@ -92,7 +92,7 @@ impl TopicIndex {
     pub fn placements(
         &self,
         entries: Range<LogIndex>,
-    ) -> Result<(Vec<(TopicId, Placement)>, LogIndex)> {
+    ) -> Result<(Vec<(PartitionId, Placement)>, LogIndex)> {
         let inner = self.inner.lock();
         let run = inner.runs.iter().find(|run| run.span.last >= entries.start).cloned();
         let mut placements = Vec::new();

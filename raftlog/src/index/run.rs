@@ -13,7 +13,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::keys::{KEY_BYTES, Key, Keys};
 use super::moved::{MOVED_BYTES, Placement};
-use super::{Batch, Offset, TopicId};
+use super::{Batch, Offset, PartitionId};
 use crate::disk::Mapping;
 use crate::envelope::ENVELOPE_BYTES;
 use crate::error::During;
@@ -55,7 +55,7 @@ impl Span {
 }
 
 /// By topic, end offset and entry. One run may see a batch moved twice.
-pub(super) type MovedBatches = BTreeMap<(TopicId, Offset, LogIndex), Placement>;
+pub(super) type MovedBatches = BTreeMap<(PartitionId, Offset, LogIndex), Placement>;
 
 #[derive(Clone)]
 pub(super) struct Run {
@@ -72,7 +72,7 @@ impl Run {
     pub(super) fn build(
         dir: &DataDir,
         span: Span,
-        topics: &BTreeMap<TopicId, Vec<Batch>>,
+        topics: &BTreeMap<PartitionId, Vec<Batch>>,
         moved: &MovedBatches,
         keys: Vec<Key>,
     ) -> Self {
@@ -144,14 +144,14 @@ impl Run {
         Ok(self.batches + self.moved + self.keys.len())
     }
 
-    pub(super) fn items(&self) -> Result<impl Iterator<Item = Result<(TopicId, Placement)>>> {
+    pub(super) fn items(&self) -> Result<impl Iterator<Item = Result<(PartitionId, Placement)>>> {
         self.items_in(0..self.batches + self.moved)
     }
 
     fn items_in(
         &self,
         slots: Range<usize>,
-    ) -> Result<impl Iterator<Item = Result<(TopicId, Placement)>>> {
+    ) -> Result<impl Iterator<Item = Result<(PartitionId, Placement)>>> {
         let start = self.position(slots.start);
         let bytes = self.slice(start..self.position(slots.end))?;
         Ok(slots.map(move |slot| {
@@ -160,7 +160,7 @@ impl Run {
     }
 
     /// Up to `limit` batches of `topic`, from `slot` on.
-    fn batches_from(&self, slot: usize, topic: TopicId, limit: usize) -> Result<Vec<Batch>> {
+    fn batches_from(&self, slot: usize, topic: PartitionId, limit: usize) -> Result<Vec<Batch>> {
         let mut batches = Vec::new();
         for item in self.items_in(slot..self.batches.min(slot.saturating_add(limit)))? {
             match item? {
@@ -174,7 +174,7 @@ impl Run {
     /// The moved batches of `topic` that end after `offset`, in order.
     pub(super) fn moved_from(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         offset: Offset,
     ) -> Result<impl Iterator<Item = Result<Placement>>> {
         let slots = self.batches..self.batches + self.moved;
@@ -186,12 +186,12 @@ impl Run {
     }
 
     /// The batch in `slot`, if there is one and it belongs to `topic`.
-    fn batch(&self, slot: usize, topic: TopicId) -> Result<Option<Batch>> {
+    fn batch(&self, slot: usize, topic: PartitionId) -> Result<Option<Batch>> {
         let item = (slot < self.batches).then(|| self.item(slot)).transpose()?;
         Ok(item.filter(|item| item.0 == topic).map(|item| item.1.batch))
     }
 
-    fn item(&self, slot: usize) -> Result<(TopicId, Placement)> {
+    fn item(&self, slot: usize) -> Result<(PartitionId, Placement)> {
         self.decode(slot, &self.slice(self.position(slot)..self.position(slot + 1))?)
     }
 
@@ -203,13 +203,13 @@ impl Run {
         self.content.clone().slice(range.clone()).reading(&self.path, range.start)
     }
 
-    fn decode(&self, slot: usize, item: &[u8]) -> Result<(TopicId, Placement)> {
+    fn decode(&self, slot: usize, item: &[u8]) -> Result<(PartitionId, Placement)> {
         let (mut fields, mut checksum) = item.split_at(item.len() - 4);
         if checksum.get_u32_le() != self.span.checksum(slot, fields) {
             let problem = "an item fails its checksum";
             return Err(Error::damaged(&self.path, self.position(slot) as u64, problem));
         }
-        let (topic, records) = (TopicId(fields.get_u32_le()), fields.get_u32_le());
+        let (topic, records) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
         let (first, timestamp_ms) = (Offset(fields.get_u64_le()), fields.get_i64_le());
         let batch = Batch { first, records, timestamp_ms, entry: LogIndex(fields.get_u64_le()) };
         Ok((
@@ -251,13 +251,13 @@ fn position(batches: usize, slot: usize) -> usize {
 /// The first batch of a topic that ends after an offset, and is in a given entry or a later one.
 #[derive(Clone, Copy)]
 pub(super) struct Wanted {
-    pub(super) topic: TopicId,
+    pub(super) topic: PartitionId,
     pub(super) offset: Offset,
     pub(super) from: LogIndex,
 }
 
 impl Wanted {
-    pub(super) fn anywhere(topic: TopicId, offset: Offset) -> Self {
+    pub(super) fn anywhere(topic: PartitionId, offset: Offset) -> Self {
         Self { topic, offset, from: LogIndex(0) }
     }
 

@@ -3,14 +3,14 @@ use proptest::prelude::*;
 use super::*;
 
 /// Adds one batch per entry, cutting a run wherever asked. Returns each topic's batches.
-fn fill(index: &TopicIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<TopicId, Vec<Batch>> {
-    let mut model = BTreeMap::<TopicId, Vec<Batch>>::new();
+fn fill(index: &PartitionIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<PartitionId, Vec<Batch>> {
+    let mut model = BTreeMap::<PartitionId, Vec<Batch>>::new();
     for (entry, &(topic, records, cut)) in (0..).map(LogIndex).zip(steps) {
-        let batches = model.entry(TopicId(topic)).or_default();
+        let batches = model.entry(PartitionId(topic)).or_default();
         let first = batches.last().map_or(Offset(0), Batch::end);
         let batch = Batch { first, records, timestamp_ms: entry.0 as i64 - 5, entry };
         batches.push(batch);
-        index.add(TopicId(topic), batch);
+        index.add(PartitionId(topic), batch);
         if cut {
             index.save(&index.cut(entry)).unwrap();
         }
@@ -23,7 +23,7 @@ proptest! {
     fn every_offset_leads_to_its_batch(
         steps in prop::collection::vec((0..6_u32, 1..4_u32, prop::bool::weighted(0.3)), 0..80),
     ) {
-        let index = TopicIndex::open(&DataDir::in_memory(), LogIndex(0)).unwrap();
+        let index = PartitionIndex::open(&DataDir::in_memory(), LogIndex(0)).unwrap();
         for (topic, batches) in fill(&index, &steps) {
             for (slot, batch) in batches.iter().enumerate() {
                 for offset in batch.first.0..batch.end().0 {
@@ -41,20 +41,20 @@ proptest! {
 fn a_run_that_could_not_be_saved_is_saved_with_the_next() {
     let root = tempfile::tempdir().unwrap();
     let dir = DataDir::open(root.path()).unwrap();
-    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+    let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     let obstacle = root.path().join("index/00000000000000000000-00000000000000000000.idx.draft");
     std::fs::create_dir_all(&obstacle).unwrap();
     assert!(index.save(&index.cut(LogIndex(0))).is_err());
     std::fs::remove_dir(obstacle).unwrap();
     index.save(&index.cut(LogIndex(1))).unwrap();
-    let reopened = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+    let reopened = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     assert_eq!(reopened.run_ends(), [LogIndex(0), LogIndex(1)]);
 }
 
 fn three_runs_on_disk() -> (tempfile::TempDir, DataDir, Vec<std::path::PathBuf>) {
     let root = tempfile::tempdir().unwrap();
     let dir = DataDir::open(root.path()).unwrap();
-    fill(&TopicIndex::open(&dir, LogIndex(0)).unwrap(), &[(0, 2, true); 3]);
+    fill(&PartitionIndex::open(&dir, LogIndex(0)).unwrap(), &[(0, 2, true); 3]);
     let inside = dir.child("index").unwrap();
     let files = inside.list().unwrap().iter().map(|name| inside.path(name)).collect();
     (root, dir, files)
@@ -64,10 +64,10 @@ fn three_runs_on_disk() -> (tempfile::TempDir, DataDir, Vec<std::path::PathBuf>)
 fn runs_after_a_missing_or_cut_one_are_not_used() {
     for spoil in [|path: &_| std::fs::remove_file(path), |path: &_| std::fs::write(path, "RLOG")] {
         let (_root, dir, files) = three_runs_on_disk();
-        assert_eq!(TopicIndex::open(&dir, LogIndex(0)).unwrap().run_ends().len(), 3);
+        assert_eq!(PartitionIndex::open(&dir, LogIndex(0)).unwrap().run_ends().len(), 3);
         let path: &std::path::PathBuf = &files[1];
         spoil(path).unwrap();
-        let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+        let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
         assert_eq!(index.run_ends(), [LogIndex(0)]);
         index.keep(LogIndex(0)..LogIndex(1)).unwrap();
         assert_eq!(
@@ -83,8 +83,8 @@ fn a_damaged_item_is_reported_and_never_returned() {
     let mut bytes = std::fs::read(&files[1]).unwrap();
     bytes[50] ^= 1;
     std::fs::write(&files[1], bytes).unwrap();
-    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
-    let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();
+    let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
+    let error = index.find(PartitionId(0), Offset(2), 1).unwrap_err();
     assert!(matches!(error, Error::Damaged { path, .. } if path == files[1]));
 }
 
@@ -97,7 +97,7 @@ proptest! {
     ) {
         let dir = DataDir::in_memory();
         let steps = [(0, 2, false), (1, 1, false), (0, 2, true)];
-        let model = fill(&TopicIndex::open(&dir, LogIndex(0)).unwrap(), &steps);
+        let model = fill(&PartitionIndex::open(&dir, LogIndex(0)).unwrap(), &steps);
         let inside = dir.child("index").unwrap();
         let name = inside.list().unwrap().remove(0);
         let file = inside.map(&name).unwrap().unwrap();
@@ -107,17 +107,17 @@ proptest! {
         bytes.truncate(length.map_or(usize::MAX, |length| length.index(bytes.len())));
         inside.replace(&name, &bytes).unwrap();
 
-        let found = TopicIndex::open(&dir, LogIndex(0)).unwrap().find(TopicId(0), Offset(3), 1);
-        prop_assert!(found.unwrap_or_default().iter().all(|batch| *batch == model[&TopicId(0)][1]));
+        let found = PartitionIndex::open(&dir, LogIndex(0)).unwrap().find(PartitionId(0), Offset(3), 1);
+        prop_assert!(found.unwrap_or_default().iter().all(|batch| *batch == model[&PartitionId(0)][1]));
     }
 }
 
 #[test]
 fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
     let dir = DataDir::in_memory();
-    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+    let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     for part in 0..3 {
-        for topic in [TopicId(1), TopicId(0)] {
+        for topic in [PartitionId(1), PartitionId(0)] {
             let offsets = (part * 100..part * 100 + 100).map(Offset);
             let key =
                 |offset: Offset| if offset.0 % 40 == topic.0.into() { &b"k"[..] } else { b"other" };
@@ -129,18 +129,18 @@ fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
             _ => {}
         }
     }
-    let find = |before, limit| index.find_key(TopicId(0), b"k", Offset(before), limit).unwrap();
+    let find = |before, limit| index.find_key(PartitionId(0), b"k", Offset(before), limit).unwrap();
     assert_eq!(find(300, 99), [280, 240, 200, 160, 120, 80, 40, 0].map(Offset));
     assert_eq!(find(160, 3), [120, 80, 40].map(Offset));
-    assert_eq!(index.find_key(TopicId(2), b"k", Offset(300), 9).unwrap(), []);
+    assert_eq!(index.find_key(PartitionId(2), b"k", Offset(300), 9).unwrap(), []);
 }
 
 #[test]
 fn a_run_that_turns_unreadable_is_reported_as_damage() {
     let (_root, dir, files) = three_runs_on_disk();
-    let index = TopicIndex::open(&dir, LogIndex(0)).unwrap();
+    let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     // Its mapped page would now raise SIGBUS, as that of a bad sector does.
     std::fs::write(&files[1], "").unwrap();
-    let error = index.find(TopicId(0), Offset(2), 1).unwrap_err();
+    let error = index.find(PartitionId(0), Offset(2), 1).unwrap_err();
     assert!(matches!(&error, Error::Damaged { path, .. } if *path == files[1]), "{error}");
 }

@@ -247,7 +247,7 @@ impl CommitLog {
     }
 
     /// The entries that have been written so far. They stay readable when they are purged.
-    pub fn excerpt(&self) -> LogView {
+    pub fn view(&self) -> LogView {
         let state = self.shared.state.lock();
         LogView { slots: state.slots.clone() }
     }

@@ -5,7 +5,7 @@
 //! it proves nothing, since pages reach the disk in any order. The marks decide: each intact header
 //! says how far the segment had been synced.
 //!
-//! | What is wrong                          | Meaning                  | Verdict                    |
+//! | What is wrong                          | Meaning                  | What the scan does         |
 //! | -------------------------------------- | ------------------------ | -------------------------- |
 //! | a frame at or above every mark         | never known synced       | the log ends before it     |
 //! | a frame below some mark                | synced bytes changed     | keep it, to be repaired    |

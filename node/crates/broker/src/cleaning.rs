@@ -62,7 +62,7 @@ impl Broker {
         self.require(caller, Right::Admin)?;
         let shard = self.shard_to_administer().await?;
         let measure = move |store: &Arc<Store>| {
-            let (log, start) = (store.log().excerpt(), store.state().live_start());
+            let (log, start) = (store.log().view(), store.state().live_start());
             let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
             let after_goal = goal.map_or(Ok(0), bytes_from)?;
             let survey = goal.is_none().then(|| Survey::without_compaction(store)).transpose()?;

@@ -8,14 +8,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use raftlog_cluster::Shutdown;
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
-use raftlog_state::Topic;
-use raftlog_store::TopicWatch;
+use raftlog_state::Partition;
+use raftlog_store::PartitionWatch;
 use raftlog_store::read::page::{Limits, Page, Query, Scan};
 use raftlog_store::read::seek;
 
@@ -59,7 +59,7 @@ pub enum TopicPin {
     /// The one that exists now. Otherwise the stream ends once there is one, so that the reader can
     /// learn its id.
     Present,
-    Id(TopicId),
+    Id(PartitionId),
 }
 
 pub struct FindRequest {
@@ -81,7 +81,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    fn start_in(&self, topic: &Topic) -> Offset {
+    fn start_in(&self, topic: &Partition) -> Offset {
         if self.clamp_to_start { self.next.max(topic.first) } else { self.next }
     }
 
@@ -89,12 +89,12 @@ impl Cursor {
         &mut self,
         broker: &Broker,
         shard: &Shard,
-        mut topic: Topic,
+        mut topic: Partition,
     ) -> Result<F::Encoded, Error> {
         loop {
             let from = self.start_in(&topic);
             let scan = Scan {
-                topic: topic.clone(),
+                partition: topic.clone(),
                 from,
                 query: self.query.clone(),
                 limits: self.limits,
@@ -139,7 +139,7 @@ impl Broker {
         caller: Caller,
         request: ReadRequest,
         pin: TopicPin,
-    ) -> Result<(Option<TopicId>, impl Stream<Item = Result<F::Encoded, Error>> + use<F>), Error>
+    ) -> Result<(Option<PartitionId>, impl Stream<Item = Result<F::Encoded, Error>> + use<F>), Error>
     {
         let (shard, topic, cursor) = self.open_cursor(&caller, &request).await?;
         let id = topic.as_ref().map(|topic| topic.id);
@@ -168,7 +168,7 @@ impl Broker {
             }
             _ => {}
         }
-        let watch = shard.watch_topic(&request.topic);
+        let watch = shard.watch_partition(&request.topic);
         let tail = TailStream {
             broker: self.clone(),
             shard: Arc::downgrade(&shard),
@@ -197,10 +197,10 @@ impl Broker {
         limits::check_name("topic", &request.topic)?;
         check_key(&request.key, limits::KEY_BYTES)?;
         let shard = self.shard_at(request.consistency).await?;
-        let mut topic = shard.topic(&request.topic)?;
+        let mut topic = shard.partition(&request.topic)?;
         loop {
             let scan = Scan {
-                topic: topic.clone(),
+                partition: topic.clone(),
                 from: request.before.unwrap_or(topic.end).clamp(topic.first, topic.end),
                 query: Query::Keyed(request.key.clone()),
                 limits: request.limits,
@@ -209,7 +209,7 @@ impl Broker {
             let moves_end = shard.state().cleaning.moves_end;
             let fetched = self.fetch::<F>(&shard, scan).await?;
             // A record that has come since may have superseded all that were there.
-            let before = std::mem::replace(&mut topic, shard.topic(&request.topic)?);
+            let before = std::mem::replace(&mut topic, shard.partition(&request.topic)?);
             let may_be_superseded = topic.is_compacted()
                 && topic.end > before.end
                 && shard.state().cleaning.moves_end != moves_end;
@@ -223,7 +223,7 @@ impl Broker {
     pub(crate) async fn resolve(
         &self,
         shard: &Shard,
-        topic: &Topic,
+        topic: &Partition,
         start: Start,
     ) -> Result<Offset, Error> {
         let topic = topic.clone();
@@ -244,14 +244,14 @@ impl Broker {
         &self,
         caller: &Caller,
         request: &ReadRequest,
-    ) -> Result<(Arc<Shard>, Option<Topic>, Cursor), Error> {
+    ) -> Result<(Arc<Shard>, Option<Partition>, Cursor), Error> {
         self.require(caller, Right::Read(&request.topic))?;
         limits::check_name("topic", &request.topic)?;
         for tag in &request.tags {
             limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")?;
         }
         let shard = self.shard_at(request.consistency).await?;
-        let topic = shard.state().topic(&request.topic).cloned();
+        let topic = shard.state().partition(&request.topic).cloned();
         let next = match (&topic, request.start) {
             (Some(topic), start) => self.resolve(&shard, topic, start).await?,
             (None, Start::Offset(offset)) => offset,
@@ -282,7 +282,7 @@ struct TailStream {
     request: ReadRequest,
     pin: TopicPin,
     cursor: Cursor,
-    watch: TopicWatch,
+    watch: PartitionWatch,
     /// The first page is sent at once, even if it is empty.
     is_new: bool,
 }
@@ -296,7 +296,7 @@ impl TailStream {
             if shard.has_ended() {
                 return Err(Error::Starting);
             }
-            let topic = shard.state().topic(&self.request.topic).cloned();
+            let topic = shard.state().partition(&self.request.topic).cloned();
             match (self.pin, topic.as_ref().map(|topic| topic.id)) {
                 (TopicPin::Id(wanted), id) if id != Some(wanted) => {
                     return Err(Error::TopicDeleted(self.request.topic.clone()));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 use raftlog_proto::{Reason, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
@@ -54,10 +54,12 @@ impl Broker {
             let is_wanted = |id| wanted.as_ref().is_none_or(|wanted| wanted.contains(&id));
             let (schedule, mut items, mut read_bytes) =
                 (store.state().schedule.clone(), Vec::new(), 0);
-            for (due, held) in
-                schedule.pending_after(last).filter(|(_, held)| held.topic.is_none_or(is_wanted))
+            for (due, held) in schedule
+                .pending_after(last)
+                .filter(|(_, held)| held.partition.is_none_or(is_wanted))
             {
-                if let Delayed::Pending { topic, request, records } = store.delayed(due)?
+                if let Delayed::Pending { partition: topic, request, records } =
+                    store.delayed(due)?
                     && is_wanted(topic.id)
                     && access.allows(Right::See(&topic.name))
                 {
@@ -98,7 +100,7 @@ impl Broker {
             let find = move |store: &Arc<Store>| {
                 let (schedule, mut dues) = (store.state().schedule.clone(), Vec::new());
                 for (due, _) in schedule.pending().filter(|(due, _)| ids.contains(&due.id)) {
-                    if matches!(store.delayed(due)?, Delayed::Pending { topic, .. } if partitions.contains(&topic.id))
+                    if matches!(store.delayed(due)?, Delayed::Pending { partition: topic, .. } if partitions.contains(&topic.id))
                     {
                         dues.push(due);
                     }
@@ -120,7 +122,7 @@ impl Broker {
 }
 
 /// All of a topic's partitions, or the one further partition that has this name.
-fn partitions_named(shard: &Shard, name: &str) -> Result<BTreeSet<TopicId>, Error> {
+fn partitions_named(shard: &Shard, name: &str) -> Result<BTreeSet<PartitionId>, Error> {
     let partitions = partitions_of(shard, name)?;
     let is_whole = *partitions[0].name == *name;
     Ok(partitions.iter().filter(|it| is_whole || *it.name == *name).map(|it| it.id).collect())

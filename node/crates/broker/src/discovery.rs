@@ -19,7 +19,7 @@ pub struct Endpoint {
     pub address: String,
 }
 
-pub struct Directory {
+pub struct Brokers {
     pub cluster_id: String,
     /// The nodes that answer and have the port, by name.
     pub endpoints: Vec<Endpoint>,
@@ -34,7 +34,7 @@ impl Broker {
     pub async fn directory(
         &self,
         address_in: fn(&ProtocolAddresses) -> &String,
-    ) -> Result<Directory, Error> {
+    ) -> Result<Brokers, Error> {
         let shard = self.shard_at(Consistency::Local).await?;
         let own = shard.member();
         let leader = match shard.leader() {
@@ -63,7 +63,7 @@ impl Broker {
             address: address.clone(),
         };
         let preferred = addresses.get_key_value(&leader).or(addresses.first_key_value());
-        Ok(Directory {
+        Ok(Brokers {
             cluster_id: shard.peers().cluster_id.to_string(),
             preferred: endpoint(preferred.unwrap_or((&own_address.0, &own_address.1))),
             endpoints: addresses.iter().map(endpoint).collect(),

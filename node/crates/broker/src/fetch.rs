@@ -144,12 +144,12 @@ impl Broker {
         mut scan: Scan,
         large_record: LargeRecord,
     ) -> Result<Fetched<F>, Error> {
-        if scan.from < scan.topic.first {
-            return Err(Error::out_of_range(&scan.topic, scan.from));
+        if scan.from < scan.partition.first {
+            return Err(Error::out_of_range(&scan.partition, scan.from));
         }
         // Each happens at most once for a page.
         let mut may_throttle = true;
-        let mut may_heal = true;
+        let mut may_repair = true;
         let mut reserved = None;
         loop {
             match self.build(shard, &scan, reserved.take(), may_throttle).await {
@@ -168,9 +168,9 @@ impl Broker {
                     scan.limits = Limits { records: 1, bytes };
                     reserved = Some(self.readers.wait_for(bytes).await?);
                 }
-                Err(FetchRetry::Unreadable(unreadable)) if may_heal => {
-                    shard.heal(unreadable).await?;
-                    may_heal = false;
+                Err(FetchRetry::Unreadable(unreadable)) if may_repair => {
+                    shard.repair(unreadable).await?;
+                    may_repair = false;
                 }
                 Err(FetchRetry::Unreadable(unreadable)) => return Err(unreadable.into()),
             }
@@ -264,9 +264,10 @@ fn check_progress<F: PageFormat>(
     scan: &Scan,
     fetched: Fetched<F>,
 ) -> Result<Fetched<F>, Error> {
-    let has_records_ahead = matches!(scan.query, Query::Tagged(_)) && scan.from < scan.topic.end;
+    let has_records_ahead =
+        matches!(scan.query, Query::Tagged(_)) && scan.from < scan.partition.end;
     if has_records_ahead && fetched.next <= scan.from {
-        return Err(Error::out_of_range(&shard.refresh(&scan.topic)?, scan.from));
+        return Err(Error::out_of_range(&shard.refresh(&scan.partition)?, scan.from));
     }
     Ok(fetched)
 }

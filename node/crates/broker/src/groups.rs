@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 use raftlog_proto::limits;
 use raftlog_runtime::auth::{Access, Caller, Right};
 use raftlog_runtime::env::Instant;
@@ -15,7 +15,7 @@ use raftlog_shard::{Class, Proposal};
 use raftlog_state::entry::command::control_body;
 use raftlog_state::stored::{CommittedOffset, control};
 use raftlog_state::version::Version;
-use raftlog_state::{GroupPosition, Topic};
+use raftlog_state::{GroupPosition, Partition};
 
 use crate::forward::{LeaderRequest, Route};
 use crate::lifecycle::{select, whole_topic};
@@ -96,7 +96,7 @@ impl Broker {
         let partitions = select(&whole_topic(shard, topic)?, partition, offset)?;
         let positions = Consumers::Positions { group, partitions: &[topic] };
         self.require_owner(&access, positions, Purpose::Manage).await?;
-        let reset = |topic: Topic| async move {
+        let reset = |topic: Partition| async move {
             let offset = self.resolve(shard, &topic, to).await?;
             if offset < topic.first {
                 return Err(Error::out_of_range(&topic, offset));
@@ -143,7 +143,7 @@ impl Broker {
         let shard = self.read_barrier().await?;
         let last = page_token
             .split_once('\n')
-            .and_then(|(group, id)| Some((group.to_owned(), TopicId(id.parse().ok()?))));
+            .and_then(|(group, id)| Some((group.to_owned(), PartitionId(id.parse().ok()?))));
         if last.is_none() && !page_token.is_empty() {
             return Err(bad_page_token());
         }
@@ -152,9 +152,11 @@ impl Broker {
             let later = state
                 .positions_after(last)
                 .filter(|position| access.shows_position(&position.group, &position.topic));
-            Listing::take(later, page_size, |last| format!("{}\n{}", last.group, last.topic_id.0))
+            Listing::take(later, page_size, |last| {
+                format!("{}\n{}", last.group, last.partition_id.0)
+            })
         };
-        Ok(self.compute_listing(list).await)
+        Ok(self.spawn_listing(list).await)
     }
 
     fn check_group(&self, caller: &Caller, group: &str, topic: &str) -> Result<Access, Error> {

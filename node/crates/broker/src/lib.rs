@@ -64,18 +64,18 @@ pub use admin::{BackupChunk, ClusterChange, MemberInfo};
 pub use admission::{AdmittedRequest, ClientQuota, WhenFull};
 pub use consume::{Consistency, FindRequest, ReadRequest, Start, TopicPin};
 pub use coordinator::Commit;
-pub use discovery::{Directory, Endpoint};
+pub use discovery::{Brokers, Endpoint};
 pub use fetch::{PageFormat, PagePermit};
 pub use lifecycle::{Change, Selection};
 pub use messages::{Hold, Message};
 pub use overview::Overview;
 pub use partition_counts::PartitionCounts;
-pub use partitions::{Catalog, Partition};
+pub use partitions::{MetadataView, TopicPartition};
 pub use pending::HeldMessage;
 pub use pipeline::{Answer, EpochProducer, Pipeline};
-pub use poll::{Poll, Polled, Wanted};
+pub use poll::{FetchPartition, Poll, Polled};
 pub use produce::Appended;
-pub use queues::{Custodian, ReceiveRequest, SubscriptionPlan, Verdict};
+pub use queues::{ConsumerId, ReceiveRequest, Settlement, SubscriptionPlan};
 use raftlog_cluster::{Node, Shutdown};
 use raftlog_runtime::auth::{Access, Caller, Right};
 use raftlog_runtime::env::Env;
@@ -105,7 +105,7 @@ pub struct Broker {
     address: String,
     admission: admission::Admission,
     readers: fetch::ReaderBudget,
-    turns: turns::Turns,
+    turns: turns::WorkLimiter,
     throttle: throttle::Throttle,
     backups: Arc<Semaphore>,
     coordinator: coordinator::Coordinator,
@@ -124,7 +124,7 @@ impl Broker {
                 memory_bytes,
                 node.metrics().counters.closed_for_memory.clone(),
             ),
-            turns: turns::Turns::new(env.cores()),
+            turns: turns::WorkLimiter::new(env.cores()),
             address: node.member().client_address,
             admission: admission::Admission::new(),
             readers: fetch::ReaderBudget::default(),
@@ -138,7 +138,7 @@ impl Broker {
         });
         broker.env.spawn(broker.clone().reclaim_stalled_pages());
         broker.env.spawn(broker.clone().keep_groups());
-        broker.env.spawn(broker.clone().bury_unattended());
+        broker.env.spawn(broker.clone().dead_letter_unattended());
         broker.env.spawn(broker.clone().find_oldest_records());
         broker.env.spawn(broker.clone().renew_leases_in_custody());
         broker

@@ -20,7 +20,7 @@ use raftlog_state::stored::{
     topic_change,
 };
 use raftlog_state::version::Version;
-use raftlog_state::{Refusal, Topic};
+use raftlog_state::{Partition, Refusal};
 use raftlog_store::read::seek::{self, Amount};
 use raftlog_store::{Store, expiry};
 use tokio::time::timeout;
@@ -166,7 +166,7 @@ impl Broker {
         caller: &Caller,
         name: &str,
         consistency: Consistency,
-    ) -> Result<Vec<Topic>, Error> {
+    ) -> Result<Vec<Partition>, Error> {
         let access = self.authenticate(caller)?;
         access.require(Right::See(name))?;
         limits::check_name("topic", name)?;
@@ -206,7 +206,7 @@ impl Broker {
                     topic_change::Kind::Update(*settings)
                 }
                 Change::Truncate { partition, before } => {
-                    let partition = select(&partitions, *partition, Some(*before))?[0].partition;
+                    let partition = select(&partitions, *partition, Some(*before))?[0].number;
                     topic_change::Kind::Truncate(Truncation { partition, before: before.0 })
                 }
                 Change::Erase(key) => {
@@ -236,7 +236,7 @@ impl Broker {
     async fn measure_erasure(
         &self,
         shard: &Shard,
-        partitions: Vec<Topic>,
+        partitions: Vec<Partition>,
         key: &[u8],
     ) -> Result<Vec<ErasedBytes>, Error> {
         if self.node.active_version() < Version::THIRD || !shard.limits_size_of(&partitions[0]) {
@@ -275,8 +275,10 @@ impl Broker {
             let is_selected = |id| partitions.binary_search_by_key(&id, |topic| topic.id).is_ok();
             Ok((
                 amount,
-                schedule.pending().filter(|(_, held)| held.topic.is_some_and(is_selected)).count()
-                    as u64,
+                schedule
+                    .pending()
+                    .filter(|(_, held)| held.partition.is_some_and(is_selected))
+                    .count() as u64,
             ))
         };
         self.search(&shard, count).await
@@ -284,14 +286,14 @@ impl Broker {
 }
 
 /// In order, which is also that of their ids.
-pub(crate) fn partitions_of(shard: &Shard, name: &str) -> Result<Vec<Topic>, Error> {
+pub(crate) fn partitions_of(shard: &Shard, name: &str) -> Result<Vec<Partition>, Error> {
     let topics = shard.state().topics.clone();
     let topic = topics.named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
     Ok(topics.partitions_of(topic).cloned().collect())
 }
 
 /// The same, but the name must not be that of a further partition.
-pub(crate) fn whole_topic(shard: &Shard, name: &str) -> Result<Vec<Topic>, Error> {
+pub(crate) fn whole_topic(shard: &Shard, name: &str) -> Result<Vec<Partition>, Error> {
     let partitions = partitions_of(shard, name)?;
     let whole = &partitions[0].name;
     if **whole != *name {
@@ -306,10 +308,10 @@ pub(crate) fn whole_topic(shard: &Shard, name: &str) -> Result<Vec<Topic>, Error
 
 /// One partition, or all. An offset is of one, and must not be past its end.
 pub(crate) fn select(
-    partitions: &[Topic],
+    partitions: &[Partition],
     partition: Option<u32>,
     offset: Option<Offset>,
-) -> Result<Vec<Topic>, Error> {
+) -> Result<Vec<Partition>, Error> {
     let (name, count) = (&partitions[0].name, partitions.len());
     let selected = match partition {
         Some(number) => partitions.get(number as usize..=number as usize).ok_or_else(|| {

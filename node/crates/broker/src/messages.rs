@@ -75,9 +75,9 @@ impl LeaderRequest for Messages {
     }
 
     async fn forward(&self, leader: &Peer) -> Result<Sent, ForwardError> {
-        let patience_ms = (self.deadline - Instant::now()).as_millis() as u32;
+        let timeout_ms = (self.deadline - Instant::now()).as_millis() as u32;
         let request = AppendCommand::request_of(&self.batch.body);
-        leader.forward_messages(Sending { request, patience_ms }).await.map(Sent::from)
+        leader.forward_messages(Sending { request, timeout_ms }).await.map(Sent::from)
     }
 }
 
@@ -95,7 +95,7 @@ impl Broker {
         let mut sent = Vec::with_capacity(messages.len());
         let send_all = async {
             let partitions =
-                self.patiently(deadline, || self.partition_count(caller, topic)).await?;
+                self.retry_until(deadline, || self.partition_count(caller, topic)).await?;
             let mut goes_singly_until = 0;
             while let rest @ [first, ..] = &messages[sent.len()..] {
                 let count =
@@ -103,7 +103,7 @@ impl Broker {
                 let partition = partition_name(topic, first.partition(partitions));
                 let attempt =
                     || self.send_batch(caller, quota, &partition, &rest[..count], deadline);
-                match self.patiently(deadline, attempt).await {
+                match self.retry_until(deadline, attempt).await {
                     Ok(Sent::At(offset)) => {
                         sent.extend((0..count as u32).map(|nth| Sent::At(offset.plus(nth))))
                     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use raftlog_runtime::error::Error;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_store::Store;
 use raftlog_store::read::locate::Unreadable;
 use raftlog_store::read::seek::{self, Amount};
 
-use crate::{Broker, Catalog};
+use crate::{Broker, MetadataView};
 
 /// A topic with more offsets is sampled.
 const MAX_COUNTED_OFFSETS: u64 = 10_000;
@@ -16,7 +16,7 @@ const SAMPLED_BATCHES: u64 = 512;
 const RATE_WINDOW_SECONDS: i64 = 60;
 
 pub struct Overview {
-    pub partition: Topic,
+    pub partition: Partition,
     pub amount: Amount,
     pub is_estimate: bool,
     /// Over the last minute.
@@ -25,17 +25,21 @@ pub struct Overview {
 
 impl Broker {
     /// One for each partition of the topic, or of the topic of which it is a partition.
-    pub async fn overview(&self, catalog: &Catalog, name: &str) -> Result<Vec<Overview>, Error> {
+    pub async fn overview(
+        &self,
+        catalog: &MetadataView,
+        name: &str,
+    ) -> Result<Vec<Overview>, Error> {
         Ok(self.overviews(catalog, &[name]).await?.into_iter().flatten().collect())
     }
 
     /// The same for each of several topics. They share one turn, so a page waits in line only once.
     pub async fn overviews(
         &self,
-        catalog: &Catalog,
+        catalog: &MetadataView,
         names: &[&str],
     ) -> Result<Vec<Vec<Overview>>, Error> {
-        let topics: Vec<Vec<Topic>> =
+        let topics: Vec<Vec<Partition>> =
             names.iter().map(|name| catalog.partitions(name)).collect::<Result<_, _>>()?;
         let window_start_ms = self.env.unix_ms() - 1000 * RATE_WINDOW_SECONDS;
         let look = move |store: &Arc<Store>| {
@@ -48,13 +52,13 @@ impl Broker {
 /// Blocks.
 fn measure(
     store: &Store,
-    partitions: &[Topic],
+    partitions: &[Partition],
     window_start_ms: i64,
 ) -> Result<Vec<Overview>, Unreadable> {
     let offsets: u64 = partitions.iter().map(|partition| partition.end.0 - partition.first.0).sum();
     let is_estimate = offsets > MAX_COUNTED_OFFSETS;
     let batches = SAMPLED_BATCHES.div_ceil(partitions.len() as u64);
-    let overview = |partition: &Topic| {
+    let overview = |partition: &Partition| {
         let amount = if is_estimate {
             seek::estimate(store, partition, batches)?
         } else {

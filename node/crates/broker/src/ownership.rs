@@ -9,7 +9,7 @@
 
 use std::collections::BTreeSet;
 
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 use raftlog_runtime::auth::{Access, Right};
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::{Ownership, control};
@@ -104,7 +104,7 @@ impl Request<'_> {
     /// A topic that is new to a group with members is for their owner to add.
     fn for_positions(&self, state: &ShardState, partitions: &[&str]) -> Ruling {
         let owner_of = |part| state.positions.owners.get(self.name, part);
-        let topics = partitions.iter().filter_map(|name| Some(state.topic(name)?.whole));
+        let topics = partitions.iter().filter_map(|name| Some(state.partition(name)?.whole));
         let mut in_use = None;
         let mut topic_ids = Vec::new();
         for topic in BTreeSet::from_iter(topics) {
@@ -135,7 +135,7 @@ impl Request<'_> {
             return self.allowed_if(owner == self.token);
         }
         let in_use = self.topics_in_use(state);
-        let may_be_its_own = |&&topic: &&TopicId| match owner_of(GroupPart::Positions(topic)) {
+        let may_be_its_own = |&&topic: &&PartitionId| match owner_of(GroupPart::Positions(topic)) {
             Some(owner) => owner == self.token,
             None => {
                 let is_readable = |name| self.access.allows(Right::Read(name));
@@ -150,7 +150,7 @@ impl Request<'_> {
     }
 
     /// Those in which the group has a position, each by its partition 0.
-    fn topics_in_use(&self, state: &ShardState) -> BTreeSet<TopicId> {
+    fn topics_in_use(&self, state: &ShardState) -> BTreeSet<PartitionId> {
         let partitions = state.positions.of_group(self.name).map(|(partition, _)| partition);
         partitions.filter_map(|partition| Some(state.topics.get(partition)?.whole)).collect()
     }
@@ -204,7 +204,7 @@ fn knows(state: &ShardState, consumers: Consumers<'_>) -> bool {
     match consumers {
         Consumers::Members { .. } => true,
         Consumers::Positions { partitions, .. } => {
-            partitions.iter().all(|name| state.topic(name).is_some())
+            partitions.iter().all(|name| state.partition(name).is_some())
         }
         Consumers::Subscription { topic, name } => state.subscriptions.named(topic, name).is_some(),
     }

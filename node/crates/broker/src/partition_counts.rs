@@ -44,7 +44,7 @@ impl Broker {
             let name = *partitions.get(batch).ok_or_else(|| malformed("names no batch"))?;
             let holds = |shard: &Shard| {
                 let state = shard.state();
-                let whole = state.topic(name).and_then(|topic| state.topics.get(topic.whole));
+                let whole = state.partition(name).and_then(|topic| state.topics.get(topic.whole));
                 whole.is_some_and(|whole| whole.settings.partitions == count)
             };
             // This node may be behind the client. Boxed, so that no append carries its size.

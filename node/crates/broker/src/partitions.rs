@@ -8,19 +8,19 @@ use raftlog_proto::limits;
 use raftlog_runtime::auth::{Access, Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
-use raftlog_state::{Position, Positions, Topic, Topics};
+use raftlog_state::{Partition, Position, Positions, Topics};
 use raftlog_store::read::seek;
 
 use crate::{Broker, Consistency};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Partition {
+pub struct TopicPartition {
     pub topic: Arc<str>,
     pub number: u32,
 }
 
 /// The topics and positions at one moment, as one caller may see them.
-pub struct Catalog {
+pub struct MetadataView {
     pub(crate) shard: Arc<Shard>,
     pub(crate) access: Access,
     topics: Topics,
@@ -29,22 +29,22 @@ pub struct Catalog {
 
 impl Broker {
     /// It has all that was acknowledged before this call. It needs cluster version 2.
-    pub async fn catalog(&self, caller: &Caller) -> Result<Catalog, Error> {
+    pub async fn catalog(&self, caller: &Caller) -> Result<MetadataView, Error> {
         let access = self.authenticate(caller)?;
-        Ok(Catalog::new(self.shard_to_administer().await?, access))
+        Ok(MetadataView::new(self.shard_to_administer().await?, access))
     }
 
     /// The same in any cluster version.
-    pub async fn catalog_to_browse(&self, caller: &Caller) -> Result<Catalog, Error> {
+    pub async fn catalog_to_browse(&self, caller: &Caller) -> Result<MetadataView, Error> {
         let access = self.authenticate(caller)?;
-        Ok(Catalog::new(self.shard_at(Consistency::Linearizable).await?, access))
+        Ok(MetadataView::new(self.shard_at(Consistency::Linearizable).await?, access))
     }
 
     /// The leader's timestamp of the batch that has this offset, unless the batch is gone.
     pub async fn append_time(
         &self,
-        catalog: &Catalog,
-        partition: &Partition,
+        catalog: &MetadataView,
+        partition: &TopicPartition,
         offset: Offset,
     ) -> Result<Option<i64>, Error> {
         let topic = catalog.partition(partition)?.id;
@@ -52,19 +52,19 @@ impl Broker {
     }
 
     /// The first record whose own time is at least `time_ms`, with that time.
-    pub async fn seek_own_time(
+    pub async fn seek_event_time(
         &self,
-        catalog: &Catalog,
-        partition: &Partition,
+        catalog: &MetadataView,
+        partition: &TopicPartition,
         time_ms: i64,
     ) -> Result<Option<(Offset, i64)>, Error> {
         let topic = catalog.readable(partition)?.clone();
-        let seek = move |store: &_| seek::first_by_own_time(store, &topic, time_ms);
+        let seek = move |store: &_| seek::first_by_event_time(store, &topic, time_ms);
         self.search(&catalog.shard, seek).await
     }
 }
 
-impl Catalog {
+impl MetadataView {
     fn new(shard: Arc<Shard>, access: Access) -> Self {
         let state = shard.state();
         let (topics, positions) = (state.topics.clone(), state.positions.clone());
@@ -83,18 +83,18 @@ impl Catalog {
     }
 
     /// Partition 0 of each topic, by name.
-    pub fn topics(&self) -> impl Iterator<Item = &Topic> {
-        let is_shown = |it: &&Topic| it.partition == 0 && self.access.allows(Right::See(&it.name));
+    pub fn topics(&self) -> impl Iterator<Item = &Partition> {
+        let is_shown = |it: &&Partition| it.number == 0 && self.access.allows(Right::See(&it.name));
         self.topics.after("").filter(is_shown)
     }
 
     /// Partition 0.
-    pub fn topic(&self, name: &str) -> Result<&Topic, Error> {
+    pub fn topic(&self, name: &str) -> Result<&Partition, Error> {
         self.find(name, 0, Right::See(name))
     }
 
     /// All the partitions of the topic that has this name, or of which it is one.
-    pub fn partitions(&self, name: &str) -> Result<Vec<Topic>, Error> {
+    pub fn partitions(&self, name: &str) -> Result<Vec<Partition>, Error> {
         limits::check_name("topic", name)?;
         self.access.require(Right::See(name))?;
         let topic = self.topics.named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
@@ -103,18 +103,21 @@ impl Catalog {
         Ok(partitions)
     }
 
-    pub fn partition(&self, Partition { topic, number }: &Partition) -> Result<&Topic, Error> {
+    pub fn partition(
+        &self,
+        TopicPartition { topic, number }: &TopicPartition,
+    ) -> Result<&Partition, Error> {
         self.find(topic, *number, Right::See(topic))
     }
 
     pub(crate) fn readable(
         &self,
-        Partition { topic, number }: &Partition,
-    ) -> Result<&Topic, Error> {
+        TopicPartition { topic, number }: &TopicPartition,
+    ) -> Result<&Partition, Error> {
         self.find(topic, *number, Right::Read(topic))
     }
 
-    fn find(&self, name: &str, number: u32, right: Right<'_>) -> Result<&Topic, Error> {
+    fn find(&self, name: &str, number: u32, right: Right<'_>) -> Result<&Partition, Error> {
         limits::check_name("topic", name)?;
         self.access.require(right)?;
         self.topics.partition(name, number).ok_or_else(|| Error::TopicNotFound(name.to_owned()))
@@ -135,7 +138,11 @@ impl Catalog {
         names.filter(|group| !self.partitions_of_group(group).is_empty())
     }
 
-    pub fn position(&self, group: &str, partition: &Partition) -> Result<Option<&Position>, Error> {
+    pub fn position(
+        &self,
+        group: &str,
+        partition: &TopicPartition,
+    ) -> Result<Option<&Position>, Error> {
         if !self.access.shows_position(group, &partition.topic) {
             self.access.require(Right::Group(group))?;
             self.readable(partition)?;
@@ -151,7 +158,7 @@ impl Catalog {
             if let Some(whole) = self.topics.get(topic.whole)
                 && self.access.shows_position(group, &whole.name)
             {
-                found.entry(whole.name.clone()).or_default().push(topic.partition);
+                found.entry(whole.name.clone()).or_default().push(topic.number);
             }
         }
         found

@@ -18,7 +18,7 @@ impl Broker {
     /// soon after the deadline.
     ///
     /// A node that is stopping waits too. Its connections then close, and its clients go to another.
-    pub async fn patiently<T, F>(
+    pub async fn retry_until<T, F>(
         &self,
         deadline: Instant,
         attempt: impl Fn() -> F,

@@ -121,12 +121,12 @@ impl Broker {
         topic: &str,
         due: Due,
     ) -> Result<Option<Bytes>, Error> {
-        let Delayed::Pending { topic: partition, request, .. } =
+        let Delayed::Pending { partition, request, .. } =
             self.search(shard, move |store| store.delayed(due)).await?
         else {
             return Ok(None);
         };
-        let is_of_topic = shard.state().topic(topic).is_some_and(|it| it.id == partition.whole);
+        let is_of_topic = shard.state().partition(topic).is_some_and(|it| it.id == partition.whole);
         let record = AppendView::parse(&request)?.records().next().filter(|_| is_of_topic);
         Ok(record.map(|record| request.slice_ref(record)))
     }
@@ -141,7 +141,7 @@ impl Broker {
         let list = move || {
             let state = shard.state().clone();
             let held = state.schedule.held().filter_map(|(due, place)| {
-                let whole = state.topics.get(state.topics.get(place.topic?)?.whole)?;
+                let whole = state.topics.get(state.topics.get(place.partition?)?.whole)?;
                 Some(HeldMessage {
                     due,
                     topic: whole.name.clone(),
@@ -151,7 +151,7 @@ impl Broker {
             });
             held.collect()
         };
-        self.compute(list).await
+        self.spawn_cpu(list).await
     }
 
     /// Its encoded record, for a producer of its topic. `None` if it is no longer held.

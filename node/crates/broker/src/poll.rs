@@ -12,25 +12,25 @@ use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Charge, Meter};
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_store::read::page::{Limits, Query, Scan};
 
 use crate::fetch::{LargeRecord, MAX_PAGE_TIME};
-use crate::{Broker, Catalog, PageFormat, Partition};
+use crate::{Broker, MetadataView, PageFormat, TopicPartition};
 
 /// Kafka closes a connection that has been silent for so long. A client that has vanished holds nothing longer.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
-pub struct Wanted {
-    pub partition: Partition,
+pub struct FetchPartition {
+    pub partition: TopicPartition,
     pub from: Offset,
     pub max_bytes: usize,
 }
 
 pub struct Poll {
-    pub wanted: Vec<Wanted>,
+    pub wanted: Vec<FetchPartition>,
     /// Which of those goes first. A caller that polls in a loop counts up, so that none starves.
     pub turn: usize,
     pub min_bytes: usize,
@@ -40,7 +40,7 @@ pub struct Poll {
     /// Whether a gap at a partition's end gets a page with no record. Otherwise the poll waits there.
     pub reports_gaps: bool,
     /// Picks the topics whose pages are in the second of the poll's two formats.
-    pub has_other_format: fn(&Topic) -> bool,
+    pub has_other_format: fn(&Partition) -> bool,
     /// Pages are on it while the others are being built.
     pub meter: Arc<Meter>,
 }
@@ -54,13 +54,13 @@ pub struct Polled<E> {
 }
 
 /// One look at all the partitions, in the order in which they were asked for.
-struct Round<E> {
+struct PollResult<E> {
     partitions: Vec<Result<Polled<E>, Error>>,
     /// For the bytes of all their pages.
     charge: Charge,
 }
 
-impl<E> Round<E> {
+impl<E> PollResult<E> {
     fn is_enough(&self, min_bytes: usize) -> bool {
         self.charge.bytes() >= min_bytes || self.partitions.iter().any(Result::is_err)
     }
@@ -86,14 +86,14 @@ impl Broker {
         // No answer could hold more.
         let min_bytes = poll.min_bytes.min(poll.max_bytes.clamp(1, MAX_BYTES));
         let mut catalog = self.catalog(caller).await?;
-        let mut round = self.look::<F, Other>(&catalog, &poll, &poll.wanted).await;
+        let mut round = self.read_partitions::<F, Other>(&catalog, &poll, &poll.wanted).await;
         if round.is_enough(min_bytes) || poll.max_wait.is_zero() {
             return Ok(round.partitions);
         }
 
         let shard = catalog.shard.clone();
         let topics = poll.wanted.iter().filter_map(|it| catalog.partition(&it.partition).ok());
-        let mut watches = Vec::from_iter(topics.map(|topic| shard.watch_topic(&topic.name)));
+        let mut watches = Vec::from_iter(topics.map(|topic| shard.watch_partition(&topic.name)));
         let (mut ahead, mut counted_bytes) = (poll.wanted.clone(), 0);
         // The first time round, it looks for what came before the watches began.
         let mut may_wait = false;
@@ -115,25 +115,30 @@ impl Broker {
                 }
             }
             catalog.refresh(self.authenticate(caller)?);
-            round = self.look::<F, Other>(&catalog, &poll, &ahead).await;
+            round = self.read_partitions::<F, Other>(&catalog, &poll, &ahead).await;
         }
         if counted_bytes > 0 || round.partitions.is_empty() {
             drop(round);
             catalog.refresh(self.authenticate(caller)?);
-            round = self.look::<F, Other>(&catalog, &poll, &poll.wanted).await;
+            round = self.read_partitions::<F, Other>(&catalog, &poll, &poll.wanted).await;
         }
         Ok(round.partitions)
     }
 
-    async fn look<F: PageFormat<Encoded: AsRef<[u8]>>, Other: PageFormat<Encoded = F::Encoded>>(
+    async fn read_partitions<
+        F: PageFormat<Encoded: AsRef<[u8]>>,
+        Other: PageFormat<Encoded = F::Encoded>,
+    >(
         &self,
-        catalog: &Catalog,
+        catalog: &MetadataView,
         poll: &Poll,
-        wanted: &[Wanted],
-    ) -> Round<F::Encoded> {
+        wanted: &[FetchPartition],
+    ) -> PollResult<F::Encoded> {
         let (last, first) = wanted.split_at(poll.turn % wanted.len().max(1));
-        let mut round =
-            Round { partitions: Vec::with_capacity(wanted.len()), charge: poll.meter.charge(0) };
+        let mut round = PollResult {
+            partitions: Vec::with_capacity(wanted.len()),
+            charge: poll.meter.charge(0),
+        };
         let (mut room, began) = (poll.max_bytes.min(MAX_BYTES), Instant::now());
         for wanted in first.iter().chain(last) {
             if began.elapsed() >= MAX_PAGE_TIME {
@@ -143,7 +148,7 @@ impl Broker {
             let own_room = room.min(wanted.max_bytes);
             let polled = match catalog.readable(&wanted.partition) {
                 Ok(topic) if (poll.has_other_format)(topic) => {
-                    self.look_at::<Other>(
+                    self.read_partition::<Other>(
                         catalog,
                         poll,
                         topic,
@@ -154,8 +159,15 @@ impl Broker {
                     .await
                 }
                 Ok(topic) => {
-                    self.look_at::<F>(catalog, poll, topic, wanted.from, own_room, is_first_page)
-                        .await
+                    self.read_partition::<F>(
+                        catalog,
+                        poll,
+                        topic,
+                        wanted.from,
+                        own_room,
+                        is_first_page,
+                    )
+                    .await
                 }
                 Err(error) => Err(error),
             };
@@ -174,11 +186,11 @@ impl Broker {
         round
     }
 
-    async fn look_at<F: PageFormat<Encoded: AsRef<[u8]>>>(
+    async fn read_partition<F: PageFormat<Encoded: AsRef<[u8]>>>(
         &self,
-        catalog: &Catalog,
+        catalog: &MetadataView,
         poll: &Poll,
-        topic: &Topic,
+        topic: &Partition,
         from: Offset,
         room: usize,
         may_exceed: bool,
@@ -190,7 +202,7 @@ impl Broker {
         if from < topic.end && (may_exceed || room > F::PAGE_OVERHEAD_BYTES) {
             let bytes = room.saturating_sub(F::PAGE_OVERHEAD_BYTES).max(1);
             let scan = Scan {
-                topic: topic.clone(),
+                partition: topic.clone(),
                 from,
                 query: Query::Tagged(Arc::default()),
                 limits: Limits::new(u32::MAX, bytes as u32),

@@ -6,7 +6,7 @@ use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_state::entry::batch::ProducerView;
-use raftlog_state::{Producer, Topic};
+use raftlog_state::{Partition, Producer};
 
 use crate::{Broker, Consistency};
 
@@ -69,10 +69,10 @@ impl Broker {
         caller: &Caller,
         name: &str,
         consistency: Consistency,
-    ) -> Result<Topic, Error> {
+    ) -> Result<Partition, Error> {
         self.require(caller, Right::See(name))?;
         limits::check_name("topic", name)?;
-        self.shard_at(consistency).await?.topic(name)
+        self.shard_at(consistency).await?.partition(name)
     }
 
     /// The topics that the caller may see, by name. A page's token is the last name on it.
@@ -81,7 +81,7 @@ impl Broker {
         caller: &Caller,
         page_token: &str,
         page_size: u32,
-    ) -> Result<Listing<Topic>, Error> {
+    ) -> Result<Listing<Partition>, Error> {
         let access = self.authenticate(caller)?;
         let (shard, page_token) = (self.read_barrier().await?, page_token.to_owned());
         let list = move || {
@@ -92,7 +92,7 @@ impl Broker {
                 .filter(|topic| access.allows(Right::See(&topic.name)));
             Listing::take(later.cloned(), page_size, |topic| topic.name.to_string())
         };
-        Ok(self.compute_listing(list).await)
+        Ok(self.spawn_listing(list).await)
     }
 
     /// The topic's producers whose chosen ids begin with `prefix`. A page's token is its last id.
@@ -108,8 +108,10 @@ impl Broker {
         access.require(Right::Append(topic))?;
         limits::check_name("topic", topic)?;
         let state = self.read_barrier().await?.state().clone();
-        let topic =
-            state.topic(topic).cloned().ok_or_else(|| Error::TopicNotFound(topic.to_owned()))?;
+        let topic = state
+            .partition(topic)
+            .cloned()
+            .ok_or_else(|| Error::TopicNotFound(topic.to_owned()))?;
         let page_size = match page_size {
             1..MAX_PRODUCERS_PER_PAGE => page_size,
             _ => MAX_PRODUCERS_PER_PAGE,
@@ -126,7 +128,7 @@ impl Broker {
             let ids = ids.filter(|id| **id != page_token).take_while(|id| id.starts_with(&prefix));
             Listing::take(ids.map(describe), page_size, |producer| producer.id.to_string())
         };
-        Ok(self.compute_listing(list).await)
+        Ok(self.spawn_listing(list).await)
     }
 
     pub async fn describe_producer(

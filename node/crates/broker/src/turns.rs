@@ -23,7 +23,7 @@ use crate::status::Reports;
 const QUICK_TURNS_AT_ONCE: usize = 16;
 const MAX_DISK_READERS: usize = 8;
 
-pub(crate) struct Turns {
+pub(crate) struct WorkLimiter {
     quick: Semaphore,
     cores: Arc<Semaphore>,
     disk: Arc<Semaphore>,
@@ -40,7 +40,7 @@ pub(crate) enum Resource {
     Listing,
 }
 
-impl Turns {
+impl WorkLimiter {
     pub fn new(cores: usize) -> Self {
         Self {
             quick: Semaphore::new(QUICK_TURNS_AT_ONCE),
@@ -71,12 +71,15 @@ impl Turns {
 
 impl Broker {
     /// Runs long work for a client, such as unpacking or formatting, on another thread.
-    pub async fn compute<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+    pub async fn spawn_cpu<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
         self.compute_in_turn(Resource::Core, work).await
     }
 
     /// The same for a listing, which may go through all of the state.
-    pub async fn compute_listing<T: Send + 'static>(
+    pub async fn spawn_listing<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {

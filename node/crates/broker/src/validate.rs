@@ -4,7 +4,7 @@ use std::hash::Hasher;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 use raftlog_proto::v1::Ack;
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
@@ -84,10 +84,10 @@ impl Broker {
     }
 
     /// The id of the partition of this name, if `pin` is its own id or its topic's.
-    async fn pinned_partition(&self, name: &str, pin: TopicId) -> Result<TopicId, Error> {
+    async fn pinned_partition(&self, name: &str, pin: PartitionId) -> Result<PartitionId, Error> {
         let find = |shard: &Shard| {
             let state = shard.state();
-            let partition = state.topic(name)?;
+            let partition = state.partition(name)?;
             [partition.id, partition.whole].contains(&pin).then_some(partition.id)
         };
         match self.node.shard().and_then(|shard| find(&shard)) {
@@ -149,7 +149,7 @@ impl Broker {
     /// without knowing of it.
     pub(crate) fn check_topics_limit(&self, request: &AppendView<'_>) -> Result<(), Failure> {
         let limit =
-            |shard: Arc<Shard>| shard.state().topic(request.topic)?.settings.max_batch_bytes;
+            |shard: Arc<Shard>| shard.state().partition(request.topic)?.settings.max_batch_bytes;
         let Some(limit) = self.node.shard().and_then(limit) else { return Ok(()) };
         let largest = request.records().map(<[u8]>::len).max().unwrap_or(0);
         limits::check_size(

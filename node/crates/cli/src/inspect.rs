@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader, TopicIndex};
+use raftlog_core::{DataDir, Inspection, LogIndex, PartitionIndex, SegmentReader};
 use raftlog_runtime::format::counted;
 use raftlog_store::checkpoints::inspect_checkpoints;
 use raftlog_store::identity;
@@ -54,7 +54,7 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     let is_fatal = !problems.is_empty();
     let segments: Vec<Segment> = log.iter().flat_map(|log| &log.segments).map(verify).collect();
     problems.extend(segments.iter().filter_map(|segment| segment.problem.clone()));
-    let (runs, checkpoints) = (TopicIndex::inspect(&folder)?, inspect_checkpoints(&folder)?);
+    let (runs, checkpoints) = (PartitionIndex::inspect(&folder)?, inspect_checkpoints(&folder)?);
     let caches = format!(
         "{}, {}",
         counted(runs.len() as u64, "index run"),

@@ -15,7 +15,7 @@ use futures_util::future::join_all;
 use raftlog_runtime::config::values::is_wildcard;
 use raftlog_runtime::env::Instant;
 use raftlog_shard::Shard;
-use raftlog_shard::peer_api::{EnrolRequest, EnrolResponse, MemberStatus};
+use raftlog_shard::peer_api::{JoinRequest, JoinResponse, MemberStatus};
 use raftlog_shard::peers::answer_within;
 use raftlog_shard::raft::Leader;
 use raftlog_state::stored::{BootstrapRecord, Identity, Member};
@@ -45,8 +45,8 @@ async fn ask(
     seeds: &SeedNodes,
     cluster_id: &str,
     identity: &Identity,
-) -> EnrolResponse {
-    let request = EnrolRequest {
+) -> JoinResponse {
+    let request = JoinRequest {
         cluster_id: cluster_id.to_owned(),
         member: Some(node.member()),
         is_new: !identity.has_been_voter,
@@ -58,7 +58,7 @@ async fn ask(
         async move { answer_within(limit, client.enrol(request)).await.ok() }
     });
     let (own, others) = tokio::join!(timeout(limit, node.enrol(request.clone())), join_all(others));
-    let mut undecided = EnrolResponse::default();
+    let mut undecided = JoinResponse::default();
     for answer in own.into_iter().chain(others).flatten() {
         if answer.status() != MemberStatus::AskTheLeader {
             return answer;

@@ -26,7 +26,7 @@ use raftlog_runtime::config::{Config, DynamicConfig};
 use raftlog_runtime::env::Env;
 use raftlog_runtime::metrics::Metrics;
 use raftlog_shard::peer_api::{
-    EnrolRequest, EnrolResponse, Introduction, ProtocolAddresses, Versions,
+    Introduction, JoinRequest, JoinResponse, ProtocolAddresses, Versions,
 };
 use raftlog_shard::peers::Dialer;
 use raftlog_shard::peers::header::ClusterId;
@@ -245,7 +245,7 @@ impl Node {
     }
 
     /// Answers a node that asks for its status. `None` without a shard, or if it names no member.
-    pub async fn enrol(&self, request: EnrolRequest) -> Option<EnrolResponse> {
+    pub async fn enrol(&self, request: JoinRequest) -> Option<JoinResponse> {
         let shard = self.shard()?;
         let kind = match (request.is_new, request.may_join) {
             (false, _) => JoinKind::FormerVoter,
@@ -253,7 +253,7 @@ impl Node {
             (true, true) => JoinKind::Joiner,
         };
         let status = shard.enrol(request.member?, kind).await;
-        Some(EnrolResponse { status: status.into(), members: shard.report().members })
+        Some(JoinResponse { status: status.into(), members: shard.report().members })
     }
 
     pub fn has_reached(&self, stage: Shutdown) -> bool {

@@ -35,7 +35,7 @@ const ENTRY_CACHE_BYTES: Size = Size::new("entry cache", 8 << 20, 1000);
 pub async fn supervise(node: &Node, http: SocketAddr) -> Result<()> {
     loop {
         let env = node.env().child();
-        let mut round = Round { node, env, exit: ExitSignal::default(), storage: None, http };
+        let mut round = ShardRun { node, env, exit: ExitSignal::default(), storage: None, http };
         let must_renew = match Box::pin(round.run()).await {
             Exit::Stopped => return round.close().await,
             Exit::Fatal(cause) => bail!(cause),
@@ -56,7 +56,7 @@ pub async fn supervise(node: &Node, http: SocketAddr) -> Result<()> {
     }
 }
 
-struct Round<'a> {
+struct ShardRun<'a> {
     node: &'a Node,
     env: Env,
     exit: ExitSignal,
@@ -65,7 +65,7 @@ struct Round<'a> {
     http: SocketAddr,
 }
 
-impl Round<'_> {
+impl ShardRun<'_> {
     async fn run(&mut self) -> Exit {
         let node = self.node;
         let exit = self.exit.clone();

@@ -11,7 +11,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use raftlog_core::Flush;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use tokio::time::{sleep, timeout};
 
 use crate::Shard;
@@ -61,7 +61,7 @@ impl Shard {
     }
 
     /// Whether a topic has a size limit: its own, or the nodes'.
-    pub fn limits_size_of(&self, topic: &Topic) -> bool {
+    pub fn limits_size_of(&self, topic: &Partition) -> bool {
         let settings = topic.settings;
         let of_the_nodes = || self.agreed_settings().max_bytes;
         if settings.follows_nodes_size() { of_the_nodes() } else { settings.max_bytes }.is_some()

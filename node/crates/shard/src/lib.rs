@@ -52,11 +52,11 @@ use raftlog_runtime::exit::with_next_step;
 use raftlog_runtime::timing::Timing;
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
-use raftlog_state::{ShardState, Topic};
-use raftlog_store::queue::{self, Chosen, Lookahead, Order};
+use raftlog_state::{Partition, ShardState};
+use raftlog_store::queue::{self, AssignmentInput, Chosen, Lookahead};
 use raftlog_store::read::locate::Unreadable;
 use raftlog_store::read::page::{PageBuilder, Scan};
-use raftlog_store::{Storage, Store, TopicWatch};
+use raftlog_store::{PartitionWatch, Storage, Store};
 pub use retries::ProducerBatch;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -207,16 +207,16 @@ impl Shard {
         self.store.state()
     }
 
-    pub fn topic(&self, name: &str) -> Result<Topic, Error> {
-        self.state().topic(name).cloned().ok_or_else(|| Error::TopicNotFound(name.to_owned()))
+    pub fn partition(&self, name: &str) -> Result<Partition, Error> {
+        self.state().partition(name).cloned().ok_or_else(|| Error::TopicNotFound(name.to_owned()))
     }
 
-    pub fn watch_topic(&self, name: &str) -> TopicWatch {
-        self.store.watch_topic(name)
+    pub fn watch_partition(&self, name: &str) -> PartitionWatch {
+        self.store.watch_partition(name)
     }
 
     /// Sees appends to any of the topic's partitions, and changes to its subscriptions.
-    pub fn watch_queues(&self, topic: &str) -> TopicWatch {
+    pub fn watch_queues(&self, topic: &str) -> PartitionWatch {
         self.store.watch_queues(topic)
     }
 
@@ -228,7 +228,7 @@ impl Shard {
     /// See [`queue::choose_ahead`].
     pub fn choose_ahead(
         &self,
-        order: &Order,
+        order: &AssignmentInput,
         lookahead: &mut Lookahead,
         body: &Bytes,
     ) -> Result<Chosen, Error> {
@@ -258,7 +258,7 @@ impl Shard {
     }
 
     /// The same topic as it is now.
-    pub fn refresh(&self, topic: &Topic) -> Result<Topic, Error> {
+    pub fn refresh(&self, topic: &Partition) -> Result<Partition, Error> {
         let now = self.state().topics.get(topic.id).cloned();
         now.ok_or_else(|| Error::TopicDeleted(topic.name.to_string()))
     }
@@ -275,13 +275,13 @@ impl Shard {
         };
         match attempt().await {
             Ok(done) => return Ok(done),
-            Err(unreadable) => self.heal(unreadable).await?,
+            Err(unreadable) => self.repair(unreadable).await?,
         }
         Ok(attempt().await?)
     }
 
     /// Has the damage repaired that a reader has met. `Ok` means that it may read again.
-    pub async fn heal(&self, unreadable: Unreadable) -> Result<(), Error> {
+    pub async fn repair(&self, unreadable: Unreadable) -> Result<(), Error> {
         match &unreadable {
             Unreadable::NotHere => {}
             Unreadable::Index(error) | Unreadable::Entry(_, error) if !error.is_damage() => {
@@ -352,7 +352,7 @@ impl Shard {
     }
 
     pub fn log_bytes(&self) -> u64 {
-        self.storage.log.excerpt().bytes_from(LogIndex(0))
+        self.storage.log.view().bytes_from(LogIndex(0))
     }
 
     pub fn disk(&self) -> Disk {

@@ -194,7 +194,7 @@ impl Shard {
     /// Version 1 has only this check of `topics.auto_create`. Later, the state has the last word.
     fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
         let state = self.state();
-        if state.topic(topic).is_some() {
+        if state.partition(topic).is_some() {
             return None;
         }
         let refusal = state.refusal_to_create(topic);

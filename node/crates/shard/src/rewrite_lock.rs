@@ -23,13 +23,13 @@ use crate::raft::{Leader, LeaderState};
 use crate::{Class, Pending, Proposal, Shard};
 
 /// While it lives, nothing new is hidden, other than by retention.
-pub(crate) struct CopyPermit {
+pub(crate) struct RewriteGuard {
     pub term: u64,
     leadership: watch::Receiver<LeaderState>,
     _held: OwnedRwLockReadGuard<()>,
 }
 
-impl CopyPermit {
+impl RewriteGuard {
     pub async fn propose(
         &self,
         shard: &Arc<Shard>,
@@ -43,11 +43,11 @@ impl CopyPermit {
 
 impl Shard {
     /// `None` unless this node leads. Keep it until what was copied has been applied.
-    pub(crate) async fn permit_to_copy(&self) -> Option<CopyPermit> {
+    pub(crate) async fn rewrite_guard(&self) -> Option<RewriteGuard> {
         let _held = self.copying.clone().read_owned().await;
         let leadership = self.watch_leader();
         let LeaderState { term, leader } = leadership.borrow().clone();
-        (leader == Leader::Local).then_some(CopyPermit { term, leadership, _held })
+        (leader == Leader::Local).then_some(RewriteGuard { term, leadership, _held })
     }
 
     /// Commits the entry that `build` makes, if it makes one, with nothing hidden in between.
@@ -60,7 +60,7 @@ impl Shard {
         // A task of its own, so that the lock outlasts a caller who gives up.
         let copied = self.env().spawn(async move {
             let _until_it_is_applied = share_of_memory;
-            let permit = shard.permit_to_copy().await.ok_or(Error::NoLeader)?;
+            let permit = shard.rewrite_guard().await.ok_or(Error::NoLeader)?;
             shard.check_space(Class::Delivery, 0, &shard.log_progress())?;
             let Some(body) = shard.read_store(build).await? else { return Ok(()) };
             permit.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
@@ -144,14 +144,16 @@ fn class_of(state: &ShardState, change: &control::Kind) -> Class {
     let deletion = |has_effect| if has_effect { Class::Control } else { Class::Change };
     match change {
         control::Kind::ChangeTopic(change) => match &change.kind {
-            Some(topic_change::Kind::Delete(_)) => deletion(state.topic(&change.name).is_some()),
+            Some(topic_change::Kind::Delete(_)) => {
+                deletion(state.partition(&change.name).is_some())
+            }
             Some(topic_change::Kind::Truncate(truncation)) => {
                 let partition = state.topics.partition(&change.name, truncation.partition);
                 deletion(partition.is_some_and(|partition| partition.first.0 < truncation.before))
             }
             Some(topic_change::Kind::Update(settings))
                 if state
-                    .topic(&change.name)
+                    .partition(&change.name)
                     .is_some_and(|topic| topic.settings.partitions < settings.partitions) =>
             {
                 Class::Addition

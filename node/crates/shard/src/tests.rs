@@ -56,7 +56,7 @@ async fn a_reopened_shard_has_every_committed_record() {
     for records in 1..=3 {
         let shard = leading(&dir).await;
         commit(&shard, Class::Append, one_record()).await.unwrap();
-        assert_eq!(shard.topic("t").unwrap().end, Offset(records));
+        assert_eq!(shard.partition("t").unwrap().end, Offset(records));
         end_for_reopening(&shard).await;
     }
 }
@@ -69,7 +69,7 @@ async fn a_page_that_is_late_ends_after_its_first_batch() {
     }
     let page_within = |time, tags: &[&str]| {
         let mut builder = shard.begin_page(Scan {
-            topic: shard.topic("t").unwrap(),
+            partition: shard.partition("t").unwrap(),
             from: Offset(0),
             query: Query::Tagged(Arc::new(tags.iter().map(|it| it.to_string()).collect())),
             limits: Limits::new(0, 0),
@@ -89,7 +89,7 @@ async fn a_page_that_is_late_ends_after_its_first_batch() {
 async fn no_key_is_looked_up_while_some_records_are_still_to_come() {
     let storage = Storage::for_test(&DataDir::in_memory()).await;
     let (store, _) = Store::open(storage, SharedVersion::default()).unwrap();
-    let look_up = || store.locate_key(raftlog_core::TopicId(0), b"key", Offset(9), 1);
+    let look_up = || store.locate_key(raftlog_core::PartitionId(0), b"key", Offset(9), 1);
     assert!(look_up().is_ok());
     let snapshot = Checkpoint { last: Some(Default::default()), ..Checkpoint::default() };
     store.install_snapshot(&snapshot.encode_to_vec()).unwrap();

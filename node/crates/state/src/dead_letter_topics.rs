@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use raftlog_core::{LogIndex, TopicId};
+use raftlog_core::{LogIndex, PartitionId};
 
 use crate::stored::TopicSettings;
 use crate::version::Version;
@@ -89,7 +89,7 @@ impl ShardState {
         name: &str,
         source: Option<Arc<str>>,
     ) -> Result<(), Refusal> {
-        if self.topic(name).is_none() && !self.topics.has_room_for(1) {
+        if self.partition(name).is_none() && !self.topics.has_room_for(1) {
             return Err(Refusal::TooManyTopics);
         }
         let topic = self.topic_for(entry, name);
@@ -116,7 +116,7 @@ impl ShardState {
     ) -> Result<(), Refusal> {
         let holds_dead_letters = || {
             let holders = &self.subscriptions.dead_letter_topics;
-            self.topic(name).is_some_and(|topic| holders.contains(&topic.whole))
+            self.partition(name).is_some_and(|topic| holders.contains(&topic.whole))
                 || self.subscriptions.iter().any(|it| it.settings.dead_letter_topic == name)
         };
         let is_compacted = settings.keep_tombstones_ms.is_some();
@@ -133,7 +133,7 @@ impl ShardState {
         name: &str,
         before: &TopicSettings,
     ) {
-        let Some(topic) = self.topic(name) else { return };
+        let Some(topic) = self.partition(name) else { return };
         if retention_of(&topic.settings) != retention_of(before) {
             self.stop_following(topic.whole);
         }
@@ -143,7 +143,7 @@ impl ShardState {
         }
     }
 
-    pub(crate) fn stop_following(&mut self, whole: TopicId) {
+    pub(crate) fn stop_following(&mut self, whole: PartitionId) {
         for source in Vec::from_iter(self.sources_of(whole).cloned()) {
             self.subscriptions.dead_letter_sources.remove(&(whole, source));
         }
@@ -155,20 +155,21 @@ impl ShardState {
         }
     }
 
-    fn sources_of(&self, whole: TopicId) -> impl Iterator<Item = &Arc<str>> {
+    fn sources_of(&self, whole: PartitionId) -> impl Iterator<Item = &Arc<str>> {
         let links = self.subscriptions.dead_letter_sources.range((whole, Arc::from(""))..);
         links.take_while(move |(follower, _)| *follower == whole).map(|(_, source)| source)
     }
 
     /// While no source exists, the topic keeps the limits that it has.
-    fn follow_sources(&mut self, entry: LogIndex, whole: TopicId) {
-        let sources = self.sources_of(whole).filter_map(|name| Some(self.topic(name)?.settings));
+    fn follow_sources(&mut self, entry: LogIndex, whole: PartitionId) {
+        let sources =
+            self.sources_of(whole).filter_map(|name| Some(self.partition(name)?.settings));
         if let Some(retention) = longest_retention(&Vec::from_iter(sources)) {
             self.change_settings(entry, whole, |settings| with_retention(settings, &retention));
         }
     }
 
-    fn stop_compacting(&mut self, entry: LogIndex, whole: TopicId) {
+    fn stop_compacting(&mut self, entry: LogIndex, whole: PartitionId) {
         let without = |settings| TopicSettings { keep_tombstones_ms: None, ..settings };
         self.change_settings(entry, whole, without);
     }
@@ -176,7 +177,7 @@ impl ShardState {
     fn change_settings(
         &mut self,
         entry: LogIndex,
-        whole: TopicId,
+        whole: PartitionId,
         change: impl FnOnce(TopicSettings) -> TopicSettings,
     ) {
         let Some(topic) = self.topics.get(whole) else { return };

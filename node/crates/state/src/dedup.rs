@@ -4,7 +4,7 @@
 use std::hash::Hash;
 
 use imbl::{HashMap, Vector};
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 
 use crate::delays::Due;
 use crate::entry::batch::AppendView;
@@ -73,9 +73,9 @@ impl<K: Copy + Eq + Hash, V: Copy, const CAPACITY: usize> Window<K, V, CAPACITY>
 
 #[derive(Clone, Default)]
 pub struct Messages {
-    sent: Window<MessageId, (TopicId, Sent), REMEMBERED_MESSAGES>,
+    sent: Window<MessageId, (PartitionId, Sent), REMEMBERED_MESSAGES>,
     /// By the batch's id, with its partition.
-    endings: Window<u64, (Ending, Option<TopicId>), REMEMBERED_ENDINGS>,
+    endings: Window<u64, (Ending, Option<PartitionId>), REMEMBERED_ENDINGS>,
 }
 
 impl Messages {
@@ -83,12 +83,12 @@ impl Messages {
         self.endings.known.get(&due.id).map(|it| it.0)
     }
 
-    pub(crate) fn end(&mut self, due: Due, topic: Option<TopicId>, ending: Ending) {
+    pub(crate) fn end(&mut self, due: Due, topic: Option<PartitionId>, ending: Ending) {
         self.endings.insert(due.id, (ending, topic));
     }
 
     /// `first` is where the request's first record has gone.
-    pub(crate) fn remember(&mut self, request: &AppendView<'_>, topic: TopicId, first: Sent) {
+    pub(crate) fn remember(&mut self, request: &AppendView<'_>, topic: PartitionId, first: Sent) {
         for (nth, id) in (0..).zip(request.message_ids()) {
             let sent =
                 if let Sent::At(offset) = first { Sent::At(offset.plus(nth)) } else { first };
@@ -115,11 +115,11 @@ impl Messages {
         let mut messages = Self::default();
         for it in sent {
             let id = u128::from(it.high) << 64 | u128::from(it.low);
-            messages.sent.insert(id, (TopicId(it.topic), it.into()));
+            messages.sent.insert(id, (PartitionId(it.topic), it.into()));
         }
-        ended
-            .iter()
-            .for_each(|it| messages.endings.insert(it.id, (it.ending(), it.topic.map(TopicId))));
+        ended.iter().for_each(|it| {
+            messages.endings.insert(it.id, (it.ending(), it.topic.map(PartitionId)))
+        });
         messages
     }
 }
@@ -128,7 +128,7 @@ impl ShardState {
     /// How a batch ended, if it was one of that topic.
     pub fn ending_in(&self, topic: &str, due: Due) -> Option<Ending> {
         let (ending, partition) = *self.messages.endings.known.get(&due.id)?;
-        (self.topics.get(partition?)?.whole == self.topic(topic)?.id).then_some(ending)
+        (self.topics.get(partition?)?.whole == self.partition(topic)?.id).then_some(ending)
     }
 
     /// Unless it has been forgotten, or its topic deleted.

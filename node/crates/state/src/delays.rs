@@ -6,7 +6,7 @@
 use std::ops::Bound;
 
 use imbl::{OrdMap, OrdSet};
-use raftlog_core::{LogIndex, TopicId};
+use raftlog_core::{LogIndex, PartitionId};
 
 use crate::{Place, stored};
 
@@ -54,7 +54,7 @@ pub struct EntryRef {
     pub entry: LogIndex,
     pub bytes: u32,
     /// Version 1 did not note it.
-    pub topic: Option<TopicId>,
+    pub partition: Option<PartitionId>,
 }
 
 impl EntryRef {
@@ -134,7 +134,7 @@ impl Schedule {
     }
 
     pub(crate) fn to_stored(&self) -> stored::Schedule {
-        let topics = || self.pending.values().map(|place| place.topic.map_or(0, |id| id.0 + 1));
+        let topics = || self.pending.values().map(|place| place.partition.map_or(0, |id| id.0 + 1));
         stored::Schedule {
             topics: if topics().any(|it| it > 0) { topics().collect() } else { Vec::new() },
             deliver_at_ms: self.pending.keys().map(|due| due.at_ms).collect(),
@@ -147,12 +147,12 @@ impl Schedule {
     pub(crate) fn from_stored(stored: stored::Schedule) -> Self {
         let stored::Schedule { deliver_at_ms, ids, entries, bytes, topics } = stored;
         let dues = deliver_at_ms.into_iter().zip(ids).map(|(at_ms, id)| Due { at_ms, id });
-        let mut topics = topics.into_iter().map(|number| number.checked_sub(1).map(TopicId));
+        let mut topics = topics.into_iter().map(|number| number.checked_sub(1).map(PartitionId));
         let mut schedule = Self::default();
         for (due, (entry, bytes)) in dues.zip(entries.into_iter().zip(bytes)) {
             schedule.insert(
                 due,
-                EntryRef { entry: LogIndex(entry), bytes, topic: topics.next().flatten() },
+                EntryRef { entry: LogIndex(entry), bytes, partition: topics.next().flatten() },
             );
         }
         schedule

@@ -10,12 +10,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use raftlog_core::{LogIndex, TopicId};
+use raftlog_core::{LogIndex, PartitionId};
 use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
 use ring::digest::{SHA256, digest};
 
 use crate::entry::batch::RecordView;
-use crate::{ShardState, Topic, stored};
+use crate::{Partition, ShardState, stored};
 
 /// A key may itself be personal, so only this is stored.
 pub type KeyHash = [u8; 32];
@@ -32,7 +32,7 @@ pub(crate) fn hash_dead_letter(key: &KeyHash, origin: &[u8]) -> KeyHash {
 #[derive(Clone)]
 pub(crate) struct Erasure {
     /// It is for all the partitions of a topic, and names the first of them.
-    pub whole: TopicId,
+    pub whole: PartitionId,
     pub hash: KeyHash,
     pub of_dead_letters: Option<KeyHash>,
     /// What the hidden records take in each partition.
@@ -44,7 +44,7 @@ type Hashes = OrdMap<KeyHash, LogIndex>;
 
 #[derive(Clone, Default)]
 pub struct Erasures {
-    by_topic: OrdMap<TopicId, Hashes>,
+    by_topic: OrdMap<PartitionId, Hashes>,
     of_dead_letters: Hashes,
     by_entry: OrdMap<LogIndex, Erasure>,
 }
@@ -58,7 +58,7 @@ pub struct Erased {
 }
 
 impl ShardState {
-    pub fn erased_in(&self, topic: &Topic) -> Erased {
+    pub fn erased_in(&self, topic: &Partition) -> Erased {
         let has_dead_letters = self.subscriptions.dead_letter_topics.contains(&topic.whole);
         let dead_letters = has_dead_letters.then(|| self.erasures.of_dead_letters.clone());
         Erased {
@@ -69,10 +69,10 @@ impl ShardState {
     }
 
     /// What each partition's erased records take until the cleaner has passed them. It may be too much.
-    pub fn erased_bytes(&self) -> BTreeMap<TopicId, u64> {
+    pub fn erased_bytes(&self) -> BTreeMap<PartitionId, u64> {
         let mut by_partition = BTreeMap::new();
         for erased in self.erasures.by_entry.values().flat_map(|erasure| &*erasure.bytes) {
-            let id = TopicId(erased.topic);
+            let id = PartitionId(erased.topic);
             if self.topics.get(id).is_some_and(|topic| topic.first.0 < erased.end_offset) {
                 *by_partition.entry(id).or_default() += erased.bytes;
             }
@@ -173,7 +173,7 @@ impl Erasures {
         let mut erasures = Self::default();
         for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256, erased } in stored {
             let erasure = Erasure {
-                whole: TopicId(topic),
+                whole: PartitionId(topic),
                 hash: key_sha256[..].try_into().unwrap_or_default(),
                 of_dead_letters: dead_letter_sha256[..].try_into().ok(),
                 bytes: erased.into(),

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use raftlog_core::{Batch, Offset};
 use raftlog_proto::Failure;
 
-use crate::Topic;
+use crate::Partition;
 use crate::entry::batch::{AppendView, RecordView};
-use crate::stored::Stretch;
+use crate::stored::TimeRange;
 
 /// Its value is in milliseconds since the Unix epoch, as decimal text.
 pub const TIME_HEADER: &str = "raftlog:time";
@@ -33,22 +33,22 @@ pub fn own_time(record: &[u8]) -> Result<Option<i64>, Failure> {
     Ok(time_ms)
 }
 
-fn merged(earlier: Stretch, later: Stretch) -> Stretch {
-    Stretch {
+fn merged(earlier: TimeRange, later: TimeRange) -> TimeRange {
+    TimeRange {
         end_offset: later.end_offset,
         latest_ms: earlier.latest_ms.max(later.latest_ms),
         lead_ms: earlier.lead_ms.max(later.lead_ms),
     }
 }
 
-impl Topic {
+impl Partition {
     /// Notes the batch that has just got its offsets. A record with no time of its own has its batch's.
-    pub(crate) fn note_own_times(
+    pub(crate) fn note_event_times(
         &mut self,
         batch: &Batch,
         request: &AppendView<'_>,
     ) -> Result<(), Failure> {
-        if !request.has_metadata && self.stretches.is_none() {
+        if !request.has_metadata && self.time_ranges.is_none() {
             return Ok(());
         }
         let (mut latest_ms, mut has_own) = (i64::MIN, false);
@@ -57,7 +57,7 @@ impl Topic {
             has_own |= own.is_some();
             latest_ms = latest_ms.max(own.unwrap_or(batch.timestamp_ms));
         }
-        if has_own || self.stretches.is_some() {
+        if has_own || self.time_ranges.is_some() {
             self.add_stretch(batch, latest_ms);
         }
         Ok(())
@@ -66,35 +66,36 @@ impl Topic {
     fn add_stretch(&mut self, batch: &Batch, latest_ms: i64) {
         let first = self.first.0;
         let before =
-            Stretch { end_offset: batch.first.0, latest_ms: batch.timestamp_ms, lead_ms: 0 };
-        let stretches = Arc::make_mut(self.stretches.get_or_insert_with(|| vec![before].into()));
-        stretches.retain(|stretch| stretch.end_offset > first);
+            TimeRange { end_offset: batch.first.0, latest_ms: batch.timestamp_ms, lead_ms: 0 };
+        let time_ranges =
+            Arc::make_mut(self.time_ranges.get_or_insert_with(|| vec![before].into()));
+        time_ranges.retain(|stretch| stretch.end_offset > first);
 
         let lead_ms = latest_ms.saturating_sub(batch.timestamp_ms);
-        let new = Stretch { end_offset: batch.end().0, latest_ms, lead_ms };
+        let new = TimeRange { end_offset: batch.end().0, latest_ms, lead_ms };
         let length = MIN_STRETCH_OFFSETS.max((batch.first.0 - first) / (MAX_STRETCHES as u64 / 2));
-        let start_of_last = stretches.iter().nth_back(1).map_or(first, |it| it.end_offset);
-        match stretches.last_mut() {
+        let start_of_last = time_ranges.iter().nth_back(1).map_or(first, |it| it.end_offset);
+        match time_ranges.last_mut() {
             Some(last) if last.end_offset - start_of_last < length => *last = merged(*last, new),
-            _ => stretches.push(new),
+            _ => time_ranges.push(new),
         }
-        if stretches.len() > MAX_STRETCHES {
+        if time_ranges.len() > MAX_STRETCHES {
             let start =
-                |slot: usize| slot.checked_sub(1).map_or(first, |it| stretches[it].end_offset);
-            let pair_length = |&slot: &usize| stretches[slot + 1].end_offset - start(slot);
+                |slot: usize| slot.checked_sub(1).map_or(first, |it| time_ranges[it].end_offset);
+            let pair_length = |&slot: &usize| time_ranges[slot + 1].end_offset - start(slot);
             let slot = (0..MAX_STRETCHES).min_by_key(pair_length).unwrap_or(0);
-            let earlier = stretches.remove(slot);
-            stretches[slot] = merged(earlier, stretches[slot]);
+            let earlier = time_ranges.remove(slot);
+            time_ranges[slot] = merged(earlier, time_ranges[slot]);
         }
     }
 
     /// Where a record with an own time of `time_ms` or later may be, in order. Each range comes with
     /// the lowest timestamp that such a record's batch can have.
-    pub fn places_of_own_time(&self, time_ms: i64) -> Vec<(Range<Offset>, i64)> {
+    pub fn places_of_event_time(&self, time_ms: i64) -> Vec<(Range<Offset>, i64)> {
         let all =
-            [Stretch { end_offset: self.end.0, latest_ms: self.last_timestamp_ms, lead_ms: 0 }];
+            [TimeRange { end_offset: self.end.0, latest_ms: self.last_timestamp_ms, lead_ms: 0 }];
         let (mut start, mut places) = (self.first, Vec::new());
-        for stretch in self.stretches.as_ref().map_or(&all[..], |it| &it[..]) {
+        for stretch in self.time_ranges.as_ref().map_or(&all[..], |it| &it[..]) {
             let end = start.max(Offset(stretch.end_offset));
             if stretch.latest_ms >= time_ms && start < end {
                 places.push((start..end, time_ms.saturating_sub(stretch.lead_ms)));
@@ -125,12 +126,12 @@ mod tests {
             topic.end = batch.end();
             topic.add_stretch(&batch, number);
         }
-        assert!(topic.stretches.as_ref().unwrap().len() <= MAX_STRETCHES);
+        assert!(topic.time_ranges.as_ref().unwrap().len() <= MAX_STRETCHES);
         for number in [0, 17, 5000, 9999] {
-            let (offsets, _) = &topic.places_of_own_time(number)[0];
+            let (offsets, _) = &topic.places_of_event_time(number)[0];
             assert!(offsets.contains(&Offset(1000 * number as u64)), "{number}: {offsets:?}");
             assert!(offsets.end.0 - offsets.start.0 <= topic.end.0 / 16, "{number}: {offsets:?}");
         }
-        assert_eq!(topic.places_of_own_time(10_000), []);
+        assert_eq!(topic.places_of_event_time(10_000), []);
     }
 }

@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 
-use crate::{ShardState, Topic};
+use crate::{Partition, ShardState};
 
 /// Where a group is in a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupPosition {
     pub group: String,
     pub topic: String,
-    pub topic_id: TopicId,
+    pub partition_id: PartitionId,
     /// The next offset that the group will read.
     pub offset: u64,
     pub end_offset: u64,
@@ -22,11 +22,11 @@ pub struct GroupPosition {
 }
 
 impl GroupPosition {
-    fn new(group: &str, partition: &Topic, offset: Offset) -> Self {
+    fn new(group: &str, partition: &Partition, offset: Offset) -> Self {
         Self {
             group: group.to_owned(),
             topic: partition.name.to_string(),
-            topic_id: partition.id,
+            partition_id: partition.id,
             offset: offset.0,
             end_offset: partition.end.0,
             lag: partition.end.0.saturating_sub(partition.first.max(offset).0),
@@ -42,11 +42,11 @@ impl ShardState {
     /// records and the group has not committed yet, the group is shown at the first offset.
     pub fn positions_after(
         &self,
-        last: Option<(String, TopicId)>,
+        last: Option<(String, PartitionId)>,
     ) -> impl Iterator<Item = GroupPosition> {
         let groups = self.positions.names_from(last.as_ref().map_or("", |(group, _)| group));
         // By partition 0.
-        let mut with_records = BTreeMap::<TopicId, Vec<&Topic>>::new();
+        let mut with_records = BTreeMap::<PartitionId, Vec<&Partition>>::new();
         groups.flat_map(move |group| {
             let committed = self
                 .positions
@@ -68,7 +68,7 @@ impl ShardState {
         })
     }
 
-    fn partitions_with_records(&self, whole: TopicId) -> Vec<&Topic> {
+    fn partitions_with_records(&self, whole: PartitionId) -> Vec<&Partition> {
         let all = self.topics.get(whole).into_iter().flat_map(|it| self.topics.partitions_of(it));
         all.filter(|partition| partition.first < partition.end).collect()
     }

@@ -48,12 +48,12 @@ pub use positions::{GroupPart, Position, Positions};
 pub use producers::{Producer, kafka_producer_id, kafka_producer_name};
 use producers::{Producers, Recognised};
 use prost::Message;
-use raftlog_core::{Batch, LogIndex, Offset, TopicId};
+use raftlog_core::{Batch, LogIndex, Offset, PartitionId};
 use raftlog_proto::Failure;
 pub use refusal::Refusal;
-use subscriptions::{RoundOutcome, Subscriptions};
-pub use topics::{Topic, Topics};
-use v2::SizeMeter;
+use subscriptions::{LeaseBatchOutcome, Subscriptions};
+pub use topics::{Partition, Topics};
+use v2::RetainedBytes;
 use values_checksum::ValuesChecksum;
 pub use values_checksum::extend_checksum;
 
@@ -64,7 +64,7 @@ use crate::version::Version;
 /// What applying an entry came to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Applied {
-    New(TopicId, Batch),
+    New(PartitionId, Batch),
     /// It had been appended before, at this offset.
     Duplicate(Offset),
     /// It is pending, or was when it first came.
@@ -78,7 +78,7 @@ pub enum Applied {
     Parts(Arc<[Applied]>),
     /// It was a transaction with no effect, because of this one of its batches and positions.
     PartRefused(usize, Refusal),
-    Round(Arc<RoundOutcome>),
+    LeaseBatch(Arc<LeaseBatchOutcome>),
     /// It had no records to give offsets to.
     Done,
 }
@@ -105,7 +105,7 @@ pub struct ShardState {
     /// These stay empty in version 1.
     pub cleaning: stored::Cleaning,
     pub erasures: Erasures,
-    meter: SizeMeter,
+    meter: RetainedBytes,
     /// Of each group that has members.
     pub generations: OrdMap<String, Arc<stored::Generation>>,
     pub subscriptions: Subscriptions,
@@ -118,13 +118,13 @@ impl ShardState {
         self.version
     }
 
-    pub fn topic(&self, name: &str) -> Option<&Topic> {
+    pub fn partition(&self, name: &str) -> Option<&Partition> {
         self.topics.named(name)
     }
 
     /// The topic of a delayed batch, unless that has been deleted since the batch was first stored.
-    pub fn topic_of_delayed(&self, name: &str, due: Due) -> Option<&Topic> {
-        self.topic(name).filter(|topic| topic.created <= due.first_place().entry)
+    pub fn partition_of_delayed(&self, name: &str, due: Due) -> Option<&Partition> {
+        self.partition(name).filter(|topic| topic.created <= due.first_place().entry)
     }
 
     /// What applying this batch would come to, if it has been appended before.
@@ -146,7 +146,7 @@ impl ShardState {
     }
 
     fn refusal_to_create_at(&self, version: Version, topic: &str) -> Option<Refusal> {
-        if self.topic(topic).is_some() {
+        if self.partition(topic).is_some() {
             None
         } else if self.topics.refuses_auto_create {
             Some(Refusal::NoAutoCreate)
@@ -167,9 +167,9 @@ impl ShardState {
             Command::Move(moved) => Ok(self.apply_move(entry, moved)),
             Command::Boundary(boundary) => Ok(self.apply_boundary(entry, *boundary)),
             Command::Transaction(transaction) => self.transact(entry, transaction),
-            Command::Round(round) => {
+            Command::LeaseBatch(round) => {
                 self.note_group_entry(entry, round.encoded_len());
-                Ok(self.apply_round(entry, round))
+                Ok(self.apply_lease_batch(entry, round))
             }
         }
     }
@@ -177,8 +177,10 @@ impl ShardState {
     /// A leader may send a delivery again. Only the one that finds the batch pending counts.
     fn deliver(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let due = due(batch, batch.fingerprint);
-        let topic = self.schedule.get(due).and_then(|it| it.topic);
-        if !self.schedule.remove(due) || self.topic_of_delayed(batch.request.topic, due).is_none() {
+        let topic = self.schedule.get(due).and_then(|it| it.partition);
+        if !self.schedule.remove(due)
+            || self.partition_of_delayed(batch.request.topic, due).is_none()
+        {
             return Ok(Applied::Done);
         }
         if is_held(due.at_ms) {
@@ -198,10 +200,10 @@ impl ShardState {
     }
 
     fn hold(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
-        if let Some(topic) = self.topic_of_delayed(request.topic, due) {
+        if let Some(topic) = self.partition_of_delayed(request.topic, due) {
             let topic = (self.version > Version::FIRST).then_some(topic.id);
             let bytes = request.encoded().len() as u32;
-            self.schedule.insert(due, EntryRef { entry, bytes, topic });
+            self.schedule.insert(due, EntryRef { entry, bytes, partition: topic });
         }
     }
 
@@ -270,7 +272,7 @@ impl ShardState {
         cancel: &stored::Cancel,
         ending: Ending,
     ) -> Result<(), Refusal> {
-        let topic_of = |due| (due, self.schedule.get(due).and_then(|it| it.topic));
+        let topic_of = |due| (due, self.schedule.get(due).and_then(|it| it.partition));
         let batches = Vec::from_iter(cancel.dues().map(topic_of));
         if !self.schedule.cancel(cancel) {
             return Err(Refusal::NotPending);
@@ -290,7 +292,7 @@ impl ShardState {
         self.retention.trim(entry, trim.through, self.version);
         self.meter.trim(LogIndex(trim.through));
         for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
-            let Some(topic) = self.topics.get_mut(TopicId(id)) else { continue };
+            let Some(topic) = self.topics.get_mut(PartitionId(id)) else { continue };
             topic.begin_at(first);
             if topic.settings.has_own_retention {
                 self.note_hidden(entry);
@@ -314,7 +316,7 @@ impl ShardState {
         let AppendCommand { request, fingerprint, .. } = command;
         if request
             .topic_id
-            .is_some_and(|id| self.topic(request.topic).is_none_or(|it| it.id.0 != id))
+            .is_some_and(|id| self.partition(request.topic).is_none_or(|it| it.id.0 != id))
         {
             return Ok(Applied::Refused(Refusal::NoSuchTopic));
         } else if let Some(answer) = self.answer_to_repeated_messages(request) {
@@ -343,7 +345,7 @@ impl ShardState {
             return Ok(Applied::Refused(refusal));
         }
 
-        let Topic { id: topic, end: first, .. } = *self.topic_for(entry, request.topic);
+        let Partition { id: topic, end: first, .. } = *self.topic_for(entry, request.topic);
         let is_delayed = request.deliver_at_ms.is_some();
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
@@ -372,7 +374,7 @@ impl ShardState {
     }
 
     fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
-        let end = self.topic(request.topic).map_or(Offset(0), |topic| topic.end);
+        let end = self.partition(request.topic).map_or(Offset(0), |topic| topic.end);
         match request.expected_offset.map(Offset) {
             Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
             _ => self.refusal_to_create_at(self.version, request.topic).or_else(|| {
@@ -384,7 +386,7 @@ impl ShardState {
         }
     }
 
-    fn topic_for(&mut self, entry: LogIndex, name: &str) -> &mut Topic {
+    fn topic_for(&mut self, entry: LogIndex, name: &str) -> &mut Partition {
         // Version 1 does not store it, so it must be the same after a restart.
         let created = if self.version > Version::FIRST { entry } else { LogIndex(0) };
         self.topics.get_or_create(name, created)
@@ -398,7 +400,7 @@ impl ShardState {
         let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
         topic.end = batch.end();
         if has_system_headers {
-            topic.note_own_times(&batch, &command.request)?;
+            topic.note_event_times(&batch, &command.request)?;
         }
         let id = topic.id;
         self.note_latest_batch(id, first, command.request.encoded());
@@ -446,7 +448,7 @@ impl ShardState {
             schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
             cleaning: stored.cleaning.unwrap_or_default(),
             erasures: Erasures::from_stored(stored.erasures),
-            meter: SizeMeter(stored.meter.unwrap_or_default()),
+            meter: RetainedBytes(stored.meter.unwrap_or_default()),
             generations: stored
                 .generations
                 .into_iter()

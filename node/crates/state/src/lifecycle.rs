@@ -5,14 +5,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::partition_name;
 
 use crate::erasures::{Erasure, hash_dead_letter};
 use crate::limits::MAX_ERASURES;
 use crate::stored::topic_change::Kind;
 use crate::stored::{TopicChange, TopicConfigs, TopicSettings, Truncation};
-use crate::{Refusal, ShardState, Topic};
+use crate::{Partition, Refusal, ShardState};
 
 impl ShardState {
     /// The broker has checked the change against the topic as it was at that revision.
@@ -24,7 +24,7 @@ impl ShardState {
         if let Some(Kind::Create(settings)) = kind {
             return self.configure(entry, name, Vec::new(), *settings, configs.as_ref());
         }
-        let topic = self.topic(name).ok_or(Refusal::NoSuchTopic)?;
+        let topic = self.partition(name).ok_or(Refusal::NoSuchTopic)?;
         if topic.revision != *revision {
             return Err(Refusal::TopicChanged);
         }
@@ -43,7 +43,7 @@ impl ShardState {
                 let id = partitions.get(*partition as usize);
                 let topic =
                     id.and_then(|&id| self.topics.get_mut(id)).ok_or(Refusal::NoSuchTopic)?;
-                let Topic { first, end, .. } = *topic;
+                let Partition { first, end, .. } = *topic;
                 if Offset(*before) > end {
                     return Err(Refusal::PastTheEnd { offset: Offset(*before), first, end });
                 }
@@ -77,14 +77,14 @@ impl ShardState {
         &mut self,
         entry: LogIndex,
         name: &str,
-        mut partitions: Vec<TopicId>,
+        mut partitions: Vec<PartitionId>,
         settings: TopicSettings,
         configs: Option<&TopicConfigs>,
     ) -> Result<(), Refusal> {
         self.refuse_to_compact_dead_letters(name, &settings)?;
-        let before = self.topic(name).map(|topic| topic.settings).unwrap_or_default();
+        let before = self.partition(name).map(|topic| topic.settings).unwrap_or_default();
         let missing = partitions.len() as u32..settings.partitions;
-        let is_taken = |&number: &u32| self.topic(&partition_name(name, number)).is_some();
+        let is_taken = |&number: &u32| self.partition(&partition_name(name, number)).is_some();
         if let Some(partition) = missing.clone().find(is_taken) {
             return Err(Refusal::TopicExists { partition });
         } else if !self.topics.has_room_for(missing.len()) {
@@ -93,25 +93,26 @@ impl ShardState {
         for number in missing {
             let topic = self.topics.create(&partition_name(name, number), entry);
             partitions.push(topic.id);
-            (topic.whole, topic.partition) = (partitions[0], number);
+            (topic.whole, topic.number) = (partitions[0], number);
         }
         partitions.iter().for_each(|&id| self.topics.configure(id, settings));
-        let configs = configs.cloned().map(Arc::new).or_else(|| self.topic(name)?.configs.clone());
+        let configs =
+            configs.cloned().map(Arc::new).or_else(|| self.partition(name)?.configs.clone());
         self.update_each(&partitions, |topic| topic.configs = configs.clone());
         self.note_new_settings(entry, name, &before);
         Ok(())
     }
 
-    fn delete(&mut self, entry: LogIndex, name: &str, partitions: BTreeSet<TopicId>) {
-        self.close_lanes(entry, name, &partitions);
+    fn delete(&mut self, entry: LogIndex, name: &str, partitions: BTreeSet<PartitionId>) {
+        self.close_cursors(entry, name, &partitions);
         partitions.iter().for_each(|&id| self.topics.remove(id));
         partitions.iter().for_each(|&id| self.stop_following(id));
         self.producers.forget_topic(&partitions);
         self.positions.forget_topics(|topic| partitions.contains(&topic));
-        self.schedule.retain(|held| held.topic.is_none_or(|id| !partitions.contains(&id)));
+        self.schedule.retain(|held| held.partition.is_none_or(|id| !partitions.contains(&id)));
     }
 
-    pub(crate) fn update_each(&mut self, ids: &[TopicId], change: impl Fn(&mut Topic)) {
+    pub(crate) fn update_each(&mut self, ids: &[PartitionId], change: impl Fn(&mut Partition)) {
         for &id in ids {
             self.topics.get_mut(id).map(&change);
         }

@@ -53,7 +53,7 @@ impl TestLog {
     }
 
     pub fn change_topic(&mut self, name: &str, kind: topic_change::Kind) -> Applied {
-        let revision = self.state.topic(name).map_or(0, |topic| topic.revision);
+        let revision = self.state.partition(name).map_or(0, |topic| topic.revision);
         let change =
             TopicChange { name: name.into(), revision, kind: Some(kind), ..Default::default() };
         self.control(Kind::ChangeTopic(change))
@@ -70,7 +70,7 @@ impl TestLog {
             Some(_) => {
                 let mut writer = BatchWriter::with_capacity(0);
                 writer.record(b"", b"x").unwrap();
-                let id = self.state.topic(topic).unwrap().id;
+                let id = self.state.partition(topic).unwrap().id;
                 writer.finish(topic, id, producer).finish_extended(NOW_MS, 0)
             }
             None => {

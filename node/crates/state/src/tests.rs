@@ -60,7 +60,7 @@ fn a_retry_gets_the_original_offset_and_appends_nothing() {
     log.send("p", 0, "ab");
     log.send("p", 2, "c");
     assert_eq!(log.send("p", 0, "ab"), Applied::Duplicate(Offset(2)));
-    assert_eq!(log.state.topic("t").unwrap().end, Offset(5));
+    assert_eq!(log.state.partition("t").unwrap().end, Offset(5));
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_producer_is_known_per_topic_and_a_refusal_creates_no_topic() {
     let mut log = Log::default();
     log.send("p", 0, "a");
     assert_eq!(log.append("other", Some(("p", 1)), "b"), too_old(1, 0));
-    assert_eq!(log.state.topic("other"), None);
+    assert_eq!(log.state.partition("other"), None);
 }
 
 #[test]
@@ -175,7 +175,7 @@ fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
     for body_of in [command::delivery_body, command::relocation_body] {
         assert_eq!(log.apply(&body_of(&body, 5, 0)), Applied::Done);
     }
-    assert_eq!((log.state.topic("t").unwrap().end, log.state.schedule.len()), (Offset(1), 0));
+    assert_eq!((log.state.partition("t").unwrap().end, log.state.schedule.len()), (Offset(1), 0));
 }
 
 #[test]

@@ -1,15 +1,15 @@
-//! The topics that exist. Each partition is a [`Topic`], and has a copy of its whole's settings.
+//! The topics that exist. Each partition is a [`Partition`], and has a copy of its whole's settings.
 
 use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet, Vector};
-use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::{partition_name, split_partition_name};
 use twox_hash::XxHash3_64;
 
 use crate::limits::{MAX_DELETED_NAMES, MAX_TOPIC_IDS, MAX_TOPICS};
-use crate::stored::{self, Stretch, TopicConfigs, TopicIdentity, TopicSettings};
+use crate::stored::{self, TimeRange, TopicConfigs, TopicIdentity, TopicSettings};
 use crate::version::Version;
 
 /// Those of a topic that an append has created.
@@ -30,16 +30,16 @@ impl TopicSettings {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Topic {
+pub struct Partition {
     /// Never given out again.
-    pub id: TopicId,
+    pub id: PartitionId,
     pub name: Arc<str>,
     /// The oldest retained offset.
     pub first: Offset,
     pub end: Offset,
     /// Partition 0.
-    pub whole: TopicId,
-    pub partition: u32,
+    pub whole: PartitionId,
+    pub number: u32,
     pub settings: TopicSettings,
     /// What a Kafka client has set, which it must be able to read back.
     pub configs: Option<Arc<TopicConfigs>>,
@@ -55,10 +55,10 @@ pub struct Topic {
     pub shares_entries: bool,
     pub(crate) last_timestamp_ms: i64,
     /// See `own_times.rs`.
-    pub(crate) stretches: Option<Arc<Vec<Stretch>>>,
+    pub(crate) time_ranges: Option<Arc<Vec<TimeRange>>>,
 }
 
-impl Topic {
+impl Partition {
     pub fn is_compacted(&self) -> bool {
         self.settings.keep_tombstones_ms.is_some()
     }
@@ -75,9 +75,9 @@ impl Topic {
 
 #[derive(Clone, Default)]
 pub struct Topics {
-    by_id: OrdMap<TopicId, Topic>,
-    by_name: OrdMap<Arc<str>, TopicId>,
-    with_own_retention: OrdSet<TopicId>,
+    by_id: OrdMap<PartitionId, Partition>,
+    by_name: OrdMap<Arc<str>, PartitionId>,
+    with_own_retention: OrdSet<PartitionId>,
     next_id: u32,
     pub refuses_auto_create: bool,
     /// Hashes of names, oldest first, and the same as a set.
@@ -90,39 +90,39 @@ fn hash_name(name: &str) -> u64 {
 }
 
 impl Topics {
-    pub fn get(&self, id: TopicId) -> Option<&Topic> {
+    pub fn get(&self, id: PartitionId) -> Option<&Partition> {
         self.by_id.get(&id)
     }
 
-    pub fn named(&self, name: &str) -> Option<&Topic> {
+    pub fn named(&self, name: &str) -> Option<&Partition> {
         self.get(*self.by_name.get(name)?)
     }
 
     /// In the order of their creation.
-    pub fn iter(&self) -> impl Iterator<Item = &Topic> {
+    pub fn iter(&self) -> impl Iterator<Item = &Partition> {
         self.by_id.values()
     }
 
-    pub fn with_own_retention(&self) -> impl Iterator<Item = &Topic> {
+    pub fn with_own_retention(&self) -> impl Iterator<Item = &Partition> {
         self.with_own_retention.iter().map(|id| &self.by_id[id])
     }
 
     /// Those whose names sort after `name`, in order.
-    pub fn after(&self, name: &str) -> impl Iterator<Item = &Topic> {
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &Partition> {
         let later = self.by_name.range::<_, str>((Bound::Excluded(name), Bound::Unbounded));
         later.map(|(_, id)| &self.by_id[id])
     }
 
     /// All the partitions of the whole that `topic` is one of, in order.
-    pub fn partitions_of(&self, topic: &Topic) -> impl Iterator<Item = &Topic> + use<'_> {
+    pub fn partitions_of(&self, topic: &Partition) -> impl Iterator<Item = &Partition> + use<'_> {
         let whole = &self.by_id[&topic.whole];
         let numbers = 0..whole.settings.partitions;
         numbers.filter_map(|number| self.named(&partition_name(&whole.name, number)))
     }
 
     /// A partition of the topic that has this name as a whole.
-    pub fn partition(&self, name: &str, number: u32) -> Option<&Topic> {
-        let whole = self.named(name).filter(|it| it.partition == 0)?;
+    pub fn partition(&self, name: &str, number: u32) -> Option<&Partition> {
+        let whole = self.named(name).filter(|it| it.number == 0)?;
         match number {
             0 => Some(whole),
             _ if number < whole.settings.partitions => self.named(&partition_name(name, number)),
@@ -135,7 +135,7 @@ impl Topics {
         self.iter().map(|topic| topic.last_timestamp_ms).max().unwrap_or(i64::MIN)
     }
 
-    pub fn has_given_out(&self, id: TopicId) -> bool {
+    pub fn has_given_out(&self, id: PartitionId) -> bool {
         id.0 < self.next_id
     }
 
@@ -154,11 +154,11 @@ impl Topics {
         self.by_id.len() + more <= MAX_TOPICS && self.next_id as usize + more <= MAX_TOPIC_IDS
     }
 
-    pub(crate) fn get_mut(&mut self, id: TopicId) -> Option<&mut Topic> {
+    pub(crate) fn get_mut(&mut self, id: PartitionId) -> Option<&mut Partition> {
         self.by_id.get_mut(&id)
     }
 
-    pub(crate) fn configure(&mut self, id: TopicId, settings: TopicSettings) {
+    pub(crate) fn configure(&mut self, id: PartitionId, settings: TopicSettings) {
         let topic = &mut self.by_id[&id];
         topic.settings = settings;
         topic.has_gaps |= topic.is_compacted();
@@ -169,13 +169,13 @@ impl Topics {
         }
     }
 
-    pub(crate) fn update_all(&mut self, mut change: impl FnMut(&mut Topic)) {
+    pub(crate) fn update_all(&mut self, mut change: impl FnMut(&mut Partition)) {
         for id in Vec::from_iter(self.by_id.keys().copied()) {
             change(&mut self.by_id[&id]);
         }
     }
 
-    pub(crate) fn get_or_create(&mut self, name: &str, entry: LogIndex) -> &mut Topic {
+    pub(crate) fn get_or_create(&mut self, name: &str, entry: LogIndex) -> &mut Partition {
         match self.by_name.get(name) {
             Some(id) => &mut self.by_id[id],
             None => self.create(name, entry),
@@ -183,16 +183,16 @@ impl Topics {
     }
 
     /// Makes a topic of one partition.
-    pub(crate) fn create(&mut self, name: &str, entry: LogIndex) -> &mut Topic {
-        let id = TopicId(self.next_id);
+    pub(crate) fn create(&mut self, name: &str, entry: LogIndex) -> &mut Partition {
+        let id = PartitionId(self.next_id);
         self.next_id += 1;
-        self.insert(Topic {
+        self.insert(Partition {
             id,
             name: name.into(),
             first: Offset(0),
             end: Offset(0),
             whole: id,
-            partition: 0,
+            number: 0,
             settings: default_settings(),
             configs: None,
             created: entry,
@@ -201,11 +201,11 @@ impl Topics {
             has_gaps: false,
             shares_entries: false,
             last_timestamp_ms: i64::MIN,
-            stretches: None,
+            time_ranges: None,
         })
     }
 
-    pub(crate) fn remove(&mut self, id: TopicId) {
+    pub(crate) fn remove(&mut self, id: PartitionId) {
         let Some(topic) = self.by_id.remove(&id) else { return };
         self.by_name.remove(&topic.name);
         self.with_own_retention.remove(&id);
@@ -220,7 +220,7 @@ impl Topics {
         }
     }
 
-    fn insert(&mut self, topic: Topic) -> &mut Topic {
+    fn insert(&mut self, topic: Partition) -> &mut Partition {
         self.by_name.insert(topic.name.clone(), topic.id);
         self.with_own_retention.extend(topic.settings.has_own_retention.then_some(topic.id));
         self.by_id.entry(topic.id).or_insert(topic)
@@ -239,7 +239,7 @@ impl Topics {
             identity: is_new.then_some(TopicIdentity {
                 id: topic.id.0,
                 whole: topic.whole.0,
-                partition: topic.partition,
+                partition: topic.number,
                 created: topic.created.0,
                 revision: topic.revision,
                 is_remade: topic.is_remade,
@@ -247,8 +247,8 @@ impl Topics {
                 shares_entries: topic.shares_entries,
             }),
             settings: is_new.then_some(topic.settings),
-            configs: topic.configs.as_deref().filter(|_| topic.partition == 0).cloned(),
-            stretches: topic.stretches.as_deref().cloned().unwrap_or_default(),
+            configs: topic.configs.as_deref().filter(|_| topic.number == 0).cloned(),
+            time_ranges: topic.time_ranges.as_deref().cloned().unwrap_or_default(),
         });
         let catalog = is_new.then(|| stored::Catalog {
             next_topic_id: self.next_id,
@@ -273,17 +273,17 @@ impl Topics {
         for (id, topic) in (0..).zip(stored) {
             let identity =
                 topic.identity.unwrap_or(TopicIdentity { id, whole: id, ..Default::default() });
-            let configs = match topics.get(TopicId(identity.whole)) {
+            let configs = match topics.get(PartitionId(identity.whole)) {
                 Some(whole) => whole.configs.clone(),
                 None => topic.configs.map(Arc::new),
             };
-            topics.insert(Topic {
-                id: TopicId(identity.id),
+            topics.insert(Partition {
+                id: PartitionId(identity.id),
                 name: topic.name.into(),
                 first: Offset(topic.first_offset.min(topic.end_offset)),
                 end: Offset(topic.end_offset),
-                whole: TopicId(identity.whole),
-                partition: identity.partition,
+                whole: PartitionId(identity.whole),
+                number: identity.partition,
                 settings: topic.settings.unwrap_or_else(default_settings),
                 configs,
                 created: LogIndex(identity.created),
@@ -292,7 +292,7 @@ impl Topics {
                 has_gaps: identity.has_gaps,
                 shares_entries: identity.shares_entries,
                 last_timestamp_ms: topic.last_timestamp_ms,
-                stretches: (!topic.stretches.is_empty()).then(|| topic.stretches.into()),
+                time_ranges: (!topic.time_ranges.is_empty()).then(|| topic.time_ranges.into()),
             });
         }
         topics

@@ -16,7 +16,7 @@ const MIN_STEP_BYTES: u64 = 1024;
 const MARKS_BETWEEN_THINNINGS: usize = 128;
 
 #[derive(Clone, Default)]
-pub struct SizeMeter(pub(super) stored::SizeMeter);
+pub struct RetainedBytes(pub(super) stored::RetainedBytes);
 
 impl ShardState {
     pub(crate) fn meter_entry(&mut self, entry: LogIndex, bytes: usize) {
@@ -27,14 +27,14 @@ impl ShardState {
 
     pub(crate) fn meter_batch(&mut self, entry: LogIndex, request: &AppendView<'_>) {
         let is_exempt =
-            || self.topic(request.topic).is_some_and(|topic| topic.settings.has_own_retention);
+            || self.partition(request.topic).is_some_and(|topic| topic.settings.has_own_retention);
         if self.version == Version::SECOND && !is_exempt() {
             self.meter.add(entry, request.encoded().len());
         }
     }
 }
 
-impl SizeMeter {
+impl RetainedBytes {
     pub(crate) fn mark(&mut self, entry: LogIndex) {
         self.0.marks.push(SizeMark { entry: entry.0, total_bytes: self.0.total_bytes });
     }

@@ -6,8 +6,8 @@
 use raftlog_core::LogIndex;
 
 use crate::entry::command::{
-    APPEND, BLANK, BOUNDARY, CONTROL, Command, DELIVER, EXTENDED_APPEND, MEMBERSHIP, MOVE,
-    RELOCATE, ROUND, TRANSACTION,
+    APPEND, BLANK, BOUNDARY, CONTROL, Command, DELIVER, EXTENDED_APPEND, LEASE_BATCH, MEMBERSHIP,
+    MOVE, RELOCATE, TRANSACTION,
 };
 use crate::stored::control::Kind;
 use crate::stored::{Cleaning, CommittedOffset, TopicChange, TopicSettings, Upgrade, topic_change};
@@ -18,7 +18,7 @@ use crate::{ShardState, limits};
 pub fn version_of(body: &[u8]) -> Version {
     match body.first() {
         Some(&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE)) => Version::FIRST,
-        Some(&(MOVE | BOUNDARY | EXTENDED_APPEND | TRANSACTION | ROUND)) => Version::SECOND,
+        Some(&(MOVE | BOUNDARY | EXTENDED_APPEND | TRANSACTION | LEASE_BATCH)) => Version::SECOND,
         _ => control_in(body).as_ref().map_or(Version::MAX, version_of_control),
     }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{
-    CommitLog, DataDir, EntryId, Error, Format, LogIndex, LogView, TopicIndex, Vote,
+    CommitLog, DataDir, EntryId, Error, Format, LogIndex, LogView, PartitionIndex, Vote,
 };
 use raftlog_state::stored::Checkpoint;
 
@@ -42,7 +42,7 @@ pub struct Restored {
     pub snapshot: Checkpoint,
     /// The snapshot itself, if no checkpoint after it is usable.
     pub latest: Checkpoint,
-    pub index: TopicIndex,
+    pub index: PartitionIndex,
 }
 
 /// The first entry that a checkpoint does not cover.
@@ -126,7 +126,7 @@ impl Checkpoints {
             log.purge(last.into())?;
         }
 
-        let index = TopicIndex::open(&self.root, start)?;
+        let index = PartitionIndex::open(&self.root, start)?;
         let mut candidates = index.run_ends().into_iter().rev();
         let latest = candidates.find_map(|last| self.load_if_sound(last, log).transpose());
         let latest = latest.transpose()?.unwrap_or_else(|| snapshot.clone());

@@ -5,7 +5,7 @@ use prost::Message;
 use raftlog_proto::dead_letter;
 use raftlog_proto::limits::NAME_BYTES;
 use raftlog_proto::v1::{AppendRequest, Header};
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_state::delays::Due;
 use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::transaction::Transaction;
@@ -20,7 +20,7 @@ pub enum Delayed {
     /// Its topic has been deleted, or all its records erased.
     Void,
     Pending {
-        topic: Box<Topic>,
+        partition: Box<Partition>,
         request: Bytes,
         records: usize,
     },
@@ -42,7 +42,7 @@ impl Store {
         };
         let view =
             command.ok_or_else(|| malformed_record(entry, &"there is no delayed batch"))?.request;
-        let Some(topic) = state.topic_of_delayed(view.topic, due).cloned() else {
+        let Some(topic) = state.partition_of_delayed(view.topic, due).cloned() else {
             return Ok(Delayed::Void);
         };
         let (erased, mut records) = (state.erased_in(&topic), view.record_count);
@@ -58,7 +58,7 @@ impl Store {
         Ok(if records == 0 {
             Delayed::Void
         } else {
-            Delayed::Pending { topic: topic.into(), request, records }
+            Delayed::Pending { partition: topic.into(), request, records }
         })
     }
 }
@@ -75,7 +75,7 @@ impl Store {
         let copy = match self.delayed(due)? {
             Delayed::Gone => return Ok(None),
             Delayed::Void => None,
-            Delayed::Pending { topic, request, .. } => {
+            Delayed::Pending { partition: topic, request, .. } => {
                 let malformed = |problem| malformed_record(due.first_place().entry, &problem);
                 let mut records = AppendRequest::decode(request).map_err(malformed)?.records;
                 let whole =

@@ -64,7 +64,7 @@ fn summary(applied: &Applied) -> [u64; 3] {
         Applied::Delayed { is_duplicate } => [0, (*is_duplicate).into(), 3],
         Applied::Moved => [0, 0, 4],
         Applied::Parts(parts) => [0, hash(parts.iter().flat_map(summary)), 5],
-        Applied::Round(outcome) => {
+        Applied::LeaseBatch(outcome) => {
             let settled = outcome.settled.iter().map(|&it| it.into());
             [0, hash(settled.chain(outcome.attempts.iter().flatten().map(|&it| it.into()))), 6]
         }

@@ -34,7 +34,7 @@ use clock::LocalClock;
 pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
-use raftlog_core::{Batch, CommitLog, IoMutex, LogIndex, Offset, TopicId, TopicIndex};
+use raftlog_core::{Batch, CommitLog, IoMutex, LogIndex, Offset, PartitionId, PartitionIndex};
 use raftlog_proto::{Failure, KEY_HEADER};
 use raftlog_runtime::env::Instant;
 use raftlog_state::entry::batch::RecordView;
@@ -52,7 +52,7 @@ use crate::checkpoints::{Restored, next_entry};
 
 pub struct Store {
     pub storage: Arc<Storage>,
-    pub index: TopicIndex,
+    pub index: PartitionIndex,
     pub digests: Digests,
     /// The last entry that readers may see.
     pub applied: watch::Sender<Option<LogIndex>>,
@@ -155,7 +155,7 @@ impl Store {
                     let placement = batch.placement(entry);
                     let keys =
                         keys_of(batch.records(), state.has_system_headers(placement.origin))?;
-                    self.index.add_moved(batch.topic, placement, keys.into_iter());
+                    self.index.add_moved(batch.partition, placement, keys.into_iter());
                 }
             }
             // Its readers may have to be told that it is gone.
@@ -187,7 +187,7 @@ impl Store {
     fn index_batch(
         &self,
         state: &ShardState,
-        topic: TopicId,
+        topic: PartitionId,
         batch: Batch,
         records: Records<'_>,
     ) -> Result<(), Failure> {
@@ -205,7 +205,7 @@ impl Store {
         parts: &[Applied],
         woken: &mut Vec<String>,
     ) -> Result<(), Failure> {
-        let mut by_topic = BTreeMap::<TopicId, (Batch, Vec<&[u8]>)>::new();
+        let mut by_topic = BTreeMap::<PartitionId, (Batch, Vec<&[u8]>)>::new();
         for (AppendCommand { request, .. }, part) in transaction.batches.iter().zip(parts) {
             match *part {
                 Applied::New(topic, batch) => {
@@ -238,14 +238,18 @@ impl Store {
     }
 
     /// Begins to watch a topic, which need not exist. Watch first, then look at the state.
-    pub fn watch_topic(self: &Arc<Self>, topic: &str) -> TopicWatch {
+    pub fn watch_partition(self: &Arc<Self>, topic: &str) -> PartitionWatch {
         let changes = self.followed.lock().entry(topic.to_owned()).or_default().subscribe();
-        TopicWatch { store: Arc::downgrade(self), topic: topic.to_owned(), changes: Some(changes) }
+        PartitionWatch {
+            store: Arc::downgrade(self),
+            topic: topic.to_owned(),
+            changes: Some(changes),
+        }
     }
 
     /// The same for all of a topic's partitions, and for its subscriptions.
-    pub fn watch_queues(self: &Arc<Self>, topic: &str) -> TopicWatch {
-        self.watch_topic(&queues_of(topic))
+    pub fn watch_queues(self: &Arc<Self>, topic: &str) -> PartitionWatch {
+        self.watch_partition(&queues_of(topic))
     }
 }
 
@@ -272,14 +276,14 @@ fn keys_of(
     Ok(keys)
 }
 
-pub struct TopicWatch {
+pub struct PartitionWatch {
     store: Weak<Store>,
     topic: String,
     /// `None` only while being dropped.
     changes: Option<watch::Receiver<()>>,
 }
 
-impl TopicWatch {
+impl PartitionWatch {
     /// Returns once the topic has grown or been changed since the last call.
     pub async fn changed(&mut self) {
         if let Some(changes) = &mut self.changes {
@@ -289,7 +293,7 @@ impl TopicWatch {
     }
 }
 
-impl Drop for TopicWatch {
+impl Drop for PartitionWatch {
     fn drop(&mut self) {
         let Some(store) = self.store.upgrade() else { return };
         let mut followed = store.followed.lock();

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use raftlog_core::{Entry, LogIndex, Offset, TopicId};
+use raftlog_core::{Entry, LogIndex, Offset, PartitionId};
 use raftlog_state::ShardState;
 use raftlog_state::entry::command::{BLANK, Command, MEMBERSHIP};
 use raftlog_state::stored::Checkpoint;
@@ -16,7 +16,7 @@ use crate::checkpoints::next_entry;
 pub struct Shortfall {
     start: LogIndex,
     /// Each topic's end in the snapshot.
-    ends: Vec<(TopicId, Offset)>,
+    ends: Vec<(PartitionId, Offset)>,
     state: ShardState,
 }
 
@@ -46,7 +46,7 @@ impl Shortfall {
 
     /// The retained offsets among which records may be missing.
     pub fn offsets(&self) -> Vec<(String, Range<Offset>)> {
-        let retained = |&(id, end): &(TopicId, Offset)| {
+        let retained = |&(id, end): &(PartitionId, Offset)| {
             let topic = self.state.topics.get(id).filter(|topic| topic.first < end)?;
             Some((topic.name.to_string(), topic.first..end))
         };

@@ -59,7 +59,7 @@ impl Store {
             let has_room = checkpoints.has_room_for(bytes, self.log().segment_bytes())?;
             if has_room {
                 checkpoints.store(last, &encoded)?;
-                checkpoints.thin_out(bytes, &self.log().excerpt())?;
+                checkpoints.thin_out(bytes, &self.log().view())?;
             }
             Ok(has_room)
         };
@@ -82,7 +82,7 @@ impl Store {
         let last = last_move.max(*self.applied.borrow());
         self.log().sync()?;
         let snapshot = self.storage.checkpoints.snapshot()?.unwrap_or_default();
-        Ok(Pinned { snapshot, start: *start, last, log: self.log().excerpt() })
+        Ok(Pinned { snapshot, start: *start, last, log: self.log().view() })
     }
 
     /// Replaces all state with a leader's snapshot.

@@ -20,7 +20,7 @@ use bytes::Bytes;
 use prost::Message;
 use raftlog_runtime::env::Instant;
 use raftlog_shard::peer_api::group_request::Join;
-use raftlog_shard::peer_api::{Claim, GroupAnswer, GroupPhase, GroupRefusal};
+use raftlog_shard::peer_api::{GroupAnswer, GroupPhase, GroupRefusal, MemberIdentity};
 use raftlog_state::stored::{Generation, GroupMember, GroupProtocol};
 use tokio::sync::oneshot;
 
@@ -168,7 +168,7 @@ impl Group {
     /// `new_id` is for a member that has none.
     pub fn join(
         &mut self,
-        claim: &Claim,
+        claim: &MemberIdentity,
         join: Join,
         new_id: String,
         capacity: Capacity,
@@ -181,7 +181,7 @@ impl Group {
 
     fn try_to_join(
         &mut self,
-        claim: &Claim,
+        claim: &MemberIdentity,
         Join { member, protocol_type, can_retry_with_id }: Join,
         new_id: String,
         capacity: Capacity,
@@ -371,7 +371,7 @@ impl Group {
 
     pub fn sync(
         &mut self,
-        claim: &Claim,
+        claim: &MemberIdentity,
         mut assignments: HashMap<String, Bytes>,
         capacity: Capacity,
         now: Instant,
@@ -430,7 +430,7 @@ impl Group {
         self.end_round_if_due(now);
     }
 
-    pub fn heartbeat(&mut self, claim: &Claim, now: Instant) -> Result<(), GroupRefusal> {
+    pub fn heartbeat(&mut self, claim: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
         self.hear_from(claim, now)?;
         if matches!(self.phase, Phase::Joining { .. }) {
             Err(GroupRefusal::Rebalancing)
@@ -440,7 +440,11 @@ impl Group {
     }
 
     /// A reader from outside the group may commit only while the group has no members.
-    pub fn check_commit(&mut self, claim: &Claim, now: Instant) -> Result<(), GroupRefusal> {
+    pub fn check_commit(
+        &mut self,
+        claim: &MemberIdentity,
+        now: Instant,
+    ) -> Result<(), GroupRefusal> {
         if claim.generation < 0 && !self.has_members() {
             return Ok(());
         }
@@ -453,7 +457,7 @@ impl Group {
     }
 
     /// An operator names a static member by its instance id alone.
-    pub fn leave(&mut self, claim: &Claim, now: Instant) -> Result<(), GroupRefusal> {
+    pub fn leave(&mut self, claim: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
         if self.promised_ids.remove(&claim.member_id).is_some() {
             return Ok(());
         }
@@ -493,12 +497,12 @@ impl Group {
         }
     }
 
-    fn slot_of_instance(&self, claim: &Claim) -> Option<usize> {
+    fn slot_of_instance(&self, claim: &MemberIdentity) -> Option<usize> {
         let is_it = |member: &Member| member.facts.instance_id == claim.instance_id;
         claim.instance_id.as_ref().and_then(|_| self.members.iter().position(is_it))
     }
 
-    fn slot_of(&self, claim: &Claim) -> Result<usize, GroupRefusal> {
+    fn slot_of(&self, claim: &MemberIdentity) -> Result<usize, GroupRefusal> {
         let slot = self.members.iter().position(|member| member.facts.id == claim.member_id);
         if claim.instance_id.is_none() {
             return slot.ok_or(GroupRefusal::UnknownMember);
@@ -507,7 +511,7 @@ impl Group {
         if slot == Some(holder) { Ok(holder) } else { Err(GroupRefusal::Fenced) }
     }
 
-    fn hear_from(&mut self, claim: &Claim, now: Instant) -> Result<usize, GroupRefusal> {
+    fn hear_from(&mut self, claim: &MemberIdentity, now: Instant) -> Result<usize, GroupRefusal> {
         let slot = self.slot_of(claim)?;
         if claim.generation != self.generation.number {
             return Err(GroupRefusal::WrongGeneration);

@@ -18,12 +18,12 @@ use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::group_request::Kind;
-use raftlog_shard::peer_api::{Claim, Empty, GroupAnswer, GroupRefusal, GroupRequest};
+use raftlog_shard::peer_api::{Empty, GroupAnswer, GroupRefusal, GroupRequest, MemberIdentity};
 use raftlog_state::stored::{Position, Positions};
 use raftlog_state::version::Version;
 
 use crate::ownership::{Consumers, Purpose};
-use crate::{Broker, Catalog, Partition};
+use crate::{Broker, MetadataView, TopicPartition};
 
 const MAX_POSITION_METADATA_BYTES: usize = 4096;
 const MAX_PROTOCOLS: usize = 32;
@@ -32,7 +32,7 @@ const MAX_COMMIT_BYTES: usize = 4 << 20;
 
 /// One position of a commit.
 pub struct Commit {
-    pub partition: Partition,
+    pub partition: TopicPartition,
     /// `None` forgets the position.
     pub offset: Option<Offset>,
     pub metadata: String,
@@ -64,11 +64,11 @@ impl Broker {
     }
 
     /// A join, a sync, a heartbeat or a leave.
-    pub async fn take_part(
+    pub async fn group_request(
         &self,
         caller: &Caller,
         group: String,
-        claim: Claim,
+        claim: MemberIdentity,
         kind: Kind,
     ) -> Result<GroupAnswer, Error> {
         limits::check_name("group", &group)?;
@@ -91,7 +91,7 @@ impl Broker {
         &self,
         caller: &Caller,
         group: String,
-        claim: Claim,
+        claim: MemberIdentity,
         commits: Vec<Commit>,
     ) -> Result<(GroupRefusal, Vec<Option<Error>>), Error> {
         limits::check_name("group", &group)?;
@@ -128,7 +128,7 @@ impl Broker {
     /// A group that has only positions is empty.
     pub async fn describe_group(
         &self,
-        catalog: &Catalog,
+        catalog: &MetadataView,
         group: &str,
     ) -> Result<GroupAnswer, Error> {
         catalog.check_group(group)?;
@@ -139,7 +139,10 @@ impl Broker {
     }
 
     /// The groups that the caller may know of, each with its protocol type if it has had members lately.
-    pub async fn group_names(&self, catalog: Catalog) -> Result<BTreeMap<String, String>, Error> {
+    pub async fn group_names(
+        &self,
+        catalog: MetadataView,
+    ) -> Result<BTreeMap<String, String>, Error> {
         let with_members = self.ask_coordinator("", Kind::List(Empty {})).await?.groups;
         let list = move || {
             let with_members =
@@ -147,7 +150,7 @@ impl Broker {
             let with_positions = catalog.groups().map(|group| (group.to_owned(), String::new()));
             with_positions.chain(with_members).collect()
         };
-        Ok(self.compute_listing(list).await)
+        Ok(self.spawn_listing(list).await)
     }
 
     /// Forgets a group and its positions, unless it has members.

@@ -37,25 +37,25 @@ const MEMBER_ID_PREFIX_BYTES: usize = 100;
 
 #[derive(Default)]
 pub struct Coordinator {
-    office: Mutex<Option<Office>>,
+    office: Mutex<Option<GroupCoordinator>>,
     has_groups: Notify,
 }
 
 /// What the leader of one term knows.
-struct Office {
+struct GroupCoordinator {
     term: u64,
-    groups: BTreeMap<String, Seat>,
+    groups: BTreeMap<String, GroupEntry>,
     bytes: usize,
 }
 
-struct Seat {
+struct GroupEntry {
     group: Group,
     bytes: usize,
     /// Held while its generation is being stored.
     saving: Arc<tokio::sync::Mutex<()>>,
 }
 
-impl Office {
+impl GroupCoordinator {
     fn new(shard: &Shard, term: u64) -> Self {
         let (generations, now) = (shard.state().generations.clone(), Instant::now());
         let mut office = Self { term, groups: BTreeMap::new(), bytes: 0 };
@@ -69,7 +69,7 @@ impl Office {
         let (name, group) = (generation.group.clone(), Group::new(generation, now));
         let bytes = group.bytes();
         self.bytes += bytes;
-        self.groups.insert(name, Seat { group, bytes, saving: Arc::default() });
+        self.groups.insert(name, GroupEntry { group, bytes, saving: Arc::default() });
     }
 
     /// Makes the group if it is new.
@@ -122,14 +122,14 @@ impl Office {
 
     /// Returns the groups that have a generation to store, and nobody to do it.
     fn tick(&mut self, now: Instant) -> Vec<String> {
-        self.groups.retain(|_, Seat { group, bytes, .. }| {
+        self.groups.retain(|_, GroupEntry { group, bytes, .. }| {
             group.tick(now);
             *bytes = group.bytes();
             group.idle_since().is_none_or(|since| now < since + IDLE_GROUP_LIFETIME)
         });
         self.bytes = self.groups.values().map(|seat| seat.bytes).sum();
         let is_waiting =
-            |seat: &Seat| seat.group.unsaved.is_some() && seat.saving.try_lock().is_ok();
+            |seat: &GroupEntry| seat.group.unsaved.is_some() && seat.saving.try_lock().is_ok();
         self.groups
             .iter()
             .filter(|(_, seat)| is_waiting(seat))
@@ -194,17 +194,27 @@ impl LeaderRequest for GroupRequest {
 
 impl Broker {
     /// A leader has applied all of earlier terms, so its office begins with every stored generation.
-    fn office(&self, shard: &Shard, term: u64) -> Result<MappedMutexGuard<'_, Office>, Error> {
+    fn office(
+        &self,
+        shard: &Shard,
+        term: u64,
+    ) -> Result<MappedMutexGuard<'_, GroupCoordinator>, Error> {
         let mut office = self.coordinator.office.lock();
         let now = shard.watch_leader().borrow().clone();
         if now.leader != Leader::Local || now.term != term || shard.has_ended() {
             return Err(Error::NoLeader);
         }
         office.take_if(|office| office.term != term);
-        Ok(MutexGuard::map(office, |office| office.get_or_insert_with(|| Office::new(shard, term))))
+        Ok(MutexGuard::map(office, |office| {
+            office.get_or_insert_with(|| GroupCoordinator::new(shard, term))
+        }))
     }
 
-    fn decide(&self, office: &mut Office, request: GroupRequest) -> Result<Step, GroupRefusal> {
+    fn decide(
+        &self,
+        office: &mut GroupCoordinator,
+        request: GroupRequest,
+    ) -> Result<Step, GroupRefusal> {
         let GroupRequest { group: name, claim, kind } = request;
         let (claim, now) = (claim.unwrap_or_default(), Instant::now());
         let done = |()| Step::Answer(GroupAnswer::default());
@@ -302,7 +312,7 @@ impl Broker {
 
     async fn tick_groups(self: &Arc<Self>, shard: &Shard, term: u64) {
         loop {
-            let tick = |mut office: MappedMutexGuard<'_, Office>| {
+            let tick = |mut office: MappedMutexGuard<'_, GroupCoordinator>| {
                 (office.tick(Instant::now()), office.groups.is_empty())
             };
             let Ok((unsaved, is_empty)) = self.office(shard, term).map(tick) else { return };

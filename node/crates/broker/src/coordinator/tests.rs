@@ -3,7 +3,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use raftlog_runtime::env::Instant;
 use raftlog_shard::peer_api::group_request::Join;
-use raftlog_shard::peer_api::{Claim, GroupPhase, GroupRefusal};
+use raftlog_shard::peer_api::{GroupPhase, GroupRefusal, MemberIdentity};
 use raftlog_state::stored::{Generation, GroupMember, GroupProtocol};
 
 use super::group::{Capacity, Group, Wait};
@@ -16,10 +16,10 @@ struct Room {
     now: Instant,
 }
 
-fn claim(id: &str, generation: i32) -> Claim {
+fn claim(id: &str, generation: i32) -> MemberIdentity {
     // An id such as "s1" is of the static member "s".
     let instance_id = id.strip_suffix(char::is_numeric).map(str::to_owned);
-    Claim { member_id: id.to_owned(), instance_id, generation }
+    MemberIdentity { member_id: id.to_owned(), instance_id, generation }
 }
 
 impl Room {

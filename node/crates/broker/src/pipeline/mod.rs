@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 use raftlog_proto::{Reason, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::env::Instant;
@@ -23,13 +23,13 @@ use raftlog_shard::raft::tracker::Permit;
 use raftlog_state::entry::batch::ProducerView;
 use raftlog_state::entry::batch_writer::BatchWriter;
 use raftlog_state::version::Version;
-use raftlog_state::{Refusal, Topic, kafka_producer_id, kafka_producer_name};
+use raftlog_state::{Partition, Refusal, kafka_producer_id, kafka_producer_name};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::task::unconstrained;
 
 use crate::admission::Intake;
 use crate::produce::{self, MAX_UNANSWERED, Submitter};
-use crate::{AdmittedRequest, Appended, Broker, ClientQuota, Partition, WhenFull};
+use crate::{AdmittedRequest, Appended, Broker, ClientQuota, TopicPartition, WhenFull};
 
 /// What it takes to remember one first batch, with its answer.
 const FIRST_BATCH_BYTES: usize = 1 << 10;
@@ -63,7 +63,7 @@ struct FirstBatch {
 /// A batch that the leader has been given.
 struct InFlight {
     answer: produce::Answer<Error>,
-    topic: TopicId,
+    topic: PartitionId,
     producer: Option<EpochProducer>,
     to_client: oneshot::Sender<Result<Appended, Error>>,
     /// For a first batch.
@@ -76,11 +76,11 @@ struct InFlight {
 /// Clients report such a batch as failed, and most then begin a new epoch. franz-go keeps its epoch, and
 /// gives the same sequence to its next batch. Only a sequence error makes it begin a new epoch.
 #[derive(Default)]
-struct DoubtfulBatches(HashSet<(TopicId, EpochProducer)>);
+struct DoubtfulBatches(HashSet<(PartitionId, EpochProducer)>);
 
 impl DoubtfulBatches {
     /// The error to give for a batch that the state has refused as too old.
-    fn answer(&mut self, topic: TopicId, producer: EpochProducer, too_old: Error) -> Error {
+    fn answer(&mut self, topic: PartitionId, producer: EpochProducer, too_old: Error) -> Error {
         if self.0.contains(&(topic, producer)) {
             self.0.clear();
             let refusal =
@@ -98,7 +98,7 @@ pub struct Pipeline {
     quota: ClientQuota,
     submitter: Submitter,
     in_flight: mpsc::Sender<InFlight>,
-    first_batches: HashMap<(Partition, u64), FirstBatch>,
+    first_batches: HashMap<(TopicPartition, u64), FirstBatch>,
     /// How many were left when they were last gone through.
     first_batches_kept: usize,
     charge: Charge,
@@ -149,7 +149,11 @@ impl Broker {
     }
 
     /// Unlike an append by name, this one never creates a topic.
-    pub async fn appendable(&self, caller: &Caller, partition: &Partition) -> Result<Topic, Error> {
+    pub async fn appendable(
+        &self,
+        caller: &Caller,
+        partition: &TopicPartition,
+    ) -> Result<Partition, Error> {
         limits::check_name("topic", &partition.topic)?;
         self.require(caller, Right::Append(&partition.topic))?;
         let known = self.node.shard().and_then(|shard| {
@@ -180,8 +184,8 @@ impl Pipeline {
     pub async fn submit(
         &mut self,
         caller: &Caller,
-        partition: &Partition,
-        topic: &Topic,
+        partition: &TopicPartition,
+        topic: &Partition,
         producer: Option<EpochProducer>,
         records: BatchWriter,
     ) -> Result<Answer, Error> {
@@ -224,14 +228,18 @@ impl Pipeline {
     }
 
     /// For a batch that the front end has refused itself, so that none overtakes it.
-    pub async fn note_refusal(&mut self, partition: &Partition, producer: Option<EpochProducer>) {
+    pub async fn note_refusal(
+        &mut self,
+        partition: &TopicPartition,
+        producer: Option<EpochProducer>,
+    ) {
         self.take_turn(partition, producer).await.ok();
     }
 
     /// For a first batch, it returns where to report that others may follow it. Dropping that holds them back.
     async fn take_turn(
         &mut self,
-        partition: &Partition,
+        partition: &TopicPartition,
         producer: Option<EpochProducer>,
     ) -> Result<Option<oneshot::Sender<bool>>, Error> {
         let Some(producer) = producer else { return Ok(None) };
@@ -263,7 +271,7 @@ impl Pipeline {
         Ok(Some(report))
     }
 
-    fn is_known(&self, partition: &Partition, producer: EpochProducer) -> bool {
+    fn is_known(&self, partition: &TopicPartition, producer: EpochProducer) -> bool {
         let (Some(shard), name) = (self.broker.node.shard(), producer.name()) else { return false };
         let state = shard.state();
         let topic = state.topics.partition(&partition.topic, partition.number);

@@ -23,7 +23,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::Broker;
-use crate::queues::{ReceiveRequest, Verdict, require_worker};
+use crate::queues::{ReceiveRequest, Settlement, require_worker};
 
 const LEASE_MS: u32 = 20_000;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ const CONCURRENT_RENEWALS: usize = 64;
 
 /// Whom leases are kept for. The name is the worker's own choice, so its token is part of this.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Custodian {
+pub struct ConsumerId {
     pub caller: Caller,
     pub name: String,
 }
@@ -69,24 +69,24 @@ impl Worker {
 }
 
 #[derive(Default)]
-pub(super) struct Custody {
-    workers: BTreeMap<Custodian, Worker>,
+pub(super) struct LeaseRenewer {
+    workers: BTreeMap<ConsumerId, Worker>,
     leases: usize,
 }
 
-impl Custody {
+impl LeaseRenewer {
     fn admit(
         &mut self,
-        custodian: &Custodian,
+        consumer: &ConsumerId,
         connection: &Arc<Meter>,
         max_silence: Duration,
     ) -> Result<watch::Receiver<()>, Error> {
         if self.leases >= MAX_LEASES
-            || (self.workers.len() >= MAX_WORKERS && !self.workers.contains_key(custodian))
+            || (self.workers.len() >= MAX_WORKERS && !self.workers.contains_key(consumer))
         {
             return Err(Error::Overloaded("this node renews as many leases as it can".into()));
         }
-        let worker = self.workers.entry(custodian.clone()).or_insert_with(|| Worker {
+        let worker = self.workers.entry(consumer.clone()).or_insert_with(|| Worker {
             seen: Instant::now(),
             connection: Weak::new(),
             max_silence,
@@ -97,8 +97,8 @@ impl Custody {
         Ok(worker.presence.subscribe())
     }
 
-    fn keep(&mut self, custodian: &Custodian, deliveries: &[Delivery]) {
-        if let Some(Worker { leases, .. }) = self.workers.get_mut(custodian) {
+    fn keep(&mut self, consumer: &ConsumerId, deliveries: &[Delivery]) {
+        if let Some(Worker { leases, .. }) = self.workers.get_mut(consumer) {
             let (before, now) = (leases.len(), Instant::now());
             // A copy, since a slice would keep the whole answer in memory.
             leases.extend(deliveries.iter().map(|it| (Bytes::copy_from_slice(&it.lease), now)));
@@ -106,17 +106,17 @@ impl Custody {
         }
     }
 
-    fn forget(&mut self, custodian: &Custodian, token: &[u8]) {
-        let forgotten = self.workers.get_mut(custodian).and_then(|it| it.leases.remove(token));
+    fn forget(&mut self, consumer: &ConsumerId, token: &[u8]) {
+        let forgotten = self.workers.get_mut(consumer).and_then(|it| it.leases.remove(token));
         self.leases -= usize::from(forgotten.is_some());
     }
 
     /// Forgets the workers whose leases have run out, and returns the leases to renew now.
-    fn due_renewals(&mut self) -> Vec<(Custodian, Vec<Bytes>)> {
+    fn due_renewals(&mut self) -> Vec<(ConsumerId, Vec<Bytes>)> {
         let lease = Duration::from_millis(LEASE_MS.into());
         self.workers.retain(|_, worker| worker.time_since_death().is_none_or(|time| time < lease));
         let mut due = Vec::new();
-        for (custodian, worker) in &mut self.workers {
+        for (consumer, worker) in &mut self.workers {
             worker.leases.retain(|_, since| since.elapsed() < MAX_CUSTODY);
             if worker.time_since_death().is_some() {
                 continue;
@@ -125,15 +125,15 @@ impl Custody {
                 worker.leases.iter().filter(|(_, since)| since.elapsed() >= RENEWAL_INTERVAL / 2);
             let tokens = Vec::from_iter(older.map(|(token, _)| token.clone()));
             let batches = tokens.chunks(limits::SETTLEMENTS);
-            due.extend(batches.map(|batch| (custodian.clone(), batch.to_vec())));
+            due.extend(batches.map(|batch| (consumer.clone(), batch.to_vec())));
         }
         self.leases = self.workers.values().map(|worker| worker.leases.len()).sum();
         due
     }
 }
 
-fn verdicts(tokens: &[Bytes], action: Action, duration_ms: u32) -> Vec<Verdict> {
-    let verdict = |token: &Bytes| Verdict {
+fn verdicts(tokens: &[Bytes], action: Action, duration_ms: u32) -> Vec<Settlement> {
+    let verdict = |token: &Bytes| Settlement {
         token: token.clone(),
         action,
         duration_ms: Some(duration_ms),
@@ -147,46 +147,46 @@ impl Broker {
     /// `max_silence`.
     pub async fn receive_into_custody(
         &self,
-        custodian: &Custodian,
+        consumer: &ConsumerId,
         connection: &Arc<Meter>,
         max_silence: Duration,
         request: ReceiveRequest<'_>,
     ) -> Result<Vec<Delivery>, Error> {
-        let (caller, plan) = (&custodian.caller, request.plan);
+        let (caller, plan) = (&consumer.caller, request.plan);
         require_worker(&self.authenticate(caller)?, &plan.topic, &plan.name)?;
-        limits::check_name("client id", &custodian.name)?;
-        let mut presence = self.queues.custody.lock().admit(custodian, connection, max_silence)?;
+        limits::check_name("client id", &consumer.name)?;
+        let mut presence = self.queues.custody.lock().admit(consumer, connection, max_silence)?;
         let deliveries = tokio::select! {
             biased;
             deliveries = self.receive(caller, ReceiveRequest { lease_ms: LEASE_MS, ..request }) => deliveries?,
             _ = presence.changed() => Vec::new(),
         };
-        self.queues.custody.lock().keep(custodian, &deliveries);
+        self.queues.custody.lock().keep(consumer, &deliveries);
         Ok(deliveries)
     }
 
-    pub fn note_alive(&self, custodian: &Custodian, connection: &Arc<Meter>) {
-        if let Some(worker) = self.queues.custody.lock().workers.get_mut(custodian) {
+    pub fn note_alive(&self, consumer: &ConsumerId, connection: &Arc<Meter>) {
+        if let Some(worker) = self.queues.custody.lock().workers.get_mut(consumer) {
             worker.note_alive(connection);
         }
     }
 
     /// The worker has settled these.
-    pub fn end_custody<'a>(&self, custodian: &Custodian, tokens: impl Iterator<Item = &'a Bytes>) {
+    pub fn end_custody<'a>(&self, consumer: &ConsumerId, tokens: impl Iterator<Item = &'a Bytes>) {
         let mut custody = self.queues.custody.lock();
-        tokens.for_each(|token| custody.forget(custodian, token));
+        tokens.for_each(|token| custody.forget(consumer, token));
     }
 
     /// The worker is leaving, so others get its records at once.
-    pub async fn release_custody(&self, custodian: &Custodian) -> Result<(), Error> {
+    pub async fn release_custody(&self, consumer: &ConsumerId) -> Result<(), Error> {
         let tokens = {
             let mut custody = self.queues.custody.lock();
-            let leases = custody.workers.remove(custodian).map(|it| it.leases).unwrap_or_default();
+            let leases = custody.workers.remove(consumer).map(|it| it.leases).unwrap_or_default();
             custody.leases -= leases.len();
             Vec::from_iter(leases.into_keys())
         };
         for some in tokens.chunks(limits::SETTLEMENTS) {
-            self.settle(&custodian.caller, verdicts(some, Action::Release, 0)).await?;
+            self.settle(&consumer.caller, verdicts(some, Action::Release, 0)).await?;
         }
         Ok(())
     }
@@ -196,17 +196,17 @@ impl Broker {
             sleep(RENEWAL_INTERVAL).await;
             let due = self.queues.custody.lock().due_renewals();
             stream::iter(due)
-                .for_each_concurrent(CONCURRENT_RENEWALS, |(custodian, tokens)| {
-                    self.renew(custodian, tokens)
+                .for_each_concurrent(CONCURRENT_RENEWALS, |(consumer, tokens)| {
+                    self.renew(consumer, tokens)
                 })
                 .await;
         }
     }
 
-    async fn renew(&self, custodian: Custodian, tokens: Vec<Bytes>) {
-        match self.settle(&custodian.caller, verdicts(&tokens, Action::Extend, LEASE_MS)).await {
+    async fn renew(&self, consumer: ConsumerId, tokens: Vec<Bytes>) {
+        match self.settle(&consumer.caller, verdicts(&tokens, Action::Extend, LEASE_MS)).await {
             Ok(renewed) => self.end_custody(
-                &custodian,
+                &consumer,
                 tokens.iter().zip(renewed).filter(|it| !it.1).map(|it| it.0),
             ),
             // There are two more turns before they run out.
@@ -230,10 +230,10 @@ mod tests {
         let connect = || MemoryPool::unlimited().meter([127, 0, 0, 1].into());
         let connection = stays_connected.then(connect);
         let current_connection = || connection.clone().unwrap_or_else(connect);
-        let custodian = Custodian { caller: Caller::Anonymous, name: "worker".into() };
-        let mut custody = Custody::default();
-        custody.admit(&custodian, &current_connection(), MAX_SILENCE).unwrap();
-        custody.keep(&custodian, &[Delivery { lease: "lease".into(), ..Delivery::default() }]);
+        let consumer = ConsumerId { caller: Caller::Anonymous, name: "worker".into() };
+        let mut custody = LeaseRenewer::default();
+        custody.admit(&consumer, &current_connection(), MAX_SILENCE).unwrap();
+        custody.keep(&consumer, &[Delivery { lease: "lease".into(), ..Delivery::default() }]);
 
         let lease_seconds = u64::from(LEASE_MS / 1000);
         let mut end = lease_seconds;
@@ -246,7 +246,7 @@ mod tests {
                 end = second + lease_seconds;
             }
             if second % heartbeat_seconds == 0 {
-                custody.workers.get_mut(&custodian).unwrap().note_alive(&current_connection());
+                custody.workers.get_mut(&consumer).unwrap().note_alive(&current_connection());
             }
         }
         None

@@ -21,15 +21,15 @@ use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_shard::raft::{Leader, LeaderState};
 use raftlog_shard::{Class, Proposal, Shard};
-use raftlog_state::entry::command::round_body;
-use raftlog_state::stored::{Choice, Round};
-use raftlog_state::subscriptions::{RecordId, RoundOutcome, Subscription};
+use raftlog_state::entry::command::lease_batch_body;
+use raftlog_state::stored::{Choice, LeaseBatch};
+use raftlog_state::subscriptions::{LeaseBatchOutcome, RecordId, Subscription};
 use raftlog_state::{Applied, Refusal};
-use raftlog_store::queue::{self, Chosen, Dealt, Lookahead, Order};
+use raftlog_store::queue::{self, Assigned, AssignmentInput, Chosen, Lookahead};
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
-use crate::queues::inbox::{Address, Mail, Settling, Waiter};
+use crate::queues::inbox::{Address, PendingAck, PendingRequests, Waiter};
 use crate::{Broker, PagePermit};
 
 const WORKERS_PER_ROUND: usize = 256;
@@ -41,23 +41,23 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A choice ahead fails when other appends are in flight, and then only delays the real one.
 const PAUSE_AFTER_WRONG_GUESS: Duration = Duration::from_millis(200);
 const DRAFT_LIFETIME: Duration = Duration::from_secs(5);
-const PAUSE_AFTER_FAILED_BURIAL: Duration = Duration::from_secs(1);
+const DEAD_LETTER_BACKOFF: Duration = Duration::from_secs(1);
 
 pub(super) struct Dispatcher {
     broker: Arc<Broker>,
     shard: Arc<Shard>,
     term: u64,
     id: u32,
-    bell: Arc<Notify>,
-    mail: Mail,
+    wake: Arc<Notify>,
+    mail: PendingRequests,
     /// Those whose round has been proposed, and may take effect.
-    in_round: Vec<Settling>,
+    in_round: Vec<PendingAck>,
     lookahead: Arc<Mutex<Lookahead>>,
     draft: Option<Draft>,
     rounds: usize,
     guesses_from: Instant,
-    buries_from: Instant,
-    has_burial_failed: bool,
+    dead_letters_from: Instant,
+    has_dead_lettering_failed: bool,
 }
 
 struct Draft {
@@ -71,22 +71,22 @@ impl Dispatcher {
         broker: Arc<Broker>,
         shard: Arc<Shard>,
         (term, id): Address,
-        bell: Arc<Notify>,
+        wake: Arc<Notify>,
     ) -> Self {
         Self {
             broker,
             shard,
             term,
             id,
-            bell,
-            mail: Mail::default(),
+            wake,
+            mail: PendingRequests::default(),
             in_round: Vec::new(),
             lookahead: Arc::default(),
             draft: None,
             rounds: 0,
             guesses_from: Instant::now(),
-            buries_from: Instant::now(),
-            has_burial_failed: false,
+            dead_letters_from: Instant::now(),
+            has_dead_lettering_failed: false,
         }
     }
 
@@ -106,7 +106,7 @@ impl Dispatcher {
         }
         if let Some(error) = failure {
             self.mail.waiters.append(&mut late.waiters);
-            self.in_round.extend(self.mail.settlings.drain(..).chain(late.settlings));
+            self.in_round.extend(self.mail.acks.drain(..).chain(late.acks));
             self.fail(error);
         }
     }
@@ -121,12 +121,12 @@ impl Dispatcher {
             let earlier = self.mail.waiters.len();
             self.broker.queues.inboxes.collect((self.term, self.id), &mut self.mail);
             let subscription = self.subscription()?;
-            if !self.mail.waiters.is_empty() || !self.mail.settlings.is_empty() {
+            if !self.mail.waiters.is_empty() || !self.mail.acks.is_empty() {
                 last_called = Instant::now();
             }
             self.answer_repeats(&subscription, earlier).await?;
             self.mail.waiters.retain(|it| !it.reply.is_closed());
-            self.bury().await;
+            self.dead_letter().await;
             let may_have_more = self.round(&subscription).await.unwrap_or_else(|error| {
                 self.fail(error);
                 true
@@ -141,8 +141,8 @@ impl Dispatcher {
             let deadlines = self.mail.waiters.iter().map(|it| it.deadline);
             let redelivery = subscription.next_redelivery_ms().filter(|_| is_awaited);
             let death = subscription
-                .next_death_ms()
-                .map(|due_ms| self.instant_of(due_ms).max(self.buries_from));
+                .next_exhaustion_ms()
+                .map(|due_ms| self.instant_of(due_ms).max(self.dead_letters_from));
             let next = deadlines
                 .chain(redelivery.map(|due_ms| self.instant_of(due_ms)))
                 .chain(death)
@@ -152,7 +152,7 @@ impl Dispatcher {
             let idle_at = last_called + IDLE_TIMEOUT;
             tokio::select! {
                 biased;
-                () = self.bell.notified() => {}
+                () = self.wake.notified() => {}
                 () = changes.changed(), if is_awaited => {}
                 () = sleep_until(next.map_or(idle_at, |at| at.min(idle_at))) => {
                     if !is_awaited && Instant::now() >= idle_at {
@@ -209,7 +209,7 @@ impl Dispatcher {
         let draft = self.draft.take();
         let due = draft.as_ref().map_or(Instant::now() + DRAFT_LIFETIME, |draft| draft.due);
         let choice = choice.or_else(|| draft.map(|draft| Arc::unwrap_or_clone(draft.choice)));
-        if self.mail.settlings.is_empty() {
+        if self.mail.acks.is_empty() {
             let may_wait = |choice: &Choice| {
                 !is_cut_short && Instant::now() < due && queue::may_wait(choice, subscription)
             };
@@ -219,16 +219,17 @@ impl Dispatcher {
             }
         }
         let is_guess = choice.as_ref().is_some_and(|it| it.after.is_some());
-        let outcome = self.commit(subscription, Round { choice, ..Round::default() }).await?;
+        let outcome =
+            self.commit(subscription, LeaseBatch { choice, ..LeaseBatch::default() }).await?;
         match &outcome.attempts {
             Some(attempts) => self.deliver(&*self.subscription()?, epoch, dealt, attempts),
             None if is_guess => self.guesses_from = Instant::now() + PAUSE_AFTER_WRONG_GUESS,
             None => {}
         }
         // So a worker that has rejected a record finds its dead letter there.
-        self.bury().await;
+        self.dead_letter().await;
         let mut settled = outcome.settled.iter().copied();
-        for Settling { settlements, reply, .. } in self.in_round.drain(..) {
+        for PendingAck { settlements, reply, .. } in self.in_round.drain(..) {
             reply.send(Ok(settled.by_ref().take(settlements.len()).collect())).ok();
         }
         Ok(true)
@@ -252,7 +253,8 @@ impl Dispatcher {
         self.rounds += 1;
         let (permit, max_bytes) = self.broker.readers.take_bytes(RECORD_BYTES_PER_ROUND);
         let wishes = self.mail.waiters.iter().take(WORKERS_PER_ROUND).map(|it| it.wish).collect();
-        let order = Order { subscription: self.id, wishes, max_bytes, turn: self.rounds, draft };
+        let order =
+            AssignmentInput { subscription: self.id, wishes, max_bytes, turn: self.rounds, draft };
         let lookahead = self.lookahead.clone();
         let chosen = match announced {
             Some(body) => self.shard.choose_ahead(&order, &mut lookahead.lock(), &body)?,
@@ -270,12 +272,12 @@ impl Dispatcher {
     async fn commit(
         &mut self,
         subscription: &Subscription,
-        mut round: Round,
-    ) -> Result<Arc<RoundOutcome>, Error> {
+        mut round: LeaseBatch,
+    ) -> Result<Arc<LeaseBatchOutcome>, Error> {
         let has_reasons =
-            |settling: &Settling| settling.settlements.iter().any(|it| !it.reason.is_empty());
+            |settling: &PendingAck| settling.settlements.iter().any(|it| !it.reason.is_empty());
         let mut removals_held = None;
-        if self.mail.settlings.iter().any(has_reasons) {
+        if self.mail.acks.iter().any(has_reasons) {
             removals_held = Some(self.shard.hold_back_removals().await);
         }
         let (leader, leadership, pass) = self.shard.wait_for_leader(None).await;
@@ -285,7 +287,7 @@ impl Dispatcher {
         }
         let (mut bytes, mut permits) = (0, Vec::new());
         while bytes < SETTLEMENT_BYTES_PER_ROUND
-            && let Some(settling) = self.mail.settlings.pop_front()
+            && let Some(settling) = self.mail.acks.pop_front()
         {
             bytes += settling.bytes;
             round.settlements.extend_from_slice(&settling.settlements);
@@ -300,12 +302,12 @@ impl Dispatcher {
             topic: subscription.topic.to_string(),
             in_term: Some(self.term),
             permit: Some(Arc::new(permits)),
-            ..Proposal::of_job(Class::Position, round_body(&round))
+            ..Proposal::of_job(Class::Position, lease_batch_body(&round))
         };
         let pending = self.shard.propose(proposal, leadership).await?;
         drop((pass, removals_held));
         match pending.committed().await?.applied {
-            Some(Applied::Round(outcome)) => Ok(outcome),
+            Some(Applied::LeaseBatch(outcome)) => Ok(outcome),
             _ => Err(Error::LeaderChanged),
         }
     }
@@ -314,7 +316,7 @@ impl Dispatcher {
         &mut self,
         subscription: &Subscription,
         epoch: u64,
-        dealt: Vec<Dealt>,
+        dealt: Vec<Assigned>,
         attempts: &[u32],
     ) {
         let seal = self.broker.seal();
@@ -335,18 +337,18 @@ impl Dispatcher {
         }
     }
 
-    async fn bury(&mut self) {
-        let next_ms = self.subscription().ok().and_then(|it| it.next_death_ms());
+    async fn dead_letter(&mut self) {
+        let next_ms = self.subscription().ok().and_then(|it| it.next_exhaustion_ms());
         if next_ms.is_none_or(|due_ms| due_ms > self.shard.clock_ms())
-            || Instant::now() < self.buries_from
+            || Instant::now() < self.dead_letters_from
         {
             return;
         }
         let id = self.id;
-        let buried = self.shard.copy(move |store| queue::burial(store, id), None).await;
-        let had_failed = std::mem::replace(&mut self.has_burial_failed, buried.is_err());
+        let buried = self.shard.copy(move |store| queue::dead_letter_entry(store, id), None).await;
+        let had_failed = std::mem::replace(&mut self.has_dead_lettering_failed, buried.is_err());
         if let Err(error) = buried {
-            self.buries_from = Instant::now() + PAUSE_AFTER_FAILED_BURIAL;
+            self.dead_letters_from = Instant::now() + DEAD_LETTER_BACKOFF;
             if !had_failed && let Ok(it) = self.subscription() {
                 let (topic, subscription, error) = (&*it.topic, &*it.name, Failure::from(error));
                 tracing::warn!(topic, subscription, %error, "cannot append dead letters yet");
@@ -378,7 +380,7 @@ impl Dispatcher {
 }
 
 /// A reason often quotes its record, so it must not enter the log once the record has been erased.
-fn drop_reasons_of_removed(round: &mut Round, subscription: &Subscription) {
+fn drop_reasons_of_removed(round: &mut LeaseBatch, subscription: &Subscription) {
     for settlement in &mut round.settlements {
         let lease = settlement.lease.unwrap_or_default();
         let record = subscription.unsettled().get(&RecordId::new(lease.topic, lease.offset));

@@ -14,7 +14,7 @@ use raftlog_shard::Shard;
 use raftlog_shard::peer_api::Delivery;
 use raftlog_shard::raft::tracker::Permit;
 use raftlog_state::stored::Settlement;
-use raftlog_store::queue::Wish;
+use raftlog_store::queue::LeaseLimits;
 use tokio::sync::{Notify, oneshot};
 
 use crate::Broker;
@@ -27,13 +27,13 @@ pub(super) type Reply<T> = oneshot::Sender<Result<T, Error>>;
 
 /// A worker that waits for records. Their number is bounded by [`super::Queues::places`].
 pub(super) struct Waiter {
-    pub wish: Wish,
+    pub wish: LeaseLimits,
     pub deadline: Instant,
     pub reply: Reply<Vec<Delivery>>,
 }
 
 /// One call's settlements. Their bytes are bounded as those of appends are.
-pub(super) struct Settling {
+pub(super) struct PendingAck {
     pub settlements: Vec<Settlement>,
     pub bytes: usize,
     pub permit: Permit,
@@ -41,17 +41,17 @@ pub(super) struct Settling {
 }
 
 #[derive(Default)]
-pub(super) struct Mail {
+pub(super) struct PendingRequests {
     pub waiters: VecDeque<Waiter>,
-    pub settlings: VecDeque<Settling>,
+    pub acks: VecDeque<PendingAck>,
     /// The body of an append to the topic, which is being proposed.
     pub announced: Option<Bytes>,
 }
 
 #[derive(Default)]
 struct Inbox {
-    mail: Mail,
-    bell: Arc<Notify>,
+    mail: PendingRequests,
+    wake: Arc<Notify>,
 }
 
 /// The leader's term, and the subscription's id.
@@ -62,33 +62,38 @@ pub(super) struct Inboxes(Mutex<BTreeMap<Address, Inbox>>);
 
 impl Inboxes {
     /// Adds what has come to `mail`.
-    pub fn collect(&self, address: Address, mail: &mut Mail) {
+    pub fn collect(&self, address: Address, mail: &mut PendingRequests) {
         if let Some(inbox) = self.0.lock().get_mut(&address) {
             mail.waiters.append(&mut inbox.mail.waiters);
-            mail.settlings.append(&mut inbox.mail.settlings);
+            mail.acks.append(&mut inbox.mail.acks);
             mail.announced = inbox.mail.announced.take();
         }
     }
 
     /// Returns the requests that were still in it.
-    pub fn close(&self, address: Address) -> Mail {
+    pub fn close(&self, address: Address) -> PendingRequests {
         self.0.lock().remove(&address).map(|inbox| inbox.mail).unwrap_or_default()
     }
 }
 
 impl Broker {
     /// Starts the dispatcher, unless it is running.
-    pub(super) fn post(&self, shard: &Arc<Shard>, address: Address, add: impl FnOnce(&mut Mail)) {
+    pub(super) fn post(
+        &self,
+        shard: &Arc<Shard>,
+        address: Address,
+        add: impl FnOnce(&mut PendingRequests),
+    ) {
         let Some(broker) = self.itself.upgrade() else { return };
         let mut inboxes = self.queues.inboxes.0.lock();
         let inbox = inboxes.entry(address).or_insert_with(|| {
             let inbox = Inbox::default();
             self.env
-                .spawn(Dispatcher::new(broker, shard.clone(), address, inbox.bell.clone()).run());
+                .spawn(Dispatcher::new(broker, shard.clone(), address, inbox.wake.clone()).run());
             inbox
         });
         add(&mut inbox.mail);
-        inbox.bell.notify_one();
+        inbox.wake.notify_one();
     }
 
     /// Tells the dispatchers of a topic of an append that is about to be proposed.
@@ -97,7 +102,7 @@ impl Broker {
             return;
         }
         let state = shard.state();
-        let Some(name) = state.topic(topic).and_then(|it| state.subscribed_name(it.id)) else {
+        let Some(name) = state.partition(topic).and_then(|it| state.subscribed_name(it.id)) else {
             return;
         };
         let ids = Vec::from_iter(state.subscriptions.of_topic(name).map(|it| it.id));
@@ -106,7 +111,7 @@ impl Broker {
         for id in ids {
             if let Some(inbox) = inboxes.get_mut(&(term, id)) {
                 inbox.mail.announced.get_or_insert_with(|| body.clone());
-                inbox.bell.notify_one();
+                inbox.wake.notify_one();
             }
         }
     }

@@ -16,7 +16,7 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::Delivery;
 use raftlog_state::stored::Lease;
 use raftlog_state::subscriptions::{RecordId, Subscription, Subscriptions};
-use raftlog_store::queue::Dealt;
+use raftlog_store::queue::Assigned;
 use twox_hash::XxHash3_64;
 
 use crate::Broker;
@@ -26,9 +26,9 @@ const SEALED_BYTES: usize = 20;
 const TOKEN_BYTES: usize = SEALED_BYTES + 8;
 
 #[derive(Clone, Copy)]
-pub(super) struct Seal(u64);
+pub(super) struct TokenSigner(u64);
 
-impl Seal {
+impl TokenSigner {
     fn of(self, epoch: u64, sealed: &[u8]) -> u64 {
         XxHash3_64::oneshot_with_seed(self.0 ^ epoch, sealed)
     }
@@ -37,7 +37,7 @@ impl Seal {
         self,
         subscription: &Subscription,
         lease: &Lease,
-        Dealt { partition, record, is_suspect, .. }: Dealt,
+        Assigned { partition, record, is_suspect, .. }: Assigned,
     ) -> Delivery {
         Delivery {
             lease: self.token(lease),
@@ -76,8 +76,10 @@ impl Seal {
 }
 
 impl Broker {
-    pub(super) fn seal(&self) -> Seal {
-        Seal(self.node.cluster().map_or(0, |it| XxHash3_64::oneshot(it.id.as_str().as_bytes())))
+    pub(super) fn seal(&self) -> TokenSigner {
+        TokenSigner(
+            self.node.cluster().map_or(0, |it| XxHash3_64::oneshot(it.id.as_str().as_bytes())),
+        )
     }
 
     /// The lease that each token names. Fails if the caller may not work for its subscription.

@@ -11,7 +11,7 @@ use raftlog_shard::Shard;
 use raftlog_state::stored::subscription_change::Kind;
 use raftlog_state::stored::{self, SubscriptionChange, SubscriptionSettings, control};
 use raftlog_state::subscriptions::{RecordId, Subscription};
-use raftlog_state::{Topic, default_dead_letter_topic};
+use raftlog_state::{Partition, default_dead_letter_topic};
 use raftlog_store::Store;
 use raftlog_store::queue::{self, Details};
 
@@ -123,7 +123,7 @@ impl Broker {
     async fn resolve_all(
         &self,
         shard: &Shard,
-        partitions: Vec<Topic>,
+        partitions: Vec<Partition>,
         start: Start,
     ) -> Result<Vec<stored::RecordId>, Error> {
         let mut starts = Vec::with_capacity(partitions.len());
@@ -132,7 +132,7 @@ impl Broker {
             if offset < topic.first {
                 return Err(Error::out_of_range(&topic, offset));
             }
-            starts.push(RecordId { topic: topic.id, offset }.into());
+            starts.push(RecordId { partition: topic.id, offset }.into());
         }
         Ok(starts)
     }

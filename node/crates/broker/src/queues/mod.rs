@@ -21,7 +21,7 @@ mod work;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use custody::Custodian;
+pub use custody::ConsumerId;
 use parking_lot::Mutex;
 use raftlog_runtime::auth::{Access, Right};
 use raftlog_runtime::error::Error;
@@ -30,13 +30,13 @@ use raftlog_state::limits::MAX_WAITING_WORKERS;
 use raftlog_state::version::Version;
 pub use settings::SubscriptionPlan;
 use tokio::sync::Semaphore;
-pub use work::{ReceiveRequest, Verdict};
+pub use work::{ReceiveRequest, Settlement};
 
 use crate::Broker;
 
 pub(crate) struct Queues {
     inboxes: inbox::Inboxes,
-    custody: Mutex<custody::Custody>,
+    custody: Mutex<custody::LeaseRenewer>,
     /// One for each `Receive` that this node may serve at once.
     places: Semaphore,
     /// Of each subscription's oldest unsettled record. A scrape must not wait for the disk to find it.

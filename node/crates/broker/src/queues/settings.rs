@@ -8,7 +8,7 @@ use raftlog_state::subscription_defaults::{
     DEFAULT_ATTEMPTS, DEFAULT_BACKOFF_MS, DEFAULT_LEASE_MS,
 };
 use raftlog_state::subscriptions::Subscription;
-use raftlog_state::{ShardState, Topic, default_dead_letter_topic};
+use raftlog_state::{Partition, ShardState, default_dead_letter_topic};
 
 use crate::Start;
 
@@ -92,8 +92,8 @@ impl SubscriptionPlan {
             [("topic", self.topic.as_str()), ("dead_letter_topic", dead_letter_topic)]
         {
             let whole = state
-                .topic(name)
-                .filter(|it| it.partition > 0)
+                .partition(name)
+                .filter(|it| it.number > 0)
                 .and_then(|it| state.topics.get(it.whole));
             if let Some(whole) = whole {
                 return Err(Failure::invalid(
@@ -102,7 +102,7 @@ impl SubscriptionPlan {
                 ));
             }
         }
-        if state.topic(dead_letter_topic).is_some_and(Topic::is_compacted) {
+        if state.partition(dead_letter_topic).is_some_and(Partition::is_compacted) {
             return Err(Failure::invalid(
                 "dead_letter_topic",
                 "is compacted, and would keep only each key's last dead letter",

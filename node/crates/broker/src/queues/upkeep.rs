@@ -23,15 +23,14 @@ const REST_FACTOR: u32 = 20;
 
 impl Broker {
     /// A record whose last lease runs out becomes a dead letter even if no worker is left to call.
-    pub(crate) async fn bury_unattended(self: Arc<Self>) {
+    pub(crate) async fn dead_letter_unattended(self: Arc<Self>) {
         loop {
             sleep(INTERVAL).await;
             let Some(shard) = self.node.shard() else { continue };
             let LeaderState { term, leader } = shard.watch_leader().borrow().clone();
             let (subscriptions, clock_ms) = (shard.state().subscriptions.clone(), shard.clock_ms());
             if leader == Leader::Local && subscriptions.has_unsettled() {
-                for due in
-                    subscriptions.iter().filter(|it| it.deaths_due(clock_ms).next().is_some())
+                for due in subscriptions.iter().filter(|it| it.exhausted(clock_ms).next().is_some())
                 {
                     self.post(&shard, (term, due.id), |_| ());
                 }

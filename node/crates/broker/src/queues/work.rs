@@ -11,18 +11,18 @@ use raftlog_proto::{Reason, limits};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
-use raftlog_shard::peer_api::{Delivery, Demand, Settlements};
+use raftlog_shard::peer_api::{Delivery, LeaseRequest, Settlements};
 use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_state::limits::MAX_WAITING_WORKERS;
-use raftlog_state::stored::{Action, Settlement};
-use raftlog_store::queue::Wish;
+use raftlog_state::stored::{self, Action};
+use raftlog_store::queue::LeaseLimits;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::forward::{LeaderRequest, Route};
 use crate::ownership::{Consumers, Purpose};
 use crate::queues::dispatcher::OVERTIME;
-use crate::queues::inbox::{Mail, Reply, Settling, Waiter};
+use crate::queues::inbox::{PendingAck, PendingRequests, Reply, Waiter};
 use crate::queues::settings::{check_lease, check_pause};
 use crate::queues::{SubscriptionPlan, require_worker};
 use crate::{Broker, WhenFull};
@@ -48,7 +48,7 @@ pub struct ReceiveRequest<'a> {
 
 /// What a worker says of a leased record.
 #[derive(Clone)]
-pub struct Verdict {
+pub struct Settlement {
     pub token: Bytes,
     pub action: Action,
     pub duration_ms: Option<u32>,
@@ -56,24 +56,26 @@ pub struct Verdict {
 }
 
 /// Both requests come to `None` if the dispatcher has ended without acting on them.
-impl LeaderRequest for Demand {
+impl LeaderRequest for LeaseRequest {
     type Response = Option<Vec<Delivery>>;
 
     async fn execute(self, broker: &Broker, route: Route) -> Result<Self::Response, Error> {
         let max_records = (self.max_records as usize).clamp(1, limits::RECEIVED_RECORDS);
-        let wish = Wish {
+        let wish = LeaseLimits {
             max_records,
             lease_ms: self.lease_ms,
             is_concurrent: self.is_concurrent,
             demand: self.id,
         };
         let deadline = Instant::now() + Duration::from_millis(self.wait_ms.into());
-        let add = |mail: &mut Mail, reply| mail.waiters.push_back(Waiter { wish, deadline, reply });
+        let add = |mail: &mut PendingRequests, reply| {
+            mail.waiters.push_back(Waiter { wish, deadline, reply })
+        };
         broker.ask_dispatcher(route, self.subscription, add).await
     }
 
     async fn forward(&self, leader: &Peer) -> Result<Self::Response, ForwardError> {
-        leader.forward_demand(*self).await.map(Some)
+        leader.forward_lease_request(*self).await.map(Some)
     }
 }
 
@@ -83,8 +85,8 @@ impl LeaderRequest for &Settlements {
     async fn execute(self, broker: &Broker, route: Route) -> Result<Self::Response, Error> {
         let (settlements, bytes) = (self.settlements.clone(), self.encoded_len());
         let permit = broker.admission.reserve(None, bytes, WhenFull::Refuse).await?;
-        let add = |mail: &mut Mail, reply| {
-            mail.settlings.push_back(Settling { settlements, bytes, permit, reply })
+        let add = |mail: &mut PendingRequests, reply| {
+            mail.acks.push_back(PendingAck { settlements, bytes, permit, reply })
         };
         broker.ask_dispatcher(route, self.subscription, add).await
     }
@@ -99,7 +101,7 @@ impl Broker {
         &self,
         route: Route,
         subscription: u32,
-        add: impl FnOnce(&mut Mail, Reply<T>),
+        add: impl FnOnce(&mut PendingRequests, Reply<T>),
     ) -> Result<Option<T>, Error> {
         let (reply, answer) = oneshot::channel();
         self.post(&route.shard, (route.term, subscription), |mail| add(mail, reply));
@@ -132,7 +134,8 @@ impl Broker {
             self.require_owner(&self.authenticate(caller)?, consumers, Purpose::Work).await?;
             let wait = deadline.saturating_duration_since(Instant::now());
             let wait_ms = wait.min(LONGEST_DEMAND).as_micros().div_ceil(1000) as u32;
-            let demand = Demand { subscription, max_records, wait_ms, lease_ms, is_concurrent, id };
+            let demand =
+                LeaseRequest { subscription, max_records, wait_ms, lease_ms, is_concurrent, id };
             let security = self.node.security();
             let leased = tokio::select! {
                 biased;
@@ -149,7 +152,7 @@ impl Broker {
     }
 
     /// The caller's rights have been checked, here or by the node that forwarded it.
-    pub async fn lease(&self, mut demand: Demand) -> Result<Vec<Delivery>, Error> {
+    pub async fn lease(&self, mut demand: LeaseRequest) -> Result<Vec<Delivery>, Error> {
         let crowded =
             |_| Error::Overloaded(format!("{MAX_WAITING_WORKERS} workers are waiting for records"));
         let _place = self.queues.places.try_acquire().map_err(crowded)?;
@@ -177,10 +180,10 @@ impl Broker {
     pub async fn settle(
         &self,
         caller: &Caller,
-        verdicts: Vec<Verdict>,
+        verdicts: Vec<Settlement>,
     ) -> Result<Vec<bool>, Error> {
         limits::check_size("settlements", verdicts.len(), limits::SETTLEMENTS, "settlements")?;
-        for Verdict { action, duration_ms, .. } in &verdicts {
+        for Settlement { action, duration_ms, .. } in &verdicts {
             match (action, *duration_ms) {
                 (Action::Extend, Some(ms)) => check_lease("duration_ms", ms)?,
                 (Action::Retry | Action::Postpone, Some(ms)) => check_pause("duration_ms", ms)?,
@@ -191,15 +194,15 @@ impl Broker {
             .open_leases(caller, &Vec::from_iter(verdicts.iter().map(|it| &it.token[..])))
             .await?;
         let mut settled = vec![false; verdicts.len()];
-        let mut by_subscription = BTreeMap::<u32, (Vec<usize>, Vec<Settlement>)>::new();
+        let mut by_subscription = BTreeMap::<u32, (Vec<usize>, Vec<stored::Settlement>)>::new();
         for (place, (verdict, lease)) in verdicts.into_iter().zip(leases).enumerate() {
-            let Verdict { action, mut duration_ms, mut reason, .. } = verdict;
+            let Settlement { action, mut duration_ms, mut reason, .. } = verdict;
             let Some(lease) = lease else { continue };
             duration_ms.take_if(|ms| action == Action::Extend && *ms == 0);
             reason.truncate(reason.floor_char_boundary(limits::REASON_BYTES));
             let (places, settlements) = by_subscription.entry(lease.subscription).or_default();
             places.push(place);
-            settlements.push(Settlement {
+            settlements.push(stored::Settlement {
                 lease: Some(lease),
                 action: action.into(),
                 duration_ms,

@@ -59,7 +59,7 @@ pub fn worst_lags(
 
 #[cfg(test)]
 mod tests {
-    use raftlog_core::TopicId;
+    use raftlog_core::PartitionId;
 
     use super::*;
 
@@ -68,7 +68,7 @@ mod tests {
         let position = |number: u64| GroupPosition {
             group: number.to_string(),
             topic: "t".into(),
-            topic_id: TopicId(0),
+            partition_id: PartitionId(0),
             offset: 0,
             end_offset: 0,
             lag: number * 37 % 100,

@@ -134,7 +134,7 @@ impl Incoming {
             }
             Ok((meter.charge(message.capacity()), message))
         };
-        let (charge, message) = self.broker.compute(unpack).await?;
+        let (charge, message) = self.broker.spawn_cpu(unpack).await?;
         Ok(self.unpacked.insert((message.into(), charge)).0.len())
     }
 

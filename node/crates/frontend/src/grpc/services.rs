@@ -14,13 +14,13 @@ use http::HeaderMap;
 use raftlog_broker::{
     BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo, PartitionCounts, TopicPin,
 };
-use raftlog_core::{LogIndex, TopicId};
+use raftlog_core::{LogIndex, PartitionId};
 use raftlog_proto::{PARTITION_COUNTS_KEY, TOPIC_ID_KEY, message, v1};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::CommittedOffset;
 use raftlog_state::version::Version;
-use raftlog_state::{GroupPosition, Topic};
+use raftlog_state::{GroupPosition, Partition};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
@@ -67,7 +67,7 @@ pub fn topic_pin(headers: &HeaderMap) -> Result<TopicPin, Error> {
         None => Ok(TopicPin::Any),
         Some("?") => Ok(TopicPin::Present),
         Some(id) => {
-            Ok(TopicPin::Id(TopicId(id.parse().map_err(|_| Error::unsupported(TOPIC_ID_KEY))?)))
+            Ok(TopicPin::Id(PartitionId(id.parse().map_err(|_| Error::unsupported(TOPIC_ID_KEY))?)))
         }
     }
 }
@@ -79,7 +79,7 @@ pub fn partition_counts(headers: &HeaderMap) -> Result<PartitionCounts, Error> {
     }
 }
 
-pub(super) fn topic_message(topic: Topic) -> v1::Topic {
+pub(super) fn topic_message(topic: Partition) -> v1::Topic {
     v1::Topic { name: topic.name.to_string(), first_offset: topic.first.0, end_offset: topic.end.0 }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
-use raftlog_broker::{PartitionCounts, ReceiveRequest, SubscriptionPlan, Verdict};
+use raftlog_broker::{PartitionCounts, ReceiveRequest, Settlement, SubscriptionPlan};
 use raftlog_proto::{Failure, limits, message, v1};
 use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::Delivery;
@@ -82,7 +82,7 @@ pub(super) async fn settle(call: Call, body: Body) -> Result<Response, Status> {
     Ok(unary_response(Framed::new(&message(|it: &mut v1::SettleResponse| it.settled = settled))))
 }
 
-fn verdict(encoded: Bytes) -> Result<Verdict, Status> {
+fn verdict(encoded: Bytes) -> Result<Settlement, Status> {
     let v1::Settlement { lease, action, duration_ms, reason, .. } =
         Message::decode(encoded).map_err(malformed)?;
     let action = match v1::Action::try_from(action) {
@@ -94,7 +94,7 @@ fn verdict(encoded: Bytes) -> Result<Verdict, Status> {
         Ok(v1::Action::Unspecified) => return Err(Failure::invalid("action", "is missing").into()),
         _ => return Err(Error::unsupported("action").into()),
     };
-    Ok(Verdict { token: lease, action, duration_ms, reason })
+    Ok(Settlement { token: lease, action, duration_ms, reason })
 }
 
 pub(super) async fn transact(

@@ -224,7 +224,7 @@ impl Session {
             let bytes = std::mem::take(&mut frame.buffer);
             match frame.length() <= QUICK_BYTES {
                 true => apis::decode(&bytes)?,
-                false => self.call.broker.compute(move || apis::decode(&bytes)).await?,
+                false => self.call.broker.spawn_cpu(move || apis::decode(&bytes)).await?,
             }
         };
         let Decoded { name, client_id, body, mut out, items, bytes } = decoded;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use raftlog_broker::{Catalog, Partition, Poll, Polled, Wanted};
+use raftlog_broker::{FetchPartition, MetadataView, Poll, Polled, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 
@@ -66,7 +66,7 @@ impl Request for Fetch {
         if continues_session {
             topics.clear();
         }
-        let wanted = |&(ref partition, (from, max_bytes)): &(Partition, _)| Wanted {
+        let wanted = |&(ref partition, (from, max_bytes)): &(TopicPartition, _)| FetchPartition {
             partition: partition.clone(),
             from,
             max_bytes,
@@ -128,15 +128,15 @@ pub struct ListOffsets(ByTopic<i64>);
 /// An offset and its record's time.
 async fn look_up(
     call: &Call,
-    catalog: &Catalog,
-    partition: &Partition,
+    catalog: &MetadataView,
+    partition: &TopicPartition,
     time_ms: i64,
 ) -> Result<Option<(Offset, i64)>, Error> {
     let no_time = -1;
     match time_ms {
         LATEST => Ok(Some((catalog.partition(partition)?.end, no_time))),
         EARLIEST => Ok(Some((catalog.partition(partition)?.first, no_time))),
-        _ => call.broker.seek_own_time(catalog, partition, time_ms).await,
+        _ => call.broker.seek_event_time(catalog, partition, time_ms).await,
     }
 }
 

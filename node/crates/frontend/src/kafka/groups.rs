@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use prost::Message;
 use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::group_request::{Join, Kind, Sync};
-use raftlog_shard::peer_api::{Claim, Empty, GroupAnswer, GroupPhase};
+use raftlog_shard::peer_api::{Empty, GroupAnswer, GroupPhase, MemberIdentity};
 use raftlog_state::stored::{GroupMember, GroupProtocol};
 
 use crate::kafka::metadata::directory;
 use crate::kafka::{Call, Code, Context, Malformed, Reader, Request, Writer};
 
 /// Reads a generation, a member id and, from version `instance_since` on, an instance id.
-pub fn read_claim(body: &mut Reader<'_>, instance_since: i16) -> Result<Claim, Malformed> {
+pub fn read_claim(body: &mut Reader<'_>, instance_since: i16) -> Result<MemberIdentity, Malformed> {
     let (generation, member_id) = (body.i32()?, body.string()?);
-    Ok(Claim {
+    Ok(MemberIdentity {
         generation,
         member_id,
         instance_id: body.since(instance_since, Reader::nullable_string)?,
@@ -28,8 +28,13 @@ fn with_code(call: &Call, answer: Result<GroupAnswer, Error>) -> (Code, GroupAns
     }
 }
 
-async fn take_part(call: &Call, group: String, claim: Claim, kind: Kind) -> (Code, GroupAnswer) {
-    with_code(call, call.broker.take_part(&call.caller, group, claim, kind).await)
+async fn group_request(
+    call: &Call,
+    group: String,
+    claim: MemberIdentity,
+    kind: Kind,
+) -> (Code, GroupAnswer) {
+    with_code(call, call.broker.group_request(&call.caller, group, claim, kind).await)
 }
 
 /// That for the protocol which was chosen.
@@ -39,7 +44,7 @@ fn metadata(member: &GroupMember) -> &[u8] {
 
 pub struct JoinGroup {
     group: String,
-    claim: Claim,
+    claim: MemberIdentity,
     member: GroupMember,
     protocol_type: String,
 }
@@ -56,7 +61,7 @@ impl Request for JoinGroup {
         })?;
         Ok(Self {
             group,
-            claim: Claim { member_id, instance_id, generation: -1 },
+            claim: MemberIdentity { member_id, instance_id, generation: -1 },
             member: GroupMember {
                 session_timeout_ms,
                 rebalance_timeout_ms,
@@ -77,7 +82,7 @@ impl Request for JoinGroup {
         let join =
             Join { member: Some(member), protocol_type, can_retry_with_id: out.version >= 4 };
         let claimed_id = claim.member_id.clone();
-        let (code, answer) = take_part(call, group, claim, Kind::Join(join)).await;
+        let (code, answer) = group_request(call, group, claim, Kind::Join(join)).await;
         out.throttle_time_since(2);
         out.code(code);
         out.i32(answer.generation.as_ref().map_or(-1, |generation| generation.number));
@@ -96,7 +101,7 @@ impl Request for JoinGroup {
 
 pub struct SyncGroup {
     group: String,
-    claim: Claim,
+    claim: MemberIdentity,
     sync: Sync,
 }
 
@@ -108,7 +113,8 @@ impl Request for SyncGroup {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (code, answer) = take_part(call, self.group, self.claim, Kind::Sync(self.sync)).await;
+        let (code, answer) =
+            group_request(call, self.group, self.claim, Kind::Sync(self.sync)).await;
         out.throttle_time_since(1);
         out.code(code);
         out.bytes(&answer.assignment);
@@ -118,7 +124,7 @@ impl Request for SyncGroup {
 
 pub struct Heartbeat {
     group: String,
-    claim: Claim,
+    claim: MemberIdentity,
 }
 
 impl Request for Heartbeat {
@@ -127,7 +133,8 @@ impl Request for Heartbeat {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (code, _) = take_part(call, self.group, self.claim, Kind::Heartbeat(Empty {})).await;
+        let (code, _) =
+            group_request(call, self.group, self.claim, Kind::Heartbeat(Empty {})).await;
         out.throttle_time_since(1);
         out.code(code);
         Ok(())
@@ -136,14 +143,14 @@ impl Request for Heartbeat {
 
 pub struct LeaveGroup {
     group: String,
-    members: Vec<Claim>,
+    members: Vec<MemberIdentity>,
 }
 
 impl Request for LeaveGroup {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
         let group = body.string()?;
         let member = |body: &mut Reader<'_>| {
-            Ok(Claim {
+            Ok(MemberIdentity {
                 member_id: body.string()?,
                 instance_id: body.since(3, Reader::nullable_string)?,
                 generation: -1,
@@ -161,7 +168,7 @@ impl Request for LeaveGroup {
             let leave = Kind::Leave(Empty {});
             match call
                 .broker
-                .take_part(&call.caller, self.group.clone(), claim.clone(), leave)
+                .group_request(&call.caller, self.group.clone(), claim.clone(), leave)
                 .await
             {
                 Ok(answer) if out.version >= 3 => left.push((claim, answer.refusal().into())),

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use raftlog_broker::{Catalog, Directory, Endpoint};
+use raftlog_broker::{Brokers, Endpoint, MetadataView};
 use raftlog_proto::Reason;
 use raftlog_runtime::error::Error;
 
@@ -31,7 +31,7 @@ fn write_endpoint(out: &mut Writer, Endpoint { name, address }: &Endpoint) {
     out.i32(port.parse().unwrap_or_default());
 }
 
-pub async fn directory(call: &Call) -> Result<Directory, Error> {
+pub async fn directory(call: &Call) -> Result<Brokers, Error> {
     call.broker.directory(|protocols| &protocols.kafka).await
 }
 
@@ -46,7 +46,7 @@ type Listed = (Arc<str>, Result<u32, Code>);
 
 async fn look_up(
     call: &Call,
-    catalog: &Catalog,
+    catalog: &MetadataView,
     names: BTreeSet<String>,
     may_create: bool,
 ) -> Vec<Listed> {
@@ -76,7 +76,7 @@ async fn create(call: &Call, name: &str) -> Result<u32, Code> {
         Ok(()) => Ok(1),
         // Another client came first, and may have asked for any number of partitions.
         Err(error) if error.reason() == Reason::TopicExists => {
-            let count = |catalog: Catalog| Ok(catalog.topic(name)?.settings.partitions);
+            let count = |catalog: MetadataView| Ok(catalog.topic(name)?.settings.partitions);
             call.catalog()
                 .await
                 .and_then(count)
@@ -88,7 +88,7 @@ async fn create(call: &Call, name: &str) -> Result<u32, Code> {
     }
 }
 
-fn write_metadata(out: &mut Writer, directory: &Directory, topics: Vec<Listed>) {
+fn write_metadata(out: &mut Writer, directory: &Brokers, topics: Vec<Listed>) {
     let leader = broker_id(&directory.preferred.name);
     let replicas = Vec::from_iter(directory.members.iter().map(|name| broker_id(name)));
     let live = Vec::from_iter(directory.endpoints.iter().map(|it| broker_id(&it.name)));
@@ -138,7 +138,7 @@ impl Request for Metadata {
                         catalog.topics().map(|it| (it.name.clone(), Ok(it.settings.partitions))),
                     )
                 };
-                call.broker.compute(list).await
+                call.broker.spawn_cpu(list).await
             }
         };
         if topics.iter().map(|(_, partitions)| partitions.unwrap_or(1)).sum::<u32>()
@@ -152,7 +152,7 @@ impl Request for Metadata {
             write_metadata(&mut taken, &directory, topics);
             taken
         };
-        *out = call.broker.compute(write).await;
+        *out = call.broker.spawn_cpu(write).await;
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ mod wire;
 use std::sync::Arc;
 
 use codes::{Code, Context};
-use raftlog_broker::{Broker, Catalog, ClientQuota};
+use raftlog_broker::{Broker, ClientQuota, MetadataView};
 use raftlog_proto::{Failure, Reason};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::error::Error;
@@ -105,7 +105,7 @@ impl Call {
         self.refusal(context, error).code
     }
 
-    async fn catalog(&self) -> Result<Catalog, Error> {
+    async fn catalog(&self) -> Result<MetadataView, Error> {
         self.broker.catalog(&self.caller).await
     }
 }

@@ -1,9 +1,9 @@
 //! OffsetCommit and OffsetFetch. A committed offset is the group's position in that partition.
 
-use raftlog_broker::{Catalog, Commit, Partition};
+use raftlog_broker::{Commit, MetadataView, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
-use raftlog_shard::peer_api::Claim;
+use raftlog_shard::peer_api::MemberIdentity;
 
 use crate::kafka::groups::read_claim;
 use crate::kafka::wire::{ByTopic, partitions, with_items, without_repeats};
@@ -13,7 +13,7 @@ const NO_OFFSET: i64 = -1;
 
 pub struct OffsetCommit {
     group: String,
-    claim: Claim,
+    claim: MemberIdentity,
     /// With the metadata.
     topics: ByTopic<(i64, String)>,
 }
@@ -35,7 +35,7 @@ impl Request for OffsetCommit {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let commit = |(partition, (offset, metadata)): &(Partition, (i64, String))| Commit {
+        let commit = |(partition, (offset, metadata)): &(TopicPartition, (i64, String))| Commit {
             partition: partition.clone(),
             offset: u64::try_from(*offset).ok().map(Offset),
             metadata: metadata.clone(),
@@ -65,11 +65,11 @@ pub struct OffsetFetch {
     topics: Option<ByTopic<()>>,
 }
 
-fn all_of_group(catalog: &Catalog, group: &str) -> ByTopic<()> {
+fn all_of_group(catalog: &MetadataView, group: &str) -> ByTopic<()> {
     let by_topic = catalog.partitions_of_group(group).into_iter().map(|(topic, numbers)| {
         let partitions = numbers
             .into_iter()
-            .map(|number| (Partition { topic: topic.clone(), number }, ()))
+            .map(|number| (TopicPartition { topic: topic.clone(), number }, ()))
             .collect();
         (topic, partitions)
     });

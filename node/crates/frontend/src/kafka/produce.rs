@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use raftlog_broker::{Answer, EpochProducer, Partition, Pipeline};
+use raftlog_broker::{Answer, EpochProducer, Pipeline, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_proto::{Reason, limits};
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::Charge;
 use raftlog_shard::raft::tracker::Permit;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_state::entry::batch_writer::BatchWriter;
 use tokio::time::timeout;
 
@@ -47,9 +47,9 @@ pub struct Produce {
 
 /// A batch on its way to the log. `T` is the form that its records are in.
 struct Batch<T> {
-    partition: Partition,
+    partition: TopicPartition,
     producer: Option<EpochProducer>,
-    content: Result<(T, Topic, Rules), Refusal>,
+    content: Result<(T, Partition, Rules), Refusal>,
 }
 
 /// A batch that has its place in the log's order.
@@ -167,14 +167,14 @@ impl Intake<'_, '_> {
         if self.items > MAX_ITEMS { Err(TOO_MANY_ITEMS.into()) } else { Ok(count) }
     }
 
-    async fn take_topic(&mut self) -> Result<(Arc<str>, Vec<(Partition, ())>), Closed> {
+    async fn take_topic(&mut self) -> Result<(Arc<str>, Vec<(TopicPartition, ())>), Closed> {
         let name_length = self.take(size_of::<u16>()).await?.get_u16().into();
         let topic = Arc::<str>::from(text_of(&self.take(name_length).await?));
         self.charge.grow(ITEM_BYTES + 2 * topic.len());
         let mut partitions = Vec::new();
         for _ in 0..self.take_count().await? {
             let number = self.take(size_of::<u32>()).await?.get_u32();
-            let partition = Partition { topic: topic.clone(), number };
+            let partition = TopicPartition { topic: topic.clone(), number };
             self.charge.grow(ITEM_BYTES);
             self.take_batch(partition.clone()).await?;
             partitions.push((partition, ()));
@@ -182,7 +182,7 @@ impl Intake<'_, '_> {
         Ok((topic, partitions))
     }
 
-    async fn take_batch(&mut self, partition: Partition) -> Result<(), Closed> {
+    async fn take_batch(&mut self, partition: TopicPartition) -> Result<(), Closed> {
         let length = self.take_length().await?;
         if length > self.frame.remaining() {
             return Err(CUT_SHORT.into());
@@ -202,7 +202,10 @@ impl Intake<'_, '_> {
         Ok(())
     }
 
-    async fn find_topic(&mut self, partition: &Partition) -> Result<(Topic, Rules), Refusal> {
+    async fn find_topic(
+        &mut self,
+        partition: &TopicPartition,
+    ) -> Result<(Partition, Rules), Refusal> {
         if !(ALL_REPLICAS..=1).contains(&self.acks) {
             return Err(Refusal::new(Code::InvalidRequiredAcks, "acks must be 0, 1 or all"));
         }
@@ -244,7 +247,7 @@ impl Intake<'_, '_> {
             let waiting = std::mem::take(&mut self.waiting);
             let (converted, rest) = match is_quick {
                 true => convert_some(waiting),
-                false => self.call.broker.compute(|| convert_some(waiting)).await,
+                false => self.call.broker.spawn_cpu(|| convert_some(waiting)).await,
             };
             self.waiting = rest;
             let bytes_of = |batch: &Batch<BatchWriter>| {

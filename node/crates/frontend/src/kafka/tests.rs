@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use prost::Message;
 use raftlog_broker::{PageFormat, PagePermit};
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 use raftlog_proto::v1::{Header, Record};
 use raftlog_proto::{TOMBSTONE_HEADER, limits};
 use raftlog_state::entry::batch::AppendView;
@@ -76,7 +76,7 @@ fn convert(batch: Vec<u8>) -> Result<Vec<Bytes>, Code> {
     let length = batch.len();
     let converted = Incoming::new(batch.into(), length)
         .and_then(|batch| batch.convert(&Rules::default(), &mut 0));
-    let buffer = converted.map_err(|refusal| refusal.code)?.finish("t", TopicId(1), None);
+    let buffer = converted.map_err(|refusal| refusal.code)?.finish("t", PartitionId(1), None);
     Ok(AppendView::parse(buffer.request()).unwrap().records().map(Bytes::copy_from_slice).collect())
 }
 

@@ -1,6 +1,6 @@
 //! The requests that create, widen, truncate and delete topics.
 
-use raftlog_broker::{Change, Partition, SettingsChange};
+use raftlog_broker::{Change, SettingsChange, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::TopicSettings;
@@ -237,7 +237,7 @@ impl Request for DeleteTopics {
 pub struct DeleteRecords(ByTopic<i64>);
 
 /// Returns where the partition now begins.
-async fn truncate(call: &Call, partition: &Partition, before: i64) -> Result<Offset, Code> {
+async fn truncate(call: &Call, partition: &TopicPartition, before: i64) -> Result<Offset, Code> {
     let refuse = |error| call.code(Context::Read, error);
     check_not_internal(&partition.topic).map_err(|refusal| refusal.code)?;
     let topic = call.catalog().await.map_err(refuse)?.partition(partition).map_err(refuse)?.clone();

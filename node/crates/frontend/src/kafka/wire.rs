@@ -7,7 +7,7 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
-use raftlog_broker::Partition;
+use raftlog_broker::TopicPartition;
 use raftlog_state::limits::MAX_TOPICS;
 
 use crate::kafka::{Code, Refusal};
@@ -34,7 +34,7 @@ impl From<TryGetError> for Malformed {
 }
 
 /// What most requests and answers are made of: something for each of some partitions of each of some topics.
-pub type ByTopic<T> = Vec<(Arc<str>, Vec<(Partition, T)>)>;
+pub type ByTopic<T> = Vec<(Arc<str>, Vec<(TopicPartition, T)>)>;
 
 /// As in Kafka, bytes that are not UTF-8 are replaced. librdkafka lets a commit's metadata have any.
 pub fn text_of(bytes: &[u8]) -> String {
@@ -148,7 +148,7 @@ impl<'a> Reader<'a> {
             let topic = Arc::<str>::from(body.string()?);
             let partitions = body.array(|body| {
                 // A negative number becomes one that no topic has, and is itself again in the answer.
-                let partition = Partition { topic: topic.clone(), number: body.i32()? as u32 };
+                let partition = TopicPartition { topic: topic.clone(), number: body.i32()? as u32 };
                 Ok((partition, read(body)?))
             })?;
             Ok((topic, partitions))
@@ -286,7 +286,7 @@ impl Writer {
     pub fn by_topic<T>(
         &mut self,
         topics: ByTopic<T>,
-        mut write: impl FnMut(&mut Self, &Partition, T),
+        mut write: impl FnMut(&mut Self, &TopicPartition, T),
     ) {
         self.array(topics, |out, (topic, partitions)| {
             out.string(&topic);
@@ -299,7 +299,7 @@ impl Writer {
 }
 
 /// Every partition of a request, in order.
-pub fn partitions<T>(topics: &ByTopic<T>) -> impl Iterator<Item = &(Partition, T)> {
+pub fn partitions<T>(topics: &ByTopic<T>) -> impl Iterator<Item = &(TopicPartition, T)> {
     topics.iter().flat_map(|(_, partitions)| partitions)
 }
 

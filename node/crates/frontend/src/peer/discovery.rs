@@ -6,7 +6,7 @@ use raftlog_broker::Broker;
 use raftlog_core::LogIndex;
 use raftlog_shard::peer_api::discovery_server::Discovery;
 use raftlog_shard::peer_api::{
-    Empty, EnrolRequest, EnrolResponse, FetchRequest, FetchResponse, Introduction,
+    Empty, FetchRequest, FetchResponse, Introduction, JoinRequest, JoinResponse,
 };
 use raftlog_shard::peers::header::check_caller_supports;
 use tonic::{Request, Response, Status};
@@ -30,10 +30,7 @@ impl Discovery for DiscoveryService {
         Ok(Response::new(self.0.node().introduction()))
     }
 
-    async fn enrol(
-        &self,
-        request: Request<EnrolRequest>,
-    ) -> Result<Response<EnrolResponse>, Status> {
+    async fn enrol(&self, request: Request<JoinRequest>) -> Result<Response<JoinResponse>, Status> {
         let node = self.0.node();
         self.check_cluster(&request.get_ref().cluster_id)?;
         let caller = required(request.get_ref().member.as_ref())?.node_id;

@@ -17,8 +17,8 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::leader_request::Kind;
 use raftlog_shard::peer_api::relay_server::Relay;
 use raftlog_shard::peer_api::{
-    Deliveries, Demand, DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend,
-    GroupAnswer, GroupRequest, LeaderRequest, Marker, Sending, Settlements,
+    Deliveries, DescribeRequest, Description, Empty, ForwardedAnswer, ForwardedAppend, GroupAnswer,
+    GroupRequest, LeaderRequest, LeaseRequest, Marker, Sending, Settlements,
 };
 use raftlog_state::stored::SentMessage;
 use raftlog_state::version::Version;
@@ -105,8 +105,8 @@ impl Relay for RelayService {
     }
 
     async fn send(&self, request: Request<Sending>) -> Result<Response<SentMessage>, Status> {
-        let (broker, Sending { request, patience_ms }) = (self.0.clone(), request.into_inner());
-        let deadline = Instant::now() + Duration::from_millis(patience_ms.into());
+        let (broker, Sending { request, timeout_ms }) = (self.0.clone(), request.into_inner());
+        let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
         let send = async move {
             broker
                 .send_admitted(
@@ -119,7 +119,10 @@ impl Relay for RelayService {
         Ok(Response::new(self.0.env().run(send).await.unwrap_or(Err(Error::LeaderChanged))?.into()))
     }
 
-    async fn receive(&self, request: Request<Demand>) -> Result<Response<Deliveries>, Status> {
+    async fn receive(
+        &self,
+        request: Request<LeaseRequest>,
+    ) -> Result<Response<Deliveries>, Status> {
         Ok(Response::new(Deliveries { deliveries: self.0.lease(request.into_inner()).await? }))
     }
 

@@ -129,7 +129,7 @@ async fn ask(broker: &Broker, producer: &Producer, held: &HeldMessage) -> Result
         let command = Some(command::Command::RecoverOrphanedTransactionCommand(check));
         Framed::new(&pb::Command { status: super::codes::ok(), command })
     };
-    if producer.checks.try_send(broker.compute(encode).await.holding(charge)).is_ok() {
+    if producer.checks.try_send(broker.spawn_cpu(encode).await.holding(charge)).is_ok() {
         broker.node().metrics().counters.transaction_checks.inc();
     }
     Ok(())

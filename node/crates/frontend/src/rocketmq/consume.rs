@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream;
-use raftlog_broker::{ReceiveRequest, SubscriptionPlan, Verdict};
+use raftlog_broker::{ReceiveRequest, Settlement, SubscriptionPlan};
 use raftlog_runtime::env::Instant;
 use raftlog_shard::peer_api::Delivery;
 use raftlog_state::ROCKETMQ_DEAD_LETTER_PREFIX;
@@ -60,8 +60,8 @@ impl Handle {
         Self { lease: lease.unwrap_or_default().into(), is_pushed: text.starts_with('P') }
     }
 
-    fn verdict(self, action: Action, duration_ms: Option<u32>, reason: &str) -> Verdict {
-        Verdict { token: self.lease, action, duration_ms, reason: reason.to_owned() }
+    fn verdict(self, action: Action, duration_ms: Option<u32>, reason: &str) -> Settlement {
+        Settlement { token: self.lease, action, duration_ms, reason: reason.to_owned() }
     }
 }
 
@@ -129,8 +129,8 @@ async fn lease(
     request: &pb::Poll,
     topic: &pb::Resource,
 ) -> Result<Vec<Delivery>, Refusal> {
-    let (broker, custodian) = (context.broker(), context.custodian());
-    broker.authenticate(&custodian.caller)?;
+    let (broker, consumer) = (context.broker(), context.consumer());
+    broker.authenticate(&consumer.caller)?;
     let (plan, lease_ms) = (plan_of(request, topic)?, invisible_ms(request.invisible_duration)?);
     let max_records = u32::try_from(request.batch_size)
         .map_err(|_| Refusal::new(Code::BadRequest, "the batch size is negative"))?;
@@ -142,7 +142,7 @@ async fn lease(
     // A push consumer repeats its id after a time-out. We repeat any after a failover.
     let id = match request.attempt_id() {
         "" => broker.env().random(),
-        id => twox_hash::XxHash3_64::oneshot([&custodian.name, id].join("\n").as_bytes()),
+        id => twox_hash::XxHash3_64::oneshot([&consumer.name, id].join("\n").as_bytes()),
     };
     let max_silence =
         if context.library == Library::Rust { MAX_SILENCE_OF_RUST } else { MAX_SILENCE };
@@ -158,12 +158,12 @@ async fn lease(
             id,
         };
         if request.auto_renew {
-            broker.receive_into_custody(&custodian, &context.call.meter, max_silence, asked).await
+            broker.receive_into_custody(&consumer, &context.call.meter, max_silence, asked).await
         } else {
-            broker.receive(&custodian.caller, asked).await
+            broker.receive(&consumer.caller, asked).await
         }
     };
-    Ok(broker.patiently(deadline, attempt).await?)
+    Ok(broker.retry_until(deadline, attempt).await?)
 }
 
 pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
@@ -189,7 +189,7 @@ pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
                 .map(|it| framed(Content::Message(message_of(it, &topic, &request))));
             Vec::from_iter([status(ok())].into_iter().chain(messages).chain([now]))
         };
-        Ok(if bytes <= QUICK_BYTES { encode() } else { broker.compute(encode).await })
+        Ok(if bytes <= QUICK_BYTES { encode() } else { broker.spawn_cpu(encode).await })
     };
     let answer =
         answered.await.unwrap_or_else(|refusal: Refusal| vec![status(refusal.report(broker))]);
@@ -219,13 +219,13 @@ fn message_of(delivery: Delivery, topic: &pb::Resource, request: &pb::Poll) -> p
     message
 }
 
-async fn settle(context: &Context, verdicts: Vec<Verdict>) -> Result<Vec<bool>, Refusal> {
-    let (broker, custodian) = (context.broker(), context.custodian());
-    broker.note_alive(&custodian, &context.call.meter);
+async fn settle(context: &Context, verdicts: Vec<Settlement>) -> Result<Vec<bool>, Refusal> {
+    let (broker, consumer) = (context.broker(), context.consumer());
+    broker.note_alive(&consumer, &context.call.meter);
     let settled = broker
-        .patiently(context.deadline(), || broker.settle(&custodian.caller, verdicts.clone()))
+        .retry_until(context.deadline(), || broker.settle(&consumer.caller, verdicts.clone()))
         .await?;
-    broker.end_custody(&custodian, verdicts.iter().map(|it| &it.token));
+    broker.end_custody(&consumer, verdicts.iter().map(|it| &it.token));
     Ok(settled)
 }
 
@@ -286,16 +286,16 @@ pub async fn reject(context: Context, request: pb::Rejection) -> Result<pb::Repl
 
 pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, Refusal> {
     context.broker().authenticate(&context.call.caller)?;
-    context.broker().note_alive(&context.custodian(), &context.call.meter);
+    context.broker().note_alive(&context.consumer(), &context.call.meter);
     Ok(pb::Reply { status: ok() })
 }
 
 pub async fn terminate(context: Context, _: pb::Presence) -> Result<pb::Reply, Refusal> {
-    let (broker, custodian) = (context.broker(), context.custodian());
-    broker.authenticate(&custodian.caller)?;
+    let (broker, consumer) = (context.broker(), context.consumer());
+    broker.authenticate(&consumer.caller)?;
     // What is not released runs out by itself.
     if let Err(error) =
-        broker.patiently(context.deadline(), || broker.release_custody(&custodian)).await
+        broker.retry_until(context.deadline(), || broker.release_custody(&consumer)).await
     {
         tracing::debug!(error = %raftlog_proto::Failure::from(error), "cannot release a consumer's leases");
     }

@@ -28,7 +28,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use pb::Code;
-use raftlog_broker::{Broker, Custodian};
+use raftlog_broker::{Broker, ConsumerId};
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
@@ -157,8 +157,8 @@ impl Context {
         self.deadline.unwrap_or_else(|| Instant::now() + WITHOUT_ONE)
     }
 
-    fn custodian(&self) -> Custodian {
-        Custodian { caller: self.call.caller, name: self.client_id.clone() }
+    fn consumer(&self) -> ConsumerId {
+        ConsumerId { caller: self.call.caller, name: self.client_id.clone() }
     }
 }
 

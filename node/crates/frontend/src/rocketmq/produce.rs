@@ -151,7 +151,7 @@ pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
     let (batch, _charge) = match read_request(&context, body).await {
         Ok((request, charge)) if request.len() <= SMALL_BYTES => (decode(request), Some(charge)),
         Ok((request, charge)) => {
-            (context.broker().compute(move || decode(request)).await, Some(charge))
+            (context.broker().spawn_cpu(move || decode(request)).await, Some(charge))
         }
         Err(status) => {
             let refusal = Some(Failure::from_status(&status).ok_or(status)?.into());
@@ -167,7 +167,7 @@ pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
                 .send(&call.caller, &call.quota, &topic, &messages, context.deadline())
                 .await;
             if !sent.is_empty() && messages.iter().any(|it| matches!(it.hold, Hold::Open(_))) {
-                context.streams.learn(&context.custodian(), &topic, resource);
+                context.streams.learn(&context.consumer(), &topic, resource);
             }
             (sent, outcome.err().map(Refusal::from))
         }
@@ -205,7 +205,7 @@ async fn end_pending(
     let (broker, caller) = (context.broker(), &context.call.caller);
     let attempt =
         || broker.end_pending(caller, topic, due, ending, |record| has_id(record, message_id));
-    Ok(broker.patiently(context.deadline(), attempt).await?)
+    Ok(broker.retry_until(context.deadline(), attempt).await?)
 }
 
 pub async fn end_transaction(

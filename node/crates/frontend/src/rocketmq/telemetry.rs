@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use raftlog_broker::Custodian;
+use raftlog_broker::ConsumerId;
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
@@ -37,7 +37,7 @@ const SEND_ATTEMPTS: i32 = 3;
 const CONSUME_ATTEMPTS: u32 = 17;
 
 /// A client, and a number that tells its streams apart.
-type StreamId = (Custodian, u64);
+type StreamId = (ConsumerId, u64);
 
 struct Open {
     /// Those that it produces to, by our name, each as the client names it.
@@ -64,7 +64,7 @@ pub struct Streams {
 
 impl Streams {
     /// Notes that a client produces to a topic, which it may not have named in its settings.
-    pub fn learn(&self, client: &Custodian, topic: &str, resource: pb::Resource) {
+    pub fn learn(&self, client: &ConsumerId, topic: &str, resource: pb::Resource) {
         for (_, stream) in
             self.open.lock().range_mut((client.clone(), 0)..=(client.clone(), u64::MAX))
         {
@@ -139,7 +139,7 @@ pub async fn open(context: Context, body: Body) -> Result<Response, Status> {
 impl Session {
     fn begin(context: Context, checks: mpsc::Sender<Framed>) -> Result<Self, Error> {
         context.broker().authenticate(&context.call.caller)?;
-        let id = (context.custodian(), context.streams.numbers.fetch_add(1, Ordering::Relaxed));
+        let id = (context.consumer(), context.streams.numbers.fetch_add(1, Ordering::Relaxed));
         let mut open = context.streams.open.lock();
         if open.len() >= MAX_STREAMS {
             return Err(Error::Overloaded(format!(

@@ -5,7 +5,7 @@
 
 mod refusal;
 
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use std::time::Duration;
 
 use raftlog_core::Offset;
@@ -114,8 +114,8 @@ impl Error {
         Failure::from(self.clone()).reason()
     }
 
-    pub fn out_of_range(topic: &Topic, offset: Offset) -> Self {
-        let Topic { first, end, .. } = *topic;
+    pub fn out_of_range(topic: &Partition, offset: Offset) -> Self {
+        let Partition { first, end, .. } = *topic;
         Self::OffsetOutOfRange { topic: topic.name.to_string(), offset, first, end }
     }
 

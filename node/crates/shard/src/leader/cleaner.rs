@@ -22,8 +22,8 @@ use raftlog_store::read::locate::Unreadable;
 use tokio::time::sleep;
 
 use crate::leader::delays::append_again;
-use crate::leader::{LeaderJob, is_the_only_voter, mend};
-use crate::rewrite_lock::CopyPermit;
+use crate::leader::{LeaderJob, is_the_only_voter, repair};
+use crate::rewrite_lock::RewriteGuard;
 use crate::{Class, Shard};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -63,7 +63,7 @@ impl LeaderJob for Cleaner {
         if shard.state().version() > Version::FIRST
             && let Err(unreadable) = self.clean(shard).await
         {
-            mend(shard, unreadable).await;
+            repair(shard, unreadable).await;
         }
         sleep(CHECK_INTERVAL).await;
     }
@@ -87,7 +87,7 @@ impl Cleaner {
         if !self.is_survey_due(shard, limit, while_full) || !self.has_room(shard) {
             return Ok(());
         }
-        let Some(term) = shard.permit_to_copy().await.map(|permit| permit.term) else {
+        let Some(term) = shard.rewrite_guard().await.map(|permit| permit.term) else {
             return Ok(());
         };
         // In this order, the survey sees all that was superseded before the goal.
@@ -114,7 +114,7 @@ impl Cleaner {
         if start >= hidden_before || self.looked_at == Some((start, hidden_before)) {
             return Ok(());
         }
-        let Some(permit) = shard.permit_to_copy().await else { return Ok(()) };
+        let Some(permit) = shard.rewrite_guard().await else { return Ok(()) };
         let store = shard.store.clone();
         let (applied, end) =
             (shard.applied(), shard.env().blocking(move || first_live_entry(&store)).await?);
@@ -137,7 +137,7 @@ impl Cleaner {
 
     fn is_survey_due(&self, shard: &Shard, limit: LogIndex, while_full: Option<LogIndex>) -> bool {
         let start = shard.state().live_start();
-        let log = shard.storage.log.excerpt();
+        let log = shard.storage.log.view();
         let segment_bytes = shard.storage.log.segment_bytes();
         let may_make_room = while_full.is_some()
             && self.last_survey.as_ref().is_none_or(|last| {
@@ -228,7 +228,7 @@ fn copy_limit(shard: &Shard) -> LogIndex {
         && state.cleaning.start >= state.cleaning.hidden_before;
     let log = &shard.storage.log;
     let has_outgrown = max_bytes.is_some_and(|limit| {
-        log.excerpt().bytes_from(state.live_start()) > limit.saturating_add(2 * log.segment_bytes())
+        log.view().bytes_from(state.live_start()) > limit.saturating_add(2 * log.segment_bytes())
     });
     if has_one_retention && !has_outgrown { hidden_before(&state) } else { LogIndex(u64::MAX) }
 }
@@ -256,7 +256,7 @@ async fn run_pass(
 ) -> Result<(), Unreadable> {
     let mut overdue_bytes = 0;
     while pass.next < pass.end && wait_for_room(shard).await {
-        let Some(permit) = shard.permit_to_copy().await.filter(|it| it.term == term) else { break };
+        let Some(permit) = shard.rewrite_guard().await.filter(|it| it.term == term) else { break };
         if shard.state().cleaning.goal > boundary {
             break;
         }
@@ -303,7 +303,7 @@ async fn wait_for_room(shard: &Shard) -> bool {
 async fn wait_for_the_purge(shard: &Shard, overdue_bytes: u64) -> u64 {
     let (log, began) = (&shard.storage.log, Instant::now());
     loop {
-        let (view, start) = (log.excerpt(), shard.state().live_start());
+        let (view, start) = (log.view(), shard.state().live_start());
         let bytes = view.bytes_from(LogIndex(0)) - view.bytes_from(start);
         drop(view);
         if bytes <= MAX_UNPURGED_SEGMENTS * log.segment_bytes() {
@@ -318,7 +318,7 @@ async fn wait_for_the_purge(shard: &Shard, overdue_bytes: u64) -> u64 {
 }
 
 /// Returns whether it is known to have taken effect.
-async fn commit_move(shard: &Arc<Shard>, permit: &CopyPermit, class: Class, body: Bytes) -> bool {
+async fn commit_move(shard: &Arc<Shard>, permit: &RewriteGuard, class: Class, body: Bytes) -> bool {
     let committed = async { permit.propose(shard, class, body).await?.committed().await };
     committed.await.is_ok_and(|it| it.applied == Some(Applied::Moved))
 }
@@ -327,7 +327,7 @@ async fn commit_move(shard: &Arc<Shard>, permit: &CopyPermit, class: Class, body
 /// while it was catching up, and that command has named the offsets. Beside other voters, the fault
 /// is this node's alone, and must not cost them their copies.
 async fn give_up_on_what_is_lost(shard: &Arc<Shard>) {
-    let Some(permit) = shard.permit_to_copy().await else { return };
+    let Some(permit) = shard.rewrite_guard().await else { return };
     let lost = shard.state().live_start()..shard.store.log_start();
     if lost.is_empty() {
         return;

@@ -23,8 +23,8 @@ use raftlog_store::delayed::Delayed;
 use raftlog_store::read::locate::Unreadable;
 use tokio::time::{sleep, timeout};
 
-use crate::leader::{LeaderJob, mend};
-use crate::rewrite_lock::CopyPermit;
+use crate::leader::{LeaderJob, repair};
+use crate::rewrite_lock::RewriteGuard;
 use crate::{Class, Shard};
 
 /// What is on its way at once.
@@ -132,7 +132,7 @@ fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Vec<Due> 
 /// The oldest batches that hold expired segments back, if moving them all frees twice what it
 /// writes. Otherwise more pending batches than `retention.max_size` would be moved for ever.
 fn worth_relocating(store: &Store) -> Batches {
-    let log = store.log().excerpt();
+    let log = store.log().view();
     let state = store.state().clone();
     let trimmed = state.retention.trimmed().unwrap_or(LogIndex(0));
     let stranded = || {
@@ -156,12 +156,12 @@ fn worth_relocating(store: &Store) -> Batches {
 
 /// Returns whether all the batches are known to have been applied.
 async fn append_window(shard: &Arc<Shard>, batches: Vec<Due>, class: Class) -> bool {
-    let Some(permit) = shard.permit_to_copy().await else { return false };
+    let Some(permit) = shard.rewrite_guard().await else { return false };
     match append_again(shard, &permit, batches, class).await {
         Ok(is_done) => is_done,
         Err(unreadable) => {
             drop(permit);
-            mend(shard, unreadable).await;
+            repair(shard, unreadable).await;
             false
         }
     }
@@ -170,7 +170,7 @@ async fn append_window(shard: &Arc<Shard>, batches: Vec<Due>, class: Class) -> b
 /// Delivers or relocates, as `class` says. Returns whether all are known to have been applied.
 pub(super) async fn append_again(
     shard: &Arc<Shard>,
-    permit: &CopyPermit,
+    permit: &RewriteGuard,
     batches: Vec<Due>,
     class: Class,
 ) -> Result<bool, Unreadable> {

@@ -54,7 +54,7 @@ fn is_the_only_voter(shard: &Shard) -> bool {
 }
 
 /// Has what a job could not read repaired, and waits for that. No job can go on without it.
-async fn mend(shard: &Shard, unreadable: Unreadable) {
+async fn repair(shard: &Shard, unreadable: Unreadable) {
     match unreadable {
         Unreadable::NotHere => {}
         Unreadable::Index(error) => rebuild_index(&shard.store, error).await,

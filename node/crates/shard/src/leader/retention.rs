@@ -16,7 +16,7 @@ use raftlog_state::version::Version;
 use raftlog_store::expiry::Expiry;
 
 use crate::Shard;
-use crate::leader::{LeaderJob, is_the_only_voter, mend};
+use crate::leader::{LeaderJob, is_the_only_voter, repair};
 use crate::peer_api::SharedSettings;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -77,7 +77,7 @@ impl Retention {
         match due {
             Ok(Some(trim)) => _ = shard.commit_control(Kind::Trim(trim)).await,
             Ok(None) => {}
-            Err(unreadable) => mend(shard, unreadable).await,
+            Err(unreadable) => repair(shard, unreadable).await,
         }
         // A first look, or one that met a stuck disk, says little about the next.
         took.min(Duration::from_secs(1))

@@ -14,8 +14,8 @@ use raftlog_state::stored::SentMessage;
 use tonic::{Code, ConnectError, Status, Streaming};
 
 use crate::peer_api::{
-    Delivery, Demand, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest,
-    Sending, Settlements, leader_request,
+    Delivery, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest,
+    LeaseRequest, Sending, Settlements, leader_request,
 };
 use crate::peers::Peer;
 
@@ -99,7 +99,10 @@ impl Peer {
         Ok(self.relay().send(sending).await?.into_inner())
     }
 
-    pub async fn forward_demand(&self, demand: Demand) -> Result<Vec<Delivery>, ForwardError> {
+    pub async fn forward_lease_request(
+        &self,
+        demand: LeaseRequest,
+    ) -> Result<Vec<Delivery>, ForwardError> {
         let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
         Ok(relay.receive(demand).await?.into_inner().deliveries)
     }

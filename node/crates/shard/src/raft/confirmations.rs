@@ -17,13 +17,13 @@ use tokio::sync::watch;
 use crate::raft::types::{AppendAnswer, LeaderId, Membership};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Round(u64);
+pub struct ReadProbe(u64);
 
 /// As which leader, and in which round, a request was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp {
     pub leader: LeaderId,
-    round: Round,
+    round: ReadProbe,
 }
 
 #[derive(Default)]
@@ -35,13 +35,13 @@ pub struct Confirmations {
 
 impl Confirmations {
     /// Only requests that are stamped after this call can confirm the round that it returns.
-    pub fn begin_round(&self) -> Round {
-        Round(self.round.fetch_add(1, Ordering::SeqCst) + 1)
+    pub fn begin_round(&self) -> ReadProbe {
+        ReadProbe(self.round.fetch_add(1, Ordering::SeqCst) + 1)
     }
 
     /// Call it before the request is sent.
     pub fn stamp(&self, leader: LeaderId) -> Stamp {
-        Stamp { leader, round: Round(self.round.load(Ordering::SeqCst)) }
+        Stamp { leader, round: ReadProbe(self.round.load(Ordering::SeqCst)) }
     }
 
     /// Notes the answer to a stamped request. A follower whose log conflicts still follows.
@@ -61,7 +61,7 @@ impl Confirmations {
 
     /// Returns once a majority of each set of voters has confirmed `leader` in `round` or later.
     /// The leader counts for itself. If no majority follows it, this never returns.
-    pub async fn wait_for(&self, leader: LeaderId, round: Round, membership: &Membership) {
+    pub async fn wait_for(&self, leader: LeaderId, round: ReadProbe, membership: &Membership) {
         let has_majorities = |answered: &BTreeMap<u64, Stamp>| {
             let confirms = |voter: &&u64| {
                 let is_fresh = |stamp: &Stamp| stamp.leader == leader && stamp.round >= round;
@@ -84,7 +84,11 @@ mod tests {
 
     const LEADER: LeaderId = LeaderId { term: 5, node_id: 1 };
 
-    fn is_confirmed(confirmations: &Confirmations, round: Round, voter_sets: &[&[u64]]) -> bool {
+    fn is_confirmed(
+        confirmations: &Confirmations,
+        round: ReadProbe,
+        voter_sets: &[&[u64]],
+    ) -> bool {
         let sets = voter_sets.iter().map(|set| set.iter().copied().collect()).collect();
         let membership = Membership::new_with_defaults(sets, 1..=5);
         confirmations.wait_for(LEADER, round, &membership).now_or_never().is_some()

@@ -4,7 +4,7 @@ use futures_util::stream;
 use openraft::StorageError;
 use openraft::testing::log::{StoreBuilder, Suite};
 use prost::Message;
-use raftlog_core::{DataDir, Offset, TopicId};
+use raftlog_core::{DataDir, Offset, PartitionId};
 use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::stage::Stage;
@@ -82,7 +82,7 @@ async fn commit(leader: &Replica, body: Bytes) -> Applied {
 
 /// The topic's first offset, and the sequence stored at each offset from there on.
 fn retained(replica: &Replica) -> (u64, Vec<u64>) {
-    let topic = replica.store.state().topic("t").cloned().unwrap();
+    let topic = replica.store.state().partition("t").cloned().unwrap();
     let sequence_at = |offset| {
         let entry = replica.store.index.find(topic.id, Offset(offset), 1).unwrap()[0].entry;
         let body = replica.storage().entry(entry).unwrap().unwrap().body;
@@ -100,7 +100,7 @@ async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
     for sequence in 0..30 {
         append(&leader, sequence).await;
     }
-    let through = leader.store.index.find(TopicId(0), Offset(19), 1).unwrap()[0].entry.0;
+    let through = leader.store.index.find(PartitionId(0), Offset(19), 1).unwrap()[0].entry.0;
     let trim = Trim { through, topics: vec![0], first_offsets: vec![20] };
     commit(&leader, control_body(control::Kind::Trim(trim))).await;
     leader.raft.wait(Some(TIMEOUT)).metrics(|it| it.purged.is_some(), "a purge").await.unwrap();

@@ -44,7 +44,7 @@ pub(super) struct Lacking {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum RepairPlan {
     /// The entry has expired, so this log need only begin where the other node's does.
     InstallSnapshot(Bytes, Version),
     /// The anchor was never committed, and never can be. Or else the async mode has lost it.
@@ -53,31 +53,31 @@ pub(super) enum Verdict {
     NoCopy,
 }
 
-pub(super) fn decide(lacking: Lacking, answers: Answers) -> Verdict {
+pub(super) fn decide(lacking: Lacking, answers: Answers) -> RepairPlan {
     let is_anchor_committed = lacking.committed >= Some(lacking.anchor);
     let may_be_lost = is_anchor_committed && lacking.has_been_async && !lacking.raft_runs;
     if let Some((snapshot, version)) = answers.snapshot {
-        Verdict::InstallSnapshot(snapshot, version)
+        RepairPlan::InstallSnapshot(snapshot, version)
     } else if may_be_lost && !answers.silent.is_empty() {
         // The node that rules it out may itself be the one that holds lost entries.
-        Verdict::WaitFor(listed(&answers.silent))
+        RepairPlan::WaitFor(listed(&answers.silent))
     } else if may_be_lost && answers.is_superseded {
-        Verdict::Truncate
+        RepairPlan::Truncate
     } else if answers.is_superseded {
         // A running Raft truncates the log by itself.
         if lacking.raft_runs || (lacking.anchor == lacking.index && is_anchor_committed) {
-            return Verdict::WaitFor("the leader, which has replaced it".to_owned());
+            return RepairPlan::WaitFor("the leader, which has replaced it".to_owned());
         }
-        Verdict::Truncate
+        RepairPlan::Truncate
     } else if !answers.silent.is_empty() {
-        Verdict::WaitFor(listed(&answers.silent))
+        RepairPlan::WaitFor(listed(&answers.silent))
     } else if answers.asked > 0
         && (!is_anchor_committed || (may_be_lost && lacking.since_opening < REPLACEMENT_TIMEOUT))
     {
         // The others have yet to commit something that rules the anchor out.
-        Verdict::WaitFor("the next leader, which may replace it".to_owned())
+        RepairPlan::WaitFor("the next leader, which may replace it".to_owned())
     } else {
-        Verdict::NoCopy
+        RepairPlan::NoCopy
     }
 }
 
@@ -110,14 +110,14 @@ impl Repairer {
             raft_runs: self.raft_runs.load(Ordering::Relaxed),
         };
         let why_it_is_not_needed = match decide(lacking, answers) {
-            Verdict::WaitFor(whom) => return Err(Unrepaired::Waiting(damage, whom)),
-            Verdict::NoCopy => return Err(Unrepaired::NoCopy(damage)),
-            Verdict::InstallSnapshot(snapshot, version) => {
+            RepairPlan::WaitFor(whom) => return Err(Unrepaired::Waiting(damage, whom)),
+            RepairPlan::NoCopy => return Err(Unrepaired::NoCopy(damage)),
+            RepairPlan::InstallSnapshot(snapshot, version) => {
                 storage.store_marker(version).await?;
                 storage.write(move |storage| storage.checkpoints.store_fetched(&snapshot)).await?;
                 "retention has deleted that entry"
             }
-            Verdict::Truncate => {
+            RepairPlan::Truncate => {
                 storage.write(move |storage| truncate(storage, lacking)).await?;
                 "the cluster has replaced that part of the log"
             }

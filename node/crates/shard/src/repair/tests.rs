@@ -4,7 +4,7 @@ use bytes::Bytes;
 use raftlog_core::{DataDir, EntryId, Flush};
 use raftlog_state::version::Version;
 
-use super::fetch::{Answers, Lacking, Verdict, decide};
+use super::fetch::{Answers, Lacking, RepairPlan, decide};
 use super::*;
 
 const COMMITTED: Lacking = Lacking {
@@ -27,50 +27,53 @@ fn superseded() -> Answers {
 
 #[test]
 fn a_repair_gives_up_only_when_every_node_has_answered() {
-    assert_eq!(decide(COMMITTED, nobody_has_it()), Verdict::NoCopy);
+    assert_eq!(decide(COMMITTED, nobody_has_it()), RepairPlan::NoCopy);
     let one_is_silent = Answers { silent: vec!["n2".into()], ..nobody_has_it() };
-    assert_eq!(decide(COMMITTED, one_is_silent), Verdict::WaitFor("n2".into()));
+    assert_eq!(decide(COMMITTED, one_is_silent), RepairPlan::WaitFor("n2".into()));
 }
 
 #[test]
 fn an_entry_is_cut_only_once_the_cluster_has_ruled_it_out() {
-    assert!(matches!(decide(UNCOMMITTED, nobody_has_it()), Verdict::WaitFor(_)));
-    assert_eq!(decide(UNCOMMITTED, superseded()), Verdict::Truncate);
+    assert!(matches!(decide(UNCOMMITTED, nobody_has_it()), RepairPlan::WaitFor(_)));
+    assert_eq!(decide(UNCOMMITTED, superseded()), RepairPlan::Truncate);
 }
 
 #[test]
 fn a_committed_entry_is_never_cut() {
-    assert!(matches!(decide(COMMITTED, superseded()), Verdict::WaitFor(_)));
+    assert!(matches!(decide(COMMITTED, superseded()), RepairPlan::WaitFor(_)));
 }
 
 #[test]
 fn what_the_async_mode_lost_is_cut_only_once_every_node_has_answered() {
     let lacking = Lacking { has_been_async: true, ..COMMITTED };
-    assert_eq!(decide(lacking, superseded()), Verdict::Truncate);
+    assert_eq!(decide(lacking, superseded()), RepairPlan::Truncate);
     let one_is_silent = Answers { silent: vec!["n2".into()], ..superseded() };
-    assert_eq!(decide(lacking, one_is_silent), Verdict::WaitFor("n2".into()));
+    assert_eq!(decide(lacking, one_is_silent), RepairPlan::WaitFor("n2".into()));
 }
 
 #[test]
 fn only_a_starting_node_waits_for_a_lost_entry_to_be_replaced_and_not_for_ever() {
     let starting = Lacking { has_been_async: true, ..COMMITTED };
-    assert!(matches!(decide(starting, nobody_has_it()), Verdict::WaitFor(_)));
+    assert!(matches!(decide(starting, nobody_has_it()), RepairPlan::WaitFor(_)));
     let late = Lacking { since_opening: Duration::from_secs(30), ..starting };
-    assert_eq!(decide(late, nobody_has_it()), Verdict::NoCopy);
-    assert_eq!(decide(Lacking { raft_runs: true, ..starting }, nobody_has_it()), Verdict::NoCopy);
+    assert_eq!(decide(late, nobody_has_it()), RepairPlan::NoCopy);
+    assert_eq!(
+        decide(Lacking { raft_runs: true, ..starting }, nobody_has_it()),
+        RepairPlan::NoCopy
+    );
 }
 
 #[test]
 fn the_log_is_never_cut_under_a_running_raft() {
     let lacking = Lacking { raft_runs: true, ..UNCOMMITTED };
-    assert!(matches!(decide(lacking, superseded()), Verdict::WaitFor(_)));
+    assert!(matches!(decide(lacking, superseded()), RepairPlan::WaitFor(_)));
 }
 
 #[test]
 fn an_expired_entry_is_replaced_by_a_snapshot() {
     let snapshot = Bytes::from_static(b"snapshot");
     let answers = Answers { snapshot: Some((snapshot.clone(), Version::FIRST)), ..superseded() };
-    assert_eq!(decide(COMMITTED, answers), Verdict::InstallSnapshot(snapshot, Version::FIRST));
+    assert_eq!(decide(COMMITTED, answers), RepairPlan::InstallSnapshot(snapshot, Version::FIRST));
 }
 
 fn id(term: u64, index: u64) -> EntryId {

@@ -2,7 +2,7 @@
 
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 use raftlog_proto::v1::AppendRequest;
 use raftlog_proto::{Failure, limits};
 
@@ -92,7 +92,7 @@ impl BatchWriter {
     pub fn finish(
         mut self,
         topic: &str,
-        topic_id: TopicId,
+        topic_id: PartitionId,
         producer: Option<ProducerView<'_>>,
     ) -> EntryBuffer {
         let out = self.buffer.bytes_mut();

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 use raftlog_proto::limits;
 
 use crate::entry::batch::{AppendView, TOPIC_ID};
@@ -32,8 +32,8 @@ pub const BOUNDARY: u8 = 7;
 pub(crate) const EXTENDED_APPEND: u8 = 8;
 /// See `transaction.rs`.
 pub(crate) const TRANSACTION: u8 = 9;
-/// Followed by a `stored.Round`.
-pub(crate) const ROUND: u8 = 10;
+/// Followed by a `stored.LeaseBatch`.
+pub(crate) const LEASE_BATCH: u8 = 10;
 const APPEND_PREFIX_BYTES: usize = 17;
 /// The most that [`EntryBuffer::tie_to`] adds.
 const TOPIC_ID_BYTES: usize = 7;
@@ -66,7 +66,7 @@ impl EntryBuffer {
 
     /// Adds the extension by which the state refuses the batch for any other topic of its name. Returns
     /// false for a request that is too near the limit on a batch's size.
-    pub fn tie_to(&mut self, partition: TopicId) -> bool {
+    pub fn tie_to(&mut self, partition: PartitionId) -> bool {
         let has_room = self.request().len() + TOPIC_ID_BYTES <= limits::BATCH_BYTES;
         if has_room {
             prost::encoding::uint32::encode(TOPIC_ID as u32, &partition.0, &mut self.0);
@@ -112,14 +112,14 @@ pub enum Command<'a> {
     Move(Move<'a>),
     Boundary(stored::Boundary),
     Transaction(Transaction<'a>),
-    Round(stored::Round),
+    LeaseBatch(stored::LeaseBatch),
 }
 
 impl<'a> Command<'a> {
     /// Whether it carries a stamp of the retention clock.
     pub fn sets_the_clock(&self) -> bool {
         match self {
-            Self::Control(control::Kind::Tick(_)) | Self::Round(_) => true,
+            Self::Control(control::Kind::Tick(_)) | Self::LeaseBatch(_) => true,
             Self::Transaction(transaction) => transaction.effects.clock_ms.is_some(),
             _ => false,
         }
@@ -140,9 +140,9 @@ impl<'a> Command<'a> {
             Some((&TRANSACTION, _)) => Transaction::parse(body)
                 .map(Self::Transaction)
                 .ok_or(UnknownEntryKind { kind: Some(TRANSACTION) }),
-            Some((&ROUND, rest)) => stored::Round::decode(rest)
-                .map(Self::Round)
-                .map_err(|_| UnknownEntryKind { kind: Some(ROUND) }),
+            Some((&LEASE_BATCH, rest)) => stored::LeaseBatch::decode(rest)
+                .map(Self::LeaseBatch)
+                .map_err(|_| UnknownEntryKind { kind: Some(LEASE_BATCH) }),
             Some((&DELIVER, _)) => AppendCommand::parse(body).map(Self::Deliver),
             Some((&RELOCATE, _)) => AppendCommand::parse(body).map(Self::Relocate),
             _ => AppendCommand::parse(body).map(Self::Append),
@@ -164,8 +164,8 @@ pub fn boundary_body(boundary: stored::Boundary) -> Bytes {
     [vec![BOUNDARY], boundary.encode_to_vec()].concat().into()
 }
 
-pub fn round_body(round: &stored::Round) -> Bytes {
-    [vec![ROUND], round.encode_to_vec()].concat().into()
+pub fn lease_batch_body(round: &stored::LeaseBatch) -> Bytes {
+    [vec![LEASE_BATCH], round.encode_to_vec()].concat().into()
 }
 
 /// Whether the entry must be the first of a segment.

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{WireType, encode_key, encode_varint};
-use raftlog_core::{Batch, LogIndex, Offset, Placement, TopicId};
+use raftlog_core::{Batch, LogIndex, Offset, PartitionId, Placement};
 
 use crate::entry::batch::{Fields, Value};
 use crate::entry::command::MOVE;
@@ -52,7 +52,7 @@ impl<'a> Move<'a> {
 }
 
 pub struct MovedBatch<'a> {
-    pub topic: TopicId,
+    pub partition: PartitionId,
     pub first: Offset,
     offsets: u32,
     timestamp_ms: i64,
@@ -65,12 +65,12 @@ pub struct MovedBatch<'a> {
 impl<'a> MovedBatch<'a> {
     pub fn at(body: &'a [u8], position: usize) -> Option<Self> {
         let (mut header, rest) = body.get(position..)?.split_at_checked(BATCH_HEADER_BYTES)?;
-        let (topic, offsets) = (TopicId(header.get_u32_le()), header.get_u32_le());
+        let (topic, offsets) = (PartitionId(header.get_u32_le()), header.get_u32_le());
         let (first, timestamp_ms) = (Offset(header.get_u64_le()), header.get_i64_le());
         let origin = LogIndex(header.get_u64_le());
         let fields = rest.get(..header.get_u32_le() as usize)?;
         let bytes = position..position + BATCH_HEADER_BYTES + fields.len();
-        Some(Self { topic, first, offsets, timestamp_ms, origin, bytes, fields })
+        Some(Self { partition: topic, first, offsets, timestamp_ms, origin, bytes, fields })
     }
 
     /// Where it is, if the move is in `entry`.
@@ -175,7 +175,7 @@ impl MoveWriter {
     /// Adds what is left of a batch, if anything is.
     pub fn add(
         &mut self,
-        topic: TopicId,
+        topic: PartitionId,
         Placement { batch, origin, .. }: &Placement,
         settled_ms: Option<u64>,
         records: &[(Offset, &[u8])],
@@ -239,13 +239,13 @@ mod tests {
         let batch = Batch { first: Offset(10), records: 300, timestamp_ms: -5, entry: LogIndex(7) };
         let records = [(Offset(11), &b"a"[..]), (Offset(12), b""), (Offset(308), b"c")];
         let mut writer = MoveWriter::default();
-        writer.add(TopicId(1), &batch.into(), None, &[]);
-        writer.add(TopicId(2), &batch.into(), Some(99), &records);
+        writer.add(PartitionId(1), &batch.into(), None, &[]);
+        writer.add(PartitionId(2), &batch.into(), Some(99), &records);
         let body = writer.finish(LogIndex(3)..LogIndex(8));
 
         let parsed = Move::parse(&body).unwrap();
         let [moved] = &Vec::from_iter(parsed.batches())[..] else { panic!("not one batch") };
-        assert_eq!((moved.topic, moved.settled_ms()), (TopicId(2), Some(99)));
+        assert_eq!((moved.partition, moved.settled_ms()), (PartitionId(2), Some(99)));
         assert_eq!(Vec::from_iter(moved.records()), records);
         let placement = moved.placement(LogIndex(20));
         assert_eq!(placement.batch, Batch { entry: LogIndex(20), ..batch });

@@ -229,7 +229,8 @@ impl ShardState {
         held: &Cancel,
         copies: &[AppendCommand<'_>],
     ) -> Result<(), Refusal> {
-        let partition = held.dues().find_map(|due| self.topics.get(self.schedule.get(due)?.topic?));
+        let partition =
+            held.dues().find_map(|due| self.topics.get(self.schedule.get(due)?.partition?));
         let source = partition.and_then(|it| Some(self.topics.get(it.whole)?.name.clone()));
         self.cancel(entry, held, Ending::Abandoned)?;
         let open = |copy: &AppendCommand<'_>| {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 pub use owners::GroupPart;
 use owners::Owners;
-use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId};
 
 use crate::size::Size;
 use crate::stored::{self, CommittedOffset, GroupExpiry, Limits, Ownership};
@@ -28,7 +28,7 @@ const RESERVE_SLACK: u64 = 20;
 const POSITIONS_BEFORE_V3: Size = Size::new("positions", 100_000, 40);
 const METADATA_BYTES_BEFORE_V3: usize = 16 << 20;
 
-type Key = (Arc<str>, TopicId);
+type Key = (Arc<str>, PartitionId);
 
 #[derive(Clone, Default)]
 pub struct Positions {
@@ -102,16 +102,19 @@ impl Usage {
 }
 
 fn keys_of(group: &Arc<str>) -> RangeInclusive<Key> {
-    (group.clone(), TopicId(0))..=(group.clone(), TopicId(u32::MAX))
+    (group.clone(), PartitionId(0))..=(group.clone(), PartitionId(u32::MAX))
 }
 
 impl Positions {
-    pub fn get(&self, group: &str, topic: TopicId) -> Option<&Position> {
+    pub fn get(&self, group: &str, topic: PartitionId) -> Option<&Position> {
         self.by_group.get(&(group.into(), topic))
     }
 
     /// In the order of the topics' creation.
-    pub fn of_group(&self, group: &str) -> impl Iterator<Item = (TopicId, &Position)> + use<'_> {
+    pub fn of_group(
+        &self,
+        group: &str,
+    ) -> impl Iterator<Item = (PartitionId, &Position)> + use<'_> {
         self.by_group.range(keys_of(&group.into())).map(|((_, topic), position)| (*topic, position))
     }
 
@@ -182,7 +185,7 @@ impl Positions {
         exists
     }
 
-    pub(crate) fn forget_topics(&mut self, is_gone: impl Fn(TopicId) -> bool) {
+    pub(crate) fn forget_topics(&mut self, is_gone: impl Fn(PartitionId) -> bool) {
         for group in self.owners.forget_topics(&is_gone) {
             self.drop_if_empty(&group);
         }
@@ -238,7 +241,7 @@ impl Positions {
             {
                 for stored::Position { topic_id, offset, metadata } in positions {
                     let position = offset.map(|offset| Position::new(offset, &metadata, is_kafka));
-                    table.set((name.clone(), TopicId(topic_id)), position);
+                    table.set((name.clone(), PartitionId(topic_id)), position);
                 }
             }
         }
@@ -250,7 +253,8 @@ impl Positions {
 impl ShardState {
     pub(crate) fn commit(&mut self, entry: LogIndex, commit: &CommittedOffset) -> Applied {
         let CommittedOffset { group, topic, offset, topic_id, .. } = commit;
-        let topic = self.topic(topic).filter(|topic| topic_id.is_none_or(|id| id == topic.id.0));
+        let topic =
+            self.partition(topic).filter(|topic| topic_id.is_none_or(|id| id == topic.id.0));
         let Some(topic) = topic else { return Applied::Refused(Refusal::NoSuchTopic) };
         if Offset(*offset) > topic.end {
             let offset = Offset(*offset);
@@ -274,9 +278,9 @@ impl ShardState {
         let mut changed = self.positions.clone();
         let group = changed.open(&commit.group, entry);
         for stored::Position { topic_id, offset, metadata } in &commit.positions {
-            if self.topics.get(TopicId(*topic_id)).is_some() {
+            if self.topics.get(PartitionId(*topic_id)).is_some() {
                 let position = offset.map(|offset| Position::new(offset, metadata, is_kafka));
-                changed.set((group.clone(), TopicId(*topic_id)), position);
+                changed.set((group.clone(), PartitionId(*topic_id)), position);
             }
         }
         changed.drop_if_empty(&group);
@@ -285,7 +289,7 @@ impl ShardState {
 
     pub(crate) fn give_group_an_owner(&mut self, entry: LogIndex, claim: &Ownership) -> Applied {
         let mut claim = claim.clone();
-        claim.topic_ids.retain(|&id| self.topics.get(TopicId(id)).is_some());
+        claim.topic_ids.retain(|&id| self.topics.get(PartitionId(id)).is_some());
         let mut changed = self.positions.clone();
         let group = changed.open(&claim.name, entry);
         changed.owners.add(&group, &claim);
@@ -336,7 +340,7 @@ impl ShardState {
 
     pub(crate) fn load_positions_of_version_2(&mut self, stored: Vec<CommittedOffset>) {
         for CommittedOffset { group, topic, offset, metadata, .. } in stored {
-            if let Some(topic) = self.topic(&topic).map(|topic| topic.id) {
+            if let Some(topic) = self.partition(&topic).map(|topic| topic.id) {
                 let key = (self.positions.open(&group, LogIndex(0)), topic);
                 let is_kafka = false;
                 self.positions.set(key, Some(Position::new(offset, &metadata, is_kafka)));
@@ -356,7 +360,7 @@ fn refusal_before_v3(changed: &Positions) -> Option<Refusal> {
 /// For the leader.
 impl ShardState {
     pub fn position(&self, group: &str, topic: &str) -> Option<Offset> {
-        Some(self.positions.get(group, self.topic(topic)?.id)?.offset)
+        Some(self.positions.get(group, self.partition(topic)?.id)?.offset)
     }
 
     pub fn is_short_of_positions(&self) -> bool {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 
 use crate::stored::Ownership;
 
@@ -14,14 +14,14 @@ pub enum GroupPart {
     /// The right to join it, as Kafka's consumers do.
     Membership,
     /// Its positions in all the partitions of a topic, which is named by its partition 0.
-    Positions(TopicId),
+    Positions(PartitionId),
 }
 
 type Key = (Arc<str>, GroupPart);
 
 fn keys_of(group: &str) -> RangeInclusive<Key> {
     let group = Arc::<str>::from(group);
-    (group.clone(), GroupPart::Membership)..=(group, GroupPart::Positions(TopicId(u32::MAX)))
+    (group.clone(), GroupPart::Membership)..=(group, GroupPart::Positions(PartitionId(u32::MAX)))
 }
 
 /// The names of the owning tokens.
@@ -44,7 +44,7 @@ impl Owners {
     /// A part that has an owner keeps it.
     pub(super) fn add(&mut self, group: &Arc<str>, ownership: &Ownership) {
         let owner = Arc::<str>::from(&*ownership.owner);
-        let positions = ownership.topic_ids.iter().map(|&id| GroupPart::Positions(TopicId(id)));
+        let positions = ownership.topic_ids.iter().map(|&id| GroupPart::Positions(PartitionId(id)));
         for part in positions.chain(ownership.has_membership.then_some(GroupPart::Membership)) {
             self.0.entry((group.clone(), part)).or_insert_with(|| owner.clone());
         }
@@ -57,7 +57,7 @@ impl Owners {
     }
 
     /// Returns the groups that have lost a part.
-    pub(super) fn forget_topics(&mut self, is_gone: impl Fn(TopicId) -> bool) -> Vec<Arc<str>> {
+    pub(super) fn forget_topics(&mut self, is_gone: impl Fn(PartitionId) -> bool) -> Vec<Arc<str>> {
         let is_of_gone_topic =
             |key: &&Key| matches!(key.1, GroupPart::Positions(id) if is_gone(id));
         let gone = Vec::from_iter(self.0.keys().filter(is_of_gone_topic).cloned());

@@ -91,5 +91,5 @@ fn a_groups_lag_counts_the_partitions_in_which_it_has_not_committed() {
     let all =
         [("t", 1), ("t#1", 2), ("t#3", 1), ("other", 1)].map(|(it, lag)| (it.to_owned(), lag));
     assert_eq!(lags(None), all);
-    assert_eq!(lags(Some(("a".into(), TopicId(1)))), all[2..]);
+    assert_eq!(lags(Some(("a".into(), PartitionId(1)))), all[2..]);
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use imbl::{HashMap, OrdMap};
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 
 use crate::Place;
 use crate::entry::batch::ProducerView;
@@ -17,7 +17,7 @@ use crate::stored::{self, RememberedBatch};
 const MAX_PRODUCERS: usize = 100_000;
 const MAX_BATCHES: usize = 250_000;
 
-type Key = (TopicId, Arc<str>);
+type Key = (PartitionId, Arc<str>);
 
 #[derive(Clone, Default)]
 pub struct TableOfVersion2 {
@@ -29,12 +29,12 @@ pub struct TableOfVersion2 {
 }
 
 impl TableOfVersion2 {
-    pub fn get(&self, topic: TopicId, id: &str) -> Option<&Producer> {
+    pub fn get(&self, topic: PartitionId, id: &str) -> Option<&Producer> {
         self.known.get(&(topic, id.into()))
     }
 
     /// Those that have appended to any of the partitions, and that nobody made up.
-    pub fn chosen_ids(&self, partitions: &BTreeSet<TopicId>) -> BTreeSet<Arc<str>> {
+    pub fn chosen_ids(&self, partitions: &BTreeSet<PartitionId>) -> BTreeSet<Arc<str>> {
         let known = self.known.keys().filter(|(topic, _)| partitions.contains(topic));
         let is_chosen = |id: &&Arc<str>| {
             let epoch = id.starts_with(KAFKA_PREFIX).then_some(0);
@@ -46,7 +46,7 @@ impl TableOfVersion2 {
     /// Notes a batch that has been appended, with the producer's checksum after it.
     pub fn remember(
         &mut self,
-        topic: TopicId,
+        topic: PartitionId,
         sender: ProducerView<'_>,
         batch: RememberedBatch,
         crc32c: u32,
@@ -76,7 +76,7 @@ impl TableOfVersion2 {
         self.forget_excess();
     }
 
-    pub fn forget(&mut self, topics: &BTreeSet<TopicId>) {
+    pub fn forget(&mut self, topics: &BTreeSet<PartitionId>) {
         let gone = self.latest.values().filter(|key| topics.contains(&key.0));
         Vec::from_iter(gone.cloned()).iter().for_each(|key| self.remove(key));
     }
@@ -117,7 +117,7 @@ impl TableOfVersion2 {
     pub fn from_stored(stored: Vec<stored::Producer>) -> Self {
         let mut producers = Self::default();
         for stored::Producer { topic, id, values_crc32c, epoch, batches } in stored {
-            let key = (TopicId(topic), Arc::from(id));
+            let key = (PartitionId(topic), Arc::from(id));
             let mut entries = batches.iter().map(|batch| (place_of(batch), key.clone()));
             producers.latest.extend(entries.next_back());
             producers.earlier.extend(entries);

@@ -4,29 +4,29 @@
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 
 use crate::producers::table::Name;
 
 /// Each is under its topic's partition 0.
 #[derive(Clone, Default)]
 pub(super) struct ChosenIds {
-    by_hash: OrdMap<(TopicId, Name), Arc<str>>,
-    sorted: OrdSet<(TopicId, Arc<str>)>,
+    by_hash: OrdMap<(PartitionId, Name), Arc<str>>,
+    sorted: OrdSet<(PartitionId, Arc<str>)>,
 }
 
 impl ChosenIds {
-    pub fn get(&self, whole: TopicId, name: Name) -> Option<&str> {
+    pub fn get(&self, whole: PartitionId, name: Name) -> Option<&str> {
         self.by_hash.get(&(whole, name)).map(|id| &**id)
     }
 
     /// A topic's ids from `first` on, in order.
-    pub fn from(&self, whole: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
+    pub fn from(&self, whole: PartitionId, first: &str) -> impl Iterator<Item = Arc<str>> {
         let later = self.sorted.range((whole, Arc::from(first))..);
         later.take_while(move |(topic, _)| *topic == whole).map(|(_, id)| id.clone())
     }
 
-    pub fn insert(&mut self, whole: TopicId, name: Name, id: &str) {
+    pub fn insert(&mut self, whole: PartitionId, name: Name, id: &str) {
         if self.get(whole, name).is_none() {
             let id = Arc::<str>::from(id);
             self.sorted.insert((whole, id.clone()));
@@ -34,7 +34,7 @@ impl ChosenIds {
         }
     }
 
-    pub fn remove(&mut self, whole: TopicId, name: Name) {
+    pub fn remove(&mut self, whole: PartitionId, name: Name) {
         if let Some(id) = self.by_hash.remove(&(whole, name)) {
             self.sorted.remove(&(whole, id));
         }

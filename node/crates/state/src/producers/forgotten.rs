@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use imbl::OrdSet;
-use raftlog_core::TopicId;
+use raftlog_core::PartitionId;
 
 use crate::Topics;
 use crate::stored::{ForgottenNames, RecordId};
@@ -41,7 +41,7 @@ impl Forgotten {
         self.open_chunk.insert(hash).is_none()
     }
 
-    pub fn close_chunk_if_full(&mut self, chunk_hashes: u64, whole: TopicId, topics: &Topics) {
+    pub fn close_chunk_if_full(&mut self, chunk_hashes: u64, whole: PartitionId, topics: &Topics) {
         let is_full = self.open_chunk.len() as u64 >= chunk_hashes;
         let Some(whole) = topics.get(whole).filter(|_| is_full) else { return };
         let ends = topics.partitions_of(whole);
@@ -54,7 +54,9 @@ impl Forgotten {
     /// Drops the oldest chunk if its producers' records are all gone. Returns how many hashes went.
     pub fn drop_expired_chunk(&mut self, topics: &Topics) -> u64 {
         let is_gone = |end: &RecordId| {
-            topics.get(TopicId(end.topic)).is_none_or(|partition| partition.first.0 >= end.offset)
+            topics
+                .get(PartitionId(end.topic))
+                .is_none_or(|partition| partition.first.0 >= end.offset)
         };
         match self.full_chunks.first() {
             Some(oldest) if oldest.ends.iter().all(is_gone) => {

@@ -16,13 +16,13 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use before_v3::TableOfVersion2;
-use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::limits;
 use table::Table;
 
 use crate::entry::batch::ProducerView;
 use crate::stored::{self, RememberedBatch};
-use crate::{Applied, Place, Refusal, ShardState, Topic};
+use crate::{Applied, Partition, Place, Refusal, ShardState};
 
 /// The sequence of a producer that has epochs returns to 0 here.
 const SEQUENCE_PERIOD: u64 = 1 << 31;
@@ -87,7 +87,7 @@ impl Default for Producers {
 }
 
 impl Producers {
-    pub fn get(&self, partition: &Topic, id: &str) -> Option<&Producer> {
+    pub fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
         match self {
             Self::BeforeV3(table) => table.get(partition.id, id),
             Self::Current(table) => table.get(partition, id),
@@ -95,7 +95,7 @@ impl Producers {
     }
 
     /// `partitions` are all those of a topic that is being deleted.
-    pub fn forget_topic(&mut self, partitions: &BTreeSet<TopicId>) {
+    pub fn forget_topic(&mut self, partitions: &BTreeSet<PartitionId>) {
         match (self, partitions.first()) {
             (Self::BeforeV3(table), _) => table.forget(partitions),
             (Self::Current(table), Some(&whole)) => table.delete_topic(whole),
@@ -136,13 +136,13 @@ pub struct ProducerCounts {
 
 impl ShardState {
     pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
-        self.producers.get(self.topic(topic)?, id)
+        self.producers.get(self.partition(topic)?, id)
     }
 
     /// The ids that users have chosen for a topic's producers, in order from `first` on.
     pub fn producer_ids_from<'a>(
         &'a self,
-        topic: &Topic,
+        topic: &Partition,
         first: &'a str,
     ) -> Box<dyn Iterator<Item = Arc<str>> + 'a> {
         match &self.producers {
@@ -158,7 +158,7 @@ impl ShardState {
     /// The refusal for a producer that the partition does not know, but may have known.
     pub fn refusal_of_forgotten(&self, topic: &str, sender: ProducerView<'_>) -> Option<Refusal> {
         let Producers::Current(table) = &self.producers else { return None };
-        table.refusal_of_forgotten(self.topic(topic)?, sender)
+        table.refusal_of_forgotten(self.partition(topic)?, sender)
     }
 
     /// No made-up id with a later time of issue has been forgotten, in any topic.
@@ -187,7 +187,7 @@ impl ShardState {
     /// Notes a batch that has been appended, with the producer's checksum after it.
     pub(crate) fn remember_batch(
         &mut self,
-        partition: TopicId,
+        partition: PartitionId,
         sender: ProducerView<'_>,
         batch: RememberedBatch,
         crc32c: u32,
@@ -207,7 +207,7 @@ impl ShardState {
         let Producers::BeforeV3(before) = &self.producers else { return };
         let mut table = Table::default();
         for producer in before.to_stored() {
-            let Some(partition) = self.topics.get(TopicId(producer.topic)) else { continue };
+            let Some(partition) = self.topics.get(PartitionId(producer.topic)) else { continue };
             let epoch = producer.id.starts_with(KAFKA_PREFIX).then_some(producer.epoch);
             let sender = ProducerView { id: &producer.id, sequence: 0, epoch };
             for &batch in &producer.batches {

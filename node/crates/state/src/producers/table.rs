@@ -16,7 +16,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use raftlog_core::{LogIndex, TopicId};
+use raftlog_core::{LogIndex, PartitionId};
 use twox_hash::XxHash3_64;
 
 use crate::entry::batch::ProducerView;
@@ -25,7 +25,7 @@ use crate::producers::forgotten::Forgotten;
 use crate::producers::{BATCHES_EACH, Producer, ProducerCounts, issued_ms, place_of};
 use crate::size::Size;
 use crate::stored::{self, Limits, RememberedBatch};
-use crate::{Place, Refusal, Topic, Topics};
+use crate::{Partition, Place, Refusal, Topics};
 
 /// Made-up ids go first only while they have one part in so many of a topic's windows. Otherwise old
 /// names would leave room for no made-up id at all.
@@ -42,9 +42,9 @@ pub(super) type Name = u64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct WindowKey {
-    whole: TopicId,
+    whole: PartitionId,
     name: Name,
-    partition: TopicId,
+    partition: PartitionId,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,23 +78,23 @@ struct TopicUsage {
 #[derive(Clone, Default)]
 pub struct Table {
     windows: OrdMap<WindowKey, Producer>,
-    known: OrdMap<(TopicId, Name), Known>,
+    known: OrdMap<(PartitionId, Name), Known>,
     chosen_ids: ChosenIds,
     /// By the topic's partition 0.
-    usage: OrdMap<TopicId, TopicUsage>,
+    usage: OrdMap<PartitionId, TopicUsage>,
     /// The deleted topics that still have producers here.
-    deleted: OrdSet<TopicId>,
+    deleted: OrdSet<PartitionId>,
 
     // The rest follows from those.
-    by_latest_batch: OrdMap<(TopicId, Kind, Place), Name>,
+    by_latest_batch: OrdMap<(PartitionId, Kind, Place), Name>,
     /// Every batch but each window's latest.
     earlier_batches: OrdMap<Place, WindowKey>,
-    by_window_count: OrdSet<(u64, TopicId)>,
+    by_window_count: OrdSet<(u64, PartitionId)>,
     /// The topics that have hashes of forgotten names, and how many they have together.
-    with_hashes: OrdSet<TopicId>,
+    with_hashes: OrdSet<PartitionId>,
     hashes: u64,
     /// The topics' floors.
-    floors: OrdSet<(i64, TopicId)>,
+    floors: OrdSet<(i64, PartitionId)>,
 }
 
 fn name_of(id: &str) -> Name {
@@ -106,19 +106,19 @@ fn hash_at_epoch(name: Name, epoch: u32) -> u64 {
     XxHash3_64::oneshot_with_seed(epoch.into(), &name.to_le_bytes())
 }
 
-fn windows_of(whole: TopicId, name: Name) -> RangeInclusive<WindowKey> {
-    let key = |partition| WindowKey { whole, name, partition: TopicId(partition) };
+fn windows_of(whole: PartitionId, name: Name) -> RangeInclusive<WindowKey> {
+    let key = |partition| WindowKey { whole, name, partition: PartitionId(partition) };
     key(0)..=key(u32::MAX)
 }
 
 impl Table {
-    pub fn get(&self, partition: &Topic, id: &str) -> Option<&Producer> {
+    pub fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
         let name = name_of(id);
         self.windows.get(&WindowKey { whole: partition.whole, name, partition: partition.id })
     }
 
     /// The chosen ids from `first` on, in order.
-    pub fn ids_from(&self, whole: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
+    pub fn ids_from(&self, whole: PartitionId, first: &str) -> impl Iterator<Item = Arc<str>> {
         self.chosen_ids.from(whole, first)
     }
 
@@ -133,7 +133,7 @@ impl Table {
     /// For a producer that has no window in the partition.
     pub fn refusal_of_forgotten(
         &self,
-        partition: &Topic,
+        partition: &Partition,
         sender: ProducerView<'_>,
     ) -> Option<Refusal> {
         let forgotten = &self.usage.get(&partition.whole)?.forgotten;
@@ -152,7 +152,7 @@ impl Table {
 
     pub fn remember(
         &mut self,
-        partition: &Topic,
+        partition: &Partition,
         sender: ProducerView<'_>,
         batch: RememberedBatch,
         values_crc32c: u32,
@@ -187,7 +187,7 @@ impl Table {
         window.epoch = sender.epoch.unwrap_or(window.epoch);
     }
 
-    fn note_latest(&mut self, whole: TopicId, name: Name, known: Known, place: Place) {
+    fn note_latest(&mut self, whole: PartitionId, name: Name, known: Known, place: Place) {
         let latest = known.latest.max(place);
         self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
         self.by_latest_batch.insert((whole, known.kind(), latest), name);
@@ -201,7 +201,7 @@ impl Table {
         self.count_windows(key.whole, kind, 1);
     }
 
-    fn count_windows(&mut self, whole: TopicId, kind: Kind, change: i64) {
+    fn count_windows(&mut self, whole: PartitionId, kind: Kind, change: i64) {
         let usage = self.usage.entry(whole).or_default();
         self.by_window_count.remove(&(usage.windows, whole));
         usage.windows = usage.windows.saturating_add_signed(change);
@@ -225,7 +225,7 @@ impl Table {
     /// Makes room for one more window of the producer `id`. `whole` is `None` for a new topic.
     pub fn make_room(
         &mut self,
-        whole: Option<TopicId>,
+        whole: Option<PartitionId>,
         id: &str,
         topics: &Topics,
         limits: &Limits,
@@ -238,7 +238,7 @@ impl Table {
         }
         let largest = self.by_window_count.get_max().map(|(_, whole)| *whole);
         let newcomer = name_of(id);
-        let mut forget_one_in = |victim: Option<TopicId>| {
+        let mut forget_one_in = |victim: Option<PartitionId>| {
             victim.is_some_and(|victim| self.forget_one(victim, newcomer, topics, limits, now_ms))
         };
         let is_within_overdraft = windows < limits.producers + limits.producers / OVERDRAFT_SHARE;
@@ -253,7 +253,7 @@ impl Table {
     /// Returns whether any of the topic's producers, other than `spared`, could be forgotten.
     fn forget_one(
         &mut self,
-        whole: TopicId,
+        whole: PartitionId,
         spared: Name,
         topics: &Topics,
         limits: &Limits,
@@ -270,7 +270,7 @@ impl Table {
         })
     }
 
-    fn longest_idle(&self, whole: TopicId, kind: Kind) -> impl Iterator<Item = Name> {
+    fn longest_idle(&self, whole: PartitionId, kind: Kind) -> impl Iterator<Item = Name> {
         let key = |entry| (whole, kind, Place { entry: LogIndex(entry), slot: 0 });
         self.by_latest_batch.range(key(0)..key(u64::MAX)).map(|(_, name)| *name)
     }
@@ -278,7 +278,7 @@ impl Table {
     /// Returns false, and keeps the producer, if there is no room for what it must leave.
     fn forget(
         &mut self,
-        whole: TopicId,
+        whole: PartitionId,
         name: Name,
         topics: &Topics,
         limits: &Limits,
@@ -324,7 +324,7 @@ impl Table {
     }
 
     /// Returns how many windows the producer had.
-    fn remove(&mut self, whole: TopicId, name: Name) -> usize {
+    fn remove(&mut self, whole: PartitionId, name: Name) -> usize {
         let Some(known) = self.known.remove(&(whole, name)) else { return 0 };
         self.chosen_ids.remove(whole, name);
         self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
@@ -338,7 +338,7 @@ impl Table {
         keys.len()
     }
 
-    pub fn delete_topic(&mut self, whole: TopicId) {
+    pub fn delete_topic(&mut self, whole: PartitionId) {
         let Some(usage) = self.usage.get_mut(&whole) else { return };
         let forgotten = std::mem::take(&mut usage.forgotten);
         self.hashes -= forgotten.hash_count();
@@ -376,14 +376,14 @@ impl Table {
             batches: window.batches.iter().copied().collect(),
         };
         let producer =
-            |(&(whole, name), known): (&(TopicId, Name), &Known)| stored::KnownProducer {
+            |(&(whole, name), known): (&(PartitionId, Name), &Known)| stored::KnownProducer {
                 name,
                 id: self.chosen_ids.get(whole, name).unwrap_or_default().to_owned(),
                 issued_ms: known.issued_ms,
                 first_epoch: known.first_epoch,
                 partitions: self.windows.range(windows_of(whole, name)).map(window).collect(),
             };
-        let topic = |(&whole, usage): (&TopicId, &TopicUsage)| stored::TopicProducers {
+        let topic = |(&whole, usage): (&PartitionId, &TopicUsage)| stored::TopicProducers {
             topic: whole.0,
             producers: self.known.range((whole, 0)..=(whole, Name::MAX)).map(producer).collect(),
             forgotten_until_ms: usage.forgotten.floor_ms,
@@ -396,7 +396,7 @@ impl Table {
     pub fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
         let mut table = Self::default();
         for topic in stored {
-            let whole = TopicId(topic.topic);
+            let whole = PartitionId(topic.topic);
             let forgotten = Forgotten::from_stored(topic.forgotten_until_ms, topic.forgotten);
             table.hashes += forgotten.hash_count();
             table.with_hashes.extend((forgotten.hash_count() > 0).then_some(whole));
@@ -411,7 +411,7 @@ impl Table {
         table
     }
 
-    fn load_producer(&mut self, whole: TopicId, producer: stored::KnownProducer) {
+    fn load_producer(&mut self, whole: PartitionId, producer: stored::KnownProducer) {
         let stored::KnownProducer { name, id, issued_ms, first_epoch, partitions } = producer;
         let latest_batches = partitions.iter().filter_map(|window| window.batches.last());
         let Some(latest) = latest_batches.map(place_of).max() else { return };
@@ -421,7 +421,7 @@ impl Table {
             self.chosen_ids.insert(whole, name, &id);
         }
         for stored::Producer { topic, values_crc32c, epoch, batches, .. } in partitions {
-            let key = WindowKey { whole, name, partition: TopicId(topic) };
+            let key = WindowKey { whole, name, partition: PartitionId(topic) };
             let window = Producer { values_crc32c, epoch, batches: batches.into() };
             self.add_window(key, known.kind(), window);
         }

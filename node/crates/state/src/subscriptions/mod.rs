@@ -5,7 +5,7 @@
 //!
 //! A subscription belongs to a topic's name. It may be older than the topic, and outlives it.
 
-mod round;
+mod lease_batch;
 mod subscription;
 #[cfg(test)]
 mod tests;
@@ -15,11 +15,11 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet, Vector};
-use raftlog_core::{LogIndex, Offset, TopicId};
-pub use round::RoundOutcome;
-pub(crate) use round::Standing;
+pub use lease_batch::LeaseBatchOutcome;
+pub(crate) use lease_batch::Standing;
+use raftlog_core::{LogIndex, Offset, PartitionId};
 use subscription::Load;
-pub use subscription::{Blocked, Lane, OrderKey, RecordId, Subscription, Unsettled};
+pub use subscription::{Blocked, OrderKey, PartitionCursor, RecordId, Subscription, Unsettled};
 use twox_hash::XxHash3_64;
 
 use crate::limits::{
@@ -29,7 +29,7 @@ use crate::limits::{
 use crate::stored::subscription_change::Kind;
 use crate::stored::{self, LatestBatch, SubscriptionChange, SubscriptionSettings};
 use crate::version::Version;
-use crate::{Applied, Refusal, ShardState, Topic};
+use crate::{Applied, Partition, Refusal, ShardState};
 
 /// A topic's name, and a subscription's.
 type Name = (Arc<str>, Arc<str>);
@@ -44,9 +44,9 @@ pub struct Subscriptions {
     deleted_set: OrdSet<u64>,
     latest_batch: Option<LatestBatch>,
     /// The topics that have been given dead letters, each by its partition 0.
-    pub dead_letter_topics: OrdSet<TopicId>,
+    pub dead_letter_topics: OrdSet<PartitionId>,
     /// Those of them that follow another topic's retention, each with that topic's name.
-    pub(crate) dead_letter_sources: OrdSet<(TopicId, Arc<str>)>,
+    pub(crate) dead_letter_sources: OrdSet<(PartitionId, Arc<str>)>,
     /// Of them all.
     load: Load,
 }
@@ -56,7 +56,7 @@ fn hash_name(topic: &str, name: &str) -> u64 {
 }
 
 impl LatestBatch {
-    pub fn new(topic: TopicId, first: Offset, request: &[u8]) -> Self {
+    pub fn new(topic: PartitionId, first: Offset, request: &[u8]) -> Self {
         Self { topic: topic.0, first_offset: first.0, hash: XxHash3_64::oneshot(request) }
     }
 }
@@ -172,11 +172,11 @@ impl Subscriptions {
             deleted_set: stored.deleted.iter().copied().collect(),
             deleted: stored.deleted.into(),
             latest_batch: stored.latest_batch,
-            dead_letter_topics: stored.dead_letter_topics.into_iter().map(TopicId).collect(),
+            dead_letter_topics: stored.dead_letter_topics.into_iter().map(PartitionId).collect(),
             dead_letter_sources: stored
                 .dead_letter_sources
                 .into_iter()
-                .map(|link| (TopicId(link.dead_letter_topic), Arc::<str>::from(link.source)))
+                .map(|link| (PartitionId(link.dead_letter_topic), Arc::<str>::from(link.source)))
                 .collect(),
             ..Self::default()
         };
@@ -189,28 +189,28 @@ impl Subscriptions {
 
 impl ShardState {
     /// The partitions of the topic that has this name as a whole. There are none if it does not exist.
-    pub fn partitions_named(&self, name: &str) -> impl Iterator<Item = &Topic> + use<'_> {
+    pub fn partitions_named(&self, name: &str) -> impl Iterator<Item = &Partition> + use<'_> {
         self.topics.partition(name, 0).into_iter().flat_map(|it| self.topics.partitions_of(it))
     }
 
     /// Each lane of a subscription, with the offset before which its records end.
-    pub fn lanes_of<'a>(
+    pub fn cursors_of<'a>(
         &'a self,
         subscription: &'a Subscription,
-    ) -> impl Iterator<Item = (&'a Topic, Offset)> {
-        let redrives = subscription.lanes.iter().filter_map(|(id, lane)| Some((lane.end?, id)));
+    ) -> impl Iterator<Item = (&'a Partition, Offset)> {
+        let redrives = subscription.cursors.iter().filter_map(|(id, lane)| Some((lane.end?, id)));
         let redrives = redrives.filter_map(|(end, id)| Some((self.topics.get(*id)?, end)));
         self.partitions_named(&subscription.topic).map(|it| (it, it.end)).chain(redrives)
     }
 
     /// The name of the whole that a partition belongs to, if that has a subscription.
-    pub fn subscribed_name(&self, partition: TopicId) -> Option<&Arc<str>> {
+    pub fn subscribed_name(&self, partition: PartitionId) -> Option<&Arc<str>> {
         self.subscriptions.by_id.get_min()?;
         let name = &self.topics.get(self.topics.get(partition)?.whole)?.name;
         self.subscriptions.of_topic(name).next().map(|_| name)
     }
 
-    pub(crate) fn note_latest_batch(&mut self, topic: TopicId, first: Offset, request: &[u8]) {
+    pub(crate) fn note_latest_batch(&mut self, topic: PartitionId, first: Offset, request: &[u8]) {
         if self.subscribed_name(topic).is_some() {
             self.subscriptions.latest_batch = Some(LatestBatch::new(topic, first, request));
         }
@@ -281,9 +281,9 @@ impl ShardState {
 
     fn reset(&self, subscription: &mut Subscription, change: &SubscriptionChange) {
         let mut starts = subscription.positions();
-        starts.extend(change.starts.iter().map(|it| (TopicId(it.topic), Offset(it.offset))));
+        starts.extend(change.starts.iter().map(|it| (PartitionId(it.topic), Offset(it.offset))));
         let redrives = BTreeSet::from_iter(
-            subscription.lanes.iter().filter(|it| it.1.end.is_some()).map(|it| *it.0),
+            subscription.cursors.iter().filter(|it| it.1.end.is_some()).map(|it| *it.0),
         );
         let unfinished = subscription.forget(|lane| redrives.contains(&lane));
         subscription.forget(|_| true);
@@ -293,23 +293,23 @@ impl ShardState {
         // A redrive that was under way is undone, so that its dead letters can be redriven again.
         counts.dead_letters += unfinished + std::mem::take(&mut counts.redriven);
         for (id, start) in &starts {
-            if let Some(lane) = subscription.lanes.get_mut(id).filter(|lane| lane.end.is_some()) {
-                *lane = Lane { cursor: *start, end: Some(*start) };
+            if let Some(lane) = subscription.cursors.get_mut(id).filter(|lane| lane.end.is_some()) {
+                *lane = PartitionCursor { cursor: *start, end: Some(*start) };
             }
         }
         for topic in self.partitions_named(&subscription.topic) {
             let start = starts.get(&topic.id).copied().unwrap_or_default();
-            let lane = Lane { cursor: start.clamp(topic.first, topic.end), end: None };
-            subscription.lanes.insert(topic.id, lane);
+            let lane = PartitionCursor { cursor: start.clamp(topic.first, topic.end), end: None };
+            subscription.cursors.insert(topic.id, lane);
         }
     }
 
     fn redrive(&self, subscription: &mut Subscription) {
-        for topic in subscription.lanes.clone().keys().filter_map(|id| self.topics.get(*id)) {
-            let lane = &mut subscription.lanes[&topic.id];
+        for topic in subscription.cursors.clone().keys().filter_map(|id| self.topics.get(*id)) {
+            let lane = &mut subscription.cursors[&topic.id];
             lane.end = lane.end.map(|_| topic.end);
         }
-        let has_any = subscription.lanes.values().any(|it| it.end > Some(it.cursor));
+        let has_any = subscription.cursors.values().any(|it| it.end > Some(it.cursor));
         let counts = &mut subscription.counts;
         let dead_letters = std::mem::take(&mut counts.dead_letters);
         if has_any { counts.redriven += dead_letters } else { counts.missed += dead_letters }
@@ -322,8 +322,8 @@ impl ShardState {
         let whole = self.topics.get(topic.whole).map(|it| &it.name);
         self.subscriptions.change(subscription, |subscription| {
             if whole != Some(&subscription.topic) {
-                let lane = Lane { cursor: topic.end, end: Some(topic.end) };
-                subscription.lanes.entry(topic.id).or_insert(lane);
+                let lane = PartitionCursor { cursor: topic.end, end: Some(topic.end) };
+                subscription.cursors.entry(topic.id).or_insert(lane);
             }
         });
     }
@@ -358,22 +358,22 @@ impl ShardState {
     }
 
     /// Counts what the subscriptions lose with the partitions of a topic that is about to be deleted.
-    pub(crate) fn close_lanes(
+    pub(crate) fn close_cursors(
         &mut self,
         entry: LogIndex,
         name: &str,
-        partitions: &BTreeSet<TopicId>,
+        partitions: &BTreeSet<PartitionId>,
     ) {
         let affected = self.subscriptions.iter().filter(|it| {
             &*it.topic == name
                 || it.settings.dead_letter_topic == name
-                || it.lanes.keys().any(|lane| partitions.contains(lane))
+                || it.cursors.keys().any(|lane| partitions.contains(lane))
         });
         for id in Vec::from_iter(affected.map(|it| it.id)) {
             self.subscriptions.change(id, |subscription| {
                 let mut missed = subscription.forget(|lane| partitions.contains(&lane));
                 for topic in partitions.iter().filter_map(|id| self.topics.get(*id)) {
-                    let lane = subscription.lanes.remove(&topic.id).unwrap_or_default();
+                    let lane = subscription.cursors.remove(&topic.id).unwrap_or_default();
                     if &*subscription.topic == name {
                         missed += topic.end.0.saturating_sub(lane.cursor.0);
                     } else if lane.end > Some(lane.cursor) {

@@ -14,7 +14,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 
 use crate::stored::unsettled::Phase;
 use crate::stored::{self, SubscriptionCounts, SubscriptionSettings};
@@ -24,28 +24,34 @@ pub type OrderKey = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecordId {
-    pub topic: TopicId,
+    pub partition: PartitionId,
     pub offset: Offset,
 }
 
 impl RecordId {
     pub fn new(topic: u32, offset: u64) -> Self {
-        Self { topic: TopicId(topic), offset: Offset(offset) }
+        Self { partition: PartitionId(topic), offset: Offset(offset) }
     }
 
     pub fn lease(self, subscription: u32, epoch: u64, attempt: u32) -> stored::Lease {
-        stored::Lease { subscription, epoch, topic: self.topic.0, offset: self.offset.0, attempt }
+        stored::Lease {
+            subscription,
+            epoch,
+            topic: self.partition.0,
+            offset: self.offset.0,
+            attempt,
+        }
     }
 }
 
 impl From<RecordId> for stored::RecordId {
-    fn from(RecordId { topic, offset }: RecordId) -> Self {
+    fn from(RecordId { partition: topic, offset }: RecordId) -> Self {
         Self { topic: topic.0, offset: offset.0 }
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Lane {
+pub struct PartitionCursor {
     pub cursor: Offset,
     /// Only in a dead-letter topic: where the last redrive ends.
     pub end: Option<Offset>,
@@ -121,9 +127,9 @@ pub struct Subscription {
     /// The last entry that changed it, other than by settling. A choice is made for one revision.
     pub revision: u64,
     pub counts: SubscriptionCounts,
-    pub lanes: OrdMap<TopicId, Lane>,
+    pub cursors: OrdMap<PartitionId, PartitionCursor>,
     unsettled: OrdMap<RecordId, Unsettled>,
-    blocked: OrdMap<(OrderKey, TopicId), Blocked>,
+    blocked: OrdMap<(OrderKey, PartitionId), Blocked>,
 
     // The rest follows from those.
     /// The unsettled records that go out again when they are due,
@@ -133,22 +139,22 @@ pub struct Subscription {
     /// Each key's one unsettled record.
     heads: OrdMap<OrderKey, RecordId>,
     /// The blocked keys that have no unsettled record, by where their records begin.
-    ready: OrdSet<(Offset, TopicId, OrderKey)>,
+    ready: OrdSet<(Offset, PartitionId, OrderKey)>,
     by_demand: OrdSet<(NonZeroU64, RecordId)>,
     reason_bytes: usize,
 }
 
 impl Subscription {
     /// Partitions that were added after it begin at their start.
-    pub fn lane(&self, topic: TopicId) -> Lane {
-        self.lanes.get(&topic).copied().unwrap_or_default()
+    pub fn lane(&self, topic: PartitionId) -> PartitionCursor {
+        self.cursors.get(&topic).copied().unwrap_or_default()
     }
 
     pub fn unsettled(&self) -> &OrdMap<RecordId, Unsettled> {
         &self.unsettled
     }
 
-    pub fn blocked(&self) -> &OrdMap<(OrderKey, TopicId), Blocked> {
+    pub fn blocked(&self) -> &OrdMap<(OrderKey, PartitionId), Blocked> {
         &self.blocked
     }
 
@@ -157,12 +163,12 @@ impl Subscription {
     }
 
     /// Whether a record at the cursor must wait for an earlier one.
-    pub fn is_taken(&self, key: OrderKey, lane: TopicId) -> bool {
+    pub fn is_taken(&self, key: OrderKey, lane: PartitionId) -> bool {
         self.heads.contains_key(&key) || self.blocked.contains_key(&(key, lane))
     }
 
     /// The keys whose next record may go out, oldest first.
-    pub fn ready(&self) -> impl Iterator<Item = (OrderKey, TopicId)> {
+    pub fn ready(&self) -> impl Iterator<Item = (OrderKey, PartitionId)> {
         self.ready.iter().map(|&(_, lane, key)| (key, lane))
     }
 
@@ -178,7 +184,7 @@ impl Subscription {
         due(&self.redeliveries, clock_ms)
     }
 
-    pub fn deaths_due(&self, clock_ms: u64) -> impl Iterator<Item = RecordId> {
+    pub fn exhausted(&self, clock_ms: u64) -> impl Iterator<Item = RecordId> {
         due(&self.deaths, clock_ms)
     }
 
@@ -186,7 +192,7 @@ impl Subscription {
         self.redeliveries.get_min().map(|(due_ms, _)| *due_ms)
     }
 
-    pub fn next_death_ms(&self) -> Option<u64> {
+    pub fn next_exhaustion_ms(&self) -> Option<u64> {
         self.deaths.get_min().map(|(due_ms, _)| *due_ms)
     }
 
@@ -195,11 +201,11 @@ impl Subscription {
     }
 
     /// For each lane, the offset below which all is settled.
-    pub fn positions(&self) -> BTreeMap<TopicId, Offset> {
+    pub fn positions(&self) -> BTreeMap<PartitionId, Offset> {
         let mut positions = BTreeMap::new();
-        for (&topic, lane) in &self.lanes {
-            let start = RecordId { topic, offset: Offset(0) };
-            let oldest = self.unsettled.get_next(&start).filter(|(id, _)| id.topic == topic);
+        for (&topic, lane) in &self.cursors {
+            let start = RecordId { partition: topic, offset: Offset(0) };
+            let oldest = self.unsettled.get_next(&start).filter(|(id, _)| id.partition == topic);
             positions.insert(topic, oldest.map_or(lane.cursor, |(id, _)| id.offset));
         }
         for ((_, topic), blocked) in &self.blocked {
@@ -246,7 +252,7 @@ impl Subscription {
     pub(super) fn insert(&mut self, id: RecordId, record: Unsettled) {
         if let Some(key) = record.key {
             self.heads.insert(key, id);
-            for (&(_, lane), blocked) in self.blocked.range(lanes_of(key)) {
+            for (&(_, lane), blocked) in self.blocked.range(cursors_of(key)) {
                 self.ready.remove(&(blocked.from, lane, key));
             }
         }
@@ -268,7 +274,7 @@ impl Subscription {
         self.strike(id, &record);
         if let Some(key) = record.key {
             self.heads.remove(&key);
-            for (&(_, lane), blocked) in self.blocked.range(lanes_of(key)) {
+            for (&(_, lane), blocked) in self.blocked.range(cursors_of(key)) {
                 self.ready.insert((blocked.from, lane, key));
             }
         }
@@ -276,7 +282,7 @@ impl Subscription {
     }
 
     /// Adds records to those of a key that wait.
-    pub(super) fn block(&mut self, key: OrderKey, lane: TopicId, more: Blocked) {
+    pub(super) fn block(&mut self, key: OrderKey, lane: PartitionId, more: Blocked) {
         let blocked = self.unblock(key, lane).map_or(more, |before| Blocked {
             from: before.from.min(more.from),
             last: before.last.max(more.last),
@@ -288,15 +294,16 @@ impl Subscription {
         self.blocked.insert((key, lane), blocked);
     }
 
-    pub(super) fn unblock(&mut self, key: OrderKey, lane: TopicId) -> Option<Blocked> {
+    pub(super) fn unblock(&mut self, key: OrderKey, lane: PartitionId) -> Option<Blocked> {
         let blocked = self.blocked.remove(&(key, lane))?;
         self.ready.remove(&(blocked.from, lane, key));
         Some(blocked)
     }
 
     /// Forgets the unsettled and blocked records of some lanes, and returns how many there were.
-    pub(super) fn forget(&mut self, is_gone: impl Fn(TopicId) -> bool) -> u64 {
-        let records = Vec::from_iter(self.unsettled.keys().copied().filter(|id| is_gone(id.topic)));
+    pub(super) fn forget(&mut self, is_gone: impl Fn(PartitionId) -> bool) -> u64 {
+        let records =
+            Vec::from_iter(self.unsettled.keys().copied().filter(|id| is_gone(id.partition)));
         let keys = Vec::from_iter(self.blocked.keys().copied().filter(|(_, lane)| is_gone(*lane)));
         let blocked = keys.into_iter().filter_map(|(key, lane)| self.unblock(key, lane));
         let count = records.len() as u64 + blocked.map(|it| it.count).sum::<u64>();
@@ -318,13 +325,13 @@ impl Subscription {
     }
 
     pub(super) fn to_stored(&self) -> stored::Subscription {
-        let lanes = self.lanes.iter().map(|(topic, lane)| stored::Lane {
+        let cursors = self.cursors.iter().map(|(topic, lane)| stored::PartitionCursor {
             topic: topic.0,
             cursor: lane.cursor.0,
             end: lane.end.map(|end| end.0),
         });
         let unsettled = self.unsettled.iter().map(|(id, record)| stored::Unsettled {
-            topic: id.topic.0,
+            topic: id.partition.0,
             offset: id.offset.0,
             key: record.key,
             attempts: record.leases,
@@ -344,7 +351,7 @@ impl Subscription {
             settings: Some((*self.settings).clone()),
             epoch: self.epoch,
             revision: self.revision,
-            lanes: lanes.collect(),
+            cursors: cursors.collect(),
             unsettled: unsettled.collect(),
             blocked: blocked.collect(),
             counts: Some(self.counts),
@@ -352,8 +359,11 @@ impl Subscription {
     }
 
     pub(super) fn from_stored(stored: stored::Subscription) -> Self {
-        let lane = |it: &stored::Lane| {
-            (TopicId(it.topic), Lane { cursor: Offset(it.cursor), end: it.end.map(Offset) })
+        let lane = |it: &stored::PartitionCursor| {
+            (
+                PartitionId(it.topic),
+                PartitionCursor { cursor: Offset(it.cursor), end: it.end.map(Offset) },
+            )
         };
         let mut subscription = Self {
             id: stored.id,
@@ -364,7 +374,7 @@ impl Subscription {
             epoch: stored.epoch,
             revision: stored.revision,
             counts: stored.counts.unwrap_or_default(),
-            lanes: stored.lanes.iter().map(lane).collect(),
+            cursors: stored.cursors.iter().map(lane).collect(),
             unsettled: OrdMap::new(),
             blocked: OrdMap::new(),
             redeliveries: OrdSet::new(),
@@ -388,7 +398,7 @@ impl Subscription {
             subscription.insert(RecordId::new(it.topic, it.offset), record);
         }
         for it in &stored.blocked {
-            subscription.block(it.key, TopicId(it.topic), it.into());
+            subscription.block(it.key, PartitionId(it.topic), it.into());
         }
         subscription
     }
@@ -399,7 +409,7 @@ impl Blocked {
         Self { from: offset, last: offset, count: 1 }
     }
 
-    pub fn to_stored(self, key: OrderKey, lane: TopicId) -> stored::BlockedKey {
+    pub fn to_stored(self, key: OrderKey, lane: PartitionId) -> stored::BlockedKey {
         let Self { from, last, count } = self;
         stored::BlockedKey { topic: lane.0, key, first: from.0, last: last.0, count }
     }
@@ -411,8 +421,8 @@ impl From<&stored::BlockedKey> for Blocked {
     }
 }
 
-fn lanes_of(key: OrderKey) -> std::ops::RangeInclusive<(OrderKey, TopicId)> {
-    (key, TopicId(0))..=(key, TopicId(u32::MAX))
+fn cursors_of(key: OrderKey) -> std::ops::RangeInclusive<(OrderKey, PartitionId)> {
+    (key, PartitionId(0))..=(key, PartitionId(u32::MAX))
 }
 
 fn due(timetable: &OrdSet<(u64, RecordId)>, clock_ms: u64) -> impl Iterator<Item = RecordId> {

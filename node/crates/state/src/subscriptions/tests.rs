@@ -1,7 +1,7 @@
 use super::*;
 use crate::entry::command::Command;
 use crate::stored::grant::Source;
-use crate::stored::{Action, Choice, Grant, Round, Settlement, control};
+use crate::stored::{Action, Choice, Grant, LeaseBatch, Settlement, control};
 use crate::version::Version;
 use crate::versions::raise_to;
 
@@ -54,14 +54,18 @@ impl Log {
         self.state.subscriptions.get(ID).unwrap()
     }
 
-    fn round(&mut self, settlements: Vec<Settlement>, choice: Option<Choice>) -> Arc<RoundOutcome> {
-        match self.apply(Command::Round(Round {
+    fn round(
+        &mut self,
+        settlements: Vec<Settlement>,
+        choice: Option<Choice>,
+    ) -> Arc<LeaseBatchOutcome> {
+        match self.apply(Command::LeaseBatch(LeaseBatch {
             subscription: ID,
             clock_ms: self.clock_ms,
             settlements,
             choice,
         })) {
-            Applied::Round(outcome) => outcome,
+            Applied::LeaseBatch(outcome) => outcome,
             other => panic!("{other:?}"),
         }
     }
@@ -114,7 +118,7 @@ fn a_late_acknowledgement_counts_unless_a_newer_lease_is_live() {
         assert!(!log.settle(0, 1, action));
     }
     log.clock_ms = 400;
-    assert_eq!(log.subscription().deaths_due(400).count(), 1);
+    assert_eq!(log.subscription().exhausted(400).count(), 1);
     assert!(log.settle(0, 1, Action::Ack) && log.settle(0, 2, Action::Ack));
     assert_eq!(
         (log.subscription().counts.acknowledged, log.state.subscriptions.has_unsettled()),
@@ -128,12 +132,12 @@ fn a_grant_for_a_taken_key_makes_its_record_wait() {
     assert_eq!([0, 1, 2].map(|offset| log.lease(offset, Some(9), Source::Cursor)), [1, 0, 0]);
     assert_eq!(log.lease(1, Some(9), Source::BlockedKey), 0);
     log.settle(0, 1, Action::Ack);
-    assert_eq!(Vec::from_iter(log.subscription().ready()), [(9, TopicId(0))]);
+    assert_eq!(Vec::from_iter(log.subscription().ready()), [(9, PartitionId(0))]);
     assert_eq!(log.lease(1, Some(9), Source::BlockedKey), 1);
     assert_eq!(
         (
-            log.subscription().blocked()[&(9, TopicId(0))].count,
-            log.subscription().positions()[&TopicId(0)]
+            log.subscription().blocked()[&(9, PartitionId(0))].count,
+            log.subscription().positions()[&PartitionId(0)]
         ),
         (1, Offset(1))
     );
@@ -145,13 +149,13 @@ fn a_choice_that_is_outdated_or_guessed_wrongly_leases_nothing() {
     let outdated = log.choice(1, None, Source::Cursor);
     log.lease(0, None, Source::Cursor);
     let guess = Choice {
-        after: Some(LatestBatch::new(TopicId(0), Offset(1), b"")),
+        after: Some(LatestBatch::new(PartitionId(0), Offset(1), b"")),
         ..log.choice(1, None, Source::Cursor)
     };
     for choice in [outdated, guess] {
         assert_eq!(log.round(Vec::new(), Some(choice)).attempts, None);
     }
-    assert_eq!(log.subscription().lane(TopicId(0)).cursor, Offset(1));
+    assert_eq!(log.subscription().lane(PartitionId(0)).cursor, Offset(1));
 }
 
 #[test]
@@ -187,6 +191,6 @@ fn a_released_lease_is_no_attempt_from_version_3_on_and_cannot_be_used_again() {
         let latest = RecordId::new(0, 0).lease(ID, EPOCH, 3);
         assert_eq!(log.subscription().attempt_of(&latest), attempts);
         assert!(log.settle(0, 3, Action::Retry));
-        assert_eq!(log.subscription().next_death_ms().is_some(), attempts >= 2);
+        assert_eq!(log.subscription().next_exhaustion_ms().is_some(), attempts >= 2);
     }
 }

@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use raftlog_core::{LogIndex, Offset, Placement, Sorter, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId, Placement, Sorter};
 use raftlog_proto::TOMBSTONE_HEADER;
 use raftlog_state::entry::moves::MovedBatch;
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 use twox_hash::XxHash3_128;
 
 use crate::read::locate::{Unreadable, parse_record};
@@ -42,7 +42,7 @@ pub fn settled_ms(body: &[u8], placement: &Placement) -> Option<u64> {
     placement.is_moved().then(|| MovedBatch::at(body, placement.position as usize)?.settled_ms())?
 }
 
-pub fn have_tombstones_expired(topic: &Topic, settled_ms: Option<u64>, clock_ms: u64) -> bool {
+pub fn have_tombstones_expired(topic: &Partition, settled_ms: Option<u64>, clock_ms: u64) -> bool {
     let times = settled_ms.zip(topic.settings.keep_tombstones_ms);
     times.is_some_and(|(settled_ms, keep_ms)| settled_ms.saturating_add(keep_ms) <= clock_ms)
 }
@@ -65,9 +65,9 @@ impl Bits {
 #[derive(Default)]
 pub struct Verdicts {
     /// Every record of these topics has a number, whether or not it lives.
-    pub topics: BTreeSet<TopicId>,
+    pub topics: BTreeSet<PartitionId>,
     /// For each topic with a minimum lag: the last entry that was old enough when the survey began.
-    old_enough: BTreeMap<TopicId, Option<LogIndex>>,
+    old_enough: BTreeMap<PartitionId, Option<LogIndex>>,
     superseded: Bits,
     outlived: Bits,
 }
@@ -85,7 +85,7 @@ impl Verdicts {
     }
 
     /// Whether compaction must leave the batch as it is. Its records still supersede older ones.
-    pub fn is_too_young(&self, topic: TopicId, placement: &Placement) -> bool {
+    pub fn is_too_young(&self, topic: PartitionId, placement: &Placement) -> bool {
         self.old_enough.get(&topic).is_some_and(|&last| Some(placement.origin) > last)
     }
 
@@ -109,7 +109,7 @@ pub struct KeySort {
 impl KeySort {
     pub fn add(
         &mut self,
-        topic: TopicId,
+        topic: PartitionId,
         key: &[u8],
         offset: Offset,
         number: u64,

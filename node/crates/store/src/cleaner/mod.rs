@@ -9,15 +9,19 @@ mod pass;
 mod survey;
 
 pub use pass::{Pass, Step, usual_move_bytes};
-use raftlog_core::{LogIndex, Placement, TopicId};
-use raftlog_state::{ShardState, Topic};
+use raftlog_core::{LogIndex, PartitionId, Placement};
+use raftlog_state::{Partition, ShardState};
 pub use survey::{Survey, SurveyError};
 
 use crate::Store;
 use crate::read::locate::Unreadable;
 
 /// The topic of a batch, unless all of the batch has been trimmed or deleted.
-fn owner<'a>(state: &'a ShardState, topic: TopicId, placement: &Placement) -> Option<&'a Topic> {
+fn owner<'a>(
+    state: &'a ShardState,
+    topic: PartitionId,
+    placement: &Placement,
+) -> Option<&'a Partition> {
     state.topics.get(topic).filter(|topic| placement.batch.end() > topic.first)
 }
 

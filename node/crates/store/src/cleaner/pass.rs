@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use raftlog_core::{LogIndex, Placement, TopicId};
+use raftlog_core::{LogIndex, PartitionId, Placement};
 use raftlog_state::delays::Due;
 use raftlog_state::entry::moves::MoveWriter;
 use raftlog_state::size::Size;
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
 use crate::cleaner::compaction::{Keyed, Verdicts, have_tombstones_expired, settled_ms};
@@ -32,9 +32,9 @@ pub struct Pass {
     verdicts: Verdicts,
     /// The topics whose records it has copied while their compaction was off. Their verdicts no longer
     /// hold, since a superseded record may now lie after its tombstone.
-    outdated: BTreeSet<TopicId>,
+    outdated: BTreeSet<PartitionId>,
     /// The batches from `next` to `queue_end`.
-    queue: VecDeque<(TopicId, Placement)>,
+    queue: VecDeque<(PartitionId, Placement)>,
     queue_end: LogIndex,
     /// That of the first compacted record in the queue.
     number: u64,
@@ -151,7 +151,7 @@ impl Builder<'_> {
     /// `verdicts` come with the number of the batch's first record.
     fn add(
         &mut self,
-        topic: &Topic,
+        topic: &Partition,
         placement: &Placement,
         verdicts: Option<(&Verdicts, u64)>,
     ) -> Result<(), Unreadable> {

@@ -2,7 +2,7 @@
 
 use raftlog_core::{Error, LogIndex, Placement};
 use raftlog_state::size::Size;
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
 use crate::cleaner::compaction::{KeySort, Keyed, Verdicts, have_tombstones_expired, settled_ms};
@@ -131,7 +131,7 @@ impl<'a> Surveyor<'a> {
 
     fn run(&mut self, end: LogIndex, verdicts: Verdicts) -> Result<Survey, SurveyError> {
         let (store, state) = (self.store, self.state.clone());
-        let (log, start) = (store.log().excerpt(), state.live_start());
+        let (log, start) = (store.log().view(), state.live_start());
         let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
         let mut pending = state.schedule.by_entry().map(|(_, held)| held).peekable();
         let (mut stretches, mut next, mut number) = (Vec::new(), start, 0);
@@ -170,7 +170,7 @@ impl<'a> Surveyor<'a> {
     /// Returns how many of the batch's `bytes` live, unless its records turn out to be superseded.
     fn add_keys(
         &mut self,
-        topic: &Topic,
+        topic: &Partition,
         placement: &Placement,
         bytes: u64,
         first_number: u64,

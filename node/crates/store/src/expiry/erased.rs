@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use raftlog_core::Offset;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_state::erasures::KeyHash;
 use raftlog_state::stored::ErasedBytes;
 
@@ -22,11 +22,11 @@ const STRETCHES: usize = 32;
 /// For each stretch of the partitions that has such records. Blocks.
 pub fn measure_erasure(
     store: &Store,
-    partitions: &[Topic],
+    partitions: &[Partition],
     key: KeyHash,
 ) -> Result<Vec<ErasedBytes>, Unreadable> {
     let state = store.state().clone();
-    let log = store.log().excerpt();
+    let log = store.log().view();
     let view = View { store, state: &state, log: &log, erased_bytes: BTreeMap::new() };
     let mut measured = Vec::new();
     for topic in partitions.iter().filter(|topic| topic.first < topic.end) {
@@ -41,7 +41,7 @@ pub fn measure_erasure(
 
 fn stretches_of_key(
     view: &View<'_>,
-    topic: &Topic,
+    topic: &Partition,
     key: KeyHash,
     max_read_bytes: u64,
 ) -> Result<Stretches, Unreadable> {

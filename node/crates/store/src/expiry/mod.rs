@@ -13,10 +13,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 pub use erased::measure_erasure;
-use raftlog_core::{LogIndex, LogView, Offset, Placement, TopicId};
+use raftlog_core::{LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_runtime::config::Retention;
 use raftlog_state::stored::Trim;
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 use superseded::Superseded;
 use tally::{Tally, retained_bytes};
 
@@ -25,7 +25,7 @@ use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable};
 
 /// What the leader remembers between two looks, so that each costs only what has changed.
 #[derive(Default)]
-pub struct Expiry(BTreeMap<TopicId, Known>);
+pub struct Expiry(BTreeMap<PartitionId, Known>);
 
 #[derive(Default)]
 struct Known {
@@ -40,7 +40,7 @@ struct View<'a> {
     store: &'a Store,
     state: &'a ShardState,
     log: &'a LogView,
-    erased_bytes: BTreeMap<TopicId, u64>,
+    erased_bytes: BTreeMap<PartitionId, u64>,
 }
 
 impl Expiry {
@@ -53,7 +53,7 @@ impl Expiry {
         let applied = *store.applied.borrow();
         let clock_ms = store.clock_ms();
         let state = store.state().clone();
-        let log = store.log().excerpt();
+        let log = store.log().view();
         let view = View { store, state: &state, log: &log, erased_bytes: state.erased_bytes() };
         self.0.retain(|&id, _| state.topics.get(id).is_some());
 
@@ -91,7 +91,7 @@ impl Expiry {
     /// The last entry whose records the nodes' `retention.max_size` has no room for.
     fn last_beyond(&mut self, view: &View<'_>, limit: u64) -> Result<Option<LogIndex>, Unreadable> {
         let is_governed =
-            |topic: &&Topic| topic.settings.follows_nodes_size() && topic.first < topic.end;
+            |topic: &&Partition| topic.settings.follows_nodes_size() && topic.first < topic.end;
         let governed = Vec::from_iter(view.state.topics.iter().filter(is_governed));
         let mut bytes = 0;
         for topic in &governed {
@@ -120,12 +120,12 @@ impl Expiry {
     fn oldest_taking(
         &self,
         view: &View<'_>,
-        topics: &[&Topic],
+        topics: &[&Partition],
         mut bytes: u64,
     ) -> Result<Option<LogIndex>, Unreadable> {
         let mut fronts = Vec::from_iter(topics.iter().map(|topic| Front::of(topic)));
         // A topic is first listed by what is known of it, so that only the oldest topics are read.
-        let known_oldest = |topic: &Topic| self.0.get(&topic.id).and_then(|known| known.oldest);
+        let known_oldest = |topic: &Partition| self.0.get(&topic.id).and_then(|known| known.oldest);
         let listed = topics.iter().enumerate().map(|(at, it)| Reverse((known_oldest(it), at)));
         let mut oldest_first = BinaryHeap::from_iter(listed);
         // The latest origin that has been taken, and the latest that a later batch is known to follow.
@@ -153,14 +153,14 @@ impl Expiry {
 
 /// A topic's oldest batches, read a few at a time.
 struct Front<'a> {
-    topic: &'a Topic,
+    topic: &'a Partition,
     batches: VecDeque<Placement>,
     /// The offset after them.
     end: Offset,
 }
 
 impl<'a> Front<'a> {
-    fn of(topic: &'a Topic) -> Self {
+    fn of(topic: &'a Partition) -> Self {
         Self { topic, batches: VecDeque::new(), end: topic.first }
     }
 
@@ -180,7 +180,7 @@ impl Known {
     fn first_after(
         &mut self,
         store: &Store,
-        topic: &Topic,
+        topic: &Partition,
         horizon: Option<LogIndex>,
     ) -> Result<Offset, Unreadable> {
         let mut first = topic.first;
@@ -205,7 +205,7 @@ impl Known {
     fn dead_bytes(
         &mut self,
         view: &View<'_>,
-        topic: &Topic,
+        topic: &Partition,
         limit: u64,
     ) -> Result<u64, Unreadable> {
         self.tally.reset_if_outdated(view, topic);
@@ -218,7 +218,7 @@ impl Known {
     fn first_within_own_size(
         &mut self,
         view: &View<'_>,
-        topic: &Topic,
+        topic: &Partition,
     ) -> Result<Offset, Unreadable> {
         let Some(limit) = topic.settings.max_bytes else { return Ok(topic.first) };
         self.tally.update(view, topic, limit)?;

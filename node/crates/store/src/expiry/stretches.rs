@@ -1,7 +1,7 @@
 //! Bytes that a size limit does not count, by where they lie in a partition.
 
 use raftlog_core::Offset;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 
 /// The partition's offsets are divided evenly, so that the bytes stop counting as retention passes them.
 #[derive(Default)]
@@ -12,7 +12,7 @@ pub(super) struct Stretches {
 }
 
 impl Stretches {
-    pub fn of(topic: &Topic, count: usize) -> Self {
+    pub fn of(topic: &Partition, count: usize) -> Self {
         let offsets_each = (topic.end.0 - topic.first.0).div_ceil(count as u64).max(1);
         Self { first: topic.first, offsets_each, bytes: vec![0; count] }
     }

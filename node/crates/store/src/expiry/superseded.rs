@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use raftlog_core::Offset;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_state::size::Size;
 use twox_hash::XxHash3_64;
 
@@ -31,7 +31,7 @@ pub(super) struct Superseded {
 
 impl Superseded {
     /// It may be too much: what has been appended since the count may have superseded as much again.
-    pub fn bytes(&self, topic: &Topic, tally: &Tally) -> u64 {
+    pub fn bytes(&self, topic: &Partition, tally: &Tally) -> u64 {
         if !topic.is_compacted() {
             return 0;
         }
@@ -46,7 +46,7 @@ impl Superseded {
     pub fn count_if_due(
         &mut self,
         view: &View<'_>,
-        topic: &Topic,
+        topic: &Partition,
         tally: &Tally,
     ) -> Result<(), Unreadable> {
         let (moves_end, clock_ms) = (view.state.cleaning.moves_end, view.store.clock_ms());
@@ -64,7 +64,7 @@ impl Superseded {
     }
 }
 
-fn count(view: &View<'_>, topic: &Topic) -> Result<Stretches, Unreadable> {
+fn count(view: &View<'_>, topic: &Partition) -> Result<Stretches, Unreadable> {
     let erased = view.state.erased_in(topic);
     let mut superseded = Stretches::of(topic, STRETCHES);
     // The offset and the size of each key's latest record, by the key's hash.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use raftlog_core::{Offset, Placement};
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_state::size::Size;
 
 use crate::expiry::View;
@@ -39,7 +39,7 @@ struct Piece {
 /// What a batch's records from the partition's first offset on take.
 pub(super) fn retained_bytes(
     view: &View<'_>,
-    topic: &Topic,
+    topic: &Partition,
     placement: &Placement,
 ) -> Result<u64, Unreadable> {
     let bytes = bytes_of(view.store, view.log, topic, placement)?;
@@ -54,7 +54,7 @@ pub(super) fn retained_bytes(
 /// bytes evenly.
 pub(super) fn record_sizes(
     view: &View<'_>,
-    topic: &Topic,
+    topic: &Partition,
     placement: &Placement,
     mut is_wanted: impl FnMut(&[u8]) -> Result<bool, Unreadable>,
 ) -> Result<Vec<(Offset, u64)>, Unreadable> {
@@ -85,14 +85,19 @@ impl Tally {
     }
 
     /// Forgets the count if the cleaner may have removed some of the records since.
-    pub fn reset_if_outdated(&mut self, view: &View<'_>, topic: &Topic) {
+    pub fn reset_if_outdated(&mut self, view: &View<'_>, topic: &Partition) {
         if topic.has_gaps && self.moves_end != view.state.cleaning.moves_end {
             *self = Self::default();
         }
     }
 
     /// Takes off what the partition has lost, and adds what it has gained.
-    pub fn update(&mut self, view: &View<'_>, topic: &Topic, limit: u64) -> Result<(), Unreadable> {
+    pub fn update(
+        &mut self,
+        view: &View<'_>,
+        topic: &Partition,
+        limit: u64,
+    ) -> Result<(), Unreadable> {
         while let Some(gone) = self.pieces.pop_front_if(|piece| piece.end <= topic.first) {
             self.bytes -= gone.bytes;
         }
@@ -112,7 +117,12 @@ impl Tally {
         self.count_on(view, topic, limit)
     }
 
-    fn count_on(&mut self, view: &View<'_>, topic: &Topic, limit: u64) -> Result<(), Unreadable> {
+    fn count_on(
+        &mut self,
+        view: &View<'_>,
+        topic: &Partition,
+        limit: u64,
+    ) -> Result<(), Unreadable> {
         self.end = self.end.max(topic.first);
         if self.end >= topic.end {
             return Ok(());
@@ -152,7 +162,7 @@ impl Tally {
     pub fn first_within(
         &mut self,
         view: &View<'_>,
-        topic: &Topic,
+        topic: &Partition,
         room: u64,
     ) -> Result<Offset, Unreadable> {
         let question = (self.end, self.bytes, room);
@@ -179,7 +189,7 @@ impl Piece {
     fn walk(
         &self,
         view: &View<'_>,
-        topic: &Topic,
+        topic: &Partition,
         mut visit: impl FnMut(&Placement) -> Result<(), Unreadable>,
     ) -> Result<(), Unreadable> {
         let is_whole = view.store.walk(topic.id, self.first.max(topic.first), |placement| {
@@ -193,7 +203,7 @@ impl Piece {
     fn first_after(
         &self,
         view: &View<'_>,
-        topic: &Topic,
+        topic: &Partition,
         mut bytes: u64,
     ) -> Result<Offset, Unreadable> {
         let mut first = self.first;

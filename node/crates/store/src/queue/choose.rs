@@ -10,17 +10,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::moves::Records;
 use raftlog_state::size::Size;
 use raftlog_state::stored::grant::Source;
 use raftlog_state::stored::{BlockedKey, Choice, Grant, LatestBatch, Lease};
 use raftlog_state::subscriptions::{Blocked, OrderKey, RecordId, Subscription, Unsettled};
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::queue::dead_letters::revive;
+use crate::queue::dead_letters::restore_original;
 use crate::queue::lookahead::{Lookahead, Next};
 use crate::queue::records::{Found, Interest, RecordReader, SCAN_BYTES, Span};
 use crate::read::locate::Unreadable;
@@ -33,7 +33,7 @@ const MAX_STEPS: Size = Size::new("steps of a choice", 5000, 5);
 
 /// What one worker asks for.
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct LeaseLimits {
     pub max_records: usize,
     /// 0 means the subscription's.
     pub lease_ms: u32,
@@ -44,9 +44,9 @@ pub struct Wish {
 }
 
 /// What a choice is to be made for.
-pub struct Order {
+pub struct AssignmentInput {
     pub subscription: u32,
-    pub wishes: Vec<Wish>,
+    pub wishes: Vec<LeaseLimits>,
     /// Of all the records together, unless the first is larger.
     pub max_bytes: usize,
     /// Which lane goes first. It counts up, so that none starves.
@@ -55,7 +55,7 @@ pub struct Order {
 }
 
 /// A record that is to go to a worker.
-pub struct Dealt {
+pub struct Assigned {
     /// The worker's place among the wishes.
     pub wish: usize,
     pub id: RecordId,
@@ -71,7 +71,7 @@ pub struct Chosen {
     pub choice: Option<Choice>,
     pub epoch: u64,
     /// One for each of its grants.
-    pub dealt: Vec<Dealt>,
+    pub dealt: Vec<Assigned>,
     pub bytes: usize,
     /// It has stopped at a limit, so there may be more to find at once.
     pub is_cut_short: bool,
@@ -88,15 +88,15 @@ pub fn may_wait(choice: &Choice, subscription: &Subscription) -> bool {
 }
 
 /// Where the cursors are, by a draft.
-struct Cursors(BTreeMap<TopicId, Offset>);
+struct Cursors(BTreeMap<PartitionId, Offset>);
 
 impl Cursors {
     fn after(draft: Option<&Choice>) -> Self {
         let cursors = draft.into_iter().flat_map(|draft| &draft.cursors);
-        Self(cursors.map(|cursor| (TopicId(cursor.topic), Offset(cursor.offset))).collect())
+        Self(cursors.map(|cursor| (PartitionId(cursor.topic), Offset(cursor.offset))).collect())
     }
 
-    fn of(&self, subscription: &Subscription, lane: TopicId) -> Offset {
+    fn of(&self, subscription: &Subscription, lane: PartitionId) -> Offset {
         self.0.get(&lane).copied().unwrap_or_else(|| subscription.lane(lane).cursor)
     }
 }
@@ -111,12 +111,12 @@ pub fn has_work(
     let cursors = Cursors::after(draft);
     subscription.next_redelivery_ms().is_some_and(|due_ms| due_ms <= clock_ms)
         || subscription.ready().next().is_some()
-        || state.lanes_of(subscription).any(|(lane, end)| cursors.of(subscription, lane.id) < end)
+        || state.cursors_of(subscription).any(|(lane, end)| cursors.of(subscription, lane.id) < end)
 }
 
 pub fn choose(
     store: &Store,
-    order: &Order,
+    order: &AssignmentInput,
     lookahead: &mut Lookahead,
 ) -> Result<Chosen, Unreadable> {
     let (state, clock_ms) = (store.state().clone(), store.clock_ms());
@@ -125,11 +125,11 @@ pub fn choose(
     };
     chooser.take_due(clock_ms)?;
     chooser.take_from_free_keys()?;
-    let mut lanes = Vec::from_iter(state.lanes_of(chooser.subscription));
-    let first = order.turn % lanes.len().max(1);
-    lanes.rotate_left(first);
+    let mut cursors = Vec::from_iter(state.cursors_of(chooser.subscription));
+    let first = order.turn % cursors.len().max(1);
+    cursors.rotate_left(first);
     chooser.begin_part();
-    for (lane, end) in lanes {
+    for (lane, end) in cursors {
         chooser.take_from_cursor(lane, end)?;
     }
     Ok(chooser.finish(None))
@@ -140,7 +140,7 @@ pub fn choose(
 /// not block.
 pub fn choose_ahead(
     store: &Store,
-    order: &Order,
+    order: &AssignmentInput,
     lookahead: &mut Lookahead,
     body: &Bytes,
 ) -> Result<Chosen, Unreadable> {
@@ -151,8 +151,8 @@ pub fn choose_ahead(
         return Ok(Chosen::default());
     };
     let is_caught_up =
-        |lane: &&Topic| chooser.cursors.of(chooser.subscription, lane.id) == lane.end;
-    let Some(lane) = state.topic(append.request.topic).filter(is_caught_up) else {
+        |lane: &&Partition| chooser.cursors.of(chooser.subscription, lane.id) == lane.end;
+    let Some(lane) = state.partition(append.request.topic).filter(is_caught_up) else {
         return Ok(Chosen::default());
     };
     let (request, timestamp_ms) =
@@ -171,7 +171,7 @@ pub fn choose_ahead(
 }
 
 /// The records of those leases that are live, as they were dealt.
-pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Dealt)>, Unreadable> {
+pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Assigned)>, Unreadable> {
     let (state, clock_ms) = (store.state().clone(), store.clock_ms());
     let (mut reader, mut dealt) = (RecordReader::new(store, &state), Vec::new());
     for lease in leases {
@@ -183,8 +183,8 @@ pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Dealt)>, Un
         if subscription.unsettled().get(&id).is_some_and(is_live)
             && let Some(found) = reader.record(id)?
         {
-            let (partition, record) = revive(subscription, found)?;
-            dealt.push((*lease, Dealt { wish: 0, id, partition, record, is_suspect: false }));
+            let (partition, record) = restore_original(subscription, found)?;
+            dealt.push((*lease, Assigned { wish: 0, id, partition, record, is_suspect: false }));
         }
     }
     dealt.sort_by_key(|(_, it)| it.id);
@@ -193,7 +193,7 @@ pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Dealt)>, Un
 
 /// What one worker has been dealt so far.
 #[derive(Clone, Copy, Default)]
-struct Hand {
+struct Assignment {
     records: usize,
     bytes: usize,
 }
@@ -201,18 +201,18 @@ struct Hand {
 struct Chooser<'a> {
     state: &'a ShardState,
     subscription: &'a Subscription,
-    order: &'a Order,
+    order: &'a AssignmentInput,
     reader: RecordReader<'a>,
     lookahead: &'a mut Lookahead,
     /// The reader's count at which the present part of the choice stops.
     until_bytes: usize,
-    hands: Vec<Hand>,
+    hands: Vec<Assignment>,
     /// The hands that can take more are among these. Suspects take theirs from the end.
     open: std::ops::Range<usize>,
     /// How many more records the cursors may lease, or keys they may block.
     room: usize,
     leased_keys: BTreeSet<OrderKey>,
-    passed: BTreeMap<(OrderKey, TopicId), Blocked>,
+    passed: BTreeMap<(OrderKey, PartitionId), Blocked>,
     cursors: Cursors,
     choice: Choice,
     chosen: Chosen,
@@ -222,14 +222,15 @@ impl<'a> Chooser<'a> {
     fn new(
         store: &'a Store,
         state: &'a ShardState,
-        order: &'a Order,
+        order: &'a AssignmentInput,
         lookahead: &'a mut Lookahead,
     ) -> Option<Self> {
         let subscription = state.subscriptions.get(order.subscription)?;
         lookahead.follow(subscription);
         let draft = order.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
         let passed = draft.into_iter().flat_map(|draft| &draft.passed);
-        let passed = BTreeMap::from_iter(passed.map(|it| ((it.key, TopicId(it.topic)), it.into())));
+        let passed =
+            BTreeMap::from_iter(passed.map(|it| ((it.key, PartitionId(it.topic)), it.into())));
         let newly_blocked = passed.keys().filter(|key| !subscription.blocked().contains_key(*key));
         Some(Self {
             state,
@@ -238,7 +239,7 @@ impl<'a> Chooser<'a> {
             reader: RecordReader::new(store, state),
             lookahead,
             until_bytes: SCAN_BYTES.get(),
-            hands: vec![Hand::default(); order.wishes.len()],
+            hands: vec![Assignment::default(); order.wishes.len()],
             open: 0..order.wishes.len(),
             room: state.subscriptions.room_of(subscription).saturating_sub(newly_blocked.count()),
             leased_keys: BTreeSet::new(),
@@ -299,7 +300,7 @@ impl<'a> Chooser<'a> {
             Some((key, state.topics.get(lane)?, subscription.blocked().get(&(key, lane))?))
         }));
 
-        let mut unknown = BTreeMap::<TopicId, (&Topic, BTreeSet<_>)>::new();
+        let mut unknown = BTreeMap::<PartitionId, (&Partition, BTreeSet<_>)>::new();
         for &(key, lane, blocked) in &ready {
             if let Next::SearchFrom(offset) = self.lookahead.next(key, lane, blocked) {
                 unknown.entry(lane.id).or_insert((lane, BTreeSet::new())).1.insert((offset, key));
@@ -323,7 +324,7 @@ impl<'a> Chooser<'a> {
             while !self.leased_keys.contains(&key) && self.may_read() {
                 match self.lookahead.next(key, lane, blocked) {
                     Next::At(offset) => {
-                        match self.reader.record(RecordId { topic: lane.id, offset })? {
+                        match self.reader.record(RecordId { partition: lane.id, offset })? {
                             Some(found) => {
                                 _ = self.deal(found, Some(key), Source::BlockedKey, false)?
                             }
@@ -348,7 +349,7 @@ impl<'a> Chooser<'a> {
         Ok(())
     }
 
-    fn take_from_cursor(&mut self, lane: &'a Topic, end: Offset) -> Result<(), Unreadable> {
+    fn take_from_cursor(&mut self, lane: &'a Partition, end: Offset) -> Result<(), Unreadable> {
         let subscription = self.subscription;
         let before = self.cursors.of(subscription, lane.id);
         let is_redrive = subscription.lane(lane.id).end.is_some();
@@ -365,7 +366,7 @@ impl<'a> Chooser<'a> {
                 cursor = record.offset;
                 let interest = Interest::of(subscription, is_redrive, span.entry, record)?;
                 let is_wanted = !matches!(interest, Interest::None);
-                let found = || Found { topic: lane, entry: span.entry, record: record.clone() };
+                let found = || Found { partition: lane, entry: span.entry, record: record.clone() };
                 if is_wanted && !self.reach(lane.id, cursor, interest.key(), found)? {
                     break 'lane;
                 }
@@ -388,7 +389,7 @@ impl<'a> Chooser<'a> {
     /// Leases the record at a cursor, or has it wait behind its key. False if the cursor must stop.
     fn reach(
         &mut self,
-        lane: TopicId,
+        lane: PartitionId,
         offset: Offset,
         key: Option<OrderKey>,
         found: impl FnOnce() -> Found<'a>,
@@ -425,22 +426,23 @@ impl<'a> Chooser<'a> {
         is_suspect: bool,
     ) -> Result<bool, Unreadable> {
         let bytes = found.record.encoded.len();
-        let is_too_full = |hand: Hand| hand.records > 0 && hand.bytes + bytes > HAND_BYTES.get();
+        let is_too_full =
+            |hand: Assignment| hand.records > 0 && hand.bytes + bytes > HAND_BYTES.get();
         if !is_suspect && is_too_full(self.hands[self.open.start]) {
             self.open.next();
         }
         let wish = if is_suspect { self.open.next_back() } else { self.open.clone().next() };
         let Some(wish) = wish else { return Ok(false) };
-        let (Wish { max_records, lease_ms, demand, .. }, hand) =
+        let (LeaseLimits { max_records, lease_ms, demand, .. }, hand) =
             (self.order.wishes[wish], &mut self.hands[wish]);
         (hand.records, hand.bytes) = (hand.records + 1, hand.bytes + bytes);
         if !is_suspect && hand.records >= max_records {
             self.open.next();
         }
 
-        let id = RecordId { topic: found.topic.id, offset: found.record.offset };
+        let id = RecordId { partition: found.partition.id, offset: found.record.offset };
         self.choice.grants.push(Grant {
-            topic: id.topic.0,
+            topic: id.partition.0,
             offset: id.offset.0,
             key,
             lease_ms: if lease_ms == 0 { self.subscription.settings.lease_ms } else { lease_ms },
@@ -449,18 +451,20 @@ impl<'a> Chooser<'a> {
             demand,
         });
         self.leased_keys.extend(key);
-        let (partition, mut record) = revive(self.subscription, found)?;
+        let (partition, mut record) = restore_original(self.subscription, found)?;
         // A slice would keep its whole entry in memory.
         record.encoded = Bytes::copy_from_slice(&record.encoded);
         self.chosen.bytes += bytes;
-        self.chosen.dealt.push(Dealt { wish, id, partition, record, is_suspect });
+        self.chosen.dealt.push(Assigned { wish, id, partition, record, is_suspect });
         Ok(true)
     }
 
     fn finish(self, after: Option<LatestBatch>) -> Chosen {
         let Self { mut choice, chosen, hands, passed, cursors, subscription, order, .. } = self;
-        let cursors =
-            cursors.0.into_iter().map(|(topic, offset)| RecordId { topic, offset }.into());
+        let cursors = cursors
+            .0
+            .into_iter()
+            .map(|(topic, offset)| RecordId { partition: topic, offset }.into());
         choice.cursors = cursors.collect();
         for (grant, dealt) in choice.grants.iter_mut().zip(&chosen.dealt) {
             grant.is_in_batch = hands[dealt.wish].records > 1

@@ -19,18 +19,18 @@ const MAX_RECORDS: usize = 1000;
 const ENOUGH_BYTES: usize = 1 << 20;
 
 /// The entry that copies a subscription's dead records and settles them, if any are due.
-pub fn burial(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreadable> {
+pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreadable> {
     let (state, clock_ms) = (store.state().clone(), store.clock_ms());
     let Some(subscription) = state.subscriptions.get(subscription) else { return Ok(None) };
     let mut reader = RecordReader::new(store, &state);
     let mut effects = Effects { clock_ms: Some(clock_ms), gives_up: true, ..Effects::default() };
     let (mut records, mut bytes) = (Vec::new(), 0);
-    for id in subscription.deaths_due(clock_ms).take(MAX_RECORDS) {
+    for id in subscription.exhausted(clock_ms).take(MAX_RECORDS) {
         let unsettled = &subscription.unsettled()[&id];
         effects.acks.push(id.lease(subscription.id, subscription.epoch, unsettled.leases));
         if let Some(found) = reader.record(id)? {
             let entry = found.entry;
-            let (partition, original) = revive(subscription, found)?;
+            let (partition, original) = restore_original(subscription, found)?;
             let ran_out = if unsettled.is_with_worker() { "the lease ran out" } else { "" };
             let values = [
                 subscription.topic.to_string(),
@@ -61,13 +61,13 @@ pub fn burial(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreada
 }
 
 /// A record as its worker gets it, with its partition. A redriven one is as it was before it died.
-pub(super) fn revive(
+pub(super) fn restore_original(
     subscription: &Subscription,
     found: Found<'_>,
 ) -> Result<(u32, StoredRecord), Unreadable> {
-    let Found { topic, entry, record } = found;
+    let Found { partition: topic, entry, record } = found;
     if subscription.lane(topic.id).end.is_none() {
-        return Ok((topic.partition, record));
+        return Ok((topic.number, record));
     }
     let mut decoded =
         Record::decode(record.encoded.clone()).map_err(|it| malformed_record(entry, &it))?;
@@ -82,6 +82,6 @@ pub(super) fn revive(
             let encoded = decoded.encode_to_vec().into();
             (partition as u32, StoredRecord { offset: Offset(offset), encoded, ..record })
         }
-        _ => (topic.partition, record),
+        _ => (topic.number, record),
     })
 }

@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use raftlog_core::{Offset, TopicId};
-use raftlog_state::Topic;
+use raftlog_core::{Offset, PartitionId};
+use raftlog_state::Partition;
 use raftlog_state::size::Size;
 use raftlog_state::stored::SubscriptionSettings;
 use raftlog_state::subscriptions::{Blocked, OrderKey, Subscription};
@@ -50,7 +50,7 @@ pub(super) enum Next {
 
 #[derive(Default)]
 pub struct Lookahead {
-    keys: BTreeMap<(OrderKey, TopicId), Known>,
+    keys: BTreeMap<(OrderKey, PartitionId), Known>,
     settings: Arc<SubscriptionSettings>,
 }
 
@@ -68,7 +68,7 @@ impl Lookahead {
     pub(super) fn pass(
         &mut self,
         key: OrderKey,
-        lane: TopicId,
+        lane: PartitionId,
         after: Option<Offset>,
         offset: Offset,
     ) {
@@ -80,7 +80,7 @@ impl Lookahead {
         }
     }
 
-    pub(super) fn next(&mut self, key: OrderKey, lane: &Topic, blocked: &Blocked) -> Next {
+    pub(super) fn next(&mut self, key: OrderKey, lane: &Partition, blocked: &Blocked) -> Next {
         let from = blocked.from.max(lane.first);
         let known = self.keys.entry((key, lane.id)).or_insert_with(|| Known::nothing_from(from));
         if !(known.start..=known.end).contains(&from) {
@@ -96,7 +96,7 @@ impl Lookahead {
     }
 
     /// The record that [`Self::next`] has named is no longer in the log.
-    pub(super) fn strike_next(&mut self, key: OrderKey, lane: TopicId) {
+    pub(super) fn strike_next(&mut self, key: OrderKey, lane: PartitionId) {
         self.keys.entry((key, lane)).and_modify(|known| _ = known.offsets.pop_front());
     }
 
@@ -106,7 +106,7 @@ impl Lookahead {
         &mut self,
         reader: &mut RecordReader<'_>,
         subscription: &Subscription,
-        lane: &Topic,
+        lane: &Partition,
         mut wanted: BTreeSet<(Offset, OrderKey)>,
         until_bytes: usize,
     ) -> Result<(), Unreadable> {

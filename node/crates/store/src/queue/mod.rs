@@ -12,8 +12,11 @@ mod records;
 mod removed;
 mod report;
 
-pub use choose::{Chosen, Dealt, Order, Wish, choose, choose_ahead, has_work, leased, may_wait};
-pub use dead_letters::burial;
+pub use choose::{
+    Assigned, AssignmentInput, Chosen, LeaseLimits, choose, choose_ahead, has_work, leased,
+    may_wait,
+};
+pub use dead_letters::dead_letter_entry;
 pub use lookahead::Lookahead;
 pub use removed::{Removed, removed};
 pub use report::{Details, Figures, StuckKey, details, oldest_timestamp_ms};

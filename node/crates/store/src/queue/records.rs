@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use raftlog_core::{LogIndex, Offset, Placement, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId, Placement};
 use raftlog_proto::{ORDER_KEY_HEADER, dead_letter};
 use raftlog_state::size::Size;
 use raftlog_state::subscriptions::{OrderKey, RecordId, Subscription};
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 use twox_hash::XxHash3_64;
 
 use crate::Store;
@@ -39,10 +39,10 @@ pub(super) struct RecordReader<'a> {
     store: &'a Store,
     state: &'a ShardState,
     /// By where they end.
-    spans: BTreeMap<(TopicId, Offset), Arc<Span>>,
+    spans: BTreeMap<(PartitionId, Offset), Arc<Span>>,
     held_bytes: usize,
     /// What the last look-up has found after the batch that it was for.
-    following: (TopicId, VecDeque<Placement>),
+    following: (PartitionId, VecDeque<Placement>),
     entries: EntryReader,
     pub read_bytes: usize,
 }
@@ -54,20 +54,24 @@ impl<'a> RecordReader<'a> {
             state,
             spans: BTreeMap::new(),
             held_bytes: 0,
-            following: (TopicId(0), VecDeque::new()),
+            following: (PartitionId(0), VecDeque::new()),
             entries: EntryReader::default(),
             read_bytes: 0,
         }
     }
 
-    pub fn hold(&mut self, topic: TopicId, span: Span) -> Arc<Span> {
+    pub fn hold(&mut self, topic: PartitionId, span: Span) -> Arc<Span> {
         let span = Arc::new(span);
         self.spans.insert((topic, span.end), span.clone());
         span
     }
 
     /// The span that covers an offset below the topic's end. `None` if the offset has been trimmed.
-    pub fn span(&mut self, topic: &Topic, offset: Offset) -> Result<Option<Arc<Span>>, Unreadable> {
+    pub fn span(
+        &mut self,
+        topic: &Partition,
+        offset: Offset,
+    ) -> Result<Option<Arc<Span>>, Unreadable> {
         let mut later = self.spans.range((topic.id, offset.plus(1))..);
         if let Some(((id, _), span)) = later.next()
             && *id == topic.id
@@ -81,7 +85,7 @@ impl<'a> RecordReader<'a> {
         Ok(self.read_span(topic, offset)?.map(|span| self.hold(topic.id, span)))
     }
 
-    fn read_span(&mut self, topic: &Topic, offset: Offset) -> Result<Option<Span>, Unreadable> {
+    fn read_span(&mut self, topic: &Partition, offset: Offset) -> Result<Option<Span>, Unreadable> {
         loop {
             let (id, following) = &self.following;
             if *id != topic.id || following.front().is_none_or(|it| it.batch.first != offset) {
@@ -121,15 +125,19 @@ impl<'a> RecordReader<'a> {
 
     /// With its partition and its entry. `None` if it has been removed.
     pub fn record(&mut self, id: RecordId) -> Result<Option<Found<'a>>, Unreadable> {
-        let Some(topic) = self.state.topics.get(id.topic) else { return Ok(None) };
+        let Some(topic) = self.state.topics.get(id.partition) else { return Ok(None) };
         let Some(span) = self.span(topic, id.offset)? else { return Ok(None) };
         let record = span.records_from(id.offset).first().filter(|it| it.offset == id.offset);
-        Ok(record.map(|record| Found { topic, entry: span.entry, record: record.clone() }))
+        Ok(record.map(|record| Found {
+            partition: topic,
+            entry: span.entry,
+            record: record.clone(),
+        }))
     }
 }
 
 pub(super) struct Found<'a> {
-    pub topic: &'a Topic,
+    pub partition: &'a Partition,
     pub entry: LogIndex,
     pub record: StoredRecord,
 }

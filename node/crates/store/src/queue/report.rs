@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{Offset, TopicId};
+use raftlog_core::{Offset, PartitionId};
 use raftlog_state::subscriptions::{RecordId, Subscription};
-use raftlog_state::{ShardState, Topic};
+use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::queue::dead_letters::revive;
+use crate::queue::dead_letters::restore_original;
 use crate::queue::records::{Interest, RecordReader};
 use crate::read::locate::Unreadable;
 
@@ -46,7 +46,7 @@ pub struct Details {
 }
 
 /// The partitions that have ever had a record. No other adds to a figure.
-fn used_partitions<'a>(state: &'a ShardState, topic: &str) -> Vec<&'a Topic> {
+fn used_partitions<'a>(state: &'a ShardState, topic: &str) -> Vec<&'a Partition> {
     state.partitions_named(topic).filter(|partition| partition.end > Offset(0)).collect()
 }
 
@@ -73,7 +73,7 @@ impl Figures {
     }
 
     fn over(
-        partitions: &[&Topic],
+        partitions: &[&Partition],
         state: &ShardState,
         subscription: &Subscription,
         clock_ms: u64,
@@ -100,7 +100,7 @@ impl Figures {
             } += blocked.count;
         }
         for (id, record) in subscription.unsettled() {
-            if is_trimmed(id.topic, id.offset) {
+            if is_trimmed(id.partition, id.offset) {
                 figures.missed += 1;
             } else if record.is_with_worker() && record.due_ms > clock_ms {
                 figures.in_flight += 1;
@@ -119,7 +119,7 @@ pub fn oldest_timestamp_ms(
     subscription: &Subscription,
 ) -> Result<Option<i64>, Unreadable> {
     let (positions, mut timestamps) = (subscription.positions(), Vec::new());
-    for (topic, end) in state.lanes_of(subscription) {
+    for (topic, end) in state.cursors_of(subscription) {
         let position = positions.get(&topic.id).map_or(topic.first, |it| topic.first.max(*it));
         if position < end {
             let found = store.locate(topic.id, position, 1)?.unwrap_or_default();
@@ -145,7 +145,7 @@ pub fn details(
     };
     if in_full {
         let positions = subscription.positions();
-        let position = |id: TopicId| positions.get(&id).copied().unwrap_or_default();
+        let position = |id: PartitionId| positions.get(&id).copied().unwrap_or_default();
         let partitions = state.partitions_named(&subscription.topic);
         details.positions = partitions.map(|it| position(it.id).max(it.first)).collect();
         details.stuck_keys = stuck_keys(store, state, subscription)?;
@@ -172,7 +172,7 @@ fn stuck_keys(
     let mut reader = RecordReader::new(store, state);
     let describe = |(head, waiting): (RecordId, u64)| {
         let (attempts, reason) = (unsettled[&head].attempts(), unsettled[&head].reason.clone());
-        let partition = state.topics.get(head.topic).map_or(0, |it| it.partition);
+        let partition = state.topics.get(head.partition).map_or(0, |it| it.number);
         let mut stuck = StuckKey {
             key: Bytes::new(),
             partition,
@@ -182,13 +182,13 @@ fn stuck_keys(
             waiting,
         };
         if let Some(found) = reader.record(head)? {
-            let is_redrive = subscription.lane(head.topic).end.is_some();
+            let is_redrive = subscription.lane(head.partition).end.is_some();
             if let Interest::OrderedBy(key) =
                 Interest::of(subscription, is_redrive, found.entry, &found.record)?
             {
                 stuck.key = Bytes::copy_from_slice(key);
             }
-            let (partition, record) = revive(subscription, found)?;
+            let (partition, record) = restore_original(subscription, found)?;
             (stuck.partition, stuck.offset) = (partition, record.offset);
         }
         Ok(stuck)

@@ -7,8 +7,8 @@
 //! from a snapshot does not, until it has applied the moves that let the others purge up to there.
 
 use bytes::Bytes;
-use raftlog_core::{Error, LogIndex, Offset, Placement, TopicId};
-use raftlog_state::Topic;
+use raftlog_core::{Error, LogIndex, Offset, PartitionId, Placement};
+use raftlog_state::Partition;
 use raftlog_state::entry::batch::RecordView;
 use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::moves::{MovedBatch, Records};
@@ -52,7 +52,7 @@ impl Store {
     /// none only if no record follows. `None` if that offset has been trimmed, or the topic deleted. Blocks.
     pub fn locate(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         offset: Offset,
         limit: usize,
     ) -> Result<Option<Vec<Placement>>, Unreadable> {
@@ -96,7 +96,7 @@ impl Store {
     /// move that is still to come.
     pub fn locate_key(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         key: &[u8],
         before: Offset,
         limit: usize,
@@ -116,7 +116,7 @@ impl Store {
     /// As [`Store::locate`], if that takes only the heap and the batch has not been moved.
     pub fn locate_cached(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         offset: Offset,
         limit: usize,
     ) -> Option<Vec<Placement>> {
@@ -129,7 +129,7 @@ impl Store {
     /// Returns false if a trim or a deletion came in between. Blocks.
     pub fn walk(
         &self,
-        topic: TopicId,
+        topic: PartitionId,
         mut from: Offset,
         mut visit: impl FnMut(&Placement) -> Result<bool, Unreadable>,
     ) -> Result<bool, Unreadable> {
@@ -170,7 +170,7 @@ impl EntryReader {
 /// The records of a topic's batch, in the body of its entry.
 pub fn records_in<'a>(
     body: &'a [u8],
-    topic: &Topic,
+    topic: &Partition,
     placement: &Placement,
 ) -> Result<Records<'a>, Unreadable> {
     let batch = &placement.batch;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use raftlog_core::{Batch, LogIndex, Offset, Placement};
 use raftlog_proto::KEY_HEADER;
 use raftlog_runtime::env::Instant;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_state::erasures::Erased;
 use raftlog_state::size::Size;
 use tokio_util::sync::CancellationToken;
@@ -97,7 +97,7 @@ enum Source {
 #[derive(Clone)]
 pub struct Scan {
     /// As it was when the read began. The page goes no further than its end.
-    pub topic: Topic,
+    pub partition: Partition,
     pub from: Offset,
     pub query: Query,
     pub limits: Limits,
@@ -109,7 +109,7 @@ type HeldBatch = (Placement, Vec<(Offset, Bytes)>);
 
 pub struct PageBuilder {
     store: Arc<Store>,
-    topic: Topic,
+    topic: Partition,
     query: Query,
     limits: Limits,
     size_of: fn(&StoredRecord) -> usize,
@@ -128,7 +128,10 @@ pub struct PageBuilder {
 }
 
 impl PageBuilder {
-    pub fn new(store: Arc<Store>, Scan { topic, from, query, limits, size_of }: Scan) -> Self {
+    pub fn new(
+        store: Arc<Store>,
+        Scan { partition: topic, from, query, limits, size_of }: Scan,
+    ) -> Self {
         let state = store.state();
         let (erased, system_headers_from) = (state.erased_in(&topic), state.system_headers_from());
         drop(state);

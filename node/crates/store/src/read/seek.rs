@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{LogView, Offset, Placement, TopicId};
-use raftlog_state::Topic;
+use raftlog_core::{LogView, Offset, PartitionId, Placement};
+use raftlog_state::Partition;
 use raftlog_state::entry::transaction::Transaction;
 use raftlog_state::event_time::own_time;
 use tokio_util::sync::CancellationToken;
@@ -28,7 +28,7 @@ impl std::ops::AddAssign for Amount {
 }
 
 /// The first offset at or after a time, or else the end.
-pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, Unreadable> {
+pub fn offset_at(store: &Store, topic: &Partition, time_ms: i64) -> Result<Offset, Unreadable> {
     let (mut low, mut high) = (topic.first, topic.end);
     while low < high {
         let middle = Offset(low.0.midpoint(high.0));
@@ -45,7 +45,7 @@ pub fn offset_at(store: &Store, topic: &Topic, time_ms: i64) -> Result<Offset, U
 /// The timestamp of the batch that has an offset, unless that batch is gone.
 pub fn timestamp_at(
     store: &Store,
-    topic: TopicId,
+    topic: PartitionId,
     offset: Offset,
 ) -> Result<Option<i64>, Unreadable> {
     let found = store.locate(topic, offset, 1)?.unwrap_or_default();
@@ -54,12 +54,12 @@ pub fn timestamp_at(
 }
 
 /// The first record whose own time is at least `time_ms`, with that time.
-pub fn first_by_own_time(
+pub fn first_by_event_time(
     store: &Arc<Store>,
-    topic: &Topic,
+    topic: &Partition,
     time_ms: i64,
 ) -> Result<Option<(Offset, i64)>, Unreadable> {
-    for (offsets, timestamp_ms) in topic.places_of_own_time(time_ms) {
+    for (offsets, timestamp_ms) in topic.places_of_event_time(time_ms) {
         let mut stretch = topic.clone();
         (stretch.first, stretch.end) = (offsets.start, offsets.end);
         let mut from = offset_at(store, &stretch, timestamp_ms)?;
@@ -85,19 +85,20 @@ pub fn first_by_own_time(
 
 fn read_page(
     store: &Arc<Store>,
-    topic: &Topic,
+    topic: &Partition,
     from: Offset,
     query: Query,
 ) -> Result<PageBuilder, Unreadable> {
     let limits = Limits::new(0, 0);
-    let scan = Scan { topic: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
+    let scan =
+        Scan { partition: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
     let mut builder = PageBuilder::new(store.clone(), scan);
     builder.fill_from_disk(CancellationToken::new())?;
     Ok(builder)
 }
 
 /// Where the last `count` records that exist begin.
-pub fn offset_of_last(store: &Store, topic: &Topic, count: u64) -> Result<Offset, Unreadable> {
+pub fn offset_of_last(store: &Store, topic: &Partition, count: u64) -> Result<Offset, Unreadable> {
     // The search goes back in ever larger steps, and then bisects the step that was too large.
     let (mut from, mut missing, mut step, mut has_overshot) = (topic.end, count, count, false);
     while missing > 0 && from > topic.first {
@@ -116,10 +117,10 @@ pub fn offset_of_last(store: &Store, topic: &Topic, count: u64) -> Result<Offset
 /// The records among `offsets` that a reader would get.
 pub fn measure(
     store: &Store,
-    topic: &Topic,
+    topic: &Partition,
     mut offsets: Range<Offset>,
 ) -> Result<Amount, Unreadable> {
-    let (erased, log) = (store.state().erased_in(topic), store.log().excerpt());
+    let (erased, log) = (store.state().erased_in(topic), store.log().view());
     let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
     // It begins again where a trim or a purge has cut it short.
     loop {
@@ -158,9 +159,9 @@ pub fn measure(
 }
 
 /// About what a topic holds, from looking at no more than `batches` of it. Erased records count.
-pub fn estimate(store: &Store, topic: &Topic, batches: u64) -> Result<Amount, Unreadable> {
+pub fn estimate(store: &Store, topic: &Partition, batches: u64) -> Result<Amount, Unreadable> {
     const BATCHES_PER_SAMPLE: u64 = 8;
-    let log = store.log().excerpt();
+    let log = store.log().view();
     let step = (topic.end.0 - topic.first.0).div_ceil(batches.div_ceil(BATCHES_PER_SAMPLE)).max(1);
     let (mut records, mut bytes) = (0.0, 0.0);
     for start in (topic.first.0..topic.end.0).step_by(step as usize) {
@@ -182,7 +183,7 @@ pub fn estimate(store: &Store, topic: &Topic, batches: u64) -> Result<Amount, Un
 /// The records below `before` that have a key.
 pub fn measure_key(
     store: &Arc<Store>,
-    topic: &Topic,
+    topic: &Partition,
     key: &Bytes,
     before: Offset,
 ) -> Result<Amount, Unreadable> {
@@ -200,7 +201,7 @@ pub fn measure_key(
 pub fn bytes_of(
     store: &Store,
     log: &LogView,
-    topic: &Topic,
+    topic: &Partition,
     placement: &Placement,
 ) -> Result<u64, Unreadable> {
     let entry = placement.batch.entry;

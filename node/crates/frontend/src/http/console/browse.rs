@@ -7,7 +7,7 @@ use raftlog_broker::{Consistency, FindRequest, ReadRequest, Start};
 use raftlog_core::Offset;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use raftlog_store::read::page::Limits;
 
 use crate::http::console::Visit;
@@ -42,7 +42,7 @@ pub struct Found {
 /// The caller has looked `partitions` up after a read barrier, so this node's own copy will do.
 pub async fn browse(
     visit: &Visit,
-    partitions: &[Topic],
+    partitions: &[Partition],
     search: &Search,
     tag: &str,
 ) -> Result<Found, Error> {
@@ -64,7 +64,7 @@ pub async fn browse(
             if !matches!(search, Search::Newest) {
                 wanted -= records.len();
             }
-            found.records.extend(records.into_iter().map(|record| (topic.partition, record)));
+            found.records.extend(records.into_iter().map(|record| (topic.number, record)));
             match search {
                 Search::From(_) => {
                     found.records.sort_by_key(|(_, it)| (it.timestamp_ms, it.offset))
@@ -85,7 +85,7 @@ pub async fn browse(
 
 async fn read(
     Visit { broker, caller, .. }: &Visit,
-    topic: &Topic,
+    topic: &Partition,
     search: &Search,
     tag: &str,
     next: Option<Offset>,

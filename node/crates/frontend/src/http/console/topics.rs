@@ -11,7 +11,7 @@ use raftlog_proto::Failure;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::format::{counted, nearest, quoted, retention};
 use raftlog_runtime::since;
-use raftlog_state::Topic;
+use raftlog_state::Partition;
 use serde::Deserialize;
 
 use crate::http::console::browse::{Found, RECORDS_PER_PAGE, Search, browse};
@@ -45,7 +45,7 @@ async fn render_list(
             .filter(|it| *it.name > *after && it.name.to_lowercase().contains(&part));
         (Vec::from_iter(later.take(TOPICS_PER_PAGE + 1).cloned()), catalog)
     };
-    let (mut topics, catalog) = visit.broker.compute_listing(select).await;
+    let (mut topics, catalog) = visit.broker.spawn_listing(select).await;
     let has_more = topics.len() > TOPICS_PER_PAGE;
     topics.truncate(TOPICS_PER_PAGE);
     let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
@@ -116,7 +116,7 @@ fn whole_number<T: std::str::FromStr>(field: &str, text: &str) -> Result<Option<
 }
 
 impl RecordFilter {
-    fn select<'a>(&self, all: &'a [Topic]) -> Result<&'a [Topic], Failure> {
+    fn select<'a>(&self, all: &'a [Partition]) -> Result<&'a [Partition], Failure> {
         let Some(number) = whole_number::<usize>("partition", &self.partition)? else {
             if all.len() > 1 && !self.offset.trim().is_empty() {
                 return Err(Failure::invalid("partition", "is needed with an offset"));
@@ -170,13 +170,13 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
     let overviews = match visit.broker.overview(&catalog, &filter.name).await {
         Err(Error::TopicNotFound(name)) => {
             let page = move || missing(&name, nearest(&name, catalog.topics().map(|it| &*it.name)));
-            return Ok(visit.broker.compute_listing(page).await);
+            return Ok(visit.broker.spawn_listing(page).await);
         }
         overviews => overviews?,
     };
     let partitions = Vec::from_iter(overviews.iter().map(|it| it.partition.clone()));
     if let Some(further) = partitions[1..].iter().find(|it| *it.name == filter.name) {
-        filter.partition = further.partition.to_string();
+        filter.partition = further.number.to_string();
     }
     let name = &*partitions[0].name;
     filter.name = name.to_owned();
@@ -195,7 +195,7 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
             tr { th { "partition" } (figure_names()) th { "first offset" } th { "end offset" } }
             @for overview @ Overview { partition, .. } in &overviews {
                 tr {
-                    td { a href=(url(&topic_url(name), &[("partition", &partition.partition.to_string())])) { (partition.partition) } }
+                    td { a href=(url(&topic_url(name), &[("partition", &partition.number.to_string())])) { (partition.number) } }
                     (figures(std::slice::from_ref(overview)))
                     td { (partition.first) }
                     td { (partition.end) }
@@ -249,7 +249,7 @@ fn form(filter: &RecordFilter, partitions: usize) -> Markup {
 
 async fn render_records(
     visit: &Visit,
-    all: &[Topic],
+    all: &[Partition],
     filter: &RecordFilter,
 ) -> Result<Markup, Error> {
     let partitions = filter.select(all)?;

@@ -8,7 +8,7 @@ mod table;
 mod v2;
 mod values;
 
-use raftlog_broker::{Catalog, Change, SettingsChange};
+use raftlog_broker::{Change, MetadataView, SettingsChange};
 use raftlog_proto::{Reason, limits};
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::{TopicConfigs, TopicSettings};
@@ -91,7 +91,7 @@ struct Described {
 
 fn describe(
     call: &Call,
-    catalog: &Catalog,
+    catalog: &MetadataView,
     resource: &Resource,
 ) -> Result<Vec<Described>, Refusal> {
     let dynamic = call.broker.node().dynamic().clone();

@@ -5,18 +5,18 @@
 
 use std::num::NonZeroU64;
 
-use raftlog_core::{LogIndex, Offset, TopicId};
+use raftlog_core::{LogIndex, Offset, PartitionId};
 
 use crate::limits::{MAX_REASONS_BYTES, SHORT_REASON_BYTES};
 use crate::stored::grant::Source;
 use crate::stored::unsettled::Phase;
-use crate::stored::{Action, Choice, Grant, Lease, Round, Settlement};
+use crate::stored::{Action, Choice, Grant, Lease, LeaseBatch, Settlement};
 use crate::subscriptions::{Blocked, RecordId, Subscription, Unsettled};
 use crate::version::Version;
 use crate::{Applied, Refusal, ShardState};
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct RoundOutcome {
+pub struct LeaseBatchOutcome {
     /// For each settlement, whether it counted.
     pub settled: Vec<bool>,
     /// For each grant, the number of the record's lease, or 0 if it was not leased. `None` if the choice was outdated.
@@ -32,7 +32,7 @@ pub(crate) enum Standing {
 }
 
 impl ShardState {
-    pub(crate) fn apply_round(&mut self, entry: LogIndex, round: &Round) -> Applied {
+    pub(crate) fn apply_lease_batch(&mut self, entry: LogIndex, round: &LeaseBatch) -> Applied {
         let clock_ms = self.retention.advance(round.clock_ms);
         let latest_batch = self.subscriptions.latest_batch;
         let mut room = MAX_REASONS_BYTES.saturating_sub(self.subscriptions.load.reason_bytes);
@@ -45,10 +45,11 @@ impl ShardState {
                     && choice.after.is_none_or(|batch| Some(batch) == latest_batch)
             });
             let attempts = choice.map(|choice| subscription.follow(entry, choice, clock_ms));
-            RoundOutcome { settled, attempts }
+            LeaseBatchOutcome { settled, attempts }
         });
-        outcome
-            .map_or(Applied::Refused(Refusal::NoSuchSubscription), |it| Applied::Round(it.into()))
+        outcome.map_or(Applied::Refused(Refusal::NoSuchSubscription), |it| {
+            Applied::LeaseBatch(it.into())
+        })
     }
 }
 
@@ -155,26 +156,27 @@ impl Subscription {
             missed += u64::from(self.remove(RecordId::new(it.topic, it.offset)));
         }
         for it in &choice.exhausted {
-            missed += self.unblock(it.key, TopicId(it.topic)).map_or(0, |blocked| blocked.count);
+            missed +=
+                self.unblock(it.key, PartitionId(it.topic)).map_or(0, |blocked| blocked.count);
         }
         self.counts.missed += missed;
         let attempts = choice.grants.iter().map(|it| self.grant(it, clock_ms)).collect();
         for it in &choice.passed {
-            self.note_reached(TopicId(it.topic), it.count);
-            self.block(it.key, TopicId(it.topic), it.into());
+            self.note_reached(PartitionId(it.topic), it.count);
+            self.block(it.key, PartitionId(it.topic), it.into());
         }
         for it in &choice.cursors {
-            let lane = self.lanes.entry(TopicId(it.topic)).or_default();
+            let lane = self.cursors.entry(PartitionId(it.topic)).or_default();
             lane.cursor = lane.cursor.max(Offset(it.offset));
         }
-        if self.counts.redriven > 0 && self.lanes.values().all(|it| it.end <= Some(it.cursor)) {
+        if self.counts.redriven > 0 && self.cursors.values().all(|it| it.end <= Some(it.cursor)) {
             self.counts.missed += std::mem::take(&mut self.counts.redriven);
         }
         attempts
     }
 
     /// A cursor has come to so many records.
-    fn note_reached(&mut self, lane: TopicId, records: u64) {
+    fn note_reached(&mut self, lane: PartitionId, records: u64) {
         if self.counts.redriven > 0 && self.lane(lane).end.is_some() {
             self.counts.redriven = self.counts.redriven.saturating_sub(records);
         }
@@ -214,29 +216,29 @@ impl Subscription {
     }
 
     fn take_from_cursor(&mut self, id: RecordId, key: Option<u64>) -> bool {
-        if id.offset < self.lane(id.topic).cursor {
+        if id.offset < self.lane(id.partition).cursor {
             return false;
         }
-        self.note_reached(id.topic, 1);
-        let taken = key.filter(|&key| self.is_taken(key, id.topic));
+        self.note_reached(id.partition, 1);
+        let taken = key.filter(|&key| self.is_taken(key, id.partition));
         if let Some(key) = taken {
             // The cursor is about to pass it, so it must not be forgotten.
-            self.block(key, id.topic, Blocked::only(id.offset));
+            self.block(key, id.partition, Blocked::only(id.offset));
         }
         taken.is_none()
     }
 
     fn take_from_blocked(&mut self, id: RecordId, key: u64) -> bool {
-        let blocked = self.blocked().get(&(key, id.topic)).copied();
+        let blocked = self.blocked().get(&(key, id.partition)).copied();
         let holds_it = |it: &Blocked| (it.from..=it.last).contains(&id.offset);
         let Some(Blocked { last, count, .. }) = blocked.filter(holds_it) else { return false };
         if self.head_of(key).is_some() {
             return false;
         }
-        self.unblock(key, id.topic);
+        self.unblock(key, id.partition);
         let count = count.saturating_sub(1);
         if id.offset < last {
-            self.block(key, id.topic, Blocked { from: id.offset.plus(1), last, count });
+            self.block(key, id.partition, Blocked { from: id.offset.plus(1), last, count });
         } else {
             self.counts.missed += count;
         }

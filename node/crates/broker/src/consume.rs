@@ -210,7 +210,7 @@ impl Broker {
             let fetched = self.fetch::<F>(&shard, scan).await?;
             // A record that has come since may have superseded all that were there.
             let before = std::mem::replace(&mut topic, shard.partition(&request.topic)?);
-            let may_be_superseded = topic.is_compacted()
+            let may_be_superseded = topic.topic.is_compacted()
                 && topic.end > before.end
                 && shard.state().cleaning.moves_end != moves_end;
             if !(fetched.is_empty && may_be_superseded) {

@@ -188,7 +188,7 @@ impl Broker {
         loop {
             let shard = self.shard_to_administer().await?;
             let partitions = whole_topic(&shard, name)?;
-            let whole = &partitions[0];
+            let whole = &partitions[0].topic;
             if revision.is_some_and(|revision| revision != whole.revision) {
                 return Err(Error::Refused {
                     refusal: Refusal::TopicChanged,
@@ -239,7 +239,9 @@ impl Broker {
         partitions: Vec<Partition>,
         key: &[u8],
     ) -> Result<Vec<ErasedBytes>, Error> {
-        if self.node.active_version() < Version::THIRD || !shard.limits_size_of(&partitions[0]) {
+        if self.node.active_version() < Version::THIRD
+            || !shard.limits_size_of(&partitions[0].topic)
+        {
             return Ok(Vec::new());
         }
         let hash = hash_key(key);
@@ -288,8 +290,9 @@ impl Broker {
 /// In order, which is also that of their ids.
 pub(crate) fn partitions_of(shard: &Shard, name: &str) -> Result<Vec<Partition>, Error> {
     let topics = shard.state().topics.clone();
-    let topic = topics.named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
-    Ok(topics.partitions_of(topic).cloned().collect())
+    let named =
+        topics.partition_named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
+    Ok(topics.partitions_of(&named.topic).cloned().collect())
 }
 
 /// The same, but the name must not be that of a further partition.

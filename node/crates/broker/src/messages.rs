@@ -126,7 +126,7 @@ impl Broker {
         self.require(caller, Right::Append(topic))?;
         limits::check_name("topic", topic)?;
         let count_in = |shard: Arc<Shard>| {
-            shard.state().topics.partition(topic, 0).map(|it| it.settings.partitions)
+            shard.state().topics.partition(topic, 0).map(|it| it.topic.settings.partitions)
         };
         match count_in(self.shard_of_version_2().await?) {
             Some(count) => Ok(count),

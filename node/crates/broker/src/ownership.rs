@@ -9,12 +9,11 @@
 
 use std::collections::BTreeSet;
 
-use raftlog_core::PartitionId;
 use raftlog_runtime::auth::{Access, Right};
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::{Ownership, control};
 use raftlog_state::version::Version;
-use raftlog_state::{GroupPart, ShardState};
+use raftlog_state::{GroupPart, ShardState, TopicId};
 
 use crate::Broker;
 
@@ -104,7 +103,7 @@ impl Request<'_> {
     /// A topic that is new to a group with members is for their owner to add.
     fn for_positions(&self, state: &ShardState, partitions: &[&str]) -> Ruling {
         let owner_of = |part| state.positions.owners.get(self.name, part);
-        let topics = partitions.iter().filter_map(|name| Some(state.partition(name)?.whole));
+        let topics = partitions.iter().filter_map(|name| Some(state.partition(name)?.topic.id));
         let mut in_use = None;
         let mut topic_ids = Vec::new();
         for topic in BTreeSet::from_iter(topics) {
@@ -135,11 +134,11 @@ impl Request<'_> {
             return self.allowed_if(owner == self.token);
         }
         let in_use = self.topics_in_use(state);
-        let may_be_its_own = |&&topic: &&PartitionId| match owner_of(GroupPart::Positions(topic)) {
+        let may_be_its_own = |&&topic: &&TopicId| match owner_of(GroupPart::Positions(topic)) {
             Some(owner) => owner == self.token,
             None => {
                 let is_readable = |name| self.access.allows(Right::Read(name));
-                self.adopts() && state.topics.get(topic).is_some_and(|it| is_readable(&it.name))
+                self.adopts() && state.topics.topic(topic).is_some_and(|it| is_readable(&it.name))
             }
         };
         let topic_ids = Vec::from_iter(in_use.iter().filter(may_be_its_own).map(|topic| topic.0));
@@ -149,10 +148,10 @@ impl Request<'_> {
         Ruling::Claim(Ownership { topic_ids, has_membership: true, ..self.claim() })
     }
 
-    /// Those in which the group has a position, each by its partition 0.
-    fn topics_in_use(&self, state: &ShardState) -> BTreeSet<PartitionId> {
+    /// Those in which the group has a position.
+    fn topics_in_use(&self, state: &ShardState) -> BTreeSet<TopicId> {
         let partitions = state.positions.of_group(self.name).map(|(partition, _)| partition);
-        partitions.filter_map(|partition| Some(state.topics.get(partition)?.whole)).collect()
+        partitions.filter_map(|partition| Some(state.topics.get(partition)?.topic.id)).collect()
     }
 }
 

@@ -44,8 +44,9 @@ impl Broker {
             let name = *partitions.get(batch).ok_or_else(|| malformed("names no batch"))?;
             let holds = |shard: &Shard| {
                 let state = shard.state();
-                let whole = state.partition(name).and_then(|topic| state.topics.get(topic.whole));
-                whole.is_some_and(|whole| whole.settings.partitions == count)
+                state
+                    .partition(name)
+                    .is_some_and(|partition| partition.topic.settings.partitions == count)
             };
             // This node may be behind the client. Boxed, so that no append carries its size.
             if !self.node.shard().is_some_and(|shard| holds(&shard))

@@ -8,7 +8,7 @@ use raftlog_proto::limits;
 use raftlog_runtime::auth::{Access, Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
-use raftlog_state::{Partition, Position, Positions, Topics};
+use raftlog_state::{Partition, Position, Positions, Topic, Topics};
 use raftlog_store::read::seek;
 
 use crate::{Broker, Consistency};
@@ -82,23 +82,26 @@ impl MetadataView {
         self.shard.report().members.len()
     }
 
-    /// Partition 0 of each topic, by name.
-    pub fn topics(&self) -> impl Iterator<Item = &Partition> {
-        let is_shown = |it: &&Partition| it.number == 0 && self.access.allows(Right::See(&it.name));
-        self.topics.after("").filter(is_shown)
+    /// By name.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        let firsts = self.topics.partitions_after("").filter(|partition| partition.number == 0);
+        let topics = firsts.map(|partition| &partition.topic);
+        topics.filter(|topic| self.access.allows(Right::See(&topic.name)))
     }
 
-    /// Partition 0.
-    pub fn topic(&self, name: &str) -> Result<&Partition, Error> {
-        self.find(name, 0, Right::See(name))
+    pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, Error> {
+        Ok(&self.find(name, 0, Right::See(name))?.topic)
     }
 
     /// All the partitions of the topic that has this name, or of which it is one.
     pub fn partitions(&self, name: &str) -> Result<Vec<Partition>, Error> {
         limits::check_name("topic", name)?;
         self.access.require(Right::See(name))?;
-        let topic = self.topics.named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
-        let partitions = Vec::from_iter(self.topics.partitions_of(topic).cloned());
+        let topic = self
+            .topics
+            .partition_named(name)
+            .ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
+        let partitions = Vec::from_iter(self.topics.partitions_of(&topic.topic).cloned());
         self.access.require(Right::See(&partitions[0].name))?;
         Ok(partitions)
     }
@@ -155,9 +158,8 @@ impl MetadataView {
     pub fn partitions_of_group(&self, group: &str) -> BTreeMap<Arc<str>, Vec<u32>> {
         let mut found = BTreeMap::<_, Vec<_>>::new();
         for topic in self.positions.of_group(group).filter_map(|(id, _)| self.topics.get(id)) {
-            if let Some(whole) = self.topics.get(topic.whole)
-                && self.access.shows_position(group, &whole.name)
-            {
+            let whole = &topic.topic;
+            if self.access.shows_position(group, &whole.name) {
                 found.entry(whole.name.clone()).or_default().push(topic.number);
             }
         }

@@ -126,7 +126,8 @@ impl Broker {
         else {
             return Ok(None);
         };
-        let is_of_topic = shard.state().partition(topic).is_some_and(|it| it.id == partition.whole);
+        let is_of_topic =
+            shard.state().topic(topic).is_some_and(|topic| topic.id == partition.topic.id);
         let record = AppendView::parse(&request)?.records().next().filter(|_| is_of_topic);
         Ok(record.map(|record| request.slice_ref(record)))
     }
@@ -141,7 +142,7 @@ impl Broker {
         let list = move || {
             let state = shard.state().clone();
             let held = state.schedule.held().filter_map(|(due, place)| {
-                let whole = state.topics.get(state.topics.get(place.partition?)?.whole)?;
+                let whole = &state.topics.get(place.partition?)?.topic;
                 Some(HeldMessage {
                     due,
                     topic: whole.name.clone(),

@@ -2,6 +2,7 @@
 //!
 //! A poll holds no page while it waits. It counts the bytes that arrive, and builds its answer at the end.
 
+use raftlog_state::Topic;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,7 +41,7 @@ pub struct Poll {
     /// Whether a gap at a partition's end gets a page with no record. Otherwise the poll waits there.
     pub reports_gaps: bool,
     /// Picks the topics whose pages are in the second of the poll's two formats.
-    pub has_other_format: fn(&Partition) -> bool,
+    pub has_other_format: fn(&Topic) -> bool,
     /// Pages are on it while the others are being built.
     pub meter: Arc<Meter>,
 }
@@ -147,7 +148,7 @@ impl Broker {
             let is_first_page = round.charge.bytes() == 0;
             let own_room = room.min(wanted.max_bytes);
             let polled = match catalog.readable(&wanted.partition) {
-                Ok(topic) if (poll.has_other_format)(topic) => {
+                Ok(topic) if (poll.has_other_format)(&topic.topic) => {
                     self.read_partition::<Other>(
                         catalog,
                         poll,

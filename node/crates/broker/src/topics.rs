@@ -88,7 +88,7 @@ impl Broker {
             let state = shard.state().clone();
             let later = state
                 .topics
-                .after(&page_token)
+                .partitions_after(&page_token)
                 .filter(|topic| access.allows(Right::See(&topic.name)));
             Listing::take(later.cloned(), page_size, |topic| topic.name.to_string())
         };
@@ -117,14 +117,14 @@ impl Broker {
             _ => MAX_PRODUCERS_PER_PAGE,
         };
         let list = move || {
-            let names = state.topics.partitions_of(&topic).map(|partition| &partition.name);
+            let names = state.topics.partitions_of(&topic.topic).map(|partition| &partition.name);
             let names = Vec::from_iter(names.filter(|name| access.allows(Right::Append(name))));
             let describe = |id: Arc<str>| {
                 let progress =
                     |&name: &&Arc<str>| Some((name.clone(), state.producer(name, &id)?.into()));
                 NamedProducer { partitions: names.iter().filter_map(progress).collect(), id }
             };
-            let ids = state.producer_ids_from(&topic, prefix.as_str().max(&page_token));
+            let ids = state.producer_ids_from(&topic.topic, prefix.as_str().max(&page_token));
             let ids = ids.filter(|id| **id != page_token).take_while(|id| id.starts_with(&prefix));
             Listing::take(ids.map(describe), page_size, |producer| producer.id.to_string())
         };

@@ -88,7 +88,9 @@ impl Broker {
         let find = |shard: &Shard| {
             let state = shard.state();
             let partition = state.partition(name)?;
-            [partition.id, partition.whole].contains(&pin).then_some(partition.id)
+            [partition.id, partition.topic.id.first_partition()]
+                .contains(&pin)
+                .then_some(partition.id)
         };
         match self.node.shard().and_then(|shard| find(&shard)) {
             Some(id) => Ok(id),
@@ -148,8 +150,9 @@ impl Broker {
     /// Holds each record to the topic's `max.message.bytes`. Other protocols' clients fill their batches
     /// without knowing of it.
     pub(crate) fn check_topics_limit(&self, request: &AppendView<'_>) -> Result<(), Failure> {
-        let limit =
-            |shard: Arc<Shard>| shard.state().partition(request.topic)?.settings.max_batch_bytes;
+        let limit = |shard: Arc<Shard>| {
+            shard.state().partition(request.topic)?.topic.settings.max_batch_bytes
+        };
         let Some(limit) = self.node.shard().and_then(limit) else { return Ok(()) };
         let largest = request.records().map(<[u8]>::len).max().unwrap_or(0);
         limits::check_size(

@@ -3,6 +3,7 @@
 //! Nodes tell each other both in their greetings. `config/shared.rs` and `env/clock.rs` say what a leader
 //! then goes by. Before it first stamps or deletes anything, it must have heard from a majority.
 
+use raftlog_state::Topic;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -61,7 +62,7 @@ impl Shard {
     }
 
     /// Whether a topic has a size limit: its own, or the nodes'.
-    pub fn limits_size_of(&self, topic: &Partition) -> bool {
+    pub fn limits_size_of(&self, topic: &Topic) -> bool {
         let settings = topic.settings;
         let of_the_nodes = || self.agreed_settings().max_bytes;
         if settings.follows_nodes_size() { of_the_nodes() } else { settings.max_bytes }.is_some()

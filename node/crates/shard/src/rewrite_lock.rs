@@ -154,7 +154,7 @@ fn class_of(state: &ShardState, change: &control::Kind) -> Class {
             Some(topic_change::Kind::Update(settings))
                 if state
                     .partition(&change.name)
-                    .is_some_and(|topic| topic.settings.partitions < settings.partitions) =>
+                    .is_some_and(|topic| topic.topic.settings.partitions < settings.partitions) =>
             {
                 Class::Addition
             }

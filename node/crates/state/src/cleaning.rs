@@ -40,7 +40,8 @@ impl ShardState {
             return Applied::Done;
         } else if moved.is_loss {
             self.schedule.retain(|held| held.entry >= end);
-            self.topics.update_all(|topic| topic.has_gaps = true);
+            let all = Vec::from_iter(self.topics.partitions().map(|partition| partition.id));
+            self.topics.note_gaps(all);
         } else if self.schedule.by_entry().next().is_some_and(|(_, held)| held.entry < end) {
             return Applied::Done;
         }

@@ -5,6 +5,7 @@
 //! source's limits, now and whenever they change, until an operator gives it other limits. It is never
 //! compacted, because each of a key's dead letters is a job of its own.
 
+use crate::TopicId;
 use std::sync::Arc;
 
 use raftlog_core::{LogIndex, PartitionId};
@@ -92,19 +93,19 @@ impl ShardState {
         if self.partition(name).is_none() && !self.topics.has_room_for(1) {
             return Err(Refusal::TooManyTopics);
         }
-        let topic = self.topic_for(entry, name);
-        let (whole, has_own_retention) = (topic.whole, topic.settings.has_own_retention);
-        let is_first_use = self.subscriptions.dead_letter_topics.insert(whole).is_none();
+        let topic = &self.partition_for(entry, name).topic;
+        let id = topic.id;
+        let has_own_retention = topic.settings.has_own_retention;
+        let is_first_use = self.subscriptions.dead_letter_topics.insert(id).is_none();
         if self.version < Version::THIRD {
             return Ok(());
         }
-        self.stop_compacting(entry, whole);
-        let follows =
-            (is_first_use && !has_own_retention) || self.sources_of(whole).next().is_some();
+        self.stop_compacting(entry, id);
+        let follows = (is_first_use && !has_own_retention) || self.sources_of(id).next().is_some();
         if let Some(source) = source.filter(|_| follows)
-            && self.subscriptions.dead_letter_sources.insert((whole, source)).is_none()
+            && self.subscriptions.dead_letter_sources.insert((id, source)).is_none()
         {
-            self.follow_sources(entry, whole);
+            self.follow_sources(entry, id);
         }
         Ok(())
     }
@@ -116,7 +117,7 @@ impl ShardState {
     ) -> Result<(), Refusal> {
         let holds_dead_letters = || {
             let holders = &self.subscriptions.dead_letter_topics;
-            self.partition(name).is_some_and(|topic| holders.contains(&topic.whole))
+            self.partition(name).is_some_and(|partition| holders.contains(&partition.topic.id))
                 || self.subscriptions.iter().any(|it| it.settings.dead_letter_topic == name)
         };
         let is_compacted = settings.keep_tombstones_ms.is_some();
@@ -133,9 +134,9 @@ impl ShardState {
         name: &str,
         before: &TopicSettings,
     ) {
-        let Some(topic) = self.partition(name) else { return };
+        let Some(topic) = self.topic(name) else { return };
         if retention_of(&topic.settings) != retention_of(before) {
-            self.stop_following(topic.whole);
+            self.stop_following(topic.id);
         }
         let links = self.subscriptions.dead_letter_sources.clone();
         for (follower, _) in links.iter().filter(|(_, source)| **source == *name) {
@@ -143,52 +144,52 @@ impl ShardState {
         }
     }
 
-    pub(crate) fn stop_following(&mut self, whole: PartitionId) {
-        for source in Vec::from_iter(self.sources_of(whole).cloned()) {
-            self.subscriptions.dead_letter_sources.remove(&(whole, source));
+    pub(crate) fn stop_following(&mut self, id: TopicId) {
+        for source in Vec::from_iter(self.sources_of(id).cloned()) {
+            self.subscriptions.dead_letter_sources.remove(&(id, source));
         }
     }
 
     pub(crate) fn stop_compacting_dead_letters(&mut self, entry: LogIndex) {
-        for whole in self.subscriptions.dead_letter_topics.clone() {
-            self.stop_compacting(entry, whole);
+        for id in self.subscriptions.dead_letter_topics.clone() {
+            self.stop_compacting(entry, id);
         }
     }
 
-    fn sources_of(&self, whole: PartitionId) -> impl Iterator<Item = &Arc<str>> {
-        let links = self.subscriptions.dead_letter_sources.range((whole, Arc::from(""))..);
-        links.take_while(move |(follower, _)| *follower == whole).map(|(_, source)| source)
+    fn sources_of(&self, id: TopicId) -> impl Iterator<Item = &Arc<str>> {
+        let links = self.subscriptions.dead_letter_sources.range((id, Arc::from(""))..);
+        links.take_while(move |(follower, _)| *follower == id).map(|(_, source)| source)
     }
 
     /// While no source exists, the topic keeps the limits that it has.
-    fn follow_sources(&mut self, entry: LogIndex, whole: PartitionId) {
+    fn follow_sources(&mut self, entry: LogIndex, id: TopicId) {
         let sources =
-            self.sources_of(whole).filter_map(|name| Some(self.partition(name)?.settings));
+            self.sources_of(id).filter_map(|name| Some(self.partition(name)?.topic.settings));
         if let Some(retention) = longest_retention(&Vec::from_iter(sources)) {
-            self.change_settings(entry, whole, |settings| with_retention(settings, &retention));
+            self.change_settings(entry, id, |settings| with_retention(settings, &retention));
         }
     }
 
-    fn stop_compacting(&mut self, entry: LogIndex, whole: PartitionId) {
+    fn stop_compacting(&mut self, entry: LogIndex, id: TopicId) {
         let without = |settings| TopicSettings { keep_tombstones_ms: None, ..settings };
-        self.change_settings(entry, whole, without);
+        self.change_settings(entry, id, without);
     }
 
     fn change_settings(
         &mut self,
         entry: LogIndex,
-        whole: PartitionId,
+        id: TopicId,
         change: impl FnOnce(TopicSettings) -> TopicSettings,
     ) {
-        let Some(topic) = self.topics.get(whole) else { return };
+        let Some(topic) = self.topics.topic(id) else { return };
         let changed = change(topic.settings);
         if changed == topic.settings {
             return;
         }
-        let partitions = Vec::from_iter(self.topics.partitions_of(topic).map(|it| it.id));
-        partitions
-            .iter()
-            .for_each(|&id| self.topics.configure(id, TopicSettings { kafka: None, ..changed }));
-        self.update_each(&partitions, |partition| partition.revision = entry.0);
+
+        self.topics.update_topic(id, |topic| {
+            topic.settings = TopicSettings { kafka: None, ..changed };
+            topic.revision = entry.0;
+        });
     }
 }

@@ -128,7 +128,7 @@ impl ShardState {
     /// How a batch ended, if it was one of that topic.
     pub fn ending_in(&self, topic: &str, due: Due) -> Option<Ending> {
         let (ending, partition) = *self.messages.endings.known.get(&due.id)?;
-        (self.topics.get(partition?)?.whole == self.partition(topic)?.id).then_some(ending)
+        (self.topics.get(partition?)?.topic.id == self.topic(topic)?.id).then_some(ending)
     }
 
     /// Unless it has been forgotten, or its topic deleted.

@@ -6,6 +6,7 @@
 //! A dead-letter topic may be shared by several topics. So dead letters are hidden by a second hash,
 //! of the key together with the topic that their header names.
 
+use crate::{Topic, TopicId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -31,8 +32,7 @@ pub(crate) fn hash_dead_letter(key: &KeyHash, origin: &[u8]) -> KeyHash {
 
 #[derive(Clone)]
 pub(crate) struct Erasure {
-    /// It is for all the partitions of a topic, and names the first of them.
-    pub whole: PartitionId,
+    pub topic: TopicId,
     pub hash: KeyHash,
     pub of_dead_letters: Option<KeyHash>,
     /// What the hidden records take in each partition.
@@ -44,7 +44,7 @@ type Hashes = OrdMap<KeyHash, LogIndex>;
 
 #[derive(Clone, Default)]
 pub struct Erasures {
-    by_topic: OrdMap<PartitionId, Hashes>,
+    by_topic: OrdMap<TopicId, Hashes>,
     of_dead_letters: Hashes,
     by_entry: OrdMap<LogIndex, Erasure>,
 }
@@ -58,11 +58,11 @@ pub struct Erased {
 }
 
 impl ShardState {
-    pub fn erased_in(&self, topic: &Partition) -> Erased {
-        let has_dead_letters = self.subscriptions.dead_letter_topics.contains(&topic.whole);
+    pub fn erased_in(&self, topic: &Topic) -> Erased {
+        let has_dead_letters = self.subscriptions.dead_letter_topics.contains(&topic.id);
         let dead_letters = has_dead_letters.then(|| self.erasures.of_dead_letters.clone());
         Erased {
-            keys: self.erasures.by_topic.get(&topic.whole).cloned().unwrap_or_default(),
+            keys: self.erasures.by_topic.get(&topic.id).cloned().unwrap_or_default(),
             dead_letters: dead_letters.unwrap_or_default(),
             system_headers_from: self.system_headers_from(),
         }
@@ -122,13 +122,13 @@ impl Erasures {
 
     pub(crate) fn add(&mut self, entry: LogIndex, mut erasure: Erasure) {
         if let Some(&earlier) =
-            self.by_topic.get(&erasure.whole).and_then(|it| it.get(&erasure.hash))
+            self.by_topic.get(&erasure.topic).and_then(|it| it.get(&erasure.hash))
         {
             erasure.bytes =
                 self.by_entry[&earlier].bytes.iter().chain(&*erasure.bytes).copied().collect();
             self.remove(earlier);
         }
-        self.by_topic.entry(erasure.whole).or_default().insert(erasure.hash, entry);
+        self.by_topic.entry(erasure.topic).or_default().insert(erasure.hash, entry);
         self.of_dead_letters.extend(erasure.of_dead_letters.map(|hash| (hash, entry)));
         self.by_entry.insert(entry, erasure);
     }
@@ -141,14 +141,14 @@ impl Erasures {
     }
 
     fn remove(&mut self, entry: LogIndex) {
-        let Some(Erasure { whole, hash, of_dead_letters, .. }) = self.by_entry.remove(&entry)
+        let Some(Erasure { topic, hash, of_dead_letters, .. }) = self.by_entry.remove(&entry)
         else {
             return;
         };
-        let of_topic = self.by_topic.entry(whole).or_default();
+        let of_topic = self.by_topic.entry(topic).or_default();
         of_topic.remove(&hash);
         if of_topic.is_empty() {
-            self.by_topic.remove(&whole);
+            self.by_topic.remove(&topic);
         }
         // A later topic of the same name may have erased the same key.
         if let Some(hash) =
@@ -161,7 +161,7 @@ impl Erasures {
     pub(crate) fn to_stored(&self) -> Vec<stored::Erasure> {
         let stored = |(entry, erasure): (&LogIndex, &Erasure)| stored::Erasure {
             entry: entry.0,
-            topic: erasure.whole.0,
+            topic: erasure.topic.0,
             key_sha256: erasure.hash.to_vec().into(),
             dead_letter_sha256: erasure.of_dead_letters.map(Vec::from).unwrap_or_default().into(),
             erased: erasure.bytes.to_vec(),
@@ -173,7 +173,7 @@ impl Erasures {
         let mut erasures = Self::default();
         for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256, erased } in stored {
             let erasure = Erasure {
-                whole: PartitionId(topic),
+                topic: TopicId(topic),
                 hash: key_sha256[..].try_into().unwrap_or_default(),
                 of_dead_letters: dead_letter_sha256[..].try_into().ok(),
                 bytes: erased.into(),

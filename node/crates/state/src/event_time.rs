@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn a_backfill_is_searched_in_one_short_stretch_however_long_it_grows() {
-        let mut topic = Topics::default().create("t", LogIndex(1)).clone();
+        let mut topic = Topics::default().get_or_create("t", LogIndex(1)).clone();
         for number in 0..10_000 {
             let batch = Batch {
                 first: topic.end,

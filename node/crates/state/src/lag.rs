@@ -1,5 +1,6 @@
 //! How far behind each group is.
 
+use crate::TopicId;
 use std::collections::{BTreeMap, BTreeSet};
 
 use raftlog_core::{Offset, PartitionId};
@@ -45,18 +46,18 @@ impl ShardState {
         last: Option<(String, PartitionId)>,
     ) -> impl Iterator<Item = GroupPosition> {
         let groups = self.positions.names_from(last.as_ref().map_or("", |(group, _)| group));
-        // By partition 0.
-        let mut with_records = BTreeMap::<PartitionId, Vec<&Partition>>::new();
+        let mut with_records = BTreeMap::<TopicId, Vec<&Partition>>::new();
         groups.flat_map(move |group| {
             let committed = self
                 .positions
                 .of_group(group)
                 .filter_map(|(id, position)| Some((id, (self.topics.get(id)?, position.offset))));
             let mut rows = BTreeMap::from_iter(committed);
-            for whole in BTreeSet::from_iter(rows.values().map(|(partition, _)| partition.whole)) {
+            for topic in BTreeSet::from_iter(rows.values().map(|(partition, _)| partition.topic.id))
+            {
                 let partitions = with_records
-                    .entry(whole)
-                    .or_insert_with(|| self.partitions_with_records(whole));
+                    .entry(topic)
+                    .or_insert_with(|| self.partitions_with_records(topic));
                 for partition in partitions {
                     rows.entry(partition.id).or_insert((*partition, partition.first));
                 }
@@ -68,8 +69,9 @@ impl ShardState {
         })
     }
 
-    fn partitions_with_records(&self, whole: PartitionId) -> Vec<&Partition> {
-        let all = self.topics.get(whole).into_iter().flat_map(|it| self.topics.partitions_of(it));
+    fn partitions_with_records(&self, id: TopicId) -> Vec<&Partition> {
+        let all =
+            self.topics.topic(id).into_iter().flat_map(|topic| self.topics.partitions_of(topic));
         all.filter(|partition| partition.first < partition.end).collect()
     }
 

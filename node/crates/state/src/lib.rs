@@ -52,7 +52,7 @@ use raftlog_core::{Batch, LogIndex, Offset, PartitionId};
 use raftlog_proto::Failure;
 pub use refusal::Refusal;
 use subscriptions::{LeaseBatchOutcome, Subscriptions};
-pub use topics::{Partition, Topics};
+pub use topics::{Partition, Topic, TopicId, Topics};
 use v2::RetainedBytes;
 use values_checksum::ValuesChecksum;
 pub use values_checksum::extend_checksum;
@@ -118,8 +118,12 @@ impl ShardState {
         self.version
     }
 
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.topic_named(name)
+    }
+
     pub fn partition(&self, name: &str) -> Option<&Partition> {
-        self.topics.named(name)
+        self.topics.partition_named(name)
     }
 
     /// The topic of a delayed batch, unless that has been deleted since the batch was first stored.
@@ -294,7 +298,7 @@ impl ShardState {
         for (&id, &first) in trim.topics.iter().zip(&trim.first_offsets) {
             let Some(topic) = self.topics.get_mut(PartitionId(id)) else { continue };
             topic.begin_at(first);
-            if topic.settings.has_own_retention {
+            if topic.topic.settings.has_own_retention {
                 self.note_hidden(entry);
             }
         }
@@ -345,7 +349,7 @@ impl ShardState {
             return Ok(Applied::Refused(refusal));
         }
 
-        let Partition { id: topic, end: first, .. } = *self.topic_for(entry, request.topic);
+        let Partition { id: topic, end: first, .. } = *self.partition_for(entry, request.topic);
         let is_delayed = request.deliver_at_ms.is_some();
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
@@ -386,7 +390,7 @@ impl ShardState {
         }
     }
 
-    fn topic_for(&mut self, entry: LogIndex, name: &str) -> &mut Partition {
+    fn partition_for(&mut self, entry: LogIndex, name: &str) -> &mut Partition {
         // Version 1 does not store it, so it must be the same after a restart.
         let created = if self.version > Version::FIRST { entry } else { LogIndex(0) };
         self.topics.get_or_create(name, created)
@@ -394,7 +398,7 @@ impl ShardState {
 
     fn extend(&mut self, entry: LogIndex, command: &AppendCommand<'_>) -> Result<Applied, Failure> {
         let has_system_headers = self.has_system_headers(entry);
-        let topic = self.topic_for(entry, command.request.topic);
+        let topic = self.partition_for(entry, command.request.topic);
         topic.last_timestamp_ms = topic.next_timestamp_ms(command.timestamp_ms);
         let (first, records) = (topic.end, command.request.record_count as u32);
         let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };
@@ -408,8 +412,14 @@ impl ShardState {
     }
 
     pub fn to_stored(&self) -> stored::ShardState {
-        let (topics, catalog) = self.topics.to_stored(self.version);
+        let (mut topics, catalog) = self.topics.to_stored();
         let is_new = self.version > Version::FIRST;
+        if !is_new {
+            for partition in &mut topics {
+                partition.identity = None;
+                partition.settings = None;
+            }
+        }
         let (sent_messages, ended_batches) = self.messages.to_stored();
         let (producers, topic_producers) = self.producers.to_stored();
         let has_limits = self.version >= Version::THIRD;
@@ -425,7 +435,7 @@ impl ShardState {
             positions: if has_limits { Vec::new() } else { self.positions_of_version_2() },
             schedule: Some(self.schedule.to_stored()),
             version: self.version.to_field(),
-            catalog,
+            catalog: is_new.then_some(catalog),
             cleaning: is_new.then_some(self.cleaning),
             erasures: self.erasures.to_stored(),
             meter: (self.version == Version::SECOND).then(|| self.meter.0.clone()),
@@ -436,7 +446,7 @@ impl ShardState {
 
     pub fn from_stored(stored: stored::ShardState) -> Self {
         let mut state = Self {
-            topics: Topics::from_stored(stored.topics, stored.catalog),
+            topics: Topics::from_stored(stored.topics, stored.catalog.unwrap_or_default()),
             producers: match stored.limits {
                 Some(_) => Producers::from_stored(stored.topic_producers),
                 None => Producers::of_version_2(stored.producers),

@@ -2,7 +2,8 @@
 //!
 //! Each only hides records. The cleaner takes them off the disk.
 
-use std::collections::BTreeSet;
+use crate::Topic;
+use crate::stored::ErasedBytes;
 use std::sync::Arc;
 
 use raftlog_core::{LogIndex, Offset, PartitionId};
@@ -22,99 +23,104 @@ impl ShardState {
         TopicChange { name, revision, kind, configs, erased }: &TopicChange,
     ) -> Result<(), Refusal> {
         if let Some(Kind::Create(settings)) = kind {
-            return self.configure(entry, name, Vec::new(), *settings, configs.as_ref());
+            return self.configure(entry, name, None, *settings, configs.as_ref());
         }
-        let topic = self.partition(name).ok_or(Refusal::NoSuchTopic)?;
+        let topic = self.partition(name).ok_or(Refusal::NoSuchTopic)?.topic.clone();
         if topic.revision != *revision {
             return Err(Refusal::TopicChanged);
         }
-        let whole = topic.whole;
-        let partitions = Vec::from_iter(self.topics.partitions_of(topic).map(|it| it.id));
         match kind {
             Some(Kind::Update(settings)) => {
-                let is_ordered =
-                    self.subscriptions.of_topic(name).any(|it| it.settings.ordered_by_key);
-                if is_ordered && settings.partitions as usize > partitions.len() {
+                let is_ordered = self
+                    .subscriptions
+                    .of_topic(name)
+                    .any(|subscription| subscription.settings.ordered_by_key);
+                if is_ordered && settings.partitions as usize > topic.partitions.len() {
                     return Err(Refusal::OrderedSubscription);
                 }
-                self.configure(entry, name, partitions.clone(), *settings, configs.as_ref())?
+                self.configure(entry, name, Some(&topic), *settings, configs.as_ref())?
             }
-            Some(Kind::Truncate(Truncation { partition, before })) => {
-                let id = partitions.get(*partition as usize);
-                let topic =
-                    id.and_then(|&id| self.topics.get_mut(id)).ok_or(Refusal::NoSuchTopic)?;
-                let Partition { first, end, .. } = *topic;
-                if Offset(*before) > end {
-                    return Err(Refusal::PastTheEnd { offset: Offset(*before), first, end });
-                }
-                topic.begin_at(*before);
-            }
-            Some(Kind::Erase(_)) if self.erasures.len() >= MAX_ERASURES.get() => {
-                return Err(Refusal::TooManyErasures);
-            }
-            Some(Kind::Erase(hash)) => {
-                let hash = hash[..].try_into().unwrap_or_default();
-                let others = Vec::from_iter(self.subscriptions.dead_letter_topics.iter().copied());
-                let of_dead_letters =
-                    (!others.is_empty()).then(|| hash_dead_letter(&hash, name.as_bytes()));
-                self.erasures
-                    .add(entry, Erasure { whole, hash, of_dead_letters, bytes: erased[..].into() });
-                self.update_each(&others, |topic| topic.has_gaps = true);
-                self.note_erasure(entry, name);
-                self.cleaning.last_erasure = entry.0;
-                self.update_each(&partitions, |topic| topic.has_gaps = true);
-            }
-            Some(Kind::Delete(_)) => self.delete(entry, name, partitions.iter().copied().collect()),
+            Some(Kind::Truncate(truncation)) => self.truncate(&topic, truncation)?,
+            Some(Kind::Erase(hash)) => self.erase(entry, &topic, hash, erased)?,
+            Some(Kind::Delete(_)) => self.delete(entry, &topic),
             Some(Kind::Create(_)) | None => {}
         }
-        self.update_each(&partitions, |topic| topic.revision = entry.0);
+        self.topics.update_topic(topic.id, |topic| topic.revision = entry.0);
         self.note_hidden(entry);
         Ok(())
     }
 
-    /// Makes the partitions that are missing, and gives all of them the settings.
+    /// Makes the topic or the partitions that are missing, and gives the topic the settings.
     fn configure(
         &mut self,
         entry: LogIndex,
         name: &str,
-        mut partitions: Vec<PartitionId>,
+        existing: Option<&Topic>,
         settings: TopicSettings,
         configs: Option<&TopicConfigs>,
     ) -> Result<(), Refusal> {
         self.refuse_to_compact_dead_letters(name, &settings)?;
-        let before = self.partition(name).map(|topic| topic.settings).unwrap_or_default();
-        let missing = partitions.len() as u32..settings.partitions;
+        let before = existing.map(|topic| topic.settings).unwrap_or_default();
+        let present = existing.map_or(0, |topic| topic.partitions.len() as u32);
+        let missing = present..settings.partitions.max(1);
         let is_taken = |&number: &u32| self.partition(&partition_name(name, number)).is_some();
         if let Some(partition) = missing.clone().find(is_taken) {
             return Err(Refusal::TopicExists { partition });
         } else if !self.topics.has_room_for(missing.len()) {
             return Err(Refusal::TooManyTopics);
         }
-        for number in missing {
-            let topic = self.topics.create(&partition_name(name, number), entry);
-            partitions.push(topic.id);
-            (topic.whole, topic.number) = (partitions[0], number);
-        }
-        partitions.iter().for_each(|&id| self.topics.configure(id, settings));
-        let configs =
-            configs.cloned().map(Arc::new).or_else(|| self.partition(name)?.configs.clone());
-        self.update_each(&partitions, |topic| topic.configs = configs.clone());
+        let id = existing.map_or_else(|| self.topics.create(name, entry), |topic| topic.id);
+        self.topics.grow(id, settings.partitions, entry);
+        self.topics.update_topic(id, |topic| {
+            topic.settings = settings;
+            topic.configs = configs.cloned().map(Arc::new).or(topic.configs.take());
+        });
         self.note_new_settings(entry, name, &before);
         Ok(())
     }
 
-    fn delete(&mut self, entry: LogIndex, name: &str, partitions: BTreeSet<PartitionId>) {
-        self.close_cursors(entry, name, &partitions);
-        partitions.iter().for_each(|&id| self.topics.remove(id));
-        partitions.iter().for_each(|&id| self.stop_following(id));
-        self.producers.forget_topic(&partitions);
-        self.positions.forget_topics(|topic| partitions.contains(&topic));
-        self.schedule.retain(|held| held.partition.is_none_or(|id| !partitions.contains(&id)));
+    fn truncate(&mut self, topic: &Topic, truncation: &Truncation) -> Result<(), Refusal> {
+        let id = topic.partitions.get(truncation.partition as usize);
+        let partition = id.and_then(|&id| self.topics.get_mut(id)).ok_or(Refusal::NoSuchTopic)?;
+        let Partition { first, end, .. } = *partition;
+        let offset = Offset(truncation.before);
+        if offset > end {
+            return Err(Refusal::PastTheEnd { offset, first, end });
+        }
+        partition.begin_at(offset.0);
+        Ok(())
     }
 
-    pub(crate) fn update_each(&mut self, ids: &[PartitionId], change: impl Fn(&mut Partition)) {
-        for &id in ids {
-            self.topics.get_mut(id).map(&change);
+    fn erase(
+        &mut self,
+        entry: LogIndex,
+        topic: &Topic,
+        hash: &[u8],
+        bytes: &[ErasedBytes],
+    ) -> Result<(), Refusal> {
+        if self.erasures.len() >= MAX_ERASURES.get() {
+            return Err(Refusal::TooManyErasures);
         }
+        let hash = hash.try_into().unwrap_or_default();
+        let dead_letter_topics = &self.subscriptions.dead_letter_topics;
+        let of_dead_letters = (!dead_letter_topics.is_empty())
+            .then(|| hash_dead_letter(&hash, topic.name.as_bytes()));
+        let erasure = Erasure { topic: topic.id, hash, of_dead_letters, bytes: bytes.into() };
+        self.erasures.add(entry, erasure);
+        // Dead letters go to partition 0.
+        self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
+        self.note_erasure(entry, &topic.name);
+        self.cleaning.last_erasure = entry.0;
+        self.topics.note_gaps(topic.partitions.iter().copied());
+        Ok(())
+    }
+
+    fn delete(&mut self, entry: LogIndex, topic: &Topic) {
+        self.close_cursors(entry, topic);
+        self.topics.remove(topic);
+        self.stop_following(topic.id);
+        self.producers.forget_topic(topic);
+        self.positions.forget_topic(topic);
+        self.schedule.retain(|held| held.partition.is_none_or(|id| !topic.has_partition(id)));
     }
 }

@@ -53,7 +53,7 @@ impl TestLog {
     }
 
     pub fn change_topic(&mut self, name: &str, kind: topic_change::Kind) -> Applied {
-        let revision = self.state.partition(name).map_or(0, |topic| topic.revision);
+        let revision = self.state.partition(name).map_or(0, |topic| topic.topic.revision);
         let change =
             TopicChange { name: name.into(), revision, kind: Some(kind), ..Default::default() };
         self.control(Kind::ChangeTopic(change))

@@ -1,5 +1,14 @@
-//! The topics that exist. Each partition is a [`Partition`], and has a copy of its whole's settings.
+//! The topics that exist, and their partitions.
+//!
+//! A [`Topic`] has a name, settings and a revision. A [`Partition`] has the offsets: it is what a batch is
+//! appended to. Entries name a partition by a name of its own, which for partition 3 of `orders` is
+//! `orders#3`, and for partition 0 is just `orders`. `orders#9` may also be an ordinary topic, so names
+//! are looked up and never parsed.
+//!
+//! Each partition points to its topic, and a change gives them all a new one. So a copy of a partition
+//! keeps the settings that it had when it was taken.
 
+use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -9,8 +18,7 @@ use raftlog_proto::{partition_name, split_partition_name};
 use twox_hash::XxHash3_64;
 
 use crate::limits::{MAX_DELETED_NAMES, MAX_TOPIC_IDS, MAX_TOPICS};
-use crate::stored::{self, TimeRange, TopicConfigs, TopicIdentity, TopicSettings};
-use crate::version::Version;
+use crate::stored::{self, PartitionIdentity, TimeRange, TopicConfigs, TopicSettings};
 
 /// Those of a topic that an append has created.
 fn default_settings() -> TopicSettings {
@@ -29,41 +37,66 @@ impl TopicSettings {
     }
 }
 
+/// Never given out again. It has the same number as the id of the topic's partition 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TopicId(pub u32);
+
+impl TopicId {
+    pub fn first_partition(self) -> PartitionId {
+        PartitionId(self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    /// By their numbers. That is also the order of the ids.
+    pub partitions: Vec<PartitionId>,
+    pub settings: TopicSettings,
+    /// What a Kafka client has set, which it must be able to read back.
+    pub configs: Option<Arc<TopicConfigs>>,
+    /// The last entry that changed it.
+    pub revision: u64,
+}
+
+impl Topic {
+    pub fn has_partition(&self, id: PartitionId) -> bool {
+        self.partitions.binary_search(&id).is_ok()
+    }
+
+    pub fn is_compacted(&self) -> bool {
+        self.settings.keep_tombstones_ms.is_some()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Partition {
     /// Never given out again.
     pub id: PartitionId,
     pub name: Arc<str>,
+    pub topic: Arc<Topic>,
+    /// Its place in its topic, from 0.
+    pub number: u32,
     /// The oldest retained offset.
     pub first: Offset,
     pub end: Offset,
-    /// Partition 0.
-    pub whole: PartitionId,
-    pub number: u32,
-    pub settings: TopicSettings,
-    /// What a Kafka client has set, which it must be able to read back.
-    pub configs: Option<Arc<TopicConfigs>>,
     /// The entry that created it, or zero if that was of version 1.
     pub created: LogIndex,
-    /// The last entry that changed the whole topic.
-    pub revision: u64,
-    /// A topic of its name was deleted before.
+    /// A partition of its name was deleted before.
     pub is_remade: bool,
     /// Some of its offsets may have no record.
     pub has_gaps: bool,
     /// Some of its batches are in an entry with others, so an entry's size is not theirs.
     pub shares_entries: bool,
     pub(crate) last_timestamp_ms: i64,
-    /// See `own_times.rs`.
+    /// See `event_time.rs`.
     pub(crate) time_ranges: Option<Arc<Vec<TimeRange>>>,
 }
 
 impl Partition {
-    pub fn is_compacted(&self) -> bool {
-        self.settings.keep_tombstones_ms.is_some()
-    }
-
-    /// That of a batch which its leader has stamped so. Leaders' clocks differ, and any clock can step back.
+    /// The timestamp of a batch that its leader has stamped with `stamp_ms`. It never goes back, although
+    /// leaders' clocks differ and any clock can step back.
     pub fn next_timestamp_ms(&self, stamp_ms: i64) -> i64 {
         self.last_timestamp_ms.max(stamp_ms)
     }
@@ -75,12 +108,12 @@ impl Partition {
 
 #[derive(Clone, Default)]
 pub struct Topics {
-    by_id: OrdMap<PartitionId, Partition>,
+    partitions: OrdMap<PartitionId, Partition>,
     by_name: OrdMap<Arc<str>, PartitionId>,
     with_own_retention: OrdSet<PartitionId>,
     next_id: u32,
     pub refuses_auto_create: bool,
-    /// Hashes of names, oldest first, and the same as a set.
+    /// Hashes of the names of deleted partitions, oldest first, and the same as a set.
     deleted: Vector<u64>,
     deleted_set: OrdSet<u64>,
 }
@@ -89,50 +122,54 @@ fn hash_name(name: &str) -> u64 {
     XxHash3_64::oneshot(name.as_bytes())
 }
 
+/// Looking up.
 impl Topics {
-    pub fn get(&self, id: PartitionId) -> Option<&Partition> {
-        self.by_id.get(&id)
+    pub fn topic(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        let first = self.get(id.first_partition())?;
+        (first.number == 0).then_some(&first.topic)
     }
 
-    pub fn named(&self, name: &str) -> Option<&Partition> {
+    /// `None` for the name of a further partition.
+    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+        let first = self.partition_named(name)?;
+        (first.number == 0).then_some(&first.topic)
+    }
+
+    pub fn get(&self, id: PartitionId) -> Option<&Partition> {
+        self.partitions.get(&id)
+    }
+
+    pub fn partition_named(&self, name: &str) -> Option<&Partition> {
         self.get(*self.by_name.get(name)?)
     }
 
-    /// In the order of their creation.
-    pub fn iter(&self) -> impl Iterator<Item = &Partition> {
-        self.by_id.values()
+    pub fn partition(&self, topic: &str, number: u32) -> Option<&Partition> {
+        self.get(*self.topic_named(topic)?.partitions.get(number as usize)?)
     }
 
-    pub fn with_own_retention(&self) -> impl Iterator<Item = &Partition> {
-        self.with_own_retention.iter().map(|id| &self.by_id[id])
+    /// By their numbers.
+    pub fn partitions_of<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Partition> {
+        topic.partitions.iter().filter_map(|&id| self.get(id))
+    }
+
+    /// Of all topics, in the order of their creation.
+    pub fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.partitions.values()
+    }
+
+    pub fn partitions_with_own_retention(&self) -> impl Iterator<Item = &Partition> {
+        self.with_own_retention.iter().map(|id| &self.partitions[id])
     }
 
     /// Those whose names sort after `name`, in order.
-    pub fn after(&self, name: &str) -> impl Iterator<Item = &Partition> {
+    pub fn partitions_after(&self, name: &str) -> impl Iterator<Item = &Partition> {
         let later = self.by_name.range::<_, str>((Bound::Excluded(name), Bound::Unbounded));
-        later.map(|(_, id)| &self.by_id[id])
-    }
-
-    /// All the partitions of the whole that `topic` is one of, in order.
-    pub fn partitions_of(&self, topic: &Partition) -> impl Iterator<Item = &Partition> + use<'_> {
-        let whole = &self.by_id[&topic.whole];
-        let numbers = 0..whole.settings.partitions;
-        numbers.filter_map(|number| self.named(&partition_name(&whole.name, number)))
-    }
-
-    /// A partition of the topic that has this name as a whole.
-    pub fn partition(&self, name: &str, number: u32) -> Option<&Partition> {
-        let whole = self.named(name).filter(|it| it.number == 0)?;
-        match number {
-            0 => Some(whole),
-            _ if number < whole.settings.partitions => self.named(&partition_name(name, number)),
-            _ => None,
-        }
+        later.map(|(_, id)| &self.partitions[id])
     }
 
     /// The latest that any batch has been given.
     pub fn latest_timestamp_ms(&self) -> i64 {
-        self.iter().map(|topic| topic.last_timestamp_ms).max().unwrap_or(i64::MIN)
+        self.partitions().map(|partition| partition.last_timestamp_ms).max().unwrap_or(i64::MIN)
     }
 
     pub fn has_given_out(&self, id: PartitionId) -> bool {
@@ -147,69 +184,115 @@ impl Topics {
     /// may have learnt it before the topic was made again with fewer.
     pub fn is_meant_for_a_partition(&self, name: &str) -> bool {
         split_partition_name(name)
-            .is_some_and(|(whole, _)| self.named(whole).is_some() || self.was_deleted(whole))
+            .is_some_and(|(topic, _)| self.by_name.contains_key(topic) || self.was_deleted(topic))
     }
 
-    pub fn has_room_for(&self, more: usize) -> bool {
-        self.by_id.len() + more <= MAX_TOPICS && self.next_id as usize + more <= MAX_TOPIC_IDS
+    pub fn has_room_for(&self, partitions: usize) -> bool {
+        self.partitions.len() + partitions <= MAX_TOPICS
+            && self.next_id as usize + partitions <= MAX_TOPIC_IDS
     }
+}
 
+/// Changing.
+impl Topics {
     pub(crate) fn get_mut(&mut self, id: PartitionId) -> Option<&mut Partition> {
-        self.by_id.get_mut(&id)
+        self.partitions.get_mut(&id)
     }
 
-    pub(crate) fn configure(&mut self, id: PartitionId, settings: TopicSettings) {
-        let topic = &mut self.by_id[&id];
-        topic.settings = settings;
-        topic.has_gaps |= topic.is_compacted();
-        if settings.has_own_retention {
-            self.with_own_retention.insert(id);
-        } else {
-            self.with_own_retention.remove(&id);
-        }
-    }
-
-    pub(crate) fn update_all(&mut self, mut change: impl FnMut(&mut Partition)) {
-        for id in Vec::from_iter(self.by_id.keys().copied()) {
-            change(&mut self.by_id[&id]);
-        }
-    }
-
+    /// A name that is new makes a topic of one partition.
     pub(crate) fn get_or_create(&mut self, name: &str, entry: LogIndex) -> &mut Partition {
-        match self.by_name.get(name) {
-            Some(id) => &mut self.by_id[id],
-            None => self.create(name, entry),
-        }
+        let known = self.by_name.get(name).copied();
+        let id = known.unwrap_or_else(|| self.create(name, entry).first_partition());
+        &mut self.partitions[&id]
     }
 
     /// Makes a topic of one partition.
-    pub(crate) fn create(&mut self, name: &str, entry: LogIndex) -> &mut Partition {
+    pub(crate) fn create(&mut self, name: &str, entry: LogIndex) -> TopicId {
+        let id = TopicId(self.next_id);
+        let topic = Arc::new(Topic {
+            id,
+            name: name.into(),
+            partitions: vec![id.first_partition()],
+            settings: default_settings(),
+            configs: None,
+            revision: entry.0,
+        });
+        self.add_partition(topic.name.clone(), topic, 0, entry);
+        id
+    }
+
+    /// Adds partitions until the topic has `count`. Their names must be free.
+    pub(crate) fn grow(&mut self, id: TopicId, count: u32, entry: LogIndex) {
+        let Some(topic) = self.topic(id).cloned() else { return };
+        let added = Vec::from_iter((topic.partitions.len() as u32..count).map(|number| {
+            let name = partition_name(&topic.name, number).into();
+            self.add_partition(name, topic.clone(), number, entry)
+        }));
+        self.update_topic(id, |topic| topic.partitions.extend(added));
+    }
+
+    fn add_partition(
+        &mut self,
+        name: Arc<str>,
+        topic: Arc<Topic>,
+        number: u32,
+        entry: LogIndex,
+    ) -> PartitionId {
         let id = PartitionId(self.next_id);
         self.next_id += 1;
         self.insert(Partition {
             id,
-            name: name.into(),
+            is_remade: self.was_deleted(&name),
+            name,
+            topic,
+            number,
             first: Offset(0),
             end: Offset(0),
-            whole: id,
-            number: 0,
-            settings: default_settings(),
-            configs: None,
             created: entry,
-            revision: entry.0,
-            is_remade: self.was_deleted(name),
             has_gaps: false,
             shares_entries: false,
             last_timestamp_ms: i64::MIN,
             time_ranges: None,
-        })
+        });
+        id
     }
 
-    pub(crate) fn remove(&mut self, id: PartitionId) {
-        let Some(topic) = self.by_id.remove(&id) else { return };
-        self.by_name.remove(&topic.name);
-        self.with_own_retention.remove(&id);
-        let hash = hash_name(&topic.name);
+    pub(crate) fn update_topic(&mut self, id: TopicId, change: impl FnOnce(&mut Topic)) {
+        let Some(mut topic) = self.topic(id).cloned() else { return };
+        change(Arc::make_mut(&mut topic));
+        for &id in &topic.partitions {
+            let partition = &mut self.partitions[&id];
+            partition.topic = topic.clone();
+            partition.has_gaps |= topic.is_compacted();
+            if topic.settings.has_own_retention {
+                self.with_own_retention.insert(id);
+            } else {
+                self.with_own_retention.remove(&id);
+            }
+        }
+    }
+
+    /// Notes that some offsets of these partitions may have no record.
+    pub(crate) fn note_gaps(&mut self, partitions: impl IntoIterator<Item = PartitionId>) {
+        for id in partitions {
+            if let Some(partition) = self.get_mut(id) {
+                partition.has_gaps = true;
+            }
+        }
+    }
+
+    pub(crate) fn remove(&mut self, topic: &Topic) {
+        for id in &topic.partitions {
+            self.with_own_retention.remove(id);
+            if let Some(partition) = self.partitions.remove(id) {
+                self.by_name.remove(&partition.name);
+                self.remember_deleted(&partition.name);
+            }
+        }
+    }
+
+    fn remember_deleted(&mut self, name: &str) {
+        let hash = hash_name(name);
         if self.deleted_set.insert(hash).is_none() {
             self.deleted.push_back(hash);
         }
@@ -220,81 +303,94 @@ impl Topics {
         }
     }
 
-    fn insert(&mut self, topic: Partition) -> &mut Partition {
-        self.by_name.insert(topic.name.clone(), topic.id);
-        self.with_own_retention.extend(topic.settings.has_own_retention.then_some(topic.id));
-        self.by_id.entry(topic.id).or_insert(topic)
+    fn insert(&mut self, partition: Partition) {
+        self.by_name.insert(partition.name.clone(), partition.id);
+        if partition.topic.settings.has_own_retention {
+            self.with_own_retention.insert(partition.id);
+        }
+        self.partitions.insert(partition.id, partition);
     }
+}
 
-    pub(crate) fn to_stored(
-        &self,
-        version: Version,
-    ) -> (Vec<stored::Topic>, Option<stored::Catalog>) {
-        let is_new = version > Version::FIRST;
-        let topics = self.iter().map(|topic| stored::Topic {
-            name: topic.name.to_string(),
-            first_offset: topic.first.0,
-            end_offset: topic.end.0,
-            last_timestamp_ms: topic.last_timestamp_ms,
-            identity: is_new.then_some(TopicIdentity {
-                id: topic.id.0,
-                whole: topic.whole.0,
-                partition: topic.number,
-                created: topic.created.0,
-                revision: topic.revision,
-                is_remade: topic.is_remade,
-                has_gaps: topic.has_gaps,
-                shares_entries: topic.shares_entries,
+/// Storing. On the disk each partition has a copy of its topic's settings and revision, and partition 0
+/// has the configs.
+impl Topics {
+    pub(crate) fn to_stored(&self) -> (Vec<stored::Partition>, stored::Catalog) {
+        let partitions = self.partitions().map(|partition| stored::Partition {
+            name: partition.name.to_string(),
+            first_offset: partition.first.0,
+            end_offset: partition.end.0,
+            last_timestamp_ms: partition.last_timestamp_ms,
+            identity: Some(PartitionIdentity {
+                id: partition.id.0,
+                topic: partition.topic.id.0,
+                number: partition.number,
+                created: partition.created.0,
+                revision: partition.topic.revision,
+                is_remade: partition.is_remade,
+                has_gaps: partition.has_gaps,
+                shares_entries: partition.shares_entries,
             }),
-            settings: is_new.then_some(topic.settings),
-            configs: topic.configs.as_deref().filter(|_| topic.number == 0).cloned(),
-            time_ranges: topic.time_ranges.as_deref().cloned().unwrap_or_default(),
+            settings: Some(partition.topic.settings),
+            configs: partition.topic.configs.as_deref().filter(|_| partition.number == 0).cloned(),
+            time_ranges: partition.time_ranges.as_deref().cloned().unwrap_or_default(),
         });
-        let catalog = is_new.then(|| stored::Catalog {
+        let catalog = stored::Catalog {
             next_topic_id: self.next_id,
             refuses_auto_create: self.refuses_auto_create,
             deleted_names: self.deleted.iter().copied().collect(),
-        });
-        (topics.collect(), catalog)
+        };
+        (partitions.collect(), catalog)
     }
 
     pub(crate) fn from_stored(
-        stored: Vec<stored::Topic>,
-        catalog: Option<stored::Catalog>,
+        partitions: Vec<stored::Partition>,
+        catalog: stored::Catalog,
     ) -> Self {
-        let catalog = catalog.unwrap_or_default();
         let mut topics = Self {
-            next_id: catalog.next_topic_id.max(stored.len() as u32),
+            next_id: catalog.next_topic_id.max(partitions.len() as u32),
             refuses_auto_create: catalog.refuses_auto_create,
             deleted_set: catalog.deleted_names.iter().copied().collect(),
             deleted: catalog.deleted_names.into(),
             ..Self::default()
         };
-        for (id, topic) in (0..).zip(stored) {
-            let identity =
-                topic.identity.unwrap_or(TopicIdentity { id, whole: id, ..Default::default() });
-            let configs = match topics.get(PartitionId(identity.whole)) {
-                Some(whole) => whole.configs.clone(),
-                None => topic.configs.map(Arc::new),
-            };
-            topics.insert(Partition {
+        let mut by_topic = BTreeMap::<_, Vec<_>>::new();
+        for (place, partition) in (0..).zip(partitions) {
+            // Version 1 stores no identity. It deletes nothing, and each topic has one partition.
+            let of_version_1 = PartitionIdentity { id: place, topic: place, ..Default::default() };
+            let identity = partition.identity.unwrap_or(of_version_1);
+            by_topic.entry(identity.topic).or_default().push((identity, partition));
+        }
+        by_topic.into_values().for_each(|partitions| topics.load_topic(partitions));
+        topics
+    }
+
+    fn load_topic(&mut self, partitions: Vec<(PartitionIdentity, stored::Partition)>) {
+        let Some((identity, first)) = partitions.first() else { return };
+        let topic = Arc::new(Topic {
+            id: TopicId(identity.topic),
+            name: first.name.as_str().into(),
+            partitions: partitions.iter().map(|(identity, _)| PartitionId(identity.id)).collect(),
+            settings: first.settings.unwrap_or_else(default_settings),
+            configs: first.configs.clone().map(Arc::new),
+            revision: identity.revision,
+        });
+        for (identity, partition) in partitions {
+            let time_ranges = partition.time_ranges;
+            self.insert(Partition {
                 id: PartitionId(identity.id),
-                name: topic.name.into(),
-                first: Offset(topic.first_offset.min(topic.end_offset)),
-                end: Offset(topic.end_offset),
-                whole: PartitionId(identity.whole),
-                number: identity.partition,
-                settings: topic.settings.unwrap_or_else(default_settings),
-                configs,
+                name: if identity.number == 0 { topic.name.clone() } else { partition.name.into() },
+                topic: topic.clone(),
+                number: identity.number,
+                first: Offset(partition.first_offset.min(partition.end_offset)),
+                end: Offset(partition.end_offset),
                 created: LogIndex(identity.created),
-                revision: identity.revision,
                 is_remade: identity.is_remade,
                 has_gaps: identity.has_gaps,
                 shares_entries: identity.shares_entries,
-                last_timestamp_ms: topic.last_timestamp_ms,
-                time_ranges: (!topic.time_ranges.is_empty()).then(|| topic.time_ranges.into()),
+                last_timestamp_ms: partition.last_timestamp_ms,
+                time_ranges: (!time_ranges.is_empty()).then(|| time_ranges.into()),
             });
         }
-        topics
     }
 }

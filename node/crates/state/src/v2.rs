@@ -26,8 +26,10 @@ impl ShardState {
     }
 
     pub(crate) fn meter_batch(&mut self, entry: LogIndex, request: &AppendView<'_>) {
-        let is_exempt =
-            || self.partition(request.topic).is_some_and(|topic| topic.settings.has_own_retention);
+        let is_exempt = || {
+            self.partition(request.topic)
+                .is_some_and(|topic| topic.topic.settings.has_own_retention)
+        };
         if self.version == Version::SECOND && !is_exempt() {
             self.meter.add(entry, request.encoded().len());
         }

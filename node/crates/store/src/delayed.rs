@@ -45,7 +45,7 @@ impl Store {
         let Some(topic) = state.partition_of_delayed(view.topic, due).cloned() else {
             return Ok(Delayed::Void);
         };
-        let (erased, mut records) = (state.erased_in(&topic), view.record_count);
+        let (erased, mut records) = (state.erased_in(&topic.topic), view.record_count);
         let request = if erased.is_empty() {
             body.slice_ref(view.encoded())
         } else {
@@ -78,13 +78,12 @@ impl Store {
             Delayed::Pending { partition: topic, request, .. } => {
                 let malformed = |problem| malformed_record(due.first_place().entry, &problem);
                 let mut records = AppendRequest::decode(request).map_err(malformed)?.records;
-                let whole =
-                    self.state().topics.get(topic.whole).map_or(topic.name, |it| it.name.clone());
+                let source = &topic.topic.name;
                 // So an erasure in that topic reaches the copy.
                 let origin =
-                    Header { name: dead_letter::TOPIC.into(), value: whole.to_string().into() };
+                    Header { name: dead_letter::TOPIC.into(), value: source.to_string().into() };
                 records.iter_mut().for_each(|it| it.headers.push(origin.clone()));
-                let topic = unresolved_topic(&whole);
+                let topic = unresolved_topic(source);
                 Some(AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec())
             }
         };

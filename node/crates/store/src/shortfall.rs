@@ -24,7 +24,7 @@ impl Shortfall {
     pub fn after(snapshot: Checkpoint) -> Self {
         let start = next_entry(&snapshot);
         let state = ShardState::from_stored(snapshot.state.unwrap_or_default());
-        let ends = state.topics.iter().map(|topic| (topic.id, topic.end)).collect();
+        let ends = state.topics.partitions().map(|topic| (topic.id, topic.end)).collect();
         Self { start, ends, state }
     }
 

@@ -91,10 +91,7 @@ impl SubscriptionPlan {
         for (field, name) in
             [("topic", self.topic.as_str()), ("dead_letter_topic", dead_letter_topic)]
         {
-            let whole = state
-                .partition(name)
-                .filter(|it| it.number > 0)
-                .and_then(|it| state.topics.get(it.whole));
+            let whole = state.partition(name).filter(|it| it.number > 0).map(|it| &it.topic);
             if let Some(whole) = whole {
                 return Err(Failure::invalid(
                     field,
@@ -102,7 +99,10 @@ impl SubscriptionPlan {
                 ));
             }
         }
-        if state.partition(dead_letter_topic).is_some_and(Partition::is_compacted) {
+        if state
+            .partition(dead_letter_topic)
+            .is_some_and(|partition| partition.topic.is_compacted())
+        {
             return Err(Failure::invalid(
                 "dead_letter_topic",
                 "is compacted, and would keep only each key's last dead letter",

@@ -68,8 +68,9 @@ impl TopicService for Handlers {
             self.0.partitions(&caller, &request.topic, consistency(request.consistency)?).await?;
         Ok(Response::new(message(|it: &mut v1::TopicDetails| {
             let whole = &partitions[0];
-            (it.name, it.id, it.revision) = (whole.name.to_string(), whole.id.0, whole.revision);
-            it.settings = Some(whole.settings.into());
+            (it.name, it.id, it.revision) =
+                (whole.name.to_string(), whole.id.0, whole.topic.revision);
+            it.settings = Some(whole.topic.settings.into());
             it.partitions = partitions.into_iter().map(topic_message).collect();
         })))
     }

@@ -213,7 +213,7 @@ impl Intake<'_, '_> {
         self.outage.clone().map_or(Ok(()), Err)?;
         let Call { broker, caller, .. } = self.call;
         let topic = broker.appendable(caller, partition).await.map_err(|error| self.fail(error))?;
-        let mut rules = Rules::of(self.call, &topic);
+        let mut rules = Rules::of(self.call, &topic.topic);
         if self.acks != ALL_REPLICAS {
             rules.min_replicas = 1;
         }

@@ -241,7 +241,7 @@ async fn truncate(call: &Call, partition: &TopicPartition, before: i64) -> Resul
     let refuse = |error| call.code(Context::Read, error);
     check_not_internal(&partition.topic).map_err(|refusal| refusal.code)?;
     let topic = call.catalog().await.map_err(refuse)?.partition(partition).map_err(refuse)?.clone();
-    if !may_be_truncated(call, &topic) {
+    if !may_be_truncated(call, &topic.topic) {
         return Err(Code::PolicyViolation);
     }
     // Any other negative offset becomes one that is past the end.

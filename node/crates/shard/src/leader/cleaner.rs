@@ -224,7 +224,7 @@ fn hidden_before(state: &ShardState) -> LogIndex {
 fn copy_limit(shard: &Shard) -> LogIndex {
     let max_bytes = shard.agreed_settings().max_bytes;
     let state = shard.state().clone();
-    let has_one_retention = state.topics.with_own_retention().next().is_none()
+    let has_one_retention = state.topics.partitions_with_own_retention().next().is_none()
         && state.cleaning.start >= state.cleaning.hidden_before;
     let log = &shard.storage.log;
     let has_outgrown = max_bytes.is_some_and(|limit| {

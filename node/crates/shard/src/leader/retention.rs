@@ -52,7 +52,8 @@ impl LeaderJob for Retention {
             if state.version() == Version::FIRST && is_the_only_voter(shard) {
                 trim_to_the_snapshot(shard).await;
             }
-        } else if limits != Limits::default() || state.topics.with_own_retention().next().is_some()
+        } else if limits != Limits::default()
+            || state.topics.partitions_with_own_retention().next().is_some()
         {
             took = self.trim(shard, limits).await;
         }
@@ -87,7 +88,8 @@ impl Retention {
 /// The clock runs with no `max_age` too, so that one which is set later applies at once.
 fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Duration> {
     let clock = &state.retention;
-    let own = || state.topics.with_own_retention().filter(|topic| topic.first < topic.end);
+    let own =
+        || state.topics.partitions_with_own_retention().filter(|topic| topic.first < topic.end);
     let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
@@ -100,7 +102,10 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
         return idle_for.map(interval_for);
     }
     let own_ages = own().flat_map(|topic| {
-        [topic.settings.max_age_ms, topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)]
+        [
+            topic.topic.settings.max_age_ms,
+            topic.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0),
+        ]
     });
     let ages = own_ages.chain([settings.max_age_ms, held_for, idle_for]).flatten();
     Some(ages.map(interval_for).fold(longest, Duration::min))

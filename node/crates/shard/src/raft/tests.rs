@@ -183,7 +183,7 @@ proptest::proptest! {
     ) {
         let batches = vec![stored::RememberedBatch { entry: 3, records: 1, ..Default::default() }];
         let producers = vec![stored::Producer { id: "p".into(), batches, ..Default::default() }];
-        let topics = vec![stored::Topic { name: "t".into(), end_offset: 1, last_timestamp_ms: 5, ..Default::default() }];
+        let topics = vec![stored::Partition { name: "t".into(), end_offset: 1, last_timestamp_ms: 5, ..Default::default() }];
         let members = vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }];
         let membership = Some(stored::Membership { members, voters: vec![stored::Voters { node_ids: vec![1] }] });
         let state = Some(stored::ShardState { topics, producers, ..Default::default() });

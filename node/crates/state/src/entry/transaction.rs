@@ -231,7 +231,7 @@ impl ShardState {
     ) -> Result<(), Refusal> {
         let partition =
             held.dues().find_map(|due| self.topics.get(self.schedule.get(due)?.partition?));
-        let source = partition.and_then(|it| Some(self.topics.get(it.whole)?.name.clone()));
+        let source = partition.map(|partition| partition.topic.name.clone());
         self.cancel(entry, held, Ending::Abandoned)?;
         let open = |copy: &AppendCommand<'_>| {
             self.open_dead_letter_topic(entry, copy.request.topic, source.clone())

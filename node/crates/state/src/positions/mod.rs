@@ -6,6 +6,7 @@
 
 mod owners;
 
+use crate::Topic;
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
@@ -185,11 +186,11 @@ impl Positions {
         exists
     }
 
-    pub(crate) fn forget_topics(&mut self, is_gone: impl Fn(PartitionId) -> bool) {
-        for group in self.owners.forget_topics(&is_gone) {
+    pub(crate) fn forget_topic(&mut self, topic: &Topic) {
+        for group in self.owners.forget_topic(topic.id) {
             self.drop_if_empty(&group);
         }
-        let gone = self.by_group.keys().filter(|(_, topic)| is_gone(*topic));
+        let gone = self.by_group.keys().filter(|(_, partition)| topic.has_partition(*partition));
         for keys in Vec::from_iter(gone.cloned()).chunk_by(|a, b| a.0 == b.0) {
             keys.iter().for_each(|key| self.set(key.clone(), None));
             self.drop_if_empty(&keys[0].0);

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use crate::TopicId;
 use imbl::OrdMap;
-use raftlog_core::PartitionId;
 
 use crate::stored::Ownership;
 
@@ -13,15 +13,15 @@ use crate::stored::Ownership;
 pub enum GroupPart {
     /// The right to join it, as Kafka's consumers do.
     Membership,
-    /// Its positions in all the partitions of a topic, which is named by its partition 0.
-    Positions(PartitionId),
+    /// Its positions in all the partitions of a topic.
+    Positions(TopicId),
 }
 
 type Key = (Arc<str>, GroupPart);
 
 fn keys_of(group: &str) -> RangeInclusive<Key> {
     let group = Arc::<str>::from(group);
-    (group.clone(), GroupPart::Membership)..=(group, GroupPart::Positions(PartitionId(u32::MAX)))
+    (group.clone(), GroupPart::Membership)..=(group, GroupPart::Positions(TopicId(u32::MAX)))
 }
 
 /// The names of the owning tokens.
@@ -44,7 +44,7 @@ impl Owners {
     /// A part that has an owner keeps it.
     pub(super) fn add(&mut self, group: &Arc<str>, ownership: &Ownership) {
         let owner = Arc::<str>::from(&*ownership.owner);
-        let positions = ownership.topic_ids.iter().map(|&id| GroupPart::Positions(PartitionId(id)));
+        let positions = ownership.topic_ids.iter().map(|&id| GroupPart::Positions(TopicId(id)));
         for part in positions.chain(ownership.has_membership.then_some(GroupPart::Membership)) {
             self.0.entry((group.clone(), part)).or_insert_with(|| owner.clone());
         }
@@ -57,9 +57,8 @@ impl Owners {
     }
 
     /// Returns the groups that have lost a part.
-    pub(super) fn forget_topics(&mut self, is_gone: impl Fn(PartitionId) -> bool) -> Vec<Arc<str>> {
-        let is_of_gone_topic =
-            |key: &&Key| matches!(key.1, GroupPart::Positions(id) if is_gone(id));
+    pub(super) fn forget_topic(&mut self, topic: TopicId) -> Vec<Arc<str>> {
+        let is_of_gone_topic = |(_, part): &&Key| *part == GroupPart::Positions(topic);
         let gone = Vec::from_iter(self.0.keys().filter(is_of_gone_topic).cloned());
         for key in &gone {
             self.0.remove(key);

@@ -4,6 +4,7 @@
 //! leaves its hash. Hashes are kept in chunks, and a chunk may go once the topic has lost every record
 //! that it had when the chunk was filled, because a retry can then duplicate nothing in the topic.
 
+use crate::TopicId;
 use std::sync::Arc;
 
 use imbl::OrdSet;
@@ -41,10 +42,10 @@ impl Forgotten {
         self.open_chunk.insert(hash).is_none()
     }
 
-    pub fn close_chunk_if_full(&mut self, chunk_hashes: u64, whole: PartitionId, topics: &Topics) {
+    pub fn close_chunk_if_full(&mut self, chunk_hashes: u64, topic: TopicId, topics: &Topics) {
         let is_full = self.open_chunk.len() as u64 >= chunk_hashes;
-        let Some(whole) = topics.get(whole).filter(|_| is_full) else { return };
-        let ends = topics.partitions_of(whole);
+        let Some(topic) = topics.topic(topic).filter(|_| is_full) else { return };
+        let ends = topics.partitions_of(topic);
         let ends =
             ends.map(|partition| RecordId { topic: partition.id.0, offset: partition.end.0 });
         let hashes = std::mem::take(&mut self.open_chunk).into_iter().collect();

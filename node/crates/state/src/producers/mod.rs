@@ -11,6 +11,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use crate::Topic;
 use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -94,12 +95,10 @@ impl Producers {
         }
     }
 
-    /// `partitions` are all those of a topic that is being deleted.
-    pub fn forget_topic(&mut self, partitions: &BTreeSet<PartitionId>) {
-        match (self, partitions.first()) {
-            (Self::BeforeV3(table), _) => table.forget(partitions),
-            (Self::Current(table), Some(&whole)) => table.delete_topic(whole),
-            (Self::Current(_), None) => {}
+    pub fn forget_topic(&mut self, topic: &Topic) {
+        match self {
+            Self::BeforeV3(table) => table.forget(&topic.partitions.iter().copied().collect()),
+            Self::Current(table) => table.delete_topic(topic.id),
         }
     }
 
@@ -142,14 +141,13 @@ impl ShardState {
     /// The ids that users have chosen for a topic's producers, in order from `first` on.
     pub fn producer_ids_from<'a>(
         &'a self,
-        topic: &Partition,
+        topic: &Topic,
         first: &'a str,
     ) -> Box<dyn Iterator<Item = Arc<str>> + 'a> {
         match &self.producers {
-            Producers::Current(table) => Box::new(table.ids_from(topic.whole, first)),
+            Producers::Current(table) => Box::new(table.ids_from(topic.id, first)),
             Producers::BeforeV3(table) => {
-                let partitions = self.topics.partitions_of(topic).map(|partition| partition.id);
-                let ids = table.chosen_ids(&partitions.collect());
+                let ids = table.chosen_ids(&topic.partitions.iter().copied().collect());
                 Box::new(ids.into_iter().skip_while(move |id| **id < *first))
             }
         }
@@ -180,8 +178,8 @@ impl ShardState {
         now_ms: i64,
     ) -> Result<(), Refusal> {
         let Producers::Current(table) = &mut self.producers else { return Ok(()) };
-        let whole = self.topics.named(topic).map(|partition| partition.whole);
-        table.make_room(whole, sender.id, &self.topics, &self.limits, now_ms)
+        let topic = self.topics.partition_named(topic).map(|partition| partition.topic.id);
+        table.make_room(topic, sender.id, &self.topics, &self.limits, now_ms)
     }
 
     /// Notes a batch that has been appended, with the producer's checksum after it.

@@ -11,6 +11,7 @@
 //!
 //! Every choice goes by the order of the log, so all replicas forget alike.
 
+use crate::TopicId;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -42,7 +43,7 @@ pub(super) type Name = u64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct WindowKey {
-    whole: PartitionId,
+    topic: TopicId,
     name: Name,
     partition: PartitionId,
 }
@@ -78,23 +79,23 @@ struct TopicUsage {
 #[derive(Clone, Default)]
 pub struct Table {
     windows: OrdMap<WindowKey, Producer>,
-    known: OrdMap<(PartitionId, Name), Known>,
+    known: OrdMap<(TopicId, Name), Known>,
     chosen_ids: ChosenIds,
     /// By the topic's partition 0.
-    usage: OrdMap<PartitionId, TopicUsage>,
+    usage: OrdMap<TopicId, TopicUsage>,
     /// The deleted topics that still have producers here.
-    deleted: OrdSet<PartitionId>,
+    deleted: OrdSet<TopicId>,
 
     // The rest follows from those.
-    by_latest_batch: OrdMap<(PartitionId, Kind, Place), Name>,
+    by_latest_batch: OrdMap<(TopicId, Kind, Place), Name>,
     /// Every batch but each window's latest.
     earlier_batches: OrdMap<Place, WindowKey>,
-    by_window_count: OrdSet<(u64, PartitionId)>,
+    by_window_count: OrdSet<(u64, TopicId)>,
     /// The topics that have hashes of forgotten names, and how many they have together.
-    with_hashes: OrdSet<PartitionId>,
+    with_hashes: OrdSet<TopicId>,
     hashes: u64,
     /// The topics' floors.
-    floors: OrdSet<(i64, PartitionId)>,
+    floors: OrdSet<(i64, TopicId)>,
 }
 
 fn name_of(id: &str) -> Name {
@@ -106,20 +107,20 @@ fn hash_at_epoch(name: Name, epoch: u32) -> u64 {
     XxHash3_64::oneshot_with_seed(epoch.into(), &name.to_le_bytes())
 }
 
-fn windows_of(whole: PartitionId, name: Name) -> RangeInclusive<WindowKey> {
-    let key = |partition| WindowKey { whole, name, partition: PartitionId(partition) };
+fn windows_of(topic: TopicId, name: Name) -> RangeInclusive<WindowKey> {
+    let key = |partition| WindowKey { topic, name, partition: PartitionId(partition) };
     key(0)..=key(u32::MAX)
 }
 
 impl Table {
     pub fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
         let name = name_of(id);
-        self.windows.get(&WindowKey { whole: partition.whole, name, partition: partition.id })
+        self.windows.get(&WindowKey { topic: partition.topic.id, name, partition: partition.id })
     }
 
     /// The chosen ids from `first` on, in order.
-    pub fn ids_from(&self, whole: PartitionId, first: &str) -> impl Iterator<Item = Arc<str>> {
-        self.chosen_ids.from(whole, first)
+    pub fn ids_from(&self, topic: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
+        self.chosen_ids.from(topic, first)
     }
 
     pub fn counts(&self) -> ProducerCounts {
@@ -136,10 +137,10 @@ impl Table {
         partition: &Partition,
         sender: ProducerView<'_>,
     ) -> Option<Refusal> {
-        let forgotten = &self.usage.get(&partition.whole)?.forgotten;
+        let forgotten = &self.usage.get(&partition.topic.id)?.forgotten;
         let name = name_of(sender.id);
         let epoch = sender.epoch.unwrap_or(0);
-        let may_be_forgotten = match self.known.get(&(partition.whole, name)) {
+        let may_be_forgotten = match self.known.get(&(partition.topic.id, name)) {
             Some(known) => epoch < known.first_epoch,
             None => {
                 let is_below_floor = issued_ms(sender).is_some_and(|ms| forgotten.covers_time(ms));
@@ -157,21 +158,21 @@ impl Table {
         batch: RememberedBatch,
         values_crc32c: u32,
     ) {
-        let whole = partition.whole;
-        let key = WindowKey { whole, name: name_of(sender.id), partition: partition.id };
+        let topic = partition.topic.id;
+        let key = WindowKey { topic, name: name_of(sender.id), partition: partition.id };
         let epoch = sender.epoch.unwrap_or(0);
-        let known = self.known.get(&(whole, key.name)).copied().unwrap_or_else(|| {
-            let has_forgotten_any = self.usage.get(&whole).is_some_and(|usage| {
-                usage.forgotten.floor_ms.is_some() || self.with_hashes.contains(&whole)
+        let known = self.known.get(&(topic, key.name)).copied().unwrap_or_else(|| {
+            let has_forgotten_any = self.usage.get(&topic).is_some_and(|usage| {
+                usage.forgotten.floor_ms.is_some() || self.with_hashes.contains(&topic)
             });
             let first_epoch = if has_forgotten_any { epoch } else { 0 };
             Known { issued_ms: issued_ms(sender), first_epoch, latest: place_of(&batch) }
         });
-        self.note_latest(whole, key.name, known, place_of(&batch));
+        self.note_latest(topic, key.name, known, place_of(&batch));
 
         let Some(window) = self.windows.get_mut(&key) else {
             if known.kind() == Kind::Chosen {
-                self.chosen_ids.insert(whole, key.name, sender.id);
+                self.chosen_ids.insert(topic, key.name, sender.id);
             }
             let window = Producer { values_crc32c, epoch, batches: VecDeque::from([batch]) };
             return self.add_window(key, known.kind(), window);
@@ -187,28 +188,28 @@ impl Table {
         window.epoch = sender.epoch.unwrap_or(window.epoch);
     }
 
-    fn note_latest(&mut self, whole: PartitionId, name: Name, known: Known, place: Place) {
+    fn note_latest(&mut self, topic: TopicId, name: Name, known: Known, place: Place) {
         let latest = known.latest.max(place);
-        self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
-        self.by_latest_batch.insert((whole, known.kind(), latest), name);
-        self.known.insert((whole, name), Known { latest, ..known });
+        self.by_latest_batch.remove(&(topic, known.kind(), known.latest));
+        self.by_latest_batch.insert((topic, known.kind(), latest), name);
+        self.known.insert((topic, name), Known { latest, ..known });
     }
 
     fn add_window(&mut self, key: WindowKey, kind: Kind, window: Producer) {
         let earlier = window.batches.iter().rev().skip(1);
         self.earlier_batches.extend(earlier.map(|batch| (place_of(batch), key)));
         self.windows.insert(key, window);
-        self.count_windows(key.whole, kind, 1);
+        self.count_windows(key.topic, kind, 1);
     }
 
-    fn count_windows(&mut self, whole: PartitionId, kind: Kind, change: i64) {
-        let usage = self.usage.entry(whole).or_default();
-        self.by_window_count.remove(&(usage.windows, whole));
+    fn count_windows(&mut self, topic: TopicId, kind: Kind, change: i64) {
+        let usage = self.usage.entry(topic).or_default();
+        self.by_window_count.remove(&(usage.windows, topic));
         usage.windows = usage.windows.saturating_add_signed(change);
         if kind == Kind::MadeUp {
             usage.made_up_windows = usage.made_up_windows.saturating_add_signed(change);
         }
-        self.by_window_count.insert((usage.windows, whole));
+        self.by_window_count.insert((usage.windows, topic));
     }
 
     pub fn shrink_windows(&mut self, limits: &Limits) {
@@ -222,10 +223,10 @@ impl Table {
         }
     }
 
-    /// Makes room for one more window of the producer `id`. `whole` is `None` for a new topic.
+    /// Makes room for one more window of the producer `id`. `topic` is `None` for a new topic.
     pub fn make_room(
         &mut self,
-        whole: Option<PartitionId>,
+        topic: Option<TopicId>,
         id: &str,
         topics: &Topics,
         limits: &Limits,
@@ -236,14 +237,14 @@ impl Table {
         if windows < limits.producers || !self.deleted.is_empty() {
             return Ok(());
         }
-        let largest = self.by_window_count.get_max().map(|(_, whole)| *whole);
+        let largest = self.by_window_count.get_max().map(|(_, topic)| *topic);
         let newcomer = name_of(id);
-        let mut forget_one_in = |victim: Option<PartitionId>| {
+        let mut forget_one_in = |victim: Option<TopicId>| {
             victim.is_some_and(|victim| self.forget_one(victim, newcomer, topics, limits, now_ms))
         };
         let is_within_overdraft = windows < limits.producers + limits.producers / OVERDRAFT_SHARE;
         if forget_one_in(largest)
-            || (whole != largest && (is_within_overdraft || forget_one_in(whole)))
+            || (topic != largest && (is_within_overdraft || forget_one_in(topic)))
         {
             return Ok(());
         }
@@ -253,115 +254,115 @@ impl Table {
     /// Returns whether any of the topic's producers, other than `spared`, could be forgotten.
     fn forget_one(
         &mut self,
-        whole: PartitionId,
+        topic: TopicId,
         spared: Name,
         topics: &Topics,
         limits: &Limits,
         now_ms: i64,
     ) -> bool {
-        let Some(usage) = self.usage.get(&whole) else { return false };
+        let Some(usage) = self.usage.get(&topic) else { return false };
         let kinds = match usage.made_up_windows * MIN_MADE_UP_SHARE >= usage.windows {
             true => [Kind::MadeUp, Kind::Chosen],
             false => [Kind::Chosen, Kind::MadeUp],
         };
         kinds.into_iter().any(|kind| {
-            let victim = self.longest_idle(whole, kind).find(|&name| name != spared);
-            victim.is_some_and(|victim| self.forget(whole, victim, topics, limits, now_ms))
+            let victim = self.longest_idle(topic, kind).find(|&name| name != spared);
+            victim.is_some_and(|victim| self.forget(topic, victim, topics, limits, now_ms))
         })
     }
 
-    fn longest_idle(&self, whole: PartitionId, kind: Kind) -> impl Iterator<Item = Name> {
-        let key = |entry| (whole, kind, Place { entry: LogIndex(entry), slot: 0 });
+    fn longest_idle(&self, topic: TopicId, kind: Kind) -> impl Iterator<Item = Name> {
+        let key = |entry| (topic, kind, Place { entry: LogIndex(entry), slot: 0 });
         self.by_latest_batch.range(key(0)..key(u64::MAX)).map(|(_, name)| *name)
     }
 
     /// Returns false, and keeps the producer, if there is no room for what it must leave.
     fn forget(
         &mut self,
-        whole: PartitionId,
+        topic: TopicId,
         name: Name,
         topics: &Topics,
         limits: &Limits,
         now_ms: i64,
     ) -> bool {
         // An id from a clock that is ahead must not raise the floor over the ids that are yet to come.
-        let issued_ms = self.known[&(whole, name)].issued_ms.filter(|&ms| ms <= now_ms);
-        let epochs = self.windows.range(windows_of(whole, name)).map(|(_, window)| window.epoch);
+        let issued_ms = self.known[&(topic, name)].issued_ms.filter(|&ms| ms <= now_ms);
+        let epochs = self.windows.range(windows_of(topic, name)).map(|(_, window)| window.epoch);
         let mut hashed_epochs = BTreeSet::from_iter(epochs.chain([0]));
         hashed_epochs.retain(|&epoch| epoch > 0 || issued_ms.is_none());
         if !hashed_epochs.is_empty() && !self.make_room_for_hashes(topics, limits) {
             return false;
         }
 
-        self.remove(whole, name);
-        let forgotten = &mut self.usage[&whole].forgotten;
+        self.remove(topic, name);
+        let forgotten = &mut self.usage[&topic].forgotten;
         if let Some(issued_ms) = issued_ms.filter(|&ms| !forgotten.covers_time(ms)) {
             if let Some(before) = forgotten.floor_ms.replace(issued_ms) {
-                self.floors.remove(&(before, whole));
+                self.floors.remove(&(before, topic));
             }
-            self.floors.insert((issued_ms, whole));
+            self.floors.insert((issued_ms, topic));
         }
         for epoch in hashed_epochs {
             self.hashes += u64::from(forgotten.add_hash(hash_at_epoch(name, epoch)));
-            self.with_hashes.insert(whole);
-            forgotten.close_chunk_if_full(limits.forgotten_names / CHUNKS, whole, topics);
+            self.with_hashes.insert(topic);
+            forgotten.close_chunk_if_full(limits.forgotten_names / CHUNKS, topic, topics);
         }
         true
     }
 
     fn make_room_for_hashes(&mut self, topics: &Topics, limits: &Limits) -> bool {
-        for whole in self.with_hashes.clone() {
+        for topic in self.with_hashes.clone() {
             if self.hashes < limits.forgotten_names {
                 break;
             }
-            let forgotten = &mut self.usage[&whole].forgotten;
+            let forgotten = &mut self.usage[&topic].forgotten;
             self.hashes -= forgotten.drop_expired_chunk(topics);
             if forgotten.hash_count() == 0 {
-                self.with_hashes.remove(&whole);
+                self.with_hashes.remove(&topic);
             }
         }
         self.hashes < limits.forgotten_names
     }
 
     /// Returns how many windows the producer had.
-    fn remove(&mut self, whole: PartitionId, name: Name) -> usize {
-        let Some(known) = self.known.remove(&(whole, name)) else { return 0 };
-        self.chosen_ids.remove(whole, name);
-        self.by_latest_batch.remove(&(whole, known.kind(), known.latest));
-        let keys = Vec::from_iter(self.windows.range(windows_of(whole, name)).map(|(key, _)| *key));
+    fn remove(&mut self, topic: TopicId, name: Name) -> usize {
+        let Some(known) = self.known.remove(&(topic, name)) else { return 0 };
+        self.chosen_ids.remove(topic, name);
+        self.by_latest_batch.remove(&(topic, known.kind(), known.latest));
+        let keys = Vec::from_iter(self.windows.range(windows_of(topic, name)).map(|(key, _)| *key));
         for window in keys.iter().filter_map(|key| self.windows.remove(key)) {
             for batch in window.batches.iter().rev().skip(1) {
                 self.earlier_batches.remove(&place_of(batch));
             }
         }
-        self.count_windows(whole, known.kind(), -(keys.len() as i64));
+        self.count_windows(topic, known.kind(), -(keys.len() as i64));
         keys.len()
     }
 
-    pub fn delete_topic(&mut self, whole: PartitionId) {
-        let Some(usage) = self.usage.get_mut(&whole) else { return };
+    pub fn delete_topic(&mut self, topic: TopicId) {
+        let Some(usage) = self.usage.get_mut(&topic) else { return };
         let forgotten = std::mem::take(&mut usage.forgotten);
         self.hashes -= forgotten.hash_count();
-        self.with_hashes.remove(&whole);
+        self.with_hashes.remove(&topic);
         if let Some(floor_ms) = forgotten.floor_ms {
-            self.floors.remove(&(floor_ms, whole));
+            self.floors.remove(&(floor_ms, topic));
         }
-        self.deleted.insert(whole);
+        self.deleted.insert(topic);
         self.sweep();
     }
 
     pub fn sweep(&mut self) {
         let mut swept = 0;
         while swept < SWEPT_AT_ONCE.get()
-            && let Some(&whole) = self.deleted.get_min()
+            && let Some(&topic) = self.deleted.get_min()
         {
-            let first = self.known.range((whole, 0)..=(whole, Name::MAX)).next();
+            let first = self.known.range((topic, 0)..=(topic, Name::MAX)).next();
             match first.map(|((_, name), _)| *name) {
-                Some(name) => swept += self.remove(whole, name),
+                Some(name) => swept += self.remove(topic, name),
                 None => {
-                    self.deleted.remove(&whole);
-                    self.usage.remove(&whole);
-                    self.by_window_count.remove(&(0, whole));
+                    self.deleted.remove(&topic);
+                    self.usage.remove(&topic);
+                    self.by_window_count.remove(&(0, topic));
                 }
             }
         }
@@ -376,52 +377,52 @@ impl Table {
             batches: window.batches.iter().copied().collect(),
         };
         let producer =
-            |(&(whole, name), known): (&(PartitionId, Name), &Known)| stored::KnownProducer {
+            |(&(topic, name), known): (&(TopicId, Name), &Known)| stored::KnownProducer {
                 name,
-                id: self.chosen_ids.get(whole, name).unwrap_or_default().to_owned(),
+                id: self.chosen_ids.get(topic, name).unwrap_or_default().to_owned(),
                 issued_ms: known.issued_ms,
                 first_epoch: known.first_epoch,
-                partitions: self.windows.range(windows_of(whole, name)).map(window).collect(),
+                partitions: self.windows.range(windows_of(topic, name)).map(window).collect(),
             };
-        let topic = |(&whole, usage): (&PartitionId, &TopicUsage)| stored::TopicProducers {
-            topic: whole.0,
-            producers: self.known.range((whole, 0)..=(whole, Name::MAX)).map(producer).collect(),
+        let of_topic = |(&topic, usage): (&TopicId, &TopicUsage)| stored::TopicProducers {
+            topic: topic.0,
+            producers: self.known.range((topic, 0)..=(topic, Name::MAX)).map(producer).collect(),
             forgotten_until_ms: usage.forgotten.floor_ms,
             forgotten: usage.forgotten.chunks_to_stored(),
-            is_deleted: self.deleted.contains(&whole),
+            is_deleted: self.deleted.contains(&topic),
         };
-        self.usage.iter().map(topic).collect()
+        self.usage.iter().map(of_topic).collect()
     }
 
     pub fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
         let mut table = Self::default();
-        for topic in stored {
-            let whole = PartitionId(topic.topic);
-            let forgotten = Forgotten::from_stored(topic.forgotten_until_ms, topic.forgotten);
+        for of_topic in stored {
+            let topic = TopicId(of_topic.topic);
+            let forgotten = Forgotten::from_stored(of_topic.forgotten_until_ms, of_topic.forgotten);
             table.hashes += forgotten.hash_count();
-            table.with_hashes.extend((forgotten.hash_count() > 0).then_some(whole));
-            table.floors.extend(forgotten.floor_ms.map(|floor_ms| (floor_ms, whole)));
-            table.deleted.extend(topic.is_deleted.then_some(whole));
-            table.usage.insert(whole, TopicUsage { forgotten, ..TopicUsage::default() });
-            table.by_window_count.insert((0, whole));
-            for producer in topic.producers {
-                table.load_producer(whole, producer);
+            table.with_hashes.extend((forgotten.hash_count() > 0).then_some(topic));
+            table.floors.extend(forgotten.floor_ms.map(|floor_ms| (floor_ms, topic)));
+            table.deleted.extend(of_topic.is_deleted.then_some(topic));
+            table.usage.insert(topic, TopicUsage { forgotten, ..TopicUsage::default() });
+            table.by_window_count.insert((0, topic));
+            for producer in of_topic.producers {
+                table.load_producer(topic, producer);
             }
         }
         table
     }
 
-    fn load_producer(&mut self, whole: PartitionId, producer: stored::KnownProducer) {
+    fn load_producer(&mut self, topic: TopicId, producer: stored::KnownProducer) {
         let stored::KnownProducer { name, id, issued_ms, first_epoch, partitions } = producer;
         let latest_batches = partitions.iter().filter_map(|window| window.batches.last());
         let Some(latest) = latest_batches.map(place_of).max() else { return };
         let known = Known { issued_ms, first_epoch, latest };
-        self.note_latest(whole, name, known, latest);
+        self.note_latest(topic, name, known, latest);
         if !id.is_empty() {
-            self.chosen_ids.insert(whole, name, &id);
+            self.chosen_ids.insert(topic, name, &id);
         }
-        for stored::Producer { topic, values_crc32c, epoch, batches, .. } in partitions {
-            let key = WindowKey { whole, name, partition: PartitionId(topic) };
+        for stored::Producer { topic: partition, values_crc32c, epoch, batches, .. } in partitions {
+            let key = WindowKey { topic, name, partition: PartitionId(partition) };
             let window = Producer { values_crc32c, epoch, batches: batches.into() };
             self.add_window(key, known.kind(), window);
         }

@@ -216,7 +216,7 @@ fn chosen_ids_are_listed_by_topic_until_they_are_forgotten() {
     }
     let ids = |log: &TestLog, first: &str| {
         let reloaded = ShardState::from_stored(log.state.to_stored());
-        let ids = reloaded.producer_ids_from(reloaded.partition("t").unwrap(), first);
+        let ids = reloaded.producer_ids_from(reloaded.topic("t").unwrap(), first);
         Vec::from_iter(ids).join(" ")
     };
     assert_eq!([ids(&log, ""), ids(&log, "aa")], ["a b", "b"]);

@@ -29,7 +29,7 @@ use crate::limits::{
 use crate::stored::subscription_change::Kind;
 use crate::stored::{self, LatestBatch, SubscriptionChange, SubscriptionSettings};
 use crate::version::Version;
-use crate::{Applied, Partition, Refusal, ShardState};
+use crate::{Applied, Partition, Refusal, ShardState, Topic, TopicId};
 
 /// A topic's name, and a subscription's.
 type Name = (Arc<str>, Arc<str>);
@@ -44,9 +44,9 @@ pub struct Subscriptions {
     deleted_set: OrdSet<u64>,
     latest_batch: Option<LatestBatch>,
     /// The topics that have been given dead letters, each by its partition 0.
-    pub dead_letter_topics: OrdSet<PartitionId>,
+    pub dead_letter_topics: OrdSet<TopicId>,
     /// Those of them that follow another topic's retention, each with that topic's name.
-    pub(crate) dead_letter_sources: OrdSet<(PartitionId, Arc<str>)>,
+    pub(crate) dead_letter_sources: OrdSet<(TopicId, Arc<str>)>,
     /// Of them all.
     load: Load,
 }
@@ -172,11 +172,11 @@ impl Subscriptions {
             deleted_set: stored.deleted.iter().copied().collect(),
             deleted: stored.deleted.into(),
             latest_batch: stored.latest_batch,
-            dead_letter_topics: stored.dead_letter_topics.into_iter().map(PartitionId).collect(),
+            dead_letter_topics: stored.dead_letter_topics.into_iter().map(TopicId).collect(),
             dead_letter_sources: stored
                 .dead_letter_sources
                 .into_iter()
-                .map(|link| (PartitionId(link.dead_letter_topic), Arc::<str>::from(link.source)))
+                .map(|link| (TopicId(link.dead_letter_topic), Arc::<str>::from(link.source)))
                 .collect(),
             ..Self::default()
         };
@@ -188,9 +188,9 @@ impl Subscriptions {
 }
 
 impl ShardState {
-    /// The partitions of the topic that has this name as a whole. There are none if it does not exist.
+    /// The partitions of the topic of this name. There are none if it does not exist.
     pub fn partitions_named(&self, name: &str) -> impl Iterator<Item = &Partition> + use<'_> {
-        self.topics.partition(name, 0).into_iter().flat_map(|it| self.topics.partitions_of(it))
+        self.topic(name).into_iter().flat_map(|topic| self.topics.partitions_of(topic))
     }
 
     /// Each lane of a subscription, with the offset before which its records end.
@@ -203,10 +203,10 @@ impl ShardState {
         self.partitions_named(&subscription.topic).map(|it| (it, it.end)).chain(redrives)
     }
 
-    /// The name of the whole that a partition belongs to, if that has a subscription.
+    /// The name of the topic that a partition belongs to, if that has a subscription.
     pub fn subscribed_name(&self, partition: PartitionId) -> Option<&Arc<str>> {
         self.subscriptions.by_id.get_min()?;
-        let name = &self.topics.get(self.topics.get(partition)?.whole)?.name;
+        let name = &self.topics.get(partition)?.topic.name;
         self.subscriptions.of_topic(name).next().map(|_| name)
     }
 
@@ -318,10 +318,9 @@ impl ShardState {
     /// A subscription is about to put dead letters at the end of this topic. A redrive must find them
     /// there, whatever its settings say by then.
     pub(crate) fn note_dead_letters(&mut self, subscription: u32, topic: &str) {
-        let Some(topic) = self.topics.named(topic) else { return };
-        let whole = self.topics.get(topic.whole).map(|it| &it.name);
+        let Some(topic) = self.topics.partition_named(topic) else { return };
         self.subscriptions.change(subscription, |subscription| {
-            if whole != Some(&subscription.topic) {
+            if topic.topic.name != subscription.topic {
                 let lane = PartitionCursor { cursor: topic.end, end: Some(topic.end) };
                 subscription.cursors.entry(topic.id).or_insert(lane);
             }
@@ -358,21 +357,17 @@ impl ShardState {
     }
 
     /// Counts what the subscriptions lose with the partitions of a topic that is about to be deleted.
-    pub(crate) fn close_cursors(
-        &mut self,
-        entry: LogIndex,
-        name: &str,
-        partitions: &BTreeSet<PartitionId>,
-    ) {
+    pub(crate) fn close_cursors(&mut self, entry: LogIndex, deleted: &Topic) {
+        let name = &*deleted.name;
         let affected = self.subscriptions.iter().filter(|it| {
             &*it.topic == name
                 || it.settings.dead_letter_topic == name
-                || it.cursors.keys().any(|lane| partitions.contains(lane))
+                || it.cursors.keys().any(|lane| deleted.has_partition(*lane))
         });
         for id in Vec::from_iter(affected.map(|it| it.id)) {
             self.subscriptions.change(id, |subscription| {
-                let mut missed = subscription.forget(|lane| partitions.contains(&lane));
-                for topic in partitions.iter().filter_map(|id| self.topics.get(*id)) {
+                let mut missed = subscription.forget(|lane| deleted.has_partition(lane));
+                for topic in self.topics.partitions_of(deleted) {
                     let lane = subscription.cursors.remove(&topic.id).unwrap_or_default();
                     if &*subscription.topic == name {
                         missed += topic.end.0.saturating_sub(lane.cursor.0);
@@ -387,8 +382,6 @@ impl ShardState {
                 subscription.revision = entry.0;
             });
         }
-        for id in partitions {
-            self.subscriptions.dead_letter_topics.remove(id);
-        }
+        self.subscriptions.dead_letter_topics.remove(&deleted.id);
     }
 }

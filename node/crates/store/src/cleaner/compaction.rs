@@ -43,7 +43,7 @@ pub fn settled_ms(body: &[u8], placement: &Placement) -> Option<u64> {
 }
 
 pub fn have_tombstones_expired(topic: &Partition, settled_ms: Option<u64>, clock_ms: u64) -> bool {
-    let times = settled_ms.zip(topic.settings.keep_tombstones_ms);
+    let times = settled_ms.zip(topic.topic.settings.keep_tombstones_ms);
     times.is_some_and(|(settled_ms, keep_ms)| settled_ms.saturating_add(keep_ms) <= clock_ms)
 }
 
@@ -74,9 +74,9 @@ pub struct Verdicts {
 
 impl Verdicts {
     pub fn for_topics_of(state: &ShardState, clock_ms: u64) -> Self {
-        let compacted = || state.topics.iter().filter(|topic| topic.is_compacted());
+        let compacted = || state.topics.partitions().filter(|topic| topic.topic.is_compacted());
         let old_enough = compacted().filter_map(|topic| {
-            let lag_ms = topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
+            let lag_ms = topic.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
             let by_ms = clock_ms.checked_sub(lag_ms);
             Some((topic.id, by_ms.and_then(|by_ms| state.retention.last_entry_at(by_ms))))
         });

@@ -131,7 +131,7 @@ impl Pass {
         for (id, placement) in self.queue.iter().take_while(|it| it.1.batch.entry == entry) {
             let is_numbered = self.verdicts.topics.contains(id);
             if let Some(topic) = owner(builder.state, *id, placement) {
-                if is_numbered && !topic.is_compacted() {
+                if is_numbered && !topic.topic.is_compacted() {
                     self.outdated.insert(*id);
                 }
                 let is_judged = is_numbered
@@ -159,7 +159,7 @@ impl Builder<'_> {
         let is_new_entry = !self.entries.holds(entry);
         let body = self.entries.read(self.store, entry)?.ok_or(Unreadable::NotHere)?;
         self.read_bytes += if is_new_entry { body.len() } else { 0 };
-        let erased = self.state.erased_in(topic);
+        let erased = self.state.erased_in(&topic.topic);
         let settled_ms = settled_ms(&body, placement);
         let have_expired = have_tombstones_expired(topic, settled_ms, self.clock_ms);
 

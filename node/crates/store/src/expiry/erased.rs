@@ -45,7 +45,7 @@ fn stretches_of_key(
     key: KeyHash,
     max_read_bytes: u64,
 ) -> Result<Stretches, Unreadable> {
-    let before = view.state.erased_in(topic);
+    let before = view.state.erased_in(&topic.topic);
     let after = before.with_key(key);
     let mut stretches = Stretches::of(topic, STRETCHES);
     let mut read_bytes = 0;

@@ -66,8 +66,8 @@ impl Expiry {
 
         let mut trim =
             Trim { through: through.max(trimmed).map_or(0, |entry| entry.0), ..Trim::default() };
-        for topic in state.topics.iter().filter(|topic| topic.first < topic.end) {
-            let settings = topic.settings;
+        for topic in state.topics.partitions().filter(|topic| topic.first < topic.end) {
+            let settings = topic.topic.settings;
             let too_old = if settings.follows_nodes_age() {
                 by_age
             } else {
@@ -90,13 +90,14 @@ impl Expiry {
 
     /// The last entry whose records the nodes' `retention.max_size` has no room for.
     fn last_beyond(&mut self, view: &View<'_>, limit: u64) -> Result<Option<LogIndex>, Unreadable> {
-        let is_governed =
-            |topic: &&Partition| topic.settings.follows_nodes_size() && topic.first < topic.end;
-        let governed = Vec::from_iter(view.state.topics.iter().filter(is_governed));
+        let is_governed = |topic: &&Partition| {
+            topic.topic.settings.follows_nodes_size() && topic.first < topic.end
+        };
+        let governed = Vec::from_iter(view.state.topics.partitions().filter(is_governed));
         let mut bytes = 0;
         for topic in &governed {
             let tally = &mut self.0.entry(topic.id).or_default().tally;
-            tally.update(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
+            tally.update(view, topic, topic.topic.settings.max_bytes.unwrap_or(limit))?;
             bytes += tally.bytes();
         }
         if bytes <= limit {
@@ -106,7 +107,7 @@ impl Expiry {
         for topic in &governed {
             let known = self.0.entry(topic.id).or_default();
             let dead_bytes =
-                known.dead_bytes(view, topic, topic.settings.max_bytes.unwrap_or(limit))?;
+                known.dead_bytes(view, topic, topic.topic.settings.max_bytes.unwrap_or(limit))?;
             live_bytes += known.tally.bytes().saturating_sub(dead_bytes);
         }
         match live_bytes.saturating_sub(limit) {
@@ -220,7 +221,7 @@ impl Known {
         view: &View<'_>,
         topic: &Partition,
     ) -> Result<Offset, Unreadable> {
-        let Some(limit) = topic.settings.max_bytes else { return Ok(topic.first) };
+        let Some(limit) = topic.topic.settings.max_bytes else { return Ok(topic.first) };
         self.tally.update(view, topic, limit)?;
         if self.tally.bytes() <= limit {
             return Ok(topic.first);

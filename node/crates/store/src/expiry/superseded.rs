@@ -32,7 +32,7 @@ pub(super) struct Superseded {
 impl Superseded {
     /// It may be too much: what has been appended since the count may have superseded as much again.
     pub fn bytes(&self, topic: &Partition, tally: &Tally) -> u64 {
-        if !topic.is_compacted() {
+        if !topic.topic.is_compacted() {
             return 0;
         }
         let retained = self.stretches.iter().filter(|(end, _)| *end > topic.first);
@@ -56,7 +56,7 @@ impl Superseded {
                 || clock_ms >= then_ms + RECOUNT_AFTER_MS;
             (end_then, moves_end_then) != (topic.end, moves_end) && is_worth_it
         });
-        if is_due && topic.is_compacted() {
+        if is_due && topic.topic.is_compacted() {
             self.stretches = count(view, topic)?;
             self.counted_at = Some((topic.end, moves_end, clock_ms));
         }
@@ -65,7 +65,7 @@ impl Superseded {
 }
 
 fn count(view: &View<'_>, topic: &Partition) -> Result<Stretches, Unreadable> {
-    let erased = view.state.erased_in(topic);
+    let erased = view.state.erased_in(&topic.topic);
     let mut superseded = Stretches::of(topic, STRETCHES);
     // The offset and the size of each key's latest record, by the key's hash.
     let mut latest = HashMap::new();

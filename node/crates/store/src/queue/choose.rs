@@ -379,7 +379,7 @@ impl<'a> Chooser<'a> {
         }
         // The state counts what a redrive misses. What compaction removes has been superseded.
         if !is_redrive {
-            let has_lost_gaps = subscription.counts.has_seen_erasure && !lane.is_compacted();
+            let has_lost_gaps = subscription.counts.has_seen_erasure && !lane.topic.is_compacted();
             self.choice.missed +=
                 trimmed + if has_lost_gaps { cursor.0 - start.0 - reached } else { 0 };
         }

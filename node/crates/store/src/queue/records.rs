@@ -103,7 +103,7 @@ impl<'a> RecordReader<'a> {
             self.read_bytes += bytes;
             self.held_bytes += bytes;
 
-            let erased = self.state.erased_in(topic);
+            let erased = self.state.erased_in(&topic.topic);
             let has_system_headers = self.state.has_system_headers(placement.origin);
             let mut records = Vec::with_capacity(placement.records_left as usize);
             for (offset, record) in records_in(&body, topic, &placement)? {

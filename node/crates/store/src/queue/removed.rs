@@ -29,7 +29,7 @@ pub fn removed(store: &Store) -> Result<Removed, Unreadable> {
                 break;
             }
             let Some(topic) = state.topics.get(id.partition) else { continue };
-            let may_be_erased = !state.erased_in(topic).is_empty();
+            let may_be_erased = !state.erased_in(&topic.topic).is_empty();
             if id.offset < topic.first || (may_be_erased && reader.record(id)?.is_none()) {
                 records.push(id.into());
                 room -= 1;

@@ -133,7 +133,8 @@ impl PageBuilder {
         Scan { partition: topic, from, query, limits, size_of }: Scan,
     ) -> Self {
         let state = store.state();
-        let (erased, system_headers_from) = (state.erased_in(&topic), state.system_headers_from());
+        let (erased, system_headers_from) =
+            (state.erased_in(&topic.topic), state.system_headers_from());
         drop(state);
         Self {
             store,

@@ -120,7 +120,7 @@ pub fn measure(
     topic: &Partition,
     mut offsets: Range<Offset>,
 ) -> Result<Amount, Unreadable> {
-    let (erased, log) = (store.state().erased_in(topic), store.log().view());
+    let (erased, log) = (store.state().erased_in(&topic.topic), store.log().view());
     let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
     // It begins again where a trim or a purge has cut it short.
     loop {

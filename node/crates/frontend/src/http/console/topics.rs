@@ -190,7 +190,7 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
         if partitions.len() > 1 { "--partition P --before OFFSET" } else { "--before OFFSET" };
     let body = html! {
         h1 { (name) }
-        p { (counted(partitions.len() as u64, "partition")) ", " (retention(&partitions[0].settings.into())) }
+        p { (counted(partitions.len() as u64, "partition")) ", " (retention(&partitions[0].topic.settings.into())) }
         div class="scrolls" { table {
             tr { th { "partition" } (figure_names()) th { "first offset" } th { "end offset" } }
             @for overview @ Overview { partition, .. } in &overviews {

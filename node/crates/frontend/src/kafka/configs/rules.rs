@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use raftlog_proto::limits;
-use raftlog_state::Partition;
+use raftlog_state::Topic;
 
 use crate::kafka::Call;
 use crate::kafka::configs::table::{
@@ -41,7 +41,7 @@ impl Default for Rules {
 }
 
 impl Rules {
-    pub fn of(call: &Call, topic: &Partition) -> Self {
+    pub fn of(call: &Call, topic: &Topic) -> Self {
         let number = |name| value(topic, name)?.parse::<i64>().ok();
         let max_distance_ms = |name| {
             let limit = |name| number(name).filter(|&limit_ms| limit_ms < i64::MAX);
@@ -64,15 +64,15 @@ impl Rules {
     }
 }
 
-fn value<'a>(topic: &'a Partition, name: &str) -> Option<&'a str> {
+fn value<'a>(topic: &'a Topic, name: &str) -> Option<&'a str> {
     topic.configs.as_ref()?.values.get(name).map(String::as_str)
 }
 
-pub fn uses_append_time(topic: &Partition) -> bool {
+pub fn uses_append_time(topic: &Topic) -> bool {
     value(topic, TIMESTAMP_TYPE) == Some(LOG_APPEND_TIME)
 }
 
 /// Without `delete` in its policy, a topic's oldest records may be its keys' only values.
-pub fn may_be_truncated(call: &Call, topic: &Partition) -> bool {
+pub fn may_be_truncated(call: &Call, topic: &Topic) -> bool {
     retention_of(&topic.settings).deletes || v2::is_active(call)
 }

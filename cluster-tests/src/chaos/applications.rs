@@ -85,20 +85,6 @@ impl Applications {
         self.pace.goes_on(rng, 20).await
     }
 
-    /// Waits for a cluster of version 1 to be upgraded. Returns false if the run ends first.
-    pub async fn reaches_version_2(&self, rng: &mut StdRng) -> Result<bool, Error> {
-        loop {
-            match self.client.describe_cleaning(Some(0)).await {
-                Err(Error::NodeTooOld { .. }) => {}
-                Err(error) if error.reason() == Some(Reason::UpgradeRequired) => {}
-                described => return described.map(|_| true),
-            }
-            if !self.pace.goes_on(rng, 100).await {
-                return Ok(false);
-            }
-        }
-    }
-
     /// Races the others for each offset.
     pub async fn fence(self, mut rng: StdRng) -> Result<(), Error> {
         let mut expected = 0;

@@ -52,16 +52,6 @@ impl KafkaClient {
         outcome
     }
 
-    /// A cluster that was founded at version 1 serves no Kafka client until it is upgraded.
-    async fn wait_until_served(&self, rng: &mut StdRng) {
-        while self.clients.pace.goes_on(rng, 100).await
-            && !matches!(
-                self.on_any_node(rng, async |node| node.committed(GROUP, TOPIC).await).await,
-                Some(Ok(_))
-            )
-        {}
-    }
-
     /// `None` if the run ends first.
     async fn new_producer_id(&self, rng: &mut StdRng) -> Option<i64> {
         loop {
@@ -77,7 +67,6 @@ impl KafkaClient {
 
     /// It often takes a new id or epoch, since a first batch has rules of its own.
     pub async fn produce(self, mut rng: StdRng) {
-        self.wait_until_served(&mut rng).await;
         let (mut id, mut epoch, mut sequence, mut end) = (0, 0, 0, 0);
         let mut needs_an_id = true;
         while self.clients.pace.goes_on(&mut rng, 30).await {
@@ -142,7 +131,6 @@ impl KafkaClient {
 
     /// What it reads back must be its last commit, or one whose answer it never got.
     pub async fn commit(self, mut rng: StdRng) {
-        self.wait_until_served(&mut rng).await;
         let mut claim: Claim = (text(""), -1);
         // Past the end, so that retention never passes the position.
         let (mut offset, mut last, mut in_doubt) = (1 << 40, -1, BTreeSet::new());

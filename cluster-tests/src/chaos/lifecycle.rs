@@ -62,9 +62,6 @@ impl Lifecycle {
     }
 
     pub async fn run(mut self) -> Result<(), Error> {
-        if !self.shared.reaches_version_2(&mut self.rng).await? {
-            return Ok(());
-        }
         let (mut producer, mut end) = (self.begin_again().await?, 1);
         while self.shared.pace.goes_on(&mut self.rng, 10).await {
             let (topic, key) = (self.topic(), self.rng.random_range(1..=KEYS));

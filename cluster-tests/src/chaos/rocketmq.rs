@@ -67,9 +67,6 @@ impl MessageProducer {
     }
 
     pub async fn run(mut self) -> Result<(), Error> {
-        if !self.shared.reaches_version_2(&mut self.rng).await? {
-            return Ok(());
-        }
         let kept_for_ever = message(|it: &mut TopicSettings| it.max_age_ms = Some(0));
         self.shared.client.create_topic(TOPIC, kept_for_ever).await?;
         let mut serial = 0;

@@ -64,9 +64,6 @@ impl Workers {
     }
 
     pub async fn produce(self, mut rng: StdRng) -> Result<(), Error> {
-        if !self.shared.reaches_version_2(&mut rng).await? {
-            return Ok(());
-        }
         self.set_up().await?;
         let partitions = [0, 1].map(|number| partition_name(JOBS, number));
         let producer_for =

@@ -69,7 +69,7 @@ async fn assert_whole(mut cluster: Cluster, version: u32) {
     let answer =
         append(&connect(&cluster.nodes[0]), produced("loader", 3, batch("expired", "x"))).await;
     assert_eq!(answer.unwrap().first_offset, Some(3));
-    assert_eq!(cluster_version(&cluster).await, version);
+    assert_eq!(cluster_version(&cluster).await, 2);
 }
 
 #[tokio::test]
@@ -100,16 +100,16 @@ async fn finish_waits_for_every_member_and_the_version_reaches_all_that_come_lat
     assert!(cluster.run("upgrade status", "").await.ok().contains("There is no answer from n3"));
     let member = |name, min, max| json!({ "name": name, "min_version": min, "max_version": max });
     let members =
-        [("n1", Some(1), Some(NEWEST)), ("n2", Some(1), Some(NEWEST)), ("n3", None, None)];
+        [("n1", Some(2), Some(NEWEST)), ("n2", Some(2), Some(NEWEST)), ("n3", None, None)];
     assert_eq!(
         cluster.run("upgrade status --json", "").await.json(),
-        json!({ "cluster_version": 1, "members": members.map(|it| member(it.0, it.1, it.2)) })
+        json!({ "cluster_version": 2, "members": members.map(|it| member(it.0, it.1, it.2)) })
     );
 
     cluster.start_all().await;
     let follower = cluster.others(cluster.leader().await)[0];
     let finished = cluster.nodes[follower].client().finish_upgrade().await.unwrap();
-    assert_eq!((finished.previous_version, finished.cluster_version), (1, NEWEST));
+    assert_eq!((finished.previous_version, finished.cluster_version), (2, NEWEST));
     let repeated = cluster.run("upgrade finish", "").await;
     assert!(repeated.stderr.contains(&format!("at version {NEWEST} already")));
 

@@ -11,9 +11,9 @@ use raftlog_store::Store;
 use raftlog_store::cleaner::Survey;
 use raftlog_store::read::locate::Unreadable;
 
-use crate::Broker;
 use crate::forward::{LeaderRequest, Route};
 use crate::status::leading;
+use crate::{Broker, Consistency};
 
 pub struct CleaningReport {
     pub remaining_bytes: u64,
@@ -48,7 +48,7 @@ impl Broker {
     /// Returns the boundary before which every member is to delete its log.
     pub async fn start_cleaning(&self, caller: &Caller) -> Result<LogIndex, Error> {
         self.require(caller, Right::Admin)?;
-        self.shard_to_administer().await?;
+        self.shard_at(Consistency::Linearizable).await?;
         self.on_leader_in_time(SetGoal).await?;
         Ok(LogIndex(self.read_barrier().await?.state().cleaning.goal))
     }
@@ -60,7 +60,7 @@ impl Broker {
         goal: Option<LogIndex>,
     ) -> Result<CleaningReport, Error> {
         self.require(caller, Right::Admin)?;
-        let shard = self.shard_to_administer().await?;
+        let shard = self.shard_at(Consistency::Linearizable).await?;
         let measure = move |store: &Arc<Store>| {
             let (log, start) = (store.log().view(), store.state().live_start());
             let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);

@@ -15,7 +15,7 @@ use raftlog_store::delayed::Delayed;
 
 use crate::lifecycle::{MAX_ATTEMPTS, partitions_of};
 use crate::topics::{bad_page_token, items_per_page};
-use crate::{Broker, Listing};
+use crate::{Broker, Consistency, Listing};
 
 /// A page ends once so much has been read for it.
 const MAX_READ_BYTES: u64 = 32 << 20;
@@ -95,7 +95,7 @@ impl Broker {
         limits::check_size("ids", ids.len(), limits::CANCELLED_BATCHES, "batches")?;
         let (ids, mut attempts) = (Arc::new(BTreeSet::from_iter(ids)), 0);
         loop {
-            let shard = self.shard_to_administer().await?;
+            let shard = self.shard_at(Consistency::Linearizable).await?;
             let (ids, partitions) = (ids.clone(), partitions_named(&shard, topic)?);
             let find = move |store: &Arc<Store>| {
                 let (schedule, mut dues) = (store.state().schedule.clone(), Vec::new());

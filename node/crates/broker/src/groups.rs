@@ -14,14 +14,13 @@ use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_shard::{Class, Proposal};
 use raftlog_state::entry::command::control_body;
 use raftlog_state::stored::{CommittedOffset, control};
-use raftlog_state::version::Version;
 use raftlog_state::{GroupPosition, Partition};
 
 use crate::forward::{LeaderRequest, Route};
 use crate::lifecycle::{select, whole_topic};
 use crate::ownership::{Consumers, Purpose};
 use crate::topics::bad_page_token;
-use crate::{Broker, Listing, Start, WhenFull};
+use crate::{Broker, Consistency, Listing, Start, WhenFull};
 
 /// How many partitions of a topic are reset at once.
 const CONCURRENT_RESETS: usize = 32;
@@ -72,12 +71,6 @@ impl Broker {
         position: CommittedOffset,
     ) -> Result<(), Error> {
         self.check_work_for_group(caller, &position.group, &position.topic).await?;
-        self.store_position(position).await
-    }
-
-    async fn store_position(&self, mut position: CommittedOffset) -> Result<(), Error> {
-        // Version 1 deletes no topic, and its entries have no room for the id.
-        position.topic_id.take_if(|_| self.node.active_version() == Version::FIRST);
         self.on_leader_in_time(position).await
     }
 
@@ -109,7 +102,7 @@ impl Broker {
                 topic_id,
                 metadata: String::new(),
             };
-            self.store_position(position).await?;
+            self.on_leader_in_time(position).await?;
             Ok((topic.name, offset))
         };
         stream::iter(partitions).map(reset).buffered(CONCURRENT_RESETS).try_collect().await
@@ -118,7 +111,7 @@ impl Broker {
     pub async fn delete_group(&self, caller: &Caller, group: String) -> Result<(), Error> {
         self.require(caller, Right::Admin)?;
         limits::check_name("group", &group)?;
-        self.shard_to_administer().await?;
+        self.shard_at(Consistency::Linearizable).await?;
         self.administer(control::Kind::DeleteGroup(group)).await
     }
 

@@ -57,6 +57,7 @@ mod turns;
 mod upgrade;
 mod validate;
 
+use raftlog_state::version::Version;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 
@@ -192,7 +193,12 @@ impl Broker {
             let caught_up = async {
                 let index =
                     timeout(limit, shard.read_index()).await.map_err(|_| Error::NoLeader)?;
-                timeout(limit, shard.wait_until_applied(index)).await.map_err(|_| Error::CatchingUp)
+                let applied = async {
+                    shard.wait_until_applied(index).await;
+                    // A first leader logs the version a moment after it can serve reads.
+                    shard.wait_for_version(Version::OLDEST_SERVED).await;
+                };
+                timeout(limit, applied).await.map_err(|_| Error::CatchingUp)
             };
             tokio::select! {
                 biased;

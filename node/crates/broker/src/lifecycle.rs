@@ -23,7 +23,6 @@ use raftlog_state::version::Version;
 use raftlog_state::{Partition, Refusal};
 use raftlog_store::read::seek::{self, Amount};
 use raftlog_store::{Store, expiry};
-use tokio::time::timeout;
 
 use crate::consume::check_key;
 use crate::forward::{LeaderRequest, Route};
@@ -87,18 +86,6 @@ impl Broker {
         self.on_leader_in_time(Administration(change)).await
     }
 
-    /// The shard after a read barrier, if the cluster is of a version that has the cleaner.
-    pub(crate) async fn shard_to_administer(&self) -> Result<Arc<Shard>, Error> {
-        let shard = self.shard_at(Consistency::Linearizable).await?;
-        if self.node.active_version() < Version::SECOND {
-            return Err(Error::UpgradeRequired(Version::SECOND));
-        }
-        // A new cluster's first leader logs its version a moment after it can serve reads.
-        let applied = timeout(self.timing().leader_wait, shard.wait_for_version(Version::SECOND));
-        applied.await.map_err(|_| Error::CatchingUp)?;
-        Ok(shard)
-    }
-
     pub async fn create_topic(
         &self,
         caller: &Caller,
@@ -124,7 +111,8 @@ impl Broker {
     /// Creates a topic as an append to it would, for a protocol that has its clients ask first.
     pub async fn auto_create_topic(&self, caller: &Caller, name: String) -> Result<(), Error> {
         self.require(caller, Right::Append(&name))?;
-        let refusal = self.shard_to_administer().await?.state().refusal_to_create(&name);
+        let refusal =
+            self.shard_at(Consistency::Linearizable).await?.state().refusal_to_create(&name);
         match refusal {
             Some(refusal) => Err(Error::Refused { refusal, topic: name }),
             None => {
@@ -141,7 +129,7 @@ impl Broker {
         settings: TopicSettings,
         configs: Option<TopicConfigs>,
     ) -> Result<(), Error> {
-        self.shard_to_administer().await?;
+        self.shard_at(Consistency::Linearizable).await?;
         let kind = Some(topic_change::Kind::Create(settings));
         let change = TopicChange { name, kind, configs, ..TopicChange::default() };
         self.administer(control::Kind::ChangeTopic(change)).await
@@ -186,7 +174,7 @@ impl Broker {
         limits::check_name("topic", name)?;
         let mut attempts = 0;
         loop {
-            let shard = self.shard_to_administer().await?;
+            let shard = self.shard_at(Consistency::Linearizable).await?;
             let partitions = whole_topic(&shard, name)?;
             let whole = &partitions[0].topic;
             if revision.is_some_and(|revision| revision != whole.revision) {

@@ -22,7 +22,7 @@ use raftlog_state::entry::batch_writer::with_message_ids;
 use raftlog_state::entry::command::AppendCommand;
 
 use crate::forward::{LeaderRequest, Route};
-use crate::{AdmittedRequest, Broker, ClientQuota, ValidatedBatch, WhenFull};
+use crate::{AdmittedRequest, Broker, ClientQuota, Consistency, ValidatedBatch, WhenFull};
 
 /// So many messages of one call share an entry at most.
 const MAX_BATCH_BYTES: usize = 1 << 20;
@@ -128,7 +128,7 @@ impl Broker {
         let count_in = |shard: Arc<Shard>| {
             shard.state().topics.partition(topic, 0).map(|it| it.topic.settings.partitions)
         };
-        match count_in(self.shard_of_version_2().await?) {
+        match count_in(self.shard_at(Consistency::Local).await?) {
             Some(count) => Ok(count),
             None => Ok(count_in(self.read_barrier().await?).unwrap_or(1)),
         }

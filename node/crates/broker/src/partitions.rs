@@ -28,14 +28,8 @@ pub struct MetadataView {
 }
 
 impl Broker {
-    /// It has all that was acknowledged before this call. It needs cluster version 2.
+    /// It has all that was acknowledged before this call.
     pub async fn catalog(&self, caller: &Caller) -> Result<MetadataView, Error> {
-        let access = self.authenticate(caller)?;
-        Ok(MetadataView::new(self.shard_to_administer().await?, access))
-    }
-
-    /// The same in any cluster version.
-    pub async fn catalog_to_browse(&self, caller: &Caller) -> Result<MetadataView, Error> {
         let access = self.authenticate(caller)?;
         Ok(MetadataView::new(self.shard_at(Consistency::Linearizable).await?, access))
     }

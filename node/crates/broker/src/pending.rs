@@ -18,7 +18,7 @@ use raftlog_store::Store;
 use raftlog_store::delayed::Delayed;
 
 use crate::forward::{LeaderRequest, Route};
-use crate::{Broker, WhenFull};
+use crate::{Broker, Consistency, WhenFull};
 
 /// A message that waits for its commit.
 pub struct HeldMessage {
@@ -88,7 +88,7 @@ impl Broker {
     ) -> Result<(), Error> {
         self.require(caller, Right::Append(topic))?;
         limits::check_name("topic", topic)?;
-        let mut shard = self.shard_of_version_2().await?;
+        let mut shard = self.shard_at(Consistency::Local).await?;
         if shard.state().schedule.get(due).is_none() {
             shard = self.read_barrier().await?;
         }
@@ -162,6 +162,6 @@ impl Broker {
         held: &HeldMessage,
     ) -> Result<Option<Bytes>, Error> {
         self.require(caller, Right::Append(&held.topic))?;
-        self.pending_record(&*self.shard_of_version_2().await?, &held.topic, held.due).await
+        self.pending_record(&*self.shard_at(Consistency::Local).await?, &held.topic, held.due).await
     }
 }

@@ -181,14 +181,12 @@ impl Broker {
         Ok(limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?)
     }
 
-    /// The leader's wall clock, by which delayed batches are delivered. A leader that does not tell
-    /// it is at cluster version 1, and this node's own then stands in.
+    /// The leader's wall clock, by which delayed batches are delivered.
     pub async fn cluster_time_ms(&self) -> Result<i64, Error> {
-        let told = match LeaderResolver::new(self).next().await?.leader {
-            Leader::Remote(leader) => leader.unix_ms().await.map_err(|_| Error::NoLeader)?,
-            Leader::Local | Leader::Unknown => None,
-        };
-        Ok(told.unwrap_or_else(|| self.env.unix_ms()))
+        match LeaderResolver::new(self).next().await?.leader {
+            Leader::Remote(leader) => leader.unix_ms().await.ok_or(Error::NoLeader),
+            Leader::Local | Leader::Unknown => Ok(self.env.unix_ms()),
+        }
     }
 }
 

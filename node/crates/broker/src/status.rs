@@ -26,7 +26,6 @@ use raftlog_shard::Shard;
 use raftlog_shard::peer_api::{DescribeRequest, Description, Laggard};
 use raftlog_shard::raft::Follower;
 use raftlog_state::stored::Member;
-use raftlog_state::version::Version;
 use tokio::time::timeout;
 
 use crate::Broker;
@@ -150,7 +149,6 @@ impl Broker {
         };
         node.metrics().describe_appends(&mut status, request.history);
         let peers = shard.followers().into_iter().map(|follower| follower.peer);
-        let is_upgraded = node.active_version() > Version::FIRST;
         Description {
             status: Some(status),
             term: report.term,
@@ -159,13 +157,9 @@ impl Broker {
             is_unready: node.has_reached(Shutdown::Leaving),
             prefers_another: dynamic.prefers_another_to(&shard.member().name),
             versions,
-            laggards: if is_upgraded { shard.laggards() } else { Vec::new() },
-            deleted_before: if is_upgraded { shard.deleted_before().0 } else { 0 },
-            short_of_room: if is_upgraded && has_quorum {
-                shard.short_of_room()
-            } else {
-                Vec::new()
-            },
+            laggards: shard.laggards(),
+            deleted_before: shard.deleted_before().0,
+            short_of_room: if has_quorum { shard.short_of_room() } else { Vec::new() },
         }
     }
 

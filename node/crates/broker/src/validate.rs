@@ -16,7 +16,6 @@ use raftlog_shard::{ProducerBatch, Shard};
 use raftlog_state::delays::is_held;
 use raftlog_state::entry::batch::{AppendView, RecordView};
 use raftlog_state::entry::command::EntryBuffer;
-use raftlog_state::version::Version;
 use twox_hash::XxHash3_64;
 
 use crate::{AdmittedRequest, Broker, PartitionCounts, TopicPin};
@@ -74,9 +73,7 @@ impl Broker {
         if let TopicPin::Id(id) = pin {
             let partition = self.pinned_partition(&checked.topic, id).await?;
             // Only a node can make a held batch, and the leader tells that by the extensions.
-            if !checked.deliver_at_ms.is_some_and(is_held)
-                && self.node.active_version() > Version::FIRST
-            {
+            if !checked.deliver_at_ms.is_some_and(is_held) {
                 checked.is_extended = admitted.buffer.tie_to(partition);
             }
         }

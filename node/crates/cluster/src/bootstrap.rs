@@ -22,7 +22,11 @@ use raftlog_state::version::Version;
 use crate::Node;
 use crate::seeds::{Answers, Introduced, SeedNodes};
 
-const MAX_FOUNDING_VERSION: Size = Size::new("founding version", Version::MAX.number() as usize, 1);
+const MAX_FOUNDING_VERSION: Size = Size::new(
+    "founding version",
+    Version::MAX.number() as usize,
+    Version::OLDEST_SERVED.number() as usize,
+);
 
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
@@ -234,10 +238,9 @@ mod tests {
     }
 
     #[test]
-    fn one_founder_with_an_old_binary_makes_it_a_cluster_of_version_1() {
-        let old = Introduction { max_version: 0, ..node(3, None) };
-        let of_version_1 = BootstrapRecord { version: 0, ..founded("new") };
-        assert_eq!(step(1, &answers([node(2, None), old])), Step::Enter(of_version_1));
+    fn a_cluster_is_founded_at_the_newest_version_that_all_founders_support() {
+        let newer = |number| Introduction { max_version: 3, ..node(number, None) };
+        assert_eq!(step(1, &answers([newer(2), newer(3)])), Step::Enter(founded("new")));
     }
 
     #[test]

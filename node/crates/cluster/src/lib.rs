@@ -131,6 +131,7 @@ impl Node {
             life: watch::Sender::new(Life { member, phase: Phase::Bootstrapping }),
             shutdown: watch::Sender::new(Shutdown::NotAsked),
         };
+        node.dialer.active_version.raise_to(Version::OLDEST_SERVED);
         if let Some(record) = identity.bootstrap {
             node.enter(Cluster::of(record)?);
         }
@@ -197,7 +198,6 @@ impl Node {
     }
 
     pub fn introduction(&self) -> Introduction {
-        let is_upgraded = self.active_version() > Version::FIRST;
         Introduction {
             member: Some(self.member()),
             initial_names: self.config.cluster.keys().cloned().collect(),
@@ -207,7 +207,7 @@ impl Node {
             unix_ms: Some(self.env().wall_clock_ms()),
             cluster_ms: Some(self.env().unix_ms()),
             settings: Some(SharedSettings::of(&self.dynamic())),
-            protocols: is_upgraded.then(|| self.protocols.clone()),
+            protocols: Some(self.protocols.clone()),
         }
     }
 

@@ -3,7 +3,6 @@
 //! Nodes tell each other both in their greetings. `config/shared.rs` and `env/clock.rs` say what a leader
 //! then goes by. Before it first stamps or deletes anything, it must have heard from a majority.
 
-use raftlog_state::Topic;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -12,7 +11,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use raftlog_core::Flush;
-use raftlog_state::Partition;
+use raftlog_state::Topic;
 use tokio::time::{sleep, timeout};
 
 use crate::Shard;

@@ -31,6 +31,7 @@ mod shared_settings;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod v1;
 mod version;
 
 use std::sync::Arc;
@@ -332,6 +333,11 @@ impl Shard {
     /// Empty unless this node leads. Sorted by name.
     pub fn followers(&self) -> Vec<Follower> {
         self.replica.followers()
+    }
+
+    /// On the leader. Only then may it declare that records are lost, since no other node can have them.
+    fn is_the_only_voter(&self) -> bool {
+        self.followers().iter().all(|follower| !follower.is_voter)
     }
 
     /// Empty unless this node leads.

@@ -191,7 +191,7 @@ impl Shard {
         self.propose(proposal, self.watch_leader()).await?.committed().await
     }
 
-    /// Version 1 has only this check of `topics.auto_create`. Later, the state has the last word.
+    /// The state has the last word. This check keeps a batch that it would refuse out of the log.
     fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
         let state = self.state();
         if state.partition(topic).is_some() {

@@ -121,7 +121,7 @@ async fn nothing_keeps_a_shard_that_has_ended_in_memory() {
 }
 
 #[tokio::test]
-async fn an_entry_of_a_newer_kind_is_refused_while_version_1_is_active() {
+async fn an_entry_of_a_newer_kind_is_refused_until_its_version_is_active() {
     let shard = leading(&DataDir::in_memory()).await;
     let last_before = shard.storage.log.last();
     let of_a_newer_kind = Bytes::from_static(&[200]);

@@ -34,8 +34,7 @@ impl Shard {
                 ))
             } else {
                 let description = self.peers.get(member).describe(DescribeRequest::default()).await;
-                // A binary of version 1 says nothing of versions.
-                description.map(|description| description.versions.unwrap_or_default())
+                description.and_then(|description| description.versions)
             };
             (member.name.clone(), versions)
         };
@@ -76,15 +75,23 @@ impl Shard {
         Ok(())
     }
 
-    /// Has the first leader of a new cluster put its version in the log. Each initial member
-    /// stored the marker together with the bootstrap record.
+    /// Has a leader log the version that the cluster begins at, before it serves. That falls to the first
+    /// leader of a new cluster, and to the first that finds a log of version 1.
     pub(crate) async fn log_initial_version(self: Arc<Self>) {
         while self.replica.must_log_initial_version().await {
-            let version = self.peers.active_version().get();
-            if self.commit_control(raise_to(version)).await.is_err() {
+            if let Err(error) = self.try_to_log_initial_version().await {
+                tracing::debug!(%error, "cannot log the cluster version yet");
                 tokio::time::sleep(RETRY_BACKOFF).await;
             }
         }
+    }
+
+    /// A follower stores the marker when the entry arrives.
+    async fn try_to_log_initial_version(self: &Arc<Self>) -> Result<(), Error> {
+        let version = self.peers.active_version().get();
+        self.store_marker(version).await.map_err(Error::WriteFailed)?;
+        crate::v1::trim_rescued_log(self).await?;
+        self.commit_control(raise_to(version)).await.map(drop)
     }
 }
 

@@ -5,14 +5,13 @@
 //! source's limits, now and whenever they change, until an operator gives it other limits. It is never
 //! compacted, because each of a key's dead letters is a job of its own.
 
-use crate::TopicId;
 use std::sync::Arc;
 
-use raftlog_core::{LogIndex, PartitionId};
+use raftlog_core::LogIndex;
 
 use crate::stored::TopicSettings;
 use crate::version::Version;
-use crate::{Refusal, ShardState};
+use crate::{Refusal, ShardState, TopicId};
 
 /// RocketMQ's clients expect a group's dead letters in a topic with this before the group's name.
 pub const ROCKETMQ_DEAD_LETTER_PREFIX: &str = "%DLQ%";

@@ -6,7 +6,6 @@
 //! A dead-letter topic may be shared by several topics. So dead letters are hidden by a second hash,
 //! of the key together with the topic that their header names.
 
-use crate::{Topic, TopicId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -16,7 +15,7 @@ use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
 use ring::digest::{SHA256, digest};
 
 use crate::entry::batch::RecordView;
-use crate::{Partition, ShardState, stored};
+use crate::{ShardState, Topic, TopicId, stored};
 
 /// A key may itself be personal, so only this is stored.
 pub type KeyHash = [u8; 32];

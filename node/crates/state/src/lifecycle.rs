@@ -2,18 +2,16 @@
 //!
 //! Each only hides records. The cleaner takes them off the disk.
 
-use crate::Topic;
-use crate::stored::ErasedBytes;
 use std::sync::Arc;
 
-use raftlog_core::{LogIndex, Offset, PartitionId};
+use raftlog_core::{LogIndex, Offset};
 use raftlog_proto::partition_name;
 
 use crate::erasures::{Erasure, hash_dead_letter};
 use crate::limits::MAX_ERASURES;
 use crate::stored::topic_change::Kind;
-use crate::stored::{TopicChange, TopicConfigs, TopicSettings, Truncation};
-use crate::{Partition, Refusal, ShardState};
+use crate::stored::{ErasedBytes, TopicChange, TopicConfigs, TopicSettings, Truncation};
+use crate::{Partition, Refusal, ShardState, Topic};
 
 impl ShardState {
     /// The broker has checked the change against the topic as it was at that revision.

@@ -24,6 +24,8 @@ impl Version {
     pub const SECOND: Self = Self(2);
     pub const THIRD: Self = Self(3);
     pub const MAX: Self = Self::THIRD;
+    /// A leader raises a log of an older version to this one before it serves, and older binaries are refused.
+    pub const OLDEST_SERVED: Self = Self::SECOND;
 
     /// From a protobuf field. Version 1 had no such fields, so an absent one means 1.
     pub fn from_field(number: u32) -> Self {

@@ -20,7 +20,6 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::group_request::Kind;
 use raftlog_shard::peer_api::{Empty, GroupAnswer, GroupRefusal, GroupRequest, MemberIdentity};
 use raftlog_state::stored::{Position, Positions};
-use raftlog_state::version::Version;
 
 use crate::ownership::{Consumers, Purpose};
 use crate::{Broker, MetadataView, TopicPartition};
@@ -57,9 +56,6 @@ fn split_into_entries(positions: Vec<Position>) -> Vec<Vec<Position>> {
 impl Broker {
     /// The caller's rights have been checked, here or by the node that forwarded it.
     pub async fn coordinate(&self, request: GroupRequest) -> Result<GroupAnswer, Error> {
-        if self.node.active_version() == Version::FIRST {
-            self.shard_to_administer().await?;
-        }
         self.on_leader(request).await
     }
 

@@ -22,7 +22,6 @@ use raftlog_runtime::net::Charge;
 use raftlog_shard::raft::tracker::Permit;
 use raftlog_state::entry::batch::ProducerView;
 use raftlog_state::entry::batch_writer::BatchWriter;
-use raftlog_state::version::Version;
 use raftlog_state::{Partition, Refusal, kafka_producer_id, kafka_producer_name};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::task::unconstrained;
@@ -158,8 +157,7 @@ impl Broker {
         self.require(caller, Right::Append(&partition.topic))?;
         let known = self.node.shard().and_then(|shard| {
             let state = shard.state();
-            let topic = state.topics.partition(&partition.topic, partition.number);
-            topic.filter(|_| state.version() > Version::FIRST).cloned()
+            state.topics.partition(&partition.topic, partition.number).cloned()
         });
         match known {
             Some(topic) => Ok(topic),

@@ -19,8 +19,8 @@ use raftlog_state::subscriptions::{RecordId, Subscription, Subscriptions};
 use raftlog_store::queue::Assigned;
 use twox_hash::XxHash3_64;
 
-use crate::Broker;
 use crate::queues::require_worker;
+use crate::{Broker, Consistency};
 
 const SEALED_BYTES: usize = 20;
 const TOKEN_BYTES: usize = SEALED_BYTES + 8;
@@ -99,7 +99,7 @@ impl Broker {
             };
             tokens.iter().map(open).collect::<Result<Vec<_>, _>>()
         };
-        let known = self.shard_of_version_2().await?.state().subscriptions.clone();
+        let known = self.shard_at(Consistency::Local).await?.state().subscriptions.clone();
         let leases = open_all(known)?;
         if leases.iter().all(Option::is_some) {
             return Ok(leases);

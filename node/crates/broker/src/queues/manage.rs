@@ -19,7 +19,7 @@ use crate::lifecycle::{select, whole_topic};
 use crate::ownership::{Consumers, Purpose};
 use crate::queues::{SubscriptionPlan, require_worker};
 use crate::topics::bad_page_token;
-use crate::{Broker, Listing, Start};
+use crate::{Broker, Consistency, Listing, Start};
 
 /// So that a page fits into a message, whatever its subscriptions' tags.
 const MAX_PAGE_SIZE: u32 = 100;
@@ -75,7 +75,7 @@ impl Broker {
         caller: &Caller,
         mut plan: SubscriptionPlan,
     ) -> Result<Arc<Subscription>, Error> {
-        let shard = self.shard_to_administer().await?;
+        let shard = self.shard_at(Consistency::Linearizable).await?;
         let was_deleted = shard.state().subscriptions.was_deleted(&plan.topic, &plan.name);
         match find(&shard, &plan.topic, &plan.name) {
             Err(_) if !was_deleted => {}
@@ -105,7 +105,7 @@ impl Broker {
                 &plan.settings.dead_letter_topic,
             )?;
         }
-        let shard = self.shard_to_administer().await?;
+        let shard = self.shard_at(Consistency::Linearizable).await?;
         let state = shard.state().clone();
         plan.check_against(&state)?;
         Ok(shard)
@@ -175,7 +175,7 @@ impl Broker {
         to: Start,
     ) -> Result<(), Error> {
         require_manager(&self.authenticate(caller)?, topic, name)?;
-        let shard = self.shard_to_administer().await?;
+        let shard = self.shard_at(Consistency::Linearizable).await?;
         find(&shard, topic, name)?;
         let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
         let partitions = select(&whole_topic(&shard, topic)?, partition, offset)?;
@@ -192,7 +192,7 @@ impl Broker {
     /// Returns how many dead letters the subscription had.
     pub async fn redrive(&self, caller: &Caller, topic: &str, name: &str) -> Result<u64, Error> {
         require_manager(&self.authenticate(caller)?, topic, name)?;
-        let before = find(&*self.shard_to_administer().await?, topic, name)?;
+        let before = find(&*self.shard_at(Consistency::Linearizable).await?, topic, name)?;
         self.change_subscription(
             caller,
             &SubscriptionPlan::new(topic, name),
@@ -212,7 +212,7 @@ impl Broker {
         let access = self.authenticate(caller)?;
         access.require(Right::Admin)?;
         require_manager(&access, topic, name)?;
-        self.shard_to_administer().await?;
+        self.shard_at(Consistency::Linearizable).await?;
         self.change_subscription(
             caller,
             &SubscriptionPlan::new(topic, name),
@@ -241,7 +241,7 @@ impl Broker {
     ) -> Result<Details, Error> {
         let access = self.authenticate(caller)?;
         require_manager(&access, topic, name)?;
-        let shard = self.shard_to_administer().await?;
+        let shard = self.shard_at(Consistency::Linearizable).await?;
         let state = shard.state().clone();
         let missing =
             || Error::SubscriptionNotFound { topic: topic.to_owned(), name: name.to_owned() };
@@ -270,7 +270,7 @@ impl Broker {
         let (last_topic, last_name) =
             last.map(|(a, b)| (a.to_owned(), b.to_owned())).ok_or_else(bad_page_token)?;
         let page_size = if page_size == 0 { MAX_PAGE_SIZE } else { page_size.min(MAX_PAGE_SIZE) };
-        let shard = self.shard_to_administer().await?;
+        let shard = self.shard_at(Consistency::Linearizable).await?;
         let list = move |store: &Arc<Store>| {
             let state = store.state().clone();
             let later = state.subscriptions.after(&last_topic, &last_name);

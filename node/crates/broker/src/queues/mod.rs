@@ -19,20 +19,15 @@ mod upkeep;
 mod work;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 pub use custody::ConsumerId;
 use parking_lot::Mutex;
 use raftlog_runtime::auth::{Access, Right};
 use raftlog_runtime::error::Error;
-use raftlog_shard::Shard;
 use raftlog_state::limits::MAX_WAITING_WORKERS;
-use raftlog_state::version::Version;
 pub use settings::SubscriptionPlan;
 use tokio::sync::Semaphore;
 pub use work::{ReceiveRequest, Settlement};
-
-use crate::Broker;
 
 pub(crate) struct Queues {
     inboxes: inbox::Inboxes,
@@ -58,15 +53,4 @@ impl Default for Queues {
 fn require_worker(access: &Access, topic: &str, name: &str) -> Result<(), Error> {
     access.require(Right::Read(topic))?;
     access.require(Right::Group(name))
-}
-
-impl Broker {
-    /// The shard, which may be behind, unless the cluster has yet to be upgraded.
-    pub(crate) async fn shard_of_version_2(&self) -> Result<Arc<Shard>, Error> {
-        self.check_not_stopping()?;
-        match self.node.shard().filter(|it| it.state().version() >= Version::SECOND) {
-            Some(shard) => Ok(shard),
-            None => self.shard_to_administer().await,
-        }
-    }
 }

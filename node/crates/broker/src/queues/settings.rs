@@ -8,7 +8,7 @@ use raftlog_state::subscription_defaults::{
     DEFAULT_ATTEMPTS, DEFAULT_BACKOFF_MS, DEFAULT_LEASE_MS,
 };
 use raftlog_state::subscriptions::Subscription;
-use raftlog_state::{Partition, ShardState, default_dead_letter_topic};
+use raftlog_state::{ShardState, default_dead_letter_topic};
 
 use crate::Start;
 

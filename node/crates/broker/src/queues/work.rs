@@ -25,7 +25,7 @@ use crate::queues::dispatcher::OVERTIME;
 use crate::queues::inbox::{PendingAck, PendingRequests, Reply, Waiter};
 use crate::queues::settings::{check_lease, check_pause};
 use crate::queues::{SubscriptionPlan, require_worker};
-use crate::{Broker, WhenFull};
+use crate::{Broker, Consistency, WhenFull};
 
 /// A longer wait is made of several, and the caller's rights are checked again for each.
 const LONGEST_DEMAND: Duration = Duration::from_secs(5);
@@ -122,8 +122,13 @@ impl Broker {
         limits::check_name("subscription", name)?;
         check_lease("lease_ms", lease_ms)?;
         let deadline = Instant::now() + wait;
-        let known =
-            self.shard_of_version_2().await?.state().subscriptions.named(topic, name).cloned();
+        let known = self
+            .shard_at(Consistency::Local)
+            .await?
+            .state()
+            .subscriptions
+            .named(topic, name)
+            .cloned();
         let mut known = known.filter(|it| plan.is_met_by(it)).map(|it| it.id);
         loop {
             let subscription = match known {

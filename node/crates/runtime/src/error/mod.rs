@@ -182,7 +182,6 @@ impl From<Error> for Failure {
                 Reason::NoLeader,
                 "the leader cannot reach this node: check the peer address that it advertises",
             ),
-            // Nodes of version 1 recognise this answer by its words.
             Error::Stopping => not_written(Reason::NoLeader, "this node is stopping: use another"),
             Error::LeaderChanged => {
                 Self::new(Reason::LeaderChanged, "the leader was lost while it held the batch")

@@ -1,4 +1,4 @@
-//! The cleaner frees the start of the log, from cluster version 2 on.
+//! The cleaner frees the start of the log.
 //!
 //! Entries in which nothing lives cost one small move. It copies what lives only if that frees at
 //! least as much, or to reach a *goal*: one that `raftlog clean` has set, or an erasure's deadline. While
@@ -15,14 +15,13 @@ use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_state::entry::moves::MoveWriter;
 use raftlog_state::limits::MAX_ERASURES;
-use raftlog_state::version::Version;
 use raftlog_state::{Applied, ShardState};
 use raftlog_store::cleaner::{Pass, Step, Survey, SurveyError, first_live_entry, usual_move_bytes};
 use raftlog_store::read::locate::Unreadable;
 use tokio::time::sleep;
 
 use crate::leader::delays::append_again;
-use crate::leader::{LeaderJob, is_the_only_voter, repair};
+use crate::leader::{LeaderJob, repair};
 use crate::rewrite_lock::RewriteGuard;
 use crate::{Class, Shard};
 
@@ -60,9 +59,7 @@ struct LastSurvey {
 
 impl LeaderJob for Cleaner {
     async fn step(&mut self, shard: &Arc<Shard>) {
-        if shard.state().version() > Version::FIRST
-            && let Err(unreadable) = self.clean(shard).await
-        {
+        if let Err(unreadable) = self.clean(shard).await {
             repair(shard, unreadable).await;
         }
         sleep(CHECK_INTERVAL).await;
@@ -332,7 +329,7 @@ async fn give_up_on_what_is_lost(shard: &Arc<Shard>) {
     if lost.is_empty() {
         return;
     }
-    if !is_the_only_voter(shard) {
+    if !shard.is_the_only_voter() {
         return shard.storage.exit.fail(anyhow!(
             "the snapshot hides entries {} to {}, which are still needed. If a majority of the \
              nodes is whole, move this data folder aside and start again",

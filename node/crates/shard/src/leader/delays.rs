@@ -5,19 +5,16 @@
 //! offsets just once, so after a failover the next leader goes on with what is still pending.
 //!
 //! The log is never purged past a pending batch, so the cleaner *relocates* it to the end of the log.
-//! Version 1 has no cleaner, and a job here does that once the batch holds back enough expired entries.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use raftlog_core::LogIndex;
 use raftlog_proto::Failure;
 use raftlog_state::delays::{Due, EntryRef};
 use raftlog_state::entry::command::{control_body, delivery_body, relocation_body};
 use raftlog_state::size::Size;
 use raftlog_state::stored::control::Kind;
-use raftlog_state::version::Version;
 use raftlog_store::Store;
 use raftlog_store::delayed::Delayed;
 use raftlog_store::read::locate::Unreadable;
@@ -33,10 +30,6 @@ const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
 /// The wall clock may be set forward during a sleep.
 const MAX_SLEEP_MS: i64 = 1000;
 const RETRY_BACKOFF: Duration = Duration::from_millis(20);
-const RELOCATION_INTERVAL: Duration = Duration::from_secs(2);
-const MAX_RELOCATED_AT_ONCE: Size = Size::new("relocations of version 1", 65_536, 2);
-
-type Batches = Vec<(Due, EntryRef)>;
 
 pub struct Delivery;
 
@@ -52,7 +45,7 @@ impl LeaderJob for Delivery {
         }
         let is_due = |(due, _): &(Due, EntryRef)| due.at_ms <= now_ms;
         let batches = next_window(&mut shard.state().schedule.pending().take_while(is_due));
-        if !append_window(shard, batches, Class::Delivery).await {
+        if !deliver(shard, batches).await {
             sleep(RETRY_BACKOFF).await;
         }
     }
@@ -95,27 +88,6 @@ fn first_too_old(shard: &Shard) -> Option<Due> {
         .find(|due| due.first_place().entry <= last_old_entry)
 }
 
-pub struct Relocation;
-
-impl LeaderJob for Relocation {
-    async fn step(&mut self, shard: &Arc<Shard>) {
-        if shard.state().version() > Version::FIRST {
-            return std::future::pending().await;
-        }
-        let store = shard.store.clone();
-        let mut batches = shard.env().blocking(move || worth_relocating(&store)).await.into_iter();
-        while batches.len() > 0
-            && append_window(shard, next_window(&mut batches), Class::Relocation).await
-        {
-            if batches.len() == 0 {
-                // More may be worth it now.
-                return;
-            }
-        }
-        sleep(RELOCATION_INTERVAL).await;
-    }
-}
-
 fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Vec<Due> {
     let mut window = Vec::new();
     let mut bytes = 0;
@@ -129,35 +101,10 @@ fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Vec<Due> 
     window
 }
 
-/// The oldest batches that hold expired segments back, if moving them all frees twice what it
-/// writes. Otherwise more pending batches than `retention.max_size` would be moved for ever.
-fn worth_relocating(store: &Store) -> Batches {
-    let log = store.log().view();
-    let state = store.state().clone();
-    let trimmed = state.retention.trimmed().unwrap_or(LogIndex(0));
-    let stranded = || {
-        state.schedule.by_entry().map(|(_, held)| held.entry).take_while(|&entry| entry <= trimmed)
-    };
-    let Some((first, last)) =
-        stranded().next().zip(stranded().take(MAX_RELOCATED_AT_ONCE.get()).last())
-    else {
-        return Vec::new();
-    };
-    let up_to = |last| state.schedule.pending().filter(move |(_, held)| held.entry <= last);
-    let freed_bytes = log.bytes_from(first) - log.bytes_from(trimmed.next());
-    let written_bytes: u64 = up_to(trimmed).map(|(_, held)| held.weight()).sum();
-    if freed_bytes < 2 * written_bytes {
-        return Vec::new();
-    }
-    let mut batches: Batches = up_to(last).collect();
-    batches.sort_unstable_by_key(|(_, held)| held.entry);
-    batches
-}
-
 /// Returns whether all the batches are known to have been applied.
-async fn append_window(shard: &Arc<Shard>, batches: Vec<Due>, class: Class) -> bool {
+async fn deliver(shard: &Arc<Shard>, batches: Vec<Due>) -> bool {
     let Some(permit) = shard.rewrite_guard().await else { return false };
-    match append_again(shard, &permit, batches, class).await {
+    match append_again(shard, &permit, batches, Class::Delivery).await {
         Ok(is_done) => is_done,
         Err(unreadable) => {
             drop(permit);

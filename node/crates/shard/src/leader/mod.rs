@@ -32,7 +32,6 @@ pub(crate) fn start_all(shard: &Arc<Shard>) {
     start(shard, abandoned_groups::ExpireAbandonedGroups);
     start(shard, delays::Delivery);
     start(shard, delays::Abandonment::default());
-    start(shard, delays::Relocation);
     start(shard, sick_disk::LeaveSickDisk::default());
     start(shard, preferred::YieldToPreferred);
 }
@@ -46,11 +45,6 @@ fn start(shard: &Arc<Shard>, mut job: impl LeaderJob) {
             job.step(&own).await;
         }
     });
-}
-
-/// Only such a leader may declare that records are lost, since no other node can have them.
-fn is_the_only_voter(shard: &Shard) -> bool {
-    shard.followers().iter().all(|follower| !follower.is_voter)
 }
 
 /// Has what a job could not read repaired, and waits for that. No job can go on without it.

@@ -6,17 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use prost::Message;
 use raftlog_runtime::config::Retention as Limits;
 use raftlog_runtime::env::Instant;
 use raftlog_state::ShardState;
 use raftlog_state::stored::control::Kind;
-use raftlog_state::stored::{Checkpoint, Trim};
-use raftlog_state::version::Version;
 use raftlog_store::expiry::Expiry;
 
 use crate::Shard;
-use crate::leader::{LeaderJob, is_the_only_voter, repair};
+use crate::leader::{LeaderJob, repair};
 use crate::peer_api::SharedSettings;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -39,7 +36,7 @@ impl LeaderJob for Retention {
         let agreed = shard.confirmed_settings().await;
         let (limits, auto_create) = (agreed.retention(), agreed.auto_create);
         let state = shard.state().clone();
-        if state.version() > Version::FIRST && state.topics.refuses_auto_create == auto_create {
+        if state.topics.refuses_auto_create == auto_create {
             shard.commit_control(Kind::AutoCreate(auto_create)).await.ok();
         }
         if tick_interval(&state, &agreed)
@@ -48,13 +45,9 @@ impl LeaderJob for Retention {
             shard.commit_control(Kind::Tick(shard.store.clock_ms())).await.ok();
         }
         let mut took = Duration::ZERO;
-        if !shard.store.is_complete() {
-            if state.version() == Version::FIRST && is_the_only_voter(shard) {
-                trim_to_the_snapshot(shard).await;
-            }
-        } else if limits != Limits::default()
-            || state.topics.partitions_with_own_retention().next().is_some()
-        {
+        let has_limits = limits != Limits::default()
+            || state.topics.partitions_with_own_retention().next().is_some();
+        if has_limits && shard.store.is_complete() {
             took = self.trim(shard, limits).await;
         }
         drop(state);
@@ -109,21 +102,4 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
     });
     let ages = own_ages.chain([settings.max_age_ms, held_for, idle_for]).flatten();
     Some(ages.map(interval_for).fold(longest, Duration::min))
-}
-
-/// A rescued log may lack the trim that its snapshot came from.
-async fn trim_to_the_snapshot(shard: &Arc<Shard>) {
-    let loaded = shard.storage.blocking(|storage| {
-        anyhow::Ok(Checkpoint::decode(storage.checkpoints.snapshot()?.unwrap_or_default())?)
-    });
-    let snapshot = match loaded.await {
-        Ok(snapshot) => snapshot,
-        Err(error) => return shard.storage.exit.fail(error),
-    };
-    let ends = snapshot.state.unwrap_or_default().topics.into_iter().map(|topic| topic.end_offset);
-    let (topics, first_offsets) = (0..).zip(ends).unzip();
-    let trim = Trim { through: snapshot.last.unwrap_or_default().index, topics, first_offsets };
-    if shard.state().retention.trimmed().is_none_or(|trimmed| trimmed.0 < trim.through) {
-        shard.commit_control(Kind::Trim(trim)).await.ok();
-    }
 }

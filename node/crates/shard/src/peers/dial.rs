@@ -65,11 +65,8 @@ impl Dialer {
 
     #[cfg(test)]
     pub fn for_test() -> Self {
-        Self {
-            env: Env::os(),
-            security: Arc::default(),
-            timing: Timing::default(),
-            active_version: SharedVersion::default(),
-        }
+        let active_version = SharedVersion::default();
+        active_version.raise_to(raftlog_state::version::Version::OLDEST_SERVED);
+        Self { env: Env::os(), security: Arc::default(), timing: Timing::default(), active_version }
     }
 }

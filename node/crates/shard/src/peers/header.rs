@@ -14,9 +14,9 @@ use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
 const RECIPIENT_KEY: &str = "raftlog-recipient";
-/// The cluster version that is active on the caller. A binary of version 1 refuses any other.
+/// The cluster version that is active on the caller.
 const ACTIVE_VERSION_KEY: &str = "raftlog-peer-version";
-/// The newest version that the caller supports. A binary of version 1 does not send it.
+/// The newest version that the caller supports.
 const MAX_VERSION_KEY: &str = "raftlog-max-version";
 
 /// A cluster's id, which is known to be fit for a header.
@@ -83,7 +83,12 @@ fn number_in<T: std::str::FromStr>(headers: &HeaderMap, key: &str) -> Option<T> 
 
 /// Refuses a caller whose binary does not support `version`.
 pub fn check_caller_supports(headers: &HeaderMap, version: Version) -> Result<(), Status> {
-    let theirs = number_in(headers, MAX_VERSION_KEY).map_or(Version::FIRST, Version::from_field);
+    let Some(theirs) = number_in(headers, MAX_VERSION_KEY).map(Version::from_field) else {
+        return Err(Status::failed_precondition(
+            "the caller runs a raftlog of version 1, which cannot be upgraded node by node: stop \
+             all nodes, and start them with the new binary",
+        ));
+    };
     if theirs >= version {
         return Ok(());
     }
@@ -151,12 +156,11 @@ mod tests {
     }
 
     #[test]
-    fn a_binary_of_version_1_is_let_in_only_while_version_1_is_active() {
+    fn a_binary_of_version_1_is_refused_with_the_upgrade_step() {
         let mut old_call = HeaderMap::new();
         old_call.insert(ACTIVE_VERSION_KEY, 1.into());
-        assert!(check_versions(&old_call, Version::FIRST).is_ok());
-        let refusal = check_versions(&old_call, Version::MAX).unwrap_err();
-        assert!(refusal.message().contains("run a newer raftlog"));
+        let refusal = check_versions(&old_call, Version::OLDEST_SERVED).unwrap_err();
+        assert!(refusal.message().contains("stop all nodes"));
     }
 
     #[test]

@@ -211,9 +211,9 @@ impl Link {
     }
 
     /// The time that it goes by.
-    pub async fn unix_ms(&self) -> Result<Option<i64>, String> {
-        let introduction = self.hello().await?;
-        Ok(introduction.cluster_ms.or(introduction.unix_ms))
+    pub async fn unix_ms(&self) -> Option<i64> {
+        let introduction = self.hello().await.ok()?;
+        introduction.cluster_ms.or(introduction.unix_ms)
     }
 
     /// Where it serves other protocols. If it did not answer the last greeting, it gets `patience` now.

@@ -15,8 +15,6 @@ use raftlog_state::ShardState;
 use raftlog_state::entry::command::{Command, is_boundary};
 use raftlog_state::size::Size;
 use raftlog_state::stored::Checkpoint;
-use raftlog_state::stored::control::Kind;
-use raftlog_state::version::Version;
 use raftlog_store::{Author, Store};
 use tokio::task::JoinHandle;
 
@@ -152,13 +150,7 @@ impl RaftStateMachine<Types> for StateMachine {
                     // Parsing hops from record to record, and would wait for memory at each.
                     body_crc32c = raftlog_core::extend_crc32c(0, &proposal.body);
                     let command = Command::parse(&proposal.body).map_err(io::Error::other)?;
-                    frees_entries = match &command {
-                        Command::Control(Kind::Trim(_)) => {
-                            self.store.state().version() == Version::FIRST
-                        }
-                        Command::Move(moved) => moved.is_empty(),
-                        _ => false,
-                    };
+                    frees_entries = matches!(&command, Command::Move(moved) if moved.is_empty());
                     let author = if responder.is_some() { Author::Local } else { Author::Other };
                     Some(self.store.apply(index, &command, author).map_err(io::Error::other)?)
                 }

@@ -1,12 +1,11 @@
 //! The ids that users have chosen for producers. The table goes by hashes, and keeps these only so
 //! that they can be listed.
 
-use crate::TopicId;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use raftlog_core::PartitionId;
 
+use crate::TopicId;
 use crate::producers::table::Name;
 
 /// Each is under its topic's partition 0.

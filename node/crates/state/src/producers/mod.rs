@@ -11,9 +11,8 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use crate::Topic;
 use std::cmp::Ordering;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use before_v3::TableOfVersion2;
@@ -23,7 +22,7 @@ use table::Table;
 
 use crate::entry::batch::ProducerView;
 use crate::stored::{self, RememberedBatch};
-use crate::{Applied, Partition, Place, Refusal, ShardState};
+use crate::{Applied, Partition, Place, Refusal, ShardState, Topic};
 
 /// The sequence of a producer that has epochs returns to 0 here.
 const SEQUENCE_PERIOD: u64 = 1 << 31;

@@ -213,7 +213,7 @@ impl PageBuilder {
             }
             for placement @ Placement { batch, .. } in &found {
                 self.cursor = self.cursor.max(batch.first).min(self.topic.end);
-                // Programs of the first release take an empty page of all records for the end.
+                // A client may take an empty page of an unfiltered read for the end.
                 let may_end = !(tags.is_empty() && self.records.is_empty());
                 let has_done_enough = self.scanned_bytes > MAX_SCANNED_BYTES.get()
                     || (self.scanned_bytes > 0 && self.is_late());

@@ -37,7 +37,7 @@ async fn render_list(
     visit: &Visit,
     ListFilter { contains, after }: ListFilter,
 ) -> Result<Page, Error> {
-    let catalog = visit.broker.catalog_to_browse(&visit.caller).await?;
+    let catalog = visit.broker.catalog(&visit.caller).await?;
     let part = contains.trim().to_lowercase();
     let select = move || {
         let later = catalog
@@ -166,7 +166,7 @@ pub async fn by_query(visit: Visit, Query(filter): Query<RecordFilter>) -> Respo
 }
 
 async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, Error> {
-    let catalog = visit.broker.catalog_to_browse(&visit.caller).await?;
+    let catalog = visit.broker.catalog(&visit.caller).await?;
     let overviews = match visit.broker.overview(&catalog, &filter.name).await {
         Err(Error::TopicNotFound(name)) => {
             let page = move || missing(&name, nearest(&name, catalog.topics().map(|it| &*it.name)));

@@ -3,5 +3,10 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let descriptors = protox::compile(["stored.proto"], ["proto"])?;
-    Ok(prost_build::Config::new().bytes(["."]).btree_map(["."]).compile_fds(descriptors)?)
+    Ok(prost_build::Config::new()
+        .bytes(["."])
+        .btree_map(["."])
+        // A refusal may hold it, and refusals go between nodes.
+        .type_attribute(".raftlog.stored.Ending", "#[derive(serde::Serialize, serde::Deserialize)]")
+        .compile_fds(descriptors)?)
 }

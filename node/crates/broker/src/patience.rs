@@ -30,9 +30,8 @@ impl Broker {
             match timeout_at(deadline + GRACE, attempt()).await.unwrap_or(Err(Error::LeaderChanged))
             {
                 Err(error) if Instant::now() + PAUSE < deadline => {
-                    let failure = raftlog_proto::Failure::from(error);
-                    if !matches!(failure.reason(), Reason::NoLeader | Reason::LeaderChanged) {
-                        return Err(Error::FromLeader(failure));
+                    if !matches!(error.reason(), Reason::NoLeader | Reason::LeaderChanged) {
+                        return Err(error);
                     }
                     sleep_until(Instant::now() + PAUSE).await;
                 }

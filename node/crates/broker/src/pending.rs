@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_proto::{Reason, limits};
+use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
@@ -63,10 +63,10 @@ impl LeaderRequest for Resolution {
         } else {
             Err(Error::unsupported("ending"))
         };
-        // That is the refusal for a batch that is no longer pending.
-        resolved.or_else(|error| {
-            if error.reason() == Reason::TopicChanged { Ok(()) } else { Err(error) }
-        })?;
+        match resolved {
+            Err(Error::Refused { refusal: Refusal::NotPending, .. }) => {}
+            resolved => resolved?,
+        }
         let ending = shard.state().messages.ending_of(due);
         if ending == Some(self.ending()) { Ok(()) } else { Err(has_ended(ending)) }
     }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use raftlog_proto::v1::Timings;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Stage {
     Queue,
     PageCache,

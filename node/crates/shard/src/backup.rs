@@ -56,7 +56,7 @@ impl Backup {
             Ok(is_complete) => is_complete,
             Err(error) => {
                 let repaired = self.shard.repaired_entry(rest.next).await;
-                rest.add(repaired.ok_or(Error::ReadFailed(error))?);
+                rest.add(repaired.ok_or(Error::ReadFailed(error.into()))?);
                 false
             }
         };

@@ -302,7 +302,7 @@ impl Shard {
         // A task of its own, so that the shard is reopened even if the reader hangs up.
         let (store, cause) = (self.store.clone(), error.clone());
         self.env().spawn(async move { repair::rebuild_index(&store, cause).await }).await.ok();
-        Error::RebuildingIndex(error)
+        Error::RebuildingIndex(error.into())
     }
 }
 

@@ -298,7 +298,7 @@ impl Pending {
             Abort::NotLeader => Error::NoLeader,
             Abort::CutOff => self.stalled(Stage::Quorum, Outcome::NotWritten),
             Abort::Discarded => Error::LeaderChanged,
-            Abort::StorageFailed(error) => Error::WriteFailed(error.clone()),
+            Abort::StorageFailed(error) => Error::WriteFailed(error.clone().into()),
         }
     }
 

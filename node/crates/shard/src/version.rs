@@ -89,7 +89,7 @@ impl Shard {
     /// A follower stores the marker when the entry arrives.
     async fn try_to_log_initial_version(self: &Arc<Self>) -> Result<(), Error> {
         let version = self.peers.active_version().get();
-        self.store_marker(version).await.map_err(Error::WriteFailed)?;
+        self.store_marker(version).await.map_err(|error| Error::WriteFailed(error.into()))?;
         crate::v1::trim_rescued_log(self).await?;
         self.commit_control(raise_to(version)).await.map(drop)
     }

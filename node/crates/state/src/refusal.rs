@@ -5,7 +5,7 @@ use raftlog_core::Offset;
 use crate::stored::Ending;
 
 /// Why the state machine gave an entry no effect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Refusal {
     SequenceMismatch {
         sequence: u64,

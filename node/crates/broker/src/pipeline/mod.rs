@@ -211,7 +211,7 @@ impl Pipeline {
             Ok(submitted) => submitted,
             Err(error) => {
                 let is_for_good =
-                    matches!(error, Error::Invalid(_) | Error::PermissionDenied { .. });
+                    matches!(error, Error::Invalid(..) | Error::PermissionDenied { .. });
                 if let Some(successors) = to_successors {
                     successors.send(is_for_good).ok();
                 }

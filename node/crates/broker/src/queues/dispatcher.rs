@@ -369,12 +369,11 @@ impl Dispatcher {
 
     /// Answers all the workers that wait, and the settlements of the last round.
     fn fail(&mut self, error: Error) {
-        let failure = Failure::from(error);
         for settling in self.in_round.drain(..) {
-            settling.reply.send(Err(Error::FromLeader(failure.clone()))).ok();
+            settling.reply.send(Err(error.clone())).ok();
         }
         for waiter in self.mail.waiters.drain(..) {
-            waiter.reply.send(Err(Error::FromLeader(failure.clone()))).ok();
+            waiter.reply.send(Err(error.clone())).ok();
         }
     }
 }

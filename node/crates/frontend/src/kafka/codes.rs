@@ -1,7 +1,9 @@
 //! Kafka's error codes. A client decides by the code alone whether to retry, and where.
 
 use raftlog_proto::{Failure, Outcome, Reason};
+use raftlog_runtime::error::{Error, Field};
 use raftlog_shard::peer_api::GroupRefusal;
+use raftlog_state::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i16)]
@@ -87,57 +89,66 @@ impl Code {
         )
     }
 
-    pub fn of(context: Context, failure: &Failure) -> Self {
+    /// The one mapping from the broker's errors.
+    pub fn of(context: Context, error: &Error) -> Self {
+        if let Some(field) = error.unfit_field() {
+            return Self::of_unfit(context, field, error.reason());
+        } else if let Error::Refused { refusal: Refusal::Fenced { .. }, .. } = error {
+            return Self::InvalidProducerEpoch;
+        }
         use Context::{Admin, Group, Metadata, Position, Produce, Read};
-        let is_unfit = matches!(failure.reason(), Reason::InvalidRequest | Reason::TooLarge);
-        match (failure.reason(), context, failure.get("field")) {
-            (_, _, Some("topic")) if is_unfit => Self::InvalidTopic,
-            (_, _, Some("group")) if is_unfit => Self::InvalidGroupId,
-            (_, _, Some("partitions")) if is_unfit => Self::InvalidPartitions,
-            (_, _, Some("metadata")) if is_unfit => Self::OffsetMetadataTooLarge,
-            (Reason::TooLarge, Produce, Some("batch" | "value")) => Self::MessageTooLarge,
-            // On the code above, the Java client would split the batch and try again.
-            (_, Produce, _) if is_unfit => Self::InvalidRecord,
-            _ if is_unfit => Self::InvalidRequest,
-
-            (Reason::TopicNotFound, ..) => Self::UnknownTopicOrPartition,
-            (Reason::TopicExists, ..) => Self::TopicAlreadyExists,
-            (Reason::GroupNotFound, ..) => Self::GroupIdNotFound,
-            (Reason::OffsetOutOfRange, ..) => Self::OffsetOutOfRange,
-            (Reason::SequenceMismatch, ..) if failure.get("epoch").is_some() => {
-                Self::InvalidProducerEpoch
-            }
-            (Reason::SequenceMismatch, ..) => Self::OutOfOrderSequenceNumber,
+        let failure = Failure::from(error.clone());
+        match (failure.reason(), context) {
+            (Reason::TopicNotFound, _) => Self::UnknownTopicOrPartition,
+            (Reason::TopicExists, _) => Self::TopicAlreadyExists,
+            (Reason::GroupNotFound, _) => Self::GroupIdNotFound,
+            (Reason::OffsetOutOfRange, _) => Self::OffsetOutOfRange,
+            (Reason::SequenceMismatch, _) => Self::OutOfOrderSequenceNumber,
             // The batch may be in the log. On any code about sequences or producer ids, clients would
             // begin a new epoch and store it again. On this one they all report it as failed.
-            (Reason::SequenceTooOld, ..) => Self::UnknownServerError,
-            (Reason::PermissionDenied | Reason::Unauthenticated, Group, _) => {
+            (Reason::SequenceTooOld, _) => Self::UnknownServerError,
+            (Reason::PermissionDenied | Reason::Unauthenticated, Group) => {
                 Self::GroupAuthorizationFailed
             }
-            (Reason::PermissionDenied | Reason::Unauthenticated, ..) => {
+            (Reason::PermissionDenied | Reason::Unauthenticated, _) => {
                 Self::TopicAuthorizationFailed
             }
             // The table of positions makes room as time passes. Clients retry, and keep their coordinator.
-            (Reason::LimitReached, Group | Position, _) => Self::CoordinatorLoadInProgress,
-            (Reason::LimitReached, ..) => Self::PolicyViolation,
+            (Reason::LimitReached, Group | Position) => Self::CoordinatorLoadInProgress,
+            (Reason::LimitReached, _) => Self::PolicyViolation,
 
             // All the others pass, and get a code on which clients retry.
-            (Reason::NoLeader | Reason::LeaderChanged, Group | Position, _) => Self::NotCoordinator,
-            (_, Group | Position, _) => Self::CoordinatorNotAvailable,
-            (_, Metadata, _) => Self::LeaderNotAvailable,
-            (Reason::NoLeader, Admin, _) => Self::NotController,
-            (_, Admin, _) => Self::RequestTimedOut,
-            (_, Produce, _)
+            (Reason::NoLeader | Reason::LeaderChanged, Group | Position) => Self::NotCoordinator,
+            (_, Group | Position) => Self::CoordinatorNotAvailable,
+            (_, Metadata) => Self::LeaderNotAvailable,
+            (Reason::NoLeader, Admin) => Self::NotController,
+            (_, Admin) => Self::RequestTimedOut,
+            (_, Produce)
                 if failure.outcome() == Outcome::Unknown
                     && failure.reason() != Reason::NoLeader =>
             {
                 Self::RequestTimedOut
             }
-            (Reason::Overloaded, Produce, _) => Self::NotEnoughReplicas,
-            (Reason::DiskFull | Reason::StorageFailed | Reason::DataDamaged, ..) => {
+            (Reason::Overloaded, Produce) => Self::NotEnoughReplicas,
+            (Reason::DiskFull | Reason::StorageFailed | Reason::DataDamaged, _) => {
                 Self::StorageError
             }
-            (_, Produce | Read, _) => Self::NotLeader,
+            (_, Produce | Read) => Self::NotLeader,
+        }
+    }
+
+    fn of_unfit(context: Context, field: Field, reason: Reason) -> Self {
+        match (field, context) {
+            (Field::Topic, _) => Self::InvalidTopic,
+            (Field::Group, _) => Self::InvalidGroupId,
+            (Field::Partitions, _) => Self::InvalidPartitions,
+            (Field::Metadata, _) => Self::OffsetMetadataTooLarge,
+            (Field::Payload, Context::Produce) if reason == Reason::TooLarge => {
+                Self::MessageTooLarge
+            }
+            // On the code above, the Java client would split the batch and try again.
+            (_, Context::Produce) => Self::InvalidRecord,
+            _ => Self::InvalidRequest,
         }
     }
 }

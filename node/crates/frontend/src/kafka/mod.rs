@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use codes::{Code, Context};
 use raftlog_broker::{Broker, ClientQuota, MetadataView};
-use raftlog_proto::{Failure, Reason};
+use raftlog_proto::Reason;
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Connections, Meter};
@@ -89,16 +89,15 @@ impl Refusal {
 impl Call {
     /// Counts the error too.
     fn refusal(&self, context: Context, error: Error) -> Refusal {
-        let failure = Failure::from(error);
-        self.broker.node().metrics().counters.refused(failure.reason());
+        self.broker.node().metrics().counters.refused(error.reason());
         // kafka-python stops for good on the usual code, and reports the batch as failed on this one.
-        let code = match failure.reason() {
+        let code = match error.reason() {
             Reason::SequenceTooOld if self.client_id.starts_with("kafka-python") => {
                 Code::OutOfOrderSequenceNumber
             }
-            _ => Code::of(context, &failure),
+            _ => Code::of(context, &error),
         };
-        Refusal::new(code, failure.to_string())
+        Refusal::new(code, error.to_string())
     }
 
     fn code(&self, context: Context, error: Error) -> Code {

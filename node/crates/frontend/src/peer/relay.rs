@@ -1,4 +1,4 @@
-//! The leader's side of the requests that other nodes pass on. The node that the client called has
+//! The leader's side of the requests that other nodes forward. The node that the client called has
 //! checked its token.
 
 use std::sync::Arc;
@@ -26,14 +26,21 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::peer::starting;
 
+type Answer<T> = Result<Response<T>, Status>;
+
 pub struct RelayService(pub Arc<Broker>);
 
-async fn receive(
-    broker: &Broker,
-    forwarded: ForwardedAppend,
-    when_full: WhenFull,
-) -> Result<ValidatedBatch, Error> {
-    broker.validate(&Caller::Peer, admit(broker, &forwarded.request, when_full).await?)
+fn answer<T>(outcome: Result<T, Error>) -> Answer<T> {
+    outcome.map(Response::new).map_err(Error::into_peer_status)
+}
+
+/// What ends a stream of appends: the broker's error, or that of the stream itself.
+struct StreamError(Status);
+
+impl From<Error> for StreamError {
+    fn from(error: Error) -> Self {
+        Self(error.into_peer_status())
+    }
 }
 
 async fn admit(
@@ -46,122 +53,120 @@ async fn admit(
     Ok(admitted)
 }
 
-fn answer(appended: Appended) -> ForwardedAnswer {
+async fn validate(
+    broker: &Broker,
+    forwarded: ForwardedAppend,
+    when_full: WhenFull,
+) -> Result<ValidatedBatch, Error> {
+    let admitted = admit(broker, &forwarded.request, when_full).await?;
+    broker.validate(&Caller::Peer, admitted)
+}
+
+fn forwarded_answer(appended: Appended) -> ForwardedAnswer {
     ForwardedAnswer { response: Some(appended.into()) }
+}
+
+impl RelayService {
+    /// Checking a batch is a client's work, and the peer port is served by Raft's thread.
+    async fn on_client_thread<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Answer<T> {
+        answer(self.0.env().run(work).await.unwrap_or(Err(Error::LeaderChanged)))
+    }
+
+    async fn execute(&self, request: LeaderRequest) -> Result<(), Error> {
+        let broker = &self.0;
+        let change = |change| broker.change_cluster(&Caller::Peer, change);
+        match request.kind.ok_or_else(|| Error::unsupported("kind"))? {
+            Kind::Commit(position) => broker.commit_offset(&Caller::Peer, position).await,
+            Kind::Administer(control) => {
+                broker.administer(control.kind.ok_or_else(|| Error::unsupported("kind"))?).await
+            }
+            Kind::Resolve(resolution) => broker.resolve_pending(resolution).await,
+            Kind::Clean(_) => broker.start_cleaning(&Caller::Peer).await.map(drop),
+            Kind::Remove(name) => change(ClusterChange::RemoveMember(name)).await,
+            Kind::TransferTo(name) => change(ClusterChange::TransferLeadership(name)).await,
+            Kind::RaiseVersion(number) => {
+                change(ClusterChange::RaiseVersion(Version::from_field(number))).await
+            }
+        }
+    }
 }
 
 #[tonic::async_trait]
 impl Relay for RelayService {
     type AppendStreamStream = BoxStream<'static, Result<ForwardedAnswer, Status>>;
 
-    async fn append(
-        &self,
-        request: Request<ForwardedAppend>,
-    ) -> Result<Response<ForwardedAnswer>, Status> {
+    async fn append(&self, request: Request<ForwardedAppend>) -> Answer<ForwardedAnswer> {
         let broker = self.0.clone();
         let append = async move {
-            broker.append(receive(&broker, request.into_inner(), WhenFull::Refuse).await?).await
+            let batch = validate(&broker, request.into_inner(), WhenFull::Refuse).await?;
+            broker.append(batch).await.map(forwarded_answer)
         };
-        // Checking a batch is a client's work, and the peer port is served by Raft's thread.
-        let appended = self.0.env().run(append).await.unwrap_or(Err(Error::LeaderChanged))?;
-        Ok(Response::new(answer(appended)))
+        self.on_client_thread(append).await
     }
 
     async fn append_stream(
         &self,
         request: Request<Streaming<ForwardedAppend>>,
-    ) -> Result<Response<Self::AppendStreamStream>, Status> {
+    ) -> Answer<Self::AppendStreamStream> {
         let broker = self.0.clone();
-        let batches = request.into_inner().and_then(move |forwarded| {
+        let batches = request.into_inner().map_err(StreamError).and_then(move |forwarded| {
             let broker = broker.clone();
-            async move { Ok(receive(&broker, forwarded, WhenFull::Wait).await?) }
+            async move { Ok(validate(&broker, forwarded, WhenFull::Wait).await?) }
         });
-        Ok(Response::new(self.0.append_in_order(batches).map_ok(answer).boxed()))
+        let answers = self.0.append_in_order(batches).map_ok(forwarded_answer);
+        Ok(Response::new(answers.map_err(|StreamError(status)| status).boxed()))
     }
 
-    async fn carry_out(&self, request: Request<LeaderRequest>) -> Result<Response<Empty>, Status> {
-        let change = |change| self.0.change_cluster(&Caller::Peer, change);
-        match request.into_inner().kind.ok_or_else(|| Error::unsupported("kind"))? {
-            Kind::Commit(position) => self.0.commit_offset(&Caller::Peer, position).await?,
-            Kind::Administer(control) => {
-                self.0.administer(control.kind.ok_or_else(|| Error::unsupported("kind"))?).await?;
-            }
-            Kind::Resolve(resolution) => self.0.resolve_pending(resolution).await?,
-            Kind::Clean(_) => _ = self.0.start_cleaning(&Caller::Peer).await?,
-            Kind::Remove(name) => change(ClusterChange::RemoveMember(name)).await?,
-            Kind::TransferTo(name) => change(ClusterChange::TransferLeadership(name)).await?,
-            Kind::RaiseVersion(number) => {
-                change(ClusterChange::RaiseVersion(Version::from_field(number))).await?;
-            }
-        }
-        Ok(Response::new(Empty {}))
+    async fn carry_out(&self, request: Request<LeaderRequest>) -> Answer<Empty> {
+        answer(self.execute(request.into_inner()).await.map(|()| Empty {}))
     }
 
-    async fn coordinate(
-        &self,
-        request: Request<GroupRequest>,
-    ) -> Result<Response<GroupAnswer>, Status> {
-        Ok(Response::new(self.0.coordinate(request.into_inner()).await?))
+    async fn coordinate(&self, request: Request<GroupRequest>) -> Answer<GroupAnswer> {
+        answer(self.0.coordinate(request.into_inner()).await)
     }
 
-    async fn send(&self, request: Request<Sending>) -> Result<Response<SentMessage>, Status> {
-        let (broker, Sending { request, timeout_ms }) = (self.0.clone(), request.into_inner());
+    async fn send(&self, request: Request<Sending>) -> Answer<SentMessage> {
+        let broker = self.0.clone();
+        let Sending { request, timeout_ms } = request.into_inner();
         let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
         let send = async move {
-            broker
-                .send_admitted(
-                    &Caller::Peer,
-                    admit(&broker, &request, WhenFull::Refuse).await?,
-                    deadline,
-                )
-                .await
+            let admitted = admit(&broker, &request, WhenFull::Refuse).await?;
+            Ok(broker.send_admitted(&Caller::Peer, admitted, deadline).await?.into())
         };
-        Ok(Response::new(self.0.env().run(send).await.unwrap_or(Err(Error::LeaderChanged))?.into()))
+        self.on_client_thread(send).await
     }
 
-    async fn receive(
-        &self,
-        request: Request<LeaseRequest>,
-    ) -> Result<Response<Deliveries>, Status> {
-        Ok(Response::new(Deliveries { deliveries: self.0.lease(request.into_inner()).await? }))
+    async fn receive(&self, request: Request<LeaseRequest>) -> Answer<Deliveries> {
+        let leased = self.0.lease(request.into_inner()).await;
+        answer(leased.map(|deliveries| Deliveries { deliveries }))
     }
 
-    async fn settle(
-        &self,
-        request: Request<Settlements>,
-    ) -> Result<Response<SettleResponse>, Status> {
-        let settled = self.0.commit_settlements(request.get_ref()).await?;
-        Ok(Response::new(message(|it: &mut SettleResponse| it.settled = settled)))
+    async fn settle(&self, request: Request<Settlements>) -> Answer<SettleResponse> {
+        let settled = self.0.commit_settlements(request.get_ref()).await;
+        answer(settled.map(|settled| message(|it: &mut SettleResponse| it.settled = settled)))
     }
 
-    async fn transact(
-        &self,
-        request: Request<ForwardedAppend>,
-    ) -> Result<Response<TransactResponse>, Status> {
-        let (broker, forwarded) = (self.0.clone(), request.into_inner().request);
+    async fn transact(&self, request: Request<ForwardedAppend>) -> Answer<TransactResponse> {
+        let broker = self.0.clone();
         let transact = async move {
-            broker
-                .transact(
-                    &Caller::Peer,
-                    admit(&broker, &forwarded, WhenFull::Refuse).await?,
-                    &PartitionCounts::default(),
-                )
-                .await
+            let admitted = admit(&broker, &request.get_ref().request, WhenFull::Refuse).await?;
+            drop(request);
+            broker.transact(&Caller::Peer, admitted, &PartitionCounts::default()).await
         };
-        Ok(Response::new(self.0.env().run(transact).await.unwrap_or(Err(Error::LeaderChanged))?))
+        self.on_client_thread(transact).await
     }
 
-    async fn store_marker(&self, request: Request<Marker>) -> Result<Response<Empty>, Status> {
+    async fn store_marker(&self, request: Request<Marker>) -> Answer<Empty> {
         let shard = self.0.node().shard().ok_or_else(starting)?;
         let stored = shard.store_marker(Version::from_field(request.get_ref().version)).await;
         stored.map_err(|error| Status::failed_precondition(error.to_string()))?;
         Ok(Response::new(Empty {}))
     }
 
-    async fn describe(
-        &self,
-        request: Request<DescribeRequest>,
-    ) -> Result<Response<Description>, Status> {
+    async fn describe(&self, request: Request<DescribeRequest>) -> Answer<Description> {
         Ok(Response::new(self.0.describe(request.into_inner()).await))
     }
 }

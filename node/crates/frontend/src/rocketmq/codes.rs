@@ -3,6 +3,7 @@
 use raftlog_broker::Broker;
 use raftlog_proto::{Failure, Reason};
 use raftlog_runtime::error::Error;
+use raftlog_runtime::error::Field;
 
 use crate::rocketmq::pb::{Code, Status};
 
@@ -38,42 +39,45 @@ impl Refusal {
     }
 }
 
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
-        let code = match (failure.reason(), failure.get("field").unwrap_or_default()) {
-            (Reason::InvalidRequest | Reason::TooLarge, field) => match field {
-                "topic" => Code::IllegalTopic,
-                "subscription" | "name" | "dead_letter_topic" => Code::IllegalConsumerGroup,
-                "tags" => Code::IllegalFilterExpression,
-                "deliver_at_ms" => Code::IllegalDeliveryTime,
-                "lease_ms" | "duration_ms" => Code::IllegalInvisibleTime,
-                "value" | "batch" => Code::MessageBodyTooLarge,
-                "headers" => Code::MessagePropertiesTooLarge,
-                "client id" => Code::ClientIdRequired,
+/// The one mapping from the broker's errors.
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let unfit_field = error.unfit_field();
+        let failure = Failure::from(error);
+        let code = match failure.reason() {
+            Reason::InvalidRequest | Reason::TooLarge => match unfit_field {
+                Some(Field::Topic) => Code::IllegalTopic,
+                Some(Field::Subscription) => Code::IllegalConsumerGroup,
+                Some(Field::Tags) => Code::IllegalFilterExpression,
+                Some(Field::DeliveryTime) => Code::IllegalDeliveryTime,
+                Some(Field::Duration) => Code::IllegalInvisibleTime,
+                Some(Field::Payload) => Code::MessageBodyTooLarge,
+                Some(Field::Headers) => Code::MessagePropertiesTooLarge,
+                Some(Field::ClientId) => Code::ClientIdRequired,
                 _ => Code::BadRequest,
             },
-            (Reason::Unauthenticated, _) => {
+            Reason::Unauthenticated => {
                 let message =
                     "the access key must be a token's name, and the secret key its secret".into();
                 return Self { code: Code::Unauthorized, reason: failure.reason(), message };
             }
-            (Reason::PermissionDenied, _) => Code::Forbidden,
-            (Reason::TopicNotFound, _) => Code::TopicNotFound,
-            (Reason::SubscriptionNotFound, _) => Code::ConsumerGroupNotFound,
-            (Reason::Overloaded | Reason::LimitReached, _) => Code::TooManyRequests,
-            (Reason::UpgradeRequired, _) => Code::PreconditionFailed,
-            (Reason::NoLeader | Reason::LeaderChanged, _) => Code::HaNotAvailable,
-            (Reason::PageCacheTimeout, _) => Code::ProxyTimeout,
-            (Reason::FlushTimeout, _) => Code::MasterPersistenceTimeout,
-            (Reason::QuorumTimeout, _) => Code::SlavePersistenceTimeout,
+            Reason::PermissionDenied => Code::Forbidden,
+            Reason::TopicNotFound => Code::TopicNotFound,
+            Reason::SubscriptionNotFound => Code::ConsumerGroupNotFound,
+            Reason::Overloaded | Reason::LimitReached => Code::TooManyRequests,
+            Reason::UpgradeRequired => Code::PreconditionFailed,
+            Reason::NoLeader | Reason::LeaderChanged => Code::HaNotAvailable,
+            Reason::PageCacheTimeout => Code::ProxyTimeout,
+            Reason::FlushTimeout => Code::MasterPersistenceTimeout,
+            Reason::QuorumTimeout => Code::SlavePersistenceTimeout,
             _ => Code::InternalServerError,
         };
         Self::as_code(code, failure)
     }
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Failure::from(error).into()
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Error::from(failure).into()
     }
 }

@@ -7,6 +7,7 @@ use raftlog_broker::{Hold, Message};
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::Access;
 use raftlog_runtime::error::Error;
+use raftlog_runtime::error::Field;
 use raftlog_runtime::net::Charge;
 use raftlog_state::dedup::Sent;
 use raftlog_state::delays::{Due, is_held};
@@ -201,11 +202,11 @@ async fn end_pending(
     due: Due,
     ending: Ending,
     message_id: &str,
-) -> Result<(), Failure> {
+) -> Result<(), Error> {
     let (broker, caller) = (context.broker(), &context.call.caller);
     let attempt =
         || broker.end_pending(caller, topic, due, ending, |record| has_id(record, message_id));
-    Ok(broker.retry_until(context.deadline(), attempt).await?)
+    broker.retry_until(context.deadline(), attempt).await
 }
 
 pub async fn end_transaction(
@@ -227,10 +228,10 @@ pub async fn end_transaction(
     };
     match end_pending(&context, &topic, due, ending, &request.message_id).await {
         Ok(()) => Ok(pb::Reply { status: ok() }),
-        Err(failure) if failure.get("field") == Some("handle") => {
-            Err(Refusal::as_code(Code::InvalidTransactionId, failure))
+        Err(error) if error.unfit_field() == Some(Field::Handle) => {
+            Err(Refusal::as_code(Code::InvalidTransactionId, error.into()))
         }
-        Err(failure) => Err(failure.into()),
+        Err(error) => Err(error.into()),
     }
 }
 

@@ -1,30 +1,41 @@
-//! Every way in which an operation of the broker can fail.
+//! Every way in which an operation of the node can fail.
 //!
-//! Code decides by the variant, never by the text. Each front end turns an [`Error`] into its own
-//! protocol's code, and [`Failure`] gives them all the same reason, outcome and words.
+//! Code decides by the variant, never by the text. An [`Error`] stays one when the leader answers a
+//! forwarded request with it (`forwarding.rs`), so it does not matter which node a client has called. Each port
+//! turns it into its own protocol's code, in one place, and [`Failure`] gives all ports the same reason,
+//! outcome and words.
 
+mod field;
+mod forwarding;
 mod refusal;
+mod v2;
 
-use raftlog_state::Partition;
 use std::time::Duration;
 
+pub use field::Field;
 use raftlog_core::Offset;
 use raftlog_proto::Outcome::{NotWritten, Unknown};
 use raftlog_proto::v1::Timings;
 use raftlog_proto::{Failure, Outcome, Reason};
-use raftlog_state::Refusal;
 use raftlog_state::version::Version;
+use raftlog_state::{Partition, Refusal};
 use refusal::refused;
+use serde::{Deserialize, Serialize};
 
 use crate::format::listed;
 use crate::stage::Stage;
 
-#[derive(Clone, Debug)]
+/// The names of the variants and their fields go between nodes. Renaming one is safe, but costs its type
+/// during an upgrade.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Error {
     /// The request breaks the API's rules or limits, which the client crate checks alike.
-    Invalid(Failure),
-    /// The leader's answer to a forwarded request. It reaches the client as it is.
-    FromLeader(Failure),
+    #[serde(skip)]
+    Invalid(Field, Failure),
+    /// The answer of a leader that runs another release, where this one has no variant for it. It reaches
+    /// the client as it is.
+    #[serde(skip)]
+    Untyped(Failure),
     Unauthenticated {
         has_token: bool,
     },
@@ -77,10 +88,10 @@ pub enum Error {
     },
     Stalled(Box<Stall>),
 
-    ReadFailed(raftlog_core::Error),
-    WriteFailed(raftlog_core::Error),
+    ReadFailed(StorageError),
+    WriteFailed(StorageError),
     /// The index is damaged, and the shard is being reopened to rebuild it.
-    RebuildingIndex(raftlog_core::Error),
+    RebuildingIndex(StorageError),
     /// With the cause.
     BackupFailed(String),
 
@@ -97,21 +108,58 @@ pub enum Error {
     ChangeInterrupted,
 }
 
+/// What is kept of an error of the commit log or the index.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StorageError {
+    message: String,
+    /// The name of the file, if it is damaged or missing.
+    damaged_file: Option<String>,
+}
+
+impl From<raftlog_core::Error> for StorageError {
+    fn from(error: raftlog_core::Error) -> Self {
+        use raftlog_core::Error::{Damaged, Missing};
+        let damaged_file = match &error {
+            Damaged { path, .. } | Missing { path, .. } => {
+                Some(path.file_name().unwrap_or_default().to_string_lossy().into_owned())
+            }
+            _ => None,
+        };
+        Self { message: error.to_string(), damaged_file }
+    }
+}
+
 /// A stage that is not getting done.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stall {
     pub stage: Stage,
     pub timeout: Duration,
+    #[serde(with = "forwarding::OutcomeFields")]
     pub outcome: Outcome,
+    #[serde(with = "forwarding::TimingsFields")]
     pub timings: Timings,
     /// The followers that the quorum waits for.
     pub lagging: Vec<String>,
 }
 
 impl Error {
-    /// Also for the leader's answer to a forwarded request.
+    /// The class of the error, as the public API names it. An untyped error has one too.
     pub fn reason(&self) -> Reason {
         Failure::from(self.clone()).reason()
+    }
+
+    /// The part of the request that is at fault, if the request is invalid or too large.
+    pub fn unfit_field(&self) -> Option<Field> {
+        match self {
+            Self::Invalid(field, _) => Some(*field),
+            Self::Refused { refusal, .. } => match refusal {
+                Refusal::OrderedSubscription => Some(Field::Partitions),
+                Refusal::Ended(_) => Some(Field::Handle),
+                Refusal::CompactsDeadLetters | Refusal::OrderChanged => Some(Field::Other),
+                _ => None,
+            },
+            _ => None,
+        }
     }
 
     pub fn out_of_range(topic: &Partition, offset: Offset) -> Self {
@@ -120,21 +168,21 @@ impl Error {
     }
 
     pub fn unsupported(field: &str) -> Self {
-        Self::Invalid(Failure::invalid(field, "has a value that this server does not support"))
+        Failure::invalid(field, "has a value that this server does not support").into()
     }
 }
 
 /// For the checks of `raftlog_proto::limits`.
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        Self::Invalid(failure)
+        Self::Invalid(Field::of(&failure), failure)
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
-            Error::Invalid(failure) | Error::FromLeader(failure) => failure,
+            Error::Invalid(_, failure) | Error::Untyped(failure) => failure,
             Error::Unauthenticated { has_token: true } => {
                 not_written(Reason::Unauthenticated, "the token is not one that this node knows")
             }
@@ -201,10 +249,10 @@ impl From<Error> for Failure {
             }
             Error::Stalled(stall) => stalled(&stall),
 
-            Error::ReadFailed(error) => storage(&error),
-            Error::WriteFailed(error) => storage(&error).with_outcome(Unknown),
+            Error::ReadFailed(error) => storage(error),
+            Error::WriteFailed(error) => storage(error).with_outcome(Unknown),
             Error::RebuildingIndex(error) => {
-                Self::new(Reason::StorageFailed, format!("{error}: rebuilding it"))
+                Self::new(Reason::StorageFailed, format!("{}: rebuilding it", error.message))
             }
             Error::BackupFailed(cause) => Self::new(Reason::StorageFailed, cause),
 
@@ -267,14 +315,10 @@ fn out_of_range(topic: &str, offset: Offset, first: Offset, end: Offset) -> Fail
         .with("end_offset", end)
 }
 
-fn storage(error: &raftlog_core::Error) -> Failure {
-    use raftlog_core::Error::{Damaged, Missing};
-    match error {
-        Damaged { path, .. } | Missing { path, .. } => {
-            let segment = path.file_name().unwrap_or_default().to_string_lossy();
-            Failure::new(Reason::DataDamaged, error.to_string()).with("segment", segment)
-        }
-        _ => Failure::new(Reason::StorageFailed, error.to_string()),
+fn storage(StorageError { message, damaged_file }: StorageError) -> Failure {
+    match damaged_file {
+        Some(name) => Failure::new(Reason::DataDamaged, message).with("segment", name),
+        None => Failure::new(Reason::StorageFailed, message),
     }
 }
 

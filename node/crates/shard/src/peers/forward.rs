@@ -24,17 +24,18 @@ pub enum ForwardError {
     /// No leader has acted on the request, so it may go to the next one.
     NotTaken,
     /// The leader's own answer.
-    Refused(Failure),
+    Refused(Error),
     /// The answer was lost, so the outcome is unknown.
     Lost,
 }
 
 impl From<Status> for ForwardError {
     fn from(status: Status) -> Self {
-        if let Some(failure) = Failure::from_status(&status) {
+        if let Some(error) = Error::from_peer_status(&status) {
+            let failure = Failure::from(error.clone());
             let no_longer_leads =
                 failure.reason() == Reason::NoLeader && failure.outcome() == Outcome::NotWritten;
-            return if no_longer_leads { Self::NotTaken } else { Self::Refused(failure) };
+            return if no_longer_leads { Self::NotTaken } else { Self::Refused(error) };
         }
         let is_wrong_recipient = status.code() == Code::PermissionDenied;
         let mut causes = std::iter::successors(status.source(), |&cause| cause.source());
@@ -50,7 +51,7 @@ impl From<ForwardError> for Error {
     fn from(error: ForwardError) -> Self {
         match error {
             ForwardError::NotTaken => Self::NoLeader,
-            ForwardError::Refused(failure) => Self::FromLeader(failure),
+            ForwardError::Refused(error) => error,
             ForwardError::Lost => Self::LeaderChanged,
         }
     }
@@ -66,7 +67,8 @@ impl ForwardedAnswers {
             Ok(answer) => answer.and_then(|answer| answer.response).ok_or(ForwardError::Lost),
             // The stream was open, so only the leader's own word shows that it took nothing.
             Err(status) => {
-                Err(Failure::from_status(&status).map_or(ForwardError::Lost, ForwardError::Refused))
+                Err(Error::from_peer_status(&status)
+                    .map_or(ForwardError::Lost, ForwardError::Refused))
             }
         }
     }
@@ -141,10 +143,7 @@ mod tests {
         assert_eq!(ForwardError::from(Status::permission_denied("")), ForwardError::NotTaken);
 
         assert_eq!(ForwardError::from(Status::unavailable("reset")), ForwardError::Lost);
-        let unknown = Failure::from(Error::LeaderChanged);
-        assert_eq!(
-            ForwardError::from(Status::from(unknown.clone())),
-            ForwardError::Refused(unknown)
-        );
+        let unknown = Error::LeaderChanged.into_peer_status();
+        assert_eq!(ForwardError::from(unknown), ForwardError::Refused(Error::LeaderChanged));
     }
 }

@@ -31,7 +31,9 @@ pub enum Unreadable {
 impl From<Unreadable> for raftlog_runtime::error::Error {
     fn from(unreadable: Unreadable) -> Self {
         match unreadable {
-            Unreadable::Index(error) | Unreadable::Entry(_, error) => Self::ReadFailed(error),
+            Unreadable::Index(error) | Unreadable::Entry(_, error) => {
+                Self::ReadFailed(error.into())
+            }
             Unreadable::NotHere => Self::CatchingUp,
         }
     }

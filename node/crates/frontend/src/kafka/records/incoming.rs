@@ -23,7 +23,8 @@ impl From<Malformed> for Refusal {
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
-        Self::new(Code::of(Context::Produce, &failure), failure.to_string())
+        let error = failure.into();
+        Self::new(Code::of(Context::Produce, &error), error.to_string())
     }
 }
 

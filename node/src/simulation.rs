@@ -4,13 +4,13 @@
 //! `simulate` of `cluster-tests`.
 #![allow(missing_docs)]
 
-use raftlog_runtime::NodeSetup;
 use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 use prost::Message;
-use raftlog_broker::Broker;
+use raftlog_cluster::router::{Router, ShardId};
+use raftlog_runtime::NodeSetup;
 use raftlog_runtime::config::sources::Setting;
 use raftlog_runtime::config::{Config, DynamicConfig};
 use raftlog_runtime::env::Env;
@@ -49,7 +49,7 @@ pub struct AppliedState {
 }
 
 pub struct RunningNode {
-    broker: Arc<Broker>,
+    router: Router,
     dynamic: watch::Sender<DynamicConfig>,
     stop: Arc<Notify>,
 }
@@ -70,7 +70,7 @@ impl RunningNode {
             metrics: Arc::default(),
         })?;
         let stop = Arc::new(Notify::new());
-        let node = Self { broker: server.broker().clone(), dynamic, stop: stop.clone() };
+        let node = Self { router: server.router(), dynamic, stop: stop.clone() };
         Ok((node, Box::pin(server.run(stop.notified_owned()))))
     }
 
@@ -86,23 +86,23 @@ impl RunningNode {
     }
 
     pub fn id(&self) -> u64 {
-        self.broker.node().member().node_id
+        self.router.node().member().node_id
     }
 
     /// The term in which it believes that it leads.
     pub fn leads_in(&self) -> Option<u64> {
-        let shard = self.broker.node().shard()?;
+        let shard = self.router.local(ShardId::Catalog)?;
         (shard.leader() == Leader::Local).then(|| shard.report().term)
     }
 
     /// The ids of the voters as this node knows them, if every member is one.
     pub fn voters(&self) -> Option<Vec<u64>> {
-        let report = self.broker.node().shard()?.report();
+        let report = self.router.local(ShardId::Catalog)?.report();
         (report.voters.len() == report.members.len()).then(|| Vec::from_iter(report.voters))
     }
 
     pub fn applied_state(&self) -> Option<AppliedState> {
-        let shard = self.broker.node().shard()?;
+        let shard = self.router.local(ShardId::Catalog)?;
         let encoded = shard.state().to_stored().encode_to_vec();
         Some(AppliedState { last_entry: shard.applied()?.0, encoded })
     }

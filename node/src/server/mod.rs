@@ -4,6 +4,7 @@ mod addresses;
 mod open_files;
 mod ports;
 
+use raftlog_cluster::router::Router;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,7 +37,7 @@ const IDLE_CACHE_BYTES: usize = 256 << 10;
 const HTTP_THREADS: usize = 1;
 
 pub struct Server {
-    broker: Arc<Broker>,
+    node: Arc<Node>,
     http: SocketAddr,
     /// Completes only if a port can no longer be served.
     serving: BoxFuture<'static, anyhow::Error>,
@@ -45,46 +46,47 @@ pub struct Server {
 impl Server {
     /// Opens the ports and the data directory. Nothing is being served yet, so it may block.
     pub fn start(setup: NodeSetup) -> Result<Self> {
-        let NodeSetup { env, config, security, dynamic, metrics } = setup;
+        let env = setup.env.clone();
+        let config = &setup.config;
         let limits = open_files::fit(&env, config.connections)?;
         let client_env =
             env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;
         let http_env = env.for_clients(HTTP_THREADS)?;
-        let ports = Ports::bind(&env, &client_env, &http_env, &config)?;
-        warn_of_weak_security(&config);
-        let disk = open_disk(&env, &config)?;
+        let ports = Ports::bind(&env, &client_env, &http_env, config)?;
+        warn_of_weak_security(config);
+        let disk = open_disk(&env, config)?;
         let is_first_start = disk.identity.get().bootstrap.is_none();
-        let addresses = addresses::advertised(&config, ports.bound(), is_first_start)?;
-        let node = Node::new(env.clone(), config, dynamic, security, metrics, disk, addresses)?;
-        let broker = Broker::new(node.clone(), client_env);
+        let addresses = addresses::advertised(config, ports.bound(), is_first_start)?;
+        let node = Node::new(setup, client_env, disk, addresses)?;
+        let broker = Broker::start(node.clone());
         let http = ports.http_address();
         let serving = Box::pin(ports.serve(&broker, limits)?);
         env.spawn(log_summaries(node.clone()));
         for env in [&env, broker.env(), &http_env] {
             env.spawn(release_idle_memory(node.clone()));
         }
-        Ok(Self { broker, http, serving })
+        Ok(Self { node, http, serving })
     }
 
     #[cfg(feature = "unstable-simulation")]
-    pub fn broker(&self) -> &Arc<Broker> {
-        &self.broker
+    pub fn router(&self) -> Router {
+        Router::new(self.node.clone())
     }
 
     /// Runs the node until `stop` completes, or until the node is removed or fails.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { broker, http, serving } = self;
+        let Self { node, http, serving } = self;
         let outcome = tokio::select! {
             biased;
-            outcome = supervise(broker.node(), http) => outcome,
+            outcome = supervise(&node, http) => outcome,
             failure = serving => Err(failure),
-            never = stop_in_order(&broker, stop) => match never {},
+            never = stop_in_order(&node, stop) => match never {},
         };
         if outcome.is_ok() {
             tracing::info!("stopped");
         }
         sleep(LINGER).await;
-        broker.node().env().cancel();
+        node.env().cancel();
         outcome
     }
 }
@@ -121,10 +123,9 @@ fn open_disk(env: &Env, config: &Config) -> Result<NodeDisk> {
 /// Hands over leadership, turns new calls away, and answers the old ones. The supervisor then closes
 /// the shard.
 async fn stop_in_order(
-    broker: &Broker,
+    node: &Arc<Node>,
     stop: impl Future<Output = ()>,
 ) -> std::convert::Infallible {
-    let node = broker.node();
     tokio::select! {
         biased;
         () = stop => node.advance_to(Shutdown::Leaving),
@@ -132,13 +133,13 @@ async fn stop_in_order(
         () = node.reaches(Shutdown::Leaving) => {}
     }
     tracing::info!("stopping");
-    if let Some(shard) = node.shard()
-        && let Err(cause) = shard.step_down().await
-    {
-        tracing::info!("not handing over: {cause}");
+    for shard in Router::new(node.clone()).local_shards() {
+        if let Err(cause) = shard.step_down().await {
+            tracing::info!("not handing over: {cause}");
+        }
     }
     node.advance_to(Shutdown::Draining);
-    if timeout(DRAIN_TIMEOUT, broker.drained()).await.is_err() {
+    if timeout(DRAIN_TIMEOUT, node.budgets().admission.drained()).await.is_err() {
         tracing::warn!("stopping with appends still unanswered");
     }
     node.advance_to(Shutdown::Drained);
@@ -155,10 +156,13 @@ async fn log_summaries(node: Arc<Node>) {
 
 /// The allocator gives freed memory back only while it is being used, and by the thread that used it.
 async fn release_idle_memory(node: Arc<Node>) {
+    let router = Router::new(node.clone());
     loop {
         sleep(IDLE_AFTER).await;
         if !node.disk_health().has_written_within(IDLE_AFTER) {
-            node.shard().inspect(|shard| shard.shrink_entry_cache(IDLE_CACHE_BYTES));
+            for shard in router.local_shards() {
+                shard.shrink_entry_cache(IDLE_CACHE_BYTES);
+            }
             node.env().release_memory();
         }
     }

@@ -9,13 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt};
-use raftlog_broker::{Broker, ClientQuota};
+use raftlog_broker::Broker;
+use raftlog_broker::peer_port::service as peer_service;
 use raftlog_frontend::calls::Service;
 use raftlog_frontend::grpc::Api;
 use raftlog_frontend::http::serve as serve_http;
 use raftlog_frontend::kafka::serve as serve_kafka;
-use raftlog_frontend::peer::service as peer_service;
 use raftlog_frontend::rocketmq::Messaging;
+use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::config::{Config, Secrets, UsageError};
 use raftlog_runtime::env::{Env, Listener};
 use raftlog_runtime::net::{
@@ -78,7 +79,7 @@ impl Ports {
         let node = broker.node();
         let (env, client_env) = (node.env(), broker.env());
         let security = || node.security().clone();
-        let memory = || broker.memory().clone();
+        let memory = || broker.budgets().memory.clone();
 
         let slots = Slots::<ClientQuota>::new(limits.clients);
         if let Some(kafka) = self.kafka {

@@ -69,7 +69,7 @@ impl Modules<'_> {
     fn follow_re_export(&self, module: &ModulePath, name: &str) -> Option<ModulePath> {
         let imports = self.0.get(module)?.iter().filter(|path| path.last() == Some(&name));
         let mut of_children = imports.filter_map(|path| {
-            let is_relative = !["crate", "super"].contains(&path[0]);
+            let is_relative = !["crate", "super", "self"].contains(&path[0]);
             is_relative.then(|| self.resolve(module, path))?
         });
         of_children.next()

@@ -24,3 +24,12 @@ fn the_state_has_no_async_runtime() {
     assert!(all.iter().any(|name| name == "prost"), "{all:?}");
     assert!(!all.iter().any(|name| name == "tokio"), "{all:?}");
 }
+
+#[test]
+fn the_front_ends_reach_no_layer_between_the_broker_and_the_runtime() {
+    let direct = dependencies_of("raftlog-frontend", 1);
+    assert!(direct.iter().any(|name| name == "raftlog-broker"), "{direct:?}");
+    for hidden in ["raftlog-cluster", "raftlog-shard", "raftlog-store", "raftlog-state"] {
+        assert!(!direct.iter().any(|name| name == hidden), "{direct:?}");
+    }
+}

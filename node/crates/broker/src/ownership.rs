@@ -9,13 +9,15 @@
 
 use std::collections::BTreeSet;
 
+use raftlog_cluster::Node;
+use raftlog_cluster::router::{Router, ShardId};
 use raftlog_runtime::auth::{Access, Right};
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::{Ownership, control};
 use raftlog_state::version::Version;
 use raftlog_state::{GroupPart, ShardState, TopicId};
 
-use crate::Broker;
+use crate::changes::administer;
 
 /// What a caller wants to use.
 #[derive(Clone, Copy)]
@@ -155,48 +157,47 @@ impl Request<'_> {
     }
 }
 
-impl Broker {
-    /// The token that is to own what this caller makes. `None` if owners are not recorded.
-    pub(crate) fn owner_for<'a>(&self, access: &'a Access) -> Option<&'a str> {
-        access.token_name().filter(|_| self.node.active_version() >= Version::THIRD)
+/// The token that is to own what this caller makes. `None` if owners are not recorded.
+pub(crate) fn owner_for<'a>(node: &Node, access: &'a Access) -> Option<&'a str> {
+    access.token_name().filter(|_| node.active_version() >= Version::THIRD)
+}
+
+/// The caller's other rights have been checked. It becomes the owner of what is new.
+pub(crate) async fn require_owner(
+    router: &Router,
+    access: &Access,
+    consumers: Consumers<'_>,
+    purpose: Purpose,
+) -> Result<(), Error> {
+    let Some(token) = owner_for(router.node(), access) else { return Ok(()) };
+    let request = Request { access, token, name: consumers.name(), purpose };
+    // This node's copy will do, unless it lacks something that the caller names.
+    let is_allowed_here = router.local(ShardId::Catalog).is_some_and(|shard| {
+        let state = shard.state();
+        knows(&state, consumers) && matches!(request.ruling(&state, consumers), Ruling::Allowed)
+    });
+    if is_allowed_here {
+        return Ok(());
     }
 
-    /// The caller's other rights have been checked. It becomes the owner of what is new.
-    pub(crate) async fn require_owner(
-        &self,
-        access: &Access,
-        consumers: Consumers<'_>,
-        purpose: Purpose,
-    ) -> Result<(), Error> {
-        let Some(token) = self.owner_for(access) else { return Ok(()) };
-        let request = Request { access, token, name: consumers.name(), purpose };
-        // This node's copy will do, unless it lacks something that the caller names.
-        let is_allowed_here = self.node.shard().is_some_and(|shard| {
-            let state = shard.state();
-            knows(&state, consumers) && matches!(request.ruling(&state, consumers), Ruling::Allowed)
-        });
-        if is_allowed_here {
-            return Ok(());
-        }
-
-        let latest_ruling =
-            async || Ok::<_, Error>(request.ruling(&self.read_barrier().await?.state(), consumers));
-        let mut ruling = latest_ruling().await?;
-        if let Ruling::Claim(ownership) = ruling {
-            self.administer(control::Kind::TakeOwnership(ownership)).await?;
-            ruling = latest_ruling().await?;
-        }
-        if !matches!(ruling, Ruling::Refused) {
-            return Ok(());
-        }
-        let is_group = !matches!(consumers, Consumers::Subscription { .. });
-        let action = format!(
-            "use {} {:?}, which it has not made and does not list in its `groups`",
-            if is_group { "group" } else { "subscription" },
-            request.name
-        );
-        Err(Error::PermissionDenied { token_name: token.to_owned(), action })
+    let latest_ruling = async || {
+        Ok::<_, Error>(request.ruling(&router.latest(ShardId::Catalog).await?.state(), consumers))
+    };
+    let mut ruling = latest_ruling().await?;
+    if let Ruling::Claim(ownership) = ruling {
+        administer(router, ShardId::Catalog, control::Kind::TakeOwnership(ownership)).await?;
+        ruling = latest_ruling().await?;
     }
+    if !matches!(ruling, Ruling::Refused) {
+        return Ok(());
+    }
+    let is_group = !matches!(consumers, Consumers::Subscription { .. });
+    let action = format!(
+        "use {} {:?}, which it has not made and does not list in its `groups`",
+        if is_group { "group" } else { "subscription" },
+        request.name
+    );
+    Err(Error::PermissionDenied { token_name: token.to_owned(), action })
 }
 
 fn knows(state: &ShardState, consumers: Consumers<'_>) -> bool {

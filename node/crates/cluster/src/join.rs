@@ -57,7 +57,8 @@ async fn ask(
         let request = request.clone();
         async move { answer_within(limit, client.enrol(request)).await.ok() }
     });
-    let (own, others) = tokio::join!(timeout(limit, node.enrol(request.clone())), join_all(others));
+    let (own, others) =
+        tokio::join!(timeout(limit, node.answer_join(request.clone())), join_all(others));
     let mut undecided = JoinResponse::default();
     for answer in own.into_iter().chain(others).flatten() {
         if answer.status() != MemberStatus::AskTheLeader {

@@ -15,18 +15,24 @@
 
 mod bootstrap;
 mod join;
+pub mod router;
 mod seeds;
 mod supervisor;
+#[cfg(feature = "test-support")]
+mod test_support;
 
-use raftlog_shard::peer_api::SharedSettings;
 use std::sync::{Arc, OnceLock};
 
-use raftlog_runtime::auth::Security;
+use raftlog_runtime::NodeSetup;
+use raftlog_runtime::auth::{Access, Caller, Right, Security};
+use raftlog_runtime::budgets::Budgets;
 use raftlog_runtime::config::{Config, DynamicConfig};
 use raftlog_runtime::env::Env;
+use raftlog_runtime::error::Error;
 use raftlog_runtime::metrics::Metrics;
+use raftlog_runtime::timing::Timing;
 use raftlog_shard::peer_api::{
-    Introduction, JoinRequest, JoinResponse, ProtocolAddresses, Versions,
+    Introduction, JoinRequest, JoinResponse, ProtocolAddresses, SharedSettings, Versions,
 };
 use raftlog_shard::peers::Dialer;
 use raftlog_shard::peers::header::ClusterId;
@@ -80,6 +86,8 @@ pub struct Node {
     disk: NodeDisk,
     dialer: Dialer,
     metrics: Arc<Metrics>,
+    client_env: Env,
+    budgets: Arc<Budgets>,
     protocols: ProtocolAddresses,
     /// Its directory comes from `restore` or `recover`.
     is_restored: bool,
@@ -99,14 +107,12 @@ pub struct Addresses {
 impl Node {
     /// Blocks.
     pub fn new(
-        env: Env,
-        config: Config,
-        dynamic: watch::Receiver<DynamicConfig>,
-        security: Arc<Security>,
-        metrics: Arc<Metrics>,
+        setup: NodeSetup,
+        client_env: Env,
         disk: NodeDisk,
         addresses: Addresses,
     ) -> anyhow::Result<Arc<Self>> {
+        let NodeSetup { env, config, security, dynamic, metrics } = setup;
         let identity = disk.identity.get();
         let member = Member {
             node_id: identity.node_id,
@@ -121,6 +127,8 @@ impl Node {
                 timing: config.timing,
                 active_version: SharedVersion::default(),
             },
+            budgets: Budgets::start(&client_env, config.connections.in_all, &metrics),
+            client_env,
             config,
             dynamic,
             disk,
@@ -144,8 +152,22 @@ impl Node {
         self.cluster.get_or_init(|| cluster)
     }
 
+    /// Raft's thread.
     pub fn env(&self) -> &Env {
         &self.dialer.env
+    }
+
+    /// The threads that do clients' work.
+    pub fn client_env(&self) -> &Env {
+        &self.client_env
+    }
+
+    pub fn budgets(&self) -> &Budgets {
+        &self.budgets
+    }
+
+    pub fn timing(&self) -> &Timing {
+        &self.config.timing
     }
 
     /// The settings at the start.
@@ -160,6 +182,16 @@ impl Node {
 
     pub fn security(&self) -> &Arc<Security> {
         &self.dialer.security
+    }
+
+    /// Fails for a caller that is unknown.
+    pub fn authenticate(&self, caller: &Caller) -> Result<Access, Error> {
+        self.security().access(caller)
+    }
+
+    /// By the tokens that are in force now.
+    pub fn require(&self, caller: &Caller, right: Right<'_>) -> Result<(), Error> {
+        self.authenticate(caller)?.require(right)
     }
 
     pub fn metrics(&self) -> &Metrics {
@@ -212,7 +244,7 @@ impl Node {
     }
 
     /// This node's id, and the shard that runs under that id if there is one.
-    pub fn id_and_shard(&self) -> (u64, Option<Arc<Shard>>) {
+    fn id_and_shard(&self) -> (u64, Option<Arc<Shard>>) {
         let life = self.life.borrow();
         match &life.phase {
             Phase::Serving(_, shard) => (life.member.node_id, Some(shard.clone())),
@@ -220,12 +252,12 @@ impl Node {
         }
     }
 
-    pub fn shard(&self) -> Option<Arc<Shard>> {
+    fn shard(&self) -> Option<Arc<Shard>> {
         self.id_and_shard().1
     }
 
     /// It may wait for ever, so the caller needs a deadline.
-    pub async fn wait_for_shard(&self) -> Arc<Shard> {
+    async fn wait_for_shard(&self) -> Arc<Shard> {
         loop {
             if let Some(shard) = self.shard().filter(|shard| !shard.has_ended()) {
                 return shard;
@@ -237,7 +269,7 @@ impl Node {
         }
     }
 
-    pub fn repairer(&self) -> Option<Arc<Repairer>> {
+    fn repairer(&self) -> Option<Arc<Repairer>> {
         match &self.life.borrow().phase {
             Phase::Bootstrapping => None,
             Phase::Recovering(repairer) | Phase::Serving(repairer, _) => Some(repairer.clone()),
@@ -245,14 +277,14 @@ impl Node {
     }
 
     /// Answers a node that asks for its status. `None` without a shard, or if it names no member.
-    pub async fn enrol(&self, request: JoinRequest) -> Option<JoinResponse> {
+    pub async fn answer_join(&self, request: JoinRequest) -> Option<JoinResponse> {
         let shard = self.shard()?;
         let kind = match (request.is_new, request.may_join) {
             (false, _) => JoinKind::FormerVoter,
             (true, false) => JoinKind::Replacement,
             (true, true) => JoinKind::Joiner,
         };
-        let status = shard.enrol(request.member?, kind).await;
+        let status = shard.answer_join(request.member?, kind).await;
         Some(JoinResponse { status: status.into(), members: shard.report().members })
     }
 

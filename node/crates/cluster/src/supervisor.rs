@@ -169,6 +169,8 @@ impl ShardRun<'_> {
             repairer: repairer.clone(),
             peers,
             dynamic: dynamic.clone(),
+            budgets: self.node.budgets.clone(),
+            client_env: self.node.client_env.clone(),
             scrub: config.scrub,
             in_memory: config.in_memory,
         };

@@ -8,5 +8,4 @@ pub mod calls;
 pub mod grpc;
 pub mod http;
 pub mod kafka;
-pub mod peer;
 pub mod rocketmq;

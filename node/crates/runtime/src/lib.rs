@@ -2,6 +2,7 @@
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 pub mod auth;
+pub mod budgets;
 pub mod config;
 pub mod disk;
 pub mod env;

@@ -76,7 +76,7 @@ impl Shard {
         differences(&others.chain([own]).collect())
     }
 
-    pub(crate) fn has_met_a_majority(&self) -> bool {
+    fn has_met_a_majority(&self) -> bool {
         self.has_met_a_majority.load(Ordering::Acquire)
     }
 

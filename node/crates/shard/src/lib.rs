@@ -39,13 +39,15 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub use backup::Backup;
-use bytes::Bytes;
 use inflight::InflightProposals;
+use leader::Leadership;
+pub use leader::{LocalLeader, OVERTIME, RemoteLeader, Route, TokenSigner};
 pub use membership::JoinKind;
 use parking_lot::MutexGuard;
 pub use propose::{Class, Committed, Pending, Proposal};
 use raftlog_core::{LogIndex, Progress};
 use raftlog_proto::v1::Disk;
+use raftlog_runtime::budgets::{Budgets, Resource};
 use raftlog_runtime::config::{DynamicConfig, Scrub};
 use raftlog_runtime::env::Env;
 use raftlog_runtime::error::Error;
@@ -54,14 +56,12 @@ use raftlog_runtime::timing::Timing;
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
-use raftlog_store::queue::{self, AssignmentInput, Chosen, Lookahead};
 use raftlog_store::read::locate::Unreadable;
 use raftlog_store::read::page::{PageBuilder, Scan};
-use raftlog_store::{PartitionWatch, Storage, Store};
+use raftlog_store::{Storage, Store, Subject, Watch};
 pub use retries::ProducerBatch;
 use tokio::sync::watch;
 use tokio::time::timeout;
-pub use transfer::ProposerPass;
 pub use version::VersionSurvey;
 
 use crate::peer_api::Laggard;
@@ -80,6 +80,9 @@ pub struct ShardParts {
     pub repairer: Arc<Repairer>,
     pub peers: Arc<Peers>,
     pub dynamic: watch::Receiver<DynamicConfig>,
+    pub budgets: Arc<Budgets>,
+    /// The threads that serve clients.
+    pub client_env: Env,
     pub scrub: Scrub,
     /// `storage.kind` is `memory`, so no flush makes anything durable.
     pub in_memory: bool,
@@ -93,11 +96,15 @@ pub struct Shard {
     replica: Arc<Replica>,
     peers: Arc<Peers>,
     dynamic: watch::Receiver<DynamicConfig>,
+    budgets: Arc<Budgets>,
+    client_env: Env,
     in_memory: bool,
+    /// `None` unless this node leads.
+    leadership: watch::Sender<Option<Arc<Leadership>>>,
     inflight: InflightProposals,
     /// While it is set, new proposals wait: leadership is about to move.
     transfer_in_progress: watch::Sender<bool>,
-    /// Each [`ProposerPass`] is a clone of it.
+    /// Each [`LocalLeader`] has a clone of it.
     proposers: Arc<()>,
     /// Held while the membership is being changed, or the version raised.
     changing_members: tokio::sync::Mutex<()>,
@@ -111,7 +118,17 @@ pub struct Shard {
 impl Shard {
     /// Loads the state, starts Raft, and starts the shard's tasks in the storage's scope.
     pub async fn open(parts: ShardParts) -> anyhow::Result<Arc<Self>> {
-        let ShardParts { member, storage, repairer, peers, dynamic, scrub, in_memory } = parts;
+        let ShardParts {
+            member,
+            storage,
+            repairer,
+            peers,
+            dynamic,
+            budgets,
+            client_env,
+            scrub,
+            in_memory,
+        } = parts;
         let env = storage.env.clone();
 
         let (opening, active_version) = (storage.clone(), peers.active_version().clone());
@@ -138,7 +155,10 @@ impl Shard {
             replica,
             peers,
             dynamic,
+            budgets,
+            client_env,
             in_memory,
+            leadership: watch::Sender::new(None),
             inflight: InflightProposals::default(),
             transfer_in_progress: watch::Sender::new(false),
             proposers: Arc::default(),
@@ -149,7 +169,8 @@ impl Shard {
         });
         env.spawn(shard.clone().log_initial_version());
         env.spawn(shard.clone().follow_flush_mode());
-        leader::start_all(&shard);
+        env.spawn(leader::lead_each_won_term(shard.clone()));
+        shard.watch_for_a_better_leader();
         Ok(shard)
     }
 
@@ -183,6 +204,14 @@ impl Shard {
         &self.storage.env
     }
 
+    pub fn client_env(&self) -> &Env {
+        &self.client_env
+    }
+
+    pub fn budgets(&self) -> &Budgets {
+        &self.budgets
+    }
+
     fn timing(&self) -> &Timing {
         self.peers.timing()
     }
@@ -212,13 +241,8 @@ impl Shard {
         self.state().partition(name).cloned().ok_or_else(|| Error::TopicNotFound(name.to_owned()))
     }
 
-    pub fn watch_partition(&self, name: &str) -> PartitionWatch {
-        self.store.watch_partition(name)
-    }
-
-    /// Sees appends to any of the topic's partitions, and changes to its subscriptions.
-    pub fn watch_queues(&self, topic: &str) -> PartitionWatch {
-        self.store.watch_queues(topic)
+    pub fn watch(&self, subjects: impl IntoIterator<Item = Subject>) -> Watch {
+        self.store.watchers.watch(subjects)
     }
 
     /// The retention clock, by which leases run out.
@@ -226,32 +250,45 @@ impl Shard {
         self.store.clock_ms()
     }
 
-    /// See [`queue::choose_ahead`].
-    pub fn choose_ahead(
+    /// Returns once this copy shows everything that was acknowledged before the call.
+    ///
+    /// The node learns from the leader how far the log is committed, and waits until it has applied
+    /// that much. So any node can serve a linearizable read from its own copy.
+    pub async fn read_barrier(&self) -> Result<(), Error> {
+        let limit = self.timing().leader_wait;
+        let index = timeout(limit, self.replica.read_index()).await.map_err(|_| Error::NoLeader)?;
+        let caught_up = async {
+            // The sender is the store's, so the channel stays open.
+            let mut applied = self.store.applied.subscribe();
+            applied.wait_for(|applied| *applied >= Some(index)).await.ok();
+            // A first leader logs the version a moment after it can serve reads.
+            while self.state().version() < Version::OLDEST_SERVED {
+                applied.changed().await.ok();
+            }
+        };
+        timeout(limit, caught_up).await.map_err(|_| Error::CatchingUp)
+    }
+
+    /// Runs a client's search of the index or the log, when its turn comes.
+    pub async fn search<T: Send + 'static>(
         &self,
-        order: &AssignmentInput,
-        lookahead: &mut Lookahead,
-        body: &Bytes,
-    ) -> Result<Chosen, Error> {
-        Ok(queue::choose_ahead(&self.store, order, lookahead, body)?)
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let _turn = self.budgets.work.long(Resource::Disk).await;
+        self.read_store(work).await
     }
 
-    /// Returns once a leader has been confirmed, with the entry that a linearizable read must
-    /// see. Without a leader it waits for ever, so the caller needs a deadline.
-    pub async fn read_index(&self) -> LogIndex {
-        self.replica.read_index().await
-    }
-
-    pub async fn wait_until_applied(&self, index: LogIndex) {
-        // The sender is the store's, so the channel stays open.
-        self.store.applied.subscribe().wait_for(|applied| *applied >= Some(index)).await.ok();
-    }
-
-    pub async fn wait_for_version(&self, version: Version) {
-        let mut applied = self.store.applied.subscribe();
-        while self.state().version() < version {
-            applied.changed().await.ok();
-        }
+    /// The same for someone who only looks.
+    pub async fn search_for_listing<T: Send + 'static>(
+        &self,
+        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let turn = self.budgets.work.long(Resource::Listing).await;
+        let in_turn = move |store: &Arc<Store>| {
+            let _until_the_work_ends = &turn;
+            work(store)
+        };
+        self.read_store(in_turn).await
     }
 
     pub fn begin_page(&self, scan: Scan) -> PageBuilder {

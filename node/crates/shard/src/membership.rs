@@ -42,7 +42,7 @@ struct Applicant {
 
 impl Shard {
     /// Takes the next step toward making `member` a voter, and returns its status after that.
-    pub async fn enrol(self: &Arc<Self>, member: Member, kind: JoinKind) -> MemberStatus {
+    pub async fn answer_join(self: &Arc<Self>, member: Member, kind: JoinKind) -> MemberStatus {
         let is_copy = if member.node_id == self.member.node_id {
             member != self.member
         } else {

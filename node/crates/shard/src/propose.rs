@@ -13,6 +13,7 @@ use bytes::Bytes;
 use raftlog_core::Flush;
 use raftlog_proto::Outcome;
 use raftlog_proto::v1::Timings;
+use raftlog_runtime::budgets::Permit;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::{Error, Stall};
 use raftlog_runtime::stage::{Stage, Timeouts};
@@ -24,7 +25,7 @@ use raftlog_store::flush_mode::Mode;
 use tokio::sync::watch;
 use tokio::time::{sleep_until, timeout};
 
-use crate::raft::tracker::{Abort, Permit, ProposalTracker, StageTimes};
+use crate::raft::tracker::{Abort, ProposalTracker, StageTimes};
 use crate::raft::{Follower, LeaderState};
 use crate::retries::Original;
 use crate::{ProducerBatch, Shard};

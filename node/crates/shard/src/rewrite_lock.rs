@@ -8,6 +8,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use raftlog_runtime::budgets::Permit;
 use raftlog_runtime::error::Error;
 use raftlog_state::ShardState;
 use raftlog_state::entry::command::{boundary_body, control_body};
@@ -18,7 +19,6 @@ use raftlog_store::queue::{self, Removed};
 use raftlog_store::read::locate::Unreadable;
 use tokio::sync::{OwnedRwLockReadGuard, watch};
 
-use crate::raft::tracker::Permit;
 use crate::raft::{Leader, LeaderState};
 use crate::{Class, Pending, Proposal, Shard};
 
@@ -114,7 +114,7 @@ impl Shard {
 
     /// While the guard lives, no record is marked as removed. A round with reasons holds it from its look
     /// at those marks until it has its place in the log.
-    pub async fn hold_back_removals(&self) -> OwnedRwLockReadGuard<()> {
+    pub(crate) async fn hold_back_removals(&self) -> OwnedRwLockReadGuard<()> {
         self.copying.clone().read_owned().await
     }
 

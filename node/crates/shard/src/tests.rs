@@ -18,8 +18,11 @@ async fn leading(dir: &DataDir) -> Arc<Shard> {
     let config = Config::default();
     let storage = Storage::for_test(dir).await;
     let peers = Peers::for_test();
+    peers.active_version().raise_to(Version::OLDEST_SERVED);
     let member = Member { node_id: 1, name: "n1".into(), ..Member::default() };
     let parts = ShardParts {
+        budgets: Budgets::start(&storage.env, 1, &storage.metrics),
+        client_env: storage.env.clone(),
         member: member.clone(),
         repairer: Repairer::new(storage.clone(), peers.clone()),
         storage,

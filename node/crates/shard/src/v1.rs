@@ -1,12 +1,12 @@
 //! What a log of version 1 needs before it is raised to version 2.
 
-use raftlog_state::version::Version;
 use std::sync::Arc;
 
 use prost::Message;
 use raftlog_runtime::error::Error;
 use raftlog_state::stored::control::Kind;
 use raftlog_state::stored::{Checkpoint, Trim};
+use raftlog_state::version::Version;
 
 use crate::Shard;
 

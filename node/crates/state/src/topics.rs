@@ -157,6 +157,15 @@ impl Topics {
         self.partitions.values()
     }
 
+    /// Those that have been created since [`Self::next_partition_id`] was `first`.
+    pub fn partitions_from(&self, first: PartitionId) -> impl Iterator<Item = &Partition> {
+        (first.0..self.next_id).filter_map(|id| self.get(PartitionId(id)))
+    }
+
+    pub fn next_partition_id(&self) -> PartitionId {
+        PartitionId(self.next_id)
+    }
+
     pub fn partitions_with_own_retention(&self) -> impl Iterator<Item = &Partition> {
         self.with_own_retention.iter().map(|id| &self.partitions[id])
     }

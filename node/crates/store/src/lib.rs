@@ -24,9 +24,10 @@ pub mod read;
 pub mod shortfall;
 pub mod snapshot;
 mod storage;
+mod watchers;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use clock::Author;
@@ -47,6 +48,7 @@ use raftlog_state::version::SharedVersion;
 use raftlog_state::{Applied, ShardState};
 pub use storage::{NodeDisk, Storage};
 use tokio::sync::{Notify, watch};
+pub use watchers::{Subject, Watch, Watchers};
 
 use crate::checkpoints::{Restored, next_entry};
 
@@ -68,8 +70,9 @@ pub struct Store {
     clock: Mutex<LocalClock>,
     /// When this store last saw a tick, or else when it was opened.
     ticked_at: Mutex<Instant>,
-    /// By topic name, so that an append wakes only that topic's readers.
-    followed: Mutex<BTreeMap<String, watch::Sender<()>>>,
+    /// Held while the cleaner sorts keys. A survey may outlast its term, and the next would use the same files.
+    sorting: IoMutex<()>,
+    pub watchers: Arc<Watchers>,
 }
 
 impl Store {
@@ -95,7 +98,8 @@ impl Store {
             log_start: Mutex::new(snapshot_end),
             active_version,
             ticked_at: Mutex::new(Instant::now()),
-            followed: Mutex::default(),
+            sorting: IoMutex::new(()),
+            watchers: Arc::default(),
         };
         store.digests.reset(latest.last, latest.digest);
         Ok((Arc::new(store), latest))
@@ -132,8 +136,17 @@ impl Store {
         author: Author,
     ) -> Result<Applied, Failure> {
         let mut state = self.state();
-        let applied = state.apply(entry, command)?;
         let mut woken = Vec::new();
+        if let Command::Control(Kind::ChangeTopic(change)) = command {
+            // Its readers may have to be told that it is gone.
+            let partitions = state.partitions_named(&change.name);
+            woken.extend(partitions.map(|partition| Subject::Partition(partition.id)));
+            woken.push(Subject::Subscriptions(change.name.as_str().into()));
+        }
+        let first_new_id = state.topics.next_partition_id();
+        let applied = state.apply(entry, command)?;
+        let created = state.topics.partitions_from(first_new_id);
+        woken.extend(created.map(|partition| Subject::Creation(partition.name.clone())));
         match (command, &applied) {
             (Command::Append(append) | Command::Deliver(append), &Applied::New(topic, batch)) => {
                 if append.request.has_metadata {
@@ -142,9 +155,10 @@ impl Store {
                 } else {
                     self.index.add(topic, batch);
                 }
-                let subscribed = state.subscribed_name(topic).map(|name| queues_of(name));
+                let subscribed = state.subscribed_name(topic).cloned().map(Subject::Subscriptions);
                 drop(state);
-                self.wake(subscribed.as_deref().into_iter().chain([append.request.topic]));
+                self.watchers
+                    .wake(woken.into_iter().chain(subscribed).chain([Subject::Partition(topic)]));
                 return Ok(applied);
             }
             (Command::Transaction(transaction), Applied::Parts(parts)) => {
@@ -158,17 +172,17 @@ impl Store {
                     self.index.add_moved(batch.partition, placement, keys.into_iter());
                 }
             }
-            // Its readers may have to be told that it is gone.
-            (Command::Control(Kind::ChangeTopic(change)), _) => {
-                let followed = self.followed.lock();
-                woken.extend(followed.keys().filter(|it| it.starts_with(&change.name)).cloned());
+            (Command::Control(Kind::ChangeSubscription(change)), _) => {
+                woken.push(Subject::Subscriptions(change.topic.as_str().into()))
             }
-            (Command::Control(Kind::ChangeSubscription(it)), _) => woken.push(queues_of(&it.topic)),
             (Command::Control(Kind::Tick(_)), _) => *self.ticked_at.lock() = Instant::now(),
             (Command::Control(Kind::DropUnsettled(removed)), _) => {
                 let ids = removed.subscriptions.iter().map(|of| of.subscription);
                 let subscriptions = ids.filter_map(|id| state.subscriptions.get(id));
-                woken.extend(subscriptions.map(|subscription| queues_of(&subscription.topic)));
+                woken.extend(
+                    subscriptions
+                        .map(|subscription| Subject::Subscriptions(subscription.topic.clone())),
+                );
             }
             (Command::Control(Kind::RaiseVersion(_) | Kind::Upgrade(_)), _) => {
                 self.active_version.raise_to(state.version());
@@ -180,7 +194,7 @@ impl Store {
             self.clock.lock().follow(state.retention.clock_ms(), author);
         }
         drop(state);
-        self.wake(woken.iter().map(String::as_str));
+        self.watchers.wake(woken);
         Ok(applied)
     }
 
@@ -197,13 +211,13 @@ impl Store {
         Ok(())
     }
 
-    /// Adds the names of those who must be woken to `woken`.
+    /// Adds what has changed to `woken`.
     fn index_transaction(
         &self,
         state: &ShardState,
         transaction: &Transaction<'_>,
         parts: &[Applied],
-        woken: &mut Vec<String>,
+        woken: &mut Vec<Subject>,
     ) -> Result<(), Failure> {
         let mut by_topic = BTreeMap::<PartitionId, (Batch, Vec<&[u8]>)>::new();
         for (AppendCommand { request, .. }, part) in transaction.batches.iter().zip(parts) {
@@ -213,7 +227,7 @@ impl Store {
                     let (all, requests) = by_topic.entry(topic).or_insert(empty);
                     all.records += batch.records;
                     requests.push(request.encoded());
-                    woken.push(request.topic.to_owned());
+                    woken.push(Subject::Partition(topic));
                 }
                 Applied::Delayed { .. } => self.scheduled.notify_one(),
                 _ => {}
@@ -221,41 +235,16 @@ impl Store {
         }
         for (topic, (batch, requests)) in by_topic {
             self.index_batch(state, topic, batch, Records::of_requests(batch.first, requests))?;
-            woken.extend(state.subscribed_name(topic).map(|name| queues_of(name)));
+            woken.extend(state.subscribed_name(topic).cloned().map(Subject::Subscriptions));
         }
         // An acknowledgement may free a key.
         let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|it| it.subscription));
         let subscriptions = ids.into_iter().filter_map(|id| state.subscriptions.get(id));
-        woken.extend(subscriptions.map(|it| queues_of(&it.topic)));
+        woken.extend(
+            subscriptions.map(|subscription| Subject::Subscriptions(subscription.topic.clone())),
+        );
         Ok(())
     }
-
-    fn wake<'a>(&self, names: impl Iterator<Item = &'a str>) {
-        let followed = self.followed.lock();
-        for readers in names.filter_map(|name| followed.get(name)) {
-            readers.send_replace(());
-        }
-    }
-
-    /// Begins to watch a topic, which need not exist. Watch first, then look at the state.
-    pub fn watch_partition(self: &Arc<Self>, topic: &str) -> PartitionWatch {
-        let changes = self.followed.lock().entry(topic.to_owned()).or_default().subscribe();
-        PartitionWatch {
-            store: Arc::downgrade(self),
-            topic: topic.to_owned(),
-            changes: Some(changes),
-        }
-    }
-
-    /// The same for all of a topic's partitions, and for its subscriptions.
-    pub fn watch_queues(self: &Arc<Self>, topic: &str) -> PartitionWatch {
-        self.watch_partition(&queues_of(topic))
-    }
-}
-
-/// What a topic's subscriptions are watched under. No topic has such a name.
-fn queues_of(topic: &str) -> String {
-    format!("{topic}\n")
 }
 
 fn keys_of(
@@ -274,32 +263,4 @@ fn keys_of(
         }
     }
     Ok(keys)
-}
-
-pub struct PartitionWatch {
-    store: Weak<Store>,
-    topic: String,
-    /// `None` only while being dropped.
-    changes: Option<watch::Receiver<()>>,
-}
-
-impl PartitionWatch {
-    /// Returns once the topic has grown or been changed since the last call.
-    pub async fn changed(&mut self) {
-        if let Some(changes) = &mut self.changes {
-            // The sender lives as long as the store, which the caller holds while it waits.
-            changes.changed().await.ok();
-        }
-    }
-}
-
-impl Drop for PartitionWatch {
-    fn drop(&mut self) {
-        let Some(store) = self.store.upgrade() else { return };
-        let mut followed = store.followed.lock();
-        self.changes = None;
-        if followed.get(&self.topic).is_some_and(watch::Sender::is_closed) {
-            followed.remove(&self.topic);
-        }
-    }
 }

@@ -134,7 +134,7 @@ impl Incoming {
             }
             Ok((meter.charge(message.capacity()), message))
         };
-        let (charge, message) = self.broker.spawn_cpu(unpack).await?;
+        let (charge, message) = self.broker.budgets().work.spawn_cpu(unpack).await?;
         Ok(self.unpacked.insert((message.into(), charge)).0.len())
     }
 

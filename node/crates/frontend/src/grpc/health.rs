@@ -44,7 +44,7 @@ pub fn server(broker: Arc<Broker>) -> HealthServer<NodeHealth> {
 
 impl NodeHealth {
     async fn refresh(&self) {
-        let status = match self.broker.check_ready().await {
+        let status = match self.broker.status.check_ready().await {
             Ok(()) => ServingStatus::Serving,
             Err(_) => ServingStatus::NotServing,
         };

@@ -12,17 +12,18 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::HeaderMap;
 use parking_lot::Mutex;
 use prost::Message;
+use raftlog_broker::types::{Limits, Page, StoredRecord};
 use raftlog_broker::{
-    AdmittedRequest, Appended, FindRequest, PageFormat, PagePermit, PartitionCounts, ReadRequest,
-    Start, TopicPin, WhenFull,
+    AdmittedRequest, Appended, FindRequest, PageFormat, PartitionCounts, ReadRequest, Start,
+    TopicPin,
 };
 use raftlog_client::net::transfer_time;
 use raftlog_core::Offset;
 use raftlog_proto::v1::{self, AppendResponse, read_request};
 use raftlog_proto::{CLUSTER_TIME_KEY, TOPIC_ID_KEY};
+use raftlog_runtime::budgets::{PagePermit, WhenFull};
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::Charge;
-use raftlog_store::read::page::{Limits, Page, StoredRecord};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tonic::Status;
@@ -49,8 +50,8 @@ pub(super) async fn append(
     counts: Result<PartitionCounts, Error>,
 ) -> Result<Response, Status> {
     let request = only_append(&call, body).await?;
-    let batch = call.broker.validate_pinned(&call.caller, request, pin?, &counts?).await?;
-    Ok(unary_response(answer(call.broker.append(batch).await?)))
+    let batch = call.broker.appender.validate_pinned(&call.caller, request, pin?, &counts?).await?;
+    Ok(unary_response(answer(call.broker.appender.append(batch).await?)))
 }
 
 pub(super) async fn append_stream(
@@ -62,7 +63,7 @@ pub(super) async fn append_stream(
     broker.authenticate(&call.caller)?;
     let pin = topic_pin(&headers)?;
     let wants_time = headers.contains_key(CLUSTER_TIME_KEY);
-    let time_ms = if wants_time { Some(broker.cluster_time_ms().await?) } else { None };
+    let time_ms = if wants_time { Some(broker.appender.cluster_time_ms().await?) } else { None };
 
     let untaken = Arc::new(Mutex::new(call.meter.charge(0)));
     let incoming = call.incoming(body);
@@ -72,12 +73,17 @@ pub(super) async fn append_stream(
             let Some(length) = incoming.next_length().await? else { return Ok(None) };
             let request = receive(&call, &mut incoming, length, WhenFull::Wait).await?;
             let any_count = PartitionCounts::default();
-            let batch = call.broker.validate_pinned(&call.caller, request, pin, &any_count).await?;
+            let batch = call
+                .broker
+                .appender
+                .validate_pinned(&call.caller, request, pin, &any_count)
+                .await?;
             untaken.lock().grow(UNTAKEN_ANSWER_BYTES);
             Ok::<_, Status>(Some((batch, (call, incoming, untaken))))
         },
     );
     let answers = broker
+        .appender
         .append_in_order(batches)
         .inspect(move |_| untaken.lock().shrink(UNTAKEN_ANSWER_BYTES));
     let mut response = streaming_response(answers.map_ok(answer));
@@ -103,7 +109,7 @@ async fn receive(
     length: usize,
     when_full: WhenFull,
 ) -> Result<AdmittedRequest, Status> {
-    let mut request = match call.broker.admit(Some(&call.quota), length, when_full).await {
+    let mut request = match call.broker.appender.admit(Some(&call.quota), length, when_full).await {
         Ok(request) => request,
         Err(refusal) => return Err(incoming.refuse(length, refusal).await),
     };
@@ -131,7 +137,7 @@ async fn receive_slowly(
     };
     request.step_aside();
     incoming.read(rest, |part| request.extend(part)).await?;
-    Ok(call.broker.readmit(&call.quota, request).await?)
+    Ok(call.broker.appender.readmit(&call.quota, request).await?)
 }
 
 fn answer(appended: Appended) -> Framed {
@@ -141,14 +147,15 @@ fn answer(appended: Appended) -> Framed {
 pub(super) async fn read(call: Call, body: Body) -> Result<Response, Status> {
     let (request, _charge) = only_request(&call, body).await?;
     Ok(unary_response(
-        call.broker.read::<AsReadResponse>(&call.caller, read_request(request)?).await?,
+        call.broker.reader.read::<AsReadResponse>(&call.caller, read_request(request)?).await?,
     ))
 }
 
 pub(super) async fn follow(call: Call, body: Body, headers: HeaderMap) -> Result<Response, Status> {
     let (request, charge) = only_request(&call, body).await?;
     let (request, pin) = (read_request(request)?, topic_pin(&headers)?);
-    let (topic, pages) = call.broker.follow::<AsReadResponse>(call.caller, request, pin).await?;
+    let (topic, pages) =
+        call.broker.reader.follow::<AsReadResponse>(call.caller, request, pin).await?;
     let keep_charge = move |_: &_| {
         let _kept_with_the_stream = &charge;
     };
@@ -180,7 +187,7 @@ pub(super) async fn find(call: Call, body: Body) -> Result<Response, Status> {
         limits: Limits::new(request.max_records, default_bytes),
         consistency: consistency(request.consistency)?,
     };
-    Ok(unary_response(call.broker.find::<AsFindResponse>(&call.caller, request).await?))
+    Ok(unary_response(call.broker.reader.find::<AsFindResponse>(&call.caller, request).await?))
 }
 
 /// With the charge for its memory.

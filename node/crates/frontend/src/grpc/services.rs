@@ -11,16 +11,14 @@ use generated::log_service_server::{LogService, LogServiceServer};
 use generated::subscription_service_server::SubscriptionServiceServer;
 use generated::topic_service_server::TopicServiceServer;
 use http::HeaderMap;
+use raftlog_broker::types::{CommittedOffset, Consistency, GroupPosition, Partition, Version};
 use raftlog_broker::{
-    BackupChunk, Broker, ClusterChange, Consistency, Listing, MemberInfo, PartitionCounts, TopicPin,
+    BackupChunk, Broker, ClusterChange, Listing, MemberInfo, PartitionCounts, TopicPin,
 };
 use raftlog_core::{LogIndex, PartitionId};
 use raftlog_proto::{PARTITION_COUNTS_KEY, TOPIC_ID_KEY, message, v1};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::error::Error;
-use raftlog_state::stored::CommittedOffset;
-use raftlog_state::version::Version;
-use raftlog_state::{GroupPosition, Partition};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
@@ -92,6 +90,7 @@ impl LogService for Handlers {
         let (caller, request) = open(request);
         let topic = self
             .0
+            .topics
             .describe_topic(&caller, &request.topic, consistency(request.consistency)?)
             .await?;
         Ok(Response::new(v1::DescribeTopicResponse { topic: Some(topic_message(topic)) }))
@@ -103,7 +102,7 @@ impl LogService for Handlers {
     ) -> Answer<v1::ListTopicsResponse> {
         let (caller, request) = open(request);
         let Listing { items, next_page_token } =
-            self.0.list_topics(&caller, &request.page_token, request.page_size).await?;
+            self.0.topics.list_topics(&caller, &request.page_token, request.page_size).await?;
         let topics = items.into_iter().map(topic_message).collect();
         Ok(Response::new(v1::ListTopicsResponse { topics, next_page_token }))
     }
@@ -114,7 +113,7 @@ impl LogService for Handlers {
     ) -> Answer<v1::DescribeProducerResponse> {
         let (caller, request) = open(request);
         let producer =
-            self.0.describe_producer(&caller, &request.topic, &request.producer_id).await?;
+            self.0.topics.describe_producer(&caller, &request.topic, &request.producer_id).await?;
         Ok(Response::new(v1::DescribeProducerResponse {
             next_sequence: producer.next_sequence,
             values_crc32c: producer.values_crc32c,
@@ -131,7 +130,7 @@ impl LogService for Handlers {
         };
         let (caller, v1::CommitOffsetRequest { group, topic, offset }) = open(request);
         let position = CommittedOffset { group, topic, offset, topic_id, metadata: String::new() };
-        self.0.commit_offset(&caller, position).await?;
+        self.0.groups.commit_offset(&caller, position).await?;
         Ok(Response::new(v1::CommitOffsetResponse {}))
     }
 
@@ -140,7 +139,8 @@ impl LogService for Handlers {
         request: Request<v1::FetchOffsetRequest>,
     ) -> Answer<v1::FetchOffsetResponse> {
         let (caller, request) = open(request);
-        let offset = self.0.committed_offset(&caller, &request.group, &request.topic).await?;
+        let offset =
+            self.0.groups.committed_offset(&caller, &request.group, &request.topic).await?;
         Ok(Response::new(v1::FetchOffsetResponse { offset: offset.map(|offset| offset.0) }))
     }
 }
@@ -151,7 +151,7 @@ impl AdminService for Handlers {
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusResponse> {
         let (caller, request) = open(request);
-        Ok(Response::new(self.0.status(&caller, request.history).await?))
+        Ok(Response::new(self.0.status.status(&caller, request.history).await?))
     }
 
     async fn list_groups(
@@ -160,7 +160,7 @@ impl AdminService for Handlers {
     ) -> Answer<v1::ListGroupsResponse> {
         let (caller, request) = open(request);
         let Listing { items, next_page_token } =
-            self.0.list_groups(&caller, &request.page_token, request.page_size).await?;
+            self.0.groups.list_groups(&caller, &request.page_token, request.page_size).await?;
         let message = |GroupPosition { group, topic, offset, end_offset, lag, .. }| {
             v1::GroupPosition { group, topic, offset, end_offset, lag }
         };
@@ -179,7 +179,8 @@ impl AdminService for Handlers {
             address: member.client_address,
             peer_address: member.peer_address,
         };
-        let members = self.0.list_members(&caller).await?.into_iter().map(message).collect();
+        let members =
+            self.0.cluster.list_members(&caller).await?.into_iter().map(message).collect();
         Ok(Response::new(v1::ListMembersResponse { members }))
     }
 
@@ -188,7 +189,7 @@ impl AdminService for Handlers {
         request: Request<v1::RemoveMemberRequest>,
     ) -> Answer<v1::RemoveMemberResponse> {
         let (caller, request) = open(request);
-        self.0.change_cluster(&caller, ClusterChange::RemoveMember(request.name)).await?;
+        self.0.cluster.change_cluster(&caller, ClusterChange::RemoveMember(request.name)).await?;
         Ok(Response::new(v1::RemoveMemberResponse {}))
     }
 
@@ -197,7 +198,10 @@ impl AdminService for Handlers {
         request: Request<v1::TransferLeaderRequest>,
     ) -> Answer<v1::TransferLeaderResponse> {
         let (caller, request) = open(request);
-        self.0.change_cluster(&caller, ClusterChange::TransferLeadership(request.name)).await?;
+        self.0
+            .cluster
+            .change_cluster(&caller, ClusterChange::TransferLeadership(request.name))
+            .await?;
         Ok(Response::new(v1::TransferLeaderResponse {}))
     }
 
@@ -205,7 +209,7 @@ impl AdminService for Handlers {
         let (caller, _) = open(request);
         let message =
             |BackupChunk { data, estimated_bytes }| v1::BackupChunk { data, estimated_bytes };
-        Ok(Response::new(self.0.backup(caller).await?.map_ok(message).err_into().boxed()))
+        Ok(Response::new(self.0.cluster.backup(caller).await?.map_ok(message).err_into().boxed()))
     }
 }
 
@@ -216,7 +220,7 @@ impl ClusterService for Handlers {
         request: Request<v1::DescribeClusterRequest>,
     ) -> Answer<v1::DescribeClusterResponse> {
         let (caller, _) = open(request);
-        let survey = self.0.survey_versions(&caller).await?;
+        let survey = self.0.cluster.survey_versions(&caller).await?;
         let mut response = v1::DescribeClusterResponse::default();
         response.cluster_version = survey.active_version().number();
         for (name, versions) in survey.by_name() {
@@ -234,7 +238,7 @@ impl ClusterService for Handlers {
         request: Request<v1::FindLeaderRequest>,
     ) -> Answer<v1::FindLeaderResponse> {
         let (caller, request) = open(request);
-        let leader = self.0.find_leader(&caller, &request.other_than).await?;
+        let leader = self.0.appender.find_leader(&caller, &request.other_than).await?;
         Ok(Response::new(message(|it: &mut v1::FindLeaderResponse| it.leader = leader)))
     }
 
@@ -243,7 +247,7 @@ impl ClusterService for Handlers {
         request: Request<v1::FinishUpgradeRequest>,
     ) -> Answer<v1::FinishUpgradeResponse> {
         let (caller, _) = open(request);
-        let upgraded = self.0.finish_upgrade(&caller).await?;
+        let upgraded = self.0.cluster.finish_upgrade(&caller).await?;
         let mut response = v1::FinishUpgradeResponse::default();
         response.previous_version = upgraded.from.number();
         response.cluster_version = upgraded.to.number();
@@ -254,7 +258,7 @@ impl ClusterService for Handlers {
         &self,
         request: Request<v1::StartCleaningRequest>,
     ) -> Answer<v1::StartCleaningResponse> {
-        let goal = self.0.start_cleaning(&open(request).0).await?;
+        let goal = self.0.cluster.start_cleaning(&open(request).0).await?;
         Ok(Response::new(message(|it: &mut v1::StartCleaningResponse| it.goal = goal.0)))
     }
 
@@ -263,7 +267,7 @@ impl ClusterService for Handlers {
         request: Request<v1::DescribeCleaningRequest>,
     ) -> Answer<v1::DescribeCleaningResponse> {
         let (caller, request) = open(request);
-        let report = self.0.describe_cleaning(&caller, request.goal.map(LogIndex)).await?;
+        let report = self.0.cluster.describe_cleaning(&caller, request.goal.map(LogIndex)).await?;
         let mut response = v1::DescribeCleaningResponse::default();
         (response.remaining_bytes, response.live_bytes) =
             (report.remaining_bytes, report.live_bytes);

@@ -1,11 +1,10 @@
 //! The handlers of the calls that manage subscriptions.
 
+use raftlog_broker::types::{Details, StuckKey, SubscriptionSettings};
 use raftlog_broker::{Listing, Start, SubscriptionPlan};
 use raftlog_core::Offset;
 use raftlog_proto::v1::reset_subscription_request::To;
 use raftlog_proto::{Failure, message, v1};
-use raftlog_state::stored::SubscriptionSettings;
-use raftlog_store::queue::{Details, StuckKey};
 use tonic::{Request, Response};
 
 use crate::grpc::services::generated::subscription_service_server::SubscriptionService;
@@ -87,6 +86,7 @@ impl SubscriptionService for Handlers {
         };
         let plan = self
             .0
+            .subscriptions
             .put_subscription(
                 &caller,
                 SubscriptionPlan { settings, start, ..SubscriptionPlan::new(&topic, &name) },
@@ -104,6 +104,7 @@ impl SubscriptionService for Handlers {
         let (caller, request) = open(request);
         let Listing { items, next_page_token } = self
             .0
+            .subscriptions
             .list_subscriptions(&caller, request.topic, &request.page_token, request.page_size)
             .await?;
         Ok(Response::new(message(|it: &mut v1::ListSubscriptionsResponse| {
@@ -117,7 +118,11 @@ impl SubscriptionService for Handlers {
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::SubscriptionDetails> {
         let (caller, request) = open(request);
-        let details = self.0.describe_subscription(&caller, &request.topic, &request.name).await?;
+        let details = self
+            .0
+            .subscriptions
+            .describe_subscription(&caller, &request.topic, &request.name)
+            .await?;
         Ok(Response::new(self.details_message(details)))
     }
 
@@ -134,12 +139,12 @@ impl SubscriptionService for Handlers {
             Some(To::Latest(_)) => Start::Last(0),
             _ => return Err(Failure::invalid("to", "is missing").into()),
         };
-        empty(self.0.reset_subscription(&caller, &topic, &name, partition, to).await?)
+        empty(self.0.subscriptions.reset_subscription(&caller, &topic, &name, partition, to).await?)
     }
 
     async fn redrive(&self, request: Request<v1::SubscriptionName>) -> Answer<v1::RedriveResponse> {
         let (caller, request) = open(request);
-        let records = self.0.redrive(&caller, &request.topic, &request.name).await?;
+        let records = self.0.subscriptions.redrive(&caller, &request.topic, &request.name).await?;
         Ok(Response::new(message(|it: &mut v1::RedriveResponse| it.records = records)))
     }
 
@@ -148,6 +153,11 @@ impl SubscriptionService for Handlers {
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::DeleteSubscriptionResponse> {
         let (caller, request) = open(request);
-        empty(self.0.delete_subscription(&caller, &request.topic, &request.name).await?)
+        empty(
+            self.0
+                .subscriptions
+                .delete_subscription(&caller, &request.topic, &request.name)
+                .await?,
+        )
     }
 }

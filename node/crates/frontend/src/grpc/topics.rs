@@ -59,13 +59,21 @@ impl TopicService for Handlers {
         request: Request<v1::CreateTopicRequest>,
     ) -> Answer<v1::CreateTopicResponse> {
         let (caller, request) = open(request);
-        empty(self.0.create_topic(&caller, request.topic, settings_change(request.settings)).await?)
+        empty(
+            self.0
+                .topics
+                .create_topic(&caller, request.topic, settings_change(request.settings))
+                .await?,
+        )
     }
 
     async fn get_topic(&self, request: Request<v1::GetTopicRequest>) -> Answer<v1::TopicDetails> {
         let (caller, request) = open(request);
-        let partitions =
-            self.0.partitions(&caller, &request.topic, consistency(request.consistency)?).await?;
+        let partitions = self
+            .0
+            .topics
+            .partitions(&caller, &request.topic, consistency(request.consistency)?)
+            .await?;
         Ok(Response::new(message(|it: &mut v1::TopicDetails| {
             let whole = &partitions[0];
             (it.name, it.id, it.revision) =
@@ -81,14 +89,14 @@ impl TopicService for Handlers {
     ) -> Answer<v1::UpdateTopicResponse> {
         let (caller, request) = open(request);
         let change = Change::Update(settings_change(request.settings));
-        empty(self.0.change_topic(&caller, &request.topic, request.revision, change).await?)
+        empty(self.0.topics.change_topic(&caller, &request.topic, request.revision, change).await?)
     }
 
     async fn measure_topic(&self, request: Request<v1::MeasureTopicRequest>) -> Answer<v1::Amount> {
         let (caller, v1::MeasureTopicRequest { topic, partition, before_offset, key, .. }) =
             open(request);
         let selection = Selection { partition, before: before_offset.map(Offset), key };
-        let (amount, delayed) = self.0.measure_topic(&caller, &topic, selection).await?;
+        let (amount, delayed) = self.0.topics.measure_topic(&caller, &topic, selection).await?;
         Ok(Response::new(message(|it: &mut v1::Amount| {
             (it.records, it.bytes, it.delayed_batches) = (amount.records, amount.bytes, delayed);
         })))
@@ -103,7 +111,7 @@ impl TopicService for Handlers {
             partition: request.partition,
             before: Offset(request.before_offset),
         };
-        empty(self.0.change_topic(&caller, &request.topic, request.revision, change).await?)
+        empty(self.0.topics.change_topic(&caller, &request.topic, request.revision, change).await?)
     }
 
     async fn erase_key(
@@ -112,7 +120,7 @@ impl TopicService for Handlers {
     ) -> Answer<v1::EraseKeyResponse> {
         let (caller, request) = open(request);
         let change = Change::Erase(request.key);
-        empty(self.0.change_topic(&caller, &request.topic, request.revision, change).await?)
+        empty(self.0.topics.change_topic(&caller, &request.topic, request.revision, change).await?)
     }
 
     async fn delete_topic(
@@ -120,7 +128,12 @@ impl TopicService for Handlers {
         request: Request<v1::DeleteTopicRequest>,
     ) -> Answer<v1::DeleteTopicResponse> {
         let (caller, request) = open(request);
-        empty(self.0.change_topic(&caller, &request.topic, request.revision, Change::Delete).await?)
+        empty(
+            self.0
+                .topics
+                .change_topic(&caller, &request.topic, request.revision, Change::Delete)
+                .await?,
+        )
     }
 
     async fn list_producers(
@@ -130,7 +143,7 @@ impl TopicService for Handlers {
         let (caller, v1::ListProducersRequest { topic, prefix, page_size, page_token, .. }) =
             open(request);
         let Listing { items, next_page_token } =
-            self.0.list_producers(&caller, &topic, prefix, page_token, page_size).await?;
+            self.0.topics.list_producers(&caller, &topic, prefix, page_token, page_size).await?;
         Ok(Response::new(message(|answer: &mut v1::ListProducersResponse| {
             answer.producers = items.into_iter().map(producer_message).collect();
             answer.next_page_token = next_page_token;
@@ -144,6 +157,7 @@ impl TopicService for Handlers {
         let (caller, request) = open(request);
         let listing = self
             .0
+            .topics
             .list_delayed(&caller, &request.topic, &request.page_token, request.page_size)
             .await?;
         let mut response = v1::ListDelayedResponse::default();
@@ -163,7 +177,7 @@ impl TopicService for Handlers {
         request: Request<v1::CancelDelayedRequest>,
     ) -> Answer<v1::CancelDelayedResponse> {
         let (caller, request) = open(request);
-        let ids = self.0.cancel_delayed(&caller, &request.topic, request.ids).await?;
+        let ids = self.0.topics.cancel_delayed(&caller, &request.topic, request.ids).await?;
         Ok(Response::new(message(|it: &mut v1::CancelDelayedResponse| it.ids = ids)))
     }
 }
@@ -182,7 +196,7 @@ impl GroupService for Handlers {
             Some(To::Latest(_)) => Start::Last(0),
             _ => return Err(Failure::invalid("to", "is missing").into()),
         };
-        let positions = self.0.reset_group(&caller, &group, &topic, partition, to).await?;
+        let positions = self.0.groups.reset_group(&caller, &group, &topic, partition, to).await?;
         let offsets = positions.into_iter().map(|(name, offset)| (name.to_string(), offset.0));
         Ok(Response::new(message(|it: &mut v1::ResetGroupResponse| it.offsets = offsets.collect())))
     }
@@ -192,6 +206,6 @@ impl GroupService for Handlers {
         request: Request<v1::DeleteGroupRequest>,
     ) -> Answer<v1::DeleteGroupResponse> {
         let (caller, request) = open(request);
-        empty(self.0.delete_group(&caller, request.group).await?)
+        empty(self.0.groups.delete_group(&caller, request.group).await?)
     }
 }

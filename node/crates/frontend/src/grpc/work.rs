@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
+use raftlog_broker::types::{Action, Delivery};
 use raftlog_broker::{PartitionCounts, ReceiveRequest, Settlement, SubscriptionPlan};
 use raftlog_proto::{Failure, limits, message, v1};
 use raftlog_runtime::error::Error;
-use raftlog_shard::peer_api::Delivery;
-use raftlog_state::stored::Action;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -64,8 +63,14 @@ pub(super) async fn receive(call: Call, body: Body) -> Result<Response, Status> 
             let record = Some(RawRecord { offset, timestamp_ms, record: Some(record) });
             RawDelivery { lease, record, partition, attempt, is_suspect }
         };
-    let deliveries =
-        call.broker.receive(&call.caller, request).await?.into_iter().map(raw).collect();
+    let deliveries = call
+        .broker
+        .subscriptions
+        .receive(&call.caller, request)
+        .await?
+        .into_iter()
+        .map(raw)
+        .collect();
     Ok(unary_response(Framed::new(&RawDeliveries { deliveries })))
 }
 
@@ -78,7 +83,7 @@ pub(super) async fn settle(call: Call, body: Body) -> Result<Response, Status> {
     limits::check_size("settlements", settlements.len(), limits::SETTLEMENTS, "settlements")?;
     let _charge = call.meter.charge(2 * bytes + settlements.len() * SETTLEMENT_BYTES);
     let verdicts = settlements.into_iter().map(verdict).collect::<Result<_, _>>()?;
-    let settled = call.broker.settle(&call.caller, verdicts).await?;
+    let settled = call.broker.subscriptions.settle(&call.caller, verdicts).await?;
     Ok(unary_response(Framed::new(&message(|it: &mut v1::SettleResponse| it.settled = settled))))
 }
 
@@ -103,6 +108,6 @@ pub(super) async fn transact(
     counts: Result<PartitionCounts, Error>,
 ) -> Result<Response, Status> {
     let request = only_append(&call, body).await?;
-    let answer = call.broker.transact(&call.caller, request, &counts?).await?;
+    let answer = call.broker.transactions.transact(&call.caller, request, &counts?).await?;
     Ok(unary_response(Framed::new(&answer)))
 }

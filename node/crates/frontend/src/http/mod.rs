@@ -75,7 +75,7 @@ fn routes(broker: Arc<Broker>) -> Router {
 }
 
 async fn ready(State(broker): State<Arc<Broker>>) -> (StatusCode, String) {
-    match broker.check_ready().await {
+    match broker.status.check_ready().await {
         Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
         Err(failure) => (StatusCode::SERVICE_UNAVAILABLE, format!("{failure}\n")),
     }
@@ -87,7 +87,7 @@ async fn metrics(
     headers: HeaderMap,
 ) -> impl IntoResponse {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let text = broker.scrape(caller_of(&headers), meter).await;
+    let text = broker.status.scrape(caller_of(&headers), meter).await;
     let text = text.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
     ([(header::CONTENT_TYPE, kind)], text)
 }

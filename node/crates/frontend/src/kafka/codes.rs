@@ -1,9 +1,8 @@
 //! Kafka's error codes. A client decides by the code alone whether to retry, and where.
 
+use raftlog_broker::types::{GroupRefusal, Refusal};
 use raftlog_proto::{Failure, Outcome, Reason};
 use raftlog_runtime::error::{Error, Field};
-use raftlog_shard::peer_api::GroupRefusal;
-use raftlog_state::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i16)]

@@ -7,13 +7,15 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use futures_util::future::{self, BoxFuture};
 use futures_util::{FutureExt, TryFutureExt};
-use raftlog_broker::{Broker, ClientQuota, Pipeline};
+use raftlog_broker::Broker;
 use raftlog_runtime::auth::Caller;
+use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Meter, Metered};
@@ -23,6 +25,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::kafka::apis::{self, Body, Decoded, PRODUCE, Undecodable};
 use crate::kafka::frame::Frame;
+use crate::kafka::ordering::Pipeline;
 use crate::kafka::sasl::{self, Login};
 use crate::kafka::wire::ITEM_BYTES;
 use crate::kafka::{Call, Malformed, Writer};
@@ -76,13 +79,14 @@ impl From<Malformed> for Closed {
     }
 }
 
-pub async fn serve(broker: Arc<Broker>, socket: Socket) {
+pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket: Socket) {
     let (meter, from) = (socket.meter().clone(), socket.meter().client_address());
-    let pipeline = broker.pipeline(socket.quota().clone(), meter.charge(0));
+    let pipeline = Pipeline::start(broker.clone(), socket.quota().clone(), meter.charge(0));
     let (input, output) = tokio::io::split(socket);
     let (owed, answers) = mpsc::channel(MAX_UNANSWERED);
     let session = Session {
         call: Call {
+            producer_serial,
             broker: broker.clone(),
             caller: Caller::Anonymous,
             meter: meter.clone(),
@@ -224,7 +228,9 @@ impl Session {
             let bytes = std::mem::take(&mut frame.buffer);
             match frame.length() <= QUICK_BYTES {
                 true => apis::decode(&bytes)?,
-                false => self.call.broker.spawn_cpu(move || apis::decode(&bytes)).await?,
+                false => {
+                    self.call.broker.budgets().work.spawn_cpu(move || apis::decode(&bytes)).await?
+                }
             }
         };
         let Decoded { name, client_id, body, mut out, items, bytes } = decoded;

@@ -84,7 +84,7 @@ impl Request for Fetch {
             meter: call.meter.clone(),
         };
         let mut outcomes: Vec<Result<Polled<Batches>, Code>> =
-            match call.broker.poll::<Batches, AppendTimeBatches>(&call.caller, poll).await {
+            match call.broker.reader.poll::<Batches, AppendTimeBatches>(&call.caller, poll).await {
                 Ok(polled) => polled
                     .into_iter()
                     .map(|it| it.map_err(|error| call.code(Context::Read, error)))
@@ -136,7 +136,7 @@ async fn look_up(
     match time_ms {
         LATEST => Ok(Some((catalog.partition(partition)?.end, no_time))),
         EARLIEST => Ok(Some((catalog.partition(partition)?.first, no_time))),
-        _ => call.broker.seek_event_time(catalog, partition, time_ms).await,
+        _ => call.broker.reader.seek_event_time(catalog, partition, time_ms).await,
     }
 }
 

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use prost::Message;
+use raftlog_broker::types::group_request::{Join, Kind, Sync};
+use raftlog_broker::types::{
+    Empty, GroupAnswer, GroupMember, GroupPhase, GroupProtocol, MemberIdentity,
+};
 use raftlog_runtime::error::Error;
-use raftlog_shard::peer_api::group_request::{Join, Kind, Sync};
-use raftlog_shard::peer_api::{Empty, GroupAnswer, GroupPhase, MemberIdentity};
-use raftlog_state::stored::{GroupMember, GroupProtocol};
 
 use crate::kafka::metadata::directory;
 use crate::kafka::{Call, Code, Context, Malformed, Reader, Request, Writer};
@@ -34,7 +35,7 @@ async fn group_request(
     claim: MemberIdentity,
     kind: Kind,
 ) -> (Code, GroupAnswer) {
-    with_code(call, call.broker.group_request(&call.caller, group, claim, kind).await)
+    with_code(call, call.broker.groups.group_request(&call.caller, group, claim, kind).await)
 }
 
 /// That for the protocol which was chosen.
@@ -168,6 +169,7 @@ impl Request for LeaveGroup {
             let leave = Kind::Leave(Empty {});
             match call
                 .broker
+                .groups
                 .group_request(&call.caller, self.group.clone(), claim.clone(), leave)
                 .await
             {
@@ -206,7 +208,7 @@ impl Request for DescribeGroups {
         let mut charge = call.meter.charge(0);
         for group in self.0 {
             let answer = match &catalog {
-                Ok(catalog) => call.broker.describe_group(catalog, &group).await,
+                Ok(catalog) => call.broker.groups.describe_group(catalog, &group).await,
                 Err(error) => Err(error.clone()),
             };
             charge.grow(answer.as_ref().map_or(0, |answer| 2 * answer.encoded_len()));
@@ -257,7 +259,11 @@ impl Request for ListGroups {
             let catalog = call.catalog().await?;
             let is_coordinator =
                 directory(call).await?.preferred.name == call.broker.node().config().name;
-            if is_coordinator { call.broker.group_names(catalog).await } else { Ok([].into()) }
+            if is_coordinator {
+                call.broker.groups.group_names(catalog).await
+            } else {
+                Ok([].into())
+            }
         };
         let groups = list.await.map_err(|_| Code::CoordinatorNotAvailable);
         out.throttle_time_since(1);
@@ -280,7 +286,7 @@ impl Request for DeleteGroups {
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let mut deleted = Vec::new();
         for group in self.0 {
-            let outcome = call.broker.delete_idle_group(&call.caller, &group).await;
+            let outcome = call.broker.groups.delete_idle_group(&call.caller, &group).await;
             deleted.push((
                 group,
                 outcome.map_or_else(|error| call.code(Context::Group, error), Code::from),

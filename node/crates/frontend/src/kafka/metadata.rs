@@ -32,7 +32,7 @@ fn write_endpoint(out: &mut Writer, Endpoint { name, address }: &Endpoint) {
 }
 
 pub async fn directory(call: &Call) -> Result<Brokers, Error> {
-    call.broker.directory(|protocols| &protocols.kafka).await
+    call.broker.cluster.brokers(|protocols| &protocols.kafka).await
 }
 
 pub struct Metadata {
@@ -72,7 +72,7 @@ async fn look_up(
 
 async fn create(call: &Call, name: &str) -> Result<u32, Code> {
     check_new_name(name).map_err(|refusal| refusal.code)?;
-    match call.broker.auto_create_topic(&call.caller, name.to_owned()).await {
+    match call.broker.topics.auto_create_topic(&call.caller, name.to_owned()).await {
         Ok(()) => Ok(1),
         // Another client came first, and may have asked for any number of partitions.
         Err(error) if error.reason() == Reason::TopicExists => {
@@ -138,7 +138,7 @@ impl Request for Metadata {
                         catalog.topics().map(|it| (it.name.clone(), Ok(it.settings.partitions))),
                     )
                 };
-                call.broker.spawn_cpu(list).await
+                call.broker.budgets().work.spawn_cpu(list).await
             }
         };
         if topics.iter().map(|(_, partitions)| partitions.unwrap_or(1)).sum::<u32>()
@@ -152,7 +152,7 @@ impl Request for Metadata {
             write_metadata(&mut taken, &directory, topics);
             taken
         };
-        *out = call.broker.spawn_cpu(write).await;
+        *out = call.broker.budgets().work.spawn_cpu(write).await;
         Ok(())
     }
 }

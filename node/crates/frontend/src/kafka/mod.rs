@@ -14,6 +14,7 @@ mod frame;
 mod groups;
 mod metadata;
 mod offsets;
+mod ordering;
 mod produce;
 mod records;
 mod sasl;
@@ -23,18 +24,21 @@ mod topics;
 mod wire;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use codes::{Code, Context};
-use raftlog_broker::{Broker, ClientQuota, MetadataView};
+use raftlog_broker::{Broker, MetadataView};
 use raftlog_proto::Reason;
 use raftlog_runtime::auth::Caller;
+use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Connections, Meter};
 use wire::{Malformed, Reader, Writer};
 
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota>) {
+    let producer_serial = Arc::new(AtomicU32::new(broker.env().random() as u32));
     while let Some(socket) = connections.recv().await {
-        broker.env().spawn(connection::serve(broker.clone(), socket));
+        broker.env().spawn(connection::serve(broker.clone(), producer_serial.clone(), socket));
     }
 }
 
@@ -42,6 +46,8 @@ pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota
 #[derive(Clone)]
 struct Call {
     broker: Arc<Broker>,
+    /// For producers' ids. It begins at random, so that no other node or process gives the same ids.
+    producer_serial: Arc<AtomicU32>,
     caller: Caller,
     meter: Arc<Meter>,
     client_id: String,
@@ -105,6 +111,6 @@ impl Call {
     }
 
     async fn catalog(&self) -> Result<MetadataView, Error> {
-        self.broker.catalog(&self.caller).await
+        self.broker.topics.metadata(&self.caller).await
     }
 }

@@ -1,9 +1,9 @@
 //! OffsetCommit and OffsetFetch. A committed offset is the group's position in that partition.
 
+use raftlog_broker::types::MemberIdentity;
 use raftlog_broker::{Commit, MetadataView, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
-use raftlog_shard::peer_api::MemberIdentity;
 
 use crate::kafka::groups::read_claim;
 use crate::kafka::wire::{ByTopic, partitions, with_items, without_repeats};
@@ -42,17 +42,20 @@ impl Request for OffsetCommit {
         };
         let commits = Vec::from_iter(partitions(&self.topics).map(commit));
         let count = commits.len();
-        let codes =
-            match call.broker.commit_positions(&call.caller, self.group, self.claim, commits).await
-            {
-                Ok((refusal, errors)) => {
-                    let code = |error: Option<Error>| {
-                        error.map_or(refusal.into(), |it| call.code(Context::Position, it))
-                    };
-                    errors.into_iter().map(code).collect()
-                }
-                Err(error) => vec![call.code(Context::Group, error); count],
-            };
+        let codes = match call
+            .broker
+            .groups
+            .commit_positions(&call.caller, self.group, self.claim, commits)
+            .await
+        {
+            Ok((refusal, errors)) => {
+                let code = |error: Option<Error>| {
+                    error.map_or(refusal.into(), |it| call.code(Context::Position, it))
+                };
+                errors.into_iter().map(code).collect()
+            }
+            Err(error) => vec![call.code(Context::Group, error); count],
+        };
         out.throttle_time_since(3);
         out.by_topic(with_items(self.topics, codes), |out, _, code| out.code(code));
         Ok(())

@@ -6,22 +6,23 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use raftlog_broker::{Answer, EpochProducer, Pipeline, TopicPartition};
+use raftlog_broker::TopicPartition;
+use raftlog_broker::types::{BatchWriter, Partition, kafka_producer_id};
 use raftlog_core::Offset;
 use raftlog_proto::{Reason, limits};
+use raftlog_runtime::budgets::Permit;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::Charge;
-use raftlog_shard::raft::tracker::Permit;
-use raftlog_state::Partition;
-use raftlog_state::entry::batch_writer::BatchWriter;
 use tokio::time::timeout;
 
 use crate::kafka::configs::Rules;
 use crate::kafka::connection::Closed;
 use crate::kafka::frame::Frame;
+use crate::kafka::ordering::{Answer, EpochProducer, Pipeline};
 use crate::kafka::records::{HEADER_BYTES, Incoming};
 use crate::kafka::topics::check_not_internal;
 use crate::kafka::wire::{
@@ -212,13 +213,17 @@ impl Intake<'_, '_> {
         check_not_internal(&partition.topic)?;
         self.outage.clone().map_or(Ok(()), Err)?;
         let Call { broker, caller, .. } = self.call;
-        let topic = broker.appendable(caller, partition).await.map_err(|error| self.fail(error))?;
+        let topic = broker
+            .appender
+            .appendable(caller, partition)
+            .await
+            .map_err(|error| self.fail(error))?;
         let mut rules = Rules::of(self.call, &topic.topic);
         if self.acks != ALL_REPLICAS {
             rules.min_replicas = 1;
         }
         if rules.min_replicas > self.replicas_in_touch {
-            if !broker.has_replicas_in_touch(rules.min_replicas).await {
+            if !broker.appender.has_replicas_in_touch(rules.min_replicas).await {
                 let message = "fewer nodes are in touch than min.insync.replicas";
                 return Err(Refusal::new(Code::NotEnoughReplicas, message));
             }
@@ -247,7 +252,7 @@ impl Intake<'_, '_> {
             let waiting = std::mem::take(&mut self.waiting);
             let (converted, rest) = match is_quick {
                 true => convert_some(waiting),
-                false => self.call.broker.spawn_cpu(|| convert_some(waiting)).await,
+                false => self.call.broker.budgets().work.spawn_cpu(|| convert_some(waiting)).await,
             };
             self.waiting = rest;
             let bytes_of = |batch: &Batch<BatchWriter>| {
@@ -329,7 +334,7 @@ impl Accepted {
 async fn wait_for_replicas(call: &Call, outcomes: &mut [Result<Stored, Refusal>]) {
     let wanted = outcomes.iter().flatten().map(|stored| stored.min_replicas).max();
     let Some(wanted @ 2..) = wanted else { return };
-    let reached = call.broker.wait_for_replicas(wanted).await;
+    let reached = call.broker.appender.wait_for_replicas(wanted).await;
     for outcome in outcomes {
         if outcome.as_ref().is_ok_and(|stored| stored.min_replicas > reached) {
             let message = "the batch is committed, but on fewer nodes than min.insync.replicas";
@@ -352,7 +357,7 @@ async fn find_append_times(
         if let Ok(stored @ Stored { uses_append_time: true, .. }) = outcome
             && let Some(offset) = stored.first_offset
         {
-            let found = call.broker.append_time(&catalog, partition, offset).await;
+            let found = call.broker.reader.append_time(&catalog, partition, offset).await;
             stored.append_time_ms = found.ok().flatten();
         }
     }
@@ -401,7 +406,7 @@ impl Request for InitProducerId {
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (code, id, epoch) = match self.is_transactional {
             true => (Refusal::of_transaction().code, -1, -1),
-            false => (Code::None, call.broker.new_producer_id(&call.caller)? as i64, 0),
+            false => (Code::None, new_producer_id(call)? as i64, 0),
         };
         out.throttle_time_since(0);
         out.code(code);
@@ -409,4 +414,13 @@ impl Request for InitProducerId {
         out.i16(epoch);
         Ok(())
     }
+}
+
+/// It carries its time of issue, which is later than that of any id that has been forgotten.
+fn new_producer_id(Call { broker, caller, producer_serial, .. }: &Call) -> Result<u64, Error> {
+    broker.authenticate(caller)?;
+    // An id tells its time only to the second.
+    let earliest_ms = broker.appender.producers_forgotten_until_ms().map_or(0, |ms| ms + 1000);
+    let issued_ms = broker.env().unix_ms().max(earliest_ms);
+    Ok(kafka_producer_id(issued_ms, producer_serial.fetch_add(1, Ordering::Relaxed)))
 }

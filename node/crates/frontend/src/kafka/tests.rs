@@ -7,12 +7,12 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use prost::Message;
-use raftlog_broker::{PageFormat, PagePermit};
+use raftlog_broker::PageFormat;
+use raftlog_broker::types::{AppendView, Page, StoredRecord};
 use raftlog_core::{Offset, PartitionId};
 use raftlog_proto::v1::{Header, Record};
 use raftlog_proto::{TOMBSTONE_HEADER, limits};
-use raftlog_state::entry::batch::AppendView;
-use raftlog_store::read::page::{Page, StoredRecord};
+use raftlog_runtime::budgets::PagePermit;
 
 use super::Code;
 use super::apis::{self, APIS};

@@ -1,9 +1,9 @@
 //! The requests that create, widen, truncate and delete topics.
 
+use raftlog_broker::types::TopicSettings;
 use raftlog_broker::{Change, SettingsChange, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
-use raftlog_state::stored::TopicSettings;
 
 use crate::kafka::configs::{self, Edit, may_be_truncated};
 use crate::kafka::wire::{ByTopic, partitions, repeated, with_items};
@@ -120,6 +120,7 @@ impl NewTopic {
         let Call { broker, caller, .. } = call;
         check_new_name(name)?;
         broker
+            .topics
             .check_settings(caller, name, SettingsChange::default(), TopicSettings::default())
             .map_err(refuse)?;
         let catalog = call.catalog().await.map_err(refuse)?;
@@ -130,7 +131,8 @@ impl NewTopic {
         }
         let (settings, configs) = configs::for_new_topic(call, &self.configs)?;
         let size = SettingsChange { partitions: self.partition_count()?, ..Default::default() };
-        let settings = broker.check_settings(caller, name, size, settings).map_err(refuse)?;
+        let settings =
+            broker.topics.check_settings(caller, name, size, settings).map_err(refuse)?;
         let nodes = catalog.cluster_size() as i32;
         if self.replication_factor != DEFAULT && !(1..=nodes).contains(&self.replication_factor) {
             let message =
@@ -140,6 +142,7 @@ impl NewTopic {
             Ok(())
         } else {
             broker
+                .topics
                 .create_checked_topic(caller, name.to_owned(), settings, configs)
                 .await
                 .map_err(refuse)
@@ -175,7 +178,7 @@ async fn widen(call: &Call, name: &str, count: u32, only_validates: bool) -> Res
     let before =
         call.catalog().await.and_then(|it| Ok(it.topic(name)?.settings)).map_err(refuse)?;
     let settings = SettingsChange { partitions: Some(count), ..SettingsChange::default() };
-    call.broker.check_settings(&call.caller, name, settings, before).map_err(refuse)?;
+    call.broker.topics.check_settings(&call.caller, name, settings, before).map_err(refuse)?;
     if count == before.partitions {
         Err(Refusal::new(
             Code::InvalidPartitions,
@@ -185,6 +188,7 @@ async fn widen(call: &Call, name: &str, count: u32, only_validates: bool) -> Res
         Ok(())
     } else {
         call.broker
+            .topics
             .change_topic(&call.caller, name, None, Change::Update(settings))
             .await
             .map_err(refuse)
@@ -215,7 +219,7 @@ impl Request for CreatePartitions {
 pub struct DeleteTopics(Vec<(String, ())>);
 
 async fn delete(call: &Call, name: &str) -> Result<(), Refusal> {
-    let outcome = call.broker.change_topic(&call.caller, name, None, Change::Delete).await;
+    let outcome = call.broker.topics.change_topic(&call.caller, name, None, Change::Delete).await;
     outcome.map_err(|error| call.refusal(Context::Admin, error))
 }
 
@@ -247,7 +251,11 @@ async fn truncate(call: &Call, partition: &TopicPartition, before: i64) -> Resul
     // Any other negative offset becomes one that is past the end.
     let before = if before == UP_TO_THE_END { topic.end } else { Offset(before as u64) };
     let change = Change::Truncate { partition: Some(partition.number), before };
-    call.broker.change_topic(&call.caller, &partition.topic, None, change).await.map_err(refuse)?;
+    call.broker
+        .topics
+        .change_topic(&call.caller, &partition.topic, None, change)
+        .await
+        .map_err(refuse)?;
     Ok(before.max(topic.first))
 }
 

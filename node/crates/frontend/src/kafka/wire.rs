@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use raftlog_broker::TopicPartition;
-use raftlog_state::limits::MAX_TOPICS;
+use raftlog_broker::types::MAX_TOPICS;
 
 use crate::kafka::{Code, Refusal};
 

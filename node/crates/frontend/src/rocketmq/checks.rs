@@ -10,12 +10,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use raftlog_broker::types::Due;
 use raftlog_broker::{Broker, HeldMessage};
 use raftlog_proto::Failure;
 use raftlog_runtime::auth::{Access, Right};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
-use raftlog_state::delays::Due;
 use tokio::time::sleep;
 
 use crate::calls::framing::Framed;
@@ -50,7 +50,7 @@ impl Open {
         let waited = self.first_seen.elapsed();
         if self.check_back.is_none() && (held.is_overdue || waited >= FIRST_CHECK_AFTER) {
             // After an error it is read again. The shard has logged a fault of the disk.
-            let record = broker.read_held(&producer.caller, held).await.ok().flatten();
+            let record = broker.appender.read_held(&producer.caller, held).await.ok().flatten();
             self.check_back = record.and_then(CheckBack::of);
         }
         self.check_back.as_ref().is_some_and(|check| held.is_overdue || waited >= check.first_after)
@@ -83,7 +83,7 @@ pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Strea
     let mut all_open = BTreeMap::<Due, Open>::new();
     loop {
         sleep(TICK).await;
-        let held = broker.held_messages().await;
+        let held = broker.appender.held_messages().await;
         all_open.retain(|due, _| held.binary_search_by_key(due, |it| it.due).is_ok());
         let producers = producers_by_topic(&broker, &streams, &held);
         for message in &held {
@@ -119,7 +119,9 @@ pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Strea
 async fn ask(broker: &Broker, producer: &Producer, held: &HeldMessage) -> Result<(), Error> {
     let charge = producer.meter.try_charge(held.bytes);
     let charge = charge.ok_or_else(|| Error::Overloaded("clients hold too much memory".into()))?;
-    let Some(record) = broker.read_held(&producer.caller, held).await? else { return Ok(()) };
+    let Some(record) = broker.appender.read_held(&producer.caller, held).await? else {
+        return Ok(());
+    };
     let (topic, transaction_id) = (producer.topic.clone(), handle_of(held.due));
     let encode = move || {
         let check = command::Check {
@@ -129,7 +131,11 @@ async fn ask(broker: &Broker, producer: &Producer, held: &HeldMessage) -> Result
         let command = Some(command::Command::RecoverOrphanedTransactionCommand(check));
         Framed::new(&pb::Command { status: super::codes::ok(), command })
     };
-    if producer.checks.try_send(broker.spawn_cpu(encode).await.holding(charge)).is_ok() {
+    if producer
+        .checks
+        .try_send(broker.budgets().work.spawn_cpu(encode).await.holding(charge))
+        .is_ok()
+    {
         broker.node().metrics().counters.transaction_checks.inc();
     }
     Ok(())

@@ -2,8 +2,7 @@
 
 use raftlog_broker::Broker;
 use raftlog_proto::{Failure, Reason};
-use raftlog_runtime::error::Error;
-use raftlog_runtime::error::Field;
+use raftlog_runtime::error::{Error, Field};
 
 use crate::rocketmq::pb::{Code, Status};
 

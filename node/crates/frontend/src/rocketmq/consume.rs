@@ -7,11 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream;
+use raftlog_broker::types::{Action, Delivery, ROCKETMQ_DEAD_LETTER_PREFIX};
 use raftlog_broker::{ReceiveRequest, Settlement, SubscriptionPlan};
 use raftlog_runtime::env::Instant;
-use raftlog_shard::peer_api::Delivery;
-use raftlog_state::ROCKETMQ_DEAD_LETTER_PREFIX;
-use raftlog_state::stored::Action;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -23,6 +21,7 @@ use crate::rocketmq::message::{from_record, timestamp};
 use crate::rocketmq::pb::ack_results::AckResult;
 use crate::rocketmq::pb::polled::Content;
 use crate::rocketmq::pb::{self, Code, filter};
+use crate::rocketmq::retry::retry_until;
 use crate::rocketmq::{Context, group_name, topic_name};
 
 pub const POLLING_TIME: Duration = Duration::from_secs(20);
@@ -158,12 +157,12 @@ async fn lease(
             id,
         };
         if request.auto_renew {
-            broker.receive_into_custody(&consumer, &context.call.meter, max_silence, asked).await
+            context.renewer.receive(&consumer, &context.call.meter, max_silence, asked).await
         } else {
-            broker.receive(&consumer.caller, asked).await
+            broker.subscriptions.receive(&consumer.caller, asked).await
         }
     };
-    Ok(broker.retry_until(deadline, attempt).await?)
+    Ok(retry_until(deadline, attempt).await?)
 }
 
 pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
@@ -189,7 +188,11 @@ pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
                 .map(|it| framed(Content::Message(message_of(it, &topic, &request))));
             Vec::from_iter([status(ok())].into_iter().chain(messages).chain([now]))
         };
-        Ok(if bytes <= QUICK_BYTES { encode() } else { broker.spawn_cpu(encode).await })
+        Ok(if bytes <= QUICK_BYTES {
+            encode()
+        } else {
+            broker.budgets().work.spawn_cpu(encode).await
+        })
     };
     let answer =
         answered.await.unwrap_or_else(|refusal: Refusal| vec![status(refusal.report(broker))]);
@@ -221,11 +224,12 @@ fn message_of(delivery: Delivery, topic: &pb::Resource, request: &pb::Poll) -> p
 
 async fn settle(context: &Context, verdicts: Vec<Settlement>) -> Result<Vec<bool>, Refusal> {
     let (broker, consumer) = (context.broker(), context.consumer());
-    broker.note_alive(&consumer, &context.call.meter);
-    let settled = broker
-        .retry_until(context.deadline(), || broker.settle(&consumer.caller, verdicts.clone()))
-        .await?;
-    broker.end_custody(&consumer, verdicts.iter().map(|it| &it.token));
+    context.renewer.note_alive(&consumer, &context.call.meter);
+    let settled = retry_until(context.deadline(), || {
+        broker.subscriptions.settle(&consumer.caller, verdicts.clone())
+    })
+    .await?;
+    context.renewer.forget(&consumer, verdicts.iter().map(|it| &it.token));
     Ok(settled)
 }
 
@@ -286,7 +290,7 @@ pub async fn reject(context: Context, request: pb::Rejection) -> Result<pb::Repl
 
 pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, Refusal> {
     context.broker().authenticate(&context.call.caller)?;
-    context.broker().note_alive(&context.consumer(), &context.call.meter);
+    context.renewer.note_alive(&context.consumer(), &context.call.meter);
     Ok(pb::Reply { status: ok() })
 }
 
@@ -295,7 +299,7 @@ pub async fn terminate(context: Context, _: pb::Presence) -> Result<pb::Reply, R
     broker.authenticate(&consumer.caller)?;
     // What is not released runs out by itself.
     if let Err(error) =
-        broker.retry_until(context.deadline(), || broker.release_custody(&consumer)).await
+        retry_until(context.deadline(), || context.renewer.release_all(&consumer)).await
     {
         tracing::debug!(error = %raftlog_proto::Failure::from(error), "cannot release a consumer's leases");
     }

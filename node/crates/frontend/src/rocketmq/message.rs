@@ -14,13 +14,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use md5::{Digest, Md5};
 use prost_types::Timestamp;
-use raftlog_broker::{Hold, Message};
+use raftlog_broker::types::{RecordView, TIME_HEADER, time_in};
 use raftlog_proto::v1::{Header, Record};
 use raftlog_proto::{KEY_HEADER, ORDER_KEY_HEADER, dead_letter, limits};
-use raftlog_state::entry::batch::RecordView;
-use raftlog_state::event_time::{TIME_HEADER, time_in};
 use twox_hash::XxHash3_128;
 
+use crate::rocketmq::batching::{Hold, Message};
 use crate::rocketmq::codes::Refusal;
 use crate::rocketmq::pb::system_properties::{self, Encoding, Origin, digest};
 use crate::rocketmq::pb::{self, Code, MessageType, SystemProperties};

@@ -5,12 +5,15 @@
 //!
 //! A call that is refused still ends with gRPC's OK. Its result is the status in its answer.
 
+mod batching;
 mod checks;
 mod codes;
 mod consume;
 mod headers;
+mod lease_renewer;
 mod message;
 mod produce;
+mod retry;
 mod routes;
 mod telemetry;
 
@@ -27,8 +30,9 @@ use codes::Refusal;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
+use lease_renewer::LeaseRenewer;
 use pb::Code;
-use raftlog_broker::{Broker, ConsumerId};
+use raftlog_broker::Broker;
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
@@ -39,6 +43,7 @@ use tonic::body::Body;
 
 use crate::calls::framing::{Framed, unary_response};
 use crate::calls::{Call, Protocol, Request, Response};
+use crate::rocketmq::lease_renewer::ConsumerId;
 
 const SERVICE: &str = "/apache.rocketmq.v2.MessagingService/";
 /// A decoded request of many short parts takes so many times its encoded size.
@@ -48,12 +53,14 @@ const DECODING_FACTOR: usize = 32;
 pub struct Messaging {
     broker: Arc<Broker>,
     streams: Arc<telemetry::Streams>,
+    renewer: Arc<LeaseRenewer>,
 }
 
 /// One call, with what its headers say.
 struct Context {
     call: Call,
     streams: Arc<telemetry::Streams>,
+    renewer: Arc<LeaseRenewer>,
     /// Each producer and consumer has its own. Empty if it was not given.
     client_id: String,
     library: headers::Library,
@@ -65,7 +72,7 @@ impl Messaging {
     pub fn start(broker: Arc<Broker>) -> Self {
         let streams = Arc::<telemetry::Streams>::default();
         broker.env().spawn(checks::ask_about_open_transactions(broker.clone(), streams.clone()));
-        Self { broker, streams }
+        Self { renewer: LeaseRenewer::start(broker.clone()), broker, streams }
     }
 }
 
@@ -79,7 +86,14 @@ impl Protocol for Messaging {
         let (client_id, deadline) =
             (headers::client_id(&head.headers), headers::deadline(&head.headers));
         let library = headers::library(&head.headers);
-        let context = Context { call, streams: self.streams.clone(), client_id, library, deadline };
+        let context = Context {
+            call,
+            streams: self.streams.clone(),
+            renewer: self.renewer.clone(),
+            client_id,
+            library,
+            deadline,
+        };
         macro_rules! calls {
             ($($name:literal => $answer:expr,)*) => {
                 match head.uri.path().strip_prefix(SERVICE) {

@@ -3,25 +3,23 @@
 use bytes::{Buf, Bytes};
 use prost::Message as _;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
-use raftlog_broker::{Hold, Message};
+use raftlog_broker::types::{Due, Ending, Sent, is_held};
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::Access;
-use raftlog_runtime::error::Error;
-use raftlog_runtime::error::Field;
+use raftlog_runtime::error::{Error, Field};
 use raftlog_runtime::net::Charge;
-use raftlog_state::dedup::Sent;
-use raftlog_state::delays::{Due, is_held};
-use raftlog_state::stored::Ending;
 use tonic::Status;
 use tonic::body::Body;
 
 use crate::calls::Response;
 use crate::calls::framing::{Framed, unary_response};
+use crate::rocketmq::batching::{Hold, Message, append_all};
 use crate::rocketmq::codes::{Refusal, ok};
 use crate::rocketmq::message::{has_id, to_record};
 use crate::rocketmq::pb::receipts::Receipt;
 use crate::rocketmq::pb::transaction_end::Resolution;
 use crate::rocketmq::pb::{self, Code};
+use crate::rocketmq::retry::retry_until;
 use crate::rocketmq::{Context, topic_name};
 
 const MAX_MESSAGES: usize = 1000;
@@ -152,7 +150,7 @@ pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
     let (batch, _charge) = match read_request(&context, body).await {
         Ok((request, charge)) if request.len() <= SMALL_BYTES => (decode(request), Some(charge)),
         Ok((request, charge)) => {
-            (context.broker().spawn_cpu(move || decode(request)).await, Some(charge))
+            (context.broker().budgets().work.spawn_cpu(move || decode(request)).await, Some(charge))
         }
         Err(status) => {
             let refusal = Some(Failure::from_status(&status).ok_or(status)?.into());
@@ -163,10 +161,7 @@ pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
     let (sent, refusal) = match (topic, refusal) {
         (Some((resource, topic)), None) => {
             let call = &context.call;
-            let (sent, outcome) = call
-                .broker
-                .send(&call.caller, &call.quota, &topic, &messages, context.deadline())
-                .await;
+            let (sent, outcome) = append_all(call, &topic, &messages, context.deadline()).await;
             if !sent.is_empty() && messages.iter().any(|it| matches!(it.hold, Hold::Open(_))) {
                 context.streams.learn(&context.consumer(), &topic, resource);
             }
@@ -204,9 +199,10 @@ async fn end_pending(
     message_id: &str,
 ) -> Result<(), Error> {
     let (broker, caller) = (context.broker(), &context.call.caller);
-    let attempt =
-        || broker.end_pending(caller, topic, due, ending, |record| has_id(record, message_id));
-    broker.retry_until(context.deadline(), attempt).await
+    let attempt = || {
+        broker.appender.end_pending(caller, topic, due, ending, |record| has_id(record, message_id))
+    };
+    retry_until(context.deadline(), attempt).await
 }
 
 pub async fn end_transaction(

@@ -37,7 +37,8 @@ async fn addresses(
     given: Option<pb::Endpoints>,
 ) -> Result<Vec<(Scheme, Address)>, Refusal> {
     if !context.broker().node().protocols().rocketmq.is_empty() {
-        let nodes = context.broker().directory(|protocols| &protocols.rocketmq).await?.endpoints;
+        let nodes =
+            context.broker().cluster.brokers(|protocols| &protocols.rocketmq).await?.endpoints;
         return Ok(nodes.iter().map(|node| address_of(&node.address)).collect());
     }
     let given = given.filter(|given| !given.addresses.is_empty()).ok_or_else(|| {

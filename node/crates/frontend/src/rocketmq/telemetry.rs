@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use raftlog_broker::ConsumerId;
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
@@ -22,6 +21,7 @@ use crate::calls::framing::{Framed, streaming_response};
 use crate::calls::incoming::{Incoming, SMALL_REQUEST_BYTES};
 use crate::rocketmq::codes::{Refusal, ok};
 use crate::rocketmq::consume::{BACKOFF_SECONDS, POLLING_TIME};
+use crate::rocketmq::lease_renewer::ConsumerId;
 use crate::rocketmq::pb::retry_policy::{Customized, Exponential, Strategy};
 use crate::rocketmq::pb::settings::{Metric, PubSub};
 use crate::rocketmq::pb::{self, Code, command};
@@ -206,7 +206,10 @@ impl Session {
                     .iter()
                     .filter_map(|it| topic_name(it.topic.as_ref()).ok());
                 let known = topics.find_map(|topic| {
-                    self.context.broker().known_subscription_settings(&access, &topic, &group)
+                    self.context
+                        .broker()
+                        .subscriptions
+                        .known_subscription_settings(&access, &topic, &group)
                 });
                 let defaults = || (CONSUME_ATTEMPTS, BACKOFF_SECONDS.map(|it| it * 1000).into());
                 let (attempts, pauses_ms): (u32, Vec<u32>) =

@@ -63,10 +63,13 @@ impl Dialer {
         Ok(Box::new(tls.dialer.connect(name, socket).await?))
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "test-support"))]
     pub fn for_test() -> Self {
-        let active_version = SharedVersion::default();
-        active_version.raise_to(raftlog_state::version::Version::OLDEST_SERVED);
-        Self { env: Env::os(), security: Arc::default(), timing: Timing::default(), active_version }
+        Self {
+            env: Env::os(),
+            security: Arc::default(),
+            timing: Timing::default(),
+            active_version: SharedVersion::default(),
+        }
     }
 }

@@ -14,8 +14,8 @@ use raftlog_state::stored::SentMessage;
 use tonic::{Code, ConnectError, Status, Streaming};
 
 use crate::peer_api::{
-    Delivery, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaderRequest,
-    LeaseRequest, Sending, Settlements, leader_request,
+    Delivery, ForwardRequest, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest,
+    LeaseRequest, Sending, Settlements, forward_request,
 };
 use crate::peers::Peer;
 
@@ -125,8 +125,8 @@ impl Peer {
         Ok(relay.transact(ForwardedAppend { request }).await?.into_inner())
     }
 
-    pub async fn forward_request(&self, kind: leader_request::Kind) -> Result<(), ForwardError> {
-        self.urgent_relay().carry_out(LeaderRequest { kind: Some(kind) }).await?;
+    pub async fn forward_request(&self, kind: forward_request::Kind) -> Result<(), ForwardError> {
+        self.urgent_relay().carry_out(ForwardRequest { kind: Some(kind) }).await?;
         Ok(())
     }
 }

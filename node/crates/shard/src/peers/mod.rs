@@ -55,7 +55,7 @@ impl Peers {
         }
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, feature = "test-support"))]
     pub fn for_test() -> std::sync::Arc<Self> {
         let cluster_id = ClusterId::parse("abc").unwrap();
         Self::new(cluster_id, &[], &BTreeMap::new(), Dialer::for_test()).into()

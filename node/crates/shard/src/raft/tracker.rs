@@ -12,6 +12,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use raftlog_core::WriteReport;
 use raftlog_proto::v1::Timings;
+use raftlog_runtime::budgets::Permit;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::stage::Stage;
 use raftlog_state::Applied;
@@ -93,9 +94,6 @@ impl StageTimes {
         Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us }
     }
 }
-
-/// A request's share of the budgets of bytes in flight. Dropping the last clone gives it back.
-pub type Permit = Arc<dyn Send + Sync>;
 
 pub struct ProposalTracker {
     marks: Mutex<StageTimes>,

@@ -53,6 +53,7 @@ struct Surveyor<'a> {
 impl Survey {
     /// It reads all the records of compacted topics. Have one at a time.
     pub fn take(store: &Store) -> Result<Self, SurveyError> {
+        let _alone = store.sorting.lock();
         let (mut surveyor, end) = Surveyor::new(store);
         let verdicts = Verdicts::for_topics_of(&surveyor.state, surveyor.clock_ms);
         let survey = surveyor.run(end, verdicts).and_then(|mut survey| {

@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use raftlog_broker::{Consistency, FindRequest, ReadRequest, Start};
+use raftlog_broker::types::{Consistency, Limits, Partition};
+use raftlog_broker::{FindRequest, ReadRequest, Start};
 use raftlog_core::Offset;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
-use raftlog_state::Partition;
-use raftlog_store::read::page::Limits;
 
 use crate::http::console::Visit;
 use crate::http::console::records::{AsPreviews, Preview, Previews};
@@ -98,7 +97,7 @@ async fn read(
         Search::Key { key, before } => {
             let (topic, key) = (topic.name.to_string(), key.clone().into());
             let request = FindRequest { topic, key, before: next.or(*before), limits, consistency };
-            return broker.find::<AsPreviews>(caller, request).await;
+            return broker.reader.find::<AsPreviews>(caller, request).await;
         }
         Search::From(Start::Offset(offset)) => Start::Offset(topic.first.max(*offset)),
         Search::From(start) => *start,
@@ -112,5 +111,5 @@ async fn read(
         limits,
         consistency,
     };
-    broker.read::<AsPreviews>(caller, request).await
+    broker.reader.read::<AsPreviews>(caller, request).await
 }

@@ -3,10 +3,10 @@
 use axum::extract::Query;
 use axum::response::Response;
 use maud::{Markup, html};
-use raftlog_broker::{Consistency, Listing};
+use raftlog_broker::Listing;
+use raftlog_broker::types::{Consistency, Details};
 use raftlog_proto::Reason;
 use raftlog_runtime::error::Error;
-use raftlog_store::queue::Details;
 use serde::Deserialize;
 
 use crate::http::console::Visit;
@@ -24,7 +24,7 @@ pub struct Paging {
 }
 
 pub async fn groups(visit: Visit, Query(Paging { after }): Query<Paging>) -> Response {
-    let listing = visit.broker.list_groups(&visit.caller, &after, ROWS_PER_PAGE).await;
+    let listing = visit.broker.groups.list_groups(&visit.caller, &after, ROWS_PER_PAGE).await;
     visit.answer(listing.map(|Listing { items, next_page_token }| {
         let body = html! {
             h1 { "Consumer groups" }
@@ -90,8 +90,11 @@ fn progress_table(visit: &Visit, subscriptions: &[Details]) -> Markup {
 
 pub async fn subscriptions(visit: Visit, Query(Paging { after }): Query<Paging>) -> Response {
     let all_topics = String::new();
-    let listing =
-        visit.broker.list_subscriptions(&visit.caller, all_topics, &after, ROWS_PER_PAGE).await;
+    let listing = visit
+        .broker
+        .subscriptions
+        .list_subscriptions(&visit.caller, all_topics, &after, ROWS_PER_PAGE)
+        .await;
     visit.answer(listing.map(|Listing { items, next_page_token }| {
         let body = html! {
             h1 { "Subscriptions" }
@@ -117,7 +120,8 @@ pub async fn subscription(visit: Visit, Query(name): Query<Name>) -> Response {
 }
 
 async fn render_subscription(visit: &Visit, Name { topic, name }: Name) -> Result<Page, Error> {
-    let details = visit.broker.describe_subscription(&visit.caller, &topic, &name).await?;
+    let details =
+        visit.broker.subscriptions.describe_subscription(&visit.caller, &topic, &name).await?;
     let settings = &details.subscription.settings;
     let dead_letters = match dead_letters(visit, &settings.dead_letter_topic).await {
         Ok(records) => records,
@@ -167,7 +171,8 @@ async fn render_subscription(visit: &Visit, Name { topic, name }: Name) -> Resul
 }
 
 async fn dead_letters(visit: &Visit, topic: &str) -> Result<Markup, Error> {
-    let partitions = visit.broker.partitions(&visit.caller, topic, Consistency::Local).await?;
+    let partitions =
+        visit.broker.topics.partitions(&visit.caller, topic, Consistency::Local).await?;
     let any_tag = "";
     let records = browse(visit, &partitions, &Search::Newest, any_tag).await?.records;
     Ok(html! {

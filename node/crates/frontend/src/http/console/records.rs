@@ -5,14 +5,15 @@ use axum::response::Response;
 use bytesize::ByteSize;
 use maud::{Markup, html};
 use prost::Message;
-use raftlog_broker::{Consistency, PageFormat, PagePermit, ReadRequest, Start};
+use raftlog_broker::types::{Consistency, Limits, Page as RecordPage, StoredRecord};
+use raftlog_broker::{PageFormat, ReadRequest, Start};
 use raftlog_core::Offset;
 use raftlog_proto::v1::Record;
 use raftlog_proto::{Failure, Reason, TOMBSTONE_HEADER, dead_letter, partition_name};
+use raftlog_runtime::budgets::PagePermit;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::format::counted;
 use raftlog_runtime::json;
-use raftlog_store::read::page::{self, Limits, StoredRecord};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -204,7 +205,7 @@ impl<const LIMIT: usize> PageFormat for AsPreviews<LIMIT> {
         record.encoded.len()
     }
 
-    fn encode(page: page::Page, _: PagePermit) -> Previews {
+    fn encode(page: RecordPage, _: PagePermit) -> Previews {
         let records = page.records.into_iter().map(|it| Preview::of(it, LIMIT));
         Previews { records: records.collect(), next: page.next }
     }
@@ -223,7 +224,7 @@ pub async fn page(visit: Visit, Query(place): Query<Place>) -> Response {
 
 async fn render_page(visit: &Visit, Place { topic, offset }: Place) -> Result<Page, Error> {
     let Visit { broker, caller, .. } = visit;
-    let partitions = broker.partitions(caller, &topic, Consistency::Linearizable).await?;
+    let partitions = broker.topics.partitions(caller, &topic, Consistency::Linearizable).await?;
     let number =
         partitions.iter().position(|it| *it.name == topic).filter(|_| partitions.len() > 1);
     let whole = &*partitions[0].name;
@@ -235,7 +236,7 @@ async fn render_page(visit: &Visit, Place { topic, offset }: Place) -> Result<Pa
         limits: Limits::new(1, default_bytes),
         consistency: Consistency::Local,
     };
-    let found = broker.read::<AsPreviews<OPENED_BYTES>>(caller, request).await?.records;
+    let found = broker.reader.read::<AsPreviews<OPENED_BYTES>>(caller, request).await?.records;
     let record = found.first().filter(|it| it.offset.0 == offset).ok_or_else(|| {
         let problem = format!("topic {topic:?} has no record at offset {offset}: it is yet to come, or has been erased or superseded");
         Failure::new(Reason::OffsetOutOfRange, problem)

@@ -5,13 +5,13 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use bytesize::ByteSize;
 use maud::{Markup, html};
+use raftlog_broker::types::Partition;
 use raftlog_broker::{Overview, Start};
 use raftlog_core::Offset;
 use raftlog_proto::Failure;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::format::{counted, nearest, quoted, retention};
 use raftlog_runtime::since;
-use raftlog_state::Partition;
 use serde::Deserialize;
 
 use crate::http::console::browse::{Found, RECORDS_PER_PAGE, Search, browse};
@@ -37,7 +37,7 @@ async fn render_list(
     visit: &Visit,
     ListFilter { contains, after }: ListFilter,
 ) -> Result<Page, Error> {
-    let catalog = visit.broker.catalog(&visit.caller).await?;
+    let catalog = visit.broker.topics.metadata(&visit.caller).await?;
     let part = contains.trim().to_lowercase();
     let select = move || {
         let later = catalog
@@ -45,11 +45,11 @@ async fn render_list(
             .filter(|it| *it.name > *after && it.name.to_lowercase().contains(&part));
         (Vec::from_iter(later.take(TOPICS_PER_PAGE + 1).cloned()), catalog)
     };
-    let (mut topics, catalog) = visit.broker.spawn_listing(select).await;
+    let (mut topics, catalog) = visit.broker.budgets().work.spawn_listing(select).await;
     let has_more = topics.len() > TOPICS_PER_PAGE;
     topics.truncate(TOPICS_PER_PAGE);
     let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
-    let overviews = visit.broker.overviews(&catalog, &names).await?;
+    let overviews = visit.broker.topics.overviews(&catalog, &names).await?;
     let rows = overviews.iter().map(|partitions| figures(partitions));
     let body = html! {
         h1 { "Topics" }
@@ -166,11 +166,11 @@ pub async fn by_query(visit: Visit, Query(filter): Query<RecordFilter>) -> Respo
 }
 
 async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, Error> {
-    let catalog = visit.broker.catalog(&visit.caller).await?;
-    let overviews = match visit.broker.overview(&catalog, &filter.name).await {
+    let catalog = visit.broker.topics.metadata(&visit.caller).await?;
+    let overviews = match visit.broker.topics.overview(&catalog, &filter.name).await {
         Err(Error::TopicNotFound(name)) => {
             let page = move || missing(&name, nearest(&name, catalog.topics().map(|it| &*it.name)));
-            return Ok(visit.broker.spawn_listing(page).await);
+            return Ok(visit.broker.budgets().work.spawn_listing(page).await);
         }
         overviews => overviews?,
     };

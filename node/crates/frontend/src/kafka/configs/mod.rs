@@ -8,10 +8,10 @@ mod table;
 mod v2;
 mod values;
 
-use raftlog_broker::{Change, MetadataView, SettingsChange};
-use raftlog_proto::{Reason, limits};
+use raftlog_broker::types::{TopicConfigs, TopicSettings};
+use raftlog_broker::{Change, MetadataView, SettingsChange, retry_on_conflict};
+use raftlog_proto::limits;
 use raftlog_runtime::error::Error;
-use raftlog_state::stored::{TopicConfigs, TopicSettings};
 pub use rules::{Rules, may_be_truncated, uses_append_time};
 use table::{
     MAX_MESSAGE_BYTES, MIN_INSYNC_REPLICAS, RETENTION_BYTES, RETENTION_MS, SETTINGS, Setting,
@@ -27,8 +27,6 @@ const BROKER: i8 = 4;
 /// Where a described value comes from.
 const SET_ON_TOPIC: i8 = 1;
 const DEFAULT: i8 = 5;
-/// While other changes of the topic keep coming first.
-const MAX_ATTEMPTS: usize = 10;
 
 impl Edit {
     pub fn decode(body: &mut Reader<'_>, has_operation: bool) -> Result<Self, Malformed> {
@@ -196,31 +194,27 @@ fn check_alteration(call: &Call, resource: &Resource, edits: &[Edit]) -> Result<
 impl<const IS_INCREMENTAL: bool> AlterConfigs<IS_INCREMENTAL> {
     async fn alter(&self, call: &Call, resource: &Resource, edits: &[Edit]) -> Result<(), Refusal> {
         check_alteration(call, resource, edits)?;
-        let refuse = |error| call.refusal(Context::Admin, error);
         let name = &resource.name;
-        let mut attempts = 0;
-        loop {
-            let catalog = call.catalog().await.map_err(refuse)?;
-            let topic = catalog.topic(name).map_err(refuse)?;
+        let Call { broker, caller, .. } = call;
+        // The inner error is a refusal of Kafka's own, which no further attempt would change.
+        let attempt = || async {
+            let topic = call.catalog().await?.topic(name)?.clone();
             let values = match IS_INCREMENTAL {
                 true => Values::of(&topic.settings, topic.configs.as_deref()),
                 false => Values::default(),
             };
-            let (settings, configs) = plan(call, &topic.settings, values, edits)?;
-            call.broker
-                .check_settings(&call.caller, name, SettingsChange::default(), settings)
-                .map_err(refuse)?;
-            if self.only_validates {
-                return Ok(());
+            let (settings, configs) = match plan(call, &topic.settings, values, edits) {
+                Ok(planned) => planned,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
+            broker.topics.check_settings(caller, name, SettingsChange::default(), settings)?;
+            if !self.only_validates {
+                let change = Change::Replace(settings, configs);
+                broker.topics.change_topic(caller, name, Some(topic.revision), change).await?;
             }
-            attempts += 1;
-            let change = Change::Replace(settings, configs);
-            match call.broker.change_topic(&call.caller, name, Some(topic.revision), change).await {
-                Err(error) if error.reason() == Reason::TopicChanged && attempts < MAX_ATTEMPTS => {
-                }
-                outcome => return outcome.map_err(refuse),
-            }
-        }
+            Ok(Ok(()))
+        };
+        retry_on_conflict(attempt).await.map_err(|error| call.refusal(Context::Admin, error))?
     }
 }
 

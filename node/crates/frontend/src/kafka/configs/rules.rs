@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use raftlog_broker::types::Topic;
 use raftlog_proto::limits;
-use raftlog_state::Topic;
 
 use crate::kafka::Call;
 use crate::kafka::configs::table::{

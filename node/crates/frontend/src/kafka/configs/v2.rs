@@ -1,7 +1,6 @@
 //! Topic settings until `upgrade finish`. Cluster version 2 can store only those of retention.
 
-use raftlog_state::stored::TopicSettings;
-use raftlog_state::version::Version;
+use raftlog_broker::types::{TopicSettings, Version};
 
 use crate::kafka::configs::table::{MIN_COMPACTION_LAG_MS, Setting, TIMESTAMP_TYPE};
 use crate::kafka::configs::values::{Edit, OF_RETENTION, Operation, invalid};

@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use raftlog_broker::DEFAULT_KEEP_TOMBSTONES_MS;
-use raftlog_state::limits::MIN_RETAINED_BYTES;
-use raftlog_state::stored::{KafkaSettings, TopicConfigs, TopicSettings};
+use raftlog_broker::types::{KafkaSettings, MIN_RETAINED_BYTES, TopicConfigs, TopicSettings};
 
 use crate::kafka::configs::table::{
     CLEANUP_POLICY, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS, MAX_MESSAGE_BYTES,

@@ -2,13 +2,12 @@
 
 use bytes::{Buf, Bytes};
 use prost::encoding::decode_varint;
-use raftlog_broker::EpochProducer;
+use raftlog_broker::types::{BatchWriter, TIME_HEADER};
 use raftlog_proto::{Failure, TOMBSTONE_HEADER, limits};
-use raftlog_state::entry::batch_writer::BatchWriter;
-use raftlog_state::event_time::TIME_HEADER;
 
 use crate::kafka::compression::Codec;
 use crate::kafka::configs::Rules;
+use crate::kafka::ordering::EpochProducer;
 use crate::kafka::records::{
     AFTER_CHECKSUM, AFTER_LENGTH, CODEC_BITS, EMPTY_KEY_HEADER, HEADER_BYTES, MAGIC, NO_TIME,
     NULL_PREFIX, RECORD_GROWTH_BYTES, SYSTEM_PREFIX, TRANSACTION_BITS, USER_PREFIX,

@@ -2,12 +2,11 @@
 
 use bytes::BufMut;
 use prost::encoding::{encode_varint, encoded_len_varint};
-use raftlog_broker::{PageFormat, PagePermit};
+use raftlog_broker::PageFormat;
+use raftlog_broker::types::{Page, RecordView, StoredRecord, time_in};
 use raftlog_core::Offset;
 use raftlog_proto::TOMBSTONE_HEADER;
-use raftlog_state::entry::batch::RecordView;
-use raftlog_state::event_time::time_in;
-use raftlog_store::read::page::{Page, StoredRecord};
+use raftlog_runtime::budgets::PagePermit;
 
 use crate::kafka::records::{
     AFTER_CHECKSUM, AFTER_LENGTH, APPEND_TIME_BIT, CONTROL_BIT, EMPTY_KEY_HEADER, HEADER_BYTES,

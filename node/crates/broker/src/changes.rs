@@ -1,0 +1,67 @@
+//! An operator's changes to topics, groups, subscriptions and delayed batches.
+//!
+//! The node that is called checks a change against its own copy of the state, and the leader logs it. A
+//! change that depends on that copy names its revision, so it has no effect if another has come first.
+
+use raftlog_cluster::router::{LeaderRequest, Router, ShardId};
+use raftlog_proto::Reason;
+use raftlog_runtime::error::Error;
+use raftlog_shard::LocalLeader;
+use raftlog_shard::peer_api::forward_request;
+use raftlog_shard::peers::{ForwardError, Peer};
+use raftlog_state::entry::command::version_of_control;
+use raftlog_state::stored::{Control, TopicChange, control};
+
+/// How often a change is tried, while other changes keep coming first.
+const MAX_ATTEMPTS: usize = 100;
+
+struct Administration(control::Kind);
+
+impl LeaderRequest for Administration {
+    type Response = ();
+
+    async fn execute(self, leader: LocalLeader) -> Result<(), Error> {
+        let subject = match &self.0 {
+            control::Kind::ChangeTopic(TopicChange { name, .. })
+            | control::Kind::DeleteGroup(name) => name.clone(),
+            control::Kind::ChangeSubscription(change) => change.topic.clone(),
+            control::Kind::TakeOwnership(ownership) => ownership.topic.clone(),
+            control::Kind::Cancel(_) => String::new(),
+            _ => return Err(Error::unsupported("kind")),
+        };
+        leader.shard().administer(subject, self.0).await
+    }
+
+    async fn forward(&self, leader: &Peer) -> Result<(), ForwardError> {
+        let control = Control { kind: Some(self.0.clone()) };
+        leader.forward_request(forward_request::Kind::Administer(control)).await
+    }
+}
+
+/// The caller's rights have been checked, here or by the node that forwarded it.
+pub(crate) async fn administer(
+    router: &Router,
+    shard: ShardId,
+    change: control::Kind,
+) -> Result<(), Error> {
+    // An older leader would drop the fields that it does not know.
+    let required = version_of_control(&change);
+    if required > router.node().active_version() {
+        return Err(Error::UpgradeRequired(required));
+    }
+    router.on_leader_in_time(shard, Administration(change)).await
+}
+
+/// Makes a change again while others keep coming first. Each attempt must read afresh what it goes by.
+pub async fn retry_on_conflict<T, F>(attempt: impl Fn() -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    for _ in 1..MAX_ATTEMPTS {
+        match attempt().await {
+            Err(error) if error.reason() == Reason::TopicChanged => {}
+            outcome => return outcome,
+        }
+    }
+    attempt().await
+}

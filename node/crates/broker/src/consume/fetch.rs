@@ -1,0 +1,186 @@
+//! Builds one page of a topic, within the node's memory and through any damage.
+//!
+//! A small page near the end of the log comes from the cache, on the spot. Any other is built and
+//! encoded on another thread, when its turn comes.
+
+use std::time::Duration;
+
+use raftlog_core::Offset;
+use raftlog_runtime::budgets::{PagePermit, Resource};
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::error::Error;
+use raftlog_shard::Shard;
+use raftlog_store::read::locate::Unreadable;
+use raftlog_store::read::page::{Filled, Limits, Page, PageBuilder, Query, Scan, StoredRecord};
+use tokio_util::sync::CancellationToken;
+
+use crate::consume::Reader;
+
+/// A page of many small batches could otherwise take a slow disk longer than any client waits.
+pub(crate) const MAX_PAGE_TIME: Duration = Duration::from_secs(1);
+
+/// How a front end puts pages on its wire.
+pub trait PageFormat: 'static {
+    type Encoded: Send + 'static;
+
+    /// What a page takes beyond its records, if its reader counts that.
+    const PAGE_OVERHEAD_BYTES: usize = 0;
+
+    /// What the record adds to an encoded page.
+    fn size_of(record: &StoredRecord) -> usize;
+
+    /// The result must keep `permit` until its last byte has gone to the socket.
+    fn encode(page: Page, permit: PagePermit) -> Self::Encoded;
+}
+
+pub(crate) struct Fetched<F: PageFormat> {
+    pub encoded: F::Encoded,
+    pub next: Offset,
+    pub is_empty: bool,
+}
+
+/// What to do if the first record is larger than the page's share of the budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LargeRecord {
+    Wait,
+    /// For a reader that holds other pages. If several of those waited, they would wait for each other.
+    Refuse,
+}
+
+/// Why a page has to be built again.
+enum FetchRetry {
+    /// The scan read `bytes` from the disk while appends were flushing. Throttle, then retry.
+    Throttle { bytes: u64 },
+    /// The page's one record is larger than its share of the budget. Wait for a larger share.
+    LargeRecord { bytes: usize },
+    /// Have the damage repaired.
+    Unreadable(Unreadable),
+}
+
+impl Reader {
+    /// Reads from `scan.from` on or, for a key, back from there.
+    pub(crate) async fn fetch<F: PageFormat>(
+        &self,
+        shard: &Shard,
+        scan: Scan,
+    ) -> Result<Fetched<F>, Error> {
+        self.fetch_page(shard, scan, LargeRecord::Wait).await
+    }
+
+    pub(crate) async fn fetch_page<F: PageFormat>(
+        &self,
+        shard: &Shard,
+        mut scan: Scan,
+        large_record: LargeRecord,
+    ) -> Result<Fetched<F>, Error> {
+        if scan.from < scan.partition.first {
+            return Err(Error::out_of_range(&scan.partition, scan.from));
+        }
+        // Each happens at most once for a page.
+        let mut may_throttle = true;
+        let mut may_repair = true;
+        let mut reserved = None;
+        loop {
+            match self.build(shard, &scan, reserved.take(), may_throttle).await {
+                Ok(fetched) => return check_progress(shard, &scan, fetched),
+                Err(FetchRetry::Throttle { bytes }) => {
+                    // It waits with no share of the budget, and then reads from the page cache.
+                    self.wait_for_throttle(shard, bytes).await;
+                    may_throttle = false;
+                }
+                Err(FetchRetry::LargeRecord { .. }) if large_record == LargeRecord::Refuse => {
+                    return Err(Error::Overloaded(
+                        "the page has no room for its first record".into(),
+                    ));
+                }
+                Err(FetchRetry::LargeRecord { bytes }) => {
+                    scan.limits = Limits { records: 1, bytes };
+                    reserved = Some(self.node.budgets().pages.wait_for(bytes).await?);
+                }
+                Err(FetchRetry::Unreadable(unreadable)) if may_repair => {
+                    shard.repair(unreadable).await?;
+                    may_repair = false;
+                }
+                Err(FetchRetry::Unreadable(unreadable)) => return Err(unreadable.into()),
+            }
+        }
+    }
+
+    /// A reader takes its share of the budget only when its turn has come, unless one is `reserved`.
+    async fn build<F: PageFormat>(
+        &self,
+        shard: &Shard,
+        scan: &Scan,
+        reserved: Option<PagePermit>,
+        may_throttle: bool,
+    ) -> Result<Fetched<F>, FetchRetry> {
+        let begin = |reserved: Option<PagePermit>| {
+            let mut scan = scan.clone();
+            let permit = reserved.unwrap_or_else(|| {
+                let (permit, allowed_bytes) = self.node.budgets().pages.take(scan.limits.bytes);
+                scan.limits.bytes = allowed_bytes;
+                permit
+            });
+            (shard.begin_page(scan), permit)
+        };
+        self.node.budgets().work.quick().await;
+        let is_reserved = reserved.is_some();
+        let (mut builder, permit) = begin(reserved);
+        let resource = match builder.fill_from_cache() {
+            Filled::Complete => return encode(builder, permit),
+            Filled::TooLong => Resource::Core,
+            Filled::NotCached => Resource::Disk,
+        };
+        drop(builder);
+        let reserved = is_reserved.then_some(permit);
+        let turn = self.node.budgets().work.long(resource).await;
+
+        let (mut builder, permit) = begin(reserved);
+        builder.end_at(Instant::now() + MAX_PAGE_TIME);
+        let is_throttled = may_throttle && self.is_throttle_in_force(shard);
+        let abandoned = CancellationToken::new();
+        let _cancelled_if_the_caller_goes = abandoned.clone().drop_guard();
+        let env = self.node.client_env().clone();
+        let built = self.node.client_env().blocking(move || {
+            let _until_the_work_ends = turn;
+            let read_before = env.device_bytes_read();
+            builder.fill_from_disk(abandoned).map_err(FetchRetry::Unreadable)?;
+            let bytes = env.device_bytes_read() - read_before;
+            if is_throttled && bytes > 0 && builder.is_long_scan() {
+                return Err(FetchRetry::Throttle { bytes });
+            }
+            encode(builder, permit)
+        });
+        built.await
+    }
+}
+
+fn encode<F: PageFormat>(
+    builder: PageBuilder,
+    permit: PagePermit,
+) -> Result<Fetched<F>, FetchRetry> {
+    let bytes = builder.bytes();
+    if bytes > permit.allowed_bytes() {
+        return Err(FetchRetry::LargeRecord { bytes });
+    }
+    let page = builder.finish();
+    Ok(Fetched {
+        next: page.next,
+        is_empty: page.records.is_empty(),
+        encoded: F::encode(page, permit.shrink_to(bytes)),
+    })
+}
+
+/// A forward scan that finds nothing where records were has been overtaken by retention.
+fn check_progress<F: PageFormat>(
+    shard: &Shard,
+    scan: &Scan,
+    fetched: Fetched<F>,
+) -> Result<Fetched<F>, Error> {
+    let has_records_ahead =
+        matches!(scan.query, Query::Tagged(_)) && scan.from < scan.partition.end;
+    if has_records_ahead && fetched.next <= scan.from {
+        return Err(Error::out_of_range(&shard.refresh(&scan.partition)?, scan.from));
+    }
+    Ok(fetched)
+}

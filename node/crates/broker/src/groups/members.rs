@@ -1,0 +1,177 @@
+//! The requests of a group's members. This node checks their rights, and the leader coordinates them.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use raftlog_cluster::router::{LeaderRequest, Target};
+use raftlog_core::Offset;
+use raftlog_proto::limits;
+use raftlog_runtime::auth::{Caller, Right};
+use raftlog_runtime::error::Error;
+use raftlog_shard::LocalLeader;
+use raftlog_shard::peer_api::group_request::Kind;
+use raftlog_shard::peer_api::{Empty, GroupAnswer, GroupRefusal, GroupRequest, MemberIdentity};
+use raftlog_shard::peers::{ForwardError, Peer};
+use raftlog_state::stored::{Position, Positions};
+
+use crate::groups::Groups;
+use crate::metadata::{MetadataView, TopicPartition};
+use crate::ownership::{Consumers, Purpose, require_owner};
+
+const MAX_POSITION_METADATA_BYTES: usize = 4096;
+const MAX_PROTOCOLS: usize = 32;
+/// A larger commit takes several entries.
+const MAX_COMMIT_BYTES: usize = 4 << 20;
+
+/// One position of a commit.
+pub struct Commit {
+    pub partition: TopicPartition,
+    /// `None` forgets the position.
+    pub offset: Option<Offset>,
+    pub metadata: String,
+}
+
+/// There is always one part, so that a commit of nothing is still checked.
+fn split_into_entries(positions: Vec<Position>) -> Vec<Vec<Position>> {
+    let (mut parts, mut part) = (Vec::new(), Vec::new());
+    let mut bytes = 0;
+    for position in positions {
+        if bytes >= MAX_COMMIT_BYTES {
+            parts.push(std::mem::take(&mut part));
+            bytes = 0;
+        }
+        bytes += position.encoded_len();
+        part.push(position);
+    }
+    parts.push(part);
+    parts
+}
+
+struct Coordinate(GroupRequest);
+
+impl LeaderRequest for Coordinate {
+    type Response = GroupAnswer;
+
+    async fn execute(self, leader: LocalLeader) -> Result<GroupAnswer, Error> {
+        leader.coordinate(self.0).await
+    }
+
+    async fn forward(&self, leader: &Peer) -> Result<GroupAnswer, ForwardError> {
+        leader.forward_to_coordinator(self.0.clone()).await
+    }
+}
+
+impl Groups {
+    /// The caller's rights have been checked, here or by the node that forwarded it.
+    pub(crate) async fn coordinate(&self, request: GroupRequest) -> Result<GroupAnswer, Error> {
+        let shard = self.router.shard_of(Target::Group(&request.group));
+        self.router.on_leader(shard, Coordinate(request)).await
+    }
+
+    /// A join, a sync, a heartbeat or a leave.
+    pub async fn group_request(
+        &self,
+        caller: &Caller,
+        group: String,
+        claim: MemberIdentity,
+        kind: Kind,
+    ) -> Result<GroupAnswer, Error> {
+        limits::check_name("group", &group)?;
+        let access = self.node.authenticate(caller)?;
+        access.require(Right::Join(&group))?;
+        if let Kind::Join(join) = &kind {
+            let protocols = join.member.as_ref().map_or(&[][..], |member| &member.protocols);
+            limits::check_size("protocols", protocols.len(), MAX_PROTOCOLS, "protocols")?;
+            let names = protocols.iter().map(|it| &it.name).chain([&join.protocol_type]);
+            for name in names.chain(&claim.instance_id) {
+                limits::check_size("protocols", name.len(), limits::NAME_BYTES, "bytes in a name")?;
+            }
+        }
+        require_owner(&self.router, &access, Consumers::Members { group: &group }, Purpose::Work)
+            .await?;
+        self.coordinate(GroupRequest { group, claim: Some(claim), kind: Some(kind) }).await
+    }
+
+    /// Stores those of the positions that are fit. Returns why each of the others is not.
+    pub async fn commit_positions(
+        &self,
+        caller: &Caller,
+        group: String,
+        claim: MemberIdentity,
+        commits: Vec<Commit>,
+    ) -> Result<(GroupRefusal, Vec<Option<Error>>), Error> {
+        limits::check_name("group", &group)?;
+        self.node.require(caller, Right::Join(&group))?;
+        let catalog = MetadataView::latest(&self.router, caller).await?;
+        let readable = commits.iter().filter(|commit| catalog.readable(&commit.partition).is_ok());
+        let mut topics = Vec::from_iter(readable.map(|commit| &*commit.partition.topic));
+        topics.dedup();
+        let consumers = Consumers::Positions { group: &group, partitions: &topics };
+        require_owner(&self.router, &catalog.access, consumers, Purpose::Work).await?;
+        let check = |Commit { partition, offset, metadata }| -> Result<Position, Error> {
+            limits::check_size("metadata", metadata.len(), MAX_POSITION_METADATA_BYTES, "bytes")?;
+            let topic_id = catalog.readable(&partition)?.id.0;
+            Ok(Position { topic_id, offset: offset.map(|offset| offset.0), metadata })
+        };
+        let mut positions = Vec::new();
+        let errors = commits
+            .into_iter()
+            .map(|commit| check(commit).map(|it| positions.push(it)).err())
+            .collect();
+        drop(catalog);
+        let mut refusal = GroupRefusal::None;
+        for positions in split_into_entries(positions) {
+            let kind = Some(Kind::Commit(Positions { group: group.clone(), positions }));
+            let request = GroupRequest { group: group.clone(), claim: Some(claim.clone()), kind };
+            refusal = self.coordinate(request).await?.refusal();
+            if refusal != GroupRefusal::None {
+                break;
+            }
+        }
+        Ok((refusal, errors))
+    }
+
+    /// A group that has only positions is empty.
+    pub async fn describe_group(
+        &self,
+        catalog: &MetadataView,
+        group: &str,
+    ) -> Result<GroupAnswer, Error> {
+        catalog.check_group(group)?;
+        let answer = self.ask_coordinator(group, Kind::Describe(Empty {})).await?;
+        let has_only_positions = answer.refusal() == GroupRefusal::NotFound
+            && !catalog.partitions_of_group(group).is_empty();
+        Ok(if has_only_positions { GroupAnswer::default() } else { answer })
+    }
+
+    /// The groups that the caller may know of, each with its protocol type if it has had members lately.
+    pub async fn group_names(
+        &self,
+        catalog: MetadataView,
+    ) -> Result<BTreeMap<String, String>, Error> {
+        let with_members = self.ask_coordinator("", Kind::List(Empty {})).await?.groups;
+        let list = move || {
+            let with_members =
+                with_members.into_iter().filter(|(group, _)| catalog.check_group(group).is_ok());
+            let with_positions = catalog.groups().map(|group| (group.to_owned(), String::new()));
+            with_positions.chain(with_members).collect()
+        };
+        Ok(self.node.budgets().work.spawn_listing(list).await)
+    }
+
+    /// Forgets a group and its positions, unless it has members.
+    pub async fn delete_idle_group(
+        &self,
+        caller: &Caller,
+        group: &str,
+    ) -> Result<GroupRefusal, Error> {
+        self.node.require(caller, Right::Admin)?;
+        limits::check_name("group", group)?;
+        Ok(self.ask_coordinator(group, Kind::Delete(Empty {})).await?.refusal())
+    }
+
+    async fn ask_coordinator(&self, group: &str, kind: Kind) -> Result<GroupAnswer, Error> {
+        self.coordinate(GroupRequest { group: group.to_owned(), claim: None, kind: Some(kind) })
+            .await
+    }
+}

@@ -1,0 +1,150 @@
+//! Commits one batch, here or through the leader.
+
+use raftlog_cluster::router::{LeaderRequest, Routes, ShardId, Target};
+use raftlog_core::Offset;
+use raftlog_proto::limits;
+use raftlog_proto::v1::{AppendResponse, Timings};
+use raftlog_runtime::auth::Caller;
+use raftlog_runtime::env::MAX_SKEW_MS;
+use raftlog_runtime::error::Error;
+use raftlog_shard::peers::{ForwardError, Peer};
+use raftlog_shard::{Class, Committed, LocalLeader, Pending, Proposal, Route, Shard};
+use raftlog_state::Applied;
+use raftlog_state::delays::is_held;
+use raftlog_state::entry::command::AppendCommand;
+
+use crate::produce::{Appender, ValidatedBatch};
+
+#[derive(Clone)]
+pub struct Appended {
+    /// `None` for a delayed batch, and for one that was answered from the page cache.
+    pub first_offset: Option<Offset>,
+    pub is_duplicate: bool,
+    /// It is on the disks of a majority, the leader's among them.
+    pub is_flushed: bool,
+    pub timings: Timings,
+    /// Where clients reach the leader.
+    pub leader: String,
+}
+
+impl Appended {
+    pub(crate) fn new(
+        Committed { applied, timings, is_flushed }: Committed,
+        leader: String,
+    ) -> Self {
+        let (first_offset, is_duplicate) = match applied {
+            Some(Applied::New(_, batch)) => (Some(batch.first), false),
+            Some(Applied::Duplicate(first)) => (Some(first), true),
+            Some(Applied::Delayed { is_duplicate }) => (None, is_duplicate),
+            Some(_) | None => (None, false),
+        };
+        Self { first_offset, is_duplicate, is_flushed, timings, leader }
+    }
+}
+
+/// Nodes tell each other the result in the public API's message.
+impl From<AppendResponse> for Appended {
+    fn from(response: AppendResponse) -> Self {
+        Self {
+            first_offset: response.first_offset.map(Offset),
+            is_duplicate: response.duplicate,
+            is_flushed: response.flushed,
+            timings: response.timings.unwrap_or_default(),
+            leader: response.leader,
+        }
+    }
+}
+
+impl From<Appended> for AppendResponse {
+    fn from(appended: Appended) -> Self {
+        Self {
+            first_offset: appended.first_offset.map(|offset| offset.0),
+            duplicate: appended.is_duplicate,
+            flushed: appended.is_flushed,
+            timings: Some(appended.timings),
+            leader: appended.leader,
+        }
+    }
+}
+
+impl LeaderRequest for ValidatedBatch {
+    type Response = Appended;
+
+    async fn execute(self, leader: LocalLeader) -> Result<Appended, Error> {
+        let address = leader.shard().member().client_address.clone();
+        let committed = self.propose(leader).await?.committed().await?;
+        Ok(Appended::new(committed, address))
+    }
+
+    async fn forward(&self, leader: &Peer) -> Result<Appended, ForwardError> {
+        leader.forward_append(AppendCommand::request_of(&self.body)).await.map(Appended::from)
+    }
+}
+
+impl ValidatedBatch {
+    pub(super) async fn propose(self, leader: LocalLeader) -> Result<Pending, Error> {
+        let Self { body, topic, producer_batch, goal, deliver_at_ms, is_extended, permit, arrived } =
+            self;
+        let shard = leader.shard();
+        // Only a node can make a held batch.
+        check_delay(shard, deliver_at_ms.filter(|&at_ms| !(is_extended && is_held(at_ms))))?;
+        // It may have been stamped before this node had compared its clock with the others'.
+        let body = AppendCommand::stamped_near(body, shard.client_env().unix_ms(), MAX_SKEW_MS);
+        if deliver_at_ms.is_none() {
+            leader.announce(&topic, &body);
+        }
+        let proposal = Proposal {
+            class: Class::Append,
+            producer_batch,
+            body,
+            topic,
+            goal,
+            arrived,
+            in_term: None,
+            permit,
+        };
+        leader.propose(proposal).await
+    }
+}
+
+/// On the leader, whose clock alone can say whether a time is too far ahead.
+pub(crate) fn check_delay(shard: &Shard, deliver_at_ms: Option<i64>) -> Result<(), Error> {
+    let Some(at_ms) = deliver_at_ms else { return Ok(()) };
+    let delay_ms = at_ms.saturating_sub(shard.client_env().unix_ms()).max(0) as usize;
+    Ok(limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?)
+}
+
+impl Appender {
+    pub async fn append(&self, batch: ValidatedBatch) -> Result<Appended, Error> {
+        let shard = self.router.shard_of(Target::Partition(&batch.topic));
+        self.router.on_leader(shard, batch).await
+    }
+
+    /// The leader's wall clock, by which delayed batches are delivered.
+    pub async fn cluster_time_ms(&self) -> Result<i64, Error> {
+        match self.router.routes(ShardId::Catalog).next().await? {
+            Route::Local(_) => Ok(self.node.env().unix_ms()),
+            Route::Remote(leader) => leader.peer.unix_ms().await.ok_or(Error::NoLeader),
+        }
+    }
+
+    /// Waits for a leader whose client address is not `other_than`, and returns that address.
+    pub async fn find_leader(&self, caller: &Caller, other_than: &str) -> Result<String, Error> {
+        self.node.authenticate(caller)?;
+        let mut routes = self.router.routes(ShardId::Catalog);
+        loop {
+            let address = match routes.next().await? {
+                Route::Local(leader) => Some(leader.shard().member().client_address.clone()),
+                Route::Remote(leader) => self.client_address_of(&leader.peer),
+            };
+            if let Some(address) = address.filter(|address| address != other_than) {
+                return Ok(address);
+            }
+        }
+    }
+
+    fn client_address_of(&self, peer: &Peer) -> Option<String> {
+        let members = self.router.local(ShardId::Catalog)?.report().members;
+        Some(members.into_iter().find(|member| member.node_id == peer.id)?.client_address)
+    }
+}

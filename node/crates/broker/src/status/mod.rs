@@ -1,0 +1,298 @@
+//! How this node and the cluster are doing. All of it answers even if a disk or Raft is stuck.
+//!
+//! A status is plain figures with no rules attached, and nodes send it to each other. So it stays in
+//! the public API's messages, and has no second set of types.
+//!
+//! Anyone may ask for the status page and the metrics, as often as they like. So callers share their
+//! answers, and whatever goes through the state does so on another thread.
+
+mod consumers;
+mod diagnosis;
+mod shared_runs;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use consumers::{MAX_GROUP_SERIES, MAX_RANKED_POSITIONS, Troubles, worst_lags};
+use diagnosis::{Findings, diagnose};
+use futures_util::future::join;
+use parking_lot::Mutex;
+use raftlog_cluster::router::{Router, ShardId};
+use raftlog_cluster::{Cluster, Node, SeedNodes, Shutdown};
+use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
+use raftlog_runtime::auth::Caller;
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::error::Error;
+use raftlog_runtime::metrics::{FollowerGauges, Gauges, ShardGauges};
+use raftlog_runtime::net::Meter;
+use raftlog_shard::Shard;
+use raftlog_shard::peer_api::{DescribeRequest, Description, Laggard};
+use raftlog_shard::raft::Follower;
+use raftlog_state::stored::Member;
+use shared_runs::{SharedRuns, Turn};
+use tokio::time::timeout;
+
+use crate::members::{bare_status, describe_members, leading};
+use crate::subscriptions::Subscriptions;
+
+/// The members answer on Raft's thread, so a node asks them no more often than this.
+const STATUS_INTERVAL: Duration = Duration::from_millis(25);
+/// Counting troubled consumers is followed by a pause that is so many times as long.
+const COUNT_PAUSE_FACTOR: u32 = 4;
+/// A status waits this long for a new count, and then makes do with the last one,
+const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
+/// unless that is older than this.
+const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
+
+pub struct Status {
+    node: Arc<Node>,
+    router: Router,
+    subscriptions: Arc<Subscriptions>,
+    /// By whether they have the history.
+    statuses: SharedRuns<bool, StatusResponse>,
+    counts: SharedRuns<(), Troubles>,
+    last_count: Mutex<Option<(Instant, Troubles)>>,
+    scrapes: SharedRuns<Caller, Result<Bytes, std::fmt::Error>>,
+}
+
+impl Status {
+    pub(crate) fn new(node: Arc<Node>, subscriptions: Arc<Subscriptions>) -> Arc<Self> {
+        Arc::new(Self {
+            router: Router::new(node.clone()),
+            node,
+            subscriptions,
+            statuses: SharedRuns::default(),
+            counts: SharedRuns::default(),
+            last_count: Mutex::default(),
+            scrapes: SharedRuns::default(),
+        })
+    }
+
+    /// Ready means that a linearizable read would succeed now, that the node can count toward a
+    /// majority, and that it is not stopping.
+    pub async fn check_ready(&self) -> Result<(), Error> {
+        if !self.router.latest(ShardId::Catalog).await?.is_reached_by_leader() {
+            return Err(Error::OutOfLeadersReach);
+        }
+        if self.node.has_reached(Shutdown::Leaving) { Err(Error::Stopping) } else { Ok(()) }
+    }
+
+    /// Asks every member about itself, and puts the answers side by side.
+    pub async fn status(
+        self: &Arc<Self>,
+        caller: &Caller,
+        with_history: bool,
+    ) -> Result<StatusResponse, Error> {
+        self.node.authenticate(caller)?;
+        Ok(self.public_status(with_history).await)
+    }
+
+    /// The same for the status page, which is open to all because it names no topic.
+    pub async fn public_status(self: &Arc<Self>, with_history: bool) -> StatusResponse {
+        let status = self.clone();
+        let gather = move |turn: Turn| async move {
+            // A member that does not answer must not hold up the next status too.
+            turn.end_with_pause(STATUS_INTERVAL);
+            status.gather_status(DescribeRequest { history: with_history }).await
+        };
+        self.statuses.join(self.node.client_env(), with_history, gather).await
+    }
+
+    async fn gather_status(self: &Arc<Self>, request: DescribeRequest) -> StatusResponse {
+        let (Some(cluster), Some(shard)) =
+            (self.node.cluster(), self.router.local(ShardId::Catalog))
+        else {
+            let status = self.ask_seeds().await;
+            return StatusResponse { verdict: diagnose(&status, &Findings::default()), ..status };
+        };
+        let ((status, findings), troubles) =
+            join(self.ask_members(cluster, &shard, request), self.count_troubles()).await;
+        let Troubles { overtaken_groups, overtaken_subscriptions, full_subscriptions } =
+            troubles.unwrap_or_default();
+        let findings =
+            Findings { overtaken_groups, overtaken_subscriptions, full_subscriptions, ..findings };
+        let mut verdict = diagnose(&status, &findings);
+        if troubles.is_none() {
+            verdict += "; groups and subscriptions are still being checked";
+        }
+        StatusResponse { verdict, ..status }
+    }
+
+    async fn count_troubles(self: &Arc<Self>) -> Option<Troubles> {
+        let status = self.clone();
+        let count = move |turn: Turn| async move {
+            let shard = status.router.local(ShardId::Catalog);
+            let copy = shard.map(|shard| (shard.clock_ms(), shard.state().clone()));
+            let count = move || copy.map(|(clock_ms, state)| Troubles::count(&state, clock_ms));
+            let troubles = status.node.client_env().blocking(count).await.unwrap_or_default();
+            *status.last_count.lock() = Some((Instant::now(), troubles));
+            let pause = COUNT_PAUSE_FACTOR * turn.elapsed();
+            turn.end_with_pause(pause);
+            troubles
+        };
+        let Self { counts, last_count, .. } = &**self;
+        timeout(COUNT_TIMEOUT, counts.join(self.node.client_env(), (), count)).await.ok().or_else(
+            || {
+                let (counted_at, troubles) = (*last_count.lock())?;
+                (counted_at.elapsed() < MAX_COUNT_AGE).then_some(troubles)
+            },
+        )
+    }
+
+    async fn ask_members(
+        &self,
+        cluster: &Cluster,
+        shard: &Shard,
+        request: DescribeRequest,
+    ) -> (StatusResponse, Findings) {
+        let mut members = shard.report().members;
+        if members.is_empty() {
+            members.clone_from(&cluster.record.initial_members);
+        }
+        let descriptions = describe_members(&self.router, shard, &members, request).await;
+        let named = |laggard: &Laggard| {
+            let member = members.iter().find(|member| member.node_id == laggard.node_id)?;
+            Some((member.name.clone(), laggard.cause()))
+        };
+        let laggards = leading(&descriptions).into_iter().flat_map(|leader| &leader.laggards);
+        let findings = Findings {
+            laggards: laggards.filter_map(named).collect(),
+            stray_clocks: shard.peers().stray_clocks(&shard.member().name),
+            differing_settings: shard.differing_settings(),
+            is_short_of_positions: shard.state().is_short_of_positions(),
+            ..Findings::default()
+        };
+        (
+            StatusResponse {
+                cluster_id: cluster.id.to_string(),
+                ..combine(&members, descriptions)
+            },
+            findings,
+        )
+    }
+
+    /// Before Raft runs there are no members, only the nodes that the flags list.
+    async fn ask_seeds(&self) -> StatusResponse {
+        let mut nodes = vec![bare_status(&self.node.member(), Role::Learner)];
+        for (name, answer) in SeedNodes::of(&self.node).ask().await {
+            nodes.push(match answer {
+                Ok(seed) => bare_status(&seed.member, Role::Learner),
+                Err(_) => bare_status(&Member { name, ..Member::default() }, Role::Unreachable),
+            });
+        }
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let cluster_id =
+            self.node.cluster().map(|cluster| cluster.id.to_string()).unwrap_or_default();
+        StatusResponse { cluster_id, nodes, ..StatusResponse::default() }
+    }
+
+    /// The metrics, as OpenMetrics text. The groups of a topic are named only to a caller who may know
+    /// of them. Scrapes that share a text count it once, on the `meter` of the first.
+    pub async fn scrape(
+        self: &Arc<Self>,
+        caller: Caller,
+        meter: Arc<Meter>,
+    ) -> Result<Bytes, std::fmt::Error> {
+        let status = self.clone();
+        let scrape = move |turn: Turn| async move {
+            let env = status.node.client_env().clone();
+            let render = move || status.node.metrics().counters.render(status.gauges(&caller));
+            let text = env.blocking(render).await;
+            let pause = turn.elapsed();
+            turn.end_with_pause(pause);
+            Ok(meter.until_sent(text?.into()))
+        };
+        self.scrapes.join(self.node.client_env(), caller, scrape).await
+    }
+
+    fn gauges(&self, caller: &Caller) -> Gauges {
+        let env = self.node.env();
+        let certificate = self.node.security().tls();
+        Gauges {
+            page_faults: env.page_faults(),
+            client_memory_bytes: self.node.budgets().memory.used_bytes(),
+            certificate_valid_seconds: certificate.map(|tls| tls.expires_at - env.unix_ms() / 1000),
+            has_outdated_secrets: self.node.security().is_outdated(),
+            shard: self
+                .router
+                .local(ShardId::Catalog)
+                .map(|shard| self.shard_gauges(caller, &shard)),
+        }
+    }
+
+    fn shard_gauges(&self, caller: &Caller, shard: &Shard) -> ShardGauges {
+        let access = self.node.authenticate(caller).ok();
+        let state = shard.state().clone();
+        let shown = access.iter().flat_map(|access| {
+            let positions = state.positions_after(None).take(MAX_RANKED_POSITIONS);
+            positions.filter(|position| access.shows_position(&position.group, &position.topic))
+        });
+        let (groups, omitted_positions) = worst_lags(shown, MAX_GROUP_SERIES);
+        let producers = state.producer_counts();
+        let open_transactions = state.schedule.held_count();
+        let delayed_batches = state.schedule.len() - open_transactions;
+        let report = shard.report();
+        let is_leader = report.role == Role::Leader;
+        let follower_gauges = |Follower { peer, lag, .. }| FollowerGauges {
+            name: peer.name.clone(),
+            lag_entries: lag,
+            differs: peer.differs(),
+            disk: peer.disk(),
+        };
+        ShardGauges {
+            is_leader: is_leader && !shard.is_cut_off(),
+            term: report.term,
+            cluster_version: self.node.active_version(),
+            oldest_unanswered: shard.oldest_unanswered(),
+            delayed_batches,
+            open_transactions,
+            erasures: state.erasures.len(),
+            positions: state.positions.len(),
+            remembered_producers: producers.remembered,
+            forgotten_producer_names: producers.forgotten_names,
+            is_short_of_room: is_leader && !shard.short_of_room().is_empty(),
+            log_bytes: shard.log_bytes(),
+            disk: shard.disk(),
+            groups,
+            omitted_positions,
+            subscriptions: access.map_or_else(Vec::new, |access| {
+                self.subscriptions.subscription_gauges(&access, &state, shard.clock_ms())
+            }),
+            followers: shard
+                .followers()
+                .into_iter()
+                .filter(|_| is_leader)
+                .map(follower_gauges)
+                .collect(),
+        }
+    }
+}
+
+/// Makes one status of each member's description. That of a member that did not answer is empty.
+fn combine(members: &[Member], descriptions: Vec<Description>) -> StatusResponse {
+    let leading = leading(&descriptions);
+    let highest_term = descriptions.iter().map(|it| it.term).max().unwrap_or(0);
+    let term = leading.map_or(highest_term, |leader| leader.term);
+    let leader = leading.and_then(|leader| leader.status.as_ref());
+    let is_async = leader.is_some_and(|leader| leader.is_async);
+    let leader = leader.map(|leader| leader.name.clone());
+    let differing: Vec<u64> = descriptions.iter().flat_map(|it| it.differing.clone()).collect();
+
+    let row = |(member, description): (&Member, Description)| NodeStatus {
+        differs: differing.contains(&member.node_id),
+        ..description.status.unwrap_or_else(|| bare_status(member, Role::Unreachable))
+    };
+    let mut nodes: Vec<NodeStatus> = members.iter().zip(descriptions).map(row).collect();
+    // A node that is replacing its former self is listed once.
+    nodes.sort_by_key(|node| (node.name.clone(), node.role() == Role::Unreachable));
+    nodes.dedup_by(|a, b| a.name == b.name);
+
+    let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
+    let committed = nodes.iter().map(|node| count(node.committed_index)).max().unwrap_or(0);
+    for node in nodes.iter_mut().filter(|node| node.role() != Role::Unreachable) {
+        let held = if is_async { node.written_index } else { node.flushed_index };
+        node.lag = Some(committed.saturating_sub(count(held)));
+    }
+    StatusResponse { leader, term, nodes, ..StatusResponse::default() }
+}

@@ -1,0 +1,264 @@
+//! Creating, changing, describing and deleting topics.
+//!
+//! A change is checked against this node's copy of the topic, and logged with that copy's revision. So it
+//! has no effect on a topic that has changed since, and is then made again from the newer copy.
+
+mod delayed;
+mod describe;
+mod overview;
+mod settings;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+pub use describe::{NamedProducer, ProducerInfo};
+pub use overview::Overview;
+use raftlog_cluster::Node;
+use raftlog_cluster::router::{Consistency, Router, ShardId};
+use raftlog_core::Offset;
+use raftlog_proto::limits;
+use raftlog_runtime::auth::{Caller, Right};
+use raftlog_runtime::error::Error;
+use raftlog_shard::Shard;
+use raftlog_state::erasures::hash_key;
+use raftlog_state::stored::{
+    ErasedBytes, TopicChange, TopicConfigs, TopicSettings, Truncation, control, topic_change,
+};
+use raftlog_state::version::Version;
+use raftlog_state::{Partition, Refusal};
+use raftlog_store::read::seek::{self, Amount};
+use raftlog_store::{Store, expiry};
+pub use settings::{DEFAULT_KEEP_TOMBSTONES_MS, SettingsChange};
+
+use crate::changes::{administer, retry_on_conflict};
+use crate::keys::{MAX_KEY_BYTES, check_key};
+use crate::metadata::{MetadataView, partitions_of_topic, select, visible_partitions};
+
+pub struct TopicAdmin {
+    node: Arc<Node>,
+    router: Router,
+}
+
+pub enum Change {
+    Update(SettingsChange),
+    /// All the settings, checked against the revision that the change names, and Kafka's values for them.
+    Replace(TopicSettings, Option<TopicConfigs>),
+    Truncate {
+        partition: Option<u32>,
+        before: Offset,
+    },
+    Erase(Bytes),
+    Delete,
+}
+
+/// Which of a topic's records to count.
+pub struct Selection {
+    pub partition: Option<u32>,
+    pub before: Option<Offset>,
+    pub key: Option<Bytes>,
+}
+
+impl TopicAdmin {
+    pub(crate) fn new(node: Arc<Node>) -> Self {
+        Self { router: Router::new(node.clone()), node }
+    }
+
+    /// It has all that was acknowledged before this call.
+    pub async fn metadata(&self, caller: &Caller) -> Result<MetadataView, Error> {
+        MetadataView::latest(&self.router, caller).await
+    }
+
+    pub async fn create_topic(
+        &self,
+        caller: &Caller,
+        name: String,
+        settings: SettingsChange,
+    ) -> Result<(), Error> {
+        let settings = self.check_settings(caller, &name, settings, TopicSettings::default())?;
+        self.create(name, settings, None).await
+    }
+
+    /// For settings that [`Self::check_settings`] has returned, with Kafka's values for them.
+    pub async fn create_checked_topic(
+        &self,
+        caller: &Caller,
+        name: String,
+        settings: TopicSettings,
+        configs: Option<TopicConfigs>,
+    ) -> Result<(), Error> {
+        self.node.require(caller, Right::Admin)?;
+        self.create(name, settings, configs).await
+    }
+
+    /// Creates a topic as an append to it would, for a protocol that has its clients ask first.
+    pub async fn auto_create_topic(&self, caller: &Caller, name: String) -> Result<(), Error> {
+        self.node.require(caller, Right::Append(&name))?;
+        let refusal = self.router.latest(ShardId::Catalog).await?.state().refusal_to_create(&name);
+        match refusal {
+            Some(refusal) => Err(Error::Refused { refusal, topic: name }),
+            None => {
+                limits::check_name("topic", &name)?;
+                let settings = TopicSettings { partitions: 1, ..TopicSettings::default() };
+                self.create(name, settings, None).await
+            }
+        }
+    }
+
+    async fn create(
+        &self,
+        name: String,
+        settings: TopicSettings,
+        configs: Option<TopicConfigs>,
+    ) -> Result<(), Error> {
+        // It brings this node up to date with the cluster version.
+        self.router.latest(ShardId::Catalog).await?;
+        let kind = Some(topic_change::Kind::Create(settings));
+        let change = TopicChange { name, kind, configs, ..TopicChange::default() };
+        administer(&self.router, ShardId::Catalog, control::Kind::ChangeTopic(change)).await
+    }
+
+    /// What the caller's change would make of a topic that has the settings `before`. Nothing changes.
+    pub fn check_settings(
+        &self,
+        caller: &Caller,
+        name: &str,
+        settings: SettingsChange,
+        before: TopicSettings,
+    ) -> Result<TopicSettings, Error> {
+        self.node.require(caller, Right::Admin)?;
+        limits::check_name("topic", name)?;
+        Ok(settings.applied_to(name, before)?)
+    }
+
+    /// All the partitions of the topic that has this name, or of which it is one.
+    pub async fn partitions(
+        &self,
+        caller: &Caller,
+        name: &str,
+        consistency: Consistency,
+    ) -> Result<Vec<Partition>, Error> {
+        let access = self.node.authenticate(caller)?;
+        access.require(Right::See(name))?;
+        limits::check_name("topic", name)?;
+        let topics =
+            self.router.for_read(ShardId::Catalog, consistency).await?.state().topics.clone();
+        visible_partitions(&topics, &access, name)
+    }
+
+    pub async fn change_topic(
+        &self,
+        caller: &Caller,
+        name: &str,
+        revision: Option<u64>,
+        change: Change,
+    ) -> Result<(), Error> {
+        self.node.require(caller, Right::Admin)?;
+        limits::check_name("topic", name)?;
+        let attempt = || async {
+            let shard = self.router.latest(ShardId::Catalog).await?;
+            let partitions = partitions_of_topic(&shard, name)?;
+            if revision.is_some_and(|revision| revision != partitions[0].topic.revision) {
+                return Ok(false);
+            }
+            let entry = self.entry_for(&shard, name, partitions, &change).await?;
+            administer(&self.router, ShardId::Catalog, entry).await.map(|()| true)
+        };
+        // A revision that the caller has named stays outdated, however often the change is made again.
+        let was_current = retry_on_conflict(attempt).await?;
+        let outdated = || Error::Refused { refusal: Refusal::TopicChanged, topic: name.to_owned() };
+        was_current.then_some(()).ok_or_else(outdated)
+    }
+
+    async fn entry_for(
+        &self,
+        shard: &Shard,
+        name: &str,
+        partitions: Vec<Partition>,
+        change: &Change,
+    ) -> Result<control::Kind, Error> {
+        let topic = &partitions[0].topic;
+        let mut configs = None;
+        let mut erased = Vec::new();
+        let kind = match change {
+            Change::Update(change) => {
+                topic_change::Kind::Update(change.applied_to(name, topic.settings)?)
+            }
+            Change::Replace(settings, values) => {
+                configs.clone_from(values);
+                topic_change::Kind::Update(*settings)
+            }
+            Change::Truncate { partition, before } => {
+                let partition = select(&partitions, *partition, Some(*before))?[0].number;
+                topic_change::Kind::Truncate(Truncation { partition, before: before.0 })
+            }
+            Change::Erase(key) => {
+                check_key(key, MAX_KEY_BYTES)?;
+                erased = self.measure_erasure(shard, partitions.clone(), key).await?;
+                topic_change::Kind::Erase(hash_key(key).to_vec().into())
+            }
+            Change::Delete => topic_change::Kind::Delete(true),
+        };
+        let change = TopicChange {
+            name: name.to_owned(),
+            revision: topic.revision,
+            kind: Some(kind),
+            configs,
+            erased,
+        };
+        Ok(control::Kind::ChangeTopic(change))
+    }
+
+    /// What a size limit is no longer to count once the key is erased.
+    async fn measure_erasure(
+        &self,
+        shard: &Shard,
+        partitions: Vec<Partition>,
+        key: &[u8],
+    ) -> Result<Vec<ErasedBytes>, Error> {
+        if self.node.active_version() < Version::THIRD
+            || !shard.limits_size_of(&partitions[0].topic)
+        {
+            return Ok(Vec::new());
+        }
+        let hash = hash_key(key);
+        shard.search(move |store| expiry::measure_erasure(store, &partitions, hash)).await
+    }
+
+    /// With the count of those partitions' pending delayed batches.
+    pub async fn measure_topic(
+        &self,
+        caller: &Caller,
+        name: &str,
+        selection: Selection,
+    ) -> Result<(Amount, u64), Error> {
+        let (access, Selection { partition, before, key }) =
+            (self.node.authenticate(caller)?, selection);
+        // A count tells whether a key is there.
+        let needs_reading = key.is_some() && !access.allows(Right::Admin);
+        access.require(if needs_reading { Right::Read(name) } else { Right::See(name) })?;
+        limits::check_name("topic", name)?;
+        key.as_deref().map(|key| check_key(key, MAX_KEY_BYTES)).transpose()?;
+        let shard = self.router.latest(ShardId::Catalog).await?;
+        let partitions = select(&partitions_of_topic(&shard, name)?, partition, before)?;
+        let count = move |store: &Arc<Store>| {
+            let mut amount = Amount::default();
+            for topic in &partitions {
+                let end = before.unwrap_or(topic.end);
+                amount += match &key {
+                    Some(key) => seek::measure_key(store, topic, key, end)?,
+                    None => seek::measure(store, topic, topic.first..end)?,
+                };
+            }
+            let schedule = store.state().schedule.clone();
+            let is_selected = |id| partitions.binary_search_by_key(&id, |topic| topic.id).is_ok();
+            Ok((
+                amount,
+                schedule
+                    .pending()
+                    .filter(|(_, held)| held.partition.is_some_and(is_selected))
+                    .count() as u64,
+            ))
+        };
+        shard.search(count).await
+    }
+}

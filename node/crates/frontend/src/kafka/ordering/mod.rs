@@ -1,0 +1,223 @@
+//! Keeps one connection's batches in order, although a batch that fails does not end the others.
+//!
+//! Batches reach the log in the order in which they are submitted. The state keeps a producer's batches
+//! in sequence, but a producer that is new to a partition may begin at any sequence, as in Kafka.
+//! So a second batch could overtake a first one that has failed. Until the state knows a producer,
+//! the pipeline therefore lets one of its batches out at a time, and after a failure that can pass, only that batch again.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use raftlog_broker::types::{BatchWriter, Partition, ProducerView, Refusal, kafka_producer_name};
+use raftlog_broker::{Answers, Appended, Broker, Submitter, TopicPartition};
+use raftlog_core::PartitionId;
+use raftlog_proto::Reason;
+use raftlog_runtime::auth::Caller;
+use raftlog_runtime::budgets::{ClientQuota, Intake, Permit};
+use raftlog_runtime::error::Error;
+use raftlog_runtime::net::Charge;
+use tokio::sync::oneshot;
+use tokio::task::unconstrained;
+
+/// What it takes to remember one first batch, with its answer.
+const FIRST_BATCH_BYTES: usize = 1 << 10;
+/// With more first batches, those that have succeeded are forgotten.
+const FEW_FIRST_BATCHES: usize = 16;
+/// So many batches of forgotten producers are remembered at most.
+const MAX_DOUBTFUL_BATCHES: usize = 256;
+
+pub type Answer = BoxFuture<'static, Result<Appended, Error>>;
+
+/// A producer whose sequence wraps, and begins again with each epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EpochProducer {
+    pub id: u64,
+    pub epoch: u32,
+    pub sequence: u32,
+}
+
+impl EpochProducer {
+    /// Its name in the state.
+    fn name(&self) -> String {
+        kafka_producer_name(self.id)
+    }
+}
+
+struct FirstBatch {
+    producer: EpochProducer,
+    may_be_followed: Shared<oneshot::Receiver<bool>>,
+}
+
+/// A batch that the leader has been given.
+struct InFlight {
+    partition: PartitionId,
+    producer: Option<EpochProducer>,
+    to_client: oneshot::Sender<Result<Appended, Error>>,
+    /// For a first batch.
+    to_successors: Option<oneshot::Sender<bool>>,
+}
+
+/// The batches that were refused because the state cannot tell whether it has them.
+///
+/// Clients report such a batch as failed, and most then begin a new epoch. franz-go keeps its epoch, and
+/// gives the same sequence to its next batch. Only a sequence error makes it begin a new epoch.
+#[derive(Default)]
+struct DoubtfulBatches(HashSet<(PartitionId, EpochProducer)>);
+
+impl DoubtfulBatches {
+    /// The error to give for a batch that the state has refused as too old.
+    fn answer(&mut self, topic: PartitionId, producer: EpochProducer, too_old: Error) -> Error {
+        if self.0.contains(&(topic, producer)) {
+            self.0.clear();
+            let refusal =
+                Refusal::SequenceMismatch { sequence: producer.sequence.into(), next_sequence: 0 };
+            return Error::Refused { refusal, topic: String::new() };
+        } else if self.0.len() < MAX_DOUBTFUL_BATCHES {
+            self.0.insert((topic, producer));
+        }
+        too_old
+    }
+}
+
+pub struct Pipeline {
+    broker: Arc<Broker>,
+    quota: ClientQuota,
+    submitter: Submitter<InFlight>,
+    first_batches: HashMap<(TopicPartition, u64), FirstBatch>,
+    /// How many were left when they were last gone through.
+    first_batches_kept: usize,
+    charge: Charge,
+}
+
+async fn pass_answers_on(mut answers: Answers<InFlight>) {
+    let mut doubtful = DoubtfulBatches::default();
+    while let Some((mut answer, batch, _slot)) = answers.next().await {
+        // A successor may be in the log too, so it needs the state's own answer.
+        let is_too_old =
+            answer.as_ref().is_err_and(|error| error.reason() == Reason::SequenceTooOld);
+        if let Some(successors) = batch.to_successors {
+            successors.send(answer.is_ok() || is_too_old).ok();
+        }
+        if is_too_old && let Some(producer) = batch.producer {
+            answer = answer.map_err(|error| doubtful.answer(batch.partition, producer, error));
+        }
+        batch.to_client.send(answer).ok();
+    }
+}
+
+impl Pipeline {
+    /// What it remembers counts toward `charge`.
+    pub fn start(broker: Arc<Broker>, quota: ClientQuota, charge: Charge) -> Self {
+        let (submitter, answers) = broker.appender.pipeline();
+        broker.env().spawn(pass_answers_on(answers));
+        Self {
+            broker,
+            quota,
+            submitter,
+            first_batches: HashMap::new(),
+            first_batches_kept: 0,
+            charge,
+        }
+    }
+
+    /// Hold it while a part of a request is read and submitted.
+    pub fn turn_to_receive(&self, is_long: bool) -> impl Future<Output = Permit> + Send {
+        let intake = if is_long { Intake::LongRequest } else { Intake::ShortRequest };
+        self.broker.budgets().admission.turn(&self.quota, intake)
+    }
+
+    /// Hold it from before batches are unpacked until they have been submitted.
+    pub fn turn_to_convert(&self) -> impl Future<Output = Permit> + Send {
+        self.broker.budgets().admission.turn(&self.quota, Intake::Conversion)
+    }
+
+    /// Returns once the batch has its place in the order, or has failed. `named` is how the client has named
+    /// the partition.
+    pub async fn submit(
+        &mut self,
+        caller: &Caller,
+        named: &TopicPartition,
+        partition: &Partition,
+        producer: Option<EpochProducer>,
+        records: BatchWriter,
+    ) -> Result<Answer, Error> {
+        let mut to_successors = self.take_turn(named, producer).await?;
+        let (to_client, answered) = oneshot::channel();
+        let name = producer.map(|producer| producer.name());
+        let view = producer.zip(name.as_deref()).map(|(producer, id)| ProducerView {
+            id,
+            sequence: producer.sequence.into(),
+            epoch: Some(producer.epoch),
+        });
+        let submitted = async {
+            let appender = &self.broker.appender;
+            let batch =
+                appender.validate_converted(caller, &self.quota, partition, view, records).await?;
+            let in_flight = || InFlight {
+                partition: partition.id,
+                producer,
+                to_client,
+                to_successors: to_successors.take(),
+            };
+            self.submitter.submit(batch, in_flight).await
+        };
+        if let Err(error) = submitted.await {
+            let is_for_good = matches!(error, Error::Invalid(..) | Error::PermissionDenied { .. });
+            if let Some(successors) = to_successors {
+                successors.send(is_for_good).ok();
+            }
+            return Err(error);
+        }
+        Ok(answered.map(|answer| answer.unwrap_or(Err(Error::LeaderChanged))).boxed())
+    }
+
+    /// For a batch that the front end has refused itself, so that none overtakes it.
+    pub async fn note_refusal(
+        &mut self,
+        partition: &TopicPartition,
+        producer: Option<EpochProducer>,
+    ) {
+        self.take_turn(partition, producer).await.ok();
+    }
+
+    /// For a producer's first batch, returns a sender. Send `true` once the batch is committed, to release the
+    /// batches behind it.
+    async fn take_turn(
+        &mut self,
+        partition: &TopicPartition,
+        producer: Option<EpochProducer>,
+    ) -> Result<Option<oneshot::Sender<bool>>, Error> {
+        let Some(producer) = producer else { return Ok(None) };
+        let key = (partition.clone(), producer.id);
+        if self.broker.appender.knows_producer(partition, &producer.name()) {
+            return Ok(None);
+        }
+        if let Some(FirstBatch { producer: first, may_be_followed }) = self.first_batches.get(&key)
+            && may_be_followed.clone().await != Ok(true)
+            && producer.epoch == first.epoch
+            && producer.sequence > first.sequence
+        {
+            let (sequence, next_sequence) = (producer.sequence.into(), first.sequence.into());
+            let refusal = Refusal::SequenceMismatch { sequence, next_sequence };
+            return Err(Error::Refused { refusal, topic: partition.topic.to_string() });
+        }
+        if self.first_batches.len() >= FEW_FIRST_BATCHES.max(2 * self.first_batches_kept) {
+            // Otherwise the task's budget would soon make every further answer look unfinished.
+            let answer =
+                |first: &FirstBatch| unconstrained(first.may_be_followed.clone()).now_or_never();
+            self.first_batches.retain(|_, first| answer(first) != Some(Ok(true)));
+            self.first_batches.shrink_to_fit();
+            self.first_batches_kept = self.first_batches.len();
+        }
+        let (report, may_be_followed) = oneshot::channel();
+        self.first_batches
+            .insert(key, FirstBatch { producer, may_be_followed: may_be_followed.shared() });
+        self.charge.resize(self.first_batches.len() * FIRST_BATCH_BYTES);
+        Ok(Some(report))
+    }
+}

@@ -1,0 +1,132 @@
+//! The bound on bytes in flight. A request takes its share before it is read, and keeps it until
+//! it has been both flushed and answered.
+//!
+//! A batch of another protocol has no known size until it has been read and converted. Each of those
+//! steps has a fixed number of turns instead.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use raftlog_proto::limits;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::Error;
+
+const BUDGET_BYTES: u32 = 64 << 20;
+/// One client cannot take all of it, however slowly it sends.
+const CLIENT_BUDGET_BYTES: usize = 48 << 20;
+const CLIENT_CALLS: usize = 16_384;
+/// What a request costs beyond its own bytes, so that tiny ones are bounded too.
+const OVERHEAD_BYTES: usize = 2 << 10;
+/// Longer than any stage may take by default. Past it, the log is not moving at all.
+const MAX_WAIT: Duration = Duration::from_secs(15);
+
+/// A request's share of the budgets of bytes in flight. Dropping the last clone gives it back.
+pub type Permit = Arc<dyn Send + Sync>;
+
+/// Work that holds memory before its batches have a share of the budget.
+#[derive(Clone, Copy)]
+pub enum Intake {
+    ShortRequest,
+    /// It has turns of its own, so that short requests never wait for the whole of a long one.
+    LongRequest,
+    Conversion,
+}
+
+/// For each kind of [`Intake`].
+const TURNS: [usize; 3] = [32, 8, 8];
+const CLIENT_TURNS: [usize; 3] = [24, 6, 6];
+
+type Turns = [Arc<Semaphore>; 3];
+
+fn turns(counts: [usize; 3]) -> Turns {
+    counts.map(|count| Arc::new(Semaphore::new(count)))
+}
+
+/// What happens to a request when the budget is spent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WhenFull {
+    Refuse,
+    /// For a stream. Its sender is slowed by its protocol's flow control.
+    Wait,
+}
+
+/// What all the connections from one address share.
+#[derive(Clone)]
+pub struct ClientQuota {
+    budget: Arc<Semaphore>,
+    calls: Arc<Semaphore>,
+    turns: Arc<Turns>,
+}
+
+impl Default for ClientQuota {
+    fn default() -> Self {
+        Self {
+            budget: Arc::new(Semaphore::new(CLIENT_BUDGET_BYTES)),
+            calls: Arc::new(Semaphore::new(CLIENT_CALLS)),
+            turns: Arc::new(turns(CLIENT_TURNS)),
+        }
+    }
+}
+
+impl ClientQuota {
+    pub fn begin_call(&self) -> Result<OwnedSemaphorePermit, Error> {
+        let busy = |_| Error::Overloaded(format!("this address has {CLIENT_CALLS} calls open"));
+        self.calls.clone().try_acquire_owned().map_err(busy)
+    }
+}
+
+pub struct Admission {
+    budget: Arc<Semaphore>,
+    turns: Turns,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self { budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)), turns: turns(TURNS) }
+    }
+}
+
+impl Admission {
+    /// Turns are given in the order in which they are asked for.
+    pub async fn turn(&self, quota: &ClientQuota, intake: Intake) -> Permit {
+        // The semaphores are never closed.
+        let of_client = quota.turns[intake as usize].clone().acquire_owned().await.ok();
+        let of_node = self.turns[intake as usize].clone().acquire_owned().await.ok();
+        Arc::new((of_client, of_node))
+    }
+
+    pub async fn drained(&self) {
+        // The semaphore is never closed.
+        self.budget.acquire_many(BUDGET_BYTES).await.ok();
+    }
+
+    pub async fn reserve(
+        &self,
+        quota: Option<&ClientQuota>,
+        length: usize,
+        when_full: WhenFull,
+    ) -> Result<Permit, Error> {
+        limits::check_size("batch", length, limits::BATCH_BYTES, "bytes")?;
+        let cost = (length + OVERHEAD_BYTES) as u32;
+        let of_client = match quota {
+            Some(quota) => Some(take(&quota.budget, cost, when_full).await?),
+            None => None,
+        };
+        let of_node = take(&self.budget, cost, when_full).await?;
+        Ok(Arc::new((of_client, of_node)))
+    }
+}
+
+async fn take(
+    budget: &Arc<Semaphore>,
+    cost: u32,
+    when_full: WhenFull,
+) -> Result<OwnedSemaphorePermit, Error> {
+    let mut permit = budget.clone().try_acquire_many_owned(cost).ok();
+    if permit.is_none() && when_full == WhenFull::Wait {
+        let waited = tokio::time::timeout(MAX_WAIT, budget.clone().acquire_many_owned(cost));
+        permit = waited.await.ok().and_then(Result::ok);
+    }
+    permit.ok_or_else(|| Error::Overloaded("too many bytes of appends are in flight".into()))
+}

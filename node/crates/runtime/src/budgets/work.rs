@@ -1,0 +1,92 @@
+//! Keeps crowds of readers from holding up the calls that arrive behind them.
+//!
+//! One append can wake thousands of readers. If they all ran before the thread next looked at its
+//! sockets, every other client would wait for them. So only a few go ahead between two looks, and
+//! long work goes to other threads, no more at once than there are cores.
+//!
+//! Looking at the cluster has turns of its own. So however many people look, no append waits behind them.
+
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+use crate::env::Env;
+
+const QUICK_TURNS_AT_ONCE: usize = 16;
+const MAX_DISK_READERS: usize = 8;
+
+pub struct WorkLimiter {
+    quick: Semaphore,
+    cores: Arc<Semaphore>,
+    disk: Arc<Semaphore>,
+    listings: Arc<Semaphore>,
+    env: Env,
+}
+
+/// What a piece of long work mostly waits for.
+#[derive(Clone, Copy)]
+pub enum Resource {
+    Core,
+    Disk,
+    /// Either of those, for someone who only looks.
+    Listing,
+}
+
+impl WorkLimiter {
+    pub fn new(env: Env) -> Self {
+        let cores = env.cores();
+        Self {
+            quick: Semaphore::new(QUICK_TURNS_AT_ONCE),
+            cores: Arc::new(Semaphore::new(cores)),
+            disk: Arc::new(Semaphore::new(MAX_DISK_READERS)),
+            listings: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            env,
+        }
+    }
+
+    /// Returns when the caller may do a little work on this thread.
+    pub async fn quick(&self) {
+        let _turn = self.quick.acquire().await;
+        // tokio resumes a task that yields only after it has polled the sockets.
+        tokio::task::yield_now().await;
+    }
+
+    /// The turn lasts until the result is dropped. Turns are given in the order of asking.
+    pub async fn long(&self, resource: Resource) -> impl Send + Sync + use<> {
+        let turns = match resource {
+            Resource::Core => &self.cores,
+            Resource::Disk => &self.disk,
+            Resource::Listing => &self.listings,
+        };
+        turns.clone().acquire_owned().await
+    }
+
+    /// Runs long work for a client, such as unpacking or formatting, on another thread.
+    pub async fn spawn_cpu<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        self.spawn_in_turn(Resource::Core, work).await
+    }
+
+    /// The same for a listing, which may go through all of the state.
+    pub async fn spawn_listing<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        self.spawn_in_turn(Resource::Listing, work).await
+    }
+
+    async fn spawn_in_turn<T: Send + 'static>(
+        &self,
+        resource: Resource,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let turn = self.long(resource).await;
+        let in_turn = move || {
+            let _until_the_work_ends = turn;
+            work()
+        };
+        self.env.blocking(in_turn).await
+    }
+}

@@ -1,0 +1,523 @@
+//! One consumer group, in Kafka's classic protocol. It has no clock and does no IO.
+//!
+//! ```text
+//! Empty --> Joining --all have joined--> Syncing --the leader has assigned--> Stable
+//!              ^                            |                                   |
+//!              +---- a member comes, changes, leaves or falls silent -----------+
+//! ```
+//!
+//! The group's *leader* is one of its members. It assigns the partitions, and the coordinator passes
+//! the assignments on without reading them. A call that must wait for the others gets a channel.
+//!
+//! A limit never stops a whole group. Newcomers are refused well before the group is full, which leaves
+//! its members room to grow. If they outgrow that too, the members that do not fit are put out.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message;
+use raftlog_runtime::env::Instant;
+use raftlog_state::stored::{Generation, GroupMember, GroupProtocol};
+use tokio::sync::oneshot;
+
+use crate::peer_api::group_request::Join;
+use crate::peer_api::{GroupAnswer, GroupPhase, GroupRefusal, MemberIdentity};
+
+const MAX_MEMBERS: usize = 1000;
+const MIN_SESSION_TIMEOUT: Duration = Duration::from_millis(100);
+const MAX_SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// A group whose assignments did not fit stays smaller for so long. Its assignments may shrink meanwhile.
+const CUTBACK_LIFETIME: Duration = Duration::from_secs(5 * 60);
+/// A group's first round waits so long after each new member, since more tend to follow.
+const FIRST_ROUND_DELAY: Duration = Duration::from_millis(500);
+/// What a member takes in memory, beyond its encoded size. The same again for each of its protocols.
+const OVERHEAD_BYTES: usize = 128;
+
+type Waiter = oneshot::Sender<GroupAnswer>;
+pub type Wait = oneshot::Receiver<GroupAnswer>;
+
+/// How many bytes a group may hold.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    /// With a new member.
+    pub for_newcomers: usize,
+    /// When its members' subscriptions or assignments grow.
+    pub for_members: usize,
+}
+
+/// A lower limit on members, after the assignments of more did not fit.
+#[derive(Clone, Copy)]
+struct Cutback {
+    members: usize,
+    until: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Empty {
+        since: Instant,
+    },
+    /// Only a first round has a `not_before`.
+    Joining {
+        not_before: Option<Instant>,
+        deadline: Instant,
+    },
+    Syncing {
+        deadline: Instant,
+    },
+    Stable,
+}
+
+struct Member {
+    facts: GroupMember,
+    heard_at: Instant,
+    /// Its join or its sync, whichever the phase waits for. Its session does not expire meanwhile.
+    waiter: Option<Waiter>,
+}
+
+pub struct Group {
+    /// Without its members.
+    generation: Generation,
+    phase: Phase,
+    /// In the order of their arrival.
+    members: Vec<Member>,
+    /// The ids that new members have been told, and when each lapses.
+    promised_ids: HashMap<String, Instant>,
+    cutback: Option<Cutback>,
+    /// What a new leader should go on from, until it has been stored.
+    pub unsaved: Option<Generation>,
+}
+
+fn at_once(answer: GroupAnswer) -> Wait {
+    let (waiter, wait) = oneshot::channel();
+    waiter.send(answer).ok();
+    wait
+}
+
+fn millis(count: u32) -> Duration {
+    Duration::from_millis(count.into())
+}
+
+fn weight(member: &GroupMember) -> usize {
+    member.encoded_len() + OVERHEAD_BYTES * (1 + member.protocols.len())
+}
+
+impl Member {
+    fn protocol(&self, name: &str) -> Option<&GroupProtocol> {
+        self.facts.protocols.iter().find(|protocol| protocol.name == name)
+    }
+
+    fn answer(&mut self, answer: GroupAnswer, now: Instant) {
+        if let Some(waiter) = self.waiter.take() {
+            self.heard_at = now;
+            // Its connection may be gone, and its session then runs out.
+            waiter.send(answer).ok();
+        }
+    }
+
+    /// An earlier call that still waits is told to try again.
+    fn wait(&mut self, now: Instant) -> Wait {
+        self.answer(GroupRefusal::Rebalancing.into(), now);
+        let (waiter, wait) = oneshot::channel();
+        self.waiter = Some(waiter);
+        wait
+    }
+}
+
+impl Group {
+    /// Goes on from a stored generation. Its members' sessions begin now.
+    pub fn new(mut generation: Generation, now: Instant) -> Self {
+        let member = |facts| Member { facts, heard_at: now, waiter: None };
+        let members =
+            Vec::from_iter(std::mem::take(&mut generation.members).into_iter().map(member));
+        let phase = if members.is_empty() { Phase::Empty { since: now } } else { Phase::Stable };
+        Self {
+            generation,
+            phase,
+            members,
+            promised_ids: HashMap::new(),
+            cutback: None,
+            unsaved: None,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        let promised: usize = self.promised_ids.keys().map(|id| id.len() + OVERHEAD_BYTES).sum();
+        promised + self.members.iter().map(|member| weight(&member.facts)).sum::<usize>()
+    }
+
+    pub fn protocol_type(&self) -> &str {
+        &self.generation.protocol_type
+    }
+
+    pub fn has_members(&self) -> bool {
+        !self.members.is_empty()
+    }
+
+    /// Since when there has been nothing to remember of it.
+    pub fn idle_since(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Empty { since } if self.promised_ids.is_empty() && self.unsaved.is_none() => {
+                Some(since)
+            }
+            _ => None,
+        }
+    }
+
+    /// `new_id` is for a member that has none.
+    pub fn join(
+        &mut self,
+        claim: &MemberIdentity,
+        join: Join,
+        new_id: String,
+        capacity: Capacity,
+        now: Instant,
+    ) -> Wait {
+        self.try_to_join(claim, join, new_id, capacity, now).unwrap_or_else(|refusal| {
+            at_once(GroupAnswer { member_id: claim.member_id.clone(), ..refusal.into() })
+        })
+    }
+
+    fn try_to_join(
+        &mut self,
+        claim: &MemberIdentity,
+        Join { member, protocol_type, can_retry_with_id }: Join,
+        new_id: String,
+        capacity: Capacity,
+        now: Instant,
+    ) -> Result<Wait, GroupRefusal> {
+        let is_new = claim.member_id.is_empty();
+        let id = if is_new { new_id } else { claim.member_id.clone() };
+        let instance_id = claim.instance_id.clone();
+        let mut facts =
+            GroupMember { id, instance_id, assignment: Bytes::new(), ..member.unwrap_or_default() };
+        let session_timeout = millis(facts.session_timeout_ms);
+        if !(MIN_SESSION_TIMEOUT..=MAX_SESSION_TIMEOUT).contains(&session_timeout) {
+            return Err(GroupRefusal::BadSessionTimeout);
+        }
+        let slot = match (is_new, self.promised_ids.remove(&facts.id)) {
+            (true, _) => self.slot_of_instance(claim),
+            (false, Some(_)) if claim.instance_id.is_none() => None,
+            (false, _) => Some(self.slot_of(claim)?),
+        };
+        self.check_protocols(slot, &protocol_type, &facts.protocols)?;
+        if let Some(slot) = slot {
+            facts.assignment = self.members[slot].facts.assignment.clone();
+            let of_others = self.bytes() - weight(&self.members[slot].facts);
+            if of_others + weight(&facts) > capacity.for_members {
+                self.remove(slot..slot + 1, GroupRefusal::Full, now);
+                return Err(GroupRefusal::Full);
+            }
+        } else {
+            let max_members = self.cutback.map_or(MAX_MEMBERS, |cutback| cutback.members);
+            if self.members.len() + self.promised_ids.len() >= max_members
+                || self.bytes() + weight(&facts) > capacity.for_newcomers
+            {
+                return Err(GroupRefusal::Full);
+            }
+        }
+        self.generation.protocol_type = protocol_type;
+
+        let Some(slot) = slot else {
+            if is_new && can_retry_with_id && claim.instance_id.is_none() {
+                self.promised_ids.insert(facts.id.clone(), now + session_timeout);
+                return Ok(at_once(GroupAnswer {
+                    member_id: facts.id,
+                    ..GroupRefusal::RetryWithId.into()
+                }));
+            }
+            self.members.push(Member { facts, heard_at: now, waiter: None });
+            return Ok(self.enter_round(self.members.len() - 1, now));
+        };
+
+        let member = &mut self.members[slot];
+        let was_leader = member.facts.id == self.generation.leader;
+        let is_unchanged = member.facts.protocols == facts.protocols;
+        (member.facts, member.heard_at) = (facts, now);
+        if is_new {
+            return Ok(self.replace_instance(slot, was_leader, now));
+        }
+        Ok(match self.phase {
+            // It has missed the answer. A leader that joins a stable group wants to assign anew.
+            Phase::Syncing { .. } if is_unchanged => at_once(self.joined(slot)),
+            Phase::Stable if is_unchanged && !was_leader => at_once(self.joined(slot)),
+            _ => self.enter_round(slot, now),
+        })
+    }
+
+    /// A static member has been restarted. In a stable group it takes its partitions up again.
+    fn replace_instance(&mut self, slot: usize, was_leader: bool, now: Instant) -> Wait {
+        self.members[slot].answer(GroupRefusal::Fenced.into(), now);
+        // This names the former leader, so that the member does not assign anything.
+        let answer = self.joined(slot);
+        if was_leader {
+            self.generation.leader = self.members[slot].facts.id.clone();
+        }
+        if matches!(self.phase, Phase::Stable) && self.elect_protocol() == self.generation.protocol
+        {
+            self.mark_unsaved();
+            return at_once(answer);
+        }
+        self.enter_round(slot, now)
+    }
+
+    fn check_protocols(
+        &self,
+        slot: Option<usize>,
+        protocol_type: &str,
+        protocols: &[GroupProtocol],
+    ) -> Result<(), GroupRefusal> {
+        let others = || self.members.iter().enumerate().filter(|(at, _)| Some(*at) != slot);
+        let is_common =
+            |it: &GroupProtocol| others().all(|(_, other)| other.protocol(&it.name).is_some());
+        let is_same_type =
+            others().next().is_none() || protocol_type == self.generation.protocol_type;
+        let fits = !protocol_type.is_empty() && is_same_type && protocols.iter().any(is_common);
+        if fits { Ok(()) } else { Err(GroupRefusal::NoCommonProtocol) }
+    }
+
+    fn enter_round(&mut self, slot: usize, now: Instant) -> Wait {
+        self.begin_round(now);
+        if let Phase::Joining { not_before: Some(not_before), .. } = &mut self.phase {
+            *not_before = now + FIRST_ROUND_DELAY;
+        }
+        let wait = self.members[slot].wait(now);
+        self.end_round_if_due(now);
+        wait
+    }
+
+    fn rebalance_deadline(&self, now: Instant) -> Instant {
+        let longest = self.members.iter().map(|member| member.facts.rebalance_timeout_ms).max();
+        now + millis(longest.unwrap_or(0))
+    }
+
+    fn begin_round(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Joining { .. }) {
+            return;
+        }
+        for member in &mut self.members {
+            member.answer(GroupRefusal::Rebalancing.into(), now);
+        }
+        let not_before = matches!(self.phase, Phase::Empty { .. }).then_some(now);
+        self.phase = Phase::Joining { not_before, deadline: self.rebalance_deadline(now) };
+    }
+
+    fn end_round_if_due(&mut self, now: Instant) {
+        let Phase::Joining { not_before, deadline } = self.phase else { return };
+        let have_all_joined = self.members.iter().all(|member| member.waiter.is_some());
+        if now < deadline && !(have_all_joined && Some(now) >= not_before) {
+            return;
+        }
+        // A static member keeps its place until its session ends.
+        self.members.retain(|member| member.waiter.is_some() || member.facts.instance_id.is_some());
+        if self.members.is_empty() {
+            self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
+            (self.generation.protocol, self.generation.leader) = Default::default();
+            self.phase = Phase::Empty { since: now };
+            return self.mark_unsaved();
+        }
+        let joined = || self.members.iter().filter(|it| it.waiter.is_some()).map(|it| &it.facts.id);
+        let Some(leader) = joined().find(|id| **id == self.generation.leader).or(joined().next())
+        else {
+            self.phase =
+                Phase::Joining { not_before: None, deadline: self.rebalance_deadline(now) };
+            return;
+        };
+        self.generation.leader = leader.clone();
+        self.generation.protocol = self.elect_protocol();
+        self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
+        self.phase = Phase::Syncing { deadline: self.rebalance_deadline(now) };
+        for slot in 0..self.members.len() {
+            let answer = self.joined(slot);
+            self.members[slot].answer(answer, now);
+        }
+    }
+
+    /// Each member votes for its favourite among the protocols that all have.
+    fn elect_protocol(&self) -> String {
+        let names =
+            self.members.iter().take(1).flat_map(|it| &it.facts.protocols).map(|it| &it.name);
+        let common = Vec::from_iter(
+            names.filter(|name| self.members.iter().all(|it| it.protocol(name).is_some())),
+        );
+        let votes = Vec::from_iter(self.members.iter().filter_map(|member| {
+            member.facts.protocols.iter().map(|it| &it.name).find(|name| common.contains(name))
+        }));
+        let count = |name: &&&String| votes.iter().filter(|vote| vote == name).count();
+        common.iter().rev().max_by_key(count).map(|name| (*name).clone()).unwrap_or_default()
+    }
+
+    fn joined(&self, slot: usize) -> GroupAnswer {
+        let member_id = self.members[slot].facts.id.clone();
+        let is_leader = member_id == self.generation.leader;
+        let generation = if is_leader { self.with_members() } else { self.generation.clone() };
+        GroupAnswer { member_id, generation: Some(generation), ..GroupAnswer::default() }
+    }
+
+    /// Each with only the protocol that was chosen.
+    fn with_members(&self) -> Generation {
+        let shown = |member: &Member| GroupMember {
+            protocols: Vec::from_iter(member.protocol(&self.generation.protocol).cloned()),
+            ..member.facts.clone()
+        };
+        Generation { members: self.members.iter().map(shown).collect(), ..self.generation.clone() }
+    }
+
+    fn mark_unsaved(&mut self) {
+        let members = self.members.iter().map(|member| member.facts.clone()).collect();
+        self.unsaved = Some(Generation { members, ..self.generation.clone() });
+    }
+
+    pub fn sync(
+        &mut self,
+        claim: &MemberIdentity,
+        mut assignments: HashMap<String, Bytes>,
+        capacity: Capacity,
+        now: Instant,
+    ) -> Result<Wait, GroupRefusal> {
+        let slot = self.hear_from(claim, now)?;
+        let assigned = |member: &Member| GroupAnswer {
+            assignment: member.facts.assignment.clone(),
+            ..GroupAnswer::default()
+        };
+        match self.phase {
+            Phase::Empty { .. } | Phase::Joining { .. } => return Err(GroupRefusal::Rebalancing),
+            Phase::Stable => return Ok(at_once(assigned(&self.members[slot]))),
+            Phase::Syncing { .. } if claim.member_id != self.generation.leader => {
+                return Ok(self.members[slot].wait(now));
+            }
+            Phase::Syncing { .. } => {}
+        }
+        let fitting = self.count_fitting(&assignments, capacity.for_members);
+        if fitting < self.members.len() {
+            // The leader assigns again, to fewer members.
+            self.cutback = Some(Cutback { members: fitting.max(1), until: now + CUTBACK_LIFETIME });
+            self.remove(fitting..self.members.len(), GroupRefusal::Full, now);
+            return Err(if slot < fitting {
+                GroupRefusal::Rebalancing
+            } else {
+                GroupRefusal::Full
+            });
+        }
+        let wait = self.members[slot].wait(now);
+        for member in &mut self.members {
+            member.facts.assignment = assignments.remove(&member.facts.id).unwrap_or_default();
+            member.answer(assigned(member), now);
+        }
+        self.phase = Phase::Stable;
+        self.mark_unsaved();
+        Ok(wait)
+    }
+
+    /// How many of the oldest members fit in `bytes` with these assignments.
+    fn count_fitting(&self, assignments: &HashMap<String, Bytes>, bytes: usize) -> usize {
+        let mut total = 0;
+        let fits = |Member { facts, .. }: &&Member| {
+            let assignment = assignments.get(&facts.id).cloned().unwrap_or_default();
+            total += weight(&GroupMember { assignment, ..facts.clone() });
+            total <= bytes
+        };
+        self.members.iter().take_while(fits).count()
+    }
+
+    /// Puts members out, and has the others rebalance. A call of theirs that waits gets `refusal`.
+    fn remove(&mut self, slots: Range<usize>, refusal: GroupRefusal, now: Instant) {
+        for mut member in self.members.drain(slots) {
+            member.answer(refusal.into(), now);
+        }
+        self.begin_round(now);
+        self.end_round_if_due(now);
+    }
+
+    pub fn heartbeat(&mut self, claim: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
+        self.hear_from(claim, now)?;
+        if matches!(self.phase, Phase::Joining { .. }) {
+            Err(GroupRefusal::Rebalancing)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A reader from outside the group may commit only while the group has no members.
+    pub fn check_commit(
+        &mut self,
+        claim: &MemberIdentity,
+        now: Instant,
+    ) -> Result<(), GroupRefusal> {
+        if claim.generation < 0 && !self.has_members() {
+            return Ok(());
+        }
+        self.hear_from(claim, now)?;
+        if matches!(self.phase, Phase::Syncing { .. }) {
+            Err(GroupRefusal::Rebalancing)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// An operator names a static member by its instance id alone.
+    pub fn leave(&mut self, claim: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
+        if self.promised_ids.remove(&claim.member_id).is_some() {
+            return Ok(());
+        }
+        let named = self.slot_of_instance(claim).filter(|_| claim.member_id.is_empty());
+        let slot = named.map_or_else(|| self.slot_of(claim), Ok)?;
+        self.remove(slot..slot + 1, GroupRefusal::UnknownMember, now);
+        Ok(())
+    }
+
+    /// Drops the members that have fallen silent, and ends a round that is due.
+    pub fn tick(&mut self, now: Instant) {
+        self.promised_ids.retain(|_, lapses_at| *lapses_at > now);
+        self.cutback.take_if(|cutback| now >= cutback.until || self.members.is_empty());
+        let is_sync_overdue = matches!(self.phase, Phase::Syncing { deadline } if now >= deadline);
+        let count = self.members.len();
+        self.members.retain(|Member { facts, heard_at, waiter }| {
+            waiter.is_some()
+                || !(is_sync_overdue || now >= *heard_at + millis(facts.session_timeout_ms))
+        });
+        if self.members.len() < count {
+            self.begin_round(now);
+        }
+        self.end_round_if_due(now);
+    }
+
+    pub fn describe(&self) -> GroupAnswer {
+        let phase = match self.phase {
+            Phase::Empty { .. } => GroupPhase::Empty,
+            Phase::Joining { .. } => GroupPhase::Joining,
+            Phase::Syncing { .. } => GroupPhase::Syncing,
+            Phase::Stable => GroupPhase::Stable,
+        };
+        GroupAnswer {
+            phase: phase.into(),
+            generation: Some(self.with_members()),
+            ..GroupAnswer::default()
+        }
+    }
+
+    fn slot_of_instance(&self, claim: &MemberIdentity) -> Option<usize> {
+        let is_it = |member: &Member| member.facts.instance_id == claim.instance_id;
+        claim.instance_id.as_ref().and_then(|_| self.members.iter().position(is_it))
+    }
+
+    fn slot_of(&self, claim: &MemberIdentity) -> Result<usize, GroupRefusal> {
+        let slot = self.members.iter().position(|member| member.facts.id == claim.member_id);
+        if claim.instance_id.is_none() {
+            return slot.ok_or(GroupRefusal::UnknownMember);
+        }
+        let holder = self.slot_of_instance(claim).ok_or(GroupRefusal::UnknownMember)?;
+        if slot == Some(holder) { Ok(holder) } else { Err(GroupRefusal::Fenced) }
+    }
+
+    fn hear_from(&mut self, claim: &MemberIdentity, now: Instant) -> Result<usize, GroupRefusal> {
+        let slot = self.slot_of(claim)?;
+        if claim.generation != self.generation.number {
+            return Err(GroupRefusal::WrongGeneration);
+        }
+        self.members[slot].heard_at = now;
+        Ok(slot)
+    }
+}

@@ -1,0 +1,389 @@
+//! The leader's task for one subscription. It runs while workers call.
+//!
+//! It works in *rounds*, one at a time. A round is one entry, with all the settlements that have come
+//! since the last, and the leases for all the workers that wait. So the busier it is, the more each
+//! commit carries.
+//!
+//! A record would take two commits to reach an idle worker: its own, and its lease's. So a dispatcher
+//! with nothing to do chooses from an append while that is still being proposed.
+//!
+//! Records that no worker can get, because of their tags or their keys, only move the cursors. Such a
+//! choice is kept as a draft, and is logged with the next round, or after a few seconds.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use raftlog_proto::Failure;
+use raftlog_runtime::budgets::PagePermit;
+use raftlog_runtime::env::Instant;
+use raftlog_runtime::error::Error;
+use raftlog_state::entry::command::lease_batch_body;
+use raftlog_state::stored::{Choice, LeaseBatch};
+use raftlog_state::subscriptions::{LeaseBatchOutcome, RecordId, Subscription};
+use raftlog_state::{Applied, Refusal};
+use raftlog_store::Subject;
+use raftlog_store::queue::{self, Assigned, AssignmentInput, Chosen, Lookahead};
+use tokio::sync::Notify;
+use tokio::time::sleep_until;
+
+use crate::leader::Leadership;
+use crate::leader::dispatcher::inbox::{PendingAck, PendingRequests, Waiter};
+use crate::{Class, Proposal, Shard};
+
+const WORKERS_PER_ROUND: usize = 256;
+const RECORD_BYTES_PER_ROUND: usize = 4 << 20;
+const SETTLEMENT_BYTES_PER_ROUND: usize = 256 << 10;
+/// A worker waits so much longer than it asked to, while the search for its records goes on.
+pub const OVERTIME: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A choice ahead fails when other appends are in flight, and then only delays the real one.
+const PAUSE_AFTER_WRONG_GUESS: Duration = Duration::from_millis(200);
+const DRAFT_LIFETIME: Duration = Duration::from_secs(5);
+const DEAD_LETTER_BACKOFF: Duration = Duration::from_secs(1);
+
+pub(crate) struct Dispatcher {
+    leadership: Arc<Leadership>,
+    shard: Arc<Shard>,
+    id: u32,
+    wake: Arc<Notify>,
+    requests: PendingRequests,
+    /// Those whose round has been proposed, and may take effect.
+    in_round: Vec<PendingAck>,
+    lookahead: Arc<Mutex<Lookahead>>,
+    draft: Option<Draft>,
+    rounds: usize,
+    guesses_from: Instant,
+    dead_letters_from: Instant,
+    has_dead_lettering_failed: bool,
+}
+
+struct Draft {
+    choice: Arc<Choice>,
+    /// When it is to be logged, even with nothing else.
+    due: Instant,
+}
+
+impl Dispatcher {
+    pub fn new(leadership: Arc<Leadership>, id: u32, wake: Arc<Notify>) -> Self {
+        Self {
+            shard: leadership.shard.clone(),
+            leadership,
+            id,
+            wake,
+            requests: PendingRequests::default(),
+            in_round: Vec::new(),
+            lookahead: Arc::default(),
+            draft: None,
+            rounds: 0,
+            guesses_from: Instant::now(),
+            dead_letters_from: Instant::now(),
+            has_dead_lettering_failed: false,
+        }
+    }
+
+    pub async fn run(mut self) {
+        let ended = self.leadership.ended.clone();
+        let failure = tokio::select! {
+            biased;
+            served = self.serve() => served.err(),
+            () = ended.cancelled() => None,
+        };
+        let mut late = self.leadership.dispatchers.close(self.id);
+        for settling in self.in_round.drain(..) {
+            settling.reply.send(Err(Error::LeaderChanged)).ok();
+        }
+        if let Some(error) = failure {
+            self.requests.waiters.append(&mut late.waiters);
+            self.in_round.extend(self.requests.acks.drain(..).chain(late.acks));
+            self.fail(error);
+        }
+    }
+
+    /// Returns once nobody has called for a while.
+    async fn serve(&mut self) -> Result<(), Error> {
+        // A new leader has yet to apply the rounds of the last.
+        self.shard.read_barrier().await?;
+        let mut changes =
+            self.shard.watch([Subject::Subscriptions(self.subscription()?.topic.clone())]);
+        let mut last_called = Instant::now();
+        loop {
+            let earlier = self.requests.waiters.len();
+            self.leadership.dispatchers.collect(self.id, &mut self.requests);
+            let subscription = self.subscription()?;
+            if !self.requests.waiters.is_empty() || !self.requests.acks.is_empty() {
+                last_called = Instant::now();
+            }
+            self.answer_repeats(&subscription, earlier).await?;
+            self.requests.waiters.retain(|it| !it.reply.is_closed());
+            self.dead_letter().await;
+            let may_have_more = self.round(&subscription).await.unwrap_or_else(|error| {
+                self.fail(error);
+                true
+            });
+            let overtime = if may_have_more { OVERTIME } else { Duration::ZERO };
+            self.dismiss(|waiter| waiter.deadline + overtime <= Instant::now());
+            if may_have_more {
+                continue;
+            }
+
+            let is_awaited = !self.requests.waiters.is_empty();
+            let deadlines = self.requests.waiters.iter().map(|it| it.deadline);
+            let redelivery = subscription.next_redelivery_ms().filter(|_| is_awaited);
+            let death = subscription
+                .next_exhaustion_ms()
+                .map(|due_ms| self.instant_of(due_ms).max(self.dead_letters_from));
+            let next = deadlines
+                .chain(redelivery.map(|due_ms| self.instant_of(due_ms)))
+                .chain(death)
+                .chain(self.draft.as_ref().map(|draft| draft.due))
+                .min();
+            drop(subscription);
+            let idle_at = last_called + IDLE_TIMEOUT;
+            tokio::select! {
+                biased;
+                () = self.wake.notified() => {}
+                () = changes.changed(), if is_awaited => {}
+                () = sleep_until(next.map_or(idle_at, |at| at.min(idle_at))) => {
+                    if !is_awaited && Instant::now() >= idle_at {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+
+    fn subscription(&self) -> Result<Arc<Subscription>, Error> {
+        let gone = || Error::Refused { refusal: Refusal::NoSuchSubscription, topic: String::new() };
+        self.shard.state().subscriptions.get(self.id).cloned().ok_or_else(gone)
+    }
+
+    fn instant_of(&self, due_ms: u64) -> Instant {
+        Instant::now() + Duration::from_millis(due_ms.saturating_sub(self.shard.clock_ms()).max(1))
+    }
+
+    /// Gives the waiters from a place on the live leases that their demands have been granted before.
+    async fn answer_repeats(
+        &mut self,
+        subscription: &Subscription,
+        from: usize,
+    ) -> Result<(), Error> {
+        for place in (from..self.requests.waiters.len()).rev() {
+            let demand = NonZeroU64::new(self.requests.waiters[place].limits.demand);
+            let leases = demand.map_or(Vec::new(), |it| subscription.leases_for(it));
+            if leases.is_empty() {
+                continue;
+            }
+            let live = self.shard.search(move |store| queue::leased(store, &leases)).await?;
+            if !live.is_empty()
+                && let Some(waiter) = self.requests.waiters.remove(place)
+            {
+                let signer = self.shard.token_signer();
+                let hand = live
+                    .into_iter()
+                    .map(|(lease, dealt)| signer.delivery(subscription, &lease, dealt));
+                waiter.reply.send(Ok(hand.collect())).ok();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether there may be more to do at once.
+    async fn round(&mut self, subscription: &Subscription) -> Result<bool, Error> {
+        self.draft.take_if(|draft| draft.choice.revision != subscription.revision);
+        let (Chosen { choice, epoch, dealt, is_cut_short, .. }, _permit) =
+            self.choose(subscription).await?;
+        // A guess that leases nothing saves no time.
+        let choice = choice.filter(|choice| choice.after.is_none() || !choice.grants.is_empty());
+        let draft = self.draft.take();
+        let due = draft.as_ref().map_or(Instant::now() + DRAFT_LIFETIME, |draft| draft.due);
+        let choice = choice.or_else(|| draft.map(|draft| Arc::unwrap_or_clone(draft.choice)));
+        if self.requests.acks.is_empty() {
+            let may_wait = |choice: &Choice| {
+                !is_cut_short && Instant::now() < due && queue::may_wait(choice, subscription)
+            };
+            if choice.as_ref().is_none_or(may_wait) {
+                self.draft = choice.map(|choice| Draft { choice: choice.into(), due });
+                return Ok(is_cut_short);
+            }
+        }
+        let is_guess = choice.as_ref().is_some_and(|it| it.after.is_some());
+        let outcome =
+            self.commit(subscription, LeaseBatch { choice, ..LeaseBatch::default() }).await?;
+        match &outcome.attempts {
+            Some(attempts) => self.deliver(&*self.subscription()?, epoch, dealt, attempts),
+            None if is_guess => self.guesses_from = Instant::now() + PAUSE_AFTER_WRONG_GUESS,
+            None => {}
+        }
+        // So a worker that has rejected a record finds its dead letter there.
+        self.dead_letter().await;
+        let mut settled = outcome.settled.iter().copied();
+        for PendingAck { settlements, reply, .. } in self.in_round.drain(..) {
+            reply.send(Ok(settled.by_ref().take(settlements.len()).collect())).ok();
+        }
+        Ok(true)
+    }
+
+    /// With the records' share of the readers' budget.
+    async fn choose(&mut self, subscription: &Subscription) -> Result<(Chosen, PagePermit), Error> {
+        let announced =
+            self.requests.announced.take().filter(|_| Instant::now() >= self.guesses_from);
+        if self.requests.waiters.is_empty() {
+            return Ok(Default::default());
+        }
+        let (state, clock_ms) = (self.shard.state().clone(), self.shard.clock_ms());
+        let draft = self.draft.as_ref().map(|draft| draft.choice.clone());
+        let has_work = queue::has_work(&state, subscription, draft.as_deref(), clock_ms);
+        drop(state);
+        let announced: Option<Bytes> = match announced {
+            _ if has_work => None,
+            None => return Ok(Default::default()),
+            body => body,
+        };
+        self.rounds += 1;
+        let (permit, max_bytes) = self.shard.budgets.pages.take(RECORD_BYTES_PER_ROUND);
+        let wishes = self
+            .requests
+            .waiters
+            .iter()
+            .take(WORKERS_PER_ROUND)
+            .map(|waiter| waiter.limits)
+            .collect();
+        let order =
+            AssignmentInput { subscription: self.id, wishes, max_bytes, turn: self.rounds, draft };
+        let lookahead = self.lookahead.clone();
+        let chosen = match announced {
+            Some(body) => {
+                queue::choose_ahead(&self.shard.store, &order, &mut lookahead.lock(), &body)?
+            }
+            None => {
+                let choose =
+                    move |store: &Arc<_>| queue::choose(store, &order, &mut lookahead.lock());
+                self.shard.search(choose).await?
+            }
+        };
+        let permit = permit.shrink_to(chosen.bytes.min(max_bytes));
+        Ok((chosen, permit))
+    }
+
+    /// Adds the settlements that wait, and commits the round.
+    async fn commit(
+        &mut self,
+        subscription: &Subscription,
+        mut round: LeaseBatch,
+    ) -> Result<Arc<LeaseBatchOutcome>, Error> {
+        let has_reasons =
+            |settling: &PendingAck| settling.settlements.iter().any(|it| !it.reason.is_empty());
+        let mut removals_held = None;
+        if self.requests.acks.iter().any(has_reasons) {
+            removals_held = Some(self.shard.hold_back_removals().await);
+        }
+        let Ok(leader) = self.leadership.right_to_propose().await else {
+            // `run` sees the end of the term too.
+            return std::future::pending().await;
+        };
+        let (mut bytes, mut permits) = (0, Vec::new());
+        while bytes < SETTLEMENT_BYTES_PER_ROUND
+            && let Some(settling) = self.requests.acks.pop_front()
+        {
+            bytes += settling.bytes;
+            round.settlements.extend_from_slice(&settling.settlements);
+            permits.push(settling.permit.clone());
+            self.in_round.push(settling);
+        }
+        if removals_held.is_some() {
+            drop_reasons_of_removed(&mut round, &*self.subscription()?);
+        }
+        (round.subscription, round.clock_ms) = (self.id, self.shard.clock_ms());
+        let proposal = Proposal {
+            topic: subscription.topic.to_string(),
+            in_term: Some(leader.term()),
+            permit: Some(Arc::new(permits)),
+            ..Proposal::of_job(Class::Position, lease_batch_body(&round))
+        };
+        let pending = leader.propose(proposal).await?;
+        drop(removals_held);
+        match pending.committed().await?.applied {
+            Some(Applied::LeaseBatch(outcome)) => Ok(outcome),
+            _ => Err(Error::LeaderChanged),
+        }
+    }
+
+    fn deliver(
+        &mut self,
+        subscription: &Subscription,
+        epoch: u64,
+        dealt: Vec<Assigned>,
+        attempts: &[u32],
+    ) {
+        let signer = self.shard.token_signer();
+        let mut hands = vec![Vec::new(); dealt.iter().map(|it| it.wish + 1).max().unwrap_or(0)];
+        for (dealt, &attempt) in
+            dealt.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0)
+        {
+            let (wish, lease) = (dealt.wish, dealt.id.lease(self.id, epoch, attempt));
+            hands[wish].push(signer.delivery(subscription, &lease, dealt));
+        }
+        for (wish, hand) in hands.into_iter().enumerate().rev() {
+            if !hand.is_empty()
+                && let Some(waiter) = self.requests.waiters.remove(wish)
+            {
+                // If the worker has gone, its leases run out.
+                waiter.reply.send(Ok(hand)).ok();
+            }
+        }
+    }
+
+    async fn dead_letter(&mut self) {
+        let next_ms = self.subscription().ok().and_then(|it| it.next_exhaustion_ms());
+        if next_ms.is_none_or(|due_ms| due_ms > self.shard.clock_ms())
+            || Instant::now() < self.dead_letters_from
+        {
+            return;
+        }
+        let id = self.id;
+        let buried = self.shard.copy(move |store| queue::dead_letter_entry(store, id), None).await;
+        let had_failed = std::mem::replace(&mut self.has_dead_lettering_failed, buried.is_err());
+        if let Err(error) = buried {
+            self.dead_letters_from = Instant::now() + DEAD_LETTER_BACKOFF;
+            if !had_failed && let Ok(it) = self.subscription() {
+                let (topic, subscription, error) = (&*it.topic, &*it.name, Failure::from(error));
+                tracing::warn!(topic, subscription, %error, "cannot append dead letters yet");
+            }
+        }
+    }
+
+    /// Tells some workers that there is nothing for them.
+    fn dismiss(&mut self, is_done: impl Fn(&Waiter) -> bool) {
+        if self.requests.waiters.iter().any(&is_done) {
+            let (done, others) = self.requests.waiters.drain(..).partition(is_done);
+            self.requests.waiters = others;
+            for Waiter { reply, .. } in done {
+                reply.send(Ok(Vec::new())).ok();
+            }
+        }
+    }
+
+    /// Answers all the workers that wait, and the settlements of the last round.
+    fn fail(&mut self, error: Error) {
+        for settling in self.in_round.drain(..) {
+            settling.reply.send(Err(error.clone())).ok();
+        }
+        for waiter in self.requests.waiters.drain(..) {
+            waiter.reply.send(Err(error.clone())).ok();
+        }
+    }
+}
+
+/// A reason often quotes its record, so it must not enter the log once the record has been erased.
+fn drop_reasons_of_removed(round: &mut LeaseBatch, subscription: &Subscription) {
+    for settlement in &mut round.settlements {
+        let lease = settlement.lease.unwrap_or_default();
+        let record = subscription.unsettled().get(&RecordId::new(lease.topic, lease.offset));
+        if record.is_none_or(|record| record.is_removed) {
+            settlement.reason.clear();
+        }
+    }
+}

@@ -14,6 +14,7 @@
 //! entry or resigning, and leaves to the shard when to use them. The remaining files make up for
 //! what openraft lacks or gets wrong, and `docs/openraft.md` lists each case with its test.
 
+mod apply;
 mod confirmations;
 mod contact;
 mod convert;

@@ -4,18 +4,17 @@
 //! each segment as it expires, although a large state keeps a checkpoint for only a few of them.
 
 use anyhow::{Context, Result};
-use openraft::EntryPayload;
 use prost::Message;
 use raftlog_core::{Flush, LogIndex};
 use raftlog_state::ShardState;
-use raftlog_state::entry::command::Command;
 use raftlog_state::stored::Checkpoint;
 use raftlog_store::checkpoints::next_entry;
 use raftlog_store::{Digests, Storage};
 
-use crate::raft::convert::{entry_from_body, id_from_core, id_to_stored, meta_of};
+use crate::raft::apply::apply_entry;
+use crate::raft::convert::{entry_from_body, id_from_core, meta_of};
 use crate::raft::state_machine::Capture;
-use crate::raft::types::{SnapshotMeta, StoredMembership};
+use crate::raft::types::SnapshotMeta;
 
 /// The checkpoint that ends with `target`, which must be committed and flushed. Blocks.
 pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> {
@@ -32,18 +31,8 @@ pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> 
         storage.log.check()?;
         let entry = storage.entry(index)?.with_context(|| format!("entry {index} is gone"))?;
         let id = id_from_core(entry.id);
-        let (body_crc32c, applied) = match entry_from_body(id, entry.body, Flush::Now)?.payload {
-            EntryPayload::Blank => (0, None),
-            EntryPayload::Membership(members) => {
-                membership = StoredMembership::new(Some(id), members);
-                (0, None)
-            }
-            EntryPayload::Normal(proposal) => {
-                let applied = state.apply(index, &Command::parse(&proposal.body)?)?;
-                (raftlog_core::extend_crc32c(0, &proposal.body), Some(applied))
-            }
-        };
-        digests.absorb(id_to_stored(id), body_crc32c, applied.as_ref());
+        let entry = entry_from_body(id, entry.body, Flush::Now)?;
+        apply_entry(entry, &mut membership, &digests, |command| state.apply(index, command))?;
         last = Some(id);
     }
     let digest = digests.latest().map_or(0, |(_, digest)| digest);

@@ -18,6 +18,7 @@ use raftlog_state::stored::Checkpoint;
 use raftlog_store::{Author, Store};
 use tokio::task::JoinHandle;
 
+use crate::raft::apply::apply_entry;
 use crate::raft::convert::{id_to_stored, membership_to_stored, meta_of};
 use crate::raft::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 
@@ -137,26 +138,16 @@ impl RaftStateMachine<Types> for StateMachine {
             if let Some(last) = self.run_end(index, is_boundary) {
                 self.begin_checkpoint(last).await?;
             }
-            let mut body_crc32c = 0;
+            let id = entry.log_id;
+            let author = if responder.is_some() { Author::Local } else { Author::Other };
             let mut frees_entries = false;
-            let applied = match entry.payload {
-                EntryPayload::Blank => None,
-                EntryPayload::Membership(membership) => {
-                    self.membership = StoredMembership::new(Some(entry.log_id), membership);
-                    None
-                }
-                EntryPayload::Normal(proposal) => {
-                    // This comes first, since reading in order brings the body into the cache.
-                    // Parsing hops from record to record, and would wait for memory at each.
-                    body_crc32c = raftlog_core::extend_crc32c(0, &proposal.body);
-                    let command = Command::parse(&proposal.body).map_err(io::Error::other)?;
-                    frees_entries = matches!(&command, Command::Move(moved) if moved.is_empty());
-                    let author = if responder.is_some() { Author::Local } else { Author::Other };
-                    Some(self.store.apply(index, &command, author).map_err(io::Error::other)?)
-                }
-            };
-            self.last = Some(entry.log_id);
-            self.store.digests.absorb(id_to_stored(entry.log_id), body_crc32c, applied.as_ref());
+            let applied =
+                apply_entry(entry, &mut self.membership, &self.store.digests, |command| {
+                    frees_entries = matches!(command, Command::Move(moved) if moved.is_empty());
+                    self.store.apply(index, command, author)
+                });
+            let applied = applied.map_err(io::Error::other)?;
+            self.last = Some(id);
             if let Some(responder) = responder {
                 responder.send(applied);
             }

@@ -1,0 +1,38 @@
+//! Applies one committed entry, and adds it to the digest.
+//!
+//! The state machine does that as entries commit, and `replay.rs` does it again for a checkpoint that was
+//! thinned out. Their digests must never differ, so both go through here.
+
+use openraft::EntryPayload;
+use raftlog_core::extend_crc32c;
+use raftlog_proto::Failure;
+use raftlog_state::Applied;
+use raftlog_state::entry::command::Command;
+use raftlog_store::Digests;
+
+use crate::raft::convert::id_to_stored;
+use crate::raft::types::{Entry, StoredMembership};
+
+/// `apply` is given the entry's command, if it has one. Returns what that came to.
+pub(super) fn apply_entry(
+    entry: Entry,
+    membership: &mut StoredMembership,
+    digests: &Digests,
+    apply: impl FnOnce(&Command<'_>) -> Result<Applied, Failure>,
+) -> anyhow::Result<Option<Applied>> {
+    let (body_crc32c, applied) = match entry.payload {
+        EntryPayload::Blank => (0, None),
+        EntryPayload::Membership(members) => {
+            *membership = StoredMembership::new(Some(entry.log_id), members);
+            (0, None)
+        }
+        EntryPayload::Normal(proposal) => {
+            // This comes first, since reading in order brings the body into the cache.
+            // Parsing hops from record to record, and would wait for memory at each.
+            let body_crc32c = extend_crc32c(0, &proposal.body);
+            (body_crc32c, Some(apply(&Command::parse(&proposal.body)?)?))
+        }
+    };
+    digests.absorb(id_to_stored(entry.log_id), body_crc32c, applied.as_ref());
+    Ok(applied)
+}

@@ -88,10 +88,8 @@ pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "
 
 /// Code generated from `raftlog/v1/*.proto`.
 ///
-/// The messages and services of `log.proto` and `admin.proto` never change. The other messages may
-/// gain fields, so begin with `Default::default()` and set what you need.
+/// A message may gain fields, so end a literal of one with `..Default::default()`.
 #[allow(missing_docs)]
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/raftlog.v1.rs"));
-    include!(concat!(env!("OUT_DIR"), "/extensible/raftlog.v1.rs"));
 }

@@ -3,10 +3,6 @@
 //! It also sends *receipts*. On a thin link a caller's pings wait behind its own upload, and HTTP/2
 //! says nothing until half a window has arrived. The caller would take that silence for a dead
 //! node, so while data keeps arriving, a small frame goes back twice a second.
-//!
-//! HTTP/2 keeps a buffer for the largest frame that a connection has carried, so clients are asked for
-//! small ones. A client may rely on the 1 MiB that the first release offered, and the library has one
-//! setting for what it asks for and what it takes. So the request is changed on its way out.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -46,10 +42,10 @@ pub struct Metered<Q> {
     has_yielded: bool,
     /// `None` until the server has sent its settings, which must come first.
     wrote_at: Option<Instant>,
-    /// A receipt, or the changed settings.
+    /// What is left of a receipt.
     unsent_frame: Bytes,
-    /// For the connection itself, and its read buffer.
-    charge: Charge,
+    /// For the connection itself.
+    _charge: Charge,
     _slot: ClientSlot<Q>,
 }
 
@@ -60,7 +56,7 @@ impl<Q: Clone> Metered<Q> {
         slot: ClientSlot<Q>,
         meter: Arc<Meter>,
     ) -> Self {
-        let charge = meter.charge(CONNECTION_BYTES);
+        let _charge = meter.charge(CONNECTION_BYTES);
         Self {
             connection,
             port,
@@ -73,7 +69,7 @@ impl<Q: Clone> Metered<Q> {
             has_yielded: false,
             wrote_at: None,
             unsent_frame: Bytes::new(),
-            charge,
+            _charge,
             _slot: slot,
         }
     }
@@ -136,11 +132,6 @@ impl<Q: Unpin> AsyncRead for Metered<Q> {
         if self.port.serves_clients_calls() && !is_preface {
             let data_bytes = self.frames.scan(read);
             self.origin.windows.arrived(data_bytes);
-            // A buffer grows by doubling.
-            let beyond_default = self.frames.largest.saturating_sub(frames::DEFAULT_FRAME_BYTES);
-            if self.charge.bytes() < CONNECTION_BYTES + 2 * beyond_default {
-                self.charge.resize(CONNECTION_BYTES + 2 * beyond_default);
-            }
         }
         Poll::Ready(Ok(()))
     }
@@ -161,12 +152,7 @@ impl<Q: Unpin> AsyncWrite for Metered<Q> {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_ready_to_write(context))?;
-        let written = if self.port.serves_clients_calls() && self.wrote_at.is_none() {
-            self.unsent_frame = frames::asking_for_small_frames(&parts[0]).into();
-            self.unsent_frame.len()
-        } else {
-            ready!(Pin::new(&mut self.connection).poll_write_vectored(context, parts))?
-        };
+        let written = ready!(Pin::new(&mut self.connection).poll_write_vectored(context, parts))?;
         self.meter().sent.count(written);
         self.wrote_at = Some(Instant::now());
         Poll::Ready(Ok(written))

@@ -13,9 +13,6 @@ const WINDOW_UPDATE: u8 = 0x8;
 /// Every implementation must take frames of this size.
 pub const DEFAULT_FRAME_BYTES: usize = 16 << 10;
 
-const SETTING_BYTES: usize = 6;
-const SETTINGS_MAX_FRAME_SIZE: u16 = 0x5;
-
 const INADEQUATE_SECURITY: u32 = 0xc;
 
 /// The empty SETTINGS frame with which a server must begin, and then a GOAWAY.
@@ -28,18 +25,6 @@ pub fn refusal(cause: &str) -> Vec<u8> {
 /// A sign of life that every implementation takes, and none answers: one more byte of window.
 pub fn receipt() -> Vec<u8> {
     frame(WINDOW_UPDATE, &1_u32.to_be_bytes())
-}
-
-/// The SETTINGS frame at the start of `output`, changed to ask for frames of the default size.
-pub fn asking_for_small_frames(output: &[u8]) -> Vec<u8> {
-    let length = (&output[..]).get_uint(3) as usize;
-    let mut settings = output[FRAME_HEADER_BYTES..][..length].to_vec();
-    for setting in settings.chunks_exact_mut(SETTING_BYTES) {
-        if setting.starts_with(&SETTINGS_MAX_FRAME_SIZE.to_be_bytes()) {
-            setting[2..].copy_from_slice(&(DEFAULT_FRAME_BYTES as u32).to_be_bytes());
-        }
-    }
-    frame(SETTINGS, &settings)
 }
 
 /// A frame for the connection as a whole.

@@ -6,6 +6,7 @@
 
 mod binary;
 pub mod cgroup;
+#[path = "../chaos/mod.rs"]
 pub mod chaos;
 mod cluster;
 pub mod faults;

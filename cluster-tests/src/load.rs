@@ -1,23 +1,20 @@
-//! Closed-loop load for the benchmarks, the same for whatever takes it.
+//! The benchmarks' workloads, and the statistics of their results.
 
+use std::cell::RefCell;
+use std::convert::Infallible;
 use std::fmt::Debug;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use raftlog_load::{Noise, closed_loop};
 
 /// What the docs recommend within one data centre.
 pub const SHORT_ELECTION_TIMEOUT: &str = "raft.election_timeout=300ms";
 
 const WARM_UP: Duration = Duration::from_secs(1);
 
-/// Values are slices of this, so that nothing on the way can compress them.
-static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
-    let mut noise = vec![0; 64 << 20];
-    rand::fill(&mut noise[..]);
-    noise.into()
-});
+static NOISE: LazyLock<Noise> = LazyLock::new(|| Noise::new(64 << 20));
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -39,8 +36,7 @@ pub fn percentile_ms(times: &mut [Duration], share: f64) -> f64 {
 
 impl Load {
     pub fn values(&self) -> Vec<Bytes> {
-        let starts = (0..self.batch).map(|_| rand::random_range(0..NOISE.len() - self.size));
-        starts.map(|start| NOISE.slice(start..start + self.size)).collect()
+        (0..self.batch).map(|_| NOISE.value(self.size)).collect()
     }
 
     /// Returns the time of each batch that was answered within `length`, after a warm-up.
@@ -51,18 +47,15 @@ impl Load {
     ) -> Vec<Duration> {
         LazyLock::force(&NOISE);
         let start = Instant::now() + WARM_UP;
-        let write = async || {
-            let mut times = Vec::new();
-            while Instant::now() < start + length {
-                let (values, sent) = (self.values(), Instant::now());
-                append(values).await.unwrap();
-                times.extend(
-                    (start..start + length).contains(&Instant::now()).then(|| sent.elapsed()),
-                );
-            }
-            times
-        };
-        join_all((0..self.writers).map(|_| write())).await.concat()
+        let timed = start..start + length;
+        let times = RefCell::new(Vec::new());
+        let next_batch = || (Instant::now() < timed.end).then(|| self.values());
+        let on_answer =
+            |_, took| times.borrow_mut().extend(timed.contains(&Instant::now()).then_some(took));
+        // The first error ends the whole benchmark.
+        let append = async |_: &usize, values| Ok::<T, Infallible>(append(values).await.unwrap());
+        closed_loop::run(0..self.writers, next_batch, append, on_answer).await;
+        times.into_inner()
     }
 
     /// Records a second.

@@ -2,6 +2,7 @@
 //!
 //! `cargo test --workspace --test root -- --test-threads=1`
 
+mod bad_disks;
 mod browser;
 mod clocks;
 mod disks;
@@ -11,7 +12,6 @@ mod monitoring;
 mod power;
 mod readers;
 mod sectors;
-mod sickness;
 mod stalls;
 
 use cluster_tests::faults::Volume;

@@ -1,18 +1,17 @@
-//! Closed-loop load: each writer keeps one batch in flight, so the cluster sets the pace.
+//! `raftlog bench` with no rates: appends as fast as the cluster answers, and reports each stage.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use hdrhistogram::Histogram;
-use raftlog_client::{Appended, Client, Error};
+use raftlog_client::{Appended, Client, Error, Producer, Record};
+use raftlog_load::{Noise, closed_loop};
 use raftlog_runtime::format::{counted, millis};
 use raftlog_runtime::stage::Stage;
 use serde_json::{Map, Value, json};
 
-use crate::bench::{Noise, Options};
+use crate::bench::Options;
 use crate::output::{print, table};
 
 const PERCENTILES: [(&str, f64); 3] = [("p50_ms", 0.5), ("p99_ms", 0.99), ("p999_ms", 0.999)];
@@ -25,14 +24,6 @@ struct Tally {
     stages: [Histogram<u64>; 5],
 }
 
-struct Load<'a> {
-    options: &'a Options,
-    noise: Noise,
-    end: Option<Instant>,
-    unsent: Cell<u64>,
-    tally: RefCell<Tally>,
-}
-
 pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
     let histogram = Histogram::new_with_max(3_600_000_000, 3)?;
     let stages = Stage::ALL.map(|_| histogram.clone());
@@ -42,34 +33,30 @@ pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
     let end =
         options.records.is_none().then(|| began + Duration::from_secs(options.seconds.into()));
     let unsent = Cell::new(options.records.unwrap_or(u64::MAX));
-    let load = Load { options: &options, noise, end, unsent, tally };
-    let writers: FuturesUnordered<_> = (0..options.writers).map(|_| load.write(&client)).collect();
-    let failures: Vec<Error> = writers.filter_map(async |outcome| outcome.err()).collect().await;
+    let next_batch = || {
+        let count = options.batch.min(unsent.get());
+        let goes_on = count > 0 && end.is_none_or(|end| Instant::now() < end);
+        unsent.set(unsent.get() - count);
+        goes_on.then(|| Vec::from_iter((0..count).map(|_| options.record(&noise))))
+    };
+    // A writer's error comes once its producer has retried for the whole timeout.
+    let append = async |producer: &Producer, records: Vec<Record>| {
+        let count = records.len() as u64;
+        Ok((count, producer.send_batch(records).await?.await?))
+    };
+    let on_answer = |(count, appended), took| tally.borrow_mut().add(count, took, &appended);
+    let producers = (0..options.writers).map(|_| client.producer(&options.topic));
+    let producers = producers.collect::<Result<Vec<_>, _>>()?;
+    let failures = closed_loop::run(producers, next_batch, append, on_answer).await;
     let seconds = began.elapsed().as_secs_f64();
 
-    let mut tally = Tally { errors: failures, ..load.tally.into_inner() };
+    let mut tally = Tally { errors: failures, ..tally.into_inner() };
     if options.json {
         print(tally.as_json(options.size, seconds))?;
     } else if tally.records > 0 {
         print(tally.as_text(options.size, seconds))?;
     }
     tally.errors.pop().map_or(Ok(()), |error| Err(error.into()))
-}
-
-impl Load<'_> {
-    /// Ends at its first error, by when the producer has retried for the whole timeout.
-    async fn write(&self, client: &Client) -> Result<(), Error> {
-        let producer = client.producer(&self.options.topic)?;
-        while self.unsent.get() > 0 && self.end.is_none_or(|end| Instant::now() < end) {
-            let count = self.options.batch.min(self.unsent.get());
-            self.unsent.set(self.unsent.get() - count);
-            let records = (0..count).map(|_| self.noise.record()).collect();
-            let sent = Instant::now();
-            let appended = producer.send_batch(records).await?.await?;
-            self.tally.borrow_mut().add(count, sent.elapsed(), &appended);
-        }
-        Ok(())
-    }
 }
 
 impl Tally {

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use raftlog_client::Client;
+use raftlog_load::open_loop::{Point, offer};
+use raftlog_load::{Noise, chart};
 use serde_json::json;
 
-use crate::bench::open_loop::{Point, offer};
-use crate::bench::{Noise, Options, chart};
+use crate::bench::Options;
 use crate::output::{print, say, table};
 
-pub async fn run(client: Client, mut options: Options, noise: Noise) -> Result<()> {
+pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
     // Tried first, so that a wrong path does not cost a whole run. A run that fails keeps the old chart.
     if let Some(path) = &options.chart {
         let opened = File::options().create(true).append(true).open(path);
@@ -20,12 +21,13 @@ pub async fn run(client: Client, mut options: Options, noise: Noise) -> Result<(
 
     let producer = client.producer(&options.topic)?;
     let send = async || {
-        let receipt = producer.send(noise.record()).await?;
+        let receipt = producer.send(options.record(&noise)).await?;
         Ok(async { Ok(receipt.await.map(drop)?) })
     };
-    options.rates.sort_unstable();
+    let mut rates = options.rates.clone();
+    rates.sort_unstable();
     let mut points = Vec::new();
-    for rate in options.rates {
+    for rate in rates {
         let point = offer(rate, Duration::from_secs(options.seconds.into()), &send).await?;
         points.push(point);
         if !point.has_kept_up() {

@@ -1,18 +1,18 @@
 //! `raftlog bench`: append load, either as fast as it is answered or at given rates.
 
-mod chart;
 mod closed_loop;
 mod curve;
-mod open_loop;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use bytes::Bytes;
 use clap::{Args, value_parser};
 use raftlog_client::{Client, Record};
+use raftlog_load::Noise;
 use raftlog_proto::limits;
 use raftlog_runtime::config::{UsageError, values};
+
+const NOISE_BYTES: usize = 16 << 20;
 
 #[derive(Args)]
 pub struct Options {
@@ -55,7 +55,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     if options.size > limits::VALUE_BYTES as u64 {
         bail!(UsageError("--size is too large: a record's value is at most 4MiB".into()));
     }
-    let noise = Noise::new(options.size as usize);
+    let noise = Noise::new(NOISE_BYTES);
     if options.rates.is_empty() {
         closed_loop::run(client, options, noise).await
     } else {
@@ -63,23 +63,8 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     }
 }
 
-/// Values are slices of random bytes, so that nothing on the way can compress them.
-struct Noise {
-    bytes: Bytes,
-    value_bytes: usize,
-}
-
-impl Noise {
-    const BYTES: usize = 16 << 20;
-
-    fn new(value_bytes: usize) -> Self {
-        let mut bytes = vec![0; Self::BYTES];
-        rand::fill(&mut bytes[..]);
-        Self { bytes: bytes.into(), value_bytes }
-    }
-
-    fn record(&self) -> Record {
-        let start = rand::random_range(0..Self::BYTES - self.value_bytes);
-        Record { value: self.bytes.slice(start..start + self.value_bytes), ..Record::default() }
+impl Options {
+    fn record(&self, noise: &Noise) -> Record {
+        Record { value: noise.value(self.size as usize), ..Record::default() }
     }
 }

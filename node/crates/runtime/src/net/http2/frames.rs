@@ -1,6 +1,6 @@
 //! The little of HTTP/2's wire format, from RFC 9113, that is handled below the library.
 
-use bytes::{Buf, BufMut};
+use bytes::BufMut;
 
 pub const PREFACE_BYTES: usize = 24;
 pub const FRAME_HEADER_BYTES: usize = 9;

@@ -71,8 +71,6 @@ pub(crate) struct FrameScanner {
     header: [u8; FRAME_HEADER_BYTES],
     header_filled: usize,
     payload_left: usize,
-    /// The largest payload so far, of any kind of frame.
-    pub(crate) largest: usize,
 }
 
 impl FrameScanner {
@@ -93,7 +91,6 @@ impl FrameScanner {
             let mut header = &self.header[..];
             self.header_filled = 0;
             self.payload_left = header.get_uint(3) as usize;
-            self.largest = self.largest.max(self.payload_left);
             if header.get_u8() == DATA {
                 cost += cost_of_frame(self.payload_left);
             }
@@ -120,7 +117,6 @@ mod tests {
             let mut scanner = FrameScanner::default();
             let cost: usize = bytes.chunks(read_bytes).map(|read| scanner.scan(read)).sum();
             assert_eq!(cost, 1050 + 7 + 2 * FRAME_OVERHEAD_BYTES);
-            assert_eq!(scanner.largest, 700);
         }
     }
 

@@ -1,11 +1,11 @@
-//! Latency against the offered rate, as an SVG. The comparison in `cluster-tests` includes this file.
+//! Latency against the offered rate, as an SVG.
 
 use anyhow::Result;
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 use plotters::series::DashedLineSeries;
 
-use super::open_loop::Point;
+use crate::open_loop::Point;
 
 const COLOURS: [RGBColor; 3] =
     [RGBColor(0x15, 0x70, 0xef), RGBColor(0xdc, 0x68, 0x03), RGBColor(0x66, 0x70, 0x85)];

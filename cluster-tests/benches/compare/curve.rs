@@ -5,8 +5,8 @@ use std::time::Duration;
 use cluster_tests::grpc;
 use cluster_tests::load::{LONE, median};
 use futures_util::FutureExt;
+use raftlog_load::open_loop::{Point, offer};
 
-use crate::open_loop::{Point, offer};
 use crate::systems::{NAME, Running, System, Writer};
 
 const RATES: [u32; 8] = [1000, 3000, 10_000, 20_000, 40_000, 80_000, 160_000, 320_000];

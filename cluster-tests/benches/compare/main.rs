@@ -1,12 +1,8 @@
 //! The same workloads on raftlog, etcd, NATS JetStream and the bare disk, in turn, from one thread.
 
 mod bars;
-#[path = "../../../node/crates/cli/src/bench/chart.rs"]
-mod chart;
 mod curve;
 mod failover;
-#[path = "../../../node/crates/cli/src/bench/open_loop.rs"]
-mod open_loop;
 mod queues;
 mod readers;
 mod systems;
@@ -17,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use cluster_tests::load::{self, Load, SHORT_ELECTION_TIMEOUT, percentile_ms};
+use raftlog_load::chart;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
 use systems::System;

@@ -2,8 +2,6 @@
 //!
 //! Each is timed from when it was due. A stall therefore counts against every record that it holds
 //! up, and not only against those that were in flight.
-//!
-//! The comparison in `cluster-tests` includes this file, to time other systems in the same way.
 
 use std::io;
 use std::time::{Duration, Instant};

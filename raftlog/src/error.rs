@@ -13,7 +13,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A storage failure. It can be cloned, because one failed sync fails many waiters.
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs)] // The messages describe the fields.
 pub enum Error {
     #[error("cannot {action} {}: {cause}", path.display())]

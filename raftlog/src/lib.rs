@@ -17,24 +17,18 @@ mod index;
 mod log;
 mod threads;
 
+pub use checksum::extend_crc32c;
 pub use data_dir::DataDir;
 pub use disk::WritePath;
 pub use entry::{Entry, EntryId, LogIndex, Vote};
 pub use envelope::Format;
 pub use error::{Error, Result};
-pub use index::{Batch, Offset, PartitionId, PartitionIndex, UnsavedRun};
+pub use index::{Batch, Offset, PartitionId, PartitionIndex, Placement, Sorter, UnsavedRun};
 pub use log::{
     CommitLog, Flush, FlushReport, Inspection, LazyFlush, LogView, Monitor, Observer, Options,
     Progress, Rewrite, SegmentReader, WriteReport,
 };
-
-// For the node alone.
-#[doc(hidden)]
-pub use {
-    checksum::extend_crc32c,
-    index::{Placement, Sorter},
-    threads::IoMutex,
-};
+pub use threads::IoMutex;
 
 /// What a simulation puts in the place of the threads and the disk.
 #[cfg(feature = "unstable-simulation")]

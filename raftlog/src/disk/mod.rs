@@ -23,7 +23,6 @@ pub(crate) use unmapped::Unmapped;
 
 /// How bytes get into a segment. Reads always use the mapping.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum WritePath {
     /// `pwritev`, then `fdatasync`.
     #[default]

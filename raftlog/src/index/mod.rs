@@ -15,7 +15,6 @@ mod sorter;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use keys::Key;
@@ -104,11 +103,6 @@ struct Inner {
 /// A run that has been cut off and is still on the heap. Pass it to [`PartitionIndex::save`].
 pub struct UnsavedRun(Run);
 
-// These are part of its released interface. A run that is not saved yet is immutable memory, so a
-// panic cannot leave it half changed.
-impl std::panic::UnwindSafe for UnsavedRun {}
-impl std::panic::RefUnwindSafe for UnsavedRun {}
-
 impl PartitionIndex {
     /// Opens the index in `dir`, with the runs that reach from `start` on without a gap. Blocks.
     ///
@@ -184,7 +178,7 @@ impl PartitionIndex {
     }
 
     /// Up to `limit` offsets below `before` whose records may have `key`, newest first. Blocks.
-    pub fn find_key(
+    fn find_key(
         &self,
         topic: PartitionId,
         key: &[u8],
@@ -269,31 +263,6 @@ impl PartitionIndex {
         let inner = self.inner.lock();
         let is_recent = inner.recent.get(&topic)?[0].first <= offset;
         is_recent.then(|| inner.find_recent(Wanted::anywhere(topic, offset), limit))
-    }
-
-    /// For each topic that has a batch among `entries`, the offset after the last one. Blocks.
-    pub fn ends(&self, entries: RangeInclusive<LogIndex>) -> Result<BTreeMap<PartitionId, Offset>> {
-        let inner = self.inner.lock();
-        let last_of = |(topic, batches): (&PartitionId, &Vec<Batch>)| {
-            let before = batches.partition_point(|batch| batch.entry <= *entries.end());
-            let last = batches[..before].last().filter(|batch| entries.contains(&batch.entry))?;
-            Some((*topic, last.end()))
-        };
-        let (recent, runs) =
-            (Vec::from_iter(inner.recent.iter().filter_map(last_of)), inner.runs.clone());
-        drop(inner);
-        let overlaps =
-            |run: &&Run| run.span.first <= *entries.end() && run.span.last >= *entries.start();
-        let mut ends = BTreeMap::new();
-        for run in runs.iter().filter(overlaps) {
-            for item in run.items()? {
-                let (topic, placement @ Placement { batch, .. }) = item?;
-                let counts = entries.contains(&batch.entry) && !placement.is_moved();
-                ends.extend(counts.then(|| (topic, batch.end())));
-            }
-        }
-        ends.extend(recent);
-        Ok(ends)
     }
 
     /// Checks every item of the run that ends with `last`, and returns how many there are. Blocks.

@@ -13,17 +13,18 @@ use crate::{LogIndex, Result};
 
 pub(super) const MOVED_BYTES: usize = 56;
 
-/// Where a batch is now. For the node alone.
+/// Where a batch is now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub struct Placement {
-    /// Its offsets are those that it had at first, whichever records are left.
+    /// The batch, with the offsets that it had at first, whichever records are left.
     pub batch: Batch,
+    /// How many of the batch's records the cleaner has kept.
     pub records_left: u32,
-    /// The entry that gave it its offsets.
+    /// The entry that gave the batch its offsets.
     pub origin: LogIndex,
-    /// Its place in the entry's body. Both are zero while it is in the entry of its origin.
+    /// Where the batch begins in the entry's body. Zero unless the batch has been moved.
     pub position: u32,
+    /// How much of the entry's body the batch takes. Zero unless the batch has been moved.
     pub bytes: u32,
 }
 

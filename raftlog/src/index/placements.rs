@@ -1,5 +1,4 @@
-//! What the index offers the cleaner, and readers of a log in which batches move. It is for the
-//! node alone, and no part of this crate's interface.
+//! What the index offers the cleaner, and readers of a log in which batches move.
 
 use std::ops::Range;
 
@@ -9,7 +8,6 @@ use super::run::{self, Wanted};
 use super::{Batch, Offset, PartitionId, PartitionIndex, Placement, Sorter};
 use crate::{LogIndex, Result};
 
-#[doc(hidden)]
 impl PartitionIndex {
     /// Adds a batch that has been appended again, with its records' keys.
     pub fn add_moved<'a>(

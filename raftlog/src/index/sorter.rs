@@ -18,7 +18,7 @@ const BLOCK_BYTES: usize = BLOCK_ITEMS * size_of::<Item>() + 4;
 
 type Item = [u64; 4];
 
-/// For the node alone. Every method blocks.
+/// Sorts more items than fit in memory. Every method blocks.
 pub struct Sorter {
     dir: DataDir,
     capacity: usize,

@@ -5,7 +5,6 @@ use super::{DIR, SegmentReader, scan, vote};
 use crate::{DataDir, Result, Vote};
 
 /// What a stopped log holds.
-#[non_exhaustive]
 pub struct Inspection {
     /// The stored vote, or what is wrong with its file.
     pub vote: Result<Option<Vote>>,

@@ -218,19 +218,16 @@ impl CommitLog {
     }
 
     /// Makes the entry at `index` the first of a segment. Call it just before that is appended.
-    #[doc(hidden)]
     pub fn begin_segment_at(&self, index: LogIndex) {
         self.shared.state.lock().segment_starts.push(index);
     }
 
     /// No file is left of a segment that ended before this entry.
-    #[doc(hidden)]
     pub fn deleted_before(&self) -> LogIndex {
         self.shared.state.lock().deleted_before.unwrap_or(LogIndex(0))
     }
 
     /// Frees all but the newest `bytes` of the entries on the heap, unless some are not flushed.
-    #[doc(hidden)]
     pub fn shrink_cache(&self, bytes: usize) {
         let mut state = self.shared.state.lock();
         if state.is_clean() {
@@ -241,7 +238,6 @@ impl CommitLog {
     }
 
     /// The size of new segments.
-    #[doc(hidden)]
     pub fn segment_bytes(&self) -> u64 {
         self.shared.options.segment_bytes.into()
     }

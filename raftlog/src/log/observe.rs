@@ -42,7 +42,6 @@ impl Monitor for () {}
 
 /// One round of the writer, which may cover several appends.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct WriteReport {
     /// When the round ended.
     pub at: Instant,
@@ -54,7 +53,6 @@ pub struct WriteReport {
 
 /// One round of the flusher.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct FlushReport {
     /// How many entries shared the sync. None, if it was only for a marker.
     pub entries: u64,
@@ -66,7 +64,6 @@ pub struct FlushReport {
 
 /// The log's watermarks at one moment.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Progress {
     /// The last entry in the page cache.
     pub written: Option<LogIndex>,

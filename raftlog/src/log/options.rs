@@ -6,9 +6,8 @@ use std::time::Duration;
 use super::Monitor;
 use crate::WritePath;
 
-/// How to open a log. Start from the default and set fields.
+/// How to open a log.
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct Options {
     /// The size of new segments, up to [`Options::MAX_SEGMENT_BYTES`]. Old ones keep theirs.
     pub segment_bytes: u32,

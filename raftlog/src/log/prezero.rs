@@ -8,7 +8,8 @@
 //! The zeros go only above the last frame, where the file reads as zeros anyway, and from the thread
 //! that writes the frames. So whichever of them reach the disk, its content is the same.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Options;
 use super::frame::Position;

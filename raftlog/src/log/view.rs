@@ -22,7 +22,6 @@ impl LogView {
     }
 
     /// The size of the frames from `index` on. Where a header is damaged, it may say more. Blocks.
-    #[doc(hidden)]
     pub fn frame_bytes_from(&self, index: LogIndex) -> Result<u64> {
         let holder = self.slots_from(index).first().filter(|slot| slot.extent.first < index);
         let before = holder.map(|it| it.segment.identify(&it.extent, LogIndex(index.0 - 1)));
@@ -34,7 +33,6 @@ impl LogView {
     }
 
     /// About how much one entry takes, or zero if it is not held. It seldom reads a segment. Blocks.
-    #[doc(hidden)]
     pub fn frame_bytes(&self, index: LogIndex) -> Result<u64> {
         let holder = self.slots_from(index).first().filter(|slot| slot.extent.first <= index);
         holder.map_or(Ok(0), |slot| slot.segment.frame_bytes(&slot.extent, index))

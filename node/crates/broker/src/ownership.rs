@@ -44,23 +44,23 @@ pub(crate) enum Purpose {
     Manage,
 }
 
-enum Ruling {
+enum Decision {
     Allowed,
     Refused,
     /// Allowed once this is in the log.
-    Claim(Ownership),
+    TakeOwnership(Ownership),
 }
 
 /// One caller's wish to use what has one name.
-struct Request<'a> {
+struct OwnerCheck<'a> {
     access: &'a Access,
     token: &'a str,
     name: &'a str,
     purpose: Purpose,
 }
 
-impl Request<'_> {
-    fn ruling(&self, state: &ShardState, consumers: Consumers<'_>) -> Ruling {
+impl OwnerCheck<'_> {
+    fn decision(&self, state: &ShardState, consumers: Consumers<'_>) -> Decision {
         match consumers {
             Consumers::Members { .. } => self.for_members(state),
             Consumers::Positions { partitions, .. } => self.for_positions(state, partitions),
@@ -72,8 +72,8 @@ impl Request<'_> {
         self.access.allows(Right::Admin) || self.access.lists_group(self.name)
     }
 
-    fn allowed_if(&self, is_its_own: bool) -> Ruling {
-        if is_its_own || self.is_trusted() { Ruling::Allowed } else { Ruling::Refused }
+    fn allowed_if(&self, is_its_own: bool) -> Decision {
+        if is_its_own || self.is_trusted() { Decision::Allowed } else { Decision::Refused }
     }
 
     /// Whether it takes what exists and has no owner. An operator who looks in must not lock a team out.
@@ -81,7 +81,7 @@ impl Request<'_> {
         self.purpose == Purpose::Work && !self.access.allows(Right::Admin)
     }
 
-    fn claim(&self) -> Ownership {
+    fn ownership(&self) -> Ownership {
         Ownership {
             name: self.name.to_owned(),
             owner: self.token.to_owned(),
@@ -89,48 +89,48 @@ impl Request<'_> {
         }
     }
 
-    fn for_subscription(&self, state: &ShardState, topic: &str) -> Ruling {
+    fn for_subscription(&self, state: &ShardState, topic: &str) -> Decision {
         // The entry that creates a subscription names its owner.
         let Some(subscription) = state.subscriptions.named(topic, self.name) else {
-            return Ruling::Allowed;
+            return Decision::Allowed;
         };
         match subscription.owner.as_deref() {
             None if self.adopts() => {
-                Ruling::Claim(Ownership { topic: topic.to_owned(), ..self.claim() })
+                Decision::TakeOwnership(Ownership { topic: topic.to_owned(), ..self.ownership() })
             }
             owner => self.allowed_if(owner == Some(self.token)),
         }
     }
 
     /// A topic that is new to a group with members is for their owner to add.
-    fn for_positions(&self, state: &ShardState, partitions: &[&str]) -> Ruling {
+    fn for_positions(&self, state: &ShardState, partitions: &[&str]) -> Decision {
         let owner_of = |part| state.positions.owners.get(self.name, part);
         let topics = partitions.iter().filter_map(|name| Some(state.partition(name)?.topic.id));
         let mut in_use = None;
         let mut topic_ids = Vec::new();
         for topic in BTreeSet::from_iter(topics) {
             let owner = owner_of(GroupPart::Positions(topic));
-            let is_claimed = owner.is_none()
+            let is_taken = owner.is_none()
                 && if in_use.get_or_insert_with(|| self.topics_in_use(state)).contains(&topic) {
                     self.adopts()
                 } else {
                     owner_of(GroupPart::Membership).is_none_or(|owner| owner == self.token)
                 };
-            if is_claimed {
+            if is_taken {
                 topic_ids.push(topic.0);
             } else if owner != Some(self.token) && !self.is_trusted() {
-                return Ruling::Refused;
+                return Decision::Refused;
             }
         }
         if topic_ids.is_empty() {
-            return Ruling::Allowed;
+            return Decision::Allowed;
         }
-        Ruling::Claim(Ownership { topic_ids, ..self.claim() })
+        Decision::TakeOwnership(Ownership { topic_ids, ..self.ownership() })
     }
 
     /// The first member's token also takes the positions that it may read. It must have some, or else
     /// the group none.
-    fn for_members(&self, state: &ShardState) -> Ruling {
+    fn for_members(&self, state: &ShardState) -> Decision {
         let owner_of = |part| state.positions.owners.get(self.name, part);
         if let Some(owner) = owner_of(GroupPart::Membership) {
             return self.allowed_if(owner == self.token);
@@ -147,7 +147,7 @@ impl Request<'_> {
         if topic_ids.is_empty() && !in_use.is_empty() {
             return self.allowed_if(false);
         }
-        Ruling::Claim(Ownership { topic_ids, has_membership: true, ..self.claim() })
+        Decision::TakeOwnership(Ownership { topic_ids, has_membership: true, ..self.ownership() })
     }
 
     /// Those in which the group has a position.
@@ -170,32 +170,32 @@ pub(crate) async fn require_owner(
     purpose: Purpose,
 ) -> Result<(), Error> {
     let Some(token) = owner_for(router.node(), access) else { return Ok(()) };
-    let request = Request { access, token, name: consumers.name(), purpose };
+    let check = OwnerCheck { access, token, name: consumers.name(), purpose };
     // This node's copy will do, unless it lacks something that the caller names.
     let is_allowed_here = router.local(ShardId::Catalog).is_some_and(|shard| {
         let state = shard.state();
-        knows(&state, consumers) && matches!(request.ruling(&state, consumers), Ruling::Allowed)
+        knows(&state, consumers) && matches!(check.decision(&state, consumers), Decision::Allowed)
     });
     if is_allowed_here {
         return Ok(());
     }
 
-    let latest_ruling = async || {
-        Ok::<_, Error>(request.ruling(&router.latest(ShardId::Catalog).await?.state(), consumers))
+    let latest_decision = async || {
+        Ok::<_, Error>(check.decision(&router.latest(ShardId::Catalog).await?.state(), consumers))
     };
-    let mut ruling = latest_ruling().await?;
-    if let Ruling::Claim(ownership) = ruling {
+    let mut decision = latest_decision().await?;
+    if let Decision::TakeOwnership(ownership) = decision {
         administer(router, ShardId::Catalog, control::Kind::TakeOwnership(ownership)).await?;
-        ruling = latest_ruling().await?;
+        decision = latest_decision().await?;
     }
-    if !matches!(ruling, Ruling::Refused) {
+    if !matches!(decision, Decision::Refused) {
         return Ok(());
     }
     let is_group = !matches!(consumers, Consumers::Subscription { .. });
     let action = format!(
         "use {} {:?}, which it has not made and does not list in its `groups`",
         if is_group { "group" } else { "subscription" },
-        request.name
+        check.name
     );
     Err(Error::PermissionDenied { token_name: token.to_owned(), action })
 }

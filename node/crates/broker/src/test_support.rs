@@ -26,7 +26,7 @@ impl Broker {
     pub async fn for_test(partitions: u32) -> Arc<Self> {
         let broker = Self::start(Node::for_test().await);
         let settings = SettingsChange { partitions: Some(partitions), ..SettingsChange::default() };
-        broker.topics.create_topic(&Caller::Anonymous, TOPIC.into(), settings).await.unwrap();
+        broker.topics.create(&Caller::Anonymous, TOPIC.into(), settings).await.unwrap();
         broker
     }
 

@@ -44,9 +44,9 @@ impl ClusterAdmin {
         };
         let ask = async |member: &Member| {
             let timing = self.node.timing();
-            let patience =
+            let limit =
                 if member.name == leader { timing.round_trip } else { timing.heartbeat_interval };
-            let protocols = shard.peers().get(member).protocols(patience).await?;
+            let protocols = shard.peers().get(member).protocols(limit).await?;
             let address = Some(address_in(&protocols).clone()).filter(|it| !it.is_empty())?;
             Some((member.name.clone(), address))
         };

@@ -99,11 +99,7 @@ impl ClusterAdmin {
         }
     }
 
-    pub async fn change_cluster(
-        &self,
-        caller: &Caller,
-        change: ClusterChange,
-    ) -> Result<(), Error> {
+    pub async fn change(&self, caller: &Caller, change: ClusterChange) -> Result<(), Error> {
         self.node.require(caller, Right::Admin)?;
         self.router
             .on_leader_in_time(ShardId::Catalog, ChangeCluster { change, env: self.node.env() })

@@ -27,7 +27,7 @@ impl ClusterAdmin {
         let from = survey.active_version();
         if from < Version::MAX {
             survey.check_all_support(Version::MAX)?;
-            self.change_cluster(caller, ClusterChange::RaiseVersion(Version::MAX)).await?;
+            self.change(caller, ClusterChange::RaiseVersion(Version::MAX)).await?;
         }
         Ok(Upgraded { from, to: from.max(Version::MAX) })
     }

@@ -46,7 +46,7 @@ pub struct Reader {
 }
 
 pub struct ReadRequest {
-    pub topic: String,
+    pub partition: String,
     pub start: Start,
     /// Only records with one of these. With none, all.
     pub tags: Vec<String>,
@@ -55,7 +55,7 @@ pub struct ReadRequest {
 }
 
 pub struct FindRequest {
-    pub topic: String,
+    pub partition: String,
     pub key: Bytes,
     pub before: Option<Offset>,
     pub limits: Limits,
@@ -121,7 +121,7 @@ impl Reader {
         request: ReadRequest,
     ) -> Result<F::Encoded, Error> {
         let (shard, topic, mut cursor) = self.open_cursor(caller, &request).await?;
-        let topic = topic.ok_or_else(|| Error::TopicNotFound(request.topic.clone()))?;
+        let topic = topic.ok_or_else(|| Error::TopicNotFound(request.partition.clone()))?;
         // A node that may be behind cannot say that the offset does not exist.
         if cursor.next > topic.end && request.consistency != Consistency::Local {
             return Err(Error::out_of_range(&topic, cursor.next));
@@ -145,7 +145,7 @@ impl Reader {
                 // A node that is behind may not know of it yet.
                 let is_known = is_current || shard.state().topics.has_given_out(wanted);
                 return Err(if is_known {
-                    Error::TopicDeleted(request.topic)
+                    Error::TopicDeleted(request.partition)
                 } else {
                     Error::CatchingUp
                 });
@@ -158,13 +158,13 @@ impl Reader {
             (_, None)
                 if is_current
                     && cursor.next.0 > 0
-                    && shard.state().topics.was_deleted(&request.topic) =>
+                    && shard.state().topics.was_deleted(&request.partition) =>
             {
-                return Err(Error::TopicDeleted(request.topic));
+                return Err(Error::TopicDeleted(request.partition));
             }
             _ => {}
         }
-        let creation = || Subject::Creation(request.topic.as_str().into());
+        let creation = || Subject::Creation(request.partition.as_str().into());
         let watch = shard.watch([id.map_or_else(creation, Subject::Partition)]);
         let tail = TailStream {
             reader: self.clone(),
@@ -178,7 +178,7 @@ impl Reader {
         let pages = stream::try_unfold(tail, move |mut tail| async move {
             let Some(page) = tail.next_page::<F>().await? else { return Ok(None) };
             // A token may lose its rights while the stream is open.
-            tail.reader.node.require(&caller, Right::Read(&tail.request.topic))?;
+            tail.reader.node.require(&caller, Right::Read(&tail.request.partition))?;
             Ok(Some((page, tail)))
         });
         Ok((id, pages))
@@ -190,12 +190,14 @@ impl Reader {
         caller: &Caller,
         request: FindRequest,
     ) -> Result<F::Encoded, Error> {
-        self.node.require(caller, Right::Read(&request.topic))?;
-        limits::check_name("topic", &request.topic)?;
+        self.node.require(caller, Right::Read(&request.partition))?;
+        limits::check_name("topic", &request.partition)?;
         check_key(&request.key, limits::KEY_BYTES)?;
-        let shard =
-            self.router.for_read(Target::Partition(&request.topic), request.consistency).await?;
-        let mut topic = shard.partition(&request.topic)?;
+        let shard = self
+            .router
+            .for_read(Target::Partition(&request.partition), request.consistency)
+            .await?;
+        let mut topic = shard.partition(&request.partition)?;
         loop {
             let scan = Scan {
                 partition: topic.clone(),
@@ -207,7 +209,7 @@ impl Reader {
             let moves_end = shard.state().cleaning.moves_end;
             let fetched = self.fetch::<F>(&shard, scan).await?;
             // A record that has come since may have superseded all that were there.
-            let before = std::mem::replace(&mut topic, shard.partition(&request.topic)?);
+            let before = std::mem::replace(&mut topic, shard.partition(&request.partition)?);
             let may_be_superseded = topic.topic.is_compacted()
                 && topic.end > before.end
                 && shard.state().cleaning.moves_end != moves_end;
@@ -241,14 +243,16 @@ impl Reader {
         caller: &Caller,
         request: &ReadRequest,
     ) -> Result<(Arc<Shard>, Option<Partition>, Cursor), Error> {
-        self.node.require(caller, Right::Read(&request.topic))?;
-        limits::check_name("topic", &request.topic)?;
+        self.node.require(caller, Right::Read(&request.partition))?;
+        limits::check_name("topic", &request.partition)?;
         for tag in &request.tags {
             limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")?;
         }
-        let shard =
-            self.router.for_read(Target::Partition(&request.topic), request.consistency).await?;
-        let topic = shard.state().partition(&request.topic).cloned();
+        let shard = self
+            .router
+            .for_read(Target::Partition(&request.partition), request.consistency)
+            .await?;
+        let topic = shard.state().partition(&request.partition).cloned();
         let next = match (&topic, request.start) {
             (Some(topic), start) => resolve_start(&shard, topic, start).await?,
             (None, Start::Offset(offset)) => offset,
@@ -286,10 +290,10 @@ impl TailStream {
             if shard.has_ended() {
                 return Err(Error::Starting);
             }
-            let topic = shard.state().partition(&self.request.topic).cloned();
+            let topic = shard.state().partition(&self.request.partition).cloned();
             match (self.pin, topic.as_ref().map(|topic| topic.id)) {
                 (TopicPin::Id(wanted), id) if id != Some(wanted) => {
-                    return Err(Error::TopicDeleted(self.request.topic.clone()));
+                    return Err(Error::TopicDeleted(self.request.partition.clone()));
                 }
                 (TopicPin::Present, Some(_)) => return Ok(None),
                 (TopicPin::Any, Some(id)) => {
@@ -313,7 +317,7 @@ impl TailStream {
             }
 
             if !self.reader.wait_for_change(&shard, &mut self.watch, idle_at).await? {
-                let target = Target::Partition(&self.request.topic);
+                let target = Target::Partition(&self.request.partition);
                 self.reader.router.for_read(target, self.request.consistency).await?;
                 is_due = true;
             }

@@ -30,7 +30,7 @@ pub struct FetchPartition {
 }
 
 pub struct Poll {
-    pub wanted: Vec<FetchPartition>,
+    pub partitions: Vec<FetchPartition>,
     /// Which of those goes first. A caller that polls in a loop counts up, so that none starves.
     pub turn: usize,
     pub min_bytes: usize,
@@ -85,23 +85,23 @@ impl Reader {
         let deadline = Instant::now() + poll.max_wait.min(MAX_WAIT);
         // No answer could hold more.
         let min_bytes = poll.min_bytes.min(poll.max_bytes.clamp(1, MAX_BYTES));
-        let mut catalog = MetadataView::latest(&self.router, caller).await?;
-        let mut round = self.read_partitions::<F, Other>(&catalog, &poll, &poll.wanted).await;
-        if round.is_enough(min_bytes) || poll.max_wait.is_zero() {
-            return Ok(round.partitions);
+        let mut metadata = MetadataView::latest(&self.router, caller).await?;
+        let mut result = self.read_partitions::<F, Other>(&metadata, &poll, &poll.partitions).await;
+        if result.is_enough(min_bytes) || poll.max_wait.is_zero() {
+            return Ok(result.partitions);
         }
 
-        let shard = catalog.shard.clone();
-        let topics = poll.wanted.iter().filter_map(|it| catalog.partition(&it.partition).ok());
+        let shard = metadata.shard.clone();
+        let topics = poll.partitions.iter().filter_map(|it| metadata.partition(&it.partition).ok());
         let mut watch = shard.watch(topics.map(|partition| Subject::Partition(partition.id)));
-        let (mut ahead, mut counted_bytes) = (poll.wanted.clone(), 0);
+        let (mut ahead, mut counted_bytes) = (poll.partitions.clone(), 0);
         // The first time round, it looks for what came before the watches began.
         let mut may_wait = false;
-        while !round.is_enough(min_bytes - counted_bytes) {
-            may_wait &= !round.is_cut_short() || Instant::now() >= deadline;
-            counted_bytes += round.charge.bytes();
-            round.charge.resize(0);
-            for (wanted, polled) in ahead.iter_mut().zip(round.partitions.drain(..)) {
+        while !result.is_enough(min_bytes - counted_bytes) {
+            may_wait &= !result.is_cut_short() || Instant::now() >= deadline;
+            counted_bytes += result.charge.bytes();
+            result.charge.resize(0);
+            for (wanted, polled) in ahead.iter_mut().zip(result.partitions.drain(..)) {
                 wanted.from = polled?.next;
             }
             if std::mem::replace(&mut may_wait, true)
@@ -109,15 +109,15 @@ impl Reader {
             {
                 break;
             }
-            catalog.refresh(self.node.authenticate(caller)?);
-            round = self.read_partitions::<F, Other>(&catalog, &poll, &ahead).await;
+            metadata.refresh(self.node.authenticate(caller)?);
+            result = self.read_partitions::<F, Other>(&metadata, &poll, &ahead).await;
         }
-        if counted_bytes > 0 || round.partitions.is_empty() {
-            drop(round);
-            catalog.refresh(self.node.authenticate(caller)?);
-            round = self.read_partitions::<F, Other>(&catalog, &poll, &poll.wanted).await;
+        if counted_bytes > 0 || result.partitions.is_empty() {
+            drop(result);
+            metadata.refresh(self.node.authenticate(caller)?);
+            result = self.read_partitions::<F, Other>(&metadata, &poll, &poll.partitions).await;
         }
-        Ok(round.partitions)
+        Ok(result.partitions)
     }
 
     async fn read_partitions<
@@ -125,12 +125,12 @@ impl Reader {
         Other: PageFormat<Encoded = F::Encoded>,
     >(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         poll: &Poll,
         wanted: &[FetchPartition],
     ) -> PollResult<F::Encoded> {
         let (last, first) = wanted.split_at(poll.turn % wanted.len().max(1));
-        let mut round = PollResult {
+        let mut result = PollResult {
             partitions: Vec::with_capacity(wanted.len()),
             charge: poll.meter.charge(0),
         };
@@ -139,12 +139,12 @@ impl Reader {
             if began.elapsed() >= MAX_PAGE_TIME {
                 room = 0;
             }
-            let is_first_page = round.charge.bytes() == 0;
+            let is_first_page = result.charge.bytes() == 0;
             let own_room = room.min(wanted.max_bytes);
-            let polled = match catalog.readable(&wanted.partition) {
+            let polled = match metadata.readable(&wanted.partition) {
                 Ok(topic) if (poll.has_other_format)(&topic.topic) => {
                     self.read_partition::<Other>(
-                        catalog,
+                        metadata,
                         poll,
                         topic,
                         wanted.from,
@@ -155,7 +155,7 @@ impl Reader {
                 }
                 Ok(topic) => {
                     self.read_partition::<F>(
-                        catalog,
+                        metadata,
                         poll,
                         topic,
                         wanted.from,
@@ -168,22 +168,22 @@ impl Reader {
             };
             match &polled {
                 Ok(Polled { page: Some(page), .. }) => {
-                    round.charge.grow(page.as_ref().len());
+                    result.charge.grow(page.as_ref().len());
                     room = room.saturating_sub(page.as_ref().len());
                 }
                 // Its next record did not fit. Finding that out for all the others would cost as much as sending it.
                 Ok(polled) if polled.next < polled.end => room = 0,
                 Ok(_) | Err(_) => {}
             }
-            round.partitions.push(polled);
+            result.partitions.push(polled);
         }
-        round.partitions.rotate_right(last.len());
-        round
+        result.partitions.rotate_right(last.len());
+        result
     }
 
     async fn read_partition<F: PageFormat<Encoded: AsRef<[u8]>>>(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         poll: &Poll,
         topic: &Partition,
         from: Offset,
@@ -204,7 +204,7 @@ impl Reader {
                 size_of: F::size_of,
             };
             let large_record = if may_exceed { LargeRecord::Wait } else { LargeRecord::Refuse };
-            match self.fetch_page::<F>(&catalog.shard, scan, large_record).await {
+            match self.fetch_page::<F>(&metadata.shard, scan, large_record).await {
                 Ok(fetched) if fetched.is_empty && !poll.reports_gaps => polled.next = fetched.next,
                 Ok(fetched) if may_exceed || fetched.encoded.as_ref().len() <= room => {
                     (polled.page, polled.next) = (Some(fetched.encoded), fetched.next);

@@ -42,23 +42,23 @@ impl Reader {
     /// The leader's timestamp of the batch that has this offset, unless the batch is gone.
     pub async fn append_time(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         partition: &TopicPartition,
         offset: Offset,
     ) -> Result<Option<i64>, Error> {
-        let topic = catalog.partition(partition)?.id;
-        catalog.shard.search(move |store| seek::timestamp_at(store, topic, offset)).await
+        let topic = metadata.partition(partition)?.id;
+        metadata.shard.search(move |store| seek::timestamp_at(store, topic, offset)).await
     }
 
     /// The first record whose own time is at least `time_ms`, with that time.
     pub async fn seek_event_time(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         partition: &TopicPartition,
         time_ms: i64,
     ) -> Result<Option<(Offset, i64)>, Error> {
-        let topic = catalog.readable(partition)?.clone();
+        let topic = metadata.readable(partition)?.clone();
         let seek = move |store: &_| seek::first_by_event_time(store, &topic, time_ms);
-        catalog.shard.search(seek).await
+        metadata.shard.search(seek).await
     }
 }

@@ -48,7 +48,7 @@ fn poll_of(partitions: u32) -> Poll {
         max_bytes: 1000,
     };
     Poll {
-        wanted: (0..partitions).map(from_the_start).collect(),
+        partitions: (0..partitions).map(from_the_start).collect(),
         turn: 0,
         min_bytes: 1,
         max_bytes: 1000,
@@ -102,7 +102,7 @@ async fn one_partitions_error_costs_the_others_nothing() {
     let broker = Broker::for_test(2).await;
     append(&broker, TOPIC, &["a"]).await;
     let mut poll = Poll { min_bytes: 100, ..poll_of(3) };
-    poll.wanted[1].from = Offset(7);
+    poll.partitions[1].from = Offset(7);
     assert_eq!(pages(&broker, poll).await, ["a", "OFFSET_OUT_OF_RANGE", "TOPIC_NOT_FOUND"]);
 }
 
@@ -125,9 +125,9 @@ async fn the_turn_decides_which_partition_gets_the_room() {
 #[tokio::test]
 async fn deleting_the_topic_ends_the_wait() {
     let broker = Broker::for_test(2).await;
-    let delete = broker.topics.change_topic(&Caller::Anonymous, TOPIC, None, Change::Delete);
+    let delete = broker.topics.change(&Caller::Anonymous, TOPIC, None, Change::Delete);
     let mut poll = poll_of(2);
-    poll.wanted.remove(0);
+    poll.partitions.remove(0);
     let (pages, deleted) = join(pages(&broker, poll), delete).await;
     assert_eq!((pages, deleted), (vec!["TOPIC_NOT_FOUND".to_owned()], Ok(())));
 }
@@ -136,7 +136,7 @@ async fn deleting_the_topic_ends_the_wait() {
 async fn a_follower_of_a_topic_to_come_gets_each_append() {
     let broker = Broker::for_test(1).await;
     let request = ReadRequest {
-        topic: "later".into(),
+        partition: "later".into(),
         start: Start::Earliest,
         tags: Vec::new(),
         limits: Limits::new(0, 0),

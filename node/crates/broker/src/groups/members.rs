@@ -73,7 +73,7 @@ impl Groups {
         &self,
         caller: &Caller,
         group: String,
-        claim: MemberIdentity,
+        identity: MemberIdentity,
         kind: Kind,
     ) -> Result<GroupAnswer, Error> {
         limits::check_name("group", &group)?;
@@ -83,13 +83,13 @@ impl Groups {
             let protocols = join.member.as_ref().map_or(&[][..], |member| &member.protocols);
             limits::check_size("protocols", protocols.len(), MAX_PROTOCOLS, "protocols")?;
             let names = protocols.iter().map(|it| &it.name).chain([&join.protocol_type]);
-            for name in names.chain(&claim.instance_id) {
+            for name in names.chain(&identity.instance_id) {
                 limits::check_size("protocols", name.len(), limits::NAME_BYTES, "bytes in a name")?;
             }
         }
         require_owner(&self.router, &access, Consumers::Members { group: &group }, Purpose::Work)
             .await?;
-        self.coordinate(GroupRequest { group, claim: Some(claim), kind: Some(kind) }).await
+        self.coordinate(GroupRequest { group, claim: Some(identity), kind: Some(kind) }).await
     }
 
     /// Stores those of the positions that are fit. Returns why each of the others is not.
@@ -97,32 +97,42 @@ impl Groups {
         &self,
         caller: &Caller,
         group: String,
-        claim: MemberIdentity,
+        identity: MemberIdentity,
         commits: Vec<Commit>,
     ) -> Result<(GroupRefusal, Vec<Option<Error>>), Error> {
         limits::check_name("group", &group)?;
         self.node.require(caller, Right::Join(&group))?;
-        let catalog = MetadataView::latest(&self.router, caller).await?;
-        let readable = commits.iter().filter(|commit| catalog.readable(&commit.partition).is_ok());
+        let metadata = MetadataView::latest(&self.router, caller).await?;
+        let readable = commits.iter().filter(|commit| metadata.readable(&commit.partition).is_ok());
         let mut topics = Vec::from_iter(readable.map(|commit| &*commit.partition.topic));
         topics.dedup();
         let consumers = Consumers::Positions { group: &group, partitions: &topics };
-        require_owner(&self.router, &catalog.access, consumers, Purpose::Work).await?;
-        let check = |Commit { partition, offset, metadata }| -> Result<Position, Error> {
-            limits::check_size("metadata", metadata.len(), MAX_POSITION_METADATA_BYTES, "bytes")?;
-            let topic_id = catalog.readable(&partition)?.id.0;
-            Ok(Position { topic_id, offset: offset.map(|offset| offset.0), metadata })
+        require_owner(&self.router, &metadata.access, consumers, Purpose::Work).await?;
+        let check = |commit: Commit| -> Result<Position, Error> {
+            limits::check_size(
+                "metadata",
+                commit.metadata.len(),
+                MAX_POSITION_METADATA_BYTES,
+                "bytes",
+            )?;
+            let topic_id = metadata.readable(&commit.partition)?.id.0;
+            Ok(Position {
+                topic_id,
+                offset: commit.offset.map(|offset| offset.0),
+                metadata: commit.metadata,
+            })
         };
         let mut positions = Vec::new();
         let errors = commits
             .into_iter()
             .map(|commit| check(commit).map(|it| positions.push(it)).err())
             .collect();
-        drop(catalog);
+        drop(metadata);
         let mut refusal = GroupRefusal::None;
         for positions in split_into_entries(positions) {
             let kind = Some(Kind::Commit(Positions { group: group.clone(), positions }));
-            let request = GroupRequest { group: group.clone(), claim: Some(claim.clone()), kind };
+            let request =
+                GroupRequest { group: group.clone(), claim: Some(identity.clone()), kind };
             refusal = self.coordinate(request).await?.refusal();
             if refusal != GroupRefusal::None {
                 break;
@@ -132,35 +142,32 @@ impl Groups {
     }
 
     /// A group that has only positions is empty.
-    pub async fn describe_group(
+    pub async fn describe(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         group: &str,
     ) -> Result<GroupAnswer, Error> {
-        catalog.check_group(group)?;
+        metadata.check_group(group)?;
         let answer = self.ask_coordinator(group, Kind::Describe(Empty {})).await?;
         let has_only_positions = answer.refusal() == GroupRefusal::NotFound
-            && !catalog.partitions_of_group(group).is_empty();
+            && !metadata.partitions_of_group(group).is_empty();
         Ok(if has_only_positions { GroupAnswer::default() } else { answer })
     }
 
     /// The groups that the caller may know of, each with its protocol type if it has had members lately.
-    pub async fn group_names(
-        &self,
-        catalog: MetadataView,
-    ) -> Result<BTreeMap<String, String>, Error> {
+    pub async fn list(&self, metadata: MetadataView) -> Result<BTreeMap<String, String>, Error> {
         let with_members = self.ask_coordinator("", Kind::List(Empty {})).await?.groups;
         let list = move || {
             let with_members =
-                with_members.into_iter().filter(|(group, _)| catalog.check_group(group).is_ok());
-            let with_positions = catalog.groups().map(|group| (group.to_owned(), String::new()));
+                with_members.into_iter().filter(|(group, _)| metadata.check_group(group).is_ok());
+            let with_positions = metadata.groups().map(|group| (group.to_owned(), String::new()));
             with_positions.chain(with_members).collect()
         };
         Ok(self.node.budgets().work.spawn_listing(list).await)
     }
 
     /// Forgets a group and its positions, unless it has members.
-    pub async fn delete_idle_group(
+    pub async fn delete_if_idle(
         &self,
         caller: &Caller,
         group: &str,

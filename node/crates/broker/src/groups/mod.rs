@@ -70,7 +70,7 @@ impl Groups {
     }
 
     /// Returns each partition's name and new position.
-    pub async fn reset_group(
+    pub async fn reset(
         &self,
         caller: &Caller,
         group: &str,
@@ -103,7 +103,7 @@ impl Groups {
         stream::iter(partitions).map(reset).buffered(CONCURRENT_RESETS).try_collect().await
     }
 
-    pub async fn delete_group(&self, caller: &Caller, group: String) -> Result<(), Error> {
+    pub async fn delete(&self, caller: &Caller, group: String) -> Result<(), Error> {
         self.node.require(caller, Right::Admin)?;
         limits::check_name("group", &group)?;
         let shard = self.router.shard_of(Target::Group(&group));
@@ -121,7 +121,7 @@ impl Groups {
     }
 
     /// A page's token is its last group and its last topic's id, on two lines.
-    pub async fn list_groups(
+    pub async fn list_positions(
         &self,
         caller: &Caller,
         page_token: &str,

@@ -79,7 +79,7 @@ impl RelayService {
 
     async fn execute(&self, request: ForwardRequest) -> Result<(), Error> {
         let broker = &self.0;
-        let change = |change| broker.cluster.change_cluster(&Caller::Peer, change);
+        let change = |change| broker.cluster.change(&Caller::Peer, change);
         match request.kind.ok_or_else(|| Error::unsupported("kind"))? {
             Kind::Commit(position) => broker.groups.commit_offset(&Caller::Peer, position).await,
             Kind::Administer(control) => {

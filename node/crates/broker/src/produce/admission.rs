@@ -30,7 +30,7 @@ impl AdmittedRequest {
     }
 
     /// Gives its room to faster senders. The front end must count its memory until [`Appender::readmit`].
-    pub fn step_aside(&mut self) {
+    pub fn release_permit(&mut self) {
         self.permit = None;
     }
 }

@@ -83,21 +83,29 @@ impl LeaderRequest for ValidatedBatch {
 
 impl ValidatedBatch {
     pub(super) async fn propose(self, leader: LocalLeader) -> Result<Pending, Error> {
-        let Self { body, topic, producer_batch, goal, deliver_at_ms, is_extended, permit, arrived } =
-            self;
+        let Self {
+            body,
+            partition,
+            producer_batch,
+            goal,
+            deliver_at_ms,
+            is_extended,
+            permit,
+            arrived,
+        } = self;
         let shard = leader.shard();
         // Only a node can make a held batch.
         check_delay(shard, deliver_at_ms.filter(|&at_ms| !(is_extended && is_held(at_ms))))?;
         // It may have been stamped before this node had compared its clock with the others'.
         let body = AppendCommand::stamped_near(body, shard.client_env().unix_ms(), MAX_SKEW_MS);
         if deliver_at_ms.is_none() {
-            leader.announce(&topic, &body);
+            leader.announce(&partition, &body);
         }
         let proposal = Proposal {
             class: Class::Append,
             producer_batch,
             body,
-            topic,
+            topic: partition,
             goal,
             arrived,
             in_term: None,
@@ -116,7 +124,7 @@ pub(crate) fn check_delay(shard: &Shard, deliver_at_ms: Option<i64>) -> Result<(
 
 impl Appender {
     pub async fn append(&self, batch: ValidatedBatch) -> Result<Appended, Error> {
-        let shard = self.router.shard_of(Target::Partition(&batch.topic));
+        let shard = self.router.shard_of(Target::Partition(&batch.partition));
         self.router.on_leader(shard, batch).await
     }
 

@@ -69,7 +69,7 @@ impl Appender {
     ) -> Result<Sent, Error> {
         let is_from_a_node = true;
         let batch = self.validate_from(caller, admitted, is_from_a_node)?;
-        let shard = self.router.shard_of(Target::Partition(&batch.topic));
+        let shard = self.router.shard_of(Target::Partition(&batch.partition));
         self.router.on_leader(shard, Messages { batch, deadline }).await
     }
 }

@@ -147,7 +147,7 @@ impl<T, E: From<Error> + 'static> Submitter<T, E> {
     /// The caller must hold a slot.
     async fn hand_to_leader(&mut self, batch: ValidatedBatch) -> Result<Answer<E>, Error> {
         let Self { router, slots, leader: last_leader, to_leader, .. } = self;
-        let mut routes = router.routes(router.shard_of(Target::Partition(&batch.topic)));
+        let mut routes = router.routes(router.shard_of(Target::Partition(&batch.partition)));
         loop {
             let route = routes.next().await?;
             let leader = match &route {

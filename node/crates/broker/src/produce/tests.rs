@@ -41,7 +41,7 @@ async fn answers_in_order(
 }
 
 async fn end_of_the_topic(broker: &Broker) -> u64 {
-    let described = broker.topics.describe_topic(&Caller::Anonymous, TOPIC, Consistency::Local);
+    let described = broker.topics.describe_partition(&Caller::Anonymous, TOPIC, Consistency::Local);
     described.await.unwrap().end.0
 }
 

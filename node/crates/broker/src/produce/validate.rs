@@ -28,7 +28,7 @@ use crate::produce::{AdmittedRequest, Appender, PartitionCounts};
 /// A batch that is fit for the log, from a caller who may append it.
 pub struct ValidatedBatch {
     pub(crate) body: Bytes,
-    pub(crate) topic: String,
+    pub(crate) partition: String,
     pub(crate) producer_batch: Option<ProducerBatch>,
     /// The stage after which it is answered.
     pub(crate) goal: Stage,
@@ -41,7 +41,7 @@ pub struct ValidatedBatch {
 
 /// What checking a request has found out.
 struct Checked {
-    topic: String,
+    partition: String,
     producer_batch: Option<ProducerBatch>,
     goal: Stage,
     deliver_at_ms: Option<i64>,
@@ -71,9 +71,9 @@ impl Appender {
     ) -> Result<ValidatedBatch, Error> {
         let is_from_a_node = false;
         let mut checked = self.check(caller, admitted.buffer.request(), is_from_a_node)?;
-        self.check_partition_counts(counts, &[&checked.topic]).await?;
+        self.check_partition_counts(counts, &[&checked.partition]).await?;
         if let TopicPin::Id(id) = pin {
-            let partition = self.pinned_partition(&checked.topic, id).await?;
+            let partition = self.pinned_partition(&checked.partition, id).await?;
             // Only a node can make a held batch, and the leader tells that by the extensions.
             if !checked.deliver_at_ms.is_some_and(is_held) {
                 checked.is_extended = admitted.buffer.tie_to(partition);
@@ -147,7 +147,7 @@ impl Appender {
                 epoch: it.epoch,
                 fingerprint,
             }),
-            topic: request.topic.to_owned(),
+            partition: request.topic.to_owned(),
             deliver_at_ms: request.deliver_at_ms,
             is_extended: request.is_extended(),
             fingerprint,
@@ -177,14 +177,21 @@ impl Appender {
 
     fn finish(&self, admitted: AdmittedRequest, checked: Checked) -> ValidatedBatch {
         let AdmittedRequest { buffer, permit, waited } = admitted;
-        let Checked { topic, producer_batch, goal, deliver_at_ms, is_extended, fingerprint, began } =
-            checked;
+        let Checked {
+            partition,
+            producer_batch,
+            goal,
+            deliver_at_ms,
+            is_extended,
+            fingerprint,
+            began,
+        } = checked;
         let finish = if is_extended { EntryBuffer::finish_extended } else { EntryBuffer::finish };
         let body = finish(buffer, self.node.env().unix_ms(), fingerprint);
         let arrived = began - waited;
         ValidatedBatch {
             body,
-            topic,
+            partition,
             producer_batch,
             goal,
             deliver_at_ms,

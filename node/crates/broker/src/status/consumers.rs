@@ -14,13 +14,13 @@ pub const MAX_RANKED_POSITIONS: usize = 5_000_000;
 
 /// How many consumers are in trouble.
 #[derive(Clone, Copy, Default)]
-pub struct Troubles {
+pub struct ConsumerTroubles {
     pub overtaken_groups: u64,
     pub overtaken_subscriptions: u64,
     pub full_subscriptions: u64,
 }
 
-impl Troubles {
+impl ConsumerTroubles {
     pub fn count(state: &ShardState, clock_ms: u64) -> Self {
         let mut troubles = Self { overtaken_groups: state.overtaken_groups(), ..Self::default() };
         for (_, figures) in Figures::of_each(state, state.subscriptions.iter(), clock_ms) {

@@ -36,7 +36,7 @@ pub struct Findings {
 
 /// What can be wrong with a disk, worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Trouble {
+enum DiskTrouble {
     Full,
     StuckWriting,
     StuckFlushing,
@@ -44,7 +44,7 @@ enum Trouble {
     SlowToFlush,
 }
 
-impl Trouble {
+impl DiskTrouble {
     /// A disk's worst trouble, and its figure.
     fn of(disk: &Disk, slow_us: u64) -> Option<(Self, u64)> {
         let troubles = [
@@ -224,7 +224,7 @@ fn joined(findings: impl Iterator<Item = String>) -> Option<String> {
 fn disk_troubles<'a>(
     nodes: &'a [NodeStatus],
     leader: Option<&NodeStatus>,
-) -> BTreeMap<Trouble, Culprits<'a>> {
+) -> BTreeMap<DiskTrouble, Culprits<'a>> {
     // An append that arrives during a sync waits for two, so a disk can be the cause of a slow
     // stage without being as slow itself.
     let waits = leader.and_then(|leader| leader.latest?.mean).map(|it| it.flush_us + it.quorum_us);
@@ -232,7 +232,7 @@ fn disk_troubles<'a>(
     let mut troubles = BTreeMap::<_, Culprits<'_>>::new();
     for node in nodes {
         if let Some((trouble, figure)) =
-            node.disk.as_ref().and_then(|disk| Trouble::of(disk, slow_us))
+            node.disk.as_ref().and_then(|disk| DiskTrouble::of(disk, slow_us))
         {
             troubles.entry(trouble).or_default().0.push((&node.name, figure));
         }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use consumers::{MAX_GROUP_SERIES, MAX_RANKED_POSITIONS, Troubles, worst_lags};
+use consumers::{ConsumerTroubles, MAX_GROUP_SERIES, MAX_RANKED_POSITIONS, worst_lags};
 use diagnosis::{Findings, diagnose};
 use futures_util::future::join;
 use parking_lot::Mutex;
@@ -51,8 +51,8 @@ pub struct Status {
     subscriptions: Arc<Subscriptions>,
     /// By whether they have the history.
     statuses: SharedRuns<bool, StatusResponse>,
-    counts: SharedRuns<(), Troubles>,
-    last_count: Mutex<Option<(Instant, Troubles)>>,
+    counts: SharedRuns<(), ConsumerTroubles>,
+    last_count: Mutex<Option<(Instant, ConsumerTroubles)>>,
     scrapes: SharedRuns<Caller, Result<Bytes, std::fmt::Error>>,
 }
 
@@ -79,27 +79,27 @@ impl Status {
     }
 
     /// Asks every member about itself, and puts the answers side by side.
-    pub async fn status(
+    pub async fn report(
         self: &Arc<Self>,
         caller: &Caller,
         with_history: bool,
     ) -> Result<StatusResponse, Error> {
         self.node.authenticate(caller)?;
-        Ok(self.public_status(with_history).await)
+        Ok(self.public_report(with_history).await)
     }
 
     /// The same for the status page, which is open to all because it names no topic.
-    pub async fn public_status(self: &Arc<Self>, with_history: bool) -> StatusResponse {
+    pub async fn public_report(self: &Arc<Self>, with_history: bool) -> StatusResponse {
         let status = self.clone();
         let gather = move |turn: Turn| async move {
             // A member that does not answer must not hold up the next status too.
             turn.end_with_pause(STATUS_INTERVAL);
-            status.gather_status(DescribeRequest { history: with_history }).await
+            status.gather(DescribeRequest { history: with_history }).await
         };
         self.statuses.join(self.node.client_env(), with_history, gather).await
     }
 
-    async fn gather_status(self: &Arc<Self>, request: DescribeRequest) -> StatusResponse {
+    async fn gather(self: &Arc<Self>, request: DescribeRequest) -> StatusResponse {
         let (Some(cluster), Some(shard)) =
             (self.node.cluster(), self.router.local(ShardId::Catalog))
         else {
@@ -108,7 +108,7 @@ impl Status {
         };
         let ((status, findings), troubles) =
             join(self.ask_members(cluster, &shard, request), self.count_troubles()).await;
-        let Troubles { overtaken_groups, overtaken_subscriptions, full_subscriptions } =
+        let ConsumerTroubles { overtaken_groups, overtaken_subscriptions, full_subscriptions } =
             troubles.unwrap_or_default();
         let findings =
             Findings { overtaken_groups, overtaken_subscriptions, full_subscriptions, ..findings };
@@ -119,12 +119,13 @@ impl Status {
         StatusResponse { verdict, ..status }
     }
 
-    async fn count_troubles(self: &Arc<Self>) -> Option<Troubles> {
+    async fn count_troubles(self: &Arc<Self>) -> Option<ConsumerTroubles> {
         let status = self.clone();
         let count = move |turn: Turn| async move {
             let shard = status.router.local(ShardId::Catalog);
             let copy = shard.map(|shard| (shard.clock_ms(), shard.state().clone()));
-            let count = move || copy.map(|(clock_ms, state)| Troubles::count(&state, clock_ms));
+            let count =
+                move || copy.map(|(clock_ms, state)| ConsumerTroubles::count(&state, clock_ms));
             let troubles = status.node.client_env().blocking(count).await.unwrap_or_default();
             *status.last_count.lock() = Some((Instant::now(), troubles));
             let pause = COUNT_PAUSE_FACTOR * turn.elapsed();
@@ -257,7 +258,7 @@ impl Status {
             groups,
             omitted_positions,
             subscriptions: access.map_or_else(Vec::new, |access| {
-                self.subscriptions.subscription_gauges(&access, &state, shard.clock_ms())
+                self.subscriptions.gauges(&access, &state, shard.clock_ms())
             }),
             followers: shard
                 .followers()

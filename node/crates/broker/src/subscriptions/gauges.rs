@@ -49,7 +49,7 @@ impl Subscriptions {
         }
     }
 
-    pub(crate) fn subscription_gauges(
+    pub(crate) fn gauges(
         &self,
         access: &Access,
         state: &ShardState,

@@ -60,19 +60,19 @@ fn require_dead_letter_topic(
 
 impl Subscriptions {
     /// Creates a subscription, or replaces its settings. Returns the plan with its defaults.
-    pub async fn put_subscription(
+    pub async fn put(
         &self,
         caller: &Caller,
         mut plan: SubscriptionPlan,
     ) -> Result<SubscriptionPlan, Error> {
         let shard = self.check_plan(caller, &mut plan).await?;
         let starts = self.starts_of(&shard, &plan).await?;
-        self.change_subscription(caller, &plan, Kind::Put(plan.settings.clone()), starts).await?;
+        self.log_change(caller, &plan, Kind::Put(plan.settings.clone()), starts).await?;
         Ok(plan)
     }
 
     /// Creates a subscription, unless it exists or has been deleted. It may replace the tags of one that exists.
-    pub(super) async fn ensure_subscription(
+    pub(super) async fn ensure(
         &self,
         caller: &Caller,
         mut plan: SubscriptionPlan,
@@ -86,8 +86,7 @@ impl Subscriptions {
         }
         self.check_plan(caller, &mut plan).await?;
         let starts = self.starts_of(&shard, &plan).await?;
-        self.change_subscription(caller, &plan, Kind::Ensure(plan.settings.clone()), starts)
-            .await?;
+        self.log_change(caller, &plan, Kind::Ensure(plan.settings.clone()), starts).await?;
         find(&*self.router.latest(Target::Partition(&plan.topic)).await?, &plan.topic, &plan.name)
     }
 
@@ -139,7 +138,7 @@ impl Subscriptions {
         Ok(starts)
     }
 
-    async fn change_subscription(
+    async fn log_change(
         &self,
         caller: &Caller,
         SubscriptionPlan { topic, name, replaces_tags, .. }: &SubscriptionPlan,
@@ -175,7 +174,7 @@ impl Subscriptions {
         }
     }
 
-    pub async fn reset_subscription(
+    pub async fn reset(
         &self,
         caller: &Caller,
         topic: &str,
@@ -189,20 +188,15 @@ impl Subscriptions {
         let offset = if let Start::Offset(offset) = to { Some(offset) } else { None };
         let partitions = select(&partitions_of_topic(&shard, topic)?, partition, offset)?;
         let starts = self.resolve_all(&shard, partitions, to).await?;
-        self.change_subscription(
-            caller,
-            &SubscriptionPlan::new(topic, name),
-            Kind::Reset(true),
-            starts,
-        )
-        .await
+        self.log_change(caller, &SubscriptionPlan::new(topic, name), Kind::Reset(true), starts)
+            .await
     }
 
     /// Returns how many dead letters the subscription had.
     pub async fn redrive(&self, caller: &Caller, topic: &str, name: &str) -> Result<u64, Error> {
         require_manager(&self.node.authenticate(caller)?, topic, name)?;
         let before = find(&*self.router.latest(Target::Partition(topic)).await?, topic, name)?;
-        self.change_subscription(
+        self.log_change(
             caller,
             &SubscriptionPlan::new(topic, name),
             Kind::Redrive(true),
@@ -212,27 +206,17 @@ impl Subscriptions {
         Ok(before.counts.dead_letters)
     }
 
-    pub async fn delete_subscription(
-        &self,
-        caller: &Caller,
-        topic: &str,
-        name: &str,
-    ) -> Result<(), Error> {
+    pub async fn delete(&self, caller: &Caller, topic: &str, name: &str) -> Result<(), Error> {
         let access = self.node.authenticate(caller)?;
         access.require(Right::Admin)?;
         require_manager(&access, topic, name)?;
         self.router.latest(Target::Partition(topic)).await?;
-        self.change_subscription(
-            caller,
-            &SubscriptionPlan::new(topic, name),
-            Kind::Delete(true),
-            Vec::new(),
-        )
-        .await
+        self.log_change(caller, &SubscriptionPlan::new(topic, name), Kind::Delete(true), Vec::new())
+            .await
     }
 
     /// As far as this node knows them now, and the caller may.
-    pub fn known_subscription_settings(
+    pub fn known_settings(
         &self,
         access: &Access,
         topic: &str,
@@ -245,7 +229,7 @@ impl Subscriptions {
         Some(find(&shard, topic, name).ok()?.settings.clone())
     }
 
-    pub async fn describe_subscription(
+    pub async fn describe(
         &self,
         caller: &Caller,
         topic: &str,
@@ -269,7 +253,7 @@ impl Subscriptions {
     }
 
     /// An empty `topic` means all. A page's token is its last topic and name, on two lines.
-    pub async fn list_subscriptions(
+    pub async fn list(
         &self,
         caller: &Caller,
         topic: String,

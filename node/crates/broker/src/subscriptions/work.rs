@@ -23,7 +23,7 @@ use crate::subscriptions::settings::{check_lease, check_pause};
 use crate::subscriptions::{SubscriptionPlan, Subscriptions, require_worker};
 
 /// A longer wait is made of several, and the caller's rights are checked again for each.
-const LONGEST_DEMAND: Duration = Duration::from_secs(5);
+const MAX_LEASE_WAIT: Duration = Duration::from_secs(5);
 /// How many subscriptions' settlements of one call are on their way at once.
 const CONCURRENT_SUBSCRIPTIONS: usize = 32;
 
@@ -105,23 +105,23 @@ impl Subscriptions {
         loop {
             let subscription = match known {
                 Some(id) => id,
-                None => self.ensure_subscription(caller, plan.clone()).await?.id,
+                None => self.ensure(caller, plan.clone()).await?.id,
             };
             let consumers = Consumers::Subscription { topic, name };
             require_owner(&self.router, &self.node.authenticate(caller)?, consumers, Purpose::Work)
                 .await?;
             let wait = deadline.saturating_duration_since(Instant::now());
-            let wait_ms = wait.min(LONGEST_DEMAND).as_micros().div_ceil(1000) as u32;
-            let demand =
+            let wait_ms = wait.min(MAX_LEASE_WAIT).as_micros().div_ceil(1000) as u32;
+            let request =
                 LeaseRequest { subscription, max_records, wait_ms, lease_ms, is_concurrent, id };
             let security = self.node.security();
             let leased = tokio::select! {
                 biased;
                 refusal = security.revocation(caller, |access| require_worker(access, topic, name)) => Err(refusal),
-                leased = self.lease(self.router.shard_of(Target::Partition(topic)), demand) => leased,
+                leased = self.lease(self.router.shard_of(Target::Partition(topic)), request) => leased,
             };
             match leased {
-                Ok(none) if none.is_empty() && wait > LONGEST_DEMAND => known = Some(subscription),
+                Ok(none) if none.is_empty() && wait > MAX_LEASE_WAIT => known = Some(subscription),
                 // It may have been put again since this node heard of it.
                 Err(error) if error.reason() == Reason::SubscriptionNotFound => known = None,
                 outcome => return outcome,
@@ -133,19 +133,19 @@ impl Subscriptions {
     pub(crate) async fn lease(
         &self,
         shard: ShardId,
-        mut demand: LeaseRequest,
+        mut request: LeaseRequest,
     ) -> Result<Vec<Delivery>, Error> {
         let crowded =
             |_| Error::Overloaded(format!("{MAX_WAITING_WORKERS} workers are waiting for records"));
         let _place = self.places.try_acquire().map_err(crowded)?;
-        let wait = Duration::from_millis(demand.wait_ms.into());
+        let wait = Duration::from_millis(request.wait_ms.into());
         let deadline = Instant::now() + wait;
         let answered = async {
             loop {
-                if let Some(deliveries) = self.router.on_leader(shard, Lease(demand)).await? {
+                if let Some(deliveries) = self.router.on_leader(shard, Lease(request)).await? {
                     return Ok(deliveries);
                 }
-                demand.wait_ms =
+                request.wait_ms =
                     deadline.saturating_duration_since(Instant::now()).as_millis() as u32;
             }
         };

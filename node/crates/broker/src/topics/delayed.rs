@@ -24,7 +24,7 @@ const MAX_READ_BYTES: u64 = 32 << 20;
 
 pub struct DelayedBatch {
     pub due: Due,
-    pub topic: Arc<str>,
+    pub partition: Arc<str>,
     pub records: usize,
     pub bytes: usize,
 }
@@ -67,7 +67,7 @@ impl TopicAdmin {
                 {
                     items.push(DelayedBatch {
                         due: if is_held(due.at_ms) { Due { at_ms: i64::MAX, ..due } } else { due },
-                        topic: topic.name,
+                        partition: topic.name,
                         records,
                         bytes: request.len(),
                     });

@@ -35,7 +35,7 @@ impl From<&Producer> for ProducerInfo {
 }
 
 impl TopicAdmin {
-    pub async fn describe_topic(
+    pub async fn describe_partition(
         &self,
         caller: &Caller,
         name: &str,
@@ -47,7 +47,7 @@ impl TopicAdmin {
     }
 
     /// The topics that the caller may see, by name. A page's token is the last name on it.
-    pub async fn list_topics(
+    pub async fn list_partitions(
         &self,
         caller: &Caller,
         page_token: &str,

@@ -68,18 +68,18 @@ impl TopicAdmin {
         MetadataView::latest(&self.router, caller).await
     }
 
-    pub async fn create_topic(
+    pub async fn create(
         &self,
         caller: &Caller,
         name: String,
         settings: SettingsChange,
     ) -> Result<(), Error> {
         let settings = self.check_settings(caller, &name, settings, TopicSettings::default())?;
-        self.create(name, settings, None).await
+        self.log_creation(name, settings, None).await
     }
 
     /// For settings that [`Self::check_settings`] has returned, with Kafka's values for them.
-    pub async fn create_checked_topic(
+    pub async fn create_checked(
         &self,
         caller: &Caller,
         name: String,
@@ -87,11 +87,11 @@ impl TopicAdmin {
         configs: Option<TopicConfigs>,
     ) -> Result<(), Error> {
         self.node.require(caller, Right::Admin)?;
-        self.create(name, settings, configs).await
+        self.log_creation(name, settings, configs).await
     }
 
     /// Creates a topic as an append to it would, for a protocol that has its clients ask first.
-    pub async fn auto_create_topic(&self, caller: &Caller, name: String) -> Result<(), Error> {
+    pub async fn auto_create(&self, caller: &Caller, name: String) -> Result<(), Error> {
         self.node.require(caller, Right::Append(&name))?;
         let refusal = self.router.latest(ShardId::Catalog).await?.state().refusal_to_create(&name);
         match refusal {
@@ -99,12 +99,12 @@ impl TopicAdmin {
             None => {
                 limits::check_name("topic", &name)?;
                 let settings = TopicSettings { partitions: 1, ..TopicSettings::default() };
-                self.create(name, settings, None).await
+                self.log_creation(name, settings, None).await
             }
         }
     }
 
-    async fn create(
+    async fn log_creation(
         &self,
         name: String,
         settings: TopicSettings,
@@ -145,7 +145,7 @@ impl TopicAdmin {
         visible_partitions(&topics, &access, name)
     }
 
-    pub async fn change_topic(
+    pub async fn change(
         &self,
         caller: &Caller,
         name: &str,
@@ -225,7 +225,7 @@ impl TopicAdmin {
     }
 
     /// With the count of those partitions' pending delayed batches.
-    pub async fn measure_topic(
+    pub async fn measure(
         &self,
         caller: &Caller,
         name: &str,

@@ -28,25 +28,25 @@ impl TopicAdmin {
     /// One for each partition of the topic, or of the topic of which it is a partition.
     pub async fn overview(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         name: &str,
     ) -> Result<Vec<Overview>, Error> {
-        Ok(self.overviews(catalog, &[name]).await?.into_iter().flatten().collect())
+        Ok(self.overviews(metadata, &[name]).await?.into_iter().flatten().collect())
     }
 
     /// The same for each of several topics. They share one turn, so a page waits in line only once.
     pub async fn overviews(
         &self,
-        catalog: &MetadataView,
+        metadata: &MetadataView,
         names: &[&str],
     ) -> Result<Vec<Vec<Overview>>, Error> {
         let topics: Vec<Vec<Partition>> =
-            names.iter().map(|name| catalog.partitions(name)).collect::<Result<_, _>>()?;
+            names.iter().map(|name| metadata.partitions(name)).collect::<Result<_, _>>()?;
         let window_start_ms = self.node.client_env().unix_ms() - 1000 * RATE_WINDOW_SECONDS;
         let look = move |store: &Arc<Store>| {
             topics.iter().map(|partitions| measure(store, partitions, window_start_ms)).collect()
         };
-        catalog.shard.search_for_listing(look).await
+        metadata.shard.search_for_listing(look).await
     }
 }
 

@@ -71,7 +71,7 @@ async fn ask(
 
 /// Founds a cluster, or is accepted by the one that the seeds are in. The caller must sync
 /// `identity` with the record before it tells anyone.
-pub async fn enter_a_cluster(
+pub async fn found_or_join(
     node: &Node,
     seeds: &SeedNodes,
     identity: &mut Identity,
@@ -204,12 +204,12 @@ pub async fn stay_a_member(
         backoff =
             if identity.has_been_voter { MAX_BACKOFF.min(backoff * 2) } else { LEARNER_BACKOFF };
         // A new leader asks itself at once, which finishes any change that the last left half done.
-        let takes_office = async {
+        let becomes_leader = async {
             while leadership.changed().await.is_ok() && leadership.borrow().leader != Leader::Local
             {
             }
         };
-        timeout(backoff, takes_office).await.ok();
+        timeout(backoff, becomes_leader).await.ok();
     }
 }
 

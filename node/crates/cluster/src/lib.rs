@@ -57,7 +57,7 @@ enum Phase {
 
 /// The node id changes when the node rejoins, and is read together with the phase.
 #[derive(Clone)]
-struct Life {
+struct Lifecycle {
     member: Member,
     phase: Phase,
 }
@@ -93,7 +93,7 @@ pub struct Node {
     is_restored: bool,
     /// Set once it is durable, and never changed.
     cluster: OnceLock<Cluster>,
-    life: watch::Sender<Life>,
+    lifecycle: watch::Sender<Lifecycle>,
     shutdown: watch::Sender<Shutdown>,
 }
 
@@ -136,7 +136,7 @@ impl Node {
             protocols: addresses.protocols,
             is_restored: identity.former_cluster_id.is_some(),
             cluster: OnceLock::new(),
-            life: watch::Sender::new(Life { member, phase: Phase::Bootstrapping }),
+            lifecycle: watch::Sender::new(Lifecycle { member, phase: Phase::Bootstrapping }),
             shutdown: watch::Sender::new(Shutdown::NotAsked),
         };
         node.dialer.active_version.raise_to(Version::OLDEST_SERVED);
@@ -209,7 +209,7 @@ impl Node {
 
     /// This node, as the others know it.
     pub fn member(&self) -> Member {
-        self.life.borrow().member.clone()
+        self.lifecycle.borrow().member.clone()
     }
 
     pub fn protocols(&self) -> &ProtocolAddresses {
@@ -245,10 +245,10 @@ impl Node {
 
     /// This node's id, and the shard that runs under that id if there is one.
     fn id_and_shard(&self) -> (u64, Option<Arc<Shard>>) {
-        let life = self.life.borrow();
-        match &life.phase {
-            Phase::Serving(_, shard) => (life.member.node_id, Some(shard.clone())),
-            Phase::Bootstrapping | Phase::Recovering(_) => (life.member.node_id, None),
+        let lifecycle = self.lifecycle.borrow();
+        match &lifecycle.phase {
+            Phase::Serving(_, shard) => (lifecycle.member.node_id, Some(shard.clone())),
+            Phase::Bootstrapping | Phase::Recovering(_) => (lifecycle.member.node_id, None),
         }
     }
 
@@ -262,15 +262,14 @@ impl Node {
             if let Some(shard) = self.shard().filter(|shard| !shard.has_ended()) {
                 return shard;
             }
-            let serves =
-                |life: &Life| matches!(&life.phase, Phase::Serving(_, shard) if !shard.has_ended());
+            let serves = |lifecycle: &Lifecycle| matches!(&lifecycle.phase, Phase::Serving(_, shard) if !shard.has_ended());
             // The sender is a field of `self`, so the channel stays open.
-            self.life.subscribe().wait_for(serves).await.ok();
+            self.lifecycle.subscribe().wait_for(serves).await.ok();
         }
     }
 
     fn repairer(&self) -> Option<Arc<Repairer>> {
-        match &self.life.borrow().phase {
+        match &self.lifecycle.borrow().phase {
             Phase::Bootstrapping => None,
             Phase::Recovering(repairer) | Phase::Serving(repairer, _) => Some(repairer.clone()),
         }

@@ -35,9 +35,9 @@ const ENTRY_CACHE_BYTES: Size = Size::new("entry cache", 8 << 20, 1000);
 pub async fn supervise(node: &Node, http: SocketAddr) -> Result<()> {
     loop {
         let env = node.env().child();
-        let mut round = ShardRun { node, env, exit: ExitSignal::default(), storage: None, http };
-        let must_renew = match Box::pin(round.run()).await {
-            Exit::Stopped => return round.close().await,
+        let mut run = ShardRun { node, env, exit: ExitSignal::default(), storage: None, http };
+        let must_renew = match Box::pin(run.until_exit()).await {
+            Exit::Stopped => return run.close().await,
             Exit::Fatal(cause) => bail!(cause),
             Exit::Reopen(cause) => {
                 tracing::warn!("reopening the log: {cause}");
@@ -48,7 +48,7 @@ pub async fn supervise(node: &Node, http: SocketAddr) -> Result<()> {
                 true
             }
         };
-        round.abort().await?;
+        run.abort().await?;
         if must_renew {
             renew_node_id(node).await?;
         }
@@ -66,10 +66,10 @@ struct ShardRun<'a> {
 }
 
 impl ShardRun<'_> {
-    async fn run(&mut self) -> Exit {
+    async fn until_exit(&mut self) -> Exit {
         let node = self.node;
         let exit = self.exit.clone();
-        let life = async {
+        let serve_and_stop = async {
             let departure = tokio::select! {
                 biased;
                 () = node.reaches(Shutdown::Leaving) => None,
@@ -90,7 +90,7 @@ impl ShardRun<'_> {
         tokio::select! {
             biased;
             _ = exit.raised() => {}
-            () = life => {}
+            () = serve_and_stop => {}
         }
         exit.raised().await
     }
@@ -99,7 +99,7 @@ impl ShardRun<'_> {
         let node = self.node;
         let file = node.disk.identity.clone();
         let mut identity = self.env.blocking(move || file.get()).await;
-        node.life.send_modify(|life| life.member.node_id = identity.node_id);
+        node.lifecycle.send_modify(|lifecycle| lifecycle.member.node_id = identity.node_id);
         let seeds = SeedNodes::of(node);
         if let Some(cluster) = node.cluster() {
             join::check_belongs(node, &seeds, cluster.id.as_str(), &identity).await?;
@@ -149,7 +149,7 @@ impl ShardRun<'_> {
         cluster: &Cluster,
         identity: &Identity,
     ) -> Result<Arc<Shard>> {
-        let Node { config, dialer, dynamic, life, .. } = self.node;
+        let Node { config, dialer, dynamic, lifecycle, .. } = self.node;
         let initial_members = &cluster.record.initial_members;
         let peers = Arc::new(Peers::new(
             cluster.id.clone(),
@@ -161,7 +161,7 @@ impl ShardRun<'_> {
             if identity.members.is_empty() { initial_members } else { &identity.members };
         peers.set_roster(last_known, identity.node_id);
         let repairer = Repairer::new(storage.clone(), peers.clone());
-        life.send_modify(|life| life.phase = Phase::Recovering(repairer.clone()));
+        lifecycle.send_modify(|lifecycle| lifecycle.phase = Phase::Recovering(repairer.clone()));
 
         let parts = ShardParts {
             member: self.node.member(),
@@ -175,7 +175,8 @@ impl ShardRun<'_> {
             in_memory: config.in_memory,
         };
         let shard = Box::pin(Shard::open(parts)).await?;
-        life.send_modify(|life| life.phase = Phase::Serving(repairer, shard.clone()));
+        lifecycle
+            .send_modify(|lifecycle| lifecycle.phase = Phase::Serving(repairer, shard.clone()));
         Ok(shard)
     }
 
@@ -197,7 +198,7 @@ impl ShardRun<'_> {
                 tracing::info!("not handing over: {cause}");
             }
         }
-        self.node.life.send_modify(|life| life.phase = Phase::Bootstrapping);
+        self.node.lifecycle.send_modify(|lifecycle| lifecycle.phase = Phase::Bootstrapping);
         match (shard, &self.storage) {
             (Some(shard), _) => shard.abort().await?,
             (None, Some(storage)) => storage.blocking(|storage| storage.log.abort()).await,
@@ -227,7 +228,7 @@ async fn enter_a_cluster<'a>(
         identity.has_been_voter = true;
         force_new_cluster(node, storage).await?
     } else {
-        join::enter_a_cluster(node, seeds, identity).await?
+        join::found_or_join(node, seeds, identity).await?
     };
     let cluster = Cluster::of(record.clone())?;
     identity.bootstrap = Some(record);

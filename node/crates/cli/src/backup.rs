@@ -17,6 +17,7 @@ use tokio::runtime::Handle;
 
 use crate::consent::Consent;
 use crate::output::{byte_progress, say};
+use crate::signals::stop_signal;
 
 #[derive(Args)]
 pub struct Options {
@@ -49,7 +50,7 @@ pub async fn run(client: Client, Options { file, consent }: Options) -> Result<(
     // It is private to its owner, and is deleted on any failure.
     let draft = tempfile::Builder::new().prefix(".raftlog-backup").tempfile_in(folder);
     let draft = draft.with_context(cannot_write)?;
-    let interrupted = super::stop_signal()?;
+    let interrupted = stop_signal()?;
     let report = tokio::select! {
         report = copy(&client, draft.reopen().with_context(cannot_write)?) => report,
         () = interrupted => Err(anyhow!("interrupted")),

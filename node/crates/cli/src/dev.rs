@@ -18,7 +18,9 @@ use raftlog_runtime::stage::Stage;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
+use crate::connection::DEV_ENDPOINTS;
 use crate::output::{print, say, table};
+use crate::signals::stop_signal;
 
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;
@@ -78,7 +80,7 @@ pub async fn run(options: Options) -> Result<()> {
     options.check_ports(&[0, PEER_PORT_GAP, HTTP_PORT_GAP])?;
     let protocols =
         Vec::from_iter(PROTOCOLS.iter().filter(|it| options.has_free_ports(it.name, it.port_gap)));
-    let stop = super::stop_signal()?;
+    let stop = stop_signal()?;
     let mut nodes = (0..options.nodes)
         .map(|node| options.spawn(node, &protocols))
         .collect::<Result<Vec<_>>>()?;
@@ -226,7 +228,7 @@ async fn greet(client: &Client) -> Result<(String, Option<String>)> {
 fn suggestions(endpoints: &[String], leader: Option<(String, Option<u32>)>) -> String {
     let (program, endpoints) = (program(), endpoints.join(","));
     let mut lines = vec!["Try, in another terminal:".to_owned()];
-    if endpoints != super::DEV_ENDPOINTS {
+    if endpoints != DEV_ENDPOINTS {
         lines.push(format!("  export RAFTLOG_ENDPOINTS={endpoints}"));
     }
     lines.push(format!("  seq 1000 | {program} append numbers"));

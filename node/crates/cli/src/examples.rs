@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_and_every_example_parses() {
-        let root = super::super::command();
+        let root = crate::command();
         let mut commands = Vec::from_iter(root.get_subcommands());
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().unwrap().to_string();

@@ -7,8 +7,8 @@ use clap::Args;
 use raftlog_client::{Client, Consistency, partition_for_key};
 
 use crate::output::say;
-use crate::partition_names;
-use crate::read::{Format, print};
+use crate::partitions::partition_names;
+use crate::record_format::{Format, print};
 
 #[derive(Args)]
 pub struct Options {

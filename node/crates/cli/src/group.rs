@@ -1,12 +1,14 @@
 //! `raftlog group`: moves a consumer group's position, or deletes the group.
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use raftlog_client::{Client, GroupPosition, Reason, Start};
 use raftlog_runtime::format::{counted, nearest};
 
 use crate::consent::Consent;
 use crate::output::say;
+use crate::partitions::partition_names;
+use crate::start::Place;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -30,38 +32,11 @@ pub enum Action {
     },
 }
 
-#[derive(Args)]
-#[group(required = true, multiple = false)]
-pub struct Place {
-    /// An offset, earliest or latest
-    #[arg(long, value_name = "OFFSET", value_parser = place)]
-    to: Option<Start>,
-    /// The first record of this time or later: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-    #[arg(long, value_name = "TIME", value_parser = super::since)]
-    since: Option<i64>,
-}
-
-impl Place {
-    pub fn start(&self) -> Start {
-        self.to.or(self.since.map(Start::TimestampMs)).unwrap_or(Start::Oldest)
-    }
-}
-
-fn place(text: &str) -> Result<Start, &'static str> {
-    match text.trim().to_lowercase().as_str() {
-        "earliest" => Ok(Start::Oldest),
-        "latest" => Ok(Start::Last(0)),
-        offset => {
-            offset.parse().map(Start::Offset).map_err(|_| "write an offset, earliest or latest")
-        }
-    }
-}
-
 pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
         Action::Reset { group, topic, place, partition, consent } => {
             let (to, known) = (place.start(), client.groups().await?);
-            let names = super::partition_names(&client, &topic, partition).await?;
+            let names = partition_names(&client, &topic, partition).await?;
             let own =
                 known.iter().filter(|known| known.group == group && names.contains(&known.topic));
             let own = Vec::from_iter(own);

@@ -9,6 +9,7 @@ mod backup;
 mod bench;
 mod certs;
 mod clean;
+mod connection;
 mod consent;
 mod delayed;
 mod dev;
@@ -20,10 +21,14 @@ mod inspect;
 mod leader;
 mod member;
 mod output;
+mod partitions;
 mod read;
+mod record_format;
 mod recover;
 mod restore;
 mod serve;
+mod signals;
+mod start;
 mod status;
 mod subscription;
 mod topic;
@@ -33,18 +38,13 @@ mod work;
 
 use std::io::ErrorKind;
 use std::mem::ManuallyDrop;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use output::say;
-use raftlog_client::{Client, Credentials, partition_name};
-use raftlog_runtime::config::{UsageError, sources, values};
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use connection::Connection;
+use output::{exit_status, say};
 pub use serve::RunNode;
-
-const DEV_ENDPOINTS: &str = "127.0.0.1:7400,127.0.0.1:7401,127.0.0.1:7402";
 
 /// A Raft-replicated commit log that flushes every record before it answers.
 #[derive(Parser)]
@@ -115,52 +115,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Options of the client commands")]
-struct Connection {
-    /// The nodes' client addresses
-    #[arg(long, global = true, value_name = "ADDR,...", env = "RAFTLOG_ENDPOINTS")]
-    #[arg(default_value = DEV_ENDPOINTS)]
-    endpoints: String,
-    /// How long each request may take, retrying through elections
-    #[arg(long, global = true, value_name = "DURATION", env = "RAFTLOG_TIMEOUT")]
-    #[arg(default_value = "30s", value_parser = values::duration)]
-    timeout: Duration,
-    /// Use TLS, and trust this certificate authority
-    #[arg(long, global = true, value_name = "FILE", env = "RAFTLOG_CA")]
-    ca: Option<PathBuf>,
-    /// A file that holds the token. RAFTLOG_TOKEN may hold the token itself
-    #[arg(long, global = true, value_name = "FILE", env = "RAFTLOG_TOKEN_FILE")]
-    token_file: Option<PathBuf>,
-}
-
-impl Connection {
-    fn credentials(&self) -> Result<Credentials> {
-        let read = |path: &Path| {
-            sources::read_text(path).with_context(|| format!("cannot read {}", path.display()))
-        };
-        let mut credentials = Credentials::default();
-        if let Some(path) = &self.ca {
-            credentials = credentials.with_ca(read(path)?).context("--ca")?;
-        }
-        let token = self
-            .token_file
-            .as_deref()
-            .map(read)
-            .transpose()?
-            .or(std::env::var("RAFTLOG_TOKEN").ok());
-        Ok(token.map_or(Ok(credentials.clone()), |token| credentials.with_token(&token))?)
-    }
-
-    fn client(&self) -> Result<Client, UsageError> {
-        let addresses = self.endpoints.split(',').filter(|address| !address.trim().is_empty());
-        let credentials = self.credentials().map_err(|error| UsageError(format!("{error:#}")))?;
-        let client = Client::with_credentials(addresses, credentials)
-            .map_err(|error| UsageError(format!("--endpoints: {error}")))?;
-        Ok(client.with_timeout(self.timeout))
-    }
-}
-
 fn command() -> clap::Command {
     examples::add_to_subcommands(Cli::command(), "raftlog")
 }
@@ -195,10 +149,6 @@ pub fn main(run_node: RunNode) -> ExitCode {
     exit_status(&error).into()
 }
 
-fn exit_status(error: &anyhow::Error) -> u8 {
-    if error.is::<UsageError>() { 2 } else { 1 }
-}
-
 async fn run(connection: &Connection, command: Command, run_node: RunNode) -> Result<()> {
     match command {
         Command::Dev(options) => dev::run(options).await,
@@ -231,51 +181,4 @@ async fn run(connection: &Connection, command: Command, run_node: RunNode) -> Re
         Command::Inspect(options) => inspect::run(options),
         Command::Bench(options) => bench::run(connection.client()?, options).await,
     }
-}
-
-/// The value of a flag that takes a time, in milliseconds since the Unix epoch.
-fn since(text: &str) -> Result<i64, String> {
-    raftlog_runtime::since::parse(text, jiff::Timestamp::now().as_millisecond())
-}
-
-/// The names of the partitions that a command is for: the one that it names, or else all.
-async fn partition_names(
-    client: &Client,
-    topic: &str,
-    partition: Option<u32>,
-) -> Result<Vec<String>> {
-    names_among(client.partition_count(topic).await?, topic, partition)
-}
-
-fn names_among(count: u32, topic: &str, partition: Option<u32>) -> Result<Vec<String>> {
-    match partition {
-        Some(number) if number >= count => Err(UsageError(format!(
-            "--partition must be below {count}, the count that {topic} has"
-        ))
-        .into()),
-        Some(number) => Ok(vec![partition_name(topic, number)]),
-        None => Ok((0..count).map(|number| partition_name(topic, number)).collect()),
-    }
-}
-
-/// Completes on a SIGINT or SIGTERM that follows the one just received. `timeout` signals both the
-/// process and its group, and such an echo is not a second request.
-async fn second_stop_signal() -> Result<()> {
-    const ECHO: std::time::Duration = std::time::Duration::from_millis(200);
-    tokio::time::sleep(ECHO).await;
-    stop_signal()?.await;
-    Ok(())
-}
-
-/// Completes on SIGINT or SIGTERM. The handlers are in place when this returns.
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
 }

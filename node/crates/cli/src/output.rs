@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use raftlog_runtime::config::UsageError;
 
 /// Prints a line for people on standard error. If that is closed, there is nobody to tell.
 macro_rules! say {
@@ -40,4 +41,8 @@ pub fn byte_progress(length: Option<u64>) -> anyhow::Result<ProgressBar> {
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}, {bytes_per_sec}")?;
     let bar = ProgressBar::with_draw_target(length, ProgressDrawTarget::stderr());
     Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+pub fn exit_status(error: &anyhow::Error) -> u8 {
+    if error.is::<UsageError>() { 2 } else { 1 }
 }

@@ -1,7 +1,5 @@
 //! `raftlog serve`: runs one node.
 
-use futures_util::future::{BoxFuture, LocalBoxFuture};
-use raftlog_runtime::NodeSetup;
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,6 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
+use raftlog_runtime::NodeSetup;
 use raftlog_runtime::auth::Reloader;
 use raftlog_runtime::config::sources::{self, Setting};
 use raftlog_runtime::config::{Config, DynamicConfig, UsageError};
@@ -20,6 +20,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use crate::output::exit_status;
+use crate::signals::stop_signal;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
@@ -121,7 +124,7 @@ pub async fn run(options: Options, run_node: RunNode) -> Result<()> {
     let config = options.config();
     let _log_guard = config.as_ref().ok().map(start_logging);
     let outcome = async { serve(options, config?, run_node).await }.await;
-    let status = outcome.as_ref().err().map_or(0, super::exit_status);
+    let status = outcome.as_ref().err().map_or(0, exit_status);
     end_soon(move || std::process::exit(status.into()));
     outcome
 }
@@ -131,7 +134,7 @@ async fn serve(options: Options, config: Config, run_node: RunNode) -> Result<()
         Reloader::start(&config.secrets).map_err(|error| UsageError(format!("{error:#}")))?;
     let security = reloader.security().clone();
     die_on_panic();
-    let signal = super::stop_signal()?;
+    let signal = stop_signal()?;
     let until_stdin_closes = options.until_stdin_closes;
     let stop = async move {
         tokio::select! {

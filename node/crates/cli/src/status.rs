@@ -14,6 +14,7 @@ use raftlog_runtime::format::{
 use serde_json::{Value, json};
 
 use crate::output::{print, table};
+use crate::signals::stop_signal;
 use crate::subscription;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -56,7 +57,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
 }
 
 async fn watch(client: &Client, json: bool) -> Result<()> {
-    let mut stop = std::pin::pin!(super::stop_signal()?);
+    let mut stop = std::pin::pin!(stop_signal()?);
     let (before, after) =
         if std::io::stdout().is_terminal() { (CLEAR_SCREEN, "") } else { ("", "\n") };
     let mut ticks = tokio::time::interval(WATCH_INTERVAL);

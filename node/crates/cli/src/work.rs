@@ -30,9 +30,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::advice::tell_if_missing;
 use crate::output::say;
+use crate::record_format;
+use crate::signals::{second_stop_signal, stop_signal};
 use crate::subscription::Name;
-use crate::{second_stop_signal, stop_signal};
 
 /// A process that the command has left behind may keep its standard error open.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(200);
@@ -114,7 +116,7 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     let handler = |job| runner.commands.track_future(runner.clone().handle(job));
     tokio::select! {
         failed = signalled_twice => failed?,
-        () = super::advice::tell_if_missing(client.clone(), topic) => {}
+        () = tell_if_missing(client.clone(), topic) => {}
         worked = worker.run_until(runner.stopping.cancelled(), handler) => worked?,
     }
     runner.fault.get().map_or(Ok(()), |fault| bail!("{fault}"))
@@ -186,7 +188,7 @@ impl Runner {
         let Job { record, partition, offset, timestamp_ms, attempt, .. } = job;
         let input: Bytes = if self.options.json {
             let stored = StoredRecord { offset, timestamp_ms, record: Some(record) };
-            let mut object = super::read::as_json(stored);
+            let mut object = record_format::as_json(stored);
             object.insert("partition".into(), partition.into());
             format!("{}\n", serde_json::Value::Object(object)).into()
         } else {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{BufReader, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -151,4 +151,8 @@ fn read(
         chunks.borrow_mut().push(record);
     }
     Ok(())
+}
+
+pub fn cannot_open(path: &Path) -> String {
+    format!("cannot open {}", path.display())
 }

@@ -25,7 +25,7 @@ use follow::{Follower, Log};
 use formats::Format;
 use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use input::{Input, LeftOut, OnBadValue};
+use input::{Input, LeftOut, OnBadValue, cannot_open};
 use load::Target;
 use loader::Progress;
 pub use options::Options;
@@ -39,7 +39,8 @@ use tokio_util::sync::CancellationToken;
 use twox_hash::XxHash3_64;
 
 use crate::output::say;
-use crate::{names_among, second_stop_signal, stop_signal};
+use crate::partitions::names_among;
+use crate::signals::{second_stop_signal, stop_signal};
 
 /// An append that is over sooner shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
@@ -253,10 +254,6 @@ fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
         say!("reading records from the terminal; end with Ctrl-D");
     }
     Ok(Box::new(std::io::stdin()))
-}
-
-fn cannot_open(path: &Path) -> String {
-    format!("cannot open {}", path.display())
 }
 
 /// `None` if one of them is a pipe. A slip in the last name is found before the first file is loaded.

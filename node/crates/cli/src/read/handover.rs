@@ -13,8 +13,8 @@ use raftlog_runtime::env::Env;
 use tokio::process::{Child, Command};
 
 use crate::output::say;
-use crate::read::format::Text;
 use crate::read::outlet::{Outlet, Taken};
+use crate::record_format::Text;
 
 /// Stores a position, once it is awaited.
 pub type Commit = LocalBoxFuture<'static, Result<(), Error>>;

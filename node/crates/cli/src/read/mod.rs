@@ -1,6 +1,5 @@
 //! `raftlog read`: prints a topic's records, or gives them to a command.
 
-mod format;
 mod handover;
 mod outlet;
 
@@ -10,8 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use format::Text;
-pub use format::{Format, as_json, print, text_or_base64};
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use handover::Handover;
@@ -20,8 +17,10 @@ use raftlog_runtime::config::UsageError;
 use raftlog_runtime::format::counted;
 use tokio::sync::Mutex;
 
+use crate::advice::tell_if_missing;
 use crate::output::say;
-use crate::partition_names;
+use crate::partitions::partition_names;
+use crate::record_format::{Format, Text, print};
 
 /// How often `--follow` looks for partitions that have been added.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
@@ -36,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "OFFSET", group = "start")]
     from: Option<u64>,
     /// Begin at this time: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-    #[arg(long, value_name = "TIME", group = "start", value_parser = super::since)]
+    #[arg(long, value_name = "TIME", group = "start", value_parser = crate::start::since)]
     since: Option<i64>,
     /// Begin so many records before the end of each partition, counted before --tag
     #[arg(long, value_name = "N", group = "start")]
@@ -103,7 +102,7 @@ async fn read_all(reader: &Reader<'_>, names: Vec<String>, start: Option<Start>)
 
     let mut reads = FuturesUnordered::from_iter(reads);
     let mut discovery = std::pin::pin!(reader.more_partitions());
-    let mut notice = std::pin::pin!(super::advice::tell_if_missing(client.clone(), topic));
+    let mut notice = std::pin::pin!(tell_if_missing(client.clone(), topic));
     loop {
         tokio::select! {
             () = &mut notice => {}

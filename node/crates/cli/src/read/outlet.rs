@@ -19,7 +19,7 @@ use rustix::io::{Errno, ioctl_fionread};
 use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::sockopt::socket_error;
 
-use crate::read::format::Text;
+use crate::record_format::Text;
 
 /// A reader that stops among so many records has exactly those committed that it has read.
 const SINGLE_RECORDS: u64 = 1000;

@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 use settings::Settings;
 
 use crate::consent::Consent;
-use crate::group::Place;
 use crate::output::{print, say, table};
+use crate::record_format::text_or_base64;
+use crate::start::Place;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -214,7 +215,7 @@ fn in_full_json(details: &SubscriptionDetails) -> Value {
             "partition": it.partition, "offset": it.offset,
             "attempts": it.attempts, "reason": it.reason, "waiting": it.waiting,
         });
-        let (name, key) = super::read::text_or_base64("key", &it.key);
+        let (name, key) = text_or_base64("key", &it.key);
         stuck[name] = key;
         stuck
     };

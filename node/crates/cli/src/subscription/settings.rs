@@ -42,7 +42,7 @@ pub struct Settings {
     #[arg(long, conflicts_with = "since")]
     latest: bool,
     /// Begin at this time: 2026-03-01T14:30:00Z, 2026-03-01 (UTC), or 15m ago
-    #[arg(long, value_name = "TIME", value_parser = crate::since)]
+    #[arg(long, value_name = "TIME", value_parser = crate::start::since)]
     since: Option<i64>,
 }
 

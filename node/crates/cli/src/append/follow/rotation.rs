@@ -11,8 +11,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use twox_hash::XxHash3_64;
 
-use crate::append::cannot_open;
 use crate::append::follow::names::{Kinship, is_packed, kinship, unpacked_name};
+use crate::append::input::cannot_open;
 
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;

@@ -85,7 +85,7 @@ impl Shard {
         if self.has_met_a_majority() {
             return;
         }
-        let _alone = self.meeting.lock().await;
+        let _alone = self.greeting_voters.lock().await;
         while !self.has_met_a_majority() {
             let Some(others) = self.other_voters() else {
                 sleep(GREETING_BACKOFF).await;

@@ -109,10 +109,10 @@ pub struct Shard {
     /// Held while the membership is being changed, or the version raised.
     changing_members: tokio::sync::Mutex<()>,
     /// See `hiding.rs`.
-    copying: Arc<tokio::sync::RwLock<()>>,
+    rewrite_lock: Arc<tokio::sync::RwLock<()>>,
     /// See `agreement.rs`. The lock is held while the voters are being greeted for it.
     has_met_a_majority: AtomicBool,
-    meeting: tokio::sync::Mutex<()>,
+    greeting_voters: tokio::sync::Mutex<()>,
 }
 
 impl Shard {
@@ -163,9 +163,9 @@ impl Shard {
             transfer_in_progress: watch::Sender::new(false),
             proposers: Arc::default(),
             changing_members: tokio::sync::Mutex::default(),
-            copying: Arc::default(),
+            rewrite_lock: Arc::default(),
             has_met_a_majority: AtomicBool::new(false),
-            meeting: tokio::sync::Mutex::default(),
+            greeting_voters: tokio::sync::Mutex::default(),
         });
         env.spawn(shard.clone().log_initial_version());
         env.spawn(shard.clone().follow_flush_mode());
@@ -296,9 +296,9 @@ impl Shard {
     }
 
     /// The same topic as it is now.
-    pub fn refresh(&self, topic: &Partition) -> Result<Partition, Error> {
-        let now = self.state().topics.get(topic.id).cloned();
-        now.ok_or_else(|| Error::TopicDeleted(topic.name.to_string()))
+    pub fn refresh(&self, partition: &Partition) -> Result<Partition, Error> {
+        let now = self.state().topics.get(partition.id).cloned();
+        now.ok_or_else(|| Error::TopicDeleted(partition.name.to_string()))
     }
 
     /// Runs work that reads the index or the log on another thread, and once more after a repair.

@@ -312,11 +312,11 @@ mod tests {
     }
 
     #[test]
-    fn a_voter_sheds_the_learners_of_its_name() {
-        let shed = Some(RemoveLearners([13].into()));
+    fn the_learners_of_a_voters_name_are_removed() {
+        let removal = Some(RemoveLearners([13].into()));
         assert_eq!(
             step(&three_voters_and(&[13]), applicant(3, JoinKind::FormerVoter)),
-            (Voter, shed)
+            (Voter, removal)
         );
     }
 

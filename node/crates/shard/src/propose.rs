@@ -75,7 +75,7 @@ pub struct Proposal {
     pub class: Class,
     pub body: Bytes,
     /// For errors and the log. Empty if the entry is for no one topic.
-    pub topic: String,
+    pub subject: String,
     /// With it, a retry's payload is not logged again.
     pub producer_batch: Option<ProducerBatch>,
     /// The stage after which it is answered.
@@ -92,7 +92,7 @@ impl Proposal {
         Self {
             class,
             body,
-            topic: String::new(),
+            subject: String::new(),
             producer_batch: None,
             goal: Stage::Apply,
             arrived: Instant::now(),
@@ -118,7 +118,7 @@ pub struct Pending {
     leadership: watch::Receiver<LeaderState>,
     tracker: Arc<ProposalTracker>,
     class: Class,
-    topic: String,
+    subject: String,
     goal: Stage,
     /// For a retry, in whose place an empty entry was proposed.
     original: Option<Original>,
@@ -136,16 +136,17 @@ impl Shard {
     /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
     pub async fn propose(
         self: &Arc<Self>,
-        Proposal { class, body, topic, producer_batch, goal, arrived, in_term, permit }: Proposal,
+        Proposal { class, body, subject, producer_batch, goal, arrived, in_term, permit }: Proposal,
         leadership: watch::Receiver<LeaderState>,
     ) -> Result<Pending, Error> {
         let required = version_required_by(&body);
         if required > Version::FIRST && required > self.state().version() {
             return Err(Error::UpgradeRequired(required));
         }
-        let key = producer_batch.as_ref().map(|batch| batch.key(&topic));
-        let original =
-            producer_batch.zip(key).and_then(|(batch, key)| self.original_of(&topic, &batch, key));
+        let key = producer_batch.as_ref().map(|batch| batch.key(&subject));
+        let original = producer_batch
+            .zip(key)
+            .and_then(|(batch, key)| self.original_of(&subject, &batch, key));
         let (body, key) = match original {
             Some(_) => (Bytes::from_static(&[BLANK]), None),
             None => (body, key),
@@ -156,7 +157,7 @@ impl Shard {
             leadership,
             tracker: ProposalTracker::new(arrived, goal, permit.clone()),
             class,
-            topic,
+            subject,
             goal,
             mode: self.storage.flush_mode.current(),
             timeouts: self.dynamic.borrow().timeouts,
@@ -193,12 +194,12 @@ impl Shard {
     }
 
     /// The state has the last word. This check keeps a batch that it would refuse out of the log.
-    fn refusal_to_create(&self, topic: &str) -> Option<Refusal> {
+    fn refusal_to_create(&self, name: &str) -> Option<Refusal> {
         let state = self.state();
-        if state.partition(topic).is_some() {
+        if state.partition(name).is_some() {
             return None;
         }
-        let refusal = state.refusal_to_create(topic);
+        let refusal = state.refusal_to_create(name);
         drop(state);
         if self.agreed_settings().auto_create { refusal } else { Some(Refusal::NoAutoCreate) }
     }
@@ -216,7 +217,7 @@ impl Pending {
     fn check_can_take_it(&self, bytes: usize) -> Result<(), Error> {
         let shard = &self.shard;
         if self.class == Class::Append
-            && let Some(refusal) = shard.refusal_to_create(&self.topic)
+            && let Some(refusal) = shard.refusal_to_create(&self.subject)
         {
             return Err(self.refused(refusal));
         }
@@ -291,7 +292,7 @@ impl Pending {
     }
 
     fn refused(&self, refusal: Refusal) -> Error {
-        Error::Refused { refusal, topic: self.topic.clone() }
+        Error::Refused { refusal, topic: self.subject.clone() }
     }
 
     fn aborted(&self, abort: &Abort) -> Error {
@@ -324,7 +325,7 @@ impl Pending {
         let timings = marks.timings(Instant::now());
         if self.class == Class::Append {
             let metrics = &self.shard.storage.metrics;
-            metrics.appended(&self.topic, &timings, marks.write, self.timeouts.slow_append);
+            metrics.appended(&self.subject, &timings, marks.write, self.timeouts.slow_append);
         }
         timings
     }

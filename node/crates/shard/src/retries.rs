@@ -27,12 +27,12 @@ pub struct ProducerBatch {
 pub type BatchKey = u128;
 
 impl ProducerBatch {
-    pub(crate) fn key(&self, topic: &str) -> BatchKey {
+    pub(crate) fn key(&self, partition: &str) -> BatchKey {
         let epoch = self.epoch.map_or(u64::MAX, u64::from);
         let numbers =
-            [self.sequence, epoch, self.fingerprint, topic.len() as u64].map(u64::to_le_bytes);
+            [self.sequence, epoch, self.fingerprint, partition.len() as u64].map(u64::to_le_bytes);
         XxHash3_128::oneshot(
-            &[numbers.as_flattened(), topic.as_bytes(), self.producer.as_bytes()].concat(),
+            &[numbers.as_flattened(), partition.as_bytes(), self.producer.as_bytes()].concat(),
         )
     }
 }
@@ -47,13 +47,13 @@ pub(crate) enum Original {
 impl Shard {
     pub(crate) fn original_of(
         &self,
-        topic: &str,
+        partition: &str,
         batch: &ProducerBatch,
         key: BatchKey,
     ) -> Option<Original> {
         let producer =
             ProducerView { id: &batch.producer, sequence: batch.sequence, epoch: batch.epoch };
-        let known = self.state().answer_to_retry(topic, producer, batch.fingerprint);
+        let known = self.state().answer_to_retry(partition, producer, batch.fingerprint);
         known.map(Original::Applied).or_else(|| {
             let original = self.inflight.find(key)?;
             tracing::debug!(producer = batch.producer, "a retry has met its original on the way");

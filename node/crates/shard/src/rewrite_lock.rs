@@ -44,28 +44,28 @@ impl RewriteGuard {
 impl Shard {
     /// `None` unless this node leads. Keep it until what was copied has been applied.
     pub(crate) async fn rewrite_guard(&self) -> Option<RewriteGuard> {
-        let _held = self.copying.clone().read_owned().await;
+        let _held = self.rewrite_lock.clone().read_owned().await;
         let leadership = self.watch_leader();
         let LeaderState { term, leader } = leadership.borrow().clone();
         (leader == Leader::Local).then_some(RewriteGuard { term, leadership, _held })
     }
 
     /// Commits the entry that `build` makes, if it makes one, with nothing hidden in between.
-    pub async fn copy(
+    pub async fn commit_rewrite(
         self: &Arc<Self>,
         build: impl Fn(&Arc<Store>) -> Result<Option<Bytes>, Unreadable> + Send + Sync + 'static,
-        share_of_memory: Option<Permit>,
+        permit: Option<Permit>,
     ) -> Result<(), Error> {
         let shard = self.clone();
         // A task of its own, so that the lock outlasts a caller who gives up.
-        let copied = self.env().spawn(async move {
-            let _until_it_is_applied = share_of_memory;
-            let permit = shard.rewrite_guard().await.ok_or(Error::NoLeader)?;
+        let committed = self.env().spawn(async move {
+            let _until_it_is_applied = permit;
+            let guard = shard.rewrite_guard().await.ok_or(Error::NoLeader)?;
             shard.check_space(Class::Delivery, 0, &shard.log_progress())?;
             let Some(body) = shard.read_store(build).await? else { return Ok(()) };
-            permit.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
+            guard.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
         });
-        copied.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
+        committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
     }
 
     /// Commits an operator's change. `subject` is its topic or group, for the errors.
@@ -76,7 +76,7 @@ impl Shard {
     ) -> Result<(), Error> {
         let is_erasure = matches!(&change, control::Kind::ChangeTopic(change) if matches!(change.kind, Some(topic_change::Kind::Erase(_))));
         let class = class_of(&self.state(), &change);
-        self.commit_between_copies(subject, class, control_body(change)).await?;
+        self.commit_between_rewrites(subject, class, control_body(change)).await?;
         if is_erasure { self.drop_removed_records().await } else { Ok(()) }
     }
 
@@ -86,7 +86,7 @@ impl Shard {
         // The state at the boundary becomes the snapshot.
         self.drop_removed_records().await?;
         let body = boundary_body(Boundary { clock_ms: self.store.clock_ms(), is_goal });
-        self.commit_between_copies(String::new(), Class::Change, body).await
+        self.commit_between_rewrites(String::new(), Class::Change, body).await
     }
 
     /// Takes the records that are no longer in their topics out of the subscriptions. That frees their
@@ -104,7 +104,7 @@ impl Shard {
                 self.read_store(|store| queue::removed(store)).await?;
             if !records.subscriptions.is_empty() {
                 let body = control_body(control::Kind::DropUnsettled(records));
-                self.commit_between_copies(String::new(), Class::Control, body).await?;
+                self.commit_between_rewrites(String::new(), Class::Control, body).await?;
             }
             if !is_cut_short {
                 return Ok(());
@@ -115,16 +115,16 @@ impl Shard {
     /// While the guard lives, no record is marked as removed. A round with reasons holds it from its look
     /// at those marks until it has its place in the log.
     pub(crate) async fn hold_back_removals(&self) -> OwnedRwLockReadGuard<()> {
-        self.copying.clone().read_owned().await
+        self.rewrite_lock.clone().read_owned().await
     }
 
-    async fn commit_between_copies(
+    async fn commit_between_rewrites(
         self: &Arc<Self>,
-        topic: String,
+        subject: String,
         class: Class,
         body: Bytes,
     ) -> Result<(), Error> {
-        let (shard, held) = (self.clone(), self.copying.clone().write_owned().await);
+        let (shard, held) = (self.clone(), self.rewrite_lock.clone().write_owned().await);
         // A task of its own, so that the lock outlasts a caller who gives up.
         let committed = self.env().spawn(async move {
             let (_held, leadership) = (held, shard.watch_leader());
@@ -132,7 +132,8 @@ impl Shard {
             if leader != Leader::Local {
                 return Err(Error::NoLeader);
             }
-            let proposal = Proposal { topic, in_term: Some(term), ..Proposal::of_job(class, body) };
+            let proposal =
+                Proposal { subject, in_term: Some(term), ..Proposal::of_job(class, body) };
             shard.propose(proposal, leadership).await?.committed().await.map(drop)
         });
         committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
@@ -152,9 +153,9 @@ fn class_of(state: &ShardState, change: &control::Kind) -> Class {
                 deletion(partition.is_some_and(|partition| partition.first.0 < truncation.before))
             }
             Some(topic_change::Kind::Update(settings))
-                if state
-                    .partition(&change.name)
-                    .is_some_and(|topic| topic.topic.settings.partitions < settings.partitions) =>
+                if state.partition(&change.name).is_some_and(|partition| {
+                    partition.topic.settings.partitions < settings.partitions
+                }) =>
             {
                 Class::Addition
             }

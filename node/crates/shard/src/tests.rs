@@ -163,7 +163,7 @@ async fn a_retry_gets_the_originals_offset_without_its_payload_being_logged_agai
         let fingerprint = 42;
         let body = EntryBuffer::of(&request.encode_to_vec()).finish(0, fingerprint);
         let proposal = Proposal {
-            topic: "t".into(),
+            subject: "t".into(),
             producer_batch: Some(ProducerBatch {
                 producer: "p".into(),
                 sequence: 0,

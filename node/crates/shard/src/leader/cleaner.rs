@@ -84,7 +84,7 @@ impl Cleaner {
         if !self.is_survey_due(shard, limit, while_full) || !self.has_room(shard) {
             return Ok(());
         }
-        let Some(term) = shard.rewrite_guard().await.map(|permit| permit.term) else {
+        let Some(term) = shard.rewrite_guard().await.map(|guard| guard.term) else {
             return Ok(());
         };
         // In this order, the survey sees all that was superseded before the goal.
@@ -111,12 +111,12 @@ impl Cleaner {
         if start >= hidden_before || self.looked_at == Some((start, hidden_before)) {
             return Ok(());
         }
-        let Some(permit) = shard.rewrite_guard().await else { return Ok(()) };
+        let Some(guard) = shard.rewrite_guard().await else { return Ok(()) };
         let store = shard.store.clone();
         let (applied, end) =
             (shard.applied(), shard.env().blocking(move || first_live_entry(&store)).await?);
         if end > start {
-            commit_move(shard, &permit, Class::Control, MoveWriter::default().finish(start..end))
+            commit_move(shard, &guard, Class::Control, MoveWriter::default().finish(start..end))
                 .await;
         } else if shard
             .state()
@@ -253,7 +253,7 @@ async fn run_pass(
 ) -> Result<(), Unreadable> {
     let mut overdue_bytes = 0;
     while pass.next < pass.end && wait_for_room(shard).await {
-        let Some(permit) = shard.rewrite_guard().await.filter(|it| it.term == term) else { break };
+        let Some(guard) = shard.rewrite_guard().await.filter(|it| it.term == term) else { break };
         if shard.state().cleaning.goal > boundary {
             break;
         }
@@ -264,11 +264,11 @@ async fn run_pass(
         let Step { delayed, body, is_empty } = step?;
         let bytes = if is_empty { 0 } else { body.len() as u64 };
         let has_relocated =
-            delayed.is_empty() || append_again(shard, &permit, delayed, Class::Relocation).await?;
-        if !has_relocated || !commit_move(shard, &permit, Class::Relocation, body).await {
+            delayed.is_empty() || append_again(shard, &guard, delayed, Class::Relocation).await?;
+        if !has_relocated || !commit_move(shard, &guard, Class::Relocation, body).await {
             break;
         }
-        drop(permit);
+        drop(guard);
         shard.storage.metrics.counters.copied_bytes.inc_by(bytes);
         if shard.state().retention.newest() != newest {
             sleep(MAX_BUSY_PAUSE.min(BUSY_PAUSE_FACTOR * began.elapsed())).await;
@@ -315,8 +315,8 @@ async fn wait_for_the_purge(shard: &Shard, overdue_bytes: u64) -> u64 {
 }
 
 /// Returns whether it is known to have taken effect.
-async fn commit_move(shard: &Arc<Shard>, permit: &RewriteGuard, class: Class, body: Bytes) -> bool {
-    let committed = async { permit.propose(shard, class, body).await?.committed().await };
+async fn commit_move(shard: &Arc<Shard>, guard: &RewriteGuard, class: Class, body: Bytes) -> bool {
+    let committed = async { guard.propose(shard, class, body).await?.committed().await };
     committed.await.is_ok_and(|it| it.applied == Some(Applied::Moved))
 }
 
@@ -324,7 +324,7 @@ async fn commit_move(shard: &Arc<Shard>, permit: &RewriteGuard, class: Class, bo
 /// while it was catching up, and that command has named the offsets. Beside other voters, the fault
 /// is this node's alone, and must not cost them their copies.
 async fn give_up_on_what_is_lost(shard: &Arc<Shard>) {
-    let Some(permit) = shard.rewrite_guard().await else { return };
+    let Some(guard) = shard.rewrite_guard().await else { return };
     let lost = shard.state().live_start()..shard.store.log_start();
     if lost.is_empty() {
         return;
@@ -337,7 +337,7 @@ async fn give_up_on_what_is_lost(shard: &Arc<Shard>) {
             lost.end
         ));
     }
-    if commit_move(shard, &permit, Class::Control, MoveWriter::loss_of(lost.clone())).await {
+    if commit_move(shard, &guard, Class::Control, MoveWriter::loss_of(lost.clone())).await {
         tracing::error!(start = %lost.start, end = %lost.end, "no member has these entries, so what lived in them is lost");
     }
 }

@@ -31,9 +31,9 @@ const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
 const MAX_SLEEP_MS: i64 = 1000;
 const RETRY_BACKOFF: Duration = Duration::from_millis(20);
 
-pub struct Delivery;
+pub struct DeliverDueBatches;
 
-impl LeaderJob for Delivery {
+impl LeaderJob for DeliverDueBatches {
     async fn step(&mut self, shard: &Arc<Shard>) {
         let now_ms = shard.env().unix_ms();
         let next = shard.state().schedule.pending().next();
@@ -53,14 +53,14 @@ impl LeaderJob for Delivery {
 
 /// Gives up on the held batches that are older than `transactions.max_age`.
 #[derive(Default)]
-pub struct Abandonment {
+pub struct AbandonOldTransactions {
     has_failed: bool,
 }
 
-impl LeaderJob for Abandonment {
+impl LeaderJob for AbandonOldTransactions {
     async fn step(&mut self, shard: &Arc<Shard>) {
         if let Some(due) = first_too_old(shard) {
-            let abandoned = shard.copy(move |store| store.abandonment(due), None).await;
+            let abandoned = shard.commit_rewrite(move |store| store.abandonment(due), None).await;
             let had_failed = std::mem::replace(&mut self.has_failed, abandoned.is_err());
             match abandoned.map_err(Failure::from) {
                 Ok(()) => return tracing::warn!(id = due.id, "gave up on an open transaction"),
@@ -103,11 +103,11 @@ fn next_window(batches: &mut impl Iterator<Item = (Due, EntryRef)>) -> Vec<Due> 
 
 /// Returns whether all the batches are known to have been applied.
 async fn deliver(shard: &Arc<Shard>, batches: Vec<Due>) -> bool {
-    let Some(permit) = shard.rewrite_guard().await else { return false };
-    match append_again(shard, &permit, batches, Class::Delivery).await {
+    let Some(guard) = shard.rewrite_guard().await else { return false };
+    match append_again(shard, &guard, batches, Class::Delivery).await {
         Ok(is_done) => is_done,
         Err(unreadable) => {
-            drop(permit);
+            drop(guard);
             repair(shard, unreadable).await;
             false
         }
@@ -117,7 +117,7 @@ async fn deliver(shard: &Arc<Shard>, batches: Vec<Due>) -> bool {
 /// Delivers or relocates, as `class` says. Returns whether all are known to have been applied.
 pub(super) async fn append_again(
     shard: &Arc<Shard>,
-    permit: &RewriteGuard,
+    guard: &RewriteGuard,
     batches: Vec<Due>,
     class: Class,
 ) -> Result<bool, Unreadable> {
@@ -132,7 +132,7 @@ pub(super) async fn append_again(
     let bodies = shard.env().blocking(move || read_bodies(&store, batches, class)).await?;
     let (mut last, mut was_refused) = (None, false);
     for body in bodies {
-        match permit.propose(shard, class, body).await {
+        match guard.propose(shard, class, body).await {
             Ok(pending) => last = Some(pending),
             Err(_) => {
                 was_refused = true;

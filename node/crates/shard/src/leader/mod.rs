@@ -105,8 +105,8 @@ impl Leadership {
         leadership.start_job(cleaner::Cleaner::default());
         leadership.start_job(removed_records::DropRemovedRecords::default());
         leadership.start_job(abandoned_groups::ExpireAbandonedGroups);
-        leadership.start_job(delays::Delivery);
-        leadership.start_job(delays::Abandonment::default());
+        leadership.start_job(delays::DeliverDueBatches);
+        leadership.start_job(delays::AbandonOldTransactions::default());
         let for_clients = leadership.shard.client_env();
         leadership.spawn(for_clients, leadership.clone().run_group_timers());
         leadership.spawn(for_clients, leadership.clone().dead_letter_unattended());

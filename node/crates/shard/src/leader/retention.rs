@@ -81,8 +81,12 @@ impl Retention {
 /// The clock runs with no `max_age` too, so that one which is set later applies at once.
 fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Duration> {
     let clock = &state.retention;
-    let own =
-        || state.topics.partitions_with_own_retention().filter(|topic| topic.first < topic.end);
+    let own = || {
+        state
+            .topics
+            .partitions_with_own_retention()
+            .filter(|partition| partition.first < partition.end)
+    };
     let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
@@ -94,10 +98,10 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
     if !(is_needed || state.subscriptions.has_unsettled() || held_for.is_some()) {
         return idle_for.map(interval_for);
     }
-    let own_ages = own().flat_map(|topic| {
+    let own_ages = own().flat_map(|partition| {
         [
-            topic.topic.settings.max_age_ms,
-            topic.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0),
+            partition.topic.settings.max_age_ms,
+            partition.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0),
         ]
     });
     let ages = own_ages.chain([settings.max_age_ms, held_for, idle_for]).flatten();

@@ -70,7 +70,7 @@ impl LocalLeader {
         let admission = &self.shard().budgets().admission;
         let permit = Some(admission.reserve(None, body.len(), WhenFull::Wait).await?);
         let proposal = Proposal {
-            topic: subject,
+            subject,
             arrived,
             in_term,
             permit,

@@ -103,10 +103,10 @@ impl Peer {
 
     pub async fn forward_lease_request(
         &self,
-        demand: LeaseRequest,
+        request: LeaseRequest,
     ) -> Result<Vec<Delivery>, ForwardError> {
         let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
-        Ok(relay.receive(demand).await?.into_inner().deliveries)
+        Ok(relay.receive(request).await?.into_inner().deliveries)
     }
 
     pub async fn forward_settlements(

@@ -216,12 +216,12 @@ impl Link {
         introduction.cluster_ms.or(introduction.unix_ms)
     }
 
-    /// Where it serves other protocols. If it did not answer the last greeting, it gets `patience` now.
-    pub async fn protocols(&self, patience: Duration) -> Option<ProtocolAddresses> {
+    /// Where it serves other protocols. If it did not answer the last greeting, it gets `timeout` now.
+    pub async fn protocols(&self, timeout: Duration) -> Option<ProtocolAddresses> {
         let known = self.protocols.lock().clone();
         match known {
             Some(known) => Some(known),
-            None => tokio::time::timeout(patience, self.hello()).await.ok()?.ok()?.protocols,
+            None => tokio::time::timeout(timeout, self.hello()).await.ok()?.ok()?.protocols,
         }
     }
 

@@ -23,25 +23,25 @@ pub struct ReadProbe(u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp {
     pub leader: LeaderId,
-    round: ReadProbe,
+    probe: ReadProbe,
 }
 
 #[derive(Default)]
 pub struct Confirmations {
-    round: AtomicU64,
+    probe: AtomicU64,
     /// For each follower, the latest request that it has answered as a follower.
     answered: watch::Sender<BTreeMap<u64, Stamp>>,
 }
 
 impl Confirmations {
     /// Only requests that are stamped after this call can confirm the round that it returns.
-    pub fn begin_round(&self) -> ReadProbe {
-        ReadProbe(self.round.fetch_add(1, Ordering::SeqCst) + 1)
+    pub fn begin_probe(&self) -> ReadProbe {
+        ReadProbe(self.probe.fetch_add(1, Ordering::SeqCst) + 1)
     }
 
     /// Call it before the request is sent.
     pub fn stamp(&self, leader: LeaderId) -> Stamp {
-        Stamp { leader, round: ReadProbe(self.round.load(Ordering::SeqCst)) }
+        Stamp { leader, probe: ReadProbe(self.probe.load(Ordering::SeqCst)) }
     }
 
     /// Notes the answer to a stamped request. A follower whose log conflicts still follows.
@@ -59,12 +59,12 @@ impl Confirmations {
         });
     }
 
-    /// Returns once a majority of each set of voters has confirmed `leader` in `round` or later.
+    /// Returns once a majority of each set of voters has confirmed `leader` in `probe` or later.
     /// The leader counts for itself. If no majority follows it, this never returns.
-    pub async fn wait_for(&self, leader: LeaderId, round: ReadProbe, membership: &Membership) {
+    pub async fn wait_for(&self, leader: LeaderId, probe: ReadProbe, membership: &Membership) {
         let has_majorities = |answered: &BTreeMap<u64, Stamp>| {
             let confirms = |voter: &&u64| {
-                let is_fresh = |stamp: &Stamp| stamp.leader == leader && stamp.round >= round;
+                let is_fresh = |stamp: &Stamp| stamp.leader == leader && stamp.probe >= probe;
                 **voter == leader.node_id || answered.get(voter).is_some_and(is_fresh)
             };
             let mut sets = membership.get_joint_config().iter();
@@ -86,49 +86,49 @@ mod tests {
 
     fn is_confirmed(
         confirmations: &Confirmations,
-        round: ReadProbe,
+        probe: ReadProbe,
         voter_sets: &[&[u64]],
     ) -> bool {
         let sets = voter_sets.iter().map(|set| set.iter().copied().collect()).collect();
         let membership = Membership::new_with_defaults(sets, 1..=5);
-        confirmations.wait_for(LEADER, round, &membership).now_or_never().is_some()
+        confirmations.wait_for(LEADER, probe, &membership).now_or_never().is_some()
     }
 
     #[test]
     fn only_an_answer_to_a_request_sent_after_the_read_began_confirms_it() {
         let confirmations = Confirmations::default();
         let sent_before = confirmations.stamp(LEADER);
-        let round = confirmations.begin_round();
+        let probe = confirmations.begin_probe();
         let sent_after = confirmations.stamp(LEADER);
 
         confirmations.record(2, sent_before, &Ok(None));
         confirmations.record(3, sent_before, &Ok(None));
-        assert!(!is_confirmed(&confirmations, round, &[&[1, 2, 3]]));
+        assert!(!is_confirmed(&confirmations, probe, &[&[1, 2, 3]]));
 
         confirmations.record(2, sent_after, &Ok(None));
         confirmations.record(2, sent_before, &Ok(None));
-        assert!(is_confirmed(&confirmations, round, &[&[1, 2, 3]]));
+        assert!(is_confirmed(&confirmations, probe, &[&[1, 2, 3]]));
     }
 
     #[test]
     fn a_refusal_a_learner_and_another_term_confirm_nothing() {
         let confirmations = Confirmations::default();
-        let round = confirmations.begin_round();
+        let probe = confirmations.begin_probe();
         let refusal = Err(AppendError::HigherVote(Vote::new(6, 3)));
         confirmations.record(2, confirmations.stamp(LEADER), &refusal);
         confirmations.record(4, confirmations.stamp(LEADER), &Ok(None));
         confirmations.record(3, confirmations.stamp(LeaderId { term: 4, ..LEADER }), &Ok(None));
-        assert!(!is_confirmed(&confirmations, round, &[&[1, 2, 3]]));
+        assert!(!is_confirmed(&confirmations, probe, &[&[1, 2, 3]]));
     }
 
     #[test]
     fn a_change_of_members_needs_both_majorities() {
         let confirmations = Confirmations::default();
-        let round = confirmations.begin_round();
+        let probe = confirmations.begin_probe();
         let joint: &[&[u64]] = &[&[1, 2, 3], &[1, 2, 4]];
         confirmations.record(3, confirmations.stamp(LEADER), &Ok(None));
-        assert!(!is_confirmed(&confirmations, round, joint));
+        assert!(!is_confirmed(&confirmations, probe, joint));
         confirmations.record(4, confirmations.stamp(LEADER), &Ok(None));
-        assert!(is_confirmed(&confirmations, round, joint));
+        assert!(is_confirmed(&confirmations, probe, joint));
     }
 }

@@ -32,10 +32,10 @@ struct Contact {
 }
 
 impl Contact {
-    /// For how long it has been lost, which it is once it has been silent for `patience`.
-    fn lost_for(self, patience: Duration) -> Option<Duration> {
+    /// For how long it has been lost, which it is once it has been silent for `max_silence`.
+    fn lost_for(self, max_silence: Duration) -> Option<Duration> {
         let asked_at = self.asked_at.filter(|_| self.unanswered >= MIN_UNANSWERED)?;
-        asked_at.elapsed().checked_sub(patience)
+        asked_at.elapsed().checked_sub(max_silence)
     }
 }
 
@@ -68,8 +68,8 @@ impl Contacts {
         answered_at.is_some_and(|at| at.elapsed() <= span)
     }
 
-    pub fn is_lost(&self, leader: LeaderId, follower: u64, patience: Duration) -> bool {
-        self.0.lock().contact(leader, follower).lost_for(patience).is_some()
+    pub fn is_lost(&self, leader: LeaderId, follower: u64, max_silence: Duration) -> bool {
+        self.0.lock().contact(leader, follower).lost_for(max_silence).is_some()
     }
 
     /// For how long no majority has been answering, if that is so.
@@ -77,10 +77,10 @@ impl Contacts {
         &self,
         leader: LeaderId,
         membership: &Membership,
-        patience: Duration,
+        max_silence: Duration,
     ) -> Option<Duration> {
         let term = self.0.lock();
-        let lost_for = |voter: &u64| term.contact(leader, *voter).lost_for(patience);
+        let lost_for = |voter: &u64| term.contact(leader, *voter).lost_for(max_silence);
         // Each set of voters must have a majority, and loses it with its last tolerable loss.
         let without_majority_for = |voters: &std::collections::BTreeSet<u64>| {
             let mut losses: Vec<Duration> = voters.iter().filter_map(lost_for).collect();
@@ -108,11 +108,11 @@ mod tests {
     use super::*;
 
     const LEADER: LeaderId = LeaderId { term: 5, node_id: 1 };
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const MAX_SILENCE: Duration = Duration::from_secs(1);
 
     fn cut_off_for(contacts: &Contacts, leader: LeaderId) -> Option<Duration> {
         let membership = Membership::new_with_defaults(vec![[1, 2, 3].into()], 1..=3);
-        contacts.cut_off_for(leader, &membership, PATIENCE)
+        contacts.cut_off_for(leader, &membership, MAX_SILENCE)
     }
 
     async fn ask_in_vain(contacts: &Contacts, follower: u64, time: Duration) {
@@ -127,17 +127,17 @@ mod tests {
         let contacts = Contacts::default();
         contacts.asked(LEADER, 2);
         contacts.asked(LEADER, 3);
-        advance(10 * PATIENCE).await;
+        advance(10 * MAX_SILENCE).await;
         assert_eq!(cut_off_for(&contacts, LEADER), None);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_leader_is_cut_off_from_the_loss_of_its_majority_until_the_next_answer() {
         let contacts = Contacts::default();
-        ask_in_vain(&contacts, 2, 5 * PATIENCE).await;
+        ask_in_vain(&contacts, 2, 5 * MAX_SILENCE).await;
         assert_eq!(cut_off_for(&contacts, LEADER), None);
-        ask_in_vain(&contacts, 3, 3 * PATIENCE).await;
-        assert_eq!(cut_off_for(&contacts, LEADER), Some(2 * PATIENCE));
+        ask_in_vain(&contacts, 3, 3 * MAX_SILENCE).await;
+        assert_eq!(cut_off_for(&contacts, LEADER), Some(2 * MAX_SILENCE));
         assert_eq!(cut_off_for(&contacts, LeaderId { term: 6, ..LEADER }), None);
         contacts.answered(LEADER, 2);
         assert_eq!(cut_off_for(&contacts, LEADER), None);

@@ -75,7 +75,7 @@ pub async fn stand_after_silence(replica: Arc<Replica>) -> Result<(), Stopped> {
         }
 
         let jitter = timing.jitter.mul_f64(replica.storage().env.random() as f64 / u64::MAX as f64);
-        let patience = if is_alone && seen == vote_at_start {
+        let max_silence = if is_alone && seen == vote_at_start {
             Duration::ZERO
         } else if seen.committed {
             timing.follower_timeout + jitter
@@ -89,7 +89,7 @@ pub async fn stand_after_silence(replica: Arc<Replica>) -> Result<(), Stopped> {
                 changed.map_err(|_| Stopped::Stopped)?;
                 continue;
             }
-            () = silence(&replica, waiting_since, patience) => {}
+            () = silence(&replica, waiting_since, max_silence) => {}
         }
         stand(&replica, seen).await?;
         // After a failed attempt on a silent leader, there is no need to wait out its timeout again.
@@ -101,10 +101,10 @@ pub async fn stand_after_silence(replica: Arc<Replica>) -> Result<(), Stopped> {
     }
 }
 
-/// Returns once no leader has been heard from for `patience`, counted from `since` at the earliest.
-async fn silence(replica: &Replica, since: Instant, patience: Duration) {
+/// Returns once no leader has been heard from for `max_silence`, counted from `since` at the earliest.
+async fn silence(replica: &Replica, since: Instant, max_silence: Duration) {
     let heartbeat_interval = replica.peers.timing().heartbeat_interval;
-    let due = || since.max(replica.lease.heard_at()) + patience;
+    let due = || since.max(replica.lease.heard_at()) + max_silence;
     while due() > Instant::now() {
         let due = due();
         sleep_until(due).await;
@@ -125,7 +125,7 @@ impl Drop for StreamWatch {
 }
 
 /// Stands at once when the leader's process has died.
-pub async fn stand_after_death(replica: Arc<Replica>) -> Result<(), Stopped> {
+pub async fn stand_after_crash(replica: Arc<Replica>) -> Result<(), Stopped> {
     loop {
         replica.stream_ended.notified().await;
         let Leader::Remote(leader) = replica.leader() else { continue };

@@ -43,33 +43,33 @@ pub struct LeaderHint {
 /// Keeps the replica's [`LeaderState`] up to date, and ends the process if Raft stops unasked.
 pub async fn run(replica: Arc<Replica>) {
     // The full metrics change with every entry, so they are watched only while taking office.
-    let mut all = replica.raft.metrics();
-    let mut rare = replica.raft.server_metrics();
+    let mut full_metrics = replica.raft.metrics();
+    let mut server_metrics = replica.raft.server_metrics();
     let mut hint = replica.hint.subscribe();
     loop {
-        let now = rare.borrow_and_update().clone();
-        let applied = all.borrow_and_update().last_applied;
+        let now = server_metrics.borrow_and_update().clone();
+        let applied = full_metrics.borrow_and_update().last_applied;
         let LeaderHint { latest, resigned, is_stopping } = *hint.borrow_and_update();
         if is_stopping {
             return;
         }
         let vote = latest.filter(|heard| heard.leader_id > now.vote.leader_id).unwrap_or(now.vote);
         let leads = now.state.is_leader() && vote == now.vote && resigned != Some(vote);
-        let in_office = applied.is_some_and(|last| last.leader_id == vote.leader_id)
+        let is_ready_to_serve = applied.is_some_and(|last| last.leader_id == vote.leader_id)
             && !replica.lacks_initial_version();
         let remote = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
         let remote = remote.and_then(|id| Some(member(id, now.membership_config.get_node(&id)?)));
         let leader = match remote {
             Some(remote) => Leader::Remote(replica.peers.get(&remote)),
-            None if leads && in_office && vote.committed => Leader::Local,
+            None if leads && is_ready_to_serve && vote.committed => Leader::Local,
             None => Leader::Unknown,
         };
-        let taking_office = leads && leader != Leader::Local;
+        let is_taking_over = leads && leader != Leader::Local;
         publish(&replica, LeaderState { term: vote.leader_id.term, leader });
 
         let changed = tokio::select! {
-            changed = all.changed(), if taking_office => changed.is_ok(),
-            changed = rare.changed() => changed.is_ok(),
+            changed = full_metrics.changed(), if is_taking_over => changed.is_ok(),
+            changed = server_metrics.changed() => changed.is_ok(),
             changed = hint.changed() => changed.is_ok(),
         };
         if !changed {
@@ -78,7 +78,7 @@ pub async fn run(replica: Arc<Replica>) {
     }
     publish(&replica, LeaderState::default());
     // A storage error stops Raft, and would otherwise leave the process up.
-    let cause = match all.borrow_watched().running_state.clone() {
+    let cause = match full_metrics.borrow_watched().running_state.clone() {
         _ if hint.borrow().is_stopping => return,
         Err(fatal) => fatal.to_string(),
         Ok(()) => "Raft has stopped".to_owned(),

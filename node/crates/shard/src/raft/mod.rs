@@ -101,7 +101,7 @@ pub struct Replica {
     confirmations: Arc<Confirmations>,
     contacts: Arc<Contacts>,
     history: laggards::History,
-    shared_reads: reads::SharedRounds,
+    shared_probes: reads::SharedProbes,
     lease: Lease,
     /// Held while this node stands for election.
     standing: tokio::sync::Mutex<()>,
@@ -146,7 +146,7 @@ impl Replica {
             repairer,
             lease: Lease::new(peers.timing().lease),
             history: laggards::History::default(),
-            shared_reads: reads::SharedRounds::default(),
+            shared_probes: reads::SharedProbes::default(),
             standing: tokio::sync::Mutex::default(),
             vote_store_time,
             contacts: network.contacts.clone(),
@@ -160,7 +160,7 @@ impl Replica {
         network.replica.get_or_init(|| Arc::downgrade(&replica));
         storage.env.spawn(leader::run(replica.clone()));
         storage.env.spawn(election::stand_after_silence(replica.clone()));
-        storage.env.spawn(election::stand_after_death(replica.clone()));
+        storage.env.spawn(election::stand_after_crash(replica.clone()));
         storage.env.spawn(distance::run(replica.clone()));
         storage.env.spawn(purge::run(replica.clone(), network.overdue_purge));
         Ok(replica)
@@ -243,13 +243,13 @@ impl Replica {
     pub async fn must_log_initial_version(&self) -> bool {
         let mut metrics = self.raft.metrics();
         while self.lacks_initial_version() {
-            let is_in_office = {
+            let has_taken_over = {
                 let now = metrics.borrow_and_update();
                 let has_own_entry =
                     now.last_applied.is_some_and(|last| last.leader_id == now.vote.leader_id);
                 now.state.is_leader() && has_own_entry
             };
-            if is_in_office {
+            if has_taken_over {
                 return true;
             } else if metrics.changed().await.is_err() {
                 break;
@@ -270,9 +270,9 @@ impl Replica {
         let metrics = self.raft.server_metrics();
         let metrics = metrics.borrow_watched();
         // A follower stores its new leader's vote before it answers the first heartbeat.
-        let patience = self.peers.timing().election_timeout + self.disk_allowance();
+        let max_silence = self.peers.timing().election_timeout + self.disk_allowance();
         let membership = metrics.membership_config.membership();
-        self.contacts.cut_off_for(metrics.vote.leader_id, membership, patience)
+        self.contacts.cut_off_for(metrics.vote.leader_id, membership, max_silence)
     }
 
     /// A leader that is cut off is silent and speaks by turns. While it is silent, followers that it

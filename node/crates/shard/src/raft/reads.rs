@@ -18,7 +18,7 @@ use crate::raft::{Leader, Replica};
 const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub struct SharedRounds {
+pub struct SharedProbes {
     begun: AtomicU64,
     /// Held by the read that runs a round for all.
     running: Mutex<()>,
@@ -26,9 +26,9 @@ pub struct SharedRounds {
     ended: watch::Sender<Option<(u64, LogIndex)>>,
 }
 
-impl SharedRounds {
-    /// The result of a round that began after this call. That is `round` only if no other read's will do.
-    async fn join(&self, round: impl Future<Output = LogIndex>) -> LogIndex {
+impl SharedProbes {
+    /// The result of a round that began after this call. That is `probe` only if no other read's will do.
+    async fn join(&self, probe: impl Future<Output = LogIndex>) -> LogIndex {
         let too_early = self.begun.load(Ordering::SeqCst);
         let mut ended = self.ended.subscribe();
         let of_another = async {
@@ -38,7 +38,7 @@ impl SharedRounds {
         let own = async {
             let _alone = self.running.lock().await;
             let number = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
-            let index = round.await;
+            let index = probe.await;
             self.ended.send_replace(Some((number, index)));
             index
         };
@@ -54,7 +54,7 @@ impl Replica {
     /// Asks a majority whether this node still leads. If so, returns an entry that is no earlier
     /// than any that was acknowledged before the call.
     pub async fn confirm_leadership(&self) -> Option<LogIndex> {
-        let round = self.confirmations.begin_round();
+        let probe = self.confirmations.begin_probe();
         // Never the lease: a follower drops that early when it takes the leader for dead. This call
         // sends the heartbeats and finds the entry, but its word that we lead is not enough.
         let limit = self.peers.timing().connect;
@@ -63,7 +63,7 @@ impl Replica {
         let entry = linearizer.read_log_id();
         let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
         let leader = *entry.committed_leader_id();
-        let confirmed = self.confirmations.wait_for(leader, round, members.membership());
+        let confirmed = self.confirmations.wait_for(leader, probe, members.membership());
         tokio::time::timeout(limit, confirmed).await.ok()?;
         Some(LogIndex(entry.index()))
     }
@@ -72,7 +72,7 @@ impl Replica {
     /// see. Without a leader it waits for ever, so the caller needs a deadline.
     pub async fn read_index(&self) -> LogIndex {
         // Boxed, so that a read that waits for another's round does not hold room for one of its own.
-        self.shared_reads.join(async { Box::pin(self.ask_the_leader()).await }).await
+        self.shared_probes.join(async { Box::pin(self.ask_the_leader()).await }).await
     }
 
     async fn ask_the_leader(&self) -> LogIndex {
@@ -109,14 +109,14 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn reads_that_arrive_during_a_round_share_the_next_one() {
-        let (rounds, count) = (SharedRounds::default(), AtomicU64::new(0));
-        let round = async || {
+    async fn reads_that_arrive_during_a_probe_share_the_next_one() {
+        let (probes, count) = (SharedProbes::default(), AtomicU64::new(0));
+        let probe = async || {
             let number = count.fetch_add(1, Ordering::SeqCst) + 1;
             tokio::time::sleep(Duration::from_millis(1)).await;
             LogIndex(number)
         };
-        let results = join_all((0..4).map(|_| rounds.join(round()))).await;
+        let results = join_all((0..4).map(|_| probes.join(probe()))).await;
         assert_eq!(results, [1, 2, 2, 2].map(LogIndex));
     }
 }

@@ -82,13 +82,13 @@ async fn commit(leader: &Replica, body: Bytes) -> Applied {
 
 /// The topic's first offset, and the sequence stored at each offset from there on.
 fn retained(replica: &Replica) -> (u64, Vec<u64>) {
-    let topic = replica.store.state().partition("t").cloned().unwrap();
+    let partition = replica.store.state().partition("t").cloned().unwrap();
     let sequence_at = |offset| {
-        let entry = replica.store.index.find(topic.id, Offset(offset), 1).unwrap()[0].entry;
+        let entry = replica.store.index.find(partition.id, Offset(offset), 1).unwrap()[0].entry;
         let body = replica.storage().entry(entry).unwrap().unwrap().body;
         AppendCommand::parse(&body).unwrap().request.producer.unwrap().sequence
     };
-    (topic.first.0, (topic.first.0..topic.end.0).map(sequence_at).collect())
+    (partition.first.0, (partition.first.0..partition.end.0).map(sequence_at).collect())
 }
 
 #[tokio::test]

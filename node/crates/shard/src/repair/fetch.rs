@@ -32,7 +32,7 @@ pub(super) struct Answers {
 
 /// What this node knows of the entry that it lacks.
 #[derive(Clone, Copy)]
-pub(super) struct Lacking {
+pub(super) struct MissingEntry {
     pub index: LogIndex,
     /// `index` itself, unless the entry's id is lost too.
     pub anchor: LogIndex,
@@ -53,9 +53,9 @@ pub(super) enum RepairPlan {
     NoCopy,
 }
 
-pub(super) fn decide(lacking: Lacking, answers: Answers) -> RepairPlan {
-    let is_anchor_committed = lacking.committed >= Some(lacking.anchor);
-    let may_be_lost = is_anchor_committed && lacking.has_been_async && !lacking.raft_runs;
+pub(super) fn decide(missing: MissingEntry, answers: Answers) -> RepairPlan {
+    let is_anchor_committed = missing.committed >= Some(missing.anchor);
+    let may_be_lost = is_anchor_committed && missing.has_been_async && !missing.raft_runs;
     if let Some((snapshot, version)) = answers.snapshot {
         RepairPlan::InstallSnapshot(snapshot, version)
     } else if may_be_lost && !answers.silent.is_empty() {
@@ -65,14 +65,14 @@ pub(super) fn decide(lacking: Lacking, answers: Answers) -> RepairPlan {
         RepairPlan::Truncate
     } else if answers.is_superseded {
         // A running Raft truncates the log by itself.
-        if lacking.raft_runs || (lacking.anchor == lacking.index && is_anchor_committed) {
+        if missing.raft_runs || (missing.anchor == missing.index && is_anchor_committed) {
             return RepairPlan::WaitFor("the leader, which has replaced it".to_owned());
         }
         RepairPlan::Truncate
     } else if !answers.silent.is_empty() {
         RepairPlan::WaitFor(listed(&answers.silent))
     } else if answers.asked > 0
-        && (!is_anchor_committed || (may_be_lost && lacking.since_opening < REPLACEMENT_TIMEOUT))
+        && (!is_anchor_committed || (may_be_lost && missing.since_opening < REPLACEMENT_TIMEOUT))
     {
         // The others have yet to commit something that rules the anchor out.
         RepairPlan::WaitFor("the next leader, which may replace it".to_owned())
@@ -101,7 +101,7 @@ impl Repairer {
             Ok(entries) => return Ok(entries),
             Err(answers) => answers,
         };
-        let lacking = Lacking {
+        let missing = MissingEntry {
             index: from,
             anchor: anchor.index,
             committed: storage.log.committed(),
@@ -109,7 +109,7 @@ impl Repairer {
             since_opening: self.opened_at.elapsed(),
             raft_runs: self.raft_runs.load(Ordering::Relaxed),
         };
-        let why_it_is_not_needed = match decide(lacking, answers) {
+        let why_it_is_not_needed = match decide(missing, answers) {
             RepairPlan::WaitFor(whom) => return Err(Unrepaired::Waiting(damage, whom)),
             RepairPlan::NoCopy => return Err(Unrepaired::NoCopy(damage)),
             RepairPlan::InstallSnapshot(snapshot, version) => {
@@ -118,7 +118,7 @@ impl Repairer {
                 "retention has deleted that entry"
             }
             RepairPlan::Truncate => {
-                storage.write(move |storage| truncate(storage, lacking)).await?;
+                storage.write(move |storage| truncate(storage, missing)).await?;
                 "the cluster has replaced that part of the log"
             }
         };
@@ -176,16 +176,16 @@ fn parse(FetchResponse { entries, is_superseded, snapshot }: FetchResponse) -> O
 ///
 /// If entries before the anchor must go too, they may have been committed with this node's help.
 /// Without them it is no longer that node, so it takes a new id first.
-fn truncate(storage: &Storage, lacking: Lacking) -> Result<(), Error> {
+fn truncate(storage: &Storage, missing: MissingEntry) -> Result<(), Error> {
     // The log must end with an entry whose id is known.
     let has_lost_its_id =
         |index: &LogIndex| storage.log.id_of(*index).is_err_and(|it| it.is_damage());
-    let earlier = (0..lacking.index.0).rev().map(LogIndex).take_while(has_lost_its_id).last();
-    let from = earlier.unwrap_or(lacking.index);
-    if from != lacking.anchor {
+    let earlier = (0..missing.index.0).rev().map(LogIndex).take_while(has_lost_its_id).last();
+    let from = earlier.unwrap_or(missing.index);
+    if from != missing.anchor {
         storage.identity.renew(&storage.env)?;
     }
-    if lacking.has_been_async {
+    if missing.has_been_async {
         storage.log.forget_committed();
     }
     storage.log.truncate(from)

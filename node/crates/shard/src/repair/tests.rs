@@ -4,10 +4,10 @@ use bytes::Bytes;
 use raftlog_core::{DataDir, EntryId, Flush};
 use raftlog_state::version::Version;
 
-use super::fetch::{Answers, Lacking, RepairPlan, decide};
+use super::fetch::{Answers, MissingEntry, RepairPlan, decide};
 use super::*;
 
-const COMMITTED: Lacking = Lacking {
+const COMMITTED: MissingEntry = MissingEntry {
     index: LogIndex(5),
     anchor: LogIndex(5),
     committed: Some(LogIndex(9)),
@@ -15,7 +15,7 @@ const COMMITTED: Lacking = Lacking {
     since_opening: Duration::ZERO,
     raft_runs: false,
 };
-const UNCOMMITTED: Lacking = Lacking { committed: Some(LogIndex(4)), ..COMMITTED };
+const UNCOMMITTED: MissingEntry = MissingEntry { committed: Some(LogIndex(4)), ..COMMITTED };
 
 fn nobody_has_it() -> Answers {
     Answers { asked: 2, ..Answers::default() }
@@ -45,28 +45,28 @@ fn a_committed_entry_is_never_cut() {
 
 #[test]
 fn what_the_async_mode_lost_is_cut_only_once_every_node_has_answered() {
-    let lacking = Lacking { has_been_async: true, ..COMMITTED };
-    assert_eq!(decide(lacking, superseded()), RepairPlan::Truncate);
+    let missing = MissingEntry { has_been_async: true, ..COMMITTED };
+    assert_eq!(decide(missing, superseded()), RepairPlan::Truncate);
     let one_is_silent = Answers { silent: vec!["n2".into()], ..superseded() };
-    assert_eq!(decide(lacking, one_is_silent), RepairPlan::WaitFor("n2".into()));
+    assert_eq!(decide(missing, one_is_silent), RepairPlan::WaitFor("n2".into()));
 }
 
 #[test]
 fn only_a_starting_node_waits_for_a_lost_entry_to_be_replaced_and_not_for_ever() {
-    let starting = Lacking { has_been_async: true, ..COMMITTED };
+    let starting = MissingEntry { has_been_async: true, ..COMMITTED };
     assert!(matches!(decide(starting, nobody_has_it()), RepairPlan::WaitFor(_)));
-    let late = Lacking { since_opening: Duration::from_secs(30), ..starting };
+    let late = MissingEntry { since_opening: Duration::from_secs(30), ..starting };
     assert_eq!(decide(late, nobody_has_it()), RepairPlan::NoCopy);
     assert_eq!(
-        decide(Lacking { raft_runs: true, ..starting }, nobody_has_it()),
+        decide(MissingEntry { raft_runs: true, ..starting }, nobody_has_it()),
         RepairPlan::NoCopy
     );
 }
 
 #[test]
 fn the_log_is_never_cut_under_a_running_raft() {
-    let lacking = Lacking { raft_runs: true, ..UNCOMMITTED };
-    assert!(matches!(decide(lacking, superseded()), RepairPlan::WaitFor(_)));
+    let missing = MissingEntry { raft_runs: true, ..UNCOMMITTED };
+    assert!(matches!(decide(missing, superseded()), RepairPlan::WaitFor(_)));
 }
 
 #[test]

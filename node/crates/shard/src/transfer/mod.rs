@@ -3,11 +3,11 @@
 //! New appends wait while those in flight finish. The successor then has the whole log and wins at
 //! once, and the appends that waited are passed on to it.
 //!
-//! Two watchers ask for that unprompted: `sick_disk.rs` and `preferred.rs`. They are no jobs of a term,
+//! Two watchers ask for that unprompted: `bad_disk.rs` and `preferred.rs`. They are no jobs of a term,
 //! because a hand-over ends the term, and they must see it through.
 
+mod bad_disk;
 mod preferred;
-mod sick_disk;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,7 +62,7 @@ impl Drop for HeldProposals<'_> {
 
 impl Shard {
     pub(crate) fn watch_for_a_better_leader(self: &Arc<Self>) {
-        self.env().spawn(sick_disk::leave_a_sick_disk(self.clone()));
+        self.env().spawn(bad_disk::leave_a_bad_disk(self.clone()));
         self.env().spawn(preferred::yield_to_preferred_nodes(self.clone()));
     }
 
@@ -103,11 +103,11 @@ impl Shard {
     /// Hands leadership to any fit voter, and to a preferred one if it can. Does nothing on a follower.
     pub async fn step_down(&self) -> Result<(), NotTransferred> {
         // This node may have been handed leadership a moment ago.
-        let is_taking_office = || {
+        let is_taking_over = || {
             matches!(self.report().role, Role::Leader | Role::Candidate)
                 && self.leader() == Leader::Unknown
         };
-        within(2 * self.timing().heartbeat_interval, || !is_taking_office()).await;
+        within(2 * self.timing().heartbeat_interval, || !is_taking_over()).await;
         if self.leader() != Leader::Local {
             return Ok(());
         }

@@ -31,7 +31,7 @@ const MAX_SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// A group whose assignments did not fit stays smaller for so long. Its assignments may shrink meanwhile.
 const CUTBACK_LIFETIME: Duration = Duration::from_secs(5 * 60);
 /// A group's first round waits so long after each new member, since more tend to follow.
-const FIRST_ROUND_DELAY: Duration = Duration::from_millis(500);
+const FIRST_REBALANCE_DELAY: Duration = Duration::from_millis(500);
 /// What a member takes in memory, beyond its encoded size. The same again for each of its protocols.
 const OVERHEAD_BYTES: usize = 128;
 
@@ -71,7 +71,7 @@ enum Phase {
 }
 
 struct Member {
-    facts: GroupMember,
+    stored: GroupMember,
     heard_at: Instant,
     /// Its join or its sync, whichever the phase waits for. Its session does not expire meanwhile.
     waiter: Option<Waiter>,
@@ -90,7 +90,7 @@ pub struct Group {
     pub unsaved: Option<Generation>,
 }
 
-fn at_once(answer: GroupAnswer) -> Wait {
+fn answered_at_once(answer: GroupAnswer) -> Wait {
     let (waiter, wait) = oneshot::channel();
     waiter.send(answer).ok();
     wait
@@ -100,13 +100,13 @@ fn millis(count: u32) -> Duration {
     Duration::from_millis(count.into())
 }
 
-fn weight(member: &GroupMember) -> usize {
+fn bytes_in_memory(member: &GroupMember) -> usize {
     member.encoded_len() + OVERHEAD_BYTES * (1 + member.protocols.len())
 }
 
 impl Member {
     fn protocol(&self, name: &str) -> Option<&GroupProtocol> {
-        self.facts.protocols.iter().find(|protocol| protocol.name == name)
+        self.stored.protocols.iter().find(|protocol| protocol.name == name)
     }
 
     fn answer(&mut self, answer: GroupAnswer, now: Instant) {
@@ -129,7 +129,7 @@ impl Member {
 impl Group {
     /// Goes on from a stored generation. Its members' sessions begin now.
     pub fn new(mut generation: Generation, now: Instant) -> Self {
-        let member = |facts| Member { facts, heard_at: now, waiter: None };
+        let member = |stored| Member { stored, heard_at: now, waiter: None };
         let members =
             Vec::from_iter(std::mem::take(&mut generation.members).into_iter().map(member));
         let phase = if members.is_empty() { Phase::Empty { since: now } } else { Phase::Stable };
@@ -145,7 +145,7 @@ impl Group {
 
     pub fn bytes(&self) -> usize {
         let promised: usize = self.promised_ids.keys().map(|id| id.len() + OVERHEAD_BYTES).sum();
-        promised + self.members.iter().map(|member| weight(&member.facts)).sum::<usize>()
+        promised + self.members.iter().map(|member| bytes_in_memory(&member.stored)).sum::<usize>()
     }
 
     pub fn protocol_type(&self) -> &str {
@@ -169,51 +169,54 @@ impl Group {
     /// `new_id` is for a member that has none.
     pub fn join(
         &mut self,
-        claim: &MemberIdentity,
+        identity: &MemberIdentity,
         join: Join,
         new_id: String,
         capacity: Capacity,
         now: Instant,
     ) -> Wait {
-        self.try_to_join(claim, join, new_id, capacity, now).unwrap_or_else(|refusal| {
-            at_once(GroupAnswer { member_id: claim.member_id.clone(), ..refusal.into() })
+        self.try_to_join(identity, join, new_id, capacity, now).unwrap_or_else(|refusal| {
+            answered_at_once(GroupAnswer {
+                member_id: identity.member_id.clone(),
+                ..refusal.into()
+            })
         })
     }
 
     fn try_to_join(
         &mut self,
-        claim: &MemberIdentity,
+        identity: &MemberIdentity,
         Join { member, protocol_type, can_retry_with_id }: Join,
         new_id: String,
         capacity: Capacity,
         now: Instant,
     ) -> Result<Wait, GroupRefusal> {
-        let is_new = claim.member_id.is_empty();
-        let id = if is_new { new_id } else { claim.member_id.clone() };
-        let instance_id = claim.instance_id.clone();
-        let mut facts =
+        let is_new = identity.member_id.is_empty();
+        let id = if is_new { new_id } else { identity.member_id.clone() };
+        let instance_id = identity.instance_id.clone();
+        let mut stored =
             GroupMember { id, instance_id, assignment: Bytes::new(), ..member.unwrap_or_default() };
-        let session_timeout = millis(facts.session_timeout_ms);
+        let session_timeout = millis(stored.session_timeout_ms);
         if !(MIN_SESSION_TIMEOUT..=MAX_SESSION_TIMEOUT).contains(&session_timeout) {
             return Err(GroupRefusal::BadSessionTimeout);
         }
-        let slot = match (is_new, self.promised_ids.remove(&facts.id)) {
-            (true, _) => self.slot_of_instance(claim),
-            (false, Some(_)) if claim.instance_id.is_none() => None,
-            (false, _) => Some(self.slot_of(claim)?),
+        let slot = match (is_new, self.promised_ids.remove(&stored.id)) {
+            (true, _) => self.slot_of_instance(identity),
+            (false, Some(_)) if identity.instance_id.is_none() => None,
+            (false, _) => Some(self.slot_of(identity)?),
         };
-        self.check_protocols(slot, &protocol_type, &facts.protocols)?;
+        self.check_protocols(slot, &protocol_type, &stored.protocols)?;
         if let Some(slot) = slot {
-            facts.assignment = self.members[slot].facts.assignment.clone();
-            let of_others = self.bytes() - weight(&self.members[slot].facts);
-            if of_others + weight(&facts) > capacity.for_members {
+            stored.assignment = self.members[slot].stored.assignment.clone();
+            let of_others = self.bytes() - bytes_in_memory(&self.members[slot].stored);
+            if of_others + bytes_in_memory(&stored) > capacity.for_members {
                 self.remove(slot..slot + 1, GroupRefusal::Full, now);
                 return Err(GroupRefusal::Full);
             }
         } else {
             let max_members = self.cutback.map_or(MAX_MEMBERS, |cutback| cutback.members);
             if self.members.len() + self.promised_ids.len() >= max_members
-                || self.bytes() + weight(&facts) > capacity.for_newcomers
+                || self.bytes() + bytes_in_memory(&stored) > capacity.for_newcomers
             {
                 return Err(GroupRefusal::Full);
             }
@@ -221,29 +224,29 @@ impl Group {
         self.generation.protocol_type = protocol_type;
 
         let Some(slot) = slot else {
-            if is_new && can_retry_with_id && claim.instance_id.is_none() {
-                self.promised_ids.insert(facts.id.clone(), now + session_timeout);
-                return Ok(at_once(GroupAnswer {
-                    member_id: facts.id,
+            if is_new && can_retry_with_id && identity.instance_id.is_none() {
+                self.promised_ids.insert(stored.id.clone(), now + session_timeout);
+                return Ok(answered_at_once(GroupAnswer {
+                    member_id: stored.id,
                     ..GroupRefusal::RetryWithId.into()
                 }));
             }
-            self.members.push(Member { facts, heard_at: now, waiter: None });
-            return Ok(self.enter_round(self.members.len() - 1, now));
+            self.members.push(Member { stored, heard_at: now, waiter: None });
+            return Ok(self.join_rebalance(self.members.len() - 1, now));
         };
 
         let member = &mut self.members[slot];
-        let was_leader = member.facts.id == self.generation.leader;
-        let is_unchanged = member.facts.protocols == facts.protocols;
-        (member.facts, member.heard_at) = (facts, now);
+        let was_leader = member.stored.id == self.generation.leader;
+        let is_unchanged = member.stored.protocols == stored.protocols;
+        (member.stored, member.heard_at) = (stored, now);
         if is_new {
             return Ok(self.replace_instance(slot, was_leader, now));
         }
         Ok(match self.phase {
             // It has missed the answer. A leader that joins a stable group wants to assign anew.
-            Phase::Syncing { .. } if is_unchanged => at_once(self.joined(slot)),
-            Phase::Stable if is_unchanged && !was_leader => at_once(self.joined(slot)),
-            _ => self.enter_round(slot, now),
+            Phase::Syncing { .. } if is_unchanged => answered_at_once(self.joined(slot)),
+            Phase::Stable if is_unchanged && !was_leader => answered_at_once(self.joined(slot)),
+            _ => self.join_rebalance(slot, now),
         })
     }
 
@@ -253,14 +256,14 @@ impl Group {
         // This names the former leader, so that the member does not assign anything.
         let answer = self.joined(slot);
         if was_leader {
-            self.generation.leader = self.members[slot].facts.id.clone();
+            self.generation.leader = self.members[slot].stored.id.clone();
         }
         if matches!(self.phase, Phase::Stable) && self.elect_protocol() == self.generation.protocol
         {
             self.mark_unsaved();
-            return at_once(answer);
+            return answered_at_once(answer);
         }
-        self.enter_round(slot, now)
+        self.join_rebalance(slot, now)
     }
 
     fn check_protocols(
@@ -278,22 +281,22 @@ impl Group {
         if fits { Ok(()) } else { Err(GroupRefusal::NoCommonProtocol) }
     }
 
-    fn enter_round(&mut self, slot: usize, now: Instant) -> Wait {
-        self.begin_round(now);
+    fn join_rebalance(&mut self, slot: usize, now: Instant) -> Wait {
+        self.begin_rebalance(now);
         if let Phase::Joining { not_before: Some(not_before), .. } = &mut self.phase {
-            *not_before = now + FIRST_ROUND_DELAY;
+            *not_before = now + FIRST_REBALANCE_DELAY;
         }
         let wait = self.members[slot].wait(now);
-        self.end_round_if_due(now);
+        self.end_joining_if_due(now);
         wait
     }
 
     fn rebalance_deadline(&self, now: Instant) -> Instant {
-        let longest = self.members.iter().map(|member| member.facts.rebalance_timeout_ms).max();
+        let longest = self.members.iter().map(|member| member.stored.rebalance_timeout_ms).max();
         now + millis(longest.unwrap_or(0))
     }
 
-    fn begin_round(&mut self, now: Instant) {
+    fn begin_rebalance(&mut self, now: Instant) {
         if matches!(self.phase, Phase::Joining { .. }) {
             return;
         }
@@ -304,21 +307,23 @@ impl Group {
         self.phase = Phase::Joining { not_before, deadline: self.rebalance_deadline(now) };
     }
 
-    fn end_round_if_due(&mut self, now: Instant) {
+    fn end_joining_if_due(&mut self, now: Instant) {
         let Phase::Joining { not_before, deadline } = self.phase else { return };
         let have_all_joined = self.members.iter().all(|member| member.waiter.is_some());
         if now < deadline && !(have_all_joined && Some(now) >= not_before) {
             return;
         }
         // A static member keeps its place until its session ends.
-        self.members.retain(|member| member.waiter.is_some() || member.facts.instance_id.is_some());
+        self.members
+            .retain(|member| member.waiter.is_some() || member.stored.instance_id.is_some());
         if self.members.is_empty() {
             self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
             (self.generation.protocol, self.generation.leader) = Default::default();
             self.phase = Phase::Empty { since: now };
             return self.mark_unsaved();
         }
-        let joined = || self.members.iter().filter(|it| it.waiter.is_some()).map(|it| &it.facts.id);
+        let joined =
+            || self.members.iter().filter(|it| it.waiter.is_some()).map(|it| &it.stored.id);
         let Some(leader) = joined().find(|id| **id == self.generation.leader).or(joined().next())
         else {
             self.phase =
@@ -338,19 +343,19 @@ impl Group {
     /// Each member votes for its favourite among the protocols that all have.
     fn elect_protocol(&self) -> String {
         let names =
-            self.members.iter().take(1).flat_map(|it| &it.facts.protocols).map(|it| &it.name);
+            self.members.iter().take(1).flat_map(|it| &it.stored.protocols).map(|it| &it.name);
         let common = Vec::from_iter(
             names.filter(|name| self.members.iter().all(|it| it.protocol(name).is_some())),
         );
         let votes = Vec::from_iter(self.members.iter().filter_map(|member| {
-            member.facts.protocols.iter().map(|it| &it.name).find(|name| common.contains(name))
+            member.stored.protocols.iter().map(|it| &it.name).find(|name| common.contains(name))
         }));
         let count = |name: &&&String| votes.iter().filter(|vote| vote == name).count();
         common.iter().rev().max_by_key(count).map(|name| (*name).clone()).unwrap_or_default()
     }
 
     fn joined(&self, slot: usize) -> GroupAnswer {
-        let member_id = self.members[slot].facts.id.clone();
+        let member_id = self.members[slot].stored.id.clone();
         let is_leader = member_id == self.generation.leader;
         let generation = if is_leader { self.with_members() } else { self.generation.clone() };
         GroupAnswer { member_id, generation: Some(generation), ..GroupAnswer::default() }
@@ -360,32 +365,32 @@ impl Group {
     fn with_members(&self) -> Generation {
         let shown = |member: &Member| GroupMember {
             protocols: Vec::from_iter(member.protocol(&self.generation.protocol).cloned()),
-            ..member.facts.clone()
+            ..member.stored.clone()
         };
         Generation { members: self.members.iter().map(shown).collect(), ..self.generation.clone() }
     }
 
     fn mark_unsaved(&mut self) {
-        let members = self.members.iter().map(|member| member.facts.clone()).collect();
+        let members = self.members.iter().map(|member| member.stored.clone()).collect();
         self.unsaved = Some(Generation { members, ..self.generation.clone() });
     }
 
     pub fn sync(
         &mut self,
-        claim: &MemberIdentity,
+        identity: &MemberIdentity,
         mut assignments: HashMap<String, Bytes>,
         capacity: Capacity,
         now: Instant,
     ) -> Result<Wait, GroupRefusal> {
-        let slot = self.hear_from(claim, now)?;
+        let slot = self.hear_from(identity, now)?;
         let assigned = |member: &Member| GroupAnswer {
-            assignment: member.facts.assignment.clone(),
+            assignment: member.stored.assignment.clone(),
             ..GroupAnswer::default()
         };
         match self.phase {
             Phase::Empty { .. } | Phase::Joining { .. } => return Err(GroupRefusal::Rebalancing),
-            Phase::Stable => return Ok(at_once(assigned(&self.members[slot]))),
-            Phase::Syncing { .. } if claim.member_id != self.generation.leader => {
+            Phase::Stable => return Ok(answered_at_once(assigned(&self.members[slot]))),
+            Phase::Syncing { .. } if identity.member_id != self.generation.leader => {
                 return Ok(self.members[slot].wait(now));
             }
             Phase::Syncing { .. } => {}
@@ -403,7 +408,7 @@ impl Group {
         }
         let wait = self.members[slot].wait(now);
         for member in &mut self.members {
-            member.facts.assignment = assignments.remove(&member.facts.id).unwrap_or_default();
+            member.stored.assignment = assignments.remove(&member.stored.id).unwrap_or_default();
             member.answer(assigned(member), now);
         }
         self.phase = Phase::Stable;
@@ -414,9 +419,9 @@ impl Group {
     /// How many of the oldest members fit in `bytes` with these assignments.
     fn count_fitting(&self, assignments: &HashMap<String, Bytes>, bytes: usize) -> usize {
         let mut total = 0;
-        let fits = |Member { facts, .. }: &&Member| {
-            let assignment = assignments.get(&facts.id).cloned().unwrap_or_default();
-            total += weight(&GroupMember { assignment, ..facts.clone() });
+        let fits = |Member { stored, .. }: &&Member| {
+            let assignment = assignments.get(&stored.id).cloned().unwrap_or_default();
+            total += bytes_in_memory(&GroupMember { assignment, ..stored.clone() });
             total <= bytes
         };
         self.members.iter().take_while(fits).count()
@@ -427,12 +432,16 @@ impl Group {
         for mut member in self.members.drain(slots) {
             member.answer(refusal.into(), now);
         }
-        self.begin_round(now);
-        self.end_round_if_due(now);
+        self.begin_rebalance(now);
+        self.end_joining_if_due(now);
     }
 
-    pub fn heartbeat(&mut self, claim: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
-        self.hear_from(claim, now)?;
+    pub fn heartbeat(
+        &mut self,
+        identity: &MemberIdentity,
+        now: Instant,
+    ) -> Result<(), GroupRefusal> {
+        self.hear_from(identity, now)?;
         if matches!(self.phase, Phase::Joining { .. }) {
             Err(GroupRefusal::Rebalancing)
         } else {
@@ -443,13 +452,13 @@ impl Group {
     /// A reader from outside the group may commit only while the group has no members.
     pub fn check_commit(
         &mut self,
-        claim: &MemberIdentity,
+        identity: &MemberIdentity,
         now: Instant,
     ) -> Result<(), GroupRefusal> {
-        if claim.generation < 0 && !self.has_members() {
+        if identity.generation < 0 && !self.has_members() {
             return Ok(());
         }
-        self.hear_from(claim, now)?;
+        self.hear_from(identity, now)?;
         if matches!(self.phase, Phase::Syncing { .. }) {
             Err(GroupRefusal::Rebalancing)
         } else {
@@ -458,12 +467,12 @@ impl Group {
     }
 
     /// An operator names a static member by its instance id alone.
-    pub fn leave(&mut self, claim: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
-        if self.promised_ids.remove(&claim.member_id).is_some() {
+    pub fn leave(&mut self, identity: &MemberIdentity, now: Instant) -> Result<(), GroupRefusal> {
+        if self.promised_ids.remove(&identity.member_id).is_some() {
             return Ok(());
         }
-        let named = self.slot_of_instance(claim).filter(|_| claim.member_id.is_empty());
-        let slot = named.map_or_else(|| self.slot_of(claim), Ok)?;
+        let named = self.slot_of_instance(identity).filter(|_| identity.member_id.is_empty());
+        let slot = named.map_or_else(|| self.slot_of(identity), Ok)?;
         self.remove(slot..slot + 1, GroupRefusal::UnknownMember, now);
         Ok(())
     }
@@ -474,14 +483,14 @@ impl Group {
         self.cutback.take_if(|cutback| now >= cutback.until || self.members.is_empty());
         let is_sync_overdue = matches!(self.phase, Phase::Syncing { deadline } if now >= deadline);
         let count = self.members.len();
-        self.members.retain(|Member { facts, heard_at, waiter }| {
+        self.members.retain(|Member { stored, heard_at, waiter }| {
             waiter.is_some()
-                || !(is_sync_overdue || now >= *heard_at + millis(facts.session_timeout_ms))
+                || !(is_sync_overdue || now >= *heard_at + millis(stored.session_timeout_ms))
         });
         if self.members.len() < count {
-            self.begin_round(now);
+            self.begin_rebalance(now);
         }
-        self.end_round_if_due(now);
+        self.end_joining_if_due(now);
     }
 
     pub fn describe(&self) -> GroupAnswer {
@@ -498,23 +507,27 @@ impl Group {
         }
     }
 
-    fn slot_of_instance(&self, claim: &MemberIdentity) -> Option<usize> {
-        let is_it = |member: &Member| member.facts.instance_id == claim.instance_id;
-        claim.instance_id.as_ref().and_then(|_| self.members.iter().position(is_it))
+    fn slot_of_instance(&self, identity: &MemberIdentity) -> Option<usize> {
+        let is_it = |member: &Member| member.stored.instance_id == identity.instance_id;
+        identity.instance_id.as_ref().and_then(|_| self.members.iter().position(is_it))
     }
 
-    fn slot_of(&self, claim: &MemberIdentity) -> Result<usize, GroupRefusal> {
-        let slot = self.members.iter().position(|member| member.facts.id == claim.member_id);
-        if claim.instance_id.is_none() {
+    fn slot_of(&self, identity: &MemberIdentity) -> Result<usize, GroupRefusal> {
+        let slot = self.members.iter().position(|member| member.stored.id == identity.member_id);
+        if identity.instance_id.is_none() {
             return slot.ok_or(GroupRefusal::UnknownMember);
         }
-        let holder = self.slot_of_instance(claim).ok_or(GroupRefusal::UnknownMember)?;
+        let holder = self.slot_of_instance(identity).ok_or(GroupRefusal::UnknownMember)?;
         if slot == Some(holder) { Ok(holder) } else { Err(GroupRefusal::Fenced) }
     }
 
-    fn hear_from(&mut self, claim: &MemberIdentity, now: Instant) -> Result<usize, GroupRefusal> {
-        let slot = self.slot_of(claim)?;
-        if claim.generation != self.generation.number {
+    fn hear_from(
+        &mut self,
+        identity: &MemberIdentity,
+        now: Instant,
+    ) -> Result<usize, GroupRefusal> {
+        let slot = self.slot_of(identity)?;
+        if identity.generation != self.generation.number {
             return Err(GroupRefusal::WrongGeneration);
         }
         self.members[slot].heard_at = now;

@@ -94,8 +94,8 @@ impl Leadership {
     }
 
     fn decide(&self, table: &mut GroupTable, request: GroupRequest) -> Result<Step, GroupRefusal> {
-        let GroupRequest { group: name, claim, kind } = request;
-        let (claim, now) = (claim.unwrap_or_default(), Instant::now());
+        let GroupRequest { group: name, identity, kind } = request;
+        let (identity, now) = (identity.unwrap_or_default(), Instant::now());
         let done = |()| Step::Answer(GroupAnswer::default());
         match kind.ok_or(GroupRefusal::NotFound)? {
             Kind::Join(join) => {
@@ -103,23 +103,23 @@ impl Leadership {
                 self.coordinator.has_groups.notify_one();
                 let client = join.member.as_ref().map_or("", |member| &member.client_id);
                 // Clients know a static member by an id that begins with its instance's.
-                let prefix = claim.instance_id.as_deref();
+                let prefix = identity.instance_id.as_deref();
                 let prefix =
                     prefix.unwrap_or(&client[..client.floor_char_boundary(MEMBER_ID_PREFIX_BYTES)]);
                 let id = format!("{prefix}-{:016x}", self.shard.env().random());
                 table.resize(&name, |group, capacity| {
-                    Ok(Step::Wait(group.join(&claim, join, id, capacity, now)))
+                    Ok(Step::Wait(group.join(&identity, join, id, capacity, now)))
                 })
             }
             Kind::Sync(sync) => table.resize(&name, |group, capacity| {
-                group.sync(&claim, sync.assignments, capacity, now).map(Step::Wait)
+                group.sync(&identity, sync.assignments, capacity, now).map(Step::Wait)
             }),
-            Kind::Heartbeat(_) => table.group(&name)?.heartbeat(&claim, now).map(done),
-            Kind::Leave(_) => table.group(&name)?.leave(&claim, now).map(done),
+            Kind::Heartbeat(_) => table.group(&name)?.heartbeat(&identity, now).map(done),
+            Kind::Leave(_) => table.group(&name)?.leave(&identity, now).map(done),
             Kind::Commit(positions) => {
                 match table.group(&name) {
-                    Err(_) if claim.generation < 0 => {}
-                    group => group?.check_commit(&claim, now)?,
+                    Err(_) if identity.generation < 0 => {}
+                    group => group?.check_commit(&identity, now)?,
                 }
                 let is_empty = positions.positions.is_empty();
                 Ok(if is_empty {

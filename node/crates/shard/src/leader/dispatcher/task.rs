@@ -33,9 +33,9 @@ use crate::leader::Leadership;
 use crate::leader::dispatcher::inbox::{PendingAck, PendingRequests, Waiter};
 use crate::{Class, Proposal, Shard};
 
-const WORKERS_PER_ROUND: usize = 256;
-const RECORD_BYTES_PER_ROUND: usize = 4 << 20;
-const SETTLEMENT_BYTES_PER_ROUND: usize = 256 << 10;
+const WORKERS_PER_BATCH: usize = 256;
+const RECORD_BYTES_PER_BATCH: usize = 4 << 20;
+const SETTLEMENT_BYTES_PER_BATCH: usize = 256 << 10;
 /// A worker waits so much longer than it asked to, while the search for its records goes on.
 pub const OVERTIME: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,10 +51,10 @@ pub(crate) struct Dispatcher {
     wake: Arc<Notify>,
     requests: PendingRequests,
     /// Those whose round has been proposed, and may take effect.
-    in_round: Vec<PendingAck>,
+    proposed_acks: Vec<PendingAck>,
     lookahead: Arc<Mutex<Lookahead>>,
     draft: Option<Draft>,
-    rounds: usize,
+    choices_made: usize,
     guesses_from: Instant,
     dead_letters_from: Instant,
     has_dead_lettering_failed: bool,
@@ -74,10 +74,10 @@ impl Dispatcher {
             id,
             wake,
             requests: PendingRequests::default(),
-            in_round: Vec::new(),
+            proposed_acks: Vec::new(),
             lookahead: Arc::default(),
             draft: None,
-            rounds: 0,
+            choices_made: 0,
             guesses_from: Instant::now(),
             dead_letters_from: Instant::now(),
             has_dead_lettering_failed: false,
@@ -92,12 +92,12 @@ impl Dispatcher {
             () = ended.cancelled() => None,
         };
         let mut late = self.leadership.dispatchers.close(self.id);
-        for settling in self.in_round.drain(..) {
-            settling.reply.send(Err(Error::LeaderChanged)).ok();
+        for ack in self.proposed_acks.drain(..) {
+            ack.reply.send(Err(Error::LeaderChanged)).ok();
         }
         if let Some(error) = failure {
             self.requests.waiters.append(&mut late.waiters);
-            self.in_round.extend(self.requests.acks.drain(..).chain(late.acks));
+            self.proposed_acks.extend(self.requests.acks.drain(..).chain(late.acks));
             self.fail(error);
         }
     }
@@ -119,7 +119,7 @@ impl Dispatcher {
             self.answer_repeats(&subscription, earlier).await?;
             self.requests.waiters.retain(|it| !it.reply.is_closed());
             self.dead_letter().await;
-            let may_have_more = self.round(&subscription).await.unwrap_or_else(|error| {
+            let may_have_more = self.dispatch(&subscription).await.unwrap_or_else(|error| {
                 self.fail(error);
                 true
             });
@@ -132,12 +132,12 @@ impl Dispatcher {
             let is_awaited = !self.requests.waiters.is_empty();
             let deadlines = self.requests.waiters.iter().map(|it| it.deadline);
             let redelivery = subscription.next_redelivery_ms().filter(|_| is_awaited);
-            let death = subscription
+            let exhaustion = subscription
                 .next_exhaustion_ms()
                 .map(|due_ms| self.instant_of(due_ms).max(self.dead_letters_from));
             let next = deadlines
                 .chain(redelivery.map(|due_ms| self.instant_of(due_ms)))
-                .chain(death)
+                .chain(exhaustion)
                 .chain(self.draft.as_ref().map(|draft| draft.due))
                 .min();
             drop(subscription);
@@ -181,17 +181,17 @@ impl Dispatcher {
                 && let Some(waiter) = self.requests.waiters.remove(place)
             {
                 let signer = self.shard.token_signer();
-                let hand = live
+                let deliveries = live
                     .into_iter()
                     .map(|(lease, dealt)| signer.delivery(subscription, &lease, dealt));
-                waiter.reply.send(Ok(hand.collect())).ok();
+                waiter.reply.send(Ok(deliveries.collect())).ok();
             }
         }
         Ok(())
     }
 
     /// Returns whether there may be more to do at once.
-    async fn round(&mut self, subscription: &Subscription) -> Result<bool, Error> {
+    async fn dispatch(&mut self, subscription: &Subscription) -> Result<bool, Error> {
         self.draft.take_if(|draft| draft.choice.revision != subscription.revision);
         let (Chosen { choice, epoch, dealt, is_cut_short, .. }, _permit) =
             self.choose(subscription).await?;
@@ -220,7 +220,7 @@ impl Dispatcher {
         // So a worker that has rejected a record finds its dead letter there.
         self.dead_letter().await;
         let mut settled = outcome.settled.iter().copied();
-        for PendingAck { settlements, reply, .. } in self.in_round.drain(..) {
+        for PendingAck { settlements, reply, .. } in self.proposed_acks.drain(..) {
             reply.send(Ok(settled.by_ref().take(settlements.len()).collect())).ok();
         }
         Ok(true)
@@ -242,25 +242,30 @@ impl Dispatcher {
             None => return Ok(Default::default()),
             body => body,
         };
-        self.rounds += 1;
-        let (permit, max_bytes) = self.shard.budgets.pages.take(RECORD_BYTES_PER_ROUND);
+        self.choices_made += 1;
+        let (permit, max_bytes) = self.shard.budgets.pages.take(RECORD_BYTES_PER_BATCH);
         let wishes = self
             .requests
             .waiters
             .iter()
-            .take(WORKERS_PER_ROUND)
+            .take(WORKERS_PER_BATCH)
             .map(|waiter| waiter.limits)
             .collect();
-        let order =
-            AssignmentInput { subscription: self.id, wishes, max_bytes, turn: self.rounds, draft };
+        let input = AssignmentInput {
+            subscription: self.id,
+            wishes,
+            max_bytes,
+            turn: self.choices_made,
+            draft,
+        };
         let lookahead = self.lookahead.clone();
         let chosen = match announced {
             Some(body) => {
-                queue::choose_ahead(&self.shard.store, &order, &mut lookahead.lock(), &body)?
+                queue::choose_ahead(&self.shard.store, &input, &mut lookahead.lock(), &body)?
             }
             None => {
                 let choose =
-                    move |store: &Arc<_>| queue::choose(store, &order, &mut lookahead.lock());
+                    move |store: &Arc<_>| queue::choose(store, &input, &mut lookahead.lock());
                 self.shard.search(choose).await?
             }
         };
@@ -272,10 +277,9 @@ impl Dispatcher {
     async fn commit(
         &mut self,
         subscription: &Subscription,
-        mut round: LeaseBatch,
+        mut batch: LeaseBatch,
     ) -> Result<Arc<LeaseBatchOutcome>, Error> {
-        let has_reasons =
-            |settling: &PendingAck| settling.settlements.iter().any(|it| !it.reason.is_empty());
+        let has_reasons = |ack: &PendingAck| ack.settlements.iter().any(|it| !it.reason.is_empty());
         let mut removals_held = None;
         if self.requests.acks.iter().any(has_reasons) {
             removals_held = Some(self.shard.hold_back_removals().await);
@@ -285,23 +289,23 @@ impl Dispatcher {
             return std::future::pending().await;
         };
         let (mut bytes, mut permits) = (0, Vec::new());
-        while bytes < SETTLEMENT_BYTES_PER_ROUND
-            && let Some(settling) = self.requests.acks.pop_front()
+        while bytes < SETTLEMENT_BYTES_PER_BATCH
+            && let Some(ack) = self.requests.acks.pop_front()
         {
-            bytes += settling.bytes;
-            round.settlements.extend_from_slice(&settling.settlements);
-            permits.push(settling.permit.clone());
-            self.in_round.push(settling);
+            bytes += ack.bytes;
+            batch.settlements.extend_from_slice(&ack.settlements);
+            permits.push(ack.permit.clone());
+            self.proposed_acks.push(ack);
         }
         if removals_held.is_some() {
-            drop_reasons_of_removed(&mut round, &*self.subscription()?);
+            drop_reasons_of_removed(&mut batch, &*self.subscription()?);
         }
-        (round.subscription, round.clock_ms) = (self.id, self.shard.clock_ms());
+        (batch.subscription, batch.clock_ms) = (self.id, self.shard.clock_ms());
         let proposal = Proposal {
-            topic: subscription.topic.to_string(),
+            subject: subscription.topic.to_string(),
             in_term: Some(leader.term()),
             permit: Some(Arc::new(permits)),
-            ..Proposal::of_job(Class::Position, lease_batch_body(&round))
+            ..Proposal::of_job(Class::Position, lease_batch_body(&batch))
         };
         let pending = leader.propose(proposal).await?;
         drop(removals_held);
@@ -319,19 +323,20 @@ impl Dispatcher {
         attempts: &[u32],
     ) {
         let signer = self.shard.token_signer();
-        let mut hands = vec![Vec::new(); dealt.iter().map(|it| it.wish + 1).max().unwrap_or(0)];
+        let mut deliveries_by_waiter =
+            vec![Vec::new(); dealt.iter().map(|it| it.wish + 1).max().unwrap_or(0)];
         for (dealt, &attempt) in
             dealt.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0)
         {
             let (wish, lease) = (dealt.wish, dealt.id.lease(self.id, epoch, attempt));
-            hands[wish].push(signer.delivery(subscription, &lease, dealt));
+            deliveries_by_waiter[wish].push(signer.delivery(subscription, &lease, dealt));
         }
-        for (wish, hand) in hands.into_iter().enumerate().rev() {
-            if !hand.is_empty()
+        for (wish, deliveries) in deliveries_by_waiter.into_iter().enumerate().rev() {
+            if !deliveries.is_empty()
                 && let Some(waiter) = self.requests.waiters.remove(wish)
             {
                 // If the worker has gone, its leases run out.
-                waiter.reply.send(Ok(hand)).ok();
+                waiter.reply.send(Ok(deliveries)).ok();
             }
         }
     }
@@ -344,9 +349,10 @@ impl Dispatcher {
             return;
         }
         let id = self.id;
-        let buried = self.shard.copy(move |store| queue::dead_letter_entry(store, id), None).await;
-        let had_failed = std::mem::replace(&mut self.has_dead_lettering_failed, buried.is_err());
-        if let Err(error) = buried {
+        let appended =
+            self.shard.commit_rewrite(move |store| queue::dead_letter_entry(store, id), None).await;
+        let had_failed = std::mem::replace(&mut self.has_dead_lettering_failed, appended.is_err());
+        if let Err(error) = appended {
             self.dead_letters_from = Instant::now() + DEAD_LETTER_BACKOFF;
             if !had_failed && let Ok(it) = self.subscription() {
                 let (topic, subscription, error) = (&*it.topic, &*it.name, Failure::from(error));
@@ -368,8 +374,8 @@ impl Dispatcher {
 
     /// Answers all the workers that wait, and the settlements of the last round.
     fn fail(&mut self, error: Error) {
-        for settling in self.in_round.drain(..) {
-            settling.reply.send(Err(error.clone())).ok();
+        for ack in self.proposed_acks.drain(..) {
+            ack.reply.send(Err(error.clone())).ok();
         }
         for waiter in self.requests.waiters.drain(..) {
             waiter.reply.send(Err(error.clone())).ok();
@@ -378,8 +384,8 @@ impl Dispatcher {
 }
 
 /// A reason often quotes its record, so it must not enter the log once the record has been erased.
-fn drop_reasons_of_removed(round: &mut LeaseBatch, subscription: &Subscription) {
-    for settlement in &mut round.settlements {
+fn drop_reasons_of_removed(batch: &mut LeaseBatch, subscription: &Subscription) {
+    for settlement in &mut batch.settlements {
         let lease = settlement.lease.unwrap_or_default();
         let record = subscription.unsettled().get(&RecordId::new(lease.topic, lease.offset));
         if record.is_none_or(|record| record.is_removed) {

@@ -26,7 +26,7 @@ const TOKEN_BYTES: usize = SIGNED_BYTES + 8;
 pub struct TokenSigner(u64);
 
 impl TokenSigner {
-    fn of(self, epoch: u64, signed: &[u8]) -> u64 {
+    fn signature(self, epoch: u64, signed: &[u8]) -> u64 {
         XxHash3_64::oneshot_with_seed(self.0 ^ epoch, signed)
     }
 
@@ -54,7 +54,7 @@ impl TokenSigner {
         token.put_u32_le(lease.topic);
         token.put_u64_le(lease.offset);
         token.put_u32_le(lease.attempt);
-        token.put_u64_le(self.of(lease.epoch, &token));
+        token.put_u64_le(self.signature(lease.epoch, &token));
         token.into()
     }
 
@@ -69,7 +69,8 @@ impl TokenSigner {
         let subscription = subscriptions.get(fields.get_u32_le())?;
         let record = RecordId::new(fields.get_u32_le(), fields.get_u64_le());
         let lease = record.lease(subscription.id, subscription.epoch, fields.get_u32_le());
-        (fields.get_u64_le() == self.of(lease.epoch, signed)).then_some((subscription, lease))
+        (fields.get_u64_le() == self.signature(lease.epoch, signed))
+            .then_some((subscription, lease))
     }
 }
 

@@ -21,7 +21,7 @@ const SLACK: Duration = Duration::from_millis(20);
 
 /// What a successor's disk must show.
 #[derive(Clone, Copy)]
-struct Bar {
+struct DiskRequirement {
     /// The slowest write or flush.
     limit: Duration,
     /// How long the leader's sync has run. An idle disk's old figures say nothing about that time.
@@ -35,7 +35,7 @@ struct Candidate {
     disk: Option<Disk>,
 }
 
-pub(super) async fn leave_a_sick_disk(shard: Arc<Shard>) {
+pub(super) async fn leave_a_bad_disk(shard: Arc<Shard>) {
     let mut full_since: Option<Instant> = None;
     loop {
         shard.wait_until_leading().await;
@@ -46,7 +46,8 @@ pub(super) async fn leave_a_sick_disk(shard: Arc<Shard>) {
         let flushing = running(progress.syncing_since);
         let stuck = running(progress.writing_since).max(flushing);
         if let Some(stuck) = stuck.filter(|&stuck| stuck >= slow_disk) {
-            hand_over(&shard, "stuck", stuck, Bar { limit, flushed_within: flushing }).await;
+            hand_over(&shard, "stuck", stuck, DiskRequirement { limit, flushed_within: flushing })
+                .await;
         }
 
         // Not at once: disks that fill together must have time to say so.
@@ -55,7 +56,7 @@ pub(super) async fn leave_a_sick_disk(shard: Arc<Shard>) {
         if let Some(full) = full_since.map(|since| since.elapsed())
             && full >= slow_disk
         {
-            hand_over(&shard, "full", full, Bar { limit, flushed_within: None }).await;
+            hand_over(&shard, "full", full, DiskRequirement { limit, flushed_within: None }).await;
         }
 
         // Nothing can pass the limit sooner.
@@ -65,25 +66,30 @@ pub(super) async fn leave_a_sick_disk(shard: Arc<Shard>) {
 }
 
 /// It does not wait for the appends in flight, which a stuck disk would never finish.
-async fn hand_over(shard: &Shard, trouble: &str, lasted: Duration, bar: Bar) {
+async fn hand_over(shard: &Shard, trouble: &str, lasted: Duration, requirement: DiskRequirement) {
     let voters = shard.voting_followers();
     let candidates: Vec<_> = voters
         .iter()
         .map(|it| Candidate { id: it.peer.id, matched: it.matched, disk: it.peer.disk() })
         .collect();
-    let chosen = successor(&candidates, shard.report().committed, bar);
+    let chosen = successor(&candidates, shard.report().committed, requirement);
     let Some(successor) = voters.iter().find(|voter| Some(voter.peer.id) == chosen) else { return };
     let lasted = time(lasted.as_micros() as u64);
     tracing::warn!(%lasted, to = %successor.peer.name, "the disk is {trouble}: handing over the lead");
     shard.replica.resign_for(&successor.peer).await;
 }
 
-fn successor(voters: &[Candidate], committed: Option<u64>, bar: Bar) -> Option<u64> {
+fn successor(
+    voters: &[Candidate],
+    committed: Option<u64>,
+    requirement: DiskRequirement,
+) -> Option<u64> {
     let is_healthy = |disk: &Disk| {
         let ago = disk.flushed_ago_us.map(Duration::from_micros);
-        let is_proven =
-            bar.flushed_within.is_none_or(|within| ago.is_some_and(|ago| ago <= within + SLACK));
-        is_proven && is_faster(disk, bar.limit)
+        let is_proven = requirement
+            .flushed_within
+            .is_none_or(|within| ago.is_some_and(|ago| ago <= within + SLACK));
+        is_proven && is_faster(disk, requirement.limit)
     };
     let healthy = || voters.iter().filter(|voter| voter.disk.as_ref().is_some_and(is_healthy));
     // They must elect the successor without the leader, which cannot save a vote.
@@ -96,8 +102,10 @@ fn successor(voters: &[Candidate], committed: Option<u64>, bar: Bar) -> Option<u
 mod tests {
     use super::*;
 
-    const LIMIT: Bar =
-        Bar { limit: Duration::from_millis(200), flushed_within: Some(Duration::from_secs(2)) };
+    const REQUIREMENT: DiskRequirement = DiskRequirement {
+        limit: Duration::from_millis(200),
+        flushed_within: Some(Duration::from_secs(2)),
+    };
 
     fn voter(id: u64, matched: u64, flush_ms: u64) -> Candidate {
         let disk = Disk {
@@ -110,9 +118,9 @@ mod tests {
 
     #[test]
     fn leadership_goes_to_the_healthy_voter_with_the_longest_log() {
-        assert_eq!(successor(&[voter(2, 9, 1), voter(3, 8, 1)], Some(8), LIMIT), Some(2));
+        assert_eq!(successor(&[voter(2, 9, 1), voter(3, 8, 1)], Some(8), REQUIREMENT), Some(2));
         let five = [voter(2, 9, 900), voter(3, 8, 1), voter(4, 7, 1), voter(5, 7, 1)];
-        assert_eq!(successor(&five, Some(8), LIMIT), Some(3));
+        assert_eq!(successor(&five, Some(8), REQUIREMENT), Some(3));
     }
 
     #[test]
@@ -125,9 +133,9 @@ mod tests {
         let mut idle = voter(3, 9, 1);
         idle.disk.iter_mut().for_each(|disk| disk.flushed_ago_us = Some(5_000_000));
         for other in [voter(3, 9, 1900), stuck, silent, idle] {
-            assert_eq!(successor(&[voter(2, 9, 1), other], Some(9), LIMIT), None);
+            assert_eq!(successor(&[voter(2, 9, 1), other], Some(9), REQUIREMENT), None);
         }
-        assert_eq!(successor(&[voter(2, 7, 1), voter(3, 7, 1)], Some(9), LIMIT), None);
-        assert_eq!(successor(&[], Some(9), LIMIT), None);
+        assert_eq!(successor(&[voter(2, 7, 1), voter(3, 7, 1)], Some(9), REQUIREMENT), None);
+        assert_eq!(successor(&[], Some(9), REQUIREMENT), None);
     }
 }

@@ -113,10 +113,10 @@ impl Incoming {
             _ => self.meter.try_charge(length),
         };
         let Some(_while_packed) = charge else {
-            let refusal = Error::Overloaded(
+            let error = Error::Overloaded(
                 "clients hold too much memory for a large compressed request".into(),
             );
-            return Err(self.refuse(length, refusal).await);
+            return Err(self.refuse(length, error).await);
         };
         let mut packed = Vec::with_capacity(length);
         self.read(length, |part| packed.extend_from_slice(part)).await?;
@@ -178,14 +178,14 @@ impl Incoming {
     }
 
     /// Throws a message away and returns `refusal`. Some clients lose an answer that comes sooner.
-    pub async fn refuse(&mut self, length: usize, refusal: Error) -> Status {
-        self.read(length, |_| ()).await.err().unwrap_or_else(|| refusal.into())
+    pub async fn refuse(&mut self, length: usize, error: Error) -> Status {
+        self.read(length, |_| ()).await.err().unwrap_or_else(|| error.into())
     }
 
     /// The same for the next message, which is not even unpacked.
-    pub async fn refuse_next(&mut self, refusal: Error) -> Status {
+    pub async fn refuse_next(&mut self, error: Error) -> Status {
         let prefix = self.next_prefix().await.ok().flatten();
-        self.refuse(prefix.map_or(0, |prefix| prefix.length), refusal).await
+        self.refuse(prefix.map_or(0, |prefix| prefix.length), error).await
     }
 
     /// Reads the one small message of a call.
@@ -203,8 +203,8 @@ impl Incoming {
     /// `None` at the end of the call.
     pub async fn next_message_within(&mut self, limit: usize) -> Result<Option<Framed>, Status> {
         let Some(length) = self.next_length_within(limit).await? else { return Ok(None) };
-        if let Err(refusal) = limits::check_size("request", length, limit, "bytes") {
-            return Err(self.refuse(length, refusal.into()).await);
+        if let Err(error) = limits::check_size("request", length, limit, "bytes") {
+            return Err(self.refuse(length, error.into()).await);
         }
         let _while_it_arrives = self.meter.charge(length);
         let mut framed = Framed::buffer_for(length);

@@ -111,7 +111,7 @@ async fn receive(
 ) -> Result<AdmittedRequest, Status> {
     let mut request = match call.broker.appender.admit(Some(&call.quota), length, when_full).await {
         Ok(request) => request,
-        Err(refusal) => return Err(incoming.refuse(length, refusal).await),
+        Err(error) => return Err(incoming.refuse(length, error).await),
     };
     match timeout(SLOW_SENDER_AFTER, incoming.read(length, |part| request.extend(part))).await {
         Ok(read) => read?,

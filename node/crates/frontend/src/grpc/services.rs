@@ -32,7 +32,7 @@ pub const CALLS: &[&str] = &include!(concat!(env!("OUT_DIR"), "/servers/calls.rs
 pub(super) type Answer<T> = Result<Response<T>, Status>;
 
 pub fn routes(broker: &Arc<Broker>) -> Routes {
-    let handlers = Arc::new(Handlers(broker.clone()));
+    let handlers = Arc::new(Handlers { broker: broker.clone() });
     Routes::new(LogServiceServer::from_arc(handlers.clone()))
         .add_service(AdminServiceServer::from_arc(handlers.clone()))
         .add_service(TopicServiceServer::from_arc(handlers.clone()))
@@ -41,10 +41,12 @@ pub fn routes(broker: &Arc<Broker>) -> Routes {
         .add_service(ClusterServiceServer::from_arc(handlers))
 }
 
-pub(super) struct Handlers(pub Arc<Broker>);
+pub(super) struct Handlers {
+    pub broker: Arc<Broker>,
+}
 
 /// The dispatcher has put the caller into the request.
-pub(super) fn open<T>(request: Request<T>) -> (Caller, T) {
+pub(super) fn caller_and_message<T>(request: Request<T>) -> (Caller, T) {
     let caller = request.extensions().get().copied().unwrap_or(Caller::Anonymous);
     (caller, request.into_inner())
 }
@@ -77,8 +79,12 @@ pub fn partition_counts(headers: &HeaderMap) -> Result<PartitionCounts, Error> {
     }
 }
 
-pub(super) fn topic_message(topic: Partition) -> v1::Topic {
-    v1::Topic { name: topic.name.to_string(), first_offset: topic.first.0, end_offset: topic.end.0 }
+pub(super) fn partition_message(partition: Partition) -> v1::Topic {
+    v1::Topic {
+        name: partition.name.to_string(),
+        first_offset: partition.first.0,
+        end_offset: partition.end.0,
+    }
 }
 
 #[tonic::async_trait]
@@ -87,23 +93,23 @@ impl LogService for Handlers {
         &self,
         request: Request<v1::DescribeTopicRequest>,
     ) -> Answer<v1::DescribeTopicResponse> {
-        let (caller, request) = open(request);
-        let topic = self
-            .0
+        let (caller, request) = caller_and_message(request);
+        let partition = self
+            .broker
             .topics
             .describe_topic(&caller, &request.topic, consistency(request.consistency)?)
             .await?;
-        Ok(Response::new(v1::DescribeTopicResponse { topic: Some(topic_message(topic)) }))
+        Ok(Response::new(v1::DescribeTopicResponse { topic: Some(partition_message(partition)) }))
     }
 
     async fn list_topics(
         &self,
         request: Request<v1::ListTopicsRequest>,
     ) -> Answer<v1::ListTopicsResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let Listing { items, next_page_token } =
-            self.0.topics.list_topics(&caller, &request.page_token, request.page_size).await?;
-        let topics = items.into_iter().map(topic_message).collect();
+            self.broker.topics.list_topics(&caller, &request.page_token, request.page_size).await?;
+        let topics = items.into_iter().map(partition_message).collect();
         Ok(Response::new(v1::ListTopicsResponse { topics, next_page_token }))
     }
 
@@ -111,9 +117,12 @@ impl LogService for Handlers {
         &self,
         request: Request<v1::DescribeProducerRequest>,
     ) -> Answer<v1::DescribeProducerResponse> {
-        let (caller, request) = open(request);
-        let producer =
-            self.0.topics.describe_producer(&caller, &request.topic, &request.producer_id).await?;
+        let (caller, request) = caller_and_message(request);
+        let producer = self
+            .broker
+            .topics
+            .describe_producer(&caller, &request.topic, &request.producer_id)
+            .await?;
         Ok(Response::new(v1::DescribeProducerResponse {
             next_sequence: producer.next_sequence,
             values_crc32c: producer.values_crc32c,
@@ -128,9 +137,10 @@ impl LogService for Handlers {
             TopicPin::Id(id) => Some(id.0),
             TopicPin::Any | TopicPin::Present => None,
         };
-        let (caller, v1::CommitOffsetRequest { group, topic, offset }) = open(request);
+        let (caller, v1::CommitOffsetRequest { group, topic, offset }) =
+            caller_and_message(request);
         let position = CommittedOffset { group, topic, offset, topic_id, metadata: String::new() };
-        self.0.groups.commit_offset(&caller, position).await?;
+        self.broker.groups.commit_offset(&caller, position).await?;
         Ok(Response::new(v1::CommitOffsetResponse {}))
     }
 
@@ -138,9 +148,9 @@ impl LogService for Handlers {
         &self,
         request: Request<v1::FetchOffsetRequest>,
     ) -> Answer<v1::FetchOffsetResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let offset =
-            self.0.groups.committed_offset(&caller, &request.group, &request.topic).await?;
+            self.broker.groups.committed_offset(&caller, &request.group, &request.topic).await?;
         Ok(Response::new(v1::FetchOffsetResponse { offset: offset.map(|offset| offset.0) }))
     }
 }
@@ -150,17 +160,17 @@ impl AdminService for Handlers {
     type BackupStream = BoxStream<'static, Result<v1::BackupChunk, Status>>;
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusResponse> {
-        let (caller, request) = open(request);
-        Ok(Response::new(self.0.status.status(&caller, request.history).await?))
+        let (caller, request) = caller_and_message(request);
+        Ok(Response::new(self.broker.status.status(&caller, request.history).await?))
     }
 
     async fn list_groups(
         &self,
         request: Request<v1::ListGroupsRequest>,
     ) -> Answer<v1::ListGroupsResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let Listing { items, next_page_token } =
-            self.0.groups.list_groups(&caller, &request.page_token, request.page_size).await?;
+            self.broker.groups.list_groups(&caller, &request.page_token, request.page_size).await?;
         let message = |GroupPosition { group, topic, offset, end_offset, lag, .. }| {
             v1::GroupPosition { group, topic, offset, end_offset, lag }
         };
@@ -172,7 +182,7 @@ impl AdminService for Handlers {
         &self,
         request: Request<v1::ListMembersRequest>,
     ) -> Answer<v1::ListMembersResponse> {
-        let (caller, _) = open(request);
+        let (caller, _) = caller_and_message(request);
         let message = |MemberInfo { member, role }| v1::Member {
             name: member.name,
             role: role.into(),
@@ -180,7 +190,7 @@ impl AdminService for Handlers {
             peer_address: member.peer_address,
         };
         let members =
-            self.0.cluster.list_members(&caller).await?.into_iter().map(message).collect();
+            self.broker.cluster.list_members(&caller).await?.into_iter().map(message).collect();
         Ok(Response::new(v1::ListMembersResponse { members }))
     }
 
@@ -188,8 +198,11 @@ impl AdminService for Handlers {
         &self,
         request: Request<v1::RemoveMemberRequest>,
     ) -> Answer<v1::RemoveMemberResponse> {
-        let (caller, request) = open(request);
-        self.0.cluster.change_cluster(&caller, ClusterChange::RemoveMember(request.name)).await?;
+        let (caller, request) = caller_and_message(request);
+        self.broker
+            .cluster
+            .change_cluster(&caller, ClusterChange::RemoveMember(request.name))
+            .await?;
         Ok(Response::new(v1::RemoveMemberResponse {}))
     }
 
@@ -197,8 +210,8 @@ impl AdminService for Handlers {
         &self,
         request: Request<v1::TransferLeaderRequest>,
     ) -> Answer<v1::TransferLeaderResponse> {
-        let (caller, request) = open(request);
-        self.0
+        let (caller, request) = caller_and_message(request);
+        self.broker
             .cluster
             .change_cluster(&caller, ClusterChange::TransferLeadership(request.name))
             .await?;
@@ -206,10 +219,12 @@ impl AdminService for Handlers {
     }
 
     async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
-        let (caller, _) = open(request);
+        let (caller, _) = caller_and_message(request);
         let message =
             |BackupChunk { data, estimated_bytes }| v1::BackupChunk { data, estimated_bytes };
-        Ok(Response::new(self.0.cluster.backup(caller).await?.map_ok(message).err_into().boxed()))
+        Ok(Response::new(
+            self.broker.cluster.backup(caller).await?.map_ok(message).err_into().boxed(),
+        ))
     }
 }
 
@@ -219,8 +234,8 @@ impl ClusterService for Handlers {
         &self,
         request: Request<v1::DescribeClusterRequest>,
     ) -> Answer<v1::DescribeClusterResponse> {
-        let (caller, _) = open(request);
-        let survey = self.0.cluster.survey_versions(&caller).await?;
+        let (caller, _) = caller_and_message(request);
+        let survey = self.broker.cluster.survey_versions(&caller).await?;
         let mut response = v1::DescribeClusterResponse::default();
         response.cluster_version = survey.active_version().number();
         for (name, versions) in survey.by_name() {
@@ -237,8 +252,8 @@ impl ClusterService for Handlers {
         &self,
         request: Request<v1::FindLeaderRequest>,
     ) -> Answer<v1::FindLeaderResponse> {
-        let (caller, request) = open(request);
-        let leader = self.0.appender.find_leader(&caller, &request.other_than).await?;
+        let (caller, request) = caller_and_message(request);
+        let leader = self.broker.appender.find_leader(&caller, &request.other_than).await?;
         Ok(Response::new(message(|it: &mut v1::FindLeaderResponse| it.leader = leader)))
     }
 
@@ -246,8 +261,8 @@ impl ClusterService for Handlers {
         &self,
         request: Request<v1::FinishUpgradeRequest>,
     ) -> Answer<v1::FinishUpgradeResponse> {
-        let (caller, _) = open(request);
-        let upgraded = self.0.cluster.finish_upgrade(&caller).await?;
+        let (caller, _) = caller_and_message(request);
+        let upgraded = self.broker.cluster.finish_upgrade(&caller).await?;
         let mut response = v1::FinishUpgradeResponse::default();
         response.previous_version = upgraded.from.number();
         response.cluster_version = upgraded.to.number();
@@ -258,7 +273,7 @@ impl ClusterService for Handlers {
         &self,
         request: Request<v1::StartCleaningRequest>,
     ) -> Answer<v1::StartCleaningResponse> {
-        let goal = self.0.cluster.start_cleaning(&open(request).0).await?;
+        let goal = self.broker.cluster.start_cleaning(&caller_and_message(request).0).await?;
         Ok(Response::new(message(|it: &mut v1::StartCleaningResponse| it.goal = goal.0)))
     }
 
@@ -266,8 +281,9 @@ impl ClusterService for Handlers {
         &self,
         request: Request<v1::DescribeCleaningRequest>,
     ) -> Answer<v1::DescribeCleaningResponse> {
-        let (caller, request) = open(request);
-        let report = self.0.cluster.describe_cleaning(&caller, request.goal.map(LogIndex)).await?;
+        let (caller, request) = caller_and_message(request);
+        let report =
+            self.broker.cluster.describe_cleaning(&caller, request.goal.map(LogIndex)).await?;
         let mut response = v1::DescribeCleaningResponse::default();
         (response.remaining_bytes, response.live_bytes) =
             (report.remaining_bytes, report.live_bytes);

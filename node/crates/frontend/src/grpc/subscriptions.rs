@@ -8,7 +8,7 @@ use raftlog_proto::{Failure, message, v1};
 use tonic::{Request, Response};
 
 use crate::grpc::services::generated::subscription_service_server::SubscriptionService;
-use crate::grpc::services::{Answer, Handlers, open};
+use crate::grpc::services::{Answer, Handlers, caller_and_message};
 use crate::grpc::topics::empty;
 
 fn settings_message(topic: &str, name: &str, settings: SubscriptionSettings) -> v1::Subscription {
@@ -36,7 +36,7 @@ fn stuck_key_message(stuck: StuckKey) -> v1::StuckKey {
 impl Handlers {
     fn details_message(&self, details: Details) -> v1::SubscriptionDetails {
         let Details { subscription, figures, oldest_timestamp_ms, positions, stuck_keys } = details;
-        let now_ms = self.0.env().unix_ms();
+        let now_ms = self.broker.env().unix_ms();
         message(|it: &mut v1::SubscriptionDetails| {
             let settings = SubscriptionSettings::clone(&subscription.settings);
             it.settings = Some(settings_message(&subscription.topic, &subscription.name, settings));
@@ -58,7 +58,7 @@ impl SubscriptionService for Handlers {
         &self,
         request: Request<v1::Subscription>,
     ) -> Answer<v1::Subscription> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let v1::Subscription {
             topic,
             name,
@@ -85,7 +85,7 @@ impl SubscriptionService for Handlers {
             _ => Start::Earliest,
         };
         let plan = self
-            .0
+            .broker
             .subscriptions
             .put_subscription(
                 &caller,
@@ -101,9 +101,9 @@ impl SubscriptionService for Handlers {
         &self,
         request: Request<v1::ListSubscriptionsRequest>,
     ) -> Answer<v1::ListSubscriptionsResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let Listing { items, next_page_token } = self
-            .0
+            .broker
             .subscriptions
             .list_subscriptions(&caller, request.topic, &request.page_token, request.page_size)
             .await?;
@@ -117,9 +117,9 @@ impl SubscriptionService for Handlers {
         &self,
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::SubscriptionDetails> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let details = self
-            .0
+            .broker
             .subscriptions
             .describe_subscription(&caller, &request.topic, &request.name)
             .await?;
@@ -131,7 +131,7 @@ impl SubscriptionService for Handlers {
         request: Request<v1::ResetSubscriptionRequest>,
     ) -> Answer<v1::ResetSubscriptionResponse> {
         let (caller, v1::ResetSubscriptionRequest { topic, name, partition, to, .. }) =
-            open(request);
+            caller_and_message(request);
         let to = match to {
             Some(To::Offset(offset)) => Start::Offset(Offset(offset)),
             Some(To::TimestampMs(time)) => Start::TimestampMs(time),
@@ -139,12 +139,18 @@ impl SubscriptionService for Handlers {
             Some(To::Latest(_)) => Start::Last(0),
             _ => return Err(Failure::invalid("to", "is missing").into()),
         };
-        empty(self.0.subscriptions.reset_subscription(&caller, &topic, &name, partition, to).await?)
+        empty(
+            self.broker
+                .subscriptions
+                .reset_subscription(&caller, &topic, &name, partition, to)
+                .await?,
+        )
     }
 
     async fn redrive(&self, request: Request<v1::SubscriptionName>) -> Answer<v1::RedriveResponse> {
-        let (caller, request) = open(request);
-        let records = self.0.subscriptions.redrive(&caller, &request.topic, &request.name).await?;
+        let (caller, request) = caller_and_message(request);
+        let records =
+            self.broker.subscriptions.redrive(&caller, &request.topic, &request.name).await?;
         Ok(Response::new(message(|it: &mut v1::RedriveResponse| it.records = records)))
     }
 
@@ -152,9 +158,9 @@ impl SubscriptionService for Handlers {
         &self,
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::DeleteSubscriptionResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         empty(
-            self.0
+            self.broker
                 .subscriptions
                 .delete_subscription(&caller, &request.topic, &request.name)
                 .await?,

@@ -12,7 +12,7 @@ use tonic::{Request, Response};
 
 use crate::grpc::services::generated::group_service_server::GroupService;
 use crate::grpc::services::generated::topic_service_server::TopicService;
-use crate::grpc::services::{Answer, Handlers, consistency, open, topic_message};
+use crate::grpc::services::{Answer, Handlers, caller_and_message, consistency, partition_message};
 
 fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
     let v1::TopicSettings {
@@ -58,9 +58,9 @@ impl TopicService for Handlers {
         &self,
         request: Request<v1::CreateTopicRequest>,
     ) -> Answer<v1::CreateTopicResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         empty(
-            self.0
+            self.broker
                 .topics
                 .create_topic(&caller, request.topic, settings_change(request.settings))
                 .await?,
@@ -68,18 +68,18 @@ impl TopicService for Handlers {
     }
 
     async fn get_topic(&self, request: Request<v1::GetTopicRequest>) -> Answer<v1::TopicDetails> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let partitions = self
-            .0
+            .broker
             .topics
             .partitions(&caller, &request.topic, consistency(request.consistency)?)
             .await?;
         Ok(Response::new(message(|it: &mut v1::TopicDetails| {
-            let whole = &partitions[0];
+            let first = &partitions[0];
             (it.name, it.id, it.revision) =
-                (whole.name.to_string(), whole.id.0, whole.topic.revision);
-            it.settings = Some(whole.topic.settings.into());
-            it.partitions = partitions.into_iter().map(topic_message).collect();
+                (first.name.to_string(), first.id.0, first.topic.revision);
+            it.settings = Some(first.topic.settings.into());
+            it.partitions = partitions.into_iter().map(partition_message).collect();
         })))
     }
 
@@ -87,16 +87,22 @@ impl TopicService for Handlers {
         &self,
         request: Request<v1::UpdateTopicRequest>,
     ) -> Answer<v1::UpdateTopicResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let change = Change::Update(settings_change(request.settings));
-        empty(self.0.topics.change_topic(&caller, &request.topic, request.revision, change).await?)
+        empty(
+            self.broker
+                .topics
+                .change_topic(&caller, &request.topic, request.revision, change)
+                .await?,
+        )
     }
 
     async fn measure_topic(&self, request: Request<v1::MeasureTopicRequest>) -> Answer<v1::Amount> {
         let (caller, v1::MeasureTopicRequest { topic, partition, before_offset, key, .. }) =
-            open(request);
+            caller_and_message(request);
         let selection = Selection { partition, before: before_offset.map(Offset), key };
-        let (amount, delayed) = self.0.topics.measure_topic(&caller, &topic, selection).await?;
+        let (amount, delayed) =
+            self.broker.topics.measure_topic(&caller, &topic, selection).await?;
         Ok(Response::new(message(|it: &mut v1::Amount| {
             (it.records, it.bytes, it.delayed_batches) = (amount.records, amount.bytes, delayed);
         })))
@@ -106,30 +112,40 @@ impl TopicService for Handlers {
         &self,
         request: Request<v1::TruncateTopicRequest>,
     ) -> Answer<v1::TruncateTopicResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let change = Change::Truncate {
             partition: request.partition,
             before: Offset(request.before_offset),
         };
-        empty(self.0.topics.change_topic(&caller, &request.topic, request.revision, change).await?)
+        empty(
+            self.broker
+                .topics
+                .change_topic(&caller, &request.topic, request.revision, change)
+                .await?,
+        )
     }
 
     async fn erase_key(
         &self,
         request: Request<v1::EraseKeyRequest>,
     ) -> Answer<v1::EraseKeyResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let change = Change::Erase(request.key);
-        empty(self.0.topics.change_topic(&caller, &request.topic, request.revision, change).await?)
+        empty(
+            self.broker
+                .topics
+                .change_topic(&caller, &request.topic, request.revision, change)
+                .await?,
+        )
     }
 
     async fn delete_topic(
         &self,
         request: Request<v1::DeleteTopicRequest>,
     ) -> Answer<v1::DeleteTopicResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         empty(
-            self.0
+            self.broker
                 .topics
                 .change_topic(&caller, &request.topic, request.revision, Change::Delete)
                 .await?,
@@ -141,9 +157,12 @@ impl TopicService for Handlers {
         request: Request<v1::ListProducersRequest>,
     ) -> Answer<v1::ListProducersResponse> {
         let (caller, v1::ListProducersRequest { topic, prefix, page_size, page_token, .. }) =
-            open(request);
-        let Listing { items, next_page_token } =
-            self.0.topics.list_producers(&caller, &topic, prefix, page_token, page_size).await?;
+            caller_and_message(request);
+        let Listing { items, next_page_token } = self
+            .broker
+            .topics
+            .list_producers(&caller, &topic, prefix, page_token, page_size)
+            .await?;
         Ok(Response::new(message(|answer: &mut v1::ListProducersResponse| {
             answer.producers = items.into_iter().map(producer_message).collect();
             answer.next_page_token = next_page_token;
@@ -154,9 +173,9 @@ impl TopicService for Handlers {
         &self,
         request: Request<v1::ListDelayedRequest>,
     ) -> Answer<v1::ListDelayedResponse> {
-        let (caller, request) = open(request);
+        let (caller, request) = caller_and_message(request);
         let listing = self
-            .0
+            .broker
             .topics
             .list_delayed(&caller, &request.topic, &request.page_token, request.page_size)
             .await?;
@@ -176,8 +195,8 @@ impl TopicService for Handlers {
         &self,
         request: Request<v1::CancelDelayedRequest>,
     ) -> Answer<v1::CancelDelayedResponse> {
-        let (caller, request) = open(request);
-        let ids = self.0.topics.cancel_delayed(&caller, &request.topic, request.ids).await?;
+        let (caller, request) = caller_and_message(request);
+        let ids = self.broker.topics.cancel_delayed(&caller, &request.topic, request.ids).await?;
         Ok(Response::new(message(|it: &mut v1::CancelDelayedResponse| it.ids = ids)))
     }
 }
@@ -188,7 +207,8 @@ impl GroupService for Handlers {
         &self,
         request: Request<v1::ResetGroupRequest>,
     ) -> Answer<v1::ResetGroupResponse> {
-        let (caller, v1::ResetGroupRequest { group, topic, partition, to, .. }) = open(request);
+        let (caller, v1::ResetGroupRequest { group, topic, partition, to, .. }) =
+            caller_and_message(request);
         let to = match to {
             Some(To::Offset(offset)) => Start::Offset(Offset(offset)),
             Some(To::TimestampMs(time)) => Start::TimestampMs(time),
@@ -196,7 +216,8 @@ impl GroupService for Handlers {
             Some(To::Latest(_)) => Start::Last(0),
             _ => return Err(Failure::invalid("to", "is missing").into()),
         };
-        let positions = self.0.groups.reset_group(&caller, &group, &topic, partition, to).await?;
+        let positions =
+            self.broker.groups.reset_group(&caller, &group, &topic, partition, to).await?;
         let offsets = positions.into_iter().map(|(name, offset)| (name.to_string(), offset.0));
         Ok(Response::new(message(|it: &mut v1::ResetGroupResponse| it.offsets = offsets.collect())))
     }
@@ -205,7 +226,7 @@ impl GroupService for Handlers {
         &self,
         request: Request<v1::DeleteGroupRequest>,
     ) -> Answer<v1::DeleteGroupResponse> {
-        let (caller, request) = open(request);
-        empty(self.0.groups.delete_group(&caller, request.group).await?)
+        let (caller, request) = caller_and_message(request);
+        empty(self.broker.groups.delete_group(&caller, request.group).await?)
     }
 }

@@ -82,12 +82,12 @@ pub(super) async fn settle(call: Call, body: Body) -> Result<Response, Status> {
     let RawSettlements { settlements } = request.decode()?;
     limits::check_size("settlements", settlements.len(), limits::SETTLEMENTS, "settlements")?;
     let _charge = call.meter.charge(2 * bytes + settlements.len() * SETTLEMENT_BYTES);
-    let verdicts = settlements.into_iter().map(verdict).collect::<Result<_, _>>()?;
-    let settled = call.broker.subscriptions.settle(&call.caller, verdicts).await?;
+    let settlements = settlements.into_iter().map(decode_settlement).collect::<Result<_, _>>()?;
+    let settled = call.broker.subscriptions.settle(&call.caller, settlements).await?;
     Ok(unary_response(Framed::new(&message(|it: &mut v1::SettleResponse| it.settled = settled))))
 }
 
-fn verdict(encoded: Bytes) -> Result<Settlement, Status> {
+fn decode_settlement(encoded: Bytes) -> Result<Settlement, Status> {
     let v1::Settlement { lease, action, duration_ms, reason, .. } =
         Message::decode(encoded).map_err(malformed)?;
     let action = match v1::Action::try_from(action) {

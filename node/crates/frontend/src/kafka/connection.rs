@@ -83,7 +83,7 @@ pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket:
     let (meter, from) = (socket.meter().clone(), socket.meter().client_address());
     let pipeline = Pipeline::start(broker.clone(), socket.quota().clone(), meter.charge(0));
     let (input, output) = tokio::io::split(socket);
-    let (owed, answers) = mpsc::channel(MAX_UNANSWERED);
+    let (to_writer, answers) = mpsc::channel(MAX_UNANSWERED);
     let session = Session {
         call: Call {
             producer_serial,
@@ -97,7 +97,7 @@ pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket:
         login_deadline: Instant::now() + LOGIN_TIMEOUT,
         input: BufReader::new(input),
         pipeline,
-        owed,
+        to_writer,
         running: None,
     };
     let mut cause = None;
@@ -164,7 +164,7 @@ struct Session {
     login_deadline: Instant,
     input: BufReader<ReadHalf<Socket>>,
     pipeline: Pipeline,
-    owed: mpsc::Sender<Answer>,
+    to_writer: mpsc::Sender<Answer>,
     /// It closes when the request that runs on its own has ended.
     running: Option<oneshot::Receiver<()>>,
 }
@@ -181,7 +181,7 @@ impl Session {
                     .map_err(|_| Closed::NotLoggedIn)?;
                 drop(frame);
                 let no_challenge = Bytes::from_static(&[0; 4]);
-                self.owe(future::ok(vec![no_challenge]).boxed()).await;
+                self.queue_answer(future::ok(vec![no_challenge]).boxed()).await;
             } else {
                 self.dispatch().await?;
             }
@@ -190,7 +190,7 @@ impl Session {
     }
 
     /// By the tokens that are in force now.
-    fn is_let_in(&self) -> bool {
+    fn is_authenticated(&self) -> bool {
         self.call.broker.authenticate(&self.call.caller).is_ok()
     }
 
@@ -206,17 +206,18 @@ impl Session {
                 return Ok(false);
             }
         }
-        let (patience, cause) = match self.login == Login::Done || self.is_let_in() {
+        let (wait, cause) = match self.login == Login::Done || self.is_authenticated() {
             true => (IDLE_TIMEOUT, Closed::Idle),
             false if Instant::now() >= self.login_deadline => return Err(Closed::NotLoggedIn),
             false => (self.login_deadline - Instant::now(), Closed::NotLoggedIn),
         };
-        Ok(!timeout(patience, self.input.fill_buf()).await.map_err(|_| cause)??.is_empty())
+        Ok(!timeout(wait, self.input.fill_buf()).await.map_err(|_| cause)??.is_empty())
     }
 
     /// Reads the next request, and begins to serve it.
     async fn dispatch(&mut self) -> Result<(), Closed> {
-        let max_length = if self.is_let_in() { MAX_REQUEST_BYTES } else { MAX_BYTES_BEFORE_LOGIN };
+        let max_length =
+            if self.is_authenticated() { MAX_REQUEST_BYTES } else { MAX_BYTES_BEFORE_LOGIN };
         let mut frame = Frame::begin(&mut self.input, self.call.meter.clone(), max_length).await?;
         let mut charge = self.call.meter.charge(REQUEST_BYTES);
         let decoded = if frame.buffer.starts_with(&PRODUCE.to_be_bytes()) {
@@ -237,7 +238,7 @@ impl Session {
         self.call.broker.node().metrics().counters.kafka_request(name);
         (self.call.client_id, self.call.number) = (client_id, self.call.number.wrapping_add(1));
         charge.grow(items * ITEM_BYTES);
-        let is_let_in = self.call.broker.authenticate(&self.call.caller).is_ok();
+        let is_authenticated = self.call.broker.authenticate(&self.call.caller).is_ok();
         let mut has_failed_to_log_in = false;
         let answer: BoxFuture<'static, Result<Option<Writer>, Closed>> = match body {
             Body::ApiVersions => {
@@ -255,13 +256,13 @@ impl Session {
                 self.call.caller = outcome.unwrap_or(Caller::Anonymous);
                 future::ok(Some(out)).boxed()
             }
-            _ if !is_let_in => return Err(Closed::NotLoggedIn),
+            _ if !is_authenticated => return Err(Closed::NotLoggedIn),
             Body::Produce(produce) => {
                 frame.buffer.advance(bytes);
                 let submitted = produce.submit(&self.call, &mut self.pipeline, &mut frame).await?;
                 submitted
                     .answer(self.call.clone(), out)
-                    .map_err(|refusal| Closed::Unacknowledged(refusal.message))
+                    .map_err(|error| Closed::Unacknowledged(error.message))
                     .boxed()
             }
             Body::Other(answerer) => {
@@ -275,7 +276,7 @@ impl Session {
             }
         };
         drop(frame);
-        self.owe(Box::pin(async move {
+        self.queue_answer(Box::pin(async move {
             let _until_it_is_answered = charge;
             Ok(answer.await?.map(Writer::finish).unwrap_or_default())
         }))
@@ -283,8 +284,8 @@ impl Session {
         if has_failed_to_log_in { Err(Closed::NotLoggedIn) } else { Ok(()) }
     }
 
-    async fn owe(&mut self, answer: Answer) {
+    async fn queue_answer(&mut self, answer: Answer) {
         // The other half ends this one when it ends.
-        self.owed.send(answer).await.ok();
+        self.to_writer.send(answer).await.ok();
     }
 }

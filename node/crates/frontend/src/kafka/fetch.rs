@@ -128,15 +128,15 @@ pub struct ListOffsets(ByTopic<i64>);
 /// An offset and its record's time.
 async fn look_up(
     call: &Call,
-    catalog: &MetadataView,
+    metadata: &MetadataView,
     partition: &TopicPartition,
     time_ms: i64,
 ) -> Result<Option<(Offset, i64)>, Error> {
     let no_time = -1;
     match time_ms {
-        LATEST => Ok(Some((catalog.partition(partition)?.end, no_time))),
-        EARLIEST => Ok(Some((catalog.partition(partition)?.first, no_time))),
-        _ => call.broker.reader.seek_event_time(catalog, partition, time_ms).await,
+        LATEST => Ok(Some((metadata.partition(partition)?.end, no_time))),
+        EARLIEST => Ok(Some((metadata.partition(partition)?.first, no_time))),
+        _ => call.broker.reader.seek_event_time(metadata, partition, time_ms).await,
     }
 }
 
@@ -151,15 +151,15 @@ impl Request for ListOffsets {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (catalog, mut outcomes) = (call.catalog().await, Vec::new());
+        let (metadata, mut outcomes) = (call.metadata().await, Vec::new());
         let repeated = repeated(partitions(&self.0).map(|(partition, _)| partition));
         for (partition, time_ms) in partitions(&self.0) {
             let refuse = |error| call.code(Context::Read, error);
-            outcomes.push(match &catalog {
+            outcomes.push(match &metadata {
                 _ if repeated.contains(partition) => Err(Code::InvalidRequest),
                 // Lower numbers are questions of later versions, such as -3 for the latest time.
                 _ if *time_ms < EARLIEST => Err(Code::UnsupportedVersion),
-                Ok(catalog) => look_up(call, catalog, partition, *time_ms).await.map_err(refuse),
+                Ok(metadata) => look_up(call, metadata, partition, *time_ms).await.map_err(refuse),
                 Err(error) => Err(refuse(error.clone())),
             });
         }

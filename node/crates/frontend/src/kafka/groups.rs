@@ -9,11 +9,14 @@ use raftlog_broker::types::{
 };
 use raftlog_runtime::error::Error;
 
-use crate::kafka::metadata::directory;
+use crate::kafka::metadata::brokers;
 use crate::kafka::{Call, Code, Context, Malformed, Reader, Request, Writer};
 
 /// Reads a generation, a member id and, from version `instance_since` on, an instance id.
-pub fn read_claim(body: &mut Reader<'_>, instance_since: i16) -> Result<MemberIdentity, Malformed> {
+pub fn read_identity(
+    body: &mut Reader<'_>,
+    instance_since: i16,
+) -> Result<MemberIdentity, Malformed> {
     let (generation, member_id) = (body.i32()?, body.string()?);
     Ok(MemberIdentity {
         generation,
@@ -32,20 +35,20 @@ fn with_code(call: &Call, answer: Result<GroupAnswer, Error>) -> (Code, GroupAns
 async fn group_request(
     call: &Call,
     group: String,
-    claim: MemberIdentity,
+    identity: MemberIdentity,
     kind: Kind,
 ) -> (Code, GroupAnswer) {
-    with_code(call, call.broker.groups.group_request(&call.caller, group, claim, kind).await)
+    with_code(call, call.broker.groups.group_request(&call.caller, group, identity, kind).await)
 }
 
 /// That for the protocol which was chosen.
-fn metadata(member: &GroupMember) -> &[u8] {
+fn protocol_metadata(member: &GroupMember) -> &[u8] {
     member.protocols.first().map_or(b"", |protocol| &protocol.metadata)
 }
 
 pub struct JoinGroup {
     group: String,
-    claim: MemberIdentity,
+    identity: MemberIdentity,
     member: GroupMember,
     protocol_type: String,
 }
@@ -62,7 +65,7 @@ impl Request for JoinGroup {
         })?;
         Ok(Self {
             group,
-            claim: MemberIdentity { member_id, instance_id, generation: -1 },
+            identity: MemberIdentity { member_id, instance_id, generation: -1 },
             member: GroupMember {
                 session_timeout_ms,
                 rebalance_timeout_ms,
@@ -74,7 +77,7 @@ impl Request for JoinGroup {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let Self { group, claim, member, protocol_type } = self;
+        let Self { group, identity, member, protocol_type } = self;
         let member = GroupMember {
             client_id: call.client_id.clone(),
             host: format!("/{}", call.meter.client_address()),
@@ -82,19 +85,19 @@ impl Request for JoinGroup {
         };
         let join =
             Join { member: Some(member), protocol_type, can_retry_with_id: out.version >= 4 };
-        let claimed_id = claim.member_id.clone();
-        let (code, answer) = group_request(call, group, claim, Kind::Join(join)).await;
+        let given_id = identity.member_id.clone();
+        let (code, answer) = group_request(call, group, identity, Kind::Join(join)).await;
         out.throttle_time_since(2);
         out.code(code);
         out.i32(answer.generation.as_ref().map_or(-1, |generation| generation.number));
         let generation = answer.generation.unwrap_or_default();
         out.string(&generation.protocol);
         out.string(&generation.leader);
-        out.string(if answer.member_id.is_empty() { &claimed_id } else { &answer.member_id });
+        out.string(if answer.member_id.is_empty() { &given_id } else { &answer.member_id });
         out.array(&generation.members, |out, member| {
             out.string(&member.id);
             out.since(5, |out| out.nullable_string(member.instance_id.as_deref()));
-            out.bytes(metadata(member));
+            out.bytes(protocol_metadata(member));
         });
         Ok(())
     }
@@ -102,20 +105,20 @@ impl Request for JoinGroup {
 
 pub struct SyncGroup {
     group: String,
-    claim: MemberIdentity,
+    identity: MemberIdentity,
     sync: Sync,
 }
 
 impl Request for SyncGroup {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (group, claim) = (body.string()?, read_claim(body, 3)?);
+        let (group, identity) = (body.string()?, read_identity(body, 3)?);
         let assignments = body.array(|body| Ok((body.string()?, body.copied_bytes()?)))?;
-        Ok(Self { group, claim, sync: Sync { assignments: assignments.into_iter().collect() } })
+        Ok(Self { group, identity, sync: Sync { assignments: assignments.into_iter().collect() } })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (code, answer) =
-            group_request(call, self.group, self.claim, Kind::Sync(self.sync)).await;
+            group_request(call, self.group, self.identity, Kind::Sync(self.sync)).await;
         out.throttle_time_since(1);
         out.code(code);
         out.bytes(&answer.assignment);
@@ -125,17 +128,17 @@ impl Request for SyncGroup {
 
 pub struct Heartbeat {
     group: String,
-    claim: MemberIdentity,
+    identity: MemberIdentity,
 }
 
 impl Request for Heartbeat {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        Ok(Self { group: body.string()?, claim: read_claim(body, 3)? })
+        Ok(Self { group: body.string()?, identity: read_identity(body, 3)? })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (code, _) =
-            group_request(call, self.group, self.claim, Kind::Heartbeat(Empty {})).await;
+            group_request(call, self.group, self.identity, Kind::Heartbeat(Empty {})).await;
         out.throttle_time_since(1);
         out.code(code);
         Ok(())
@@ -165,15 +168,15 @@ impl Request for LeaveGroup {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (mut code, mut left) = (Code::None, Vec::new());
-        for claim in self.members {
+        for identity in self.members {
             let leave = Kind::Leave(Empty {});
             match call
                 .broker
                 .groups
-                .group_request(&call.caller, self.group.clone(), claim.clone(), leave)
+                .group_request(&call.caller, self.group.clone(), identity.clone(), leave)
                 .await
             {
-                Ok(answer) if out.version >= 3 => left.push((claim, answer.refusal().into())),
+                Ok(answer) if out.version >= 3 => left.push((identity, answer.refusal().into())),
                 answer => {
                     code = with_code(call, answer).0;
                     break;
@@ -183,9 +186,9 @@ impl Request for LeaveGroup {
         out.throttle_time_since(1);
         out.code(code);
         out.since(3, |out| {
-            out.array(left, |out, (claim, code)| {
-                out.string(&claim.member_id);
-                out.nullable_string(claim.instance_id.as_deref());
+            out.array(left, |out, (identity, code)| {
+                out.string(&identity.member_id);
+                out.nullable_string(identity.instance_id.as_deref());
                 out.code(code);
             });
         });
@@ -203,12 +206,12 @@ impl Request for DescribeGroups {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (catalog, mut described) = (call.catalog().await, Vec::new());
+        let (metadata, mut described) = (call.metadata().await, Vec::new());
         // For each description, and its copy in the answer.
         let mut charge = call.meter.charge(0);
         for group in self.0 {
-            let answer = match &catalog {
-                Ok(catalog) => call.broker.groups.describe_group(catalog, &group).await,
+            let answer = match &metadata {
+                Ok(metadata) => call.broker.groups.describe_group(metadata, &group).await,
                 Err(error) => Err(error.clone()),
             };
             charge.grow(answer.as_ref().map_or(0, |answer| 2 * answer.encoded_len()));
@@ -237,7 +240,7 @@ impl Request for DescribeGroups {
                 out.since(4, |out| out.nullable_string(member.instance_id.as_deref()));
                 out.string(&member.client_id);
                 out.string(&member.host);
-                out.bytes(if is_stable { metadata(member) } else { b"" });
+                out.bytes(if is_stable { protocol_metadata(member) } else { b"" });
                 out.bytes(if is_stable { &member.assignment } else { b"" });
             });
             out.since(3, |out| out.i32(operations_not_told));
@@ -256,11 +259,11 @@ impl Request for ListGroups {
     /// Clients ask every node and put the lists together, so only the node that they are told to call has any.
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let list = async {
-            let catalog = call.catalog().await?;
+            let metadata = call.metadata().await?;
             let is_coordinator =
-                directory(call).await?.preferred.name == call.broker.node().config().name;
+                brokers(call).await?.preferred.name == call.broker.node().config().name;
             if is_coordinator {
-                call.broker.groups.group_names(catalog).await
+                call.broker.groups.group_names(metadata).await
             } else {
                 Ok([].into())
             }

@@ -11,7 +11,7 @@ use raftlog_proto::Reason;
 use raftlog_runtime::error::Error;
 
 use crate::kafka::topics::{check_name, check_new_name, is_internal};
-use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
 
 /// The client asks again for the others.
 const MAX_CREATED_AT_ONCE: usize = 100;
@@ -31,7 +31,7 @@ fn write_endpoint(out: &mut Writer, Endpoint { name, address }: &Endpoint) {
     out.i32(port.parse().unwrap_or_default());
 }
 
-pub async fn directory(call: &Call) -> Result<Brokers, Error> {
+pub async fn brokers(call: &Call) -> Result<Brokers, Error> {
     call.broker.cluster.brokers(|protocols| &protocols.kafka).await
 }
 
@@ -46,13 +46,13 @@ type Listed = (Arc<str>, Result<u32, Code>);
 
 async fn look_up(
     call: &Call,
-    catalog: &MetadataView,
+    metadata: &MetadataView,
     names: BTreeSet<String>,
     may_create: bool,
 ) -> Vec<Listed> {
     let (mut listed, mut created) = (Vec::new(), 0);
     for name in names {
-        let partitions = match catalog.topic(&name) {
+        let partitions = match metadata.topic(&name) {
             Ok(topic) => Ok(topic.settings.partitions),
             Err(Error::TopicNotFound(_)) if may_create => {
                 created += 1;
@@ -71,13 +71,13 @@ async fn look_up(
 }
 
 async fn create(call: &Call, name: &str) -> Result<u32, Code> {
-    check_new_name(name).map_err(|refusal| refusal.code)?;
+    check_new_name(name).map_err(|error| error.code)?;
     match call.broker.topics.auto_create_topic(&call.caller, name.to_owned()).await {
         Ok(()) => Ok(1),
         // Another client came first, and may have asked for any number of partitions.
         Err(error) if error.reason() == Reason::TopicExists => {
-            let count = |catalog: MetadataView| Ok(catalog.topic(name)?.settings.partitions);
-            call.catalog()
+            let count = |metadata: MetadataView| Ok(metadata.topic(name)?.settings.partitions);
+            call.metadata()
                 .await
                 .and_then(count)
                 .map_err(|error| call.code(Context::Metadata, error))
@@ -88,17 +88,17 @@ async fn create(call: &Call, name: &str) -> Result<u32, Code> {
     }
 }
 
-fn write_metadata(out: &mut Writer, directory: &Brokers, topics: Vec<Listed>) {
-    let leader = broker_id(&directory.preferred.name);
-    let replicas = Vec::from_iter(directory.members.iter().map(|name| broker_id(name)));
-    let live = Vec::from_iter(directory.endpoints.iter().map(|it| broker_id(&it.name)));
+fn write_metadata(out: &mut Writer, brokers: &Brokers, topics: Vec<Listed>) {
+    let leader = broker_id(&brokers.preferred.name);
+    let replicas = Vec::from_iter(brokers.members.iter().map(|name| broker_id(name)));
+    let live = Vec::from_iter(brokers.endpoints.iter().map(|it| broker_id(&it.name)));
     let (rack, leader_epoch) = (None, -1);
     out.throttle_time_since(3);
-    out.array(&directory.endpoints, |out, endpoint| {
+    out.array(&brokers.endpoints, |out, endpoint| {
         write_endpoint(out, endpoint);
         out.since(1, |out| out.nullable_string(rack));
     });
-    out.since(2, |out| out.string(&directory.cluster_id));
+    out.since(2, |out| out.string(&brokers.cluster_id));
     out.since(1, |out| out.i32(leader));
     out.array(topics, |out, (name, partitions)| {
         out.code_of(&partitions);
@@ -128,14 +128,14 @@ impl Request for Metadata {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let catalog = call.catalog().await?;
-        let directory = directory(call).await?;
+        let metadata = call.metadata().await?;
+        let brokers = brokers(call).await?;
         let topics = match self.names {
-            Some(names) => look_up(call, &catalog, names, self.may_create).await,
+            Some(names) => look_up(call, &metadata, names, self.may_create).await,
             None => {
                 let list = move || {
                     Vec::from_iter(
-                        catalog.topics().map(|it| (it.name.clone(), Ok(it.settings.partitions))),
+                        metadata.topics().map(|it| (it.name.clone(), Ok(it.settings.partitions))),
                     )
                 };
                 call.broker.budgets().work.spawn_cpu(list).await
@@ -144,12 +144,12 @@ impl Request for Metadata {
         if topics.iter().map(|(_, partitions)| partitions.unwrap_or(1)).sum::<u32>()
             <= QUICK_PARTITIONS
         {
-            write_metadata(out, &directory, topics);
+            write_metadata(out, &brokers, topics);
             return Ok(());
         }
         let mut taken = std::mem::take(out);
         let write = move || {
-            write_metadata(&mut taken, &directory, topics);
+            write_metadata(&mut taken, &brokers, topics);
             taken
         };
         *out = call.broker.budgets().work.spawn_cpu(write).await;
@@ -171,10 +171,10 @@ impl Request for FindCoordinator {
         let coordinator = match self.is_for_group {
             true => {
                 // Its read barrier shows that this node knows the leader.
-                call.catalog().await?;
-                Ok(directory(call).await?.preferred)
+                call.metadata().await?;
+                Ok(brokers(call).await?.preferred)
             }
-            false => Err(Refusal::of_transaction()),
+            false => Err(KafkaError::no_transactions()),
         };
         out.throttle_time_since(1);
         out.outcome(&coordinator, 1);

@@ -69,21 +69,21 @@ trait Request: Sized + Send + 'static {
 
 /// An error as a client is told it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Refusal {
+struct KafkaError {
     code: Code,
     message: String,
 }
 
-impl Refusal {
+impl KafkaError {
     fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
 
-    fn of_repetition() -> Self {
+    fn named_twice() -> Self {
         Self::new(Code::InvalidRequest, "the request names it twice")
     }
 
-    fn of_transaction() -> Self {
+    fn no_transactions() -> Self {
         // Clients retry for ever on the more fitting codes.
         Self::new(
             Code::TransactionalIdAuthorizationFailed,
@@ -94,7 +94,7 @@ impl Refusal {
 
 impl Call {
     /// Counts the error too.
-    fn refusal(&self, context: Context, error: Error) -> Refusal {
+    fn kafka_error(&self, context: Context, error: Error) -> KafkaError {
         self.broker.node().metrics().counters.refused(error.reason());
         // kafka-python stops for good on the usual code, and reports the batch as failed on this one.
         let code = match error.reason() {
@@ -103,14 +103,14 @@ impl Call {
             }
             _ => Code::of(context, &error),
         };
-        Refusal::new(code, error.to_string())
+        KafkaError::new(code, error.to_string())
     }
 
     fn code(&self, context: Context, error: Error) -> Code {
-        self.refusal(context, error).code
+        self.kafka_error(context, error).code
     }
 
-    async fn catalog(&self) -> Result<MetadataView, Error> {
+    async fn metadata(&self) -> Result<MetadataView, Error> {
         self.broker.topics.metadata(&self.caller).await
     }
 }

@@ -5,7 +5,7 @@ use raftlog_broker::{Commit, MetadataView, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 
-use crate::kafka::groups::read_claim;
+use crate::kafka::groups::read_identity;
 use crate::kafka::wire::{ByTopic, partitions, with_items, without_repeats};
 use crate::kafka::{Call, Context, Malformed, Reader, Request, Writer};
 
@@ -13,14 +13,14 @@ const NO_OFFSET: i64 = -1;
 
 pub struct OffsetCommit {
     group: String,
-    claim: MemberIdentity,
+    identity: MemberIdentity,
     /// With the metadata.
     topics: ByTopic<(i64, String)>,
 }
 
 impl Request for OffsetCommit {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (group, claim) = (body.string()?, read_claim(body, 7)?);
+        let (group, identity) = (body.string()?, read_identity(body, 7)?);
         if (2..=4).contains(&body.version) {
             let _retention_ms = body.i64()?;
         }
@@ -31,7 +31,7 @@ impl Request for OffsetCommit {
             }
             Ok((offset, body.nullable_string()?.unwrap_or_default()))
         })?;
-        Ok(Self { group, claim, topics })
+        Ok(Self { group, identity, topics })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
@@ -45,7 +45,7 @@ impl Request for OffsetCommit {
         let codes = match call
             .broker
             .groups
-            .commit_positions(&call.caller, self.group, self.claim, commits)
+            .commit_positions(&call.caller, self.group, self.identity, commits)
             .await
         {
             Ok((refusal, errors)) => {
@@ -68,8 +68,8 @@ pub struct OffsetFetch {
     topics: Option<ByTopic<()>>,
 }
 
-fn all_of_group(catalog: &MetadataView, group: &str) -> ByTopic<()> {
-    let by_topic = catalog.partitions_of_group(group).into_iter().map(|(topic, numbers)| {
+fn all_of_group(metadata: &MetadataView, group: &str) -> ByTopic<()> {
+    let by_topic = metadata.partitions_of_group(group).into_iter().map(|(topic, numbers)| {
         let partitions = numbers
             .into_iter()
             .map(|number| (TopicPartition { topic: topic.clone(), number }, ()))
@@ -89,14 +89,16 @@ impl Request for OffsetFetch {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let Self { group, topics } = self;
-        let catalog =
-            call.catalog().await.and_then(|catalog| catalog.check_group(&group).map(|()| catalog));
-        let catalog = catalog.map_err(|error| call.code(Context::Group, error));
-        let topics = topics.or_else(|| Some(all_of_group(catalog.as_ref().ok()?, &group)));
+        let metadata = call
+            .metadata()
+            .await
+            .and_then(|metadata| metadata.check_group(&group).map(|()| metadata));
+        let metadata = metadata.map_err(|error| call.code(Context::Group, error));
+        let topics = topics.or_else(|| Some(all_of_group(metadata.as_ref().ok()?, &group)));
         out.throttle_time_since(3);
         out.by_topic(topics.unwrap_or_default(), |out, partition, ()| {
-            let position = catalog.as_ref().map_err(|code| *code).and_then(|catalog| {
-                catalog
+            let position = metadata.as_ref().map_err(|code| *code).and_then(|metadata| {
+                metadata
                     .position(&group, partition)
                     .map_err(|error| call.code(Context::Position, error))
             });
@@ -106,7 +108,7 @@ impl Request for OffsetFetch {
             out.string(found.and_then(|position| position.metadata.as_deref()).unwrap_or_default());
             out.code_of(&position);
         });
-        out.since(2, |out| out.code_of(&catalog));
+        out.since(2, |out| out.code_of(&metadata));
         Ok(())
     }
 }

@@ -28,12 +28,12 @@ use crate::kafka::topics::check_not_internal;
 use crate::kafka::wire::{
     ByTopic, CUT_SHORT, ITEM_BYTES, MAX_ITEMS, TOO_MANY_ITEMS, partitions, text_of, with_items,
 };
-use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
 
 /// How much of a request is read at a time, unless one batch is larger.
 const WINDOW_BYTES: usize = 1 << 20;
 /// A sender that takes longer over a window loses its turn.
-const WINDOW_PATIENCE: Duration = Duration::from_millis(250);
+const WINDOW_TIMEOUT: Duration = Duration::from_millis(250);
 /// Batches are submitted once so many have been read, or so much has been unpacked and built.
 const MAX_WAITING_BATCHES: usize = 1024;
 const MAX_WORK_BYTES: usize = 2 << 20;
@@ -48,9 +48,9 @@ pub struct Produce {
 
 /// A batch on its way to the log. `T` is the form that its records are in.
 struct Batch<T> {
-    partition: TopicPartition,
+    named: TopicPartition,
     producer: Option<EpochProducer>,
-    content: Result<(T, Partition, Rules), Refusal>,
+    content: Result<(T, Partition, Rules), KafkaError>,
 }
 
 /// A batch that has its place in the log's order.
@@ -66,12 +66,12 @@ pub struct Submitted {
     wants_answer: bool,
     topics: ByTopic<()>,
     /// One for each partition of `topics`.
-    outcomes: Vec<Result<Accepted, Refusal>>,
+    outcomes: Vec<Result<Accepted, KafkaError>>,
     _charge: Charge,
 }
 
 /// A request that is being read.
-struct Intake<'a, 'socket> {
+struct RequestReader<'a, 'socket> {
     call: &'a Call,
     pipeline: &'a mut Pipeline,
     frame: &'a mut Frame<'socket>,
@@ -79,9 +79,9 @@ struct Intake<'a, 'socket> {
     turn: Option<Permit>,
     /// The batches of this window.
     waiting: VecDeque<Batch<Incoming>>,
-    outcomes: Vec<Result<Accepted, Refusal>>,
+    outcomes: Vec<Result<Accepted, KafkaError>>,
     /// A failure that took a wait, and that each further batch would wait for again.
-    outage: Option<Refusal>,
+    outage: Option<KafkaError>,
     /// So many replicas have been found in touch.
     replicas_in_touch: usize,
     items: usize,
@@ -102,7 +102,7 @@ impl Produce {
         pipeline: &mut Pipeline,
         frame: &mut Frame<'_>,
     ) -> Result<Submitted, Closed> {
-        let mut intake = Intake {
+        let mut reader = RequestReader {
             call,
             pipeline,
             frame,
@@ -116,16 +116,16 @@ impl Produce {
             charge: call.meter.charge(0),
         };
         let mut topics = Vec::new();
-        for _ in 0..intake.take_count().await? {
-            topics.push(intake.take_topic().await?);
+        for _ in 0..reader.take_count().await? {
+            topics.push(reader.take_topic().await?);
         }
-        intake.skip(usize::MAX).await?;
-        let Intake { outcomes, charge, .. } = intake;
+        reader.skip(usize::MAX).await?;
+        let RequestReader { outcomes, charge, .. } = reader;
         Ok(Submitted { wants_answer: self.acks != NO_ANSWER, topics, outcomes, _charge: charge })
     }
 }
 
-impl Intake<'_, '_> {
+impl RequestReader<'_, '_> {
     async fn take(&mut self, length: usize) -> Result<Bytes, Closed> {
         if length > self.frame.remaining() {
             return Err(CUT_SHORT.into());
@@ -143,7 +143,7 @@ impl Intake<'_, '_> {
             self.turn = Some(self.pipeline.turn_to_receive(is_long).await);
         }
         let mut filled = std::pin::pin!(self.frame.fill(length));
-        if let Ok(filled) = timeout(WINDOW_PATIENCE, &mut filled).await {
+        if let Ok(filled) = timeout(WINDOW_TIMEOUT, &mut filled).await {
             return filled;
         }
         self.turn = None;
@@ -183,7 +183,7 @@ impl Intake<'_, '_> {
         Ok((topic, partitions))
     }
 
-    async fn take_batch(&mut self, partition: TopicPartition) -> Result<(), Closed> {
+    async fn take_batch(&mut self, named: TopicPartition) -> Result<(), Closed> {
         let length = self.take_length().await?;
         if length > self.frame.remaining() {
             return Err(CUT_SHORT.into());
@@ -192,9 +192,9 @@ impl Intake<'_, '_> {
         let kept = if length > limits::BATCH_BYTES { HEADER_BYTES } else { length };
         let incoming = Incoming::new(self.take(kept).await?, length);
         let producer = incoming.as_ref().ok().and_then(|incoming| incoming.producer);
-        let target = self.find_topic(&partition).await;
-        let content = target.and_then(|(topic, rules)| Ok((incoming?, topic, rules)));
-        self.waiting.push_back(Batch { partition, producer, content });
+        let target = self.find_partition(&named).await;
+        let content = target.and_then(|(partition, rules)| Ok((incoming?, partition, rules)));
+        self.waiting.push_back(Batch { named, producer, content });
         if kept < length {
             self.skip(length - kept).await?;
         } else if self.waiting.len() >= MAX_WAITING_BATCHES {
@@ -203,42 +203,39 @@ impl Intake<'_, '_> {
         Ok(())
     }
 
-    async fn find_topic(
+    async fn find_partition(
         &mut self,
-        partition: &TopicPartition,
-    ) -> Result<(Partition, Rules), Refusal> {
+        named: &TopicPartition,
+    ) -> Result<(Partition, Rules), KafkaError> {
         if !(ALL_REPLICAS..=1).contains(&self.acks) {
-            return Err(Refusal::new(Code::InvalidRequiredAcks, "acks must be 0, 1 or all"));
+            return Err(KafkaError::new(Code::InvalidRequiredAcks, "acks must be 0, 1 or all"));
         }
-        check_not_internal(&partition.topic)?;
+        check_not_internal(&named.topic)?;
         self.outage.clone().map_or(Ok(()), Err)?;
         let Call { broker, caller, .. } = self.call;
-        let topic = broker
-            .appender
-            .appendable(caller, partition)
-            .await
-            .map_err(|error| self.fail(error))?;
-        let mut rules = Rules::of(self.call, &topic.topic);
+        let partition =
+            broker.appender.appendable(caller, named).await.map_err(|error| self.fail(error))?;
+        let mut rules = Rules::of(self.call, &partition.topic);
         if self.acks != ALL_REPLICAS {
             rules.min_replicas = 1;
         }
         if rules.min_replicas > self.replicas_in_touch {
             if !broker.appender.has_replicas_in_touch(rules.min_replicas).await {
                 let message = "fewer nodes are in touch than min.insync.replicas";
-                return Err(Refusal::new(Code::NotEnoughReplicas, message));
+                return Err(KafkaError::new(Code::NotEnoughReplicas, message));
             }
             self.replicas_in_touch = rules.min_replicas;
         }
-        Ok((topic, rules))
+        Ok((partition, rules))
     }
 
-    fn fail(&mut self, error: Error) -> Refusal {
+    fn fail(&mut self, error: Error) -> KafkaError {
         let is_outage = matches!(error.reason(), Reason::NoLeader | Reason::Overloaded);
-        let refusal = self.call.refusal(Context::Produce, error);
+        let error = self.call.kafka_error(Context::Produce, error);
         if is_outage {
-            self.outage = Some(refusal.clone());
+            self.outage = Some(error.clone());
         }
-        refusal
+        error
     }
 
     async fn submit_waiting(&mut self) {
@@ -268,22 +265,22 @@ impl Intake<'_, '_> {
         }
     }
 
-    async fn submit(&mut self, batch: Batch<BatchWriter>) -> Result<Accepted, Refusal> {
-        let Batch { partition, producer, content } = batch;
-        let (records, topic, rules) = match self.outage.clone().map_or(content, Err) {
+    async fn submit(&mut self, batch: Batch<BatchWriter>) -> Result<Accepted, KafkaError> {
+        let Batch { named, producer, content } = batch;
+        let (records, partition, rules) = match self.outage.clone().map_or(content, Err) {
             Ok(content) => content,
-            Err(refusal) => {
-                if refusal.code.has_batch_sent_again() {
-                    self.pipeline.note_refusal(&partition, producer).await;
+            Err(error) => {
+                if error.code.has_batch_sent_again() {
+                    self.pipeline.note_refusal(&named, producer).await;
                 }
-                return Err(refusal);
+                return Err(error);
             }
         };
         let caller = &self.call.caller;
-        let answer = self.pipeline.submit(caller, &partition, &topic, producer, records).await;
+        let answer = self.pipeline.submit(caller, &named, &partition, producer, records).await;
         Ok(Accepted {
             answer: answer.map_err(|error| self.fail(error))?,
-            partition_start: topic.first,
+            partition_start: partition.first,
             uses_append_time: rules.uses_append_time,
             min_replicas: rules.min_replicas,
         })
@@ -297,12 +294,12 @@ fn convert_some(
     let mut converted = Vec::new();
     let mut work_bytes = 0;
     while work_bytes < MAX_WORK_BYTES
-        && let Some(Batch { partition, producer, content }) = batches.pop_front()
+        && let Some(Batch { named, producer, content }) = batches.pop_front()
     {
-        let content = content.and_then(|(incoming, topic, rules)| {
-            Ok((incoming.convert(&rules, &mut work_bytes)?, topic, rules))
+        let content = content.and_then(|(incoming, partition, rules)| {
+            Ok((incoming.convert(&rules, &mut work_bytes)?, partition, rules))
         });
-        converted.push(Batch { partition, producer, content });
+        converted.push(Batch { named, producer, content });
     }
     (converted, batches)
 }
@@ -317,9 +314,9 @@ struct Stored {
 }
 
 impl Accepted {
-    async fn stored(self, call: &Call) -> Result<Stored, Refusal> {
+    async fn stored(self, call: &Call) -> Result<Stored, KafkaError> {
         let Self { answer, partition_start, uses_append_time, min_replicas } = self;
-        let appended = answer.await.map_err(|error| call.refusal(Context::Produce, error))?;
+        let appended = answer.await.map_err(|error| call.kafka_error(Context::Produce, error))?;
         Ok(Stored {
             first_offset: appended.first_offset,
             partition_start,
@@ -331,14 +328,14 @@ impl Accepted {
 }
 
 /// Fails the batches that too few replicas get in time.
-async fn wait_for_replicas(call: &Call, outcomes: &mut [Result<Stored, Refusal>]) {
+async fn wait_for_replicas(call: &Call, outcomes: &mut [Result<Stored, KafkaError>]) {
     let wanted = outcomes.iter().flatten().map(|stored| stored.min_replicas).max();
     let Some(wanted @ 2..) = wanted else { return };
     let reached = call.broker.appender.wait_for_replicas(wanted).await;
     for outcome in outcomes {
         if outcome.as_ref().is_ok_and(|stored| stored.min_replicas > reached) {
             let message = "the batch is committed, but on fewer nodes than min.insync.replicas";
-            *outcome = Err(Refusal::new(Code::NotEnoughReplicasAfterAppend, message));
+            *outcome = Err(KafkaError::new(Code::NotEnoughReplicasAfterAppend, message));
         }
     }
 }
@@ -347,17 +344,17 @@ async fn wait_for_replicas(call: &Call, outcomes: &mut [Result<Stored, Refusal>]
 async fn find_append_times(
     call: &Call,
     topics: &ByTopic<()>,
-    outcomes: &mut [Result<Stored, Refusal>],
+    outcomes: &mut [Result<Stored, KafkaError>],
 ) {
     if !outcomes.iter().flatten().any(|stored| stored.uses_append_time) {
         return;
     }
-    let Ok(catalog) = call.catalog().await else { return };
+    let Ok(metadata) = call.metadata().await else { return };
     for ((partition, ()), outcome) in partitions(topics).zip(outcomes) {
         if let Ok(stored @ Stored { uses_append_time: true, .. }) = outcome
             && let Some(offset) = stored.first_offset
         {
-            let found = call.broker.reader.append_time(&catalog, partition, offset).await;
+            let found = call.broker.reader.append_time(&metadata, partition, offset).await;
             stored.append_time_ms = found.ok().flatten();
         }
     }
@@ -365,7 +362,7 @@ async fn find_append_times(
 
 impl Submitted {
     /// A client that wants no answer learns of an error by losing its connection.
-    pub async fn answer(self, call: Call, mut out: Writer) -> Result<Option<Writer>, Refusal> {
+    pub async fn answer(self, call: Call, mut out: Writer) -> Result<Option<Writer>, KafkaError> {
         let Self { wants_answer, topics, outcomes: accepted, _charge } = self;
         let mut outcomes = Vec::with_capacity(accepted.len());
         for accepted in accepted {
@@ -380,7 +377,7 @@ impl Submitted {
             let stored = outcome.as_ref().ok();
             let told = |offset: Option<Offset>| offset.map_or(NOT_TOLD, |offset| offset.0 as i64);
             let append_time_ms = stored.and_then(|stored| stored.append_time_ms);
-            out.code(outcome.as_ref().err().map_or(Code::None, |refusal| refusal.code));
+            out.code(outcome.as_ref().err().map_or(Code::None, |error| error.code));
             out.i64(told(stored.and_then(|stored| stored.first_offset)));
             out.since(2, |out| out.i64(append_time_ms.unwrap_or(NOT_TOLD)));
             out.since(5, |out| out.i64(told(stored.map(|stored| stored.partition_start))));
@@ -405,7 +402,7 @@ impl Request for InitProducerId {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (code, id, epoch) = match self.is_transactional {
-            true => (Refusal::of_transaction().code, -1, -1),
+            true => (KafkaError::no_transactions().code, -1, -1),
             false => (Code::None, new_producer_id(call)? as i64, 0),
         };
         out.throttle_time_since(0);

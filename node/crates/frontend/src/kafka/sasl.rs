@@ -3,7 +3,7 @@
 use raftlog_broker::Broker;
 use raftlog_runtime::auth::Caller;
 
-use crate::kafka::{Code, Refusal, Writer};
+use crate::kafka::{Code, KafkaError, Writer};
 
 const MECHANISM: &str = "PLAIN";
 
@@ -35,9 +35,9 @@ impl Login {
     }
 
     /// `credentials` are an identity, a user name and a password, with zero bytes between.
-    pub fn finish(&mut self, broker: &Broker, credentials: &[u8]) -> Result<Caller, Refusal> {
+    pub fn finish(&mut self, broker: &Broker, credentials: &[u8]) -> Result<Caller, KafkaError> {
         if matches!(self, Self::NotBegun | Self::Done) {
-            return Err(Refusal::new(
+            return Err(KafkaError::new(
                 Code::IllegalSaslState,
                 "credentials must follow a handshake",
             ));
@@ -47,14 +47,14 @@ impl Login {
         if let Err(error) = broker.authenticate(&caller) {
             broker.node().metrics().counters.refused(error.reason());
             let message = "the password is not a token that this node knows";
-            return Err(Refusal::new(Code::SaslAuthenticationFailed, message));
+            return Err(KafkaError::new(Code::SaslAuthenticationFailed, message));
         }
         *self = Self::Done;
         Ok(caller)
     }
 }
 
-pub fn answer_authenticate(outcome: &Result<Caller, Refusal>, out: &mut Writer) {
+pub fn answer_authenticate(outcome: &Result<Caller, KafkaError>, out: &mut Writer) {
     let (challenge, unlimited_lifetime) = (b"", 0);
     out.outcome(outcome, 0);
     out.bytes(challenge);

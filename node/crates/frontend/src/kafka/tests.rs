@@ -39,7 +39,7 @@ fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
 }
 
 /// Makes a batch's length and checksum right again.
-fn sealed(mut batch: Vec<u8>) -> Vec<u8> {
+fn with_valid_header(mut batch: Vec<u8>) -> Vec<u8> {
     let (length, checksum) = (batch.len() as u32 - 12, crc32c::crc32c(&batch[21..]));
     batch[8..12].copy_from_slice(&length.to_be_bytes());
     batch[17..21].copy_from_slice(&checksum.to_be_bytes());
@@ -68,7 +68,7 @@ fn packed(batch: &[u8], codec: u8) -> Vec<u8> {
             }
         }
     }
-    sealed(out)
+    with_valid_header(out)
 }
 
 /// The records as they would be stored.
@@ -76,7 +76,7 @@ fn convert(batch: Vec<u8>) -> Result<Vec<Bytes>, Code> {
     let length = batch.len();
     let converted = Incoming::new(batch.into(), length)
         .and_then(|batch| batch.convert(&Rules::default(), &mut 0));
-    let buffer = converted.map_err(|refusal| refusal.code)?.finish("t", PartitionId(1), None);
+    let buffer = converted.map_err(|error| error.code)?.finish("t", PartitionId(1), None);
     Ok(AppendView::parse(buffer.request()).unwrap().records().map(Bytes::copy_from_slice).collect())
 }
 
@@ -129,7 +129,7 @@ proptest! {
         for (at, byte) in changes {
             *at.get_mut(&mut batch[21..]) = byte;
         }
-        if let Ok(stored) = convert(sealed(batch)) {
+        if let Ok(stored) = convert(with_valid_header(batch)) {
             let fetched = batch_of(stored);
             prop_assert_eq!(batch_of(convert(fetched.clone()).unwrap()), fetched);
         }

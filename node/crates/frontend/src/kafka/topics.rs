@@ -7,7 +7,7 @@ use raftlog_runtime::error::Error;
 
 use crate::kafka::configs::{self, Edit, may_be_truncated};
 use crate::kafka::wire::{ByTopic, partitions, repeated, with_items};
-use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
 
 const MAX_NAME_BYTES: usize = 249;
 const DEFAULT: i32 = -1;
@@ -20,21 +20,21 @@ pub fn is_internal(name: &str) -> bool {
     INTERNAL_TOPICS.contains(&name)
 }
 
-pub fn check_not_internal(name: &str) -> Result<(), Refusal> {
+pub fn check_not_internal(name: &str) -> Result<(), KafkaError> {
     if is_internal(name) {
         let message = format!("{name:?} is the name of one of Kafka's internal topics");
-        return Err(Refusal::new(Code::InvalidTopic, message));
+        return Err(KafkaError::new(Code::InvalidTopic, message));
     }
     Ok(())
 }
 
-pub fn check_new_name(name: &str) -> Result<(), Refusal> {
+pub fn check_new_name(name: &str) -> Result<(), KafkaError> {
     check_not_internal(name)?;
     check_name(name)
 }
 
 /// Kafka's tools expect these names. A topic that exists can be used whatever its name.
-pub fn check_name(name: &str) -> Result<(), Refusal> {
+pub fn check_name(name: &str) -> Result<(), KafkaError> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if name.len() <= MAX_NAME_BYTES
         && name.bytes().all(is_allowed)
@@ -43,19 +43,19 @@ pub fn check_name(name: &str) -> Result<(), Refusal> {
         return Ok(());
     }
     let message = "a topic's name has 1 to 249 letters, digits, dots, dashes and underscores";
-    Err(Refusal::new(Code::InvalidTopic, message))
+    Err(KafkaError::new(Code::InvalidTopic, message))
 }
 
 /// Makes one change for each topic, in turn. A topic that is named twice is not changed.
-async fn change_each<'a, T, F: Future<Output = Result<(), Refusal>>>(
+async fn change_each<'a, T, F: Future<Output = Result<(), KafkaError>>>(
     topics: &'a [(String, T)],
     change: impl Fn(&'a str, &'a T) -> F,
-) -> Vec<(&'a str, Result<(), Refusal>)> {
+) -> Vec<(&'a str, Result<(), KafkaError>)> {
     let repeated = repeated(topics.iter().map(|(name, _)| name));
     let mut outcomes = Vec::new();
     for (name, details) in topics {
         let outcome = match repeated.contains(name) {
-            true => Err(Refusal::of_repetition()),
+            true => Err(KafkaError::named_twice()),
             false => change(name, details).await,
         };
         outcomes.push((name.as_str(), outcome));
@@ -65,7 +65,7 @@ async fn change_each<'a, T, F: Future<Output = Result<(), Refusal>>>(
 
 fn write_outcomes(
     out: &mut Writer,
-    outcomes: Vec<(&str, Result<(), Refusal>)>,
+    outcomes: Vec<(&str, Result<(), KafkaError>)>,
     message_since: i16,
 ) {
     out.array(outcomes, |out, (name, outcome)| {
@@ -100,44 +100,49 @@ impl NewTopic {
     }
 
     /// `None` asks for the default.
-    fn partition_count(&self) -> Result<Option<u32>, Refusal> {
+    fn partition_count(&self) -> Result<Option<u32>, KafkaError> {
         let placed = self.placed.len() as i32;
         if placed == 0 {
             Ok((self.partitions != DEFAULT).then_some(self.partitions.max(0) as u32))
         } else if (self.partitions, self.replication_factor) != (DEFAULT, DEFAULT) {
             let message = "with assignments, the partitions and the replication factor must be -1";
-            Err(Refusal::new(Code::InvalidRequest, message))
+            Err(KafkaError::new(Code::InvalidRequest, message))
         } else if !self.placed.iter().copied().eq(0..placed) {
             let message = "the assigned partitions must be numbered from 0, each once";
-            Err(Refusal::new(Code::InvalidReplicaAssignment, message))
+            Err(KafkaError::new(Code::InvalidReplicaAssignment, message))
         } else {
             Ok(Some(placed as u32))
         }
     }
 
-    async fn create(&self, call: &Call, name: &str, only_validates: bool) -> Result<(), Refusal> {
-        let refuse = |error| call.refusal(Context::Admin, error);
+    async fn create(
+        &self,
+        call: &Call,
+        name: &str,
+        only_validates: bool,
+    ) -> Result<(), KafkaError> {
+        let refuse = |error| call.kafka_error(Context::Admin, error);
         let Call { broker, caller, .. } = call;
         check_new_name(name)?;
         broker
             .topics
             .check_settings(caller, name, SettingsChange::default(), TopicSettings::default())
             .map_err(refuse)?;
-        let catalog = call.catalog().await.map_err(refuse)?;
+        let metadata = call.metadata().await.map_err(refuse)?;
         // Programs that create their topics at each start count on this error, whatever else they ask.
-        if catalog.topic(name).is_ok() {
+        if metadata.topic(name).is_ok() {
             let message = format!("topic {name:?} exists already");
-            return Err(Refusal::new(Code::TopicAlreadyExists, message));
+            return Err(KafkaError::new(Code::TopicAlreadyExists, message));
         }
         let (settings, configs) = configs::for_new_topic(call, &self.configs)?;
         let size = SettingsChange { partitions: self.partition_count()?, ..Default::default() };
         let settings =
             broker.topics.check_settings(caller, name, size, settings).map_err(refuse)?;
-        let nodes = catalog.cluster_size() as i32;
+        let nodes = metadata.cluster_size() as i32;
         if self.replication_factor != DEFAULT && !(1..=nodes).contains(&self.replication_factor) {
             let message =
                 format!("the replication factor must be from 1 to {nodes}, the number of nodes");
-            Err(Refusal::new(Code::InvalidReplicationFactor, message))
+            Err(KafkaError::new(Code::InvalidReplicationFactor, message))
         } else if only_validates {
             Ok(())
         } else {
@@ -173,14 +178,19 @@ pub struct CreatePartitions {
     only_validates: bool,
 }
 
-async fn widen(call: &Call, name: &str, count: u32, only_validates: bool) -> Result<(), Refusal> {
-    let refuse = |error| call.refusal(Context::Admin, error);
+async fn add_partitions(
+    call: &Call,
+    name: &str,
+    count: u32,
+    only_validates: bool,
+) -> Result<(), KafkaError> {
+    let refuse = |error| call.kafka_error(Context::Admin, error);
     let before =
-        call.catalog().await.and_then(|it| Ok(it.topic(name)?.settings)).map_err(refuse)?;
+        call.metadata().await.and_then(|it| Ok(it.topic(name)?.settings)).map_err(refuse)?;
     let settings = SettingsChange { partitions: Some(count), ..SettingsChange::default() };
     call.broker.topics.check_settings(&call.caller, name, settings, before).map_err(refuse)?;
     if count == before.partitions {
-        Err(Refusal::new(
+        Err(KafkaError::new(
             Code::InvalidPartitions,
             format!("topic {name:?} has {count} partitions already"),
         ))
@@ -207,9 +217,10 @@ impl Request for CreatePartitions {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let outcomes =
-            change_each(&self.topics, |name, count| widen(call, name, *count, self.only_validates))
-                .await;
+        let outcomes = change_each(&self.topics, |name, count| {
+            add_partitions(call, name, *count, self.only_validates)
+        })
+        .await;
         out.throttle_time_since(0);
         write_outcomes(out, outcomes, 0);
         Ok(())
@@ -218,9 +229,9 @@ impl Request for CreatePartitions {
 
 pub struct DeleteTopics(Vec<(String, ())>);
 
-async fn delete(call: &Call, name: &str) -> Result<(), Refusal> {
+async fn delete(call: &Call, name: &str) -> Result<(), KafkaError> {
     let outcome = call.broker.topics.change_topic(&call.caller, name, None, Change::Delete).await;
-    outcome.map_err(|error| call.refusal(Context::Admin, error))
+    outcome.map_err(|error| call.kafka_error(Context::Admin, error))
 }
 
 impl Request for DeleteTopics {
@@ -241,22 +252,23 @@ impl Request for DeleteTopics {
 pub struct DeleteRecords(ByTopic<i64>);
 
 /// Returns where the partition now begins.
-async fn truncate(call: &Call, partition: &TopicPartition, before: i64) -> Result<Offset, Code> {
+async fn truncate(call: &Call, named: &TopicPartition, before: i64) -> Result<Offset, Code> {
     let refuse = |error| call.code(Context::Read, error);
-    check_not_internal(&partition.topic).map_err(|refusal| refusal.code)?;
-    let topic = call.catalog().await.map_err(refuse)?.partition(partition).map_err(refuse)?.clone();
-    if !may_be_truncated(call, &topic.topic) {
+    check_not_internal(&named.topic).map_err(|error| error.code)?;
+    let partition =
+        call.metadata().await.map_err(refuse)?.partition(named).map_err(refuse)?.clone();
+    if !may_be_truncated(call, &partition.topic) {
         return Err(Code::PolicyViolation);
     }
     // Any other negative offset becomes one that is past the end.
-    let before = if before == UP_TO_THE_END { topic.end } else { Offset(before as u64) };
-    let change = Change::Truncate { partition: Some(partition.number), before };
+    let before = if before == UP_TO_THE_END { partition.end } else { Offset(before as u64) };
+    let change = Change::Truncate { partition: Some(named.number), before };
     call.broker
         .topics
-        .change_topic(&call.caller, &partition.topic, None, change)
+        .change_topic(&call.caller, &named.topic, None, change)
         .await
         .map_err(refuse)?;
-    Ok(before.max(topic.first))
+    Ok(before.max(partition.first))
 }
 
 impl Request for DeleteRecords {

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, Bytes, TryGetError};
 use raftlog_broker::TopicPartition;
 use raftlog_broker::types::MAX_TOPICS;
 
-use crate::kafka::{Code, Refusal};
+use crate::kafka::{Code, KafkaError};
 
 /// In all the arrays of one request. That is enough to name every topic and partition of a cluster.
 pub const MAX_ITEMS: usize = 1 << 18;
@@ -232,13 +232,13 @@ impl Writer {
     }
 
     /// A code and, from version `message_since` on, its message.
-    pub fn outcome<T>(&mut self, outcome: &Result<T, Refusal>, message_since: i16) {
-        self.code(outcome.as_ref().err().map_or(Code::None, |refusal| refusal.code));
+    pub fn outcome<T>(&mut self, outcome: &Result<T, KafkaError>, message_since: i16) {
+        self.code(outcome.as_ref().err().map_or(Code::None, |error| error.code));
         self.since(message_since, |out| out.message(outcome));
     }
 
-    pub fn message<T>(&mut self, outcome: &Result<T, Refusal>) {
-        let message = outcome.as_ref().err().map(|refusal| &refusal.message);
+    pub fn message<T>(&mut self, outcome: &Result<T, KafkaError>) {
+        let message = outcome.as_ref().err().map(|error| &error.message);
         self.nullable_string(
             message.map(|text| &text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)]),
         );

@@ -7,7 +7,7 @@ use raftlog_runtime::error::{Error, Field};
 use crate::rocketmq::pb::{Code, Status};
 
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct RocketMqError {
     pub code: Code,
     reason: Reason,
     message: String,
@@ -17,13 +17,13 @@ pub fn ok() -> Option<Status> {
     Some(Status { code: Code::Ok.into(), message: "OK".into() })
 }
 
-impl Refusal {
+impl RocketMqError {
     /// Of a request that is wrong.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, reason: Reason::InvalidRequest, message: message.into() }
     }
 
-    pub fn as_code(code: Code, failure: Failure) -> Self {
+    pub fn with_code(code: Code, failure: Failure) -> Self {
         Self { code, reason: failure.reason(), message: failure.to_string() }
     }
 
@@ -39,7 +39,7 @@ impl Refusal {
 }
 
 /// The one mapping from the broker's errors.
-impl From<Error> for Refusal {
+impl From<Error> for RocketMqError {
     fn from(error: Error) -> Self {
         let unfit_field = error.unfit_field();
         let failure = Failure::from(error);
@@ -71,11 +71,11 @@ impl From<Error> for Refusal {
             Reason::QuorumTimeout => Code::SlavePersistenceTimeout,
             _ => Code::InternalServerError,
         };
-        Self::as_code(code, failure)
+        Self::with_code(code, failure)
     }
 }
 
-impl From<Failure> for Refusal {
+impl From<Failure> for RocketMqError {
     fn from(failure: Failure) -> Self {
         Error::from(failure).into()
     }

@@ -15,7 +15,7 @@ use tonic::body::Body;
 
 use crate::calls::Response;
 use crate::calls::framing::{Framed, streaming_response};
-use crate::rocketmq::codes::{Refusal, ok};
+use crate::rocketmq::codes::{RocketMqError, ok};
 use crate::rocketmq::headers::Library;
 use crate::rocketmq::message::{from_record, timestamp};
 use crate::rocketmq::pb::ack_results::AckResult;
@@ -59,39 +59,39 @@ impl Handle {
         Self { lease: lease.unwrap_or_default().into(), is_pushed: text.starts_with('P') }
     }
 
-    fn verdict(self, action: Action, duration_ms: Option<u32>, reason: &str) -> Settlement {
+    fn settlement(self, action: Action, duration_ms: Option<u32>, reason: &str) -> Settlement {
         Settlement { token: self.lease, action, duration_ms, reason: reason.to_owned() }
     }
 }
 
-fn stale_handle() -> Refusal {
-    Refusal::new(
+fn stale_handle() -> RocketMqError {
+    RocketMqError::new(
         Code::InvalidReceiptHandle,
         "the receipt handle is unknown, or its message has gone to another consumer",
     )
 }
 
-fn tags_of(filter: Option<&pb::Filter>) -> Result<Vec<String>, Refusal> {
+fn tags_of(filter: Option<&pb::Filter>) -> Result<Vec<String>, RocketMqError> {
     let Some(pb::Filter { r#type, expression }) = filter else { return Ok(Vec::new()) };
-    let refusal = |problem| Err(Refusal::new(Code::IllegalFilterExpression, problem));
+    let error = |problem| Err(RocketMqError::new(Code::IllegalFilterExpression, problem));
     if !matches!(
         filter::Type::try_from(*r#type),
         Ok(filter::Type::Tag | filter::Type::FilterTypeUnspecified)
     ) {
-        return refusal(
+        return error(
             "raftlog has no SQL filters: filter by tag, as in \"paid || shipped\", or in the consumer",
         );
     }
     let tags = Vec::from_iter(expression.split("||").map(str::trim).filter(|it| !it.is_empty()));
     match tags[..] {
-        _ if tags.iter().any(|it| it.contains('|')) => refusal("tags are parted by ||"),
-        [] if !expression.trim().is_empty() => refusal("the filter names no tag"),
+        _ if tags.iter().any(|it| it.contains('|')) => error("tags are parted by ||"),
+        [] if !expression.trim().is_empty() => error("the filter names no tag"),
         _ if tags.contains(&"*") => Ok(Vec::new()),
         _ => Ok(tags.into_iter().map(str::to_owned).collect()),
     }
 }
 
-fn plan_of(request: &pb::Poll, topic: &pb::Resource) -> Result<SubscriptionPlan, Refusal> {
+fn plan_of(request: &pb::Poll, topic: &pb::Resource) -> Result<SubscriptionPlan, RocketMqError> {
     let mut plan =
         SubscriptionPlan::new(&topic_name(Some(topic))?, &group_name(request.group.as_ref())?);
     (plan.settings.tags, plan.replaces_tags) = (tags_of(request.filter_expression.as_ref())?, true);
@@ -110,29 +110,29 @@ fn plan_of(request: &pb::Poll, topic: &pb::Resource) -> Result<SubscriptionPlan,
     Ok(plan)
 }
 
-fn invisible_ms(duration: Option<prost_types::Duration>) -> Result<u32, Refusal> {
+fn invisible_ms(duration: Option<prost_types::Duration>) -> Result<u32, RocketMqError> {
     let duration = Duration::try_from(duration.unwrap_or_default())
         .ok()
         .filter(|it| *it <= LONGEST_INVISIBILITY);
-    let refusal = || {
-        Refusal::new(
+    let error = || {
+        RocketMqError::new(
             Code::IllegalInvisibleTime,
             "the invisible time must not be negative, or above 12 h",
         )
     };
-    duration.map(|it| it.as_millis() as u32).ok_or_else(refusal)
+    duration.map(|it| it.as_millis() as u32).ok_or_else(error)
 }
 
 async fn lease(
     context: &Context,
     request: &pb::Poll,
     topic: &pb::Resource,
-) -> Result<Vec<Delivery>, Refusal> {
+) -> Result<Vec<Delivery>, RocketMqError> {
     let (broker, consumer) = (context.broker(), context.consumer());
     broker.authenticate(&consumer.caller)?;
     let (plan, lease_ms) = (plan_of(request, topic)?, invisible_ms(request.invisible_duration)?);
     let max_records = u32::try_from(request.batch_size)
-        .map_err(|_| Refusal::new(Code::BadRequest, "the batch size is negative"))?;
+        .map_err(|_| RocketMqError::new(Code::BadRequest, "the batch size is negative"))?;
     let polling_time = request
         .long_polling_timeout
         .map_or(POLLING_TIME, |it| Duration::try_from(it).unwrap_or_default());
@@ -177,7 +177,7 @@ pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
         let deliveries = lease(&context, &request, &topic).await?;
         if deliveries.is_empty() {
             return Ok(vec![status(
-                Refusal::new(Code::MessageNotFound, "no new message").status(),
+                RocketMqError::new(Code::MessageNotFound, "no new message").status(),
             )]);
         }
         let bytes: usize = deliveries.iter().map(|it| it.record.len()).sum();
@@ -195,7 +195,7 @@ pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
         })
     };
     let answer =
-        answered.await.unwrap_or_else(|refusal: Refusal| vec![status(refusal.report(broker))]);
+        answered.await.unwrap_or_else(|error: RocketMqError| vec![status(error.report(broker))]);
     // As one piece, all of it is counted until it has been taken.
     Ok(streaming_response(stream::iter([Ok(Framed::joined(answer))])))
 }
@@ -222,27 +222,33 @@ fn message_of(delivery: Delivery, topic: &pb::Resource, request: &pb::Poll) -> p
     message
 }
 
-async fn settle(context: &Context, verdicts: Vec<Settlement>) -> Result<Vec<bool>, Refusal> {
+async fn settle(
+    context: &Context,
+    settlements: Vec<Settlement>,
+) -> Result<Vec<bool>, RocketMqError> {
     let (broker, consumer) = (context.broker(), context.consumer());
     context.renewer.note_alive(&consumer, &context.call.meter);
     let settled = retry_until(context.deadline(), || {
-        broker.subscriptions.settle(&consumer.caller, verdicts.clone())
+        broker.subscriptions.settle(&consumer.caller, settlements.clone())
     })
     .await?;
-    context.renewer.forget(&consumer, verdicts.iter().map(|it| &it.token));
+    context.renewer.forget(&consumer, settlements.iter().map(|it| &it.token));
     Ok(settled)
 }
 
-pub async fn acknowledge(context: Context, request: pb::Acks) -> Result<pb::AckResults, Refusal> {
-    let verdicts = request
+pub async fn acknowledge(
+    context: Context,
+    request: pb::Acks,
+) -> Result<pb::AckResults, RocketMqError> {
+    let settlements = request
         .entries
         .iter()
-        .map(|it| Handle::parse(&it.receipt_handle).verdict(Action::Ack, None, ""));
-    let settled = settle(&context, verdicts.collect()).await;
-    let refusal = settled
+        .map(|it| Handle::parse(&it.receipt_handle).settlement(Action::Ack, None, ""));
+    let settled = settle(&context, settlements.collect()).await;
+    let error = settled
         .as_ref()
         .map_or_else(|it| Some(it.clone()), |it| it.contains(&false).then(stale_handle));
-    let status = refusal.map_or_else(ok, |refusal| refusal.report(context.broker()));
+    let status = error.map_or_else(ok, |error| error.report(context.broker()));
     let result = |(place, pb::acks::Ack { message_id, receipt_handle })| {
         let has_counted = settled.as_ref().is_ok_and(|it: &Vec<bool>| it[place]);
         AckResult {
@@ -259,7 +265,7 @@ pub async fn acknowledge(context: Context, request: pb::Acks) -> Result<pb::AckR
 pub async fn postpone(
     context: Context,
     request: pb::Postponement,
-) -> Result<pb::Postponed, Refusal> {
+) -> Result<pb::Postponed, RocketMqError> {
     let postponed = async {
         let (handle, duration_ms) =
             (Handle::parse(&request.receipt_handle), invisible_ms(request.invisible_duration)?);
@@ -271,30 +277,30 @@ pub async fn postpone(
             (Action::Postpone, "")
         };
         let settled =
-            settle(&context, vec![handle.verdict(action, Some(duration_ms), reason)]).await?;
+            settle(&context, vec![handle.settlement(action, Some(duration_ms), reason)]).await?;
         if settled == [true] { Ok(()) } else { Err(stale_handle()) }
     };
-    let status = postponed.await.map_or_else(|refusal| refusal.report(context.broker()), |()| ok());
+    let status = postponed.await.map_or_else(|error| error.report(context.broker()), |()| ok());
     Ok(pb::Postponed { status, receipt_handle: request.receipt_handle })
 }
 
 /// A stale handle is no error, since a client would repeat the call without end.
-pub async fn reject(context: Context, request: pb::Rejection) -> Result<pb::Reply, Refusal> {
-    let verdict = Handle::parse(&request.receipt_handle).verdict(
+pub async fn reject(context: Context, request: pb::Rejection) -> Result<pb::Reply, RocketMqError> {
+    let settlement = Handle::parse(&request.receipt_handle).settlement(
         Action::Reject,
         None,
         "the consumer gave up",
     );
-    settle(&context, vec![verdict]).await.map(|_| pb::Reply { status: ok() })
+    settle(&context, vec![settlement]).await.map(|_| pb::Reply { status: ok() })
 }
 
-pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, Refusal> {
+pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, RocketMqError> {
     context.broker().authenticate(&context.call.caller)?;
     context.renewer.note_alive(&context.consumer(), &context.call.meter);
     Ok(pb::Reply { status: ok() })
 }
 
-pub async fn terminate(context: Context, _: pb::Presence) -> Result<pb::Reply, Refusal> {
+pub async fn terminate(context: Context, _: pb::Presence) -> Result<pb::Reply, RocketMqError> {
     let (broker, consumer) = (context.broker(), context.consumer());
     broker.authenticate(&consumer.caller)?;
     // What is not released runs out by itself.

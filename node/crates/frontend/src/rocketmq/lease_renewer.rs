@@ -59,7 +59,7 @@ impl Worker {
     }
 
     /// For how long its leases have not been renewed, if it counts as dead.
-    fn time_since_death(&self) -> Option<Duration> {
+    fn time_since_given_up(&self) -> Option<Duration> {
         let is_connected = self.connection.strong_count() > 0;
         let limit = if is_connected { self.max_silence } else { MAX_SILENCE_WHILE_DISCONNECTED };
         self.seen.elapsed().checked_sub(limit)
@@ -112,11 +112,11 @@ impl Workers {
     /// Forgets the workers whose leases have run out, and returns the leases to renew now.
     fn due_renewals(&mut self) -> Vec<(ConsumerId, Vec<Bytes>)> {
         let lease = Duration::from_millis(LEASE_MS.into());
-        self.by_id.retain(|_, worker| worker.time_since_death().is_none_or(|time| time < lease));
+        self.by_id.retain(|_, worker| worker.time_since_given_up().is_none_or(|time| time < lease));
         let mut due = Vec::new();
         for (consumer, worker) in &mut self.by_id {
             worker.leases.retain(|_, since| since.elapsed() < MAX_RENEWED_FOR);
-            if worker.time_since_death().is_some() {
+            if worker.time_since_given_up().is_some() {
                 continue;
             }
             let older =

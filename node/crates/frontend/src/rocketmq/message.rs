@@ -20,7 +20,7 @@ use raftlog_proto::{KEY_HEADER, ORDER_KEY_HEADER, dead_letter, limits};
 use twox_hash::XxHash3_128;
 
 use crate::rocketmq::batching::{Hold, Message};
-use crate::rocketmq::codes::Refusal;
+use crate::rocketmq::codes::RocketMqError;
 use crate::rocketmq::pb::system_properties::{self, Encoding, Origin, digest};
 use crate::rocketmq::pb::{self, Code, MessageType, SystemProperties};
 
@@ -75,8 +75,8 @@ impl CheckBack {
     }
 }
 
-fn check(is_fine: bool, code: Code, problem: &str) -> Result<(), Refusal> {
-    if is_fine { Ok(()) } else { Err(Refusal::new(code, problem)) }
+fn check(is_fine: bool, code: Code, problem: &str) -> Result<(), RocketMqError> {
+    if is_fine { Ok(()) } else { Err(RocketMqError::new(code, problem)) }
 }
 
 fn check_size(
@@ -85,11 +85,12 @@ fn check_size(
     size: usize,
     limit: usize,
     unit: &str,
-) -> Result<(), Refusal> {
-    limits::check_size(field, size, limit, unit).map_err(|failure| Refusal::as_code(code, failure))
+) -> Result<(), RocketMqError> {
+    limits::check_size(field, size, limit, unit)
+        .map_err(|failure| RocketMqError::with_code(code, failure))
 }
 
-fn check_parts(message: &pb::Message, system: &SystemProperties) -> Result<(), Refusal> {
+fn check_parts(message: &pb::Message, system: &SystemProperties) -> Result<(), RocketMqError> {
     check(!message.body.is_empty(), Code::BadRequest, "the body is empty")?;
     check_size(
         Code::MessageBodyTooLarge,
@@ -99,7 +100,7 @@ fn check_parts(message: &pb::Message, system: &SystemProperties) -> Result<(), R
         "bytes",
     )?;
     limits::check_name("message_id", &system.message_id)
-        .map_err(|it| Refusal::as_code(Code::IllegalMessageId, it))?;
+        .map_err(|it| RocketMqError::with_code(Code::IllegalMessageId, it))?;
     check_size(Code::IllegalMessageTag, "tag", system.tag().len(), limits::TAG_BYTES, "bytes")?;
     check(
         !system.tag().contains('|'),
@@ -134,22 +135,25 @@ fn check_parts(message: &pb::Message, system: &SystemProperties) -> Result<(), R
     )
 }
 
-fn hold_of(system: &SystemProperties) -> Result<Hold, Refusal> {
+fn hold_of(system: &SystemProperties) -> Result<Hold, RocketMqError> {
     let unknown = |_| {
-        Refusal::new(
+        RocketMqError::new(
             Code::Unsupported,
             "only normal, FIFO, delayed and transactional messages are served",
         )
     };
     let kind = MessageType::try_from(system.message_type).map_err(unknown)?;
-    let conflict = |problem| Err(Refusal::new(Code::MessagePropertyConflictWithType, problem));
+    let conflict =
+        |problem| Err(RocketMqError::new(Code::MessagePropertyConflictWithType, problem));
     match (kind, !system.message_group().is_empty(), system.delivery_timestamp) {
-        (MessageType::Fifo, false, _) => {
-            Err(Refusal::new(Code::IllegalMessageGroup, "a FIFO message needs a message group"))
-        }
-        (MessageType::Delay, _, None) => {
-            Err(Refusal::new(Code::IllegalDeliveryTime, "a delayed message needs a delivery time"))
-        }
+        (MessageType::Fifo, false, _) => Err(RocketMqError::new(
+            Code::IllegalMessageGroup,
+            "a FIFO message needs a message group",
+        )),
+        (MessageType::Delay, _, None) => Err(RocketMqError::new(
+            Code::IllegalDeliveryTime,
+            "a delayed message needs a delivery time",
+        )),
         (MessageType::Transaction, false, None) => {
             let first_check = system
                 .orphaned_transaction_recovery_duration
@@ -176,7 +180,7 @@ pub fn to_record(
     topic: &str,
     sender: Option<&str>,
     mut message: pb::Message,
-) -> Result<Message, Refusal> {
+) -> Result<Message, RocketMqError> {
     let system = message.system_properties.take().unwrap_or_default();
     check_parts(&message, &system)?;
     let hold = hold_of(&system)?;

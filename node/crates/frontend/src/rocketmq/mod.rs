@@ -26,7 +26,7 @@ mod pb {
 use std::sync::Arc;
 use std::time::Duration;
 
-use codes::Refusal;
+use codes::RocketMqError;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
@@ -134,18 +134,17 @@ async fn unary<Q, A, F>(
 where
     Q: prost::Message + Default,
     A: prost::Message,
-    F: Future<Output = Result<A, Refusal>>,
+    F: Future<Output = Result<A, RocketMqError>>,
 {
     let broker = context.call.broker.clone();
     let answer = match context.read(body).await? {
         Ok((request, _charge)) => {
             handler(context, request).await.map(|answer| Framed::new(&answer))
         }
-        Err(refusal) => Err(refusal),
+        Err(error) => Err(error),
     };
     Ok(unary_response(
-        answer
-            .unwrap_or_else(|refusal| Framed::new(&pb::Reply { status: refusal.report(&broker) })),
+        answer.unwrap_or_else(|error| Framed::new(&pb::Reply { status: error.report(&broker) })),
     ))
 }
 
@@ -158,7 +157,7 @@ impl Context {
     async fn read<Q: prost::Message + Default>(
         &self,
         body: Body,
-    ) -> Result<Result<(Q, Charge), Refusal>, Status> {
+    ) -> Result<Result<(Q, Charge), RocketMqError>, Status> {
         let read = self.call.incoming(body).only_message().await.and_then(|message| {
             let charge = self.call.meter.charge(DECODING_FACTOR * message.bytes());
             Ok((message.decode()?, charge))
@@ -177,21 +176,25 @@ impl Context {
 }
 
 /// A topic's or a group's name here. A namespace goes in front, as in RocketMQ's own store.
-fn name_of(resource: Option<&pb::Resource>, field: &str, code: Code) -> Result<String, Refusal> {
+fn name_of(
+    resource: Option<&pb::Resource>,
+    field: &str,
+    code: Code,
+) -> Result<String, RocketMqError> {
     let (namespace, name) = resource.map_or(("", ""), |it| (&it.resource_namespace, &it.name));
     let full = if namespace.is_empty() || name.is_empty() {
         name.to_owned()
     } else {
         format!("{namespace}%{name}")
     };
-    limits::check_name(field, &full).map_err(|failure| Refusal::as_code(code, failure))?;
+    limits::check_name(field, &full).map_err(|failure| RocketMqError::with_code(code, failure))?;
     Ok(full)
 }
 
-fn topic_name(resource: Option<&pb::Resource>) -> Result<String, Refusal> {
+fn topic_name(resource: Option<&pb::Resource>) -> Result<String, RocketMqError> {
     name_of(resource, "topic", Code::IllegalTopic)
 }
 
-fn group_name(resource: Option<&pb::Resource>) -> Result<String, Refusal> {
+fn group_name(resource: Option<&pb::Resource>) -> Result<String, RocketMqError> {
     name_of(resource, "group", Code::IllegalConsumerGroup)
 }

@@ -14,7 +14,7 @@ use tonic::body::Body;
 use crate::calls::Response;
 use crate::calls::framing::{Framed, unary_response};
 use crate::rocketmq::batching::{Hold, Message, append_all};
-use crate::rocketmq::codes::{Refusal, ok};
+use crate::rocketmq::codes::{RocketMqError, ok};
 use crate::rocketmq::message::{has_id, to_record};
 use crate::rocketmq::pb::receipts::Receipt;
 use crate::rocketmq::pb::transaction_end::Resolution;
@@ -44,7 +44,7 @@ fn due_in(handle: &str) -> Option<(Due, &str)> {
 }
 
 /// The values of one field of bytes. Decoding a whole request could take a hundred times its size.
-fn values_of(field: u32, mut rest: Bytes) -> impl Iterator<Item = Result<Bytes, Refusal>> {
+fn values_of(field: u32, mut rest: Bytes) -> impl Iterator<Item = Result<Bytes, RocketMqError>> {
     let mut next = move || {
         while rest.has_remaining() {
             let (number, wire_type) = decode_key(&mut rest).ok()?;
@@ -59,8 +59,8 @@ fn values_of(field: u32, mut rest: Bytes) -> impl Iterator<Item = Result<Bytes, 
     std::iter::from_fn(move || next().ok_or_else(malformed).transpose())
 }
 
-fn malformed() -> Refusal {
-    Refusal::new(
+fn malformed() -> RocketMqError {
+    RocketMqError::new(
         Code::BadRequest,
         "the request is not the protobuf message that the protocol describes",
     )
@@ -72,7 +72,7 @@ struct Batch {
     topic: Option<(pb::Resource, String)>,
     ids: Vec<String>,
     messages: Vec<Message>,
-    refusal: Option<Refusal>,
+    error: Option<RocketMqError>,
 }
 
 impl Batch {
@@ -81,21 +81,25 @@ impl Batch {
         for encoded in values_of(MESSAGES_FIELD, request) {
             if batch.ids.len() == MAX_MESSAGES {
                 let problem = format!("a call can have at most {MAX_MESSAGES} messages");
-                return Self { refusal: Some(Refusal::new(Code::BadRequest, problem)), ..batch };
+                return Self {
+                    error: Some(RocketMqError::new(Code::BadRequest, problem)),
+                    ..batch
+                };
             }
             batch.ids.push(String::new());
             match encoded {
-                Ok(encoded) => batch.refusal = batch.add(encoded, sender).err().or(batch.refusal),
-                Err(refusal) => return Self { refusal: Some(refusal), ..batch },
+                Ok(encoded) => batch.error = batch.add(encoded, sender).err().or(batch.error),
+                Err(error) => return Self { error: Some(error), ..batch },
             }
         }
         batch
     }
 
-    fn add(&mut self, encoded: Bytes, sender: Option<&str>) -> Result<(), Refusal> {
+    fn add(&mut self, encoded: Bytes, sender: Option<&str>) -> Result<(), RocketMqError> {
         let body_bytes = values_of(BODY_FIELD, encoded.clone())
             .try_fold(0, |_, body| body.map(|it| it.len()))?;
-        let too_large = |failure| Refusal::as_code(Code::MessagePropertiesTooLarge, failure);
+        let too_large =
+            |failure| RocketMqError::with_code(Code::MessagePropertiesTooLarge, failure);
         limits::check_size("properties", encoded.len() - body_bytes, MAX_ENVELOPE_BYTES, "bytes")
             .map_err(too_large)?;
         let mut message = pb::Message::decode(encoded).map_err(|_| malformed())?;
@@ -107,7 +111,7 @@ impl Batch {
             .topic
             .get_or_insert_with(|| (message.topic.take().unwrap_or_default(), name.clone()));
         if *topic != name {
-            return Err(Refusal::new(
+            return Err(RocketMqError::new(
                 Code::IllegalTopic,
                 "the messages of one call must be of one topic",
             ));
@@ -135,7 +139,7 @@ async fn read_request(context: &Context, body: Body) -> Result<(Bytes, Charge), 
         charge().ok_or_else(|| Error::Overloaded("clients hold too much memory".into()))
     }) {
         Ok(charge) => charge,
-        Err(refusal) => return Err(incoming.refuse(length, refusal).await),
+        Err(error) => return Err(incoming.refuse(length, error).await),
     };
     let mut request = Vec::with_capacity(length);
     incoming.read(length, |part| request.extend_from_slice(part)).await?;
@@ -153,27 +157,27 @@ pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
             (context.broker().budgets().work.spawn_cpu(move || decode(request)).await, Some(charge))
         }
         Err(status) => {
-            let refusal = Some(Failure::from_status(&status).ok_or(status)?.into());
-            (Batch { ids: vec![String::new()], refusal, ..Batch::default() }, None)
+            let error = Some(Failure::from_status(&status).ok_or(status)?.into());
+            (Batch { ids: vec![String::new()], error, ..Batch::default() }, None)
         }
     };
-    let Batch { topic, ids, messages, refusal } = batch;
-    let (sent, refusal) = match (topic, refusal) {
+    let Batch { topic, ids, messages, error } = batch;
+    let (sent, error) = match (topic, error) {
         (Some((resource, topic)), None) => {
             let call = &context.call;
             let (sent, outcome) = append_all(call, &topic, &messages, context.deadline()).await;
             if !sent.is_empty() && messages.iter().any(|it| matches!(it.hold, Hold::Open(_))) {
                 context.streams.learn(&context.consumer(), &topic, resource);
             }
-            (sent, outcome.err().map(Refusal::from))
+            (sent, outcome.err().map(RocketMqError::from))
         }
-        (_, refusal) => (
+        (_, error) => (
             Vec::new(),
-            refusal.or_else(|| Some(Refusal::new(Code::BadRequest, "there is no message"))),
+            error.or_else(|| Some(RocketMqError::new(Code::BadRequest, "there is no message"))),
         ),
     };
     // A client may look at nothing but the status on top.
-    let status = refusal.map_or_else(ok, |refusal| refusal.report(context.broker()));
+    let status = error.map_or_else(ok, |error| error.report(context.broker()));
     let mut sent = sent.into_iter();
     let receipt = |message_id: String| {
         let mut receipt = Receipt { status: ok(), ..Receipt::default() };
@@ -208,35 +212,35 @@ async fn end_pending(
 pub async fn end_transaction(
     context: Context,
     request: pb::TransactionEnd,
-) -> Result<pb::Reply, Refusal> {
+) -> Result<pb::Reply, RocketMqError> {
     context.broker().authenticate(&context.call.caller)?;
     let topic = topic_name(request.topic.as_ref())?;
     let due =
         due_in(&request.transaction_id).filter(|(due, rest)| is_held(due.at_ms) && rest.is_empty());
     let (due, _) = due.ok_or_else(|| {
-        Refusal::new(Code::InvalidTransactionId, "no node has given out this transaction id")
+        RocketMqError::new(Code::InvalidTransactionId, "no node has given out this transaction id")
     })?;
     let ending = match Resolution::try_from(request.resolution) {
         Ok(Resolution::Commit) => Ending::Committed,
         Ok(Resolution::Rollback) => Ending::Cancelled,
         Ok(Resolution::TransactionResolutionUnspecified) => return Ok(pb::Reply { status: ok() }),
-        Err(_) => return Err(Refusal::new(Code::BadRequest, "the resolution is unknown")),
+        Err(_) => return Err(RocketMqError::new(Code::BadRequest, "the resolution is unknown")),
     };
     match end_pending(&context, &topic, due, ending, &request.message_id).await {
         Ok(()) => Ok(pb::Reply { status: ok() }),
         Err(error) if error.unfit_field() == Some(Field::Handle) => {
-            Err(Refusal::as_code(Code::InvalidTransactionId, error.into()))
+            Err(RocketMqError::with_code(Code::InvalidTransactionId, error.into()))
         }
         Err(error) => Err(error.into()),
     }
 }
 
-pub async fn recall(context: Context, request: pb::Recall) -> Result<pb::Recalled, Refusal> {
+pub async fn recall(context: Context, request: pb::Recall) -> Result<pb::Recalled, RocketMqError> {
     context.broker().authenticate(&context.call.caller)?;
     let topic = topic_name(request.topic.as_ref())?;
     let named = due_in(&request.recall_handle).filter(|(due, _)| !is_held(due.at_ms));
     let (due, message_id) = named.ok_or_else(|| {
-        Refusal::new(Code::BadRequest, "no node has given out this recall handle")
+        RocketMqError::new(Code::BadRequest, "no node has given out this recall handle")
     })?;
     end_pending(&context, &topic, due, Ending::Cancelled, message_id).await?;
     Ok(pb::Recalled { status: ok(), message_id: message_id.to_owned() })

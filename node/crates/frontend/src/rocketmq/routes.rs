@@ -10,7 +10,7 @@ use raftlog_proto::limits;
 use raftlog_runtime::auth::Right;
 use raftlog_runtime::config::values::host_of;
 
-use crate::rocketmq::codes::{Refusal, ok};
+use crate::rocketmq::codes::{RocketMqError, ok};
 use crate::rocketmq::headers::Library;
 use crate::rocketmq::pb::endpoints::{Address, Scheme};
 use crate::rocketmq::pb::{self, Code, MessageType, queue};
@@ -35,21 +35,21 @@ fn address_of(advertised: &str) -> (Scheme, Address) {
 async fn addresses(
     context: &Context,
     given: Option<pb::Endpoints>,
-) -> Result<Vec<(Scheme, Address)>, Refusal> {
+) -> Result<Vec<(Scheme, Address)>, RocketMqError> {
     if !context.broker().node().protocols().rocketmq.is_empty() {
         let nodes =
             context.broker().cluster.brokers(|protocols| &protocols.rocketmq).await?.endpoints;
         return Ok(nodes.iter().map(|node| address_of(&node.address)).collect());
     }
     let given = given.filter(|given| !given.addresses.is_empty()).ok_or_else(|| {
-        Refusal::new(
+        RocketMqError::new(
             Code::IllegalAccessPoint,
             "the request names no endpoint, and this node advertises none",
         )
     })?;
     let count = given.addresses.len();
     limits::check_size("endpoints", count, MAX_GIVEN_ADDRESSES, "addresses")
-        .map_err(|failure| Refusal::as_code(Code::IllegalAccessPoint, failure))?;
+        .map_err(|failure| RocketMqError::with_code(Code::IllegalAccessPoint, failure))?;
     let scheme = given.scheme();
     Ok(given.addresses.into_iter().map(|address| (scheme, address)).collect())
 }
@@ -67,7 +67,7 @@ fn can_use_address_list(context: &Context) -> bool {
 async fn brokers(
     context: &Context,
     given: Option<pb::Endpoints>,
-) -> Result<Vec<queue::Broker>, Refusal> {
+) -> Result<Vec<queue::Broker>, RocketMqError> {
     let broker = |name, scheme: Scheme, addresses| queue::Broker {
         name,
         endpoints: Some(pb::Endpoints { scheme: scheme.into(), addresses }),
@@ -91,7 +91,7 @@ async fn queues(
     context: &Context,
     topic: Option<pb::Resource>,
     given: Option<pb::Endpoints>,
-) -> Result<Vec<pb::Queue>, Refusal> {
+) -> Result<Vec<pb::Queue>, RocketMqError> {
     let access = context.broker().authenticate(&context.call.caller)?;
     access.require(Right::See(&topic_name(topic.as_ref())?))?;
     let types =
@@ -105,7 +105,7 @@ async fn queues(
     Ok(brokers(context, given).await?.into_iter().map(queue_at).collect())
 }
 
-pub async fn route(context: Context, request: pb::RouteQuery) -> Result<pb::Route, Refusal> {
+pub async fn route(context: Context, request: pb::RouteQuery) -> Result<pb::Route, RocketMqError> {
     let message_queues = queues(&context, request.topic, request.endpoints).await?;
     Ok(pb::Route { status: ok(), message_queues })
 }
@@ -113,7 +113,7 @@ pub async fn route(context: Context, request: pb::RouteQuery) -> Result<pb::Rout
 pub async fn assignment(
     context: Context,
     request: pb::AssignmentQuery,
-) -> Result<pb::Assignments, Refusal> {
+) -> Result<pb::Assignments, RocketMqError> {
     let queues = queues(&context, request.topic, request.endpoints).await?;
     group_name(request.group.as_ref())?;
     let assign = |queue| pb::assignments::Assignment { message_queue: Some(queue) };

@@ -19,7 +19,7 @@ use tonic::body::Body;
 use crate::calls::Response;
 use crate::calls::framing::{Framed, streaming_response};
 use crate::calls::incoming::{Incoming, SMALL_REQUEST_BYTES};
-use crate::rocketmq::codes::{Refusal, ok};
+use crate::rocketmq::codes::{RocketMqError, ok};
 use crate::rocketmq::consume::{BACKOFF_SECONDS, POLLING_TIME};
 use crate::rocketmq::lease_renewer::ConsumerId;
 use crate::rocketmq::pb::retry_policy::{Customized, Exponential, Strategy};
@@ -115,17 +115,17 @@ pub async fn open(context: Context, body: Body) -> Result<Response, Status> {
     let session = match Session::begin(context, checks) {
         Ok(session) => session,
         Err(error) => {
-            let refusal =
-                pb::Command { status: Refusal::from(error).report(&broker), command: None };
-            return Ok(streaming_response(stream::iter([Ok(Framed::new(&refusal))])));
+            let error =
+                pb::Command { status: RocketMqError::from(error).report(&broker), command: None };
+            return Ok(streaming_response(stream::iter([Ok(Framed::new(&error))])));
         }
     };
     let answers = stream::try_unfold((session, incoming), |(session, mut incoming)| async {
         let Context { call, .. } = &session.context;
         let answer = tokio::select! {
             biased;
-            refusal = call.broker.node().security().revocation(&call.caller, |_| Ok(())) => {
-                return Err(Status::from(refusal));
+            error = call.broker.node().security().revocation(&call.caller, |_| Ok(())) => {
+                return Err(Status::from(error));
             }
             answer = session.next_answer(&mut incoming) => answer?,
         };
@@ -166,8 +166,8 @@ impl Session {
                         status: ok(),
                         command: Some(command::Command::Settings(settings)),
                     },
-                    Err(refusal) => {
-                        pb::Command { status: refusal.report(self.context.broker()), command: None }
+                    Err(error) => {
+                        pb::Command { status: error.report(self.context.broker()), command: None }
                     }
                 };
                 return Ok(Some(Framed::new(&answer)));
@@ -176,7 +176,7 @@ impl Session {
         Ok(None)
     }
 
-    fn answer(&self, mut settings: pb::Settings) -> Result<pb::Settings, Refusal> {
+    fn answer(&self, mut settings: pb::Settings) -> Result<pb::Settings, RocketMqError> {
         let access = self.context.broker().authenticate(&self.context.call.caller)?;
         let duration = |millis: u32| {
             prost_types::Duration::try_from(Duration::from_millis(millis.into())).ok()
@@ -223,7 +223,7 @@ impl Session {
             None => {
                 let failure =
                     Failure::invalid("settings", "are neither a producer's nor a consumer's");
-                return Err(Refusal::as_code(Code::UnrecognizedClientType, failure));
+                return Err(RocketMqError::with_code(Code::UnrecognizedClientType, failure));
             }
         };
         let backoff_policy = Some(pb::RetryPolicy { max_attempts, strategy: Some(strategy) });

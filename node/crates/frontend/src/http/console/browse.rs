@@ -10,7 +10,7 @@ use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 
 use crate::http::console::Visit;
-use crate::http::console::records::{AsPreviews, Preview, Previews};
+use crate::http::console::records::{AsPreviews, Previews, RecordPreview};
 
 pub const RECORDS_PER_PAGE: usize = 50;
 /// A rare tag, huge records or many partitions can take many reads. The page then shows what it has.
@@ -32,7 +32,7 @@ pub enum Search {
 #[derive(Default)]
 pub struct Found {
     /// With their partitions.
-    pub records: Vec<(u32, Preview)>,
+    pub records: Vec<(u32, RecordPreview)>,
     /// Where the search of the last partition would go on, if there may be more.
     pub next: Option<Offset>,
     pub is_out_of_time: bool,
@@ -47,15 +47,15 @@ pub async fn browse(
 ) -> Result<Found, Error> {
     let deadline = Instant::now() + SEARCH_TIME;
     let mut found = Found::default();
-    for topic in partitions {
+    for partition in partitions {
         found.next = None;
         let mut wanted = RECORDS_PER_PAGE;
         loop {
             let Previews { records, next, .. } =
-                read(visit, topic, search, tag, found.next, wanted).await?;
+                read(visit, partition, search, tag, found.next, wanted).await?;
             let has_more = match search {
-                Search::Key { .. } => !records.is_empty() && next > topic.first,
-                _ => next < topic.end,
+                Search::Key { .. } => !records.is_empty() && next > partition.first,
+                _ => next < partition.end,
             };
             found.next = has_more.then_some(next);
             let records =
@@ -63,7 +63,7 @@ pub async fn browse(
             if !matches!(search, Search::Newest) {
                 wanted -= records.len();
             }
-            found.records.extend(records.into_iter().map(|record| (topic.number, record)));
+            found.records.extend(records.into_iter().map(|record| (partition.number, record)));
             match search {
                 Search::From(_) => {
                     found.records.sort_by_key(|(_, it)| (it.timestamp_ms, it.offset))
@@ -84,7 +84,7 @@ pub async fn browse(
 
 async fn read(
     Visit { broker, caller, .. }: &Visit,
-    topic: &Partition,
+    partition: &Partition,
     search: &Search,
     tag: &str,
     next: Option<Offset>,
@@ -95,17 +95,17 @@ async fn read(
     let consistency = Consistency::Local;
     let start = match search {
         Search::Key { key, before } => {
-            let (topic, key) = (topic.name.to_string(), key.clone().into());
+            let (topic, key) = (partition.name.to_string(), key.clone().into());
             let request = FindRequest { topic, key, before: next.or(*before), limits, consistency };
             return broker.reader.find::<AsPreviews>(caller, request).await;
         }
-        Search::From(Start::Offset(offset)) => Start::Offset(topic.first.max(*offset)),
+        Search::From(Start::Offset(offset)) => Start::Offset(partition.first.max(*offset)),
         Search::From(start) => *start,
         Search::Newest if tag.is_empty() => Start::Last(RECORDS_PER_PAGE as u64),
         Search::Newest => Start::Last(LIVE_TAG_OFFSETS),
     };
     let request = ReadRequest {
-        topic: topic.name.to_string(),
+        topic: partition.name.to_string(),
         start: next.map_or(start, Start::Offset),
         tags: Vec::from_iter((!tag.is_empty()).then(|| tag.to_owned())),
         limits,

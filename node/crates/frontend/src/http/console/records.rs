@@ -29,25 +29,25 @@ const BYTES_PER_HEX_LINE: usize = 16;
 const MAX_INDENTED_BYTES: usize = 256 << 10;
 
 /// A record, cut to what is shown of it.
-pub struct Preview {
+pub struct RecordPreview {
     pub offset: Offset,
     pub timestamp_ms: i64,
     pub tag: String,
-    key: Excerpt,
-    value: Excerpt,
-    headers: Vec<(String, Excerpt)>,
+    key: FieldPreview,
+    value: FieldPreview,
+    headers: Vec<(String, FieldPreview)>,
     hidden_headers: usize,
     is_tombstone: bool,
-    death: Option<Death>,
+    dead_letter_info: Option<DeadLetterInfo>,
 }
 
 /// What a dead letter's headers say.
-struct Death {
+struct DeadLetterInfo {
     attempts: String,
     reason: String,
 }
 
-struct Excerpt {
+struct FieldPreview {
     text: String,
     /// Of the whole.
     bytes: usize,
@@ -60,7 +60,7 @@ fn as_text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok().filter(|text| !text.contains(is_unprintable))
 }
 
-impl Excerpt {
+impl FieldPreview {
     fn of_field(bytes: &[u8], limit: usize) -> Self {
         match as_text(bytes) {
             Some(text) => Self::of_text(text, bytes.len(), limit),
@@ -104,7 +104,7 @@ fn hex_dump(bytes: &[u8]) -> String {
     bytes.chunks(BYTES_PER_HEX_LINE).map(line).collect()
 }
 
-impl Preview {
+impl RecordPreview {
     fn of(stored: StoredRecord, limit: usize) -> Self {
         // The leader has checked every record. One that still does not parse shows as its bytes.
         let as_it_is = |_| Record { value: stored.encoded.clone(), ..Record::default() };
@@ -114,13 +114,14 @@ impl Preview {
             let header = record.headers.iter().rfind(|it| it.name == name);
             header
                 .filter(|_| stored.has_system_headers)
-                .map(|it| Excerpt::of_field(&it.value, limit / 2).text)
+                .map(|it| FieldPreview::of_field(&it.value, limit / 2).text)
         };
-        let death = system_header(dead_letter::ATTEMPTS).zip(system_header(dead_letter::REASON));
+        let dead_letter_info =
+            system_header(dead_letter::ATTEMPTS).zip(system_header(dead_letter::REASON));
         let is_tombstone = system_header(TOMBSTONE_HEADER).is_some();
         let mut room = limit;
         let headers = record.headers.iter().map_while(|header| {
-            let value = Excerpt::of_field(&header.value, field_limit);
+            let value = FieldPreview::of_field(&header.value, field_limit);
             // Each costs a row, however short it is.
             room = room.checked_sub((header.name.len() + value.text.len()).max(64))?;
             Some((header.name.clone(), value))
@@ -129,12 +130,13 @@ impl Preview {
         Self {
             offset: stored.offset,
             timestamp_ms: stored.timestamp_ms,
-            key: Excerpt::of_field(&record.key, field_limit),
-            value: Excerpt::of_value(&record.value, limit),
+            key: FieldPreview::of_field(&record.key, field_limit),
+            value: FieldPreview::of_value(&record.value, limit),
             hidden_headers: record.headers.len() - headers.len(),
             headers,
             is_tombstone,
-            death: death.map(|(attempts, reason)| Death { attempts, reason }),
+            dead_letter_info: dead_letter_info
+                .map(|(attempts, reason)| DeadLetterInfo { attempts, reason }),
             tag: record.tag,
         }
     }
@@ -171,7 +173,7 @@ impl Preview {
                         @if self.is_tombstone { ", a tombstone" }
                     }
                 }
-                @if let Some(Death { attempts, reason }) = &self.death {
+                @if let Some(DeadLetterInfo { attempts, reason }) = &self.dead_letter_info {
                     p class="problem" {
                         "Given up after attempt " (attempts) ": "
                         @if reason.is_empty() { "no reason was given" } @else { bdi { (reason) } }
@@ -191,7 +193,7 @@ impl Preview {
 }
 
 pub struct Previews {
-    pub records: Vec<Preview>,
+    pub records: Vec<RecordPreview>,
     pub next: Offset,
 }
 
@@ -206,7 +208,7 @@ impl<const LIMIT: usize> PageFormat for AsPreviews<LIMIT> {
     }
 
     fn encode(page: RecordPage, _: PagePermit) -> Previews {
-        let records = page.records.into_iter().map(|it| Preview::of(it, LIMIT));
+        let records = page.records.into_iter().map(|it| RecordPreview::of(it, LIMIT));
         Previews { records: records.collect(), next: page.next }
     }
 }

@@ -37,19 +37,19 @@ async fn render_list(
     visit: &Visit,
     ListFilter { contains, after }: ListFilter,
 ) -> Result<Page, Error> {
-    let catalog = visit.broker.topics.metadata(&visit.caller).await?;
+    let metadata = visit.broker.topics.metadata(&visit.caller).await?;
     let part = contains.trim().to_lowercase();
     let select = move || {
-        let later = catalog
+        let later = metadata
             .topics()
             .filter(|it| *it.name > *after && it.name.to_lowercase().contains(&part));
-        (Vec::from_iter(later.take(TOPICS_PER_PAGE + 1).cloned()), catalog)
+        (Vec::from_iter(later.take(TOPICS_PER_PAGE + 1).cloned()), metadata)
     };
-    let (mut topics, catalog) = visit.broker.budgets().work.spawn_listing(select).await;
+    let (mut topics, metadata) = visit.broker.budgets().work.spawn_listing(select).await;
     let has_more = topics.len() > TOPICS_PER_PAGE;
     topics.truncate(TOPICS_PER_PAGE);
     let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
-    let overviews = visit.broker.topics.overviews(&catalog, &names).await?;
+    let overviews = visit.broker.topics.overviews(&metadata, &names).await?;
     let rows = overviews.iter().map(|partitions| figures(partitions));
     let body = html! {
         h1 { "Topics" }
@@ -166,10 +166,11 @@ pub async fn by_query(visit: Visit, Query(filter): Query<RecordFilter>) -> Respo
 }
 
 async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, Error> {
-    let catalog = visit.broker.topics.metadata(&visit.caller).await?;
-    let overviews = match visit.broker.topics.overview(&catalog, &filter.name).await {
+    let metadata = visit.broker.topics.metadata(&visit.caller).await?;
+    let overviews = match visit.broker.topics.overview(&metadata, &filter.name).await {
         Err(Error::TopicNotFound(name)) => {
-            let page = move || missing(&name, nearest(&name, catalog.topics().map(|it| &*it.name)));
+            let page =
+                move || missing(&name, nearest(&name, metadata.topics().map(|it| &*it.name)));
             return Ok(visit.broker.budgets().work.spawn_listing(page).await);
         }
         overviews => overviews?,

@@ -20,7 +20,7 @@ pub use values::Edit;
 use values::{NO_LIMIT, Operation, Values, is_age_left_off, is_size_left_off};
 
 use crate::kafka::wire::repeated;
-use crate::kafka::{Call, Code, Context, Malformed, Reader, Refusal, Request, Writer};
+use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
@@ -46,7 +46,7 @@ fn plan(
     before: &TopicSettings,
     values: Values,
     edits: &[Edit],
-) -> Result<(TopicSettings, Option<TopicConfigs>), Refusal> {
+) -> Result<(TopicSettings, Option<TopicConfigs>), KafkaError> {
     if v2::is_active(call) {
         let edits = v2::edits(edits)?;
         return Ok((v2::settings(values.edited(&edits)?.to_settings(before, &edits)), None));
@@ -59,7 +59,7 @@ fn plan(
 pub fn for_new_topic(
     call: &Call,
     edits: &[Edit],
-) -> Result<(TopicSettings, Option<TopicConfigs>), Refusal> {
+) -> Result<(TopicSettings, Option<TopicConfigs>), KafkaError> {
     plan(call, &TopicSettings::default(), Values::default(), edits)
 }
 
@@ -74,7 +74,7 @@ impl Resource {
         Ok(Self { kind: body.i8()?, name: body.string()? })
     }
 
-    fn write<T>(&self, out: &mut Writer, outcome: &Result<T, Refusal>) {
+    fn write<T>(&self, out: &mut Writer, outcome: &Result<T, KafkaError>) {
         out.outcome(outcome, 0);
         out.i8(self.kind);
         out.string(&self.name);
@@ -89,19 +89,19 @@ struct Described {
 
 fn describe(
     call: &Call,
-    catalog: &MetadataView,
+    metadata: &MetadataView,
     resource: &Resource,
-) -> Result<Vec<Described>, Refusal> {
+) -> Result<Vec<Described>, KafkaError> {
     let dynamic = call.broker.node().dynamic().clone();
     let nodes_age_ms = dynamic.retention.max_age.map_or(NO_LIMIT, |age| age.as_millis() as i64);
     let nodes_bytes = dynamic.retention.max_bytes.map_or(NO_LIMIT, |bytes| bytes as i64);
-    let majority = catalog.cluster_size() / 2 + 1;
+    let majority = metadata.cluster_size() / 2 + 1;
     let unset =
         |name, value: &dyn ToString| Described { name, value: value.to_string(), is_set: false };
     if resource.kind == BROKER {
         return Ok(vec![
             unset("auto.create.topics.enable", &dynamic.auto_create),
-            unset("default.replication.factor", &catalog.cluster_size()),
+            unset("default.replication.factor", &metadata.cluster_size()),
             unset("log.retention.bytes", &nodes_bytes),
             unset("log.retention.ms", &nodes_age_ms),
             unset("message.max.bytes", &limits::BATCH_BYTES),
@@ -109,10 +109,10 @@ fn describe(
             unset("num.partitions", &1),
         ]);
     } else if resource.kind != TOPIC {
-        return Err(Refusal::new(Code::InvalidRequest, "only topics and brokers have settings"));
+        return Err(KafkaError::new(Code::InvalidRequest, "only topics and brokers have settings"));
     }
     let topic =
-        catalog.topic(&resource.name).map_err(|error| call.refusal(Context::Admin, error))?;
+        metadata.topic(&resource.name).map_err(|error| call.kafka_error(Context::Admin, error))?;
     let values = Values::of(&topic.settings, topic.configs.as_deref());
     let describe = |&Setting { name, default, .. }| match (values.get(name), name) {
         (Some(value), _) => Described { name, value: value.to_owned(), is_set: true },
@@ -136,12 +136,12 @@ impl Request for DescribeConfigs {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let catalog = call.catalog().await?;
+        let metadata = call.metadata().await?;
         let mut charge = call.meter.charge(0);
         out.throttle_time_since(0);
         out.i32(self.0.len() as i32);
         for (resource, names) in self.0 {
-            let described = describe(call, &catalog, &resource);
+            let described = describe(call, &metadata, &resource);
             resource.write(out, &described);
             let mut described = described.unwrap_or_default();
             described.retain(|setting| {
@@ -175,7 +175,7 @@ pub struct AlterConfigs<const IS_INCREMENTAL: bool> {
     only_validates: bool,
 }
 
-fn check_alteration(call: &Call, resource: &Resource, edits: &[Edit]) -> Result<(), Refusal> {
+fn check_alteration(call: &Call, resource: &Resource, edits: &[Edit]) -> Result<(), KafkaError> {
     let lacks_value = |edit: &Edit| edit.value.is_none() && edit.operation != Operation::Delete;
     let problem = if resource.kind != TOPIC {
         "only a topic's settings can be altered: a node's are in its configuration file"
@@ -188,24 +188,29 @@ fn check_alteration(call: &Call, resource: &Resource, edits: &[Edit]) -> Result<
     } else {
         return Ok(());
     };
-    Err(Refusal::new(Code::InvalidRequest, problem))
+    Err(KafkaError::new(Code::InvalidRequest, problem))
 }
 
 impl<const IS_INCREMENTAL: bool> AlterConfigs<IS_INCREMENTAL> {
-    async fn alter(&self, call: &Call, resource: &Resource, edits: &[Edit]) -> Result<(), Refusal> {
+    async fn alter(
+        &self,
+        call: &Call,
+        resource: &Resource,
+        edits: &[Edit],
+    ) -> Result<(), KafkaError> {
         check_alteration(call, resource, edits)?;
         let name = &resource.name;
         let Call { broker, caller, .. } = call;
         // The inner error is a refusal of Kafka's own, which no further attempt would change.
         let attempt = || async {
-            let topic = call.catalog().await?.topic(name)?.clone();
+            let topic = call.metadata().await?.topic(name)?.clone();
             let values = match IS_INCREMENTAL {
                 true => Values::of(&topic.settings, topic.configs.as_deref()),
                 false => Values::default(),
             };
             let (settings, configs) = match plan(call, &topic.settings, values, edits) {
                 Ok(planned) => planned,
-                Err(refusal) => return Ok(Err(refusal)),
+                Err(error) => return Ok(Err(error)),
             };
             broker.topics.check_settings(caller, name, SettingsChange::default(), settings)?;
             if !self.only_validates {
@@ -214,7 +219,7 @@ impl<const IS_INCREMENTAL: bool> AlterConfigs<IS_INCREMENTAL> {
             }
             Ok(Ok(()))
         };
-        retry_on_conflict(attempt).await.map_err(|error| call.refusal(Context::Admin, error))?
+        retry_on_conflict(attempt).await.map_err(|error| call.kafka_error(Context::Admin, error))?
     }
 }
 
@@ -231,7 +236,7 @@ impl<const IS_INCREMENTAL: bool> Request for AlterConfigs<IS_INCREMENTAL> {
         let mut outcomes = Vec::new();
         for (resource, edits) in &self.resources {
             let outcome = match repeated.contains(resource) {
-                true => Err(Refusal::of_repetition()),
+                true => Err(KafkaError::named_twice()),
                 false => self.alter(call, resource, edits).await,
             };
             outcomes.push((resource, outcome));

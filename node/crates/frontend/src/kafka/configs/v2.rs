@@ -4,7 +4,7 @@ use raftlog_broker::types::{TopicSettings, Version};
 
 use crate::kafka::configs::table::{MIN_COMPACTION_LAG_MS, Setting, TIMESTAMP_TYPE};
 use crate::kafka::configs::values::{Edit, OF_RETENTION, Operation, invalid};
-use crate::kafka::{Call, Refusal};
+use crate::kafka::{Call, KafkaError};
 
 /// Version 2 takes any value for these, and drops it.
 const DROPPED: &[&str] = &[
@@ -32,7 +32,7 @@ pub fn is_active(call: &Call) -> bool {
 }
 
 /// The edits that version 2 can store. There, a null value deletes.
-pub fn edits(edits: &[Edit]) -> Result<Vec<Edit>, Refusal> {
+pub fn edits(edits: &[Edit]) -> Result<Vec<Edit>, KafkaError> {
     let mut kept = Vec::new();
     for edit in edits {
         let name = edit.name.as_str();

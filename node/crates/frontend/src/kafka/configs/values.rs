@@ -14,7 +14,7 @@ use crate::kafka::configs::table::{
     CLEANUP_POLICY, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS, MAX_MESSAGE_BYTES,
     MIN_COMPACTION_LAG_MS, REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS, Setting, items,
 };
-use crate::kafka::{Code, Refusal};
+use crate::kafka::{Code, KafkaError};
 
 pub const NO_LIMIT: i64 = -1;
 pub const OF_RETENTION: [&str; 4] =
@@ -36,8 +36,8 @@ pub struct Edit {
     pub value: Option<String>,
 }
 
-pub fn invalid(name: &str, problem: &str) -> Refusal {
-    Refusal::new(Code::InvalidConfig, format!("{name} {problem}"))
+pub fn invalid(name: &str, problem: &str) -> KafkaError {
+    KafkaError::new(Code::InvalidConfig, format!("{name} {problem}"))
 }
 
 /// By Kafka's names. Each value has been checked.
@@ -79,7 +79,7 @@ impl Values {
         self.get(name)?.parse().ok()
     }
 
-    pub fn edited(mut self, edits: &[Edit]) -> Result<Self, Refusal> {
+    pub fn edited(mut self, edits: &[Edit]) -> Result<Self, KafkaError> {
         edits.iter().try_for_each(|edit| self.edit(edit))?;
         let max_lag_ms = self.number(MAX_COMPACTION_LAG_MS).unwrap_or(i64::MAX);
         if self.number(MIN_COMPACTION_LAG_MS) > Some(max_lag_ms) {
@@ -92,7 +92,7 @@ impl Values {
         }
     }
 
-    fn edit(&mut self, Edit { name, operation, value }: &Edit) -> Result<(), Refusal> {
+    fn edit(&mut self, Edit { name, operation, value }: &Edit) -> Result<(), KafkaError> {
         let setting =
             Setting::named(name).ok_or_else(|| invalid(name, "is not a setting of a topic"))?;
         let value = match (operation, value) {
@@ -293,8 +293,8 @@ mod tests {
             "min.compaction.lag.ms=2 max.compaction.lag.ms=1",
             "remote.storage.enable=True",
         ] {
-            let refusal = Values::default().edited(&edits(words)).err();
-            assert_eq!(refusal.map(|refusal| refusal.code), Some(Code::InvalidConfig), "{words}");
+            let error = Values::default().edited(&edits(words)).err();
+            assert_eq!(error.map(|error| error.code), Some(Code::InvalidConfig), "{words}");
         }
     }
 

@@ -71,14 +71,14 @@ struct DoubtfulBatches(HashSet<(PartitionId, EpochProducer)>);
 
 impl DoubtfulBatches {
     /// The error to give for a batch that the state has refused as too old.
-    fn answer(&mut self, topic: PartitionId, producer: EpochProducer, too_old: Error) -> Error {
-        if self.0.contains(&(topic, producer)) {
+    fn answer(&mut self, partition: PartitionId, producer: EpochProducer, too_old: Error) -> Error {
+        if self.0.contains(&(partition, producer)) {
             self.0.clear();
             let refusal =
                 Refusal::SequenceMismatch { sequence: producer.sequence.into(), next_sequence: 0 };
             return Error::Refused { refusal, topic: String::new() };
         } else if self.0.len() < MAX_DOUBTFUL_BATCHES {
-            self.0.insert((topic, producer));
+            self.0.insert((partition, producer));
         }
         too_old
     }

@@ -12,15 +12,15 @@ use crate::kafka::records::{
     AFTER_CHECKSUM, AFTER_LENGTH, CODEC_BITS, EMPTY_KEY_HEADER, HEADER_BYTES, MAGIC, NO_TIME,
     NULL_PREFIX, RECORD_GROWTH_BYTES, SYSTEM_PREFIX, TRANSACTION_BITS, USER_PREFIX,
 };
-use crate::kafka::{Code, Context, Malformed, Refusal};
+use crate::kafka::{Code, Context, KafkaError, Malformed};
 
-impl From<Malformed> for Refusal {
+impl From<Malformed> for KafkaError {
     fn from(malformed: Malformed) -> Self {
         Self::new(Code::InvalidRecord, format!("the batch is malformed: {malformed}"))
     }
 }
 
-impl From<Failure> for Refusal {
+impl From<Failure> for KafkaError {
     fn from(failure: Failure) -> Self {
         let error = failure.into();
         Self::new(Code::of(Context::Produce, &error), error.to_string())
@@ -42,11 +42,11 @@ pub struct Incoming {
 
 impl Incoming {
     /// Of a batch whose `length` is beyond any topic's limit, `bytes` need hold only the header.
-    pub fn new(bytes: Bytes, length: usize) -> Result<Self, Refusal> {
+    pub fn new(bytes: Bytes, length: usize) -> Result<Self, KafkaError> {
         // The older formats have their number in the same place.
         if bytes.get(16).is_some_and(|&magic| magic as i8 != MAGIC) {
             let message = "only record format 2 is served, which clients have since Kafka 0.11";
-            return Err(Refusal::new(Code::UnsupportedForMessageFormat, message));
+            return Err(KafkaError::new(Code::UnsupportedForMessageFormat, message));
         }
         let mut header = bytes.get(..HEADER_BYTES).ok_or(Malformed("it has no header"))?;
         let (_base_offset, rest_length) = (header.get_i64(), header.get_u32() as usize);
@@ -83,12 +83,16 @@ impl Incoming {
     }
 
     /// It adds the bytes that it has unpacked or built to `work_bytes`, also if it fails.
-    pub fn convert(&self, rules: &Rules, work_bytes: &mut usize) -> Result<BatchWriter, Refusal> {
+    pub fn convert(
+        &self,
+        rules: &Rules,
+        work_bytes: &mut usize,
+    ) -> Result<BatchWriter, KafkaError> {
         limits::check_size("batch", self.length, rules.max_bytes, "bytes")?;
         if raftlog_core::extend_crc32c(0, &self.bytes[AFTER_CHECKSUM..]) != self.checksum {
-            return Err(Refusal::new(Code::CorruptMessage, "the batch fails its checksum"));
+            return Err(KafkaError::new(Code::CorruptMessage, "the batch fails its checksum"));
         } else if self.attributes & TRANSACTION_BITS != 0 {
-            return Err(Refusal::of_transaction());
+            return Err(KafkaError::no_transactions());
         } else if self.count <= 0 || self.last_offset_delta != self.count - 1 {
             return Err(Malformed("its count of records is not that of its offsets").into());
         }
@@ -96,12 +100,12 @@ impl Incoming {
         if self.is_compressed() {
             let codec = Codec::ALL.get((self.attributes & CODEC_BITS) as usize - 1);
             let codec = codec.ok_or_else(|| {
-                Refusal::new(Code::UnsupportedCompressionType, "the codec is unknown")
+                KafkaError::new(Code::UnsupportedCompressionType, "the codec is unknown")
             })?;
             let has_fitted = codec.unpack(records, limits::BATCH_BYTES, &mut unpacked);
             *work_bytes += codec.setup_bytes(records) + unpacked.len();
             if !has_fitted.map_err(|_| Malformed("it does not unpack"))? {
-                return Err(Refusal::new(
+                return Err(KafkaError::new(
                     Code::MessageTooLarge,
                     "the batch unpacks to more than 8 MiB",
                 ));
@@ -131,7 +135,7 @@ impl Incoming {
         rules: &Rules,
         records: &mut &[u8],
         writer: &mut BatchWriter,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), KafkaError> {
         let record = &mut take_nullable(records)?.unwrap_or_default();
         let _attributes = record.try_get_i8().map_err(Malformed::from)?;
         let time_ms = self.base_time_ms.wrapping_add(take_varint(record)?);
@@ -155,12 +159,12 @@ impl Incoming {
         }
         if rules.needs_keys && key.is_none() {
             let message = "a record of a compacted topic must have a key";
-            return Err(Refusal::new(Code::InvalidRecord, message));
+            return Err(KafkaError::new(Code::InvalidRecord, message));
         }
         if !rules.uses_append_time {
             if time_ms != NO_TIME && !rules.times_ms.contains(&time_ms) {
                 let message = format!("the timestamp {time_ms} is not in {:?}", rules.times_ms);
-                return Err(Refusal::new(Code::InvalidTimestamp, message));
+                return Err(KafkaError::new(Code::InvalidTimestamp, message));
             }
             writer.header("", TIME_HEADER, itoa::Buffer::new().format(time_ms).as_bytes())?;
         }

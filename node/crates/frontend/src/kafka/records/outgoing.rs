@@ -30,7 +30,7 @@ fn nullable_bytes(bytes: Option<&[u8]>) -> usize {
 /// A stored record as Kafka would have it.
 struct Outgoing<'a> {
     time_ms: i64,
-    has_own_time: bool,
+    has_event_time: bool,
     key: Option<&'a [u8]>,
     value: Option<&'a [u8]>,
     header_count: i64,
@@ -39,7 +39,7 @@ struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     /// It puts the encoded headers in `headers`.
     fn of(stored: &'a StoredRecord, headers: &mut Vec<u8>) -> Self {
-        let (mut own_time_ms, mut is_tombstone, mut has_empty_key) = (None, false, false);
+        let (mut event_time_ms, mut is_tombstone, mut has_empty_key) = (None, false, false);
         let mut header_count = 0;
         headers.clear();
         let mut add = |name: &str, value: Option<&[u8]>| {
@@ -50,8 +50,8 @@ impl<'a> Outgoing<'a> {
         let parsed = RecordView::parse(&stored.encoded, |name, value| {
             if !stored.has_system_headers || !name.starts_with(SYSTEM_PREFIX) {
                 add(name, Some(value));
-            } else if let Some(own_ms) = time_in(name, value) {
-                own_time_ms = Some(own_ms);
+            } else if let Some(time_ms) = time_in(name, value) {
+                event_time_ms = Some(time_ms);
             } else if name == TOMBSTONE_HEADER {
                 is_tombstone = true;
             } else if name == EMPTY_KEY_HEADER {
@@ -69,8 +69,8 @@ impl<'a> Outgoing<'a> {
         }
         let key = (has_empty_key || !key.is_empty()).then_some(key);
         Self {
-            time_ms: own_time_ms.unwrap_or(stored.timestamp_ms),
-            has_own_time: own_time_ms.is_some(),
+            time_ms: event_time_ms.unwrap_or(stored.timestamp_ms),
+            has_event_time: event_time_ms.is_some(),
             key,
             value: (!is_tombstone).then_some(value),
             header_count,
@@ -81,7 +81,7 @@ impl<'a> Outgoing<'a> {
 /// A marker that commits no transaction. Its key has a version and a type, and its value a version and an epoch.
 const MARKER: Outgoing<'_> = Outgoing {
     time_ms: NO_TIME,
-    has_own_time: false,
+    has_event_time: false,
     key: Some(&[0, 0, 0, 1]),
     value: Some(&[0; 6]),
     header_count: 0,
@@ -179,14 +179,14 @@ fn marker(offset: i64, next: i64) -> Vec<u8> {
 
 impl Batches {
     /// `without_own_time` are the attributes of the batches whose records have no time of their own.
-    fn of(page: Page, permit: PagePermit, capacity: usize, without_own_time: i16) -> Self {
+    fn of(page: Page, permit: PagePermit, capacity: usize, without_event_time: i16) -> Self {
         let next = page.next.0 as i64;
         let mut out = Vec::with_capacity(capacity);
         let (mut open, mut headers) = (None::<OpenBatch>, Vec::new());
         for stored in &page.records {
             let offset = stored.offset.0 as i64;
             let record = Outgoing::of(stored, &mut headers);
-            let attributes = if record.has_own_time { 0 } else { without_own_time };
+            let attributes = if record.has_event_time { 0 } else { without_event_time };
             if let Some(full) =
                 open.take_if(|batch| !batch.can_hold(offset, attributes, record.time_ms))
             {

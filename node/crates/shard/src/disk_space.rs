@@ -6,7 +6,8 @@
 use raftlog_core::{LogIndex, Progress};
 use raftlog_runtime::error::Error;
 
-use crate::{Class, Shard};
+use crate::Shard;
+use crate::propose::Class;
 
 /// The cleaner leaves one part in so many of a segment for the entries that are never refused.
 const MARGIN_SHARE: u64 = 8;

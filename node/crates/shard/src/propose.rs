@@ -25,10 +25,10 @@ use raftlog_store::flush_mode::Mode;
 use tokio::sync::watch;
 use tokio::time::{sleep_until, timeout};
 
+use crate::Shard;
 use crate::raft::tracker::{Abort, ProposalTracker, StageTimes};
 use crate::raft::{Follower, LeaderState};
-use crate::retries::Original;
-use crate::{ProducerBatch, Shard};
+use crate::retries::{Original, ProducerBatch};
 
 /// What an entry is for. That decides when it is refused, and how it is flushed and awaited.
 ///

@@ -19,8 +19,9 @@ use raftlog_store::queue::{self, Removed};
 use raftlog_store::read::locate::Unreadable;
 use tokio::sync::{OwnedRwLockReadGuard, watch};
 
+use crate::Shard;
+use crate::propose::{Class, Pending, Proposal};
 use crate::raft::{Leader, LeaderState};
-use crate::{Class, Pending, Proposal, Shard};
 
 /// While it lives, nothing new is hidden, other than by retention.
 pub(crate) struct RewriteGuard {

@@ -20,10 +20,11 @@ use raftlog_store::cleaner::{Pass, Step, Survey, SurveyError, first_live_entry, 
 use raftlog_store::read::locate::Unreadable;
 use tokio::time::sleep;
 
+use crate::Shard;
 use crate::leader::delays::append_again;
 use crate::leader::{LeaderJob, repair};
+use crate::propose::Class;
 use crate::rewrite_lock::RewriteGuard;
-use crate::{Class, Shard};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// Between two surveys lies so many times what one takes, unless the log grows quickly.

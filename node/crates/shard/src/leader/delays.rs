@@ -20,9 +20,10 @@ use raftlog_store::delayed::Delayed;
 use raftlog_store::read::locate::Unreadable;
 use tokio::time::{sleep, timeout};
 
+use crate::Shard;
 use crate::leader::{LeaderJob, repair};
+use crate::propose::Class;
 use crate::rewrite_lock::RewriteGuard;
-use crate::{Class, Shard};
 
 /// What is on its way at once.
 const WINDOW_BYTES: u64 = 4 << 20;

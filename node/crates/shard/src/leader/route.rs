@@ -9,10 +9,11 @@ use raftlog_state::entry::command::control_body;
 use raftlog_state::stored::control;
 use tokio::sync::watch;
 
+use crate::Shard;
 use crate::leader::Leadership;
 use crate::peers::Peer;
+use crate::propose::{Class, Pending, Proposal};
 use crate::raft::{Leader, LeaderState};
-use crate::{Class, Pending, Proposal, Shard};
 
 pub enum Route {
     Local(LocalLeader),

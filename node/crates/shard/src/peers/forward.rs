@@ -17,7 +17,7 @@ use crate::peer_api::{
     Delivery, ForwardRequest, ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest,
     LeaseRequest, Sending, Settlements, forward_request,
 };
-use crate::peers::Peer;
+use crate::peers::peer::Peer;
 
 #[derive(Debug, PartialEq)]
 pub enum ForwardError {

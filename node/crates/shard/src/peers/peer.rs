@@ -23,7 +23,7 @@ use crate::peer_api::{
     DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Introduction, Marker,
     ProtocolAddresses, SharedSettings,
 };
-use crate::peers::Dialer;
+use crate::peers::dial::Dialer;
 use crate::peers::header::{ClusterId, PeerHeader, VersionHeader};
 
 pub type Discovery = DiscoveryClient<InterceptedService<Channel, VersionHeader>>;
@@ -382,7 +382,7 @@ mod tests {
     use super::*;
 
     fn peer_that_has_just_flushed() -> Peer {
-        let peer = super::super::Peers::for_test().get(&Member::default());
+        let peer = crate::peers::Peers::for_test().get(&Member::default());
         peer.set_disk(Disk { flushed_ago_us: Some(7), ..Disk::default() });
         peer
     }

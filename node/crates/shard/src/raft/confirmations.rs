@@ -79,8 +79,8 @@ impl Confirmations {
 mod tests {
     use futures_util::FutureExt;
 
-    use super::super::types::Vote;
     use super::*;
+    use crate::raft::types::Vote;
 
     const LEADER: LeaderId = LeaderId { term: 5, node_id: 1 };
 

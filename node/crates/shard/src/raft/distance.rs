@@ -11,7 +11,8 @@ use raftlog_runtime::env::Instant;
 use tokio::time::{sleep_until, timeout};
 
 use crate::peers::Peer;
-use crate::raft::{Leader, Replica};
+use crate::raft::Replica;
+use crate::raft::leader::Leader;
 
 /// A pause or a name look-up makes fewer answers late.
 const LATE_IN_A_ROW: u32 = 3;

@@ -28,9 +28,10 @@ use tokio::io;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use crate::peer_api;
+use crate::raft::Replica;
 use crate::raft::convert::{id_from_core, member};
+use crate::raft::leader::Leader;
 use crate::raft::types::{Membership, Types, Vote};
-use crate::raft::{Leader, Replica};
 
 /// How often the leader's port is tried, and for how long each connection is watched.
 const PROBES: u32 = 6;
@@ -283,8 +284,8 @@ impl Replica {
 
 #[cfg(test)]
 mod tests {
-    use super::super::types::{LeaderId, LogId};
     use super::*;
+    use crate::raft::types::{LeaderId, LogId};
 
     #[test]
     fn a_refusal_counts_as_support_only_if_it_is_for_the_term_alone() {

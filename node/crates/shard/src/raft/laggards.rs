@@ -13,7 +13,8 @@ use raftlog_runtime::env::Instant;
 use crate::peer_api::Laggard;
 use crate::peer_api::laggard::Cause;
 use crate::peers::Peer;
-use crate::raft::{Follower, Replica};
+use crate::raft::Replica;
+use crate::raft::members::Follower;
 
 /// How far the log was applied at each recent heartbeat, oldest first.
 #[derive(Default)]

@@ -14,9 +14,8 @@ use futures_util::{Stream, TryStreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
 use parking_lot::Mutex;
-use raftlog_core::{
-    CommitLog, Flush, LogIndex, Observer, WriteReport, {self as core},
-};
+use raftlog_core as core;
+use raftlog_core::{CommitLog, Flush, LogIndex, Observer, WriteReport};
 use raftlog_runtime::env::Instant;
 use raftlog_state::entry::command::is_boundary;
 use raftlog_state::size::Size;

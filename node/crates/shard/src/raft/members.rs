@@ -12,9 +12,9 @@ use raftlog_proto::v1::Role;
 use raftlog_state::stored::{self, Member};
 
 use crate::peers::Peer;
-use crate::raft::leader::LeaderHint;
+use crate::raft::leader::{Leader, LeaderHint};
 use crate::raft::types::{LogId, Membership};
-use crate::raft::{Leader, Replica, convert};
+use crate::raft::{Replica, convert};
 
 /// What Raft last said of this node. Getting it never waits for Raft.
 pub struct Report {

@@ -16,6 +16,7 @@
 
 mod apply;
 mod confirmations;
+mod connection;
 mod contact;
 mod convert;
 mod distance;
@@ -67,10 +68,12 @@ use raftlog_store::{Storage, Store};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
 use tracker::{Abort, ProposalTracker};
-use types::{EntryBody, LeaderId, Raft, TrackerResponder, Vote};
+use types::{EntryBody, LeaderId, TrackerResponder, Types, Vote};
 
 use crate::peers::{Peer, Peers};
 use crate::repair::Repairer;
+
+type Raft = openraft::Raft<Types, StateMachine>;
 
 fn config(timing: &Timing) -> openraft::Config {
     let millis = |time: Duration| time.as_millis() as u64;

@@ -13,7 +13,8 @@ use raftlog_core::LogIndex;
 use tokio::sync::{Mutex, watch};
 
 use crate::peer_api::Empty;
-use crate::raft::{Leader, Replica};
+use crate::raft::Replica;
+use crate::raft::leader::Leader;
 
 const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
 

@@ -35,7 +35,6 @@ impl openraft::RaftTypeConfig for Types {
     type ErrorSource = impls::BoxedErrorSource;
 }
 
-pub type Raft = openraft::Raft<Types, super::state_machine::StateMachine>;
 /// A follower's answer to entries or to a heartbeat.
 pub type AppendAnswer = openraft::raft::AppendResult<Types>;
 pub type Entry = alias::EntryOf<Types>;

@@ -17,11 +17,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use prost::Message;
 use raftlog_runtime::env::Instant;
 use raftlog_state::stored::{Generation, GroupMember, GroupProtocol};
-use tokio::sync::oneshot;
 
+use crate::leader::coordinator::members::{
+    Member, OVERHEAD_BYTES, Wait, answered_at_once, bytes_in_memory, count_fitting, elect_protocol,
+    millis, slot_of, slot_of_instance,
+};
 use crate::peer_api::group_request::Join;
 use crate::peer_api::{GroupAnswer, GroupPhase, GroupRefusal, MemberIdentity};
 
@@ -32,12 +34,6 @@ const MAX_SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const CUTBACK_LIFETIME: Duration = Duration::from_secs(5 * 60);
 /// A group's first round waits so long after each new member, since more tend to follow.
 const FIRST_REBALANCE_DELAY: Duration = Duration::from_millis(500);
-/// What a member takes in memory, beyond its encoded size. The same again for each of its protocols.
-const OVERHEAD_BYTES: usize = 128;
-
-type Waiter = oneshot::Sender<GroupAnswer>;
-pub type Wait = oneshot::Receiver<GroupAnswer>;
-
 /// How many bytes a group may hold.
 #[derive(Clone, Copy)]
 pub struct Capacity {
@@ -70,13 +66,6 @@ enum Phase {
     Stable,
 }
 
-struct Member {
-    stored: GroupMember,
-    heard_at: Instant,
-    /// Its join or its sync, whichever the phase waits for. Its session does not expire meanwhile.
-    waiter: Option<Waiter>,
-}
-
 pub struct Group {
     /// Without its members.
     generation: Generation,
@@ -88,42 +77,6 @@ pub struct Group {
     cutback: Option<Cutback>,
     /// What a new leader should go on from, until it has been stored.
     pub unsaved: Option<Generation>,
-}
-
-fn answered_at_once(answer: GroupAnswer) -> Wait {
-    let (waiter, wait) = oneshot::channel();
-    waiter.send(answer).ok();
-    wait
-}
-
-fn millis(count: u32) -> Duration {
-    Duration::from_millis(count.into())
-}
-
-fn bytes_in_memory(member: &GroupMember) -> usize {
-    member.encoded_len() + OVERHEAD_BYTES * (1 + member.protocols.len())
-}
-
-impl Member {
-    fn protocol(&self, name: &str) -> Option<&GroupProtocol> {
-        self.stored.protocols.iter().find(|protocol| protocol.name == name)
-    }
-
-    fn answer(&mut self, answer: GroupAnswer, now: Instant) {
-        if let Some(waiter) = self.waiter.take() {
-            self.heard_at = now;
-            // Its connection may be gone, and its session then runs out.
-            waiter.send(answer).ok();
-        }
-    }
-
-    /// An earlier call that still waits is told to try again.
-    fn wait(&mut self, now: Instant) -> Wait {
-        self.answer(GroupRefusal::Rebalancing.into(), now);
-        let (waiter, wait) = oneshot::channel();
-        self.waiter = Some(waiter);
-        wait
-    }
 }
 
 impl Group {
@@ -201,9 +154,9 @@ impl Group {
             return Err(GroupRefusal::BadSessionTimeout);
         }
         let slot = match (is_new, self.promised_ids.remove(&stored.id)) {
-            (true, _) => self.slot_of_instance(identity),
+            (true, _) => slot_of_instance(&self.members, identity),
             (false, Some(_)) if identity.instance_id.is_none() => None,
-            (false, _) => Some(self.slot_of(identity)?),
+            (false, _) => Some(slot_of(&self.members, identity)?),
         };
         self.check_protocols(slot, &protocol_type, &stored.protocols)?;
         if let Some(slot) = slot {
@@ -258,7 +211,8 @@ impl Group {
         if was_leader {
             self.generation.leader = self.members[slot].stored.id.clone();
         }
-        if matches!(self.phase, Phase::Stable) && self.elect_protocol() == self.generation.protocol
+        if matches!(self.phase, Phase::Stable)
+            && elect_protocol(&self.members) == self.generation.protocol
         {
             self.mark_unsaved();
             return answered_at_once(answer);
@@ -331,27 +285,13 @@ impl Group {
             return;
         };
         self.generation.leader = leader.clone();
-        self.generation.protocol = self.elect_protocol();
+        self.generation.protocol = elect_protocol(&self.members);
         self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
         self.phase = Phase::Syncing { deadline: self.rebalance_deadline(now) };
         for slot in 0..self.members.len() {
             let answer = self.joined(slot);
             self.members[slot].answer(answer, now);
         }
-    }
-
-    /// Each member votes for its favourite among the protocols that all have.
-    fn elect_protocol(&self) -> String {
-        let names =
-            self.members.iter().take(1).flat_map(|it| &it.stored.protocols).map(|it| &it.name);
-        let common = Vec::from_iter(
-            names.filter(|name| self.members.iter().all(|it| it.protocol(name).is_some())),
-        );
-        let votes = Vec::from_iter(self.members.iter().filter_map(|member| {
-            member.stored.protocols.iter().map(|it| &it.name).find(|name| common.contains(name))
-        }));
-        let count = |name: &&&String| votes.iter().filter(|vote| vote == name).count();
-        common.iter().rev().max_by_key(count).map(|name| (*name).clone()).unwrap_or_default()
     }
 
     fn joined(&self, slot: usize) -> GroupAnswer {
@@ -395,7 +335,7 @@ impl Group {
             }
             Phase::Syncing { .. } => {}
         }
-        let fitting = self.count_fitting(&assignments, capacity.for_members);
+        let fitting = count_fitting(&self.members, &assignments, capacity.for_members);
         if fitting < self.members.len() {
             // The leader assigns again, to fewer members.
             self.cutback = Some(Cutback { members: fitting.max(1), until: now + CUTBACK_LIFETIME });
@@ -414,17 +354,6 @@ impl Group {
         self.phase = Phase::Stable;
         self.mark_unsaved();
         Ok(wait)
-    }
-
-    /// How many of the oldest members fit in `bytes` with these assignments.
-    fn count_fitting(&self, assignments: &HashMap<String, Bytes>, bytes: usize) -> usize {
-        let mut total = 0;
-        let fits = |Member { stored, .. }: &&Member| {
-            let assignment = assignments.get(&stored.id).cloned().unwrap_or_default();
-            total += bytes_in_memory(&GroupMember { assignment, ..stored.clone() });
-            total <= bytes
-        };
-        self.members.iter().take_while(fits).count()
     }
 
     /// Puts members out, and has the others rebalance. A call of theirs that waits gets `refusal`.
@@ -471,8 +400,9 @@ impl Group {
         if self.promised_ids.remove(&identity.member_id).is_some() {
             return Ok(());
         }
-        let named = self.slot_of_instance(identity).filter(|_| identity.member_id.is_empty());
-        let slot = named.map_or_else(|| self.slot_of(identity), Ok)?;
+        let named =
+            slot_of_instance(&self.members, identity).filter(|_| identity.member_id.is_empty());
+        let slot = named.map_or_else(|| slot_of(&self.members, identity), Ok)?;
         self.remove(slot..slot + 1, GroupRefusal::UnknownMember, now);
         Ok(())
     }
@@ -507,26 +437,12 @@ impl Group {
         }
     }
 
-    fn slot_of_instance(&self, identity: &MemberIdentity) -> Option<usize> {
-        let is_it = |member: &Member| member.stored.instance_id == identity.instance_id;
-        identity.instance_id.as_ref().and_then(|_| self.members.iter().position(is_it))
-    }
-
-    fn slot_of(&self, identity: &MemberIdentity) -> Result<usize, GroupRefusal> {
-        let slot = self.members.iter().position(|member| member.stored.id == identity.member_id);
-        if identity.instance_id.is_none() {
-            return slot.ok_or(GroupRefusal::UnknownMember);
-        }
-        let holder = self.slot_of_instance(identity).ok_or(GroupRefusal::UnknownMember)?;
-        if slot == Some(holder) { Ok(holder) } else { Err(GroupRefusal::Fenced) }
-    }
-
     fn hear_from(
         &mut self,
         identity: &MemberIdentity,
         now: Instant,
     ) -> Result<usize, GroupRefusal> {
-        let slot = self.slot_of(identity)?;
+        let slot = slot_of(&self.members, identity)?;
         if identity.generation != self.generation.number {
             return Err(GroupRefusal::WrongGeneration);
         }

@@ -5,6 +5,7 @@
 //! any member hears of it, so a new leader goes on from there, and a failover causes no rebalance.
 
 mod group;
+mod members;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use group::Wait;
+use members::Wait;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
@@ -22,7 +23,8 @@ use raftlog_state::stored::{Generation, control};
 use table::GroupTable;
 use tokio::sync::Notify;
 
-use crate::leader::{Leadership, LocalLeader};
+use crate::leader::Leadership;
+use crate::leader::route::LocalLeader;
 use crate::peer_api::group_request::Kind;
 use crate::peer_api::{GroupAnswer, GroupRefusal, GroupRequest};
 

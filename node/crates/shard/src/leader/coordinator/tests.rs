@@ -4,7 +4,8 @@ use bytes::Bytes;
 use raftlog_runtime::env::Instant;
 use raftlog_state::stored::{Generation, GroupMember, GroupProtocol};
 
-use super::group::{Capacity, Group, Wait};
+use super::group::{Capacity, Group};
+use super::members::Wait;
 use crate::peer_api::group_request::Join;
 use crate::peer_api::{GroupPhase, GroupRefusal, MemberIdentity};
 

@@ -26,7 +26,8 @@ pub use token::TokenSigner;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::leader::{Leadership, LocalLeader};
+use crate::leader::Leadership;
+use crate::leader::route::LocalLeader;
 use crate::peer_api::{Delivery, LeaseRequest, Settlements};
 
 /// A larger append is not chosen from ahead, since that would hold up the thread that serves calls.

@@ -29,9 +29,10 @@ use raftlog_store::queue::{self, Assigned, AssignmentInput, Chosen, Lookahead};
 use tokio::sync::Notify;
 use tokio::time::sleep_until;
 
+use crate::Shard;
 use crate::leader::Leadership;
 use crate::leader::dispatcher::inbox::{PendingAck, PendingRequests, Waiter};
-use crate::{Class, Proposal, Shard};
+use crate::propose::{Class, Proposal};
 
 const WORKERS_PER_BATCH: usize = 256;
 const RECORD_BYTES_PER_BATCH: usize = 4 << 20;

@@ -204,6 +204,14 @@ impl DataDir {
     }
 }
 
+#[cfg(any(test, feature = "unstable-simulation"))]
+impl crate::disk::simulated::SimulatedDisk {
+    /// A data directory on this disk.
+    pub fn open_data_dir(&self, path: &Path) -> Result<DataDir> {
+        DataDir::on(Arc::new(self.clone()), path)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

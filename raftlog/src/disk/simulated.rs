@@ -16,7 +16,6 @@ use rand::{Rng, RngExt};
 
 use super::memory::{Content, MemoryDisk, MemoryFile};
 use super::{Disk, File, Mapping, Stat, WritePath};
-use crate::DataDir;
 
 const SECTOR_BYTES: usize = 512;
 
@@ -74,11 +73,6 @@ impl SimulatedDisk {
     /// Runs `hook` before every look-up and read. It may block.
     pub fn intercept_reads(&self, hook: impl Fn() + Send + Sync + 'static) {
         *self.0.read_hook.lock() = Some(Arc::new(hook));
-    }
-
-    /// A data directory on this disk.
-    pub fn open_data_dir(&self, path: &Path) -> crate::Result<DataDir> {
-        DataDir::on(Arc::new(self.clone()), path)
     }
 
     /// Every file, and its length without the zeros at its end.

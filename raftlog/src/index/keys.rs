@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 
-use super::run::Span;
+use super::span::Span;
 use super::{Offset, PartitionId};
 use crate::disk::Mapping;
 use crate::error::During;

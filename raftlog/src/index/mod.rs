@@ -9,19 +9,21 @@
 
 mod keys;
 mod moved;
-mod placements;
+mod placement;
 mod run;
 mod sorter;
+mod span;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use keys::Key;
-pub use moved::Placement;
 use parking_lot::Mutex;
-use run::{MovedBatches, Run, Span, Wanted};
+pub use placement::Placement;
+use run::{MovedBatches, Run, Wanted};
 pub use sorter::Sorter;
+use span::Span;
 
 use crate::data_dir::DRAFT_SUFFIX;
 use crate::{DataDir, Error, LogIndex, Result};
@@ -253,6 +255,23 @@ impl PartitionIndex {
         Ok(if batches.first().is_some_and(|it| it.first <= offset) { batches } else { Vec::new() })
     }
 
+    /// Up to `limit` consecutive batches that end after `offset`, of those that got their offsets in
+    /// entry `from` or later. Blocks.
+    pub fn find_from(
+        &self,
+        topic: PartitionId,
+        offset: Offset,
+        from: LogIndex,
+        limit: usize,
+    ) -> Result<Vec<Batch>> {
+        let (inner, wanted) = (self.inner.lock(), Wanted { topic, offset, from });
+        let (recent, runs) = (inner.find_recent(wanted, limit), inner.runs.clone());
+        let is_recent = inner.recent.get(&topic).is_some_and(|batches| batches[0].first <= offset);
+        drop(inner);
+        let older = if is_recent { Vec::new() } else { run::find(&runs, wanted, limit)? };
+        Ok(if older.is_empty() { recent } else { older })
+    }
+
     /// As [`PartitionIndex::find`], but from the heap alone: `None` if it would take a run.
     pub fn find_cached(
         &self,
@@ -284,6 +303,11 @@ impl PartitionIndex {
         let Error::Damaged { path, .. } = error else { return Ok(false) };
         let span = path.file_name().and_then(|name| Span::parse(name.to_str()?));
         span.map_or(Ok(false), |damaged| self.delete_files(|span| span == damaged).map(|()| true))
+    }
+
+    /// A sorter that keeps its files beside the index. Have one at a time.
+    pub fn sorter(&self, items_in_memory: usize) -> Sorter {
+        Sorter::new(self.dir.clone(), items_in_memory)
     }
 
     fn delete_files(&self, unwanted: impl Fn(Span) -> bool) -> Result<()> {

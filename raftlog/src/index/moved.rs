@@ -5,71 +5,114 @@
 
 use std::ops::Range;
 
-use bytes::{Buf, BufMut};
-
+use super::keys::Key;
+use super::placement::Placement;
 use super::run::Run;
-use super::{Batch, Offset, PartitionId};
+use super::{Offset, PartitionId, PartitionIndex};
 use crate::{LogIndex, Result};
 
-pub(super) const MOVED_BYTES: usize = 56;
-
-/// Where a batch is now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Placement {
-    /// The batch, with the offsets that it had at first, whichever records are left.
-    pub batch: Batch,
-    /// How many of the batch's records the cleaner has kept.
-    pub records_left: u32,
-    /// The entry that gave the batch its offsets.
-    pub origin: LogIndex,
-    /// Where the batch begins in the entry's body. Zero unless the batch has been moved.
-    pub position: u32,
-    /// How much of the entry's body the batch takes. Zero unless the batch has been moved.
-    pub bytes: u32,
-}
-
-impl From<Batch> for Placement {
-    fn from(batch: Batch) -> Self {
-        Self { batch, records_left: batch.records, origin: batch.entry, position: 0, bytes: 0 }
-    }
-}
-
-impl Placement {
-    /// Whether it has left the entry of its origin.
-    pub fn is_moved(&self) -> bool {
-        self.origin != self.batch.entry
+impl PartitionIndex {
+    /// Adds a batch that has been appended again, with its records' keys.
+    pub fn add_moved<'a>(
+        &self,
+        topic: PartitionId,
+        placement: Placement,
+        keys: impl Iterator<Item = (Offset, &'a [u8])>,
+    ) {
+        let mut inner = self.inner.lock();
+        inner.recent_moved.insert((topic, placement.batch.end(), placement.batch.entry), placement);
+        inner.recent_count += 1;
+        inner.recent_keys.extend(keys.map(|(offset, key)| Key::of_moved(topic, key, offset)));
     }
 
-    /// What follows the fields of an ordinary item.
-    pub(super) fn put_rest(&self, out: &mut Vec<u8>) {
-        out.put_u64_le(self.origin.0);
-        [self.records_left, self.position, self.bytes]
-            .into_iter()
-            .for_each(|it| out.put_u32_le(it));
+    /// The first `limit` batches that end after `offset`, of those moved into `entries`. Blocks.
+    pub fn find_moved(
+        &self,
+        topic: PartitionId,
+        offset: Offset,
+        entries: Range<LogIndex>,
+        limit: usize,
+    ) -> Result<Vec<Placement>> {
+        let (inner, mut nearest) = (self.inner.lock(), Nearest::new(entries, limit));
+        let later = inner.recent_moved.range((topic, offset.plus(1), LogIndex(0))..);
+        nearest.offer(later.take_while(|(key, _)| key.0 == topic).map(|(_, it)| Ok(*it)))?;
+        let runs = inner.runs.clone();
+        drop(inner);
+        nearest.search(&runs, topic, offset)?;
+        Ok(nearest.found)
     }
 
-    pub(super) fn with_rest(batch: Batch, mut rest: &[u8]) -> Self {
-        let origin = LogIndex(rest.get_u64_le());
-        let [records_left, position, bytes] = [(); 3].map(|()| rest.get_u32_le());
-        Self { batch, records_left, origin, position, bytes }
+    /// As [`PartitionIndex::find_key`], for moved records too. It may return more or fewer than
+    /// `limit`, and only an empty result is the end. Blocks.
+    pub fn find_key_anywhere(
+        &self,
+        topic: PartitionId,
+        key: &[u8],
+        before: Offset,
+        limit: usize,
+    ) -> Result<Vec<Offset>> {
+        // In this order, a record that moves meanwhile is found at least once.
+        let mut lists = vec![self.find_key(topic, key, before, limit)?];
+        let (inner, bound) = (self.inner.lock(), Key::of_moved(topic, key, before));
+        if !inner.recent_moved.is_empty() {
+            lists.push(bound.scan(&inner.recent_keys, limit));
+        }
+        let runs = inner.runs.clone();
+        drop(inner);
+        for run in runs.iter().filter(|run| run.has_moved()) {
+            lists.push(run.find_key(bound, limit)?);
+        }
+        // Below the end of a list that was cut short, some may be missing.
+        let lowest = lists.iter().filter_map(|list| list.get(limit - 1)).max().copied();
+        let mut found =
+            Vec::from_iter(lists.into_iter().flatten().filter(|&it| Some(it) >= lowest));
+        found.sort_unstable_by(|a, b| b.cmp(a));
+        found.dedup();
+        Ok(found)
+    }
+
+    /// The batches in the first of `entries`, in log order, and the entry before which those end.
+    /// That is one run's worth. Blocks.
+    pub fn placements(
+        &self,
+        entries: Range<LogIndex>,
+    ) -> Result<(Vec<(PartitionId, Placement)>, LogIndex)> {
+        let inner = self.inner.lock();
+        let run = inner.runs.iter().find(|run| run.span.last >= entries.start).cloned();
+        let mut placements = Vec::new();
+        if run.is_none() {
+            for (&topic, batches) in &inner.recent {
+                placements.extend(batches.iter().map(|&batch| (topic, batch.into())));
+            }
+            placements.extend(inner.recent_moved.iter().map(|(key, it)| (key.0, *it)));
+        }
+        drop(inner);
+        let mut end = entries.end;
+        if let Some(run) = run {
+            placements = run.items()?.collect::<Result<_>>()?;
+            end = end.min(run.span.last.next());
+        }
+        placements.retain(|(_, it)| (entries.start..end).contains(&it.batch.entry));
+        placements.sort_unstable_by_key(|(_, it)| (it.batch.entry, it.position));
+        Ok((placements, end))
     }
 }
 
 /// Keeps the first `limit` of the batches that it is shown, by offset.
-pub(super) struct Nearest {
+struct Nearest {
     entries: Range<LogIndex>,
     limit: usize,
-    pub(super) found: Vec<Placement>,
+    found: Vec<Placement>,
 }
 
 impl Nearest {
     /// Only batches in `entries` count.
-    pub(super) fn new(entries: Range<LogIndex>, limit: usize) -> Self {
+    fn new(entries: Range<LogIndex>, limit: usize) -> Self {
         Self { entries, limit, found: Vec::new() }
     }
 
     /// Takes batches in the order of their offsets, and stops at the first that is too far.
-    pub(super) fn offer(&mut self, sorted: impl Iterator<Item = Result<Placement>>) -> Result<()> {
+    fn offer(&mut self, sorted: impl Iterator<Item = Result<Placement>>) -> Result<()> {
         for placement in sorted {
             let placement = placement?;
             let slot = self.found.partition_point(|it| it.batch.first < placement.batch.first);
@@ -83,12 +126,7 @@ impl Nearest {
         Ok(())
     }
 
-    pub(super) fn search(
-        &mut self,
-        runs: &[Run],
-        topic: PartitionId,
-        offset: Offset,
-    ) -> Result<()> {
+    fn search(&mut self, runs: &[Run], topic: PartitionId, offset: Offset) -> Result<()> {
         let Range { start, end } = self.entries;
         let mut overlapping =
             runs.iter().filter(|run| run.span.last >= start && run.span.first < end);

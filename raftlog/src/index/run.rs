@@ -12,7 +12,8 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::keys::{KEY_BYTES, Key, Keys};
-use super::moved::{MOVED_BYTES, Placement};
+use super::placement::{MOVED_BYTES, Placement};
+use super::span::Span;
 use super::{Batch, Offset, PartitionId};
 use crate::disk::Mapping;
 use crate::envelope::ENVELOPE_BYTES;
@@ -22,37 +23,6 @@ use crate::{DataDir, Error, Format, LogIndex, Result};
 const FORMAT: Format = Format { magic: *b"RLOGINDX", version: 1 };
 const HEADER_BYTES: usize = ENVELOPE_BYTES + 32;
 const ITEM_BYTES: usize = 36;
-
-/// The entries that a run covers, both ends included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Span {
-    pub(super) first: LogIndex,
-    pub(super) last: LogIndex,
-}
-
-impl Span {
-    fn file_name(self) -> String {
-        format!("{:020}-{:020}.idx", self.first.0, self.last.0)
-    }
-
-    pub(super) fn parse(name: &str) -> Option<Self> {
-        let (first, last) = name.strip_suffix(".idx")?.split_once('-')?;
-        let span =
-            Self { first: LogIndex(first.parse().ok()?), last: LogIndex(last.parse().ok()?) };
-        (span.file_name() == name).then_some(span)
-    }
-
-    fn header(self, items: usize, moved: usize, keys: usize) -> Vec<u8> {
-        let counts = items as u64 | (moved as u64) << 32;
-        FORMAT
-            .wrap(&[self.first.0, self.last.0, counts, keys as u64].map(u64::to_le_bytes).concat())
-    }
-
-    /// Binds an item to its file and its place there.
-    pub(super) fn checksum(self, slot: usize, fields: &[u8]) -> u32 {
-        crc32c::crc32c_append((self.last.0 as u32).rotate_left(16) ^ slot as u32, fields)
-    }
-}
 
 /// By topic, end offset and entry. One run may see a batch moved twice.
 pub(super) type MovedBatches = BTreeMap<(PartitionId, Offset, LogIndex), Placement>;
@@ -77,7 +47,7 @@ impl Run {
         keys: Vec<Key>,
     ) -> Self {
         let count = topics.values().map(Vec::len).sum();
-        let mut bytes = span.header(count, moved.len(), keys.len());
+        let mut bytes = header(span, count, moved.len(), keys.len());
         bytes.reserve_exact(count * ITEM_BYTES + moved.len() * MOVED_BYTES);
         let items =
             topics.iter().flat_map(|(topic, all)| all.iter().map(move |one| (topic, one, None)));
@@ -108,13 +78,13 @@ impl Run {
         let path = dir.path(&span.file_name());
         let content = dir.map(&span.file_name())?.unwrap_or_else(|| Arc::new(Bytes::new()));
         let bytes = content.clone().slice(0..HEADER_BYTES.min(content.len())).reading(&path, 0)?;
-        let header = FORMAT.unwrap(&bytes, &path)?;
+        let fields = FORMAT.unwrap(&bytes, &path)?;
         let room = content.len().saturating_sub(HEADER_BYTES);
-        let claimed = header.get(16..24).map_or(0, |mut count| count.get_u64_le());
+        let claimed = fields.get(16..24).map_or(0, |mut count| count.get_u64_le());
         let items = (claimed as u32 as usize).min(room / ITEM_BYTES);
         let room = room - items * ITEM_BYTES;
         let moved = ((claimed >> 32) as usize).min(room / MOVED_BYTES);
-        if !bytes.starts_with(&span.header(items, moved, (room - moved * MOVED_BYTES) / KEY_BYTES))
+        if !bytes.starts_with(&header(span, items, moved, (room - moved * MOVED_BYTES) / KEY_BYTES))
         {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
         }
@@ -241,6 +211,11 @@ impl Run {
             None => Search::TopicAbsent,
         })
     }
+}
+
+fn header(span: Span, items: usize, moved: usize, keys: usize) -> Vec<u8> {
+    let counts = items as u64 | (moved as u64) << 32;
+    FORMAT.wrap(&[span.first.0, span.last.0, counts, keys as u64].map(u64::to_le_bytes).concat())
 }
 
 /// Where the item in `slot` begins in a file with so many batches that were not moved.

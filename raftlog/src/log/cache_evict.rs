@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::segment::{FileKind, SegmentId};
+use super::segment_file::{FileKind, SegmentId};
 use crate::error::{During, if_present};
 use crate::{DataDir, Result};
 

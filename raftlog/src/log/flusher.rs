@@ -7,69 +7,18 @@
 //! A failed sync is final. Linux may have marked the lost pages clean, so a second try could
 //! succeed and mean nothing. The watermark stays where it was, and the log fails.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::cache_evict::CacheEvictor;
-use super::frame::Position;
-use super::manifest::Extent;
-use super::segment::{FIRST_FRAME, FileKind};
+use super::dirty::{Dirty, Span};
+use super::observe::FlushReport;
+use super::options::Flush;
+use super::segment::OpenSegment;
+use super::segment_file::{Extent, FIRST_FRAME, FileKind};
 use super::state::Shared;
-use super::writer::OpenSegment;
-use super::{Flush, FlushReport, LazyFlush, Observer};
 use crate::Result;
 use crate::error::During;
-
-/// The unsynced bytes of one segment: from `start` to the end of `extent`.
-pub(super) struct Span {
-    pub(super) open: Arc<OpenSegment>,
-    pub(super) start: Position,
-    pub(super) extent: Extent,
-    /// The segment that ended just before this one was begun, and its final extent.
-    pub(super) follows: Option<(Arc<OpenSegment>, Extent)>,
-}
-
-/// What the next round will cover.
-#[derive(Default)]
-pub(super) struct Dirty {
-    spans: Vec<Span>,
-    /// One for each append.
-    pub(super) observers: Vec<Box<dyn Observer>>,
-    pub(super) entries: u64,
-    since: Option<Instant>,
-    /// `None` while nothing is dirty.
-    flush: Option<Flush>,
-}
-
-impl Dirty {
-    pub(super) fn add(&mut self, span: Span) {
-        self.since.get_or_insert_with(Instant::now);
-        match self.spans.last_mut() {
-            Some(last) if last.extent.label == span.extent.label => last.extent = span.extent,
-            _ => self.spans.push(span),
-        }
-    }
-
-    pub(super) fn schedule(&mut self, flush: Flush) {
-        if self.flush != Some(Flush::Now) {
-            self.flush = Some(flush);
-        }
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.spans.is_empty()
-    }
-
-    pub(super) fn bytes(&self) -> u64 {
-        self.spans.iter().map(|span| u64::from(span.extent.end) - u64::from(span.start)).sum()
-    }
-
-    fn is_due(&self, rule: &LazyFlush) -> bool {
-        self.bytes() >= rule.min_bytes
-            || self.since.is_some_and(|since| since.elapsed() >= rule.max_delay)
-    }
-}
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
     let mut evictor = CacheEvictor::default();

@@ -1,7 +1,8 @@
 //! A look at a stopped log that changes nothing.
 
 use super::manifest::{self, Manifest};
-use super::{DIR, SegmentReader, scan, vote};
+use super::repair::SegmentReader;
+use super::{DIR, scan, vote};
 use crate::{DataDir, Result, Vote};
 
 /// What a stopped log holds.

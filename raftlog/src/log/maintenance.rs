@@ -5,9 +5,10 @@
 
 use std::io;
 
-use super::segment::{FileKind, SegmentId, Spare};
-use super::state::{DISK_FULL_RETRY, Shared};
-use super::{offset_table, reserve};
+use super::segment::Spare;
+use super::segment_file::{FileKind, SegmentId};
+use super::state::{DISK_FULL_RETRY, Shared, Slot, State};
+use super::{positions, reserve};
 use crate::Result;
 use crate::error::During;
 
@@ -27,7 +28,7 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
         if retry {
             shared.wake_maintenance.wait_for(&mut state, DISK_FULL_RETRY);
         } else {
-            let idle = |state: &mut super::State| !state.maintenance_due && state.failure.is_none();
+            let idle = |state: &mut State| !state.maintenance_due && state.failure.is_none();
             shared.wake_maintenance.wait_while(&mut state, idle);
         }
         state.check()?;
@@ -93,5 +94,7 @@ pub(super) fn save_positions(shared: &Shared) -> Result<()> {
     let last_sealed = shared.manifest.lock().last_sealed();
     let mut sealed = shared.state.lock().slots.clone();
     sealed.retain(|slot| Some(slot.extent.label.id) <= last_sealed);
-    sealed.iter().try_for_each(|slot| offset_table::save(&shared.dir, &slot.segment))
+    sealed.iter().try_for_each(|Slot { segment, .. }| {
+        positions::save(&shared.dir, segment.label, &segment.positions)
+    })
 }

@@ -9,20 +9,11 @@ use std::num::NonZeroU32;
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::frame::{Position, Salt};
-use super::segment::{SegmentId, SegmentLabel};
+use super::segment_file::{Extent, SegmentId, SegmentLabel};
 use crate::{DataDir, EntryId, Error, Format, LogIndex, Result};
 
 pub(super) const NAME: &str = "manifest";
 const FORMAT: Format = Format { magic: *b"RLOGMANI", version: 1 };
-
-/// The part of a segment that belongs to the log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
-    pub(super) label: SegmentLabel,
-    pub(super) first: LogIndex,
-    pub(super) last: EntryId,
-    pub(super) end: Position,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Manifest {

@@ -13,6 +13,7 @@
 //! - Every read of a segment is checked against both of the frame's checksums.
 
 mod cache_evict;
+mod dirty;
 mod entry_cache;
 mod flusher;
 mod frame;
@@ -20,8 +21,8 @@ mod inspection;
 mod maintenance;
 mod manifest;
 mod observe;
-mod offset_table;
 mod options;
+mod positions;
 mod presence;
 mod prezero;
 mod recovery;
@@ -29,6 +30,7 @@ mod repair;
 mod reserve;
 mod scan;
 mod segment;
+mod segment_file;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -45,7 +47,7 @@ pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
 pub use options::{Flush, LazyFlush, Options};
 use parking_lot::Mutex;
 pub use repair::{Rewrite, SegmentReader};
-use segment::FileKind;
+use segment_file::FileKind;
 use state::{Append, Shared, Slot, State};
 pub use view::LogView;
 
@@ -323,38 +325,6 @@ impl CommitLog {
     /// The first entry of the segment that holds `index`, once that has been written.
     pub fn segment_start(&self, index: LogIndex) -> Option<LogIndex> {
         self.shared.state.lock().slot_of(index).map(|slot| slot.extent.first)
-    }
-
-    /// One entry of each segment that opening the log found damaged. Other damage shows only when
-    /// an entry is read or examined.
-    pub fn suspects(&self) -> &[LogIndex] {
-        &self.suspects
-    }
-
-    /// The first segment that holds `index` or a later entry, as far as it is written. Blocks.
-    pub fn examine(&self, index: LogIndex) -> Result<Option<SegmentReader>> {
-        let last_sealed = self.shared.manifest.lock().last_sealed();
-        let state = self.shared.state.lock();
-        let purged = state.purged;
-        let index = purged.map_or(index, |purged| index.max(purged.index.next()));
-        let extent = state.slots.iter().map(|slot| slot.extent).find(|it| it.last.index >= index);
-        drop(state);
-        let examine = |extent: manifest::Extent| {
-            let is_sealed = Some(extent.label.id) <= last_sealed;
-            SegmentReader::new(&self.shared.dir, extent, purged, is_sealed)
-        };
-        extent.map(examine).transpose()
-    }
-
-    /// Seals the open segment, so that it can be rewritten. Any thread may call it, even while
-    /// the owner appends. Blocks.
-    pub fn seal(&self) -> Result<()> {
-        self.or_fail(truncate::seal_open_segment(&self.shared))
-    }
-
-    /// Begins a new copy of a sealed segment. Make one at a time. Blocks.
-    pub fn rewrite(&self, reader: &SegmentReader) -> Result<Rewrite> {
-        Rewrite::begin(self.shared.clone(), reader)
     }
 
     /// The watermarks, and what the writer and the flusher are doing.

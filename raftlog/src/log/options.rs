@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Monitor;
+use super::observe::Monitor;
 use crate::WritePath;
 
 /// How to open a log.

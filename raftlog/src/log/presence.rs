@@ -3,9 +3,9 @@
 //! Writes and syncs succeed on a file that has been deleted, and all of it is lost when the process
 //! ends. Nothing tells the writer so, and the log's owner has to look.
 
-use super::segment::FileKind;
+use super::segment::OpenSegment;
+use super::segment_file::FileKind;
 use super::state::Shared;
-use super::writer::OpenSegment;
 use super::{manifest, vote};
 use crate::error::During;
 use crate::{Error, LogIndex, Result};

@@ -11,8 +11,8 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Options;
 use super::frame::Position;
+use super::options::Options;
 use crate::WritePath;
 
 /// Flushes count as small below this mean size.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::manifest::{self, Manifest};
-use super::offset_table::Positions;
-use super::segment::{FileKind, Segment, SegmentId};
+use super::positions::Positions;
+use super::segment::Segment;
+use super::segment_file::{self, FileKind, SegmentId};
 use super::state::Slot;
 use super::{reserve, scan, vote};
 use crate::data_dir::DRAFT_SUFFIX;
@@ -49,11 +50,11 @@ pub(super) fn recover(dir: &DataDir, may_create: bool) -> Result<Recovered> {
         if names.contains(&name(FileKind::Spare)) {
             dir.rename(&name(FileKind::Spare), &name(FileKind::Segment))?;
         }
-        let mapping: Arc<dyn Mapping> = match scan::open_listed(dir, extent.label.id)? {
+        let mapping: Arc<dyn Mapping> = match segment_file::open_listed(dir, extent.label.id)? {
             Some(file) => file.map().during("map", &path)?,
             None => Arc::new(Unmapped::missing()),
         };
-        match scan::check_outside(&mapping, &path, &extent) {
+        match segment_file::check_outside(&mapping, &path, &extent) {
             Err(Error::Damaged { .. }) => suspects.push(extent.first),
             other => other?,
         }
@@ -68,7 +69,7 @@ pub(super) fn recover(dir: &DataDir, may_create: bool) -> Result<Recovered> {
         if tail.is_torn {
             tracing::warn!(segment = %path.display(), position = tail.extent.end.0, "cutting a torn tail");
         }
-        if let Some(file) = scan::open_listed(dir, tail.extent.label.id)? {
+        if let Some(file) = segment_file::open_listed(dir, tail.extent.label.id)? {
             file.shrink(tail.extent.end.into()).during("shrink", &path)?;
         }
     }

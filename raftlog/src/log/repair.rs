@@ -9,15 +9,49 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::frame::{self, Header, Marks, Position};
-use super::manifest::Extent;
-use super::offset_table::Positions;
-use super::scan;
-use super::segment::{FIRST_FRAME, FileKind, Segment};
+use super::positions::Positions;
+use super::segment::Segment;
+use super::segment_file::{self, Extent, FIRST_FRAME, FileKind};
 use super::state::Shared;
+use super::{CommitLog, truncate};
 use crate::data_dir::DRAFT_SUFFIX;
 use crate::disk::{File, Mapping, Unmapped};
 use crate::error::During;
 use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, WritePath};
+
+impl CommitLog {
+    /// One entry of each segment that opening the log found damaged. Other damage shows only when
+    /// an entry is read or examined.
+    pub fn suspects(&self) -> &[LogIndex] {
+        &self.suspects
+    }
+
+    /// The first segment that holds `index` or a later entry, as far as it is written. Blocks.
+    pub fn examine(&self, index: LogIndex) -> Result<Option<SegmentReader>> {
+        let last_sealed = self.shared.manifest.lock().last_sealed();
+        let state = self.shared.state.lock();
+        let purged = state.purged;
+        let index = purged.map_or(index, |purged| index.max(purged.index.next()));
+        let extent = state.slots.iter().map(|slot| slot.extent).find(|it| it.last.index >= index);
+        drop(state);
+        let examine = |extent: Extent| {
+            let is_sealed = Some(extent.label.id) <= last_sealed;
+            SegmentReader::new(&self.shared.dir, extent, purged, is_sealed)
+        };
+        extent.map(examine).transpose()
+    }
+
+    /// Seals the open segment, so that it can be rewritten. Any thread may call it, even while
+    /// the owner appends. Blocks.
+    pub fn seal(&self) -> Result<()> {
+        self.or_fail(truncate::seal_open_segment(&self.shared))
+    }
+
+    /// Begins a new copy of a sealed segment. Make one at a time. Blocks.
+    pub fn rewrite(&self, reader: &SegmentReader) -> Result<Rewrite> {
+        Rewrite::begin(self.shared.clone(), reader)
+    }
+}
 
 /// One segment, read with system calls and not through the mapping. So the page cache hides no
 /// damage, and a file that was deleted or replaced is noticed. Every method may block.
@@ -39,7 +73,7 @@ impl SegmentReader {
         is_sealed: bool,
     ) -> Result<Self> {
         let path = dir.path(&extent.label.id.file_name(FileKind::Segment));
-        let file = scan::open_listed(dir, extent.label.id)?;
+        let file = segment_file::open_listed(dir, extent.label.id)?;
         let is_missing = file.is_none();
         let mapping: Arc<dyn Mapping> = Arc::new(match file {
             Some(file) => Unmapped::new(file).during("open", &path)?,
@@ -65,7 +99,7 @@ impl SegmentReader {
         self.extent.end.into()
     }
 
-    /// Only a sealed segment can be rewritten: see [`CommitLog::seal`](super::CommitLog::seal).
+    /// Only a sealed segment can be rewritten: see [`CommitLog::seal`].
     pub fn is_sealed(&self) -> bool {
         self.is_sealed
     }
@@ -73,15 +107,15 @@ impl SegmentReader {
     /// Checks that the file is there, has its header, and is long enough.
     pub fn check_file(&self) -> Result<()> {
         if self.is_missing {
-            return Err(scan::missing(&self.dir, &self.extent));
+            return Err(segment_file::missing(&self.dir, &self.extent));
         }
-        scan::check_outside(&self.mapping, &self.path(), &self.extent)
+        segment_file::check_outside(&self.mapping, &self.path(), &self.extent)
     }
 
     /// Reads and checks one of its entries.
     pub fn read(&self, index: LogIndex) -> Result<Entry> {
         if self.is_missing || !self.entries().contains(&index) {
-            return Err(scan::missing(&self.dir, &self.extent));
+            return Err(segment_file::missing(&self.dir, &self.extent));
         }
         self.segment.read(&self.extent, index)
     }
@@ -108,7 +142,7 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
-    pub(super) fn begin(shared: Arc<Shared>, reader: &SegmentReader) -> Result<Self> {
+    fn begin(shared: Arc<Shared>, reader: &SegmentReader) -> Result<Self> {
         let (extent, dir) = (reader.extent, &shared.dir);
         let path = dir.path(&draft_name(&extent));
         if !reader.is_sealed {

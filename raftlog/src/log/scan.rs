@@ -16,15 +16,17 @@
 //! after the last good one lies on it, since that frame and its mark may well have been synced.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::frame::{self, HEADER_BYTES, Header, Position};
-use super::manifest::{self, Extent, Manifest};
-use super::segment::{FIRST_FRAME, FileKind, SegmentId, SegmentLabel};
-use crate::disk::{File, Mapping, Salvaged, salvage};
-use crate::error::{During, if_present};
+use super::manifest::{self, Manifest};
+use super::options::Options;
+use super::segment_file::{
+    Extent, FIRST_FRAME, FileKind, SegmentId, SegmentLabel, missing, open_listed,
+};
+use crate::disk::{File, Salvaged, salvage};
+use crate::error::During;
 use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result};
 
 /// The open segment, as far as it counts.
@@ -35,38 +37,6 @@ pub(super) struct OpenTail {
     pub(super) is_torn: bool,
     /// Something inside the extent is bad.
     pub(super) is_damaged: bool,
-}
-
-/// A listed segment's file. One sync covers the spare's rename and the manifest's, so after a
-/// crash it may still have its first name.
-pub(super) fn open_listed(dir: &DataDir, id: SegmentId) -> Result<Option<Arc<dyn File>>> {
-    for kind in [FileKind::Segment, FileKind::Spare] {
-        let path = dir.path(&id.file_name(kind));
-        if let Some(file) = if_present(dir.disk().open(&path)).during("open", &path)? {
-            return Ok(Some(file));
-        }
-    }
-    Ok(None)
-}
-
-pub(super) fn missing(dir: &DataDir, extent: &Extent) -> Error {
-    let needed_for = format!("it holds entries {} to {}", extent.first, extent.last.index);
-    Error::Missing { path: dir.path(&extent.label.id.file_name(FileKind::Segment)), needed_for }
-}
-
-/// Checks what can be checked of a segment without reading its frames.
-pub(super) fn check_outside(
-    mapping: &Arc<dyn Mapping>,
-    path: &Path,
-    extent: &Extent,
-) -> Result<()> {
-    if SegmentLabel::read(mapping, path)? != extent.label {
-        Err(Error::damaged(path, 0, "it is not the segment that the manifest lists"))
-    } else if mapping.len() < extent.end.get() {
-        Err(Error::damaged(path, mapping.len() as u64, "the file is cut short"))
-    } else {
-        Ok(())
-    }
 }
 
 /// A segment that is newer than the manifest is left from a crash during its first flush, unless
@@ -131,7 +101,7 @@ fn written_part(file: &dyn File, path: &Path) -> Result<Salvaged> {
     let mapping = file.map().during("map", path)?;
     // A frame may end in zeros that the file system reports as a hole.
     let end = end.saturating_add(Entry::MAX_BODY_BYTES).min(mapping.len());
-    Ok(salvage(&mapping, 0..end.min(super::Options::MAX_SEGMENT_BYTES as usize)))
+    Ok(salvage(&mapping, 0..end.min(Options::MAX_SEGMENT_BYTES as usize)))
 }
 
 fn intact_headers(

@@ -3,95 +3,18 @@
 use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 
 use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
-use super::manifest::Extent;
-use super::offset_table::Positions;
-use super::scan;
+use super::positions::Positions;
+use super::prezero::Prezeroer;
+use super::segment_file::{self, Extent, FIRST_FRAME, FileKind, SegmentId, SegmentLabel};
 use crate::disk::{File, Mapping};
-use crate::envelope::ENVELOPE_BYTES;
 use crate::error::During;
 use crate::threads::IoMutex;
-use crate::{DataDir, Entry, EntryId, Error, Format, LogIndex, Result, WritePath};
-
-const FORMAT: Format = Format { magic: *b"RLOGSEGM", version: 1 };
-
-/// Where the first frame goes: after the envelope and the label.
-pub(super) const FIRST_FRAME: Position = Position(ENVELOPE_BYTES as u32 + 16);
-
-/// Counts up in log order, with gaps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SegmentId(pub(super) u64);
-
-/// The files that are named after a segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FileKind {
-    /// The segment, from when it is prepared until its first flush.
-    Spare,
-    Segment,
-    Positions,
-}
-
-impl FileKind {
-    pub(super) const ALL: [Self; 3] = [Self::Spare, Self::Segment, Self::Positions];
-
-    fn extension(self) -> &'static str {
-        match self {
-            Self::Spare => "spare",
-            Self::Segment => "seg",
-            Self::Positions => "pos",
-        }
-    }
-}
-
-impl SegmentId {
-    pub(super) fn next(self) -> Self {
-        Self(self.0.saturating_add(1))
-    }
-
-    pub(super) fn file_name(self, kind: FileKind) -> String {
-        format!("{:020}.{}", self.0, kind.extension())
-    }
-
-    /// `None` for a name that this log would never make.
-    pub(super) fn parse(name: &str) -> Option<(Self, FileKind)> {
-        let id = Self(name.split_once('.')?.0.parse().ok()?);
-        FileKind::ALL.into_iter().find(|&kind| id.file_name(kind) == name).map(|kind| (id, kind))
-    }
-}
-
-/// Tells a segment from every other, even from one of the same id in another directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SegmentLabel {
-    pub(super) id: SegmentId,
-    pub(super) salt: Salt,
-}
-
-impl SegmentLabel {
-    /// A file's header of [`FIRST_FRAME`] bytes.
-    pub(super) fn header(&self, format: Format) -> Vec<u8> {
-        let mut payload = Vec::new();
-        payload.put_u64_le(self.id.0);
-        payload.put_u32_le(self.salt.0);
-        payload.put_u32_le(0);
-        format.wrap(&payload)
-    }
-
-    pub(super) fn segment_header(&self) -> Vec<u8> {
-        self.header(FORMAT)
-    }
-
-    pub(super) fn read(mapping: &Arc<dyn Mapping>, path: &std::path::Path) -> Result<Self> {
-        if mapping.len() < FIRST_FRAME.get() {
-            return Err(Error::damaged(path, mapping.len() as u64, "the file is cut short"));
-        }
-        let header = mapping.clone().slice(0..FIRST_FRAME.get()).reading(path, 0)?;
-        let mut payload = FORMAT.unwrap(&header, path)?;
-        Ok(Self { id: SegmentId(payload.get_u64_le()), salt: Salt(payload.get_u32_le()) })
-    }
-}
+use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, WritePath};
 
 /// An empty segment with all its blocks, ready to be written.
 pub(super) struct Spare {
@@ -116,6 +39,20 @@ impl Spare {
         Ok(Self { file, segment: Segment::new(dir, label, mapping, Positions::empty()) })
     }
 }
+
+/// The segment that is being written.
+pub(super) struct OpenSegment {
+    pub(super) file: Arc<dyn File>,
+    pub(super) segment: Arc<Segment>,
+    /// Set by the flusher, and copied into every frame.
+    pub(super) synced: AtomicU32,
+    pub(super) prezeroer: Prezeroer,
+}
+
+/// The place where the next frame goes. It is empty until the first append after an open or a
+/// truncation, because no frame is ever overwritten.
+#[derive(Default)]
+pub(super) struct ActiveSegment(pub(super) Option<(Arc<OpenSegment>, Extent)>);
 
 /// A segment as readers see it. It holds no descriptor, so open files do not grow with the log.
 pub(super) struct Segment {
@@ -185,7 +122,7 @@ impl Segment {
 
     fn find(&self, extent: &Extent, index: LogIndex) -> Result<(Position, Header)> {
         if self.mapping.len() == 0 {
-            return Err(scan::missing(&self.dir, extent));
+            return Err(segment_file::missing(&self.dir, extent));
         }
         let slot = (index.0 - extent.first.0) as usize;
         let look = |position: Position| {

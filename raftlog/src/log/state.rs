@@ -9,12 +9,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::dirty::Dirty;
 use super::entry_cache::EntryCache;
-use super::flusher::Dirty;
-use super::manifest::{Extent, Manifest};
-use super::segment::{Segment, SegmentId, Spare};
-use super::writer::ActiveSegment;
-use super::{Flush, Observer, Options, reserve};
+use super::manifest::Manifest;
+use super::observe::Observer;
+use super::options::{Flush, Options};
+use super::reserve;
+use super::segment::{ActiveSegment, Segment, Spare};
+use super::segment_file::{Extent, SegmentId};
 use crate::threads::{self, Condvar, IoMutex};
 use crate::{DataDir, Entry, EntryId, Error, LogIndex, Result, Vote};
 

@@ -6,9 +6,9 @@
 use parking_lot::MutexGuard;
 
 use super::entry_cache::EntryCache;
-use super::manifest::Extent;
+use super::segment::ActiveSegment;
+use super::segment_file::Extent;
 use super::state::{Shared, Slot};
-use super::writer::ActiveSegment;
 use crate::error::During;
 use crate::{EntryId, LogIndex, Result};
 

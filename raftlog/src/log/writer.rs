@@ -10,14 +10,15 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::flusher::Span;
+use super::dirty::Span;
+use super::entry_cache;
 use super::frame::{self, ALIGNMENT, HEADER_BYTES, Header, Marks, Position};
-use super::manifest::Extent;
+use super::observe::WriteReport;
+use super::options::Flush;
 use super::prezero::Prezeroer;
-use super::segment::{FIRST_FRAME, Segment, Spare};
+use super::segment::{ActiveSegment, OpenSegment, Spare};
+use super::segment_file::{Extent, FIRST_FRAME};
 use super::state::{Append, Shared, Slot};
-use super::{Flush, WriteReport, entry_cache};
-use crate::disk::File;
 use crate::error::During;
 use crate::{Entry, LogIndex, Result};
 
@@ -32,20 +33,6 @@ pub(super) fn body_limit(segment_bytes: u32) -> usize {
     let room = (segment_bytes as usize).saturating_sub(FIRST_FRAME.get() + 2 * HEADER_BYTES);
     (room - room % ALIGNMENT).min(Entry::MAX_BODY_BYTES)
 }
-
-/// The segment that is being written.
-pub(super) struct OpenSegment {
-    pub(super) file: Arc<dyn File>,
-    pub(super) segment: Arc<Segment>,
-    /// Set by the flusher, and copied into every frame.
-    pub(super) synced: AtomicU32,
-    pub(super) prezeroer: Prezeroer,
-}
-
-/// The place where the next frame goes. It is empty until the first append after an open or a
-/// truncation, because no frame is ever overwritten.
-#[derive(Default)]
-pub(super) struct ActiveSegment(pub(super) Option<(Arc<OpenSegment>, Extent)>);
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
     loop {

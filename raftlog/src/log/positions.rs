@@ -9,10 +9,10 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 
 use super::frame::{self, Position};
-use super::manifest::Extent;
-use super::segment::{FIRST_FRAME, FileKind, Segment, SegmentLabel};
+use super::segment_file::{Extent, FIRST_FRAME, FileKind, SegmentLabel};
 use crate::disk::{Mapping, salvage};
 use crate::error::During;
+use crate::threads::IoMutex;
 use crate::{DataDir, Format, Result};
 
 const FORMAT: Format = Format { magic: *b"RLOGPOSN", version: 1 };
@@ -114,18 +114,22 @@ fn map(dir: &DataDir, label: SegmentLabel) -> Result<Arc<dyn Mapping>> {
 }
 
 /// Moves a sealed segment's table from the heap to its file, unless it is there already.
-pub(super) fn save(dir: &DataDir, segment: &Segment) -> Result<()> {
+pub(super) fn save(
+    dir: &DataDir,
+    label: SegmentLabel,
+    positions: &IoMutex<Positions>,
+) -> Result<()> {
     // A reader that holds the lock may be in a long rebuild. The next round will see its table.
-    let content = match segment.positions.try_lock().as_deref() {
+    let content = match positions.try_lock().as_deref() {
         Some(Positions::Heap(table)) => {
-            let mut content = segment.label.header(FORMAT);
+            let mut content = label.header(FORMAT);
             content.extend(table.iter().flat_map(|position| position.0.to_le_bytes()));
             content
         }
         _ => return Ok(()),
     };
-    dir.replace(&segment.label.id.file_name(FileKind::Positions), &content)?;
-    let file = map(dir, segment.label)?;
-    *segment.positions.lock() = Positions::Mapped { file, trusted: true };
+    dir.replace(&label.id.file_name(FileKind::Positions), &content)?;
+    let file = map(dir, label)?;
+    *positions.lock() = Positions::Mapped { file, trusted: true };
     Ok(())
 }

@@ -3,7 +3,7 @@
 //! - [`DataDir`] is a locked data directory, on disk or in memory.
 //! - [`CommitLog`] stores numbered entries in memory-mapped segments, and tells an [`Observer`]
 //!   when each append has been written and when it has been flushed.
-//! - [`PartitionIndex`] maps topic offsets to the entries that hold them.
+//! - [`PartitionIndex`] maps partition offsets to the entries that hold them.
 //!
 //! A method whose docs say that it *blocks* may wait for the disk. No other does.
 

@@ -16,35 +16,35 @@ use crate::error::During;
 use crate::{Error, Result};
 
 pub(super) const KEY_BYTES: usize = 20;
-/// No topic's number has this bit.
+/// No partition's number has this bit.
 const MOVED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
-    topic: PartitionId,
+    partition: PartitionId,
     hash: u32,
     pub(super) offset: Offset,
 }
 
 impl Key {
-    pub(super) fn new(topic: PartitionId, key: &[u8], offset: Offset) -> Self {
-        Self { topic, hash: crc32c::crc32c(key), offset }
+    pub(super) fn new(partition: PartitionId, key: &[u8], offset: Offset) -> Self {
+        Self { partition, hash: crc32c::crc32c(key), offset }
     }
 
-    /// The keys of moved records are in no order of offsets, so they go under a topic of their own.
-    pub(super) fn of_moved(topic: PartitionId, key: &[u8], offset: Offset) -> Self {
-        Self::new(PartitionId(topic.0 | MOVED), key, offset)
+    /// The keys of moved records are in no order of offsets, so they go under a partition of their own.
+    pub(super) fn of_moved(partition: PartitionId, key: &[u8], offset: Offset) -> Self {
+        Self::new(PartitionId(partition.0 | MOVED), key, offset)
     }
 
-    /// Whether `self` has the same topic and hash, at a lower offset.
+    /// Whether `self` has the same partition and hash, at a lower offset.
     fn precedes(&self, bound: &Self) -> bool {
-        (self.topic, self.hash) == (bound.topic, bound.hash) && self.offset < bound.offset
+        (self.partition, self.hash) == (bound.partition, bound.hash) && self.offset < bound.offset
     }
 
     /// Searches keys that are in log order, for the highest offsets.
     pub(super) fn scan(self, keys: &[Self], limit: usize) -> Vec<Offset> {
         let found = keys.iter().rev().filter(|key| key.precedes(&self)).map(|key| key.offset);
-        if self.topic.0 & MOVED == 0 {
+        if self.partition.0 & MOVED == 0 {
             return found.take(limit).collect();
         }
         let mut found = Vec::from_iter(found);
@@ -74,9 +74,9 @@ impl Keys {
         let mut keys = self.read(0..self.len(), span, path)?;
         keys.sort_unstable();
         out.reserve_exact(keys.len() * KEY_BYTES);
-        for (slot, Key { topic, hash, offset }) in keys.into_iter().enumerate() {
+        for (slot, Key { partition, hash, offset }) in keys.into_iter().enumerate() {
             let start = out.len();
-            out.put_u32_le(topic.0);
+            out.put_u32_le(partition.0);
             out.put_u32_le(hash);
             out.put_u64_le(offset.0);
             out.put_u32_le(span.checksum(slot, &out[start..]));
@@ -130,8 +130,8 @@ impl Keys {
                     "a key fails its checksum",
                 ));
             }
-            let (topic, hash) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
-            Ok(Key { topic, hash, offset: Offset(fields.get_u64_le()) })
+            let (partition, hash) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
+            Ok(Key { partition, hash, offset: Offset(fields.get_u64_le()) })
         };
         slots.zip(bytes.chunks_exact(KEY_BYTES)).map(decode).collect()
     }

@@ -1,8 +1,8 @@
-//! The index from topic offsets to log entries: RocketMQ's ConsumeQueue.
+//! The index from partition offsets to log entries: RocketMQ's ConsumeQueue.
 //!
 //! It holds one item per batch and per key, and no payload. New items collect on the heap. When the owner
-//! cuts them off they become a *run*: one sorted file for all topics, read through a mapping. So
-//! neither the heap nor the open files grow with the log or with the number of topics.
+//! cuts them off they become a *run*: one sorted file for all partitions, read through a mapping. So
+//! neither the heap nor the open files grow with the log or with the number of partitions.
 //!
 //! The index is a cache. It is never synced on the way to an answer, and whatever is missing at a
 //! start is filled in again by applying the log.
@@ -30,11 +30,11 @@ use crate::{DataDir, Error, LogIndex, Result};
 
 const DIR: &str = "index";
 
-/// A topic's number. Topics are numbered in the order of their creation, alike on every node.
+/// A partition's number. Partitions are numbered in the order of their creation, alike on every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartitionId(pub u32);
 
-/// A record's place in its topic: 0, 1, 2.
+/// A record's place in its partition: 0, 1, 2.
 #[derive(
     Clone,
     Copy,
@@ -63,7 +63,7 @@ impl fmt::Display for Offset {
     }
 }
 
-/// Consecutive records of one topic, and the entry that holds them.
+/// Consecutive records of one partition, and the entry that holds them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Batch {
     /// The first record's offset.
@@ -83,7 +83,7 @@ impl Batch {
     }
 }
 
-/// The index of all topics. One owner adds to it, and any thread may look things up.
+/// The index of all partitions. One owner adds to it, and any thread may look things up.
 pub struct PartitionIndex {
     dir: DataDir,
     inner: Mutex<Inner>,
@@ -164,30 +164,34 @@ impl PartitionIndex {
         self.delete_files(|span| span.last < start)
     }
 
-    /// Adds a topic's next batch.
-    pub fn add(&self, topic: PartitionId, batch: Batch) {
+    /// Adds a partition's next batch.
+    pub fn add(&self, partition: PartitionId, batch: Batch) {
         let mut inner = self.inner.lock();
-        inner.recent.entry(topic).or_default().push(batch);
+        inner.recent.entry(partition).or_default().push(batch);
         inner.recent_count += 1;
     }
 
-    /// Adds the keys of a topic's next records.
-    pub fn add_keys<'a>(&self, topic: PartitionId, keys: impl Iterator<Item = (Offset, &'a [u8])>) {
+    /// Adds the keys of a partition's next records.
+    pub fn add_keys<'a>(
+        &self,
+        partition: PartitionId,
+        keys: impl Iterator<Item = (Offset, &'a [u8])>,
+    ) {
         self.inner
             .lock()
             .recent_keys
-            .extend(keys.map(|(offset, key)| Key::new(topic, key, offset)));
+            .extend(keys.map(|(offset, key)| Key::new(partition, key, offset)));
     }
 
     /// Up to `limit` offsets below `before` whose records may have `key`, newest first. Blocks.
     fn find_key(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         key: &[u8],
         before: Offset,
         limit: usize,
     ) -> Result<Vec<Offset>> {
-        let (inner, bound) = (self.inner.lock(), Key::new(topic, key, before));
+        let (inner, bound) = (self.inner.lock(), Key::new(partition, key, before));
         let (mut found, runs) = (bound.scan(&inner.recent_keys, limit), inner.runs.clone());
         drop(inner);
         for run in runs.iter().rev() {
@@ -249,9 +253,9 @@ impl PartitionIndex {
     }
 
     /// Up to `limit` consecutive batches, the first of which holds `offset`. There may be fewer
-    /// even though the topic goes on, and there are none if the offset is not indexed. Blocks.
-    pub fn find(&self, topic: PartitionId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
-        let batches = self.find_from(topic, offset, LogIndex(0), limit)?;
+    /// even though the partition goes on, and there are none if the offset is not indexed. Blocks.
+    pub fn find(&self, partition: PartitionId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
+        let batches = self.find_from(partition, offset, LogIndex(0), limit)?;
         Ok(if batches.first().is_some_and(|it| it.first <= offset) { batches } else { Vec::new() })
     }
 
@@ -259,14 +263,15 @@ impl PartitionIndex {
     /// entry `from` or later. Blocks.
     pub fn find_from(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         offset: Offset,
         from: LogIndex,
         limit: usize,
     ) -> Result<Vec<Batch>> {
-        let (inner, wanted) = (self.inner.lock(), Wanted { topic, offset, from });
+        let (inner, wanted) = (self.inner.lock(), Wanted { partition, offset, from });
         let (recent, runs) = (inner.find_recent(wanted, limit), inner.runs.clone());
-        let is_recent = inner.recent.get(&topic).is_some_and(|batches| batches[0].first <= offset);
+        let is_recent =
+            inner.recent.get(&partition).is_some_and(|batches| batches[0].first <= offset);
         drop(inner);
         let older = if is_recent { Vec::new() } else { run::find(&runs, wanted, limit)? };
         Ok(if older.is_empty() { recent } else { older })
@@ -275,13 +280,13 @@ impl PartitionIndex {
     /// As [`PartitionIndex::find`], but from the heap alone: `None` if it would take a run.
     pub fn find_cached(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         offset: Offset,
         limit: usize,
     ) -> Option<Vec<Batch>> {
         let inner = self.inner.lock();
-        let is_recent = inner.recent.get(&topic)?[0].first <= offset;
-        is_recent.then(|| inner.find_recent(Wanted::anywhere(topic, offset), limit))
+        let is_recent = inner.recent.get(&partition)?[0].first <= offset;
+        is_recent.then(|| inner.find_recent(Wanted::anywhere(partition, offset), limit))
     }
 
     /// Checks every item of the run that ends with `last`, and returns how many there are. Blocks.
@@ -322,7 +327,7 @@ impl PartitionIndex {
 
 impl Inner {
     fn find_recent(&self, wanted: Wanted, limit: usize) -> Vec<Batch> {
-        let batches = self.recent.get(&wanted.topic).map_or(&[][..], Vec::as_slice);
+        let batches = self.recent.get(&wanted.partition).map_or(&[][..], Vec::as_slice);
         let start = batches.partition_point(|batch| wanted.comes_after(batch));
         batches[start..].iter().take(limit).copied().collect()
     }

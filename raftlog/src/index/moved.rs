@@ -15,30 +15,32 @@ impl PartitionIndex {
     /// Adds a batch that has been appended again, with its records' keys.
     pub fn add_moved<'a>(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         placement: Placement,
         keys: impl Iterator<Item = (Offset, &'a [u8])>,
     ) {
         let mut inner = self.inner.lock();
-        inner.recent_moved.insert((topic, placement.batch.end(), placement.batch.entry), placement);
+        inner
+            .recent_moved
+            .insert((partition, placement.batch.end(), placement.batch.entry), placement);
         inner.recent_count += 1;
-        inner.recent_keys.extend(keys.map(|(offset, key)| Key::of_moved(topic, key, offset)));
+        inner.recent_keys.extend(keys.map(|(offset, key)| Key::of_moved(partition, key, offset)));
     }
 
     /// The first `limit` batches that end after `offset`, of those moved into `entries`. Blocks.
     pub fn find_moved(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         offset: Offset,
         entries: Range<LogIndex>,
         limit: usize,
     ) -> Result<Vec<Placement>> {
         let (inner, mut nearest) = (self.inner.lock(), Nearest::new(entries, limit));
-        let later = inner.recent_moved.range((topic, offset.plus(1), LogIndex(0))..);
-        nearest.offer(later.take_while(|(key, _)| key.0 == topic).map(|(_, it)| Ok(*it)))?;
+        let later = inner.recent_moved.range((partition, offset.plus(1), LogIndex(0))..);
+        nearest.offer(later.take_while(|(key, _)| key.0 == partition).map(|(_, it)| Ok(*it)))?;
         let runs = inner.runs.clone();
         drop(inner);
-        nearest.search(&runs, topic, offset)?;
+        nearest.search(&runs, partition, offset)?;
         Ok(nearest.found)
     }
 
@@ -46,14 +48,14 @@ impl PartitionIndex {
     /// `limit`, and only an empty result is the end. Blocks.
     pub fn find_key_anywhere(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         key: &[u8],
         before: Offset,
         limit: usize,
     ) -> Result<Vec<Offset>> {
         // In this order, a record that moves meanwhile is found at least once.
-        let mut lists = vec![self.find_key(topic, key, before, limit)?];
-        let (inner, bound) = (self.inner.lock(), Key::of_moved(topic, key, before));
+        let mut lists = vec![self.find_key(partition, key, before, limit)?];
+        let (inner, bound) = (self.inner.lock(), Key::of_moved(partition, key, before));
         if !inner.recent_moved.is_empty() {
             lists.push(bound.scan(&inner.recent_keys, limit));
         }
@@ -81,8 +83,8 @@ impl PartitionIndex {
         let run = inner.runs.iter().find(|run| run.span.last >= entries.start).cloned();
         let mut placements = Vec::new();
         if run.is_none() {
-            for (&topic, batches) in &inner.recent {
-                placements.extend(batches.iter().map(|&batch| (topic, batch.into())));
+            for (&partition, batches) in &inner.recent {
+                placements.extend(batches.iter().map(|&batch| (partition, batch.into())));
             }
             placements.extend(inner.recent_moved.iter().map(|(key, it)| (key.0, *it)));
         }
@@ -126,10 +128,10 @@ impl Nearest {
         Ok(())
     }
 
-    fn search(&mut self, runs: &[Run], topic: PartitionId, offset: Offset) -> Result<()> {
+    fn search(&mut self, runs: &[Run], partition: PartitionId, offset: Offset) -> Result<()> {
         let Range { start, end } = self.entries;
         let mut overlapping =
             runs.iter().filter(|run| run.span.last >= start && run.span.first < end);
-        overlapping.try_for_each(|run| self.offer(run.moved_from(topic, offset)?))
+        overlapping.try_for_each(|run| self.offer(run.moved_from(partition, offset)?))
     }
 }

@@ -1,4 +1,4 @@
-//! One run of the index: the batches of a span of entries, sorted by topic and offset, then the
+//! One run of the index: the batches of a span of entries, sorted by partition and offset, then the
 //! batches that were moved there, in the same order, and then the keys of both.
 //!
 //! Each item has its own checksum, so a look-up checks what it reads and a start checks nothing
@@ -24,7 +24,7 @@ const FORMAT: Format = Format { magic: *b"RLOGINDX", version: 1 };
 const HEADER_BYTES: usize = ENVELOPE_BYTES + 32;
 const ITEM_BYTES: usize = 36;
 
-/// By topic, end offset and entry. One run may see a batch moved twice.
+/// By partition, end offset and entry. One run may see a batch moved twice.
 pub(super) type MovedBatches = BTreeMap<(PartitionId, Offset, LogIndex), Placement>;
 
 #[derive(Clone)]
@@ -42,19 +42,21 @@ impl Run {
     pub(super) fn build(
         dir: &DataDir,
         span: Span,
-        topics: &BTreeMap<PartitionId, Vec<Batch>>,
+        partitions: &BTreeMap<PartitionId, Vec<Batch>>,
         moved: &MovedBatches,
         keys: Vec<Key>,
     ) -> Self {
-        let count = topics.values().map(Vec::len).sum();
+        let count = partitions.values().map(Vec::len).sum();
         let mut bytes = header(span, count, moved.len(), keys.len());
         bytes.reserve_exact(count * ITEM_BYTES + moved.len() * MOVED_BYTES);
-        let items =
-            topics.iter().flat_map(|(topic, all)| all.iter().map(move |one| (topic, one, None)));
-        let moved_items = moved.iter().map(|((topic, ..), it)| (topic, &it.batch, Some(it)));
-        for (slot, (topic, batch, placement)) in items.chain(moved_items).enumerate() {
+        let items = partitions
+            .iter()
+            .flat_map(|(partition, all)| all.iter().map(move |one| (partition, one, None)));
+        let moved_items =
+            moved.iter().map(|((partition, ..), it)| (partition, &it.batch, Some(it)));
+        for (slot, (partition, batch, placement)) in items.chain(moved_items).enumerate() {
             let start = bytes.len();
-            bytes.put_u32_le(topic.0);
+            bytes.put_u32_le(partition.0);
             bytes.put_u32_le(batch.records);
             bytes.put_u64_le(batch.first.0);
             bytes.put_i64_le(batch.timestamp_ms);
@@ -80,10 +82,10 @@ impl Run {
         let bytes = content.clone().slice(0..HEADER_BYTES.min(content.len())).reading(&path, 0)?;
         let fields = FORMAT.unwrap(&bytes, &path)?;
         let room = content.len().saturating_sub(HEADER_BYTES);
-        let claimed = fields.get(16..24).map_or(0, |mut count| count.get_u64_le());
-        let items = (claimed as u32 as usize).min(room / ITEM_BYTES);
+        let counts = fields.get(16..24).map_or(0, |mut count| count.get_u64_le());
+        let items = (counts as u32 as usize).min(room / ITEM_BYTES);
         let room = room - items * ITEM_BYTES;
-        let moved = ((claimed >> 32) as usize).min(room / MOVED_BYTES);
+        let moved = ((counts >> 32) as usize).min(room / MOVED_BYTES);
         if !bytes.starts_with(&header(span, items, moved, (room - moved * MOVED_BYTES) / KEY_BYTES))
         {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
@@ -129,36 +131,41 @@ impl Run {
         }))
     }
 
-    /// Up to `limit` batches of `topic`, from `slot` on.
-    fn batches_from(&self, slot: usize, topic: PartitionId, limit: usize) -> Result<Vec<Batch>> {
+    /// Up to `limit` batches of `partition`, from `slot` on.
+    fn batches_from(
+        &self,
+        slot: usize,
+        partition: PartitionId,
+        limit: usize,
+    ) -> Result<Vec<Batch>> {
         let mut batches = Vec::new();
         for item in self.items_in(slot..self.batches.min(slot.saturating_add(limit)))? {
             match item? {
-                (owner, placement) if owner == topic => batches.push(placement.batch),
+                (owner, placement) if owner == partition => batches.push(placement.batch),
                 _ => break,
             }
         }
         Ok(batches)
     }
 
-    /// The moved batches of `topic` that end after `offset`, in order.
+    /// The moved batches of `partition` that end after `offset`, in order.
     pub(super) fn moved_from(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         offset: Offset,
     ) -> Result<impl Iterator<Item = Result<Placement>>> {
         let slots = self.batches..self.batches + self.moved;
-        let first = self.first_not_before(slots.clone(), Wanted::anywhere(topic, offset))?;
+        let first = self.first_not_before(slots.clone(), Wanted::anywhere(partition, offset))?;
         Ok((first..slots.end).map_while(move |slot| match self.item(slot) {
-            Ok((owner, placement)) => (owner == topic).then_some(Ok(placement)),
+            Ok((owner, placement)) => (owner == partition).then_some(Ok(placement)),
             Err(error) => Some(Err(error)),
         }))
     }
 
-    /// The batch in `slot`, if there is one and it belongs to `topic`.
-    fn batch(&self, slot: usize, topic: PartitionId) -> Result<Option<Batch>> {
+    /// The batch in `slot`, if there is one and it belongs to `partition`.
+    fn batch(&self, slot: usize, partition: PartitionId) -> Result<Option<Batch>> {
         let item = (slot < self.batches).then(|| self.item(slot)).transpose()?;
-        Ok(item.filter(|item| item.0 == topic).map(|item| item.1.batch))
+        Ok(item.filter(|item| item.0 == partition).map(|item| item.1.batch))
     }
 
     fn item(&self, slot: usize) -> Result<(PartitionId, Placement)> {
@@ -179,11 +186,11 @@ impl Run {
             let problem = "an item fails its checksum";
             return Err(Error::damaged(&self.path, self.position(slot) as u64, problem));
         }
-        let (topic, records) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
+        let (partition, records) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
         let (first, timestamp_ms) = (Offset(fields.get_u64_le()), fields.get_i64_le());
         let batch = Batch { first, records, timestamp_ms, entry: LogIndex(fields.get_u64_le()) };
         Ok((
-            topic,
+            partition,
             if fields.is_empty() { batch.into() } else { Placement::with_rest(batch, fields) },
         ))
     }
@@ -192,8 +199,10 @@ impl Run {
         let (mut low, mut high) = (slots.start, slots.end);
         while low < high {
             let middle = low.midpoint(high);
-            let (topic, Placement { batch, .. }) = self.item(middle)?;
-            if topic < wanted.topic || (topic == wanted.topic && wanted.comes_after(&batch)) {
+            let (partition, Placement { batch, .. }) = self.item(middle)?;
+            if partition < wanted.partition
+                || (partition == wanted.partition && wanted.comes_after(&batch))
+            {
                 low = middle + 1;
             } else {
                 high = middle;
@@ -204,11 +213,11 @@ impl Run {
 
     fn search(&self, wanted: Wanted) -> Result<Search> {
         let slot = self.first_not_before(0..self.batches, wanted)?;
-        Ok(match self.batch(slot, wanted.topic)? {
+        Ok(match self.batch(slot, wanted.partition)? {
             Some(batch) if batch.first <= wanted.offset => Search::Found(slot),
             Some(_) => Search::ThisOrEarlier(slot),
-            None if slot > 0 && self.batch(slot - 1, wanted.topic)?.is_some() => Search::Later,
-            None => Search::TopicAbsent,
+            None if slot > 0 && self.batch(slot - 1, wanted.partition)?.is_some() => Search::Later,
+            None => Search::PartitionAbsent,
         })
     }
 }
@@ -223,17 +232,17 @@ fn position(batches: usize, slot: usize) -> usize {
     HEADER_BYTES + slot.min(batches) * ITEM_BYTES + slot.saturating_sub(batches) * MOVED_BYTES
 }
 
-/// The first batch of a topic that ends after an offset, and is in a given entry or a later one.
+/// The first batch of a partition that ends after an offset, and is in a given entry or a later one.
 #[derive(Clone, Copy)]
 pub(super) struct Wanted {
-    pub(super) topic: PartitionId,
+    pub(super) partition: PartitionId,
     pub(super) offset: Offset,
     pub(super) from: LogIndex,
 }
 
 impl Wanted {
-    pub(super) fn anywhere(topic: PartitionId, offset: Offset) -> Self {
-        Self { topic, offset, from: LogIndex(0) }
+    pub(super) fn anywhere(partition: PartitionId, offset: Offset) -> Self {
+        Self { partition, offset, from: LogIndex(0) }
     }
 
     pub(super) fn comes_after(&self, batch: &Batch) -> bool {
@@ -246,10 +255,10 @@ enum Search {
     Found(usize),
     ThisOrEarlier(usize),
     Later,
-    TopicAbsent,
+    PartitionAbsent,
 }
 
-/// Bisects the runs. One that lacks the topic points neither way, so its neighbour is asked.
+/// Bisects the runs. One that lacks the partition points neither way, so its neighbour is asked.
 pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Batch>> {
     let (mut low, mut high) = (runs.partition_point(|run| run.span.last < wanted.from), runs.len());
     let mut nearest = None;
@@ -258,10 +267,10 @@ pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Bat
         let mut later_than = None;
         for (probe, run) in runs.iter().enumerate().take(high).skip(middle) {
             match run.search(wanted)? {
-                Search::Found(slot) => return run.batches_from(slot, wanted.topic, limit),
+                Search::Found(slot) => return run.batches_from(slot, wanted.partition, limit),
                 Search::Later => later_than = Some(probe),
                 Search::ThisOrEarlier(slot) => nearest = Some((run, slot)),
-                Search::TopicAbsent => continue,
+                Search::PartitionAbsent => continue,
             }
             break;
         }
@@ -270,5 +279,5 @@ pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Bat
             None => high = middle,
         }
     }
-    nearest.map_or(Ok(Vec::new()), |(run, slot)| run.batches_from(slot, wanted.topic, limit))
+    nearest.map_or(Ok(Vec::new()), |(run, slot)| run.batches_from(slot, wanted.partition, limit))
 }

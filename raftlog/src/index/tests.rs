@@ -2,15 +2,15 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// Adds one batch per entry, cutting a run wherever asked. Returns each topic's batches.
+/// Adds one batch per entry, cutting a run wherever asked. Returns each partition's batches.
 fn fill(index: &PartitionIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<PartitionId, Vec<Batch>> {
     let mut model = BTreeMap::<PartitionId, Vec<Batch>>::new();
-    for (entry, &(topic, records, cut)) in (0..).map(LogIndex).zip(steps) {
-        let batches = model.entry(PartitionId(topic)).or_default();
+    for (entry, &(partition, records, cut)) in (0..).map(LogIndex).zip(steps) {
+        let batches = model.entry(PartitionId(partition)).or_default();
         let first = batches.last().map_or(Offset(0), Batch::end);
         let batch = Batch { first, records, timestamp_ms: entry.0 as i64 - 5, entry };
         batches.push(batch);
-        index.add(PartitionId(topic), batch);
+        index.add(PartitionId(partition), batch);
         if cut {
             index.save(&index.cut(entry)).unwrap();
         }
@@ -24,15 +24,15 @@ proptest! {
         steps in prop::collection::vec((0..6_u32, 1..4_u32, prop::bool::weighted(0.3)), 0..80),
     ) {
         let index = PartitionIndex::open(&DataDir::in_memory(), LogIndex(0)).unwrap();
-        for (topic, batches) in fill(&index, &steps) {
+        for (partition, batches) in fill(&index, &steps) {
             for (slot, batch) in batches.iter().enumerate() {
                 for offset in batch.first.0..batch.end().0 {
-                    let found = index.find(topic, Offset(offset), 3).unwrap();
+                    let found = index.find(partition, Offset(offset), 3).unwrap();
                     prop_assert!((1..=3).contains(&found.len()));
                     prop_assert_eq!(&found[..], &batches[slot..slot + found.len()]);
                 }
             }
-            prop_assert_eq!(index.find(topic, batches.last().unwrap().end(), 3).unwrap(), []);
+            prop_assert_eq!(index.find(partition, batches.last().unwrap().end(), 3).unwrap(), []);
         }
     }
 }
@@ -117,11 +117,12 @@ fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
     let dir = DataDir::in_memory();
     let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     for part in 0..3 {
-        for topic in [PartitionId(1), PartitionId(0)] {
+        for partition in [PartitionId(1), PartitionId(0)] {
             let offsets = (part * 100..part * 100 + 100).map(Offset);
-            let key =
-                |offset: Offset| if offset.0 % 40 == topic.0.into() { &b"k"[..] } else { b"other" };
-            index.add_keys(topic, offsets.map(|offset| (offset, key(offset))));
+            let key = |offset: Offset| {
+                if offset.0 % 40 == partition.0.into() { &b"k"[..] } else { b"other" }
+            };
+            index.add_keys(partition, offsets.map(|offset| (offset, key(offset))));
         }
         match part {
             0 => index.save(&index.cut(LogIndex(0))).unwrap(),

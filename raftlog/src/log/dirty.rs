@@ -10,7 +10,7 @@ use super::segment::OpenSegment;
 use super::segment_file::Extent;
 
 /// The unsynced bytes of one segment: from `start` to the end of `extent`.
-pub(super) struct Span {
+pub(super) struct DirtyRange {
     pub(super) open: Arc<OpenSegment>,
     pub(super) start: Position,
     pub(super) extent: Extent,
@@ -21,7 +21,7 @@ pub(super) struct Span {
 /// What the next round will cover.
 #[derive(Default)]
 pub(super) struct Dirty {
-    pub(super) spans: Vec<Span>,
+    pub(super) ranges: Vec<DirtyRange>,
     /// One for each append.
     pub(super) observers: Vec<Box<dyn Observer>>,
     pub(super) entries: u64,
@@ -31,11 +31,11 @@ pub(super) struct Dirty {
 }
 
 impl Dirty {
-    pub(super) fn add(&mut self, span: Span) {
+    pub(super) fn add(&mut self, range: DirtyRange) {
         self.since.get_or_insert_with(Instant::now);
-        match self.spans.last_mut() {
-            Some(last) if last.extent.label == span.extent.label => last.extent = span.extent,
-            _ => self.spans.push(span),
+        match self.ranges.last_mut() {
+            Some(last) if last.extent.label == range.extent.label => last.extent = range.extent,
+            _ => self.ranges.push(range),
         }
     }
 
@@ -46,11 +46,11 @@ impl Dirty {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.spans.is_empty()
+        self.ranges.is_empty()
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        self.spans.iter().map(|span| u64::from(span.extent.end) - u64::from(span.start)).sum()
+        self.ranges.iter().map(|range| u64::from(range.extent.end) - u64::from(range.start)).sum()
     }
 
     pub(super) fn is_due(&self, rule: &LazyFlush) -> bool {

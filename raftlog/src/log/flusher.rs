@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::cache_evict::CacheEvictor;
-use super::dirty::{Dirty, Span};
+use super::dirty::{Dirty, DirtyRange};
 use super::observe::FlushReport;
 use super::options::Flush;
 use super::segment::OpenSegment;
@@ -24,7 +24,7 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
     let mut evictor = CacheEvictor::default();
     loop {
         let (group, began) = wait_for_group(shared)?;
-        let synced = group.spans.iter().try_for_each(|span| sync(shared, span));
+        let synced = group.ranges.iter().try_for_each(|range| sync(shared, range));
         let result = synced.and_then(|()| advance_watermark(shared, &group));
         match &result {
             Ok(at) => {
@@ -37,7 +37,7 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
             observer.flushed(result.as_ref().copied());
         }
         result?;
-        for Span { extent, .. } in group.spans {
+        for DirtyRange { extent, .. } in group.ranges {
             evictor.flushed(extent.label.id, extent.end.into());
         }
         evictor.release(&shared.dir, shared.options.keep_cached_bytes)?;
@@ -70,37 +70,37 @@ fn wait_for_group(shared: &Shared) -> Result<(Dirty, Instant)> {
     Ok((std::mem::take(&mut state.dirty), began))
 }
 
-fn sync(shared: &Shared, span: &Span) -> Result<()> {
-    let OpenSegment { file, segment, synced, prezeroer } = &*span.open;
-    if let failed @ Err(_) = file.sync(span.start.into()..span.extent.end.into()) {
+fn sync(shared: &Shared, range: &DirtyRange) -> Result<()> {
+    let OpenSegment { file, segment, synced, prezeroer } = &*range.open;
+    if let failed @ Err(_) = file.sync(range.start.into()..range.extent.end.into()) {
         return failed.during("sync", &segment.path());
     }
-    if span.start == FIRST_FRAME {
+    if range.start == FIRST_FRAME {
         // Spans are synced in order, so the segment before is whole, and can be sealed.
         let name = |kind| segment.label.id.file_name(kind);
         shared.retry_on_enospc(|| {
             shared.dir.rename(&name(FileKind::Spare), &name(FileKind::Segment))
         })?;
         shared.change_manifest(|manifest| {
-            span.follows.iter().for_each(|(_, full)| manifest.seal(*full));
-            manifest.open(span.extent, shared.options.segment_bytes);
+            range.follows.iter().for_each(|(_, full)| manifest.seal(*full));
+            manifest.open(range.extent, shared.options.segment_bytes);
         })?;
         // One that was rolled early gives its unused blocks back.
-        if let Some((before, Extent { end, .. })) = &span.follows
+        if let Some((before, Extent { end, .. })) = &range.follows
             && end.0 < shared.options.segment_bytes / 8 * 7
         {
             before.file.shrink((*end).into()).during("shrink", &before.segment.path())?;
         }
     }
-    prezeroer.synced(span.extent.end.0 - span.start.0);
-    synced.store(span.extent.end.0, Ordering::Release);
+    prezeroer.synced(range.extent.end.0 - range.start.0);
+    synced.store(range.extent.end.0, Ordering::Release);
     Ok(())
 }
 
 fn advance_watermark(shared: &Shared, group: &Dirty) -> Result<Instant> {
     let mut state = shared.state.lock();
     state.check()?;
-    state.flushed = group.spans.last().map(|span| span.extent.last.index);
+    state.flushed = group.ranges.last().map(|range| range.extent.last.index);
     state.appends_flushed += group.observers.len() as u64;
     state.syncing_since = None;
     state.syncing_bytes = 0;

@@ -16,10 +16,10 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
     let mut next_id = shared.manifest.lock().next_segment;
     loop {
         // Deleting comes even if preparing fails, since it may be what makes room.
-        let chores = [prepare(shared, &mut next_id), delete(shared), save_positions(shared)];
+        let outcomes = [prepare(shared, &mut next_id), delete(shared), save_positions(shared)];
         let mut retry = false;
-        for chore in chores {
-            match chore {
+        for outcome in outcomes {
+            match outcome {
                 Err(error) if error.is_disk_full() => retry = true,
                 other => other?,
             }

@@ -78,7 +78,7 @@ pub(super) fn open_tail(dir: &DataDir, manifest: &Manifest) -> Result<Option<Ope
     file.drop_cache(synced.into()..u32::MAX.into()).during("drop the cache of", path)?;
 
     let written = written_part(&*file, path)?;
-    let tail = judge(&written.bytes, listed, synced).map_err(|position| {
+    let tail = find_tail(&written.bytes, listed, synced).map_err(|position| {
         Error::damaged(path, position.into(), "the last entry that was synced cannot be identified")
     })?;
     if is_unreadable_at(&written, listed.label, tail.extent.end) {
@@ -116,7 +116,7 @@ fn highest_mark(segment: &Bytes, label: SegmentLabel) -> Option<Position> {
 }
 
 /// Applies the table above. The error is where the frames that are known end.
-fn judge(segment: &Bytes, listed: &Extent, synced: Position) -> Result<OpenTail, Position> {
+fn find_tail(segment: &Bytes, listed: &Extent, synced: Position) -> Result<OpenTail, Position> {
     let (mut end, mut last) = (FIRST_FRAME, None::<EntryId>);
     let (mut committed, mut is_damaged) = (None, false);
     for (position, header) in intact_headers(segment, listed.label) {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 
-use super::dirty::Span;
+use super::dirty::DirtyRange;
 use super::entry_cache;
 use super::frame::{self, ALIGNMENT, HEADER_BYTES, Header, Marks, Position};
 use super::observe::WriteReport;
@@ -79,7 +79,7 @@ fn write_appends(
     let (count, weight) =
         (entries.len(), entries.iter().copied().map(entry_cache::weight).sum::<usize>());
     let written = write_entries(shared, active, &entries);
-    let spans = written.inspect_err(|error| {
+    let ranges = written.inspect_err(|error| {
         shared.fail(error);
         appends.drain(..).for_each(|append| append.observer.flushed(Err(error)));
     })?;
@@ -98,13 +98,13 @@ fn write_appends(
     }
     // If the log has failed meanwhile, this thread ends, and its end fails those observers.
     state.check()?;
-    for span in spans {
-        let slot = Slot { segment: span.open.segment.clone(), extent: span.extent };
+    for range in ranges {
+        let slot = Slot { segment: range.open.segment.clone(), extent: range.extent };
         state.slots.pop_if(|last| last.extent.label == slot.extent.label);
         state.slots.push(slot);
-        state.written = Some(span.extent.last.index);
-        state.open_room_bytes = u64::from(shared.options.segment_bytes - span.extent.end.0);
-        state.dirty.add(span);
+        state.written = Some(range.extent.last.index);
+        state.open_room_bytes = u64::from(shared.options.segment_bytes - range.extent.end.0);
+        state.dirty.add(range);
     }
     state.dirty.entries += count as u64;
     state.queued_bytes -= weight;
@@ -118,7 +118,7 @@ fn write_entries(
     shared: &Shared,
     active: &mut ActiveSegment,
     mut entries: &[&Entry],
-) -> Result<Vec<Span>> {
+) -> Result<Vec<DirtyRange>> {
     let (committed, to_roll, starts, readable) = {
         let mut state = shared.state.lock();
         let last = entries.last().map(|entry| entry.id.index);
@@ -137,7 +137,7 @@ fn write_entries(
         };
         entries.iter().take(FRAMES_PER_WRITE).take_while(fits).count()
     };
-    let mut spans = Vec::new();
+    let mut ranges = Vec::new();
     while let Some(first) = entries.first() {
         let (open, mut extent, follows) = match active.0.take() {
             Some((open, extent))
@@ -170,11 +170,11 @@ fn write_entries(
         if let Some(zeros) = open.prezeroer.ahead_of(extent.end, &shared.options) {
             write(&open, extent.end, &mut [IoSlice::new(zeros)])?;
         }
-        spans.push(Span { open: open.clone(), start, extent, follows });
+        ranges.push(DirtyRange { open: open.clone(), start, extent, follows });
         active.0 = Some((open, extent));
         entries = later;
     }
-    Ok(spans)
+    Ok(ranges)
 }
 
 fn write_frames(
@@ -215,7 +215,7 @@ fn write_marker(shared: &Shared, active: &mut ActiveSegment) -> Result<()> {
     extent.end = start.plus(HEADER_BYTES);
 
     let mut state = shared.state.lock();
-    state.dirty.add(Span { open: open.clone(), start, extent: *extent, follows: None });
+    state.dirty.add(DirtyRange { open: open.clone(), start, extent: *extent, follows: None });
     state.dirty.schedule(Flush::Now);
     shared.wake_flusher.notify_one();
     Ok(())

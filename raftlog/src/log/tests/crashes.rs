@@ -33,7 +33,7 @@ impl Model {
                 let (sender, flushed) = mpsc::channel();
                 log.append(self.entries[length..].to_vec(), Flush::Now, Box::new(sender))?;
                 if rng.random() {
-                    flushed.recv_timeout(PATIENCE).expect("an append was never answered")?;
+                    flushed.recv_timeout(TIMEOUT).expect("an append was never answered")?;
                     self.promised.end = self.entries.len();
                 }
             }
@@ -81,14 +81,14 @@ impl Model {
 /// Runs one history. Returns whether it was long enough to meet the failure.
 fn run(seed: u64, failing_call: usize) -> bool {
     let mut steps = StdRng::seed_from_u64(seed);
-    let mut luck = StdRng::seed_from_u64(seed ^ (failing_call as u64) << 32);
+    let mut faults = StdRng::seed_from_u64(seed ^ (failing_call as u64) << 32);
     let mut model = Model { votes: 0..1, ..Model::default() };
     let mut disk = SimulatedDisk::default();
     let mut reached = false;
     for life in 0..3 {
         // The second life fails early, often during recovery. The third does not fail.
-        let fails_at = [failing_call, luck.random_range(0..25), usize::MAX][life];
-        let (only_once, calls) = (luck.random::<bool>(), Arc::new(AtomicUsize::new(0)));
+        let fails_at = [failing_call, faults.random_range(0..25), usize::MAX][life];
+        let (only_once, calls) = (faults.random::<bool>(), Arc::new(AtomicUsize::new(0)));
         let counted = calls.clone();
         disk.intercept(move |_, _| {
             let call = counted.fetch_add(1, Ordering::Relaxed);
@@ -103,11 +103,11 @@ fn run(seed: u64, failing_call: usize) -> bool {
         assert!(matches!(lived, Ok(()) | Err(Error::Io { .. })), "{lived:?}");
         assert!(lived.is_ok() || life < 2, "{lived:?}");
         reached |= life == 0 && calls.load(Ordering::Relaxed) > fails_at;
-        if luck.random_bool(0.7) {
-            disk = disk.after_power_cut(&mut luck);
+        if faults.random_bool(0.7) {
+            disk = disk.after_power_cut(&mut faults);
         }
     }
-    model.check(&open_on(&disk.after_power_cut(&mut luck)).unwrap());
+    model.check(&open_on(&disk.after_power_cut(&mut faults)).unwrap());
     reached
 }
 

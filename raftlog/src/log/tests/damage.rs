@@ -173,10 +173,10 @@ fn a_manifest_from_an_old_copy_deletes_no_segment() {
 fn files_that_are_not_ours_are_left_alone() {
     let (_root, dir) = stopped(false);
     let names = ["notes.txt", "7.seg", "00000000000000000099.seg.bak", "notes.draft"];
-    let strangers = names.map(|name| dir.path("commitlog").join(name));
-    strangers.iter().for_each(|path| fs::write(path, "mine").unwrap());
+    let foreign_files = names.map(|name| dir.path("commitlog").join(name));
+    foreign_files.iter().for_each(|path| fs::write(path, "mine").unwrap());
     CommitLog::open(&dir, options()).unwrap().close().unwrap();
-    assert!(strangers.iter().all(|path| fs::read(path).unwrap() == b"mine"));
+    assert!(foreign_files.iter().all(|path| fs::read(path).unwrap() == b"mine"));
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn a_torn_tail_is_cut_for_good_even_if_a_later_frame_is_whole() {
     let log = open_on(&disk).unwrap();
     append(&log, &entries(1, 0..1));
     wait_for_marker(&log);
-    let never = LazyFlush { interval: PATIENCE * 2, min_bytes: 0, max_delay: PATIENCE * 2 };
+    let never = LazyFlush { interval: TIMEOUT * 2, min_bytes: 0, max_delay: TIMEOUT * 2 };
     queue(&log, &entries(1, 1..4), Flush::Lazily(never));
     wait_until("they are written", || log.progress().written == Some(LogIndex(3)));
     drop(log);

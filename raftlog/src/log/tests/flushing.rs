@@ -114,7 +114,7 @@ fn a_tail_that_only_the_cache_has_is_not_trusted_after_a_failed_sync() {
 #[test]
 fn a_vote_is_saved_only_after_the_appends_before_it() {
     let (_disk, log, _) = started();
-    let flushed = queue(&log, &entries(1, 1..2), lazily(u64::MAX, PATIENCE * 2));
+    let flushed = queue(&log, &entries(1, 1..2), lazily(u64::MAX, TIMEOUT * 2));
     log.save_vote(Vote { term: 2, candidate: 1, won: false }).unwrap();
     assert_eq!(log.progress().flushed, Some(LogIndex(1)));
     flushed.recv().unwrap().unwrap();
@@ -127,16 +127,16 @@ fn lazily(min_bytes: u64, max_delay: Duration) -> Flush {
 #[test]
 fn a_lazy_append_waits_for_enough_bytes_or_time_or_an_urgent_append() {
     let (_disk, log, recorder) = started();
-    let by_size = lazily(1500, PATIENCE * 2);
+    let by_size = lazily(1500, TIMEOUT * 2);
     for one in entries(1, 1..3).chunks(1) {
         queue(&log, one, by_size);
         wait_until("it is written", || log.progress().written == Some(one[0].id.index));
     }
-    queue(&log, &entries(1, 3..4), by_size).recv_timeout(PATIENCE).unwrap().unwrap();
+    queue(&log, &entries(1, 3..4), by_size).recv_timeout(TIMEOUT).unwrap().unwrap();
     wait_for_marker(&log);
 
     let by_time = lazily(u64::MAX, Duration::from_millis(5));
-    queue(&log, &entries(1, 4..5), by_time).recv_timeout(PATIENCE).unwrap().unwrap();
+    queue(&log, &entries(1, 4..5), by_time).recv_timeout(TIMEOUT).unwrap().unwrap();
     wait_for_marker(&log);
 
     queue(&log, &entries(1, 5..6), by_size);
@@ -156,7 +156,7 @@ fn a_full_disk_holds_appends_until_there_is_room() {
     assert_eq!(all(&log), entries(1, 0..30));
 
     disk.intercept(|_, _| Ok(()));
-    flushed.recv_timeout(PATIENCE).unwrap().unwrap();
+    flushed.recv_timeout(TIMEOUT).unwrap().unwrap();
     assert!(!log.progress().disk_full && recorder.failures.lock().is_empty());
 }
 

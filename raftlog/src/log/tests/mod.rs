@@ -17,7 +17,7 @@ use crate::disk::simulated::{Call, SimulatedDisk};
 
 const SEGMENT_BYTES: u32 = 4096;
 const EVERYTHING: Range<LogIndex> = LogIndex(0)..LogIndex(u64::MAX);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Small segments and no cache, so that a few entries roll the log and every read is from a file.
 fn options() -> Options {
@@ -58,7 +58,7 @@ fn queue(log: &CommitLog, entries: &[Entry], flush: Flush) -> mpsc::Receiver<Res
 /// Appends one entry at a time, and waits for each flush.
 fn append(log: &CommitLog, entries: &[Entry]) {
     for entry in entries.chunks(1) {
-        queue(log, entry, Flush::Now).recv_timeout(PATIENCE).unwrap().unwrap();
+        queue(log, entry, Flush::Now).recv_timeout(TIMEOUT).unwrap().unwrap();
     }
 }
 
@@ -92,7 +92,7 @@ fn unreadable(log: &CommitLog) -> Vec<u64> {
 fn wait_until(what: &str, done: impl Fn() -> bool) {
     let start = Instant::now();
     while !done() {
-        assert!(start.elapsed() < PATIENCE, "still waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "still waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

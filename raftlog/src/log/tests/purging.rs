@@ -24,9 +24,9 @@ fn a_roll_begins_a_new_segment_only_if_the_open_one_reaches_back_that_far() {
 #[test]
 fn a_view_outlives_a_purge() {
     let (_disk, log) = filled(30);
-    let excerpt = log.view();
+    let view = log.view();
     log.purge(entries(1, 29..30)[0].id).unwrap();
-    let read = (0..31).map_while(|index| excerpt.read(LogIndex(index)).unwrap());
+    let read = (0..31).map_while(|index| view.read(LogIndex(index)).unwrap());
     assert_eq!(read.collect::<Vec<_>>(), entries(1, 0..30));
 }
 

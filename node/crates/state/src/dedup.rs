@@ -6,14 +6,12 @@ use std::hash::Hash;
 use imbl::{HashMap, Vector};
 use raftlog_core::{Offset, PartitionId};
 
+use crate::ShardState;
 use crate::delays::Due;
-use crate::entry::batch::AppendView;
+use crate::entry::batch::{AppendView, MessageId};
 use crate::limits::{REMEMBERED_ENDINGS, REMEMBERED_MESSAGES};
+use crate::outcome::{Applied, Refusal};
 use crate::stored::{EndedBatch, Ending, SentMessage};
-use crate::{Applied, Refusal, ShardState};
-
-/// A hash of the id that a producer gave a message, together with what the message holds.
-pub type MessageId = u128;
 
 /// Where a message went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,8 +7,16 @@ use std::ops::Bound;
 
 use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, PartitionId};
+use raftlog_proto::Failure;
 
-use crate::{Place, stored};
+use crate::entry::Place;
+use crate::entry::append::AppendCommand;
+use crate::entry::batch::AppendView;
+use crate::outcome::{Applied, Refusal};
+use crate::stored::Ending;
+use crate::topics::Partition;
+use crate::version::Version;
+use crate::{ShardState, stored};
 
 /// About what an entry takes in the log, beyond the request in it.
 pub(crate) const ENTRY_OVERHEAD_BYTES: u64 = 72;
@@ -170,4 +178,68 @@ impl FromIterator<Due> for stored::Cancel {
         let (deliver_at_ms, ids) = dues.into_iter().map(|due| (due.at_ms, due.id)).unzip();
         Self { deliver_at_ms, ids }
     }
+}
+
+impl ShardState {
+    /// The topic of a delayed batch, unless that has been deleted since the batch was first stored.
+    pub fn partition_of_delayed(&self, name: &str, due: Due) -> Option<&Partition> {
+        self.partition(name).filter(|topic| topic.created <= due.first_place().entry)
+    }
+
+    /// A leader may send a delivery again. Only the one that finds the batch pending counts.
+    pub(crate) fn deliver(
+        &mut self,
+        entry: LogIndex,
+        batch: &AppendCommand<'_>,
+    ) -> Result<Applied, Failure> {
+        let due = due(batch, batch.fingerprint);
+        let topic = self.schedule.get(due).and_then(|it| it.partition);
+        if !self.schedule.remove(due)
+            || self.partition_of_delayed(batch.request.topic, due).is_none()
+        {
+            return Ok(Applied::Done);
+        }
+        if is_held(due.at_ms) {
+            self.messages.end(due, topic, Ending::Committed);
+        }
+        self.retention.add(entry);
+        self.meter_batch(entry, &batch.request);
+        self.extend(entry, batch)
+    }
+
+    pub(crate) fn relocate(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
+        let due = due(batch, batch.fingerprint);
+        if self.schedule.remove(due) {
+            self.hold(due, entry, &batch.request);
+        }
+        Applied::Done
+    }
+
+    pub(crate) fn hold(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
+        if let Some(topic) = self.partition_of_delayed(request.topic, due) {
+            let topic = (self.version > Version::FIRST).then_some(topic.id);
+            let bytes = request.encoded().len() as u32;
+            self.schedule.insert(due, EntryRef { entry, bytes, partition: topic });
+        }
+    }
+
+    pub(crate) fn cancel(
+        &mut self,
+        entry: LogIndex,
+        cancel: &stored::Cancel,
+        ending: Ending,
+    ) -> Result<(), Refusal> {
+        let topic_of = |due| (due, self.schedule.get(due).and_then(|it| it.partition));
+        let batches = Vec::from_iter(cancel.dues().map(topic_of));
+        if !self.schedule.cancel(cancel) {
+            return Err(Refusal::NotPending);
+        }
+        batches.into_iter().for_each(|(due, topic)| self.messages.end(due, topic, ending));
+        self.note_hidden(entry);
+        Ok(())
+    }
+}
+
+pub(crate) fn due(command: &AppendCommand<'_>, id: u64) -> Due {
+    Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
 }

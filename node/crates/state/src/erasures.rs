@@ -15,7 +15,11 @@ use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
 use ring::digest::{SHA256, digest};
 
 use crate::entry::batch::RecordView;
-use crate::{ShardState, Topic, TopicId, stored};
+use crate::limits::MAX_ERASURES;
+use crate::outcome::Refusal;
+use crate::stored::ErasedBytes;
+use crate::topics::{Topic, TopicId};
+use crate::{ShardState, stored};
 
 /// A key may itself be personal, so only this is stored.
 pub type KeyHash = [u8; 32];
@@ -180,5 +184,31 @@ impl Erasures {
             erasures.add(LogIndex(entry), erasure);
         }
         erasures
+    }
+}
+
+impl ShardState {
+    pub(crate) fn erase(
+        &mut self,
+        entry: LogIndex,
+        topic: &Topic,
+        hash: &[u8],
+        bytes: &[ErasedBytes],
+    ) -> Result<(), Refusal> {
+        if self.erasures.len() >= MAX_ERASURES.get() {
+            return Err(Refusal::TooManyErasures);
+        }
+        let hash = hash.try_into().unwrap_or_default();
+        let dead_letter_topics = &self.subscriptions.dead_letter_topics;
+        let of_dead_letters = (!dead_letter_topics.is_empty())
+            .then(|| hash_dead_letter(&hash, topic.name.as_bytes()));
+        let erasure = Erasure { topic: topic.id, hash, of_dead_letters, bytes: bytes.into() };
+        self.erasures.add(entry, erasure);
+        // Dead letters go to partition 0.
+        self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
+        self.note_erasure(entry, &topic.name);
+        self.cleaning.last_erasure = entry.0;
+        self.topics.note_gaps(topic.partitions.iter().copied());
+        Ok(())
     }
 }

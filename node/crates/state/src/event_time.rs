@@ -11,9 +11,9 @@ use std::sync::Arc;
 use raftlog_core::{Batch, Offset};
 use raftlog_proto::Failure;
 
-use crate::Partition;
 use crate::entry::batch::{AppendView, RecordView};
 use crate::stored::TimeRange;
+use crate::topics::Partition;
 
 /// Its value is in milliseconds since the Unix epoch, as decimal text.
 pub const TIME_HEADER: &str = "raftlog:time";
@@ -111,7 +111,7 @@ mod tests {
     use raftlog_core::LogIndex;
 
     use super::*;
-    use crate::Topics;
+    use crate::topics::Topics;
 
     #[test]
     fn a_backfill_is_searched_in_one_short_stretch_however_long_it_grows() {

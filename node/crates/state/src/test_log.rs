@@ -5,13 +5,15 @@ use prost::Message;
 use raftlog_core::LogIndex;
 use raftlog_proto::v1::Record;
 
+use crate::entry::append::EntryBuffer;
 use crate::entry::batch::ProducerView;
 use crate::entry::batch_writer::BatchWriter;
-use crate::entry::command::{Command, EntryBuffer, control_body};
+use crate::entry::command::{Command, control_body};
+use crate::outcome::Applied;
 use crate::stored::control::Kind;
 use crate::stored::{Limits, TopicChange, TopicSettings, Upgrade, topic_change};
 use crate::version::Version;
-use crate::{Applied, ShardState, limits};
+use crate::{ShardState, limits};
 
 /// The leader's clock in every entry.
 pub const NOW_MS: i64 = 1_800_000_000_000;

@@ -1,10 +1,13 @@
 use prost::Message;
+use raftlog_core::{Batch, LogIndex, Offset};
 use raftlog_proto::v1::{self, AppendRequest, Record};
 
 use super::*;
+use crate::entry::append::{self, AppendCommand, EntryBuffer};
 use crate::entry::command;
-use crate::entry::command::EntryBuffer;
-use crate::limits::MAX_TOPICS;
+use crate::entry::command::Command;
+use crate::limits::{MAX_PENDING, MAX_TOPICS};
+use crate::stored::control;
 
 #[derive(Default)]
 struct Log {
@@ -167,12 +170,12 @@ fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
     })));
     assert_eq!(log.state.live_start(), LogIndex(5));
     let body = AppendCommand::request_of(&body);
-    log.apply(&command::relocation_body(&body, 5, 0));
+    log.apply(&append::relocation_body(&body, 5, 0));
     log.state = ShardState::from_stored(log.state.to_stored());
     assert_eq!(log.state.live_start(), LogIndex(7));
 
-    assert_eq!(batch(log.apply(&command::delivery_body(&body, 5, 0))).first, Offset(0));
-    for body_of in [command::delivery_body, command::relocation_body] {
+    assert_eq!(batch(log.apply(&append::delivery_body(&body, 5, 0))).first, Offset(0));
+    for body_of in [append::delivery_body, append::relocation_body] {
         assert_eq!(log.apply(&body_of(&body, 5, 0)), Applied::Done);
     }
     assert_eq!((log.state.partition("t").unwrap().end, log.state.schedule.len()), (Offset(1), 0));

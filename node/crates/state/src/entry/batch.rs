@@ -12,7 +12,8 @@
 
 use raftlog_proto::Failure;
 
-use crate::dedup::MessageId;
+/// A hash of the id that a producer gave a message, together with what the message holds.
+pub type MessageId = u128;
 
 /// The extensions' field numbers: in the request, and in its producer.
 pub(crate) const TOPIC_ID: u64 = 100;

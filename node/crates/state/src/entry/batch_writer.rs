@@ -6,9 +6,8 @@ use raftlog_core::PartitionId;
 use raftlog_proto::v1::AppendRequest;
 use raftlog_proto::{Failure, limits};
 
-use crate::dedup::MessageId;
-use crate::entry::batch::{EPOCH, MESSAGE_IDS, ProducerView, TOPIC_ID};
-use crate::entry::command::EntryBuffer;
+use crate::entry::append::EntryBuffer;
+use crate::entry::batch::{EPOCH, MESSAGE_IDS, MessageId, ProducerView, TOPIC_ID};
 
 /// Room for the topic and the producer, which come after the records.
 const TRAILER_BYTES: usize = 384;

@@ -15,7 +15,7 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 use raftlog_core::{Batch, LogIndex, Offset, PartitionId, Placement};
 
 use crate::entry::batch::{Fields, Value};
-use crate::entry::command::MOVE;
+use crate::entry::kind::MOVE;
 
 const PREFIX_BYTES: usize = 18;
 const BATCH_HEADER_BYTES: usize = 36;

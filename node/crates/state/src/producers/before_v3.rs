@@ -9,7 +9,7 @@ use std::sync::Arc;
 use imbl::{HashMap, OrdMap};
 use raftlog_core::PartitionId;
 
-use crate::Place;
+use crate::entry::Place;
 use crate::entry::batch::ProducerView;
 use crate::producers::{BATCHES_EACH, KAFKA_PREFIX, Producer, issued_ms, place_of};
 use crate::stored::{self, RememberedBatch};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
-use crate::TopicId;
 use crate::producers::table::Name;
+use crate::topics::TopicId;
 
 /// Each is under its topic's partition 0.
 #[derive(Clone, Default)]

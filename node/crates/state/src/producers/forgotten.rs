@@ -4,14 +4,13 @@
 //! leaves its hash. Hashes are kept in chunks, and a chunk may go once the topic has lost every record
 //! that it had when the chunk was filled, because a retry can then duplicate nothing in the topic.
 
-use crate::TopicId;
 use std::sync::Arc;
 
 use imbl::OrdSet;
 use raftlog_core::PartitionId;
 
-use crate::Topics;
 use crate::stored::{ForgottenNames, RecordId};
+use crate::topics::{TopicId, Topics};
 
 #[derive(Clone, Default)]
 pub(super) struct Forgotten {

@@ -10,6 +10,7 @@ mod forgotten;
 mod table;
 #[cfg(test)]
 mod tests;
+mod values_checksum;
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -19,10 +20,14 @@ use before_v3::TableOfVersion2;
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::limits;
 use table::Table;
+pub use values_checksum::{ValuesChecksum, extend_checksum};
 
+use crate::ShardState;
+use crate::entry::Place;
 use crate::entry::batch::ProducerView;
+use crate::outcome::{Applied, Refusal};
 use crate::stored::{self, RememberedBatch};
-use crate::{Applied, Partition, Place, Refusal, ShardState, Topic};
+use crate::topics::{Partition, Topic};
 
 /// The sequence of a producer that has epochs returns to 0 here.
 const SEQUENCE_PERIOD: u64 = 1 << 31;

@@ -11,7 +11,6 @@
 //!
 //! Every choice goes by the order of the log, so all replicas forget alike.
 
-use crate::TopicId;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -20,13 +19,15 @@ use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, PartitionId};
 use twox_hash::XxHash3_64;
 
+use crate::entry::Place;
 use crate::entry::batch::ProducerView;
+use crate::outcome::Refusal;
 use crate::producers::chosen_ids::ChosenIds;
 use crate::producers::forgotten::Forgotten;
 use crate::producers::{BATCHES_EACH, Producer, ProducerCounts, issued_ms, place_of};
 use crate::size::Size;
 use crate::stored::{self, Limits, RememberedBatch};
-use crate::{Partition, Place, Refusal, Topics};
+use crate::topics::{Partition, TopicId, Topics};
 
 /// Made-up ids go first only while they have one part in so many of a topic's windows. Otherwise old
 /// names would leave room for no made-up id at all.

@@ -7,21 +7,14 @@ use std::num::NonZeroU64;
 
 use raftlog_core::{LogIndex, Offset, PartitionId};
 
+use crate::ShardState;
 use crate::limits::{MAX_REASONS_BYTES, SHORT_REASON_BYTES};
+use crate::outcome::{Applied, LeaseBatchOutcome, Refusal};
 use crate::stored::grant::Source;
 use crate::stored::unsettled::Phase;
 use crate::stored::{Action, Choice, Grant, Lease, LeaseBatch, Settlement};
 use crate::subscriptions::{Blocked, RecordId, Subscription, Unsettled};
 use crate::version::Version;
-use crate::{Applied, Refusal, ShardState};
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct LeaseBatchOutcome {
-    /// For each settlement, whether it counted.
-    pub settled: Vec<bool>,
-    /// For each grant, the number of the record's lease, or 0 if it was not leased. `None` if the choice was outdated.
-    pub attempts: Option<Vec<u32>>,
-}
 
 /// What acknowledging a lease would come to.
 #[derive(Clone, Copy, PartialEq, Eq)]

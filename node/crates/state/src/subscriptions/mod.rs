@@ -5,6 +5,7 @@
 //!
 //! A subscription belongs to a topic's name. It may be older than the topic, and outlives it.
 
+pub(crate) mod dead_letter_topics;
 mod lease_batch;
 mod subscription;
 #[cfg(test)]
@@ -15,21 +16,22 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet, Vector};
-pub use lease_batch::LeaseBatchOutcome;
 pub(crate) use lease_batch::Standing;
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use subscription::Load;
 pub use subscription::{Blocked, OrderKey, PartitionCursor, RecordId, Subscription, Unsettled};
 use twox_hash::XxHash3_64;
 
+use crate::ShardState;
 use crate::limits::{
     MAX_DELETED_SUBSCRIPTIONS, MAX_SUBSCRIPTIONS, MAX_UNSETTLED, MAX_UNSETTLED_IN_ALL,
     MIN_UNSETTLED,
 };
+use crate::outcome::{Applied, Refusal};
 use crate::stored::subscription_change::Kind;
 use crate::stored::{self, LatestBatch, SubscriptionChange, SubscriptionSettings};
+use crate::topics::{Partition, Topic, TopicId};
 use crate::version::Version;
-use crate::{Applied, Partition, Refusal, ShardState, Topic, TopicId};
 
 /// A topic's name, and a subscription's.
 type Name = (Arc<str>, Arc<str>);

@@ -1,9 +1,10 @@
 use super::*;
 use crate::entry::command::Command;
+use crate::outcome::LeaseBatchOutcome;
 use crate::stored::grant::Source;
 use crate::stored::{Action, Choice, Grant, LeaseBatch, Settlement, control};
+use crate::upgrade::raise_to;
 use crate::version::Version;
-use crate::versions::raise_to;
 
 const ID: u32 = 1;
 const EPOCH: u64 = 7;

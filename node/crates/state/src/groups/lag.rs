@@ -1,11 +1,11 @@
 //! How far behind each group is.
 
-use crate::TopicId;
 use std::collections::{BTreeMap, BTreeSet};
 
 use raftlog_core::{Offset, PartitionId};
 
-use crate::{Partition, ShardState};
+use crate::ShardState;
+use crate::topics::{Partition, TopicId};
 
 /// Where a group is in a partition.
 #[derive(Clone, Debug, PartialEq, Eq)]

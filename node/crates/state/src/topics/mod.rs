@@ -8,6 +8,8 @@
 //! Each partition points to its topic, and a change gives them all a new one. So a copy of a partition
 //! keeps the settings that it had when it was taken.
 
+mod changes;
+
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;

@@ -4,22 +4,20 @@
 //! is short of room, only if a Kafka client committed it, and only once its group has long been idle.
 //! Until the leader has found such groups, new Kafka groups are refused and all others go on.
 
-mod owners;
-
-use crate::Topic;
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
 use imbl::OrdMap;
-pub use owners::GroupPart;
-use owners::Owners;
 use raftlog_core::{LogIndex, Offset, PartitionId};
 
+use crate::ShardState;
+use crate::groups::owners::Owners;
+use crate::outcome::{Applied, Refusal};
 use crate::size::Size;
 use crate::stored::{self, CommittedOffset, GroupExpiry, Limits, Ownership};
+use crate::topics::Topic;
 use crate::version::Version;
-use crate::{Applied, Refusal, ShardState};
 
 /// By how many percent the table may pass its limits: for a new Kafka group, and for any other.
 const NEWCOMER_SLACK: u64 = 5;
@@ -398,6 +396,3 @@ impl ShardState {
         abandoned
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -5,9 +5,10 @@
 
 use raftlog_core::LogIndex;
 
-use crate::entry::command::{
-    APPEND, BLANK, BOUNDARY, CONTROL, Command, DELIVER, EXTENDED_APPEND, LEASE_BATCH, MEMBERSHIP,
-    MOVE, RELOCATE, TRANSACTION,
+use crate::entry::command::Command;
+use crate::entry::kind::{
+    APPEND, BLANK, BOUNDARY, CONTROL, DELIVER, EXTENDED_APPEND, LEASE_BATCH, MEMBERSHIP, MOVE,
+    RELOCATE, TRANSACTION,
 };
 use crate::stored::control::Kind;
 use crate::stored::{Cleaning, CommittedOffset, TopicChange, TopicSettings, Upgrade, topic_change};

@@ -5,10 +5,11 @@
 
 use raftlog_core::LogIndex;
 
+use crate::ShardState;
 use crate::entry::moves::Move;
+use crate::outcome::Applied;
 use crate::stored::Boundary;
 use crate::version::Version;
-use crate::{Applied, ShardState};
 
 impl ShardState {
     /// The first entry that the log cannot do without.

@@ -1,6 +1,8 @@
 //! Why the state gives an entry no effect.
 
-use raftlog_core::Offset;
+use std::sync::Arc;
+
+use raftlog_core::{Batch, Offset, PartitionId};
 
 use crate::stored::Ending;
 
@@ -74,4 +76,34 @@ pub enum Refusal {
     PartlyRepeated {
         next_sequence: u64,
     },
+}
+
+/// What applying an entry came to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Applied {
+    New(PartitionId, Batch),
+    /// It had been appended before, at this offset.
+    Duplicate(Offset),
+    /// It is pending, or was when it first came.
+    Delayed {
+        is_duplicate: bool,
+    },
+    Refused(Refusal),
+    /// It was a move, and its batches are now to be read from it.
+    Moved,
+    /// It was a transaction, and this is what each of its batches came to.
+    Parts(Arc<[Applied]>),
+    /// It was a transaction with no effect, because of this one of its batches and positions.
+    PartRefused(usize, Refusal),
+    LeaseBatch(Arc<LeaseBatchOutcome>),
+    /// It had no records to give offsets to.
+    Done,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct LeaseBatchOutcome {
+    /// For each settlement, whether it counted.
+    pub settled: Vec<bool>,
+    /// For each grant, the number of the record's lease, or 0 if it was not leased. `None` if the choice was outdated.
+    pub attempts: Option<Vec<u32>>,
 }

@@ -9,9 +9,11 @@ use std::sync::Arc;
 
 use raftlog_core::LogIndex;
 
+use crate::ShardState;
+use crate::outcome::Refusal;
 use crate::stored::TopicSettings;
+use crate::topics::TopicId;
 use crate::version::Version;
-use crate::{Refusal, ShardState, TopicId};
 
 /// RocketMQ's clients expect a group's dead letters in a topic with this before the group's name.
 pub const ROCKETMQ_DEAD_LETTER_PREFIX: &str = "%DLQ%";

@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::TopicId;
 use imbl::OrdMap;
 
 use crate::stored::Ownership;
+use crate::topics::TopicId;
 
 /// Teams may use one name in different topics, so a group is not owned as a whole.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

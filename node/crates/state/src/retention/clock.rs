@@ -14,7 +14,7 @@ use crate::version::Version;
 const PRECISION: u64 = 100;
 
 #[derive(Clone, Default)]
-pub struct RetentionClock(pub(super) stored::RetentionClock);
+pub struct RetentionClock(pub(crate) stored::RetentionClock);
 
 impl RetentionClock {
     pub fn clock_ms(&self) -> u64 {

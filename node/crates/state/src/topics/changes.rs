@@ -7,11 +7,11 @@ use std::sync::Arc;
 use raftlog_core::{LogIndex, Offset};
 use raftlog_proto::partition_name;
 
-use crate::erasures::{Erasure, hash_dead_letter};
-use crate::limits::MAX_ERASURES;
+use crate::ShardState;
+use crate::outcome::Refusal;
 use crate::stored::topic_change::Kind;
-use crate::stored::{ErasedBytes, TopicChange, TopicConfigs, TopicSettings, Truncation};
-use crate::{Partition, Refusal, ShardState, Topic};
+use crate::stored::{TopicChange, TopicConfigs, TopicSettings, Truncation};
+use crate::topics::{Partition, Topic};
 
 impl ShardState {
     /// The broker has checked the change against the topic as it was at that revision.
@@ -86,30 +86,6 @@ impl ShardState {
             return Err(Refusal::PastTheEnd { offset, first, end });
         }
         partition.begin_at(offset.0);
-        Ok(())
-    }
-
-    fn erase(
-        &mut self,
-        entry: LogIndex,
-        topic: &Topic,
-        hash: &[u8],
-        bytes: &[ErasedBytes],
-    ) -> Result<(), Refusal> {
-        if self.erasures.len() >= MAX_ERASURES.get() {
-            return Err(Refusal::TooManyErasures);
-        }
-        let hash = hash.try_into().unwrap_or_default();
-        let dead_letter_topics = &self.subscriptions.dead_letter_topics;
-        let of_dead_letters = (!dead_letter_topics.is_empty())
-            .then(|| hash_dead_letter(&hash, topic.name.as_bytes()));
-        let erasure = Erasure { topic: topic.id, hash, of_dead_letters, bytes: bytes.into() };
-        self.erasures.add(entry, erasure);
-        // Dead letters go to partition 0.
-        self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
-        self.note_erasure(entry, &topic.name);
-        self.cleaning.last_erasure = entry.0;
-        self.topics.note_gaps(topic.partitions.iter().copied());
         Ok(())
     }
 

@@ -1,6 +1,8 @@
-use super::*;
+use raftlog_core::{LogIndex, PartitionId};
+
+use crate::outcome::{Applied, Refusal};
 use crate::stored::control::Kind;
-use crate::stored::{Generation, GroupMember};
+use crate::stored::{self, CommittedOffset, Generation, GroupExpiry, GroupMember};
 use crate::test_log::TestLog;
 
 const FULL: Applied = Applied::Refused(Refusal::TooManyPositions { limit: 20 });

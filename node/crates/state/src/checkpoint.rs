@@ -1,0 +1,77 @@
+//! The state's stored form.
+
+use std::sync::Arc;
+
+use crate::dedup::Messages;
+use crate::delays::Schedule;
+use crate::erasures::Erasures;
+use crate::groups::Positions;
+use crate::producers::Producers;
+use crate::retention::clock::RetentionClock;
+use crate::subscriptions::Subscriptions;
+use crate::topics::Topics;
+use crate::v2::RetainedBytes;
+use crate::version::Version;
+use crate::{ShardState, stored};
+
+impl ShardState {
+    pub fn to_stored(&self) -> stored::ShardState {
+        let (mut topics, catalog) = self.topics.to_stored();
+        let is_new = self.version > Version::FIRST;
+        if !is_new {
+            for partition in &mut topics {
+                partition.identity = None;
+                partition.settings = None;
+            }
+        }
+        let (sent_messages, ended_batches) = self.messages.to_stored();
+        let (producers, topic_producers) = self.producers.to_stored();
+        let has_limits = self.version >= Version::THIRD;
+        stored::ShardState {
+            limits: has_limits.then_some(self.limits),
+            topic_producers,
+            groups: if has_limits { self.positions.to_stored() } else { Vec::new() },
+            sent_messages,
+            ended_batches,
+            topics,
+            producers,
+            retention: Some(self.retention.0.clone()),
+            positions: if has_limits { Vec::new() } else { self.positions_of_version_2() },
+            schedule: Some(self.schedule.to_stored()),
+            version: self.version.to_field(),
+            catalog: is_new.then_some(catalog),
+            cleaning: is_new.then_some(self.cleaning),
+            erasures: self.erasures.to_stored(),
+            meter: (self.version == Version::SECOND).then(|| self.meter.0.clone()),
+            generations: self.generations.values().map(|it| (**it).clone()).collect(),
+            subscriptions: self.subscriptions.to_stored(),
+        }
+    }
+
+    pub fn from_stored(stored: stored::ShardState) -> Self {
+        let mut state = Self {
+            topics: Topics::from_stored(stored.topics, stored.catalog.unwrap_or_default()),
+            producers: match stored.limits {
+                Some(_) => Producers::from_stored(stored.topic_producers),
+                None => Producers::of_version_2(stored.producers),
+            },
+            positions: Positions::from_stored(stored.groups),
+            limits: stored.limits.unwrap_or_default(),
+            version: Version::from_field(stored.version),
+            retention: RetentionClock(stored.retention.unwrap_or_default()),
+            schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
+            cleaning: stored.cleaning.unwrap_or_default(),
+            erasures: Erasures::from_stored(stored.erasures),
+            meter: RetainedBytes(stored.meter.unwrap_or_default()),
+            generations: stored
+                .generations
+                .into_iter()
+                .map(|it| (it.group.clone(), Arc::new(it)))
+                .collect(),
+            messages: Messages::from_stored(stored.sent_messages, stored.ended_batches),
+            subscriptions: Subscriptions::from_stored(stored.subscriptions.unwrap_or_default()),
+        };
+        state.load_positions_of_version_2(stored.positions);
+        state
+    }
+}

@@ -9,3 +9,4 @@ pub mod grpc;
 pub mod http;
 pub mod kafka;
 pub mod rocketmq;
+mod system_headers;

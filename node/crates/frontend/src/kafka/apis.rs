@@ -10,10 +10,12 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use raftlog_runtime::error::Error;
 
+use crate::kafka::closed::Undecodable;
+use crate::kafka::codes::Code;
 use crate::kafka::produce::Produce;
+use crate::kafka::wire::{Malformed, Reader, Writer};
 use crate::kafka::{
-    Call, Code, Malformed, Reader, Request, Writer, configs, fetch, groups, metadata, offsets,
-    produce, topics,
+    Call, Request, configs, fetch, groups, metadata, offsets, producer_ids, topics,
 };
 
 pub const PRODUCE: i16 = 0;
@@ -82,7 +84,7 @@ pub const APIS: &[Api] = &[
     api::<topics::CreateTopics>(19, "CreateTopics", 0..=4),
     api::<topics::DeleteTopics>(20, "DeleteTopics", 0..=3),
     api::<topics::DeleteRecords>(21, "DeleteRecords", 0..=1),
-    api::<produce::InitProducerId>(22, "InitProducerId", 0..=1),
+    api::<producer_ids::InitProducerId>(22, "InitProducerId", 0..=1),
     api::<configs::DescribeConfigs>(32, "DescribeConfigs", 0..=2),
     api::<configs::AlterConfigs<false>>(33, "AlterConfigs", 0..=1),
     Api {
@@ -95,14 +97,6 @@ pub const APIS: &[Api] = &[
     api::<groups::DeleteGroups>(42, "DeleteGroups", 0..=1),
     api::<configs::AlterConfigs<true>>(44, "IncrementalAlterConfigs", 0..=0),
 ];
-
-#[derive(Debug, thiserror::Error)]
-pub enum Undecodable {
-    #[error("it sent version {version} of API {key}, which is not served")]
-    NotServed { key: i16, version: i16 },
-    #[error("its request is malformed: {0}")]
-    Malformed(#[from] Malformed),
-}
 
 pub struct Decoded {
     pub name: &'static str,

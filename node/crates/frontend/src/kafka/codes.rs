@@ -60,6 +60,31 @@ pub enum Code {
     InvalidRecord = 87,
 }
 
+/// An error as a client is told it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KafkaError {
+    pub code: Code,
+    pub message: String,
+}
+
+impl KafkaError {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    pub fn named_twice() -> Self {
+        Self::new(Code::InvalidRequest, "the request names it twice")
+    }
+
+    pub fn no_transactions() -> Self {
+        // Clients retry for ever on the more fitting codes.
+        Self::new(
+            Code::TransactionalIdAuthorizationFailed,
+            "raftlog does not support Kafka's transactions",
+        )
+    }
+}
+
 /// What kind of request has failed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Context {

@@ -17,18 +17,18 @@ use raftlog_broker::Broker;
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::env::Instant;
-use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Meter, Metered};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
-use crate::kafka::apis::{self, Body, Decoded, PRODUCE, Undecodable};
+use crate::kafka::Call;
+use crate::kafka::apis::{self, Body, Decoded, PRODUCE};
+use crate::kafka::closed::Closed;
 use crate::kafka::frame::Frame;
 use crate::kafka::ordering::Pipeline;
 use crate::kafka::sasl::{self, Login};
-use crate::kafka::wire::ITEM_BYTES;
-use crate::kafka::{Call, Malformed, Writer};
+use crate::kafka::wire::{ITEM_BYTES, Writer};
 
 /// Kafka's own, which some clients fill.
 const MAX_REQUEST_BYTES: usize = 100 << 20;
@@ -49,35 +49,6 @@ const LINGER: Duration = Duration::from_secs(5);
 type Socket = Metered<ClientQuota>;
 /// The pieces of an answer. There are none for a request that wants none.
 type Answer = BoxFuture<'static, Result<Vec<Bytes>, Closed>>;
-
-/// Why a connection ends.
-#[derive(Debug, thiserror::Error)]
-pub enum Closed {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("it has been idle")]
-    Idle,
-    #[error("it took too long to send a request or to take an answer")]
-    Slow,
-    #[error(
-        "its request has {0} bytes, and the limit is {1}: it may be set up for TLS or another protocol"
-    )]
-    TooLarge(usize, usize),
-    #[error(transparent)]
-    Undecodable(#[from] Undecodable),
-    #[error("it needs to log in with SASL/PLAIN, and a token as its password")]
-    NotLoggedIn,
-    #[error("a batch with acks=0 was refused: {0}")]
-    Unacknowledged(String),
-    #[error("{0}")]
-    Failed(Error),
-}
-
-impl From<Malformed> for Closed {
-    fn from(malformed: Malformed) -> Self {
-        Self::Undecodable(malformed.into())
-    }
-}
 
 pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket: Socket) {
     let (meter, from) = (socket.meter().clone(), socket.meter().client_address());

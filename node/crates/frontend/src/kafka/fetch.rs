@@ -7,10 +7,13 @@ use raftlog_broker::{FetchPartition, MetadataView, Poll, Polled, TopicPartition}
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 
+use crate::kafka::codes::{Code, Context};
 use crate::kafka::configs::uses_append_time;
 use crate::kafka::records::{AppendTimeBatches, Batches};
-use crate::kafka::wire::{ByTopic, partitions, repeated, with_items, without_repeats};
-use crate::kafka::{Call, Code, Context, Malformed, Reader, Request, Writer};
+use crate::kafka::wire::{
+    ByTopic, Malformed, Reader, Writer, partitions, repeated, with_items, without_repeats,
+};
+use crate::kafka::{Call, Request};
 
 /// Clients then keep sending whole requests.
 const NO_SESSION: i32 = 0;

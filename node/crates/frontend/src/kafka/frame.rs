@@ -11,7 +11,7 @@ use bytes::{Buf, BufMut, Bytes};
 use raftlog_runtime::net::{Charge, Meter};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::kafka::connection::Closed;
+use crate::kafka::closed::Closed;
 
 /// A buffer begins no larger, and grows fourfold.
 const FIRST_BUFFER_BYTES: usize = 64 << 10;

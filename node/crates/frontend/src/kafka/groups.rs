@@ -9,8 +9,10 @@ use raftlog_broker::types::{
 };
 use raftlog_runtime::error::Error;
 
+use crate::kafka::codes::{Code, Context};
 use crate::kafka::metadata::brokers;
-use crate::kafka::{Call, Code, Context, Malformed, Reader, Request, Writer};
+use crate::kafka::wire::{Malformed, Reader, Writer};
+use crate::kafka::{Call, Request};
 
 /// Reads a generation, a member id and, from version `instance_since` on, an instance id.
 pub fn read_identity(

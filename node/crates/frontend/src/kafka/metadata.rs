@@ -10,8 +10,10 @@ use raftlog_broker::{Brokers, Endpoint, MetadataView};
 use raftlog_proto::Reason;
 use raftlog_runtime::error::Error;
 
+use crate::kafka::codes::{Code, Context, KafkaError};
 use crate::kafka::topics::{check_name, check_new_name, is_internal};
-use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
+use crate::kafka::wire::{Malformed, Reader, Writer};
+use crate::kafka::{Call, Request};
 
 /// The client asks again for the others.
 const MAX_CREATED_AT_ONCE: usize = 100;

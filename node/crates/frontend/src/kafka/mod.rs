@@ -5,6 +5,7 @@
 //! turns Kafka's record batches into ours and back.
 
 mod apis;
+mod closed;
 mod codes;
 mod compression;
 mod configs;
@@ -16,6 +17,7 @@ mod metadata;
 mod offsets;
 mod ordering;
 mod produce;
+mod producer_ids;
 mod records;
 mod sasl;
 #[cfg(test)]
@@ -26,7 +28,7 @@ mod wire;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use codes::{Code, Context};
+use codes::{Code, Context, KafkaError};
 use raftlog_broker::{Broker, MetadataView};
 use raftlog_proto::Reason;
 use raftlog_runtime::auth::Caller;
@@ -65,31 +67,6 @@ trait Request: Sized + Send + 'static {
         call: &Call,
         out: &mut Writer,
     ) -> impl Future<Output = Result<(), Error>> + Send;
-}
-
-/// An error as a client is told it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct KafkaError {
-    code: Code,
-    message: String,
-}
-
-impl KafkaError {
-    fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
-    }
-
-    fn named_twice() -> Self {
-        Self::new(Code::InvalidRequest, "the request names it twice")
-    }
-
-    fn no_transactions() -> Self {
-        // Clients retry for ever on the more fitting codes.
-        Self::new(
-            Code::TransactionalIdAuthorizationFailed,
-            "raftlog does not support Kafka's transactions",
-        )
-    }
 }
 
 impl Call {

@@ -5,9 +5,12 @@ use raftlog_broker::{Commit, MetadataView, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 
+use crate::kafka::codes::Context;
 use crate::kafka::groups::read_identity;
-use crate::kafka::wire::{ByTopic, partitions, with_items, without_repeats};
-use crate::kafka::{Call, Context, Malformed, Reader, Request, Writer};
+use crate::kafka::wire::{
+    ByTopic, Malformed, Reader, Writer, partitions, with_items, without_repeats,
+};
+use crate::kafka::{Call, Request};
 
 const NO_OFFSET: i64 = -1;
 

@@ -3,7 +3,8 @@
 use raftlog_broker::Broker;
 use raftlog_runtime::auth::Caller;
 
-use crate::kafka::{Code, KafkaError, Writer};
+use crate::kafka::codes::{Code, KafkaError};
+use crate::kafka::wire::Writer;
 
 const MECHANISM: &str = "PLAIN";
 

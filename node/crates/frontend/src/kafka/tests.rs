@@ -14,8 +14,8 @@ use raftlog_proto::v1::{Header, Record};
 use raftlog_proto::{TOMBSTONE_HEADER, limits};
 use raftlog_runtime::budgets::PagePermit;
 
-use super::Code;
 use super::apis::{self, APIS};
+use super::codes::Code;
 use super::compression::Codec;
 use super::configs::Rules;
 use super::records::{Batches, HEADER_BYTES, Incoming};

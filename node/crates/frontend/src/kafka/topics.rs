@@ -5,9 +5,10 @@ use raftlog_broker::{Change, SettingsChange, TopicPartition};
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 
+use crate::kafka::codes::{Code, Context, KafkaError};
 use crate::kafka::configs::{self, Edit, may_be_truncated};
-use crate::kafka::wire::{ByTopic, partitions, repeated, with_items};
-use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
+use crate::kafka::wire::{ByTopic, Malformed, Reader, Writer, partitions, repeated, with_items};
+use crate::kafka::{Call, Request};
 
 const MAX_NAME_BYTES: usize = 249;
 const DEFAULT: i32 = -1;

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, Bytes, TryGetError};
 use raftlog_broker::TopicPartition;
 use raftlog_broker::types::MAX_TOPICS;
 
-use crate::kafka::{Code, KafkaError};
+use crate::kafka::codes::{Code, KafkaError};
 
 /// In all the arrays of one request. That is enough to name every topic and partition of a cluster.
 pub const MAX_ITEMS: usize = 1 << 18;

@@ -23,9 +23,8 @@ use crate::rocketmq::batching::{Hold, Message};
 use crate::rocketmq::codes::RocketMqError;
 use crate::rocketmq::pb::system_properties::{self, Encoding, Origin, digest};
 use crate::rocketmq::pb::{self, Code, MessageType, SystemProperties};
+use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 
-const SYSTEM_PREFIX: &str = "raftlog:";
-const USER_PREFIX: &str = "raftlog:user:";
 const ID_HEADER: &str = "raftlog:message-id";
 const BORN_HOST_HEADER: &str = "raftlog:born-host";
 const TRACE_HEADER: &str = "raftlog:trace-context";

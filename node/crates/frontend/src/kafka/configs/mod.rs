@@ -19,8 +19,9 @@ use table::{
 pub use values::Edit;
 use values::{NO_LIMIT, Operation, Values, is_age_left_off, is_size_left_off};
 
-use crate::kafka::wire::repeated;
-use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
+use crate::kafka::codes::{Code, Context, KafkaError};
+use crate::kafka::wire::{Malformed, Reader, Writer, repeated};
+use crate::kafka::{Call, Request};
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;

@@ -2,9 +2,10 @@
 
 use raftlog_broker::types::{TopicSettings, Version};
 
+use crate::kafka::Call;
+use crate::kafka::codes::KafkaError;
 use crate::kafka::configs::table::{MIN_COMPACTION_LAG_MS, Setting, TIMESTAMP_TYPE};
 use crate::kafka::configs::values::{Edit, OF_RETENTION, Operation, invalid};
-use crate::kafka::{Call, KafkaError};
 
 /// Version 2 takes any value for these, and drops it.
 const DROPPED: &[&str] = &[

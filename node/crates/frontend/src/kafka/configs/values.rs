@@ -10,11 +10,11 @@ use std::str::FromStr;
 use raftlog_broker::DEFAULT_KEEP_TOMBSTONES_MS;
 use raftlog_broker::types::{KafkaSettings, MIN_RETAINED_BYTES, TopicConfigs, TopicSettings};
 
+use crate::kafka::codes::{Code, KafkaError};
 use crate::kafka::configs::table::{
     CLEANUP_POLICY, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS, MAX_MESSAGE_BYTES,
     MIN_COMPACTION_LAG_MS, REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS, Setting, items,
 };
-use crate::kafka::{Code, KafkaError};
 
 pub const NO_LIMIT: i64 = -1;
 pub const OF_RETENTION: [&str; 4] =

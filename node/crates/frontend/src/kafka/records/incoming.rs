@@ -5,14 +5,16 @@ use prost::encoding::decode_varint;
 use raftlog_broker::types::{BatchWriter, TIME_HEADER};
 use raftlog_proto::{Failure, TOMBSTONE_HEADER, limits};
 
+use crate::kafka::codes::{Code, Context, KafkaError};
 use crate::kafka::compression::Codec;
 use crate::kafka::configs::Rules;
 use crate::kafka::ordering::EpochProducer;
 use crate::kafka::records::{
     AFTER_CHECKSUM, AFTER_LENGTH, CODEC_BITS, EMPTY_KEY_HEADER, HEADER_BYTES, MAGIC, NO_TIME,
-    NULL_PREFIX, RECORD_GROWTH_BYTES, SYSTEM_PREFIX, TRANSACTION_BITS, USER_PREFIX,
+    NULL_PREFIX, RECORD_GROWTH_BYTES, TRANSACTION_BITS,
 };
-use crate::kafka::{Code, Context, KafkaError, Malformed};
+use crate::kafka::wire::Malformed;
+use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 
 impl From<Malformed> for KafkaError {
     fn from(malformed: Malformed) -> Self {

@@ -18,10 +18,8 @@ mod outgoing;
 pub use incoming::Incoming;
 pub use outgoing::{AppendTimeBatches, Batches};
 
-const SYSTEM_PREFIX: &str = "raftlog:";
 const EMPTY_KEY_HEADER: &str = "raftlog:empty-key";
 const NULL_PREFIX: &str = "raftlog:null:";
-const USER_PREFIX: &str = "raftlog:user:";
 const TAG_HEADER: &str = "raftlog:tag";
 
 const MAGIC: i8 = 2;

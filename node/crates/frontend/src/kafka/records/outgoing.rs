@@ -10,9 +10,9 @@ use raftlog_runtime::budgets::PagePermit;
 
 use crate::kafka::records::{
     AFTER_CHECKSUM, AFTER_LENGTH, APPEND_TIME_BIT, CONTROL_BIT, EMPTY_KEY_HEADER, HEADER_BYTES,
-    MAGIC, NO_ATTRIBUTES, NO_TIME, NULL_PREFIX, RECORD_GROWTH_BYTES, SYSTEM_PREFIX, TAG_HEADER,
-    USER_PREFIX,
+    MAGIC, NO_ATTRIBUTES, NO_TIME, NULL_PREFIX, RECORD_GROWTH_BYTES, TAG_HEADER,
 };
+use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 
 fn zigzag(number: i64) -> u64 {
     (number << 1 ^ number >> 63) as u64

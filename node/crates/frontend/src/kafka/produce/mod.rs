@@ -1,34 +1,36 @@
-//! Produce and InitProducerId. Whatever `acks` says, a batch is answered only once it is committed.
+//! Produce. Whatever `acks` says, a batch is answered only once it is committed.
 //!
 //! One node leads every partition, so a request can hold a batch for each of them, up to 100 MiB. It is
 //! never in memory whole. It is read a window at a time, and each window's batches are converted and
 //! submitted before the next window is read. Requests take turns at that, and the others wait in their sockets.
 
+mod answer;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use answer::{Accepted, Submitted};
 use bytes::{Buf, Bytes};
 use raftlog_broker::TopicPartition;
-use raftlog_broker::types::{BatchWriter, Partition, kafka_producer_id};
-use raftlog_core::Offset;
+use raftlog_broker::types::{BatchWriter, Partition};
 use raftlog_proto::{Reason, limits};
 use raftlog_runtime::budgets::Permit;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::Charge;
 use tokio::time::timeout;
 
+use crate::kafka::Call;
+use crate::kafka::closed::Closed;
+use crate::kafka::codes::{Code, Context, KafkaError};
 use crate::kafka::configs::Rules;
-use crate::kafka::connection::Closed;
 use crate::kafka::frame::Frame;
-use crate::kafka::ordering::{Answer, EpochProducer, Pipeline};
+use crate::kafka::ordering::{EpochProducer, Pipeline};
 use crate::kafka::records::{HEADER_BYTES, Incoming};
 use crate::kafka::topics::check_not_internal;
 use crate::kafka::wire::{
-    ByTopic, CUT_SHORT, ITEM_BYTES, MAX_ITEMS, TOO_MANY_ITEMS, partitions, text_of, with_items,
+    CUT_SHORT, ITEM_BYTES, MAX_ITEMS, Malformed, Reader, TOO_MANY_ITEMS, text_of,
 };
-use crate::kafka::{Call, Code, Context, KafkaError, Malformed, Reader, Request, Writer};
 
 /// How much of a request is read at a time, unless one batch is larger.
 const WINDOW_BYTES: usize = 1 << 20;
@@ -39,7 +41,6 @@ const MAX_WAITING_BATCHES: usize = 1024;
 const MAX_WORK_BYTES: usize = 2 << 20;
 const NO_ANSWER: i16 = 0;
 const ALL_REPLICAS: i16 = -1;
-const NOT_TOLD: i64 = -1;
 
 /// The fields before the topics.
 pub struct Produce {
@@ -51,23 +52,6 @@ struct Batch<T> {
     named: TopicPartition,
     producer: Option<EpochProducer>,
     content: Result<(T, Partition, Rules), KafkaError>,
-}
-
-/// A batch that has its place in the log's order.
-struct Accepted {
-    answer: Answer,
-    partition_start: Offset,
-    uses_append_time: bool,
-    min_replicas: usize,
-}
-
-/// A request whose batches each have their place in the log's order, or have been refused.
-pub struct Submitted {
-    wants_answer: bool,
-    topics: ByTopic<()>,
-    /// One for each partition of `topics`.
-    outcomes: Vec<Result<Accepted, KafkaError>>,
-    _charge: Charge,
 }
 
 /// A request that is being read.
@@ -302,122 +286,4 @@ fn convert_some(
         converted.push(Batch { named, producer, content });
     }
     (converted, batches)
-}
-
-/// A batch that is committed.
-struct Stored {
-    first_offset: Option<Offset>,
-    partition_start: Offset,
-    uses_append_time: bool,
-    append_time_ms: Option<i64>,
-    min_replicas: usize,
-}
-
-impl Accepted {
-    async fn stored(self, call: &Call) -> Result<Stored, KafkaError> {
-        let Self { answer, partition_start, uses_append_time, min_replicas } = self;
-        let appended = answer.await.map_err(|error| call.kafka_error(Context::Produce, error))?;
-        Ok(Stored {
-            first_offset: appended.first_offset,
-            partition_start,
-            uses_append_time,
-            append_time_ms: None,
-            min_replicas,
-        })
-    }
-}
-
-/// Fails the batches that too few replicas get in time.
-async fn wait_for_replicas(call: &Call, outcomes: &mut [Result<Stored, KafkaError>]) {
-    let wanted = outcomes.iter().flatten().map(|stored| stored.min_replicas).max();
-    let Some(wanted @ 2..) = wanted else { return };
-    let reached = call.broker.appender.wait_for_replicas(wanted).await;
-    for outcome in outcomes {
-        if outcome.as_ref().is_ok_and(|stored| stored.min_replicas > reached) {
-            let message = "the batch is committed, but on fewer nodes than min.insync.replicas";
-            *outcome = Err(KafkaError::new(Code::NotEnoughReplicasAfterAppend, message));
-        }
-    }
-}
-
-/// A time that cannot be found is not told. Failing its batch would have the client store it again.
-async fn find_append_times(
-    call: &Call,
-    topics: &ByTopic<()>,
-    outcomes: &mut [Result<Stored, KafkaError>],
-) {
-    if !outcomes.iter().flatten().any(|stored| stored.uses_append_time) {
-        return;
-    }
-    let Ok(metadata) = call.metadata().await else { return };
-    for ((partition, ()), outcome) in partitions(topics).zip(outcomes) {
-        if let Ok(stored @ Stored { uses_append_time: true, .. }) = outcome
-            && let Some(offset) = stored.first_offset
-        {
-            let found = call.broker.reader.append_time(&metadata, partition, offset).await;
-            stored.append_time_ms = found.ok().flatten();
-        }
-    }
-}
-
-impl Submitted {
-    /// A client that wants no answer learns of an error by losing its connection.
-    pub async fn answer(self, call: Call, mut out: Writer) -> Result<Option<Writer>, KafkaError> {
-        let Self { wants_answer, topics, outcomes: accepted, _charge } = self;
-        let mut outcomes = Vec::with_capacity(accepted.len());
-        for accepted in accepted {
-            outcomes.push(async { accepted?.stored(&call).await }.await);
-        }
-        if !wants_answer {
-            return outcomes.into_iter().try_for_each(|outcome| outcome.map(drop)).map(|()| None);
-        }
-        Box::pin(wait_for_replicas(&call, &mut outcomes)).await;
-        Box::pin(find_append_times(&call, &topics, &mut outcomes)).await;
-        out.by_topic(with_items(topics, outcomes), |out, _, outcome| {
-            let stored = outcome.as_ref().ok();
-            let told = |offset: Option<Offset>| offset.map_or(NOT_TOLD, |offset| offset.0 as i64);
-            let append_time_ms = stored.and_then(|stored| stored.append_time_ms);
-            out.code(outcome.as_ref().err().map_or(Code::None, |error| error.code));
-            out.i64(told(stored.and_then(|stored| stored.first_offset)));
-            out.since(2, |out| out.i64(append_time_ms.unwrap_or(NOT_TOLD)));
-            out.since(5, |out| out.i64(told(stored.map(|stored| stored.partition_start))));
-            out.since(8, |out| {
-                out.empty_array();
-                out.message(&outcome);
-            });
-        });
-        out.throttle_time_since(1);
-        Ok(Some(out))
-    }
-}
-
-pub struct InitProducerId {
-    is_transactional: bool,
-}
-
-impl Request for InitProducerId {
-    fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        Ok(Self { is_transactional: body.nullable_string()?.is_some() })
-    }
-
-    async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (code, id, epoch) = match self.is_transactional {
-            true => (KafkaError::no_transactions().code, -1, -1),
-            false => (Code::None, new_producer_id(call)? as i64, 0),
-        };
-        out.throttle_time_since(0);
-        out.code(code);
-        out.i64(id);
-        out.i16(epoch);
-        Ok(())
-    }
-}
-
-/// It carries its time of issue, which is later than that of any id that has been forgotten.
-fn new_producer_id(Call { broker, caller, producer_serial, .. }: &Call) -> Result<u64, Error> {
-    broker.authenticate(caller)?;
-    // An id tells its time only to the second.
-    let earliest_ms = broker.appender.producers_forgotten_until_ms().map_or(0, |ms| ms + 1000);
-    let issued_ms = broker.env().unix_ms().max(earliest_ms);
-    Ok(kafka_producer_id(issued_ms, producer_serial.fetch_add(1, Ordering::Relaxed)))
 }

@@ -5,7 +5,7 @@
 
 use crc_fast::{CrcAlgorithm, Digest};
 
-/// The checksum of some earlier bytes followed by `bytes`. That of no bytes is 0.
+/// The checksum of some earlier bytes followed by `bytes`. The checksum of no bytes is 0.
 pub fn extend_crc32c(earlier: u32, bytes: &[u8]) -> u32 {
     let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!earlier).into());
     digest.update(bytes);
@@ -20,7 +20,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_gives_the_checksums_that_are_on_disk(
+        fn the_checksums_equal_those_of_the_crc32c_crate(
             earlier: u32,
             bytes in prop::collection::vec(any::<u8>(), 0..5000),
             skipped in 0..64_usize,

@@ -1,4 +1,7 @@
 //! A locked data directory, and the small files in it that are replaced whole.
+//!
+//! A small file is never changed in place. Its new content is written to a draft, synced, and renamed
+//! over the old file, so a crash leaves the old content or the new.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -26,7 +29,7 @@ pub struct DataDir {
     path: PathBuf,
     lock: Arc<Lock>,
     /// How each file began when it was first loaded or last stored. An envelope has the checksum of
-    /// the whole file, so it tells whether someone else has replaced that. `None` during a store.
+    /// the whole file, so it tells whether someone else has replaced the file. `None` during a store.
     envelopes: Arc<Mutex<HashMap<PathBuf, Option<Envelope>>>>,
 }
 
@@ -170,7 +173,8 @@ impl DataDir {
 
     pub(crate) fn replace(&self, name: &str, content: &[u8]) -> Result<()> {
         let draft = format!("{name}{DRAFT_SUFFIX}");
-        let (path, length) = (self.path(&draft), content.len() as u64);
+        let path = self.path(&draft);
+        let length = content.len() as u64;
         let file = self.disk.create(&path, length, WritePath::Pwrite).during("create", &path)?;
         file.write_at(0, &mut [IoSlice::new(content)]).during("write", &path)?;
         file.sync(0..length).during("sync", &path)?;
@@ -216,6 +220,8 @@ impl crate::disk::simulated::SimulatedDisk {
 mod tests {
     use super::*;
 
+    const FORMAT: Format = Format { magic: *b"TESTFILE", version: 1 };
+
     #[test]
     fn a_dir_opens_only_once_at_a_time() {
         let root = tempfile::tempdir().unwrap();
@@ -227,15 +233,21 @@ mod tests {
     }
 
     #[test]
+    fn a_load_returns_what_was_stored_last() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = DataDir::open(root.path()).unwrap();
+        assert_eq!(dir.load("file", FORMAT).unwrap(), None);
+        dir.store("file", FORMAT, b"one").unwrap();
+        dir.store("file", FORMAT, b"two").unwrap();
+        assert_eq!(dir.load("file", FORMAT).unwrap().unwrap(), &b"two"[..]);
+    }
+
+    #[test]
     fn an_emptied_file_is_damaged_and_not_absent() {
         let root = tempfile::tempdir().unwrap();
         let dir = DataDir::open(root.path()).unwrap();
-        let format = Format { magic: *b"TESTFILE", version: 1 };
-        assert_eq!(dir.load("file", format).unwrap(), None);
-        dir.store("file", format, b"one").unwrap();
-        dir.store("file", format, b"two").unwrap();
-        assert_eq!(dir.load("file", format).unwrap().unwrap(), &b"two"[..]);
+        dir.store("file", FORMAT, b"one").unwrap();
         std::fs::write(dir.path("file"), b"").unwrap();
-        assert!(matches!(dir.load("file", format), Err(Error::Damaged { .. })));
+        assert!(matches!(dir.load("file", FORMAT), Err(Error::Damaged { .. })));
     }
 }

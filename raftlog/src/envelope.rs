@@ -31,15 +31,17 @@ impl Format {
             return Err(Error::damaged(path, bytes.len() as u64, "the file is cut short"));
         };
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|byte| envelope[at + byte]));
+        let version = word(8);
+        let checksum = word(12);
         if envelope[..8] != self.magic {
             return Err(Error::damaged(path, 0, "the magic number is wrong"));
         }
-        if word(12) != crc32c::crc32c_append(crc32c::crc32c(&envelope[..12]), payload) {
+        if checksum != crc32c::crc32c_append(crc32c::crc32c(&envelope[..12]), payload) {
             return Err(Error::damaged(path, 0, "the checksum does not match"));
         }
-        if word(8) != self.version {
+        if version != self.version {
             let path = path.to_owned();
-            return Err(Error::UnknownVersion { path, found: word(8), known: self.version });
+            return Err(Error::UnknownVersion { path, found: version, known: self.version });
         }
         Ok(payload)
     }

@@ -1,9 +1,17 @@
-//! The commit log of raftlog. It knows nothing of openraft, tonic or tokio.
+//! The commit log of raftlog, and the index into it. It knows nothing of openraft, tonic or tokio.
 //!
-//! - [`DataDir`] is a locked data directory, on disk or in memory.
-//! - [`CommitLog`] stores numbered entries in memory-mapped segments, and tells an [`Observer`]
-//!   when each append has been written and when it has been flushed.
-//! - [`PartitionIndex`] maps partition offsets to the entries that hold them.
+//! A shard keeps all that it has in one log of numbered *entries*. The same entries are Raft's log and
+//! the records of every partition, so a record is written to the disk once, and one sync serves all
+//! partitions. [`CommitLog`] stores the entries in memory-mapped segments. An append returns at once,
+//! and an [`Observer`] is told when the entries have been written and when they have been flushed.
+//! The log's promise is that a flushed entry survives any crash, and that a damaged one is reported
+//! and never served.
+//!
+//! Readers ask for a partition's offset, and not for an entry. [`PartitionIndex`] maps the one to the
+//! other: for example, offsets 200 to 249 of partition 3 are in entry 9,041. The index is only a
+//! cache, which applying the log again rebuilds.
+//!
+//! Both live in a [`DataDir`]: a locked directory, on disk or in memory.
 //!
 //! A method whose docs say that it *blocks* may wait for the disk. No other does.
 

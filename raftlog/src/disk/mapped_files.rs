@@ -21,7 +21,7 @@ use super::mapping::ReadMapping;
 use crate::error::if_present;
 
 const MAX_MAPPINGS: usize = 256;
-/// Its page tables take 2 MiB.
+/// The page tables for so much take 2 MiB.
 const MAX_MAPPED_BYTES: usize = 1 << 30;
 /// Enough for several readers at once, however large the segments are.
 const MIN_MAPPINGS: usize = 24;
@@ -65,7 +65,7 @@ impl MappedFiles {
             place: place.into(),
         });
         self.by_path.lock().entry(path.to_owned()).or_default().push(Arc::downgrade(&mapped));
-        // Looked up only now, so that a deletion in between is seen either here or there.
+        // Looked up only now, so that a deletion in between is seen either here or by `replacing`.
         if if_present(fs::metadata(path))?.is_some_and(|named| named.ino() == inode) {
             self.keep(mapping);
         } else {
@@ -198,9 +198,8 @@ mod tests {
             for number in 0..2 * MAX_MAPPINGS {
                 let path = fixture.path(number);
                 fs::write(&path, number.to_string()).unwrap();
-                fixture
-                    .mapped
-                    .push(fixture.files.map(&fs::File::open(&path).unwrap(), &path).unwrap());
+                let file = fs::File::open(&path).unwrap();
+                fixture.mapped.push(fixture.files.map(&file, &path).unwrap());
             }
             fixture
         }
@@ -227,11 +226,18 @@ mod tests {
 
     #[test]
     fn every_file_can_be_read_though_few_are_mapped() {
-        let mut fixture = Fixture::new();
+        let fixture = Fixture::new();
         fixture.read_all();
         assert_eq!(fixture.mappings(), MAX_MAPPINGS);
+    }
+
+    #[test]
+    fn nothing_is_left_of_a_file_that_has_no_reader() {
+        let mut fixture = Fixture::new();
+        fixture.read_all();
         fixture.mapped.clear();
-        assert_eq!((fixture.mappings(), fixture.files.by_path.lock().len()), (0, 0));
+        assert_eq!(fixture.mappings(), 0);
+        assert_eq!(fixture.files.by_path.lock().len(), 0);
     }
 
     #[test]

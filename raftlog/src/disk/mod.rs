@@ -1,4 +1,9 @@
 //! The seam between the log and the file system. All file access goes through it.
+//!
+//! The log's promises rest on what a disk does after a crash, a failed sync or a bad sector, and a
+//! real disk cannot be made to show that on request. So the log sees only the traits [`Disk`], [`File`]
+//! and [`Mapping`]. There are three implementations: Linux, plain memory, and a simulated disk for
+//! the tests, which can fail any call and lose power at any moment.
 
 mod mapped_files;
 mod mapping;

@@ -120,7 +120,7 @@ fn allocate(mut file: &fs::File, length: u64) -> io::Result<()> {
 struct OsFile {
     file: fs::File,
     mapping: Option<WriteMapping>,
-    /// What it was opened as.
+    /// The name that the file had when it was opened.
     path: PathBuf,
     mapped: Arc<MappedFiles>,
 }
@@ -133,6 +133,7 @@ impl File for OsFile {
             self.read_at(position.saturating_sub(1), &mut [0])?;
             return mapping.write_at(position as usize, parts);
         }
+        // This drops empty parts at the front, for which a write of nothing would be an error.
         IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
             let write = || rustix::io::pwritev(&self.file, parts, position);

@@ -21,14 +21,20 @@ const SECTOR_BYTES: usize = 512;
 
 /// A call that changes something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Call {
+    /// A file is created, with all its blocks.
     Create,
+    /// Bytes go into a file's cache.
     Write,
+    /// A range of a file is made durable.
     Sync,
+    /// A directory's names are made durable.
     SyncDir,
+    /// A file gets another name.
     Rename,
+    /// A file is deleted.
     Remove,
+    /// A file gives back its last blocks.
     Shrink,
 }
 
@@ -42,7 +48,7 @@ pub struct SimulatedDisk(Arc<Device>);
 struct Device {
     cache: MemoryDisk,
     durable_names: Mutex<BTreeMap<PathBuf, MemoryFile>>,
-    /// By the address of the cached content, which each keeps from being used again.
+    /// By the address of the cached content. An inode keeps that content, so its address is not reused.
     inodes: Mutex<BTreeMap<usize, Inode>>,
     hook: Mutex<Option<Hook>>,
     read_hook: Mutex<Option<Arc<dyn Fn() + Send + Sync>>>,
@@ -96,9 +102,10 @@ impl SimulatedDisk {
 
     /// What a new process could find after the power failed now.
     pub fn after_power_cut(&self, rng: &mut impl Rng) -> Self {
-        let (cached, durable) = (self.0.cache.files.lock(), self.0.durable_names.lock());
+        let cached = self.0.cache.files.lock();
+        let durable = self.0.durable_names.lock();
         let mut names = durable.clone();
-        let same = |a: &MemoryFile, b: &MemoryFile| Arc::ptr_eq(&a.0, &b.0);
+        let same = |file: &MemoryFile, other: &MemoryFile| Arc::ptr_eq(&file.0, &other.0);
         for (path, file) in cached.iter().filter(|_| rng.random()) {
             // A rename is atomic: the file gains its new name and loses the old, or neither.
             names.retain(|_, other| !same(file, other));
@@ -222,7 +229,8 @@ impl Disk for SimulatedDisk {
 
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         self.before(Call::SyncDir, dir)?;
-        let (cached, mut durable) = (self.0.cache.files.lock(), self.0.durable_names.lock());
+        let cached = self.0.cache.files.lock();
+        let mut durable = self.0.durable_names.lock();
         durable.retain(|path, _| path.parent() != Some(dir));
         let inside = cached.iter().filter(|(path, _)| path.parent() == Some(dir));
         durable.extend(inside.map(|(path, file)| (path.clone(), file.clone())));
@@ -301,9 +309,11 @@ impl File for SimulatedFile {
     fn drop_cache(&self, range: Range<u64>) -> io::Result<()> {
         self.disk.with_inode(&self.cached, |inode| {
             let cached = &mut self.cached.0.write().data;
-            let (start, end) = (range.start as usize, cached.len().min(range.end as usize));
+            let start = range.start as usize;
+            let end = cached.len().min(range.end as usize);
             inode.durable.resize(inode.durable.len().max(end), 0);
-            for sector in sectors(range.start..end as u64).filter(|it| !inode.dirty.contains(it)) {
+            let is_clean = |sector: &usize| !inode.dirty.contains(sector);
+            for sector in sectors(range.start..end as u64).filter(is_clean) {
                 let part = start.max(sector * SECTOR_BYTES)..end.min((sector + 1) * SECTOR_BYTES);
                 if !part.is_empty() {
                     cached[part.clone()].copy_from_slice(&inode.durable[part]);

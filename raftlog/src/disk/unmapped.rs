@@ -17,8 +17,14 @@ const BLOCK_BYTES: usize = 1 << 20;
 pub(crate) struct Unmapped {
     file: Option<Arc<dyn File>>,
     length: usize,
-    /// The last read, and where it began.
-    block: IoMutex<(usize, Bytes)>,
+    block: IoMutex<Block>,
+}
+
+/// What was read last.
+#[derive(Default)]
+struct Block {
+    start: usize,
+    bytes: Bytes,
 }
 
 impl Unmapped {
@@ -42,14 +48,14 @@ impl Mapping for Unmapped {
         assert!(range.end <= self.length, "slice outside the file");
         let Some(file) = &self.file else { return Ok(Bytes::new()) };
         let mut block = self.block.lock();
-        if range.start < block.0 || range.end > block.0 + block.1.len() {
+        if range.start < block.start || range.end > block.start + block.bytes.len() {
             let block_end = range.end.max(range.start + BLOCK_BYTES).min(self.length);
             // A bad sector further on in the block must not fail the bytes that were asked for.
             let bytes = read_uncached(&**file, range.start..block_end)
                 .or_else(|_| read_uncached(&**file, range.clone()))?;
-            *block = (range.start, bytes);
+            *block = Block { start: range.start, bytes };
         }
-        Ok(block.1.slice(range.start - block.0..range.end - block.0))
+        Ok(block.bytes.slice(range.start - block.start..range.end - block.start))
     }
 }
 

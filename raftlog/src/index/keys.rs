@@ -48,7 +48,7 @@ impl Key {
             return found.take(limit).collect();
         }
         let mut found = Vec::from_iter(found);
-        found.sort_unstable_by(|a, b| b.cmp(a));
+        found.sort_unstable_by(|left, right| right.cmp(left));
         found.truncate(limit);
         found
     }
@@ -99,7 +99,8 @@ impl Keys {
         if let Self::Unsaved(keys) = self {
             return Ok(bound.scan(keys, limit));
         }
-        let (mut low, mut high) = (0, self.len());
+        let mut low = 0;
+        let mut high = self.len();
         while low < high {
             let middle = low.midpoint(high);
             if self.read(middle..middle + 1, span, path)?[0] < bound {
@@ -124,13 +125,11 @@ impl Keys {
         let decode = |(slot, item): (usize, &[u8])| {
             let (mut fields, mut checksum) = item.split_at(KEY_BYTES - 4);
             if checksum.get_u32_le() != span.checksum(slot, fields) {
-                return Err(Error::damaged(
-                    path,
-                    position(slot) as u64,
-                    "a key fails its checksum",
-                ));
+                let problem = "a key fails its checksum";
+                return Err(Error::damaged(path, position(slot) as u64, problem));
             }
-            let (partition, hash) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
+            let partition = PartitionId(fields.get_u32_le());
+            let hash = fields.get_u32_le();
             Ok(Key { partition, hash, offset: Offset(fields.get_u64_le()) })
         };
         slots.zip(bytes.chunks_exact(KEY_BYTES)).map(decode).collect()

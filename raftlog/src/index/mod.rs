@@ -1,8 +1,21 @@
-//! The index from partition offsets to log entries: RocketMQ's ConsumeQueue.
+//! The index from a partition's offsets to log entries: RocketMQ's ConsumeQueue.
 //!
-//! It holds one item per batch and per key, and no payload. New items collect on the heap. When the owner
-//! cuts them off they become a *run*: one sorted file for all partitions, read through a mapping. So
-//! neither the heap nor the open files grow with the log or with the number of partitions.
+//! The batches of all partitions lie mixed in one log, so a reader needs to be told which entry holds
+//! its offset. The index has one item for each batch and for each key, and no payload.
+//!
+//! New items collect on the heap. When the owner *cuts* them off, about once for each segment, they
+//! become a *run*: one sorted file for all partitions, read through a mapping. So neither the heap nor
+//! the open files grow with the log or with the number of partitions.
+//!
+//! ```text
+//!            run of entries 0 to 3     run of entries 4 to 6     on the heap
+//! partition  0      0      1           0      1      1           0
+//! offsets    0..5   5..7   0..9        7..8   9..12  12..20      8..30
+//! entry      0      3      1           5      4      6           7
+//! ```
+//!
+//! A partition's offsets rise from run to run. So a look-up of offset 10 in partition 1 bisects the
+//! runs, then bisects the second run, and finds entry 4.
 //!
 //! The index is a cache. It is never synced on the way to an answer, and whatever is missing at a
 //! start is filled in again by applying the log.
@@ -16,6 +29,7 @@ mod span;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use keys::Key;
@@ -112,7 +126,8 @@ impl PartitionIndex {
     pub fn open(dir: &DataDir, start: LogIndex) -> Result<Self> {
         let dir = dir.child(DIR)?;
         sorter::delete_files(&dir)?;
-        let (mut runs, mut next) = (Vec::new(), start);
+        let mut runs = Vec::new();
+        let mut next = start;
         for span in dir.list()?.iter().filter_map(|name| Span::parse(name)) {
             let continues = span.first == next || (runs.is_empty() && span.first < next);
             if continues && span.last >= next {
@@ -146,7 +161,7 @@ impl PartitionIndex {
 
     /// Keeps just the runs that end inside `entries`, and deletes every other. Entries will be
     /// added again from `entries.end` on. Blocks.
-    pub fn keep(&self, entries: std::ops::Range<LogIndex>) -> Result<()> {
+    pub fn keep(&self, entries: Range<LogIndex>) -> Result<()> {
         let mut inner = self.inner.lock();
         Arc::make_mut(&mut inner.runs).retain(|run| entries.contains(&run.span.last));
         inner.recent.clear();
@@ -177,13 +192,12 @@ impl PartitionIndex {
         partition: PartitionId,
         keys: impl Iterator<Item = (Offset, &'a [u8])>,
     ) {
-        self.inner
-            .lock()
-            .recent_keys
-            .extend(keys.map(|(offset, key)| Key::new(partition, key, offset)));
+        let keys = keys.map(|(offset, key)| Key::new(partition, key, offset));
+        self.inner.lock().recent_keys.extend(keys);
     }
 
-    /// Up to `limit` offsets below `before` whose records may have `key`, newest first. Blocks.
+    /// Up to `limit` offsets below `before` whose records may have `key`, newest first. It leaves out
+    /// the keys of moved batches. Blocks.
     fn find_key(
         &self,
         partition: PartitionId,
@@ -191,8 +205,10 @@ impl PartitionIndex {
         before: Offset,
         limit: usize,
     ) -> Result<Vec<Offset>> {
-        let (inner, bound) = (self.inner.lock(), Key::new(partition, key, before));
-        let (mut found, runs) = (bound.scan(&inner.recent_keys, limit), inner.runs.clone());
+        let inner = self.inner.lock();
+        let bound = Key::new(partition, key, before);
+        let mut found = bound.scan(&inner.recent_keys, limit);
+        let runs = inner.runs.clone();
         drop(inner);
         for run in runs.iter().rev() {
             if found.len() == limit {
@@ -244,9 +260,8 @@ impl PartitionIndex {
         self.dir.create()?;
         let mapped = run.save(&self.dir)?;
         let mut inner = self.inner.lock();
-        if let Some(held) =
-            Arc::make_mut(&mut inner.runs).iter_mut().rfind(|held| held.span == run.span)
-        {
+        let runs = Arc::make_mut(&mut inner.runs);
+        if let Some(held) = runs.iter_mut().rfind(|held| held.span == run.span) {
             *held = mapped;
         }
         Ok(())
@@ -256,7 +271,8 @@ impl PartitionIndex {
     /// even though the partition goes on, and there are none if the offset is not indexed. Blocks.
     pub fn find(&self, partition: PartitionId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
         let batches = self.find_from(partition, offset, LogIndex(0), limit)?;
-        Ok(if batches.first().is_some_and(|it| it.first <= offset) { batches } else { Vec::new() })
+        let holds_offset = batches.first().is_some_and(|batch| batch.first <= offset);
+        Ok(if holds_offset { batches } else { Vec::new() })
     }
 
     /// Up to `limit` consecutive batches that end after `offset`, of those that got their offsets in
@@ -268,8 +284,10 @@ impl PartitionIndex {
         from: LogIndex,
         limit: usize,
     ) -> Result<Vec<Batch>> {
-        let (inner, wanted) = (self.inner.lock(), Wanted { partition, offset, from });
-        let (recent, runs) = (inner.find_recent(wanted, limit), inner.runs.clone());
+        let inner = self.inner.lock();
+        let wanted = Wanted { partition, offset, from };
+        let recent = inner.find_recent(wanted, limit);
+        let runs = inner.runs.clone();
         let is_recent =
             inner.recent.get(&partition).is_some_and(|batches| batches[0].first <= offset);
         drop(inner);
@@ -303,11 +321,13 @@ impl PartitionIndex {
     }
 
     /// Deletes the run that `error` is about, so that the next start rebuilds it. Returns whether
-    /// it is about one. Blocks.
+    /// the error is about a run. Blocks.
     pub fn discard(&self, error: &Error) -> Result<bool> {
         let Error::Damaged { path, .. } = error else { return Ok(false) };
         let span = path.file_name().and_then(|name| Span::parse(name.to_str()?));
-        span.map_or(Ok(false), |damaged| self.delete_files(|span| span == damaged).map(|()| true))
+        let Some(damaged) = span else { return Ok(false) };
+        self.delete_files(|span| span == damaged)?;
+        Ok(true)
     }
 
     /// A sorter that keeps its files beside the index. Have one at a time.

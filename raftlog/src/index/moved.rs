@@ -1,7 +1,7 @@
 //! The index of batches that the cleaner has appended again.
 //!
-//! They keep their offsets, so unlike the others they are in no order across the runs. Each run
-//! has its own sorted, and a look-up asks every run that has any.
+//! A moved batch keeps its offsets, so unlike other batches, moved ones are in no order across the
+//! runs. Each run has its own moved batches sorted, and a look-up asks every run that has any.
 
 use std::ops::Range;
 
@@ -35,17 +35,19 @@ impl PartitionIndex {
         entries: Range<LogIndex>,
         limit: usize,
     ) -> Result<Vec<Placement>> {
-        let (inner, mut nearest) = (self.inner.lock(), Nearest::new(entries, limit));
+        let inner = self.inner.lock();
+        let mut nearest = Nearest::new(entries, limit);
         let later = inner.recent_moved.range((partition, offset.plus(1), LogIndex(0))..);
-        nearest.offer(later.take_while(|(key, _)| key.0 == partition).map(|(_, it)| Ok(*it)))?;
+        let of_partition = later.take_while(|((owner, ..), _)| *owner == partition);
+        nearest.offer(of_partition.map(|(_, placement)| Ok(*placement)))?;
         let runs = inner.runs.clone();
         drop(inner);
         nearest.search(&runs, partition, offset)?;
         Ok(nearest.found)
     }
 
-    /// As [`PartitionIndex::find_key`], for moved records too. It may return more or fewer than
-    /// `limit`, and only an empty result is the end. Blocks.
+    /// Offsets below `before` whose records may have `key`, newest first, whether or not they have been
+    /// moved. There may be more or fewer than `limit`, and only an empty result is the end. Blocks.
     pub fn find_key_anywhere(
         &self,
         partition: PartitionId,
@@ -55,7 +57,8 @@ impl PartitionIndex {
     ) -> Result<Vec<Offset>> {
         // In this order, a record that moves meanwhile is found at least once.
         let mut lists = vec![self.find_key(partition, key, before, limit)?];
-        let (inner, bound) = (self.inner.lock(), Key::of_moved(partition, key, before));
+        let inner = self.inner.lock();
+        let bound = Key::of_moved(partition, key, before);
         if !inner.recent_moved.is_empty() {
             lists.push(bound.scan(&inner.recent_keys, limit));
         }
@@ -66,15 +69,15 @@ impl PartitionIndex {
         }
         // Below the end of a list that was cut short, some may be missing.
         let lowest = lists.iter().filter_map(|list| list.get(limit - 1)).max().copied();
-        let mut found =
-            Vec::from_iter(lists.into_iter().flatten().filter(|&it| Some(it) >= lowest));
-        found.sort_unstable_by(|a, b| b.cmp(a));
+        let offsets = lists.into_iter().flatten();
+        let mut found = Vec::from_iter(offsets.filter(|&offset| Some(offset) >= lowest));
+        found.sort_unstable_by(|left, right| right.cmp(left));
         found.dedup();
         Ok(found)
     }
 
-    /// The batches in the first of `entries`, in log order, and the entry before which those end.
-    /// That is one run's worth. Blocks.
+    /// The batches at the start of `entries`, in log order, and the entry before which they end. One
+    /// call goes as far as one run does. Blocks.
     pub fn placements(
         &self,
         entries: Range<LogIndex>,
@@ -86,7 +89,8 @@ impl PartitionIndex {
             for (&partition, batches) in &inner.recent {
                 placements.extend(batches.iter().map(|&batch| (partition, batch.into())));
             }
-            placements.extend(inner.recent_moved.iter().map(|(key, it)| (key.0, *it)));
+            let moved = inner.recent_moved.iter();
+            placements.extend(moved.map(|(&(partition, ..), &placement)| (partition, placement)));
         }
         drop(inner);
         let mut end = entries.end;
@@ -94,8 +98,9 @@ impl PartitionIndex {
             placements = run.items()?.collect::<Result<_>>()?;
             end = end.min(run.span.last.next());
         }
-        placements.retain(|(_, it)| (entries.start..end).contains(&it.batch.entry));
-        placements.sort_unstable_by_key(|(_, it)| (it.batch.entry, it.position));
+        placements.retain(|(_, placement)| (entries.start..end).contains(&placement.batch.entry));
+        placements
+            .sort_unstable_by_key(|(_, placement)| (placement.batch.entry, placement.position));
         Ok((placements, end))
     }
 }
@@ -117,7 +122,7 @@ impl Nearest {
     fn offer(&mut self, sorted: impl Iterator<Item = Result<Placement>>) -> Result<()> {
         for placement in sorted {
             let placement = placement?;
-            let slot = self.found.partition_point(|it| it.batch.first < placement.batch.first);
+            let slot = self.found.partition_point(|kept| kept.batch.first < placement.batch.first);
             if slot == self.limit {
                 break;
             } else if self.entries.contains(&placement.batch.entry) {

@@ -29,22 +29,24 @@ impl From<Batch> for Placement {
 }
 
 impl Placement {
-    /// Whether it has left the entry of its origin.
+    /// Whether the batch has left the entry of its origin.
     pub fn is_moved(&self) -> bool {
         self.origin != self.batch.entry
     }
 
-    /// What follows the fields of an ordinary item.
+    /// Writes what a moved batch's item has after the fields of an ordinary item.
     pub(super) fn put_rest(&self, out: &mut Vec<u8>) {
         out.put_u64_le(self.origin.0);
-        [self.records_left, self.position, self.bytes]
-            .into_iter()
-            .for_each(|it| out.put_u32_le(it));
+        out.put_u32_le(self.records_left);
+        out.put_u32_le(self.position);
+        out.put_u32_le(self.bytes);
     }
 
     pub(super) fn with_rest(batch: Batch, mut rest: &[u8]) -> Self {
         let origin = LogIndex(rest.get_u64_le());
-        let [records_left, position, bytes] = [(); 3].map(|()| rest.get_u32_le());
+        let records_left = rest.get_u32_le();
+        let position = rest.get_u32_le();
+        let bytes = rest.get_u32_le();
         Self { batch, records_left, origin, position, bytes }
     }
 }

@@ -31,7 +31,7 @@ pub(super) type MovedBatches = BTreeMap<(PartitionId, Offset, LogIndex), Placeme
 pub(super) struct Run {
     pub(super) span: Span,
     path: Arc<Path>,
-    /// It begins with the header and the batches.
+    /// The header and the batches. In a saved run, the keys follow.
     content: Arc<dyn Mapping>,
     batches: usize,
     moved: usize,
@@ -49,11 +49,12 @@ impl Run {
         let count = partitions.values().map(Vec::len).sum();
         let mut bytes = header(span, count, moved.len(), keys.len());
         bytes.reserve_exact(count * ITEM_BYTES + moved.len() * MOVED_BYTES);
-        let items = partitions
+        let items = partitions.iter().flat_map(|(partition, batches)| {
+            batches.iter().map(move |batch| (partition, batch, None))
+        });
+        let moved_items = moved
             .iter()
-            .flat_map(|(partition, all)| all.iter().map(move |one| (partition, one, None)));
-        let moved_items =
-            moved.iter().map(|((partition, ..), it)| (partition, &it.batch, Some(it)));
+            .map(|((partition, ..), placement)| (partition, &placement.batch, Some(placement)));
         for (slot, (partition, batch, placement)) in items.chain(moved_items).enumerate() {
             let start = bytes.len();
             bytes.put_u32_le(partition.0);
@@ -86,8 +87,8 @@ impl Run {
         let items = (counts as u32 as usize).min(room / ITEM_BYTES);
         let room = room - items * ITEM_BYTES;
         let moved = ((counts >> 32) as usize).min(room / MOVED_BYTES);
-        if !bytes.starts_with(&header(span, items, moved, (room - moved * MOVED_BYTES) / KEY_BYTES))
-        {
+        let key_count = (room - moved * MOVED_BYTES) / KEY_BYTES;
+        if !bytes.starts_with(&header(span, items, moved, key_count)) {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
         }
         let keys = Keys::Saved { file: content.clone(), start: position(items, items + moved) };
@@ -165,7 +166,7 @@ impl Run {
     /// The batch in `slot`, if there is one and it belongs to `partition`.
     fn batch(&self, slot: usize, partition: PartitionId) -> Result<Option<Batch>> {
         let item = (slot < self.batches).then(|| self.item(slot)).transpose()?;
-        Ok(item.filter(|item| item.0 == partition).map(|item| item.1.batch))
+        Ok(item.filter(|(owner, _)| *owner == partition).map(|(_, placement)| placement.batch))
     }
 
     fn item(&self, slot: usize) -> Result<(PartitionId, Placement)> {
@@ -186,17 +187,20 @@ impl Run {
             let problem = "an item fails its checksum";
             return Err(Error::damaged(&self.path, self.position(slot) as u64, problem));
         }
-        let (partition, records) = (PartitionId(fields.get_u32_le()), fields.get_u32_le());
-        let (first, timestamp_ms) = (Offset(fields.get_u64_le()), fields.get_i64_le());
-        let batch = Batch { first, records, timestamp_ms, entry: LogIndex(fields.get_u64_le()) };
-        Ok((
-            partition,
-            if fields.is_empty() { batch.into() } else { Placement::with_rest(batch, fields) },
-        ))
+        let partition = PartitionId(fields.get_u32_le());
+        let records = fields.get_u32_le();
+        let first = Offset(fields.get_u64_le());
+        let timestamp_ms = fields.get_i64_le();
+        let entry = LogIndex(fields.get_u64_le());
+        let batch = Batch { first, records, timestamp_ms, entry };
+        let placement =
+            if fields.is_empty() { batch.into() } else { Placement::with_rest(batch, fields) };
+        Ok((partition, placement))
     }
 
     fn first_not_before(&self, slots: Range<usize>, wanted: Wanted) -> Result<usize> {
-        let (mut low, mut high) = (slots.start, slots.end);
+        let mut low = slots.start;
+        let mut high = slots.end;
         while low < high {
             let middle = low.midpoint(high);
             let (partition, Placement { batch, .. }) = self.item(middle)?;
@@ -258,9 +262,10 @@ enum Search {
     PartitionAbsent,
 }
 
-/// Bisects the runs. One that lacks the partition points neither way, so its neighbour is asked.
+/// Bisects the runs. A run that lacks the partition points neither way, so its neighbour is asked.
 pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Batch>> {
-    let (mut low, mut high) = (runs.partition_point(|run| run.span.last < wanted.from), runs.len());
+    let mut low = runs.partition_point(|run| run.span.last < wanted.from);
+    let mut high = runs.len();
     let mut nearest = None;
     while low < high {
         let middle = low.midpoint(high);

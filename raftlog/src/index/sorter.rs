@@ -63,7 +63,7 @@ impl Sorter {
         Ok(())
     }
 
-    /// Deletes its files. Call it after a failure too.
+    /// Deletes the sorter's files. Call it after a failure too.
     pub fn close(self) -> Result<()> {
         delete_files(&self.dir)
     }
@@ -128,17 +128,36 @@ impl Spill {
 mod tests {
     use super::*;
 
+    const CAPACITIES: [usize; 4] = [7, 1024, 1500, 5000];
+
+    fn items() -> Vec<Item> {
+        (0..5000).rev().map(|number| [number * 7919 % 101, number, 2, 3]).collect()
+    }
+
+    fn sort(dir: &DataDir, capacity: usize) -> Vec<Item> {
+        let mut sorter = Sorter::new(dir.clone(), capacity);
+        items().into_iter().for_each(|item| sorter.push(item).unwrap());
+        let mut merged = Vec::new();
+        sorter.merge(|item| merged.push(item)).unwrap();
+        sorter.close().unwrap();
+        merged
+    }
+
     #[test]
-    fn items_come_out_in_order_however_few_fit_in_memory_and_no_file_is_left() {
-        let mut items = Vec::from_iter((0..5000_u64).map(|n| [n * 7919 % 101, n, 2, 3]));
-        for capacity in [7, 1024, 1500, 5000] {
+    fn items_come_out_in_order_however_few_fit_in_memory() {
+        let mut expected = items();
+        expected.sort_unstable();
+        for capacity in CAPACITIES {
+            assert!(sort(&DataDir::in_memory(), capacity) == expected, "{capacity}");
+        }
+    }
+
+    #[test]
+    fn a_closed_sorter_leaves_no_file() {
+        for capacity in CAPACITIES {
             let dir = DataDir::in_memory();
-            let (mut sorter, mut merged) = (Sorter::new(dir.clone(), capacity), Vec::new());
-            items.iter().rev().for_each(|&item| sorter.push(item).unwrap());
-            sorter.merge(|item| merged.push(item)).unwrap();
-            sorter.close().unwrap();
-            items.sort_unstable();
-            assert!(merged == items && dir.list().unwrap().is_empty(), "{capacity}");
+            sort(&dir, capacity);
+            assert!(dir.list().unwrap().is_empty(), "{capacity}");
         }
     }
 }

@@ -78,7 +78,7 @@ fn runs_after_a_missing_or_cut_one_are_not_used() {
 }
 
 #[test]
-fn a_damaged_item_is_reported_and_never_returned() {
+fn a_damaged_item_is_an_error_that_names_its_run() {
     let (_root, dir, files) = three_runs_on_disk();
     let mut bytes = std::fs::read(&files[1]).unwrap();
     bytes[50] ^= 1;

@@ -18,7 +18,7 @@ pub(super) struct DirtyRange {
     pub(super) follows: Option<(Arc<OpenSegment>, Extent)>,
 }
 
-/// What the next round will cover.
+/// What the flusher's next group will cover.
 #[derive(Default)]
 pub(super) struct Dirty {
     pub(super) ranges: Vec<DirtyRange>,

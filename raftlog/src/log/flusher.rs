@@ -1,6 +1,6 @@
 //! The flusher thread: group commit.
 //!
-//! Each round syncs everything written so far, then advances the watermark and tells the
+//! The flusher syncs everything written so far, then advances the watermark and tells the
 //! observers. What is written during a sync forms the next group, so groups grow with the load
 //! and no timer is involved. Only appends that asked for [`Flush::Lazily`] wait for one.
 //!
@@ -28,7 +28,8 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
         let result = synced.and_then(|()| advance_watermark(shared, &group));
         match &result {
             Ok(at) => {
-                let (entries, bytes) = (group.entries, group.bytes());
+                let entries = group.entries;
+                let bytes = group.bytes();
                 shared.options.monitor.flushed(&FlushReport { entries, bytes, took: *at - began });
             }
             Err(error) => shared.fail(error),
@@ -44,21 +45,22 @@ pub(super) fn run(shared: &Shared) -> Result<()> {
     }
 }
 
+/// Takes all that is dirty once it is due, and returns it with the time at which its sync begins.
 fn wait_for_group(shared: &Shared) -> Result<(Dirty, Instant)> {
     let mut state = shared.state.lock();
-    let mut looked = None;
+    let mut interval_began = None;
     loop {
         state.check()?;
         match state.dirty.flush {
             None => shared.wake_flusher.wait(&mut state),
             Some(Flush::Lazily(rule)) if state.waiters == 0 => {
-                let waited = looked.get_or_insert_with(Instant::now).elapsed();
+                let waited = interval_began.get_or_insert_with(Instant::now).elapsed();
                 if waited < rule.interval {
                     shared.wake_flusher.wait_for(&mut state, rule.interval - waited);
                 } else if state.dirty.is_due(&rule) {
                     break;
                 } else {
-                    looked = None;
+                    interval_began = None;
                 }
             }
             Some(_) => break,
@@ -76,7 +78,7 @@ fn sync(shared: &Shared, range: &DirtyRange) -> Result<()> {
         return failed.during("sync", &segment.path());
     }
     if range.start == FIRST_FRAME {
-        // Spans are synced in order, so the segment before is whole, and can be sealed.
+        // Ranges are synced in order, so the segment before is whole, and can be sealed.
         let name = |kind| segment.label.id.file_name(kind);
         shared.retry_on_enospc(|| {
             shared.dir.rename(&name(FileKind::Spare), &name(FileKind::Segment))
@@ -85,7 +87,7 @@ fn sync(shared: &Shared, range: &DirtyRange) -> Result<()> {
             range.follows.iter().for_each(|(_, full)| manifest.seal(*full));
             manifest.open(range.extent, shared.options.segment_bytes);
         })?;
-        // One that was rolled early gives its unused blocks back.
+        // A segment that was rolled early gives its unused blocks back.
         if let Some((before, Extent { end, .. })) = &range.follows
             && end.0 < shared.options.segment_bytes / 8 * 7
         {

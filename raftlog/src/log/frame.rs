@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
 
+use crate::checksum::extend_crc32c;
 use crate::{EntryId, LogIndex};
 
 pub(super) const HEADER_BYTES: usize = 48;
@@ -48,7 +49,7 @@ impl Salt {
     }
 
     fn body_checksum(self, body: &[u8]) -> u32 {
-        crate::extend_crc32c(self.0, body)
+        extend_crc32c(self.0, body)
     }
 }
 
@@ -62,7 +63,7 @@ pub(super) struct Marks {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
-    /// In a marker, the id of the entry before it, in case that one's own header is damaged.
+    /// In a marker, the id of the entry before it, in case that entry's header is damaged.
     pub(super) id: EntryId,
     /// A frame that is written only for its marks.
     pub(super) is_marker: bool,
@@ -77,8 +78,8 @@ pub(super) fn frame_bytes(body_bytes: usize) -> usize {
 
 impl Header {
     pub(super) fn entry(id: EntryId, body: &[u8], marks: Marks, salt: Salt) -> Self {
-        let (body_bytes, body_checksum) = (body.len(), salt.body_checksum(body));
-        Self { id, is_marker: false, marks, body_bytes, body_checksum }
+        let body_checksum = salt.body_checksum(body);
+        Self { id, is_marker: false, marks, body_bytes: body.len(), body_checksum }
     }
 
     pub(super) fn marker(last: EntryId, marks: Marks, salt: Salt) -> Self {
@@ -113,7 +114,8 @@ impl Header {
         let body_checksum = fields.get_u32_le();
         let synced = Position(fields.get_u32_le());
         let committed = LogIndex::from_count(fields.get_u64_le());
-        let (id, is_marker) = (EntryId::take(&mut fields).ok()?, kind == MARKER);
+        let id = EntryId::take(&mut fields).ok()?;
+        let is_marker = kind == MARKER;
         Some(Self { id, is_marker, marks: Marks { synced, committed }, body_bytes, body_checksum })
     }
 
@@ -130,7 +132,9 @@ pub(super) fn headers(
     salt: Salt,
     start: Position,
 ) -> impl Iterator<Item = (Position, Header)> {
-    let (mut next, mut window_start, mut window) = (start, 0, Bytes::new());
+    let mut next = start;
+    let mut window_start = 0;
+    let mut window = Bytes::new();
     std::iter::from_fn(move || {
         while next.get() + HEADER_BYTES <= end {
             let position = next;
@@ -138,9 +142,8 @@ pub(super) fn headers(
                 window_start = position.get();
                 window = slice(window_start..end.min(window_start + WINDOW_BYTES));
             }
-            if let Some(header) =
-                Header::decode(&window[position.get() - window_start..], salt, position)
-            {
+            let rest = &window[position.get() - window_start..];
+            if let Some(header) = Header::decode(rest, salt, position) {
                 next = position.plus(frame_bytes(header.body_bytes));
                 return Some((position, header));
             }

@@ -28,11 +28,12 @@ impl Inspection {
         let tail = scan::refuse_outdated_manifest(&dir, &manifest)
             .and_then(|()| scan::open_tail(&dir, &manifest));
         let found = tail.as_ref().ok().and_then(Option::as_ref);
-        found.into_iter().for_each(|tail| manifest.seal(tail.extent));
-        let segments = manifest
-            .segments
-            .iter()
-            .map(|&extent| SegmentReader::new(&dir, extent, manifest.purged, true));
+        if let Some(tail) = found {
+            manifest.seal(tail.extent);
+        }
+        let is_sealed = true;
+        let read = |&extent| SegmentReader::new(&dir, extent, manifest.purged, is_sealed);
+        let segments = manifest.segments.iter().map(read);
         Ok(Self {
             vote: vote::load(&dir),
             segments: segments.collect::<Result<_>>()?,

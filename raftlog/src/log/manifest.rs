@@ -66,16 +66,15 @@ impl Manifest {
         self.purged.is_none_or(|own| own.index < purged.index) || self.segments_within(purged) > 0
     }
 
+    /// How many sealed segments hold nothing after `purged`.
     fn segments_within(&self, purged: EntryId) -> usize {
         let sealed = self.segments.len() - usize::from(self.open_bytes.is_some());
         self.segments[..sealed].partition_point(|extent| extent.last.index <= purged.index)
     }
 
     pub(super) fn last_sealed(&self) -> Option<SegmentId> {
-        self.segments
-            .iter()
-            .nth_back(self.open_bytes.is_some().into())
-            .map(|extent| extent.label.id)
+        let open_segments = usize::from(self.open_bytes.is_some());
+        self.segments.iter().nth_back(open_segments).map(|extent| extent.label.id)
     }
 
     pub(super) fn lists(&self, id: SegmentId) -> bool {

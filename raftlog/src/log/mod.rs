@@ -1,16 +1,24 @@
 //! The commit log: numbered entries in fixed-size, memory-mapped segments.
 //!
+//! An append must not wait for the disk, and an acknowledgement must. So [`CommitLog::append`] only
+//! queues the entries, and three threads do the rest:
+//!
 //! ```text
 //! append -> queue -> writer -> page cache -> flusher -> Observer::flushed
 //!             \-> cache (readable at once)      maintenance: next segment, deletions
 //! ```
 //!
-//! Invariants:
+//! The log keeps four rules:
 //!
 //! - An entry that was reported flushed survives any crash, until it is truncated or purged.
 //! - After the first failed write or sync, nothing more is written or reported flushed.
 //! - No byte of a frame is ever overwritten.
 //! - Every read of a segment is checked against both of the frame's checksums.
+//!
+//! Any crash is safe, because of the order of the steps. A segment is synced, then listed in the
+//! *manifest*, and only then are its entries reported flushed. A segment is deleted only once a
+//! manifest without it is durable. A truncation only records a new end in the manifest. So a start
+//! trusts the manifest, and has just one thing to find out: where the last segment ends (`scan.rs`).
 
 mod cache_evict;
 mod dirty;
@@ -109,7 +117,7 @@ impl CommitLog {
     }
 
     /// Queues entries that continue the log. They can be read at once, and `observer` is told of
-    /// their progress. On an error it is dropped untold, and nothing was queued.
+    /// their progress. On an error the observer is dropped untold, and nothing was queued.
     pub fn append(
         &self,
         entries: Vec<Entry>,
@@ -182,7 +190,9 @@ impl CommitLog {
         }
         let slot = state.slot_of(index).cloned();
         drop(state);
-        slot.map(|slot| Ok(slot.segment.identify(&slot.extent, index)?.0)).transpose()
+        let Some(Slot { segment, extent }) = slot else { return Ok(None) };
+        let (id, _) = segment.identify(&extent, index)?;
+        Ok(Some(id))
     }
 
     /// Removes every entry from `from` on, durably. Blocks.
@@ -191,7 +201,7 @@ impl CommitLog {
     }
 
     /// Removes every entry up to and including `last_purged`. Blocks only if that is all of them.
-    /// Otherwise it becomes durable in the background, and a crash may bring the entries back.
+    /// Otherwise the purge becomes durable in the background, and a crash may bring the entries back.
     pub fn purge(&self, last_purged: EntryId) -> Result<()> {
         let mut state = self.shared.state.lock();
         state.check()?;
@@ -280,7 +290,8 @@ impl CommitLog {
         }
     }
 
-    /// Takes that note back. It becomes durable with the next [`CommitLog::truncate`].
+    /// Takes back the note of [`CommitLog::set_committed`]. That becomes durable with the next
+    /// [`CommitLog::truncate`].
     pub fn forget_committed(&self) {
         self.shared.state.lock().committed = None;
     }
@@ -353,9 +364,11 @@ impl CommitLog {
             self.shared.dir.remove(&spare.segment.label.id.file_name(FileKind::Spare))?;
         }
         maintenance::delete(&self.shared)?;
-        // The tables are caches, so a full disk is no reason to fail.
-        maintenance::save_positions(&self.shared)
-            .or_else(|error| error.is_disk_full().then_some(()).ok_or(error))
+        // The tables of positions are caches, so a full disk is no reason to fail.
+        match maintenance::save_positions(&self.shared) {
+            Err(error) if error.is_disk_full() => Ok(()),
+            saved => saved,
+        }
     }
 
     /// Stops at once, as a crash would: what is queued is not written. Once this returns, the log
@@ -384,7 +397,9 @@ impl CommitLog {
     fn stop(&self) {
         self.shared.fail(&Error::Closed);
         for thread in self.threads.lock().drain(..) {
-            if let (Err(panic), false) = (thread.join(), std::thread::panicking()) {
+            if let Err(panic) = thread.join()
+                && !std::thread::panicking()
+            {
                 std::panic::resume_unwind(panic);
             }
         }
@@ -403,7 +418,8 @@ fn collect<E>(
     max_bytes: usize,
     mut fetch: impl FnMut(LogIndex) -> Result<Option<Entry>, E>,
 ) -> Result<Vec<Entry>, E> {
-    let (mut entries, mut bytes) = (Vec::new(), 0_usize);
+    let mut entries = Vec::new();
+    let mut bytes = 0_usize;
     for index in range {
         let Some(entry) = fetch(LogIndex(index))? else { break };
         bytes = bytes.saturating_add(entry.body.len());

@@ -20,7 +20,7 @@ pub trait Observer: Send {
 
 /// Follows the log as a whole.
 pub trait Monitor: Send + Sync {
-    /// One round of the writer has ended.
+    /// The writer has written all that it took from the queue.
     fn wrote(&self, _took: Duration) {}
 
     /// One group has been flushed.
@@ -40,10 +40,10 @@ pub trait Monitor: Send + Sync {
 
 impl Monitor for () {}
 
-/// One round of the writer, which may cover several appends.
+/// What the writer took from the queue at once, which may be several appends.
 #[derive(Clone, Copy, Debug)]
 pub struct WriteReport {
-    /// When the round ended.
+    /// When all of it was in the page cache.
     pub at: Instant,
     /// Page faults that needed no disk read.
     pub minor_faults: u64,
@@ -51,10 +51,10 @@ pub struct WriteReport {
     pub major_faults: u64,
 }
 
-/// One round of the flusher.
+/// One group that the flusher has synced.
 #[derive(Clone, Copy, Debug)]
 pub struct FlushReport {
-    /// How many entries shared the sync. None, if it was only for a marker.
+    /// How many entries shared the sync. Zero, if it was only for a marker.
     pub entries: u64,
     /// The size of their frames.
     pub bytes: u64,

@@ -37,9 +37,9 @@ impl Positions {
     pub(super) fn scan(mapping: &Arc<dyn Mapping>, extent: &Extent) -> Self {
         let mut table = Vec::new();
         let mut end = FIRST_FRAME;
-        let (most, length) =
-            (extent.end.get() / frame::HEADER_BYTES, extent.end.get().min(mapping.len()));
-        let slot = |index: u64| (index.saturating_sub(extent.first.0) as usize).min(most);
+        let most_frames = extent.end.get() / frame::HEADER_BYTES;
+        let length = extent.end.get().min(mapping.len());
+        let slot = |index: u64| (index.saturating_sub(extent.first.0) as usize).min(most_frames);
         let slice = |range| salvage(mapping, range).bytes;
         for (position, header) in frame::headers(slice, length, extent.label.salt, FIRST_FRAME) {
             if !header.is_marker {
@@ -119,7 +119,7 @@ pub(super) fn save(
     label: SegmentLabel,
     positions: &IoMutex<Positions>,
 ) -> Result<()> {
-    // A reader that holds the lock may be in a long rebuild. The next round will see its table.
+    // A reader that holds the lock may be in a long rebuild. The next call will see its table.
     let content = match positions.try_lock().as_deref() {
         Some(Positions::Heap(table)) => {
             let mut content = label.header(FORMAT);

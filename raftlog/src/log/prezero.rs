@@ -34,8 +34,8 @@ pub(super) struct Prezeroer {
 impl Prezeroer {
     pub(super) fn synced(&self, bytes: u32) {
         let mean = self.flush_bytes.load(Relaxed);
-        self.flush_bytes
-            .store(if mean == 0 { bytes } else { mean - mean / 8 + bytes / 8 }, Relaxed);
+        let mean = if mean == 0 { bytes } else { mean - mean / 8 + bytes / 8 };
+        self.flush_bytes.store(mean, Relaxed);
     }
 
     /// What to write at `end`, which is where the frames end now.
@@ -60,19 +60,39 @@ impl Prezeroer {
 mod tests {
     use super::*;
 
-    #[test]
-    fn zeros_go_once_above_the_frames_inside_the_segment_and_only_for_small_flushes() {
+    /// How many zeros are written when the frames end at `end`.
+    fn zeros(prezeroer: &Prezeroer, end: u32) -> Option<u32> {
         let options = Options { segment_bytes: 4 * RUN_BYTES + 4096, ..Options::default() };
-        let prezeroer = Prezeroer::default();
-        let zeros = |end| prezeroer.ahead_of(Position(end), &options).map(|it| it.len() as u32);
-        assert_eq!(zeros(1000), None);
-        prezeroer.synced(1000);
-        assert_eq!([2000, 3000].map(zeros), [Some(RUN_BYTES - 2000), None]);
-        assert_eq!([96, 200].map(|at| 4 * RUN_BYTES + at).map(zeros), [Some(4000), None]);
+        prezeroer.ahead_of(Position(end), &options).map(|zeros| zeros.len() as u32)
+    }
 
+    fn after_flushes(sizes: &[u32]) -> Prezeroer {
         let prezeroer = Prezeroer::default();
-        prezeroer.synced(1000);
-        prezeroer.synced(1 << 20);
-        assert_eq!(prezeroer.ahead_of(Position(2000), &options), None);
+        sizes.iter().for_each(|&bytes| prezeroer.synced(bytes));
+        prezeroer
+    }
+
+    #[test]
+    fn no_zeros_are_written_before_the_first_flush() {
+        assert_eq!(zeros(&after_flushes(&[]), 1000), None);
+    }
+
+    #[test]
+    fn a_run_of_zeros_is_written_once() {
+        let prezeroer = after_flushes(&[1000]);
+        assert_eq!(zeros(&prezeroer, 2000), Some(RUN_BYTES - 2000));
+        assert_eq!(zeros(&prezeroer, 3000), None);
+    }
+
+    #[test]
+    fn the_last_run_of_zeros_ends_with_the_segment() {
+        let prezeroer = after_flushes(&[1000]);
+        assert_eq!(zeros(&prezeroer, 4 * RUN_BYTES + 96), Some(4000));
+        assert_eq!(zeros(&prezeroer, 4 * RUN_BYTES + 200), None);
+    }
+
+    #[test]
+    fn large_flushes_get_no_zeros() {
+        assert_eq!(zeros(&after_flushes(&[1000, 1 << 20]), 2000), None);
     }
 }

@@ -1,4 +1,4 @@
-//! Opening a log: seal what the survey found, and clear away what is left over.
+//! Opening a log: seal what the scan found, and clear away what is left over.
 
 use std::sync::Arc;
 

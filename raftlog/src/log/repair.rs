@@ -8,6 +8,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::frame::{self, Header, Marks, Position};
 use super::positions::Positions;
 use super::segment::Segment;
@@ -32,7 +34,8 @@ impl CommitLog {
         let state = self.shared.state.lock();
         let purged = state.purged;
         let index = purged.map_or(index, |purged| index.max(purged.index.next()));
-        let extent = state.slots.iter().map(|slot| slot.extent).find(|it| it.last.index >= index);
+        let mut extents = state.slots.iter().map(|slot| slot.extent);
+        let extent = extents.find(|extent| extent.last.index >= index);
         drop(state);
         let examine = |extent: Extent| {
             let is_sealed = Some(extent.label.id) <= last_sealed;
@@ -88,7 +91,7 @@ impl SegmentReader {
         self.segment.path()
     }
 
-    /// The entries that it should hold. Those that have been purged are left out.
+    /// The entries that the segment should hold. Those that have been purged are left out.
     pub fn entries(&self) -> RangeInclusive<LogIndex> {
         let kept = self.purged.map_or(LogIndex(0), |purged| purged.index.next());
         self.extent.first.max(kept)..=self.extent.last.index
@@ -121,11 +124,11 @@ impl SegmentReader {
     }
 
     /// The first id that is known from `index` on. Any log that has the entry with this id has the
-    /// same entries before it as this one should.
+    /// same entries before it as this log should.
     pub fn anchor(&self, index: LogIndex) -> EntryId {
         let mut later = (index.max(self.extent.first).0..self.extent.last.index.0).map(LogIndex);
-        let known = |index| self.segment.identify(&self.extent, index).ok();
-        let known = (!self.is_missing).then(|| later.find_map(known)).flatten();
+        let identify = |index| self.segment.identify(&self.extent, index).ok();
+        let known = if self.is_missing { None } else { later.find_map(identify) };
         known.map_or(self.extent.last, |(id, _)| id)
     }
 }
@@ -143,26 +146,24 @@ pub struct Rewrite {
 
 impl Rewrite {
     fn begin(shared: Arc<Shared>, reader: &SegmentReader) -> Result<Self> {
-        let (extent, dir) = (reader.extent, &shared.dir);
+        let extent = reader.extent;
+        let dir = &shared.dir;
         let path = dir.path(&draft_name(&extent));
         if !reader.is_sealed {
             return Err(Error::damaged(&reader.path(), 0, "it is open, and cannot be repaired"));
         }
-        let file = dir
-            .disk()
-            .create(&path, extent.end.into(), WritePath::Pwrite)
-            .during("create", &path)?;
-        file.write_at(0, &mut [IoSlice::new(&extent.label.segment_header())])
-            .during("write", &path)?;
+        let length = extent.end.into();
+        let file = dir.disk().create(&path, length, WritePath::Pwrite).during("create", &path)?;
+        let header = extent.label.segment_header();
+        file.write_at(0, &mut [IoSlice::new(&header)]).during("write", &path)?;
         let mut rewrite =
             Self { shared, extent, file, positions: Vec::new(), end: FIRST_FRAME, last: None };
-        // No other log need have the purged entries any more. Empty ones keep their places, once
-        // no crash can bring them back.
+        // No other log need have the purged entries any more, so empty entries take their places. First
+        // the purge is made durable, so that no crash can bring those entries back.
         if let Some(purged) = reader.purged.filter(|purged| purged.index >= extent.first) {
             rewrite.shared.change_manifest(|manifest| manifest.purge(purged))?;
             while let Some(index) = rewrite.wanted().filter(|&index| index <= purged.index) {
-                rewrite
-                    .add(&Entry { id: EntryId { index, ..purged }, body: bytes::Bytes::new() })?;
+                rewrite.add(&Entry { id: EntryId { index, ..purged }, body: Bytes::new() })?;
             }
         }
         Ok(rewrite)
@@ -176,39 +177,34 @@ impl Rewrite {
 
     /// Adds the next entry. Markers are left out, so the frames may end before the file does.
     pub fn add(&mut self, Entry { id, body }: &Entry) -> Result<()> {
-        let (path, salt) =
-            (self.shared.dir.path(&draft_name(&self.extent)), self.extent.label.salt);
+        let path = self.shared.dir.path(&draft_name(&self.extent));
+        let salt = self.extent.label.salt;
         let end = self.end.plus(frame::frame_bytes(body.len()));
         if Some(id.index) != self.wanted()
             || end > self.extent.end
             || body.len() > Entry::MAX_BODY_BYTES
         {
-            return Err(Error::damaged(
-                &path,
-                self.end.into(),
-                format!("entry {} does not fit", id.index),
-            ));
+            let problem = format!("entry {} does not fit", id.index);
+            return Err(Error::damaged(&path, self.end.into(), problem));
         }
         let marks = Marks { synced: FIRST_FRAME, committed: None };
         let header = Header::entry(*id, body, marks, salt).encode(salt, self.end);
-        self.file
-            .write_at(self.end.into(), &mut [&header[..], body].map(IoSlice::new))
-            .during("write", &path)?;
+        let mut parts = [&header[..], body].map(IoSlice::new);
+        self.file.write_at(self.end.into(), &mut parts).during("write", &path)?;
         self.positions.push(self.end);
-        (self.end, self.last) = (end, Some(*id));
+        self.end = end;
+        self.last = Some(*id);
         Ok(())
     }
 
     /// Puts the copy in the segment's place. It does nothing if the segment has been cut or purged.
     pub fn finish(self) -> Result<()> {
-        let (dir, draft) = (&self.shared.dir, draft_name(&self.extent));
+        let dir = &self.shared.dir;
+        let draft = draft_name(&self.extent);
         let path = dir.path(&draft);
         if self.last != Some(self.extent.last) {
-            return Err(Error::damaged(
-                &path,
-                self.end.into(),
-                "it does not end with the right entry",
-            ));
+            let problem = "it does not end with the right entry";
+            return Err(Error::damaged(&path, self.end.into(), problem));
         }
         self.file.sync(0..self.extent.end.into()).during("sync", &path)?;
         let mapping = self.file.map().during("map", &path)?;

@@ -14,7 +14,8 @@ pub(super) fn draw_on(dir: &DataDir, store: impl Fn() -> Result<()>) -> Result<(
     }
 }
 
-/// Call it only when there is room to spare, or it would take back what was just drawn.
+/// Creates the reserve if it is gone. Call it only when there is room to spare, or it would take back
+/// the space that was just given up.
 pub(super) fn refill(dir: &DataDir) -> Result<()> {
     if dir.map(NAME)?.is_none() {
         let path = dir.path(NAME);

@@ -60,9 +60,8 @@ pub(super) fn refuse_outdated_manifest(dir: &DataDir, manifest: &Manifest) -> Re
 
 /// `None` if every segment is sealed. The segment must not be mapped: that would pin its cache.
 pub(super) fn open_tail(dir: &DataDir, manifest: &Manifest) -> Result<Option<OpenTail>> {
-    let (Some(length), Some(listed)) = (manifest.open_bytes, manifest.segments.last()) else {
-        return Ok(None);
-    };
+    let Some(length) = manifest.open_bytes else { return Ok(None) };
+    let Some(listed) = manifest.segments.last() else { return Ok(None) };
     let path = &dir.path(&listed.label.id.file_name(FileKind::Segment));
     let file = open_listed(dir, listed.label.id)?.ok_or_else(|| missing(dir, listed))?;
     let found = file.map().during("map", path)?.len();
@@ -70,8 +69,8 @@ pub(super) fn open_tail(dir: &DataDir, manifest: &Manifest) -> Result<Option<Ope
         return Err(Error::damaged(path, found as u64, "the file is cut short"));
     }
     let mark = highest_mark(&written_part(&*file, path)?.bytes, listed.label);
-    let synced =
-        mark.ok_or_else(|| Error::damaged(path, 0, "it has no intact frame"))?.max(listed.end);
+    let mark = mark.ok_or_else(|| Error::damaged(path, 0, "it has no intact frame"))?;
+    let synced = mark.max(listed.end);
     // After a failed sync Linux may keep the lost pages in its cache, marked clean. So write out
     // what is dirty, forget the cached tail, and judge by what the disk has.
     file.sync(0..file.data_end().during("seek in", path)?).during("sync", path)?;
@@ -91,7 +90,8 @@ pub(super) fn open_tail(dir: &DataDir, manifest: &Manifest) -> Result<Option<Ope
 /// Whether any of the frame that begins at `position`, if there is one, could not be read.
 fn is_unreadable_at(written: &Salvaged, label: SegmentLabel, position: Position) -> bool {
     let rest = written.bytes.get(position.get()..).unwrap_or_default();
-    let body_bytes = Header::decode(rest, label.salt, position).map_or(0, |it| it.body_bytes);
+    let header = Header::decode(rest, label.salt, position);
+    let body_bytes = header.map_or(0, |header| header.body_bytes);
     let end = position.get() + frame::frame_bytes(body_bytes);
     written.unreadable.iter().any(|page| page.start < end && position.get() < page.end)
 }
@@ -115,13 +115,15 @@ fn highest_mark(segment: &Bytes, label: SegmentLabel) -> Option<Position> {
     intact_headers(segment, label).map(|(_, header)| header.marks.synced).max()
 }
 
-/// Applies the table above. The error is where the frames that are known end.
+/// Applies the table at the top of this file. The error is where the frames that are known end.
 fn find_tail(segment: &Bytes, listed: &Extent, synced: Position) -> Result<OpenTail, Position> {
-    let (mut end, mut last) = (FIRST_FRAME, None::<EntryId>);
-    let (mut committed, mut is_damaged) = (None, false);
+    let mut end = FIRST_FRAME;
+    let mut last = None::<EntryId>;
+    let mut committed = None;
+    let mut is_damaged = false;
     for (position, header) in intact_headers(segment, listed.label) {
-        let frame =
-            segment.get(position.get()..position.get() + frame::frame_bytes(header.body_bytes));
+        let frame_bytes = frame::frame_bytes(header.body_bytes);
+        let frame = segment.get(position.get()..position.get() + frame_bytes);
         let body = frame.map(|frame| &frame[HEADER_BYTES..][..header.body_bytes]);
         let is_whole = body.is_some_and(|body| header.matches(body, listed.label.salt));
         // Above the mark, only an unbroken run counts.
@@ -129,7 +131,8 @@ fn find_tail(segment: &Bytes, listed: &Extent, synced: Position) -> Result<OpenT
             break;
         }
         is_damaged |= !is_whole || position != end;
-        (end, last) = (position.plus(frame::frame_bytes(header.body_bytes)), Some(header.id));
+        end = position.plus(frame_bytes);
+        last = Some(header.id);
         committed = committed.max(header.marks.committed);
     }
     let extent = match last {

@@ -1,4 +1,5 @@
-//! One segment file: its names, its header, and checked reads through its mapping.
+//! A segment in its three roles: a spare that is ready to be written, the open segment that the writer
+//! fills, and the mapping through which readers get checked entries.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -81,12 +82,11 @@ impl Segment {
         let (position, header) = self.find(extent, index)?;
         let start = position.get() + HEADER_BYTES;
         let body = self.slice(start..start + header.body_bytes)?;
-        match header.matches(&body, self.label.salt) {
-            true => Ok(Entry { id: header.id, body }),
-            false => {
-                Err(self.damage(position, format!("the body of entry {index} fails its checksum")))
-            }
+        if !header.matches(&body, self.label.salt) {
+            let problem = format!("the body of entry {index} fails its checksum");
+            return Err(self.damage(position, problem));
         }
+        Ok(Entry { id: header.id, body })
     }
 
     /// An entry's id and where its frame ends, which take only its header.
@@ -95,18 +95,21 @@ impl Segment {
         Ok((header.id, position.plus(frame::frame_bytes(header.body_bytes))))
     }
 
-    /// From the table, where its neighbours bear it out, and otherwise from the entry's header.
+    /// The size of an entry's frame. It comes from the table if the neighbouring positions are
+    /// plausible, and otherwise from the entry's header.
     pub(super) fn frame_bytes(&self, extent: &Extent, index: LogIndex) -> Result<u64> {
         if extent.first < index && index.0 + 2 <= extent.last.index.0 {
             let mut positions = self.positions.lock();
             positions.load(&self.dir, self.label)?;
             let slot = (index.0 - extent.first.0) as usize;
             let around = [slot - 1, slot, slot + 1, slot + 2].map(|slot| positions.get(slot));
-            if around.is_sorted_by(|a, b| a < b) && around[3] < extent.end {
-                return Ok((around[2].0 - around[1].0).into());
+            let [_, start, end, after_next] = around;
+            if around.is_sorted_by(|earlier, later| earlier < later) && after_next < extent.end {
+                return Ok((end.0 - start.0).into());
             }
         }
-        Ok(frame::frame_bytes(self.find(extent, index)?.1.body_bytes) as u64)
+        let (_, header) = self.find(extent, index)?;
+        Ok(frame::frame_bytes(header.body_bytes) as u64)
     }
 
     fn slice(&self, range: Range<usize>) -> Result<Bytes> {
@@ -131,13 +134,13 @@ impl Segment {
             let damage = || self.damage(position, format!("entry {index} has no intact header"));
             wanted.map(|header| (position, header)).ok_or_else(damage)
         };
-        let (position, trusted) = {
-            let mut positions = self.positions.lock();
-            positions.load(&self.dir, self.label)?;
-            (positions.get(slot), positions.is_trusted())
-        };
+        let mut positions = self.positions.lock();
+        positions.load(&self.dir, self.label)?;
+        let position = positions.get(slot);
+        let is_trusted = positions.is_trusted();
+        drop(positions);
         let found = look(position);
-        if found.is_ok() || trusted {
+        if found.is_ok() || is_trusted {
             return found;
         }
         // Either the table or the frame is wrong, and only the segment can say which.

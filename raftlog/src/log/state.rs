@@ -25,7 +25,7 @@ pub(super) const DISK_FULL_RETRY: Duration = Duration::from_millis(250);
 pub(super) struct Shared {
     pub(super) dir: DataDir,
     pub(super) options: Options,
-    /// Whoever holds it may write to the open segment, or close it.
+    /// Whoever holds this lock may write to the open segment, or close it.
     pub(super) active: IoMutex<ActiveSegment>,
     /// Always what is on the disk.
     pub(super) manifest: IoMutex<Manifest>,
@@ -121,7 +121,7 @@ impl Shared {
         if matches!(error, Error::Io { .. }) {
             state.failure.take_if(|earlier| matches!(earlier, Error::Closed));
         }
-        let first = state.failure.is_none();
+        let is_first_failure = state.failure.is_none();
         let error = state.failure.get_or_insert_with(|| error.clone()).clone();
         let mut observers = std::mem::take(&mut state.dirty.observers);
         observers.extend(state.queue.drain(..).map(|append| append.observer));
@@ -131,7 +131,7 @@ impl Shared {
         {
             wake.notify_all();
         }
-        if first && !matches!(error, Error::Closed) {
+        if is_first_failure && !matches!(error, Error::Closed) {
             self.options.monitor.failed(&error);
         }
         observers.into_iter().for_each(|observer| observer.flushed(Err(&error)));

@@ -39,7 +39,8 @@ pub(super) fn restart_after(shared: &Shared, purged: EntryId) -> Result<()> {
 pub(super) fn seal(shared: &Shared) -> Result<()> {
     let active = drain(shared)?;
     let state = shared.state.lock();
-    let (end, purged) = (state.slots.last().map(|slot| slot.extent), state.purged);
+    let end = state.slots.last().map(|slot| slot.extent);
+    let purged = state.purged;
     drop(state);
     end_at(shared, active, end, purged)
 }
@@ -66,6 +67,7 @@ fn drain(shared: &Shared) -> Result<MutexGuard<'_, ActiveSegment>> {
     Ok(active)
 }
 
+/// Makes a drained log end with `end`, first for readers and then durably. With `None` it is empty.
 fn end_at(
     shared: &Shared,
     mut active: MutexGuard<'_, ActiveSegment>,
@@ -77,12 +79,16 @@ fn end_at(
     {
         let mut state = shared.state.lock();
         state.slots.retain(|slot| end.is_some_and(|end| slot.extent.label.id <= end.label.id));
-        if let (Some(slot), Some(end)) = (state.slots.last_mut(), end) {
+        if let Some(end) = end
+            && let Some(slot) = state.slots.last_mut()
+        {
             slot.extent = end;
         }
         state.cache = EntryCache::default();
-        (state.purged, state.last) = (purged, last);
-        (state.written, state.flushed) = (last_index, last_index);
+        state.purged = purged;
+        state.last = last;
+        state.written = last_index;
+        state.flushed = last_index;
         state.committed = state.committed.min(last_index);
     }
     shared.change_manifest(|manifest| {
@@ -90,7 +96,9 @@ fn end_at(
             Some(end) => manifest.seal(end),
             None => manifest.clear(),
         }
-        purged.into_iter().for_each(|purged| manifest.purge(purged));
+        if let Some(purged) = purged {
+            manifest.purge(purged);
+        }
     })?;
     close_active(shared, &mut active)
 }

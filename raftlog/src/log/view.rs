@@ -3,7 +3,7 @@
 use super::state::Slot;
 use crate::{Entry, LogIndex, Result};
 
-/// It keeps its segments mapped, so their disk space is not freed while it lives.
+/// A view keeps its segments mapped, so their disk space is not freed while it lives.
 pub struct LogView {
     pub(super) slots: Vec<Slot>,
 }
@@ -24,7 +24,7 @@ impl LogView {
     /// The size of the frames from `index` on. Where a header is damaged, it may say more. Blocks.
     pub fn frame_bytes_from(&self, index: LogIndex) -> Result<u64> {
         let holder = self.slots_from(index).first().filter(|slot| slot.extent.first < index);
-        let before = holder.map(|it| it.segment.identify(&it.extent, LogIndex(index.0 - 1)));
+        let before = holder.map(|slot| slot.segment.identify(&slot.extent, LogIndex(index.0 - 1)));
         let skipped = match before.transpose() {
             Err(error) if error.is_damage() => 0,
             found => found?.map_or(0, |(_, end)| end.into()),

@@ -6,6 +6,7 @@ use crate::{DataDir, Error, Format, Result, Vote};
 
 pub(super) const NAME: &str = "vote";
 const FORMAT: Format = Format { magic: *b"RLOGVOTE", version: 1 };
+const VOTE_BYTES: usize = 17;
 
 pub(super) fn store(dir: &DataDir, vote: Option<Vote>) -> Result<()> {
     let mut payload = Vec::new();
@@ -25,8 +26,9 @@ pub(super) fn load(dir: &DataDir) -> Result<Option<Vote>> {
     };
     match payload.len() {
         0 => Ok(None),
-        17 => {
-            let (term, candidate) = (payload.get_u64_le(), payload.get_u64_le());
+        VOTE_BYTES => {
+            let term = payload.get_u64_le();
+            let candidate = payload.get_u64_le();
             Ok(Some(Vote { term, candidate, won: payload.get_u8() != 0 }))
         }
         _ => Err(Error::damaged(&path, 0, "it does not hold a vote")),

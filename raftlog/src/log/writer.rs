@@ -20,7 +20,7 @@ use super::segment::{ActiveSegment, OpenSegment, Spare};
 use super::segment_file::{Extent, FIRST_FRAME};
 use super::state::{Append, Shared, Slot};
 use crate::error::During;
-use crate::{Entry, LogIndex, Result};
+use crate::{Entry, EntryId, LogIndex, Result};
 
 /// Until the marker is synced, damage to the last flush would pass for a torn tail.
 const MARKER_DELAY: Duration = Duration::from_millis(40);
@@ -72,21 +72,23 @@ fn write_appends(
     active: &mut ActiveSegment,
     mut appends: Vec<Append>,
 ) -> Result<()> {
-    let (began, faults_before) = (Instant::now(), page_faults());
+    let began = Instant::now();
+    let faults_before = page_faults();
     appends.iter_mut().for_each(|append| append.observer.write_began(began));
 
     let entries: Vec<&Entry> = appends.iter().flat_map(|append| &append.entries).collect();
-    let (count, weight) =
-        (entries.len(), entries.iter().copied().map(entry_cache::weight).sum::<usize>());
+    let count = entries.len();
+    let weight: usize = entries.iter().copied().map(entry_cache::weight).sum();
     let written = write_entries(shared, active, &entries);
     let ranges = written.inspect_err(|error| {
         shared.fail(error);
         appends.drain(..).for_each(|append| append.observer.flushed(Err(error)));
     })?;
 
-    let (at, faults) = (Instant::now(), page_faults());
-    let minor_faults = faults.0.saturating_sub(faults_before.0);
-    let major_faults = faults.1.saturating_sub(faults_before.1);
+    let at = Instant::now();
+    let faults = page_faults();
+    let minor_faults = faults.minor.saturating_sub(faults_before.minor);
+    let major_faults = faults.major.saturating_sub(faults_before.major);
     let report = WriteReport { at, minor_faults, major_faults };
     shared.options.monitor.wrote(at - began);
     appends.iter_mut().for_each(|append| append.observer.written(&report));
@@ -108,7 +110,8 @@ fn write_appends(
     }
     state.dirty.entries += count as u64;
     state.queued_bytes -= weight;
-    let (written, limit) = (state.written, shared.options.cache_bytes + state.queued_bytes);
+    let written = state.written;
+    let limit = shared.options.cache_bytes + state.queued_bytes;
     state.cache.evict(written, limit);
     shared.wake_flusher.notify_one();
     Ok(())
@@ -119,15 +122,16 @@ fn write_entries(
     active: &mut ActiveSegment,
     mut entries: &[&Entry],
 ) -> Result<Vec<DirtyRange>> {
-    let (committed, to_roll, starts, readable) = {
-        let mut state = shared.state.lock();
-        let last = entries.last().map(|entry| entry.id.index);
-        let starts = Vec::from_iter(state.segment_starts.extract_if(.., |it| Some(*it) <= last));
-        // An early roll only frees space sooner, so it must not wait for space.
-        let to_roll = state.to_roll.filter(|_| !state.disk_full);
-        (state.committed, to_roll, starts, state.slots.last().map(|slot| slot.extent))
-    };
+    let mut state = shared.state.lock();
+    let last = entries.last().map(|entry| entry.id.index);
+    let starts = Vec::from_iter(state.segment_starts.extract_if(.., |start| Some(*start) <= last));
+    // An early roll only frees space sooner, so it must not wait for space.
+    let to_roll = state.to_roll.filter(|_| !state.disk_full);
+    let committed = state.committed;
+    let readable = state.slots.last().map(|slot| slot.extent);
+    drop(state);
     let limit = shared.options.segment_bytes as usize - HEADER_BYTES;
+    // How many of the entries one write can put into a segment, from `start` on.
     let fitting = |start: Position, entries: &[&Entry]| {
         let mut end = start.get();
         let fits = |entry: &&&Entry| {
@@ -146,22 +150,10 @@ fn write_entries(
                 (open, extent, None)
             }
             full => {
-                let Spare { file, segment } = take_spare(shared)?;
-                let (label, last) = (segment.label, first.id);
-                let extent = Extent { label, first: last.index, last, end: FIRST_FRAME };
-                let (synced, prezeroer) = (AtomicU32::new(FIRST_FRAME.0), Prezeroer::default());
-                let open = OpenSegment { file, segment, synced, prezeroer };
-                // The manifest must leave out a last marker, as readers and repairs do. Otherwise a
-                // repaired file would be shorter than the manifest says.
-                let sealed = full.map(|(before, end)| {
-                    (
-                        before,
-                        readable
-                            .filter(|it| (it.label, it.last) == (end.label, end.last))
-                            .unwrap_or(end),
-                    )
-                });
-                (Arc::new(open), extent, sealed)
+                let (open, extent) = begin_segment(shared, first.id)?;
+                let sealed =
+                    full.map(|(before, written)| (before, final_extent(written, readable)));
+                (open, extent, sealed)
             }
         };
         let (now, later) = entries.split_at(fitting(extent.end, entries));
@@ -177,13 +169,32 @@ fn write_entries(
     Ok(ranges)
 }
 
+/// Opens the spare, whose first entry will be `first`. Blocks until there is a spare.
+fn begin_segment(shared: &Shared, first: EntryId) -> Result<(Arc<OpenSegment>, Extent)> {
+    let Spare { file, segment } = take_spare(shared)?;
+    let extent = Extent { label: segment.label, first: first.index, last: first, end: FIRST_FRAME };
+    let synced = AtomicU32::new(FIRST_FRAME.0);
+    let open = OpenSegment { file, segment, synced, prezeroer: Prezeroer::default() };
+    Ok((Arc::new(open), extent))
+}
+
+/// The extent at which the manifest seals a full segment. It leaves out a last marker, as readers and
+/// repairs do. Otherwise a repaired file would be shorter than the manifest says.
+fn final_extent(written: Extent, readable: Option<Extent>) -> Extent {
+    let has_same_entries =
+        |readable: &Extent| readable.label == written.label && readable.last == written.last;
+    readable.filter(has_same_entries).unwrap_or(written)
+}
+
 fn write_frames(
     open: &OpenSegment,
     extent: &mut Extent,
     entries: &[&Entry],
     committed: Option<LogIndex>,
 ) -> Result<()> {
-    let (start, salt, marks) = (extent.end, extent.label.salt, marks(open, committed));
+    let start = extent.end;
+    let salt = extent.label.salt;
+    let marks = marks(open, committed);
     let mut headers = Vec::with_capacity(entries.len());
     for entry in entries {
         let header = Header::entry(entry.id, &entry.body, marks, salt);
@@ -202,14 +213,15 @@ fn write_frames(
 }
 
 fn write_marker(shared: &Shared, active: &mut ActiveSegment) -> Result<()> {
-    // Entries leave room for the marker that follows them. A second one, which would only carry
+    // Entries leave room for the marker that follows them. A second marker, which would only carry
     // a newer commit, is not worth a new segment.
     let limit = shared.options.segment_bytes as usize;
     let Some((open, extent)) = &mut active.0 else { return Ok(()) };
     if extent.end.get() + HEADER_BYTES > limit {
         return Ok(());
     }
-    let (start, salt) = (extent.end, extent.label.salt);
+    let start = extent.end;
+    let salt = extent.label.salt;
     let header = Header::marker(extent.last, marks(open, shared.state.lock().committed), salt);
     write(open, start, &mut [IoSlice::new(&header.encode(salt, start))])?;
     extent.end = start.plus(HEADER_BYTES);
@@ -245,9 +257,16 @@ fn take_spare(shared: &Shared) -> Result<Spare> {
     }
 }
 
-/// This thread's minor and major faults so far. The call fails only on a bad argument.
-fn page_faults() -> (u64, u64) {
-    getrusage(UsageWho::RUSAGE_THREAD).map_or((0, 0), |usage| {
-        (usage.minor_page_faults() as u64, usage.major_page_faults() as u64)
+#[derive(Default)]
+struct PageFaults {
+    minor: u64,
+    major: u64,
+}
+
+/// This thread's faults so far. The call fails only on a bad argument.
+fn page_faults() -> PageFaults {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(PageFaults::default(), |usage| PageFaults {
+        minor: usage.minor_page_faults() as u64,
+        major: usage.major_page_faults() as u64,
     })
 }

@@ -24,7 +24,7 @@ thread_local! {
     static SCHEDULER: Cell<Option<&'static dyn Scheduler>> = const { Cell::new(None) };
 }
 
-/// For all that the calling thread does from now on.
+/// Makes `scheduler` run all that the calling thread does from now on.
 pub fn set_scheduler(scheduler: &'static dyn Scheduler) {
     SCHEDULER.set(Some(scheduler));
 }
@@ -70,13 +70,13 @@ fn wait_until(mut is_ready: impl FnMut() -> bool, timeout: Option<Duration>) -> 
 /// A lock that may be held while its thread waits.
 #[derive(Debug, Default)]
 pub struct IoMutex<T> {
-    /// Held by the thread that is next, so that one which locks again and again cannot starve it.
+    /// Held by the thread that is next, so that a thread which locks again and again cannot starve it.
     turnstile: Mutex<()>,
     value: Mutex<T>,
 }
 
 impl<T> IoMutex<T> {
-    /// An unlocked one.
+    /// An unlocked mutex.
     pub fn new(value: T) -> Self {
         Self { turnstile: Mutex::new(()), value: Mutex::new(value) }
     }
@@ -90,7 +90,7 @@ impl<T> IoMutex<T> {
         lock_by_turns(&self.value)
     }
 
-    /// `None` if it is held.
+    /// `None` if the lock is held.
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         self.value.try_lock()
     }

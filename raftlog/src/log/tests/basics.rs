@@ -11,15 +11,22 @@ fn on_every_storage(test: impl Fn(&DataDir, Options)) {
     test(&DataDir::in_memory(), options());
 }
 
+fn with_20_cached_entries(dir: &DataDir, options: Options) -> CommitLog {
+    let log = CommitLog::open(dir, Options { cache_bytes: 1 << 20, ..options }).unwrap();
+    append(&log, &entries(1, 0..20));
+    wait_for_marker(&log);
+    log
+}
+
 #[test]
 fn flushed_entries_survive_clean_and_unclean_stops_and_a_new_segment_size() {
     on_every_storage(|dir, mut options| {
-        for round in 0..4 {
+        for start in 0..4 {
             let log = CommitLog::open(dir, options.clone()).unwrap();
-            assert_eq!(all(&log), entries(1, 0..round * 20));
-            append(&log, &entries(1, round * 20..round * 20 + 20));
-            assert_eq!(all(&log), entries(1, 0..round * 20 + 20));
-            if round % 2 == 0 {
+            assert_eq!(all(&log), entries(1, 0..start * 20));
+            append(&log, &entries(1, start * 20..start * 20 + 20));
+            assert_eq!(all(&log), entries(1, 0..start * 20 + 20));
+            if start % 2 == 0 {
                 log.close().unwrap();
             }
             options.segment_bytes += 1000;
@@ -67,35 +74,53 @@ fn truncation_leaves_the_bytes_that_a_reader_holds_alone() {
 }
 
 #[test]
-fn purging_deletes_whole_segments_and_can_pass_the_end() {
+fn purging_deletes_whole_segments() {
     on_every_storage(|dir, options| {
-        let log = CommitLog::open(dir, options.clone()).unwrap();
+        let log = CommitLog::open(dir, options).unwrap();
         append(&log, &entries(1, 0..30));
         let before = files(dir, ".seg");
         log.purge(entry(1, 15, 0).id).unwrap();
         assert_eq!(all(&log), entries(1, 16..30));
         wait_until("two segments are deleted", || files(dir, ".seg") == before[2..]);
-
-        log.purge(entry(3, 99, 0).id).unwrap();
-        append(&log, &entries(3, 100..102));
-        drop(log);
-        let log = CommitLog::open(dir, options).unwrap();
-        assert_eq!((log.purged(), all(&log)), (Some(entry(3, 99, 0).id), entries(3, 100..102)));
     });
 }
 
 #[test]
-fn the_vote_and_the_commit_survive_a_crash() {
+fn a_purge_past_the_end_makes_the_log_continue_there() {
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, options.clone()).unwrap();
+        append(&log, &entries(1, 0..30));
+        log.purge(entry(1, 15, 0).id).unwrap();
+        log.purge(entry(3, 99, 0).id).unwrap();
+        append(&log, &entries(3, 100..102));
+        drop(log);
+        let log = CommitLog::open(dir, options).unwrap();
+        assert_eq!(log.purged(), Some(entry(3, 99, 0).id));
+        assert_eq!(all(&log), entries(3, 100..102));
+    });
+}
+
+#[test]
+fn the_vote_survives_a_crash() {
     on_every_storage(|dir, options| {
         let log = CommitLog::open(dir, options.clone()).unwrap();
         let vote = Vote { term: 4, candidate: 9, won: true };
         log.save_vote(vote).unwrap();
+        drop(log);
+        assert_eq!(CommitLog::open(dir, options).unwrap().vote(), Some(vote));
+    });
+}
+
+#[test]
+fn the_commit_survives_a_crash_once_a_marker_has_it() {
+    on_every_storage(|dir, options| {
+        let log = CommitLog::open(dir, options.clone()).unwrap();
         append(&log, &entries(1, 0..3));
         log.set_committed(LogIndex(1));
         wait_for_marker(&log);
         drop(log);
         let log = CommitLog::open(dir, options).unwrap();
-        assert_eq!((log.vote(), log.committed()), (Some(vote), Some(LogIndex(1))));
+        assert_eq!(log.committed(), Some(LogIndex(1)));
     });
 }
 
@@ -117,7 +142,7 @@ fn the_cache_keeps_only_the_newest_entries() {
 }
 
 #[test]
-fn a_gap_or_an_oversized_entry_is_refused_and_harms_nothing() {
+fn a_gap_an_oversized_entry_or_an_empty_append_is_refused_without_harm() {
     let log = CommitLog::open(&DataDir::in_memory(), options()).unwrap();
     let largest = writer::body_limit(SEGMENT_BYTES);
     append(&log, &[entry(1, 0, largest)]);
@@ -130,15 +155,20 @@ fn a_gap_or_an_oversized_entry_is_refused_and_harms_nothing() {
 }
 
 #[test]
-fn a_shrunk_cache_keeps_the_newest_entries_and_the_files_have_the_rest() {
+fn a_shrunk_cache_keeps_the_newest_entries() {
     on_every_storage(|dir, options| {
-        let log = CommitLog::open(dir, Options { cache_bytes: 1 << 20, ..options }).unwrap();
-        append(&log, &entries(1, 0..20));
-        wait_for_marker(&log);
+        let log = with_20_cached_entries(dir, options);
         let cached_from = |index| log.read_cached(LogIndex(index)..LogIndex(20), usize::MAX);
         assert_eq!(cached_from(0), Some(entries(1, 0..20)));
         log.shrink_cache(1500);
         assert_eq!([17, 18].map(cached_from), [None, Some(entries(1, 18..20))]);
+    });
+}
+
+#[test]
+fn the_files_have_what_an_emptied_cache_has_dropped() {
+    on_every_storage(|dir, options| {
+        let log = with_20_cached_entries(dir, options);
         log.shrink_cache(0);
         append(&log, &entries(1, 20..22));
         assert_eq!(all(&log), entries(1, 0..22));

@@ -85,24 +85,25 @@ fn run(seed: u64, failing_call: usize) -> bool {
     let mut model = Model { votes: 0..1, ..Model::default() };
     let mut disk = SimulatedDisk::default();
     let mut reached = false;
-    for life in 0..3 {
-        // The second life fails early, often during recovery. The third does not fail.
-        let fails_at = [failing_call, faults.random_range(0..25), usize::MAX][life];
-        let (only_once, calls) = (faults.random::<bool>(), Arc::new(AtomicUsize::new(0)));
+    for process in 0..3 {
+        // The second process fails early, often during recovery. The third does not fail.
+        let fails_at = [failing_call, faults.random_range(0..25), usize::MAX][process];
+        let only_once: bool = faults.random();
+        let calls = Arc::new(AtomicUsize::new(0));
         let counted = calls.clone();
         disk.intercept(move |_, _| {
             let call = counted.fetch_add(1, Ordering::Relaxed);
             let fails = call == fails_at || (call > fails_at && !only_once);
             if fails { Err(io::Error::other("injected")) } else { Ok(()) }
         });
-        let lived = open_on(&disk).and_then(|log| {
+        let outcome = open_on(&disk).and_then(|log| {
             model.check(&log);
-            (0..[20, 6, 1][life]).try_for_each(|_| model.step(&log, &mut steps))?;
+            (0..[20, 6, 1][process]).try_for_each(|_| model.step(&log, &mut steps))?;
             if steps.random() { log.close() } else { Ok(()) }
         });
-        assert!(matches!(lived, Ok(()) | Err(Error::Io { .. })), "{lived:?}");
-        assert!(lived.is_ok() || life < 2, "{lived:?}");
-        reached |= life == 0 && calls.load(Ordering::Relaxed) > fails_at;
+        assert!(matches!(outcome, Ok(()) | Err(Error::Io { .. })), "{outcome:?}");
+        assert!(outcome.is_ok() || process < 2, "{outcome:?}");
+        reached |= process == 0 && calls.load(Ordering::Relaxed) > fails_at;
         if faults.random_bool(0.7) {
             disk = disk.after_power_cut(&mut faults);
         }

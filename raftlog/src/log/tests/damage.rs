@@ -6,14 +6,20 @@ use proptest::prelude::*;
 
 use super::*;
 
+#[derive(PartialEq)]
+enum Stop {
+    Clean,
+    Crash,
+}
+
 /// A stopped log of 20 entries in three segments, on real files.
-fn stopped(clean: bool) -> (tempfile::TempDir, DataDir) {
+fn stopped(stop: Stop) -> (tempfile::TempDir, DataDir) {
     let root = tempfile::tempdir().unwrap();
     let dir = DataDir::open(root.path()).unwrap();
     let log = CommitLog::open(&dir, options()).unwrap();
     append(&log, &entries(1, 0..20));
     wait_for_marker(&log);
-    if clean {
+    if stop == Stop::Clean {
         log.close().unwrap();
     }
     (root, dir)
@@ -33,54 +39,121 @@ fn refusal(dir: &DataDir) -> Error {
     error
 }
 
-#[test]
-fn a_damaged_last_entry_is_not_taken_for_a_torn_tail_and_keeps_its_id() {
-    for into_frame in [10, 100] {
-        let (_root, dir) = stopped(false);
-        let (last, entry) = (files(&dir, ".seg").pop().unwrap(), entries(1, 19..20).remove(0));
-        let body =
-            fs::read(&last).unwrap().windows(entry.body.len()).rposition(|it| it == entry.body);
-        let frame = body.unwrap() - frame::HEADER_BYTES;
-        flip(&last, frame + into_frame);
+/// A log that was opened after a crash, with a bit flipped in the frame of its last entry.
+struct DamagedEnd {
+    log: CommitLog,
+    segment: PathBuf,
+    frame: u64,
+    _root: tempfile::TempDir,
+}
+
+/// With the damage in the header, and with the damage in the body.
+fn damaged_ends() -> [DamagedEnd; 2] {
+    [10, 100].map(|into_frame| {
+        let (_root, dir) = stopped(Stop::Crash);
+        let segment = files(&dir, ".seg").pop().unwrap();
+        let body = entries(1, 19..20).remove(0).body;
+        let content = fs::read(&segment).unwrap();
+        let body_start = content.windows(body.len()).rposition(|window| window == body).unwrap();
+        let frame = body_start - frame::HEADER_BYTES;
+        flip(&segment, frame + into_frame);
         let log = CommitLog::open(&dir, options()).unwrap();
-        assert_eq!((log.last(), log.suspects()), (Some(entry.id), &[LogIndex(14)][..]));
-        let error = log.read(EVERYTHING, usize::MAX).unwrap_err();
-        assert!(
-            matches!(error, Error::Damaged { path, position, .. } if (&path, position) == (&last, frame as u64))
-        );
-        repair(&log, 19);
-        assert_eq!(all(&log), entries(1, 0..20));
+        DamagedEnd { log, segment, frame: frame as u64, _root }
+    })
+}
+
+#[test]
+fn a_damaged_last_entry_is_not_taken_for_a_torn_tail() {
+    for DamagedEnd { log, .. } in &damaged_ends() {
+        assert_eq!(log.last(), Some(entry(1, 19, 0).id));
+        assert_eq!(log.suspects(), [LogIndex(14)]);
     }
 }
 
 #[test]
-fn damage_is_never_served_spoils_no_other_entry_and_can_be_repaired_for_good() {
-    type Spoil = fn(&Path);
-    let cases: [(Spoil, Range<u64>, u64); 5] = [
-        (|path| flip(path, 3), 7..7, 7),
-        (|path| flip(path, 40), 7..8, 8),
-        (|path| flip(path, 200), 7..8, 7),
-        (
-            |path| fs::File::options().write(true).open(path).unwrap().set_len(2000).unwrap(),
-            10..14,
-            13,
-        ),
-        (|path| fs::remove_file(path).unwrap(), 7..14, 13),
-    ];
-    for (spoil, expected, anchor) in cases {
-        let (_root, dir) = stopped(true);
-        spoil(&files(&dir, ".seg")[1]);
-        let log = CommitLog::open(&dir, options()).unwrap();
-        assert_eq!(unreadable(&log), Vec::from_iter(expected.clone()));
-        let reader = log.examine(LogIndex(7)).unwrap().unwrap();
-        assert!(reader.check_file().and_then(|()| reader.read(LogIndex(expected.start))).is_err());
-        assert_eq!(reader.anchor(LogIndex(expected.start)), entry(1, anchor, 0).id);
+fn reading_a_damaged_last_entry_names_its_frame() {
+    for DamagedEnd { log, segment, frame, .. } in &damaged_ends() {
+        let error = log.read(EVERYTHING, usize::MAX).unwrap_err();
+        let Error::Damaged { path, position, .. } = &error else { panic!("{error}") };
+        assert_eq!((path, position), (segment, frame));
+    }
+}
 
+#[test]
+fn a_damaged_last_entry_can_be_repaired() {
+    for DamagedEnd { log, .. } in &damaged_ends() {
+        repair(log, 19);
+        assert_eq!(all(log), entries(1, 0..20));
+    }
+}
+
+/// One way to damage the middle segment, which holds entries 7 to 13.
+struct Damage {
+    spoil: fn(&Path),
+    unreadable: Range<u64>,
+    /// The first entry, from the damage on, whose id is still known.
+    anchor: u64,
+}
+
+const DAMAGES: [Damage; 5] = [
+    Damage { spoil: |path| flip(path, 3), unreadable: 7..7, anchor: 7 },
+    Damage { spoil: |path| flip(path, 40), unreadable: 7..8, anchor: 8 },
+    Damage { spoil: |path| flip(path, 200), unreadable: 7..8, anchor: 7 },
+    Damage { spoil: cut_short, unreadable: 10..14, anchor: 13 },
+    Damage { spoil: |path| fs::remove_file(path).unwrap(), unreadable: 7..14, anchor: 13 },
+];
+
+fn cut_short(path: &Path) {
+    fs::File::options().write(true).open(path).unwrap().set_len(2000).unwrap();
+}
+
+fn opened_with(damage: &Damage) -> (tempfile::TempDir, DataDir, CommitLog) {
+    let (root, dir) = stopped(Stop::Clean);
+    (damage.spoil)(&files(&dir, ".seg")[1]);
+    let log = CommitLog::open(&dir, options()).unwrap();
+    (root, dir, log)
+}
+
+#[test]
+fn exactly_the_damaged_entries_are_refused() {
+    for damage in DAMAGES {
+        let (_root, _dir, log) = opened_with(&damage);
+        assert_eq!(unreadable(&log), Vec::from_iter(damage.unreadable));
+    }
+}
+
+#[test]
+fn examining_a_segment_finds_its_damage() {
+    for damage in DAMAGES {
+        let (_root, _dir, log) = opened_with(&damage);
+        let reader = log.examine(LogIndex(7)).unwrap().unwrap();
+        let first_damaged = LogIndex(damage.unreadable.start);
+        assert!(reader.check_file().and_then(|()| reader.read(first_damaged)).is_err());
+    }
+}
+
+#[test]
+fn the_anchor_is_the_first_id_that_the_damage_has_left() {
+    for damage in DAMAGES {
+        let (_root, _dir, log) = opened_with(&damage);
+        let reader = log.examine(LogIndex(7)).unwrap().unwrap();
+        let anchor = reader.anchor(LogIndex(damage.unreadable.start));
+        assert_eq!(anchor, entry(1, damage.anchor, 0).id);
+    }
+}
+
+#[test]
+fn a_repair_cures_damage_for_good() {
+    for damage in DAMAGES {
+        let (_root, dir, log) = opened_with(&damage);
+        // A repair follows a failed read, which may have rebuilt the table of positions.
+        unreadable(&log);
         repair(&log, 7);
         assert_eq!(all(&log), entries(1, 0..20));
         drop(log);
         let log = CommitLog::open(&dir, options()).unwrap();
-        assert_eq!((all(&log), log.suspects()), (entries(1, 0..20), &[][..]));
+        assert_eq!(all(&log), entries(1, 0..20));
+        assert_eq!(log.suspects(), []);
     }
 }
 
@@ -101,7 +174,7 @@ fn a_segment_that_ended_in_a_marker_is_whole_after_its_repair() {
 
 #[test]
 fn a_rewrite_with_other_entries_is_refused() {
-    let (_root, dir) = stopped(true);
+    let (_root, dir) = stopped(Stop::Clean);
     let log = CommitLog::open(&dir, options()).unwrap();
     let mut rewrite = log.rewrite(&log.examine(LogIndex(0)).unwrap().unwrap()).unwrap();
     assert!(rewrite.add(&entry(1, 1, 10)).is_err());
@@ -113,12 +186,12 @@ fn a_rewrite_with_other_entries_is_refused() {
 #[test]
 fn an_open_segment_whose_end_cannot_be_told_is_refused() {
     let spoilers: [fn(&Path); 3] = [
-        |path| fs::File::options().write(true).open(path).unwrap().set_len(2000).unwrap(),
+        cut_short,
         |path| fs::write(path, [0; SEGMENT_BYTES as usize]).unwrap(),
         |path| fs::remove_file(path).unwrap(),
     ];
     for spoil in spoilers {
-        let (_root, dir) = stopped(false);
+        let (_root, dir) = stopped(Stop::Crash);
         spoil(&files(&dir, ".seg")[2]);
         assert!(refusal(&dir).is_damage());
         assert!(Inspection::of(&dir).unwrap().ending.is_err());
@@ -127,7 +200,7 @@ fn an_open_segment_whose_end_cannot_be_told_is_refused() {
 
 #[test]
 fn a_lost_or_damaged_table_of_positions_is_rebuilt() {
-    let (_root, dir) = stopped(true);
+    let (_root, dir) = stopped(Stop::Clean);
     let tables = files(&dir, ".pos");
     assert_eq!(tables.len(), 3);
     fs::remove_file(&tables[0]).unwrap();
@@ -138,7 +211,7 @@ fn a_lost_or_damaged_table_of_positions_is_rebuilt() {
 
 #[test]
 fn a_missing_segment_is_named_with_its_entries() {
-    let (_root, dir) = stopped(true);
+    let (_root, dir) = stopped(Stop::Clean);
     let middle = files(&dir, ".seg").remove(1);
     fs::remove_file(&middle).unwrap();
     let expected = format!("{} is missing: it holds entries 7 to 13", middle.display());
@@ -150,7 +223,7 @@ fn a_missing_segment_is_named_with_its_entries() {
 #[test]
 fn a_lost_or_damaged_manifest_or_vote_is_refused() {
     for name in ["manifest", "vote"] {
-        let (_root, dir) = stopped(false);
+        let (_root, dir) = stopped(Stop::Crash);
         let file = files(&dir, name).remove(0);
         flip(&file, 13);
         assert!(matches!(refusal(&dir), Error::Damaged { path, .. } if path == file));
@@ -161,7 +234,7 @@ fn a_lost_or_damaged_manifest_or_vote_is_refused() {
 
 #[test]
 fn a_manifest_from_an_old_copy_deletes_no_segment() {
-    let (_root, dir) = stopped(true);
+    let (_root, dir) = stopped(Stop::Clean);
     let manifest = files(&dir, "manifest").remove(0);
     let old = fs::read(&manifest).unwrap();
     append(&CommitLog::open(&dir, options()).unwrap(), &entries(1, 20..23));
@@ -171,7 +244,7 @@ fn a_manifest_from_an_old_copy_deletes_no_segment() {
 
 #[test]
 fn files_that_are_not_ours_are_left_alone() {
-    let (_root, dir) = stopped(false);
+    let (_root, dir) = stopped(Stop::Crash);
     let names = ["notes.txt", "7.seg", "00000000000000000099.seg.bak", "notes.draft"];
     let foreign_files = names.map(|name| dir.path("commitlog").join(name));
     foreign_files.iter().for_each(|path| fs::write(path, "mine").unwrap());
@@ -231,7 +304,8 @@ proptest! {
         let log = open_on(&disk).unwrap();
         append(&log, &entries(1, 0..20));
         log.close().unwrap();
-        let files: Vec<_> = files(&dir_on(&disk), "").into_iter().filter(|it| !it.ends_with("reserve")).collect();
+        let mut files = files(&dir_on(&disk), "");
+        files.retain(|path| !path.ends_with("reserve"));
         disk.damage(file.get::<PathBuf>(&files), |bytes| {
             let start = start.index(bytes.len());
             bytes[start..].iter_mut().zip(&noise).for_each(|(byte, noise)| *byte = *noise);
@@ -239,7 +313,7 @@ proptest! {
         if let Ok(log) = open_on(&disk) {
             prop_assert_eq!(log.last(), Some(entry(1, 19, 0).id));
             for expected in entries(1, 0..20) {
-                let found = log.read(expected.id.index..expected.id.index.next(), 0);
+                let found = log.read(expected.id.index..expected.id.index.next(), usize::MAX);
                 prop_assert!(found.map_or_else(|error| error.is_damage(), |found| found == [expected]));
             }
         }

@@ -23,7 +23,8 @@ impl Monitor for Recorder {
 
 /// A log that has flushed entry 0, has its next segment ready, and is at rest.
 fn started() -> (SimulatedDisk, CommitLog, Arc<Recorder>) {
-    let (disk, recorder) = (SimulatedDisk::default(), Arc::<Recorder>::default());
+    let disk = SimulatedDisk::default();
+    let recorder = Arc::<Recorder>::default();
     let options = Options { monitor: recorder.clone(), ..options() };
     let log = CommitLog::open(&dir_on(&disk), options).unwrap();
     append(&log, &entries(1, 0..1));
@@ -59,7 +60,8 @@ fn appends_that_arrive_during_a_sync_share_the_next_one() {
     let release = hold(&disk, Call::Sync);
     let first = queue(&log, &entries(1, 1..2), Flush::Now);
     wait_until("the sync has begun", || log.progress().syncing_since.is_some());
-    let rest: Vec<_> = entries(1, 2..6).chunks(1).map(|one| queue(&log, one, Flush::Now)).collect();
+    let rest: Vec<_> =
+        entries(1, 2..6).chunks(1).map(|single| queue(&log, single, Flush::Now)).collect();
     wait_until("all are written", || log.progress().written == Some(LogIndex(5)));
     assert!(first.try_recv().is_err(), "reported flushed before the sync returned");
     assert_eq!(log.progress().flushed, Some(LogIndex(0)));
@@ -69,19 +71,31 @@ fn appends_that_arrive_during_a_sync_share_the_next_one() {
     assert_eq!(*recorder.groups.lock(), [1, 1, 4]);
 }
 
-#[test]
-fn entries_are_readable_while_the_writer_is_stuck_and_the_queue_is_bounded() {
+/// A log whose writer is stuck behind 16 entries of 8 MiB, until the sender is dropped.
+fn with_a_full_queue() -> (CommitLog, mpsc::Sender<()>) {
     let disk = SimulatedDisk::default();
     let options = Options { segment_bytes: 16 << 20, ..options() };
     let log = CommitLog::open(&dir_on(&disk), options).unwrap();
-    let _release = hold(&disk, Call::Write);
+    let release = hold(&disk, Call::Write);
     let body = entry(1, 0, 8 << 20).body;
     let large = |index| vec![Entry { body: body.clone(), ..entry(1, index, 0) }];
     for index in 0..16 {
         queue(&log, &large(index), Flush::Now);
     }
+    (log, release)
+}
+
+#[test]
+fn entries_are_readable_while_the_writer_is_stuck() {
+    let (log, _release) = with_a_full_queue();
     assert_eq!(log.read_cached(EVERYTHING, usize::MAX).unwrap().len(), 16);
-    let refused = log.append(large(16), Flush::Now, Box::new(mpsc::channel().0));
+    log.shared.fail(&Error::Closed);
+}
+
+#[test]
+fn a_full_queue_refuses_appends() {
+    let (log, _release) = with_a_full_queue();
+    let refused = log.append(entries(1, 16..17), Flush::Now, Box::new(mpsc::channel().0));
     assert!(matches!(refused, Err(Error::QueueFull)));
     log.shared.fail(&Error::Closed);
 }
@@ -125,23 +139,31 @@ fn lazily(min_bytes: u64, max_delay: Duration) -> Flush {
 }
 
 #[test]
-fn a_lazy_append_waits_for_enough_bytes_or_time_or_an_urgent_append() {
+fn lazy_appends_are_flushed_together_once_they_have_enough_bytes() {
     let (_disk, log, recorder) = started();
     let by_size = lazily(1500, TIMEOUT * 2);
-    for one in entries(1, 1..3).chunks(1) {
-        queue(&log, one, by_size);
-        wait_until("it is written", || log.progress().written == Some(one[0].id.index));
+    for single in entries(1, 1..3).chunks(1) {
+        queue(&log, single, by_size);
+        wait_until("it is written", || log.progress().written == Some(single[0].id.index));
     }
     queue(&log, &entries(1, 3..4), by_size).recv_timeout(TIMEOUT).unwrap().unwrap();
-    wait_for_marker(&log);
+    assert_eq!(*recorder.groups.lock(), [1, 3]);
+}
 
+#[test]
+fn a_lazy_append_is_flushed_once_it_has_waited_long_enough() {
+    let (_disk, log, recorder) = started();
     let by_time = lazily(u64::MAX, Duration::from_millis(5));
-    queue(&log, &entries(1, 4..5), by_time).recv_timeout(TIMEOUT).unwrap().unwrap();
-    wait_for_marker(&log);
+    queue(&log, &entries(1, 1..2), by_time).recv_timeout(TIMEOUT).unwrap().unwrap();
+    assert_eq!(*recorder.groups.lock(), [1, 1]);
+}
 
-    queue(&log, &entries(1, 5..6), by_size);
-    append(&log, &entries(1, 6..7));
-    assert_eq!(*recorder.groups.lock(), [1, 3, 1, 2]);
+#[test]
+fn a_lazy_append_is_flushed_with_an_urgent_one_behind_it() {
+    let (_disk, log, recorder) = started();
+    queue(&log, &entries(1, 1..2), lazily(1500, TIMEOUT * 2));
+    append(&log, &entries(1, 2..3));
+    assert_eq!(*recorder.groups.lock(), [1, 2]);
 }
 
 #[test]

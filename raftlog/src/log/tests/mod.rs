@@ -25,7 +25,7 @@ fn options() -> Options {
 }
 
 fn dir_on(disk: &SimulatedDisk) -> DataDir {
-    DataDir::on(Arc::new(disk.clone()), Path::new("data")).unwrap()
+    disk.open_data_dir(Path::new("data")).unwrap()
 }
 
 fn open_on(disk: &SimulatedDisk) -> Result<CommitLog> {
@@ -84,7 +84,8 @@ fn repair(log: &CommitLog, index: u64) {
 /// Those of the first 20 entries whose reads report damage.
 fn unreadable(log: &CommitLog) -> Vec<u64> {
     let fails = |&index: &u64| {
-        log.read(LogIndex(index)..LogIndex(index + 1), 0).is_err_and(|it| it.is_damage())
+        let read = log.read(LogIndex(index)..LogIndex(index + 1), usize::MAX);
+        read.is_err_and(|error| error.is_damage())
     };
     (0..20).filter(fails).collect()
 }

@@ -28,10 +28,10 @@ impl ShardState {
             Command::Control(control) => Ok(self.control(entry, control)),
             Command::Move(moved) => Ok(self.apply_move(entry, moved)),
             Command::Boundary(boundary) => Ok(self.apply_boundary(entry, *boundary)),
-            Command::Transaction(transaction) => self.transact(entry, transaction),
-            Command::LeaseBatch(round) => {
-                self.note_group_entry(entry, round.encoded_len());
-                Ok(self.apply_lease_batch(entry, round))
+            Command::Transaction(transaction) => self.apply_transaction(entry, transaction),
+            Command::LeaseBatch(lease_batch) => {
+                self.note_client_entry(entry, lease_batch.encoded_len());
+                Ok(self.apply_lease_batch(entry, lease_batch))
             }
         }
     }
@@ -39,15 +39,15 @@ impl ShardState {
     fn control(&mut self, entry: LogIndex, control: &control::Kind) -> Applied {
         match control {
             control::Kind::Commit(position) => {
-                self.note_group_entry(entry, position.encoded_len());
+                self.note_client_entry(entry, position.encoded_len());
                 return self.commit(entry, position);
             }
             control::Kind::CommitMany(positions) => {
-                self.note_group_entry(entry, positions.encoded_len());
+                self.note_client_entry(entry, positions.encoded_len());
                 return self.commit_many(entry, positions);
             }
             control::Kind::Generation(generation) => {
-                self.note_group_entry(entry, generation.encoded_len());
+                self.note_client_entry(entry, generation.encoded_len());
                 self.positions.note_use(&generation.group, entry);
                 match generation.members.is_empty() {
                     true => self.generations.remove(&generation.group),
@@ -58,10 +58,12 @@ impl ShardState {
             }
             control::Kind::RaiseVersion(number) => self.raise_version(entry, *number),
             control::Kind::Upgrade(upgrade) => self.upgrade(entry, upgrade),
-            control::Kind::TakeOwnership(claim @ stored::Ownership { topic, name, owner, .. }) => {
+            control::Kind::TakeOwnership(
+                ownership @ stored::Ownership { topic, name, owner, .. },
+            ) => {
                 self.retention.add(entry);
                 if topic.is_empty() {
-                    return self.give_group_an_owner(entry, claim);
+                    return self.give_group_an_owner(entry, ownership);
                 }
                 self.subscriptions.give_an_owner(topic, name, owner);
             }
@@ -134,7 +136,7 @@ impl ShardState {
         self.retention.add(entry);
         let applied = self.admit(place, command)?;
         if applied != (Applied::Delayed { is_duplicate: false }) {
-            self.meter_batch(entry, &command.request);
+            self.count_batch_bytes(entry, &command.request);
         }
         Ok(applied)
     }
@@ -144,18 +146,20 @@ impl ShardState {
         let Place { entry, slot } = place;
         let AppendCommand { request, fingerprint, .. } = command;
         if request
-            .topic_id
-            .is_some_and(|id| self.partition(request.topic).is_none_or(|it| it.id.0 != id))
+            .partition_id
+            .is_some_and(|id| self.partition(request.partition).is_none_or(|it| it.id.0 != id))
         {
             return Ok(Applied::Refused(Refusal::NoSuchTopic));
         } else if let Some(answer) = self.answer_to_repeated_messages(request) {
             return Ok(answer);
         }
-        let known = request.producer.and_then(|producer| self.producer(request.topic, producer.id));
+        let known =
+            request.producer.and_then(|producer| self.producer(request.partition, producer.id));
         let newcomer = request.producer.filter(|_| known.is_none());
-        if let Some(refusal) = newcomer.and_then(|it| self.refusal_of_forgotten(request.topic, it))
+        if let Some(refusal) =
+            newcomer.and_then(|it| self.refusal_of_forgotten(request.partition, it))
         {
-            tracing::debug!(request.topic, "refusing a producer that may have been forgotten");
+            tracing::debug!(request.partition, "refusing a producer that may have been forgotten");
             return Ok(Applied::Refused(refusal));
         }
         let checksum_before = known.map_or(0, |producer| producer.values_crc32c);
@@ -169,12 +173,12 @@ impl ShardState {
             return Ok(Applied::Refused(refusal));
         } else if let Some(sender) = newcomer
             && let Err(refusal) =
-                self.make_room_for_producer(request.topic, sender, command.timestamp_ms)
+                self.make_room_for_producer(request.partition, sender, command.timestamp_ms)
         {
             return Ok(Applied::Refused(refusal));
         }
 
-        let Partition { id: topic, end: first, .. } = *self.partition_for(entry, request.topic);
+        let Partition { id: topic, end: first, .. } = *self.partition_for(entry, request.partition);
         let is_delayed = request.deliver_at_ms.is_some();
         if let Some(producer) = request.producer {
             let remembered = stored::RememberedBatch {
@@ -203,10 +207,10 @@ impl ShardState {
     }
 
     fn refusal(&self, request: &AppendView<'_>) -> Option<Refusal> {
-        let end = self.partition(request.topic).map_or(Offset(0), |topic| topic.end);
+        let end = self.partition(request.partition).map_or(Offset(0), |topic| topic.end);
         match request.expected_offset.map(Offset) {
             Some(expected) if expected != end => Some(Refusal::OffsetMismatch { expected, end }),
-            _ => self.refusal_to_create_at(self.version, request.topic).or_else(|| {
+            _ => self.refusal_to_create_at(self.version, request.partition).or_else(|| {
                 if is_held(request.deliver_at_ms?) && self.schedule.held_count() >= MAX_HELD.get() {
                     return Some(Refusal::TooManyHeld);
                 }
@@ -227,7 +231,7 @@ impl ShardState {
         command: &AppendCommand<'_>,
     ) -> Result<Applied, Failure> {
         let has_system_headers = self.has_system_headers(entry);
-        let topic = self.partition_for(entry, command.request.topic);
+        let topic = self.partition_for(entry, command.request.partition);
         topic.last_timestamp_ms = topic.next_timestamp_ms(command.timestamp_ms);
         let (first, records) = (topic.end, command.request.record_count as u32);
         let batch = Batch { first, records, timestamp_ms: topic.last_timestamp_ms, entry };

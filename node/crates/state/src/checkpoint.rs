@@ -33,7 +33,7 @@ impl ShardState {
             groups: if has_limits { self.positions.to_stored() } else { Vec::new() },
             sent_messages,
             ended_batches,
-            topics,
+            partitions: topics,
             producers,
             retention: Some(self.retention.0.clone()),
             positions: if has_limits { Vec::new() } else { self.positions_of_version_2() },
@@ -42,7 +42,8 @@ impl ShardState {
             catalog: is_new.then_some(catalog),
             cleaning: is_new.then_some(self.cleaning),
             erasures: self.erasures.to_stored(),
-            meter: (self.version == Version::SECOND).then(|| self.meter.0.clone()),
+            retained_bytes: (self.version == Version::SECOND)
+                .then(|| self.retained_bytes.0.clone()),
             generations: self.generations.values().map(|it| (**it).clone()).collect(),
             subscriptions: self.subscriptions.to_stored(),
         }
@@ -50,7 +51,7 @@ impl ShardState {
 
     pub fn from_stored(stored: stored::ShardState) -> Self {
         let mut state = Self {
-            topics: Topics::from_stored(stored.topics, stored.catalog.unwrap_or_default()),
+            topics: Topics::from_stored(stored.partitions, stored.catalog.unwrap_or_default()),
             producers: match stored.limits {
                 Some(_) => Producers::from_stored(stored.topic_producers),
                 None => Producers::of_version_2(stored.producers),
@@ -62,7 +63,7 @@ impl ShardState {
             schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
             cleaning: stored.cleaning.unwrap_or_default(),
             erasures: Erasures::from_stored(stored.erasures),
-            meter: RetainedBytes(stored.meter.unwrap_or_default()),
+            retained_bytes: RetainedBytes(stored.retained_bytes.unwrap_or_default()),
             generations: stored
                 .generations
                 .into_iter()

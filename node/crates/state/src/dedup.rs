@@ -98,13 +98,13 @@ impl Messages {
         let sent = self.sent.iter().map(|(id, (topic, sent))| SentMessage {
             high: (id >> 64) as u64,
             low: id as u64,
-            topic: topic.0,
+            partition: topic.0,
             ..sent.into()
         });
         let ended = self.endings.iter().map(|(id, (ending, topic))| EndedBatch {
             id,
             ending: ending.into(),
-            topic: topic.map(|it| it.0),
+            partition: topic.map(|it| it.0),
         });
         (sent.collect(), ended.collect())
     }
@@ -113,10 +113,10 @@ impl Messages {
         let mut messages = Self::default();
         for it in sent {
             let id = u128::from(it.high) << 64 | u128::from(it.low);
-            messages.sent.insert(id, (PartitionId(it.topic), it.into()));
+            messages.sent.insert(id, (PartitionId(it.partition), it.into()));
         }
         ended.iter().for_each(|it| {
-            messages.endings.insert(it.id, (it.ending(), it.topic.map(PartitionId)))
+            messages.endings.insert(it.id, (it.ending(), it.partition.map(PartitionId)))
         });
         messages
     }

@@ -144,7 +144,7 @@ impl Schedule {
     pub(crate) fn to_stored(&self) -> stored::Schedule {
         let topics = || self.pending.values().map(|place| place.partition.map_or(0, |id| id.0 + 1));
         stored::Schedule {
-            topics: if topics().any(|it| it > 0) { topics().collect() } else { Vec::new() },
+            partitions: if topics().any(|it| it > 0) { topics().collect() } else { Vec::new() },
             deliver_at_ms: self.pending.keys().map(|due| due.at_ms).collect(),
             ids: self.pending.keys().map(|due| due.id).collect(),
             entries: self.pending.values().map(|place| place.entry.0).collect(),
@@ -153,7 +153,7 @@ impl Schedule {
     }
 
     pub(crate) fn from_stored(stored: stored::Schedule) -> Self {
-        let stored::Schedule { deliver_at_ms, ids, entries, bytes, topics } = stored;
+        let stored::Schedule { deliver_at_ms, ids, entries, bytes, partitions: topics } = stored;
         let dues = deliver_at_ms.into_iter().zip(ids).map(|(at_ms, id)| Due { at_ms, id });
         let mut topics = topics.into_iter().map(|number| number.checked_sub(1).map(PartitionId));
         let mut schedule = Self::default();
@@ -195,7 +195,7 @@ impl ShardState {
         let due = due(batch, batch.fingerprint);
         let topic = self.schedule.get(due).and_then(|it| it.partition);
         if !self.schedule.remove(due)
-            || self.partition_of_delayed(batch.request.topic, due).is_none()
+            || self.partition_of_delayed(batch.request.partition, due).is_none()
         {
             return Ok(Applied::Done);
         }
@@ -203,7 +203,7 @@ impl ShardState {
             self.messages.end(due, topic, Ending::Committed);
         }
         self.retention.add(entry);
-        self.meter_batch(entry, &batch.request);
+        self.count_batch_bytes(entry, &batch.request);
         self.extend(entry, batch)
     }
 
@@ -216,7 +216,7 @@ impl ShardState {
     }
 
     pub(crate) fn hold(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
-        if let Some(topic) = self.partition_of_delayed(request.topic, due) {
+        if let Some(topic) = self.partition_of_delayed(request.partition, due) {
             let topic = (self.version > Version::FIRST).then_some(topic.id);
             let bytes = request.encoded().len() as u32;
             self.schedule.insert(due, EntryRef { entry, bytes, partition: topic });

@@ -75,7 +75,7 @@ impl ShardState {
     pub fn erased_bytes(&self) -> BTreeMap<PartitionId, u64> {
         let mut by_partition = BTreeMap::new();
         for erased in self.erasures.by_entry.values().flat_map(|erasure| &*erasure.bytes) {
-            let id = PartitionId(erased.topic);
+            let id = PartitionId(erased.partition);
             if self.topics.get(id).is_some_and(|topic| topic.first.0 < erased.end_offset) {
                 *by_partition.entry(id).or_default() += erased.bytes;
             }

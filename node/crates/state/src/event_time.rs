@@ -18,8 +18,8 @@ use crate::topics::Partition;
 /// Its value is in milliseconds since the Unix epoch, as decimal text.
 pub const TIME_HEADER: &str = "raftlog:time";
 
-const MAX_STRETCHES: usize = 64;
-const MIN_STRETCH_OFFSETS: u64 = 4096;
+const MAX_RANGES: usize = 64;
+const MIN_RANGE_OFFSETS: u64 = 4096;
 
 /// The own time that a header gives, if it is the one for that.
 pub fn time_in(name: &str, value: &[u8]) -> Option<i64> {
@@ -27,7 +27,7 @@ pub fn time_in(name: &str, value: &[u8]) -> Option<i64> {
 }
 
 /// Of several such headers, the last counts.
-pub fn own_time(record: &[u8]) -> Result<Option<i64>, Failure> {
+pub fn event_time(record: &[u8]) -> Result<Option<i64>, Failure> {
     let mut time_ms = None;
     RecordView::parse(record, |name, value| time_ms = time_in(name, value).or(time_ms))?;
     Ok(time_ms)
@@ -53,37 +53,37 @@ impl Partition {
         }
         let (mut latest_ms, mut has_own) = (i64::MIN, false);
         for record in request.records() {
-            let own = own_time(record)?;
+            let own = event_time(record)?;
             has_own |= own.is_some();
             latest_ms = latest_ms.max(own.unwrap_or(batch.timestamp_ms));
         }
         if has_own || self.time_ranges.is_some() {
-            self.add_stretch(batch, latest_ms);
+            self.add_time_range(batch, latest_ms);
         }
         Ok(())
     }
 
-    fn add_stretch(&mut self, batch: &Batch, latest_ms: i64) {
+    fn add_time_range(&mut self, batch: &Batch, latest_ms: i64) {
         let first = self.first.0;
         let before =
             TimeRange { end_offset: batch.first.0, latest_ms: batch.timestamp_ms, lead_ms: 0 };
         let time_ranges =
             Arc::make_mut(self.time_ranges.get_or_insert_with(|| vec![before].into()));
-        time_ranges.retain(|stretch| stretch.end_offset > first);
+        time_ranges.retain(|range| range.end_offset > first);
 
         let lead_ms = latest_ms.saturating_sub(batch.timestamp_ms);
         let new = TimeRange { end_offset: batch.end().0, latest_ms, lead_ms };
-        let length = MIN_STRETCH_OFFSETS.max((batch.first.0 - first) / (MAX_STRETCHES as u64 / 2));
+        let length = MIN_RANGE_OFFSETS.max((batch.first.0 - first) / (MAX_RANGES as u64 / 2));
         let start_of_last = time_ranges.iter().nth_back(1).map_or(first, |it| it.end_offset);
         match time_ranges.last_mut() {
             Some(last) if last.end_offset - start_of_last < length => *last = merged(*last, new),
             _ => time_ranges.push(new),
         }
-        if time_ranges.len() > MAX_STRETCHES {
+        if time_ranges.len() > MAX_RANGES {
             let start =
                 |slot: usize| slot.checked_sub(1).map_or(first, |it| time_ranges[it].end_offset);
             let pair_length = |&slot: &usize| time_ranges[slot + 1].end_offset - start(slot);
-            let slot = (0..MAX_STRETCHES).min_by_key(pair_length).unwrap_or(0);
+            let slot = (0..MAX_RANGES).min_by_key(pair_length).unwrap_or(0);
             let earlier = time_ranges.remove(slot);
             time_ranges[slot] = merged(earlier, time_ranges[slot]);
         }
@@ -95,10 +95,10 @@ impl Partition {
         let all =
             [TimeRange { end_offset: self.end.0, latest_ms: self.last_timestamp_ms, lead_ms: 0 }];
         let (mut start, mut places) = (self.first, Vec::new());
-        for stretch in self.time_ranges.as_ref().map_or(&all[..], |it| &it[..]) {
-            let end = start.max(Offset(stretch.end_offset));
-            if stretch.latest_ms >= time_ms && start < end {
-                places.push((start..end, time_ms.saturating_sub(stretch.lead_ms)));
+        for range in self.time_ranges.as_ref().map_or(&all[..], |it| &it[..]) {
+            let end = start.max(Offset(range.end_offset));
+            if range.latest_ms >= time_ms && start < end {
+                places.push((start..end, time_ms.saturating_sub(range.lead_ms)));
             }
             start = end;
         }
@@ -124,9 +124,9 @@ mod tests {
                 entry: LogIndex(1),
             };
             topic.end = batch.end();
-            topic.add_stretch(&batch, number);
+            topic.add_time_range(&batch, number);
         }
-        assert!(topic.time_ranges.as_ref().unwrap().len() <= MAX_STRETCHES);
+        assert!(topic.time_ranges.as_ref().unwrap().len() <= MAX_RANGES);
         for number in [0, 17, 5000, 9999] {
             let (offsets, _) = &topic.places_of_event_time(number)[0];
             assert!(offsets.contains(&Offset(1000 * number as u64)), "{number}: {offsets:?}");

@@ -65,7 +65,7 @@ pub struct ShardState {
     /// These stay empty in version 1.
     pub cleaning: stored::Cleaning,
     pub erasures: Erasures,
-    meter: RetainedBytes,
+    retained_bytes: RetainedBytes,
     /// Of each group that has members.
     pub generations: OrdMap<String, Arc<stored::Generation>>,
     pub subscriptions: Subscriptions,

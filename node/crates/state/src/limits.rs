@@ -19,13 +19,13 @@ pub fn for_upgrade() -> Limits {
     }
 }
 
-pub const MAX_TOPICS: usize = 100_000;
+pub const MAX_PARTITIONS: usize = 100_000;
 /// Delayed batches that are not due yet.
 pub const MAX_PENDING: Size = Size::new("pending delays", 1_000_000, 10);
 /// Erasures whose records the cleaner has yet to pass.
 pub const MAX_ERASURES: Size = Size::new("erasures", 100_000, 6);
 /// Topics ever created. The index keeps the highest bit of a topic's number for itself.
-pub const MAX_TOPIC_IDS: usize = 1 << 31;
+pub const MAX_PARTITION_IDS: usize = 1 << 31;
 /// Deleted topics whose names are remembered.
 pub const MAX_DELETED_NAMES: usize = 10_000;
 /// The lowest limit on the size of the log or of a partition.

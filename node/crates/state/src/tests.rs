@@ -6,7 +6,7 @@ use super::*;
 use crate::entry::append::{self, AppendCommand, EntryBuffer};
 use crate::entry::command;
 use crate::entry::command::Command;
-use crate::limits::{MAX_PENDING, MAX_TOPICS};
+use crate::limits::{MAX_PARTITIONS, MAX_PENDING};
 use crate::stored::control;
 
 #[derive(Default)]
@@ -106,7 +106,7 @@ fn the_checksum_covers_each_value_and_its_length_across_batches() {
 #[test]
 fn no_topic_is_created_past_the_limit() {
     let mut log = Log::default();
-    for topic in 0..MAX_TOPICS {
+    for topic in 0..MAX_PARTITIONS {
         log.state.topics.create(&topic.to_string(), LogIndex(0));
     }
     assert_eq!(log.append("one more", None, "x"), Applied::Refused(Refusal::TooManyTopics));
@@ -145,9 +145,9 @@ impl Log {
         let position = stored::CommittedOffset {
             metadata: String::new(),
             group: group.into(),
-            topic: "t".into(),
+            partition: "t".into(),
             offset,
-            topic_id: None,
+            partition_id: None,
         };
         self.apply(&command::control_body(control::Kind::Commit(position)))
     }
@@ -191,7 +191,7 @@ fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
         ids: numbers.clone(),
         entries: numbers,
         bytes,
-        topics: Vec::new(),
+        partitions: Vec::new(),
     });
     assert_eq!(log.apply(&delayed()), Applied::Delayed { is_duplicate: false });
     assert_eq!(log.apply(&delayed()), Applied::Refused(Refusal::TooManyPending));

@@ -10,18 +10,18 @@ use crate::entry::append::AppendCommand;
 use crate::entry::transaction::Transaction;
 use crate::outcome::{Applied, Refusal};
 use crate::stored::{Cancel, Effects, Ending};
-use crate::subscriptions::Standing;
+use crate::subscriptions::LeaseStatus;
 use crate::subscriptions::dead_letter_topics::is_default;
 
 impl ShardState {
     /// It is tried on a copy, which costs next to nothing, and which is dropped if any part is refused.
-    pub(crate) fn transact(
+    pub(crate) fn apply_transaction(
         &mut self,
         entry: LogIndex,
         transaction: &Transaction<'_>,
     ) -> Result<Applied, Failure> {
         let Transaction { batches, effects } = transaction;
-        self.note_group_entry(entry, effects.encoded_len());
+        self.note_client_entry(entry, effects.encoded_len());
         if let Some(clock_ms) = effects.clock_ms {
             self.retention.advance(clock_ms);
         }
@@ -38,7 +38,7 @@ impl ShardState {
             }
         };
         for batch in batches {
-            self.meter_batch(entry, &batch.request);
+            self.count_batch_bytes(entry, &batch.request);
         }
         Ok(applied)
     }
@@ -46,13 +46,13 @@ impl ShardState {
     /// What it comes to if any of its batches has been appended before.
     fn answer_to_repetition(&self, batches: &[AppendCommand<'_>]) -> Option<Applied> {
         let answer = |it: &AppendCommand<'_>| {
-            self.answer_to_retry(it.request.topic, it.request.producer?, it.fingerprint)
+            self.answer_to_retry(it.request.partition, it.request.producer?, it.fingerprint)
         };
         let repeated = &batches.iter().find(|it| answer(it).is_some())?.request;
         Some(batches.iter().map(answer).collect::<Option<_>>().map_or_else(
             || {
                 let producer =
-                    repeated.producer.and_then(|it| self.producer(repeated.topic, it.id));
+                    repeated.producer.and_then(|it| self.producer(repeated.partition, it.id));
                 let next_sequence = producer.map_or(0, |it| it.next_sequence());
                 Applied::Refused(Refusal::PartlyRepeated { next_sequence })
             },
@@ -103,11 +103,9 @@ impl ShardState {
     fn acknowledge(&mut self, effects: &Effects) -> Result<(), Refusal> {
         let clock_ms = self.retention.clock_ms();
         for (ack, lease) in effects.acks.iter().enumerate() {
-            let standing = self
-                .subscriptions
-                .get(lease.subscription)
-                .map(|it| it.standing_of(lease, clock_ms));
-            if standing != Some(Standing::Counts) {
+            let status =
+                self.subscriptions.get(lease.subscription).map(|it| it.status_of(lease, clock_ms));
+            if status != Some(LeaseStatus::Valid) {
                 return Err(Refusal::LeaseLost { ack });
             }
             self.subscriptions.change(lease.subscription, |it| it.acknowledge(lease));
@@ -124,14 +122,16 @@ impl ShardState {
         let (clock_ms, id) =
             (self.retention.clock_ms(), effects.acks.first().map_or(0, |it| it.subscription));
         let subscription = self.subscriptions.get(id).ok_or(Refusal::NoSuchSubscription)?;
-        if let Some(ack) = effects.acks.iter().position(|it| !subscription.is_dead(it, clock_ms)) {
+        if let Some(ack) =
+            effects.acks.iter().position(|it| !subscription.is_exhausted(it, clock_ms))
+        {
             return Err(Refusal::LeaseLost { ack });
         }
         let (source, name) = (subscription.topic.clone(), subscription.name.clone());
         for AppendCommand { request, .. } in batches {
-            let source = is_default(request.topic, &source, &name).then(|| source.clone());
-            self.open_dead_letter_topic(entry, request.topic, source)?;
-            self.note_dead_letters(id, request.topic);
+            let source = is_default(request.partition, &source, &name).then(|| source.clone());
+            self.open_dead_letter_topic(entry, request.partition, source)?;
+            self.note_dead_letters(id, request.partition);
         }
         let dead_letters = batches.iter().map(|it| it.request.record_count as u64).sum();
         self.subscriptions.change(id, |it| it.give_up(&effects.acks, dead_letters));
@@ -150,7 +150,7 @@ impl ShardState {
         let source = partition.map(|partition| partition.topic.name.clone());
         self.cancel(entry, held, Ending::Abandoned)?;
         let open = |copy: &AppendCommand<'_>| {
-            self.open_dead_letter_topic(entry, copy.request.topic, source.clone())
+            self.open_dead_letter_topic(entry, copy.request.partition, source.clone())
         };
         copies.iter().try_for_each(open)
     }

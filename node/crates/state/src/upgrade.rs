@@ -45,9 +45,9 @@ pub fn version_of_control(control: &Kind) -> Version {
         Kind::RaiseVersion(version) | Kind::Upgrade(Upgrade { version, .. }) => {
             Version::from_field(*version)
         }
-        Kind::Tick(_) | Kind::Trim(_) | Kind::Commit(CommittedOffset { topic_id: None, .. }) => {
-            Version::FIRST
-        }
+        Kind::Tick(_)
+        | Kind::Trim(_)
+        | Kind::Commit(CommittedOffset { partition_id: None, .. }) => Version::FIRST,
         Kind::Commit(_)
         | Kind::DeleteGroup(_)
         | Kind::Cancel(_)
@@ -97,7 +97,7 @@ impl ShardState {
         if self.version == Version::FIRST && Version::from_field(number) > self.version {
             let start = self.live_start().0;
             self.cleaning = Cleaning { raised_at: entry.0, start, ..Cleaning::default() };
-            self.meter.mark(entry);
+            self.retained_bytes.mark(entry);
             self.version = Version::SECOND;
         }
     }
@@ -105,7 +105,7 @@ impl ShardState {
     pub(crate) fn upgrade(&mut self, entry: LogIndex, upgrade: &Upgrade) {
         self.raise_version(entry, upgrade.version);
         if self.version == Version::SECOND {
-            self.meter = Default::default();
+            self.retained_bytes = Default::default();
             self.upgrade_producers();
             self.positions.upgrade(entry);
             self.stop_compacting_dead_letters(entry);

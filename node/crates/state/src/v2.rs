@@ -19,19 +19,19 @@ const MARKS_BETWEEN_THINNINGS: usize = 128;
 pub struct RetainedBytes(pub(super) stored::RetainedBytes);
 
 impl ShardState {
-    pub(crate) fn meter_entry(&mut self, entry: LogIndex, bytes: usize) {
+    pub(crate) fn count_entry_bytes(&mut self, entry: LogIndex, bytes: usize) {
         if self.version == Version::SECOND {
-            self.meter.add(entry, bytes);
+            self.retained_bytes.add(entry, bytes);
         }
     }
 
-    pub(crate) fn meter_batch(&mut self, entry: LogIndex, request: &AppendView<'_>) {
+    pub(crate) fn count_batch_bytes(&mut self, entry: LogIndex, request: &AppendView<'_>) {
         let is_exempt = || {
-            self.partition(request.topic)
+            self.partition(request.partition)
                 .is_some_and(|topic| topic.topic.settings.has_own_retention)
         };
         if self.version == Version::SECOND && !is_exempt() {
-            self.meter.add(entry, request.encoded().len());
+            self.retained_bytes.add(entry, request.encoded().len());
         }
     }
 }

@@ -4,19 +4,19 @@ use bytes::{Buf, BufMut, Bytes};
 use raftlog_core::PartitionId;
 use raftlog_proto::limits;
 
-use crate::entry::batch::{AppendView, TOPIC_ID};
+use crate::entry::batch::{AppendView, PARTITION_ID};
 use crate::entry::kind::{APPEND, DELIVER, EXTENDED_APPEND, RELOCATE, UnknownEntryKind};
 
 const APPEND_PREFIX_BYTES: usize = 17;
 /// The most that [`EntryBuffer::tie_to`] adds.
-const TOPIC_ID_BYTES: usize = 7;
+const PARTITION_ID_BYTES: usize = 7;
 
 /// A request as it arrives, with room in front to become an entry's body without a copy.
 pub struct EntryBuffer(Vec<u8>);
 
 impl EntryBuffer {
     pub fn with_capacity(request_bytes: usize) -> Self {
-        let mut body = Vec::with_capacity(APPEND_PREFIX_BYTES + request_bytes + TOPIC_ID_BYTES);
+        let mut body = Vec::with_capacity(APPEND_PREFIX_BYTES + request_bytes + PARTITION_ID_BYTES);
         body.resize(APPEND_PREFIX_BYTES, 0);
         Self(body)
     }
@@ -34,9 +34,9 @@ impl EntryBuffer {
     /// Adds the extension by which the state refuses the batch for any other topic of its name. Returns
     /// false for a request that is too near the limit on a batch's size.
     pub fn tie_to(&mut self, partition: PartitionId) -> bool {
-        let has_room = self.request().len() + TOPIC_ID_BYTES <= limits::BATCH_BYTES;
+        let has_room = self.request().len() + PARTITION_ID_BYTES <= limits::BATCH_BYTES;
         if has_room {
-            prost::encoding::uint32::encode(TOPIC_ID as u32, &partition.0, &mut self.0);
+            prost::encoding::uint32::encode(PARTITION_ID as u32, &partition.0, &mut self.0);
         }
         has_room
     }

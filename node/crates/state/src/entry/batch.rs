@@ -16,7 +16,7 @@ use raftlog_proto::Failure;
 pub type MessageId = u128;
 
 /// The extensions' field numbers: in the request, and in its producer.
-pub(crate) const TOPIC_ID: u64 = 100;
+pub(crate) const PARTITION_ID: u64 = 100;
 pub(crate) const MESSAGE_IDS: u64 = 101;
 pub(crate) const EPOCH: u64 = 100;
 
@@ -113,7 +113,7 @@ pub struct ProducerView<'a> {
 
 #[derive(Debug, Default)]
 pub struct AppendView<'a> {
-    pub topic: &'a str,
+    pub partition: &'a str,
     pub record_count: usize,
     /// Whether any record may have more than a value. If not, no walk need look for keys or headers.
     pub has_metadata: bool,
@@ -122,7 +122,7 @@ pub struct AppendView<'a> {
     pub ack: u64,
     pub deliver_at_ms: Option<i64>,
     /// The batch is refused unless the topic has this id.
-    pub topic_id: Option<u32>,
+    pub partition_id: Option<u32>,
     message_ids: &'a [u8],
     encoded: &'a [u8],
 }
@@ -133,7 +133,7 @@ impl<'a> AppendView<'a> {
         let mut view = Self { encoded, ..Self::default() };
         for field in Fields::of(encoded) {
             match field.ok_or_else(|| malformed("request"))? {
-                (1, Value::Bytes(topic)) => view.topic = text("topic", topic)?,
+                (1, Value::Bytes(topic)) => view.partition = text("topic", topic)?,
                 (2, Value::Bytes(record)) => {
                     view.record_count += 1;
                     view.has_metadata |= !is_bare_value(record);
@@ -144,7 +144,7 @@ impl<'a> AppendView<'a> {
                 (4, Value::Number(offset)) => view.expected_offset = Some(offset),
                 (5, Value::Number(ack)) => view.ack = ack,
                 (6, Value::Number(time)) => view.deliver_at_ms = Some(time as i64),
-                (TOPIC_ID, Value::Number(id)) => view.topic_id = Some(id as u32),
+                (PARTITION_ID, Value::Number(id)) => view.partition_id = Some(id as u32),
                 (MESSAGE_IDS, Value::Bytes(ids @ [_, ..])) => view.message_ids = ids,
                 (number, _) => return Err(unknown("request", number)),
             }
@@ -154,8 +154,8 @@ impl<'a> AppendView<'a> {
 
     /// Fails if it has an extension.
     pub fn check_public(&self) -> Result<(), Failure> {
-        if self.topic_id.is_some() {
-            Err(unknown("request", TOPIC_ID))
+        if self.partition_id.is_some() {
+            Err(unknown("request", PARTITION_ID))
         } else if !self.message_ids.is_empty() {
             Err(unknown("request", MESSAGE_IDS))
         } else if self.producer.is_some_and(|producer| producer.epoch.is_some()) {
@@ -166,7 +166,7 @@ impl<'a> AppendView<'a> {
     }
 
     pub fn is_extended(&self) -> bool {
-        self.topic_id.is_some() || !self.message_ids.is_empty()
+        self.partition_id.is_some() || !self.message_ids.is_empty()
     }
 
     pub fn message_ids(&self) -> impl Iterator<Item = MessageId> + use<'a> {
@@ -287,7 +287,7 @@ mod tests {
             })
         });
         Ok(AppendRequest {
-            topic: view.topic.into(),
+            topic: view.partition.into(),
             records: records.collect::<Result<_, Failure>>()?,
             producer: view.producer.map(|p| Producer { id: p.id.into(), sequence: p.sequence }),
             expected_offset: view.expected_offset,

@@ -7,7 +7,7 @@ use raftlog_proto::v1::AppendRequest;
 use raftlog_proto::{Failure, limits};
 
 use crate::entry::append::EntryBuffer;
-use crate::entry::batch::{EPOCH, MESSAGE_IDS, MessageId, ProducerView, TOPIC_ID};
+use crate::entry::batch::{EPOCH, MESSAGE_IDS, MessageId, PARTITION_ID, ProducerView};
 
 /// Room for the topic and the producer, which come after the records.
 const TRAILER_BYTES: usize = 384;
@@ -96,7 +96,7 @@ impl BatchWriter {
     ) -> EntryBuffer {
         let out = self.buffer.bytes_mut();
         put_bytes(out, 1, topic.as_bytes());
-        put_number(out, TOPIC_ID, topic_id.0.into());
+        put_number(out, PARTITION_ID, topic_id.0.into());
         if let Some(ProducerView { id, sequence, epoch }) = producer {
             let mut encoded = Vec::new();
             put_bytes(&mut encoded, 1, id.as_bytes());

@@ -62,8 +62,8 @@ pub fn boundary_body(boundary: stored::Boundary) -> Bytes {
     [vec![BOUNDARY], boundary.encode_to_vec()].concat().into()
 }
 
-pub fn lease_batch_body(round: &stored::LeaseBatch) -> Bytes {
-    [vec![LEASE_BATCH], round.encode_to_vec()].concat().into()
+pub fn lease_batch_body(lease_batch: &stored::LeaseBatch) -> Bytes {
+    [vec![LEASE_BATCH], lease_batch.encode_to_vec()].concat().into()
 }
 
 pub fn control_body(kind: control::Kind) -> Bytes {

@@ -11,7 +11,7 @@ use crate::topics::{Partition, TopicId};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupPosition {
     pub group: String,
-    pub topic: String,
+    pub partition: String,
     pub partition_id: PartitionId,
     /// The next offset that the group will read.
     pub offset: u64,
@@ -26,7 +26,7 @@ impl GroupPosition {
     fn new(group: &str, partition: &Partition, offset: Offset) -> Self {
         Self {
             group: group.to_owned(),
-            topic: partition.name.to_string(),
+            partition: partition.name.to_string(),
             partition_id: partition.id,
             offset: offset.0,
             end_offset: partition.end.0,

@@ -213,7 +213,7 @@ impl Positions {
             let positions = |is_kafka| {
                 let wanted = self.of_group(name).filter(|(_, it)| it.is_kafka == is_kafka);
                 let stored = wanted.map(|(topic, position)| stored::Position {
-                    topic_id: topic.0,
+                    partition_id: topic.0,
                     offset: Some(position.offset.0),
                     metadata: position.metadata.as_deref().unwrap_or_default().to_owned(),
                 });
@@ -238,7 +238,7 @@ impl Positions {
             for (is_kafka, positions) in
                 [(true, group.kafka_positions), (false, group.other_positions)]
             {
-                for stored::Position { topic_id, offset, metadata } in positions {
+                for stored::Position { partition_id: topic_id, offset, metadata } in positions {
                     let position = offset.map(|offset| Position::new(offset, &metadata, is_kafka));
                     table.set((name.clone(), PartitionId(topic_id)), position);
                 }
@@ -251,7 +251,8 @@ impl Positions {
 /// Applying entries.
 impl ShardState {
     pub(crate) fn commit(&mut self, entry: LogIndex, commit: &CommittedOffset) -> Applied {
-        let CommittedOffset { group, topic, offset, topic_id, .. } = commit;
+        let CommittedOffset { group, partition: topic, offset, partition_id: topic_id, .. } =
+            commit;
         let topic =
             self.partition(topic).filter(|topic| topic_id.is_none_or(|id| id == topic.id.0));
         let Some(topic) = topic else { return Applied::Refused(Refusal::NoSuchTopic) };
@@ -276,7 +277,7 @@ impl ShardState {
         let is_kafka = self.version >= Version::THIRD;
         let mut changed = self.positions.clone();
         let group = changed.open(&commit.group, entry);
-        for stored::Position { topic_id, offset, metadata } in &commit.positions {
+        for stored::Position { partition_id: topic_id, offset, metadata } in &commit.positions {
             if self.topics.get(PartitionId(*topic_id)).is_some() {
                 let position = offset.map(|offset| Position::new(offset, metadata, is_kafka));
                 changed.set((group.clone(), PartitionId(*topic_id)), position);
@@ -286,12 +287,16 @@ impl ShardState {
         self.replace_positions(changed, if is_newcomer { NEWCOMER_SLACK } else { RESERVE_SLACK })
     }
 
-    pub(crate) fn give_group_an_owner(&mut self, entry: LogIndex, claim: &Ownership) -> Applied {
-        let mut claim = claim.clone();
-        claim.topic_ids.retain(|&id| self.topics.get(PartitionId(id)).is_some());
+    pub(crate) fn give_group_an_owner(
+        &mut self,
+        entry: LogIndex,
+        ownership: &Ownership,
+    ) -> Applied {
+        let mut ownership = ownership.clone();
+        ownership.topic_ids.retain(|&id| self.topics.get(PartitionId(id)).is_some());
         let mut changed = self.positions.clone();
-        let group = changed.open(&claim.name, entry);
-        changed.owners.add(&group, &claim);
+        let group = changed.open(&ownership.name, entry);
+        changed.owners.add(&group, &ownership);
         changed.drop_if_empty(&group);
         self.replace_positions(changed, RESERVE_SLACK)
     }
@@ -328,9 +333,9 @@ impl ShardState {
         let stored = |((group, topic), position): (&Key, &Position)| {
             Some(CommittedOffset {
                 group: group.to_string(),
-                topic: self.topics.get(*topic)?.name.to_string(),
+                partition: self.topics.get(*topic)?.name.to_string(),
                 offset: position.offset.0,
-                topic_id: None,
+                partition_id: None,
                 metadata: position.metadata.as_deref().unwrap_or_default().to_owned(),
             })
         };
@@ -338,7 +343,7 @@ impl ShardState {
     }
 
     pub(crate) fn load_positions_of_version_2(&mut self, stored: Vec<CommittedOffset>) {
-        for CommittedOffset { group, topic, offset, metadata, .. } in stored {
+        for CommittedOffset { group, partition: topic, offset, metadata, .. } in stored {
             if let Some(topic) = self.partition(&topic).map(|topic| topic.id) {
                 let key = (self.positions.open(&group, LogIndex(0)), topic);
                 let is_kafka = false;

@@ -16,15 +16,18 @@ impl TestLog {
     }
 
     fn kafka_commit(&mut self, group: &str, partitions: u32) -> Applied {
-        let position =
-            |topic_id| stored::Position { topic_id, offset: Some(0), metadata: String::new() };
+        let position = |topic_id| stored::Position {
+            partition_id: topic_id,
+            offset: Some(0),
+            metadata: String::new(),
+        };
         let positions = (0..partitions).map(position).collect();
         self.control(Kind::CommitMany(stored::Positions { group: group.into(), positions }))
     }
 
     fn commit(&mut self, group: &str, topic: &str) -> Applied {
         let commit =
-            CommittedOffset { group: group.into(), topic: topic.into(), ..Default::default() };
+            CommittedOffset { group: group.into(), partition: topic.into(), ..Default::default() };
         self.control(Kind::Commit(commit))
     }
 
@@ -89,7 +92,8 @@ fn a_groups_lag_counts_the_partitions_in_which_it_has_not_committed() {
     }
     log.commit("a", "t#1");
     log.commit("b", "other");
-    let lags = |last| Vec::from_iter(log.state.positions_after(last).map(|it| (it.topic, it.lag)));
+    let lags =
+        |last| Vec::from_iter(log.state.positions_after(last).map(|it| (it.partition, it.lag)));
     let all =
         [("t", 1), ("t#1", 2), ("t#3", 1), ("other", 1)].map(|(it, lag)| (it.to_owned(), lag));
     assert_eq!(lags(None), all);

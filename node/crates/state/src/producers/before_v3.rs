@@ -105,7 +105,7 @@ impl TableOfVersion2 {
 
     pub fn to_stored(&self) -> Vec<stored::Producer> {
         let stored = |key: &Key| stored::Producer {
-            topic: key.0.0,
+            partition: key.0.0,
             id: key.1.to_string(),
             values_crc32c: self.known[key].values_crc32c,
             epoch: self.known[key].epoch,
@@ -116,7 +116,7 @@ impl TableOfVersion2 {
 
     pub fn from_stored(stored: Vec<stored::Producer>) -> Self {
         let mut producers = Self::default();
-        for stored::Producer { topic, id, values_crc32c, epoch, batches } in stored {
+        for stored::Producer { partition: topic, id, values_crc32c, epoch, batches } in stored {
             let key = (PartitionId(topic), Arc::from(id));
             let mut entries = batches.iter().map(|batch| (place_of(batch), key.clone()));
             producers.latest.extend(entries.next_back());

@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
-use crate::producers::table::Name;
+use crate::producers::table::IdHash;
 use crate::topics::TopicId;
 
 /// Each is under its topic's partition 0.
 #[derive(Clone, Default)]
 pub(super) struct ChosenIds {
-    by_hash: OrdMap<(TopicId, Name), Arc<str>>,
+    by_hash: OrdMap<(TopicId, IdHash), Arc<str>>,
     sorted: OrdSet<(TopicId, Arc<str>)>,
 }
 
 impl ChosenIds {
-    pub fn get(&self, topic: TopicId, name: Name) -> Option<&str> {
-        self.by_hash.get(&(topic, name)).map(|id| &**id)
+    pub fn get(&self, topic: TopicId, id_hash: IdHash) -> Option<&str> {
+        self.by_hash.get(&(topic, id_hash)).map(|id| &**id)
     }
 
     /// A topic's ids from `first` on, in order.
@@ -26,16 +26,16 @@ impl ChosenIds {
         later.take_while(move |(other, _)| *other == topic).map(|(_, id)| id.clone())
     }
 
-    pub fn insert(&mut self, topic: TopicId, name: Name, id: &str) {
-        if self.get(topic, name).is_none() {
+    pub fn insert(&mut self, topic: TopicId, id_hash: IdHash, id: &str) {
+        if self.get(topic, id_hash).is_none() {
             let id = Arc::<str>::from(id);
             self.sorted.insert((topic, id.clone()));
-            self.by_hash.insert((topic, name), id);
+            self.by_hash.insert((topic, id_hash), id);
         }
     }
 
-    pub fn remove(&mut self, topic: TopicId, name: Name) {
-        if let Some(id) = self.by_hash.remove(&(topic, name)) {
+    pub fn remove(&mut self, topic: TopicId, id_hash: IdHash) {
+        if let Some(id) = self.by_hash.remove(&(topic, id_hash)) {
             self.sorted.remove(&(topic, id));
         }
     }

@@ -46,7 +46,7 @@ impl Forgotten {
         let Some(topic) = topics.topic(topic).filter(|_| is_full) else { return };
         let ends = topics.partitions_of(topic);
         let ends =
-            ends.map(|partition| RecordId { topic: partition.id.0, offset: partition.end.0 });
+            ends.map(|partition| RecordId { partition: partition.id.0, offset: partition.end.0 });
         let hashes = std::mem::take(&mut self.open_chunk).into_iter().collect();
         self.full_chunks.push(Arc::new(ForgottenNames { hashes, ends: ends.collect() }));
     }
@@ -55,7 +55,7 @@ impl Forgotten {
     pub fn drop_expired_chunk(&mut self, topics: &Topics) -> u64 {
         let is_gone = |end: &RecordId| {
             topics
-                .get(PartitionId(end.topic))
+                .get(PartitionId(end.partition))
                 .is_none_or(|partition| partition.first.0 >= end.offset)
         };
         match self.full_chunks.first() {

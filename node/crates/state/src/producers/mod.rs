@@ -209,7 +209,9 @@ impl ShardState {
         let Producers::BeforeV3(before) = &self.producers else { return };
         let mut table = Table::default();
         for producer in before.to_stored() {
-            let Some(partition) = self.topics.get(PartitionId(producer.topic)) else { continue };
+            let Some(partition) = self.topics.get(PartitionId(producer.partition)) else {
+                continue;
+            };
             let epoch = producer.id.starts_with(KAFKA_PREFIX).then_some(producer.epoch);
             let sender = ProducerView { id: &producer.id, sequence: 0, epoch };
             for &batch in &producer.batches {

@@ -40,12 +40,12 @@ const CHUNKS: u64 = 128;
 const SWEPT_AT_ONCE: Size = Size::new("swept producers", 20_000, 1);
 
 /// The hash of a producer's id.
-pub(super) type Name = u64;
+pub(super) type IdHash = u64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct WindowKey {
     topic: TopicId,
-    name: Name,
+    id_hash: IdHash,
     partition: PartitionId,
 }
 
@@ -80,7 +80,7 @@ struct TopicUsage {
 #[derive(Clone, Default)]
 pub struct Table {
     windows: OrdMap<WindowKey, Producer>,
-    known: OrdMap<(TopicId, Name), Known>,
+    known: OrdMap<(TopicId, IdHash), Known>,
     chosen_ids: ChosenIds,
     /// By the topic's partition 0.
     usage: OrdMap<TopicId, TopicUsage>,
@@ -88,7 +88,7 @@ pub struct Table {
     deleted: OrdSet<TopicId>,
 
     // The rest follows from those.
-    by_latest_batch: OrdMap<(TopicId, Kind, Place), Name>,
+    by_latest_batch: OrdMap<(TopicId, Kind, Place), IdHash>,
     /// Every batch but each window's latest.
     earlier_batches: OrdMap<Place, WindowKey>,
     by_window_count: OrdSet<(u64, TopicId)>,
@@ -99,24 +99,24 @@ pub struct Table {
     floors: OrdSet<(i64, TopicId)>,
 }
 
-fn name_of(id: &str) -> Name {
+fn hash_id(id: &str) -> IdHash {
     XxHash3_64::oneshot(id.as_bytes())
 }
 
 /// What a forgotten producer leaves. A Kafka producer may go on at a later epoch.
-fn hash_at_epoch(name: Name, epoch: u32) -> u64 {
-    XxHash3_64::oneshot_with_seed(epoch.into(), &name.to_le_bytes())
+fn hash_at_epoch(id_hash: IdHash, epoch: u32) -> u64 {
+    XxHash3_64::oneshot_with_seed(epoch.into(), &id_hash.to_le_bytes())
 }
 
-fn windows_of(topic: TopicId, name: Name) -> RangeInclusive<WindowKey> {
-    let key = |partition| WindowKey { topic, name, partition: PartitionId(partition) };
+fn windows_of(topic: TopicId, id_hash: IdHash) -> RangeInclusive<WindowKey> {
+    let key = |partition| WindowKey { topic, id_hash, partition: PartitionId(partition) };
     key(0)..=key(u32::MAX)
 }
 
 impl Table {
     pub fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
-        let name = name_of(id);
-        self.windows.get(&WindowKey { topic: partition.topic.id, name, partition: partition.id })
+        let id_hash = hash_id(id);
+        self.windows.get(&WindowKey { topic: partition.topic.id, id_hash, partition: partition.id })
     }
 
     /// The chosen ids from `first` on, in order.
@@ -139,13 +139,13 @@ impl Table {
         sender: ProducerView<'_>,
     ) -> Option<Refusal> {
         let forgotten = &self.usage.get(&partition.topic.id)?.forgotten;
-        let name = name_of(sender.id);
+        let id_hash = hash_id(sender.id);
         let epoch = sender.epoch.unwrap_or(0);
-        let may_be_forgotten = match self.known.get(&(partition.topic.id, name)) {
+        let may_be_forgotten = match self.known.get(&(partition.topic.id, id_hash)) {
             Some(known) => epoch < known.first_epoch,
             None => {
                 let is_below_floor = issued_ms(sender).is_some_and(|ms| forgotten.covers_time(ms));
-                (epoch == 0 && is_below_floor) || forgotten.has_hash(hash_at_epoch(name, epoch))
+                (epoch == 0 && is_below_floor) || forgotten.has_hash(hash_at_epoch(id_hash, epoch))
             }
         };
         let until_ms = forgotten.floor_ms.unwrap_or(0);
@@ -160,20 +160,20 @@ impl Table {
         values_crc32c: u32,
     ) {
         let topic = partition.topic.id;
-        let key = WindowKey { topic, name: name_of(sender.id), partition: partition.id };
+        let key = WindowKey { topic, id_hash: hash_id(sender.id), partition: partition.id };
         let epoch = sender.epoch.unwrap_or(0);
-        let known = self.known.get(&(topic, key.name)).copied().unwrap_or_else(|| {
+        let known = self.known.get(&(topic, key.id_hash)).copied().unwrap_or_else(|| {
             let has_forgotten_any = self.usage.get(&topic).is_some_and(|usage| {
                 usage.forgotten.floor_ms.is_some() || self.with_hashes.contains(&topic)
             });
             let first_epoch = if has_forgotten_any { epoch } else { 0 };
             Known { issued_ms: issued_ms(sender), first_epoch, latest: place_of(&batch) }
         });
-        self.note_latest(topic, key.name, known, place_of(&batch));
+        self.note_latest(topic, key.id_hash, known, place_of(&batch));
 
         let Some(window) = self.windows.get_mut(&key) else {
             if known.kind() == Kind::Chosen {
-                self.chosen_ids.insert(topic, key.name, sender.id);
+                self.chosen_ids.insert(topic, key.id_hash, sender.id);
             }
             let window = Producer { values_crc32c, epoch, batches: VecDeque::from([batch]) };
             return self.add_window(key, known.kind(), window);
@@ -189,11 +189,11 @@ impl Table {
         window.epoch = sender.epoch.unwrap_or(window.epoch);
     }
 
-    fn note_latest(&mut self, topic: TopicId, name: Name, known: Known, place: Place) {
+    fn note_latest(&mut self, topic: TopicId, id_hash: IdHash, known: Known, place: Place) {
         let latest = known.latest.max(place);
         self.by_latest_batch.remove(&(topic, known.kind(), known.latest));
-        self.by_latest_batch.insert((topic, known.kind(), latest), name);
-        self.known.insert((topic, name), Known { latest, ..known });
+        self.by_latest_batch.insert((topic, known.kind(), latest), id_hash);
+        self.known.insert((topic, id_hash), Known { latest, ..known });
     }
 
     fn add_window(&mut self, key: WindowKey, kind: Kind, window: Producer) {
@@ -239,7 +239,7 @@ impl Table {
             return Ok(());
         }
         let largest = self.by_window_count.get_max().map(|(_, topic)| *topic);
-        let newcomer = name_of(id);
+        let newcomer = hash_id(id);
         let mut forget_one_in = |victim: Option<TopicId>| {
             victim.is_some_and(|victim| self.forget_one(victim, newcomer, topics, limits, now_ms))
         };
@@ -256,7 +256,7 @@ impl Table {
     fn forget_one(
         &mut self,
         topic: TopicId,
-        spared: Name,
+        spared: IdHash,
         topics: &Topics,
         limits: &Limits,
         now_ms: i64,
@@ -267,35 +267,35 @@ impl Table {
             false => [Kind::Chosen, Kind::MadeUp],
         };
         kinds.into_iter().any(|kind| {
-            let victim = self.longest_idle(topic, kind).find(|&name| name != spared);
+            let victim = self.longest_idle(topic, kind).find(|&id_hash| id_hash != spared);
             victim.is_some_and(|victim| self.forget(topic, victim, topics, limits, now_ms))
         })
     }
 
-    fn longest_idle(&self, topic: TopicId, kind: Kind) -> impl Iterator<Item = Name> {
+    fn longest_idle(&self, topic: TopicId, kind: Kind) -> impl Iterator<Item = IdHash> {
         let key = |entry| (topic, kind, Place { entry: LogIndex(entry), slot: 0 });
-        self.by_latest_batch.range(key(0)..key(u64::MAX)).map(|(_, name)| *name)
+        self.by_latest_batch.range(key(0)..key(u64::MAX)).map(|(_, id_hash)| *id_hash)
     }
 
     /// Returns false, and keeps the producer, if there is no room for what it must leave.
     fn forget(
         &mut self,
         topic: TopicId,
-        name: Name,
+        id_hash: IdHash,
         topics: &Topics,
         limits: &Limits,
         now_ms: i64,
     ) -> bool {
         // An id from a clock that is ahead must not raise the floor over the ids that are yet to come.
-        let issued_ms = self.known[&(topic, name)].issued_ms.filter(|&ms| ms <= now_ms);
-        let epochs = self.windows.range(windows_of(topic, name)).map(|(_, window)| window.epoch);
+        let issued_ms = self.known[&(topic, id_hash)].issued_ms.filter(|&ms| ms <= now_ms);
+        let epochs = self.windows.range(windows_of(topic, id_hash)).map(|(_, window)| window.epoch);
         let mut hashed_epochs = BTreeSet::from_iter(epochs.chain([0]));
         hashed_epochs.retain(|&epoch| epoch > 0 || issued_ms.is_none());
         if !hashed_epochs.is_empty() && !self.make_room_for_hashes(topics, limits) {
             return false;
         }
 
-        self.remove(topic, name);
+        self.remove(topic, id_hash);
         let forgotten = &mut self.usage[&topic].forgotten;
         if let Some(issued_ms) = issued_ms.filter(|&ms| !forgotten.covers_time(ms)) {
             if let Some(before) = forgotten.floor_ms.replace(issued_ms) {
@@ -304,7 +304,7 @@ impl Table {
             self.floors.insert((issued_ms, topic));
         }
         for epoch in hashed_epochs {
-            self.hashes += u64::from(forgotten.add_hash(hash_at_epoch(name, epoch)));
+            self.hashes += u64::from(forgotten.add_hash(hash_at_epoch(id_hash, epoch)));
             self.with_hashes.insert(topic);
             forgotten.close_chunk_if_full(limits.forgotten_names / CHUNKS, topic, topics);
         }
@@ -326,11 +326,12 @@ impl Table {
     }
 
     /// Returns how many windows the producer had.
-    fn remove(&mut self, topic: TopicId, name: Name) -> usize {
-        let Some(known) = self.known.remove(&(topic, name)) else { return 0 };
-        self.chosen_ids.remove(topic, name);
+    fn remove(&mut self, topic: TopicId, id_hash: IdHash) -> usize {
+        let Some(known) = self.known.remove(&(topic, id_hash)) else { return 0 };
+        self.chosen_ids.remove(topic, id_hash);
         self.by_latest_batch.remove(&(topic, known.kind(), known.latest));
-        let keys = Vec::from_iter(self.windows.range(windows_of(topic, name)).map(|(key, _)| *key));
+        let keys =
+            Vec::from_iter(self.windows.range(windows_of(topic, id_hash)).map(|(key, _)| *key));
         for window in keys.iter().filter_map(|key| self.windows.remove(key)) {
             for batch in window.batches.iter().rev().skip(1) {
                 self.earlier_batches.remove(&place_of(batch));
@@ -357,9 +358,9 @@ impl Table {
         while swept < SWEPT_AT_ONCE.get()
             && let Some(&topic) = self.deleted.get_min()
         {
-            let first = self.known.range((topic, 0)..=(topic, Name::MAX)).next();
-            match first.map(|((_, name), _)| *name) {
-                Some(name) => swept += self.remove(topic, name),
+            let first = self.known.range((topic, 0)..=(topic, IdHash::MAX)).next();
+            match first.map(|((_, id_hash), _)| *id_hash) {
+                Some(id_hash) => swept += self.remove(topic, id_hash),
                 None => {
                     self.deleted.remove(&topic);
                     self.usage.remove(&topic);
@@ -371,23 +372,23 @@ impl Table {
 
     pub fn to_stored(&self) -> Vec<stored::TopicProducers> {
         let window = |(key, window): (&WindowKey, &Producer)| stored::Producer {
-            topic: key.partition.0,
+            partition: key.partition.0,
             id: String::new(),
             values_crc32c: window.values_crc32c,
             epoch: window.epoch,
             batches: window.batches.iter().copied().collect(),
         };
         let producer =
-            |(&(topic, name), known): (&(TopicId, Name), &Known)| stored::KnownProducer {
-                name,
-                id: self.chosen_ids.get(topic, name).unwrap_or_default().to_owned(),
+            |(&(topic, id_hash), known): (&(TopicId, IdHash), &Known)| stored::KnownProducer {
+                id_hash,
+                id: self.chosen_ids.get(topic, id_hash).unwrap_or_default().to_owned(),
                 issued_ms: known.issued_ms,
                 first_epoch: known.first_epoch,
-                partitions: self.windows.range(windows_of(topic, name)).map(window).collect(),
+                partitions: self.windows.range(windows_of(topic, id_hash)).map(window).collect(),
             };
         let of_topic = |(&topic, usage): (&TopicId, &TopicUsage)| stored::TopicProducers {
             topic: topic.0,
-            producers: self.known.range((topic, 0)..=(topic, Name::MAX)).map(producer).collect(),
+            producers: self.known.range((topic, 0)..=(topic, IdHash::MAX)).map(producer).collect(),
             forgotten_until_ms: usage.forgotten.floor_ms,
             forgotten: usage.forgotten.chunks_to_stored(),
             is_deleted: self.deleted.contains(&topic),
@@ -414,16 +415,16 @@ impl Table {
     }
 
     fn load_producer(&mut self, topic: TopicId, producer: stored::KnownProducer) {
-        let stored::KnownProducer { name, id, issued_ms, first_epoch, partitions } = producer;
+        let stored::KnownProducer { id_hash, id, issued_ms, first_epoch, partitions } = producer;
         let latest_batches = partitions.iter().filter_map(|window| window.batches.last());
         let Some(latest) = latest_batches.map(place_of).max() else { return };
         let known = Known { issued_ms, first_epoch, latest };
-        self.note_latest(topic, name, known, latest);
+        self.note_latest(topic, id_hash, known, latest);
         if !id.is_empty() {
-            self.chosen_ids.insert(topic, name, &id);
+            self.chosen_ids.insert(topic, id_hash, &id);
         }
-        for stored::Producer { topic: partition, values_crc32c, epoch, batches, .. } in partitions {
-            let key = WindowKey { topic, name, partition: PartitionId(partition) };
+        for stored::Producer { partition, values_crc32c, epoch, batches, .. } in partitions {
+            let key = WindowKey { topic, id_hash, partition: PartitionId(partition) };
             let window = Producer { values_crc32c, epoch, batches: batches.into() };
             self.add_window(key, known.kind(), window);
         }

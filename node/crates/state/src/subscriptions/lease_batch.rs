@@ -18,26 +18,30 @@ use crate::version::Version;
 
 /// What acknowledging a lease would come to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Standing {
-    Counts,
+pub(crate) enum LeaseStatus {
+    Valid,
     SettledAlready,
     Lost,
 }
 
 impl ShardState {
-    pub(crate) fn apply_lease_batch(&mut self, entry: LogIndex, round: &LeaseBatch) -> Applied {
-        let clock_ms = self.retention.advance(round.clock_ms);
+    pub(crate) fn apply_lease_batch(
+        &mut self,
+        entry: LogIndex,
+        lease_batch: &LeaseBatch,
+    ) -> Applied {
+        let clock_ms = self.retention.advance(lease_batch.clock_ms);
         let latest_batch = self.subscriptions.latest_batch;
         let mut room = MAX_REASONS_BYTES.saturating_sub(self.subscriptions.load.reason_bytes);
         let version = self.version;
-        let outcome = self.subscriptions.change(round.subscription, |subscription| {
+        let outcome = self.subscriptions.change(lease_batch.subscription, |subscription| {
             let settle = |it| subscription.settle(it, clock_ms, version, &mut room);
-            let settled = round.settlements.iter().map(settle).collect();
-            let choice = round.choice.as_ref().filter(|choice| {
+            let settled = lease_batch.settlements.iter().map(settle).collect();
+            let choice = lease_batch.choice.as_ref().filter(|choice| {
                 choice.revision == subscription.revision
                     && choice.after.is_none_or(|batch| Some(batch) == latest_batch)
             });
-            let attempts = choice.map(|choice| subscription.follow(entry, choice, clock_ms));
+            let attempts = choice.map(|choice| subscription.apply_choice(entry, choice, clock_ms));
             LeaseBatchOutcome { settled, attempts }
         });
         outcome.map_or(Applied::Refused(Refusal::NoSuchSubscription), |it| {
@@ -47,32 +51,32 @@ impl ShardState {
 }
 
 impl Subscription {
-    pub(crate) fn standing_of(&self, lease: &Lease, clock_ms: u64) -> Standing {
+    pub(crate) fn status_of(&self, lease: &Lease, clock_ms: u64) -> LeaseStatus {
         let is_out = |record: &Unsettled| record.is_with_worker() && record.due_ms > clock_ms;
-        match self.unsettled().get(&RecordId::new(lease.topic, lease.offset)) {
-            _ if lease.epoch != self.epoch => Standing::Lost,
-            None => Standing::SettledAlready,
-            Some(record) if record.leases != lease.attempt && is_out(record) => Standing::Lost,
-            Some(_) => Standing::Counts,
+        match self.unsettled().get(&RecordId::new(lease.partition, lease.offset)) {
+            _ if lease.epoch != self.epoch => LeaseStatus::Lost,
+            None => LeaseStatus::SettledAlready,
+            Some(record) if record.leases != lease.attempt && is_out(record) => LeaseStatus::Lost,
+            Some(_) => LeaseStatus::Valid,
         }
     }
 
     pub(crate) fn acknowledge(&mut self, lease: &Lease) {
         self.counts.acknowledged +=
-            u64::from(self.remove(RecordId::new(lease.topic, lease.offset)));
+            u64::from(self.remove(RecordId::new(lease.partition, lease.offset)));
     }
 
     /// Whether the leader may make a dead letter of the record, which this lease was the last of.
-    pub(crate) fn is_dead(&self, lease: &Lease, clock_ms: u64) -> bool {
-        let record = self.unsettled().get(&RecordId::new(lease.topic, lease.offset));
+    pub(crate) fn is_exhausted(&self, lease: &Lease, clock_ms: u64) -> bool {
+        let record = self.unsettled().get(&RecordId::new(lease.partition, lease.offset));
         lease.epoch == self.epoch
-            && record.is_some_and(|it| self.dies_when_due(it) && it.due_ms <= clock_ms)
+            && record.is_some_and(|it| self.is_exhausted_when_due(it) && it.due_ms <= clock_ms)
     }
 
     /// Of the records that these leases were the last of, so many have been copied.
     pub(crate) fn give_up(&mut self, leases: &[Lease], dead_letters: u64) {
         for lease in leases {
-            self.remove(RecordId::new(lease.topic, lease.offset));
+            self.remove(RecordId::new(lease.partition, lease.offset));
         }
         self.counts.dead_letters += dead_letters;
         self.counts.missed += (leases.len() as u64).saturating_sub(dead_letters);
@@ -97,16 +101,16 @@ impl Subscription {
         room: &mut usize,
     ) -> bool {
         let (lease, action) = (settlement.lease.unwrap_or_default(), settlement.action());
-        let standing = self.standing_of(&lease, clock_ms);
+        let status = self.status_of(&lease, clock_ms);
         if action == Action::Ack {
-            if standing == Standing::Counts {
+            if status == LeaseStatus::Valid {
                 self.acknowledge(&lease);
             }
-            return standing != Standing::Lost;
+            return status != LeaseStatus::Lost;
         }
-        let id = RecordId::new(lease.topic, lease.offset);
+        let id = RecordId::new(lease.partition, lease.offset);
         let record = self.unsettled().get(&id).filter(|it| it.leases == lease.attempt);
-        let Some(mut record) = record.filter(|_| standing == Standing::Counts).cloned() else {
+        let Some(mut record) = record.filter(|_| status == LeaseStatus::Valid).cloned() else {
             return false;
         };
         if !record.is_with_worker() {
@@ -142,27 +146,29 @@ impl Subscription {
     }
 
     /// Returns the number of each grant's lease.
-    fn follow(&mut self, entry: LogIndex, choice: &Choice, clock_ms: u64) -> Vec<u32> {
+    fn apply_choice(&mut self, entry: LogIndex, choice: &Choice, clock_ms: u64) -> Vec<u32> {
         self.revision = entry.0;
         let mut missed = choice.missed;
         for it in &choice.gone {
-            missed += u64::from(self.remove(RecordId::new(it.topic, it.offset)));
+            missed += u64::from(self.remove(RecordId::new(it.partition, it.offset)));
         }
         for it in &choice.exhausted {
             missed +=
-                self.unblock(it.key, PartitionId(it.topic)).map_or(0, |blocked| blocked.count);
+                self.unblock(it.key, PartitionId(it.partition)).map_or(0, |blocked| blocked.count);
         }
         self.counts.missed += missed;
         let attempts = choice.grants.iter().map(|it| self.grant(it, clock_ms)).collect();
         for it in &choice.passed {
-            self.note_reached(PartitionId(it.topic), it.count);
-            self.block(it.key, PartitionId(it.topic), it.into());
+            self.note_reached(PartitionId(it.partition), it.count);
+            self.block(it.key, PartitionId(it.partition), it.into());
         }
         for it in &choice.cursors {
-            let lane = self.cursors.entry(PartitionId(it.topic)).or_default();
-            lane.cursor = lane.cursor.max(Offset(it.offset));
+            let lane = self.cursors.entry(PartitionId(it.partition)).or_default();
+            lane.next = lane.next.max(Offset(it.offset));
         }
-        if self.counts.redriven > 0 && self.cursors.values().all(|it| it.end <= Some(it.cursor)) {
+        if self.counts.redriven > 0
+            && self.cursors.values().all(|it| it.redrive_end <= Some(it.next))
+        {
             self.counts.missed += std::mem::take(&mut self.counts.redriven);
         }
         attempts
@@ -170,21 +176,23 @@ impl Subscription {
 
     /// A cursor has come to so many records.
     fn note_reached(&mut self, lane: PartitionId, records: u64) {
-        if self.counts.redriven > 0 && self.lane(lane).end.is_some() {
+        if self.counts.redriven > 0 && self.cursor_in(lane).redrive_end.is_some() {
             self.counts.redriven = self.counts.redriven.saturating_sub(records);
         }
     }
 
     fn grant(&mut self, grant: &Grant, clock_ms: u64) -> u32 {
-        let id = RecordId::new(grant.topic, grant.offset);
+        let id = RecordId::new(grant.partition, grant.offset);
         let phase = if grant.is_in_batch { Phase::LeasedInBatch } else { Phase::LeasedAlone };
-        let (due_ms, demand) = (end_of(clock_ms, grant.lease_ms), NonZeroU64::new(grant.demand));
+        let (due_ms, request_id) =
+            (end_of(clock_ms, grant.lease_ms), NonZeroU64::new(grant.request_id));
         let is_free = match (grant.source(), grant.key) {
             (Source::Unsettled, _) => {
-                let is_due = |it: &&Unsettled| it.due_ms <= clock_ms && !self.dies_when_due(it);
+                let is_due =
+                    |it: &&Unsettled| it.due_ms <= clock_ms && !self.is_exhausted_when_due(it);
                 let Some(record) = self.unsettled().get(&id).filter(is_due) else { return 0 };
                 let leases = record.leases.saturating_add(1);
-                self.update(id, Unsettled { leases, phase, due_ms, demand, ..record.clone() });
+                self.update(id, Unsettled { leases, phase, due_ms, request_id, ..record.clone() });
                 return leases;
             }
             (Source::Cursor, key) => self.take_from_cursor(id, key),
@@ -199,7 +207,7 @@ impl Subscription {
                     released: 0,
                     phase,
                     due_ms,
-                    demand,
+                    request_id,
                     reason: None,
                     is_removed: false,
                 },
@@ -209,7 +217,7 @@ impl Subscription {
     }
 
     fn take_from_cursor(&mut self, id: RecordId, key: Option<u64>) -> bool {
-        if id.offset < self.lane(id.partition).cursor {
+        if id.offset < self.cursor_in(id.partition).next {
             return false;
         }
         self.note_reached(id.partition, 1);

@@ -16,7 +16,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet, Vector};
-pub(crate) use lease_batch::Standing;
+pub(crate) use lease_batch::LeaseStatus;
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use subscription::Load;
 pub use subscription::{Blocked, OrderKey, PartitionCursor, RecordId, Subscription, Unsettled};
@@ -59,7 +59,7 @@ fn hash_name(topic: &str, name: &str) -> u64 {
 
 impl LatestBatch {
     pub fn new(topic: PartitionId, first: Offset, request: &[u8]) -> Self {
-        Self { topic: topic.0, first_offset: first.0, hash: XxHash3_64::oneshot(request) }
+        Self { partition: topic.0, first_offset: first.0, hash: XxHash3_64::oneshot(request) }
     }
 }
 
@@ -200,7 +200,8 @@ impl ShardState {
         &'a self,
         subscription: &'a Subscription,
     ) -> impl Iterator<Item = (&'a Partition, Offset)> {
-        let redrives = subscription.cursors.iter().filter_map(|(id, lane)| Some((lane.end?, id)));
+        let redrives =
+            subscription.cursors.iter().filter_map(|(id, lane)| Some((lane.redrive_end?, id)));
         let redrives = redrives.filter_map(|(end, id)| Some((self.topics.get(*id)?, end)));
         self.partitions_named(&subscription.topic).map(|it| (it, it.end)).chain(redrives)
     }
@@ -283,9 +284,10 @@ impl ShardState {
 
     fn reset(&self, subscription: &mut Subscription, change: &SubscriptionChange) {
         let mut starts = subscription.positions();
-        starts.extend(change.starts.iter().map(|it| (PartitionId(it.topic), Offset(it.offset))));
+        starts
+            .extend(change.starts.iter().map(|it| (PartitionId(it.partition), Offset(it.offset))));
         let redrives = BTreeSet::from_iter(
-            subscription.cursors.iter().filter(|it| it.1.end.is_some()).map(|it| *it.0),
+            subscription.cursors.iter().filter(|it| it.1.redrive_end.is_some()).map(|it| *it.0),
         );
         let unfinished = subscription.forget(|lane| redrives.contains(&lane));
         subscription.forget(|_| true);
@@ -295,13 +297,16 @@ impl ShardState {
         // A redrive that was under way is undone, so that its dead letters can be redriven again.
         counts.dead_letters += unfinished + std::mem::take(&mut counts.redriven);
         for (id, start) in &starts {
-            if let Some(lane) = subscription.cursors.get_mut(id).filter(|lane| lane.end.is_some()) {
-                *lane = PartitionCursor { cursor: *start, end: Some(*start) };
+            if let Some(lane) =
+                subscription.cursors.get_mut(id).filter(|lane| lane.redrive_end.is_some())
+            {
+                *lane = PartitionCursor { next: *start, redrive_end: Some(*start) };
             }
         }
         for topic in self.partitions_named(&subscription.topic) {
             let start = starts.get(&topic.id).copied().unwrap_or_default();
-            let lane = PartitionCursor { cursor: start.clamp(topic.first, topic.end), end: None };
+            let lane =
+                PartitionCursor { next: start.clamp(topic.first, topic.end), redrive_end: None };
             subscription.cursors.insert(topic.id, lane);
         }
     }
@@ -309,9 +314,9 @@ impl ShardState {
     fn redrive(&self, subscription: &mut Subscription) {
         for topic in subscription.cursors.clone().keys().filter_map(|id| self.topics.get(*id)) {
             let lane = &mut subscription.cursors[&topic.id];
-            lane.end = lane.end.map(|_| topic.end);
+            lane.redrive_end = lane.redrive_end.map(|_| topic.end);
         }
-        let has_any = subscription.cursors.values().any(|it| it.end > Some(it.cursor));
+        let has_any = subscription.cursors.values().any(|it| it.redrive_end > Some(it.next));
         let counts = &mut subscription.counts;
         let dead_letters = std::mem::take(&mut counts.dead_letters);
         if has_any { counts.redriven += dead_letters } else { counts.missed += dead_letters }
@@ -323,7 +328,7 @@ impl ShardState {
         let Some(topic) = self.topics.partition_named(topic) else { return };
         self.subscriptions.change(subscription, |subscription| {
             if topic.topic.name != subscription.topic {
-                let lane = PartitionCursor { cursor: topic.end, end: Some(topic.end) };
+                let lane = PartitionCursor { next: topic.end, redrive_end: Some(topic.end) };
                 subscription.cursors.entry(topic.id).or_insert(lane);
             }
         });
@@ -348,7 +353,8 @@ impl ShardState {
         for of in &removed.subscriptions {
             self.subscriptions.change(of.subscription, |subscription| {
                 for record in &of.records {
-                    subscription.drop_removed(RecordId::new(record.topic, record.offset), clock_ms);
+                    subscription
+                        .drop_removed(RecordId::new(record.partition, record.offset), clock_ms);
                 }
             });
         }
@@ -372,8 +378,8 @@ impl ShardState {
                 for topic in self.topics.partitions_of(deleted) {
                     let lane = subscription.cursors.remove(&topic.id).unwrap_or_default();
                     if &*subscription.topic == name {
-                        missed += topic.end.0.saturating_sub(lane.cursor.0);
-                    } else if lane.end > Some(lane.cursor) {
+                        missed += topic.end.0.saturating_sub(lane.next.0);
+                    } else if lane.redrive_end > Some(lane.next) {
                         missed += std::mem::take(&mut subscription.counts.redriven);
                     }
                 }

@@ -37,7 +37,7 @@ impl RecordId {
         stored::Lease {
             subscription,
             epoch,
-            topic: self.partition.0,
+            partition: self.partition.0,
             offset: self.offset.0,
             attempt,
         }
@@ -46,15 +46,15 @@ impl RecordId {
 
 impl From<RecordId> for stored::RecordId {
     fn from(RecordId { partition: topic, offset }: RecordId) -> Self {
-        Self { topic: topic.0, offset: offset.0 }
+        Self { partition: topic.0, offset: offset.0 }
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PartitionCursor {
-    pub cursor: Offset,
+    pub next: Offset,
     /// Only in a dead-letter topic: where the last redrive ends.
-    pub end: Option<Offset>,
+    pub redrive_end: Option<Offset>,
 }
 
 #[derive(Clone, Debug)]
@@ -70,7 +70,7 @@ pub struct Unsettled {
     /// The last one that a worker gave.
     pub reason: Option<Arc<str>>,
     /// The id of the demand that it was last leased for.
-    pub demand: Option<NonZeroU64>,
+    pub request_id: Option<NonZeroU64>,
     /// It has been removed from its topic, and stays here only until its worker is done with it.
     pub is_removed: bool,
 }
@@ -135,18 +135,18 @@ pub struct Subscription {
     /// The unsettled records that go out again when they are due,
     redeliveries: OrdSet<(u64, RecordId)>,
     /// and those that become dead letters then.
-    deaths: OrdSet<(u64, RecordId)>,
+    exhaustions: OrdSet<(u64, RecordId)>,
     /// Each key's one unsettled record.
     heads: OrdMap<OrderKey, RecordId>,
     /// The blocked keys that have no unsettled record, by where their records begin.
     ready: OrdSet<(Offset, PartitionId, OrderKey)>,
-    by_demand: OrdSet<(NonZeroU64, RecordId)>,
+    by_request: OrdSet<(NonZeroU64, RecordId)>,
     reason_bytes: usize,
 }
 
 impl Subscription {
     /// Partitions that were added after it begin at their start.
-    pub fn lane(&self, topic: PartitionId) -> PartitionCursor {
+    pub fn cursor_in(&self, topic: PartitionId) -> PartitionCursor {
         self.cursors.get(&topic).copied().unwrap_or_default()
     }
 
@@ -173,11 +173,12 @@ impl Subscription {
     }
 
     /// The last leases of the unsettled records that went to a demand. They may have ended.
-    pub fn leases_for(&self, demand: NonZeroU64) -> Vec<stored::Lease> {
-        let all = (demand, RecordId::new(0, 0))..=(demand, RecordId::new(u32::MAX, u64::MAX));
+    pub fn leases_for(&self, request_id: NonZeroU64) -> Vec<stored::Lease> {
+        let all =
+            (request_id, RecordId::new(0, 0))..=(request_id, RecordId::new(u32::MAX, u64::MAX));
         let lease =
             |(_, id): &(_, RecordId)| id.lease(self.id, self.epoch, self.unsettled[id].leases);
-        self.by_demand.range(all).map(lease).collect()
+        self.by_request.range(all).map(lease).collect()
     }
 
     pub fn redeliveries_due(&self, clock_ms: u64) -> impl Iterator<Item = RecordId> {
@@ -185,7 +186,7 @@ impl Subscription {
     }
 
     pub fn exhausted(&self, clock_ms: u64) -> impl Iterator<Item = RecordId> {
-        due(&self.deaths, clock_ms)
+        due(&self.exhaustions, clock_ms)
     }
 
     pub fn next_redelivery_ms(&self) -> Option<u64> {
@@ -193,7 +194,7 @@ impl Subscription {
     }
 
     pub fn next_exhaustion_ms(&self) -> Option<u64> {
-        self.deaths.get_min().map(|(due_ms, _)| *due_ms)
+        self.exhaustions.get_min().map(|(due_ms, _)| *due_ms)
     }
 
     pub fn load(&self) -> Load {
@@ -206,7 +207,7 @@ impl Subscription {
         for (&topic, lane) in &self.cursors {
             let start = RecordId { partition: topic, offset: Offset(0) };
             let oldest = self.unsettled.get_next(&start).filter(|(id, _)| id.partition == topic);
-            positions.insert(topic, oldest.map_or(lane.cursor, |(id, _)| id.offset));
+            positions.insert(topic, oldest.map_or(lane.next, |(id, _)| id.offset));
         }
         for ((_, topic), blocked) in &self.blocked {
             positions.entry(*topic).and_modify(|it| *it = blocked.from.min(*it));
@@ -216,13 +217,13 @@ impl Subscription {
 
     /// Which attempt at its record a live lease is, from 1.
     pub fn attempt_of(&self, lease: &stored::Lease) -> u32 {
-        let record = self.unsettled.get(&RecordId::new(lease.topic, lease.offset));
+        let record = self.unsettled.get(&RecordId::new(lease.partition, lease.offset));
         lease.attempt.saturating_sub(record.map_or(0, |record| record.released))
     }
 
     /// A lease that runs out on a whole batch shows nothing about any one record. So even after its
     /// last attempt, each of them goes out once more, alone.
-    pub fn dies_when_due(&self, record: &Unsettled) -> bool {
+    pub fn is_exhausted_when_due(&self, record: &Unsettled) -> bool {
         match record.phase {
             Phase::GivenUp => true,
             Phase::LeasedInBatch | Phase::Released => false,
@@ -231,19 +232,23 @@ impl Subscription {
     }
 
     fn timetable_of(&mut self, record: &Unsettled) -> &mut OrdSet<(u64, RecordId)> {
-        if self.dies_when_due(record) { &mut self.deaths } else { &mut self.redeliveries }
+        if self.is_exhausted_when_due(record) {
+            &mut self.exhaustions
+        } else {
+            &mut self.redeliveries
+        }
     }
 
-    fn enter(&mut self, id: RecordId, record: &Unsettled) {
+    fn index(&mut self, id: RecordId, record: &Unsettled) {
         self.timetable_of(record).insert((record.due_ms, id));
-        self.by_demand.extend(record.demand.map(|demand| (demand, id)));
+        self.by_request.extend(record.request_id.map(|request_id| (request_id, id)));
         self.reason_bytes += record.reason_bytes();
     }
 
-    fn strike(&mut self, id: RecordId, record: &Unsettled) {
+    fn unindex(&mut self, id: RecordId, record: &Unsettled) {
         self.timetable_of(record).remove(&(record.due_ms, id));
-        if let Some(demand) = record.demand {
-            self.by_demand.remove(&(demand, id));
+        if let Some(request_id) = record.request_id {
+            self.by_request.remove(&(request_id, id));
         }
         self.reason_bytes -= record.reason_bytes();
     }
@@ -256,22 +261,22 @@ impl Subscription {
                 self.ready.remove(&(blocked.from, lane, key));
             }
         }
-        self.enter(id, &record);
+        self.index(id, &record);
         self.unsettled.insert(id, record);
     }
 
     /// Replaces an unsettled record by a later state of itself.
     pub(super) fn update(&mut self, id: RecordId, record: Unsettled) {
         if let Some(before) = self.unsettled.insert(id, record.clone()) {
-            self.strike(id, &before);
+            self.unindex(id, &before);
         }
-        self.enter(id, &record);
+        self.index(id, &record);
     }
 
     /// Returns whether it was unsettled.
     pub(super) fn remove(&mut self, id: RecordId) -> bool {
         let Some(record) = self.unsettled.remove(&id) else { return false };
-        self.strike(id, &record);
+        self.unindex(id, &record);
         if let Some(key) = record.key {
             self.heads.remove(&key);
             for (&(_, lane), blocked) in self.blocked.range(cursors_of(key)) {
@@ -317,29 +322,29 @@ impl Subscription {
         let is_limit_new = settings.max_attempts != self.settings.max_attempts;
         self.settings = Arc::new(settings);
         if is_limit_new {
-            (self.redeliveries, self.deaths, self.reason_bytes) = Default::default();
+            (self.redeliveries, self.exhaustions, self.reason_bytes) = Default::default();
             for (id, record) in &self.unsettled.clone() {
-                self.enter(*id, record);
+                self.index(*id, record);
             }
         }
     }
 
     pub(super) fn to_stored(&self) -> stored::Subscription {
         let cursors = self.cursors.iter().map(|(topic, lane)| stored::PartitionCursor {
-            topic: topic.0,
-            cursor: lane.cursor.0,
-            end: lane.end.map(|end| end.0),
+            partition: topic.0,
+            next: lane.next.0,
+            redrive_end: lane.redrive_end.map(|end| end.0),
         });
         let unsettled = self.unsettled.iter().map(|(id, record)| stored::Unsettled {
-            topic: id.partition.0,
+            partition: id.partition.0,
             offset: id.offset.0,
             key: record.key,
-            attempts: record.leases,
+            leases: record.leases,
             released: record.released,
             phase: record.phase.into(),
             due_ms: record.due_ms,
             reason: record.reason.as_deref().unwrap_or_default().to_owned(),
-            demand: record.demand.map_or(0, NonZeroU64::get),
+            request_id: record.request_id.map_or(0, NonZeroU64::get),
             is_removed: record.is_removed,
         });
         let blocked = self.blocked.iter().map(|(&(key, lane), it)| it.to_stored(key, lane));
@@ -361,8 +366,8 @@ impl Subscription {
     pub(super) fn from_stored(stored: stored::Subscription) -> Self {
         let lane = |it: &stored::PartitionCursor| {
             (
-                PartitionId(it.topic),
-                PartitionCursor { cursor: Offset(it.cursor), end: it.end.map(Offset) },
+                PartitionId(it.partition),
+                PartitionCursor { next: Offset(it.next), redrive_end: it.redrive_end.map(Offset) },
             )
         };
         let mut subscription = Self {
@@ -378,27 +383,27 @@ impl Subscription {
             unsettled: OrdMap::new(),
             blocked: OrdMap::new(),
             redeliveries: OrdSet::new(),
-            deaths: OrdSet::new(),
+            exhaustions: OrdSet::new(),
             heads: OrdMap::new(),
             ready: OrdSet::new(),
-            by_demand: OrdSet::new(),
+            by_request: OrdSet::new(),
             reason_bytes: 0,
         };
         for it in stored.unsettled {
             let record = Unsettled {
                 key: it.key,
-                leases: it.attempts,
+                leases: it.leases,
                 released: it.released,
                 phase: it.phase(),
                 due_ms: it.due_ms,
-                demand: NonZeroU64::new(it.demand),
+                request_id: NonZeroU64::new(it.request_id),
                 is_removed: it.is_removed,
                 reason: (!it.reason.is_empty()).then(|| it.reason.into()),
             };
-            subscription.insert(RecordId::new(it.topic, it.offset), record);
+            subscription.insert(RecordId::new(it.partition, it.offset), record);
         }
         for it in &stored.blocked {
-            subscription.block(it.key, PartitionId(it.topic), it.into());
+            subscription.block(it.key, PartitionId(it.partition), it.into());
         }
         subscription
     }
@@ -411,7 +416,7 @@ impl Blocked {
 
     pub fn to_stored(self, key: OrderKey, lane: PartitionId) -> stored::BlockedKey {
         let Self { from, last, count } = self;
-        stored::BlockedKey { topic: lane.0, key, first: from.0, last: last.0, count }
+        stored::BlockedKey { partition: lane.0, key, first: from.0, last: last.0, count }
     }
 }
 

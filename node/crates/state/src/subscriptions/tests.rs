@@ -55,7 +55,7 @@ impl Log {
         self.state.subscriptions.get(ID).unwrap()
     }
 
-    fn round(
+    fn lease_batch(
         &mut self,
         settlements: Vec<Settlement>,
         choice: Option<Choice>,
@@ -74,7 +74,7 @@ impl Log {
     fn choice(&self, offset: u64, key: Option<u64>, source: Source) -> Choice {
         let grant =
             Grant { offset, key, lease_ms: LEASE_MS, source: source.into(), ..Grant::default() };
-        let cursors = vec![stored::RecordId { topic: 0, offset: offset + 1 }];
+        let cursors = vec![stored::RecordId { partition: 0, offset: offset + 1 }];
         Choice {
             revision: self.subscription().revision,
             grants: vec![grant],
@@ -85,13 +85,19 @@ impl Log {
 
     /// Returns the attempt, or 0 if the record was not leased.
     fn lease(&mut self, offset: u64, key: Option<u64>, source: Source) -> u32 {
-        self.round(Vec::new(), Some(self.choice(offset, key, source))).attempts.as_ref().unwrap()[0]
+        self.lease_batch(Vec::new(), Some(self.choice(offset, key, source)))
+            .attempts
+            .as_ref()
+            .unwrap()[0]
     }
 
     fn settle(&mut self, offset: u64, attempt: u32, action: Action) -> bool {
         let lease = Some(RecordId::new(0, offset).lease(ID, EPOCH, attempt));
-        self.round(vec![Settlement { lease, action: action.into(), ..Settlement::default() }], None)
-            .settled[0]
+        self.lease_batch(
+            vec![Settlement { lease, action: action.into(), ..Settlement::default() }],
+            None,
+        )
+        .settled[0]
     }
 }
 
@@ -154,9 +160,9 @@ fn a_choice_that_is_outdated_or_guessed_wrongly_leases_nothing() {
         ..log.choice(1, None, Source::Cursor)
     };
     for choice in [outdated, guess] {
-        assert_eq!(log.round(Vec::new(), Some(choice)).attempts, None);
+        assert_eq!(log.lease_batch(Vec::new(), Some(choice)).attempts, None);
     }
-    assert_eq!(log.subscription().lane(PartitionId(0)).cursor, Offset(1));
+    assert_eq!(log.subscription().cursor_in(PartitionId(0)).next, Offset(1));
 }
 
 #[test]

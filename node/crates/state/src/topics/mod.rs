@@ -19,7 +19,7 @@ use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::{partition_name, split_partition_name};
 use twox_hash::XxHash3_64;
 
-use crate::limits::{MAX_DELETED_NAMES, MAX_TOPIC_IDS, MAX_TOPICS};
+use crate::limits::{MAX_DELETED_NAMES, MAX_PARTITION_IDS, MAX_PARTITIONS};
 use crate::stored::{self, PartitionIdentity, TimeRange, TopicConfigs, TopicSettings};
 
 /// Those of a topic that an append has created.
@@ -199,8 +199,8 @@ impl Topics {
     }
 
     pub fn has_room_for(&self, partitions: usize) -> bool {
-        self.partitions.len() + partitions <= MAX_TOPICS
-            && self.next_id as usize + partitions <= MAX_TOPIC_IDS
+        self.partitions.len() + partitions <= MAX_PARTITIONS
+            && self.next_id as usize + partitions <= MAX_PARTITION_IDS
     }
 }
 
@@ -347,7 +347,7 @@ impl Topics {
             time_ranges: partition.time_ranges.as_deref().cloned().unwrap_or_default(),
         });
         let catalog = stored::Catalog {
-            next_topic_id: self.next_id,
+            next_partition_id: self.next_id,
             refuses_auto_create: self.refuses_auto_create,
             deleted_names: self.deleted.iter().copied().collect(),
         };
@@ -359,7 +359,7 @@ impl Topics {
         catalog: stored::Catalog,
     ) -> Self {
         let mut topics = Self {
-            next_id: catalog.next_topic_id.max(partitions.len() as u32),
+            next_id: catalog.next_partition_id.max(partitions.len() as u32),
             refuses_auto_create: catalog.refuses_auto_create,
             deleted_set: catalog.deleted_names.iter().copied().collect(),
             deleted: catalog.deleted_names.into(),

@@ -4,7 +4,6 @@ use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset};
 use raftlog_proto::Failure;
 
-use crate::ShardState;
 use crate::dedup::Sent;
 use crate::delays::{Due, due, is_held};
 use crate::entry::Place;
@@ -17,6 +16,7 @@ use crate::producers::{self, Recognised, ValuesChecksum};
 use crate::stored::{self, Ending, control};
 use crate::topics::Partition;
 use crate::version::Version;
+use crate::{ShardState, v1};
 
 impl ShardState {
     /// Fails on a record that does not parse, after which the state must not be used.
@@ -220,8 +220,7 @@ impl ShardState {
     }
 
     pub(crate) fn partition_for(&mut self, entry: LogIndex, name: &str) -> &mut Partition {
-        // Version 1 does not store it, so it must be the same after a restart.
-        let created = if self.version > Version::FIRST { entry } else { LogIndex(0) };
+        let created = v1::creation_entry(self.version, entry);
         self.topics.get_or_create(name, created)
     }
 

@@ -12,22 +12,15 @@ use crate::subscriptions::Subscriptions;
 use crate::topics::Topics;
 use crate::v2::RetainedBytes;
 use crate::version::Version;
-use crate::{ShardState, stored};
+use crate::{ShardState, stored, v1};
 
 impl ShardState {
     pub fn to_stored(&self) -> stored::ShardState {
-        let (mut topics, catalog) = self.topics.to_stored();
-        let is_new = self.version > Version::FIRST;
-        if !is_new {
-            for partition in &mut topics {
-                partition.identity = None;
-                partition.settings = None;
-            }
-        }
+        let (topics, catalog) = self.topics.to_stored();
         let (sent_messages, ended_batches) = self.messages.to_stored();
         let (producers, topic_producers) = self.producers.to_stored();
         let has_limits = self.version >= Version::THIRD;
-        stored::ShardState {
+        let mut stored = stored::ShardState {
             limits: has_limits.then_some(self.limits),
             topic_producers,
             groups: if has_limits { self.positions.to_stored() } else { Vec::new() },
@@ -39,14 +32,16 @@ impl ShardState {
             positions: if has_limits { Vec::new() } else { self.positions_of_version_2() },
             schedule: Some(self.schedule.to_stored()),
             version: self.version.to_field(),
-            catalog: is_new.then_some(catalog),
-            cleaning: is_new.then_some(self.cleaning),
+            catalog: Some(catalog),
+            cleaning: Some(self.cleaning),
             erasures: self.erasures.to_stored(),
             retained_bytes: (self.version == Version::SECOND)
                 .then(|| self.retained_bytes.0.clone()),
             generations: self.generations.values().map(|it| (**it).clone()).collect(),
             subscriptions: self.subscriptions.to_stored(),
-        }
+        };
+        v1::strip_later_fields(self.version, &mut stored);
+        stored
     }
 
     pub fn from_stored(stored: stored::ShardState) -> Self {

@@ -15,8 +15,7 @@ use crate::entry::batch::AppendView;
 use crate::outcome::{Applied, Refusal};
 use crate::stored::Ending;
 use crate::topics::Partition;
-use crate::version::Version;
-use crate::{ShardState, stored};
+use crate::{ShardState, stored, v1};
 
 /// About what an entry takes in the log, beyond the request in it.
 pub(crate) const ENTRY_OVERHEAD_BYTES: u64 = 72;
@@ -110,6 +109,11 @@ impl Schedule {
     /// In the order of the entries that hold them.
     pub fn by_entry(&self) -> impl Iterator<Item = (Due, EntryRef)> {
         self.entries.iter().map(|(_, due)| (*due, self.pending[due]))
+    }
+
+    /// The first entry that holds a pending batch.
+    pub(crate) fn oldest_entry(&self) -> Option<LogIndex> {
+        self.entries.get_min().map(|(entry, _)| *entry)
     }
 
     pub(crate) fn retain(&mut self, is_kept: impl Fn(&EntryRef) -> bool) {
@@ -217,7 +221,7 @@ impl ShardState {
 
     pub(crate) fn hold(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
         if let Some(topic) = self.partition_of_delayed(request.partition, due) {
-            let topic = (self.version > Version::FIRST).then_some(topic.id);
+            let topic = v1::notes_partition_of_pending_batch(self.version).then_some(topic.id);
             let bytes = request.encoded().len() as u32;
             self.schedule.insert(due, EntryRef { entry, bytes, partition: topic });
         }

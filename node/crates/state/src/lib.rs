@@ -28,6 +28,7 @@ mod tests;
 mod topics;
 mod transactions;
 pub mod upgrade;
+mod v1;
 mod v2;
 pub mod version;
 

@@ -13,7 +13,7 @@ use crate::entry::kind::{
 use crate::stored::control::Kind;
 use crate::stored::{Cleaning, CommittedOffset, TopicChange, TopicSettings, Upgrade, topic_change};
 use crate::version::Version;
-use crate::{ShardState, limits};
+use crate::{ShardState, limits, v1};
 
 /// The oldest version whose binaries understand the entry.
 pub fn version_of(body: &[u8]) -> Version {
@@ -94,7 +94,7 @@ pub fn raise_to(version: Version) -> Kind {
 
 impl ShardState {
     pub(crate) fn raise_version(&mut self, entry: LogIndex, number: u32) {
-        if self.version == Version::FIRST && Version::from_field(number) > self.version {
+        if v1::is_ended_by_raise(self.version, Version::from_field(number)) {
             let start = self.live_start().0;
             self.cleaning = Cleaning { raised_at: entry.0, start, ..Cleaning::default() };
             self.retained_bytes.mark(entry);

@@ -34,11 +34,6 @@ impl Version {
         Self(number).max(Self::FIRST)
     }
 
-    /// For a stored protobuf field, which version 1 leaves out so that its bytes stay the same.
-    pub fn to_field(self) -> u32 {
-        if self == Self::FIRST { 0 } else { self.0 }
-    }
-
     pub const fn number(self) -> u32 {
         self.0
     }

@@ -5,20 +5,18 @@
 
 use raftlog_core::LogIndex;
 
-use crate::ShardState;
 use crate::entry::moves::Move;
 use crate::outcome::Applied;
 use crate::stored::Boundary;
-use crate::version::Version;
+use crate::{ShardState, v1};
 
 impl ShardState {
     /// The first entry that the log cannot do without.
     pub fn live_start(&self) -> LogIndex {
-        if self.version > Version::FIRST {
+        if v1::has_cleaner(self.version) {
             return LogIndex(self.cleaning.start);
         }
-        let after_trim = self.retention.trimmed().map_or(LogIndex(0), LogIndex::next);
-        self.schedule.by_entry().next().map_or(after_trim, |(_, held)| held.entry.min(after_trim))
+        v1::live_start(self.retention.trimmed(), self.schedule.oldest_entry())
     }
 
     /// Whether the headers that begin with `raftlog:` have a meaning in a batch from this entry.
@@ -27,7 +25,7 @@ impl ShardState {
     }
 
     pub fn system_headers_from(&self) -> LogIndex {
-        LogIndex(if self.version > Version::FIRST { self.cleaning.raised_at + 1 } else { u64::MAX })
+        v1::system_headers_from(self.version, LogIndex(self.cleaning.raised_at))
     }
 
     pub(crate) fn note_hidden(&mut self, entry: LogIndex) {
@@ -43,7 +41,7 @@ impl ShardState {
             self.schedule.retain(|held| held.entry >= end);
             let all = Vec::from_iter(self.topics.partitions().map(|partition| partition.id));
             self.topics.note_gaps(all);
-        } else if self.schedule.by_entry().next().is_some_and(|(_, held)| held.entry < end) {
+        } else if self.schedule.oldest_entry().is_some_and(|pending| pending < end) {
             return Applied::Done;
         }
         // If it leaves nothing at all, the log does not need the move itself.

@@ -8,6 +8,7 @@
 use raftlog_core::LogIndex;
 
 use crate::stored::{self, AgeMark};
+use crate::v1;
 use crate::version::Version;
 
 /// Marks are thinned out until they tell an age to within one part in this many.
@@ -38,7 +39,7 @@ impl RetentionClock {
 
     /// Whether the next tick would give an entry its age.
     pub fn has_unmarked(&self, version: Version) -> bool {
-        (self.holds_anything() || version > Version::FIRST)
+        (self.holds_anything() || v1::keeps_ages_of_trimmed_entries(version))
             && self.0.newest > self.0.marks.last().map(|mark| mark.entry)
     }
 
@@ -79,8 +80,7 @@ impl RetentionClock {
     pub(crate) fn trim(&mut self, entry: LogIndex, through: u64, version: Version) {
         let through = if self.0.newest <= Some(through) { entry.0 } else { through };
         self.0.trimmed = self.0.trimmed.max(Some(through));
-        // A topic with its own retention may keep older records, and needs their ages.
-        if version == Version::FIRST {
+        if !v1::keeps_ages_of_trimmed_entries(version) {
             self.0.marks.retain(|mark| mark.entry > through);
         }
     }

@@ -21,6 +21,7 @@ use twox_hash::XxHash3_64;
 
 use crate::limits::{MAX_DELETED_NAMES, MAX_PARTITION_IDS, MAX_PARTITIONS};
 use crate::stored::{self, PartitionIdentity, TimeRange, TopicConfigs, TopicSettings};
+use crate::v1;
 
 /// Those of a topic that an append has created.
 fn default_settings() -> TopicSettings {
@@ -359,7 +360,7 @@ impl Topics {
         catalog: stored::Catalog,
     ) -> Self {
         let mut topics = Self {
-            next_id: catalog.next_partition_id.max(partitions.len() as u32),
+            next_id: v1::next_partition_id(&catalog, partitions.len()),
             refuses_auto_create: catalog.refuses_auto_create,
             deleted_set: catalog.deleted_names.iter().copied().collect(),
             deleted: catalog.deleted_names.into(),
@@ -367,9 +368,7 @@ impl Topics {
         };
         let mut by_topic = BTreeMap::<_, Vec<_>>::new();
         for (place, partition) in (0..).zip(partitions) {
-            // Version 1 stores no identity. It deletes nothing, and each topic has one partition.
-            let of_version_1 = PartitionIdentity { id: place, topic: place, ..Default::default() };
-            let identity = partition.identity.unwrap_or(of_version_1);
+            let identity = partition.identity.unwrap_or(v1::identity_at(place));
             by_topic.entry(identity.topic).or_default().push((identity, partition));
         }
         by_topic.into_values().for_each(|partitions| topics.load_topic(partitions));

@@ -43,7 +43,7 @@ pub async fn run(client: Client) -> Result<()> {
         } else if had_room_at.elapsed() >= DOWN_AFTER {
             check_room(&now, "nothing is lost, and it goes on by itself once there is")?;
         }
-        let outcome = members.note(goal, &now);
+        let outcome = members.classify(goal, &now);
         if now.remaining_bytes == 0 && outcome.working.is_empty() {
             break outcome;
         } else if reported_at.elapsed() >= REPORT_INTERVAL
@@ -89,7 +89,7 @@ struct Members {
 }
 
 #[derive(Default)]
-struct Outcome {
+struct MemberStates {
     clean: Vec<String>,
     working: Vec<String>,
     down: Vec<String>,
@@ -97,11 +97,11 @@ struct Outcome {
 }
 
 impl Members {
-    fn note(&mut self, goal: u64, cleaning: &DescribeCleaningResponse) -> Outcome {
+    fn classify(&mut self, goal: u64, cleaning: &DescribeCleaningResponse) -> MemberStates {
         if cleaning.remaining_bytes > 0 || self.copied_up_to.is_none() {
             self.copied_up_to = cleaning.members.iter().filter_map(|it| it.applied_index).max();
         }
-        let mut outcome = Outcome::default();
+        let mut outcome = MemberStates::default();
         for member in &cleaning.members {
             let (last, since) =
                 self.heard.entry(member.name.clone()).or_insert((member.clone(), Instant::now()));

@@ -72,7 +72,7 @@ struct Process {
     log: PathBuf,
     child: Child,
     /// The node stops when this closes, which it does however `dev` ends.
-    _lifeline: Option<tokio::process::ChildStdin>,
+    _stdin: Option<tokio::process::ChildStdin>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -158,7 +158,7 @@ impl Options {
             .stderr(log_file.with_context(|| format!("cannot write {}", log.display()))?)
             .spawn()
             .with_context(|| format!("cannot start {name}"))?;
-        Ok(Process { name, arguments, log, _lifeline: child.stdin.take(), child })
+        Ok(Process { name, arguments, log, _stdin: child.stdin.take(), child })
     }
 }
 
@@ -180,7 +180,7 @@ async fn supervise(
     let client = Client::new(&endpoints)?;
     let (greeting, leader) = tokio::select! {
         greeting = greet(&client) => greeting?,
-        Some((_, node)) = exits.next() => bail!("{} did not start: {}", node.name, node.last_words()),
+        Some((_, node)) = exits.next() => bail!("{} did not start: {}", node.name, node.last_error()),
     };
     let leader = pids.into_iter().find(|(name, _)| Some(name) == leader.as_ref());
     let (page, suggestions) = (options.address(0, HTTP_PORT_GAP), suggestions(&endpoints, leader));
@@ -245,7 +245,7 @@ fn program() -> String {
 }
 
 impl Process {
-    fn last_words(&self) -> String {
+    fn last_error(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         let error = log.lines().next_back().and_then(|line| line.strip_prefix("error: "));
         error.map_or_else(|| format!("see {}", self.log.display()), str::to_owned)

@@ -57,8 +57,9 @@ const EXAMPLES: &[&str] = &[
 pub fn add_to_subcommands(parent: Command, path: &str) -> Command {
     parent.mut_subcommands(|command| {
         let path = format!("{path} {}", command.get_name());
-        let names_it = |example: &&&str| format!("{example} ").starts_with(&format!("{path} "));
-        let lines = EXAMPLES.iter().filter(names_it).map(|example| format!("\n  {example}"));
+        let names_command =
+            |example: &&&str| format!("{example} ").starts_with(&format!("{path} "));
+        let lines = EXAMPLES.iter().filter(names_command).map(|example| format!("\n  {example}"));
         let help = format!("Examples:{}", String::from_iter(lines));
         add_to_subcommands(command.after_help(help), &path)
     })

@@ -21,7 +21,7 @@ pub struct Options {
     json: bool,
 }
 
-pub struct Segment {
+pub struct SegmentReport {
     file: String,
     last_term: u64,
     first: u64,
@@ -44,15 +44,18 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     let mut problems = Vec::new();
     let identity =
         identity::load(&folder).and_then(|it| it.context("the file identity is missing"));
-    let (identity, marker) = noting(&mut problems, identity).unzip();
+    let (identity, marker) = or_note(&mut problems, identity).unzip();
     let identity = identity.unwrap_or_default();
-    let log = noting(&mut problems, Inspection::of(&folder));
-    let term =
-        log.as_ref().and_then(|log| noting(&mut problems, log.vote.clone())?).map(|vote| vote.term);
-    log.iter().for_each(|log| _ = noting(&mut problems, log.ending.clone()));
+    let log = or_note(&mut problems, Inspection::of(&folder));
+    let term = log
+        .as_ref()
+        .and_then(|log| or_note(&mut problems, log.vote.clone())?)
+        .map(|vote| vote.term);
+    log.iter().for_each(|log| _ = or_note(&mut problems, log.ending.clone()));
 
     let is_fatal = !problems.is_empty();
-    let segments: Vec<Segment> = log.iter().flat_map(|log| &log.segments).map(verify).collect();
+    let segments: Vec<SegmentReport> =
+        log.iter().flat_map(|log| &log.segments).map(verify).collect();
     problems.extend(segments.iter().filter_map(|segment| segment.problem.clone()));
     let (runs, checkpoints) = (PartitionIndex::inspect(&folder)?, inspect_checkpoints(&folder)?);
     let caches = format!(
@@ -115,11 +118,11 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     Ok(())
 }
 
-fn noting<T>(problems: &mut Vec<String>, result: Result<T, impl ToString>) -> Option<T> {
+fn or_note<T>(problems: &mut Vec<String>, result: Result<T, impl ToString>) -> Option<T> {
     result.map_err(|error| problems.push(error.to_string())).ok()
 }
 
-pub fn verify(segment: &SegmentReader) -> Segment {
+pub fn verify(segment: &SegmentReader) -> SegmentReport {
     let (LogIndex(first), LogIndex(last)) = segment.entries().into_inner();
     let (mut problem, mut damaged_entries) = (segment.check_file().err(), 0);
     for error in (first..=last).filter_map(|index| segment.read(LogIndex(index)).err()) {
@@ -127,7 +130,7 @@ pub fn verify(segment: &SegmentReader) -> Segment {
         damaged_entries += 1;
     }
     let file = segment.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
-    Segment {
+    SegmentReport {
         last_term: segment.anchor(LogIndex(last)).term,
         file,
         first,

@@ -19,13 +19,13 @@ pub enum Format {
 
 /// Some records as they are printed.
 #[derive(Default)]
-pub struct Text {
+pub struct Printed {
     pub bytes: Vec<u8>,
     /// Where each record ends.
     pub ends: Vec<usize>,
 }
 
-impl Text {
+impl Printed {
     pub fn of(
         records: Vec<StoredRecord>,
         format: Format,
@@ -60,7 +60,7 @@ pub async fn print(
     }
     let print = move || {
         let mut output = io::stdout().lock();
-        output.write_all(&Text::of(records, format, partition)?.bytes)?;
+        output.write_all(&Printed::of(records, format, partition)?.bytes)?;
         output.flush()
     };
     // A reader that is slow, such as a pager, must not keep the connection's pings unanswered.

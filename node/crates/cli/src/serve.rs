@@ -26,7 +26,7 @@ use crate::signals::stop_signal;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
-const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(1);
+const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Args, Clone)]
 #[command(after_help = "Each flag can also be a key in the TOML file (data_dir) or a variable \
@@ -244,7 +244,7 @@ fn die_on_panic() {
 /// The last words go to standard error, and if nobody reads that, writing them never returns.
 fn end_soon(end: impl Fn() + Copy + Send + 'static) {
     let watchdog = std::thread::Builder::new().spawn(move || {
-        std::thread::sleep(LAST_WORDS_TIMEOUT);
+        std::thread::sleep(FINAL_OUTPUT_TIMEOUT);
         end();
     });
     if watchdog.is_err() {

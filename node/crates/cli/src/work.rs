@@ -37,7 +37,7 @@ use crate::signals::{second_stop_signal, stop_signal};
 use crate::subscription::Name;
 
 /// A process that the command has left behind may keep its standard error open.
-const LAST_WORDS_TIMEOUT: Duration = Duration::from_millis(200);
+const STDERR_TIMEOUT: Duration = Duration::from_millis(200);
 /// What each running command takes here, and all else.
 const OPEN_FILES_EACH: u64 = 3;
 const OTHER_OPEN_FILES: u64 = 32;
@@ -154,7 +154,7 @@ impl Runner {
             "offset {} of partition {}, attempt {}",
             job.offset, job.partition, job.attempt
         );
-        let (status, last_words) = match self.execute(job).await {
+        let (status, last_error_line) = match self.execute(job).await {
             Ok((status, _)) if status.success() => return Verdict::ack(),
             Ok(failed) => failed,
             Err(error) => {
@@ -162,10 +162,10 @@ impl Runner {
             }
         };
         say!("{place}: {status}");
-        let reason = if last_words.is_empty() {
+        let reason = if last_error_line.is_empty() {
             status.to_string()
         } else {
-            format!("{status}: {last_words}")
+            format!("{status}: {last_error_line}")
         };
         if status.signal() == Some(Signal::PIPE.as_raw()) && is_output_closed() {
             self.give_up("standard output has been closed".into())
@@ -211,11 +211,11 @@ impl Runner {
 
         let (stderr, mut tail) = (child.stderr.take(), Vec::new());
         let status = {
-            let mut streams = std::pin::pin!(pass_on(stderr, &mut tail));
+            let mut streams = std::pin::pin!(forward_stderr(stderr, &mut tail));
             tokio::select! {
                 ended = &mut streams => ended.and(self.wait(&mut child).await)?,
                 status = self.wait(&mut child) => {
-                    tokio::time::timeout(LAST_WORDS_TIMEOUT, streams).await.ok().transpose()?;
+                    tokio::time::timeout(STDERR_TIMEOUT, streams).await.ok().transpose()?;
                     status?
                 }
             }
@@ -243,7 +243,7 @@ impl Runner {
 }
 
 /// Copies a command's standard error to ours, and keeps the end of it.
-async fn pass_on(stderr: Option<ChildStderr>, tail: &mut Vec<u8>) -> io::Result<()> {
+async fn forward_stderr(stderr: Option<ChildStderr>, tail: &mut Vec<u8>) -> io::Result<()> {
     let (Some(mut stderr), mut buffer) = (stderr, [0; 4096]) else { return Ok(()) };
     while let count @ 1.. = stderr.read(&mut buffer).await? {
         let part = buffer[..count].to_vec();

@@ -11,7 +11,7 @@ use raftlog_client::Record;
 
 use crate::append::chunks::{Chunks, Flushing};
 use crate::append::formats::{Format, Piece, Pieces, TooLarge};
-use crate::append::records::Recipe;
+use crate::append::records::RecordSpec;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -49,19 +49,19 @@ pub struct LeftOut {
 /// before that value are handed over. `notify` gets warnings, and what was left out. Blocks.
 pub fn read_all(
     inputs: impl IntoIterator<Item = Result<Input>>,
-    recipe: &Recipe,
+    spec: &RecordSpec,
     deliver: &mut dyn FnMut(Vec<Record>) -> bool,
     notify: &dyn Fn(String),
 ) -> Result<LeftOut> {
-    let chunks = RefCell::new(Chunks::new(deliver, recipe.fills_batches));
+    let chunks = RefCell::new(Chunks::new(deliver, spec.fills_batches));
     let mut left_out = LeftOut::default();
     let outcome = inputs.into_iter().try_for_each(|input| {
         let input = input?;
         let Some(path) = input.path.clone().filter(|_| input.is_named) else {
-            return read(input, recipe, &chunks, &mut left_out, notify);
+            return read(input, spec, &chunks, &mut left_out, notify);
         };
         let notify = |notice| notify(format!("{}: {notice}", path.display()));
-        read(input, recipe, &chunks, &mut left_out, &notify)
+        read(input, spec, &chunks, &mut left_out, &notify)
             .with_context(|| path.display().to_string())
     });
     let mut chunks = chunks.into_inner();
@@ -75,14 +75,14 @@ pub fn read_all(
 
 fn read(
     Input { reader, path, is_growing, may_be_cut, on_bad_value, .. }: Input,
-    recipe: &Recipe,
+    spec: &RecordSpec,
     chunks: &RefCell<Chunks<'_>>,
     left_out: &mut LeftOut,
     notify: &dyn Fn(String),
 ) -> Result<()> {
-    let format = recipe.syntax.format;
+    let format = spec.syntax.format;
     let reader = BufReader::with_capacity(BUFFER_BYTES, Flushing { input: reader, chunks });
-    let mut pieces = recipe.syntax.cut(reader)?;
+    let mut pieces = spec.syntax.cut(reader)?;
     let place = |pieces: &dyn Pieces| match format {
         Format::Whole => "the input".to_owned(),
         _ => format!("line {}", pieces.line()),
@@ -97,21 +97,21 @@ fn read(
     };
     let mut records = 0;
     while let Some(piece) = pieces.next().map_err(|error| located(error, &*pieces))? {
-        let is_news = records >= quiet_records;
+        let should_report = records >= quiet_records;
         let value = match piece {
             Piece::Value(value) => Ok(value),
             Piece::Bad(error) => Err(error),
             Piece::Blank => {
-                left_out.blanks += u64::from(is_news);
+                left_out.blanks += u64::from(should_report);
                 continue;
             }
-            Piece::Title if is_news => {
+            Piece::Title if should_report => {
                 notify(format!("skipped {}, which is above the header", place(&*pieces)));
                 continue;
             }
             Piece::Title => continue,
             Piece::Unfinished(_) if is_growing.load(Ordering::Relaxed) => {
-                if !recipe.syntax.is_followed {
+                if !spec.syntax.is_followed {
                     notify(format!(
                         "left {} for the next run: it is not finished",
                         place(&*pieces)
@@ -130,11 +130,11 @@ fn read(
                 value
             }
         };
-        let record = match value.and_then(|value| recipe.record(value)) {
+        let record = match value.and_then(|value| spec.record(value)) {
             Ok(record) => record,
             Err(error) if on_bad_value == OnBadValue::Stop => return Err(located(error, &*pieces)),
             Err(error) => {
-                if is_news {
+                if should_report {
                     left_out.bad_values += 1;
                     notify(format!("warning: not sent: {:#}", located(error, &*pieces)));
                 }
@@ -142,10 +142,10 @@ fn read(
             }
         };
         if records == 0
-            && is_news
-            && let Some(doubt) = recipe.doubt(&record.value, path.as_deref())
+            && should_report
+            && let Some(warning) = spec.format_warning(&record.value, path.as_deref())
         {
-            notify(format!("warning: {doubt}"));
+            notify(format!("warning: {warning}"));
         }
         records += 1;
         chunks.borrow_mut().push(record);

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::append::input::{Input, LeftOut, read_all};
 use crate::append::loader::{Loader, Progress};
 use crate::append::partitions::Splitter;
-use crate::append::records::Recipe;
+use crate::append::records::RecordSpec;
 use crate::output::say;
 
 /// What all the loads of one command share.
@@ -19,8 +19,8 @@ pub struct Target {
     pub client: Client,
     /// The partitions' names.
     pub partitions: Vec<String>,
-    pub recipe: Arc<Recipe>,
-    pub options: ProducerOptions,
+    pub spec: Arc<RecordSpec>,
+    pub producer_options: ProducerOptions,
     pub progress: Progress,
     /// Of the inputs that have been read to their ends.
     pub left_out: Arc<Mutex<LeftOut>>,
@@ -49,21 +49,21 @@ impl Target {
         inputs: impl IntoIterator<Item = Result<Input>> + Send + 'static,
     ) -> Result<Reading> {
         let (sender, chunks) = mpsc::channel(1);
-        let (ending, outcome) = oneshot::channel();
-        let recipe = self.recipe.clone();
+        let (outcome_sender, outcome) = oneshot::channel();
+        let spec = self.spec.clone();
         let left_out = self.left_out.clone();
         std::thread::Builder::new().spawn(move || {
             let mut deliver = |chunk| sender.blocking_send(chunk).is_ok();
             let notify = |notice| {
                 say!("{notice}");
             };
-            let outcome = read_all(inputs, &recipe, &mut deliver, &notify).map(|more| {
+            let outcome = read_all(inputs, &spec, &mut deliver, &notify).map(|more| {
                 let mut left_out = left_out.lock();
                 left_out.blanks += more.blanks;
                 left_out.bad_values += more.bad_values;
             });
             // Nobody listens any more if the load has failed.
-            ending.send(outcome).ok();
+            outcome_sender.send(outcome).ok();
         })?;
         Ok(Reading { first: None, chunks, outcome })
     }
@@ -96,7 +96,7 @@ impl Target {
             }
             Ok(())
         };
-        let mut options = self.options.clone();
+        let mut options = self.producer_options.clone();
         options.name = name;
         let loaders = partitions.iter().zip(shares).map(|(partition, share)| {
             Loader::new(&self.client, partition, options.clone(), &self.progress, share).run()

@@ -19,17 +19,18 @@ use tokio::sync::mpsc;
 pub struct Progress {
     producers: RefCell<Vec<Rc<Producer>>>,
     /// By the producers that have ended.
-    earlier: Cell<u64>,
+    by_ended_producers: Cell<u64>,
     pub skipped: Cell<u64>,
 }
 
 impl Progress {
     pub fn appended(&self) -> u64 {
-        self.earlier.get() + self.producers.borrow().iter().map(|it| it.acknowledged()).sum::<u64>()
+        self.by_ended_producers.get()
+            + self.producers.borrow().iter().map(|it| it.acknowledged()).sum::<u64>()
     }
 
     fn retire(&self, producer: &Rc<Producer>) {
-        self.earlier.set(self.earlier.get() + producer.acknowledged());
+        self.by_ended_producers.set(self.by_ended_producers.get() + producer.acknowledged());
         self.producers.borrow_mut().retain(|it| !Rc::ptr_eq(it, producer));
     }
 }
@@ -41,7 +42,7 @@ pub struct OtherInput(String);
 
 pub struct Loader<'a> {
     client: &'a Client,
-    topic: &'a str,
+    partition: &'a str,
     options: ProducerOptions,
     progress: &'a Progress,
     input: mpsc::Receiver<Vec<Record>>,
@@ -55,14 +56,14 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     pub fn new(
         client: &'a Client,
-        topic: &'a str,
+        partition: &'a str,
         options: ProducerOptions,
         progress: &'a Progress,
         input: mpsc::Receiver<Vec<Record>>,
     ) -> Self {
         Self {
             client,
-            topic,
+            partition,
             options,
             progress,
             input,
@@ -76,7 +77,7 @@ impl<'a> Loader<'a> {
     pub async fn run(mut self) -> Result<Option<[Appended; 2]>> {
         loop {
             if let Some(name) = self.options.name.clone() {
-                self.skip(&name).await?;
+                self.skip_stored(&name).await?;
             }
             let mut options = self.options.clone();
             options.sequence = self.settled;
@@ -84,7 +85,7 @@ impl<'a> Loader<'a> {
             options.partition = Some(0);
             options.expected_offset =
                 options.expected_offset.map(|first| first.saturating_add(self.settled));
-            let producer = Rc::new(self.client.producer_with(self.topic, options)?);
+            let producer = Rc::new(self.client.producer_with(self.partition, options)?);
             self.progress.producers.borrow_mut().push(producer.clone());
 
             let start = self.settled;
@@ -100,7 +101,9 @@ impl<'a> Loader<'a> {
                 Err(error) if self.options.name.is_some() && is_overtaken(error.reason()) => {
                     self.release(start + producer.acknowledged());
                 }
-                Ok(None) if self.settled == 0 => return self.check_end().await.map(|()| None),
+                Ok(None) if self.settled == 0 => {
+                    return self.check_expected_offset().await.map(|()| None);
+                }
                 sent => return Ok(sent?),
             }
         }
@@ -110,10 +113,10 @@ impl<'a> Loader<'a> {
         &mut self,
         producer: &Producer,
     ) -> Result<Option<[Appended; 2]>, raftlog_client::Error> {
-        let (start, mut again) = (self.settled, self.held.clone());
+        let (start, mut to_resend) = (self.settled, self.held.clone());
         let (mut first, mut last): (Option<Receipt>, _) = (None, None);
         loop {
-            let chunk = match again.pop_front() {
+            let chunk = match to_resend.pop_front() {
                 Some(chunk) => chunk,
                 None => {
                     let Some(chunk) = self.input.recv().await else { break };
@@ -144,16 +147,16 @@ impl<'a> Loader<'a> {
     }
 
     /// With no record to carry it, the condition is still checked.
-    async fn check_end(&self) -> Result<()> {
+    async fn check_expected_offset(&self) -> Result<()> {
         let Some(expected) = self.options.expected_offset else { return Ok(()) };
-        let end = match self.client.describe_topic(self.topic).await {
+        let end = match self.client.describe_topic(self.partition).await {
             Err(error) if error.reason() == Some(Reason::TopicNotFound) => 0,
-            topic => topic?.end_offset,
+            partition => partition?.end_offset,
         };
         ensure!(
             end == expected,
             "the next offset of topic {:?} is {end}, and not {expected}",
-            self.topic
+            self.partition
         );
         Ok(())
     }
@@ -171,9 +174,9 @@ impl<'a> Loader<'a> {
         }
     }
 
-    async fn skip(&mut self, name: &str) -> Result<()> {
+    async fn skip_stored(&mut self, name: &str) -> Result<()> {
         let (known, before) =
-            (self.client.describe_producer(self.topic, name).await?, self.settled);
+            (self.client.describe_producer(self.partition, name).await?, self.settled);
         ensure!(
             known.next_sequence >= before,
             "the cluster has forgotten producer {name:?}, so it cannot resume"
@@ -181,7 +184,7 @@ impl<'a> Loader<'a> {
         let other_input = format!(
             "this is not the input that producer {name:?} began with: it has appended {} to {}",
             counted(known.next_sequence, "record"),
-            self.topic
+            self.partition
         );
         let advice = "Give the same input, or another --producer. A line that was cut short counts too: \
                       --growing leaves such lines out, and --follow goes on through rotation";

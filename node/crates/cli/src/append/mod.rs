@@ -45,7 +45,7 @@ use crate::signals::{second_stop_signal, stop_signal};
 /// An append that is over sooner shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-const QUORUM_PATIENCE: Duration = Duration::from_millis(300);
+const QUORUM_TIMEOUT: Duration = Duration::from_millis(300);
 const STANDARD_INPUT: &str = "-";
 
 #[derive(Debug, thiserror::Error)]
@@ -53,15 +53,15 @@ const STANDARD_INPUT: &str = "-";
 struct Interrupted;
 
 pub async fn run(client: Client, mut options: Options) -> Result<()> {
-    let recipe = Arc::new(options.recipe()?);
+    let spec = Arc::new(options.record_spec()?);
     if options.files.is_empty() {
         options.files.push(STANDARD_INPUT.into());
     }
-    if let Some(whole) = options.topic.strip_suffix("#0")
+    if let Some(topic) = options.topic.strip_suffix("#0")
         && client.layout(&options.topic).await?.topic_id.is_none()
-        && client.layout(whole).await?.topic_id.is_some()
+        && client.layout(topic).await?.topic_id.is_some()
     {
-        (options.topic, options.partition) = (whole.to_owned(), Some(0));
+        (options.topic, options.partition) = (topic.to_owned(), Some(0));
     }
     let Options { topic, delay, ack, .. } = &options;
     let client =
@@ -80,16 +80,16 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
             partitions.len()
         )));
     }
-    let mut wanted = ProducerOptions::default();
-    wanted.expected_offset = options.expect_offset;
-    wanted.delay = *delay;
-    wanted.topic_id = layout.topic_id;
-    wanted.learns_topic_id = true;
+    let mut producer_options = ProducerOptions::default();
+    producer_options.expected_offset = options.expect_offset;
+    producer_options.delay = *delay;
+    producer_options.topic_id = layout.topic_id;
+    producer_options.learns_topic_id = true;
     let target = Target {
         client,
         partitions,
-        recipe,
-        options: wanted,
+        spec,
+        producer_options,
         progress: Progress::default(),
         left_out: Arc::default(),
     };
@@ -108,7 +108,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
         loaded = load(&target, &options, &bar), if !options.follow => loaded,
         followed = follow(&target, &options, &stopping), if options.follow => followed.map(|()| Vec::new()),
         given_up = given_up => given_up,
-        () = show(&bar, &target.progress, &options) => unreachable!("it never ends"),
+        () = show_progress(&bar, &target.progress, &options) => unreachable!("it never ends"),
     };
     bar.finish_and_clear();
 
@@ -143,7 +143,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     let topic = &target.partitions[0];
     say!("appended {records} to {topic}{place} in {:.2} s{caveat}", began.elapsed().as_secs_f64());
     let LeftOut { blanks, bad_values } = *target.left_out.lock();
-    let is_csv = target.recipe.syntax.format == Format::Csv;
+    let is_csv = target.spec.syntax.format == Format::Csv;
     if blanks > 0 {
         say!("skipped {}", counted(blanks, if is_csv { "empty row" } else { "blank line" }));
     }
@@ -170,7 +170,7 @@ async fn is_compacted(client: &Client, topic: &str) -> Result<bool> {
 /// append's own error then names the stage that is stuck, and `--ack page-cache` needs no quorum.
 async fn layout(client: &Client, options: &Options) -> Result<TopicLayout, Error> {
     let as_one_node_has_it = async {
-        tokio::time::sleep(QUORUM_PATIENCE).await;
+        tokio::time::sleep(QUORUM_TIMEOUT).await;
         client.clone().with_consistency(Consistency::Local).layout(&options.topic).await
     };
     tokio::select! {
@@ -283,7 +283,7 @@ fn progress_bar(length: Option<u64>) -> Result<ProgressBar> {
     Ok(bar.with_style(ProgressStyle::with_template(template)?))
 }
 
-async fn show(bar: &ProgressBar, progress: &Progress, options: &Options) {
+async fn show_progress(bar: &ProgressBar, progress: &Progress, options: &Options) {
     tokio::time::sleep(PROGRESS_DELAY).await;
     // A bar would get in the way of someone who is typing.
     if !(std::io::stdin().is_terminal() && options.files.iter().any(|it| it == STANDARD_INPUT)) {

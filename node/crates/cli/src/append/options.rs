@@ -12,7 +12,7 @@ use raftlog_runtime::config::{UsageError, values};
 
 use crate::append::follow::is_rotated_from;
 use crate::append::formats::{Format, Quotes, Syntax};
-use crate::append::records::Recipe;
+use crate::append::records::RecordSpec;
 
 #[derive(Args)]
 pub struct Options {
@@ -183,13 +183,13 @@ impl Options {
         mistakes.into_iter().find_map(|(is_made, mistake)| is_made.then_some(mistake))
     }
 
-    pub(super) fn recipe(&self) -> Result<Recipe> {
+    pub(super) fn record_spec(&self) -> Result<RecordSpec> {
         if let Some(mistake) = self.mistake() {
             bail!(UsageError(mistake.into()));
         }
         let tombstone =
             self.tombstone.then(|| Header { name: TOMBSTONE_HEADER.into(), ..Header::default() });
-        Ok(Recipe {
+        Ok(RecordSpec {
             syntax: Syntax {
                 format: self.format(),
                 encoding: self.encoding,

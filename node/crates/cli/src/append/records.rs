@@ -18,7 +18,7 @@ use crate::append::formats::{Format, NOT_UTF8, Syntax};
 const JSON_HINT: &str = "For a JSON array, or values that take several lines, give --format json";
 
 #[derive(Default)]
-pub struct Recipe {
+pub struct RecordSpec {
     pub syntax: Syntax,
     /// The user has not said which format it is.
     pub is_format_assumed: bool,
@@ -32,7 +32,7 @@ pub struct Recipe {
     pub fills_batches: bool,
 }
 
-impl Recipe {
+impl RecordSpec {
     pub fn record(&self, mut value: Vec<u8>) -> Result<Record> {
         let format = self.syntax.format;
         // Files that were joined have a mark each, and no JSON begins with one.
@@ -45,9 +45,9 @@ impl Recipe {
             Format::Records if value.trim_ascii_start().starts_with(b"[") => {
                 bail!("it is a list, and not a record")
             }
-            Format::Records => json::<Spelled>(&value)?.into_record()?,
+            Format::Records => parse_json::<JsonRecord>(&value)?.into_record()?,
             Format::Jsonl | Format::Json | Format::Csv => {
-                let root = json::<&RawValue>(&value)?;
+                let root = parse_json::<&RawValue>(&value)?;
                 let at = |path: &Option<String>| {
                     path.as_ref().map_or(Ok(String::new()), |path| self.field(root, path))
                 };
@@ -75,7 +75,7 @@ impl Recipe {
     }
 
     /// Why an input that begins with this value may not be what the user takes it for.
-    pub fn doubt(&self, first: &[u8], path: Option<&Path>) -> Option<String> {
+    pub fn format_warning(&self, first: &[u8], path: Option<&Path>) -> Option<String> {
         let name = path.and_then(Path::file_name).unwrap_or_default().to_ascii_lowercase();
         let is_table =
             name.to_string_lossy().split('.').skip(1).any(|it| it == "csv" || it == "tsv");
@@ -105,7 +105,8 @@ impl Recipe {
 
     /// Every row has the same columns, so this is more likely a slip than a gap in the data.
     fn missing_column(&self, row: &[u8]) -> Option<&String> {
-        let row = json::<&RawValue>(row).ok().filter(|_| self.syntax.format == Format::Csv)?;
+        let row =
+            parse_json::<&RawValue>(row).ok().filter(|_| self.syntax.format == Format::Csv)?;
         let mut names = self.key_field.iter().chain(&self.tag_field);
         names.find(|name| descend(row, name).or_else(|| column(row, name)).is_none())
     }
@@ -143,7 +144,7 @@ impl Recipe {
     }
 }
 
-fn json<'a, T: Deserialize<'a>>(line: &'a [u8]) -> Result<T> {
+fn parse_json<'a, T: Deserialize<'a>>(line: &'a [u8]) -> Result<T> {
     let text = str::from_utf8(line).ok().filter(|text| !text.contains('\0')).context(NOT_UTF8)?;
     serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column", " at column");
@@ -186,7 +187,7 @@ fn column<'a>(row: &'a RawValue, name: &str) -> Option<&'a RawValue> {
 /// A record in JSON. An unknown field is refused, since it would be lost.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Spelled {
+struct JsonRecord {
     #[serde(rename = "offset")]
     _offset: Option<IgnoredAny>,
     #[serde(rename = "timestamp_ms")]
@@ -196,20 +197,24 @@ struct Spelled {
     key: Option<String>,
     key_base64: Option<String>,
     tag: Option<String>,
-    headers: Option<Vec<SpelledHeader>>,
+    headers: Option<Vec<JsonHeader>>,
     value: Option<String>,
     value_base64: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct SpelledHeader {
+struct JsonHeader {
     name: String,
     value: Option<String>,
     value_base64: Option<String>,
 }
 
-fn either(name: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Bytes>> {
+fn text_or_base64(
+    name: &str,
+    text: Option<String>,
+    base64: Option<String>,
+) -> Result<Option<Bytes>> {
     match (text, base64) {
         (Some(_), Some(_)) => bail!("it has both {name} and {name}_base64"),
         (_, Some(base64)) => Ok(Some(
@@ -222,14 +227,18 @@ fn either(name: &str, text: Option<String>, base64: Option<String>) -> Result<Op
     }
 }
 
-impl Spelled {
+impl JsonRecord {
     fn into_record(self) -> Result<Record> {
-        let header = |SpelledHeader { name, value, value_base64 }| {
-            Ok(Header { name, value: either("value", value, value_base64)?.unwrap_or_default() })
+        let header = |JsonHeader { name, value, value_base64 }| {
+            Ok(Header {
+                name,
+                value: text_or_base64("value", value, value_base64)?.unwrap_or_default(),
+            })
         };
         Ok(Record {
-            value: either("value", self.value, self.value_base64)?.context("it has no value")?,
-            key: either("key", self.key, self.key_base64)?.unwrap_or_default(),
+            value: text_or_base64("value", self.value, self.value_base64)?
+                .context("it has no value")?,
+            key: text_or_base64("key", self.key, self.key_base64)?.unwrap_or_default(),
             tag: self.tag.unwrap_or_default(),
             headers: self.headers.into_iter().flatten().map(header).collect::<Result<_>>()?,
         })
@@ -241,13 +250,13 @@ mod tests {
     use super::super::input::{Input, OnBadValue, read_all};
     use super::*;
 
-    fn recipe(format: Format, key_field: Option<&str>) -> Recipe {
+    fn spec(format: Format, key_field: Option<&str>) -> RecordSpec {
         let syntax = Syntax { format, ..Syntax::default() };
-        Recipe { syntax, key_field: key_field.map(str::to_owned), ..Recipe::default() }
+        RecordSpec { syntax, key_field: key_field.map(str::to_owned), ..RecordSpec::default() }
     }
 
     /// Each record's key, and then any error.
-    fn keys(recipe: &Recipe, input: impl Into<Vec<u8>>) -> Vec<String> {
+    fn keys(spec: &RecordSpec, input: impl Into<Vec<u8>>) -> Vec<String> {
         let input = Input {
             reader: Box::new(std::io::Cursor::new(input.into())),
             path: None,
@@ -261,7 +270,7 @@ mod tests {
             keys.extend(chunk.iter().map(|it| String::from_utf8_lossy(&it.key).into_owned()));
             true
         };
-        let outcome = read_all([Ok(input)], recipe, &mut deliver, &drop);
+        let outcome = read_all([Ok(input)], spec, &mut deliver, &drop);
         keys.extend(outcome.err().map(|error| format!("{error:#}")));
         keys
     }
@@ -269,25 +278,31 @@ mod tests {
     #[test]
     fn a_record_without_the_field_goes_in_only_with_the_flag_that_its_error_names() {
         let lines = r#"{"id": 1} {"Id": 2} {"id": 3}"#;
-        let strict = recipe(Format::Json, Some("id"));
+        let strict = spec(Format::Json, Some("id"));
         assert!(
             keys(&strict, lines)[1].contains("no field id, but has Id. --allow-missing-fields")
         );
-        assert_eq!(keys(&Recipe { allows_missing_fields: true, ..strict }, lines), ["1", "", "3"]);
+        assert_eq!(
+            keys(&RecordSpec { allows_missing_fields: true, ..strict }, lines),
+            ["1", "", "3"]
+        );
     }
 
     #[test]
     fn a_column_is_found_in_any_letter_case_unless_two_have_the_name() {
-        let by_id = recipe(Format::Csv, Some("id"));
+        let by_id = spec(Format::Csv, Some("id"));
         assert_eq!(keys(&by_id, "n;ID\n1;007\n2;\n"), ["007", ""]);
         assert!(keys(&by_id, "Id;ID\n1;2\n")[0].contains("no column id"));
-        assert_eq!(by_id.doubt(br#"{"ID":"1"}"#, None), None);
-        assert_eq!(by_id.doubt(br#"{"n":"1"}"#, None).unwrap(), "the table has no column id");
+        assert_eq!(by_id.format_warning(br#"{"ID":"1"}"#, None), None);
+        assert_eq!(
+            by_id.format_warning(br#"{"n":"1"}"#, None).unwrap(),
+            "the table has no column id"
+        );
     }
 
     #[test]
     fn json_or_a_table_that_is_read_as_lines_gets_a_hint() {
-        let assumed = Recipe { is_format_assumed: true, ..Recipe::default() };
+        let assumed = RecordSpec { is_format_assumed: true, ..RecordSpec::default() };
         for (first, file, hint) in [
             ("[", "a", Some("--format json")),
             ("{", "a", Some("--format json")),
@@ -297,11 +312,11 @@ mod tests {
             ("[INFO] up", "a", None),
             (r#"{"a": 1}"#, "a.json", None),
         ] {
-            let doubt = assumed.doubt(first.as_bytes(), Some(Path::new(file)));
-            assert_eq!(doubt.is_some(), hint.is_some(), "{first}");
-            assert!(doubt.unwrap_or_default().contains(hint.unwrap_or_default()));
+            let format_warning = assumed.format_warning(first.as_bytes(), Some(Path::new(file)));
+            assert_eq!(format_warning.is_some(), hint.is_some(), "{first}");
+            assert!(format_warning.unwrap_or_default().contains(hint.unwrap_or_default()));
         }
-        assert_eq!(Recipe::default().doubt(b"[", None), None);
+        assert_eq!(RecordSpec::default().format_warning(b"[", None), None);
     }
 
     #[test]
@@ -318,14 +333,14 @@ mod tests {
             lines.join("\n\u{feff}"),
             format!("\u{feff}{}", lines.join("\r")),
         ] {
-            assert_eq!(keys(&recipe(Format::Jsonl, Some("a.b")), saved), expected);
+            assert_eq!(keys(&spec(Format::Jsonl, Some("a.b")), saved), expected);
         }
         let utf16: Vec<u8> = format!("\u{feff}{}", lines.join("\r\n"))
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
             .collect();
-        assert_eq!(keys(&recipe(Format::Jsonl, Some("a.b")), utf16), expected);
-        assert_eq!(keys(&recipe(Format::Jsonl, Some("a.1")), r#"{"a": [0, true]}"#), ["true"]);
+        assert_eq!(keys(&spec(Format::Jsonl, Some("a.b")), utf16), expected);
+        assert_eq!(keys(&spec(Format::Jsonl, Some("a.1")), r#"{"a": [0, true]}"#), ["true"]);
     }
 
     #[test]
@@ -348,7 +363,7 @@ mod tests {
             (Format::Records, br#"{"value_base64": "!"}"#, "not base64"),
         ] {
             let found = keys(
-                &recipe(format, Some("key")),
+                &spec(format, Some("key")),
                 [br#"{"key": "good", "value": ""}"#, &b"\n\n"[..], bad].concat(),
             );
             assert!(

@@ -20,14 +20,15 @@ const PERCENTILES: [(&str, f64); 3] = [("p50_ms", 0.5), ("p99_ms", 0.99), ("p999
 struct Tally {
     records: u64,
     errors: Vec<Error>,
-    whole: Histogram<u64>,
+    round_trip: Histogram<u64>,
     stages: [Histogram<u64>; 5],
 }
 
 pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
     let histogram = Histogram::new_with_max(3_600_000_000, 3)?;
     let stages = Stage::ALL.map(|_| histogram.clone());
-    let tally = RefCell::new(Tally { records: 0, errors: Vec::new(), whole: histogram, stages });
+    let tally =
+        RefCell::new(Tally { records: 0, errors: Vec::new(), round_trip: histogram, stages });
 
     let began = Instant::now();
     let end =
@@ -62,7 +63,7 @@ pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
 impl Tally {
     fn add(&mut self, records: u64, took: Duration, appended: &Appended) {
         self.records += records;
-        self.whole.saturating_record(took.as_micros() as u64);
+        self.round_trip.saturating_record(took.as_micros() as u64);
         for (stage, histogram) in Stage::ALL.iter().zip(&mut self.stages) {
             histogram.saturating_record(stage.micros(&appended.timings));
         }
@@ -91,7 +92,7 @@ impl Tally {
             "errors": self.errors.len(),
             "stages": stages.collect::<Value>(),
         });
-        percentiles(&self.whole).into_iter().for_each(|(name, value)| report[name] = value);
+        percentiles(&self.round_trip).into_iter().for_each(|(name, value)| report[name] = value);
         report
     }
 
@@ -102,7 +103,7 @@ impl Tally {
             [name.to_owned(), p50, p99, p999]
         };
         let stages = Stage::ALL.map(Stage::name).into_iter().zip(&self.stages);
-        let rows = stages.chain([("round trip", &self.whole)]).map(row);
+        let rows = stages.chain([("round trip", &self.round_trip)]).map(row);
         let (records_per_s, mb_per_s) = self.rates(size, seconds);
         format!(
             "{} in {seconds:.2} s: {records_per_s:.0} records/s, {mb_per_s:.1} MB/s, {}\n\n{}",

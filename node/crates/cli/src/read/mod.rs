@@ -1,7 +1,7 @@
 //! `raftlog read`: prints a topic's records, or gives them to a command.
 
-mod handover;
-mod outlet;
+mod counting_writer;
+mod group_output;
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use handover::Handover;
+use group_output::GroupOutput;
 use raftlog_client::{Client, Consistency, Start, partition_name};
 use raftlog_runtime::config::UsageError;
 use raftlog_runtime::format::counted;
@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use crate::advice::tell_if_missing;
 use crate::output::say;
 use crate::partitions::partition_names;
-use crate::record_format::{Format, Text, print};
+use crate::record_format::{Format, Printed, print};
 
 /// How often `--follow` looks for partitions that have been added.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
@@ -71,21 +71,21 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         bail!(UsageError(format!("--from needs --partition, since {topic} has {}", names.len())));
     }
     let start = from.map(Start::Offset).or(since.map(Start::TimestampMs)).or(last.map(Start::Last));
-    let handover = match (&options.group, &options.command[..]) {
+    let group_output = match (&options.group, &options.command[..]) {
         (None, _) => None,
-        (Some(_), []) => Some(Handover::to_standard_output()?),
-        (Some(_), command) => Some(Handover::to_command(command)?),
+        (Some(_), []) => Some(GroupOutput::to_standard_output()?),
+        (Some(_), command) => Some(GroupOutput::to_command(command)?),
     };
     let reader = Reader {
         client: &client,
         options: &options,
         wanted: options.count.unwrap_or(u64::MAX).into(),
         partitions: (names.len() as u32).into(),
-        output: Mutex::new(handover),
+        output: Mutex::new(group_output),
     };
     let read = read_all(&reader, names, start).await;
     match reader.output.into_inner() {
-        Some(handover) => handover.finish(read).await,
+        Some(group_output) => group_output.finish(read).await,
         None => read,
     }
 }
@@ -125,7 +125,7 @@ struct Reader<'a> {
     wanted: Cell<u64>,
     partitions: Cell<u32>,
     /// Held from printing a page until the group's position is past it. Only a group has a handover.
-    output: Mutex<Option<Handover>>,
+    output: Mutex<Option<GroupOutput>>,
 }
 
 impl Reader<'_> {
@@ -140,25 +140,25 @@ impl Reader<'_> {
         }
     }
 
-    async fn read(&self, topic: String, partition: u32, mut start: Start) -> Result<()> {
+    async fn read(&self, name: String, partition: u32, mut start: Start) -> Result<()> {
         let (client, Options { group, tag: tags, follow, format, .. }) =
             (self.client, self.options);
         let mut committed = None;
         if let Some(group) = group {
-            committed = client.fetch_offset(group, &topic).await?;
-            start = resume(client, group, &topic, committed).await?;
+            committed = client.fetch_offset(group, &name).await?;
+            start = resume(client, group, &name, committed).await?;
         }
 
         // Without --follow, a first look says where to stop.
         let mut end = u64::MAX;
         if !follow && start == Start::Oldest {
-            let bounds = client.describe_topic(&topic).await?;
+            let bounds = client.describe_topic(&name).await?;
             if bounds.first_offset == bounds.end_offset {
                 return Ok(());
             }
             end = bounds.end_offset;
         } else if !follow {
-            let page = client.read(&topic, start, 1).await?;
+            let page = client.read(&name, start, 1).await?;
             // Even with no record left, a group's position must move past the gap.
             let first = page.records.first().map_or(page.next_offset, |first| first.offset);
             if page.records.is_empty() && (group.is_none() || Some(first) == committed) {
@@ -166,7 +166,7 @@ impl Reader<'_> {
             }
             (start, end) = (Start::Offset(first), page.end_offset);
         }
-        let mut consumer = client.consumer(&topic, start).with_tags(tags);
+        let mut consumer = client.consumer(&name, start).with_tags(tags);
         while self.wanted.get() > 0 {
             let mut records = consumer.poll().await?;
             let mut output = self.output.lock().await;
@@ -184,15 +184,15 @@ impl Reader<'_> {
             let has_partitions = self.partitions.get() > 1 || self.options.partition.is_some();
             let format = *format;
             let shown_partition = has_partitions.then_some(partition);
-            if let Some((group, handover)) = group.as_ref().zip(output.as_mut()) {
+            if let Some((group, group_output)) = group.as_ref().zip(output.as_mut()) {
                 let offsets = Vec::from_iter(records.iter().map(|record| record.offset));
                 let commit_after = |taken: usize| {
                     let position = offsets.get(taken).copied().unwrap_or(position);
                     let has_moved = position > committed.unwrap_or(0) && (taken > 0 || count == 0);
                     has_moved.then(|| consumer.commit(group, position).boxed_local())
                 };
-                let text = move || Text::of(records, format, shown_partition);
-                handover.hand_over(partition, text, commit_after).await?;
+                let text = move || Printed::of(records, format, shown_partition);
+                group_output.write_page(partition, text, commit_after).await?;
                 committed = committed.max(Some(position));
             } else {
                 print(records, format, shown_partition).await?;

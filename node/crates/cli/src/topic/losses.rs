@@ -60,9 +60,9 @@ pub async fn confirm(
     // A default dead-letter topic has one partition for the dead letters of all.
     let partitions = topic.partitions.len() as u64;
     let max_bytes = tightening.max_bytes.map(|bytes| bytes.saturating_mul(partitions));
-    for follower in dead_letter_topics_that_follow(client, topic).await? {
+    for dead_letter_topic in dead_letter_topics_that_follow(client, topic).await? {
         let tightening = Tightening { max_bytes, compacts: false, ..tightening };
-        must_ask |= describe(client, &follower, tightening).await?;
+        must_ask |= describe(client, &dead_letter_topic, tightening).await?;
     }
     if must_ask && new.compact() && !old.compact() && partitions > 1 {
         say!(
@@ -80,11 +80,11 @@ async fn describe(client: &Client, topic: &TopicDetails, tightening: Tightening)
         return Ok(false);
     }
     if !tightening.takes_nodes_limits && !tightening.compacts {
-        let doomed = records_past_limits(client, topic, tightening).await?;
-        if doomed > 0 {
-            let doomed = counted(doomed, "record");
+        let lost = records_past_limits(client, topic, tightening).await?;
+        if lost > 0 {
+            let lost = counted(lost, "record");
             say!(
-                "This deletes about {doomed} of the {} in {name}, now or within hours.",
+                "This deletes about {lost} of the {} in {name}, now or within hours.",
                 records(&amount)
             );
             return Ok(true);
@@ -102,7 +102,7 @@ async fn records_past_limits(
     limits: Tightening,
 ) -> Result<u64> {
     let soon_ms = jiff::Timestamp::now().as_millisecond() + SOON.as_millis() as i64;
-    let mut doomed = 0;
+    let mut lost = 0;
     for (number, partition) in (0..).zip(&topic.partitions) {
         let measure = |before| {
             let selection = message(|selection: &mut Selection| {
@@ -115,7 +115,7 @@ async fn records_past_limits(
         let too_many =
             (all.records as f64 * excess_bytes as f64 / all.bytes.max(1) as f64).ceil() as u64;
         let Some(max_age_ms) = limits.max_age_ms.filter(|_| all.records > 0) else {
-            doomed += too_many;
+            lost += too_many;
             continue;
         };
         let oldest_kept = Start::TimestampMs(soon_ms.saturating_sub_unsigned(max_age_ms));
@@ -127,9 +127,9 @@ async fn records_past_limits(
                 None => all.records,
             },
         };
-        doomed += too_many.max(too_old);
+        lost += too_many.max(too_old);
     }
-    Ok(doomed)
+    Ok(lost)
 }
 
 /// One that has been given limits of its own has other limits than its source.
@@ -138,7 +138,7 @@ async fn dead_letter_topics_that_follow(
     source: &TopicDetails,
 ) -> Result<Vec<TopicDetails>> {
     let max_age = |topic: &TopicDetails| topic.settings.and_then(|settings| settings.max_age_ms);
-    let mut followers = Vec::new();
+    let mut following = Vec::new();
     for details in client.subscriptions(Some(&source.name)).await? {
         let subscription = details.settings.unwrap_or_default();
         let name = subscription.dead_letter_topic;
@@ -147,10 +147,10 @@ async fn dead_letter_topics_that_follow(
         {
             match client.topic_details(&name).await {
                 Err(error) if error.reason() == Some(Reason::TopicNotFound) => {}
-                topic => followers.push(topic?),
+                topic => following.push(topic?),
             }
         }
     }
-    followers.retain(|topic| max_age(topic) == max_age(source));
-    Ok(followers)
+    following.retain(|topic| max_age(topic) == max_age(source));
+    Ok(following)
 }

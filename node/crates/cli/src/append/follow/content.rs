@@ -14,7 +14,7 @@ use crate::append::follow::names::is_unreadable;
 use crate::append::follow::rotation::LogFile;
 use crate::append::input::{Input, LeftOut, OnBadValue, read_all};
 use crate::append::partitions::Splitter;
-use crate::append::records::Recipe;
+use crate::append::records::RecordSpec;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -70,18 +70,18 @@ pub fn input_of(file: &LogFile, reader: impl Read + Send + 'static, sent: u64) -
 /// Visits the file's records for as long as `visit` returns true.
 fn scan(
     file: &LogFile,
-    recipe: &Recipe,
+    spec: &RecordSpec,
     visit: &mut dyn FnMut(Vec<Record>) -> bool,
 ) -> Result<LeftOut> {
-    read_all([Ok(input_of(file, Reader::new(file)?, 0))], recipe, visit, &drop)
+    read_all([Ok(input_of(file, Reader::new(file)?, 0))], spec, visit, &drop)
 }
 
 /// `None` if the file has nothing to send. It fails if it has something, and none of that can be sent.
-pub fn first_record(file: &LogFile, recipe: &Recipe) -> Result<Option<Record>> {
+pub fn first_record(file: &LogFile, spec: &RecordSpec) -> Result<Option<Record>> {
     let path = &file.listed.path;
     ensure!(!is_unreadable(path), "{} is packed, and not with gzip or zstd", path.display());
     let mut first = None;
-    let scanned = scan(file, recipe, &mut |chunk| {
+    let scanned = scan(file, spec, &mut |chunk| {
         first = chunk.into_iter().next();
         false
     });
@@ -92,7 +92,7 @@ pub fn first_record(file: &LogFile, recipe: &Recipe) -> Result<Option<Record>> {
 }
 
 /// It fails only if the file cannot be read as far as the stored records go.
-pub fn fit(file: &LogFile, recipe: &Recipe, stored: &[Stored]) -> Result<Fit> {
+pub fn fit(file: &LogFile, spec: &RecordSpec, stored: &[Stored]) -> Result<Fit> {
     let expected: u64 = stored.iter().map(|stored| stored.records).sum();
     let mut splitter = Splitter::new(stored.len());
     let mut found = vec![Stored::default(); stored.len()];
@@ -100,7 +100,7 @@ pub fn fit(file: &LogFile, recipe: &Recipe, stored: &[Stored]) -> Result<Fit> {
     let is_short = |found: &[Stored]| {
         found.iter().zip(stored).any(|(found, stored)| found.records < stored.records)
     };
-    let scanned = scan(file, recipe, &mut |chunk| {
+    let scanned = scan(file, spec, &mut |chunk| {
         records += chunk.len() as u64;
         for ((found, stored), share) in found.iter_mut().zip(stored).zip(splitter.split(chunk)) {
             for record in share.iter().take((stored.records - found.records) as usize) {
@@ -119,9 +119,8 @@ pub fn fit(file: &LogFile, recipe: &Recipe, stored: &[Stored]) -> Result<Fit> {
 
 /// Whether `original` begins with all that `copy` has, once that is unpacked. A copy that is still
 /// being packed ends in the middle of its data.
-pub fn is_copy(copy: &LogFile, original: &LogFile, recipe: &Recipe) -> io::Result<bool> {
-    let text =
-        |file| recipe.syntax.text(BufReader::with_capacity(BUFFER_BYTES, Reader::new(file)?));
+pub fn is_copy(copy: &LogFile, original: &LogFile, spec: &RecordSpec) -> io::Result<bool> {
+    let text = |file| spec.syntax.text(BufReader::with_capacity(BUFFER_BYTES, Reader::new(file)?));
     let mut copy = text(copy)?;
     let mut original = text(original)?;
     loop {

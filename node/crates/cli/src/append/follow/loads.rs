@@ -4,7 +4,7 @@
 //! checksum in each partition. The producer's name says which file that was:
 //!
 //! ```text
-//! NAME/f/NUMBER-IDENTITY-FIRST-AFTER-PARTITIONS
+//! NAME/f/NUMBER-IDENTITY-FIRST-CUTOFF-PARTITIONS
 //! ```
 //!
 //! All five are hexadecimal. `NUMBER` counts down, so that a listing begins with the latest load.
@@ -48,7 +48,7 @@ pub struct Load {
     pub identity: Identity,
     pub beginning: Beginning,
     /// The log's rotated files that were last written at this time or before have been dealt with.
-    pub after: FileTime,
+    pub cutoff: FileTime,
     /// For each of the partitions that the topic had when the load began.
     pub stored: Vec<Stored>,
 }
@@ -60,16 +60,16 @@ impl Load {
         number: u32,
         identity: Identity,
         beginning: Beginning,
-        after: FileTime,
+        cutoff: FileTime,
         partitions: usize,
     ) -> Self {
         let countdown = !number;
         let Identity(file) = identity;
         let Beginning(first) = beginning;
         let producer =
-            format!("{}{countdown:08x}-{file:x}-{first:x}-{after:x}-{partitions:x}", prefix(name));
+            format!("{}{countdown:08x}-{file:x}-{first:x}-{cutoff:x}-{partitions:x}", prefix(name));
         let stored = vec![Stored::default(); partitions];
-        Self { producer, number, identity, beginning, after, stored }
+        Self { producer, number, identity, beginning, cutoff, stored }
     }
 
     /// `None` unless it is a load of this name into these partitions.
@@ -77,7 +77,7 @@ impl Load {
         let fields = producer.id.strip_prefix(&prefix(name))?.split('-');
         let fields =
             fields.map(|field| u64::from_str_radix(field, 16).ok()).collect::<Option<Vec<_>>>()?;
-        let [countdown, file, first, after, count] = fields[..] else { return None };
+        let [countdown, file, first, cutoff, count] = fields[..] else { return None };
         let stored_in = |partition: &String| {
             let found = producer.partitions.iter().find(|progress| progress.topic == *partition);
             found.map_or_else(Stored::default, |progress| Stored {
@@ -91,7 +91,7 @@ impl Load {
             number: !(countdown as u32),
             identity: Identity(file as u32),
             beginning: Beginning(first as u32),
-            after,
+            cutoff,
         };
         (load.records() > 0).then_some(load)
     }
@@ -117,10 +117,12 @@ pub async fn loads_of(target: &Target, name: &str) -> Result<Vec<Load>, Error> {
                 Err(error) if error.reason() == Some(Reason::TopicNotFound) => Vec::new(),
                 listed => listed?,
             };
-        let is_all = producers.len() < limit;
+        let has_listed_all = producers.len() < limit;
         let parse = |producer| Load::parse(name, producer, &target.partitions);
         let loads = Vec::from_iter(producers.into_iter().filter_map(parse));
-        if is_all || loads.last().map(|load| load.after) < loads.first().map(|load| load.after) {
+        if has_listed_all
+            || loads.last().map(|load| load.cutoff) < loads.first().map(|load| load.cutoff)
+        {
             return Ok(loads);
         }
         limit *= 2;

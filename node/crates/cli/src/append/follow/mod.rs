@@ -25,14 +25,14 @@ use anyhow::Result;
 use doubts::Doubt;
 use late::LateLines;
 use loads::{Beginning, Load, loads_of, stored_by};
-use names::{Kinship, kinship};
+use names::{Relation, relation};
 use raftlog_client::{Error, Record};
 use raftlog_runtime::env::Env;
 pub use rotation::Log;
 use rotation::{FileTime, Identity, LogFile, Renamed, file_time};
 use serde_json::{Map, Value};
 use shipment::{Ending, Shipment};
-use survey::{History, Plan, Seen, Step, survey};
+use survey::{History, Plan, PlannedFile, Seen, survey};
 use tail::{POLL_INTERVAL, RotationWatch, Tail, Until};
 use tokio_util::sync::CancellationToken;
 
@@ -45,7 +45,7 @@ const SURVEYS_IN_DOUBT: u32 = 5;
 
 /// Whether `path` is the log's name with a number or a date after it, such as `app.log.1`.
 pub fn is_rotated_from(log: &Path, path: &Path) -> bool {
-    matches!(kinship(log, path, false), Kinship::Rotated(_))
+    matches!(relation(log, path, false), Relation::Rotated(_))
 }
 
 /// The producer with which a load that does not follow goes on, if a shipper has used its name.
@@ -68,7 +68,7 @@ pub struct Follower<'a> {
     /// The load that came before the first numbered one.
     unnamed: Option<Load>,
     /// The number of the newest load, if that is settled, or 0 with no load. With it, what a survey is
-    /// to take for [`History::after`].
+    /// to take for [`History::cutoff`].
     settled: Option<(u32, FileTime)>,
     /// From the end of the live file's tail until the next survey.
     seen: Seen,
@@ -156,7 +156,7 @@ impl<'a> Follower<'a> {
         if !self.history().await?.loads.is_empty() {
             return Ok(());
         }
-        let newest = rotated.iter().rfind(|file| file.kinship.is_rotated() && file.length > 0);
+        let newest = rotated.iter().rfind(|file| file.relation.is_rotated() && file.length > 0);
         if has_unnamed_load {
             self.report(vec![Doubt::LastFileNotFound]);
         } else if let Some(newest) = newest {
@@ -172,11 +172,11 @@ impl<'a> Follower<'a> {
             let stored = stored_by(self.target, &unnamed.producer).await?;
             loads.extend(stored.map(|stored| Load { stored, ..unnamed.clone() }));
         }
-        let (number, after) = loads.first().map_or((0, 0), |last| (last.number, last.after));
+        let (number, cutoff) = loads.first().map_or((0, 0), |last| (last.number, last.cutoff));
         let settled = self.settled.filter(|(settled, _)| *settled == number);
         Ok(History {
             loads,
-            after: settled.map_or(after, |(_, after)| after),
+            cutoff: settled.map_or(cutoff, |(_, cutoff)| cutoff),
             is_settled: settled.is_some(),
             seen: std::mem::take(&mut self.seen),
         })
@@ -186,10 +186,10 @@ impl<'a> Follower<'a> {
     async fn survey(&mut self, history: History) -> Result<Plan> {
         for attempt in 1.. {
             let log = self.log.clone();
-            let recipe = self.target.recipe.clone();
+            let spec = self.target.spec.clone();
             let history = history.clone();
-            let insists = attempt >= SURVEYS_IN_DOUBT;
-            match Env::os().blocking(move || survey(&log, &recipe, &history, insists)).await {
+            let accepts_doubts = attempt >= SURVEYS_IN_DOUBT;
+            match Env::os().blocking(move || survey(&log, &spec, &history, accepts_doubts)).await {
                 Ok(plan) => return Ok(plan),
                 Err(_) if self.stopping.is_cancelled() => break,
                 Err(error) if error.is::<Renamed>() => continue,
@@ -212,56 +212,57 @@ impl<'a> Follower<'a> {
     async fn ship_what_is_left(&mut self, late: &LateLines) -> Result<()> {
         let history = self.history().await?;
         let mut number = history.loads.first().map_or(0, |last| last.number);
-        let earlier_bound = history.after;
+        let earlier_cutoff = history.cutoff;
         let plan = self.survey(history).await?;
         self.report(plan.doubts);
         for (file, load) in plan.late {
             late.watch(file, load, 0, &self.stopping);
         }
 
-        let mut dealt_with = plan.dealt_with;
+        let mut handled_until = plan.handled_until;
         let mut known = plan.known;
-        let times = Vec::from_iter(plan.rotated.iter().map(|step| step.file.listed.modified));
-        let bound = |dealt_with: FileTime, waiting: &[FileTime]| {
+        let times = Vec::from_iter(plan.rotated.iter().map(|planned| planned.file.listed.modified));
+        let bound = |handled_until: FileTime, waiting: &[FileTime]| {
             let waiting = waiting.iter().chain(&plan.left_from).map(|time| time.saturating_sub(1));
-            waiting.fold(dealt_with.min(now()), FileTime::min)
+            waiting.fold(handled_until.min(now()), FileTime::min)
         };
         let live = plan.live.as_ref().map(|live| &live.file.listed).filter(|live| live.length > 0);
         let has_new_lines = plan.is_cut_short || live.is_some();
         // Packing may have given older files a later time than that of the live file, which has yet to go.
         let before_live =
-            live.map_or(FileTime::MAX, |live| live.modified.saturating_sub(1).max(earlier_bound));
-        for (place, step) in plan.rotated.into_iter().enumerate() {
+            live.map_or(FileTime::MAX, |live| live.modified.saturating_sub(1).max(earlier_cutoff));
+        for (index, planned) in plan.rotated.into_iter().enumerate() {
             // The program may go on with the newest rotated file until the live one has lines.
-            let is_final = has_new_lines || place + 1 < times.len() || step.file.listed.is_packed();
+            let is_final =
+                has_new_lines || index + 1 < times.len() || planned.file.listed.is_packed();
             let until = if is_final { Until::End } else { self.until_rotation(&known) };
-            let after = bound(dealt_with, &times[place..]).min(before_live);
-            let (ending, load) = self.ship(&step, until, &mut number, after).await?;
+            let cutoff = bound(handled_until, &times[index..]).min(before_live);
+            let (ending, load) = self.ship(&planned, until, &mut number, cutoff).await?;
             match (ending, load) {
                 _ if self.stopping.is_cancelled() => return Ok(()),
                 (Ending::Changed, _) => return self.pause().await,
                 (Ending::Finished(bytes) | Ending::Left(bytes), Some(load))
-                    if load.identity == step.file.listed.identity
-                        && !step.file.listed.is_packed() =>
+                    if load.identity == planned.file.listed.identity
+                        && !planned.file.listed.is_packed() =>
                 {
-                    late.watch(step.file, load, bytes, &self.stopping);
+                    late.watch(planned.file, load, bytes, &self.stopping);
                 }
                 _ => {}
             }
-            dealt_with = dealt_with.max(times[place]);
+            handled_until = handled_until.max(times[index]);
             if !is_final && ending != Ending::Unreadable {
                 return Ok(());
             }
         }
 
-        let after = bound(dealt_with, &[]);
+        let cutoff = bound(handled_until, &[]);
         if plan.live.as_ref().is_none_or(|live| live.load.is_none()) {
-            self.settled = Some((number, after));
+            self.settled = Some((number, cutoff));
         }
         match plan.live {
             Some(live) => {
                 known.insert(live.file.listed.identity);
-                self.ship_live(live, &known, number, after, late).await
+                self.ship_live(live, &known, number, cutoff, late).await
             }
             None if times.is_empty() && !plan.is_cut_short => {
                 self.until_a_file_appears(known).await
@@ -272,13 +273,13 @@ impl<'a> Follower<'a> {
 
     async fn ship_live(
         &mut self,
-        live: Step,
+        live: PlannedFile,
         known: &BTreeSet<Identity>,
         mut number: u32,
-        after: FileTime,
+        cutoff: FileTime,
         late: &LateLines,
     ) -> Result<()> {
-        match self.ship(&live, self.until_rotation(known), &mut number, after).await? {
+        match self.ship(&live, self.until_rotation(known), &mut number, cutoff).await? {
             (Ending::Finished(bytes), Some(load)) => {
                 late.watch(live.file.clone(), load, bytes, &self.stopping);
                 self.seen = Seen::Finished(live.file);
@@ -302,10 +303,10 @@ impl<'a> Follower<'a> {
     /// A new file's load gets the next `number`. A file with no record gets no load.
     async fn ship(
         &mut self,
-        Step { file, load }: &Step,
+        PlannedFile { file, load }: &PlannedFile,
         until: Until,
         number: &mut u32,
-        after: FileTime,
+        cutoff: FileTime,
     ) -> Result<(Ending, Option<Load>)> {
         let sent = load.as_ref().map_or(0, Load::records);
         let mut shipment = Shipment::open(self.target, file, until, sent, &self.stopping).await?;
@@ -321,7 +322,7 @@ impl<'a> Follower<'a> {
                     *number,
                     file.listed.identity,
                     Beginning::of(first),
-                    after,
+                    cutoff,
                     partitions,
                 )
             });
@@ -331,7 +332,7 @@ impl<'a> Follower<'a> {
 
     /// A table that is emptied under its writer goes on with no header.
     fn check_columns(&mut self, file: &LogFile, first: &Record) {
-        if self.target.recipe.syntax.format != Format::Csv {
+        if self.target.spec.syntax.format != Format::Csv {
             return;
         }
         let row: Map<String, Value> = serde_json::from_slice(&first.value).unwrap_or_default();

@@ -16,7 +16,7 @@ const DATE_DIGITS: usize = 6;
 
 /// The closest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kinship {
+pub enum Relation {
     /// It has the log's own name.
     Live,
     /// A number or a date follows the log's name, as in `app.log.1` or `app.log-20260301.gz`.
@@ -37,7 +37,7 @@ pub enum Stamp {
     Other,
 }
 
-impl Kinship {
+impl Relation {
     /// `None` unless rotation gives such names.
     pub fn stamp(self) -> Option<Stamp> {
         match self {
@@ -86,25 +86,25 @@ pub fn unpacked_name(path: &Path) -> &[u8] {
 
 /// With `is_link_target`, a link leads to `log`. The next file then often has another number in place
 /// of its own, as `1.log` follows `0.log`.
-pub fn kinship(log: &Path, path: &Path, is_link_target: bool) -> Kinship {
+pub fn relation(log: &Path, path: &Path, is_link_target: bool) -> Relation {
     if log.parent() != path.parent() || log == path {
-        return Kinship::None;
+        return Relation::None;
     }
     let own = log.file_name().unwrap_or_default().as_encoded_bytes();
     let name = unpacked_name(path);
-    match kinship_of_names(own, name) {
-        Kinship::None if is_link_target && !is_temporary(path) => {
+    match relation_of_names(own, name) {
+        Relation::None if is_link_target && !is_temporary(path) => {
             let shape = without_numbers(own);
             let found = without_numbers(name);
-            let is_alike = shape == found || kinship_of_names(&shape, &found).is_rotated();
-            if is_alike { Kinship::Likely(Stamp::Other) } else { Kinship::None }
+            let is_alike = shape == found || relation_of_names(&shape, &found).is_rotated();
+            if is_alike { Relation::Likely(Stamp::Other) } else { Relation::None }
         }
-        kinship if is_temporary(path) => kinship.max(Kinship::Related),
-        kinship => kinship,
+        relation if is_temporary(path) => relation.max(Relation::Related),
+        relation => relation,
     }
 }
 
-fn kinship_of_names(own: &[u8], name: &[u8]) -> Kinship {
+fn relation_of_names(own: &[u8], name: &[u8]) -> Relation {
     let dot = own.iter().rposition(|&byte| byte == b'.').unwrap_or(own.len());
     let (stem, extension) = own.split_at(dot);
     let infix = name.strip_prefix(stem).and_then(|rest| rest.strip_suffix(extension));
@@ -113,20 +113,20 @@ fn kinship_of_names(own: &[u8], name: &[u8]) -> Kinship {
     if let Some(suffix) = name.strip_prefix(own) {
         let digits = suffix.iter().filter(|byte| byte.is_ascii_digit()).count();
         match after_separator(suffix) {
-            Some(stamp) if is_numeric(stamp) => Kinship::Rotated(stamp_of(stamp)),
-            Some(_) if digits > 0 => Kinship::Likely(Stamp::Other),
-            None if digits >= DATE_DIGITS => Kinship::Likely(stamp_of(suffix)),
-            _ => Kinship::Related,
+            Some(stamp) if is_numeric(stamp) => Relation::Rotated(stamp_of(stamp)),
+            Some(_) if digits > 0 => Relation::Likely(Stamp::Other),
+            None if digits >= DATE_DIGITS => Relation::Likely(stamp_of(suffix)),
+            _ => Relation::Related,
         }
     } else if let Some(infix) = infix {
-        Kinship::Likely(stamp_of(infix))
+        Relation::Likely(stamp_of(infix))
     } else if let Some((separator, stamp)) = prefix
         && SEPARATORS.contains(separator)
         && is_numeric(stamp)
     {
-        Kinship::Likely(stamp_of(stamp))
+        Relation::Likely(stamp_of(stamp))
     } else {
-        Kinship::None
+        Relation::None
     }
 }
 
@@ -169,34 +169,38 @@ mod tests {
     #[test]
     fn a_number_or_a_date_makes_a_rotated_file_wherever_loggers_put_it() {
         for (name, expected) in [
-            ("d/app.log.1", Kinship::Rotated(Stamp::Number(1))),
-            ("d/app.log-20260301.gz", Kinship::Rotated(Stamp::Date)),
-            ("d/app.log.2026-03-01_14.zstd", Kinship::Rotated(Stamp::Date)),
-            ("d/app.log.01-03-2026", Kinship::Rotated(Stamp::Other)),
-            ("d/app-12.log", Kinship::Likely(Stamp::Number(12))),
-            ("d/app.2026-03-01.0.log.gz", Kinship::Likely(Stamp::Date)),
-            ("d/app-2026-03-01T14-30-00.000-size.log", Kinship::Likely(Stamp::Other)),
-            ("d/app.log20260301", Kinship::Likely(Stamp::Date)),
-            ("d/app.log.1.old", Kinship::Likely(Stamp::Other)),
-            ("d/app.log.01-Mar-2026", Kinship::Likely(Stamp::Other)),
-            ("d/20260301-app.log", Kinship::Likely(Stamp::Date)),
-            ("d/app.log.1.gz.tmp", Kinship::Related),
-            ("d/app.log.lock", Kinship::Related),
-            ("d/app.log2", Kinship::Related),
-            ("d/app.log.gz", Kinship::Related),
-            ("d/app-errors.log", Kinship::None),
-            ("d/web-app.log", Kinship::None),
-            ("d/app.log", Kinship::None),
-            ("e/app.log.1", Kinship::None),
+            ("d/app.log.1", Relation::Rotated(Stamp::Number(1))),
+            ("d/app.log-20260301.gz", Relation::Rotated(Stamp::Date)),
+            ("d/app.log.2026-03-01_14.zstd", Relation::Rotated(Stamp::Date)),
+            ("d/app.log.01-03-2026", Relation::Rotated(Stamp::Other)),
+            ("d/app-12.log", Relation::Likely(Stamp::Number(12))),
+            ("d/app.2026-03-01.0.log.gz", Relation::Likely(Stamp::Date)),
+            ("d/app-2026-03-01T14-30-00.000-size.log", Relation::Likely(Stamp::Other)),
+            ("d/app.log20260301", Relation::Likely(Stamp::Date)),
+            ("d/app.log.1.old", Relation::Likely(Stamp::Other)),
+            ("d/app.log.01-Mar-2026", Relation::Likely(Stamp::Other)),
+            ("d/20260301-app.log", Relation::Likely(Stamp::Date)),
+            ("d/app.log.1.gz.tmp", Relation::Related),
+            ("d/app.log.lock", Relation::Related),
+            ("d/app.log2", Relation::Related),
+            ("d/app.log.gz", Relation::Related),
+            ("d/app-errors.log", Relation::None),
+            ("d/web-app.log", Relation::None),
+            ("d/app.log", Relation::None),
+            ("e/app.log.1", Relation::None),
         ] {
-            assert_eq!(kinship(Path::new("d/app.log"), Path::new(name), false), expected, "{name}");
+            assert_eq!(
+                relation(Path::new("d/app.log"), Path::new(name), false),
+                expected,
+                "{name}"
+            );
         }
     }
 
     #[test]
     fn only_a_links_target_is_followed_by_the_next_number() {
         let is_next = |log, name, is_link_target| {
-            kinship(Path::new(log), Path::new(name), is_link_target).is_rotated()
+            relation(Path::new(log), Path::new(name), is_link_target).is_rotated()
         };
         assert!(is_next("9.log", "10.log", true) && !is_next("9.log", "10.log", false));
         assert!(is_next("web1-20260301.log", "web1-20260302.log", true));

@@ -11,7 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use twox_hash::XxHash3_64;
 
-use crate::append::follow::names::{Kinship, is_packed, kinship, unpacked_name};
+use crate::append::follow::names::{Relation, is_packed, relation, unpacked_name};
 use crate::append::input::cannot_open;
 
 /// As many as Linux follows.
@@ -46,9 +46,9 @@ pub fn if_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 
 /// A file as a listing found it.
 #[derive(Clone)]
-pub struct Listed {
+pub struct ListedFile {
     pub path: PathBuf,
-    pub kinship: Kinship,
+    pub relation: Relation,
     pub identity: Identity,
     pub length: u64,
     pub modified: FileTime,
@@ -61,11 +61,11 @@ pub struct Listed {
 #[error("the log is being rotated")]
 pub struct Renamed;
 
-impl Listed {
-    fn new(path: PathBuf, kinship: Kinship, metadata: &Metadata) -> io::Result<Self> {
+impl ListedFile {
+    fn new(path: PathBuf, relation: Relation, metadata: &Metadata) -> io::Result<Self> {
         Ok(Self {
             path,
-            kinship,
+            relation,
             identity: Identity::of(metadata),
             length: metadata.len(),
             modified: file_time(metadata.modified()?),
@@ -97,7 +97,7 @@ impl Listed {
 /// An open file, which stays the same whatever becomes of its name.
 #[derive(Clone)]
 pub struct LogFile {
-    pub listed: Listed,
+    pub listed: ListedFile,
     pub file: Arc<File>,
 }
 
@@ -129,10 +129,10 @@ impl Log {
     }
 
     /// The file that has the log's name now. Blocks.
-    pub fn live(&self) -> io::Result<Option<Listed>> {
+    pub fn live(&self) -> io::Result<Option<ListedFile>> {
         let metadata = if_found(self.path.metadata())?;
         metadata
-            .map(|metadata| Listed::new(self.path.clone(), Kinship::Live, &metadata))
+            .map(|metadata| ListedFile::new(self.path.clone(), Relation::Live, &metadata))
             .transpose()
     }
 
@@ -153,14 +153,14 @@ impl Log {
             pairs.take_while(|(a, b)| a == b).count()
         };
         let is_closer = |other: &PathBuf| {
-            kinship(other, path, false) != Kinship::None && shared(other) > shared(own)
+            relation(other, path, false) != Relation::None && shared(other) > shared(own)
         };
         self.others.iter().any(is_closer)
     }
 
     /// The files beside it that are named after it, or that have one of these identities. The oldest
     /// is first, and `live` is not among them. Blocks.
-    pub fn rotated(&self, live: Option<Identity>, known: &[Identity]) -> Result<Vec<Listed>> {
+    pub fn rotated(&self, live: Option<Identity>, known: &[Identity]) -> Result<Vec<ListedFile>> {
         let mut seen = BTreeSet::from_iter(live);
         for other in self.others.iter() {
             seen.extend(if_found(other.metadata())?.map(|metadata| Identity::of(&metadata)));
@@ -171,12 +171,12 @@ impl Log {
             let entries = if_found(folder.read_dir()).with_context(|| cannot_open(folder))?;
             for entry in entries.into_iter().flatten() {
                 let path = name.with_file_name(entry?.file_name());
-                let mut kinship = kinship(name, &path, links > 0);
-                if kinship != Kinship::None && self.is_named_after_another(name, &path) {
-                    kinship = Kinship::None;
+                let mut relation = relation(name, &path, links > 0);
+                if relation != Relation::None && self.is_named_after_another(name, &path) {
+                    relation = Relation::None;
                 }
                 // While a file is being packed, the one that it is made from is still there.
-                if (kinship == Kinship::None && known.is_empty())
+                if (relation == Relation::None && known.is_empty())
                     || (is_packed(&path) && path.with_extension("").try_exists()?)
                 {
                     continue;
@@ -184,18 +184,18 @@ impl Log {
                 let metadata =
                     if_found(path.symlink_metadata()).with_context(|| cannot_open(&path))?;
                 if let Some(metadata) = metadata.filter(Metadata::is_file) {
-                    found.push(Listed::new(path, kinship, &metadata)?);
+                    found.push(ListedFile::new(path, relation, &metadata)?);
                 }
             }
         }
         // A file that two of the log's names lead to goes by the closer kinship.
-        found.sort_by_key(|file| file.kinship);
+        found.sort_by_key(|file| file.relation);
         found.retain(|file| {
-            (file.kinship != Kinship::None || known.contains(&file.identity))
+            (file.relation != Relation::None || known.contains(&file.identity))
                 && seen.insert(file.identity)
         });
         found.sort_by(|a, b| {
-            let key = |file: &Listed| (file.modified, file.kinship.rank());
+            let key = |file: &ListedFile| (file.modified, file.relation.rank());
             key(a).cmp(&key(b)).then_with(|| a.path.cmp(&b.path))
         });
         Ok(found)

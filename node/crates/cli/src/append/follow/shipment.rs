@@ -10,7 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::append::follow::content::input_of;
 use crate::append::follow::loads::Load;
 use crate::append::follow::rotation::LogFile;
-use crate::append::follow::tail::{Progress, Tail, Until};
+use crate::append::follow::tail::{Tail, TailState, Until};
 use crate::append::input::Input;
 use crate::append::load::{Reading, Target};
 use crate::append::loader::OtherInput;
@@ -32,7 +32,7 @@ pub enum Ending {
 pub struct Shipment<'a> {
     target: &'a Target,
     reading: Reading,
-    progress: Progress,
+    tail_state: TailState,
     /// The tail's thread ends with the shipment, and closes the file.
     _ends_tail: DropGuard,
 }
@@ -50,10 +50,11 @@ impl<'a> Shipment<'a> {
         let tailed = file.clone();
         let token = ending.clone();
         let tail = Env::os().blocking(move || Tail::new(&tailed, until, token)).await?;
-        let progress = tail.progress.clone();
-        let input = Input { is_growing: progress.is_growing.clone(), ..input_of(file, tail, sent) };
+        let tail_state = tail.state.clone();
+        let input =
+            Input { is_growing: tail_state.is_growing.clone(), ..input_of(file, tail, sent) };
         let reading = target.read([Ok(input)])?;
-        Ok(Self { target, reading, progress, _ends_tail: ending.drop_guard() })
+        Ok(Self { target, reading, tail_state, _ends_tail: ending.drop_guard() })
     }
 
     /// Waits for the file's first record. `None` if the tail ends with none.
@@ -63,13 +64,13 @@ impl<'a> Shipment<'a> {
 
     /// Only a file with no record has no load. It fails only if the cluster does.
     pub async fn send(self, load: Option<&Load>) -> Result<Ending> {
-        let Self { target, reading, progress, _ends_tail } = self;
+        let Self { target, reading, tail_state, _ends_tail } = self;
         let partitions = load.map_or(0, |load| load.stored.len());
         let producer = load.map(|load| load.producer.clone());
-        let position = || progress.position.load(Ordering::Relaxed);
+        let position = || tail_state.position.load(Ordering::Relaxed);
         match target.load_into(&target.partitions[..partitions], reading, producer).await {
-            Ok(_) if progress.was_emptied.load(Ordering::Relaxed) => Ok(Ending::Emptied),
-            Ok(_) if progress.is_growing.load(Ordering::Relaxed) => Ok(Ending::Left(position())),
+            Ok(_) if tail_state.was_emptied.load(Ordering::Relaxed) => Ok(Ending::Emptied),
+            Ok(_) if tail_state.is_growing.load(Ordering::Relaxed) => Ok(Ending::Left(position())),
             Ok(_) => Ok(Ending::Finished(position())),
             Err(error) if error.is::<Error>() => Err(error),
             Err(error) if error.is::<OtherInput>() => Ok(Ending::Changed),

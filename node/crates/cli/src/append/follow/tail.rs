@@ -55,24 +55,24 @@ impl RotationWatch {
     pub fn wait_for_a_file(mut self, stopping: &CancellationToken) -> io::Result<()> {
         loop {
             std::thread::sleep(POLL_INTERVAL);
-            if stopping.is_cancelled() || self.has_newcomer(None)? || self.log.live()?.is_some() {
+            if stopping.is_cancelled() || self.has_new_file(None)? || self.log.live()?.is_some() {
                 return Ok(());
             }
         }
     }
 
     /// An empty file shows nothing yet: the writer may not have been told of it.
-    fn look(&mut self, own: Identity) -> io::Result<Rotation> {
-        let has_newcomer = self.has_newcomer(Some(own))?;
+    fn check(&mut self, own: Identity) -> io::Result<Rotation> {
+        let has_new_file = self.has_new_file(Some(own))?;
         Ok(match self.log.live()? {
-            Some(live) if live.identity == own && has_newcomer => Rotation::Copied,
+            Some(live) if live.identity == own && has_new_file => Rotation::Copied,
             Some(live) if live.identity != own && live.length > 0 => Rotation::Renamed,
-            _ if has_newcomer => Rotation::Renamed,
+            _ if has_new_file => Rotation::Renamed,
             _ => Rotation::None,
         })
     }
 
-    fn has_newcomer(&mut self, own: Option<Identity>) -> io::Result<bool> {
+    fn has_new_file(&mut self, own: Option<Identity>) -> io::Result<bool> {
         let modified = self.log.folders_modified()?;
         if modified.is_some() && modified == self.listed_for {
             return Ok(false);
@@ -80,7 +80,7 @@ impl RotationWatch {
         let rotated = self.log.rotated(own, &[]).map_err(io::Error::other)?;
         let is_new = |identity| !self.known.contains(identity);
         let mut new =
-            rotated.iter().filter(|file| file.kinship.is_rotated() && is_new(&file.identity));
+            rotated.iter().filter(|file| file.relation.is_rotated() && is_new(&file.identity));
         let is_settled = |time: &SystemTime| time.elapsed().is_ok_and(|age| age > CLOCK_TICK);
         self.listed_for = modified.filter(|time| new.clone().next().is_none() && is_settled(time));
         Ok(new.any(|file| file.length > 0))
@@ -89,7 +89,7 @@ impl RotationWatch {
 
 /// What a tail has come to, for those who do not hold it.
 #[derive(Clone)]
-pub struct Progress {
+pub struct TailState {
     /// False once the file has been read to its final end.
     pub is_growing: Arc<AtomicBool>,
     pub was_emptied: Arc<AtomicBool>,
@@ -108,7 +108,7 @@ pub struct Tail {
     /// When it was first found at its end after it had been superseded or deleted.
     superseded_at: Option<Instant>,
     has_ended: bool,
-    pub progress: Progress,
+    pub state: TailState,
 }
 
 impl Tail {
@@ -123,7 +123,7 @@ impl Tail {
             quiet_since: Instant::now(),
             superseded_at: None,
             has_ended: false,
-            progress: Progress {
+            state: TailState {
                 is_growing: Arc::new(true.into()),
                 was_emptied: Arc::default(),
                 position: Arc::new(file.start()?.into()),
@@ -142,13 +142,13 @@ impl Tail {
     fn rotation(&mut self) -> io::Result<Rotation> {
         match &mut self.until {
             Until::End => Ok(Rotation::Renamed),
-            Until::Rotation(watch) => watch.look(self.identity),
+            Until::Rotation(watch) => watch.check(self.identity),
             Until::Deletion => Ok(Rotation::None),
         }
     }
 
     fn advance(&mut self, read: &[u8]) {
-        self.progress.position.fetch_add(read.len() as u64, Ordering::Relaxed);
+        self.state.position.fetch_add(read.len() as u64, Ordering::Relaxed);
         self.last_bytes.extend(&read[read.len().saturating_sub(REMEMBERED_BYTES)..]);
         self.last_bytes.drain(..self.last_bytes.len().saturating_sub(REMEMBERED_BYTES));
         self.quiet_since = Instant::now();
@@ -157,7 +157,7 @@ impl Tail {
     /// For a file that has been read to its end: whether that end is final.
     fn is_finished(&mut self, is_superseded: bool) -> io::Result<bool> {
         let metadata = self.file.metadata()?;
-        if metadata.len() > self.progress.position.load(Ordering::Relaxed) {
+        if metadata.len() > self.state.position.load(Ordering::Relaxed) {
             return Ok(false);
         }
         if is_superseded || metadata.nlink() == 0 {
@@ -172,23 +172,23 @@ impl Tail {
 impl Read for Tail {
     fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
         while !self.has_ended && !self.stopping.is_cancelled() {
-            let position = self.progress.position.load(Ordering::Relaxed);
+            let position = self.state.position.load(Ordering::Relaxed);
             let length = self.file.read_at(output, position)?;
             // These come after the read, so that no byte of the next log gets through.
             let rotation = self.rotation()?;
             let is_superseded = matches!(rotation, Rotation::Renamed);
-            let has_overstayed = is_superseded
+            let is_overlap_too_long = is_superseded
                 && self.superseded_at.is_some_and(|at| at.elapsed() >= LONGEST_OVERLAP);
             let was_emptied = self.was_emptied(position)?;
-            self.progress.was_emptied.store(was_emptied, Ordering::Relaxed);
-            if was_emptied || has_overstayed || matches!(rotation, Rotation::Copied) {
+            self.state.was_emptied.store(was_emptied, Ordering::Relaxed);
+            if was_emptied || is_overlap_too_long || matches!(rotation, Rotation::Copied) {
                 self.has_ended = true;
             } else if length > 0 {
                 self.advance(&output[..length]);
                 return Ok(length);
             } else if self.is_finished(is_superseded)? {
                 self.has_ended = true;
-                self.progress.is_growing.store(false, Ordering::Relaxed);
+                self.state.is_growing.store(false, Ordering::Relaxed);
             } else {
                 std::thread::sleep(POLL_INTERVAL);
             }

@@ -11,7 +11,7 @@ use twox_hash::XxHash3_64;
 
 use crate::append::follow::content::{Fit, first_record, fit};
 use crate::append::follow::loads::{Beginning, Load, Stored, stored_by};
-use crate::append::follow::rotation::{Listed, Log};
+use crate::append::follow::rotation::{ListedFile, Log};
 use crate::append::load::Target;
 use crate::output::say;
 
@@ -48,26 +48,26 @@ pub async fn find(target: &Target, log: &Log, name: &str) -> Result<Option<Load>
                 );
             }
             let identity = file.identity;
-            let after = file.modified.saturating_sub(1);
+            let cutoff = file.modified.saturating_sub(1);
             let beginning = Beginning::of(&first);
-            return Ok(Some(Load { producer, number: 0, identity, beginning, after, stored }));
+            return Ok(Some(Load { producer, number: 0, identity, beginning, cutoff, stored }));
         }
     }
     Ok(None)
 }
 
 /// A file that cannot be read is not the one. If none is, the shipper says so.
-async fn beginning_of(target: &Target, file: &Listed) -> Option<Record> {
-    let recipe = target.recipe.clone();
+async fn beginning_of(target: &Target, file: &ListedFile) -> Option<Record> {
+    let spec = target.spec.clone();
     let file = file.clone();
-    Env::os().blocking(move || first_record(&file.open().ok()?, &recipe).ok()?).await
+    Env::os().blocking(move || first_record(&file.open().ok()?, &spec).ok()?).await
 }
 
-async fn begins_with(target: &Target, file: &Listed, stored: &[Stored]) -> bool {
-    let recipe = target.recipe.clone();
+async fn begins_with(target: &Target, file: &ListedFile, stored: &[Stored]) -> bool {
+    let spec = target.spec.clone();
     let file = file.clone();
     let stored = stored.to_vec();
-    let fit = Env::os().blocking(move || fit(&file.open()?, &recipe, &stored)).await;
+    let fit = Env::os().blocking(move || fit(&file.open()?, &spec, &stored)).await;
     fit.is_ok_and(Fit::is_match)
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use raftlog_runtime::format::counted;
 use serde_json::{Map, Value};
 
-use crate::append::formats::rows::{Ending, Quotes, Row, Rows};
+use crate::append::formats::rows::{Quotes, Row, RowEnd, Rows};
 use crate::append::formats::text::Text;
 use crate::append::formats::{NOT_UTF8, Piece, Pieces};
 
@@ -82,7 +82,7 @@ impl Pieces for Table<'_> {
             self.line = self.rows.line();
             let Some(row) = self.rows.next()? else { return Ok(None) };
             self.line = row.first_line;
-            if row.ending == Ending::InsideQuotes {
+            if row.ending == RowEnd::InsideQuotes {
                 let problem =
                     "a quote is never closed. If the file is still being written, give --growing";
                 return Ok(Some(Piece::Unfinished(Err(anyhow!(problem)))));
@@ -106,7 +106,7 @@ impl Pieces for Table<'_> {
                     object.with_context(|| format!("in a row that ends on line {}", row.last_line));
             }
             return Ok(Some(match object {
-                object if row.ending == Ending::Input => Piece::Unfinished(object),
+                object if row.ending == RowEnd::Input => Piece::Unfinished(object),
                 Ok(object) => Piece::Value(object),
                 Err(error) => Piece::Bad(error),
             }));
@@ -154,7 +154,7 @@ struct Layout {
 
 /// How well a layout explains the sample. The fields are in order of weight.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Fit {
+struct Score {
     first_row_fits: bool,
     titles: Reverse<usize>,
     all_rows_fit: bool,
@@ -165,21 +165,21 @@ impl Layout {
     /// `None` if it takes more of the input to tell.
     fn of(
         sample: &[u8],
-        is_all: bool,
+        is_whole_input: bool,
         separators: &[u8],
         quotes: Option<Quotes>,
     ) -> Result<Option<Self>> {
-        let mut can_tell = is_all;
+        let mut can_tell = is_whole_input;
         let mut candidates = Vec::new();
         for &separator in separators {
             let rows = rows_in(
                 Rows::new(sample, separator, quotes.or(Quotes::implied_by(separator))),
-                is_all,
+                is_whole_input,
             )?;
             can_tell |= rows.len() == SAMPLE_ROWS;
-            candidates.extend(Fit::of(&rows).map(|fit| (fit, separator)));
+            candidates.extend(Score::of(&rows).map(|score| (score, separator)));
         }
-        candidates.sort_by_key(|(fit, _)| Reverse(*fit));
+        candidates.sort_by_key(|(score, _)| Reverse(*score));
         match candidates[..] {
             [(best, one), (next, other), ..] if best == next && best.first_row_fits => bail!(
                 "both {:?} and {:?} could part the cells: say which with --delimiter",
@@ -198,7 +198,7 @@ impl Layout {
     }
 }
 
-impl Fit {
+impl Score {
     /// `None` if these rows are no table of several columns.
     fn of(rows: &[Cells]) -> Option<Self> {
         let mut titles = rows.iter().position(|row| filled(row) > 1)?;
@@ -227,12 +227,12 @@ impl Fit {
 }
 
 /// The first whole rows that are not empty.
-fn rows_in(mut sample: Rows<&[u8]>, is_all: bool) -> Result<Vec<Cells>> {
+fn rows_in(mut sample: Rows<&[u8]>, is_whole_input: bool) -> Result<Vec<Cells>> {
     let mut rows = Vec::new();
     while rows.len() < SAMPLE_ROWS
         && let Some(Row { cells, ending, .. }) = sample.next()?
     {
-        if filled(&cells) > 0 && (is_all || ending == Ending::LineBreak) {
+        if filled(&cells) > 0 && (is_whole_input || ending == RowEnd::LineBreak) {
             rows.push(cells);
         }
     }

@@ -7,23 +7,23 @@ use raftlog_runtime::json::compact;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::append::formats::{MAX_SPELLED_BYTES, NOT_UTF8, Piece, Pieces};
+use crate::append::formats::{MAX_ENCODED_BYTES, NOT_UTF8, Piece, Pieces};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum State {
     Outside,
-    AtArraysStart,
+    AtArrayStart,
     AfterComma,
     AfterElement,
     /// After a mistake, all is skipped up to a line that begins with an object or an array.
-    Lost {
+    Skipping {
         is_at_line_start: bool,
     },
 }
 
 pub struct Values<R> {
     input: R,
-    place: Place,
+    state: State,
     /// Where the input is.
     next_line: u64,
     line: u64,
@@ -31,7 +31,7 @@ pub struct Values<R> {
 
 impl<R: BufRead> Values<R> {
     pub fn new(input: R) -> Self {
-        Self { input, place: Place::Outside, next_line: 1, line: 1 }
+        Self { input, state: State::Outside, next_line: 1, line: 1 }
     }
 
     fn value(&mut self) -> Result<Piece> {
@@ -42,16 +42,16 @@ impl<R: BufRead> Values<R> {
         let value = match parsed {
             Ok(value) => value,
             Err(error) if error.is_eof() => return Ok(self.cut_short()),
-            Err(error) if error.is_io() && read.len() <= MAX_SPELLED_BYTES => {
+            Err(error) if error.is_io() && read.len() <= MAX_ENCODED_BYTES => {
                 bail!(io::Error::from(error))
             }
-            Err(error) => return Ok(self.mistake(error, &read)),
+            Err(error) => return Ok(self.skip_bad_value(error, &read)),
         };
         self.next_line += value.get().matches('\n').count() as u64;
         let compacted = compact(value.get()).into_bytes();
         // Only a number needs a look past its end. That byte stays in the input.
-        match (has_ended, self.place) {
-            (true, Place::Outside) => return Ok(Piece::Unfinished(Ok(compacted))),
+        match (has_ended, self.state) {
+            (true, State::Outside) => return Ok(Piece::Unfinished(Ok(compacted))),
             (true, _) => return Ok(self.cut_short()),
             (false, _) => self.input.consume(usize::from(read.len() == value.get().len())),
         }
@@ -59,19 +59,19 @@ impl<R: BufRead> Values<R> {
     }
 
     /// The last byte of `read` is still in the input.
-    fn mistake(&mut self, error: serde_json::Error, read: &[u8]) -> Piece {
+    fn skip_bad_value(&mut self, error: serde_json::Error, read: &[u8]) -> Piece {
         let taken = &read[..read.len().saturating_sub(1)];
         let first_line = self.line;
         self.next_line += memchr::memchr_iter(b'\n', taken).count() as u64;
-        self.place = Place::Lost { is_at_line_start: taken.ends_with(b"\n") };
+        self.state = State::Skipping { is_at_line_start: taken.ends_with(b"\n") };
         if error.is_io() {
             return Piece::Bad(io::Error::from(error).into());
         } else if read.contains(&0) || str::from_utf8(read).is_err() {
             return Piece::Bad(anyhow!(NOT_UTF8));
         }
         self.line += error.line().saturating_sub(1) as u64;
-        let place = format!(" at line {} column {}", error.line(), error.column());
-        let mut cause = error.to_string().replace(&place, "");
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        let mut cause = error.to_string().replace(&position, "");
         if self.line > first_line {
             cause += &format!(", in a value that begins on line {first_line}");
         }
@@ -79,7 +79,7 @@ impl<R: BufRead> Values<R> {
     }
 
     fn cut_short(&mut self) -> Piece {
-        self.place = Place::Outside;
+        self.state = State::Outside;
         Piece::Unfinished(Err(anyhow!(
             "the input ends inside a value or an array. If it is still being written, give --growing"
         )))
@@ -91,30 +91,30 @@ impl<R: BufRead> Pieces for Values<R> {
         loop {
             self.line = self.next_line;
             let Some(&byte) = self.input.fill_buf().context("cannot read it")?.first() else {
-                let is_inside = !matches!(self.place, Place::Outside | Place::Lost { .. });
+                let is_inside = !matches!(self.state, State::Outside | State::Skipping { .. });
                 return Ok(is_inside.then(|| self.cut_short()));
             };
-            match (self.place, byte) {
-                (Place::Lost { is_at_line_start: true }, b'{' | b'[') => {
-                    self.place = Place::Outside;
+            match (self.state, byte) {
+                (State::Skipping { is_at_line_start: true }, b'{' | b'[') => {
+                    self.state = State::Outside;
                     continue;
                 }
-                (Place::Lost { .. }, _) => {
+                (State::Skipping { .. }, _) => {
                     self.next_line += u64::from(byte == b'\n');
-                    self.place = Place::Lost { is_at_line_start: byte == b'\n' };
+                    self.state = State::Skipping { is_at_line_start: byte == b'\n' };
                 }
                 (_, b'\n') => self.next_line += 1,
                 (_, b' ' | b'\t' | b'\r') => {}
-                (Place::Outside, b'[') => self.place = Place::AtArraysStart,
-                (Place::AtArraysStart | Place::AfterElement, b']') => self.place = Place::Outside,
-                (Place::AfterElement, b',') => self.place = Place::AfterComma,
-                (Place::AfterElement, _) => {
-                    self.place = Place::Lost { is_at_line_start: true };
+                (State::Outside, b'[') => self.state = State::AtArrayStart,
+                (State::AtArrayStart | State::AfterElement, b']') => self.state = State::Outside,
+                (State::AfterElement, b',') => self.state = State::AfterComma,
+                (State::AfterElement, _) => {
+                    self.state = State::Skipping { is_at_line_start: true };
                     return Ok(Some(Piece::Bad(anyhow!("it is not JSON: expected `,` or `]`"))));
                 }
-                (Place::Outside, _) => return self.value().map(Some),
-                (Place::AtArraysStart | Place::AfterComma, _) => {
-                    self.place = Place::AfterElement;
+                (State::Outside, _) => return self.value().map(Some),
+                (State::AtArrayStart | State::AfterComma, _) => {
+                    self.state = State::AfterElement;
                     return self.value().map(Some);
                 }
             }
@@ -136,7 +136,7 @@ struct ValueSource<'a, R> {
 
 impl<R: BufRead> Read for ValueSource<'_, R> {
     fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
-        if self.read.len() > MAX_SPELLED_BYTES {
+        if self.read.len() > MAX_ENCODED_BYTES {
             return Err(io::Error::other(
                 "the value is too large for a record. If it wraps a list, `jq -c '.NAME[]'` takes that out",
             ));

@@ -5,7 +5,7 @@ use std::io::BufRead;
 use anyhow::{Context, Result};
 use raftlog_proto::limits::VALUE_BYTES;
 
-use crate::append::formats::{Format, MAX_SPELLED_BYTES, Piece, Pieces, TooLarge};
+use crate::append::formats::{Format, MAX_ENCODED_BYTES, Piece, Pieces, TooLarge};
 
 /// What a CR with no LF after it means. The first line's ending decides.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl<R: BufRead> Lines<R> {
 
     /// Returns whether the line has an ending.
     fn read_line(&mut self, line: &mut Vec<u8>) -> Result<bool> {
-        let limit = if self.format == Format::Records { MAX_SPELLED_BYTES } else { VALUE_BYTES };
+        let limit = if self.format == Format::Records { MAX_ENCODED_BYTES } else { VALUE_BYTES };
         loop {
             let buffer = self.input.fill_buf().context("cannot read it")?;
             let Some(&first) = buffer.first() else { return Ok(false) };

@@ -17,7 +17,7 @@ pub use rows::Quotes;
 use text::Text;
 
 /// The most text that one value may take. JSON may take six bytes for one of a record's.
-const MAX_SPELLED_BYTES: usize = 32 << 20;
+const MAX_ENCODED_BYTES: usize = 32 << 20;
 
 pub const NOT_UTF8: &str = "it is not UTF-8 text: save the file as UTF-8, or as UTF-16 with its \
                             byte-order mark, or name its --encoding, such as windows-1252";

@@ -9,7 +9,7 @@ use std::io::{self, BufRead};
 
 use clap::ValueEnum;
 
-use crate::append::formats::MAX_SPELLED_BYTES;
+use crate::append::formats::MAX_ENCODED_BYTES;
 
 const QUOTE: u8 = b'"';
 const MAX_LINES_AHEAD: usize = 100;
@@ -35,7 +35,7 @@ impl Quotes {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Ending {
+pub enum RowEnd {
     #[default]
     LineBreak,
     /// The input has ended before any line break.
@@ -48,7 +48,7 @@ pub struct Row {
     pub cells: Vec<Vec<u8>>,
     pub first_line: u64,
     pub last_line: u64,
-    pub ending: Ending,
+    pub ending: RowEnd,
     pub problem: Option<&'static str>,
 }
 
@@ -76,10 +76,10 @@ impl Line {
 
 /// A row read as CSV, and what its quotes have shown.
 #[derive(Default)]
-struct Unquoting {
+struct QuoteParser {
     cells: Vec<Vec<u8>>,
     cell: Vec<u8>,
-    place: Place,
+    state: State,
     has_quoted_cell: bool,
     has_doubled_quote: bool,
     /// A quote in a cell that does not begin with one.
@@ -88,7 +88,7 @@ struct Unquoting {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Place {
+enum State {
     #[default]
     Unquoted,
     InsideQuotes,
@@ -97,31 +97,31 @@ enum Place {
     AfterCell,
 }
 
-impl Unquoting {
+impl QuoteParser {
     fn read(&mut self, text: &[u8], separator: u8) {
         for &byte in text {
-            match (self.place, byte) {
-                (Place::InsideQuotes, QUOTE) => self.place = Place::AfterQuote,
-                (Place::InsideQuotes, _) => self.cell.push(byte),
+            match (self.state, byte) {
+                (State::InsideQuotes, QUOTE) => self.state = State::AfterQuote,
+                (State::InsideQuotes, _) => self.cell.push(byte),
                 (_, _) if byte == separator => {
                     self.cells.push(std::mem::take(&mut self.cell));
-                    self.place = Place::Unquoted;
+                    self.state = State::Unquoted;
                 }
-                (Place::Unquoted, QUOTE) if self.cell.is_empty() => {
-                    self.place = Place::InsideQuotes;
+                (State::Unquoted, QUOTE) if self.cell.is_empty() => {
+                    self.state = State::InsideQuotes;
                     self.has_quoted_cell = true;
                 }
-                (Place::Unquoted, _) => {
+                (State::Unquoted, _) => {
                     self.has_bare_quote |= byte == QUOTE;
                     self.cell.push(byte);
                 }
-                (Place::AfterQuote, QUOTE) => {
-                    self.place = Place::InsideQuotes;
+                (State::AfterQuote, QUOTE) => {
+                    self.state = State::InsideQuotes;
                     self.has_doubled_quote = true;
                     self.cell.push(QUOTE);
                 }
-                (Place::AfterQuote | Place::AfterCell, _) => {
-                    self.place = Place::AfterCell;
+                (State::AfterQuote | State::AfterCell, _) => {
+                    self.state = State::AfterCell;
                     self.has_stray_text |= byte != b' ';
                     self.cell.push(byte);
                 }
@@ -138,7 +138,7 @@ pub struct Rows<R> {
     /// How many cells a row has, once the header is known.
     pub columns: Option<usize>,
     /// They were read only to tell what the line before them means.
-    unread: VecDeque<Line>,
+    lines_ahead: VecDeque<Line>,
     lines: u64,
     /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
     is_after_cr: bool,
@@ -154,7 +154,7 @@ impl<R: BufRead> Rows<R> {
             separator,
             quotes,
             columns: None,
-            unread: VecDeque::new(),
+            lines_ahead: VecDeque::new(),
             lines: 0,
             is_after_cr: false,
             is_in_long_line: false,
@@ -179,19 +179,19 @@ impl<R: BufRead> Rows<R> {
         if self.is_in_long_line {
             return Ok(Some(Row { problem: Some(TOO_LARGE), ..row }));
         }
-        row.ending = if line.has_break() { Ending::LineBreak } else { Ending::Input };
+        row.ending = if line.has_break() { RowEnd::LineBreak } else { RowEnd::Input };
         // That is how a table of one column spells an empty row.
         if line.text() == b"\"\"" && self.quotes != Some(Quotes::Text) && self.separator != b'\t' {
             return Ok(Some(row));
         }
         if self.quotes != Some(Quotes::Text) && line.bytes.contains(&QUOTE) {
-            let mut unquoting = Unquoting::default();
-            unquoting.read(line.text(), self.separator);
+            let mut parser = QuoteParser::default();
+            parser.read(line.text(), self.separator);
             if self.quotes.is_none() {
-                self.quotes = self.shown_by(&line, &unquoting)?;
+                self.quotes = self.quotes_shown_by(&line, &parser)?;
             }
             match self.quotes {
-                Some(Quotes::Csv) => return self.finish_quoted(line, unquoting, row).map(Some),
+                Some(Quotes::Csv) => return self.finish_quoted(line, parser, row).map(Some),
                 Some(Quotes::Text) => {}
                 None => row.problem = Some(AMBIGUOUS),
             }
@@ -201,15 +201,15 @@ impl<R: BufRead> Rows<R> {
     }
 
     /// What a line with quotes shows them to be. `None` if they could be either.
-    fn shown_by(&mut self, line: &Line, read: &Unquoting) -> io::Result<Option<Quotes>> {
+    fn quotes_shown_by(&mut self, line: &Line, read: &QuoteParser) -> io::Result<Option<Quotes>> {
         if read.has_stray_text || read.has_bare_quote || !read.has_quoted_cell {
             return Ok(Some(Quotes::Text));
         }
-        let is_quoted = if read.place != Place::InsideQuotes {
+        let is_quoted = if read.state != State::InsideQuotes {
             read.has_doubled_quote || !self.fits_as_text(line)
         } else if self.fits_as_text(line) {
             self.read_ahead()?;
-            self.unread.back().is_some_and(|next| !next.is_blank() && !self.fits_as_text(next))
+            self.lines_ahead.back().is_some_and(|next| !next.is_blank() && !self.fits_as_text(next))
         } else {
             true
         };
@@ -225,11 +225,11 @@ impl<R: BufRead> Rows<R> {
 
     /// Up to the next line that is not blank.
     fn read_ahead(&mut self) -> io::Result<()> {
-        while self.unread.back().is_none_or(Line::is_blank)
-            && self.unread.len() < MAX_LINES_AHEAD
+        while self.lines_ahead.back().is_none_or(Line::is_blank)
+            && self.lines_ahead.len() < MAX_LINES_AHEAD
             && let Some(line) = self.read_from_input()?
         {
-            self.unread.push_back(line);
+            self.lines_ahead.push_back(line);
         }
         Ok(())
     }
@@ -237,24 +237,24 @@ impl<R: BufRead> Rows<R> {
     fn finish_quoted(
         &mut self,
         mut line: Line,
-        mut read: Unquoting,
+        mut read: QuoteParser,
         mut row: Row,
     ) -> io::Result<Row> {
         let mut bytes = line.bytes.len();
-        while read.place == Place::InsideQuotes {
+        while read.state == State::InsideQuotes {
             read.cell.extend(line.bytes.last().filter(|_| line.has_break()));
             let Some(next) = self.read_line()? else {
-                row.ending = Ending::InsideQuotes;
+                row.ending = RowEnd::InsideQuotes;
                 break;
             };
             line = next;
             read.cell.extend(line.follows_lf.then_some(b'\n'));
             read.read(line.text(), self.separator);
             row.last_line = line.number;
-            row.ending = if line.has_break() { Ending::LineBreak } else { Ending::Input };
+            row.ending = if line.has_break() { RowEnd::LineBreak } else { RowEnd::Input };
             bytes += line.bytes.len();
-            if bytes > MAX_SPELLED_BYTES {
-                return Ok(Row { problem: Some(TOO_LARGE), ending: Ending::LineBreak, ..row });
+            if bytes > MAX_ENCODED_BYTES {
+                return Ok(Row { problem: Some(TOO_LARGE), ending: RowEnd::LineBreak, ..row });
             }
         }
         read.cells.push(read.cell);
@@ -262,7 +262,7 @@ impl<R: BufRead> Rows<R> {
     }
 
     fn read_line(&mut self) -> io::Result<Option<Line>> {
-        self.unread.pop_front().map_or_else(|| self.read_from_input(), |line| Ok(Some(line)))
+        self.lines_ahead.pop_front().map_or_else(|| self.read_from_input(), |line| Ok(Some(line)))
     }
 
     fn read_from_input(&mut self) -> io::Result<Option<Line>> {
@@ -283,7 +283,7 @@ impl<R: BufRead> Rows<R> {
             self.input.consume(length);
             if ending.is_some() && !std::mem::take(&mut self.is_in_long_line) {
                 break;
-            } else if bytes.len() > MAX_SPELLED_BYTES {
+            } else if bytes.len() > MAX_ENCODED_BYTES {
                 self.is_in_long_line = true;
                 break;
             }

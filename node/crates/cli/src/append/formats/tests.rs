@@ -284,7 +284,7 @@ fn zeros_before_the_first_line_are_no_part_of_it() {
 
 #[test]
 fn the_pieces_go_on_after_a_bad_one() {
-    let long = "x".repeat(MAX_SPELLED_BYTES + 2);
+    let long = "x".repeat(MAX_ENCODED_BYTES + 2);
     for (format, text, bad_line, last) in [
         (Format::Lines, format!("first\n{long}\nlast\n"), 2, "last"),
         (Format::Json, "{}\n{\"a\": oops, \"b\": {}}\n{\"last\": 1}\n".into(), 2, r#"{"last":1}"#),

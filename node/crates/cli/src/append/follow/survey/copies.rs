@@ -12,7 +12,7 @@ const MAX_REPEATED_BYTES: u64 = 64 << 10;
 impl Survey<'_> {
     /// A file that cannot be compared is no copy. Its load reports what is wrong with it.
     pub(super) fn is_copy(&self, candidate: &Candidate, original: &LogFile) -> bool {
-        is_copy(&candidate.file, original, self.recipe).unwrap_or(false)
+        is_copy(&candidate.file, original, self.spec).unwrap_or(false)
     }
 
     /// The live file still has all of a copy's lines, until it is emptied, which may be never. Only the
@@ -22,7 +22,7 @@ impl Survey<'_> {
         let is_live_the_same = has_last_identity && matches_last;
         // In a log that is emptied when it is copied, a short copy is that of an idle period.
         let is_emptied_log = has_last_identity && !matches_last;
-        let is_rotated = |candidate: &Candidate| candidate.listed().kinship.is_rotated();
+        let is_rotated = |candidate: &Candidate| candidate.listed().relation.is_rotated();
         for candidate in self.candidates.clone().iter().rev() {
             let listed = candidate.listed();
             let is_short = listed.length <= MAX_REPEATED_BYTES;
@@ -31,7 +31,7 @@ impl Survey<'_> {
                 && (is_live_the_same
                     || !listed.is_packed() && listed.is_born_after(live.listed.born));
             if may_be_copy && self.is_copy(candidate, &live) {
-                self.take(candidate);
+                self.remove_candidate(candidate);
                 if is_rotated(candidate) {
                     self.plan.left_from = Some(listed.modified);
                     if is_live_the_same && is_short {
@@ -51,11 +51,11 @@ impl Survey<'_> {
             let listed = other.listed();
             let may_be_packing = is_temporary(&own.path) || !own.is_packed() && listed.is_packed();
             if (may_be_packing || listed.born.is_some_and(|born| born < own.modified))
-                && !self.is_a_loads(listed)
+                && !self.belongs_to_a_load(listed)
                 && other.beginning == file.beginning
                 && self.is_copy(&other, &file.file)
             {
-                self.take(&other);
+                self.remove_candidate(&other);
                 if !may_be_packing && listed.length <= MAX_REPEATED_BYTES {
                     self.plan.doubts.push(Doubt::ShorterCopy(other.path()));
                 }

@@ -9,7 +9,7 @@
 
 mod copies;
 mod gaps;
-mod placing;
+mod locating;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -20,9 +20,9 @@ use anyhow::Result;
 use crate::append::follow::content::{Fit, first_record, fit};
 use crate::append::follow::doubts::Doubt;
 use crate::append::follow::loads::{Beginning, Load};
-use crate::append::follow::names::{Kinship, Stamp, unpacked_name};
-use crate::append::follow::rotation::{FileTime, Identity, Listed, Log, LogFile, Renamed};
-use crate::append::records::Recipe;
+use crate::append::follow::names::{Relation, Stamp, unpacked_name};
+use crate::append::follow::rotation::{FileTime, Identity, ListedFile, Log, LogFile, Renamed};
+use crate::append::records::RecordSpec;
 
 /// The most files written since that one survey opens. The next survey goes on from there.
 const MAX_OPEN_FILES: usize = 64;
@@ -35,7 +35,7 @@ pub struct History {
     /// The newest first.
     pub loads: Vec<Load>,
     /// Rotated files that were last written at this time or before have been dealt with.
-    pub after: FileTime,
+    pub cutoff: FileTime,
     /// The newest load's file has been accounted for, and is not looked for again.
     pub is_settled: bool,
     pub seen: Seen,
@@ -52,7 +52,7 @@ pub enum Seen {
 }
 
 /// A file to ship, with its load if that has begun.
-pub struct Step {
+pub struct PlannedFile {
     pub file: LogFile,
     pub load: Option<Load>,
 }
@@ -60,12 +60,12 @@ pub struct Step {
 #[derive(Default)]
 pub struct Plan {
     /// In the order in which to ship them.
-    pub rotated: Vec<Step>,
-    pub live: Option<Step>,
+    pub rotated: Vec<PlannedFile>,
+    pub live: Option<PlannedFile>,
     /// Renamed files whose loads have ended, and to which a program may yet write.
     pub late: Vec<(LogFile, Load)>,
     /// The newest time of a rotated file that needs nothing more.
-    pub dealt_with: FileTime,
+    pub handled_until: FileTime,
     /// The oldest time of a file that is left for a later survey.
     pub left_from: Option<FileTime>,
     /// There were more rotated files than one survey opens.
@@ -85,7 +85,7 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn listed(&self) -> &Listed {
+    fn listed(&self) -> &ListedFile {
         &self.file.listed
     }
 
@@ -95,9 +95,9 @@ impl Candidate {
 }
 
 struct Survey<'a> {
-    recipe: &'a Recipe,
+    spec: &'a RecordSpec,
     history: &'a History,
-    rotated: Vec<Listed>,
+    rotated: Vec<ListedFile>,
     live: Option<LogFile>,
     live_beginning: Option<Beginning>,
     /// The files written since, oldest first, that are not known to be a load's.
@@ -107,23 +107,28 @@ struct Survey<'a> {
     plan: Plan,
 }
 
-/// Fails with [`Renamed`] if the log was rotated meanwhile. With `insists`, it does so only where it must.
-pub fn survey(log: &Log, recipe: &Recipe, history: &History, insists: bool) -> Result<Plan> {
+/// Fails with [`Renamed`] if the log was rotated meanwhile. With `accepts_doubts`, it does so only where it must.
+pub fn survey(
+    log: &Log,
+    spec: &RecordSpec,
+    history: &History,
+    accepts_doubts: bool,
+) -> Result<Plan> {
     let live = log.live()?;
     let identities = Vec::from_iter(history.loads.iter().map(|load| load.identity));
     let list = || log.rotated(live.as_ref().map(|live| live.identity), &identities);
     let mut survey = Survey {
-        recipe,
+        spec,
         history,
         rotated: list()?,
-        live: live.as_ref().map(Listed::open).transpose()?,
+        live: live.as_ref().map(ListedFile::open).transpose()?,
         live_beginning: None,
         candidates: Vec::new(),
         last_written: None,
         plan: Plan::default(),
     };
-    let names = |files: &[Listed]| {
-        let rotated = files.iter().filter(|file| file.kinship.is_rotated());
+    let names = |files: &[ListedFile]| {
+        let rotated = files.iter().filter(|file| file.relation.is_rotated());
         BTreeSet::from_iter(rotated.map(|file| (file.identity, file.path.clone())))
     };
     let listed = names(&survey.rotated);
@@ -133,7 +138,7 @@ pub fn survey(log: &Log, recipe: &Recipe, history: &History, insists: bool) -> R
         return Err(Renamed.into());
     }
     survey.decide()?;
-    if !insists && !survey.plan.doubts.is_empty() && names(&list()?) != listed {
+    if !accepts_doubts && !survey.plan.doubts.is_empty() && names(&list()?) != listed {
         return Err(Renamed.into());
     }
     Ok(survey.plan)
@@ -146,7 +151,7 @@ impl Survey<'_> {
                 continue;
             }
             self.plan.known.insert(listed.identity);
-            if listed.modified <= self.history.after {
+            if listed.modified <= self.history.cutoff {
                 continue;
             }
             let is_later = |newest: &Candidate| newest.listed().modified < listed.modified;
@@ -163,15 +168,15 @@ impl Survey<'_> {
     }
 
     /// `None` if it has no record that can be read.
-    fn open(&mut self, listed: &Listed) -> Result<Option<Candidate>> {
+    fn open(&mut self, listed: &ListedFile) -> Result<Option<Candidate>> {
         let opened = listed.open().and_then(|file| {
-            let first = first_record(&file, self.recipe)?;
+            let first = first_record(&file, self.spec)?;
             Ok(first.map(|first| Candidate { file, beginning: Beginning::of(&first) }))
         });
         match opened {
             Err(error) if error.is::<Renamed>() => Err(error),
             Err(error) => {
-                if listed.kinship.is_rotated() && listed.modified > self.history.after {
+                if listed.relation.is_rotated() && listed.modified > self.history.cutoff {
                     self.plan.doubts.push(Doubt::Unreadable(format!("{error:#}")));
                 }
                 Ok(None)
@@ -183,7 +188,7 @@ impl Survey<'_> {
     fn decide(&mut self) -> Result<()> {
         let history = self.history;
         // The live file is read first. If it has been emptied by then, its copy is whole.
-        let first = self.live.as_ref().and_then(|live| first_record(live, self.recipe).ok()?);
+        let first = self.live.as_ref().and_then(|live| first_record(live, self.spec).ok()?);
         self.live_beginning = first.as_ref().map(Beginning::of);
         let last = history.loads.first().filter(|_| !history.is_settled);
         let was_emptied = matches!(history.seen, Seen::Emptied);
@@ -194,30 +199,35 @@ impl Survey<'_> {
         }
 
         // A load with more records fits fewer files, so it chooses first.
-        let mut unplaced = self.place_by_identity(last)?;
-        unplaced.sort_by_key(|load| Reverse(load.records()));
+        let mut unlocated = self.locate_by_identity(last)?;
+        unlocated.sort_by_key(|load| Reverse(load.records()));
         let mut is_last_live = false;
-        for load in unplaced {
+        for load in unlocated {
             match last.filter(|last| last.number == load.number) {
-                Some(last) => is_last_live = self.place_last(last, live_matches)?,
-                None => self.place_earlier(load),
+                Some(last) => is_last_live = self.locate_last(last, live_matches)?,
+                None => self.locate_earlier(load),
             }
         }
-        self.plan.rotated.sort_by_key(|step| step.load.as_ref().map(|load| load.number));
+        self.plan.rotated.sort_by_key(|planned| planned.load.as_ref().map(|load| load.number));
         if !is_last_live {
             self.add_new_files();
         }
         if is_last_live || !self.plan.is_cut_short {
             let load = last.filter(|_| is_last_live).cloned();
-            self.plan.live = self.live.take().map(|file| Step { file, load });
+            self.plan.live = self.live.take().map(|file| PlannedFile { file, load });
         }
-        let is_waiting = |file: &&Listed| {
+        let is_waiting = |file: &&ListedFile| {
             self.plan.left_from.is_some_and(|from| file.modified >= from)
-                || self.plan.rotated.iter().any(|step| step.file.listed.identity == file.identity)
+                || self
+                    .plan
+                    .rotated
+                    .iter()
+                    .any(|planned| planned.file.listed.identity == file.identity)
         };
         let done =
-            self.rotated.iter().filter(|file| file.kinship.is_rotated() && !is_waiting(file));
-        self.plan.dealt_with = done.map(|file| file.modified).fold(history.after, FileTime::max);
+            self.rotated.iter().filter(|file| file.relation.is_rotated() && !is_waiting(file));
+        self.plan.handled_until =
+            done.map(|file| file.modified).fold(history.cutoff, FileTime::max);
         Ok(())
     }
 
@@ -225,47 +235,47 @@ impl Survey<'_> {
         self.live.as_ref().is_some_and(|live| live.listed.identity == identity)
     }
 
-    fn is_a_loads(&self, file: &Listed) -> bool {
+    fn belongs_to_a_load(&self, file: &ListedFile) -> bool {
         self.history.loads.iter().any(|load| load.identity == file.identity)
     }
 
     fn live_begins_with(&self, load: &Load) -> bool {
         let live = self.live.as_ref().filter(|_| self.live_beginning == Some(load.beginning));
-        live.is_some_and(|live| fit(live, self.recipe, &load.stored).is_ok_and(Fit::is_match))
+        live.is_some_and(|live| fit(live, self.spec, &load.stored).is_ok_and(Fit::is_match))
     }
 
-    fn take(&mut self, file: &Candidate) {
+    fn remove_candidate(&mut self, file: &Candidate) {
         self.candidates.retain(|other| other.listed().identity != file.listed().identity);
     }
 
     fn add_new_files(&mut self) {
         let mut new = std::mem::take(&mut self.candidates);
-        new.retain(|file| file.listed().kinship.is_rotated());
+        new.retain(|file| file.listed().relation.is_rotated());
         // A name with a date says more than a time, which packing may have changed.
         let name_length = |file: &Candidate| unpacked_name(&file.listed().path).len();
         let is_dated = |file: &Candidate| {
-            file.listed().kinship.stamp() == Some(Stamp::Date)
+            file.listed().relation.stamp() == Some(Stamp::Date)
                 && name_length(file) == name_length(&new[0])
         };
         if new.iter().all(is_dated) {
             new.sort_by_key(Candidate::path);
         }
         for file in new {
-            if matches!(file.listed().kinship, Kinship::Likely(_))
+            if matches!(file.listed().relation, Relation::Likely(_))
                 && self.was_there_before(file.listed())
             {
                 self.plan.doubts.push(Doubt::OtherLog(file.path()));
             } else {
-                self.plan.rotated.push(Step { file: file.file, load: None });
+                self.plan.rotated.push(PlannedFile { file: file.file, load: None });
             }
         }
     }
 
     /// A file that has had the log's name was born when the file before it was rotated.
-    fn was_there_before(&self, file: &Listed) -> bool {
+    fn was_there_before(&self, file: &ListedFile) -> bool {
         // The bound of a load in a backlog is only just below the next file's last write.
-        let earliest = self.history.loads.iter().take(RECENT_LOADS).map(|load| load.after).min();
+        let earliest = self.history.loads.iter().take(RECENT_LOADS).map(|load| load.cutoff).min();
         let before_rotation = self.last_written.map(|time| time.saturating_sub(1));
-        !file.is_born_after(earliest.or(Some(self.history.after)).max(before_rotation))
+        !file.is_born_after(earliest.or(Some(self.history.cutoff)).max(before_rotation))
     }
 }

@@ -19,7 +19,7 @@ use rustix::io::{Errno, ioctl_fionread};
 use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::sockopt::socket_error;
 
-use crate::record_format::Text;
+use crate::record_format::Printed;
 
 /// A reader that stops among so many records has exactly those committed that it has read.
 const SINGLE_RECORDS: u64 = 1000;
@@ -28,11 +28,11 @@ const GROWTH: u64 = 16;
 /// What a pipe holds by default.
 const PIECE_BYTES: usize = 64 << 10;
 /// Linux has no event for a pipe that has become empty. A busy reader is done within so many looks.
-const QUICK_LOOKS: u32 = 200;
+const QUICK_CHECKS: u32 = 200;
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
-pub struct Outlet {
+pub struct CountingWriter {
     output: File,
     records_written: u64,
 }
@@ -43,13 +43,13 @@ pub struct Taken {
     pub outcome: io::Result<()>,
 }
 
-impl Outlet {
+impl CountingWriter {
     pub fn new(output: OwnedFd) -> Self {
         Self { output: output.into(), records_written: 0 }
     }
 
     /// Blocks until all the records have been taken, or the reader has gone.
-    pub fn write(&mut self, text: &Text) -> Taken {
+    pub fn write(&mut self, text: &Printed) -> Taken {
         let mut records = 0;
         let outcome = self.write_counting(text, &mut records).map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionReset => io::ErrorKind::BrokenPipe.into(),
@@ -58,7 +58,11 @@ impl Outlet {
         Taken { records, outcome }
     }
 
-    fn write_counting(&mut self, Text { bytes, ends }: &Text, taken: &mut usize) -> io::Result<()> {
+    fn write_counting(
+        &mut self,
+        Printed { bytes, ends }: &Printed,
+        taken: &mut usize,
+    ) -> io::Result<()> {
         let kind = self.output.metadata()?.file_type();
         if !kind.is_fifo() && !kind.is_socket() {
             self.output.write_all(bytes)?;
@@ -89,7 +93,7 @@ impl Outlet {
             true => is_socket_empty(&self.output),
             false => Ok(ioctl_fionread(&self.output)? == 0),
         };
-        for _ in 0..QUICK_LOOKS {
+        for _ in 0..QUICK_CHECKS {
             if is_empty()? {
                 return Ok(());
             }

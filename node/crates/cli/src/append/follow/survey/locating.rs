@@ -8,27 +8,27 @@ use crate::append::follow::content::{Fit, fit};
 use crate::append::follow::doubts::Doubt;
 use crate::append::follow::loads::Load;
 use crate::append::follow::names::is_temporary;
-use crate::append::follow::survey::{Candidate, History, RECENT_LOADS, Seen, Step, Survey};
+use crate::append::follow::survey::{Candidate, History, PlannedFile, RECENT_LOADS, Seen, Survey};
 
 impl<'a> Survey<'a> {
     /// Returns the loads whose files may be among the candidates under another identity.
-    pub(super) fn place_by_identity(&mut self, last: Option<&Load>) -> Result<Vec<&'a Load>> {
-        let History { loads, after, .. } = self.history;
-        let mut unplaced = Vec::new();
+    pub(super) fn locate_by_identity(&mut self, last: Option<&Load>) -> Result<Vec<&'a Load>> {
+        let History { loads, cutoff, .. } = self.history;
+        let mut unlocated = Vec::new();
         let mut seen = BTreeSet::new();
         for (age, load) in loads.iter().enumerate() {
             let is_last = last.is_some_and(|last| last.number == load.number);
             let listed = self.rotated.iter().find(|file| file.identity == load.identity).cloned();
             let listed = listed.filter(|_| seen.insert(load.identity));
-            let is_recent = age < RECENT_LOADS || load.after >= *after;
+            let is_recent = age < RECENT_LOADS || load.cutoff >= *cutoff;
             let file = match listed {
-                Some(listed) if is_recent || listed.modified > *after => self.open(&listed)?,
+                Some(listed) if is_recent || listed.modified > *cutoff => self.open(&listed)?,
                 Some(_) => continue,
                 None => None,
             };
             match file.filter(|file| file.beginning == load.beginning) {
                 Some(file) if !is_last => {
-                    self.take(&file);
+                    self.remove_candidate(&file);
                     if is_temporary(&file.listed().path) {
                         self.leave_out_copies_of(&file);
                     }
@@ -37,25 +37,24 @@ impl<'a> Survey<'a> {
                 Some(file) if let fit @ (Fit::Same | Fit::Longer) = self.fit(&file, load) => {
                     self.resume_last(load, &file, fit);
                 }
-                _ if is_last => unplaced.push(load),
+                _ if is_last => unlocated.push(load),
                 _ => {
-                    let next_after = age.checked_sub(1).map(|newer| loads[newer].after);
-                    let next_after = next_after.filter(|&time| time > load.after);
+                    let next_cutoff = age.checked_sub(1).map(|newer| loads[newer].cutoff);
+                    let next_cutoff = next_cutoff.filter(|&time| time > load.cutoff);
                     // Times are coarse, so the next load's own file may have that time too.
-                    let is_unchanged = self
-                        .rotated
-                        .iter()
-                        .any(|file| Some(file.modified) == next_after && !self.is_a_loads(file));
-                    if !is_unchanged && (is_recent || self.is_only_load_to_begin_so(load)) {
-                        unplaced.push(load);
+                    let is_unchanged = self.rotated.iter().any(|file| {
+                        Some(file.modified) == next_cutoff && !self.belongs_to_a_load(file)
+                    });
+                    if !is_unchanged && (is_recent || self.has_unique_beginning(load)) {
+                        unlocated.push(load);
                     }
                 }
             }
         }
-        Ok(unplaced)
+        Ok(unlocated)
     }
 
-    pub(super) fn place_earlier(&mut self, load: &Load) {
+    pub(super) fn locate_earlier(&mut self, load: &Load) {
         let alike = self.candidates.iter().filter(|file| file.beginning == load.beginning);
         let mut fits = Vec::from_iter(alike.map(|file| (file.clone(), self.fit(file, load))));
         let is_distinct = fits.len() == 1 && self.live_beginning != Some(load.beginning);
@@ -63,11 +62,11 @@ impl<'a> Survey<'a> {
         fits.retain(|(_, fit)| match fit {
             Fit::Same => true,
             Fit::Longer => matching == 1 && !self.live_begins_with(load),
-            Fit::Shorter => is_distinct && self.is_only_load_to_begin_so(load),
+            Fit::Shorter => is_distinct && self.has_unique_beginning(load),
             Fit::Other => false,
         });
         let Some((file, fit)) = fits.first() else { return };
-        self.take(file);
+        self.remove_candidate(file);
         match fit {
             Fit::Longer => self.resume(load, file),
             Fit::Shorter => self.plan.doubts.push(Doubt::ShorterCopy(file.path())),
@@ -76,16 +75,16 @@ impl<'a> Survey<'a> {
     }
 
     /// For the newest load, whose file has no rotated name. Returns whether that file is the live one.
-    pub(super) fn place_last(&mut self, last: &Load, live_matches: bool) -> Result<bool> {
+    pub(super) fn locate_last(&mut self, last: &Load, live_matches: bool) -> Result<bool> {
         let has_live_identity = self.is_live(last.identity);
         let live_born = self.live.as_ref().and_then(|live| live.listed.born);
-        let may_be_its_copy = |file: &&Candidate| {
+        let may_be_copy = |file: &&Candidate| {
             !(has_live_identity && live_matches)
                 || file.listed().is_born_after(
-                    live_born.max(Some(last.after)).map(|time| time.saturating_sub(1)),
+                    live_born.max(Some(last.cutoff)).map(|time| time.saturating_sub(1)),
                 )
         };
-        let candidates = self.candidates.iter().filter(may_be_its_copy);
+        let candidates = self.candidates.iter().filter(may_be_copy);
         let mut fits = candidates.map(|file| (file.clone(), self.fit(file, last))).peekable();
         let oldest = fits.peek().cloned();
         let mut found = fits.find(|(_, fit)| fit.is_match());
@@ -122,20 +121,20 @@ impl<'a> Survey<'a> {
 
     /// The file may have been packed under an older time than that of the file before it.
     fn find_among_older(&mut self, last: &Load) -> Result<Option<(Candidate, Fit)>> {
-        let older = self.rotated.iter().rev().filter(|file| file.modified <= self.history.after);
+        let older = self.rotated.iter().rev().filter(|file| file.modified <= self.history.cutoff);
         let mut found = Vec::new();
         for listed in Vec::from_iter(older.take(RECENT_LOADS).cloned()) {
             found.extend(self.open(&listed)?.map(|file| (self.fit(&file, last), file)));
         }
         found.retain(|(fit, _)| fit.is_match());
         let is_certain =
-            found.len() == 1 && (last.records() > 1 || self.is_only_load_to_begin_so(last));
+            found.len() == 1 && (last.records() > 1 || self.has_unique_beginning(last));
         Ok(found.pop().filter(|_| is_certain).map(|(fit, file)| (file, fit)))
     }
 
     fn resume_last(&mut self, last: &Load, file: &Candidate, fit: Fit) {
         self.plan.has_found_last = true;
-        self.take(file);
+        self.remove_candidate(file);
         let own = file.listed();
         self.leave_out_copies_of(file);
         self.look_for_gaps(own);
@@ -152,7 +151,7 @@ impl<'a> Survey<'a> {
     }
 
     fn resume(&mut self, load: &Load, file: &Candidate) {
-        self.plan.rotated.push(Step { file: file.file.clone(), load: Some(load.clone()) });
+        self.plan.rotated.push(PlannedFile { file: file.file.clone(), load: Some(load.clone()) });
     }
 
     /// A file that is damaged before the end of the load's records counts as shorter.
@@ -160,15 +159,15 @@ impl<'a> Survey<'a> {
         if candidate.beginning != load.beginning {
             return Fit::Other;
         }
-        fit(&candidate.file, self.recipe, &load.stored).unwrap_or(Fit::Shorter)
+        fit(&candidate.file, self.spec, &load.stored).unwrap_or(Fit::Shorter)
     }
 
     /// Rotation deletes the oldest files first. So while an older file is there, no newer one is gone.
     fn has_predecessor(&self, load: &Load) -> bool {
-        self.rotated.iter().any(|file| file.kinship.is_rotated() && file.modified <= load.after)
+        self.rotated.iter().any(|file| file.relation.is_rotated() && file.modified <= load.cutoff)
     }
 
-    fn is_only_load_to_begin_so(&self, load: &Load) -> bool {
+    fn has_unique_beginning(&self, load: &Load) -> bool {
         self.history.loads.iter().filter(|other| other.beginning == load.beginning).count() == 1
     }
 }

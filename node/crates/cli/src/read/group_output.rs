@@ -13,8 +13,8 @@ use raftlog_runtime::env::Env;
 use tokio::process::{Child, Command};
 
 use crate::output::say;
-use crate::read::outlet::{Outlet, Taken};
-use crate::record_format::Text;
+use crate::read::counting_writer::{CountingWriter, Taken};
+use crate::record_format::Printed;
 
 /// Stores a position, once it is awaited.
 pub type Commit = LocalBoxFuture<'static, Result<(), Error>>;
@@ -24,9 +24,9 @@ pub type Commit = LocalBoxFuture<'static, Result<(), Error>>;
 #[error("the command has not read all its input")]
 pub struct InputClosed;
 
-pub struct Handover {
+pub struct GroupOutput {
     /// `None` only while a page is being written.
-    outlet: Option<Outlet>,
+    writer: Option<CountingWriter>,
     command: Option<Running>,
 }
 
@@ -38,10 +38,10 @@ struct Running {
     has_left_records: bool,
 }
 
-impl Handover {
+impl GroupOutput {
     pub fn to_standard_output() -> Result<Self> {
         let output = io::stdout().as_fd().try_clone_to_owned()?;
-        Ok(Self { outlet: Some(Outlet::new(output)), command: None })
+        Ok(Self { writer: Some(CountingWriter::new(output)), command: None })
     }
 
     /// The command is started directly, with no shell.
@@ -51,21 +51,21 @@ impl Handover {
         let child = Command::new(&program).args(&words[1..]).stdin(Stdio::from(input)).spawn();
         let child = child.with_context(|| format!("cannot run {program:?}"))?;
         let running = Running { program, child, commits: BTreeMap::new(), has_left_records: false };
-        Ok(Self { outlet: Some(Outlet::new(output.into())), command: Some(running) })
+        Ok(Self { writer: Some(CountingWriter::new(output.into())), command: Some(running) })
     }
 
     /// `commit_after` gives the commit for so many taken records, if they move the position.
-    pub async fn hand_over(
+    pub async fn write_page(
         &mut self,
         partition: u32,
-        text: impl FnOnce() -> io::Result<Text> + Send + 'static,
+        text: impl FnOnce() -> io::Result<Printed> + Send + 'static,
         commit_after: impl FnOnce(usize) -> Option<Commit>,
     ) -> Result<()> {
-        let mut outlet = self.outlet.take().context("the output has been given up")?;
+        let mut writer = self.writer.take().context("the output has been given up")?;
         // A slow reader must not keep the connection's pings unanswered.
-        let write = move || text().map(|text| (outlet.write(&text), outlet));
-        let (Taken { records, outcome }, outlet) = Env::os().blocking(write).await?;
-        self.outlet = Some(outlet);
+        let write = move || text().map(|text| (writer.write(&text), writer));
+        let (Taken { records, outcome }, writer) = Env::os().blocking(write).await?;
+        self.writer = Some(writer);
         match (commit_after(records), &mut self.command) {
             (Some(commit), Some(running)) => _ = running.commits.insert(partition, commit),
             (Some(commit), None) => commit.await?,
@@ -82,7 +82,7 @@ impl Handover {
 
     /// Ends a command's input, and commits if the command then succeeds. `read` is how the reading ended.
     pub async fn finish(self, read: Result<()>) -> Result<()> {
-        drop(self.outlet);
+        drop(self.writer);
         let Some(Running { program, mut child, commits, has_left_records }) = self.command else {
             return read;
         };

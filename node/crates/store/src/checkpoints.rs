@@ -155,8 +155,8 @@ impl Checkpoints {
             Err(error) if error.is_damage() => None,
             id => id?,
         };
-        let claimed = checkpoint.last.map(EntryId::from);
-        Ok((id.is_some() && id == claimed).then_some(checkpoint))
+        let recorded = checkpoint.last.map(EntryId::from);
+        Ok((id.is_some() && id == recorded).then_some(checkpoint))
     }
 
     /// `None` if there is none, or it is damaged.

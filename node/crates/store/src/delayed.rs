@@ -42,10 +42,10 @@ impl Store {
         };
         let view =
             command.ok_or_else(|| malformed_record(entry, &"there is no delayed batch"))?.request;
-        let Some(topic) = state.partition_of_delayed(view.topic, due).cloned() else {
+        let Some(partition) = state.partition_of_delayed(view.topic, due).cloned() else {
             return Ok(Delayed::Void);
         };
-        let (erased, mut records) = (state.erased_in(&topic.topic), view.record_count);
+        let (erased, mut records) = (state.erased_in(&partition.topic), view.record_count);
         let request = if erased.is_empty() {
             body.slice_ref(view.encoded())
         } else {
@@ -58,7 +58,7 @@ impl Store {
         Ok(if records == 0 {
             Delayed::Void
         } else {
-            Delayed::Pending { partition: topic.into(), request, records }
+            Delayed::Pending { partition: partition.into(), request, records }
         })
     }
 }
@@ -75,10 +75,10 @@ impl Store {
         let copy = match self.delayed(due)? {
             Delayed::Gone => return Ok(None),
             Delayed::Void => None,
-            Delayed::Pending { partition: topic, request, .. } => {
+            Delayed::Pending { partition, request, .. } => {
                 let malformed = |problem| malformed_record(due.first_place().entry, &problem);
                 let mut records = AppendRequest::decode(request).map_err(malformed)?.records;
-                let source = &topic.topic.name;
+                let source = &partition.topic.name;
                 // So an erasure in that topic reaches the copy.
                 let origin =
                     Header { name: dead_letter::TOPIC.into(), value: source.to_string().into() };

@@ -56,8 +56,8 @@ impl Digests {
 fn summary(applied: &Applied) -> [u64; 3] {
     match applied {
         Applied::Done => [0; 3],
-        Applied::New(topic, batch) => {
-            [1 + u64::from(topic.0), batch.first.0, batch.timestamp_ms as u64]
+        Applied::New(partition, batch) => {
+            [1 + u64::from(partition.0), batch.first.0, batch.timestamp_ms as u64]
         }
         Applied::Duplicate(first) => [0, first.0, 1],
         Applied::Refused(_) | Applied::PartRefused(..) => [0, 0, 2],

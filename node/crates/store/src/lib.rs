@@ -148,17 +148,22 @@ impl Store {
         let created = state.topics.partitions_from(first_new_id);
         woken.extend(created.map(|partition| Subject::Creation(partition.name.clone())));
         match (command, &applied) {
-            (Command::Append(append) | Command::Deliver(append), &Applied::New(topic, batch)) => {
+            (
+                Command::Append(append) | Command::Deliver(append),
+                &Applied::New(partition, batch),
+            ) => {
                 if append.request.has_metadata {
                     let records = Records::of_request(batch.first, append.request.encoded());
-                    self.index_batch(&state, topic, batch, records)?;
+                    self.index_batch(&state, partition, batch, records)?;
                 } else {
-                    self.index.add(topic, batch);
+                    self.index.add(partition, batch);
                 }
-                let subscribed = state.subscribed_name(topic).cloned().map(Subject::Subscriptions);
+                let subscribed =
+                    state.subscribed_name(partition).cloned().map(Subject::Subscriptions);
                 drop(state);
-                self.watchers
-                    .wake(woken.into_iter().chain(subscribed).chain([Subject::Partition(topic)]));
+                self.watchers.wake(
+                    woken.into_iter().chain(subscribed).chain([Subject::Partition(partition)]),
+                );
                 return Ok(applied);
             }
             (Command::Transaction(transaction), Applied::Parts(parts)) => {
@@ -201,13 +206,13 @@ impl Store {
     fn index_batch(
         &self,
         state: &ShardState,
-        topic: PartitionId,
+        partition: PartitionId,
         batch: Batch,
         records: Records<'_>,
     ) -> Result<(), Failure> {
         let keys = keys_of(records, state.has_system_headers(batch.entry))?;
-        self.index.add(topic, batch);
-        self.index.add_keys(topic, keys.into_iter());
+        self.index.add(partition, batch);
+        self.index.add_keys(partition, keys.into_iter());
         Ok(())
     }
 
@@ -219,23 +224,23 @@ impl Store {
         parts: &[Applied],
         woken: &mut Vec<Subject>,
     ) -> Result<(), Failure> {
-        let mut by_topic = BTreeMap::<PartitionId, (Batch, Vec<&[u8]>)>::new();
+        let mut by_partition = BTreeMap::<PartitionId, (Batch, Vec<&[u8]>)>::new();
         for (AppendCommand { request, .. }, part) in transaction.batches.iter().zip(parts) {
             match *part {
-                Applied::New(topic, batch) => {
+                Applied::New(partition, batch) => {
                     let empty = (Batch { records: 0, ..batch }, Vec::new());
-                    let (all, requests) = by_topic.entry(topic).or_insert(empty);
+                    let (all, requests) = by_partition.entry(partition).or_insert(empty);
                     all.records += batch.records;
                     requests.push(request.encoded());
-                    woken.push(Subject::Partition(topic));
+                    woken.push(Subject::Partition(partition));
                 }
                 Applied::Delayed { .. } => self.scheduled.notify_one(),
                 _ => {}
             }
         }
-        for (topic, (batch, requests)) in by_topic {
-            self.index_batch(state, topic, batch, Records::of_requests(batch.first, requests))?;
-            woken.extend(state.subscribed_name(topic).cloned().map(Subject::Subscriptions));
+        for (partition, (batch, requests)) in by_partition {
+            self.index_batch(state, partition, batch, Records::of_requests(batch.first, requests))?;
+            woken.extend(state.subscribed_name(partition).cloned().map(Subject::Subscriptions));
         }
         // An acknowledgement may free a key.
         let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|it| it.subscription));

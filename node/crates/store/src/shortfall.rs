@@ -24,7 +24,8 @@ impl Shortfall {
     pub fn after(snapshot: Checkpoint) -> Self {
         let start = next_entry(&snapshot);
         let state = ShardState::from_stored(snapshot.state.unwrap_or_default());
-        let ends = state.topics.partitions().map(|topic| (topic.id, topic.end)).collect();
+        let ends =
+            state.topics.partitions().map(|partition| (partition.id, partition.end)).collect();
         Self { start, ends, state }
     }
 
@@ -47,8 +48,8 @@ impl Shortfall {
     /// The retained offsets among which records may be missing.
     pub fn offsets(&self) -> Vec<(String, Range<Offset>)> {
         let retained = |&(id, end): &(PartitionId, Offset)| {
-            let topic = self.state.topics.get(id).filter(|topic| topic.first < end)?;
-            Some((topic.name.to_string(), topic.first..end))
+            let partition = self.state.topics.get(id).filter(|partition| partition.first < end)?;
+            Some((partition.name.to_string(), partition.first..end))
         };
         self.ends.iter().filter(|_| self.is_open()).filter_map(retained).collect()
     }

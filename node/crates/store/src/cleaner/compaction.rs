@@ -42,8 +42,12 @@ pub fn settled_ms(body: &[u8], placement: &Placement) -> Option<u64> {
     placement.is_moved().then(|| MovedBatch::at(body, placement.position as usize)?.settled_ms())?
 }
 
-pub fn have_tombstones_expired(topic: &Partition, settled_ms: Option<u64>, clock_ms: u64) -> bool {
-    let times = settled_ms.zip(topic.topic.settings.keep_tombstones_ms);
+pub fn have_tombstones_expired(
+    partition: &Partition,
+    settled_ms: Option<u64>,
+    clock_ms: u64,
+) -> bool {
+    let times = settled_ms.zip(partition.topic.settings.keep_tombstones_ms);
     times.is_some_and(|(settled_ms, keep_ms)| settled_ms.saturating_add(keep_ms) <= clock_ms)
 }
 
@@ -63,34 +67,35 @@ impl Bits {
 }
 
 #[derive(Default)]
-pub struct Verdicts {
+pub struct SupersededRecords {
     /// Every record of these topics has a number, whether or not it lives.
-    pub topics: BTreeSet<PartitionId>,
+    pub partitions: BTreeSet<PartitionId>,
     /// For each topic with a minimum lag: the last entry that was old enough when the survey began.
     old_enough: BTreeMap<PartitionId, Option<LogIndex>>,
-    superseded: Bits,
+    numbers: Bits,
     outlived: Bits,
 }
 
-impl Verdicts {
-    pub fn for_topics_of(state: &ShardState, clock_ms: u64) -> Self {
-        let compacted = || state.topics.partitions().filter(|topic| topic.topic.is_compacted());
-        let old_enough = compacted().filter_map(|topic| {
-            let lag_ms = topic.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
+impl SupersededRecords {
+    pub fn for_partitions_of(state: &ShardState, clock_ms: u64) -> Self {
+        let compacted =
+            || state.topics.partitions().filter(|partition| partition.topic.is_compacted());
+        let old_enough = compacted().filter_map(|partition| {
+            let lag_ms = partition.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
             let by_ms = clock_ms.checked_sub(lag_ms);
-            Some((topic.id, by_ms.and_then(|by_ms| state.retention.last_entry_at(by_ms))))
+            Some((partition.id, by_ms.and_then(|by_ms| state.retention.last_entry_at(by_ms))))
         });
-        let topics = compacted().map(|topic| topic.id).collect();
-        Self { topics, old_enough: old_enough.collect(), ..Self::default() }
+        let partitions = compacted().map(|partition| partition.id).collect();
+        Self { partitions, old_enough: old_enough.collect(), ..Self::default() }
     }
 
     /// Whether compaction must leave the batch as it is. Its records still supersede older ones.
-    pub fn is_too_young(&self, topic: PartitionId, placement: &Placement) -> bool {
-        self.old_enough.get(&topic).is_some_and(|&last| Some(placement.origin) > last)
+    pub fn is_too_young(&self, partition: PartitionId, placement: &Placement) -> bool {
+        self.old_enough.get(&partition).is_some_and(|&last| Some(placement.origin) > last)
     }
 
     pub fn is_superseded(&self, number: u64) -> bool {
-        self.superseded.get(number)
+        self.numbers.get(number)
     }
 
     /// Whether an older record of its key lies later in the log, and so will still be there when
@@ -109,22 +114,22 @@ pub struct KeySort {
 impl KeySort {
     pub fn add(
         &mut self,
-        topic: PartitionId,
+        partition: PartitionId,
         key: &[u8],
         offset: Offset,
         number: u64,
         bytes: u64,
     ) -> raftlog_core::Result<()> {
         let hash = XxHash3_128::oneshot_with_seed(self.seed, key);
-        let topic_and_hash = u64::from(topic.0) << 32 | (hash >> 96) as u64;
+        let topic_and_hash = u64::from(partition.0) << 32 | (hash >> 96) as u64;
         let number_and_size = number << SIZE_BITS | bytes.min((1 << SIZE_BITS) - 1);
         self.sorter.push([topic_and_hash, hash as u64, offset.0, number_and_size])
     }
 
     /// Shows the number and the size of each superseded record to `on_superseded`.
-    pub fn judge(
+    pub fn find_superseded(
         &mut self,
-        verdicts: &mut Verdicts,
+        superseded: &mut SupersededRecords,
         mut on_superseded: impl FnMut(u64, u64),
     ) -> raftlog_core::Result<()> {
         let (mut previous, mut last_older): (Option<[u64; 4]>, _) = (None, None);
@@ -134,11 +139,11 @@ impl KeySort {
                 last_older = None;
                 return;
             };
-            verdicts.superseded.set(older[3] >> SIZE_BITS);
+            superseded.numbers.set(older[3] >> SIZE_BITS);
             on_superseded(older[3] >> SIZE_BITS, older[3] & ((1 << SIZE_BITS) - 1));
             last_older = last_older.max(Some(older[3] >> SIZE_BITS));
             if last_older > Some(number) {
-                verdicts.outlived.set(number);
+                superseded.outlived.set(number);
             }
         })
     }

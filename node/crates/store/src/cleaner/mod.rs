@@ -19,10 +19,10 @@ use crate::read::locate::Unreadable;
 /// The topic of a batch, unless all of the batch has been trimmed or deleted.
 fn owner<'a>(
     state: &'a ShardState,
-    topic: PartitionId,
+    partition: PartitionId,
     placement: &Placement,
 ) -> Option<&'a Partition> {
-    state.topics.get(topic).filter(|topic| placement.batch.end() > topic.first)
+    state.topics.get(partition).filter(|partition| placement.batch.end() > partition.first)
 }
 
 /// The entry after the last that has been applied.
@@ -41,7 +41,7 @@ pub fn first_live_entry(store: &Store) -> Result<LogIndex, Unreadable> {
         let placements;
         (placements, next) = store.index.placements(next..end).map_err(Unreadable::Index)?;
         if let Some((_, live)) =
-            placements.iter().find(|(topic, it)| owner(&state, *topic, it).is_some())
+            placements.iter().find(|(partition, it)| owner(&state, *partition, it).is_some())
         {
             return Ok(live.batch.entry);
         }

@@ -10,7 +10,7 @@ use raftlog_state::size::Size;
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::cleaner::compaction::{Keyed, Verdicts, have_tombstones_expired, settled_ms};
+use crate::cleaner::compaction::{Keyed, SupersededRecords, have_tombstones_expired, settled_ms};
 use crate::cleaner::{Survey, owner};
 use crate::read::locate::{EntryReader, Unreadable, is_erased, records_in};
 
@@ -29,7 +29,7 @@ pub struct Pass {
     /// Where the next move begins.
     pub next: LogIndex,
     pub end: LogIndex,
-    verdicts: Verdicts,
+    superseded: SupersededRecords,
     /// The topics whose records it has copied while their compaction was off. Their verdicts no longer
     /// hold, since a superseded record may now lie after its tombstone.
     outdated: BTreeSet<PartitionId>,
@@ -59,11 +59,11 @@ struct Builder<'a> {
 }
 
 impl Pass {
-    pub fn new(Survey { start, verdicts, .. }: Survey, end: LogIndex) -> Self {
+    pub fn new(Survey { start, superseded, .. }: Survey, end: LogIndex) -> Self {
         Self {
             next: start,
             end,
-            verdicts,
+            superseded,
             outdated: BTreeSet::new(),
             queue: VecDeque::new(),
             queue_end: start,
@@ -129,16 +129,16 @@ impl Pass {
     ) -> Result<(usize, u64), Unreadable> {
         let (mut count, mut number) = (0, self.number);
         for (id, placement) in self.queue.iter().take_while(|it| it.1.batch.entry == entry) {
-            let is_numbered = self.verdicts.topics.contains(id);
-            if let Some(topic) = owner(builder.state, *id, placement) {
-                if is_numbered && !topic.topic.is_compacted() {
+            let is_numbered = self.superseded.partitions.contains(id);
+            if let Some(partition) = owner(builder.state, *id, placement) {
+                if is_numbered && !partition.topic.is_compacted() {
                     self.outdated.insert(*id);
                 }
-                let is_judged = is_numbered
+                let is_compacting = is_numbered
                     && !self.outdated.contains(id)
-                    && !self.verdicts.is_too_young(*id, placement);
-                let verdicts = is_judged.then_some((&self.verdicts, number));
-                builder.add(topic, placement, verdicts)?;
+                    && !self.superseded.is_too_young(*id, placement);
+                let superseded = is_compacting.then_some((&self.superseded, number));
+                builder.add(partition, placement, superseded)?;
             }
             number += if is_numbered { placement.records_left.into() } else { 0 };
             count += 1;
@@ -148,34 +148,34 @@ impl Pass {
 }
 
 impl Builder<'_> {
-    /// `verdicts` come with the number of the batch's first record.
+    /// `superseded` come with the number of the batch's first record.
     fn add(
         &mut self,
-        topic: &Partition,
+        partition: &Partition,
         placement: &Placement,
-        verdicts: Option<(&Verdicts, u64)>,
+        superseded: Option<(&SupersededRecords, u64)>,
     ) -> Result<(), Unreadable> {
         let entry = placement.batch.entry;
         let is_new_entry = !self.entries.holds(entry);
         let body = self.entries.read(self.store, entry)?.ok_or(Unreadable::NotHere)?;
         self.read_bytes += if is_new_entry { body.len() } else { 0 };
-        let erased = self.state.erased_in(&topic.topic);
+        let erased = self.state.erased_in(&partition.topic);
         let settled_ms = settled_ms(&body, placement);
-        let have_expired = have_tombstones_expired(topic, settled_ms, self.clock_ms);
+        let have_expired = have_tombstones_expired(partition, settled_ms, self.clock_ms);
 
         let (mut kept, mut has_tombstone, mut is_outlived) = (Vec::new(), false, false);
-        for (nth, (offset, record)) in (0..).zip(records_in(&body, topic, placement)?) {
-            let mut lives = offset >= topic.first && !is_erased(&erased, placement, record)?;
-            if lives && let Some((verdicts, first)) = verdicts {
+        for (nth, (offset, record)) in (0..).zip(records_in(&body, partition, placement)?) {
+            let mut lives = offset >= partition.first && !is_erased(&erased, placement, record)?;
+            if lives && let Some((superseded, first)) = superseded {
                 let is_tombstone = Keyed::of(self.state, placement, record)?.is_tombstone;
-                lives = !(verdicts.is_superseded(first + nth) || (is_tombstone && have_expired));
+                lives = !(superseded.is_superseded(first + nth) || (is_tombstone && have_expired));
                 has_tombstone |= lives && is_tombstone;
-                is_outlived |= lives && is_tombstone && verdicts.is_outlived(first + nth);
+                is_outlived |= lives && is_tombstone && superseded.is_outlived(first + nth);
             }
             kept.extend(lives.then_some((offset, record)));
         }
         let settled_ms = settled_ms.or((has_tombstone && !is_outlived).then_some(self.clock_ms));
-        self.writer.add(topic.id, placement, settled_ms, &kept);
+        self.writer.add(partition.id, placement, settled_ms, &kept);
         Ok(())
     }
 }

@@ -5,7 +5,9 @@ use raftlog_state::size::Size;
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::cleaner::compaction::{KeySort, Keyed, Verdicts, have_tombstones_expired, settled_ms};
+use crate::cleaner::compaction::{
+    KeySort, Keyed, SupersededRecords, have_tombstones_expired, settled_ms,
+};
 use crate::cleaner::{applied_end, owner};
 use crate::read::locate::{EntryReader, Unreadable, records_in};
 use crate::read::seek::bytes_of;
@@ -16,12 +18,12 @@ const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);
 pub struct Survey {
     pub start: LogIndex,
     /// One for each run of the index, and so about one for each segment.
-    stretches: Vec<Stretch>,
-    pub(super) verdicts: Verdicts,
+    sections: Vec<Section>,
+    pub(super) superseded: SupersededRecords,
 }
 
 #[derive(Clone, Copy)]
-struct Stretch {
+struct Section {
     end: LogIndex,
     bytes: u64,
     live_bytes: u64,
@@ -55,14 +57,14 @@ impl Survey {
     pub fn take(store: &Store) -> Result<Self, SurveyError> {
         let _alone = store.sorting.lock();
         let (mut surveyor, end) = Surveyor::new(store);
-        let verdicts = Verdicts::for_topics_of(&surveyor.state, surveyor.clock_ms);
-        let survey = surveyor.run(end, verdicts).and_then(|mut survey| {
-            let Self { stretches, verdicts, .. } = &mut survey;
+        let superseded = SupersededRecords::for_partitions_of(&surveyor.state, surveyor.clock_ms);
+        let survey = surveyor.run(end, superseded).and_then(|mut survey| {
+            let Self { sections, superseded, .. } = &mut survey;
             let on_superseded = |number, bytes| {
-                let slot = stretches.partition_point(|it| it.numbers_end <= number);
-                stretches[slot].live_bytes = stretches[slot].live_bytes.saturating_sub(bytes);
+                let slot = sections.partition_point(|it| it.numbers_end <= number);
+                sections[slot].live_bytes = sections[slot].live_bytes.saturating_sub(bytes);
             };
-            surveyor.keys.judge(verdicts, on_superseded).map_err(SurveyError::Sort)?;
+            surveyor.keys.find_superseded(superseded, on_superseded).map_err(SurveyError::Sort)?;
             Ok(survey)
         });
         surveyor.keys.sorter.close().map_err(SurveyError::Sort)?;
@@ -72,28 +74,28 @@ impl Survey {
     /// It leaves compaction aside, and so takes only the index.
     pub fn without_compaction(store: &Store) -> Result<Self, Unreadable> {
         let (mut surveyor, end) = Surveyor::new(store);
-        surveyor.run(end, Verdicts::default()).map_err(|error| match error {
+        surveyor.run(end, SupersededRecords::default()).map_err(|error| match error {
             SurveyError::Unreadable(unreadable) => unreadable,
             SurveyError::Sort(error) => Unreadable::Index(error),
         })
     }
 
     pub fn live_bytes(&self) -> u64 {
-        self.stretches.iter().map(|stretch| stretch.live_bytes).sum()
+        self.sections.iter().map(|section| section.live_bytes).sum()
     }
 
     /// The nearest end before which so many bytes are dead, whatever must be copied to free them.
     pub fn end_that_frees(&self, bytes: u64) -> Option<LogIndex> {
         let mut dead = 0;
-        let last = self.stretches.iter().find(|stretch| {
-            dead += stretch.bytes.saturating_sub(stretch.live_bytes);
+        let last = self.sections.iter().find(|section| {
+            dead += section.bytes.saturating_sub(section.live_bytes);
             dead >= bytes
         });
-        last.map(|stretch| stretch.end)
+        last.map(|section| section.end)
     }
 
     pub fn end(&self) -> LogIndex {
-        self.stretches.last().map_or(self.start, |last| last.end)
+        self.sections.last().map_or(self.start, |last| last.end)
     }
 
     /// How far to clean, no further than `limit`, to free the most beyond what is copied.
@@ -102,11 +104,11 @@ impl Survey {
     /// what lives. Less than `min_bytes` is not worth freeing.
     pub fn best_end(&self, limit: LogIndex, min_bytes: u64) -> Option<LogIndex> {
         let (mut live, mut dead, mut best) = (0, 0, None);
-        for stretch in self.stretches.iter().take_while(|it| it.end <= limit) {
-            live += stretch.live_bytes;
-            dead += stretch.bytes.saturating_sub(stretch.live_bytes);
+        for section in self.sections.iter().take_while(|it| it.end <= limit) {
+            live += section.live_bytes;
+            dead += section.bytes.saturating_sub(section.live_bytes);
             if dead >= live.max(min_bytes) {
-                best = best.max(Some((dead - live, stretch.end)));
+                best = best.max(Some((dead - live, section.end)));
             }
         }
         best.map(|(_, end)| end)
@@ -115,7 +117,7 @@ impl Survey {
     /// How many more bytes could die before the log is twice what lives.
     pub fn slack_bytes(&self) -> u64 {
         let (live, all) =
-            self.stretches.iter().fold((0, 0), |sum, it| (sum.0 + it.live_bytes, sum.1 + it.bytes));
+            self.sections.iter().fold((0, 0), |sum, it| (sum.0 + it.live_bytes, sum.1 + it.bytes));
         (2 * live).saturating_sub(all)
     }
 }
@@ -130,12 +132,12 @@ impl<'a> Surveyor<'a> {
         (Self { store, state, clock_ms, keys, entries: EntryReader::default() }, end)
     }
 
-    fn run(&mut self, end: LogIndex, verdicts: Verdicts) -> Result<Survey, SurveyError> {
+    fn run(&mut self, end: LogIndex, superseded: SupersededRecords) -> Result<Survey, SurveyError> {
         let (store, state) = (self.store, self.state.clone());
         let (log, start) = (store.log().view(), state.live_start());
         let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
         let mut pending = state.schedule.by_entry().map(|(_, held)| held).peekable();
-        let (mut stretches, mut next, mut number) = (Vec::new(), start, 0);
+        let (mut sections, mut next, mut number) = (Vec::new(), start, 0);
         while next < end {
             store.log().check().map_err(|_| Unreadable::NotHere)?;
             let (placements, end) = store.index.placements(next..end).map_err(Unreadable::Index)?;
@@ -144,16 +146,16 @@ impl<'a> Surveyor<'a> {
                 live_bytes += held.weight();
             }
             for (id, placement) in &placements {
-                let is_compacted = verdicts.topics.contains(id);
-                if let Some(topic) = owner(&state, *id, placement) {
-                    let bytes = bytes_of(store, &log, topic, placement)?;
+                let is_compacted = superseded.partitions.contains(id);
+                if let Some(partition) = owner(&state, *id, placement) {
+                    let bytes = bytes_of(store, &log, partition, placement)?;
                     live_bytes += if is_compacted {
                         self.add_keys(
-                            topic,
+                            partition,
                             placement,
                             bytes,
                             number,
-                            verdicts.is_too_young(*id, placement),
+                            superseded.is_too_young(*id, placement),
                         )?
                     } else {
                         bytes
@@ -162,16 +164,16 @@ impl<'a> Surveyor<'a> {
                 number += if is_compacted { placement.records_left.into() } else { 0 };
             }
             let bytes = bytes_from(next)?.saturating_sub(bytes_from(end)?);
-            stretches.push(Stretch { end, bytes, live_bytes, numbers_end: number });
+            sections.push(Section { end, bytes, live_bytes, numbers_end: number });
             next = end;
         }
-        Ok(Survey { start, stretches, verdicts })
+        Ok(Survey { start, sections, superseded })
     }
 
     /// Returns how many of the batch's `bytes` live, unless its records turn out to be superseded.
     fn add_keys(
         &mut self,
-        topic: &Partition,
+        partition: &Partition,
         placement: &Placement,
         bytes: u64,
         first_number: u64,
@@ -180,16 +182,17 @@ impl<'a> Surveyor<'a> {
         let body =
             self.entries.read(self.store, placement.batch.entry)?.ok_or(Unreadable::NotHere)?;
         let have_expired = !is_too_young
-            && have_tombstones_expired(topic, settled_ms(&body, placement), self.clock_ms);
+            && have_tombstones_expired(partition, settled_ms(&body, placement), self.clock_ms);
         let record_bytes: usize =
-            records_in(&body, topic, placement)?.map(|(_, record)| record.len()).sum();
+            records_in(&body, partition, placement)?.map(|(_, record)| record.len()).sum();
         let overhead =
             bytes.saturating_sub(record_bytes as u64) / u64::from(placement.records_left);
         let mut live_bytes = 0;
-        for (number, (offset, record)) in (first_number..).zip(records_in(&body, topic, placement)?)
+        for (number, (offset, record)) in
+            (first_number..).zip(records_in(&body, partition, placement)?)
         {
             let Keyed { key, is_tombstone } = Keyed::of(&self.state, placement, record)?;
-            if offset < topic.first || (is_tombstone && have_expired) {
+            if offset < partition.first || (is_tombstone && have_expired) {
                 continue;
             }
             let bytes = record.len() as u64 + overhead;
@@ -197,7 +200,7 @@ impl<'a> Surveyor<'a> {
             if !key.is_empty() {
                 let freed_bytes = if is_too_young { 0 } else { bytes };
                 self.keys
-                    .add(topic.id, key, offset, number, freed_bytes)
+                    .add(partition.id, key, offset, number, freed_bytes)
                     .map_err(SurveyError::Sort)?;
             }
         }
@@ -211,14 +214,15 @@ mod tests {
 
     /// Stretches of 100 bytes, of which so many live.
     fn best_end(live: &[u64], limit: u64) -> Option<u64> {
-        let stretch = |(end, &live_bytes)| Stretch {
+        let section = |(end, &live_bytes)| Section {
             end: LogIndex(end),
             bytes: 100,
             live_bytes,
             numbers_end: 0,
         };
-        let stretches = (1..).zip(live).map(stretch).collect();
-        let survey = Survey { start: LogIndex(0), stretches, verdicts: Verdicts::default() };
+        let sections = (1..).zip(live).map(section).collect();
+        let survey =
+            Survey { start: LogIndex(0), sections, superseded: SupersededRecords::default() };
         survey.best_end(LogIndex(limit), 100).map(|end| end.0)
     }
 

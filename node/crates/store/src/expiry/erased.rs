@@ -9,7 +9,7 @@ use raftlog_state::stored::ErasedBytes;
 
 use crate::Store;
 use crate::expiry::View;
-use crate::expiry::stretches::Stretches;
+use crate::expiry::ranges::BytesByRange;
 use crate::expiry::tally::record_sizes;
 use crate::read::locate::{Unreadable, is_erased};
 use crate::read::seek::bytes_of;
@@ -17,7 +17,7 @@ use crate::read::seek::bytes_of;
 /// An erasure must not wait long. So no more than this is read, and taken as a sample of the rest.
 const MAX_READ_BYTES: u64 = 256 << 20;
 /// The state keeps an item for each stretch that has records of the key.
-const STRETCHES: usize = 32;
+const RANGES: usize = 32;
 
 /// For each stretch of the partitions that has such records. Blocks.
 pub fn measure_erasure(
@@ -29,45 +29,44 @@ pub fn measure_erasure(
     let log = store.log().view();
     let view = View { store, state: &state, log: &log, erased_bytes: BTreeMap::new() };
     let mut measured = Vec::new();
-    for topic in partitions.iter().filter(|topic| topic.first < topic.end) {
-        let stretches =
-            stretches_of_key(&view, topic, key, MAX_READ_BYTES / partitions.len() as u64)?;
-        measured.extend(stretches.iter().filter(|(_, bytes)| *bytes > 0).map(|(end, bytes)| {
-            ErasedBytes { topic: topic.id.0, bytes, end_offset: end.min(topic.end).0 }
+    for partition in partitions.iter().filter(|partition| partition.first < partition.end) {
+        let ranges = bytes_of_key(&view, partition, key, MAX_READ_BYTES / partitions.len() as u64)?;
+        measured.extend(ranges.iter().filter(|(_, bytes)| *bytes > 0).map(|(end, bytes)| {
+            ErasedBytes { topic: partition.id.0, bytes, end_offset: end.min(partition.end).0 }
         }));
     }
     Ok(measured)
 }
 
-fn stretches_of_key(
+fn bytes_of_key(
     view: &View<'_>,
-    topic: &Partition,
+    partition: &Partition,
     key: KeyHash,
     max_read_bytes: u64,
-) -> Result<Stretches, Unreadable> {
-    let before = view.state.erased_in(&topic.topic);
+) -> Result<BytesByRange, Unreadable> {
+    let before = view.state.erased_in(&partition.topic);
     let after = before.with_key(key);
-    let mut stretches = Stretches::of(topic, STRETCHES);
+    let mut ranges = BytesByRange::of(partition, RANGES);
     let mut read_bytes = 0;
-    let mut read_end = topic.first;
-    view.store.walk(topic.id, topic.first, |placement| {
+    let mut read_end = partition.first;
+    view.store.walk(partition.id, partition.first, |placement| {
         let is_newly_hidden = |record: &[u8]| {
             Ok(is_erased(&after, placement, record)? && !is_erased(&before, placement, record)?)
         };
-        for (offset, bytes) in record_sizes(view, topic, placement, is_newly_hidden)? {
-            stretches.add(offset, bytes);
+        for (offset, bytes) in record_sizes(view, partition, placement, is_newly_hidden)? {
+            ranges.add(offset, bytes);
         }
-        read_bytes += bytes_of(view.store, view.log, topic, placement)?;
+        read_bytes += bytes_of(view.store, view.log, partition, placement)?;
         read_end = placement.batch.end();
-        Ok(read_end < topic.end && read_bytes < max_read_bytes)
+        Ok(read_end < partition.end && read_bytes < max_read_bytes)
     })?;
-    if read_bytes >= max_read_bytes && read_end < topic.end {
-        let found_bytes: u64 = stretches.iter().map(|(_, bytes)| bytes).sum();
-        let bytes_per_offset = found_bytes as f64 / (read_end.0 - topic.first.0) as f64;
-        let step = (topic.end.0 - read_end.0).div_ceil(STRETCHES as u64);
-        for offset in (read_end.0..topic.end.0).step_by(step as usize) {
-            stretches.add(Offset(offset), (bytes_per_offset * step as f64) as u64);
+    if read_bytes >= max_read_bytes && read_end < partition.end {
+        let found_bytes: u64 = ranges.iter().map(|(_, bytes)| bytes).sum();
+        let bytes_per_offset = found_bytes as f64 / (read_end.0 - partition.first.0) as f64;
+        let step = (partition.end.0 - read_end.0).div_ceil(RANGES as u64);
+        for offset in (read_end.0..partition.end.0).step_by(step as usize) {
+            ranges.add(Offset(offset), (bytes_per_offset * step as f64) as u64);
         }
     }
-    Ok(stretches)
+    Ok(ranges)
 }

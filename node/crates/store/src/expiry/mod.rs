@@ -5,7 +5,7 @@
 //! index. So commits, leases, retries and deleted records never push a record out.
 
 mod erased;
-mod stretches;
+mod ranges;
 mod superseded;
 mod tally;
 
@@ -17,7 +17,7 @@ use raftlog_core::{LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_runtime::config::Retention;
 use raftlog_state::stored::Trim;
 use raftlog_state::{Partition, ShardState};
-use superseded::Superseded;
+use superseded::SupersededBytes;
 use tally::{Tally, retained_bytes};
 
 use crate::Store;
@@ -25,14 +25,14 @@ use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable};
 
 /// What the leader remembers between two looks, so that each costs only what has changed.
 #[derive(Default)]
-pub struct Expiry(BTreeMap<PartitionId, Known>);
+pub struct Expiry(BTreeMap<PartitionId, PartitionExpiry>);
 
 #[derive(Default)]
-struct Known {
+struct PartitionExpiry {
     /// No retained batch has an earlier origin.
     oldest: Option<LogIndex>,
     tally: Tally,
-    superseded: Superseded,
+    superseded: SupersededBytes,
 }
 
 /// What one look decides by.
@@ -66,8 +66,10 @@ impl Expiry {
 
         let mut trim =
             Trim { through: through.max(trimmed).map_or(0, |entry| entry.0), ..Trim::default() };
-        for topic in state.topics.partitions().filter(|topic| topic.first < topic.end) {
-            let settings = topic.topic.settings;
+        for partition in
+            state.topics.partitions().filter(|partition| partition.first < partition.end)
+        {
+            let settings = partition.topic.settings;
             let too_old = if settings.follows_nodes_age() {
                 by_age
             } else {
@@ -77,11 +79,11 @@ impl Expiry {
             if horizon.is_none() && settings.max_bytes.is_none() {
                 continue;
             }
-            let known = self.0.entry(topic.id).or_default();
-            let first = known.first_after(store, topic, horizon)?;
-            let first = first.max(known.first_within_own_size(&view, topic)?);
-            if first > topic.first {
-                trim.topics.push(topic.id.0);
+            let known = self.0.entry(partition.id).or_default();
+            let first = known.first_after(store, partition, horizon)?;
+            let first = first.max(known.first_within_own_size(&view, partition)?);
+            if first > partition.first {
+                trim.topics.push(partition.id.0);
                 trim.first_offsets.push(first.0);
             }
         }
@@ -90,24 +92,27 @@ impl Expiry {
 
     /// The last entry whose records the nodes' `retention.max_size` has no room for.
     fn last_beyond(&mut self, view: &View<'_>, limit: u64) -> Result<Option<LogIndex>, Unreadable> {
-        let is_governed = |topic: &&Partition| {
-            topic.topic.settings.follows_nodes_size() && topic.first < topic.end
+        let is_governed = |partition: &&Partition| {
+            partition.topic.settings.follows_nodes_size() && partition.first < partition.end
         };
         let governed = Vec::from_iter(view.state.topics.partitions().filter(is_governed));
         let mut bytes = 0;
-        for topic in &governed {
-            let tally = &mut self.0.entry(topic.id).or_default().tally;
-            tally.update(view, topic, topic.topic.settings.max_bytes.unwrap_or(limit))?;
+        for partition in &governed {
+            let tally = &mut self.0.entry(partition.id).or_default().tally;
+            tally.update(view, partition, partition.topic.settings.max_bytes.unwrap_or(limit))?;
             bytes += tally.bytes();
         }
         if bytes <= limit {
             return Ok(None);
         }
         let mut live_bytes = 0;
-        for topic in &governed {
-            let known = self.0.entry(topic.id).or_default();
-            let dead_bytes =
-                known.dead_bytes(view, topic, topic.topic.settings.max_bytes.unwrap_or(limit))?;
+        for partition in &governed {
+            let known = self.0.entry(partition.id).or_default();
+            let dead_bytes = known.dead_bytes(
+                view,
+                partition,
+                partition.topic.settings.max_bytes.unwrap_or(limit),
+            )?;
             live_bytes += known.tally.bytes().saturating_sub(dead_bytes);
         }
         match live_bytes.saturating_sub(limit) {
@@ -124,15 +129,17 @@ impl Expiry {
         topics: &[&Partition],
         mut bytes: u64,
     ) -> Result<Option<LogIndex>, Unreadable> {
-        let mut fronts = Vec::from_iter(topics.iter().map(|topic| Front::of(topic)));
+        let mut queues =
+            Vec::from_iter(topics.iter().map(|partition| OldestBatches::of(partition)));
         // A topic is first listed by what is known of it, so that only the oldest topics are read.
-        let known_oldest = |topic: &Partition| self.0.get(&topic.id).and_then(|known| known.oldest);
+        let known_oldest =
+            |partition: &Partition| self.0.get(&partition.id).and_then(|known| known.oldest);
         let listed = topics.iter().enumerate().map(|(at, it)| Reverse((known_oldest(it), at)));
         let mut oldest_first = BinaryHeap::from_iter(listed);
         // The latest origin that has been taken, and the latest that a later batch is known to follow.
         let (mut taken, mut followed) = (None, None);
         while let Some(Reverse((listed_origin, at))) = oldest_first.pop() {
-            let front = &mut fronts[at];
+            let front = &mut queues[at];
             let Some(batch) = front.peek(view.store)? else { continue };
             let origin = Some(batch.origin);
             if origin <= listed_origin {
@@ -143,7 +150,7 @@ impl Expiry {
                     }
                 }
                 taken = taken.max(origin);
-                bytes = bytes.saturating_sub(retained_bytes(view, front.topic, &batch)?);
+                bytes = bytes.saturating_sub(retained_bytes(view, front.partition, &batch)?);
                 front.batches.pop_front();
             }
             oldest_first.push(Reverse((origin, at)));
@@ -153,43 +160,43 @@ impl Expiry {
 }
 
 /// A topic's oldest batches, read a few at a time.
-struct Front<'a> {
-    topic: &'a Partition,
+struct OldestBatches<'a> {
+    partition: &'a Partition,
     batches: VecDeque<Placement>,
     /// The offset after them.
     end: Offset,
 }
 
-impl<'a> Front<'a> {
-    fn of(topic: &'a Partition) -> Self {
-        Self { topic, batches: VecDeque::new(), end: topic.first }
+impl<'a> OldestBatches<'a> {
+    fn of(partition: &'a Partition) -> Self {
+        Self { partition, batches: VecDeque::new(), end: partition.first }
     }
 
     fn peek(&mut self, store: &Store) -> Result<Option<Placement>, Unreadable> {
-        if self.batches.is_empty() && self.end < self.topic.end {
-            let found = store.locate(self.topic.id, self.end, BATCHES_PER_LOOKUP.get())?;
+        if self.batches.is_empty() && self.end < self.partition.end {
+            let found = store.locate(self.partition.id, self.end, BATCHES_PER_LOOKUP.get())?;
             // A truncation or a deletion has come in between, so the total is no longer true.
             self.batches = found.ok_or(Unreadable::NotHere)?.into();
-            self.end = self.batches.back().map_or(self.topic.end, |last| last.batch.end());
+            self.end = self.batches.back().map_or(self.partition.end, |last| last.batch.end());
         }
         Ok(self.batches.front().copied())
     }
 }
 
-impl Known {
+impl PartitionExpiry {
     /// The offset after the last batch whose origin is `horizon` or earlier.
     fn first_after(
         &mut self,
         store: &Store,
-        topic: &Partition,
+        partition: &Partition,
         horizon: Option<LogIndex>,
     ) -> Result<Offset, Unreadable> {
-        let mut first = topic.first;
+        let mut first = partition.first;
         if horizon.is_none() || self.oldest > horizon {
             return Ok(first);
         }
         let mut oldest = None;
-        store.walk(topic.id, first, |placement| {
+        store.walk(partition.id, first, |placement| {
             // The trim may fail, so the batches that it covers are not passed over next time.
             oldest.get_or_insert(placement.origin);
             let has_expired = Some(placement.origin) <= horizon;
@@ -206,29 +213,29 @@ impl Known {
     fn dead_bytes(
         &mut self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         limit: u64,
     ) -> Result<u64, Unreadable> {
-        self.tally.reset_if_outdated(view, topic);
-        self.tally.update(view, topic, limit)?;
-        self.superseded.count_if_due(view, topic, &self.tally)?;
-        let erased_bytes = view.erased_bytes.get(&topic.id).copied().unwrap_or(0);
-        Ok(erased_bytes + self.superseded.bytes(topic, &self.tally))
+        self.tally.reset_if_outdated(view, partition);
+        self.tally.update(view, partition, limit)?;
+        self.superseded.count_if_due(view, partition, &self.tally)?;
+        let erased_bytes = view.erased_bytes.get(&partition.id).copied().unwrap_or(0);
+        Ok(erased_bytes + self.superseded.bytes(partition, &self.tally))
     }
 
     fn first_within_own_size(
         &mut self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
     ) -> Result<Offset, Unreadable> {
-        let Some(limit) = topic.topic.settings.max_bytes else { return Ok(topic.first) };
-        self.tally.update(view, topic, limit)?;
+        let Some(limit) = partition.topic.settings.max_bytes else { return Ok(partition.first) };
+        self.tally.update(view, partition, limit)?;
         if self.tally.bytes() <= limit {
-            return Ok(topic.first);
+            return Ok(partition.first);
         }
-        let room = limit.saturating_add(self.dead_bytes(view, topic, limit)?);
-        let first = self.tally.first_within(view, topic, room)?;
+        let room = limit.saturating_add(self.dead_bytes(view, partition, limit)?);
+        let first = self.tally.first_within(view, partition, room)?;
         // The newest record stays, however large.
-        Ok(first.min(Offset(topic.end.0 - 1)))
+        Ok(first.min(Offset(partition.end.0 - 1)))
     }
 }

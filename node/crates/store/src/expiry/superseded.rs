@@ -9,11 +9,11 @@ use raftlog_state::size::Size;
 use twox_hash::XxHash3_64;
 
 use crate::expiry::View;
-use crate::expiry::stretches::Stretches;
+use crate::expiry::ranges::BytesByRange;
 use crate::expiry::tally::{Tally, record_sizes};
 use crate::read::locate::{Unreadable, is_erased, parse_record};
 
-const STRETCHES: usize = 256;
+const RANGES: usize = 256;
 /// With more keys it starts afresh, and misses only the records whose successors come much later.
 const MAX_KEYS: usize = 1 << 20;
 /// A count reads the whole partition. So one that is larger than this is counted again only once it
@@ -23,19 +23,19 @@ const GROWTH_SHARE: u64 = 8;
 const RECOUNT_AFTER_MS: u64 = 60_000;
 
 #[derive(Default)]
-pub(super) struct Superseded {
-    stretches: Stretches,
+pub(super) struct SupersededBytes {
+    ranges: BytesByRange,
     /// The partition's end, the cleaner's and the retention clock, when they were counted.
     counted_at: Option<(Offset, u64, u64)>,
 }
 
-impl Superseded {
+impl SupersededBytes {
     /// It may be too much: what has been appended since the count may have superseded as much again.
-    pub fn bytes(&self, topic: &Partition, tally: &Tally) -> u64 {
-        if !topic.topic.is_compacted() {
+    pub fn bytes(&self, partition: &Partition, tally: &Tally) -> u64 {
+        if !partition.topic.is_compacted() {
             return 0;
         }
-        let retained = self.stretches.iter().filter(|(end, _)| *end > topic.first);
+        let retained = self.ranges.iter().filter(|(end, _)| *end > partition.first);
         retained.map(|(_, bytes)| bytes).sum::<u64>() + self.uncounted_bytes(tally)
     }
 
@@ -46,7 +46,7 @@ impl Superseded {
     pub fn count_if_due(
         &mut self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         tally: &Tally,
     ) -> Result<(), Unreadable> {
         let (moves_end, clock_ms) = (view.state.cleaning.moves_end, view.store.clock_ms());
@@ -54,22 +54,22 @@ impl Superseded {
             let is_worth_it = tally.bytes() <= SMALL_BYTES.get() as u64
                 || self.uncounted_bytes(tally) >= tally.bytes() / GROWTH_SHARE
                 || clock_ms >= then_ms + RECOUNT_AFTER_MS;
-            (end_then, moves_end_then) != (topic.end, moves_end) && is_worth_it
+            (end_then, moves_end_then) != (partition.end, moves_end) && is_worth_it
         });
-        if is_due && topic.topic.is_compacted() {
-            self.stretches = count(view, topic)?;
-            self.counted_at = Some((topic.end, moves_end, clock_ms));
+        if is_due && partition.topic.is_compacted() {
+            self.ranges = count(view, partition)?;
+            self.counted_at = Some((partition.end, moves_end, clock_ms));
         }
         Ok(())
     }
 }
 
-fn count(view: &View<'_>, topic: &Partition) -> Result<Stretches, Unreadable> {
-    let erased = view.state.erased_in(&topic.topic);
-    let mut superseded = Stretches::of(topic, STRETCHES);
+fn count(view: &View<'_>, partition: &Partition) -> Result<BytesByRange, Unreadable> {
+    let erased = view.state.erased_in(&partition.topic);
+    let mut superseded = BytesByRange::of(partition, RANGES);
     // The offset and the size of each key's latest record, by the key's hash.
     let mut latest = HashMap::new();
-    view.store.walk(topic.id, topic.first, |placement| {
+    view.store.walk(partition.id, partition.first, |placement| {
         let mut hashes = Vec::new();
         let has_key = |record: &[u8]| {
             let key = parse_record(placement.batch.entry, record, |_, _| {})?.key;
@@ -77,7 +77,7 @@ fn count(view: &View<'_>, topic: &Partition) -> Result<Stretches, Unreadable> {
             hashes.extend(has_key.then(|| XxHash3_64::oneshot(key)));
             Ok(has_key)
         };
-        let sizes = record_sizes(view, topic, placement, has_key)?;
+        let sizes = record_sizes(view, partition, placement, has_key)?;
         if latest.len() >= MAX_KEYS {
             latest.clear();
         }
@@ -86,7 +86,7 @@ fn count(view: &View<'_>, topic: &Partition) -> Result<Stretches, Unreadable> {
                 superseded.add(offset, bytes);
             }
         }
-        Ok(placement.batch.end() < topic.end)
+        Ok(placement.batch.end() < partition.end)
     })?;
     Ok(superseded)
 }

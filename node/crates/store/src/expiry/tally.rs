@@ -39,14 +39,14 @@ struct Piece {
 /// What a batch's records from the partition's first offset on take.
 pub(super) fn retained_bytes(
     view: &View<'_>,
-    topic: &Partition,
+    partition: &Partition,
     placement: &Placement,
 ) -> Result<u64, Unreadable> {
-    let bytes = bytes_of(view.store, view.log, topic, placement)?;
-    if placement.batch.first >= topic.first {
+    let bytes = bytes_of(view.store, view.log, partition, placement)?;
+    if placement.batch.first >= partition.first {
         return Ok(bytes);
     }
-    let sizes = record_sizes(view, topic, placement, |_| Ok(true))?;
+    let sizes = record_sizes(view, partition, placement, |_| Ok(true))?;
     Ok(sizes.iter().map(|(_, bytes)| bytes).sum())
 }
 
@@ -54,17 +54,17 @@ pub(super) fn retained_bytes(
 /// bytes evenly.
 pub(super) fn record_sizes(
     view: &View<'_>,
-    topic: &Partition,
+    partition: &Partition,
     placement: &Placement,
     mut is_wanted: impl FnMut(&[u8]) -> Result<bool, Unreadable>,
 ) -> Result<Vec<(Offset, u64)>, Unreadable> {
     let body = EntryReader::default().read(view.store, placement.batch.entry)?;
     let body = body.ok_or(Unreadable::NotHere)?;
-    let mut overhead = bytes_of(view.store, view.log, topic, placement)?;
+    let mut overhead = bytes_of(view.store, view.log, partition, placement)?;
     let mut sizes = Vec::new();
-    for (offset, record) in records_in(&body, topic, placement)? {
+    for (offset, record) in records_in(&body, partition, placement)? {
         overhead = overhead.saturating_sub(record.len() as u64);
-        if (topic.first..topic.end).contains(&offset) && is_wanted(record)? {
+        if (partition.first..partition.end).contains(&offset) && is_wanted(record)? {
             sizes.push((offset, record.len() as u64));
         }
     }
@@ -85,8 +85,8 @@ impl Tally {
     }
 
     /// Forgets the count if the cleaner may have removed some of the records since.
-    pub fn reset_if_outdated(&mut self, view: &View<'_>, topic: &Partition) {
-        if topic.has_gaps && self.moves_end != view.state.cleaning.moves_end {
+    pub fn reset_if_outdated(&mut self, view: &View<'_>, partition: &Partition) {
+        if partition.has_gaps && self.moves_end != view.state.cleaning.moves_end {
             *self = Self::default();
         }
     }
@@ -95,46 +95,46 @@ impl Tally {
     pub fn update(
         &mut self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         limit: u64,
     ) -> Result<(), Unreadable> {
-        while let Some(gone) = self.pieces.pop_front_if(|piece| piece.end <= topic.first) {
+        while let Some(gone) = self.pieces.pop_front_if(|piece| piece.end <= partition.first) {
             self.bytes -= gone.bytes;
         }
         match self.pieces.front_mut() {
-            Some(cut) if cut.first < topic.first => {
+            Some(cut) if cut.first < partition.first => {
                 let mut bytes = 0;
-                cut.walk(view, topic, |placement| {
-                    bytes += retained_bytes(view, topic, placement)?;
+                cut.walk(view, partition, |placement| {
+                    bytes += retained_bytes(view, partition, placement)?;
                     Ok(())
                 })?;
                 self.bytes = self.bytes - cut.bytes + bytes;
-                (cut.first, cut.bytes) = (topic.first, bytes);
+                (cut.first, cut.bytes) = (partition.first, bytes);
             }
             Some(_) => {}
             None => self.moves_end = view.state.cleaning.moves_end,
         }
-        self.count_on(view, topic, limit)
+        self.count_on(view, partition, limit)
     }
 
     fn count_on(
         &mut self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         limit: u64,
     ) -> Result<(), Unreadable> {
-        self.end = self.end.max(topic.first);
-        if self.end >= topic.end {
+        self.end = self.end.max(partition.first);
+        if self.end >= partition.end {
             return Ok(());
         }
-        let counted = view.store.walk(topic.id, self.end, |placement| {
+        let counted = view.store.walk(partition.id, self.end, |placement| {
             let batch = placement.batch;
-            if batch.first >= topic.end {
+            if batch.first >= partition.end {
                 return Ok(false);
             }
-            let bytes = retained_bytes(view, topic, placement)?;
+            let bytes = retained_bytes(view, partition, placement)?;
             // The view of the log does not hold it yet.
-            if bytes == 0 && batch.first >= topic.first {
+            if bytes == 0 && batch.first >= partition.first {
                 return Ok(false);
             }
             let has_room = |last: &&mut Piece| {
@@ -147,7 +147,7 @@ impl Tally {
                     last.bytes += bytes;
                 }
                 None => {
-                    let first = batch.first.max(topic.first);
+                    let first = batch.first.max(partition.first);
                     self.pieces.push_back(Piece { first, end: batch.end(), batches: 1, bytes });
                 }
             }
@@ -162,7 +162,7 @@ impl Tally {
     pub fn first_within(
         &mut self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         room: u64,
     ) -> Result<Offset, Unreadable> {
         let question = (self.end, self.bytes, room);
@@ -170,13 +170,13 @@ impl Tally {
             return Ok(first);
         }
         let mut excess = self.bytes.saturating_sub(room);
-        let mut first = topic.first;
+        let mut first = partition.first;
         for piece in &self.pieces {
             if excess == 0 {
                 break;
             }
             let is_cut = piece.bytes > excess && piece.bytes > room / PIECES;
-            first = if is_cut { piece.first_after(view, topic, excess)? } else { piece.end };
+            first = if is_cut { piece.first_after(view, partition, excess)? } else { piece.end };
             excess = excess.saturating_sub(piece.bytes);
         }
         self.answer = Some((question, first));
@@ -189,13 +189,14 @@ impl Piece {
     fn walk(
         &self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         mut visit: impl FnMut(&Placement) -> Result<(), Unreadable>,
     ) -> Result<(), Unreadable> {
-        let is_whole = view.store.walk(topic.id, self.first.max(topic.first), |placement| {
-            let is_inside = placement.batch.first < self.end;
-            is_inside.then(|| visit(placement)).transpose().map(|_| is_inside)
-        })?;
+        let is_whole =
+            view.store.walk(partition.id, self.first.max(partition.first), |placement| {
+                let is_inside = placement.batch.first < self.end;
+                is_inside.then(|| visit(placement)).transpose().map(|_| is_inside)
+            })?;
         if is_whole { Ok(()) } else { Err(Unreadable::NotHere) }
     }
 
@@ -203,15 +204,15 @@ impl Piece {
     fn first_after(
         &self,
         view: &View<'_>,
-        topic: &Partition,
+        partition: &Partition,
         mut bytes: u64,
     ) -> Result<Offset, Unreadable> {
         let mut first = self.first;
-        self.walk(view, topic, |placement| {
+        self.walk(view, partition, |placement| {
             if bytes == 0 {
                 return Ok(());
             }
-            for (offset, size) in record_sizes(view, topic, placement, |_| Ok(true))? {
+            for (offset, size) in record_sizes(view, partition, placement, |_| Ok(true))? {
                 if offset >= self.first && bytes > 0 {
                     bytes = bytes.saturating_sub(size);
                     first = offset.plus(1);

@@ -22,12 +22,12 @@ use raftlog_state::{Partition, ShardState};
 use crate::Store;
 use crate::queue::dead_letters::restore_original;
 use crate::queue::lookahead::{Lookahead, Next};
-use crate::queue::records::{Found, Interest, RecordReader, SCAN_BYTES, Span};
+use crate::queue::records::{Found, Interest, RecordRange, RecordReader, SCAN_BYTES};
 use crate::read::locate::Unreadable;
 use crate::read::page::StoredRecord;
 
 /// What one worker gets at once, unless its one record is larger.
-const HAND_BYTES: Size = Size::new("received bytes", 1 << 20, 300);
+const BYTES_PER_WORKER: Size = Size::new("received bytes", 1 << 20, 300);
 /// The records and keys that one choice names, which bounds its entry and the time to apply it.
 const MAX_STEPS: Size = Size::new("steps of a choice", 5000, 5);
 
@@ -40,24 +40,24 @@ pub struct LeaseLimits {
     /// The worker handles other records beside these, unless it is a suspect.
     pub is_concurrent: bool,
     /// The demand's id, or 0.
-    pub demand: u64,
+    pub request_id: u64,
 }
 
 /// What a choice is to be made for.
 pub struct AssignmentInput {
     pub subscription: u32,
-    pub wishes: Vec<LeaseLimits>,
+    pub workers: Vec<LeaseLimits>,
     /// Of all the records together, unless the first is larger.
     pub max_bytes: usize,
     /// Which lane goes first. It counts up, so that none starves.
-    pub turn: usize,
+    pub rotation: usize,
     pub draft: Option<Arc<Choice>>,
 }
 
 /// A record that is to go to a worker.
 pub struct Assigned {
     /// The worker's place among the wishes.
-    pub wish: usize,
+    pub worker: usize,
     pub id: RecordId,
     /// This and the record's offset are those of its origin, if it has been redriven.
     pub partition: u32,
@@ -71,7 +71,7 @@ pub struct Chosen {
     pub choice: Option<Choice>,
     pub epoch: u64,
     /// One for each of its grants.
-    pub dealt: Vec<Assigned>,
+    pub assigned: Vec<Assigned>,
     pub bytes: usize,
     /// It has stopped at a limit, so there may be more to find at once.
     pub is_cut_short: bool,
@@ -96,8 +96,8 @@ impl Cursors {
         Self(cursors.map(|cursor| (PartitionId(cursor.topic), Offset(cursor.offset))).collect())
     }
 
-    fn of(&self, subscription: &Subscription, lane: PartitionId) -> Offset {
-        self.0.get(&lane).copied().unwrap_or_else(|| subscription.lane(lane).cursor)
+    fn of(&self, subscription: &Subscription, partition: PartitionId) -> Offset {
+        self.0.get(&partition).copied().unwrap_or_else(|| subscription.lane(partition).cursor)
     }
 }
 
@@ -111,26 +111,28 @@ pub fn has_work(
     let cursors = Cursors::after(draft);
     subscription.next_redelivery_ms().is_some_and(|due_ms| due_ms <= clock_ms)
         || subscription.ready().next().is_some()
-        || state.cursors_of(subscription).any(|(lane, end)| cursors.of(subscription, lane.id) < end)
+        || state
+            .cursors_of(subscription)
+            .any(|(partition, end)| cursors.of(subscription, partition.id) < end)
 }
 
 pub fn choose(
     store: &Store,
-    order: &AssignmentInput,
+    input: &AssignmentInput,
     lookahead: &mut Lookahead,
 ) -> Result<Chosen, Unreadable> {
     let (state, clock_ms) = (store.state().clone(), store.clock_ms());
-    let Some(mut chooser) = Chooser::new(store, &state, order, lookahead) else {
+    let Some(mut chooser) = Chooser::new(store, &state, input, lookahead) else {
         return Ok(Chosen::default());
     };
     chooser.take_due(clock_ms)?;
     chooser.take_from_free_keys()?;
     let mut cursors = Vec::from_iter(state.cursors_of(chooser.subscription));
-    let first = order.turn % cursors.len().max(1);
+    let first = input.rotation % cursors.len().max(1);
     cursors.rotate_left(first);
     chooser.begin_part();
-    for (lane, end) in cursors {
-        chooser.take_from_cursor(lane, end)?;
+    for (partition, end) in cursors {
+        chooser.take_from_cursor(partition, end)?;
     }
     Ok(chooser.finish(None))
 }
@@ -140,40 +142,43 @@ pub fn choose(
 /// not block.
 pub fn choose_ahead(
     store: &Store,
-    order: &AssignmentInput,
+    input: &AssignmentInput,
     lookahead: &mut Lookahead,
     body: &Bytes,
 ) -> Result<Chosen, Unreadable> {
     let state = store.state().clone();
     let (Some(mut chooser), Ok(append)) =
-        (Chooser::new(store, &state, order, lookahead), AppendCommand::parse(body))
+        (Chooser::new(store, &state, input, lookahead), AppendCommand::parse(body))
     else {
         return Ok(Chosen::default());
     };
-    let is_caught_up =
-        |lane: &&Partition| chooser.cursors.of(chooser.subscription, lane.id) == lane.end;
-    let Some(lane) = state.partition(append.request.topic).filter(is_caught_up) else {
+    let is_caught_up = |partition: &&Partition| {
+        chooser.cursors.of(chooser.subscription, partition.id) == partition.end
+    };
+    let Some(partition) = state.partition(append.request.topic).filter(is_caught_up) else {
         return Ok(Chosen::default());
     };
     let (request, timestamp_ms) =
-        (append.request.encoded(), lane.next_timestamp_ms(append.timestamp_ms));
-    let records = Records::of_request(lane.end, request).map(|(offset, record)| StoredRecord {
-        offset,
-        timestamp_ms,
-        encoded: body.slice_ref(record),
-        has_system_headers: true,
-    });
-    let end = lane.end.plus(append.request.record_count as u32);
-    let span = Span { start: lane.end, end, entry: LogIndex(0), records: records.collect() };
-    chooser.reader.hold(lane.id, span);
-    chooser.take_from_cursor(lane, end)?;
-    Ok(chooser.finish(Some(LatestBatch::new(lane.id, lane.end, request))))
+        (append.request.encoded(), partition.next_timestamp_ms(append.timestamp_ms));
+    let records =
+        Records::of_request(partition.end, request).map(|(offset, record)| StoredRecord {
+            offset,
+            timestamp_ms,
+            encoded: body.slice_ref(record),
+            has_system_headers: true,
+        });
+    let end = partition.end.plus(append.request.record_count as u32);
+    let range =
+        RecordRange { start: partition.end, end, entry: LogIndex(0), records: records.collect() };
+    chooser.reader.keep(partition.id, range);
+    chooser.take_from_cursor(partition, end)?;
+    Ok(chooser.finish(Some(LatestBatch::new(partition.id, partition.end, request))))
 }
 
 /// The records of those leases that are live, as they were dealt.
 pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Assigned)>, Unreadable> {
     let (state, clock_ms) = (store.state().clone(), store.clock_ms());
-    let (mut reader, mut dealt) = (RecordReader::new(store, &state), Vec::new());
+    let (mut reader, mut assigned) = (RecordReader::new(store, &state), Vec::new());
     for lease in leases {
         let Some(subscription) = state.subscriptions.get(lease.subscription) else { continue };
         let id = RecordId::new(lease.topic, lease.offset);
@@ -184,11 +189,12 @@ pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Assigned)>,
             && let Some(found) = reader.record(id)?
         {
             let (partition, record) = restore_original(subscription, found)?;
-            dealt.push((*lease, Assigned { wish: 0, id, partition, record, is_suspect: false }));
+            assigned
+                .push((*lease, Assigned { worker: 0, id, partition, record, is_suspect: false }));
         }
     }
-    dealt.sort_by_key(|(_, it)| it.id);
-    Ok(dealt)
+    assigned.sort_by_key(|(_, it)| it.id);
+    Ok(assigned)
 }
 
 /// What one worker has been dealt so far.
@@ -201,12 +207,12 @@ struct Assignment {
 struct Chooser<'a> {
     state: &'a ShardState,
     subscription: &'a Subscription,
-    order: &'a AssignmentInput,
+    input: &'a AssignmentInput,
     reader: RecordReader<'a>,
     lookahead: &'a mut Lookahead,
     /// The reader's count at which the present part of the choice stops.
     until_bytes: usize,
-    hands: Vec<Assignment>,
+    assignments: Vec<Assignment>,
     /// The hands that can take more are among these. Suspects take theirs from the end.
     open: std::ops::Range<usize>,
     /// How many more records the cursors may lease, or keys they may block.
@@ -222,12 +228,12 @@ impl<'a> Chooser<'a> {
     fn new(
         store: &'a Store,
         state: &'a ShardState,
-        order: &'a AssignmentInput,
+        input: &'a AssignmentInput,
         lookahead: &'a mut Lookahead,
     ) -> Option<Self> {
-        let subscription = state.subscriptions.get(order.subscription)?;
+        let subscription = state.subscriptions.get(input.subscription)?;
         lookahead.follow(subscription);
-        let draft = order.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
+        let draft = input.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
         let passed = draft.into_iter().flat_map(|draft| &draft.passed);
         let passed =
             BTreeMap::from_iter(passed.map(|it| ((it.key, PartitionId(it.topic)), it.into())));
@@ -235,12 +241,12 @@ impl<'a> Chooser<'a> {
         Some(Self {
             state,
             subscription,
-            order,
+            input,
             reader: RecordReader::new(store, state),
             lookahead,
             until_bytes: SCAN_BYTES.get(),
-            hands: vec![Assignment::default(); order.wishes.len()],
-            open: 0..order.wishes.len(),
+            assignments: vec![Assignment::default(); input.workers.len()],
+            open: 0..input.workers.len(),
             room: state.subscriptions.room_of(subscription).saturating_sub(newly_blocked.count()),
             leased_keys: BTreeSet::new(),
             passed,
@@ -259,7 +265,7 @@ impl<'a> Chooser<'a> {
         let Choice { grants, gone, exhausted, .. } = &self.choice;
         let is_at_limit = grants.len() + gone.len() + exhausted.len() + self.passed.len()
             >= MAX_STEPS.get()
-            || self.chosen.bytes >= self.order.max_bytes;
+            || self.chosen.bytes >= self.input.max_bytes;
         self.chosen.is_cut_short |= is_at_limit;
         !is_at_limit && !self.open.is_empty()
     }
@@ -277,13 +283,17 @@ impl<'a> Chooser<'a> {
             let unsettled = &subscription.unsettled()[&id];
             if !self.may_read() {
                 break;
-            } else if unsettled.is_suspect() && self.hands[self.open.end - 1].records > 0 {
+            } else if unsettled.is_suspect() && self.assignments[self.open.end - 1].records > 0 {
                 continue;
             }
             match self.reader.record(id)? {
                 Some(found) => {
-                    _ =
-                        self.deal(found, unsettled.key, Source::Unsettled, unsettled.is_suspect())?
+                    _ = self.assign(
+                        found,
+                        unsettled.key,
+                        Source::Unsettled,
+                        unsettled.is_suspect(),
+                    )?
                 }
                 None => self.choice.gone.push(id.into()),
             }
@@ -293,26 +303,34 @@ impl<'a> Chooser<'a> {
 
     fn take_from_free_keys(&mut self) -> Result<(), Unreadable> {
         let (subscription, state) = (self.subscription, self.state);
-        let wishes = &self.order.wishes[self.open.clone()];
-        let wanted = wishes.iter().map(|it| it.max_records).sum::<usize>().min(MAX_STEPS.get());
+        let workers = &self.input.workers[self.open.clone()];
+        let wanted = workers.iter().map(|it| it.max_records).sum::<usize>().min(MAX_STEPS.get());
         let ready = subscription.ready().take(wanted);
-        let ready = Vec::from_iter(ready.filter_map(|(key, lane)| {
-            Some((key, state.topics.get(lane)?, subscription.blocked().get(&(key, lane))?))
+        let ready = Vec::from_iter(ready.filter_map(|(key, partition)| {
+            Some((
+                key,
+                state.topics.get(partition)?,
+                subscription.blocked().get(&(key, partition))?,
+            ))
         }));
 
         let mut unknown = BTreeMap::<PartitionId, (&Partition, BTreeSet<_>)>::new();
-        for &(key, lane, blocked) in &ready {
-            if let Next::SearchFrom(offset) = self.lookahead.next(key, lane, blocked) {
-                unknown.entry(lane.id).or_insert((lane, BTreeSet::new())).1.insert((offset, key));
+        for &(key, partition, blocked) in &ready {
+            if let Next::SearchFrom(offset) = self.lookahead.next(key, partition, blocked) {
+                unknown
+                    .entry(partition.id)
+                    .or_insert((partition, BTreeSet::new()))
+                    .1
+                    .insert((offset, key));
             }
         }
         self.begin_part();
-        for (lane, keys) in unknown.into_values() {
+        for (partition, keys) in unknown.into_values() {
             if self.may_read() {
                 self.lookahead.search(
                     &mut self.reader,
                     subscription,
-                    lane,
+                    partition,
                     keys,
                     self.until_bytes,
                 )?;
@@ -320,16 +338,16 @@ impl<'a> Chooser<'a> {
         }
 
         self.begin_part();
-        for (key, lane, blocked) in ready {
+        for (key, partition, blocked) in ready {
             while !self.leased_keys.contains(&key) && self.may_read() {
-                match self.lookahead.next(key, lane, blocked) {
+                match self.lookahead.next(key, partition, blocked) {
                     Next::At(offset) => {
-                        match self.reader.record(RecordId { partition: lane.id, offset })? {
+                        match self.reader.record(RecordId { partition: partition.id, offset })? {
                             Some(found) => {
-                                _ = self.deal(found, Some(key), Source::BlockedKey, false)?
+                                _ = self.assign(found, Some(key), Source::BlockedKey, false)?
                             }
                             None => {
-                                self.lookahead.strike_next(key, lane.id);
+                                self.lookahead.forget_next(key, partition.id);
                                 continue;
                             }
                         }
@@ -337,7 +355,7 @@ impl<'a> Chooser<'a> {
                     Next::SearchFrom(_) => self.chosen.is_cut_short = true,
                     Next::Nowhere => {
                         self.choice.exhausted.push(BlockedKey {
-                            topic: lane.id.0,
+                            topic: partition.id.0,
                             key,
                             ..BlockedKey::default()
                         });
@@ -349,37 +367,42 @@ impl<'a> Chooser<'a> {
         Ok(())
     }
 
-    fn take_from_cursor(&mut self, lane: &'a Partition, end: Offset) -> Result<(), Unreadable> {
+    fn take_from_cursor(
+        &mut self,
+        partition: &'a Partition,
+        end: Offset,
+    ) -> Result<(), Unreadable> {
         let subscription = self.subscription;
-        let before = self.cursors.of(subscription, lane.id);
-        let is_redrive = subscription.lane(lane.id).end.is_some();
-        let mut cursor = before.max(lane.first).min(end);
+        let before = self.cursors.of(subscription, partition.id);
+        let is_redrive = subscription.lane(partition.id).end.is_some();
+        let mut cursor = before.max(partition.first).min(end);
         let trimmed = cursor.0.saturating_sub(before.0);
         let (start, mut reached) = (cursor, 0);
-        'lane: while cursor < end && self.may_read() {
-            let Some(span) = self.reader.span(lane, cursor)? else {
+        'partition: while cursor < end && self.may_read() {
+            let Some(range) = self.reader.range(partition, cursor)? else {
                 // Retention has come in between.
                 self.chosen.is_cut_short = true;
                 break;
             };
-            for record in span.records_from(cursor).iter().take_while(|it| it.offset < end) {
+            for record in range.records_from(cursor).iter().take_while(|it| it.offset < end) {
                 cursor = record.offset;
-                let interest = Interest::of(subscription, is_redrive, span.entry, record)?;
+                let interest = Interest::of(subscription, is_redrive, range.entry, record)?;
                 let is_wanted = !matches!(interest, Interest::None);
-                let found = || Found { partition: lane, entry: span.entry, record: record.clone() };
-                if is_wanted && !self.reach(lane.id, cursor, interest.key(), found)? {
-                    break 'lane;
+                let found = || Found { partition, entry: range.entry, record: record.clone() };
+                if is_wanted && !self.reach(partition.id, cursor, interest.key(), found)? {
+                    break 'partition;
                 }
                 reached += 1;
             }
-            cursor = span.end.min(end);
+            cursor = range.end.min(end);
         }
         if cursor > before {
-            self.cursors.0.insert(lane.id, cursor);
+            self.cursors.0.insert(partition.id, cursor);
         }
         // The state counts what a redrive misses. What compaction removes has been superseded.
         if !is_redrive {
-            let has_lost_gaps = subscription.counts.has_seen_erasure && !lane.topic.is_compacted();
+            let has_lost_gaps =
+                subscription.counts.has_seen_erasure && !partition.topic.is_compacted();
             self.choice.missed +=
                 trimmed + if has_lost_gaps { cursor.0 - start.0 - reached } else { 0 };
         }
@@ -389,14 +412,16 @@ impl<'a> Chooser<'a> {
     /// Leases the record at a cursor, or has it wait behind its key. False if the cursor must stop.
     fn reach(
         &mut self,
-        lane: PartitionId,
+        partition: PartitionId,
         offset: Offset,
         key: Option<OrderKey>,
         found: impl FnOnce() -> Found<'a>,
     ) -> Result<bool, Unreadable> {
         let subscription = self.subscription;
         let waiting = key.and_then(|key| {
-            self.passed.get(&(key, lane)).or_else(|| subscription.blocked().get(&(key, lane)))
+            self.passed
+                .get(&(key, partition))
+                .or_else(|| subscription.blocked().get(&(key, partition)))
         });
         let last_waiting = waiting.map(|it| it.last);
         let needs_room = last_waiting.is_none();
@@ -407,10 +432,13 @@ impl<'a> Chooser<'a> {
             !needs_room || subscription.head_of(*key).is_some() || self.leased_keys.contains(key)
         };
         if let Some(key) = key.filter(is_taken) {
-            self.lookahead.pass(key, lane, last_waiting, offset);
+            self.lookahead.pass(key, partition, last_waiting, offset);
             let one_more = |it: &mut Blocked| (it.last, it.count) = (offset, it.count + 1);
-            self.passed.entry((key, lane)).and_modify(one_more).or_insert(Blocked::only(offset));
-        } else if !self.deal(found(), key, Source::Cursor, false)? {
+            self.passed
+                .entry((key, partition))
+                .and_modify(one_more)
+                .or_insert(Blocked::only(offset));
+        } else if !self.assign(found(), key, Source::Cursor, false)? {
             return Ok(false);
         }
         self.room -= usize::from(needs_room);
@@ -418,7 +446,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// Returns whether a hand had room for it. A suspect needs the last open one to be empty.
-    fn deal(
+    fn assign(
         &mut self,
         found: Found<'_>,
         key: Option<OrderKey>,
@@ -426,17 +454,18 @@ impl<'a> Chooser<'a> {
         is_suspect: bool,
     ) -> Result<bool, Unreadable> {
         let bytes = found.record.encoded.len();
-        let is_too_full =
-            |hand: Assignment| hand.records > 0 && hand.bytes + bytes > HAND_BYTES.get();
-        if !is_suspect && is_too_full(self.hands[self.open.start]) {
+        let is_too_full = |assignment: Assignment| {
+            assignment.records > 0 && assignment.bytes + bytes > BYTES_PER_WORKER.get()
+        };
+        if !is_suspect && is_too_full(self.assignments[self.open.start]) {
             self.open.next();
         }
-        let wish = if is_suspect { self.open.next_back() } else { self.open.clone().next() };
-        let Some(wish) = wish else { return Ok(false) };
-        let (LeaseLimits { max_records, lease_ms, demand, .. }, hand) =
-            (self.order.wishes[wish], &mut self.hands[wish]);
-        (hand.records, hand.bytes) = (hand.records + 1, hand.bytes + bytes);
-        if !is_suspect && hand.records >= max_records {
+        let worker = if is_suspect { self.open.next_back() } else { self.open.clone().next() };
+        let Some(worker) = worker else { return Ok(false) };
+        let (LeaseLimits { max_records, lease_ms, request_id, .. }, assignment) =
+            (self.input.workers[worker], &mut self.assignments[worker]);
+        (assignment.records, assignment.bytes) = (assignment.records + 1, assignment.bytes + bytes);
+        if !is_suspect && assignment.records >= max_records {
             self.open.next();
         }
 
@@ -448,30 +477,29 @@ impl<'a> Chooser<'a> {
             lease_ms: if lease_ms == 0 { self.subscription.settings.lease_ms } else { lease_ms },
             source: source.into(),
             is_in_batch: false,
-            demand,
+            demand: request_id,
         });
         self.leased_keys.extend(key);
         let (partition, mut record) = restore_original(self.subscription, found)?;
         // A slice would keep its whole entry in memory.
         record.encoded = Bytes::copy_from_slice(&record.encoded);
         self.chosen.bytes += bytes;
-        self.chosen.dealt.push(Assigned { wish, id, partition, record, is_suspect });
+        self.chosen.assigned.push(Assigned { worker, id, partition, record, is_suspect });
         Ok(true)
     }
 
     fn finish(self, after: Option<LatestBatch>) -> Chosen {
-        let Self { mut choice, chosen, hands, passed, cursors, subscription, order, .. } = self;
-        let cursors = cursors
-            .0
-            .into_iter()
-            .map(|(topic, offset)| RecordId { partition: topic, offset }.into());
+        let Self { mut choice, chosen, assignments, passed, cursors, subscription, input, .. } =
+            self;
+        let cursors =
+            cursors.0.into_iter().map(|(partition, offset)| RecordId { partition, offset }.into());
         choice.cursors = cursors.collect();
-        for (grant, dealt) in choice.grants.iter_mut().zip(&chosen.dealt) {
-            grant.is_in_batch = hands[dealt.wish].records > 1
-                || (order.wishes[dealt.wish].is_concurrent && !dealt.is_suspect);
+        for (grant, assigned) in choice.grants.iter_mut().zip(&chosen.assigned) {
+            grant.is_in_batch = assignments[assigned.worker].records > 1
+                || (input.workers[assigned.worker].is_concurrent && !assigned.is_suspect);
         }
         choice.passed =
-            passed.into_iter().map(|((key, lane), it)| it.to_stored(key, lane)).collect();
+            passed.into_iter().map(|((key, partition), it)| it.to_stored(key, partition)).collect();
         let changes_anything = choice != Choice::default();
         let choice = Choice { revision: subscription.revision, after, ..choice };
         Chosen { choice: changes_anything.then_some(choice), ..chosen }

@@ -65,9 +65,9 @@ pub(super) fn restore_original(
     subscription: &Subscription,
     found: Found<'_>,
 ) -> Result<(u32, StoredRecord), Unreadable> {
-    let Found { partition: topic, entry, record } = found;
-    if subscription.lane(topic.id).end.is_none() {
-        return Ok((topic.number, record));
+    let Found { partition, entry, record } = found;
+    if subscription.lane(partition.id).end.is_none() {
+        return Ok((partition.number, record));
     }
     let mut decoded =
         Record::decode(record.encoded.clone()).map_err(|it| malformed_record(entry, &it))?;
@@ -82,6 +82,6 @@ pub(super) fn restore_original(
             let encoded = decoded.encode_to_vec().into();
             (partition as u32, StoredRecord { offset: Offset(offset), encoded, ..record })
         }
-        _ => (topic.number, record),
+        _ => (partition.number, record),
     })
 }

@@ -20,13 +20,13 @@ const OFFSETS_PER_KEY: Size = Size::new("look-ahead", 8, 1);
 
 /// All the records of one key from `start` up to `end`. That is a fact about the log, so it stays true
 /// whatever becomes of the choice that found it out.
-struct Known {
+struct KnownOffsets {
     start: Offset,
     end: Offset,
     offsets: VecDeque<Offset>,
 }
 
-impl Known {
+impl KnownOffsets {
     fn nothing_from(start: Offset) -> Self {
         Self { start, end: start, offsets: VecDeque::new() }
     }
@@ -50,7 +50,7 @@ pub(super) enum Next {
 
 #[derive(Default)]
 pub struct Lookahead {
-    keys: BTreeMap<(OrderKey, PartitionId), Known>,
+    keys: BTreeMap<(OrderKey, PartitionId), KnownOffsets>,
     settings: Arc<SubscriptionSettings>,
 }
 
@@ -68,23 +68,26 @@ impl Lookahead {
     pub(super) fn pass(
         &mut self,
         key: OrderKey,
-        lane: PartitionId,
+        partition: PartitionId,
         after: Option<Offset>,
         offset: Offset,
     ) {
         if after.is_none() {
-            self.keys.insert((key, lane), Known::nothing_from(offset));
+            self.keys.insert((key, partition), KnownOffsets::nothing_from(offset));
         }
-        if let Some(known) = self.keys.get_mut(&(key, lane)) {
+        if let Some(known) = self.keys.get_mut(&(key, partition)) {
             known.add(after.map_or(offset, |last| last.plus(1)), offset);
         }
     }
 
-    pub(super) fn next(&mut self, key: OrderKey, lane: &Partition, blocked: &Blocked) -> Next {
-        let from = blocked.from.max(lane.first);
-        let known = self.keys.entry((key, lane.id)).or_insert_with(|| Known::nothing_from(from));
+    pub(super) fn next(&mut self, key: OrderKey, partition: &Partition, blocked: &Blocked) -> Next {
+        let from = blocked.from.max(partition.first);
+        let known = self
+            .keys
+            .entry((key, partition.id))
+            .or_insert_with(|| KnownOffsets::nothing_from(from));
         if !(known.start..=known.end).contains(&from) {
-            *known = Known::nothing_from(from);
+            *known = KnownOffsets::nothing_from(from);
         }
         known.start = from;
         known.offsets.retain(|&offset| offset >= from);
@@ -96,8 +99,8 @@ impl Lookahead {
     }
 
     /// The record that [`Self::next`] has named is no longer in the log.
-    pub(super) fn strike_next(&mut self, key: OrderKey, lane: PartitionId) {
-        self.keys.entry((key, lane)).and_modify(|known| _ = known.offsets.pop_front());
+    pub(super) fn forget_next(&mut self, key: OrderKey, partition: PartitionId) {
+        self.keys.entry((key, partition)).and_modify(|known| _ = known.offsets.pop_front());
     }
 
     /// Searches for the next record of each key, from the offset that comes with it, until the
@@ -106,27 +109,27 @@ impl Lookahead {
         &mut self,
         reader: &mut RecordReader<'_>,
         subscription: &Subscription,
-        lane: &Partition,
+        partition: &Partition,
         mut wanted: BTreeSet<(Offset, OrderKey)>,
         until_bytes: usize,
     ) -> Result<(), Unreadable> {
-        let is_redrive = subscription.lane(lane.id).end.is_some();
+        let is_redrive = subscription.lane(partition.id).end.is_some();
         let last_of =
-            |key| subscription.blocked().get(&(key, lane.id)).map_or(Offset(0), |it| it.last);
+            |key| subscription.blocked().get(&(key, partition.id)).map_or(Offset(0), |it| it.last);
         while let Some(&(start, _)) = wanted.first() {
             // One pass goes on for as long as some key's search is under way.
             let (mut position, mut sought) = (start, BTreeSet::new());
             let mut is_cut_short;
             loop {
-                let Some(span) = reader.span(lane, position)? else { return Ok(()) };
-                while let Some(&(_, key)) = wanted.first().filter(|(from, _)| *from < span.end) {
+                let Some(range) = reader.range(partition, position)? else { return Ok(()) };
+                while let Some(&(_, key)) = wanted.first().filter(|(from, _)| *from < range.end) {
                     wanted.pop_first();
                     sought.insert((last_of(key), key));
                 }
-                for record in span.records_from(position) {
+                for record in range.records_from(position) {
                     if let Some(key) =
-                        Interest::of(subscription, is_redrive, span.entry, record)?.key()
-                        && let Some(known) = self.keys.get_mut(&(key, lane.id))
+                        Interest::of(subscription, is_redrive, range.entry, record)?.key()
+                        && let Some(known) = self.keys.get_mut(&(key, partition.id))
                     {
                         known.add(start, record.offset);
                         if !sought.is_empty() && !known.offsets.is_empty() {
@@ -134,14 +137,14 @@ impl Lookahead {
                         }
                     }
                 }
-                position = span.end;
+                position = range.end;
                 is_cut_short = reader.read_bytes >= until_bytes;
                 if is_cut_short || sought.last().is_none_or(|(last, _)| *last < position) {
                     break;
                 }
             }
             for (_, key) in sought {
-                self.keys.entry((key, lane.id)).and_modify(|it| it.end = it.end.max(position));
+                self.keys.entry((key, partition.id)).and_modify(|it| it.end = it.end.max(position));
             }
             if is_cut_short {
                 break;

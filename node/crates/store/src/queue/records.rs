@@ -21,14 +21,14 @@ const LOOKUP_BYTES: usize = 256;
 const BATCHES_PER_LOOKUP: usize = 32;
 
 /// The records that exist from `start` up to `end`.
-pub(super) struct Span {
+pub(super) struct RecordRange {
     pub start: Offset,
     pub end: Offset,
     pub entry: LogIndex,
     pub records: Vec<StoredRecord>,
 }
 
-impl Span {
+impl RecordRange {
     pub fn records_from(&self, offset: Offset) -> &[StoredRecord] {
         &self.records[self.records.partition_point(|it| it.offset < offset)..]
     }
@@ -39,8 +39,8 @@ pub(super) struct RecordReader<'a> {
     store: &'a Store,
     state: &'a ShardState,
     /// By where they end.
-    spans: BTreeMap<(PartitionId, Offset), Arc<Span>>,
-    held_bytes: usize,
+    ranges: BTreeMap<(PartitionId, Offset), Arc<RecordRange>>,
+    kept_bytes: usize,
     /// What the last look-up has found after the batch that it was for.
     following: (PartitionId, VecDeque<Placement>),
     entries: EntryReader,
@@ -52,61 +52,65 @@ impl<'a> RecordReader<'a> {
         Self {
             store,
             state,
-            spans: BTreeMap::new(),
-            held_bytes: 0,
+            ranges: BTreeMap::new(),
+            kept_bytes: 0,
             following: (PartitionId(0), VecDeque::new()),
             entries: EntryReader::default(),
             read_bytes: 0,
         }
     }
 
-    pub fn hold(&mut self, topic: PartitionId, span: Span) -> Arc<Span> {
-        let span = Arc::new(span);
-        self.spans.insert((topic, span.end), span.clone());
-        span
+    pub fn keep(&mut self, partition: PartitionId, range: RecordRange) -> Arc<RecordRange> {
+        let range = Arc::new(range);
+        self.ranges.insert((partition, range.end), range.clone());
+        range
     }
 
     /// The span that covers an offset below the topic's end. `None` if the offset has been trimmed.
-    pub fn span(
+    pub fn range(
         &mut self,
-        topic: &Partition,
+        partition: &Partition,
         offset: Offset,
-    ) -> Result<Option<Arc<Span>>, Unreadable> {
-        let mut later = self.spans.range((topic.id, offset.plus(1))..);
-        if let Some(((id, _), span)) = later.next()
-            && *id == topic.id
-            && span.start <= offset
+    ) -> Result<Option<Arc<RecordRange>>, Unreadable> {
+        let mut later = self.ranges.range((partition.id, offset.plus(1))..);
+        if let Some(((id, _), range)) = later.next()
+            && *id == partition.id
+            && range.start <= offset
         {
-            return Ok(Some(span.clone()));
+            return Ok(Some(range.clone()));
         }
-        if self.held_bytes > SCAN_BYTES.get() {
-            (self.spans, self.held_bytes) = Default::default();
+        if self.kept_bytes > SCAN_BYTES.get() {
+            (self.ranges, self.kept_bytes) = Default::default();
         }
-        Ok(self.read_span(topic, offset)?.map(|span| self.hold(topic.id, span)))
+        Ok(self.read_range(partition, offset)?.map(|range| self.keep(partition.id, range)))
     }
 
-    fn read_span(&mut self, topic: &Partition, offset: Offset) -> Result<Option<Span>, Unreadable> {
+    fn read_range(
+        &mut self,
+        partition: &Partition,
+        offset: Offset,
+    ) -> Result<Option<RecordRange>, Unreadable> {
         loop {
             let (id, following) = &self.following;
-            if *id != topic.id || following.front().is_none_or(|it| it.batch.first != offset) {
-                let found = self.store.locate(topic.id, offset, BATCHES_PER_LOOKUP)?;
+            if *id != partition.id || following.front().is_none_or(|it| it.batch.first != offset) {
+                let found = self.store.locate(partition.id, offset, BATCHES_PER_LOOKUP)?;
                 let Some(found) = found else { return Ok(None) };
-                self.following = (topic.id, found.into());
+                self.following = (partition.id, found.into());
             }
             let Some(placement @ Placement { batch, .. }) = self.following.1.pop_front() else {
                 let (entry, records) = (LogIndex(0), Vec::new());
-                return Ok(Some(Span { start: offset, end: topic.end, entry, records }));
+                return Ok(Some(RecordRange { start: offset, end: partition.end, entry, records }));
             };
             let is_new_entry = !self.entries.holds(batch.entry);
             let Some(body) = self.entries.read(self.store, batch.entry)? else { continue };
             let bytes = LOOKUP_BYTES + if is_new_entry { body.len() } else { 0 };
             self.read_bytes += bytes;
-            self.held_bytes += bytes;
+            self.kept_bytes += bytes;
 
-            let erased = self.state.erased_in(&topic.topic);
+            let erased = self.state.erased_in(&partition.topic);
             let has_system_headers = self.state.has_system_headers(placement.origin);
             let mut records = Vec::with_capacity(placement.records_left as usize);
-            for (offset, record) in records_in(&body, topic, &placement)? {
+            for (offset, record) in records_in(&body, partition, &placement)? {
                 if !is_erased(&erased, &placement, record)? {
                     let (timestamp_ms, encoded) = (batch.timestamp_ms, body.slice_ref(record));
                     records.push(StoredRecord {
@@ -117,22 +121,18 @@ impl<'a> RecordReader<'a> {
                     });
                 }
             }
-            self.held_bytes += records.len() * size_of::<StoredRecord>();
+            self.kept_bytes += records.len() * size_of::<StoredRecord>();
             let start = offset.min(batch.first);
-            return Ok(Some(Span { start, end: batch.end(), entry: batch.entry, records }));
+            return Ok(Some(RecordRange { start, end: batch.end(), entry: batch.entry, records }));
         }
     }
 
     /// With its partition and its entry. `None` if it has been removed.
     pub fn record(&mut self, id: RecordId) -> Result<Option<Found<'a>>, Unreadable> {
-        let Some(topic) = self.state.topics.get(id.partition) else { return Ok(None) };
-        let Some(span) = self.span(topic, id.offset)? else { return Ok(None) };
-        let record = span.records_from(id.offset).first().filter(|it| it.offset == id.offset);
-        Ok(record.map(|record| Found {
-            partition: topic,
-            entry: span.entry,
-            record: record.clone(),
-        }))
+        let Some(partition) = self.state.topics.get(id.partition) else { return Ok(None) };
+        let Some(range) = self.range(partition, id.offset)? else { return Ok(None) };
+        let record = range.records_from(id.offset).first().filter(|it| it.offset == id.offset);
+        Ok(record.map(|record| Found { partition, entry: range.entry, record: record.clone() }))
     }
 }
 

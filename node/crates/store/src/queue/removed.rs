@@ -28,9 +28,9 @@ pub fn removed(store: &Store) -> Result<Removed, Unreadable> {
             if room == 0 {
                 break;
             }
-            let Some(topic) = state.topics.get(id.partition) else { continue };
-            let may_be_erased = !state.erased_in(&topic.topic).is_empty();
-            if id.offset < topic.first || (may_be_erased && reader.record(id)?.is_none()) {
+            let Some(partition) = state.topics.get(id.partition) else { continue };
+            let may_be_erased = !state.erased_in(&partition.topic).is_empty();
+            if id.offset < partition.first || (may_be_erased && reader.record(id)?.is_none()) {
                 records.push(id.into());
                 room -= 1;
             }

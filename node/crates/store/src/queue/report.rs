@@ -78,7 +78,8 @@ impl Figures {
         subscription: &Subscription,
         clock_ms: u64,
     ) -> Self {
-        let is_trimmed = |lane, offset| state.topics.get(lane).is_none_or(|it| offset < it.first);
+        let is_trimmed =
+            |partition, offset| state.topics.get(partition).is_none_or(|it| offset < it.first);
         let mut figures = Self {
             backlog: subscription.counts.redriven,
             dead_letters: subscription.counts.dead_letters,
@@ -87,13 +88,13 @@ impl Figures {
             is_full: state.subscriptions.room_of(subscription) == 0,
             ..Self::default()
         };
-        for topic in partitions {
-            let cursor = subscription.lane(topic.id).cursor;
-            figures.backlog += topic.end.0.saturating_sub(cursor.max(topic.first).0);
-            figures.missed += topic.first.0.saturating_sub(cursor.0);
+        for partition in partitions {
+            let cursor = subscription.lane(partition.id).cursor;
+            figures.backlog += partition.end.0.saturating_sub(cursor.max(partition.first).0);
+            figures.missed += partition.first.0.saturating_sub(cursor.0);
         }
-        for (&(_, lane), blocked) in subscription.blocked() {
-            *if is_trimmed(lane, blocked.last) {
+        for (&(_, partition), blocked) in subscription.blocked() {
+            *if is_trimmed(partition, blocked.last) {
                 &mut figures.missed
             } else {
                 &mut figures.backlog
@@ -119,10 +120,11 @@ pub fn oldest_timestamp_ms(
     subscription: &Subscription,
 ) -> Result<Option<i64>, Unreadable> {
     let (positions, mut timestamps) = (subscription.positions(), Vec::new());
-    for (topic, end) in state.cursors_of(subscription) {
-        let position = positions.get(&topic.id).map_or(topic.first, |it| topic.first.max(*it));
+    for (partition, end) in state.cursors_of(subscription) {
+        let position =
+            positions.get(&partition.id).map_or(partition.first, |it| partition.first.max(*it));
         if position < end {
-            let found = store.locate(topic.id, position, 1)?.unwrap_or_default();
+            let found = store.locate(partition.id, position, 1)?.unwrap_or_default();
             timestamps.extend(found.first().map(|it| it.batch.timestamp_ms));
         }
     }

@@ -54,20 +54,20 @@ impl Store {
     /// none only if no record follows. `None` if that offset has been trimmed, or the topic deleted. Blocks.
     pub fn locate(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         offset: Offset,
         limit: usize,
     ) -> Result<Option<Vec<Placement>>, Unreadable> {
         loop {
             let state = self.state();
-            if state.topics.get(topic).is_none_or(|topic| offset < topic.first) {
+            if state.topics.get(partition).is_none_or(|partition| offset < partition.first) {
                 return Ok(None);
             }
             let moves = state.live_start()..LogIndex(state.cleaning.moves_end);
             drop(state);
 
             let start = moves.start;
-            let originals = self.index.find_from(topic, offset, start, limit);
+            let originals = self.index.find_from(partition, offset, start, limit);
             let mut found = Vec::from_iter(
                 originals.map_err(Unreadable::Index)?.into_iter().map(Placement::from),
             );
@@ -76,8 +76,10 @@ impl Store {
             if holds_it(&found) {
                 return Ok(Some(found));
             }
-            let moved =
-                self.index.find_moved(topic, offset, moves, limit).map_err(Unreadable::Index)?;
+            let moved = self
+                .index
+                .find_moved(partition, offset, moves, limit)
+                .map_err(Unreadable::Index)?;
             if !moved.is_empty() {
                 found = moved;
             }
@@ -98,7 +100,7 @@ impl Store {
     /// move that is still to come.
     pub fn locate_key(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         key: &[u8],
         before: Offset,
         limit: usize,
@@ -108,7 +110,7 @@ impl Store {
             if !self.is_complete() {
                 return Err(Unreadable::NotHere);
             }
-            let found = self.index.find_key_anywhere(topic, key, before, limit);
+            let found = self.index.find_key_anywhere(partition, key, before, limit);
             if self.log_start() == log_start {
                 return found.map_err(Unreadable::Index);
             }
@@ -118,11 +120,11 @@ impl Store {
     /// As [`Store::locate`], if that takes only the heap and the batch has not been moved.
     pub fn locate_cached(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         offset: Offset,
         limit: usize,
     ) -> Option<Vec<Placement>> {
-        let batches = self.index.find_cached(topic, offset, limit)?;
+        let batches = self.index.find_cached(partition, offset, limit)?;
         let is_live = batches.first()?.entry >= self.state().live_start();
         is_live.then(|| batches.into_iter().map(Placement::from).collect())
     }
@@ -131,14 +133,14 @@ impl Store {
     /// Returns false if a trim or a deletion came in between. Blocks.
     pub fn walk(
         &self,
-        topic: PartitionId,
+        partition: PartitionId,
         mut from: Offset,
         mut visit: impl FnMut(&Placement) -> Result<bool, Unreadable>,
     ) -> Result<bool, Unreadable> {
         // Most walks end at their first batch.
         let mut limit = 1;
         loop {
-            let Some(found) = self.locate(topic, from, limit)? else { return Ok(false) };
+            let Some(found) = self.locate(partition, from, limit)? else { return Ok(false) };
             let Some(last) = found.last() else { return Ok(true) };
             (from, limit) = (last.batch.end(), BATCHES_PER_LOOKUP.get());
             for placement in &found {
@@ -172,7 +174,7 @@ impl EntryReader {
 /// The records of a topic's batch, in the body of its entry.
 pub fn records_in<'a>(
     body: &'a [u8],
-    topic: &Partition,
+    partition: &Partition,
     placement: &Placement,
 ) -> Result<Records<'a>, Unreadable> {
     let batch = &placement.batch;
@@ -181,7 +183,7 @@ pub fn records_in<'a>(
         moved.filter(|it| it.first == batch.first).map(|it| it.records())
     } else if let Some(batches) = Transaction::batches_in(body) {
         let mut requests = Vec::from_iter(batches.into_iter().map(|it| it.request));
-        requests.retain(|it| it.topic == &*topic.name && it.deliver_at_ms.is_none());
+        requests.retain(|it| it.topic == &*partition.name && it.deliver_at_ms.is_none());
         let count: usize = requests.iter().map(|it| it.record_count).sum();
         let encoded = requests.iter().map(|it| it.encoded()).collect();
         (count == batch.records as usize).then(|| Records::of_requests(batch.first, encoded))

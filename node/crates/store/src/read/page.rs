@@ -105,11 +105,11 @@ pub struct Scan {
     pub size_of: fn(&StoredRecord) -> usize,
 }
 
-type HeldBatch = (Placement, Vec<(Offset, Bytes)>);
+type CurrentBatch = (Placement, Vec<(Offset, Bytes)>);
 
 pub struct PageBuilder {
     store: Arc<Store>,
-    topic: Partition,
+    partition: Partition,
     query: Query,
     limits: Limits,
     size_of: fn(&StoredRecord) -> usize,
@@ -128,17 +128,14 @@ pub struct PageBuilder {
 }
 
 impl PageBuilder {
-    pub fn new(
-        store: Arc<Store>,
-        Scan { partition: topic, from, query, limits, size_of }: Scan,
-    ) -> Self {
+    pub fn new(store: Arc<Store>, Scan { partition, from, query, limits, size_of }: Scan) -> Self {
         let state = store.state();
         let (erased, system_headers_from) =
-            (state.erased_in(&topic.topic), state.system_headers_from());
+            (state.erased_in(&partition.topic), state.system_headers_from());
         drop(state);
         Self {
             store,
-            topic,
+            partition,
             query,
             limits,
             size_of,
@@ -156,7 +153,7 @@ impl PageBuilder {
     }
 
     pub fn finish(self) -> Page {
-        Page { records: self.records, next: self.cursor, end: self.topic.end }
+        Page { records: self.records, next: self.cursor, end: self.partition.end }
     }
 
     /// The size of the records so far.
@@ -201,24 +198,25 @@ impl PageBuilder {
     }
 
     fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Unreadable> {
-        while self.cursor < self.topic.end {
-            let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+        while self.cursor < self.partition.end {
+            let (id, limit) =
+                (self.partition.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
             let found = match source {
                 Source::Cache => self.store.locate_cached(id, self.cursor, limit),
                 Source::Disk => self.store.locate(id, self.cursor, limit)?,
             };
             let Some(found) = found else { return Ok(Filled::NotCached) };
             if found.is_empty() {
-                self.cursor = self.topic.end;
+                self.cursor = self.partition.end;
             }
             for placement @ Placement { batch, .. } in &found {
-                self.cursor = self.cursor.max(batch.first).min(self.topic.end);
+                self.cursor = self.cursor.max(batch.first).min(self.partition.end);
                 // A client may take an empty page of an unfiltered read for the end.
                 let may_end = !(tags.is_empty() && self.records.is_empty());
                 let has_done_enough = self.scanned_bytes > MAX_SCANNED_BYTES.get()
                     || (self.scanned_bytes > 0 && self.is_late());
                 if self.is_full()
-                    || self.cursor == self.topic.end
+                    || self.cursor == self.partition.end
                     || (may_end && has_done_enough)
                     || self.is_abandoned()
                 {
@@ -240,7 +238,7 @@ impl PageBuilder {
                 }
                 let from = self.cursor;
                 for (offset, record) in
-                    records_in(&body, &self.topic, placement)?.skip_while(|it| it.0 < from)
+                    records_in(&body, &self.partition, placement)?.skip_while(|it| it.0 < from)
                 {
                     self.cursor = offset;
                     let is_wanted = (tags.is_empty()
@@ -258,15 +256,16 @@ impl PageBuilder {
 
     /// The index knows only hashes, so each record is compared with the key.
     fn go_back(&mut self, key: &[u8]) -> Result<(), Unreadable> {
-        let mut held: Option<HeldBatch> = None;
+        let mut current: Option<CurrentBatch> = None;
         while !self.is_full() {
-            let (id, limit) = (self.topic.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+            let (id, limit) =
+                (self.partition.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
             let candidates = self.store.locate_key(id, key, self.cursor, limit)?;
             if candidates.is_empty() {
                 return Ok(());
             }
             for offset in candidates {
-                if held.as_ref().is_none_or(|(held, _)| offset < held.batch.first) {
+                if current.as_ref().is_none_or(|(current, _)| offset < current.batch.first) {
                     // An empty page would mean that there are no more.
                     let has_done_enough = (self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES
                         || self.is_late())
@@ -274,11 +273,11 @@ impl PageBuilder {
                     if has_done_enough || self.is_abandoned() {
                         return Ok(());
                     }
-                    held = self.batch_at(offset)?;
+                    current = self.batch_at(offset)?;
                 }
                 // Retention has deleted it, and so all before it.
                 let Some((placement @ Placement { batch, .. }, records)) =
-                    held.as_ref().filter(|_| offset >= self.topic.first)
+                    current.as_ref().filter(|_| offset >= self.partition.first)
                 else {
                     return Ok(());
                 };
@@ -302,9 +301,11 @@ impl PageBuilder {
     }
 
     /// If the offset is in a gap, the batch has no record for it.
-    fn batch_at(&mut self, offset: Offset) -> Result<Option<HeldBatch>, Unreadable> {
+    fn batch_at(&mut self, offset: Offset) -> Result<Option<CurrentBatch>, Unreadable> {
         loop {
-            let Some(found) = self.store.locate(self.topic.id, offset, 1)? else { return Ok(None) };
+            let Some(found) = self.store.locate(self.partition.id, offset, 1)? else {
+                return Ok(None);
+            };
             let Some(placement) = found.first().filter(|it| it.batch.first <= offset) else {
                 let gap = Batch { first: offset, records: 0, timestamp_ms: 0, entry: LogIndex(0) };
                 return Ok(Some((gap.into(), Vec::new())));
@@ -313,7 +314,7 @@ impl PageBuilder {
                 continue;
             };
             self.keyed_bytes += LOOKUP_BYTES + body.len();
-            let records = records_in(&body, &self.topic, placement)?
+            let records = records_in(&body, &self.partition, placement)?
                 .map(|(at, record)| (at, body.slice_ref(record)));
             return Ok(Some((*placement, records.collect())));
         }

@@ -28,11 +28,11 @@ impl std::ops::AddAssign for Amount {
 }
 
 /// The first offset at or after a time, or else the end.
-pub fn offset_at(store: &Store, topic: &Partition, time_ms: i64) -> Result<Offset, Unreadable> {
-    let (mut low, mut high) = (topic.first, topic.end);
+pub fn offset_at(store: &Store, partition: &Partition, time_ms: i64) -> Result<Offset, Unreadable> {
+    let (mut low, mut high) = (partition.first, partition.end);
     while low < high {
         let middle = Offset(low.0.midpoint(high.0));
-        match store.locate(topic.id, middle, 1)?.map(|found| found.first().map(|it| it.batch)) {
+        match store.locate(partition.id, middle, 1)?.map(|found| found.first().map(|it| it.batch)) {
             Some(Some(batch)) if batch.timestamp_ms < time_ms => low = batch.end().min(high),
             Some(next) => high = next.map_or(middle, |batch| batch.first.clamp(low, middle)),
             // Retention has deleted it meanwhile.
@@ -45,10 +45,10 @@ pub fn offset_at(store: &Store, topic: &Partition, time_ms: i64) -> Result<Offse
 /// The timestamp of the batch that has an offset, unless that batch is gone.
 pub fn timestamp_at(
     store: &Store,
-    topic: PartitionId,
+    partition: PartitionId,
     offset: Offset,
 ) -> Result<Option<i64>, Unreadable> {
-    let found = store.locate(topic, offset, 1)?.unwrap_or_default();
+    let found = store.locate(partition, offset, 1)?.unwrap_or_default();
     let batch = found.first().map(|placement| placement.batch);
     Ok(batch.filter(|batch| batch.first <= offset).map(|batch| batch.timestamp_ms))
 }
@@ -56,15 +56,15 @@ pub fn timestamp_at(
 /// The first record whose own time is at least `time_ms`, with that time.
 pub fn first_by_event_time(
     store: &Arc<Store>,
-    topic: &Partition,
+    partition: &Partition,
     time_ms: i64,
 ) -> Result<Option<(Offset, i64)>, Unreadable> {
-    for (offsets, timestamp_ms) in topic.places_of_event_time(time_ms) {
-        let mut stretch = topic.clone();
-        (stretch.first, stretch.end) = (offsets.start, offsets.end);
-        let mut from = offset_at(store, &stretch, timestamp_ms)?;
-        while from < stretch.end {
-            let page = read_page(store, &stretch, from, Query::Tagged(Arc::default()))?.finish();
+    for (offsets, timestamp_ms) in partition.places_of_event_time(time_ms) {
+        let mut candidates = partition.clone();
+        (candidates.first, candidates.end) = (offsets.start, offsets.end);
+        let mut from = offset_at(store, &candidates, timestamp_ms)?;
+        while from < candidates.end {
+            let page = read_page(store, &candidates, from, Query::Tagged(Arc::default()))?.finish();
             for record in &page.records {
                 // The leader has checked every record, so one that does not parse has no time.
                 let own = own_time(&record.encoded).ok().flatten();
@@ -74,7 +74,7 @@ pub fn first_by_event_time(
                 }
             }
             // Retention may have passed it meanwhile.
-            let Some(first) = store.state().topics.get(topic.id).map(|now| now.first) else {
+            let Some(first) = store.state().topics.get(partition.id).map(|now| now.first) else {
                 return Ok(None);
             };
             from = page.next.max(first);
@@ -85,25 +85,29 @@ pub fn first_by_event_time(
 
 fn read_page(
     store: &Arc<Store>,
-    topic: &Partition,
+    partition: &Partition,
     from: Offset,
     query: Query,
 ) -> Result<PageBuilder, Unreadable> {
     let limits = Limits::new(0, 0);
     let scan =
-        Scan { partition: topic.clone(), from, query, limits, size_of: |it| it.encoded.len() };
+        Scan { partition: partition.clone(), from, query, limits, size_of: |it| it.encoded.len() };
     let mut builder = PageBuilder::new(store.clone(), scan);
     builder.fill_from_disk(CancellationToken::new())?;
     Ok(builder)
 }
 
 /// Where the last `count` records that exist begin.
-pub fn offset_of_last(store: &Store, topic: &Partition, count: u64) -> Result<Offset, Unreadable> {
+pub fn offset_of_last(
+    store: &Store,
+    partition: &Partition,
+    count: u64,
+) -> Result<Offset, Unreadable> {
     // The search goes back in ever larger steps, and then bisects the step that was too large.
-    let (mut from, mut missing, mut step, mut has_overshot) = (topic.end, count, count, false);
-    while missing > 0 && from > topic.first {
-        let earlier = Offset(from.0.saturating_sub(step.max(missing))).max(topic.first);
-        let found = measure(store, topic, earlier..from)?.records;
+    let (mut from, mut missing, mut step, mut has_overshot) = (partition.end, count, count, false);
+    while missing > 0 && from > partition.first {
+        let earlier = Offset(from.0.saturating_sub(step.max(missing))).max(partition.first);
+        let found = measure(store, partition, earlier..from)?.records;
         step = from.0 - earlier.0;
         if found <= missing {
             (from, missing) = (earlier, missing - found);
@@ -117,17 +121,19 @@ pub fn offset_of_last(store: &Store, topic: &Partition, count: u64) -> Result<Of
 /// The records among `offsets` that a reader would get.
 pub fn measure(
     store: &Store,
-    topic: &Partition,
+    partition: &Partition,
     mut offsets: Range<Offset>,
 ) -> Result<Amount, Unreadable> {
-    let (erased, log) = (store.state().erased_in(&topic.topic), store.log().view());
+    let (erased, log) = (store.state().erased_in(&partition.topic), store.log().view());
     let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
     // It begins again where a trim or a purge has cut it short.
     loop {
-        let Some(first) = store.state().topics.get(topic.id).map(|now| now.first) else { break };
+        let Some(first) = store.state().topics.get(partition.id).map(|now| now.first) else {
+            break;
+        };
         offsets.start = offsets.start.max(first);
         let mut was_purged = false;
-        let has_ended = store.walk(topic.id, offsets.start, |placement| {
+        let has_ended = store.walk(partition.id, offsets.start, |placement| {
             let batch = &placement.batch;
             if batch.first >= offsets.end || offsets.is_empty() {
                 return Ok(false);
@@ -140,12 +146,12 @@ pub fn measure(
                 };
                 records = 0;
                 for (_, record) in
-                    records_in(&body, topic, placement)?.filter(|it| offsets.contains(&it.0))
+                    records_in(&body, partition, placement)?.filter(|it| offsets.contains(&it.0))
                 {
                     records += u64::from(!is_erased(&erased, placement, record)?);
                 }
             }
-            let bytes = bytes_of(store, &log, topic, placement)? * records
+            let bytes = bytes_of(store, &log, partition, placement)? * records
                 / u64::from(placement.records_left);
             amount += Amount { records, bytes };
             offsets.start = batch.end();
@@ -159,14 +165,15 @@ pub fn measure(
 }
 
 /// About what a topic holds, from looking at no more than `batches` of it. Erased records count.
-pub fn estimate(store: &Store, topic: &Partition, batches: u64) -> Result<Amount, Unreadable> {
+pub fn estimate(store: &Store, partition: &Partition, batches: u64) -> Result<Amount, Unreadable> {
     const BATCHES_PER_SAMPLE: u64 = 8;
     let log = store.log().view();
-    let step = (topic.end.0 - topic.first.0).div_ceil(batches.div_ceil(BATCHES_PER_SAMPLE)).max(1);
+    let step =
+        (partition.end.0 - partition.first.0).div_ceil(batches.div_ceil(BATCHES_PER_SAMPLE)).max(1);
     let (mut records, mut bytes) = (0.0, 0.0);
-    for start in (topic.first.0..topic.end.0).step_by(step as usize) {
-        let end = topic.end.0.min(start + step);
-        let found = store.locate(topic.id, Offset(start), BATCHES_PER_SAMPLE as usize)?;
+    for start in (partition.first.0..partition.end.0).step_by(step as usize) {
+        let end = partition.end.0.min(start + step);
+        let found = store.locate(partition.id, Offset(start), BATCHES_PER_SAMPLE as usize)?;
         let sample = found.unwrap_or_default();
         let Some(last) = sample.last() else { continue };
         let scale = (end - start) as f64 / (last.batch.end().0.min(end) - start) as f64;
@@ -174,7 +181,7 @@ pub fn estimate(store: &Store, topic: &Partition, batches: u64) -> Result<Amount
             let overlap = batch.end().0.min(end).saturating_sub(batch.first.0.max(start));
             let weight = scale * overlap as f64 / f64::from(batch.records);
             records += weight * f64::from(placement.records_left);
-            bytes += weight * bytes_of(store, &log, topic, placement)? as f64;
+            bytes += weight * bytes_of(store, &log, partition, placement)? as f64;
         }
     }
     Ok(Amount { records: records.round() as u64, bytes: bytes.round() as u64 })
@@ -183,13 +190,13 @@ pub fn estimate(store: &Store, topic: &Partition, batches: u64) -> Result<Amount
 /// The records below `before` that have a key.
 pub fn measure_key(
     store: &Arc<Store>,
-    topic: &Partition,
+    partition: &Partition,
     key: &Bytes,
     before: Offset,
 ) -> Result<Amount, Unreadable> {
     let (mut amount, mut from) = (Amount::default(), before);
     loop {
-        let builder = read_page(store, topic, from, Query::Keyed(key.clone()))?;
+        let builder = read_page(store, partition, from, Query::Keyed(key.clone()))?;
         let (bytes, page) = (builder.bytes() as u64, builder.finish());
         let Some(last) = page.records.last() else { return Ok(amount) };
         amount += Amount { records: page.records.len() as u64, bytes };
@@ -201,7 +208,7 @@ pub fn measure_key(
 pub fn bytes_of(
     store: &Store,
     log: &LogView,
-    topic: &Partition,
+    partition: &Partition,
     placement: &Placement,
 ) -> Result<u64, Unreadable> {
     let entry = placement.batch.entry;
@@ -209,12 +216,12 @@ pub fn bytes_of(
         return Ok(placement.bytes.into());
     }
     let bytes = log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))?;
-    if bytes == 0 || !topic.shares_entries {
+    if bytes == 0 || !partition.shares_entries {
         return Ok(bytes);
     }
     let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
     let batches =
         Transaction::batches_in(&body).unwrap_or_default().into_iter().map(|it| it.request);
-    let others = batches.filter(|it| it.topic != &*topic.name || it.deliver_at_ms.is_some());
+    let others = batches.filter(|it| it.topic != &*partition.name || it.deliver_at_ms.is_some());
     Ok(bytes.saturating_sub(others.map(|it| it.encoded().len() as u64).sum()))
 }

@@ -5,16 +5,16 @@ use raftlog_state::Partition;
 
 /// The partition's offsets are divided evenly, so that the bytes stop counting as retention passes them.
 #[derive(Default)]
-pub(super) struct Stretches {
+pub(super) struct BytesByRange {
     first: Offset,
     offsets_each: u64,
     bytes: Vec<u64>,
 }
 
-impl Stretches {
-    pub fn of(topic: &Partition, count: usize) -> Self {
-        let offsets_each = (topic.end.0 - topic.first.0).div_ceil(count as u64).max(1);
-        Self { first: topic.first, offsets_each, bytes: vec![0; count] }
+impl BytesByRange {
+    pub fn of(partition: &Partition, count: usize) -> Self {
+        let offsets_each = (partition.end.0 - partition.first.0).div_ceil(count as u64).max(1);
+        Self { first: partition.first, offsets_each, bytes: vec![0; count] }
     }
 
     /// The offset must be one that the partition had.

@@ -13,10 +13,10 @@
 mod admin;
 mod changes;
 mod consume;
+mod descriptions;
 mod groups;
 mod keys;
 mod listing;
-mod members;
 mod metadata;
 mod ownership;
 pub mod peer_port;

@@ -14,7 +14,7 @@ use raftlog_store::cleaner::Survey;
 use raftlog_store::read::locate::Unreadable;
 
 use crate::admin::ClusterAdmin;
-use crate::members::{describe_members, leading};
+use crate::descriptions::{describe_members, leading};
 
 pub struct CleaningReport {
     pub remaining_bytes: u64,

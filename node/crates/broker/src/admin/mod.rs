@@ -1,17 +1,17 @@
 //! Running the cluster: its members, its leader, its version, its cleaning and its backups.
 
+mod backup;
+mod brokers;
 mod cleaning;
-mod discovery;
 mod upgrade;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
-pub use discovery::{Brokers, Endpoint};
-use futures_util::{Stream, StreamExt, future, stream};
+pub use backup::BackupChunk;
+use backup::MAX_BACKUPS;
+pub use brokers::{Brokers, Endpoint};
 use raftlog_cluster::Node;
-use raftlog_cluster::router::{LeaderRequest, Router, ShardId};
+use raftlog_cluster::router::{LeaderRequest, Router, Routes, ShardId};
 use raftlog_proto::v1::Role;
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::env::Env;
@@ -19,17 +19,10 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::forward_request::Kind;
 use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_shard::raft::{Leader, Report};
-use raftlog_shard::{Backup, LocalLeader};
+use raftlog_shard::{LocalLeader, Route};
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
-use tokio::sync::{Semaphore, mpsc};
-use tokio_stream::wrappers::ReceiverStream;
-
-/// Each keeps deleted segments on the disk.
-const MAX_BACKUPS: usize = 2;
-/// The slowest supported link carries it in a third of the timeout.
-const MAX_BACKUP_CHUNK_BYTES: usize = 1 << 20;
-const BACKUP_STALL_TIMEOUT: Duration = Duration::from_secs(60);
+use tokio::sync::Semaphore;
 
 /// Each is safe to repeat.
 pub enum ClusterChange {
@@ -78,12 +71,6 @@ pub struct MemberInfo {
     pub role: Role,
 }
 
-pub struct BackupChunk {
-    pub data: Bytes,
-    /// Of the whole file.
-    pub estimated_bytes: u64,
-}
-
 pub struct ClusterAdmin {
     node: Arc<Node>,
     router: Router,
@@ -129,45 +116,31 @@ impl ClusterAdmin {
         Ok(members)
     }
 
-    /// A file that holds everything that was acknowledged before the call.
-    pub async fn backup(
-        &self,
-        caller: Caller,
-    ) -> Result<impl Stream<Item = Result<BackupChunk, Error>> + use<>, Error> {
-        self.node.require(&caller, Right::Admin)?;
-        let turn = self.backups.clone().try_acquire_owned();
-        let turn = turn.map_err(|_| Error::Overloaded("two backups are running".into()))?;
-        let backup = self.router.latest(ShardId::Catalog).await?.begin_backup().await?;
-        let estimated_bytes = backup.estimated_bytes;
-
-        // A task of its own, so that it can let go of the log while the client takes nothing.
-        let (sender, chunks) = mpsc::channel(1);
-        let sending = self.node.client_env().spawn(async move {
-            let _until_it_ends = turn;
-            send_backup(backup, sender).await
-        });
-        let failure = stream::once(sending).filter_map(|ended| {
-            future::ready(ended.ok().flatten().unwrap_or(Err(Error::Stopping)).err().map(Err))
-        });
-        let node = self.node.clone();
-        let chunks = ReceiverStream::new(chunks).map(move |data| {
-            // A token may lose its rights while the stream is open.
-            node.require(&caller, Right::Admin)?;
-            Ok(BackupChunk { data, estimated_bytes })
-        });
-        Ok(chunks.chain(failure))
-    }
-}
-
-async fn send_backup(mut backup: Backup, chunks: mpsc::Sender<Bytes>) -> Result<(), Error> {
-    while let Some(mut data) = backup.next_chunk().await? {
-        while !data.is_empty() {
-            let chunk = data.split_to(data.len().min(MAX_BACKUP_CHUNK_BYTES));
-            chunks
-                .send_timeout(chunk, BACKUP_STALL_TIMEOUT)
-                .await
-                .map_err(|_| Error::BackupAbandoned)?;
+    /// The leader's wall clock, by which delayed batches are delivered.
+    pub async fn cluster_time_ms(&self) -> Result<i64, Error> {
+        match self.router.routes(ShardId::Catalog).next().await? {
+            Route::Local(_) => Ok(self.node.env().unix_ms()),
+            Route::Remote(leader) => leader.peer.unix_ms().await.ok_or(Error::NoLeader),
         }
     }
-    Ok(())
+
+    /// Waits for a leader whose client address is not `other_than`, and returns that address.
+    pub async fn find_leader(&self, caller: &Caller, other_than: &str) -> Result<String, Error> {
+        self.node.authenticate(caller)?;
+        let mut routes = self.router.routes(ShardId::Catalog);
+        loop {
+            let address = match routes.next().await? {
+                Route::Local(leader) => Some(leader.shard().member().client_address.clone()),
+                Route::Remote(leader) => self.client_address_of(&leader.peer),
+            };
+            if let Some(address) = address.filter(|address| address != other_than) {
+                return Ok(address);
+            }
+        }
+    }
+
+    fn client_address_of(&self, peer: &Peer) -> Option<String> {
+        let members = self.router.local(ShardId::Catalog)?.report().members;
+        Some(members.into_iter().find(|member| member.node_id == peer.id)?.client_address)
+    }
 }

@@ -8,7 +8,6 @@ mod poll;
 mod seek;
 #[cfg(test)]
 mod tests;
-mod throttle;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;

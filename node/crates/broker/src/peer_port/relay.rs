@@ -24,7 +24,7 @@ use raftlog_state::version::Version;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::changes::administer;
-use crate::members::describe_self;
+use crate::descriptions::describe_self;
 use crate::peer_port::starting;
 use crate::{AdmittedRequest, Appended, Broker, ClusterChange, PartitionCounts, ValidatedBatch};
 

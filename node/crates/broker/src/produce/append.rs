@@ -1,14 +1,13 @@
 //! Commits one batch, here or through the leader.
 
-use raftlog_cluster::router::{LeaderRequest, Routes, ShardId, Target};
+use raftlog_cluster::router::{LeaderRequest, Target};
 use raftlog_core::Offset;
 use raftlog_proto::limits;
 use raftlog_proto::v1::{AppendResponse, Timings};
-use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::MAX_SKEW_MS;
 use raftlog_runtime::error::Error;
 use raftlog_shard::peers::{ForwardError, Peer};
-use raftlog_shard::{Class, Committed, LocalLeader, Pending, Proposal, Route, Shard};
+use raftlog_shard::{Class, Committed, LocalLeader, Pending, Proposal, Shard};
 use raftlog_state::Applied;
 use raftlog_state::delays::is_held;
 use raftlog_state::entry::command::AppendCommand;
@@ -126,33 +125,5 @@ impl Appender {
     pub async fn append(&self, batch: ValidatedBatch) -> Result<Appended, Error> {
         let shard = self.router.shard_of(Target::Partition(&batch.partition));
         self.router.on_leader(shard, batch).await
-    }
-
-    /// The leader's wall clock, by which delayed batches are delivered.
-    pub async fn cluster_time_ms(&self) -> Result<i64, Error> {
-        match self.router.routes(ShardId::Catalog).next().await? {
-            Route::Local(_) => Ok(self.node.env().unix_ms()),
-            Route::Remote(leader) => leader.peer.unix_ms().await.ok_or(Error::NoLeader),
-        }
-    }
-
-    /// Waits for a leader whose client address is not `other_than`, and returns that address.
-    pub async fn find_leader(&self, caller: &Caller, other_than: &str) -> Result<String, Error> {
-        self.node.authenticate(caller)?;
-        let mut routes = self.router.routes(ShardId::Catalog);
-        loop {
-            let address = match routes.next().await? {
-                Route::Local(leader) => Some(leader.shard().member().client_address.clone()),
-                Route::Remote(leader) => self.client_address_of(&leader.peer),
-            };
-            if let Some(address) = address.filter(|address| address != other_than) {
-                return Ok(address);
-            }
-        }
-    }
-
-    fn client_address_of(&self, peer: &Peer) -> Option<String> {
-        let members = self.router.local(ShardId::Catalog)?.report().members;
-        Some(members.into_iter().find(|member| member.node_id == peer.id)?.client_address)
     }
 }

@@ -12,7 +12,7 @@ use raftlog_shard::peer_api::DescribeRequest;
 use raftlog_shard::raft::Leader;
 use tokio::time::sleep;
 
-use crate::members::describe_members;
+use crate::descriptions::describe_members;
 use crate::produce::Appender;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);

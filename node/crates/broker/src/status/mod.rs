@@ -6,16 +6,15 @@
 //! Anyone may ask for the status page and the metrics, as often as they like. So callers share their
 //! answers, and whatever goes through the state does so on another thread.
 
-mod consumers;
 mod diagnosis;
+mod scrape;
 mod shared_runs;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use consumers::{ConsumerTroubles, MAX_GROUP_SERIES, MAX_RANKED_POSITIONS, worst_lags};
-use diagnosis::{Findings, diagnose};
+use diagnosis::{ConsumerTroubles, Findings, diagnose};
 use futures_util::future::join;
 use parking_lot::Mutex;
 use raftlog_cluster::router::{Router, ShardId};
@@ -24,16 +23,13 @@ use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
-use raftlog_runtime::metrics::{FollowerGauges, Gauges, ShardGauges};
-use raftlog_runtime::net::Meter;
 use raftlog_shard::Shard;
 use raftlog_shard::peer_api::{DescribeRequest, Description, Laggard};
-use raftlog_shard::raft::Follower;
 use raftlog_state::stored::Member;
 use shared_runs::{SharedRuns, Turn};
 use tokio::time::timeout;
 
-use crate::members::{bare_status, describe_members, leading};
+use crate::descriptions::{bare_status, describe_members, leading};
 use crate::subscriptions::Subscriptions;
 
 /// The members answer on Raft's thread, so a node asks them no more often than this.
@@ -186,87 +182,6 @@ impl Status {
         let cluster_id =
             self.node.cluster().map(|cluster| cluster.id.to_string()).unwrap_or_default();
         StatusResponse { cluster_id, nodes, ..StatusResponse::default() }
-    }
-
-    /// The metrics, as OpenMetrics text. The groups of a topic are named only to a caller who may know
-    /// of them. Scrapes that share a text count it once, on the `meter` of the first.
-    pub async fn scrape(
-        self: &Arc<Self>,
-        caller: Caller,
-        meter: Arc<Meter>,
-    ) -> Result<Bytes, std::fmt::Error> {
-        let status = self.clone();
-        let scrape = move |turn: Turn| async move {
-            let env = status.node.client_env().clone();
-            let render = move || status.node.metrics().counters.render(status.gauges(&caller));
-            let text = env.blocking(render).await;
-            let pause = turn.elapsed();
-            turn.end_with_pause(pause);
-            Ok(meter.until_sent(text?.into()))
-        };
-        self.scrapes.join(self.node.client_env(), caller, scrape).await
-    }
-
-    fn gauges(&self, caller: &Caller) -> Gauges {
-        let env = self.node.env();
-        let certificate = self.node.security().tls();
-        Gauges {
-            page_faults: env.page_faults(),
-            client_memory_bytes: self.node.budgets().memory.used_bytes(),
-            certificate_valid_seconds: certificate.map(|tls| tls.expires_at - env.unix_ms() / 1000),
-            has_outdated_secrets: self.node.security().is_outdated(),
-            shard: self
-                .router
-                .local(ShardId::Catalog)
-                .map(|shard| self.shard_gauges(caller, &shard)),
-        }
-    }
-
-    fn shard_gauges(&self, caller: &Caller, shard: &Shard) -> ShardGauges {
-        let access = self.node.authenticate(caller).ok();
-        let state = shard.state().clone();
-        let shown = access.iter().flat_map(|access| {
-            let positions = state.positions_after(None).take(MAX_RANKED_POSITIONS);
-            positions.filter(|position| access.shows_position(&position.group, &position.topic))
-        });
-        let (groups, omitted_positions) = worst_lags(shown, MAX_GROUP_SERIES);
-        let producers = state.producer_counts();
-        let open_transactions = state.schedule.held_count();
-        let delayed_batches = state.schedule.len() - open_transactions;
-        let report = shard.report();
-        let is_leader = report.role == Role::Leader;
-        let follower_gauges = |Follower { peer, lag, .. }| FollowerGauges {
-            name: peer.name.clone(),
-            lag_entries: lag,
-            differs: peer.differs(),
-            disk: peer.disk(),
-        };
-        ShardGauges {
-            is_leader: is_leader && !shard.is_cut_off(),
-            term: report.term,
-            cluster_version: self.node.active_version(),
-            oldest_unanswered: shard.oldest_unanswered(),
-            delayed_batches,
-            open_transactions,
-            erasures: state.erasures.len(),
-            positions: state.positions.len(),
-            remembered_producers: producers.remembered,
-            forgotten_producer_names: producers.forgotten_names,
-            is_short_of_room: is_leader && !shard.short_of_room().is_empty(),
-            log_bytes: shard.log_bytes(),
-            disk: shard.disk(),
-            groups,
-            omitted_positions,
-            subscriptions: access.map_or_else(Vec::new, |access| {
-                self.subscriptions.gauges(&access, &state, shard.clock_ms())
-            }),
-            followers: shard
-                .followers()
-                .into_iter()
-                .filter(|_| is_leader)
-                .map(follower_gauges)
-                .collect(),
-        }
     }
 }
 

@@ -3,12 +3,10 @@
 //! The node that a worker calls checks its rights and its tokens, and the leader's dispatcher does the rest.
 //!
 //! - `work.rs`: receiving and settling
-//! - `leases.rs`: from a worker's tokens to the leases that they name
 //! - `manage.rs` and `settings.rs`: creating, describing, resetting and deleting subscriptions
 //! - `gauges.rs`: the figures that a node reports of them
 
 mod gauges;
-mod leases;
 mod manage;
 mod settings;
 mod work;

@@ -1,0 +1,146 @@
+//! The verdict for each kind of trouble, word for word.
+
+use raftlog_proto::v1::{Second, Timings};
+
+use super::*;
+
+/// Three nodes that flush in 1 ms, led by n1.
+fn after(change: impl FnOnce(&mut StatusResponse)) -> String {
+    given(&Findings::default(), change)
+}
+
+fn given(findings: &Findings, change: impl FnOnce(&mut StatusResponse)) -> String {
+    let node = |(name, role): (&str, Role)| NodeStatus {
+        name: name.into(),
+        role: role.into(),
+        disk: flushes_in(1),
+        ..NodeStatus::default()
+    };
+    let nodes = [("n1", Role::Leader), ("n2", Role::Follower), ("n3", Role::Follower)].map(node);
+    let (cluster_id, leader) = ("c".into(), Some("n1".into()));
+    let mut status =
+        StatusResponse { cluster_id, leader, nodes: nodes.into(), ..Default::default() };
+    change(&mut status);
+    diagnose(&status, findings)
+}
+
+fn flushes_in(ms: u64) -> Option<Disk> {
+    Some(Disk { flush_us: Some(ms * 1000), ..Disk::default() })
+}
+
+fn latest(mean: Timings) -> Option<Second> {
+    Some(Second { mean: Some(mean), ..Second::default() })
+}
+
+#[test]
+fn slow_disks_are_named_and_not_the_stage_that_waits_for_them() {
+    let both = after(|status| {
+        status.nodes[0].latest = latest(Timings { quorum_us: 309_000, ..Timings::default() });
+        (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(310), flushes_in(305));
+    });
+    assert_eq!(both, "slow: n2 and n3 take 310 ms to flush");
+    assert_eq!(
+        after(|status| status.nodes[0].disk = flushes_in(50)),
+        "slow: n1 takes 50 ms to flush"
+    );
+}
+
+#[test]
+fn a_disk_is_named_when_two_of_its_flushes_make_a_slow_stage() {
+    let verdict = after(|status| {
+        status.nodes[0].latest = latest(Timings { quorum_us: 41_000, ..Timings::default() });
+        (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(21), flushes_in(21));
+    });
+    assert_eq!(verdict, "slow: n2 and n3 take 21 ms to flush");
+}
+
+#[test]
+fn one_slow_follower_matters_only_when_the_other_is_gone() {
+    let alone = after(|status| status.nodes[2].disk = flushes_in(310));
+    assert_eq!(alone, "degraded: n3 takes 310 ms to flush, which appends do not wait for");
+    let needed = after(|status| {
+        status.nodes[2].disk = flushes_in(310);
+        status.nodes[1].set_role(Role::Unreachable);
+    });
+    assert_eq!(needed, "slow: n3 takes 310 ms to flush; n2 is unreachable");
+}
+
+#[test]
+fn a_full_majority_is_worse_than_a_slow_leader() {
+    let full = Some(Disk { is_full: true, ..Disk::default() });
+    let verdict = after(|status| {
+        status.nodes[0].disk = flushes_in(50);
+        (status.nodes[1].disk, status.nodes[2].disk) = (full, full);
+    });
+    assert_eq!(verdict, "full: n2 and n3 are out of disk space; n1 takes 50 ms to flush");
+}
+
+#[test]
+fn nodes_in_different_trouble_are_all_named() {
+    let verdict = after(|status| {
+        status.nodes[1].disk = Some(Disk { flushing_us: 2_700_000, ..Disk::default() });
+        status.nodes[2].disk = Some(Disk { write_us: Some(200_000), ..Disk::default() });
+    });
+    assert_eq!(
+        verdict,
+        "slow: n2 has been flushing for 2.7 s; n3 takes 200 ms to write to the page cache"
+    );
+    let unlike =
+        after(|it| (it.nodes[0].disk, it.nodes[1].disk) = (flushes_in(50), flushes_in(900)));
+    assert_eq!(unlike, "slow: n1 and n2 take up to 900 ms to flush");
+}
+
+#[test]
+fn in_the_async_mode_a_slow_flush_is_a_risk_and_not_a_delay() {
+    let verdict = after(|it| (it.nodes[0].is_async, it.nodes[0].disk) = (true, flushes_in(300)));
+    let expected = "degraded: n1 takes 300 ms to flush, which appends do not wait for, so a power cut would lose more";
+    assert_eq!(verdict, expected);
+}
+
+#[test]
+fn a_write_or_flush_that_has_not_ended_is_stuck() {
+    let writing =
+        after(|it| it.nodes[0].disk = Some(Disk { writing_us: 2_500_000, ..Disk::default() }));
+    assert_eq!(writing, "stuck: n1 has been writing to the page cache for 2.5 s");
+    let flushing =
+        after(|it| it.nodes[0].disk = Some(Disk { flushing_us: 1_200_000, ..Disk::default() }));
+    assert_eq!(flushing, "stuck: n1 has been flushing for 1.2 s");
+}
+
+#[test]
+fn with_quick_disks_the_slowest_stage_is_named() {
+    let with = |mean| after(|status| status.nodes[0].latest = latest(mean));
+    let network = with(Timings { quorum_us: 80_000, flush_us: 900, ..Timings::default() });
+    assert_eq!(network, "slow: n1 waits 80 ms for a quorum, though the disks are quick");
+    assert_eq!(
+        with(Timings { quorum_us: 300, flush_us: 900, ..Timings::default() }),
+        "healthy: appends take 1.2 ms"
+    );
+}
+
+#[test]
+fn a_follower_that_does_not_keep_up_is_named_however_few_entries_it_lacks() {
+    let with = |cause| {
+        let findings = Findings { laggards: [("n3".into(), cause)].into(), ..Findings::default() };
+        given(&findings, |status| status.nodes[2].lag = Some(2))
+    };
+    assert_eq!(with(Cause::Behind), "degraded: n3 is 2 entries behind");
+    assert_eq!(with(Cause::OutOfReach), "degraded: n3 is out of the leader's reach");
+    assert_eq!(
+        with(Cause::Overtaken),
+        "degraded: n3 is starting again from a snapshot, overtaken by retention"
+    );
+}
+
+#[test]
+fn missing_and_lagging_nodes_are_named() {
+    assert_eq!(
+        after(|status| status.nodes[1].lag = Some(5000)),
+        "degraded: n2 is 5000 entries behind"
+    );
+    let down = after(|status| {
+        status.leader = None;
+        status.nodes[1..].iter_mut().for_each(|node| node.set_role(Role::Unreachable));
+    });
+    assert_eq!(down, "down: no leader has a quorum; n2 and n3 are unreachable");
+}

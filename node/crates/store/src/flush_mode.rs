@@ -4,13 +4,10 @@
 //! drop them. In the sync mode that takes several lost disks, and the last copy must be kept. The
 //! record tells the two apart, so it is durable before the first entry is acknowledged lazily.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use raftlog_core::{DataDir, Flush, Format, IoMutex, Result};
-
-use crate::Storage;
 
 const NAME: &str = "async";
 const FORMAT: Format = Format { magic: *b"RLOGASYN", version: 1 };
@@ -50,13 +47,20 @@ impl FlushMode {
     }
 
     /// Blocks.
-    fn record_async(&self) -> Result<()> {
+    pub(crate) fn record_async(&self) -> Result<()> {
         let _alone = self.recording.lock();
         if !self.has_been_async() {
             self.dir.store(NAME, FORMAT, &[])?;
             self.has_been_async.store(true, Ordering::Release);
         }
         Ok(())
+    }
+
+    pub(crate) fn set(&self, flush: Flush) {
+        let mut mode = self.mode.lock();
+        if mode.flush != flush {
+            *mode = Mode { flush, changes: mode.changes + 1 };
+        }
     }
 
     pub fn current(&self) -> Mode {
@@ -71,55 +75,5 @@ impl FlushMode {
     /// Whether this shard has, since it was opened, ever told followers to be lazy.
     pub fn has_asked_for_async(&self) -> bool {
         self.current().changes > 0
-    }
-}
-
-impl Storage {
-    pub async fn set_flush_mode(self: &Arc<Self>, flush: Flush) -> Result<()> {
-        if flush != Flush::Now {
-            self.record_async().await?;
-        }
-        let mut mode = self.flush_mode.mode.lock();
-        if mode.flush != flush {
-            *mode = Mode { flush, changes: mode.changes + 1 };
-        }
-        Ok(())
-    }
-
-    pub async fn record_async(self: &Arc<Self>) -> Result<()> {
-        if self.flush_mode.has_been_async() {
-            return Ok(());
-        }
-        self.write(|storage| storage.flush_mode.record_async()).await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::AtomicUsize;
-
-    use futures_util::FutureExt;
-    use raftlog_core::simulation::{Call, SimulatedDisk};
-
-    use super::*;
-
-    #[tokio::test]
-    async fn the_record_is_written_once_though_its_first_caller_gives_up() {
-        let disk = SimulatedDisk::default();
-        let storage = Storage::for_test(&disk.open_data_dir("/data".as_ref()).unwrap()).await;
-        let drafts = Arc::new(AtomicUsize::new(0));
-        let counted = drafts.clone();
-        disk.intercept(move |call, path| {
-            if matches!(call, Call::Create) && path.ends_with("async.draft") {
-                counted.fetch_add(1, Ordering::Relaxed);
-            }
-            Ok(())
-        });
-
-        storage.record_async().now_or_never();
-        storage.record_async().await.unwrap();
-        assert!(storage.flush_mode.has_been_async());
-        storage.env.shut_down().await;
-        assert_eq!(drafts.load(Ordering::Relaxed), 1);
     }
 }

@@ -8,6 +8,7 @@
 //! one lock, so an offset that the state shows can always be found.
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
+mod apply;
 pub mod backup;
 pub mod checkpoints;
 pub mod cleaner;
@@ -26,7 +27,6 @@ pub mod snapshot;
 mod storage;
 mod watchers;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,17 +35,11 @@ use clock::LocalClock;
 pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
-use raftlog_core::{Batch, CommitLog, IoMutex, LogIndex, Offset, PartitionId, PartitionIndex};
-use raftlog_proto::{Failure, KEY_HEADER};
+use raftlog_core::{CommitLog, IoMutex, LogIndex, PartitionIndex};
 use raftlog_runtime::env::Instant;
-use raftlog_state::entry::batch::RecordView;
-use raftlog_state::entry::command::{AppendCommand, Command};
-use raftlog_state::entry::moves::Records;
-use raftlog_state::entry::transaction::Transaction;
+use raftlog_state::ShardState;
 use raftlog_state::stored::Checkpoint;
-use raftlog_state::stored::control::Kind;
 use raftlog_state::version::SharedVersion;
-use raftlog_state::{Applied, ShardState};
 pub use storage::{NodeDisk, Storage};
 use tokio::sync::{Notify, watch};
 pub use watchers::{Subject, Watch, Watchers};
@@ -127,145 +121,4 @@ impl Store {
     pub fn log_start(&self) -> LogIndex {
         *self.log_start.lock()
     }
-
-    /// Fails on a record that does not parse, after which the store must not be used.
-    pub fn apply(
-        &self,
-        entry: LogIndex,
-        command: &Command<'_>,
-        author: Author,
-    ) -> Result<Applied, Failure> {
-        let mut state = self.state();
-        let mut woken = Vec::new();
-        if let Command::Control(Kind::ChangeTopic(change)) = command {
-            // Its readers may have to be told that it is gone.
-            let partitions = state.partitions_named(&change.name);
-            woken.extend(partitions.map(|partition| Subject::Partition(partition.id)));
-            woken.push(Subject::Subscriptions(change.name.as_str().into()));
-        }
-        let first_new_id = state.topics.next_partition_id();
-        let applied = state.apply(entry, command)?;
-        let created = state.topics.partitions_from(first_new_id);
-        woken.extend(created.map(|partition| Subject::Creation(partition.name.clone())));
-        match (command, &applied) {
-            (
-                Command::Append(append) | Command::Deliver(append),
-                &Applied::New(partition, batch),
-            ) => {
-                if append.request.has_metadata {
-                    let records = Records::of_request(batch.first, append.request.encoded());
-                    self.index_batch(&state, partition, batch, records)?;
-                } else {
-                    self.index.add(partition, batch);
-                }
-                let subscribed =
-                    state.subscribed_name(partition).cloned().map(Subject::Subscriptions);
-                drop(state);
-                self.watchers.wake(
-                    woken.into_iter().chain(subscribed).chain([Subject::Partition(partition)]),
-                );
-                return Ok(applied);
-            }
-            (Command::Transaction(transaction), Applied::Parts(parts)) => {
-                self.index_transaction(&state, transaction, parts, &mut woken)?;
-            }
-            (Command::Move(moved), Applied::Moved) => {
-                for batch in moved.batches() {
-                    let placement = batch.placement(entry);
-                    let keys =
-                        keys_of(batch.records(), state.has_system_headers(placement.origin))?;
-                    self.index.add_moved(batch.partition, placement, keys.into_iter());
-                }
-            }
-            (Command::Control(Kind::ChangeSubscription(change)), _) => {
-                woken.push(Subject::Subscriptions(change.topic.as_str().into()))
-            }
-            (Command::Control(Kind::Tick(_)), _) => *self.ticked_at.lock() = Instant::now(),
-            (Command::Control(Kind::DropUnsettled(removed)), _) => {
-                let ids = removed.subscriptions.iter().map(|of| of.subscription);
-                let subscriptions = ids.filter_map(|id| state.subscriptions.get(id));
-                woken.extend(
-                    subscriptions
-                        .map(|subscription| Subject::Subscriptions(subscription.topic.clone())),
-                );
-            }
-            (Command::Control(Kind::RaiseVersion(_) | Kind::Upgrade(_)), _) => {
-                self.active_version.raise_to(state.version());
-            }
-            (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),
-            _ => {}
-        }
-        if command.sets_the_clock() {
-            self.clock.lock().follow(state.retention.clock_ms(), author);
-        }
-        drop(state);
-        self.watchers.wake(woken);
-        Ok(applied)
-    }
-
-    fn index_batch(
-        &self,
-        state: &ShardState,
-        partition: PartitionId,
-        batch: Batch,
-        records: Records<'_>,
-    ) -> Result<(), Failure> {
-        let keys = keys_of(records, state.has_system_headers(batch.entry))?;
-        self.index.add(partition, batch);
-        self.index.add_keys(partition, keys.into_iter());
-        Ok(())
-    }
-
-    /// Adds what has changed to `woken`.
-    fn index_transaction(
-        &self,
-        state: &ShardState,
-        transaction: &Transaction<'_>,
-        parts: &[Applied],
-        woken: &mut Vec<Subject>,
-    ) -> Result<(), Failure> {
-        let mut by_partition = BTreeMap::<PartitionId, (Batch, Vec<&[u8]>)>::new();
-        for (AppendCommand { request, .. }, part) in transaction.batches.iter().zip(parts) {
-            match *part {
-                Applied::New(partition, batch) => {
-                    let empty = (Batch { records: 0, ..batch }, Vec::new());
-                    let (all, requests) = by_partition.entry(partition).or_insert(empty);
-                    all.records += batch.records;
-                    requests.push(request.encoded());
-                    woken.push(Subject::Partition(partition));
-                }
-                Applied::Delayed { .. } => self.scheduled.notify_one(),
-                _ => {}
-            }
-        }
-        for (partition, (batch, requests)) in by_partition {
-            self.index_batch(state, partition, batch, Records::of_requests(batch.first, requests))?;
-            woken.extend(state.subscribed_name(partition).cloned().map(Subject::Subscriptions));
-        }
-        // An acknowledgement may free a key.
-        let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|it| it.subscription));
-        let subscriptions = ids.into_iter().filter_map(|id| state.subscriptions.get(id));
-        woken.extend(
-            subscriptions.map(|subscription| Subject::Subscriptions(subscription.topic.clone())),
-        );
-        Ok(())
-    }
-}
-
-fn keys_of(
-    records: Records<'_>,
-    has_system_headers: bool,
-) -> Result<Vec<(Offset, &[u8])>, Failure> {
-    let mut keys = Vec::new();
-    for (offset, record) in records {
-        let view = RecordView::parse(record, |name, value| {
-            if has_system_headers && name == KEY_HEADER && !value.is_empty() {
-                keys.push((offset, value));
-            }
-        })?;
-        if !view.key.is_empty() {
-            keys.push((offset, view.key));
-        }
-    }
-    Ok(keys)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raftlog_core::{
-    CommitLog, DataDir, Entry, Error, FlushReport, LogIndex, Monitor, Options, Progress,
+    CommitLog, DataDir, Entry, Error, Flush, FlushReport, LogIndex, Monitor, Options, Progress,
 };
 use raftlog_proto::v1::Disk;
 use raftlog_runtime::env::Env;
@@ -147,6 +147,22 @@ impl Storage {
         self.write(move |storage| storage.identity.raise_marker(version)).await
     }
 
+    pub async fn set_flush_mode(self: &Arc<Self>, flush: Flush) -> Result<(), Error> {
+        if flush != Flush::Now {
+            self.record_async().await?;
+        }
+        self.flush_mode.set(flush);
+        Ok(())
+    }
+
+    /// Returns once the directory records that the async mode has been in use.
+    pub async fn record_async(self: &Arc<Self>) -> Result<(), Error> {
+        if self.flush_mode.has_been_async() {
+            return Ok(());
+        }
+        self.write(|storage| storage.flush_mode.record_async()).await
+    }
+
     /// Returns once all that has been appended is flushed, as it must be before a vote or a snapshot.
     ///
     /// Entries that wait for space would hold both up for good, though only a leader's snapshot can free
@@ -235,8 +251,10 @@ impl Monitor for LogMonitor {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
     use futures_util::FutureExt;
-    use raftlog_runtime::exit::Exit;
+    use raftlog_core::simulation::{Call, SimulatedDisk};
 
     use super::*;
 
@@ -262,8 +280,6 @@ mod tests {
 
     #[tokio::test]
     async fn what_an_opening_finds_survives_a_power_cut() {
-        use raftlog_core::simulation::{Call, SimulatedDisk};
-
         let (disk, path) = (SimulatedDisk::default(), "/data".as_ref());
         let dir = disk.open_data_dir(path).unwrap();
         Storage::for_test(&dir).await.log.abort();
@@ -288,5 +304,25 @@ mod tests {
         storage.log.abort();
         assert!(matches!(storage.store_marker(Version::MAX).await, Err(Error::Closed)));
         assert_eq!(storage.identity.marker(), Version::FIRST);
+    }
+
+    #[tokio::test]
+    async fn the_async_record_is_written_once_though_its_first_caller_gives_up() {
+        let disk = SimulatedDisk::default();
+        let storage = Storage::for_test(&disk.open_data_dir("/data".as_ref()).unwrap()).await;
+        let drafts = Arc::new(AtomicUsize::new(0));
+        let counted = drafts.clone();
+        disk.intercept(move |call, path| {
+            if matches!(call, Call::Create) && path.ends_with("async.draft") {
+                counted.fetch_add(1, Ordering::Relaxed);
+            }
+            Ok(())
+        });
+
+        storage.record_async().now_or_never();
+        storage.record_async().await.unwrap();
+        assert!(storage.flush_mode.has_been_async());
+        storage.env.shut_down().await;
+        assert_eq!(drafts.load(Ordering::Relaxed), 1);
     }
 }

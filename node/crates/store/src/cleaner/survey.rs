@@ -9,8 +9,7 @@ use crate::cleaner::compaction::{
     KeySort, Keyed, SupersededRecords, have_tombstones_expired, settled_ms,
 };
 use crate::cleaner::{applied_end, owner};
-use crate::read::locate::{EntryReader, Unreadable, records_in};
-use crate::read::seek::bytes_of;
+use crate::read::locate::{EntryReader, Unreadable, bytes_of, records_in};
 
 /// They take 16 MiB, and as much again while they are written.
 const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);

@@ -11,8 +11,7 @@ use crate::Store;
 use crate::expiry::View;
 use crate::expiry::ranges::BytesByRange;
 use crate::expiry::tally::record_sizes;
-use crate::read::locate::{Unreadable, is_erased};
-use crate::read::seek::bytes_of;
+use crate::read::locate::{Unreadable, bytes_of, is_erased};
 
 /// An erasure must not wait long. So no more than this is read, and taken as a sample of the rest.
 const MAX_READ_BYTES: u64 = 256 << 20;

@@ -7,8 +7,7 @@ use raftlog_state::Partition;
 use raftlog_state::size::Size;
 
 use crate::expiry::View;
-use crate::read::locate::{EntryReader, Unreadable, records_in};
-use crate::read::seek::bytes_of;
+use crate::read::locate::{EntryReader, Unreadable, bytes_of, records_in};
 
 /// A piece takes at most one part in so many of the limit, unless it is a single batch.
 const PIECES: u64 = 64;

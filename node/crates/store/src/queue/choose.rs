@@ -15,33 +15,21 @@ use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::moves::Records;
 use raftlog_state::size::Size;
 use raftlog_state::stored::grant::Source;
-use raftlog_state::stored::{BlockedKey, Choice, Grant, LatestBatch, Lease};
-use raftlog_state::subscriptions::{Blocked, OrderKey, RecordId, Subscription, Unsettled};
+use raftlog_state::stored::{BlockedKey, Choice, Grant, LatestBatch};
+use raftlog_state::subscriptions::{Blocked, OrderKey, RecordId, Subscription};
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
 use crate::queue::dead_letters::restore_original;
+use crate::queue::draft::Cursors;
 use crate::queue::lookahead::{Lookahead, Next};
 use crate::queue::records::{Found, Interest, RecordRange, RecordReader, SCAN_BYTES};
+use crate::queue::workers::{Assigned, Assignment, BYTES_PER_WORKER, LeaseLimits};
 use crate::read::locate::Unreadable;
 use crate::read::page::StoredRecord;
 
-/// What one worker gets at once, unless its one record is larger.
-const BYTES_PER_WORKER: Size = Size::new("received bytes", 1 << 20, 300);
 /// The records and keys that one choice names, which bounds its entry and the time to apply it.
 const MAX_STEPS: Size = Size::new("steps of a choice", 5000, 5);
-
-/// What one worker asks for.
-#[derive(Clone, Copy)]
-pub struct LeaseLimits {
-    pub max_records: usize,
-    /// 0 means the subscription's.
-    pub lease_ms: u32,
-    /// The worker handles other records beside these, unless it is a suspect.
-    pub is_concurrent: bool,
-    /// The demand's id, or 0.
-    pub request_id: u64,
-}
 
 /// What a choice is to be made for.
 pub struct AssignmentInput {
@@ -54,17 +42,6 @@ pub struct AssignmentInput {
     pub draft: Option<Arc<Choice>>,
 }
 
-/// A record that is to go to a worker.
-pub struct Assigned {
-    /// The worker's place among the wishes.
-    pub worker: usize,
-    pub id: RecordId,
-    /// This and the record's offset are those of its origin, if it has been redriven.
-    pub partition: u32,
-    pub record: StoredRecord,
-    pub is_suspect: bool,
-}
-
 #[derive(Default)]
 pub struct Chosen {
     /// `None` if it would change nothing.
@@ -75,45 +52,6 @@ pub struct Chosen {
     pub bytes: usize,
     /// It has stopped at a limit, so there may be more to find at once.
     pub is_cut_short: bool,
-}
-
-/// Whether a choice may wait as a draft: it only moves cursors on, past records that no worker could
-/// get now.
-pub fn may_wait(choice: &Choice, subscription: &Subscription) -> bool {
-    choice.revision == subscription.revision
-        && choice.grants.is_empty()
-        && choice.gone.is_empty()
-        && choice.exhausted.is_empty()
-        && choice.passed.iter().all(|blocked| subscription.head_of(blocked.key).is_some())
-}
-
-/// Where the cursors are, by a draft.
-struct Cursors(BTreeMap<PartitionId, Offset>);
-
-impl Cursors {
-    fn after(draft: Option<&Choice>) -> Self {
-        let cursors = draft.into_iter().flat_map(|draft| &draft.cursors);
-        Self(cursors.map(|cursor| (PartitionId(cursor.topic), Offset(cursor.offset))).collect())
-    }
-
-    fn of(&self, subscription: &Subscription, partition: PartitionId) -> Offset {
-        self.0.get(&partition).copied().unwrap_or_else(|| subscription.lane(partition).cursor)
-    }
-}
-
-/// Whether a choice could find anything beyond the draft. It does not block.
-pub fn has_work(
-    state: &ShardState,
-    subscription: &Subscription,
-    draft: Option<&Choice>,
-    clock_ms: u64,
-) -> bool {
-    let cursors = Cursors::after(draft);
-    subscription.next_redelivery_ms().is_some_and(|due_ms| due_ms <= clock_ms)
-        || subscription.ready().next().is_some()
-        || state
-            .cursors_of(subscription)
-            .any(|(partition, end)| cursors.of(subscription, partition.id) < end)
 }
 
 pub fn choose(
@@ -173,35 +111,6 @@ pub fn choose_ahead(
     chooser.reader.keep(partition.id, range);
     chooser.take_from_cursor(partition, end)?;
     Ok(chooser.finish(Some(LatestBatch::new(partition.id, partition.end, request))))
-}
-
-/// The records of those leases that are live, as they were dealt.
-pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Assigned)>, Unreadable> {
-    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
-    let (mut reader, mut assigned) = (RecordReader::new(store, &state), Vec::new());
-    for lease in leases {
-        let Some(subscription) = state.subscriptions.get(lease.subscription) else { continue };
-        let id = RecordId::new(lease.topic, lease.offset);
-        let is_live = |it: &Unsettled| {
-            it.leases == lease.attempt && it.is_with_worker() && it.due_ms > clock_ms
-        };
-        if subscription.unsettled().get(&id).is_some_and(is_live)
-            && let Some(found) = reader.record(id)?
-        {
-            let (partition, record) = restore_original(subscription, found)?;
-            assigned
-                .push((*lease, Assigned { worker: 0, id, partition, record, is_suspect: false }));
-        }
-    }
-    assigned.sort_by_key(|(_, it)| it.id);
-    Ok(assigned)
-}
-
-/// What one worker has been dealt so far.
-#[derive(Clone, Copy, Default)]
-struct Assignment {
-    records: usize,
-    bytes: usize,
 }
 
 struct Chooser<'a> {

@@ -7,16 +7,19 @@
 
 mod choose;
 mod dead_letters;
+mod draft;
+mod leased;
 mod lookahead;
 mod records;
 mod removed;
 mod report;
+mod workers;
 
-pub use choose::{
-    Assigned, AssignmentInput, Chosen, LeaseLimits, choose, choose_ahead, has_work, leased,
-    may_wait,
-};
+pub use choose::{AssignmentInput, Chosen, choose, choose_ahead};
 pub use dead_letters::dead_letter_entry;
+pub use draft::{has_work, may_wait};
+pub use leased::leased;
 pub use lookahead::Lookahead;
 pub use removed::{Removed, removed};
 pub use report::{Details, Figures, StuckKey, details, oldest_timestamp_ms};
+pub use workers::{Assigned, LeaseLimits};

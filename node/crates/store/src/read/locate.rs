@@ -7,7 +7,7 @@
 //! from a snapshot does not, until it has applied the moves that let the others purge up to there.
 
 use bytes::Bytes;
-use raftlog_core::{Error, LogIndex, Offset, PartitionId, Placement};
+use raftlog_core::{Error, LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_state::Partition;
 use raftlog_state::entry::batch::RecordView;
 use raftlog_state::entry::command::AppendCommand;
@@ -218,4 +218,26 @@ pub fn is_erased(
 pub fn malformed_record(entry: LogIndex, problem: &dyn std::fmt::Display) -> Unreadable {
     let problem = format!("in entry {entry}, {problem}");
     Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
+}
+
+/// About what a batch takes in the log.
+pub fn bytes_of(
+    store: &Store,
+    log: &LogView,
+    partition: &Partition,
+    placement: &Placement,
+) -> Result<u64, Unreadable> {
+    let entry = placement.batch.entry;
+    if placement.is_moved() {
+        return Ok(placement.bytes.into());
+    }
+    let bytes = log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))?;
+    if bytes == 0 || !partition.shares_entries {
+        return Ok(bytes);
+    }
+    let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
+    let batches =
+        Transaction::batches_in(&body).unwrap_or_default().into_iter().map(|it| it.request);
+    let others = batches.filter(|it| it.topic != &*partition.name || it.deliver_at_ms.is_some());
+    Ok(bytes.saturating_sub(others.map(|it| it.encoded().len() as u64).sum()))
 }

@@ -4,14 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{LogView, Offset, PartitionId, Placement};
+use raftlog_core::{Offset, PartitionId, Placement};
 use raftlog_state::Partition;
-use raftlog_state::entry::transaction::Transaction;
 use raftlog_state::event_time::own_time;
 use tokio_util::sync::CancellationToken;
 
 use crate::Store;
-use crate::read::locate::{EntryReader, Unreadable, is_erased, records_in};
+use crate::read::locate::{EntryReader, Unreadable, bytes_of, is_erased, records_in};
 use crate::read::page::{Limits, PageBuilder, Query, Scan};
 
 #[derive(Clone, Copy, Default)]
@@ -202,26 +201,4 @@ pub fn measure_key(
         amount += Amount { records: page.records.len() as u64, bytes };
         from = last.offset;
     }
-}
-
-/// About what a batch takes in the log.
-pub fn bytes_of(
-    store: &Store,
-    log: &LogView,
-    partition: &Partition,
-    placement: &Placement,
-) -> Result<u64, Unreadable> {
-    let entry = placement.batch.entry;
-    if placement.is_moved() {
-        return Ok(placement.bytes.into());
-    }
-    let bytes = log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))?;
-    if bytes == 0 || !partition.shares_entries {
-        return Ok(bytes);
-    }
-    let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
-    let batches =
-        Transaction::batches_in(&body).unwrap_or_default().into_iter().map(|it| it.request);
-    let others = batches.filter(|it| it.topic != &*partition.name || it.deliver_at_ms.is_some());
-    Ok(bytes.saturating_sub(others.map(|it| it.encoded().len() as u64).sum()))
 }

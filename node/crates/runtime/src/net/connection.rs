@@ -1,34 +1,31 @@
-//! An accepted connection, with or without TLS, and its place within its port's limits.
+//! An accepted socket, with or without TLS, whose first bytes may have been looked at already.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::env::Socket;
 
-/// A socket from which the first bytes have been read already. It reads them out again.
+/// Reads out the bytes that the handshake has taken from the socket, and then the socket's own.
 ///
 /// `tokio::io::join` could do the same, but only by splitting the socket behind a lock.
-pub struct Connection {
-    pub(crate) socket: Box<dyn Socket>,
-    pub(crate) unread: Vec<u8>,
+pub(super) struct Connection {
+    socket: Box<dyn Socket>,
+    unread: Vec<u8>,
 }
 
-/// A connection's place within its port's limits.
-pub struct ClientSlot<Q> {
-    pub(crate) client: Arc<Client<Q>>,
-    pub(crate) _of_client: OwnedSemaphorePermit,
-    pub(crate) _of_port: OwnedSemaphorePermit,
-}
+impl Connection {
+    pub(super) fn new(socket: Box<dyn Socket>) -> Self {
+        Self { socket, unread: Vec::new() }
+    }
 
-/// What the connections from one address share. `Q` is the front end's quota for a client.
-pub(crate) struct Client<Q> {
-    pub connections: Arc<Semaphore>,
-    pub quota: Q,
+    /// Puts back bytes that have been read, so that they are read again.
+    pub(super) fn starting_with(mut self, mut bytes: Vec<u8>) -> Self {
+        bytes.append(&mut self.unread);
+        Self { socket: self.socket, unread: bytes }
+    }
 }
 
 impl AsyncRead for Connection {

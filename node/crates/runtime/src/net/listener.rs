@@ -1,55 +1,38 @@
 //! Accepts one port's connections: within their limits, through TLS, and only if they speak soon.
 //!
-//! A *client* is an IP address. No client can take all of a node's connections, calls or memory.
+//! Each handshake runs in a task of its own and has a timeout, so a caller that stays silent holds up
+//! nobody. The first byte shows whether the caller speaks TLS. A caller that has that wrong is told so in
+//! its own protocol, because a connection that merely closes looks like a node that is down.
 
-use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use crate::auth::{Security, Tls, is_peer};
-use crate::config::ConnectionLimits;
 use crate::env::{Env, Instant, Listener, Socket};
-use crate::net::connection::{Client, ClientSlot, Connection};
-use crate::net::http2::authority::LenientAuthority;
-use crate::net::http2::frames;
-use crate::net::{MemoryPool, Metered};
+use crate::net::connection::Connection;
+use crate::net::http2::{authority, goaway, preface};
+use crate::net::memory::MemoryPool;
+use crate::net::metered::Metered;
+use crate::net::port::Port;
+use crate::net::slots::Slots;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
-/// Connections that have shaken hands, and that the server has yet to take.
+/// Connections that have finished their handshake, and that the server has yet to take.
 const MAX_WAITING: usize = 64;
+/// How much is read from a refused caller, so that the caller gets to read the refusal.
 const MAX_DISCARDED_BYTES: u64 = 1 << 20;
 
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
 const HTTP1_BAD_REQUEST: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\n\r\n";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Port {
-    Clients,
-    Peers,
-    Http,
-    Kafka,
-    RocketMq,
-}
-
-impl Port {
-    pub(crate) fn speaks_http2(self) -> bool {
-        self == Self::Peers || self.serves_clients_calls()
-    }
-
-    /// Whether it serves gRPC to others than the nodes.
-    pub(crate) fn serves_clients_calls(self) -> bool {
-        matches!(self, Self::Clients | Self::RocketMq)
-    }
-}
 
 /// A port's connections, as they become ready.
 pub type Connections<Q> = mpsc::Receiver<Metered<Q>>;
@@ -103,7 +86,8 @@ impl Acceptor {
                 self.warn(from, "it is past limits.connections, or limits.connections_per_client");
                 continue;
             };
-            let (acceptor, ready) = (self.clone(), ready.clone());
+            let acceptor = self.clone();
+            let ready = ready.clone();
             self.env.spawn(async move {
                 match tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.handshake(socket)).await {
                     Ok(Ok(Some(connection))) => {
@@ -123,20 +107,21 @@ impl Acceptor {
     async fn handshake(&self, mut socket: Box<dyn Socket>) -> Result<Option<Connection>> {
         // Some Kafka clients connect long before they have anything to say.
         if self.port == Port::Kafka && self.security.tls().is_none() {
-            return Ok(Some(Connection { socket, unread: Vec::new() }));
+            return Ok(Some(Connection::new(socket)));
         }
         let mut first = [0];
         if socket.read(&mut first).await? == 0 {
             return Ok(None);
         }
-        let plain = Connection { socket, unread: first.to_vec() };
-        let mut connection = match (self.security.tls(), first == [TLS_HANDSHAKE]) {
+        let plain = Connection::new(socket).starting_with(first.to_vec());
+        let caller_speaks_tls = first == [TLS_HANDSHAKE];
+        let mut connection = match (self.security.tls(), caller_speaks_tls) {
             (None, false) => plain,
             (Some(tls), true) => self.accept_tls(&tls, plain).await?,
-            // Some of its clients speak TLS by default, and check no certificate.
+            // Some RocketMQ clients speak TLS by default, and check no certificate.
             (None, true) if self.port == Port::RocketMq => {
                 let secured = self.security.throwaway_tls()?.accept(plain).await?;
-                Connection { socket: Box::new(secured), unread: Vec::new() }
+                Connection::new(Box::new(secured))
             }
             (None, true) => {
                 let cause = "it speaks TLS, and this node has none";
@@ -145,24 +130,22 @@ impl Acceptor {
             (Some(_), false) => {
                 let cause = "this port needs TLS";
                 let answer = match self.port {
-                    Port::Clients | Port::Peers | Port::RocketMq => frames::refusal(cause),
+                    Port::Clients | Port::Peers | Port::RocketMq => {
+                        goaway::inadequate_security(cause)
+                    }
                     Port::Http => http1_refusal(cause),
-                    // Its protocol has no way to say so.
+                    // Kafka's protocol has no way to say so.
                     Port::Kafka => Vec::new(),
                 };
                 return Err(refuse(plain, &answer, cause).await);
             }
         };
         if self.port.speaks_http2() {
-            // HTTP/2 would wait for its preface for ever. After that, its pings take over.
-            let mut preface = vec![0; frames::PREFACE_BYTES];
-            connection.read_exact(&mut preface).await?;
+            let preface = preface::read(&mut connection).await?;
             if self.port == Port::RocketMq {
-                let (reader, writer) = tokio::io::split(connection);
-                let socket = Box::new(tokio::io::join(LenientAuthority::new(reader), writer));
-                return Ok(Some(Connection { socket, unread: preface }));
+                connection = Connection::new(Box::new(authority::lenient(connection)));
             }
-            connection.unread = preface;
+            connection = connection.starting_with(preface);
         }
         Ok(Some(connection))
     }
@@ -175,12 +158,13 @@ impl Acceptor {
             Port::Kafka => &tls.kafka,
         };
         let secured = acceptor.accept(plain).await?;
-        let certificate = secured.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let (_, session) = secured.get_ref();
+        let certificate = session.peer_certificates().and_then(<[_]>::first);
         ensure!(
             self.port != Port::Peers || certificate.is_some_and(is_peer),
             "its certificate is not a node's"
         );
-        Ok(Connection { socket: Box::new(secured), unread: Vec::new() })
+        Ok(Connection::new(Box::new(secured)))
     }
 
     fn warn(&self, from: IpAddr, cause: &str) {
@@ -192,40 +176,8 @@ impl Acceptor {
     }
 }
 
-/// Room for connections, in all and for each client. Ports that have clones of it share it.
-///
-/// Each client gets a quota of type `Q`, which all its connections share.
-#[derive(Clone)]
-pub struct Slots<Q> {
-    limits: ConnectionLimits,
-    of_port: Arc<Semaphore>,
-    clients: Arc<Mutex<HashMap<IpAddr, Weak<Client<Q>>>>>,
-}
-
-impl<Q: Default> Slots<Q> {
-    pub fn new(limits: ConnectionLimits) -> Self {
-        Self { limits, of_port: Arc::new(Semaphore::new(limits.in_all)), clients: Arc::default() }
-    }
-
-    fn take(&self, from: IpAddr) -> Option<ClientSlot<Q>> {
-        let mut clients = self.clients.lock();
-        if clients.len() > 2 * self.limits.in_all {
-            clients.retain(|_, client| client.strong_count() > 0);
-        }
-        let client = clients.get(&from).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let connections = Arc::new(Semaphore::new(self.limits.per_client));
-            Arc::new(Client { connections, quota: Q::default() })
-        });
-        clients.insert(from, Arc::downgrade(&client));
-        Some(ClientSlot {
-            _of_client: client.connections.clone().try_acquire_owned().ok()?,
-            _of_port: self.of_port.clone().try_acquire_owned().ok()?,
-            client,
-        })
-    }
-}
-
-/// Answers in the caller's own protocol, so that it need not guess or retry. Returns what to log.
+/// Answers in the caller's own protocol, so that the caller need not guess or retry.
+/// Returns what to log.
 async fn refuse(mut connection: Connection, answer: &[u8], cause: &'static str) -> anyhow::Error {
     let answered = async {
         connection.write_all(answer).await?;

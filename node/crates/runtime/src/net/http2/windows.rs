@@ -1,15 +1,18 @@
 //! Counts the data that waits in a connection's HTTP/2 windows.
 //!
-//! HTTP/2 reads whatever a stream's window allows, whether or not the call is ready for it, and
-//! tells nobody how much it holds. That amount is what has come off the socket in DATA frames, less
-//! what the calls have taken out of their bodies.
+//! `h2` reads whatever a stream's window allows, whether or not the call is ready for the data, and tells
+//! nobody how much it holds. That amount is what has come off the socket in DATA frames, less what the calls
+//! have taken out of their bodies. A [`FrameScanner`] finds the first, and each call's [`Window`] reports the
+//! second. Both go by [`cost_of_frame`], so a frame is taken off the meter at the cost that it was put on.
 
 use std::sync::Arc;
 
 use bytes::Buf;
 use parking_lot::Mutex;
 
-use crate::net::http2::frames::{DATA, DEFAULT_FRAME_BYTES, FRAME_HEADER_BYTES};
+use crate::net::http2::frames::{
+    DATA, DEFAULT_FRAME_BYTES, FRAME_HEADER_BYTES, FrameHeader, PREFACE_BYTES,
+};
 use crate::net::memory::{Charge, Meter};
 
 /// How much a client may send on one call before the call takes any of it.
@@ -19,6 +22,7 @@ const FRAME_OVERHEAD_BYTES: usize = 256;
 const FULL_WINDOW_COST: usize =
     STREAM_WINDOW_BYTES as usize / DEFAULT_FRAME_BYTES * cost_of_frame(DEFAULT_FRAME_BYTES);
 
+/// The unread data of all the calls on one connection.
 pub struct Windows(Mutex<Unread>);
 
 struct Unread {
@@ -31,30 +35,34 @@ impl Windows {
         Arc::new(Self(Mutex::new(Unread { charge: meter.charge(0), open_bodies: 0 })))
     }
 
-    pub(crate) fn arrived(&self, bytes: usize) {
-        self.0.lock().charge.grow(bytes);
+    pub(crate) fn arrived(&self, cost: usize) {
+        self.0.lock().charge.grow(cost);
     }
 
-    /// Call it for each request's body, and keep the result with that.
+    /// Call this for each request, and keep the result for as long as the request's body.
     pub fn open(self: &Arc<Self>) -> Window {
         self.0.lock().open_bodies += 1;
-        Window(self.clone())
+        Window { windows: self.clone() }
     }
 }
 
-pub struct Window(Arc<Windows>);
+/// One call's part of the unread data.
+pub struct Window {
+    windows: Arc<Windows>,
+}
 
 impl Window {
     /// The call has taken one frame with so much data.
     pub fn taken(&self, data_bytes: usize) {
-        self.0.0.lock().charge.shrink(cost_of_frame(data_bytes));
+        self.windows.0.lock().charge.shrink(cost_of_frame(data_bytes));
     }
 }
 
 impl Drop for Window {
-    /// HTTP/2 throws away what was left in it, so no more than the other windows can be held.
+    /// `h2` throws away what the call has left unread, and does not say how much. What remains is at
+    /// most a full window for each of the other calls.
     fn drop(&mut self) {
-        let Unread { charge, open_bodies } = &mut *self.0.0.lock();
+        let Unread { charge, open_bodies } = &mut *self.windows.0.lock();
         *open_bodies -= 1;
         charge.resize(charge.bytes().min(*open_bodies * FULL_WINDOW_COST));
     }
@@ -65,34 +73,37 @@ const fn cost_of_frame(data_bytes: usize) -> usize {
     if data_bytes == 0 { 0 } else { data_bytes + data_bytes / 2 + FRAME_OVERHEAD_BYTES }
 }
 
-/// Follows the frames in the bytes after a connection's preface.
-#[derive(Default)]
+/// Follows the frames in all that a client sends.
 pub(crate) struct FrameScanner {
     header: [u8; FRAME_HEADER_BYTES],
     header_filled: usize,
-    payload_left: usize,
+    /// What is left of a payload, or of the preface.
+    bytes_to_skip: usize,
 }
 
 impl FrameScanner {
+    pub(crate) fn new() -> Self {
+        Self { header: [0; FRAME_HEADER_BYTES], header_filled: 0, bytes_to_skip: PREFACE_BYTES }
+    }
+
     /// The cost of the DATA frames that begin in these bytes.
     pub(crate) fn scan(&mut self, mut bytes: &[u8]) -> usize {
         let mut cost = 0;
         loop {
-            let skipped = self.payload_left.min(bytes.len());
-            self.payload_left -= skipped;
+            let skipped = self.bytes_to_skip.min(bytes.len());
+            self.bytes_to_skip -= skipped;
             bytes.advance(skipped);
 
             let copied = (FRAME_HEADER_BYTES - self.header_filled).min(bytes.len());
             bytes.copy_to_slice(&mut self.header[self.header_filled..][..copied]);
             self.header_filled += copied;
-            if self.header_filled < FRAME_HEADER_BYTES {
+            let Some(header) = FrameHeader::parse(&self.header[..self.header_filled]) else {
                 return cost;
-            }
-            let mut header = &self.header[..];
+            };
             self.header_filled = 0;
-            self.payload_left = header.get_uint(3) as usize;
-            if header.get_u8() == DATA {
-                cost += cost_of_frame(self.payload_left);
+            self.bytes_to_skip = header.payload_bytes;
+            if header.kind == DATA {
+                cost += cost_of_frame(header.payload_bytes);
             }
         }
     }
@@ -100,13 +111,22 @@ impl FrameScanner {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
+    use tokio::io::duplex;
+    use tonic::transport::server::Connected;
+
     use super::*;
-    use crate::net::MemoryPool;
     use crate::net::http2::frames::{SETTINGS, frame};
+    use crate::net::http2::testing::{
+        LAST, MORE_FOLLOWS, accept_call, begin_call, chunks_of, metered,
+    };
+    use crate::net::memory::MemoryPool;
 
     #[test]
     fn data_frames_are_counted_however_the_reads_cut_them() {
         let bytes = [
+            vec![0; PREFACE_BYTES],
             frame(SETTINGS, &[0; 12]),
             frame(DATA, &[0; 700]),
             frame(DATA, &[]),
@@ -114,7 +134,7 @@ mod tests {
         ]
         .concat();
         for read_bytes in 1..=bytes.len() {
-            let mut scanner = FrameScanner::default();
+            let mut scanner = FrameScanner::new();
             let cost: usize = bytes.chunks(read_bytes).map(|read| scanner.scan(read)).sum();
             assert_eq!(cost, 1050 + 7 + 2 * FRAME_OVERHEAD_BYTES);
         }
@@ -130,5 +150,29 @@ mod tests {
         assert_eq!(pool.used_bytes(), cost_of_frame(200));
         drop(window);
         assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_count_equals_what_h2_holds_for_a_call() {
+        let (client, server) = duplex(1000);
+        let pool = MemoryPool::unlimited();
+        let server = metered(server, &pool);
+        let window = server.connect_info().windows.open();
+        let idle_bytes = pool.used_bytes();
+
+        let (_response, mut upload) = begin_call(client).await;
+        for bytes in [1, 1, 700, DEFAULT_FRAME_BYTES, 10 * DEFAULT_FRAME_BYTES + 5] {
+            upload.send_data(vec![0; bytes].into(), MORE_FOLLOWS).unwrap();
+        }
+        upload.send_data(bytes::Bytes::new(), LAST).unwrap();
+        let (body, _responder) = accept_call(server).await;
+        // The paused clock moves on only once `h2` has read all that it will.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let counted = pool.used_bytes() - idle_bytes;
+
+        let chunks = chunks_of(body).await;
+        assert_eq!(counted, chunks.iter().map(|chunk| cost_of_frame(chunk.len())).sum::<usize>());
+        chunks.iter().for_each(|chunk| window.taken(chunk.len()));
+        assert_eq!(pool.used_bytes(), idle_bytes);
     }
 }

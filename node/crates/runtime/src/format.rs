@@ -17,6 +17,10 @@ pub fn millis(micros: u64) -> f64 {
     micros as f64 / 1e3
 }
 
+pub(crate) fn seconds(micros: u64) -> f64 {
+    micros as f64 / 1e6
+}
+
 /// "0.25 ms", "4.2 ms", "310 ms", "2.5 s".
 pub fn time(micros: u64) -> String {
     match micros {

@@ -4,17 +4,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio_rustls::rustls::client::verify_server_name;
 use tokio_rustls::rustls::crypto::CryptoProvider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::GeneralName;
 use x509_parser::oid_registry::{OID_PKCS1_MD5WITHRSAENC, OID_PKCS1_SHA1WITHRSA};
 
-use crate::auth::PEER_NAME;
 use crate::config::sources::read_text;
 
+/// The DNS name that makes a certificate a node's. It is in a domain that nobody can register.
+pub const PEER_NAME: &str = "peer.raftlog.invalid";
 pub const CURE: &str = "`raftlog certs` makes a fit one";
 const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
 
@@ -62,6 +65,12 @@ impl Credential {
         );
         Ok(Self { chain, signer: Arc::new(certified.into()), expires_at })
     }
+}
+
+pub fn is_peer(certificate: &CertificateDer<'_>) -> bool {
+    let parsed = ParsedCertificate::try_from(certificate).ok();
+    let name = ServerName::try_from(PEER_NAME).ok();
+    parsed.zip(name).is_some_and(|(parsed, name)| verify_server_name(&parsed, &name).is_ok())
 }
 
 fn check_fitness(certificate: &X509Certificate<'_>, used_as: Use) -> Result<()> {

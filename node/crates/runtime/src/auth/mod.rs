@@ -11,9 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
+pub use certificates::PEER_NAME;
+pub(crate) use certificates::is_peer;
 use parking_lot::{Mutex, RwLock};
 pub use reload::Reloader;
-pub use tls::{PEER_NAME, Tls, is_peer};
+pub(crate) use tls::Tls;
 pub use tokens::{Caller, Right};
 use tokens::{Grant, Tokens};
 use tokio::sync::watch;

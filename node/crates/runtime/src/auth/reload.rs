@@ -18,7 +18,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use twox_hash::XxHash3_128;
 
-use crate::auth::{Security, Tls, Tokens};
+use crate::auth::Security;
+use crate::auth::tls::Tls;
+use crate::auth::tokens::Tokens;
 use crate::config::Secrets;
 use crate::env::Instant;
 

@@ -7,18 +7,14 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokio_rustls::rustls::client::verify_server_name;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use tokio_rustls::rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use tokio_rustls::rustls::pki_types::{PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::auth::certificates::{CURE, Credential, Use, certificates};
+use crate::auth::certificates::{CURE, Credential, PEER_NAME, Use, certificates, is_peer};
 use crate::config::Secrets;
-
-/// In a domain that nobody can register.
-pub const PEER_NAME: &str = "peer.raftlog.invalid";
 
 pub struct Tls {
     pub clients: TlsAcceptor,
@@ -49,12 +45,6 @@ pub(super) fn throwaway() -> Result<TlsAcceptor> {
         config.with_no_client_auth().with_single_cert(vec![made.cert.der().clone()], key)?;
     config.alpn_protocols = vec![b"h2".into()];
     Ok(Arc::new(config).into())
-}
-
-pub fn is_peer(certificate: &CertificateDer<'_>) -> bool {
-    let parsed =
-        ParsedCertificate::try_from(certificate).ok().zip(ServerName::try_from(PEER_NAME).ok());
-    parsed.is_some_and(|(certificate, name)| verify_server_name(&certificate, &name).is_ok())
 }
 
 impl Tls {

@@ -12,7 +12,7 @@ use raftlog_state::version::Version;
 
 use crate::disk::flush_micros;
 use crate::env::PageFaults;
-use crate::metrics::registry::seconds;
+use crate::format::seconds;
 
 type ByFollower = Family<[(&'static str, String); 1], Gauge<f64, AtomicU64>>;
 

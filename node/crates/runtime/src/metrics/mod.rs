@@ -3,9 +3,9 @@
 //! This layer only observes. No decision anywhere depends on it, and it never waits for the disk or
 //! for Raft, so it keeps working when they are stuck.
 
+mod counters;
 mod gauges;
 mod recent;
-mod registry;
 mod summary;
 
 use std::time::Duration;
@@ -21,7 +21,7 @@ use crate::stage::Stage;
 
 #[derive(Default)]
 pub struct Metrics {
-    pub counters: registry::Counters,
+    pub counters: counters::Counters,
     recent: Mutex<recent::Recent>,
     summary: Mutex<summary::Summary>,
 }

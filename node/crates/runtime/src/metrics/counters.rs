@@ -11,7 +11,8 @@ use raftlog_core::FlushReport;
 use raftlog_proto::Reason;
 use raftlog_proto::v1::Timings;
 
-use crate::metrics::Gauges;
+use crate::format::seconds;
+use crate::metrics::gauges::Gauges;
 use crate::metrics::summary::BUCKETS_US;
 use crate::stage::Stage;
 
@@ -41,10 +42,6 @@ pub struct Counters {
     pub scrubbed_bytes: Counter,
     pub copied_bytes: Counter,
     pub read_pauses: Counter<f64, AtomicU64>,
-}
-
-pub(super) fn seconds(micros: u64) -> f64 {
-    micros as f64 / 1e6
 }
 
 fn durations() -> Histogram {

@@ -18,7 +18,7 @@ use crate::config::sources::read_text;
 
 /// The DNS name that makes a certificate a node's. It is in a domain that nobody can register.
 pub const PEER_NAME: &str = "peer.raftlog.invalid";
-pub const CURE: &str = "`raftlog certs` makes a fit one";
+pub const ADVICE: &str = "`raftlog certs` makes a fit one";
 const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Credential {
     /// Blocks.
     pub fn load(cert: &Path, key: &Path, used_as: Use, provider: &CryptoProvider) -> Result<Self> {
         let chain = certificates(cert)?;
-        let unfit = |problem| anyhow!("{} is unfit: {problem}; {CURE}", cert.display());
+        let unfit = |problem| anyhow!("{} is unfit: {problem}; {ADVICE}", cert.display());
         let (_, own) = x509_parser::parse_x509_certificate(&chain[0])
             .map_err(|_| unfit(anyhow!("it is not X.509")))?;
         let expires_at = own.validity().not_after.timestamp();
@@ -55,7 +55,7 @@ impl Credential {
         let certified = CertifiedKey::new(chain.clone(), signing_key);
         fitness.map_err(unfit)?;
         if let Some(problem) = problem_for_most_clients(&own).filter(|_| used_as == Use::Server) {
-            tracing::warn!("most clients will refuse {}: {problem}; {CURE}", cert.display());
+            tracing::warn!("most clients will refuse {}: {problem}; {ADVICE}", cert.display());
         }
         ensure!(
             certified.keys_match().is_ok(),

@@ -13,7 +13,7 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::auth::certificates::{CURE, Credential, PEER_NAME, Use, certificates, is_peer};
+use crate::auth::certificates::{ADVICE, Credential, PEER_NAME, Use, certificates, is_peer};
 use crate::config::Secrets;
 
 pub struct Tls {
@@ -83,9 +83,9 @@ impl Tls {
                 "{unfit}: {} did not issue it; give its own authority as tls.ca, and put any intermediate certificate after it in its file",
                 ca.display()
             ),
-            Err(error) => bail!("{unfit}: {error}; {CURE}"),
+            Err(error) => bail!("{unfit}: {error}; {ADVICE}"),
         }
-        ensure!(is_peer(&peer.chain[0]), "{unfit}: it lacks the DNS name {PEER_NAME}; {CURE}");
+        ensure!(is_peer(&peer.chain[0]), "{unfit}: it lacks the DNS name {PEER_NAME}; {ADVICE}");
 
         let expires_at = peer.expires_at.min(public.expires_at);
         let peers =

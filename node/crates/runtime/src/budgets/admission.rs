@@ -34,12 +34,12 @@ pub enum Intake {
 }
 
 /// For each kind of [`Intake`].
-const TURNS: [usize; 3] = [32, 8, 8];
-const CLIENT_TURNS: [usize; 3] = [24, 6, 6];
+const NODE_SLOTS: [usize; 3] = [32, 8, 8];
+const CLIENT_SLOTS: [usize; 3] = [24, 6, 6];
 
-type Turns = [Arc<Semaphore>; 3];
+type IntakeSlots = [Arc<Semaphore>; 3];
 
-fn turns(counts: [usize; 3]) -> Turns {
+fn intake_slots(counts: [usize; 3]) -> IntakeSlots {
     counts.map(|count| Arc::new(Semaphore::new(count)))
 }
 
@@ -56,7 +56,7 @@ pub enum WhenFull {
 pub struct ClientQuota {
     budget: Arc<Semaphore>,
     calls: Arc<Semaphore>,
-    turns: Arc<Turns>,
+    slots: Arc<IntakeSlots>,
 }
 
 impl Default for ClientQuota {
@@ -64,7 +64,7 @@ impl Default for ClientQuota {
         Self {
             budget: Arc::new(Semaphore::new(CLIENT_BUDGET_BYTES)),
             calls: Arc::new(Semaphore::new(CLIENT_CALLS)),
-            turns: Arc::new(turns(CLIENT_TURNS)),
+            slots: Arc::new(intake_slots(CLIENT_SLOTS)),
         }
     }
 }
@@ -78,21 +78,24 @@ impl ClientQuota {
 
 pub struct Admission {
     budget: Arc<Semaphore>,
-    turns: Turns,
+    slots: IntakeSlots,
 }
 
 impl Default for Admission {
     fn default() -> Self {
-        Self { budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)), turns: turns(TURNS) }
+        Self {
+            budget: Arc::new(Semaphore::new(BUDGET_BYTES as usize)),
+            slots: intake_slots(NODE_SLOTS),
+        }
     }
 }
 
 impl Admission {
     /// Turns are given in the order in which they are asked for.
-    pub async fn turn(&self, quota: &ClientQuota, intake: Intake) -> Permit {
+    pub async fn acquire_slot(&self, quota: &ClientQuota, intake: Intake) -> Permit {
         // The semaphores are never closed.
-        let of_client = quota.turns[intake as usize].clone().acquire_owned().await.ok();
-        let of_node = self.turns[intake as usize].clone().acquire_owned().await.ok();
+        let of_client = quota.slots[intake as usize].clone().acquire_owned().await.ok();
+        let of_node = self.slots[intake as usize].clone().acquire_owned().await.ok();
         Arc::new((of_client, of_node))
     }
 

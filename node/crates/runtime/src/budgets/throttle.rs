@@ -41,7 +41,7 @@ pub struct RateSample {
 
 impl TokenBucket {
     /// Returns how much has been allowed by now.
-    fn settle(&mut self, now: RateSample) -> u64 {
+    fn refill(&mut self, now: RateSample) -> u64 {
         let then = self.latest.replace(now).unwrap_or(now);
         let by_time = (now.bytes_per_second as f64 * (now.at - then.at).as_secs_f64()) as u64;
         let earned =
@@ -53,7 +53,7 @@ impl TokenBucket {
 
     /// Returns what must have been allowed before the taker goes on.
     fn take(&mut self, bytes: u64, now: RateSample) -> u64 {
-        self.settle(now);
+        self.refill(now);
         self.taken_bytes += bytes;
         self.taken_bytes
     }
@@ -72,7 +72,7 @@ impl Throttle {
         let Some(began) = sample() else { return };
         let needed = bucket.lock().take(bytes, began);
         let must_wait =
-            |now: RateSample| now.at < began.at + MAX_WAIT && bucket.lock().settle(now) < needed;
+            |now: RateSample| now.at < began.at + MAX_WAIT && bucket.lock().refill(now) < needed;
         while sample().is_some_and(must_wait) {
             on_pause(POLL_INTERVAL);
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -103,14 +103,14 @@ mod tests {
     fn readers_share_the_rate_in_the_order_in_which_they_came() {
         let (mut bucket, at) = (TokenBucket::default(), clock());
         assert_eq!([2, 1].map(|mib| bucket.take(mib * MIB, at(0, 0)) / MIB), [2, 3]);
-        assert_eq!([0, 2, 3].map(|seconds| bucket.settle(at(seconds, 0)) / MIB), [0, 2, 3]);
+        assert_eq!([0, 2, 3].map(|seconds| bucket.refill(at(seconds, 0)) / MIB), [0, 2, 3]);
     }
 
     #[test]
     fn appends_during_a_pause_shorten_it_by_twice_their_size() {
         let (mut bucket, at) = (TokenBucket::default(), clock());
         let needed = bucket.take(100 * MIB, at(0, 7));
-        assert_eq!(bucket.settle(at(0, 57)), needed);
+        assert_eq!(bucket.refill(at(0, 57)), needed);
     }
 
     #[test]
@@ -118,6 +118,6 @@ mod tests {
         let (mut bucket, at) = (TokenBucket::default(), clock());
         bucket.take(MIB, at(0, 0));
         let needed = bucket.take(20 * MIB, at(3600, 9000));
-        assert_eq!(needed - bucket.settle(at(3600, 9000)), 4 * MIB);
+        assert_eq!(needed - bucket.refill(at(3600, 9000)), 4 * MIB);
     }
 }

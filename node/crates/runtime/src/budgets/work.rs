@@ -12,11 +12,11 @@ use tokio::sync::Semaphore;
 
 use crate::env::Env;
 
-const QUICK_TURNS_AT_ONCE: usize = 16;
+const MAX_PACED_AT_ONCE: usize = 16;
 const MAX_DISK_READERS: usize = 8;
 
 pub struct WorkLimiter {
-    quick: Semaphore,
+    paced: Semaphore,
     cores: Arc<Semaphore>,
     disk: Arc<Semaphore>,
     listings: Arc<Semaphore>,
@@ -36,7 +36,7 @@ impl WorkLimiter {
     pub fn new(env: Env) -> Self {
         let cores = env.cores();
         Self {
-            quick: Semaphore::new(QUICK_TURNS_AT_ONCE),
+            paced: Semaphore::new(MAX_PACED_AT_ONCE),
             cores: Arc::new(Semaphore::new(cores)),
             disk: Arc::new(Semaphore::new(MAX_DISK_READERS)),
             listings: Arc::new(Semaphore::new(cores.div_ceil(2))),
@@ -45,20 +45,20 @@ impl WorkLimiter {
     }
 
     /// Returns when the caller may do a little work on this thread.
-    pub async fn quick(&self) {
-        let _turn = self.quick.acquire().await;
+    pub async fn pace(&self) {
+        let _slot = self.paced.acquire().await;
         // tokio resumes a task that yields only after it has polled the sockets.
         tokio::task::yield_now().await;
     }
 
     /// The turn lasts until the result is dropped. Turns are given in the order of asking.
-    pub async fn long(&self, resource: Resource) -> impl Send + Sync + use<> {
-        let turns = match resource {
+    pub async fn acquire_slot(&self, resource: Resource) -> impl Send + Sync + use<> {
+        let slots = match resource {
             Resource::Core => &self.cores,
             Resource::Disk => &self.disk,
             Resource::Listing => &self.listings,
         };
-        turns.clone().acquire_owned().await
+        slots.clone().acquire_owned().await
     }
 
     /// Runs long work for a client, such as unpacking or formatting, on another thread.
@@ -66,7 +66,7 @@ impl WorkLimiter {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        self.spawn_in_turn(Resource::Core, work).await
+        self.spawn_in_slot(Resource::Core, work).await
     }
 
     /// The same for a listing, which may go through all of the state.
@@ -74,19 +74,19 @@ impl WorkLimiter {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        self.spawn_in_turn(Resource::Listing, work).await
+        self.spawn_in_slot(Resource::Listing, work).await
     }
 
-    async fn spawn_in_turn<T: Send + 'static>(
+    async fn spawn_in_slot<T: Send + 'static>(
         &self,
         resource: Resource,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        let turn = self.long(resource).await;
-        let in_turn = move || {
-            let _until_the_work_ends = turn;
+        let slot = self.acquire_slot(resource).await;
+        let holding_slot = move || {
+            let _until_the_work_ends = slot;
             work()
         };
-        self.env.blocking(in_turn).await
+        self.env.blocking(holding_slot).await
     }
 }

@@ -162,9 +162,9 @@ impl Error {
         }
     }
 
-    pub fn out_of_range(topic: &Partition, offset: Offset) -> Self {
-        let Partition { first, end, .. } = *topic;
-        Self::OffsetOutOfRange { topic: topic.name.to_string(), offset, first, end }
+    pub fn out_of_range(partition: &Partition, offset: Offset) -> Self {
+        let Partition { first, end, .. } = *partition;
+        Self::OffsetOutOfRange { topic: partition.name.to_string(), offset, first, end }
     }
 
     pub fn unsupported(field: &str) -> Self {

@@ -63,6 +63,16 @@ impl Builder {
         cluster.start_all().await;
         cluster
     }
+
+    /// Restores a backup as the first node's folder, and starts that node as a cluster of one.
+    pub async fn restore(self, backup: &[u8]) -> Cluster {
+        let mut cluster = self.build();
+        let node = &mut cluster.nodes[0];
+        run(raftlog().args(["restore", "-", "--data-dir"]).arg(&node.data_dir), backup).await.ok();
+        node.founders.clear();
+        cluster.start_all().await;
+        cluster
+    }
 }
 
 pub struct Cluster {
@@ -179,11 +189,21 @@ impl Cluster {
         }
     }
 
+    /// `kill -9` on every node.
+    pub fn kill_all(&mut self) {
+        self.nodes.iter_mut().for_each(Node::kill);
+    }
+
+    /// Appends records of 100 kB, four to a batch.
+    pub async fn fill(&self, topic: &str, megabytes: u64) {
+        let records = megabytes * 10;
+        let load = "--writers 2 --batch 4 --size 100000";
+        self.run(&format!("bench --topic {topic} {load} --records {records}"), "").await.ok();
+    }
+
     /// Fills two segments and a half with the topic `t`. Returns the records, which every node has by then.
     pub async fn fill_segments(&self) -> Vec<StoredRecord> {
-        self.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "")
-            .await
-            .ok();
+        self.fill("t", 40).await;
         for node in &self.nodes[1..] {
             node.records("t").await;
         }
@@ -192,7 +212,7 @@ impl Cluster {
 
     /// Appends about 20 MB to another topic, which ends a segment and a run of the index.
     pub async fn roll(&self) {
-        self.run("bench --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
+        self.fill("bench", 20).await;
     }
 
     /// The highest of any node.
@@ -224,6 +244,16 @@ impl Cluster {
         })
         .await;
         (self.nodes.iter().position(|node| node.name == name).unwrap(), term)
+    }
+
+    /// Waits for a leader, and returns the place of another node.
+    pub async fn follower(&self) -> usize {
+        self.others(self.leader().await)[0]
+    }
+
+    /// The status's one-line summary of the cluster's health.
+    pub async fn verdict(&self) -> String {
+        self.client().status().await.unwrap().verdict
     }
 
     /// The places of all nodes but one.

@@ -20,7 +20,36 @@ use kafka_protocol::records::{
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::Node;
+use crate::{Node, PATIENCE};
+
+/// The codes in Kafka's answers, by the names that its protocol gives them.
+pub mod code {
+    pub const UNKNOWN_SERVER_ERROR: i16 = -1;
+    pub const NONE: i16 = 0;
+    pub const OFFSET_OUT_OF_RANGE: i16 = 1;
+    pub const CORRUPT_MESSAGE: i16 = 2;
+    pub const UNKNOWN_TOPIC_OR_PARTITION: i16 = 3;
+    pub const MESSAGE_TOO_LARGE: i16 = 10;
+    pub const INVALID_TOPIC_EXCEPTION: i16 = 17;
+    pub const NOT_ENOUGH_REPLICAS: i16 = 19;
+    pub const NOT_ENOUGH_REPLICAS_AFTER_APPEND: i16 = 20;
+    pub const ILLEGAL_GENERATION: i16 = 22;
+    pub const UNKNOWN_MEMBER_ID: i16 = 25;
+    pub const TOPIC_AUTHORIZATION_FAILED: i16 = 29;
+    pub const GROUP_AUTHORIZATION_FAILED: i16 = 30;
+    pub const INVALID_TIMESTAMP: i16 = 32;
+    pub const UNSUPPORTED_VERSION: i16 = 35;
+    pub const INVALID_REQUEST: i16 = 42;
+    pub const POLICY_VIOLATION: i16 = 44;
+    pub const OUT_OF_ORDER_SEQUENCE_NUMBER: i16 = 45;
+    pub const INVALID_PRODUCER_EPOCH: i16 = 47;
+    pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: i16 = 53;
+    pub const SASL_AUTHENTICATION_FAILED: i16 = 58;
+    pub const INVALID_RECORD: i16 = 87;
+}
+
+/// The type of resource by which a request for settings names a topic.
+pub const TOPIC_RESOURCE: i8 = 2;
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -82,7 +111,10 @@ pub fn produce_request(topic: &str, batch: Bytes) -> ProduceRequest {
 /// The first offset, or the error's code.
 pub fn produced(response: &ProduceResponse) -> Result<u64, i16> {
     let answer = &response.responses[0].partition_responses[0];
-    if answer.error_code == 0 { Ok(answer.base_offset as u64) } else { Err(answer.error_code) }
+    match answer.error_code {
+        code::NONE => Ok(answer.base_offset as u64),
+        code => Err(code),
+    }
 }
 
 /// From an offset in each of the first partitions, with no wait.
@@ -102,6 +134,11 @@ pub fn records(partition: &PartitionData) -> Vec<Record> {
     let batches =
         RecordBatchDecoder::decode_all(&mut partition.records.clone().unwrap_or_default());
     batches.unwrap().into_iter().flat_map(|batch| batch.records).collect()
+}
+
+/// The id and generation with which a client commits that is no member of the group.
+pub fn no_member() -> Claim {
+    (text(""), -1)
 }
 
 pub fn join_request(group: &str, member_id: StrBytes) -> JoinGroupRequest {
@@ -134,6 +171,11 @@ impl Connection {
         let mut frame = vec![0; self.0.read_u32().await? as usize];
         self.0.read_exact(&mut frame).await?;
         Ok(frame.into())
+    }
+
+    /// Whether the node closes the connection rather than send anything more.
+    pub async fn is_closed(&mut self) -> bool {
+        tokio::time::timeout(PATIENCE, self.receive_frame()).await.unwrap().is_err()
     }
 
     pub async fn send<R: Request>(&mut self, version: i16, request: &R) -> io::Result<()> {
@@ -180,7 +222,7 @@ impl Connection {
         member_id: StrBytes,
     ) -> io::Result<Result<Claim, i16>> {
         let joined = self.call(3, &join_request(group, member_id)).await?;
-        if joined.error_code != 0 {
+        if joined.error_code != code::NONE {
             return Ok(Err(joined.error_code));
         }
         let sync = SyncGroupRequest::default()
@@ -188,7 +230,7 @@ impl Connection {
             .with_member_id(joined.member_id.clone())
             .with_generation_id(joined.generation_id);
         Ok(match self.call(3, &sync).await?.error_code {
-            0 => Ok((joined.member_id, joined.generation_id)),
+            code::NONE => Ok((joined.member_id, joined.generation_id)),
             code => Err(code),
         })
     }
@@ -227,6 +269,9 @@ impl Connection {
         if found.committed_offset >= 0 {
             assert_eq!(found.metadata, Some(found.committed_offset.to_string().into()));
         }
-        Ok(if found.error_code == 0 { Ok(found.committed_offset) } else { Err(found.error_code) })
+        Ok(match found.error_code {
+            code::NONE => Ok(found.committed_offset),
+            code => Err(code),
+        })
     }
 }

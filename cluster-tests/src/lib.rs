@@ -33,6 +33,10 @@ pub use relay::Network;
 /// How long a test waits for something that should take a moment. It only bounds a failure.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
+/// As the most records of a read or a search, it leaves the size of the page to the node.
+pub const NO_LIMIT: u32 = 0;
+
+/// A setting for each way in which a node can write its log.
 pub const WRITE_PATHS: [&str; 2] = ["storage.write_path=pwrite", "storage.write_path=mmap"];
 
 /// Polls until `check` gives a value.

@@ -143,6 +143,13 @@ impl Node {
         list(&self.data_dir).flat_map(inside).collect()
     }
 
+    /// Whether any file of the node's data contains `text`.
+    pub fn holds(&self, text: &str) -> bool {
+        // A cache may be deleted between the listing and the reading.
+        let mut contents = self.all_files().into_iter().filter_map(|file| std::fs::read(file).ok());
+        contents.any(|content| memchr::memmem::find(&content, text.as_bytes()).is_some())
+    }
+
     /// `raftlog inspect` on its folder.
     pub async fn inspect(&self) -> Finished {
         run(raftlog().args(["inspect", "--json"]).arg(&self.data_dir), b"").await

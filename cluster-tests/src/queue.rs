@@ -5,7 +5,6 @@ use std::time::Duration;
 use raftlog_client::{
     Action, Client, Delivery, Record, Settlement, Subscription, SubscriptionDetails,
 };
-use raftlog_proto::message;
 
 use crate::{grpc, wait_for};
 
@@ -43,20 +42,26 @@ impl Queue {
         self.0.settle(deliveries.iter().map(|it| settlement(it, action)).collect()).await.unwrap()
     }
 
+    /// Settles one delivery as a worker does that has failed, and says why.
+    pub async fn fail(&self, delivery: &Delivery, action: Action, reason: &str) {
+        let failure = Settlement { reason: reason.into(), ..settlement(delivery, action) };
+        self.0.settle(vec![failure]).await.unwrap();
+    }
+
     pub async fn details(&self) -> SubscriptionDetails {
         self.0.describe_subscription("t", "s").await.unwrap()
     }
 }
 
 pub fn subscription(configure: impl FnOnce(&mut Subscription)) -> Subscription {
-    message(|it: &mut Subscription| {
-        (it.topic, it.name) = ("t".into(), "s".into());
-        configure(it);
-    })
+    let mut subscription =
+        Subscription { topic: "t".into(), name: "s".into(), ..Default::default() };
+    configure(&mut subscription);
+    subscription
 }
 
 pub fn settlement(delivery: &Delivery, action: Action) -> Settlement {
-    message(|it: &mut Settlement| (it.lease, it.action) = (delivery.lease.clone(), action.into()))
+    Settlement { lease: delivery.lease.clone(), action: action.into(), ..Default::default() }
 }
 
 /// The values, as [`Queue::append`] takes them.

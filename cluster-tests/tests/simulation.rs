@@ -6,7 +6,7 @@ use cluster_tests::build_example;
 use serde_json::Value;
 
 #[test]
-fn a_seed_gives_the_same_history_each_time_and_another_seed_does_not() {
+fn a_seed_alone_decides_the_history() {
     let simulation = build_example("simulate");
     let start = |seed| {
         let mut command = Command::new(&simulation);

@@ -76,7 +76,7 @@ async fn assert_old_binary_refuses(node: &mut Node) {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_loaded_cluster_rolls_up_back_and_up_again_with_either_binary_leading() {
+async fn a_loaded_cluster_rolls_between_the_binaries_whichever_of_them_leads() {
     let mut cluster = cluster_with(3);
     for node in &mut cluster.nodes {
         node.settings.push("retention.max_size=2MiB".into());
@@ -102,13 +102,13 @@ async fn a_loaded_cluster_rolls_up_back_and_up_again_with_either_binary_leading(
 }
 
 #[tokio::test]
-async fn either_binary_founds_with_the_other_and_refills_from_its_snapshot() {
+async fn either_binary_refills_from_the_others_snapshot() {
     let mut cluster = cluster_with(1);
     for node in &mut cluster.nodes {
         node.settings.push("retention.max_size=10MB".into());
     }
     cluster.start_all().await;
-    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 500", "").await.ok();
+    cluster.fill("t", 50).await;
     cluster.run("append u", "last").await.ok();
     for (leader, wiped) in [(0, 1), (1, 0)] {
         cluster.client().transfer_leader(&cluster.nodes[leader].name).await.unwrap();

@@ -1,22 +1,18 @@
 //! The gRPC contract, as a user's own client meets it.
 
-use cluster_tests::Cluster;
 use cluster_tests::grpc::*;
+use cluster_tests::{Cluster, Node, wait_for, wait_until};
 use prost::Message;
 use raftlog_proto::v1::*;
-use raftlog_proto::{CLUSTER_ID_KEY, Outcome, Reason};
+use raftlog_proto::{CLUSTER_ID_KEY, Failure, Outcome, Reason};
 use tonic::Code;
 
 #[tokio::test]
-async fn every_call_on_every_node_sees_what_another_acknowledged() {
-    let cluster = Cluster::of(3).start().await;
+async fn an_append_through_any_node_gets_the_leaders_whole_answer() {
+    let cluster = Cluster::of(2).start().await;
     let leader = &cluster.nodes[cluster.leader().await];
-    let cluster_id = cluster.client().status().await.unwrap().cluster_id;
     for (number, node) in (0..).zip(&cluster.nodes) {
-        let answer =
-            connect(node).append(produced("p", number, batch("t", &node.name))).await.unwrap();
-        assert_eq!(answer.metadata().get(CLUSTER_ID_KEY).unwrap(), &cluster_id);
-        let answer = answer.into_inner();
+        let answer = append(&connect(node), produced("p", number, batch("t", "x"))).await.unwrap();
         assert_eq!(
             (answer.first_offset, answer.duplicate, answer.flushed),
             (Some(number), false, true)
@@ -24,27 +20,42 @@ async fn every_call_on_every_node_sees_what_another_acknowledged() {
         assert_eq!(answer.leader, leader.address);
         let timings = answer.timings.unwrap();
         assert!(timings.queue_us > 0 && timings.flush_us > 0, "{timings:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_answer_or_a_refusal_from_any_node_names_the_cluster() {
+    let cluster = Cluster::of(2).start().await;
+    let cluster_id = cluster.client().status().await.unwrap().cluster_id;
+    for (number, node) in (0..).zip(&cluster.nodes) {
+        let mut log = connect(node);
+        let answer = log.append(produced("p", number, batch("t", "x"))).await.unwrap();
+        assert_eq!(answer.metadata().get(CLUSTER_ID_KEY).unwrap(), &cluster_id);
+
+        let refused = log.append(produced("p", 9, batch("t", "x"))).await.unwrap_err();
+        assert_eq!(refused.metadata().get(CLUSTER_ID_KEY).unwrap(), &cluster_id);
+        assert_eq!(failure::<()>(Err(refused)).reason(), Reason::SequenceMismatch);
+    }
+}
+
+#[tokio::test]
+async fn every_call_on_every_node_sees_what_another_acknowledged() {
+    let cluster = Cluster::of(3).start().await;
+    for (number, node) in (0..).zip(&cluster.nodes) {
+        append(&connect(node), produced("p", number, batch("t", &node.name))).await.unwrap();
 
         let mut other = connect(&cluster.nodes[(number as usize + 1) % 3]);
         let page = other.read(from("t", number)).await.unwrap().into_inner();
         assert_eq!((words(&page.records), page.end_offset), (node.name.clone(), number + 1));
         let topic = Topic { name: "t".into(), first_offset: 0, end_offset: number + 1 };
         let request = DescribeTopicRequest { topic: "t".into(), ..Default::default() };
-        assert_eq!(
-            other.describe_topic(request).await.unwrap().into_inner().topic,
-            Some(topic.clone())
-        );
+        let described = other.describe_topic(request).await.unwrap().into_inner();
+        assert_eq!(described.topic, Some(topic.clone()));
         let listed = other.list_topics(ListTopicsRequest::default()).await.unwrap().into_inner();
         assert_eq!(listed.topics, [topic]);
         let request = DescribeProducerRequest { topic: "t".into(), producer_id: "p".into() };
-        assert_eq!(
-            other.describe_producer(request).await.unwrap().get_ref().next_sequence,
-            number + 1
-        );
-
-        let refused = other.append(produced("p", 9, batch("t", "x"))).await.unwrap_err();
-        assert_eq!(refused.metadata().get(CLUSTER_ID_KEY).unwrap(), &cluster_id);
-        assert_eq!(failure::<()>(Err(refused)).reason(), Reason::SequenceMismatch);
+        let producer = other.describe_producer(request).await.unwrap().into_inner();
+        assert_eq!(producer.next_sequence, number + 1);
     }
 }
 
@@ -63,11 +74,17 @@ async fn a_stream_keeps_its_order_up_to_its_first_failure() {
         }
         assert_eq!(failure(answers.message().await).reason(), Reason::InvalidRequest);
         assert_eq!(words(&node.records(&node.name).await), numbers.join(" "));
+    }
+}
 
+#[tokio::test]
+async fn a_stream_that_its_client_closes_is_answered_before_it_ends() {
+    let cluster = Cluster::of(2).start().await;
+    for (offset, node) in (0..).zip(&cluster.nodes) {
         let (requests, mut answers) = append_stream(&connect(node)).await;
-        requests.send(batch(&node.name, "last")).await.unwrap();
+        requests.send(batch("t", "last")).await.unwrap();
         drop(requests);
-        assert_eq!(answers.message().await.unwrap().unwrap().first_offset, Some(300));
+        assert_eq!(answers.message().await.unwrap().unwrap().first_offset, Some(offset));
         assert_eq!(answers.message().await.unwrap(), None);
     }
 }
@@ -75,7 +92,7 @@ async fn a_stream_keeps_its_order_up_to_its_first_failure() {
 #[tokio::test]
 async fn records_come_back_whole_up_to_every_limit() {
     let cluster = Cluster::of(3).start().await;
-    let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    let follower = &cluster.nodes[cluster.follower().await];
     let largest = Record {
         value: vec![7; 4 << 20].into(),
         key: vec![0xff; 1024].into(),
@@ -177,7 +194,7 @@ async fn a_field_from_a_newer_api_is_refused() {
 #[tokio::test]
 async fn a_producers_retry_is_told_from_its_mistakes() {
     let cluster = Cluster::of(1).start().await;
-    let mut log = connect(&cluster.nodes[0]);
+    let log = connect(&cluster.nodes[0]);
     append(&log, batch("t", "other")).await.unwrap();
     let first = produced("p", 0, batch("t", "a b"));
     append(&log, first.clone()).await.unwrap();
@@ -197,22 +214,33 @@ async fn a_producers_retry_is_told_from_its_mistakes() {
         assert_eq!(refusal.get("next_sequence"), Some(next));
     }
     assert_eq!(words(&cluster.nodes[0].records("t").await), "other a b");
+}
 
+#[tokio::test]
+async fn a_producer_is_described_by_its_next_sequence_with_the_checksum_of_its_values() {
+    let cluster = Cluster::of(1).start().await;
+    let mut log = connect(&cluster.nodes[0]);
+    append(&log, batch("t", "other")).await.unwrap();
+    append(&log, produced("p", 0, batch("t", "a b"))).await.unwrap();
     let request = DescribeProducerRequest { topic: "t".into(), producer_id: "p".into() };
     let values_crc32c = crc32c::crc32c(b"\x01\0\0\0a\x01\0\0\0b");
     let described = log.describe_producer(request).await.unwrap().into_inner();
     assert_eq!(described, DescribeProducerResponse { next_sequence: 2, values_crc32c });
 }
 
-#[tokio::test]
-async fn a_page_keeps_its_limits_and_the_edges_of_a_topic_are_as_the_contract_says() {
+/// The topic `t` has the records `a` to `e`, in two batches with another topic's between them.
+async fn with_five_records() -> (Cluster, Log) {
     let cluster = Cluster::of(1).start().await;
     let log = connect(&cluster.nodes[0]);
-    let read = async |request| log.clone().read(request).await.map(tonic::Response::into_inner);
-    assert_eq!(failure(read(from("t", 0)).await).reason(), Reason::TopicNotFound);
     append(&log, batch("t", "a b c")).await.unwrap();
     append(&log, batch("between", "x")).await.unwrap();
     append(&log, batch("t", "d e")).await.unwrap();
+    (cluster, log)
+}
+
+#[tokio::test]
+async fn a_page_keeps_to_the_start_and_the_limits_of_its_request() {
+    let (_cluster, mut log) = with_five_records().await;
 
     let local = Consistency::Local.into();
     for (request, expected, next) in [
@@ -223,27 +251,43 @@ async fn a_page_keeps_its_limits_and_the_edges_of_a_topic_are_as_the_contract_sa
         (from("t", 5), "", 5),
         (ReadRequest { consistency: local, ..from("t", 9) }, "", 9),
     ] {
-        let page = read(request).await.unwrap();
+        let page = log.read(request).await.unwrap().into_inner();
         assert_eq!(
             (words(&page.records).as_str(), page.next_offset, page.end_offset),
             (expected, next, 5)
         );
     }
-    let past = failure(read(from("t", 6)).await);
+}
+
+#[tokio::test]
+async fn a_read_of_a_topic_that_does_not_exist_is_refused() {
+    let cluster = Cluster::of(1).start().await;
+    let refusal = failure(connect(&cluster.nodes[0]).read(from("t", 0)).await);
+    assert_eq!(refusal.reason(), Reason::TopicNotFound);
+}
+
+#[tokio::test]
+async fn a_read_past_the_end_is_refused_with_the_topics_range() {
+    let (_cluster, mut log) = with_five_records().await;
+    let past = failure(log.read(from("t", 6)).await);
     assert_eq!(past.reason(), Reason::OffsetOutOfRange);
     assert_eq!((past.get("first_offset"), past.get("end_offset")), (Some("0"), Some("5")));
+}
 
+#[tokio::test]
+async fn a_bad_read_is_refused_with_the_name_of_its_field() {
+    let (_cluster, mut log) = with_five_records().await;
     for (request, field) in [
         (from("", 0), "topic"),
         (ReadRequest { consistency: 9, ..from("t", 0) }, "consistency"),
         (ReadRequest { tags: vec!["x".repeat(256)], ..from("t", 0) }, "tags"),
     ] {
-        assert_eq!(failure(read(request).await).get("field"), Some(field));
+        assert_eq!(failure(log.read(request).await).get("field"), Some(field));
     }
 }
 
 #[tokio::test]
-async fn follow_waits_for_its_topic_and_its_offset_and_shows_life_while_idle() {
+async fn an_idle_follow_shows_life_with_empty_pages() {
     let cluster = Cluster::of(1).start().await;
     let mut log = connect(&cluster.nodes[0]);
     let mut pages = log.follow(from("t", 2)).await.unwrap().into_inner();
@@ -251,6 +295,13 @@ async fn follow_waits_for_its_topic_and_its_offset_and_shows_life_while_idle() {
         let idle = pages.message().await.unwrap().unwrap();
         assert_eq!((idle.records.len(), idle.next_offset), (0, 2));
     }
+}
+
+#[tokio::test]
+async fn a_follow_waits_until_its_topic_has_its_offset() {
+    let cluster = Cluster::of(1).start().await;
+    let mut log = connect(&cluster.nodes[0]);
+    let mut pages = log.follow(from("t", 2)).await.unwrap().into_inner();
     append(&log, batch("t", "a")).await.unwrap();
     append(&log, batch("t", "b c d")).await.unwrap();
     let page = loop {
@@ -278,32 +329,41 @@ async fn topics_are_listed_in_pages_by_name() {
     }
 }
 
-#[tokio::test]
-async fn past_the_bytes_in_flight_a_unary_call_is_refused_and_a_stream_is_slowed() {
-    let mut cluster = Cluster::of(1).start().await;
-    let leader = cluster.leader().await;
-    let log = connect(&cluster.nodes[leader]);
-    // Requests that have begun and do not end hold the whole budget.
+/// Begins requests that never end, until they hold the whole budget of bytes in flight. Returns
+/// those requests, and the refusal of an append that came after them.
+async fn spend_the_budget(node: &Node) -> (Vec<impl Sized + use<>>, Failure) {
+    let log = connect(node);
     let mut stalled = Vec::new();
     for _ in 0..16 {
-        stalled.push(begin_append(&cluster.nodes[leader], (4 << 20) - 2048).await);
+        stalled.push(begin_append(node, (4 << 20) - 2048).await);
     }
-    let refusal = cluster_tests::wait_for("the budget to be spent", async || {
-        append(&log, batch("probe", "x")).await.err()
-    });
-    let refusal = failure::<()>(Err(refusal.await));
-    assert_eq!((refusal.reason(), refusal.outcome()), (Reason::Overloaded, Outcome::NotWritten));
-
-    let (requests, mut answers) = append_stream(&log).await;
-    requests.send(batch("t", "patient")).await.unwrap();
-    assert_eq!(failure(log.clone().read(from("t", 0)).await).reason(), Reason::TopicNotFound);
-    drop(stalled);
-    assert_eq!(answers.message().await.unwrap().unwrap().first_offset, Some(0));
-    cluster.nodes[leader].stop().await;
+    let probe = async || append(&log, batch("probe", "x")).await.err();
+    let refusal = wait_for("the budget to be spent", probe).await;
+    (stalled, failure::<()>(Err(refusal)))
 }
 
 #[tokio::test]
-async fn readers_that_take_nothing_stop_nobody() {
+async fn past_the_bytes_in_flight_a_unary_call_is_refused() {
+    let cluster = Cluster::of(1).start().await;
+    let (_stalled, refusal) = spend_the_budget(&cluster.nodes[0]).await;
+    assert_eq!((refusal.reason(), refusal.outcome()), (Reason::Overloaded, Outcome::NotWritten));
+}
+
+#[tokio::test]
+async fn past_the_bytes_in_flight_a_stream_waits_for_room() {
+    let mut cluster = Cluster::of(1).start().await;
+    let mut log = connect(&cluster.nodes[0]);
+    let (stalled, _) = spend_the_budget(&cluster.nodes[0]).await;
+    let (requests, mut answers) = append_stream(&log).await;
+    requests.send(batch("t", "waiting")).await.unwrap();
+    assert_eq!(failure(log.read(from("t", 0)).await).reason(), Reason::TopicNotFound);
+    drop(stalled);
+    assert_eq!(answers.message().await.unwrap().unwrap().first_offset, Some(0));
+    cluster.nodes[0].stop().await;
+}
+
+#[tokio::test]
+async fn pages_shrink_only_while_readers_that_take_nothing_hold_the_budget() {
     let cluster = Cluster::of(1).start().await;
     let mut log = connect(&cluster.nodes[0]);
     for _ in 0..5 {
@@ -317,10 +377,9 @@ async fn readers_that_take_nothing_stop_nobody() {
     for _ in 0..12 {
         stopped.push(connect(&cluster.nodes[0]).follow(large.clone()).await.unwrap());
     }
-    cluster_tests::wait_until("small pages", async || (7000..8500).contains(&page_size().await))
-        .await;
+    wait_until("small pages", async || (7000..8500).contains(&page_size().await)).await;
     drop(stopped);
-    cluster_tests::wait_until("large pages", async || page_size().await > 8_000_000).await;
+    wait_until("large pages", async || page_size().await > 8_000_000).await;
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ async fn a_backup_of_a_trimmed_log_restores_as_a_whole_cluster() {
     let cluster = Cluster::of(3).set("retention.max_size=10MB").start().await;
     append(&connect(&cluster.nodes[0]), produced("p", 0, batch("early", "a b"))).await.unwrap();
     cluster.client().commit_offset("g", "early", 1).await.unwrap();
-    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 500", "").await.ok();
+    cluster.fill("t", 50).await;
     let is_trimmed = |node: &Node| node.data_dir.join("snapshot").exists();
     // With their frames the last 100 records are just over the limit, so a further trim follows.
     wait_until("the last trim", async || {
@@ -42,12 +42,18 @@ async fn a_backup_of_a_trimmed_log_restores_as_a_whole_cluster() {
     assert_eq!(new.members().await.unwrap().len(), 2);
 }
 
-#[tokio::test]
-async fn a_damaged_or_cut_off_backup_and_a_used_folder_are_refused() {
-    let mut cluster = Cluster::of(1).start().await;
+/// A cluster of one with a record, and a backup of that cluster.
+async fn with_a_backup() -> (Cluster, Vec<u8>) {
+    let cluster = Cluster::of(1).start().await;
     cluster.run("append t", "precious").await.ok();
-    let (good, file) =
-        (cluster.run("backup -", "").await.stdout, cluster.root.path().join("backup"));
+    let backup = cluster.run("backup -", "").await.stdout;
+    (cluster, backup)
+}
+
+#[tokio::test]
+async fn a_file_that_is_no_whole_backup_restores_nothing() {
+    let (cluster, good) = with_a_backup().await;
+    let file = cluster.root.path().join("backup");
     let mut flipped = good.clone();
     flipped[good.len() - 20] ^= 1;
 
@@ -60,31 +66,64 @@ async fn a_damaged_or_cut_off_backup_and_a_used_folder_are_refused() {
         fs::write(&file, bad).unwrap();
         restore(&file, &target.nodes[0]).await.assert_failed(1, expected);
     }
+    // The failures have left nothing in the folder that would stand in the way.
     fs::write(&file, &good).unwrap();
     restore(&file, &target.nodes[0]).await.ok();
-    restore(&file, &target.nodes[0]).await.assert_failed(1, "holds a node's data already");
+}
 
+#[tokio::test]
+async fn a_restore_refuses_a_folder_that_holds_data() {
+    let (cluster, backup) = with_a_backup().await;
+    let file = cluster.root.path().join("backup");
+    fs::write(&file, backup).unwrap();
+    let target = Cluster::of(1).build();
+    restore(&file, &target.nodes[0]).await.ok();
+    restore(&file, &target.nodes[0]).await.assert_failed(1, "holds a node's data already");
+}
+
+#[tokio::test]
+async fn a_backup_that_fails_leaves_the_earlier_file_as_it_was() {
+    let (mut cluster, earlier) = with_a_backup().await;
+    let file = cluster.root.path().join("backup");
+    fs::write(&file, &earlier).unwrap();
     cluster.nodes[0].kill();
+    let failed = cluster.run(&format!("backup {} --timeout 200ms", file.display()), "").await;
+    failed.assert_failed(1, "was not written");
+    assert!(fs::read(file).unwrap() == earlier);
+}
+
+fn recover_command(node: &Node) -> String {
+    format!("recover --data-dir {}", node.data_dir.display())
+}
+
+/// Three nodes that have been killed. The first one is known to have the record `before`.
+async fn after_the_loss_of_all_nodes() -> Cluster {
+    let mut cluster = Cluster::of(3).start().await;
+    cluster.run("append t", "before").await.ok();
+    cluster.nodes[0].records("t").await;
+    cluster.kill_all();
     cluster
-        .run(&format!("backup {} --timeout 200ms", file.display()), "")
-        .await
-        .assert_failed(1, "was not written");
-    assert!(fs::read(file).unwrap() == good);
+}
+
+#[tokio::test]
+async fn recover_refuses_the_folder_of_a_running_node() {
+    let cluster = Cluster::of(1).start().await;
+    let refused = cluster.run(&recover_command(&cluster.nodes[0]), "yes").await;
+    refused.assert_failed(1, "in use by another process");
+}
+
+#[tokio::test]
+async fn recover_asks_before_it_gives_up_what_only_the_others_had() {
+    let cluster = after_the_loss_of_all_nodes().await;
+    let declined = cluster.run(&recover_command(&cluster.nodes[0]), "").await;
+    declined.assert_failed(1, "not confirmed");
+    assert!(declined.stderr.contains("only n2 and n3 had will be LOST"), "{}", declined.stderr);
 }
 
 #[tokio::test]
 async fn a_survivor_becomes_a_cluster_of_one_that_the_old_members_cannot_disturb() {
-    let mut cluster = Cluster::of(3).start().await;
-    cluster.run("append t", "before").await.ok();
-    cluster.nodes[0].records("t").await;
-    let recover = format!("recover --data-dir {}", cluster.nodes[0].data_dir.display());
-    cluster.run(&recover, "yes").await.assert_failed(1, "in use by another process");
-    cluster.nodes.iter_mut().for_each(Node::kill);
-
-    let declined = cluster.run(&recover, "").await;
-    declined.assert_failed(1, "not confirmed");
-    assert!(declined.stderr.contains("only n2 and n3 had will be LOST"), "{}", declined.stderr);
-    cluster.run(&format!("{recover} --yes"), "").await.ok();
+    let mut cluster = after_the_loss_of_all_nodes().await;
+    cluster.run(&format!("{} --yes", recover_command(&cluster.nodes[0])), "").await.ok();
     // All three start with their old flags, and two of them go on as the old cluster.
     cluster.start_all().await;
     append(&connect(&cluster.nodes[1]), batch("t", "old")).await.unwrap();
@@ -97,8 +136,15 @@ async fn a_survivor_becomes_a_cluster_of_one_that_the_old_members_cannot_disturb
         members.iter().map(|it| (&*it.name, it.role())).collect::<Vec<_>>(),
         [("n1", Role::Leader)]
     );
+}
 
-    cluster.nodes[2].kill();
+#[tokio::test]
+async fn an_old_member_returns_to_a_survivor_only_by_joining_with_an_empty_folder() {
+    let mut cluster = after_the_loss_of_all_nodes().await;
+    cluster.run(&format!("{} --yes", recover_command(&cluster.nodes[0])), "").await.ok();
+    cluster.nodes[0].start();
+    cluster.run("append t", "new").await.ok();
+
     cluster.nodes[2].join = Some(cluster.nodes[0].peer_address.clone());
     cluster.nodes[2].start();
     cluster.nodes[2].process().finish().await.assert_failed(1, "use an empty folder");
@@ -130,10 +176,7 @@ async fn recover_names_the_damage_that_it_would_make_final() {
     cluster.run("append t", "x".repeat(1000)).await.ok();
     cluster.nodes[0].stop().await;
     cluster_tests::faults::flip(&cluster.nodes[0].files("commitlog", "seg")[0], 800);
-    let said = cluster
-        .run(&format!("recover --data-dir {}", cluster.nodes[0].data_dir.display()), "no")
-        .await
-        .stderr;
+    let said = cluster.run(&recover_command(&cluster.nodes[0]), "no").await.stderr;
     assert!(
         said.contains("- DAMAGE: ") && said.contains("It ends in term 1, at entry 3"),
         "{said}"

@@ -81,7 +81,7 @@ async fn a_new_folder_cannot_take_a_live_name_an_unknown_one_or_another_kind_of_
 #[tokio::test]
 async fn a_folder_of_another_cluster_or_node_is_refused_untouched() {
     let (mut ours, mut theirs) = (Cluster::of(3).start().await, Cluster::of(3).start().await);
-    theirs.nodes.iter_mut().for_each(|node| node.kill());
+    theirs.kill_all();
     ours.nodes[2].kill();
     for (folder, expected) in
         [(2, "most of the listed nodes are of cluster"), (1, "is n2's, not n3's")]
@@ -105,11 +105,15 @@ async fn a_node_that_lost_just_its_log_does_not_start_with_an_empty_one() {
 }
 
 #[tokio::test]
-async fn a_port_or_a_folder_in_use_is_one_clear_error() {
+async fn a_port_in_use_is_one_clear_error() {
     let running = Cluster::of(1).start().await;
     let same_ports = Process::spawn(&mut running.nodes[0].command()).finish().await;
     same_ports.assert_failed(1, "is already in use: stop what listens there, or change --listen");
+}
 
+#[tokio::test]
+async fn a_folder_in_use_is_one_clear_error() {
+    let running = Cluster::of(1).start().await;
     let mut other = Cluster::of(1).build();
     other.nodes[0].data_dir = running.nodes[0].data_dir.clone();
     other.nodes[0].start();

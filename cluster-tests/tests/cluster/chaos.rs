@@ -6,5 +6,7 @@ use cluster_tests::{chaos, seed};
 async fn no_guarantee_breaks_under_one_of_each_fault() {
     // Three nodes with relays, on either write path.
     let seed = seed() & !6;
-    chaos::run(seed, 23, false, &[]).await.assert_clean();
+    let episodes = 23;
+    let as_root = false;
+    chaos::run(seed, episodes, as_root, &[]).await.assert_clean();
 }

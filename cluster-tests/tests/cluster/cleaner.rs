@@ -1,29 +1,15 @@
 //! The cleaner frees the disk, and what it moves stays what it was.
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Node, Process, raftlog, run, wait_until};
-use raftlog_client::{Start, StoredRecord};
-
-pub async fn fill(cluster: &Cluster, topic: &str, megabytes: u64) {
-    let load = format!(
-        "bench --topic {topic} --writers 2 --batch 4 --size 100000 --records {}",
-        megabytes * 10
-    );
-    cluster.run(&load, "").await.ok();
-}
-
-pub fn holds(node: &Node, text: &str) -> bool {
-    // A cache may be deleted between the listing and the reading.
-    let mut contents = node.all_files().into_iter().filter_map(|file| std::fs::read(file).ok());
-    contents.any(|content| memchr::memmem::find(&content, text.as_bytes()).is_some())
-}
+use cluster_tests::{Cluster, NO_LIMIT, Node, Process, raftlog, run, wait_until};
+use raftlog_client::{Start, StoredRecord, TopicSettings};
 
 async fn log_megabytes(node: &Node) -> f64 {
     node.metric("raftlog_log_bytes").await.unwrap() / 1e6
 }
 
 async fn page(node: &Node, topic: &str) -> Vec<StoredRecord> {
-    node.client().read(topic, Start::Oldest, 0).await.unwrap().records
+    node.client().read(topic, Start::Oldest, NO_LIMIT).await.unwrap().records
 }
 
 #[tokio::test]
@@ -36,20 +22,21 @@ async fn a_small_topic_that_is_kept_for_ever_does_not_pin_its_neighbours_bytes()
     append(&log, produced("p", 0, batch("audit", "a b"))).await.unwrap();
     cluster.run("append audit --key k", "c").await.ok();
     let audit = page(&cluster.nodes[0], "audit").await;
-    fill(&cluster, "debug", 80).await;
+    cluster.fill("debug", 80).await;
     for node in &cluster.nodes {
         wait_until("the disk to be freed", async || log_megabytes(node).await < 40.0).await;
     }
 
-    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster.kill_all();
     cluster.start_all().await;
     cluster.grow(0).await;
     for node in &cluster.nodes {
         assert_eq!(page(node, "audit").await, audit);
-        assert_eq!(node.client().find("audit", "k", None, 0).await.unwrap(), audit[2..]);
+        assert_eq!(node.client().find("audit", "k", None, NO_LIMIT).await.unwrap(), audit[2..]);
         assert_eq!(words(&page(node, "plain").await), "retained");
     }
-    let since = cluster.client().read("audit", Start::TimestampMs(audit[2].timestamp_ms), 0).await;
+    let since =
+        cluster.client().read("audit", Start::TimestampMs(audit[2].timestamp_ms), NO_LIMIT).await;
     assert_eq!(since.unwrap().records, audit[2..]);
     let retry = append(&connect(&cluster.nodes[3]), produced("p", 0, batch("audit", "a b"))).await;
     assert!(retry.unwrap().duplicate);
@@ -76,7 +63,7 @@ async fn a_moved_record_keeps_its_age() {
 #[tokio::test]
 async fn with_one_retention_nothing_is_copied() {
     let cluster = Cluster::of(1).set("retention.max_size=10MB").start().await;
-    tokio::join!(fill(&cluster, "a", 30), fill(&cluster, "b", 30));
+    tokio::join!(cluster.fill("a", 30), cluster.fill("b", 30));
     wait_until("the disk to be freed", async || log_megabytes(&cluster.nodes[0]).await < 28.0)
         .await;
     assert_eq!(cluster.nodes[0].count("cleaner_copied_bytes").await, 0);
@@ -93,8 +80,9 @@ async fn pending_delays_push_no_record_out() {
     assert_eq!(pending.iter().map(|batch| batch.records).sum::<u32>(), 100);
 }
 
-#[tokio::test]
-async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
+/// A compacted topic `t`, and its five records. The first two have been superseded, and the last
+/// is a tombstone.
+async fn with_superseded_records() -> (Cluster, Vec<StoredRecord>) {
     let cluster = Cluster::of(1).start().await;
     cluster.run("topic create t --compact", "").await.ok();
     for (flags, value) in [
@@ -106,7 +94,13 @@ async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
     ] {
         cluster.run(format!("append t {flags}").trim_end(), value).await.ok();
     }
-    let before = page(&cluster.nodes[0], "t").await;
+    let records = page(&cluster.nodes[0], "t").await;
+    (cluster, records)
+}
+
+#[tokio::test]
+async fn compaction_keeps_each_keys_last_record_at_its_offset() {
+    let (cluster, before) = with_superseded_records().await;
     for _ in 0..2 {
         cluster.run("clean", "").await.ok();
         assert_eq!(page(&cluster.nodes[0], "t").await, before[2..]);
@@ -114,7 +108,13 @@ async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
     let first_page = cluster.client().read("t", Start::Offset(0), 1).await.unwrap();
     assert_eq!(first_page.records, before[2..3]);
     cluster.run("append t --expect-offset 5 --key c", "c1").await.ok();
+}
 
+#[tokio::test]
+async fn a_tombstone_goes_once_its_time_is_over() {
+    let (cluster, _) = with_superseded_records().await;
+    cluster.run("clean", "").await.ok();
+    cluster.run("append t --key c", "c1").await.ok();
     cluster.run("topic update t --keep-tombstones 1ms --yes", "").await.ok();
     cluster.run("clean", "").await.ok();
     assert_eq!(cluster.run("read t", "").await.ok(), "keyless\na2\nc1\n");
@@ -122,7 +122,7 @@ async fn compaction_keeps_each_keys_last_record_and_a_tombstone_for_its_time() {
 }
 
 #[tokio::test]
-async fn turning_compaction_off_and_on_during_a_cleaning_revives_no_deleted_key() {
+async fn toggling_compaction_during_a_cleaning_brings_back_no_deleted_key() {
     let cluster = Cluster::of(1).start().await;
     let client = cluster.client();
     cluster.run("topic create t --compact --keep-tombstones 1ms", "").await.ok();
@@ -134,14 +134,18 @@ async fn turning_compaction_off_and_on_during_a_cleaning_revives_no_deleted_key(
         }
     }
     let set_compaction = async |is_on: bool| {
-        let mut settings = raftlog_client::TopicSettings::default();
-        (settings.compact, settings.keep_tombstones_ms) = (Some(is_on), is_on.then_some(1));
+        let settings = TopicSettings {
+            compact: Some(is_on),
+            keep_tombstones_ms: is_on.then_some(1),
+            ..Default::default()
+        };
         client.update_topic("t", settings).await.unwrap();
     };
     let goal = client.start_cleaning().await.unwrap();
     while client.describe_cleaning(Some(goal)).await.unwrap().remaining_bytes > 0 {
-        set_compaction(false).await;
-        set_compaction(true).await;
+        for is_on in [false, true] {
+            set_compaction(is_on).await;
+        }
     }
     for _ in 0..3 {
         cluster.run("clean", "").await.ok();
@@ -166,9 +170,9 @@ async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
     let people = "{\"who\":\"ann.secret\"}\n{\"who\":\"bo.public\"}\n";
     cluster.run("append t --key-field who", people).await.ok();
     cluster.run("append t --key-field who --delay 1h", people).await.ok();
-    fill(&cluster, "other", 40).await;
+    cluster.fill("other", 40).await;
     cluster.run("topic erase t --key ann.secret --yes", "").await.ok();
-    assert!(cluster.nodes.iter().all(|node| holds(node, "ann.secret")));
+    assert!(cluster.nodes.iter().all(|node| node.holds("ann.secret")));
 
     let leader = cluster.leader().await;
     let mut clean = Process::spawn(&mut cluster.command("clean"));
@@ -180,10 +184,10 @@ async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
     let cleaned = clean.finish().await;
     cleaned.ok();
     for node in cluster.others(leader).into_iter().map(|node| &cluster.nodes[node]) {
-        assert!(!holds(node, "ann.secret") && holds(node, "bo.public"), "{cleaned:?}");
+        assert!(!node.holds("ann.secret") && node.holds("bo.public"), "{cleaned:?}");
     }
     cluster.nodes[leader].start();
-    wait_until("it to catch up", async || !holds(&cluster.nodes[leader], "ann.secret")).await;
+    wait_until("it to catch up", async || !cluster.nodes[leader].holds("ann.secret")).await;
 
     let backup = cluster.run("backup -", "").await.stdout;
     let mut restored = Cluster::of(1).build();
@@ -193,7 +197,7 @@ async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
     assert!(restoring.code == Some(0) && !restoring.stderr.contains("LOST"), "{restoring:?}");
     restored.nodes[0].founders = String::new();
     restored.start_all().await;
-    assert!(!holds(&restored.nodes[0], "ann.secret"));
+    assert!(!restored.nodes[0].holds("ann.secret"));
     assert_eq!(page(&restored.nodes[0], "t").await, page(&cluster.nodes[leader], "t").await);
     assert_eq!(restored.nodes[0].records("other").await.len(), 400);
     assert_eq!(restored.client().delayed(None).await.unwrap()[0].records, 1);
@@ -202,7 +206,7 @@ async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
 #[tokio::test]
 async fn clean_names_a_member_that_is_down() {
     let mut cluster = Cluster::of(3).start().await;
-    let down = cluster.others(cluster.leader().await)[0];
+    let down = cluster.follower().await;
     cluster.nodes[down].kill();
     let cleaned = cluster.run("clean", "").await;
     let warning = format!("caught up: {}\n", cluster.nodes[down].name);
@@ -215,7 +219,7 @@ async fn an_erased_record_leaves_the_disk_unasked() {
     cluster.run("append t --key bo", "bo.public").await.ok();
     cluster.run("append t --key ann", "ann.secret").await.ok();
     cluster.client().erase_key("t", "ann").await.unwrap();
-    wait_until("it to go", async || !holds(&cluster.nodes[0], "ann.secret")).await;
+    wait_until("it to go", async || !cluster.nodes[0].holds("ann.secret")).await;
     assert_eq!(cluster.run("read t", "").await.ok(), "bo.public\n");
 }
 

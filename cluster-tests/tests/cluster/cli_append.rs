@@ -61,19 +61,27 @@ async fn a_load_that_an_earlier_runs_late_batch_overtakes_still_ends_whole() {
     assert_eq!(cluster.run("read t", "").await.ok(), numbers(0..5));
 }
 
+const JSON_LINES: [&str; 2] =
+    [r#"{"id": 7, "of": {"kind": "a"}}"#, r#"{"id": "x", "of": {"kind": "b"}}"#];
+const APPEND_JSON: &str = "append t --key-field id --tag-field of.kind";
+
 #[tokio::test]
-async fn json_lines_give_keys_and_tags_and_a_bad_one_is_reported_with_what_went_in() {
+async fn the_fields_of_a_json_line_give_its_key_and_its_tag() {
     let cluster = Cluster::of(1).start().await;
-    let lines = [r#"{"id": 7, "of": {"kind": "a"}}"#, r#"{"id": "x", "of": {"kind": "b"}}"#];
-    let load = cluster
-        .run("append t --key-field id --tag-field of.kind", lines.join("\n") + "\n{oops\n{}")
-        .await;
+    cluster.run(APPEND_JSON, JSON_LINES.join("\n")).await.ok();
+    assert_eq!(cluster.run("find t 7", "").await.ok().trim(), JSON_LINES[0]);
+    assert_eq!(cluster.run("read t --tag b", "").await.ok().trim(), JSON_LINES[1]);
+}
+
+#[tokio::test]
+async fn a_bad_json_line_is_reported_with_what_went_in_before_it() {
+    let cluster = Cluster::of(1).start().await;
+    let load = cluster.run(APPEND_JSON, JSON_LINES.join("\n") + "\n{oops\n{}").await;
     load.assert_failed(
         1,
         "stopped after appending 2 records: line 3: it is not one whole JSON value",
     );
-    assert_eq!(cluster.run("find t 7", "").await.ok().trim(), lines[0]);
-    assert_eq!(cluster.run("read t --tag b", "").await.ok().trim(), lines[1]);
+    assert_eq!(cluster.run("read t", "").await.ok().trim(), JSON_LINES.join("\n"));
 }
 
 #[tokio::test]
@@ -102,30 +110,37 @@ async fn read_piped_into_append_copies_every_part_of_a_record() {
     );
 }
 
-#[tokio::test]
-async fn several_files_go_in_in_order_and_an_error_names_its_file() {
-    let cluster = Cluster::of(1).start().await;
-    let file = |name: &str, text: &str| {
+/// Writes `a.csv` and `b.csv`, and returns their paths.
+fn two_csv_files(cluster: &Cluster, second: &str) -> [String; 2] {
+    [("a.csv", "id;n\r\n1;x"), ("b.csv", second)].map(|(name, text)| {
         let path = cluster.root.path().join(name);
         std::fs::write(&path, text).unwrap();
         path.display().to_string()
-    };
-    let (a, b) = (file("a.csv", "id;n\r\n1;x"), file("b.csv", "Sales\nn\tID\ny\t2\nz\n"));
-    let load = async |files: String| {
-        cluster.run(&format!("append t --format csv --key-field id {files}"), "").await
-    };
-    load(format!("{a} absent")).await.assert_failed(1, "cannot open absent");
-    load(format!("{a} {b}")).await.assert_failed(1, "b.csv: line");
-    file("b.csv", "Sales\nn\tID\ny\t2\n");
-    cluster.run("topic delete t --yes", "").await.ok();
-    assert!(
-        load(format!("{a} {b}")).await.stderr.contains("b.csv: skipped line 1, which is above")
-    );
+    })
+}
+
+const APPEND_CSV: &str = "append t --format csv --key-field id";
+
+#[tokio::test]
+async fn several_files_go_in_in_order_each_under_its_own_header() {
+    let cluster = Cluster::of(1).start().await;
+    let [first, second] = two_csv_files(&cluster, "Sales\nn\tID\ny\t2\n");
+    let load = cluster.run(&format!("{APPEND_CSV} {first} {second}"), "").await;
+    assert!(load.stderr.contains("b.csv: skipped line 1, which is above"), "{load:?}");
     assert_eq!(
         cluster.run("read t", "").await.ok(),
         "{\"id\":\"1\",\"n\":\"x\"}\n{\"n\":\"y\",\"ID\":\"2\"}\n"
     );
     assert_eq!(cluster.run("find t 2", "").await.ok(), "{\"n\":\"y\",\"ID\":\"2\"}\n");
+}
+
+#[tokio::test]
+async fn an_error_in_one_of_several_files_names_that_file() {
+    let cluster = Cluster::of(1).start().await;
+    let [good, bad] = two_csv_files(&cluster, "Sales\nn\tID\ny\t2\nz\n");
+    for (second, expected) in [("absent", "cannot open absent"), (&bad, "b.csv: line")] {
+        cluster.run(&format!("{APPEND_CSV} {good} {second}"), "").await.assert_failed(1, expected);
+    }
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::path::PathBuf;
 
 use cluster_tests::queue::Queue;
 use cluster_tests::{Cluster, wait_until};
@@ -19,8 +20,8 @@ async fn state(cluster: &Cluster) -> Vec<String> {
     state
 }
 
-#[tokio::test]
-async fn a_script_needs_yes_for_whatever_destroys_data_or_settings() {
+/// A cluster with some of everything that a command can destroy, and a file that is no backup.
+async fn with_much_to_lose() -> (Cluster, PathBuf) {
     let cluster = Cluster::of(1).start().await;
     let notes = cluster.root.path().join("notes.txt");
     std::fs::write(&notes, "not a backup").unwrap();
@@ -35,6 +36,12 @@ async fn a_script_needs_yes_for_whatever_destroys_data_or_settings() {
     ] {
         cluster.run(command, format!("{}\n", "x".repeat(1000)).repeat(200)).await.ok();
     }
+    (cluster, notes)
+}
+
+#[tokio::test]
+async fn a_script_needs_yes_for_whatever_destroys_data_or_settings() {
+    let (cluster, notes) = with_much_to_lose().await;
     let before = state(&cluster).await;
     for command in [
         "topic update t --max-age 12m",
@@ -60,7 +67,11 @@ async fn a_script_needs_yes_for_whatever_destroys_data_or_settings() {
     }
     assert_eq!(state(&cluster).await, before);
     assert_eq!(std::fs::read_to_string(&notes).unwrap(), "not a backup");
+}
 
+#[tokio::test]
+async fn a_script_needs_no_yes_for_what_destroys_nothing() {
+    let (cluster, notes) = with_much_to_lose().await;
     for harmless in [
         "topic update t --max-age 7d --max-size 1GiB",
         "topic update t --max-age none",
@@ -116,7 +127,12 @@ async fn an_update_of_a_subscription_changes_only_what_it_names() {
     cluster.run("subscription update t s --all-tags", "").await.ok();
     expected["tags"] = serde_json::json!([]);
     assert_eq!(describe().await, expected);
+}
 
+#[tokio::test]
+async fn an_update_of_a_subscription_that_cannot_be_made_says_why() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("subscription create t s", "").await.ok();
     cluster.run("subscription update t s", "").await.assert_failed(2, "give a setting");
     cluster
         .run("subscription update t s --latest", "")

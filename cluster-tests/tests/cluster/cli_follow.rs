@@ -88,7 +88,7 @@ impl Log {
 }
 
 #[tokio::test]
-async fn it_goes_on_through_renames_truncation_and_a_killed_leader() {
+async fn a_running_shipper_sends_each_line_once_whatever_befalls_the_log_or_the_leader() {
     let mut log = Log::new(3).await;
     let mut follower = log.follow();
     wait_until("its notice", async || follower.stderr().contains("does not exist yet")).await;
@@ -127,7 +127,7 @@ async fn it_goes_on_through_renames_truncation_and_a_killed_leader() {
 }
 
 #[tokio::test]
-async fn a_restart_finds_its_place_in_files_that_were_rotated_and_packed_meanwhile() {
+async fn a_restart_finds_its_place_in_files_that_were_rotated_meanwhile() {
     let mut log = Log::new(1).await;
     log.write(".9", "from before it was first started\n");
     log.add_lines("");
@@ -150,8 +150,19 @@ async fn a_restart_finds_its_place_in_files_that_were_rotated_and_packed_meanwhi
     let follower = log.follow();
     log.assert_shipped().await;
     drop(follower);
+}
 
-    for suffix in ["", ".1", ".2.gz", "-20260303", "-20260302.gz"] {
+#[tokio::test]
+async fn a_restart_warns_if_the_files_that_it_was_reading_are_gone() {
+    let mut log = Log::new(1).await;
+    log.write(".9", "from before it was first started\n");
+    log.add_lines("");
+    log.ship_and_stop().await;
+    log.rename("", ".1");
+    log.add_lines("");
+    log.ship_and_stop().await;
+
+    for suffix in ["", ".1"] {
         fs::remove_file(log.path(suffix)).unwrap();
     }
     log.add_lines("");
@@ -173,7 +184,7 @@ async fn a_restart_that_would_repeat_or_skip_lines_is_refused() {
 }
 
 #[tokio::test]
-async fn an_old_file_that_cannot_be_read_is_named_and_the_rest_is_shipped() {
+async fn an_old_file_that_cannot_be_read_is_skipped_by_name() {
     let mut log = Log::new(1).await;
     log.add_lines("");
     log.ship_and_stop().await;
@@ -186,7 +197,7 @@ async fn an_old_file_that_cannot_be_read_is_named_and_the_rest_is_shipped() {
 }
 
 #[tokio::test]
-async fn a_bad_line_is_named_once_and_the_rest_is_shipped() {
+async fn a_bad_line_is_skipped_with_one_warning_ever() {
     let mut log = Log::new(1).await;
     log.flags = "--format jsonl";
     log.write("", &format!("1\n{{oops\n2\n\"{}\"\n3\n", "x".repeat(4 << 20)));
@@ -199,7 +210,14 @@ async fn a_bad_line_is_named_once_and_the_rest_is_shipped() {
     }
     log.add_line("", "4");
     assert_no_warning(&log.ship_and_stop().await);
+}
 
+#[tokio::test]
+async fn a_rotated_file_with_only_bad_lines_is_named() {
+    let mut log = Log::new(1).await;
+    log.flags = "--format jsonl";
+    log.add_line("", "4");
+    log.ship_and_stop().await;
     log.rename("", ".2");
     log.write(".1", "panic\n");
     log.add_line("", "5");
@@ -247,8 +265,8 @@ async fn a_log_that_is_emptied_and_begins_alike_between_two_reads_is_noticed() {
     log.assert_shipped().await;
 }
 
-#[tokio::test]
-async fn a_copy_that_lacks_lines_which_were_shipped_is_not_sent_again() {
+/// A running shipper that has sent a log which was copied, written to again, and then emptied.
+async fn after_an_early_copy() -> (Log, Process) {
     let mut log = Log::new(1).await;
     log.add_lines("");
     let follower = log.follow();
@@ -259,8 +277,18 @@ async fn a_copy_that_lacks_lines_which_were_shipped_is_not_sent_again() {
     File::create(log.path("")).unwrap();
     log.add_line("", "after");
     log.assert_shipped().await;
-    assert!(follower.stderr().contains("was copied and then emptied"), "{}", follower.stderr());
+    (log, follower)
+}
 
+#[tokio::test]
+async fn a_copy_that_lacks_lines_which_were_shipped_is_not_sent_again() {
+    let (_log, follower) = after_an_early_copy().await;
+    assert!(follower.stderr().contains("was copied and then emptied"), "{}", follower.stderr());
+}
+
+#[tokio::test]
+async fn a_log_that_is_emptied_with_no_new_copy_is_followed_after_a_warning() {
+    let (mut log, follower) = after_an_early_copy().await;
     File::create(log.path("")).unwrap();
     wait_until("a warning", async || follower.stderr().contains("no copy of it is beside it"))
         .await;
@@ -308,7 +336,7 @@ async fn a_deleted_file_is_closed() {
 }
 
 #[tokio::test]
-async fn rotated_files_are_found_beside_a_links_target_and_with_a_number_inside_the_name() {
+async fn rotated_files_are_found_beside_a_links_target() {
     let mut log = Log::new(1).await;
     let folder = log.cluster.root.path().join("pod");
     let point_at = |log: &Log, name: &str| {
@@ -339,16 +367,27 @@ async fn rotated_files_are_found_beside_a_links_target_and_with_a_number_inside_
 }
 
 #[tokio::test]
-async fn a_gap_in_the_numbers_is_reported_and_a_long_backlog_is_shipped_whole() {
+async fn a_gap_in_the_numbers_of_rotated_files_is_reported() {
     let mut log = Log::new(1).await;
     log.add_lines("");
     log.ship_and_stop().await;
-    log.rename("", ".151");
-    for number in (2..=150).rev() {
+    log.rename("", ".3");
+    log.add_lines(".2");
+    log.add_lines("");
+    assert!(log.ship_and_stop().await.contains("lack number 1."));
+}
+
+#[tokio::test]
+async fn a_long_backlog_of_rotated_files_is_shipped_whole() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
+    log.rename("", ".150");
+    for number in (1..150).rev() {
         log.add_line(&format!(".{number}"), &format!("in file {number}"));
     }
     log.add_lines("");
-    assert!(log.ship_and_stop().await.contains("lack number 1."));
+    log.ship_and_stop().await;
 }
 
 #[tokio::test]
@@ -430,7 +469,7 @@ async fn a_file_that_is_being_packed_from_a_temporary_name_is_not_sent_again() {
 }
 
 #[tokio::test]
-async fn any_name_with_a_number_or_a_date_is_found_and_one_with_neither_is_reported() {
+async fn a_rotated_file_is_found_under_any_name_with_a_number_or_a_date() {
     let mut log = Log::new(1).await;
     log.add_lines("");
     log.ship_and_stop().await;
@@ -439,6 +478,13 @@ async fn any_name_with_a_number_or_a_date_is_found_and_one_with_neither_is_repor
         log.add_lines("");
     }
     assert_no_warning(&log.ship_and_stop().await);
+}
+
+#[tokio::test]
+async fn a_rotated_file_with_neither_number_nor_date_is_reported() {
+    let mut log = Log::new(1).await;
+    log.add_lines("");
+    log.ship_and_stop().await;
     log.rename("", ".yesterday");
     log.add_lines("");
     assert!(log.ship_and_stop().await.contains("which has no number or date"));

@@ -87,16 +87,25 @@ async fn a_pipes_reader_that_stops_early_skips_nothing() {
 }
 
 #[tokio::test]
-async fn a_command_has_its_records_committed_only_if_it_succeeds() {
+async fn a_command_that_fails_or_reads_nothing_has_no_record_committed() {
     let cluster = with_records(30_000).await;
     for script in ["cat; exit 3", "cat; kill -9 $$", "exit 3"] {
         read_into(&cluster, script).await.assert_failed(1, "its records were not committed");
     }
     cluster.run("read t --group g -- no-such-program", "").await.assert_failed(1, "cannot run");
-    assert_eq!(cluster.run("read t -- cat", "").await.code, Some(2));
     assert!(read_into(&cluster, "true").await.stderr.contains("did not read all its input"));
     assert_eq!(position(&cluster).await, None);
+}
 
+#[tokio::test]
+async fn a_command_needs_a_group() {
+    let cluster = with_records(1).await;
+    assert_eq!(cluster.run("read t -- cat", "").await.code, Some(2));
+}
+
+#[tokio::test]
+async fn a_command_that_succeeds_has_just_the_records_that_it_took_committed() {
+    let cluster = with_records(30_000).await;
     assert_eq!(read_into(&cluster, "head -n 3").await.ok(), numbers(0..3));
     cluster.run("topic update t --partitions 2", "").await.ok();
     cluster.run("append t --partition 1", "other\n").await.ok();

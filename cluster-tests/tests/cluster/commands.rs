@@ -7,8 +7,15 @@ use cluster_tests::{Cluster, Process, raftlog, run, wait_for, wait_until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
+/// The topic `t` has the records `a`, `b` and `c`.
+async fn with_three_records() -> Cluster {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "a\r\n\r\nb\nc").await.ok();
+    cluster
+}
+
 #[tokio::test]
-async fn append_then_read_gives_the_lines_back() {
+async fn append_reports_what_went_in_on_standard_error() {
     let cluster = Cluster::of(1).start().await;
     let appended = cluster.run("append t", "a\r\n\r\nb\nc").await;
     assert_eq!(appended.ok(), "");
@@ -17,16 +24,35 @@ async fn append_then_read_gives_the_lines_back() {
         "{appended:?}"
     );
     assert!(appended.stderr.ends_with("skipped 1 blank line\n"), "{appended:?}");
+}
+
+#[tokio::test]
+async fn append_names_a_file_that_it_cannot_open() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("append t no/such/file", "").await.assert_failed(1, "cannot open no/such/file");
+}
+
+#[tokio::test]
+async fn read_gives_back_the_lines_that_it_is_asked_for() {
+    let cluster = with_three_records().await;
     assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\nc\n");
     assert_eq!(cluster.run("read t --from 1 --count 1 --local", "").await.ok(), "b\n");
     assert_eq!(cluster.run("read t --count 0", "").await.ok(), "");
     assert_eq!(cluster.run("read t --from 3", "").await.ok(), "");
-    let topics = json!([{ "name": "t", "first_offset": 0, "end_offset": 3 }]);
-    assert_eq!(cluster.run("topics --json", "").await.json(), topics);
+}
 
+#[tokio::test]
+async fn a_read_of_what_does_not_exist_says_what_is_missing() {
+    let cluster = with_three_records().await;
     cluster.run("read t --from 4", "").await.assert_failed(1, "its end at 3");
     cluster.run("read nothing", "").await.assert_failed(1, "there is no topic \"nothing\"");
-    cluster.run("append t no/such/file", "").await.assert_failed(1, "cannot open no/such/file");
+}
+
+#[tokio::test]
+async fn topics_lists_each_topics_range() {
+    let cluster = with_three_records().await;
+    let topics = json!([{ "name": "t", "first_offset": 0, "end_offset": 3 }]);
+    assert_eq!(cluster.run("topics --json", "").await.json(), topics);
 }
 
 #[tokio::test]
@@ -61,6 +87,15 @@ async fn a_line_from_an_open_pipe_reaches_a_following_reader() {
     wait_until("the first line", async || reader.stdout() == "a\n").await;
     pipe.write_all(b"b\n").unwrap();
     assert_eq!(reader.finish().await.ok(), "a\nb\n");
+}
+
+#[tokio::test]
+async fn an_interrupted_append_says_that_more_may_have_gone_in() {
+    let cluster = Cluster::of(1).start().await;
+    let mut writer = Process::spawn(&mut cluster.command("append t"));
+    let mut pipe = writer.take_stdin();
+    pipe.write_all(b"a\n").unwrap();
+    cluster.nodes[0].local_records("t", 1).await;
     writer.signal(Signal::INT);
     writer.finish().await.assert_failed(1, "may have gone in too: interrupted");
 }
@@ -100,7 +135,7 @@ async fn a_long_append_shows_progress_on_a_terminal() {
 }
 
 #[tokio::test]
-async fn status_shows_who_is_down_and_fails_without_a_quorum() {
+async fn status_shows_who_is_down() {
     let mut cluster = Cluster::of(3).start().await;
     let leader = cluster.leader().await;
     let followers = cluster.others(leader);
@@ -121,7 +156,14 @@ async fn status_shows_who_is_down_and_fails_without_a_quorum() {
             assert_eq!(row[field].is_u64(), role != "unreachable", "{field} in {row}");
         }
     }
+}
 
+#[tokio::test]
+async fn without_a_quorum_each_command_fails_with_the_cause() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    let followers = cluster.others(leader);
+    cluster.nodes[followers[0]].pause();
     cluster.nodes[followers[1]].kill();
     cluster.run("status", "").await.assert_failed(1, "no leader has a quorum: 1 of 3 nodes answer");
     cluster.nodes[followers[0]].kill();
@@ -132,7 +174,11 @@ async fn status_shows_who_is_down_and_fails_without_a_quorum() {
         .run("read t --timeout 4s", "")
         .await
         .assert_failed(1, "no leader is in touch with a majority");
-    cluster.nodes[leader].kill();
+}
+
+#[tokio::test]
+async fn a_command_that_reaches_no_node_asks_about_the_port() {
+    let cluster = Cluster::of(1).build();
     cluster
         .run("topics --timeout 200ms", "")
         .await
@@ -153,7 +199,7 @@ async fn bench_appends_as_many_records_as_it_reports() {
 }
 
 #[tokio::test]
-async fn bench_reports_and_draws_the_latency_at_each_rate_until_one_is_too_high() {
+async fn bench_charts_the_latency_at_each_rate_until_one_is_too_high() {
     let cluster = Cluster::of(1).start().await;
     let words = "bench --rates 10000000,1,9000000 --seconds 1 --size 1 --chart c.svg --json";
     let finished = run(cluster.command(words).current_dir(cluster.root.path()), b"").await;
@@ -163,7 +209,19 @@ async fn bench_reports_and_draws_the_latency_at_each_rate_until_one_is_too_high(
     assert!(points.iter().all(|it| it["p50_ms"].as_f64() <= it["p999_ms"].as_f64()));
     let chart = std::fs::read_to_string(cluster.root.path().join("c.svg")).unwrap();
     assert!(chart.contains("raftlog p99.9"));
+}
+
+#[tokio::test]
+async fn bench_names_a_chart_that_it_cannot_write() {
+    let cluster = Cluster::of(1).start().await;
     cluster.run("bench --rates 1 --chart no/c.svg", "").await.assert_failed(1, "no/c.svg");
+}
+
+#[tokio::test]
+async fn a_bench_that_fails_leaves_the_earlier_chart_as_it_was() {
+    let cluster = Cluster::of(1).start().await;
+    let chart = "an earlier chart";
+    std::fs::write(cluster.root.path().join("c.svg"), chart).unwrap();
 
     let mut refused = cluster.command("bench --rates 1 --chart c.svg --topic a\tb");
     assert_ne!(run(refused.current_dir(cluster.root.path()), b"").await.code, Some(0));
@@ -171,7 +229,7 @@ async fn bench_reports_and_draws_the_latency_at_each_rate_until_one_is_too_high(
 }
 
 #[tokio::test]
-async fn dev_survives_its_leader_and_has_its_data_at_the_next_start() {
+async fn dev_keeps_its_records_through_a_killed_leader_and_a_new_start() {
     let root = tempfile::tempdir().unwrap();
     let is_free = |port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
     let mut ports = std::iter::repeat_with(|| rand::random_range(10_000..30_000_u16));

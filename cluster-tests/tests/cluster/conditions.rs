@@ -34,6 +34,12 @@ async fn of_many_racing_writers_exactly_one_wins() {
             Some(round * 2)
         );
     }
+}
+
+#[tokio::test]
+async fn the_append_command_writes_only_at_the_offset_that_it_expects() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "x\n".repeat(20)).await.ok();
     cluster.run("append t --expect-offset 19", "").await.assert_failed(1, "is 20, and not 19");
     cluster.run("append t --expect-offset 19", "x").await.assert_failed(1, "OFFSET_MISMATCH");
     cluster.run("append t --expect-offset 20", "x\n".repeat(25_000)).await.ok();

@@ -27,14 +27,22 @@ async fn answer(node: &Node, path: &str) -> String {
     get(TcpStream::connect(&node.http_address).await.unwrap(), path).await
 }
 
+/// Appends 120 records to `t`. Record `n` has the key `n % 40` and the tag `n % 100`.
+async fn append_events(cluster: &Cluster) {
+    let event = |number| format!("{{\"key\": {}, \"tag\": {}}}\n", number % 40, number % 100);
+    let events = String::from_iter((0..120).map(event));
+    cluster.run("append t --key-field key --tag-field tag", events).await.ok();
+}
+
+async fn assert_refused(node: &Node, path: &str, status: u16, says: &str) {
+    let answer = answer(node, path).await;
+    assert!(answer.starts_with(&format!("HTTP/1.0 {status}")) && answer.contains(says), "{answer}");
+}
+
 #[tokio::test]
-async fn records_are_found_by_offset_time_key_and_tag_on_a_follower_after_a_failover() {
+async fn every_search_finds_its_records_on_a_follower_after_a_failover() {
     let mut cluster = Cluster::of(3).start().await;
-    let event = |n| format!("{{\"key\": {}, \"tag\": {}}}\n", n % 40, n % 100);
-    cluster
-        .run("append t --key-field key --tag-field tag", String::from_iter((0..120).map(event)))
-        .await
-        .ok();
+    append_events(&cluster).await;
     let old_leader = cluster.leader().await;
     cluster.nodes[old_leader].kill();
     cluster.run("append t", "later").await.ok();
@@ -46,27 +54,34 @@ async fn records_are_found_by_offset_time_key_and_tag_on_a_follower_after_a_fail
     assert_eq!(offsets(node, "/topics/t?key=7").await, [87, 47, 7]);
     assert_eq!(offsets(node, "/topics/t?tag=7").await, [7, 107]);
     assert_eq!(offsets(node, "/topics/t?key=7&tag=47").await, [47]);
-    let time = humantime::format_rfc3339_millis(
-        std::time::UNIX_EPOCH
-            + std::time::Duration::from_millis(node.records("t").await[120].timestamp_ms as u64),
-    );
+    let last_ms = node.records("t").await[120].timestamp_ms as u64;
+    let time =
+        humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + Duration::from_millis(last_ms));
     assert_eq!(offsets(node, &format!("/topics/t?since={time}")).await, [120]);
     assert!(node.http("/topics").await.contains("<td>121</td>"));
+}
 
+#[tokio::test]
+async fn an_erased_record_is_shown_on_no_page() {
+    let cluster = Cluster::of(1).start().await;
+    let node = &cluster.nodes[0];
+    append_events(&cluster).await;
     cluster.run("topic erase t --key 7 --yes", "").await.ok();
     assert_eq!(offsets(node, "/topics/t?key=7").await, Vec::<u64>::new());
+    assert_refused(node, "/record?topic=t&offset=7", 404, "has been erased").await;
+}
+
+#[tokio::test]
+async fn a_bad_search_is_answered_with_its_mistake() {
+    let cluster = Cluster::of(1).start().await;
+    append_events(&cluster).await;
     for (path, status, says) in [
-        ("/record?topic=t&offset=7", 404, "has been erased"),
         ("/topics/t?offset=x", 400, "whole number"),
         ("/topics/t?since=01/02/2026", 400, "ambiguous"),
         ("/topics/t?partition=18446744073709551615", 400, "below 1"),
         ("/topics/tt", 404, "Did you mean"),
     ] {
-        let answer = answer(node, path).await;
-        assert!(
-            answer.starts_with(&format!("HTTP/1.0 {status}")) && answer.contains(says),
-            "{answer}"
-        );
+        assert_refused(&cluster.nodes[0], path, status, says).await;
     }
 }
 

@@ -1,10 +1,8 @@
 //! What is derived from a record lasts no longer than the record may.
 
-use cluster_tests::queue::{Queue, settlement, words};
+use cluster_tests::queue::{Queue, words};
 use cluster_tests::{Cluster, wait_for, wait_until};
 use raftlog_client::{Action, Delivery};
-
-use crate::cleaner::holds;
 
 const HOUR_MS: u32 = 3_600_000;
 const QUOTED: &str = "cannot charge ann@example.com";
@@ -22,14 +20,8 @@ async fn with_a_lease(size: usize) -> (Cluster, Queue, Delivery) {
     (cluster, queue, delivery)
 }
 
-async fn fail(queue: &Queue, delivery: &Delivery, action: Action, reason: &str) {
-    let mut failure = settlement(delivery, action);
-    failure.reason = reason.into();
-    queue.0.settle(vec![failure]).await.unwrap();
-}
-
 async fn assert_nowhere(cluster: &Cluster, text: &str) {
-    assert!(cluster.nodes.iter().all(|node| !holds(node, text)));
+    assert!(cluster.nodes.iter().all(|node| !node.holds(text)));
     let backup = cluster.run("backup -", "").await;
     assert_eq!(backup.code, Some(0));
     assert_eq!(memchr::memmem::find(&backup.stdout, text.as_bytes()), None);
@@ -39,13 +31,13 @@ async fn assert_nowhere(cluster: &Cluster, text: &str) {
 async fn an_erasure_takes_the_reason_for_a_failure_off_the_disks() {
     for action in [Action::Retry, Action::Reject] {
         let (cluster, queue, delivery) = with_a_lease(3).await;
-        fail(&queue, &delivery, action, QUOTED).await;
+        queue.fail(&delivery, action, QUOTED).await;
         queue.append("b1").await;
-        fail(&queue, &queue.next(1).await[0], Action::Retry, "another's reason").await;
+        queue.fail(&queue.next(1).await[0], Action::Retry, "another's reason").await;
         cluster.run("topic erase t --key a --yes", "").await.ok();
         cluster.run("clean", "").await.ok();
         assert_nowhere(&cluster, QUOTED).await;
-        assert!(cluster.nodes.iter().all(|node| holds(node, "another's reason")));
+        assert!(cluster.nodes.iter().all(|node| node.holds("another's reason")));
     }
 }
 
@@ -56,7 +48,7 @@ async fn a_reason_that_comes_after_the_erasure_is_never_stored() {
     cluster.run("clean", "").await.ok();
     queue.append("a2").await;
     assert_eq!(queue.take(1).await, [], "the worker still has the key");
-    fail(&queue, &delivery, Action::Retry, QUOTED).await;
+    queue.fail(&delivery, Action::Retry, QUOTED).await;
     assert_nowhere(&cluster, QUOTED).await;
     assert_eq!(words(&queue.next(1).await), "a2");
 }
@@ -65,7 +57,7 @@ async fn a_reason_that_comes_after_the_erasure_is_never_stored() {
 async fn a_removed_record_holds_its_key_back_no_longer() {
     for removal in ["topic erase t --key a --yes", "topic truncate t --before 1 --yes"] {
         let (cluster, queue, delivery) = with_a_lease(1).await;
-        fail(&queue, &delivery, Action::Retry, QUOTED).await;
+        queue.fail(&delivery, Action::Retry, QUOTED).await;
         cluster.run(removal, "").await.ok();
         queue.append("a2").await;
         assert_eq!(words(&queue.next(1).await), "a2");
@@ -77,7 +69,7 @@ async fn a_removed_record_holds_its_key_back_no_longer() {
 async fn a_default_dead_letter_topic_follows_its_source_until_it_gets_limits_of_its_own() {
     let (cluster, queue, delivery) = with_a_lease(1).await;
     cluster.run("topic update t --max-age 1h --yes", "").await.ok();
-    fail(&queue, &delivery, Action::Reject, "").await;
+    queue.fail(&delivery, Action::Reject, "").await;
     let age_ms = async || Some(queue.0.topic_details("t.s.dead").await.ok()?.settings?.max_age_ms);
     assert_eq!(wait_for("a dead letter", age_ms).await, Some(HOUR_MS.into()));
 
@@ -94,7 +86,7 @@ async fn a_default_dead_letter_topic_follows_its_source_until_it_gets_limits_of_
 async fn a_dead_letter_topic_cannot_be_made_compacted() {
     let (cluster, queue, delivery) = with_a_lease(1).await;
     cluster.run("topic create t.s.dead --compact", "").await.assert_failed(1, "dead-letter topic");
-    fail(&queue, &delivery, Action::Reject, "").await;
+    queue.fail(&delivery, Action::Reject, "").await;
     wait_until("a dead letter", async || queue.0.describe_topic("t.s.dead").await.is_ok()).await;
     cluster.run("subscription delete t s --yes", "").await.ok();
     let updated = cluster.run("topic update t.s.dead --compact --yes", "").await;

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Node, wait_until};
+use cluster_tests::{Cluster, wait_until};
 use raftlog_client::Start;
 use raftlog_proto::v1::AppendRequest;
 
@@ -12,18 +12,29 @@ fn now_ms() -> i64 {
 }
 
 #[tokio::test]
-async fn delayed_batches_come_once_in_order_and_never_early_through_a_restart() {
+async fn a_delayed_batch_is_acknowledged_without_an_offset_even_on_a_retry() {
+    let cluster = Cluster::of(1).start().await;
+    let log = connect(&cluster.nodes[0]);
+    let delayed = AppendRequest { deliver_at_ms: Some(now_ms() + 60_000), ..batch("t", "x") };
+    for is_retry in [false, true] {
+        let answer = append(&log, produced("p", 0, delayed.clone())).await.unwrap();
+        assert_eq!((answer.first_offset, answer.duplicate, answer.flushed), (None, is_retry, true));
+    }
+}
+
+#[tokio::test]
+async fn delayed_batches_are_delivered_once_at_their_times_through_a_restart() {
     let mut cluster = Cluster::of(3).start().await;
     let (log, due) = (connect(&cluster.nodes[0]), now_ms() + 3000);
     let delayed = |words, at| AppendRequest { deliver_at_ms: Some(at), ..batch("t", words) };
-    for is_retry in [false, true] {
-        let answer = append(&log, produced("p", 0, delayed("third", due + 1))).await.unwrap();
-        assert_eq!((answer.first_offset, answer.duplicate, answer.flushed), (None, is_retry, true));
+    // The retry must not be delivered too.
+    for _ in 0..2 {
+        append(&log, produced("p", 0, delayed("third", due + 1))).await.unwrap();
     }
     for (words, at) in [("first", due), ("second", due), ("past", 0), ("never", due + 86_400_000)] {
         append(&log, delayed(words, at)).await.unwrap();
     }
-    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster.kill_all();
     cluster.start_all().await;
     let mut consumer = cluster.client().consumer("t", Start::Oldest);
     for (expected, at) in [("past", 0), ("first", due), ("second", due), ("third", due + 1)] {

@@ -14,10 +14,6 @@ async fn node_with_a_record(write_path: &str) -> Cluster {
     cluster
 }
 
-async fn roll_a_segment(cluster: &Cluster) {
-    cluster.run("bench --topic u --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
-}
-
 fn open_segment(node: &Node) -> PathBuf {
     node.files("commitlog", "seg").pop().unwrap()
 }
@@ -29,7 +25,7 @@ async fn assert_stops_for(node: &mut Node, file: &Path) {
 }
 
 #[tokio::test]
-async fn a_node_names_a_file_that_it_cannot_do_without_and_stops() {
+async fn a_node_stops_with_the_name_of_a_file_that_it_cannot_do_without() {
     for name in ["identity", "commitlog/manifest", "commitlog/vote"] {
         let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
         let file = cluster.nodes[0].data_dir.join(name);
@@ -43,7 +39,7 @@ async fn a_node_stops_when_an_earlier_manifest_is_put_back() {
     let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
     let manifest = cluster.nodes[0].data_dir.join("commitlog/manifest");
     let earlier = fs::read(&manifest).unwrap();
-    roll_a_segment(&cluster).await;
+    cluster.roll().await;
     fs::write(&manifest, earlier).unwrap();
     assert_stops_for(&mut cluster.nodes[0], &manifest).await;
 }
@@ -60,7 +56,7 @@ async fn a_node_whose_lock_is_deleted_needs_only_a_restart() {
 #[tokio::test]
 async fn a_node_goes_on_without_its_caches_and_its_spare_segment() {
     let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
-    roll_a_segment(&cluster).await;
+    cluster.roll().await;
     let node = &cluster.nodes[0];
     let spare = wait_for("a spare", async || node.files("commitlog", "spare").pop()).await;
     wait_until("a checkpoint", async || !node.files("checkpoints", "ckpt").is_empty()).await;
@@ -69,11 +65,11 @@ async fn a_node_goes_on_without_its_caches_and_its_spare_segment() {
         fs::remove_dir_all(node.data_dir.join(cache)).unwrap();
     }
     wait_until("a new spare", async || !node.files("commitlog", "spare").is_empty()).await;
-    roll_a_segment(&cluster).await;
+    cluster.roll().await;
 
     cluster.nodes[0].stop().await;
     cluster.start_all().await;
-    assert_eq!(cluster.nodes[0].records("u").await.len(), 400);
+    assert_eq!(cluster.nodes[0].records("bench").await.len(), 400);
 }
 
 #[tokio::test]
@@ -93,7 +89,7 @@ async fn a_node_stops_when_its_open_segment_is_deleted_or_swapped_for_a_copy() {
 #[tokio::test]
 async fn a_sealed_segment_is_written_again_even_with_no_other_node() {
     let mut cluster = node_with_a_record(WRITE_PATHS[0]).await;
-    roll_a_segment(&cluster).await;
+    cluster.roll().await;
     let sealed = cluster.nodes[0].files("commitlog", "seg").remove(0);
     fs::remove_file(&sealed).unwrap();
     wait_until("it to be written again", async || sealed.exists()).await;

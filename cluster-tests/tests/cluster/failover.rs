@@ -10,7 +10,6 @@ use bytes::Bytes;
 use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, seed, wait_for, wait_until};
 use raftlog_client::{Client, Consistency, Error, Outcome, Reason, Start};
-use raftlog_proto::message;
 use raftlog_proto::v1::cluster_service_client::ClusterServiceClient;
 use raftlog_proto::v1::{FindLeaderRequest, ReadRequest};
 use rand::rngs::StdRng;
@@ -141,24 +140,32 @@ async fn a_frozen_leader_is_replaced_without_losing_a_record() {
     assert_eq!(words(&cluster.nodes[leader].records("t").await), "a b c d");
 }
 
+async fn find_leader(node: &Node, other_than: &str) -> Result<String, tonic::Status> {
+    let request = FindLeaderRequest { other_than: other_than.to_owned() };
+    let answer = ClusterServiceClient::new(channel(node)).find_leader(request).await?;
+    Ok(answer.into_inner().leader)
+}
+
 #[tokio::test]
-async fn every_node_names_the_leader_and_a_survivor_waits_for_its_successor() {
+async fn every_node_names_the_leader() {
+    let cluster = Cluster::of(2).start().await;
+    let leader = &cluster.nodes[cluster.leader().await];
+    for node in &cluster.nodes {
+        assert_eq!(find_leader(node, "").await.unwrap(), leader.address);
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_is_asked_for_another_leader_names_one_only_after_a_failover() {
     let mut cluster = Cluster::of(3).start().await;
     let leader = cluster.leader().await;
-    let find = async |node: &Node, other_than: &str| {
-        let request = message(|it: &mut FindLeaderRequest| it.other_than = other_than.to_owned());
-        let answer = ClusterServiceClient::new(channel(node)).find_leader(request).await;
-        answer.map(|answer| answer.into_inner().leader)
-    };
     let address = cluster.nodes[leader].address.clone();
-    for node in &cluster.nodes {
-        assert_eq!(find(node, "").await.unwrap(), address);
-    }
     let survivor = cluster.others(leader)[0];
-    assert_eq!(failure(find(&cluster.nodes[survivor], &address).await).reason(), Reason::NoLeader);
+    let refusal = failure(find_leader(&cluster.nodes[survivor], &address).await);
+    assert_eq!(refusal.reason(), Reason::NoLeader);
 
     cluster.nodes[leader].kill();
-    let found = async || find(&cluster.nodes[survivor], &address).await.ok();
+    let found = async || find_leader(&cluster.nodes[survivor], &address).await.ok();
     let successor = wait_for("a successor", found).await;
     assert_eq!(successor, cluster.nodes[cluster.leader().await].address);
 }
@@ -211,13 +218,27 @@ async fn every_call_leaves_a_replaced_leader_before_its_connection_is_given_up()
     }
 }
 
+/// A cluster whose topic `t` has the record `kept`, and in which an append soon gives up on a quorum.
+async fn with_a_short_quorum_timeout() -> Cluster {
+    let cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
+    cluster.client().producer("t").unwrap().send(record("kept")).await.unwrap().await.unwrap();
+    cluster
+}
+
+/// Appends the record `lost` until the leader no longer logs it.
+async fn wait_for_the_lease_to_run_out(log: &Log) {
+    wait_until("the lease to run out", async || {
+        failure(append(log, batch("t", "lost")).await).outcome() == Outcome::NotWritten
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn a_leader_without_a_majority_acknowledges_nothing() {
-    let mut cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
+    let mut cluster = with_a_short_quorum_timeout().await;
     let leader = cluster.leader().await;
-    let (mut log, followers) = (connect(&cluster.nodes[leader]), cluster.others(leader));
-    cluster.client().producer("t").unwrap().send(record("kept")).await.unwrap().await.unwrap();
-    let mut following = log.follow(from("t", 1)).await.unwrap().into_inner();
+    let log = connect(&cluster.nodes[leader]);
+    let followers = cluster.others(leader);
     followers.iter().for_each(|&follower| cluster.nodes[follower].kill());
 
     let refusal = failure(append(&log, batch("t", "lost")).await);
@@ -225,17 +246,7 @@ async fn a_leader_without_a_majority_acknowledges_nothing() {
     let names: Vec<&str> =
         followers.iter().map(|&node| cluster.nodes[node].name.as_str()).collect();
     assert_eq!(refusal.get("lagging"), Some(names.join(",").as_str()));
-    wait_until("the lease to run out", async || {
-        failure(append(&log, batch("t", "lost")).await).outcome() == Outcome::NotWritten
-    })
-    .await;
-    assert_eq!(failure(log.read(from("t", 0)).await).reason(), Reason::NoLeader);
-    let local = ReadRequest { consistency: Consistency::Local.into(), ..from("t", 0) };
-    assert_eq!(words(&log.read(local).await.unwrap().get_ref().records), "kept");
-    let ending = wait_for("the follower to be told", async || {
-        following.message().await.map(|page| assert_eq!(page.unwrap().records, [])).err()
-    });
-    assert_eq!(failure::<()>(Err(ending.await)).reason(), Reason::NoLeader);
+    wait_for_the_lease_to_run_out(&log).await;
 
     cluster.nodes[leader].kill();
     followers.iter().for_each(|&follower| cluster.nodes[follower].start());
@@ -244,6 +255,24 @@ async fn a_leader_without_a_majority_acknowledges_nothing() {
     for node in &cluster.nodes {
         assert_eq!(words(&node.records("t").await), "kept later");
     }
+}
+
+#[tokio::test]
+async fn a_leader_without_a_majority_serves_only_local_reads() {
+    let mut cluster = with_a_short_quorum_timeout().await;
+    let leader = cluster.leader().await;
+    let mut log = connect(&cluster.nodes[leader]);
+    let mut following = log.follow(from("t", 1)).await.unwrap().into_inner();
+    cluster.others(leader).iter().for_each(|&follower| cluster.nodes[follower].kill());
+    wait_for_the_lease_to_run_out(&log).await;
+
+    assert_eq!(failure(log.read(from("t", 0)).await).reason(), Reason::NoLeader);
+    let local = ReadRequest { consistency: Consistency::Local.into(), ..from("t", 0) };
+    assert_eq!(words(&log.read(local).await.unwrap().get_ref().records), "kept");
+    let ending = wait_for("the open stream to end", async || {
+        following.message().await.map(|page| assert_eq!(page.unwrap().records, [])).err()
+    });
+    assert_eq!(failure::<()>(Err(ending.await)).reason(), Reason::NoLeader);
 }
 
 #[tokio::test]
@@ -289,7 +318,7 @@ async fn a_producer_works_through_a_follower_when_the_leaders_address_is_out_of_
         node.settings.push(format!("advertise={host}:1"));
     }
     cluster.start_all().await;
-    let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    let follower = &cluster.nodes[cluster.follower().await];
     let producer = follower.client().producer("t").unwrap();
     for offset in 0..5 {
         assert_eq!(producer.send(record("x")).await.unwrap().await.unwrap().offset, Some(offset));
@@ -317,7 +346,7 @@ async fn a_node_keeps_committed_records_that_the_others_have_lost() {
     cluster.nodes[leader].start();
     cluster.nodes[leader].process().finish().await.assert_failed(1, "may hold the only copy");
 
-    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    cluster.kill_all();
     cluster.nodes[leader].start();
     assert_eq!(words(&cluster.nodes[leader].local_records("t", 1).await), "acknowledged");
 }

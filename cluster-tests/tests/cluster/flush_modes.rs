@@ -9,7 +9,7 @@ async fn is_all_flushed(node: &Node) -> bool {
 }
 
 #[tokio::test]
-async fn sighup_switches_the_mode_and_the_leaders_decides_for_all() {
+async fn a_reload_on_the_leader_switches_the_mode_of_every_node() {
     for write_path in WRITE_PATHS {
         let mut cluster = Cluster::of(3).set(write_path).start().await;
         let leader = cluster.leader().await;
@@ -26,10 +26,6 @@ async fn sighup_switches_the_mode_and_the_leaders_decides_for_all() {
                 .await;
         }
 
-        cluster.nodes[leader].configure("flush.mod = 'sync'").await;
-        cluster.nodes[leader].expect_warning("did you mean flush.mode?").await;
-        assert!(!flushed().await, "a bad file changed the mode");
-
         cluster.nodes[leader].configure("").await;
         wait_until("the sync mode", async || flushed().await).await;
         for node in &cluster.nodes {
@@ -39,28 +35,52 @@ async fn sighup_switches_the_mode_and_the_leaders_decides_for_all() {
 }
 
 #[tokio::test]
-async fn the_async_mode_flushes_by_size_by_age_and_at_a_stop() {
-    let mut cluster = Cluster::of(1).set("flush.mode=async").set("flush.interval=5ms").build();
-    let node = &mut cluster.nodes[0];
-    node.configure("[flush]\nmin_size = '64KiB'\nmax_delay = '1h'").await;
-    cluster.start_all().await;
+async fn a_reload_of_a_file_with_a_mistake_keeps_the_mode() {
+    let mut cluster = Cluster::of(1).start().await;
     let node = &mut cluster.nodes[0];
     let log = connect(node);
-    let leave_dirty = async |node: &Node| {
-        let is_dirty =
-            async || append(&log, batch("t", "x")).await.is_ok() && !is_all_flushed(node).await;
-        wait_until("unflushed bytes", is_dirty).await;
-    };
+    let flushed = async || append(&log, batch("t", "x")).await.unwrap().flushed;
+    node.configure("[flush]\nmode = 'async'\ninterval = '1h'").await;
+    wait_until("the async mode", async || !flushed().await).await;
 
-    leave_dirty(node).await;
+    node.configure("flush.mod = 'sync'").await;
+    node.expect_warning("did you mean flush.mode?").await;
+    assert!(!flushed().await, "a bad file changed the mode");
+}
+
+/// A node in the async mode with a few unflushed bytes. It flushes at 64 KiB, or after an hour.
+async fn with_unflushed_bytes() -> (Cluster, Log) {
+    let mut cluster = Cluster::of(1).set("flush.mode=async").set("flush.interval=5ms").build();
+    cluster.nodes[0].configure("[flush]\nmin_size = '64KiB'\nmax_delay = '1h'").await;
+    cluster.start_all().await;
+    let node = &cluster.nodes[0];
+    let log = connect(node);
+    let is_dirty =
+        async || append(&log, batch("t", "x")).await.is_ok() && !is_all_flushed(node).await;
+    wait_until("unflushed bytes", is_dirty).await;
+    (cluster, log)
+}
+
+#[tokio::test]
+async fn the_async_mode_flushes_by_size() {
+    let (cluster, log) = with_unflushed_bytes().await;
     append(&log, batch("t", &"x".repeat(64 << 10))).await.unwrap();
-    wait_until("a flush by size", async || is_all_flushed(node).await).await;
+    wait_until("a flush by size", async || is_all_flushed(&cluster.nodes[0]).await).await;
+}
 
-    leave_dirty(node).await;
+#[tokio::test]
+async fn the_async_mode_flushes_by_age() {
+    let (mut cluster, log) = with_unflushed_bytes().await;
+    let node = &mut cluster.nodes[0];
     node.configure("[flush]\nmin_size = '1GiB'\nmax_delay = '50ms'").await;
     append(&log, batch("t", "x")).await.unwrap();
     wait_until("a flush by age", async || is_all_flushed(node).await).await;
+}
 
+#[tokio::test]
+async fn the_async_mode_loses_nothing_at_a_stop() {
+    let (mut cluster, _log) = with_unflushed_bytes().await;
+    let node = &mut cluster.nodes[0];
     let expected = node.records("t").await;
     node.stop().await;
     node.start();
@@ -83,11 +103,17 @@ async fn ack_page_cache_answers_before_the_records_have_offsets() {
 }
 
 #[tokio::test]
-async fn storage_in_memory_touches_no_folder_claims_no_flush_and_survives_a_leader() {
+async fn storage_in_memory_claims_no_flush() {
+    let cluster = Cluster::of(1).set("storage.kind=memory").start().await;
+    let answer = append(&connect(&cluster.nodes[0]), batch("t", "a")).await.unwrap();
+    assert_eq!((answer.first_offset, answer.flushed), (Some(0), false));
+}
+
+#[tokio::test]
+async fn storage_in_memory_survives_its_leader_without_touching_a_folder() {
     let mut cluster = Cluster::of(3).set("storage.kind=memory").start().await;
     let leader = cluster.leader().await;
-    let answer = append(&connect(&cluster.nodes[leader]), batch("t", "a")).await.unwrap();
-    assert_eq!((answer.first_offset, answer.flushed), (Some(0), false));
+    append(&connect(&cluster.nodes[leader]), batch("t", "a")).await.unwrap();
     cluster.run("bench --size 1MiB --records 40", "").await.ok();
     cluster.nodes[leader].kill();
     assert_eq!(cluster.run("read t", "").await.ok(), "a\n");

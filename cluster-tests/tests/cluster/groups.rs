@@ -42,8 +42,8 @@ async fn a_groups_lag_is_shown_by_the_command_and_the_metrics() {
 
 #[tokio::test]
 async fn a_position_can_be_anywhere_in_its_topic_but_nowhere_else() {
-    let cluster = with_a_group(3).await;
-    let follower = cluster.others(cluster.leader().await)[0];
+    let cluster = with_a_group(2).await;
+    let follower = cluster.follower().await;
     let client = cluster.nodes[follower].client();
     for (topic, offset, reason) in
         [("t", 6, Reason::OffsetOutOfRange), ("absent", 0, Reason::TopicNotFound)]

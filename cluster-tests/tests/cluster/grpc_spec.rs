@@ -17,18 +17,27 @@ use tower::ServiceExt;
 
 const APPEND: &str = "/raftlog.v1.LogService/Append";
 
-fn framed(is_compressed: bool, message: &[u8]) -> Bytes {
-    [&[u8::from(is_compressed)][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
+const PLAIN: u8 = 0;
+const COMPRESSED: u8 = 1;
+
+/// A message as it stands in a body. `flag` is [`PLAIN`] or [`COMPRESSED`].
+fn framed(flag: u8, message: &[u8]) -> Bytes {
+    [&[flag][..], &(message.len() as u32).to_be_bytes(), message].concat().into()
 }
 
 fn gzipped(message: &[u8]) -> Bytes {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(message).unwrap();
-    framed(true, &encoder.finish().unwrap())
+    framed(COMPRESSED, &encoder.finish().unwrap())
 }
 
 fn post(path: &str) -> Builder {
     Request::post(path).header("content-type", "application/grpc")
+}
+
+/// An append that says how its message is compressed.
+fn encoded(encoding: &str) -> Builder {
+    post(APPEND).header("grpc-encoding", encoding)
 }
 
 /// The HTTP status, the gRPC status, and the headers with the trailers.
@@ -40,9 +49,9 @@ async fn call(node: &Node, request: Builder, body: Bytes) -> (u16, Code, HeaderM
 }
 
 #[tokio::test]
-async fn what_is_not_grpc_gets_an_http_error_and_appends_nothing() {
+async fn what_is_not_grpc_is_refused_with_an_http_error() {
     let cluster = Cluster::of(1).start().await;
-    let body = framed(false, &batch("t", "x").encode_to_vec());
+    let body = framed(PLAIN, &batch("t", "x").encode_to_vec());
     let of_type = |content_type| Request::post(APPEND).header("content-type", content_type);
     for (request, expected) in [
         (post(APPEND).method("GET"), 405),
@@ -61,7 +70,7 @@ async fn what_is_not_grpc_gets_an_http_error_and_appends_nothing() {
 #[tokio::test]
 async fn a_gzipped_request_works_on_a_follower_too() {
     let cluster = Cluster::of(3).start().await;
-    let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    let follower = &cluster.nodes[cluster.follower().await];
     for (method, message) in [
         ("Append", batch("t", "a").encode_to_vec()),
         ("AppendStream", batch("t", "b").encode_to_vec()),
@@ -75,19 +84,26 @@ async fn a_gzipped_request_works_on_a_follower_too() {
 }
 
 #[tokio::test]
-async fn compression_that_is_unknown_broken_or_unpacks_too_far_is_refused() {
+async fn an_unknown_compression_is_refused_with_the_known_ones() {
     let cluster = Cluster::of(1).start().await;
     let (node, message) = (&cluster.nodes[0], batch("t", "x").encode_to_vec());
-    let encoded = |encoding| post(APPEND).header("grpc-encoding", encoding);
 
-    let (_, code, headers) = call(node, encoded("snappy"), framed(true, &message)).await;
+    let (_, code, headers) = call(node, encoded("snappy"), framed(COMPRESSED, &message)).await;
     assert_eq!(
         (code, headers["grpc-accept-encoding"].to_str().unwrap()),
         (Code::Unimplemented, "identity,gzip")
     );
+    assert_eq!(cluster.client().topics().await.unwrap(), []);
+}
+
+#[tokio::test]
+async fn a_compressed_message_that_is_broken_or_unpacks_too_far_is_refused() {
+    let cluster = Cluster::of(1).start().await;
+    let node = &cluster.nodes[0];
+    let message = batch("t", "x").encode_to_vec();
     for (request, body, expected) in [
         (post(APPEND), gzipped(&message), Code::Internal),
-        (encoded("gzip"), framed(true, &message), Code::Internal),
+        (encoded("gzip"), framed(COMPRESSED, &message), Code::Internal),
         (encoded("gzip"), gzipped(&vec![0; 17 << 20]), Code::ResourceExhausted),
     ] {
         assert_eq!(call(node, request, body).await.1, expected);

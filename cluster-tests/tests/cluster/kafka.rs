@@ -6,14 +6,19 @@ mod meanings;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use cluster_tests::kafka::code::*;
 use cluster_tests::kafka::*;
-use cluster_tests::{Cluster, Node, PATIENCE, grpc, wait_for};
+use cluster_tests::{Cluster, NO_LIMIT, grpc, wait_for};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Message, Request};
 use kafka_protocol::records::Record;
 use raftlog_client::{Header, Reason, Start};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
+
+/// The times with which ListOffsets asks for the ends of a partition.
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
 
 /// With a topic `t`, and a connection to a follower if there is one.
 async fn start(size: usize) -> (Cluster, Connection) {
@@ -25,10 +30,6 @@ async fn start(size: usize) -> (Cluster, Connection) {
 
 fn words(producer: Producer, words: &str) -> Bytes {
     batch(producer, words.split(' ').map(|word| record(word.to_owned())))
-}
-
-async fn is_closed(connection: &mut Connection) -> bool {
-    timeout(PATIENCE, connection.receive_frame()).await.unwrap().is_err()
 }
 
 async fn offset_at(node: &mut Connection, time_ms: i64) -> (i64, i64) {
@@ -122,40 +123,69 @@ async fn every_answer_has_the_layout_of_its_version() {
         .with_partitions(vec![Default::default()]);
     in_every_version(node, DeleteRecordsRequest::default().with_topics(vec![truncated])).await;
     in_every_version(node, DeleteTopicsRequest::default().with_topic_names(vec![topic()])).await;
-
-    node.send(4, &ApiVersionsRequest::default()).await.unwrap();
-    assert_eq!(node.receive::<ApiVersionsRequest>(0).await.unwrap().error_code, 35);
 }
 
 #[tokio::test]
-async fn a_producers_sequence_wraps_and_its_epochs_fence_through_a_restart() {
-    let (mut cluster, mut node) = start(3).await;
+async fn a_version_of_api_versions_that_is_too_new_is_refused_in_the_oldest_layout() {
+    let (_cluster, mut node) = start(1).await;
+    node.send(4, &ApiVersionsRequest::default()).await.unwrap();
+    assert_eq!(
+        node.receive::<ApiVersionsRequest>(0).await.unwrap().error_code,
+        UNSUPPORTED_VERSION
+    );
+}
+
+#[tokio::test]
+async fn a_producers_sequence_wraps_around() {
+    let (cluster, mut node) = start(2).await;
     let before_the_wrap = words((7, 0, i32::MAX), "a");
     assert_eq!(node.produce("t", before_the_wrap.clone()).await, Ok(0));
     assert_eq!(node.produce("t", words((7, 0, 0), "b c")).await, Ok(1));
     assert_eq!(node.produce("t", before_the_wrap).await, Ok(0));
-    assert_eq!(node.produce("t", words((7, 0, 3), "skips")).await, Err(45));
-    assert_eq!(node.produce("t", words((7, 1, 2), "not at 0")).await, Err(45));
-    assert_eq!(node.produce("t", words((7, 1, 0), "d")).await, Ok(3));
-
-    cluster.run("clean", "").await.ok();
-    cluster.nodes.iter_mut().for_each(Node::kill);
-    cluster.start_all().await;
-    let mut node = Connection::to(&cluster.nodes[0]).await;
-    assert_eq!(node.produce("t", words((7, 0, 2), "fenced")).await, Err(47));
-    assert_eq!(node.produce("t", words((7, 1, 0), "d")).await, Ok(3));
-    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\nc\nd\n");
+    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\nc\n");
 }
 
 #[tokio::test]
-async fn a_retry_that_is_too_old_to_recognise_fails_for_good_and_its_sequence_then_ends_the_epoch()
-{
+async fn a_batch_that_skips_a_sequence_is_refused_even_in_a_new_epoch() {
+    let (cluster, mut node) = start(2).await;
+    assert_eq!(node.produce("t", words((7, 0, 0), "a b")).await, Ok(0));
+    assert_eq!(
+        node.produce("t", words((7, 0, 3), "skips")).await,
+        Err(OUT_OF_ORDER_SEQUENCE_NUMBER)
+    );
+    assert_eq!(
+        node.produce("t", words((7, 1, 2), "not at 0")).await,
+        Err(OUT_OF_ORDER_SEQUENCE_NUMBER)
+    );
+    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\n");
+}
+
+#[tokio::test]
+async fn a_new_epoch_fences_the_old_one_through_a_cleaning_and_a_restart() {
+    let (mut cluster, mut node) = start(3).await;
+    assert_eq!(node.produce("t", words((7, 0, 0), "a b")).await, Ok(0));
+    assert_eq!(node.produce("t", words((7, 1, 0), "c")).await, Ok(2));
+
+    cluster.run("clean", "").await.ok();
+    cluster.kill_all();
+    cluster.start_all().await;
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    assert_eq!(node.produce("t", words((7, 0, 2), "fenced")).await, Err(INVALID_PRODUCER_EPOCH));
+    assert_eq!(node.produce("t", words((7, 1, 0), "c")).await, Ok(2));
+    assert_eq!(cluster.run("read t", "").await.ok(), "a\nb\nc\n");
+}
+
+#[tokio::test]
+async fn a_retry_that_is_too_old_to_recognise_ends_its_producers_epoch() {
     let (_cluster, mut node) = start(1).await;
     for sequence in 0..=raftlog_proto::limits::PRODUCER_BATCHES as i32 {
         node.produce("t", words((7, 0, sequence), "a")).await.unwrap();
     }
-    assert_eq!(node.produce("t", words((7, 0, 0), "a")).await, Err(-1));
-    assert_eq!(node.produce("t", words((7, 0, 0), "the next batch")).await, Err(45));
+    assert_eq!(node.produce("t", words((7, 0, 0), "a")).await, Err(UNKNOWN_SERVER_ERROR));
+    assert_eq!(
+        node.produce("t", words((7, 0, 0), "the next batch")).await,
+        Err(OUT_OF_ORDER_SEQUENCE_NUMBER)
+    );
 }
 
 #[tokio::test]
@@ -163,33 +193,58 @@ async fn no_batch_overtakes_a_new_producers_first_one() {
     let (cluster, mut node) = start(1).await;
     let mut mangled = words((7, 0, 0), "a").to_vec();
     *mangled.last_mut().unwrap() ^= 1;
-    assert_eq!(node.produce("t", mangled.into()).await, Err(2));
-    assert_eq!(node.produce("t", words((7, 0, 1), "b")).await, Err(45));
+    assert_eq!(node.produce("t", mangled.into()).await, Err(CORRUPT_MESSAGE));
+    assert_eq!(node.produce("t", words((7, 0, 1), "b")).await, Err(OUT_OF_ORDER_SEQUENCE_NUMBER));
     assert_eq!(node.produce("t", words((7, 0, 0), "a")).await, Ok(0));
     assert_eq!(node.produce("t", words((7, 0, 1), "b")).await, Ok(1));
     assert_eq!(cluster.nodes[0].metric("raftlog_append_seconds_count").await, Some(2.0));
 }
 
 #[tokio::test]
-async fn a_batch_creates_no_topic_and_with_acks_0_only_an_error_is_noticed() {
+async fn a_batch_creates_no_topic() {
     let (cluster, mut node) = start(1).await;
-    assert_eq!(node.produce("absent", words(NO_PRODUCER, "a")).await, Err(3));
-    node.send(8, &produce_request("t", words(NO_PRODUCER, "a")).with_acks(0)).await.unwrap();
-    assert_eq!(offset_at(&mut node, -1).await.0, 1);
-    node.send(8, &produce_request("absent", words(NO_PRODUCER, "a")).with_acks(0)).await.unwrap();
-    assert!(is_closed(&mut node).await);
+    assert_eq!(
+        node.produce("absent", words(NO_PRODUCER, "a")).await,
+        Err(UNKNOWN_TOPIC_OR_PARTITION)
+    );
     assert_eq!(cluster.client().topics().await.unwrap().len(), 1);
 }
 
 #[tokio::test]
-async fn each_protocol_reads_what_the_other_wrote() {
-    let (cluster, mut node) = start(1).await;
-    let headers = [(text("raftlog:tombstone"), Some("mine".into())), (text("null"), None)].into();
-    let sent = Record { key: Some("k".into()), timestamp: 42, headers, ..record("from Kafka") };
-    node.produce("t", batch(NO_PRODUCER, [sent.clone()])).await.unwrap();
-    cluster.run("append t --tag blue --header h=v", "from gRPC").await.ok();
+async fn with_acks_0_a_batch_is_stored_with_no_answer() {
+    let (_cluster, mut node) = start(1).await;
+    node.send(8, &produce_request("t", words(NO_PRODUCER, "a")).with_acks(0)).await.unwrap();
+    assert_eq!(offset_at(&mut node, LATEST).await.0, 1);
+}
 
-    let found = cluster.client().find("t", "k", None, 0).await.unwrap().remove(0).record.unwrap();
+#[tokio::test]
+async fn with_acks_0_an_error_closes_the_connection() {
+    let (cluster, mut node) = start(1).await;
+    node.send(8, &produce_request("absent", words(NO_PRODUCER, "a")).with_acks(0)).await.unwrap();
+    assert!(node.is_closed().await);
+    assert_eq!(cluster.client().topics().await.unwrap().len(), 1);
+}
+
+/// A record with its own time, a header that has a reserved name, and a header with no value.
+fn odd_record() -> Record {
+    let headers = [(text("raftlog:tombstone"), Some("mine".into())), (text("null"), None)].into();
+    Record { key: Some("k".into()), timestamp: 42, headers, ..record("from Kafka") }
+}
+
+#[tokio::test]
+async fn a_kafka_record_comes_back_with_its_own_time_and_headers() {
+    let (_cluster, mut node) = start(1).await;
+    node.produce("t", batch(NO_PRODUCER, [odd_record()])).await.unwrap();
+    let fetched = records(&node.fetch(&fetch_request("t", &[0])).await[0]);
+    assert_eq!((&fetched[0].headers, fetched[0].timestamp), (&odd_record().headers, 42));
+}
+
+#[tokio::test]
+async fn a_grpc_client_reads_a_kafka_record_with_escaped_headers() {
+    let (cluster, mut node) = start(1).await;
+    node.produce("t", batch(NO_PRODUCER, [odd_record()])).await.unwrap();
+    let found =
+        cluster.client().find("t", "k", None, NO_LIMIT).await.unwrap().remove(0).record.unwrap();
     let header =
         |name: &str, value: &'static str| Header { name: name.into(), value: value.into() };
     let escaped = [
@@ -198,19 +253,23 @@ async fn each_protocol_reads_what_the_other_wrote() {
         header("raftlog:time", "42"),
     ];
     assert_eq!((&found.value[..], &found.headers[..]), (&b"from Kafka"[..], &escaped[..]));
+}
 
+#[tokio::test]
+async fn a_kafka_client_reads_a_grpc_record_with_its_tag_as_a_header() {
+    let (cluster, mut node) = start(1).await;
+    cluster.run("append t --tag blue --header h=v", "from gRPC").await.ok();
     let fetched = records(&node.fetch(&fetch_request("t", &[0])).await[0]);
-    assert_eq!((&fetched[0].headers, fetched[0].timestamp), (&sent.headers, 42));
-    let stored = cluster.client().read("t", Start::Offset(1), 1).await.unwrap().records.remove(0);
-    assert_eq!((&fetched[1].key, fetched[1].timestamp), (&None, stored.timestamp_ms));
+    let stored = cluster.client().read("t", Start::Offset(0), 1).await.unwrap().records.remove(0);
+    assert_eq!((&fetched[0].key, fetched[0].timestamp), (&None, stored.timestamp_ms));
     assert_eq!(
-        Vec::from_iter(fetched[1].headers.clone()),
+        Vec::from_iter(fetched[0].headers.clone()),
         [(text("h"), Some("v".into())), (text("raftlog:tag"), Some("blue".into()))]
     );
 }
 
 #[tokio::test]
-async fn a_time_finds_the_first_record_whose_own_time_is_no_earlier() {
+async fn a_time_finds_the_first_retained_record_whose_event_time_is_no_earlier() {
     let (cluster, mut node) = start(1).await;
     let far_ahead = 1 << 50;
     for times in [vec![100; 20_000], vec![300, 200], vec![far_ahead], vec![400]] {
@@ -224,11 +283,16 @@ async fn a_time_finds_the_first_record_whose_own_time_is_no_earlier() {
         assert_eq!(offset_at(&mut node, time_ms).await, found, "at {time_ms}");
     }
     cluster.run("topic truncate t --before 20003 --yes", "").await.ok();
-    assert_eq!(
-        (offset_at(&mut node, 301).await, offset_at(&mut node, -2).await.0),
-        ((20_003, 400), 20_003)
-    );
-    assert_eq!(node.fetch(&fetch_request("t", &[0])).await[0].error_code, 1);
+    assert_eq!(offset_at(&mut node, 301).await, (20_003, 400));
+}
+
+#[tokio::test]
+async fn a_truncation_moves_the_earliest_offset_that_can_be_fetched() {
+    let (cluster, mut node) = start(1).await;
+    node.produce("t", words(NO_PRODUCER, "a b c")).await.unwrap();
+    cluster.run("topic truncate t --before 2 --yes", "").await.ok();
+    assert_eq!(offset_at(&mut node, EARLIEST).await.0, 2);
+    assert_eq!(node.fetch(&fetch_request("t", &[0])).await[0].error_code, OFFSET_OUT_OF_RANGE);
 }
 
 #[tokio::test]
@@ -247,12 +311,18 @@ async fn a_fetch_waits_for_enough_in_any_partition() {
     );
 }
 
-#[tokio::test]
-async fn a_fetch_in_a_gap_at_the_end_gets_a_marker_that_its_client_does_not_deliver() {
-    let (cluster, mut node) = start(1).await;
+/// The topic `t` has records at the offsets 0 and 1, and then a gap up to its end at 5.
+async fn with_a_gap_at_the_end() -> (Cluster, Connection) {
+    let (cluster, node) = start(1).await;
     cluster.run("append t --key kept", "a\nb").await.ok();
     cluster.run("append t --key erased", "c\nd\ne").await.ok();
     cluster.run("topic erase t --key erased --yes", "").await.ok();
+    (cluster, node)
+}
+
+#[tokio::test]
+async fn a_fetch_in_a_gap_at_the_end_gets_a_marker_that_its_client_does_not_deliver() {
+    let (_cluster, mut node) = with_a_gap_at_the_end().await;
     // kafka-go's reader sends version 10, and delivers markers unless they are before its offset.
     for (version, offset) in [(11, 4), (10, 1)] {
         let mut response = node.call(version, &fetch_request("t", &[2])).await.unwrap();
@@ -263,8 +333,12 @@ async fn a_fetch_in_a_gap_at_the_end_gets_a_marker_that_its_client_does_not_deli
         let last_offset_delta = (&gap.records.unwrap()[23..]).get_i32();
         assert_eq!(offset + i64::from(last_offset_delta) + 1, gap.high_watermark);
     }
+}
 
-    // kafka-python 2.0 sends version 4, and delivers any marker. So it waits for the next record.
+/// kafka-python 2.0 sends version 4, and delivers any marker.
+#[tokio::test]
+async fn a_fetch_of_version_4_in_a_gap_at_the_end_waits_for_the_next_record() {
+    let (cluster, mut node) = with_a_gap_at_the_end().await;
     let waiting = fetch_request("t", &[2]).with_min_bytes(1).with_max_wait_ms(60_000);
     let (response, appended) = tokio::join!(node.call(4, &waiting), cluster.run("append t", "f"));
     appended.ok();
@@ -298,53 +372,65 @@ async fn consumers_that_together_want_more_than_the_readers_budget_all_get_recor
     let consume = async |_| {
         let fetched =
             Connection::to(&cluster.nodes[0]).await.fetch(&fetch_request("t", &[0; 16])).await;
-        assert!(fetched.iter().all(|partition| partition.error_code == 0));
+        assert!(fetched.iter().all(|partition| partition.error_code == NONE));
         assert!(fetched.iter().any(|partition| !records(partition).is_empty()));
     };
     futures_util::future::join_all((0..12).map(consume)).await;
 }
 
-#[tokio::test]
-async fn a_key_that_is_too_long_for_grpc_comes_back_and_can_be_erased() {
+/// The topic `t` has one record, whose key is returned.
+async fn with_a_key_that_is_too_long_for_grpc() -> (Cluster, Connection, String) {
     let (cluster, mut node) = start(1).await;
     let key = "k".repeat(5000);
-    node.produce(
-        "t",
-        batch(NO_PRODUCER, [Record { key: Some(key.clone().into()), ..record("a") }]),
-    )
-    .await
-    .unwrap();
-    assert_eq!(
-        records(&node.fetch(&fetch_request("t", &[0])).await[0])[0].key,
-        Some(key.clone().into())
-    );
+    let record = Record { key: Some(key.clone().into()), ..record("a") };
+    node.produce("t", batch(NO_PRODUCER, [record])).await.unwrap();
+    (cluster, node, key)
+}
+
+#[tokio::test]
+async fn a_key_that_is_too_long_for_grpc_comes_back() {
+    let (_cluster, mut node, key) = with_a_key_that_is_too_long_for_grpc().await;
+    let fetched = records(&node.fetch(&fetch_request("t", &[0])).await[0]);
+    assert_eq!(fetched[0].key, Some(key.into()));
+}
+
+#[tokio::test]
+async fn a_key_that_is_too_long_for_grpc_can_be_erased() {
+    let (cluster, _, key) = with_a_key_that_is_too_long_for_grpc().await;
     cluster.run(&format!("topic erase t --yes --key {key}"), "").await.ok();
     assert_eq!(cluster.run("read t", "").await.ok(), "");
 }
 
 #[tokio::test]
-async fn a_member_keeps_its_generation_and_its_offsets_through_a_failover() {
+async fn a_group_goes_on_in_the_same_generation_after_a_failover() {
     let (mut cluster, mut node) = start(3).await;
-    let claim = node.join("g", text("")).await.unwrap().unwrap();
-    assert_eq!(node.commit("g", &claim, "t", 5).await.unwrap(), 0);
+    let member = node.join("g", text("")).await.unwrap().unwrap();
+    assert_eq!(node.commit("g", &member, "t", 5).await.unwrap(), NONE);
+    let leader = cluster.leader().await;
+    cluster.nodes[leader].kill();
+    cluster.leader().await;
+
+    assert_eq!(node.committed("g", "t").await.unwrap(), Ok(5));
+    assert_eq!(node.commit("g", &member, "t", 6).await.unwrap(), NONE);
+    let (member_id, generation) = member;
+    let outdated = (member_id, generation - 1);
+    assert_eq!(node.commit("g", &outdated, "t", 7).await.unwrap(), ILLEGAL_GENERATION);
+    assert_eq!(node.commit("g", &no_member(), "t", 8).await.unwrap(), UNKNOWN_MEMBER_ID);
+    assert_eq!(cluster.run("groups --json", "").await.json()[0]["offset"], 6);
+}
+
+#[tokio::test]
+async fn the_metadata_names_the_successor_of_a_dead_leader() {
+    let (mut cluster, mut node) = start(3).await;
     let leader = cluster.leader().await;
     cluster.nodes[leader].kill();
     let successor = cluster.leader().await;
-
-    assert_eq!(node.committed("g", "t").await.unwrap(), Ok(5));
-    assert_eq!(node.commit("g", &claim, "t", 6).await.unwrap(), 0);
-    assert_eq!(node.commit("g", &(claim.0, claim.1 - 1), "t", 7).await.unwrap(), 22);
-    assert_eq!(node.commit("g", &(text(""), -1), "t", 8).await.unwrap(), 25);
-    assert_eq!(cluster.run("groups --json", "").await.json()[0]["offset"], 6);
     let metadata = wait_for("the dead node to go", async || {
-        Some(node.metadata("t").await.unwrap()).filter(|it| it.brokers.len() == 2)
+        Some(node.metadata("t").await.unwrap()).filter(|metadata| metadata.brokers.len() == 2)
     })
     .await;
-    let named = metadata
-        .brokers
-        .iter()
-        .find(|it| it.node_id == metadata.topics[0].partitions[0].leader_id)
-        .unwrap();
+    let leader_id = metadata.topics[0].partitions[0].leader_id;
+    let named = metadata.brokers.iter().find(|broker| broker.node_id == leader_id).unwrap();
     assert_eq!(
         Some(format!("{}:{}", named.host, named.port)),
         cluster.nodes[successor].kafka_address
@@ -386,22 +472,25 @@ async fn a_bad_request_costs_only_its_own_connection() {
     for request in &requests {
         let mut node = Connection::to(&cluster.nodes[0]).await;
         node.0.write_all(request).await.unwrap();
-        assert!(is_closed(&mut node).await, "{request:?}");
+        assert!(node.is_closed().await, "{request:?}");
     }
     cluster.nodes[0].wait_for_count("kafka_closed_connections", requests.len() as u64).await;
+    assert_eq!(bystander.produce("t", words(NO_PRODUCER, "a")).await, Ok(0));
+}
+
+#[tokio::test]
+async fn a_batch_that_can_never_be_stored_is_refused_without_stopping_its_producer() {
+    let (_cluster, mut node) = start(1).await;
     let long_key = Record { key: Some(vec![0; 40_000].into()), ..record("a") };
-    assert_eq!(bystander.produce("t", batch((2, 0, 0), [long_key])).await, Err(87));
-    assert_eq!(
-        bystander.produce("t", batch(NO_PRODUCER, [record(vec![0; 5 << 20])])).await,
-        Err(10)
-    );
-    assert_eq!(
-        bystander
-            .produce("t", batch((1, 0, 0), [Record { transactional: true, ..record("a") }]))
-            .await,
-        Err(53)
-    );
-    assert_eq!(bystander.produce("t", words((2, 0, 1), "a")).await, Ok(0));
+    let transactional = Record { transactional: true, ..record("a") };
+    for (bad, code) in [
+        (batch((2, 0, 0), [long_key]), INVALID_RECORD),
+        (batch(NO_PRODUCER, [record(vec![0; 5 << 20])]), MESSAGE_TOO_LARGE),
+        (batch((1, 0, 0), [transactional]), TRANSACTIONAL_ID_AUTHORIZATION_FAILED),
+    ] {
+        assert_eq!(node.produce("t", bad).await, Err(code));
+    }
+    assert_eq!(node.produce("t", words((2, 0, 1), "a")).await, Ok(0));
 }
 
 #[tokio::test]
@@ -427,42 +516,4 @@ async fn a_grpc_client_cannot_send_what_only_a_node_may_add_to_a_batch() {
     let answer =
         client.unary(request, "/raftlog.v1.LogService/Append".parse().unwrap(), codec).await;
     assert_eq!(grpc::failure(answer).reason(), Reason::InvalidRequest);
-}
-
-#[tokio::test]
-async fn with_tokens_a_client_must_log_in_and_has_only_its_rights() {
-    let mut cluster = Cluster::of(1).with_kafka().build();
-    let tokens = cluster.root.path().join("tokens.toml");
-    let token = "[[token]]\nname = 'app'\nsecret = 'the-applications-secret'\nappend = ['t']\nread = ['t']\ngroups = ['g']";
-    std::fs::write(&tokens, token).unwrap();
-    cluster.nodes[0].settings.push(format!("auth.tokens={}", tokens.display()));
-    cluster.nodes[0].credentials =
-        raftlog_client::Credentials::default().with_token("the-applications-secret").unwrap();
-    cluster.start_all().await;
-    let handshake = SaslHandshakeRequest::default().with_mechanism(text("PLAIN"));
-
-    let mut node = Connection::to(&cluster.nodes[0]).await;
-    assert!(node.metadata("t").await.is_err());
-    let mut node = Connection::to(&cluster.nodes[0]).await;
-    node.call(1, &handshake).await.unwrap();
-    let wrong = SaslAuthenticateRequest::default().with_auth_bytes("\0app\0wrong".into());
-    assert_eq!(node.call(1, &wrong).await.unwrap().error_code, 58);
-    assert!(is_closed(&mut node).await);
-
-    let mut node = Connection::to(&cluster.nodes[0]).await;
-    node.call(0, &handshake).await.unwrap();
-    node.send_frame(b"\0anyone\0the-applications-secret").await.unwrap();
-    assert_eq!(node.receive_frame().await.unwrap(), "");
-    assert_eq!(node.metadata("t").await.unwrap().topics[0].error_code, 0);
-    assert_eq!(node.produce("t", words(NO_PRODUCER, "a")).await, Ok(0));
-    assert_eq!(node.produce("other", words(NO_PRODUCER, "a")).await, Err(29));
-    assert_eq!(node.fetch(&fetch_request("other", &[0])).await[0].error_code, 29);
-    assert_eq!(node.join("theirs", text("")).await.unwrap(), Err(30));
-    assert_eq!(node.commit("theirs", &(text(""), -1), "t", 1).await.unwrap(), 30);
-    let delete = DeleteTopicsRequest::default().with_topic_names(vec![text("t").into()]);
-    assert_eq!(node.call(3, &delete).await.unwrap().responses[0].error_code, 29);
-
-    std::fs::write(&tokens, token.replace("applications", "replaced")).unwrap();
-    cluster.nodes[0].configure("").await;
-    assert!(node.metadata("t").await.is_err());
 }

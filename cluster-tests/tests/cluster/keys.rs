@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cluster_tests::grpc::{keyed, words};
-use cluster_tests::{Cluster, wait_until};
+use cluster_tests::{Cluster, NO_LIMIT, wait_until};
 use raftlog_client::{
     Client, ProducerOptions, Reason, Start, Transaction, partition_for_key, partition_name,
 };
@@ -17,7 +17,11 @@ async fn with_partitions(count: u32) -> (Cluster, Client) {
 
 async fn values_beside(client: &Client, key: &str, partitions: u32) -> String {
     let partition = partition_name("t", partition_for_key(key.as_bytes(), partitions));
-    words(&client.read(&partition, Start::Oldest, 0).await.unwrap().records)
+    words(&client.read(&partition, Start::Oldest, NO_LIMIT).await.unwrap().records)
+}
+
+async fn records_in_all_partitions(client: &Client) -> u64 {
+    client.topics().await.unwrap().iter().map(|partition| partition.end_offset).sum()
 }
 
 #[tokio::test]
@@ -47,33 +51,42 @@ async fn a_batch_that_spans_partitions_keeps_its_place_among_a_producers_records
     assert_eq!((last.partition, last.offset, producer.acknowledged()), (2, Some(2), 4));
     assert_eq!(values_beside(&client, "ann", 4).await, "1 3 4");
     assert_eq!(values_beside(&client, "a", 4).await, "2");
+}
 
+#[tokio::test]
+async fn a_delayed_batch_that_spans_partitions_is_delivered_to_each() {
+    let (_cluster, client) = with_partitions(4).await;
     let mut options = ProducerOptions::default();
     options.delay = Some(Duration::from_millis(300));
     let delayed = client.producer_with("t", options).unwrap();
     let receipt = delayed.send_batch(vec![keyed("a", "5"), keyed("ann", "6")]).await.unwrap();
     assert_eq!(receipt.await.unwrap().offset, None);
-    wait_until("the delivery", async || values_beside(&client, "ann", 4).await == "1 3 4 6").await;
+    wait_until("the delivery", async || values_beside(&client, "ann", 4).await == "6").await;
+    wait_until("the delivery", async || values_beside(&client, "a", 4).await == "5").await;
 }
 
 #[tokio::test]
-async fn what_counts_in_one_partition_refuses_the_keys_of_another() {
+async fn a_conditional_append_refuses_keys_of_several_partitions() {
     let (_cluster, client) = with_partitions(4).await;
     let spanning = client.append_if("t", 0, vec![keyed("a", "x"), keyed("ann", "x")]).await;
     assert_eq!(spanning.unwrap_err().reason(), Some(Reason::InvalidRequest));
+    assert_eq!(records_in_all_partitions(&client).await, 0);
+}
 
+#[tokio::test]
+async fn a_named_producer_takes_another_partitions_key_only_if_it_was_given_its_partition() {
+    let (_cluster, client) = with_partitions(4).await;
     let mut options = ProducerOptions::default();
     options.name = Some("p".into());
     let named = client.producer_with("t", options.clone()).unwrap();
-    assert_eq!(
-        named.send(keyed("ann", "x")).await.err().unwrap().reason(),
-        Some(Reason::InvalidRequest)
-    );
+    let refusal = named.send(keyed("ann", "x")).await.err().unwrap();
+    assert_eq!(refusal.reason(), Some(Reason::InvalidRequest));
+
     options.partition = Some(0);
     let placed = client.producer_with("t", options).unwrap().send(keyed("ann", "placed")).await;
     assert_eq!(placed.unwrap().await.unwrap().partition, 0);
     assert_eq!(client.describe_producer("t#0", "p").await.unwrap().next_sequence, 1);
-    assert_eq!(client.topics().await.unwrap().iter().map(|it| it.end_offset).sum::<u64>(), 1);
+    assert_eq!(records_in_all_partitions(&client).await, 1);
 }
 
 #[tokio::test]
@@ -84,14 +97,8 @@ async fn producers_are_listed_by_prefix_over_several_pages() {
     {
         let mut options = ProducerOptions::default();
         (options.name, options.partition) = (Some(name), Some(1));
-        client
-            .producer_with("t", options)
-            .unwrap()
-            .send(keyed("", "x"))
-            .await
-            .unwrap()
-            .await
-            .unwrap();
+        let producer = client.producer_with("t", options).unwrap();
+        producer.send(keyed("", "x")).await.unwrap().await.unwrap();
     }
     let listed = client.producers("t", "web/", usize::MAX).await.unwrap();
     assert!(

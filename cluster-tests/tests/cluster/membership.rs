@@ -61,7 +61,7 @@ async fn members(cluster: &Cluster) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn growing_from_one_to_five_and_back_to_another_one_fails_no_append() {
+async fn growing_to_five_nodes_and_shrinking_to_another_one_fails_no_append() {
     let mut cluster = Cluster::of(1).start().await;
     let counting = Counting::through_the_crate(cluster.client());
     // Each joins through the one before it, which is mostly not the leader.
@@ -85,13 +85,29 @@ async fn growing_from_one_to_five_and_back_to_another_one_fails_no_append() {
         (vec!["n5".to_owned()], count)
     );
 
-    cluster.nodes[0].founders =
-        format!("n1={},n5={}", cluster.nodes[0].peer_address, cluster.nodes[4].peer_address);
-    cluster.nodes[0].start();
-    cluster.nodes[0].process().finish().await.assert_failed(1, "n1 has been removed");
     cluster.nodes[4].stop().await;
     cluster.nodes[4].start();
     assert_eq!(cluster.nodes[4].records("t").await.len(), count);
+}
+
+#[tokio::test]
+async fn a_removed_member_cannot_start_again() {
+    let mut cluster = Cluster::of(1).start().await;
+    cluster.grow(0).await;
+    cluster.run("member remove n1", "").await.ok();
+    cluster.nodes[0].process().finish().await.ok();
+
+    cluster.nodes[0].founders =
+        format!("n1={},n2={}", cluster.nodes[0].peer_address, cluster.nodes[1].peer_address);
+    cluster.nodes[0].start();
+    cluster.nodes[0].process().finish().await.assert_failed(1, "n1 has been removed");
+}
+
+#[tokio::test]
+async fn a_change_that_names_no_member_is_refused() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("member remove n9", "").await.assert_failed(1, "MEMBER_NOT_FOUND");
+    cluster.run("leader transfer n9", "").await.assert_failed(1, "MEMBER_NOT_FOUND");
 }
 
 #[tokio::test]
@@ -105,8 +121,6 @@ async fn a_change_that_would_lose_the_quorum_is_refused() {
     };
     run("member remove", alive).await.assert_failed(1, "would lose its quorum");
     run("leader transfer", dead).await.assert_failed(1, "does not answer");
-    cluster.run("member remove n9", "").await.assert_failed(1, "MEMBER_NOT_FOUND");
-    cluster.run("leader transfer n9", "").await.assert_failed(1, "MEMBER_NOT_FOUND");
     run("member remove", dead).await.ok();
     run("member remove", alive).await.ok();
     run("member remove", leader).await.assert_failed(1, "is the only voter");
@@ -126,7 +140,7 @@ async fn a_majority_comes_back_at_new_addresses_that_no_flag_of_the_others_lists
     let mut cluster = Cluster::of(3).start().await;
     cluster.run("append t", "before").await.ok();
     for round in 0..2 {
-        cluster.nodes.iter_mut().for_each(Node::kill);
+        cluster.kill_all();
         // In the second round, each must find one that only the membership has told it of.
         cluster.nodes[round..round + 2].iter_mut().for_each(relocate);
         cluster.start_all().await;
@@ -179,21 +193,33 @@ async fn a_transfer_fails_no_append_even_from_a_client_that_never_retries() {
 }
 
 #[tokio::test]
-async fn a_leader_hands_over_before_it_stops_and_a_preferred_node_takes_the_lead_back() {
+async fn a_leader_hands_over_before_it_stops() {
+    let mut cluster = Cluster::of(3).start().await;
+    let counting = Counting::through_the_crate(cluster.client());
+    counting.goes_on().await;
+    let leader = cluster.leader().await;
+    let [first, second] = cluster.others(leader)[..] else { unreachable!() };
+    let fast_failovers = async |cluster: &Cluster| {
+        cluster.nodes[first].count("fast_failovers").await
+            + cluster.nodes[second].count("fast_failovers").await
+    };
+    let before = fast_failovers(&cluster).await;
+    cluster.nodes[leader].stop().await;
+    assert_ne!(cluster.leader().await, leader);
+    assert_eq!(fast_failovers(&cluster).await, before, "the others had to find the leader gone");
+    counting.finish().await;
+}
+
+#[tokio::test]
+async fn a_preferred_node_takes_the_lead_back_without_failing_an_append() {
     let mut cluster = Cluster::of(3).set("leader.preferred=n3").start().await;
     let counting = Counting::through_the_crate(cluster.client());
-    for round in 1..=2 {
-        wait_until("n3 to lead", async || cluster.leader().await == 2).await;
-        let before = cluster.nodes[0].count("fast_failovers").await
-            + cluster.nodes[1].count("fast_failovers").await;
-        cluster.nodes[2].stop().await;
-        assert_ne!(cluster.leader().await, 2);
-        let after = cluster.nodes[0].count("fast_failovers").await
-            + cluster.nodes[1].count("fast_failovers").await;
-        assert_eq!(after, before, "in round {round} the others had to find the leader gone");
-        counting.goes_on().await;
-        cluster.start_all().await;
-    }
+    wait_until("n3 to lead", async || cluster.leader().await == 2).await;
+    cluster.nodes[2].stop().await;
+    assert_ne!(cluster.leader().await, 2);
+    counting.goes_on().await;
+    cluster.start_all().await;
+    wait_until("n3 to lead again", async || cluster.leader().await == 2).await;
     counting.finish().await;
 }
 

@@ -66,15 +66,8 @@ async fn a_reader_on_an_isolated_leader_never_sees_what_is_discarded() {
     let mut pages = log.follow(local).await.unwrap().into_inner();
     network.isolate(leader);
     append(&log, batch("t", "discarded")).await.unwrap_err();
-    cluster.nodes[cluster.others(leader)[0]]
-        .client()
-        .producer("t")
-        .unwrap()
-        .send(record("kept"))
-        .await
-        .unwrap()
-        .await
-        .unwrap();
+    let producer = cluster.nodes[cluster.others(leader)[0]].client().producer("t").unwrap();
+    producer.send(record("kept")).await.unwrap().await.unwrap();
     network.heal();
     let first = cluster_tests::wait_for("a record", async || {
         pages.message().await.unwrap().unwrap().records.pop()

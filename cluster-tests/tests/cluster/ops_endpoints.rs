@@ -20,10 +20,17 @@ async fn health_is_serving_only_while_there_is_a_quorum() {
     assert_eq!(cluster.nodes[0].http("/readyz").await, "ready\n");
     cluster.nodes[1].kill();
     assert_eq!(changes.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
-    let check = |service: &str| HealthCheckRequest { service: service.into() };
-    let answer = health.check(check("raftlog.v1.LogService")).await.unwrap();
+    let request = HealthCheckRequest { service: "raftlog.v1.LogService".into() };
+    let answer = health.check(request).await.unwrap();
     assert_eq!(answer.get_ref().status(), ServingStatus::NotServing);
-    assert_eq!(health.check(check("other")).await.unwrap_err().code(), tonic::Code::NotFound);
+}
+
+#[tokio::test]
+async fn the_health_of_an_unknown_service_is_not_found() {
+    let cluster = Cluster::of(1).start().await;
+    let mut health = HealthClient::new(channel(&cluster.nodes[0]));
+    let request = HealthCheckRequest { service: "other".into() };
+    assert_eq!(health.check(request).await.unwrap_err().code(), tonic::Code::NotFound);
 }
 
 #[tokio::test]
@@ -76,25 +83,36 @@ fn from_elsewhere(node: &Node) -> Log {
     )
 }
 
-#[tokio::test]
-async fn one_client_can_take_neither_all_connections_nor_all_memory_and_silence_is_cut_off() {
-    let cluster = Cluster::of(1).set("limits.connections=64").start().await;
-    let (node, own) = (&cluster.nodes[0], connect(&cluster.nodes[0]));
-    let mut stalled = Vec::new();
-    for _ in 0..16 {
-        stalled.push(begin_append(node, (4 << 20) - 2048).await);
-    }
-    wait_until("its budget to be spent", async || append(&own, batch("t", "x")).await.is_err())
-        .await;
+/// Opens 100 connections to the client port and one to each other port, and sends nothing.
+async fn silent_connections(node: &Node) -> Vec<TcpStream> {
     let mut silent = Vec::new();
     for address in [&node.address; 100].into_iter().chain([&node.peer_address, &node.http_address])
     {
         silent.push(TcpStream::connect(address).await.unwrap());
     }
+    silent
+}
+
+#[tokio::test]
+async fn a_client_that_takes_all_the_connections_and_memory_that_it_can_stops_no_other() {
+    let cluster = Cluster::of(1).set("limits.connections=64").start().await;
+    let node = &cluster.nodes[0];
+    let greedy = connect(node);
+    let mut stalled = Vec::new();
+    for _ in 0..16 {
+        stalled.push(begin_append(node, (4 << 20) - 2048).await);
+    }
+    wait_until("its budget to be spent", async || append(&greedy, batch("t", "x")).await.is_err())
+        .await;
+    let _silent = silent_connections(node).await;
     node.expect_warning("limits.connections_per_client").await;
     append(&from_elsewhere(node), batch("t", "x")).await.unwrap();
+}
 
-    for mut connection in silent {
+#[tokio::test]
+async fn a_silent_connection_is_closed_on_every_port() {
+    let cluster = Cluster::of(1).set("limits.connections=64").start().await;
+    for mut connection in silent_connections(&cluster.nodes[0]).await {
         let read = tokio::time::timeout(cluster_tests::PATIENCE, connection.read(&mut [0])).await;
         assert_eq!(read.unwrap().unwrap(), 0);
     }

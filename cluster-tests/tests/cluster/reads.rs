@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Node, wait_until};
+use cluster_tests::{Cluster, NO_LIMIT, Node, wait_until};
 use raftlog_client::Start;
 use raftlog_proto::v1::{AppendRequest, ReadRequest, read_request};
 
@@ -30,10 +30,10 @@ async fn a_key_is_found_newest_first_despite_a_collision_a_rejoin_and_retention(
     cluster.nodes[1].wipe();
     cluster.start_all().await;
     for client in cluster.nodes.iter().map(Node::client) {
-        assert_eq!(words(&client.find("t", &key, None, 0).await.unwrap()), "2 1 0");
+        assert_eq!(words(&client.find("t", &key, None, NO_LIMIT).await.unwrap()), "2 1 0");
         assert_eq!(words(&client.find("t", &key, Some(604), 1).await.unwrap()), "1");
-        assert_eq!(client.find("t", &twin, None, 0).await.unwrap().len(), 900);
-        assert_eq!(client.find("t", "absent", None, 0).await.unwrap(), []);
+        assert_eq!(client.find("t", &twin, None, NO_LIMIT).await.unwrap().len(), 900);
+        assert_eq!(client.find("t", "absent", None, NO_LIMIT).await.unwrap(), []);
     }
     for node in &mut cluster.nodes {
         node.configure("retention.max_size = '30MB'").await;
@@ -45,9 +45,9 @@ async fn a_key_is_found_newest_first_despite_a_collision_a_rejoin_and_retention(
 }
 
 #[tokio::test]
-async fn reading_starts_at_a_time_or_from_the_end_and_a_rare_tag_makes_progress() {
+async fn a_read_starts_at_a_time_or_from_the_end_across_segments() {
     let cluster = Cluster::of(1).start().await;
-    let (client, mut log) = (cluster.client(), connect(&cluster.nodes[0]));
+    let client = cluster.client();
     for words in ["a b", "c", "d e"] {
         cluster.run("append t --tag x", words.replace(' ', "\n")).await.ok();
         cluster.roll().await;
@@ -62,7 +62,7 @@ async fn reading_starts_at_a_time_or_from_the_end_and_a_rare_tag_makes_progress(
         (Start::Last(2), "d e", 5),
         (Start::Last(u64::MAX), "a b c d e", 5),
     ] {
-        let page = client.read("t", start, 0).await.unwrap();
+        let page = client.read("t", start, NO_LIMIT).await.unwrap();
         assert_eq!(
             (words(&page.records), page.next_offset),
             (expected.to_owned(), next),
@@ -70,6 +70,16 @@ async fn reading_starts_at_a_time_or_from_the_end_and_a_rare_tag_makes_progress(
         );
     }
 
+    assert_eq!(cluster.run("read t --last 3 --count 2", "").await.ok(), "c\nd\n");
+    assert_eq!(cluster.run("read t --since 1h --tag x", "").await.ok(), "a\nb\nc\nd\ne\n");
+    assert_eq!(cluster.run("read t --since 2999-01-01", "").await.ok(), "");
+}
+
+#[tokio::test]
+async fn a_read_for_a_rare_tag_makes_progress_through_pages_with_no_record() {
+    let cluster = Cluster::of(1).start().await;
+    let mut log = connect(&cluster.nodes[0]);
+    cluster.fill("bench", 60).await;
     cluster.run("append bench --tag rare", "needle").await.ok();
     let rare = ReadRequest { tags: vec!["rare".into(), "x".into()], ..from("bench", 0) };
     let page = log.read(rare.clone()).await.unwrap().into_inner();
@@ -78,9 +88,6 @@ async fn reading_starts_at_a_time_or_from_the_end_and_a_rare_tag_makes_progress(
     assert_eq!(words(&log.read(rest).await.unwrap().into_inner().records), "needle");
     assert_eq!(cluster.run("read bench --tag rare", "").await.ok(), "needle\n");
     assert_eq!(cluster.run("read bench --tag absent", "").await.ok(), "");
-    assert_eq!(cluster.run("read t --last 3 --count 2", "").await.ok(), "c\nd\n");
-    assert_eq!(cluster.run("read t --since 1h --tag x", "").await.ok(), "a\nb\nc\nd\ne\n");
-    assert_eq!(cluster.run("read t --since 2999-01-01", "").await.ok(), "");
 }
 
 #[tokio::test]
@@ -92,7 +99,7 @@ async fn a_key_in_many_large_batches_is_found_in_several_pages() {
         producer.send_batch(vec![keyed("k", "x"), record(vec![0; 1 << 20])]).await.unwrap();
     }
     producer.flush().await.unwrap();
-    let first = client.find("t", "k", None, 0).await.unwrap();
-    let rest = client.find("t", "k", Some(first.last().unwrap().offset), 0).await.unwrap();
+    let first = client.find("t", "k", None, NO_LIMIT).await.unwrap();
+    let rest = client.find("t", "k", Some(first.last().unwrap().offset), NO_LIMIT).await.unwrap();
     assert_eq!((first.len(), rest.len()), (8, 4));
 }

@@ -42,11 +42,10 @@ async fn an_outdated_copy_rejoins_under_a_new_id_even_if_its_id_was_replaced_lon
     let (leader, term) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
     let follower = cluster.others(leader)[0];
     let node = &mut cluster.nodes[follower];
-    let copies = [node.copy_folder().await, {
-        node.start();
-        node.client().topics().await.unwrap();
-        node.copy_folder().await
-    }];
+    let first_copy = node.copy_folder().await;
+    node.start();
+    node.client().topics().await.unwrap();
+    let copies = [first_copy, node.copy_folder().await];
     node.start();
     for (round, copy) in (1..).zip(copies) {
         cluster.run("append t", "x").await.ok();

@@ -21,7 +21,7 @@ async fn records_in_all_topics(cluster: &Cluster) -> u64 {
 #[tokio::test]
 async fn a_partitioned_producer_fails_once_its_topic_has_been_deleted() {
     let cluster = Cluster::of(3).start().await;
-    let through_a_follower = cluster.nodes[cluster.others(cluster.leader().await)[0]].client();
+    let through_a_follower = cluster.nodes[cluster.follower().await].client();
     cluster.run("topic create t --partitions 4", "").await.ok();
     for partitions in [Some(3), Some(8), None] {
         let producer = through_a_follower.partitioned_producer("t").await.unwrap();

@@ -7,6 +7,13 @@ use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, Node, wait_for, wait_until};
 use tokio::io::AsyncWriteExt;
 
+/// Flips a bit in the middle of the oldest run of the index, once there is one.
+async fn damage_the_index(node: &Node) {
+    let oldest_run = async || node.files("index", "idx").into_iter().next();
+    let run = wait_for("a run of the index", oldest_run).await;
+    flip(&run, fs::metadata(&run).unwrap().len() / 2);
+}
+
 /// Flips a bit in the value `text`, wherever it is stored. Returns the file's name.
 fn damage(node: &Node, text: &str) -> String {
     for path in node.files("commitlog", "seg") {
@@ -68,19 +75,18 @@ async fn a_reader_that_meets_damage_gets_the_good_records_though_every_node_has_
 #[tokio::test]
 async fn with_the_only_good_copy_down_the_others_wait_for_it() {
     let mut cluster = Cluster::of(3).start().await;
-    let a = cluster.leader().await;
-    let [b, c] = cluster.others(a)[..] else { unreachable!() };
-    cluster.nodes[c].kill();
+    let good = cluster.leader().await;
+    let [damaged, behind] = cluster.others(good)[..] else { unreachable!() };
+    cluster.nodes[behind].kill();
     cluster.run("append t", "precious").await.ok();
-    cluster.nodes[b].stop().await;
-    cluster.nodes[a].kill();
-    let file = damage(&cluster.nodes[b], "precious");
+    cluster.nodes[damaged].stop().await;
+    cluster.nodes[good].kill();
+    let file = damage(&cluster.nodes[damaged], "precious");
 
-    [b, c].iter().for_each(|&node| cluster.nodes[node].start());
-    cluster.nodes[b]
-        .expect_warning(&format!("Waiting for a good copy from {}", cluster.nodes[a].name))
-        .await;
-    cluster.nodes[b].expect_warning(&format!("{file} is damaged at byte")).await;
+    [damaged, behind].iter().for_each(|&node| cluster.nodes[node].start());
+    let waiting = format!("Waiting for a good copy from {}", cluster.nodes[good].name);
+    cluster.nodes[damaged].expect_warning(&waiting).await;
+    cluster.nodes[damaged].expect_warning(&format!("{file} is damaged at byte")).await;
     assert_eq!(cluster.run("append t --timeout 3s", "usurper").await.code, Some(1));
     cluster.start_all().await;
     for node in &cluster.nodes {
@@ -129,10 +135,7 @@ async fn damage_that_cannot_be_repaired_shows_in_the_verdict() {
     let segment = cluster.nodes[0].files("commitlog", "seg").remove(0);
     for verdict in ["damaged: n1 has", "healthy"] {
         flip(&segment, 5_000_000);
-        wait_until(verdict, async || {
-            cluster.client().status().await.unwrap().verdict.starts_with(verdict)
-        })
-        .await;
+        wait_until(verdict, async || cluster.verdict().await.starts_with(verdict)).await;
     }
 }
 
@@ -159,41 +162,50 @@ async fn replicas_that_differ_raise_an_alarm() {
     let (node, name) = (&cluster.nodes[leader], &cluster.nodes[follower].name);
     let differs = format!(r#"raftlog_follower_differs{{follower="{name}"}}"#);
     wait_until("the leader to notice", async || node.metric(&differs).await == Some(1.0)).await;
-    assert!(
-        cluster.client().status().await.unwrap().verdict.starts_with(&format!("diverged: {name} "))
-    );
+    assert!(cluster.verdict().await.starts_with(&format!("diverged: {name} ")));
+}
+
+/// A node with one record, which has been killed.
+async fn after_a_crash() -> Cluster {
+    let mut cluster = Cluster::of(1).start().await;
+    cluster.run("append t", "x").await.ok();
+    cluster.nodes[0].kill();
+    cluster
 }
 
 #[tokio::test]
-async fn inspect_describes_a_folder_without_changing_it() {
-    let mut cluster = Cluster::of(1).start().await;
-    cluster.run("append t", "x").await.ok();
-    let node = &mut cluster.nodes[0];
-    node.inspect().await.assert_failed(1, "is in use by another process");
-    node.kill();
+async fn inspect_describes_a_torn_tail_without_cutting_it() {
+    let cluster = after_a_crash().await;
+    let node = &cluster.nodes[0];
     let segment = node.files("commitlog", "seg").remove(0);
     flip(&segment, 1 << 20);
-    let (before, inspection) = (fs::read(&segment).unwrap(), node.inspect().await);
+    let before = fs::read(&segment).unwrap();
+    let inspection = node.inspect().await;
     inspection.ok();
     let report = inspection.json();
-    assert_eq!(
-        (&report["name"], &report["stopped_cleanly"], &report["torn_tail"]),
-        (&"n1".into(), &false.into(), &true.into())
-    );
-    assert_eq!(
-        (&report["segments"][0]["first_index"], &report["segments"][0]["last_index"]),
-        (&0.into(), &3.into())
-    );
+    assert_eq!(report["name"], "n1");
+    assert_eq!(report["stopped_cleanly"], false);
+    assert_eq!(report["torn_tail"], true);
+    assert_eq!(report["segments"][0]["first_index"], 0);
+    assert_eq!(report["segments"][0]["last_index"], 3);
     assert!(fs::read(segment).unwrap() == before);
+}
 
+#[tokio::test]
+async fn inspect_names_a_damaged_vote() {
+    let cluster = after_a_crash().await;
+    let node = &cluster.nodes[0];
     flip(&node.data_dir.join("commitlog/vote"), 20);
-    assert!(
-        node.inspect().await.json()["problems"][0].as_str().unwrap().contains("vote is damaged")
-    );
-    cluster
-        .run(&format!("inspect {}", cluster.root.path().display()), "")
-        .await
-        .assert_failed(1, "is not a node's data folder");
+    let report = node.inspect().await.json();
+    assert!(report["problems"][0].as_str().unwrap().contains("vote is damaged"));
+}
+
+#[tokio::test]
+async fn inspect_refuses_what_is_not_the_folder_of_a_stopped_node() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.nodes[0].inspect().await.assert_failed(1, "is in use by another process");
+    let parent = cluster.run(&format!("inspect {}", cluster.root.path().display()), "").await;
+    parent.assert_failed(1, "is not a node's data folder");
 }
 
 #[tokio::test]
@@ -213,10 +225,7 @@ async fn a_damaged_index_is_rebuilt_without_ending_the_process_or_its_connection
     };
 
     for round in 1..=2 {
-        let run =
-            wait_for("a run of the index", async || node.files("index", "idx").into_iter().next())
-                .await;
-        flip(&run, fs::metadata(&run).unwrap().len() / 2);
+        damage_the_index(node).await;
         node.wait_for_count("reopens", round).await;
         assert!(node.records("t").await == expected);
         assert_eq!(log_threads(), 3);
@@ -235,10 +244,7 @@ async fn a_reader_that_has_stalled_keeps_no_file_of_a_reopened_log() {
     let node = &mut cluster.nodes[0];
     let mut pages = connect(node).follow(from("t", 0)).await.unwrap().into_inner();
     pages.message().await.unwrap();
-    let run =
-        wait_for("a run of the index", async || node.files("index", "idx").into_iter().next())
-            .await;
-    flip(&run, fs::metadata(&run).unwrap().len() / 2);
+    damage_the_index(node).await;
     node.wait_for_count("reopens", 1).await;
 
     let first_segment = node.files("commitlog", "seg").remove(0);
@@ -256,10 +262,7 @@ async fn a_leader_hands_over_before_it_reopens_its_log() {
     cluster.fill_segments().await;
     let (leader, term) = cluster.leader_and_term().await;
     let node = &cluster.nodes[leader];
-    let run =
-        wait_for("a run of the index", async || node.files("index", "idx").into_iter().next())
-            .await;
-    flip(&run, fs::metadata(&run).unwrap().len() / 2);
+    damage_the_index(node).await;
     node.wait_for_count("reopens", 1).await;
     // The reopening is counted after the hand-over, which ends when the successor leads.
     let terms =

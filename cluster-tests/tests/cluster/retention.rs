@@ -9,18 +9,12 @@ use cluster_tests::{Cluster, Network, Node, wait_for, wait_until};
 use raftlog_client::Reason;
 use rustix::fs::inotify;
 
-async fn fill(cluster: &Cluster, megabytes: u64) {
-    let load =
-        format!("bench --topic t --writers 2 --batch 4 --size 100000 --records {}", megabytes * 10);
-    cluster.run(&load, "").await.ok();
-}
-
 async fn range(node: &Node, topic: &str) -> (u64, u64) {
     let topic = node.client().describe_topic(topic).await.unwrap();
     (topic.first_offset, topic.end_offset)
 }
 
-/// Waits until what is left of `fill` fits in 10 MB, and the segments before it are deleted.
+/// Waits until what is left of the topic `t` fits in 10 MB, and the segments before it are deleted.
 ///
 /// That is 24 batches. With their frames 25 are just over the limit, so a further trim would follow.
 async fn trimmed(node: &Node) -> (u64, u64) {
@@ -40,7 +34,7 @@ async fn a_size_limit_trims_every_replica_alike() {
     cluster.start_all().await;
     let log = connect(&cluster.nodes[0]);
     append(&log, produced("p", 0, batch("early", "a b"))).await.unwrap();
-    fill(&cluster, 100).await;
+    cluster.fill("t", 100).await;
     let (first, end) = trimmed(&cluster.nodes[0]).await;
     let expected = cluster.nodes[0].records("t").await;
 
@@ -58,7 +52,7 @@ async fn a_size_limit_trims_every_replica_alike() {
             );
             assert!(node.records("t").await == expected);
         }
-        cluster.nodes.iter_mut().for_each(Node::kill);
+        cluster.kill_all();
         cluster.start_all().await;
     }
     let retry =
@@ -68,7 +62,7 @@ async fn a_size_limit_trims_every_replica_alike() {
 
 #[tokio::test]
 async fn a_quiet_log_expires_no_sooner_than_its_age() {
-    let mut cluster = Cluster::of(3).set("retention.max_age=2s").start().await;
+    let cluster = Cluster::of(3).set("retention.max_age=2s").start().await;
     let began = Instant::now();
     cluster.run("append t", "secret\nb\n").await.ok();
     wait_until("it to expire", async || range(&cluster.nodes[0], "t").await == (2, 2)).await;
@@ -77,8 +71,17 @@ async fn a_quiet_log_expires_no_sooner_than_its_age() {
         wait_until("its segment to go", async || node.files("commitlog", "seg").is_empty()).await;
     }
     assert_eq!(cluster.run("read t", "").await.ok(), "");
+}
 
-    cluster.nodes.iter_mut().for_each(Node::kill);
+#[tokio::test]
+async fn a_topic_whose_log_has_expired_whole_keeps_its_offsets_through_a_restart() {
+    let mut cluster = Cluster::of(3).set("retention.max_age=100ms").start().await;
+    cluster.run("append t", "a\nb\n").await.ok();
+    wait_until("the topic to expire", async || range(&cluster.nodes[0], "t").await == (2, 2)).await;
+    for node in &cluster.nodes {
+        wait_until("its segment to go", async || node.files("commitlog", "seg").is_empty()).await;
+    }
+    cluster.kill_all();
     cluster.start_all().await;
     assert_eq!(
         append(&connect(&cluster.nodes[0]), batch("t", "c")).await.unwrap().first_offset,
@@ -91,9 +94,9 @@ async fn a_node_that_is_new_or_was_away_past_the_boundary_gets_every_retained_re
     let mut cluster = Cluster::of(3).set("retention.max_size=10MB").start().await;
     let leader = cluster.leader().await;
     let away = cluster.others(leader)[0];
-    fill(&cluster, 4).await;
+    cluster.fill("t", 4).await;
     cluster.nodes[away].pause();
-    fill(&cluster, 80).await;
+    cluster.fill("t", 80).await;
     trimmed(&cluster.nodes[leader]).await;
     let expected = cluster.nodes[leader].records("t").await;
 
@@ -111,7 +114,7 @@ async fn a_leader_neither_reads_nor_sends_its_snapshot_for_a_follower_that_is_do
     let leader = cluster.leader().await;
     let dead = cluster.others(leader)[0];
     cluster.nodes[dead].kill();
-    fill(&cluster, 80).await;
+    cluster.fill("t", 80).await;
     trimmed(&cluster.nodes[leader]).await;
     let expected = cluster.nodes[leader].records("t").await;
 
@@ -140,7 +143,7 @@ async fn openings_within(file: &Path, time: Duration) -> usize {
 }
 
 #[tokio::test]
-async fn an_isolated_leader_with_uncommitted_entries_heals_after_being_trimmed_past() {
+async fn an_isolated_leader_with_uncommitted_entries_catches_up_after_being_trimmed_past() {
     let mut cluster =
         Cluster::of(3).set("retention.max_size=10MB").set("timeouts.quorum=300ms").build();
     let network = Network::between(&mut cluster).await;
@@ -151,7 +154,7 @@ async fn an_isolated_leader_with_uncommitted_entries_heals_after_being_trimmed_p
     let doomed = (0..500).map(|_| append(&log, batch("t", "uncommitted")));
     assert!(futures_util::future::join_all(doomed).await.iter().all(Result::is_err));
 
-    fill(&cluster, 60).await;
+    cluster.fill("t", 60).await;
     let other = &cluster.nodes[cluster.others(leader)[0]];
     let (first, end) = trimmed(other).await;
     network.heal();
@@ -162,7 +165,7 @@ async fn an_isolated_leader_with_uncommitted_entries_heals_after_being_trimmed_p
 #[tokio::test]
 async fn a_reader_that_retention_overtakes_learns_the_first_offset() {
     let mut cluster = Cluster::of(1).start().await;
-    fill(&cluster, 100).await;
+    cluster.fill("t", 100).await;
     let mut pages = connect(&cluster.nodes[0]).follow(from("t", 0)).await.unwrap().into_inner();
     cluster.nodes[0].configure("retention.max_size = '10MB'").await;
     let (first, _) = trimmed(&cluster.nodes[0]).await;
@@ -182,11 +185,11 @@ async fn a_reader_that_retention_overtakes_learns_the_first_offset() {
 }
 
 #[tokio::test]
-async fn damage_to_an_expired_entry_that_no_other_node_has_kept_heals() {
+async fn a_node_recovers_from_damage_to_an_expired_entry_that_no_other_has_kept() {
     let mut cluster = Cluster::of(3).build();
     cluster.nodes[0].settings.push("storage.segment_size=128MiB".into());
     cluster.start_all().await;
-    fill(&cluster, 60).await;
+    cluster.fill("t", 60).await;
     for node in &mut cluster.nodes {
         node.configure("retention.max_size = '10MB'").await;
     }

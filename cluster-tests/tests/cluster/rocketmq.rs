@@ -9,7 +9,7 @@ use cluster_tests::rocketmq::pb::{self, Code, MessageType, SystemProperties};
 use cluster_tests::rocketmq::{
     RocketMq, code, in_transaction, message, next_check, poll, resource,
 };
-use cluster_tests::{Cluster, PATIENCE, grpc, raftlog, run, wait_until};
+use cluster_tests::{Cluster, NO_LIMIT, PATIENCE, grpc, wait_until};
 use raftlog_client::{Header, Record, Start};
 
 async fn start(size: usize) -> (Cluster, Vec<RocketMq>) {
@@ -38,7 +38,7 @@ fn bodies(messages: &[pb::Message]) -> String {
 }
 
 #[tokio::test]
-async fn a_retry_is_recognised_through_a_failover_and_a_reused_id_loses_nothing() {
+async fn a_retry_is_recognised_through_a_failover() {
     let (mut cluster, ports) = start(3).await;
     let leader = cluster.leader().await;
     let follower = cluster.others(leader)[0];
@@ -51,18 +51,32 @@ async fn a_retry_is_recognised_through_a_failover_and_a_reused_id_loses_nothing(
     cluster.nodes[leader].kill();
     assert_eq!(offsets("a b").await, [0, 1]);
     assert_eq!(offsets("c b c d").await, [2, 1, 2, 3]);
-    assert_eq!(send(&ports[follower], message("t", "a", "other", |_| ())).await.offset, 4);
-    assert_eq!(grpc::words(&cluster.nodes[follower].records("t").await), "a b c d other");
+    assert_eq!(grpc::words(&cluster.nodes[follower].records("t").await), "a b c d");
 }
 
 #[tokio::test]
-async fn a_transaction_ends_once_on_any_node_and_outlives_a_cleaning_and_a_restore() {
-    let (cluster, ports) = start(3).await;
+async fn a_message_that_reuses_an_id_with_another_body_is_stored() {
+    let (cluster, ports) = start(1).await;
+    send(&ports[0], plain("a")).await;
+    assert_eq!(send(&ports[0], message("t", "a", "other", |_| ())).await.offset, 1);
+    assert_eq!(grpc::words(&cluster.nodes[0].records("t").await), "a other");
+}
+
+/// Opens a transaction for each name, which is its message's id and body, and has the cleaner move
+/// their messages. Returns the ids of the transactions.
+async fn open_and_clean(cluster: &Cluster, port: &RocketMq, names: &[&'static str]) -> Vec<String> {
     let mut ids = Vec::new();
-    for name in ["committed", "rolled-back", "open"] {
-        ids.push(send(&ports[0], message("t", name, name, in_transaction)).await.transaction_id);
+    for &name in names {
+        ids.push(send(port, message("t", name, name, in_transaction)).await.transaction_id);
     }
     cluster.run("clean", "").await.ok();
+    ids
+}
+
+#[tokio::test]
+async fn a_transaction_ends_once_whichever_node_is_asked() {
+    let (cluster, ports) = start(3).await;
+    let ids = open_and_clean(&cluster, &ports[0], &["committed", "rolled-back", "open"]).await;
     assert_eq!(cluster.nodes[0].records("t").await, []);
     for (node, topic, name, id, resolution, expected) in [
         (1, "t", "committed", &*ids[0], TransactionResolutionUnspecified, Code::Ok),
@@ -83,16 +97,30 @@ async fn a_transaction_ends_once_on_any_node_and_outlives_a_cleaning_and_a_resto
             "{name} {resolution:?}"
         );
     }
+    assert_eq!(grpc::words(&cluster.nodes[0].records("t").await), "committed");
+}
+
+/// A node with one transaction that was committed, one that was rolled back, and one that is open.
+async fn with_one_transaction_left_open() -> Cluster {
+    let (cluster, ports) = start(1).await;
+    let ids = open_and_clean(&cluster, &ports[0], &["committed", "rolled-back", "open"]).await;
+    ports[0].end("t", "committed", &ids[0], Commit).await.unwrap();
+    ports[0].end("t", "rolled-back", &ids[1], Rollback).await.unwrap();
+    cluster
+}
+
+#[tokio::test]
+async fn an_open_transaction_is_shown_by_the_command_and_the_metrics() {
+    let cluster = with_one_transaction_left_open().await;
     assert!(cluster.run("delayed list", "").await.ok().contains("when it is committed"));
     assert_eq!(cluster.nodes[0].metric("raftlog_open_transactions").await, Some(1.0));
+}
 
-    let mut restored = Cluster::of(1).with_rocketmq().build();
+#[tokio::test]
+async fn an_open_transaction_outlives_a_cleaning_and_a_restore() {
+    let cluster = with_one_transaction_left_open().await;
     let backup = cluster.run("backup -", "").await.stdout;
-    run(raftlog().args(["restore", "-", "--data-dir"]).arg(&restored.nodes[0].data_dir), &backup)
-        .await
-        .ok();
-    restored.nodes[0].founders.clear();
-    restored.start_all().await;
+    let restored = Cluster::of(1).with_rocketmq().restore(&backup).await;
     let port = RocketMq::connect(&restored.nodes[0]);
     let mut stream = port.telemetry(&["t"]).await.unwrap();
     let (name, id) =
@@ -114,112 +142,165 @@ async fn a_transaction_that_nobody_ends_is_kept_in_a_topic_where_an_erasure_reac
     assert_eq!(grpc::words(&cluster.nodes[0].records("t%UNRESOLVED").await), "orphan");
     assert_eq!(port.end("t", "m", &id, Commit).await.unwrap(), Code::InvalidTransactionId);
     client.erase_key("t", "ann").await.unwrap();
-    assert_eq!(client.read("t%UNRESOLVED", Start::Oldest, 0).await.unwrap().records, []);
+    assert_eq!(client.read("t%UNRESOLVED", Start::Oldest, NO_LIMIT).await.unwrap().records, []);
+}
+
+/// A message with a tag, the keys `order` and `ann`, and a property that has a reserved name.
+fn with_every_part() -> pb::Message {
+    let properties = [("region", "north"), ("raftlog:tombstone", "mine")];
+    pb::Message {
+        user_properties: properties.map(|(name, value)| (name.into(), value.into())).into(),
+        ..message("t", "m", "body", |system| {
+            system.tag = Some("paid".into());
+            system.keys = vec!["order".into(), "ann".into()];
+        })
+    }
 }
 
 #[tokio::test]
-async fn messages_are_records_that_each_key_finds_and_erases_and_the_other_way_round() {
-    let (cluster, ports) = start(1).await;
-    let client = cluster.client();
-    let mut sent = message("t", "m", "body", |it| {
-        (it.tag, it.keys) = (Some("paid".into()), vec!["order".into(), "ann".into()])
-    });
-    sent.user_properties = [("region", "north"), ("raftlog:tombstone", "mine")]
-        .map(|(a, b)| (a.into(), b.into()))
-        .into();
+async fn a_message_is_received_as_it_was_sent() {
+    let (_cluster, ports) = start(1).await;
+    let sent = with_every_part();
     send(&ports[0], sent.clone()).await;
+    let (_, received) = ports[0].receive(poll("t", "g")).await;
+    assert_eq!(received[0].user_properties, sent.user_properties);
+    assert_eq!(system(&received[0]).keys, system(&sent).keys);
+    let digest = system(&received[0]).body_digest.as_ref().unwrap();
+    assert_eq!(digest.checksum, "841A2D689AD86BD1611447453C22C6FC");
+}
+
+#[tokio::test]
+async fn a_record_is_received_as_a_message() {
+    let (cluster, ports) = start(1).await;
     let headers = vec![Header { name: "from".into(), value: "grpc".into() }];
     let native = Record { tag: "new".into(), headers, ..grpc::keyed("bo", "native") };
-    client.producer("t").unwrap().send(native).await.unwrap().await.unwrap();
+    cluster.client().producer("t").unwrap().send(native).await.unwrap().await.unwrap();
+    let (_, received) = ports[0].receive(poll("t", "g")).await;
+    assert_eq!(received[0].user_properties["from"], "grpc");
+    assert_eq!((system(&received[0]).tag(), &*system(&received[0]).keys[0]), ("new", "bo"));
+}
 
-    let (_, got) = ports[0].receive(poll("t", "g")).await;
-    assert_eq!(
-        (&got[0].user_properties, &system(&got[0]).keys),
-        (&sent.user_properties, &system(&sent).keys)
-    );
-    assert_eq!(
-        (&*got[1].user_properties["from"], system(&got[1]).tag(), &*system(&got[1]).keys[0]),
-        ("grpc", "new", "bo")
-    );
-    assert_eq!(
-        system(&got[0]).body_digest.as_ref().unwrap().checksum,
-        "841A2D689AD86BD1611447453C22C6FC"
-    );
-    assert_eq!(
-        client.describe_subscription("t", "g").await.unwrap().settings.unwrap().dead_letter_topic,
-        "%DLQ%g"
-    );
+#[tokio::test]
+async fn a_groups_dead_letter_topic_has_the_name_that_rocketmq_gives_it() {
+    let (cluster, ports) = start(1).await;
+    send(&ports[0], plain("m")).await;
+    ports[0].receive(poll("t", "g")).await;
+    let details = cluster.client().describe_subscription("t", "g").await.unwrap();
+    assert_eq!(details.settings.unwrap().dead_letter_topic, "%DLQ%g");
+}
+
+#[tokio::test]
+async fn a_message_is_found_by_each_of_its_keys() {
+    let (cluster, ports) = start(1).await;
+    send(&ports[0], with_every_part()).await;
     for key in ["order", "ann"] {
-        assert_eq!(grpc::words(&client.find("t", key, None, 9).await.unwrap()), "body");
+        assert_eq!(grpc::words(&cluster.client().find("t", key, None, 9).await.unwrap()), "body");
     }
+}
+
+#[tokio::test]
+async fn a_message_is_erased_by_any_of_its_keys() {
+    let (cluster, ports) = start(1).await;
+    let client = cluster.client();
+    send(&ports[0], with_every_part()).await;
     client.erase_key("t", "ann").await.unwrap();
     assert_eq!(client.find("t", "order", None, 9).await.unwrap(), []);
 }
 
+/// A poll for one message that the filter selects.
+fn filtered(kind: pb::filter::Type, expression: &str) -> pb::Poll {
+    let filter = pb::Filter { r#type: kind.into(), expression: expression.into() };
+    pb::Poll { filter_expression: Some(filter), batch_size: 1, ..poll("t", "g") }
+}
+
 #[tokio::test]
-async fn a_new_filter_applies_from_the_groups_position_and_sql_is_refused() {
+async fn a_new_filter_applies_from_the_groups_position() {
     let (_cluster, ports) = start(1).await;
     for (id, tag) in [("1", "blue"), ("2", "red"), ("3", "red"), ("4", "blue")] {
         send(&ports[0], message("t", id, id, |it| it.tag = Some(tag.into()))).await;
     }
-    let receive = async |kind: pb::filter::Type, expression: &str| {
-        let filter_expression =
-            Some(pb::Filter { r#type: kind.into(), expression: expression.into() });
-        ports[0].receive(pb::Poll { filter_expression, batch_size: 1, ..poll("t", "g") }).await
-    };
-    assert_eq!(bodies(&receive(pb::filter::Type::Tag, " red ").await.1), "2");
-    assert_eq!(bodies(&receive(pb::filter::Type::Tag, "green||blue").await.1), "4");
-    assert_eq!(receive(pb::filter::Type::Tag, "*").await.0.code(), Code::MessageNotFound);
-    let (refusal, _) = receive(pb::filter::Type::Sql, "a > 1").await;
-    assert!(
-        refusal.code() == Code::IllegalFilterExpression
-            && refusal.message.contains("no SQL filters")
-    );
+    let receive = async |tags| ports[0].receive(filtered(pb::filter::Type::Tag, tags)).await;
+    assert_eq!(bodies(&receive(" red ").await.1), "2");
+    assert_eq!(bodies(&receive("green||blue").await.1), "4");
+    assert_eq!(receive("*").await.0.code(), Code::MessageNotFound);
 }
 
 #[tokio::test]
-async fn a_push_consumer_gets_a_lost_answer_again_and_gives_its_messages_up_when_it_leaves() {
-    let (cluster, ports) = start(3).await;
+async fn an_sql_filter_is_refused() {
+    let (_cluster, ports) = start(1).await;
+    let (refusal, _) = ports[0].receive(filtered(pb::filter::Type::Sql, "a > 1")).await;
+    assert_eq!(refusal.code(), Code::IllegalFilterExpression);
+    assert!(refusal.message.contains("no SQL filters"), "{refusal:?}");
+}
+
+/// A push consumer's poll. Its retry has the same `attempt_id`.
+fn pushed(attempt_id: &str) -> pb::Poll {
+    pb::Poll { auto_renew: true, attempt_id: Some(attempt_id.into()), ..poll("t", "g") }
+}
+
+/// A leader and a follower. A push consumer has got the messages `a`, `b` and `c` from the first node.
+async fn with_pushed_messages() -> (Cluster, Vec<RocketMq>, Vec<pb::Message>) {
+    let (cluster, ports) = start(2).await;
     ports[0].send(["a", "b", "c"].map(plain).into()).await.unwrap();
     cluster.run("subscription create t g --max-attempts 1", "").await.ok();
-    let pushed =
-        |id: &str| pb::Poll { auto_renew: true, attempt_id: Some(id.into()), ..poll("t", "g") };
-    let (_, first) = ports[0].receive(pushed("1")).await;
-    assert_eq!(bodies(&first), "a b c");
+    let (_, held) = ports[0].receive(pushed("1")).await;
+    assert_eq!(bodies(&held), "a b c");
+    (cluster, ports, held)
+}
+
+fn handle(message: &pb::Message) -> String {
+    system(message).receipt_handle().to_owned()
+}
+
+async fn ack(port: &RocketMq, handles: &[String]) -> pb::AckResults {
+    let entry =
+        |handle: &String| pb::acks::Ack { receipt_handle: handle.clone(), ..Default::default() };
+    let acks = pb::Acks { entries: handles.iter().map(entry).collect() };
+    port.service.clone().ack_message(acks).await.unwrap().into_inner()
+}
+
+async fn postpone_by_an_hour(port: &RocketMq, message: &pb::Message) -> pb::Postponed {
+    let postponement = pb::Postponement {
+        receipt_handle: handle(message),
+        invisible_duration: Duration::from_secs(3600).try_into().ok(),
+    };
+    port.service.clone().change_invisible_duration(postponement).await.unwrap().into_inner()
+}
+
+#[tokio::test]
+async fn a_push_consumer_gets_a_lost_answer_again_from_any_node() {
+    let (_cluster, ports, held) = with_pushed_messages().await;
     for port in &ports {
-        assert_eq!(port.receive(pushed("1")).await.1, first);
+        assert_eq!(port.receive(pushed("1")).await.1, held);
     }
     assert_eq!(ports[0].receive(pushed("2")).await.1, []);
+}
 
-    let handle = |place: usize| system(&first[place]).receipt_handle().to_owned();
-    let entries = [handle(0), "made up".into()]
-        .map(|receipt_handle| pb::acks::Ack { receipt_handle, ..Default::default() });
-    let results = ports[1]
-        .service
-        .clone()
-        .ack_message(pb::Acks { entries: entries.into() })
-        .await
-        .unwrap()
-        .into_inner();
+#[tokio::test]
+async fn each_acknowledgement_of_a_request_gets_its_own_code() {
+    let (_cluster, ports, held) = with_pushed_messages().await;
+    let results = ack(&ports[1], &[handle(&held[0]), "made up".into()]).await;
     let statuses = [&results.status, &results.entries[0].status, &results.entries[1].status];
     assert_eq!(
         statuses.map(code),
         [Code::InvalidReceiptHandle, Code::Ok, Code::InvalidReceiptHandle]
     );
-    let failure = pb::Postponement {
-        receipt_handle: handle(1),
-        invisible_duration: Duration::from_secs(3600).try_into().ok(),
-    };
-    let postponed =
-        ports[2].service.clone().change_invisible_duration(failure).await.unwrap().into_inner();
-    assert_eq!((code(&postponed.status), postponed.receipt_handle), (Code::Ok, handle(1)));
+}
 
-    ports[0]
-        .service
-        .clone()
-        .notify_client_termination(ports[0].request(pb::Presence::default()))
-        .await
-        .unwrap();
+#[tokio::test]
+async fn a_postponed_message_keeps_its_handle() {
+    let (_cluster, ports, held) = with_pushed_messages().await;
+    let postponed = postpone_by_an_hour(&ports[1], &held[1]).await;
+    assert_eq!((code(&postponed.status), postponed.receipt_handle), (Code::Ok, handle(&held[1])));
+}
+
+#[tokio::test]
+async fn a_push_consumer_that_leaves_gives_up_the_messages_that_it_has_not_settled() {
+    let (_cluster, ports, held) = with_pushed_messages().await;
+    ack(&ports[1], &[handle(&held[0])]).await;
+    postpone_by_an_hour(&ports[1], &held[1]).await;
+    let farewell = ports[0].request(pb::Presence::default());
+    ports[0].service.clone().notify_client_termination(farewell).await.unwrap();
     assert_eq!(bodies(&ports[1].receive(poll("t", "g")).await.1), "c");
 }
 
@@ -228,15 +309,14 @@ async fn a_new_leader_gives_a_repeated_receive_the_leases_that_the_last_one_gran
     let (mut cluster, ports) = start(3).await;
     ports[0].send(["a", "b"].map(plain).into()).await.unwrap();
     let leader = cluster.leader().await;
-    let asked = pb::Poll { auto_renew: true, attempt_id: Some("1".into()), ..poll("t", "g") };
-    let (_, first) = ports[leader].receive(asked.clone()).await;
+    let (_, first) = ports[leader].receive(pushed("1")).await;
     assert_eq!(bodies(&first), "a b");
     cluster.nodes[leader].kill();
-    assert_eq!(ports[(leader + 1) % 3].receive(asked).await.1, first);
+    assert_eq!(ports[(leader + 1) % 3].receive(pushed("1")).await.1, first);
 }
 
 #[tokio::test]
-async fn a_bad_message_gets_its_code_on_top_and_in_its_entry_and_nothing_is_sent() {
+async fn a_bad_message_fails_its_whole_request_with_its_own_code() {
     let (cluster, ports) = start(1).await;
     let with = |adjust: fn(&mut SystemProperties)| message("t", "m", "x", adjust);
     fn at(seconds: i64) -> Option<prost_types::Timestamp> {

@@ -7,10 +7,12 @@ mod owners;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cluster_tests::grpc::*;
+use cluster_tests::queue::{settlement, subscription};
 use cluster_tests::{Cluster, Node, raftlog, run};
-use raftlog_client::{Client, Credentials, Error, Reason, Start};
+use raftlog_client::{Action, Client, Credentials, Delivery, Error, Reason, Start, Transaction};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::CertificateDer;
@@ -102,8 +104,9 @@ async fn allowed(client: &Client, topic: &str, reason: Reason) -> Vec<&'static s
     passed.map(|(name, _)| name).collect()
 }
 
-#[tokio::test]
-async fn managing_takes_its_right_and_a_token_keeps_to_its_groups() {
+/// A node with the topic `t` and the group `other`, and a client whose token reads `t` and lists
+/// the groups that begin with `own.`.
+async fn with_a_reader_of_its_own_groups() -> (Cluster, Client) {
     let mut cluster = Cluster::of(1).build();
     cluster.secure().await;
     let grant =
@@ -112,9 +115,21 @@ async fn managing_takes_its_right_and_a_token_keeps_to_its_groups() {
     cluster.start_all().await;
     cluster.run("append t", "x").await.ok();
     cluster.client().commit_offset("other", "t", 0).await.unwrap();
-
     let reader = client(&cluster, 0, Some(READER));
-    let refusals = [
+    (cluster, reader)
+}
+
+#[track_caller]
+fn assert_all_denied(outcomes: impl IntoIterator<Item = Result<(), Error>>) {
+    for (number, outcome) in outcomes.into_iter().enumerate() {
+        assert_eq!(outcome.unwrap_err().reason(), Some(Reason::PermissionDenied), "{number}");
+    }
+}
+
+#[tokio::test]
+async fn managing_takes_more_than_the_right_to_read() {
+    let (_cluster, reader) = with_a_reader_of_its_own_groups().await;
+    assert_all_denied([
         reader.create_topic("t2", Default::default()).await,
         reader.update_topic("t", Default::default()).await,
         reader.truncate_topic("t", None, 1).await,
@@ -127,32 +142,48 @@ async fn managing_takes_its_right_and_a_token_keeps_to_its_groups() {
         reader.start_cleaning().await.map(drop),
         reader.describe_cleaning(None).await.map(drop),
         reader.delete_group("own.a").await,
-        reader.commit_offset("other", "t", 1).await,
-        reader.fetch_offset("other", "t").await.map(drop),
-        reader.reset_group("other", "t", None, Start::Last(0)).await.map(drop),
-    ];
-    for (number, refusal) in refusals.into_iter().enumerate() {
-        assert_eq!(refusal.unwrap_err().reason(), Some(Reason::PermissionDenied), "{number}");
-    }
-    reader.reset_group("own.a", "t", None, Start::Last(0)).await.unwrap();
-    let listed = reader.groups().await.unwrap().into_iter().map(|it| (it.group, it.offset));
-    assert_eq!(Vec::from_iter(listed), [("own.a".to_owned(), 1)]);
+    ]);
 }
 
 #[tokio::test]
-async fn each_call_takes_its_right_even_through_a_follower() {
-    let cluster = start(3).await;
+async fn a_token_keeps_to_the_groups_that_it_lists() {
+    let (_cluster, reader) = with_a_reader_of_its_own_groups().await;
+    assert_all_denied([
+        reader.commit_offset("other", "t", 1).await,
+        reader.fetch_offset("other", "t").await.map(drop),
+        reader.reset_group("other", "t", None, Start::Last(0)).await.map(drop),
+    ]);
+    reader.reset_group("own.a", "t", None, Start::Last(0)).await.unwrap();
+    let positions = reader.groups().await.unwrap().into_iter();
+    let listed = Vec::from_iter(positions.map(|position| (position.group, position.offset)));
+    assert_eq!(listed, [("own.a".to_owned(), 1)]);
+}
+
+/// The group `auditors` has a position in `orders.eu`, which the two tokens cover, and one in
+/// `payroll`, which they do not.
+async fn with_two_topics(size: usize) -> Cluster {
+    let cluster = start(size).await;
     for topic in ["orders.eu", "payroll"] {
         cluster.run(&format!("append {topic}"), "x").await.ok();
         cluster.client().commit_offset("auditors", topic, 0).await.unwrap();
     }
-    let follower = cluster.others(cluster.leader().await)[0];
+    cluster
+}
+
+#[tokio::test]
+async fn no_call_is_served_without_a_known_token() {
+    let cluster = with_two_topics(2).await;
+    let follower = cluster.follower().await;
     for token in [None, Some("not-the-writers-own-secret")] {
-        assert_eq!(
-            allowed(&client(&cluster, follower, token), "orders.eu", Reason::Unauthenticated).await,
-            [""; 0]
-        );
+        let client = client(&cluster, follower, token);
+        assert_eq!(allowed(&client, "orders.eu", Reason::Unauthenticated).await, [""; 0]);
     }
+}
+
+#[tokio::test]
+async fn each_call_takes_its_right_even_through_a_follower() {
+    let cluster = with_two_topics(2).await;
+    let follower = cluster.follower().await;
     for (token, topic, expected) in [
         (WRITER, "orders.eu", "stream append describe producer topics groups status versions"),
         (
@@ -165,18 +196,25 @@ async fn each_call_takes_its_right_even_through_a_follower() {
     ] {
         let client = client(&cluster, follower, Some(token));
         assert_eq!(allowed(&client, topic, Reason::PermissionDenied).await.join(" "), expected);
-        assert!(client.topics().await.unwrap().iter().map(|it| &it.name).eq(["orders.eu"]));
-        assert!(
-            client
-                .groups()
-                .await
-                .unwrap()
-                .iter()
-                .all(|it| it.topic == "orders.eu" && token == READER)
-        );
     }
     assert_eq!(cluster.run("read payroll", "").await.ok(), "x\n");
+}
 
+#[tokio::test]
+async fn a_listing_has_only_what_its_token_may_see() {
+    let cluster = with_two_topics(2).await;
+    let follower = cluster.follower().await;
+    for token in [WRITER, READER] {
+        let client = client(&cluster, follower, Some(token));
+        assert!(client.topics().await.unwrap().iter().map(|topic| &topic.name).eq(["orders.eu"]));
+        let positions = client.groups().await.unwrap();
+        assert!(positions.iter().all(|position| position.topic == "orders.eu" && token == READER));
+    }
+}
+
+#[tokio::test]
+async fn a_page_names_only_what_its_token_may_see() {
+    let cluster = with_two_topics(1).await;
     let admin = read(&cluster, "admin.token");
     for (token, expected) in
         [(None, [false; 3]), (Some(READER), [true, true, false]), (Some(&*admin), [true; 3])]
@@ -189,6 +227,11 @@ async fn each_call_takes_its_right_even_through_a_follower() {
             https(&cluster, "/topics", token).await.0 + &https(&cluster, "/groups", token).await.0;
         assert_eq!(["auditors", "orders.eu", "payroll"].map(|name| shown.contains(name)), expected);
     }
+}
+
+#[tokio::test]
+async fn a_page_of_records_takes_the_right_to_read() {
+    let cluster = with_two_topics(1).await;
     for path in ["/topics/orders.eu", "/record?topic=orders.eu&offset=0"] {
         for (token, status) in [(None, 401), (Some(WRITER), 403), (Some(READER), 200)] {
             let (page, _) = https(&cluster, path, token).await;
@@ -196,7 +239,37 @@ async fn each_call_takes_its_right_even_through_a_follower() {
             assert_eq!(page.contains("<article>"), status == 200);
         }
     }
+}
+
+#[tokio::test]
+async fn a_wrong_token_is_refused_even_by_a_page_that_needs_none() {
+    let cluster = start(1).await;
     assert!(https(&cluster, "/metrics", Some("wrong")).await.0.starts_with("HTTP/1.0 401"));
+}
+
+#[tokio::test]
+async fn no_secret_reaches_a_nodes_log() {
+    let cluster = with_two_topics(2).await;
+    let follower = cluster.follower().await;
+    for token in [WRITER, READER, "not-the-writers-own-secret"] {
+        for topic in ["orders.eu", "payroll"] {
+            allowed(&client(&cluster, follower, Some(token)), topic, Reason::PermissionDenied)
+                .await;
+        }
+    }
+    let admin = read(&cluster, "admin.token");
+    for token in [WRITER, READER, "not-the-writers-own-secret", &admin] {
+        for path in [
+            "/",
+            "/metrics",
+            "/topics",
+            "/groups",
+            "/topics/orders.eu",
+            "/record?topic=orders.eu&offset=0",
+        ] {
+            https(&cluster, path, Some(token)).await;
+        }
+    }
     for log in cluster.nodes.iter().map(Node::log) {
         assert!(!log.contains("own-secret") && !log.contains(admin.trim()));
     }
@@ -259,8 +332,8 @@ async fn the_peer_port_takes_only_a_nodes_certificate_from_its_own_authority() {
 }
 
 #[tokio::test]
-async fn a_caller_without_tls_or_with_another_authority_is_told_so_at_once() {
-    let (cluster, mut other) = (start(1).await, Cluster::of(1).start().await);
+async fn a_caller_without_tls_is_told_so_on_every_port() {
+    let cluster = start(1).await;
     let node = &cluster.nodes[0];
     for address in [&node.address, &node.peer_address] {
         run(raftlog().args(["topics", "--endpoints", address]), b"")
@@ -272,21 +345,31 @@ async fn a_caller_without_tls_or_with_another_authority_is_told_so_at_once() {
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
     stream.read_to_string(&mut answer).await.unwrap();
     assert!(answer.starts_with("HTTP/1.1 400") && answer.ends_with("needs TLS"), "{answer}");
+}
 
+#[tokio::test]
+async fn a_caller_whose_tls_does_not_fit_the_node_is_told_why() {
+    let cluster = start(1).await;
+    let mut other = Cluster::of(1).start().await;
     // The other cluster's client now has an authority, though its node runs without TLS.
     other.secure().await;
     other.run("topics", "").await.assert_failed(1, "TLS failed");
     other
-        .run(&format!("topics --endpoints {}", node.address), "")
+        .run(&format!("topics --endpoints {}", cluster.nodes[0].address), "")
         .await
         .assert_failed(1, "UnknownIssuer");
+}
+
+#[tokio::test]
+async fn a_caller_without_a_token_is_told_where_one_comes_from() {
+    let cluster = start(1).await;
     run(cluster.command("topics").env_remove("RAFTLOG_TOKEN_FILE"), b"")
         .await
         .assert_failed(1, "It comes from --token-file");
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn no_reload_of_certificates_fails_an_append() {
+async fn a_reload_replaces_the_certificates_without_failing_an_append() {
     let mut cluster = start(3).await;
     let (before, mut load) = (
         https(&cluster, "/healthz", None).await.1,
@@ -303,19 +386,33 @@ async fn no_reload_of_certificates_fails_an_append() {
     }
     let renewed = https(&cluster, "/healthz", None).await.1;
     assert_ne!(renewed, before);
+    assert_eq!(load.finish().await.json()["errors"], 0);
+
+    // New connections between nodes use the new certificates too.
+    cluster.nodes[2].stop().await;
+    cluster.start_all().await;
+}
+
+#[tokio::test]
+async fn the_time_that_a_certificate_has_left_is_a_metric() {
+    let mut cluster = start(1).await;
+    cluster.secure().await;
+    cluster.nodes[0].configure("").await;
     let metrics = https(&cluster, "/metrics", None).await.0;
     let left =
         metrics.lines().find_map(|line| line.strip_prefix("raftlog_certificate_valid_seconds "));
     assert_eq!((left.unwrap().parse::<f64>().unwrap() / 86_400.0).round(), 730.0);
-    assert_eq!(load.finish().await.json()["errors"], 0);
+}
 
-    fs::copy(cluster.secret("n2.key"), cluster.secret("n1.key")).unwrap();
+#[tokio::test]
+async fn a_reload_with_the_wrong_key_keeps_the_certificate() {
+    let mut cluster = start(1).await;
+    let before = https(&cluster, "/healthz", None).await.1;
+    fs::write(cluster.secret("n1.key"), rcgen::KeyPair::generate().unwrap().serialize_pem())
+        .unwrap();
     cluster.nodes[0].configure("").await;
     cluster.nodes[0].expect_warning("n1.key cannot be the key of").await;
-    assert_eq!(https(&cluster, "/healthz", None).await.1, renewed);
-    // New connections between nodes use the new certificates too.
-    cluster.nodes[2].stop().await;
-    cluster.start_all().await;
+    assert_eq!(https(&cluster, "/healthz", None).await.1, before);
 }
 
 #[tokio::test]
@@ -330,35 +427,55 @@ async fn data_and_keys_are_private_to_their_owner() {
     }
 }
 
+/// The reader holds a lease on a record of `orders.eu`, in the subscription `s`. Returns the
+/// writer's client, the reader's, and the delivery.
+async fn with_a_lease(cluster: &Cluster) -> (Client, Client, Delivery) {
+    let [writer, reader] = [WRITER, READER].map(|token| client(cluster, 0, Some(token)));
+    writer.producer("orders.eu").unwrap().send(record("a")).await.unwrap().await.unwrap();
+    let held = reader.receive("orders.eu", "s", 1, Duration::ZERO).await.unwrap().remove(0);
+    (writer, reader, held)
+}
+
+fn invoice_for(held: &Delivery) -> Transaction {
+    Transaction::new().append("orders.billed", vec![record("b")]).ack(held.lease.clone())
+}
+
 #[tokio::test]
-async fn a_subscription_needs_the_right_to_read_and_gives_no_other() {
-    use cluster_tests::queue::{settlement, subscription};
-    use raftlog_client::{Action, Transaction};
-
+async fn a_subscription_takes_the_right_to_read() {
     let cluster = start(1).await;
-    let [writer, reader] = [WRITER, READER].map(|token| client(&cluster, 0, Some(token)));
-    let (topic, no_wait) = ("orders.eu", std::time::Duration::ZERO);
-    writer.producer(topic).unwrap().send(record("a")).await.unwrap().await.unwrap();
-    let held = reader.receive(topic, "s", 1, no_wait).await.unwrap().remove(0);
-
-    let elsewhere =
-        subscription(|it| (it.topic, it.dead_letter_topic) = (topic.into(), "payroll".into()));
-    let invoice =
-        Transaction::new().append("orders.billed", vec![record("b")]).ack(held.lease.clone());
-    let refusals = [
-        writer.receive(topic, "s", 1, no_wait).await.err(),
-        writer.settle(vec![settlement(&held, Action::Ack)]).await.err(),
-        writer.describe_subscription(topic, "s").await.err(),
-        writer.reset_subscription(topic, "s", None, Start::Oldest).await.err(),
-        writer.redrive(topic, "s").await.err(),
-        writer.transact(invoice.clone()).await.err(),
-        reader.transact(invoice).await.err(),
-        reader.put_subscription(elsewhere).await.err(),
-        reader.delete_subscription(topic, "s").await.err(),
-    ];
-    assert_eq!(refusals.map(|it| it?.reason()), [Some(Reason::PermissionDenied); 9]);
-    assert_eq!(writer.subscriptions(None).await.unwrap(), []);
+    let (writer, reader, held) = with_a_lease(&cluster).await;
+    assert_all_denied([
+        writer.receive("orders.eu", "s", 1, Duration::ZERO).await.map(drop),
+        writer.settle(vec![settlement(&held, Action::Ack)]).await.map(drop),
+        writer.describe_subscription("orders.eu", "s").await.map(drop),
+        writer.reset_subscription("orders.eu", "s", None, Start::Oldest).await.map(drop),
+        writer.redrive("orders.eu", "s").await.map(drop),
+        writer.transact(invoice_for(&held)).await.map(drop),
+    ]);
     assert_eq!(reader.subscriptions(None).await.unwrap()[0].in_flight, 1);
+}
+
+#[tokio::test]
+async fn a_subscription_gives_its_reader_no_other_right() {
+    let cluster = start(1).await;
+    let (_, reader, held) = with_a_lease(&cluster).await;
+    let elsewhere = subscription(|settings| {
+        settings.topic = "orders.eu".into();
+        settings.dead_letter_topic = "payroll".into();
+    });
+    assert_all_denied([
+        reader.transact(invoice_for(&held)).await.map(drop),
+        reader.put_subscription(elsewhere).await.map(drop),
+        reader.delete_subscription("orders.eu", "s").await.map(drop),
+    ]);
+    assert_eq!(reader.subscriptions(None).await.unwrap()[0].in_flight, 1);
+}
+
+#[tokio::test]
+async fn a_subscription_is_named_only_to_a_token_that_reads_its_topic() {
+    let cluster = start(1).await;
+    let (writer, _, _) = with_a_lease(&cluster).await;
+    assert_eq!(writer.subscriptions(None).await.unwrap(), []);
     for (token, is_named) in [(WRITER, false), (READER, true)] {
         let (metrics, _) = https(&cluster, "/metrics", Some(token)).await;
         assert_eq!(metrics.contains("subscription=\"s\""), is_named);

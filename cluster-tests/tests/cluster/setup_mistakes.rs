@@ -148,7 +148,7 @@ async fn a_node_whose_standard_error_is_blocked_still_refuses_a_mistake() {
 }
 
 #[tokio::test]
-async fn a_node_whose_standard_error_is_blocked_serves_and_stops() {
+async fn a_blocked_standard_error_holds_up_neither_appends_nor_a_clean_stop() {
     let cluster = Cluster::of(1).set("log.level=debug").build();
     let node = &cluster.nodes[0];
     let (_never_read, pipe) = full_pipe();

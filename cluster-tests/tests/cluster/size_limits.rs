@@ -7,8 +7,6 @@ use cluster_tests::queue::Queue;
 use cluster_tests::{Cluster, PATIENCE, wait_until};
 use raftlog_proto::v1::AppendRequest;
 
-use crate::cleaner::fill;
-
 /// With room for 3 MB, of which the topic `kept` takes one.
 async fn start() -> Cluster {
     let cluster = Cluster::of(1).set("retention.max_size=3MB").start().await;
@@ -75,7 +73,7 @@ async fn erased_records_do_not_count_toward_a_topics_own_limit() {
 }
 
 #[tokio::test]
-async fn refused_batches_push_no_record_out_and_are_cleaned_away() {
+async fn refused_batches_are_cleaned_away_without_pushing_a_record_out() {
     let cluster = start().await;
     let records = vec![record(vec![1; 1 << 20])];
     let refused = AppendRequest { records, expected_offset: Some(0), ..batch("kept", "") };
@@ -104,7 +102,7 @@ async fn commits_push_no_record_out() {
 async fn a_topic_that_returns_to_the_nodes_retention_counts_at_once() {
     let cluster = start().await;
     cluster.run("topic create large --max-age none", "").await.ok();
-    fill(&cluster, "large", 4).await;
+    cluster.fill("large", 4).await;
     assert_eq!(lost(&cluster).await, 0);
     cluster.run("topic update large --node-retention --yes", "").await.ok();
     assert_eq!(lost(&cluster).await, 10);

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use cluster_tests::grpc::{self, keyed};
 use cluster_tests::queue::{Queue, settlement, subscription, words};
-use cluster_tests::{Cluster, PATIENCE, raftlog, run, wait_until};
+use cluster_tests::{Cluster, NO_LIMIT, PATIENCE, wait_until};
 use raftlog_client::Action::{Ack, Extend, Reject, Retry, Unspecified};
 use raftlog_client::{
-    Header, ORDER_KEY_HEADER, Reason, Record, Start, Subscription, SubscriptionStart,
+    Delivery, Header, ORDER_KEY_HEADER, Reason, Record, Start, Subscription, SubscriptionStart,
 };
 
 const HOUR_MS: u32 = 3_600_000;
@@ -29,12 +29,15 @@ async fn workers_on_all_nodes_share_a_topic_that_did_not_exist() {
         cluster.nodes[node].client().receive("t", "s", 2, PATIENCE).await.unwrap()
     };
     let queue = Queue(cluster.client());
-    let (a, b, c, ()) =
+    let (first, second, third, ()) =
         tokio::join!(receive(0), receive(1), receive(2), queue.append("0 1 2 3 4 5"));
-    let mut hands = [words(&a), words(&b), words(&c)];
-    hands.sort();
-    assert_eq!(hands, ["0 1", "2 3", "4 5"]);
-    assert_eq!(Queue(cluster.nodes[1].client()).settle(&[a, c].concat(), Ack).await, [true; 4]);
+    let mut shares = [words(&first), words(&second), words(&third)];
+    shares.sort();
+    assert_eq!(shares, ["0 1", "2 3", "4 5"]);
+    assert_eq!(
+        Queue(cluster.nodes[1].client()).settle(&[first, third].concat(), Ack).await,
+        [true; 4]
+    );
     let details = queue.details().await;
     assert_eq!(
         (details.backlog, details.in_flight, details.settings.unwrap().max_attempts),
@@ -43,7 +46,7 @@ async fn workers_on_all_nodes_share_a_topic_that_did_not_exist() {
 }
 
 #[tokio::test]
-async fn leases_attempts_and_acknowledgements_outlive_a_failover_and_a_restart() {
+async fn the_state_of_each_record_outlives_a_failover_and_a_restart() {
     let (mut cluster, queue) = start(3, |_| {}).await;
     queue.append("done held retried fresh").await;
     let first = queue.take(3).await;
@@ -54,11 +57,7 @@ async fn leases_attempts_and_acknowledgements_outlive_a_failover_and_a_restart()
     let second = queue.take(1).await;
     assert_eq!((words(&second), second[0].attempt), ("retried".into(), 2));
 
-    cluster
-        .nodes
-        .iter_mut()
-        .filter_map(|node| node.is_running().then_some(node))
-        .for_each(|node| node.kill());
+    cluster.kill_all();
     cluster.start_all().await;
     assert_eq!(words(&queue.take(10).await), "fresh");
     assert_eq!(queue.settle(&first, Extend).await, [false, true, false]);
@@ -87,31 +86,52 @@ async fn a_keys_records_go_out_one_at_a_time_through_retries_and_a_failover() {
     }
 }
 
-#[tokio::test]
-async fn a_stuck_key_blocks_only_itself_and_is_named() {
-    let (cluster, queue) =
-        start(1, |it| (it.ordered_by_key, it.backoff_ms) = (true, vec![HOUR_MS])).await;
-    for _ in 0..10 {
+/// The key `stuck` has `batches` of 10,000 records, of which the first has failed and waits for an
+/// hour. After them comes `b1`.
+async fn with_a_stuck_key(batches: usize) -> (Cluster, Queue) {
+    let (cluster, queue) = start(1, |settings| {
+        settings.ordered_by_key = true;
+        settings.backoff_ms = vec![HOUR_MS];
+    })
+    .await;
+    for _ in 0..batches {
         queue.append_records(vec![keyed("stuck", "x".repeat(200)); 10_000]).await;
     }
     queue.append("b1").await;
-    let mut failed = settlement(&queue.take(1).await[0], Retry);
-    failed.reason = "no \x1b[31mfunds".into();
-    queue.0.settle(vec![failed]).await.unwrap();
-    assert_eq!(words(&queue.next(10).await), "b1");
+    queue.fail(&queue.take(1).await[0], Retry, "no \x1b[31mfunds").await;
+    (cluster, queue)
+}
 
+#[tokio::test]
+async fn a_stuck_key_blocks_only_its_own_records() {
+    let (_cluster, queue) = with_a_stuck_key(10).await;
+    assert_eq!(words(&queue.next(10).await), "b1");
+    let details = queue.details().await;
+    assert_eq!((details.stuck_keys[0].waiting, details.backlog), (99_999, 99_999));
+}
+
+#[tokio::test]
+async fn a_stuck_key_is_named_with_its_reason_made_safe_for_a_terminal() {
+    let (cluster, queue) = with_a_stuck_key(1).await;
+    queue.next(10).await;
     let described = cluster.run("subscription describe t s --json", "").await.json();
     let stuck = serde_json::json!([{
-        "key": "stuck", "partition": 0, "offset": 0, "attempts": 1, "reason": "no \x1b[31mfunds", "waiting": 99_999,
+        "key": "stuck", "partition": 0, "offset": 0, "attempts": 1,
+        "reason": "no \x1b[31mfunds", "waiting": 9_999,
     }]);
-    assert_eq!((&described["stuck_keys"], &described["backlog"]), (&stuck, &99_999.into()));
+    assert_eq!((&described["stuck_keys"], &described["backlog"]), (&stuck, &9_999.into()));
     let text = cluster.run("subscription describe t s", "").await.ok();
     assert!(text.contains("\"stuck\"") && !text.contains('\x1b'), "{text}");
+}
+
+#[tokio::test]
+async fn a_topic_gets_no_further_partition_while_a_key_has_records_in_order() {
+    let (cluster, _queue) = with_a_stuck_key(1).await;
     cluster.run("topic update t --partitions 2", "").await.assert_failed(1, "ordered by key");
 }
 
 #[tokio::test]
-async fn a_header_orders_records_in_any_subscription_and_tags_select_them() {
+async fn a_header_orders_the_records_that_a_subscriptions_tags_select() {
     let (_cluster, queue) = start(1, |it| it.tags = vec!["paid".into(), "new".into()]).await;
     let order = Header { name: ORDER_KEY_HEADER.into(), value: "k".into() };
     let record = |value, tag: &str| Record {
@@ -127,42 +147,51 @@ async fn a_header_orders_records_in_any_subscription_and_tags_select_them() {
     }
 }
 
-#[tokio::test]
-async fn dead_letters_name_their_origin_and_are_redriven_to_one_subscription() {
+/// The subscriptions `s` and `other` share a dead-letter topic. The first has given up on the
+/// record `failing`, and the second has rejected both records. Also returns the first deliveries of `s`.
+async fn with_shared_dead_letters() -> (Cluster, Queue, Vec<Delivery>) {
     let (cluster, queue) = start(1, |it| it.max_attempts = 2).await;
-    queue
-        .0
-        .put_subscription(subscription(|it| {
-            (it.name, it.dead_letter_topic) = ("other".into(), "t.s.dead".into())
-        }))
-        .await
-        .unwrap();
+    let other = subscription(|settings| {
+        settings.name = "other".into();
+        settings.dead_letter_topic = "t.s.dead".into();
+    });
+    queue.0.put_subscription(other).await.unwrap();
     queue.append("fine failing").await;
     let first = queue.take(2).await;
     queue.settle(&first[..1], Ack).await;
     queue.settle(&first[1..], Retry).await;
-    let mut last = settlement(&queue.take(1).await[0], Retry);
-    last.reason = "no stock".into();
-    queue.0.settle(vec![last]).await.unwrap();
+    queue.fail(&queue.take(1).await[0], Retry, "no stock").await;
     queue.settle(&queue.0.receive("t", "other", 2, Duration::ZERO).await.unwrap(), Reject).await;
 
+    (cluster, queue, first)
+}
+
+#[tokio::test]
+async fn a_dead_letter_names_its_origin() {
+    let (cluster, _queue, _) = with_shared_dead_letters().await;
     let dead = cluster.nodes[0].records("t.s.dead").await;
     assert_eq!(grpc::words(&dead), "failing fine failing");
-    let headers = dead[0].record.iter().flat_map(|it| &it.headers);
-    let headers = Vec::from_iter(headers.map(|it| {
-        format!(
-            "{}={}",
-            it.name.trim_start_matches("raftlog:dead-"),
-            String::from_utf8_lossy(&it.value)
-        )
+    let headers = dead[0].record.iter().flat_map(|record| &record.headers);
+    let headers = Vec::from_iter(headers.map(|header| {
+        let name = header.name.trim_start_matches("raftlog:dead-");
+        format!("{name}={}", String::from_utf8_lossy(&header.value))
     }));
     assert_eq!(
         headers,
         ["topic=t", "partition=0", "offset=1", "subscription=s", "attempts=2", "reason=no stock"]
     );
+}
+
+#[tokio::test]
+async fn a_subscriptions_metric_counts_only_its_own_dead_letters() {
+    let (cluster, _queue, _) = with_shared_dead_letters().await;
     let gauge = r#"raftlog_subscription_dead_letters{subscription="s",topic="t"}"#;
     assert_eq!(cluster.nodes[0].metric(gauge).await, Some(1.0));
+}
 
+#[tokio::test]
+async fn a_redrive_returns_a_dead_letter_once_to_its_own_subscription() {
+    let (_cluster, queue, first) = with_shared_dead_letters().await;
     assert_eq!(queue.0.redrive("t", "s").await.unwrap(), 1);
     let again = queue.take(10).await;
     let stored = again[0].record.clone().unwrap();
@@ -174,12 +203,24 @@ async fn dead_letters_name_their_origin_and_are_redriven_to_one_subscription() {
     assert_eq!(queue.0.describe_topic("t").await.unwrap().end_offset, 2);
 }
 
-#[tokio::test]
-async fn a_redrive_finds_dead_letters_in_a_former_topic_and_a_reset_undoes_it() {
-    let (_cluster, queue) = start(1, |_| {}).await;
+/// The subscription has rejected the records `a` and `b`, and has then got another dead-letter topic.
+async fn with_dead_letters_in_a_former_topic() -> (Cluster, Queue) {
+    let (cluster, queue) = start(1, |_| {}).await;
     queue.append("a b").await;
     queue.settle(&queue.take(2).await, Reject).await;
-    let queue = Queue::put(queue.0, |it| it.dead_letter_topic = "elsewhere".into()).await;
+    (cluster, Queue::put(queue.0, |settings| settings.dead_letter_topic = "elsewhere".into()).await)
+}
+
+#[tokio::test]
+async fn a_redrive_finds_dead_letters_in_a_former_topic() {
+    let (_cluster, queue) = with_dead_letters_in_a_former_topic().await;
+    assert_eq!(queue.0.redrive("t", "s").await.unwrap(), 2);
+    assert_eq!(words(&queue.take(1).await), "a");
+}
+
+#[tokio::test]
+async fn a_reset_undoes_a_redrive() {
+    let (_cluster, queue) = with_dead_letters_in_a_former_topic().await;
     for _ in 0..2 {
         assert_eq!(queue.0.redrive("t", "s").await.unwrap(), 2);
         assert_eq!(words(&queue.take(1).await), "a");
@@ -189,15 +230,15 @@ async fn a_redrive_finds_dead_letters_in_a_former_topic_and_a_reset_undoes_it() 
 }
 
 #[tokio::test]
-async fn a_record_that_kills_its_workers_dies_alone() {
+async fn only_the_record_that_kills_its_workers_becomes_a_dead_letter() {
     let (cluster, queue) = start(1, |it| (it.lease_ms, it.max_attempts) = (100, 1)).await;
     queue.append("a poison b").await;
     assert_eq!(queue.take(10).await.len(), 3);
-    queue
-        .0
-        .put_subscription(subscription(|it| (it.lease_ms, it.max_attempts) = (HOUR_MS, 1)))
-        .await
-        .unwrap();
+    let with_long_leases = subscription(|settings| {
+        settings.lease_ms = HOUR_MS;
+        settings.max_attempts = 1;
+    });
+    queue.0.put_subscription(with_long_leases).await.unwrap();
     for expected in ["a", "poison", "b"] {
         let held = queue.next(10).await;
         assert_eq!((words(&held), held[0].is_suspect), (expected.into(), true));
@@ -209,11 +250,17 @@ async fn a_record_that_kills_its_workers_dies_alone() {
     assert_eq!(grpc::words(&cluster.nodes[0].records("t.s.dead").await), "poison");
 }
 
-#[tokio::test]
-async fn a_lease_that_is_made_up_or_from_before_a_reset_changes_nothing() {
+/// Of the records `a` and `b`, the first is out to a worker.
+async fn with_a_lease() -> (Cluster, Queue, Vec<Delivery>) {
     let (cluster, queue) = start(1, |_| {}).await;
     queue.append("a b").await;
     let held = queue.take(1).await;
+    (cluster, queue, held)
+}
+
+#[tokio::test]
+async fn a_lease_that_is_made_up_settles_nothing() {
+    let (_cluster, queue, held) = with_a_lease().await;
     let mut forged = Vec::new();
     for at in 0..=held[0].lease.len() {
         let mut lease = held[0].lease.to_vec();
@@ -221,13 +268,27 @@ async fn a_lease_that_is_made_up_or_from_before_a_reset_changes_nothing() {
         forged.push_mut(held[0].clone()).lease = lease.into();
     }
     assert!(!queue.settle(&forged, Ack).await.contains(&true));
+}
+
+#[tokio::test]
+async fn a_settlement_without_an_action_is_refused() {
+    let (_cluster, queue, held) = with_a_lease().await;
     let refusal = queue.0.settle(vec![settlement(&held[0], Unspecified)]).await.unwrap_err();
     assert_eq!(refusal.reason(), Some(Reason::InvalidRequest));
+}
 
+#[tokio::test]
+async fn a_reset_of_a_subscription_needs_a_confirmation() {
+    let (cluster, _queue, _) = with_a_lease().await;
     cluster
         .run("subscription reset t s --to earliest", "no")
         .await
         .assert_failed(1, "not confirmed");
+}
+
+#[tokio::test]
+async fn a_lease_from_before_a_reset_settles_nothing() {
+    let (cluster, queue, held) = with_a_lease().await;
     cluster.run("subscription reset t s --to earliest --yes", "").await.ok();
     assert_eq!(words(&queue.take(1).await), "a");
     assert_eq!(queue.settle(&held, Ack).await, [false]);
@@ -235,10 +296,10 @@ async fn a_lease_that_is_made_up_or_from_before_a_reset_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_deleted_subscription_stops_its_workers_until_it_is_put_again() {
+async fn a_deleted_subscription_stops_the_workers_that_wait() {
     let (cluster, queue) = start(3, |_| {}).await;
     queue.append("a").await;
-    let held = queue.take(1).await;
+    queue.take(1).await;
     let (waited, deleted) = tokio::join!(
         queue.0.receive("t", "s", 1, PATIENCE),
         cluster.run("subscription delete t s --yes", "")
@@ -246,7 +307,14 @@ async fn a_deleted_subscription_stops_its_workers_until_it_is_put_again() {
     deleted.ok();
     assert_eq!(waited.unwrap_err().reason(), Some(Reason::SubscriptionNotFound));
     assert_eq!(cluster.run("subscription list --json", "").await.json(), serde_json::json!([]));
+}
 
+#[tokio::test]
+async fn a_subscription_that_is_put_again_knows_no_lease_of_the_deleted_one() {
+    let (cluster, queue) = start(1, |_| {}).await;
+    queue.append("a").await;
+    let held = queue.take(1).await;
+    cluster.run("subscription delete t s --yes", "").await.ok();
     let queue =
         Queue::put(queue.0, |it| it.start = Some(SubscriptionStart::StartAtLatest(true))).await;
     queue.append("b").await;
@@ -256,9 +324,10 @@ async fn a_deleted_subscription_stops_its_workers_until_it_is_put_again() {
     );
 }
 
-#[tokio::test]
-async fn records_that_are_removed_unsettled_are_counted_and_hold_nothing_up() {
-    let (cluster, queue) = start(1, |it| it.ordered_by_key = true).await;
+/// Of the records `a1 a2 b1 b2 c1 c2 d1`, which are ordered by key, `a1` and `b1` wait for a retry
+/// and `c1` is a dead letter. Then `a1` is truncated away, and the keys `b` and `c` are erased.
+async fn with_removed_records() -> (Cluster, Queue) {
+    let (cluster, queue) = start(1, |settings| settings.ordered_by_key = true).await;
     queue.append("a1 a2 b1 b2 c1 c2 d1").await;
     let held = queue.take(3).await;
     assert_eq!(words(&held), "a1 b1 c1");
@@ -268,23 +337,39 @@ async fn records_that_are_removed_unsettled_are_counted_and_hold_nothing_up() {
     for key in ["b", "c"] {
         queue.0.erase_key("t", key).await.unwrap();
     }
-    assert_eq!(queue.0.read("t.s.dead", Start::Oldest, 0).await.unwrap().records, []);
+    (cluster, queue)
+}
+
+#[tokio::test]
+async fn an_erasure_reaches_the_dead_letters() {
+    let (_cluster, queue) = with_removed_records().await;
+    assert_eq!(queue.0.read("t.s.dead", Start::Oldest, NO_LIMIT).await.unwrap().records, []);
+}
+
+#[tokio::test]
+async fn records_that_are_removed_unsettled_are_passed_over_as_missed() {
+    let (_cluster, queue) = with_removed_records().await;
     let rest = [queue.take(10).await, queue.take(10).await].concat();
     assert_eq!((words(&rest), queue.details().await.missed), ("a2 d1".into(), 4));
 
     queue.0.delete_topic("t").await.unwrap();
     queue.append("a3").await;
     assert_eq!((words(&queue.take(10).await), queue.details().await.missed), ("a3".into(), 6));
-    let status = cluster.run("status", "").await.ok();
-    assert!(
-        status.contains("removed before 1 subscription had settled")
-            && status.contains("IN FLIGHT"),
-        "{status}"
-    );
 }
 
 #[tokio::test]
-async fn a_subscription_at_its_limit_says_so_and_goes_on_once_records_are_settled() {
+async fn the_status_names_a_subscription_that_has_missed_records() {
+    let (cluster, queue) = with_removed_records().await;
+    for _ in 0..2 {
+        queue.take(10).await;
+    }
+    let status = cluster.run("status", "").await.ok();
+    assert!(status.contains("removed before 1 subscription had settled"), "{status}");
+    assert!(status.contains("IN FLIGHT"), "{status}");
+}
+
+#[tokio::test]
+async fn a_subscription_is_full_until_some_of_its_records_are_settled() {
     let (cluster, queue) = start(1, |_| {}).await;
     let mut last = Vec::new();
     for _ in 0..10 {
@@ -296,9 +381,7 @@ async fn a_subscription_at_its_limit_says_so_and_goes_on_once_records_are_settle
     }
     queue.append("a b").await;
     assert!(queue.take(10).await.is_empty() && queue.details().await.is_full);
-    assert!(
-        cluster.client().status().await.unwrap().verdict.contains("limit of unsettled records")
-    );
+    assert!(cluster.verdict().await.contains("limit of unsettled records"));
     queue.settle(&last[..1], Ack).await;
     assert_eq!(words(&queue.take(10).await), "a");
 }
@@ -324,29 +407,41 @@ async fn bad_settings_are_refused_with_their_cause() {
                 .assert_failed(1, cause);
         }
     }
+}
+
+#[tokio::test]
+async fn a_redrive_names_a_subscription_that_does_not_exist() {
+    let (cluster, _) = start(1, |_| {}).await;
     cluster
         .run("subscription redrive t absent", "")
         .await
         .assert_failed(1, "no subscription \"absent\"");
 }
 
-#[tokio::test]
-async fn a_restored_cluster_goes_on_where_the_backup_was_and_knows_no_old_lease() {
+/// A cluster that is restored from a backup in which `a1` is acknowledged, `b1` waits for a retry,
+/// and `c1` is out to a worker. Also returns the delivery of `c1`.
+async fn restored_in_the_midst_of_work() -> (Cluster, Queue, Delivery) {
     let (cluster, queue) = start(1, |it| it.ordered_by_key = true).await;
     queue.append("a1 b1 c1 b2 d1").await;
-    let held = queue.take(3).await;
+    let mut held = queue.take(3).await;
     queue.settle(&held[..1], Ack).await;
     queue.settle(&held[1..2], Retry).await;
     let backup = cluster.run("backup -", "").await.stdout;
 
-    let mut restored = Cluster::of(1).build();
-    run(raftlog().args(["restore", "-", "--data-dir"]).arg(&restored.nodes[0].data_dir), &backup)
-        .await
-        .ok();
-    restored.nodes[0].founders.clear();
-    restored.start_all().await;
+    let restored = Cluster::of(1).restore(&backup).await;
     let queue = Queue(restored.client());
-    assert_eq!(queue.settle(&held[2..], Ack).await, [false]);
+    (restored, queue, held.remove(2))
+}
+
+#[tokio::test]
+async fn a_restored_cluster_knows_no_old_lease() {
+    let (_cluster, queue, held) = restored_in_the_midst_of_work().await;
+    assert_eq!(queue.settle(&[held], Ack).await, [false]);
+}
+
+#[tokio::test]
+async fn a_restored_subscription_goes_on_where_the_backup_was() {
+    let (_cluster, queue, _) = restored_in_the_midst_of_work().await;
     let again = queue.take(10).await;
     assert_eq!((words(&again), again[0].attempt), ("b1 d1".into(), 2));
 }

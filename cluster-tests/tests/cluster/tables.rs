@@ -1,4 +1,4 @@
-//! The table of positions makes room by itself. The state's own tests have the rules.
+//! The table of positions makes room by itself. The tests of the `state` crate have the rules.
 
 use cluster_tests::kafka::{Connection, text};
 use cluster_tests::{Cluster, wait_until};

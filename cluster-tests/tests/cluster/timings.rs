@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Process, wait_until};
+use cluster_tests::{Cluster, Node, Process, wait_until};
 use raftlog_proto::v1::Timings;
 
 const STAGES: [&str; 5] = ["queue", "page_cache", "flush", "quorum", "apply"];
@@ -56,17 +56,9 @@ async fn thousands_of_lone_appends_on_busy_cores_are_each_answered_with_no_later
 }
 
 #[tokio::test]
-async fn metrics_count_what_happened_and_keep_names_as_text() {
-    let mut cluster = Cluster::of(3).build();
-    for node in &mut cluster.nodes {
-        node.name = node.name.replace('n', "\"n\\");
-        node.founders = node.founders.replace('n', "\"n\\");
-    }
-    cluster.start_all().await;
-    let leader = cluster.leader().await;
-    let absent = cluster.others(leader)[0];
-    cluster.nodes[absent].kill();
-    let node = &cluster.nodes[leader];
+async fn the_metrics_count_what_happened() {
+    let cluster = Cluster::of(2).start().await;
+    let node = &cluster.nodes[cluster.leader().await];
     for _ in 0..7 {
         append(&connect(node), batch("t", "x")).await.unwrap();
     }
@@ -84,9 +76,7 @@ async fn metrics_count_what_happened_and_keep_names_as_text() {
     ] {
         assert_eq!(node.metric(series).await, Some(expected), "{series}");
     }
-    let lag = format!(r#"raftlog_follower_lag_entries{{follower="\"n\\{}"}}"#, absent + 1);
     for (series, at_least) in [
-        (lag.as_str(), 7.0),
         ("raftlog_flush_group_entries_sum", 7.0),
         ("raftlog_flush_duration_seconds_count", 7.0),
         ("raftlog_elections_total", 1.0),
@@ -94,6 +84,25 @@ async fn metrics_count_what_happened_and_keep_names_as_text() {
     ] {
         assert!(node.metric(series).await >= Some(at_least), "{series}");
     }
+}
+
+#[tokio::test]
+async fn a_followers_lag_is_a_metric_whatever_characters_its_name_has() {
+    let mut cluster = Cluster::of(3).build();
+    for node in &mut cluster.nodes {
+        node.name = node.name.replace('n', "\"n\\");
+        node.founders = node.founders.replace('n', "\"n\\");
+    }
+    cluster.start_all().await;
+    let leader = cluster.leader().await;
+    let absent = cluster.others(leader)[0];
+    cluster.nodes[absent].kill();
+    let node = &cluster.nodes[leader];
+    for _ in 0..7 {
+        append(&connect(node), batch("t", "x")).await.unwrap();
+    }
+    let lag = format!(r#"raftlog_follower_lag_entries{{follower="\"n\\{}"}}"#, absent + 1);
+    assert!(node.metric(&lag).await >= Some(7.0));
 }
 
 #[tokio::test]
@@ -124,36 +133,66 @@ async fn the_age_of_an_append_that_waits_is_a_metric() {
     wait_until("it to age", async || age().await > Some(0.2)).await;
 }
 
-#[tokio::test]
-async fn the_log_has_a_line_per_stage_and_few_warnings_of_slow_appends() {
+/// A node that has taken 50 appends to a topic with an odd name, each of which counts as slow.
+/// Also returns how long the appends took.
+async fn after_slow_appends() -> (Cluster, Duration) {
     let builder = Cluster::of(1).set("log.summary_interval=200ms").set("timeouts.slow_append=1us");
     let cluster = builder.start().await;
-    let (node, began) = (&cluster.nodes[0], Instant::now());
+    let began = Instant::now();
     for _ in 0..50 {
-        append(&connect(node), batch("a\" slowest=\u{2028}", "x")).await.unwrap();
+        append(&connect(&cluster.nodes[0]), batch("a\" slowest=\u{2028}", "x")).await.unwrap();
     }
-    let most_warnings = began.elapsed().as_secs() as usize + 1;
+    (cluster, began.elapsed())
+}
+
+/// Waits until the summaries in the node's log have counted all 50 appends in each stage.
+async fn summarized_log(node: &Node) -> String {
     for stage in STAGES {
         wait_until("the summary", async || {
             let log = node.log();
             let lines = log.lines().filter(|line| line.contains(&format!("stage={stage} ")));
-            let counts = lines.flat_map(|line| line.split("]:").skip(1));
-            counts.map(|rest| rest.split(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>()
-                == 50
+            let buckets = lines.flat_map(|line| line.split("]:").skip(1));
+            let counts =
+                buckets.map(|rest| rest.split(' ').next().unwrap().parse::<u64>().unwrap());
+            counts.sum::<u64>() == 50
         })
         .await;
     }
-    let log = node.log();
-    assert!(!log.contains("appends=0"), "a quiet interval was logged");
-    let warnings: Vec<&str> = log.lines().filter(|line| line.contains("slow append")).collect();
-    assert!((1..=most_warnings).contains(&warnings.len()), "{warnings:#?}");
-    assert!(warnings[0].contains(r#" topic="a\" slowest=\u{2028}" "#), "{}", warnings[0]);
-    assert!(warnings[0].contains(" minor_faults=") && warnings[0].contains(" major_faults="));
+    node.log()
+}
+
+fn slow_append_warnings(log: &str) -> Vec<&str> {
+    log.lines().filter(|line| line.contains("slow append")).collect()
 }
 
 #[tokio::test]
-async fn status_has_the_percentiles_and_a_verdict_and_watch_follows_them() {
-    let mut cluster = Cluster::of(3).start().await;
+async fn the_log_sums_up_each_stage_of_just_the_intervals_that_had_appends() {
+    let (cluster, _) = after_slow_appends().await;
+    let log = summarized_log(&cluster.nodes[0]).await;
+    assert!(!log.contains("appends=0"), "a quiet interval was logged");
+}
+
+#[tokio::test]
+async fn slow_appends_get_at_most_one_warning_a_second() {
+    let (cluster, took) = after_slow_appends().await;
+    let log = summarized_log(&cluster.nodes[0]).await;
+    let warnings = slow_append_warnings(&log);
+    assert!((1..=took.as_secs() as usize + 1).contains(&warnings.len()), "{warnings:#?}");
+}
+
+#[tokio::test]
+async fn the_warning_of_a_slow_append_has_its_quoted_topic_and_its_page_faults() {
+    let (cluster, _) = after_slow_appends().await;
+    cluster.nodes[0].expect_warning(" major_faults=").await;
+    let log = cluster.nodes[0].log();
+    let warning = slow_append_warnings(&log)[0];
+    assert!(warning.contains(r#" topic="a\" slowest=\u{2028}" "#), "{warning}");
+    assert!(warning.contains(" minor_faults=") && warning.contains(" major_faults="));
+}
+
+#[tokio::test]
+async fn the_status_has_the_percentiles_of_each_stage() {
+    let cluster = Cluster::of(2).start().await;
     let leader = cluster.leader().await;
     cluster.run("bench --writers 2 --records 30", "").await.ok();
     let status = cluster.run("status --json", "").await.json();
@@ -161,7 +200,13 @@ async fn status_has_the_percentiles_and_a_verdict_and_watch_follows_them() {
     assert_eq!(row["appends"], 30);
     let p50 = |stage: &str| row["stages"][stage]["p50_ms"].as_f64().unwrap();
     assert!(p50("flush") > 0.0 && STAGES.iter().all(|stage| p50(stage) <= p50("total")), "{row}");
+}
 
+#[tokio::test]
+async fn a_watched_status_follows_the_cluster_until_no_node_is_left() {
+    let mut cluster = Cluster::of(3).start().await;
+    let leader = cluster.leader().await;
+    cluster.run("bench --writers 2 --records 30", "").await.ok();
     let watch = Process::spawn(&mut cluster.command("status --watch"));
     wait_until("a first view", async || watch.stdout().contains("30 appends lately")).await;
     let follower = cluster.others(leader)[0];
@@ -169,6 +214,6 @@ async fn status_has_the_percentiles_and_a_verdict_and_watch_follows_them() {
     let expected = format!("{} is unreachable", cluster.nodes[follower].name);
     wait_until(&expected, async || watch.stdout().contains(&expected)).await;
     assert!(cluster.nodes[leader].http("/").await.contains(&expected));
-    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    cluster.kill_all();
     wait_until("it to say so", async || watch.stdout().contains("down: no node answers")).await;
 }

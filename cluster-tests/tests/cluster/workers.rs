@@ -8,7 +8,6 @@ use cluster_tests::queue::Queue;
 use cluster_tests::{Cluster, Process, build_example, grpc, wait_until};
 use parking_lot::Mutex;
 use raftlog_client::{Action, Job, Verdict};
-use raftlog_proto::message;
 use raftlog_proto::v1::ReceiveRequest;
 use raftlog_proto::v1::subscription_service_client::SubscriptionServiceClient;
 use rustix::process::Signal;
@@ -16,8 +15,8 @@ use tokio::sync::Barrier;
 
 async fn until_settled(queue: &Queue) {
     wait_until("all to be settled", async || {
-        let it = queue.details().await;
-        it.backlog + it.in_flight + it.retrying == 0
+        let details = queue.details().await;
+        details.backlog + details.in_flight + details.retrying == 0
     })
     .await;
 }
@@ -32,7 +31,7 @@ fn work(cluster: &Cluster, flags: &str, script: &str) -> Process {
 }
 
 #[tokio::test]
-async fn a_worker_runs_jobs_side_by_side_and_retries_errors_and_panics() {
+async fn each_of_a_workers_concurrent_jobs_is_settled_by_its_own_outcome() {
     let cluster = Cluster::of(1).start().await;
     let queue = Queue::put(cluster.client(), |it| it.backoff_ms = vec![0]).await;
     queue.append("fine error panic reject").await;
@@ -53,20 +52,15 @@ async fn a_worker_runs_jobs_side_by_side_and_retries_errors_and_panics() {
             }
         }
     };
-    queue
-        .0
-        .worker("t", "s")
-        .with_concurrency(4)
-        .run_until(until_settled(&queue), handler)
-        .await
-        .unwrap();
+    let worker = queue.0.worker("t", "s").with_concurrency(4);
+    worker.run_until(until_settled(&queue), handler).await.unwrap();
     seen.lock().sort();
     assert_eq!(seen.into_inner().join(" "), "error1 error2 fine1 panic1 panic2 reject1");
     assert_eq!(grpc::words(&cluster.nodes[0].records("t.s.dead").await), "reject");
 }
 
 #[tokio::test]
-async fn a_stopping_worker_renews_and_settles_the_job_that_it_has() {
+async fn a_stopping_worker_keeps_its_job_until_it_is_done() {
     let cluster = Cluster::of(1).start().await;
     let queue = Queue::put(cluster.client(), |it| it.lease_ms = 3000).await;
     queue.append("slow").await;
@@ -81,24 +75,40 @@ async fn a_stopping_worker_renews_and_settles_the_job_that_it_has() {
 }
 
 #[tokio::test]
-async fn a_command_gets_its_record_as_input_and_its_last_words_are_the_reason() {
+async fn a_command_gets_its_record_untouched_as_its_input() {
     let cluster = Cluster::of(1).start().await;
-    let queue =
-        Queue::put(cluster.client(), |it| (it.max_attempts, it.backoff_ms) = (2, vec![0])).await;
-    queue
-        .append_records(vec![
-            grpc::record("$(touch hacked); `x`"),
-            grpc::record(vec![b'x'; 1 << 20]),
-        ])
-        .await;
-    cluster.run("work t s -- no-such-program", "").await.assert_failed(2, "no-such-program");
-    let script = r#"[ $RAFTLOG_OFFSET = 0 ] && exec cat; echo "first" >&2; echo "try $RAFTLOG_ATTEMPT" >&2; exit 3"#;
-    let mut worker = work(&cluster, "--reject-on 4", script);
+    let queue = Queue::put(cluster.client(), |_| {}).await;
+    queue.append_records(vec![grpc::record("$(touch hacked); `x`")]).await;
+    let mut worker = work(&cluster, "--reject-on 4", r#"[ $RAFTLOG_OFFSET = 0 ] && exec cat"#);
     until_settled(&queue).await;
     worker.signal(Signal::INT);
     assert_eq!(worker.finish().await.ok(), "$(touch hacked); `x`");
+}
+
+#[tokio::test]
+async fn the_last_words_of_a_command_that_fails_are_the_reason() {
+    let cluster = Cluster::of(1).start().await;
+    let queue = Queue::put(cluster.client(), |settings| {
+        settings.max_attempts = 2;
+        settings.backoff_ms = vec![0];
+    })
+    .await;
+    // More than a pipe holds, and the command reads none of it.
+    queue.append_records(vec![grpc::record(vec![b'x'; 1 << 20])]).await;
+    let script = r#"echo "first" >&2; echo "try $RAFTLOG_ATTEMPT" >&2; exit 3"#;
+    let mut worker = work(&cluster, "--reject-on 4", script);
+    until_settled(&queue).await;
+    worker.signal(Signal::INT);
+    assert_eq!(worker.finish().await.ok(), "");
     let dead = cluster.nodes[0].records("t.s.dead").await.remove(0).record.unwrap();
     assert_eq!(dead.headers[5].value, "exit status: 3: try 2");
+}
+
+#[tokio::test]
+async fn a_worker_names_a_command_that_does_not_exist() {
+    let cluster = Cluster::of(1).start().await;
+    Queue::put(cluster.client(), |_| {}).await.append("a").await;
+    cluster.run("work t s -- no-such-program", "").await.assert_failed(2, "no-such-program");
 }
 
 #[tokio::test]
@@ -183,9 +193,12 @@ async fn a_receive_that_is_repeated_gets_the_same_leases() {
     let cluster = Cluster::of(1).start().await;
     Queue::put(cluster.client(), |_| {}).await.append("a b").await;
     let receive = async |id| {
-        let request = message(|it: &mut ReceiveRequest| {
-            (it.topic, it.subscription, it.id) = ("t".into(), "s".into(), id);
-        });
+        let request = ReceiveRequest {
+            topic: "t".into(),
+            subscription: "s".into(),
+            id,
+            ..Default::default()
+        };
         let mut calls = SubscriptionServiceClient::new(grpc::channel(&cluster.nodes[0]));
         calls.receive(request).await.unwrap().into_inner().deliveries
     };

@@ -9,6 +9,7 @@ use std::time::Duration;
 use cluster_tests::grpc::*;
 use cluster_tests::namespace::Namespace;
 use cluster_tests::{Cluster, raftlog, wait_until};
+use raftlog_proto::v1::ListTopicsRequest;
 use tokio::net::UdpSocket;
 use tokio::time::sleep;
 
@@ -17,7 +18,7 @@ async fn a_client_that_cannot_reach_the_leaders_address_keeps_to_the_node_that_i
     let namespace = Namespace::enter().await;
     namespace.drop_packets_to("127.0.9.1");
     let cluster = Cluster::of(3).set("advertise=127.0.9.1:7400").start().await;
-    let follower = &cluster.nodes[cluster.others(cluster.leader().await)[0]];
+    let follower = &cluster.nodes[cluster.follower().await];
     // Shorter than the client's wait for a connection, so a record that waited for that would fail.
     let producer =
         follower.client().with_timeout(Duration::from_millis(1900)).producer("t").unwrap();
@@ -43,16 +44,9 @@ async fn connections_that_a_firewall_has_forgotten_are_replaced_before_a_failove
 
     cluster.nodes[leader].kill();
     // One call with no retry: it waits for a leader for less time than a dead connection takes to notice.
-    let log = connect(&cluster.nodes[other]);
-    assert_eq!(
-        log.clone()
-            .list_topics(raftlog_proto::v1::ListTopicsRequest::default())
-            .await
-            .unwrap()
-            .get_ref()
-            .topics,
-        []
-    );
+    let mut log = connect(&cluster.nodes[other]);
+    let listed = log.list_topics(ListTopicsRequest::default()).await.unwrap().into_inner();
+    assert_eq!(listed.topics, []);
 }
 
 /// Answers each query for `N.test` with host N of `subnet`, 5 s late.
@@ -66,11 +60,12 @@ async fn slow_name_server(socket: UdpSocket, subnet: Ipv4Addr) {
         let has_answer = message.ends_with(&ADDRESS_QUERY);
         message[2..8].copy_from_slice(&[0x81, 0x80, 0, 1, 0, u8::from(has_answer)]);
         if has_answer {
-            let ([a, b, c, _], host) = (subnet.octets(), message[HEADER_BYTES + 1] - b'0');
-            let (same_name, lifetime, length) = ([0xc0, HEADER_BYTES as u8], [0; 4], [0, 4]);
-            message.extend(
-                [&same_name[..], &ADDRESS_QUERY, &lifetime, &length, &[a, b, c, host]].concat(),
-            );
+            let mut address = subnet.octets();
+            address[3] = message[HEADER_BYTES + 1] - b'0';
+            let same_name = [0xc0, HEADER_BYTES as u8];
+            let lifetime = [0; 4];
+            let length = [0, 4];
+            message.extend([&same_name[..], &ADDRESS_QUERY, &lifetime, &length, &address].concat());
         }
         let socket = socket.clone();
         tokio::spawn(async move {
@@ -81,7 +76,7 @@ async fn slow_name_server(socket: UdpSocket, subnet: Ipv4Addr) {
 }
 
 #[tokio::test]
-async fn nodes_whose_name_server_takes_five_seconds_found_a_cluster_and_fail_over() {
+async fn a_cluster_whose_name_server_takes_five_seconds_still_fails_over() {
     let _namespace = Namespace::enter().await;
     let mut cluster = Cluster::of(3).build();
     let (subnet, port) = cluster.nodes[0].peer_address.split_once(':').unwrap();

@@ -7,7 +7,7 @@ use cluster_tests::faults::Syncs;
 use cluster_tests::{Cluster, run};
 
 #[tokio::test]
-async fn chromium_shows_the_verdict_the_chart_and_names_as_text() {
+async fn chromium_shows_the_whole_status_page_with_no_markup_from_a_name() {
     let mut cluster = Cluster::of(3).build();
     let name = "n3<img src onerror>&amp;";
     cluster.nodes[2].name = name.into();

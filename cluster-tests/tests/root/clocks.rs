@@ -25,7 +25,7 @@ async fn a_wall_clock_that_jumps_by_a_year_does_no_harm() {
     }
     assert_eq!(cluster.client().status().await.unwrap().term, term);
 
-    cluster.nodes.iter_mut().for_each(|node| node.kill());
+    cluster.kill_all();
     clock.shift("+730d");
     cluster.start_all().await;
     tokio::time::sleep(A_WHILE).await;

@@ -11,8 +11,10 @@ use crate::on_volumes;
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn no_guarantee_breaks_under_one_of_each_fault_on_either_size_and_write_path() {
     let seed = seed() & !7;
+    let episodes = 27;
+    let as_root = true;
     for seed in [seed + 1, seed + 2] {
-        chaos::run(seed, 27, true, &[]).await.assert_clean();
+        chaos::run(seed, episodes, as_root, &[]).await.assert_clean();
     }
 }
 
@@ -63,7 +65,7 @@ async fn a_full_disk_stops_only_appends_until_there_is_room() {
         let refusal = failure::<()>(Err(refusal.await));
         assert_eq!((refusal.reason(), refusal.outcome()), (Reason::DiskFull, Outcome::NotWritten));
         assert_eq!(cluster.nodes[full[0]].records("t").await.len() as u64, acknowledged);
-        assert!(cluster.client().status().await.unwrap().verdict.starts_with("full: "));
+        assert!(cluster.verdict().await.starts_with("full: "));
 
         drop(fillers);
         let answer = wait_for("room", async || append(&log, batch("t", "x")).await.ok()).await;
@@ -104,7 +106,7 @@ async fn retention_frees_a_disk_that_is_below_its_reserve() {
 async fn a_failed_sync_during_a_repair_stops_the_node() {
     let mut cluster =
         Cluster::of(3).set("scrub.interval=100ms").set("scrub.rate=256MiB").start().await;
-    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 200", "").await.ok();
+    cluster.fill("t", 20).await;
     let node = &mut cluster.nodes[0];
     node.stop().await;
     node.start();
@@ -115,7 +117,7 @@ async fn a_failed_sync_during_a_repair_stops_the_node() {
 }
 
 #[tokio::test]
-async fn with_too_little_room_clean_says_so_and_loses_nothing() {
+async fn clean_is_refused_without_loss_until_there_is_room() {
     let (volumes, cluster) =
         on_volumes(Cluster::of(3).set("leader.slow_disk=1h").set("storage.min_free=0")).await;
     cluster.run("append t", "kept").await.ok();

@@ -2,7 +2,7 @@
 
 use cluster_tests::faults::Volume;
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Node, wait_for, wait_until};
+use cluster_tests::{Cluster, wait_for, wait_until};
 use raftlog_proto::v1::AppendRequest;
 use raftlog_proto::{Failure, Reason};
 
@@ -26,7 +26,7 @@ fn is_disk_full(status: &tonic::Status) -> bool {
 async fn fill(cluster: &Cluster, topic: &str) {
     let log = connect(&cluster.nodes[0]);
     wait_until("full disks", async || {
-        let verdict = async || cluster.client().status().await.unwrap().verdict;
+        let verdict = async || cluster.verdict().await;
         append(&log, megabyte(topic)).await.is_err_and(|status| is_disk_full(&status))
             && verdict().await.starts_with("full: ")
     })
@@ -57,7 +57,7 @@ async fn commits_leave_room_to_read_restart_and_delete() {
     cluster.run("append kept", "first").await.ok();
     fill(&cluster, "junk").await;
     commit_until_refused(&cluster, "junk").await;
-    cluster.nodes.iter_mut().for_each(Node::kill);
+    cluster.kill_all();
     cluster.start_all().await;
     assert_eq!(cluster.run("read kept", "").await.ok(), "first\n");
 

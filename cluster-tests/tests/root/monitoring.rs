@@ -10,7 +10,7 @@ fn deployed(name: &str) -> String {
 }
 
 #[tokio::test]
-async fn every_query_of_the_dashboard_has_data_and_every_rule_names_a_real_metric() {
+async fn every_query_of_the_dashboard_or_the_alert_rules_has_data() {
     let mut cluster = Cluster::of(3).build();
     cluster.secure().await;
     cluster.start_all().await;

@@ -8,7 +8,7 @@ use crate::on_volumes;
 #[tokio::test]
 async fn a_cold_reader_is_held_back_only_beside_appends() {
     let (volumes, mut cluster) = on_volumes(Cluster::of(1)).await;
-    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "").await.ok();
+    cluster.fill("t", 40).await;
     let node = &mut cluster.nodes[0];
     let expected = node.records("t").await;
     for (rate, is_appending, is_held_back) in

@@ -8,7 +8,7 @@ use cluster_tests::{Cluster, WRITE_PATHS, wait_until};
 /// Fills two segments and a half, and stops the first node.
 async fn filled(write_path: &str) -> Cluster {
     let mut cluster = Cluster::of(3).set(write_path).set("scrub.rate=1KiB").start().await;
-    cluster.run("bench --topic t --writers 2 --batch 4 --size 100000 --records 400", "").await.ok();
+    cluster.fill("t", 40).await;
     cluster.nodes[0].records("t").await;
     cluster.nodes[0].stop().await;
     cluster

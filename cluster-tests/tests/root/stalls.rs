@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use cluster_tests::faults::Syncs;
 use cluster_tests::grpc::*;
 use cluster_tests::{Builder, Cluster, WRITE_PATHS, wait_until};
-use raftlog_proto::v1::Timings;
+use raftlog_proto::v1::{Ack, AppendRequest, Timings};
 use raftlog_proto::{Failure, Outcome, Reason};
 
 use crate::on_volumes;
@@ -13,7 +13,7 @@ use crate::on_volumes;
 const LONG: Duration = Duration::from_secs(60);
 
 /// Every stage has the same short timeout, and the leader stays where it is.
-fn impatient(size: usize, write_path: &str) -> Builder {
+fn with_short_timeouts(size: usize, write_path: &str) -> Builder {
     let stages = ["page_cache", "flush", "quorum", "apply"];
     let builder = Cluster::of(size).set(write_path).set("leader.slow_disk=1h");
     stages.iter().fold(builder, |builder, stage| builder.set(&format!("timeouts.{stage}=400ms")))
@@ -59,7 +59,7 @@ async fn expect_recovery(cluster: &Cluster, leader: usize, term: u64) {
 #[tokio::test]
 async fn a_frozen_leader_file_system_gives_only_page_cache_timeouts() {
     for write_path in WRITE_PATHS {
-        let (volumes, cluster) = on_volumes(impatient(3, write_path)).await;
+        let (volumes, cluster) = on_volumes(with_short_timeouts(3, write_path)).await;
         let leader = cluster.leader().await;
         let (node, term) = (&cluster.nodes[leader], cluster.client().status().await.unwrap().term);
         let frozen = volumes[leader].freeze();
@@ -86,7 +86,7 @@ async fn a_frozen_leader_file_system_gives_only_page_cache_timeouts() {
 #[tokio::test]
 async fn slow_leader_syncs_give_only_flush_timeouts_though_the_followers_have_committed() {
     for (size, write_path) in [(3, WRITE_PATHS[0]), (3, WRITE_PATHS[1]), (1, WRITE_PATHS[0])] {
-        let mut cluster = impatient(size, write_path).start().await;
+        let mut cluster = with_short_timeouts(size, write_path).start().await;
         let (leader, term) =
             (cluster.leader().await, cluster.client().status().await.unwrap().term);
         let fault = slow_down(&mut cluster, &[leader], LONG).await;
@@ -104,7 +104,7 @@ async fn slow_leader_syncs_give_only_flush_timeouts_though_the_followers_have_co
 #[tokio::test]
 async fn slow_follower_syncs_give_only_quorum_timeouts_that_name_them() {
     for write_path in WRITE_PATHS {
-        let mut cluster = impatient(3, write_path).start().await;
+        let mut cluster = with_short_timeouts(3, write_path).start().await;
         let (leader, term) =
             (cluster.leader().await, cluster.client().status().await.unwrap().term);
         let followers = cluster.others(leader);
@@ -207,11 +207,10 @@ async fn the_lead_stays_put_when_every_disk_is_slow() {
     assert!(status.verdict.starts_with("slow: n1, n2 and n3 take"), "{}", status.verdict);
 }
 
-#[tokio::test]
-async fn only_what_waits_for_the_flush_is_held_up_by_it_and_the_leader_alone_can_end_async() {
-    let mut cluster = impatient(3, WRITE_PATHS[0]).start().await;
-    let leader = cluster.leader().await;
-    let log = connect(&cluster.nodes[leader]);
+/// Three nodes in the async mode whose syncs never end. Also returns a connection to the leader.
+async fn async_with_stalled_syncs() -> (Cluster, Vec<Syncs>, Log) {
+    let mut cluster = with_short_timeouts(3, WRITE_PATHS[0]).start().await;
+    let log = connect(&cluster.nodes[cluster.leader().await]);
     for node in &mut cluster.nodes {
         node.configure("flush.mode = 'async'").await;
     }
@@ -221,24 +220,22 @@ async fn only_what_waits_for_the_flush_is_held_up_by_it_and_the_leader_alone_can
         node.records("t").await;
     }
     let faults = slow_down(&mut cluster, &[0, 1, 2], LONG).await;
-    assert!(append(&log, batch("t", "x")).await.unwrap().first_offset.is_some());
-
-    cluster.nodes[leader].configure("flush.mode = 'sync'").await;
-    assert_eq!(failure(append(&log, batch("t", "x")).await).reason(), Reason::FlushTimeout);
-    let ack = raftlog_proto::v1::Ack::PageCache.into();
-    append(&log, raftlog_proto::v1::AppendRequest { ack, ..batch("t", "x") }).await.unwrap();
-    drop(faults);
+    (cluster, faults, log)
 }
 
 #[tokio::test]
-async fn a_leader_is_elected_though_every_sync_takes_half_a_second() {
-    let mut cluster = Cluster::of(3).start().await;
+async fn in_the_async_mode_a_stalled_flush_holds_up_no_append() {
+    let (_cluster, _faults, log) = async_with_stalled_syncs().await;
+    assert!(append(&log, batch("t", "x")).await.unwrap().first_offset.is_some());
+}
+
+#[tokio::test]
+async fn once_the_leader_alone_ends_the_async_mode_just_the_appends_that_wait_for_a_flush_stall() {
+    let (mut cluster, _faults, log) = async_with_stalled_syncs().await;
     let leader = cluster.leader().await;
-    let followers = cluster.others(leader);
-    let _syncs = slow_down(&mut cluster, &followers, Duration::from_millis(500)).await;
-    cluster.nodes[leader].kill();
-    let survivor = connect(&cluster.nodes[followers[0]]);
-    wait_until("a failover", async || append(&survivor, batch("t", "x")).await.is_ok()).await;
+    cluster.nodes[leader].configure("flush.mode = 'sync'").await;
+    assert_eq!(failure(append(&log, batch("t", "x")).await).reason(), Reason::FlushTimeout);
+    append(&log, AppendRequest { ack: Ack::PageCache.into(), ..batch("t", "x") }).await.unwrap();
 }
 
 #[tokio::test]

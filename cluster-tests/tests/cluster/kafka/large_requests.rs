@@ -1,6 +1,7 @@
 //! Requests as large as Kafka's defaults allow.
 
 use bytes::Bytes;
+use cluster_tests::kafka::code::{MESSAGE_TOO_LARGE, NONE};
 use cluster_tests::kafka::*;
 use futures_util::future::join_all;
 use kafka_protocol::messages::offset_commit_request::{
@@ -34,7 +35,7 @@ async fn producers_whose_requests_together_pass_the_memory_bound_are_all_served(
     cluster.run("topic update t --partitions 100", "").await.ok();
     let request = request_of(vec![batch(NO_PRODUCER, [record(vec![7; 1_000_000])]); 100]);
     let produce = async |_| codes(&mut Connection::to(&cluster.nodes[0]).await, &request).await;
-    assert_eq!(join_all((0..3).map(produce)).await, [[0; 100]; 3]);
+    assert_eq!(join_all((0..3).map(produce)).await, [[NONE; 100]; 3]);
 }
 
 #[tokio::test]
@@ -43,7 +44,7 @@ async fn a_batch_that_is_too_large_costs_the_others_of_its_request_nothing() {
     cluster.run("topic update t --partitions 3", "").await.ok();
     let too_large = batch(NO_PRODUCER, [record(vec![0; 9 << 20])]);
     let request = request_of([words(NO_PRODUCER, "a"), too_large, words(NO_PRODUCER, "b")]);
-    assert_eq!(codes(&mut node, &request).await, [0, 10, 0]);
+    assert_eq!(codes(&mut node, &request).await, [NONE, MESSAGE_TOO_LARGE, NONE]);
     assert_eq!(cluster.run("read t --partition 2", "").await.ok(), "b\n");
 }
 
@@ -88,6 +89,6 @@ async fn a_commit_that_is_larger_than_an_entry_is_stored() {
     let request =
         OffsetCommitRequest::default().with_group_id(text("g").into()).with_topics(vec![topic]);
     let answers = node.call(7, &request).await.unwrap().topics.remove(0).partitions;
-    assert!(answers.iter().all(|answer| answer.error_code == 0));
+    assert!(answers.iter().all(|answer| answer.error_code == NONE));
     assert_eq!(cluster.run("groups --json", "").await.json()[0]["offset"], 2500);
 }

@@ -1,7 +1,8 @@
 //! Kafka's settings, and its special numbers and names.
 
+use cluster_tests::kafka::code::*;
 use cluster_tests::kafka::*;
-use cluster_tests::{Cluster, wait_for};
+use cluster_tests::{Cluster, wait_for, wait_until};
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
@@ -12,9 +13,8 @@ use kafka_protocol::messages::*;
 use kafka_protocol::records::{Record, TimestampType};
 use raftlog_client::Start;
 
-use super::{offset_at, start, words};
+use super::{EARLIEST, offset_at, start, words};
 
-const TOPIC_RESOURCE: i8 = 2;
 const SET_ON_TOPIC: i8 = 1;
 
 /// `settings` has words such as `retention.ms=5`.
@@ -36,7 +36,7 @@ async fn create_all(node: &mut Connection, topics: Vec<CreatableTopic>) -> Vec<i
 }
 
 async fn create(node: &mut Connection, name: &str, settings: &str) {
-    assert_eq!(create_all(node, vec![new_topic(name, settings)]).await, [0]);
+    assert_eq!(create_all(node, vec![new_topic(name, settings)]).await, [NONE]);
 }
 
 /// The settings that are set on the topic, as [`new_topic`] takes them.
@@ -73,10 +73,7 @@ async fn the_nodes_age_limit_holds_for_a_topic_that_sets_only_a_size() {
     for topic in ["kept", "t"] {
         assert_eq!(node.produce(topic, words(NO_PRODUCER, "a")).await, Ok(0));
     }
-    wait_for("the record to expire", async || {
-        (offset_at(&mut node, -2).await.0 == 1).then_some(())
-    })
-    .await;
+    wait_until("the record to expire", async || offset_at(&mut node, EARLIEST).await.0 == 1).await;
     assert_eq!(cluster.run("read kept", "").await.ok(), "a\n");
 }
 
@@ -86,25 +83,31 @@ async fn a_batch_that_breaks_a_topics_setting_is_refused() {
     let fitting = batch(NO_PRODUCER, [record(vec![0; 1000])]);
     create(&mut node, "small", &format!("max.message.bytes={}", fitting.len())).await;
     assert_eq!(node.produce("small", fitting).await, Ok(0));
-    assert_eq!(node.produce("small", batch(NO_PRODUCER, [record(vec![0; 1001])])).await, Err(10));
+    assert_eq!(
+        node.produce("small", batch(NO_PRODUCER, [record(vec![0; 1001])])).await,
+        Err(MESSAGE_TOO_LARGE)
+    );
 
     create(&mut node, "keyed", "cleanup.policy=compact").await;
-    assert_eq!(node.produce("keyed", words(NO_PRODUCER, "keyless")).await, Err(87));
+    assert_eq!(node.produce("keyed", words(NO_PRODUCER, "keyless")).await, Err(INVALID_RECORD));
 
     let limits = "message.timestamp.before.max.ms=3600000 message.timestamp.after.max.ms=3600000";
     create(&mut node, "timely", limits).await;
     let now_ms = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
     let no_time = -1;
-    for (timestamp, outcome) in
-        [(now_ms, Ok(0)), (1, Err(32)), (1 << 50, Err(32)), (no_time, Ok(1))]
-    {
+    for (timestamp, outcome) in [
+        (now_ms, Ok(0)),
+        (1, Err(INVALID_TIMESTAMP)),
+        (1 << 50, Err(INVALID_TIMESTAMP)),
+        (no_time, Ok(1)),
+    ] {
         let sent = batch(NO_PRODUCER, [Record { timestamp, ..record("a") }]);
         assert_eq!(node.produce("timely", sent).await, outcome, "at {timestamp}");
     }
 }
 
 #[tokio::test]
-async fn with_log_append_time_producers_retries_and_readers_all_get_the_leaders_time() {
+async fn with_log_append_time_every_answer_has_the_leaders_time() {
     let (cluster, mut node) = start(3).await;
     create(&mut node, "stamped", "message.timestamp.type=LogAppendTime").await;
     let mut told = Vec::new();
@@ -134,7 +137,10 @@ async fn min_insync_replicas_above_a_majority_needs_that_many_nodes() {
     cluster.nodes[(leader + 2) % 3].kill();
     for node in &mut nodes {
         let refused = node.produce("all", words(NO_PRODUCER, "b")).await;
-        assert!(matches!(refused, Err(19 | 20)), "{refused:?}");
+        assert!(
+            matches!(refused, Err(NOT_ENOUGH_REPLICAS | NOT_ENOUGH_REPLICAS_AFTER_APPEND)),
+            "{refused:?}"
+        );
         let to_the_leader_only = produce_request("all", words(NO_PRODUCER, "c")).with_acks(1);
         produced(&node.call(8, &to_the_leader_only).await.unwrap()).unwrap();
     }
@@ -149,7 +155,11 @@ async fn a_negative_time_that_is_neither_end_is_not_taken_for_a_time() {
             .with_name(text("t").into())
             .with_partitions(vec![ListOffsetsPartition::default().with_timestamp(time)]);
         let response = node.call(5, &ListOffsetsRequest::default().with_topics(vec![topic])).await;
-        assert_eq!(response.unwrap().topics[0].partitions[0].error_code, 35, "at {time}");
+        assert_eq!(
+            response.unwrap().topics[0].partitions[0].error_code,
+            UNSUPPORTED_VERSION,
+            "at {time}"
+        );
     }
 }
 
@@ -157,25 +167,30 @@ async fn a_negative_time_that_is_neither_end_is_not_taken_for_a_time() {
 async fn no_kafka_client_makes_or_writes_a_topic_with_an_internal_name() {
     let (cluster, mut node) = start(1).await;
     let name = "__consumer_offsets";
-    assert_eq!(node.metadata(name).await.unwrap().topics[0].error_code, 17);
-    assert_eq!(create_all(&mut node, vec![new_topic(name, "")]).await, [17]);
+    assert_eq!(node.metadata(name).await.unwrap().topics[0].error_code, INVALID_TOPIC_EXCEPTION);
+    assert_eq!(create_all(&mut node, vec![new_topic(name, "")]).await, [INVALID_TOPIC_EXCEPTION]);
     cluster.run(&format!("topic create {name}"), "").await.ok();
     assert!(node.metadata(name).await.unwrap().topics[0].is_internal);
-    assert_eq!(node.produce(name, words(NO_PRODUCER, "a")).await, Err(17));
+    assert_eq!(node.produce(name, words(NO_PRODUCER, "a")).await, Err(INVALID_TOPIC_EXCEPTION));
 }
 
 #[tokio::test]
 async fn a_topic_that_a_request_names_twice_is_not_made() {
     let (cluster, mut node) = start(1).await;
     let topics = ["twice", "once", "twice"].map(|name| new_topic(name, ""));
-    assert_eq!(create_all(&mut node, topics.into()).await, [42, 0, 42]);
+    assert_eq!(
+        create_all(&mut node, topics.into()).await,
+        [INVALID_REQUEST, NONE, INVALID_REQUEST]
+    );
     assert_eq!(cluster.client().topics().await.unwrap().len(), 2);
 }
 
 #[tokio::test]
 async fn records_are_deleted_only_from_a_topic_whose_policy_has_delete() {
     let (_cluster, mut node) = start(1).await;
-    for (name, policy, code) in [("table", "compact", 44), ("window", "compact,delete", 0)] {
+    for (name, policy, code) in
+        [("table", "compact", POLICY_VIOLATION), ("window", "compact,delete", NONE)]
+    {
         create(&mut node, name, &format!("cleanup.policy={policy}")).await;
         let topic = DeleteRecordsTopic::default()
             .with_name(text(name).into())

@@ -56,13 +56,20 @@ async fn a_token_is_revoked_while_a_new_certificate_waits_for_its_key() {
 }
 
 #[tokio::test]
-async fn a_missing_tokens_file_opens_nothing_and_holds_no_certificate_back() {
+async fn a_missing_tokens_file_holds_no_new_certificate_back() {
     let mut cluster = start(1).await;
     let old_certificate = shown_certificate(&cluster).await;
     cluster.secure().await;
     fs::remove_file(cluster.secret("tokens.toml")).unwrap();
     wait_until_outdated_is(&cluster, 1.0).await;
     wait_until("the renewal", async || shown_certificate(&cluster).await != old_certificate).await;
+}
+
+#[tokio::test]
+async fn a_missing_tokens_file_leaves_the_old_tokens_in_force() {
+    let cluster = start(1).await;
+    fs::remove_file(cluster.secret("tokens.toml")).unwrap();
+    wait_until_outdated_is(&cluster, 1.0).await;
     assert!(is_refused(&cluster, None).await);
     assert!(!is_refused(&cluster, Some(READER)).await);
 }

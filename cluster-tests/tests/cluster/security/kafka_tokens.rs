@@ -4,17 +4,20 @@ use std::fs;
 
 use cluster_tests::Cluster;
 use cluster_tests::grpc::record;
-use cluster_tests::kafka::{Connection, fetch_request, records, text};
-use kafka_protocol::messages::SaslHandshakeRequest;
+use cluster_tests::kafka::code::*;
+use cluster_tests::kafka::{
+    self, Connection, NO_PRODUCER, fetch_request, no_member, records, text,
+};
+use kafka_protocol::messages::{
+    DeleteTopicsRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
+};
 use raftlog_client::Credentials;
-
-const GROUP_AUTHORIZATION_FAILED: i16 = 30;
 
 fn secret_of(name: &str) -> String {
     format!("the-own-secret-of-{name}")
 }
 
-/// Each token may append to the topic `t` and read it.
+/// Each token may append to the topic `t` and read it. Returns the path of the file.
 fn write_tokens(cluster: &Cluster, names: &[&str]) -> String {
     let token = |name: &&str| {
         let secret = secret_of(name);
@@ -34,9 +37,13 @@ async fn start() -> Cluster {
     cluster
 }
 
+fn handshake() -> SaslHandshakeRequest {
+    SaslHandshakeRequest::default().with_mechanism(text("PLAIN"))
+}
+
 async fn log_in(cluster: &Cluster, name: &str) -> Connection {
     let mut node = Connection::to(&cluster.nodes[0]).await;
-    node.call(0, &SaslHandshakeRequest::default().with_mechanism(text("PLAIN"))).await.unwrap();
+    node.call(0, &handshake()).await.unwrap();
     node.send_frame(format!("\0{name}\0{}", secret_of(name)).as_bytes()).await.unwrap();
     node.receive_frame().await.unwrap();
     node.metadata("t").await.unwrap();
@@ -44,16 +51,81 @@ async fn log_in(cluster: &Cluster, name: &str) -> Connection {
 }
 
 #[tokio::test]
+async fn a_client_that_has_not_logged_in_is_cut_off() {
+    let cluster = start().await;
+    assert!(Connection::to(&cluster.nodes[0]).await.metadata("t").await.is_err());
+}
+
+#[tokio::test]
+async fn a_wrong_secret_is_refused_with_the_end_of_its_connection() {
+    let cluster = start().await;
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    node.call(1, &handshake()).await.unwrap();
+    let wrong = SaslAuthenticateRequest::default().with_auth_bytes("\0team\0wrong".into());
+    assert_eq!(node.call(1, &wrong).await.unwrap().error_code, SASL_AUTHENTICATION_FAILED);
+    assert!(node.is_closed().await);
+}
+
+#[tokio::test]
+async fn a_secret_logs_in_under_any_user_name() {
+    let cluster = start().await;
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    node.call(0, &handshake()).await.unwrap();
+    node.send_frame(format!("\0anyone\0{}", secret_of("team")).as_bytes()).await.unwrap();
+    assert_eq!(node.receive_frame().await.unwrap(), "");
+    assert_eq!(node.metadata("t").await.unwrap().topics[0].error_code, NONE);
+}
+
+#[tokio::test]
+async fn a_client_has_only_the_rights_of_its_token() {
+    let mut cluster = start().await;
+    // The line adds to the one token of the file.
+    let path = write_tokens(&cluster, &["team"]);
+    fs::write(&path, fs::read_to_string(&path).unwrap() + "groups = ['g']\n").unwrap();
+    cluster.nodes[0].configure("").await;
+    let mut node = log_in(&cluster, "team").await;
+
+    let batch = || kafka::batch(NO_PRODUCER, [kafka::record("a")]);
+    assert_eq!(node.produce("t", batch()).await, Ok(0));
+    assert_eq!(node.produce("other", batch()).await, Err(TOPIC_AUTHORIZATION_FAILED));
+    assert_eq!(
+        node.fetch(&fetch_request("other", &[0])).await[0].error_code,
+        TOPIC_AUTHORIZATION_FAILED
+    );
+    assert_eq!(node.join("theirs", text("")).await.unwrap(), Err(GROUP_AUTHORIZATION_FAILED));
+    assert_eq!(
+        node.commit("theirs", &no_member(), "t", 1).await.unwrap(),
+        GROUP_AUTHORIZATION_FAILED
+    );
+    let delete = DeleteTopicsRequest::default().with_topic_names(vec![text("t").into()]);
+    assert_eq!(
+        node.call(3, &delete).await.unwrap().responses[0].error_code,
+        TOPIC_AUTHORIZATION_FAILED
+    );
+}
+
+#[tokio::test]
+async fn a_connection_ends_with_its_token() {
+    let mut cluster = start().await;
+    let mut node = log_in(&cluster, "stranger").await;
+    let path = cluster.root.path().join("tokens.toml");
+    let tokens = fs::read_to_string(&path).unwrap();
+    fs::write(path, tokens.replace(&secret_of("stranger"), "another-secret-altogether")).unwrap();
+    cluster.nodes[0].configure("").await;
+    assert!(node.metadata("t").await.is_err());
+}
+
+#[tokio::test]
 async fn a_stranger_can_neither_join_a_group_nor_commit_for_it() {
     let cluster = start().await;
     let mut team = log_in(&cluster, "team").await;
     let mut stranger = log_in(&cluster, "stranger").await;
-    let no_member = (text(""), -1);
-    assert_eq!(team.commit("g", &no_member, "t", 1).await.unwrap(), 0);
+    let no_member = no_member();
+    assert_eq!(team.commit("g", &no_member, "t", 1).await.unwrap(), NONE);
     assert_eq!(stranger.commit("g", &no_member, "t", 9).await.unwrap(), GROUP_AUTHORIZATION_FAILED);
     assert_eq!(stranger.join("g", text("")).await.unwrap(), Err(GROUP_AUTHORIZATION_FAILED));
     assert_eq!(team.committed("g", "t").await.unwrap(), Ok(1));
-    assert_eq!(stranger.commit("its-own", &no_member, "t", 9).await.unwrap(), 0);
+    assert_eq!(stranger.commit("its-own", &no_member, "t", 9).await.unwrap(), NONE);
 }
 
 #[tokio::test]

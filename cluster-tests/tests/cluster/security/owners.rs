@@ -1,11 +1,13 @@
 //! A token that reads a topic cannot touch another team's groups and subscriptions there.
 
+use std::fs;
 use std::time::Duration;
 
+use cluster_tests::Cluster;
 use cluster_tests::queue::subscription;
-use raftlog_client::Transaction;
+use raftlog_client::{Client, Reason, Start, Transaction};
 
-use super::*;
+use super::{READER, client, read};
 
 const TEAM: &str = "the-teams-own-secret";
 const LISTING: &str = "the-listing-own-secret";
@@ -40,7 +42,7 @@ async fn may(client: &Client) -> [bool; 7] {
 }
 
 #[tokio::test]
-async fn only_the_token_that_made_them_and_one_that_lists_them_may_use_them() {
+async fn a_group_or_subscription_is_open_only_to_its_maker_or_a_token_that_lists_it() {
     let mut cluster = Cluster::of(3).build();
     cluster.secure().await;
     add_tokens(&cluster);
@@ -51,7 +53,7 @@ async fn only_the_token_that_made_them_and_one_that_lists_them_may_use_them() {
     team.commit_offset("s", "t", 1).await.unwrap();
     for is_restarted in [false, true] {
         if is_restarted {
-            cluster.nodes.iter_mut().for_each(Node::kill);
+            cluster.kill_all();
             cluster.start_all().await;
         }
         for (node, token, is_allowed) in [(1, READER, false), (2, TEAM, true), (0, LISTING, true)] {
@@ -61,7 +63,7 @@ async fn only_the_token_that_made_them_and_one_that_lists_them_may_use_them() {
 }
 
 #[tokio::test]
-async fn those_from_before_the_tokens_go_to_the_first_that_works_for_them() {
+async fn a_group_or_subscription_from_before_the_tokens_goes_to_the_first_that_works_for_it() {
     let mut cluster = Cluster::of(1).start().await;
     cluster.run("append t", "job").await.ok();
     cluster.run("subscription create t s", "").await.ok();

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use bytes::Bytes;
-use cluster_tests::kafka::{self, Connection, text};
+use cluster_tests::kafka::code::{INVALID_PRODUCER_EPOCH, NONE};
+use cluster_tests::kafka::{self, Connection, TOPIC_RESOURCE, text};
 use cluster_tests::rocketmq::pb::transaction_end::Resolution;
 use cluster_tests::rocketmq::{self, RocketMq, pb};
 use cluster_tests::{Cluster, PATIENCE, grpc, queue, wait_for, wait_until};
@@ -76,8 +77,6 @@ async fn assert_subscriptions_go_on(cluster: &Cluster, era: &str) {
 }
 
 async fn assert_kafka_clients_go_on(cluster: &Cluster, era: &str) {
-    const INVALID_PRODUCER_EPOCH: i16 = 47;
-    const TOPIC_RESOURCE: i8 = 2;
     let mut node = Connection::to(&cluster.nodes[0]).await;
     let topic = format!("{era}-kafka");
     let fetched = kafka::records(&node.fetch(&kafka::fetch_request(&topic, &[0])).await[0]);
@@ -106,7 +105,7 @@ async fn assert_kafka_clients_go_on(cluster: &Cluster, era: &str) {
     assert_eq!(member.group_instance_id, Some(text("reader-1")));
     assert_eq!(member.member_assignment, "its share");
     let first_generation = (member.member_id, 1);
-    assert_eq!(node.commit(&group, &first_generation, &topic, 3).await.unwrap(), 0);
+    assert_eq!(node.commit(&group, &first_generation, &topic, 3).await.unwrap(), NONE);
 }
 
 async fn assert_rocketmq_clients_go_on(cluster: &Cluster) {

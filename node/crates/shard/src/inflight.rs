@@ -16,7 +16,7 @@ use crate::retries::BatchKey;
 const MAX_PROPOSALS: usize = 100_000;
 
 #[derive(Default)]
-pub struct InflightProposals(Mutex<Proposals>);
+pub(crate) struct InflightProposals(Mutex<Proposals>);
 
 #[derive(Default)]
 struct Proposals {

@@ -41,7 +41,7 @@ use std::time::Duration;
 pub use backup::Backup;
 use inflight::InflightProposals;
 use leader::Leadership;
-pub use leader::{LocalLeader, OVERTIME, RemoteLeader, Route, TokenSigner};
+pub use leader::{LocalLeader, OVERTIME, RemoteLeader, Route};
 pub use membership::JoinKind;
 use parking_lot::MutexGuard;
 pub use propose::{Class, Committed, Pending, Proposal};

@@ -134,7 +134,7 @@ impl Shard {
     /// here means that nothing was written.
     ///
     /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
-    pub async fn propose(
+    pub(crate) async fn propose(
         self: &Arc<Self>,
         Proposal { class, body, subject, producer_batch, goal, arrived, in_term, permit }: Proposal,
         leadership: watch::Receiver<LeaderState>,

@@ -24,7 +24,7 @@ pub struct ProducerBatch {
 }
 
 /// A hash of a [`ProducerBatch`] and its topic.
-pub type BatchKey = u128;
+pub(crate) type BatchKey = u128;
 
 impl ProducerBatch {
     pub(crate) fn key(&self, partition: &str) -> BatchKey {

@@ -37,12 +37,12 @@ impl SharedSettings {
         }
     }
 
-    pub fn retention(&self) -> Retention {
+    pub(crate) fn retention(&self) -> Retention {
         Retention { max_age: self.max_age_ms.map(Duration::from_millis), max_bytes: self.max_bytes }
     }
 
     /// What this node is to go by, given the other voters' settings as far as they are known.
-    pub fn agreed_with(self, others: impl Iterator<Item = Option<Self>>) -> Self {
+    pub(crate) fn agreed_with(self, others: impl Iterator<Item = Option<Self>>) -> Self {
         let others = others.map(|known| known.unwrap_or(CAUTIOUS));
         let voters = Vec::from_iter(others.chain([self]));
         // The lowest value that a majority is at or below.
@@ -87,7 +87,7 @@ impl SharedSettings {
 }
 
 /// A sentence for each setting on which the named nodes differ.
-pub fn differences(nodes: &BTreeMap<String, SharedSettings>) -> Vec<String> {
+pub(crate) fn differences(nodes: &BTreeMap<String, SharedSettings>) -> Vec<String> {
     let mut by_key = BTreeMap::<&str, BTreeMap<String, Vec<&str>>>::new();
     for (name, settings) in nodes {
         for (key, value) in settings.as_written() {

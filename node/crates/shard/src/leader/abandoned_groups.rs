@@ -20,7 +20,7 @@ const PAUSE_FACTOR: u32 = 10;
 const MAX_GROUPS: usize = 2000;
 const ENOUGH_POSITIONS: u64 = 20_000;
 
-pub struct ExpireAbandonedGroups;
+pub(super) struct ExpireAbandonedGroups;
 
 impl LeaderJob for ExpireAbandonedGroups {
     async fn step(&mut self, shard: &Arc<Shard>) {

@@ -42,7 +42,7 @@ const MAX_ROOM_WAIT: Duration = Duration::from_secs(5);
 const WORTHWHILE_SHARE: u64 = 2;
 
 #[derive(Default)]
-pub struct Cleaner {
+pub(super) struct Cleaner {
     /// The start and the last hiding for which it has looked for dead entries.
     looked_at: Option<(LogIndex, LogIndex)>,
     last_survey: Option<LastSurvey>,

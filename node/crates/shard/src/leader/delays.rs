@@ -32,7 +32,7 @@ const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
 const MAX_SLEEP_MS: i64 = 1000;
 const RETRY_BACKOFF: Duration = Duration::from_millis(20);
 
-pub struct DeliverDueBatches;
+pub(super) struct DeliverDueBatches;
 
 impl LeaderJob for DeliverDueBatches {
     async fn step(&mut self, shard: &Arc<Shard>) {
@@ -54,7 +54,7 @@ impl LeaderJob for DeliverDueBatches {
 
 /// Gives up on the held batches that are older than `transactions.max_age`.
 #[derive(Default)]
-pub struct AbandonOldTransactions {
+pub(super) struct AbandonOldTransactions {
     has_failed: bool,
 }
 

@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 use coordinator::GroupCoordinator;
 use dispatcher::Dispatchers;
-pub use dispatcher::{OVERTIME, TokenSigner};
+pub use dispatcher::OVERTIME;
 use raftlog_runtime::env::Env;
 use raftlog_store::read::locate::Unreadable;
 pub use route::{LocalLeader, RemoteLeader, Route};
@@ -36,7 +36,7 @@ use tokio_util::sync::CancellationToken;
 use crate::Shard;
 use crate::raft::{Leader, LeaderState};
 
-pub struct Leadership {
+pub(crate) struct Leadership {
     shard: Arc<Shard>,
     term: u64,
     coordinator: GroupCoordinator,

@@ -18,7 +18,7 @@ const PAUSE_FACTOR: u32 = 10;
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct DropRemovedRecords {
+pub(super) struct DropRemovedRecords {
     looked_at: Option<Hidden>,
 }
 

@@ -24,7 +24,7 @@ const BUSY_TICK: Duration = Duration::from_secs(60);
 const QUIET_TICK: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub struct Retention {
+pub(super) struct Retention {
     expiry: Expiry,
 }
 

@@ -9,7 +9,7 @@ use raftlog_runtime::env::MAX_SKEW_MS;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct StrayClock {
-    pub name: String,
+    pub(super) name: String,
     ahead_ms: i64,
 }
 

@@ -62,7 +62,7 @@ impl Interceptor for VersionHeader {
 
 /// Adds the recipient, too.
 #[derive(Clone, Debug)]
-pub struct PeerHeader {
+pub(crate) struct PeerHeader {
     pub cluster_id: HeaderValue,
     pub node_id: u64,
     pub versions: VersionHeader,

@@ -18,7 +18,8 @@ pub use forward::{ForwardError, ForwardedAnswers};
 use futures_util::future::join_all;
 use header::ClusterId;
 use parking_lot::Mutex;
-pub use peer::{Discovery, Greeting, Peer, answer_within};
+pub(crate) use peer::Greeting;
+pub use peer::{Discovery, Peer, answer_within};
 use raftlog_runtime::timing::Timing;
 use raftlog_state::stored::Member;
 use raftlog_state::version::SharedVersion;
@@ -61,16 +62,16 @@ impl Peers {
         Self::new(cluster_id, &[], &BTreeMap::new(), Dialer::for_test()).into()
     }
 
-    pub fn timing(&self) -> &Timing {
+    pub(crate) fn timing(&self) -> &Timing {
         &self.dialer.timing
     }
 
     /// The cluster version that calls to them name.
-    pub fn active_version(&self) -> &SharedVersion {
+    pub(crate) fn active_version(&self) -> &SharedVersion {
         &self.dialer.active_version
     }
 
-    pub fn is_any_full(&self) -> bool {
+    pub(crate) fn is_any_full(&self) -> bool {
         self.known.lock().values().any(|peer| peer.disk().is_some_and(|disk| disk.is_full))
     }
 
@@ -88,7 +89,7 @@ impl Peers {
 
     /// Keeps the connections for votes open, so that a failover need not first find them dead, or
     /// look a name up. On the way it learns the members' clocks and settings.
-    pub async fn keep_connected(self: std::sync::Arc<Self>, own_name: String) {
+    pub(crate) async fn keep_connected(self: std::sync::Arc<Self>, own_name: String) {
         let mut known_strays = Vec::new();
         loop {
             join_all(self.roster().iter().map(|peer| peer.greet(&self.dialer.env))).await;
@@ -109,7 +110,7 @@ impl Peers {
         clocks::strays(others.chain([(own_name.to_owned(), 0)]).collect())
     }
 
-    pub fn by_id(&self, node_id: u64) -> Option<Peer> {
+    pub(crate) fn by_id(&self, node_id: u64) -> Option<Peer> {
         self.known.lock().get(&node_id).cloned()
     }
 
@@ -127,7 +128,7 @@ impl Peers {
     /// Notes where a member says that it is. Without that, a majority that has moved could never
     /// elect the leader who would record it. Returns false if it is a copy of a node that still
     /// answers at its old address.
-    pub async fn hear_from(&self, member: &Member) -> bool {
+    pub(crate) async fn hear_from(&self, member: &Member) -> bool {
         let address = self.address_of(member);
         let moved = self.by_id(member.node_id).filter(|peer| peer.address() != address);
         let Some(peer) = moved else { return true };

@@ -99,7 +99,7 @@ pub struct Link {
 
 /// What a member said when it last answered a greeting.
 #[derive(Clone, Copy, Debug)]
-pub struct Greeting {
+pub(crate) struct Greeting {
     /// A binary of version 2 tells none.
     pub settings: Option<SharedSettings>,
 }
@@ -226,7 +226,7 @@ impl Link {
     }
 
     /// Opens the control connection if it is not open, and learns the member's clock and settings.
-    pub async fn greet(&self, env: &Env) {
+    pub(crate) async fn greet(&self, env: &Env) {
         let earliest_ms = env.wall_clock_ms();
         // Any node at the address may answer.
         let is_the_member = |answer: &Introduction| {
@@ -246,7 +246,7 @@ impl Link {
             its_ms.map(|its_ms| its_ms.saturating_sub(its_ms.clamp(earliest_ms, latest_ms)));
     }
 
-    pub fn greeting(&self) -> Option<Greeting> {
+    pub(crate) fn greeting(&self) -> Option<Greeting> {
         *self.greeting.lock()
     }
 
@@ -255,7 +255,7 @@ impl Link {
     }
 
     /// Asks it for entries. A late answer is waited for as long as it keeps arriving.
-    pub async fn fetch(&self, request: FetchRequest) -> Option<FetchResponse> {
+    pub(crate) async fn fetch(&self, request: FetchRequest) -> Option<FetchResponse> {
         let received = self.channels.lock().received_in_bulk.clone();
         let mut client = self.discovery();
         let answer = received.timeout_unless_flowing(self.timing.disk_call, client.fetch(request));
@@ -270,18 +270,18 @@ impl Link {
     }
 
     /// Returns once no binary that is older than `version` can open the peer's directory.
-    pub async fn store_marker(&self, version: Version) -> Result<(), String> {
+    pub(crate) async fn store_marker(&self, version: Version) -> Result<(), String> {
         let marker = Marker { version: version.number() };
         answer_within(self.timing.disk_call, self.urgent_relay().store_marker(marker))
             .await
             .map(drop)
     }
 
-    pub fn control(&self) -> ConsensusClient<Addressed> {
+    pub(crate) fn control(&self) -> ConsensusClient<Addressed> {
         ConsensusClient::with_interceptor(self.channels.lock().control.clone(), self.header.clone())
     }
 
-    pub fn bulk(&self) -> ConsensusClient<Addressed> {
+    pub(crate) fn bulk(&self) -> ConsensusClient<Addressed> {
         ConsensusClient::with_interceptor(self.channels.lock().bulk.clone(), self.header.clone())
     }
 
@@ -294,25 +294,25 @@ impl Link {
         RelayClient::with_interceptor(self.channels.lock().control.clone(), self.header.clone())
     }
 
-    pub fn has_lost_data(&self) -> bool {
+    pub(crate) fn has_lost_data(&self) -> bool {
         self.has_lost_data.load(Ordering::Relaxed)
     }
 
-    pub fn mark_data_lost(&self) {
+    pub(crate) fn mark_data_lost(&self) {
         self.has_lost_data.store(true, Ordering::Relaxed);
     }
 
-    pub fn overtaken_at(&self) -> Option<Instant> {
+    pub(crate) fn overtaken_at(&self) -> Option<Instant> {
         *self.overtaken_at.lock()
     }
 
-    pub fn note_overtaken(&self) {
+    pub(crate) fn note_overtaken(&self) {
         if self.overtaken_at.lock().replace(Instant::now()).is_none() {
             tracing::warn!(peer = %self.name, "retention has overtaken the follower: sending it a snapshot");
         }
     }
 
-    pub fn note_caught_up(&self) {
+    pub(crate) fn note_caught_up(&self) {
         *self.overtaken_at.lock() = None;
     }
 
@@ -330,23 +330,23 @@ impl Link {
         self.differs.load(Ordering::Relaxed)
     }
 
-    pub fn set_differs(&self, differs: bool, entry: u64) {
+    pub(crate) fn set_differs(&self, differs: bool, entry: u64) {
         if !self.differs.swap(differs, Ordering::Relaxed) && differs {
             let advice = "keep both folders, and compare what the two nodes read with --local";
             tracing::error!(peer = %self.name, entry, "the replicas differ: {advice}");
         }
     }
 
-    pub fn set_disk(&self, disk: Disk) {
+    pub(crate) fn set_disk(&self, disk: Disk) {
         *self.disk.lock() = Some((Instant::now(), disk));
     }
 
-    pub fn set_log_room_bytes(&self, bytes: u64) {
+    pub(crate) fn set_log_room_bytes(&self, bytes: u64) {
         self.log_room_bytes.store(bytes, Ordering::Relaxed);
     }
 
     /// What its log can take without another segment.
-    pub fn log_room_bytes(&self) -> u64 {
+    pub(crate) fn log_room_bytes(&self) -> u64 {
         self.log_room_bytes.load(Ordering::Relaxed)
     }
 
@@ -363,7 +363,7 @@ impl Link {
     }
 
     /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
-    pub fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
+    pub(crate) fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
         if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
             self.disk.lock().take_if(|_| answer.is_err());
             let peer = &self.name;

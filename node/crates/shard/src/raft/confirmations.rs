@@ -17,17 +17,17 @@ use tokio::sync::watch;
 use crate::raft::types::{AppendAnswer, LeaderId, Membership};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ReadProbe(u64);
+pub(super) struct ReadProbe(u64);
 
 /// As which leader, and in which round, a request was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stamp {
+pub(super) struct Stamp {
     pub leader: LeaderId,
     probe: ReadProbe,
 }
 
 #[derive(Default)]
-pub struct Confirmations {
+pub(super) struct Confirmations {
     probe: AtomicU64,
     /// For each follower, the latest request that it has answered as a follower.
     answered: watch::Sender<BTreeMap<u64, Stamp>>,

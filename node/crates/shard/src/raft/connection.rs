@@ -54,7 +54,7 @@ impl RaftNetworkFactory<Types> for Network {
     }
 }
 
-pub struct Connection {
+pub(super) struct Connection {
     network: Network,
     peer: Peer,
     heartbeats: Heartbeats,

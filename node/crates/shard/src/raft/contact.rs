@@ -14,7 +14,7 @@ use crate::raft::types::{LeaderId, Membership};
 const MIN_UNANSWERED: u32 = 4;
 
 #[derive(Default)]
-pub struct Contacts(Mutex<Term>);
+pub(super) struct Contacts(Mutex<Term>);
 
 /// What has been heard in the latest term in which this node led.
 #[derive(Default)]

@@ -20,7 +20,7 @@ fn log_id(term: u64, node_id: u64, index: u64) -> LogId {
     LogId::new(LeaderId { term, node_id }, index)
 }
 
-pub fn id_to_core(id: LogId) -> core::EntryId {
+pub(super) fn id_to_core(id: LogId) -> core::EntryId {
     core::EntryId {
         term: id.leader_id.term,
         leader: id.leader_id.node_id,
@@ -28,27 +28,27 @@ pub fn id_to_core(id: LogId) -> core::EntryId {
     }
 }
 
-pub fn id_from_core(id: core::EntryId) -> LogId {
+pub(super) fn id_from_core(id: core::EntryId) -> LogId {
     log_id(id.term, id.leader, id.index.0)
 }
 
-pub fn id_to_stored(id: LogId) -> stored::EntryId {
+pub(super) fn id_to_stored(id: LogId) -> stored::EntryId {
     stored::EntryId { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
 }
 
-pub fn id_from_stored(id: stored::EntryId) -> LogId {
+pub(super) fn id_from_stored(id: stored::EntryId) -> LogId {
     log_id(id.term, id.leader, id.index)
 }
 
-pub fn vote_to_core(vote: Vote) -> core::Vote {
+pub(super) fn vote_to_core(vote: Vote) -> core::Vote {
     core::Vote { term: vote.leader_id.term, candidate: vote.leader_id.node_id, won: vote.committed }
 }
 
-pub fn vote_from_core(vote: core::Vote) -> Vote {
+pub(super) fn vote_from_core(vote: core::Vote) -> Vote {
     Vote { leader_id: LeaderId { term: vote.term, node_id: vote.candidate }, committed: vote.won }
 }
 
-pub fn body_of(entry: Entry) -> Bytes {
+pub(super) fn body_of(entry: Entry) -> Bytes {
     match entry.payload {
         EntryPayload::Normal(proposal) => proposal.body,
         EntryPayload::Blank => Bytes::from_static(&[BLANK]),
@@ -56,11 +56,11 @@ pub fn body_of(entry: Entry) -> Bytes {
     }
 }
 
-pub fn membership_body(membership: &stored::Membership) -> Bytes {
+pub(super) fn membership_body(membership: &stored::Membership) -> Bytes {
     [vec![MEMBERSHIP], membership.encode_to_vec()].concat().into()
 }
 
-pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<Entry> {
+pub(super) fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<Entry> {
     let payload = match body.split_first() {
         Some((&BLANK, _)) => EntryPayload::Blank,
         Some((&MEMBERSHIP, rest)) => {
@@ -74,19 +74,19 @@ pub fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<E
     Ok(Entry { log_id, payload })
 }
 
-pub fn member(node_id: u64, info: &NodeInfo) -> stored::Member {
+pub(super) fn member(node_id: u64, info: &NodeInfo) -> stored::Member {
     let NodeInfo { name, peer_address, client_address } = info.clone();
     stored::Member { node_id, name, peer_address, client_address }
 }
 
-pub fn node_infos(members: Vec<stored::Member>) -> BTreeMap<u64, NodeInfo> {
+pub(super) fn node_infos(members: Vec<stored::Member>) -> BTreeMap<u64, NodeInfo> {
     let info = |stored::Member { node_id, name, peer_address, client_address }| {
         (node_id, NodeInfo { name, peer_address, client_address })
     };
     members.into_iter().map(info).collect()
 }
 
-pub fn membership_to_stored(membership: &Membership) -> stored::Membership {
+pub(super) fn membership_to_stored(membership: &Membership) -> stored::Membership {
     let sets = membership.get_joint_config().iter();
     stored::Membership {
         members: membership.nodes().map(|(&id, info)| member(id, info)).collect(),
@@ -104,7 +104,7 @@ fn membership_from_stored(stored: stored::Membership) -> io::Result<Membership> 
     Membership::new(voters, node_infos(stored.members)).map_err(io::Error::other)
 }
 
-pub fn meta_of(checkpoint: &stored::Checkpoint) -> io::Result<SnapshotMeta> {
+pub(super) fn meta_of(checkpoint: &stored::Checkpoint) -> io::Result<SnapshotMeta> {
     let membership = membership_from_stored(checkpoint.membership.clone().unwrap_or_default())?;
     let entry = checkpoint.membership_entry.map(id_from_stored);
     let last_membership = StoredMembership::new(entry, membership);

@@ -19,7 +19,7 @@ const LATE_IN_A_ROW: u32 = 3;
 /// Half of what the thinnest supported link carries. Behind this many entries, an answer may be late.
 const BUSY_BYTES_PER_SECOND: f64 = 32_000.0;
 
-pub async fn run(replica: Arc<Replica>) {
+pub(super) async fn run(replica: Arc<Replica>) {
     let mut changes = replica.watch_leader();
     loop {
         let leader = changes.borrow_and_update().leader.clone();

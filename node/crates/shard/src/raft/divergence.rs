@@ -21,7 +21,7 @@ use crate::raft::convert::id_to_core;
 use crate::raft::types::{LogId, Types};
 
 /// On a leader, when a follower says that it lacks an entry. An error keeps that from openraft.
-pub async fn check_follower(
+pub(super) async fn check_follower(
     replica: &Replica,
     follower: &Peer,
     lacking: u64,
@@ -43,7 +43,7 @@ pub async fn check_follower(
 }
 
 /// On a follower, checks one replication stream against what this node holds to be committed.
-pub struct DivergenceCheck {
+pub(super) struct DivergenceCheck {
     replica: Arc<Replica>,
     /// What was committed here when the stream began. Later commits come from this same leader.
     committed: Option<Option<LogId>>,

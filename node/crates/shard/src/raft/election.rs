@@ -50,7 +50,7 @@ const VOTE_STORES_ALLOWED_FOR: u32 = 3;
 type Stopped = Fatal<Types>;
 
 /// Stands whenever no leader has been heard from for too long.
-pub async fn stand_after_silence(replica: Arc<Replica>) -> Result<(), Stopped> {
+pub(super) async fn stand_after_silence(replica: Arc<Replica>) -> Result<(), Stopped> {
     let timing = *replica.peers.timing();
     let mut changes = replica.raft.server_metrics();
     let vote_at_start = changes.borrow_and_update().vote;
@@ -117,7 +117,7 @@ async fn silence(replica: &Replica, since: Instant, max_silence: Duration) {
 }
 
 /// Lives as long as a replication stream from a leader does.
-pub struct StreamWatch(pub Arc<Replica>);
+pub(super) struct StreamWatch(pub Arc<Replica>);
 
 impl Drop for StreamWatch {
     fn drop(&mut self) {
@@ -126,7 +126,7 @@ impl Drop for StreamWatch {
 }
 
 /// Stands at once when the leader's process has died.
-pub async fn stand_after_crash(replica: Arc<Replica>) -> Result<(), Stopped> {
+pub(super) async fn stand_after_crash(replica: Arc<Replica>) -> Result<(), Stopped> {
     loop {
         replica.stream_ended.notified().await;
         let Leader::Remote(leader) = replica.leader() else { continue };

@@ -23,7 +23,7 @@ use crate::raft::network::{AppendResult, Network, unreachable, within};
 use crate::raft::types::{AppendAnswer, LogId, Types};
 
 #[derive(Clone)]
-pub struct Heartbeats {
+pub(super) struct Heartbeats {
     network: Network,
     follower: Peer,
     unseen: Arc<Unseen>,

@@ -6,14 +6,14 @@ use raftlog_state::size::Size;
 
 /// What one follower may have been sent and not yet have flushed. It bounds memory on both ends.
 const WINDOW_BYTES: Size = Size::new("replication window", 16 << 20, 2000);
-pub const WINDOW_REQUESTS: usize = 256;
+pub(super) const WINDOW_REQUESTS: usize = 256;
 /// With this many small requests unanswered, entries wait and share the next one. One is being
 /// flushed and one is next, so more would only cost messages.
 const MAX_SMALL_REQUESTS: usize = 2;
 const SMALL_BYTES: usize = 128 << 10;
 
 /// `T` is what the sender wants back with each answer.
-pub struct InflightRequests<T> {
+pub(super) struct InflightRequests<T> {
     /// Oldest first, each with its size.
     requests: VecDeque<(usize, T)>,
     bytes: usize,

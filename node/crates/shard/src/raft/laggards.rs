@@ -18,7 +18,7 @@ use crate::raft::members::Follower;
 
 /// How far the log was applied at each recent heartbeat, oldest first.
 #[derive(Default)]
-pub struct History(Mutex<VecDeque<(Instant, Option<LogIndex>)>>);
+pub(super) struct History(Mutex<VecDeque<(Instant, Option<LogIndex>)>>);
 
 impl History {
     fn note(&self, applied: Option<LogIndex>, span: Duration) {

@@ -31,7 +31,7 @@ pub struct LeaderState {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct LeaderHint {
+pub(super) struct LeaderHint {
     /// The newest leader that has sent a heartbeat.
     pub latest: Option<Vote>,
     /// This node has given up leadership that it won with this vote.
@@ -41,7 +41,7 @@ pub struct LeaderHint {
 }
 
 /// Keeps the replica's [`LeaderState`] up to date, and ends the process if Raft stops unasked.
-pub async fn run(replica: Arc<Replica>) {
+pub(super) async fn run(replica: Arc<Replica>) {
     // The full metrics change with every entry, so they are watched only while taking office.
     let mut full_metrics = replica.raft.metrics();
     let mut server_metrics = replica.raft.server_metrics();

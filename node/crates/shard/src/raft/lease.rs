@@ -15,7 +15,7 @@ use raftlog_runtime::env::Instant;
 
 use crate::raft::types::Vote;
 
-pub struct Lease {
+pub(super) struct Lease {
     length: Duration,
     state: Mutex<State>,
 }

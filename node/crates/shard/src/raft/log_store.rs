@@ -31,7 +31,7 @@ const CHUNK_BYTES: Size = Size::new("replication chunk", 1 << 20, 500);
 const QUEUE_FULL_BACKOFF: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
-pub struct LogStore {
+pub(super) struct LogStore {
     storage: Arc<Storage>,
     repairer: Arc<Repairer>,
     /// Appends that must be flushed before openraft hears of them, and are not yet.

@@ -40,14 +40,14 @@ pub struct Follower {
 
 /// A leader's latest membership, which is committed.
 #[derive(Clone, PartialEq)]
-pub struct SettledMembership {
+pub(crate) struct SettledMembership {
     pub membership: stored::Membership,
     /// Tells it from an equal membership of another time.
     entry: Option<LogId>,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum MembershipChange {
+pub(crate) enum MembershipChange {
     AddLearner(Member),
     UpdateAddresses(Member),
     RemoveLearners(BTreeSet<u64>),

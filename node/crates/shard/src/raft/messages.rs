@@ -10,16 +10,16 @@ use crate::peer_api;
 use crate::raft::convert::{self, id_from_stored, id_to_stored};
 use crate::raft::types::{AppendAnswer, Types, Vote};
 
-pub fn required<T>(field: Option<T>) -> Result<T, Status> {
+pub(super) fn required<T>(field: Option<T>) -> Result<T, Status> {
     field.ok_or_else(|| Status::invalid_argument("a peer's message lacks a field"))
 }
 
-pub fn vote_to_wire(vote: Vote) -> peer_api::Vote {
+pub(super) fn vote_to_wire(vote: Vote) -> peer_api::Vote {
     let raftlog_core::Vote { term, candidate, won } = convert::vote_to_core(vote);
     peer_api::Vote { term, candidate, won }
 }
 
-pub fn required_vote(vote: Option<peer_api::Vote>) -> Result<Vote, Status> {
+pub(super) fn required_vote(vote: Option<peer_api::Vote>) -> Result<Vote, Status> {
     required(vote).map(vote_from_wire)
 }
 
@@ -40,7 +40,7 @@ impl From<VoteRequest<Types>> for peer_api::VoteRequest {
 
 impl peer_api::VoteRequest {
     /// Without `leadership_transfer`, which `election.rs` deals with.
-    pub fn into_raft(self) -> Result<VoteRequest<Types>, Status> {
+    pub(super) fn into_raft(self) -> Result<VoteRequest<Types>, Status> {
         Ok(VoteRequest::new(required_vote(self.vote)?, self.last.map(id_from_stored)))
     }
 }
@@ -53,7 +53,7 @@ impl From<VoteResponse<Types>> for peer_api::VoteResponse {
 }
 
 impl peer_api::VoteResponse {
-    pub fn into_raft(self) -> Result<VoteResponse<Types>, Status> {
+    pub(super) fn into_raft(self) -> Result<VoteResponse<Types>, Status> {
         Ok(VoteResponse::new(
             required_vote(self.vote)?,
             self.last.map(id_from_stored),
@@ -63,7 +63,7 @@ impl peer_api::VoteResponse {
 }
 
 impl peer_api::AppendEntries {
-    pub fn new(request: AppendEntriesRequest<Types>, flush: Flush) -> Self {
+    pub(super) fn new(request: AppendEntriesRequest<Types>, flush: Flush) -> Self {
         let lazy = match flush {
             Flush::Now => None,
             Flush::Lazily(LazyFlush { interval, min_bytes, max_delay }) => {
@@ -87,7 +87,7 @@ impl peer_api::AppendEntries {
         }
     }
 
-    pub fn into_raft(self) -> Result<AppendEntriesRequest<Types>, Status> {
+    pub(super) fn into_raft(self) -> Result<AppendEntriesRequest<Types>, Status> {
         let flush = self.lazy.map_or(Flush::Now, |lazy| {
             let [interval, max_delay] =
                 [lazy.interval_us, lazy.max_delay_us].map(Duration::from_micros);
@@ -120,7 +120,7 @@ impl From<AppendAnswer> for peer_api::AppendResult {
 }
 
 impl peer_api::AppendResult {
-    pub fn into_raft(self) -> AppendAnswer {
+    pub(super) fn into_raft(self) -> AppendAnswer {
         match (self.higher.map(vote_from_wire), self.conflict) {
             (Some(higher), _) => Err(AppendError::HigherVote(higher)),
             (_, Some(id)) => Err(AppendError::Conflict { log_id: id_from_stored(id), hint: None }),

@@ -40,7 +40,7 @@ mod replay;
 mod state_machine;
 #[cfg(test)]
 mod tests;
-pub mod tracker;
+pub(crate) mod tracker;
 mod types;
 
 use std::sync::Arc;
@@ -51,12 +51,13 @@ use bytes::Bytes;
 use confirmations::Confirmations;
 use contact::Contacts;
 pub use force_new_cluster::make_sole_voter;
-pub use handlers::ConsensusService;
+pub(crate) use handlers::ConsensusService;
 use leader::LeaderHint;
 pub use leader::{Leader, LeaderState};
 use lease::Lease;
 use log_store::LogStore;
-pub use members::{Follower, MembershipChange, Report, SettledMembership};
+pub use members::{Follower, Report};
+pub(crate) use members::{MembershipChange, SettledMembership};
 use openraft::SnapshotPolicy;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
@@ -96,7 +97,7 @@ fn config(timing: &Timing) -> openraft::Config {
 }
 
 /// This node's part in one Raft group.
-pub struct Replica {
+pub(crate) struct Replica {
     raft: Raft,
     store: Arc<Store>,
     repairer: Arc<Repairer>,

@@ -19,11 +19,11 @@ use crate::raft::confirmations::{Confirmations, Stamp};
 use crate::raft::contact::Contacts;
 use crate::raft::types::{AppendAnswer, Types};
 
-pub type AppendResult = Result<AppendAnswer, RPCError<Types>>;
-pub type Results<'a> = BoxStream<'a, AppendResult>;
+pub(super) type AppendResult = Result<AppendAnswer, RPCError<Types>>;
+pub(super) type Results<'a> = BoxStream<'a, AppendResult>;
 
 #[derive(Clone)]
-pub struct Network {
+pub(super) struct Network {
     pub peers: Arc<Peers>,
     pub storage: Arc<Storage>,
     pub confirmations: Arc<Confirmations>,
@@ -46,12 +46,12 @@ impl Network {
     }
 }
 
-pub fn unreachable(status: Status) -> RPCError<Types> {
+pub(super) fn unreachable(status: Status) -> RPCError<Types> {
     Unreachable::new(&status).into()
 }
 
 /// openraft names a time limit for each call, but never ends one.
-pub async fn within<T>(
+pub(super) async fn within<T>(
     limit: Duration,
     call: impl Future<Output = Result<T, RPCError<Types>>>,
 ) -> Result<T, RPCError<Types>> {

@@ -36,7 +36,7 @@ struct Pipeline<'a, S> {
     held: Option<(AppendEntriesRequest<Types>, Instant)>,
 }
 
-pub async fn open<'a, S>(
+pub(super) async fn open<'a, S>(
     peer: &Peer,
     network: &'a Network,
     requests: S,

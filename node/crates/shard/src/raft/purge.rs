@@ -16,7 +16,7 @@ use crate::raft::{Replica, replay};
 
 const PURGE_INTERVAL: Duration = Duration::from_millis(250);
 
-pub async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogIndex>) {
+pub(super) async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogIndex>) {
     let store = &replica.store;
     let mut applied = store.applied.subscribe();
     // The last entry of the snapshot that this task adopted last.

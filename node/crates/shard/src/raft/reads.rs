@@ -19,7 +19,7 @@ use crate::raft::leader::Leader;
 const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub struct SharedProbes {
+pub(super) struct SharedProbes {
     begun: AtomicU64,
     /// Held by the read that runs a round for all.
     running: Mutex<()>,

@@ -17,7 +17,7 @@ use crate::raft::state_machine::Capture;
 use crate::raft::types::SnapshotMeta;
 
 /// The checkpoint that ends with `target`, which must be committed and flushed. Blocks.
-pub fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> {
+pub(super) fn checkpoint_at(storage: &Storage, target: LogIndex) -> Result<Checkpoint> {
     let snapshot = Checkpoint::decode(storage.checkpoints.snapshot()?.unwrap_or_default())?;
     let first = next_entry(&snapshot);
     let SnapshotMeta { last_log_id: mut last, last_membership: mut membership } =

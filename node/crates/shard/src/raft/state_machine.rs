@@ -26,7 +26,7 @@ use crate::raft::types::{LogId, Snapshot, SnapshotMeta, StoredMembership, Types}
 const RUN_BATCHES: Size = Size::new("index run", 128 << 10, 20);
 const DISK_FULL_BACKOFF: Duration = Duration::from_secs(1);
 
-pub struct StateMachine {
+pub(super) struct StateMachine {
     store: Arc<Store>,
     last: Option<LogId>,
     membership: StoredMembership,
@@ -35,7 +35,7 @@ pub struct StateMachine {
 }
 
 /// All that the entries up to one add up to. Taking it copies next to nothing.
-pub struct Capture {
+pub(super) struct Capture {
     pub last: Option<LogId>,
     pub membership: StoredMembership,
     pub state: ShardState,
@@ -194,7 +194,7 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 }
 
-pub struct SnapshotBuilder {
+pub(super) struct SnapshotBuilder {
     store: Arc<Store>,
     /// `None` for the snapshot that is stored already.
     capture: Option<Capture>,
@@ -223,6 +223,6 @@ async fn stored_snapshot(store: &Store) -> io::Result<Option<Snapshot>> {
 }
 
 /// Decodes the whole state, which may be megabytes.
-pub fn decode_snapshot(encoded: Bytes) -> io::Result<Snapshot> {
+pub(super) fn decode_snapshot(encoded: Bytes) -> io::Result<Snapshot> {
     Ok(Snapshot { meta: meta_of(&Checkpoint::decode(encoded.clone())?)?, snapshot: encoded })
 }

@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 /// Why a proposal will never complete here.
 #[derive(Clone, Debug)]
-pub enum Abort {
+pub(crate) enum Abort {
     /// Raft turned it away before it got an index, because this node does not lead.
     NotLeader,
     /// The same, because no majority has answered this leader lately.
@@ -31,7 +31,7 @@ pub enum Abort {
 }
 
 #[derive(Clone, Debug)]
-pub struct StageTimes {
+pub(crate) struct StageTimes {
     pub arrived: Instant,
     /// When it went to Raft, which is later if it had to wait for room or for a leader.
     submitted: Instant,
@@ -95,7 +95,7 @@ impl StageTimes {
     }
 }
 
-pub struct ProposalTracker {
+pub(crate) struct ProposalTracker {
     marks: Mutex<StageTimes>,
     settled: Notify,
     /// The request's bytes count as in flight until they are flushed, even if its caller gives up.

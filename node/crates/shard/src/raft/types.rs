@@ -15,7 +15,7 @@ use raftlog_state::Applied;
 use crate::raft::tracker::{Abort, ProposalTracker};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Types;
+pub(super) struct Types;
 
 impl openraft::RaftTypeConfig for Types {
     type D = EntryBody;
@@ -36,20 +36,20 @@ impl openraft::RaftTypeConfig for Types {
 }
 
 /// A follower's answer to entries or to a heartbeat.
-pub type AppendAnswer = openraft::raft::AppendResult<Types>;
-pub type Entry = alias::EntryOf<Types>;
-pub type LeaderId = alias::LeaderIdOf<Types>;
-pub type LogId = alias::LogIdOf<Types>;
-pub type Vote = alias::VoteOf<Types>;
-pub type Membership = openraft::Membership<u64, NodeInfo>;
-pub type StoredMembership = alias::StoredMembershipOf<Types>;
+pub(super) type AppendAnswer = openraft::raft::AppendResult<Types>;
+pub(super) type Entry = alias::EntryOf<Types>;
+pub(super) type LeaderId = alias::LeaderIdOf<Types>;
+pub(super) type LogId = alias::LogIdOf<Types>;
+pub(super) type Vote = alias::VoteOf<Types>;
+pub(super) type Membership = openraft::Membership<u64, NodeInfo>;
+pub(super) type StoredMembership = alias::StoredMembershipOf<Types>;
 /// Its data is an encoded `stored.Checkpoint`.
-pub type Snapshot = alias::SnapshotOf<Types, Bytes>;
-pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+pub(super) type Snapshot = alias::SnapshotOf<Types, Bytes>;
+pub(super) type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 
 /// A member, apart from its node id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeInfo {
+pub(super) struct NodeInfo {
     pub name: String,
     pub peer_address: String,
     pub client_address: String,
@@ -57,7 +57,7 @@ pub struct NodeInfo {
 
 /// An entry's body, exactly as it is stored and replicated.
 #[derive(Clone)]
-pub struct EntryBody {
+pub(super) struct EntryBody {
     pub body: Bytes,
     /// How the leader wants it flushed. It matters only on the way into a log.
     pub flush: Flush,
@@ -78,7 +78,7 @@ impl fmt::Debug for EntryBody {
 }
 
 /// Leaves Raft's marks on a tracker. openraft wants it generic, hence the function pointer.
-pub struct TrackerResponder<T> {
+pub(super) struct TrackerResponder<T> {
     /// `None` once it has been completed.
     tracker: Option<Arc<ProposalTracker>>,
     complete: fn(&ProposalTracker, T),

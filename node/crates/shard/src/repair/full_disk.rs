@@ -11,7 +11,7 @@ use raftlog_runtime::exit::Exit;
 use crate::peer_api::FetchRequest;
 use crate::repair::Repairer;
 
-pub async fn free_a_full_disk(repairer: Arc<Repairer>) {
+pub(crate) async fn free_a_full_disk(repairer: Arc<Repairer>) {
     let storage = &repairer.storage;
     loop {
         storage.until_stuck_for_space().await;

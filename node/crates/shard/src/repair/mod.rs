@@ -25,21 +25,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-pub use full_disk::free_a_full_disk;
+pub(crate) use full_disk::free_a_full_disk;
 use parking_lot::Mutex;
 use raftlog_core::{Entry, Error, LogIndex, Rewrite, SegmentReader};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::exit::Exit;
 use raftlog_store::{Storage, Store};
-pub use scrub::scrub;
-pub use watch::watch_files;
+pub(crate) use scrub::scrub;
+pub(crate) use watch::watch_files;
 
 use crate::peers::Peers;
 
 const RETRY_BACKOFF: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Unrepaired {
+pub(crate) enum Unrepaired {
     #[error("{0}. No other node has a good copy: keep this folder, and restore from a backup")]
     NoCopy(Error),
     #[error("{0}. Waiting for a good copy from {1}")]
@@ -84,20 +84,20 @@ impl Repairer {
         })
     }
 
-    pub fn has_unrepaired_damage(&self) -> bool {
+    pub(crate) fn has_unrepaired_damage(&self) -> bool {
         let mut unrepaired = self.unrepaired.lock();
         unrepaired.retain(|&start| self.storage.log.segment_start(start) == Some(start));
         !unrepaired.is_empty()
     }
 
     /// From now on only Raft may truncate the log.
-    pub fn raft_has_started(&self) {
+    pub(crate) fn raft_has_started(&self) {
         self.raft_runs.store(true, Ordering::Relaxed);
     }
 
     /// Reads entries that the shard cannot do without. It waits for as long as a good copy may
     /// come, and ends the process if none can.
-    pub async fn read(
+    pub(crate) async fn read(
         self: &Arc<Self>,
         range: Range<LogIndex>,
         max_bytes: usize,
@@ -127,12 +127,15 @@ impl Repairer {
     }
 
     /// As [`Repairer::read`], for one entry. `None` if the log does not hold it.
-    pub async fn entry(self: &Arc<Self>, index: LogIndex) -> Result<Option<Entry>, Unrepaired> {
+    pub(crate) async fn entry(
+        self: &Arc<Self>,
+        index: LogIndex,
+    ) -> Result<Option<Entry>, Unrepaired> {
         Ok(self.read(index..index.next(), usize::MAX).await?.pop())
     }
 
     /// Makes one attempt at the segment that holds `index`. It goes on if the caller gives up.
-    pub async fn repair(self: &Arc<Self>, index: LogIndex) -> Result<(), Unrepaired> {
+    pub(crate) async fn repair(self: &Arc<Self>, index: LogIndex) -> Result<(), Unrepaired> {
         let repairer = self.clone();
         let attempt = self.storage.env.spawn(async move { repairer.repair_in_turn(index).await });
         attempt.await.ok().flatten().unwrap_or(Err(Error::Closed.into()))
@@ -234,7 +237,7 @@ impl Repairer {
 
 /// Acts on a failed read of the index. The index can be rebuilt only by applying the log again, so
 /// its damaged run is deleted and the shard is reopened.
-pub async fn rebuild_index(store: &Arc<Store>, error: Error) {
+pub(crate) async fn rebuild_index(store: &Arc<Store>, error: Error) {
     let storage = &store.storage;
     let exit = &storage.exit;
     if !error.is_damage() {

@@ -18,7 +18,7 @@ const OVERHEAD_BYTES: u64 = 48;
 const FIRST_RETRY_BACKOFF: Duration = Duration::from_secs(2);
 const MAX_RETRY_BACKOFF: Duration = Duration::from_secs(60);
 
-pub async fn scrub(repairer: Arc<Repairer>, store: Arc<Store>, settings: Scrub) {
+pub(crate) async fn scrub(repairer: Arc<Repairer>, store: Arc<Store>, settings: Scrub) {
     let mut scrubber = Scrubber { repairer, store, settings, waiting: Vec::new() };
     let Err(error) = scrubber.run().await;
     scrubber.store.storage.exit.fail(error);

@@ -16,7 +16,7 @@ use crate::repair::Repairer;
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const FAILED_REPAIR_BACKOFF: Duration = Duration::from_secs(10);
 
-pub async fn watch_files(repairer: Arc<Repairer>) {
+pub(crate) async fn watch_files(repairer: Arc<Repairer>) {
     let storage = &repairer.storage;
     // A task of its own, so that the checks go on during a long repair.
     let mut repairing: Option<JoinHandle<_>> = None;

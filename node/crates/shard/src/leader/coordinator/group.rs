@@ -36,7 +36,7 @@ const CUTBACK_LIFETIME: Duration = Duration::from_secs(5 * 60);
 const FIRST_REBALANCE_DELAY: Duration = Duration::from_millis(500);
 /// How many bytes a group may hold.
 #[derive(Clone, Copy)]
-pub struct Capacity {
+pub(super) struct Capacity {
     /// With a new member.
     pub for_newcomers: usize,
     /// When its members' subscriptions or assignments grow.
@@ -66,7 +66,7 @@ enum Phase {
     Stable,
 }
 
-pub struct Group {
+pub(super) struct Group {
     /// Without its members.
     generation: Generation,
     phase: Phase,

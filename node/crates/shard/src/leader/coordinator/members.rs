@@ -16,29 +16,29 @@ use tokio::sync::oneshot;
 use crate::peer_api::{GroupAnswer, GroupRefusal, MemberIdentity};
 
 /// What a member takes in memory, beyond its encoded size. The same again for each of its protocols.
-pub const OVERHEAD_BYTES: usize = 128;
+pub(super) const OVERHEAD_BYTES: usize = 128;
 
-pub type Waiter = oneshot::Sender<GroupAnswer>;
-pub type Wait = oneshot::Receiver<GroupAnswer>;
+pub(super) type Waiter = oneshot::Sender<GroupAnswer>;
+pub(super) type Wait = oneshot::Receiver<GroupAnswer>;
 
-pub struct Member {
+pub(super) struct Member {
     pub stored: GroupMember,
     pub heard_at: Instant,
     /// Its join or its sync, whichever the phase waits for. Its session does not expire meanwhile.
     pub waiter: Option<Waiter>,
 }
 
-pub fn answered_at_once(answer: GroupAnswer) -> Wait {
+pub(super) fn answered_at_once(answer: GroupAnswer) -> Wait {
     let (waiter, wait) = oneshot::channel();
     waiter.send(answer).ok();
     wait
 }
 
-pub fn millis(count: u32) -> Duration {
+pub(super) fn millis(count: u32) -> Duration {
     Duration::from_millis(count.into())
 }
 
-pub fn bytes_in_memory(member: &GroupMember) -> usize {
+pub(super) fn bytes_in_memory(member: &GroupMember) -> usize {
     member.encoded_len() + OVERHEAD_BYTES * (1 + member.protocols.len())
 }
 
@@ -64,12 +64,15 @@ impl Member {
     }
 }
 
-pub fn slot_of_instance(members: &[Member], identity: &MemberIdentity) -> Option<usize> {
+pub(super) fn slot_of_instance(members: &[Member], identity: &MemberIdentity) -> Option<usize> {
     let is_it = |member: &Member| member.stored.instance_id == identity.instance_id;
     identity.instance_id.as_ref().and_then(|_| members.iter().position(is_it))
 }
 
-pub fn slot_of(members: &[Member], identity: &MemberIdentity) -> Result<usize, GroupRefusal> {
+pub(super) fn slot_of(
+    members: &[Member],
+    identity: &MemberIdentity,
+) -> Result<usize, GroupRefusal> {
     let slot = members.iter().position(|member| member.stored.id == identity.member_id);
     if identity.instance_id.is_none() {
         return slot.ok_or(GroupRefusal::UnknownMember);
@@ -79,7 +82,7 @@ pub fn slot_of(members: &[Member], identity: &MemberIdentity) -> Result<usize, G
 }
 
 /// Each member votes for its favourite among the protocols that all have.
-pub fn elect_protocol(members: &[Member]) -> String {
+pub(super) fn elect_protocol(members: &[Member]) -> String {
     let names = members.iter().take(1).flat_map(|it| &it.stored.protocols).map(|it| &it.name);
     let common =
         Vec::from_iter(names.filter(|name| members.iter().all(|it| it.protocol(name).is_some())));
@@ -91,7 +94,7 @@ pub fn elect_protocol(members: &[Member]) -> String {
 }
 
 /// How many of the oldest members fit in `bytes` with these assignments.
-pub fn count_fitting(
+pub(super) fn count_fitting(
     members: &[Member],
     assignments: &HashMap<String, Bytes>,
     bytes: usize,

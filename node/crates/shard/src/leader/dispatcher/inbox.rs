@@ -50,7 +50,7 @@ struct Inbox {
 
 /// The inboxes of the dispatchers that run, by their subscriptions' ids.
 #[derive(Default)]
-pub struct Dispatchers(Mutex<BTreeMap<u32, Inbox>>);
+pub(crate) struct Dispatchers(Mutex<BTreeMap<u32, Inbox>>);
 
 impl Dispatchers {
     /// Returns what wakes the dispatcher, if that has yet to be started.

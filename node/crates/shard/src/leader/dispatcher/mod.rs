@@ -22,7 +22,6 @@ use raftlog_runtime::error::Error;
 use raftlog_store::queue::LeaseLimits;
 use task::Dispatcher;
 pub use task::OVERTIME;
-pub use token::TokenSigner;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 

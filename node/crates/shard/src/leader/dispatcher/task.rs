@@ -45,7 +45,7 @@ const PAUSE_AFTER_WRONG_GUESS: Duration = Duration::from_millis(200);
 const DRAFT_LIFETIME: Duration = Duration::from_secs(5);
 const DEAD_LETTER_BACKOFF: Duration = Duration::from_secs(1);
 
-pub(crate) struct Dispatcher {
+pub(super) struct Dispatcher {
     leadership: Arc<Leadership>,
     shard: Arc<Shard>,
     id: u32,

@@ -11,7 +11,7 @@ use crate::output::say;
 /// A suggestion is not worth a long wait.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The next step after an error that comes with none of its own.
+/// The next step after an error that comes with no advice of its own.
 pub fn next_step(error: &anyhow::Error) -> &'static str {
     let cause = error.downcast_ref().map(|error| match error {
         Error::TimedOut { last, .. } => last,
@@ -60,52 +60,57 @@ fn after_refusal(reason: Reason) -> &'static str {
     }
 }
 
-/// The name that the command was probably meant for, if it failed for one that does not exist.
+/// The name that the command was probably meant for, if it failed for a name that does not exist.
 pub async fn meant_name(
     client: Client,
     arguments: &ArgMatches,
     error: &anyhow::Error,
 ) -> Option<String> {
-    let arguments = std::iter::successors(Some(arguments), |it| Some(it.subcommand()?.1)).last()?;
+    let mut arguments = arguments;
+    while let Some((_, of_subcommand)) = arguments.subcommand() {
+        arguments = of_subcommand;
+    }
     let given = |id| arguments.try_get_one::<String>(id).ok().flatten();
     let client = client.with_timeout(LOOKUP_TIMEOUT);
     let topic = given("topic").or(given("name"));
-    let (wrong, names): (_, Vec<String>) = match error.downcast_ref::<Error>()?.reason()? {
-        Reason::TopicNotFound => return meant_topic(&client, topic?).await,
+    let other_than =
+        |wrong: &str, names: Vec<String>| nearest(wrong, names).filter(|name| name != wrong);
+    match error.downcast_ref::<Error>()?.reason()? {
+        Reason::TopicNotFound => meant_topic(&client, topic?).await,
         Reason::SubscriptionNotFound => {
             if let Some(topic) = meant_topic(&client, topic?).await {
                 return Some(topic);
             }
-            let all = client.subscriptions(topic.map(String::as_str)).await.ok()?;
-            (
-                given("subscription")?,
-                all.into_iter().filter_map(|it| Some(it.settings?.name)).collect(),
-            )
+            let subscriptions = client.subscriptions(topic.map(String::as_str)).await.ok()?;
+            let names =
+                subscriptions.into_iter().filter_map(|details| Some(details.settings?.name));
+            other_than(given("subscription")?, names.collect())
         }
         Reason::GroupNotFound => {
-            (given("group")?, client.groups().await.ok()?.into_iter().map(|it| it.group).collect())
+            let wrong = given("group")?;
+            let positions = client.groups().await.ok()?;
+            other_than(wrong, positions.into_iter().map(|position| position.group).collect())
         }
         Reason::MemberNotFound => {
-            (given("name")?, client.members().await.ok()?.into_iter().map(|it| it.name).collect())
+            let wrong = given("name")?;
+            let members = client.members().await.ok()?;
+            other_than(wrong, members.into_iter().map(|member| member.name).collect())
         }
-        _ => return None,
-    };
-    nearest(wrong, names).filter(|name| name != wrong)
+        _ => None,
+    }
 }
 
 async fn meant_topic(client: &Client, wrong: &str) -> Option<String> {
-    let names = Vec::from_iter(client.topics().await.ok()?.into_iter().map(|it| it.name));
+    let names = Vec::from_iter(client.topics().await.ok()?.into_iter().map(|topic| topic.name));
     nearest(wrong, &names).filter(|_| names.iter().all(|name| name != wrong)).cloned()
 }
 
-/// For a command that waits for its topic, where a slip would look like a quiet topic. It never ends.
+/// Says so if the topic does not exist, since a typo would look like a quiet topic to a command that
+/// waits. Never returns, so that it can run in a `select!` beside the command.
 pub async fn tell_if_missing(client: Client, topic: &str) {
     let client = client.with_timeout(LOOKUP_TIMEOUT);
-    if client
-        .describe_topic(topic)
-        .await
-        .is_err_and(|it| it.reason() == Some(Reason::TopicNotFound))
-    {
+    let described = client.describe_topic(topic).await;
+    if described.is_err_and(|error| error.reason() == Some(Reason::TopicNotFound)) {
         let meant = meant_topic(&client, topic).await;
         say!("waiting for topic {topic:?}, which does not exist yet{}", question(meant));
     }

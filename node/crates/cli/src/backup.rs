@@ -39,15 +39,19 @@ pub async fn run(client: Client, Options { file, consent }: Options) -> Result<(
             .map_err(|error| anyhow!("the backup is not whole: {error:#}"));
         return report.map(|report| say!("{report}"));
     }
-    let is_other = file.metadata().is_ok_and(|it| !it.is_file());
-    ensure!(!is_other, "{name} is not a plain file: give a file's name, or - for standard output");
+    let is_special = file.metadata().is_ok_and(|metadata| !metadata.is_file());
+    ensure!(
+        !is_special,
+        "{name} is not a plain file: give a file's name, or - for standard output"
+    );
     if let Some(bytes) = size_unless_backup(&file) {
         say!("This replaces {name}, which has {} and is not a backup.", ByteSize(bytes));
         consent.confirm().await?;
     }
-    let folder = file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder =
+        file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let cannot_write = || format!("cannot write {name}");
-    // It is private to its owner, and is deleted on any failure.
+    // The draft is private to its owner, and is deleted on any failure.
     let draft = tempfile::Builder::new().prefix(".raftlog-backup").tempfile_in(folder);
     let draft = draft.with_context(cannot_write)?;
     let interrupted = stop_signal()?;
@@ -63,15 +67,18 @@ pub async fn run(client: Client, Options { file, consent }: Options) -> Result<(
     Ok(())
 }
 
-/// `None` if there is nothing to lose but an earlier backup. Blocks.
+/// The size of a file that a backup would replace. `None` if the file is missing, is empty or is an
+/// earlier backup. Blocks.
 fn size_unless_backup(path: &Path) -> Option<u64> {
     let bytes = path.metadata().ok()?.len();
     let is_backup = File::open(path).is_ok_and(|file| Reader::new(file, path).is_ok());
     (bytes > 0 && !is_backup).then_some(bytes)
 }
 
+/// Writes the backup to `output` while parsing it, and returns a summary for the user.
 async fn copy(client: &Client, output: impl Write + Send + 'static) -> Result<String> {
-    let (backup, progress) = (client.backup().await?, byte_progress(None)?);
+    let backup = client.backup().await?;
+    let progress = byte_progress(None)?;
     let mut tee = Tee {
         backup,
         output,
@@ -100,7 +107,7 @@ struct Tee<W> {
     progress: ProgressBar,
     runtime: Handle,
     chunk: Bytes,
-    /// Why it ended early.
+    /// Why the stream ended early. The parser sees only an end of file.
     failure: Option<anyhow::Error>,
 }
 

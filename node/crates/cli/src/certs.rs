@@ -1,6 +1,6 @@
 //! `raftlog certs`: a certificate authority, the nodes' certificates, and a first token.
 //!
-//! Run again, it keeps the authority and the tokens, and so adds or renews nodes.
+//! A second run keeps the authority and the tokens, and so adds or renews nodes.
 
 use std::collections::BTreeMap;
 use std::fs::{DirBuilder, Permissions};
@@ -65,13 +65,14 @@ pub fn run(Options { out, days, nodes }: Options) -> Result<()> {
         .with_context(|| format!("cannot create {}", out.display()))?;
     let authority = authority(&out)?;
     let mut hosts_by_name = BTreeMap::<String, Vec<String>>::new();
-    nodes
-        .into_iter()
-        .for_each(|(name, hosts)| hosts_by_name.entry(name).or_default().extend(hosts));
+    for (name, hosts) in nodes {
+        hosts_by_name.entry(name).or_default().extend(hosts);
+    }
     for (name, mut hosts) in hosts_by_name {
         say!("{name}.pem and {name}.key are for {}, for {days} days", hosts.join(", "));
         hosts.extend(["localhost", "127.0.0.1", "::1", PEER_NAME].map(String::from));
-        let (mut params, key) = (params(&name, hosts, days)?, KeyPair::generate()?);
+        let mut params = params(&name, hosts, days)?;
+        let key = KeyPair::generate()?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ServerAuth, ClientAuth];
         params.use_authority_key_identifier_extension = true;
@@ -79,16 +80,7 @@ pub fn run(Options { out, days, nodes }: Options) -> Result<()> {
         write(&out, &format!("{name}.pem"), &params.signed_by(&key, &authority)?.pem(), PUBLIC)?;
     }
     if !out.join("tokens.toml").exists() {
-        let secret = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
-        write(&out, "admin.token", &format!("{secret}\n"), PRIVATE)?;
-        let rights = "append = [\"\"]\nread = [\"\"]\nadmin = true";
-        write(
-            &out,
-            "tokens.toml",
-            &format!("[[token]]\nname = \"admin\"\nsecret = \"{secret}\"\n{rights}\n"),
-            PRIVATE,
-        )?;
-        say!("tokens.toml has one token, admin.token, with every right");
+        write_first_token(&out)?;
     }
     say!(
         "Give each node its two files, ca.pem and tokens.toml. Keep {} away from them.",
@@ -97,46 +89,68 @@ pub fn run(Options { out, days, nodes }: Options) -> Result<()> {
     Ok(())
 }
 
+fn write_first_token(out: &Path) -> Result<()> {
+    let secret = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
+    write(out, "admin.token", &format!("{secret}\n"), PRIVATE)?;
+    let rights = "append = [\"\"]\nread = [\"\"]\nadmin = true";
+    let tokens = format!("[[token]]\nname = \"admin\"\nsecret = \"{secret}\"\n{rights}\n");
+    write(out, "tokens.toml", &tokens, PRIVATE)?;
+    say!("tokens.toml has one token, admin.token, with every right");
+    Ok(())
+}
+
 fn params(name: &str, hosts: Vec<String>, days: u32) -> Result<CertificateParams> {
-    let (mut params, now) = (CertificateParams::new(hosts)?, SystemTime::now());
+    let mut params = CertificateParams::new(hosts)?;
+    let now = SystemTime::now();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     // A day early, for clocks that are behind.
-    (params.not_before, params.not_after) = ((now - DAY).into(), (now + DAY * days).into());
+    params.not_before = (now - DAY).into();
+    params.not_after = (now + DAY * days).into();
     Ok(params)
 }
 
+/// The certificate authority in `out`, which is made if there is none.
 fn authority(out: &Path) -> Result<Issuer<'static, KeyPair>> {
-    let [cert, key] = ["ca.pem", "ca.key"].map(|name| out.join(name));
+    let cert = out.join("ca.pem");
+    let key = out.join("ca.key");
     if cert.exists() {
         ensure!(
             key.exists(),
             "signing takes the authority's key: put it back at {}",
             key.display()
         );
-        let read = |path: &Path| {
-            read_text(path).with_context(|| format!("cannot read {}", path.display()))
-        };
-        let key = KeyPair::from_pem(&read(&key)?)
-            .with_context(|| format!("cannot use {}", key.display()))?;
-        // While an authority is being replaced, the file holds two.
-        let pem = read(&cert)?;
-        let is_its_own =
-            |der: &CertificateDer<'_>| memchr::memmem::find(der, key.public_key_raw()).is_some();
-        let own = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().find(is_its_own);
-        let own =
-            own.with_context(|| format!("no certificate in {} goes with ca.key", cert.display()))?;
-        return Issuer::from_ca_cert_der(&own, key)
-            .with_context(|| format!("cannot use {}", cert.display()));
+        return load_authority(&cert, &key);
     }
     ensure!(
         !key.exists(),
         "{} is there without ca.pem: put that back, or give another --out",
         key.display()
     );
+    create_authority(out)
+}
+
+fn load_authority(cert: &Path, key: &Path) -> Result<Issuer<'static, KeyPair>> {
+    let read =
+        |path: &Path| read_text(path).with_context(|| format!("cannot read {}", path.display()));
+    let key =
+        KeyPair::from_pem(&read(key)?).with_context(|| format!("cannot use {}", key.display()))?;
+    // While an authority is being replaced, the file holds two certificates.
+    let pem = read(cert)?;
+    let has_the_key =
+        |der: &CertificateDer<'_>| memchr::memmem::find(der, key.public_key_raw()).is_some();
+    let own = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().find(has_the_key);
+    let own =
+        own.with_context(|| format!("no certificate in {} goes with ca.key", cert.display()))?;
+    Issuer::from_ca_cert_der(&own, key).with_context(|| format!("cannot use {}", cert.display()))
+}
+
+fn create_authority(out: &Path) -> Result<Issuer<'static, KeyPair>> {
     let name = format!("raftlog CA {:08x}", rand::random::<u32>());
-    let (mut params, key) = (params(&name, Vec::new(), CA_DAYS)?, KeyPair::generate()?);
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    let mut params = params(&name, Vec::new(), CA_DAYS)?;
+    let key = KeyPair::generate()?;
+    let max_intermediates = 0;
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(max_intermediates));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     write(out, "ca.key", &key.serialize_pem(), PRIVATE)?;
     write(out, "ca.pem", &params.self_signed(&key)?.pem(), PUBLIC)?;

@@ -15,19 +15,24 @@ use crate::output::{byte_progress, say};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
-/// A member that has not answered for so long is down, and one that gets no further is stuck.
+/// A member that has not answered for so long is down.
 const DOWN_AFTER: Duration = Duration::from_secs(3);
+/// A member that answers, but has got no further for so long, is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 pub async fn run(client: Client) -> Result<()> {
     let before = client.describe_cleaning(None).await?;
-    let (log, live) = (ByteSize(before.remaining_bytes), ByteSize(before.live_bytes.unwrap_or(0)));
+    let log = ByteSize(before.remaining_bytes);
+    let live = ByteSize(before.live_bytes.unwrap_or(0));
     say!("cleaning {log} of log, which copies at most {live}");
     check_room(&before, "nothing was begun")?;
-    let (goal, began) = (client.start_cleaning().await?, Instant::now());
+    let goal = client.start_cleaning().await?;
+    let began = Instant::now();
 
     let bar = byte_progress(Some(before.remaining_bytes))?;
-    let (mut members, mut reported_at, mut had_room_at) = (Members::default(), began, began);
+    let mut tracker = ProgressTracker::default();
+    let mut reported_at = began;
+    let mut had_room_at = began;
     let members = loop {
         tokio::time::sleep(POLL_INTERVAL).await;
         let now = match client.describe_cleaning(Some(goal)).await {
@@ -43,15 +48,15 @@ pub async fn run(client: Client) -> Result<()> {
         } else if had_room_at.elapsed() >= DOWN_AFTER {
             check_room(&now, "nothing is lost, and it goes on by itself once there is")?;
         }
-        let outcome = members.classify(goal, &now);
-        if now.remaining_bytes == 0 && outcome.working.is_empty() {
-            break outcome;
+        let members = tracker.classify(goal, &now);
+        if now.remaining_bytes == 0 && members.working.is_empty() {
+            break members;
         } else if reported_at.elapsed() >= REPORT_INTERVAL
             && (bar.is_hidden() || now.remaining_bytes == 0)
         {
             reported_at = Instant::now();
             bar.suspend(|| match now.remaining_bytes {
-                0 => say!("waiting for {} to delete the old files", listed(&outcome.working)),
+                0 => say!("waiting for {} to delete the old files", listed(&members.working)),
                 bytes => say!("{} of log to go", ByteSize(bytes)),
             });
         }
@@ -71,20 +76,20 @@ pub async fn run(client: Client) -> Result<()> {
     Ok(())
 }
 
-fn check_room(cleaning: &DescribeCleaningResponse, outcome: &str) -> Result<()> {
+fn check_room(cleaning: &DescribeCleaningResponse, consequence: &str) -> Result<()> {
     ensure!(
         cleaning.short_of_room.is_empty(),
-        "there is too little room to clean on {}, which takes a free segment: {outcome}",
+        "there is too little room to clean on {}, which takes a free segment: {consequence}",
         listed(&cleaning.short_of_room)
     );
     Ok(())
 }
 
 #[derive(Default)]
-struct Members {
-    /// The last that was heard of each, and when it last got further.
+struct ProgressTracker {
+    /// By member: its latest report, and when it last got further.
     heard: BTreeMap<String, (MemberCleaning, Instant)>,
-    /// About where the moves end.
+    /// Roughly the index of the last entry in which the cleaner has moved records.
     copied_up_to: Option<u64>,
 }
 
@@ -96,16 +101,18 @@ struct MemberStates {
     stuck: Vec<String>,
 }
 
-impl Members {
+impl ProgressTracker {
     fn classify(&mut self, goal: u64, cleaning: &DescribeCleaningResponse) -> MemberStates {
         if cleaning.remaining_bytes > 0 || self.copied_up_to.is_none() {
-            self.copied_up_to = cleaning.members.iter().filter_map(|it| it.applied_index).max();
+            self.copied_up_to =
+                cleaning.members.iter().filter_map(|member| member.applied_index).max();
         }
-        let mut outcome = MemberStates::default();
+        let mut states = MemberStates::default();
         for member in &cleaning.members {
             let (last, since) =
                 self.heard.entry(member.name.clone()).or_insert((member.clone(), Instant::now()));
-            // Applying is progress only for a member that lacks moves. Others apply new appends all the time.
+            // Applying is progress only for a member that lacks moves, since every member applies new
+            // appends all the time.
             let is_catching_up =
                 member.applied_index > last.applied_index && last.applied_index < self.copied_up_to;
             let is_copying = cleaning.remaining_bytes > 0 && member.deleted_before.is_some();
@@ -114,13 +121,13 @@ impl Members {
             }
             last.clone_from(member);
             let list = match member.deleted_before {
-                Some(entry) if entry >= goal => &mut outcome.clean,
-                Some(_) if since.elapsed() >= STUCK_AFTER => &mut outcome.stuck,
-                None if since.elapsed() >= DOWN_AFTER => &mut outcome.down,
-                _ => &mut outcome.working,
+                Some(entry) if entry >= goal => &mut states.clean,
+                Some(_) if since.elapsed() >= STUCK_AFTER => &mut states.stuck,
+                None if since.elapsed() >= DOWN_AFTER => &mut states.down,
+                _ => &mut states.working,
             };
             list.push(member.name.clone());
         }
-        outcome
+        states
     }
 }

@@ -39,13 +39,14 @@ impl Connection {
         if let Some(path) = &self.ca {
             credentials = credentials.with_ca(read(path)?).context("--ca")?;
         }
-        let token = self
-            .token_file
-            .as_deref()
-            .map(read)
-            .transpose()?
-            .or(std::env::var("RAFTLOG_TOKEN").ok());
-        Ok(token.map_or(Ok(credentials.clone()), |token| credentials.with_token(&token))?)
+        let token = match &self.token_file {
+            Some(path) => Some(read(path)?),
+            None => std::env::var("RAFTLOG_TOKEN").ok(),
+        };
+        if let Some(token) = token {
+            credentials = credentials.with_token(&token)?;
+        }
+        Ok(credentials)
     }
 
     pub fn client(&self) -> Result<Client, UsageError> {

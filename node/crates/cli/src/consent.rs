@@ -1,4 +1,4 @@
-//! The one way in which a command gets leave to destroy data or settings.
+//! The one way in which a command gets permission to destroy data or settings.
 
 use std::io::{self, IsTerminal};
 
@@ -39,7 +39,7 @@ impl Consent {
         Ok(())
     }
 
-    /// The same while connections are open, whose pings must be answered.
+    /// As [`Self::confirm_offline`], but on another thread, so that open connections go on answering pings.
     pub async fn confirm(self) -> Result<()> {
         Env::os().blocking(move || self.confirm_offline()).await
     }

@@ -19,9 +19,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
 use crate::connection::DEV_ENDPOINTS;
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 use crate::signals::stop_signal;
 
+/// How far each kind of port is above the node's client port.
+const CLIENT_PORT_GAP: u16 = 0;
 const PEER_PORT_GAP: u16 = 100;
 const HTTP_PORT_GAP: u16 = 200;
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,7 +33,7 @@ struct Protocol {
     name: &'static str,
     flag: &'static str,
     port_gap: u16,
-    /// What its clients call their list of addresses, and what they part them with.
+    /// The name of the setting in which the protocol's clients list the nodes' addresses.
     setting: &'static str,
     separator: &'static str,
 }
@@ -71,15 +73,15 @@ struct Process {
     arguments: Vec<String>,
     log: PathBuf,
     child: Child,
-    /// The node stops when this closes, which it does however `dev` ends.
+    /// The node stops when this pipe closes, which happens however `dev` ends.
     _stdin: Option<tokio::process::ChildStdin>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     options.check_folder()?;
-    options.check_ports(&[0, PEER_PORT_GAP, HTTP_PORT_GAP])?;
-    let protocols =
-        Vec::from_iter(PROTOCOLS.iter().filter(|it| options.has_free_ports(it.name, it.port_gap)));
+    options.check_ports(&[CLIENT_PORT_GAP, PEER_PORT_GAP, HTTP_PORT_GAP])?;
+    let has_free_ports = |protocol: &&Protocol| options.has_free_ports(protocol);
+    let protocols = Vec::from_iter(PROTOCOLS.iter().filter(has_free_ports));
     let stop = stop_signal()?;
     let mut nodes = (0..options.nodes)
         .map(|node| options.spawn(node, &protocols))
@@ -92,15 +94,19 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 impl Options {
+    fn addresses(&self, gap: u16) -> Vec<String> {
+        (0..self.nodes).map(|node| self.address(node, gap)).collect()
+    }
+
     fn address(&self, node: u16, gap: u16) -> String {
         format!("127.0.0.1:{}", u32::from(self.port) + u32::from(gap + node))
     }
 
     /// Another protocol's ports are left out if one is taken, since a script may not know of them.
-    fn has_free_ports(&self, protocol: &str, gap: u16) -> bool {
-        let checked = self.check_ports(&[gap]);
+    fn has_free_ports(&self, protocol: &Protocol) -> bool {
+        let checked = self.check_ports(&[protocol.port_gap]);
         if let Err(error) = &checked {
-            say!("warning: running without the {protocol} ports: {error}");
+            say!("warning: running without the {} ports: {error}", protocol.name);
         }
         checked.is_ok()
     }
@@ -117,13 +123,16 @@ impl Options {
         Ok(())
     }
 
-    /// Otherwise the greeting could go to whichever cluster has the ports.
+    /// If another cluster had the ports, the greeting could go to that cluster.
     fn check_ports(&self, gaps: &[u16]) -> Result<()> {
-        for address in
-            (0..self.nodes).flat_map(|node| gaps.iter().map(move |&gap| self.address(node, gap)))
-        {
-            if let Err(error) = std::net::TcpListener::bind(&address) {
-                bail!("cannot listen on {address}: {error}. Stop what is there, or change --port");
+        for node in 0..self.nodes {
+            for &gap in gaps {
+                let address = self.address(node, gap);
+                if let Err(error) = std::net::TcpListener::bind(&address) {
+                    bail!(
+                        "cannot listen on {address}: {error}. Stop what is there, or change --port"
+                    );
+                }
             }
         }
         Ok(())
@@ -138,15 +147,17 @@ impl Options {
         let flags = [
             ("--name", name.clone()),
             ("--data-dir", data_dir.to_str().context("--dir is not UTF-8")?.to_owned()),
-            ("--listen", self.address(node, 0)),
+            ("--listen", self.address(node, CLIENT_PORT_GAP)),
             ("--peer-listen", self.address(node, PEER_PORT_GAP)),
             ("--http-listen", self.address(node, HTTP_PORT_GAP)),
             ("--cluster", (0..self.nodes).map(founder).collect::<Vec<_>>().join(",")),
         ];
-        let others = protocols.iter().map(|it| (it.flag, self.address(node, it.port_gap)));
-        let flags =
-            flags.into_iter().chain(others).flat_map(|(flag, value)| [flag.to_owned(), value]);
-        let arguments: Vec<String> = std::iter::once("serve".to_owned()).chain(flags).collect();
+        let protocol_flags =
+            protocols.iter().map(|protocol| (protocol.flag, self.address(node, protocol.port_gap)));
+        let mut arguments = vec!["serve".to_owned()];
+        for (flag, value) in flags.into_iter().chain(protocol_flags) {
+            arguments.extend([flag.to_owned(), value]);
+        }
 
         let log = self.dir.join(format!("{name}.log"));
         let log_file = File::options().create(true).append(true).open(&log);
@@ -167,12 +178,12 @@ async fn supervise(
     nodes: &mut [Process],
     protocols: &[&Protocol],
 ) -> Result<()> {
-    let endpoints: Vec<String> = (0..options.nodes).map(|node| options.address(node, 0)).collect();
+    let endpoints = options.addresses(CLIENT_PORT_GAP);
     let rows = nodes.iter().zip(&endpoints).map(|(node, address)| {
         let pid = node.child.id().unwrap_or_default().to_string();
         [node.name.clone(), pid, address.clone(), node.log.display().to_string()]
     });
-    let processes = table(["NODE", "PID", "CLIENTS", "LOG"], 4, rows);
+    let processes = table(["NODE", "PID", "CLIENTS", "LOG"], TextColumns(4), rows);
     let pids: Vec<_> = nodes.iter().map(|node| (node.name.clone(), node.child.id())).collect();
     let mut exits: FuturesUnordered<_> =
         nodes.iter_mut().map(|node| async { (node.child.wait().await, &*node) }).collect();
@@ -183,10 +194,12 @@ async fn supervise(
         Some((_, node)) = exits.next() => bail!("{} did not start: {}", node.name, node.last_error()),
     };
     let leader = pids.into_iter().find(|(name, _)| Some(name) == leader.as_ref());
-    let (page, suggestions) = (options.address(0, HTTP_PORT_GAP), suggestions(&endpoints, leader));
+    let first_node = 0;
+    let page = options.address(first_node, HTTP_PORT_GAP);
+    let suggestions = suggestions(&endpoints, leader);
     let mut ports = format!("Watch it at http://{page}/");
     for Protocol { name, port_gap, setting, separator, .. } in protocols {
-        let addresses = Vec::from_iter((0..options.nodes).map(|it| options.address(it, *port_gap)));
+        let addresses = options.addresses(*port_gap);
         ports += &format!("\n{name} clients: {setting}={}", addresses.join(separator));
     }
     print(format!("{greeting}\n\n{processes}\n\n{ports}\n\n{suggestions}"))?;
@@ -199,23 +212,21 @@ async fn supervise(
     bail!("every node has ended: start them again with `{} dev`", program())
 }
 
-/// Appends a record and reads it back. Returns what to say about it, and the leader's name.
+/// Appends a record and reads it back. Returns what to tell the user, and the leader's name.
 async fn greet(client: &Client) -> Result<(String, Option<String>)> {
     // Otherwise the timings would be those of the first election.
     client.topics().await?;
     let record = Record { value: "hello, raftlog".into(), ..Record::default() };
     let appended = client.producer("hello")?.send(record.clone()).await?.await?;
     let offset = appended.offset.context("the greeting got no offset")?;
-    let page = client.read("hello", Start::Offset(offset), 1).await?;
+    let max_records = 1;
+    let page = client.read("hello", Start::Offset(offset), max_records).await?;
     let read = page.records.into_iter().next().and_then(|stored| stored.record);
     ensure!(read.as_ref() == Some(&record), "appended {record:?}, but read back {read:?}");
 
     let stages = Stage::ALL.map(|stage| {
-        format!(
-            "{} {:.2} ms",
-            stage.name().replace('_', " "),
-            millis(stage.micros(&appended.timings))
-        )
+        let name = stage.name().replace('_', " ");
+        format!("{name} {:.2} ms", millis(stage.micros(&appended.timings)))
     });
     let stages = stages.join(", ");
     let text = format!(
@@ -226,13 +237,15 @@ async fn greet(client: &Client) -> Result<(String, Option<String>)> {
 }
 
 fn suggestions(endpoints: &[String], leader: Option<(String, Option<u32>)>) -> String {
-    let (program, endpoints) = (program(), endpoints.join(","));
+    let program = program();
+    let survives_a_failure = endpoints.len() > 2;
+    let endpoints = endpoints.join(",");
     let mut lines = vec!["Try, in another terminal:".to_owned()];
     if endpoints != DEV_ENDPOINTS {
         lines.push(format!("  export RAFTLOG_ENDPOINTS={endpoints}"));
     }
     lines.push(format!("  seq 1000 | {program} append numbers"));
-    if let Some((name, Some(pid))) = leader.filter(|_| endpoints.split(',').count() > 2) {
+    if let Some((name, Some(pid))) = leader.filter(|_| survives_a_failure) {
         lines.push(format!("  kill -9 {pid}  # {name}, the leader"));
     }
     lines.extend(["read numbers", "status", "bench"].map(|rest| format!("  {program} {rest}")));
@@ -245,6 +258,7 @@ fn program() -> String {
 }
 
 impl Process {
+    /// The error with which the node has ended, or else where to look for it.
     fn last_error(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         let error = log.lines().next_back().and_then(|line| line.strip_prefix("error: "));

@@ -2,7 +2,7 @@
 
 use clap::Command;
 
-/// Each shows in the help of every command that it names.
+/// Each example shows in the help of every command that it names.
 const EXAMPLES: &[&str] = &[
     "raftlog dev --dir /tmp/cluster",
     "raftlog serve --data-dir /var/lib/raftlog",
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_command_has_an_example_and_every_example_parses() {
+    fn every_command_has_an_example() {
         let root = crate::command();
         let mut commands = Vec::from_iter(root.get_subcommands());
         while let Some(command) = commands.pop() {
@@ -78,6 +78,11 @@ mod tests {
             assert!(help.contains(&format!(" {}", command.get_name())), "{}", command.get_name());
             commands.extend(command.get_subcommands());
         }
+    }
+
+    #[test]
+    fn every_example_parses() {
+        let root = crate::command();
         for example in EXAMPLES {
             root.clone().try_get_matches_from(example.split(' ')).unwrap();
         }

@@ -10,6 +10,8 @@ use crate::output::say;
 use crate::partitions::partition_names;
 use crate::record_format::{Format, print};
 
+const PAGE_RECORDS: u64 = 10_000;
+
 #[derive(Args)]
 pub struct Options {
     topic: String,
@@ -30,22 +32,25 @@ pub async fn run(
     Options { topic, key, count, local, format }: Options,
 ) -> Result<()> {
     let client = if local { client.with_consistency(Consistency::Local) } else { client };
-    let (mut wanted, mut has_found) = (count.unwrap_or(u64::MAX), false);
-    // Adding partitions moves keys, and any client may have chosen another, so all are searched,
-    // the key's own first.
+    let mut wanted = count.unwrap_or(u64::MAX);
+    let mut has_found = false;
+    // Adding partitions moves keys, and a client may have picked any partition. So all partitions are
+    // searched, beginning with the key's own.
     let names = partition_names(&client, &topic, None).await?;
     let own = partition_for_key(key.as_encoded_bytes(), names.len() as u32);
-    for number in std::iter::once(own).chain((0..names.len() as u32).filter(|&it| it != own)) {
+    let others = (0..names.len() as u32).filter(|&number| number != own);
+    for number in std::iter::once(own).chain(others) {
         let name = &names[number as usize];
+        let shown_partition = (names.len() > 1).then_some(number);
         let mut before = None;
         while wanted > 0 {
-            let records = client
-                .find(name, key.as_encoded_bytes(), before, wanted.min(10_000) as u32)
-                .await?;
+            let max_records = wanted.min(PAGE_RECORDS) as u32;
+            let records = client.find(name, key.as_encoded_bytes(), before, max_records).await?;
             let Some(last) = records.last() else { break };
-            (wanted, before) = (wanted.saturating_sub(records.len() as u64), Some(last.offset));
+            wanted = wanted.saturating_sub(records.len() as u64);
+            before = Some(last.offset);
             has_found = true;
-            print(records, format, (names.len() > 1).then_some(number)).await?;
+            print(records, format, shown_partition).await?;
         }
     }
     if !has_found && wanted > 0 {

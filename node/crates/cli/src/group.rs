@@ -8,7 +8,7 @@ use raftlog_runtime::format::{counted, nearest};
 use crate::consent::Consent;
 use crate::output::say;
 use crate::partitions::partition_names;
-use crate::start::Place;
+use crate::start::ResetTarget;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -17,10 +17,7 @@ pub enum Action {
         group: String,
         topic: String,
         #[command(flatten)]
-        place: Place,
-        /// Only this partition. Required with an offset, if the topic has more than one
-        #[arg(long, value_name = "P")]
-        partition: Option<u32>,
+        target: ResetTarget,
         #[command(flatten)]
         consent: Consent,
     },
@@ -34,60 +31,77 @@ pub enum Action {
 
 pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
-        Action::Reset { group, topic, place, partition, consent } => {
-            let (to, known) = (place.start(), client.groups().await?);
-            let names = partition_names(&client, &topic, partition).await?;
-            let own =
-                known.iter().filter(|known| known.group == group && names.contains(&known.topic));
-            let own = Vec::from_iter(own);
-            // The cluster refuses an offset for several partitions, and says why.
-            if names.len() == 1 || !matches!(to, Start::Offset(_)) {
-                let skipped = unread_before(&client, &own, to).await?;
-                if skipped > 0 {
-                    say!("This skips {} that {group} has not read.", counted(skipped, "record"));
-                    consent.confirm().await?;
-                }
-            }
-            for (partition, offset) in client.reset_group(&group, &topic, partition, to).await? {
-                match own.iter().find(|own| own.topic == partition).map(|own| own.offset) {
-                    Some(before) if before == offset => {
-                        say!("{group} is at offset {offset} of {partition} already");
-                    }
-                    Some(before) => {
-                        say!("{group} is at offset {offset} of {partition}, and was at {before}")
-                    }
-                    None => say!("{group} is at offset {offset} of {partition}"),
-                }
-            }
-            if known.iter().all(|it| it.group != group) {
-                let meant = nearest(&group, known.iter().map(|it| &it.group));
-                let meant = meant.map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
-                say!("{group} is a new group{meant}");
-            }
+        Action::Reset { group, topic, target, consent } => {
+            reset(&client, &group, &topic, &target, consent).await
         }
-        Action::Delete { group, consent } => {
-            let positions = client.groups().await?.iter().filter(|it| it.group == group).count();
-            // With none, the cluster's refusal says why.
-            if positions > 0 {
-                say!("This deletes group {group} with {}.", counted(positions as u64, "position"));
-                consent.confirm().await?;
-            }
-            client.delete_group(&group).await?;
-            say!("deleted group {group}");
+        Action::Delete { group, consent } => delete(&client, &group, consent).await,
+    }
+}
+
+async fn reset(
+    client: &Client,
+    group: &str,
+    topic: &str,
+    target: &ResetTarget,
+    consent: Consent,
+) -> Result<()> {
+    let to = target.start();
+    let all_positions = client.groups().await?;
+    let partitions = partition_names(client, topic, target.partition).await?;
+    let is_moved =
+        |position: &&GroupPosition| position.group == group && partitions.contains(&position.topic);
+    let old_positions = Vec::from_iter(all_positions.iter().filter(is_moved));
+    // The cluster refuses an offset for several partitions, and says why.
+    if partitions.len() == 1 || !matches!(to, Start::Offset(_)) {
+        let skipped = unread_before(client, &old_positions, to).await?;
+        if skipped > 0 {
+            say!("This skips {} that {group} has not read.", counted(skipped, "record"));
+            consent.confirm().await?;
         }
+    }
+    for (partition, offset) in client.reset_group(group, topic, target.partition, to).await? {
+        let old = old_positions.iter().find(|position| position.topic == partition);
+        match old.map(|position| position.offset) {
+            Some(before) if before == offset => {
+                say!("{group} is at offset {offset} of {partition} already");
+            }
+            Some(before) => {
+                say!("{group} is at offset {offset} of {partition}, and was at {before}")
+            }
+            None => say!("{group} is at offset {offset} of {partition}"),
+        }
+    }
+    if all_positions.iter().all(|position| position.group != group) {
+        let meant = nearest(group, all_positions.iter().map(|position| &position.group));
+        let question = meant.map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
+        say!("{group} is a new group{question}");
     }
     Ok(())
 }
 
-/// How many retained records lie between some positions and a place that is ahead of them.
+async fn delete(client: &Client, group: &str, consent: Consent) -> Result<()> {
+    let all_positions = client.groups().await?;
+    let positions = all_positions.iter().filter(|position| position.group == group).count();
+    // The cluster refuses to delete a group that has no position, and says why.
+    if positions > 0 {
+        say!("This deletes group {group} with {}.", counted(positions as u64, "position"));
+        consent.confirm().await?;
+    }
+    client.delete_group(group).await?;
+    say!("deleted group {group}");
+    Ok(())
+}
+
+/// How many retained records the group would skip if these positions moved to `to`.
 async fn unread_before(client: &Client, positions: &[&GroupPosition], to: Start) -> Result<u64> {
+    let max_records = 1;
     let mut unread = 0;
     for position in positions.iter().filter(|position| position.lag > 0) {
-        let place = match to {
+        let new_offset = match to {
             Start::Oldest => continue,
             Start::Offset(offset) if offset > position.end_offset => continue,
             Start::Offset(offset) => offset,
-            Start::TimestampMs(_) => match client.read(&position.topic, to, 1).await {
+            Start::TimestampMs(_) => match client.read(&position.topic, to, max_records).await {
                 // An administrator need not be allowed to read.
                 Err(error) if error.reason() == Some(Reason::PermissionDenied) => {
                     position.end_offset
@@ -96,7 +110,8 @@ async fn unread_before(client: &Client, positions: &[&GroupPosition], to: Start)
             },
             _ => position.end_offset,
         };
-        unread += place.saturating_sub(position.end_offset - position.lag);
+        let first_unread = position.end_offset - position.lag;
+        unread += new_offset.saturating_sub(first_unread);
     }
     Ok(unread)
 }

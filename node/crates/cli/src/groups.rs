@@ -6,7 +6,7 @@ use raftlog_client::{Client, GroupPosition};
 use raftlog_runtime::format::counted;
 use serde_json::{Value, json};
 
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 
 #[derive(Args)]
 pub struct Options {
@@ -18,28 +18,46 @@ pub struct Options {
 pub async fn run(client: Client, options: Options) -> Result<()> {
     let positions = client.groups().await?;
     if options.json {
-        let as_json = |it: &GroupPosition| {
-            let mut fields = json!({ "group": it.group, "topic": it.topic, "offset": it.offset, "end_offset": it.end_offset, "lag": it.lag });
-            if missed(it) > 0 {
-                fields["missed"] = missed(it).into();
-            }
-            fields
-        };
         return Ok(print(positions.iter().map(as_json).collect::<Value>())?);
     }
-    let rows = positions.iter().map(|it| {
-        let [offset, end, lag] = [it.offset, it.end_offset, it.lag].map(|it| it.to_string());
-        [it.group.clone(), it.topic.clone(), offset, end, lag]
-    });
-    print(table(["GROUP", "TOPIC", "OFFSET", "END", "LAG"], 2, rows))?;
-    for it @ GroupPosition { group, topic, .. } in positions.iter().filter(|it| missed(it) > 0) {
-        let records = counted(missed(it), "record");
+    print(table(
+        ["GROUP", "TOPIC", "OFFSET", "END", "LAG"],
+        TextColumns(2),
+        positions.iter().map(as_row),
+    ))?;
+    for position in positions.iter().filter(|position| missed(position) > 0) {
+        let GroupPosition { group, topic, .. } = position;
+        let records = counted(missed(position), "record");
         say!("warning: retention has deleted {records} that {group} had not read in {topic}");
     }
     Ok(())
 }
 
-/// The records that were deleted before the group had read them. The lag counts only retained ones.
+fn as_json(position: &GroupPosition) -> Value {
+    let mut fields = json!({
+        "group": position.group,
+        "topic": position.topic,
+        "offset": position.offset,
+        "end_offset": position.end_offset,
+        "lag": position.lag,
+    });
+    if missed(position) > 0 {
+        fields["missed"] = missed(position).into();
+    }
+    fields
+}
+
+fn as_row(position: &GroupPosition) -> [String; 5] {
+    [
+        position.group.clone(),
+        position.topic.clone(),
+        position.offset.to_string(),
+        position.end_offset.to_string(),
+        position.lag.to_string(),
+    ]
+}
+
+/// The records that were deleted before the group had read them. The lag counts only retained records.
 fn missed(position: &GroupPosition) -> u64 {
     position.end_offset.saturating_sub(position.offset + position.lag)
 }

@@ -10,7 +10,7 @@ use raftlog_store::checkpoints::inspect_checkpoints;
 use raftlog_store::identity;
 use serde_json::{Value, json};
 
-use crate::output::{print, table};
+use crate::output::{TextColumns, print, table};
 
 #[derive(Args)]
 pub struct Options {
@@ -28,103 +28,166 @@ pub struct SegmentReport {
     last: u64,
     bytes: u64,
     damaged_entries: u64,
-    /// The first one.
+    /// The first problem that was found.
     pub problem: Option<String>,
 }
 
-/// Opens a node's folder, and makes none.
+/// Opens a node's folder. Unlike [`DataDir::open`], it never creates one.
 pub fn open_stopped(dir: &Path) -> Result<DataDir> {
     let is_ours = ["identity", "commitlog"].iter().any(|name| dir.join(name).exists());
     ensure!(is_ours, "{} is not a node's data folder: give what its --data-dir was", dir.display());
     Ok(DataDir::open(dir)?)
 }
 
+/// All that `inspect` has found in a folder.
+struct Report {
+    name: String,
+    cluster_id: Option<String>,
+    term: Option<u64>,
+    format_version: Option<u32>,
+    /// A node would refuse to start on the folder.
+    is_fatal: bool,
+    stopped_cleanly: bool,
+    has_torn_tail: bool,
+    segments: Vec<SegmentReport>,
+    index_runs: u64,
+    checkpoints: u64,
+    problems: Vec<String>,
+}
+
 pub fn run(Options { dir, json }: Options) -> Result<()> {
     let folder = open_stopped(&dir)?;
-    let mut problems = Vec::new();
-    let identity =
-        identity::load(&folder).and_then(|it| it.context("the file identity is missing"));
-    let (identity, marker) = or_note(&mut problems, identity).unzip();
-    let identity = identity.unwrap_or_default();
-    let log = or_note(&mut problems, Inspection::of(&folder));
-    let term = log
-        .as_ref()
-        .and_then(|log| or_note(&mut problems, log.vote.clone())?)
-        .map(|vote| vote.term);
-    log.iter().for_each(|log| _ = or_note(&mut problems, log.ending.clone()));
-
-    let is_fatal = !problems.is_empty();
-    let segments: Vec<SegmentReport> =
-        log.iter().flat_map(|log| &log.segments).map(verify).collect();
-    problems.extend(segments.iter().filter_map(|segment| segment.problem.clone()));
-    let (runs, checkpoints) = (PartitionIndex::inspect(&folder)?, inspect_checkpoints(&folder)?);
-    let caches = format!(
-        "{}, {}",
-        counted(runs.len() as u64, "index run"),
-        counted(checkpoints.len() as u64, "checkpoint")
-    );
-    problems.extend(runs.into_iter().filter_map(|run| Some(run.err()?.to_string())));
-    problems.extend(checkpoints.into_iter().filter_map(|file| Some(file.err()?.to_string())));
-
-    let cluster_id = identity.bootstrap.map(|founding| founding.cluster_id);
-    let (is_clean, is_torn) =
-        log.map_or((false, false), |log| (log.stopped_cleanly, log.has_torn_tail));
+    let report = Report::of(&folder)?;
     if json {
-        let segments = segments.iter().map(|it| {
-            json!({
-                "file": it.file, "first_index": it.first, "last_index": it.last,
-                "last_term": it.last_term, "bytes": it.bytes, "damaged_entries": it.damaged_entries,
-            })
-        });
-        print(json!({
-            "name": identity.name, "cluster_id": cluster_id, "term": term,
-            "format_version": marker.map(|version| version.number()),
-            "stopped_cleanly": is_clean, "torn_tail": is_torn,
-            "segments": segments.collect::<Value>(), "problems": problems,
-        }))?;
+        print(report.as_json())?;
     } else {
-        let stop = match (is_clean, is_torn) {
-            _ if is_fatal => "cannot be opened",
-            (true, _) => "stopped cleanly",
-            (false, false) => "did not stop cleanly",
-            (false, true) => {
-                "did not stop cleanly, and has a torn tail that its next start will cut"
-            }
-        };
-        let rows = segments.iter().map(|it| {
-            let [first, last, term, bytes, damaged] =
-                [it.first, it.last, it.last_term, it.bytes, it.damaged_entries]
-                    .map(|it| it.to_string());
-            [it.file.clone(), first, last, term, bytes, damaged]
-        });
-        let facts = [
-            Some(identity.name).filter(|name| !name.is_empty()),
-            cluster_id,
-            term.map(|it| it.to_string()),
-        ];
-        let [name, cluster, term] = facts.map(|fact| fact.unwrap_or_else(|| "-".to_owned()));
-        print(format!("node {name}, cluster {cluster}, term {term}: {stop}\n"))?;
-        print(table(["segment", "first", "last", "last term", "bytes", "damaged"], 1, rows))?;
-        print(format!("\n{caches}, {}", counted(problems.len() as u64, "problem")))?;
-        problems.iter().try_for_each(print)?;
+        report.print_as_text()?;
     }
-    let advice = match is_fatal {
-        true => "a node will not start on it. If a majority is whole, move it aside",
-        false => {
-            "a node repairs its segments from its peers, and rebuilds its caches, when it runs"
-        }
+    let advice = if report.is_fatal {
+        "a node will not start on it. If a majority is whole, move it aside"
+    } else {
+        "a node repairs its segments from its peers, and rebuilds its caches, when it runs"
     };
-    ensure!(problems.is_empty(), "{} is damaged: {advice}", dir.display());
+    ensure!(report.problems.is_empty(), "{} is damaged: {advice}", dir.display());
     Ok(())
 }
 
+impl Report {
+    fn of(folder: &DataDir) -> Result<Self> {
+        let mut problems = Vec::new();
+        let loaded =
+            identity::load(folder).and_then(|found| found.context("the file identity is missing"));
+        let (identity, marker) = or_note(&mut problems, loaded).unzip();
+        let identity = identity.unwrap_or_default();
+        let log = or_note(&mut problems, Inspection::of(folder));
+        let mut term = None;
+        if let Some(log) = &log {
+            term = or_note(&mut problems, log.vote.clone()).flatten().map(|vote| vote.term);
+            or_note(&mut problems, log.ending.clone());
+        }
+        // A node can repair or rebuild all that is checked from here on.
+        let is_fatal = !problems.is_empty();
+
+        let segments = Vec::from_iter(log.iter().flat_map(|log| &log.segments).map(verify));
+        problems.extend(segments.iter().filter_map(|segment| segment.problem.clone()));
+        let runs = PartitionIndex::inspect(folder)?;
+        let checkpoints = inspect_checkpoints(folder)?;
+        problems.extend(runs.iter().filter_map(|run| Some(run.as_ref().err()?.to_string())));
+        problems
+            .extend(checkpoints.iter().filter_map(|file| Some(file.as_ref().err()?.to_string())));
+
+        Ok(Self {
+            name: identity.name,
+            cluster_id: identity.bootstrap.map(|founding| founding.cluster_id),
+            term,
+            format_version: marker.map(|version| version.number()),
+            is_fatal,
+            stopped_cleanly: log.as_ref().is_some_and(|log| log.stopped_cleanly),
+            has_torn_tail: log.as_ref().is_some_and(|log| log.has_torn_tail),
+            segments,
+            index_runs: runs.len() as u64,
+            checkpoints: checkpoints.len() as u64,
+            problems,
+        })
+    }
+
+    fn as_json(&self) -> Value {
+        json!({
+            "name": self.name,
+            "cluster_id": self.cluster_id,
+            "term": self.term,
+            "format_version": self.format_version,
+            "stopped_cleanly": self.stopped_cleanly,
+            "torn_tail": self.has_torn_tail,
+            "segments": self.segments.iter().map(SegmentReport::as_json).collect::<Value>(),
+            "problems": self.problems,
+        })
+    }
+
+    fn print_as_text(&self) -> std::io::Result<()> {
+        let name = if self.name.is_empty() { "-" } else { &self.name };
+        let cluster = self.cluster_id.as_deref().unwrap_or("-");
+        let term = self.term.map_or("-".to_owned(), |term| term.to_string());
+        let condition = if self.is_fatal {
+            "cannot be opened"
+        } else if self.stopped_cleanly {
+            "stopped cleanly"
+        } else if self.has_torn_tail {
+            "did not stop cleanly, and has a torn tail that its next start will cut"
+        } else {
+            "did not stop cleanly"
+        };
+        print(format!("node {name}, cluster {cluster}, term {term}: {condition}\n"))?;
+
+        let rows = self.segments.iter().map(SegmentReport::as_row);
+        print(table(
+            ["segment", "first", "last", "last term", "bytes", "damaged"],
+            TextColumns(1),
+            rows,
+        ))?;
+
+        let runs = counted(self.index_runs, "index run");
+        let checkpoints = counted(self.checkpoints, "checkpoint");
+        let problems = counted(self.problems.len() as u64, "problem");
+        print(format!("\n{runs}, {checkpoints}, {problems}"))?;
+        self.problems.iter().try_for_each(print)
+    }
+}
+
+impl SegmentReport {
+    fn as_json(&self) -> Value {
+        json!({
+            "file": self.file,
+            "first_index": self.first,
+            "last_index": self.last,
+            "last_term": self.last_term,
+            "bytes": self.bytes,
+            "damaged_entries": self.damaged_entries,
+        })
+    }
+
+    fn as_row(&self) -> [String; 6] {
+        [
+            self.file.clone(),
+            self.first.to_string(),
+            self.last.to_string(),
+            self.last_term.to_string(),
+            self.bytes.to_string(),
+            self.damaged_entries.to_string(),
+        ]
+    }
+}
+
+/// Returns the value, or else adds the error to `problems`.
 fn or_note<T>(problems: &mut Vec<String>, result: Result<T, impl ToString>) -> Option<T> {
     result.map_err(|error| problems.push(error.to_string())).ok()
 }
 
+/// Reads every entry of a segment.
 pub fn verify(segment: &SegmentReader) -> SegmentReport {
     let (LogIndex(first), LogIndex(last)) = segment.entries().into_inner();
-    let (mut problem, mut damaged_entries) = (segment.check_file().err(), 0);
+    let mut problem = segment.check_file().err();
+    let mut damaged_entries = 0;
     for error in (first..=last).filter_map(|index| segment.read(LogIndex(index)).err()) {
         problem.get_or_insert(error);
         damaged_entries += 1;
@@ -137,6 +200,6 @@ pub fn verify(segment: &SegmentReader) -> SegmentReport {
         last,
         bytes: segment.bytes(),
         damaged_entries,
-        problem: problem.map(|it| it.to_string()),
+        problem: problem.map(|error| error.to_string()),
     }
 }

@@ -14,8 +14,9 @@ pub enum Action {
 
 pub async fn run(client: Client, Action::Transfer { name }: Action) -> Result<()> {
     let members = client.members().await?;
-    let has_led = members.iter().any(|member| member.name == name && member.role() == Role::Leader);
+    let was_leader =
+        members.iter().any(|member| member.name == name && member.role() == Role::Leader);
     client.transfer_leader(&name).await?;
-    say!("{name} leads{}", if has_led { " already" } else { "" });
+    say!("{name} leads{}", if was_leader { " already" } else { "" });
     Ok(())
 }

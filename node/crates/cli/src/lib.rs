@@ -1,7 +1,17 @@
-//! The command line: one file for each command.
+//! The `raftlog` command line.
 //!
-//! Data goes to standard output and all else to standard error. The exit status is 0 for success,
-//! 1 for a failure and 2 for wrong usage.
+//! Each command is a module with its flags (`Options`, or `Action` if it has subcommands) and a function
+//! `run`. The doc comments on those flags are the help that users see. Most commands are clients, and
+//! use only the public client crate to reach a cluster. `serve` and `dev` run nodes, and `inspect`,
+//! `restore` and `recover` work on the folder of a node that is stopped.
+//!
+//! People and scripts use the same commands, so every command keeps three rules:
+//!
+//! - Data goes to standard output, and all else to standard error. A reader that closes its pipe early,
+//!   as in `raftlog read orders | head`, is not a failure.
+//! - The exit status is 0 for success, 1 for a failure and 2 for wrong usage. A command returns its
+//!   error, and [`main`] prints it once, with advice on what to do next.
+//! - A command that would destroy something first says what, and then asks for `Consent`.
 
 mod advice;
 mod append;
@@ -127,7 +137,7 @@ pub fn main(run_node: RunNode) -> ExitCode {
     // One thread runs a command, or a node's Raft. More of them means smaller flush groups and more
     // wake-ups, which cost more than they bring.
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-        // Dropping it would wait for threads that may be stuck on a disk or on standard input.
+        // Dropping the runtime would wait for threads that may be stuck on a disk or on standard input.
         Ok(runtime) => ManuallyDrop::new(runtime),
         Err(error) => {
             say!("error: {error}");
@@ -137,8 +147,8 @@ pub fn main(run_node: RunNode) -> ExitCode {
     let Err(error) = runtime.block_on(run(&connection, command, run_node)) else {
         return ExitCode::SUCCESS;
     };
-    let closed_pipe = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
-    if closed_pipe == Some(ErrorKind::BrokenPipe) {
+    let io_error_kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+    if io_error_kind == Some(ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
     let meant = runtime.block_on(async {
@@ -173,7 +183,7 @@ async fn run(connection: &Connection, command: Command, run_node: RunNode) -> Re
         Command::Recover(options) => recover::run(options),
         Command::Certs(options) => certs::run(options),
         Command::Completions { shell } => {
-            // Written directly, it would panic on a closed pipe.
+            // clap would panic if it wrote the script straight to a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut self::command(), "raftlog", &mut script);
             Ok(output::print(String::from_utf8_lossy(&script))?)

@@ -6,7 +6,7 @@ use raftlog_client::Client;
 use raftlog_runtime::format::role;
 use serde_json::{Value, json};
 
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -24,13 +24,13 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
         Action::List { json } => {
             let members = client.members().await?.into_iter();
-            let rows =
-                members.map(|it| [it.name.clone(), role(it.role()), it.address, it.peer_address]);
+            let rows = members.map(|member| {
+                [member.name.clone(), role(member.role()), member.address, member.peer_address]
+            });
             if json {
-                let as_json = |[name, role, address, peers]: [String; 4]| json!({ "name": name, "role": role, "address": address, "peer_address": peers });
                 print(rows.map(as_json).collect::<Value>())?;
             } else {
-                print(table(["name", "role", "address", "peer address"], 4, rows))?;
+                print(table(["name", "role", "address", "peer address"], TextColumns(4), rows))?;
             }
         }
         Action::Remove { name } => {
@@ -39,4 +39,8 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn as_json([name, role, address, peer_address]: [String; 4]) -> Value {
+    json!({ "name": name, "role": role, "address": address, "peer_address": peer_address })
 }

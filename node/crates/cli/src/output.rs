@@ -1,4 +1,4 @@
-//! How commands print. Nothing here panics on a closed pipe, as `println!` would.
+//! How commands print, and with which status they end. Nothing here panics on a closed pipe, as `println!` would.
 
 use std::io::{self, Write};
 
@@ -6,7 +6,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use raftlog_runtime::config::UsageError;
 
-/// Prints a line for people on standard error. If that is closed, there is nobody to tell.
+/// Prints a line for people on standard error. If standard error is closed, there is nobody to tell.
 macro_rules! say {
     ($($format:tt)*) => {{
         use std::io::Write;
@@ -19,10 +19,13 @@ pub fn print(text: impl std::fmt::Display) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
 }
 
-/// A table with no borders. The first `text_columns` are set left, and the others right.
+/// How many of a table's first columns hold text. Those are set left, and the others right.
+pub struct TextColumns(pub usize);
+
+/// A table with no borders.
 pub fn table<const COLUMNS: usize>(
     header: [&str; COLUMNS],
-    text_columns: usize,
+    TextColumns(text_columns): TextColumns,
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
 ) -> String {
     let mut table = Table::new();
@@ -43,6 +46,7 @@ pub fn byte_progress(length: Option<u64>) -> anyhow::Result<ProgressBar> {
     Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
+/// 2 for wrong usage, and 1 for any other failure.
 pub fn exit_status(error: &anyhow::Error) -> u8 {
     if error.is::<UsageError>() { 2 } else { 1 }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use raftlog_client::{Client, partition_name};
 use raftlog_runtime::config::UsageError;
 
-/// The names of the partitions that a command is for: the one that it names, or else all.
+/// The names of the partitions that a command is for: only `partition` if it is given, or else all.
 pub async fn partition_names(
     client: &Client,
     topic: &str,
@@ -13,6 +13,7 @@ pub async fn partition_names(
     names_among(client.partition_count(topic).await?, topic, partition)
 }
 
+/// As [`partition_names`], for a topic that is known to have `count` partitions.
 pub fn names_among(count: u32, topic: &str, partition: Option<u32>) -> Result<Vec<String>> {
     match partition {
         Some(number) if number >= count => Err(UsageError(format!(

@@ -21,7 +21,7 @@ pub enum Format {
 #[derive(Default)]
 pub struct Printed {
     pub bytes: Vec<u8>,
-    /// Where each record ends.
+    /// Where each record ends in `bytes`.
     pub ends: Vec<usize>,
 }
 
@@ -31,25 +31,26 @@ impl Printed {
         format: Format,
         partition: Option<u32>,
     ) -> io::Result<Self> {
-        let mut text = Self::default();
+        let mut printed = Self::default();
         for stored in records {
             match format {
                 Format::Lines => {
-                    text.bytes.extend_from_slice(&stored.record.unwrap_or_default().value)
+                    printed.bytes.extend_from_slice(&stored.record.unwrap_or_default().value)
                 }
                 Format::Records => {
                     let mut fields = as_json(stored);
                     fields.extend(partition.map(|number| ("partition".into(), number.into())));
-                    serde_json::to_writer(&mut text.bytes, &fields)?;
+                    serde_json::to_writer(&mut printed.bytes, &fields)?;
                 }
             }
-            text.bytes.push(b'\n');
-            text.ends.push(text.bytes.len());
+            printed.bytes.push(b'\n');
+            printed.ends.push(printed.bytes.len());
         }
-        Ok(text)
+        Ok(printed)
     }
 }
 
+/// Prints to standard output. With a `partition`, the format `records` shows its number.
 pub async fn print(
     records: Vec<StoredRecord>,
     format: Format,
@@ -83,6 +84,7 @@ pub fn as_json(StoredRecord { offset, timestamp_ms, record }: StoredRecord) -> M
     ])
 }
 
+/// A JSON field: `name` if the bytes are UTF-8, or else `name_base64`.
 pub fn text_or_base64(name: &str, bytes: &[u8]) -> (String, Value) {
     match str::from_utf8(bytes) {
         Ok(text) => (name.to_owned(), text.into()),

@@ -1,6 +1,6 @@
 //! `raftlog recover`: turns the survivor of a lost majority into a cluster of one.
 //!
-//! It only replaces the folder's identity, in one step. The next start does the rest.
+//! The command only replaces the folder's identity, in one step. The next start does the rest.
 
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
@@ -32,7 +32,8 @@ pub struct Options {
 }
 
 pub fn run(Options { data_dir, consent }: Options) -> Result<()> {
-    let (folder, dir) = (open_stopped(&data_dir)?, data_dir.display());
+    let folder = open_stopped(&data_dir)?;
+    let dir = data_dir.display();
     let (own, marker) =
         identity::load(&folder)?.with_context(|| format!("{dir} has no file identity"))?;
     let bootstrap = own
@@ -41,12 +42,14 @@ pub fn run(Options { data_dir, consent }: Options) -> Result<()> {
     let Inspection { segments, vote, ending, .. } = Inspection::of(&folder)?;
     vote.and(ending)?;
 
-    let mut members = if own.members.is_empty() { bootstrap.initial_members } else { own.members };
-    members.sort_by(|a, b| a.name.cmp(&b.name));
-    let others = members.iter().map(|it| it.name.as_str()).filter(|name| *name != own.name);
-    let others = Some(listed(&others.collect::<Vec<_>>())).filter(|names| !names.is_empty());
-    let (name, cluster_id, others) =
-        (own.name, bootstrap.cluster_id, others.unwrap_or("other nodes".into()));
+    let name = own.name;
+    let cluster_id = bootstrap.cluster_id;
+    let members = if own.members.is_empty() { bootstrap.initial_members } else { own.members };
+    let mut others = Vec::from_iter(members.iter().map(|member| member.name.as_str()));
+    others.retain(|other| *other != name);
+    others.sort_unstable();
+    let others = listed(&others);
+    let others = if others.is_empty() { "other nodes" } else { &others };
     say!("This makes {name} of cluster {cluster_id} a new cluster of one, without {others}.");
     match last_append(&segments) {
         Some((index, at)) => say!("- Its last append is entry {index}, of {at}."),
@@ -83,7 +86,7 @@ pub fn run(Options { data_dir, consent }: Options) -> Result<()> {
     Ok(())
 }
 
-/// It goes as far as the log can be read.
+/// The offsets that the snapshot counts on and the log lacks, as far as the log can be read.
 fn shortfall(folder: &DataDir, segments: &[SegmentReader]) -> Result<Shortfall> {
     let snapshot = Checkpoints::open(folder)?.snapshot()?.unwrap_or_default();
     let mut shortfall = Shortfall::after(Checkpoint::decode(snapshot)?);
@@ -100,17 +103,15 @@ fn shortfall(folder: &DataDir, segments: &[SegmentReader]) -> Result<Shortfall> 
     Ok(shortfall)
 }
 
-/// The last one that can be read, and when the leader took it.
+/// The index of the last append that can be read, and when the leader took that append.
 fn last_append(segments: &[SegmentReader]) -> Option<(u64, humantime::Rfc3339Timestamp)> {
     segments.iter().rev().find_map(|segment| {
         let (first, last) = segment.entries().into_inner();
         (first.0..=last.0).rev().find_map(|index| {
             let body = segment.read(LogIndex(index)).ok()?.body;
-            let since = AppendCommand::parse(&body).ok()?.timestamp_ms.try_into().ok()?;
-            Some((
-                index,
-                humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(since)),
-            ))
+            let timestamp_ms = AppendCommand::parse(&body).ok()?.timestamp_ms.try_into().ok()?;
+            let time = UNIX_EPOCH + Duration::from_millis(timestamp_ms);
+            Some((index, humantime::format_rfc3339_millis(time)))
         })
     })
 }

@@ -26,7 +26,8 @@ use raftlog_store::snapshot::MAX_SNAPSHOT_BYTES;
 use crate::output::{byte_progress, say};
 
 /// What a node keeps in its folder, but for the lock.
-const OURS: [&str; 6] = ["identity", "commitlog", "snapshot", "checkpoints", "index", "async"];
+const NODE_FILES: [&str; 6] =
+    ["identity", "commitlog", "snapshot", "checkpoints", "index", "async"];
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 
 #[derive(Args)]
@@ -49,7 +50,8 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     };
     let input = BufReader::with_capacity(1 << 20, byte_progress(length)?.wrap_read(input));
     let reader = Reader::new(input, &file)?;
-    let (cluster_id, version) = (reader.cluster_id.clone(), reader.version);
+    let cluster_id = reader.cluster_id.clone();
+    let version = reader.version;
     ensure!(
         version <= Version::MAX,
         "{} is of cluster version {version}, and this build knows {}: run a newer raftlog",
@@ -57,29 +59,35 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
         Version::MAX
     );
 
-    let (folder, dir) = (DataDir::open(&data_dir)?, data_dir.display());
+    let folder = DataDir::open(&data_dir)?;
+    let dir = data_dir.display();
     let is_half_made = data_dir.join("commitlog").exists() && !data_dir.join("identity").exists();
     ensure!(
         !is_half_made,
         "{dir} holds a log with no identity, as an interrupted restore leaves it: empty it"
     );
-    let is_used = folder.list()?.iter().any(|name| OURS.contains(&name.as_str()));
+    let is_used = folder.list()?.iter().any(|name| NODE_FILES.contains(&name.as_str()));
     ensure!(!is_used, "{dir} holds a node's data already: give a new or empty folder");
     if let Err(error) = fill(&folder, reader) {
         clear(&data_dir).unwrap_or_else(|error| say!("cannot clear {dir}: {error}"));
         return Err(error.context("nothing was restored"));
     }
-    identity::mark_for_new_cluster(&Env::os(), &folder, "", cluster_id.clone(), version)?;
+    // The node gets its name when it first starts.
+    let no_name = "";
+    identity::mark_for_new_cluster(&Env::os(), &folder, no_name, cluster_id.clone(), version)?;
     say!("restored the backup of cluster {cluster_id}. It starts as a new cluster of one:");
     say!("  raftlog serve --data-dir {dir}\nAdd the other nodes with --join, on empty folders.");
     Ok(())
 }
 
+/// Writes the backup's snapshot, and then its entries.
 fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     let mut options = LogOptions::default();
     options.cache_bytes = 0;
-    let (log, checkpoints) = (CommitLog::open(folder, options)?, Checkpoints::open(folder)?);
-    let (mut snapshot, mut part) = (Vec::new(), reader.next()?);
+    let log = CommitLog::open(folder, options)?;
+    let checkpoints = Checkpoints::open(folder)?;
+    let mut snapshot = Vec::new();
+    let mut part = reader.next()?;
     while let Some(Part::Snapshot(piece)) = &part {
         snapshot.extend_from_slice(piece);
         ensure!(snapshot.len() <= MAX_SNAPSHOT_BYTES, "the backup's snapshot is too large");
@@ -96,18 +104,20 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
         part = reader.next()?;
     }
     ensure!(part.is_none(), "the backup's parts are out of order");
-    wait_for_queue(&log, 0)?;
-    shortfall_warnings(&shortfall).iter().for_each(|warning| {
+    let nothing_queued = 0;
+    wait_for_queue(&log, nothing_queued)?;
+    for warning in shortfall_warnings(&shortfall) {
         say!("warning: {warning}");
-    });
+    }
     Ok(log.close()?)
 }
 
 pub fn shortfall_warnings(shortfall: &Shortfall) -> Vec<String> {
-    let describe = |(topic, offsets): (String, Range<Offset>)| {
-        let (first, last) = (offsets.start, offsets.end.0 - 1);
+    let describe = |(partition, offsets): (String, Range<Offset>)| {
+        let first = offsets.start;
+        let last = offsets.end.0 - 1;
         format!(
-            "The log lacks the entries that held offsets {first} to {last} of topic {topic:?}, so any of those may be LOST."
+            "The log lacks the entries that held offsets {first} to {last} of topic {partition:?}, so any of those may be LOST."
         )
     };
     shortfall.offsets().into_iter().map(describe).collect()
@@ -134,7 +144,7 @@ fn wait_for_queue(log: &CommitLog, most_bytes: usize) -> Result<()> {
 }
 
 fn clear(data_dir: &Path) -> io::Result<()> {
-    let paths = OURS.map(|name| data_dir.join(name));
+    let paths = NODE_FILES.map(|name| data_dir.join(name));
     paths.iter().filter(|path| path.exists()).try_for_each(|path| {
         if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
     })

@@ -26,6 +26,7 @@ use crate::signals::stop_signal;
 
 /// Lines that wait for a slow standard error. More are dropped, so that logging never stalls Raft.
 const LOG_QUEUE_LINES: usize = 4096;
+/// How long an ending process may take to write its last lines.
 const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Args, Clone)]
@@ -109,22 +110,26 @@ impl Options {
             ("rocketmq-advertise", &self.rocketmq_advertise),
             ("insecure", &self.insecure.then(|| "true".to_owned())),
         ] {
-            settings
-                .extend(text.iter().map(|text| Setting::new(flag, text, &format!("in --{flag}"))));
+            if let Some(text) = text {
+                settings.push(Setting::new(flag, text, &format!("in --{flag}")));
+            }
         }
         Config::new(&settings)
     }
 }
 
-/// Runs a node until the second argument completes. The binary supplies it, so that this crate need not be
-/// rebuilt with the server.
+/// Runs a node until the second argument completes. The binary supplies this function, so that this
+/// crate need not be rebuilt with the server.
 pub type RunNode = fn(NodeSetup, BoxFuture<'static, ()>) -> LocalBoxFuture<'static, Result<()>>;
 
 pub async fn run(options: Options, run_node: RunNode) -> Result<()> {
     let config = options.config();
     let _log_guard = config.as_ref().ok().map(start_logging);
     let outcome = async { serve(options, config?, run_node).await }.await;
-    let status = outcome.as_ref().err().map_or(0, exit_status);
+    let status = match &outcome {
+        Ok(()) => 0,
+        Err(error) => exit_status(error),
+    };
     end_soon(move || std::process::exit(status.into()));
     outcome
 }
@@ -156,8 +161,10 @@ async fn serve(options: Options, config: Config, run_node: RunNode) -> Result<()
         outcome = run_node(setup, Box::pin(stop)) => outcome,
         () = reload(&options, &config, hangups, reloader, &dynamic, &metrics) => Ok(()),
     };
-    // The plain last line that follows is not one that a collector of JSON would keep.
-    if let (Err(error), true) = (&outcome, config.log_json) {
+    // `main` prints the error as plain text, which a collector of JSON logs would drop.
+    if config.log_json
+        && let Err(error) = &outcome
+    {
         tracing::error!("{error:#}");
     }
     outcome
@@ -175,8 +182,8 @@ async fn reload(
 ) {
     let env = Env::os();
     loop {
-        let is_asked = tokio::time::timeout(Reloader::INTERVAL, hangups.recv()).await.is_ok();
-        if !is_asked {
+        let got_hangup = tokio::time::timeout(Reloader::INTERVAL, hangups.recv()).await.is_ok();
+        if !got_hangup {
             let load = move || {
                 reloader.load_changes();
                 reloader
@@ -241,7 +248,8 @@ fn die_on_panic() {
     }));
 }
 
-/// The last words go to standard error, and if nobody reads that, writing them never returns.
+/// Ends the process after a moment, if it is still there. Its last lines go to standard error, and
+/// that write never returns if nobody reads the pipe.
 fn end_soon(end: impl Fn() + Copy + Send + 'static) {
     let watchdog = std::thread::Builder::new().spawn(move || {
         std::thread::sleep(FINAL_OUTPUT_TIMEOUT);

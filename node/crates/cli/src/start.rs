@@ -3,9 +3,19 @@
 use clap::Args;
 use raftlog_client::Start;
 
+// The flags of `group reset` and `subscription reset`. A doc comment here could reach their help.
+#[derive(Args)]
+pub struct ResetTarget {
+    #[command(flatten)]
+    place: Place,
+    /// Only this partition. Required with an offset, if the topic has more than one
+    #[arg(long, value_name = "P")]
+    pub partition: Option<u32>,
+}
+
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-pub struct Place {
+struct Place {
     /// An offset, earliest or latest
     #[arg(long, value_name = "OFFSET", value_parser = place)]
     to: Option<Start>,
@@ -14,9 +24,10 @@ pub struct Place {
     since: Option<i64>,
 }
 
-impl Place {
+impl ResetTarget {
     pub fn start(&self) -> Start {
-        self.to.or(self.since.map(Start::TimestampMs)).unwrap_or(Start::Oldest)
+        let Place { to, since } = self.place;
+        to.or(since.map(Start::TimestampMs)).unwrap_or(Start::Oldest)
     }
 }
 

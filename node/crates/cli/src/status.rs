@@ -13,13 +13,13 @@ use raftlog_runtime::format::{
 };
 use serde_json::{Value, json};
 
-use crate::output::{print, table};
+use crate::output::{TextColumns, print, table};
 use crate::signals::stop_signal;
 use crate::subscription;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
-/// Those with the oldest records are shown.
+/// The subscriptions with the oldest records are shown.
 const MAX_SUBSCRIPTIONS_SHOWN: usize = 20;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -58,8 +58,9 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
 
 async fn watch(client: &Client, json: bool) -> Result<()> {
     let mut stop = std::pin::pin!(stop_signal()?);
-    let (before, after) =
-        if std::io::stdout().is_terminal() { (CLEAR_SCREEN, "") } else { ("", "\n") };
+    let is_terminal = std::io::stdout().is_terminal();
+    let before = if is_terminal { CLEAR_SCREEN } else { "" };
+    let after = if is_terminal { "" } else { "\n" };
     let mut ticks = tokio::time::interval(WATCH_INTERVAL);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
@@ -76,7 +77,7 @@ async fn watch(client: &Client, json: bool) -> Result<()> {
     }
 }
 
-/// `None` if the cluster cannot tell just now, which the verdict explains, or is too old to have any.
+/// `None` if the cluster cannot tell just now, which the verdict explains.
 async fn subscriptions(
     client: &Client,
     status: Option<&StatusResponse>,
@@ -93,32 +94,33 @@ fn or_down(status: Result<StatusResponse, Error>) -> StatusResponse {
     })
 }
 
+fn node_as_json(node: &NodeStatus) -> Value {
+    let stages = node.stages.iter().map(|stage| {
+        let [p50, p99, p999] = [stage.p50_us, stage.p99_us, stage.p999_us].map(millis);
+        (&stage.name, json!({ "p50_ms": p50, "p99_ms": p99, "p999_ms": p999 }))
+    });
+    json!({
+        "name": node.name,
+        "role": role(node.role()),
+        "address": node.address,
+        "written_index": node.written_index,
+        "flushed_index": node.flushed_index,
+        "committed_index": node.committed_index,
+        "applied_index": node.applied_index,
+        "lag": node.lag,
+        "flush_ms": node.disk.as_ref().and_then(flush_micros).map(millis),
+        "appends": node.appends,
+        "stages": stages.collect::<Value>(),
+    })
+}
+
 fn as_json(status: &StatusResponse, subscriptions: Option<Vec<SubscriptionDetails>>) -> Value {
-    let node = |node: &NodeStatus| {
-        let stages = node.stages.iter().map(|stage| {
-            let [p50, p99, p999] = [stage.p50_us, stage.p99_us, stage.p999_us].map(millis);
-            (&stage.name, json!({ "p50_ms": p50, "p99_ms": p99, "p999_ms": p999 }))
-        });
-        json!({
-            "name": node.name,
-            "role": role(node.role()),
-            "address": node.address,
-            "written_index": node.written_index,
-            "flushed_index": node.flushed_index,
-            "committed_index": node.committed_index,
-            "applied_index": node.applied_index,
-            "lag": node.lag,
-            "flush_ms": node.disk.as_ref().and_then(flush_micros).map(millis),
-            "appends": node.appends,
-            "stages": stages.collect::<Value>(),
-        })
-    };
     json!({
         "cluster_id": Some(&status.cluster_id).filter(|id| !id.is_empty()),
         "leader": status.leader,
         "term": status.term,
         "verdict": status.verdict,
-        "nodes": status.nodes.iter().map(node).collect::<Value>(),
+        "nodes": status.nodes.iter().map(node_as_json).collect::<Value>(),
         "subscriptions": subscriptions.map(|all| all.iter().map(subscription::as_json).collect::<Value>()),
     })
 }
@@ -133,19 +135,20 @@ fn as_text(
         parts.push(format!("cluster {cluster_id}, term {term}, leader {leader}"));
     }
     if !nodes.is_empty() {
-        parts.push(table(NODE_COLUMNS, 3, nodes.iter().map(node_row)));
+        parts.push(table(NODE_COLUMNS, TextColumns(3), nodes.iter().map(node_row)));
     }
     for node in nodes.iter().filter(|node| node.appends > 0) {
-        let (appends, stages) =
-            (counted(node.appends, "append"), table(STAGE_COLUMNS, 1, stage_rows(node)));
+        let appends = counted(node.appends, "append");
+        let stages = table(STAGE_COLUMNS, TextColumns(1), stage_rows(node));
         parts.push(format!("{appends} lately on {}:\n{stages}", node.name));
     }
-    if let Some(mut shown) = subscriptions.filter(|it| !it.is_empty()) {
-        shown.sort_by_key(|it| std::cmp::Reverse(it.oldest_age_ms));
+    if let Some(mut shown) = subscriptions.filter(|all| !all.is_empty()) {
+        shown.sort_by_key(|details| std::cmp::Reverse(details.oldest_age_ms));
         let others = shown.split_off(shown.len().min(MAX_SUBSCRIPTIONS_SHOWN)).len();
         parts.push(subscription::as_table(&shown));
-        parts
-            .extend((others > 0).then(|| format!("`raftlog subscription list` has {others} more")));
+        if others > 0 {
+            parts.push(format!("`raftlog subscription list` has {others} more"));
+        }
     }
     parts.join("\n\n")
 }

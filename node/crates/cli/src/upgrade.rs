@@ -7,7 +7,7 @@ use raftlog_runtime::format::listed;
 use raftlog_state::version::Version;
 use serde_json::{Value, json};
 
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -27,7 +27,8 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         Action::Status { json: false } => print(as_text(&client.describe_cluster().await?))?,
         Action::Finish => {
             let finished = client.finish_upgrade().await?;
-            let (previous, version) = (finished.previous_version, finished.cluster_version);
+            let previous = finished.previous_version;
+            let version = finished.cluster_version;
             // A node with an older binary takes its own version for the newest.
             if version < Version::MAX.number() {
                 let step = next_step(&client.describe_cluster().await?);
@@ -43,16 +44,25 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
 }
 
 fn as_json(cluster: &DescribeClusterResponse) -> Value {
-    let member = |it: &MemberVersions| json!({ "name": it.name, "min_version": it.min_version, "max_version": it.max_version });
-    let members: Value = cluster.members.iter().map(member).collect();
+    let member_json = |member: &MemberVersions| {
+        json!({
+            "name": member.name,
+            "min_version": member.min_version,
+            "max_version": member.max_version,
+        })
+    };
+    let members: Value = cluster.members.iter().map(member_json).collect();
     json!({ "cluster_version": cluster.cluster_version, "members": members })
 }
 
 fn as_text(cluster: &DescribeClusterResponse) -> String {
-    let shown = |version: Option<u32>| version.map_or("no answer".to_owned(), |it| it.to_string());
-    let row = |it: &MemberVersions| [it.name.clone(), shown(it.max_version), shown(it.min_version)];
+    let shown =
+        |version: Option<u32>| version.map_or("no answer".to_owned(), |number| number.to_string());
+    let row = |member: &MemberVersions| {
+        [member.name.clone(), shown(member.max_version), shown(member.min_version)]
+    };
     let header = ["node", "binary supports", "folder needs"];
-    let members = table(header, header.len(), cluster.members.iter().map(row));
+    let members = table(header, TextColumns(header.len()), cluster.members.iter().map(row));
     format!("cluster version {}\n\n{members}\n\n{}", cluster.cluster_version, next_step(cluster))
 }
 

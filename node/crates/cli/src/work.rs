@@ -1,7 +1,7 @@
 //! `raftlog work`: runs a command for each record of a subscription.
 //!
-//! The command is started directly, with no shell. The record reaches it on standard input alone, and
-//! never in an argument or a variable.
+//! The command is started directly, with no shell. The record reaches the command on standard input
+//! alone, and never in an argument or a variable.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -36,11 +36,14 @@ use crate::record_format;
 use crate::signals::{second_stop_signal, stop_signal};
 use crate::subscription::Name;
 
-/// A process that the command has left behind may keep its standard error open.
+/// How long to go on reading a command's standard error after the command has ended. A process that
+/// the command has left behind may keep the pipe open.
 const STDERR_TIMEOUT: Duration = Duration::from_millis(200);
-/// What each running command takes here, and all else.
+/// The files that this process keeps open for each running command.
 const OPEN_FILES_EACH: u64 = 3;
 const OTHER_OPEN_FILES: u64 = 32;
+/// The group id that stands for the child's own process id.
+const NEW_PROCESS_GROUP: i32 = 0;
 
 #[derive(Args)]
 #[command(
@@ -71,13 +74,13 @@ struct Runner {
     /// The commands are to be killed.
     aborting: CancellationToken,
     commands: TaskTracker,
-    /// Why it has stopped unasked.
+    /// The error with which `work` is to end.
     fault: OnceLock<String>,
 }
 
 pub async fn run(client: Client, options: Options) -> Result<()> {
     let program = options.command[0].clone();
-    // Otherwise a slip would cost a record one of its attempts.
+    // Otherwise a typo would cost a record one of its attempts.
     if !is_runnable(&program) {
         bail!(UsageError(format!(
             "{program:?} is not a program that can be run: check its name and its mode"
@@ -90,17 +93,22 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         )));
     }
     let Name { topic, subscription } = &options.name;
-    let topic = &topic.clone();
-    let worker = client.worker(topic, subscription).with_concurrency(options.concurrency.into());
-    let (stopping, aborting, commands, fault) = Default::default();
-    let runner = Arc::new(Runner { options, stopping, aborting, commands, fault });
+    let topic = topic.clone();
+    let worker = client.worker(&topic, subscription).with_concurrency(options.concurrency.into());
+    let runner = Arc::new(Runner {
+        options,
+        stopping: CancellationToken::new(),
+        aborting: CancellationToken::new(),
+        commands: TaskTracker::new(),
+        fault: OnceLock::new(),
+    });
 
     let first_signal = stop_signal()?;
     let mut hangups = (!ignores_hangups()?).then(|| signal(SignalKind::hangup())).transpose()?;
     let signalled_twice = async {
         tokio::select! {
             () = first_signal => {}
-            Some(_) = OptionFuture::from(hangups.as_mut().map(|it| it.recv())) => {}
+            Some(_) = OptionFuture::from(hangups.as_mut().map(|hangups| hangups.recv())) => {}
         }
         if !runner.commands.is_empty() {
             say!("waiting for the commands that run: Ctrl-C again kills them");
@@ -116,28 +124,31 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
     let handler = |job| runner.commands.track_future(runner.clone().handle(job));
     tokio::select! {
         failed = signalled_twice => failed?,
-        () = tell_if_missing(client.clone(), topic) => {}
+        () = tell_if_missing(client.clone(), &topic) => {}
         worked = worker.run_until(runner.stopping.cancelled(), handler) => worked?,
     }
     runner.fault.get().map_or(Ok(()), |fault| bail!("{fault}"))
 }
 
-/// As under `nohup`, which a handler would undo.
+/// Whether SIGHUP is ignored, as under `nohup`. Installing a handler would undo that.
 fn ignores_hangups() -> Result<bool> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let ignored = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    Ok(ignored.is_some_and(|signals| signals & 1 << (Signal::HUP.as_raw() - 1) != 0))
+    let hangup_bit = 1 << (Signal::HUP.as_raw() - 1);
+    Ok(ignored.is_some_and(|signals| signals & hangup_bit != 0))
 }
 
 fn is_runnable(program: &OsStr) -> bool {
     let is_executable = |path: PathBuf| {
-        path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
     };
     match std::env::var_os("PATH") {
         _ if Path::new(program).components().count() > 1 => is_executable(program.into()),
-        Some(folders) => std::env::split_paths(&folders).any(|it| is_executable(it.join(program))),
+        Some(folders) => {
+            std::env::split_paths(&folders).any(|folder| is_executable(folder.join(program)))
+        }
         None => true,
     }
 }
@@ -169,14 +180,14 @@ impl Runner {
         };
         if status.signal() == Some(Signal::PIPE.as_raw()) && is_output_closed() {
             self.give_up("standard output has been closed".into())
-        } else if status.code().is_some_and(|it| self.options.reject_on.contains(&it)) {
+        } else if status.code().is_some_and(|code| self.options.reject_on.contains(&code)) {
             Verdict::reject(reason)
         } else {
             Verdict::retry(reason)
         }
     }
 
-    /// For a fault that is not the record's, with which the next records would fare no better.
+    /// Stops the worker for a fault that is not the record's, and that the next records would meet too.
     fn give_up(&self, fault: String) -> Verdict {
         self.stopping.cancel();
         self.fault.get_or_init(|| fault);
@@ -205,32 +216,28 @@ impl Runner {
             .env("RAFTLOG_ATTEMPT", attempt.to_string())
             .stdin(stdin)
             .stderr(Stdio::piped())
-            // In a group of its own, a terminal's Ctrl-C does not reach it.
-            .process_group(0)
+            // A terminal's Ctrl-C does not reach a command in a group of its own.
+            .process_group(NEW_PROCESS_GROUP)
             .spawn()?;
 
-        let (stderr, mut tail) = (child.stderr.take(), Vec::new());
+        let stderr = child.stderr.take();
+        let mut tail = Vec::new();
         let status = {
-            let mut streams = std::pin::pin!(forward_stderr(stderr, &mut tail));
+            let mut forwarding = std::pin::pin!(forward_stderr(stderr, &mut tail));
             tokio::select! {
-                ended = &mut streams => ended.and(self.wait(&mut child).await)?,
+                ended = &mut forwarding => ended.and(self.wait(&mut child).await)?,
                 status = self.wait(&mut child) => {
-                    tokio::time::timeout(STDERR_TIMEOUT, streams).await.ok().transpose()?;
+                    tokio::time::timeout(STDERR_TIMEOUT, forwarding).await.ok().transpose()?;
                     status?
                 }
             }
         };
-        Ok((
-            status,
-            String::from_utf8_lossy(&tail)
-                .trim_end()
-                .lines()
-                .next_back()
-                .unwrap_or_default()
-                .to_owned(),
-        ))
+        let tail = String::from_utf8_lossy(&tail);
+        let last_line = tail.trim_end().lines().next_back().unwrap_or_default();
+        Ok((status, last_line.to_owned()))
     }
 
+    /// Waits for the command, or kills its process group once the commands are to be killed.
     async fn wait(&self, child: &mut Child) -> io::Result<ExitStatus> {
         if let Some(status) = self.aborting.run_until_cancelled(child.wait()).await {
             return status;
@@ -242,9 +249,10 @@ impl Runner {
     }
 }
 
-/// Copies a command's standard error to ours, and keeps the end of it.
+/// Copies a command's standard error to ours, and keeps its last bytes in `tail`.
 async fn forward_stderr(stderr: Option<ChildStderr>, tail: &mut Vec<u8>) -> io::Result<()> {
-    let (Some(mut stderr), mut buffer) = (stderr, [0; 4096]) else { return Ok(()) };
+    let Some(mut stderr) = stderr else { return Ok(()) };
+    let mut buffer = [0; 4096];
     while let count @ 1.. = stderr.read(&mut buffer).await? {
         let part = buffer[..count].to_vec();
         tail.extend_from_slice(&part);

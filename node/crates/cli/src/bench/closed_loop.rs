@@ -12,11 +12,13 @@ use raftlog_runtime::stage::Stage;
 use serde_json::{Map, Value, json};
 
 use crate::bench::Options;
-use crate::output::{print, table};
+use crate::output::{TextColumns, print, table};
 
 const PERCENTILES: [(&str, f64); 3] = [("p50_ms", 0.5), ("p99_ms", 0.99), ("p999_ms", 0.999)];
+const LONGEST_MICROS: u64 = 3_600_000_000;
+const SIGNIFICANT_DIGITS: u8 = 3;
 
-/// Times in microseconds.
+/// Its times are in microseconds.
 struct Tally {
     records: u64,
     errors: Vec<Error>,
@@ -25,7 +27,7 @@ struct Tally {
 }
 
 pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
-    let histogram = Histogram::new_with_max(3_600_000_000, 3)?;
+    let histogram = Histogram::new_with_max(LONGEST_MICROS, SIGNIFICANT_DIGITS)?;
     let stages = Stage::ALL.map(|_| histogram.clone());
     let tally =
         RefCell::new(Tally { records: 0, errors: Vec::new(), round_trip: histogram, stages });
@@ -77,10 +79,10 @@ impl Tally {
 
     fn as_json(&self, size: u64, seconds: f64) -> Value {
         let percentiles = |histogram: &Histogram<u64>| -> Map<String, Value> {
-            let at = |(name, at): (&str, f64)| {
-                (name.into(), millis(histogram.value_at_quantile(at)).into())
+            let field = |(name, quantile): (&str, f64)| {
+                (name.into(), millis(histogram.value_at_quantile(quantile)).into())
             };
-            PERCENTILES.into_iter().map(at).collect()
+            PERCENTILES.into_iter().map(field).collect()
         };
         let stages = Stage::ALL.iter().zip(&self.stages);
         let stages = stages.map(|(stage, histogram)| (stage.name(), percentiles(histogram)));
@@ -92,14 +94,17 @@ impl Tally {
             "errors": self.errors.len(),
             "stages": stages.collect::<Value>(),
         });
-        percentiles(&self.round_trip).into_iter().for_each(|(name, value)| report[name] = value);
+        for (name, value) in percentiles(&self.round_trip) {
+            report[name] = value;
+        }
         report
     }
 
     fn as_text(&self, size: u64, seconds: f64) -> String {
         let row = |(name, histogram): (&str, &Histogram<u64>)| {
-            let [p50, p99, p999] = PERCENTILES
-                .map(|(_, at)| format!("{:.2}", millis(histogram.value_at_quantile(at))));
+            let [p50, p99, p999] = PERCENTILES.map(|(_, quantile)| {
+                format!("{:.2}", millis(histogram.value_at_quantile(quantile)))
+            });
             [name.to_owned(), p50, p99, p999]
         };
         let stages = Stage::ALL.map(Stage::name).into_iter().zip(&self.stages);
@@ -109,7 +114,7 @@ impl Tally {
             "{} in {seconds:.2} s: {records_per_s:.0} records/s, {mb_per_s:.1} MB/s, {}\n\n{}",
             counted(self.records, "record"),
             counted(self.errors.len() as u64, "error"),
-            table(["STAGE", "P50 MS", "P99 MS", "P99.9 MS"], 1, rows),
+            table(["STAGE", "P50 MS", "P99 MS", "P99.9 MS"], TextColumns(1), rows),
         )
     }
 }

@@ -10,10 +10,11 @@ use raftlog_load::{Noise, chart};
 use serde_json::json;
 
 use crate::bench::Options;
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 
 pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
-    // Tried first, so that a wrong path does not cost a whole run. A run that fails keeps the old chart.
+    // The chart's file is opened first, so that a wrong path does not cost a whole run. It is not
+    // emptied, so a run that fails keeps the old chart.
     if let Some(path) = &options.chart {
         let opened = File::options().create(true).append(true).open(path);
         opened.with_context(|| format!("cannot create {path:?}"))?;
@@ -42,7 +43,7 @@ pub async fn run(client: Client, options: Options, noise: Noise) -> Result<()> {
         print(json!({ "points": points }))?;
     } else {
         let header = ["OFFERED/S", "REACHED/S", "P50 MS", "P99 MS", "P99.9 MS"];
-        print(table(header, 0, points.iter().map(row)))?;
+        print(table(header, TextColumns(0), points.iter().map(row)))?;
     }
     if let Some(path) = options.chart {
         let svg = chart::draw(&[("raftlog", points)])?;

@@ -23,11 +23,12 @@ use crate::record_format::Printed;
 
 /// A reader that stops among so many records has exactly those committed that it has read.
 const SINGLE_RECORDS: u64 = 1000;
-/// After those, a piece has at most one part in so many of the records so far, which bounds the repeats.
+/// After the single records, a piece has at most the records written since then, divided by this. That
+/// bounds how many records the next run repeats.
 const GROWTH: u64 = 16;
 /// What a pipe holds by default.
 const PIECE_BYTES: usize = 64 << 10;
-/// Linux has no event for a pipe that has become empty. A busy reader is done within so many looks.
+/// Linux has no event for a pipe that has become empty. A busy reader is done within so many checks.
 const QUICK_CHECKS: u32 = 200;
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
@@ -49,12 +50,13 @@ impl CountingWriter {
     }
 
     /// Blocks until all the records have been taken, or the reader has gone.
-    pub fn write(&mut self, text: &Printed) -> Taken {
+    pub fn write(&mut self, printed: &Printed) -> Taken {
         let mut records = 0;
-        let outcome = self.write_counting(text, &mut records).map_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionReset => io::ErrorKind::BrokenPipe.into(),
-            _ => error,
-        });
+        let outcome =
+            self.write_counting(printed, &mut records).map_err(|error| match error.kind() {
+                io::ErrorKind::ConnectionReset => io::ErrorKind::BrokenPipe.into(),
+                _ => error,
+            });
         Taken { records, outcome }
     }
 
@@ -117,8 +119,8 @@ impl CountingWriter {
     }
 }
 
-/// A peer that closes its end throws away what it has not read, which also empties the queue. That
-/// leaves an error on the socket.
+/// Fails if the queue is empty only because the peer has closed its end, which throws away what the
+/// peer had not read and leaves an error on the socket.
 #[allow(unsafe_code)]
 fn is_socket_empty(socket: &File) -> io::Result<bool> {
     const SIOCOUTQ: Opcode = 0x5411;

@@ -1,4 +1,8 @@
-//! Hands a group's records over, to standard output or to a command, and commits what was taken.
+//! Writes a group's records to standard output or to a command, and commits only what was taken.
+//!
+//! On standard output, each page is committed as far as the reader has taken it. With a command, the
+//! commits are kept back until the command has exited with status 0, so a failed command gets the same
+//! records in the next run.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -16,7 +20,7 @@ use crate::output::say;
 use crate::read::counting_writer::{CountingWriter, Taken};
 use crate::record_format::Printed;
 
-/// Stores a position, once it is awaited.
+/// Stores a position, when it is awaited.
 pub type Commit = LocalBoxFuture<'static, Result<(), Error>>;
 
 /// The command has ended, or closed its input, before the records did.
@@ -27,10 +31,10 @@ pub struct InputClosed;
 pub struct GroupOutput {
     /// `None` only while a page is being written.
     writer: Option<CountingWriter>,
-    command: Option<Running>,
+    command: Option<RunningCommand>,
 }
 
-struct Running {
+struct RunningCommand {
     program: OsString,
     child: Child,
     /// By partition: the position after what the command has taken.
@@ -50,20 +54,22 @@ impl GroupOutput {
         let program = words[0].clone();
         let child = Command::new(&program).args(&words[1..]).stdin(Stdio::from(input)).spawn();
         let child = child.with_context(|| format!("cannot run {program:?}"))?;
-        let running = Running { program, child, commits: BTreeMap::new(), has_left_records: false };
+        let running =
+            RunningCommand { program, child, commits: BTreeMap::new(), has_left_records: false };
         Ok(Self { writer: Some(CountingWriter::new(output.into())), command: Some(running) })
     }
 
-    /// `commit_after` gives the commit for so many taken records, if they move the position.
+    /// `format_page` runs on another thread. `commit_after` gets the number of records that were taken,
+    /// and returns their commit, or `None` if they do not move the position.
     pub async fn write_page(
         &mut self,
         partition: u32,
-        text: impl FnOnce() -> io::Result<Printed> + Send + 'static,
+        format_page: impl FnOnce() -> io::Result<Printed> + Send + 'static,
         commit_after: impl FnOnce(usize) -> Option<Commit>,
     ) -> Result<()> {
         let mut writer = self.writer.take().context("the output has been given up")?;
         // A slow reader must not keep the connection's pings unanswered.
-        let write = move || text().map(|text| (writer.write(&text), writer));
+        let write = move || format_page().map(|printed| (writer.write(&printed), writer));
         let (Taken { records, outcome }, writer) = Env::os().blocking(write).await?;
         self.writer = Some(writer);
         match (commit_after(records), &mut self.command) {
@@ -83,7 +89,8 @@ impl GroupOutput {
     /// Ends a command's input, and commits if the command then succeeds. `read` is how the reading ended.
     pub async fn finish(self, read: Result<()>) -> Result<()> {
         drop(self.writer);
-        let Some(Running { program, mut child, commits, has_left_records }) = self.command else {
+        let Some(RunningCommand { program, mut child, commits, has_left_records }) = self.command
+        else {
             return read;
         };
         let status = child.wait().await?;

@@ -1,4 +1,11 @@
 //! `raftlog read`: prints a topic's records, or gives them to a command.
+//!
+//! Without `--follow`, the partitions are read one after another, each up to the end that it had when its
+//! turn came. With `--follow`, they are all read at once, and partitions that are added later join in.
+//!
+//! With `--group`, the rule is that no record is skipped: the group's position moves only past records
+//! that the output's reader has taken. After `raftlog read orders --group billing | head -3`, the next run
+//! begins with the fourth record, although a whole page had been fetched.
 
 mod counting_writer;
 mod group_output;
@@ -106,12 +113,14 @@ async fn read_all(reader: &Reader<'_>, names: Vec<String>, start: Option<Start>)
     loop {
         tokio::select! {
             () = &mut notice => {}
-            // One that follows ends only when enough has been printed.
+            // With --follow, a read ends only when enough has been printed.
             Some(ended) = reads.next() => return ended,
             count = &mut discovery, if partition.is_none() => {
                 let count = count?;
                 let added = reader.partitions.replace(count)..count;
-                reads.extend(added.map(|number| reader.read(partition_name(topic, number), number, Start::Oldest)));
+                for number in added {
+                    reads.push(reader.read(partition_name(topic, number), number, Start::Oldest));
+                }
                 discovery.set(reader.more_partitions());
             }
         }
@@ -122,9 +131,10 @@ async fn read_all(reader: &Reader<'_>, names: Vec<String>, start: Option<Start>)
 struct Reader<'a> {
     client: &'a Client,
     options: &'a Options,
+    /// How many more records `--count` allows.
     wanted: Cell<u64>,
     partitions: Cell<u32>,
-    /// Held from printing a page until the group's position is past it. Only a group has a handover.
+    /// Held from printing a page until the group's position is past it. `None` without `--group`.
     output: Mutex<Option<GroupOutput>>,
 }
 
@@ -141,15 +151,15 @@ impl Reader<'_> {
     }
 
     async fn read(&self, name: String, partition: u32, mut start: Start) -> Result<()> {
-        let (client, Options { group, tag: tags, follow, format, .. }) =
-            (self.client, self.options);
+        let client = self.client;
+        let Options { group, tag: tags, follow, format, .. } = self.options;
         let mut committed = None;
         if let Some(group) = group {
             committed = client.fetch_offset(group, &name).await?;
             start = resume(client, group, &name, committed).await?;
         }
 
-        // Without --follow, a first look says where to stop.
+        // Without --follow, a first request says where to stop.
         let mut end = u64::MAX;
         if !follow && start == Start::Oldest {
             let bounds = client.describe_topic(&name).await?;
@@ -158,13 +168,15 @@ impl Reader<'_> {
             }
             end = bounds.end_offset;
         } else if !follow {
-            let page = client.read(&name, start, 1).await?;
+            let max_records = 1;
+            let page = client.read(&name, start, max_records).await?;
             // Even with no record left, a group's position must move past the gap.
             let first = page.records.first().map_or(page.next_offset, |first| first.offset);
             if page.records.is_empty() && (group.is_none() || Some(first) == committed) {
                 return Ok(());
             }
-            (start, end) = (Start::Offset(first), page.end_offset);
+            start = Start::Offset(first);
+            end = page.end_offset;
         }
         let mut consumer = client.consumer(&name, start).with_tags(tags);
         while self.wanted.get() > 0 {
@@ -174,12 +186,8 @@ impl Reader<'_> {
             let wanted = self.wanted.get();
             let unwanted =
                 records.split_off(records.len().min(wanted.try_into().unwrap_or(usize::MAX)));
-            let position = unwanted
-                .first()
-                .map(|next| next.offset)
-                .or(consumer.position())
-                .unwrap_or(0)
-                .min(end);
+            let first_unwanted = unwanted.first().map(|next| next.offset);
+            let position = first_unwanted.or(consumer.position()).unwrap_or_default().min(end);
             let count = records.len() as u64;
             let has_partitions = self.partitions.get() > 1 || self.options.partition.is_some();
             let format = *format;
@@ -191,8 +199,8 @@ impl Reader<'_> {
                     let has_moved = position > committed.unwrap_or(0) && (taken > 0 || count == 0);
                     has_moved.then(|| consumer.commit(group, position).boxed_local())
                 };
-                let text = move || Printed::of(records, format, shown_partition);
-                group_output.write_page(partition, text, commit_after).await?;
+                let format_page = move || Printed::of(records, format, shown_partition);
+                group_output.write_page(partition, format_page, commit_after).await?;
                 committed = committed.max(Some(position));
             } else {
                 print(records, format, shown_partition).await?;
@@ -206,17 +214,23 @@ impl Reader<'_> {
     }
 }
 
-/// A group that retention has overtaken could otherwise never read again.
-async fn resume(client: &Client, group: &str, topic: &str, position: Option<u64>) -> Result<Start> {
+/// Where a group goes on. If retention has deleted the records at its position, the position is moved
+/// to the oldest record, since the group could otherwise never read again.
+async fn resume(
+    client: &Client,
+    group: &str,
+    partition: &str,
+    position: Option<u64>,
+) -> Result<Start> {
     let Some(position) = position else { return Ok(Start::Oldest) };
-    let first = client.describe_topic(topic).await?.first_offset;
+    let first = client.describe_topic(partition).await?.first_offset;
     if first <= position {
         return Ok(Start::Offset(position));
     }
     say!(
-        "warning: retention has deleted {} that the group had not read in {topic}",
+        "warning: retention has deleted {} that the group had not read in {partition}",
         counted(first - position, "record")
     );
-    client.commit_offset(group, topic, first).await?;
+    client.commit_offset(group, partition, first).await?;
     Ok(Start::Oldest)
 }

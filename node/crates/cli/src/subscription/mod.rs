@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use settings::Settings;
 
 use crate::consent::Consent;
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 use crate::record_format::text_or_base64;
-use crate::start::Place;
+use crate::start::ResetTarget;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -60,10 +60,7 @@ pub enum Action {
         #[command(flatten)]
         name: Name,
         #[command(flatten)]
-        place: Place,
-        /// Only this partition. Required with an offset, if the topic has more than one
-        #[arg(long, value_name = "P")]
-        partition: Option<u32>,
+        target: ResetTarget,
         #[command(flatten)]
         consent: Consent,
     },
@@ -109,13 +106,15 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             let details = client.describe_subscription(&name.topic, &name.subscription).await?;
             print(if json { in_full_json(&details).to_string() } else { in_full_text(&details) })?;
         }
-        Action::Reset { name: Name { topic, subscription }, place, partition, consent } => {
+        Action::Reset { name: Name { topic, subscription }, target, consent } => {
             let unsettled = unsettled(&client.describe_subscription(&topic, &subscription).await?);
             say!(
                 "{subscription} has {unsettled}. This ends its leases, skips what is before the new place, and repeats what is after it."
             );
             consent.confirm().await?;
-            client.reset_subscription(&topic, &subscription, partition, place.start()).await?;
+            client
+                .reset_subscription(&topic, &subscription, target.partition, target.start())
+                .await?;
             let backlog = client.describe_subscription(&topic, &subscription).await?.backlog;
             say!("{subscription} has a backlog of {}", counted(backlog, "record"));
         }
@@ -138,8 +137,11 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
     Ok(())
 }
 
-fn unsettled(it: &SubscriptionDetails) -> String {
-    format!("{} to settle", counted(it.backlog + it.in_flight + it.retrying, "record"))
+fn unsettled(details: &SubscriptionDetails) -> String {
+    format!(
+        "{} to settle",
+        counted(details.backlog + details.in_flight + details.retrying, "record")
+    )
 }
 
 fn time(millis: u64) -> String {
@@ -151,36 +153,38 @@ fn quoted(bytes: &[u8]) -> String {
     format!("{:?}", String::from_utf8_lossy(bytes))
 }
 
-fn summary(it: &Subscription) -> String {
-    let pauses = Vec::from_iter(it.backoff_ms.iter().map(|&ms| time(ms.into())));
+fn summary(settings: &Subscription) -> String {
+    let pauses = Vec::from_iter(settings.backoff_ms.iter().map(|&ms| time(ms.into())));
     let backoff = match &pauses[..] {
         [first, _, _, _, .., last] => format!("{first} to {last}"),
         few => few.join(", "),
     };
     let facts = [
-        it.ordered_by_key.then(|| "ordered by key".to_owned()),
-        (!it.tags.is_empty()).then(|| format!("tags {:?}", it.tags)),
-        Some(format!("leases of {}", time(it.lease_ms.into()))),
-        Some(counted(it.max_attempts.into(), "attempt")),
+        settings.ordered_by_key.then(|| "ordered by key".to_owned()),
+        (!settings.tags.is_empty()).then(|| format!("tags {:?}", settings.tags)),
+        Some(format!("leases of {}", time(settings.lease_ms.into()))),
+        Some(counted(settings.max_attempts.into(), "attempt")),
         Some(format!("back-off {backoff}")),
-        Some(format!("dead letters to {}", it.dead_letter_topic)),
+        Some(format!("dead letters to {}", settings.dead_letter_topic)),
     ];
-    format!(
-        "{} of {}: {}",
-        it.name,
-        it.topic,
-        Vec::from_iter(facts.into_iter().flatten()).join("; ")
-    )
+    let facts = Vec::from_iter(facts.into_iter().flatten()).join("; ");
+    format!("{} of {}: {facts}", settings.name, settings.topic)
 }
 
 pub fn as_table(all: &[SubscriptionDetails]) -> String {
-    let row = |it: &SubscriptionDetails| {
-        let Subscription { topic, name, .. } = it.settings.clone().unwrap_or_default();
-        let [backlog, in_flight, retrying, dead, missed] =
-            [it.backlog, it.in_flight, it.retrying, it.dead_letters, it.missed]
-                .map(|it| it.to_string());
-        let in_flight = if it.is_full { format!("{in_flight} (full)") } else { in_flight };
-        let oldest = it.oldest_age_ms.map_or("-".to_owned(), |ms| time(ms / 1000 * 1000));
+    let row = |details: &SubscriptionDetails| {
+        let Subscription { topic, name, .. } = details.settings.clone().unwrap_or_default();
+        let [backlog, in_flight, retrying, dead, missed] = [
+            details.backlog,
+            details.in_flight,
+            details.retrying,
+            details.dead_letters,
+            details.missed,
+        ]
+        .map(|count| count.to_string());
+        let in_flight = if details.is_full { format!("{in_flight} (full)") } else { in_flight };
+        let in_whole_seconds = |ms| time(ms / 1000 * 1000);
+        let oldest = details.oldest_age_ms.map_or("-".to_owned(), in_whole_seconds);
         [topic, name, backlog, in_flight, retrying, oldest, dead, missed]
     };
     let header = [
@@ -193,35 +197,59 @@ pub fn as_table(all: &[SubscriptionDetails]) -> String {
         "dead letters",
         "missed",
     ];
-    table(header, 2, all.iter().map(row))
+    table(header, TextColumns(2), all.iter().map(row))
 }
 
-pub fn as_json(it: &SubscriptionDetails) -> Value {
-    let settings = it.settings.clone().unwrap_or_default();
+pub fn as_json(details: &SubscriptionDetails) -> Value {
+    let settings = details.settings.clone().unwrap_or_default();
     json!({
-        "topic": settings.topic, "name": settings.name, "tags": settings.tags,
-        "ordered_by_key": settings.ordered_by_key, "lease_ms": settings.lease_ms,
-        "max_attempts": settings.max_attempts, "backoff_ms": settings.backoff_ms,
+        "topic": settings.topic,
+        "name": settings.name,
+        "tags": settings.tags,
+        "ordered_by_key": settings.ordered_by_key,
+        "lease_ms": settings.lease_ms,
+        "max_attempts": settings.max_attempts,
+        "backoff_ms": settings.backoff_ms,
         "dead_letter_topic": settings.dead_letter_topic,
-        "backlog": it.backlog, "in_flight": it.in_flight, "retrying": it.retrying,
-        "oldest_age_ms": it.oldest_age_ms, "dead_letters": it.dead_letters, "missed": it.missed,
-        "blocked_keys": it.blocked_keys, "is_full": it.is_full,
+        "backlog": details.backlog,
+        "in_flight": details.in_flight,
+        "retrying": details.retrying,
+        "oldest_age_ms": details.oldest_age_ms,
+        "dead_letters": details.dead_letters,
+        "missed": details.missed,
+        "blocked_keys": details.blocked_keys,
+        "is_full": details.is_full,
     })
 }
 
+fn stuck_key_as_json(stuck: &StuckKey) -> Value {
+    let mut fields = json!({
+        "partition": stuck.partition,
+        "offset": stuck.offset,
+        "attempts": stuck.attempts,
+        "reason": stuck.reason,
+        "waiting": stuck.waiting,
+    });
+    let (name, key) = text_or_base64("key", &stuck.key);
+    fields[name] = key;
+    fields
+}
+
+fn stuck_key_as_row(stuck: &StuckKey) -> [String; 6] {
+    [
+        quoted(&stuck.key),
+        quoted(stuck.reason.as_bytes()),
+        stuck.partition.to_string(),
+        stuck.offset.to_string(),
+        stuck.attempts.to_string(),
+        stuck.waiting.to_string(),
+    ]
+}
+
 fn in_full_json(details: &SubscriptionDetails) -> Value {
-    let stuck = |it: &StuckKey| {
-        let mut stuck = json!({
-            "partition": it.partition, "offset": it.offset,
-            "attempts": it.attempts, "reason": it.reason, "waiting": it.waiting,
-        });
-        let (name, key) = text_or_base64("key", &it.key);
-        stuck[name] = key;
-        stuck
-    };
     let mut value = as_json(details);
     value["positions"] = details.positions.clone().into();
-    value["stuck_keys"] = details.stuck_keys.iter().map(stuck).collect();
+    value["stuck_keys"] = details.stuck_keys.iter().map(stuck_key_as_json).collect();
     value
 }
 
@@ -234,24 +262,15 @@ fn in_full_text(details: &SubscriptionDetails) -> String {
     parts.push(if details.positions.is_empty() {
         "The topic does not exist yet.".to_owned()
     } else {
-        let rows = details
-            .positions
-            .iter()
-            .enumerate()
-            .map(|(number, it)| [number.to_string(), it.to_string()]);
-        table(["partition", "settled below"], 1, rows)
+        let positions = details.positions.iter().enumerate();
+        let rows = positions.map(|(number, offset)| [number.to_string(), offset.to_string()]);
+        table(["partition", "settled below"], TextColumns(1), rows)
     });
     if !details.stuck_keys.is_empty() {
-        let row = |it: &StuckKey| {
-            let [partition, offset, attempts, waiting] =
-                [it.partition.into(), it.offset, it.attempts.into(), it.waiting]
-                    .map(|it| it.to_string());
-            [quoted(&it.key), quoted(it.reason.as_bytes()), partition, offset, attempts, waiting]
-        };
         let header = ["key", "last reason", "partition", "offset", "attempts", "waiting"];
-        let (keys, rows) =
-            (counted(details.blocked_keys, "key"), details.stuck_keys.iter().map(row));
-        parts.push(format!("Records wait behind {keys}:\n{}", table(header, 2, rows)));
+        let keys = counted(details.blocked_keys, "key");
+        let rows = details.stuck_keys.iter().map(stuck_key_as_row);
+        parts.push(format!("Records wait behind {keys}:\n{}", table(header, TextColumns(2), rows)));
     }
     parts.join("\n\n")
 }

@@ -1,11 +1,13 @@
 //! `subscription create` and `subscription update`.
+//!
+//! The cluster has one call for both, which replaces all of a subscription's settings. `create` starts
+//! from the defaults and `update` from the current settings, and each applies the flags that were given.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
 use raftlog_client::{Client, Reason, Subscription, SubscriptionDetails, SubscriptionStart};
-use raftlog_proto::message;
 use raftlog_runtime::config::UsageError;
 use raftlog_runtime::config::values::duration;
 use raftlog_runtime::format::{counted, listed};
@@ -48,7 +50,7 @@ pub struct Settings {
 
 fn millis(text: &str) -> Result<u32, String> {
     let text = text.trim();
-    let is_zero = humantime::parse_duration(text).is_ok_and(|it| it.is_zero());
+    let is_zero = humantime::parse_duration(text).is_ok_and(|time| time.is_zero());
     let time = if is_zero { Duration::ZERO } else { duration(text)? };
     time.as_millis().try_into().map_err(|_| "it is too long".to_owned())
 }
@@ -100,9 +102,12 @@ pub async fn create(
         Err(error) if error.reason() == Some(Reason::SubscriptionNotFound) => None,
         details => Some(details?),
     };
-    let mut new = message(|new: &mut Subscription| {
-        (new.topic, new.name, new.start) = (name.topic, name.subscription, settings.start());
-    });
+    let mut new = Subscription {
+        topic: name.topic,
+        name: name.subscription,
+        start: settings.start(),
+        ..Subscription::default()
+    };
     settings.apply_to(&mut new);
     let Some(details) = old else {
         say!("created {}", summary(&client.put_subscription(new).await?));
@@ -155,7 +160,7 @@ pub async fn update(
     replace(client, &old, new).await
 }
 
-/// Says so if the change drops a tag while records wait behind their keys.
+/// Whether the change drops a tag while records wait behind their keys. If so, it tells the user.
 fn may_miss_records(details: &SubscriptionDetails, new: &Subscription) -> bool {
     let old_tags = details.settings.as_ref().map_or(&[][..], |old| &old.tags);
     let drops_a_tag = !new.tags.is_empty()

@@ -1,19 +1,18 @@
 //! What a change of a topic's retention would delete.
 //!
 //! Scripts set retention as a matter of course, so they need `--yes` only for a change that would delete
-//! records now or within hours. A person is also asked about one that would delete them later.
+//! records now or within hours. A person is also asked about a change that would delete them later.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use raftlog_client::{Client, Reason, Selection, Start, TopicDetails, TopicSettings};
-use raftlog_proto::message;
 use raftlog_runtime::format::counted;
 use raftlog_state::default_dead_letter_topic;
 
 use crate::consent::Consent;
 use crate::output::say;
-use crate::topic::records;
+use crate::topic::{records, selection};
 
 /// A record that would expire within this time counts as deleted by the change.
 const SOON: Duration = Duration::from_hours(12);
@@ -25,7 +24,7 @@ struct Tightening {
     max_bytes: Option<u64>,
     /// The nodes' limits come to apply, and a client does not know them.
     takes_nodes_limits: bool,
-    /// It turns compaction on, or keeps tombstones for less long.
+    /// The change turns compaction on, or keeps tombstones for less long.
     compacts: bool,
 }
 
@@ -44,7 +43,7 @@ impl Tightening {
     }
 }
 
-/// Says what the change would delete, and gets leave for that.
+/// Says what the change would delete, and asks for consent if that is worth a question.
 pub async fn confirm(
     client: &Client,
     topic: &TopicDetails,
@@ -72,7 +71,7 @@ pub async fn confirm(
     if must_ask { consent.confirm().await } else { Ok(()) }
 }
 
-/// Returns whether that is worth a question.
+/// Says what the change would delete in one topic, and returns whether that is worth a question.
 async fn describe(client: &Client, topic: &TopicDetails, tightening: Tightening) -> Result<bool> {
     let name = &topic.name;
     let amount = client.measure_topic(name, Selection::default()).await?;
@@ -96,6 +95,7 @@ async fn describe(client: &Client, topic: &TopicDetails, tightening: Tightening)
     Ok(true)
 }
 
+/// Estimates how many records the new limits delete within [`SOON`].
 async fn records_past_limits(
     client: &Client,
     topic: &TopicDetails,
@@ -104,12 +104,7 @@ async fn records_past_limits(
     let soon_ms = jiff::Timestamp::now().as_millisecond() + SOON.as_millis() as i64;
     let mut lost = 0;
     for (number, partition) in (0..).zip(&topic.partitions) {
-        let measure = |before| {
-            let selection = message(|selection: &mut Selection| {
-                (selection.partition, selection.before) = (Some(number), before)
-            });
-            client.measure_topic(&topic.name, selection)
-        };
+        let measure = |before| client.measure_topic(&topic.name, selection(Some(number), before));
         let all = measure(None).await?;
         let excess_bytes = limits.max_bytes.map_or(0, |limit| all.bytes.saturating_sub(limit));
         let too_many =
@@ -119,7 +114,8 @@ async fn records_past_limits(
             continue;
         };
         let oldest_kept = Start::TimestampMs(soon_ms.saturating_sub_unsigned(max_age_ms));
-        let too_old = match client.read(&partition.name, oldest_kept, 1).await {
+        let max_records = 1;
+        let too_old = match client.read(&partition.name, oldest_kept, max_records).await {
             // An administrator need not be allowed to read.
             Err(error) if error.reason() == Some(Reason::PermissionDenied) => all.records,
             page => match page?.records.first() {
@@ -132,7 +128,8 @@ async fn records_past_limits(
     Ok(lost)
 }
 
-/// One that has been given limits of its own has other limits than its source.
+/// The dead-letter topics whose retention changes with that of `source`. A topic whose `max_age` differs
+/// from its source's has been given limits of its own, and does not follow.
 async fn dead_letter_topics_that_follow(
     client: &Client,
     source: &TopicDetails,

@@ -9,15 +9,15 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use raftlog_client::{Amount, Client, Selection, Topic, TopicDetails, TopicSettings};
-use raftlog_proto::{limits, message};
+use raftlog_client::{Amount, Client, Selection, TopicDetails, TopicSettings};
+use raftlog_proto::limits;
 use raftlog_runtime::config::values::{duration, or_none};
 use raftlog_runtime::config::{UsageError, retained_size};
 use raftlog_runtime::format::{counted, retention};
 use serde_json::{Value, json};
 
 use crate::consent::Consent;
-use crate::output::{print, say, table};
+use crate::output::{TextColumns, print, say, table};
 
 const CONCURRENT_MEASUREMENTS: usize = 8;
 
@@ -85,10 +85,10 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=limits::PARTITIONS as i64))]
     partitions: Option<u32>,
     /// Delete records that are older, such as 7d. With none, keep them for ever
-    #[arg(long, value_name = "DURATION", value_parser = |text: &str| or_none(text, duration).map(|it| it.map_or(0, millis)))]
+    #[arg(long, value_name = "DURATION", value_parser = max_age)]
     max_age: Option<u64>,
     /// Keep so much of each partition, such as 10GiB, or none for no limit
-    #[arg(long, value_name = "SIZE", value_parser = |text: &str| or_none(text, retained_size).map(Option::unwrap_or_default))]
+    #[arg(long, value_name = "SIZE", value_parser = max_size)]
     max_size: Option<u64>,
     /// Keep only the last record of each key
     #[arg(long)]
@@ -98,6 +98,16 @@ pub struct Settings {
     keep_tombstones: Option<Duration>,
 }
 
+/// In milliseconds. `none` gives 0, which means no limit.
+fn max_age(text: &str) -> Result<u64, String> {
+    Ok(or_none(text, duration)?.map(millis).unwrap_or_default())
+}
+
+/// In bytes. `none` gives 0, which means no limit.
+fn max_size(text: &str) -> Result<u64, String> {
+    Ok(or_none(text, retained_size)?.unwrap_or_default())
+}
+
 /// Rounded up, since zero means no limit.
 fn millis(time: Duration) -> u64 {
     time.as_nanos().div_ceil(1_000_000) as u64
@@ -105,12 +115,14 @@ fn millis(time: Duration) -> u64 {
 
 impl Settings {
     fn to_message(&self) -> TopicSettings {
-        message(|it: &mut TopicSettings| {
-            (it.partitions, it.max_age_ms, it.max_bytes) =
-                (self.partitions, self.max_age, self.max_size);
-            it.compact = self.compact.then_some(true);
-            it.keep_tombstones_ms = self.keep_tombstones.map(millis);
-        })
+        TopicSettings {
+            partitions: self.partitions,
+            max_age_ms: self.max_age,
+            max_bytes: self.max_size,
+            compact: self.compact.then_some(true),
+            keep_tombstones_ms: self.keep_tombstones.map(millis),
+            node_retention: false,
+        }
     }
 }
 
@@ -119,83 +131,113 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
         Action::Create { name, settings } => {
             client.create_topic(&name, settings.to_message()).await?;
             say!("created {name}: {}", summary(&client.topic_details(&name).await?));
+            Ok(())
         }
         Action::Update { name, settings, no_compact, node_retention, consent } => {
-            let mut settings = settings.to_message();
-            (settings.compact, settings.node_retention) =
-                (settings.compact.or(no_compact.then_some(false)), node_retention);
-            if settings == TopicSettings::default() {
-                bail!(UsageError(
-                    "give a setting to change: see `raftlog topic update --help`".into()
-                ));
-            }
-            let before = client.topic_details(&name).await?;
-            losses::confirm(&client, &before, &settings, consent).await?;
-            client.update_topic(&name, settings).await?;
-            let after = client.topic_details(&name).await?;
-            if after.settings == before.settings {
-                say!("{name} is unchanged: {}", summary(&after));
-            } else {
-                say!("updated {name}: {}", summary(&after));
-            }
+            let given = settings.to_message();
+            let compact = given.compact.or(no_compact.then_some(false));
+            update(&client, &name, TopicSettings { compact, node_retention, ..given }, consent)
+                .await
         }
-        Action::Describe { name, json } => describe(&client, &name, json).await?,
+        Action::Describe { name, json } => describe(&client, &name, json).await,
         Action::Truncate { name, before, partition, consent } => {
-            let selection =
-                message(|it: &mut Selection| (it.partition, it.before) = (partition, Some(before)));
-            let amount = client.measure_topic(&name, selection).await?;
-            let place =
-                partition.map_or(name.clone(), |number| format!("partition {number} of {name}"));
-            let details = client.topic_details(&name).await?;
-            let bounds = details.partitions.get(partition.unwrap_or(0) as usize);
-            if let Some(first) =
-                bounds.map(|bounds| bounds.first_offset).filter(|&first| first >= before)
-            {
-                say!("{place} begins at offset {first} already, so nothing was removed");
-                return Ok(());
-            }
-            say!(
-                "This deletes {} from {place}, which will begin at offset {before}.",
-                records(&amount)
-            );
-            consent.confirm().await?;
-            client.truncate_topic(&name, partition, before).await?;
-            say!("truncated {place}");
+            truncate(&client, &name, partition, before, consent).await
         }
         Action::Erase { name, key, consent } => {
-            let key = key.into_encoded_bytes();
-            let selection = message(|it: &mut Selection| it.key = Some(key.clone()));
-            let amount = client.measure_topic(&name, selection).await?;
-            let delayed =
-                delayed(&amount).map(|batches| format!(", and any with that key in {batches}"));
-            say!("This erases {} from {name}{}.", records(&amount), delayed.unwrap_or_default());
-            consent.confirm().await?;
-            client.erase_key(&name, key).await?;
-            if amount.records > 0 {
-                say!("erased the key. `raftlog clean` takes its records off the disks now");
-            } else {
-                say!(
-                    "{name} has no record with that key. If its delayed batches or dead letters \
-                     had any, those are gone"
-                );
-            }
+            erase(&client, &name, key.into_encoded_bytes(), consent).await
         }
-        Action::Delete { name, consent } => {
-            let amount = client.measure_topic(&name, Selection::default()).await?;
-            let delayed =
-                delayed(&amount).map(|batches| format!(", {batches}")).unwrap_or_default();
-            say!("This deletes {name} with {}{delayed} and all positions in it.", records(&amount));
-            let subscriptions = client.subscriptions(Some(&name)).await?;
-            let with_dead_letters = subscriptions.iter().filter(|details| details.dead_letters > 0);
-            for settings in with_dead_letters.filter_map(|details| details.settings.as_ref()) {
-                say!("Its dead letters stay in {}.", settings.dead_letter_topic);
-            }
-            consent.confirm().await?;
-            client.delete_topic(&name).await?;
-            say!("deleted {name}");
-        }
+        Action::Delete { name, consent } => delete(&client, &name, consent).await,
+    }
+}
+
+async fn update(
+    client: &Client,
+    name: &str,
+    settings: TopicSettings,
+    consent: Consent,
+) -> Result<()> {
+    if settings == TopicSettings::default() {
+        bail!(UsageError("give a setting to change: see `raftlog topic update --help`".into()));
+    }
+    let before = client.topic_details(name).await?;
+    losses::confirm(client, &before, &settings, consent).await?;
+    client.update_topic(name, settings).await?;
+    let after = client.topic_details(name).await?;
+    if after.settings == before.settings {
+        say!("{name} is unchanged: {}", summary(&after));
+    } else {
+        say!("updated {name}: {}", summary(&after));
     }
     Ok(())
+}
+
+async fn truncate(
+    client: &Client,
+    name: &str,
+    partition: Option<u32>,
+    before: u64,
+    consent: Consent,
+) -> Result<()> {
+    let amount = client.measure_topic(name, selection(partition, Some(before))).await?;
+    let place = match partition {
+        Some(number) => format!("partition {number} of {name}"),
+        None => name.to_owned(),
+    };
+    let details = client.topic_details(name).await?;
+    let bounds = details.partitions.get(partition.unwrap_or_default() as usize);
+    if let Some(bounds) = bounds
+        && bounds.first_offset >= before
+    {
+        say!("{place} begins at offset {} already, so nothing was removed", bounds.first_offset);
+        return Ok(());
+    }
+    say!("This deletes {} from {place}, which will begin at offset {before}.", records(&amount));
+    consent.confirm().await?;
+    client.truncate_topic(name, partition, before).await?;
+    say!("truncated {place}");
+    Ok(())
+}
+
+async fn erase(client: &Client, name: &str, key: Vec<u8>, consent: Consent) -> Result<()> {
+    let mut with_key = Selection::default();
+    with_key.key = Some(key.clone());
+    let amount = client.measure_topic(name, with_key).await?;
+    let delayed = delayed(&amount).map(|batches| format!(", and any with that key in {batches}"));
+    say!("This erases {} from {name}{}.", records(&amount), delayed.unwrap_or_default());
+    consent.confirm().await?;
+    client.erase_key(name, key).await?;
+    if amount.records > 0 {
+        say!("erased the key. `raftlog clean` takes its records off the disks now");
+    } else {
+        say!(
+            "{name} has no record with that key. If its delayed batches or dead letters had any, \
+             those are gone"
+        );
+    }
+    Ok(())
+}
+
+async fn delete(client: &Client, name: &str, consent: Consent) -> Result<()> {
+    let amount = client.measure_topic(name, Selection::default()).await?;
+    let delayed = delayed(&amount).map(|batches| format!(", {batches}")).unwrap_or_default();
+    say!("This deletes {name} with {}{delayed} and all positions in it.", records(&amount));
+    let subscriptions = client.subscriptions(Some(name)).await?;
+    let with_dead_letters = subscriptions.iter().filter(|details| details.dead_letters > 0);
+    for settings in with_dead_letters.filter_map(|details| details.settings.as_ref()) {
+        say!("Its dead letters stay in {}.", settings.dead_letter_topic);
+    }
+    consent.confirm().await?;
+    client.delete_topic(name).await?;
+    say!("deleted {name}");
+    Ok(())
+}
+
+/// The records of one partition or of all, and only those below the offset `before` if it is given.
+fn selection(partition: Option<u32>, before: Option<u64>) -> Selection {
+    let mut selection = Selection::default();
+    selection.partition = partition;
+    selection.before = before;
+    selection
 }
 
 fn records(amount: &Amount) -> String {
@@ -214,37 +256,58 @@ fn summary(details: &TopicDetails) -> String {
 
 async fn describe(client: &Client, name: &str, json: bool) -> Result<()> {
     let details = client.topic_details(name).await?;
-    let measure = |number| {
-        client
-            .measure_topic(&details.name, message(|it: &mut Selection| it.partition = Some(number)))
-    };
-    let amounts = stream::iter(0..details.partitions.len() as u32)
-        .map(measure)
-        .buffered(CONCURRENT_MEASUREMENTS);
-    let amounts: Vec<Amount> = amounts.try_collect().await?;
-    let partitions = (0_u64..).zip(details.partitions.iter().zip(amounts));
-    if !json {
-        let rows = partitions.map(|(number, (Topic { first_offset, end_offset, .. }, it))| {
-            let [number, records, first, end, delayed] =
-                [number, it.records, *first_offset, *end_offset, it.delayed_batches]
-                    .map(|it| it.to_string());
-            [number, records, ByteSize(it.bytes).to_string(), first, end, delayed]
-        });
-        let rows = table(["partition", "records", "size", "first", "end", "delayed"], 1, rows);
-        return Ok(print(format!("{}: {}\n\n{rows}", details.name, summary(&details)))?);
+    let measure = |number| client.measure_topic(&details.name, selection(Some(number), None));
+    let numbers = stream::iter(0..details.partitions.len() as u32);
+    let amounts: Vec<Amount> =
+        numbers.map(measure).buffered(CONCURRENT_MEASUREMENTS).try_collect().await?;
+    if json {
+        print(as_json(&details, &amounts))?;
+    } else {
+        print(as_text(&details, &amounts))?;
     }
+    Ok(())
+}
+
+/// `amounts` has what each partition holds.
+fn as_text(details: &TopicDetails, amounts: &[Amount]) -> String {
+    let partitions = details.partitions.iter().zip(amounts).enumerate();
+    let rows = partitions.map(|(number, (partition, amount))| {
+        [
+            number.to_string(),
+            amount.records.to_string(),
+            ByteSize(amount.bytes).to_string(),
+            partition.first_offset.to_string(),
+            partition.end_offset.to_string(),
+            amount.delayed_batches.to_string(),
+        ]
+    });
+    let rows =
+        table(["partition", "records", "size", "first", "end", "delayed"], TextColumns(1), rows);
+    format!("{}: {}\n\n{rows}", details.name, summary(details))
+}
+
+fn as_json(details: &TopicDetails, amounts: &[Amount]) -> Value {
     let settings = details.settings.unwrap_or_default();
-    let partitions = partitions.map(|(number, (Topic { name, first_offset, end_offset }, it))| {
+    let partitions = details.partitions.iter().zip(amounts).enumerate();
+    let partitions = partitions.map(|(number, (partition, amount))| {
         json!({
-            "partition": number, "name": name, "first_offset": first_offset, "end_offset": end_offset,
-            "records": it.records, "bytes": it.bytes, "delayed_batches": it.delayed_batches,
+            "partition": number,
+            "name": partition.name,
+            "first_offset": partition.first_offset,
+            "end_offset": partition.end_offset,
+            "records": amount.records,
+            "bytes": amount.bytes,
+            "delayed_batches": amount.delayed_batches,
         })
     });
-    Ok(print(json!({
-        "name": details.name, "id": details.id, "node_retention": settings.node_retention,
-        "max_age_ms": settings.max_age_ms.filter(|&it| it > 0),
-        "max_size_bytes": settings.max_bytes.filter(|&it| it > 0),
-        "compact": settings.compact, "keep_tombstones_ms": settings.keep_tombstones_ms,
+    json!({
+        "name": details.name,
+        "id": details.id,
+        "node_retention": settings.node_retention,
+        "max_age_ms": settings.max_age_ms.filter(|&limit| limit > 0),
+        "max_size_bytes": settings.max_bytes.filter(|&limit| limit > 0),
+        "compact": settings.compact,
+        "keep_tombstones_ms": settings.keep_tombstones_ms,
         "partitions": partitions.collect::<Value>(),
-    }))?)
+    })
 }

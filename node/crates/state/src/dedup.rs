@@ -1,9 +1,6 @@
 //! What the state remembers for producers that have no sequences, so that their retries do no harm:
 //! where the latest messages went, and how the latest held batches ended.
 
-use std::hash::Hash;
-
-use imbl::{HashMap, Vector};
 use raftlog_core::{Offset, PartitionId};
 
 use crate::ShardState;
@@ -11,6 +8,7 @@ use crate::delays::Due;
 use crate::entry::batch::{AppendView, MessageId};
 use crate::limits::{REMEMBERED_ENDINGS, REMEMBERED_MESSAGES};
 use crate::outcome::{Applied, Refusal};
+use crate::recent::RecentMap;
 use crate::stored::{EndedBatch, Ending, SentMessage};
 
 /// Where a message went.
@@ -39,46 +37,16 @@ impl From<Sent> for SentMessage {
     }
 }
 
-/// A map of the `CAPACITY` keys that came last.
-#[derive(Clone)]
-struct Window<K, V, const CAPACITY: usize> {
-    order: Vector<K>,
-    known: HashMap<K, V>,
-}
-
-impl<K, V, const CAPACITY: usize> Default for Window<K, V, CAPACITY> {
-    fn default() -> Self {
-        Self { order: Vector::new(), known: HashMap::new() }
-    }
-}
-
-impl<K: Copy + Eq + Hash, V: Copy, const CAPACITY: usize> Window<K, V, CAPACITY> {
-    fn insert(&mut self, key: K, value: V) {
-        if self.known.insert(key, value).is_none() {
-            self.order.push_back(key);
-        }
-        if self.order.len() > CAPACITY
-            && let Some(oldest) = self.order.pop_front()
-        {
-            self.known.remove(&oldest);
-        }
-    }
-
-    fn iter(&self) -> impl Iterator<Item = (K, V)> {
-        self.order.iter().map(|key| (*key, self.known[key]))
-    }
-}
-
 #[derive(Clone, Default)]
 pub struct Messages {
-    sent: Window<MessageId, (PartitionId, Sent), REMEMBERED_MESSAGES>,
+    sent: RecentMap<MessageId, (PartitionId, Sent), REMEMBERED_MESSAGES>,
     /// By the batch's id, with its partition.
-    endings: Window<u64, (Ending, Option<PartitionId>), REMEMBERED_ENDINGS>,
+    endings: RecentMap<u64, (Ending, Option<PartitionId>), REMEMBERED_ENDINGS>,
 }
 
 impl Messages {
     pub fn ending_of(&self, due: Due) -> Option<Ending> {
-        self.endings.known.get(&due.id).map(|it| it.0)
+        self.endings.get(due.id).map(|it| it.0)
     }
 
     pub(crate) fn end(&mut self, due: Due, topic: Option<PartitionId>, ending: Ending) {
@@ -125,14 +93,14 @@ impl Messages {
 impl ShardState {
     /// How a batch ended, if it was one of that topic.
     pub fn ending_in(&self, topic: &str, due: Due) -> Option<Ending> {
-        let (ending, partition) = *self.messages.endings.known.get(&due.id)?;
+        let (ending, partition) = self.messages.endings.get(due.id)?;
         (self.topics.get(partition?)?.topic.id == self.topic(topic)?.id).then_some(ending)
     }
 
     /// Unless it has been forgotten, or its topic deleted.
     pub fn sent(&self, id: MessageId) -> Option<Sent> {
-        let (topic, sent) = self.messages.sent.known.get(&id)?;
-        self.topics.get(*topic).map(|_| *sent)
+        let (topic, sent) = self.messages.sent.get(id)?;
+        self.topics.get(topic).map(|_| sent)
     }
 
     /// What a batch comes to if any of its messages has been sent before.
@@ -145,22 +113,5 @@ impl ShardState {
         let Sent::At(first) = first else { return Some(Applied::Delayed { is_duplicate: true }) };
         let is_same_batch = (1..).zip(known).all(|(nth, it)| it == Some(Sent::At(first.plus(nth))));
         Some(if is_same_batch { Applied::Duplicate(first) } else { refused })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_window_forgets_the_key_that_came_first() {
-        let mut window = Window::<_, _, 2>::default();
-        for (key, value) in [('a', 1), ('b', 2), ('a', 3), ('c', 4)] {
-            window.insert(key, value);
-        }
-        assert_eq!(
-            (Vec::from_iter(window.iter()), window.known.len()),
-            (vec![('b', 2), ('c', 4)], 2)
-        );
     }
 }

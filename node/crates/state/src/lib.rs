@@ -16,6 +16,7 @@ mod groups;
 pub mod limits;
 mod outcome;
 mod producers;
+mod recent;
 mod retention;
 pub mod size;
 pub mod stored;

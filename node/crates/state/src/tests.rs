@@ -6,7 +6,7 @@ use super::*;
 use crate::entry::append::{self, AppendCommand, EntryBuffer};
 use crate::entry::command;
 use crate::entry::command::Command;
-use crate::limits::MAX_PENDING;
+use crate::limits::{MAX_PARTITIONS, MAX_PENDING};
 use crate::stored::control;
 
 #[derive(Default)]

@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use imbl::{OrdMap, OrdSet, Vector};
+use imbl::{OrdMap, OrdSet};
 pub(crate) use lease_batch::LeaseStatus;
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use subscription::Load;
@@ -28,6 +28,7 @@ use crate::limits::{
     MIN_UNSETTLED,
 };
 use crate::outcome::{Applied, Refusal};
+use crate::recent::DeletedNames;
 use crate::stored::subscription_change::Kind;
 use crate::stored::{self, LatestBatch, SubscriptionChange, SubscriptionSettings};
 use crate::topics::{Partition, Topic, TopicId};
@@ -41,9 +42,7 @@ pub struct Subscriptions {
     by_id: OrdMap<u32, Arc<Subscription>>,
     by_name: OrdMap<Name, u32>,
     last_id: u32,
-    /// Hashes of names, oldest first, and the same as a set.
-    deleted: Vector<u64>,
-    deleted_set: OrdSet<u64>,
+    deleted: DeletedNames<MAX_DELETED_SUBSCRIPTIONS>,
     latest_batch: Option<LatestBatch>,
     /// The topics that have been given dead letters, each by its partition 0.
     pub dead_letter_topics: OrdSet<TopicId>,
@@ -93,7 +92,7 @@ impl Subscriptions {
     }
 
     pub fn was_deleted(&self, topic: &str, name: &str) -> bool {
-        self.deleted_set.contains(&hash_name(topic, name))
+        self.deleted.contains(hash_name(topic, name))
     }
 
     pub fn has_unsettled(&self) -> bool {
@@ -139,22 +138,14 @@ impl Subscriptions {
         self.change(id, |subscription| subscription.forget(|_| true));
         let Some(gone) = self.by_id.remove(&id) else { return };
         self.by_name.remove(&(gone.topic.clone(), gone.name.clone()));
-        let hash = hash_name(&gone.topic, &gone.name);
-        if self.deleted_set.insert(hash).is_none() {
-            self.deleted.push_back(hash);
-        }
-        if self.deleted.len() > MAX_DELETED_SUBSCRIPTIONS
-            && let Some(oldest) = self.deleted.pop_front()
-        {
-            self.deleted_set.remove(&oldest);
-        }
+        self.deleted.insert(hash_name(&gone.topic, &gone.name));
     }
 
     pub(crate) fn to_stored(&self) -> Option<stored::Subscriptions> {
         (self.last_id > 0).then(|| stored::Subscriptions {
             last_id: self.last_id,
             all: self.iter().map(|it| it.to_stored()).collect(),
-            deleted: self.deleted.iter().copied().collect(),
+            deleted: self.deleted.to_stored(),
             latest_batch: self.latest_batch,
             dead_letter_topics: self.dead_letter_topics.iter().map(|id| id.0).collect(),
             dead_letter_sources: self
@@ -171,8 +162,7 @@ impl Subscriptions {
     pub(crate) fn from_stored(stored: stored::Subscriptions) -> Self {
         let mut subscriptions = Self {
             last_id: stored.last_id,
-            deleted_set: stored.deleted.iter().copied().collect(),
-            deleted: stored.deleted.into(),
+            deleted: DeletedNames::from_stored(stored.deleted),
             latest_batch: stored.latest_batch,
             dead_letter_topics: stored.dead_letter_topics.into_iter().map(TopicId).collect(),
             dead_letter_sources: stored

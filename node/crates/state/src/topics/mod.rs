@@ -14,12 +14,13 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use imbl::{OrdMap, OrdSet, Vector};
+use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::{partition_name, split_partition_name};
 use twox_hash::XxHash3_64;
 
 use crate::limits::{MAX_DELETED_NAMES, MAX_PARTITION_IDS, MAX_PARTITIONS};
+use crate::recent::DeletedNames;
 use crate::stored::{self, PartitionIdentity, TimeRange, TopicConfigs, TopicSettings};
 use crate::v1;
 
@@ -116,9 +117,8 @@ pub struct Topics {
     with_own_retention: OrdSet<PartitionId>,
     next_id: u32,
     pub refuses_auto_create: bool,
-    /// Hashes of the names of deleted partitions, oldest first, and the same as a set.
-    deleted: Vector<u64>,
-    deleted_set: OrdSet<u64>,
+    /// The names of deleted partitions.
+    deleted: DeletedNames<MAX_DELETED_NAMES>,
 }
 
 fn hash_name(name: &str) -> u64 {
@@ -189,7 +189,7 @@ impl Topics {
     }
 
     pub fn was_deleted(&self, name: &str) -> bool {
-        self.deleted_set.contains(&hash_name(name))
+        self.deleted.contains(hash_name(name))
     }
 
     /// Whether the name is that of a further partition of a topic that exists, or did lately. A writer
@@ -298,20 +298,8 @@ impl Topics {
             self.with_own_retention.remove(id);
             if let Some(partition) = self.partitions.remove(id) {
                 self.by_name.remove(&partition.name);
-                self.remember_deleted(&partition.name);
+                self.deleted.insert(hash_name(&partition.name));
             }
-        }
-    }
-
-    fn remember_deleted(&mut self, name: &str) {
-        let hash = hash_name(name);
-        if self.deleted_set.insert(hash).is_none() {
-            self.deleted.push_back(hash);
-        }
-        if self.deleted.len() > MAX_DELETED_NAMES
-            && let Some(oldest) = self.deleted.pop_front()
-        {
-            self.deleted_set.remove(&oldest);
         }
     }
 
@@ -350,7 +338,7 @@ impl Topics {
         let catalog = stored::Catalog {
             next_partition_id: self.next_id,
             refuses_auto_create: self.refuses_auto_create,
-            deleted_names: self.deleted.iter().copied().collect(),
+            deleted_names: self.deleted.to_stored(),
         };
         (partitions.collect(), catalog)
     }
@@ -362,8 +350,7 @@ impl Topics {
         let mut topics = Self {
             next_id: v1::next_partition_id(&catalog, partitions.len()),
             refuses_auto_create: catalog.refuses_auto_create,
-            deleted_set: catalog.deleted_names.iter().copied().collect(),
-            deleted: catalog.deleted_names.into(),
+            deleted: DeletedNames::from_stored(catalog.deleted_names),
             ..Self::default()
         };
         let mut by_topic = BTreeMap::<_, Vec<_>>::new();

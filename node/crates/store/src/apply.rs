@@ -1,4 +1,8 @@
-//! Applies a committed entry: to the state, to the index, and to those who wait for it.
+//! Applies a committed entry: to the state, to the index, and to the readers that wait for it.
+//!
+//! The state decides what the entry comes to, such as which offsets a batch gets. The index follows
+//! while the state is still locked. Readers are woken only once the lock is released, so they do not
+//! wake just to wait for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,7 +31,7 @@ impl Store {
         let mut state = self.state();
         let mut woken = Vec::new();
         if let Command::Control(Kind::ChangeTopic(change)) = command {
-            // Its readers may have to be told that it is gone.
+            // The topic's readers may have to be told that it is gone.
             let partitions = state.partitions_named(&change.name);
             woken.extend(partitions.map(|partition| Subject::Partition(partition.id)));
             woken.push(Subject::Subscriptions(change.name.as_str().into()));
@@ -50,9 +54,9 @@ impl Store {
                 let subscribed =
                     state.subscribed_name(partition).cloned().map(Subject::Subscriptions);
                 drop(state);
-                self.watchers.wake(
-                    woken.into_iter().chain(subscribed).chain([Subject::Partition(partition)]),
-                );
+                // Chained and not pushed, so that an append allocates nothing here.
+                let appended = subscribed.into_iter().chain([Subject::Partition(partition)]);
+                self.watchers.wake(woken.into_iter().chain(appended));
                 return Ok(applied);
             }
             (Command::Transaction(transaction), Applied::Parts(parts)) => {
@@ -61,8 +65,7 @@ impl Store {
             (Command::Move(moved), Applied::Moved) => {
                 for batch in moved.batches() {
                     let placement = batch.placement(entry);
-                    let keys =
-                        keys_of(batch.records(), state.has_system_headers(placement.origin))?;
+                    let keys = keys_of(&state, placement.origin, batch.records())?;
                     self.index.add_moved(batch.partition, placement, keys.into_iter());
                 }
             }
@@ -71,12 +74,8 @@ impl Store {
             }
             (Command::Control(Kind::Tick(_)), _) => *self.ticked_at.lock() = Instant::now(),
             (Command::Control(Kind::DropUnsettled(removed)), _) => {
-                let ids = removed.subscriptions.iter().map(|of| of.subscription);
-                let subscriptions = ids.filter_map(|id| state.subscriptions.get(id));
-                woken.extend(
-                    subscriptions
-                        .map(|subscription| Subject::Subscriptions(subscription.topic.clone())),
-                );
+                let ids = removed.subscriptions.iter().map(|removed| removed.subscription);
+                woken.extend(subjects_of_subscriptions(&state, ids));
             }
             (Command::Control(Kind::RaiseVersion(_) | Kind::Upgrade(_)), _) => {
                 self.active_version.raise_to(state.version());
@@ -99,13 +98,14 @@ impl Store {
         batch: Batch,
         records: Records<'_>,
     ) -> Result<(), Failure> {
-        let keys = keys_of(records, state.has_system_headers(batch.entry))?;
+        let keys = keys_of(state, batch.entry, records)?;
         self.index.add(partition, batch);
         self.index.add_keys(partition, keys.into_iter());
         Ok(())
     }
 
-    /// Adds what has changed to `woken`.
+    /// A transaction's batches for one partition are one batch to the index. Adds what has changed to
+    /// `woken`.
     fn index_transaction(
         &self,
         state: &ShardState,
@@ -132,19 +132,27 @@ impl Store {
             woken.extend(state.subscribed_name(partition).cloned().map(Subject::Subscriptions));
         }
         // An acknowledgement may free a key.
-        let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|it| it.subscription));
-        let subscriptions = ids.into_iter().filter_map(|id| state.subscriptions.get(id));
-        woken.extend(
-            subscriptions.map(|subscription| Subject::Subscriptions(subscription.topic.clone())),
-        );
+        let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|ack| ack.subscription));
+        woken.extend(subjects_of_subscriptions(state, ids.into_iter()));
         Ok(())
     }
 }
 
-fn keys_of(
-    records: Records<'_>,
-    has_system_headers: bool,
-) -> Result<Vec<(Offset, &[u8])>, Failure> {
+fn subjects_of_subscriptions(
+    state: &ShardState,
+    ids: impl Iterator<Item = u32>,
+) -> impl Iterator<Item = Subject> {
+    let subscriptions = ids.filter_map(|id| state.subscriptions.get(id));
+    subscriptions.map(|subscription| Subject::Subscriptions(subscription.topic.clone()))
+}
+
+/// The keys by which the records of a batch can be looked up. `origin` gave the batch its offsets.
+fn keys_of<'a>(
+    state: &ShardState,
+    origin: LogIndex,
+    records: Records<'a>,
+) -> Result<Vec<(Offset, &'a [u8])>, Failure> {
+    let has_system_headers = state.has_system_headers(origin);
     let mut keys = Vec::new();
     for (offset, record) in records {
         let view = RecordView::parse(record, |name, value| {

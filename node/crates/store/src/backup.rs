@@ -62,6 +62,10 @@ impl Writer {
         self.output.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.output.is_empty()
+    }
+
     pub fn take(&mut self) -> Bytes {
         std::mem::take(&mut self.output).into()
     }
@@ -86,7 +90,7 @@ pub enum Part {
 
 pub struct Reader<R> {
     pub cluster_id: String,
-    /// It may be newer than this build can restore.
+    /// The cluster version, which may be newer than this build can restore.
     pub version: Version,
     input: R,
     /// For messages.
@@ -127,7 +131,7 @@ impl<R: Read> Reader<R> {
     }
 
     /// `None` at the end of a file that is whole.
-    pub fn next(&mut self) -> Result<Option<Part>> {
+    pub fn next_part(&mut self) -> Result<Option<Part>> {
         match self.kind()? {
             Kind::Snapshot(piece) => Ok(Some(Part::Snapshot(piece))),
             Kind::Entry(BackupEntry { id: Some(id), body }) => {
@@ -149,8 +153,8 @@ impl<R: Read> Reader<R> {
             return Err(self.damage("a part has an impossible length"));
         }
         let encoded = Bytes::from(self.bytes(length)?);
-        self.checksum =
-            crc32c::crc32c_append(crc32c::crc32c_append(self.checksum, &prefix), &encoded);
+        self.checksum = crc32c::crc32c_append(self.checksum, &prefix);
+        self.checksum = crc32c::crc32c_append(self.checksum, &encoded);
         if self.bytes(4)? != self.checksum.to_le_bytes() {
             return Err(self.damage("a part fails its checksum"));
         }
@@ -158,7 +162,8 @@ impl<R: Read> Reader<R> {
     }
 
     fn bytes(&mut self, count: usize) -> Result<Vec<u8>> {
-        let (mut bytes, path) = (vec![0; count], self.path.display());
+        let mut bytes = vec![0; count];
+        let path = self.path.display();
         match self.input.read_exact(&mut bytes) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 bail!("{path} is cut off after byte {}: it is not a whole backup", self.position)
@@ -182,7 +187,7 @@ mod tests {
 
     fn parts(file: &[u8]) -> Result<usize> {
         let mut reader = Reader::new(file, Path::new("f"))?;
-        std::iter::from_fn(|| reader.next().transpose())
+        std::iter::from_fn(|| reader.next_part().transpose())
             .try_fold(0, |count, part| part.map(|_| count + 1))
     }
 

@@ -20,7 +20,7 @@ use raftlog_state::stored::Checkpoint;
 const FORMAT: Format = Format { magic: *b"RLOGCKPT", version: 1 };
 const DIR: &str = "checkpoints";
 const SNAPSHOT: &str = "snapshot";
-/// Another node's snapshot, which this one has borrowed and the next opening installs.
+/// Another node's snapshot, which this node has fetched and the next opening installs.
 const FETCHED: &str = "snapshot.borrowed";
 
 /// Between two checkpoints that are kept lies this many times as much log as one of them takes.
@@ -87,10 +87,8 @@ pub fn inspect_checkpoints(root: &DataDir) -> Result<Vec<Result<()>>> {
     let dir = root.existing_child(DIR);
     let names = dir.list()?.into_iter().filter(|name| name.ends_with(".ckpt"));
     let files = names.map(|name| dir.load(&name, FORMAT)).chain([root.load(SNAPSHOT, FORMAT)]);
-    Ok(files
-        .filter_map(Result::transpose)
-        .map(|file| Ok(Checkpoint::decode(file?).map(drop)?))
-        .collect())
+    let check = |file: raftlog_core::Result<Bytes>| Ok(Checkpoint::decode(file?).map(drop)?);
+    Ok(files.filter_map(Result::transpose).map(check).collect())
 }
 
 impl Checkpoints {
@@ -159,8 +157,8 @@ impl Checkpoints {
         Ok((id.is_some() && id == recorded).then_some(checkpoint))
     }
 
-    /// `None` if there is none, or it is damaged.
-    pub fn load(&self, last: LogIndex) -> Result<Option<Checkpoint>> {
+    /// `None` if there is no such checkpoint, or it is damaged.
+    pub(crate) fn load(&self, last: LogIndex) -> Result<Option<Checkpoint>> {
         match self.dir.load(&file_name(last), FORMAT) {
             Ok(payload) => Ok(payload.map(Checkpoint::decode).transpose()?),
             Err(error @ (Error::Damaged { .. } | Error::UnknownVersion { .. })) => {
@@ -171,26 +169,31 @@ impl Checkpoints {
         }
     }
 
-    pub fn store(&self, last: LogIndex, encoded: &[u8]) -> raftlog_core::Result<()> {
+    pub(crate) fn store(&self, last: LogIndex, encoded: &[u8]) -> raftlog_core::Result<()> {
         // Someone may have deleted the caches meanwhile.
         self.root.child(DIR)?.store(&file_name(last), FORMAT, encoded)
     }
 
-    /// Keeps the checkpoints of a large state to a fraction of the log's size. Each takes about `bytes`.
-    pub fn thin_out(&self, bytes: u64, log: &LogView) -> raftlog_core::Result<()> {
-        let surplus = too_close(&self.stored()?, LOG_PER_CHECKPOINT * bytes, |last| {
-            log.bytes_from(last.next())
-        });
+    /// Keeps the checkpoints of a large state to a fraction of the log's size. Each takes about
+    /// `bytes`.
+    pub(crate) fn thin_out(&self, bytes: u64, log: &LogView) -> raftlog_core::Result<()> {
+        let bytes_after = |last: LogIndex| log.bytes_from(last.next());
+        let surplus = too_close(&self.stored()?, LOG_PER_CHECKPOINT * bytes, bytes_after);
         surplus.into_iter().try_for_each(|last| self.dir.remove(&file_name(last)))
     }
 
-    /// Whether the disk has room for a checkpoint beside the next segment and the room kept for a snapshot.
-    pub fn has_room_for(&self, bytes: u64, segment_bytes: u64) -> raftlog_core::Result<bool> {
+    /// Whether the disk has room for a checkpoint beside the next segment and the room kept for a
+    /// snapshot.
+    pub(crate) fn has_room_for(
+        &self,
+        bytes: u64,
+        segment_bytes: u64,
+    ) -> raftlog_core::Result<bool> {
         Ok(self.root.free_bytes()?.is_none_or(|free| free >= segment_bytes + 3 * bytes))
     }
 
     /// The log is flushed up to `last`, and its checkpoint has been written or never will be.
-    pub fn settle(&self, last: LogIndex) {
+    pub(crate) fn settle(&self, last: LogIndex) {
         self.settled_end.fetch_max(last.next().0, Ordering::AcqRel);
     }
 
@@ -204,7 +207,7 @@ impl Checkpoints {
     }
 
     /// Deletes every checkpoint that is not wanted.
-    pub fn keep(&self, is_wanted: impl Fn(LogIndex) -> bool) -> raftlog_core::Result<()> {
+    pub(crate) fn keep(&self, is_wanted: impl Fn(LogIndex) -> bool) -> raftlog_core::Result<()> {
         for name in self.dir.list()? {
             if last_entry_in(name.trim_end_matches(".draft")).is_some_and(|last| !is_wanted(last)) {
                 self.dir.remove(&name)?;
@@ -273,8 +276,8 @@ mod tests {
     fn a_snapshot_that_is_deleted_is_not_taken_for_none() {
         let dir = tempfile::tempdir().unwrap();
         let root = DataDir::open(dir.path()).unwrap();
-        let (writer, reader) =
-            (Checkpoints::open(&root).unwrap(), Checkpoints::open(&root).unwrap());
+        let writer = Checkpoints::open(&root).unwrap();
+        let reader = Checkpoints::open(&root).unwrap();
         assert_eq!(writer.snapshot().unwrap(), None);
         writer.store_snapshot(b"state").unwrap();
         assert_eq!(reader.snapshot().unwrap().unwrap(), "state");
@@ -287,7 +290,7 @@ mod tests {
     }
 
     #[test]
-    fn thinning_keeps_the_oldest_the_two_newest_and_one_for_each_stretch_of_log() {
+    fn thinning_spaces_out_the_checkpoints_between_the_oldest_and_the_two_newest() {
         let stored: Vec<LogIndex> = (1..=10).map(LogIndex).collect();
         let surplus =
             |min_bytes_apart| too_close(&stored, min_bytes_apart, |last| 1000 - 100 * last.0);

@@ -46,7 +46,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_the_author_of_a_stamp_counts_the_time_that_its_commit_took() {
-        let (mut leader, mut follower) = (LocalClock::at(1000), LocalClock::at(90_000));
+        let mut leader = LocalClock::at(1000);
+        let mut follower = LocalClock::at(90_000);
         let stamp = leader.now_ms();
         advance(Duration::from_millis(40)).await;
         leader.follow(stamp, Author::Local);

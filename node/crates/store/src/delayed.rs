@@ -11,13 +11,13 @@ use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::transaction::Transaction;
 use raftlog_state::stored::Effects;
 
-use crate::Store;
 use crate::read::locate::{EntryReader, Unreadable, malformed_record};
+use crate::{NO_FINGERPRINT, Store};
 
 pub enum Delayed {
-    /// It has been delivered or cancelled.
+    /// The batch has been delivered or cancelled.
     Gone,
-    /// Its topic has been deleted, or all its records erased.
+    /// The batch's topic has been deleted, or all its records erased.
     Void,
     Pending {
         partition: Box<Partition>,
@@ -45,7 +45,8 @@ impl Store {
         let Some(partition) = state.partition_of_delayed(view.topic, due).cloned() else {
             return Ok(Delayed::Void);
         };
-        let (erased, mut records) = (state.erased_in(&partition.topic), view.record_count);
+        let erased = state.erased_in(&partition.topic);
+        let mut records = view.record_count;
         let request = if erased.is_empty() {
             body.slice_ref(view.encoded())
         } else {
@@ -61,15 +62,6 @@ impl Store {
             Delayed::Pending { partition: partition.into(), request, records }
         })
     }
-}
-
-/// Where the held batches of a topic go that nobody has committed or rolled back.
-fn unresolved_topic(topic: &str) -> String {
-    const SUFFIX: &str = "%UNRESOLVED";
-    format!("{}{SUFFIX}", &topic[..topic.floor_char_boundary(NAME_BYTES - SUFFIX.len())])
-}
-
-impl Store {
     /// The entry that takes a held batch off the schedule, and keeps a copy of it. Blocks.
     pub fn abandonment(&self, due: Due) -> Result<Option<Bytes>, Unreadable> {
         let copy = match self.delayed(due)? {
@@ -79,16 +71,22 @@ impl Store {
                 let malformed = |problem| malformed_record(due.first_place().entry, &problem);
                 let mut records = AppendRequest::decode(request).map_err(malformed)?.records;
                 let source = &partition.topic.name;
-                // So an erasure in that topic reaches the copy.
+                // With this header, an erasure in the source topic reaches the copy.
                 let origin =
                     Header { name: dead_letter::TOPIC.into(), value: source.to_string().into() };
-                records.iter_mut().for_each(|it| it.headers.push(origin.clone()));
+                records.iter_mut().for_each(|record| record.headers.push(origin.clone()));
                 let topic = unresolved_topic(source);
                 Some(AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec())
             }
         };
         let effects = Effects { abandons: Some([due].into_iter().collect()), ..Effects::default() };
-        let batch = copy.as_deref().map(|request| (0, request));
+        let batch = copy.as_deref().map(|request| (NO_FINGERPRINT, request));
         Ok(Some(Transaction::body(self.storage.env.unix_ms(), batch.as_slice(), &effects)))
     }
+}
+
+/// Where the held batches of a topic go that nobody has committed or rolled back.
+fn unresolved_topic(topic: &str) -> String {
+    const SUFFIX: &str = "%UNRESOLVED";
+    format!("{}{SUFFIX}", &topic[..topic.floor_char_boundary(NAME_BYTES - SUFFIX.len())])
 }

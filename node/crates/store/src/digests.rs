@@ -42,11 +42,12 @@ impl Digests {
         self.0.lock().back().copied()
     }
 
-    /// Whether another node's digest is this one's. `None` if that entry's is not at hand.
+    /// Whether another node's digest equals this node's. `None` if none is remembered for that entry.
     pub fn compare(&self, entry: EntryId, digest: u64) -> Option<bool> {
         let recent = self.0.lock();
         let slot = entry.index.checked_sub(recent.front()?.0.index)?;
-        // Another entry at that index is the business of `raft/divergence.rs`.
+        // Another entry at that index means that the logs have diverged, which the shard checks for
+        // itself.
         let (_, value) = recent.get(slot as usize).filter(|(own, _)| *own == entry)?;
         Some(*value == digest)
     }
@@ -65,8 +66,9 @@ fn summary(applied: &Applied) -> [u64; 3] {
         Applied::Moved => [0, 0, 4],
         Applied::Parts(parts) => [0, hash(parts.iter().flat_map(summary)), 5],
         Applied::LeaseBatch(outcome) => {
-            let settled = outcome.settled.iter().map(|&it| it.into());
-            [0, hash(settled.chain(outcome.attempts.iter().flatten().map(|&it| it.into()))), 6]
+            let settled = outcome.settled.iter().map(|&is_settled| is_settled.into());
+            let attempts = outcome.attempts.iter().flatten().map(|&attempt| attempt.into());
+            [0, hash(settled.chain(attempts)), 6]
         }
     }
 }

@@ -15,7 +15,7 @@ const FORMAT: Format = Format { magic: *b"RLOGASYN", version: 1 };
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Mode {
     pub flush: Flush,
-    /// Tells sync from sync with a spell of async in between.
+    /// How often the mode has changed. So a mode that was async in between does not compare equal.
     changes: u64,
 }
 

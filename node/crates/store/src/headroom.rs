@@ -2,7 +2,7 @@
 //!
 //! No device says how much room it has to spare, so this finds out as a congestion control does.
 //! The rate grows while readers are waiting for it and flushes keep the pace that they had at the
-//! lowest rate. It is halved as soon as they do not.
+//! lowest rate. The rate is halved as soon as they do not.
 
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ impl Default for Headroom {
 
 impl Headroom {
     pub(crate) fn bytes_per_second(&self, now: Instant) -> u64 {
-        let is_fresh = self.window.as_ref().is_some_and(|it| now < it.began + STALE_AFTER);
+        let is_fresh = self.window.as_ref().is_some_and(|window| now < window.began + STALE_AFTER);
         if is_fresh { self.bytes_per_second } else { MIN_RATE }
     }
 
@@ -84,37 +84,61 @@ impl Headroom {
 mod tests {
     use super::*;
 
-    /// The rates in MiB a second over a minute, on a disk whose flushes slow down past `room`.
-    fn rates(room: u64, are_readers_waiting: bool) -> (Headroom, Instant, Vec<u64>) {
-        let (mut headroom, mut now, mut rates) = (Headroom::default(), Instant::now(), Vec::new());
+    #[derive(PartialEq)]
+    enum Readers {
+        Waiting,
+        Content,
+    }
+
+    struct Minute {
+        headroom: Headroom,
+        now: Instant,
+        /// In MiB a second.
+        rates: Vec<u64>,
+    }
+
+    /// Runs for a minute, on a disk whose flushes slow down past `room` MiB a second.
+    fn run(room: u64, readers: Readers) -> Minute {
+        let mut headroom = Headroom::default();
+        let mut now = Instant::now();
+        let mut rates = Vec::new();
         for _ in 0..6000 {
             now += Duration::from_millis(10);
             let rate = headroom.bytes_per_second(now) >> 20;
             headroom.add_flush(now, Duration::from_millis(if rate > room { 5 } else { 1 }));
-            if are_readers_waiting {
+            if readers == Readers::Waiting {
                 headroom.note_waiting_reader();
             }
             rates.push(rate);
         }
-        (headroom, now, rates)
+        Minute { headroom, now, rates }
     }
 
     #[test]
     fn the_rate_settles_around_what_the_disk_has_to_spare() {
-        let (.., rates) = rates(400, true);
+        let rates = run(400, Readers::Waiting).rates;
         assert!(rates[200..].iter().all(|rate| (100..=625).contains(rate)), "{rates:?}");
     }
 
     #[test]
-    fn it_stays_low_on_a_disk_with_no_room_and_while_nobody_waits() {
-        assert_eq!(rates(16, true).2.into_iter().max(), Some(20));
-        assert_eq!(rates(400, false).2.into_iter().max(), Some(16));
+    fn the_rate_stays_low_on_a_disk_with_no_room() {
+        assert_eq!(run(16, Readers::Waiting).rates.into_iter().max(), Some(20));
     }
 
     #[test]
-    fn it_has_a_ceiling_and_follows_flushes_that_become_faster() {
-        let (mut headroom, mut now, _) = rates(u64::MAX, true);
+    fn the_rate_stays_low_while_nobody_waits() {
+        assert_eq!(run(400, Readers::Content).rates.into_iter().max(), Some(16));
+    }
+
+    #[test]
+    fn the_rate_has_a_ceiling() {
+        let Minute { headroom, now, .. } = run(u64::MAX, Readers::Waiting);
         assert_eq!(headroom.bytes_per_second(now), MAX_RATE);
+    }
+
+    #[test]
+    fn flushes_that_become_faster_set_the_usual_time() {
+        let Minute { mut headroom, mut now, .. } = run(u64::MAX, Readers::Waiting);
         for took_us in [[100; 30], [500; 30]].concat() {
             now += WINDOW;
             headroom.add_flush(now, Duration::from_micros(took_us));
@@ -128,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_flush_that_does_not_end_brings_the_lowest_rate_back() {
-        let (headroom, now, _) = rates(400, true);
+        let Minute { headroom, now, .. } = run(400, Readers::Waiting);
         assert!(headroom.bytes_per_second(now) > MIN_RATE);
         assert_eq!(headroom.bytes_per_second(now + STALE_AFTER), MIN_RATE);
     }

@@ -3,9 +3,9 @@
 //! Decisions rest on this: appends are refused on a full disk, readers are throttled beside a busy
 //! one, and a leader hands over from a stuck one. Followers report it with every heartbeat.
 //!
-//! A disk runs out in two steps. Below `storage.min_free` it is *full*, and takes no more records, while
-//! consumers still commit. Below the *reserve*, which is about half of that, it takes only the entries
-//! that free space. The reserve is what the cleaner and a new snapshot need.
+//! A disk runs out in two steps. Below `storage.min_free` it is *full*, and takes no more records,
+//! while consumers still commit. Below the *reserve*, which is about half of that, it takes only
+//! the entries that free space. The reserve is what the cleaner and a new snapshot need.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -36,7 +36,7 @@ impl Average {
         *last = Some((now, average));
     }
 
-    /// How long ago the last operation ended, and the average. `None` if that is long ago.
+    /// How long ago the last operation ended, and the average. `None` if it ended long ago.
     fn recent(&self) -> Option<(Duration, Duration)> {
         let (then, average) = (*self.0.lock())?;
         Some((then.elapsed(), average)).filter(|(ago, _)| *ago < STALE_AFTER)
@@ -98,8 +98,8 @@ impl DiskHealth {
         *self.state_bytes.lock() = Some(bytes);
     }
 
-    /// What the log must leave free, because no segment can be deleted before a new snapshot is written.
-    /// The state counts twice, since it may have grown since its checkpoint.
+    /// What the log must leave free, because no segment can be deleted before a new snapshot is
+    /// written. The state counts twice, since it may have grown since its checkpoint.
     pub fn snapshot_room_bytes(&self) -> u64 {
         self.state_bytes.lock().map_or(self.min_free_bytes / 4, |bytes| 2 * bytes)
     }
@@ -141,14 +141,14 @@ impl DiskHealth {
     }
 
     /// True if the log has no room for its next segment, or too little is free.
-    pub fn is_full(&self, progress: &Progress) -> bool {
+    pub(crate) fn is_full(&self, progress: &Progress) -> bool {
         progress.disk_full || self.is_low(self.free_bytes_after(progress))
     }
 
     pub(crate) fn describe(&self, progress: &Progress) -> Disk {
         let micros = |time: Duration| time.as_micros() as u64;
         let running_us =
-            |since: Option<_>| since.map_or(0, |it| micros(Instant::from_std(it).elapsed()));
+            |since: Option<_>| since.map_or(0, |since| micros(Instant::from_std(since).elapsed()));
         let (flushed_ago, flush_time) = self.flushes.recent().unzip();
         let free_bytes = *self.free_bytes.lock();
         Disk {
@@ -168,14 +168,30 @@ impl DiskHealth {
 mod tests {
     use super::*;
 
+    /// Adds flushes, each given by when it ended and what it took, and returns the average in ms.
+    fn average_ms(flushes: impl Iterator<Item = (u64, u64)>) -> u128 {
+        let average = Average::default();
+        let start = Instant::now();
+        for (ended_ms, took_ms) in flushes {
+            average.add(start + Duration::from_millis(ended_ms), Duration::from_millis(took_ms));
+        }
+        let (_, time) = average.0.lock().unwrap();
+        time.as_millis()
+    }
+
+    /// A hundred flushes of 1 ms each, and then one of 60 ms.
+    fn load_with_a_hiccup() -> impl Iterator<Item = (u64, u64)> {
+        (1..=100).map(|ended_ms| (ended_ms, 1)).chain([(160, 60)])
+    }
+
     #[test]
-    fn a_slow_flush_after_a_pause_shows_and_a_hiccup_under_load_does_not() {
-        let (watch, start, ms) = (Average::default(), Instant::now(), Duration::from_millis);
-        let average_ms = || watch.0.lock().unwrap().1.as_millis();
-        (1..=100).for_each(|at| watch.add(start + ms(at), ms(1)));
-        watch.add(start + ms(160), ms(60));
-        assert_eq!(average_ms(), 11);
-        watch.add(start + ms(5000), ms(310));
-        assert!((309..=310).contains(&average_ms()));
+    fn a_hiccup_under_load_hardly_shows() {
+        assert_eq!(average_ms(load_with_a_hiccup()), 11);
+    }
+
+    #[test]
+    fn a_slow_flush_after_a_pause_shows_at_once() {
+        let average_ms = average_ms(load_with_a_hiccup().chain([(5000, 310)]));
+        assert!((309..=310).contains(&average_ms));
     }
 }

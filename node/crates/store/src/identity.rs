@@ -1,8 +1,8 @@
 //! The file that says whose data directory this is.
 //!
 //! It is the first file that any release reads, and every release refuses a file whose format
-//! version it does not know. So that number serves as the *marker* of `version.rs`, which keeps an
-//! older binary out of a directory that may hold newer entries.
+//! version it does not know. So that number serves as the *marker* of [`raftlog_state::version`],
+//! which keeps an older binary out of a directory that may hold newer entries.
 
 use std::sync::Arc;
 
@@ -129,7 +129,7 @@ impl IdentityFile {
     }
 
     /// Keeps every binary that is older than `version` out of this directory. Blocks.
-    pub fn raise_marker(&self, version: Version) -> raftlog_core::Result<()> {
+    pub(crate) fn raise_marker(&self, version: Version) -> raftlog_core::Result<()> {
         if version > Version::MAX {
             return Err(Error::UnknownVersion {
                 path: self.dir.path(""),
@@ -153,16 +153,26 @@ impl IdentityFile {
 mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn the_marker_outlives_later_writes_and_shuts_out_version_1() {
+    fn established() -> (DataDir, Arc<IdentityFile>) {
         let dir = DataDir::in_memory();
         let file = IdentityFile::establish(&Env::os(), &dir, "n1").unwrap();
-        let read_before = file.get();
-        assert!(dir.load(NAME, format(Version::FIRST)).is_ok());
+        (dir, file)
+    }
 
+    #[tokio::test]
+    async fn the_marker_outlives_later_writes() {
+        let (dir, file) = established();
+        let read_before = file.get();
         file.raise_marker(Version::MAX).unwrap();
         file.update(|identity| *identity = read_before.clone()).unwrap();
         assert_eq!(load(&dir).unwrap(), Some((read_before, Version::MAX)));
+    }
+
+    #[tokio::test]
+    async fn a_raised_marker_shuts_out_version_1() {
+        let (dir, file) = established();
+        assert!(dir.load(NAME, format(Version::FIRST)).is_ok());
+        file.raise_marker(Version::MAX).unwrap();
         let refusal = dir.load(NAME, format(Version::FIRST));
         assert!(matches!(refusal, Err(Error::UnknownVersion { found: 3, .. })));
     }

@@ -1,11 +1,21 @@
 //! One shard's data on this node, with no knowledge of Raft or of other nodes.
 //!
-//! It opens in two steps. [`Storage`] is the files: the log, the identity and the checkpoints. Repair
-//! needs no more than that. [`Store`] adds what the committed entries add up to: the state, and the
-//! index from offsets to entries. Records are never copied out of the log.
+//! The log is the only copy of the records. Everything else here is what the committed entries add
+//! up to: the state, which says that a partition has offsets 0 to 249, and the index, which says
+//! that offsets 200 to 249 are in entry 9,041. A read goes from the state through the index to the
+//! entry, and serves slices of the entry's bytes. Checkpoints spare a start from applying the whole
+//! log again.
 //!
-//! Raft's state machine is the only writer of a `Store`. A batch enters the index and the state under
-//! one lock, so an offset that the state shows can always be found.
+//! The data opens in two steps. [`Storage`] is the files: the log, the identity and the checkpoints.
+//! Repair needs no more than that. [`Store`] adds the state and the index.
+//!
+//! Raft's state machine is the only writer of a `Store`, through [`Store::apply`]. A batch enters the
+//! index and the state under one lock, so an offset that the state shows can always be found.
+//!
+//! Some decisions need the records themselves, which the state does not hold: what has
+//! [expired](expiry), what the [`cleaner`] must copy, and which records a [subscription](queue)
+//! leases next. The leader makes those here, and changes nothing. It proposes the outcome as an
+//! entry, so all replicas agree without repeating the work.
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod apply;
@@ -25,6 +35,8 @@ pub mod read;
 pub mod shortfall;
 pub mod snapshot;
 mod storage;
+#[cfg(test)]
+mod test_store;
 mod watchers;
 
 use std::sync::Arc;
@@ -46,6 +58,9 @@ pub use watchers::{Subject, Watch, Watchers};
 
 use crate::checkpoints::{Restored, next_entry};
 
+/// For a batch that no producer sent, and so none will retry.
+const NO_FINGERPRINT: u64 = 0;
+
 pub struct Store {
     pub storage: Arc<Storage>,
     pub index: PartitionIndex,
@@ -64,13 +79,14 @@ pub struct Store {
     clock: Mutex<LocalClock>,
     /// When this store last saw a tick, or else when it was opened.
     ticked_at: Mutex<Instant>,
-    /// Held while the cleaner sorts keys. A survey may outlast its term, and the next would use the same files.
+    /// Held while the cleaner sorts keys. A survey may outlast its term, and the next survey would
+    /// use the same files.
     sorting: IoMutex<()>,
     pub watchers: Arc<Watchers>,
 }
 
 impl Store {
-    /// Resumes from the latest usable checkpoint, and returns that without its state. Blocks.
+    /// Resumes from the latest usable checkpoint, and returns the checkpoint without its state. Blocks.
     pub fn open(
         storage: Arc<Storage>,
         active_version: SharedVersion,
@@ -103,9 +119,15 @@ impl Store {
         &self.storage.log
     }
 
-    /// Never held across IO.
+    /// The guard must never be held across IO.
     pub fn state(&self) -> MutexGuard<'_, ShardState> {
         self.state.lock()
+    }
+
+    /// A copy of the state and the retention clock, with no entry applied between the two.
+    fn state_with_clock_ms(&self) -> (ShardState, u64) {
+        let state = self.state();
+        (state.clone(), self.clock_ms())
     }
 
     pub fn since_tick(&self) -> Duration {

@@ -15,7 +15,7 @@ use crate::checkpoints::next_entry;
 
 pub struct Shortfall {
     start: LogIndex,
-    /// Each topic's end in the snapshot.
+    /// Each partition's end in the snapshot.
     ends: Vec<(PartitionId, Offset)>,
     state: ShardState,
 }

@@ -1,9 +1,9 @@
 //! The snapshot: the state at the place where the log begins.
 //!
 //! Records stay in the log, so a snapshot cannot stand in for the entries that it covers. It is
-//! therefore never later than the first entry that lives, and a node that installs it gets every retained
-//! record by ordinary replication. Segments end at different entries on each node, so each node moves its
-//! own snapshot up to its own latest checkpoint that the cleaner has passed.
+//! therefore never later than the first entry that lives, and a node that installs it gets every
+//! retained record by ordinary replication. Segments end at different entries on each node, so each
+//! node moves its own snapshot up to its own latest checkpoint that the cleaner has passed.
 //!
 //! Every method here blocks.
 
@@ -28,7 +28,7 @@ pub struct Pinned {
     /// Encoded. Empty if the log begins at its very first entry.
     pub snapshot: Bytes,
     pub start: LogIndex,
-    /// It is applied, and late enough that nothing lives in the entries before `start`.
+    /// This entry is applied, and late enough that nothing lives in the entries before `start`.
     pub last: Option<LogIndex>,
     pub log: LogView,
 }
@@ -40,8 +40,8 @@ pub fn version_of_snapshot(encoded: &[u8]) -> Result<Version, prost::DecodeError
 }
 
 impl Store {
-    /// Saves a run of the index, and the checkpoint at its end. Both are caches, so where the disk has no
-    /// room they are given up, and applying goes on.
+    /// Saves a run of the index, and the checkpoint at its end. Both are caches, so where the disk
+    /// has no room they are given up, and applying goes on.
     pub fn save_checkpoint(
         &self,
         last: LogIndex,
@@ -119,7 +119,7 @@ impl Store {
         Ok(None)
     }
 
-    /// Makes one of this node's own checkpoints its snapshot, unless it has a later one.
+    /// Makes one of this node's own checkpoints its snapshot, unless the snapshot is later.
     pub fn adopt_as_snapshot(&self, checkpoint: Checkpoint) -> Result<()> {
         let checkpoints = &self.storage.checkpoints;
         let mut start = self.snapshot_end.lock();

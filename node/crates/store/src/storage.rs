@@ -74,9 +74,11 @@ impl Storage {
         let monitor =
             LogMonitor { exit: exit.clone(), health: health.clone(), metrics: metrics.clone() };
         options.monitor = Arc::new(monitor);
-        let (opening_env, opening_dir) = (env.clone(), dir.clone());
+        let opening_env = env.clone();
+        let opening_dir = dir.clone();
         let open = move || {
-            let (env, dir) = (opening_env, opening_dir);
+            let env = opening_env;
+            let dir = opening_dir;
             // The last process may have been killed between a rename and its sync. A power cut must not
             // take back a snapshot once the log has been purged up to it.
             dir.sync()?;
@@ -127,7 +129,7 @@ impl Storage {
     }
 
     /// The same, if the entry is in the log's cache of its tail.
-    pub fn cached_entry(&self, index: LogIndex) -> Option<Entry> {
+    pub(crate) fn cached_entry(&self, index: LogIndex) -> Option<Entry> {
         self.log.read_cached(index..index.next(), usize::MAX)?.pop()
     }
 
@@ -165,8 +167,8 @@ impl Storage {
 
     /// Returns once all that has been appended is flushed, as it must be before a vote or a snapshot.
     ///
-    /// Entries that wait for space would hold both up for good, though only a leader's snapshot can free
-    /// that space. None of them has been acknowledged, so the shard is reopened without them.
+    /// Entries that wait for space would hold both up for good, though only a leader's snapshot can
+    /// free that space. None of them has been acknowledged, so the shard is reopened without them.
     pub async fn flush_or_reopen(self: &Arc<Self>) -> Result<(), Error> {
         let mut flushed = pin!(self.blocking(|storage| storage.log.sync()));
         tokio::select! {
@@ -193,8 +195,8 @@ impl Storage {
     async fn measure_free_space(self: Arc<Self>, dir: DataDir) {
         loop {
             let is_busy = self.health.has_flushed_within(IDLE_AFTER);
-            tokio::time::sleep(if is_busy { BUSY_SPACE_INTERVAL } else { IDLE_SPACE_INTERVAL })
-                .await;
+            let interval = if is_busy { BUSY_SPACE_INTERVAL } else { IDLE_SPACE_INTERVAL };
+            tokio::time::sleep(interval).await;
             let dir = dir.clone();
             match self.env.blocking(move || dir.free_bytes()).await {
                 Ok(free_bytes) => self.health.set_free_bytes(free_bytes),
@@ -207,10 +209,11 @@ impl Storage {
     #[cfg(any(test, feature = "test-support"))]
     pub async fn for_test(dir: &DataDir) -> Arc<Self> {
         let env = Env::os();
+        let min_free_bytes = 0;
         let disk = NodeDisk {
             dir: dir.clone(),
             identity: IdentityFile::establish(&env, dir, "n").unwrap(),
-            health: Arc::new(DiskHealth::new(0)),
+            health: Arc::new(DiskHealth::new(min_free_bytes)),
         };
         let mut options = Options::default();
         options.segment_bytes = 4096;
@@ -280,7 +283,8 @@ mod tests {
 
     #[tokio::test]
     async fn what_an_opening_finds_survives_a_power_cut() {
-        let (disk, path) = (SimulatedDisk::default(), "/data".as_ref());
+        let disk = SimulatedDisk::default();
+        let path = "/data".as_ref();
         let dir = disk.open_data_dir(path).unwrap();
         Storage::for_test(&dir).await.log.abort();
         disk.intercept(|call, _| match call {

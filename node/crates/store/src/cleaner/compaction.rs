@@ -1,7 +1,12 @@
 //! Finds the records of compacted topics that have a later one of the same key.
 //!
-//! The records are numbered in the order in which they lie in the log. Their keys' hashes are sorted
-//! on the disk, and the outcome is two bits for each record. A pass numbers them again as it goes.
+//! There may be more keys than fit in memory. So the records are numbered in the order in which
+//! they lie in the log, and their keys' hashes are sorted on the disk. The outcome is two bits for
+//! each record. A pass numbers the records again as it goes, and looks up their bits.
+//!
+//! A *tombstone* deletes its key, and must not go while an older record of that key is left. Moves
+//! put records out of order, so an older record may lie later in the log. A move *settles* a
+//! batch's tombstones once no such record is left, and their time to expire counts from then.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,6 +20,7 @@ use crate::read::locate::{Unreadable, parse_record};
 
 /// A record's size shares a word with its number.
 const SIZE_BITS: u32 = 24;
+const MAX_SIZE: u64 = (1 << SIZE_BITS) - 1;
 
 /// What compaction needs to know of a record.
 pub struct Keyed<'a> {
@@ -39,7 +45,10 @@ impl<'a> Keyed<'a> {
 
 /// Since when a batch's tombstones have had nothing left to delete.
 pub fn settled_ms(body: &[u8], placement: &Placement) -> Option<u64> {
-    placement.is_moved().then(|| MovedBatch::at(body, placement.position as usize)?.settled_ms())?
+    if !placement.is_moved() {
+        return None;
+    }
+    MovedBatch::at(body, placement.position as usize)?.settled_ms()
 }
 
 pub fn have_tombstones_expired(
@@ -66,11 +75,12 @@ impl Bits {
     }
 }
 
+/// What compaction may remove, by the records' numbers.
 #[derive(Default)]
 pub struct SupersededRecords {
-    /// Every record of these topics has a number, whether or not it lives.
+    /// Every record of these partitions has a number, whether or not it lives.
     pub partitions: BTreeSet<PartitionId>,
-    /// For each topic with a minimum lag: the last entry that was old enough when the survey began.
+    /// For each partition with a minimum lag: the last entry that was old enough when the survey began.
     old_enough: BTreeMap<PartitionId, Option<LogIndex>>,
     numbers: Bits,
     outlived: Bits,
@@ -94,20 +104,44 @@ impl SupersededRecords {
         self.old_enough.get(&partition).is_some_and(|&last| Some(placement.origin) > last)
     }
 
-    pub fn is_superseded(&self, number: u64) -> bool {
+    pub fn contains(&self, number: u64) -> bool {
         self.numbers.get(number)
     }
 
-    /// Whether an older record of its key lies later in the log, and so will still be there when
-    /// this one has been moved.
+    /// Whether an older record of the same key lies later in the log, and so will still be there when
+    /// this record has been moved.
     pub fn is_outlived(&self, number: u64) -> bool {
         self.outlived.get(number)
     }
 }
 
+/// One record in the sort. Items sort by partition and key, and then by offset.
+#[derive(Clone, Copy)]
+struct Item([u64; 4]);
+
+impl Item {
+    fn new(partition: PartitionId, hash: u128, offset: Offset, number: u64, bytes: u64) -> Self {
+        let partition_and_hash = u64::from(partition.0) << 32 | (hash >> 96) as u64;
+        let number_and_size = number << SIZE_BITS | bytes.min(MAX_SIZE);
+        Self([partition_and_hash, hash as u64, offset.0, number_and_size])
+    }
+
+    fn has_key_of(&self, other: &Self) -> bool {
+        self.0[..2] == other.0[..2]
+    }
+
+    fn number(&self) -> u64 {
+        self.0[3] >> SIZE_BITS
+    }
+
+    fn bytes(&self) -> u64 {
+        self.0[3] & MAX_SIZE
+    }
+}
+
 pub struct KeySort {
     pub sorter: Sorter,
-    /// It is random and never stored, so nobody can make two keys collide, or tell a key from the files.
+    /// Random and never stored, so nobody can make two keys collide, or tell a key from the files.
     pub seed: u64,
 }
 
@@ -121,9 +155,7 @@ impl KeySort {
         bytes: u64,
     ) -> raftlog_core::Result<()> {
         let hash = XxHash3_128::oneshot_with_seed(self.seed, key);
-        let topic_and_hash = u64::from(partition.0) << 32 | (hash >> 96) as u64;
-        let number_and_size = number << SIZE_BITS | bytes.min((1 << SIZE_BITS) - 1);
-        self.sorter.push([topic_and_hash, hash as u64, offset.0, number_and_size])
+        self.sorter.push(Item::new(partition, hash, offset, number, bytes).0)
     }
 
     /// Shows the number and the size of each superseded record to `on_superseded`.
@@ -132,18 +164,20 @@ impl KeySort {
         superseded: &mut SupersededRecords,
         mut on_superseded: impl FnMut(u64, u64),
     ) -> raftlog_core::Result<()> {
-        let (mut previous, mut last_older): (Option<[u64; 4]>, _) = (None, None);
-        self.sorter.merge(|item| {
-            let number = item[3] >> SIZE_BITS;
-            let Some(older) = previous.replace(item).filter(|it| it[..2] == item[..2]) else {
+        let mut previous: Option<Item> = None;
+        // Of the present key's older records, the number of the one that lies latest in the log.
+        let mut last_older = None;
+        self.sorter.merge(|words| {
+            let item = Item(words);
+            let Some(older) = previous.replace(item).filter(|older| older.has_key_of(&item)) else {
                 last_older = None;
                 return;
             };
-            superseded.numbers.set(older[3] >> SIZE_BITS);
-            on_superseded(older[3] >> SIZE_BITS, older[3] & ((1 << SIZE_BITS) - 1));
-            last_older = last_older.max(Some(older[3] >> SIZE_BITS));
-            if last_older > Some(number) {
-                superseded.outlived.set(number);
+            superseded.numbers.set(older.number());
+            on_superseded(older.number(), older.bytes());
+            last_older = last_older.max(Some(older.number()));
+            if last_older > Some(item.number()) {
+                superseded.outlived.set(item.number());
             }
         })
     }

@@ -11,7 +11,8 @@ use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
 use crate::cleaner::compaction::{Keyed, SupersededRecords, have_tombstones_expired, settled_ms};
-use crate::cleaner::{Survey, owner};
+use crate::cleaner::live_partition;
+use crate::cleaner::survey::Survey;
 use crate::read::locate::{EntryReader, Unreadable, is_erased, records_in};
 
 /// Appends wait behind a move.
@@ -30,26 +31,27 @@ pub struct Pass {
     pub next: LogIndex,
     pub end: LogIndex,
     superseded: SupersededRecords,
-    /// The topics whose records it has copied while their compaction was off. Their verdicts no longer
-    /// hold, since a superseded record may now lie after its tombstone.
+    /// The partitions whose records the pass has copied while their compaction was off. What the survey
+    /// found no longer holds for them, since a superseded record may now lie after its tombstone.
     outdated: BTreeSet<PartitionId>,
     /// The batches from `next` to `queue_end`.
     queue: VecDeque<(PartitionId, Placement)>,
     queue_end: LogIndex,
-    /// That of the first compacted record in the queue.
+    /// The number of the first compacted record in the queue.
     number: u64,
 }
 
 pub struct Step {
     /// The delayed batches that must be relocated first.
     pub delayed: Vec<Due>,
+    /// The move.
     pub body: Bytes,
-    /// It has no batch.
+    /// The move has no batch.
     pub is_empty: bool,
 }
 
-/// What one step decides by.
-struct Builder<'a> {
+/// Builds the move of one step.
+struct MoveBuilder<'a> {
     store: &'a Store,
     state: &'a ShardState,
     clock_ms: u64,
@@ -71,42 +73,38 @@ impl Pass {
         }
     }
 
-    /// Nothing may be hidden between this call and the step's entries. After a failure, of it or of
-    /// those, the pass cannot go on.
+    /// Builds the next move. No record may be hidden between this call and the step's entries, or the
+    /// move would bring it back. If the call or those entries fail, the pass cannot go on.
     pub fn step(&mut self, store: &Store) -> Result<Step, Unreadable> {
         if self.next == self.queue_end {
-            let placements =
+            let (placements, run_end) =
                 store.index.placements(self.next..self.end).map_err(Unreadable::Index)?;
-            (self.queue, self.queue_end) = (placements.0.into(), placements.1);
+            self.queue = placements.into();
+            self.queue_end = run_end;
         }
-        let (clock_ms, state) = (store.clock_ms(), store.state().clone());
+        let clock_ms = store.clock_ms();
+        let state = store.state().clone();
         let most_bytes = usual_move_bytes(store);
+        let (delayed, mut end) = delayed_before(&state, self.queue_end, most_bytes);
 
-        let (mut end, mut delayed, mut delayed_bytes) = (self.queue_end, Vec::new(), 0);
-        for (due, held) in state.schedule.by_entry().take_while(|(_, it)| it.entry < self.queue_end)
-        {
-            let is_full = delayed.len() >= RELOCATIONS.get() || delayed_bytes >= most_bytes as u64;
-            // The batches of one transaction go together.
-            if is_full && delayed.last().is_some_and(|(_, entry)| *entry < held.entry) {
-                end = held.entry;
-                break;
-            }
-            delayed_bytes += held.weight();
-            delayed.push((due, held.entry));
-        }
-
-        let (entries, writer) = (EntryReader::default(), MoveWriter::default());
-        let mut builder =
-            Builder { store, state: &state, clock_ms, entries, writer, read_bytes: 0 };
-        while let Some(entry) = self.queue.front().map(|it| it.1.batch.entry).filter(|&it| it < end)
-        {
-            let (was_empty, length) = (builder.writer.is_empty(), builder.writer.len());
+        let mut builder = MoveBuilder {
+            store,
+            state: &state,
+            clock_ms,
+            entries: EntryReader::default(),
+            writer: MoveWriter::default(),
+            read_bytes: 0,
+        };
+        while let Some(entry) = self.first_queued_entry().filter(|&entry| entry < end) {
+            let was_empty = builder.writer.is_empty();
+            let length_before = builder.writer.len();
             let is_first = builder.read_bytes == 0;
             let (count, number) = self.add_entry(&mut builder, entry)?;
-            if (!was_empty && builder.writer.len() > most_bytes)
-                || (!is_first && builder.read_bytes > MAX_READ_BYTES)
-            {
-                builder.writer.truncate(length);
+            let is_too_large = !was_empty && builder.writer.len() > most_bytes;
+            let has_read_too_much = !is_first && builder.read_bytes > MAX_READ_BYTES;
+            if is_too_large || has_read_too_much {
+                // This entry is left for the next move.
+                builder.writer.truncate(length_before);
                 end = entry;
             } else {
                 self.queue.drain(..count);
@@ -114,23 +112,30 @@ impl Pass {
             }
         }
         let entries = std::mem::replace(&mut self.next, end)..end;
+        let passed = delayed.into_iter().filter(|(_, entry)| *entry < end);
         Ok(Step {
-            delayed: delayed.into_iter().filter(|it| it.1 < end).map(|it| it.0).collect(),
+            delayed: passed.map(|(due, _)| due).collect(),
             is_empty: builder.writer.is_empty(),
             body: builder.writer.finish(entries),
         })
     }
 
+    fn first_queued_entry(&self) -> Option<LogIndex> {
+        self.queue.front().map(|(_, placement)| placement.batch.entry)
+    }
+
     /// Returns how many batches the entry has, and the number of the first compacted record after it.
     fn add_entry(
         &mut self,
-        builder: &mut Builder<'_>,
+        builder: &mut MoveBuilder<'_>,
         entry: LogIndex,
     ) -> Result<(usize, u64), Unreadable> {
-        let (mut count, mut number) = (0, self.number);
-        for (id, placement) in self.queue.iter().take_while(|it| it.1.batch.entry == entry) {
+        let mut count = 0;
+        let mut number = self.number;
+        let batches = self.queue.iter().take_while(|(_, placement)| placement.batch.entry == entry);
+        for (id, placement) in batches {
             let is_numbered = self.superseded.partitions.contains(id);
-            if let Some(partition) = owner(builder.state, *id, placement) {
+            if let Some(partition) = live_partition(builder.state, *id, placement) {
                 if is_numbered && !partition.topic.is_compacted() {
                     self.outdated.insert(*id);
                 }
@@ -147,8 +152,30 @@ impl Pass {
     }
 }
 
-impl Builder<'_> {
-    /// `superseded` come with the number of the batch's first record.
+/// The delayed batches before `end` that one step relocates, each with its entry. Also returns where
+/// the step must end, which is earlier than `end` if there are too many.
+fn delayed_before(
+    state: &ShardState,
+    end: LogIndex,
+    most_bytes: usize,
+) -> (Vec<(Due, LogIndex)>, LogIndex) {
+    let mut delayed = Vec::new();
+    let mut bytes = 0;
+    for (due, held) in state.schedule.by_entry().take_while(|(_, held)| held.entry < end) {
+        let is_full = delayed.len() >= RELOCATIONS.get() || bytes >= most_bytes as u64;
+        // The batches of one transaction go together.
+        if is_full && delayed.last().is_some_and(|(_, entry)| *entry < held.entry) {
+            return (delayed, held.entry);
+        }
+        bytes += held.weight();
+        delayed.push((due, held.entry));
+    }
+    (delayed, end)
+}
+
+impl MoveBuilder<'_> {
+    /// Adds what lives of a batch. If compaction applies to the batch, `superseded` comes with the
+    /// number of its first record.
     fn add(
         &mut self,
         partition: &Partition,
@@ -163,12 +190,14 @@ impl Builder<'_> {
         let settled_ms = settled_ms(&body, placement);
         let have_expired = have_tombstones_expired(partition, settled_ms, self.clock_ms);
 
-        let (mut kept, mut has_tombstone, mut is_outlived) = (Vec::new(), false, false);
+        let mut kept = Vec::new();
+        let mut has_tombstone = false;
+        let mut is_outlived = false;
         for (nth, (offset, record)) in (0..).zip(records_in(&body, partition, placement)?) {
             let mut lives = offset >= partition.first && !is_erased(&erased, placement, record)?;
             if lives && let Some((superseded, first)) = superseded {
                 let is_tombstone = Keyed::of(self.state, placement, record)?.is_tombstone;
-                lives = !(superseded.is_superseded(first + nth) || (is_tombstone && have_expired));
+                lives = !(superseded.contains(first + nth) || (is_tombstone && have_expired));
                 has_tombstone |= lives && is_tombstone;
                 is_outlived |= lives && is_tombstone && superseded.is_outlived(first + nth);
             }

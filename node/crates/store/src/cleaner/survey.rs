@@ -1,4 +1,4 @@
-//! How much of each stretch of the log still lives, and how far it pays to clean.
+//! How much of each section of the log still lives, and how far it pays to clean.
 
 use raftlog_core::{Error, LogIndex, Placement};
 use raftlog_state::size::Size;
@@ -8,26 +8,33 @@ use crate::Store;
 use crate::cleaner::compaction::{
     KeySort, Keyed, SupersededRecords, have_tombstones_expired, settled_ms,
 };
-use crate::cleaner::{applied_end, owner};
+use crate::cleaner::{applied_end, live_partition};
 use crate::read::locate::{EntryReader, Unreadable, bytes_of, records_in};
 
-/// They take 16 MiB, and as much again while they are written.
+/// So many keys take 16 MiB, and as much again while they are written.
 const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);
 
 pub struct Survey {
     pub start: LogIndex,
-    /// One for each run of the index, and so about one for each segment.
+
     sections: Vec<Section>,
     pub(super) superseded: SupersededRecords,
 }
 
+/// The entries of one run of the index, and so about one segment.
 #[derive(Clone, Copy)]
 struct Section {
     end: LogIndex,
     bytes: u64,
     live_bytes: u64,
-    /// The number of the first compacted record after it.
+    /// The number of the first compacted record after the section.
     numbers_end: u64,
+}
+
+impl Section {
+    fn dead_bytes(&self) -> u64 {
+        self.bytes.saturating_sub(self.live_bytes)
+    }
 }
 
 pub enum SurveyError {
@@ -52,7 +59,7 @@ struct Surveyor<'a> {
 }
 
 impl Survey {
-    /// It reads all the records of compacted topics. Have one at a time.
+    /// Reads all the records of compacted topics. A second survey waits for the first.
     pub fn take(store: &Store) -> Result<Self, SurveyError> {
         let _alone = store.sorting.lock();
         let (mut surveyor, end) = Surveyor::new(store);
@@ -60,7 +67,7 @@ impl Survey {
         let survey = surveyor.run(end, superseded).and_then(|mut survey| {
             let Self { sections, superseded, .. } = &mut survey;
             let on_superseded = |number, bytes| {
-                let slot = sections.partition_point(|it| it.numbers_end <= number);
+                let slot = sections.partition_point(|section| section.numbers_end <= number);
                 sections[slot].live_bytes = sections[slot].live_bytes.saturating_sub(bytes);
             };
             surveyor.keys.find_superseded(superseded, on_superseded).map_err(SurveyError::Sort)?;
@@ -70,7 +77,7 @@ impl Survey {
         survey
     }
 
-    /// It leaves compaction aside, and so takes only the index.
+    /// Leaves compaction aside, and so needs no room to sort keys in.
     pub fn without_compaction(store: &Store) -> Result<Self, Unreadable> {
         let (mut surveyor, end) = Surveyor::new(store);
         surveyor.run(end, SupersededRecords::default()).map_err(|error| match error {
@@ -87,7 +94,7 @@ impl Survey {
     pub fn end_that_frees(&self, bytes: u64) -> Option<LogIndex> {
         let mut dead = 0;
         let last = self.sections.iter().find(|section| {
-            dead += section.bytes.saturating_sub(section.live_bytes);
+            dead += section.dead_bytes();
             dead >= bytes
         });
         last.map(|section| section.end)
@@ -102,10 +109,12 @@ impl Survey {
     /// Afterwards no start of the log has more dead bytes than live ones, so the log is at most twice
     /// what lives. Less than `min_bytes` is not worth freeing.
     pub fn best_end(&self, limit: LogIndex, min_bytes: u64) -> Option<LogIndex> {
-        let (mut live, mut dead, mut best) = (0, 0, None);
-        for section in self.sections.iter().take_while(|it| it.end <= limit) {
+        let mut live = 0;
+        let mut dead = 0;
+        let mut best = None;
+        for section in self.sections.iter().take_while(|section| section.end <= limit) {
             live += section.live_bytes;
-            dead += section.bytes.saturating_sub(section.live_bytes);
+            dead += section.dead_bytes();
             if dead >= live.max(min_bytes) {
                 best = best.max(Some((dead - live, section.end)));
             }
@@ -115,28 +124,32 @@ impl Survey {
 
     /// How many more bytes could die before the log is twice what lives.
     pub fn slack_bytes(&self) -> u64 {
-        let (live, all) =
-            self.sections.iter().fold((0, 0), |sum, it| (sum.0 + it.live_bytes, sum.1 + it.bytes));
-        (2 * live).saturating_sub(all)
+        let all_bytes = self.sections.iter().map(|section| section.bytes).sum();
+        (2 * self.live_bytes()).saturating_sub(all_bytes)
     }
 }
 
 impl<'a> Surveyor<'a> {
-    /// With the entry that it is to end before.
+    /// Also returns the entry that the survey is to end before.
     fn new(store: &'a Store) -> (Self, LogIndex) {
         let end = applied_end(store);
         let sorter = store.index.sorter(KEYS_IN_MEMORY.get());
         let keys = KeySort { sorter, seed: store.storage.env.random() };
-        let (clock_ms, state) = (store.clock_ms(), store.state().clone());
+        let clock_ms = store.clock_ms();
+        let state = store.state().clone();
         (Self { store, state, clock_ms, keys, entries: EntryReader::default() }, end)
     }
 
     fn run(&mut self, end: LogIndex, superseded: SupersededRecords) -> Result<Survey, SurveyError> {
-        let (store, state) = (self.store, self.state.clone());
-        let (log, start) = (store.log().view(), state.live_start());
+        let store = self.store;
+        let state = self.state.clone();
+        let log = store.log().view();
+        let start = state.live_start();
         let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
         let mut pending = state.schedule.by_entry().map(|(_, held)| held).peekable();
-        let (mut sections, mut next, mut number) = (Vec::new(), start, 0);
+        let mut sections = Vec::new();
+        let mut next = start;
+        let mut number = 0;
         while next < end {
             store.log().check().map_err(|_| Unreadable::NotHere)?;
             let (placements, end) = store.index.placements(next..end).map_err(Unreadable::Index)?;
@@ -146,16 +159,11 @@ impl<'a> Surveyor<'a> {
             }
             for (id, placement) in &placements {
                 let is_compacted = superseded.partitions.contains(id);
-                if let Some(partition) = owner(&state, *id, placement) {
+                if let Some(partition) = live_partition(&state, *id, placement) {
                     let bytes = bytes_of(store, &log, partition, placement)?;
                     live_bytes += if is_compacted {
-                        self.add_keys(
-                            partition,
-                            placement,
-                            bytes,
-                            number,
-                            superseded.is_too_young(*id, placement),
-                        )?
+                        let is_too_young = superseded.is_too_young(*id, placement);
+                        self.add_keys(partition, placement, bytes, number, is_too_young)?
                     } else {
                         bytes
                     };
@@ -187,9 +195,8 @@ impl<'a> Surveyor<'a> {
         let overhead =
             bytes.saturating_sub(record_bytes as u64) / u64::from(placement.records_left);
         let mut live_bytes = 0;
-        for (number, (offset, record)) in
-            (first_number..).zip(records_in(&body, partition, placement)?)
-        {
+        let records = records_in(&body, partition, placement)?;
+        for (number, (offset, record)) in (first_number..).zip(records) {
             let Keyed { key, is_tombstone } = Keyed::of(&self.state, placement, record)?;
             if offset < partition.first || (is_tombstone && have_expired) {
                 continue;
@@ -211,7 +218,7 @@ impl<'a> Surveyor<'a> {
 mod tests {
     use super::*;
 
-    /// Stretches of 100 bytes, of which so many live.
+    /// Sections of 100 bytes, of which so many live.
     fn best_end(live: &[u64], limit: u64) -> Option<u64> {
         let section = |(end, &live_bytes)| Section {
             end: LogIndex(end),
@@ -222,15 +229,28 @@ mod tests {
         let sections = (1..).zip(live).map(section).collect();
         let survey =
             Survey { start: LogIndex(0), sections, superseded: SupersededRecords::default() };
-        survey.best_end(LogIndex(limit), 100).map(|end| end.0)
+        let min_bytes = 100;
+        survey.best_end(LogIndex(limit), min_bytes).map(|end| end.0)
     }
 
     #[test]
-    fn it_cleans_as_far_as_frees_the_most_and_never_copies_more_than_it_frees() {
+    fn cleaning_goes_as_far_as_frees_the_most() {
         assert_eq!(best_end(&[10, 10, 90, 100], 9), Some(2));
         assert_eq!(best_end(&[100, 0, 0, 100], 9), Some(3));
+    }
+
+    #[test]
+    fn cleaning_stops_at_its_limit() {
         assert_eq!(best_end(&[100, 0, 0, 100], 2), Some(2));
+    }
+
+    #[test]
+    fn cleaning_never_copies_more_than_it_frees() {
         assert_eq!(best_end(&[100, 100, 0, 60], 9), None);
-        assert_eq!(best_end(&[1], 9), None, "that is less than a segment");
+    }
+
+    #[test]
+    fn less_than_a_segment_is_not_worth_freeing() {
+        assert_eq!(best_end(&[1], 9), None);
     }
 }

@@ -8,17 +8,17 @@ use raftlog_state::erasures::KeyHash;
 use raftlog_state::stored::ErasedBytes;
 
 use crate::Store;
-use crate::expiry::View;
 use crate::expiry::ranges::BytesByRange;
 use crate::expiry::tally::record_sizes;
+use crate::expiry::{View, has_records};
 use crate::read::locate::{Unreadable, bytes_of, is_erased};
 
 /// An erasure must not wait long. So no more than this is read, and taken as a sample of the rest.
 const MAX_READ_BYTES: u64 = 256 << 20;
-/// The state keeps an item for each stretch that has records of the key.
+/// The state keeps an item for each range that has records of the key.
 const RANGES: usize = 32;
 
-/// For each stretch of the partitions that has such records. Blocks.
+/// What the key's records take, for each range of the partitions' offsets that has any. Blocks.
 pub fn measure_erasure(
     store: &Store,
     partitions: &[Partition],
@@ -28,11 +28,13 @@ pub fn measure_erasure(
     let log = store.log().view();
     let view = View { store, state: &state, log: &log, erased_bytes: BTreeMap::new() };
     let mut measured = Vec::new();
-    for partition in partitions.iter().filter(|partition| partition.first < partition.end) {
-        let ranges = bytes_of_key(&view, partition, key, MAX_READ_BYTES / partitions.len() as u64)?;
-        measured.extend(ranges.iter().filter(|(_, bytes)| *bytes > 0).map(|(end, bytes)| {
-            ErasedBytes { topic: partition.id.0, bytes, end_offset: end.min(partition.end).0 }
-        }));
+    for partition in partitions.iter().filter(|partition| has_records(partition)) {
+        let max_read_bytes = MAX_READ_BYTES / partitions.len() as u64;
+        let ranges = bytes_of_key(&view, partition, key, max_read_bytes)?;
+        for (end, bytes) in ranges.iter().filter(|(_, bytes)| *bytes > 0) {
+            let end_offset = end.min(partition.end).0;
+            measured.push(ErasedBytes { topic: partition.id.0, bytes, end_offset });
+        }
     }
     Ok(measured)
 }

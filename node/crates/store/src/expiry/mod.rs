@@ -1,8 +1,15 @@
 //! Works out what has expired: by the nodes' retention, and by each topic's own.
 //!
-//! A batch's age is that of the entry which gave it its offsets, wherever it has been moved since. A size
-//! limit counts only the live records of the topics that it governs, which `tally.rs` adds up from the
-//! index. So commits, leases, retries and deleted records never push a record out.
+//! The leader checks every so often, and the outcome is a *trim*: an entry with each partition's new
+//! first offset. A trim only hides records. The cleaner frees their space later.
+//!
+//! A batch's age is that of the entry which gave it its offsets, wherever it has been moved since.
+//!
+//! A size limit counts only the live records of the topics that it governs. So commits, leases, retries
+//! and deleted records never push a record out. Say a compacted partition has a limit of 100 MB and its
+//! batches take 150 MB, of which 30 MB are superseded and 5 MB erased. Then 115 MB live, and the oldest
+//! 15 MB are trimmed. `tally.rs` adds up the first of those figures from the index, `superseded.rs`
+//! counts the second, and `erased.rs` measures the third when a key is erased.
 
 mod erased;
 mod ranges;
@@ -23,7 +30,7 @@ use tally::{Tally, retained_bytes};
 use crate::Store;
 use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable};
 
-/// What the leader remembers between two looks, so that each costs only what has changed.
+/// What the leader remembers between two checks, so that each costs only what has changed.
 #[derive(Default)]
 pub struct Expiry(BTreeMap<PartitionId, PartitionExpiry>);
 
@@ -35,7 +42,7 @@ struct PartitionExpiry {
     superseded: SupersededBytes,
 }
 
-/// What one look decides by.
+/// What one check decides by.
 struct View<'a> {
     store: &'a Store,
     state: &'a ShardState,
@@ -66,9 +73,7 @@ impl Expiry {
 
         let mut trim =
             Trim { through: through.max(trimmed).map_or(0, |entry| entry.0), ..Trim::default() };
-        for partition in
-            state.topics.partitions().filter(|partition| partition.first < partition.end)
-        {
+        for partition in state.topics.partitions().filter(|partition| has_records(partition)) {
             let settings = partition.topic.settings;
             let too_old = if settings.follows_nodes_age() {
                 by_age
@@ -93,13 +98,14 @@ impl Expiry {
     /// The last entry whose records the nodes' `retention.max_size` has no room for.
     fn last_beyond(&mut self, view: &View<'_>, limit: u64) -> Result<Option<LogIndex>, Unreadable> {
         let is_governed = |partition: &&Partition| {
-            partition.topic.settings.follows_nodes_size() && partition.first < partition.end
+            partition.topic.settings.follows_nodes_size() && has_records(partition)
         };
+        let limit_of = |partition: &Partition| partition.topic.settings.max_bytes.unwrap_or(limit);
         let governed = Vec::from_iter(view.state.topics.partitions().filter(is_governed));
         let mut bytes = 0;
         for partition in &governed {
             let tally = &mut self.0.entry(partition.id).or_default().tally;
-            tally.update(view, partition, partition.topic.settings.max_bytes.unwrap_or(limit))?;
+            tally.update(view, partition, limit_of(partition))?;
             bytes += tally.bytes();
         }
         if bytes <= limit {
@@ -108,11 +114,7 @@ impl Expiry {
         let mut live_bytes = 0;
         for partition in &governed {
             let known = self.0.entry(partition.id).or_default();
-            let dead_bytes = known.dead_bytes(
-                view,
-                partition,
-                partition.topic.settings.max_bytes.unwrap_or(limit),
-            )?;
+            let dead_bytes = known.dead_bytes(view, partition, limit_of(partition))?;
             live_bytes += known.tally.bytes().saturating_sub(dead_bytes);
         }
         match live_bytes.saturating_sub(limit) {
@@ -126,21 +128,27 @@ impl Expiry {
     fn oldest_taking(
         &self,
         view: &View<'_>,
-        topics: &[&Partition],
+        partitions: &[&Partition],
         mut bytes: u64,
     ) -> Result<Option<LogIndex>, Unreadable> {
         let mut queues =
-            Vec::from_iter(topics.iter().map(|partition| OldestBatches::of(partition)));
-        // A topic is first listed by what is known of it, so that only the oldest topics are read.
+            Vec::from_iter(partitions.iter().map(|partition| OldestBatches::of(partition)));
+        // A partition is first listed by what is known of it, so that only the oldest partitions
+        // are read.
         let known_oldest =
             |partition: &Partition| self.0.get(&partition.id).and_then(|known| known.oldest);
-        let listed = topics.iter().enumerate().map(|(at, it)| Reverse((known_oldest(it), at)));
+        let listed = partitions
+            .iter()
+            .enumerate()
+            .map(|(place, partition)| Reverse((known_oldest(partition), place)));
         let mut oldest_first = BinaryHeap::from_iter(listed);
-        // The latest origin that has been taken, and the latest that a later batch is known to follow.
-        let (mut taken, mut followed) = (None, None);
-        while let Some(Reverse((listed_origin, at))) = oldest_first.pop() {
-            let front = &mut queues[at];
-            let Some(batch) = front.peek(view.store)? else { continue };
+        // The latest origin that has been taken.
+        let mut taken = None;
+        // The latest origin that has been taken, and that a later batch is known to follow.
+        let mut followed = None;
+        while let Some(Reverse((listed_origin, place))) = oldest_first.pop() {
+            let queue = &mut queues[place];
+            let Some(batch) = queue.peek(view.store)? else { continue };
             let origin = Some(batch.origin);
             if origin <= listed_origin {
                 if origin > taken {
@@ -150,16 +158,20 @@ impl Expiry {
                     }
                 }
                 taken = taken.max(origin);
-                bytes = bytes.saturating_sub(retained_bytes(view, front.partition, &batch)?);
-                front.batches.pop_front();
+                bytes = bytes.saturating_sub(retained_bytes(view, queue.partition, &batch)?);
+                queue.batches.pop_front();
             }
-            oldest_first.push(Reverse((origin, at)));
+            oldest_first.push(Reverse((origin, place)));
         }
         Ok(followed)
     }
 }
 
-/// A topic's oldest batches, read a few at a time.
+fn has_records(partition: &Partition) -> bool {
+    partition.first < partition.end
+}
+
+/// A partition's oldest batches, read a few at a time.
 struct OldestBatches<'a> {
     partition: &'a Partition,
     batches: VecDeque<Placement>,
@@ -209,7 +221,8 @@ impl PartitionExpiry {
         Ok(first)
     }
 
-    /// How much of the tally is erased or superseded. It first brings the tally up to date with the cleaner.
+    /// How much of the tally is erased or superseded. It first brings the tally up to date with the
+    /// cleaner.
     fn dead_bytes(
         &mut self,
         view: &View<'_>,

@@ -3,7 +3,8 @@
 use raftlog_core::Offset;
 use raftlog_state::Partition;
 
-/// The partition's offsets are divided evenly, so that the bytes stop counting as retention passes them.
+/// The partition's offsets are divided evenly, so that the bytes stop counting as retention passes
+/// them.
 #[derive(Default)]
 pub(super) struct BytesByRange {
     first: Offset,
@@ -22,7 +23,7 @@ impl BytesByRange {
         self.bytes[((offset.0 - self.first.0) / self.offsets_each) as usize] += bytes;
     }
 
-    /// Each stretch's end and bytes.
+    /// Each range's end and bytes.
     pub fn iter(&self) -> impl Iterator<Item = (Offset, u64)> {
         let ends = (1..).map(|number| Offset(self.first.0 + number * self.offsets_each));
         ends.zip(self.bytes.iter().copied())

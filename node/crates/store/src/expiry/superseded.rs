@@ -1,5 +1,5 @@
-//! What a compacted partition's superseded records take. They wait for the cleaner, and meanwhile no size
-//! limit may count them, or a key that is often written would push the others out.
+//! What a compacted partition's superseded records take. They wait for the cleaner, and meanwhile
+//! no size limit may count them, or a key that is often written would push the others out.
 
 use std::collections::HashMap;
 
@@ -14,10 +14,10 @@ use crate::expiry::tally::{Tally, record_sizes};
 use crate::read::locate::{Unreadable, is_erased, parse_record};
 
 const RANGES: usize = 256;
-/// With more keys it starts afresh, and misses only the records whose successors come much later.
+/// With more keys a count starts afresh, and misses only the records whose successors come much later.
 const MAX_KEYS: usize = 1 << 20;
-/// A count reads the whole partition. So one that is larger than this is counted again only once it
-/// has grown by one part in so many, or after a while.
+/// A count reads the whole partition. So a partition that is larger than this is counted again only
+/// once it has grown by one part in so many, or after a while.
 const SMALL_BYTES: Size = Size::new("small compacted partition", 16 << 20, 2000);
 const GROWTH_SHARE: u64 = 8;
 const RECOUNT_AFTER_MS: u64 = 60_000;
@@ -25,12 +25,22 @@ const RECOUNT_AFTER_MS: u64 = 60_000;
 #[derive(Default)]
 pub(super) struct SupersededBytes {
     ranges: BytesByRange,
-    /// The partition's end, the cleaner's and the retention clock, when they were counted.
-    counted_at: Option<(Offset, u64, u64)>,
+    counted_at: Option<CountedAt>,
+}
+
+/// How things stood at the last count.
+#[derive(Clone, Copy)]
+struct CountedAt {
+    /// The partition's end.
+    end: Offset,
+    /// The entry after the cleaner's last move.
+    moves_end: u64,
+    clock_ms: u64,
 }
 
 impl SupersededBytes {
-    /// It may be too much: what has been appended since the count may have superseded as much again.
+    /// The answer may be too high: what has been appended since the count may have superseded as
+    /// much again.
     pub fn bytes(&self, partition: &Partition, tally: &Tally) -> u64 {
         if !partition.topic.is_compacted() {
             return 0;
@@ -40,7 +50,7 @@ impl SupersededBytes {
     }
 
     fn uncounted_bytes(&self, tally: &Tally) -> u64 {
-        tally.bytes_from(self.counted_at.map_or(Offset(0), |(end, ..)| end))
+        tally.bytes_from(self.counted_at.map_or(Offset(0), |counted| counted.end))
     }
 
     pub fn count_if_due(
@@ -49,16 +59,18 @@ impl SupersededBytes {
         partition: &Partition,
         tally: &Tally,
     ) -> Result<(), Unreadable> {
-        let (moves_end, clock_ms) = (view.state.cleaning.moves_end, view.store.clock_ms());
-        let is_due = self.counted_at.is_none_or(|(end_then, moves_end_then, then_ms)| {
+        let moves_end = view.state.cleaning.moves_end;
+        let clock_ms = view.store.clock_ms();
+        let is_due = self.counted_at.is_none_or(|counted| {
             let is_worth_it = tally.bytes() <= SMALL_BYTES.get() as u64
                 || self.uncounted_bytes(tally) >= tally.bytes() / GROWTH_SHARE
-                || clock_ms >= then_ms + RECOUNT_AFTER_MS;
-            (end_then, moves_end_then) != (partition.end, moves_end) && is_worth_it
+                || clock_ms >= counted.clock_ms + RECOUNT_AFTER_MS;
+            let has_changed = counted.end != partition.end || counted.moves_end != moves_end;
+            has_changed && is_worth_it
         });
         if is_due && partition.topic.is_compacted() {
             self.ranges = count(view, partition)?;
-            self.counted_at = Some((partition.end, moves_end, clock_ms));
+            self.counted_at = Some(CountedAt { end: partition.end, moves_end, clock_ms });
         }
         Ok(())
     }

@@ -1,4 +1,7 @@
-//! What one partition's retained records take, kept up from one look to the next.
+//! What one partition's retained records take, kept up from one check to the next.
+//!
+//! The count is kept in *pieces* of consecutive batches. An append adds to the last piece, and a trim
+//! drops the first ones, so only a piece that a trim has cut in two is counted again.
 
 use std::collections::VecDeque;
 
@@ -19,9 +22,10 @@ pub(super) struct Tally {
     /// Oldest first.
     pieces: VecDeque<Piece>,
     bytes: u64,
-    /// The offset up to which it has counted.
+    /// The offset up to which the batches have been counted.
     end: Offset,
-    /// The cleaner's, when the count began. A later move may have left some of the records out.
+    /// The entry after the cleaner's last move, when the count began. A later move may have left
+    /// some of the records out.
     moves_end: u64,
     /// The last answer of [`Self::first_within`], with the end, the bytes and the room that it was for.
     answer: Option<((Offset, u64, u64), Offset)>,
@@ -49,8 +53,8 @@ pub(super) fn retained_bytes(
     Ok(sizes.iter().map(|(_, bytes)| bytes).sum())
 }
 
-/// What each of a batch's retained records takes, of those that are wanted. They share the batch's other
-/// bytes evenly.
+/// What each of a batch's retained records takes, of those that are wanted. They share the batch's
+/// other bytes evenly.
 pub(super) fn record_sizes(
     view: &View<'_>,
     partition: &Partition,
@@ -108,7 +112,8 @@ impl Tally {
                     Ok(())
                 })?;
                 self.bytes = self.bytes - cut.bytes + bytes;
-                (cut.first, cut.bytes) = (partition.first, bytes);
+                cut.first = partition.first;
+                cut.bytes = bytes;
             }
             Some(_) => {}
             None => self.moves_end = view.state.cleaning.moves_end,
@@ -132,7 +137,7 @@ impl Tally {
                 return Ok(false);
             }
             let bytes = retained_bytes(view, partition, placement)?;
-            // The view of the log does not hold it yet.
+            // The view of the log does not hold this batch yet.
             if bytes == 0 && batch.first >= partition.first {
                 return Ok(false);
             }
@@ -199,7 +204,7 @@ impl Piece {
         if is_whole { Ok(()) } else { Err(Unreadable::NotHere) }
     }
 
-    /// The offset after its oldest records that take `bytes` together.
+    /// The offset after the piece's oldest records that take `bytes` together.
     fn first_after(
         &self,
         view: &View<'_>,

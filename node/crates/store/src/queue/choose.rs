@@ -1,10 +1,44 @@
 //! Chooses the records that a subscription's waiting workers get next.
 //!
-//! First come those that are due again, then the next records of keys that have become free, and then
-//! new ones from the cursors. The state checks each step when the choice is applied.
+//! The rule is that a key has at most one unsettled record, and that a key which is stuck holds up no
+//! other. So a cursor never waits for a key. It *passes* the key's later records, and the state keeps
+//! their range of offsets as a *blocked key*. A choice takes records from three sources, in this order:
 //!
-//! A choice that leases nothing is not worth an entry at once. The dispatcher keeps it as a *draft*, and
-//! the next choice goes on from where the draft has got to.
+//! 1. unsettled records that are due again,
+//! 2. the next record of each blocked key that has become free,
+//! 3. new records from the cursors.
+//!
+//! # Example
+//!
+//! A subscription is ordered by key, and its topic has one partition.
+//!
+//! ```text
+//! offset   0   1   2   3   4   5   6   7
+//! key      a   b   a   b   c   a   d   e
+//! ```
+//!
+//! A worker asks for three records. Nothing is unsettled, so all come from the cursor. It leases 0 and
+//! 1, passes 2 and 3 because their keys are taken, and leases 4. The worker is then full, so the cursor
+//! stops at 5.
+//!
+//! The worker acknowledges 1, is still busy with 4, and gives 0 back to be retried. Once that retry is
+//! due, the state is:
+//!
+//! ```text
+//! unsettled   0 (a), due    4 (c), leased
+//! blocked     a: 2 to 2     b: 3 to 3, and b is free
+//! cursor      5
+//! ```
+//!
+//! Now two workers ask for two records each.
+//!
+//! 1. Offset 0 is due, and goes to the first worker.
+//! 2. Key b is free. Its next record is 3, which fills the first worker.
+//! 3. The cursor passes 5, because a is taken, so the range of a becomes 2 to 5. It leases 6 and 7 to
+//!    the second worker, and ends at 8.
+//!
+//! Choosing changes nothing. The dispatcher logs the [`Choice`], the state checks each step when it
+//! applies the entry, and only then do the workers get their records. `tests.rs` runs this example.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,8 +57,8 @@ use crate::Store;
 use crate::queue::dead_letters::restore_original;
 use crate::queue::draft::Cursors;
 use crate::queue::lookahead::{Lookahead, Next};
-use crate::queue::records::{Found, Interest, RecordRange, RecordReader, SCAN_BYTES};
-use crate::queue::workers::{Assigned, Assignment, BYTES_PER_WORKER, LeaseLimits};
+use crate::queue::records::{Found, Interest, RecordRange, RecordReader, SCAN_BYTES, is_redrive};
+use crate::queue::workers::{Assigned, LeaseLimits, Workers};
 use crate::read::locate::Unreadable;
 use crate::read::page::StoredRecord;
 
@@ -34,23 +68,24 @@ const MAX_STEPS: Size = Size::new("steps of a choice", 5000, 5);
 /// What a choice is to be made for.
 pub struct AssignmentInput {
     pub subscription: u32,
+    /// What each waiting worker asks for, in the order in which they are served.
     pub workers: Vec<LeaseLimits>,
     /// Of all the records together, unless the first is larger.
     pub max_bytes: usize,
-    /// Which lane goes first. It counts up, so that none starves.
+    /// Which partition goes first. It counts up from choice to choice, so that none starves.
     pub rotation: usize,
     pub draft: Option<Arc<Choice>>,
 }
 
 #[derive(Default)]
 pub struct Chosen {
-    /// `None` if it would change nothing.
+    /// `None` if the choice would change nothing.
     pub choice: Option<Choice>,
     pub epoch: u64,
-    /// One for each of its grants.
+    /// One for each of the choice's grants.
     pub assigned: Vec<Assigned>,
     pub bytes: usize,
-    /// It has stopped at a limit, so there may be more to find at once.
+    /// The choice has stopped at a limit, so there may be more to find at once.
     pub is_cut_short: bool,
 }
 
@@ -59,7 +94,7 @@ pub fn choose(
     input: &AssignmentInput,
     lookahead: &mut Lookahead,
 ) -> Result<Chosen, Unreadable> {
-    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
+    let (state, clock_ms) = store.state_with_clock_ms();
     let Some(mut chooser) = Chooser::new(store, &state, input, lookahead) else {
         return Ok(Chosen::default());
     };
@@ -85,24 +120,24 @@ pub fn choose_ahead(
     body: &Bytes,
 ) -> Result<Chosen, Unreadable> {
     let state = store.state().clone();
-    let (Some(mut chooser), Ok(append)) =
-        (Chooser::new(store, &state, input, lookahead), AppendCommand::parse(body))
-    else {
+    let Some(mut chooser) = Chooser::new(store, &state, input, lookahead) else {
         return Ok(Chosen::default());
     };
+    let Ok(append) = AppendCommand::parse(body) else { return Ok(Chosen::default()) };
     let is_caught_up = |partition: &&Partition| {
         chooser.cursors.of(chooser.subscription, partition.id) == partition.end
     };
     let Some(partition) = state.partition(append.request.topic).filter(is_caught_up) else {
         return Ok(Chosen::default());
     };
-    let (request, timestamp_ms) =
-        (append.request.encoded(), partition.next_timestamp_ms(append.timestamp_ms));
+    let request = append.request.encoded();
+    let timestamp_ms = partition.next_timestamp_ms(append.timestamp_ms);
     let records =
         Records::of_request(partition.end, request).map(|(offset, record)| StoredRecord {
             offset,
             timestamp_ms,
             encoded: body.slice_ref(record),
+            // No subscription is older than the system headers, and this batch is newer still.
             has_system_headers: true,
         });
     let end = partition.end.plus(append.request.record_count as u32);
@@ -113,6 +148,24 @@ pub fn choose_ahead(
     Ok(chooser.finish(Some(LatestBatch::new(partition.id, partition.end, request))))
 }
 
+/// A record that may go out now.
+struct Candidate<'a> {
+    found: Found<'a>,
+    key: Option<OrderKey>,
+    source: Source,
+    /// Its last lease ran out, so it may have killed its worker.
+    is_suspect: bool,
+}
+
+/// A blocked key that has no unsettled record.
+#[derive(Clone, Copy)]
+struct FreeKey<'a> {
+    key: OrderKey,
+    partition: &'a Partition,
+    blocked: &'a Blocked,
+}
+
+/// A choice that is being made.
 struct Chooser<'a> {
     state: &'a ShardState,
     subscription: &'a Subscription,
@@ -121,9 +174,7 @@ struct Chooser<'a> {
     lookahead: &'a mut Lookahead,
     /// The reader's count at which the present part of the choice stops.
     until_bytes: usize,
-    assignments: Vec<Assignment>,
-    /// The hands that can take more are among these. Suspects take theirs from the end.
-    open: std::ops::Range<usize>,
+    workers: Workers<'a>,
     /// How many more records the cursors may lease, or keys they may block.
     room: usize,
     leased_keys: BTreeSet<OrderKey>,
@@ -144,8 +195,9 @@ impl<'a> Chooser<'a> {
         lookahead.follow(subscription);
         let draft = input.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
         let passed = draft.into_iter().flat_map(|draft| &draft.passed);
-        let passed =
-            BTreeMap::from_iter(passed.map(|it| ((it.key, PartitionId(it.topic)), it.into())));
+        let passed = BTreeMap::from_iter(
+            passed.map(|blocked| ((blocked.key, PartitionId(blocked.topic)), blocked.into())),
+        );
         let newly_blocked = passed.keys().filter(|key| !subscription.blocked().contains_key(*key));
         Some(Self {
             state,
@@ -154,8 +206,7 @@ impl<'a> Chooser<'a> {
             reader: RecordReader::new(store, state),
             lookahead,
             until_bytes: SCAN_BYTES.get(),
-            assignments: vec![Assignment::default(); input.workers.len()],
-            open: 0..input.workers.len(),
+            workers: Workers::new(&input.workers),
             room: state.subscriptions.room_of(subscription).saturating_sub(newly_blocked.count()),
             leased_keys: BTreeSet::new(),
             passed,
@@ -165,6 +216,7 @@ impl<'a> Chooser<'a> {
         })
     }
 
+    /// Each part of a choice may read as much, so that one source cannot starve the next.
     fn begin_part(&mut self) {
         self.until_bytes = self.reader.read_bytes + SCAN_BYTES.get();
     }
@@ -172,11 +224,10 @@ impl<'a> Chooser<'a> {
     /// Whether there is room for one more step.
     fn may_step(&mut self) -> bool {
         let Choice { grants, gone, exhausted, .. } = &self.choice;
-        let is_at_limit = grants.len() + gone.len() + exhausted.len() + self.passed.len()
-            >= MAX_STEPS.get()
-            || self.chosen.bytes >= self.input.max_bytes;
+        let steps = grants.len() + gone.len() + exhausted.len() + self.passed.len();
+        let is_at_limit = steps >= MAX_STEPS.get() || self.chosen.bytes >= self.input.max_bytes;
         self.chosen.is_cut_short |= is_at_limit;
-        !is_at_limit && !self.open.is_empty()
+        !is_at_limit && self.workers.have_room()
     }
 
     /// The same, for a step that may have to read.
@@ -192,17 +243,15 @@ impl<'a> Chooser<'a> {
             let unsettled = &subscription.unsettled()[&id];
             if !self.may_read() {
                 break;
-            } else if unsettled.is_suspect() && self.assignments[self.open.end - 1].records > 0 {
+            }
+            let is_suspect = unsettled.is_suspect();
+            if is_suspect && !self.workers.have_room_for_a_suspect() {
                 continue;
             }
             match self.reader.record(id)? {
                 Some(found) => {
-                    _ = self.assign(
-                        found,
-                        unsettled.key,
-                        Source::Unsettled,
-                        unsettled.is_suspect(),
-                    )?
+                    let source = Source::Unsettled;
+                    self.assign(Candidate { found, key: unsettled.key, source, is_suspect })?;
                 }
                 None => self.choice.gone.push(id.into()),
             }
@@ -211,67 +260,61 @@ impl<'a> Chooser<'a> {
     }
 
     fn take_from_free_keys(&mut self) -> Result<(), Unreadable> {
-        let (subscription, state) = (self.subscription, self.state);
-        let workers = &self.input.workers[self.open.clone()];
-        let wanted = workers.iter().map(|it| it.max_records).sum::<usize>().min(MAX_STEPS.get());
-        let ready = subscription.ready().take(wanted);
-        let ready = Vec::from_iter(ready.filter_map(|(key, partition)| {
-            Some((
-                key,
-                state.topics.get(partition)?,
-                subscription.blocked().get(&(key, partition))?,
-            ))
-        }));
+        let subscription = self.subscription;
+        let state = self.state;
+        let wanted = self.workers.wanted_records().min(MAX_STEPS.get());
+        let free_keys =
+            Vec::from_iter(subscription.ready().take(wanted).filter_map(|(key, id)| {
+                let partition = state.topics.get(id)?;
+                let blocked = subscription.blocked().get(&(key, id))?;
+                Some(FreeKey { key, partition, blocked })
+            }));
+        self.search_for_next_records(&free_keys)?;
+        self.begin_part();
+        free_keys.into_iter().try_for_each(|free_key| self.take_from_key(free_key))
+    }
 
+    /// Reads each partition once, for all its keys whose next record the lookahead does not know.
+    fn search_for_next_records(&mut self, free_keys: &[FreeKey<'_>]) -> Result<(), Unreadable> {
         let mut unknown = BTreeMap::<PartitionId, (&Partition, BTreeSet<_>)>::new();
-        for &(key, partition, blocked) in &ready {
+        for &FreeKey { key, partition, blocked } in free_keys {
             if let Next::SearchFrom(offset) = self.lookahead.next(key, partition, blocked) {
-                unknown
-                    .entry(partition.id)
-                    .or_insert((partition, BTreeSet::new()))
-                    .1
-                    .insert((offset, key));
+                let (_, keys) = unknown.entry(partition.id).or_insert((partition, BTreeSet::new()));
+                keys.insert((offset, key));
             }
         }
         self.begin_part();
         for (partition, keys) in unknown.into_values() {
             if self.may_read() {
-                self.lookahead.search(
-                    &mut self.reader,
-                    subscription,
-                    partition,
-                    keys,
-                    self.until_bytes,
-                )?;
+                let Self { lookahead, reader, subscription, until_bytes, .. } = self;
+                lookahead.search(reader, subscription, partition, keys, *until_bytes)?;
             }
         }
+        Ok(())
+    }
 
-        self.begin_part();
-        for (key, partition, blocked) in ready {
-            while !self.leased_keys.contains(&key) && self.may_read() {
-                match self.lookahead.next(key, partition, blocked) {
-                    Next::At(offset) => {
-                        match self.reader.record(RecordId { partition: partition.id, offset })? {
-                            Some(found) => {
-                                _ = self.assign(found, Some(key), Source::BlockedKey, false)?
-                            }
-                            None => {
-                                self.lookahead.forget_next(key, partition.id);
-                                continue;
-                            }
-                        }
-                    }
-                    Next::SearchFrom(_) => self.chosen.is_cut_short = true,
-                    Next::Nowhere => {
-                        self.choice.exhausted.push(BlockedKey {
-                            topic: partition.id.0,
-                            key,
-                            ..BlockedKey::default()
-                        });
-                    }
+    /// Leases the first of a key's waiting records that is still in the log.
+    fn take_from_key(&mut self, free_key: FreeKey<'_>) -> Result<(), Unreadable> {
+        let FreeKey { key, partition, blocked } = free_key;
+        while !self.leased_keys.contains(&key) && self.may_read() {
+            match self.lookahead.next(key, partition, blocked) {
+                Next::At(offset) => {
+                    let id = RecordId { partition: partition.id, offset };
+                    let Some(found) = self.reader.record(id)? else {
+                        self.lookahead.forget_next(key, partition.id);
+                        continue;
+                    };
+                    let source = Source::BlockedKey;
+                    self.assign(Candidate { found, key: Some(key), source, is_suspect: false })?;
                 }
-                break;
+                Next::SearchFrom(_) => self.chosen.is_cut_short = true,
+                Next::Nowhere => {
+                    let exhausted =
+                        BlockedKey { topic: partition.id.0, key, ..BlockedKey::default() };
+                    self.choice.exhausted.push(exhausted);
+                }
             }
+            break;
         }
         Ok(())
     }
@@ -283,17 +326,19 @@ impl<'a> Chooser<'a> {
     ) -> Result<(), Unreadable> {
         let subscription = self.subscription;
         let before = self.cursors.of(subscription, partition.id);
-        let is_redrive = subscription.lane(partition.id).end.is_some();
+        let is_redrive = is_redrive(subscription, partition.id);
         let mut cursor = before.max(partition.first).min(end);
         let trimmed = cursor.0.saturating_sub(before.0);
-        let (start, mut reached) = (cursor, 0);
+        let start = cursor;
+        let mut reached = 0;
         'partition: while cursor < end && self.may_read() {
             let Some(range) = self.reader.range(partition, cursor)? else {
                 // Retention has come in between.
                 self.chosen.is_cut_short = true;
                 break;
             };
-            for record in range.records_from(cursor).iter().take_while(|it| it.offset < end) {
+            for record in range.records_from(cursor).iter().take_while(|record| record.offset < end)
+            {
                 cursor = record.offset;
                 let interest = Interest::of(subscription, is_redrive, range.entry, record)?;
                 let is_wanted = !matches!(interest, Interest::None);
@@ -306,14 +351,14 @@ impl<'a> Chooser<'a> {
             cursor = range.end.min(end);
         }
         if cursor > before {
-            self.cursors.0.insert(partition.id, cursor);
+            self.cursors.set(partition.id, cursor);
         }
         // The state counts what a redrive misses. What compaction removes has been superseded.
         if !is_redrive {
             let has_lost_gaps =
                 subscription.counts.has_seen_erasure && !partition.topic.is_compacted();
-            self.choice.missed +=
-                trimmed + if has_lost_gaps { cursor.0 - start.0 - reached } else { 0 };
+            let erased = if has_lost_gaps { cursor.0 - start.0 - reached } else { 0 };
+            self.choice.missed += trimmed + erased;
         }
         Ok(())
     }
@@ -328,11 +373,10 @@ impl<'a> Chooser<'a> {
     ) -> Result<bool, Unreadable> {
         let subscription = self.subscription;
         let waiting = key.and_then(|key| {
-            self.passed
-                .get(&(key, partition))
-                .or_else(|| subscription.blocked().get(&(key, partition)))
+            let blocked_key = (key, partition);
+            self.passed.get(&blocked_key).or_else(|| subscription.blocked().get(&blocked_key))
         });
-        let last_waiting = waiting.map(|it| it.last);
+        let last_waiting = waiting.map(|blocked| blocked.last);
         let needs_room = last_waiting.is_none();
         if !self.may_step() || (needs_room && self.room == 0) {
             return Ok(false);
@@ -342,41 +386,36 @@ impl<'a> Chooser<'a> {
         };
         if let Some(key) = key.filter(is_taken) {
             self.lookahead.pass(key, partition, last_waiting, offset);
-            let one_more = |it: &mut Blocked| (it.last, it.count) = (offset, it.count + 1);
+            let add_one = |blocked: &mut Blocked| {
+                blocked.last = offset;
+                blocked.count += 1;
+            };
             self.passed
                 .entry((key, partition))
-                .and_modify(one_more)
+                .and_modify(add_one)
                 .or_insert(Blocked::only(offset));
-        } else if !self.assign(found(), key, Source::Cursor, false)? {
-            return Ok(false);
+        } else {
+            let candidate =
+                Candidate { found: found(), key, source: Source::Cursor, is_suspect: false };
+            if !self.assign(candidate)? {
+                return Ok(false);
+            }
         }
         self.room -= usize::from(needs_room);
         Ok(true)
     }
 
-    /// Returns whether a hand had room for it. A suspect needs the last open one to be empty.
-    fn assign(
-        &mut self,
-        found: Found<'_>,
-        key: Option<OrderKey>,
-        source: Source,
-        is_suspect: bool,
-    ) -> Result<bool, Unreadable> {
+    /// Grants a lease on the record. Returns whether a worker had room for it.
+    fn assign(&mut self, candidate: Candidate<'_>) -> Result<bool, Unreadable> {
+        let Candidate { found, key, source, is_suspect } = candidate;
         let bytes = found.record.encoded.len();
-        let is_too_full = |assignment: Assignment| {
-            assignment.records > 0 && assignment.bytes + bytes > BYTES_PER_WORKER.get()
+        let worker = if is_suspect {
+            self.workers.assign_suspect(bytes)
+        } else {
+            self.workers.assign(bytes)
         };
-        if !is_suspect && is_too_full(self.assignments[self.open.start]) {
-            self.open.next();
-        }
-        let worker = if is_suspect { self.open.next_back() } else { self.open.clone().next() };
         let Some(worker) = worker else { return Ok(false) };
-        let (LeaseLimits { max_records, lease_ms, request_id, .. }, assignment) =
-            (self.input.workers[worker], &mut self.assignments[worker]);
-        (assignment.records, assignment.bytes) = (assignment.records + 1, assignment.bytes + bytes);
-        if !is_suspect && assignment.records >= max_records {
-            self.open.next();
-        }
+        let LeaseLimits { lease_ms, request_id, .. } = self.input.workers[worker];
 
         let id = RecordId { partition: found.partition.id, offset: found.record.offset };
         self.choice.grants.push(Grant {
@@ -398,17 +437,14 @@ impl<'a> Chooser<'a> {
     }
 
     fn finish(self, after: Option<LatestBatch>) -> Chosen {
-        let Self { mut choice, chosen, assignments, passed, cursors, subscription, input, .. } =
-            self;
-        let cursors =
-            cursors.0.into_iter().map(|(partition, offset)| RecordId { partition, offset }.into());
-        choice.cursors = cursors.collect();
+        let Self { mut choice, chosen, workers, passed, cursors, subscription, .. } = self;
+        choice.cursors = cursors.into_stored();
         for (grant, assigned) in choice.grants.iter_mut().zip(&chosen.assigned) {
-            grant.is_in_batch = assignments[assigned.worker].records > 1
-                || (input.workers[assigned.worker].is_concurrent && !assigned.is_suspect);
+            grant.is_in_batch = workers.is_in_batch(assigned);
         }
+        let passed = passed.into_iter();
         choice.passed =
-            passed.into_iter().map(|((key, partition), it)| it.to_stored(key, partition)).collect();
+            passed.map(|((key, partition), blocked)| blocked.to_stored(key, partition)).collect();
         let changes_anything = choice != Choice::default();
         let choice = Choice { revision: subscription.revision, after, ..choice };
         Chosen { choice: changes_anything.then_some(choice), ..chosen }

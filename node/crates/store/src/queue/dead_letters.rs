@@ -1,4 +1,8 @@
-//! A dead letter is a copy of its record, with six more headers at the end.
+//! Dead letters: the copies of records that a subscription has given up.
+//!
+//! A dead letter is its record with six more headers at the end, which say where it came from. One
+//! transaction appends the copies and settles the originals, so no crash loses a record or copies it
+//! twice. A redrive takes the headers off again.
 
 use bytes::Bytes;
 use prost::Message;
@@ -9,22 +13,23 @@ use raftlog_state::entry::transaction::Transaction;
 use raftlog_state::stored::Effects;
 use raftlog_state::subscriptions::Subscription;
 
-use crate::Store;
-use crate::queue::records::{Found, RecordReader, SCAN_BYTES};
+use crate::queue::records::{Found, RecordReader, SCAN_BYTES, is_redrive};
 use crate::read::locate::{Unreadable, malformed_record};
 use crate::read::page::StoredRecord;
+use crate::{NO_FINGERPRINT, Store};
 
 const HEADERS: [&str; 6] = [TOPIC, PARTITION, OFFSET, SUBSCRIPTION, ATTEMPTS, REASON];
 const MAX_RECORDS: usize = 1000;
 const ENOUGH_BYTES: usize = 1 << 20;
 
-/// The entry that copies a subscription's dead records and settles them, if any are due.
+/// The entry that copies a subscription's exhausted records and settles them, if any are due.
 pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Bytes>, Unreadable> {
-    let (state, clock_ms) = (store.state().clone(), store.clock_ms());
+    let (state, clock_ms) = store.state_with_clock_ms();
     let Some(subscription) = state.subscriptions.get(subscription) else { return Ok(None) };
     let mut reader = RecordReader::new(store, &state);
     let mut effects = Effects { clock_ms: Some(clock_ms), gives_up: true, ..Effects::default() };
-    let (mut records, mut bytes) = (Vec::new(), 0);
+    let mut records = Vec::new();
+    let mut bytes = 0;
     for id in subscription.exhausted(clock_ms).take(MAX_RECORDS) {
         let unsettled = &subscription.unsettled()[&id];
         effects.acks.push(id.lease(subscription.id, subscription.epoch, unsettled.leases));
@@ -40,8 +45,8 @@ pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Byte
                 unsettled.attempts().to_string(),
                 unsettled.reason.as_deref().unwrap_or(ran_out).to_owned(),
             ];
-            let mut record =
-                Record::decode(original.encoded).map_err(|it| malformed_record(entry, &it))?;
+            let mut record = Record::decode(original.encoded)
+                .map_err(|problem| malformed_record(entry, &problem))?;
             let header =
                 |(name, value): (&str, String)| Header { name: name.into(), value: value.into() };
             record.headers.extend(HEADERS.into_iter().zip(values).map(header));
@@ -55,32 +60,34 @@ pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Byte
     let has_copies = !records.is_empty();
     let topic = subscription.settings.dead_letter_topic.clone();
     let request = AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec();
-    let batch = has_copies.then_some((0, &request[..]));
+    let batch = has_copies.then_some((NO_FINGERPRINT, &request[..]));
     let body = || Transaction::body(store.storage.env.unix_ms(), batch.as_slice(), &effects);
     Ok((!effects.acks.is_empty()).then(body))
 }
 
-/// A record as its worker gets it, with its partition. A redriven one is as it was before it died.
+/// A record as its worker gets it, with its partition's number. A redriven record is as it was before
+/// it became a dead letter.
 pub(super) fn restore_original(
     subscription: &Subscription,
     found: Found<'_>,
 ) -> Result<(u32, StoredRecord), Unreadable> {
     let Found { partition, entry, record } = found;
-    if subscription.lane(partition.id).end.is_none() {
+    if !is_redrive(subscription, partition.id) {
         return Ok((partition.number, record));
     }
-    let mut decoded =
-        Record::decode(record.encoded.clone()).map_err(|it| malformed_record(entry, &it))?;
+    let mut decoded = Record::decode(record.encoded.clone())
+        .map_err(|problem| malformed_record(entry, &problem))?;
     let added = decoded.headers.split_off(decoded.headers.len().saturating_sub(HEADERS.len()));
     let number = |name| {
-        let header = added.iter().find(|it| it.name == name)?;
+        let header = added.iter().find(|header| header.name == name)?;
         str::from_utf8(&header.value).ok()?.parse::<u64>().ok()
     };
-    // Anyone who may append to the topic can have written it.
+    // Anyone who may append to the topic can have written the record.
+    let has_all_headers = added.iter().map(|header| &header.name).eq(HEADERS);
     Ok(match (number(PARTITION), number(OFFSET)) {
-        (Some(partition), Some(offset)) if added.iter().map(|it| &it.name).eq(HEADERS) => {
+        (Some(original_partition), Some(offset)) if has_all_headers => {
             let encoded = decoded.encode_to_vec().into();
-            (partition as u32, StoredRecord { offset: Offset(offset), encoded, ..record })
+            (original_partition as u32, StoredRecord { offset: Offset(offset), encoded, ..record })
         }
         _ => (partition.number, record),
     })

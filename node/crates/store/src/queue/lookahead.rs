@@ -1,8 +1,8 @@
 //! Finds the next record of a blocked key.
 //!
-//! The state knows only the range in which a key's records wait. So the leader remembers the first few
-//! offsets of each as a cursor passes them. When those are used up it reads the range again, for many
-//! keys in one pass. None of this is stored: a new leader just reads.
+//! The state knows only the range in which a key's records wait. So the leader remembers the first
+//! few offsets of each key as a cursor passes them. When those are used up the leader reads the
+//! range again, for many keys in one pass. None of this is stored: a new leader just reads.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use raftlog_state::size::Size;
 use raftlog_state::stored::SubscriptionSettings;
 use raftlog_state::subscriptions::{Blocked, OrderKey, Subscription};
 
-use crate::queue::records::{Interest, RecordReader};
+use crate::queue::records::{Interest, RecordReader, is_redrive};
 use crate::read::locate::Unreadable;
 
 const OFFSETS_PER_KEY: Size = Size::new("look-ahead", 8, 1);
@@ -31,7 +31,7 @@ impl KnownOffsets {
         Self { start, end: start, offsets: VecDeque::new() }
     }
 
-    /// The key has no record from `clear_from` on until this one.
+    /// The key has a record at `offset`, and none before that from `clear_from` on.
     fn add(&mut self, clear_from: Offset, offset: Offset) {
         if (clear_from..=offset).contains(&self.end) && self.offsets.len() < OFFSETS_PER_KEY.get() {
             self.offsets.push_back(offset);
@@ -42,9 +42,9 @@ impl KnownOffsets {
 
 pub(super) enum Next {
     At(Offset),
-    /// It is not before this offset.
+    /// The next record is not before this offset.
     SearchFrom(Offset),
-    /// All its records have been removed.
+    /// All the key's records have been removed.
     Nowhere,
 }
 
@@ -64,7 +64,7 @@ impl Lookahead {
         }
     }
 
-    /// A cursor has passed a record of a key, whose last one that waits is at `after`.
+    /// A cursor has passed a key's record at `offset`. The last that waited until then is at `after`.
     pub(super) fn pass(
         &mut self,
         key: OrderKey,
@@ -82,10 +82,8 @@ impl Lookahead {
 
     pub(super) fn next(&mut self, key: OrderKey, partition: &Partition, blocked: &Blocked) -> Next {
         let from = blocked.from.max(partition.first);
-        let known = self
-            .keys
-            .entry((key, partition.id))
-            .or_insert_with(|| KnownOffsets::nothing_from(from));
+        let entry = self.keys.entry((key, partition.id));
+        let known = entry.or_insert_with(|| KnownOffsets::nothing_from(from));
         if !(known.start..=known.end).contains(&from) {
             *known = KnownOffsets::nothing_from(from);
         }
@@ -113,12 +111,15 @@ impl Lookahead {
         mut wanted: BTreeSet<(Offset, OrderKey)>,
         until_bytes: usize,
     ) -> Result<(), Unreadable> {
-        let is_redrive = subscription.lane(partition.id).end.is_some();
-        let last_of =
-            |key| subscription.blocked().get(&(key, partition.id)).map_or(Offset(0), |it| it.last);
+        let is_redrive = is_redrive(subscription, partition.id);
+        let last_of = |key| {
+            let blocked = subscription.blocked().get(&(key, partition.id));
+            blocked.map_or(Offset(0), |blocked| blocked.last)
+        };
         while let Some(&(start, _)) = wanted.first() {
             // One pass goes on for as long as some key's search is under way.
-            let (mut position, mut sought) = (start, BTreeSet::new());
+            let mut position = start;
+            let mut sought = BTreeSet::new();
             let mut is_cut_short;
             loop {
                 let Some(range) = reader.range(partition, position)? else { return Ok(()) };
@@ -127,8 +128,8 @@ impl Lookahead {
                     sought.insert((last_of(key), key));
                 }
                 for record in range.records_from(position) {
-                    if let Some(key) =
-                        Interest::of(subscription, is_redrive, range.entry, record)?.key()
+                    let interest = Interest::of(subscription, is_redrive, range.entry, record)?;
+                    if let Some(key) = interest.key()
                         && let Some(known) = self.keys.get_mut(&(key, partition.id))
                     {
                         known.add(start, record.offset);
@@ -144,7 +145,9 @@ impl Lookahead {
                 }
             }
             for (_, key) in sought {
-                self.keys.entry((key, partition.id)).and_modify(|it| it.end = it.end.max(position));
+                if let Some(known) = self.keys.get_mut(&(key, partition.id)) {
+                    known.end = known.end.max(position);
+                }
             }
             if is_cut_short {
                 break;

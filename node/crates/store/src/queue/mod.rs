@@ -1,9 +1,16 @@
-//! What a subscription needs from the log, since the state holds no records. All of it blocks.
+//! What a subscription needs from the log.
 //!
-//! - `choose.rs` picks the records that go out next, and `lookahead.rs` finds those of blocked keys
-//! - `dead_letters.rs` copies the records that have been given up
-//! - `report.rs` says how a subscription is doing
-//! - `records.rs` reads for all of them
+//! The state knows a subscription's cursors and its unsettled offsets, but it holds no records. Which
+//! record goes out next depends on tags and keys, and only the log has those. So the leader reads the
+//! log here, and puts what it has decided into an entry: a choice of leases, the copies that become
+//! dead letters, or a list of records that have been removed. Each replica checks that entry against
+//! its state, and none has to read a record to apply it.
+//!
+//! The work is done on a copy of the state, without the lock, so a decision may be out of date by the
+//! time that it is applied. The state then ignores the steps that no longer hold.
+//!
+//! Begin with the example in `choose.rs`. Every function that takes a store blocks, unless it says
+//! otherwise.
 
 mod choose;
 mod dead_letters;
@@ -13,6 +20,8 @@ mod lookahead;
 mod records;
 mod removed;
 mod report;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 pub use choose::{AssignmentInput, Chosen, choose, choose_ahead};

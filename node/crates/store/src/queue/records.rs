@@ -30,11 +30,12 @@ pub(super) struct RecordRange {
 
 impl RecordRange {
     pub fn records_from(&self, offset: Offset) -> &[StoredRecord] {
-        &self.records[self.records.partition_point(|it| it.offset < offset)..]
+        &self.records[self.records.partition_point(|record| record.offset < offset)..]
     }
 }
 
-/// It must not outlive one piece of work, since it would not hear of a later erasure.
+/// Keeps the batches that it has read. So it must not outlive one piece of work, since it would not
+/// hear of a later erasure.
 pub(super) struct RecordReader<'a> {
     store: &'a Store,
     state: &'a ShardState,
@@ -66,7 +67,8 @@ impl<'a> RecordReader<'a> {
         range
     }
 
-    /// The span that covers an offset below the topic's end. `None` if the offset has been trimmed.
+    /// The range that covers an offset below the partition's end. `None` if the offset has been
+    /// trimmed.
     pub fn range(
         &mut self,
         partition: &Partition,
@@ -80,7 +82,8 @@ impl<'a> RecordReader<'a> {
             return Ok(Some(range.clone()));
         }
         if self.kept_bytes > SCAN_BYTES.get() {
-            (self.ranges, self.kept_bytes) = Default::default();
+            self.ranges.clear();
+            self.kept_bytes = 0;
         }
         Ok(self.read_range(partition, offset)?.map(|range| self.keep(partition.id, range)))
     }
@@ -92,14 +95,20 @@ impl<'a> RecordReader<'a> {
     ) -> Result<Option<RecordRange>, Unreadable> {
         loop {
             let (id, following) = &self.following;
-            if *id != partition.id || following.front().is_none_or(|it| it.batch.first != offset) {
+            let is_next = following.front().is_some_and(|next| next.batch.first == offset);
+            if *id != partition.id || !is_next {
                 let found = self.store.locate(partition.id, offset, BATCHES_PER_LOOKUP)?;
                 let Some(found) = found else { return Ok(None) };
                 self.following = (partition.id, found.into());
             }
             let Some(placement @ Placement { batch, .. }) = self.following.1.pop_front() else {
-                let (entry, records) = (LogIndex(0), Vec::new());
-                return Ok(Some(RecordRange { start: offset, end: partition.end, entry, records }));
+                // No record follows.
+                return Ok(Some(RecordRange {
+                    start: offset,
+                    end: partition.end,
+                    entry: LogIndex(0),
+                    records: Vec::new(),
+                }));
             };
             let is_new_entry = !self.entries.holds(batch.entry);
             let Some(body) = self.entries.read(self.store, batch.entry)? else { continue };
@@ -108,17 +117,17 @@ impl<'a> RecordReader<'a> {
             self.kept_bytes += bytes;
 
             let erased = self.state.erased_in(&partition.topic);
-            let has_system_headers = self.state.has_system_headers(placement.origin);
+            let system_headers_from = self.state.system_headers_from();
             let mut records = Vec::with_capacity(placement.records_left as usize);
             for (offset, record) in records_in(&body, partition, &placement)? {
                 if !is_erased(&erased, &placement, record)? {
-                    let (timestamp_ms, encoded) = (batch.timestamp_ms, body.slice_ref(record));
-                    records.push(StoredRecord {
+                    let encoded = body.slice_ref(record);
+                    records.push(StoredRecord::new(
                         offset,
-                        timestamp_ms,
                         encoded,
-                        has_system_headers,
-                    });
+                        &placement,
+                        system_headers_from,
+                    ));
                 }
             }
             self.kept_bytes += records.len() * size_of::<StoredRecord>();
@@ -127,15 +136,22 @@ impl<'a> RecordReader<'a> {
         }
     }
 
-    /// With its partition and its entry. `None` if it has been removed.
+    /// `None` if the record has been removed.
     pub fn record(&mut self, id: RecordId) -> Result<Option<Found<'a>>, Unreadable> {
         let Some(partition) = self.state.topics.get(id.partition) else { return Ok(None) };
         let Some(range) = self.range(partition, id.offset)? else { return Ok(None) };
-        let record = range.records_from(id.offset).first().filter(|it| it.offset == id.offset);
+        let record =
+            range.records_from(id.offset).first().filter(|record| record.offset == id.offset);
         Ok(record.map(|record| Found { partition, entry: range.entry, record: record.clone() }))
     }
 }
 
+/// Whether the subscription reads this partition for its own dead letters.
+pub(super) fn is_redrive(subscription: &Subscription, partition: PartitionId) -> bool {
+    subscription.lane(partition).end.is_some()
+}
+
+/// A record, and where it is.
 pub(super) struct Found<'a> {
     pub partition: &'a Partition,
     pub entry: LogIndex,
@@ -156,18 +172,21 @@ impl<'a> Interest<'a> {
         entry: LogIndex,
         record: &'a StoredRecord,
     ) -> Result<Self, Unreadable> {
-        let (mut order_key, mut origin) = (&[][..], (&[][..], &[][..]));
+        let mut order_key: &[u8] = &[];
+        let mut source_topic: &[u8] = &[];
+        let mut source_subscription: &[u8] = &[];
         let view = parse_record(entry, &record.encoded, |name, value| match name {
             ORDER_KEY_HEADER if record.has_system_headers => order_key = value,
-            dead_letter::TOPIC => origin.0 = value,
-            dead_letter::SUBSCRIPTION => origin.1 = value,
+            dead_letter::TOPIC => source_topic = value,
+            dead_letter::SUBSCRIPTION => source_subscription = value,
             _ => {}
         })?;
         let settings = &subscription.settings;
         let is_wanted = if is_redrive {
-            origin == (subscription.topic.as_bytes(), subscription.name.as_bytes())
+            source_topic == subscription.topic.as_bytes()
+                && source_subscription == subscription.name.as_bytes()
         } else {
-            // They are sorted.
+            // The tags are sorted.
             settings.tags.is_empty()
                 || settings.tags.binary_search_by(|tag| tag.as_str().cmp(view.tag)).is_ok()
         };

@@ -16,7 +16,7 @@ pub struct Removed {
     pub is_cut_short: bool,
 }
 
-/// It reads the unsettled records of each topic that has an erasure pending. Blocks.
+/// Reads the unsettled records of each topic that has an erasure pending. Blocks.
 pub fn removed(store: &Store) -> Result<Removed, Unreadable> {
     let state = store.state().clone();
     let mut reader = RecordReader::new(store, &state);

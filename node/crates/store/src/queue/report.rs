@@ -11,7 +11,7 @@ use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
 use crate::queue::dead_letters::restore_original;
-use crate::queue::records::{Interest, RecordReader};
+use crate::queue::records::{Interest, RecordReader, is_redrive};
 use crate::read::locate::Unreadable;
 
 const MAX_STUCK_KEYS: usize = 10;
@@ -79,7 +79,7 @@ impl Figures {
         clock_ms: u64,
     ) -> Self {
         let is_trimmed =
-            |partition, offset| state.topics.get(partition).is_none_or(|it| offset < it.first);
+            |id, offset| state.topics.get(id).is_none_or(|partition| offset < partition.first);
         let mut figures = Self {
             backlog: subscription.counts.redriven,
             dead_letters: subscription.counts.dead_letters,
@@ -94,11 +94,11 @@ impl Figures {
             figures.missed += partition.first.0.saturating_sub(cursor.0);
         }
         for (&(_, partition), blocked) in subscription.blocked() {
-            *if is_trimmed(partition, blocked.last) {
-                &mut figures.missed
+            if is_trimmed(partition, blocked.last) {
+                figures.missed += blocked.count;
             } else {
-                &mut figures.backlog
-            } += blocked.count;
+                figures.backlog += blocked.count;
+            }
         }
         for (id, record) in subscription.unsettled() {
             if is_trimmed(id.partition, id.offset) {
@@ -113,25 +113,30 @@ impl Figures {
     }
 }
 
-/// Of the oldest record that is not settled.
+/// The timestamp of the oldest record that is not settled.
 pub fn oldest_timestamp_ms(
     store: &Store,
     state: &ShardState,
     subscription: &Subscription,
 ) -> Result<Option<i64>, Unreadable> {
-    let (positions, mut timestamps) = (subscription.positions(), Vec::new());
+    let positions = subscription.positions();
+    let mut timestamps = Vec::new();
     for (partition, end) in state.cursors_of(subscription) {
-        let position =
-            positions.get(&partition.id).map_or(partition.first, |it| partition.first.max(*it));
+        let position = position_in(&positions, partition);
         if position < end {
-            let found = store.locate(partition.id, position, 1)?.unwrap_or_default();
-            timestamps.extend(found.first().map(|it| it.batch.timestamp_ms));
+            let found = store.locate_one(partition.id, position)?.flatten();
+            timestamps.extend(found.map(|placement| placement.batch.timestamp_ms));
         }
     }
     Ok(timestamps.into_iter().min())
 }
 
-/// Positions and stuck keys are left out unless it is `in_full`.
+/// The offset below which all of a partition is settled or trimmed.
+fn position_in(positions: &BTreeMap<PartitionId, Offset>, partition: &Partition) -> Offset {
+    positions.get(&partition.id).copied().unwrap_or_default().max(partition.first)
+}
+
+/// Positions and stuck keys are left out unless the details are wanted `in_full`.
 pub fn details(
     store: &Store,
     state: &ShardState,
@@ -147,9 +152,10 @@ pub fn details(
     };
     if in_full {
         let positions = subscription.positions();
-        let position = |id: PartitionId| positions.get(&id).copied().unwrap_or_default();
+
         let partitions = state.partitions_named(&subscription.topic);
-        details.positions = partitions.map(|it| position(it.id).max(it.first)).collect();
+        details.positions =
+            partitions.map(|partition| position_in(&positions, partition)).collect();
         details.stuck_keys = stuck_keys(store, state, subscription)?;
     }
     Ok(details)
@@ -173,8 +179,9 @@ fn stuck_keys(
 
     let mut reader = RecordReader::new(store, state);
     let describe = |(head, waiting): (RecordId, u64)| {
-        let (attempts, reason) = (unsettled[&head].attempts(), unsettled[&head].reason.clone());
-        let partition = state.topics.get(head.partition).map_or(0, |it| it.number);
+        let attempts = unsettled[&head].attempts();
+        let reason = unsettled[&head].reason.clone();
+        let partition = state.topics.get(head.partition).map_or(0, |partition| partition.number);
         let mut stuck = StuckKey {
             key: Bytes::new(),
             partition,
@@ -184,14 +191,15 @@ fn stuck_keys(
             waiting,
         };
         if let Some(found) = reader.record(head)? {
-            let is_redrive = subscription.lane(head.partition).end.is_some();
+            let is_redrive = is_redrive(subscription, head.partition);
             if let Interest::OrderedBy(key) =
                 Interest::of(subscription, is_redrive, found.entry, &found.record)?
             {
                 stuck.key = Bytes::copy_from_slice(key);
             }
             let (partition, record) = restore_original(subscription, found)?;
-            (stuck.partition, stuck.offset) = (partition, record.offset);
+            stuck.partition = partition;
+            stuck.offset = record.offset;
         }
         Ok(stuck)
     };

@@ -1,15 +1,15 @@
-//! Finds a topic's records, wherever the cleaner has put them.
+//! Finds a partition's records, wherever the cleaner has put them.
 //!
-//! The cleaner goes through the log in order. So a topic's newest batches are still in the entries that
-//! gave them their offsets, and all the older ones that live are in moves.
+//! The cleaner goes through the log in order. So a partition's newest batches are still in the
+//! entries that gave them their offsets, and all the older ones that live are in moves.
 //!
-//! An offset that the index lacks is a gap only if this node holds all that lives. One that began
+//! An offset that the index lacks is a gap only if this node holds all that lives. A node that began
 //! from a snapshot does not, until it has applied the moves that let the others purge up to there.
 
 use bytes::Bytes;
 use raftlog_core::{Error, LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_state::Partition;
-use raftlog_state::entry::batch::RecordView;
+use raftlog_state::entry::batch::{AppendView, RecordView};
 use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::moves::{MovedBatch, Records};
 use raftlog_state::entry::transaction::Transaction;
@@ -18,7 +18,7 @@ use raftlog_state::size::Size;
 
 use crate::Store;
 
-pub const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
+pub(crate) const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
 
 /// Why records could not be read.
 pub enum Unreadable {
@@ -41,7 +41,7 @@ impl From<Unreadable> for raftlog_runtime::error::Error {
 
 /// Keeps the last entry that it read, since one move holds many batches.
 #[derive(Default)]
-pub struct EntryReader(Option<(LogIndex, Bytes)>);
+pub(crate) struct EntryReader(Option<(LogIndex, Bytes)>);
 
 impl Store {
     /// Whether the log begins no later than what lives.
@@ -51,8 +51,9 @@ impl Store {
     }
 
     /// Up to `limit` batches in order, from the one that holds `offset` or else the next. There are
-    /// none only if no record follows. `None` if that offset has been trimmed, or the topic deleted. Blocks.
-    pub fn locate(
+    /// none only if no record follows. `None` if that offset has been trimmed, or the topic
+    /// deleted. Blocks.
+    pub(crate) fn locate(
         &self,
         partition: PartitionId,
         offset: Offset,
@@ -71,9 +72,10 @@ impl Store {
             let mut found = Vec::from_iter(
                 originals.map_err(Unreadable::Index)?.into_iter().map(Placement::from),
             );
-            let holds_it =
-                |found: &[Placement]| found.first().is_some_and(|it| it.batch.first <= offset);
-            if holds_it(&found) {
+            let holds_offset = |found: &[Placement]| {
+                found.first().is_some_and(|first| first.batch.first <= offset)
+            };
+            if holds_offset(&found) {
                 return Ok(Some(found));
             }
             let moved = self
@@ -83,15 +85,27 @@ impl Store {
             if !moved.is_empty() {
                 found = moved;
             }
+            // If the log begins after `start`, the index lacks some of what was searched. Either the
+            // cleaner has gone on meanwhile, and the search is repeated, or moves are still to come.
             if self.log_start() <= start {
                 return Ok(Some(found));
-            } else if holds_it(&found) {
+            } else if holds_offset(&found) {
                 found.truncate(1);
                 return Ok(Some(found));
             } else if self.state().live_start() == start {
                 return Err(Unreadable::NotHere);
             }
         }
+    }
+
+    /// As [`Store::locate`], for one batch. The inner `None` means that no record follows.
+    pub(crate) fn locate_one(
+        &self,
+        partition: PartitionId,
+        offset: Offset,
+    ) -> Result<Option<Option<Placement>>, Unreadable> {
+        let limit = 1;
+        Ok(self.locate(partition, offset, limit)?.map(|found| found.first().copied()))
     }
 
     /// Offsets below `before` whose records may have the key, newest first. Blocks.
@@ -118,7 +132,7 @@ impl Store {
     }
 
     /// As [`Store::locate`], if that takes only the heap and the batch has not been moved.
-    pub fn locate_cached(
+    pub(crate) fn locate_cached(
         &self,
         partition: PartitionId,
         offset: Offset,
@@ -131,7 +145,7 @@ impl Store {
 
     /// Shows the batches that end after `from` to `visit`, in order, until that returns false.
     /// Returns false if a trim or a deletion came in between. Blocks.
-    pub fn walk(
+    pub(crate) fn walk(
         &self,
         partition: PartitionId,
         mut from: Offset,
@@ -142,7 +156,8 @@ impl Store {
         loop {
             let Some(found) = self.locate(partition, from, limit)? else { return Ok(false) };
             let Some(last) = found.last() else { return Ok(true) };
-            (from, limit) = (last.batch.end(), BATCHES_PER_LOOKUP.get());
+            from = last.batch.end();
+            limit = BATCHES_PER_LOOKUP.get();
             for placement in &found {
                 if !visit(placement)? {
                     return Ok(true);
@@ -171,8 +186,8 @@ impl EntryReader {
     }
 }
 
-/// The records of a topic's batch, in the body of its entry.
-pub fn records_in<'a>(
+/// The records of a partition's batch, in the body of its entry.
+pub(crate) fn records_in<'a>(
     body: &'a [u8],
     partition: &Partition,
     placement: &Placement,
@@ -180,24 +195,30 @@ pub fn records_in<'a>(
     let batch = &placement.batch;
     let records = if placement.is_moved() {
         let moved = MovedBatch::at(body, placement.position as usize);
-        moved.filter(|it| it.first == batch.first).map(|it| it.records())
-    } else if let Some(batches) = Transaction::batches_in(body) {
-        let mut requests = Vec::from_iter(batches.into_iter().map(|it| it.request));
-        requests.retain(|it| it.topic == &*partition.name && it.deliver_at_ms.is_none());
-        let count: usize = requests.iter().map(|it| it.record_count).sum();
-        let encoded = requests.iter().map(|it| it.encoded()).collect();
+        moved.filter(|moved| moved.first == batch.first).map(|moved| moved.records())
+    } else if let Some(commands) = Transaction::batches_in(body) {
+        let mut requests = Vec::from_iter(commands.into_iter().map(|command| command.request));
+        requests.retain(|request| is_appended_to(partition, request));
+        let count: usize = requests.iter().map(|request| request.record_count).sum();
+        let encoded = requests.iter().map(|request| request.encoded()).collect();
         (count == batch.records as usize).then(|| Records::of_requests(batch.first, encoded))
     } else {
         let request = AppendCommand::parse(body).ok().map(|command| command.request);
-        let request = request.filter(|it| it.record_count == batch.records as usize);
-        request.map(|it| Records::of_request(batch.first, it.encoded()))
+        let request = request.filter(|request| request.record_count == batch.records as usize);
+        request.map(|request| Records::of_request(batch.first, request.encoded()))
     };
     let problem = || format!("entry {} is not the batch that it names", batch.entry);
     records.ok_or_else(|| Unreadable::Index(Error::damaged("index".as_ref(), 0, problem())))
 }
 
+/// Whether one of a transaction's requests got offsets in this partition. A delayed one gets them
+/// later.
+fn is_appended_to(partition: &Partition, request: &AppendView<'_>) -> bool {
+    request.topic == &*partition.name && request.deliver_at_ms.is_none()
+}
+
 /// Parses a record of an entry, and shows each header's name and value to `on_header`.
-pub fn parse_record<'a>(
+pub(crate) fn parse_record<'a>(
     entry: LogIndex,
     record: &'a [u8],
     on_header: impl FnMut(&'a str, &'a [u8]),
@@ -206,22 +227,24 @@ pub fn parse_record<'a>(
 }
 
 /// Whether a record of a batch has been erased.
-pub fn is_erased(
+pub(crate) fn is_erased(
     erased: &Erased,
     placement: &Placement,
     record: &[u8],
 ) -> Result<bool, Unreadable> {
     let entry = placement.batch.entry;
-    erased.hides(record, entry, placement.origin).map_err(|it| malformed_record(entry, &it))
+    erased
+        .hides(record, entry, placement.origin)
+        .map_err(|problem| malformed_record(entry, &problem))
 }
 
-pub fn malformed_record(entry: LogIndex, problem: &dyn std::fmt::Display) -> Unreadable {
+pub(crate) fn malformed_record(entry: LogIndex, problem: &dyn std::fmt::Display) -> Unreadable {
     let problem = format!("in entry {entry}, {problem}");
     Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
 }
 
 /// About what a batch takes in the log.
-pub fn bytes_of(
+pub(crate) fn bytes_of(
     store: &Store,
     log: &LogView,
     partition: &Partition,
@@ -236,8 +259,8 @@ pub fn bytes_of(
         return Ok(bytes);
     }
     let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
-    let batches =
-        Transaction::batches_in(&body).unwrap_or_default().into_iter().map(|it| it.request);
-    let others = batches.filter(|it| it.topic != &*partition.name || it.deliver_at_ms.is_some());
-    Ok(bytes.saturating_sub(others.map(|it| it.encoded().len() as u64).sum()))
+    let commands = Transaction::batches_in(&body).unwrap_or_default();
+    let requests = commands.into_iter().map(|command| command.request);
+    let others = requests.filter(|request| !is_appended_to(partition, request));
+    Ok(bytes.saturating_sub(others.map(|request| request.encoded().len() as u64).sum()))
 }

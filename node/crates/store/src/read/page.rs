@@ -1,7 +1,11 @@
-//! Gathers one page of a topic's records: from an offset or a key, through the index, to entries.
+//! Gathers one page of a partition's records: from an offset or a key, through the index, to entries.
 //!
 //! A page holds slices of the log's entries. Nothing is decoded or copied until a front end encodes
 //! the page for its own protocol.
+//!
+//! Most readers are near the end of the log, where the index and the entries are on the heap. So a page
+//! is first filled from the caches, on the thread that serves the call. If that would block or take
+//! long, the caller has it filled from the disk on another thread.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -39,7 +43,7 @@ pub struct Page {
     pub records: Vec<StoredRecord>,
     /// Where the next page begins. For a key, the last offset that was looked at.
     pub next: Offset,
-    /// The topic's end.
+    /// The partition's end.
     pub end: Offset,
 }
 
@@ -53,18 +57,40 @@ pub struct StoredRecord {
     pub has_system_headers: bool,
 }
 
+impl StoredRecord {
+    /// A record of the batch at `placement`. `system_headers_from` is the state's.
+    pub(crate) fn new(
+        offset: Offset,
+        encoded: Bytes,
+        placement: &Placement,
+        system_headers_from: LogIndex,
+    ) -> Self {
+        let has_system_headers = placement.origin >= system_headers_from;
+        Self { offset, timestamp_ms: placement.batch.timestamp_ms, encoded, has_system_headers }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub records: usize,
     pub bytes: usize,
 }
 
+impl Default for Limits {
+    fn default() -> Self {
+        Self { records: DEFAULT_RECORDS, bytes: DEFAULT_BYTES.get() }
+    }
+}
+
 impl Limits {
     /// Zero asks for the default.
     pub fn new(max_records: u32, max_bytes: u32) -> Self {
-        let or = |asked: u32, default| if asked == 0 { default } else { asked as usize };
-        let bytes = or(max_bytes, DEFAULT_BYTES.get()).min(MAX_BYTES);
-        Self { records: or(max_records, DEFAULT_RECORDS).min(MAX_RECORDS), bytes }
+        let default = Self::default();
+        let or_default = |asked: u32, default| if asked == 0 { default } else { asked as usize };
+        Self {
+            records: or_default(max_records, default.records).min(MAX_RECORDS),
+            bytes: or_default(max_bytes, default.bytes).min(MAX_BYTES),
+        }
     }
 }
 
@@ -80,7 +106,7 @@ pub enum Query {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Filled {
     Complete,
-    /// Its next entry is in the cache, but would take too long to go through.
+    /// The next entry is in the cache, but would take too long to go through.
     TooLong,
     NotCached,
 }
@@ -96,7 +122,7 @@ enum Source {
 /// What a reader asks for.
 #[derive(Clone)]
 pub struct Scan {
-    /// As it was when the read began. The page goes no further than its end.
+    /// The partition as it was when the read began. The page goes no further than its end.
     pub partition: Partition,
     pub from: Offset,
     pub query: Query,
@@ -105,7 +131,11 @@ pub struct Scan {
     pub size_of: fn(&StoredRecord) -> usize,
 }
 
-type CurrentBatch = (Placement, Vec<(Offset, Bytes)>);
+/// The batch that a look-up by key has got to.
+struct CurrentBatch {
+    placement: Placement,
+    records: Vec<(Offset, Bytes)>,
+}
 
 pub struct PageBuilder {
     store: Arc<Store>,
@@ -130,8 +160,8 @@ pub struct PageBuilder {
 impl PageBuilder {
     pub fn new(store: Arc<Store>, Scan { partition, from, query, limits, size_of }: Scan) -> Self {
         let state = store.state();
-        let (erased, system_headers_from) =
-            (state.erased_in(&partition.topic), state.system_headers_from());
+        let erased = state.erased_in(&partition.topic);
+        let system_headers_from = state.system_headers_from();
         drop(state);
         Self {
             store,
@@ -199,8 +229,8 @@ impl PageBuilder {
 
     fn go_forward(&mut self, tags: &HashSet<String>, source: Source) -> Result<Filled, Unreadable> {
         while self.cursor < self.partition.end {
-            let (id, limit) =
-                (self.partition.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
+            let id = self.partition.id;
+            let limit = self.batches_per_lookup();
             let found = match source {
                 Source::Cache => self.store.locate_cached(id, self.cursor, limit),
                 Source::Disk => self.store.locate(id, self.cursor, limit)?,
@@ -224,7 +254,9 @@ impl PageBuilder {
                 }
                 let is_new_entry = !self.entries.holds(batch.entry);
                 let body = match source {
-                    Source::Cache => self.store.storage.cached_entry(batch.entry).map(|it| it.body),
+                    Source::Cache => {
+                        self.store.storage.cached_entry(batch.entry).map(|entry| entry.body)
+                    }
                     Source::Disk => self.entries.read(&self.store, batch.entry)?,
                 };
                 let body = match body {
@@ -236,36 +268,47 @@ impl PageBuilder {
                 if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES.get() {
                     return Ok(Filled::TooLong);
                 }
-                let from = self.cursor;
-                for (offset, record) in
-                    records_in(&body, &self.partition, placement)?.skip_while(|it| it.0 < from)
-                {
-                    self.cursor = offset;
-                    let is_wanted = (tags.is_empty()
-                        || tags.contains(parse_record(batch.entry, record, |_, _| ())?.tag))
-                        && !is_erased(&self.erased, placement, record)?;
-                    if is_wanted && !self.add(offset, placement, body.slice_ref(record)) {
-                        return Ok(Filled::Complete);
-                    }
+                if !self.add_batch(tags, placement, &body)? {
+                    return Ok(Filled::Complete);
                 }
-                self.cursor = batch.end();
             }
         }
         Ok(Filled::Complete)
+    }
+
+    /// Adds a batch's wanted records from the cursor on. Returns whether they all fitted.
+    fn add_batch(
+        &mut self,
+        tags: &HashSet<String>,
+        placement: &Placement,
+        body: &Bytes,
+    ) -> Result<bool, Unreadable> {
+        let from = self.cursor;
+        let records = records_in(body, &self.partition, placement)?;
+        for (offset, record) in records.skip_while(|(offset, _)| *offset < from) {
+            self.cursor = offset;
+            let has_tag = tags.is_empty()
+                || tags.contains(parse_record(placement.batch.entry, record, |_, _| ())?.tag);
+            let is_wanted = has_tag && !is_erased(&self.erased, placement, record)?;
+            if is_wanted && !self.add(self.stored(offset, body.slice_ref(record), placement)) {
+                return Ok(false);
+            }
+        }
+        self.cursor = placement.batch.end();
+        Ok(true)
     }
 
     /// The index knows only hashes, so each record is compared with the key.
     fn go_back(&mut self, key: &[u8]) -> Result<(), Unreadable> {
         let mut current: Option<CurrentBatch> = None;
         while !self.is_full() {
-            let (id, limit) =
-                (self.partition.id, BATCHES_PER_LOOKUP.get().min(self.limits.records));
-            let candidates = self.store.locate_key(id, key, self.cursor, limit)?;
+            let limit = self.batches_per_lookup();
+            let candidates = self.store.locate_key(self.partition.id, key, self.cursor, limit)?;
             if candidates.is_empty() {
                 return Ok(());
             }
             for offset in candidates {
-                if current.as_ref().is_none_or(|(current, _)| offset < current.batch.first) {
+                if current.as_ref().is_none_or(|current| offset < current.placement.batch.first) {
                     // An empty page would mean that there are no more.
                     let has_done_enough = (self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES
                         || self.is_late())
@@ -275,22 +318,18 @@ impl PageBuilder {
                     }
                     current = self.batch_at(offset)?;
                 }
-                // Retention has deleted it, and so all before it.
-                let Some((placement @ Placement { batch, .. }, records)) =
+                // Retention has deleted this record, and so all before it.
+                let Some(CurrentBatch { placement, records }) =
                     current.as_ref().filter(|_| offset >= self.partition.first)
                 else {
                     return Ok(());
                 };
                 if let Ok(slot) = records.binary_search_by_key(&offset, |(offset, _)| *offset) {
-                    let record = records[slot].1.clone();
-                    let (has_system_headers, mut has_it) =
-                        (placement.origin >= self.system_headers_from, false);
-                    let view = parse_record(batch.entry, &record, |name, value| {
-                        has_it |= has_system_headers && name == KEY_HEADER && value == key;
-                    })?;
-                    let is_wanted = (has_it || view.key == key)
-                        && !is_erased(&self.erased, placement, &record)?;
-                    if is_wanted && !self.add(offset, placement, record) {
+                    let (_, encoded) = &records[slot];
+                    let record = self.stored(offset, encoded.clone(), placement);
+                    let is_wanted = has_key(&record, placement.batch.entry, key)?
+                        && !is_erased(&self.erased, placement, encoded)?;
+                    if is_wanted && !self.add(record) {
                         return Ok(());
                     }
                 }
@@ -303,21 +342,30 @@ impl PageBuilder {
     /// If the offset is in a gap, the batch has no record for it.
     fn batch_at(&mut self, offset: Offset) -> Result<Option<CurrentBatch>, Unreadable> {
         loop {
-            let Some(found) = self.store.locate(self.partition.id, offset, 1)? else {
+            let Some(found) = self.store.locate_one(self.partition.id, offset)? else {
                 return Ok(None);
             };
-            let Some(placement) = found.first().filter(|it| it.batch.first <= offset) else {
+            let Some(placement) = found.filter(|placement| placement.batch.first <= offset) else {
                 let gap = Batch { first: offset, records: 0, timestamp_ms: 0, entry: LogIndex(0) };
-                return Ok(Some((gap.into(), Vec::new())));
+                return Ok(Some(CurrentBatch { placement: gap.into(), records: Vec::new() }));
             };
             let Some(body) = self.entries.read(&self.store, placement.batch.entry)? else {
                 continue;
             };
             self.keyed_bytes += LOOKUP_BYTES + body.len();
-            let records = records_in(&body, &self.partition, placement)?
-                .map(|(at, record)| (at, body.slice_ref(record)));
-            return Ok(Some((*placement, records.collect())));
+            let records = records_in(&body, &self.partition, &placement)?;
+            let records =
+                records.map(|(offset, record)| (offset, body.slice_ref(record))).collect();
+            return Ok(Some(CurrentBatch { placement, records }));
         }
+    }
+
+    fn batches_per_lookup(&self) -> usize {
+        BATCHES_PER_LOOKUP.get().min(self.limits.records)
+    }
+
+    fn stored(&self, offset: Offset, encoded: Bytes, placement: &Placement) -> StoredRecord {
+        StoredRecord::new(offset, encoded, placement, self.system_headers_from)
     }
 
     fn is_abandoned(&self) -> bool {
@@ -333,13 +381,7 @@ impl PageBuilder {
     }
 
     /// Returns whether the record fitted. The first one always does.
-    fn add(&mut self, offset: Offset, placement: &Placement, encoded: Bytes) -> bool {
-        let record = StoredRecord {
-            offset,
-            timestamp_ms: placement.batch.timestamp_ms,
-            encoded,
-            has_system_headers: placement.origin >= self.system_headers_from,
-        };
+    fn add(&mut self, record: StoredRecord) -> bool {
         let bytes = self.bytes + (self.size_of)(&record);
         let fits = !self.is_full() && (bytes <= self.limits.bytes || self.records.is_empty());
         if fits {
@@ -348,4 +390,13 @@ impl PageBuilder {
         }
         fits
     }
+}
+
+/// Whether `key` is the record's own key, or one of the further keys in its headers.
+fn has_key(record: &StoredRecord, entry: LogIndex, key: &[u8]) -> Result<bool, Unreadable> {
+    let mut is_in_header = false;
+    let view = parse_record(entry, &record.encoded, |name, value| {
+        is_in_header |= record.has_system_headers && name == KEY_HEADER && value == key;
+    })?;
+    Ok(is_in_header || view.key == key)
 }

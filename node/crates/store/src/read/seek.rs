@@ -1,4 +1,4 @@
-//! Turns a time or a count into an offset, and counts what a topic holds. Every function blocks.
+//! Turns a time or a count into an offset, and counts what a partition holds. Every function blocks.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,13 +28,15 @@ impl std::ops::AddAssign for Amount {
 
 /// The first offset at or after a time, or else the end.
 pub fn offset_at(store: &Store, partition: &Partition, time_ms: i64) -> Result<Offset, Unreadable> {
-    let (mut low, mut high) = (partition.first, partition.end);
+    let mut low = partition.first;
+    let mut high = partition.end;
     while low < high {
         let middle = Offset(low.0.midpoint(high.0));
-        match store.locate(partition.id, middle, 1)?.map(|found| found.first().map(|it| it.batch)) {
+        let found = store.locate_one(partition.id, middle)?;
+        match found.map(|next| next.map(|placement| placement.batch)) {
             Some(Some(batch)) if batch.timestamp_ms < time_ms => low = batch.end().min(high),
             Some(next) => high = next.map_or(middle, |batch| batch.first.clamp(low, middle)),
-            // Retention has deleted it meanwhile.
+            // Retention has deleted that offset meanwhile.
             None => low = middle.plus(1),
         }
     }
@@ -47,12 +49,11 @@ pub fn timestamp_at(
     partition: PartitionId,
     offset: Offset,
 ) -> Result<Option<i64>, Unreadable> {
-    let found = store.locate(partition, offset, 1)?.unwrap_or_default();
-    let batch = found.first().map(|placement| placement.batch);
+    let batch = store.locate_one(partition, offset)?.flatten().map(|placement| placement.batch);
     Ok(batch.filter(|batch| batch.first <= offset).map(|batch| batch.timestamp_ms))
 }
 
-/// The first record whose own time is at least `time_ms`, with that time.
+/// The first record whose event time is at least `time_ms`, with that time.
 pub fn first_by_event_time(
     store: &Arc<Store>,
     partition: &Partition,
@@ -60,19 +61,21 @@ pub fn first_by_event_time(
 ) -> Result<Option<(Offset, i64)>, Unreadable> {
     for (offsets, timestamp_ms) in partition.places_of_event_time(time_ms) {
         let mut candidates = partition.clone();
-        (candidates.first, candidates.end) = (offsets.start, offsets.end);
+        candidates.first = offsets.start;
+        candidates.end = offsets.end;
         let mut from = offset_at(store, &candidates, timestamp_ms)?;
         while from < candidates.end {
             let page = read_page(store, &candidates, from, Query::Tagged(Arc::default()))?.finish();
             for record in &page.records {
                 // The leader has checked every record, so one that does not parse has no time.
-                let own = own_time(&record.encoded).ok().flatten();
-                let own = own.filter(|_| record.has_system_headers).unwrap_or(record.timestamp_ms);
-                if own >= time_ms {
-                    return Ok(Some((record.offset, own)));
+                let in_header = own_time(&record.encoded).ok().flatten();
+                let event_time_ms =
+                    in_header.filter(|_| record.has_system_headers).unwrap_or(record.timestamp_ms);
+                if event_time_ms >= time_ms {
+                    return Ok(Some((record.offset, event_time_ms)));
                 }
             }
-            // Retention may have passed it meanwhile.
+            // Retention may have passed the page meanwhile.
             let Some(first) = store.state().topics.get(partition.id).map(|now| now.first) else {
                 return Ok(None);
             };
@@ -88,9 +91,14 @@ fn read_page(
     from: Offset,
     query: Query,
 ) -> Result<PageBuilder, Unreadable> {
-    let limits = Limits::new(0, 0);
-    let scan =
-        Scan { partition: partition.clone(), from, query, limits, size_of: |it| it.encoded.len() };
+    let limits = Limits::default();
+    let scan = Scan {
+        partition: partition.clone(),
+        from,
+        query,
+        limits,
+        size_of: |record| record.encoded.len(),
+    };
     let mut builder = PageBuilder::new(store.clone(), scan);
     builder.fill_from_disk(CancellationToken::new())?;
     Ok(builder)
@@ -103,13 +111,17 @@ pub fn offset_of_last(
     count: u64,
 ) -> Result<Offset, Unreadable> {
     // The search goes back in ever larger steps, and then bisects the step that was too large.
-    let (mut from, mut missing, mut step, mut has_overshot) = (partition.end, count, count, false);
+    let mut from = partition.end;
+    let mut missing = count;
+    let mut step = count;
+    let mut has_overshot = false;
     while missing > 0 && from > partition.first {
         let earlier = Offset(from.0.saturating_sub(step.max(missing))).max(partition.first);
         let found = measure(store, partition, earlier..from)?.records;
         step = from.0 - earlier.0;
         if found <= missing {
-            (from, missing) = (earlier, missing - found);
+            from = earlier;
+            missing -= found;
         }
         has_overshot |= found > missing && from > earlier;
         step = if has_overshot { step.div_ceil(2) } else { step.saturating_mul(2) };
@@ -123,9 +135,13 @@ pub fn measure(
     partition: &Partition,
     mut offsets: Range<Offset>,
 ) -> Result<Amount, Unreadable> {
-    let (erased, log) = (store.state().erased_in(&partition.topic), store.log().view());
-    let (mut amount, mut entries) = (Amount::default(), EntryReader::default());
-    // It begins again where a trim or a purge has cut it short.
+    let state = store.state();
+    let erased = state.erased_in(&partition.topic);
+    let log = store.log().view();
+    drop(state);
+    let mut amount = Amount::default();
+    let mut entries = EntryReader::default();
+    // The walk begins again where a trim or a purge has cut it short.
     loop {
         let Some(first) = store.state().topics.get(partition.id).map(|now| now.first) else {
             break;
@@ -144,9 +160,8 @@ pub fn measure(
                     return Ok(false);
                 };
                 records = 0;
-                for (_, record) in
-                    records_in(&body, partition, placement)?.filter(|it| offsets.contains(&it.0))
-                {
+                let all = records_in(&body, partition, placement)?;
+                for (_, record) in all.filter(|(offset, _)| offsets.contains(offset)) {
                     records += u64::from(!is_erased(&erased, placement, record)?);
                 }
             }
@@ -163,13 +178,14 @@ pub fn measure(
     Ok(amount)
 }
 
-/// About what a topic holds, from looking at no more than `batches` of it. Erased records count.
+/// About what a partition holds, from looking at no more than `batches` of it. Erased records count.
 pub fn estimate(store: &Store, partition: &Partition, batches: u64) -> Result<Amount, Unreadable> {
     const BATCHES_PER_SAMPLE: u64 = 8;
     let log = store.log().view();
-    let step =
-        (partition.end.0 - partition.first.0).div_ceil(batches.div_ceil(BATCHES_PER_SAMPLE)).max(1);
-    let (mut records, mut bytes) = (0.0, 0.0);
+    let samples = batches.div_ceil(BATCHES_PER_SAMPLE);
+    let step = (partition.end.0 - partition.first.0).div_ceil(samples).max(1);
+    let mut records = 0.0;
+    let mut bytes = 0.0;
     for start in (partition.first.0..partition.end.0).step_by(step as usize) {
         let end = partition.end.0.min(start + step);
         let found = store.locate(partition.id, Offset(start), BATCHES_PER_SAMPLE as usize)?;
@@ -193,10 +209,12 @@ pub fn measure_key(
     key: &Bytes,
     before: Offset,
 ) -> Result<Amount, Unreadable> {
-    let (mut amount, mut from) = (Amount::default(), before);
+    let mut amount = Amount::default();
+    let mut from = before;
     loop {
         let builder = read_page(store, partition, from, Query::Keyed(key.clone()))?;
-        let (bytes, page) = (builder.bytes() as u64, builder.finish());
+        let bytes = builder.bytes() as u64;
+        let page = builder.finish();
         let Some(last) = page.records.last() else { return Ok(amount) };
         amount += Amount { records: page.records.len() as u64, bytes };
         from = last.offset;

@@ -1,8 +1,11 @@
-//! Reading a node's report on its disk.
+//! Reads a node's report on its disk.
+//!
+//! A disk that is stuck finishes nothing, so its last measurement would stay healthy for ever. An operation
+//! that is still under way therefore counts too, once it has taken longer than that measurement.
 
 use raftlog_proto::v1::Disk;
 
-/// How long a flush takes on the disk. A flush that is under way and has taken longer counts.
+/// How long a flush takes on the disk. `None` if the disk has yet to begin one.
 pub fn flush_micros(disk: &Disk) -> Option<u64> {
     disk.flush_us.max(Some(disk.flushing_us).filter(|&so_far| so_far > 0))
 }

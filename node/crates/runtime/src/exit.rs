@@ -1,7 +1,8 @@
 //! How a shard's life ends.
 //!
 //! Any task or thread of a shard may end it, by raising an [`Exit`] on the shard's [`ExitSignal`].
-//! The supervisor waits for that signal, and alone acts on it.
+//! The supervisor (`cluster/src/supervisor.rs`) waits for that signal, and alone acts on it. So the code
+//! that meets a fault needs to know nothing of what else is running, or of the order in which to stop it.
 
 use tokio::sync::watch;
 
@@ -9,7 +10,7 @@ use tokio::sync::watch;
 pub enum Exit {
     /// The node was asked to stop, and owes no more answers. The log is closed cleanly.
     Stopped,
-    /// What the shard holds in memory is no longer true. It is opened again from its directory.
+    /// What the shard holds in memory is no longer true. The shard is opened again from its directory.
     Reopen(String),
     /// The cluster no longer trusts this node id. The shard is opened again under a new one.
     Rejoin,
@@ -61,7 +62,7 @@ impl ExitSignal {
     }
 }
 
-/// Adds the cure to damage that a node can neither repair nor do without.
+/// Adds advice to an error that reports damage which a node can neither repair nor do without.
 pub fn with_next_step(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
     if !error.downcast_ref().is_some_and(raftlog_core::Error::is_damage) {

@@ -45,25 +45,27 @@ pub fn listed(names: &[impl AsRef<str>]) -> String {
 /// The name that `wrong` is most likely a slip for, if any is close.
 pub fn nearest<T: AsRef<str>>(wrong: &str, names: impl IntoIterator<Item = T>) -> Option<T> {
     let wrong = wrong.to_lowercase();
+    let letters = wrong.chars().count();
+    let max_slips = letters.div_ceil(3);
     let distance_if_near = |name: T| {
         let lower = name.as_ref().to_lowercase();
-        let slips = wrong.chars().count().div_ceil(3);
         let is_part = wrong.len() > 2 && lower.contains(&wrong);
-        if !is_part && lower.chars().count().abs_diff(wrong.chars().count()) > slips {
+        if !is_part && lower.chars().count().abs_diff(letters) > max_slips {
             return None;
         }
         let distance = strsim::osa_distance(&lower, &wrong);
-        let is_near = distance <= slips && distance < wrong.chars().count();
+        let is_near = distance <= max_slips && distance < letters;
         (is_part || is_near).then_some((distance, name))
     };
-    names.into_iter().filter_map(distance_if_near).min_by_key(|it| it.0).map(|it| it.1)
+    let near = names.into_iter().filter_map(distance_if_near);
+    near.min_by_key(|(distance, _)| *distance).map(|(_, name)| name)
 }
 
 /// "kept for 7days, up to 1.0 GiB each".
 pub fn retention(settings: &TopicSettings) -> String {
     let time = |millis| humantime::format_duration(Duration::from_millis(millis));
-    let age = settings.max_age_ms.filter(|&it| it > 0);
-    let size = settings.max_bytes.filter(|&it| it > 0);
+    let age = settings.max_age_ms.filter(|&age| age > 0);
+    let size = settings.max_bytes.filter(|&size| size > 0);
     let is_unlimited = (settings.max_age_ms, settings.max_bytes) == (Some(0), Some(0));
     let inherited = |own: Option<u64>, what| {
         (own.is_none() && !settings.node_retention)
@@ -104,25 +106,17 @@ pub const NODE_COLUMNS: [&str; 9] =
 /// One row under [`NODE_COLUMNS`].
 pub fn node_row(node: &NodeStatus) -> [String; 9] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-    let [written, flushed, committed, applied, lag] = [
-        node.written_index,
-        node.flushed_index,
-        node.committed_index,
-        node.applied_index,
-        node.lag,
-    ]
-    .map(|number| or_dash(number.map(|number| number.to_string())));
-    let flush = or_dash(node.disk.as_ref().and_then(flush_micros).map(time));
+    let number = |number: Option<u64>| or_dash(number.map(|number| number.to_string()));
     [
         node.name.clone(),
         role(node.role()),
         node.address.clone(),
-        written,
-        flushed,
-        committed,
-        applied,
-        lag,
-        flush,
+        number(node.written_index),
+        number(node.flushed_index),
+        number(node.committed_index),
+        number(node.applied_index),
+        number(node.lag),
+        or_dash(node.disk.as_ref().and_then(flush_micros).map(time)),
     ]
 }
 
@@ -130,27 +124,33 @@ pub const STAGE_COLUMNS: [&str; 4] = ["stage", "p50", "p99", "p99.9"];
 
 /// The rows under [`STAGE_COLUMNS`].
 pub fn stage_rows(node: &NodeStatus) -> impl Iterator<Item = [String; 4]> {
-    node.stages
-        .iter()
-        .map(|it| [it.name.clone(), time(it.p50_us), time(it.p99_us), time(it.p999_us)])
+    node.stages.iter().map(|stage| {
+        [stage.name.clone(), time(stage.p50_us), time(stage.p99_us), time(stage.p999_us)]
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const NAMES: [&str; 4] = ["orders", "orders-1", "app.payments", "t"];
+
     #[test]
-    fn a_slip_finds_its_name_and_another_word_finds_none() {
-        let names = ["orders", "orders-1", "app.payments", "t"];
+    fn a_slip_finds_its_name() {
         for (wrong, meant) in [
-            ("ordres", Some("orders")),
-            ("ORDERS", Some("orders")),
-            ("order", Some("orders")),
-            ("payments", Some("app.payments")),
-            ("invoices", None),
-            ("u", None),
+            ("ordres", "orders"),
+            ("ORDERS", "orders"),
+            ("order", "orders"),
+            ("payments", "app.payments"),
         ] {
-            assert_eq!(nearest(wrong, names), meant, "{wrong}");
+            assert_eq!(nearest(wrong, NAMES), Some(meant), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn another_word_finds_no_name() {
+        for other in ["invoices", "u"] {
+            assert_eq!(nearest(other, NAMES), None, "{other}");
         }
     }
 }

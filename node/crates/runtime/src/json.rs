@@ -1,6 +1,6 @@
 //! Changes how valid JSON is laid out, and nothing else.
 //!
-//! A parser would respell numbers and escapes, and drop repeated names. These keep every token.
+//! A parser would respell numbers and escapes, and drop repeated names. These functions keep every token.
 
 /// Deeper levels are not indented further, so that the result stays in proportion to its source.
 const MAX_INDENTED_DEPTH: usize = 20;

@@ -13,12 +13,8 @@ pub fn parse(text: &str, now_ms: i64) -> Result<i64, String> {
         now.checked_sub(humantime::parse_duration(text).ok()?).ok()
     };
     let date = || format!("{text}T00:00:00Z").parse().ok().filter(|_| text.contains('-'));
-    let time = text
-        .parse()
-        .ok()
-        .or_else(date)
-        .or_else(ago)
-        .ok_or_else(|| format!("it is unclear or ambiguous: {FORMS}"))?;
+    let time = text.parse().ok().or_else(date).or_else(ago);
+    let time = time.ok_or_else(|| format!("it is unclear or ambiguous: {FORMS}"))?;
     Ok((Timestamp::as_nanosecond(time) + 999_999).div_euclid(1_000_000) as i64)
 }
 
@@ -40,7 +36,7 @@ mod tests {
     }
 
     #[test]
-    fn an_ambiguous_or_impossible_one_is_refused_with_the_forms() {
+    fn an_ambiguous_or_impossible_time_is_refused_with_the_forms() {
         for text in [
             "01/02/2018",
             "1.2.2018",

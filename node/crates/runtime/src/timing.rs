@@ -10,7 +10,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// A shorter one would not survive the stalls of a busy host.
+/// A shorter timeout would not survive the stalls of a busy host.
 const DEFAULT_ELECTION_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,9 +28,9 @@ pub struct Timing {
     /// How long a candidate waits for a vote, which takes the voter two syncs.
     pub vote: Duration,
     /// A leader that can send but not hear would keep its followers from electing another. So once
-    /// no majority answers it, it falls silent for this long.
+    /// no majority answers, the leader falls silent for this long.
     pub quorum_loss_silence: Duration,
-    /// The slowest flush with which a node is fit to be handed leadership.
+    /// The slowest flush with which a node is fit to take over as the leader.
     pub healthy_flush: Duration,
     /// For how long a follower's last answer shows that it is in touch, and how its disk is doing.
     pub answer_lifetime: Duration,
@@ -42,9 +42,9 @@ pub struct Timing {
     pub transfer_drain: Duration,
     /// How long a transfer waits for the successor to catch up, and then to be elected.
     pub transfer_step: Duration,
-    /// For one round of calls that other nodes answer from memory.
+    /// For calls to the other nodes, made all at once, that those nodes answer from memory.
     pub round_trip: Duration,
-    /// For a node's description of itself, which on a leader takes such a round too.
+    /// For a node's description of itself, which on a leader includes such calls.
     pub describe: Duration,
     /// For opening a connection, and for a step of joining.
     pub connect: Duration,
@@ -56,12 +56,12 @@ pub struct Timing {
     pub ping_interval: Duration,
     /// A connection for heartbeats and votes is closed once nothing has moved on it for this long.
     pub control_stall: Duration,
-    /// The same for one that carries entries, and so may fill a thin link's queues.
+    /// The same for a connection that carries entries, and so may fill a thin link's queues.
     pub bulk_stall: Duration,
 }
 
 impl Timing {
-    pub const ELECTION_TIMEOUTS: RangeInclusive<Duration> =
+    pub(crate) const ELECTION_TIMEOUTS: RangeInclusive<Duration> =
         Duration::from_millis(100)..=Duration::from_secs(60);
 
     pub fn new(election_timeout: Duration) -> Self {

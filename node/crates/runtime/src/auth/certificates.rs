@@ -25,10 +25,11 @@ const ECDSA_WITH_SHA1: &str = "1.2.840.10045.4.1";
 pub enum Use {
     /// Shown to clients.
     Server,
-    /// Shown to other nodes, which it both calls and answers.
+    /// Shown to other nodes, both when this node calls and when it answers.
     Peer,
 }
 
+/// A certificate, with the certificates that issued it and its private key.
 pub struct Credential {
     pub chain: Vec<CertificateDer<'static>>,
     pub signer: Arc<SingleCertAndKey>,
@@ -41,10 +42,11 @@ impl Credential {
     pub fn load(cert: &Path, key: &Path, used_as: Use, provider: &CryptoProvider) -> Result<Self> {
         let chain = certificates(cert)?;
         let unfit = |problem| anyhow!("{} is unfit: {problem}; {ADVICE}", cert.display());
-        let (_, own) = x509_parser::parse_x509_certificate(&chain[0])
+        let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0])
             .map_err(|_| unfit(anyhow!("it is not X.509")))?;
-        let expires_at = own.validity().not_after.timestamp();
-        let fitness = check_fitness(&own, used_as);
+        let expires_at = leaf.validity().not_after.timestamp();
+        // Reported only after the key has loaded, so a key that cannot be used is named first.
+        let fitness = check_fitness(&leaf, used_as);
 
         let signing_key = provider.key_provider.load_private_key(private_key(key)?).map_err(|_| {
             anyhow!(
@@ -54,7 +56,7 @@ impl Credential {
         })?;
         let certified = CertifiedKey::new(chain.clone(), signing_key);
         fitness.map_err(unfit)?;
-        if let Some(problem) = problem_for_most_clients(&own).filter(|_| used_as == Use::Server) {
+        if let Some(problem) = problem_for_most_clients(&leaf).filter(|_| used_as == Use::Server) {
             tracing::warn!("most clients will refuse {}: {problem}; {ADVICE}", cert.display());
         }
         ensure!(
@@ -101,7 +103,8 @@ fn check_fitness(certificate: &X509Certificate<'_>, used_as: Use) -> Result<()> 
     Ok(())
 }
 
-/// It is no reason to refuse, since a client that pins the certificate or overrides the name can use it.
+/// Such a problem only earns a warning, since a client that pins the certificate or overrides the name
+/// can still connect.
 fn problem_for_most_clients(certificate: &X509Certificate<'_>) -> Option<&'static str> {
     let names = certificate.subject_alternative_name().ok()??;
     if certificate.is_ca() {

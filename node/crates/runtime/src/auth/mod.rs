@@ -1,4 +1,19 @@
 //! Who may connect, and what each caller may do.
+//!
+//! Nodes prove themselves to each other by certificates, and clients by tokens. A token has a name, and
+//! lists the prefixes of the topics and groups that it may use. A node with no tokens lets every caller do
+//! everything.
+//!
+//! Tokens can be revoked while a connection stays open, so a connection never holds rights. A port only
+//! finds out who is calling, which is a [`Caller`]. Each request then asks [`Security`] what that caller
+//! may do at present, and checks one [`Right`] of the answer:
+//!
+//! ```text
+//! security.access(&caller)?.require(Right::Append("orders"))?
+//! ```
+//!
+//! A call that waits for long also races [`Security::revocation`]. The [`Reloader`] keeps the certificates
+//! and tokens the same as their files. No secret, and no line of a file that may hold one, is ever logged.
 
 mod certificates;
 mod reload;
@@ -17,14 +32,14 @@ use parking_lot::{Mutex, RwLock};
 pub use reload::Reloader;
 pub(crate) use tls::Tls;
 pub use tokens::{Caller, Right};
-use tokens::{Grant, Tokens};
+use tokens::{Grant, Tokens, WRONG_TOKEN};
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::sources::read_text;
 use crate::error::Error;
 
-/// The certificates and tokens in force. Look again for each use, since the [`Reloader`] replaces them.
+/// The certificates and tokens in force. Ask again for each use, since the [`Reloader`] replaces them.
 #[derive(Default)]
 pub struct Security {
     tls: RwLock<Option<Arc<Tls>>>,
@@ -46,20 +61,19 @@ impl Security {
         self.tls.read().clone()
     }
 
-    /// For a node without certificates. It is made when it is first needed.
-    pub fn throwaway_tls(&self) -> Result<TlsAcceptor> {
+    /// TLS for a node without certificates, made when it is first needed.
+    pub(crate) fn throwaway_tls(&self) -> Result<TlsAcceptor> {
         let mut kept = self.throwaway_tls.lock();
         let acceptor = kept.take().map_or_else(tls::throwaway, Ok)?;
         Ok(kept.insert(acceptor).clone())
     }
 
-    /// The caller who names a token, and shows the HMAC-SHA1 of `text` under its secret.
+    /// The caller who names a token, and shows the HMAC-SHA1 of `text` under that token's secret.
+    /// With a wrong signature, the caller is one with a wrong token.
     pub fn signer(&self, name: &str, text: &[u8], signature: &[u8]) -> Caller {
         let tokens = self.tokens.borrow();
-        tokens
-            .as_ref()
-            .and_then(|it| it.signer(name, text, signature))
-            .unwrap_or(Caller::from_token(b""))
+        let signer = tokens.as_ref().and_then(|tokens| tokens.signer(name, text, signature));
+        signer.unwrap_or(Caller::from_token(WRONG_TOKEN))
     }
 
     pub fn access(&self, caller: &Caller) -> Result<Access, Error> {
@@ -74,7 +88,7 @@ impl Security {
     }
 
     /// Waits until the tokens in force no longer pass `check` for the caller, and returns the refusal.
-    /// A call that waits for long races this, so that it ends with its token.
+    /// A call that waits for long races this wait, so that the call ends when its token does.
     pub async fn revocation(
         &self,
         caller: &Caller,
@@ -110,7 +124,7 @@ impl Access {
         self.0.as_ref().is_none_or(|grant| grant.lists_group(group))
     }
 
-    /// Whether a group's position in a topic may be shown to it.
+    /// Whether a group's position in a topic may be shown to the caller.
     pub fn shows_position(&self, group: &str, topic: &str) -> bool {
         (self.allows(Right::Read(topic)) && self.allows(Right::Group(group)))
             || self.allows(Right::Admin)
@@ -131,6 +145,7 @@ impl Access {
     }
 }
 
+/// Reads a file of keys or tokens, and warns if every user could.
 fn read_secret(path: &Path) -> Result<String> {
     let read = read_text(path).and_then(|text| Ok((text, path.metadata()?)));
     let (text, metadata) = read.with_context(|| format!("cannot read {}", path.display()))?;
@@ -139,7 +154,8 @@ fn read_secret(path: &Path) -> Result<String> {
         "cannot read {}: it is no regular file, and has nothing left",
         path.display()
     );
-    if metadata.permissions().mode() & 0o004 != 0 {
+    let readable_by_others = 0o004;
+    if metadata.permissions().mode() & readable_by_others != 0 {
         tracing::warn!(file = %path.display(), "every user can read this secret: chmod it to 600");
     }
     Ok(text)

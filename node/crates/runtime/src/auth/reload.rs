@@ -1,11 +1,11 @@
 //! Keeps the certificates and tokens in force the same as their files.
 //!
-//! The files are read by path at every look, so it does not matter how they were replaced: in place,
+//! The files are read by path at every check, so it does not matter how they were replaced: in place,
 //! by a rename, or by swapping a link, as the kubelet does.
 //!
 //! - The certificates and the tokens are two *parts*. A mistake in one never holds back the other.
 //! - A part is replaced whole or not at all. So a new certificate waits for its key, and a file that
-//!   is broken or missing leaves the old part in force. The node says so until the file is mended.
+//!   is broken or missing leaves the old part in force. The node says so until the file is fixed.
 //! - Half a file can be valid, and would revoke tokens or drop their limits. So a change counts only
 //!   once the files have been left alone for a while.
 
@@ -54,7 +54,7 @@ impl Part {
     }
 }
 
-/// What one look at a file found.
+/// What a file held at one check.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct FileVersion {
     inode: u64,
@@ -83,9 +83,10 @@ impl FileVersion {
 /// Decides when a part's files are to be loaded.
 struct Changes {
     in_force: Versions,
+    /// What the latest check found.
     seen: Versions,
     seen_since: Instant,
-    /// Since the first change that is not loaded, or since the last attempt to load it.
+    /// The time of the first change that is not loaded, or of the last attempt to load that change.
     waiting_since: Option<Instant>,
     has_tried_seen: bool,
 }
@@ -150,14 +151,16 @@ impl WatchedPart {
         self.part.paths(&self.secrets).iter().map(|path| FileVersion::read(path)).collect()
     }
 
-    /// The `versions` were read before this call, so a later change is noticed at the next look.
+    /// The `versions` were read before this call, so a later change is noticed at the next check.
     fn load(&mut self, versions: Versions, security: &Security) -> Result<()> {
         let loaded = match self.part {
             Part::Certificates => {
                 Tls::load(&self.secrets).map(|tls| *security.tls.write() = tls.map(Arc::new))
             }
-            Part::Tokens => (self.secrets.tokens.as_deref().map(Tokens::load).transpose())
-                .map(|tokens| drop(security.tokens.send_replace(tokens))),
+            Part::Tokens => {
+                let tokens = self.secrets.tokens.as_deref().map(Tokens::load).transpose();
+                tokens.map(|tokens| drop(security.tokens.send_replace(tokens)))
+            }
         };
         match loaded {
             Ok(()) => self.changes = Changes::after_loading(versions, Instant::now()),
@@ -181,7 +184,8 @@ impl WatchedPart {
         }
     }
 
-    /// The ports were bound on the strength of what the node started with, so that can only grow.
+    /// The ports were bound on the strength of the protection that the node started with, so no
+    /// protection can be turned off.
     fn load_from(&mut self, secrets: &Secrets, security: &Security) -> Result<()> {
         let was_on = !self.part.paths(&self.secrets).is_empty();
         let is_on = !self.part.paths(secrets).is_empty();
@@ -250,7 +254,8 @@ mod tests {
         vec![Some(FileVersion { inode, bytes, hash: bytes as u128 })]
     }
 
-    /// The first second in which a file of 100 bytes is due, if it is `seen` so at each look.
+    /// The first second in which a file of 100 bytes is due to be loaded again. `seen` gives what the
+    /// check in each second finds.
     fn first_due(seen: impl Fn(u64) -> Versions) -> Option<u64> {
         let start = Instant::now();
         let mut changes = Changes::after_loading(file(1, 100), start);
@@ -262,8 +267,12 @@ mod tests {
     }
 
     #[test]
-    fn a_change_is_loaded_once_it_has_settled() {
+    fn an_unchanged_file_is_not_loaded_again() {
         assert_eq!(first_due(|_| file(1, 100)), None);
+    }
+
+    #[test]
+    fn a_change_is_loaded_once_it_has_settled() {
         assert_eq!(first_due(|_| file(2, 50)), Some(2));
         assert_eq!(first_due(|_| file(1, 150)), Some(2));
         assert_eq!(first_due(|_| vec![None]), Some(2));

@@ -1,15 +1,18 @@
 //! The TLS settings of the ports, and of calls to other nodes.
 //!
 //! Between nodes, both ends must show a certificate from the CA that is valid for [`PEER_NAME`]. So
-//! any other certificate from the same CA, such as a client's, does not pass. Nor does a node need a
-//! new one when it moves: which node it is, each call says for itself.
+//! any other certificate from the same CA, such as a client's, does not pass. The certificate
+//! does not say which node its holder is, because each call says that. So a node needs no new certificate
+//! when it moves.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::{PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::{CertificateError, ClientConfig, Error, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -17,11 +20,11 @@ use crate::auth::certificates::{ADVICE, Credential, PEER_NAME, Use, certificates
 use crate::config::Secrets;
 
 pub struct Tls {
-    pub clients: TlsAcceptor,
-    pub http: TlsAcceptor,
-    pub kafka: TlsAcceptor,
-    /// It checks the chain. The name is left to [`is_peer`].
-    pub peers: TlsAcceptor,
+    pub(crate) clients: TlsAcceptor,
+    pub(crate) http: TlsAcceptor,
+    pub(crate) kafka: TlsAcceptor,
+    /// Checks only the caller's chain. The name is left to [`is_peer`].
+    pub(crate) peers: TlsAcceptor,
     pub dialer: TlsConnector,
     /// When the first of this node's certificates expires, in seconds since the Unix epoch.
     pub expires_at: i64,
@@ -48,13 +51,13 @@ pub(super) fn throwaway() -> Result<TlsAcceptor> {
 }
 
 impl Tls {
-    /// Blocks.
+    /// `None` if the node has no TLS. Blocks.
     pub(super) fn load(secrets: &Secrets) -> Result<Option<Self>> {
         let Secrets { ca: Some(ca), cert: Some(cert), key: Some(key), .. } = secrets else {
             return Ok(None);
         };
-        let (peer_cert, peer_key) =
-            (secrets.peer_cert.as_ref().unwrap_or(cert), secrets.peer_key.as_ref().unwrap_or(key));
+        let peer_cert = secrets.peer_cert.as_ref().unwrap_or(cert);
+        let peer_key = secrets.peer_key.as_ref().unwrap_or(key);
 
         let mut roots = RootCertStore::empty();
         for authority in certificates(ca)? {
@@ -74,18 +77,7 @@ impl Tls {
                 .build()?;
         let peer = Credential::load(peer_cert, peer_key, Use::Peer, &provider)?;
         let public = Credential::load(cert, key, Use::Server, &provider)?;
-        let unfit = format!("the other nodes would refuse {}", peer_cert.display());
-        match verifier.verify_client_cert(&peer.chain[0], &peer.chain[1..], UnixTime::now()) {
-            Ok(_) => {}
-            Err(Error::InvalidCertificate(
-                CertificateError::UnknownIssuer | CertificateError::BadSignature,
-            )) => bail!(
-                "{unfit}: {} did not issue it; give its own authority as tls.ca, and put any intermediate certificate after it in its file",
-                ca.display()
-            ),
-            Err(error) => bail!("{unfit}: {error}; {ADVICE}"),
-        }
-        ensure!(is_peer(&peer.chain[0]), "{unfit}: it lacks the DNS name {PEER_NAME}; {ADVICE}");
+        check_peers_would_accept(&peer, &*verifier, peer_cert, ca)?;
 
         let expires_at = peer.expires_at.min(public.expires_at);
         let peers =
@@ -107,4 +99,26 @@ impl Tls {
             expires_at,
         }))
     }
+}
+
+/// Runs the check that the other nodes will run, so that a mistake shows here and not in their logs.
+fn check_peers_would_accept(
+    peer: &Credential,
+    verifier: &dyn ClientCertVerifier,
+    peer_cert: &Path,
+    ca: &Path,
+) -> Result<()> {
+    let unfit = format!("the other nodes would refuse {}", peer_cert.display());
+    match verifier.verify_client_cert(&peer.chain[0], &peer.chain[1..], UnixTime::now()) {
+        Ok(_) => {}
+        Err(Error::InvalidCertificate(
+            CertificateError::UnknownIssuer | CertificateError::BadSignature,
+        )) => bail!(
+            "{unfit}: {} did not issue it; give its own authority as tls.ca, and put any intermediate certificate after it in its file",
+            ca.display()
+        ),
+        Err(error) => bail!("{unfit}: {error}; {ADVICE}"),
+    }
+    ensure!(is_peer(&peer.chain[0]), "{unfit}: it lacks the DNS name {PEER_NAME}; {ADVICE}");
+    Ok(())
 }

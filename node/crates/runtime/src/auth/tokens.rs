@@ -9,13 +9,17 @@ use ring::hmac;
 use serde::Deserialize;
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
+use crate::config::sources::line_of;
+
 const MIN_SECRET_BYTES: usize = 16;
+/// Too short for any secret. It stands for credentials that were shown and are not valid.
+pub(super) const WRONG_TOKEN: &[u8] = b"";
 
 type Hash = [u8; 32];
 
 fn hash(secret: &[u8]) -> Hash {
     let digest = digest(&SHA256, secret);
-    std::array::from_fn(|at| digest.as_ref()[at])
+    std::array::from_fn(|index| digest.as_ref()[index])
 }
 
 /// Who a call comes from.
@@ -24,7 +28,7 @@ pub enum Caller {
     Anonymous,
     /// A client that showed a token, which may be a wrong one.
     Token(Hash),
-    /// Another node, on the peer port. It has checked the rights of the client that it acts for.
+    /// Another node, on the peer port. That node has checked the rights of the client that it acts for.
     Peer,
 }
 
@@ -34,7 +38,7 @@ impl Caller {
         let Some(value) = value else { return Self::Anonymous };
         let token = match value.split_at_checked("Bearer ".len()) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"Bearer ") => token.trim_ascii(),
-            _ => b"",
+            _ => WRONG_TOKEN,
         };
         Self::from_token(token)
     }
@@ -53,15 +57,16 @@ pub enum Right<'a> {
     Append(&'a str),
     /// Also to keep a group's position in the topic.
     Read(&'a str),
-    /// To know of the topic, and where it ends. Any other right to it gives this.
+    /// To know of the topic, and where it ends. Any other right to the topic gives this one.
     See(&'a str),
-    /// To keep positions under this name, in the topics that it may read.
+    /// To keep positions under this name, in the topics that the caller may read.
     Group(&'a str),
-    /// To take part in the group. It takes the right to read some topic too.
+    /// To be a member of the group. The caller must also have the right to read some topic.
     Join(&'a str),
     Admin,
 }
 
+/// One `[[token]]` of the file. Its lists hold prefixes of names.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Grant {
@@ -72,7 +77,7 @@ pub(super) struct Grant {
     append: Vec<String>,
     #[serde(default)]
     read: Vec<String>,
-    /// With none, it may make any group, and use those that it has made.
+    /// With none, the token may make any group, and use the groups that it has made.
     #[serde(default)]
     groups: Vec<String>,
     #[serde(default)]
@@ -127,7 +132,7 @@ impl Tokens {
     fn parse(text: &str) -> Result<Self> {
         // The parser's own error would quote the line, which may hold a secret.
         let file: File = toml::from_str(text).map_err(|error| {
-            let line = crate::config::sources::line_of(text, &error);
+            let line = line_of(text, &error);
             anyhow!(
                 "line {line}: each [[token]] has a name and a secret, and may have lists of \
                  prefixes as append, read and groups, and admin = true"
@@ -138,7 +143,8 @@ impl Tokens {
         }
         let mut tokens = Vec::<(Hash, Arc<Grant>)>::new();
         for mut grant in file.token {
-            let (secret, name) = (std::mem::take(&mut grant.secret), &grant.name);
+            let secret = std::mem::take(&mut grant.secret);
+            let name = &grant.name;
             let is_fit = secret.len() >= MIN_SECRET_BYTES
                 && secret.bytes().all(|byte| byte.is_ascii_graphic());
             ensure!(
@@ -150,13 +156,8 @@ impl Tokens {
                 tokens.iter().all(|(other, _)| *other != hash),
                 "{name:?} has an earlier token's secret"
             );
-            if grant
-                .append
-                .iter()
-                .chain(&grant.read)
-                .chain(&grant.groups)
-                .any(|prefix| prefix.ends_with('*'))
-            {
+            let mut prefixes = grant.append.iter().chain(&grant.read).chain(&grant.groups);
+            if prefixes.any(|prefix| prefix.ends_with('*')) {
                 tracing::warn!(token = %name, "a * in a prefix is no wildcard: \"\" covers every topic");
             }
             grant.signing_key =
@@ -174,7 +175,7 @@ impl Tokens {
         named.find(|(_, grant)| has_signed(grant)).map(|(hash, _)| Caller::Token(*hash))
     }
 
-    /// It takes as long whichever token matches, and however nearly.
+    /// The search takes the same time whichever token matches, and however nearly.
     pub(super) fn grant(&self, presented: &Hash) -> Option<Arc<Grant>> {
         let mut found = u64::MAX;
         for (slot, (hash, _)) in (0..).zip(&self.0) {
@@ -200,10 +201,8 @@ mod tests {
                 "earlier token's",
             ),
         ] {
-            let error = format!(
-                "{:#}",
-                Tokens::parse(&format!("[[token]]\nname = 'a'\n{rest}")).err().unwrap()
-            );
+            let file = format!("[[token]]\nname = 'a'\n{rest}");
+            let error = format!("{:#}", Tokens::parse(&file).err().unwrap());
             assert!(error.contains(expected) && !error.contains("hunter2"), "{error}");
         }
     }

@@ -1,8 +1,11 @@
-//! The bound on bytes in flight. A request takes its share before it is read, and keeps it until
-//! it has been both flushed and answered.
+//! The bound on the bytes of appends in flight.
 //!
-//! A batch of another protocol has no known size until it has been read and converted. Each of those
-//! steps has a fixed number of turns instead.
+//! A request takes its share before its body is read, and keeps the share until it has been both flushed
+//! and answered. It takes first from its client's budget and then from the node's, so a client that waits
+//! for its own budget holds none of the node's.
+//!
+//! A Kafka batch has no known size until it has been read and converted. Each of those steps has a fixed
+//! number of slots instead, again for each client and for the node.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,12 +16,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::error::Error;
 
 const BUDGET_BYTES: u32 = 64 << 20;
-/// One client cannot take all of it, however slowly it sends.
+/// One client cannot take the whole budget, however slowly it sends.
 const CLIENT_BUDGET_BYTES: usize = 48 << 20;
 const CLIENT_CALLS: usize = 16_384;
 /// What a request costs beyond its own bytes, so that tiny ones are bounded too.
 const OVERHEAD_BYTES: usize = 2 << 10;
-/// Longer than any stage may take by default. Past it, the log is not moving at all.
+/// Longer than any stage may take by default. After such a wait, the log is not moving at all.
 const MAX_WAIT: Duration = Duration::from_secs(15);
 
 /// A request's share of the budgets of bytes in flight. Dropping the last clone gives it back.
@@ -28,12 +31,12 @@ pub type Permit = Arc<dyn Send + Sync>;
 #[derive(Clone, Copy)]
 pub enum Intake {
     ShortRequest,
-    /// It has turns of its own, so that short requests never wait for the whole of a long one.
+    /// Long requests have slots of their own, so that short ones never wait while a long one arrives.
     LongRequest,
     Conversion,
 }
 
-/// For each kind of [`Intake`].
+/// For each kind of [`Intake`], in that order.
 const NODE_SLOTS: [usize; 3] = [32, 8, 8];
 const CLIENT_SLOTS: [usize; 3] = [24, 6, 6];
 
@@ -47,7 +50,7 @@ fn intake_slots(counts: [usize; 3]) -> IntakeSlots {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WhenFull {
     Refuse,
-    /// For a stream. Its sender is slowed by its protocol's flow control.
+    /// For a stream, whose sender is then slowed by the protocol's flow control.
     Wait,
 }
 
@@ -70,6 +73,7 @@ impl Default for ClientQuota {
 }
 
 impl ClientQuota {
+    /// The call counts as open until the result is dropped.
     pub fn begin_call(&self) -> Result<OwnedSemaphorePermit, Error> {
         let busy = |_| Error::Overloaded(format!("this address has {CLIENT_CALLS} calls open"));
         self.calls.clone().try_acquire_owned().map_err(busy)
@@ -91,7 +95,7 @@ impl Default for Admission {
 }
 
 impl Admission {
-    /// Turns are given in the order in which they are asked for.
+    /// Waits for a slot. Slots are given in the order in which they are asked for.
     pub async fn acquire_slot(&self, quota: &ClientQuota, intake: Intake) -> Permit {
         // The semaphores are never closed.
         let of_client = quota.slots[intake as usize].clone().acquire_owned().await.ok();
@@ -99,11 +103,14 @@ impl Admission {
         Arc::new((of_client, of_node))
     }
 
+    /// Waits until no append is in flight.
     pub async fn drained(&self) {
         // The semaphore is never closed.
         self.budget.acquire_many(BUDGET_BYTES).await.ok();
     }
 
+    /// Takes the share of a request of `length` bytes. There is no `quota` for a request that another node
+    /// has forwarded, or that the node makes itself.
     pub async fn reserve(
         &self,
         quota: Option<&ClientQuota>,

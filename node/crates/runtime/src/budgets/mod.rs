@@ -28,7 +28,8 @@ use crate::metrics::Metrics;
 use crate::net::MemoryPool;
 
 const MIN_CLIENT_MEMORY_BYTES: usize = 256 << 20;
-/// So a node that is set up for more connections than usual has room for them.
+/// The pool has at least this much for each connection, so a node that is set up for
+/// more connections than usual has room for them.
 const MEMORY_BYTES_PER_CONNECTION: usize = 64 << 10;
 
 pub struct Budgets {
@@ -55,7 +56,7 @@ impl Budgets {
         budgets
     }
 
-    /// A reader that has stalled keeps its connection for as long as no other needs its pages' memory.
+    /// A reader that has stalled keeps its connection until another reader needs the memory of its pages.
     async fn reclaim_stalled_pages(self: Arc<Self>) {
         loop {
             tokio::time::sleep(pages::RECLAIM_INTERVAL).await;

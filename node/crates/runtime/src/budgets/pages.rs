@@ -36,7 +36,7 @@ impl PagePermit {
 
 pub struct PageBudget {
     bytes: Arc<Semaphore>,
-    /// A reader has got less than it asked for, since this was last looked at.
+    /// A reader has got less than it asked for, since the last call of `take_shortage`.
     was_short: AtomicBool,
 }
 

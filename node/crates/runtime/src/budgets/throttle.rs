@@ -3,7 +3,7 @@
 //! Only bytes that a long scan gets from the device count, and only while the log is being flushed.
 //! So look-ups and readers near the end are never slowed, and neither is anyone on a quiet node.
 //! Together the readers may take `storage.cold_read_rate` plus twice what is being appended, so a
-//! lone one who is far behind gains on any producer.
+//! lone reader that is far behind gains on any producer.
 //!
 //! Two totals only grow: what has been taken, and what has been allowed. A reader adds to the first
 //! and waits until the second has caught up, so readers go on in the order in which they came.
@@ -40,12 +40,12 @@ pub struct RateSample {
 }
 
 impl TokenBucket {
-    /// Returns how much has been allowed by now.
+    /// Adds what has been earned since the last sample, and returns how much has been allowed in all.
     fn refill(&mut self, now: RateSample) -> u64 {
         let then = self.latest.replace(now).unwrap_or(now);
         let by_time = (now.bytes_per_second as f64 * (now.at - then.at).as_secs_f64()) as u64;
-        let earned =
-            by_time.saturating_add(2 * now.flushed_bytes.saturating_sub(then.flushed_bytes));
+        let by_appends = 2 * now.flushed_bytes.saturating_sub(then.flushed_bytes);
+        let earned = by_time.saturating_add(by_appends);
         let most = self.taken_bytes + MAX_CREDIT_BYTES;
         self.allowed_bytes = self.allowed_bytes.saturating_add(earned).min(most);
         self.allowed_bytes
@@ -60,8 +60,8 @@ impl TokenBucket {
 }
 
 impl Throttle {
-    /// Waits for the turn of a reader that has just read `bytes` from the device. `sample` gives `None` once
-    /// readers are free, and `on_pause` is told of each pause.
+    /// Pauses a reader that has just read `bytes` from the device. `sample` gives `None` once readers
+    /// need no longer make way, and `on_pause` is told of each pause.
     pub async fn wait(
         &self,
         bytes: u64,
@@ -101,21 +101,24 @@ mod tests {
 
     #[test]
     fn readers_share_the_rate_in_the_order_in_which_they_came() {
-        let (mut bucket, at) = (TokenBucket::default(), clock());
+        let mut bucket = TokenBucket::default();
+        let at = clock();
         assert_eq!([2, 1].map(|mib| bucket.take(mib * MIB, at(0, 0)) / MIB), [2, 3]);
         assert_eq!([0, 2, 3].map(|seconds| bucket.refill(at(seconds, 0)) / MIB), [0, 2, 3]);
     }
 
     #[test]
     fn appends_during_a_pause_shorten_it_by_twice_their_size() {
-        let (mut bucket, at) = (TokenBucket::default(), clock());
+        let mut bucket = TokenBucket::default();
+        let at = clock();
         let needed = bucket.take(100 * MIB, at(0, 7));
         assert_eq!(bucket.refill(at(0, 57)), needed);
     }
 
     #[test]
     fn a_long_time_without_readers_allows_only_a_short_burst() {
-        let (mut bucket, at) = (TokenBucket::default(), clock());
+        let mut bucket = TokenBucket::default();
+        let at = clock();
         bucket.take(MIB, at(0, 0));
         let needed = bucket.take(20 * MIB, at(3600, 9000));
         assert_eq!(needed - bucket.refill(at(3600, 9000)), 4 * MIB);

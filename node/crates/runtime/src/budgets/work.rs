@@ -1,10 +1,11 @@
 //! Keeps crowds of readers from holding up the calls that arrive behind them.
 //!
-//! One append can wake thousands of readers. If they all ran before the thread next looked at its
-//! sockets, every other client would wait for them. So only a few go ahead between two looks, and
-//! long work goes to other threads, no more at once than there are cores.
+//! One append can wake thousands of readers. If they all ran before the thread next polled its sockets,
+//! every other client would wait for them. So only a few readers go ahead between two polls, and long work
+//! goes to other threads, where it needs one of a few slots.
 //!
-//! Looking at the cluster has turns of its own. So however many people look, no append waits behind them.
+//! Listings, as for `raftlog topics` or the console, have slots of their own. So however many people
+//! browse the cluster, no append waits behind them.
 
 use std::sync::Arc;
 
@@ -28,12 +29,12 @@ pub struct WorkLimiter {
 pub enum Resource {
     Core,
     Disk,
-    /// Either of those, for someone who only looks.
+    /// A core or the disk, for a listing.
     Listing,
 }
 
 impl WorkLimiter {
-    pub fn new(env: Env) -> Self {
+    pub(super) fn new(env: Env) -> Self {
         let cores = env.cores();
         Self {
             paced: Semaphore::new(MAX_PACED_AT_ONCE),
@@ -51,7 +52,8 @@ impl WorkLimiter {
         tokio::task::yield_now().await;
     }
 
-    /// The turn lasts until the result is dropped. Turns are given in the order of asking.
+    /// Waits for a slot for long work, which is held until the result is dropped. Slots are given in the
+    /// order in which they are asked for.
     pub async fn acquire_slot(&self, resource: Resource) -> impl Send + Sync + use<> {
         let slots = match resource {
             Resource::Core => &self.cores,

@@ -1,7 +1,16 @@
 //! A node's configuration: every key, its default, and the checks between keys.
 //!
-//! Flags, variables and the TOML file all become one list of keys and texts (see `sources`), and
-//! this file's table turns that into values. So a setting is parsed, and misspelt, in one way.
+//! A setting can come from the TOML file, a variable or a flag. These three mean the same:
+//!
+//! ```text
+//! [timeouts]
+//! flush = "2s"        RAFTLOG_TIMEOUTS_FLUSH=2s        --set timeouts.flush=2s
+//! ```
+//!
+//! [`sources`] turns them all into one list of keys and texts, and the table in this file turns that list
+//! into a [`Config`], with the parsers of [`values`]. So each setting is parsed in one way, and a mistake
+//! gets the same advice wherever it was made. To add a setting, add a field, its default, and a line of
+//! the table.
 
 pub mod sources;
 #[cfg(test)]
@@ -76,12 +85,12 @@ pub struct Secrets {
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
-    pub peer_cert: Option<PathBuf>,
-    pub peer_key: Option<PathBuf>,
+    pub(crate) peer_cert: Option<PathBuf>,
+    pub(crate) peer_key: Option<PathBuf>,
     pub tokens: Option<PathBuf>,
 }
 
-/// On each port.
+/// The limits on the connections to each port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConnectionLimits {
     pub in_all: usize,
@@ -188,6 +197,7 @@ impl Default for Config {
 
 type Setter = fn(&mut Config, &str) -> Result<(), String>;
 
+/// Makes `KEYS` from lines of the form `"key" => field = parser;`.
 macro_rules! keys {
     ($($key:literal => $($field:ident).+ = $parse:expr;)*) => {
         const KEYS: &[(&str, Setter)] = &[$(
@@ -264,16 +274,16 @@ const LOG_LEVELS: &[(&str, LevelFilter)] = &[
 ];
 
 fn timing(text: &str) -> Result<Timing, String> {
-    let election_timeout =
-        Some(duration(text)?).filter(|it| Timing::ELECTION_TIMEOUTS.contains(it));
-    election_timeout.map(Timing::new).ok_or_else(|| "it must be from 100ms to 1m".to_owned())
+    let election_timeout = duration(text)?;
+    if !Timing::ELECTION_TIMEOUTS.contains(&election_timeout) {
+        return Err("it must be from 100ms to 1m".into());
+    }
+    Ok(Timing::new(election_timeout))
 }
 
 fn rate(text: &str) -> Result<u64, String> {
     let bytes = size(text.trim().trim_end_matches("/s"))?;
-    Some(bytes)
-        .filter(|&bytes| bytes >= 1 << 10)
-        .ok_or_else(|| "it must be at least 1KiB a second".to_owned())
+    if bytes < 1 << 10 { Err("it must be at least 1KiB a second".into()) } else { Ok(bytes) }
 }
 
 fn cold_read_rate(text: &str) -> Result<ColdReadRate, String> {
@@ -315,7 +325,7 @@ impl Config {
                 |problem| UsageError(format!("bad value {text:?} for {key} {origin}: {problem}"));
             set(&mut config, text).map_err(bad)?;
         }
-        // Under the default name it would replace that member, if that one were down.
+        // Under the default name, the node would replace the member of that name if that member were down.
         if !config.join.is_empty() && settings.iter().all(|setting| setting.key != "name") {
             return Err(UsageError("a node with --join needs its own --name".into()));
         }
@@ -357,7 +367,9 @@ impl Config {
 /// A key that was put in the wrong table counts as nearer than any misspelling.
 fn nearest_key(wrong: &str) -> Option<&'static str> {
     let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);
-    let distance = |key: &&str| (leaf(key) != leaf(wrong), strsim::damerau_levenshtein(key, wrong));
-    let is_near = |key: &&str| distance(key) <= (true, key.len().max(wrong.len()) * 2 / 3);
-    Config::keys().filter(is_near).min_by_key(distance)
+    let has_other_leaf = |key: &str| leaf(key) != leaf(wrong);
+    let edits = |key: &str| strsim::damerau_levenshtein(key, wrong);
+    let is_near =
+        |key: &str| !has_other_leaf(key) || edits(key) <= key.len().max(wrong.len()) * 2 / 3;
+    Config::keys().filter(|key| is_near(key)).min_by_key(|key| (has_other_leaf(key), edits(key)))
 }

@@ -29,7 +29,9 @@ impl Setting {
 
 /// A small text file, as any editor may have saved it.
 pub fn read_text(path: &Path) -> std::io::Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned())
+    let bytes = std::fs::read(path)?;
+    let (text, _encoding, _had_errors) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(text.into_owned())
 }
 
 pub fn from_file(path: &Path) -> Result<Vec<Setting>, UsageError> {
@@ -38,7 +40,7 @@ pub fn from_file(path: &Path) -> Result<Vec<Setting>, UsageError> {
     from_toml(&text, &format!("in {}", path.display())).map_err(bad)
 }
 
-pub fn from_toml(text: &str, origin: &str) -> Result<Vec<Setting>, String> {
+pub(super) fn from_toml(text: &str, origin: &str) -> Result<Vec<Setting>, String> {
     // The parser's own error would quote the line, and the file may be a secret given by mistake.
     let located = |error: toml::de::Error| {
         format!("line {}: {}", line_of(text, &error), error.message().trim_end())
@@ -58,18 +60,19 @@ pub fn from_toml(text: &str, origin: &str) -> Result<Vec<Setting>, String> {
     pairs.into_iter().map(setting).collect()
 }
 
-pub fn line_of(text: &str, error: &toml::de::Error) -> usize {
+pub(crate) fn line_of(text: &str, error: &toml::de::Error) -> usize {
     let before = text.bytes().take(error.span().map_or(0, |span| span.start));
     1 + before.filter(|&byte| byte == b'\n').count()
 }
 
+/// Turns nested tables into dotted keys.
 fn flatten(prefix: &str, table: toml::Table, pairs: &mut Vec<(String, String)>) {
     for (key, value) in table {
         let key = format!("{prefix}{key}");
         match value {
             toml::Value::Table(inner) if key != "cluster" => flatten(&(key + "."), inner, pairs),
             toml::Value::Array(assignments) if key == "set" => {
-                pairs.extend(assignments.into_iter().map(|one| (key.clone(), text_of(one))));
+                pairs.extend(assignments.into_iter().map(|item| (key.clone(), text_of(item))));
             }
             value => pairs.push((key, text_of(value))),
         }
@@ -95,8 +98,9 @@ pub fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Vec<Settin
     let mut settings = Vec::new();
     for key in Config::keys() {
         let variable = format!("RAFTLOG_{}", key.replace('.', "_").to_uppercase());
-        settings
-            .extend(get(&variable).map(|text| Setting::new(key, &text, &format!("in {variable}"))));
+        if let Some(text) = get(&variable) {
+            settings.push(Setting::new(key, &text, &format!("in {variable}")));
+        }
     }
     for assignment in get("RAFTLOG_SET").unwrap_or_default().split_whitespace() {
         settings.push(Setting::assignment(assignment, "in RAFTLOG_SET")?);

@@ -31,16 +31,20 @@ fn the_cluster_may_be_a_text_a_list_or_a_table() {
 }
 
 #[test]
-fn an_unknown_key_gets_the_nearest_one() {
+fn a_misspelt_key_gets_the_nearest_one() {
     let error = parse("[storage]\nsegmnet_size = '16MiB'").unwrap_err();
     let expected =
         r#"unknown setting "storage.segmnet_size" in f.toml: did you mean storage.segment_size?"#;
     assert_eq!(error, expected);
+}
+
+#[test]
+fn a_key_outside_its_table_gets_its_full_name() {
     assert!(parse("quorum = '1s'").unwrap_err().ends_with("did you mean timeouts.quorum?"));
 }
 
 #[test]
-fn a_bad_value_names_its_key_and_what_would_do() {
+fn a_bad_value_is_refused_with_what_would_do() {
     for (toml, expected) in [
         ("storage.segment_size = '1MiB'", "from 16MiB to 2GiB"),
         ("storage.segment_size = '9TiB'", "from 16MiB to 2GiB"),
@@ -79,7 +83,7 @@ fn every_key_has_a_variable() {
 }
 
 #[test]
-fn the_sample_file_loads_and_its_commented_values_are_the_defaults() {
+fn the_commented_values_of_the_sample_file_are_the_defaults() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../deploy/raftlog.toml");
     let sample = std::fs::read_to_string(path).unwrap();
     let load = |text: &str| Config::new(&from_toml(text, "").unwrap()).unwrap();

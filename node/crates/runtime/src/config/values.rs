@@ -21,7 +21,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> impl Fn(&str) -> Result<T, String> {
+pub(super) fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> impl Fn(&str) -> Result<T, String> {
     move |text| {
         let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
         choice.map(|(_, value)| *value).ok_or_else(|| {
@@ -34,12 +34,13 @@ pub fn one_of<T: Copy>(choices: &'static [(&str, T)]) -> impl Fn(&str) -> Result
 /// `HOST:PORT`. The host need not resolve yet.
 pub fn address(text: &str) -> Result<String, String> {
     let authority = text.trim().parse::<http::uri::Authority>().ok();
-    let whole = authority.filter(|it| it.port().is_some() && !it.host().is_empty());
-    let address = whole.map(|authority| authority.to_string()).filter(|it| !it.contains('@'));
+    let complete = authority.filter(|parsed| parsed.port().is_some() && !parsed.host().is_empty());
+    let address =
+        complete.map(|parsed| parsed.to_string()).filter(|address| !address.contains('@'));
     address.ok_or_else(|| "write an address as HOST:PORT, such as 127.0.0.1:7400".to_owned())
 }
 
-/// Of a `HOST:PORT`.
+/// The host of a `HOST:PORT`.
 pub fn host_of(address: &str) -> &str {
     address.rsplit_once(':').map_or(address, |(host, _)| host)
 }
@@ -48,8 +49,8 @@ pub fn host_of(address: &str) -> &str {
 pub fn is_wildcard(address: &str) -> bool {
     // The resolver also takes `0` and `0.0` for 0.0.0.0.
     let is_short_form = host_of(address).split('.').all(|part| part.parse() == Ok(0_u32));
-    is_short_form
-        || address.parse::<SocketAddr>().is_ok_and(|it| it.ip().to_canonical().is_unspecified())
+    let is_unspecified = |parsed: SocketAddr| parsed.ip().to_canonical().is_unspecified();
+    is_short_form || address.parse().is_ok_and(is_unspecified)
 }
 
 pub fn node_name(text: &str) -> Result<String, String> {
@@ -62,27 +63,29 @@ pub fn node_name(text: &str) -> Result<String, String> {
 }
 
 /// `NAME=HOST:PORT,...`
-pub fn cluster(text: &str) -> Result<BTreeMap<String, String>, String> {
+pub(super) fn cluster(text: &str) -> Result<BTreeMap<String, String>, String> {
     let mut founders = BTreeMap::new();
     for founder in text.split(',').filter(|founder| !founder.trim().is_empty()) {
-        let (name, at) = founder.split_once('=').ok_or("write each node as NAME=HOST:PORT")?;
-        let (name, at) = (node_name(name.trim())?, address(at)?);
-        if founders.contains_key(&name) || founders.values().any(|other| *other == at) {
-            return Err(format!("{name}={at} repeats a name or an address"));
+        let (name, peer_address) =
+            founder.split_once('=').ok_or("write each node as NAME=HOST:PORT")?;
+        let name = node_name(name.trim())?;
+        let peer_address = address(peer_address)?;
+        if founders.contains_key(&name) || founders.values().any(|other| *other == peer_address) {
+            return Err(format!("{name}={peer_address} repeats a name or an address"));
         }
-        founders.insert(name, at);
+        founders.insert(name, peer_address);
     }
     // An empty variable must not quietly found a cluster of one.
     if founders.is_empty() { Err("it lists no node".into()) } else { Ok(founders) }
 }
 
 /// `HOST:PORT,...`
-pub fn addresses(text: &str) -> Result<Vec<String>, String> {
+pub(super) fn addresses(text: &str) -> Result<Vec<String>, String> {
     text.split(',').map(address).collect()
 }
 
 /// `NAME,...`
-pub fn node_names(text: &str) -> Result<Vec<String>, String> {
+pub(super) fn node_names(text: &str) -> Result<Vec<String>, String> {
     text.split(',').map(|name| node_name(name.trim())).collect()
 }
 
@@ -92,16 +95,16 @@ pub fn or_none<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Op
 }
 
 /// An empty variable must not quietly turn TLS or tokens off.
-pub fn path(text: &str) -> Result<PathBuf, String> {
+pub(super) fn path(text: &str) -> Result<PathBuf, String> {
     if text.is_empty() { Err("it names no file".into()) } else { Ok(text.into()) }
 }
 
-pub fn count(text: &str) -> Result<usize, String> {
+pub(super) fn count(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| (8..=1_000_000).contains(count));
     count.ok_or_else(|| "write a number from 8 to 1000000".to_owned())
 }
 
-pub fn threads(text: &str) -> Result<usize, String> {
+pub(super) fn threads(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|count| *count <= 256);
     count.ok_or_else(|| "write a number from 0 to 256".to_owned())
 }

@@ -2,7 +2,8 @@
 //!
 //! Records are stamped and delays are ended by the leader's time. So each node keeps the last reading
 //! of every other node's clock, and carries it forward by its own monotonic clock. The median of them all
-//! counts as right. A jump of the local wall clock is therefore corrected at once, before any greeting.
+//! counts as right. A jump of the local wall clock is therefore corrected at once, before
+//! any other node has been heard from again.
 
 use std::collections::BTreeMap;
 
@@ -18,29 +19,40 @@ pub struct ClusterClock(Mutex<Readings>);
 
 #[derive(Default)]
 struct Readings {
-    /// By node name: what its clock showed, at the latest by that moment.
-    others: BTreeMap<String, (i64, Instant)>,
+    /// By node name.
+    others: BTreeMap<String, Reading>,
     /// A time that is known to have passed.
     past_ms: Option<i64>,
+    /// Whether the other clocks outvoted this one at the last look. The warning is logged only once.
     is_overruled: bool,
+}
+
+struct Reading {
+    unix_ms: i64,
+    /// The other clock showed `unix_ms` no later than this.
+    at: Instant,
 }
 
 impl Readings {
     /// What the other nodes' clocks show at that moment.
     fn others_at(&self, now: Instant) -> impl Iterator<Item = i64> {
-        self.others.values().map(move |(ms, at)| ms.saturating_add((now - *at).as_millis() as i64))
+        self.others.values().map(move |reading| {
+            let elapsed_ms = (now - reading.at).as_millis() as i64;
+            reading.unix_ms.saturating_add(elapsed_ms)
+        })
     }
 }
 
 impl ClusterClock {
     pub fn note_reading(&self, node: &str, unix_ms: i64) {
-        self.0.lock().others.insert(node.to_owned(), (unix_ms, Instant::now()));
+        self.0.lock().others.insert(node.to_owned(), Reading { unix_ms, at: Instant::now() });
     }
 
     pub fn keep_only(&self, is_member: impl Fn(&str) -> bool) {
         self.0.lock().others.retain(|node, _| is_member(node));
     }
 
+    /// Notes a time that has certainly passed, unless such a time is known already.
     pub fn note_past(&self, unix_ms: i64) {
         self.0.lock().past_ms.get_or_insert(unix_ms);
     }
@@ -50,6 +62,7 @@ impl ClusterClock {
         self.0.lock().others_at(Instant::now()).any(|ms| ms.abs_diff(own_ms) > MAX_SKEW_MS)
     }
 
+    /// The cluster's time, given what this node's wall clock shows.
     pub(super) fn correct(&self, own_ms: i64) -> i64 {
         let mut readings = self.0.lock();
         let now = Instant::now();
@@ -72,7 +85,8 @@ impl ClusterClock {
     }
 }
 
-/// Of two middle clocks the earlier counts, which ends no delay early, unless it shows a time that has passed.
+/// With an even number of clocks, the earlier of the middle two counts, because that ends no delay early.
+/// The later counts only if the earlier shows a time that is known to have passed.
 fn median(mut clocks_ms: Vec<i64>, past_ms: Option<i64>) -> i64 {
     clocks_ms.sort_unstable();
     let earlier = clocks_ms[(clocks_ms.len() - 1) / 2];
@@ -99,7 +113,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_clock_that_jumps_is_corrected_without_another_greeting() {
+    async fn a_clock_that_jumps_is_corrected_without_another_reading() {
         let clock = among(&[NOW - 5, NOW + 5]);
         assert_eq!(clock.correct(NOW), NOW);
         tokio::time::advance(Duration::from_secs(60)).await;
@@ -121,9 +135,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn of_two_clocks_the_earlier_counts_unless_its_time_has_passed() {
+    async fn of_two_clocks_the_earlier_counts() {
         assert_eq!(among(&[NOW]).correct(NOW + YEAR), NOW);
         assert_eq!(among(&[NOW + YEAR]).correct(NOW), NOW);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_clock_that_shows_a_past_time_does_not_count() {
         let clock = among(&[NOW - YEAR]);
         clock.note_past(NOW - 1000);
         assert_eq!(clock.correct(NOW), NOW);

@@ -6,7 +6,7 @@
 //! paused runtime already controls.
 //!
 //! An `Env` also owns the tasks that are spawned through it. A shard runs in a [child](Env::child),
-//! so closing the shard ends all of its tasks and no others. And it says on which threads they run:
+//! so closing the shard ends all of its tasks and no others. The `Env` also says on which threads they run:
 //! Raft's own, or [those for clients](Env::for_clients).
 
 mod clock;
@@ -37,14 +37,14 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 /// A port that is being listened on.
 pub trait Listener: Send + Sync {
-    /// What it is bound to.
+    /// The address that the port is bound to.
     fn address(&self) -> SocketAddr;
 
     /// The next connection, and the address that it comes from.
     fn accept(&self) -> BoxFuture<'_, io::Result<(Box<dyn Socket>, IpAddr)>>;
 }
 
-/// Of the whole process, since it started.
+/// The page faults of the whole process, since it started.
 pub struct PageFaults {
     /// Those that the page cache answered.
     pub minor: u64,
@@ -91,7 +91,6 @@ pub trait Platform: Send + Sync {
     /// What the calling thread has read from storage devices so far, read-ahead included.
     fn device_bytes_read(&self) -> u64;
 
-    /// So far.
     fn page_faults(&self) -> PageFaults;
 
     /// Has the allocator return its unused memory.
@@ -109,7 +108,7 @@ pub struct Env {
 }
 
 impl Env {
-    /// Its tasks run on the runtime that calls this.
+    /// The scope's tasks run on the runtime that calls this.
     pub fn new(platform: Arc<dyn Platform>) -> Self {
         Self {
             platform,
@@ -144,7 +143,7 @@ impl Env {
         }
     }
 
-    /// The same scope, with so many threads of its own. With none, it shares this one's.
+    /// The same scope, with so many threads of its own. With no threads, it keeps the present ones.
     pub fn for_clients(&self, threads: usize) -> io::Result<Self> {
         if threads == 0 {
             return Ok(self.clone());
@@ -165,7 +164,7 @@ impl Env {
         self.running.spawn_on(self.cancelled.clone().run_until_cancelled_owned(task), &self.runtime)
     }
 
-    /// Awaits `task` on these threads, and not on the caller's. It ends if the caller gives up.
+    /// Awaits `task` on these threads, and not on the caller's. The task ends if the caller gives up.
     pub async fn run<T: Send + 'static>(
         &self,
         task: impl Future<Output = T> + Send + 'static,
@@ -174,7 +173,7 @@ impl Env {
     }
 
     /// Runs `work`, which may wait for a disk or take long, off the threads that serve calls and send
-    /// heartbeats. Once it has begun, it goes on even if the caller gives up.
+    /// heartbeats. Once the work has begun, it goes on even if the caller gives up.
     pub async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,

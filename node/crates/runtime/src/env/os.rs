@@ -20,7 +20,7 @@ const LISTEN_BACKLOG: i32 = 1024;
 /// The unit in which `getrusage` counts reads.
 const BLOCK_BYTES: u64 = 512;
 
-pub struct Os;
+pub(super) struct Os;
 
 impl Platform for Os {
     fn wall_clock_ms(&self) -> i64 {
@@ -74,7 +74,7 @@ impl Platform for Os {
             .thread_name(name)
             .enable_all()
             .build()?;
-        // Dropping it would wait for threads that may be stuck on a disk.
+        // Dropping the runtime would wait for threads that may be stuck on a disk.
         Ok(Box::leak(Box::new(runtime)).handle().clone())
     }
 

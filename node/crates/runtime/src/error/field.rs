@@ -7,16 +7,16 @@ pub enum Field {
     Topic,
     Partitions,
     Group,
-    /// Of a group's position.
+    /// The metadata of a group's position.
     Metadata,
-    /// Its name, or that of its dead-letter topic.
+    /// A subscription's name, or the name of its dead-letter topic.
     Subscription,
     Tags,
     /// A batch as a whole, or a record's value.
     Payload,
     Headers,
     DeliveryTime,
-    /// Of a lease, or of the pause before a retry.
+    /// The length of a lease, or of the pause before a retry.
     Duration,
     ClientId,
     /// What names a pending message.

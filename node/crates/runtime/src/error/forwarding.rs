@@ -42,6 +42,8 @@ fn decode(status: &Status) -> Option<Error> {
     serde_json::from_slice(&encoded).ok()
 }
 
+// `raftlog_proto` does not depend on serde, so its types are described to serde here.
+
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Outcome")]
 pub(super) enum OutcomeFields {

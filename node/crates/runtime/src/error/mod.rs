@@ -1,9 +1,13 @@
 //! Every way in which an operation of the node can fail.
 //!
-//! Code decides by the variant, never by the text. An [`Error`] stays one when the leader answers a
-//! forwarded request with it (`forwarding.rs`), so it does not matter which node a client has called. Each port
-//! turns it into its own protocol's code, in one place, and [`Failure`] gives all ports the same reason,
-//! outcome and words.
+//! A client may call any node, on any of three protocols, and must be told the same thing: why the request
+//! failed, and whether it may have been written. So there is one [`Error`], and code decides by its variant,
+//! never by its text.
+//!
+//! Say that a Kafka producer's batch reaches a follower, and the leader refuses it with `Refusal::Fenced`.
+//! The error keeps that variant on its way back to the follower (`forwarding.rs`). There the Kafka port
+//! maps the variant to its own code, in one place. The reason, the outcome and the words are the same for all
+//! ports, and come from the conversion into a [`Failure`] in this file.
 
 mod field;
 mod forwarding;
@@ -25,15 +29,15 @@ use serde::{Deserialize, Serialize};
 use crate::format::listed;
 use crate::stage::Stage;
 
-/// The names of the variants and their fields go between nodes. Renaming one is safe, but costs its type
-/// during an upgrade.
+/// The names of the variants and their fields go between nodes. Renaming a variant is safe, but during an
+/// upgrade it then arrives as [`Error::Untyped`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Error {
     /// The request breaks the API's rules or limits, which the client crate checks alike.
     #[serde(skip)]
     Invalid(Field, Failure),
-    /// The answer of a leader that runs another release, where this one has no variant for it. It reaches
-    /// the client as it is.
+    /// The answer of a leader that runs another release, for which this release has no variant. The
+    /// failure reaches the client unchanged.
     #[serde(skip)]
     Untyped(Failure),
     Unauthenticated {
@@ -51,7 +55,7 @@ pub enum Error {
         first: Offset,
         end: Offset,
     },
-    /// The topic that a reader began with is gone, whether or not another has its name now.
+    /// The topic that a reader began with is gone, whether or not another topic has its name now.
     TopicDeleted(String),
     /// The state machine's decision on an entry for this topic, or group.
     Refused {
@@ -75,13 +79,13 @@ pub enum Error {
     Stopping,
     /// The leader was lost while it held the request, which may still take effect.
     LeaderChanged,
-    /// With what there is too much of.
+    /// The text says what there is too much of.
     Overloaded(String),
     /// A backup's client has stopped reading.
     BackupAbandoned,
     LeaderDiskFull,
     MajorityDisksFull,
-    /// With the members whose disks lack it, and what each needs.
+    /// These members lack the free `bytes` that a cleaning needs on each.
     NoRoomToClean {
         members: Vec<String>,
         bytes: u64,
@@ -92,11 +96,11 @@ pub enum Error {
     WriteFailed(StorageError),
     /// The index is damaged, and the shard is being reopened to rebuild it.
     RebuildingIndex(StorageError),
-    /// With the cause.
+    /// The text is the cause.
     BackupFailed(String),
 
     MemberNotFound(String),
-    /// A change of members, leader or version would be unsafe now. With the cause and the cure.
+    /// A change of members, leader or version would be unsafe now. The text says why, and what to do.
     ChangeRefused(String),
     /// The same for an upgrade, with the members that are in its way.
     UpgradeRefused {
@@ -104,7 +108,7 @@ pub enum Error {
         too_old: Vec<String>,
         unheard: Vec<String>,
     },
-    /// The leader or the members changed during such a change. It is safe to repeat.
+    /// The leader or the members changed during such a change. The change is safe to repeat.
     ChangeInterrupted,
 }
 
@@ -244,7 +248,8 @@ impl From<Error> for Failure {
             Error::LeaderDiskFull => disk_full("the leader's disk is"),
             Error::MajorityDisksFull => disk_full("the disks of a majority are"),
             Error::NoRoomToClean { members, bytes } => {
-                let (members, size) = (listed(&members), bytesize::ByteSize(bytes));
+                let members = listed(&members);
+                let size = bytesize::ByteSize(bytes);
                 not_written(Reason::DiskFull, format!("cleaning needs {size} free on {members}"))
             }
             Error::Stalled(stall) => stalled(&stall),

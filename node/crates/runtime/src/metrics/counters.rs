@@ -34,7 +34,7 @@ pub struct Counters {
     pub elections: Counter,
     pub fast_failovers: Counter,
     pub reopens: Counter,
-    pub closed_for_memory: Counter,
+    pub(crate) closed_for_memory: Counter,
     pub reloads: Counter,
     pub failed_reloads: Counter,
     pub repairs: Counter,
@@ -51,6 +51,10 @@ fn durations() -> Histogram {
 fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
+}
+
+fn counter<C: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> C {
+    register(registry, name, help, C::default())
 }
 
 impl Default for Counters {
@@ -91,101 +95,53 @@ impl Default for Counters {
                 byte_buckets,
             ),
             refusals: register(all, "refusals", "Errors sent to clients, by reason", refusals),
-            kafka_requests: register(
-                all,
-                "kafka_requests",
-                "Requests on the Kafka port",
-                Family::default(),
-            ),
-            rocketmq_requests: register(
-                all,
-                "rocketmq_requests",
-                "Calls on the RocketMQ port",
-                Family::default(),
-            ),
-            transaction_checks: register(
+            kafka_requests: counter(all, "kafka_requests", "Requests on the Kafka port"),
+            rocketmq_requests: counter(all, "rocketmq_requests", "Calls on the RocketMQ port"),
+            transaction_checks: counter(
                 all,
                 "transaction_checks",
                 "Times that a producer was asked about an open transaction",
-                Counter::default(),
             ),
-            kafka_closed_connections: register(
+            kafka_closed_connections: counter(
                 all,
                 "kafka_closed_connections",
                 "Connections to the Kafka port that were closed for what they sent",
-                Counter::default(),
             ),
-            rebalances: register(
+            rebalances: counter(
                 all,
                 "group_rebalances",
                 "Generations of consumer groups that this node has stored as the leader",
-                Counter::default(),
             ),
-            copied_bytes: register(
+            copied_bytes: counter(
                 all,
                 "cleaner_copied_bytes",
                 "Moves that this node has committed as the leader",
-                Counter::default(),
             ),
-            elections: register(
-                all,
-                "elections",
-                "Leaders that this node has seen elected",
-                Counter::default(),
-            ),
-            fast_failovers: register(
+            elections: counter(all, "elections", "Leaders that this node has seen elected"),
+            fast_failovers: counter(
                 all,
                 "fast_failovers",
                 "Times that the leader's port was found closed",
-                Counter::default(),
             ),
-            reopens: register(
-                all,
-                "reopens",
-                "Times that the log was reopened",
-                Counter::default(),
-            ),
-            closed_for_memory: register(
+            reopens: counter(all, "reopens", "Times that the log was reopened"),
+            closed_for_memory: counter(
                 all,
                 "connections_closed_for_memory",
                 "Clients' connections that were closed to free what they held",
-                Counter::default(),
             ),
-            reloads: register(
-                all,
-                "reloads",
-                "SIGHUPs that loaded the settings",
-                Counter::default(),
-            ),
-            failed_reloads: register(
-                all,
-                "failed_reloads",
-                "SIGHUPs that found a mistake",
-                Counter::default(),
-            ),
-            repairs: register(
-                all,
-                "repairs",
-                "Damaged segments that were rewritten",
-                Counter::default(),
-            ),
-            failed_repairs: register(
+            reloads: counter(all, "reloads", "SIGHUPs that loaded the settings"),
+            failed_reloads: counter(all, "failed_reloads", "SIGHUPs that found a mistake"),
+            repairs: counter(all, "repairs", "Damaged segments that were rewritten"),
+            failed_repairs: counter(
                 all,
                 "failed_repairs",
                 "Attempts at a repair that found no good copy",
-                Counter::default(),
             ),
-            scrubbed_bytes: register(
-                all,
-                "scrubbed_bytes",
-                "Bytes that the scrub has checked",
-                Counter::default(),
-            ),
-            read_pauses: register(
+            scrubbed_bytes: counter(all, "scrubbed_bytes", "Bytes that the scrub has checked"),
+            read_pauses: counter(
                 all,
                 "cold_read_pause_seconds",
                 "Time for which readers of old records made way for appends",
-                Counter::default(),
             ),
             registry,
         }
@@ -201,7 +157,7 @@ impl Counters {
     }
 
     pub fn flushed(&self, report: &FlushReport) {
-        // The sync of a marker is no group.
+        // The sync of a marker covers no entries, and would distort the sizes of the groups.
         if report.entries > 0 {
             self.flush_seconds.observe(report.took.as_secs_f64());
             self.flush_entries.observe(report.entries as f64);

@@ -186,8 +186,9 @@ fn register_groups(registry: &mut Registry, groups: Vec<GroupLag>) {
 }
 
 fn register_subscriptions(registry: &mut Registry, subscriptions: &[SubscriptionGauges]) {
-    let labels =
-        |it: &SubscriptionGauges| [("subscription", it.name.clone()), ("topic", it.topic.clone())];
+    let labels = |subscription: &SubscriptionGauges| {
+        [("subscription", subscription.name.clone()), ("topic", subscription.topic.clone())]
+    };
     let mut gauge = |name: &str, help: &str, value: fn(&SubscriptionGauges) -> f64| {
         let family = Family::<_, Gauge<f64, AtomicU64>>::default();
         for subscription in subscriptions {
@@ -195,20 +196,24 @@ fn register_subscriptions(registry: &mut Registry, subscriptions: &[Subscription
         }
         registry.register(format!("subscription_{name}"), help, family);
     };
-    gauge("backlog_records", "Records that have never been leased", |it| it.backlog as f64);
-    gauge("in_flight_records", "Records under a lease", |it| it.in_flight as f64);
-    gauge("retrying_records", "Records that wait for their next attempt", |it| it.retrying as f64);
-    gauge("dead_letters", "Dead letters since the last redrive", |it| it.dead_letters as f64);
-    gauge("missed_records", "Records that were removed before they were settled", |it| {
-        it.missed as f64
+    gauge("backlog_records", "Records that have never been leased", |counts| counts.backlog as f64);
+    gauge("in_flight_records", "Records under a lease", |counts| counts.in_flight as f64);
+    gauge("retrying_records", "Records that wait for their next attempt", |counts| {
+        counts.retrying as f64
     });
-    gauge("blocked_keys", "Keys with records that wait behind an earlier one", |it| {
-        it.blocked_keys as f64
+    gauge("dead_letters", "Dead letters since the last redrive", |counts| {
+        counts.dead_letters as f64
     });
-    gauge("oldest_age_seconds", "Age of the oldest record that is not settled", |it| {
-        it.oldest_age.as_secs_f64()
+    gauge("missed_records", "Records that were removed before they were settled", |counts| {
+        counts.missed as f64
     });
-    gauge("is_full", "1 at the limit of unsettled records", |it| it.is_full.into());
+    gauge("blocked_keys", "Keys with records that wait behind an earlier one", |counts| {
+        counts.blocked_keys as f64
+    });
+    gauge("oldest_age_seconds", "Age of the oldest record that is not settled", |counts| {
+        counts.oldest_age.as_secs_f64()
+    });
+    gauge("is_full", "1 at the limit of unsettled records", |counts| counts.is_full.into());
 
     let acknowledged = Family::<_, Counter>::default();
     for subscription in subscriptions {

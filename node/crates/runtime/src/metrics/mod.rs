@@ -1,7 +1,13 @@
 //! Where the time went, for every audience: Prometheus, log lines, `status` and the status page.
 //!
-//! This layer only observes. No decision anywhere depends on it, and it never waits for the disk or
-//! for Raft, so it keeps working when they are stuck.
+//! An operator whose appends are slow needs to know which [`Stage`] is slow. The leader times each stage of
+//! each append, and [`Metrics::appended`] gives those times to three views. Prometheus gets histograms
+//! since the start, `status` gets the last minutes, and the log gets a summary at each interval and a
+//! warning for a slow append. What can be read off the node's state is not counted at all: the broker
+//! collects it as [`Gauges`] at each scrape.
+//!
+//! This layer only observes. No decision anywhere depends on it, and it never waits for the disk or for
+//! Raft, so it keeps working when they are stuck.
 
 mod counters;
 mod gauges;

@@ -9,7 +9,7 @@ use crate::env::Instant;
 use crate::stage::Stage;
 
 /// Upper bounds in microseconds. From 10 ms on they are RocketMQ's.
-pub const BUCKETS_US: [u64; 17] = [
+pub(super) const BUCKETS_US: [u64; 17] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 50_000, 100_000, 200_000, 500_000, 1_000_000,
     2_000_000, 3_000_000, 4_000_000, 5_000_000, 10_000_000,
 ];
@@ -19,9 +19,10 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 type Distribution = [u64; BUCKETS_US.len() + 1];
 
 #[derive(Default)]
-pub struct Summary {
-    stages: [Distribution; 5],
+pub(super) struct Summary {
+    stages: [Distribution; Stage::ALL.len()],
     warned_at: Option<Instant>,
+    /// Slow appends since the last warning.
     unreported: u64,
 }
 

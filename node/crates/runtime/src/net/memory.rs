@@ -2,9 +2,13 @@
 //!
 //! Appends and pages have budgets, and wait or shrink when those are spent. Most of what a connection
 //! holds cannot be refused like that, because it has arrived or been answered already: data in HTTP/2
-//! windows, open calls, and answers that the client has not taken. So it is counted, on a [`Meter`]
+//! windows, open calls, and answers that the client has not taken. So that memory is counted, on a [`Meter`]
 //! for each connection. When all the meters together pass the limit, the client that holds the
 //! most loses its largest connection, and can come back.
+//!
+//! Say that one address holds 10 MiB on each of nine connections, and another asks for 20 MiB on its only
+//! one. With a limit of 100 MiB, one of the nine is closed, although it is neither the largest connection
+//! nor the one that asked last. So a client cannot hide behind many small connections.
 
 use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
@@ -79,7 +83,7 @@ impl MemoryPool {
     }
 
     /// Closes the connections that hold large answers and have stopped taking them.
-    pub fn close_stalled(&self) {
+    pub(crate) fn close_stalled(&self) {
         for meter in self.meters().iter().filter(|meter| meter.is_stalled()) {
             meter.close("it has stopped reading, and other readers need the memory of its pages");
         }
@@ -118,6 +122,7 @@ pub struct Meter {
     from: IpAddr,
     pool: Arc<MemoryPool>,
     account: Mutex<Account>,
+    /// Woken when the pool closes the connection.
     connection_task: AtomicWaker,
     pub received: Arc<Traffic>,
     pub sent: Traffic,
@@ -146,14 +151,15 @@ impl Meter {
         .await;
     }
 
-    /// For memory that is in use already. If that passes the limit, some connection is closed.
+    /// For memory that is in use already. If the pool then passes its limit, some connection is closed.
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
         let mut charge = Charge { meter: self.clone(), bytes: 0 };
         charge.resize(bytes);
         charge
     }
 
-    /// For memory that can be refused. It leaves an eighth of the pool free, and so closes no connection.
+    /// For memory that can be refused. Such a charge leaves an eighth of the pool free, and so closes
+    /// no connection.
     pub fn try_charge(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
         let has_room = self.pool.used_bytes() + bytes <= self.pool.limit_bytes / 8 * 7;
         has_room.then(|| self.charge(bytes))
@@ -178,20 +184,22 @@ impl Meter {
         self.pool.used_bytes() + closing_bytes > self.pool.limit_bytes
     }
 
-    /// Zero once it is closed, since closing it again would free nothing.
+    /// Zero once the connection is closed, since closing it again would free nothing.
     fn bytes(&self) -> usize {
         let account = self.account.lock();
         if account.is_closed { 0 } else { account.bytes }
     }
 
-    /// Fails once the pool has closed the connection. Until then, that would wake the caller.
+    /// Fails once the pool has closed the connection. Until then, it has the caller woken by a closing.
     pub(crate) fn check_open(&self, context: &Context<'_>) -> io::Result<()> {
         self.connection_task.register(context.waker());
         if self.account.lock().is_closed { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(()) }
     }
 
-    /// Bytes that keep moving may be those of its large answers, or of other calls. They earn it the
-    /// time in which the slowest supported link would carry the answers, unless it holds too many.
+    /// Whether a large answer has waited too long for the client to take it.
+    ///
+    /// Bytes that keep moving may be those of the large answers, or of other calls. They earn the connection
+    /// the time in which the slowest supported link would carry the answers, unless those are too large.
     fn is_stalled(&self) -> bool {
         let account = self.account.lock();
         let bytes = account.large_answer_bytes;
@@ -222,7 +230,7 @@ impl Drop for Meter {
     }
 }
 
-/// Bytes on a meter. Dropping it takes them off.
+/// Bytes on a meter. Dropping the charge takes them off.
 pub struct Charge {
     meter: Arc<Meter>,
     bytes: usize,
@@ -263,10 +271,11 @@ impl Drop for Charge {
     }
 }
 
+/// A piece of an answer, which stays on its meter until the last reference to its bytes is dropped.
 struct Unsent {
     piece: Bytes,
     charge: Charge,
-    /// Only a large answer has one.
+    /// The key in `Account::large_answers`. Only a large answer has one.
     number: Option<u64>,
 }
 
@@ -310,7 +319,8 @@ mod tests {
     #[test]
     fn past_the_limit_the_largest_holder_is_closed_whoever_asked_last() {
         let (pool, meters) = pool_with::<3>();
-        let charges = [(0, 30), (1, 60), (2, 20)].map(|(at, mib)| meters[at].charge(mib * MIB));
+        let charges =
+            [(0, 30), (1, 60), (2, 20)].map(|(index, mib)| meters[index].charge(mib * MIB));
         assert_eq!(meters.each_ref().map(is_open), [true, false, true]);
         assert_eq!((pool.used_bytes(), pool.closed_connections.get()), (50 * MIB, 1));
         drop(charges);
@@ -330,7 +340,8 @@ mod tests {
     #[test]
     fn the_pool_is_overdrawn_until_a_closed_connection_has_let_go() {
         let (_pool, [large, small]) = pool_with();
-        let (closed, _kept) = (large.charge(90 * MIB), small.charge(20 * MIB));
+        let closed = large.charge(90 * MIB);
+        let _kept = small.charge(20 * MIB);
         assert!(!is_open(&large) && small.is_pool_overdrawn());
         drop(closed);
         assert!(!small.is_pool_overdrawn());
@@ -360,7 +371,7 @@ mod tests {
         let (pool, meters) = pool_with::<4>();
         let [_stalled, slow, _with_small_answer, _idle] = &meters;
         let _answers = [(0, MIB), (1, MIB), (2, 100)]
-            .map(|(at, bytes)| meters[at].until_sent(vec![0; bytes].into()));
+            .map(|(index, bytes)| meters[index].until_sent(vec![0; bytes].into()));
         advance(STALL_TIMEOUT * 2).await;
         slow.sent.count(50_000);
         pool.close_stalled();

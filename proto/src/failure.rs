@@ -32,14 +32,14 @@ macro_rules! reasons {
             }
 
             #[cfg(feature = "grpc")]
-fn code(self) -> Code {
+            fn code(self) -> Code {
                 match self {
                     $(Self::$variant => Code::$code,)*
                 }
             }
 
             #[cfg(feature = "grpc")]
-fn parse(name: &str) -> Option<Self> {
+            fn parse(name: &str) -> Option<Self> {
                 match name {
                     $($name => Some(Self::$variant),)*
                     _ => None,

@@ -1,5 +1,14 @@
-//! The gRPC API of raftlog: generated messages and services, the limits that a request must
-//! keep, and the details that a failed call carries.
+//! The gRPC API of raftlog: generated messages and services, the limits that a request must keep, and the
+//! details that a failed call carries.
+//!
+//! The node and its clients must agree on more than the `.proto` files can say, and this crate is the one
+//! place for all of it. [`v1`] has the messages. [`limits`] has the checks that both sides run, so a client
+//! refuses a request in the node's own words. A [`Failure`] says why a call failed and whether it may have
+//! written anything, which is what a client needs to know before it tries again. The constants and
+//! functions here spell the metadata, the headers and the names that have a meaning.
+//!
+//! Most programs want the crate `raftlog-client`, which retries and finds the leader. Use this crate alone
+//! to make the gRPC calls yourself.
 
 mod failure;
 pub mod limits;
@@ -14,7 +23,7 @@ pub const CLUSTER_ID_KEY: &str = "raftlog-cluster-id";
 pub const CLUSTER_TIME_KEY: &str = "raftlog-cluster-time-ms";
 
 /// Request metadata that ties a `Follow`, a `CommitOffset` or an append to one topic, so that it fails
-/// with `TOPIC_NOT_FOUND` if that has been deleted and made again. An append may give the id from
+/// with `TOPIC_NOT_FOUND` if that topic has been deleted and made again. An append may give the id from
 /// `GetTopic` for any of the topic's partitions.
 ///
 /// A `Follow` that gives `?` gets the value in its response's headers. If the topic does not exist
@@ -64,7 +73,7 @@ pub fn split_partition_name(name: &str) -> Option<(&str, u32)> {
 }
 
 /// A producer id that no person chose. It carries its time of issue, in milliseconds since the Unix
-/// epoch, so that the cluster can forget it without mistaking it for a new one later.
+/// epoch, so that the cluster can forget it without mistaking it for a new id later.
 pub fn made_up_producer_id(issued_ms: i64, random: u128) -> String {
     format!("auto-{issued_ms}-{random:032x}")
 }

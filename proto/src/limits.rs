@@ -1,4 +1,4 @@
-//! What a request may hold. Past a limit it is refused before anything is written.
+//! What a request may hold. Past a limit, a request is refused before anything is written.
 //!
 //! The server and the client crate run the same checks, so both word a refusal alike.
 
@@ -94,8 +94,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_are_measured_in_bytes_and_may_look_like_paths() {
+    fn a_name_may_look_like_a_path() {
         assert_eq!(check_name("topic", "../a b/é"), Ok(()));
+    }
+
+    #[test]
+    fn names_are_measured_in_bytes() {
         assert_eq!(check_name("topic", &"x".repeat(255)), Ok(()));
         let long = check_name("topic", &"é".repeat(128)).unwrap_err();
         assert_eq!((long.reason(), long.get("limit")), (Reason::TooLarge, Some("255")));

@@ -64,7 +64,7 @@ impl Start {
 pub struct Consumer {
     client: Client,
     topic: String,
-    /// Known once the topic exists, unless the nodes are of the first release.
+    /// Known once the topic exists.
     topic_id: Option<AsciiMetadataValue>,
     tags: Vec<String>,
     /// Just after the buffered records.

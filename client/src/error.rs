@@ -97,7 +97,8 @@ impl Error {
 
     /// Whether another node, or the same one later, may well succeed.
     pub(crate) fn is_transient(&self) -> bool {
-        use {Code::*, Reason::*};
+        use Code::*;
+        use Reason::*;
         match self {
             Self::Refused(failure) => matches!(
                 failure.reason(),

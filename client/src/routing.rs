@@ -111,7 +111,6 @@ impl Client {
     pub(crate) async fn look_up_exactly(&self, name: &str) -> Result<Destination, Error> {
         let details = match self.topic_details(name).await {
             Ok(details) => Some(details),
-            Err(Error::NodeTooOld { .. }) => None,
             Err(error) if error.reason() == Some(Reason::TopicNotFound) => None,
             Err(error) => return Err(error),
         };

@@ -26,23 +26,31 @@ impl ClusterClock {
     pub(super) async fn ask(client: &Client) -> Result<Self, Error> {
         let ask = |node: Arc<Node>, ()| async move {
             let mut request = Request::new(tokio_stream::empty());
-            request.metadata_mut().insert(CLUSTER_TIME_KEY, MetadataValue::from_static("?"));
+            Self::ask_in(request.metadata_mut());
             let asked_at = Instant::now();
             let opened = node.log().append_stream(request).await?;
-            let clock = Self::from_headers(opened.metadata(), asked_at);
+            let clock = Self::from_headers(&node, opened.metadata(), asked_at);
             Ok(opened.map(|_| clock))
         };
-        client.call((), ask).await
+        client.call((), ask).await?
     }
 
-    /// From the headers of a call that began at `asked_at`. A node of the first release tells no
-    /// time, and this host's clock is then all that there is.
-    pub(super) fn from_headers(headers: &MetadataMap, asked_at: Instant) -> Self {
-        let millis = headers.get(CLUSTER_TIME_KEY).and_then(|it| it.to_str().ok()?.parse().ok());
-        match millis.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis))) {
-            Some(time) => Self { time, at: asked_at },
-            None => Self { time: SystemTime::now(), at: Instant::now() },
-        }
+    /// Makes an `AppendStream` call ask for the time.
+    pub(super) fn ask_in(metadata: &mut MetadataMap) {
+        metadata.insert(CLUSTER_TIME_KEY, MetadataValue::from_static("?"));
+    }
+
+    /// Reads the node's answer to a call that asked for the time at `asked_at`.
+    pub(super) fn from_headers(
+        node: &Node,
+        headers: &MetadataMap,
+        asked_at: Instant,
+    ) -> Result<Self, Error> {
+        let millis =
+            headers.get(CLUSTER_TIME_KEY).and_then(|text| text.to_str().ok()?.parse().ok());
+        let time = millis.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
+        let time = time.ok_or_else(|| Error::NodeTooOld { address: node.address.clone() })?;
+        Ok(Self { time, at: asked_at })
     }
 
     pub(super) fn is_stale(&self) -> bool {

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message;
+use raftlog_proto::TOPIC_ID_KEY;
 use raftlog_proto::v1::{self, AppendRequest, AppendResponse};
-use raftlog_proto::{CLUSTER_TIME_KEY, TOPIC_ID_KEY};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::metadata::MetadataValue;
 use tonic::{Request, Streaming};
 
 use super::append_stream::append_stream;
@@ -71,7 +70,8 @@ struct LatestAnswer {
 }
 
 struct Connection {
-    clock: ClusterClock,
+    /// Only a producer with a delay asks for the time.
+    clock: Option<ClusterClock>,
     /// The id that the stream was opened with.
     topic_id: Option<u32>,
     requests: mpsc::Sender<Arc<AppendRequest>>,
@@ -150,8 +150,8 @@ impl Sender {
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
                 batch.attempts += 1;
-                if let Some(delay) = self.options.delay {
-                    let due = connection.clock.ms_after(batch.enqueued_at, delay);
+                if let (Some(delay), Some(clock)) = (self.options.delay, &connection.clock) {
+                    let due = clock.ms_after(batch.enqueued_at, delay);
                     Arc::make_mut(&mut batch.request).deliver_at_ms = Some(due);
                 }
                 // The channel has room for all. If it is closed, the answers will say why.
@@ -161,7 +161,7 @@ impl Sender {
             let leaving = closed
                 || self.leader.is_some()
                 || connection.topic_id != self.options.topic_id
-                || (has_delay && connection.clock.is_stale());
+                || connection.clock.as_ref().is_some_and(ClusterClock::is_stale);
             let first = self.unanswered.front_mut();
             sharing = sharing.max(self.client.uploads.transfer_time());
             let deadline = first.map(|first| first.retry(&self.client).answer_deadline() + sharing);
@@ -224,7 +224,7 @@ impl Sender {
         let (requests, outgoing) = mpsc::channel(MAX_IN_FLIGHT);
         let mut call = Request::new(ReceiverStream::new(outgoing));
         if self.options.delay.is_some() {
-            call.metadata_mut().insert(CLUSTER_TIME_KEY, MetadataValue::from_static("?"));
+            ClusterClock::ask_in(call.metadata_mut());
         }
         if let Some(id) = self.options.topic_id {
             call.metadata_mut().insert(TOPIC_ID_KEY, id.into());
@@ -239,7 +239,8 @@ impl Sender {
         let answers = self.client.endpoints.accept(node, opened)?;
         retry.excuse(node.connection.lookup_time_since(asked_at));
         self.client.endpoints.prefer(node);
-        let clock = ClusterClock::from_headers(&headers, asked_at);
+        let read_clock = |_| ClusterClock::from_headers(node, &headers, asked_at);
+        let clock = self.options.delay.map(read_clock).transpose()?;
         Ok(Connection { clock, topic_id: self.options.topic_id, requests, answers })
     }
 

@@ -9,7 +9,7 @@
 //! The work is done on a copy of the state, without the lock, so a decision may be out of date by the
 //! time that it is applied. The state then ignores the steps that no longer hold.
 //!
-//! Begin with the example in `choose.rs`. Every function that takes a store blocks, unless it says
+//! Begin with the example in `choose/mod.rs`. Every function that takes a store blocks, unless it says
 //! otherwise.
 
 mod choose;
@@ -20,8 +20,6 @@ mod lookahead;
 mod records;
 mod removed;
 mod report;
-#[cfg(test)]
-mod tests;
 mod workers;
 
 pub use choose::{AssignmentInput, Chosen, choose, choose_ahead};

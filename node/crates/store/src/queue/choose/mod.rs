@@ -40,24 +40,29 @@
 //! Choosing changes nothing. The dispatcher logs the [`Choice`], the state checks each step when it
 //! applies the entry, and only then do the workers get their records. `tests.rs` runs this example.
 
+mod free_keys;
+mod new_records;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{LogIndex, Offset, PartitionId};
+use raftlog_core::{LogIndex, PartitionId};
 use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::moves::Records;
 use raftlog_state::size::Size;
 use raftlog_state::stored::grant::Source;
-use raftlog_state::stored::{BlockedKey, Choice, Grant, LatestBatch};
+use raftlog_state::stored::{Choice, Grant, LatestBatch};
 use raftlog_state::subscriptions::{Blocked, OrderKey, RecordId, Subscription};
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
 use crate::queue::dead_letters::restore_original;
 use crate::queue::draft::Cursors;
-use crate::queue::lookahead::{Lookahead, Next};
-use crate::queue::records::{Found, Interest, RecordRange, RecordReader, SCAN_BYTES, is_redrive};
+use crate::queue::lookahead::Lookahead;
+use crate::queue::records::{Found, RecordRange, RecordReader, SCAN_BYTES};
 use crate::queue::workers::{Assigned, LeaseLimits, Workers};
 use crate::read::locate::Unreadable;
 use crate::read::page::StoredRecord;
@@ -157,14 +162,6 @@ struct Candidate<'a> {
     is_suspect: bool,
 }
 
-/// A blocked key that has no unsettled record.
-#[derive(Clone, Copy)]
-struct FreeKey<'a> {
-    key: OrderKey,
-    partition: &'a Partition,
-    blocked: &'a Blocked,
-}
-
 /// A choice that is being made.
 struct Chooser<'a> {
     state: &'a ShardState,
@@ -257,152 +254,6 @@ impl<'a> Chooser<'a> {
             }
         }
         Ok(())
-    }
-
-    fn take_from_free_keys(&mut self) -> Result<(), Unreadable> {
-        let subscription = self.subscription;
-        let state = self.state;
-        let wanted = self.workers.wanted_records().min(MAX_STEPS.get());
-        let free_keys =
-            Vec::from_iter(subscription.ready().take(wanted).filter_map(|(key, id)| {
-                let partition = state.topics.get(id)?;
-                let blocked = subscription.blocked().get(&(key, id))?;
-                Some(FreeKey { key, partition, blocked })
-            }));
-        self.search_for_next_records(&free_keys)?;
-        self.begin_part();
-        free_keys.into_iter().try_for_each(|free_key| self.take_from_key(free_key))
-    }
-
-    /// Reads each partition once, for all its keys whose next record the lookahead does not know.
-    fn search_for_next_records(&mut self, free_keys: &[FreeKey<'_>]) -> Result<(), Unreadable> {
-        let mut unknown = BTreeMap::<PartitionId, (&Partition, BTreeSet<_>)>::new();
-        for &FreeKey { key, partition, blocked } in free_keys {
-            if let Next::SearchFrom(offset) = self.lookahead.next(key, partition, blocked) {
-                let (_, keys) = unknown.entry(partition.id).or_insert((partition, BTreeSet::new()));
-                keys.insert((offset, key));
-            }
-        }
-        self.begin_part();
-        for (partition, keys) in unknown.into_values() {
-            if self.may_read() {
-                let Self { lookahead, reader, subscription, until_bytes, .. } = self;
-                lookahead.search(reader, subscription, partition, keys, *until_bytes)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Leases the first of a key's waiting records that is still in the log.
-    fn take_from_key(&mut self, free_key: FreeKey<'_>) -> Result<(), Unreadable> {
-        let FreeKey { key, partition, blocked } = free_key;
-        while !self.leased_keys.contains(&key) && self.may_read() {
-            match self.lookahead.next(key, partition, blocked) {
-                Next::At(offset) => {
-                    let id = RecordId { partition: partition.id, offset };
-                    let Some(found) = self.reader.record(id)? else {
-                        self.lookahead.forget_next(key, partition.id);
-                        continue;
-                    };
-                    let source = Source::BlockedKey;
-                    self.assign(Candidate { found, key: Some(key), source, is_suspect: false })?;
-                }
-                Next::SearchFrom(_) => self.chosen.is_cut_short = true,
-                Next::Nowhere => {
-                    let exhausted =
-                        BlockedKey { topic: partition.id.0, key, ..BlockedKey::default() };
-                    self.choice.exhausted.push(exhausted);
-                }
-            }
-            break;
-        }
-        Ok(())
-    }
-
-    fn take_from_cursor(
-        &mut self,
-        partition: &'a Partition,
-        end: Offset,
-    ) -> Result<(), Unreadable> {
-        let subscription = self.subscription;
-        let before = self.cursors.of(subscription, partition.id);
-        let is_redrive = is_redrive(subscription, partition.id);
-        let mut cursor = before.max(partition.first).min(end);
-        let trimmed = cursor.0.saturating_sub(before.0);
-        let start = cursor;
-        let mut reached = 0;
-        'partition: while cursor < end && self.may_read() {
-            let Some(range) = self.reader.range(partition, cursor)? else {
-                // Retention has come in between.
-                self.chosen.is_cut_short = true;
-                break;
-            };
-            for record in range.records_from(cursor).iter().take_while(|record| record.offset < end)
-            {
-                cursor = record.offset;
-                let interest = Interest::of(subscription, is_redrive, range.entry, record)?;
-                let is_wanted = !matches!(interest, Interest::None);
-                let found = || Found { partition, entry: range.entry, record: record.clone() };
-                if is_wanted && !self.reach(partition.id, cursor, interest.key(), found)? {
-                    break 'partition;
-                }
-                reached += 1;
-            }
-            cursor = range.end.min(end);
-        }
-        if cursor > before {
-            self.cursors.set(partition.id, cursor);
-        }
-        // The state counts what a redrive misses. What compaction removes has been superseded.
-        if !is_redrive {
-            let has_lost_gaps =
-                subscription.counts.has_seen_erasure && !partition.topic.is_compacted();
-            let erased = if has_lost_gaps { cursor.0 - start.0 - reached } else { 0 };
-            self.choice.missed += trimmed + erased;
-        }
-        Ok(())
-    }
-
-    /// Leases the record at a cursor, or has it wait behind its key. False if the cursor must stop.
-    fn reach(
-        &mut self,
-        partition: PartitionId,
-        offset: Offset,
-        key: Option<OrderKey>,
-        found: impl FnOnce() -> Found<'a>,
-    ) -> Result<bool, Unreadable> {
-        let subscription = self.subscription;
-        let waiting = key.and_then(|key| {
-            let blocked_key = (key, partition);
-            self.passed.get(&blocked_key).or_else(|| subscription.blocked().get(&blocked_key))
-        });
-        let last_waiting = waiting.map(|blocked| blocked.last);
-        let needs_room = last_waiting.is_none();
-        if !self.may_step() || (needs_room && self.room == 0) {
-            return Ok(false);
-        }
-        let is_taken = |key: &OrderKey| {
-            !needs_room || subscription.head_of(*key).is_some() || self.leased_keys.contains(key)
-        };
-        if let Some(key) = key.filter(is_taken) {
-            self.lookahead.pass(key, partition, last_waiting, offset);
-            let add_one = |blocked: &mut Blocked| {
-                blocked.last = offset;
-                blocked.count += 1;
-            };
-            self.passed
-                .entry((key, partition))
-                .and_modify(add_one)
-                .or_insert(Blocked::only(offset));
-        } else {
-            let candidate =
-                Candidate { found: found(), key, source: Source::Cursor, is_suspect: false };
-            if !self.assign(candidate)? {
-                return Ok(false);
-            }
-        }
-        self.room -= usize::from(needs_room);
-        Ok(true)
     }
 
     /// Grants a lease on the record. Returns whether a worker had room for it.

@@ -1,13 +1,11 @@
-//! The example in the opening comment of `choose.rs`.
+//! The example in this module's opening comment.
 
-use raftlog_core::LogIndex;
 use raftlog_state::entry::command::{control_body, lease_batch_body};
 use raftlog_state::stored::control::Kind;
 use raftlog_state::stored::{
-    Action, Choice, LeaseBatch, Settlement, SubscriptionChange, SubscriptionSettings,
-    TopicSettings, subscription_change,
+    Action, LeaseBatch, Settlement, SubscriptionChange, SubscriptionSettings, TopicSettings,
+    subscription_change,
 };
-use raftlog_state::subscriptions::RecordId;
 
 use super::*;
 use crate::test_store::{TestStore, append, create_topic, upgrade};

@@ -215,9 +215,7 @@ impl Storage {
             identity: IdentityFile::establish(&env, dir, "n").unwrap(),
             health: Arc::new(DiskHealth::new(min_free_bytes)),
         };
-        let mut options = Options::default();
-        options.segment_bytes = 4096;
-        options.cache_bytes = 1000;
+        let options = Options { segment_bytes: 4096, cache_bytes: 1000, ..Options::default() };
         Self::open(env, ExitSignal::default(), disk, options, Arc::default()).await.unwrap()
     }
 }

@@ -43,7 +43,8 @@ fn build(kind: &str, target: &str, package: &str) -> PathBuf {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
     let mut messages = messages.map(Result::<serde_json::Value, _>::unwrap);
-    let built = messages.find(|it| it["target"]["name"] == target && it["executable"].is_string());
+    let built = messages
+        .find(|message| message["target"]["name"] == target && message["executable"].is_string());
     built.expect("cargo names the binary")["executable"].as_str().unwrap().into()
 }
 

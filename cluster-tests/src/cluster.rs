@@ -39,7 +39,8 @@ impl Builder {
         panics::remember();
         // A subnet and a port of its own, below the ports that the system hands out.
         let subnet = format!("127.{}.{}", rand::random_range(1..255), rand::random::<u8>());
-        let (port, root) = (rand::random_range(10_000..20_000), tempfile::tempdir().unwrap());
+        let port = rand::random_range(10_000..20_000);
+        let root = tempfile::tempdir().unwrap();
         let mut cluster = Cluster {
             nodes: Vec::new(),
             root,
@@ -107,7 +108,7 @@ impl Cluster {
         let hosts = self
             .nodes
             .iter()
-            .map(|it| format!("{}={}", it.name, it.address.split(':').next().unwrap()));
+            .map(|node| format!("{}={}", node.name, node.address.split(':').next().unwrap()));
         let out = self.secret("");
         run(raftlog().arg("certs").arg("--out").arg(&out).args(hosts), b"").await.ok();
         let read = |name| std::fs::read_to_string(out.join(name)).unwrap();
@@ -117,7 +118,8 @@ impl Cluster {
             .with_token(&read("admin.token"))
             .unwrap();
         for node in &mut self.nodes {
-            let (cert, key) = (format!("{}.pem", node.name), format!("{}.key", node.name));
+            let cert = format!("{}.pem", node.name);
+            let key = format!("{}.key", node.name);
             let files = [
                 ("tls.ca", "ca.pem"),
                 ("tls.cert", &cert),

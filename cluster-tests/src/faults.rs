@@ -19,7 +19,8 @@ pub(crate) fn succeed(command: &mut Command) -> String {
 
 /// Flips one bit of a file, in place.
 pub fn flip(path: &Path, position: u64) {
-    let (file, mut byte) = (File::options().read(true).write(true).open(path).unwrap(), [0]);
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    let mut byte = [0];
     file.read_exact_at(&mut byte, position).unwrap();
     file.write_all_at(&[byte[0] ^ 1], position).unwrap();
     file.sync_data().unwrap();
@@ -67,7 +68,8 @@ impl Syncs {
     }
 
     async fn inject(node: &mut Node, fault: &str) -> Self {
-        let (calls, pid) = ("fdatasync,fsync,msync", node.process().id().to_string());
+        let calls = "fdatasync,fsync,msync";
+        let pid = node.process().id().to_string();
         let mut command = Command::new("strace");
         command.args(["-f", "-o", "/dev/null", "-p", &pid, "-e", &format!("trace={calls}"), "-e"]);
         let mut strace = Process::spawn(command.arg(format!("inject={calls}:{fault}")));
@@ -105,7 +107,8 @@ impl WornFile {
     /// From the block that holds `position` on, the device answers reads with an IO error.
     /// Pages that a process has touched through a mapping stay cached, and so readable.
     pub fn wear_out(&self, position: u64) {
-        let (mount, image) = (self.volume.own_mount(), self.volume.image());
+        let mount = self.volume.own_mount();
+        let image = self.volume.image();
         let request = format!("bmap /{} {}", Self::NAME, position / BLOCK_BYTES);
         let block = succeed(Command::new("debugfs").args(["-R", &request]).arg(&image));
         let end = block.parse::<u64>().unwrap() * BLOCK_BYTES;

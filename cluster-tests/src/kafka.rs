@@ -94,8 +94,8 @@ pub fn batch((id, epoch, sequence): Producer, records: impl IntoIterator<Item = 
         sequence: sequence.wrapping_add(nth),
         ..record
     });
-    let (mut bytes, options) =
-        (BytesMut::new(), RecordEncodeOptions { version: 2, compression: Compression::None });
+    let mut bytes = BytesMut::new();
+    let options = RecordEncodeOptions { version: 2, compression: Compression::None };
     RecordBatchEncoder::encode(&mut bytes, &Vec::from_iter(numbered), &options).unwrap();
     bytes.freeze()
 }

@@ -129,16 +129,18 @@ impl Node {
         let paths = std::fs::read_dir(self.data_dir.join(folder))
             .unwrap()
             .map(|entry| entry.unwrap().path());
-        let mut paths: Vec<_> =
-            paths.filter(|path| path.extension().is_some_and(|it| it == extension)).collect();
+        let mut paths: Vec<_> = paths
+            .filter(|path| path.extension().is_some_and(|actual| actual == extension))
+            .collect();
         paths.sort();
         paths
     }
 
     /// Every file of its data.
     pub fn all_files(&self) -> Vec<PathBuf> {
-        let list =
-            |folder: &PathBuf| std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+        let list = |folder: &PathBuf| {
+            std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())
+        };
         let inside = |path: PathBuf| if path.is_dir() { list(&path).collect() } else { vec![path] };
         list(&self.data_dir).flat_map(inside).collect()
     }
@@ -163,7 +165,7 @@ impl Node {
 
     /// Its row in the status that it gives itself.
     pub async fn own_status(&self) -> Option<NodeStatus> {
-        self.client().status().await.ok()?.nodes.into_iter().find(|it| it.name == self.name)
+        self.client().status().await.ok()?.nodes.into_iter().find(|row| row.name == self.name)
     }
 
     /// Waits until this node says that it votes, and has committed the entry that says so.
@@ -252,7 +254,8 @@ impl Node {
     /// This node's own copy of a topic up to `end`, which takes no leader.
     pub async fn local_records(&self, topic: &str, end: u64) -> Vec<StoredRecord> {
         let client = self.client().with_consistency(Consistency::Local);
-        let (mut consumer, mut records) = (client.consumer(topic, Start::Oldest), Vec::new());
+        let mut consumer = client.consumer(topic, Start::Oldest);
+        let mut records = Vec::new();
         while records.last().map_or(0, |last: &StoredRecord| last.offset + 1) < end {
             let page = tokio::time::timeout(PATIENCE, consumer.next_page()).await;
             records.extend(page.expect("the node has the records").unwrap());

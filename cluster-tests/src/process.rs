@@ -84,7 +84,8 @@ impl Drop for Process {
 /// Runs a command to its end, with `input` on its standard input.
 pub async fn run(command: &mut Command, input: &[u8]) -> Finished {
     let mut process = Process::spawn(command);
-    let (mut stdin, input) = (process.take_stdin(), input.to_vec());
+    let mut stdin = process.take_stdin();
+    let input = input.to_vec();
     // A command that refuses its input may close the pipe early.
     std::thread::spawn(move || stdin.write_all(&input).ok());
     process.finish().await

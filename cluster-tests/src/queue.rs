@@ -35,11 +35,17 @@ impl Queue {
     pub async fn next(&self, max_records: u32) -> Vec<Delivery> {
         let receive =
             async || self.0.receive("t", "s", max_records, Duration::from_secs(1)).await.unwrap();
-        wait_for("a delivery", async || Some(receive().await).filter(|it| !it.is_empty())).await
+        wait_for("a delivery", async || {
+            Some(receive().await).filter(|deliveries| !deliveries.is_empty())
+        })
+        .await
     }
 
     pub async fn settle(&self, deliveries: &[Delivery], action: Action) -> Vec<bool> {
-        self.0.settle(deliveries.iter().map(|it| settlement(it, action)).collect()).await.unwrap()
+        self.0
+            .settle(deliveries.iter().map(|delivery| settlement(delivery, action)).collect())
+            .await
+            .unwrap()
     }
 
     /// Settles one delivery as a worker does that has failed, and says why.
@@ -66,5 +72,5 @@ pub fn settlement(delivery: &Delivery, action: Action) -> Settlement {
 
 /// The values, as [`Queue::append`] takes them.
 pub fn words(deliveries: &[Delivery]) -> String {
-    grpc::words(&Vec::from_iter(deliveries.iter().flat_map(|it| it.record.clone())))
+    grpc::words(&Vec::from_iter(deliveries.iter().flat_map(|delivery| delivery.record.clone())))
 }

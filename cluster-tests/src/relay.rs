@@ -65,7 +65,8 @@ impl Network {
                         TcpListener::bind((address.split(':').next().unwrap(), 0)).await.unwrap();
                     let target =
                         std::mem::replace(&mut address, listener.local_addr().unwrap().to_string());
-                    let (there, back) = (outward[to].clone(), directions[to][from].clone());
+                    let there = outward[to].clone();
+                    let back = directions[to][from].clone();
                     let relay = Relay { target, link: links[from][to].clone(), there, back };
                     relays.spawn(relay.serve(listener));
                 }
@@ -155,7 +156,12 @@ impl Relay {
     }
 
     async fn until_refused_is(&self, wanted: bool) {
-        self.link.is_refused.subscribe().wait_for(|it| *it == wanted).await.unwrap();
+        self.link
+            .is_refused
+            .subscribe()
+            .wait_for(|is_refused| *is_refused == wanted)
+            .await
+            .unwrap();
     }
 
     async fn connect(self, caller: TcpStream) {

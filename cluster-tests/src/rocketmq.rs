@@ -113,7 +113,8 @@ impl RocketMq {
         transaction_id: &str,
         resolution: Resolution,
     ) -> Result<Code, Status> {
-        let (message_id, transaction_id) = (message_id.to_owned(), transaction_id.to_owned());
+        let message_id = message_id.to_owned();
+        let transaction_id = transaction_id.to_owned();
         let end = pb::TransactionEnd {
             topic: resource(topic),
             message_id,
@@ -126,11 +127,12 @@ impl RocketMq {
     pub async fn receive(&self, poll: pb::Poll) -> (pb::Status, Vec<pb::Message>) {
         let mut answer =
             self.service.clone().receive_message(self.request(poll)).await.unwrap().into_inner();
-        let (mut status, mut messages) = (None, Vec::new());
+        let mut status = None;
+        let mut messages = Vec::new();
         while let Some(polled) = answer.message().await.unwrap() {
             match polled.content.unwrap() {
-                polled::Content::Status(it) => status = Some(it),
-                polled::Content::Message(it) => messages.push(it),
+                polled::Content::Status(sent) => status = Some(sent),
+                polled::Content::Message(message) => messages.push(message),
                 polled::Content::DeliveryTimestamp(_) => {}
             }
         }
@@ -139,7 +141,7 @@ impl RocketMq {
 
     /// Opens a producer's stream. Its first answer has the settings.
     pub async fn telemetry(&self, topics: &[&str]) -> Result<Streaming<pb::Command>, Status> {
-        let topics = topics.iter().filter_map(|it| resource(it)).collect();
+        let topics = topics.iter().filter_map(|topic| resource(topic)).collect();
         let pub_sub = Some(settings::PubSub::Publishing(settings::Publishing {
             topics,
             ..Default::default()

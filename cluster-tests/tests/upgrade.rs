@@ -42,7 +42,8 @@ async fn cluster_version(cluster: &Cluster) -> u32 {
 
 /// Has `node` lead until it has taken some hundreds of records.
 async fn let_lead(cluster: &Cluster, node: usize) {
-    let (client, name) = (cluster.client(), &cluster.nodes[node].name);
+    let client = cluster.client();
+    let name = &cluster.nodes[node].name;
     client.transfer_leader(name).await.unwrap();
     let end = async || client.describe_topic("chaos").await.map_or(0, |topic| topic.end_offset);
     let before = end().await;

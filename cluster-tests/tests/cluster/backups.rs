@@ -29,10 +29,12 @@ async fn a_backup_of_a_trimmed_log_restores_as_a_whole_cluster() {
 
     let mut restored = Cluster::of(1).build();
     restore(&file, &restored.nodes[0]).await.ok();
-    (restored.nodes[0].name, restored.nodes[0].founders) = ("phoenix".into(), String::new());
+    restored.nodes[0].name = "phoenix".into();
+    restored.nodes[0].founders = String::new();
     restored.start_all().await;
     restored.grow(0).await;
-    let (old, new) = (cluster.client(), restored.client());
+    let old = cluster.client();
+    let new = restored.client();
     assert_ne!(new.status().await.unwrap().cluster_id, old.status().await.unwrap().cluster_id);
     assert_eq!(new.topics().await.unwrap(), old.topics().await.unwrap());
     assert!(restored.nodes[1].records("t").await == cluster.nodes[0].records("t").await);
@@ -133,7 +135,7 @@ async fn a_survivor_becomes_a_cluster_of_one_that_the_old_members_cannot_disturb
     assert_eq!(words(&cluster.nodes[0].records("t").await), "before new");
     let members = cluster.nodes[0].client().members().await.unwrap();
     assert_eq!(
-        members.iter().map(|it| (&*it.name, it.role())).collect::<Vec<_>>(),
+        members.iter().map(|member| (&*member.name, member.role())).collect::<Vec<_>>(),
         [("n1", Role::Leader)]
     );
 }
@@ -159,7 +161,8 @@ async fn an_old_member_returns_to_a_survivor_only_by_joining_with_an_empty_folde
 #[tokio::test]
 async fn one_backup_on_two_nodes_does_not_become_two_clusters() {
     let source = Cluster::of(1).start().await;
-    let (file, mut cluster) = (source.root.path().join("backup"), Cluster::of(2).build());
+    let file = source.root.path().join("backup");
+    let mut cluster = Cluster::of(2).build();
     source.run(&format!("backup {}", file.display()), "").await.ok();
     for node in &mut cluster.nodes {
         restore(&file, node).await.ok();

@@ -59,7 +59,8 @@ async fn crashes_at_any_point_of_founding_end_in_one_cluster() {
 
 #[tokio::test]
 async fn a_new_folder_cannot_take_a_live_name_an_unknown_one_or_another_kind_of_storage() {
-    let (running, mut other) = (Cluster::of(3).start().await, Cluster::of(1).build());
+    let running = Cluster::of(3).start().await;
+    let mut other = Cluster::of(1).build();
     let intruder = &mut other.nodes[0];
     for (name, kind, expected) in [
         ("n1", "file", "has a live member n1"),
@@ -71,7 +72,8 @@ async fn a_new_folder_cannot_take_a_live_name_an_unknown_one_or_another_kind_of_
             "{name}={},{listed},n0={}",
             intruder.peer_address, running.nodes[0].peer_address
         );
-        (intruder.name, intruder.settings) = (name.into(), vec![format!("storage.kind={kind}")]);
+        intruder.name = name.into();
+        intruder.settings = vec![format!("storage.kind={kind}")];
         intruder.data_dir = other.root.path().join(name);
         intruder.start();
         intruder.process().finish().await.assert_failed(1, expected);
@@ -80,7 +82,8 @@ async fn a_new_folder_cannot_take_a_live_name_an_unknown_one_or_another_kind_of_
 
 #[tokio::test]
 async fn a_folder_of_another_cluster_or_node_is_refused_untouched() {
-    let (mut ours, mut theirs) = (Cluster::of(3).start().await, Cluster::of(3).start().await);
+    let mut ours = Cluster::of(3).start().await;
+    let mut theirs = Cluster::of(3).start().await;
     theirs.kill_all();
     ours.nodes[2].kill();
     for (folder, expected) in

@@ -13,7 +13,7 @@ fn numbers(range: std::ops::Range<u64>) -> String {
 
 async fn wait_for_end(cluster: &Cluster, end: u64) {
     wait_until("records", async || {
-        cluster.client().describe_topic("t").await.is_ok_and(|it| it.end_offset == end)
+        cluster.client().describe_topic("t").await.is_ok_and(|topic| topic.end_offset == end)
     })
     .await;
 }
@@ -106,7 +106,12 @@ async fn read_piped_into_append_copies_every_part_of_a_record() {
     let spelled = cluster.run("read t --format records", "").await.ok();
     cluster.run("append copy --format records", spelled).await.ok();
     assert!(
-        cluster.nodes[0].records("copy").await.into_iter().map(|it| it.record.unwrap()).eq(records)
+        cluster.nodes[0]
+            .records("copy")
+            .await
+            .into_iter()
+            .map(|stored| stored.record.unwrap())
+            .eq(records)
     );
 }
 

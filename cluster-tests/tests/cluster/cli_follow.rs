@@ -37,8 +37,8 @@ impl Log {
 
     /// Every file begins with the same line, and has enough for both partitions.
     fn add_lines(&mut self, suffix: &str) {
-        let is_new = fs::metadata(self.path(suffix)).map_or(0, |it| it.len()) == 0;
-        let numbers = (self.lines.len()..).take(120).map(|it| format!("line {it}"));
+        let is_new = fs::metadata(self.path(suffix)).map_or(0, |metadata| metadata.len()) == 0;
+        let numbers = (self.lines.len()..).take(120).map(|number| format!("line {number}"));
         let lines = Vec::from_iter(is_new.then(|| "started".to_owned()).into_iter().chain(numbers));
         self.write(suffix, &(lines.join("\n") + "\n"));
         self.lines.extend(lines);
@@ -77,7 +77,7 @@ impl Log {
     async fn assert_shipped(&self) {
         let stored = async || {
             let topics = self.cluster.client().topics().await.unwrap();
-            topics.iter().map(|it| it.end_offset as usize).sum::<usize>()
+            topics.iter().map(|partition| partition.end_offset as usize).sum::<usize>()
         };
         wait_until("the lines", async || stored().await >= self.lines.len()).await;
         let read = self.cluster.run("read t", "").await.ok();

@@ -125,7 +125,8 @@ async fn a_long_append_shows_progress_on_a_terminal() {
     child.stdin.as_mut().unwrap().write_all(b"a\nb\n").unwrap();
 
     rustix::io::ioctl_fionbio(&screen, true).unwrap();
-    let (mut screen, mut shown) = (std::fs::File::from(screen), Vec::new());
+    let mut screen = std::fs::File::from(screen);
+    let mut shown = Vec::new();
     wait_until("progress", async || {
         screen.read_to_end(&mut shown).unwrap_err();
         String::from_utf8_lossy(&shown).contains("2 records acknowledged")
@@ -205,8 +206,8 @@ async fn bench_charts_the_latency_at_each_rate_until_one_is_too_high() {
     let finished = run(cluster.command(words).current_dir(cluster.root.path()), b"").await;
     let points = finished.json()["points"].as_array().unwrap().clone();
     assert_eq!(points[0]["offered_per_s"], 1);
-    assert!(points.iter().all(|it| it["offered_per_s"] != 10_000_000), "{points:?}");
-    assert!(points.iter().all(|it| it["p50_ms"].as_f64() <= it["p999_ms"].as_f64()));
+    assert!(points.iter().all(|point| point["offered_per_s"] != 10_000_000), "{points:?}");
+    assert!(points.iter().all(|point| point["p50_ms"].as_f64() <= point["p999_ms"].as_f64()));
     let chart = std::fs::read_to_string(cluster.root.path().join("c.svg")).unwrap();
     assert!(chart.contains("raftlog p99.9"));
 }
@@ -248,7 +249,7 @@ async fn dev_keeps_its_records_through_a_killed_leader_and_a_new_start() {
     for round in 1..=2 {
         let mut running = dev();
         let banner = wait_for("the banner", async || {
-            Some(running.stdout()).filter(|it| it.contains("Ctrl-C"))
+            Some(running.stdout()).filter(|stdout| stdout.contains("Ctrl-C"))
         })
         .await;
         assert!(banner.contains(&format!("at offset {}, and read it back", round - 1)), "{banner}");

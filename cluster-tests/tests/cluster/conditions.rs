@@ -21,7 +21,7 @@ async fn of_many_racing_writers_exactly_one_wins() {
         let answers =
             join_all((0..30).map(|writer| append(&logs[writer % 3], request(writer)))).await;
         let (won, lost): (Vec<_>, Vec<_>) =
-            answers.into_iter().enumerate().partition(|(_, it)| it.is_ok());
+            answers.into_iter().enumerate().partition(|(_, answer)| answer.is_ok());
         assert_eq!(won.len(), 1);
         for refusal in lost.into_iter().map(|(_, answer)| failure(answer)) {
             assert_eq!(

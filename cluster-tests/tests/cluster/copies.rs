@@ -12,7 +12,8 @@ async fn with_a_lease(size: usize) -> (Cluster, Queue, Delivery) {
     let cluster = Cluster::of(size).start().await;
     let queue = Queue::put(cluster.client(), |subscription| {
         subscription.ordered_by_key = true;
-        (subscription.lease_ms, subscription.backoff_ms) = (HOUR_MS, vec![HOUR_MS]);
+        subscription.lease_ms = HOUR_MS;
+        subscription.backoff_ms = vec![HOUR_MS];
     })
     .await;
     queue.append("a1").await;

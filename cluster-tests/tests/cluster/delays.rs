@@ -25,7 +25,8 @@ async fn a_delayed_batch_is_acknowledged_without_an_offset_even_on_a_retry() {
 #[tokio::test]
 async fn delayed_batches_are_delivered_once_at_their_times_through_a_restart() {
     let mut cluster = Cluster::of(3).start().await;
-    let (log, due) = (connect(&cluster.nodes[0]), now_ms() + 3000);
+    let log = connect(&cluster.nodes[0]);
+    let due = now_ms() + 3000;
     let delayed = |words, at| AppendRequest { deliver_at_ms: Some(at), ..batch("t", words) };
     // The retry must not be delivered too.
     for _ in 0..2 {

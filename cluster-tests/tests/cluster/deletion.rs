@@ -76,7 +76,8 @@ async fn a_node_goes_on_without_its_caches_and_its_spare_segment() {
 async fn a_node_stops_when_its_open_segment_is_deleted_or_swapped_for_a_copy() {
     for (write_path, is_swapped) in WRITE_PATHS.into_iter().zip([true, false]) {
         let mut cluster = node_with_a_record(write_path).await;
-        let (segment, copy) = (open_segment(&cluster.nodes[0]), cluster.root.path().join("copy"));
+        let segment = open_segment(&cluster.nodes[0]);
+        let copy = cluster.root.path().join("copy");
         if is_swapped {
             fs::copy(&segment, &copy).and_then(|_| fs::rename(copy, &segment)).unwrap();
         } else {

@@ -23,7 +23,8 @@ struct Load {
 
 /// Sends bursts of records until told to stop. Returns each one's offset and value, in order.
 async fn produce(client: Client, name: u64, seed: u64, load: Arc<Load>) -> Vec<(u64, Bytes)> {
-    let (producer, mut rng) = (client.producer("t").unwrap(), StdRng::seed_from_u64(seed ^ name));
+    let producer = client.producer("t").unwrap();
+    let mut rng = StdRng::seed_from_u64(seed ^ name);
     let mut appended = Vec::new();
     while !load.stop.load(Ordering::Relaxed) {
         let mut receipts = Vec::new();
@@ -51,7 +52,8 @@ async fn producers_and_a_consumer_run_through_repeated_leader_kills_exactly_once
 }
 
 async fn kill_leaders(mut cluster: Cluster) {
-    let (seed, load) = (seed(), Arc::<Load>::default());
+    let seed = seed();
+    let load = Arc::<Load>::default();
     let mut rng = StdRng::seed_from_u64(seed);
     let start = |name| tokio::spawn(produce(cluster.client(), name, seed, load.clone()));
     let producers: Vec<_> = (0..4).map(start).collect();
@@ -126,9 +128,10 @@ async fn a_retry_after_the_leader_died_gets_the_original_offset() {
 #[tokio::test]
 async fn a_frozen_leader_is_replaced_without_losing_a_record() {
     let mut cluster = Cluster::of(3).start().await;
-    let (leader, client) = (cluster.leader().await, cluster.client());
-    let (producer, mut consumer) =
-        (client.producer("t").unwrap(), client.consumer("t", Start::Oldest));
+    let leader = cluster.leader().await;
+    let client = cluster.client();
+    let producer = client.producer("t").unwrap();
+    let mut consumer = client.consumer("t", Start::Oldest);
     for (offset, value) in (0..).zip(["a", "b", "c", "d"]) {
         if value == "c" {
             cluster.nodes[leader].pause();
@@ -278,7 +281,8 @@ async fn a_leader_without_a_majority_serves_only_local_reads() {
 #[tokio::test]
 async fn a_restarted_leader_never_resumes_its_old_term() {
     let mut cluster = Cluster::of(3).start().await;
-    let (leader, before) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
+    let leader = cluster.leader().await;
+    let before = cluster.client().status().await.unwrap().term;
     // With the others frozen, nobody else can raise the term.
     let followers = cluster.others(leader);
     followers.iter().for_each(|&follower| cluster.nodes[follower].pause());

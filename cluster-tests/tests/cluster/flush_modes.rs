@@ -13,7 +13,8 @@ async fn a_reload_on_the_leader_switches_the_mode_of_every_node() {
     for write_path in WRITE_PATHS {
         let mut cluster = Cluster::of(3).set(write_path).start().await;
         let leader = cluster.leader().await;
-        let (log, follower) = (connect(&cluster.nodes[leader]), cluster.others(leader)[0]);
+        let log = connect(&cluster.nodes[leader]);
+        let follower = cluster.others(leader)[0];
         let flushed = async || append(&log, batch("t", "x")).await.unwrap().flushed;
         cluster.nodes[follower].configure("flush.mode = 'async'").await;
         assert!(flushed().await);

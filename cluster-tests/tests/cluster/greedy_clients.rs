@@ -32,7 +32,8 @@ async fn calls_that_time_out_leave_the_others_on_their_connection_alone() {
             let mut log = log.clone();
             tokio::time::timeout(Duration::from_millis(round), log.read(from("large", 0))).await
         };
-        given_up += join_all((0..500).map(give_up)).await.iter().filter(|it| it.is_err()).count();
+        given_up +=
+            join_all((0..500).map(give_up)).await.iter().filter(|outcome| outcome.is_err()).count();
     }
     assert!(given_up > 1024, "only {given_up} calls timed out");
     append(&log, batch("t", "x")).await.unwrap();

@@ -86,7 +86,8 @@ async fn a_gzipped_request_works_on_a_follower_too() {
 #[tokio::test]
 async fn an_unknown_compression_is_refused_with_the_known_ones() {
     let cluster = Cluster::of(1).start().await;
-    let (node, message) = (&cluster.nodes[0], batch("t", "x").encode_to_vec());
+    let node = &cluster.nodes[0];
+    let message = batch("t", "x").encode_to_vec();
 
     let (_, code, headers) = call(node, encoded("snappy"), framed(COMPRESSED, &message)).await;
     assert_eq!(

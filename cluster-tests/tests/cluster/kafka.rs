@@ -86,7 +86,7 @@ async fn one_node_with_the_port_serves_whoever_leads() {
     let mut node = Connection::to(&cluster.nodes[2]).await;
     let metadata = node.metadata("t").await.unwrap();
     assert_eq!(
-        Vec::from_iter(metadata.brokers.iter().map(|it| it.node_id)),
+        Vec::from_iter(metadata.brokers.iter().map(|broker| broker.node_id)),
         [metadata.topics[0].partitions[0].leader_id]
     );
     assert_eq!(node.produce("t", words((1, 0, 0), "a")).await, Ok(0));

@@ -96,13 +96,17 @@ async fn producers_are_listed_by_prefix_over_several_pages() {
         (0..120).map(|number| format!("web/{number:03}")).chain(["other".into(), "x".into()])
     {
         let mut options = ProducerOptions::default();
-        (options.name, options.partition) = (Some(name), Some(1));
+        options.name = Some(name);
+        options.partition = Some(1);
         let producer = client.producer_with("t", options).unwrap();
         producer.send(keyed("", "x")).await.unwrap().await.unwrap();
     }
     let listed = client.producers("t", "web/", usize::MAX).await.unwrap();
     assert!(
-        listed.iter().map(|it| it.id.clone()).eq((0..120).map(|number| format!("web/{number:03}")))
+        listed
+            .iter()
+            .map(|producer| producer.id.clone())
+            .eq((0..120).map(|number| format!("web/{number:03}")))
     );
     assert_eq!(
         (&*listed[0].partitions[0].topic, listed[0].partitions[0].next_sequence),

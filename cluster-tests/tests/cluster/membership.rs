@@ -19,8 +19,10 @@ impl Counting {
     fn start<F: Future<Output = Option<u64>> + Send>(
         append: impl Fn(u64) -> F + Send + 'static,
     ) -> Self {
-        let (count, is_stopping) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
-        let (counted, stopping) = (count.clone(), is_stopping.clone());
+        let count = Arc::<AtomicU64>::default();
+        let is_stopping = Arc::<AtomicBool>::default();
+        let counted = count.clone();
+        let stopping = is_stopping.clone();
         let task = tokio::spawn(async move {
             while !stopping.load(Ordering::Relaxed) {
                 let next = counted.load(Ordering::Relaxed);
@@ -57,7 +59,12 @@ impl Counting {
 
 async fn members(cluster: &Cluster) -> Vec<String> {
     let listed = cluster.run("member list --json", "").await.json();
-    listed.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().to_owned()).collect()
+    listed
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|member| member["name"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 #[tokio::test]
@@ -146,15 +153,15 @@ async fn a_majority_comes_back_at_new_addresses_that_no_flag_of_the_others_lists
         cluster.start_all().await;
         wait_until("the addresses to be recorded", async || {
             let members = cluster.client().members().await.unwrap();
-            let recorded = members.iter().map(|it| (&it.address, &it.peer_address));
+            let recorded = members.iter().map(|member| (&member.address, &member.peer_address));
             let knows_them = |node: &Node| {
                 let identity = std::fs::read(node.data_dir.join("identity")).unwrap();
                 cluster
                     .nodes
                     .iter()
-                    .all(|it| String::from_utf8_lossy(&identity).contains(&it.peer_address))
+                    .all(|other| String::from_utf8_lossy(&identity).contains(&other.peer_address))
             };
-            recorded.eq(cluster.nodes.iter().map(|it| (&it.address, &it.peer_address)))
+            recorded.eq(cluster.nodes.iter().map(|node| (&node.address, &node.peer_address)))
                 && cluster.nodes.iter().all(knows_them)
         })
         .await;
@@ -169,7 +176,9 @@ async fn a_copy_of_a_live_nodes_folder_at_another_address_is_refused() {
     cluster.start_all().await;
     let founders = cluster.nodes[0].founders.clone();
     let twin = cluster.add();
-    (twin.name, twin.founders, twin.data_dir) = ("n1".into(), founders, copy.path().into());
+    twin.name = "n1".into();
+    twin.founders = founders;
+    twin.data_dir = copy.path().into();
     twin.settings.push(format!("peer_advertise={}", twin.peer_address));
     twin.start();
     twin.process().finish().await.assert_failed(1, "is this folder a copy?");

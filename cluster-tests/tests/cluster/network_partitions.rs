@@ -21,7 +21,8 @@ async fn start() -> (Cluster, Network, usize, u64) {
 #[tokio::test]
 async fn a_follower_that_is_cut_off_in_any_way_never_unseats_the_leader() {
     let (cluster, network, leader, term) = start().await;
-    let (log, follower) = (connect(&cluster.nodes[leader]), cluster.others(leader)[0]);
+    let log = connect(&cluster.nodes[leader]);
+    let follower = cluster.others(leader)[0];
     let cuts: [&dyn Fn(usize, usize) -> bool; 3] = [
         &|from, to| from == follower || to == follower,
         &|from, to| [(from, to), (to, from)].contains(&(leader, follower)),
@@ -102,7 +103,8 @@ async fn after_a_false_alarm_a_follower_that_is_cut_off_still_never_unseats_the_
 async fn answers_from_before_a_read_never_confirm_it_on_a_deposed_leader() {
     let (cluster, network, leader, _) = start().await;
     let followers = cluster.others(leader);
-    let (old, other) = (connect(&cluster.nodes[leader]), connect(&cluster.nodes[followers[0]]));
+    let old = connect(&cluster.nodes[leader]);
+    let other = connect(&cluster.nodes[followers[0]]);
     append(&other, batch("t", "first")).await.unwrap();
     sleep(Duration::from_millis(500)).await;
 

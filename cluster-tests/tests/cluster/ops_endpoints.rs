@@ -49,7 +49,9 @@ async fn both_versions_of_reflection_list_the_services() {
             let answers = client.server_reflection_info(tokio_stream::once(request)).await;
             let listed = format!("{:?}", answers.unwrap().into_inner().message().await.unwrap());
             assert!(
-                ["LogService", "AdminService", "Health"].iter().all(|it| listed.contains(it)),
+                ["LogService", "AdminService", "Health"]
+                    .iter()
+                    .all(|service| listed.contains(service)),
                 "{listed}"
             );
         }};

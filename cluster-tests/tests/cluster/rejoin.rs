@@ -39,7 +39,8 @@ async fn a_wiped_node_does_not_help_to_elect_one_that_lacks_a_record() {
 #[tokio::test]
 async fn an_outdated_copy_rejoins_under_a_new_id_even_if_its_id_was_replaced_long_ago() {
     let mut cluster = Cluster::of(3).start().await;
-    let (leader, term) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
+    let leader = cluster.leader().await;
+    let term = cluster.client().status().await.unwrap().term;
     let follower = cluster.others(leader)[0];
     let node = &mut cluster.nodes[follower];
     let first_copy = node.copy_folder().await;

@@ -17,8 +17,10 @@ async fn damage_the_index(node: &Node) {
 /// Flips a bit in the value `text`, wherever it is stored. Returns the file's name.
 fn damage(node: &Node, text: &str) -> String {
     for path in node.files("commitlog", "seg") {
-        if let Some(at) =
-            fs::read(&path).unwrap().windows(text.len()).position(|it| it == text.as_bytes())
+        if let Some(at) = fs::read(&path)
+            .unwrap()
+            .windows(text.len())
+            .position(|window| window == text.as_bytes())
         {
             flip(&path, at as u64);
             return path.file_name().unwrap().to_string_lossy().into_owned();
@@ -34,8 +36,8 @@ async fn the_scrub_repairs_a_running_leader_before_any_reader_comes() {
     let expected = cluster.fill_segments().await;
     let leader = cluster.leader().await;
     let node = &mut cluster.nodes[leader];
-    let (segments, stranger) =
-        (node.files("commitlog", "seg"), node.data_dir.join("commitlog/notes.seg"));
+    let segments = node.files("commitlog", "seg");
+    let stranger = node.data_dir.join("commitlog/notes.seg");
     fs::write(&stranger, "mine").unwrap();
     flip(&segments[0], 5_000_000);
     fs::remove_file(&segments[1]).unwrap();
@@ -100,7 +102,8 @@ async fn with_no_good_copy_a_node_stops_rather_than_cut_the_entry() {
     cluster.run("append t", "precious").await.ok();
     let node = &mut cluster.nodes[0];
     node.stop().await;
-    let (file, segment) = (damage(node, "precious"), node.files("commitlog", "seg").remove(0));
+    let file = damage(node, "precious");
+    let segment = node.files("commitlog", "seg").remove(0);
     let before = fs::read(&segment).unwrap();
     node.start();
     node.process().finish().await.assert_failed(1, &format!("{file} is damaged at byte"));
@@ -151,7 +154,7 @@ async fn replicas_that_differ_raise_an_alarm() {
     // A wrong state under a right checksum, as a bug would leave it.
     let path = node.files("checkpoints", "ckpt").pop().unwrap();
     let mut bytes = fs::read(&path).unwrap();
-    let name = bytes.windows(6).position(|it| it == b"needle").unwrap();
+    let name = bytes.windows(6).position(|window| window == b"needle").unwrap();
     bytes[name] = b'N';
     let checksum = crc32c::crc32c_append(crc32c::crc32c(&bytes[..12]), &bytes[16..]);
     bytes[12..16].copy_from_slice(&checksum.to_le_bytes());
@@ -159,7 +162,8 @@ async fn replicas_that_differ_raise_an_alarm() {
     node.start();
 
     cluster.run("append needle", "y").await.ok();
-    let (node, name) = (&cluster.nodes[leader], &cluster.nodes[follower].name);
+    let node = &cluster.nodes[leader];
+    let name = &cluster.nodes[follower].name;
     let differs = format!(r#"raftlog_follower_differs{{follower="{name}"}}"#);
     wait_until("the leader to notice", async || node.metric(&differs).await == Some(1.0)).await;
     assert!(cluster.verdict().await.starts_with(&format!("diverged: {name} ")));
@@ -219,8 +223,10 @@ async fn a_damaged_index_is_rebuilt_without_ending_the_process_or_its_connection
     connection.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await.unwrap();
     let threads = format!("/proc/{}/task", node.process().id());
     let log_threads = || {
-        let names =
-            fs::read_dir(&threads).unwrap().flatten().map(|it| fs::read(it.path().join("comm")));
+        let names = fs::read_dir(&threads)
+            .unwrap()
+            .flatten()
+            .map(|thread| fs::read(thread.path().join("comm")));
         names.flatten().filter(|name| name.starts_with(b"log-")).count()
     };
 

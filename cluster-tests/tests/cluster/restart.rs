@@ -56,8 +56,9 @@ async fn each_payload_is_stored_once() {
         .iter()
         .flat_map(|folder| fs::read_dir(cluster.nodes[0].data_dir.join(folder)).unwrap());
     let paths = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
-    let copies =
-        |path: PathBuf| fs::read(path).unwrap().windows(5).filter(|it| it == b"123  ").count();
+    let copies = |path: PathBuf| {
+        fs::read(path).unwrap().windows(5).filter(|window| window == b"123  ").count()
+    };
     assert_eq!(paths.map(copies).sum::<usize>(), 100, "the value repeats its number 100 times");
 }
 
@@ -108,8 +109,8 @@ async fn a_checkpoint_that_is_ahead_of_the_log_does_not_purge_the_log() {
     let mut cluster = Cluster::of(1).start().await;
     append(&connect(&cluster.nodes[0]), batch("t", "early")).await.unwrap();
     cluster.nodes[0].stop().await;
-    let (log, copy) =
-        (cluster.nodes[0].data_dir.join("commitlog"), cluster.root.path().join("copy"));
+    let log = cluster.nodes[0].data_dir.join("commitlog");
+    let copy = cluster.root.path().join("copy");
     assert!(
         std::process::Command::new("cp").arg("-r").args([&log, &copy]).status().unwrap().success()
     );
@@ -130,7 +131,8 @@ async fn a_damaged_record_is_never_served() {
     fill(&cluster).await;
     cluster.nodes[0].stop().await;
     let segment = cluster.nodes[0].files("commitlog", "seg").remove(0);
-    let position = fs::read(&segment).unwrap().windows(4).position(|it| it == b" 20 ").unwrap();
+    let position =
+        fs::read(&segment).unwrap().windows(4).position(|window| window == b" 20 ").unwrap();
     flip(&segment, position as u64);
     cluster.start_all().await;
 

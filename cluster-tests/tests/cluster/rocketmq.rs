@@ -30,7 +30,7 @@ fn system(message: &pb::Message) -> &SystemProperties {
 }
 
 fn bodies(messages: &[pb::Message]) -> String {
-    Vec::from_iter(messages.iter().map(|it| String::from_utf8_lossy(&it.body))).join(" ")
+    Vec::from_iter(messages.iter().map(|message| String::from_utf8_lossy(&message.body))).join(" ")
 }
 
 #[tokio::test]
@@ -41,7 +41,7 @@ async fn a_retry_is_recognised_through_a_failover() {
     let offsets = async |ids: &str| {
         let receipts = ports[follower].send(ids.split(' ').map(plain).collect()).await.unwrap();
         assert_eq!(code(&receipts.status), Code::Ok, "{receipts:?}");
-        Vec::from_iter(receipts.entries.iter().map(|it| it.offset))
+        Vec::from_iter(receipts.entries.iter().map(|receipt| receipt.offset))
     };
     assert_eq!(offsets("a b").await, [0, 1]);
     cluster.nodes[leader].kill();
@@ -135,17 +135,23 @@ async fn a_bad_message_fails_its_whole_request_with_its_own_code() {
         (message("t", "m", vec![0; 9 << 20], |_| ()), Code::MessageBodyTooLarge),
         (message("", "m", "x", |_| ()), Code::IllegalTopic),
         (message("t", "", "x", |_| ()), Code::IllegalMessageId),
-        (with(|it| it.tag = Some("a|b".into())), Code::IllegalMessageTag),
-        (with(|it| it.keys = vec![String::new()]), Code::IllegalMessageKey),
-        (with(|it| it.keys = vec![String::new(); 1_000_000]), Code::MessagePropertiesTooLarge),
-        (crowded, Code::MessagePropertiesTooLarge),
-        (with(|it| it.set_message_type(MessageType::Fifo)), Code::IllegalMessageGroup),
-        (with(|it| it.delivery_timestamp = at(i64::MAX)), Code::IllegalDeliveryTime),
+        (with(|system| system.tag = Some("a|b".into())), Code::IllegalMessageTag),
+        (with(|system| system.keys = vec![String::new()]), Code::IllegalMessageKey),
         (
-            with(|it| (it.delivery_timestamp, it.message_group) = (at(1), Some("g".into()))),
+            with(|system| system.keys = vec![String::new(); 1_000_000]),
+            Code::MessagePropertiesTooLarge,
+        ),
+        (crowded, Code::MessagePropertiesTooLarge),
+        (with(|system| system.set_message_type(MessageType::Fifo)), Code::IllegalMessageGroup),
+        (with(|system| system.delivery_timestamp = at(i64::MAX)), Code::IllegalDeliveryTime),
+        (
+            with(|system| {
+                system.delivery_timestamp = at(1);
+                system.message_group = Some("g".into());
+            }),
             Code::MessagePropertyConflictWithType,
         ),
-        (with(|it| it.message_type = 6), Code::Unsupported),
+        (with(|system| system.message_type = 6), Code::Unsupported),
     ] {
         let receipts = ports[0].send(vec![bad, plain("good")]).await.unwrap();
         assert_eq!(
@@ -181,7 +187,7 @@ async fn a_route_repeats_the_clients_addresses_unless_the_nodes_advertise_theirs
             .unwrap()
             .into_inner();
         let addresses = route.message_queues.remove(0).broker.unwrap().endpoints.unwrap().addresses;
-        Vec::from_iter(addresses.into_iter().map(|it| it.host))
+        Vec::from_iter(addresses.into_iter().map(|address| address.host))
     };
     assert_eq!(hosts(2).await, ["given"]);
     wait_until("both addresses", async || hosts(1).await == ["127.0.0.1", "127.0.0.2"]).await;

@@ -73,7 +73,8 @@ async fn https(cluster: &Cluster, path: &str, token: Option<&str>) -> (String, V
 
 #[tokio::test]
 async fn the_peer_port_takes_only_a_nodes_certificate_from_its_own_authority() {
-    let (cluster, mut foreign) = (start(1).await, Cluster::of(1).build());
+    let cluster = start(1).await;
+    let mut foreign = Cluster::of(1).build();
     foreign.secure().await;
     let hello = async |identity: Option<Identity>| {
         let tls =
@@ -116,8 +117,8 @@ async fn a_caller_without_tls_is_told_so_on_every_port() {
             .await
             .assert_failed(1, "this port needs TLS. Give --ca");
     }
-    let (mut stream, mut answer) =
-        (TcpStream::connect(&node.http_address).await.unwrap(), String::new());
+    let mut stream = TcpStream::connect(&node.http_address).await.unwrap();
+    let mut answer = String::new();
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
     stream.read_to_string(&mut answer).await.unwrap();
     assert!(answer.starts_with("HTTP/1.1 400") && answer.ends_with("needs TLS"), "{answer}");
@@ -147,10 +148,8 @@ async fn a_caller_without_a_token_is_told_where_one_comes_from() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reload_replaces_the_certificates_without_failing_an_append() {
     let mut cluster = start(3).await;
-    let (before, mut load) = (
-        https(&cluster, "/healthz", None).await.1,
-        cluster_tests::Process::spawn(&mut cluster.command("bench --seconds 3 --json")),
-    );
+    let before = https(&cluster, "/healthz", None).await.1;
+    let mut load = cluster_tests::Process::spawn(&mut cluster.command("bench --seconds 3 --json"));
     // As while an authority is being replaced.
     let mut foreign = Cluster::of(1).build();
     foreign.secure().await;
@@ -198,7 +197,12 @@ async fn data_and_keys_are_private_to_their_owner() {
     let mut paths = vec![cluster.nodes[0].data_dir.clone(), cluster.secret("")];
     while let Some(path) = paths.pop() {
         let is_public = path.metadata().unwrap().permissions().mode() & 0o077 != 0;
-        assert_eq!(is_public, path.extension().is_some_and(|it| it == "pem"), "{}", path.display());
+        assert_eq!(
+            is_public,
+            path.extension().is_some_and(|extension| extension == "pem"),
+            "{}",
+            path.display()
+        );
         paths.extend(fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path()));
     }
 }

@@ -57,11 +57,16 @@ async fn an_unfit_certificate_is_refused_for_what_is_wrong_with_it() {
         parameters.signed_by(key, &authority).unwrap().pem()
     };
     for (certificate, reason) in [
-        (issue(&key, |it| it.not_after = date_time_ymd(2001, 1, 1)), "it expired on"),
-        (issue(&key, |it| it.not_before = date_time_ymd(3001, 1, 1)), "check this host's clock"),
-        (issue(&key, |it| it.subject_alt_names.clear()), "it names no host"),
+        (issue(&key, |params| params.not_after = date_time_ymd(2001, 1, 1)), "it expired on"),
         (
-            issue(&key, |it| it.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth]),
+            issue(&key, |params| params.not_before = date_time_ymd(3001, 1, 1)),
+            "check this host's clock",
+        ),
+        (issue(&key, |params| params.subject_alt_names.clear()), "it names no host"),
+        (
+            issue(&key, |params| {
+                params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth]
+            }),
             "lacks clientAuth",
         ),
         (issue(&KeyPair::generate().unwrap(), |_| ()), "cannot be the key of"),

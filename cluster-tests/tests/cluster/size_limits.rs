@@ -92,7 +92,8 @@ async fn commits_push_no_record_out() {
     let cluster = Cluster::of(1).set("retention.max_size=64KiB").start().await;
     cluster.run("topic create probe --max-size 64KiB", "").await.ok();
     cluster.run("append kept", "a").await.ok();
-    let (client, group) = (cluster.client(), "g".repeat(250));
+    let client = cluster.client();
+    let group = "g".repeat(250);
     let commits = (0..500).map(|_| client.commit_offset(&group, "kept", 1));
     futures_util::future::try_join_all(commits).await.unwrap();
     assert_eq!(lost(&cluster).await, 0);

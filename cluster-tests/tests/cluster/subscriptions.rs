@@ -14,9 +14,10 @@ const HOUR_MS: u32 = 3_600_000;
 
 async fn start(size: usize, configure: impl FnOnce(&mut Subscription)) -> (Cluster, Queue) {
     let cluster = Cluster::of(size).start().await;
-    let with_long_leases = |it: &mut Subscription| {
-        (it.lease_ms, it.backoff_ms) = (HOUR_MS, vec![0]);
-        configure(it);
+    let with_long_leases = |settings: &mut Subscription| {
+        settings.lease_ms = HOUR_MS;
+        settings.backoff_ms = vec![0];
+        configure(settings);
     };
     let queue = Queue::put(cluster.client(), with_long_leases).await;
     (cluster, queue)
@@ -65,13 +66,13 @@ async fn the_state_of_each_record_outlives_a_failover_and_a_restart() {
 
 #[tokio::test]
 async fn a_keys_records_go_out_one_at_a_time_through_retries_and_a_failover() {
-    let (mut cluster, queue) = start(3, |it| it.ordered_by_key = true).await;
+    let (mut cluster, queue) = start(3, |settings| settings.ordered_by_key = true).await;
     queue.append("a1 a2 b1 1 2 b2").await;
     let first = queue.take(10).await;
     assert_eq!(words(&first), "a1 b1 1 2");
     queue.settle(&first[..1], Retry).await;
     queue.settle(&first[1..], Ack).await;
-    queue.append(&Vec::from_iter((3..30).map(|it| format!("a{it}"))).join(" ")).await;
+    queue.append(&Vec::from_iter((3..30).map(|number| format!("a{number}"))).join(" ")).await;
     let mut held = queue.take(10).await;
     assert_eq!(words(&held), "a1 b2");
 
@@ -132,7 +133,8 @@ async fn a_topic_gets_no_further_partition_while_a_key_has_records_in_order() {
 
 #[tokio::test]
 async fn a_header_orders_the_records_that_a_subscriptions_tags_select() {
-    let (_cluster, queue) = start(1, |it| it.tags = vec!["paid".into(), "new".into()]).await;
+    let (_cluster, queue) =
+        start(1, |settings| settings.tags = vec!["paid".into(), "new".into()]).await;
     let order = Header { name: ORDER_KEY_HEADER.into(), value: "k".into() };
     let record = |value, tag: &str| Record {
         tag: tag.into(),
@@ -212,8 +214,10 @@ async fn a_subscription_that_is_put_again_knows_no_lease_of_the_deleted_one() {
     queue.append("a").await;
     let held = queue.take(1).await;
     cluster.run("subscription delete t s --yes", "").await.ok();
-    let queue =
-        Queue::put(queue.0, |it| it.start = Some(SubscriptionStart::StartAtLatest(true))).await;
+    let queue = Queue::put(queue.0, |settings| {
+        settings.start = Some(SubscriptionStart::StartAtLatest(true))
+    })
+    .await;
     queue.append("b").await;
     assert_eq!(
         (queue.settle(&held, Ack).await, words(&queue.take(9).await)),
@@ -309,7 +313,7 @@ async fn bad_settings_are_refused_with_their_cause() {
 /// A cluster that is restored from a backup in which `a1` is acknowledged, `b1` waits for a retry,
 /// and `c1` is out to a worker. Also returns the delivery of `c1`.
 async fn restored_in_the_midst_of_work() -> (Cluster, Queue, Delivery) {
-    let (cluster, queue) = start(1, |it| it.ordered_by_key = true).await;
+    let (cluster, queue) = start(1, |settings| settings.ordered_by_key = true).await;
     queue.append("a1 b1 c1 b2 d1").await;
     let mut held = queue.take(3).await;
     queue.settle(&held[..1], Ack).await;

@@ -37,7 +37,8 @@ impl Drop for Contention {
 #[tokio::test]
 async fn thousands_of_lone_appends_on_busy_cores_are_each_answered_with_no_later_traffic() {
     // With such timeouts no timer can rescue an append whose wake-up was lost: it would hang.
-    let timeouts = ["page_cache", "flush", "quorum", "apply"].map(|it| format!("timeouts.{it}=1h"));
+    let timeouts =
+        ["page_cache", "flush", "quorum", "apply"].map(|stage| format!("timeouts.{stage}=1h"));
     let cluster = timeouts.iter().fold(Cluster::of(3), |all, one| all.set(one)).start().await;
     let log = connect(&cluster.nodes[cluster.leader().await]);
     let _contention = Contention::start();

@@ -186,7 +186,8 @@ async fn an_erasure_at_once_hides_every_earlier_record_of_its_key_on_every_node(
     for node in &cluster.nodes {
         let page = connect(node).read(from("t", 2)).await.unwrap().into_inner();
         assert!(
-            page.records.iter().all(|it| it.offset == 4) && page.next_offset == page.end_offset
+            page.records.iter().all(|record| record.offset == 4)
+                && page.next_offset == page.end_offset
         );
         assert_eq!(node.client().find("t", "3", None, NO_LIMIT).await.unwrap(), []);
     }
@@ -226,7 +227,7 @@ async fn a_group_is_reset_in_all_partitions_unless_one_is_named() {
     {
         cluster.run(&format!("group reset g t {to}"), "").await.ok();
         let positions = cluster.client().groups().await.unwrap();
-        assert_eq!(Vec::from_iter(positions.iter().map(|it| it.offset)), offsets);
+        assert_eq!(Vec::from_iter(positions.iter().map(|position| position.offset)), offsets);
     }
     cluster.run("group reset g t --to 7", "").await.assert_failed(1, "partition is needed");
 }

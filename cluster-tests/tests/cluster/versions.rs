@@ -62,8 +62,8 @@ async fn assert_whole(mut cluster: Cluster, version: u32) {
     let topics = cluster.client().topics().await.unwrap();
     let ranges = topics
         .iter()
-        .filter(|it| it.name != "later")
-        .map(|it| (&*it.name, it.first_offset, it.end_offset));
+        .filter(|topic| topic.name != "later")
+        .map(|topic| (&*topic.name, topic.first_offset, topic.end_offset));
     assert_eq!(ranges.collect::<Vec<_>>(), [("expired", 3, 3), ("orders", 0, 5)]);
     assert_eq!(cluster.client().fetch_offset("billing", "orders").await.unwrap(), Some(2));
     assert_eq!(cluster.run("find orders ann", "").await.ok().lines().count(), 2);

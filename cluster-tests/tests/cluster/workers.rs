@@ -33,9 +33,10 @@ fn work(cluster: &Cluster, flags: &str, script: &str) -> Process {
 #[tokio::test]
 async fn each_of_a_workers_concurrent_jobs_is_settled_by_its_own_outcome() {
     let cluster = Cluster::of(1).start().await;
-    let queue = Queue::put(cluster.client(), |it| it.backoff_ms = vec![0]).await;
+    let queue = Queue::put(cluster.client(), |settings| settings.backoff_ms = vec![0]).await;
     queue.append("fine error panic reject").await;
-    let (all_four, seen) = (Arc::new(Barrier::new(4)), Mutex::new(Vec::new()));
+    let all_four = Arc::new(Barrier::new(4));
+    let seen = Mutex::new(Vec::new());
     let handler = |Job { record, attempt, .. }: Job| {
         seen.lock().push(format!("{}{attempt}", String::from_utf8_lossy(&record.value)));
         let all_four = all_four.clone();
@@ -62,7 +63,7 @@ async fn each_of_a_workers_concurrent_jobs_is_settled_by_its_own_outcome() {
 #[tokio::test]
 async fn a_stopping_worker_keeps_its_job_until_it_is_done() {
     let cluster = Cluster::of(1).start().await;
-    let queue = Queue::put(cluster.client(), |it| it.lease_ms = 3000).await;
+    let queue = Queue::put(cluster.client(), |settings| settings.lease_ms = 3000).await;
     queue.append("slow").await;
     let mut worker =
         work(&cluster, "--concurrency 2", "echo begun; until [ -e go ]; do sleep 0.05; done");
@@ -114,7 +115,11 @@ async fn a_worker_names_a_command_that_does_not_exist() {
 #[tokio::test]
 async fn a_record_that_kills_its_worker_takes_no_other_with_it() {
     let cluster = Cluster::of(1).start().await;
-    let queue = Queue::put(cluster.client(), |it| (it.lease_ms, it.max_attempts) = (1000, 2)).await;
+    let queue = Queue::put(cluster.client(), |settings| {
+        settings.lease_ms = 1000;
+        settings.max_attempts = 2;
+    })
+    .await;
     queue.append("a b poison c d").await;
     let start = || {
         work(&cluster, "--concurrency 8", r#"[ "$(cat)" = poison ] && kill -9 $PPID; sleep 0.1"#)
@@ -133,7 +138,11 @@ async fn a_record_that_kills_its_worker_takes_no_other_with_it() {
 #[tokio::test]
 async fn a_last_attempt_that_ran_beside_other_jobs_is_not_the_last() {
     let cluster = Cluster::of(1).start().await;
-    let queue = Queue::put(cluster.client(), |it| (it.lease_ms, it.max_attempts) = (1000, 1)).await;
+    let queue = Queue::put(cluster.client(), |settings| {
+        settings.lease_ms = 1000;
+        settings.max_attempts = 1;
+    })
+    .await;
     queue.append("innocent").await;
     work(&cluster, "--concurrency 2", "kill -9 $PPID").finish().await;
     assert_eq!(queue.next(1).await[0].attempt, 2);
@@ -165,7 +174,7 @@ async fn the_order_pipeline_bills_each_customers_orders_once_and_in_order() {
         Command::new(build_example("orders")).env("RAFTLOG_ENDPOINTS", &cluster.nodes[0].address),
     );
     wait_until("the invoices", async || {
-        client.describe_topic("invoices").await.is_ok_and(|it| it.end_offset == 3)
+        client.describe_topic("invoices").await.is_ok_and(|topic| topic.end_offset == 3)
     })
     .await;
     assert_eq!(
@@ -178,7 +187,7 @@ async fn the_order_pipeline_bills_each_customers_orders_once_and_in_order() {
 #[tokio::test]
 async fn a_released_record_keeps_its_attempts() {
     let cluster = Cluster::of(1).start().await;
-    let queue = Queue::put(cluster.client(), |it| it.max_attempts = 1).await;
+    let queue = Queue::put(cluster.client(), |settings| settings.max_attempts = 1).await;
     queue.append("a").await;
     let first = queue.next(1).await;
     assert_eq!(queue.settle(&first, Action::Release).await, [true]);
@@ -204,5 +213,8 @@ async fn a_receive_that_is_repeated_gets_the_same_leases() {
     };
     let first = receive(7).await;
     assert_eq!(receive(7).await, first);
-    assert_eq!([first, receive(8).await].map(|it| cluster_tests::queue::words(&it)), ["a", "b"]);
+    assert_eq!(
+        [first, receive(8).await].map(|deliveries| cluster_tests::queue::words(&deliveries)),
+        ["a", "b"]
+    );
 }

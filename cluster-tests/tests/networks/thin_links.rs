@@ -16,7 +16,8 @@ fn largest_line() -> Vec<u8> {
 }
 
 async fn with_the_largest_record(size: usize) -> (Cluster, Vec<u8>) {
-    let (cluster, value) = (Cluster::of(size).start().await, largest_line());
+    let cluster = Cluster::of(size).start().await;
+    let value = largest_line();
     append(&connect(&cluster.nodes[0]), batch_of("t", vec![value.clone().into()])).await.unwrap();
     (cluster, value)
 }
@@ -61,7 +62,8 @@ async fn a_backup_is_not_timed_out() {
 #[tokio::test]
 async fn an_upload_is_not_timed_out() {
     let mut namespace = Namespace::enter().await;
-    let (cluster, value) = (Cluster::of(1).start().await, largest_line());
+    let cluster = Cluster::of(1).start().await;
+    let value = largest_line();
     namespace.thin_link(Packets::To(&cluster.nodes[0].address), THINNEST_KBIT);
     run_slowly(&cluster, &format!("append t {}", file_with(&cluster, &value))).await.ok();
     assert_crossed_once(&namespace, 1);

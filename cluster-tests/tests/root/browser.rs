@@ -21,7 +21,8 @@ async fn chromium_shows_the_whole_status_page_with_no_markup_from_a_name() {
     let mut load = cluster.command("bench --writers 1 --seconds 100");
     let _load = cluster_tests::Process::spawn(&mut load);
 
-    let (profile, url) = (cluster.root.path().join("profile"), &cluster.nodes[2].http_address);
+    let profile = cluster.root.path().join("profile");
+    let url = &cluster.nodes[2].http_address;
     let mut chromium = Command::new("chromium");
     chromium.args([
         "--headless",

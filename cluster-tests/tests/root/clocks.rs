@@ -30,7 +30,7 @@ async fn a_wall_clock_that_jumps_by_a_year_does_no_harm() {
     cluster.start_all().await;
     tokio::time::sleep(A_WHILE).await;
     let times: Vec<i64> =
-        cluster.nodes[0].records("t").await.iter().map(|it| it.timestamp_ms).collect();
+        cluster.nodes[0].records("t").await.iter().map(|record| record.timestamp_ms).collect();
     assert!(times[1] - times[0] >= 365 * 86_400_000 && times[2] == times[1], "{times:?}");
 }
 

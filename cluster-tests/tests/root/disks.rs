@@ -50,8 +50,8 @@ async fn a_full_disk_stops_only_appends_until_there_is_room() {
         // Otherwise a leader that is full would soon hand over.
         let builder = builder.set("leader.slow_disk=1h");
         let (volumes, cluster) = on_volumes(builder).await;
-        let (leader, term) =
-            (cluster.leader().await, cluster.client().status().await.unwrap().term);
+        let leader = cluster.leader().await;
+        let term = cluster.client().status().await.unwrap().term;
         let log = connect(&cluster.nodes[leader]);
         let large = AppendRequest { records: vec![record(vec![1; 1 << 20])], ..batch("t", "") };
         append(&log, large.clone()).await.unwrap();

@@ -39,7 +39,9 @@ async fn every_query_of_the_dashboard_or_the_alert_rules_has_data() {
         serde_json::from_slice(&fs::read(deployed("grafana.json")).unwrap()).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();
     let mut queries: Vec<String> = panels
-        .map(|it| it["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "1m"))
+        .map(|panel| {
+            panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "1m")
+        })
         .collect();
     // A rule's expression, with a condition that always holds.
     let rules = fs::read_to_string(deployed("prometheus/alerts.yml")).unwrap();

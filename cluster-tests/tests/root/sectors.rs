@@ -50,7 +50,7 @@ async fn a_node_starts_on_bad_sectors_in_every_kind_of_file_that_can_be_had_agai
 
     node.start();
     assert!(node.records("t").await == expected);
-    wait_until("the repairs", async || segments.iter().all(|it| !it.is_symlink())).await;
+    wait_until("the repairs", async || segments.iter().all(|segment| !segment.is_symlink())).await;
     node.stop().await;
     node.inspect().await.ok();
 }

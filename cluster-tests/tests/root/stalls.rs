@@ -61,7 +61,8 @@ async fn a_frozen_leader_file_system_gives_only_page_cache_timeouts() {
     for write_path in WRITE_PATHS {
         let (volumes, cluster) = on_volumes(with_short_timeouts(3, write_path)).await;
         let leader = cluster.leader().await;
-        let (node, term) = (&cluster.nodes[leader], cluster.client().status().await.unwrap().term);
+        let node = &cluster.nodes[leader];
+        let term = cluster.client().status().await.unwrap().term;
         let frozen = volumes[leader].freeze();
         let [_, last] = all_fail(&connect(node), Reason::PageCacheTimeout).await;
         assert_eq!(last.outcome(), Outcome::NotWritten);
@@ -87,8 +88,8 @@ async fn a_frozen_leader_file_system_gives_only_page_cache_timeouts() {
 async fn slow_leader_syncs_give_only_flush_timeouts_though_the_followers_have_committed() {
     for (size, write_path) in [(3, WRITE_PATHS[0]), (3, WRITE_PATHS[1]), (1, WRITE_PATHS[0])] {
         let mut cluster = with_short_timeouts(size, write_path).start().await;
-        let (leader, term) =
-            (cluster.leader().await, cluster.client().status().await.unwrap().term);
+        let leader = cluster.leader().await;
+        let term = cluster.client().status().await.unwrap().term;
         let fault = slow_down(&mut cluster, &[leader], LONG).await;
         let node = &cluster.nodes[leader];
         for failure in all_fail(&connect(node), Reason::FlushTimeout).await {
@@ -105,8 +106,8 @@ async fn slow_leader_syncs_give_only_flush_timeouts_though_the_followers_have_co
 async fn slow_follower_syncs_give_only_quorum_timeouts_that_name_them() {
     for write_path in WRITE_PATHS {
         let mut cluster = with_short_timeouts(3, write_path).start().await;
-        let (leader, term) =
-            (cluster.leader().await, cluster.client().status().await.unwrap().term);
+        let leader = cluster.leader().await;
+        let term = cluster.client().status().await.unwrap().term;
         let followers = cluster.others(leader);
         let faults = slow_down(&mut cluster, &followers, LONG).await;
         let names = [0, 1].map(|at| cluster.nodes[followers[at]].name.as_str());
@@ -115,7 +116,9 @@ async fn slow_follower_syncs_give_only_quorum_timeouts_that_name_them() {
             all_fail(&connect(&cluster.nodes[followers[0]]), Reason::QuorumTimeout).await;
         assert_eq!((first.outcome(), slowest(&first)), (Outcome::Unknown, "quorum_us"));
         assert_eq!(last.outcome(), Outcome::NotWritten);
-        assert!([first, last].iter().all(|it| it.get("lagging") == Some(&names.join(","))));
+        assert!(
+            [first, last].iter().all(|failure| failure.get("lagging") == Some(&names.join(",")))
+        );
         expect_verdict(&cluster, &format!("stuck: {} have been flushing", names.join(" and ")))
             .await;
         let flush = format!(r#"raftlog_follower_flush_seconds{{follower="{}"}}"#, names[0]);
@@ -128,14 +131,16 @@ async fn slow_follower_syncs_give_only_quorum_timeouts_that_name_them() {
 
 #[tokio::test]
 async fn a_delay_of_50_ms_lands_in_the_field_of_whoever_caused_it() {
-    for (write_path, on_leader) in WRITE_PATHS.into_iter().flat_map(|it| [(it, true), (it, false)])
+    for (write_path, on_leader) in
+        WRITE_PATHS.into_iter().flat_map(|path| [(path, true), (path, false)])
     {
         let mut cluster =
             Cluster::of(3).set(write_path).set("timeouts.slow_append=30ms").start().await;
         let leader = cluster.leader().await;
         let slow = if on_leader { vec![leader] } else { cluster.others(leader) };
         let _faults = slow_down(&mut cluster, &slow, Duration::from_millis(50)).await;
-        let (log, mut all) = (connect(&cluster.nodes[leader]), Vec::new());
+        let log = connect(&cluster.nodes[leader]);
+        let mut all = Vec::new();
         for _ in 0..21 {
             all.push(append(&log, batch("t", "x")).await.unwrap().timings.unwrap());
         }
@@ -143,9 +148,11 @@ async fn a_delay_of_50_ms_lands_in_the_field_of_whoever_caused_it() {
             let mut values: Vec<u64> = all.iter().map(field).collect();
             *values.select_nth_unstable(10).1
         };
-        let (flush, quorum) = (median(|it| it.flush_us), median(|it| it.quorum_us));
+        let flush = median(|timings| timings.flush_us);
+        let quorum = median(|timings| timings.quorum_us);
         let (guilty, other) = if on_leader { (flush, quorum) } else { (quorum, flush) };
-        let others = other + median(|it| it.queue_us + it.page_cache_us + it.apply_us);
+        let others =
+            other + median(|timings| timings.queue_us + timings.page_cache_us + timings.apply_us);
         assert!(guilty > 40_000 && others < guilty / 2, "{write_path}, {on_leader}: {all:?}");
 
         let names: Vec<&str> = slow.iter().map(|&node| cluster.nodes[node].name.as_str()).collect();
@@ -178,7 +185,7 @@ async fn writes_resume_elsewhere_within_slow_disk_plus_a_second() {
                 .await
                 .unwrap()
                 .await
-                .map(|it| (it.offset, began.elapsed()))
+                .map(|appended| (appended.offset, began.elapsed()))
         });
         let (offset, pause) = resumed.unwrap();
         println!("{write_path}, frozen {freeze}: writes paused for {pause:?}");
@@ -196,7 +203,8 @@ async fn writes_resume_elsewhere_within_slow_disk_plus_a_second() {
 #[tokio::test]
 async fn the_lead_stays_put_when_every_disk_is_slow() {
     let mut cluster = Cluster::of(3).set("leader.slow_disk=300ms").start().await;
-    let (leader, term) = (cluster.leader().await, cluster.client().status().await.unwrap().term);
+    let leader = cluster.leader().await;
+    let term = cluster.client().status().await.unwrap().term;
     let _faults = slow_down(&mut cluster, &[0, 1, 2], Duration::from_millis(800)).await;
     for offset in 0..5 {
         let answer = append(&connect(&cluster.nodes[leader]), batch("t", "x")).await;
@@ -250,8 +258,8 @@ async fn a_rocketmq_client_is_told_which_stage_stalls_before_its_own_deadline() 
         let builder = Cluster::of(3).with_rocketmq().set("leader.slow_disk=1h");
         let mut cluster = builder.set("timeouts.flush=1m").set("timeouts.quorum=1m").start().await;
         let leader = cluster.leader().await;
-        let (followers, port) =
-            (cluster.others(leader), RocketMq::connect(&cluster.nodes[cluster.others(leader)[0]]));
+        let followers = cluster.others(leader);
+        let port = RocketMq::connect(&cluster.nodes[cluster.others(leader)[0]]);
         port.send(vec![message("t", "first", "x", |_| ())]).await.unwrap();
         let _faults =
             slow_down(&mut cluster, &if is_leader_slow { vec![leader] } else { followers }, LONG)

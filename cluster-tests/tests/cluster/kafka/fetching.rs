@@ -50,7 +50,9 @@ async fn a_fetch_waits_for_enough_in_any_partition() {
     let fetched =
         timeout(Duration::from_secs(20), node.receive::<FetchRequest>(11)).await.unwrap().unwrap();
     assert_eq!(
-        Vec::from_iter(fetched.responses[0].partitions.iter().map(|it| records(it).len())),
+        Vec::from_iter(
+            fetched.responses[0].partitions.iter().map(|partition| records(partition).len())
+        ),
         [0, 2]
     );
 }
@@ -100,7 +102,7 @@ async fn partitions_take_turns_when_only_one_record_fits() {
     let mut served = Vec::new();
     for _ in 0..2 {
         let fetched = node.fetch(&fetch_request("t", &[0, 0]).with_max_bytes(1)).await;
-        served.push(Vec::from_iter(fetched.iter().map(|it| records(it).len())));
+        served.push(Vec::from_iter(fetched.iter().map(|partition| records(partition).len())));
     }
     served.sort();
     assert_eq!(served, [[0, 1], [1, 0]]);

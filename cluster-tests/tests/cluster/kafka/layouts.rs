@@ -99,7 +99,9 @@ async fn with_a_stable_group() -> (Cluster, Connection, StrBytes) {
 #[tokio::test]
 async fn every_answer_has_the_layout_of_its_version() {
     let (_cluster, mut node) = start(1).await;
-    let (node, topic, group) = (&mut node, || TopicName(text("t")), || GroupId(text("g")));
+    let node = &mut node;
+    let topic = || TopicName(text("t"));
+    let group = || GroupId(text("g"));
     in_every_version(node, ApiVersionsRequest::default()).await;
     in_every_version(
         node,

@@ -18,7 +18,7 @@ fn filtered(kind: pb::filter::Type, expression: &str) -> pb::Poll {
 async fn a_new_filter_applies_from_the_groups_position() {
     let (_cluster, ports) = start(1).await;
     for (id, tag) in [("1", "blue"), ("2", "red"), ("3", "red"), ("4", "blue")] {
-        send(&ports[0], message("t", id, id, |it| it.tag = Some(tag.into()))).await;
+        send(&ports[0], message("t", id, id, |system| system.tag = Some(tag.into()))).await;
     }
     let receive = async |tags| ports[0].receive(filtered(pb::filter::Type::Tag, tags)).await;
     assert_eq!(bodies(&receive(" red ").await.1), "2");

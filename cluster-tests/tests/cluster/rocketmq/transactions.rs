@@ -80,10 +80,11 @@ async fn an_open_transaction_outlives_a_cleaning_and_a_restore() {
 #[tokio::test]
 async fn a_transaction_that_nobody_ends_is_kept_in_a_topic_where_an_erasure_reaches_it() {
     let cluster = Cluster::of(1).with_rocketmq().set("transactions.max_age=1ms").start().await;
-    let (port, client) = (RocketMq::connect(&cluster.nodes[0]), cluster.client());
-    let held = message("t", "m", "orphan", |it| {
-        in_transaction(it);
-        it.keys = vec!["ann".into()];
+    let port = RocketMq::connect(&cluster.nodes[0]);
+    let client = cluster.client();
+    let held = message("t", "m", "orphan", |system| {
+        in_transaction(system);
+        system.keys = vec!["ann".into()];
     });
     let id = send(&port, held).await.transaction_id;
     wait_until("the copy", async || client.describe_topic("t%UNRESOLVED").await.is_ok()).await;

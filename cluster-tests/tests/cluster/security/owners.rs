@@ -37,7 +37,9 @@ async fn may(client: &Client) -> [bool; 7] {
         client.transact(Transaction::new().commit_offset("s", "t", 0)).await.map(drop),
     ];
     outcomes.map(|outcome| {
-        outcome.inspect_err(|it| assert_eq!(it.reason(), Some(Reason::PermissionDenied))).is_ok()
+        outcome
+            .inspect_err(|error| assert_eq!(error.reason(), Some(Reason::PermissionDenied)))
+            .is_ok()
     })
 }
 

@@ -13,7 +13,7 @@ use super::{HOUR_MS, start};
 /// The subscriptions `s` and `other` share a dead-letter topic. The first has given up on the
 /// record `failing`, and the second has rejected both records. Also returns the first deliveries of `s`.
 async fn with_shared_dead_letters() -> (Cluster, Queue, Vec<Delivery>) {
-    let (cluster, queue) = start(1, |it| it.max_attempts = 2).await;
+    let (cluster, queue) = start(1, |settings| settings.max_attempts = 2).await;
     let other = subscription(|settings| {
         settings.name = "other".into();
         settings.dead_letter_topic = "t.s.dead".into();
@@ -54,7 +54,11 @@ async fn a_subscriptions_metric_counts_only_its_own_dead_letters() {
 
 #[tokio::test]
 async fn only_the_record_that_kills_its_workers_becomes_a_dead_letter() {
-    let (cluster, queue) = start(1, |it| (it.lease_ms, it.max_attempts) = (100, 1)).await;
+    let (cluster, queue) = start(1, |settings| {
+        settings.lease_ms = 100;
+        settings.max_attempts = 1;
+    })
+    .await;
     queue.append("a poison b").await;
     assert_eq!(queue.take(10).await.len(), 3);
     let with_long_leases = subscription(|settings| {

@@ -1,4 +1,7 @@
-//! Gathers records in chunks, and hands a chunk over before it waits for more input.
+//! Gathers records in chunks, each of which becomes one batch.
+//!
+//! A file fills its chunks. A pipe may be silent for hours, so whatever has been gathered is delivered
+//! before each read that could wait.
 
 use std::cell::RefCell;
 use std::io::{self, Read};
@@ -14,7 +17,7 @@ const FULL_BATCH_BYTES: usize = limits::BATCH_BYTES - 1024;
 const FRAMING_BYTES: usize = 5;
 
 pub struct Chunks<'a> {
-    /// Returns whether more are wanted.
+    /// Returns whether more chunks are wanted.
     deliver: &'a mut dyn FnMut(Vec<Record>) -> bool,
     /// Chunks are as large as a batch may be, even if that means waiting for the input.
     fills_batches: bool,
@@ -44,7 +47,7 @@ impl<'a> Chunks<'a> {
         self.are_wanted = self.are_wanted && (chunk.is_empty() || (self.deliver)(chunk));
     }
 
-    /// Before a wait or an error. A batch that is to be all or nothing stays out.
+    /// Flushes before a wait or an error, unless the batch is to be all or nothing.
     pub fn flush_early(&mut self) {
         if !self.fills_batches {
             self.flush();
@@ -52,7 +55,7 @@ impl<'a> Chunks<'a> {
     }
 }
 
-/// An input that has the chunk handed over before each read. It ends once no more are wanted.
+/// An input that flushes the chunk before each read, and ends once no more chunks are wanted.
 pub struct Flushing<'a, 'b, R> {
     pub input: R,
     pub chunks: &'a RefCell<Chunks<'b>>,

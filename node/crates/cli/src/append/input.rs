@@ -19,11 +19,12 @@ pub struct Input {
     pub reader: Box<dyn Read + Send>,
     /// `None` for standard input.
     pub path: Option<PathBuf>,
-    /// Messages name it, since it is one of several.
+    /// Messages name the input, since it is one of several.
     pub is_named: bool,
-    /// Whether a value that it ends in may yet go on. A followed file learns that only at its end.
+    /// Whether an unfinished last value may yet go on. It is shared, since for a followed file that is
+    /// known only once the file has ended.
     pub is_growing: Arc<AtomicBool>,
-    /// It is a pipe in a named load, and its writer may die in the middle of a line.
+    /// The input is a pipe in a named load, and its writer may die in the middle of a line.
     pub may_be_cut: bool,
     pub on_bad_value: OnBadValue,
 }
@@ -32,7 +33,8 @@ pub struct Input {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnBadValue {
     Stop,
-    /// It is left out with a warning. Nothing is said of what comes before so many records.
+    /// The value is left out with a warning. There is no warning until `quiet_records` records have
+    /// passed, since those were sent before, and their warnings given then.
     Skip {
         quiet_records: u64,
     },
@@ -45,8 +47,8 @@ pub struct LeftOut {
     pub bad_values: u64,
 }
 
-/// Hands over the records for as long as `deliver` returns true. With a bad value that stops it, those
-/// before that value are handed over. `notify` gets warnings, and what was left out. Blocks.
+/// Passes chunks to `deliver` for as long as it returns true. If a bad value stops the reading, the
+/// records before that value are still delivered. `notify` gets warnings and notices. Blocks.
 pub fn read_all(
     inputs: impl IntoIterator<Item = Result<Input>>,
     spec: &RecordSpec,

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use raftlog_client::{Appended, Client, Error, ProducerOptions, Record};
+use raftlog_client::{Client, Error, ProducerOptions, Record};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::append::input::{Input, LeftOut, read_all};
-use crate::append::loader::{Loader, Progress};
+use crate::append::loader::{AckRange, Loader, Progress};
 use crate::append::partitions::Splitter;
 use crate::append::records::RecordSpec;
 use crate::output::say;
@@ -22,12 +22,13 @@ pub struct Target {
     pub spec: Arc<RecordSpec>,
     pub producer_options: ProducerOptions,
     pub progress: Progress,
-    /// Of the inputs that have been read to their ends.
+    /// Counts only the inputs that have been read to their ends.
     pub left_out: Arc<Mutex<LeftOut>>,
 }
 
 /// Inputs that are being read, on a thread of their own since a pipe may be silent for hours.
 pub struct Reading {
+    /// The first chunk, if [`Reading::first`] has taken it from the channel.
     first: Option<Vec<Record>>,
     chunks: mpsc::Receiver<Vec<Record>>,
     outcome: oneshot::Receiver<Result<()>>,
@@ -44,6 +45,7 @@ impl Reading {
 }
 
 impl Target {
+    /// Begins to read the inputs, one after another.
     pub fn read(
         &self,
         inputs: impl IntoIterator<Item = Result<Input>> + Send + 'static,
@@ -68,18 +70,18 @@ impl Target {
         Ok(Reading { first: None, chunks, outcome })
     }
 
-    /// Returns the first and last acknowledgement of each partition that has got records.
-    pub async fn load(&self, reading: Reading, name: Option<String>) -> Result<Vec<[Appended; 2]>> {
+    /// Returns a range for each partition that has got records.
+    pub async fn load(&self, reading: Reading, name: Option<String>) -> Result<Vec<AckRange>> {
         self.load_into(&self.partitions, reading, name).await
     }
 
-    /// The same for a load that began when the topic had only these partitions.
+    /// As [`Self::load`], for a load that began when the topic had only these partitions.
     pub async fn load_into(
         &self,
         partitions: &[String],
         reading: Reading,
         name: Option<String>,
-    ) -> Result<Vec<[Appended; 2]>> {
+    ) -> Result<Vec<AckRange>> {
         let Reading { mut first, mut chunks, mut outcome } = reading;
         let (senders, shares): (Vec<_>, Vec<_>) =
             partitions.iter().map(|_| mpsc::channel(2)).unzip();
@@ -103,11 +105,11 @@ impl Target {
         });
         let loaded = tokio::try_join!(share_out, try_join_all(loaders));
 
-        // What came before a bad line has gone in.
+        // What came before a bad line has gone in. The cluster's error counts first, and then the input's.
         match (loaded, outcome.try_recv().unwrap_or(Ok(()))) {
             (Err(error), _) if error.is::<Error>() => Err(error),
             (_, Err(error)) | (Err(error), _) => Err(error),
-            (Ok(((), ends)), Ok(())) => Ok(ends.into_iter().flatten().collect()),
+            (Ok(((), ranges)), Ok(())) => Ok(ranges.into_iter().flatten().collect()),
         }
     }
 }

@@ -1,8 +1,11 @@
-//! Sends chunks of records, and under a producer's name skips those that are there already.
+//! Sends one partition's chunks, and under a producer's name skips the records that are there already.
 //!
-//! The cluster keeps a count and a checksum of each producer's values. The loader passes over that
-//! many records, and goes on only if they have that checksum. An earlier run's last batches may
-//! arrive even after that look. It then looks again, which is why it keeps what is unacknowledged.
+//! The cluster keeps a count and a checksum of each producer's values. The loader passes over that many
+//! records, and goes on only if they have that checksum.
+//!
+//! An earlier run's last batches may still arrive after the loader has asked. The cluster then refuses the
+//! loader's sequence, so the loader asks again and skips some more. That is why it holds on to every record
+//! that has not been acknowledged.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -14,24 +17,31 @@ use raftlog_runtime::format::counted;
 use raftlog_state::extend_checksum;
 use tokio::sync::mpsc;
 
-/// Of all the loaders of one command.
+/// The acknowledgements of the first and the last record that a loader has sent.
+pub struct AckRange {
+    pub first: Appended,
+    pub last: Appended,
+}
+
+/// What all the loaders of one command have done so far.
 #[derive(Default)]
 pub struct Progress {
     producers: RefCell<Vec<Rc<Producer>>>,
-    /// By the producers that have ended.
+    /// How many records the producers that have ended had appended.
     by_ended_producers: Cell<u64>,
     pub skipped: Cell<u64>,
 }
 
 impl Progress {
     pub fn appended(&self) -> u64 {
-        self.by_ended_producers.get()
-            + self.producers.borrow().iter().map(|it| it.acknowledged()).sum::<u64>()
+        let by_running: u64 =
+            self.producers.borrow().iter().map(|producer| producer.acknowledged()).sum();
+        self.by_ended_producers.get() + by_running
     }
 
     fn retire(&self, producer: &Rc<Producer>) {
         self.by_ended_producers.set(self.by_ended_producers.get() + producer.acknowledged());
-        self.producers.borrow_mut().retain(|it| !Rc::ptr_eq(it, producer));
+        self.producers.borrow_mut().retain(|other| !Rc::ptr_eq(other, producer));
     }
 }
 
@@ -46,9 +56,9 @@ pub struct Loader<'a> {
     options: ProducerOptions,
     progress: &'a Progress,
     input: mpsc::Receiver<Vec<Record>>,
-    /// What comes before the rest of the input, and is not known to be in the topic.
+    /// Records that have been taken from `input`, and are not known to be in the partition.
     held: VecDeque<Vec<Record>>,
-    /// How many records come before those, and the checksum of their values.
+    /// How many records come before the held ones, and the checksum of their values.
     settled: u64,
     checksum: u32,
 }
@@ -73,8 +83,8 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// Returns the acknowledgements of the first record and of the last, if it sent any.
-    pub async fn run(mut self) -> Result<Option<[Appended; 2]>> {
+    /// Returns `None` if there was no record to send.
+    pub async fn run(mut self) -> Result<Option<AckRange>> {
         loop {
             if let Some(name) = self.options.name.clone() {
                 self.skip_stored(&name).await?;
@@ -112,9 +122,13 @@ impl<'a> Loader<'a> {
     async fn send(
         &mut self,
         producer: &Producer,
-    ) -> Result<Option<[Appended; 2]>, raftlog_client::Error> {
-        let (start, mut to_resend) = (self.settled, self.held.clone());
-        let (mut first, mut last): (Option<Receipt>, _) = (None, None);
+    ) -> Result<Option<AckRange>, raftlog_client::Error> {
+        let start = self.settled;
+        let mut to_resend = self.held.clone();
+        let mut first_receipt: Option<Receipt> = None;
+        // It stays `None` while the first batch is also the last.
+        let mut last_receipt: Option<Receipt> = None;
+        let mut last_batch_records = 0;
         loop {
             let chunk = match to_resend.pop_front() {
                 Some(chunk) => chunk,
@@ -127,31 +141,34 @@ impl<'a> Loader<'a> {
                     chunk
                 }
             };
-            let count = chunk.len() as u64;
+            last_batch_records = chunk.len() as u64;
             let receipt = producer.send_batch(chunk).await?;
-            // If the first batch is refused, no later one may slip in behind another load's.
-            if first.is_none() && self.options.name.is_some() {
+            if first_receipt.is_some() {
+                last_receipt = Some(receipt);
+                continue;
+            }
+            // If the first batch is refused, no later batch may slip in behind another load's.
+            if self.options.name.is_some() {
                 producer.flush().await?;
             }
-            last =
-                Some((if first.is_some() { Some(receipt) } else { first.replace(receipt) }, count));
+            first_receipt = Some(receipt);
         }
-        let (Some(first), Some((last, count))) = (first, last) else { return Ok(None) };
-        let first = first.await?;
-        let mut last = match last {
+        let Some(first_receipt) = first_receipt else { return Ok(None) };
+        let first = first_receipt.await?;
+        let mut last = match last_receipt {
             Some(receipt) => receipt.await?,
             None => first.clone(),
         };
-        last.offset = last.offset.map(|offset| offset + count - 1);
-        Ok(Some([first, last]))
+        last.offset = last.offset.map(|offset| offset + last_batch_records - 1);
+        Ok(Some(AckRange { first, last }))
     }
 
-    /// With no record to carry it, the condition is still checked.
+    /// Checks `--expect-offset` for an empty input, which has no batch to carry the condition.
     async fn check_expected_offset(&self) -> Result<()> {
         let Some(expected) = self.options.expected_offset else { return Ok(()) };
         let end = match self.client.describe_topic(self.partition).await {
             Err(error) if error.reason() == Some(Reason::TopicNotFound) => 0,
-            partition => partition?.end_offset,
+            bounds => bounds?.end_offset,
         };
         ensure!(
             end == expected,
@@ -167,16 +184,18 @@ impl<'a> Loader<'a> {
             && let Some(chunk) = self.held.front_mut()
         {
             let count = chunk.len().min((sequence - self.settled) as usize);
-            self.checksum =
-                chunk.drain(..count).fold(self.checksum, |sum, it| extend_checksum(sum, &it.value));
+            self.checksum = chunk
+                .drain(..count)
+                .fold(self.checksum, |sum, record| extend_checksum(sum, &record.value));
             self.settled += count as u64;
             self.held.pop_front_if(|chunk| chunk.is_empty());
         }
     }
 
+    /// Passes over the records that the cluster has of this producer, and checks that they are the same.
     async fn skip_stored(&mut self, name: &str) -> Result<()> {
-        let (known, before) =
-            (self.client.describe_producer(self.partition, name).await?, self.settled);
+        let known = self.client.describe_producer(self.partition, name).await?;
+        let before = self.settled;
         ensure!(
             known.next_sequence >= before,
             "the cluster has forgotten producer {name:?}, so it cannot resume"

@@ -1,7 +1,18 @@
 //! `raftlog append`: sends files or standard input to a topic.
 //!
-//! `formats` cuts an input into values, `records` makes records of those, and `input` gathers them in
-//! `chunks`. A `load` shares the chunks out among `partitions`, each of which has a `loader`.
+//! A *load* is some input on its way to the topic under one producer. It passes through these steps:
+//!
+//! ```text
+//! bytes -formats-> values -records-> records -chunks-> chunks -partitions-> a loader for each partition
+//! ```
+//!
+//! The same input and flags always give each partition the same records in the same order, and that is
+//! what lets a load with `--producer` resume.
+//! The cluster keeps a count and a checksum of each producer's values. If a first run has stored 700 of
+//! 1,000 lines, the second run reads all 1,000 again, checks the first 700 against that checksum, and sends
+//! the other 300. Nothing is kept on this machine.
+//!
+//! With `--follow`, each file that a log is rotated through is a load of its own: see [`follow`](mod@follow).
 
 mod chunks;
 mod follow;
@@ -27,12 +38,10 @@ use futures_util::future::try_join_all;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use input::{Input, LeftOut, OnBadValue, cannot_open};
 use load::Target;
-use loader::Progress;
+use loader::{AckRange, Progress};
 pub use options::Options;
 use options::Wait;
-use raftlog_client::{
-    Ack, Appended, Client, Consistency, Error, ProducerOptions, Reason, TopicLayout,
-};
+use raftlog_client::{Ack, Client, Consistency, Error, ProducerOptions, Reason, TopicLayout};
 use raftlog_runtime::config::UsageError;
 use raftlog_runtime::format::counted;
 use tokio_util::sync::CancellationToken;
@@ -45,6 +54,7 @@ use crate::signals::{second_stop_signal, stop_signal};
 /// An append that is over sooner shows no progress.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// How long to wait for a quorum to count the partitions, before one node's count is taken.
 const QUORUM_TIMEOUT: Duration = Duration::from_millis(300);
 const STANDARD_INPUT: &str = "-";
 
@@ -57,12 +67,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     if options.files.is_empty() {
         options.files.push(STANDARD_INPUT.into());
     }
-    if let Some(topic) = options.topic.strip_suffix("#0")
-        && client.layout(&options.topic).await?.topic_id.is_none()
-        && client.layout(topic).await?.topic_id.is_some()
-    {
-        (options.topic, options.partition) = (topic.to_owned(), Some(0));
-    }
+    resolve_partition_zero(&client, &mut options).await?;
     let Options { topic, delay, ack, .. } = &options;
     let client =
         client.with_ack(if *ack == Wait::PageCache { Ack::PageCache } else { Ack::Committed });
@@ -97,7 +102,7 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     let stopping = CancellationToken::new();
     let given_up = async {
         interrupted.await;
-        // That is how following ends, so what has been read is sent first.
+        // A signal is the normal end of --follow, so what has been read is sent first.
         if options.follow {
             stopping.cancel();
             second_stop_signal().await?;
@@ -118,30 +123,63 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
     if skipped > 0 && !options.follow {
         say!("skipped {} that an earlier run had appended", counted(skipped, "record"));
     }
-    let ends = outcome.map_err(|error| {
+    let ranges = outcome.map_err(|error| {
         let is_unsure = error.is::<Interrupted>()
-            || error.downcast_ref().is_some_and(|it| !matches!(it, Error::Refused(_)));
+            || error.downcast_ref().is_some_and(|cause| !matches!(cause, Error::Refused(_)));
         let caveat = if is_unsure { ", and the next ones may have gone in too" } else { "" };
         error.context(format!("stopped after appending {records}{caveat}"))
     })?;
-    let offsets =
-        ends.first().zip(ends.last()).map(|([first, _], [_, last])| [first.offset, last.offset]);
-    let place = match (offsets, delay) {
-        (Some(_), Some(delay)) => {
-            format!(", to be delivered after {},", humantime::format_duration(*delay))
-        }
-        _ if target.partitions.len() > 1 && !options.has_a_load_for_each_file() => {
-            format!(" in {}", counted(ends.len() as u64, "partition"))
-        }
-        _ if target.partitions.len() > 1 => String::new(),
-        (Some([Some(first), Some(last)]), _) if first == last => format!(" at offset {first}"),
-        (Some([Some(first), Some(last)]), _) => format!(" at offsets {first} to {last}"),
-        _ => String::new(),
-    };
-    let is_unflushed = ends.iter().any(|[_, last]| !last.flushed);
+    let place = describe_place(&ranges, &target, &options);
+    let is_unflushed = ranges.iter().any(|range| !range.last.flushed);
     let caveat = if is_unflushed { ", without waiting for a flush" } else { "" };
-    let topic = &target.partitions[0];
-    say!("appended {records} to {topic}{place} in {:.2} s{caveat}", began.elapsed().as_secs_f64());
+    let name = &target.partitions[0];
+    say!("appended {records} to {name}{place} in {:.2} s{caveat}", began.elapsed().as_secs_f64());
+    report_left_out(&target);
+    if options.tombstone && !is_compacted(&target.client, name).await? {
+        say!(
+            "warning: {name} is not compacted, so no key is deleted. `raftlog topic erase` does that"
+        );
+    }
+    Ok(())
+}
+
+/// Takes `orders#0` for partition 0 of `orders`, unless a topic has that very name. Only the other
+/// partitions have such names in the cluster.
+async fn resolve_partition_zero(client: &Client, options: &mut Options) -> Result<()> {
+    if let Some(topic) = options.topic.strip_suffix("#0")
+        && client.layout(&options.topic).await?.topic_id.is_none()
+        && client.layout(topic).await?.topic_id.is_some()
+    {
+        options.topic = topic.to_owned();
+        options.partition = Some(0);
+    }
+    Ok(())
+}
+
+/// The words that follow "appended 3 records to orders", such as " at offsets 0 to 2".
+fn describe_place(ranges: &[AckRange], target: &Target, options: &Options) -> String {
+    if let Some(delay) = options.delay
+        && !ranges.is_empty()
+    {
+        return format!(", to be delivered after {},", humantime::format_duration(delay));
+    }
+    if target.partitions.len() > 1 {
+        // With several loads, the ranges do not count the partitions.
+        if options.has_a_load_for_each_file() {
+            return String::new();
+        }
+        return format!(" in {}", counted(ranges.len() as u64, "partition"));
+    }
+    let first = ranges.first().and_then(|range| range.first.offset);
+    let last = ranges.last().and_then(|range| range.last.offset);
+    match first.zip(last) {
+        Some((first, last)) if first == last => format!(" at offset {first}"),
+        Some((first, last)) => format!(" at offsets {first} to {last}"),
+        None => String::new(),
+    }
+}
+
+fn report_left_out(target: &Target) {
     let LeftOut { blanks, bad_values } = *target.left_out.lock();
     let is_csv = target.spec.syntax.format == Format::Csv;
     if blanks > 0 {
@@ -151,12 +189,6 @@ pub async fn run(client: Client, mut options: Options) -> Result<()> {
         let bad = counted(bad_values, if is_csv { "bad row" } else { "bad line" });
         say!("warning: left out {bad}, each of which is named above");
     }
-    if options.tombstone && !is_compacted(&target.client, topic).await? {
-        say!(
-            "warning: {topic} is not compacted, so no key is deleted. `raftlog topic erase` does that"
-        );
-    }
-    Ok(())
 }
 
 async fn is_compacted(client: &Client, topic: &str) -> Result<bool> {
@@ -166,28 +198,32 @@ async fn is_compacted(client: &Client, topic: &str) -> Result<bool> {
     }
 }
 
-/// Records that may go to any partition do not wait for a quorum to say how many there are. An
+/// Records that may go to any partition do not wait long for a quorum to count the partitions. An
 /// append's own error then names the stage that is stuck, and `--ack page-cache` needs no quorum.
 async fn layout(client: &Client, options: &Options) -> Result<TopicLayout, Error> {
-    let as_one_node_has_it = async {
+    let from_one_node = async {
         tokio::time::sleep(QUORUM_TIMEOUT).await;
         client.clone().with_consistency(Consistency::Local).layout(&options.topic).await
     };
     tokio::select! {
         layout = client.layout(&options.topic) => layout,
-        layout = as_one_node_has_it, if options.may_go_anywhere() => layout,
+        layout = from_one_node, if options.may_go_anywhere() => layout,
     }
 }
 
-/// Returns the first and last acknowledgement of each load in each partition.
-async fn load(target: &Target, options: &Options, bar: &ProgressBar) -> Result<Vec<[Appended; 2]>> {
-    let Options { files, producer, growing, .. } = options;
-    let (is_named, is_growing, is_resumable) = (files.len() > 1, *growing, producer.is_some());
-    let mut ends = Vec::new();
-    for files in files.chunks(if options.has_a_load_for_each_file() { 1 } else { files.len() }) {
+/// Returns a range for each load and each partition that has got records from that load.
+async fn load(target: &Target, options: &Options, bar: &ProgressBar) -> Result<Vec<AckRange>> {
+    let Options { files, producer, .. } = options;
+    let is_named = files.len() > 1;
+    let is_growing = options.growing;
+    let is_resumable = producer.is_some();
+    let files_per_load = if options.has_a_load_for_each_file() { 1 } else { files.len() };
+    let mut ranges = Vec::new();
+    for files in files.chunks(files_per_load) {
         let name = match producer {
             Some(name) => {
-                Some(follow::producer_to_resume(target, name_for(name, &files[0], options)?).await?)
+                let name = name_for(name, &files[0], options)?;
+                Some(follow::producer_to_resume(target, name).await?)
             }
             None => None,
         };
@@ -196,30 +232,33 @@ async fn load(target: &Target, options: &Options, bar: &ProgressBar) -> Result<V
             Ok(Input {
                 reader: Box::new(bar.wrap_read(open(&path)?)),
                 may_be_cut: is_resumable && !path.is_file(),
-                path: Some(path).filter(|it| it != STANDARD_INPUT),
+                path: Some(path).filter(|path| path != STANDARD_INPUT),
                 is_named,
                 is_growing: Arc::new(is_growing.into()),
                 on_bad_value: OnBadValue::Stop,
             })
         });
-        ends.extend(target.load(target.read(inputs)?, name).await?);
+        ranges.extend(target.load(target.read(inputs)?, name).await?);
     }
-    Ok(ends)
+    Ok(ranges)
 }
 
+/// A single log is shipped under the producer's name itself, and each of several logs under a name of
+/// its own. Going from one form to the other would send a log again, so that is refused.
 async fn follow(target: &Target, options: &Options, stopping: &CancellationToken) -> Result<()> {
     let name =
         options.producer.clone().unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     let mut followers = Vec::new();
     for log in &options.files {
-        let mut names = [name.clone(), name_among_others(&name, log)?];
+        let mut own_name = name.clone();
+        let mut other_form = name_among_others(&name, log)?;
         if options.files.len() > 1 {
-            names.reverse();
+            std::mem::swap(&mut own_name, &mut other_form);
         }
         let others = options.files.iter().filter(|other| *other != log).cloned().collect();
         let followed = Log { path: log.clone(), others };
-        let [follower, earlier] =
-            names.map(|name| Follower::new(target, followed.clone(), name, stopping.clone()));
+        let follower = Follower::new(target, followed.clone(), own_name, stopping.clone());
+        let earlier = Follower::new(target, followed, other_form, stopping.clone());
         if !follower.has_begun().await? && earlier.can_resume().await? {
             bail!(
                 "--producer {name} has shipped {} {}, and would now send it all again. Keep that \
@@ -256,7 +295,8 @@ fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
     Ok(Box::new(std::io::stdin()))
 }
 
-/// `None` if one of them is a pipe. A slip in the last name is found before the first file is loaded.
+/// `None` if one of the inputs is a pipe. Each file is opened, so that a typo in the last name is found
+/// before the first file is loaded.
 fn total_bytes(files: &[PathBuf]) -> Result<Option<u64>> {
     let mut total = Some(0);
     for path in files {
@@ -283,10 +323,13 @@ fn progress_bar(length: Option<u64>) -> Result<ProgressBar> {
     Ok(bar.with_style(ProgressStyle::with_template(template)?))
 }
 
+/// Never returns.
 async fn show_progress(bar: &ProgressBar, progress: &Progress, options: &Options) {
     tokio::time::sleep(PROGRESS_DELAY).await;
+    let is_typed =
+        std::io::stdin().is_terminal() && options.files.iter().any(|path| path == STANDARD_INPUT);
     // A bar would get in the way of someone who is typing.
-    if !(std::io::stdin().is_terminal() && options.files.iter().any(|it| it == STANDARD_INPUT)) {
+    if !is_typed {
         // This target draws only on a terminal.
         bar.set_draw_target(ProgressDrawTarget::stderr());
     }

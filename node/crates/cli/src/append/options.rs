@@ -123,18 +123,20 @@ impl Options {
 
     /// Whether it makes no difference which partitions the records go to.
     pub(super) fn may_go_anywhere(&self) -> bool {
-        [&self.key, &self.key_field, &self.producer].iter().all(|it| it.is_none())
+        [&self.key, &self.key_field, &self.producer].iter().all(|flag| flag.is_none())
             && self.format() != Format::Records
             && self.partition.is_none()
             && self.expect_offset.is_none()
             && !self.follow
     }
 
-    /// Files that grow cannot share a load, since the later ones' records would move in it.
+    /// Files that grow cannot share a load, since each new line of one file would shift the records of
+    /// the files after it.
     pub(super) fn has_a_load_for_each_file(&self) -> bool {
         self.follow || (self.growing && self.files.len() > 1)
     }
 
+    /// The first rule about the flags that these break.
     fn mistake(&self) -> Option<&'static str> {
         let format = self.format();
         let is_growing = self.growing || self.follow;
@@ -142,7 +144,8 @@ impl Options {
         let has_key = self.key.is_some() || self.key_field.is_some() || format == Format::Records;
         let is_stream =
             |file: &PathBuf| file.as_os_str() == "-" || (file.exists() && !file.is_file());
-        let has_predecessor = |log: &PathBuf| self.files.iter().any(|it| is_rotated_from(log, it));
+        let has_rotated_file_listed =
+            |log: &PathBuf| self.files.iter().any(|file| is_rotated_from(log, file));
         let mistakes = [
             (
                 self.has_field() && !matches!(format, Format::Jsonl | Format::Json | Format::Csv),
@@ -171,7 +174,7 @@ impl Options {
                 "--follow needs a file. A pipe is read as it comes without it",
             ),
             (
-                self.follow && self.files.iter().any(has_predecessor),
+                self.follow && self.files.iter().any(has_rotated_file_listed),
                 "--follow finds a log's rotated files by itself: name only the newest",
             ),
             (

@@ -9,6 +9,7 @@ const KEYLESS_RUN: u64 = 100;
 
 pub struct Splitter {
     partitions: u32,
+    /// How many records without a key there have been.
     keyless: u64,
 }
 
@@ -17,7 +18,7 @@ impl Splitter {
         Self { partitions: partitions as u32, keyless: 0 }
     }
 
-    /// Each partition's share.
+    /// Returns each partition's share of the chunk.
     pub fn split(&mut self, chunk: Vec<Record>) -> Vec<Vec<Record>> {
         if self.partitions == 1 {
             return vec![chunk];

@@ -11,12 +11,15 @@ use raftlog_proto::limits;
 use raftlog_runtime::format::nearest;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::error::Category;
 use serde_json::value::RawValue;
 
 use crate::append::formats::{Format, NOT_UTF8, Syntax};
 
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const JSON_HINT: &str = "For a JSON array, or values that take several lines, give --format json";
 
+/// How an input becomes records, as the flags say.
 #[derive(Default)]
 pub struct RecordSpec {
     pub syntax: Syntax,
@@ -35,11 +38,9 @@ pub struct RecordSpec {
 impl RecordSpec {
     pub fn record(&self, mut value: Vec<u8>) -> Result<Record> {
         let format = self.syntax.format;
-        // Files that were joined have a mark each, and no JSON begins with one.
-        if matches!(format, Format::Jsonl | Format::Records)
-            && value.starts_with("\u{feff}".as_bytes())
-        {
-            value.drain(..3);
+        // Files that were joined have a byte-order mark each, and no JSON begins with such a mark.
+        if matches!(format, Format::Jsonl | Format::Records) && value.starts_with(BYTE_ORDER_MARK) {
+            value.drain(..BYTE_ORDER_MARK.len());
         }
         let mut record = match format {
             Format::Records if value.trim_ascii_start().starts_with(b"[") => {
@@ -48,12 +49,12 @@ impl RecordSpec {
             Format::Records => parse_json::<JsonRecord>(&value)?.into_record()?,
             Format::Jsonl | Format::Json | Format::Csv => {
                 let root = parse_json::<&RawValue>(&value)?;
-                let at = |path: &Option<String>| {
+                let field_at = |path: &Option<String>| {
                     path.as_ref().map_or(Ok(String::new()), |path| self.field(root, path))
                 };
                 Record {
-                    key: at(&self.key_field)?.into(),
-                    tag: at(&self.tag_field)?,
+                    key: field_at(&self.key_field)?.into(),
+                    tag: field_at(&self.tag_field)?,
                     value: value.into(),
                     headers: Vec::new(),
                 }
@@ -63,8 +64,10 @@ impl RecordSpec {
         record.key = self.key.clone().unwrap_or(record.key);
         record.tag = self.tag.clone().unwrap_or(record.tag);
         record.headers.extend_from_slice(&self.headers);
-        let headers =
-            record.headers.iter().map(|it| limits::header_bytes(it.name.len(), it.value.len()));
+        let headers = record
+            .headers
+            .iter()
+            .map(|header| limits::header_bytes(header.name.len(), header.value.len()));
         limits::check_record(
             record.value.len(),
             record.key.len(),
@@ -77,19 +80,16 @@ impl RecordSpec {
     /// Why an input that begins with this value may not be what the user takes it for.
     pub fn format_warning(&self, first: &[u8], path: Option<&Path>) -> Option<String> {
         let name = path.and_then(Path::file_name).unwrap_or_default().to_ascii_lowercase();
-        let is_table =
-            name.to_string_lossy().split('.').skip(1).any(|it| it == "csv" || it == "tsv");
-        let start =
-            Vec::from_iter(first.iter().filter(|it| !it.is_ascii_whitespace()).take(2).copied());
+        let name = name.to_string_lossy();
+        let is_table = name.split('.').skip(1).any(|extension| ["csv", "tsv"].contains(&extension));
+        let visible = first.iter().filter(|byte| !byte.is_ascii_whitespace());
+        let start = Vec::from_iter(visible.take(2).copied());
         let is_unclosed =
-            || serde_json::from_slice::<IgnoredAny>(first).is_err_and(|it| it.is_eof());
+            || serde_json::from_slice::<IgnoredAny>(first).is_err_and(|error| error.is_eof());
         let is_json =
             start == b"[{" || (matches!(start.first(), Some(b'[' | b'{')) && is_unclosed());
-        let is_array = || {
-            start.starts_with(b"[")
-                && name.to_string_lossy().contains(".json")
-                && !name.to_string_lossy().contains(".jsonl")
-        };
+        let is_array =
+            || start.starts_with(b"[") && name.contains(".json") && !name.contains(".jsonl");
         if self.syntax.format == Format::Lines && first.contains(&0) {
             Some("line 1 is not text. Only gzip and zstd are unpacked, and UTF-16 with no mark needs --encoding".into())
         } else if self.is_format_assumed && (is_json || is_array()) {
@@ -103,7 +103,8 @@ impl RecordSpec {
         }
     }
 
-    /// Every row has the same columns, so this is more likely a slip than a gap in the data.
+    /// The key or tag column that a table lacks. Every row has the same columns, so that is more likely a
+    /// typo than a gap in the data.
     fn missing_column(&self, row: &[u8]) -> Option<&String> {
         let row =
             parse_json::<&RawValue>(row).ok().filter(|_| self.syntax.format == Format::Csv)?;
@@ -111,7 +112,7 @@ impl RecordSpec {
         names.find(|name| descend(row, name).or_else(|| column(row, name)).is_none())
     }
 
-    /// A string, or a number or a boolean as it is written. Null is empty.
+    /// The text of the field at `path`: a string, or a number or a boolean as it is written. Null is empty.
     fn field(&self, root: &RawValue, path: &str) -> Result<String> {
         let is_table = self.syntax.format == Format::Csv;
         let found = descend(root, path).or_else(|| column(root, path).filter(|_| is_table));
@@ -148,14 +149,17 @@ fn parse_json<'a, T: Deserialize<'a>>(line: &'a [u8]) -> Result<T> {
     let text = str::from_utf8(line).ok().filter(|text| !text.contains('\0')).context(NOT_UTF8)?;
     serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column", " at column");
-        match error.classify() {
-            serde_json::error::Category::Data => anyhow!("it is not a record as `read --format records` prints it: {cause}"),
-            serde_json::error::Category::Eof => anyhow!("it is not one whole JSON value: {cause}. {JSON_HINT}"),
-            _ if text.trim_start().starts_with(['{', '[']) => {
-                anyhow!("it is not one whole JSON value: {cause}. JSON has no comments, NaN or trailing commas")
+        let hint = match error.classify() {
+            Category::Data => {
+                return anyhow!("it is not a record as `read --format records` prints it: {cause}");
             }
-            _ => anyhow!("it is not one whole JSON value: {cause}. For a table, give --format csv"),
-        }
+            Category::Eof => JSON_HINT,
+            _ if text.trim_start().starts_with(['{', '[']) => {
+                "JSON has no comments, NaN or trailing commas"
+            }
+            _ => "For a table, give --format csv",
+        };
+        anyhow!("it is not one whole JSON value: {cause}. {hint}")
     })
 }
 
@@ -163,14 +167,14 @@ fn parse_json<'a, T: Deserialize<'a>>(line: &'a [u8]) -> Result<T> {
 fn children(value: &RawValue) -> Option<HashMap<String, &RawValue>> {
     serde_json::from_str(value.get()).ok().or_else(|| {
         let items: Vec<&RawValue> = serde_json::from_str(value.get()).ok()?;
-        Some(items.into_iter().enumerate().map(|(at, item)| (at.to_string(), item)).collect())
+        Some(items.into_iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect())
     })
 }
 
-/// A name may itself hold dots, and a number picks from a list.
+/// The value at a dotted path. A name may itself hold dots, and a number picks from a list.
 fn descend<'a>(value: &'a RawValue, path: &str) -> Option<&'a RawValue> {
     let children = children(value)?;
-    let mut splits = path.match_indices('.').map(|(at, _)| (&path[..at], &path[at + 1..]));
+    let mut splits = path.match_indices('.').map(|(dot, _)| (&path[..dot], &path[dot + 1..]));
     children
         .get(path)
         .copied()
@@ -184,7 +188,7 @@ fn column<'a>(row: &'a RawValue, name: &str) -> Option<&'a RawValue> {
     cells.values().next().copied().filter(|_| cells.len() == 1)
 }
 
-/// A record in JSON. An unknown field is refused, since it would be lost.
+/// A record as `read --format records` prints it. An unknown field is refused, since it would be lost.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct JsonRecord {
@@ -217,12 +221,12 @@ fn text_or_base64(
 ) -> Result<Option<Bytes>> {
     match (text, base64) {
         (Some(_), Some(_)) => bail!("it has both {name} and {name}_base64"),
-        (_, Some(base64)) => Ok(Some(
-            BASE64_STANDARD
+        (_, Some(base64)) => {
+            let bytes = BASE64_STANDARD
                 .decode(base64)
-                .with_context(|| format!("its {name}_base64 is not base64"))?
-                .into(),
-        )),
+                .with_context(|| format!("its {name}_base64 is not base64"))?;
+            Ok(Some(bytes.into()))
+        }
         (text, None) => Ok(text.map(Bytes::from)),
     }
 }
@@ -247,8 +251,8 @@ impl JsonRecord {
 
 #[cfg(test)]
 mod tests {
-    use super::super::input::{Input, OnBadValue, read_all};
     use super::*;
+    use crate::append::input::{Input, OnBadValue, read_all};
 
     fn spec(format: Format, key_field: Option<&str>) -> RecordSpec {
         let syntax = Syntax { format, ..Syntax::default() };
@@ -267,7 +271,9 @@ mod tests {
         };
         let mut keys = Vec::new();
         let mut deliver = |chunk: Vec<Record>| {
-            keys.extend(chunk.iter().map(|it| String::from_utf8_lossy(&it.key).into_owned()));
+            keys.extend(
+                chunk.iter().map(|record| String::from_utf8_lossy(&record.key).into_owned()),
+            );
             true
         };
         let outcome = read_all([Ok(input)], spec, &mut deliver, &drop);
@@ -293,6 +299,11 @@ mod tests {
         let by_id = spec(Format::Csv, Some("id"));
         assert_eq!(keys(&by_id, "n;ID\n1;007\n2;\n"), ["007", ""]);
         assert!(keys(&by_id, "Id;ID\n1;2\n")[0].contains("no column id"));
+    }
+
+    #[test]
+    fn a_table_that_lacks_the_key_column_gets_a_warning() {
+        let by_id = spec(Format::Csv, Some("id"));
         assert_eq!(by_id.format_warning(br#"{"ID":"1"}"#, None), None);
         assert_eq!(
             by_id.format_warning(br#"{"n":"1"}"#, None).unwrap(),
@@ -316,6 +327,10 @@ mod tests {
             assert_eq!(format_warning.is_some(), hint.is_some(), "{first}");
             assert!(format_warning.unwrap_or_default().contains(hint.unwrap_or_default()));
         }
+    }
+
+    #[test]
+    fn a_format_that_was_given_gets_no_hint() {
         assert_eq!(RecordSpec::default().format_warning(b"[", None), None);
     }
 
@@ -340,11 +355,15 @@ mod tests {
             .flat_map(u16::to_le_bytes)
             .collect();
         assert_eq!(keys(&spec(Format::Jsonl, Some("a.b")), utf16), expected);
+    }
+
+    #[test]
+    fn a_number_in_a_path_picks_from_a_list() {
         assert_eq!(keys(&spec(Format::Jsonl, Some("a.1")), r#"{"a": [0, true]}"#), ["true"]);
     }
 
     #[test]
-    fn a_bad_line_is_named_with_its_cause_after_the_good_ones_are_handed_over() {
+    fn a_bad_line_is_named_with_its_cause_after_the_good_lines_are_delivered() {
         let long = format!(r#"{{"key": "{}", "value": ""}}"#, "x".repeat(1025));
         for (format, bad, cause) in [
             (Format::Jsonl, &br#"{"key": 1"#[..], "not one whole JSON value"),

@@ -22,9 +22,10 @@ const BUFFER_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fit {
     Same,
-    /// It begins with them.
+    /// The file begins with the stored records, and has more.
     Longer,
-    /// It has no more records than were stored, so a checksum cannot tell whether it is their beginning.
+    /// The file has no more records than were stored, so a checksum cannot tell whether the file is
+    /// their beginning.
     Shorter,
     Other,
 }
@@ -55,7 +56,7 @@ impl Read for Reader {
     }
 }
 
-/// `sent` records of it have been sent before, so what is wrong with those is not said again.
+/// The file's first `sent` records have been sent before, so their warnings are not repeated.
 pub fn input_of(file: &LogFile, reader: impl Read + Send + 'static, sent: u64) -> Input {
     Input {
         reader: Box::new(reader),
@@ -73,10 +74,12 @@ fn scan(
     spec: &RecordSpec,
     visit: &mut dyn FnMut(Vec<Record>) -> bool,
 ) -> Result<LeftOut> {
-    read_all([Ok(input_of(file, Reader::new(file)?, 0))], spec, visit, &drop)
+    let already_sent = 0;
+    let ignore_notices = &drop;
+    read_all([Ok(input_of(file, Reader::new(file)?, already_sent))], spec, visit, ignore_notices)
 }
 
-/// `None` if the file has nothing to send. It fails if it has something, and none of that can be sent.
+/// `None` if the file has nothing to send. Fails if it has content, and none of that makes a record.
 pub fn first_record(file: &LogFile, spec: &RecordSpec) -> Result<Option<Record>> {
     let path = &file.listed.path;
     ensure!(!is_unreadable(path), "{} is packed, and not with gzip or zstd", path.display());
@@ -91,7 +94,8 @@ pub fn first_record(file: &LogFile, spec: &RecordSpec) -> Result<Option<Record>>
     Ok(first)
 }
 
-/// It fails only if the file cannot be read as far as the stored records go.
+/// Shares the file's records out as a load does, and compares each partition's count and checksum with
+/// `stored`. Fails only if the file cannot be read as far as the stored records go.
 pub fn fit(file: &LogFile, spec: &RecordSpec, stored: &[Stored]) -> Result<Fit> {
     let expected: u64 = stored.iter().map(|stored| stored.records).sum();
     let mut splitter = Splitter::new(stored.len());
@@ -108,6 +112,7 @@ pub fn fit(file: &LogFile, spec: &RecordSpec, stored: &[Stored]) -> Result<Fit> 
                 found.checksum = extend_checksum(found.checksum, &record.value);
             }
         }
+        // One record more than was stored is enough to tell `Longer` from `Same`.
         is_short(&found) || records == expected
     });
     if found == stored {

@@ -1,4 +1,4 @@
-//! What a shipper cannot be sure of, or has had to leave out. It prints each as a warning.
+//! What a shipper cannot be sure of, or has had to leave out. It prints each doubt as a warning.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 pub enum Doubt {
     /// The text names the file and the cause.
     Unreadable(String),
-    /// The same for what keeps the shipper from going on.
+    /// The text names what keeps the shipper from going on.
     Waiting(String),
     NeverShipped {
         newest: PathBuf,

@@ -1,4 +1,4 @@
-//! Ships the lines that a program writes to a renamed file after the log has gone on in a new one.
+//! Ships the lines that a program writes to a renamed file after the log has gone on in a new file.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -19,13 +19,13 @@ use crate::append::follow::tail::{POLL_INTERVAL, Until};
 use crate::append::load::Target;
 use crate::output::say;
 
-/// The oldest is given up, until a survey finds that it has been written to.
+/// Beyond this, the oldest file is given up until a survey finds that it has been written to.
 const MAX_WATCHED_FILES: usize = 2 * RECENT_LOADS;
 
 struct Watch {
     file: LogFile,
     load: Load,
-    /// So many of its bytes are known to have been shipped.
+    /// So many of the file's bytes are known to have been shipped.
     shipped_bytes: u64,
     stopping: CancellationToken,
 }
@@ -33,12 +33,13 @@ struct Watch {
 #[derive(Default)]
 pub struct LateLines {
     watched: RefCell<VecDeque<(Identity, CancellationToken)>>,
+    /// The watches that [`Self::run`] has yet to start.
     added: RefCell<Vec<Watch>>,
     has_added: Notify,
 }
 
 impl LateLines {
-    /// It does nothing for a file that is watched already.
+    /// Does nothing for a file that is watched already.
     pub fn watch(
         &self,
         file: LogFile,

@@ -7,7 +7,13 @@
 //! NAME/f/NUMBER-IDENTITY-FIRST-CUTOFF-PARTITIONS
 //! ```
 //!
-//! All five are hexadecimal. `NUMBER` counts down, so that a listing begins with the latest load.
+//! | Field | What it is, in hexadecimal |
+//! | --- | --- |
+//! | `NUMBER` | The load's number, inverted, so that a listing begins with the latest load |
+//! | `IDENTITY` | The file's [`Identity`] |
+//! | `FIRST` | The file's [`Beginning`] |
+//! | `CUTOFF` | The time up to which the log's rotated files needed nothing more when the load began |
+//! | `PARTITIONS` | How many partitions the topic had then |
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
@@ -17,7 +23,7 @@ use twox_hash::XxHash3_64;
 use crate::append::follow::rotation::{FileTime, Identity};
 use crate::append::load::Target;
 
-/// Earlier loads are looked at only if their files may have the same time as the latest one's.
+/// Earlier loads are looked at only if their files may have the same time as the latest load's.
 const LISTED_LOADS: usize = 100;
 
 /// A longer name would leave no room for the rest, so its hash stands in for it.
@@ -47,14 +53,14 @@ pub struct Load {
     pub number: u32,
     pub identity: Identity,
     pub beginning: Beginning,
-    /// The log's rotated files that were last written at this time or before have been dealt with.
+    /// The log's rotated files that were last written at this time or before need nothing more.
     pub cutoff: FileTime,
-    /// For each of the partitions that the topic had when the load began.
+    /// What the load has stored in each of the partitions that the topic had when the load began.
     pub stored: Vec<Stored>,
 }
 
 impl Load {
-    /// One that has stored nothing yet.
+    /// A load that has stored nothing yet.
     pub fn new(
         name: &str,
         number: u32,
@@ -72,7 +78,7 @@ impl Load {
         Self { producer, number, identity, beginning, cutoff, stored }
     }
 
-    /// `None` unless it is a load of this name into these partitions.
+    /// `None` unless the producer is a load of this name into these partitions.
     fn parse(name: &str, producer: NamedProducer, partitions: &[String]) -> Option<Self> {
         let fields = producer.id.strip_prefix(&prefix(name))?.split('-');
         let fields =
@@ -120,16 +126,16 @@ pub async fn loads_of(target: &Target, name: &str) -> Result<Vec<Load>, Error> {
         let has_listed_all = producers.len() < limit;
         let parse = |producer| Load::parse(name, producer, &target.partitions);
         let loads = Vec::from_iter(producers.into_iter().filter_map(parse));
-        if has_listed_all
-            || loads.last().map(|load| load.cutoff) < loads.first().map(|load| load.cutoff)
-        {
+        let reaches_an_earlier_cutoff =
+            loads.last().map(|load| load.cutoff) < loads.first().map(|load| load.cutoff);
+        if has_listed_all || reaches_an_earlier_cutoff {
             return Ok(loads);
         }
         limit *= 2;
     }
 }
 
-/// For each partition. `None` if the producer has stored nothing.
+/// What a producer has stored in each partition. `None` if the producer has stored nothing.
 pub async fn stored_by(target: &Target, producer: &str) -> Result<Option<Vec<Stored>>, Error> {
     let describe = |partition| target.client.describe_producer(partition, producer);
     let known = try_join_all(target.partitions.iter().map(|partition| describe(partition))).await?;

@@ -1,9 +1,25 @@
 //! `append --follow`: ships a log as it is written, through rotation and restarts.
 //!
-//! Each file of the log is a load of its own, and the cluster is all that remembers the `loads`. The
-//! shipper goes round in two steps. A `survey` compares the log's files with those loads, and says which
-//! files are left. Each of those is then a `shipment`, whose `tail` ends when the log is rotated. So a
-//! rotation and a restart are the same thing: both lead to a survey.
+//! A log is not one file. `app.log` is renamed to `app.log.1`, packed into `app.log.2.gz`, or copied and
+//! then emptied, and any of that may happen while the shipper is down. The shipper must still send each
+//! line once, and it keeps no state on its machine.
+//!
+//! So each file of the log is a *load* with a producer of its own. The producer's name says which file that
+//! was, and the cluster keeps a count and a checksum of the producer's records (`loads`). The shipper then
+//! repeats two steps:
+//!
+//! 1. A *survey* compares the files in the log's folder with those loads, and plans what is left to send.
+//! 2. Each planned file becomes a *shipment*, oldest first. The last is the *live* file, which has the
+//!    log's name. Its *tail* waits for more lines, and ends when the log is rotated.
+//!
+//! Say that 40 lines of `app.log` were sent before the shipper stopped, and the log has been rotated twice
+//! since. The survey finds that `app.log.2.gz` begins with those 40 lines, so that load resumes at line 41.
+//! `app.log.1` was written later and belongs to no load, so it gets a new load, and so does `app.log`.
+//!
+//! A rotation ends the tail and leads to a survey, just as a restart does. So there is one way to recover,
+//! and it is used every day. Files cannot always show what became of them, as when a log is emptied with
+//! no copy. The shipper then goes on with the likeliest reading, and prints a *doubt* that says what may be
+//! missing.
 
 mod content;
 mod doubts;
@@ -25,7 +41,7 @@ use anyhow::Result;
 use doubts::Doubt;
 use late::LateLines;
 use loads::{Beginning, Load, loads_of, stored_by};
-use names::{Relation, relation};
+use names::{NameKind, Relation, relation};
 use raftlog_client::{Error, Record};
 use raftlog_runtime::env::Env;
 pub use rotation::Log;
@@ -40,17 +56,19 @@ use crate::append::formats::Format;
 use crate::append::load::Target;
 use crate::output::say;
 
-/// A survey with doubts is repeated so often if the log was rotated while it ran.
+/// A survey that has doubts is repeated if the log was rotated while it ran, up to so many attempts.
 const SURVEYS_IN_DOUBT: u32 = 5;
 
 /// Whether `path` is the log's name with a number or a date after it, such as `app.log.1`.
 pub fn is_rotated_from(log: &Path, path: &Path) -> bool {
-    matches!(relation(log, path, false), Relation::Rotated(_))
+    matches!(relation(log, path, NameKind::Given), Relation::Rotated(_))
 }
 
-/// The producer with which a load that does not follow goes on, if a shipper has used its name.
+/// The producer for a load without `--follow`. That is `name`, unless only a shipper has used the name:
+/// the load then goes on from the shipper's latest load.
 pub async fn producer_to_resume(target: &Target, name: String) -> Result<String> {
     let latest = match loads_of(target, &name).await {
+        // A server of cluster version 2 cannot list producers, and so has no such loads.
         Err(Error::NodeTooOld { .. }) => None,
         loads => loads?.into_iter().next(),
     };
@@ -60,21 +78,29 @@ pub async fn producer_to_resume(target: &Target, name: String) -> Result<String>
     })
 }
 
+/// The newest load needs nothing more, so surveys no longer look for its file.
+#[derive(Clone, Copy)]
+struct Settled {
+    /// That load's number, or 0 if there is no load.
+    number: u32,
+    /// What a survey is to take for [`History::cutoff`].
+    cutoff: FileTime,
+}
+
+/// The shipper of one log.
 pub struct Follower<'a> {
     target: &'a Target,
     log: Log,
     name: String,
     stopping: CancellationToken,
-    /// The load that came before the first numbered one.
+    /// The load that came before the first numbered load.
     unnamed: Option<Load>,
-    /// The number of the newest load, if that is settled, or 0 with no load. With it, what a survey is
-    /// to take for [`History::cutoff`].
-    settled: Option<(u32, FileTime)>,
-    /// From the end of the live file's tail until the next survey.
+    settled: Option<Settled>,
+    /// What became of the live file. It is kept from the end of that file's tail until the next survey.
     seen: Seen,
-    /// The doubts of the latest survey, which the next does not repeat.
+    /// The doubts of the latest survey, which the next survey does not repeat.
     doubts: Vec<Doubt>,
-    /// Those of the latest file, if the log is a table.
+    /// The columns of the latest file, if the log is a table.
     columns: Vec<String>,
 }
 
@@ -124,6 +150,7 @@ impl<'a> Follower<'a> {
         tokio::try_join!(ship, late.run(target, &stopping)).map(drop)
     }
 
+    /// Returns whether the name has only a load that does not name its file, even if no file fits that load.
     async fn find_unnamed_load(&mut self) -> Result<bool> {
         let is_needed = loads_of(self.target, &self.name).await?.is_empty()
             && stored_by(self.target, &self.name).await?.is_some();
@@ -133,7 +160,7 @@ impl<'a> Follower<'a> {
         Ok(is_needed)
     }
 
-    /// With no load to go on from, it begins with the live file.
+    /// Checks that the log can be read. With no load to go on from, shipping begins with the live file.
     async fn begin(&mut self) -> Result<()> {
         let has_unnamed_load = self.find_unnamed_load().await?;
         let listing = self.log.clone();
@@ -141,11 +168,12 @@ impl<'a> Follower<'a> {
             .blocking(move || {
                 let live = listing.live()?;
                 // A log that can never be read is a mistake to report at once.
-                live.as_ref()
-                    .map(|live| live.open())
-                    .transpose()
-                    .map(drop)
-                    .or_else(unless_renamed)?;
+                if let Some(live) = &live
+                    && let Err(error) = live.open()
+                    && !error.is::<Renamed>()
+                {
+                    return Err(error);
+                }
                 let rotated = listing.rotated(live.as_ref().map(|live| live.identity), &[])?;
                 anyhow::Ok((live, rotated))
             })
@@ -162,7 +190,8 @@ impl<'a> Follower<'a> {
         } else if let Some(newest) = newest {
             self.report(vec![Doubt::NeverShipped { newest: newest.path.clone() }]);
         }
-        self.settled = Some((0, newest.map_or(0, |file| file.modified).min(now())));
+        let cutoff = newest.map_or(0, |file| file.modified).min(now());
+        self.settled = Some(Settled { number: 0, cutoff });
         Ok(())
     }
 
@@ -172,11 +201,12 @@ impl<'a> Follower<'a> {
             let stored = stored_by(self.target, &unnamed.producer).await?;
             loads.extend(stored.map(|stored| Load { stored, ..unnamed.clone() }));
         }
-        let (number, cutoff) = loads.first().map_or((0, 0), |last| (last.number, last.cutoff));
-        let settled = self.settled.filter(|(settled, _)| *settled == number);
+        let number = loads.first().map_or(0, |last| last.number);
+        let cutoff = loads.first().map_or(0, |last| last.cutoff);
+        let settled = self.settled.filter(|settled| settled.number == number);
         Ok(History {
             loads,
-            cutoff: settled.map_or(cutoff, |(_, cutoff)| cutoff),
+            cutoff: settled.map_or(cutoff, |settled| settled.cutoff),
             is_settled: settled.is_some(),
             seen: std::mem::take(&mut self.seen),
         })
@@ -208,7 +238,7 @@ impl<'a> Follower<'a> {
         self.doubts = doubts;
     }
 
-    /// Returns when it is time for the next survey.
+    /// Makes one survey and ships its plan. Returns when it is time for the next survey.
     async fn ship_what_is_left(&mut self, late: &LateLines) -> Result<()> {
         let history = self.history().await?;
         let mut number = history.loads.first().map_or(0, |last| last.number);
@@ -216,27 +246,31 @@ impl<'a> Follower<'a> {
         let plan = self.survey(history).await?;
         self.report(plan.doubts);
         for (file, load) in plan.late {
-            late.watch(file, load, 0, &self.stopping);
+            let shipped_bytes = 0;
+            late.watch(file, load, shipped_bytes, &self.stopping);
         }
 
         let mut handled_until = plan.handled_until;
         let mut known = plan.known;
-        let times = Vec::from_iter(plan.rotated.iter().map(|planned| planned.file.listed.modified));
-        let bound = |handled_until: FileTime, waiting: &[FileTime]| {
+        let modified_times =
+            Vec::from_iter(plan.rotated.iter().map(|planned| planned.file.listed.modified));
+        // A cutoff must stay below every file that has yet to be shipped, and must not be in the future.
+        let safe_cutoff = |handled_until: FileTime, waiting: &[FileTime]| {
             let waiting = waiting.iter().chain(&plan.left_from).map(|time| time.saturating_sub(1));
             waiting.fold(handled_until.min(now()), FileTime::min)
         };
         let live = plan.live.as_ref().map(|live| &live.file.listed).filter(|live| live.length > 0);
         let has_new_lines = plan.is_cut_short || live.is_some();
-        // Packing may have given older files a later time than that of the live file, which has yet to go.
+        // Packing may have given older files a later time than the live file, which is not shipped yet.
         let before_live =
             live.map_or(FileTime::MAX, |live| live.modified.saturating_sub(1).max(earlier_cutoff));
         for (index, planned) in plan.rotated.into_iter().enumerate() {
             // The program may go on with the newest rotated file until the live one has lines.
-            let is_final =
-                has_new_lines || index + 1 < times.len() || planned.file.listed.is_packed();
+            let is_final = has_new_lines
+                || index + 1 < modified_times.len()
+                || planned.file.listed.is_packed();
             let until = if is_final { Until::End } else { self.until_rotation(&known) };
-            let cutoff = bound(handled_until, &times[index..]).min(before_live);
+            let cutoff = safe_cutoff(handled_until, &modified_times[index..]).min(before_live);
             let (ending, load) = self.ship(&planned, until, &mut number, cutoff).await?;
             match (ending, load) {
                 _ if self.stopping.is_cancelled() => return Ok(()),
@@ -249,22 +283,22 @@ impl<'a> Follower<'a> {
                 }
                 _ => {}
             }
-            handled_until = handled_until.max(times[index]);
+            handled_until = handled_until.max(modified_times[index]);
             if !is_final && ending != Ending::Unreadable {
                 return Ok(());
             }
         }
 
-        let cutoff = bound(handled_until, &[]);
+        let cutoff = safe_cutoff(handled_until, &[]);
         if plan.live.as_ref().is_none_or(|live| live.load.is_none()) {
-            self.settled = Some((number, cutoff));
+            self.settled = Some(Settled { number, cutoff });
         }
         match plan.live {
             Some(live) => {
                 known.insert(live.file.listed.identity);
                 self.ship_live(live, &known, number, cutoff, late).await
             }
-            None if times.is_empty() && !plan.is_cut_short => {
+            None if modified_times.is_empty() && !plan.is_cut_short => {
                 self.until_a_file_appears(known).await
             }
             None => self.pause().await,
@@ -289,6 +323,7 @@ impl<'a> Follower<'a> {
             (Ending::Unreadable, _) => {
                 let until = self.until_rotation(known);
                 let stopping = self.stopping.clone();
+                // Nothing more can be sent before the next rotation, so the rest of the file is read and dropped.
                 let skip =
                     move || io::copy(&mut Tail::new(&live.file, until, stopping)?, &mut io::sink());
                 if Env::os().blocking(skip).await.is_err() {
@@ -300,7 +335,8 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    /// A new file's load gets the next `number`. A file with no record gets no load.
+    /// Sends one file, and returns how that ended and the file's load. A new file's load gets the next
+    /// `number`. A file with no record gets no load.
     async fn ship(
         &mut self,
         PlannedFile { file, load }: &PlannedFile,
@@ -330,14 +366,15 @@ impl<'a> Follower<'a> {
         Ok((shipment.send(load.as_ref()).await?, load))
     }
 
-    /// A table that is emptied under its writer goes on with no header.
+    /// Warns if the columns have changed. A table that is emptied under its writer goes on with no
+    /// header.
     fn check_columns(&mut self, file: &LogFile, first: &Record) {
         if self.target.spec.syntax.format != Format::Csv {
             return;
         }
         let row: Map<String, Value> = serde_json::from_slice(&first.value).unwrap_or_default();
-        let before =
-            std::mem::replace(&mut self.columns, row.into_iter().map(|(name, _)| name).collect());
+        let columns = row.into_iter().map(|(name, _)| name).collect();
+        let before = std::mem::replace(&mut self.columns, columns);
         if !before.is_empty() && before != self.columns {
             say!(
                 "warning: {} has other columns than the file before it. If it has no header, its \
@@ -370,8 +407,4 @@ impl<'a> Follower<'a> {
 
 fn now() -> FileTime {
     file_time(SystemTime::now())
-}
-
-fn unless_renamed(error: anyhow::Error) -> Result<()> {
-    if error.is::<Renamed>() { Ok(()) } else { Err(error) }
 }

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 const READABLE_PACKINGS: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
-/// These are known so that they are named, and not overlooked or sent as lines.
+/// These cannot be unpacked. They are listed so that such a file gets a warning, and is neither
+/// overlooked nor sent as lines.
 const OTHER_PACKINGS: [&str; 10] =
     ["bz2", "xz", "zip", "lz4", "lzma", "lz", "lzo", "br", "Z", "7z"];
 /// A file has one of these while it is being packed, copied or edited.
@@ -14,16 +15,16 @@ const MAX_NUMBER: u32 = 999;
 /// A date with no separator before it has at least so many digits.
 const DATE_DIGITS: usize = 6;
 
-/// The closest comes first.
+/// The closest relation comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Relation {
-    /// It has the log's own name.
+    /// The file has the log's own name.
     Live,
     /// A number or a date follows the log's name, as in `app.log.1` or `app.log-20260301.gz`.
     Rotated(Stamp),
-    /// It has a number or a date in another place, as `app-1.log` has. It may be another program's log.
+    /// The number or date is in another place, as in `app-1.log`. The file may be another program's log.
     Likely(Stamp),
-    /// Its name only begins with the log's, as `app.log.old` does. It is read only if it was begun before.
+    /// The name only begins with the log's, as `app.log.old` does. The file is read only to resume a load.
     Related,
     None,
 }
@@ -69,7 +70,7 @@ pub fn is_packed(path: &Path) -> bool {
     has_extension(path, &READABLE_PACKINGS) || is_unreadable(path)
 }
 
-/// Whether it is packed in a way that cannot be unpacked here.
+/// Whether the file is packed in a way that cannot be unpacked here.
 pub fn is_unreadable(path: &Path) -> bool {
     has_extension(path, &OTHER_PACKINGS)
 }
@@ -78,22 +79,31 @@ pub fn is_temporary(path: &Path) -> bool {
     has_extension(path, &TEMPORARY)
 }
 
-/// Its name with no folder, and before it was packed.
+/// The file's name with no folder, as it was before packing.
 pub fn unpacked_name(path: &Path) -> &[u8] {
     let name = if is_packed(path) { path.file_stem() } else { path.file_name() };
     name.unwrap_or_default().as_encoded_bytes()
 }
 
-/// With `is_link_target`, a link leads to `log`. The next file then often has another number in place
-/// of its own, as `1.log` follows `0.log`.
-pub fn relation(log: &Path, path: &Path, is_link_target: bool) -> Relation {
+/// How the shipper came by a name of the log.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NameKind {
+    /// From the command line.
+    Given,
+    /// By following a symbolic link. The log's next file then often has another number in place of this
+    /// name's, as `1.log` follows `0.log`.
+    LinkTarget,
+}
+
+/// What the file at `path` is to the log at `log`, going by their names alone.
+pub fn relation(log: &Path, path: &Path, kind: NameKind) -> Relation {
     if log.parent() != path.parent() || log == path {
         return Relation::None;
     }
     let own = log.file_name().unwrap_or_default().as_encoded_bytes();
     let name = unpacked_name(path);
     match relation_of_names(own, name) {
-        Relation::None if is_link_target && !is_temporary(path) => {
+        Relation::None if kind == NameKind::LinkTarget && !is_temporary(path) => {
             let shape = without_numbers(own);
             let found = without_numbers(name);
             let is_alike = shape == found || relation_of_names(&shape, &found).is_rotated();
@@ -152,10 +162,10 @@ fn stamp_of(text: &[u8]) -> Stamp {
     }
 }
 
-/// Each number becomes one zero. One that is part of a word, as in `web1`, stays.
+/// Each number becomes one zero. A number that is part of a word, as in `web1`, stays.
 fn without_numbers(name: &[u8]) -> Vec<u8> {
     let mut shape = Vec::new();
-    for run in name.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+    for run in name.chunk_by(|byte, next| byte.is_ascii_digit() == next.is_ascii_digit()) {
         let is_in_word = run.len() < 4 && shape.last().is_some_and(u8::is_ascii_lowercase);
         shape.extend(if begins_with_digit(run) && !is_in_word { b"0" } else { run });
     }
@@ -190,7 +200,7 @@ mod tests {
             ("e/app.log.1", Relation::None),
         ] {
             assert_eq!(
-                relation(Path::new("d/app.log"), Path::new(name), false),
+                relation(Path::new("d/app.log"), Path::new(name), NameKind::Given),
                 expected,
                 "{name}"
             );
@@ -199,11 +209,11 @@ mod tests {
 
     #[test]
     fn only_a_links_target_is_followed_by_the_next_number() {
-        let is_next = |log, name, is_link_target| {
-            relation(Path::new(log), Path::new(name), is_link_target).is_rotated()
-        };
-        assert!(is_next("9.log", "10.log", true) && !is_next("9.log", "10.log", false));
-        assert!(is_next("web1-20260301.log", "web1-20260302.log", true));
-        assert!(!is_next("web1-20260301.log", "web2-20260301.log", true));
+        let is_next =
+            |log, name, kind| relation(Path::new(log), Path::new(name), kind).is_rotated();
+        assert!(is_next("9.log", "10.log", NameKind::LinkTarget));
+        assert!(!is_next("9.log", "10.log", NameKind::Given));
+        assert!(is_next("web1-20260301.log", "web1-20260302.log", NameKind::LinkTarget));
+        assert!(!is_next("web1-20260301.log", "web2-20260301.log", NameKind::LinkTarget));
     }
 }

@@ -1,4 +1,4 @@
-//! Finds a log's files: the one that has its name, and those that it has been rotated to.
+//! Finds a log's files: the live file, which has the log's name, and the rotated files.
 
 use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
@@ -11,7 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use twox_hash::XxHash3_64;
 
-use crate::append::follow::names::{Relation, is_packed, relation, unpacked_name};
+use crate::append::follow::names::{NameKind, Relation, is_packed, relation, unpacked_name};
 use crate::append::input::cannot_open;
 
 /// As many as Linux follows.
@@ -24,8 +24,8 @@ pub fn file_time(time: SystemTime) -> FileTime {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as FileTime)
 }
 
-/// Which file it is, whatever its name. It has the time of birth, since an inode is used again, and
-/// not the device's number, which a reboot may change.
+/// Tells a file from others, whatever its name: a hash of the inode and the time of birth. The time is in
+/// it because an inode is used again. The device's number is not, because a reboot may change it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity(pub u32);
 
@@ -52,7 +52,7 @@ pub struct ListedFile {
     pub identity: Identity,
     pub length: u64,
     pub modified: FileTime,
-    /// Not every file system keeps it.
+    /// Not every file system keeps the time of birth.
     pub born: Option<FileTime>,
 }
 
@@ -102,9 +102,9 @@ pub struct LogFile {
 }
 
 impl LogFile {
-    /// Where its content begins. A writer without `O_APPEND` keeps its position when its file is
+    /// Where the content begins. A writer without `O_APPEND` keeps its position when its file is
     /// emptied, which leaves a hole as long as all that it has ever written. The last two bytes of the
-    /// hole are kept, so that the reader of the text sees it for what it is. Blocks.
+    /// hole are kept, so that the reader of the text recognises the hole. Blocks.
     pub fn start(&self) -> io::Result<u64> {
         match rustix::fs::seek(&*self.file, rustix::fs::SeekFrom::Data(0)) {
             Err(rustix::io::Errno::NXIO) => (&*self.file).seek(SeekFrom::Start(0)),
@@ -117,12 +117,12 @@ impl LogFile {
 #[derive(Clone)]
 pub struct Log {
     pub path: PathBuf,
-    /// The others that the same command follows, however their names look.
+    /// The other logs that the same command follows, however their names look.
     pub others: Arc<[PathBuf]>,
 }
 
 impl Log {
-    /// Its path, and then each path that a symbolic link leads on to. The last may not exist. Blocks.
+    /// The log's path, and then each path that a symbolic link leads on to. The last may not exist. Blocks.
     fn names(&self) -> Vec<PathBuf> {
         let target = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
         std::iter::successors(Some(self.path.clone()), target).take(MAX_LINKS).collect()
@@ -146,19 +146,20 @@ impl Log {
         Ok(latest)
     }
 
-    /// As `app-2.log.1` is named after `app-2.log`, rather than after `app.log`.
+    /// Whether `path` belongs to another followed log, as `app-2.log.1` belongs to `app-2.log` rather than
+    /// to `app.log`.
     fn is_named_after_another(&self, own: &Path, path: &Path) -> bool {
         let shared = |log: &Path| {
             let pairs = std::iter::zip(unpacked_name(log), unpacked_name(path));
-            pairs.take_while(|(a, b)| a == b).count()
+            pairs.take_while(|(of_log, of_path)| of_log == of_path).count()
         };
         let is_closer = |other: &PathBuf| {
-            relation(other, path, false) != Relation::None && shared(other) > shared(own)
+            relation(other, path, NameKind::Given) != Relation::None && shared(other) > shared(own)
         };
         self.others.iter().any(is_closer)
     }
 
-    /// The files beside it that are named after it, or that have one of these identities. The oldest
+    /// The files beside the log that are named after it, or that have a `known` identity. The oldest
     /// is first, and `live` is not among them. Blocks.
     pub fn rotated(&self, live: Option<Identity>, known: &[Identity]) -> Result<Vec<ListedFile>> {
         let mut seen = BTreeSet::from_iter(live);
@@ -167,15 +168,16 @@ impl Log {
         }
         let mut found = Vec::new();
         for (links, name) in self.names().iter().enumerate() {
+            let kind = if links == 0 { NameKind::Given } else { NameKind::LinkTarget };
             let folder = folder_of(name);
             let entries = if_found(folder.read_dir()).with_context(|| cannot_open(folder))?;
             for entry in entries.into_iter().flatten() {
                 let path = name.with_file_name(entry?.file_name());
-                let mut relation = relation(name, &path, links > 0);
+                let mut relation = relation(name, &path, kind);
                 if relation != Relation::None && self.is_named_after_another(name, &path) {
                     relation = Relation::None;
                 }
-                // While a file is being packed, the one that it is made from is still there.
+                // While a file is being packed, its source is still there.
                 if (relation == Relation::None && known.is_empty())
                     || (is_packed(&path) && path.with_extension("").try_exists()?)
                 {
@@ -194,9 +196,9 @@ impl Log {
             (file.relation != Relation::None || known.contains(&file.identity))
                 && seen.insert(file.identity)
         });
-        found.sort_by(|a, b| {
-            let key = |file: &ListedFile| (file.modified, file.relation.rank());
-            key(a).cmp(&key(b)).then_with(|| a.path.cmp(&b.path))
+        let age = |file: &ListedFile| (file.modified, file.relation.rank());
+        found.sort_by(|one, other| {
+            age(one).cmp(&age(other)).then_with(|| one.path.cmp(&other.path))
         });
         Ok(found)
     }

@@ -16,16 +16,17 @@ use crate::append::load::{Reading, Target};
 use crate::append::loader::OtherInput;
 use crate::output::say;
 
+/// How a shipment has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     /// The file has been sent to its final end, which is at this byte.
     Finished(u64),
-    /// It has been sent up to this byte, and was then copied, or was still being written.
+    /// The file has been sent up to this byte, and was then copied, or was still being written.
     Left(u64),
     Emptied,
-    /// It does not begin with the load's records any more.
+    /// The file does not begin with the load's records any more.
     Changed,
-    /// The rest of it cannot be read, and that has been said.
+    /// The rest of the file cannot be read, and a warning has said so.
     Unreadable,
 }
 
@@ -46,15 +47,15 @@ impl<'a> Shipment<'a> {
         sent: u64,
         stopping: &CancellationToken,
     ) -> Result<Self> {
-        let ending = stopping.child_token();
+        let ends_tail = stopping.child_token();
         let tailed = file.clone();
-        let token = ending.clone();
+        let token = ends_tail.clone();
         let tail = Env::os().blocking(move || Tail::new(&tailed, until, token)).await?;
         let tail_state = tail.state.clone();
         let input =
             Input { is_growing: tail_state.is_growing.clone(), ..input_of(file, tail, sent) };
         let reading = target.read([Ok(input)])?;
-        Ok(Self { target, reading, tail_state, _ends_tail: ending.drop_guard() })
+        Ok(Self { target, reading, tail_state, _ends_tail: ends_tail.drop_guard() })
     }
 
     /// Waits for the file's first record. `None` if the tail ends with none.
@@ -62,7 +63,7 @@ impl<'a> Shipment<'a> {
         self.reading.first().await
     }
 
-    /// Only a file with no record has no load. It fails only if the cluster does.
+    /// `load` is `None` only for a file with no record. Only an error of the cluster is returned as an error.
     pub async fn send(self, load: Option<&Load>) -> Result<Ending> {
         let Self { target, reading, tail_state, _ends_tail } = self;
         let partitions = load.map_or(0, |load| load.stored.len());

@@ -13,12 +13,13 @@ use tokio_util::sync::CancellationToken;
 use crate::append::follow::rotation::{Identity, Log, LogFile};
 
 pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// A program may go on writing to the old file for a moment after it has begun the new one.
+/// A program may go on writing to the old file for a moment after it has begun the new file.
 const QUIET_TIME: Duration = Duration::from_secs(1);
-/// One that goes on for longer must not hold the new file up.
+/// A program that goes on for longer must not hold the new file up.
 const LONGEST_OVERLAP: Duration = Duration::from_secs(5);
 /// A folder that changed so lately may change again with no new time to show for it.
 const CLOCK_TICK: Duration = Duration::from_secs(2);
+/// How many of the last bytes are compared to see whether the file has been emptied.
 const REMEMBERED_BYTES: usize = 1024;
 
 /// What ends a tail, other than its file's being emptied or deleted.
@@ -27,7 +28,7 @@ pub enum Until {
     End,
     /// A sign that the log has been rotated.
     Rotation(RotationWatch),
-    /// Nothing else.
+    /// Only the file's being emptied or deleted.
     Deletion,
 }
 
@@ -51,7 +52,7 @@ impl RotationWatch {
         Self { log, known, listed_for: None }
     }
 
-    /// While no file has the log's name. Blocks.
+    /// Waits until a file has the log's name, or a new rotated file has appeared. Blocks.
     pub fn wait_for_a_file(mut self, stopping: &CancellationToken) -> io::Result<()> {
         loop {
             std::thread::sleep(POLL_INTERVAL);
@@ -61,7 +62,7 @@ impl RotationWatch {
         }
     }
 
-    /// An empty file shows nothing yet: the writer may not have been told of it.
+    /// An empty live file is no rotation yet, since the writer may not have been told to reopen the log.
     fn check(&mut self, own: Identity) -> io::Result<Rotation> {
         let has_new_file = self.has_new_file(Some(own))?;
         Ok(match self.log.live()? {
@@ -82,12 +83,13 @@ impl RotationWatch {
         let mut new =
             rotated.iter().filter(|file| file.relation.is_rotated() && is_new(&file.identity));
         let is_settled = |time: &SystemTime| time.elapsed().is_ok_and(|age| age > CLOCK_TICK);
-        self.listed_for = modified.filter(|time| new.clone().next().is_none() && is_settled(time));
+        let has_none = new.clone().next().is_none();
+        self.listed_for = modified.filter(|time| has_none && is_settled(time));
         Ok(new.any(|file| file.length > 0))
     }
 }
 
-/// What a tail has come to, for those who do not hold it.
+/// How far a tail has got. The tail is read on another thread than the shipment that needs to know.
 #[derive(Clone)]
 pub struct TailState {
     /// False once the file has been read to its final end.
@@ -101,11 +103,11 @@ pub struct Tail {
     identity: Identity,
     until: Until,
     stopping: CancellationToken,
-    /// What comes before the position. A file may be emptied and grow past it between two reads.
+    /// The bytes just before the position. A file may be emptied and grow past it between two reads.
     last_bytes: Vec<u8>,
     /// Since when nothing has been written, as far as is known.
     quiet_since: Instant,
-    /// When it was first found at its end after it had been superseded or deleted.
+    /// When the file was first found at its end after it had been superseded or deleted.
     superseded_at: Option<Instant>,
     has_ended: bool,
     pub state: TailState,
@@ -174,7 +176,7 @@ impl Read for Tail {
         while !self.has_ended && !self.stopping.is_cancelled() {
             let position = self.state.position.load(Ordering::Relaxed);
             let length = self.file.read_at(output, position)?;
-            // These come after the read, so that no byte of the next log gets through.
+            // These checks come after the read, so that no byte written after an emptying gets through.
             let rotation = self.rotation()?;
             let is_superseded = matches!(rotation, Rotation::Renamed);
             let is_overlap_too_long = is_superseded

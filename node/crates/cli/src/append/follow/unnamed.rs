@@ -1,8 +1,9 @@
-//! Finds the file of a load whose producer's name does not tell it.
+//! Finds the file of a load whose producer's name does not say which file it was.
 //!
-//! A load with no `--follow` has the name alone. Format version 2 has loads by that name for a log's
-//! first file, and by `NAME/HASH/N` for later ones: `HASH` is of the file's first record, and `N` counts
-//! the earlier files that began with the same. Only a checksum ties such a load to its file.
+//! A load with no `--follow` has the name alone. A shipper of the release with cluster version 2 uses that
+//! name for a log's first file, and `NAME/HASH/N` for later files: `HASH` is of the file's first record,
+//! and `N` counts the earlier files that began with the same record. Only a checksum ties such a load to
+//! its file.
 
 use anyhow::Result;
 use raftlog_client::Record;
@@ -18,16 +19,15 @@ use crate::output::say;
 /// Older files are not looked at.
 const MAX_FILES: usize = 100;
 
-/// The load that the newest of the log's files begins with.
+/// The load of the newest file that begins with all that one of those producers has stored.
 pub async fn find(target: &Target, log: &Log, name: &str) -> Result<Option<Load>> {
     let listing = log.clone();
     let files = Env::os()
         .blocking(move || {
             let live = listing.live()?;
             let rotated = listing.rotated(live.as_ref().map(|live| live.identity), &[])?;
-            anyhow::Ok(Vec::from_iter(
-                live.into_iter().chain(rotated.into_iter().rev()).take(MAX_FILES),
-            ))
+            let newest_first = live.into_iter().chain(rotated.into_iter().rev());
+            anyhow::Ok(Vec::from_iter(newest_first.take(MAX_FILES)))
         })
         .await;
     let mut files = files?.into_iter();
@@ -56,7 +56,7 @@ pub async fn find(target: &Target, log: &Log, name: &str) -> Result<Option<Load>
     Ok(None)
 }
 
-/// A file that cannot be read is not the one. If none is, the shipper says so.
+/// `None` for a file that cannot be read. If no file fits the load, the shipper warns of that.
 async fn beginning_of(target: &Target, file: &ListedFile) -> Option<Record> {
     let spec = target.spec.clone();
     let file = file.clone();

@@ -1,7 +1,11 @@
-//! The rows of a table as a spreadsheet saves it. Each becomes a JSON object of strings.
+//! The rows of a table as a spreadsheet saves it. Each row becomes a JSON object of strings.
 //!
-//! The separator and the header's place are found in the first rows. A row above the header is a
-//! title if it has one cell filled. Any other row that does not fit the header is an error.
+//! The separator and the header's place are found in the first rows. Those rows are cut with each possible
+//! separator, and the separator with the best [`Score`] wins. In `id;price` above `1;2,5`, the semicolon
+//! gives a header and a row of two cells each, and the comma gives no header, so the comma is text.
+//!
+//! A row above the header is a title if it has one cell filled. Any other row that does not fit the header
+//! is an error.
 
 use std::cmp::Reverse;
 use std::io::{BufRead, Chain, Cursor, Read};
@@ -38,7 +42,8 @@ impl<'a> Table<'a> {
             let length = more.len().min(SAMPLE_BYTES - sample.len());
             sample.extend_from_slice(&more[..length]);
             text.consume(length);
-            if let Some(layout) = Layout::of(&sample, length == 0, separators, quotes)? {
+            let is_whole_input = length == 0;
+            if let Some(layout) = Layout::of(&sample, is_whole_input, separators, quotes)? {
                 break layout;
             }
         };
@@ -119,7 +124,8 @@ impl Pieces for Table<'_> {
 }
 
 fn names_in(header: &Row) -> Result<Vec<String>> {
-    let mut names = Vec::from_iter(cells_of(header)?.into_iter().map(|it| it.trim().to_owned()));
+    let mut names =
+        Vec::from_iter(cells_of(header)?.into_iter().map(|cell| cell.trim().to_owned()));
     while names.pop_if(|name| name.is_empty()).is_some() {}
     let mut seen = std::collections::HashSet::new();
     if let Some(name) = names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
@@ -132,7 +138,8 @@ fn cells_of(row: &Row) -> Result<Vec<&str>> {
     if let Some(problem) = row.problem {
         bail!(problem);
     }
-    let text = |cell| str::from_utf8(cell).ok().filter(|it| !it.contains('\0')).context(NOT_UTF8);
+    let text =
+        |cell| str::from_utf8(cell).ok().filter(|text| !text.contains('\0')).context(NOT_UTF8);
     row.cells.iter().map(|cell| text(cell)).collect()
 }
 
@@ -140,6 +147,7 @@ fn is_blank(cell: &[u8]) -> bool {
     cell.trim_ascii().is_empty()
 }
 
+/// How many cells are not blank.
 fn filled(row: &[Vec<u8>]) -> usize {
     row.iter().filter(|cell| !is_blank(cell)).count()
 }
@@ -172,10 +180,8 @@ impl Layout {
         let mut can_tell = is_whole_input;
         let mut candidates = Vec::new();
         for &separator in separators {
-            let rows = rows_in(
-                Rows::new(sample, separator, quotes.or(Quotes::implied_by(separator))),
-                is_whole_input,
-            )?;
+            let quotes = quotes.or(Quotes::implied_by(separator));
+            let rows = rows_in(Rows::new(sample, separator, quotes), is_whole_input)?;
             can_tell |= rows.len() == SAMPLE_ROWS;
             candidates.extend(Score::of(&rows).map(|score| (score, separator)));
         }
@@ -211,9 +217,10 @@ impl Score {
         }
         let (header, body) = rows[titles..].split_first()?;
         // A table of one column may have the separator in some of its cells, or as its decimal mark.
-        let parted = body.iter().filter(|row| row.len() > 1).count();
-        let is_number = |cell: &Vec<u8>| cell.iter().all(|it| b"0123456789.- ".contains(it));
-        if rows[0].len() == 1 && (2 * parted <= body.len() || header.iter().all(is_number)) {
+        let rows_with_cells = body.iter().filter(|row| row.len() > 1).count();
+        let is_number = |cell: &Vec<u8>| cell.iter().all(|byte| b"0123456789.- ".contains(byte));
+        if rows[0].len() == 1 && (2 * rows_with_cells <= body.len() || header.iter().all(is_number))
+        {
             return None;
         }
         let fits = |row: &Cells| row.len() == header.len();

@@ -1,4 +1,4 @@
-//! The elements of JSON arrays, and values in a row. Each comes out on one line.
+//! The elements of JSON arrays, and values in a row. Each value comes out on one line.
 
 use std::io::{self, BufRead, Read};
 
@@ -24,8 +24,9 @@ enum State {
 pub struct Values<R> {
     input: R,
     state: State,
-    /// Where the input is.
+    /// The line that the input has reached.
     next_line: u64,
+    /// The line of the latest piece.
     line: u64,
 }
 
@@ -53,12 +54,15 @@ impl<R: BufRead> Values<R> {
         match (has_ended, self.state) {
             (true, State::Outside) => return Ok(Piece::Unfinished(Ok(compacted))),
             (true, _) => return Ok(self.cut_short()),
-            (false, _) => self.input.consume(usize::from(read.len() == value.get().len())),
+            (false, _) => {
+                let is_last_byte_its_own = read.len() == value.get().len();
+                self.input.consume(usize::from(is_last_byte_its_own));
+            }
         }
         Ok(Piece::Value(compacted))
     }
 
-    /// The last byte of `read` is still in the input.
+    /// Names the mistake, and begins to skip. The last byte of `read` is still in the input.
     fn skip_bad_value(&mut self, error: serde_json::Error, read: &[u8]) -> Piece {
         let taken = &read[..read.len().saturating_sub(1)];
         let first_line = self.line;
@@ -127,7 +131,7 @@ impl<R: BufRead> Pieces for Values<R> {
     }
 }
 
-/// Gives the parser one byte at a time, up to the limit, and leaves the last of them in the input.
+/// Gives the parser one byte at a time, up to the limit, and leaves the last byte in the input.
 struct ValueSource<'a, R> {
     input: &'a mut R,
     read: Vec<u8>,

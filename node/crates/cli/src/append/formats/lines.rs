@@ -1,4 +1,4 @@
-//! Values that a line ending parts, and the input as one value.
+//! Cuts the input at its line endings, or takes all of it as one value.
 
 use std::io::BufRead;
 
@@ -20,7 +20,7 @@ pub struct Lines<R> {
     format: Format,
     line: u64,
     lone_cr: LoneCr,
-    /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
+    /// A line is returned as soon as its CR is read, so an LF may be left to skip.
     is_after_cr: bool,
     /// The rest of a line that was too large has yet to be skipped.
     is_in_long_line: bool,
@@ -53,13 +53,15 @@ impl<R: BufRead> Lines<R> {
                 _ => memchr::memchr2(b'\n', b'\r', buffer),
             };
             let length = ending.unwrap_or(buffer.len());
-            line.extend_from_slice(if self.is_in_long_line { &[] } else { &buffer[..length] });
+            if !self.is_in_long_line {
+                line.extend_from_slice(&buffer[..length]);
+            }
             let may_be_ending = self.format.is_text() && line.ends_with(b"\r");
             if line.len() - usize::from(may_be_ending) > limit {
                 self.is_in_long_line = true;
                 return Err(TooLarge { limit, is_array: line.starts_with(b"[") }.into());
             }
-            self.is_after_cr = ending.is_some_and(|at| buffer[at] == b'\r');
+            self.is_after_cr = ending.is_some_and(|index| buffer[index] == b'\r');
             self.input.consume(length + usize::from(ending.is_some()));
             if ending.is_some() {
                 if self.lone_cr == LoneCr::Undecided && !self.is_after_cr {

@@ -1,4 +1,26 @@
-//! Cuts `append`'s input into values, holding no more of it than one value.
+//! Cuts `append`'s input into values, holding no more of the input than one value.
+//!
+//! The same data reaches users in many shapes: packed with gzip, saved as UTF-16, with CR LF, with
+//! semicolons for commas. The rule is that the shape does not show in the records. So reading has two
+//! layers. `text` undoes how the file was saved, and gives plain bytes. A cutter for the [`Format`] then
+//! turns those bytes into [`Piece`]s. This table, packed or not, gives five pieces:
+//!
+//! ```text
+//! Sales          Title
+//! id;price       (the header, which is no piece)
+//! 1;2,5          Value       {"id":"1","price":"2,5"}
+//! ;              Blank
+//! oops           Bad         it has 1 cell, and the header names 2 columns
+//! 2;3            Unfinished  if the input ends here with no newline
+//! ```
+//!
+//! A cutter only says what it has found. Whether a bad value stops the load, and whether an unfinished
+//! value is sent or left for the next run, is for the caller to decide. Every cutter keeps three rules:
+//!
+//! - It returns a piece as soon as the piece is whole, since a pipe may then be silent for hours.
+//! - It guesses only where the input leaves one answer. If two separators fit equally well, it fails and
+//!   names the flag that decides, since a wrong guess would store wrong records for good.
+//! - It can go on after a bad piece, so that one bad line does not stop a followed log.
 
 mod csv;
 mod json;
@@ -56,7 +78,8 @@ pub struct Syntax {
     pub encoding: Option<&'static Encoding>,
     pub delimiter: Option<u8>,
     pub quotes: Option<Quotes>,
-    /// It is a file of a log, which is read many times and must come to the same each time.
+    /// The input is a file of a followed log. Such a file is read many times while it grows, and must give
+    /// the same records each time.
     pub is_followed: bool,
 }
 
@@ -74,13 +97,13 @@ pub struct TooLarge {
 
 pub enum Piece {
     Value(Vec<u8>),
-    /// It makes no value. The next piece begins after it.
+    /// Text that makes no value. The next piece begins after that text.
     Bad(anyhow::Error),
     /// A blank line, or an empty row.
     Blank,
     /// A row above the header.
     Title,
-    /// The input has ended inside a value. This is what it comes to if nothing more is written.
+    /// The input has ended inside a value. This is what the value comes to if nothing more is written.
     Unfinished(Result<Vec<u8>>),
 }
 

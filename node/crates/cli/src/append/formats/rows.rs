@@ -1,8 +1,14 @@
 //! Cuts a table into rows and cells, and never drops a quote that may be part of a cell's text.
 //!
-//! With commas, a cell in quotes may hold separators, line breaks and doubled quotes. With tabs or
-//! bars, that is so only if a spreadsheet saved the file. A database's export has no quoting, and its quotes are text.
-//! The first row that could be only one of the two decides. A row that could be either is refused.
+//! With commas, a cell in quotes may hold separators, line breaks and doubled quotes. With tabs or bars,
+//! that is so only if a spreadsheet saved the file. A database's export has no quoting, and its quotes are
+//! text. The first row that could come from only one of the two decides for the whole file:
+//!
+//! | A cell | Shows |
+//! | --- | --- |
+//! | `12"`, or `"Heroes" is a song` | Quotes are text, since CSV would not write that |
+//! | `"12"""` | Quotes enclose cells |
+//! | `"Low"` | Nothing, so the row is refused |
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead};
@@ -53,7 +59,7 @@ pub struct Row {
 }
 
 struct Line {
-    /// With the line break, if it has one. It is cut off at the limit.
+    /// They include the line break, if there is one. A line that is too large is cut off at the limit.
     bytes: Vec<u8>,
     number: u64,
     /// The line before ended in CR LF, of which only the CR had been read.
@@ -67,6 +73,10 @@ impl Line {
 
     fn is_blank(&self) -> bool {
         self.bytes.trim_ascii().is_empty()
+    }
+
+    fn ending(&self) -> RowEnd {
+        if self.has_break() { RowEnd::LineBreak } else { RowEnd::Input }
     }
 
     fn has_break(&self) -> bool {
@@ -133,14 +143,14 @@ impl QuoteParser {
 pub struct Rows<R> {
     input: R,
     separator: u8,
-    /// `None` until a row has shown it.
+    /// `None` until a row has shown what quotes mean.
     quotes: Option<Quotes>,
     /// How many cells a row has, once the header is known.
     pub columns: Option<usize>,
-    /// They were read only to tell what the line before them means.
+    /// Lines that were read only to tell what the line before them means.
     lines_ahead: VecDeque<Line>,
     lines: u64,
-    /// A line is handed over as soon as its CR is read, so an LF may be left to skip.
+    /// A line is returned as soon as its CR is read, so an LF may be left to skip.
     is_after_cr: bool,
     /// The rest of a line that was too large has yet to be skipped.
     is_in_long_line: bool,
@@ -179,7 +189,7 @@ impl<R: BufRead> Rows<R> {
         if self.is_in_long_line {
             return Ok(Some(Row { problem: Some(TOO_LARGE), ..row }));
         }
-        row.ending = if line.has_break() { RowEnd::LineBreak } else { RowEnd::Input };
+        row.ending = line.ending();
         // That is how a table of one column spells an empty row.
         if line.text() == b"\"\"" && self.quotes != Some(Quotes::Text) && self.separator != b'\t' {
             return Ok(Some(row));
@@ -201,12 +211,12 @@ impl<R: BufRead> Rows<R> {
     }
 
     /// What a line with quotes shows them to be. `None` if they could be either.
-    fn quotes_shown_by(&mut self, line: &Line, read: &QuoteParser) -> io::Result<Option<Quotes>> {
-        if read.has_stray_text || read.has_bare_quote || !read.has_quoted_cell {
+    fn quotes_shown_by(&mut self, line: &Line, parsed: &QuoteParser) -> io::Result<Option<Quotes>> {
+        if parsed.has_stray_text || parsed.has_bare_quote || !parsed.has_quoted_cell {
             return Ok(Some(Quotes::Text));
         }
-        let is_quoted = if read.state != State::InsideQuotes {
-            read.has_doubled_quote || !self.fits_as_text(line)
+        let is_quoted = if parsed.state != State::InsideQuotes {
+            parsed.has_doubled_quote || !self.fits_as_text(line)
         } else if self.fits_as_text(line) {
             self.read_ahead()?;
             self.lines_ahead.back().is_some_and(|next| !next.is_blank() && !self.fits_as_text(next))
@@ -223,7 +233,7 @@ impl<R: BufRead> Rows<R> {
         extra.is_some_and(|extra| extra.iter().all(|cell| cell.trim_ascii().is_empty()))
     }
 
-    /// Up to the next line that is not blank.
+    /// Reads up to the next line that is not blank.
     fn read_ahead(&mut self) -> io::Result<()> {
         while self.lines_ahead.back().is_none_or(Line::is_blank)
             && self.lines_ahead.len() < MAX_LINES_AHEAD
@@ -234,31 +244,32 @@ impl<R: BufRead> Rows<R> {
         Ok(())
     }
 
+    /// Reads on for as long as a quoted cell is open, and completes the row.
     fn finish_quoted(
         &mut self,
         mut line: Line,
-        mut read: QuoteParser,
+        mut parser: QuoteParser,
         mut row: Row,
     ) -> io::Result<Row> {
         let mut bytes = line.bytes.len();
-        while read.state == State::InsideQuotes {
-            read.cell.extend(line.bytes.last().filter(|_| line.has_break()));
+        while parser.state == State::InsideQuotes {
+            parser.cell.extend(line.bytes.last().filter(|_| line.has_break()));
             let Some(next) = self.read_line()? else {
                 row.ending = RowEnd::InsideQuotes;
                 break;
             };
             line = next;
-            read.cell.extend(line.follows_lf.then_some(b'\n'));
-            read.read(line.text(), self.separator);
+            parser.cell.extend(line.follows_lf.then_some(b'\n'));
+            parser.read(line.text(), self.separator);
             row.last_line = line.number;
-            row.ending = if line.has_break() { RowEnd::LineBreak } else { RowEnd::Input };
+            row.ending = line.ending();
             bytes += line.bytes.len();
             if bytes > MAX_ENCODED_BYTES {
                 return Ok(Row { problem: Some(TOO_LARGE), ending: RowEnd::LineBreak, ..row });
             }
         }
-        read.cells.push(read.cell);
-        Ok(Row { cells: read.cells, problem: read.has_stray_text.then_some(STRAY_TEXT), ..row })
+        parser.cells.push(parser.cell);
+        Ok(Row { cells: parser.cells, problem: parser.has_stray_text.then_some(STRAY_TEXT), ..row })
     }
 
     fn read_line(&mut self) -> io::Result<Option<Line>> {
@@ -277,8 +288,10 @@ impl<R: BufRead> Rows<R> {
                 continue;
             }
             let ending = memchr::memchr2(b'\n', b'\r', buffer);
-            let length = ending.map_or(buffer.len(), |at| at + 1);
-            bytes.extend_from_slice(if self.is_in_long_line { &[] } else { &buffer[..length] });
+            let length = ending.map_or(buffer.len(), |index| index + 1);
+            if !self.is_in_long_line {
+                bytes.extend_from_slice(&buffer[..length]);
+            }
             self.is_after_cr = buffer[length - 1] == b'\r';
             self.input.consume(length);
             if ending.is_some() && !std::mem::take(&mut self.is_in_long_line) {

@@ -24,7 +24,7 @@ fn drain(input: impl BufRead, syntax: Syntax) -> Vec<String> {
     }
 }
 
-/// It also comes one byte at a time, as from the slowest pipe.
+/// Also checks that the result is the same one byte at a time, as from the slowest pipe.
 fn cut(input: impl AsRef<[u8]>, format: Format) -> Vec<String> {
     let syntax = Syntax { format, ..Syntax::default() };
     let at_once = drain(input.as_ref(), syntax);
@@ -73,8 +73,16 @@ fn lines_are_the_same_however_the_file_was_saved() {
     for saved in as_people_save("a é\n 😀 \n") {
         assert_eq!(cut(saved, Format::Lines), ["a é", " 😀 "]);
     }
+}
+
+#[test]
+fn a_named_encoding_becomes_utf8() {
     let latin = Syntax { encoding: Some(encoding_rs::WINDOWS_1252), ..Syntax::default() };
     assert_eq!(drain(&b"caf\xe9\n"[..], latin), ["café"]);
+}
+
+#[test]
+fn an_empty_input_has_no_line() {
     assert_eq!(cut("", Format::Lines), [""; 0]);
 }
 
@@ -86,10 +94,18 @@ fn a_lone_cr_ends_lines_only_if_it_ends_the_first() {
 }
 
 #[test]
-fn exact_and_whole_change_and_unpack_nothing() {
+fn exact_changes_no_byte() {
     assert_eq!(cut("\u{feff}a\r\n\n \n", Format::Exact), ["\u{feff}a\r", "", " "]);
+}
+
+#[test]
+fn whole_changes_no_byte() {
     assert_eq!(cut("a\r\n\n", Format::Whole), ["a\r\n\n"]);
     assert_eq!(cut("", Format::Whole), [""]);
+}
+
+#[test]
+fn whole_unpacks_nothing() {
     assert_eq!(cut(gzip(b"a"), Format::Whole), [String::from_utf8_lossy(&gzip(b"a"))]);
 }
 
@@ -108,9 +124,13 @@ fn a_value_that_the_input_ends_in_is_told_from_a_whole_one() {
 }
 
 #[test]
-fn damaged_packing_and_encoding_are_named() {
+fn a_damaged_encoding_is_named_with_its_line() {
     let broken = [utf16("a\nb", u16::to_le_bytes), vec![0x00, 0xd8, b'\n', 0]].concat();
     assert_ends_in(cut(broken, Format::Lines), 1, "line 2: cannot read it");
+}
+
+#[test]
+fn damaged_packing_is_named() {
     for (packing, packed) in [("gzip", gzip(b"a\n")), ("zstd", zstd(b"a\n"))] {
         let found = cut([&packed[..], &packed[..7]].concat(), Format::Lines);
         assert_ends_in(found, 1, &format!("the {packing} data is cut short"));
@@ -135,7 +155,15 @@ fn json_gives_each_element_or_value_with_its_tokens_as_written() {
             assert_eq!(cut(saved, Format::Json), [r#"{"a":[1.10,"é ]"]}"#, values[1], "null"]);
         }
     }
+}
+
+#[test]
+fn only_the_outermost_arrays_are_taken_apart() {
     assert_eq!(cut("[[1],2][3]{}{}", Format::Json), ["[1]", "2", "3", "{}", "{}"]);
+}
+
+#[test]
+fn bad_json_is_refused_with_the_cause() {
     assert_ends_in(cut("[1,\n{\n\"a\": NaN}]", Format::Json), 1, "line 3: it is not JSON");
     assert_ends_in(cut("[1,]", Format::Json), 1, "trailing commas");
     assert_ends_in(cut("[1 2]", Format::Json), 1, "expected `,` or `]`");
@@ -197,24 +225,34 @@ fn a_table_that_is_ambiguous_or_ragged_is_refused_with_the_cause() {
     }
 }
 
-#[test]
-fn quotes_between_tabs_are_kept_unless_the_file_shows_that_they_enclose_cells() {
-    let titles = |rows: &str| {
-        let found = cut(format!("id\ttitle\n{rows}"), Format::Csv);
-        let title = |row: String| match serde_json::from_str::<serde_json::Value>(&row) {
-            Ok(object) => object["title"].as_str().unwrap().to_owned(),
-            Err(_) => row,
-        };
-        Vec::from_iter(found.into_iter().map(title))
+/// The second cell of each of these rows, in a table with tabs. An error stays as it is.
+fn titles(rows: &str) -> Vec<String> {
+    let found = cut(format!("id\ttitle\n{rows}"), Format::Csv);
+    let title = |row: String| match serde_json::from_str::<serde_json::Value>(&row) {
+        Ok(object) => object["title"].as_str().unwrap().to_owned(),
+        Err(_) => row,
     };
+    Vec::from_iter(found.into_iter().map(title))
+}
+
+#[test]
+fn quotes_between_tabs_are_kept_once_a_row_shows_that_they_are_text() {
     assert_eq!(
         titles("1\t\"Heroes\" is a song\n2\t\"unclosed\n3\t\"Low\"\n4\t12\"\n"),
         ["\"Heroes\" is a song", "\"unclosed", "\"Low\"", "12\""]
     );
     assert_eq!(titles("1\t12\"\n2\t\"Low\"\n"), ["12\"", "\"Low\""]);
+}
+
+#[test]
+fn quotes_between_tabs_are_removed_once_a_row_shows_that_they_enclose_cells() {
     assert_eq!(titles("1\t\"12\"\"\"\n2\t\"Low\"\n"), ["12\"", "Low"]);
     assert_eq!(titles("1\t\"a\tb\"\n2\t\"Low\"\n"), ["a\tb", "Low"]);
     assert_eq!(titles("1\t\"two\r\nlines\"\n"), ["two\r\nlines"]);
+}
+
+#[test]
+fn a_quote_between_tabs_that_could_be_either_is_refused() {
     for either in [
         "\"Low\"\n",
         "\"\"\n",
@@ -229,11 +267,19 @@ fn quotes_between_tabs_are_kept_unless_the_file_shows_that_they_enclose_cells() 
             "line 3: a cell begins with a quote",
         );
     }
+}
+
+#[test]
+fn text_after_a_closing_quote_is_refused_once_quotes_enclose_cells() {
     assert_ends_in(
         titles("1\t\"12\"\"\"\n2\t\"Heroes\" is a song\n"),
         1,
         "after its closing quote",
     );
+}
+
+#[test]
+fn the_flag_decides_what_quotes_between_tabs_mean() {
     for (quotes, row) in
         [(Quotes::Csv, r#"{"a":"1","b":"x"}"#), (Quotes::Text, r#"{"a":"1","b":"\"x\""}"#)]
     {
@@ -243,7 +289,7 @@ fn quotes_between_tabs_are_kept_unless_the_file_shows_that_they_enclose_cells() 
 }
 
 #[test]
-fn a_misplaced_quote_between_commas_is_refused_and_not_dropped() {
+fn a_misplaced_quote_between_commas_is_never_dropped() {
     let found = cut("id,title\n1,12\"\n2,\"Heroes\" is a song\n", Format::Csv);
     assert_eq!(found[0], r#"{"id":"1","title":"12\""}"#);
     assert_ends_in(found, 1, "line 3: a cell goes on after its closing quote");
@@ -269,6 +315,10 @@ fn no_packed_file_is_taken_for_lines() {
     for (file, cause) in files {
         assert_ends_in(drain(&file[..], Syntax::default()), 0, cause);
     }
+}
+
+#[test]
+fn text_that_looks_a_little_like_a_packed_file_is_taken_for_lines() {
     assert_eq!(cut("BZh is a word\n\x1b[1mcaf\u{e9}\x1b[0m\n", Format::Lines).len(), 2);
     assert_eq!(cut(b"caf\xe9\n\x1b[1mcaf\xe9\x1b[0m\n", Format::Lines).len(), 2);
 }
@@ -279,11 +329,15 @@ fn zeros_before_the_first_line_are_no_part_of_it() {
     for file in [gzip(&holed), holed] {
         assert_eq!(cut(file, Format::Lines), ["one", "\0two"]);
     }
+}
+
+#[test]
+fn exact_keeps_zeros_before_the_first_line() {
     assert_eq!(cut("\0\0one\n", Format::Exact), ["\0\0one"]);
 }
 
 #[test]
-fn the_pieces_go_on_after_a_bad_one() {
+fn the_pieces_go_on_after_a_bad_piece() {
     let long = "x".repeat(MAX_ENCODED_BYTES + 2);
     for (format, text, bad_line, last) in [
         (Format::Lines, format!("first\n{long}\nlast\n"), 2, "last"),
@@ -307,6 +361,10 @@ fn bars_and_a_single_column_are_as_uncertain_about_quotes_as_tabs() {
     for table in ["a|b\n1|\"Low\"\n", "title\n\"Low\"\n"] {
         assert_ends_in(cut(table, Format::Csv), 0, "a cell begins with a quote");
     }
+}
+
+#[test]
+fn a_quoted_separator_shows_that_the_quotes_of_a_single_column_enclose_cells() {
     let column = cut("title\n\"\"\nplain\nmore\n\"Low, live\"\n\"Low\"\n", Format::Csv);
     assert_eq!(column[2..], [r#"{"title":"Low, live"}"#, r#"{"title":"Low"}"#]);
 }

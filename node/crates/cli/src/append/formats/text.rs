@@ -10,7 +10,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
-/// pzstd begins with such a frame.
+/// A skippable frame, with which the files of pzstd begin.
 const ZSTD_SKIPPABLE: &[u8] = b"\x50\x2a\x4d\x18";
 /// How packed files begin, and what to say of each. `?` stands for any byte.
 const PACKINGS: &[(&[u8], &str)] = &[
@@ -33,13 +33,14 @@ const PACKINGS: &[(&[u8], &str)] = &[
     (b"PK\x03\x04", "it is a zip file or a workbook: unpack it, or save it as CSV"),
     (b"PK\x05\x06", "it is an empty zip file"),
 ];
-/// A tar archive has this mark so far into its first block.
-const TAR: (usize, &[u8]) = (257, b"ustar");
+/// A tar archive has this mark inside its first block.
+const TAR_MARK: &[u8] = b"ustar";
+const TAR_MARK_OFFSET: usize = 257;
 /// Some packings have no mark. About one in ten of their bytes is a control character that no text
-/// has, so a sample is refused with more than one in so many.
+/// has, so a sample is refused if it has more than one control character in so many bytes.
 const BYTES_PER_CONTROL: usize = 30;
 const SAMPLE_BYTES: usize = 4096;
-/// No text begins so, not even in UTF-16.
+/// The start of a run of zeros. No text begins so, not even in UTF-16.
 const HOLE: &[u8] = b"\0\0";
 const BYTE_ORDER_MARKS: &[&[u8]] = &[b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
 
@@ -55,11 +56,11 @@ pub fn of<'a>(
     let start = peek(&mut input, BYTE_ORDER_MARKS.iter().copied())?;
     let (marked, mark_bytes) = Encoding::for_bom(&start).unzip();
     input.consume(mark_bytes.unwrap_or(0));
-    // How much of a log has been written decides what a sample holds.
+    // A followed log is not sampled, since the answer would depend on how much had been written.
     if marked.or(encoding).is_none_or(Encoding::is_ascii_compatible) && !is_followed {
         check_is_text(input.fill_buf()?)?;
     }
-    Ok(match marked.or(encoding).filter(|&it| it != UTF_8) {
+    Ok(match marked.or(encoding).filter(|&encoding| encoding != UTF_8) {
         None => input,
         Some(encoding) => {
             let decoded = DecodingReader::new(input, encoding.new_decoder_without_bom_handling());
@@ -68,7 +69,7 @@ pub fn of<'a>(
     })
 }
 
-/// A log whose bytes are all records. Only what rotation has done to it is undone.
+/// For a log whose bytes are all records. Undoes only what rotation has done: packing, and a hole.
 pub fn of_exact_log<'a>(input: impl BufRead + 'a) -> io::Result<Text<'a>> {
     without_hole(refusing_packed(unpacked(input)?)?)
 }
@@ -113,7 +114,9 @@ fn without_hole(mut input: Text<'_>) -> io::Result<Text<'_>> {
 
 fn check_is_text(start: &[u8]) -> io::Result<()> {
     let sample = &start[..start.len().min(SAMPLE_BYTES)];
-    if sample.get(TAR.0..).is_some_and(|rest| rest.starts_with(TAR.1)) && sample.contains(&0) {
+    if sample.get(TAR_MARK_OFFSET..).is_some_and(|rest| rest.starts_with(TAR_MARK))
+        && sample.contains(&0)
+    {
         return Err(io::Error::other("it is a tar archive: unpack it first"));
     }
     let is_foreign = |byte: &&u8| matches!(byte, 1..=6 | 14..=26 | 28..=31);
@@ -130,14 +133,14 @@ fn may_begin(signature: &[u8], start: &[u8]) -> bool {
     signature.iter().zip(start).all(|(expected, found)| expected == found || *expected == b'?')
 }
 
-/// The input's first bytes, which stay in it. It waits for more only while a signature could still
+/// The input's first bytes, which stay in the input. Waits for more only while a signature could still
 /// match, so that a short line from a pipe is not held up.
 fn peek<'a, 'b>(
     input: &mut Text<'a>,
     signatures: impl Iterator<Item = &'b [u8]> + Clone,
 ) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
-    let is_open = |start: &[u8]| {
+    let may_still_match = |start: &[u8]| {
         signatures
             .clone()
             .any(|signature| signature.len() > start.len() && may_begin(signature, start))
@@ -145,12 +148,12 @@ fn peek<'a, 'b>(
     loop {
         let buffered = input.fill_buf()?;
         let length = buffered.len().min(SAMPLE_BYTES);
-        if start.is_empty() && !(length > 0 && is_open(buffered)) {
+        if start.is_empty() && !(length > 0 && may_still_match(buffered)) {
             return Ok(buffered[..length].to_vec());
         }
         start.extend_from_slice(&buffered[..length]);
         input.consume(length);
-        if length == 0 || !is_open(&start) {
+        if length == 0 || !may_still_match(&start) {
             let rest = std::mem::replace(input, Box::new(io::empty()));
             *input = Box::new(Cursor::new(start.clone()).chain(rest));
             return Ok(start);

@@ -6,7 +6,7 @@ use crate::append::follow::names::is_temporary;
 use crate::append::follow::rotation::LogFile;
 use crate::append::follow::survey::{Candidate, Survey};
 
-/// A log that is emptied does not get more than this of the same lines again.
+/// A log that has been emptied may get the same lines again, but not more than this of them.
 const MAX_REPEATED_BYTES: u64 = 64 << 10;
 
 impl Survey<'_> {
@@ -44,7 +44,8 @@ impl Survey<'_> {
         }
     }
 
-    /// Takes out what was copied from a load's file while that was written, or is being made from it now.
+    /// Removes the candidates that were copied from a load's file while that file was written, or are being
+    /// made from it now.
     pub(super) fn leave_out_copies_of(&mut self, file: &Candidate) {
         let own = file.listed();
         for other in self.candidates.clone() {

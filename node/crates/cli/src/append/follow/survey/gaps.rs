@@ -1,4 +1,4 @@
-//! Looks for signs that a file between the one that was being shipped and the live one is missing.
+//! Looks for signs that a file is missing between the file that was being shipped and the live file.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ impl Survey<'_> {
         let newer = self.rotated.iter().filter(|file| file.modified > cutoff).chain([last]);
         let numbers = BTreeSet::from_iter(newer.filter_map(|file| file.relation.number()));
         if let Some((&lowest, &highest)) = numbers.first().zip(numbers.last()) {
-            // Numbers need not begin at 1. So a lower one is missed only if the rotation was not seen.
+            // Numbers need not begin at 1. So a lower number is missed only if the rotation was not seen.
             let is_seen = !matches!(self.history.seen, Seen::Nothing);
             let expected = if is_seen { lowest } else { lowest.max(2) - 1 }..highest;
             let listed =

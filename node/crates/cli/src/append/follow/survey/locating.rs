@@ -11,15 +11,16 @@ use crate::append::follow::names::is_temporary;
 use crate::append::follow::survey::{Candidate, History, PlannedFile, RECENT_LOADS, Seen, Survey};
 
 impl<'a> Survey<'a> {
-    /// Returns the loads whose files may be among the candidates under another identity.
+    /// Deals with each load whose file still has its identity. Returns the other loads whose files may be
+    /// among the candidates under another identity.
     pub(super) fn locate_by_identity(&mut self, last: Option<&Load>) -> Result<Vec<&'a Load>> {
         let History { loads, cutoff, .. } = self.history;
         let mut unlocated = Vec::new();
-        let mut seen = BTreeSet::new();
+        let mut identities = BTreeSet::new();
         for (age, load) in loads.iter().enumerate() {
             let is_last = last.is_some_and(|last| last.number == load.number);
             let listed = self.rotated.iter().find(|file| file.identity == load.identity).cloned();
-            let listed = listed.filter(|_| seen.insert(load.identity));
+            let listed = listed.filter(|_| identities.insert(load.identity));
             let is_recent = age < RECENT_LOADS || load.cutoff >= *cutoff;
             let file = match listed {
                 Some(listed) if is_recent || listed.modified > *cutoff => self.open(&listed)?,
@@ -54,6 +55,7 @@ impl<'a> Survey<'a> {
         Ok(unlocated)
     }
 
+    /// Looks among the candidates for the file of a load that is not the last, by its checksum.
     pub(super) fn locate_earlier(&mut self, load: &Load) {
         let alike = self.candidates.iter().filter(|file| file.beginning == load.beginning);
         let mut fits = Vec::from_iter(alike.map(|file| (file.clone(), self.fit(file, load))));
@@ -74,15 +76,14 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// For the newest load, whose file has no rotated name. Returns whether that file is the live one.
+    /// Looks for the last load's file, which no rotated file is by its identity. Returns whether it is the
+    /// live file.
     pub(super) fn locate_last(&mut self, last: &Load, live_matches: bool) -> Result<bool> {
         let has_live_identity = self.is_live(last.identity);
         let live_born = self.live.as_ref().and_then(|live| live.listed.born);
+        let earliest_birth = live_born.max(Some(last.cutoff)).map(|time| time.saturating_sub(1));
         let may_be_copy = |file: &&Candidate| {
-            !(has_live_identity && live_matches)
-                || file.listed().is_born_after(
-                    live_born.max(Some(last.cutoff)).map(|time| time.saturating_sub(1)),
-                )
+            !(has_live_identity && live_matches) || file.listed().is_born_after(earliest_birth)
         };
         let candidates = self.candidates.iter().filter(may_be_copy);
         let mut fits = candidates.map(|file| (file.clone(), self.fit(file, last))).peekable();
@@ -119,7 +120,8 @@ impl<'a> Survey<'a> {
         Ok(false)
     }
 
-    /// The file may have been packed under an older time than that of the file before it.
+    /// Looks below the cutoff, since the file may have been packed under an older time than that of
+    /// the file before it.
     fn find_among_older(&mut self, last: &Load) -> Result<Option<(Candidate, Fit)>> {
         let older = self.rotated.iter().rev().filter(|file| file.modified <= self.history.cutoff);
         let mut found = Vec::new();
@@ -132,6 +134,7 @@ impl<'a> Survey<'a> {
         Ok(found.pop().filter(|_| is_certain).map(|(fit, file)| (file, fit)))
     }
 
+    /// Plans what is left of the last load, now that its file has been found.
     fn resume_last(&mut self, last: &Load, file: &Candidate, fit: Fit) {
         self.plan.has_found_last = true;
         self.remove_candidate(file);
@@ -162,11 +165,13 @@ impl<'a> Survey<'a> {
         fit(&candidate.file, self.spec, &load.stored).unwrap_or(Fit::Shorter)
     }
 
-    /// Rotation deletes the oldest files first. So while an older file is there, no newer one is gone.
+    /// Whether a file from before this load is still there. Rotation deletes the oldest files first, so no
+    /// newer file is then gone.
     fn has_predecessor(&self, load: &Load) -> bool {
         self.rotated.iter().any(|file| file.relation.is_rotated() && file.modified <= load.cutoff)
     }
 
+    /// Whether no other load's file begins with the same record.
     fn has_unique_beginning(&self, load: &Load) -> bool {
         self.history.loads.iter().filter(|other| other.beginning == load.beginning).count() == 1
     }

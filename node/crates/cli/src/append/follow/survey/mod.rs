@@ -1,11 +1,15 @@
 //! Works out what is left to ship of a log, from its files and the loads that the cluster has.
 //!
-//! One rule decides. A load names the time up to which rotated files have been dealt with, and each
-//! file that was written since is either the file of a load, which is resumed, or is new.
+//! One rule decides. The newest load names a *cutoff*: the time up to which rotated files need nothing
+//! more. Each file that was written since is a *candidate*. A candidate is the file of a load, which is
+//! resumed, or a copy of another file, which is left out, or else new. So a survey removes the candidates
+//! that it can explain, and plans a new load for each of the rest.
 //!
 //! A load knows its file by its identity, under any name. Packing or copying gives the same lines a new
 //! identity, and the load's checksum then finds them. Whatever is left uncertain becomes a *doubt*, which
-//! the shipper prints. All of it blocks.
+//! the shipper prints.
+//!
+//! Everything here blocks. "The last load" is the newest load, unless that is settled.
 
 mod copies;
 mod gaps;
@@ -24,7 +28,7 @@ use crate::append::follow::names::{Relation, Stamp, unpacked_name};
 use crate::append::follow::rotation::{FileTime, Identity, ListedFile, Log, LogFile, Renamed};
 use crate::append::records::RecordSpec;
 
-/// The most files written since that one survey opens. The next survey goes on from there.
+/// The most candidates that one survey opens. The next survey goes on from there.
 const MAX_OPEN_FILES: usize = 64;
 /// How many of the latest loads may have their files written to, or packed under a new time.
 pub const RECENT_LOADS: usize = 4;
@@ -34,7 +38,7 @@ pub const RECENT_LOADS: usize = 4;
 pub struct History {
     /// The newest first.
     pub loads: Vec<Load>,
-    /// Rotated files that were last written at this time or before have been dealt with.
+    /// Rotated files that were last written at this time or before need nothing more.
     pub cutoff: FileTime,
     /// The newest load's file has been accounted for, and is not looked for again.
     pub is_settled: bool,
@@ -46,7 +50,7 @@ pub struct History {
 pub enum Seen {
     #[default]
     Nothing,
-    /// It has read the file to its final end.
+    /// The file has been read to its final end.
     Finished(LogFile),
     Emptied,
 }
@@ -57,6 +61,7 @@ pub struct PlannedFile {
     pub load: Option<Load>,
 }
 
+/// What a survey has found.
 #[derive(Default)]
 pub struct Plan {
     /// In the order in which to ship them.
@@ -100,14 +105,15 @@ struct Survey<'a> {
     rotated: Vec<ListedFile>,
     live: Option<LogFile>,
     live_beginning: Option<Beginning>,
-    /// The files written since, oldest first, that are not known to be a load's.
+    /// The files written since the cutoff that have not been explained yet, oldest first.
     candidates: Vec<Candidate>,
     /// The last write to the newest load's file, if that has only been renamed.
     last_written: Option<FileTime>,
     plan: Plan,
 }
 
-/// Fails with [`Renamed`] if the log was rotated meanwhile. With `accepts_doubts`, it does so only where it must.
+/// Fails with [`Renamed`] if the log was rotated while its files were listed and opened. Without
+/// `accepts_doubts`, it also fails if there are doubts and a later rotation may have caused them.
 pub fn survey(
     log: &Log,
     spec: &RecordSpec,
@@ -167,7 +173,7 @@ impl Survey<'_> {
         Ok(())
     }
 
-    /// `None` if it has no record that can be read.
+    /// `None` if the file has no record that can be read.
     fn open(&mut self, listed: &ListedFile) -> Result<Option<Candidate>> {
         let opened = listed.open().and_then(|file| {
             let first = first_record(&file, self.spec)?;
@@ -216,6 +222,11 @@ impl Survey<'_> {
             let load = last.filter(|_| is_last_live).cloned();
             self.plan.live = self.live.take().map(|file| PlannedFile { file, load });
         }
+        self.plan.handled_until = self.handled_until();
+        Ok(())
+    }
+
+    fn handled_until(&self) -> FileTime {
         let is_waiting = |file: &&ListedFile| {
             self.plan.left_from.is_some_and(|from| file.modified >= from)
                 || self
@@ -226,9 +237,7 @@ impl Survey<'_> {
         };
         let done =
             self.rotated.iter().filter(|file| file.relation.is_rotated() && !is_waiting(file));
-        self.plan.handled_until =
-            done.map(|file| file.modified).fold(history.cutoff, FileTime::max);
-        Ok(())
+        done.map(|file| file.modified).fold(self.history.cutoff, FileTime::max)
     }
 
     fn is_live(&self, identity: Identity) -> bool {
@@ -248,6 +257,7 @@ impl Survey<'_> {
         self.candidates.retain(|other| other.listed().identity != file.listed().identity);
     }
 
+    /// Plans a new load for each rotated file that is still a candidate.
     fn add_new_files(&mut self) {
         let mut new = std::mem::take(&mut self.candidates);
         new.retain(|file| file.listed().relation.is_rotated());
@@ -271,9 +281,10 @@ impl Survey<'_> {
         }
     }
 
-    /// A file that has had the log's name was born when the file before it was rotated.
+    /// Whether a file is too old to have been this log's. A file that has had the log's name was born when
+    /// the file before it was rotated.
     fn was_there_before(&self, file: &ListedFile) -> bool {
-        // The bound of a load in a backlog is only just below the next file's last write.
+        // The cutoff of a load in a backlog is only just below the next file's last write.
         let earliest = self.history.loads.iter().take(RECENT_LOADS).map(|load| load.cutoff).min();
         let before_rotation = self.last_written.map(|time| time.saturating_sub(1));
         !file.is_born_after(earliest.or(Some(self.history.cutoff)).max(before_rotation))

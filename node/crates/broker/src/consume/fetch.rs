@@ -1,7 +1,11 @@
-//! Builds one page of a topic, within the node's memory and through any damage.
+//! Builds one page of a partition, within the node's memory and through any damage.
 //!
-//! A small page near the end of the log comes from the cache, on the spot. Any other is built and
-//! encoded on another thread, when its turn comes.
+//! Most readers are at the end of the log, so a small page comes from the cache, on the spot. Any
+//! other page is built and encoded on another thread, when its turn comes. A reader takes its share
+//! of the memory budget only then, so that readers who wait hold none.
+//!
+//! A reader of old records competes with appends for the disk. While the log is being flushed, the
+//! node's [`Throttle`](raftlog_runtime::budgets::Throttle) slows such readers down.
 
 use std::time::Duration;
 
@@ -17,10 +21,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::consume::Reader;
 
-/// A page of many small batches could otherwise take a slow disk longer than any client waits.
-pub(crate) const MAX_PAGE_TIME: Duration = Duration::from_secs(1);
-/// The log counts as busy for this long after each flush. It must outlast a hiccup of the appends,
-/// or the readers that it frees take the cores and the disk, and cause the next hiccup.
+/// How long a page may take to build. A page of many small batches could otherwise take a slow disk
+/// longer than any client waits.
+pub(super) const MAX_PAGE_TIME: Duration = Duration::from_secs(1);
+/// The log counts as busy for this long after each flush. That must outlast a short gap in the
+/// appends. Otherwise the gap frees the readers, which take the cores and the disk, and cause the
+/// next gap.
 const BUSY_AFTER_FLUSH: Duration = Duration::from_millis(200);
 
 /// How a front end puts pages on its wire.
@@ -37,17 +43,18 @@ pub trait PageFormat: 'static {
     fn encode(page: Page, permit: PagePermit) -> Self::Encoded;
 }
 
-pub(crate) struct Fetched<F: PageFormat> {
-    pub encoded: F::Encoded,
-    pub next: Offset,
-    pub is_empty: bool,
+pub(super) struct Fetched<F: PageFormat> {
+    pub(super) encoded: F::Encoded,
+    pub(super) next: Offset,
+    pub(super) is_empty: bool,
 }
 
 /// What to do if the first record is larger than the page's share of the budget.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum LargeRecord {
+pub(super) enum LargeRecord {
     Wait,
-    /// For a reader that holds other pages. If several of those waited, they would wait for each other.
+    /// For a reader that holds other pages. If several such readers waited, they would wait for
+    /// each other.
     Refuse,
 }
 
@@ -57,13 +64,13 @@ enum FetchRetry {
     Throttle { bytes: u64 },
     /// The page's one record is larger than its share of the budget. Wait for a larger share.
     LargeRecord { bytes: usize },
-    /// Have the damage repaired.
+    /// The scan has met damage. Have it repaired, then retry.
     Unreadable(Unreadable),
 }
 
 impl Reader {
     /// Reads from `scan.from` on or, for a key, back from there.
-    pub(crate) async fn fetch<F: PageFormat>(
+    pub(super) async fn fetch<F: PageFormat>(
         &self,
         shard: &Shard,
         scan: Scan,
@@ -71,7 +78,8 @@ impl Reader {
         self.fetch_page(shard, scan, LargeRecord::Wait).await
     }
 
-    pub(crate) async fn fetch_page<F: PageFormat>(
+    /// Like [`Self::fetch`], with a choice of what to do about a large record.
+    pub(super) async fn fetch_page<F: PageFormat>(
         &self,
         shard: &Shard,
         mut scan: Scan,
@@ -80,7 +88,7 @@ impl Reader {
         if scan.from < scan.partition.first {
             return Err(Error::out_of_range(&scan.partition, scan.from));
         }
-        // Each happens at most once for a page.
+        // A page is throttled at most once, and repaired at most once.
         let mut may_throttle = true;
         let mut may_repair = true;
         let mut reserved = None;
@@ -88,14 +96,14 @@ impl Reader {
             match self.build(shard, &scan, reserved.take(), may_throttle).await {
                 Ok(fetched) => return check_progress(shard, &scan, fetched),
                 Err(FetchRetry::Throttle { bytes }) => {
-                    // It waits with no share of the budget, and then reads from the page cache.
+                    // The reader waits with no share of the budget, and then reads from the page
+                    // cache.
                     self.wait_for_throttle(shard, bytes).await;
                     may_throttle = false;
                 }
                 Err(FetchRetry::LargeRecord { .. }) if large_record == LargeRecord::Refuse => {
-                    return Err(Error::Overloaded(
-                        "the page has no room for its first record".into(),
-                    ));
+                    let problem = "the page has no room for its first record";
+                    return Err(Error::Overloaded(problem.into()));
                 }
                 Err(FetchRetry::LargeRecord { bytes }) => {
                     scan.limits = Limits { records: 1, bytes };
@@ -110,7 +118,8 @@ impl Reader {
         }
     }
 
-    /// A reader takes its share of the budget only when its turn has come, unless one is `reserved`.
+    /// Tries the cache, and then builds the page on another thread. A `reserved` share of the
+    /// budget is kept for both. Any other share is given back while the reader waits for its turn.
     async fn build<F: PageFormat>(
         &self,
         shard: &Shard,
@@ -141,7 +150,7 @@ impl Reader {
 
         let (mut builder, permit) = begin(reserved);
         builder.end_at(Instant::now() + MAX_PAGE_TIME);
-        let is_throttled = may_throttle && self.is_throttle_in_force(shard);
+        let is_throttled = may_throttle && self.sample_rate(shard).is_some();
         let abandoned = CancellationToken::new();
         let _cancelled_if_the_caller_goes = abandoned.clone().drop_guard();
         let env = self.node.client_env().clone();
@@ -159,10 +168,12 @@ impl Reader {
     }
 }
 
+/// Throttling.
 impl Reader {
-    /// `None` if readers are free now.
+    /// The rate to which readers of the disk are held. `None` if they are not throttled now.
     fn sample_rate(&self, shard: &Shard) -> Option<RateSample> {
-        let (setting, disk) = (self.node.dynamic().cold_read_rate?, self.node.disk_health());
+        let setting = self.node.dynamic().cold_read_rate?;
+        let disk = self.node.disk_health();
         let bytes_per_second = match setting {
             ColdReadRate::Auto => disk.spare_rate(),
             ColdReadRate::BytesPerSecond(rate) => rate,
@@ -175,10 +186,6 @@ impl Reader {
             bytes_per_second,
             flushed_bytes: disk.flushed_bytes(),
         })
-    }
-
-    fn is_throttle_in_force(&self, shard: &Shard) -> bool {
-        self.sample_rate(shard).is_some()
     }
 
     /// Waits for the turn of a reader that has just read `bytes` from the device.

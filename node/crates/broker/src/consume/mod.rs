@@ -1,7 +1,13 @@
 //! Reading records: one page, a partition as it grows, or the records of a key.
 //!
-//! Every node serves these from its own copy. `fetch.rs` builds each page, in the format of the front end
-//! that asks. `poll.rs` reads many partitions at once, and `seek.rs` turns times and counts into offsets.
+//! Every node serves reads from its own copy of the log, so readers add no load to the leader. A
+//! linearizable read first asks the leader how far the log is committed, and waits until this node
+//! has applied that much. A local read skips the question, and may be behind. So only a
+//! linearizable read can be sure that an offset does not exist yet.
+//!
+//! Records leave in *pages*. A front end supplies a [`PageFormat`], and each page is encoded in
+//! that format as soon as it is built, within the node's budget of memory (`fetch.rs`). `poll.rs`
+//! reads many partitions at once, and `seek.rs` turns times and counts into offsets.
 
 mod fetch;
 mod poll;
@@ -30,12 +36,14 @@ use raftlog_state::Partition;
 use raftlog_store::read::page::{Limits, Page, Query, Scan};
 use raftlog_store::{Subject, Watch};
 pub use seek::Start;
-pub(crate) use seek::resolve_start;
+pub(crate) use seek::resolve_retained_start;
+use seek::resolve_start;
 
 use crate::keys::check_key;
 use crate::metadata::TopicPin;
 
-/// How often an idle follower of a topic gets an empty page, and the node checks that it is not cut off.
+/// How often a reader that follows an idle partition gets an empty page. The node then also checks
+/// that it is not cut off.
 const IDLE_PAGE_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -47,7 +55,7 @@ pub struct Reader {
 pub struct ReadRequest {
     pub partition: String,
     pub start: Start,
-    /// Only records with one of these. With none, all.
+    /// Only records with one of these tags are read. With no tags, all are.
     pub tags: Vec<String>,
     pub limits: Limits,
     pub consistency: Consistency,
@@ -56,57 +64,10 @@ pub struct ReadRequest {
 pub struct FindRequest {
     pub partition: String,
     pub key: Bytes,
+    /// Only records below this offset are found.
     pub before: Option<Offset>,
     pub limits: Limits,
     pub consistency: Consistency,
-}
-
-/// Where a reader is, and what it wants.
-struct Cursor {
-    next: Offset,
-    /// The client gave no explicit offset and has no page yet. If retention passes the start, move
-    /// to the first retained offset instead of failing.
-    clamp_to_start: bool,
-    query: Query,
-    limits: Limits,
-}
-
-impl Cursor {
-    fn start_in(&self, topic: &Partition) -> Offset {
-        if self.clamp_to_start { self.next.max(topic.first) } else { self.next }
-    }
-
-    async fn next_page<F: PageFormat>(
-        &mut self,
-        reader: &Reader,
-        shard: &Shard,
-        mut topic: Partition,
-    ) -> Result<F::Encoded, Error> {
-        loop {
-            let from = self.start_in(&topic);
-            let scan = Scan {
-                partition: topic.clone(),
-                from,
-                query: self.query.clone(),
-                limits: self.limits,
-                size_of: F::size_of,
-            };
-            match reader.fetch::<F>(shard, scan).await {
-                Ok(Fetched { encoded, next, .. }) => {
-                    self.next = next;
-                    self.clamp_to_start = false;
-                    return Ok(encoded);
-                }
-                Err(error) => {
-                    topic = shard.refresh(&topic)?;
-                    let start_has_moved = self.start_in(&topic) != from;
-                    if !start_has_moved {
-                        return Err(error);
-                    }
-                }
-            }
-        }
-    }
 }
 
 impl Reader {
@@ -114,21 +75,23 @@ impl Reader {
         Self { router: Router::new(node.clone()), node }
     }
 
+    /// One page.
     pub async fn read<F: PageFormat>(
         &self,
         caller: &Caller,
         request: ReadRequest,
     ) -> Result<F::Encoded, Error> {
-        let (shard, topic, mut cursor) = self.open_cursor(caller, &request).await?;
-        let topic = topic.ok_or_else(|| Error::TopicNotFound(request.partition.clone()))?;
+        let (shard, partition, mut cursor) = self.open_cursor(caller, &request).await?;
+        let partition = partition.ok_or_else(|| Error::TopicNotFound(request.partition.clone()))?;
         // A node that may be behind cannot say that the offset does not exist.
-        if cursor.next > topic.end && request.consistency != Consistency::Local {
-            return Err(Error::out_of_range(&topic, cursor.next));
+        if cursor.next > partition.end && request.consistency != Consistency::Local {
+            return Err(Error::out_of_range(&partition, cursor.next));
         }
-        cursor.next_page::<F>(self, &shard, topic).await
+        cursor.next_page::<F>(self, &shard, partition).await
     }
 
-    /// Pages until the topic is deleted, and the topic's id. The topic need not exist yet.
+    /// Returns the partition's id, and its pages until its topic is deleted. The partition need not
+    /// exist yet.
     pub async fn follow<F: PageFormat>(
         &self,
         caller: Caller,
@@ -136,33 +99,9 @@ impl Reader {
         pin: TopicPin,
     ) -> Result<(Option<PartitionId>, impl Stream<Item = Result<F::Encoded, Error>> + use<F>), Error>
     {
-        let (shard, topic, cursor) = self.open_cursor(&caller, &request).await?;
-        let id = topic.as_ref().map(|topic| topic.id);
-        let is_current = request.consistency == Consistency::Linearizable;
-        match (pin, &topic) {
-            (TopicPin::Id(wanted), _) if id != Some(wanted) => {
-                // A node that is behind may not know of it yet.
-                let is_known = is_current || shard.state().topics.has_given_out(wanted);
-                return Err(if is_known {
-                    Error::TopicDeleted(request.partition)
-                } else {
-                    Error::CatchingUp
-                });
-            }
-            (TopicPin::Id(_), _) => {}
-            // Such an offset is most likely one of the topic that was deleted.
-            (_, Some(topic)) if is_current && topic.is_remade && cursor.next > topic.end => {
-                return Err(Error::out_of_range(&topic, cursor.next));
-            }
-            (_, None)
-                if is_current
-                    && cursor.next.0 > 0
-                    && shard.state().topics.was_deleted(&request.partition) =>
-            {
-                return Err(Error::TopicDeleted(request.partition));
-            }
-            _ => {}
-        }
+        let (shard, partition, cursor) = self.open_cursor(&caller, &request).await?;
+        check_is_same_topic(&shard, &request, pin, partition.as_ref(), cursor.next)?;
+        let id = partition.as_ref().map(|partition| partition.id);
         let creation = || Subject::Creation(request.partition.as_str().into());
         let watch = shard.watch([id.map_or_else(creation, Subject::Partition)]);
         let tail = TailStream {
@@ -192,25 +131,25 @@ impl Reader {
         self.node.require(caller, Right::Read(&request.partition))?;
         limits::check_name("topic", &request.partition)?;
         check_key(&request.key, limits::KEY_BYTES)?;
-        let shard = self
-            .router
-            .for_read(Target::Partition(&request.partition), request.consistency)
-            .await?;
-        let mut topic = shard.partition(&request.partition)?;
+        let target = Target::Partition(&request.partition);
+        let shard = self.router.for_read(target, request.consistency).await?;
+        let mut partition = shard.partition(&request.partition)?;
         loop {
             let scan = Scan {
-                partition: topic.clone(),
-                from: request.before.unwrap_or(topic.end).clamp(topic.first, topic.end),
+                partition: partition.clone(),
+                from: request.before.unwrap_or(partition.end).clamp(partition.first, partition.end),
                 query: Query::Keyed(request.key.clone()),
                 limits: request.limits,
                 size_of: F::size_of,
             };
             let moves_end = shard.state().cleaning.moves_end;
             let fetched = self.fetch::<F>(&shard, scan).await?;
-            // A record that has come since may have superseded all that were there.
-            let before = std::mem::replace(&mut topic, shard.partition(&request.partition)?);
-            let may_be_superseded = topic.topic.is_compacted()
-                && topic.end > before.end
+            // A record that has come since the scan began may have superseded all of the key's
+            // others. If compaction has removed those meanwhile, the empty page is wrong, and the
+            // scan is repeated.
+            let scanned = std::mem::replace(&mut partition, shard.partition(&request.partition)?);
+            let may_be_superseded = partition.topic.is_compacted()
+                && partition.end > scanned.end
                 && shard.state().cleaning.moves_end != moves_end;
             if !(fetched.is_empty && may_be_superseded) {
                 return Ok(fetched.encoded);
@@ -237,6 +176,7 @@ impl Reader {
         }
     }
 
+    /// Checks a request, and finds where it begins. The partition is `None` if it does not exist.
     async fn open_cursor(
         &self,
         caller: &Caller,
@@ -247,27 +187,104 @@ impl Reader {
         for tag in &request.tags {
             limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")?;
         }
-        let shard = self
-            .router
-            .for_read(Target::Partition(&request.partition), request.consistency)
-            .await?;
-        let topic = shard.state().partition(&request.partition).cloned();
-        let next = match (&topic, request.start) {
-            (Some(topic), start) => resolve_start(&shard, topic, start).await?,
+        let target = Target::Partition(&request.partition);
+        let shard = self.router.for_read(target, request.consistency).await?;
+        let partition = shard.state().partition(&request.partition).cloned();
+        let next = match (&partition, request.start) {
+            (Some(partition), start) => resolve_start(&shard, partition, start).await?,
             (None, Start::Offset(offset)) => offset,
             (None, _) => Offset(0),
         };
         let cursor = Cursor {
             next,
-            clamp_to_start: !matches!(request.start, Start::Offset(_)),
+            clamp_to_start: request.start.offset().is_none(),
             query: Query::Tagged(Arc::new(request.tags.iter().cloned().collect())),
             limits: request.limits,
         };
-        Ok((shard, topic, cursor))
+        Ok((shard, partition, cursor))
     }
 }
 
-/// A reader that follows a topic as it grows.
+/// Fails if a reader that is to follow `partition` from `start` means an earlier topic of that
+/// name.
+fn check_is_same_topic(
+    shard: &Shard,
+    request: &ReadRequest,
+    pin: TopicPin,
+    partition: Option<&Partition>,
+    start: Offset,
+) -> Result<(), Error> {
+    let is_up_to_date = request.consistency == Consistency::Linearizable;
+    let deleted = || Error::TopicDeleted(request.partition.clone());
+    match (pin, partition) {
+        (TopicPin::Id(pinned), Some(partition)) if partition.id == pinned => Ok(()),
+        (TopicPin::Id(pinned), _) => {
+            // A node that is behind may not know of the pinned partition yet.
+            let is_known = is_up_to_date || shard.state().topics.has_given_out(pinned);
+            Err(if is_known { deleted() } else { Error::CatchingUp })
+        }
+        // Without an id there is only the offset to go by, and a node that is behind cannot judge
+        // that.
+        _ if !is_up_to_date => Ok(()),
+        (_, Some(partition)) if partition.is_remade && start > partition.end => {
+            Err(Error::out_of_range(partition, start))
+        }
+        (_, None) if start > Offset(0) && shard.state().topics.was_deleted(&request.partition) => {
+            Err(deleted())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Where a reader is, and what it wants.
+struct Cursor {
+    next: Offset,
+    /// The client gave no explicit offset and has no page yet. If retention passes the start, move
+    /// to the first retained offset instead of failing.
+    clamp_to_start: bool,
+    query: Query,
+    limits: Limits,
+}
+
+impl Cursor {
+    fn start_in(&self, partition: &Partition) -> Offset {
+        if self.clamp_to_start { self.next.max(partition.first) } else { self.next }
+    }
+
+    async fn next_page<F: PageFormat>(
+        &mut self,
+        reader: &Reader,
+        shard: &Shard,
+        mut partition: Partition,
+    ) -> Result<F::Encoded, Error> {
+        loop {
+            let from = self.start_in(&partition);
+            let scan = Scan {
+                partition: partition.clone(),
+                from,
+                query: self.query.clone(),
+                limits: self.limits,
+                size_of: F::size_of,
+            };
+            match reader.fetch::<F>(shard, scan).await {
+                Ok(Fetched { encoded, next, .. }) => {
+                    self.next = next;
+                    self.clamp_to_start = false;
+                    return Ok(encoded);
+                }
+                Err(error) => {
+                    partition = shard.refresh(&partition)?;
+                    let start_has_moved = self.start_in(&partition) != from;
+                    if !start_has_moved {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A reader that follows a partition as it grows.
 struct TailStream {
     reader: Reader,
     /// Weak, because a client may leave a page untaken for ever.
@@ -281,17 +298,18 @@ struct TailStream {
 }
 
 impl TailStream {
+    /// `None` ends the stream: the topic that a [`TopicPin::Present`] waited for has been created.
     async fn next_page<F: PageFormat>(&mut self) -> Result<Option<F::Encoded>, Error> {
         let shard = self.shard.upgrade().ok_or(Error::Starting)?;
-        let mut is_due = std::mem::take(&mut self.is_new);
+        let mut is_page_due = std::mem::take(&mut self.is_new);
         let idle_at = Instant::now() + IDLE_PAGE_INTERVAL;
         loop {
             if shard.has_ended() {
                 return Err(Error::Starting);
             }
-            let topic = shard.state().partition(&self.request.partition).cloned();
-            match (self.pin, topic.as_ref().map(|topic| topic.id)) {
-                (TopicPin::Id(wanted), id) if id != Some(wanted) => {
+            let partition = shard.state().partition(&self.request.partition).cloned();
+            match (self.pin, partition.as_ref().map(|partition| partition.id)) {
+                (TopicPin::Id(pinned), id) if id != Some(pinned) => {
                     return Err(Error::TopicDeleted(self.request.partition.clone()));
                 }
                 (TopicPin::Present, Some(_)) => return Ok(None),
@@ -302,14 +320,15 @@ impl TailStream {
                 }
                 _ => {}
             }
-            let (next, end) = match topic {
-                Some(topic) if self.cursor.start_in(&topic) < topic.end => {
-                    return self.cursor.next_page::<F>(&self.reader, &shard, topic).await.map(Some);
-                }
-                Some(topic) => (self.cursor.start_in(&topic), topic.end),
-                None => (self.cursor.next, Offset(0)),
+            let next = match &partition {
+                Some(partition) => self.cursor.start_in(partition),
+                None => self.cursor.next,
             };
-            if is_due {
+            let end = partition.as_ref().map_or(Offset(0), |partition| partition.end);
+            if let Some(partition) = partition.filter(|_| next < end) {
+                return self.cursor.next_page::<F>(&self.reader, &shard, partition).await.map(Some);
+            }
+            if is_page_due {
                 self.reader.node.budgets().work.quick().await;
                 let page = Page { records: Vec::new(), next, end };
                 return Ok(Some(F::encode(page, PagePermit::default())));
@@ -318,7 +337,7 @@ impl TailStream {
             if !self.reader.wait_for_change(&shard, &mut self.watch, idle_at).await? {
                 let target = Target::Partition(&self.request.partition);
                 self.reader.router.for_read(target, self.request.consistency).await?;
-                is_due = true;
+                is_page_due = true;
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Polls and followers, on a node in memory.
+//! Polls and streams that follow a partition, on a node in memory.
 
 use futures_util::StreamExt;
 use futures_util::future::{join, ready};
@@ -9,12 +9,14 @@ use raftlog_runtime::net::MemoryPool;
 use raftlog_store::read::page::StoredRecord;
 
 use super::*;
+use crate::Broker;
 use crate::metadata::TopicPartition;
 use crate::test_support::{TOPIC, append_request};
-use crate::{Broker, Change};
+use crate::topics::Change;
 
 /// A test that waits so long has failed.
 const LONG: Duration = Duration::from_secs(300);
+const DEFAULT_LIMIT: u32 = 0;
 
 /// A page is its records' values, one after another.
 struct Values;
@@ -40,7 +42,7 @@ async fn append(broker: &Broker, partition: &str, values: &[&str]) {
     broker.appender.append(batch).await.unwrap();
 }
 
-/// Of so many partitions from their starts. It waits for one byte, and has room for all.
+/// A poll of so many partitions from their starts. It waits for one byte, and has room for all.
 fn poll_of(partitions: u32) -> Poll {
     let from_the_start = |number| FetchPartition {
         partition: TopicPartition { topic: TOPIC.into(), number },
@@ -139,15 +141,17 @@ async fn a_follower_of_a_topic_to_come_gets_each_append() {
         partition: "later".into(),
         start: Start::Earliest,
         tags: Vec::new(),
-        limits: Limits::new(0, 0),
+        limits: Limits::new(DEFAULT_LIMIT, DEFAULT_LIMIT),
         consistency: Consistency::Local,
     };
     let following = broker.reader.follow::<Values>(Caller::Anonymous, request, TopicPin::Any);
-    let mut pages = Box::pin(following.await.unwrap().1);
+    let (_id, pages) = following.await.unwrap();
+    let mut pages = Box::pin(pages);
     assert_eq!(pages.next().await, Some(Ok(Vec::new())));
     for value in ["a", "b"] {
         let with_records = pages.by_ref().filter(|page| ready(page != &Ok(Vec::new())));
-        let (page, ()) = join(with_records.into_future(), append(&broker, "later", &[value])).await;
-        assert_eq!(page.0, Some(Ok(value.into())));
+        let ((page, _rest), ()) =
+            join(with_records.into_future(), append(&broker, "later", &[value])).await;
+        assert_eq!(page, Some(Ok(value.into())));
     }
 }

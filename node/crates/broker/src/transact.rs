@@ -1,4 +1,11 @@
 //! `Transact`: appends, positions and acknowledgements in one entry.
+//!
+//! A worker that reads one topic and writes another must store its output and its progress
+//! together, or a crash between the two would repeat or lose work. A transaction is one entry of
+//! the log, so the state applies all of it or none, and no coordinator is needed.
+//!
+//! Each part passes the checks that it would pass alone. A follower forwards the client's request
+//! as it came, and the leader checks and builds the transaction again.
 
 use std::sync::Arc;
 
@@ -7,7 +14,7 @@ use prost::Message;
 use raftlog_cluster::Node;
 use raftlog_cluster::router::{LeaderRequest, Router, ShardId, Target};
 use raftlog_proto::v1::{CommitOffsetRequest, TransactResponse};
-use raftlog_proto::{Failure, limits, message};
+use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::budgets::Permit;
 use raftlog_runtime::env::Instant;
@@ -26,76 +33,25 @@ use crate::produce::{
 };
 use crate::subscriptions::Subscriptions;
 
-struct Batch {
-    topic: String,
-    fingerprint: u64,
-    deliver_at_ms: Option<i64>,
-    request: Bytes,
-}
-
-/// A transaction that is fit for the log, from a caller who may do all that it does.
-struct Validated {
-    /// The `TransactRequest`.
-    request: Bytes,
-    batches: Vec<Batch>,
-    effects: Effects,
-    permit: Option<Permit>,
-    arrived: Instant,
-}
-
-impl LeaderRequest for Validated {
-    type Response = TransactResponse;
-
-    async fn execute(self, leader: LocalLeader) -> Result<TransactResponse, Error> {
-        let Self { batches, mut effects, permit, arrived, .. } = self;
-        let shard = leader.shard().clone();
-        batches.iter().try_for_each(|it| check_delay(&shard, it.deliver_at_ms))?;
-        effects.clock_ms = (!effects.acks.is_empty()).then(|| shard.clock_ms());
-        let requests = Vec::from_iter(batches.iter().map(|it| (it.fingerprint, &it.request[..])));
-        let body = Transaction::body(shard.client_env().unix_ms(), &requests, &effects);
-        let class = if batches.is_empty() { Class::Position } else { Class::Append };
-        let mut topics = Vec::from_iter(batches.into_iter().map(|it| it.topic));
-        topics.extend(effects.positions.into_iter().map(|it| it.topic));
-        let topic = topics.first().cloned().unwrap_or_default();
-        let proposal = Proposal {
-            topic,
-            arrived,
-            in_term: Some(leader.term()),
-            permit,
-            ..Proposal::of_job(class, body)
-        };
-        let pending = leader.propose(proposal).await?;
-        let Committed { applied, timings, is_flushed } = pending.committed().await?;
-        let answer = |part: &Applied| {
-            let committed = Committed { applied: Some(part.clone()), timings, is_flushed };
-            Appended::new(committed, shard.member().client_address.clone()).into()
-        };
-        match applied {
-            Some(Applied::Parts(parts)) => Ok(message(|it: &mut TransactResponse| {
-                it.appends = parts.iter().map(answer).collect()
-            })),
-            Some(Applied::PartRefused(part, refusal)) => {
-                Err(Error::Refused { refusal, topic: topics.swap_remove(part) })
-            }
-            _ => Err(Error::LeaderChanged),
-        }
-    }
-
-    async fn forward(&self, leader: &Peer) -> Result<TransactResponse, ForwardError> {
-        leader.forward_transaction(self.request.clone()).await
-    }
-}
-
 pub struct Transactions {
-    pub(crate) node: Arc<Node>,
-    pub(crate) router: Router,
-    pub(crate) appender: Appender,
-    pub(crate) groups: Groups,
-    pub(crate) subscriptions: Arc<Subscriptions>,
+    node: Arc<Node>,
+    router: Router,
+    appender: Appender,
+    groups: Groups,
+    subscriptions: Arc<Subscriptions>,
 }
 
 impl Transactions {
-    /// The request is an encoded `TransactRequest`.
+    pub(crate) fn new(
+        node: Arc<Node>,
+        appender: Appender,
+        groups: Groups,
+        subscriptions: Arc<Subscriptions>,
+    ) -> Self {
+        Self { router: Router::new(node.clone()), node, appender, groups, subscriptions }
+    }
+
+    /// `admitted` holds an encoded `TransactRequest`.
     pub async fn transact(
         &self,
         caller: &Caller,
@@ -103,51 +59,136 @@ impl Transactions {
         counts: &PartitionCounts,
     ) -> Result<TransactResponse, Error> {
         let AdmittedRequest { buffer, permit, waited } = admitted;
-        let (arrived, request) = (Instant::now() - waited, buffer.into_request());
+        let arrived = Instant::now() - waited;
+        let request = buffer.into_request();
         let view = TransactView::parse(&request)?;
-        let (mut batches, mut records) = (Vec::new(), 0);
-        for encoded in view.appends {
+
+        let batches = self.check_appends(caller, &request, view.appends)?;
+        let partitions = Vec::from_iter(batches.iter().map(|batch| batch.partition.as_str()));
+        self.appender.check_partition_counts(counts, &partitions).await?;
+        let mut effects = Effects::default();
+        for encoded in view.positions {
+            effects.positions.push(self.check_position(caller, encoded).await?);
+        }
+        // The state refuses a lease that names nothing, but only once it knows that this is no
+        // retry.
+        let leases = self.subscriptions.open_leases(caller, &view.acks).await?;
+        effects.acks = leases.into_iter().map(Option::unwrap_or_default).collect();
+
+        // An entry is of one shard, and the first partition decides which.
+        let first_position = effects.positions.first().map(|position| position.topic.as_str());
+        let shard = match partitions.first().copied().or(first_position) {
+            Some(partition) => self.router.shard_of(Target::Partition(partition)),
+            None => ShardId::Catalog,
+        };
+        let transaction = ValidatedTransaction { request, batches, effects, permit, arrived };
+        self.router.on_leader(shard, transaction).await
+    }
+
+    /// Each of `appends` is a slice of `request`.
+    fn check_appends(
+        &self,
+        caller: &Caller,
+        request: &Bytes,
+        appends: Vec<&[u8]>,
+    ) -> Result<Vec<Batch>, Error> {
+        let mut batches = Vec::new();
+        let mut record_count = 0;
+        for encoded in appends {
             let append = AppendView::parse(encoded)?;
             append.check_public()?;
             if check_fields(&append)? != Stage::Apply {
-                return Err(
-                    Failure::invalid("ack", "cannot be ACK_PAGE_CACHE in a transaction").into()
-                );
+                let problem = "cannot be ACK_PAGE_CACHE in a transaction";
+                return Err(Failure::invalid("ack", problem).into());
             }
-            records += append.record_count;
-            limits::check_record_count(records)?;
+            record_count += append.record_count;
+            limits::check_record_count(record_count)?;
             self.node.require(caller, Right::Append(append.topic))?;
-            self.appender.check_topics_limit(&append)?;
+            self.appender.check_max_message_bytes(&append)?;
             batches.push(Batch {
-                topic: append.topic.to_owned(),
+                partition: append.topic.to_owned(),
                 fingerprint: check_records(&append)?,
                 deliver_at_ms: append.deliver_at_ms,
                 request: request.slice_ref(encoded),
             });
         }
-        let partitions = Vec::from_iter(batches.iter().map(|batch| batch.topic.as_str()));
-        self.appender.check_partition_counts(counts, &partitions).await?;
-        let mut effects = Effects::default();
-        for encoded in view.positions {
-            let malformed = |error| Failure::invalid("positions", format!("is malformed: {error}"));
-            let CommitOffsetRequest { group, topic, offset } =
-                CommitOffsetRequest::decode(encoded).map_err(malformed)?;
-            self.groups.check_work_for_group(caller, &group, &topic).await?;
-            effects.positions.push(CommittedOffset {
-                group,
-                topic,
-                offset,
-                ..CommittedOffset::default()
-            });
+        Ok(batches)
+    }
+
+    async fn check_position(
+        &self,
+        caller: &Caller,
+        encoded: &[u8],
+    ) -> Result<CommittedOffset, Error> {
+        let malformed = |error| Failure::invalid("positions", format!("is malformed: {error}"));
+        let CommitOffsetRequest { group, topic: partition, offset } =
+            CommitOffsetRequest::decode(encoded).map_err(malformed)?;
+        self.groups.check_may_commit(caller, &group, &partition).await?;
+        Ok(CommittedOffset { group, topic: partition, offset, ..CommittedOffset::default() })
+    }
+}
+
+/// A transaction that is fit for the log, from a caller who may do all that it does.
+struct ValidatedTransaction {
+    /// The encoded `TransactRequest`.
+    request: Bytes,
+    batches: Vec<Batch>,
+    effects: Effects,
+    permit: Option<Permit>,
+    arrived: Instant,
+}
+
+struct Batch {
+    partition: String,
+    fingerprint: u64,
+    deliver_at_ms: Option<i64>,
+    /// The encoded `AppendRequest`.
+    request: Bytes,
+}
+
+impl LeaderRequest for ValidatedTransaction {
+    type Response = TransactResponse;
+
+    async fn execute(self, leader: LocalLeader) -> Result<TransactResponse, Error> {
+        let Self { batches, mut effects, permit, arrived, .. } = self;
+        let shard = leader.shard().clone();
+        for batch in &batches {
+            check_delay(&shard, batch.deliver_at_ms)?;
         }
-        // The state refuses a lease that names nothing, but only once it knows that this is no retry.
-        let leases = self.subscriptions.open_leases(caller, &view.acks).await?;
-        effects.acks = leases.into_iter().map(Option::unwrap_or_default).collect();
-        // One entry is of one shard, which the first partition stands for.
-        let names = batches.iter().map(|batch| &batch.topic);
-        let first = names.chain(effects.positions.iter().map(|position| &position.topic)).next();
-        let shard =
-            first.map_or(ShardId::Catalog, |name| self.router.shard_of(Target::Partition(name)));
-        self.router.on_leader(shard, Validated { request, batches, effects, permit, arrived }).await
+        effects.clock_ms = (!effects.acks.is_empty()).then(|| shard.clock_ms());
+        let requests =
+            Vec::from_iter(batches.iter().map(|batch| (batch.fingerprint, &batch.request[..])));
+        let body = Transaction::body(shard.client_env().unix_ms(), &requests, &effects);
+        let class = if batches.is_empty() { Class::Position } else { Class::Append };
+        // A refusal names its part by number: first the batches, then the positions.
+        let mut partitions = Vec::from_iter(batches.into_iter().map(|batch| batch.partition));
+        partitions.extend(effects.positions.into_iter().map(|position| position.topic));
+        let proposal = Proposal {
+            topic: partitions.first().cloned().unwrap_or_default(),
+            arrived,
+            in_term: Some(leader.term()),
+            permit,
+            ..Proposal::of_job(class, body)
+        };
+
+        let pending = leader.propose(proposal).await?;
+        let Committed { applied, timings, is_flushed } = pending.committed().await?;
+        let answer = |part: &Applied| {
+            let committed = Committed { applied: Some(part.clone()), timings, is_flushed };
+            Appended::new(committed, shard.member().client_address.clone()).into()
+        };
+        match applied {
+            Some(Applied::Parts(parts)) => {
+                Ok(TransactResponse { appends: parts.iter().map(answer).collect() })
+            }
+            Some(Applied::PartRefused(part, refusal)) => {
+                Err(Error::Refused { refusal, topic: partitions.swap_remove(part) })
+            }
+            _ => Err(Error::LeaderChanged),
+        }
+    }
+
+    async fn forward(&self, leader: &Peer) -> Result<TransactResponse, ForwardError> {
+        leader.forward_transaction(self.request.clone()).await
     }
 }

@@ -1,4 +1,8 @@
 //! Room for an append, before it is read.
+//!
+//! A request's length is known before its bytes are. So the node reserves that much of its budget
+//! first, and the batch keeps its share until it has been flushed and answered. However many
+//! clients send at once, their appends take no more memory than the budget.
 
 use std::time::Duration;
 
@@ -9,13 +13,14 @@ use raftlog_state::entry::command::EntryBuffer;
 
 use crate::produce::Appender;
 
-/// Room for one append. The front end fills it with an encoded `AppendRequest`, and that is the only
+/// Room for one append. The front end fills it with an encoded `AppendRequest`, which is the only
 /// copy of the payload before the log's own write.
 pub struct AdmittedRequest {
     pub(crate) buffer: EntryBuffer,
-    /// `None` while its sender is too slow to be waited for.
+    /// `None` while the sender is too slow to be waited for.
     pub(crate) permit: Option<Permit>,
-    /// The wait for room counts as this node's time. The request's own way here does not.
+    /// The wait for room, which counts as this node's time. The time that the request takes to
+    /// arrive does not.
     pub(crate) waited: Duration,
 }
 
@@ -24,19 +29,21 @@ impl AdmittedRequest {
         self.buffer.extend(part);
     }
 
-    /// How much of it has arrived.
+    /// How many bytes have arrived.
     pub fn filled(&self) -> usize {
         self.buffer.request().len()
     }
 
-    /// Gives its room to faster senders. The front end must count its memory until [`Appender::readmit`].
+    /// Gives the room to faster senders. The front end must count the request's memory itself until
+    /// [`Appender::readmit`].
     pub fn release_permit(&mut self) {
         self.permit = None;
     }
 }
 
 impl Appender {
-    /// Makes room for a request of `length` bytes. One that a peer has forwarded has no `quota`.
+    /// Makes room for a request of `length` bytes. A request that a peer has forwarded has no
+    /// `quota`.
     pub async fn admit(
         &self,
         quota: Option<&ClientQuota>,
@@ -52,7 +59,7 @@ impl Appender {
         })
     }
 
-    /// The same for a request that a port has built from another protocol's.
+    /// Makes room for a request that a port has built from another protocol's.
     pub(super) async fn admit_built(
         &self,
         quota: &ClientQuota,
@@ -65,20 +72,16 @@ impl Appender {
         Ok(AdmittedRequest { buffer, permit: Some(permit), waited: began.elapsed() })
     }
 
-    /// For a request that has stepped aside, and is now complete.
+    /// Makes room again for a request that has released its permit, and is now complete.
     pub async fn readmit(
         &self,
         quota: &ClientQuota,
         request: &mut AdmittedRequest,
     ) -> Result<(), Error> {
         let began = Instant::now();
-        request.permit = Some(
-            self.node
-                .budgets()
-                .admission
-                .reserve(Some(quota), request.filled(), WhenFull::Wait)
-                .await?,
-        );
+        let admission = &self.node.budgets().admission;
+        let permit = admission.reserve(Some(quota), request.filled(), WhenFull::Wait).await?;
+        request.permit = Some(permit);
         request.waited += began.elapsed();
         Ok(())
     }

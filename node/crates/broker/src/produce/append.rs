@@ -12,14 +12,16 @@ use raftlog_state::Applied;
 use raftlog_state::delays::is_held;
 use raftlog_state::entry::command::AppendCommand;
 
-use crate::produce::{Appender, ValidatedBatch};
+use crate::produce::Appender;
+use crate::produce::validate::ValidatedBatch;
 
+/// The answer to an append.
 #[derive(Clone)]
 pub struct Appended {
     /// `None` for a delayed batch, and for one that was answered from the page cache.
     pub first_offset: Option<Offset>,
     pub is_duplicate: bool,
-    /// It is on the disks of a majority, the leader's among them.
+    /// The batch is on the disks of a majority, the leader's among them.
     pub is_flushed: bool,
     pub timings: Timings,
     /// Where clients reach the leader.
@@ -31,12 +33,15 @@ impl Appended {
         Committed { applied, timings, is_flushed }: Committed,
         leader: String,
     ) -> Self {
-        let (first_offset, is_duplicate) = match applied {
-            Some(Applied::New(_, batch)) => (Some(batch.first), false),
-            Some(Applied::Duplicate(first)) => (Some(first), true),
-            Some(Applied::Delayed { is_duplicate }) => (None, is_duplicate),
-            Some(_) | None => (None, false),
+        let first_offset = match &applied {
+            Some(Applied::New(_, batch)) => Some(batch.first),
+            Some(Applied::Duplicate(first)) => Some(*first),
+            Some(_) | None => None,
         };
+        let is_duplicate = matches!(
+            applied,
+            Some(Applied::Duplicate(_) | Applied::Delayed { is_duplicate: true })
+        );
         Self { first_offset, is_duplicate, is_flushed, timings, leader }
     }
 }
@@ -63,6 +68,13 @@ impl From<Appended> for AppendResponse {
             timings: Some(appended.timings),
             leader: appended.leader,
         }
+    }
+}
+
+impl Appender {
+    pub async fn append(&self, batch: ValidatedBatch) -> Result<Appended, Error> {
+        let shard = self.router.shard_of(Target::Partition(&batch.partition));
+        self.router.on_leader(shard, batch).await
     }
 }
 
@@ -93,9 +105,13 @@ impl ValidatedBatch {
             arrived,
         } = self;
         let shard = leader.shard();
-        // Only a node can make a held batch.
-        check_delay(shard, deliver_at_ms.filter(|&at_ms| !(is_extended && is_held(at_ms))))?;
-        // It may have been stamped before this node had compared its clock with the others'.
+        // A held batch has no real time to check. Only a node may make one, and only a node's batch
+        // is extended.
+        let is_held_by_a_node = is_extended && deliver_at_ms.is_some_and(is_held);
+        if !is_held_by_a_node {
+            check_delay(shard, deliver_at_ms)?;
+        }
+        // The batch may have been stamped before this node had compared its clock with the others'.
         let body = AppendCommand::stamped_near(body, shard.client_env().unix_ms(), MAX_SKEW_MS);
         if deliver_at_ms.is_none() {
             leader.announce(&partition, &body);
@@ -114,16 +130,9 @@ impl ValidatedBatch {
     }
 }
 
-/// On the leader, whose clock alone can say whether a time is too far ahead.
+/// Refuses a time of delivery that is too far ahead. Call it on the leader, whose clock decides.
 pub(crate) fn check_delay(shard: &Shard, deliver_at_ms: Option<i64>) -> Result<(), Error> {
     let Some(at_ms) = deliver_at_ms else { return Ok(()) };
     let delay_ms = at_ms.saturating_sub(shard.client_env().unix_ms()).max(0) as usize;
     Ok(limits::check_size("deliver_at_ms", delay_ms, limits::DELAY_MS, "ms ahead")?)
-}
-
-impl Appender {
-    pub async fn append(&self, batch: ValidatedBatch) -> Result<Appended, Error> {
-        let shard = self.router.shard_of(Target::Partition(&batch.partition));
-        self.router.on_leader(shard, batch).await
-    }
 }

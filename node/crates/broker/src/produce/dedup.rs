@@ -1,7 +1,7 @@
 //! Appending *messages*: records whose producers give each an id, and count no sequence.
 //!
-//! The state knows a message by a hash of its id together with its content. So a retry is recognised,
-//! and a producer that uses an id twice loses nothing.
+//! The state knows a message by a hash of its id together with its content. So a retry is
+//! recognised, and a producer that uses an id twice loses nothing.
 
 use raftlog_cluster::router::{LeaderRequest, Target};
 use raftlog_proto::v1::AppendRequest;
@@ -16,37 +16,15 @@ use raftlog_state::dedup::{MessageId, Sent};
 use raftlog_state::entry::batch_writer::with_message_ids;
 use raftlog_state::entry::command::AppendCommand;
 
-use crate::produce::{AdmittedRequest, Appender, ValidatedBatch};
-
-struct Messages {
-    batch: ValidatedBatch,
-    deadline: Instant,
-}
-
-impl LeaderRequest for Messages {
-    /// Of the first message.
-    type Response = Sent;
-
-    async fn execute(self, leader: LocalLeader) -> Result<Sent, Error> {
-        let command = AppendCommand::parse(&self.batch.body).ok();
-        let first = command.and_then(|command| command.request.message_ids().next());
-        let first = first.ok_or_else(|| Error::unsupported("request"))?;
-        let shard = leader.shard().clone();
-        self.batch.propose(leader).await?.answered_by(self.deadline).committed().await?;
-        // It is missing only if its topic has been deleted since.
-        shard.state().sent(first).ok_or(Error::LeaderChanged)
-    }
-
-    async fn forward(&self, leader: &Peer) -> Result<Sent, ForwardError> {
-        let timeout_ms = (self.deadline - Instant::now()).as_millis() as u32;
-        let request = AppendCommand::request_of(&self.batch.body);
-        leader.forward_messages(Sending { request, timeout_ms }).await.map(Sent::from)
-    }
-}
+use crate::produce::Appender;
+use crate::produce::admission::AdmittedRequest;
+use crate::produce::validate::{Origin, ValidatedBatch};
 
 impl Appender {
-    /// Appends one batch, with an id for each record, and returns where the first went. It is safe to repeat.
-    /// If only some of the records are repeats, it fails with a sequence mismatch.
+    /// Appends one batch, with an id for each record, and returns where the first record went.
+    ///
+    /// The call is safe to repeat. If only some of the records are repeats, it fails with a
+    /// sequence mismatch.
     pub async fn append_messages(
         &self,
         caller: &Caller,
@@ -55,8 +33,8 @@ impl Appender {
         ids: &[MessageId],
         deadline: Instant,
     ) -> Result<Sent, Error> {
-        let admitted =
-            self.admit_built(quota, with_message_ids(request, ids), WhenFull::Refuse).await?;
+        let buffer = with_message_ids(request, ids);
+        let admitted = self.admit_built(quota, buffer, WhenFull::Refuse).await?;
         self.append_admitted_messages(caller, admitted, deadline).await
     }
 
@@ -67,9 +45,34 @@ impl Appender {
         admitted: AdmittedRequest,
         deadline: Instant,
     ) -> Result<Sent, Error> {
-        let is_from_a_node = true;
-        let batch = self.validate_from(caller, admitted, is_from_a_node)?;
+        let batch = self.validate_from(caller, admitted, Origin::Node)?;
         let shard = self.router.shard_of(Target::Partition(&batch.partition));
-        self.router.on_leader(shard, Messages { batch, deadline }).await
+        self.router.on_leader(shard, AppendMessages { batch, deadline }).await
+    }
+}
+
+struct AppendMessages {
+    batch: ValidatedBatch,
+    deadline: Instant,
+}
+
+impl LeaderRequest for AppendMessages {
+    /// Where the first message went.
+    type Response = Sent;
+
+    async fn execute(self, leader: LocalLeader) -> Result<Sent, Error> {
+        let command = AppendCommand::parse(&self.batch.body).ok();
+        let first_id = command.and_then(|command| command.request.message_ids().next());
+        let first_id = first_id.ok_or_else(|| Error::unsupported("request"))?;
+        let shard = leader.shard().clone();
+        self.batch.propose(leader).await?.answered_by(self.deadline).committed().await?;
+        // The message is missing only if its topic has been deleted since.
+        shard.state().sent(first_id).ok_or(Error::LeaderChanged)
+    }
+
+    async fn forward(&self, leader: &Peer) -> Result<Sent, ForwardError> {
+        let timeout_ms = (self.deadline - Instant::now()).as_millis() as u32;
+        let request = AppendCommand::request_of(&self.batch.body);
+        leader.forward_messages(Sending { request, timeout_ms }).await.map(Sent::from)
     }
 }

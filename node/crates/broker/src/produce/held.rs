@@ -1,4 +1,11 @@
-//! What a producer can do with a message that is pending: commit it, or cancel it. Both are safe to repeat.
+//! Messages that wait for their producer's word.
+//!
+//! A *pending* message is in the log, but in no partition yet. It is either delayed until a time,
+//! or *held* until its producer commits it. A producer can cancel either kind, and commit a held
+//! one.
+//!
+//! Both calls are safe to repeat, because the state remembers how the latest pending batches ended.
+//! A second commit succeeds, and a commit after a cancellation fails and says so.
 
 use std::sync::Arc;
 
@@ -18,6 +25,7 @@ use raftlog_state::entry::command::{control_body, delivery_body};
 use raftlog_state::stored::{Ending, control};
 use raftlog_store::Store;
 use raftlog_store::delayed::Delayed;
+use raftlog_store::read::locate::Unreadable;
 
 use crate::produce::Appender;
 
@@ -26,10 +34,98 @@ pub struct HeldMessage {
     pub due: Due,
     pub topic: Arc<str>,
     pub bytes: usize,
-    /// By the wall clocks, it is time to ask about it.
+    /// By the wall clock, it is time to ask a producer whether to commit the message.
     pub is_overdue: bool,
 }
 
+impl Appender {
+    /// Commits or cancels a pending message of a topic. `is_meant` is shown the encoded record, and
+    /// says whether that is the message which the caller means.
+    pub async fn end_pending(
+        &self,
+        caller: &Caller,
+        topic: &str,
+        due: Due,
+        ending: Ending,
+        is_meant: impl Fn(&[u8]) -> bool,
+    ) -> Result<(), Error> {
+        self.node.require(caller, Right::Append(topic))?;
+        limits::check_name("topic", topic)?;
+        let target = Target::Partition(topic);
+        let mut shard = self.router.for_read(target, Consistency::Local).await?;
+        if shard.state().schedule.get(due).is_none() {
+            shard = self.router.latest(target).await?;
+        }
+        match pending_record(&shard, topic, due).await? {
+            Some(record) if is_meant(&record) => {
+                let resolution =
+                    Resolution { deliver_at_ms: due.at_ms, id: due.id, ending: ending.into() };
+                self.resolve_pending(self.router.shard_of(target), resolution).await
+            }
+            Some(_) => Err(has_ended(None)),
+            None => match shard.state().ending_in(topic, due) {
+                Some(earlier) if earlier == ending => Ok(()),
+                earlier => Err(has_ended(earlier)),
+            },
+        }
+    }
+
+    /// The caller's rights have been checked, here or by the node that forwarded the resolution.
+    pub(crate) async fn resolve_pending(
+        &self,
+        shard: ShardId,
+        resolution: Resolution,
+    ) -> Result<(), Error> {
+        self.router.on_leader_in_time(shard, Resolve(resolution)).await
+    }
+
+    /// The held messages that this node knows of, the oldest first.
+    pub async fn held_messages(&self) -> Vec<HeldMessage> {
+        let holds_any = |shard: &Arc<Shard>| shard.state().schedule.held_count() > 0;
+        let Some(shard) = self.router.local(ShardId::Catalog).filter(holds_any) else {
+            return Vec::new();
+        };
+        let now_ms = self.node.client_env().unix_ms();
+        let list = move || {
+            let state = shard.state().clone();
+            let messages = state.schedule.held().filter_map(|(due, batch)| {
+                let partition = state.topics.get(batch.partition?)?;
+                Some(HeldMessage {
+                    due,
+                    topic: partition.topic.name.clone(),
+                    bytes: batch.bytes as usize,
+                    is_overdue: due.asked_from_ms() <= now_ms,
+                })
+            });
+            messages.collect()
+        };
+        self.node.budgets().work.spawn_cpu(list).await
+    }
+
+    /// The message's encoded record, for a producer of its topic. `None` if it is no longer held.
+    pub async fn read_held(
+        &self,
+        caller: &Caller,
+        held: &HeldMessage,
+    ) -> Result<Option<Bytes>, Error> {
+        self.node.require(caller, Right::Append(&held.topic))?;
+        let shard =
+            self.router.for_read(Target::Partition(&held.topic), Consistency::Local).await?;
+        pending_record(&shard, &held.topic, held.due).await
+    }
+}
+
+/// The first record of a pending batch, if the batch is of this topic.
+async fn pending_record(shard: &Shard, topic: &str, due: Due) -> Result<Option<Bytes>, Error> {
+    let delayed = shard.search(move |store| store.delayed(due)).await?;
+    let Delayed::Pending { partition, request, .. } = delayed else { return Ok(None) };
+    let is_of_topic =
+        shard.state().topic(topic).is_some_and(|topic| topic.id == partition.topic.id);
+    let record = AppendView::parse(&request)?.records().next().filter(|_| is_of_topic);
+    Ok(record.map(|record| request.slice_ref(record)))
+}
+
+/// `ending` is `None` if it is not known how the message ended.
 fn has_ended(ending: Option<Ending>) -> Error {
     Error::Refused { refusal: Refusal::Ended(ending), topic: String::new() }
 }
@@ -47,30 +143,18 @@ impl LeaderRequest for Resolve {
         if shard.state().schedule.get(due).is_none() {
             shard.read_barrier().await?;
         }
-        let bytes = shard.state().schedule.get(due).map_or(0, |it| it.bytes as usize);
-        let cancel = move || control::Kind::Cancel([due].into_iter().collect());
-        let resolved = if resolution.ending() == Ending::Committed && is_held(due.at_ms) {
-            let deliver = move |store: &Arc<Store>| {
-                Ok(match store.delayed(due)? {
-                    Delayed::Gone => None,
-                    Delayed::Void => Some(control_body(cancel())),
-                    Delayed::Pending { request, .. } => {
-                        Some(delivery_body(&request, due.id, store.storage.env.unix_ms()))
-                    }
-                })
-            };
-            shard
-                .copy(
-                    deliver,
-                    Some(shard.budgets().admission.reserve(None, bytes, WhenFull::Refuse).await?),
-                )
-                .await
-        } else if resolution.ending() == Ending::Cancelled {
-            shard.administer(String::new(), cancel()).await
-        } else {
-            Err(Error::unsupported("ending"))
+        let bytes = shard.state().schedule.get(due).map_or(0, |batch| batch.bytes as usize);
+        let resolved = match resolution.ending() {
+            Ending::Committed if is_held(due.at_ms) => {
+                let permit =
+                    shard.budgets().admission.reserve(None, bytes, WhenFull::Refuse).await?;
+                shard.copy(move |store| commit_body(store, due), Some(permit)).await
+            }
+            Ending::Cancelled => shard.administer(String::new(), cancellation(due)).await,
+            _ => Err(Error::unsupported("ending")),
         };
         match resolved {
+            // The batch has ended before, and perhaps in the way that is asked for now.
             Err(Error::Refused { refusal: Refusal::NotPending, .. }) => {}
             resolved => resolved?,
         }
@@ -83,101 +167,17 @@ impl LeaderRequest for Resolve {
     }
 }
 
-impl Appender {
-    /// Commits or cancels a pending message of a topic. `is_meant` is shown its encoded record.
-    pub async fn end_pending(
-        &self,
-        caller: &Caller,
-        topic: &str,
-        due: Due,
-        ending: Ending,
-        is_meant: impl Fn(&[u8]) -> bool,
-    ) -> Result<(), Error> {
-        self.node.require(caller, Right::Append(topic))?;
-        limits::check_name("topic", topic)?;
-        let mut shard = self.router.for_read(Target::Partition(topic), Consistency::Local).await?;
-        if shard.state().schedule.get(due).is_none() {
-            shard = self.router.latest(Target::Partition(topic)).await?;
+/// The entry that delivers a held batch, or cancels one that can no longer be delivered. Blocks.
+fn commit_body(store: &Store, due: Due) -> Result<Option<Bytes>, Unreadable> {
+    Ok(match store.delayed(due)? {
+        Delayed::Gone => None,
+        Delayed::Void => Some(control_body(cancellation(due))),
+        Delayed::Pending { request, .. } => {
+            Some(delivery_body(&request, due.id, store.storage.env.unix_ms()))
         }
-        match self.pending_record(&shard, topic, due).await? {
-            Some(record) if is_meant(&record) => {
-                self.resolve_pending(
-                    self.router.shard_of(Target::Partition(topic)),
-                    Resolution { deliver_at_ms: due.at_ms, id: due.id, ending: ending.into() },
-                )
-                .await
-            }
-            Some(_) => Err(has_ended(None)),
-            None => match shard.state().ending_in(topic, due) {
-                Some(earlier) if earlier == ending => Ok(()),
-                earlier => Err(has_ended(earlier)),
-            },
-        }
-    }
+    })
+}
 
-    /// The caller's rights have been checked, here or by the node that forwarded it.
-    pub(crate) async fn resolve_pending(
-        &self,
-        shard: ShardId,
-        resolution: Resolution,
-    ) -> Result<(), Error> {
-        self.router.on_leader_in_time(shard, Resolve(resolution)).await
-    }
-
-    /// The first record of a pending batch, if that is of the topic.
-    async fn pending_record(
-        &self,
-        shard: &Shard,
-        topic: &str,
-        due: Due,
-    ) -> Result<Option<Bytes>, Error> {
-        let Delayed::Pending { partition, request, .. } =
-            shard.search(move |store| store.delayed(due)).await?
-        else {
-            return Ok(None);
-        };
-        let is_of_topic =
-            shard.state().topic(topic).is_some_and(|topic| topic.id == partition.topic.id);
-        let record = AppendView::parse(&request)?.records().next().filter(|_| is_of_topic);
-        Ok(record.map(|record| request.slice_ref(record)))
-    }
-
-    /// Those that this node knows of, the oldest first.
-    pub async fn held_messages(&self) -> Vec<HeldMessage> {
-        let Some(shard) =
-            self.router.local(ShardId::Catalog).filter(|it| it.state().schedule.held_count() > 0)
-        else {
-            return Vec::new();
-        };
-        let now_ms = self.node.client_env().unix_ms();
-        let list = move || {
-            let state = shard.state().clone();
-            let held = state.schedule.held().filter_map(|(due, place)| {
-                let whole = &state.topics.get(place.partition?)?.topic;
-                Some(HeldMessage {
-                    due,
-                    topic: whole.name.clone(),
-                    bytes: place.bytes as usize,
-                    is_overdue: due.asked_from_ms() <= now_ms,
-                })
-            });
-            held.collect()
-        };
-        self.node.budgets().work.spawn_cpu(list).await
-    }
-
-    /// Its encoded record, for a producer of its topic. `None` if it is no longer held.
-    pub async fn read_held(
-        &self,
-        caller: &Caller,
-        held: &HeldMessage,
-    ) -> Result<Option<Bytes>, Error> {
-        self.node.require(caller, Right::Append(&held.topic))?;
-        self.pending_record(
-            &*self.router.for_read(Target::Partition(&held.topic), Consistency::Local).await?,
-            &held.topic,
-            held.due,
-        )
-        .await
-    }
+fn cancellation(due: Due) -> control::Kind {
+    control::Kind::Cancel([due].into_iter().collect())
 }

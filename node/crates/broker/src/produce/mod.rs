@@ -1,11 +1,20 @@
 //! Appending.
 //!
-//! A front end takes each batch through three steps: [`Appender::admit`] makes room for it,
-//! [`Appender::validate`] checks it, and [`Appender::append`] commits it here or through the leader. Batches
-//! that must stay in order go through a [`Submitter`] instead of the last step.
+//! A front end takes each batch through three steps:
 //!
-//! Records whose producers count no sequence have ids instead (`dedup.rs`), and may be held until their
-//! producer commits them (`held.rs`).
+//! 1. [`Appender::admit`] reserves memory before the request is read. When the node is full, a
+//!    request waits in its socket, and not in the node's memory.
+//! 2. [`Appender::validate_pinned`] checks the request and the caller's rights. Only validation
+//!    makes a [`ValidatedBatch`], so nothing unchecked can reach the log.
+//! 3. [`Appender::append`] commits the batch, here or through the leader. Batches that must stay in
+//!    order go through a [`Submitter`] instead.
+//!
+//! The payload is copied once, into the buffer of the first step. That buffer becomes the entry's
+//! body.
+//!
+//! A retry must not append twice. Most producers count a sequence, by which the state knows a
+//! retry. The others give each record an id (`dedup.rs`), and may have it held until they commit it
+//! (`held.rs`).
 
 mod admission;
 mod append;
@@ -48,7 +57,8 @@ impl Appender {
         Self { router: Router::new(node.clone()), node }
     }
 
-    /// The partition, if the caller may append to it. Unlike an append by name, this never creates a topic.
+    /// The partition, if the caller may append to it. Unlike an append by name, this never creates
+    /// a topic.
     pub async fn appendable(
         &self,
         caller: &Caller,
@@ -63,7 +73,8 @@ impl Appender {
         found.await?.ok_or_else(|| Error::TopicNotFound(topic.to_string()))
     }
 
-    /// How many partitions the topic has. One that an append would create has one.
+    /// How many partitions the topic has. A topic that does not exist counts as one, since an
+    /// append would create it so.
     pub async fn partition_count(&self, caller: &Caller, topic: &str) -> Result<u32, Error> {
         self.node.require(caller, Right::Append(topic))?;
         limits::check_name("topic", topic)?;
@@ -83,7 +94,8 @@ impl Appender {
         partition.is_some_and(|partition| state.producer(&partition.name, producer).is_some())
     }
 
-    /// No made-up producer id with a later time of issue has been forgotten, as far as this node knows.
+    /// As far as this node knows, no made-up producer id that was issued after this time has been
+    /// forgotten.
     pub fn producers_forgotten_until_ms(&self) -> Option<i64> {
         self.router.local(ShardId::Catalog)?.state().producers_forgotten_until_ms()
     }

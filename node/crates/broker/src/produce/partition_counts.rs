@@ -1,7 +1,7 @@
 //! A client's condition that its topics still have as many partitions as it remembers.
 //!
-//! Clients choose each key's partition. With this condition they can remember the count, and need not
-//! ask for it before every append.
+//! Clients choose each key's partition. With this condition they can remember the count, and need
+//! not ask for it before every append.
 
 use std::str::FromStr;
 
@@ -12,7 +12,8 @@ use raftlog_state::{Refusal, ShardState};
 
 use crate::produce::Appender;
 
-/// Each count, after the number of the batch whose topic it is of.
+/// Pairs of a batch's number in the request, and the count of partitions that its topic must have.
+/// As text, `0:4,2:1` says that the first batch's topic has four, and the third's has one.
 #[derive(Default)]
 pub struct PartitionCounts(Vec<(usize, u32)>);
 
@@ -42,10 +43,10 @@ impl Appender {
     ) -> Result<(), Error> {
         for &(batch, count) in counts {
             let name = *partitions.get(batch).ok_or_else(|| malformed("names no batch"))?;
-            let holds = |state: &ShardState| {
+            let has_count = |state: &ShardState| {
                 (state.partition(name)?.topic.settings.partitions == count).then_some(())
             };
-            if self.router.look_up(Target::Partition(name), holds).await?.is_none() {
+            if self.router.look_up(Target::Partition(name), has_count).await?.is_none() {
                 return Err(Error::Refused { refusal: Refusal::TopicChanged, topic: name.into() });
             }
         }

@@ -1,11 +1,12 @@
 //! Appends that stay in order, without waiting for each other's answers.
 //!
-//! A pipeline has two halves. The [`Submitter`] hands each batch to the leader, and [`Answers`] awaits their
-//! answers in the same order. What a failure ends is up to the owner: [`Appender::append_in_order`] stops
-//! at the first, and a Kafka connection goes on.
+//! A pipeline has two halves. The [`Submitter`] hands each batch to the leader, and [`Answers`]
+//! awaits their answers in the same order. What a failure ends is up to the owner:
+//! [`Appender::append_in_order`] stops at the first, and a Kafka connection goes on.
 //!
-//! Each batch takes a [`Slot`] first, so only so many are unanswered. Some task must always be awaiting the
-//! answers, even if the client takes none, because a batch keeps its share of the memory budget until then.
+//! Each batch takes a [`Slot`] first, so only so many are unanswered. Some task must always be
+//! awaiting the answers, even if the client takes none, because a batch keeps its share of the
+//! memory budget until then.
 
 use std::sync::Arc;
 
@@ -20,7 +21,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
-use crate::produce::{Appended, Appender, ValidatedBatch};
+use crate::produce::Appender;
+use crate::produce::append::Appended;
+use crate::produce::validate::ValidatedBatch;
 
 /// Past this many batches whose answers the client has not taken, no more of its stream is read.
 pub(super) const MAX_UNANSWERED: usize = 1024;
@@ -32,24 +35,16 @@ pub struct Slot {
 
 type Answer<E> = BoxFuture<'static, Result<Appended, E>>;
 
-/// `T` is what the owner wants back with each answer, and `E` is its error.
+/// The sending half of a pipeline. `T` is what the owner wants back with each answer, and `E` is
+/// the owner's error.
 pub struct Submitter<T, E = Error> {
     router: Router,
     slots: Arc<Semaphore>,
     submitted: mpsc::Sender<(Answer<E>, T, Slot)>,
     /// Where the last batch went.
     leader: Leader,
+    /// Open while that leader is another node.
     to_leader: Option<ForwardStream>,
-}
-
-pub struct Answers<T, E = Error>(mpsc::Receiver<(Answer<E>, T, Slot)>);
-
-impl<T, E> Answers<T, E> {
-    /// `None` once the submitter has gone, and all its batches have been answered.
-    pub async fn next(&mut self) -> Option<(Result<Appended, E>, T, Slot)> {
-        let (answer, tag, slot) = self.0.recv().await?;
-        Some((answer.await, tag, slot))
-    }
 }
 
 impl Appender {
@@ -65,7 +60,7 @@ impl Appender {
         (submitter, Answers(answers))
     }
 
-    /// A pipeline that the first error ends, be it the broker's or that of `batches`.
+    /// Runs a pipeline that ends at the first error, be it the broker's or that of `batches`.
     pub fn append_in_order<E, S>(
         &self,
         batches: S,
@@ -101,51 +96,28 @@ impl Appender {
     }
 }
 
-impl<E: From<Error> + Send + 'static> Submitter<(), E> {
-    async fn submit_until_an_error(
-        mut self,
-        batches: impl Stream<Item = Result<ValidatedBatch, E>>,
-    ) {
-        let mut batches = std::pin::pin!(batches);
-        loop {
-            let slot = self.slot().await;
-            let Some(batch) = batches.next().await else { return };
-            let answer = match batch {
-                Ok(batch) => self.hand_to_leader(batch).await.map_err(E::from),
-                Err(error) => Err(error),
-            };
-            let has_failed = answer.is_err();
-            // The error takes its turn behind the answers to the earlier batches.
-            let answer = answer.unwrap_or_else(|error| future::err(error).boxed());
-            if self.submitted.send((answer, (), slot)).await.is_err() || has_failed {
-                return;
-            }
-        }
-    }
-}
-
 impl<T, E: From<Error> + 'static> Submitter<T, E> {
-    async fn slot(&mut self) -> Slot {
-        // The semaphore is never closed.
-        Slot { _permit: self.slots.clone().acquire_owned().await.ok() }
-    }
-
-    /// Returns once the batch has its place in the order. `tag` then comes back with its answer. A batch that
-    /// fails before that was not written, and gets no further answer.
+    /// Returns once the batch has its place in the order. `tag` then comes back with its answer. A
+    /// batch that fails before that was not written, and gets no further answer.
     pub async fn submit(
         &mut self,
         batch: ValidatedBatch,
         tag: impl FnOnce() -> T,
     ) -> Result<(), Error> {
         let slot = self.slot().await;
-        let answer = self.hand_to_leader(batch).await?;
+        let answer = self.send_to_leader(batch).await?;
         // The other half goes only when the node stops, and the dropped tag then says so.
         self.submitted.send((answer, tag(), slot)).await.ok();
         Ok(())
     }
 
-    /// The caller must hold a slot.
-    async fn hand_to_leader(&mut self, batch: ValidatedBatch) -> Result<Answer<E>, Error> {
+    async fn slot(&mut self) -> Slot {
+        // The semaphore is never closed.
+        Slot { _permit: self.slots.clone().acquire_owned().await.ok() }
+    }
+
+    /// Proposes or forwards a batch, and returns its answer to come. The caller must hold a slot.
+    async fn send_to_leader(&mut self, batch: ValidatedBatch) -> Result<Answer<E>, Error> {
         let Self { router, slots, leader: last_leader, to_leader, .. } = self;
         let mut routes = router.routes(router.shard_of(Target::Partition(&batch.partition)));
         loop {
@@ -154,8 +126,11 @@ impl<T, E: From<Error> + 'static> Submitter<T, E> {
                 Route::Local(_) => Leader::Local,
                 Route::Remote(leader) => Leader::Remote(leader.peer.clone()),
             };
-            if leader != *last_leader || to_leader.as_ref().is_some_and(ForwardStream::is_closed) {
-                // So that a batch on the new way overtakes none on the old.
+            let is_new_route =
+                leader != *last_leader || to_leader.as_ref().is_some_and(ForwardStream::is_closed);
+            if is_new_route {
+                // A batch on the new route must overtake none on the old. Once every slot but the
+                // caller's is free, all earlier batches have been answered.
                 let all_earlier_answers = slots.acquire_many(MAX_UNANSWERED as u32 - 1);
                 let limit = router.node().timing().leader_wait;
                 drop(timeout(limit, all_earlier_answers).await.map_err(|_| Error::NoLeader)?);
@@ -178,10 +153,44 @@ impl<T, E: From<Error> + 'static> Submitter<T, E> {
                 let answer = stream.send(AppendCommand::request_of(&batch.body)).await;
                 let permit = batch.permit;
                 return Ok(Box::pin(async move {
-                    let _until_it_is_answered = permit;
+                    let _until_the_batch_is_answered = permit;
                     Ok(answer.await.map_err(Error::from)?.into())
                 }));
             }
         }
+    }
+}
+
+impl<E: From<Error> + Send + 'static> Submitter<(), E> {
+    async fn submit_until_an_error(
+        mut self,
+        batches: impl Stream<Item = Result<ValidatedBatch, E>>,
+    ) {
+        let mut batches = std::pin::pin!(batches);
+        loop {
+            let slot = self.slot().await;
+            let Some(batch) = batches.next().await else { return };
+            let answer = match batch {
+                Ok(batch) => self.send_to_leader(batch).await.map_err(E::from),
+                Err(error) => Err(error),
+            };
+            let has_failed = answer.is_err();
+            // The error takes its turn behind the answers to the earlier batches.
+            let answer = answer.unwrap_or_else(|error| future::err(error).boxed());
+            if self.submitted.send((answer, (), slot)).await.is_err() || has_failed {
+                return;
+            }
+        }
+    }
+}
+
+/// The receiving half of a pipeline.
+pub struct Answers<T, E = Error>(mpsc::Receiver<(Answer<E>, T, Slot)>);
+
+impl<T, E> Answers<T, E> {
+    /// `None` once the submitter has gone, and all its batches have been answered.
+    pub async fn next(&mut self) -> Option<(Result<Appended, E>, T, Slot)> {
+        let (answer, tag, slot) = self.0.recv().await?;
+        Some((answer.await, tag, slot))
     }
 }

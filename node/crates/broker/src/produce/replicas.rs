@@ -1,7 +1,7 @@
 //! Appends that must be on more nodes than a majority.
 //!
-//! Raft commits at a majority whatever a client asks. So such an append is refused while too few nodes
-//! are in touch, and once it is committed, its answer waits for the further copies.
+//! Raft commits at a majority whatever a client asks. So such an append is refused while too few
+//! nodes are in touch, and once it is committed, its answer waits for the further copies.
 
 use std::time::Duration;
 
@@ -17,27 +17,27 @@ use crate::produce::Appender;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
-/// How many voters make a majority, and how many there are.
-fn majority_and_all(shard: &Shard) -> (usize, usize) {
-    let voters = shard.report().voters.len();
-    (voters / 2 + 1, voters)
+fn majority_of(voters: usize) -> usize {
+    voters / 2 + 1
 }
 
 impl Appender {
     /// Whether an append could now reach `wanted` voters, or all if there are fewer.
     pub async fn has_replicas_in_touch(&self, wanted: usize) -> bool {
         let Some(shard) = self.router.local(ShardId::Catalog) else { return false };
-        let (majority, all) = majority_and_all(&shard);
-        let wanted = wanted.min(all);
-        wanted <= majority || self.count_replicas(&shard, None).await >= wanted
+        let voters = shard.report().voters.len();
+        let needed = wanted.min(voters);
+        needed <= majority_of(voters) || self.count_replicas(&shard, None).await >= needed
     }
 
-    /// Waits a while for `wanted` voters to have all that is committed. Returns how many are known to
-    /// have it, or `wanted` if that is all of them.
+    /// Waits a while for `wanted` voters, or all if there are fewer, to have all that is committed.
+    /// Returns `wanted` if they do, and otherwise how many are known to have it.
     pub async fn wait_for_replicas(&self, wanted: usize) -> usize {
         let Some(shard) = self.router.local(ShardId::Catalog) else { return 1 };
-        let (majority, all) = majority_and_all(&shard);
-        if wanted.min(all) <= majority {
+        let voters = shard.report().voters.len();
+        let majority = majority_of(voters);
+        let needed = wanted.min(voters);
+        if needed <= majority {
             return wanted;
         }
         if shard.read_barrier().await.is_err() {
@@ -48,7 +48,7 @@ impl Appender {
         let mut pause = FIRST_PAUSE;
         loop {
             let count = self.count_replicas(&shard, committed).await;
-            if count >= wanted.min(all) {
+            if count >= needed {
                 return wanted;
             } else if Instant::now() >= deadline {
                 return count.max(majority);
@@ -58,12 +58,14 @@ impl Appender {
         }
     }
 
-    /// The voters that are in touch and have the log up to a committed entry.
+    /// How many voters are in touch, and have the log up to a committed `entry` if one is given.
     async fn count_replicas(&self, shard: &Shard, entry: Option<u64>) -> usize {
         if shard.leader() == Leader::Local {
             let mut followers = shard.followers();
             followers.retain(|follower| follower.is_voter && follower.is_in_touch);
-            return 1 + followers.iter().filter(|follower| follower.matched >= entry).count();
+            let with_entry = followers.iter().filter(|follower| follower.matched >= entry);
+            // The leader has the entry too.
+            return with_entry.count() + 1;
         }
         let report = shard.report();
         let mut voters = report.members;

@@ -18,8 +18,8 @@ fn plain() -> AppendRequest {
     append_request(TOPIC, &["value"])
 }
 
-/// The state refuses it, so it fails only once it is in the log.
-fn doomed() -> AppendRequest {
+/// Only the state can refuse this request, so it fails once it is in the log.
+fn at_a_wrong_offset() -> AppendRequest {
     AppendRequest { expected_offset: Some(999), ..plain() }
 }
 
@@ -55,7 +55,7 @@ async fn batches_get_their_offsets_in_the_order_of_their_stream() {
 #[tokio::test]
 async fn a_stream_is_answered_no_further_than_its_first_refusal() {
     let broker = Broker::for_test(1).await;
-    let answers = answers_in_order(&broker, vec![plain(), doomed(), plain()]).await;
+    let answers = answers_in_order(&broker, vec![plain(), at_a_wrong_offset(), plain()]).await;
     assert_eq!(answers.len(), 2);
     assert!(is_offset_mismatch(&answers[1]), "{answers:?}");
 }
@@ -79,31 +79,33 @@ async fn nothing_behind_an_invalid_batch_is_appended() {
 async fn a_bare_pipeline_goes_on_after_a_refusal() {
     let broker = Broker::for_test(1).await;
     let (mut submitter, mut answers) = broker.appender.pipeline::<_, Error>();
-    for (tag, request) in [("first", doomed()), ("second", plain())] {
+    for (tag, request) in [("first", at_a_wrong_offset()), ("second", plain())] {
         submitter.submit(broker.validated(&request).await.unwrap(), || tag).await.unwrap();
     }
     let mut next = async || {
         let (answer, tag, _slot) = answers.next().await.unwrap();
         (tag, answer.map(|appended| appended.first_offset))
     };
-    assert!(is_offset_mismatch(&next().await.1));
+    let (_tag, first_answer) = next().await;
+    assert!(is_offset_mismatch(&first_answer));
     assert_eq!(next().await, ("second", Ok(Some(Offset(0)))));
 }
 
 #[tokio::test]
 async fn a_stream_whose_answers_are_not_taken_is_read_no_further() {
     let broker = Broker::for_test(1).await;
-    let read = Arc::new(AtomicUsize::new(0));
-    let batches =
-        stream::repeat((broker.clone(), read.clone())).then(|(broker, read)| async move {
-            read.fetch_add(1, Ordering::Relaxed);
+    let batches_read = Arc::new(AtomicUsize::new(0));
+    let batches = stream::repeat((broker.clone(), batches_read.clone())).then(
+        |(broker, batches_read)| async move {
+            batches_read.fetch_add(1, Ordering::Relaxed);
             broker.validated(&plain()).await
-        });
+        },
+    );
     let _untaken = broker.appender.append_in_order(batches);
     while end_of_the_topic(&broker).await < MAX_UNANSWERED as u64 {
         tokio::task::yield_now().await;
     }
-    // It has had the time of one more commit to read on.
+    // This gives the pipeline the time of one more commit to read on.
     broker.appender.append(broker.validated(&plain()).await.unwrap()).await.unwrap();
-    assert_eq!(read.load(Ordering::Relaxed), MAX_UNANSWERED);
+    assert_eq!(batches_read.load(Ordering::Relaxed), MAX_UNANSWERED);
 }

@@ -1,10 +1,14 @@
-//! How this node and the cluster are doing. All of it answers even if a disk or Raft is stuck.
+//! How this node and the cluster are doing.
 //!
-//! A status is plain figures with no rules attached, and nodes send it to each other. So it stays in
-//! the public API's messages, and has no second set of types.
+//! An operator asks when something is wrong, so all of this answers even if a disk or Raft is
+//! stuck. The node asks every member about itself, puts the answers side by side, and adds a
+//! verdict (`diagnosis`).
 //!
-//! Anyone may ask for the status page and the metrics, as often as they like. So callers share their
-//! answers, and whatever goes through the state does so on another thread.
+//! A status is plain figures with no rules attached, and nodes send it to each other. So it stays
+//! in the public API's messages, and has no second set of types.
+//!
+//! Anyone may ask for the status page and the metrics, as often as they like. So callers share
+//! their answers (`shared_runs.rs`), and whatever goes through the state does so on another thread.
 
 mod diagnosis;
 mod scrape;
@@ -36,19 +40,19 @@ use crate::subscriptions::Subscriptions;
 const STATUS_INTERVAL: Duration = Duration::from_millis(25);
 /// Counting troubled consumers is followed by a pause that is so many times as long.
 const COUNT_PAUSE_FACTOR: u32 = 4;
-/// A status waits this long for a new count, and then makes do with the last one,
+/// A status waits this long for a new count of troubled consumers, and then makes do with the last.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
-/// unless that is older than this.
+/// An older count is of no use to a status.
 const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
 
 pub struct Status {
     node: Arc<Node>,
     router: Router,
     subscriptions: Arc<Subscriptions>,
-    /// By whether they have the history.
-    statuses: SharedRuns<bool, StatusResponse>,
-    counts: SharedRuns<(), ConsumerTroubles>,
-    last_count: Mutex<Option<(Instant, ConsumerTroubles)>>,
+    /// Keyed by whether the caller wants the history.
+    reports: SharedRuns<bool, StatusResponse>,
+    trouble_counts: SharedRuns<(), ConsumerTroubles>,
+    last_trouble_count: Mutex<Option<(Instant, ConsumerTroubles)>>,
     scrapes: SharedRuns<Caller, Result<Bytes, std::fmt::Error>>,
 }
 
@@ -58,9 +62,9 @@ impl Status {
             router: Router::new(node.clone()),
             node,
             subscriptions,
-            statuses: SharedRuns::default(),
-            counts: SharedRuns::default(),
-            last_count: Mutex::default(),
+            reports: SharedRuns::default(),
+            trouble_counts: SharedRuns::default(),
+            last_trouble_count: Mutex::default(),
             scrapes: SharedRuns::default(),
         })
     }
@@ -84,7 +88,8 @@ impl Status {
         Ok(self.public_report(with_history).await)
     }
 
-    /// The same for the status page, which is open to all because it names no topic.
+    /// Like [`Self::report`], for the status page. That page is open to all, because it names no
+    /// topic.
     pub async fn public_report(self: &Arc<Self>, with_history: bool) -> StatusResponse {
         let status = self.clone();
         let gather = move |turn: Turn| async move {
@@ -92,22 +97,18 @@ impl Status {
             turn.end_with_pause(STATUS_INTERVAL);
             status.gather(DescribeRequest { history: with_history }).await
         };
-        self.statuses.join(self.node.client_env(), with_history, gather).await
+        self.reports.join(self.node.client_env(), with_history, gather).await
     }
 
     async fn gather(self: &Arc<Self>, request: DescribeRequest) -> StatusResponse {
-        let (Some(cluster), Some(shard)) =
-            (self.node.cluster(), self.router.local(ShardId::Catalog))
+        let Some((cluster, shard)) = self.node.cluster().zip(self.router.local(ShardId::Catalog))
         else {
             let status = self.ask_seeds().await;
             return StatusResponse { verdict: diagnose(&status, &Findings::default()), ..status };
         };
-        let ((status, findings), troubles) =
+        let ((status, mut findings), troubles) =
             join(self.ask_members(cluster, &shard, request), self.count_troubles()).await;
-        let ConsumerTroubles { overtaken_groups, overtaken_subscriptions, full_subscriptions } =
-            troubles.unwrap_or_default();
-        let findings =
-            Findings { overtaken_groups, overtaken_subscriptions, full_subscriptions, ..findings };
+        findings.consumers = troubles.unwrap_or_default();
         let mut verdict = diagnose(&status, &findings);
         if troubles.is_none() {
             verdict += "; groups and subscriptions are still being checked";
@@ -115,6 +116,7 @@ impl Status {
         StatusResponse { verdict, ..status }
     }
 
+    /// `None` if a new count takes too long, and there is no recent one.
     async fn count_troubles(self: &Arc<Self>) -> Option<ConsumerTroubles> {
         let status = self.clone();
         let count = move |turn: Turn| async move {
@@ -123,18 +125,17 @@ impl Status {
             let count =
                 move || copy.map(|(clock_ms, state)| ConsumerTroubles::count(&state, clock_ms));
             let troubles = status.node.client_env().blocking(count).await.unwrap_or_default();
-            *status.last_count.lock() = Some((Instant::now(), troubles));
+            *status.last_trouble_count.lock() = Some((Instant::now(), troubles));
             let pause = COUNT_PAUSE_FACTOR * turn.elapsed();
             turn.end_with_pause(pause);
             troubles
         };
-        let Self { counts, last_count, .. } = &**self;
-        timeout(COUNT_TIMEOUT, counts.join(self.node.client_env(), (), count)).await.ok().or_else(
-            || {
-                let (counted_at, troubles) = (*last_count.lock())?;
-                (counted_at.elapsed() < MAX_COUNT_AGE).then_some(troubles)
-            },
-        )
+        let counting = self.trouble_counts.join(self.node.client_env(), (), count);
+        if let Ok(troubles) = timeout(COUNT_TIMEOUT, counting).await {
+            return Some(troubles);
+        }
+        let (counted_at, troubles) = (*self.last_trouble_count.lock())?;
+        (counted_at.elapsed() < MAX_COUNT_AGE).then_some(troubles)
     }
 
     async fn ask_members(
@@ -160,13 +161,8 @@ impl Status {
             is_short_of_positions: shard.state().is_short_of_positions(),
             ..Findings::default()
         };
-        (
-            StatusResponse {
-                cluster_id: cluster.id.to_string(),
-                ..combine(&members, descriptions)
-            },
-            findings,
-        )
+        let cluster_id = cluster.id.to_string();
+        (StatusResponse { cluster_id, ..combine(&members, descriptions) }, findings)
     }
 
     /// Before Raft runs there are no members, only the nodes that the flags list.
@@ -178,37 +174,39 @@ impl Status {
                 Err(_) => bare_status(&Member { name, ..Member::default() }, Role::Unreachable),
             });
         }
-        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        nodes.sort_by(|left, right| left.name.cmp(&right.name));
         let cluster_id =
             self.node.cluster().map(|cluster| cluster.id.to_string()).unwrap_or_default();
         StatusResponse { cluster_id, nodes, ..StatusResponse::default() }
     }
 }
 
-/// Makes one status of each member's description. That of a member that did not answer is empty.
+/// Makes one status of the members' descriptions. A member that did not answer has an empty one.
 fn combine(members: &[Member], descriptions: Vec<Description>) -> StatusResponse {
     let leading = leading(&descriptions);
-    let highest_term = descriptions.iter().map(|it| it.term).max().unwrap_or(0);
+    let highest_term = descriptions.iter().map(|description| description.term).max().unwrap_or(0);
     let term = leading.map_or(highest_term, |leader| leader.term);
-    let leader = leading.and_then(|leader| leader.status.as_ref());
-    let is_async = leader.is_some_and(|leader| leader.is_async);
-    let leader = leader.map(|leader| leader.name.clone());
-    let differing: Vec<u64> = descriptions.iter().flat_map(|it| it.differing.clone()).collect();
+    let leader_status = leading.and_then(|leader| leader.status.as_ref());
+    let is_async = leader_status.is_some_and(|leader| leader.is_async);
+    let leader = leader_status.map(|leader| leader.name.clone());
+    let differing: Vec<u64> =
+        descriptions.iter().flat_map(|description| &description.differing).copied().collect();
 
     let row = |(member, description): (&Member, Description)| NodeStatus {
         differs: differing.contains(&member.node_id),
         ..description.status.unwrap_or_else(|| bare_status(member, Role::Unreachable))
     };
     let mut nodes: Vec<NodeStatus> = members.iter().zip(descriptions).map(row).collect();
-    // A node that is replacing its former self is listed once.
+    // A node that is replacing its former self is listed once, as the self that answers.
     nodes.sort_by_key(|node| (node.name.clone(), node.role() == Role::Unreachable));
-    nodes.dedup_by(|a, b| a.name == b.name);
+    nodes.dedup_by(|later, earlier| later.name == earlier.name);
 
-    let count = |index: Option<u64>| index.map_or(0, |index| index + 1);
-    let committed = nodes.iter().map(|node| count(node.committed_index)).max().unwrap_or(0);
+    let entries_through = |index: Option<u64>| index.map_or(0, |index| index + 1);
+    let committed =
+        nodes.iter().map(|node| entries_through(node.committed_index)).max().unwrap_or(0);
     for node in nodes.iter_mut().filter(|node| node.role() != Role::Unreachable) {
-        let held = if is_async { node.written_index } else { node.flushed_index };
-        node.lag = Some(committed.saturating_sub(count(held)));
+        let stored = if is_async { node.written_index } else { node.flushed_index };
+        node.lag = Some(committed.saturating_sub(entries_through(stored)));
     }
     StatusResponse { leader, term, nodes, ..StatusResponse::default() }
 }

@@ -1,4 +1,7 @@
 //! The metrics that a scrape returns.
+//!
+//! Counters are kept as things happen, but gauges are worked out for each scrape. There may be a
+//! million positions, so that work is done on a copy of the state, on a blocking thread.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -18,12 +21,13 @@ use crate::status::shared_runs::Turn;
 
 /// A scrape has a series for at most so many positions.
 const MAX_GROUP_SERIES: usize = 100_000;
-/// It chooses them among so many. Unread partitions count too, so there can be more than the state holds.
+/// A scrape chooses its series among so many positions. Unread partitions count too, so there can
+/// be more than the state holds.
 const MAX_RANKED_POSITIONS: usize = 5_000_000;
 
 impl Status {
-    /// The metrics, as OpenMetrics text. The groups of a topic are named only to a caller who may know
-    /// of them. Scrapes that share a text count it once, on the `meter` of the first.
+    /// The metrics, as OpenMetrics text. The groups of a topic are named only to a caller who may
+    /// know of them. Scrapes that share a text count it once, on the `meter` of the first.
     pub async fn scrape(
         self: &Arc<Self>,
         caller: Caller,
@@ -44,15 +48,13 @@ impl Status {
     fn gauges(&self, caller: &Caller) -> Gauges {
         let env = self.node.env();
         let certificate = self.node.security().tls();
+        let shard = self.router.local(ShardId::Catalog);
         Gauges {
             page_faults: env.page_faults(),
             client_memory_bytes: self.node.budgets().memory.used_bytes(),
             certificate_valid_seconds: certificate.map(|tls| tls.expires_at - env.unix_ms() / 1000),
             has_outdated_secrets: self.node.security().is_outdated(),
-            shard: self
-                .router
-                .local(ShardId::Catalog)
-                .map(|shard| self.shard_gauges(caller, &shard)),
+            shard: shard.map(|shard| self.shard_gauges(caller, &shard)),
         }
     }
 
@@ -69,6 +71,7 @@ impl Status {
         let delayed_batches = state.schedule.len() - open_transactions;
         let report = shard.report();
         let is_leader = report.role == Role::Leader;
+        let followers = if is_leader { shard.followers() } else { Vec::new() };
         let follower_gauges = |Follower { peer, lag, .. }| FollowerGauges {
             name: peer.name.clone(),
             lag_entries: lag,
@@ -94,18 +97,13 @@ impl Status {
             subscriptions: access.map_or_else(Vec::new, |access| {
                 self.subscriptions.gauges(&access, &state, shard.clock_ms())
             }),
-            followers: shard
-                .followers()
-                .into_iter()
-                .filter(|_| is_leader)
-                .map(follower_gauges)
-                .collect(),
+            followers: followers.into_iter().map(follower_gauges).collect(),
         }
     }
 }
 
-/// Up to `limit` positions, and how many are left out. Those that have missed records are kept first,
-/// and then those that lag the most.
+/// Up to `limit` positions, and how many are left out. The positions that have missed records are
+/// kept first, and then those that lag the most.
 fn worst_lags(
     positions: impl Iterator<Item = GroupPosition>,
     limit: usize,

@@ -1,8 +1,8 @@
 //! Lets any number of callers have a costly report for the price of one.
 //!
-//! It works like a flush group. A caller joins the next run that has not begun, so its answer is never
-//! older than its question. Runs take turns, and each sets the pause before the next, which bounds what
-//! all callers together can cost.
+//! A *run* makes the report once. As with a group commit, a caller joins the next run that has not
+//! begun, so its answer is never older than its question. Runs take turns, and each sets the pause
+//! before the next, which bounds what all callers together can cost.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,28 +15,28 @@ use raftlog_runtime::env::{Env, Instant};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 use tokio::time::sleep_until;
 
-/// Its result is `None` if the node has stopped.
+/// A run's result is `None` if the node has stopped.
 type Run<T> = Shared<BoxFuture<'static, Option<T>>>;
 
 /// Callers with the same key `K` share a result `T`.
-pub struct SharedRuns<K, T> {
+pub(super) struct SharedRuns<K, T> {
     not_begun: Arc<Mutex<BTreeMap<K, Run<T>>>>,
     /// The earliest start of the next run, unless it may start at once.
     next_start: Arc<AsyncMutex<Option<Instant>>>,
 }
 
-/// No other run begins until this has ended.
-pub struct Turn {
+/// One run's turn. No other run begins until the turn has ended.
+pub(super) struct Turn {
     next_start: OwnedMutexGuard<Option<Instant>>,
     began: Instant,
 }
 
 impl Turn {
-    pub fn elapsed(&self) -> Duration {
+    pub(super) fn elapsed(&self) -> Duration {
         self.began.elapsed()
     }
 
-    pub fn end_with_pause(mut self, pause: Duration) {
+    pub(super) fn end_with_pause(mut self, pause: Duration) {
         *self.next_start = Some(Instant::now() + pause);
     }
 }
@@ -49,7 +49,7 @@ impl<K, T> Default for SharedRuns<K, T> {
 
 impl<K: Ord + Copy + Send + 'static, T: Clone + Send + Sync + 'static> SharedRuns<K, T> {
     /// `work` is used only if no run is waiting. A run goes on even if all its callers give up.
-    pub async fn join<F: Future<Output = T> + Send>(
+    pub(super) async fn join<F: Future<Output = T> + Send>(
         &self,
         env: &Env,
         key: K,

@@ -4,12 +4,12 @@ use raftlog_proto::v1::{Second, Timings};
 
 use super::*;
 
-/// Three nodes that flush in 1 ms, led by n1.
-fn after(change: impl FnOnce(&mut StatusResponse)) -> String {
-    given(&Findings::default(), change)
+/// The verdict on three nodes that flush in 1 ms and are led by n1, after a change to their status.
+fn verdict_after(change: impl FnOnce(&mut StatusResponse)) -> String {
+    verdict_given(&Findings::default(), change)
 }
 
-fn given(findings: &Findings, change: impl FnOnce(&mut StatusResponse)) -> String {
+fn verdict_given(findings: &Findings, change: impl FnOnce(&mut StatusResponse)) -> String {
     let node = |(name, role): (&str, Role)| NodeStatus {
         name: name.into(),
         role: role.into(),
@@ -17,9 +17,13 @@ fn given(findings: &Findings, change: impl FnOnce(&mut StatusResponse)) -> Strin
         ..NodeStatus::default()
     };
     let nodes = [("n1", Role::Leader), ("n2", Role::Follower), ("n3", Role::Follower)].map(node);
-    let (cluster_id, leader) = ("c".into(), Some("n1".into()));
-    let mut status =
-        StatusResponse { cluster_id, leader, nodes: nodes.into(), ..Default::default() };
+
+    let mut status = StatusResponse {
+        cluster_id: "c".into(),
+        leader: Some("n1".into()),
+        nodes: nodes.into(),
+        ..Default::default()
+    };
     change(&mut status);
     diagnose(&status, findings)
 }
@@ -33,32 +37,38 @@ fn latest(mean: Timings) -> Option<Second> {
 }
 
 #[test]
-fn slow_disks_are_named_and_not_the_stage_that_waits_for_them() {
-    let both = after(|status| {
+fn slow_disks_are_named_instead_of_the_stage_that_waits_for_them() {
+    let both = verdict_after(|status| {
         status.nodes[0].latest = latest(Timings { quorum_us: 309_000, ..Timings::default() });
-        (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(310), flushes_in(305));
+        status.nodes[1].disk = flushes_in(310);
+        status.nodes[2].disk = flushes_in(305);
     });
     assert_eq!(both, "slow: n2 and n3 take 310 ms to flush");
+}
+
+#[test]
+fn a_slow_disk_on_the_leader_is_enough_to_slow_the_cluster() {
     assert_eq!(
-        after(|status| status.nodes[0].disk = flushes_in(50)),
+        verdict_after(|status| status.nodes[0].disk = flushes_in(50)),
         "slow: n1 takes 50 ms to flush"
     );
 }
 
 #[test]
 fn a_disk_is_named_when_two_of_its_flushes_make_a_slow_stage() {
-    let verdict = after(|status| {
+    let verdict = verdict_after(|status| {
         status.nodes[0].latest = latest(Timings { quorum_us: 41_000, ..Timings::default() });
-        (status.nodes[1].disk, status.nodes[2].disk) = (flushes_in(21), flushes_in(21));
+        status.nodes[1].disk = flushes_in(21);
+        status.nodes[2].disk = flushes_in(21);
     });
     assert_eq!(verdict, "slow: n2 and n3 take 21 ms to flush");
 }
 
 #[test]
 fn one_slow_follower_matters_only_when_the_other_is_gone() {
-    let alone = after(|status| status.nodes[2].disk = flushes_in(310));
+    let alone = verdict_after(|status| status.nodes[2].disk = flushes_in(310));
     assert_eq!(alone, "degraded: n3 takes 310 ms to flush, which appends do not wait for");
-    let needed = after(|status| {
+    let needed = verdict_after(|status| {
         status.nodes[2].disk = flushes_in(310);
         status.nodes[1].set_role(Role::Unreachable);
     });
@@ -68,16 +78,17 @@ fn one_slow_follower_matters_only_when_the_other_is_gone() {
 #[test]
 fn a_full_majority_is_worse_than_a_slow_leader() {
     let full = Some(Disk { is_full: true, ..Disk::default() });
-    let verdict = after(|status| {
+    let verdict = verdict_after(|status| {
         status.nodes[0].disk = flushes_in(50);
-        (status.nodes[1].disk, status.nodes[2].disk) = (full, full);
+        status.nodes[1].disk = full;
+        status.nodes[2].disk = full;
     });
     assert_eq!(verdict, "full: n2 and n3 are out of disk space; n1 takes 50 ms to flush");
 }
 
 #[test]
 fn nodes_in_different_trouble_are_all_named() {
-    let verdict = after(|status| {
+    let verdict = verdict_after(|status| {
         status.nodes[1].disk = Some(Disk { flushing_us: 2_700_000, ..Disk::default() });
         status.nodes[2].disk = Some(Disk { write_us: Some(200_000), ..Disk::default() });
     });
@@ -85,44 +96,58 @@ fn nodes_in_different_trouble_are_all_named() {
         verdict,
         "slow: n2 has been flushing for 2.7 s; n3 takes 200 ms to write to the page cache"
     );
-    let unlike =
-        after(|it| (it.nodes[0].disk, it.nodes[1].disk) = (flushes_in(50), flushes_in(900)));
+}
+
+#[test]
+fn figures_that_are_far_apart_are_given_as_up_to_the_worst() {
+    let unlike = verdict_after(|status| {
+        status.nodes[0].disk = flushes_in(50);
+        status.nodes[1].disk = flushes_in(900);
+    });
     assert_eq!(unlike, "slow: n1 and n2 take up to 900 ms to flush");
 }
 
 #[test]
-fn in_the_async_mode_a_slow_flush_is_a_risk_and_not_a_delay() {
-    let verdict = after(|it| (it.nodes[0].is_async, it.nodes[0].disk) = (true, flushes_in(300)));
+fn in_the_async_mode_a_slow_flush_is_only_a_risk() {
+    let verdict = verdict_after(|status| {
+        status.nodes[0].is_async = true;
+        status.nodes[0].disk = flushes_in(300);
+    });
     let expected = "degraded: n1 takes 300 ms to flush, which appends do not wait for, so a power cut would lose more";
     assert_eq!(verdict, expected);
 }
 
 #[test]
 fn a_write_or_flush_that_has_not_ended_is_stuck() {
-    let writing =
-        after(|it| it.nodes[0].disk = Some(Disk { writing_us: 2_500_000, ..Disk::default() }));
+    let writing = verdict_after(|status| {
+        status.nodes[0].disk = Some(Disk { writing_us: 2_500_000, ..Disk::default() })
+    });
     assert_eq!(writing, "stuck: n1 has been writing to the page cache for 2.5 s");
-    let flushing =
-        after(|it| it.nodes[0].disk = Some(Disk { flushing_us: 1_200_000, ..Disk::default() }));
+    let flushing = verdict_after(|status| {
+        status.nodes[0].disk = Some(Disk { flushing_us: 1_200_000, ..Disk::default() })
+    });
     assert_eq!(flushing, "stuck: n1 has been flushing for 1.2 s");
 }
 
 #[test]
 fn with_quick_disks_the_slowest_stage_is_named() {
-    let with = |mean| after(|status| status.nodes[0].latest = latest(mean));
-    let network = with(Timings { quorum_us: 80_000, flush_us: 900, ..Timings::default() });
-    assert_eq!(network, "slow: n1 waits 80 ms for a quorum, though the disks are quick");
-    assert_eq!(
-        with(Timings { quorum_us: 300, flush_us: 900, ..Timings::default() }),
-        "healthy: appends take 1.2 ms"
-    );
+    let mean = Timings { quorum_us: 80_000, flush_us: 900, ..Timings::default() };
+    let verdict = verdict_after(|status| status.nodes[0].latest = latest(mean));
+    assert_eq!(verdict, "slow: n1 waits 80 ms for a quorum, though the disks are quick");
+}
+
+#[test]
+fn a_healthy_cluster_says_how_long_appends_take() {
+    let mean = Timings { quorum_us: 300, flush_us: 900, ..Timings::default() };
+    let verdict = verdict_after(|status| status.nodes[0].latest = latest(mean));
+    assert_eq!(verdict, "healthy: appends take 1.2 ms");
 }
 
 #[test]
 fn a_follower_that_does_not_keep_up_is_named_however_few_entries_it_lacks() {
     let with = |cause| {
         let findings = Findings { laggards: [("n3".into(), cause)].into(), ..Findings::default() };
-        given(&findings, |status| status.nodes[2].lag = Some(2))
+        verdict_given(&findings, |status| status.nodes[2].lag = Some(2))
     };
     assert_eq!(with(Cause::Behind), "degraded: n3 is 2 entries behind");
     assert_eq!(with(Cause::OutOfReach), "degraded: n3 is out of the leader's reach");
@@ -133,12 +158,16 @@ fn a_follower_that_does_not_keep_up_is_named_however_few_entries_it_lacks() {
 }
 
 #[test]
-fn missing_and_lagging_nodes_are_named() {
+fn a_node_that_is_far_behind_is_named() {
     assert_eq!(
-        after(|status| status.nodes[1].lag = Some(5000)),
+        verdict_after(|status| status.nodes[1].lag = Some(5000)),
         "degraded: n2 is 5000 entries behind"
     );
-    let down = after(|status| {
+}
+
+#[test]
+fn a_cluster_with_no_leader_is_down_with_its_missing_nodes_named() {
+    let down = verdict_after(|status| {
         status.leader = None;
         status.nodes[1..].iter_mut().for_each(|node| node.set_role(Role::Unreachable));
     });

@@ -1,7 +1,9 @@
 //! An operator's changes to topics, groups, subscriptions and delayed batches.
 //!
-//! The node that is called checks a change against its own copy of the state, and the leader logs it. A
-//! change that depends on that copy names its revision, so it has no effect if another has come first.
+//! The node that is called checks a change against its own copy of the state, and the leader logs
+//! the change. That copy may be outdated by then. So a change that depends on it names the revision
+//! that was checked, and the state refuses the change if another has come first.
+//! [`retry_on_conflict`] then reads the state again, and builds the change anew.
 
 use raftlog_cluster::router::{LeaderRequest, Router, ShardId};
 use raftlog_proto::Reason;
@@ -15,9 +17,9 @@ use raftlog_state::stored::{Control, TopicChange, control};
 /// How often a change is tried, while other changes keep coming first.
 const MAX_ATTEMPTS: usize = 100;
 
-struct Administration(control::Kind);
+struct Administer(control::Kind);
 
-impl LeaderRequest for Administration {
+impl LeaderRequest for Administer {
     type Response = ();
 
     async fn execute(self, leader: LocalLeader) -> Result<(), Error> {
@@ -38,21 +40,22 @@ impl LeaderRequest for Administration {
     }
 }
 
-/// The caller's rights have been checked, here or by the node that forwarded it.
+/// Has the leader log a change. The caller's rights have been checked, here or by the node that
+/// forwarded the change.
 pub(crate) async fn administer(
     router: &Router,
     shard: ShardId,
     change: control::Kind,
 ) -> Result<(), Error> {
     // An older leader would drop the fields that it does not know.
-    let required = version_of_control(&change);
-    if required > router.node().active_version() {
-        return Err(Error::UpgradeRequired(required));
+    let required_version = version_of_control(&change);
+    if required_version > router.node().active_version() {
+        return Err(Error::UpgradeRequired(required_version));
     }
-    router.on_leader_in_time(shard, Administration(change)).await
+    router.on_leader_in_time(shard, Administer(change)).await
 }
 
-/// Makes a change again while others keep coming first. Each attempt must read afresh what it goes by.
+/// Makes a change again while others keep coming first. Each attempt must read the state afresh.
 pub async fn retry_on_conflict<T, F>(attempt: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,

@@ -1,4 +1,8 @@
-//! What each member says of itself. It answers even if its disk or Raft is stuck.
+//! What each member of the cluster says of itself.
+//!
+//! The status, the cleaning report and the count of replicas all need facts that only each member
+//! knows. A member answers even if its disk or Raft is stuck, which is when the answer matters
+//! most.
 
 use futures_util::future::join_all;
 use raftlog_cluster::Shutdown;
@@ -50,7 +54,7 @@ pub(crate) async fn describe_self(router: &Router, request: DescribeRequest) -> 
     }
 }
 
-/// That of a member that does not answer is empty.
+/// Asks all the members at once. A member that does not answer gets an empty description.
 pub(crate) async fn describe_members(
     router: &Router,
     shard: &Shard,
@@ -66,6 +70,7 @@ pub(crate) async fn describe_members(
     join_all(members.iter().map(ask)).await
 }
 
+/// A status with no figures.
 pub(crate) fn bare_status(member: &Member, role: Role) -> NodeStatus {
     NodeStatus {
         name: member.name.clone(),
@@ -75,6 +80,8 @@ pub(crate) fn bare_status(member: &Member, role: Role) -> NodeStatus {
     }
 }
 
+/// The description of the leader that has a quorum. If several say so, the latest term wins.
 pub(crate) fn leading(descriptions: &[Description]) -> Option<&Description> {
-    descriptions.iter().filter(|it| it.has_quorum).max_by_key(|it| it.term)
+    let with_quorum = descriptions.iter().filter(|description| description.has_quorum);
+    with_quorum.max_by_key(|description| description.term)
 }

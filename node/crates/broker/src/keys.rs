@@ -2,9 +2,11 @@
 
 use raftlog_proto::{Failure, limits};
 
-/// In a batch of another protocol, whose clients know of no limit. A request to erase it must still fit.
+/// The limit in a batch of another protocol, whose clients know of no limit. A request to erase
+/// such a key must still fit.
 pub(crate) const MAX_KEY_BYTES: usize = 32 << 10;
 
+/// Checks a key that a caller wants to find, count or erase.
 pub(crate) fn check_key(key: &[u8], limit: usize) -> Result<(), Failure> {
     if key.is_empty() {
         return Err(Failure::invalid("key", "is empty, and records without a key are not indexed"));

@@ -1,13 +1,23 @@
 //! The broker: everything that a client can ask of the cluster, in no protocol's terms.
 //!
-//! A front end decodes a request, says who the [`Caller`] is, calls one method of one part of the
-//! [`Broker`], and encodes the result or the [`Error`]. All rules are on this side, so every protocol gets
-//! the same ones: rights, limits, memory budgets, and what a read may see. A part reaches a shard only
-//! through the router, and so works alike on the leader and on any other node.
+//! A node speaks several protocols, and a rule that lived in one port would be missing from the
+//! others. So a front end only decodes a request, says who the [`Caller`] is, calls the [`Broker`],
+//! and encodes the result or the [`Error`]. Rights, limits, memory budgets and what a read may see
+//! are all checked on this side.
 //!
-//! The parts share the small modules beside them: `metadata.rs` looks topics up, `changes.rs` gets an
-//! operator's change into the log, and `ownership.rs` says which token may use a group or a subscription.
-//! [`peer_port`] takes the requests that other nodes forward, and hands each to its part.
+//! The broker is a set of parts, such as [`Appender`] and [`Reader`], and each part owns the state
+//! that it needs. A part reaches a shard only through the [`Router`], so the same code runs on the
+//! leader and on any other node. Take `broker.groups.commit_offset(caller, position)` on a
+//! follower:
+//!
+//! 1. [`Groups`] checks the caller's rights and the names, on the node that was called.
+//! 2. The router finds the leader, and forwards the request to it.
+//! 3. The leader's [`peer_port`] hands the request to its own [`Groups`], as [`Caller::Peer`]. This
+//!    time the router finds the leader at home, and the position goes into the log.
+//!
+//! Several parts need to look topics up (`metadata.rs`), to log an operator's change
+//! (`changes.rs`), or to know which token may use a group (`ownership.rs`). Those rules stand once,
+//! beside the parts.
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod admin;
@@ -59,6 +69,7 @@ pub use topics::{
 };
 pub use transact::Transactions;
 
+/// The parts of one node's broker. All of the node's ports share them.
 pub struct Broker {
     pub appender: Appender,
     pub reader: Reader,
@@ -74,31 +85,31 @@ pub struct Broker {
 
 impl Broker {
     pub fn start(node: Arc<Node>) -> Arc<Self> {
-        let router = Router::new(node.clone());
         let appender = Appender::new(node.clone());
         let groups = Groups::new(node.clone());
         let subscriptions = Subscriptions::start(node.clone());
+        let transactions = Transactions::new(
+            node.clone(),
+            appender.clone(),
+            groups.clone(),
+            subscriptions.clone(),
+        );
+        let status = Status::new(node.clone(), subscriptions.clone());
         Arc::new(Self {
-            transactions: Transactions {
-                node: node.clone(),
-                router: router.clone(),
-                appender: appender.clone(),
-                groups: groups.clone(),
-                subscriptions: subscriptions.clone(),
-            },
             appender,
             reader: Reader::new(node.clone()),
             topics: TopicAdmin::new(node.clone()),
             groups,
-            cluster: ClusterAdmin::new(node.clone()),
-            status: Status::new(node.clone(), subscriptions.clone()),
             subscriptions,
+            transactions,
+            cluster: ClusterAdmin::new(node.clone()),
+            status,
+            router: Router::new(node.clone()),
             node,
-            router,
         })
     }
 
-    /// Its settings, security and metrics.
+    /// For the node's settings, security and metrics.
     pub fn node(&self) -> &Node {
         &self.node
     }

@@ -1,9 +1,16 @@
 //! Looking topics and partitions up.
 //!
-//! Our own protocol names a partition by a name of its own. The others name it by its topic and its
-//! number, and many in one request, so they take a [`MetadataView`] and look each up in that.
+//! There are two ways to name a partition. Our own protocol gives each a name: partition 3 of
+//! `orders` is `orders#3`, and partition 0 is just `orders`. The other protocols use a
+//! [`TopicPartition`], and name many in one request. So their ports take one [`MetadataView`], and
+//! look each partition up in that view. The whole request then sees one moment, and pays for one
+//! linearizable read.
+//!
+//! A look-up checks the caller's right to a name first, so a caller without that right cannot learn
+//! whether the topic exists.
 
 use std::collections::BTreeMap;
+use std::slice;
 use std::sync::Arc;
 
 use raftlog_cluster::router::{Router, ShardId};
@@ -20,6 +27,18 @@ pub struct TopicPartition {
     pub number: u32,
 }
 
+/// A topic can be deleted, and another made under its name. A pin says which of them a client
+/// means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TopicPin {
+    /// The first topic of that name that the client meets.
+    Any,
+    /// The topic that exists now. If there is none, a reader's stream ends once there is one, so
+    /// that the reader can learn its id.
+    Present,
+    Id(PartitionId),
+}
+
 /// The topics and positions at one moment, as one caller may see them.
 pub struct MetadataView {
     pub(crate) shard: Arc<Shard>,
@@ -29,7 +48,7 @@ pub struct MetadataView {
 }
 
 impl MetadataView {
-    /// It has all that was acknowledged before this call.
+    /// The view has all that was acknowledged before this call.
     pub(crate) async fn latest(router: &Router, caller: &Caller) -> Result<Self, Error> {
         let access = router.node().authenticate(caller)?;
         Ok(Self::new(router.latest(ShardId::Catalog).await?, access))
@@ -37,12 +56,13 @@ impl MetadataView {
 
     fn new(shard: Arc<Shard>, access: Access) -> Self {
         let state = shard.state();
-        let (topics, positions) = (state.topics.clone(), state.positions.clone());
+        let topics = state.topics.clone();
+        let positions = state.positions.clone();
         drop(state);
         Self { shard, access, topics, positions }
     }
 
-    /// Takes in what this node has applied since, and the caller's rights as they are now.
+    /// Takes in the topics as this node now has them, and the caller's rights as they are now.
     pub(crate) fn refresh(&mut self, access: Access) {
         self.access = access;
         self.topics = self.shard.state().topics.clone();
@@ -52,7 +72,7 @@ impl MetadataView {
         self.shard.report().members.len()
     }
 
-    /// By name.
+    /// The topics that the caller may see, sorted by name.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         let firsts = self.topics.partitions_after("").filter(|partition| partition.number == 0);
         let topics = firsts.map(|partition| &partition.topic);
@@ -60,10 +80,11 @@ impl MetadataView {
     }
 
     pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, Error> {
-        Ok(&self.find(name, 0, Right::See(name))?.topic)
+        let first_partition = 0;
+        Ok(&self.find(name, first_partition, Right::See(name))?.topic)
     }
 
-    /// All the partitions of the topic that has this name, or of which it is one.
+    /// All the partitions of a topic. `name` is that of the topic, or of any of its partitions.
     pub fn partitions(&self, name: &str) -> Result<Vec<Partition>, Error> {
         limits::check_name("topic", name)?;
         self.access.require(Right::See(name))?;
@@ -77,6 +98,7 @@ impl MetadataView {
         self.find(topic, *number, Right::See(topic))
     }
 
+    /// The partition, if the caller may read its records.
     pub(crate) fn readable(
         &self,
         TopicPartition { topic, number }: &TopicPartition,
@@ -90,6 +112,7 @@ impl MetadataView {
         self.topics.partition(name, number).ok_or_else(|| Error::TopicNotFound(name.to_owned()))
     }
 
+    /// Fails unless the caller may know of the group.
     pub fn check_group(&self, group: &str) -> Result<(), Error> {
         limits::check_name("group", group)?;
         if self.access.allows(Right::Admin) {
@@ -114,31 +137,32 @@ impl MetadataView {
             self.access.require(Right::Group(group))?;
             self.readable(partition)?;
         }
-        let topic = self.topics.partition(&partition.topic, partition.number);
-        Ok(topic.and_then(|topic| self.positions.get(group, topic.id)))
+        let found = self.topics.partition(&partition.topic, partition.number);
+        Ok(found.and_then(|partition| self.positions.get(group, partition.id)))
     }
 
     /// The numbers of the partitions in which the group has a position, by topic.
     pub fn partitions_of_group(&self, group: &str) -> BTreeMap<Arc<str>, Vec<u32>> {
         let mut found = BTreeMap::<_, Vec<_>>::new();
-        for topic in self.positions.of_group(group).filter_map(|(id, _)| self.topics.get(id)) {
-            let whole = &topic.topic;
-            if self.access.shows_position(group, &whole.name) {
-                found.entry(whole.name.clone()).or_default().push(topic.number);
+        for partition in self.positions.of_group(group).filter_map(|(id, _)| self.topics.get(id)) {
+            let topic = &partition.topic;
+            if self.access.shows_position(group, &topic.name) {
+                found.entry(topic.name.clone()).or_default().push(partition.number);
             }
         }
         found
     }
 }
 
-/// By their numbers, all the partitions of the topic that has this name, or of which it is one.
+/// All the partitions of a topic, by their numbers. `name` is that of the topic, or of any of its
+/// partitions.
 pub(crate) fn partitions_of(topics: &Topics, name: &str) -> Result<Vec<Partition>, Error> {
     let named =
         topics.partition_named(name).ok_or_else(|| Error::TopicNotFound(name.to_owned()))?;
     Ok(topics.partitions_of(&named.topic).cloned().collect())
 }
 
-/// The same, if the caller may see that topic.
+/// Like [`partitions_of`], if the caller may see the topic.
 pub(crate) fn visible_partitions(
     topics: &Topics,
     access: &Access,
@@ -149,7 +173,7 @@ pub(crate) fn visible_partitions(
     Ok(partitions)
 }
 
-/// The same, but the name must be the topic's.
+/// Like [`partitions_of`], but `name` must be the topic's own.
 pub(crate) fn partitions_of_topic(shard: &Shard, name: &str) -> Result<Vec<Partition>, Error> {
     let topics = shard.state().topics.clone();
     let partitions = partitions_of(&topics, name)?;
@@ -165,20 +189,22 @@ pub(crate) fn check_names_the_topic(field: &str, name: &str, topic: &Topic) -> R
     Err(Failure::invalid(field, format!("{name:?} is a partition of {:?}: name that", topic.name)))
 }
 
-/// One partition, or all. An offset is of one, and must not be past its end.
-pub(crate) fn select(
+/// Picks the partition with this `number` from all of a topic's, or all of them without a number.
+///
+/// An `offset` makes sense in only one partition, and must not be past that partition's end.
+pub(crate) fn select_partitions(
     partitions: &[Partition],
-    partition: Option<u32>,
+    number: Option<u32>,
     offset: Option<Offset>,
 ) -> Result<Vec<Partition>, Error> {
-    let (name, count) = (&partitions[0].name, partitions.len());
-    let selected = match partition {
-        Some(number) => partitions.get(number as usize..=number as usize).ok_or_else(|| {
-            Failure::invalid(
-                "partition",
-                format!("must be below {count}, the count that topic {name:?} has"),
-            )
-        })?,
+    let name = &partitions[0].name;
+    let count = partitions.len();
+    let selected = match number {
+        Some(number) if (number as usize) < count => slice::from_ref(&partitions[number as usize]),
+        Some(_) => {
+            let problem = format!("must be below {count}, the count that topic {name:?} has");
+            return Err(Failure::invalid("partition", problem).into());
+        }
         None if offset.is_some() && count > 1 => {
             let problem = format!("is needed with an offset, since topic {name:?} has {count}");
             return Err(Failure::invalid("partition", problem).into());
@@ -189,15 +215,4 @@ pub(crate) fn select(
         Some(offset) => Err(Error::out_of_range(&selected[0], offset)),
         None => Ok(selected.to_vec()),
     }
-}
-
-/// Which topic of its name a reader wants to follow.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum TopicPin {
-    /// The first that it meets.
-    Any,
-    /// The one that exists now. Otherwise the stream ends once there is one, so that the reader can
-    /// learn its id.
-    Present,
-    Id(PartitionId),
 }

@@ -1,12 +1,18 @@
 //! Who may use a group or a subscription.
 //!
-//! The right to read a topic must not let one team discard or take another's work. So a subscription
-//! belongs to the token that made it, by the token's name. So do a group's positions in each topic, and
-//! its membership. Any other token needs to list the name among its `groups`, or to be an administrator's.
+//! The right to read a topic must not let one team discard or take another's work. So a
+//! subscription belongs to the token that made it, by the token's name. So do a group's positions
+//! in each topic, and the group's membership. Any other token must list the name among its
+//! `groups`, or be an administrator's.
 //!
-//! What was made without tokens, or before cluster version 3, has no owner. It goes to the first token
-//! that works for it, other than an administrator's.
+//! For example, the tokens `billing` and `audit` may both read `orders`. `billing` commits a
+//! position there for the group `invoices`, and so becomes the owner. `audit` can no longer move
+//! that position.
+//!
+//! What was made without tokens, or before cluster version 3, has no owner. The first token that
+//! works for it adopts it, unless that token is an administrator's.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use raftlog_cluster::Node;
@@ -34,6 +40,23 @@ impl<'a> Consumers<'a> {
             Self::Subscription { name, .. } => name,
         }
     }
+
+    fn noun(self) -> &'static str {
+        match self {
+            Self::Members { .. } | Self::Positions { .. } => "group",
+            Self::Subscription { .. } => "subscription",
+        }
+    }
+
+    fn are_known_to(self, state: &ShardState) -> bool {
+        match self {
+            Self::Members { .. } => true,
+            Self::Positions { partitions, .. } => {
+                partitions.iter().all(|name| state.partition(name).is_some())
+            }
+            Self::Subscription { topic, name } => state.subscriptions.named(topic, name).is_some(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,125 +67,13 @@ pub(crate) enum Purpose {
     Manage,
 }
 
-enum Decision {
-    Allowed,
-    Refused,
-    /// Allowed once this is in the log.
-    TakeOwnership(Ownership),
-}
-
-/// One caller's wish to use what has one name.
-struct OwnerCheck<'a> {
-    access: &'a Access,
-    token: &'a str,
-    name: &'a str,
-    purpose: Purpose,
-}
-
-impl OwnerCheck<'_> {
-    fn decision(&self, state: &ShardState, consumers: Consumers<'_>) -> Decision {
-        match consumers {
-            Consumers::Members { .. } => self.for_members(state),
-            Consumers::Positions { partitions, .. } => self.for_positions(state, partitions),
-            Consumers::Subscription { topic, .. } => self.for_subscription(state, topic),
-        }
-    }
-
-    fn is_trusted(&self) -> bool {
-        self.access.allows(Right::Admin) || self.access.lists_group(self.name)
-    }
-
-    fn allowed_if(&self, is_its_own: bool) -> Decision {
-        if is_its_own || self.is_trusted() { Decision::Allowed } else { Decision::Refused }
-    }
-
-    /// Whether it takes what exists and has no owner. An operator who looks in must not lock a team out.
-    fn adopts(&self) -> bool {
-        self.purpose == Purpose::Work && !self.access.allows(Right::Admin)
-    }
-
-    fn ownership(&self) -> Ownership {
-        Ownership {
-            name: self.name.to_owned(),
-            owner: self.token.to_owned(),
-            ..Ownership::default()
-        }
-    }
-
-    fn for_subscription(&self, state: &ShardState, topic: &str) -> Decision {
-        // The entry that creates a subscription names its owner.
-        let Some(subscription) = state.subscriptions.named(topic, self.name) else {
-            return Decision::Allowed;
-        };
-        match subscription.owner.as_deref() {
-            None if self.adopts() => {
-                Decision::TakeOwnership(Ownership { topic: topic.to_owned(), ..self.ownership() })
-            }
-            owner => self.allowed_if(owner == Some(self.token)),
-        }
-    }
-
-    /// A topic that is new to a group with members is for their owner to add.
-    fn for_positions(&self, state: &ShardState, partitions: &[&str]) -> Decision {
-        let owner_of = |part| state.positions.owners.get(self.name, part);
-        let topics = partitions.iter().filter_map(|name| Some(state.partition(name)?.topic.id));
-        let mut in_use = None;
-        let mut topic_ids = Vec::new();
-        for topic in BTreeSet::from_iter(topics) {
-            let owner = owner_of(GroupPart::Positions(topic));
-            let is_taken = owner.is_none()
-                && if in_use.get_or_insert_with(|| self.topics_in_use(state)).contains(&topic) {
-                    self.adopts()
-                } else {
-                    owner_of(GroupPart::Membership).is_none_or(|owner| owner == self.token)
-                };
-            if is_taken {
-                topic_ids.push(topic.0);
-            } else if owner != Some(self.token) && !self.is_trusted() {
-                return Decision::Refused;
-            }
-        }
-        if topic_ids.is_empty() {
-            return Decision::Allowed;
-        }
-        Decision::TakeOwnership(Ownership { topic_ids, ..self.ownership() })
-    }
-
-    /// The first member's token also takes the positions that it may read. It must have some, or else
-    /// the group none.
-    fn for_members(&self, state: &ShardState) -> Decision {
-        let owner_of = |part| state.positions.owners.get(self.name, part);
-        if let Some(owner) = owner_of(GroupPart::Membership) {
-            return self.allowed_if(owner == self.token);
-        }
-        let in_use = self.topics_in_use(state);
-        let may_be_its_own = |&&topic: &&TopicId| match owner_of(GroupPart::Positions(topic)) {
-            Some(owner) => owner == self.token,
-            None => {
-                let is_readable = |name| self.access.allows(Right::Read(name));
-                self.adopts() && state.topics.topic(topic).is_some_and(|it| is_readable(&it.name))
-            }
-        };
-        let topic_ids = Vec::from_iter(in_use.iter().filter(may_be_its_own).map(|topic| topic.0));
-        if topic_ids.is_empty() && !in_use.is_empty() {
-            return self.allowed_if(false);
-        }
-        Decision::TakeOwnership(Ownership { topic_ids, has_membership: true, ..self.ownership() })
-    }
-
-    /// Those in which the group has a position.
-    fn topics_in_use(&self, state: &ShardState) -> BTreeSet<TopicId> {
-        let partitions = state.positions.of_group(self.name).map(|(partition, _)| partition);
-        partitions.filter_map(|partition| Some(state.topics.get(partition)?.topic.id)).collect()
-    }
-}
-
 /// The token that is to own what this caller makes. `None` if owners are not recorded.
 pub(crate) fn owner_for<'a>(node: &Node, access: &'a Access) -> Option<&'a str> {
     access.token_name().filter(|_| node.active_version() >= Version::THIRD)
 }
 
-/// The caller's other rights have been checked. It becomes the owner of what is new.
+/// Fails if `consumers` belong to another token. The caller becomes the owner of what is new. Its
+/// other rights must have been checked.
 pub(crate) async fn require_owner(
     router: &Router,
     access: &Access,
@@ -174,38 +85,156 @@ pub(crate) async fn require_owner(
     // This node's copy will do, unless it lacks something that the caller names.
     let is_allowed_here = router.local(ShardId::Catalog).is_some_and(|shard| {
         let state = shard.state();
-        knows(&state, consumers) && matches!(check.decision(&state, consumers), Decision::Allowed)
+        consumers.are_known_to(&state)
+            && matches!(check.decide(&state, consumers), Decision::Allowed)
     });
     if is_allowed_here {
         return Ok(());
     }
 
     let latest_decision = async || {
-        Ok::<_, Error>(check.decision(&router.latest(ShardId::Catalog).await?.state(), consumers))
+        let shard = router.latest(ShardId::Catalog).await?;
+        Ok::<_, Error>(check.decide(&shard.state(), consumers))
     };
     let mut decision = latest_decision().await?;
     if let Decision::TakeOwnership(ownership) = decision {
         administer(router, ShardId::Catalog, control::Kind::TakeOwnership(ownership)).await?;
+        // Another token may have come first.
         decision = latest_decision().await?;
     }
     if !matches!(decision, Decision::Refused) {
         return Ok(());
     }
-    let is_group = !matches!(consumers, Consumers::Subscription { .. });
     let action = format!(
         "use {} {:?}, which it has not made and does not list in its `groups`",
-        if is_group { "group" } else { "subscription" },
+        consumers.noun(),
         check.name
     );
     Err(Error::PermissionDenied { token_name: token.to_owned(), action })
 }
 
-fn knows(state: &ShardState, consumers: Consumers<'_>) -> bool {
-    match consumers {
-        Consumers::Members { .. } => true,
-        Consumers::Positions { partitions, .. } => {
-            partitions.iter().all(|name| state.partition(name).is_some())
+enum Decision {
+    Allowed,
+    Refused,
+    /// Allowed once this ownership is in the log.
+    TakeOwnership(Ownership),
+}
+
+/// Decides whether one token may use one group or subscription.
+struct OwnerCheck<'a> {
+    access: &'a Access,
+    token: &'a str,
+    /// The name of the group or the subscription.
+    name: &'a str,
+    purpose: Purpose,
+}
+
+impl OwnerCheck<'_> {
+    fn decide(&self, state: &ShardState, consumers: Consumers<'_>) -> Decision {
+        match consumers {
+            Consumers::Members { .. } => self.for_members(state),
+            Consumers::Positions { partitions, .. } => self.for_positions(state, partitions),
+            Consumers::Subscription { topic, .. } => self.for_subscription(state, topic),
         }
-        Consumers::Subscription { topic, name } => state.subscriptions.named(topic, name).is_some(),
+    }
+
+    fn for_subscription(&self, state: &ShardState, topic: &str) -> Decision {
+        // The entry that creates a subscription names its owner.
+        let Some(subscription) = state.subscriptions.named(topic, self.name) else {
+            return Decision::Allowed;
+        };
+        match subscription.owner.as_deref() {
+            None if self.may_adopt() => {
+                Decision::TakeOwnership(Ownership { topic: topic.to_owned(), ..self.ownership() })
+            }
+            owner => self.for_owner(owner),
+        }
+    }
+
+    fn for_positions(&self, state: &ShardState, partitions: &[&str]) -> Decision {
+        let owner_of = |part| state.positions.owners.get(self.name, part);
+        let topics_in_use = LazyCell::new(|| self.topics_in_use(state));
+        let may_take = |topic| {
+            if topics_in_use.contains(&topic) {
+                self.may_adopt()
+            } else {
+                // If the group's membership has an owner, only that token may add a topic.
+                owner_of(GroupPart::Membership).is_none_or(|owner| owner == self.token)
+            }
+        };
+        let topics = partitions.iter().filter_map(|name| Some(state.partition(name)?.topic.id));
+        let mut topic_ids = Vec::new();
+        for topic in BTreeSet::from_iter(topics) {
+            let owner = owner_of(GroupPart::Positions(topic));
+            if owner.is_none() && may_take(topic) {
+                topic_ids.push(topic.0);
+            } else if owner != Some(self.token) && !self.is_trusted() {
+                return Decision::Refused;
+            }
+        }
+        if topic_ids.is_empty() {
+            return Decision::Allowed;
+        }
+        Decision::TakeOwnership(Ownership { topic_ids, ..self.ownership() })
+    }
+
+    /// The first member's token takes the membership, and with it the ownerless positions in the
+    /// topics that the token may read. If the group has positions, at least one must end up as this
+    /// token's.
+    fn for_members(&self, state: &ShardState) -> Decision {
+        let owner_of = |part| state.positions.owners.get(self.name, part);
+        if let Some(owner) = owner_of(GroupPart::Membership) {
+            return self.for_owner(Some(owner));
+        }
+        let is_readable = |id| {
+            let topic = state.topics.topic(id);
+            topic.is_some_and(|topic| self.access.allows(Right::Read(&topic.name)))
+        };
+        let may_own = |topic: TopicId| match owner_of(GroupPart::Positions(topic)) {
+            Some(owner) => owner == self.token,
+            None => self.may_adopt() && is_readable(topic),
+        };
+        let topics_in_use = self.topics_in_use(state);
+        let own_topics = topics_in_use.iter().filter(|&&topic| may_own(topic));
+        let topic_ids = Vec::from_iter(own_topics.map(|topic| topic.0));
+        if topic_ids.is_empty() && !topics_in_use.is_empty() {
+            return if self.is_trusted() { Decision::Allowed } else { Decision::Refused };
+        }
+        Decision::TakeOwnership(Ownership { topic_ids, has_membership: true, ..self.ownership() })
+    }
+
+    /// For something whose owner stays as it is.
+    fn for_owner(&self, owner: Option<&str>) -> Decision {
+        if owner == Some(self.token) || self.is_trusted() {
+            Decision::Allowed
+        } else {
+            Decision::Refused
+        }
+    }
+
+    /// Whether the token may use the name whoever owns it.
+    fn is_trusted(&self) -> bool {
+        self.access.allows(Right::Admin) || self.access.lists_group(self.name)
+    }
+
+    /// Whether the token takes what exists and has no owner. An operator who looks in must not lock
+    /// a team out.
+    fn may_adopt(&self) -> bool {
+        self.purpose == Purpose::Work && !self.access.allows(Right::Admin)
+    }
+
+    /// Names the token as the owner, but of no part yet.
+    fn ownership(&self) -> Ownership {
+        Ownership {
+            name: self.name.to_owned(),
+            owner: self.token.to_owned(),
+            ..Ownership::default()
+        }
+    }
+
+    /// The topics in which the group has a position.
+    fn topics_in_use(&self, state: &ShardState) -> BTreeSet<TopicId> {
+        let partitions = state.positions.of_group(self.name).map(|(partition, _)| partition);
+        partitions.filter_map(|partition| Some(state.topics.get(partition)?.topic.id)).collect()
     }
 }

@@ -14,7 +14,7 @@ use crate::{Broker, SettingsChange, ValidatedBatch};
 /// The topic that every test's broker has.
 pub const TOPIC: &str = "t";
 
-/// One record for each value.
+/// A request with one record for each value.
 pub fn append_request(partition: &str, values: &[&str]) -> AppendRequest {
     let record = |value: &&str| Record { value: value.to_string().into(), ..Record::default() };
     let records = values.iter().map(record).collect();
@@ -22,7 +22,7 @@ pub fn append_request(partition: &str, values: &[&str]) -> AppendRequest {
 }
 
 impl Broker {
-    /// Its [`TOPIC`] is empty, and has so many partitions.
+    /// A broker whose [`TOPIC`] is empty, and has so many partitions.
     pub async fn for_test(partitions: u32) -> Arc<Self> {
         let broker = Self::start(Node::for_test().await);
         let settings = SettingsChange { partitions: Some(partitions), ..SettingsChange::default() };
@@ -30,6 +30,7 @@ impl Broker {
         broker
     }
 
+    /// Admits and validates a request, as a front end would.
     pub async fn validated(&self, request: &AppendRequest) -> Result<ValidatedBatch, Error> {
         let encoded = request.encode_to_vec();
         let mut admitted = self.appender.admit(None, encoded.len(), WhenFull::Wait).await?;

@@ -1,4 +1,7 @@
 //! Streams a backup to a client.
+//!
+//! While a backup runs, the node keeps segments that it would otherwise delete. So only a few may
+//! run at once, and a backup whose client stops reading is abandoned.
 
 use std::time::Duration;
 
@@ -13,15 +16,16 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::admin::ClusterAdmin;
 
-/// Each keeps deleted segments on the disk.
+/// How many backups a node serves at once.
 pub(super) const MAX_BACKUPS: usize = 2;
-/// The slowest supported link carries it in a third of the timeout.
+/// The slowest supported link carries a chunk in a third of [`BACKUP_STALL_TIMEOUT`].
 const MAX_BACKUP_CHUNK_BYTES: usize = 1 << 20;
 const BACKUP_STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const QUEUED_CHUNKS: usize = 1;
 
 pub struct BackupChunk {
     pub data: Bytes,
-    /// Of the whole file.
+    /// The size of the whole file.
     pub estimated_bytes: u64,
 }
 
@@ -32,19 +36,20 @@ impl ClusterAdmin {
         caller: Caller,
     ) -> Result<impl Stream<Item = Result<BackupChunk, Error>> + use<>, Error> {
         self.node.require(&caller, Right::Admin)?;
-        let turn = self.backups.clone().try_acquire_owned();
-        let turn = turn.map_err(|_| Error::Overloaded("two backups are running".into()))?;
+        let permit = self.backups.clone().try_acquire_owned();
+        let permit = permit.map_err(|_| Error::Overloaded("two backups are running".into()))?;
         let backup = self.router.latest(ShardId::Catalog).await?.begin_backup().await?;
         let estimated_bytes = backup.estimated_bytes;
 
-        // A task of its own, so that it can let go of the log while the client takes nothing.
-        let (sender, chunks) = mpsc::channel(1);
+        // With a task of its own, the backup can let go of the log while the client takes nothing.
+        let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
         let sending = self.node.client_env().spawn(async move {
-            let _until_it_ends = turn;
+            let _until_the_backup_ends = permit;
             send_backup(backup, sender).await
         });
         let failure = stream::once(sending).filter_map(|ended| {
-            future::ready(ended.ok().flatten().unwrap_or(Err(Error::Stopping)).err().map(Err))
+            let outcome = ended.ok().flatten().unwrap_or(Err(Error::Stopping));
+            future::ready(outcome.err().map(Err))
         });
         let node = self.node.clone();
         let chunks = ReceiverStream::new(chunks).map(move |data| {
@@ -60,10 +65,8 @@ async fn send_backup(mut backup: Backup, chunks: mpsc::Sender<Bytes>) -> Result<
     while let Some(mut data) = backup.next_chunk().await? {
         while !data.is_empty() {
             let chunk = data.split_to(data.len().min(MAX_BACKUP_CHUNK_BYTES));
-            chunks
-                .send_timeout(chunk, BACKUP_STALL_TIMEOUT)
-                .await
-                .map_err(|_| Error::BackupAbandoned)?;
+            let sent = chunks.send_timeout(chunk, BACKUP_STALL_TIMEOUT).await;
+            sent.map_err(|_| Error::BackupAbandoned)?;
         }
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Tells the clients of another protocol which nodes speak it, and which of them to call.
 //!
-//! Any node serves any request, so the choice costs no safety. It is the leader, which saves a hop.
-//! If the leader has no such port, it is the first node by name that has one.
+//! Any node serves any request, so the choice costs no safety. The leader is preferred, which saves
+//! a hop. If the leader has no such port, the first node by name that has one is preferred.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +15,7 @@ use raftlog_state::stored::Member;
 use crate::admin::ClusterAdmin;
 
 pub struct Endpoint {
-    /// The node's.
+    /// The node's name.
     pub name: String,
     pub address: String,
 }
@@ -31,7 +31,8 @@ pub struct Brokers {
 }
 
 impl ClusterAdmin {
-    /// This node must have the port that `address_in` picks.
+    /// `address_in` picks the protocol's address from those of a node. This node must have that
+    /// port.
     pub async fn brokers(
         &self,
         address_in: fn(&ProtocolAddresses) -> &String,
@@ -47,18 +48,22 @@ impl ClusterAdmin {
             let limit =
                 if member.name == leader { timing.round_trip } else { timing.heartbeat_interval };
             let protocols = shard.peers().get(member).protocols(limit).await?;
-            let address = Some(address_in(&protocols).clone()).filter(|it| !it.is_empty())?;
-            Some((member.name.clone(), address))
+            let address = address_in(&protocols);
+            (!address.is_empty()).then(|| (member.name.clone(), address.clone()))
         };
         let mut others = shard.report().members;
         others.retain(|member| member.name != own.name);
         let answers = join_all(others.iter().map(ask)).await;
 
-        let own_address = (own.name.clone(), address_in(self.node.protocols()).clone());
+        let own_address = address_in(self.node.protocols());
         // A node that is replacing its former self is listed once.
-        let addresses: BTreeMap<_, _> =
-            answers.into_iter().flatten().chain([own_address.clone()]).collect();
-        let names: BTreeSet<_> = others.iter().chain([own]).map(|it| it.name.clone()).collect();
+        let addresses: BTreeMap<_, _> = answers
+            .into_iter()
+            .flatten()
+            .chain([(own.name.clone(), own_address.clone())])
+            .collect();
+        let names: BTreeSet<_> =
+            others.iter().chain([own]).map(|member| member.name.clone()).collect();
         let endpoint = |(name, address): (&String, &String)| Endpoint {
             name: name.clone(),
             address: address.clone(),
@@ -66,7 +71,7 @@ impl ClusterAdmin {
         let preferred = addresses.get_key_value(&leader).or(addresses.first_key_value());
         Ok(Brokers {
             cluster_id: shard.peers().cluster_id.to_string(),
-            preferred: endpoint(preferred.unwrap_or((&own_address.0, &own_address.1))),
+            preferred: endpoint(preferred.unwrap_or((&own.name, own_address))),
             endpoints: addresses.iter().map(endpoint).collect(),
             members: names.into_iter().collect(),
         })

@@ -1,4 +1,4 @@
-//! Showing the cluster version, and raising it. `types/version.rs` has the idea.
+//! Showing the cluster version, and raising it. [`raftlog_state::version`] explains the versions.
 
 use raftlog_cluster::router::ShardId;
 use raftlog_runtime::auth::{Caller, Right};

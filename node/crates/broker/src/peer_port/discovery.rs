@@ -1,4 +1,4 @@
-//! Answers the calls that name no recipient.
+//! Answers the calls that name no recipient: those of nodes that found, join or repair.
 
 use std::sync::Arc;
 
@@ -14,11 +14,13 @@ use tonic::{Request, Response, Status};
 use crate::Broker;
 use crate::peer_port::{required, starting};
 
-pub struct DiscoveryService(pub Arc<Broker>);
+pub(super) struct DiscoveryService {
+    pub(super) broker: Arc<Broker>,
+}
 
 impl DiscoveryService {
     fn check_cluster(&self, cluster_id: &str) -> Result<(), Status> {
-        match self.0.node().cluster() {
+        match self.broker.node().cluster() {
             Some(own) if own.id.as_str() == cluster_id => Ok(()),
             _ => Err(Status::permission_denied("it is not of this cluster")),
         }
@@ -28,16 +30,17 @@ impl DiscoveryService {
 #[tonic::async_trait]
 impl Discovery for DiscoveryService {
     async fn hello(&self, _: Request<Empty>) -> Result<Response<Introduction>, Status> {
-        Ok(Response::new(self.0.node().introduction()))
+        Ok(Response::new(self.broker.node().introduction()))
     }
 
     async fn enrol(&self, request: Request<JoinRequest>) -> Result<Response<JoinResponse>, Status> {
-        let node = self.0.node();
+        let node = self.broker.node();
         self.check_cluster(&request.get_ref().cluster_id)?;
-        let caller = required(request.get_ref().member.as_ref())?.node_id;
+        let caller_id = required(request.get_ref().member.as_ref())?.node_id;
+        let members =
+            self.broker.router.local(ShardId::Catalog).ok_or_else(starting)?.report().members;
         // While the version is being raised, no node may slip in that has not stored the marker.
-        let members = self.0.router.local(ShardId::Catalog).ok_or_else(starting)?.report().members;
-        if members.iter().all(|member| member.node_id != caller) {
+        if members.iter().all(|member| member.node_id != caller_id) {
             check_caller_supports(request.metadata().as_ref(), node.marker())?;
         }
         node.answer_join(request.into_inner()).await.map(Response::new).ok_or_else(starting)
@@ -49,7 +52,7 @@ impl Discovery for DiscoveryService {
     ) -> Result<Response<FetchResponse>, Status> {
         let FetchRequest { cluster_id, from, anchor } = request.into_inner();
         self.check_cluster(&cluster_id)?;
-        let repairer = self.0.router.repairer(ShardId::Catalog).ok_or_else(starting)?;
+        let repairer = self.broker.router.repairer(ShardId::Catalog).ok_or_else(starting)?;
         let served = repairer.serve_entries(LogIndex(from), required(anchor)?.into()).await;
         served.map(Response::new).map_err(|error| Status::internal(error.to_string()))
     }

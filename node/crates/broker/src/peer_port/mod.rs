@@ -6,6 +6,9 @@
 //! | `Consensus` | Raft | Yes |
 //! | `Relay` | Clients' requests that another node passes on | Yes |
 //!
+//! A node that rejoins gets a new id, and an address may pass to another cluster. So the recipient
+//! is checked here, once, before a service sees the call.
+//!
 //! No call names a shard, so all are for [`ShardId::Catalog`].
 
 mod discovery;
@@ -32,6 +35,13 @@ use crate::Broker;
 type Request = http::Request<Body>;
 type Response = http::Response<Body>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Service {
+    Discovery,
+    Consensus,
+    Relay,
+}
+
 pub fn service(broker: Arc<Broker>) -> BoxCloneService<Request, Response, Infallible> {
     BoxCloneService::new(tower::service_fn(move |request| {
         let broker = broker.clone();
@@ -55,24 +65,19 @@ async fn route(broker: Arc<Broker>, request: Request) -> Result<Response, Status
         check_recipient(request.headers(), &cluster.id, node_id)?;
     }
     let Ok(response) = match service {
-        Service::Discovery => DiscoveryServer::new(DiscoveryService(broker)).oneshot(request).await,
+        Service::Discovery => {
+            DiscoveryServer::new(DiscoveryService { broker }).oneshot(request).await
+        }
         Service::Consensus => {
             let server = ConsensusServer::new(shard.ok_or_else(starting)?.consensus_service());
             server.max_decoding_message_size(MESSAGE_BYTES).oneshot(request).await
         }
         Service::Relay => {
-            let server = RelayServer::new(RelayService(broker));
+            let server = RelayServer::new(RelayService { broker });
             server.max_decoding_message_size(MESSAGE_BYTES).oneshot(request).await
         }
     };
     Ok(response)
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Service {
-    Discovery,
-    Consensus,
-    Relay,
 }
 
 fn starting() -> Status {

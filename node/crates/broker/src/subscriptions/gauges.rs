@@ -1,4 +1,7 @@
 //! The figures that a node reports of subscriptions.
+//!
+//! All but one of the figures come from the state. The age of the oldest unsettled record takes a
+//! read of the log, so a task looks it up in the background.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,79 +16,77 @@ use raftlog_shard::Shard;
 use raftlog_state::ShardState;
 use raftlog_store::Store;
 use raftlog_store::queue::{Figures, oldest_timestamp_ms};
+use raftlog_store::read::locate::Unreadable;
 use tokio::time::sleep;
 
 use crate::subscriptions::Subscriptions;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Finding the oldest records takes no more than one part in so many of the time.
-const REST_FACTOR: u32 = 20;
+/// The pause after a search for the oldest records is at least so many times as long as the search.
+const PAUSE_FACTOR: u32 = 20;
 
 impl Subscriptions {
-    pub(crate) async fn find_oldest_records(self: Arc<Self>) {
-        let find = |store: &Arc<Store>| {
-            let (state, mut found) = (store.state().clone(), BTreeMap::new());
-            for subscription in state.subscriptions.iter() {
-                found.extend(
-                    oldest_timestamp_ms(store, &state, subscription)?
-                        .map(|ms| (subscription.id, ms)),
-                );
-            }
-            Ok(found)
-        };
-        loop {
-            let began = Instant::now();
-            let has_any = |shard: &Arc<Shard>| shard.state().subscriptions.iter().next().is_some();
-            if let Some(shard) = self.router.local(ShardId::Catalog).filter(has_any) {
-                match shard.read_store(find).await {
-                    Ok(found) => *self.oldest_timestamps_ms.lock() = found,
-                    // The shard has logged it, if it is a fault of the disk.
-                    Err(error) => {
-                        tracing::debug!(error = %Failure::from(error), "cannot find the oldest records")
-                    }
-                }
-            }
-            sleep(INTERVAL.max(REST_FACTOR * began.elapsed())).await;
-        }
-    }
-
+    /// The gauges of the subscriptions that the caller may see.
     pub(crate) fn gauges(
         &self,
         access: &Access,
         state: &ShardState,
         clock_ms: u64,
     ) -> Vec<SubscriptionGauges> {
-        let (oldest, now_ms) =
-            (self.oldest_timestamps_ms.lock().clone(), self.node.client_env().unix_ms());
-        let shown =
-            state.subscriptions.iter().filter(|it| access.shows_position(&it.name, &it.topic));
-        let gauges = Figures::of_each(state, shown, clock_ms).map(|(it, figures)| {
-            let Figures {
-                backlog,
-                in_flight,
-                retrying,
-                dead_letters,
-                missed,
-                blocked_keys,
-                is_full,
-            } = figures;
-            let since_ms = oldest.get(&it.id).filter(|_| backlog + in_flight + retrying > 0);
+        let oldest_timestamps_ms = self.oldest_timestamps_ms.lock().clone();
+        let now_ms = self.node.client_env().unix_ms();
+        let shown = state
+            .subscriptions
+            .iter()
+            .filter(|subscription| access.shows_position(&subscription.name, &subscription.topic));
+        let gauges = Figures::of_each(state, shown, clock_ms).map(|(subscription, figures)| {
+            let has_unsettled = figures.backlog + figures.in_flight + figures.retrying > 0;
+            let oldest_ms = oldest_timestamps_ms.get(&subscription.id).filter(|_| has_unsettled);
+            let age_ms = oldest_ms.map_or(0, |&oldest_ms| now_ms.saturating_sub(oldest_ms).max(0));
             SubscriptionGauges {
-                topic: it.topic.to_string(),
-                name: it.name.to_string(),
-                acknowledged: it.counts.acknowledged,
-                oldest_age: Duration::from_millis(
-                    since_ms.map_or(0, |ms| now_ms.saturating_sub(*ms).max(0) as u64),
-                ),
-                backlog,
-                in_flight,
-                retrying,
-                dead_letters,
-                missed,
-                blocked_keys,
-                is_full,
+                topic: subscription.topic.to_string(),
+                name: subscription.name.to_string(),
+                acknowledged: subscription.counts.acknowledged,
+                oldest_age: Duration::from_millis(age_ms as u64),
+                backlog: figures.backlog,
+                in_flight: figures.in_flight,
+                retrying: figures.retrying,
+                dead_letters: figures.dead_letters,
+                missed: figures.missed,
+                blocked_keys: figures.blocked_keys,
+                is_full: figures.is_full,
             }
         });
         gauges.collect()
     }
+
+    /// Keeps `oldest_timestamps_ms` up to date, for as long as the node runs.
+    pub(super) async fn track_oldest_records(self: Arc<Self>) {
+        let has_any = |shard: &Arc<Shard>| shard.state().subscriptions.iter().next().is_some();
+        loop {
+            let began = Instant::now();
+            if let Some(shard) = self.router.local(ShardId::Catalog).filter(has_any) {
+                match shard.read_store(find_oldest_timestamps_ms).await {
+                    Ok(found) => *self.oldest_timestamps_ms.lock() = found,
+                    // The shard has logged the error, if it is a fault of the disk.
+                    Err(error) => {
+                        tracing::debug!(error = %Failure::from(error), "cannot find the oldest records")
+                    }
+                }
+            }
+            sleep(INTERVAL.max(PAUSE_FACTOR * began.elapsed())).await;
+        }
+    }
+}
+
+/// Blocks.
+fn find_oldest_timestamps_ms(store: &Arc<Store>) -> Result<BTreeMap<u32, i64>, Unreadable> {
+    let state = store.state().clone();
+    let mut found = BTreeMap::new();
+    for subscription in state.subscriptions.iter() {
+        if let Some(timestamp_ms) = oldest_timestamp_ms(store, &state, subscription)? {
+            found.insert(subscription.id, timestamp_ms);
+        }
+    }
+    Ok(found)
 }

@@ -25,21 +25,21 @@ pub struct SubscriptionPlan {
     pub name: String,
     /// Zero and empty ask for the defaults.
     pub settings: SubscriptionSettings,
-    /// Where it begins if it is new.
+    /// Where the subscription begins if it is new.
     pub start: Start,
-    /// Its dead-letter topic is the one that the caller's protocol prescribes, and takes no right.
+    /// The dead-letter topic is the one that the caller's protocol prescribes, so the caller needs
+    /// no right to it.
     pub is_conventional: bool,
-    /// For a worker's: its tags replace those of a subscription that exists.
+    /// In a worker's plan: the tags replace those of a subscription that exists.
     pub replaces_tags: bool,
 }
 
 impl SubscriptionPlan {
     pub fn new(topic: &str, name: &str) -> Self {
-        let settings = SubscriptionSettings::default();
         Self {
             topic: topic.to_owned(),
             name: name.to_owned(),
-            settings,
+            settings: SubscriptionSettings::default(),
             start: Start::Earliest,
             is_conventional: false,
             replaces_tags: false,
@@ -48,11 +48,13 @@ impl SubscriptionPlan {
 
     /// Whether a worker can use the subscription as it is.
     pub(super) fn is_met_by(&self, subscription: &Subscription) -> bool {
-        let (wanted, present) = (&self.settings.tags, &subscription.settings.tags);
-        !self.replaces_tags || BTreeSet::from_iter(wanted).into_iter().eq(present)
+        // A subscription's tags are sorted, and have no repeats.
+        let has_same_tags =
+            || BTreeSet::from_iter(&self.settings.tags).into_iter().eq(&subscription.settings.tags);
+        !self.replaces_tags || has_same_tags()
     }
 
-    /// Checks it, and fills in the defaults.
+    /// Checks the plan by itself, and fills in the defaults.
     pub(super) fn complete(&mut self) -> Result<(), Failure> {
         let Self { topic, name, settings, .. } = self;
         limits::check_name("topic", topic)?;
@@ -100,27 +102,33 @@ impl SubscriptionPlan {
             .partition(dead_letter_topic)
             .is_some_and(|partition| partition.topic.is_compacted())
         {
-            return Err(Failure::invalid(
-                "dead_letter_topic",
-                "is compacted, and would keep only each key's last dead letter",
-            ));
+            let problem = "is compacted, and would keep only each key's last dead letter";
+            return Err(Failure::invalid("dead_letter_topic", problem));
         }
-        let (mut seen, mut unvisited) = (BTreeSet::new(), vec![dead_letter_topic]);
+        self.check_no_dead_letter_cycle(state)
+    }
+
+    /// A dead-letter topic may have subscriptions with dead-letter topics of their own. No such
+    /// chain may lead back to this plan's topic.
+    fn check_no_dead_letter_cycle(&self, state: &ShardState) -> Result<(), Failure> {
+        let mut seen = BTreeSet::new();
+        let mut unvisited = vec![self.settings.dead_letter_topic.as_str()];
         while let Some(topic) = unvisited.pop() {
-            // It may become a partition later.
-            let whole = topic.rsplit_once('#').filter(|(_, number)| number.parse::<u32>().is_ok());
-            if topic == self.topic || whole.is_some_and(|(whole, _)| whole == self.topic) {
+            // A name such as `orders#3` may become a partition of `orders` later.
+            let may_become_own_partition =
+                topic.rsplit_once('#').is_some_and(|(prefix, number)| {
+                    prefix == self.topic && number.parse::<u32>().is_ok()
+                });
+            if topic == self.topic || may_become_own_partition {
                 let problem = format!(
                     "would bring dead letters back to {topic:?}, where they would fail for ever"
                 );
                 return Err(Failure::invalid("dead_letter_topic", problem));
-            } else if seen.insert(topic) {
-                unvisited.extend(
-                    state
-                        .subscriptions
-                        .of_topic(topic)
-                        .map(|it| it.settings.dead_letter_topic.as_str()),
-                );
+            }
+            if seen.insert(topic) {
+                for subscription in state.subscriptions.of_topic(topic) {
+                    unvisited.push(&subscription.settings.dead_letter_topic);
+                }
             }
         }
         Ok(())

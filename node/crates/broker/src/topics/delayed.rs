@@ -1,4 +1,7 @@
 //! Listing and cancelling delayed batches.
+//!
+//! The state's schedule says only where each pending batch is in the log. So both calls read the
+//! batches themselves, on another thread.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,10 +22,11 @@ use crate::listing::{Listing, bad_page_token, items_per_page};
 use crate::metadata::partitions_of;
 use crate::topics::TopicAdmin;
 
-/// A page ends once so much has been read for it.
+/// A page ends once so much of the log has been read for it.
 const MAX_READ_BYTES: u64 = 32 << 20;
 
 pub struct DelayedBatch {
+    /// The time of a held batch is `i64::MAX`.
     pub due: Due,
     pub partition: Arc<str>,
     pub records: usize,
@@ -30,8 +34,8 @@ pub struct DelayedBatch {
 }
 
 impl TopicAdmin {
-    /// Of one topic or, without a name, of all that the caller may see. A page's token is the time
-    /// and the id of the last batch that was looked at.
+    /// The pending batches of one topic or, with an empty name, of all that the caller may see. A
+    /// page's token is the time and the id of the last batch that was looked at.
     pub async fn list_delayed(
         &self,
         caller: &Caller,
@@ -46,38 +50,35 @@ impl TopicAdmin {
         let last = page_token.split_once(' ').and_then(parse);
         if last.is_none() && !page_token.is_empty() {
             return Err(bad_page_token());
-        } else if !topic.is_empty() {
+        }
+        if !topic.is_empty() {
             access.require(Right::See(topic))?;
             limits::check_name("topic", topic)?;
         }
         let shard = self.router.latest(ShardId::Catalog).await?;
-        let wanted = (!topic.is_empty()).then(|| partitions_named(&shard, topic)).transpose()?;
+        let selected = (!topic.is_empty()).then(|| partitions_named(&shard, topic)).transpose()?;
         let list = move |store: &Arc<Store>| {
-            let is_wanted = |id| wanted.as_ref().is_none_or(|wanted| wanted.contains(&id));
-            let (schedule, mut items, mut read_bytes) =
-                (store.state().schedule.clone(), Vec::new(), 0);
-            for (due, held) in schedule
-                .pending_after(last)
-                .filter(|(_, held)| held.partition.is_none_or(is_wanted))
-            {
-                if let Delayed::Pending { partition: topic, request, records } =
-                    store.delayed(due)?
-                    && is_wanted(topic.id)
-                    && access.allows(Right::See(&topic.name))
+            let is_selected = |id| selected.as_ref().is_none_or(|selected| selected.contains(&id));
+            let schedule = store.state().schedule.clone();
+            let later = schedule.pending_after(last);
+            let mut items = Vec::new();
+            let mut read_bytes = 0;
+            for (due, batch) in later.filter(|(_, batch)| batch.partition.is_none_or(is_selected)) {
+                if let Delayed::Pending { partition, request, records } = store.delayed(due)?
+                    && is_selected(partition.id)
+                    && access.allows(Right::See(&partition.name))
                 {
                     items.push(DelayedBatch {
                         due: if is_held(due.at_ms) { Due { at_ms: i64::MAX, ..due } } else { due },
-                        partition: topic.name,
+                        partition: partition.name,
                         records,
                         bytes: request.len(),
                     });
                 }
-                read_bytes += held.weight();
+                read_bytes += batch.weight();
                 if items.len() == items_per_page(page_size) || read_bytes >= MAX_READ_BYTES {
-                    return Ok(Listing {
-                        items,
-                        next_page_token: format!("{} {}", due.at_ms, due.id),
-                    });
+                    let next_page_token = format!("{} {}", due.at_ms, due.id);
+                    return Ok(Listing { items, next_page_token });
                 }
             }
             Ok(Listing { items, next_page_token: String::new() })
@@ -85,7 +86,7 @@ impl TopicAdmin {
         shard.search(list).await
     }
 
-    /// Returns the ids of those that it cancelled.
+    /// Returns the ids of the batches that this call has cancelled.
     pub async fn cancel_delayed(
         &self,
         caller: &Caller,
@@ -98,11 +99,14 @@ impl TopicAdmin {
         let ids = Arc::new(BTreeSet::from_iter(ids));
         let attempt = || async {
             let shard = self.router.latest(Target::Partition(topic)).await?;
-            let (ids, partitions) = (ids.clone(), partitions_named(&shard, topic)?);
+            let ids = ids.clone();
+            let partitions = partitions_named(&shard, topic)?;
             let find = move |store: &Arc<Store>| {
-                let (schedule, mut dues) = (store.state().schedule.clone(), Vec::new());
+                let schedule = store.state().schedule.clone();
+                let mut dues = Vec::new();
                 for (due, _) in schedule.pending().filter(|(due, _)| ids.contains(&due.id)) {
-                    if matches!(store.delayed(due)?, Delayed::Pending { partition: topic, .. } if partitions.contains(&topic.id))
+                    if let Delayed::Pending { partition, .. } = store.delayed(due)?
+                        && partitions.contains(&partition.id)
                     {
                         dues.push(due);
                     }
@@ -114,8 +118,8 @@ impl TopicAdmin {
                 return Ok(Vec::new());
             }
             let cancel = control::Kind::Cancel(dues.iter().copied().collect());
-            administer(&self.router, self.router.shard_of(Target::Partition(topic)), cancel)
-                .await?;
+            let shard_id = self.router.shard_of(Target::Partition(topic));
+            administer(&self.router, shard_id, cancel).await?;
             Ok(dues.iter().map(|due| due.id).collect())
         };
         retry_on_conflict(attempt).await
@@ -125,6 +129,7 @@ impl TopicAdmin {
 /// All of a topic's partitions, or the one further partition that has this name.
 fn partitions_named(shard: &Shard, name: &str) -> Result<BTreeSet<PartitionId>, Error> {
     let partitions = partitions_of(&shard.state().topics, name)?;
-    let is_whole = *partitions[0].name == *name;
-    Ok(partitions.iter().filter(|it| is_whole || *it.name == *name).map(|it| it.id).collect())
+    let names_the_topic = *partitions[0].name == *name;
+    let named = partitions.iter().filter(|partition| names_the_topic || *partition.name == *name);
+    Ok(named.map(|partition| partition.id).collect())
 }

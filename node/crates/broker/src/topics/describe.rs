@@ -1,21 +1,34 @@
-//! Describing topics and producers.
+//! Describing and measuring topics, their partitions and their producers.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use raftlog_cluster::router::{Consistency, ShardId, Target};
+use raftlog_core::Offset;
 use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_state::entry::batch::ProducerView;
 use raftlog_state::{Partition, Producer};
+use raftlog_store::Store;
+use raftlog_store::read::seek::{self, Amount};
 
+use crate::keys::{MAX_KEY_BYTES, check_key};
 use crate::listing::Listing;
+use crate::metadata::{MetadataView, partitions_of_topic, select_partitions, visible_partitions};
 use crate::topics::TopicAdmin;
 
-/// Each may have a thousand partitions.
+/// Few, because each producer may have appended to a thousand partitions.
 const MAX_PRODUCERS_PER_PAGE: u32 = 100;
 
-/// Both are zero for a new producer.
+/// Which of a topic's records to count.
+pub struct Selection {
+    pub partition: Option<u32>,
+    pub before: Option<Offset>,
+    pub key: Option<Bytes>,
+}
+
+/// How far a producer has got in one partition. Both figures are zero for a new producer.
 #[derive(Default)]
 pub struct ProducerInfo {
     pub next_sequence: u64,
@@ -35,6 +48,26 @@ impl From<&Producer> for ProducerInfo {
 }
 
 impl TopicAdmin {
+    /// A view that has all that was acknowledged before this call.
+    pub async fn metadata(&self, caller: &Caller) -> Result<MetadataView, Error> {
+        MetadataView::latest(&self.router, caller).await
+    }
+
+    /// All the partitions of a topic. `name` is that of the topic, or of any of its partitions.
+    pub async fn partitions(
+        &self,
+        caller: &Caller,
+        name: &str,
+        consistency: Consistency,
+    ) -> Result<Vec<Partition>, Error> {
+        let access = self.node.authenticate(caller)?;
+        access.require(Right::See(name))?;
+        limits::check_name("topic", name)?;
+        let shard = self.router.for_read(ShardId::Catalog, consistency).await?;
+        let topics = shard.state().topics.clone();
+        visible_partitions(&topics, &access, name)
+    }
+
     pub async fn describe_partition(
         &self,
         caller: &Caller,
@@ -46,7 +79,8 @@ impl TopicAdmin {
         self.router.for_read(Target::Partition(name), consistency).await?.partition(name)
     }
 
-    /// The topics that the caller may see, by name. A page's token is the last name on it.
+    /// The partitions of all topics that the caller may see, by name. A page's token is its last
+    /// name.
     pub async fn list_partitions(
         &self,
         caller: &Caller,
@@ -54,17 +88,53 @@ impl TopicAdmin {
         page_size: u32,
     ) -> Result<Listing<Partition>, Error> {
         let access = self.node.authenticate(caller)?;
-        let (shard, page_token) =
-            (self.router.latest(ShardId::Catalog).await?, page_token.to_owned());
+        let shard = self.router.latest(ShardId::Catalog).await?;
+        let last_name = page_token.to_owned();
         let list = move || {
             let state = shard.state().clone();
-            let later = state
-                .topics
-                .partitions_after(&page_token)
-                .filter(|topic| access.allows(Right::See(&topic.name)));
-            Listing::take(later.cloned(), page_size, |topic| topic.name.to_string())
+            let later = state.topics.partitions_after(&last_name);
+            let shown = later.filter(|partition| access.allows(Right::See(&partition.name)));
+            Listing::take(shown.cloned(), page_size, |partition| partition.name.to_string())
         };
         Ok(self.node.budgets().work.spawn_listing(list).await)
+    }
+
+    /// Counts the selected records of a topic. Also returns how many delayed batches are pending in
+    /// the selected partitions.
+    pub async fn measure(
+        &self,
+        caller: &Caller,
+        name: &str,
+        selection: Selection,
+    ) -> Result<(Amount, u64), Error> {
+        let access = self.node.authenticate(caller)?;
+        let Selection { partition: number, before, key } = selection;
+        // A count tells whether a key is there.
+        let needs_reading = key.is_some() && !access.allows(Right::Admin);
+        access.require(if needs_reading { Right::Read(name) } else { Right::See(name) })?;
+        limits::check_name("topic", name)?;
+        if let Some(key) = &key {
+            check_key(key, MAX_KEY_BYTES)?;
+        }
+        let shard = self.router.latest(ShardId::Catalog).await?;
+        let partitions = select_partitions(&partitions_of_topic(&shard, name)?, number, before)?;
+        let count = move |store: &Arc<Store>| {
+            let mut amount = Amount::default();
+            for partition in &partitions {
+                let end = before.unwrap_or(partition.end);
+                amount += match &key {
+                    Some(key) => seek::measure_key(store, partition, key, end)?,
+                    None => seek::measure(store, partition, partition.first..end)?,
+                };
+            }
+            let schedule = store.state().schedule.clone();
+            let is_selected =
+                |id| partitions.binary_search_by_key(&id, |partition| partition.id).is_ok();
+            let delayed =
+                schedule.pending().filter(|(_, batch)| batch.partition.is_some_and(is_selected));
+            Ok((amount, delayed.count() as u64))
+        };
+        shard.search(count).await
     }
 
     /// The topic's producers whose chosen ids begin with `prefix`. A page's token is its last id.
@@ -80,23 +150,22 @@ impl TopicAdmin {
         access.require(Right::Append(topic))?;
         limits::check_name("topic", topic)?;
         let state = self.router.latest(Target::Partition(topic)).await?.state().clone();
-        let topic = state
-            .partition(topic)
-            .cloned()
-            .ok_or_else(|| Error::TopicNotFound(topic.to_owned()))?;
+        let partition =
+            state.partition(topic).ok_or_else(|| Error::TopicNotFound(topic.to_owned()))?;
+        let topic = partition.topic.clone();
         let page_size = match page_size {
             1..MAX_PRODUCERS_PER_PAGE => page_size,
             _ => MAX_PRODUCERS_PER_PAGE,
         };
         let list = move || {
-            let names = state.topics.partitions_of(&topic.topic).map(|partition| &partition.name);
+            let names = state.topics.partitions_of(&topic).map(|partition| &partition.name);
             let names = Vec::from_iter(names.filter(|name| access.allows(Right::Append(name))));
             let describe = |id: Arc<str>| {
                 let progress =
                     |&name: &&Arc<str>| Some((name.clone(), state.producer(name, &id)?.into()));
                 NamedProducer { partitions: names.iter().filter_map(progress).collect(), id }
             };
-            let ids = state.producer_ids_from(&topic.topic, prefix.as_str().max(&page_token));
+            let ids = state.producer_ids_from(&topic, prefix.as_str().max(&page_token));
             let ids = ids.filter(|id| **id != page_token).take_while(|id| id.starts_with(&prefix));
             Listing::take(ids.map(describe), page_size, |producer| producer.id.to_string())
         };
@@ -106,19 +175,20 @@ impl TopicAdmin {
     pub async fn describe_producer(
         &self,
         caller: &Caller,
-        topic: &str,
+        partition: &str,
         id: &str,
     ) -> Result<ProducerInfo, Error> {
-        self.node.require(caller, Right::See(topic))?;
-        limits::check_name("topic", topic)?;
+        self.node.require(caller, Right::See(partition))?;
+        limits::check_name("topic", partition)?;
         limits::check_name("producer_id", id)?;
-        let shard = self.router.latest(Target::Partition(topic)).await?;
+        let shard = self.router.latest(Target::Partition(partition)).await?;
         let state = shard.state();
-        if let Some(producer) = state.producer(topic, id) {
+        if let Some(producer) = state.producer(partition, id) {
             return Ok(producer.into());
         }
-        match state.refusal_of_forgotten(topic, ProducerView { id, ..ProducerView::default() }) {
-            Some(refusal) => Err(Error::Refused { refusal, topic: topic.to_owned() }),
+        let producer = ProducerView { id, ..ProducerView::default() };
+        match state.refusal_of_forgotten(partition, producer) {
+            Some(refusal) => Err(Error::Refused { refusal, topic: partition.to_owned() }),
             None => Ok(ProducerInfo::default()),
         }
     }

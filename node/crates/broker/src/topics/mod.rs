@@ -1,7 +1,13 @@
 //! Creating, changing, describing and deleting topics.
 //!
-//! A change is checked against this node's copy of the topic, and logged with that copy's revision. So it
-//! has no effect on a topic that has changed since, and is then made again from the newer copy.
+//! A change is checked against this node's copy of the topic, and logged with that copy's revision.
+//! Say that two operators change `orders` at once, one its age limit and the other its partitions.
+//! Both start from revision 7, and each entry holds all of the settings. The state applies the
+//! first, and refuses the second, which would undo it. The second change is then made again from
+//! the newer copy.
+//!
+//! A caller that has shown a revision to a person can name it. Its change is then refused, and not
+//! made again, if the topic has changed since.
 
 mod delayed;
 mod describe;
@@ -11,10 +17,10 @@ mod settings;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use describe::{NamedProducer, ProducerInfo};
+pub use describe::{NamedProducer, ProducerInfo, Selection};
 pub use overview::Overview;
 use raftlog_cluster::Node;
-use raftlog_cluster::router::{Consistency, Router, ShardId};
+use raftlog_cluster::router::{Router, ShardId};
 use raftlog_core::Offset;
 use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
@@ -26,13 +32,12 @@ use raftlog_state::stored::{
 };
 use raftlog_state::version::Version;
 use raftlog_state::{Partition, Refusal};
-use raftlog_store::read::seek::{self, Amount};
-use raftlog_store::{Store, expiry};
+use raftlog_store::expiry;
 pub use settings::{DEFAULT_KEEP_TOMBSTONES_MS, SettingsChange};
 
 use crate::changes::{administer, retry_on_conflict};
 use crate::keys::{MAX_KEY_BYTES, check_key};
-use crate::metadata::{MetadataView, partitions_of_topic, select, visible_partitions};
+use crate::metadata::{partitions_of_topic, select_partitions};
 
 pub struct TopicAdmin {
     node: Arc<Node>,
@@ -41,7 +46,8 @@ pub struct TopicAdmin {
 
 pub enum Change {
     Update(SettingsChange),
-    /// All the settings, checked against the revision that the change names, and Kafka's values for them.
+    /// All the settings, and Kafka's values for them. The caller has checked them against the
+    /// revision that it names.
     Replace(TopicSettings, Option<TopicConfigs>),
     Truncate {
         partition: Option<u32>,
@@ -51,21 +57,23 @@ pub enum Change {
     Delete,
 }
 
-/// Which of a topic's records to count.
-pub struct Selection {
-    pub partition: Option<u32>,
-    pub before: Option<Offset>,
-    pub key: Option<Bytes>,
-}
-
 impl TopicAdmin {
     pub(crate) fn new(node: Arc<Node>) -> Self {
         Self { router: Router::new(node.clone()), node }
     }
 
-    /// It has all that was acknowledged before this call.
-    pub async fn metadata(&self, caller: &Caller) -> Result<MetadataView, Error> {
-        MetadataView::latest(&self.router, caller).await
+    /// What the caller's change would make of a topic that has the settings `before`. Nothing
+    /// changes.
+    pub fn check_settings(
+        &self,
+        caller: &Caller,
+        name: &str,
+        settings: SettingsChange,
+        before: TopicSettings,
+    ) -> Result<TopicSettings, Error> {
+        self.node.require(caller, Right::Admin)?;
+        limits::check_name("topic", name)?;
+        Ok(settings.applied_to(name, before)?)
     }
 
     pub async fn create(
@@ -78,7 +86,8 @@ impl TopicAdmin {
         self.log_creation(name, settings, None).await
     }
 
-    /// For settings that [`Self::check_settings`] has returned, with Kafka's values for them.
+    /// Creates a topic with settings that [`Self::check_settings`] has returned, and Kafka's values
+    /// for them.
     pub async fn create_checked(
         &self,
         caller: &Caller,
@@ -94,14 +103,12 @@ impl TopicAdmin {
     pub async fn auto_create(&self, caller: &Caller, name: String) -> Result<(), Error> {
         self.node.require(caller, Right::Append(&name))?;
         let refusal = self.router.latest(ShardId::Catalog).await?.state().refusal_to_create(&name);
-        match refusal {
-            Some(refusal) => Err(Error::Refused { refusal, topic: name }),
-            None => {
-                limits::check_name("topic", &name)?;
-                let settings = TopicSettings { partitions: 1, ..TopicSettings::default() };
-                self.log_creation(name, settings, None).await
-            }
+        if let Some(refusal) = refusal {
+            return Err(Error::Refused { refusal, topic: name });
         }
+        limits::check_name("topic", &name)?;
+        let settings = TopicSettings { partitions: 1, ..TopicSettings::default() };
+        self.log_creation(name, settings, None).await
     }
 
     async fn log_creation(
@@ -110,41 +117,14 @@ impl TopicAdmin {
         settings: TopicSettings,
         configs: Option<TopicConfigs>,
     ) -> Result<(), Error> {
-        // It brings this node up to date with the cluster version.
+        // The read brings this node up to date with the cluster version.
         self.router.latest(ShardId::Catalog).await?;
         let kind = Some(topic_change::Kind::Create(settings));
         let change = TopicChange { name, kind, configs, ..TopicChange::default() };
         administer(&self.router, ShardId::Catalog, control::Kind::ChangeTopic(change)).await
     }
 
-    /// What the caller's change would make of a topic that has the settings `before`. Nothing changes.
-    pub fn check_settings(
-        &self,
-        caller: &Caller,
-        name: &str,
-        settings: SettingsChange,
-        before: TopicSettings,
-    ) -> Result<TopicSettings, Error> {
-        self.node.require(caller, Right::Admin)?;
-        limits::check_name("topic", name)?;
-        Ok(settings.applied_to(name, before)?)
-    }
-
-    /// All the partitions of the topic that has this name, or of which it is one.
-    pub async fn partitions(
-        &self,
-        caller: &Caller,
-        name: &str,
-        consistency: Consistency,
-    ) -> Result<Vec<Partition>, Error> {
-        let access = self.node.authenticate(caller)?;
-        access.require(Right::See(name))?;
-        limits::check_name("topic", name)?;
-        let topics =
-            self.router.for_read(ShardId::Catalog, consistency).await?.state().topics.clone();
-        visible_partitions(&topics, &access, name)
-    }
-
+    /// With a `revision`, the change is refused unless the topic is still at that revision.
     pub async fn change(
         &self,
         caller: &Caller,
@@ -163,7 +143,8 @@ impl TopicAdmin {
             let entry = self.entry_for(&shard, name, partitions, &change).await?;
             administer(&self.router, ShardId::Catalog, entry).await.map(|()| true)
         };
-        // A revision that the caller has named stays outdated, however often the change is made again.
+        // A revision that the caller has named stays outdated, however often the change is made
+        // again.
         let was_current = retry_on_conflict(attempt).await?;
         let outdated = || Error::Refused { refusal: Refusal::TopicChanged, topic: name.to_owned() };
         was_current.then_some(()).ok_or_else(outdated)
@@ -188,8 +169,11 @@ impl TopicAdmin {
                 topic_change::Kind::Update(*settings)
             }
             Change::Truncate { partition, before } => {
-                let partition = select(&partitions, *partition, Some(*before))?[0].number;
-                topic_change::Kind::Truncate(Truncation { partition, before: before.0 })
+                let selected = select_partitions(&partitions, *partition, Some(*before))?;
+                topic_change::Kind::Truncate(Truncation {
+                    partition: selected[0].number,
+                    before: before.0,
+                })
             }
             Change::Erase(key) => {
                 check_key(key, MAX_KEY_BYTES)?;
@@ -208,57 +192,18 @@ impl TopicAdmin {
         Ok(control::Kind::ChangeTopic(change))
     }
 
-    /// What a size limit is no longer to count once the key is erased.
+    /// The bytes that a size limit is no longer to count once the key is erased.
     async fn measure_erasure(
         &self,
         shard: &Shard,
         partitions: Vec<Partition>,
         key: &[u8],
     ) -> Result<Vec<ErasedBytes>, Error> {
-        if self.node.active_version() < Version::THIRD
-            || !shard.limits_size_of(&partitions[0].topic)
-        {
+        let topic = &partitions[0].topic;
+        if self.node.active_version() < Version::THIRD || !shard.limits_size_of(topic) {
             return Ok(Vec::new());
         }
         let hash = hash_key(key);
         shard.search(move |store| expiry::measure_erasure(store, &partitions, hash)).await
-    }
-
-    /// With the count of those partitions' pending delayed batches.
-    pub async fn measure(
-        &self,
-        caller: &Caller,
-        name: &str,
-        selection: Selection,
-    ) -> Result<(Amount, u64), Error> {
-        let (access, Selection { partition, before, key }) =
-            (self.node.authenticate(caller)?, selection);
-        // A count tells whether a key is there.
-        let needs_reading = key.is_some() && !access.allows(Right::Admin);
-        access.require(if needs_reading { Right::Read(name) } else { Right::See(name) })?;
-        limits::check_name("topic", name)?;
-        key.as_deref().map(|key| check_key(key, MAX_KEY_BYTES)).transpose()?;
-        let shard = self.router.latest(ShardId::Catalog).await?;
-        let partitions = select(&partitions_of_topic(&shard, name)?, partition, before)?;
-        let count = move |store: &Arc<Store>| {
-            let mut amount = Amount::default();
-            for topic in &partitions {
-                let end = before.unwrap_or(topic.end);
-                amount += match &key {
-                    Some(key) => seek::measure_key(store, topic, key, end)?,
-                    None => seek::measure(store, topic, topic.first..end)?,
-                };
-            }
-            let schedule = store.state().schedule.clone();
-            let is_selected = |id| partitions.binary_search_by_key(&id, |topic| topic.id).is_ok();
-            Ok((
-                amount,
-                schedule
-                    .pending()
-                    .filter(|(_, held)| held.partition.is_some_and(is_selected))
-                    .count() as u64,
-            ))
-        };
-        shard.search(count).await
     }
 }

@@ -25,7 +25,8 @@ pub struct Overview {
 }
 
 impl TopicAdmin {
-    /// One for each partition of the topic, or of the topic of which it is a partition.
+    /// An overview of each partition of a topic. `name` is that of the topic, or of any of its
+    /// partitions.
     pub async fn overview(
         &self,
         metadata: &MetadataView,
@@ -34,7 +35,8 @@ impl TopicAdmin {
         Ok(self.overviews(metadata, &[name]).await?.into_iter().flatten().collect())
     }
 
-    /// The same for each of several topics. They share one turn, so a page waits in line only once.
+    /// Like [`Self::overview`], for each of several topics. They share one turn, so a page of the
+    /// console waits in line only once.
     pub async fn overviews(
         &self,
         metadata: &MetadataView,
@@ -43,10 +45,10 @@ impl TopicAdmin {
         let topics: Vec<Vec<Partition>> =
             names.iter().map(|name| metadata.partitions(name)).collect::<Result<_, _>>()?;
         let window_start_ms = self.node.client_env().unix_ms() - 1000 * RATE_WINDOW_SECONDS;
-        let look = move |store: &Arc<Store>| {
+        let measure_all = move |store: &Arc<Store>| {
             topics.iter().map(|partitions| measure(store, partitions, window_start_ms)).collect()
         };
-        metadata.shard.search_for_listing(look).await
+        metadata.shard.search_for_listing(measure_all).await
     }
 }
 

@@ -6,67 +6,45 @@ use raftlog_state::stored::TopicSettings;
 
 pub const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
 
-/// What is `None` stays as it is.
+/// A setting that is `None` stays as it is.
 #[derive(Clone, Copy, Default)]
 pub struct SettingsChange {
     pub partitions: Option<u32>,
-    /// For these two, zero means no limit.
+    /// Zero means no limit.
     pub max_age_ms: Option<u64>,
+    /// Zero means no limit.
     pub max_bytes: Option<u64>,
     pub compact: Option<bool>,
     pub keep_tombstones_ms: Option<u64>,
-    /// The nodes' retention is to apply.
+    /// The topic drops its own retention, and follows that of the nodes.
     pub node_retention: bool,
 }
 
 impl SettingsChange {
-    /// A topic that is being created has no partition yet.
-    pub(crate) fn applied_to(
+    /// The settings that a topic has after the change. For a topic that is being created, `before`
+    /// has no partition.
+    pub(super) fn applied_to(
         self,
         topic: &str,
         before: TopicSettings,
     ) -> Result<TopicSettings, Failure> {
-        let Self { partitions, max_age_ms, max_bytes, compact, keep_tombstones_ms, node_retention } =
-            self;
+        let Self { max_age_ms, max_bytes, compact, keep_tombstones_ms, node_retention, .. } = self;
         let sets_retention = max_age_ms.is_some() || max_bytes.is_some() || compact == Some(true);
         if node_retention && sets_retention {
-            return Err(Failure::invalid(
-                "node_retention",
-                "cannot go with max_age_ms, max_bytes or compact",
-            ));
-        } else if max_bytes.is_some_and(|bytes| (1..MIN_RETAINED_BYTES).contains(&bytes)) {
-            return Err(Failure::invalid(
-                "max_bytes",
-                format!("must be at least {MIN_RETAINED_BYTES}, or 0 for no limit"),
-            ));
+            let problem = "cannot go with max_age_ms, max_bytes or compact";
+            return Err(Failure::invalid("node_retention", problem));
+        }
+        if max_bytes.is_some_and(|bytes| (1..MIN_RETAINED_BYTES).contains(&bytes)) {
+            let problem = format!("must be at least {MIN_RETAINED_BYTES}, or 0 for no limit");
+            return Err(Failure::invalid("max_bytes", problem));
         }
         let kept = if node_retention { TopicSettings::default() } else { before };
         let is_compacted = compact.unwrap_or(kept.keep_tombstones_ms.is_some());
         if keep_tombstones_ms.is_some() && !is_compacted {
             return Err(Failure::invalid("keep_tombstones_ms", "is only for a compacted topic"));
         }
-
-        let partitions = partitions.unwrap_or(before.partitions.max(1));
-        limits::check_size("partitions", partitions as usize, limits::PARTITIONS, "partitions")?;
-        if partitions < before.partitions.max(1) {
-            let problem = match before.partitions {
-                0 => "must be at least 1".to_owned(),
-                count => format!("cannot be removed, and topic {topic:?} has {count}"),
-            };
-            return Err(Failure::invalid("partitions", problem));
-        } else if is_compacted && (1..partitions).contains(&before.partitions) {
-            return Err(Failure::invalid(
-                "partitions",
-                "cannot be added to a compacted topic, since its keys would move",
-            ));
-        }
-        let longest_name = partition_name(topic, partitions - 1).len();
-        limits::check_size(
-            "topic",
-            longest_name,
-            limits::NAME_BYTES,
-            "bytes with its partition's number",
-        )?;
+        let partitions = self.partitions.unwrap_or(before.partitions.max(1));
+        check_partition_count(topic, before.partitions, partitions, is_compacted)?;
 
         let limit =
             |asked: Option<u64>, kept| asked.map_or(kept, |asked| (asked > 0).then_some(asked));
@@ -86,6 +64,34 @@ impl SettingsChange {
             ..before
         })
     }
+}
+
+/// Checks that a topic may go from `before` partitions to `after`. A new topic had none before.
+fn check_partition_count(
+    topic: &str,
+    before: u32,
+    after: u32,
+    is_compacted: bool,
+) -> Result<(), Failure> {
+    limits::check_size("partitions", after as usize, limits::PARTITIONS, "partitions")?;
+    if after < before.max(1) {
+        let problem = match before {
+            0 => "must be at least 1".to_owned(),
+            count => format!("cannot be removed, and topic {topic:?} has {count}"),
+        };
+        return Err(Failure::invalid("partitions", problem));
+    }
+    if is_compacted && (1..after).contains(&before) {
+        let problem = "cannot be added to a compacted topic, since its keys would move";
+        return Err(Failure::invalid("partitions", problem));
+    }
+    let longest_name = partition_name(topic, after - 1).len();
+    limits::check_size(
+        "topic",
+        longest_name,
+        limits::NAME_BYTES,
+        "bytes with its partition's number",
+    )
 }
 
 #[cfg(test)]
@@ -112,6 +118,13 @@ mod tests {
         max_batch_bytes: None,
         kafka: None,
     };
+    const INHERITING: TopicSettings = TopicSettings {
+        max_age_ms: None,
+        inherits_max_age: true,
+        inherits_max_size: true,
+        max_batch_bytes: Some(9),
+        ..COMPACTED
+    };
 
     #[test]
     fn an_update_changes_only_what_it_names() {
@@ -125,28 +138,24 @@ mod tests {
             updated(SettingsChange { compact: Some(false), ..NOTHING }),
             TopicSettings { keep_tombstones_ms: None, ..COMPACTED }
         );
-        assert_eq!(
-            updated(SettingsChange { node_retention: true, ..NOTHING }),
-            TopicSettings { partitions: 2, ..TopicSettings::default() }
-        );
     }
 
     #[test]
     fn an_update_replaces_only_the_inherited_limit_that_it_names() {
-        let before = TopicSettings {
-            max_age_ms: None,
-            inherits_max_age: true,
-            inherits_max_size: true,
-            max_batch_bytes: Some(9),
-            ..COMPACTED
-        };
-        let updated = |change: SettingsChange| change.applied_to("t", before).unwrap();
         assert_eq!(
-            updated(SettingsChange { max_age_ms: Some(0), ..NOTHING }),
-            TopicSettings { inherits_max_age: false, ..before }
+            SettingsChange { max_age_ms: Some(0), ..NOTHING }.applied_to("t", INHERITING).unwrap(),
+            TopicSettings { inherits_max_age: false, ..INHERITING }
         );
+    }
+
+    #[test]
+    fn following_the_nodes_drops_only_the_retention_settings() {
+        let updated = |before| {
+            SettingsChange { node_retention: true, ..NOTHING }.applied_to("t", before).unwrap()
+        };
+        assert_eq!(updated(COMPACTED), TopicSettings { partitions: 2, ..TopicSettings::default() });
         assert_eq!(
-            updated(SettingsChange { node_retention: true, ..NOTHING }),
+            updated(INHERITING),
             TopicSettings { partitions: 2, max_batch_bytes: Some(9), ..TopicSettings::default() }
         );
     }
@@ -172,6 +181,10 @@ mod tests {
         ] {
             assert_eq!(change.applied_to("t", COMPACTED).unwrap_err().get("field"), Some(field));
         }
+    }
+
+    #[test]
+    fn a_name_with_no_room_for_a_partitions_number_is_refused() {
         let long_name = NOTHING.applied_to(&"t".repeat(255), COMPACTED).unwrap_err();
         assert_eq!(long_name.get("field"), Some("topic"));
     }

@@ -8,7 +8,8 @@
 //! - If it crashes after, it comes back with the same record.
 //! - If it loses its directory, the others name their cluster, and it founds no second one.
 //!
-//! A node that lost its directory has a new node id, so it is never taken for the voter that it was.
+//! A node that lost its directory has a new node id, so it is never taken for the voter that it
+//! was.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use anyhow::{Result, bail};
 use raftlog_runtime::env::Instant;
 use raftlog_shard::peer_api::Introduction;
 use raftlog_state::size::Size;
-use raftlog_state::stored::BootstrapRecord;
+use raftlog_state::stored::{BootstrapRecord, Member};
 use raftlog_state::version::Version;
 
 use crate::Node;
@@ -31,20 +32,22 @@ const MAX_FOUNDING_VERSION: Size = Size::new(
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Paces the warnings of a node that is waiting. Short waits are normal, and get none.
-pub struct Reminder(Instant);
+pub(crate) struct Reminder {
+    due_at: Instant,
+}
 
 impl Reminder {
     const FIRST_AFTER: Duration = Duration::from_secs(1);
     const INTERVAL: Duration = Duration::from_secs(5);
 
-    pub fn new() -> Self {
-        Self(Instant::now() + Self::FIRST_AFTER)
+    pub(crate) fn new() -> Self {
+        Self { due_at: Instant::now() + Self::FIRST_AFTER }
     }
 
-    pub fn is_due(&mut self) -> bool {
-        let is_due = Instant::now() >= self.0;
+    pub(crate) fn is_due(&mut self) -> bool {
+        let is_due = Instant::now() >= self.due_at;
         if is_due {
-            self.0 = Instant::now() + Self::INTERVAL;
+            self.due_at = Instant::now() + Self::INTERVAL;
         }
         is_due
     }
@@ -58,15 +61,15 @@ enum Step {
 }
 
 /// Waits until this node, which is in no cluster, has a bootstrap record. If the record does not
-/// name it, the node must enrol. Then the caller must sync the record.
-pub async fn find_cluster(node: &Node, seeds: &SeedNodes) -> BootstrapRecord {
+/// name it, the node must ask to join. Then the caller must sync the record.
+pub(crate) async fn find_cluster(node: &Node, seeds: &SeedNodes) -> BootstrapRecord {
     let is_joining = !node.config.join.is_empty();
     let own = Introduced { member: node.member(), introduction: node.introduction() };
     let mut reminder = Reminder::new();
     loop {
-        let new = new_record(node);
-        let problem = match decide(&own, &seeds.ask().await, new.clone()) {
-            Step::Enter(record) if is_joining && record.cluster_id == new.cluster_id => {
+        let proposed = new_record(node);
+        let problem = match decide(&own, &seeds.ask().await, proposed.clone()) {
+            Step::Enter(record) if is_joining && record.cluster_id == proposed.cluster_id => {
                 "the nodes in --join are in no cluster".to_owned()
             }
             Step::Enter(record) => return record,
@@ -81,7 +84,7 @@ pub async fn find_cluster(node: &Node, seeds: &SeedNodes) -> BootstrapRecord {
 }
 
 /// A new cluster, with this node alone and no version yet.
-pub fn new_record(node: &Node) -> BootstrapRecord {
+pub(crate) fn new_record(node: &Node) -> BootstrapRecord {
     BootstrapRecord {
         cluster_id: format!("{:016x}{:016x}", node.env().random(), node.env().random()),
         initial_members: vec![node.member()],
@@ -90,20 +93,8 @@ pub fn new_record(node: &Node) -> BootstrapRecord {
     }
 }
 
-fn introductions(answers: &Answers) -> impl Iterator<Item = &Introduction> + Clone {
-    answers.values().flatten().map(|answer| &answer.introduction)
-}
-
-/// The record of each seed that is in a cluster.
-fn records(answers: &Answers) -> impl Iterator<Item = &BootstrapRecord> + Clone {
-    introductions(answers).filter_map(|introduction| introduction.bootstrap.as_ref())
-}
-
-fn seeds_in(answers: &Answers, cluster_id: &str) -> usize {
-    records(answers).filter(|record| record.cluster_id == cluster_id).count()
-}
-
-fn decide(own: &Introduced, answers: &Answers, new: BootstrapRecord) -> Step {
+/// A node enters a cluster that exists before it founds one, and prefers a cluster that names it.
+fn decide(own: &Introduced, answers: &Answers, proposed: BootstrapRecord) -> Step {
     let names_this_node = |record: &&BootstrapRecord| {
         record.initial_members.iter().any(|member| member.node_id == own.member.node_id)
     };
@@ -111,38 +102,54 @@ fn decide(own: &Introduced, answers: &Answers, new: BootstrapRecord) -> Step {
     if let Some(record) = records(answers).find(names_this_node).or(most_common) {
         return Step::Enter(record.clone());
     }
-
-    let own_names = &own.introduction.initial_names;
-    let mut initial_members = vec![own.member.clone()];
-    for (name, answer) in answers {
-        let Introduced { member, introduction } = match answer {
-            Ok(other) => other,
-            Err(cause) => return Step::Wait(format!("{name} does not answer ({cause})")),
-        };
-        let their_names = &introduction.initial_names;
-        if own_names.is_empty() {
-            continue;
-        } else if member.name != *name {
-            return Step::Wait(format!("the node at {name}'s address is {:?}", member.name));
-        } else if their_names != own_names {
-            return Step::Wait(format!("{name} has other names in --cluster: {their_names:?}"));
+    match founders(own, answers) {
+        Ok(initial_members) => {
+            let version = founding_version(own, answers).to_field();
+            Step::Enter(BootstrapRecord { initial_members, version, ..proposed })
         }
-        initial_members.push(member.clone());
+        Err(problem) => Step::Wait(problem),
     }
-    if let Some(first) = answers.keys().next()
-        && *first < own.member.name
-        && !own_names.is_empty()
-    {
-        return Step::Wait(format!("{first} has yet to found it"));
-    }
-    let everyone = introductions(answers).chain([&own.introduction]);
-    let common = everyone.map(|it| Version::from_field(it.max_version)).min().unwrap_or_default();
-    let common = common.min(Version::from_field(MAX_FOUNDING_VERSION.get() as u32));
-    Step::Enter(BootstrapRecord { initial_members, version: common.to_field(), ..new })
 }
 
-/// Before a restored directory founds its cluster. The same backup on several nodes would found several.
-pub fn check_is_alone(former_cluster_id: &str, answers: &Answers) -> Result<()> {
+/// The members that this node may found a cluster with, or the reason why it must wait.
+fn founders(own: &Introduced, answers: &Answers) -> Result<Vec<Member>, String> {
+    let own_names = &own.introduction.initial_names;
+    let has_cluster_flag = !own_names.is_empty();
+    let mut founders = vec![own.member.clone()];
+    for (name, answer) in answers {
+        let Introduced { member, introduction } =
+            answer.as_ref().map_err(|cause| format!("{name} does not answer ({cause})"))?;
+        if !has_cluster_flag {
+            continue;
+        }
+        if member.name != *name {
+            return Err(format!("the node at {name}'s address is {:?}", member.name));
+        }
+        let their_names = &introduction.initial_names;
+        if their_names != own_names {
+            return Err(format!("{name} has other names in --cluster: {their_names:?}"));
+        }
+        founders.push(member.clone());
+    }
+    match answers.keys().next() {
+        Some(first) if has_cluster_flag && *first < own.member.name => {
+            Err(format!("{first} has yet to found it"))
+        }
+        _ => Ok(founders),
+    }
+}
+
+/// The newest version that every founder supports.
+fn founding_version(own: &Introduced, answers: &Answers) -> Version {
+    let everyone = introductions(answers).chain([&own.introduction]);
+    let supported = everyone.map(|introduction| Version::from_field(introduction.max_version));
+    let common = supported.min().unwrap_or_default();
+    common.min(Version::from_field(MAX_FOUNDING_VERSION.get() as u32))
+}
+
+/// Call this before a restored directory founds its cluster. The same backup on several nodes would
+/// found several clusters.
+pub(crate) fn check_is_alone(former_cluster_id: &str, answers: &Answers) -> Result<()> {
     for (name, answer) in answers {
         let Ok(Introduced { introduction: other, .. }) = answer else { continue };
         let is_rival = match &other.bootstrap {
@@ -159,9 +166,10 @@ pub fn check_is_alone(former_cluster_id: &str, answers: &Answers) -> Result<()> 
     Ok(())
 }
 
-/// Fails if most of the listed nodes are in another cluster: this directory is then the odd one out.
-/// The cluster that it was restored from does not count, since its flags may still list that.
-pub fn check_belongs(
+/// Fails if most of the listed nodes are in another cluster, since this directory is then the wrong
+/// one. The cluster that the directory was restored from does not count, because the node's flags
+/// may still list that.
+pub(crate) fn check_belongs(
     cluster_id: &str,
     former_cluster_id: Option<&str>,
     is_listed_itself: bool,
@@ -181,12 +189,25 @@ pub fn check_belongs(
     Ok(())
 }
 
+fn introductions(answers: &Answers) -> impl Iterator<Item = &Introduction> + Clone {
+    answers.values().flatten().map(|answer| &answer.introduction)
+}
+
+/// The record of each seed that is in a cluster.
+fn records(answers: &Answers) -> impl Iterator<Item = &BootstrapRecord> + Clone {
+    introductions(answers).filter_map(|introduction| introduction.bootstrap.as_ref())
+}
+
+fn seeds_in(answers: &Answers, cluster_id: &str) -> usize {
+    records(answers).filter(|record| record.cluster_id == cluster_id).count()
+}
+
 #[cfg(test)]
 mod tests {
-    use raftlog_state::stored::Member;
 
     use super::*;
 
+    /// Nodes 1 and 11 are both named n1: the second has lost the directory of the first.
     fn member(number: u64) -> Member {
         Member { node_id: number, name: format!("n{}", number % 10), ..Member::default() }
     }
@@ -213,7 +234,7 @@ mod tests {
     }
 
     fn answers(nodes: [Introduction; 2]) -> Answers {
-        nodes.into_iter().map(introduced).map(|it| (it.member.name.clone(), Ok(it))).collect()
+        nodes.into_iter().map(introduced).map(|seed| (seed.member.name.clone(), Ok(seed))).collect()
     }
 
     fn introduced(introduction: Introduction) -> Introduced {
@@ -221,18 +242,19 @@ mod tests {
     }
 
     fn step(own: u64, answers: &Answers) -> Step {
-        decide(
-            &introduced(node(own, None)),
-            answers,
-            BootstrapRecord { initial_members: Vec::new(), ..founded("new") },
-        )
+        let proposed = BootstrapRecord { initial_members: Vec::new(), ..founded("new") };
+        decide(&introduced(node(own, None)), answers, proposed)
     }
 
     #[test]
-    fn only_the_first_founder_founds_and_only_with_everyone_present() {
-        let mut others = answers([node(2, None), node(3, None)]);
-        assert_eq!(step(1, &others), Step::Enter(founded("new")));
+    fn only_the_first_founder_founds() {
+        assert_eq!(step(1, &answers([node(2, None), node(3, None)])), Step::Enter(founded("new")));
         assert!(matches!(step(2, &answers([node(1, None), node(3, None)])), Step::Wait(_)));
+    }
+
+    #[test]
+    fn the_first_founder_waits_until_everyone_answers() {
+        let mut others = answers([node(2, None), node(3, None)]);
         others.insert("n3".into(), Err("refused".into()));
         assert_eq!(step(1, &others), Step::Wait("n3 does not answer (refused)".into()));
     }
@@ -265,17 +287,13 @@ mod tests {
 
     #[test]
     fn it_takes_a_majority_to_call_a_folder_foreign() {
-        assert!(
-            check_belongs("a", None, true, &answers([node(2, Some("b")), node(3, Some("a"))]))
-                .is_ok()
-        );
-        assert!(
-            check_belongs("a", None, true, &answers([node(2, Some("b")), node(3, Some("c"))]))
-                .is_ok()
-        );
-        assert!(
-            check_belongs("a", None, true, &answers([node(2, Some("b")), node(3, Some("b"))]))
-                .is_err()
-        );
+        let check_beside = |second, third| {
+            let others = answers([node(2, Some(second)), node(3, Some(third))]);
+            let is_listed_itself = true;
+            check_belongs("a", None, is_listed_itself, &others)
+        };
+        assert!(check_beside("b", "a").is_ok());
+        assert!(check_beside("b", "c").is_ok());
+        assert!(check_beside("b", "b").is_err());
     }
 }

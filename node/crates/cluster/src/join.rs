@@ -1,9 +1,12 @@
 //! A node's own side of being a member: getting in, and noticing when it is no longer the node
 //! that the cluster takes it for.
 //!
-//! A node on an empty directory has a new node id, and asks the leader to let it in, or to let it
-//! replace its old self. A node on an outdated copy has its old id, and cannot tell. So every node
-//! keeps asking the leader for its status. One that is told to renew draws a new id, keeps its log,
+//! Raft is safe only if a voter never forgets what it has stored. A node on an empty directory has
+//! a new node id, so nobody counts on it. It asks the leader to let it in, or to let it replace its
+//! old self.
+//!
+//! A node on an outdated copy of its directory has its old id, and cannot tell. So every node keeps
+//! asking the leader for its status. A node that is told to renew draws a new id, keeps its log,
 //! and starts afresh as a learner.
 
 use std::net::SocketAddr;
@@ -29,18 +32,172 @@ use crate::seeds::SeedNodes;
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const LEARNER_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-/// A node that has only just died still counts as live for a moment.
+/// How long a node waits for its name to be free. A node that has only just died still counts as
+/// live for a moment.
 const NAME_TAKEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a node has stopped being the member that it was.
-pub enum Departure {
+pub(crate) enum Departure {
     Removed,
-    /// Its directory is outdated, and it needs a new node id.
+    /// The node's directory is outdated, and it needs a new node id.
     MustRenew,
 }
 
-/// The leader's answer or, failing that, all the members that the others know of.
-async fn ask(
+/// Founds a cluster, or is accepted by the one that the seeds are in. The caller must sync
+/// `identity` with the record before it tells anyone.
+pub(crate) async fn found_or_join(
+    node: &Node,
+    seeds: &SeedNodes,
+    identity: &mut Identity,
+) -> Result<BootstrapRecord> {
+    let name = &node.config.name;
+    let mut name_free_at = Instant::now();
+    let mut reminder = Reminder::new();
+    let mut reachable = seeds.clone();
+    loop {
+        let record = bootstrap::find_cluster(node, seeds).await;
+        check_seeds_can_be_called(node, seeds).await?;
+        let cluster_id = &record.cluster_id;
+        if record.in_memory != node.config.in_memory {
+            let kind = if record.in_memory { "memory" } else { "file" };
+            bail!("cluster {cluster_id} has storage.kind = \"{kind}\": give every node the same");
+        }
+        identity.has_been_voter =
+            record.initial_members.iter().any(|founder| founder.node_id == identity.node_id);
+        if identity.has_been_voter {
+            return Ok(record);
+        }
+        let answer = ask_for_status(node, &reachable, cluster_id, identity).await;
+        match answer.status() {
+            MemberStatus::Learner | MemberStatus::Voter => {
+                tracing::warn!(%cluster_id, "this folder is new: joining as a learner");
+                identity.members = answer.members;
+                return Ok(record);
+            }
+            MemberStatus::NotAMember => {
+                bail!(
+                    "cluster {cluster_id} has no member {name}: fix --name, or add it with --join"
+                )
+            }
+            MemberStatus::NameTaken if name_free_at.elapsed() > NAME_TAKEN_TIMEOUT => {
+                bail!("cluster {cluster_id} has a live member {name}: fix --name or --data-dir")
+            }
+            MemberStatus::NameTaken => {}
+            MemberStatus::AskTheLeader | MemberStatus::Renew => name_free_at = Instant::now(),
+        }
+        // The leader may be none of the seeds.
+        for member in &answer.members {
+            reachable.add(&member.name, &member.peer_address);
+        }
+        if reminder.is_due() {
+            tracing::warn!(%cluster_id, "waiting for a leader to let this new folder in");
+        }
+        tokio::time::sleep(MIN_BACKOFF).await;
+    }
+}
+
+/// Fails if a seed tells others a wildcard, as a node that was started alone may. This node could
+/// not reach such a seed from another host.
+async fn check_seeds_can_be_called(node: &Node, seeds: &SeedNodes) -> Result<()> {
+    if node.config.join.is_empty() {
+        return Ok(());
+    }
+    for (address, answer) in seeds.ask().await {
+        let Ok(seed) = answer else { continue };
+        let Member { name, peer_address, .. } = seed.member;
+        if is_wildcard(&peer_address) && !is_on_this_host(&address) {
+            bail!(
+                "{name} tells others to call {peer_address}, which is a wildcard: restart it with --peer-advertise {address}"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn is_on_this_host(address: &str) -> bool {
+    match address.parse::<SocketAddr>() {
+        Ok(address) => address.ip().is_loopback(),
+        Err(_) => address.starts_with("localhost:"),
+    }
+}
+
+/// Fails if most of the seeds are in another cluster than this directory.
+pub(crate) async fn check_belongs(
+    node: &Node,
+    seeds: &SeedNodes,
+    cluster_id: &str,
+    identity: &Identity,
+) -> Result<()> {
+    let is_listed_itself = node.config.join.is_empty();
+    let former = identity.former_cluster_id.as_deref();
+    bootstrap::check_belongs(cluster_id, former, is_listed_itself, &seeds.ask().await)
+}
+
+/// Keeps asking for this node's status, and keeps `identity` up to date with the answers.
+pub(crate) async fn stay_a_member(
+    node: &Node,
+    seeds: &SeedNodes,
+    shard: &Shard,
+    storage: &Arc<Storage>,
+    mut identity: Identity,
+) -> Result<Departure> {
+    let name = &node.config.name;
+    let peers = shard.peers();
+    let cluster_id = peers.cluster_id.as_str();
+    let mut leader_changes = shard.watch_leader();
+    let mut reachable = seeds.clone();
+    let mut backoff = MIN_BACKOFF;
+    let mut was_member = false;
+    let mut name_free_at = Instant::now();
+    loop {
+        let answer =
+            ask_for_status(node, &reachable.with(&peers.roster()), cluster_id, &identity).await;
+        let status = answer.status();
+        match status {
+            MemberStatus::Voter | MemberStatus::Learner => {
+                was_member = true;
+                reachable = seeds.clone();
+                peers.set_roster(&answer.members, identity.node_id);
+                remember(storage, &mut identity, status, answer.members).await?;
+            }
+            MemberStatus::Renew => return Ok(Departure::MustRenew),
+            MemberStatus::AskTheLeader => {
+                check_belongs(node, seeds, cluster_id, &identity).await?;
+                // The leader may have joined, or moved, while this node was away.
+                for member in
+                    answer.members.iter().filter(|member| !knows_address(&identity, member))
+                {
+                    reachable.add(&member.name, &member.peer_address);
+                }
+            }
+            MemberStatus::NotAMember if was_member => return Ok(Departure::Removed),
+            MemberStatus::NotAMember => bail!(
+                "{name} has been removed from cluster {cluster_id}: to add it again, start it on \
+                 an empty folder with --join"
+            ),
+            MemberStatus::NameTaken if name_free_at.elapsed() > NAME_TAKEN_TIMEOUT => {
+                bail!("cluster {cluster_id} has a live member {name}: is this folder a copy?")
+            }
+            MemberStatus::NameTaken => {}
+        }
+        if status != MemberStatus::NameTaken {
+            name_free_at = Instant::now();
+        }
+        backoff =
+            if identity.has_been_voter { MAX_BACKOFF.min(backoff * 2) } else { LEARNER_BACKOFF };
+        // A new leader asks itself at once, which finishes any change that the last left half done.
+        let becomes_leader = async {
+            while leader_changes.changed().await.is_ok()
+                && leader_changes.borrow().leader != Leader::Local
+            {}
+        };
+        timeout(backoff, becomes_leader).await.ok();
+    }
+}
+
+/// Asks this node and the seeds for this node's status. Returns the leader's answer or, failing
+/// that, all the members that the others know of.
+async fn ask_for_status(
     node: &Node,
     seeds: &SeedNodes,
     cluster_id: &str,
@@ -69,156 +226,13 @@ async fn ask(
     undecided
 }
 
-/// Founds a cluster, or is accepted by the one that the seeds are in. The caller must sync
-/// `identity` with the record before it tells anyone.
-pub async fn found_or_join(
-    node: &Node,
-    seeds: &SeedNodes,
-    identity: &mut Identity,
-) -> Result<BootstrapRecord> {
-    let name = &node.config.name;
-    let mut name_free_at = Instant::now();
-    let mut reminder = Reminder::new();
-    let mut reachable = seeds.clone();
-    loop {
-        let record = bootstrap::find_cluster(node, seeds).await;
-        check_can_be_called_back(node, seeds).await?;
-        let cluster = &record.cluster_id;
-        if record.in_memory != node.config.in_memory {
-            let kind = if record.in_memory { "memory" } else { "file" };
-            bail!("cluster {cluster} has storage.kind = \"{kind}\": give every node the same");
-        }
-        identity.has_been_voter =
-            record.initial_members.iter().any(|it| it.node_id == identity.node_id);
-        if identity.has_been_voter {
-            return Ok(record);
-        }
-        let answer = ask(node, &reachable, cluster, identity).await;
-        match answer.status() {
-            MemberStatus::Learner | MemberStatus::Voter => {
-                tracing::warn!(cluster_id = %cluster, "this folder is new: joining as a learner");
-                identity.members = answer.members;
-                return Ok(record);
-            }
-            MemberStatus::NotAMember => {
-                bail!("cluster {cluster} has no member {name}: fix --name, or add it with --join")
-            }
-            MemberStatus::NameTaken if name_free_at.elapsed() > NAME_TAKEN_TIMEOUT => {
-                bail!("cluster {cluster} has a live member {name}: fix --name or --data-dir")
-            }
-            MemberStatus::NameTaken => {}
-            MemberStatus::AskTheLeader | MemberStatus::Renew => name_free_at = Instant::now(),
-        }
-        // The leader may be none of the seeds.
-        for member in &answer.members {
-            reachable.add(&member.name, &member.peer_address);
-        }
-        if reminder.is_due() {
-            tracing::warn!(cluster_id = %cluster, "waiting for a leader to let this new folder in");
-        }
-        tokio::time::sleep(MIN_BACKOFF).await;
-    }
-}
-
-/// A node that was started alone may tell others a wildcard. From another host it could not be reached.
-async fn check_can_be_called_back(node: &Node, seeds: &SeedNodes) -> Result<()> {
-    if node.config.join.is_empty() {
-        return Ok(());
-    }
-    for (address, answer) in seeds.ask().await {
-        let Ok(seed) = answer else { continue };
-        let Member { name, peer_address, .. } = seed.member;
-        let is_on_this_host = || {
-            address
-                .parse::<SocketAddr>()
-                .map_or(address.starts_with("localhost:"), |it| it.ip().is_loopback())
-        };
-        if is_wildcard(&peer_address) && !is_on_this_host() {
-            bail!(
-                "{name} tells others to call {peer_address}, which is a wildcard: restart it with --peer-advertise {address}"
-            );
-        }
-    }
-    Ok(())
-}
-
-/// Fails if most of the seeds are in another cluster than this directory.
-pub async fn check_belongs(
-    node: &Node,
-    seeds: &SeedNodes,
-    cluster_id: &str,
-    identity: &Identity,
-) -> Result<()> {
-    let is_listed_itself = node.config.join.is_empty();
-    let former = identity.former_cluster_id.as_deref();
-    bootstrap::check_belongs(cluster_id, former, is_listed_itself, &seeds.ask().await)
-}
-
-/// Keeps asking for this node's status, and keeps `identity` up to date with the answers.
-pub async fn stay_a_member(
-    node: &Node,
-    seeds: &SeedNodes,
-    shard: &Shard,
-    storage: &Arc<Storage>,
-    mut identity: Identity,
-) -> Result<Departure> {
-    let name = &node.config.name;
-    let peers = shard.peers();
-    let cluster_id = peers.cluster_id.as_str();
-    let mut leadership = shard.watch_leader();
-    let mut reachable = seeds.clone();
-    let mut backoff = MIN_BACKOFF;
-    let mut was_member = false;
-    let mut name_free_at = Instant::now();
-    loop {
-        let answer = ask(node, &reachable.with(&peers.roster()), cluster_id, &identity).await;
-        let status = answer.status();
-        match status {
-            MemberStatus::Voter | MemberStatus::Learner => {
-                was_member = true;
-                reachable = seeds.clone();
-                peers.set_roster(&answer.members, identity.node_id);
-                remember(storage, &mut identity, status, answer.members).await?;
-            }
-            MemberStatus::Renew => return Ok(Departure::MustRenew),
-            MemberStatus::AskTheLeader => {
-                check_belongs(node, seeds, cluster_id, &identity).await?;
-                // The leader may have joined, or moved, while this node was away.
-                for member in answer.members.iter().filter(|it| !knows_address(&identity, it)) {
-                    reachable.add(&member.name, &member.peer_address);
-                }
-            }
-            MemberStatus::NotAMember if was_member => return Ok(Departure::Removed),
-            MemberStatus::NotAMember => bail!(
-                "{name} has been removed from cluster {cluster_id}: to add it again, start it on \
-                 an empty folder with --join"
-            ),
-            MemberStatus::NameTaken if name_free_at.elapsed() > NAME_TAKEN_TIMEOUT => {
-                bail!("cluster {cluster_id} has a live member {name}: is this folder a copy?")
-            }
-            MemberStatus::NameTaken => {}
-        }
-        if status != MemberStatus::NameTaken {
-            name_free_at = Instant::now();
-        }
-        backoff =
-            if identity.has_been_voter { MAX_BACKOFF.min(backoff * 2) } else { LEARNER_BACKOFF };
-        // A new leader asks itself at once, which finishes any change that the last left half done.
-        let becomes_leader = async {
-            while leadership.changed().await.is_ok() && leadership.borrow().leader != Leader::Local
-            {
-            }
-        };
-        timeout(backoff, becomes_leader).await.ok();
-    }
-}
-
 fn knows_address(identity: &Identity, member: &Member) -> bool {
     let initial_members = identity.bootstrap.iter().flat_map(|record| &record.initial_members);
     initial_members.chain(&identity.members).any(|known| known.peer_address == member.peer_address)
 }
 
-/// Stores what the leader has said, if that is news. On a full disk it waits for the next answer.
+/// Stores what the leader has said, if that is news. On a full disk, storing is left to the next
+/// answer.
 async fn remember(
     storage: &Arc<Storage>,
     identity: &mut Identity,

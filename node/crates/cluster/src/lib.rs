@@ -1,6 +1,8 @@
 //! This node's place in its cluster, from an empty directory to a clean stop.
 //!
-//! A [`Node`] lives as long as the process, and its shard may not. The supervisor takes the node
+//! A [`Node`] lives as long as the process, and its shard may not. When what the shard holds in
+//! memory is no longer true, or the cluster no longer trusts the node's id, the shard is closed and
+//! opened again from its directory. The ports stay open meanwhile. The supervisor takes the node
 //! through each [`Phase`], and starts over whenever the shard has to be reopened:
 //!
 //! ```text
@@ -9,8 +11,11 @@
 //!       +---------------+-------------+  Exit::Reopen or Exit::Rejoin
 //! ```
 //!
-//! `bootstrap.rs` makes empty nodes into exactly one cluster, and `join.rs` gets a node into one
-//! that exists and keeps it there.
+//! So the layers above keep no shard of their own. They ask the [`router`] for each request, and
+//! the router waits while the shard is being opened.
+//!
+//! `bootstrap.rs` makes empty nodes into exactly one cluster. `join.rs` gets a node into a cluster
+//! that exists, and keeps it there.
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod bootstrap;
@@ -48,14 +53,16 @@ use tokio::sync::watch;
 
 #[derive(Clone)]
 enum Phase {
-    /// It opens its log and, the first time, founds or joins a cluster.
+    /// The node opens its log and, the first time, founds or joins a cluster.
     Bootstrapping,
-    /// It loads its state. That may wait for a repair, so it serves other nodes' repairs meanwhile.
+    /// The node loads its state. That may wait for a repair, so it serves other nodes' repairs
+    /// meanwhile.
     Recovering(Arc<Repairer>),
     Serving(Arc<Repairer>, Arc<Shard>),
 }
 
-/// The node id changes when the node rejoins, and is read together with the phase.
+/// The member and the phase share one channel. The node id changes when the node rejoins, so it
+/// must be read together with the phase.
 #[derive(Clone)]
 struct Lifecycle {
     member: Member,
@@ -66,11 +73,11 @@ struct Lifecycle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shutdown {
     NotAsked,
-    /// It is handing over leadership, and says that it is not ready.
+    /// The node is handing over leadership, and says that it is not ready.
     Leaving,
-    /// It takes no more calls.
+    /// The node takes no more calls.
     Draining,
-    /// It owes no more answers, and its shard may close.
+    /// The node owes no more answers, and its shard may close.
     Drained,
 }
 
@@ -80,21 +87,10 @@ pub struct Cluster {
     pub record: BootstrapRecord,
 }
 
-pub struct Node {
-    config: Config,
-    dynamic: watch::Receiver<DynamicConfig>,
-    disk: NodeDisk,
-    dialer: Dialer,
-    metrics: Arc<Metrics>,
-    client_env: Env,
-    budgets: Arc<Budgets>,
-    protocols: ProtocolAddresses,
-    /// Its directory comes from `restore` or `recover`.
-    is_restored: bool,
-    /// Set once it is durable, and never changed.
-    cluster: OnceLock<Cluster>,
-    lifecycle: watch::Sender<Lifecycle>,
-    shutdown: watch::Sender<Shutdown>,
+impl Cluster {
+    fn of(record: BootstrapRecord) -> anyhow::Result<Self> {
+        Ok(Self { id: ClusterId::parse(&record.cluster_id)?, record })
+    }
 }
 
 /// The addresses that other nodes and clients are told.
@@ -104,8 +100,26 @@ pub struct Addresses {
     pub protocols: ProtocolAddresses,
 }
 
+/// What outlives each opening of the shard: the settings, the disk, the threads and the budgets.
+pub struct Node {
+    config: Config,
+    dynamic: watch::Receiver<DynamicConfig>,
+    disk: NodeDisk,
+    dialer: Dialer,
+    metrics: Arc<Metrics>,
+    client_env: Env,
+    budgets: Arc<Budgets>,
+    protocols: ProtocolAddresses,
+    /// The node's directory comes from `restore` or `recover`.
+    is_restored: bool,
+    /// Set once the cluster's record is durable, and never changed.
+    cluster: OnceLock<Cluster>,
+    lifecycle: watch::Sender<Lifecycle>,
+    shutdown: watch::Sender<Shutdown>,
+}
+
 impl Node {
-    /// Blocks.
+    /// Blocks, to read the node's identity.
     pub fn new(
         setup: NodeSetup,
         client_env: Env,
@@ -146,7 +160,7 @@ impl Node {
         Ok(Arc::new(node))
     }
 
-    /// The record must be durable.
+    /// Makes this node part of `cluster`, whose record must be durable.
     fn enter(&self, cluster: Cluster) -> &Cluster {
         self.dialer.active_version.raise_to(Version::from_field(cluster.record.version));
         self.cluster.get_or_init(|| cluster)
@@ -189,7 +203,7 @@ impl Node {
         self.security().access(caller)
     }
 
-    /// By the tokens that are in force now.
+    /// Fails unless the caller has the right, by the tokens that are in force now.
     pub fn require(&self, caller: &Caller, right: Right<'_>) -> Result<(), Error> {
         self.authenticate(caller)?.require(right)
     }
@@ -221,6 +235,7 @@ impl Node {
         self.dialer.active_version.get()
     }
 
+    /// The version in this node's directory, which keeps older binaries out.
     pub fn marker(&self) -> Version {
         self.disk.identity.marker()
     }
@@ -229,6 +244,7 @@ impl Node {
         Versions::of_this_build(self.active_version(), self.marker())
     }
 
+    /// What this node tells another that asks who it is.
     pub fn introduction(&self) -> Introduction {
         Introduction {
             member: Some(self.member()),
@@ -253,16 +269,20 @@ impl Node {
     }
 
     fn shard(&self) -> Option<Arc<Shard>> {
-        self.id_and_shard().1
+        let (_node_id, shard) = self.id_and_shard();
+        shard
     }
 
-    /// It may wait for ever, so the caller needs a deadline.
+    /// This may wait for ever, so the caller needs a deadline.
     async fn wait_for_shard(&self) -> Arc<Shard> {
         loop {
             if let Some(shard) = self.shard().filter(|shard| !shard.has_ended()) {
                 return shard;
             }
-            let serves = |lifecycle: &Lifecycle| matches!(&lifecycle.phase, Phase::Serving(_, shard) if !shard.has_ended());
+            let serves = |lifecycle: &Lifecycle| match &lifecycle.phase {
+                Phase::Serving(_, shard) => !shard.has_ended(),
+                Phase::Bootstrapping | Phase::Recovering(_) => false,
+            };
             // The sender is a field of `self`, so the channel stays open.
             self.lifecycle.subscribe().wait_for(serves).await.ok();
         }
@@ -275,7 +295,8 @@ impl Node {
         }
     }
 
-    /// Answers a node that asks for its status. `None` without a shard, or if it names no member.
+    /// Answers a node that asks for its status. `None` if there is no shard, or if the request
+    /// names no member.
     pub async fn answer_join(&self, request: JoinRequest) -> Option<JoinResponse> {
         let shard = self.shard()?;
         let kind = match (request.is_new, request.may_join) {
@@ -298,11 +319,5 @@ impl Node {
 
     pub fn advance_to(&self, stage: Shutdown) {
         self.shutdown.send_modify(|reached| *reached = stage.max(*reached));
-    }
-}
-
-impl Cluster {
-    fn of(record: BootstrapRecord) -> anyhow::Result<Self> {
-        Ok(Self { id: ClusterId::parse(&record.cluster_id)?, record })
     }
 }

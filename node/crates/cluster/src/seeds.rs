@@ -1,4 +1,7 @@
-//! The nodes that a flag lists, whatever their node ids are by now.
+//! The *seeds*: the nodes that `--cluster` or `--join` lists.
+//!
+//! Raft calls a peer by its node id, which a new node does not know, and which changes when a peer
+//! rejoins. A seed is called by its address alone, and says who it is.
 
 use std::collections::BTreeMap;
 
@@ -22,8 +25,14 @@ pub struct Introduced {
 #[derive(Clone)]
 pub struct SeedNodes {
     dialer: Dialer,
-    /// Each seed's name and a client, by its address.
-    nodes: BTreeMap<String, (String, Discovery)>,
+    /// By address.
+    nodes: BTreeMap<String, Seed>,
+}
+
+#[derive(Clone)]
+struct Seed {
+    name: String,
+    client: Discovery,
 }
 
 impl SeedNodes {
@@ -42,26 +51,29 @@ impl SeedNodes {
 
     /// Does nothing if the address is listed already.
     pub(crate) fn add(&mut self, name: &str, address: &str) {
-        let seed = || (name.to_owned(), self.dialer.discovery(address));
+        let seed = || Seed { name: name.to_owned(), client: self.dialer.discovery(address) };
         self.nodes.entry(address.to_owned()).or_insert_with(seed);
     }
 
+    /// These seeds, and `peers` too.
     pub(crate) fn with(&self, peers: &[Peer]) -> Self {
         let mut all = self.clone();
         for peer in peers {
-            all.nodes.insert(peer.address(), (peer.address(), peer.discovery()));
+            all.nodes
+                .insert(peer.address(), Seed { name: peer.address(), client: peer.discovery() });
         }
         all
     }
 
     pub(crate) fn clients(&self) -> impl Iterator<Item = Discovery> {
-        self.nodes.values().map(|(_, client)| client.clone())
+        self.nodes.values().map(|seed| seed.client.clone())
     }
 
     /// Asks each seed who it is.
     pub async fn ask(&self) -> Answers {
-        let names = self.nodes.values().map(|(name, _)| name.clone());
-        names.zip(join_all(self.clients().map(|client| self.hello(client))).await).collect()
+        let names = self.nodes.values().map(|seed| seed.name.clone());
+        let answers = join_all(self.clients().map(|client| self.hello(client))).await;
+        names.zip(answers).collect()
     }
 
     async fn hello(&self, mut client: Discovery) -> Result<Introduced, String> {

@@ -1,6 +1,10 @@
 //! Opens the node's shard, waits for its [`Exit`], and acts on that.
 //!
-//! Each opening is a *round*, with a scope of its own for tasks and a signal of its own. A round is
+//! Any task of the shard can find that it must not go on, and none of them tries to put that right
+//! in place. The task raises an exit, and the supervisor stops the node or opens the shard again,
+//! by the same code that recovers from a crash.
+//!
+//! Each opening is a [`ShardRun`], with its own scope for tasks and its own exit signal. A run is
 //! shut down completely before the next opens the same directory.
 
 use std::net::SocketAddr;
@@ -60,12 +64,13 @@ struct ShardRun<'a> {
     node: &'a Node,
     env: Env,
     exit: ExitSignal,
-    /// Once the log is open.
+    /// `None` until the log is open.
     storage: Option<Arc<Storage>>,
     http: SocketAddr,
 }
 
 impl ShardRun<'_> {
+    /// Serves until an exit is raised, by the shard or because the node is to stop or to rejoin.
     async fn until_exit(&mut self) -> Exit {
         let node = self.node;
         let exit = self.exit.clone();
@@ -151,12 +156,9 @@ impl ShardRun<'_> {
     ) -> Result<Arc<Shard>> {
         let Node { config, dialer, dynamic, lifecycle, .. } = self.node;
         let initial_members = &cluster.record.initial_members;
-        let peers = Arc::new(Peers::new(
-            cluster.id.clone(),
-            initial_members,
-            &config.cluster,
-            dialer.clone(),
-        ));
+        let peers =
+            Peers::new(cluster.id.clone(), initial_members, &config.cluster, dialer.clone());
+        let peers = Arc::new(peers);
         let last_known =
             if identity.members.is_empty() { initial_members } else { &identity.members };
         peers.set_roster(last_known, identity.node_id);
@@ -180,6 +182,7 @@ impl ShardRun<'_> {
         Ok(shard)
     }
 
+    /// Ends the run cleanly.
     async fn close(self) -> Result<()> {
         if let Some(shard) = self.node.shard() {
             shard.close().await?;
@@ -188,7 +191,8 @@ impl ShardRun<'_> {
         self.check_disk().await
     }
 
-    /// Returns once nothing of this round can touch the directory again.
+    /// Ends the run as a crash would. Returns once nothing of this run can touch the directory
+    /// again.
     async fn abort(self) -> Result<()> {
         let shard = self.node.shard();
         // The port stays open, so the followers would otherwise wait out an election timeout.
@@ -208,7 +212,7 @@ impl ShardRun<'_> {
         self.check_disk().await
     }
 
-    /// A write or sync that was under way when the round ended may have failed since.
+    /// A write or sync that was under way when the run ended may have failed since.
     async fn check_disk(&self) -> Result<()> {
         match self.exit.raised().await {
             Exit::Fatal(cause) => bail!(cause),
@@ -252,11 +256,12 @@ async fn force_new_cluster(node: &Node, storage: &Arc<Storage>) -> Result<Bootst
     Ok(record)
 }
 
-/// Any founder may write the first entry, since all would write the same members. One that did so at
-/// once would only disturb the first founder's election.
+/// Any founder may write the first entry, since all would write the same members. But the others
+/// wait for the first founder, whose election they would only disturb.
 async fn write_first_entry(shard: &Shard, record: &BootstrapRecord) -> Result<()> {
     let founders = &record.initial_members;
-    let delay = match founders.iter().position(|it| it.node_id == shard.member().node_id) {
+    let own_id = shard.member().node_id;
+    let delay = match founders.iter().position(|founder| founder.node_id == own_id) {
         None => return Ok(()),
         Some(_) if founders.len() == 1 => Duration::ZERO,
         Some(0) => FIRST_FOUNDER_DELAY,
@@ -271,13 +276,14 @@ async fn renew_node_id(node: &Node) -> Result<()> {
     store_identity(node, move |file| file.renew(&env)).await
 }
 
-/// On a full disk it waits for room, unless the node is asked to stop.
+/// Changes the identity file. On a full disk this waits for room, unless the node is asked to stop.
 async fn store_identity(
     node: &Node,
     store: impl Fn(&IdentityFile) -> raftlog_core::Result<()> + Clone + Send + 'static,
 ) -> Result<()> {
     loop {
-        let (file, store) = (node.disk.identity.clone(), store.clone());
+        let file = node.disk.identity.clone();
+        let store = store.clone();
         match node.env().blocking(move || store(&file)).await {
             Err(error) if error.is_disk_full() && !node.has_reached(Shutdown::Leaving) => {
                 tracing::warn!(%error, "cannot store this node's identity yet");

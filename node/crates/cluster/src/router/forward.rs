@@ -1,9 +1,14 @@
 //! The one way to the leader.
 //!
-//! What only the leader can do is a [`LeaderRequest`]: the node finds the leader, and then either executes
-//! the request itself or forwards it. A request goes to a second leader only if the first surely did not
-//! act on it. A node that has just handed over forwards in turn, which cannot go in a circle, since each
-//! step leads to a later term.
+//! What only the leader can do is a [`LeaderRequest`]. The node finds the leader, and then either
+//! executes the request itself or forwards it.
+//!
+//! A request goes to a second leader only if the first surely did not act on it. If an answer is
+//! lost, the request may have been applied, so the caller gets an error and decides whether to
+//! repeat it.
+//!
+//! A node that has just handed over forwards in turn. That cannot go in a circle, since each step
+//! leads to a later term.
 
 use std::time::Duration;
 
@@ -37,10 +42,12 @@ pub trait LeaderRequest: Send + Sync + Sized {
 
 /// The leaders of a shard, one after another.
 pub trait Routes: Send {
-    /// Waits for a leader other than the last one. Fails once the request has waited long enough for one.
+    /// Waits for a leader other than the last one. Fails once the request has waited long enough
+    /// for one.
     fn next(&mut self) -> impl Future<Output = Result<Route, Error>> + Send;
 }
 
+/// Tries one leader after another, until one takes the request.
 pub(super) async fn deliver<R: LeaderRequest>(
     mut routes: impl Routes,
     request: R,
@@ -66,7 +73,8 @@ pub(super) async fn deliver<R: LeaderRequest>(
 }
 
 /// Waits for the leader's answer, but no longer than it leads, because a frozen leader would never
-/// answer. One that has handed over does, by way of its successor, and gets `leader_wait` for that.
+/// answer. A leader that has handed over does answer, by way of its successor, and gets
+/// `leader_wait` for that.
 pub(super) async fn while_it_leads<T>(
     leader: &RemoteLeader,
     leader_wait: Duration,

@@ -1,13 +1,14 @@
 //! The only code that finds a shard, or its leader.
 //!
-//! Any node takes any request. The caller says what the request is about, as a [`Target`], and the
-//! [`Router`] knows which shard holds that. A node has one shard, but no code above this crate may rely on it.
+//! Any node takes any request, so a client need not know who leads. The caller says what the
+//! request is about, as a [`Target`], and the [`Router`] knows which shard holds that. A node has
+//! one shard, but no code above this crate may rely on that.
 //!
 //! | To | Call | It waits for |
 //! | --- | --- | --- |
-//! | Glance at this node's copy | [`Router::local`] | Nothing |
-//! | Read | [`Router::for_read`] | The shard to open, and for a linearizable read, the leader's word |
-//! | Find something that is usually known here | [`Router::look_up`] | The leader's word, only if it is not |
+//! | See this node's copy as it is | [`Router::local`] | Nothing |
+//! | Read | [`Router::for_read`] | The shard to open, and for a linearizable read, the leader's commit index |
+//! | Find something that is usually known here | [`Router::look_up`] | The leader, only if nothing is found here |
 //! | Change anything | [`Router::on_leader`] | A leader, to which it forwards if that is another node |
 
 mod forward;
@@ -32,14 +33,15 @@ use crate::{Node, Shutdown};
 /// One of the cluster's Raft groups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ShardId {
-    /// It holds what is about the cluster as a whole: the members, the version, and which topics exist.
+    /// The shard that holds what is about the cluster as a whole: the members, the version, and
+    /// which topics exist.
     Catalog,
 }
 
 /// What a request is about.
 #[derive(Clone, Copy)]
 pub enum Target<'a> {
-    /// By its name. A topic's name is that of its partition 0.
+    /// The partition of this name. A topic's name is that of its partition 0.
     Partition(&'a str),
     /// The members of the consumer group of this name.
     Group(&'a str),
@@ -56,7 +58,7 @@ impl From<ShardId> for Target<'_> {
 pub enum Consistency {
     /// The read sees everything that was acknowledged before it began.
     Linearizable,
-    /// It sees what this node has applied, and needs no leader.
+    /// The read sees what this node has applied, and needs no leader.
     Local,
 }
 
@@ -82,9 +84,10 @@ impl Router {
         }
     }
 
-    /// This node's copy as it is now. `None` while it is being opened.
+    /// This node's copy as it is now. `None` while the shard is being opened.
     pub fn local<'a>(&self, target: impl Into<Target<'a>>) -> Option<Arc<Shard>> {
-        self.recipient(self.shard_of(target)).1
+        let (_node_id, shard) = self.recipient(self.shard_of(target));
+        shard
     }
 
     /// Every shard that is open on this node.
@@ -92,8 +95,8 @@ impl Router {
         self.node.shard().into_iter()
     }
 
-    /// The node id under which the shard runs here, and the shard if it is open. They are read together, so
-    /// that a peer's call for a former id cannot reach the shard of the next.
+    /// The node id under which the shard runs here, and the shard if it is open. They are read
+    /// together, so that a peer's call for a former id cannot reach the shard of the next.
     pub fn recipient(&self, shard: ShardId) -> (u64, Option<Arc<Shard>>) {
         match shard {
             ShardId::Catalog => self.node.id_and_shard(),
@@ -107,7 +110,7 @@ impl Router {
         }
     }
 
-    /// It may wait for ever, so the caller needs a deadline.
+    /// This may wait for ever, so the caller needs a deadline.
     async fn opened(&self, shard: ShardId) -> Arc<Shard> {
         match shard {
             ShardId::Catalog => self.node.wait_for_shard().await,
@@ -121,6 +124,7 @@ impl Router {
 
 /// Reading.
 impl Router {
+    /// The shard, once it is fit for a read of this consistency.
     pub async fn for_read<'a>(
         &self,
         target: impl Into<Target<'a>>,
@@ -137,19 +141,19 @@ impl Router {
             tokio::select! {
                 biased;
                 caught_up = shard.read_barrier() => return caught_up.map(|()| shard.clone()),
-                // It is being reopened.
+                // The shard is being reopened.
                 () = shard.ended() => {}
             }
         }
     }
 
-    /// A linearizable read.
+    /// The shard, for a linearizable read.
     pub async fn latest<'a>(&self, target: impl Into<Target<'a>>) -> Result<Arc<Shard>, Error> {
         self.for_read(target, Consistency::Linearizable).await
     }
 
-    /// What `find` finds in this node's copy of the state. The node may be behind, so `None` is believed
-    /// only after a linearizable read.
+    /// What `find` finds in this node's copy of the state. The node may be behind, so `None` is
+    /// believed only after a linearizable read.
     pub async fn look_up<T>(
         &self,
         target: Target<'_>,
@@ -158,7 +162,7 @@ impl Router {
         if let Some(found) = self.local(target).and_then(|shard| find(&shard.state())) {
             return Ok(Some(found));
         }
-        // Boxed, so that no append carries its size.
+        // Boxed, so that no append carries this future's size.
         let shard = Box::pin(self.latest(target)).await?;
         Ok(find(&shard.state()))
     }
@@ -181,7 +185,8 @@ impl Router {
         forward::deliver(self.routes(shard), request, self.node.timing().leader_wait)
     }
 
-    /// For a request that has no deadlines of its own, and is safe to repeat.
+    /// Like [`Self::on_leader`], with a time limit. For a request that has no deadlines of its own,
+    /// and is safe to repeat.
     pub async fn on_leader_in_time<R: LeaderRequest>(
         &self,
         shard: ShardId,
@@ -196,6 +201,7 @@ struct Leaders<'a> {
     router: &'a Router,
     shard: ShardId,
     deadline: Instant,
+    /// The leader that was returned last.
     tried: Option<LeaderState>,
 }
 
@@ -208,7 +214,7 @@ impl Routes for Leaders<'_> {
                 tokio::select! {
                     biased;
                     found = shard.wait_for_leader(self.tried.as_ref()) => return found,
-                    // It is being reopened.
+                    // The shard is being reopened.
                     () = shard.ended() => {}
                 }
             }

@@ -1,4 +1,7 @@
 //! Forwards a stream of appends, and matches the leader's answers to them.
+//!
+//! Separate calls could overtake each other on their way. One stream keeps the order, and the
+//! leader answers in that order too, so each answer is for the oldest append that still waits.
 
 use bytes::Bytes;
 use raftlog_proto::v1::AppendResponse;
@@ -12,7 +15,7 @@ use crate::router::forward::while_it_leads;
 
 type Waiter = oneshot::Sender<Result<AppendResponse, ForwardError>>;
 
-/// Forwards appends that must stay in order: one client stream's own stream to the leader.
+/// The way to the leader for one client's appends that must stay in order.
 pub struct ForwardStream {
     requests: mpsc::Sender<Bytes>,
     waiters: mpsc::Sender<Waiter>,

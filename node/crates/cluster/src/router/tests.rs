@@ -52,7 +52,7 @@ impl Routes for VecDeque<RemoteLeader> {
 
 type Answer = Result<&'static str, ForwardError>;
 
-/// What each leader answers, and after how long. It notes who was asked.
+/// A request with a script of what each leader answers, and after how long. It notes who was asked.
 struct Script<const MOVES_LEADERSHIP: bool = false> {
     answers: Mutex<VecDeque<(Duration, Answer)>>,
     asked: Mutex<Vec<u64>>,
@@ -139,7 +139,8 @@ async fn a_leader_that_has_handed_over_is_waited_for() {
 #[tokio::test(start_paused = true)]
 async fn a_request_that_moves_leadership_outlasts_its_leader() {
     let leaders = Succession::of(1);
-    let script = Script::<true>::new([(2 * LEADER_WAIT, Ok("moved"))]);
+    const MOVES_LEADERSHIP: bool = true;
+    let script = Script::<MOVES_LEADERSHIP>::new([(2 * LEADER_WAIT, Ok("moved"))]);
     let routes = leaders.routes();
     leaders.depose_the_first();
     assert_eq!(deliver(routes, &script, LEADER_WAIT).await, Ok("moved"));

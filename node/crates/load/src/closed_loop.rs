@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-/// Runs the writers until `next_batch` has no more, and shows each answer to `on_answer` with the time that
-/// it took. A writer ends at its first error. Returns those errors.
+/// Runs the writers until `next_batch` has no more, and shows each answer to `on_answer` with the
+/// time that it took. A writer ends at its first error. Returns those errors.
 pub async fn run<Writer, Batch, Answer, Error>(
     writers: impl IntoIterator<Item = Writer>,
     next_batch: impl Fn() -> Option<Batch>,
@@ -38,8 +38,9 @@ mod tests {
         let append =
             async |&is_broken: &bool, batch| if is_broken { Err(batch) } else { Ok(batch) };
         let next_batch = || batches.borrow_mut().next();
-        let errors =
-            run([true, false], next_batch, append, |batch, _| answered.borrow_mut().push(batch));
+        let is_each_writer_broken = [true, false];
+        let on_answer = |batch, _| answered.borrow_mut().push(batch);
+        let errors = run(is_each_writer_broken, next_batch, append, on_answer);
         assert_eq!(errors.await, [0]);
         assert_eq!(answered.into_inner(), [1, 2, 3, 4]);
     }

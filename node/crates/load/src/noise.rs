@@ -12,7 +12,7 @@ impl Noise {
         Self(noise.into())
     }
 
-    /// It must be shorter than the noise.
+    /// A value of so many bytes, which must be fewer than the noise has.
     pub fn value(&self, bytes: usize) -> Bytes {
         let start = rand::random_range(0..self.0.len() - bytes);
         self.0.slice(start..start + bytes)

@@ -1,7 +1,7 @@
 //! Open-loop load: records are due at a fixed rate, whether or not earlier ones have been answered.
 //!
-//! Each is timed from when it was due. A stall therefore counts against every record that it holds
-//! up, and not only against those that were in flight.
+//! Each record is timed from when it was due. A stall therefore counts against every record that it
+//! holds up, and not only against those that were in flight.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -17,7 +17,9 @@ const MAX_UNANSWERED: usize = 1 << 16;
 /// At higher rates, one tick sends several records.
 const SHORTEST_TICK: Duration = Duration::from_micros(100);
 /// A system that answers less than this share of the offered rate has not kept up.
-const KEPT_UP: f64 = 0.9;
+const KEPT_UP_SHARE: f64 = 0.9;
+const MAX_LATENCY_US: u64 = 3_600_000_000;
+const SIGNIFICANT_DIGITS: u8 = 3;
 
 /// The latency at one rate. Rates are records a second.
 #[derive(Clone, Copy, serde::Serialize)]
@@ -30,13 +32,15 @@ pub struct Point {
 }
 
 impl Point {
-    /// If not, the latency is that of a growing backlog, and depends on the length of the run.
+    /// If the system has not kept up, the latency is that of a growing backlog, and depends on the
+    /// length of the run.
     pub fn has_kept_up(&self) -> bool {
-        self.records_per_s >= KEPT_UP * f64::from(self.offered_per_s)
+        self.records_per_s >= KEPT_UP_SHARE * f64::from(self.offered_per_s)
     }
 }
 
-/// `send` queues one record, and returns what waits for its answer. Answers must come in order.
+/// Offers records at a fixed rate for `length`. `send` queues one record, and returns a future of
+/// its answer. Answers must come in order.
 pub async fn offer<Answer: Future<Output = Result<()>>>(
     per_second: u32,
     length: Duration,
@@ -62,25 +66,27 @@ pub async fn offer<Answer: Future<Output = Result<()>>>(
         anyhow::Ok(())
     };
     let timing = async {
-        let mut micros = Histogram::<u64>::new_with_max(3_600_000_000, 3)?;
+        let mut latencies_us = Histogram::<u64>::new_with_max(MAX_LATENCY_US, SIGNIFICANT_DIGITS)?;
         while let Some((due, answer)) = unanswered.recv().await {
             answer.await?;
-            micros.saturating_record(due.elapsed().as_micros() as u64);
+            latencies_us.saturating_record(due.elapsed().as_micros() as u64);
         }
-        anyhow::Ok(micros)
+        anyhow::Ok(latencies_us)
     };
-    let ((), micros) = tokio::try_join!(sending, timing)?;
-    let ms_at = |share| micros.value_at_quantile(share) as f64 / 1e3;
+    let ((), latencies_us) = tokio::try_join!(sending, timing)?;
+    let ms_at = |quantile| latencies_us.value_at_quantile(quantile) as f64 / 1e3;
+    let seconds = began.elapsed().max(length).as_secs_f64();
     Ok(Point {
         offered_per_s: per_second,
-        records_per_s: (micros.len() as f64 / began.elapsed().max(length).as_secs_f64()).round(),
+        records_per_s: (latencies_us.len() as f64 / seconds).round(),
         p50_ms: ms_at(0.5),
         p99_ms: ms_at(0.99),
         p999_ms: ms_at(0.999),
     })
 }
 
-/// tokio's own timers round up to a millisecond, which is longer than an append.
+/// A timer of the kernel's. tokio's own timers round up to a millisecond, which is longer than an
+/// append.
 struct Ticker(pipe::Receiver);
 
 impl Ticker {

@@ -1,4 +1,9 @@
-//! The raftlog server: it puts the layers in `crates/` together, and runs them for the command line.
+//! The raftlog server: it puts the layers in `crates/` together, and runs them for the command
+//! line.
+//!
+//! Each layer is a crate that knows only those below it. This crate is the one place that sees them
+//! all, and it is small: it opens the ports and the disk, hands them to the layers, and stops the
+//! layers in order. The simulation starts its nodes through the same code.
 //!
 //! `docs/architecture.md` has the map. Programs that use raftlog want the crate `raftlog-client`.
 

@@ -1,8 +1,8 @@
-//! Starts a node on a [`Platform`] that is not the operating system, and lets its owner look inside.
+//! Starts a node on a [`Platform`] that is not the operating system, and lets its owner look
+//! inside.
 //!
 //! It is built only with the feature `unstable-simulation`. The simulation itself is the example
 //! `simulate` of `cluster-tests`.
-#![allow(missing_docs)]
 
 use std::sync::Arc;
 
@@ -23,9 +23,9 @@ use crate::server::Server;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Each as `--set` takes it.
+    /// Each setting as `--set` takes it.
     pub assignments: Vec<String>,
-    /// These two may be far below what an operator may set.
+    /// This and `max_log_bytes` may be far below what an operator may set.
     pub segment_bytes: u32,
     pub max_log_bytes: Option<u64>,
 }
@@ -33,7 +33,7 @@ pub struct Settings {
 impl Settings {
     fn config(&self) -> Result<Config> {
         let settings =
-            self.assignments.iter().map(|it| Setting::assignment(it, "in the simulation"));
+            self.assignments.iter().map(|text| Setting::assignment(text, "in the simulation"));
         let mut config = Config::new(&settings.collect::<Result<Vec<_>, _>>()?)?;
         config.segment_bytes = self.segment_bytes;
         config.dynamic.retention.max_bytes = self.max_log_bytes;
@@ -55,7 +55,7 @@ pub struct RunningNode {
 }
 
 impl RunningNode {
-    /// The future is the node's life, and belongs on the runtime that this is called on.
+    /// The future runs the node until it stops. Poll it on the runtime that this is called on.
     pub fn start(
         platform: Arc<dyn Platform>,
         settings: &Settings,
@@ -89,13 +89,13 @@ impl RunningNode {
         self.router.node().member().node_id
     }
 
-    /// The term in which it believes that it leads.
+    /// The term in which the node believes that it leads.
     pub fn leads_in(&self) -> Option<u64> {
         let shard = self.router.local(ShardId::Catalog)?;
         (shard.leader() == Leader::Local).then(|| shard.report().term)
     }
 
-    /// The ids of the voters as this node knows them, if every member is one.
+    /// The ids of the voters as this node knows them. `None` while any member is a learner.
     pub fn voters(&self) -> Option<Vec<u64>> {
         let report = self.router.local(ShardId::Catalog)?.report();
         (report.voters.len() == report.members.len()).then(|| Vec::from_iter(report.voters))

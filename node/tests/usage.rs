@@ -2,15 +2,16 @@
 
 use std::process::Command;
 
-/// Runs in an empty folder, which must stay empty. Returns the message.
+/// Runs the command in an empty folder, which must stay empty, with `file` as its settings file.
+/// Returns the message.
 fn refused(arguments: &str, variables: &[(&str, &str)], file: &str) -> String {
-    let (folder, config) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let config = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&config, file).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_raftlog"));
     command.args(arguments.split(' ')).current_dir(&folder).env_clear();
-    let output =
-        command.env("RAFTLOG_CONFIG", config.path()).envs(variables.iter().copied()).output();
-    let output = output.unwrap();
+    command.env("RAFTLOG_CONFIG", config.path()).envs(variables.iter().copied());
+    let output = command.output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{message}");
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
@@ -49,8 +50,8 @@ fn a_mistake_is_named_with_its_remedy() {
 #[test]
 fn flags_beat_variables_which_beat_the_file() {
     // The name that wins shows in the complaint that --cluster lacks it.
-    let (file, variable) =
-        ("name = 'file'\ndata_dir = 'd'\ncluster = 'x=a:1'", ("RAFTLOG_NAME", "variable"));
+    let file = "name = 'file'\ndata_dir = 'd'\ncluster = 'x=a:1'";
+    let variable = ("RAFTLOG_NAME", "variable");
     assert!(refused("serve", &[], file).contains("this node, file:"));
     assert!(refused("serve", &[variable], file).contains("this node, variable:"));
     assert!(refused("serve --name flag", &[variable], file).contains("this node, flag:"));

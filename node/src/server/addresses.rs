@@ -1,6 +1,7 @@
 //! The addresses that other nodes and clients are told.
 //!
-//! A wildcard such as `0.0.0.0` is good for listening on. Whoever is told to call it calls their own host.
+//! A wildcard such as `0.0.0.0` is good for listening on. Whoever is told to call it calls their
+//! own host.
 
 use anyhow::{Result, bail};
 use raftlog_cluster::Addresses;
@@ -10,14 +11,19 @@ use raftlog_shard::peer_api::ProtocolAddresses;
 
 /// The ports that the node listens on, which the system has chosen if they were given as 0.
 #[derive(Clone, Copy)]
-pub struct BoundPorts {
-    pub clients: u16,
-    pub peers: u16,
-    pub kafka: Option<u16>,
+pub(super) struct BoundPorts {
+    pub(super) clients: u16,
+    pub(super) peers: u16,
+    pub(super) kafka: Option<u16>,
 }
 
-/// A node that has run before is only warned, since a cluster on one host can live with a wildcard.
-pub fn advertised(config: &Config, bound: BoundPorts, is_first_start: bool) -> Result<Addresses> {
+/// On a node's first start, a wildcard that others would call is refused. A node that has run
+/// before is only warned, since a cluster on one host can live with a wildcard.
+pub(super) fn advertised(
+    config: &Config,
+    bound: BoundPorts,
+    is_first_start: bool,
+) -> Result<Addresses> {
     let listed = config.cluster.get(&config.name);
     if let (Some(listed), None) = (listed, &config.peer_advertise)
         && !listed.ends_with(&format!(":{}", bound.peers))
@@ -31,7 +37,7 @@ pub fn advertised(config: &Config, bound: BoundPorts, is_first_start: bool) -> R
     let as_bound = |address: &str, port| format!("{}:{port}", host_of(address));
     let peers = config.peer_advertise.as_ref().or(listed).cloned();
     let peers = peers.unwrap_or_else(|| as_bound(&config.peer_listen, bound.peers));
-    // Listening on every interface, it can be reached on the host that its peers use.
+    // A node that listens on every interface can be reached on the host that its peers use.
     let client_host = if is_wildcard(&config.listen) { &peers } else { &config.listen };
     let clients = config.advertise.clone().unwrap_or_else(|| as_bound(client_host, bound.clients));
 
@@ -61,7 +67,8 @@ fn kafka_address(config: &Config, bound: BoundPorts, clients: &str) -> Result<St
     Ok(address)
 }
 
-/// A node on its own tells nobody, unless it is asked to.
+/// Finds a wildcard that others would be told. A node on its own tells nobody its address, unless a
+/// flag asks it to.
 fn wildcard_problem(config: &Config, peer_address: &String) -> Option<String> {
     let given = [
         ("--advertise", &config.advertise),
@@ -84,14 +91,14 @@ mod tests {
 
     use super::*;
 
+    /// The addresses for clients, for peers and for Kafka.
     fn told(settings: &[&str]) -> Result<[String; 3]> {
-        let all = ["data_dir=d", "name=n1", "listen=0.0.0.0:1", "peer_listen=[::]:2"]
-            .iter()
-            .chain(settings);
-        let config =
-            Config::new(&all.map(|it| Setting::assignment(it, "").unwrap()).collect::<Vec<_>>())?;
-        let Addresses { peers, clients, protocols } =
-            advertised(&config, BoundPorts { clients: 1, peers: 2, kafka: Some(3) }, true)?;
+        let common = ["data_dir=d", "name=n1", "listen=0.0.0.0:1", "peer_listen=[::]:2"];
+        let parse = |text: &&str| Setting::assignment(text, "").unwrap();
+        let config = Config::new(&Vec::from_iter(common.iter().chain(settings).map(parse)))?;
+        let bound = BoundPorts { clients: 1, peers: 2, kafka: Some(3) };
+        let is_first_start = true;
+        let Addresses { peers, clients, protocols } = advertised(&config, bound, is_first_start)?;
         Ok([clients, peers, protocols.kafka])
     }
 

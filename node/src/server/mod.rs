@@ -1,10 +1,17 @@
 //! Puts a node together from its layers, runs it, and stops it in order.
+//!
+//! Whatever can be wrong with the settings, the ports or the directory fails in [`Server::start`],
+//! before the node has said a word to its cluster.
+//!
+//! A planned stop should cost clients no election timeout and no lost answer. So the node first
+//! hands over leadership, then turns new calls away, then answers the calls that it has taken, and
+//! only then closes its log.
 
 mod addresses;
 mod open_files;
 mod ports;
 
-use raftlog_cluster::router::Router;
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +20,7 @@ use anyhow::Result;
 use futures_util::future::BoxFuture;
 use ports::Ports;
 use raftlog_broker::Broker;
+use raftlog_cluster::router::Router;
 use raftlog_cluster::{Node, Shutdown, supervise};
 use raftlog_core::DataDir;
 use raftlog_runtime::NodeSetup;
@@ -32,8 +40,8 @@ const LINGER: Duration = Duration::from_millis(20);
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 /// What an idle node keeps of its newest entries, for the readers at the end of the log.
 const IDLE_CACHE_BYTES: usize = 256 << 10;
-/// Anyone may call the HTTP port. On a thread of their own, its handshakes and pages hold up neither
-/// Raft nor other clients, and take at most one core.
+/// Anyone may call the HTTP port. On a thread of their own, its handshakes and pages hold up
+/// neither Raft nor other clients, and take at most one core.
 const HTTP_THREADS: usize = 1;
 
 pub struct Server {
@@ -49,8 +57,8 @@ impl Server {
         let env = setup.env.clone();
         let config = &setup.config;
         let limits = open_files::fit(&env, config.connections)?;
-        let client_env =
-            env.for_clients(config.client_threads.unwrap_or_else(|| default_client_threads(&env)))?;
+        let client_threads = config.client_threads.unwrap_or_else(|| default_client_threads(&env));
+        let client_env = env.for_clients(client_threads)?;
         let http_env = env.for_clients(HTTP_THREADS)?;
         let ports = Ports::bind(&env, &client_env, &http_env, config)?;
         warn_of_weak_security(config);
@@ -91,7 +99,8 @@ impl Server {
     }
 }
 
-/// One core is left to Raft. With just one other, handing each call over costs more than it gains.
+/// One core is left to Raft. With just one other core, handing each call over to it costs more than
+/// it gains, so Raft's thread serves the clients too.
 fn default_client_threads(env: &Env) -> usize {
     if env.cores() > 2 { env.cores() - 1 } else { 0 }
 }
@@ -120,16 +129,13 @@ fn open_disk(env: &Env, config: &Config) -> Result<NodeDisk> {
     Ok(NodeDisk { dir, identity, health: Arc::new(DiskHealth::new(config.min_free_bytes)) })
 }
 
-/// Hands over leadership, turns new calls away, and answers the old ones. The supervisor then closes
-/// the shard.
-async fn stop_in_order(
-    node: &Arc<Node>,
-    stop: impl Future<Output = ()>,
-) -> std::convert::Infallible {
+/// Hands over leadership, turns new calls away, and answers the old ones. The supervisor then
+/// closes the shard.
+async fn stop_in_order(node: &Arc<Node>, stop: impl Future<Output = ()>) -> Infallible {
     tokio::select! {
         biased;
         () = stop => node.advance_to(Shutdown::Leaving),
-        // It has been removed from the cluster.
+        // The node has been removed from the cluster.
         () = node.reaches(Shutdown::Leaving) => {}
     }
     tracing::info!("stopping");
@@ -154,7 +160,8 @@ async fn log_summaries(node: Arc<Node>) {
     }
 }
 
-/// The allocator gives freed memory back only while it is being used, and by the thread that used it.
+/// The allocator gives freed memory back only while it is being called, and only for the thread
+/// that calls. So each group of threads runs this.
 async fn release_idle_memory(node: Arc<Node>) {
     let router = Router::new(node.clone());
     loop {

@@ -1,4 +1,5 @@
-//! Shares the limit on open files out, so that no crowd of connections can keep the log from its files.
+//! Shares the limit on open files out, so that no crowd of connections can keep the log from its
+//! files.
 
 use anyhow::{Context, Result, bail};
 use raftlog_runtime::config::{ConnectionLimits, UsageError};
@@ -6,17 +7,18 @@ use raftlog_runtime::env::Env;
 
 /// With fewer, a node could not keep its files, its peers and a few clients open at once.
 const MIN_OPEN_FILES: usize = 128;
-/// For the log's files and the calls to other nodes, for the peer port, and for the HTTP port. Under
-/// a low limit, each gets a quarter of that.
+/// There are three reserves of this size: one for the log's files and the calls to other nodes, one
+/// for the peer port, and one for the HTTP port. Under a low limit, each is a quarter of the limit.
 const MAX_RESERVE: usize = 256;
 
-pub struct PortLimits {
-    pub clients: ConnectionLimits,
-    /// On the peer port, and on the HTTP port.
-    pub others: ConnectionLimits,
+pub(super) struct PortLimits {
+    pub(super) clients: ConnectionLimits,
+    /// For the peer port, and the same again for the HTTP port.
+    pub(super) others: ConnectionLimits,
 }
 
-pub fn fit(env: &Env, wanted: ConnectionLimits) -> Result<PortLimits> {
+/// Raises the limit on open files as far as it goes, and fits the `wanted` connections into it.
+pub(super) fn fit(env: &Env, wanted: ConnectionLimits) -> Result<PortLimits> {
     let limit = env.raise_open_files_limit().context("cannot raise the limit on open files")?;
     let limit = limit.map_or(usize::MAX, |limit| limit as usize);
     let cure = "raise the hard limit, with `ulimit -n 65536` or LimitNOFILE in systemd";

@@ -1,4 +1,8 @@
 //! The ports, and which front end serves each.
+//!
+//! The three ports for clients share one limit on connections, and one budget of memory. The peer
+//! port has its own limit and no budget, so that no crowd of clients can cut a node off from its
+//! cluster.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
@@ -28,10 +32,10 @@ use tonic::transport::Server;
 use crate::server::addresses::BoundPorts;
 use crate::server::open_files::PortLimits;
 
-/// Calls of one connection that were cancelled before this node had even looked at them.
+/// How many calls of one connection may be cancelled before this node has even looked at them.
 const MAX_CANCELLED_UNSEEN: usize = 1 << 16;
 
-pub struct Ports {
+pub(super) struct Ports {
     clients: Box<dyn Listener>,
     peers: Box<dyn Listener>,
     http: Box<dyn Listener>,
@@ -41,9 +45,14 @@ pub struct Ports {
 }
 
 impl Ports {
-    /// The peer port is served by the threads of `env`, the HTTP port by those of `http_env`, and the
-    /// others by those of `client_env`. Blocks.
-    pub fn bind(env: &Env, client_env: &Env, http_env: &Env, config: &Config) -> Result<Self> {
+    /// The peer port is served by the threads of `env`, the HTTP port by those of `http_env`, and
+    /// the others by those of `client_env`. Blocks.
+    pub(super) fn bind(
+        env: &Env,
+        client_env: &Env,
+        http_env: &Env,
+        config: &Config,
+    ) -> Result<Self> {
         let bind_if_given = |flag, address: &Option<String>| {
             address.as_deref().map(|address| bind(client_env, flag, address, config)).transpose()
         };
@@ -57,11 +66,11 @@ impl Ports {
         })
     }
 
-    pub fn http_address(&self) -> SocketAddr {
+    pub(super) fn http_address(&self) -> SocketAddr {
         self.http.address()
     }
 
-    pub fn bound(&self) -> BoundPorts {
+    pub(super) fn bound(&self) -> BoundPorts {
         BoundPorts {
             clients: self.clients.address().port(),
             peers: self.peers.address().port(),
@@ -71,78 +80,46 @@ impl Ports {
 
     /// Starts serving. Calls that need the shard wait for it, or are turned away. The future that
     /// is returned completes only if a server fails.
-    pub fn serve(
+    pub(super) fn serve(
         self,
         broker: &Arc<Broker>,
         limits: PortLimits,
     ) -> Result<impl Future<Output = anyhow::Error> + use<>> {
         let node = broker.node();
-        let (env, client_env) = (node.env(), broker.env());
+        let client_env = broker.env();
         let security = || node.security().clone();
         let memory = || broker.budgets().memory.clone();
 
-        let slots = Slots::<ClientQuota>::new(limits.clients);
-        if let Some(kafka) = self.kafka {
-            let connections = Acceptor::start(
-                client_env,
-                Port::Kafka,
-                kafka,
-                security(),
-                slots.clone(),
-                memory(),
-            );
+        let client_slots = Slots::<ClientQuota>::new(limits.clients);
+        let accept_clients = |port, listener| {
+            Acceptor::start(client_env, port, listener, security(), client_slots.clone(), memory())
+        };
+        if let Some(listener) = self.kafka {
+            let connections = accept_clients(Port::Kafka, listener);
             client_env.spawn(serve_kafka(broker.clone(), connections));
         }
-
-        let accept = |port, listener| {
-            incoming(Acceptor::start(
-                client_env,
-                port,
-                listener,
-                security(),
-                slots.clone(),
-                memory(),
-            ))
-        };
-        let for_clients = || {
-            grpc_server()
-                .max_concurrent_streams(1024)
-                .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        };
         let rocketmq = self.rocketmq.map(|listener| {
             let service = Service::new(broker.clone(), Messaging::start(broker.clone()));
-            client_env
-                .spawn(for_clients().serve_with_incoming(service, accept(Port::RocketMq, listener)))
+            let connections = incoming(accept_clients(Port::RocketMq, listener));
+            client_env.spawn(client_server().serve_with_incoming(service, connections))
         });
         let service = Service::new(broker.clone(), Api::new(broker)?);
-        let clients = client_env
-            .spawn(for_clients().serve_with_incoming(service, accept(Port::Clients, self.clients)));
+        let connections = incoming(accept_clients(Port::Clients, self.clients));
+        let clients = client_env.spawn(client_server().serve_with_incoming(service, connections));
 
-        let connections = Acceptor::start::<()>(
-            env,
-            Port::Peers,
-            self.peers,
-            security(),
-            Slots::new(limits.others),
-            MemoryPool::unlimited(),
-        );
-        let peers = grpc_server()
-            // Clients keep to the default, because a connection's buffer stays as large as its largest frame.
-            .max_frame_size(1 << 20)
-            .max_concurrent_streams(1 << 16)
-            .initial_stream_window_size(16 << 20)
-            .serve_with_incoming(peer_service(broker.clone()), incoming(connections));
-        let peers = env.spawn(peers);
+        let env = node.env();
+        let slots = Slots::<()>::new(limits.others);
+        let no_budget = MemoryPool::unlimited();
+        let connections =
+            Acceptor::start(env, Port::Peers, self.peers, security(), slots, no_budget);
+        let service = peer_service(broker.clone());
+        let peers = env.spawn(peer_server().serve_with_incoming(service, incoming(connections)));
 
-        let connections = Acceptor::start(
-            &self.http_env,
-            Port::Http,
-            self.http,
-            security(),
-            Slots::new(limits.others),
-            memory(),
-        );
-        self.http_env.spawn(serve_http(broker.clone(), self.http_env.clone(), connections));
+        let http_env = &self.http_env;
+        let slots = Slots::new(limits.others);
+        let connections =
+            Acceptor::start(http_env, Port::Http, self.http, security(), slots, memory());
+        http_env.spawn(serve_http(broker.clone(), http_env.clone(), connections));
 
         Ok(async move {
             tokio::select! {
@@ -153,23 +130,6 @@ impl Ports {
                 else => anyhow!("the servers have stopped"),
             }
         })
-    }
-}
-
-/// What a node lacks to be safe on a network, and how to supply that. TLS identifies no client, and
-/// tokens neither hide the traffic nor guard the peer port, so the node needs both.
-fn missing_protection(secrets: &Secrets) -> Option<&'static str> {
-    match (&secrets.cert, &secrets.tokens) {
-        (Some(_), Some(_)) => None,
-        (Some(_), None) => Some(
-            "TLS alone lets every client in: set auth.tokens to the tokens.toml from `raftlog certs`",
-        ),
-        (None, Some(_)) => Some(
-            "tokens would travel in the clear, and the peer port takes none: set up TLS with `raftlog certs`",
-        ),
-        (None, None) => Some(
-            "traffic is neither encrypted nor authenticated: set up TLS and tokens with `raftlog certs`",
-        ),
     }
 }
 
@@ -195,15 +155,46 @@ fn bind(env: &Env, flag: &str, address: &str, config: &Config) -> Result<Box<dyn
     }
 }
 
+/// What a node lacks to be safe on a network, and how to supply that. TLS identifies no client, and
+/// tokens neither hide the traffic nor guard the peer port, so the node needs both.
+fn missing_protection(secrets: &Secrets) -> Option<&'static str> {
+    match (&secrets.cert, &secrets.tokens) {
+        (Some(_), Some(_)) => None,
+        (Some(_), None) => Some(
+            "TLS alone lets every client in: set auth.tokens to the tokens.toml from `raftlog certs`",
+        ),
+        (None, Some(_)) => Some(
+            "tokens would travel in the clear, and the peer port takes none: set up TLS with `raftlog certs`",
+        ),
+        (None, None) => Some(
+            "traffic is neither encrypted nor authenticated: set up TLS and tokens with `raftlog certs`",
+        ),
+    }
+}
+
 fn incoming<Q>(connections: Connections<Q>) -> impl Stream<Item = Result<Metered<Q>, Infallible>> {
     ReceiverStream::new(connections).map(Ok)
+}
+
+fn client_server() -> Server {
+    grpc_server().max_concurrent_streams(1024).initial_stream_window_size(STREAM_WINDOW_BYTES)
+}
+
+fn peer_server() -> Server {
+    grpc_server()
+        // Clients keep to the default, because a connection's buffer stays as large as its largest
+        // frame.
+        .max_frame_size(1 << 20)
+        .max_concurrent_streams(1 << 16)
+        .initial_stream_window_size(16 << 20)
 }
 
 fn grpc_server() -> Server {
     Server::builder()
         // Far above any one stream's window, so that streams that wait do not stall the others.
         .initial_connection_window_size(1 << 30)
-        // Calls that are given up on, however many, must not take their connection's others with them.
+        // Calls that are given up on, however many, must not take their connection's others with
+        // them.
         .http2_max_pending_accept_reset_streams(Some(MAX_CANCELLED_UNSEEN))
         .http2_max_local_error_reset_streams(None)
         // A client that has vanished must not keep its streams for ever.

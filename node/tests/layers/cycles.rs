@@ -1,8 +1,8 @@
 //! No module imports a sibling that imports it back, directly or by way of other siblings.
 //!
-//! A module counts with all its descendants, and a name that a parent re-exports counts as an import of
-//! the child that defines it. A child may use what its parent itself defines: that is how one type gets
-//! methods from several files.
+//! A module counts with all its descendants, and a name that a parent re-exports counts as an
+//! import of the child that defines it. A child may use what its parent itself defines: that is how
+//! one type gets methods from several files.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -46,10 +46,12 @@ fn paths_in(code: &str) -> Vec<Vec<&str>> {
     paths
 }
 
+/// The paths that each module's code has.
 struct Modules<'a>(BTreeMap<ModulePath, Vec<Vec<&'a str>>>);
 
 impl Modules<'_> {
-    /// The module that defines what `path` names in the module `from`. `None` if another crate does.
+    /// The module that defines what `path` names in the module `from`. `None` if another crate
+    /// does.
     fn resolve(&self, from: &ModulePath, path: &[&str]) -> Option<ModulePath> {
         let mut module = from.clone();
         for (place, &name) in path.iter().enumerate() {
@@ -121,16 +123,18 @@ fn no_modules_import_each_other() {
     assert!(cyclic.is_empty(), "\n{}", cyclic.join("\n"));
 }
 
+/// The cycles in a crate whose module `upper` imports `lower`, if a child of `lower` has this code.
+fn cycles_with(import: &str) -> Vec<String> {
+    cyclic_imports(&[
+        Source::new("c/src/lib.rs", "pub use upper::{Other, Upper};"),
+        Source::new("c/src/upper.rs", "use crate::lower::Lower;"),
+        Source::new("c/src/lower/mod.rs", ""),
+        Source::new("c/src/lower/inner.rs", import),
+    ])
+}
+
 #[test]
 fn a_cycle_is_caught_however_its_imports_are_spelled() {
-    let cycles_with = |import: &str| {
-        cyclic_imports(&[
-            Source::new("c/src/lib.rs", "pub use upper::{Other, Upper};"),
-            Source::new("c/src/upper.rs", "use crate::lower::Lower;"),
-            Source::new("c/src/lower/mod.rs", ""),
-            Source::new("c/src/lower/inner.rs", import),
-        ])
-    };
     for import in [
         "use crate::upper::Upper;",
         "use crate::{Root, upper::{self, Upper}};",
@@ -139,5 +143,9 @@ fn a_cycle_is_caught_however_its_imports_are_spelled() {
     ] {
         assert_eq!(cycles_with(import), ["c::lower -> upper", "c::upper -> lower"], "{import}");
     }
+}
+
+#[test]
+fn neither_a_parents_item_nor_a_comment_makes_a_cycle() {
     assert_eq!(cycles_with("use crate::Root; // crate::Upper"), [""; 0]);
 }

@@ -27,7 +27,8 @@ fn the_state_has_no_async_runtime() {
 
 #[test]
 fn the_front_ends_reach_no_layer_between_the_broker_and_the_runtime() {
-    let direct = dependencies_of("raftlog-frontend", 1);
+    let depth = 1;
+    let direct = dependencies_of("raftlog-frontend", depth);
     assert!(direct.iter().any(|name| name == "raftlog-broker"), "{direct:?}");
     for hidden in ["raftlog-cluster", "raftlog-shard", "raftlog-store", "raftlog-state"] {
         assert!(!direct.iter().any(|name| name == hidden), "{direct:?}");

@@ -1,11 +1,11 @@
-//! Some names of other crates belong to one layer. The simulation depends on that: it can replace the
-//! clock, the sockets and the threads only because all code gets them from an `Env`.
+//! Some names of other crates belong to one layer. The simulation depends on that: it can replace
+//! the clock, the sockets and the threads only because all code gets them from an `Env`.
 
 use crate::sources::{Source, sources_in};
 
 struct Rule {
     names: &'static [&'static str],
-    /// Below `node`.
+    /// The folders that may use the names, as paths below `node`.
     only_in: &'static [&'static str],
 }
 
@@ -32,8 +32,8 @@ const RULES: &[Rule] = &[
 
 fn misplaced_names(source: &Source) -> Vec<String> {
     let is_in = |folder: &&str| source.path.starts_with(&format!("node/{folder}"));
-    let binding = RULES.iter().filter(|rule| !rule.only_in.iter().any(is_in));
-    let used = binding.flat_map(|rule| rule.names).filter(|name| source.code.contains(*name));
+    let rules = RULES.iter().filter(|rule| !rule.only_in.iter().any(is_in));
+    let used = rules.flat_map(|rule| rule.names).filter(|name| source.code.contains(*name));
     used.map(|name| format!("{} may not use {name}", source.path)).collect()
 }
 

@@ -5,24 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use prost::Message;
-use raftlog_proto::v1::{
-    DescribeProducerRequest, DescribeTopicRequest, FindByKeyRequest, ListProducersRequest,
-    ListTopicsRequest,
-};
 use tokio::time::Instant;
 use tonic::{Response, Status};
 
-use crate::append_once::IdleProducers;
 use crate::connection::PING_INTERVAL;
+use crate::credentials::Credentials;
 use crate::endpoints::{Endpoints, Node};
-use crate::producer::Uploads;
+use crate::error::Error;
+use crate::layout::Destinations;
+use crate::producer_ids::IdleProducers;
 use crate::retry::Retry;
-use crate::routing::Destinations;
-use crate::{
-    Ack, Consistency, Consumer, Credentials, DescribeProducerResponse, Error, Failure,
-    NamedProducer, Outcome, Producer, ProducerOptions, ReadResponse, Reason, Start, StoredRecord,
-    Topic, lookout, net,
-};
+use crate::uploads::Uploads;
+use crate::{Ack, Consistency, Failure, Outcome, Reason, lookout, net};
 
 /// A handle to one cluster. Clones share their connections.
 #[derive(Clone)]
@@ -90,143 +84,6 @@ impl Client {
     /// records or repeat unacknowledged ones.
     pub fn with_ack(self, ack: Ack) -> Self {
         Self { ack, ..self }
-    }
-
-    /// A new producer for a topic, or for one partition. It must be called on a tokio runtime.
-    pub fn producer(&self, topic: &str) -> Result<Producer, Error> {
-        self.producer_with(topic, ProducerOptions::default())
-    }
-
-    /// As [`Client::producer`], with a name, a condition or a delay.
-    pub fn producer_with(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
-        Producer::start(self.clone(), topic, options)
-    }
-
-    /// How far a named producer has got, and a checksum of its values so far.
-    pub async fn describe_producer(
-        &self,
-        topic: &str,
-        name: &str,
-    ) -> Result<DescribeProducerResponse, Error> {
-        let topic = self.name_for_calls(topic).await?;
-        let request = DescribeProducerRequest { topic, producer_id: name.to_owned() };
-        self.call(
-            request,
-            |node, request| async move { node.log().describe_producer(request).await },
-        )
-        .await
-    }
-
-    /// The first `limit` of a topic's producers whose names begin with `prefix`, sorted by name. Each
-    /// comes with its progress in all the partitions that it has appended to.
-    pub async fn producers(
-        &self,
-        topic: &str,
-        prefix: &str,
-        limit: usize,
-    ) -> Result<Vec<NamedProducer>, Error> {
-        let mut producers = Vec::new();
-        let mut request = ListProducersRequest::default();
-        (request.topic, request.prefix) = (topic.to_owned(), prefix.to_owned());
-        while producers.len() < limit {
-            request.page_size = (limit - producers.len()).try_into().unwrap_or(u32::MAX);
-            let call = |node: Arc<Node>, request| async move {
-                node.topics().list_producers(request).await
-            };
-            let page = self.call_for_page(request.clone(), call).await?;
-            producers.extend(page.producers);
-            request.page_token = page.next_page_token;
-            if request.page_token.is_empty() {
-                break;
-            }
-        }
-        Ok(producers)
-    }
-
-    /// A consumer that follows a topic, and waits for it if it does not exist yet.
-    pub fn consumer(&self, topic: &str, start: Start) -> Consumer {
-        Consumer::new(self.clone(), topic, start)
-    }
-
-    /// Reads one page, of at most `max_records` records. With 0, the node chooses.
-    ///
-    /// ```
-    /// # use raftlog_client::{Client, Record, Start};
-    /// # cluster_tests::run_example(async |endpoints| {
-    /// # let client = Client::new(endpoints)?;
-    /// # client.producer("orders")?.send_batch(vec![Record::default(); 3]).await?.await?;
-    /// let page = client.read("orders", Start::Offset(1), 0).await?;
-    /// assert_eq!((page.records.len(), page.next_offset, page.end_offset), (2, 3, 3));
-    /// # Ok(()) });
-    /// ```
-    pub async fn read(
-        &self,
-        topic: &str,
-        start: Start,
-        max_records: u32,
-    ) -> Result<ReadResponse, Error> {
-        let mut request = start.request(topic, self.consistency);
-        request.max_records = max_records;
-        self.call_for_page(request, |node, request| async move { node.log().read(request).await })
-            .await
-    }
-
-    /// One page of the retained records that have a key, newest first. For the next page, pass the
-    /// last one's offset as `before`. Only an empty page is the end.
-    ///
-    /// ```
-    /// # use raftlog_client::{Client, Record};
-    /// # cluster_tests::run_example(async |endpoints| {
-    /// # let client = Client::new(endpoints)?;
-    /// let keyed = ["ann", "bo", "ann"].map(|key| Record { key: key.into(), ..Record::default() });
-    /// client.producer("orders")?.send_batch(keyed.into()).await?.await?;
-    /// let latest = client.find("orders", "ann", None, 1).await?;
-    /// assert_eq!(latest[0].offset, 2);
-    /// # Ok(()) });
-    /// ```
-    pub async fn find(
-        &self,
-        topic: &str,
-        key: impl AsRef<[u8]>,
-        before: Option<u64>,
-        max_records: u32,
-    ) -> Result<Vec<StoredRecord>, Error> {
-        let (topic, key, consistency) =
-            (topic.to_owned(), key.as_ref().to_vec().into(), self.consistency.into());
-        let request =
-            FindByKeyRequest { topic, key, max_records, before_offset: before, consistency };
-        Ok(self
-            .call_for_page(
-                request,
-                |node, request| async move { node.log().find_by_key(request).await },
-            )
-            .await?
-            .records)
-    }
-
-    /// A topic's first and end offsets.
-    pub async fn describe_topic(&self, topic: &str) -> Result<Topic, Error> {
-        let request =
-            DescribeTopicRequest { topic: topic.to_owned(), consistency: self.consistency.into() };
-        let call =
-            |node: Arc<Node>, request| async move { node.log().describe_topic(request).await };
-        Ok(self.call(request, call).await?.topic.unwrap_or_default())
-    }
-
-    /// Every topic, sorted by name.
-    pub async fn topics(&self) -> Result<Vec<Topic>, Error> {
-        let (mut topics, mut page_token) = (Vec::new(), String::new());
-        loop {
-            let request = ListTopicsRequest { page_token, ..ListTopicsRequest::default() };
-            let call =
-                |node: Arc<Node>, request| async move { node.log().list_topics(request).await };
-            let page = self.call_for_page(request, call).await?;
-            topics.extend(page.topics);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(topics);
-            }
-        }
     }
 
     pub(crate) fn retry(&self) -> Retry {

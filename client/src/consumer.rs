@@ -6,45 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raftlog_proto::TOPIC_ID_KEY;
-use raftlog_proto::v1::{ReadRequest, read_request};
+use raftlog_proto::v1::ReadRequest;
 use tokio::time::Instant;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Request, Streaming};
 
 use crate::connection::PING_INTERVAL;
 use crate::endpoints::Node;
-use crate::{Client, Consistency, Error, ReadResponse, StoredRecord, lookout};
+use crate::{Client, Error, ReadResponse, Start, StoredRecord, lookout};
 
 /// An idle stream gets an empty page every two seconds, so this much silence means a dead one.
 const SILENCE: Duration = Duration::from_secs(10);
-
-/// Where reading begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Start {
-    /// At the oldest record that is retained.
-    Oldest,
-    /// At this offset.
-    Offset(u64),
-    /// At the first record of this time or later, in milliseconds since the Unix epoch. If there
-    /// is none, at the end.
-    TimestampMs(i64),
-    /// So many records before the end, counted before any filter.
-    Last(u64),
-}
-
-impl Start {
-    pub(crate) fn request(self, topic: &str, consistency: Consistency) -> ReadRequest {
-        let start = match self {
-            Self::Oldest => None,
-            Self::Offset(offset) => Some(read_request::Start::Offset(offset)),
-            Self::TimestampMs(time) => Some(read_request::Start::TimestampMs(time)),
-            Self::Last(count) => Some(read_request::Start::Last(count)),
-        };
-        let (topic, consistency) = (topic.to_owned(), consistency.into());
-        ReadRequest { topic, start, consistency, ..ReadRequest::default() }
-    }
-}
 
 /// Yields a topic's committed records in order, each once, for as long as you ask.
 ///
@@ -73,19 +45,22 @@ pub struct Consumer {
     stream: Option<(Arc<Node>, Streaming<ReadResponse>)>,
 }
 
-impl Consumer {
-    pub(crate) fn new(client: Client, topic: &str, resume: Start) -> Self {
-        Self {
-            client,
+impl Client {
+    /// A consumer that follows a topic, and waits for it if it does not exist yet.
+    pub fn consumer(&self, topic: &str, start: Start) -> Consumer {
+        Consumer {
+            client: self.clone(),
             topic: topic.to_owned(),
             topic_id: None,
             tags: Vec::new(),
-            resume,
+            resume: start,
             buffered: VecDeque::new(),
             stream: None,
         }
     }
+}
 
+impl Consumer {
     /// Yields only the records that have one of these tags.
     pub fn with_tags(self, tags: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { tags: tags.into_iter().map(Into::into).collect(), stream: None, ..self }

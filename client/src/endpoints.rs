@@ -19,7 +19,6 @@ use tonic::{Response, Status};
 use crate::connection::Connection;
 use crate::credentials::Bearer;
 use crate::error::innermost;
-use crate::lookout::Standing;
 use crate::{Credentials, Error, Reason};
 
 /// For how long it counts that a node was, or was not, in reach.
@@ -38,6 +37,15 @@ pub(crate) struct Node {
     pub(crate) connection: Arc<Connection>,
     pub(crate) standing: tokio::sync::Mutex<Standing>,
     reach: Mutex<Reach>,
+}
+
+/// What inquiries have shown of a node. Its calls take turns at this, so they share one inquiry.
+#[derive(Default)]
+pub(crate) struct Standing {
+    /// The leader's address when the node last gave a sign of life. Empty if that is not known.
+    pub(crate) leader: String,
+    /// It has been passed over, unless it has sent more than so many bytes by now.
+    pub(crate) passed_over_at_bytes: Option<u64>,
 }
 
 /// What is known of whether this client can talk to a node.

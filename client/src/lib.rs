@@ -19,7 +19,8 @@
 //! ```
 
 mod admin;
-mod append_once;
+mod appended;
+mod atomic_write;
 mod client;
 mod connection;
 mod consumer;
@@ -28,11 +29,15 @@ mod delayed;
 mod endpoints;
 mod error;
 mod groups;
+mod layout;
 mod lookout;
+mod millis;
 #[doc(hidden)]
 pub mod net;
 mod partitions;
 mod producer;
+mod producer_ids;
+mod reads;
 mod retry;
 mod routing;
 #[cfg(test)]
@@ -40,15 +45,18 @@ mod shared_cases;
 mod subscriptions;
 mod topics;
 mod transaction;
+mod uploads;
 mod worker;
 
 pub use admin::Backup;
+pub use appended::Appended;
 pub use client::Client;
-pub use consumer::{Consumer, Start};
+pub use consumer::Consumer;
 pub use credentials::Credentials;
 pub use error::Error;
-pub use partitions::{PartitionedConsumer, PartitionedProducer, TopicLayout, partition_for_key};
-pub use producer::{Appended, Producer, ProducerOptions, Receipt};
+pub use layout::{TopicLayout, partition_for_key};
+pub use partitions::{PartitionedConsumer, PartitionedProducer};
+pub use producer::{Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::subscription::Start as SubscriptionStart;
 pub use raftlog_proto::v1::{
     Ack, Action, Amount, BackupChunk, Consistency, DelayedBatch, Delivery,
@@ -61,6 +69,7 @@ pub use raftlog_proto::v1::{
 pub use raftlog_proto::{
     Failure, ORDER_KEY_HEADER, Outcome, Reason, TOMBSTONE_HEADER, dead_letter, partition_name,
 };
+pub use reads::Start;
 pub use topics::Selection;
 pub use transaction::Transaction;
 pub use worker::{Job, Verdict, Worker};

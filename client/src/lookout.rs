@@ -17,21 +17,12 @@ use raftlog_proto::v1::FindLeaderRequest;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Error;
-use crate::endpoints::{Endpoints, Node};
+use crate::endpoints::{Endpoints, Node, Standing};
 
 /// Nobody is asked about an answer that is less late than this. It is also the pause between calls.
 const OVERDUE: Duration = Duration::from_millis(200);
 /// A silent node's head start on the others, and its last chance once they have answered.
 const GRACE: Duration = Duration::from_millis(100);
-
-/// What inquiries have shown of a node. Its calls take turns at this, so they share one inquiry.
-#[derive(Default)]
-pub(crate) struct Standing {
-    /// The leader's address when the node last gave a sign of life. Empty if that is not known.
-    leader: String,
-    /// It has been passed over, unless it has sent more than so many bytes by now.
-    passed_over_at_bytes: Option<u64>,
-}
 
 /// Returns once a node other than `silent` knows of a successor to `leader`, which may be never.
 pub(crate) async fn until_replaced(

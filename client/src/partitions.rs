@@ -8,6 +8,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep_until};
 
+use crate::layout::partition_for_key;
 use crate::{
     Client, Consumer, Error, Producer, ProducerOptions, Receipt, Record, Start, StoredRecord,
     partition_name,
@@ -16,50 +17,7 @@ use crate::{
 /// How often a consumer looks for partitions that have been added.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The partition that a key belongs to, by the same rule as in Kafka's Java client.
-pub fn partition_for_key(key: &[u8], partitions: u32) -> u32 {
-    (murmur2(key) & 0x7fff_ffff) % partitions.max(1)
-}
-
-/// The 32-bit MurmurHash2, with Kafka's seed.
-fn murmur2(bytes: &[u8]) -> u32 {
-    const SEED: u32 = 0x9747_b28c;
-    let scramble = |word: u32| word.wrapping_mul(0x5bd1_e995);
-    let fold = |word: u32, bits: u32| word ^ word >> bits;
-    let (words, tail) = bytes.as_chunks();
-    let mix = |hash, word: &[u8; 4]| {
-        scramble(hash) ^ scramble(fold(scramble(u32::from_le_bytes(*word)), 24))
-    };
-    let mut hash = words.iter().fold(SEED ^ bytes.len() as u32, mix);
-    if !tail.is_empty() {
-        hash =
-            scramble(hash ^ tail.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)));
-    }
-    fold(scramble(fold(hash, 13)), 15)
-}
-
-/// Which topic has a name, and how it is divided.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TopicLayout {
-    /// For [`ProducerOptions::topic_id`]. `None` if the topic does not exist yet.
-    pub topic_id: Option<u32>,
-    /// As [`Client::partition_count`] gives it.
-    pub partitions: u32,
-}
-
 impl Client {
-    /// How many partitions a topic has. That is 1 for one that does not exist yet, and for the name of
-    /// a further partition.
-    pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
-        Ok(self.layout(topic).await?.partitions)
-    }
-
-    /// What a writer needs to know of a topic.
-    pub async fn layout(&self, topic: &str) -> Result<TopicLayout, Error> {
-        Ok(self.look_up_exactly(topic).await?.layout)
-    }
-
     /// As [`Client::producer`], but records with no key go to all the partitions in turn. It fails once
     /// its topic has been deleted, since another of the same name may share its keys out differently.
     ///
@@ -175,25 +133,5 @@ impl PartitionedConsumer {
             (partition, consumer, page)
         };
         self.pages.push(next.boxed());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn keys_hash_as_they_do_in_kafka() {
-        // What the `kafka-python` package computes, which follows the Java client.
-        for (key, hash) in [
-            ("a", 0xa2d0b27c),
-            ("bo", 0x8860c8fc),
-            ("ann", 0xf8917eb2),
-            ("four", 0x11dc003e),
-            ("customer-4711", 0xe9d6299c),
-            ("éé!", 0xc37df847),
-        ] {
-            assert_eq!(murmur2(key.as_bytes()), hash, "{key:?}");
-        }
     }
 }

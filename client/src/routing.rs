@@ -6,57 +6,15 @@
 //! The client remembers each topic's count of partitions, and sends the count along as a condition. So
 //! a write takes one call, and still never goes by an outdated count.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
-
-use parking_lot::Mutex;
-use raftlog_proto::split_partition_name;
 use raftlog_proto::v1::AppendRequest;
-use tokio::time::Instant;
 
-use crate::{
-    Ack, Client, Consistency, Error, Failure, Reason, Record, TopicLayout, partition_for_key,
-    partition_name,
-};
+use crate::layout::{Destination, TopicLayout, has_keys, share_out};
+use crate::{Ack, Client, Consistency, Error, Failure, Reason, partition_name};
 
 /// Partition 0 has its topic's name. This after the name tells it from the whole topic.
 const FIRST_PARTITION_SUFFIX: &str = "#0";
-/// Bounds the table, and how long a node that does not check the condition is sent an outdated count.
-const MEMORY: Duration = Duration::from_secs(5);
 /// So many fit into a request's headers.
 const MAX_CONDITIONS: usize = 256;
-
-/// What a name that a caller writes to stands for.
-#[derive(Clone)]
-pub(crate) struct Destination {
-    /// As the gRPC calls know it.
-    pub(crate) name: String,
-    pub(crate) layout: TopicLayout,
-    /// It is a topic that exists, and not one partition of it.
-    is_whole_topic: bool,
-}
-
-pub(crate) struct Destinations(Mutex<(Instant, HashMap<String, Destination>)>);
-
-impl Default for Destinations {
-    fn default() -> Self {
-        Self(Mutex::new((Instant::now(), HashMap::new())))
-    }
-}
-
-impl Destinations {
-    fn get(&self, name: &str) -> Option<Destination> {
-        let (since, known) = &mut *self.0.lock();
-        if since.elapsed() > MEMORY {
-            (*since, *known) = (Instant::now(), HashMap::new());
-        }
-        known.get(name).cloned()
-    }
-
-    pub(crate) fn forget(&self) {
-        self.0.lock().1.clear();
-    }
-}
 
 /// A write's batches, each for one partition.
 #[derive(Default)]
@@ -68,32 +26,18 @@ pub(crate) struct Routed {
     pub(crate) conditions: Vec<String>,
 }
 
-pub(crate) fn has_keys(records: &[Record]) -> bool {
-    records.iter().any(|record| !record.key.is_empty())
-}
-
-/// The number in a partition's name.
-pub(crate) fn number_of(partition: &str) -> u32 {
-    split_partition_name(partition).map_or(0, |(_, number)| number)
-}
-
-/// Each partition's records, beginning with the partition of the first record. Records with no key
-/// stay with the first record that has one.
-pub(crate) fn share_out(records: Vec<Record>, partitions: u32) -> Vec<(u32, Vec<Record>)> {
-    let partition_of = |record: &Record| {
-        (!record.key.is_empty()).then(|| partition_for_key(&record.key, partitions))
-    };
-    let Some(first) = records.iter().find_map(partition_of).filter(|_| partitions > 1) else {
-        return vec![(0, records)];
-    };
-    let mut shares = BTreeMap::<u32, Vec<Record>>::new();
-    for record in records {
-        shares.entry(partition_of(&record).unwrap_or(first)).or_default().push(record);
-    }
-    shares.remove_entry(&first).into_iter().chain(shares).collect()
-}
-
 impl Client {
+    /// How many partitions a topic has. That is 1 for one that does not exist yet, and for the name of
+    /// a further partition.
+    pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
+        Ok(self.layout(topic).await?.partitions)
+    }
+
+    /// What a writer needs to know of a topic.
+    pub async fn layout(&self, topic: &str) -> Result<TopicLayout, Error> {
+        Ok(self.look_up_exactly(topic).await?.layout)
+    }
+
     /// As the cluster has it now.
     async fn look_up(&self, name: &str) -> Result<Destination, Error> {
         let found = self.look_up_exactly(name).await?;
@@ -108,7 +52,7 @@ impl Client {
         Ok(found)
     }
 
-    pub(crate) async fn look_up_exactly(&self, name: &str) -> Result<Destination, Error> {
+    async fn look_up_exactly(&self, name: &str) -> Result<Destination, Error> {
         let details = match self.topic_details(name).await {
             Ok(details) => Some(details),
             Err(error) if error.reason() == Some(Reason::TopicNotFound) => None,
@@ -176,7 +120,7 @@ impl Client {
     async fn remember(&self, name: &str) -> Result<Destination, Error> {
         let destination = self.destination(name).await?;
         if destination.layout.topic_id.is_some() {
-            self.destinations.0.lock().1.insert(name.to_owned(), destination.clone());
+            self.destinations.insert(name, destination.clone());
         }
         Ok(destination)
     }

@@ -11,17 +11,13 @@ use raftlog_proto::v1::{
 };
 
 use crate::endpoints::Node;
+use crate::millis::millis;
 use crate::{
     Client, Delivery, Error, Failure, Reason, Settlement, Start, Subscription, SubscriptionDetails,
 };
 
 fn named(topic: &str, name: &str) -> SubscriptionName {
     message(|it: &mut SubscriptionName| (it.topic, it.name) = (topic.to_owned(), name.to_owned()))
-}
-
-/// The longest that the API can name, if it is longer.
-pub(crate) fn millis(duration: Duration) -> u32 {
-    duration.as_millis().try_into().unwrap_or(u32::MAX)
 }
 
 impl Client {

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use raftlog_proto::message;
 use raftlog_proto::v1::{
-    CreateTopicRequest, DeleteTopicRequest, EraseKeyRequest, GetTopicRequest, MeasureTopicRequest,
-    TruncateTopicRequest, UpdateTopicRequest,
+    CreateTopicRequest, DeleteTopicRequest, DescribeTopicRequest, EraseKeyRequest, GetTopicRequest,
+    ListTopicsRequest, MeasureTopicRequest, TruncateTopicRequest, UpdateTopicRequest,
 };
 
 use crate::endpoints::Node;
-use crate::{Amount, Client, Consistency, Error, Failure, Reason, TopicDetails, TopicSettings};
+use crate::{
+    Amount, Client, Consistency, Error, Failure, Reason, Topic, TopicDetails, TopicSettings,
+};
 
 /// Which of a topic's records to count. The default is all of them. Start from it and set fields.
 #[derive(Clone, Debug, Default)]
@@ -47,6 +49,31 @@ impl Client {
         let call =
             |node: Arc<Node>, request| async move { node.topics().create_topic(request).await };
         self.call_until_done(request, Reason::TopicExists, call).await
+    }
+
+    /// A topic's first and end offsets.
+    pub async fn describe_topic(&self, topic: &str) -> Result<Topic, Error> {
+        let request =
+            DescribeTopicRequest { topic: topic.to_owned(), consistency: self.consistency.into() };
+        let call =
+            |node: Arc<Node>, request| async move { node.log().describe_topic(request).await };
+        Ok(self.call(request, call).await?.topic.unwrap_or_default())
+    }
+
+    /// Every topic, sorted by name.
+    pub async fn topics(&self) -> Result<Vec<Topic>, Error> {
+        let (mut topics, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let request = ListTopicsRequest { page_token, ..ListTopicsRequest::default() };
+            let call =
+                |node: Arc<Node>, request| async move { node.log().list_topics(request).await };
+            let page = self.call_for_page(request, call).await?;
+            topics.extend(page.topics);
+            page_token = page.next_page_token;
+            if page_token.is_empty() {
+                return Ok(topics);
+            }
+        }
     }
 
     /// The settings and the partitions of a topic, given its name or that of one of its partitions.

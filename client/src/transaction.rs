@@ -5,11 +5,10 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use raftlog_proto::v1::{AppendRequest, CommitOffsetRequest, TransactRequest};
 
-use crate::append_once::Call;
-use crate::producer::epoch_ms;
-use crate::{Appended, Client, Error, Record};
+use crate::Record;
+use crate::millis::epoch_ms;
 
-/// What [`Client::transact`] or [`Verdict::transact`](crate::Verdict::transact) does at once.
+/// What [`Client::transact`](crate::Client::transact) or [`Verdict::transact`](crate::Verdict::transact) does at once.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Transaction(pub(crate) TransactRequest);
@@ -20,12 +19,12 @@ impl Transaction {
         Self::default()
     }
 
-    /// Appends a batch, whose records go to partitions as in [`Client::append`].
+    /// Appends a batch, whose records go to partitions as in [`Client::append`](crate::Client::append).
     pub fn append(self, topic: &str, records: Vec<Record>) -> Self {
         self.with_batch(topic, AppendRequest { records, ..AppendRequest::default() })
     }
 
-    /// The same with a condition, as in [`Client::append_if`].
+    /// The same with a condition, as in [`Client::append_if`](crate::Client::append_if).
     pub fn append_if(self, topic: &str, expected_offset: u64, records: Vec<Record>) -> Self {
         let expected_offset = Some(expected_offset);
         self.with_batch(
@@ -34,7 +33,7 @@ impl Transaction {
         )
     }
 
-    /// The same with a time of delivery, as in [`Client::append_at`].
+    /// The same with a time of delivery, as in [`Client::append_at`](crate::Client::append_at).
     pub fn append_at(self, topic: &str, time: SystemTime, records: Vec<Record>) -> Self {
         let deliver_at_ms = Some(epoch_ms(time));
         self.with_batch(topic, AppendRequest { records, deliver_at_ms, ..AppendRequest::default() })
@@ -59,28 +58,5 @@ impl Transaction {
     pub fn ack(mut self, lease: Bytes) -> Self {
         self.0.acks.push(lease);
         self
-    }
-}
-
-impl Client {
-    /// Carries out a transaction, exactly once, and returns what each of its appends came to.
-    ///
-    /// It fails with [`Reason::LeaseLost`](crate::Reason::LeaseLost), and does nothing, if a record that
-    /// it acknowledges is out to another worker or is settled. If an attempt went unanswered first,
-    /// that attempt may still take effect, in place of the other worker's. With no append, it may
-    /// already have.
-    ///
-    /// ```
-    /// # use raftlog_client::{Client, Record, Transaction};
-    /// # cluster_tests::run_example(async |endpoints| {
-    /// # let client = Client::new(endpoints)?;
-    /// let both = Transaction::new()
-    ///     .append("debits", vec![Record::default()])
-    ///     .append("credits", vec![Record::default()]);
-    /// assert_eq!(client.transact(both).await?[1].offset, Some(0));
-    /// # Ok(()) });
-    /// ```
-    pub async fn transact(&self, transaction: Transaction) -> Result<Vec<Appended>, Error> {
-        self.write(transaction.0, Call::Transact).await
     }
 }

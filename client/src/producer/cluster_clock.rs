@@ -8,8 +8,8 @@ use tokio::time::Instant;
 use tonic::Request;
 use tonic::metadata::{MetadataMap, MetadataValue};
 
-use super::epoch_ms;
 use crate::endpoints::Node;
+use crate::millis::epoch_ms;
 use crate::{Client, Error};
 
 /// The leader's clock may be set meanwhile, or another node may lead.

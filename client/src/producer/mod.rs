@@ -10,31 +10,28 @@
 mod append_stream;
 mod cluster_clock;
 mod outbox;
+mod progress;
 mod sender;
-mod uploads;
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use cluster_clock::ClusterClock;
 use futures_util::FutureExt;
 use outbox::{Answer, Outbox};
 use prost::Message;
-use raftlog_proto::v1::{self, AppendRequest, AppendResponse, TransactRequest};
-use raftlog_proto::{limits, made_up_producer_id};
+use raftlog_proto::limits;
+use raftlog_proto::v1::{AppendRequest, TransactRequest};
 use tokio::runtime::Handle;
 use tokio::sync::{OnceCell, SetOnce, oneshot};
 use tokio::time::Instant;
-pub(crate) use uploads::Uploads;
 
-use crate::append_once::Call;
-use crate::routing::{Destination, has_keys, share_out};
-use crate::{
-    Ack, Client, Error, Failure, Reason, Record, Timings, partition_for_key, partition_name,
-};
+use crate::atomic_write::Call;
+use crate::layout::{Destination, has_keys, partition_for_key, share_out};
+use crate::{Ack, Appended, Client, Error, Failure, Reason, Record, partition_name};
 
 /// The most that `#999` adds to a request.
 const PARTITION_SUFFIX_BYTES: usize = 5;
@@ -104,36 +101,20 @@ pub struct ProducerOptions {
     pub learns_topic_id: bool,
 }
 
-pub(crate) fn new_producer() -> v1::Producer {
-    producer_issued_at(epoch_ms(SystemTime::now()))
-}
+impl Client {
+    /// A new producer for a topic, or for one partition. It must be called on a tokio runtime.
+    pub fn producer(&self, topic: &str) -> Result<Producer, Error> {
+        self.producer_with(topic, ProducerOptions::default())
+    }
 
-/// In place of one that the cluster has refused as too old. This host's clock may be behind.
-pub(crate) fn new_producer_after(refusal: &Error) -> v1::Producer {
-    let forgotten_until_ms = match refusal {
-        Error::Refused(failure) => failure.get("forgotten_until_ms").and_then(|ms| ms.parse().ok()),
-        _ => None,
-    };
-    let earliest_ms = forgotten_until_ms.map_or(0, |ms: i64| ms.saturating_add(1));
-    producer_issued_at(epoch_ms(SystemTime::now()).max(earliest_ms))
-}
-
-fn producer_issued_at(time_ms: i64) -> v1::Producer {
-    v1::Producer { id: made_up_producer_id(time_ms, rand::random()), sequence: 0 }
-}
-
-/// Rounded up, so that nothing is delivered early.
-pub(crate) fn epoch_ms(time: SystemTime) -> i64 {
-    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-    since.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
+    /// As [`Client::producer`], with a name, a condition or a delay.
+    pub fn producer_with(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
+        Producer::start(self.clone(), topic, options)
+    }
 }
 
 impl Producer {
-    pub(crate) fn start(
-        client: Client,
-        topic: &str,
-        options: ProducerOptions,
-    ) -> Result<Self, Error> {
+    fn start(client: Client, topic: &str, options: ProducerOptions) -> Result<Self, Error> {
         limits::check_name("topic", topic)?;
         if options.name.is_some() && client.ack == Ack::PageCache {
             return Err(Failure::invalid(
@@ -315,31 +296,6 @@ fn checked_size(record: &Record) -> Result<usize, Error> {
     limits::check_record(record.value.len(), record.key.len(), record.tag.len(), headers.sum())?;
     let bytes = record.encoded_len();
     Ok(1 + prost::length_delimiter_len(bytes) + bytes)
-}
-
-/// The cluster's acknowledgement of a record.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Appended {
-    /// The partition that the record has gone to.
-    pub partition: u32,
-    /// The record's offset. It has none yet with [`Ack::PageCache`], or with a delay.
-    pub offset: Option<u64>,
-    /// Where the batch that carried it spent its time on the leader.
-    pub timings: Timings,
-    /// Whether the answer waited for the leader and a majority to flush.
-    pub flushed: bool,
-}
-
-impl Appended {
-    pub(crate) fn of(answer: &AppendResponse, partition: u32) -> Self {
-        Self {
-            partition,
-            offset: answer.first_offset,
-            timings: answer.timings.unwrap_or_default(),
-            flushed: answer.flushed,
-        }
-    }
 }
 
 /// Resolves when its record is acknowledged. Dropping it does not cancel the append.

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use raftlog_proto::limits;
 use tokio::sync::{AcquireError, Notify, Semaphore, SemaphorePermit, SetOnce, oneshot};
 
-use super::{Appended, Receipt};
-use crate::{Error, Record};
+use super::Receipt;
+use crate::{Appended, Error, Record};
 
 const BUFFER_BYTES: usize = 16 << 20;
 /// A batch takes no more records past this size. Larger ones would only pipeline worse.

@@ -12,15 +12,16 @@ use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Streaming};
 
+use super::ProducerOptions;
 use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
 use super::outbox::{Batch, Outbox, Reply};
-use super::uploads::Upload;
-use super::{Appended, ProducerOptions, new_producer, new_producer_after};
 use crate::endpoints::Node;
+use crate::layout::number_of;
+use crate::producer_ids::{new_producer, new_producer_after};
 use crate::retry::Retry;
-use crate::routing::number_of;
-use crate::{Ack, Client, Error, Reason, lookout, net};
+use crate::uploads::Upload;
+use crate::{Ack, Appended, Client, Error, Reason, lookout, net};
 
 /// Well within the 64 batches that the cluster remembers of a producer.
 const MAX_IN_FLIGHT: usize = 32;

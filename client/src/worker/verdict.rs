@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use raftlog_proto::{limits, message};
 
-use crate::subscriptions::millis;
+use crate::millis::millis;
 use crate::{Action, Client, Delivery, Reason, Record, Settlement, Transaction};
 
 /// A record that has been leased to a worker.

@@ -3,31 +3,26 @@
 //! Each batch borrows a producer id, so that its retries are recognised. Ids are used again, because the
 //! cluster remembers only so many.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::SystemTime;
 
-use parking_lot::Mutex;
 use prost::Message;
 use raftlog_proto::PARTITION_COUNTS_KEY;
-use raftlog_proto::v1::{self, AppendRequest, TransactRequest};
+use raftlog_proto::v1::{AppendRequest, TransactRequest};
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
 
 use crate::client::Answer;
 use crate::endpoints::Node;
-use crate::producer::{new_producer, new_producer_after};
-use crate::routing::{Routed, number_of};
+use crate::layout::number_of;
+use crate::producer_ids::new_producer_after;
+use crate::routing::Routed;
 use crate::{Appended, Client, Error, Reason, Record, Transaction};
 
-const MAX_IDLE: usize = 1024;
 /// Refusals after which the ids can be used again.
 const NOTHING_TAKEN: [Reason; 3] =
     [Reason::OffsetMismatch, Reason::LeaseLost, Reason::TopicChanged];
-
-/// Each with its topic, the longest idle first.
-pub(crate) type IdleProducers = Mutex<VecDeque<(String, v1::Producer)>>;
 
 /// Which gRPC call carries a write.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,12 +73,33 @@ impl Client {
         self.append_once(Transaction::new().append_at(topic, time, records)).await
     }
 
+    /// Carries out a transaction, exactly once, and returns what each of its appends came to.
+    ///
+    /// It fails with [`Reason::LeaseLost`], and does nothing, if a record that
+    /// it acknowledges is out to another worker or is settled. If an attempt went unanswered first,
+    /// that attempt may still take effect, in place of the other worker's. With no append, it may
+    /// already have.
+    ///
+    /// ```
+    /// # use raftlog_client::{Client, Record, Transaction};
+    /// # cluster_tests::run_example(async |endpoints| {
+    /// # let client = Client::new(endpoints)?;
+    /// let both = Transaction::new()
+    ///     .append("debits", vec![Record::default()])
+    ///     .append("credits", vec![Record::default()]);
+    /// assert_eq!(client.transact(both).await?[1].offset, Some(0));
+    /// # Ok(()) });
+    /// ```
+    pub async fn transact(&self, transaction: Transaction) -> Result<Vec<Appended>, Error> {
+        self.write(transaction.0, Call::Transact).await
+    }
+
     async fn append_once(&self, one_batch: Transaction) -> Result<Appended, Error> {
         Ok(self.write(one_batch.0, Call::AppendIfPossible).await?.swap_remove(0))
     }
 
     /// Shares the batches out by their keys, and writes them. Returns what each came to.
-    pub(crate) async fn write(
+    async fn write(
         &self,
         mut request: TransactRequest,
         call: Call,
@@ -146,12 +162,7 @@ impl Client {
         let conditions = AsciiMetadataValue::try_from(conditions.join(",")).ok();
         let conditions = conditions.filter(|text| !text.is_empty());
         for batch in batches_of(&mut request) {
-            let mut idle = self.idle_producers.lock();
-            let borrowed = idle
-                .iter()
-                .rposition(|(topic, _)| *topic == batch.topic)
-                .and_then(|at| idle.remove(at));
-            batch.producer = Some(borrowed.map_or_else(new_producer, |(_, producer)| producer));
+            batch.producer = Some(self.idle_producers.lend(&batch.topic));
         }
         loop {
             let attempts = AtomicU32::new(0);
@@ -182,15 +193,14 @@ impl Client {
                 // An attempt may still be on its way, so the ids' next sequences are unknown.
                 Err(_) => return answer,
             }
-            let mut idle = self.idle_producers.lock();
-            for AppendRequest { topic, records, producer, .. } in batches_of(&mut request) {
-                let mut producer = producer.take().unwrap_or_default();
-                producer.sequence += if answer.is_ok() { records.len() as u64 } else { 0 };
-                if idle.len() == MAX_IDLE {
-                    idle.pop_front();
+            let used_id = |batch: &mut AppendRequest| {
+                let mut producer = batch.producer.take().unwrap_or_default();
+                if answer.is_ok() {
+                    producer.sequence += batch.records.len() as u64;
                 }
-                idle.push_back((std::mem::take(topic), producer));
-            }
+                (std::mem::take(&mut batch.topic), producer)
+            };
+            self.idle_producers.take_back(batches_of(&mut request).iter_mut().map(used_id));
             return answer;
         }
     }

@@ -11,19 +11,19 @@ use crate::net;
 pub(crate) struct Uploads(Arc<AtomicUsize>);
 
 /// It counts until it is dropped.
-pub(super) struct Upload {
+pub(crate) struct Upload {
     all: Uploads,
     bytes: usize,
 }
 
 impl Uploads {
-    pub(super) fn begin(&self, bytes: usize) -> Upload {
+    pub(crate) fn begin(&self, bytes: usize) -> Upload {
         self.0.fetch_add(bytes, Ordering::Relaxed);
         Upload { all: self.clone(), bytes }
     }
 
     /// On the slowest supported link.
-    pub(super) fn transfer_time(&self) -> Duration {
+    pub(crate) fn transfer_time(&self) -> Duration {
         net::transfer_time(self.0.load(Ordering::Relaxed))
     }
 }

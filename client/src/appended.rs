@@ -18,7 +18,7 @@ pub struct Appended {
 }
 
 impl Appended {
-    pub(crate) fn of(answer: &AppendResponse, partition: u32) -> Self {
+    pub(crate) fn new(answer: &AppendResponse, partition: u32) -> Self {
         Self {
             partition,
             offset: answer.first_offset,

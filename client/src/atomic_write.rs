@@ -15,7 +15,7 @@ use tonic::metadata::AsciiMetadataValue;
 
 use crate::client::Answer;
 use crate::endpoints::Node;
-use crate::layout::number_of;
+use crate::layout::partition_number;
 use crate::producer_ids::new_producer_after;
 use crate::routing::Routed;
 use crate::{Appended, Client, Error, Reason, Record, Transaction};
@@ -131,7 +131,7 @@ impl Client {
         conditions: &[String],
     ) -> Result<Vec<Appended>, Error> {
         let partitions =
-            Vec::from_iter(request.appends.iter().map(|batch| number_of(&batch.topic)));
+            Vec::from_iter(request.appends.iter().map(|batch| partition_number(&batch.topic)));
         let answers = if call == Call::AppendIfPossible && request.appends.len() == 1 {
             let append = |node: Arc<Node>, request| async move { node.log().append(request).await };
             let batch = request.appends.remove(0);
@@ -147,7 +147,7 @@ impl Client {
         Ok(answers
             .iter()
             .zip(partitions)
-            .map(|(answer, number)| Appended::of(answer, number))
+            .map(|(answer, number)| Appended::new(answer, number))
             .collect())
     }
 

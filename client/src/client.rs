@@ -16,7 +16,7 @@ use crate::layout::Destinations;
 use crate::producer_ids::IdleProducers;
 use crate::retry::Retry;
 use crate::uploads::Uploads;
-use crate::{Ack, Consistency, Failure, Outcome, Reason, lookout, net};
+use crate::{Ack, Consistency, Failure, Outcome, Reason, failover, net};
 
 /// A handle to one cluster. Clones share their connections.
 #[derive(Clone)]
@@ -152,7 +152,7 @@ impl Client {
         send: impl Fn(Arc<Node>, Q) -> F,
     ) -> Result<A, Error> {
         let mut retry = self.retry().for_request_of(request.encoded_len());
-        let (began, mut excused) = (Instant::now(), Duration::ZERO);
+        let (began, mut extended) = (Instant::now(), Duration::ZERO);
         let wait = match size {
             AnswerSize::Small => Duration::ZERO,
             AnswerSize::Page { wait } => wait,
@@ -170,9 +170,10 @@ impl Client {
                     }
                 }
             };
-            let answer = lookout::unless_passed_over(&self.endpoints, &node, silence, answer).await;
+            let answer =
+                failover::unless_passed_over(&self.endpoints, &node, silence, answer).await;
             let waited = began.elapsed().min(wait);
-            retry.excuse(waited - std::mem::replace(&mut excused, waited));
+            retry.extend(waited - std::mem::replace(&mut extended, waited));
             let answer = answer.ok_or_else(|| node.silent());
             match answer.and_then(|answer| self.endpoints.accept(&node, answer)) {
                 Ok(answer) => return Ok(answer),

@@ -101,17 +101,17 @@ impl Connection {
         })
     }
 
-    /// Waits for an answer for as long as the node gives a sign of life within each `patience`, which
+    /// Waits for an answer for as long as the node gives a sign of life within each `max_silence`, which
     /// must be longer than the time between two pings.
     pub(crate) async fn wait_while_alive<T>(
         &self,
-        patience: Duration,
+        max_silence: Duration,
         answer: impl Future<Output = T>,
     ) -> Option<T> {
         let mut answer = std::pin::pin!(answer);
         loop {
             let before = self.received.total_bytes();
-            let answer = self.wait_for(Instant::now() + patience, &mut answer).await;
+            let answer = self.wait_for(Instant::now() + max_silence, &mut answer).await;
             if answer.is_some() || self.received.total_bytes() == before {
                 return answer;
             }

@@ -13,7 +13,7 @@ use tonic::{Request, Streaming};
 
 use crate::connection::PING_INTERVAL;
 use crate::endpoints::Node;
-use crate::{Client, Error, ReadResponse, Start, StoredRecord, lookout};
+use crate::{Client, Error, ReadResponse, Start, StoredRecord, failover};
 
 /// An idle stream gets an empty page every two seconds, so this much silence means a dead one.
 const SILENCE: Duration = Duration::from_secs(10);
@@ -128,7 +128,7 @@ impl Consumer {
             let silence = if self.stream.is_some() { PING_INTERVAL } else { Duration::ZERO };
             let endpoints = self.client.endpoints.clone();
             let page = node.connection.wait_for_page(deadline, self.receive(&node));
-            let page = lookout::unless_passed_over(&endpoints, &node, silence, page).await;
+            let page = failover::unless_passed_over(&endpoints, &node, silence, page).await;
             match page.unwrap_or_else(|| Err(node.silent())) {
                 Ok(page) => {
                     self.resume = Start::Offset(page.next_offset);

@@ -35,13 +35,13 @@ pub(crate) struct Node {
     bearer: Bearer,
     channel: OnceLock<Channel>,
     pub(crate) connection: Arc<Connection>,
-    pub(crate) standing: tokio::sync::Mutex<Standing>,
+    pub(crate) last_inquiry: tokio::sync::Mutex<LastInquiry>,
     reach: Mutex<Reach>,
 }
 
 /// What inquiries have shown of a node. Its calls take turns at this, so they share one inquiry.
 #[derive(Default)]
-pub(crate) struct Standing {
+pub(crate) struct LastInquiry {
     /// The leader's address when the node last gave a sign of life. Empty if that is not known.
     pub(crate) leader: String,
     /// It has been passed over, unless it has sent more than so many bytes by now.
@@ -87,7 +87,7 @@ impl Node {
             bearer: credentials.bearer.clone(),
             channel,
             connection: Arc::default(),
-            standing: Default::default(),
+            last_inquiry: Default::default(),
             reach: Mutex::new(Reach::Unknown),
         }))
     }

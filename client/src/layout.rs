@@ -77,24 +77,24 @@ pub(crate) fn has_keys(records: &[Record]) -> bool {
 }
 
 /// The number in a partition's name.
-pub(crate) fn number_of(partition: &str) -> u32 {
+pub(crate) fn partition_number(partition: &str) -> u32 {
     split_partition_name(partition).map_or(0, |(_, number)| number)
 }
 
 /// Each partition's records, beginning with the partition of the first record. Records with no key
 /// stay with the first record that has one.
-pub(crate) fn share_out(records: Vec<Record>, partitions: u32) -> Vec<(u32, Vec<Record>)> {
+pub(crate) fn split_by_partition(records: Vec<Record>, partitions: u32) -> Vec<(u32, Vec<Record>)> {
     let partition_of = |record: &Record| {
         (!record.key.is_empty()).then(|| partition_for_key(&record.key, partitions))
     };
     let Some(first) = records.iter().find_map(partition_of).filter(|_| partitions > 1) else {
         return vec![(0, records)];
     };
-    let mut shares = BTreeMap::<u32, Vec<Record>>::new();
+    let mut parts = BTreeMap::<u32, Vec<Record>>::new();
     for record in records {
-        shares.entry(partition_of(&record).unwrap_or(first)).or_default().push(record);
+        parts.entry(partition_of(&record).unwrap_or(first)).or_default().push(record);
     }
-    shares.remove_entry(&first).into_iter().chain(shares).collect()
+    parts.remove_entry(&first).into_iter().chain(parts).collect()
 }
 
 /// The partition that a key belongs to, by the same rule as in Kafka's Java client.

@@ -28,9 +28,9 @@ mod credentials;
 mod delayed;
 mod endpoints;
 mod error;
+mod failover;
 mod groups;
 mod layout;
-mod lookout;
 mod millis;
 #[doc(hidden)]
 pub mod net;

@@ -58,7 +58,7 @@ impl Retry {
     }
 
     /// Gives back time that does not count.
-    pub(crate) fn excuse(&mut self, time: Duration) {
+    pub(crate) fn extend(&mut self, time: Duration) {
         self.deadline += time;
     }
 

@@ -8,7 +8,7 @@
 
 use raftlog_proto::v1::AppendRequest;
 
-use crate::layout::{Destination, TopicLayout, has_keys, share_out};
+use crate::layout::{Destination, TopicLayout, has_keys, split_by_partition};
 use crate::{Ack, Client, Consistency, Error, Failure, Reason, partition_name};
 
 /// Partition 0 has its topic's name. This after the name tells it from the whole topic.
@@ -58,12 +58,12 @@ impl Client {
             Err(error) if error.reason() == Some(Reason::TopicNotFound) => None,
             Err(error) => return Err(error),
         };
-        let whole = details.as_ref().filter(|details| details.name == name);
+        let topic = details.as_ref().filter(|details| details.name == name);
         let layout = TopicLayout {
             topic_id: details.as_ref().map(|details| details.id),
-            partitions: whole.map_or(1, |details| details.partitions.len() as u32),
+            partitions: topic.map_or(1, |details| details.partitions.len() as u32),
         };
-        Ok(Destination { name: name.to_owned(), layout, is_whole_topic: whole.is_some() })
+        Ok(Destination { name: name.to_owned(), layout, is_whole_topic: topic.is_some() })
     }
 
     /// The same for a writer, whatever the consistency of its reads. One that waits only for the page
@@ -103,12 +103,12 @@ impl Client {
                 None => self.remember(&batch.topic).await?,
             };
             let records = std::mem::take(&mut batch.records);
-            let shares = share_out(records, destination.layout.partitions);
-            if shares.len() > 1 && batch.expected_offset.is_some() {
+            let parts = split_by_partition(records, destination.layout.partitions);
+            if parts.len() > 1 && batch.expected_offset.is_some() {
                 let problem = "is for one partition, and the records' keys belong to several";
                 return Err(Failure::invalid("expected_offset", problem).into());
             }
-            routed.batches.extend(shares.into_iter().map(|(partition, records)| AppendRequest {
+            routed.batches.extend(parts.into_iter().map(|(partition, records)| AppendRequest {
                 topic: partition_name(&destination.name, partition),
                 records,
                 ..batch.clone()

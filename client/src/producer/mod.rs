@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use cluster_clock::ClusterClock;
 use futures_util::FutureExt;
-use outbox::{Answer, Outbox};
+use outbox::{Outbox, SharedAnswer};
 use prost::Message;
 use raftlog_proto::limits;
 use raftlog_proto::v1::{AppendRequest, TransactRequest};
@@ -30,7 +30,7 @@ use tokio::sync::{OnceCell, SetOnce, oneshot};
 use tokio::time::Instant;
 
 use crate::atomic_write::Call;
-use crate::layout::{Destination, has_keys, partition_for_key, share_out};
+use crate::layout::{Destination, has_keys, partition_for_key, split_by_partition};
 use crate::{Ack, Appended, Client, Error, Failure, Reason, Record, partition_name};
 
 /// The most that `#999` adds to a request.
@@ -172,19 +172,19 @@ impl Producer {
         limits::check_record_count(records.len())?;
         let bytes = records.iter().map(checked_size).sum::<Result<usize, _>>()?;
         let count = if has_keys(&records) { self.partition_count().await? } else { 1 };
-        let mut shares = share_out(records, count);
+        let mut parts = split_by_partition(records, count);
         let suffix_bytes = if count > 1 { PARTITION_SUFFIX_BYTES } else { 0 };
-        let envelope_bytes = shares.len() * (self.envelope_bytes + suffix_bytes);
+        let envelope_bytes = parts.len() * (self.envelope_bytes + suffix_bytes);
         limits::check_size("batch", envelope_bytes + bytes, limits::BATCH_BYTES, "bytes")?;
-        if shares.len() > 1 {
-            return self.send_in_transaction(shares).await;
+        if parts.len() > 1 {
+            return self.send_in_transaction(parts).await;
         }
-        let (partition, records) = shares.remove(0);
+        let (partition, records) = parts.remove(0);
         self.outbox(partition)?.push(records.into_iter(), bytes).await
     }
 
-    async fn send_in_transaction(&self, shares: Vec<(u32, Vec<Record>)>) -> Result<Receipt, Error> {
-        shares.iter().try_for_each(|(partition, _)| self.outbox(*partition).map(drop))?;
+    async fn send_in_transaction(&self, parts: Vec<(u32, Vec<Record>)>) -> Result<Receipt, Error> {
+        parts.iter().try_for_each(|(partition, _)| self.outbox(*partition).map(drop))?;
         let sent_at = Instant::now();
         self.flush().await?;
         // A transaction cannot name a topic's id.
@@ -198,9 +198,9 @@ impl Producer {
             Some(delay) => Some(ClusterClock::ask(&self.client).await?.ms_after(sent_at, delay)),
             None => None,
         };
-        let count = shares.iter().map(|(_, records)| records.len() as u64).sum();
+        let count = parts.iter().map(|(_, records)| records.len() as u64).sum();
         let mut request = TransactRequest::default();
-        request.appends.extend(shares.into_iter().map(|(partition, records)| AppendRequest {
+        request.appends.extend(parts.into_iter().map(|(partition, records)| AppendRequest {
             topic: partition_name(&self.topic, partition),
             records,
             deliver_at_ms,
@@ -300,7 +300,7 @@ fn checked_size(record: &Record) -> Result<usize, Error> {
 
 /// Resolves when its record is acknowledged. Dropping it does not cancel the append.
 pub struct Receipt {
-    answer: Answer,
+    answer: SharedAnswer,
     /// The record's place in its batch.
     position: u64,
 }

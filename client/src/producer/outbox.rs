@@ -19,13 +19,13 @@ const FULL_BATCH_BYTES: usize = 256 << 10;
 /// How much a caller queues for each unit of its task's cooperative budget.
 const BYTES_PER_WAIT: usize = 4 << 10;
 
-pub(super) type Answer = Shared<oneshot::Receiver<Result<Appended, Error>>>;
+pub(super) type SharedAnswer = Shared<oneshot::Receiver<Result<Appended, Error>>>;
 
 pub(super) struct Batch {
     pub(super) records: Vec<Record>,
     pub(super) reply: Reply,
     bytes: usize,
-    answer: Answer,
+    answer: SharedAnswer,
 }
 
 /// What it takes to settle a batch.
@@ -54,7 +54,7 @@ pub(super) struct Outbox {
 #[derive(Default)]
 struct State {
     unsent: VecDeque<Batch>,
-    latest: Option<Answer>,
+    latest: Option<SharedAnswer>,
     acknowledged: u64,
     closed: bool,
 }
@@ -70,8 +70,8 @@ impl Outbox {
     /// a caller with short records would give way to the sender long before a batch is full.
     async fn reserve(&self, bytes: usize) -> Result<SemaphorePermit<'_>, AcquireError> {
         let before = self.reserved_bytes.fetch_add(bytes, Ordering::Relaxed);
-        let is_turn_to_wait = before % BYTES_PER_WAIT + bytes >= BYTES_PER_WAIT;
-        if !is_turn_to_wait && let Ok(permit) = self.room.try_acquire_many(bytes as u32) {
+        let must_use_budget = before % BYTES_PER_WAIT + bytes >= BYTES_PER_WAIT;
+        if !must_use_budget && let Ok(permit) = self.room.try_acquire_many(bytes as u32) {
             return Ok(permit);
         }
         self.room.acquire_many(bytes as u32).await

@@ -17,11 +17,11 @@ use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
 use super::outbox::{Batch, Outbox, Reply};
 use crate::endpoints::Node;
-use crate::layout::number_of;
+use crate::layout::partition_number;
 use crate::producer_ids::{new_producer, new_producer_after};
 use crate::retry::Retry;
 use crate::uploads::Upload;
-use crate::{Ack, Appended, Client, Error, Reason, lookout, net};
+use crate::{Ack, Appended, Client, Error, Reason, failover, net};
 
 /// Well within the 64 batches that the cluster remembers of a producer.
 const MAX_IN_FLIGHT: usize = 32;
@@ -70,7 +70,7 @@ struct LatestAnswer {
     at: Instant,
 }
 
-struct Connection {
+struct OpenStream {
     /// Only a producer with a delay asks for the time.
     clock: Option<ClusterClock>,
     /// The id that the stream was opened with.
@@ -141,9 +141,9 @@ impl Sender {
     /// Sends until the stream fails, the leader turns out to be elsewhere, or nothing is left.
     async fn deliver_to(&mut self, node: &Arc<Node>) -> Result<(), Error> {
         let (has_delay, began) = (self.options.delay.is_some(), Instant::now());
-        let mut connection = self.connect(node).await?;
+        let mut stream = self.open_stream(node).await?;
         if has_delay && began.elapsed() > SLOW_CLOCK_READING {
-            connection = self.connect(node).await?;
+            stream = self.open_stream(node).await?;
         }
         let (mut sent, mut closed, mut latest_answer) = (0, false, None);
         // What the first batch may need because others share its link.
@@ -151,18 +151,18 @@ impl Sender {
         loop {
             for batch in self.unanswered.iter_mut().skip(sent) {
                 batch.attempts += 1;
-                if let (Some(delay), Some(clock)) = (self.options.delay, &connection.clock) {
+                if let (Some(delay), Some(clock)) = (self.options.delay, &stream.clock) {
                     let due = clock.ms_after(batch.enqueued_at, delay);
                     Arc::make_mut(&mut batch.request).deliver_at_ms = Some(due);
                 }
                 // The channel has room for all. If it is closed, the answers will say why.
-                connection.requests.try_send(batch.request.clone()).ok();
+                stream.requests.try_send(batch.request.clone()).ok();
             }
             sent = self.unanswered.len();
             let leaving = closed
                 || self.leader.is_some()
-                || connection.topic_id != self.options.topic_id
-                || connection.clock.as_ref().is_some_and(ClusterClock::is_stale);
+                || stream.topic_id != self.options.topic_id
+                || stream.clock.as_ref().is_some_and(ClusterClock::is_stale);
             let first = self.unanswered.front_mut();
             sharing = sharing.max(self.client.uploads.transfer_time());
             let deadline = first.map(|first| first.retry(&self.client).answer_deadline() + sharing);
@@ -171,12 +171,12 @@ impl Sender {
             }
             tokio::select! {
                 biased;
-                answer = connection.answers.message() => {
+                answer = stream.answers.message() => {
                     let answer = answer.map_err(|status| node.error(&status))?;
                     if answer.is_some() {
                         self.learn_topic_id().await;
                     }
-                    let leader = self.settle(node, answer)?;
+                    let leader = self.take_answer(node, answer)?;
                     latest_answer = Some(LatestAnswer { leader, at: Instant::now() });
                     sent -= 1;
                     sharing = Duration::ZERO;
@@ -210,18 +210,18 @@ impl Sender {
         let endpoints = &self.client.endpoints;
         match latest {
             Some(LatestAnswer { leader, at }) => {
-                lookout::until_replaced(endpoints, node, leader, first.enqueued_at.max(*at)).await;
+                failover::until_replaced(endpoints, node, leader, first.enqueued_at.max(*at)).await;
             }
             None => {
                 let upload = net::transfer_time(first.request.encoded_len());
-                lookout::until_passed_over(endpoints, node, upload).await;
+                failover::until_passed_over(endpoints, node, upload).await;
             }
         }
         Some(())
     }
 
     /// Opens a stream. Nothing is sent until the node has shown that it is of the right cluster.
-    async fn connect(&mut self, node: &Arc<Node>) -> Result<Connection, Error> {
+    async fn open_stream(&mut self, node: &Arc<Node>) -> Result<OpenStream, Error> {
         let (requests, outgoing) = mpsc::channel(MAX_IN_FLIGHT);
         let mut call = Request::new(ReceiverStream::new(outgoing));
         if self.options.delay.is_some() {
@@ -234,15 +234,15 @@ impl Sender {
         let asked_at = Instant::now();
         let opened = node.connection.wait_for(retry.attempt_deadline(), append_stream(node, call));
         let opened =
-            lookout::unless_passed_over(&self.client.endpoints, node, Duration::ZERO, opened);
+            failover::unless_passed_over(&self.client.endpoints, node, Duration::ZERO, opened);
         let opened = opened.await.ok_or_else(|| node.silent())?;
         let headers = opened.as_ref().map(|opened| opened.metadata().clone()).unwrap_or_default();
         let answers = self.client.endpoints.accept(node, opened)?;
-        retry.excuse(node.connection.lookup_time_since(asked_at));
+        retry.extend(node.connection.lookup_time_since(asked_at));
         self.client.endpoints.prefer(node);
         let read_clock = |_| ClusterClock::from_headers(node, &headers, asked_at);
         let clock = self.options.delay.map(read_clock).transpose()?;
-        Ok(Connection { clock, topic_id: self.options.topic_id, requests, answers })
+        Ok(OpenStream { clock, topic_id: self.options.topic_id, requests, answers })
     }
 
     /// Once a batch has been appended. A failure must not fail that batch, so the next answer tries again.
@@ -282,13 +282,17 @@ impl Sender {
     }
 
     /// Returns the address of the leader that answered.
-    fn settle(&mut self, node: &Node, answer: Option<AppendResponse>) -> Result<String, Error> {
+    fn take_answer(
+        &mut self,
+        node: &Node,
+        answer: Option<AppendResponse>,
+    ) -> Result<String, Error> {
         let broken = |problem| Error::unavailable(&node.address, problem);
         let answer = answer.ok_or_else(|| broken("the stream ended"))?;
 
         let sent =
             self.unanswered.pop_front().ok_or_else(|| broken("an answer was not asked for"))?;
-        self.outbox.acknowledge(sent.reply, Appended::of(&answer, number_of(&self.topic)));
+        self.outbox.acknowledge(sent.reply, Appended::new(&answer, partition_number(&self.topic)));
         if answer.leader != node.address {
             self.leader = self.client.endpoints.leader(&answer.leader);
         }

@@ -120,11 +120,11 @@ impl Worker {
             while let Some(delivery) = jobs.next_to_start(settling.is_terminated()) {
                 let (client, lease) = (self.client.clone(), delivery.lease.clone());
                 let handled =
-                    AssertUnwindSafe(handler(Job::of(delivery)).map(Into::into)).catch_unwind();
+                    AssertUnwindSafe(handler(Job::new(delivery)).map(Into::into)).catch_unwind();
                 jobs.running.spawn(async move {
                     let verdict =
                         handled.await.unwrap_or_else(|_| Verdict::retry("the handler panicked"));
-                    (verdict.carry_out(&client, lease.clone()).await, lease)
+                    (verdict.into_settlement(&client, lease.clone()).await, lease)
                 });
             }
             let (takes_more, room) =

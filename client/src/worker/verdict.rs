@@ -26,7 +26,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub(super) fn of(Delivery { record, partition, attempt, .. }: Delivery) -> Self {
+    pub(super) fn new(Delivery { record, partition, attempt, .. }: Delivery) -> Self {
         let stored = record.unwrap_or_default();
         let (offset, timestamp_ms) = (stored.offset, stored.timestamp_ms);
         Self { record: stored.record.unwrap_or_default(), partition, offset, timestamp_ms, attempt }
@@ -79,7 +79,11 @@ impl Verdict {
     }
 
     /// Carries out its transaction, if it has one. Returns what is left to be said of the lease.
-    pub(super) async fn carry_out(mut self, client: &Client, lease: Bytes) -> Option<Settlement> {
+    pub(super) async fn into_settlement(
+        mut self,
+        client: &Client,
+        lease: Bytes,
+    ) -> Option<Settlement> {
         if let Some(transaction) = self.transaction.take() {
             let error = client.transact(transaction.ack(lease.clone())).await.err();
             self = Self::retry(error.filter(|it| it.reason() != Some(Reason::LeaseLost))?);

@@ -17,7 +17,7 @@ use raftlog_proto::v1::FindLeaderRequest;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Error;
-use crate::endpoints::{Endpoints, Node, Standing};
+use crate::endpoints::{Endpoints, LastInquiry, Node};
 
 /// Nobody is asked about an answer that is less late than this. It is also the pause between calls.
 const OVERDUE: Duration = Duration::from_millis(200);
@@ -67,13 +67,13 @@ pub(crate) async fn until_passed_over(endpoints: &Endpoints, node: &Arc<Node>, s
 async fn is_passed_over(endpoints: &Endpoints, node: &Arc<Node>) -> bool {
     let bytes = node.connection.received_bytes();
     let is_silent = || node.connection.received_bytes() == bytes;
-    let mut standing = node.standing.lock().await;
-    if !is_silent() || standing.passed_over_at_bytes == Some(bytes) {
+    let mut last_inquiry = node.last_inquiry.lock().await;
+    if !is_silent() || last_inquiry.passed_over_at_bytes == Some(bytes) {
         return is_silent();
     }
     let replaced = async {
         sleep(GRACE).await;
-        let mut leader = successor(endpoints, node, &standing.leader).await;
+        let mut leader = successor(endpoints, node, &last_inquiry.leader).await;
         while leader == node.address {
             leader = successor(endpoints, node, &leader).await;
         }
@@ -86,8 +86,8 @@ async fn is_passed_over(endpoints: &Endpoints, node: &Arc<Node>) -> bool {
         leader = replaced => Some(leader),
     };
     let Some(leader) = leader else { return false };
-    *standing = Standing { leader, passed_over_at_bytes: is_silent().then_some(bytes) };
-    standing.passed_over_at_bytes.is_some()
+    *last_inquiry = LastInquiry { leader, passed_over_at_bytes: is_silent().then_some(bytes) };
+    last_inquiry.passed_over_at_bytes.is_some()
 }
 
 /// The leader other than `known` that a node other than `silent` follows. All are asked at once, since

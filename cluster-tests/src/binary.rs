@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-/// `CLUSTER_TESTS_BINARY` if it is set. Otherwise cargo is asked, so that it is never stale.
+/// `CLUSTER_TESTS_BINARY` if that is set. Otherwise cargo builds the binary, so it is never stale.
 static BINARY: LazyLock<PathBuf> = LazyLock::new(|| {
     std::env::var_os("CLUSTER_TESTS_BINARY").map_or_else(build_node, PathBuf::from)
 });
@@ -53,7 +53,7 @@ pub fn raftlog() -> Command {
     raftlog_at(&BINARY)
 }
 
-/// The same, of another build.
+/// The `raftlog` command of another build, untouched by the caller's `RAFTLOG_*` variables.
 pub fn raftlog_at(binary: &Path) -> Command {
     let mut command = Command::new(binary);
     for (name, _) in std::env::vars_os() {

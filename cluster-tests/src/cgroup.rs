@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use crate::Node;
 
-/// Declare it before the cluster, since a cgroup can be removed only once its processes are dead.
+/// Declare the limit before the cluster, since a cgroup can be removed only once its processes
+/// are dead.
 pub struct MemoryLimit(PathBuf);
 
 impl MemoryLimit {
@@ -22,7 +23,8 @@ impl MemoryLimit {
         group
     }
 
-    /// For a node that has just been started. What it has allocated by then does not count.
+    /// Limits a node that has just been started. What the node has allocated by then does not
+    /// count.
     pub fn apply_to(&self, node: &mut Node) {
         fs::write(self.0.join("cgroup.procs"), node.process().id().to_string()).unwrap();
     }

@@ -1,4 +1,10 @@
 //! A cluster of `raftlog serve` processes.
+//!
+//! [`Builder::start`] gives a cluster that serves. [`Builder::build`] gives one whose nodes have
+//! not been started, so that a test can first give a node other settings, another folder or another
+//! binary. Nodes are known by their places in [`Cluster::nodes`]: place 0 is the node `n1`.
+//!
+//! If a test fails, dropping its cluster prints the end of each node's log, and then the failure.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -78,7 +84,7 @@ impl Builder {
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
-    /// Declared after them, so that the nodes are dead before their folders go.
+    /// Declared after `nodes`, so that the nodes are dead before their folders go.
     pub root: TempDir,
     subnet: String,
     port: u16,
@@ -88,7 +94,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// With the smallest segments, so that tests roll them.
+    /// Describes a cluster of `size` nodes. They have the smallest segments, so that tests roll
+    /// them.
     pub fn of(size: usize) -> Builder {
         Builder {
             size,
@@ -203,7 +210,8 @@ impl Cluster {
         self.run(&format!("bench --topic {topic} {load} --records {records}"), "").await.ok();
     }
 
-    /// Fills two segments and a half with the topic `t`. Returns the records, which every node has by then.
+    /// Fills two segments and a half with the topic `t`. Returns the records, which every node has
+    /// by then.
     pub async fn fill_segments(&self) -> Vec<StoredRecord> {
         self.fill("t", 40).await;
         for node in &self.nodes[1..] {
@@ -217,7 +225,7 @@ impl Cluster {
         self.fill("bench", 20).await;
     }
 
-    /// The highest of any node.
+    /// The largest [`Node::heap_mib`] of any node.
     pub fn heap_mib(&mut self) -> u64 {
         self.nodes.iter_mut().map(Node::heap_mib).max().unwrap()
     }

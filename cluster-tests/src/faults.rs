@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::{Node, Process, wait_until};
 
-/// Returns what it printed.
+/// Runs a command that must succeed, and returns what the command printed.
 pub(crate) fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
@@ -30,7 +30,7 @@ pub fn flip(path: &Path, position: u64) {
 pub struct Clock(tempfile::TempPath);
 
 impl Clock {
-    /// For nodes that have not been started.
+    /// Gives the clock to nodes that have not been started.
     pub fn of(nodes: &mut [Node]) -> Self {
         let clock = Self(tempfile::NamedTempFile::new().unwrap().into_temp_path());
         clock.shift("+0");
@@ -42,13 +42,13 @@ impl Clock {
             ("FAKETIME_NO_CACHE", "1"),
             ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
         ];
-        nodes
-            .iter_mut()
-            .for_each(|node| node.variables = variables.map(|(a, b)| (a.into(), b.into())).into());
+        for node in nodes {
+            node.variables = variables.map(|(name, value)| (name.into(), value.into())).into();
+        }
         clock
     }
 
-    /// Sets it off from real time, such as by `+365d`.
+    /// Sets the clock off from real time, such as by `+365d`.
     pub fn shift(&self, offset: &str) {
         let draft = self.0.with_extension("draft");
         fs::write(&draft, offset).and_then(|()| fs::rename(draft, &self.0)).unwrap();
@@ -85,7 +85,7 @@ impl Syncs {
 
 /// A file of a stopped node, moved to a small device of its own that can wear out.
 ///
-/// A link takes the file's place. Keep this until the node has replaced that, or is dead.
+/// A link takes the file's place. Keep this value until the node has replaced the link, or is dead.
 pub struct WornFile {
     volume: Volume,
 }
@@ -126,12 +126,13 @@ const BLOCK_BYTES: u64 = 4096;
 
 /// An ext4 file system of the test's own, on a loop device.
 ///
-/// Declare it before the cluster that uses it, so that it is unmounted after the nodes are dead.
+/// Declare a volume before the cluster that uses it, so that the nodes are dead when it is
+/// unmounted.
 pub struct Volume {
     root: TempDir,
 }
 
-/// Keeps a volume frozen. A process that writes to one cannot even be killed.
+/// Keeps a volume frozen. A process that writes to a frozen volume cannot even be killed.
 pub struct Frozen<'a>(&'a Volume);
 
 impl Volume {

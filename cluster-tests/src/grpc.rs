@@ -89,7 +89,7 @@ pub fn keyed(key: &str, value: impl ToString) -> Record {
     Record { key: key.to_owned().into(), ..record(value.to_string()) }
 }
 
-/// Follows a topic so many times, and takes no page. Dropping the result closes the connections.
+/// Follows a topic `count` times, and takes no page. Dropping the result closes the connections.
 pub async fn stalled_readers(node: &Node, topic: &str, count: usize) -> impl Send + use<> {
     let mut streams = Vec::new();
     while streams.len() < count {

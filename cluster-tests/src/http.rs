@@ -13,12 +13,12 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use crate::PATIENCE;
 
-/// The whole answer, with its status line and headers.
+/// Asks for a page, and returns the whole answer, with its status line and headers.
 pub async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> String {
     exchange(stream, format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await
 }
 
-/// The same for any request.
+/// Sends any request, and returns the whole answer.
 pub async fn exchange(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: &[u8]) -> String {
     stream.write_all(request).await.unwrap();
     let mut answer = String::new();
@@ -26,6 +26,7 @@ pub async fn exchange(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: 
     answer
 }
 
+/// Begins TLS on a connection, and trusts only the certificate in the file `authority`.
 pub async fn secure(stream: TcpStream, authority: &Path) -> TlsStream<TcpStream> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_file_iter(authority).unwrap().flatten());

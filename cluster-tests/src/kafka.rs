@@ -1,4 +1,7 @@
-//! Just enough of a Kafka client to send any request. Its bytes come from a library that the node does not use.
+//! Just enough of a Kafka client to send any request.
+//!
+//! The bytes come from a library that the node does not use. So a mistake in the node's own codec
+//! cannot be cancelled by the same mistake here.
 
 use std::io;
 
@@ -57,7 +60,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 pub struct Connection(pub Box<dyn Socket>);
 
-/// An id, an epoch and a sequence.
+/// A producer's id and epoch, and the sequence of its batch's first record.
 pub type Producer = (i64, i16, i32);
 pub const NO_PRODUCER: Producer = (-1, -1, -1);
 
@@ -100,7 +103,7 @@ pub fn batch((id, epoch, sequence): Producer, records: impl IntoIterator<Item = 
     bytes.freeze()
 }
 
-/// To partition 0.
+/// A request that sends one batch to partition 0, and waits for all replicas.
 pub fn produce_request(topic: &str, batch: Bytes) -> ProduceRequest {
     let partitions = vec![PartitionProduceData::default().with_records(Some(batch))];
     let topic =
@@ -117,7 +120,7 @@ pub fn produced(response: &ProduceResponse) -> Result<u64, i16> {
     }
 }
 
-/// From an offset in each of the first partitions, with no wait.
+/// A request that reads from an offset in each of the first partitions, and does not wait.
 pub fn fetch_request(topic: &str, offsets: &[i64]) -> FetchRequest {
     let partitions = (0..).zip(offsets).map(|(number, &offset)| {
         FetchPartition::default()
@@ -201,7 +204,7 @@ impl Connection {
         self.receive::<R>(version).await
     }
 
-    /// It creates the topic.
+    /// Asks about a topic, which creates the topic if it does not exist.
     pub async fn metadata(&mut self, topic: &str) -> io::Result<MetadataResponse> {
         let topics = vec![MetadataRequestTopic::default().with_name(Some(text(topic).into()))];
         self.call(8, &MetadataRequest::default().with_topics(Some(topics))).await
@@ -235,11 +238,12 @@ impl Connection {
         })
     }
 
-    /// In partition 0, with the offset as its metadata too. Returns the error's code.
+    /// Commits a position in partition 0, with the offset as its metadata too. Returns the answer's
+    /// code.
     pub async fn commit(
         &mut self,
         group: &str,
-        claim: &Claim,
+        (member_id, generation): &Claim,
         topic: &str,
         offset: i64,
     ) -> io::Result<i16> {
@@ -251,8 +255,8 @@ impl Connection {
             .with_partitions(vec![partition]);
         let request = OffsetCommitRequest::default()
             .with_group_id(text(group).into())
-            .with_member_id(claim.0.clone())
-            .with_generation_id_or_member_epoch(claim.1)
+            .with_member_id(member_id.clone())
+            .with_generation_id_or_member_epoch(*generation)
             .with_topics(vec![topic]);
         Ok(self.call(7, &request).await?.topics[0].partitions[0].error_code)
     }

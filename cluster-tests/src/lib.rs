@@ -1,7 +1,25 @@
 //! A harness that runs raftlog as its users do: real processes, real sockets, real files.
 //!
-//! Everything listens on loopback addresses of the test's own, and every process is killed when
-//! its owner is dropped. Helpers panic on failure, since they are only for tests.
+//! A test describes a [`Cluster`], starts it, and then acts on it from outside. It talks to the
+//! nodes through the client crate, the command line, or a bare protocol ([`grpc`], [`kafka`],
+//! [`rocketmq`], [`http`]). It harms them with signals, with a [`Network`] that cuts links, or with
+//! the disk faults in [`faults`]. No hook inside a node helps, so what passes here holds for the
+//! binary that is shipped.
+//!
+//! ```text
+//! let mut cluster = cluster_tests::Cluster::of(3).start().await;
+//! cluster.run("append t", "hello").await.ok();
+//! let leader = cluster.leader().await;
+//! cluster.nodes[leader].kill();
+//! assert_eq!(cluster.run("read t", "").await.ok(), "hello\n");
+//! ```
+//!
+//! Two rules let many tests share a busy machine. Each cluster has loopback addresses and a
+//! temporary folder of its own, and every process is killed when its owner is dropped. And a test
+//! waits for a condition with [`wait_until`], not for a fixed time, so a slow machine makes the
+//! test slower and not wrong.
+//!
+//! Helpers panic on failure, since they are only for tests.
 #![allow(missing_docs)]
 
 mod binary;
@@ -44,9 +62,9 @@ pub async fn wait_for<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T
     wait_up_to(PATIENCE, what, check).await
 }
 
-/// The same, for something that takes a while.
+/// Polls until `check` gives a value, for something that may take longer than [`PATIENCE`].
 pub async fn wait_up_to<T>(
-    patience: Duration,
+    timeout: Duration,
     what: &str,
     mut check: impl AsyncFnMut() -> Option<T>,
 ) -> T {
@@ -55,7 +73,7 @@ pub async fn wait_up_to<T>(
         if let Some(value) = check().await {
             return value;
         }
-        assert!(start.elapsed() < patience, "gave up waiting for {what}");
+        assert!(start.elapsed() < timeout, "gave up waiting for {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

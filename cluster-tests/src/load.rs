@@ -18,7 +18,7 @@ static NOISE: LazyLock<Noise> = LazyLock::new(|| Noise::new(64 << 20));
 
 #[derive(Clone, Copy)]
 pub struct Load {
-    /// Each has one batch in flight.
+    /// Each writer has one batch in flight.
     pub writers: usize,
     pub batch: usize,
     pub size: usize,
@@ -64,7 +64,7 @@ impl Load {
     }
 }
 
-/// The middle one, or the upper of the two in the middle.
+/// The middle value, or the upper of the two in the middle.
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);

@@ -1,6 +1,8 @@
-//! A network namespace of the test's own, where the kernel thins links and drops packets. It needs root.
+//! A network namespace of the test's own, where the kernel thins links and drops packets. It needs
+//! root.
 //!
-//! It has only loopback. Every node has an address of its own there, so a link is chosen by address and port.
+//! The namespace has only loopback. Every node has an address of its own there, so a link is chosen
+//! by address and port.
 
 use std::fs::File;
 use std::os::fd::AsFd;

@@ -13,7 +13,7 @@ use crate::{Finished, PATIENCE, Process, raftlog, raftlog_at, run, wait_for, wai
 
 pub struct Node {
     pub name: String,
-    /// What its next start runs, if not the build under test.
+    /// The program that the node's next start runs, if not the build under test.
     pub binary: Option<PathBuf>,
     pub data_dir: PathBuf,
     pub address: String,
@@ -21,14 +21,14 @@ pub struct Node {
     pub http_address: String,
     pub kafka_address: Option<String>,
     pub rocketmq_address: Option<String>,
-    /// Its `--cluster`, unless that is empty.
+    /// The value of `--cluster`. If it is empty, the flag is left out.
     pub founders: String,
-    /// Its `--join`, which goes before `founders`.
+    /// The value of `--join`. With it, `founders` is ignored.
     pub join: Option<String>,
     pub settings: Vec<String>,
-    /// What its clients use.
+    /// The credentials that the node's clients use.
     pub credentials: Credentials,
-    /// The certificate of the authority that its own is from, if it has TLS.
+    /// The certificate of the authority that issued the node's certificate, if the node has TLS.
     pub(crate) authority: Option<PathBuf>,
     pub variables: Vec<(String, String)>,
     pub(crate) config_file: PathBuf,
@@ -74,7 +74,7 @@ impl Node {
         self.process.as_mut().is_some_and(Process::is_running)
     }
 
-    /// Its resident memory that no file backs.
+    /// The node's resident memory that no file backs.
     pub fn heap_mib(&mut self) -> u64 {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.process().id())).unwrap();
@@ -124,7 +124,7 @@ impl Node {
         rustix::fs::syncfs(std::fs::File::open(&self.data_dir).unwrap()).unwrap();
     }
 
-    /// The files in a folder of its data that have this extension, sorted.
+    /// The files in a folder of the node's data that have this extension, sorted.
     pub fn files(&self, folder: &str, extension: &str) -> Vec<PathBuf> {
         let paths = std::fs::read_dir(self.data_dir.join(folder))
             .unwrap()
@@ -136,7 +136,7 @@ impl Node {
         paths
     }
 
-    /// Every file of its data.
+    /// Every file of the node's data.
     pub fn all_files(&self) -> Vec<PathBuf> {
         let list = |folder: &PathBuf| {
             std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())
@@ -152,18 +152,19 @@ impl Node {
         contents.any(|content| memchr::memmem::find(&content, text.as_bytes()).is_some())
     }
 
-    /// `raftlog inspect` on its folder.
+    /// `raftlog inspect` on the node's folder.
     pub async fn inspect(&self) -> Finished {
         run(raftlog().args(["inspect", "--json"]).arg(&self.data_dir), b"").await
     }
 
-    /// Only for a test whose promise is the warning itself. Any other waits for a condition.
+    /// Waits until the node has logged `text`. This is only for a test whose promise is the warning
+    /// itself. Any other test waits for a condition.
     pub async fn expect_warning(&self, text: &str) {
         wait_until(&format!("{} to log {text:?}", self.name), async || self.log().contains(text))
             .await;
     }
 
-    /// Its row in the status that it gives itself.
+    /// The node's row in the status that the node itself gives.
     pub async fn own_status(&self) -> Option<NodeStatus> {
         self.client().status().await.ok()?.nodes.into_iter().find(|row| row.name == self.name)
     }
@@ -172,12 +173,15 @@ impl Node {
     pub async fn wait_until_it_votes(&self) {
         let own_status = async || self.own_status().await;
         let votes = |status: &NodeStatus| matches!(status.role(), Role::Leader | Role::Follower);
-        wait_until("it to vote", async || own_status().await.as_ref().is_some_and(votes)).await;
+        wait_until("the node to vote", async || own_status().await.as_ref().is_some_and(votes))
+            .await;
         // A read needs the leader to have confirmed this node's log.
         self.client().topics().await.unwrap();
-        let written = wait_for("its status", async || own_status().await?.written_index).await;
+        let written =
+            wait_for("the node's status", async || own_status().await?.written_index).await;
         let has_committed = |status: NodeStatus| status.committed_index >= Some(written);
-        wait_until("it to commit", async || own_status().await.is_some_and(has_committed)).await;
+        wait_until("the node to commit", async || own_status().await.is_some_and(has_committed))
+            .await;
     }
 
     /// Waits until the counter `raftlog_NAME_total` of this process has reached `count`.
@@ -202,7 +206,7 @@ impl Node {
         std::fs::remove_dir_all(&self.data_dir).unwrap();
     }
 
-    /// Makes `toml` its configuration file and, if it is running, has it reload that.
+    /// Makes `toml` the node's configuration file. A running node has reloaded the file on return.
     pub async fn configure(&mut self, toml: &str) {
         std::fs::write(&self.config_file, toml).unwrap();
         if self.is_running() {
@@ -232,7 +236,7 @@ impl Node {
         text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
-    /// All that it has logged, in all its lives.
+    /// All that the node has logged, across its restarts.
     pub fn log(&self) -> String {
         self.earlier_logs.clone() + &self.process.as_ref().map(Process::stderr).unwrap_or_default()
     }

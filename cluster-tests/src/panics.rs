@@ -17,7 +17,7 @@ pub fn remember() {
     });
 }
 
-/// That of this thread.
+/// The message of this thread's latest panic.
 pub fn latest() -> String {
     LATEST.with_borrow(String::clone)
 }

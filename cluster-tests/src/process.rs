@@ -17,7 +17,7 @@ pub struct Process {
 
 #[derive(Debug)]
 pub struct Finished {
-    /// `None` if a signal ended it.
+    /// The exit code, or `None` if a signal ended the process.
     pub code: Option<i32>,
     pub stdout: Vec<u8>,
     pub stderr: String,
@@ -92,7 +92,7 @@ pub async fn run(command: &mut Command, input: &[u8]) -> Finished {
 }
 
 impl Finished {
-    /// Its standard output, if it succeeded.
+    /// Checks that the process succeeded, and returns its standard output.
     #[track_caller]
     pub fn ok(&self) -> String {
         assert_eq!(
@@ -105,7 +105,7 @@ impl Finished {
         String::from_utf8_lossy(&self.stdout).into_owned()
     }
 
-    /// Checks that it ended with `code`, and with exactly one error, which mentions `expected`.
+    /// Checks that the process ended with `code` and exactly one error, which mentions `expected`.
     #[track_caller]
     pub fn assert_failed(&self, code: i32, expected: &str) {
         let errors: Vec<&str> =

@@ -16,7 +16,7 @@ impl Queue {
         Self(client)
     }
 
-    /// A record for each word. One such as `a1` has the key `a`.
+    /// Appends a record for each word. A word such as `a1` has the key `a`.
     pub async fn append(&self, words: &str) {
         let record = |word: &str| grpc::keyed(word.trim_end_matches(char::is_numeric), word);
         self.append_records(words.split(' ').map(record).collect()).await;
@@ -26,12 +26,12 @@ impl Queue {
         self.0.producer("t").unwrap().send_batch(records).await.unwrap().await.unwrap();
     }
 
-    /// What there is now.
+    /// Receives the records that are ready now, if any.
     pub async fn take(&self, max_records: u32) -> Vec<Delivery> {
         self.0.receive("t", "s", max_records, Duration::ZERO).await.unwrap()
     }
 
-    /// Waits until there is something.
+    /// Waits until a record is ready, and receives those that are.
     pub async fn next(&self, max_records: u32) -> Vec<Delivery> {
         let receive =
             async || self.0.receive("t", "s", max_records, Duration::from_secs(1)).await.unwrap();

@@ -29,7 +29,7 @@ pub struct Network {
 #[derive(Clone)]
 struct Link {
     is_refused: Arc<watch::Sender<bool>>,
-    /// Of the answers alone, on top of their direction's.
+    /// The latency of the answers alone, on top of that of their direction.
     answers: Latency,
 }
 
@@ -113,6 +113,7 @@ impl Network {
         }
     }
 
+    /// Ends every cut, delay and refusal.
     pub fn heal(&self) {
         self.delay(|_, _| true, Duration::ZERO);
         self.delay_answers(|_, _| true, Duration::ZERO);

@@ -18,7 +18,7 @@ use tonic::{Request, Status, Streaming};
 
 use crate::Node;
 
-/// As the official clients have it.
+/// The deadline that the official clients give a call.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ pub fn in_transaction(system: &mut pb::SystemProperties) {
     system.orphaned_transaction_recovery_duration = Duration::from_millis(500).try_into().ok();
 }
 
-/// It does not wait, and leases for an hour.
+/// A poll that does not wait, and leases its messages for an hour.
 pub fn poll(topic: &str, group: &str) -> pb::Poll {
     pb::Poll {
         group: resource(group),
@@ -154,7 +154,8 @@ impl RocketMq {
     }
 }
 
-/// The next question about an open transaction: its message's id, and its own. `None` once the stream has broken.
+/// The node's next question about an open transaction, as the id of the message and the id of the
+/// transaction. `None` once the stream has broken.
 pub async fn next_check(stream: &mut Streaming<pb::Command>) -> Option<(String, String)> {
     loop {
         if let command::Command::RecoverOrphanedTransactionCommand(check) =

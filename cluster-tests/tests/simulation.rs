@@ -1,4 +1,5 @@
-//! The simulation finds no violation in some fixed seeds, replays, and is no part of what is shipped.
+//! The simulation finds no violation in some fixed seeds, replays, and is no part of what is
+//! shipped.
 
 use std::process::{Command, Stdio};
 

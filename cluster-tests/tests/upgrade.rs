@@ -194,7 +194,7 @@ async fn a_new_shipper_goes_on_where_the_old_one_stopped_before_and_after_finish
             cluster.run("upgrade finish", "").await.ok();
         }
         let mut write = |text: String| {
-            let file = std::fs::File::options().create(true).append(true).open(&log);
+            let file = fs::File::options().create(true).append(true).open(&log);
             std::io::Write::write_all(&mut file.unwrap(), text.as_bytes()).unwrap();
             lines += &text;
         };

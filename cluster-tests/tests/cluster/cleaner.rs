@@ -56,7 +56,7 @@ async fn a_moved_record_keeps_its_age() {
     assert_eq!(cluster.run("read t", "").await.ok(), "old\n");
     cluster.run("topic update t --max-age 200ms --yes", "").await.ok();
     let node = &cluster.nodes[0];
-    wait_until("its segment to go", async || node.files("commitlog", "seg").is_empty()).await;
+    wait_until("the segment to go", async || node.files("commitlog", "seg").is_empty()).await;
     assert_eq!(cluster.run("read t", "").await.ok(), "");
 }
 
@@ -187,7 +187,7 @@ async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
         assert!(!node.holds("ann.secret") && node.holds("bo.public"), "{cleaned:?}");
     }
     cluster.nodes[leader].start();
-    wait_until("it to catch up", async || !cluster.nodes[leader].holds("ann.secret")).await;
+    wait_until("the node to catch up", async || !cluster.nodes[leader].holds("ann.secret")).await;
 
     let backup = cluster.run("backup -", "").await.stdout;
     let mut restored = Cluster::of(1).build();
@@ -219,7 +219,7 @@ async fn an_erased_record_leaves_the_disk_unasked() {
     cluster.run("append t --key bo", "bo.public").await.ok();
     cluster.run("append t --key ann", "ann.secret").await.ok();
     cluster.client().erase_key("t", "ann").await.unwrap();
-    wait_until("it to go", async || !cluster.nodes[0].holds("ann.secret")).await;
+    wait_until("the record to go", async || !cluster.nodes[0].holds("ann.secret")).await;
     assert_eq!(cluster.run("read t", "").await.ok(), "bo.public\n");
 }
 

@@ -7,9 +7,7 @@ use cluster_tests::{Cluster, Process, wait_until};
 use raftlog_client::{Header, Record};
 use raftlog_proto::v1::AppendRequest;
 
-fn numbers(range: std::ops::Range<u64>) -> String {
-    range.map(|number| format!("{number}\n")).collect()
-}
+use crate::numbers;
 
 async fn wait_for_end(cluster: &Cluster, end: u64) {
     wait_until("records", async || {

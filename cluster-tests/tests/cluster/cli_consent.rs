@@ -1,4 +1,4 @@
-//! A command destroys nothing without leave, and claims nothing that it has not done.
+//! A command destroys nothing without consent, and reports nothing that it has not done.
 
 use std::fs::File;
 use std::io::Write;
@@ -117,8 +117,8 @@ async fn a_person_at_a_terminal_is_asked() {
 #[tokio::test]
 async fn an_update_of_a_subscription_changes_only_what_it_names() {
     let cluster = Cluster::of(1).start().await;
-    let create = "subscription create t s --ordered --tag a --max-attempts 3 --backoff 1s,2s --dead-letter-topic d";
-    cluster.run(create, "").await.ok();
+    let flags = "--ordered --tag a --max-attempts 3 --backoff 1s,2s --dead-letter-topic d";
+    cluster.run(&format!("subscription create t s {flags}"), "").await.ok();
     let describe = async || cluster.run("subscription describe t s --json", "").await.json();
     let mut expected = describe().await;
     cluster.run("subscription update t s --lease 2m", "").await.ok();

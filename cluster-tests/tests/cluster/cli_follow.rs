@@ -1,4 +1,7 @@
 //! `raftlog append --follow` ships each line of a log once, through rotation and its own restart.
+//!
+//! The command is the *shipper*. Each test writes, renames, copies and packs a [`Log`] as a program
+//! and its log rotation would, and checks that the topic has exactly the lines that were written.
 
 mod resuming;
 mod rotated_files;
@@ -65,10 +68,10 @@ impl Log {
 
     /// Returns what the shipper has said.
     async fn ship_and_stop(&self) -> String {
-        let mut follower = self.follow();
+        let mut shipper = self.follow();
         self.assert_shipped().await;
-        follower.signal(Signal::TERM);
-        let ended = follower.finish().await;
+        shipper.signal(Signal::TERM);
+        let ended = shipper.finish().await;
         ended.ok();
         self.assert_shipped().await;
         ended.stderr

@@ -8,9 +8,7 @@ use std::process::{Command, Stdio};
 use cluster_tests::{Cluster, Finished, run, wait_until};
 use rustix::io::ioctl_fionread;
 
-fn numbers(range: std::ops::Range<u64>) -> String {
-    range.map(|number| format!("{number}\n")).collect()
-}
+use crate::numbers;
 
 async fn with_records(count: u64) -> Cluster {
     let cluster = Cluster::of(1).start().await;

@@ -124,7 +124,8 @@ async fn a_long_append_shows_progress_on_a_terminal() {
         command.env("TERM", "xterm").stdin(Stdio::piped()).stderr(terminal).spawn().unwrap();
     child.stdin.as_mut().unwrap().write_all(b"a\nb\n").unwrap();
 
-    rustix::io::ioctl_fionbio(&screen, true).unwrap();
+    let is_nonblocking = true;
+    rustix::io::ioctl_fionbio(&screen, is_nonblocking).unwrap();
     let mut screen = std::fs::File::from(screen);
     let mut shown = Vec::new();
     wait_until("progress", async || {

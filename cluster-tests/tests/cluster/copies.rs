@@ -75,8 +75,10 @@ async fn a_default_dead_letter_topic_follows_its_source_until_it_gets_limits_of_
     assert_eq!(wait_for("a dead letter", age_ms).await, Some(HOUR_MS.into()));
 
     cluster.run("topic update t --max-age 200ms --yes", "").await.ok();
-    wait_until("it to expire", async || cluster.run("read t.s.dead", "").await.ok().is_empty())
-        .await;
+    wait_until("the records to expire", async || {
+        cluster.run("read t.s.dead", "").await.ok().is_empty()
+    })
+    .await;
 
     cluster.run("topic update t.s.dead --max-age 5s --yes", "").await.ok();
     cluster.run("topic update t --max-age 1h --yes", "").await.ok();

@@ -51,17 +51,17 @@ async fn delayed_batches_are_delivered_once_at_their_times_through_a_restart() {
 async fn retention_passes_a_pending_batch_without_dropping_it() {
     let mut cluster = Cluster::of(3).set("retention.max_size=1MB").start().await;
     let time = SystemTime::now() + Duration::from_secs(12);
-    cluster.client().append_at("t", time, vec![keyed("k", "patient")]).await.unwrap();
+    cluster.client().append_at("t", time, vec![keyed("k", "delayed")]).await.unwrap();
     cluster.nodes[0].client().topics().await.unwrap();
     wait_until("a segment", async || !cluster.nodes[0].files("commitlog", "seg").is_empty()).await;
     let oldest = cluster.nodes[0].files("commitlog", "seg").remove(0);
     cluster.roll().await;
     cluster.roll().await;
-    wait_until("its segment to go", async || !oldest.exists()).await;
+    wait_until("the segment to go", async || !oldest.exists()).await;
     cluster.nodes[1].wipe();
     cluster.start_all().await;
     cluster.settle().await;
     cluster.run("leader transfer n2", "").await.ok();
-    assert_eq!(cluster.run("read t --follow --count 1", "").await.ok(), "patient\n");
-    assert_eq!(cluster.run("find t k", "").await.ok(), "patient\n");
+    assert_eq!(cluster.run("read t --follow --count 1", "").await.ok(), "delayed\n");
+    assert_eq!(cluster.run("find t k", "").await.ok(), "delayed\n");
 }

@@ -93,10 +93,11 @@ async fn a_sealed_segment_is_written_again_even_with_no_other_node() {
     cluster.roll().await;
     let sealed = cluster.nodes[0].files("commitlog", "seg").remove(0);
     fs::remove_file(&sealed).unwrap();
-    wait_until("it to be written again", async || sealed.exists()).await;
+    wait_until("the segment to be written again", async || sealed.exists()).await;
     let empty = cluster.root.path().join("empty");
     fs::write(&empty, "").and_then(|()| fs::rename(empty, &sealed)).unwrap();
-    wait_until("it to be whole again", async || sealed.metadata().unwrap().len() > 0).await;
+    wait_until("the segment to be whole again", async || sealed.metadata().unwrap().len() > 0)
+        .await;
 
     cluster.nodes[0].kill();
     cluster.start_all().await;

@@ -45,7 +45,7 @@ async fn produce(client: Client, name: u64, seed: u64, load: Arc<Load>) -> Vec<(
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn producers_and_a_consumer_run_through_repeated_leader_kills_exactly_once() {
+async fn each_record_is_delivered_exactly_once_through_repeated_leader_kills() {
     for write_path in WRITE_PATHS {
         kill_leaders(Cluster::of(3).set(write_path).start().await).await;
     }
@@ -76,7 +76,7 @@ async fn kill_leaders(mut cluster: Cluster) {
         progress().await;
         let leader = cluster.leader().await;
         cluster.nodes[leader].kill();
-        // Every other time it comes back at once, before the others have elected anyone.
+        // Every other time the node comes back at once, before the others have elected anyone.
         if round % 2 == 0 {
             progress().await;
         }
@@ -189,8 +189,9 @@ async fn a_producer_leaves_a_replaced_leader_that_keeps_its_connection_and_its_b
     assert_eq!(words(&cluster.nodes[leader].records("t").await), "a b");
 }
 
-/// A node that is frozen never closes a connection, and the client's own check of one takes seconds.
-/// So a connection that is still open shows that the client has left on the other nodes' word.
+/// A node that is frozen never closes a connection, and the client's own check of one takes
+/// seconds. So a connection that is still open shows that the client has left on the other nodes'
+/// word.
 #[tokio::test]
 async fn every_call_leaves_a_replaced_leader_before_its_connection_is_given_up() {
     let mut cluster = Cluster::of(3).start().await;
@@ -199,7 +200,8 @@ async fn every_call_leaves_a_replaced_leader_before_its_connection_is_given_up()
     let survivor = cluster.nodes[cluster.others(leader)[0]].client();
     survivor.append("t", vec![record("a")]).await.unwrap();
 
-    // It stands in for the frozen node, so that the test can see its side of each connection.
+    // This listener stands in for the frozen node, so that the test can see its side of each
+    // connection.
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let mut endpoints = vec![silent.local_addr().unwrap().to_string()];
     endpoints
@@ -221,7 +223,8 @@ async fn every_call_leaves_a_replaced_leader_before_its_connection_is_given_up()
     }
 }
 
-/// A cluster whose topic `t` has the record `kept`, and in which an append soon gives up on a quorum.
+/// A cluster whose topic `t` has the record `kept`, and in which an append soon gives up on a
+/// quorum.
 async fn with_a_short_quorum_timeout() -> Cluster {
     let cluster = Cluster::of(3).set("timeouts.quorum=300ms").start().await;
     cluster.client().producer("t").unwrap().send(record("kept")).await.unwrap().await.unwrap();
@@ -289,7 +292,7 @@ async fn a_restarted_leader_never_resumes_its_old_term() {
     cluster.nodes[leader].kill();
     cluster.nodes[leader].start();
     let client = cluster.nodes[leader].client();
-    let own_row = wait_for("it to run Raft", async || {
+    let own_row = wait_for("the node to run Raft", async || {
         Some(client.status().await.ok()?.nodes.swap_remove(leader))
             .filter(|row| row.applied_index.is_some() || row.written_index.is_some())
     });

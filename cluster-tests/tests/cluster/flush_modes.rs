@@ -104,7 +104,7 @@ async fn ack_page_cache_answers_before_the_records_have_offsets() {
 }
 
 #[tokio::test]
-async fn storage_in_memory_claims_no_flush() {
+async fn storage_in_memory_reports_no_flush() {
     let cluster = Cluster::of(1).set("storage.kind=memory").start().await;
     let answer = append(&connect(&cluster.nodes[0]), batch("t", "a")).await.unwrap();
     assert_eq!((answer.first_offset, answer.flushed), (Some(0), false));

@@ -15,7 +15,7 @@ async fn readers_that_stall_do_not_keep_another_from_a_record_of_the_largest_siz
     }
     let _stalled = stalled_readers(node, "t", 100).await;
     let held_bytes = async || node.metric("raftlog_client_memory_bytes").await.unwrap();
-    wait_until("them to hold the budget", async || held_bytes().await > 56e6).await;
+    wait_until("the readers to hold the budget", async || held_bytes().await > 56e6).await;
     assert_eq!(node.records("t").await.len(), 4);
     assert!(node.count("connections_closed_for_memory").await > 0);
 }

@@ -1,5 +1,9 @@
 //! Tests on real processes that need neither root nor another build. They are one program, so that
 //! they are linked once and share the cores to the end.
+//!
+//! Each test checks the one promise that its name states, on the smallest cluster that the promise
+//! needs: one node, two where a call must pass through a follower, and three where a node must
+//! fail. A scenario with a slow set-up stays one test, which is named for its overall promise.
 
 mod api;
 mod backups;
@@ -46,3 +50,8 @@ mod topics;
 mod transactions;
 mod versions;
 mod workers;
+
+/// A line for each number.
+fn numbers(range: std::ops::Range<u64>) -> String {
+    range.map(|number| format!("{number}\n")).collect()
+}

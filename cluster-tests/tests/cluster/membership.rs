@@ -37,7 +37,10 @@ impl Counting {
         let producer = Arc::new(client.producer("t").unwrap());
         Self::start(move |next| {
             let producer = producer.clone();
-            async move { producer.send(record(next.to_string())).await.unwrap().await.unwrap().offset }
+            async move {
+                let receipt = producer.send(record(next.to_string())).await.unwrap();
+                receipt.await.unwrap().offset
+            }
         })
     }
 
@@ -78,7 +81,7 @@ async fn growing_to_five_nodes_and_shrinking_to_another_one_fails_no_append() {
     }
     assert_eq!(members(&cluster).await, ["n1", "n2", "n3", "n4", "n5"]);
 
-    // Its client has learnt of the others only from answers that name the leader.
+    // The counter's client has learnt of the others only from answers that name the leader.
     cluster.run("leader transfer n5", "").await.ok();
     counting.goes_on().await;
     for node in 0..4 {
@@ -248,7 +251,7 @@ async fn a_learner_that_lacks_few_but_large_entries_does_not_vote_yet() {
     let mut cluster = Cluster::of(3).start().await;
     cluster.run("bench --writers 2 --size 4000000 --records 60", "").await.ok();
     cluster.grow(0).await;
-    // Of its 60 entries, only the last two can still be on the leader's heap.
+    // Of the 60 entries, only the last two can still be on the leader's heap.
     let stored = cluster.nodes[3].metric("raftlog_log_bytes").await.unwrap();
     assert!(stored >= 57.0 * 4e6, "{stored}");
 }

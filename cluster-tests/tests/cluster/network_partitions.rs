@@ -19,7 +19,7 @@ async fn start() -> (Cluster, Network, usize, u64) {
 }
 
 #[tokio::test]
-async fn a_follower_that_is_cut_off_in_any_way_never_unseats_the_leader() {
+async fn a_follower_that_is_cut_off_in_any_way_never_deposes_the_leader() {
     let (cluster, network, leader, term) = start().await;
     let log = connect(&cluster.nodes[leader]);
     let follower = cluster.others(leader)[0];
@@ -31,7 +31,7 @@ async fn a_follower_that_is_cut_off_in_any_way_never_unseats_the_leader() {
     for (number, is_cut) in cuts.into_iter().enumerate() {
         network.cut(is_cut);
         let began = Instant::now();
-        // With no appends its log stays as long as any, so only the lease holds it back.
+        // With no appends the follower's log stays as long as any, so only the lease holds it back.
         while began.elapsed() < A_WHILE {
             cluster.nodes[leader].client().topics().await.unwrap();
             sleep(Duration::from_millis(20)).await;
@@ -77,7 +77,7 @@ async fn a_reader_on_an_isolated_leader_never_sees_what_is_discarded() {
 }
 
 #[tokio::test]
-async fn after_a_false_alarm_a_follower_that_is_cut_off_still_never_unseats_the_leader() {
+async fn after_a_false_alarm_a_follower_that_is_cut_off_still_never_deposes_the_leader() {
     let (cluster, network, leader, term) = start().await;
     let [alarmed, other] = cluster.others(leader)[..] else { unreachable!() };
     let between = |node| move |from, to| [(from, to), (to, from)].contains(&(leader, node));
@@ -92,7 +92,8 @@ async fn after_a_false_alarm_a_follower_that_is_cut_off_still_never_unseats_the_
         network.cut(between(cut_off));
         sleep(A_WHILE).await;
         network.heal();
-        // It must hear the leader again before the other is cut off, or a majority has lost the leader.
+        // This follower must hear the leader again before the other is cut off. Otherwise a
+        // majority would have lost the leader.
         cluster.run("append t", "x").await.ok();
         cluster.nodes[cut_off].records("t").await;
         assert_eq!(cluster.leader_and_term().await, (leader, term));

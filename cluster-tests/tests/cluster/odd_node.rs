@@ -35,7 +35,7 @@ async fn a_leaders_shorter_retention_deletes_nothing() {
         let_retention_run(&cluster, "probe").await;
         assert_eq!(cluster.nodes[0].records("t").await.len(), 3);
 
-        // Nor when it has never heard from one of the others.
+        // Nor does it when n1 has never heard from one of the others.
         cluster.nodes[2].kill();
         cluster.nodes[0].kill();
         cluster.nodes[0].start();

@@ -104,7 +104,7 @@ async fn a_client_that_takes_all_the_connections_and_memory_that_it_can_stops_no
     for _ in 0..16 {
         stalled.push(begin_append(node, (4 << 20) - 2048).await);
     }
-    wait_until("its budget to be spent", async || append(&greedy, batch("t", "x")).await.is_err())
+    wait_until("the budget to be spent", async || append(&greedy, batch("t", "x")).await.is_err())
         .await;
     let _silent = silent_connections(node).await;
     node.expect_warning("limits.connections_per_client").await;

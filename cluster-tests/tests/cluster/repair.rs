@@ -124,7 +124,7 @@ async fn a_damaged_or_missing_tail_that_was_never_committed_does_not_keep_its_no
             true => fs::remove_file(node.files("commitlog", "seg").remove(0)).unwrap(),
             false => drop(damage(node, "doomed")),
         }
-        // It looks for a copy before the others have replaced the entry.
+        // The old leader looks for a copy before the others have replaced the entry.
         cluster.start_all().await;
         cluster.settle().await;
         assert_eq!(words(&cluster.nodes[leader].records("t").await), "committed");

@@ -24,7 +24,7 @@ async fn fill(cluster: &Cluster) -> Vec<StoredRecord> {
 }
 
 #[tokio::test]
-async fn records_and_producers_survive_clean_stops_crashes_and_another_segment_size() {
+async fn what_was_stored_survives_clean_stops_crashes_and_another_segment_size() {
     let mut cluster = Cluster::of(3).start().await;
     let request = produced("p", 0, batch("early", "x"));
     append(&connect(&cluster.nodes[0]), request.clone()).await.unwrap();

@@ -16,7 +16,8 @@ async fn range(node: &Node, topic: &str) -> (u64, u64) {
 
 /// Waits until what is left of the topic `t` fits in 10 MB, and the segments before it are deleted.
 ///
-/// That is 24 batches. With their frames 25 are just over the limit, so a further trim would follow.
+/// That is 24 batches. With their frames 25 are just over the limit, so a further trim would
+/// follow.
 async fn trimmed(node: &Node) -> (u64, u64) {
     let kept = wait_for("a trim", async || {
         Some(range(node, "t").await).filter(|(first, end)| end - first < 100)
@@ -65,10 +66,11 @@ async fn a_quiet_log_expires_no_sooner_than_its_age() {
     let cluster = Cluster::of(3).set("retention.max_age=2s").start().await;
     let began = Instant::now();
     cluster.run("append t", "secret\nb\n").await.ok();
-    wait_until("it to expire", async || range(&cluster.nodes[0], "t").await == (2, 2)).await;
+    wait_until("the records to expire", async || range(&cluster.nodes[0], "t").await == (2, 2))
+        .await;
     assert!(began.elapsed() >= Duration::from_secs(2));
     for node in &cluster.nodes {
-        wait_until("its segment to go", async || node.files("commitlog", "seg").is_empty()).await;
+        wait_until("the segment to go", async || node.files("commitlog", "seg").is_empty()).await;
     }
     assert_eq!(cluster.run("read t", "").await.ok(), "");
 }
@@ -79,7 +81,7 @@ async fn a_topic_whose_log_has_expired_whole_keeps_its_offsets_through_a_restart
     cluster.run("append t", "a\nb\n").await.ok();
     wait_until("the topic to expire", async || range(&cluster.nodes[0], "t").await == (2, 2)).await;
     for node in &cluster.nodes {
-        wait_until("its segment to go", async || node.files("commitlog", "seg").is_empty()).await;
+        wait_until("the segment to go", async || node.files("commitlog", "seg").is_empty()).await;
     }
     cluster.kill_all();
     cluster.start_all().await;

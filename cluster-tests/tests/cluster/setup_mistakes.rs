@@ -123,7 +123,7 @@ async fn a_crowd_of_connections_leaves_the_log_its_files() {
     let node = &cluster.nodes[0];
     let _process = Process::spawn(&mut with_open_files(node, 128));
     let log = connect(node);
-    wait_until("it to serve", async || append(&log, batch("t", "x")).await.is_ok()).await;
+    wait_until("the node to serve", async || append(&log, batch("t", "x")).await.is_ok()).await;
     let mut crowd = Vec::new();
     for address in [&node.address, &node.peer_address, &node.http_address] {
         for _ in 0..128 {
@@ -137,9 +137,10 @@ async fn a_crowd_of_connections_leaves_the_log_its_files() {
 
 fn full_pipe() -> (PipeReader, PipeWriter) {
     let (reader, writer) = std::io::pipe().unwrap();
-    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    let set_nonblocking = |is_on| rustix::io::ioctl_fionbio(&writer, is_on).unwrap();
+    set_nonblocking(true);
     while rustix::io::write(&writer, b".").is_ok() {}
-    rustix::io::ioctl_fionbio(&writer, false).unwrap();
+    set_nonblocking(false);
     (reader, writer)
 }
 
@@ -148,7 +149,7 @@ async fn a_node_whose_standard_error_is_blocked_still_refuses_a_mistake() {
     let cluster = Cluster::of(1).set("no.such=setting").build();
     let (_never_read, pipe) = full_pipe();
     let mut child = cluster.nodes[0].command().stderr(pipe).spawn().unwrap();
-    wait_for("it to end", async || child.try_wait().unwrap()).await;
+    wait_for("the node to end", async || child.try_wait().unwrap()).await;
     assert_eq!(child.wait().unwrap().code(), Some(2));
 }
 
@@ -161,9 +162,9 @@ async fn a_blocked_standard_error_holds_up_neither_appends_nor_a_clean_stop() {
     let mut child = node.command().stdin(Stdio::piped()).stderr(pipe).spawn().unwrap();
 
     let log = connect(node);
-    wait_until("it to serve", async || append(&log, batch("t", "x")).await.is_ok()).await;
+    wait_until("the node to serve", async || append(&log, batch("t", "x")).await.is_ok()).await;
     kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
-    wait_for("it to stop", async || child.try_wait().unwrap()).await;
+    wait_for("the node to stop", async || child.try_wait().unwrap()).await;
     assert!(child.wait().unwrap().success());
     assert_eq!(node.inspect().await.json()["stopped_cleanly"], true);
 }

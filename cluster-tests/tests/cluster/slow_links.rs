@@ -67,7 +67,8 @@ async fn a_leader_that_alone_is_far_away_is_replaced() {
 async fn a_leader_stays_where_every_link_is_as_slow() {
     let (cluster, _network) = with_round_trip(Cluster::of(3), Duration::from_millis(1200)).await;
     let before = terms(&cluster).await;
-    // Long enough for the followers to give it up, and to stand twice.
+    // Long enough for the followers to give the leader up, and to stand twice. A shorter election
+    // timeout would not shorten this, since it does not shorten the wait for a far leader's answer.
     sleep(Duration::from_secs(8)).await;
     assert_eq!(terms(&cluster).await, before);
 }
@@ -102,7 +103,7 @@ async fn a_large_append_gets_no_extra_time_from_a_leader_without_a_majority() {
     let mut cluster = Cluster::of(3).start().await;
     let leader = cluster.leader().await;
     cluster.others(leader).iter().for_each(|&node| cluster.nodes[node].kill());
-    // Its way to a quorum would be given a minute, which is more than `run` waits.
+    // The append's way to a quorum would be given a minute, which is more than `run` waits.
     let failed = cluster.run("append t --timeout 4s", vec![b'x'; 4_000_000]).await;
     assert_eq!(failed.code, Some(1), "{failed:?}");
 }
@@ -117,12 +118,13 @@ async fn a_node_that_the_leader_cannot_reach_is_not_ready() {
         cluster_tests::http::get(stream.unwrap(), "/readyz").await
     };
     network.refuse(|_, callee| callee == follower);
-    wait_until("it to say so", async || {
+    wait_until("the node to say so", async || {
         readiness().await.contains("the leader cannot reach this node")
     })
     .await;
     network.heal();
-    wait_until("it to be ready", async || readiness().await.starts_with("HTTP/1.0 200")).await;
+    wait_until("the node to be ready", async || readiness().await.starts_with("HTTP/1.0 200"))
+        .await;
 }
 
 #[tokio::test]
@@ -131,7 +133,7 @@ async fn a_leader_without_a_majority_stops_counting_as_a_leader_in_the_metrics()
     let leader = cluster.leader().await;
     assert_eq!(cluster.nodes[leader].metric("raftlog_is_leader").await, Some(1.0));
     cluster.others(leader).iter().for_each(|&node| cluster.nodes[node].pause());
-    wait_until("it to notice", async || {
+    wait_until("the leader to notice", async || {
         cluster.nodes[leader].metric("raftlog_is_leader").await == Some(0.0)
     })
     .await;

@@ -1,4 +1,4 @@
-//! Leases, order by key, dead letters, and managing subscriptions.
+//! Leases, order by key, and managing subscriptions.
 
 mod dead_letters;
 

@@ -50,8 +50,8 @@ async fn thousands_of_lone_appends_on_busy_cores_are_each_answered_with_no_later
             answer.unwrap_or_else(|_| panic!("append {offset} was never answered")).unwrap();
         let Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us } =
             answer.timings.unwrap();
-        let whole_us = queue_us + page_cache_us + flush_us + quorum_us + apply_us;
-        assert!(u128::from(whole_us) <= sent.elapsed().as_micros(), "the stages overlap");
+        let total_us = queue_us + page_cache_us + flush_us + quorum_us + apply_us;
+        assert!(u128::from(total_us) <= sent.elapsed().as_micros(), "the stages overlap");
         assert_eq!(answer.first_offset, Some(offset));
     }
 }
@@ -131,7 +131,7 @@ async fn the_age_of_an_append_that_waits_is_a_metric() {
     requests.send(batch("t", "x")).await.unwrap();
     let age =
         async || cluster.nodes[leader].metric("raftlog_oldest_unanswered_append_seconds").await;
-    wait_until("it to age", async || age().await > Some(0.2)).await;
+    wait_until("the append to age", async || age().await > Some(0.2)).await;
 }
 
 /// A node that has taken 50 appends to a topic with an odd name, each of which counts as slow.
@@ -216,5 +216,6 @@ async fn a_watched_status_follows_the_cluster_until_no_node_is_left() {
     wait_until(&expected, async || watch.stdout().contains(&expected)).await;
     assert!(cluster.nodes[leader].http("/").await.contains(&expected));
     cluster.kill_all();
-    wait_until("it to say so", async || watch.stdout().contains("down: no node answers")).await;
+    wait_until("the watch to say so", async || watch.stdout().contains("down: no node answers"))
+        .await;
 }

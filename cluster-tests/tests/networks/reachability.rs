@@ -43,7 +43,8 @@ async fn connections_that_a_firewall_has_forgotten_are_replaced_before_a_failove
     assert_eq!(cluster.leader_and_term().await, (leader, term));
 
     cluster.nodes[leader].kill();
-    // One call with no retry: it waits for a leader for less time than a dead connection takes to notice.
+    // One call with no retry: it waits for a leader for less time than a dead connection takes to
+    // notice.
     let mut log = connect(&cluster.nodes[other]);
     let listed = log.list_topics(ListTopicsRequest::default()).await.unwrap().into_inner();
     assert_eq!(listed.topics, []);

@@ -9,7 +9,7 @@ use cluster_tests::{Cluster, Finished, Process, wait_until, wait_up_to};
 const THINNEST_KBIT: u32 = 550;
 const LARGEST_VALUE_BYTES: usize = 4 << 20;
 /// The record takes a little over a minute.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(180);
 
 fn largest_line() -> Vec<u8> {
     (0..LARGEST_VALUE_BYTES).map(|_| rand::random_range(b'a'..=b'z')).collect()
@@ -25,7 +25,7 @@ async fn with_the_largest_record(size: usize) -> (Cluster, Vec<u8>) {
 /// With a timeout of a tenth of what the transfer takes.
 async fn run_slowly(cluster: &Cluster, words: &str) -> Finished {
     let mut process = Process::spawn(&mut cluster.command(&format!("{words} --timeout 6s")));
-    wait_up_to(PATIENCE, words, async || (!process.is_running()).then_some(())).await;
+    wait_up_to(TRANSFER_TIMEOUT, words, async || (!process.is_running()).then_some(())).await;
     process.finish().await
 }
 
@@ -92,7 +92,7 @@ async fn retries_do_not_log_a_record_again_while_it_is_replicated() {
     }
     let input = file_with(&cluster, &largest_line());
     let mut load = Process::spawn(&mut cluster.command(&format!("append t {input} --timeout 3m")));
-    wait_up_to(PATIENCE, "the load", async || (!load.is_running()).then_some(())).await;
+    wait_up_to(TRANSFER_TIMEOUT, "the load", async || (!load.is_running()).then_some(())).await;
     load.finish().await.ok();
 
     let node = &cluster.nodes[leader];
@@ -116,8 +116,9 @@ async fn a_follower_catches_up_while_the_verdict_says_that_it_is_behind() {
 
     let client = cluster.nodes[leader].client();
     let verdict = async || client.status().await.unwrap().verdict;
-    wait_until("it to be named", async || verdict().await.contains("entries behind")).await;
-    wait_up_to(PATIENCE, "it to catch up", async || {
+    wait_until("the follower to be named", async || verdict().await.contains("entries behind"))
+        .await;
+    wait_up_to(TRANSFER_TIMEOUT, "the follower to catch up", async || {
         tokio::time::sleep(Duration::from_secs(1)).await;
         verdict().await.starts_with("healthy").then_some(())
     })

@@ -1,4 +1,5 @@
-//! One disk that is full, frozen or slow costs the other nodes nothing. If all are slow, they still elect.
+//! One disk that is full, frozen or slow costs the other nodes nothing. If all are slow, they still
+//! elect.
 
 use std::time::Duration;
 
@@ -12,25 +13,26 @@ use crate::on_volumes;
 async fn retention_goes_on_beside_a_follower_that_is_full_frozen_or_slow() {
     let (volumes, mut cluster) = on_volumes(Cluster::of(3).set("retention.max_size=10MB")).await;
     let (leader, term) = cluster.leader_and_term().await;
-    let [sick, healthy] = cluster.others(leader)[..] else { unreachable!() };
+    let [faulty, healthy] = cluster.others(leader)[..] else { unreachable!() };
     let log = connect(&cluster.nodes[leader]);
-    for sickness in ["full", "frozen", "slow"] {
-        let fault: Box<dyn Send> = match sickness {
-            "full" => Box::new(volumes[sick].fill()),
-            "frozen" => Box::new(volumes[sick].freeze()),
-            _ => Box::new(Syncs::delay(&mut cluster.nodes[sick], Duration::from_secs(5)).await),
+    for condition in ["full", "frozen", "slow"] {
+        let fault: Box<dyn Send> = match condition {
+            "full" => Box::new(volumes[faulty].fill()),
+            "frozen" => Box::new(volumes[faulty].freeze()),
+            _ => Box::new(Syncs::delay(&mut cluster.nodes[faulty], Duration::from_secs(5)).await),
         };
         for _ in 0..150 {
             append(&log, batch_of("t", vec![vec![1; 1 << 20].into()])).await.unwrap();
         }
         for node in [leader, healthy] {
             let segments = || cluster.nodes[node].files("commitlog", "seg").len();
-            wait_until(&format!("purges beside a {sickness} disk"), async || segments() <= 3).await;
+            wait_until(&format!("purges beside a {condition} disk"), async || segments() <= 3)
+                .await;
         }
         drop(fault);
 
-        append(&log, batch("after", sickness)).await.unwrap();
-        assert_eq!(words(&cluster.nodes[sick].records("after").await), sickness);
+        append(&log, batch("after", condition)).await.unwrap();
+        assert_eq!(words(&cluster.nodes[faulty].records("after").await), condition);
         assert_eq!(cluster.leader_and_term().await, (leader, term));
     }
 }

@@ -128,7 +128,7 @@ async fn clean_is_refused_without_loss_until_there_is_room() {
     let large = AppendRequest { records: vec![record(vec![1; 1 << 20])], ..batch("other", "") };
     wait_until("a refusal", async || append(&log, large.clone()).await.is_err()).await;
     let is_short = async || cluster.nodes[leader].metric("raftlog_cleaner_short_of_room").await;
-    wait_until("it to notice", async || is_short().await == Some(1.0)).await;
+    wait_until("the leader to notice", async || is_short().await == Some(1.0)).await;
     let refused = cluster.run("clean", "").await;
     assert!(refused.code == Some(1) && refused.stderr.contains("too little room"), "{refused:?}");
 

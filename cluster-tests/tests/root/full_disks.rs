@@ -1,18 +1,15 @@
 //! Whatever clients do on full disks, reads go on and deleting data makes room.
 
-use cluster_tests::faults::Volume;
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, wait_for, wait_until};
+use cluster_tests::{Builder, Cluster, wait_for, wait_until};
 use raftlog_proto::v1::AppendRequest;
 use raftlog_proto::{Failure, Reason};
 
-/// Starts a cluster on volumes of these sizes, with four segments as `storage.min_free`.
-async fn on_volumes_of(megabytes: &[u64]) -> (Vec<Volume>, Cluster) {
-    let mut cluster = Cluster::of(megabytes.len()).set("storage.min_free=64MiB").build();
-    let volumes = Vec::from_iter(megabytes.iter().map(|&size| Volume::new(size)));
-    volumes.iter().zip(&mut cluster.nodes).for_each(|(volume, node)| volume.host(node));
-    cluster.start_all().await;
-    (volumes, cluster)
+use crate::on_volumes_of;
+
+/// Three nodes, with four segments as `storage.min_free`.
+fn with_a_reserve() -> Builder {
+    Cluster::of(3).set("storage.min_free=64MiB")
 }
 
 fn megabyte(topic: &str) -> AppendRequest {
@@ -53,7 +50,7 @@ async fn commit_until_refused(cluster: &Cluster, topic: &str) {
 
 #[tokio::test]
 async fn commits_leave_room_to_read_restart_and_delete() {
-    let (_volumes, mut cluster) = on_volumes_of(&[200; 3]).await;
+    let (_volumes, mut cluster) = on_volumes_of(with_a_reserve(), [200; 3]).await;
     cluster.run("append kept", "first").await.ok();
     fill(&cluster, "junk").await;
     commit_until_refused(&cluster, "junk").await;
@@ -68,7 +65,7 @@ async fn commits_leave_room_to_read_restart_and_delete() {
 
 #[tokio::test]
 async fn a_deletion_makes_room_behind_more_live_data_than_is_free() {
-    let (_volumes, cluster) = on_volumes_of(&[260; 3]).await;
+    let (_volumes, cluster) = on_volumes_of(with_a_reserve(), [260; 3]).await;
     let log = connect(&cluster.nodes[0]);
     for _ in 0..100 {
         append(&log, megabyte("kept")).await.unwrap();
@@ -81,7 +78,7 @@ async fn a_deletion_makes_room_behind_more_live_data_than_is_free() {
 
 #[tokio::test]
 async fn a_follower_with_a_smaller_disk_catches_up_once_data_is_deleted() {
-    let (_volumes, cluster) = on_volumes_of(&[300, 300, 130]).await;
+    let (_volumes, cluster) = on_volumes_of(with_a_reserve(), [300, 300, 130]).await;
     cluster.run("leader transfer n1", "").await.ok();
     fill(&cluster, "junk").await;
     cluster.run("topic delete junk --yes", "").await.ok();

@@ -131,9 +131,9 @@ async fn slow_follower_syncs_give_only_quorum_timeouts_that_name_them() {
 
 #[tokio::test]
 async fn a_delay_of_50_ms_lands_in_the_field_of_whoever_caused_it() {
-    for (write_path, on_leader) in
-        WRITE_PATHS.into_iter().flat_map(|path| [(path, true), (path, false)])
-    {
+    let cases =
+        WRITE_PATHS.into_iter().flat_map(|path| [true, false].map(|on_leader| (path, on_leader)));
+    for (write_path, on_leader) in cases {
         let mut cluster =
             Cluster::of(3).set(write_path).set("timeouts.slow_append=30ms").start().await;
         let leader = cluster.leader().await;
@@ -150,10 +150,10 @@ async fn a_delay_of_50_ms_lands_in_the_field_of_whoever_caused_it() {
         };
         let flush = median(|timings| timings.flush_us);
         let quorum = median(|timings| timings.quorum_us);
-        let (guilty, other) = if on_leader { (flush, quorum) } else { (quorum, flush) };
+        let (slowed, other) = if on_leader { (flush, quorum) } else { (quorum, flush) };
         let others =
             other + median(|timings| timings.queue_us + timings.page_cache_us + timings.apply_us);
-        assert!(guilty > 40_000 && others < guilty / 2, "{write_path}, {on_leader}: {all:?}");
+        assert!(slowed > 40_000 && others < slowed / 2, "{write_path}, {on_leader}: {all:?}");
 
         let names: Vec<&str> = slow.iter().map(|&node| cluster.nodes[node].name.as_str()).collect();
         expect_verdict(&cluster, &format!("slow: {} take", names.join(" and "))).await;
@@ -179,15 +179,11 @@ async fn writes_resume_elsewhere_within_slow_disk_plus_a_second() {
 
         let began = Instant::now();
         let log = connect(&cluster.nodes[leader]);
-        let (pending, resumed) = tokio::join!(append(&log, batch("other", "x")), async {
-            producer
-                .send(record("during"))
-                .await
-                .unwrap()
-                .await
-                .map(|appended| (appended.offset, began.elapsed()))
-        });
-        let (offset, pause) = resumed.unwrap();
+        let resume = async {
+            let appended = producer.send(record("during")).await.unwrap().await.unwrap();
+            (appended.offset, began.elapsed())
+        };
+        let (pending, (offset, pause)) = tokio::join!(append(&log, batch("other", "x")), resume);
         println!("{write_path}, frozen {freeze}: writes paused for {pause:?}");
         assert!(offset == Some(1) && pause < Duration::from_secs(2), "{offset:?} after {pause:?}");
         assert_eq!(failure(pending).reason(), Reason::LeaderChanged);
@@ -215,10 +211,11 @@ async fn the_lead_stays_put_when_every_disk_is_slow() {
     assert!(status.verdict.starts_with("slow: n1, n2 and n3 take"), "{}", status.verdict);
 }
 
-/// Three nodes in the async mode whose syncs never end. Also returns a connection to the leader.
-async fn async_with_stalled_syncs() -> (Cluster, Vec<Syncs>, Log) {
+/// Three nodes in the async mode whose syncs never end. Also returns the leader's place.
+async fn async_with_stalled_syncs() -> (Cluster, Vec<Syncs>, usize) {
     let mut cluster = with_short_timeouts(3, WRITE_PATHS[0]).start().await;
-    let log = connect(&cluster.nodes[cluster.leader().await]);
+    let leader = cluster.leader().await;
+    let log = connect(&cluster.nodes[leader]);
     for node in &mut cluster.nodes {
         node.configure("flush.mode = 'async'").await;
     }
@@ -228,19 +225,21 @@ async fn async_with_stalled_syncs() -> (Cluster, Vec<Syncs>, Log) {
         node.records("t").await;
     }
     let faults = slow_down(&mut cluster, &[0, 1, 2], LONG).await;
-    (cluster, faults, log)
+    (cluster, faults, leader)
 }
 
 #[tokio::test]
 async fn in_the_async_mode_a_stalled_flush_holds_up_no_append() {
-    let (_cluster, _faults, log) = async_with_stalled_syncs().await;
+    let (cluster, _faults, leader) = async_with_stalled_syncs().await;
+    let log = connect(&cluster.nodes[leader]);
     assert!(append(&log, batch("t", "x")).await.unwrap().first_offset.is_some());
 }
 
 #[tokio::test]
 async fn once_the_leader_alone_ends_the_async_mode_just_the_appends_that_wait_for_a_flush_stall() {
-    let (mut cluster, _faults, log) = async_with_stalled_syncs().await;
-    let leader = cluster.leader().await;
+    let (mut cluster, _faults, leader) = async_with_stalled_syncs().await;
+    let log = connect(&cluster.nodes[leader]);
+    append(&log, batch("t", "unflushed")).await.unwrap();
     cluster.nodes[leader].configure("flush.mode = 'sync'").await;
     assert_eq!(failure(append(&log, batch("t", "x")).await).reason(), Reason::FlushTimeout);
     append(&log, AppendRequest { ack: Ack::PageCache.into(), ..batch("t", "x") }).await.unwrap();

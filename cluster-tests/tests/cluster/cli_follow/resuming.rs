@@ -15,9 +15,9 @@ async fn a_restart_finds_its_place_in_files_that_were_rotated_meanwhile() {
     log.cluster.run(&growing, "").await.ok();
     for [older, newer] in [["-20260302", "-20260303"], [".2", ".1"]] {
         log.add_lines("");
-        let follower = log.follow();
+        let shipper = log.follow();
         log.assert_shipped().await;
-        drop(follower);
+        drop(shipper);
 
         log.add_lines("");
         log.rename("", older);
@@ -27,9 +27,9 @@ async fn a_restart_finds_its_place_in_files_that_were_rotated_meanwhile() {
         log.write(".lock", "no line of the log\n");
         log.add_lines("");
     }
-    let follower = log.follow();
+    let shipper = log.follow();
     log.assert_shipped().await;
-    drop(follower);
+    drop(shipper);
 }
 
 #[tokio::test]
@@ -46,18 +46,18 @@ async fn a_restart_warns_if_the_files_that_it_was_reading_are_gone() {
         fs::remove_file(log.path(suffix)).unwrap();
     }
     log.add_lines("");
-    let follower = log.follow();
+    let shipper = log.follow();
     log.assert_shipped().await;
-    assert!(follower.stderr().contains("they are missing"), "{}", follower.stderr());
+    assert!(shipper.stderr().contains("they are missing"), "{}", shipper.stderr());
 }
 
 #[tokio::test]
 async fn a_restart_that_would_repeat_or_skip_lines_is_refused() {
     let mut log = Log::new(1).await;
     log.add_lines("");
-    let follower = log.follow();
+    let shipper = log.follow();
     log.assert_shipped().await;
-    drop(follower);
+    drop(shipper);
     let mut with_another = log.cluster.command("append t app.log other.log --follow --producer p");
     let refused = run(with_another.current_dir(log.cluster.root.path()), b"").await;
     refused.assert_failed(1, "as its only file");

@@ -77,10 +77,10 @@ async fn two_logs_with_like_names_do_not_ship_each_others_files() {
                 .unwrap();
         }
         let mut command = log.cluster.command("append t app.log app-2.log --follow --producer p");
-        let mut follower = Process::spawn(command.current_dir(&root));
+        let mut shipper = Process::spawn(command.current_dir(&root));
         log.assert_shipped().await;
-        follower.signal(Signal::TERM);
-        assert_no_warning(&follower.finish().await.stderr);
+        shipper.signal(Signal::TERM);
+        assert_no_warning(&shipper.finish().await.stderr);
         log.assert_shipped().await;
     }
 }

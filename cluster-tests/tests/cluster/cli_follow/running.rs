@@ -10,8 +10,9 @@ use super::{Log, assert_no_warning};
 #[tokio::test]
 async fn a_running_shipper_sends_each_line_once_whatever_befalls_the_log_or_the_leader() {
     let mut log = Log::new(3).await;
-    let mut follower = log.follow();
-    wait_until("its notice", async || follower.stderr().contains("does not exist yet")).await;
+    let mut shipper = log.follow();
+    wait_until("the shipper's notice", async || shipper.stderr().contains("does not exist yet"))
+        .await;
     log.add_lines("");
     log.write("", "half");
     log.assert_shipped().await;
@@ -30,18 +31,18 @@ async fn a_running_shipper_sends_each_line_once_whatever_befalls_the_log_or_the_
     log.add_lines("");
     log.assert_shipped().await;
 
-    // It is copied, emptied and filled past the old position before the follower looks again.
-    follower.signal(Signal::STOP);
+    // It is copied, emptied and filled past the old position before the shipper looks again.
+    shipper.signal(Signal::STOP);
     log.add_lines("");
     log.rename(".1", ".2");
     fs::copy(log.path(""), log.path(".1")).unwrap();
     File::create(log.path("")).unwrap();
     (0..3).for_each(|_| log.add_lines(""));
-    follower.signal(Signal::CONT);
+    shipper.signal(Signal::CONT);
     log.assert_shipped().await;
 
-    follower.signal(Signal::TERM);
-    let ended = follower.finish().await;
+    shipper.signal(Signal::TERM);
+    let ended = shipper.finish().await;
     ended.ok();
     assert!(ended.stderr.contains(&format!("appended {} records", log.lines.len())), "{ended:?}");
 }
@@ -50,14 +51,14 @@ async fn a_running_shipper_sends_each_line_once_whatever_befalls_the_log_or_the_
 async fn a_log_that_is_emptied_and_begins_alike_between_two_reads_is_noticed() {
     let mut log = Log::new(1).await;
     log.add_line("", "started");
-    let mut follower = log.follow();
+    let mut shipper = log.follow();
     log.assert_shipped().await;
-    follower.signal(Signal::STOP);
+    shipper.signal(Signal::STOP);
     log.add_lines("");
     fs::copy(log.path(""), log.path(".1")).unwrap();
     File::create(log.path("")).unwrap();
     log.add_lines("");
-    follower.signal(Signal::CONT);
+    shipper.signal(Signal::CONT);
     log.assert_shipped().await;
 }
 
@@ -65,7 +66,7 @@ async fn a_log_that_is_emptied_and_begins_alike_between_two_reads_is_noticed() {
 async fn after_an_early_copy() -> (Log, Process) {
     let mut log = Log::new(1).await;
     log.add_lines("");
-    let follower = log.follow();
+    let shipper = log.follow();
     log.assert_shipped().await;
     fs::copy(log.path(""), log.path(".1")).unwrap();
     log.add_lines("");
@@ -73,21 +74,20 @@ async fn after_an_early_copy() -> (Log, Process) {
     File::create(log.path("")).unwrap();
     log.add_line("", "after");
     log.assert_shipped().await;
-    (log, follower)
+    (log, shipper)
 }
 
 #[tokio::test]
 async fn a_copy_that_lacks_lines_which_were_shipped_is_not_sent_again() {
-    let (_log, follower) = after_an_early_copy().await;
-    assert!(follower.stderr().contains("was copied and then emptied"), "{}", follower.stderr());
+    let (_log, shipper) = after_an_early_copy().await;
+    assert!(shipper.stderr().contains("was copied and then emptied"), "{}", shipper.stderr());
 }
 
 #[tokio::test]
 async fn a_log_that_is_emptied_with_no_new_copy_is_followed_after_a_warning() {
-    let (mut log, follower) = after_an_early_copy().await;
+    let (mut log, shipper) = after_an_early_copy().await;
     File::create(log.path("")).unwrap();
-    wait_until("a warning", async || follower.stderr().contains("no copy of it is beside it"))
-        .await;
+    wait_until("a warning", async || shipper.stderr().contains("no copy of it is beside it")).await;
     log.add_line("", "last");
     log.assert_shipped().await;
 }
@@ -96,14 +96,14 @@ async fn a_log_that_is_emptied_with_no_new_copy_is_followed_after_a_warning() {
 async fn lines_that_come_late_to_a_renamed_file_are_shipped() {
     let mut log = Log::new(1).await;
     log.add_lines("");
-    let follower = log.follow();
+    let shipper = log.follow();
     log.assert_shipped().await;
     log.rename("", ".1");
     for suffix in ["", ".1", ""] {
         log.add_lines(suffix);
         log.assert_shipped().await;
     }
-    drop(follower);
+    drop(shipper);
     log.add_lines(".1");
     assert_no_warning(&log.ship_and_stop().await);
 }
@@ -112,10 +112,10 @@ async fn lines_that_come_late_to_a_renamed_file_are_shipped() {
 async fn a_deleted_file_is_closed() {
     let mut log = Log::new(1).await;
     log.add_lines("");
-    let follower = log.follow();
+    let shipper = log.follow();
     log.assert_shipped().await;
     let holds_a_deleted_file = || {
-        let open = fs::read_dir(format!("/proc/{}/fd", follower.id())).unwrap();
+        let open = fs::read_dir(format!("/proc/{}/fd", shipper.id())).unwrap();
         let mut targets = open.filter_map(|entry| entry.ok()?.path().read_link().ok());
         targets.any(|path| path.to_string_lossy().contains("app.log") && !path.exists())
     };
@@ -124,9 +124,9 @@ async fn a_deleted_file_is_closed() {
     log.assert_shipped().await;
     for suffix in [".1", ""] {
         fs::remove_file(log.path(suffix)).unwrap();
-        wait_until("it to be closed", async || !holds_a_deleted_file()).await;
+        wait_until("the file to be closed", async || !holds_a_deleted_file()).await;
     }
-    wait_until("a warning", async || follower.stderr().contains("was deleted or moved away")).await;
+    wait_until("a warning", async || shipper.stderr().contains("was deleted or moved away")).await;
     log.add_lines("");
     log.assert_shipped().await;
 }

@@ -7,14 +7,14 @@ use raftlog_client::{Header, Reason, Start};
 
 use super::start;
 
-/// A record with its own time, a header that has a reserved name, and a header with no value.
+/// A record with an event time, a header that has a reserved name, and a header with no value.
 fn odd_record() -> Record {
     let headers = [(text("raftlog:tombstone"), Some("mine".into())), (text("null"), None)].into();
     Record { key: Some("k".into()), timestamp: 42, headers, ..record("from Kafka") }
 }
 
 #[tokio::test]
-async fn a_kafka_record_comes_back_with_its_own_time_and_headers() {
+async fn a_kafka_record_comes_back_with_its_event_time_and_headers() {
     let (_cluster, mut node) = start(1).await;
     node.produce("t", batch(NO_PRODUCER, [odd_record()])).await.unwrap();
     let fetched = records(&node.fetch(&fetch_request("t", &[0])).await[0]);

@@ -39,7 +39,8 @@ fn pushed(attempt_id: &str) -> pb::Poll {
     pb::Poll { auto_renew: true, attempt_id: Some(attempt_id.into()), ..poll("t", "g") }
 }
 
-/// A leader and a follower. A push consumer has got the messages `a`, `b` and `c` from the first node.
+/// A leader and a follower. A push consumer has got the messages `a`, `b` and `c` from the first
+/// node.
 async fn with_pushed_messages() -> (Cluster, Vec<RocketMq>, Vec<pb::Message>) {
     let (cluster, ports) = start(2).await;
     ports[0].send(["a", "b", "c"].map(plain).into()).await.unwrap();

@@ -20,7 +20,8 @@ async fn wait_until_outdated_is(cluster: &Cluster, expected: f64) {
     .await;
 }
 
-/// As the kubelet does it: the content goes to a new file, and a link to that replaces the old name.
+/// As the kubelet does it: the content goes to a new file, and a link to that replaces the old
+/// name.
 fn swap_in(cluster: &Cluster, name: &str, content: &str) {
     let target = cluster.secret(&format!("{name}.{}", rand::random::<u32>()));
     fs::write(&target, content).unwrap();

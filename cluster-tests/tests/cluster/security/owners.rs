@@ -12,7 +12,8 @@ use super::{READER, client, read};
 const TEAM: &str = "the-teams-own-secret";
 const LISTING: &str = "the-listing-own-secret";
 
-/// The tokens `team`, `stranger` and `listing` all read the topics that begin with `t`. Only the last lists the name `s`.
+/// The tokens `team`, `stranger` and `listing` all read the topics that begin with `t`. Only the
+/// last lists the name `s`.
 fn add_tokens(cluster: &Cluster) {
     let grant = |name, secret, groups| {
         format!(

@@ -11,7 +11,8 @@ use raftlog_client::{Delivery, Start};
 use super::{HOUR_MS, start};
 
 /// The subscriptions `s` and `other` share a dead-letter topic. The first has given up on the
-/// record `failing`, and the second has rejected both records. Also returns the first deliveries of `s`.
+/// record `failing`, and the second has rejected both records. Also returns the first deliveries of
+/// `s`.
 async fn with_shared_dead_letters() -> (Cluster, Queue, Vec<Delivery>) {
     let (cluster, queue) = start(1, |settings| settings.max_attempts = 2).await;
     let other = subscription(|settings| {
@@ -91,7 +92,8 @@ async fn a_redrive_returns_a_dead_letter_once_to_its_own_subscription() {
     assert_eq!(queue.0.describe_topic("t").await.unwrap().end_offset, 2);
 }
 
-/// The subscription has rejected the records `a` and `b`, and has then got another dead-letter topic.
+/// The subscription has rejected the records `a` and `b`, and has then got another dead-letter
+/// topic.
 async fn with_dead_letters_in_a_former_topic() -> (Cluster, Queue) {
     let (cluster, queue) = start(1, |_| {}).await;
     queue.append("a b").await;

@@ -1,9 +1,9 @@
 //! The `raftlog` command line.
 //!
-//! Each command is a module with its flags (`Options`, or `Action` if it has subcommands) and a function
-//! `run`. The doc comments on those flags are the help that users see. Most commands are clients, and
-//! use only the public client crate to reach a cluster. `serve` and `dev` run nodes, and `inspect`,
-//! `restore` and `recover` work on the folder of a node that is stopped.
+//! Each command is a module with its flags (`Options`, or `Action` if it has subcommands) and a
+//! function `run`. The doc comments on those flags are the help that users see. Most commands are
+//! clients, and use only the public client crate to reach a cluster. `serve` and `dev` run nodes,
+//! and `inspect`, `restore` and `recover` work on the folder of a node that is stopped.
 //!
 //! People and scripts use the same commands, so every command keeps three rules:
 //!

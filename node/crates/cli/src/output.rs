@@ -1,4 +1,5 @@
-//! How commands print, and with which status they end. Nothing here panics on a closed pipe, as `println!` would.
+//! How commands print, and with which status they end. Nothing here panics on a closed pipe, as
+//! `println!` would.
 
 use std::io::{self, Write};
 

@@ -1,6 +1,7 @@
 //! How a command learns that it is to stop.
 //!
-//! A command with work in progress finishes that work after the first signal, and gives it up at the second.
+//! A command with work in progress finishes that work after the first signal, and gives it up at
+//! the second.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! A *load*: the records of some inputs, on their way to a topic's partitions under one producer's name.
+//! A *load*: the records of some inputs, on their way to a topic's partitions under one producer's
+//! name.
 
 use std::sync::Arc;
 

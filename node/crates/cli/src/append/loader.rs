@@ -3,9 +3,9 @@
 //! The cluster keeps a count and a checksum of each producer's values. The loader passes over that many
 //! records, and goes on only if they have that checksum.
 //!
-//! An earlier run's last batches may still arrive after the loader has asked. The cluster then refuses the
-//! loader's sequence, so the loader asks again and skips some more. That is why it holds on to every record
-//! that has not been acknowledged.
+//! An earlier run's last batches may still arrive after the loader has asked. The cluster then
+//! refuses the loader's sequence, so the loader asks again and skips some more. That is why it
+//! holds on to every record that has not been acknowledged.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;

@@ -6,13 +6,14 @@
 //! bytes -formats-> values -records-> records -chunks-> chunks -partitions-> a loader for each partition
 //! ```
 //!
-//! The same input and flags always give each partition the same records in the same order, and that is
-//! what lets a load with `--producer` resume.
-//! The cluster keeps a count and a checksum of each producer's values. If a first run has stored 700 of
-//! 1,000 lines, the second run reads all 1,000 again, checks the first 700 against that checksum, and sends
-//! the other 300. Nothing is kept on this machine.
+//! The same input and flags always give each partition the same records in the same order, and that
+//! is what lets a load with `--producer` resume. The cluster keeps a count and a checksum of each
+//! producer's values. If a first run has stored 700 of 1,000 lines, the second run reads all 1,000
+//! again, checks the first 700 against that checksum, and sends the other 300. Nothing is kept on
+//! this machine.
 //!
-//! With `--follow`, each file that a log is rotated through is a load of its own: see [`follow`](mod@follow).
+//! With `--follow`, each file that a log is rotated through is a load of its own: see
+//! [`follow`](mod@follow).
 
 mod chunks;
 mod follow;

@@ -1,9 +1,9 @@
 //! Writes a group's records, and tells how many of them have been taken.
 //!
-//! A write to a pipe shows only that the pipe had room. So each piece is written to an empty pipe, and
-//! counts once the pipe is empty again. A reader such as `head` also throws away the rest of what it has
-//! read. So a piece of several records counts only when the reader has come back for the next piece, and
-//! the first records and each page's last are pieces of their own.
+//! A write to a pipe shows only that the pipe had room. So each piece is written to an empty pipe,
+//! and counts once the pipe is empty again. A reader such as `head` also throws away the rest of
+//! what it has read. So a piece of several records counts only when the reader has come back for
+//! the next piece, and the first records and each page's last are pieces of their own.
 //!
 //! A socket is treated as a pipe, since that is what Node.js and some shells give a child.
 

@@ -1,11 +1,12 @@
 //! `raftlog read`: prints a topic's records, or gives them to a command.
 //!
-//! Without `--follow`, the partitions are read one after another, each up to the end that it had when its
-//! turn came. With `--follow`, they are all read at once, and partitions that are added later join in.
+//! Without `--follow`, the partitions are read one after another, each up to the end that it had
+//! when its turn came. With `--follow`, they are all read at once, and partitions that are added
+//! later join in.
 //!
-//! With `--group`, the rule is that no record is skipped: the group's position moves only past records
-//! that the output's reader has taken. After `raftlog read orders --group billing | head -3`, the next run
-//! begins with the fourth record, although a whole page had been fetched.
+//! With `--group`, the rule is that no record is skipped: the group's position moves only past
+//! records that the output's reader has taken. After `raftlog read orders --group billing | head
+//! -3`, the next run begins with the fourth record, although a whole page had been fetched.
 
 mod counting_writer;
 mod group_output;

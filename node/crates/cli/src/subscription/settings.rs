@@ -1,7 +1,8 @@
 //! `subscription create` and `subscription update`.
 //!
-//! The cluster has one call for both, which replaces all of a subscription's settings. `create` starts
-//! from the defaults and `update` from the current settings, and each applies the flags that were given.
+//! The cluster has one call for both, which replaces all of a subscription's settings. `create`
+//! starts from the defaults and `update` from the current settings, and each applies the flags that
+//! were given.
 
 use std::time::Duration;
 

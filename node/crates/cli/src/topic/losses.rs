@@ -1,7 +1,8 @@
 //! What a change of a topic's retention would delete.
 //!
-//! Scripts set retention as a matter of course, so they need `--yes` only for a change that would delete
-//! records now or within hours. A person is also asked about a change that would delete them later.
+//! Scripts set retention as a matter of course, so they need `--yes` only for a change that would
+//! delete records now or within hours. A person is also asked about a change that would delete them
+//! later.
 
 use std::time::Duration;
 

@@ -1,25 +1,26 @@
 //! `append --follow`: ships a log as it is written, through rotation and restarts.
 //!
-//! A log is not one file. `app.log` is renamed to `app.log.1`, packed into `app.log.2.gz`, or copied and
-//! then emptied, and any of that may happen while the shipper is down. The shipper must still send each
-//! line once, and it keeps no state on its machine.
+//! A log is not one file. `app.log` is renamed to `app.log.1`, packed into `app.log.2.gz`, or
+//! copied and then emptied, and any of that may happen while the shipper is down. The shipper must
+//! still send each line once, and it keeps no state on its machine.
 //!
-//! So each file of the log is a *load* with a producer of its own. The producer's name says which file that
-//! was, and the cluster keeps a count and a checksum of the producer's records (`loads`). The shipper then
-//! repeats two steps:
+//! So each file of the log is a *load* with a producer of its own. The producer's name says which
+//! file that was, and the cluster keeps a count and a checksum of the producer's records (`loads`).
+//! The shipper then repeats two steps:
 //!
 //! 1. A *survey* compares the files in the log's folder with those loads, and plans what is left to send.
 //! 2. Each planned file becomes a *shipment*, oldest first. The last is the *live* file, which has the
 //!    log's name. Its *tail* waits for more lines, and ends when the log is rotated.
 //!
-//! Say that 40 lines of `app.log` were sent before the shipper stopped, and the log has been rotated twice
-//! since. The survey finds that `app.log.2.gz` begins with those 40 lines, so that load resumes at line 41.
-//! `app.log.1` was written later and belongs to no load, so it gets a new load, and so does `app.log`.
+//! Say that 40 lines of `app.log` were sent before the shipper stopped, and the log has been
+//! rotated twice since. The survey finds that `app.log.2.gz` begins with those 40 lines, so that
+//! load resumes at line 41. `app.log.1` was written later and belongs to no load, so it gets a new
+//! load, and so does `app.log`.
 //!
-//! A rotation ends the tail and leads to a survey, just as a restart does. So there is one way to recover,
-//! and it is used every day. Files cannot always show what became of them, as when a log is emptied with
-//! no copy. The shipper then goes on with the likeliest reading, and prints a *doubt* that says what may be
-//! missing.
+//! A rotation ends the tail and leads to a survey, just as a restart does. So there is one way to
+//! recover, and it is used every day. Files cannot always show what became of them, as when a log
+//! is emptied with no copy. The shipper then goes on with the likeliest reading, and prints a
+//! *doubt* that says what may be missing.
 
 mod content;
 mod doubts;

@@ -190,7 +190,7 @@ impl Log {
                 }
             }
         }
-        // A file that two of the log's names lead to goes by the closer kinship.
+        // A file that two of the log's names lead to goes by the closer relation.
         found.sort_by_key(|file| file.relation);
         found.retain(|file| {
             (file.relation != Relation::None || known.contains(&file.identity))

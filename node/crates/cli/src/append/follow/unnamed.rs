@@ -1,9 +1,9 @@
 //! Finds the file of a load whose producer's name does not say which file it was.
 //!
-//! A load with no `--follow` has the name alone. A shipper of the release with cluster version 2 uses that
-//! name for a log's first file, and `NAME/HASH/N` for later files: `HASH` is of the file's first record,
-//! and `N` counts the earlier files that began with the same record. Only a checksum ties such a load to
-//! its file.
+//! A load with no `--follow` has the name alone. A shipper of the release with cluster version 2
+//! uses that name for a log's first file, and `NAME/HASH/N` for later files: `HASH` is of the
+//! file's first record, and `N` counts the earlier files that began with the same record. Only a
+//! checksum ties such a load to its file.
 
 use anyhow::Result;
 use raftlog_client::Record;

@@ -1,11 +1,12 @@
 //! The rows of a table as a spreadsheet saves it. Each row becomes a JSON object of strings.
 //!
-//! The separator and the header's place are found in the first rows. Those rows are cut with each possible
-//! separator, and the separator with the best [`Score`] wins. In `id;price` above `1;2,5`, the semicolon
-//! gives a header and a row of two cells each, and the comma gives no header, so the comma is text.
+//! The separator and the header's place are found in the first rows. Those rows are cut with each
+//! possible separator, and the separator with the best [`Score`] wins. In `id;price` above `1;2,5`,
+//! the semicolon gives a header and a row of two cells each, and the comma gives no header, so the
+//! comma is text.
 //!
-//! A row above the header is a title if it has one cell filled. Any other row that does not fit the header
-//! is an error.
+//! A row above the header is a title if it has one cell filled. Any other row that does not fit the
+//! header is an error.
 
 use std::cmp::Reverse;
 use std::io::{BufRead, Chain, Cursor, Read};

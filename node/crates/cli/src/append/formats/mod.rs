@@ -1,9 +1,9 @@
 //! Cuts `append`'s input into values, holding no more of the input than one value.
 //!
 //! The same data reaches users in many shapes: packed with gzip, saved as UTF-16, with CR LF, with
-//! semicolons for commas. The rule is that the shape does not show in the records. So reading has two
-//! layers. `text` undoes how the file was saved, and gives plain bytes. A cutter for the [`Format`] then
-//! turns those bytes into [`Piece`]s. This table, packed or not, gives five pieces:
+//! semicolons for commas. The rule is that the shape does not show in the records. So reading has
+//! two layers. `text` undoes how the file was saved, and gives plain bytes. A cutter for the
+//! [`Format`] then turns those bytes into [`Piece`]s. This table, packed or not, gives five pieces:
 //!
 //! ```text
 //! Sales          Title

@@ -1,8 +1,9 @@
 //! Cuts a table into rows and cells, and never drops a quote that may be part of a cell's text.
 //!
-//! With commas, a cell in quotes may hold separators, line breaks and doubled quotes. With tabs or bars,
-//! that is so only if a spreadsheet saved the file. A database's export has no quoting, and its quotes are
-//! text. The first row that could come from only one of the two decides for the whole file:
+//! With commas, a cell in quotes may hold separators, line breaks and doubled quotes. With tabs or
+//! bars, that is so only if a spreadsheet saved the file. A database's export has no quoting, and
+//! its quotes are text. The first row that could come from only one of the two decides for the
+//! whole file:
 //!
 //! | A cell | Shows |
 //! | --- | --- |

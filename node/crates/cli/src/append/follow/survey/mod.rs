@@ -1,13 +1,13 @@
 //! Works out what is left to ship of a log, from its files and the loads that the cluster has.
 //!
-//! One rule decides. The newest load names a *cutoff*: the time up to which rotated files need nothing
-//! more. Each file that was written since is a *candidate*. A candidate is the file of a load, which is
-//! resumed, or a copy of another file, which is left out, or else new. So a survey removes the candidates
-//! that it can explain, and plans a new load for each of the rest.
+//! One rule decides. The newest load names a *cutoff*: the time up to which rotated files need
+//! nothing more. Each file that was written since is a *candidate*. A candidate is the file of a
+//! load, which is resumed, or a copy of another file, which is left out, or else new. So a survey
+//! removes the candidates that it can explain, and plans a new load for each of the rest.
 //!
-//! A load knows its file by its identity, under any name. Packing or copying gives the same lines a new
-//! identity, and the load's checksum then finds them. Whatever is left uncertain becomes a *doubt*, which
-//! the shipper prints.
+//! A load knows its file by its identity, under any name. Packing or copying gives the same lines a
+//! new identity, and the load's checksum then finds them. Whatever is left uncertain becomes a
+//! *doubt*, which the shipper prints.
 //!
 //! Everything here blocks. "The last load" is the newest load, unless that is settled.
 

@@ -17,9 +17,13 @@ async fn bill(Job { record, attempt, .. }: Job) -> Verdict {
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let endpoints = std::env::var("RAFTLOG_ENDPOINTS").unwrap_or("127.0.0.1:7400".into());
     let client = Client::new(endpoints.split(','))?;
-    let mut billing = Subscription::default();
-    (billing.topic, billing.name) = ("orders".into(), "billing".into());
-    (billing.ordered_by_key, billing.max_attempts) = (true, 5);
+    let billing = Subscription {
+        topic: "orders".into(),
+        name: "billing".into(),
+        ordered_by_key: true,
+        max_attempts: 5,
+        ..Subscription::default()
+    };
     client.put_subscription(billing).await?;
     let worker = client.worker("orders", "billing").with_concurrency(16);
     Ok(worker.run_until(tokio::signal::ctrl_c(), bill).await?)

@@ -17,7 +17,7 @@ struct Options {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let bytes = Options::parse().megabytes * 1_000_000;
-    // The largest batches, ordinary ones, and entries so small that their number is the load.
+    // The largest batches, ordinary batches, and entries so small that their number is the load.
     for (batch, size, records) in
         [(2, 4_190_000, bytes / 4_190_000), (100, 1024, bytes / 1024), (1, 16, bytes / 10_000)]
     {
@@ -32,19 +32,20 @@ async fn main() {
         cluster.nodes[wiped].wipe();
         cluster.nodes[wiped].start();
 
-        let (began, mut peaks) = (Instant::now(), [0, 0]);
+        let began = Instant::now();
+        let mut leader_peak = 0;
+        let mut learner_peak = 0;
         let name = cluster.nodes[wiped].name.clone();
         let client = cluster.nodes[wiped].client();
         let votes = |node: &NodeStatus| node.name == name && node.role() == Role::Follower;
         while !client.status().await.is_ok_and(|status| status.nodes.iter().any(votes)) {
-            for (peak, node) in peaks.iter_mut().zip([leader, wiped]) {
-                *peak = cluster.nodes[node].heap_mib().max(*peak);
-            }
+            leader_peak = leader_peak.max(cluster.nodes[leader].heap_mib());
+            learner_peak = learner_peak.max(cluster.nodes[wiped].heap_mib());
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        let ([leader, wiped], seconds) = (peaks, began.elapsed().as_secs_f64());
+        let seconds = began.elapsed().as_secs_f64();
         println!(
-            "{records} records of {size} B, {batch} a batch: {seconds:.1} s, leader {leader} MiB, learner {wiped} MiB"
+            "{records} records of {size} B, {batch} a batch: {seconds:.1} s, leader {leader_peak} MiB, learner {learner_peak} MiB"
         );
     }
 }

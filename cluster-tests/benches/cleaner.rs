@@ -32,7 +32,8 @@ async fn disk(one_in: u64) {
     let cluster = Cluster::of(3).set("retention.max_size=32MiB").start().await;
     cluster.run("topic create kept --max-age none", "").await.ok();
     let node = &cluster.nodes[cluster.leader().await];
-    let (log, mut kept_mib) = (connect(node), 0.0);
+    let log = connect(node);
+    let mut kept_mib = 0.0;
     for number in 1..=20_480 {
         let topic = if number % one_in == 0 { "kept" } else { "debug" };
         append(&log, batch_of(topic, BULK.values())).await.unwrap();
@@ -43,9 +44,15 @@ async fn disk(one_in: u64) {
             node.all_files().into_iter().filter_map(|file| Some(file.metadata().ok()?.len()));
         sizes.sum::<u64>() as f64 / MIB
     };
-    let (at_the_end, mut copied) = (folder_mib(), -1.0);
-    while std::mem::replace(&mut copied, copied_mib(&cluster).await) != copied {
+    let at_the_end = folder_mib();
+    // The cleaner is at rest once it has copied nothing for a while.
+    let mut copied = copied_mib(&cluster).await;
+    loop {
         sleep(Duration::from_secs(3)).await;
+        let before = std::mem::replace(&mut copied, copied_mib(&cluster).await);
+        if copied == before {
+            break;
+        }
     }
     let freed = 2000.0 + copied - node.metric("raftlog_log_bytes").await.unwrap() / MIB;
     println!(
@@ -56,21 +63,24 @@ async fn disk(one_in: u64) {
     );
 }
 
+/// The rate of bulk appends while the cleaner copies, against the rate alone.
 async fn bulk() {
     let cluster = Cluster::of(3).set("storage.segment_size=256MiB").start().await;
     let log = connect(&cluster.nodes[cluster.leader().await]);
-    let (client, length) = (cluster.client(), Duration::from_secs(2));
+    let client = cluster.client();
+    let length = Duration::from_secs(2);
     let rate = async || {
-        BULK.rate(
-            &BULK.run(length, async |values| append(&log, batch_of("t", values)).await).await,
-            length,
-        )
+        let times =
+            BULK.run(length, async |values| append(&log, batch_of("t", values)).await).await;
+        BULK.rate(&times, length)
     };
-    let (mut ratios, mut copy_rates) = (Vec::new(), Vec::new());
+    let mut ratios = Vec::new();
+    let mut copy_rates = Vec::new();
     rate().await;
     for _ in 0..ROUNDS {
         let alone = rate().await;
-        let (goal, before) = (client.start_cleaning().await.unwrap(), copied_mib(&cluster).await);
+        let goal = client.start_cleaning().await.unwrap();
+        let before = copied_mib(&cluster).await;
         ratios.push(rate().await / alone);
         copy_rates.push((copied_mib(&cluster).await - before) / 3.0);
         let remaining = client.describe_cleaning(Some(goal)).await.unwrap().remaining_bytes;
@@ -100,7 +110,8 @@ async fn compaction(keys: u64) {
     }
     producer.flush().await.unwrap();
     cluster.run("topic update t --compact --yes", "").await.ok();
-    let (began, mut peak) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut peak = 0;
     let goal = client.start_cleaning().await.unwrap();
     while client.describe_cleaning(Some(goal)).await.unwrap().remaining_bytes > 0 {
         peak = peak.max(cluster.heap_mib());

@@ -51,12 +51,9 @@ async fn to_leader(cluster: &Cluster) -> Log {
 
 async fn rate(cluster: &Cluster, load: Load) -> f64 {
     let log = to_leader(cluster).await;
-    load.rate(
-        &load
-            .run(LENGTH, async |values| grpc::append(&log, grpc::batch_of("t", values)).await)
-            .await,
-        LENGTH,
-    )
+    let append = async |values| grpc::append(&log, grpc::batch_of("t", values)).await;
+    let times = load.run(LENGTH, append).await;
+    load.rate(&times, LENGTH)
 }
 
 /// All that has been written to the device of the temporary folder, the file system's records too.
@@ -65,16 +62,19 @@ fn device_bytes() -> f64 {
     let device = std::env::temp_dir().metadata().unwrap().dev();
     let path = format!("/sys/dev/block/{}:{}/stat", major(device), minor(device));
     let counters = std::fs::read_to_string(path).expect("TMPDIR is on a block device");
-    512.0 * counters.split_whitespace().nth(6).unwrap().parse::<f64>().unwrap()
+    let sectors_written: f64 = counters.split_whitespace().nth(6).unwrap().parse().unwrap();
+    512.0 * sectors_written
 }
 
 async fn readers() {
     let cluster = three().start().await;
-    let (appended, client) =
-        (rate(&cluster, BULK).await, cluster.nodes[cluster.leader().await].client());
-    let (end, mut replayed) = (client.describe_topic("t").await.unwrap().end_offset, 0.0);
+    let appended = rate(&cluster, BULK).await;
+    let client = cluster.nodes[cluster.leader().await].client();
+    let end = client.describe_topic("t").await.unwrap().end_offset;
+    let mut replayed = 0.0;
     for _cold_and_then_warm in 0..2 {
-        let (mut consumer, began) = (client.consumer("t", Start::Oldest), Instant::now());
+        let mut consumer = client.consumer("t", Start::Oldest);
+        let began = Instant::now();
         while consumer.position() != Some(end) {
             consumer.next_page().await.unwrap();
         }
@@ -82,8 +82,9 @@ async fn readers() {
     }
     println!("replay: {replayed:.0} records/s, {:.2} times bulk", replayed / appended);
 
-    let (log, mut consumer, mut lags) =
-        (to_leader(&cluster).await, client.consumer("live", Start::Oldest), Vec::new());
+    let log = to_leader(&cluster).await;
+    let mut consumer = client.consumer("live", Start::Oldest);
+    let mut lags = Vec::new();
     for _ in 0..2000 {
         let append = async {
             grpc::append(&log, grpc::batch_of("live", LONE.values())).await.map(|_| Instant::now())
@@ -100,8 +101,11 @@ async fn readers() {
 
 /// The p99 and p99.9 at a fixed rate, timed from when each request was due.
 async fn at_fixed_rate(cluster: &Cluster, per_second: f64) -> [f64; 2] {
-    let (log, start) = (&to_leader(cluster).await, tokio::time::Instant::now());
-    let (mut in_flight, mut times, mut due) = (FuturesUnordered::new(), Vec::new(), start);
+    let log = &to_leader(cluster).await;
+    let start = tokio::time::Instant::now();
+    let mut in_flight = FuturesUnordered::new();
+    let mut times = Vec::new();
+    let mut due = start;
     while due < start + STEADY_LENGTH || !in_flight.is_empty() {
         tokio::select! {
             Some(time) = in_flight.next() => times.push(time),
@@ -123,8 +127,9 @@ async fn rest() {
     sleep(Duration::from_secs(15)).await;
 }
 
+/// The median over the rounds of each of two figures.
 fn medians(rounds: &[[f64; 2]]) -> [f64; 2] {
-    [0, 1].map(|at| median(rounds.iter().map(|round| round[at])))
+    [0, 1].map(|figure| median(rounds.iter().map(|round| round[figure])))
 }
 
 async fn half_of_many() -> f64 {
@@ -134,20 +139,23 @@ async fn half_of_many() -> f64 {
 }
 
 async fn steady() {
-    let (half, mut quiet, mut rolling) = (half_of_many().await, Vec::new(), Vec::new());
+    let half = half_of_many().await;
+    let mut quiet = Vec::new();
+    let mut rolling = Vec::new();
     for _ in 0..STEADY_ROUNDS {
         quiet.push(at_fixed_rate(&three().start().await, half).await);
         let small = three().set("storage.segment_size=16MiB").set("retention.max_size=16MiB");
         rolling.push(at_fixed_rate(&small.start().await, half).await);
     }
-    let ([_, quiet], [_, rolling]) = (medians(&quiet), medians(&rolling));
+    let [_, quiet] = medians(&quiet);
+    let [_, rolling] = medians(&rolling);
     println!(
         "at {half:.0}/s, p99.9: {quiet:.1} ms quiet, {:.2} times that with rolls and retention",
         rolling / quiet
     );
 }
 
-/// The p99 beside eight readers of old records, under the default throttle and under a fixed one.
+/// The p99 beside eight readers of old records, under the default throttle and under a fixed rate.
 async fn cold() {
     let half = half_of_many().await;
     // A scrub would bring the old records back into the page cache.
@@ -156,7 +164,8 @@ async fn cold() {
     assert!(fill.output().unwrap().status.success());
     rest().await;
     for per_second in [LIGHT_RATE, half] {
-        let (mut quiet, mut beside) = (Vec::new(), COLD_READ_RATES.map(|_| Vec::new()));
+        let mut quiet = Vec::new();
+        let mut beside = COLD_READ_RATES.map(|_| Vec::new());
         for _ in 0..STEADY_ROUNDS {
             restart_cold(&mut cluster, "").await;
             quiet.push(at_fixed_rate(&cluster, per_second).await);
@@ -173,13 +182,15 @@ async fn cold() {
     }
 }
 
-/// The kernel drops no page that a process has mapped, so the nodes must stop for it.
+/// The kernel drops no page that a process has mapped, so the nodes must stop before their segments
+/// can leave the page cache.
 async fn restart_cold(cluster: &mut Cluster, toml: &str) {
     for node in &mut cluster.nodes {
         node.stop().await;
         node.configure(toml).await;
         for segment in node.files("commitlog", "seg") {
-            fadvise(File::open(segment).unwrap(), 0, None, Advice::DontNeed).unwrap();
+            let from_the_start = 0;
+            fadvise(File::open(segment).unwrap(), from_the_start, None, Advice::DontNeed).unwrap();
         }
     }
     cluster.start_all().await;
@@ -188,7 +199,7 @@ async fn restart_cold(cluster: &mut Cluster, toml: &str) {
 /// The p99 at a fixed rate, and how many megabytes a second the readers got together.
 async fn beside_cold_readers(cluster: &Cluster, per_second: f64) -> [f64; 2] {
     let addresses = cluster.endpoints();
-    // On a thread of their own, so that the producer does not wait while they decode.
+    // The readers have a thread of their own, so that the producer does not wait while they decode.
     let readers = std::thread::spawn(move || read_eight_parts(&addresses));
     let p99 = at_fixed_rate(cluster, per_second).await[0];
     [p99, readers.join().unwrap()]
@@ -198,13 +209,14 @@ async fn beside_cold_readers(cluster: &Cluster, per_second: f64) -> [f64; 2] {
 #[tokio::main(flavor = "current_thread")]
 async fn read_eight_parts(addresses: &[String]) -> f64 {
     const PART: u64 = 250_000;
-    // They begin just after the appends.
+    // The readers begin just after the appends.
     let began = tokio::time::Instant::now();
     let end = began + STEADY_LENGTH;
     sleep(Duration::from_millis(100)).await;
     let read = async |part: u64| {
         let client = Client::new([&addresses[part as usize % 3]]).unwrap();
-        let (mut consumer, mut records) = (client.consumer("t", Start::Offset(part * PART)), 0);
+        let mut consumer = client.consumer("t", Start::Offset(part * PART));
+        let mut records = 0;
         while records < PART
             && let Ok(page) = tokio::time::timeout_at(end, consumer.next_page()).await
         {
@@ -222,8 +234,8 @@ async fn paths() {
             let cluster = three().set(path).start().await;
             let before = device_bytes();
             let rate = rate(&cluster, load).await;
-            let payload = cluster.client().describe_topic("t").await.unwrap().end_offset as f64
-                * load.size as f64;
+            let records = cluster.client().describe_topic("t").await.unwrap().end_offset;
+            let payload = records as f64 * load.size as f64;
             let device = (device_bytes() - before) / 3.0;
             println!(
                 "{path}, {name}: {rate:.0} records/s, {:.2} device bytes per payload byte",
@@ -242,7 +254,8 @@ async fn bench(cluster: &mut Cluster) -> f64 {
 }
 
 async fn network() {
-    let (plain, mut secured) = (bench(&mut three().build()).await, three().build());
+    let plain = bench(&mut three().build()).await;
+    let mut secured = three().build();
     secured.secure().await;
     println!("with TLS and tokens: {:.2} of bulk", bench(&mut secured).await / plain);
 
@@ -250,7 +263,8 @@ async fn network() {
     for delay_ms in [0, 5] {
         let mut cluster = three().build();
         let network = Network::between(&mut cluster).await;
-        network.delay(|_, _| true, Duration::from_millis(delay_ms));
+        let every_link = |_, _| true;
+        network.delay(every_link, Duration::from_millis(delay_ms));
         rates.push(bench(&mut cluster).await);
     }
     println!(
@@ -264,21 +278,23 @@ async fn idle() {
     let mut cluster = three().start().await;
     let leader = cluster.leader().await;
     let pid = cluster.nodes[leader].process().id();
-    let used = || -> f64 {
+    let cpu_ns = || -> f64 {
         let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
         let ran_ns = |text: String| text.split(' ').next().unwrap().parse::<f64>().unwrap();
         threads
-            .filter_map(|it| std::fs::read_to_string(it.unwrap().path().join("schedstat")).ok())
+            .filter_map(|thread| {
+                std::fs::read_to_string(thread.unwrap().path().join("schedstat")).ok()
+            })
             .map(ran_ns)
             .sum()
     };
     // Threads that the start has left over end by themselves.
     sleep(Duration::from_secs(12)).await;
-    let before = used();
+    let before = cpu_ns();
     sleep(Duration::from_secs(10)).await;
     println!(
         "an idle leader: {:.2}% of a core, {} MiB of heap",
-        (used() - before) / 1e8,
+        (cpu_ns() - before) / 1e8,
         cluster.heap_mib()
     );
     for (name, load) in [("many", MANY), ("bulk", BULK)] {
@@ -300,12 +316,8 @@ async fn saturated() {
         });
     }
     let log = to_leader(&cluster).await;
-    let appends = MANY
-        .run(Duration::from_secs(600), async |values| {
-            grpc::append(&log, grpc::batch_of("t", values)).await
-        })
-        .await
-        .len();
+    let append = async |values| grpc::append(&log, grpc::batch_of("t", values)).await;
+    let appends = MANY.run(Duration::from_secs(600), append).await.len();
     IS_OVER.store(true, Ordering::Relaxed);
     println!(
         "ten minutes with every core busy: {appends} appends, {} elections",

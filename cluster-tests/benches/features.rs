@@ -10,6 +10,7 @@ use raftlog_proto::v1::AppendRequest;
 
 const KEYS: u64 = 10_000_000;
 const PENDING: u64 = 1_000_000;
+const DEFAULT_PAGE_SIZE: u32 = 0;
 
 fn percentiles(mut times: Vec<Duration>) -> String {
     let [p50, p99, worst] = [0.5, 0.99, 1.0].map(|share| percentile_ms(&mut times, share));
@@ -22,23 +23,24 @@ async fn start() -> Cluster {
 
 async fn find_by_key() {
     let mut cluster = start().await;
-    let (client, key) = (cluster.client(), |number: u64| format!("customer-{number}"));
+    let client = cluster.client();
+    let key = |number: u64| format!("customer-{number}");
     let producer = client.producer("t").unwrap();
     for number in 0..KEYS {
-        producer
-            .send(Record {
-                key: key(number).into(),
-                ..grpc::record("a value of some thirty-two bytes")
-            })
-            .await
-            .unwrap();
+        let record =
+            Record { key: key(number).into(), ..grpc::record("a value of some thirty-two bytes") };
+        producer.send(record).await.unwrap();
     }
     producer.flush().await.unwrap();
     let numbers: Vec<u64> = (0..2000).map(|_| rand::random_range(0..KEYS)).collect();
+    // Each key is looked up twice, and only the second, warm look-up counts.
     let mut times = Vec::new();
     for &number in numbers.iter().chain(&numbers) {
         let began = Instant::now();
-        assert_eq!(client.find("t", key(number), None, 0).await.unwrap()[0].offset, number);
+        assert_eq!(
+            client.find("t", key(number), None, DEFAULT_PAGE_SIZE).await.unwrap()[0].offset,
+            number
+        );
         times.push(began.elapsed());
     }
     let warm = percentiles(times.split_off(numbers.len()));
@@ -69,7 +71,8 @@ async fn delays() {
     }
 
     let client = cluster.client();
-    let (mut consumer, mut lateness) = (client.consumer("soon", Start::Oldest), Vec::new());
+    let mut consumer = client.consumer("soon", Start::Oldest);
+    let mut lateness = Vec::new();
     for _ in 0..200 {
         let time = SystemTime::now() + Duration::from_millis(30);
         client.append_at("soon", time, vec![grpc::record("x")]).await.unwrap();

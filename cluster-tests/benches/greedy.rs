@@ -21,7 +21,8 @@ async fn measure(what: &str, cluster: &Cluster, work: impl AsyncFnOnce(&Node)) {
     let address = format!("http://{}", cluster.nodes[leader].address);
     let (stop, mut stopped) = oneshot::channel::<()>();
     let write = async move {
-        let (log, mut longest) = (Log::connect(address).await.unwrap(), Duration::ZERO);
+        let log = Log::connect(address).await.unwrap();
+        let mut longest = Duration::ZERO;
         while stopped.try_recv().is_err() {
             let began = Instant::now();
             grpc::append(&log, grpc::batch("lone", "x")).await.unwrap();
@@ -36,7 +37,8 @@ async fn measure(what: &str, cluster: &Cluster, work: impl AsyncFnOnce(&Node)) {
     work(&cluster.nodes[leader]).await;
     stop.send(()).unwrap();
     let longest_ms = writer.await.unwrap().as_millis();
-    let elections = cluster.leader_and_term().await.1 - term;
+    let (_, last_term) = cluster.leader_and_term().await;
+    let elections = last_term - term;
     println!("{what}: the longest append took {longest_ms} ms, {elections} elections");
 }
 
@@ -49,11 +51,13 @@ async fn fan_out(tags: &[&str]) {
     let leader = &cluster.nodes[cluster.leader().await];
     let tags = Vec::from_iter(tags.iter().map(|&tag| tag.to_owned()));
     let what = format!("{FOLLOWERS} followers with the tags {tags:?}");
+    let first_offset = 0;
     let mut followers = JoinSet::new();
     for _ in 0..FOLLOWERS / 1000 {
         let mut log = grpc::connect(leader);
         for _ in 0..1000 {
-            let request = ReadRequest { tags: tags.clone(), ..grpc::from("followed", 0) };
+            let request =
+                ReadRequest { tags: tags.clone(), ..grpc::from("followed", first_offset) };
             followers.spawn(log.follow(request).await.unwrap().into_inner().count());
         }
     }
@@ -70,8 +74,12 @@ async fn fan_out(tags: &[&str]) {
 
 async fn fill_the_state(log: &Log) {
     let create = async |number: usize| {
-        let (topic, name) = (format!("topic-{number}"), format!("application-{number}"));
-        grpc::append(log, grpc::produced(&name, 0, grpc::batch(&topic, "x"))).await.unwrap();
+        let topic = format!("topic-{number}");
+        let name = format!("application-{number}");
+        let first_sequence = 0;
+        grpc::append(log, grpc::produced(&name, first_sequence, grpc::batch(&topic, "x")))
+            .await
+            .unwrap();
         let position = CommitOffsetRequest { group: name, topic, offset: 1 };
         log.clone().commit_offset(position).await.unwrap();
     };
@@ -98,10 +106,11 @@ async fn at_the_limits() {
     .await;
     measure("a checkpoint on each node", &cluster, async |leader| {
         let newest = || leader.files("checkpoints", "ckpt").pop();
-        let (log, before) = (grpc::connect(leader), newest());
+        let log = grpc::connect(leader);
+        let before = newest();
         while newest() == before {
-            let ballast = grpc::batch_of("topic-0", vec![vec![1; 100_000].into()]);
-            grpc::append(&log, ballast).await.unwrap();
+            let filler = grpc::batch_of("topic-0", vec![vec![1; 100_000].into()]);
+            grpc::append(&log, filler).await.unwrap();
         }
         sleep(Duration::from_secs(1)).await;
     })

@@ -17,7 +17,8 @@ struct Options {
     gigabytes: Vec<u64>,
 }
 
-/// About a gigabyte. Whole ones leave the open segment about equally full, since a start reads it.
+/// About a gigabyte. Each whole step leaves the open segment about equally full, which matters because
+/// a start reads that segment.
 const RECORDS_PER_STEP: u64 = 1_041_000;
 
 /// Returns the highest heap of any node meanwhile.
@@ -51,13 +52,17 @@ async fn random_read_ms(log: &mut Log, end: u64) -> f64 {
 
 /// From `kill -9` until that node answers a linearizable read.
 async fn restart_ms(cluster: &mut Cluster, node: usize) -> f64 {
-    let (node, began) = (&mut cluster.nodes[node], Instant::now());
+    let node = &mut cluster.nodes[node];
+    let began = Instant::now();
     node.kill();
     node.start();
-    let end = async || {
-        grpc::connect(node).read(ReadRequest { max_records: 1, ..grpc::from("bench", 0) }).await
+    let first_offset = 0;
+    let read = async || {
+        grpc::connect(node)
+            .read(ReadRequest { max_records: 1, ..grpc::from("bench", first_offset) })
+            .await
     };
-    wait_until("it to serve", async || end().await.is_ok()).await;
+    wait_until("it to serve", async || read().await.is_ok()).await;
     began.elapsed().as_secs_f64() * 1e3
 }
 
@@ -83,7 +88,8 @@ async fn by_size(gigabytes: Vec<u64>) {
 async fn by_topics(topics: u64) {
     let mut cluster = Cluster::of(3).set("storage.segment_size=256MiB").start().await;
     let leader = cluster.leader().await;
-    let (log, began) = (grpc::connect(&cluster.nodes[leader]), Instant::now());
+    let log = grpc::connect(&cluster.nodes[leader]);
+    let began = Instant::now();
     let write = async |writer: u64| {
         let mut count = 0;
         while began.elapsed() < Duration::from_secs(10) {
@@ -94,11 +100,10 @@ async fn by_topics(topics: u64) {
         }
         count * 10
     };
-    let rate = join_all((0..64).map(write)).await.iter().sum::<u64>() as f64
-        / began.elapsed().as_secs_f64();
-    let files = std::fs::read_dir(format!("/proc/{}/fd", cluster.nodes[leader].process().id()))
-        .unwrap()
-        .count();
+    let records: u64 = join_all((0..64).map(write)).await.iter().sum();
+    let rate = records as f64 / began.elapsed().as_secs_f64();
+    let pid = cluster.nodes[leader].process().id();
+    let files = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
     let topics = cluster.client().topics().await.unwrap().len();
     println!("{topics} topics: {rate:.0} records/s, {files} open files on the leader");
 }
@@ -106,7 +111,8 @@ async fn by_topics(topics: u64) {
 /// The longest wait of a lone writer while each node, when it leads, is stopped and started.
 async fn rolling_restart() {
     let mut cluster = Cluster::of(3).start().await;
-    let (producer, mut longest) = (cluster.client().producer("t").unwrap(), Duration::ZERO);
+    let producer = cluster.client().producer("t").unwrap();
+    let mut longest = Duration::ZERO;
     let write = async {
         loop {
             let began = Instant::now();

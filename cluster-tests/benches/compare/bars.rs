@@ -3,7 +3,8 @@
 use crate::systems::System;
 
 pub fn draw(workloads: &[(String, Vec<(System, f64)>)]) -> String {
-    let (mut shapes, mut y) = (String::new(), 8);
+    let mut shapes = String::new();
+    let mut y = 8;
     for (title, rates) in workloads {
         y += 22;
         shapes +=

@@ -34,7 +34,8 @@ pub async fn run(rounds: u8, length: Duration) -> [(&'static str, Vec<Point>); 2
     let mut runs = [Vec::new(), Vec::new()];
     for _ in 0..rounds {
         for (system, runs) in [System::Crate, System::Nats].into_iter().zip(&mut runs) {
-            let (running, mut points) = (system.start(&[]).await, Vec::new());
+            let running = system.start(&[]).await;
+            let mut points = Vec::new();
             for rate in RATES {
                 if points.last().is_none_or(Point::has_kept_up) {
                     rustix::fs::sync();
@@ -47,14 +48,15 @@ pub async fn run(rounds: u8, length: Duration) -> [(&'static str, Vec<Point>); 2
     let [ours, theirs] = runs;
     [("raftlog", ours), ("NATS", theirs)].map(|(name, runs)| {
         let reached_by_all = runs.iter().map(Vec::len).min().unwrap();
-        let points = (0..reached_by_all).map(|at| {
-            let of = |figure: fn(&Point) -> f64| median(runs.iter().map(|run| figure(&run[at])));
+        let points = (0..reached_by_all).map(|index| {
+            let median_of =
+                |figure: fn(&Point) -> f64| median(runs.iter().map(|run| figure(&run[index])));
             Point {
-                offered_per_s: RATES[at],
-                records_per_s: of(|it| it.records_per_s),
-                p50_ms: of(|it| it.p50_ms),
-                p99_ms: of(|it| it.p99_ms),
-                p999_ms: of(|it| it.p999_ms),
+                offered_per_s: RATES[index],
+                records_per_s: median_of(|point| point.records_per_s),
+                p50_ms: median_of(|point| point.p50_ms),
+                p99_ms: median_of(|point| point.p99_ms),
+                p999_ms: median_of(|point| point.p999_ms),
             }
         });
         let print = |&Point { offered_per_s, records_per_s, p50_ms, p99_ms, p999_ms }: &Point| {

@@ -12,7 +12,7 @@ use crate::systems::{Running, Writer};
 /// producer is left to find the leader by itself.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
-const STRIKE_AFTER: Duration = Duration::from_secs(1);
+const SIGNAL_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_OUTAGE: Duration = Duration::from_secs(15);
 
 /// The longest wait for an acknowledgement, when the leader gets `signal` after a second.
@@ -21,23 +21,30 @@ pub async fn pause_ms(running: Running, signal: Signal) -> f64 {
     // Making the first values takes longer than a failover.
     let values = load::LONE.values();
     let write = async {
-        let (mut node, mut longest, began) = (*leader, Duration::ZERO, Instant::now());
-        let (mut answered, mut failed) = (began, began + STRIKE_AFTER);
+        let mut node = *leader;
+        let mut longest = Duration::ZERO;
+        let began = Instant::now();
+        let mut answered = began;
+        let mut failed = began + SIGNAL_AFTER;
         let is_crate = matches!(writers[node], Writer::Crate(_));
-        let patience = if is_crate { LONGEST_OUTAGE } else { ATTEMPT_TIMEOUT };
+        let attempt_timeout = if is_crate { LONGEST_OUTAGE } else { ATTEMPT_TIMEOUT };
         while began.elapsed() < LONGEST_OUTAGE && answered < failed + Duration::from_secs(1) {
-            if let Ok(Ok(())) = timeout(patience, writers[node].append(values.clone())).await {
-                (longest, answered) = (longest.max(answered.elapsed()), Instant::now());
+            if let Ok(Ok(())) = timeout(attempt_timeout, writers[node].append(values.clone())).await
+            {
+                longest = longest.max(answered.elapsed());
+                answered = Instant::now();
             } else {
-                (failed, node) = (Instant::now(), (node + 1) % 3);
+                failed = Instant::now();
+                node = (node + 1) % 3;
                 sleep(RETRY_PAUSE).await;
             }
         }
         longest.max(answered.elapsed())
     };
-    let strike = async {
-        sleep(STRIKE_AFTER).await;
+    let fail_leader = async {
+        sleep(SIGNAL_AFTER).await;
         processes[*leader].signal(signal);
     };
-    tokio::join!(write, strike).0.as_secs_f64() * 1e3
+    let (longest, ()) = tokio::join!(write, fail_leader);
+    longest.as_secs_f64() * 1e3
 }

@@ -70,11 +70,15 @@ fn figures(rate: f64, mut times: Vec<Duration>) -> Figures {
     ]
 }
 
+/// Three threads, one for each replica, write and sync all that `load` has in flight. The figures are
+/// those of the middle thread, as a majority would have them.
 fn disk_alone(load: Load, length: Duration) -> Figures {
     let block = Load { batch: load.writers * load.batch, ..load }.values().concat();
     let write = || {
-        let (mut file, mut times) = (tempfile::tempfile().unwrap(), Vec::new());
-        fallocate(&file, FallocateFlags::empty(), 0, 1 << 30).unwrap();
+        let mut file = tempfile::tempfile().unwrap();
+        let mut times = Vec::new();
+        let from_the_start = 0;
+        fallocate(&file, FallocateFlags::empty(), from_the_start, 1 << 30).unwrap();
         let start = Instant::now();
         while start.elapsed() < length {
             let began = Instant::now();
@@ -84,10 +88,11 @@ fn disk_alone(load: Load, length: Duration) -> Figures {
         times
     };
     let mut runs = std::thread::scope(|scope| {
-        [(); 3].map(|()| scope.spawn(write)).map(|it| it.join().unwrap())
+        [(); 3].map(|()| scope.spawn(write)).map(|thread| thread.join().unwrap())
     });
     runs.sort_by_key(Vec::len);
-    figures(load.rate(&runs[1], length) * load.writers as f64, runs[1].clone())
+    let middle = &runs[1];
+    figures(load.rate(middle, length) * load.writers as f64, middle.clone())
 }
 
 async fn appends(system: System, load: Load, length: Duration) -> Figures {
@@ -143,8 +148,9 @@ async fn compare(options: &Options, workload: Workload) -> Vec<(System, Figures)
     }
     runs.retain(|(_, runs)| !runs[0].is_empty());
     let summary = |(system, runs): (System, Vec<Figures>)| {
-        let column = |at: usize| runs.iter().map(move |run| run[at].1);
-        let medians = (0..runs[0].len()).map(|at| (runs[0][at].0, load::median(column(at))));
+        let column = |index: usize| runs.iter().map(move |run| run[index].1);
+        let medians =
+            (0..runs[0].len()).map(|index| (runs[0][index].0, load::median(column(index))));
         let longest = is_failover.then(|| ("longest", column(0).fold(0.0, f64::max)));
         (system, medians.chain(longest).collect())
     };
@@ -166,7 +172,8 @@ async fn main() {
     let save = |name, svg: String| {
         options.charts.iter().for_each(|folder| std::fs::write(folder.join(name), &svg).unwrap());
     };
-    let is_wanted = |it: &&Workload| options.workloads.is_empty() || options.workloads.contains(it);
+    let is_wanted =
+        |workload: &&Workload| options.workloads.is_empty() || options.workloads.contains(workload);
     let mut rates = Vec::new();
     for &workload in Workload::value_variants().iter().filter(is_wanted) {
         if workload == Workload::Queues {

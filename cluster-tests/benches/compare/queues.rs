@@ -11,7 +11,6 @@ use cluster_tests::{Cluster, grpc};
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use raftlog_client::{Action, Client, Delivery, Record, Subscription};
-use raftlog_proto::message;
 use rand::RngExt;
 
 use crate::systems::{NAME, System, Writer};
@@ -27,7 +26,9 @@ const LONE_APPENDS: usize = 1000;
 /// Has the workers take steps until they have acknowledged `RECORDS`. Returns their rate.
 async fn rate(step: impl AsyncFn() -> usize) -> f64 {
     rustix::fs::sync();
-    let (began, done, took) = (Instant::now(), Cell::new(0), Cell::new(None));
+    let began = Instant::now();
+    let done = Cell::new(0);
+    let took = Cell::new(None);
     let work = async |_| {
         while took.get().is_none() {
             let count = step().await;
@@ -67,15 +68,24 @@ async fn nats() -> f64 {
     .await
 }
 
-/// With a client of its leader, and a subscription.
-async fn start(ordered_by_key: bool) -> (Cluster, Client) {
+#[derive(Clone, Copy, PartialEq)]
+enum Ordering {
+    Any,
+    ByKey,
+}
+
+/// Starts a cluster with one subscription, and connects a client to its leader.
+async fn start(ordering: Ordering) -> (Cluster, Client) {
     let mut cluster = Cluster::of(3).build();
     cluster.nodes.iter_mut().for_each(|node| node.settings.clear());
     cluster.start_all().await;
     let client = cluster.nodes[cluster.leader().await].client();
-    let subscription = message(|it: &mut Subscription| {
-        (it.topic, it.name, it.ordered_by_key) = (NAME.into(), NAME.into(), ordered_by_key);
-    });
+    let subscription = Subscription {
+        topic: NAME.into(),
+        name: NAME.into(),
+        ordered_by_key: ordering == Ordering::ByKey,
+        ..Subscription::default()
+    };
     client.put_subscription(subscription).await.unwrap();
     (cluster, client)
 }
@@ -85,19 +95,16 @@ async fn acknowledge(client: &Client, deliveries: Vec<Delivery>) -> usize {
     if deliveries.is_empty() {
         return 0;
     }
-    client
-        .settle(deliveries.iter().map(ack).collect())
-        .await
-        .unwrap()
-        .into_iter()
-        .filter(|it| *it)
-        .count()
+    let settled = client.settle(deliveries.iter().map(ack).collect()).await.unwrap();
+    settled.into_iter().filter(|is_accepted| *is_accepted).count()
 }
 
 /// The rate, and the largest heap of a node afterwards in MiB.
-async fn raftlog(backlog: usize, ordered_by_key: bool) -> (f64, f64) {
-    let (mut cluster, client) = start(ordered_by_key).await;
-    let (producer, mut rng, mut last) = (client.producer(NAME).unwrap(), rand::rng(), None);
+async fn raftlog(backlog: usize, ordering: Ordering) -> (f64, f64) {
+    let (mut cluster, client) = start(ordering).await;
+    let producer = client.producer(NAME).unwrap();
+    let mut rng = rand::rng();
+    let mut last = None;
     for _ in 0..backlog / BATCH {
         let record =
             |_| Record { key: rng.random_range(0..KEYS).to_string().into(), ..grpc::record(VALUE) };
@@ -112,9 +119,10 @@ async fn raftlog(backlog: usize, ordered_by_key: bool) -> (f64, f64) {
 
 /// The median of a lone append, and that of the time from its start to a waiting worker, in ms.
 async fn delivery() -> (f64, f64) {
-    let (cluster, client) = start(false).await;
+    let (cluster, client) = start(Ordering::Any).await;
     let log = grpc::connect(&cluster.nodes[cluster.leader().await]);
-    let (mut appends, mut deliveries) = (Vec::new(), Vec::new());
+    let mut appends = Vec::new();
+    let mut deliveries = Vec::new();
     let append = async |topic| {
         // The worker's call arrives meanwhile.
         tokio::time::sleep(Duration::from_millis(2)).await;
@@ -136,14 +144,15 @@ async fn delivery() -> (f64, f64) {
 pub async fn run(rounds: u8) {
     let mut runs = Vec::new();
     for _ in 0..rounds {
-        let (nats, (plain, heap)) = (nats().await, raftlog(RECORDS, false).await);
-        let ((ordered, _), (deep, deep_heap)) =
-            (raftlog(RECORDS, true).await, raftlog(10 * RECORDS, false).await);
+        let nats = nats().await;
+        let (plain, heap) = raftlog(RECORDS, Ordering::Any).await;
+        let (ordered, _) = raftlog(RECORDS, Ordering::ByKey).await;
+        let (deep, deep_heap) = raftlog(10 * RECORDS, Ordering::Any).await;
         let (append, delivery) = delivery().await;
         runs.push([nats, plain, heap, ordered, deep, deep_heap, append, delivery]);
     }
     let [nats, plain, heap, ordered, deep, deep_heap, append, delivery] =
-        std::array::from_fn(|at| median(runs.iter().map(|run| run[at])));
+        std::array::from_fn(|figure| median(runs.iter().map(|run| run[figure])));
     println!("nats             {nats:8.0} records/s");
     println!("raftlog          {plain:8.0} records/s ({:.2}x nats), heap {heap} MiB", plain / nats);
     println!("ordered by key   {ordered:8.0} records/s ({:.2}x raftlog)", ordered / plain);

@@ -14,7 +14,7 @@ const REPLAYED: usize = 200_000;
 const FOLLOWED: usize = 10_000;
 const FOLLOWERS: usize = 100;
 
-/// From the topic's start, on a connection of its own to the leader.
+/// Reads from the topic's start, on a connection of its own to the leader.
 enum Reader {
     Crate(Box<Consumer>),
     /// An ordered consumer, which sends no acknowledgements.
@@ -25,8 +25,8 @@ impl Reader {
     async fn open(running: &Running) -> Self {
         let address = running.leader_address();
         if let Writer::Nats(_) = running.writer() {
-            let (context, config) =
-                (connect_to_nats(address).await, pull::OrderedConfig::default());
+            let context = connect_to_nats(address).await;
+            let config = pull::OrderedConfig::default();
             let consumer = context.create_consumer_on_stream(config, NAME).await.unwrap();
             Self::Nats(Box::new(consumer.messages().await.unwrap()))
         } else {
@@ -37,8 +37,8 @@ impl Reader {
     async fn read(&mut self, records: usize) {
         for _ in 0..records {
             let bytes = match self {
-                Self::Crate(it) => it.next().await.unwrap().record.unwrap().value.len(),
-                Self::Nats(it) => it.try_next().await.unwrap().unwrap().payload.len(),
+                Self::Crate(consumer) => consumer.next().await.unwrap().record.unwrap().value.len(),
+                Self::Nats(messages) => messages.try_next().await.unwrap().unwrap().payload.len(),
             };
             assert_eq!(bytes, BULK.size);
         }
@@ -61,7 +61,7 @@ pub async fn replay(running: Running) -> f64 {
 
 /// Records delivered a second, from the first append until every reader has all.
 pub async fn fan_out(running: Running) -> f64 {
-    // With these read, each is known to be connected and waiting.
+    // Once it has read these records, each reader is known to be connected and waiting.
     fill(&running, BULK.batch).await;
     let mut readers = Vec::new();
     for _ in 0..FOLLOWERS {

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_nats::jetstream::{self, stream};
@@ -53,16 +54,17 @@ pub enum Writer {
     Nats(jetstream::Context),
 }
 
-/// It lends its addresses and folders to the other systems.
+/// Three running nodes of one system.
 pub struct Running {
     pub processes: Vec<Process>,
     pub writers: Vec<Writer>,
     pub leader: usize,
+    /// The other systems use its addresses and folders too.
     cluster: Cluster,
 }
 
 impl Running {
-    /// The one that is connected to the leader.
+    /// The writer that is connected to the leader.
     pub fn writer(&self) -> &Writer {
         &self.writers[self.leader]
     }
@@ -82,7 +84,9 @@ impl System {
         let program =
             |variable| Command::new(std::env::var_os(variable).expect("run cluster-tests/compare"));
         let Node { name, address, peer_address, data_dir, .. } = node;
-        let list = |spell: fn(&Node) -> String| all.iter().map(spell).collect::<Vec<_>>().join(",");
+        let list = |format_node: fn(&Node) -> String| {
+            all.iter().map(format_node).collect::<Vec<_>>().join(",")
+        };
         match self {
             Self::Etcd => {
                 let mut etcd = program("ETCD");
@@ -96,14 +100,12 @@ impl System {
                         .map(|flag| format!("{flag}=http://{peer_address}")),
                 );
                 etcd.arg("--initial-cluster")
-                    .arg(list(|it| format!("{}=http://{}", it.name, it.peer_address)));
+                    .arg(list(|member| format!("{}=http://{}", member.name, member.peer_address)));
                 etcd
             }
             Self::Nats => {
-                let (routes, file) = (
-                    list(|it| format!("'nats://{}'", it.peer_address)),
-                    data_dir.with_extension("conf"),
-                );
+                let routes = list(|member| format!("'nats://{}'", member.peer_address));
+                let file = data_dir.with_extension("conf");
                 let config = format!(
                     "server_name: {name}\nlisten: {address}\njetstream {{ store_dir: {data_dir:?} }}\n\
                      cluster {{ name: c, listen: {peer_address}, routes: [{routes}] }}\n"
@@ -121,7 +123,8 @@ impl System {
     ///
     /// Now and then a new NATS cluster never places its stream. Only NATS gets further tries.
     pub async fn start(self, settings: &[&str]) -> Running {
-        for _ in 0..if self == Self::Nats { 5 } else { 1 } {
+        let attempts = if self == Self::Nats { 5 } else { 1 };
+        for _ in 0..attempts {
             if let Some(running) = self.try_to_start(settings).await {
                 return running;
             }
@@ -129,7 +132,7 @@ impl System {
         panic!("{self:?} elected no leader");
     }
 
-    /// One that finds the leader, makes batches and retries by itself.
+    /// Whether the system's client finds the leader, makes batches and retries by itself.
     fn has_smart_client(self) -> bool {
         matches!(self, Self::Crate | Self::BaselineCrate | Self::Kafka | Self::Plain)
     }
@@ -161,12 +164,8 @@ impl System {
         let processes =
             nodes.iter().map(|node| Process::spawn(&mut self.command(node, nodes))).collect();
         // A NATS stream that is made before the routes have settled may never be placed.
-        tokio::time::sleep(std::time::Duration::from_millis(if self == Self::Nats {
-            2500
-        } else {
-            300
-        }))
-        .await;
+        let pause_ms = if self == Self::Nats { 2500 } else { 300 };
+        tokio::time::sleep(Duration::from_millis(pause_ms)).await;
         let mut writers = Vec::new();
         for node in nodes {
             writers.push(match self {
@@ -180,9 +179,9 @@ impl System {
             futures_util::future::join_all(leading)
                 .await
                 .into_iter()
-                .position(|it| it.unwrap_or(false))
+                .position(|leads| leads.unwrap_or(false))
         });
-        let leader = tokio::time::timeout(std::time::Duration::from_secs(8), leader).await.ok()?;
+        let leader = tokio::time::timeout(Duration::from_secs(8), leader).await.ok()?;
         if self.has_smart_client() {
             writers = nodes.iter().map(|_| self.smart_writer(&cluster)).collect();
         } else if self == Self::Rocketmq {
@@ -220,7 +219,7 @@ impl Writer {
         })
     }
 
-    /// Returns once all are acknowledged.
+    /// Returns once all the values are acknowledged.
     pub async fn append(&self, values: Vec<Bytes>) -> Result<()> {
         static KEYS: AtomicU64 = AtomicU64::new(0);
         let put =
@@ -286,7 +285,8 @@ async fn etcd<A: Message + Default + 'static>(
 ) -> Result<A> {
     let mut client = tonic::client::Grpc::new(channel.clone());
     client.ready().await?;
-    let (request, path) = (tonic::Request::new(request), PathAndQuery::from_static(path));
+    let request = tonic::Request::new(request);
+    let path = PathAndQuery::from_static(path);
     Ok(client.unary(request, path, tonic_prost::ProstCodec::default()).await?.into_inner())
 }
 

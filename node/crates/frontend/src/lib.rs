@@ -10,3 +10,5 @@ pub mod http;
 pub mod kafka;
 pub mod rocketmq;
 mod system_headers;
+#[cfg(test)]
+mod test_errors;

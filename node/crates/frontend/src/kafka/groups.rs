@@ -270,7 +270,7 @@ impl Request for ListGroups {
                 Ok([].into())
             }
         };
-        let groups = list.await.map_err(|_| Code::CoordinatorNotAvailable);
+        let groups = list.await.map_err(|error| Code::of(Context::ListGroups, &error));
         out.throttle_time_since(1);
         out.code_of(&groups);
         out.array(groups.unwrap_or_default(), |out, (group, protocol_type)| {

@@ -84,9 +84,9 @@ async fn create(call: &Call, name: &str) -> Result<u32, Code> {
                 .and_then(count)
                 .map_err(|error| call.code(Context::Metadata, error))
         }
-        // A reader waits for a writer to create it.
-        Err(Error::PermissionDenied { .. }) => Err(Code::UnknownTopicOrPartition),
-        Err(error) => Err(call.code(Context::Metadata, error)),
+        // Consumers get this routinely, so the metrics do not count it as a refusal.
+        Err(error @ Error::PermissionDenied { .. }) => Err(Code::of(Context::AutoCreate, &error)),
+        Err(error) => Err(call.code(Context::AutoCreate, error)),
     }
 }
 

@@ -30,7 +30,6 @@ use std::sync::atomic::AtomicU32;
 
 use codes::{Code, Context, KafkaError};
 use raftlog_broker::{Broker, MetadataView};
-use raftlog_proto::Reason;
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::error::Error;
@@ -70,19 +69,13 @@ trait Request: Sized + Send + 'static {
 }
 
 impl Call {
-    /// Counts the error too.
+    /// Counts the error in the metrics, and returns what the client is told.
     fn kafka_error(&self, context: Context, error: Error) -> KafkaError {
         self.broker.node().metrics().counters.refused(error.reason());
-        // kafka-python stops for good on the usual code, and reports the batch as failed on this one.
-        let code = match error.reason() {
-            Reason::SequenceTooOld if self.client_id.starts_with("kafka-python") => {
-                Code::OutOfOrderSequenceNumber
-            }
-            _ => Code::of(context, &error),
-        };
-        KafkaError::new(code, error.to_string())
+        KafkaError::of(context, &self.client_id, &error)
     }
 
+    /// The same, for an answer that has no message.
     fn code(&self, context: Context, error: Error) -> Code {
         self.kafka_error(context, error).code
     }

@@ -47,8 +47,7 @@ impl Login {
             Caller::from_token(credentials.splitn(3, |&byte| byte == 0).nth(2).unwrap_or_default());
         if let Err(error) = broker.authenticate(&caller) {
             broker.node().metrics().counters.refused(error.reason());
-            let message = "the password is not a token that this node knows";
-            return Err(KafkaError::new(Code::SaslAuthenticationFailed, message));
+            return Err(KafkaError::wrong_password());
         }
         *self = Self::Done;
         Ok(caller)

@@ -33,7 +33,7 @@ use http::HeaderMap;
 use lease_renewer::LeaseRenewer;
 use pb::Code;
 use raftlog_broker::Broker;
-use raftlog_proto::{Failure, limits};
+use raftlog_proto::limits;
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
@@ -162,7 +162,10 @@ impl Context {
             let charge = self.call.meter.charge(DECODING_FACTOR * message.bytes());
             Ok((message.decode()?, charge))
         });
-        read.map(Ok).or_else(|status| Ok(Err(Failure::from_status(&status).ok_or(status)?.into())))
+        match read {
+            Ok(request) => Ok(Ok(request)),
+            Err(status) => RocketMqError::of_unread_request(status).map(Err),
+        }
     }
 
     fn deadline(&self) -> Instant {

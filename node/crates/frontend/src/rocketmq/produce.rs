@@ -4,9 +4,9 @@ use bytes::{Buf, Bytes};
 use prost::Message as _;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use raftlog_broker::types::{Due, Ending, Sent, is_held};
-use raftlog_proto::{Failure, limits};
+use raftlog_proto::limits;
 use raftlog_runtime::auth::Access;
-use raftlog_runtime::error::{Error, Field};
+use raftlog_runtime::error::Error;
 use raftlog_runtime::net::Charge;
 use tonic::Status;
 use tonic::body::Body;
@@ -157,7 +157,7 @@ pub async fn send(context: Context, body: Body) -> Result<Response, Status> {
             (context.broker().budgets().work.spawn_cpu(move || decode(request)).await, Some(charge))
         }
         Err(status) => {
-            let error = Some(Failure::from_status(&status).ok_or(status)?.into());
+            let error = Some(RocketMqError::of_unread_request(status)?);
             (Batch { ids: vec![String::new()], error, ..Batch::default() }, None)
         }
     };
@@ -226,13 +226,9 @@ pub async fn end_transaction(
         Ok(Resolution::TransactionResolutionUnspecified) => return Ok(pb::Reply { status: ok() }),
         Err(_) => return Err(RocketMqError::new(Code::BadRequest, "the resolution is unknown")),
     };
-    match end_pending(&context, &topic, due, ending, &request.message_id).await {
-        Ok(()) => Ok(pb::Reply { status: ok() }),
-        Err(error) if error.unfit_field() == Some(Field::Handle) => {
-            Err(RocketMqError::with_code(Code::InvalidTransactionId, error.into()))
-        }
-        Err(error) => Err(error.into()),
-    }
+    let ended = end_pending(&context, &topic, due, ending, &request.message_id).await;
+    ended.map_err(RocketMqError::of_transaction_end)?;
+    Ok(pb::Reply { status: ok() })
 }
 
 pub async fn recall(context: Context, request: pb::Recall) -> Result<pb::Recalled, RocketMqError> {

@@ -3,9 +3,9 @@
 use bytes::{Buf, Bytes};
 use prost::encoding::decode_varint;
 use raftlog_broker::types::{BatchWriter, TIME_HEADER};
-use raftlog_proto::{Failure, TOMBSTONE_HEADER, limits};
+use raftlog_proto::{TOMBSTONE_HEADER, limits};
 
-use crate::kafka::codes::{Code, Context, KafkaError};
+use crate::kafka::codes::{Code, KafkaError};
 use crate::kafka::compression::Codec;
 use crate::kafka::configs::Rules;
 use crate::kafka::ordering::EpochProducer;
@@ -19,13 +19,6 @@ use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 impl From<Malformed> for KafkaError {
     fn from(malformed: Malformed) -> Self {
         Self::new(Code::InvalidRecord, format!("the batch is malformed: {malformed}"))
-    }
-}
-
-impl From<Failure> for KafkaError {
-    fn from(failure: Failure) -> Self {
-        let error = failure.into();
-        Self::new(Code::of(Context::Produce, &error), error.to_string())
     }
 }
 

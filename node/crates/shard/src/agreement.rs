@@ -1,7 +1,12 @@
 //! Keeps one node's settings and clock from deciding for the cluster.
 //!
-//! Nodes tell each other both in their greetings. `config/shared.rs` and `env/clock.rs` say what a leader
-//! then goes by. Before it first stamps or deletes anything, it must have heard from a majority.
+//! Any voter may come to lead, and the leader stamps records and deletes them. A typing error in one
+//! node's `retention.max_age`, or a clock that is a year ahead, must not cost every node its data.
+//!
+//! So the nodes tell each other their settings and their time when they greet each other, and a
+//! leader goes by the majority. `shared_settings.rs` has that rule for the settings, and the
+//! runtime's `env/clock.rs` for the time. Before a leader first stamps or deletes anything, it must
+//! have heard from a majority.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -36,20 +41,22 @@ impl Shard {
         SharedSettings::of(&self.dynamic.borrow())
     }
 
+    /// The settings that this node goes by while it leads.
     pub(crate) fn agreed_settings(&self) -> SharedSettings {
         let own = self.own_settings();
         let settings_of = |voter: &Peer| {
-            // A binary of version 2 does not tell, and takes for granted that all nodes are alike.
+            // A peer of version 2 tells no settings, and assumes that all nodes have the same.
             voter.greeting().map(|Greeting { settings }| settings.unwrap_or(own))
         };
         match self.other_voters() {
             Some(others) => own.agreed_with(others.iter().map(settings_of)),
+            // As with one other voter that has not been heard from, nothing may be deleted.
             None => own.agreed_with([None].into_iter()),
         }
     }
 
-    /// The same, but this node overrules its own settings only by what the others say now. An operator may
-    /// just have raised a limit on all of them.
+    /// As [`Shard::agreed_settings`], but asks the others again before it lets them overrule this
+    /// node's own settings. An operator may just have raised a limit on all nodes.
     pub(crate) async fn confirmed_settings(&self) -> SharedSettings {
         let own = self.own_settings();
         if self.agreed_settings() != own {
@@ -63,16 +70,19 @@ impl Shard {
     /// Whether a topic has a size limit: its own, or the nodes'.
     pub fn limits_size_of(&self, topic: &Topic) -> bool {
         let settings = topic.settings;
-        let of_the_nodes = || self.agreed_settings().max_bytes;
-        if settings.follows_nodes_size() { of_the_nodes() } else { settings.max_bytes }.is_some()
+        let max_bytes = if settings.follows_nodes_size() {
+            self.agreed_settings().max_bytes
+        } else {
+            settings.max_bytes
+        };
+        max_bytes.is_some()
     }
 
     /// A sentence for each setting on which the members differ.
     pub fn differing_settings(&self) -> Vec<String> {
         let own = (self.member.name.clone(), self.own_settings());
-        let others = self.peers.roster().into_iter();
-        let others =
-            others.filter_map(|peer| Some((peer.name.clone(), peer.greeting()?.settings?)));
+        let settings_of = |peer: Peer| Some((peer.name.clone(), peer.greeting()?.settings?));
+        let others = self.peers.roster().into_iter().filter_map(settings_of);
         differences(&others.chain([own]).collect())
     }
 
@@ -91,8 +101,10 @@ impl Shard {
                 sleep(GREETING_BACKOFF).await;
                 continue;
             };
+            // With this node itself, half of the others make a majority.
             let is_majority = || {
-                2 * others.iter().filter(|voter| voter.greeting().is_some()).count() >= others.len()
+                let answered = others.iter().filter(|voter| voter.greeting().is_some()).count();
+                2 * answered >= others.len()
             };
             let mut greetings =
                 FuturesUnordered::from_iter(others.iter().map(|voter| voter.greet(self.env())));
@@ -111,7 +123,8 @@ impl Shard {
         }
     }
 
-    /// Between two clocks that disagree, the latest timestamp decides. A new leader may not have applied it yet.
+    /// Between two clocks that disagree, the log's latest timestamp decides. A new leader may not
+    /// have applied that entry yet.
     fn needs_the_log_to_tell_the_time(&self) -> bool {
         self.env().clock().is_disputed(self.env().wall_clock_ms())
             && self.applied() < self.log_progress().written
@@ -125,6 +138,8 @@ impl Shard {
         }
     }
 
+    /// Keeps the flush mode in line with the settings. The others' settings matter only to a node
+    /// that wants the async mode, so only such a node polls them.
     pub(crate) async fn follow_flush_mode(self: Arc<Self>) {
         let mut dynamic = self.dynamic.clone();
         loop {
@@ -137,7 +152,7 @@ impl Shard {
         }
     }
 
-    /// The mode that this node acknowledges appends in while it leads.
+    /// Whether this node, while it leads, acknowledges appends before they are flushed.
     pub fn is_async(&self) -> bool {
         self.storage.flush_mode.current().flush != Flush::Now
     }

@@ -12,7 +12,7 @@ use crate::Shard;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
-/// While it lives, the segments that it covers stay on the disk.
+/// A backup that is being read out. The segments that it covers stay on the disk until it is dropped.
 pub struct Backup {
     shard: Arc<Shard>,
     /// `None` once the file is complete.
@@ -51,7 +51,8 @@ impl Backup {
     /// The next piece of the file, or `None` after its end.
     pub async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
         let Some(mut rest) = self.rest.take() else { return Ok(None) };
-        let (filled, mut rest) = self.shard.env().blocking(move || (rest.fill(), rest)).await;
+        let fill = move || (rest.fill(), rest);
+        let (filled, mut rest) = self.shard.env().blocking(fill).await;
         let is_complete = match filled {
             Ok(is_complete) => is_complete,
             Err(error) => {
@@ -74,8 +75,9 @@ impl Rest {
             if !snapshot.is_empty() {
                 self.writer.snapshot(snapshot.split_to(CHUNK_BYTES.min(snapshot.len())));
             } else if Some(self.next) <= self.pinned.last {
-                // It is absent only if the log was cut under it, as the async flush mode can do.
-                self.add(self.pinned.log.read(self.next)?.ok_or(raftlog_core::Error::Closed)?);
+                // The entry is absent only if the log was cut meanwhile, as the async mode can do.
+                let entry = self.pinned.log.read(self.next)?.ok_or(raftlog_core::Error::Closed)?;
+                self.add(entry);
             } else {
                 self.writer.end();
                 return Ok(true);

@@ -1,16 +1,24 @@
 //! Whether the disks have room for an entry.
 //!
-//! The less room is left, the fewer kinds of entry are taken: see [`Class`]. So whatever clients do, the
-//! last of the room is left for deleting records and for the cleaner, which takes space before it frees any.
+//! Freeing space takes entries too: a trim hides records, and the cleaner copies what lives before it
+//! frees anything. If clients could fill the disk to its last byte, nothing could ever empty it.
+//!
+//! So the less room is left, the fewer kinds of entry are taken: see [`Class`]. Whatever clients do,
+//! the last of the room is left for deleting records and for the cleaner. The leader checks its own
+//! disk, and its followers' as their heartbeats report them.
 
 use raftlog_core::{LogIndex, Progress};
 use raftlog_runtime::error::Error;
 
 use crate::Shard;
+use crate::peers::Peer;
 use crate::propose::Class;
 
-/// The cleaner leaves one part in so many of a segment for the entries that are never refused.
-const MARGIN_SHARE: u64 = 8;
+/// The cleaner leaves a segment's size, divided by this, for the entries that are never refused.
+const MARGIN_DIVISOR: u64 = 8;
+
+/// The size for a check that is about a class of entries, and not about one entry.
+const UNKNOWN_BYTES: usize = 0;
 
 /// One node's disk.
 struct Room {
@@ -21,7 +29,7 @@ struct Room {
 }
 
 impl Shard {
-    /// On the leader. It needs the room itself, and so does a majority.
+    /// Refuses an entry of this class and size, unless this leader and a majority have room for it.
     pub(crate) fn check_space(
         &self,
         class: Class,
@@ -36,11 +44,16 @@ impl Shard {
         } else {
             return Ok(());
         };
-        // The verdict tells of refused records.
+        // The status reports refused records, so those need no line in the log.
         if !matches!(class, Class::Append | Class::Delivery) {
             tracing::debug!(?class, "no room for an entry");
         }
         Err(refusal)
+    }
+
+    /// As [`Shard::check_space`], for an entry that has yet to be built.
+    pub(crate) fn check_any_space(&self, class: Class) -> Result<(), Error> {
+        self.check_space(class, UNKNOWN_BYTES, &self.log_progress())
     }
 
     fn own_room(&self, progress: &Progress) -> Room {
@@ -65,7 +78,7 @@ impl Shard {
                     !has_next_segment || self.storage.health.is_in_reserve(room.free_bytes)
                 }
                 Class::Change => !has_next_segment,
-                Class::Relocation => usable_bytes < bytes as u64 + segment_bytes / MARGIN_SHARE,
+                Class::Relocation => usable_bytes < bytes as u64 + segment_bytes / MARGIN_DIVISOR,
                 Class::Control => false,
             }
     }
@@ -73,26 +86,27 @@ impl Shard {
     /// The followers that are short of room, if they are so many that no majority is left.
     fn short_majority(&self, class: Class, bytes: usize) -> Vec<String> {
         let voters = self.voting_followers();
-        let short = voters.iter().filter(|voter| {
-            voter.peer.disk().is_some_and(|disk| {
-                let log_bytes = voter.peer.log_room_bytes();
+        let is_short = |peer: &Peer| {
+            peer.disk().is_some_and(|disk| {
+                let log_bytes = peer.log_room_bytes();
                 let room = Room { is_full: disk.is_full, free_bytes: disk.free_bytes, log_bytes };
                 self.is_short(&room, class, bytes)
             })
-        });
+        };
+        let short = voters.iter().filter(|voter| is_short(&voter.peer));
         let names = Vec::from_iter(short.map(|voter| voter.peer.name.clone()));
         if 2 * names.len() > voters.len() { names } else { Vec::new() }
     }
 
     /// Whether appends are being refused for space.
     pub(crate) fn is_out_of_space(&self) -> bool {
-        self.check_space(Class::Append, 0, &self.log_progress()).is_err()
+        self.check_any_space(Class::Append).is_err()
     }
 
     /// The members whose disks keep this leader from beginning a cleaning, which takes a new segment.
     pub fn short_of_room(&self) -> Vec<String> {
-        let mut members = self.short_majority(Class::Change, 0);
-        if self.is_short(&self.own_room(&self.log_progress()), Class::Change, 0) {
+        let mut members = self.short_majority(Class::Change, UNKNOWN_BYTES);
+        if self.is_short(&self.own_room(&self.log_progress()), Class::Change, UNKNOWN_BYTES) {
             members.push(self.member.name.clone());
         }
         members.sort();
@@ -107,7 +121,7 @@ impl Shard {
         Err(Error::NoRoomToClean { members, bytes: self.storage.log.segment_bytes() })
     }
 
-    /// No file here is left of the entries before this one, if it is a boundary.
+    /// If the returned entry is a boundary, no file on this node holds any entry before it.
     pub fn deleted_before(&self) -> LogIndex {
         self.storage.log.deleted_before().min(self.store.log_start())
     }

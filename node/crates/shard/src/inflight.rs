@@ -1,7 +1,7 @@
-//! The proposals that this node has handed to Raft and that are not through yet, oldest first.
+//! The proposals that this node has submitted to Raft and that have a stage left, oldest first.
 //!
 //! A proposal stays here after its caller has been answered, with a timeout or from the page cache.
-//! So the oldest shows whether the log is moving, and a stalled leader stops taking more.
+//! So the oldest proposal shows whether the log is moving, and a stalled leader stops taking more.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub(crate) struct InflightProposals(Mutex<Proposals>);
 #[derive(Default)]
 struct Proposals {
     in_order: VecDeque<(Arc<ProposalTracker>, Option<BatchKey>)>,
-    /// Those that are a producer's batch.
+    /// The latest attempt at each batch that has a producer.
     by_batch: HashMap<BatchKey, Arc<ProposalTracker>>,
 }
 
@@ -52,24 +52,27 @@ impl InflightProposals {
 
     /// The stage that the oldest proposal is in, and since when.
     pub fn oldest_stage(&self) -> Option<(Stage, Instant)> {
-        self.pruned().in_order.front()?.0.marks().current()
+        let proposals = self.pruned();
+        let (oldest, _) = proposals.in_order.front()?;
+        oldest.marks().current()
     }
 
-    /// When the oldest proposal arrived whose caller still waits.
+    /// The arrival of the oldest proposal whose caller still waits.
     pub fn oldest_unanswered(&self) -> Option<Instant> {
         let proposals = self.pruned();
         let mut marks = proposals.in_order.iter().map(|(tracker, _)| tracker.marks());
         marks.find(|marks| !marks.is_answered).map(|marks| marks.arrived)
     }
 
+    /// Locks the list, and drops the finished proposals at its front.
     fn pruned(&self) -> MutexGuard<'_, Proposals> {
         let mut proposals = self.0.lock();
-        let is_through = |(tracker, _): &mut (Arc<ProposalTracker>, _)| {
+        let is_finished = |(tracker, _): &mut (Arc<ProposalTracker>, _)| {
             let marks = tracker.marks();
             marks.abort.is_some() || marks.current().is_none()
         };
-        while let Some((tracker, key)) = proposals.in_order.pop_front_if(is_through) {
-            // A later attempt may have taken its place.
+        while let Some((tracker, key)) = proposals.in_order.pop_front_if(is_finished) {
+            // The key may belong to a later attempt by now.
             if let Some(key) = key
                 && proposals.by_batch.get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &tracker))
             {

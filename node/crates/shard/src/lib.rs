@@ -1,17 +1,39 @@
-//! A shard: one Raft group, with its log, its state, its leader jobs and its tasks.
+//! A shard: one Raft group, as one node runs it.
+//!
+//! The members of a group keep the same log. One of them, the leader, appends entries, and an entry
+//! is committed once a majority has it. Every member applies the committed entries to its own copy
+//! of the state, so any member can serve reads, and any voter can take over when the leader fails.
+//! The crate `raftlog-store` has one node's files and state, and knows of no other node. This crate
+//! keeps those copies equal.
+//!
+//! # The layers
+//!
+//! Each layer uses only those before it.
+//!
+//! 1. [`peers`] has the connections to the other members, and what is known of their health.
+//! 2. [`repair`] replaces damaged entries with another member's copy. It lies below Raft, because
+//!    Raft cannot start on a log that it cannot read.
+//! 3. [`raft`] elects a leader, replicates the log and applies it. It offers mechanisms, such as
+//!    "submit this entry" and "resign", and never decides when to use them.
+//! 4. The *group's policy* makes those decisions, as methods of [`Shard`]. It says what may enter
+//!    the log (`propose.rs`, `disk_space.rs`, `rewrite_lock.rs`), who is in the group and who leads
+//!    it (`membership.rs`, `transfer/`), and which version, settings and clock the leader goes by
+//!    (`version.rs`, `agreement.rs`).
+//! 5. `leader/` is all that lives for one term on the leader: jobs such as retention and the
+//!    cleaner, the coordinator of consumer groups, and the dispatchers of work queues.
+//!
+//! A write goes down through the layers. [`Shard::wait_for_leader`] finds the leader, which is
+//! either another node or a [`LocalLeader`]. That proposes the entry, the policy refuses it or
+//! submits it to Raft, and Raft sends it to the peers. A read stays on its node: it waits for
+//! [`Shard::read_barrier`], and then looks at the local copy.
+//!
+//! # A shard's life
 //!
 //! [`Shard::open`] returns a shard that is complete and running. It serves until something raises
-//! an [`Exit`](raftlog_runtime::exit::Exit), and the supervisor then closes it, and may open another on
-//! the same directory. Whoever still holds the old one gets errors from it, and can
-//! change no file. It does keep deleted segments on the disk, so nothing that waits for a client may hold one.
-//!
-//! The layers below offer mechanisms. The policy of a group is here:
-//!
-//! - `propose.rs`: what may enter the log, and when its proposer is answered
-//! - `membership.rs`, `leadership.rs` and `version.rs`: who is in the group, who leads, which version
-//! - `agreement.rs`: which settings and which clock the leader goes by
-//! - `hiding.rs` and `room.rs`: when records may be copied, and what the disks have room for
-//! - `jobs/`: what the leader does unasked
+//! an [`Exit`](raftlog_runtime::exit::Exit). The supervisor then closes it, and may open another on
+//! the same directory. Whoever still holds the old shard gets errors from it, and can change no
+//! file. But the old shard keeps deleted segments on the disk, so nothing that waits for a client
+//! may hold on to a shard.
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod agreement;
@@ -88,6 +110,7 @@ pub struct ShardParts {
     pub in_memory: bool,
 }
 
+/// This node's running copy of one Raft group.
 pub struct Shard {
     member: Member,
     storage: Arc<Storage>,
@@ -102,16 +125,18 @@ pub struct Shard {
     /// `None` unless this node leads.
     leadership: watch::Sender<Option<Arc<Leadership>>>,
     inflight: InflightProposals,
-    /// While it is set, new proposals wait: leadership is about to move.
+    /// While this is set, new proposals wait, because leadership is about to move.
     transfer_in_progress: watch::Sender<bool>,
-    /// Each [`LocalLeader`] has a clone of it.
+    /// Each [`LocalLeader`] has a clone, so a transfer can count who is still about to propose.
     proposers: Arc<()>,
     /// Held while the membership is being changed, or the version raised.
     changing_members: tokio::sync::Mutex<()>,
-    /// See `hiding.rs`.
+    /// A rewrite holds it for reading, and a change that hides records for writing. See
+    /// `rewrite_lock.rs`.
     rewrite_lock: Arc<tokio::sync::RwLock<()>>,
-    /// See `agreement.rs`. The lock is held while the voters are being greeted for it.
+    /// Whether this node knows the settings and clocks of a majority. See `agreement.rs`.
     has_met_a_majority: AtomicBool,
+    /// Held while the voters are being greeted to learn those.
     greeting_voters: tokio::sync::Mutex<()>,
 }
 
@@ -131,8 +156,9 @@ impl Shard {
         } = parts;
         let env = storage.env.clone();
 
-        let (opening, active_version) = (storage.clone(), peers.active_version().clone());
-        let opened = env.blocking(move || Store::open(opening, active_version)).await;
+        let store_files = storage.clone();
+        let active_version = peers.active_version().clone();
+        let opened = env.blocking(move || Store::open(store_files, active_version)).await;
         let (store, resumed_from) = opened.map_err(with_next_step)?;
         let replica = Replica::start(
             member.node_id,
@@ -278,7 +304,7 @@ impl Shard {
         self.read_store(work).await
     }
 
-    /// The same for someone who only looks.
+    /// As [`Shard::search`], on the separate budget for listings, so that they hold up no reader.
     pub async fn search_for_listing<T: Send + 'static>(
         &self,
         work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
@@ -295,10 +321,10 @@ impl Shard {
         PageBuilder::new(self.store.clone(), scan)
     }
 
-    /// The same topic as it is now.
+    /// The same partition as it is now.
     pub fn refresh(&self, partition: &Partition) -> Result<Partition, Error> {
-        let now = self.state().topics.get(partition.id).cloned();
-        now.ok_or_else(|| Error::TopicDeleted(partition.name.to_string()))
+        let current = self.state().topics.get(partition.id).cloned();
+        current.ok_or_else(|| Error::TopicDeleted(partition.name.to_string()))
     }
 
     /// Runs work that reads the index or the log on another thread, and once more after a repair.
@@ -308,7 +334,8 @@ impl Shard {
     ) -> Result<T, Error> {
         let work = Arc::new(work);
         let attempt = || {
-            let (store, work) = (self.store.clone(), work.clone());
+            let store = self.store.clone();
+            let work = work.clone();
             self.env().blocking(move || work(&store))
         };
         match attempt().await {
@@ -318,7 +345,7 @@ impl Shard {
         Ok(attempt().await?)
     }
 
-    /// Has the damage repaired that a reader has met. `Ok` means that it may read again.
+    /// Has the damage repaired that a reader has met. `Ok` means that the reader may try again.
     pub async fn repair(&self, unreadable: Unreadable) -> Result<(), Error> {
         match &unreadable {
             Unreadable::NotHere => {}
@@ -337,7 +364,8 @@ impl Shard {
 
     async fn rebuild_index(&self, error: raftlog_core::Error) -> Error {
         // A task of its own, so that the shard is reopened even if the reader hangs up.
-        let (store, cause) = (self.store.clone(), error.clone());
+        let store = self.store.clone();
+        let cause = error.clone();
         self.env().spawn(async move { repair::rebuild_index(&store, cause).await }).await.ok();
         Error::RebuildingIndex(error.into())
     }
@@ -372,7 +400,8 @@ impl Shard {
         self.replica.followers()
     }
 
-    /// On the leader. Only then may it declare that records are lost, since no other node can have them.
+    /// Ask only on the leader. A sole voter may declare that records are lost, since no other node
+    /// can have them.
     fn is_the_only_voter(&self) -> bool {
         self.followers().iter().all(|follower| !follower.is_voter)
     }
@@ -406,7 +435,7 @@ impl Shard {
         self.repairer.has_unrepaired_damage()
     }
 
-    /// For how long the oldest proposal has waited whose client is still there.
+    /// The longest time for which a client has been waiting for its proposal.
     pub fn oldest_unanswered(&self) -> Duration {
         self.inflight.oldest_unanswered().map_or(Duration::ZERO, |arrived| arrived.elapsed())
     }

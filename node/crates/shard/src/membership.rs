@@ -1,9 +1,13 @@
 //! The leader's side of changing the members: letting a node in, replacing one, and removing one.
 //!
-//! A newcomer keeps asking to be enrolled, and each call takes the one step that is due: add it as
-//! a learner, wait until it has caught up, make it a voter. Nothing is remembered between calls, so
+//! A newcomer keeps asking to join, and each call takes the one step that is due: add it as a
+//! learner, wait until it has caught up, make it a voter. Nothing is remembered between calls, so
 //! any leader can take the next step, whichever node has crashed meanwhile. Members keep asking too,
 //! which is how a new address is noted, and how a change that was left half done is finished.
+//!
+//! Operators know a member by its name, and Raft by its node id. A node that has lost its data comes
+//! back with its old name and a new id. If n3 was id 3 and returns as id 13, then 13 is a learner
+//! beside the voters 1, 2 and 3, until one change makes the voters 1, 2 and 13.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,18 +26,18 @@ use crate::raft::{Follower, MembershipChange, Report, SettledMembership};
 /// A learner that is no further behind than this holds no append up for long once it votes.
 const CAUGHT_UP_ENTRIES: Size = Size::new("lag of a new voter", 256, 8);
 
-/// What a node that asks to be enrolled says of itself.
+/// What a node that asks to join says of itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum JoinKind {
     /// Its node id has been a voter's.
     FormerVoter,
     /// It has a member's name, under a new id.
     Replacement,
-    /// The same, or else it would be a further member.
+    /// It was started with `--join`. It replaces the member of its name, or else is a further one.
     Joiner,
 }
 
-/// A node that asks to be enrolled.
+/// A node that asks to join.
 struct Applicant {
     member: Member,
     kind: JoinKind,
@@ -62,10 +66,10 @@ impl Shard {
             return MemberStatus::AskTheLeader;
         };
         let has_caught_up = as_follower.is_some_and(|follower| self.has_caught_up(follower));
-        let in_touch = followers.iter().filter(|it| it.is_in_touch).map(|it| it.peer.id);
-        let live = in_touch.chain([self.member.node_id]).collect();
-        let (status, change) =
-            decide(&current.membership, &live, Applicant { member, kind, has_caught_up });
+        let in_touch = followers.iter().filter(|follower| follower.is_in_touch);
+        let live = in_touch.map(|follower| follower.peer.id).chain([self.member.node_id]).collect();
+        let applicant = Applicant { member, kind, has_caught_up };
+        let (status, change) = decide(&current.membership, &live, applicant);
         if status == MemberStatus::Voter && change.is_none() {
             return status;
         }
@@ -96,8 +100,8 @@ impl Shard {
         if members.iter().all(|member| member.name != name) {
             return Err(Error::MemberNotFound(name.to_owned()));
         }
-        let remaining: Vec<&Member> =
-            members.iter().filter(|it| it.name != name && voters.contains(&it.node_id)).collect();
+        let remains = |member: &&Member| member.name != name && voters.contains(&member.node_id);
+        let remaining = Vec::from_iter(members.iter().filter(remains));
         // They are asked now, because a node that died a moment ago still counts as being in touch.
         let answers = join_all(remaining.iter().map(|member| self.is_ready(member))).await;
         let names = remaining.iter().map(|member| member.name.as_str());
@@ -108,7 +112,7 @@ impl Shard {
             self.step_down().await.map_err(refusal)?;
             return Err(Error::ChangeInterrupted);
         }
-        // A voter, and then any learner that was replacing it.
+        // The voter goes first, and then any learner that was replacing it.
         loop {
             let current = self.replica.settled_membership().ok_or(Error::ChangeInterrupted)?;
             let Some(change) = next_removal(&current.membership, name, &voters)? else {
@@ -129,8 +133,8 @@ impl Shard {
         description.is_some_and(|description| !description.is_unready)
     }
 
-    /// Makes a change that was decided on `basis`, unless another came first. Returns whether it
-    /// is known to be committed.
+    /// Makes a change that was decided on `basis`, unless another came first. Returns whether the
+    /// change is known to be committed.
     async fn change_members(
         self: &Arc<Self>,
         basis: SettledMembership,
@@ -188,13 +192,14 @@ fn decide(
 }
 
 fn ids_named(membership: &Membership, name: &str) -> BTreeSet<u64> {
-    membership.members.iter().filter(|member| member.name == name).map(|it| it.node_id).collect()
+    let named = membership.members.iter().filter(|member| member.name == name);
+    named.map(|member| member.node_id).collect()
 }
 
 /// `remaining` has each voter that would be left, and whether it has answered.
 fn check_keeps_quorum(removed: &str, remaining: &[(&str, bool)]) -> Result<(), Error> {
-    let silent: Vec<&str> =
-        remaining.iter().filter(|(_, has_answered)| !has_answered).map(|it| it.0).collect();
+    let unanswered = remaining.iter().filter(|(_, has_answered)| !has_answered);
+    let silent = Vec::from_iter(unanswered.map(|&(name, _)| name));
     let problem = if remaining.is_empty() {
         format!("{removed} is the only voter: add another with --join first")
     } else if 2 * silent.len() >= remaining.len() {
@@ -209,7 +214,8 @@ fn check_keeps_quorum(removed: &str, remaining: &[(&str, bool)]) -> Result<(), E
     Err(Error::ChangeRefused(problem))
 }
 
-/// `None` once no node has the name. A voter goes only from the set whose quorum was checked.
+/// The next change that removes a node of this name, or `None` once there is no such node. A voter is
+/// removed only from the set of voters whose quorum was checked.
 fn next_removal(
     membership: &Membership,
     name: &str,

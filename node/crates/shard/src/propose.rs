@@ -1,7 +1,9 @@
-//! The one way into the log: hand an entry to Raft, and wait for each stage within its own deadline.
+//! The one way into the log: submit an entry to Raft, and wait for each stage within its own deadline.
 //!
-//! The deadlines are kept by the task that answers, and need nothing from the writer, the flusher
-//! or Raft. So they fire whichever of those is stuck.
+//! An entry is queued, written to the page cache, flushed, stored by a majority, and applied. A client
+//! whose append is late is told in which of these [`Stage`]s it is stuck. The deadlines are kept by
+//! the task that answers, and need nothing from the writer, the flusher or Raft. So they fire
+//! whichever of those is stuck.
 //!
 //! openraft commits and applies as soon as any majority has an entry, with or without the leader's
 //! own disk. The answer here waits for the leader's flush as well.
@@ -46,9 +48,9 @@ pub enum Class {
     Append,
     Delivery,
     Position,
-    /// It makes the state larger.
+    /// A change that makes the state larger.
     Addition,
-    /// It may free space, but can be repeated without end.
+    /// A change that may free space, but can be repeated without end.
     Change,
     Relocation,
     Control,
@@ -71,19 +73,21 @@ impl Class {
     }
 }
 
+/// An entry that is to be logged, and how to wait for it.
 pub struct Proposal {
     pub class: Class,
     pub body: Bytes,
-    /// For errors and the log. Empty if the entry is for no one topic.
+    /// What errors and log lines name: a topic, a group, or nothing. For an append it must be the
+    /// partition's name, by which a retry is recognised.
     pub subject: String,
-    /// With it, a retry's payload is not logged again.
+    /// Identifies an append's batch, so that a retry's payload is not logged again.
     pub producer_batch: Option<ProducerBatch>,
-    /// The stage after which it is answered.
+    /// The stage after which the proposer is answered.
     pub goal: Stage,
     pub arrived: Instant,
-    /// The term whose state it was built from. It is not logged in a later one.
+    /// The term whose state the entry was built from. The entry is not logged in a later term.
     pub in_term: Option<u64>,
-    /// Kept until the entry has been both flushed and answered.
+    /// The entry's share of the memory budget, kept until it has been both flushed and answered.
     pub permit: Option<Permit>,
 }
 
@@ -108,7 +112,7 @@ pub struct Committed {
     /// `None` if the goal came before the apply.
     pub applied: Option<Applied>,
     pub timings: Timings,
-    /// It is on the disks of a majority, the leader's among them.
+    /// The entry is on the disks of a majority, the leader's among them.
     pub is_flushed: bool,
 }
 
@@ -124,13 +128,13 @@ pub struct Pending {
     original: Option<Original>,
     mode: Mode,
     timeouts: Timeouts,
-    /// Its client waits no longer.
+    /// The deadline for answering the client.
     answer_by: Option<Instant>,
     _permit: Option<Permit>,
 }
 
 impl Shard {
-    /// Hands an entry to Raft. Entries get their indexes in the order of these calls. An error
+    /// Submits an entry to Raft. Entries get their indexes in the order of these calls. An error
     /// here means that nothing was written.
     ///
     /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
@@ -140,6 +144,7 @@ impl Shard {
         leadership: watch::Receiver<LeaderState>,
     ) -> Result<Pending, Error> {
         let required = version_required_by(&body);
+        // An append requires no version, and so is spared the state's lock.
         if required > Version::FIRST && required > self.state().version() {
             return Err(Error::UpgradeRequired(required));
         }
@@ -147,10 +152,10 @@ impl Shard {
         let original = producer_batch
             .zip(key)
             .and_then(|(batch, key)| self.original_of(&subject, &batch, key));
-        let (body, key) = match original {
-            Some(_) => (Bytes::from_static(&[BLANK]), None),
-            None => (body, key),
-        };
+        // An empty entry stands in for a retry, and is no original for further retries.
+        let is_retry = original.is_some();
+        let body = if is_retry { Bytes::from_static(&[BLANK]) } else { body };
+        let key = key.filter(|_| !is_retry);
         let pending = Pending {
             original,
             shard: self.clone(),
@@ -168,7 +173,7 @@ impl Shard {
             pending.tracker.answered();
         }
         if class.joins_the_appends() {
-            pending.check_can_take_it(body.len())?;
+            pending.check_admissible(body.len())?;
             if !self.inflight.push(pending.tracker.clone(), key) {
                 return Err(Error::Overloaded("too many appends have yet to be committed".into()));
             }
@@ -193,7 +198,8 @@ impl Shard {
         self.propose(proposal, self.watch_leader()).await?.committed().await
     }
 
-    /// The state has the last word. This check keeps a batch that it would refuse out of the log.
+    /// Why an append may not create its topic. The state decides that again when the batch is
+    /// applied, and this check only keeps a batch that would be refused out of the log.
     fn refusal_to_create(&self, name: &str) -> Option<Refusal> {
         let state = self.state();
         if state.partition(name).is_some() {
@@ -207,14 +213,16 @@ impl Shard {
     /// The names of the voters that are out of touch, or lack the first uncommitted entry.
     fn lagging_voters(&self) -> Vec<String> {
         let committed = self.report().committed;
-        let lags = |it: &Follower| !it.is_in_touch || (it.lag > 0 && it.matched <= committed);
-        self.voting_followers().into_iter().filter(lags).map(|it| it.peer.name.clone()).collect()
+        let lags =
+            |voter: &Follower| !voter.is_in_touch || (voter.lag > 0 && voter.matched <= committed);
+        let lagging = self.voting_followers().into_iter().filter(lags);
+        lagging.map(|voter| voter.peer.name.clone()).collect()
     }
 }
 
 impl Pending {
     /// Refuses at once what has no room, or could only join a stall.
-    fn check_can_take_it(&self, bytes: usize) -> Result<(), Error> {
+    fn check_admissible(&self, bytes: usize) -> Result<(), Error> {
         let shard = &self.shard;
         if self.class == Class::Append
             && let Some(refusal) = shard.refusal_to_create(&self.subject)
@@ -238,7 +246,7 @@ impl Pending {
         Ok(())
     }
 
-    /// Whichever stage it is in by then counts as overdue.
+    /// Sets a deadline for the whole wait. The stage that the entry is in by then counts as overdue.
     pub fn answered_by(mut self, deadline: Instant) -> Self {
         self.answer_by = Some(deadline);
         self
@@ -251,8 +259,8 @@ impl Pending {
             let marks = self.tracker.marks();
             let Some((stage, began)) = marks.awaited() else { return self.finish(&marks) };
             let now = Instant::now();
-            let deadline = began + stage.timeout(&self.timeouts);
-            let deadline = self.answer_by.map_or(deadline, |at| at.min(deadline));
+            let stage_deadline = began + stage.timeout(&self.timeouts);
+            let deadline = self.answer_by.map_or(stage_deadline, |at| at.min(stage_deadline));
             let has_deadline = self.class.has_client();
             if let Some(abort) = &marks.abort {
                 return Err(self.aborted(abort));
@@ -314,13 +322,13 @@ impl Pending {
         let began = marks.awaited().map(|(_, began)| began);
         let allowed =
             self.answer_by.zip(began).map_or(Duration::MAX, |(deadline, began)| deadline - began);
-        let timeout =
-            stage.timeout(&self.timeouts).min(Duration::from_millis(allowed.as_millis() as u64));
+        let allowed_in_whole_ms = Duration::from_millis(allowed.as_millis() as u64);
+        let timeout = stage.timeout(&self.timeouts).min(allowed_in_whole_ms);
         let lagging = self.shard.lagging_voters();
         Error::Stalled(Box::new(Stall { stage, timeout, outcome, timings, lagging }))
     }
 
-    /// Only appends are measured.
+    /// Returns the time that each stage has taken. Only an append's go into the metrics.
     fn record(&self, marks: &StageTimes) -> Timings {
         let timings = marks.timings(Instant::now());
         if self.class == Class::Append {

@@ -23,17 +23,16 @@ pub struct ProducerBatch {
     pub fingerprint: u64,
 }
 
-/// A hash of a [`ProducerBatch`] and its topic.
+/// A hash of a [`ProducerBatch`] and its partition's name.
 pub(crate) type BatchKey = u128;
 
 impl ProducerBatch {
     pub(crate) fn key(&self, partition: &str) -> BatchKey {
         let epoch = self.epoch.map_or(u64::MAX, u64::from);
-        let numbers =
-            [self.sequence, epoch, self.fingerprint, partition.len() as u64].map(u64::to_le_bytes);
-        XxHash3_128::oneshot(
-            &[numbers.as_flattened(), partition.as_bytes(), self.producer.as_bytes()].concat(),
-        )
+        let numbers = [self.sequence, epoch, self.fingerprint, partition.len() as u64];
+        let numbers = numbers.map(u64::to_le_bytes);
+        let parts = [numbers.as_flattened(), partition.as_bytes(), self.producer.as_bytes()];
+        XxHash3_128::oneshot(&parts.concat())
     }
 }
 
@@ -67,16 +66,19 @@ impl Original {
     pub(crate) fn answer_to_retry(&self) -> Result<Applied, Error> {
         let applied = match self {
             Self::Applied(answer) => return Ok(answer.clone()),
-            // Another thread may have proposed it only just after the empty entry.
-            Self::InFlight(tracker) => Some(tracker.marks())
-                .filter(|marks| marks.current().is_none())
-                .and_then(|marks| marks.applied),
+            Self::InFlight(tracker) => {
+                let marks = tracker.marks();
+                // Another thread may have proposed the original only just after the empty entry.
+                let is_finished = marks.current().is_none();
+                marks.applied.filter(|_| is_finished)
+            }
         };
         match applied {
             Some(Applied::New(_, batch)) => Ok(Applied::Duplicate(batch.first)),
             Some(Applied::Delayed { .. }) => Ok(Applied::Delayed { is_duplicate: true }),
             Some(duplicate @ Applied::Duplicate(_)) => Ok(duplicate),
-            // Entries that came in between may have cured what it was refused for, so it must be sent again.
+            // The original is unfinished, or was refused. Entries in between may have removed the
+            // reason for a refusal, so the producer must send the batch again.
             Some(_) | None => Err(Error::Overloaded(
                 "an earlier attempt at this batch was still on its way".into(),
             )),

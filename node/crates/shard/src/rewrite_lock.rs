@@ -1,9 +1,13 @@
-//! Keeps what is hidden from being appended again.
+//! Keeps records that have been hidden from being appended again.
 //!
-//! A move, a delivery or a dead letter is built from the state, and takes a while to reach the log. If an erasure
-//! slipped in between, its records would come back. So the two exclude each other on the leader:
-//! an operator's change holds a lock until it is applied, and so does whatever copies records. An entry
-//! that was built under that lock is logged only in the same term, since another leader knew no lock.
+//! A *rewrite* is an entry that copies stored records: a move, a delivery or a dead letter. It is
+//! built from the state, and takes a while to reach the log. Suppose that the cleaner reads a record,
+//! an operator erases that record, and the cleaner's move is logged after the erasure. The record
+//! would be back.
+//!
+//! So the two exclude each other on the leader. A rewrite holds the *rewrite lock* for reading, and an
+//! operator's change holds it for writing, each until its entry is applied. An entry that was built
+//! under the lock is logged only in the same term, since another leader knew nothing of the lock.
 
 use std::sync::Arc;
 
@@ -23,7 +27,7 @@ use crate::Shard;
 use crate::propose::{Class, Pending, Proposal};
 use crate::raft::{Leader, LeaderState};
 
-/// While it lives, nothing new is hidden, other than by retention.
+/// While this guard lives, nothing new is hidden, other than by retention.
 pub(crate) struct RewriteGuard {
     pub term: u64,
     leadership: watch::Receiver<LeaderState>,
@@ -31,6 +35,7 @@ pub(crate) struct RewriteGuard {
 }
 
 impl RewriteGuard {
+    /// Proposes an entry that is logged only in the guard's term.
     pub async fn propose(
         &self,
         shard: &Arc<Shard>,
@@ -43,7 +48,7 @@ impl RewriteGuard {
 }
 
 impl Shard {
-    /// `None` unless this node leads. Keep it until what was copied has been applied.
+    /// `None` unless this node leads. Keep the guard until the rewrite has been applied.
     pub(crate) async fn rewrite_guard(&self) -> Option<RewriteGuard> {
         let _held = self.rewrite_lock.clone().read_owned().await;
         let leadership = self.watch_leader();
@@ -52,6 +57,7 @@ impl Shard {
     }
 
     /// Commits the entry that `build` makes, if it makes one, with nothing hidden in between.
+    /// `permit` is the entry's share of the memory budget.
     pub async fn commit_rewrite(
         self: &Arc<Self>,
         build: impl Fn(&Arc<Store>) -> Result<Option<Bytes>, Unreadable> + Send + Sync + 'static,
@@ -62,7 +68,7 @@ impl Shard {
         let committed = self.env().spawn(async move {
             let _until_it_is_applied = permit;
             let guard = shard.rewrite_guard().await.ok_or(Error::NoLeader)?;
-            shard.check_space(Class::Delivery, 0, &shard.log_progress())?;
+            shard.check_any_space(Class::Delivery)?;
             let Some(body) = shard.read_store(build).await? else { return Ok(()) };
             guard.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
         });
@@ -75,13 +81,14 @@ impl Shard {
         subject: String,
         change: control::Kind,
     ) -> Result<(), Error> {
-        let is_erasure = matches!(&change, control::Kind::ChangeTopic(change) if matches!(change.kind, Some(topic_change::Kind::Erase(_))));
+        let is_erasure = is_erasure(&change);
         let class = class_of(&self.state(), &change);
         self.commit_between_rewrites(subject, class, control_body(change)).await?;
         if is_erasure { self.drop_removed_records().await } else { Ok(()) }
     }
 
-    /// Has every node begin a new segment, so that all before it can be deleted.
+    /// Has every node begin a new segment, so that all before it can be deleted. If the boundary
+    /// is a goal, the cleaner sets about that at once.
     pub async fn set_boundary(self: &Arc<Self>, is_goal: bool) -> Result<(), Error> {
         self.check_room_to_clean()?;
         // The state at the boundary becomes the snapshot.
@@ -113,22 +120,25 @@ impl Shard {
         }
     }
 
-    /// While the guard lives, no record is marked as removed. A round with reasons holds it from its look
-    /// at those marks until it has its place in the log.
+    /// While the guard lives, no record is marked as removed. A lease batch with reasons for
+    /// failures holds the guard from its look at those marks until it has its place in the log.
     pub(crate) async fn hold_back_removals(&self) -> OwnedRwLockReadGuard<()> {
         self.rewrite_lock.clone().read_owned().await
     }
 
+    /// Commits an entry while no rewrite is under way.
     async fn commit_between_rewrites(
         self: &Arc<Self>,
         subject: String,
         class: Class,
         body: Bytes,
     ) -> Result<(), Error> {
-        let (shard, held) = (self.clone(), self.rewrite_lock.clone().write_owned().await);
+        let shard = self.clone();
+        let guard = self.rewrite_lock.clone().write_owned().await;
         // A task of its own, so that the lock outlasts a caller who gives up.
         let committed = self.env().spawn(async move {
-            let (_held, leadership) = (held, shard.watch_leader());
+            let _until_it_is_applied = guard;
+            let leadership = shard.watch_leader();
             let LeaderState { term, leader } = leadership.borrow().clone();
             if leader != Leader::Local {
                 return Err(Error::NoLeader);
@@ -141,7 +151,12 @@ impl Shard {
     }
 }
 
-/// How much room an operator's change needs. One that is sure to delete something needs none.
+fn is_erasure(change: &control::Kind) -> bool {
+    let control::Kind::ChangeTopic(change) = change else { return false };
+    matches!(change.kind, Some(topic_change::Kind::Erase(_)))
+}
+
+/// How much room an operator's change needs. A change that is sure to delete something needs none.
 fn class_of(state: &ShardState, change: &control::Kind) -> Class {
     let deletion = |has_effect| if has_effect { Class::Control } else { Class::Change };
     match change {
@@ -153,14 +168,13 @@ fn class_of(state: &ShardState, change: &control::Kind) -> Class {
                 let partition = state.topics.partition(&change.name, truncation.partition);
                 deletion(partition.is_some_and(|partition| partition.first.0 < truncation.before))
             }
-            Some(topic_change::Kind::Update(settings))
-                if state.partition(&change.name).is_some_and(|partition| {
+            Some(topic_change::Kind::Update(settings)) => {
+                let adds_partitions = state.partition(&change.name).is_some_and(|partition| {
                     partition.topic.settings.partitions < settings.partitions
-                }) =>
-            {
-                Class::Addition
+                });
+                if adds_partitions { Class::Addition } else { Class::Change }
             }
-            Some(topic_change::Kind::Update(_) | topic_change::Kind::Erase(_)) => Class::Change,
+            Some(topic_change::Kind::Erase(_)) => Class::Change,
             Some(topic_change::Kind::Create(_)) | None => Class::Addition,
         },
         control::Kind::ChangeSubscription(change) => match change.kind {

@@ -1,7 +1,9 @@
 //! The settings that decide for the whole cluster, though each node has its own copy.
 //!
-//! One node's copy may be a mistake, and that node may come to lead. So a leader goes by what a majority
-//! of the voters allows: it deletes a record, for instance, only once most of them would have.
+//! One node's copy may be a mistake, and that node may come to lead. So a leader goes by what a
+//! majority of the voters allows: it deletes a record, for instance, only once most of them would
+//! have. If `retention.max_age` is 2s, 7d and 7d on three voters, records stay for 7 days, whichever
+//! of them leads.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -46,23 +48,23 @@ impl SharedSettings {
         let others = others.map(|known| known.unwrap_or(CAUTIOUS));
         let voters = Vec::from_iter(others.chain([self]));
         // The lowest value that a majority is at or below.
-        let lowest = |value: fn(&Self) -> u64| {
-            let mut values = Vec::from_iter(voters.iter().map(value));
+        let median = |value_of: fn(&Self) -> u64| {
+            let mut values = Vec::from_iter(voters.iter().map(value_of));
             values.sort_unstable();
             values[values.len() / 2]
         };
-        let limit = |value| Some(lowest(value)).filter(|&limit| limit < u64::MAX);
+        let limit = |value_of| Some(median(value_of)).filter(|&limit| limit < u64::MAX);
         let most = |is_on: fn(&Self) -> bool| {
-            2 * voters.iter().filter(|it| is_on(it)).count() > voters.len()
+            2 * voters.iter().filter(|voter| is_on(voter)).count() > voters.len()
         };
         Self {
             max_age_ms: limit(|voter| voter.max_age_ms.unwrap_or(u64::MAX)),
             max_bytes: limit(|voter| voter.max_bytes.unwrap_or(u64::MAX)),
             auto_create: !most(|voter| !voter.auto_create),
-            erase_within_ms: lowest(|voter| voter.erase_within_ms),
-            transaction_max_age_ms: lowest(|voter| voter.transaction_max_age_ms),
-            groups_expire_after_ms: lowest(|voter| voter.groups_expire_after_ms),
-            // Syncing is always allowed, so a change to it waits for nobody.
+            erase_within_ms: median(|voter| voter.erase_within_ms),
+            transaction_max_age_ms: median(|voter| voter.transaction_max_age_ms),
+            groups_expire_after_ms: median(|voter| voter.groups_expire_after_ms),
+            // The sync mode risks nothing, so a leader may choose it alone.
             is_async: self.is_async && most(|voter| voter.is_async),
         }
     }
@@ -70,13 +72,11 @@ impl SharedSettings {
     /// Each setting's key, and its value as an operator would write it.
     fn as_written(&self) -> [(&'static str, String); 7] {
         let time = |ms| humantime::format_duration(Duration::from_millis(ms)).to_string();
+        let size = |bytes| ByteSize(bytes).to_string();
         let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
         [
             ("retention.max_age", or_none(self.max_age_ms.map(time))),
-            (
-                "retention.max_size",
-                or_none(self.max_bytes.map(|bytes| ByteSize(bytes).to_string())),
-            ),
+            ("retention.max_size", or_none(self.max_bytes.map(size))),
             ("topics.auto_create", self.auto_create.to_string()),
             ("cleaner.erase_within", time(self.erase_within_ms)),
             ("transactions.max_age", time(self.transaction_max_age_ms)),
@@ -91,7 +91,8 @@ pub(crate) fn differences(nodes: &BTreeMap<String, SharedSettings>) -> Vec<Strin
     let mut by_key = BTreeMap::<&str, BTreeMap<String, Vec<&str>>>::new();
     for (name, settings) in nodes {
         for (key, value) in settings.as_written() {
-            by_key.entry(key).or_default().entry(value).or_default().push(name);
+            let names_by_value = by_key.entry(key).or_default();
+            names_by_value.entry(value).or_default().push(name);
         }
     }
     by_key.retain(|_, values| values.len() > 1);
@@ -146,9 +147,11 @@ mod tests {
         let agreed = |own, others: [bool; 2]| {
             mode(own).agreed_with(others.into_iter().map(|other| Some(mode(other)))).is_async
         };
-        assert!(agreed(true, [true, false]));
-        assert!(!agreed(true, [false, false]));
-        assert!(!agreed(false, [true, true]));
+        const ASYNC: bool = true;
+        const SYNC: bool = false;
+        assert_eq!(agreed(ASYNC, [ASYNC, SYNC]), ASYNC);
+        assert_eq!(agreed(ASYNC, [SYNC, SYNC]), SYNC);
+        assert_eq!(agreed(SYNC, [ASYNC, ASYNC]), SYNC);
     }
 
     #[test]

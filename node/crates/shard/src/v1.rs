@@ -1,4 +1,6 @@
 //! What a log of version 1 needs before it is raised to version 2.
+//!
+//! This serves stored data. A binary of version 1 is refused as a peer (`peers/header.rs`).
 
 use std::sync::Arc;
 
@@ -10,15 +12,19 @@ use raftlog_state::version::Version;
 
 use crate::Shard;
 
-/// A log that `recover` has left may lack the trim that its snapshot came from. The cleaner would take
-/// the expired records for lost ones, so this logs that trim.
+/// Logs the trim that a rescued log's snapshot came from, if the log lacks it.
+///
+/// A follower that was catching up may have installed a snapshot, and not yet have received the trim
+/// that let its leader purge up to there. If `recover` makes that node a cluster of one, its state
+/// still lists records that are in no entry. They had expired, but the cleaner would declare them lost.
 pub(crate) async fn trim_rescued_log(shard: &Arc<Shard>) -> Result<(), Error> {
     let is_of_version_1 = shard.state().version() == Version::FIRST;
     if !is_of_version_1 || shard.store.is_complete() || !shard.is_the_only_voter() {
         return Ok(());
     }
     let loaded = shard.storage.blocking(|storage| {
-        anyhow::Ok(Checkpoint::decode(storage.checkpoints.snapshot()?.unwrap_or_default())?)
+        let encoded = storage.checkpoints.snapshot()?.unwrap_or_default();
+        anyhow::Ok(Checkpoint::decode(encoded)?)
     });
     let snapshot = loaded.await.map_err(|error| {
         shard.storage.exit.fail(error);
@@ -26,6 +32,7 @@ pub(crate) async fn trim_rescued_log(shard: &Arc<Shard>) -> Result<(), Error> {
     })?;
     let partitions = snapshot.state.unwrap_or_default().topics;
     let ends = partitions.into_iter().map(|partition| partition.end_offset);
+    // In version 1, a partition's id is its place in this list.
     let (topics, first_offsets) = (0..).zip(ends).unzip();
     let trim = Trim { through: snapshot.last.unwrap_or_default().index, topics, first_offsets };
     if shard.state().retention.trimmed().is_none_or(|trimmed| trimmed.0 < trim.through) {

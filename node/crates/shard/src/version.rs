@@ -1,4 +1,9 @@
-//! Raising the cluster version. `types/version.rs` has the idea.
+//! Raises the cluster version. The crate `raftlog-state` explains the versions, in its `version.rs`.
+//!
+//! No binary may ever meet an entry that it cannot apply. So the leader takes three steps. It asks
+//! every member which version its binary supports. It has every member store the *marker*, which keeps
+//! older binaries out of that member's directory. Only then does it log the entry that raises the
+//! version. The members cannot change meanwhile.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +15,14 @@ use raftlog_state::entry::command::raise_to;
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
 
-use crate::Shard;
 use crate::peer_api::{DescribeRequest, Versions};
+use crate::{Shard, v1};
 
 const RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 impl Shard {
-    /// Asks the members, as this node knows them. It needs no leader, so it can say who is missing.
+    /// Asks the members, as this node knows them. That needs no leader, so the survey can say
+    /// who is missing.
     pub async fn survey_versions(&self) -> Result<VersionSurvey, Error> {
         let members = self.report().members;
         if members.is_empty() {
@@ -28,10 +34,8 @@ impl Shard {
     async fn survey(&self, members: &[Member]) -> VersionSurvey {
         let ask = async |member: &Member| {
             let versions = if member.node_id == self.member.node_id {
-                Some(Versions::of_this_build(
-                    self.peers.active_version().get(),
-                    self.storage.identity.marker(),
-                ))
+                let active = self.peers.active_version().get();
+                Some(Versions::of_this_build(active, self.storage.identity.marker()))
             } else {
                 let description = self.peers.get(member).describe(DescribeRequest::default()).await;
                 description.and_then(|description| description.versions)
@@ -48,7 +52,8 @@ impl Shard {
         self.storage.store_marker(version).await
     }
 
-    /// On the leader. If it is cut short, some members have the marker, and it is safe to repeat.
+    /// Runs on the leader. A call that is cut short leaves some members with the marker, and is safe
+    /// to repeat.
     pub async fn raise_version(self: &Arc<Self>, version: Version) -> Result<(), Error> {
         if self.state().version() >= version {
             return Ok(());
@@ -86,11 +91,11 @@ impl Shard {
         }
     }
 
-    /// A follower stores the marker when the entry arrives.
+    /// Only this node stores the marker beforehand. A follower stores it when the entry arrives.
     async fn try_to_log_initial_version(self: &Arc<Self>) -> Result<(), Error> {
         let version = self.peers.active_version().get();
         self.store_marker(version).await.map_err(|error| Error::WriteFailed(error.into()))?;
-        crate::v1::trim_rescued_log(self).await?;
+        v1::trim_rescued_log(self).await?;
         self.commit_control(raise_to(version)).await.map(drop)
     }
 }
@@ -112,7 +117,8 @@ impl VersionSurvey {
         self.0
     }
 
-    /// A member that is behind may not have applied the entry that raised it.
+    /// The highest that any member reports, since a member that is behind may not have applied the
+    /// entry that raised the version.
     pub fn active_version(&self) -> Version {
         let answers = self.0.iter().filter_map(|(_, versions)| *versions);
         answers.map(|versions| Version::from_field(versions.active)).max().unwrap_or_default()
@@ -122,13 +128,14 @@ impl VersionSurvey {
         let mut too_old = Vec::new();
         let mut unheard = Vec::new();
         let mut rejoining = Vec::new();
-        let answers = |name| self.0.iter().any(|(other, it)| other == name && it.is_some());
+        let has_answered =
+            |name| self.0.iter().any(|(other, versions)| other == name && versions.is_some());
         for (name, versions) in &self.0 {
             match versions {
                 Some(versions) if Version::from_field(versions.max) >= version => {}
                 Some(_) => too_old.push(name.clone()),
-                // Its former self, which it replaces once it has caught up.
-                None if answers(name) => rejoining.push(name.clone()),
+                // This is the old id of a node that has come back, and has yet to replace it.
+                None if has_answered(name) => rejoining.push(name.clone()),
                 None => unheard.push(name.clone()),
             }
         }

@@ -1,6 +1,7 @@
 //! Finds the members whose wall clocks are far from the others'.
 //!
-//! The other nodes outvote such a clock (`env/clock.rs`), but it must be set right before a second strays.
+//! The other nodes outvote such a clock (the runtime's `env/clock.rs`), but it must be set right before
+//! a second clock strays.
 
 use std::fmt;
 use std::time::Duration;
@@ -26,11 +27,13 @@ impl fmt::Display for StrayClock {
     }
 }
 
-/// Takes how far each clock is ahead of this node's, its own included. The median counts as right.
+/// `clocks` says how far each member's clock, this node's included, is ahead of this node's. The
+/// median counts as right. Of two middle clocks, that is the one nearer to this node's.
 pub(super) fn strays(mut clocks: Vec<(String, i64)>) -> Vec<StrayClock> {
     clocks.sort_by_key(|(_, ahead_ms)| *ahead_ms);
-    let middles = [clocks.len().saturating_sub(1) / 2, clocks.len() / 2];
-    let middles = middles.iter().filter_map(|&at| Some(clocks.get(at)?.1));
+    let middle_places = [clocks.len().saturating_sub(1) / 2, clocks.len() / 2];
+    let middles = middle_places.iter().filter_map(|&place| clocks.get(place));
+    let middles = middles.map(|&(_, ahead_ms)| ahead_ms);
     let median = middles.min_by_key(|ahead_ms| ahead_ms.unsigned_abs()).unwrap_or(0);
     let from_median = |(name, ahead_ms): (String, i64)| StrayClock {
         name,

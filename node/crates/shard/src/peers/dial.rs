@@ -18,7 +18,7 @@ pub struct Dialer {
     pub env: Env,
     pub security: Arc<Security>,
     pub timing: Timing,
-    /// Every call names it.
+    /// Every call names this version.
     pub active_version: SharedVersion,
 }
 
@@ -30,12 +30,15 @@ impl Dialer {
         stall_limit: Duration,
         received: Arc<Traffic>,
     ) -> Channel {
-        let (dialer, address) = (self.clone(), address.to_owned());
+        let dialer = self.clone();
+        let address = address.to_owned();
         let connector = tower::service_fn(move |_| {
-            let (dialer, address, received) = (dialer.clone(), address.clone(), received.clone());
+            let dialer = dialer.clone();
+            let address = address.clone();
+            let received = received.clone();
             async move { dialer.connect(&address, stall_limit, received).await.map(TokioIo::new) }
         });
-        // Whichever thread asks first, the connection is served by Raft's.
+        // Whichever thread asks first, Raft's thread serves the connection.
         let _entered = self.env.enter();
         // The connector has the address. This URI only fills in each call's `:authority`.
         Endpoint::from_static("http://peer")
@@ -53,11 +56,8 @@ impl Dialer {
         stall_limit: Duration,
         received: Arc<Traffic>,
     ) -> io::Result<Box<dyn Socket>> {
-        let socket = Box::new(StallGuard::new(
-            self.env.connect(address, self.timing.connect).await?,
-            stall_limit,
-            received,
-        ));
+        let connected = self.env.connect(address, self.timing.connect).await?;
+        let socket = Box::new(StallGuard::new(connected, stall_limit, received));
         let Some(tls) = self.security.tls() else { return Ok(socket) };
         let name = ServerName::try_from(PEER_NAME).map_err(io::Error::other)?;
         Ok(Box::new(tls.dialer.connect(name, socket).await?))

@@ -67,8 +67,8 @@ impl ForwardedAnswers {
             Ok(answer) => answer.and_then(|answer| answer.response).ok_or(ForwardError::Lost),
             // The stream was open, so only the leader's own word shows that it took nothing.
             Err(status) => {
-                Err(Error::from_peer_status(&status)
-                    .map_or(ForwardError::Lost, ForwardError::Refused))
+                let refusal = Error::from_peer_status(&status);
+                Err(refusal.map_or(ForwardError::Lost, ForwardError::Refused))
             }
         }
     }

@@ -60,7 +60,7 @@ impl Interceptor for VersionHeader {
     }
 }
 
-/// Adds the recipient, too.
+/// Adds the recipient to a call, and the caller's versions.
 #[derive(Clone, Debug)]
 pub(crate) struct PeerHeader {
     pub cluster_id: HeaderValue,
@@ -81,7 +81,8 @@ fn number_in<T: std::str::FromStr>(headers: &HeaderMap, key: &str) -> Option<T> 
     headers.get(key)?.to_str().ok()?.parse().ok()
 }
 
-/// Refuses a caller whose binary does not support `version`.
+/// Refuses a caller whose binary does not support `version`. A binary of version 1 names no newest
+/// version, and is always refused.
 pub fn check_caller_supports(headers: &HeaderMap, version: Version) -> Result<(), Status> {
     let Some(theirs) = number_in(headers, MAX_VERSION_KEY).map(Version::from_field) else {
         return Err(Status::failed_precondition(

@@ -1,8 +1,15 @@
-//! The connections to the other members.
+//! The connections to the other members, and what is known of their health.
 //!
-//! [`Peers`] holds one [`Peer`] for each other member,
-//! with its connections and what is known of its health. `header.rs` says how a call between nodes
-//! names its recipient, and why it must.
+//! This is the shard's lowest layer. Raft, repair and forwarding all reach another node through the
+//! same [`Peer`], so what one of them learns, such as a new address or a full disk, holds for all.
+//! [`Peers`] keeps one `Peer` for each node id.
+//!
+//! Each peer has two connections, so that a heartbeat or a vote never waits behind megabytes of
+//! entries. The nodes also *greet* each other about once a second. That keeps the connection for votes
+//! open, and tells each node the others' clocks and settings.
+//!
+//! An address does not show who answers there. So each call names the cluster and the node that it is
+//! meant for: see [`header`].
 
 mod clocks;
 mod dial;
@@ -30,8 +37,9 @@ pub struct Peers {
     pub cluster_id: ClusterId,
     dialer: Dialer,
     /// `--cluster` says how *this* node reaches the founders, for as long as they keep their
-    /// addresses. By a founder's name and the address that it was founded with.
+    /// addresses. The key is a founder's name and the address that it was founded with.
     address_overrides: BTreeMap<(String, String), String>,
+    /// By node id. A peer stays for as long as it is in the roster or in use.
     known: Mutex<HashMap<u64, Peer>>,
     roster: Mutex<Vec<Peer>>,
 }
@@ -45,7 +53,8 @@ impl Peers {
         dialer: Dialer,
     ) -> Self {
         let address_override = |Member { name, peer_address, .. }: &Member| {
-            Some(((name.clone(), peer_address.clone()), listed.get(name)?.clone()))
+            let founder = (name.clone(), peer_address.clone());
+            Some((founder, listed.get(name)?.clone()))
         };
         Self {
             cluster_id,
@@ -66,7 +75,7 @@ impl Peers {
         &self.dialer.timing
     }
 
-    /// The cluster version that calls to them name.
+    /// The cluster version that this node names in its calls.
     pub(crate) fn active_version(&self) -> &SharedVersion {
         &self.dialer.active_version
     }
@@ -88,7 +97,7 @@ impl Peers {
     }
 
     /// Keeps the connections for votes open, so that a failover need not first find them dead, or
-    /// look a name up. On the way it learns the members' clocks and settings.
+    /// look a name up. The same greetings bring the members' clocks and settings.
     pub(crate) async fn keep_connected(self: std::sync::Arc<Self>, own_name: String) {
         let mut known_strays = Vec::new();
         loop {
@@ -103,18 +112,17 @@ impl Peers {
     }
 
     pub fn stray_clocks(&self, own_name: &str) -> Vec<StrayClock> {
-        let others = self
-            .roster()
-            .into_iter()
-            .filter_map(|peer| Some((peer.name.clone(), peer.clock_ahead_ms()?)));
-        clocks::strays(others.chain([(own_name.to_owned(), 0)]).collect())
+        let clock_of = |peer: Peer| Some((peer.name.clone(), peer.clock_ahead_ms()?));
+        let others = self.roster().into_iter().filter_map(clock_of);
+        let own_ahead_ms = 0;
+        clocks::strays(others.chain([(own_name.to_owned(), own_ahead_ms)]).collect())
     }
 
     pub(crate) fn by_id(&self, node_id: u64) -> Option<Peer> {
         self.known.lock().get(&node_id).cloned()
     }
 
-    /// `member` is as the membership has it.
+    /// The peer for a member, as the membership has that member. A changed address takes effect.
     pub fn get(&self, member: &Member) -> Peer {
         let mut known = self.known.lock();
         let new = || Peer::new(&self.dialer, &self.cluster_id, member, self.address_of(member));
@@ -126,17 +134,17 @@ impl Peers {
     }
 
     /// Notes where a member says that it is. Without that, a majority that has moved could never
-    /// elect the leader who would record it. Returns false if it is a copy of a node that still
-    /// answers at its old address.
+    /// elect the leader who would record it. Returns false if the caller is a copy of a node
+    /// that still answers at its old address.
     pub(crate) async fn hear_from(&self, member: &Member) -> bool {
         let address = self.address_of(member);
         let moved = self.by_id(member.node_id).filter(|peer| peer.address() != address);
         let Some(peer) = moved else { return true };
         let answer =
             answer_within(self.timing().round_trip, peer.discovery().hello(Empty {})).await;
-        let there = answer.ok().and_then(|introduction| introduction.member);
+        let at_old_address = answer.ok().and_then(|introduction| introduction.member);
         let is_copy =
-            there.is_some_and(|there| there.node_id == member.node_id && there != *member);
+            at_old_address.is_some_and(|other| other.node_id == member.node_id && other != *member);
         if !is_copy {
             peer.move_to(&self.dialer, address);
         }

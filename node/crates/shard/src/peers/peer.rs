@@ -31,10 +31,8 @@ pub type Discovery = DiscoveryClient<InterceptedService<Channel, VersionHeader>>
 impl Dialer {
     /// A client of whichever node is at an address.
     pub fn discovery(&self, address: &str) -> Discovery {
-        discovery_on(
-            self.channel(address, self.timing.control_stall, Arc::default()),
-            VersionHeader(self.active_version.clone()),
-        )
+        let channel = self.channel(address, self.timing.control_stall, Arc::default());
+        discovery_on(channel, VersionHeader(self.active_version.clone()))
     }
 }
 
@@ -65,42 +63,45 @@ pub async fn answer_within<T>(
 
 type Addressed = InterceptedService<Channel, PeerHeader>;
 
-/// One other member.
+/// One other member. Clones share the connections and all that is known of the member.
 #[derive(Clone, Debug)]
 pub struct Peer(Arc<Link>);
 
+/// What the clones of a [`Peer`] share.
 #[derive(Debug)]
 pub struct Link {
     pub id: u64,
     pub name: String,
     header: PeerHeader,
     timing: Timing,
-    /// Its address in the membership, when that was last looked at.
+    /// The address that the membership last had for the peer.
     recorded: Mutex<String>,
     channels: Mutex<Channels>,
+    /// The last call got an answer.
     in_reach: AtomicBool,
-    /// It has been found to lack entries that it had flushed. It is no longer the node that it was.
+    /// The peer has been found to lack entries that it had flushed, so its node id counts no more.
     has_lost_data: AtomicBool,
+    /// The peer's digest was not this node's, when they were last compared.
     differs: AtomicBool,
-    /// When it last said that it was handing over leadership.
+    /// When the peer last said that it was handing over leadership.
     resigned_at: Mutex<Option<Instant>>,
-    /// From its latest answer to a heartbeat, and when that came.
+    /// From the latest answer to a heartbeat, with the time of that answer.
     disk: Mutex<Option<(Instant, Disk)>>,
-    /// How far its wall clock was ahead of this node's at the last greeting that it answered.
+    /// How far the peer's wall clock was ahead of this node's, if it answered the last greeting.
     clock_ahead_ms: Mutex<Option<i64>>,
     greeting: Mutex<Option<Greeting>>,
-    /// From its latest answer to a heartbeat.
+    /// From the latest answer to a heartbeat. It stays 0 for a peer of version 2.
     log_room_bytes: AtomicU64,
-    /// `None` unless it answered the last greeting.
+    /// `None` unless the peer answered the last greeting.
     protocols: Mutex<Option<ProtocolAddresses>>,
-    /// When it was last sent a snapshot, unless it has caught up since.
+    /// When the peer was last sent a snapshot, unless it has caught up since.
     overtaken_at: Mutex<Option<Instant>>,
 }
 
 /// What a member said when it last answered a greeting.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Greeting {
-    /// A binary of version 2 tells none.
+    /// `None` only from a peer of version 2.
     pub settings: Option<SharedSettings>,
 }
 
@@ -182,7 +183,7 @@ impl Link {
         self.channels.lock().address.clone()
     }
 
-    /// Notes its address in the membership, and returns whether that has changed.
+    /// Notes the address that the membership has for the peer, and returns whether it has changed.
     pub(super) fn record_address(&self, address: &str) -> bool {
         let mut recorded = self.recorded.lock();
         let is_news = *recorded != address;
@@ -206,22 +207,28 @@ impl Link {
         let mut client =
             discovery_on(self.channels.lock().control.clone(), self.header.versions.clone());
         let answer = answer_within(self.timing.control_stall, client.hello(Empty {})).await;
-        *self.protocols.lock() = answer.as_ref().ok().and_then(|it| it.protocols.clone());
+        let introduction = answer.as_ref().ok();
+        *self.protocols.lock() = introduction.and_then(|said| said.protocols.clone());
         answer
     }
 
-    /// The time that it goes by.
+    /// Asks the peer for the cluster's time.
     pub async fn unix_ms(&self) -> Option<i64> {
         let introduction = self.hello().await.ok()?;
+        // A peer of version 2 tells only its wall clock, and goes by that.
         introduction.cluster_ms.or(introduction.unix_ms)
     }
 
-    /// Where it serves other protocols. If it did not answer the last greeting, it gets `timeout` now.
+    /// Where the peer serves other protocols. A peer that did not answer the last greeting is asked
+    /// now, and gets `timeout` to answer.
     pub async fn protocols(&self, timeout: Duration) -> Option<ProtocolAddresses> {
         let known = self.protocols.lock().clone();
         match known {
             Some(known) => Some(known),
-            None => tokio::time::timeout(timeout, self.hello()).await.ok()?.ok()?.protocols,
+            None => {
+                let answer = tokio::time::timeout(timeout, self.hello()).await.ok()?;
+                answer.ok()?.protocols
+            }
         }
     }
 
@@ -234,16 +241,17 @@ impl Link {
         };
         let answer = self.hello().await.ok().filter(is_the_member);
         let latest_ms = env.wall_clock_ms().max(earliest_ms);
-        let its_ms = answer.as_ref().and_then(|answer| answer.unix_ms);
-        if let Some(its_ms) = its_ms {
-            env.clock().note_reading(&self.name, its_ms);
+        let peer_ms = answer.as_ref().and_then(|answer| answer.unix_ms);
+        if let Some(peer_ms) = peer_ms {
+            env.clock().note_reading(&self.name, peer_ms);
         }
         if let Some(Introduction { settings, .. }) = answer {
             *self.greeting.lock() = Some(Greeting { settings });
         }
-        // It read its clock at some time during the call, so only what lies outside that is certain.
-        *self.clock_ahead_ms.lock() =
-            its_ms.map(|its_ms| its_ms.saturating_sub(its_ms.clamp(earliest_ms, latest_ms)));
+        // The peer read its clock at some time during the call, so only a difference that lies
+        // outside that span is certain.
+        let ahead_ms = |peer_ms: i64| peer_ms.saturating_sub(peer_ms.clamp(earliest_ms, latest_ms));
+        *self.clock_ahead_ms.lock() = peer_ms.map(ahead_ms);
     }
 
     pub(crate) fn greeting(&self) -> Option<Greeting> {
@@ -254,7 +262,7 @@ impl Link {
         *self.clock_ahead_ms.lock()
     }
 
-    /// Asks it for entries. A late answer is waited for as long as it keeps arriving.
+    /// Asks the peer for entries. A late answer is waited for as long as it keeps arriving.
     pub(crate) async fn fetch(&self, request: FetchRequest) -> Option<FetchResponse> {
         let received = self.channels.lock().received_in_bulk.clone();
         let mut client = self.discovery();
@@ -262,7 +270,7 @@ impl Link {
         answer.await?.ok().map(Response::into_inner)
     }
 
-    /// Asks it about itself. `None` if it does not answer soon.
+    /// Asks the peer about itself. `None` if it does not answer soon.
     pub async fn describe(&self, request: DescribeRequest) -> Option<Description> {
         let mut relay = self.urgent_relay();
         let answer = tokio::time::timeout(self.timing.describe, relay.describe(request)).await;
@@ -316,7 +324,7 @@ impl Link {
         *self.overtaken_at.lock() = None;
     }
 
-    /// How long ago it last said that it was handing over leadership.
+    /// How long ago the peer last said that it was handing over leadership.
     pub fn resigned_ago(&self) -> Option<Duration> {
         self.resigned_at.lock().map(|at| at.elapsed())
     }
@@ -325,13 +333,14 @@ impl Link {
         *self.resigned_at.lock() = Some(Instant::now());
     }
 
-    /// Whether its digest was not this node's, when they were last compared.
+    /// Whether the peer's digest was not this node's, when they were last compared.
     pub fn differs(&self) -> bool {
         self.differs.load(Ordering::Relaxed)
     }
 
     pub(crate) fn set_differs(&self, differs: bool, entry: u64) {
-        if !self.differs.swap(differs, Ordering::Relaxed) && differs {
+        let differed_before = self.differs.swap(differs, Ordering::Relaxed);
+        if differs && !differed_before {
             let advice = "keep both folders, and compare what the two nodes read with --local";
             tracing::error!(peer = %self.name, entry, "the replicas differ: {advice}");
         }
@@ -345,17 +354,17 @@ impl Link {
         self.log_room_bytes.store(bytes, Ordering::Relaxed);
     }
 
-    /// What its log can take without another segment.
+    /// What the peer's log can take without another segment.
     pub(crate) fn log_room_bytes(&self) -> u64 {
         self.log_room_bytes.load(Ordering::Relaxed)
     }
 
-    /// What it said of its disk, if it is still answering heartbeats.
+    /// What the peer said of its disk, if it is still answering heartbeats.
     pub fn disk(&self) -> Option<Disk> {
-        let (at, disk) =
-            self.disk.lock().filter(|(at, _)| at.elapsed() < self.timing.answer_lifetime)?;
-        // Its last known flush has grown older since, and must not pass for a recent one.
-        let age_us = at.elapsed().as_micros() as u64;
+        let is_recent = |answered_at: &Instant| answered_at.elapsed() < self.timing.answer_lifetime;
+        let (answered_at, disk) = self.disk.lock().filter(|(at, _)| is_recent(at))?;
+        // The last known flush has grown older since, and must not pass for a recent one.
+        let age_us = answered_at.elapsed().as_micros() as u64;
         Some(Disk {
             flushed_ago_us: disk.flushed_ago_us.map(|ago| ago.saturating_add(age_us)),
             ..disk
@@ -364,7 +373,8 @@ impl Link {
 
     /// Unwraps an answer, and logs when the peer goes out of reach or comes back.
     pub(crate) fn note<T>(&self, answer: Result<Response<T>, Status>) -> Result<T, Status> {
-        if self.in_reach.swap(answer.is_ok(), Ordering::Relaxed) != answer.is_ok() {
+        let was_in_reach = self.in_reach.swap(answer.is_ok(), Ordering::Relaxed);
+        if was_in_reach != answer.is_ok() {
             self.disk.lock().take_if(|_| answer.is_err());
             let peer = &self.name;
             let address = self.address();

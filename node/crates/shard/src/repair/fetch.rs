@@ -22,11 +22,11 @@ const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Answers {
     pub asked: usize,
-    /// The names of those that gave no usable answer.
+    /// The names of the nodes that gave no usable answer.
     pub silent: Vec<String>,
-    /// One has committed something that rules the anchor out.
+    /// Some node has committed something that rules the anchor out.
     pub is_superseded: bool,
-    /// From one whose retention has deleted the entry.
+    /// From a node whose retention has deleted the entry.
     pub snapshot: Option<(Bytes, Version)>,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct MissingEntry {
     /// `index` itself, unless the entry's id is lost too.
     pub anchor: LogIndex,
     pub committed: Option<LogIndex>,
-    /// Then a majority may have lost the entry although it was committed.
+    /// In the async flush mode, a majority may have lost the entry although it was committed.
     pub has_been_async: bool,
     pub since_opening: Duration,
     pub raft_runs: bool,
@@ -53,9 +53,12 @@ pub(super) enum RepairPlan {
     NoCopy,
 }
 
+/// What to do about an entry that no node has sent.
 pub(super) fn decide(missing: MissingEntry, answers: Answers) -> RepairPlan {
     let is_anchor_committed = missing.committed >= Some(missing.anchor);
     let may_be_lost = is_anchor_committed && missing.has_been_async && !missing.raft_runs;
+    let may_be_replaced =
+        !is_anchor_committed || (may_be_lost && missing.since_opening < REPLACEMENT_TIMEOUT);
     if let Some((snapshot, version)) = answers.snapshot {
         RepairPlan::InstallSnapshot(snapshot, version)
     } else if may_be_lost && !answers.silent.is_empty() {
@@ -71,9 +74,7 @@ pub(super) fn decide(missing: MissingEntry, answers: Answers) -> RepairPlan {
         RepairPlan::Truncate
     } else if !answers.silent.is_empty() {
         RepairPlan::WaitFor(listed(&answers.silent))
-    } else if answers.asked > 0
-        && (!is_anchor_committed || (may_be_lost && missing.since_opening < REPLACEMENT_TIMEOUT))
-    {
+    } else if answers.asked > 0 && may_be_replaced {
         // The others have yet to commit something that rules the anchor out.
         RepairPlan::WaitFor("the next leader, which may replace it".to_owned())
     } else {
@@ -113,8 +114,7 @@ impl Repairer {
             RepairPlan::WaitFor(whom) => return Err(Unrepaired::Waiting(damage, whom)),
             RepairPlan::NoCopy => return Err(Unrepaired::NoCopy(damage)),
             RepairPlan::InstallSnapshot(snapshot, version) => {
-                storage.store_marker(version).await?;
-                storage.write(move |storage| storage.checkpoints.store_fetched(&snapshot)).await?;
+                self.store_fetched_snapshot(snapshot, version).await?;
                 "retention has deleted that entry"
             }
             RepairPlan::Truncate => {
@@ -126,6 +126,17 @@ impl Repairer {
         Err(Unrepaired::Reopening(damage))
     }
 
+    /// Keeps another node's snapshot, for the next opening to install.
+    pub(super) async fn store_fetched_snapshot(
+        &self,
+        snapshot: Bytes,
+        version: Version,
+    ) -> Result<(), Error> {
+        self.storage.store_marker(version).await?;
+        self.storage.write(move |storage| storage.checkpoints.store_fetched(&snapshot)).await
+    }
+
+    /// Returns the entries of the first node that has any, or else what all the nodes said.
     pub(super) async fn ask_each_peer(
         &self,
         request: &FetchRequest,
@@ -172,14 +183,14 @@ fn parse(FetchResponse { entries, is_superseded, snapshot }: FetchResponse) -> O
     }
 }
 
-/// Cuts the log before the entry that it lacks. Blocks.
+/// Cuts the log before the missing entry. Blocks.
 ///
 /// If entries before the anchor must go too, they may have been committed with this node's help.
-/// Without them it is no longer that node, so it takes a new id first.
+/// Without them this node no longer keeps the promises of its node id, so it takes a new id first.
 fn truncate(storage: &Storage, missing: MissingEntry) -> Result<(), Error> {
     // The log must end with an entry whose id is known.
     let has_lost_its_id =
-        |index: &LogIndex| storage.log.id_of(*index).is_err_and(|it| it.is_damage());
+        |index: &LogIndex| storage.log.id_of(*index).is_err_and(|error| error.is_damage());
     let earlier = (0..missing.index.0).rev().map(LogIndex).take_while(has_lost_its_id).last();
     let from = earlier.unwrap_or(missing.index);
     if from != missing.anchor {

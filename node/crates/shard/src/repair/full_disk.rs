@@ -30,10 +30,9 @@ pub(crate) async fn free_a_full_disk(repairer: Arc<Repairer>) {
 }
 
 impl Repairer {
-    /// Returns whether any node has one. The next opening installs it.
+    /// Returns whether any node has a later snapshot than this one. The next opening installs it.
     async fn borrow_a_later_snapshot(&self) -> Result<bool, Error> {
-        let storage = &self.storage;
-        let purged = storage.log.purged();
+        let purged = self.storage.log.purged();
         // A node that has purged no further answers with no entry, or with just the first of all.
         let anchor = purged.unwrap_or(EntryId { index: LogIndex(0), term: 0, leader: 0 });
         let request = FetchRequest {
@@ -45,8 +44,7 @@ impl Repairer {
         let Some((snapshot, version)) = answers.and_then(|answers| answers.snapshot) else {
             return Ok(false);
         };
-        storage.store_marker(version).await?;
-        storage.write(move |storage| storage.checkpoints.store_fetched(&snapshot)).await?;
+        self.store_fetched_snapshot(snapshot, version).await?;
         Ok(true)
     }
 }

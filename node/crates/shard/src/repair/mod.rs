@@ -61,7 +61,7 @@ impl From<Error> for Unrepaired {
 pub struct Repairer {
     storage: Arc<Storage>,
     peers: Arc<Peers>,
-    /// One repair at a time.
+    /// Held during a repair, so that there is one at a time.
     turn: tokio::sync::Mutex<()>,
     opened_at: Instant,
     raft_runs: AtomicBool,
@@ -95,7 +95,7 @@ impl Repairer {
         self.raft_runs.store(true, Ordering::Relaxed);
     }
 
-    /// Reads entries that the shard cannot do without. It waits for as long as a good copy may
+    /// Reads entries that the shard cannot do without. Waits for as long as a good copy may
     /// come, and ends the process if none can.
     pub(crate) async fn read(
         self: &Arc<Self>,
@@ -134,7 +134,8 @@ impl Repairer {
         Ok(self.read(index..index.next(), usize::MAX).await?.pop())
     }
 
-    /// Makes one attempt at the segment that holds `index`. It goes on if the caller gives up.
+    /// Makes one attempt at the segment that holds `index`. The attempt goes on if the caller
+    /// gives up.
     pub(crate) async fn repair(self: &Arc<Self>, index: LogIndex) -> Result<(), Unrepaired> {
         let repairer = self.clone();
         let attempt = self.storage.env.spawn(async move { repairer.repair_in_turn(index).await });
@@ -206,8 +207,8 @@ impl Repairer {
         }
         // Without a copy of this entry, there is no point in going through all the others.
         let source = segment.clone();
-        if let Err(error) = storage.blocking(move |storage| own_copy(storage, &source, index)).await
-        {
+        let read_own_copy = move |storage: &Storage| own_copy(storage, &source, index);
+        if let Err(error) = storage.blocking(read_own_copy).await {
             self.fetch_entries(&segment, index, error).await?;
         }
         let entries_from_peers = self.rewrite(&segment).await?;
@@ -224,7 +225,8 @@ impl Repairer {
         let mut fetched_in_all = 0;
         loop {
             let source = segment.clone();
-            let step = move |storage: &Storage| copy(rewrite, &fetched, storage, &source);
+            let step =
+                move |storage: &Storage| continue_rewrite(rewrite, &fetched, storage, &source);
             let Some(unfinished) = self.storage.write(step).await? else {
                 return Ok(fetched_in_all);
             };
@@ -252,14 +254,15 @@ pub(crate) async fn rebuild_index(store: &Arc<Store>, error: Error) {
     }
 }
 
-/// The error comes with the first entry of the range that cannot be read. Blocks.
+/// Reads a range. An error comes with the first entry of the range that cannot be read. Blocks.
 fn read_or_find_damage(
     storage: &Storage,
     range: Range<LogIndex>,
     max_bytes: usize,
 ) -> Result<Vec<Entry>, (Error, Option<LogIndex>)> {
     storage.log.read(range.clone(), max_bytes).map_err(|error| {
-        let end = range.end.0.min(storage.log.last().map_or(0, |last| last.index.next().0));
+        let log_end = storage.log.last().map_or(0, |last| last.index.next().0);
+        let end = range.end.0.min(log_end);
         let mut indexes = (range.start.0..end).map(LogIndex);
         (error, indexes.find(|&index| storage.entry(index).is_err()))
     })
@@ -273,7 +276,7 @@ struct Unfinished {
 }
 
 /// Adds what was fetched, and then the segment's own entries for as long as they are good. Blocks.
-fn copy(
+fn continue_rewrite(
     mut rewrite: Rewrite,
     fetched: &[Entry],
     storage: &Storage,
@@ -305,7 +308,7 @@ fn own_copy(storage: &Storage, segment: &SegmentReader, index: LogIndex) -> Resu
     }
 }
 
-/// Takes damage for absence.
+/// Treats what is damaged as absent.
 fn good_or_none<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Err(error) if error.is_damage() => Ok(None),

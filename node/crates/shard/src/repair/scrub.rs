@@ -16,6 +16,7 @@ const STEP_BYTES: Size = Size::new("scrub step", 1 << 20, 2000);
 const OVERHEAD_BYTES: u64 = 48;
 /// A repair that failed is tried again after this, and then ever less often.
 const FIRST_RETRY_BACKOFF: Duration = Duration::from_secs(2);
+const RETRY_BACKOFF_GROWTH: f32 = 1.2;
 const MAX_RETRY_BACKOFF: Duration = Duration::from_secs(60);
 
 pub(crate) async fn scrub(repairer: Arc<Repairer>, store: Arc<Store>, settings: Scrub) {
@@ -55,14 +56,14 @@ impl Scrubber {
         let mut backoff = FIRST_RETRY_BACKOFF;
         while !self.waiting.is_empty() && Instant::now() < deadline {
             tokio::time::sleep(backoff.min(self.settings.interval)).await;
-            backoff = MAX_RETRY_BACKOFF.min(backoff.mul_f32(1.2));
+            backoff = MAX_RETRY_BACKOFF.min(backoff.mul_f32(RETRY_BACKOFF_GROWTH));
             for index in std::mem::take(&mut self.waiting) {
                 self.repair(index).await;
             }
         }
     }
 
-    /// Covers what had been written when it began.
+    /// Checks the entries that had been written before the call, and then the index.
     async fn check_everything(&mut self) -> Result<(), Error> {
         let last = self.store.log().progress().written;
         let mut next = Some(LogIndex(0));
@@ -123,13 +124,14 @@ impl Scrubber {
 
 /// Checks about a megabyte. Returns the next entry and the bytes read, or the entry that failed.
 fn step(segment: &SegmentReader, from: LogIndex) -> Result<(LogIndex, u64), (LogIndex, Error)> {
-    let (mut next, mut bytes) = (from, 0);
+    let mut next = from;
+    let mut bytes = 0;
     if from == *segment.entries().start() {
         segment.check_file().map_err(|error| (from, error))?;
     }
     while bytes < STEP_BYTES.get() as u64 && segment.entries().contains(&next) {
-        bytes +=
-            OVERHEAD_BYTES + segment.read(next).map_err(|error| (next, error))?.body.len() as u64;
+        let entry = segment.read(next).map_err(|error| (next, error))?;
+        bytes += OVERHEAD_BYTES + entry.body.len() as u64;
         next = next.next();
     }
     Ok((next, bytes))

@@ -37,10 +37,8 @@ fn entries_up_to(log: &CommitLog, from: LogIndex, anchor: EntryId) -> Result<Fet
     };
     let committed = log.committed().map(|index| id_at(log, index)).transpose()?.flatten();
     let own = id_at(log, anchor.index)?;
-    if has_anchor_before
-        && own == Some(anchor)
-        && entries.first().is_some_and(|it| it.id.index == from)
-    {
+    let begins_as_asked = entries.first().is_some_and(|first| first.id.index == from);
+    if has_anchor_before && own == Some(anchor) && begins_as_asked {
         return Ok(FetchResponse {
             entries: entries.into_iter().map(to_wire).collect(),
             ..FetchResponse::default()
@@ -48,8 +46,8 @@ fn entries_up_to(log: &CommitLog, from: LogIndex, anchor: EntryId) -> Result<Fet
     }
 
     // This log has every committed entry up to its own commit, and later ones are of later leaders.
-    let lacks_anchor =
-        own.map_or(log.last().is_none_or(|last| last.index < anchor.index), |it| it != anchor);
+    let ends_before_anchor = log.last().is_none_or(|last| last.index < anchor.index);
+    let lacks_anchor = own.map_or(ends_before_anchor, |own| own != anchor);
     let rules_it_out = |committed: EntryId| {
         committed.index >= anchor.index
             || (committed.term, committed.leader) > (anchor.term, anchor.leader)

@@ -51,16 +51,20 @@ fn what_the_async_mode_lost_is_cut_only_once_every_node_has_answered() {
     assert_eq!(decide(missing, one_is_silent), RepairPlan::WaitFor("n2".into()));
 }
 
+/// The async flush mode may have lost it on a majority.
+const MAYBE_LOST: MissingEntry = MissingEntry { has_been_async: true, ..COMMITTED };
+
 #[test]
-fn only_a_starting_node_waits_for_a_lost_entry_to_be_replaced_and_not_for_ever() {
-    let starting = MissingEntry { has_been_async: true, ..COMMITTED };
-    assert!(matches!(decide(starting, nobody_has_it()), RepairPlan::WaitFor(_)));
-    let late = MissingEntry { since_opening: Duration::from_secs(30), ..starting };
+fn only_a_starting_node_waits_for_a_lost_entry_to_be_replaced() {
+    assert!(matches!(decide(MAYBE_LOST, nobody_has_it()), RepairPlan::WaitFor(_)));
+    let running = MissingEntry { raft_runs: true, ..MAYBE_LOST };
+    assert_eq!(decide(running, nobody_has_it()), RepairPlan::NoCopy);
+}
+
+#[test]
+fn the_wait_for_a_lost_entry_to_be_replaced_has_an_end() {
+    let late = MissingEntry { since_opening: Duration::from_secs(30), ..MAYBE_LOST };
     assert_eq!(decide(late, nobody_has_it()), RepairPlan::NoCopy);
-    assert_eq!(
-        decide(MissingEntry { raft_runs: true, ..starting }, nobody_has_it()),
-        RepairPlan::NoCopy
-    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A leader whose disk is stuck or full hands leadership to a follower whose disk is not.
 //!
-//! It moves only to a disk that is clearly better. When every disk is slow, an election would cost
+//! Leadership moves only to a disk that is clearly better. When every disk is slow, an election would cost
 //! two more slow syncs on each node and cure nothing.
 
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use raftlog_runtime::env::Instant;
 use raftlog_runtime::format::time;
 
 use crate::Shard;
+use crate::raft::Follower;
 use crate::transfer::is_faster;
 
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
@@ -28,7 +29,7 @@ struct DiskRequirement {
     flushed_within: Option<Duration>,
 }
 
-/// A voter other than the leader. One that is out of touch has no disk.
+/// A voter other than the leader. The disk of a voter that is out of touch is unknown.
 struct Candidate {
     id: u64,
     matched: Option<u64>,
@@ -65,13 +66,15 @@ pub(super) async fn leave_a_bad_disk(shard: Arc<Shard>) {
     }
 }
 
-/// It does not wait for the appends in flight, which a stuck disk would never finish.
+/// Resigns without waiting for the appends in flight, which a stuck disk would never finish.
 async fn hand_over(shard: &Shard, trouble: &str, lasted: Duration, requirement: DiskRequirement) {
     let voters = shard.voting_followers();
-    let candidates: Vec<_> = voters
-        .iter()
-        .map(|it| Candidate { id: it.peer.id, matched: it.matched, disk: it.peer.disk() })
-        .collect();
+    let candidate = |Follower { peer, matched, .. }: &Follower| Candidate {
+        id: peer.id,
+        matched: *matched,
+        disk: peer.disk(),
+    };
+    let candidates = Vec::from_iter(voters.iter().map(candidate));
     let chosen = successor(&candidates, shard.report().committed, requirement);
     let Some(successor) = voters.iter().find(|voter| Some(voter.peer.id) == chosen) else { return };
     let lasted = time(lasted.as_micros() as u64);
@@ -92,7 +95,7 @@ fn successor(
         is_proven && is_faster(disk, requirement.limit)
     };
     let healthy = || voters.iter().filter(|voter| voter.disk.as_ref().is_some_and(is_healthy));
-    // They must elect the successor without the leader, which cannot save a vote.
+    // The healthy voters must elect the successor without the leader, which cannot save a vote.
     let is_majority = 2 * healthy().count() > voters.len() + 1;
     let best = healthy().max_by_key(|voter| voter.matched)?;
     (is_majority && best.matched >= committed).then_some(best.id)
@@ -131,7 +134,7 @@ mod tests {
         };
         let silent = Candidate { disk: None, ..voter(3, 9, 1) };
         let mut idle = voter(3, 9, 1);
-        idle.disk.iter_mut().for_each(|disk| disk.flushed_ago_us = Some(5_000_000));
+        idle.disk.as_mut().unwrap().flushed_ago_us = Some(5_000_000);
         for other in [voter(3, 9, 1900), stuck, silent, idle] {
             assert_eq!(successor(&[voter(2, 9, 1), other], Some(9), REQUIREMENT), None);
         }

@@ -1,10 +1,11 @@
-//! Moving leadership on purpose, so that no append fails.
+//! Moves leadership on purpose, so that no append fails.
 //!
 //! New appends wait while those in flight finish. The successor then has the whole log and wins at
 //! once, and the appends that waited are passed on to it.
 //!
-//! Two watchers ask for that unprompted: `bad_disk.rs` and `preferred.rs`. They are no jobs of a term,
-//! because a hand-over ends the term, and they must see it through.
+//! An operator can ask for a transfer, and so does a leader that is stopping or being removed. Two
+//! watchers move leadership unasked: `bad_disk.rs` and `preferred.rs`. They are not among the jobs of a
+//! term, because a transfer ends the term, and they must see the transfer through.
 
 mod bad_disk;
 mod preferred;
@@ -45,9 +46,10 @@ pub enum NotTransferred {
 
 /// For how long a successor is wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tenure {
+enum Tenure {
     ForNow,
-    /// It must not prefer another node, or nodes with different settings would pass leadership around.
+    /// The successor must not prefer another node, or nodes with different settings would pass
+    /// leadership around.
     ForGood,
 }
 
@@ -119,13 +121,15 @@ impl Shard {
     }
 
     /// Returns once `successor`, a voter, leads.
-    pub(crate) async fn transfer_to(&self, successor: &Peer) -> Result<(), NotTransferred> {
+    async fn transfer_to(&self, successor: &Peer) -> Result<(), NotTransferred> {
         let timing = self.timing();
         let name = successor.name.clone();
         let mut changes = self.watch_leader();
         let lags_at_most = |entries| {
             let followers = self.followers();
-            followers.iter().any(|it| it.peer == *successor && it.is_in_touch && it.lag <= entries)
+            followers.iter().any(|follower| {
+                follower.peer == *successor && follower.is_in_touch && follower.lag <= entries
+            })
         };
         if !within(timing.transfer_step, || lags_at_most(NEAR_ENTRIES)).await {
             return Err(NotTransferred::Behind(name));
@@ -133,11 +137,11 @@ impl Shard {
             return Err(NotTransferred::InProgress);
         }
         let _until_it_is_settled = HeldProposals(self);
-        if !within(timing.transfer_drain, || {
-            Arc::strong_count(&self.proposers) == 1 && self.inflight.is_empty() && lags_at_most(0)
-        })
-        .await
-        {
+        let is_drained = || {
+            let has_no_proposers = Arc::strong_count(&self.proposers) == 1;
+            has_no_proposers && self.inflight.is_empty() && lags_at_most(0)
+        };
+        if !within(timing.transfer_drain, is_drained).await {
             return Err(NotTransferred::NotDrained(name));
         }
         tracing::info!(to = %name, "handing over the lead");
@@ -160,7 +164,7 @@ impl Shard {
     }
 
     /// The near voters whose disks are fit for a leader.
-    pub(crate) fn fit_successors(&self) -> Vec<Follower> {
+    fn fit_successors(&self) -> Vec<Follower> {
         let is_healthy = |disk: Disk| is_faster(&disk, self.timing().healthy_flush);
         let mut voters = self.near_voters();
         voters.retain(|voter| voter.peer.disk().is_some_and(is_healthy));
@@ -169,13 +173,13 @@ impl Shard {
 }
 
 /// Whether a disk has room, and both writes and flushes in less than `limit`.
-pub(crate) fn is_faster(disk: &Disk, limit: Duration) -> bool {
+fn is_faster(disk: &Disk, limit: Duration) -> bool {
     let slowest_us = write_micros(disk).max(flush_micros(disk).unwrap_or(0));
     !disk.is_full && Duration::from_micros(slowest_us) < limit
 }
 
-/// Asks all candidates at once, so that one which is frozen costs no time.
-pub(crate) async fn first_willing(candidates: Vec<Follower>, tenure: Tenure) -> Option<Peer> {
+/// The first candidate that agrees to lead. All are asked at once, so a frozen node costs no time.
+async fn first_willing(candidates: Vec<Follower>, tenure: Tenure) -> Option<Peer> {
     let ask = |Follower { peer, .. }| async move {
         let description = peer.describe(DescribeRequest::default()).await?;
         would_keep_leadership(&description, tenure).then_some(peer)

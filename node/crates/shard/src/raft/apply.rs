@@ -20,17 +20,19 @@ pub(super) fn apply_entry(
     digests: &Digests,
     apply: impl FnOnce(&Command<'_>) -> Result<Applied, Failure>,
 ) -> anyhow::Result<Option<Applied>> {
-    let (body_crc32c, applied) = match entry.payload {
-        EntryPayload::Blank => (0, None),
+    // Raft's own entries have no command, and add only their ids to the digest.
+    let mut body_crc32c = 0;
+    let applied = match entry.payload {
+        EntryPayload::Blank => None,
         EntryPayload::Membership(members) => {
             *membership = StoredMembership::new(Some(entry.log_id), members);
-            (0, None)
+            None
         }
         EntryPayload::Normal(proposal) => {
-            // This comes first, since reading in order brings the body into the cache.
+            // The checksum comes first, since reading in order brings the body into the cache.
             // Parsing hops from record to record, and would wait for memory at each.
-            let body_crc32c = extend_crc32c(0, &proposal.body);
-            (body_crc32c, Some(apply(&Command::parse(&proposal.body)?)?))
+            body_crc32c = extend_crc32c(0, &proposal.body);
+            Some(apply(&Command::parse(&proposal.body)?)?)
         }
     };
     digests.absorb(id_to_stored(entry.log_id), body_crc32c, applied.as_ref());

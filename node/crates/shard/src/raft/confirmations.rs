@@ -5,8 +5,9 @@
 //! `heartbeats.rs` may give it the answer to an earlier heartbeat. An answer that the network held
 //! back could then confirm a read on a leader that has been deposed meanwhile.
 //!
-//! So reads are counted here. A read begins a new *round*, every request to a follower is stamped
-//! with the round in which it is sent, and the answer brings that stamp back.
+//! So the answers are counted here. A read begins a new *probe*, which is only a number. Every request
+//! to a follower is stamped with the latest probe, and the answer brings that stamp back. If a read
+//! begins probe 8, an answer that is stamped 7 proves nothing for it, however late that answer comes.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +20,7 @@ use crate::raft::types::{AppendAnswer, LeaderId, Membership};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ReadProbe(u64);
 
-/// As which leader, and in which round, a request was sent.
+/// As which leader, and during which probe, a request was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Stamp {
     pub leader: LeaderId,
@@ -34,12 +35,12 @@ pub(super) struct Confirmations {
 }
 
 impl Confirmations {
-    /// Only requests that are stamped after this call can confirm the round that it returns.
+    /// Only requests that are stamped after this call can confirm the probe that it returns.
     pub fn begin_probe(&self) -> ReadProbe {
         ReadProbe(self.probe.fetch_add(1, Ordering::SeqCst) + 1)
     }
 
-    /// Call it before the request is sent.
+    /// Call this before the request is sent.
     pub fn stamp(&self, leader: LeaderId) -> Stamp {
         Stamp { leader, probe: ReadProbe(self.probe.load(Ordering::SeqCst)) }
     }
@@ -111,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_a_learner_and_another_term_confirm_nothing() {
+    fn a_refusal_a_learner_or_another_term_confirms_nothing() {
         let confirmations = Confirmations::default();
         let probe = confirmations.begin_probe();
         let refusal = Err(AppendError::HigherVote(Vote::new(6, 3)));

@@ -1,4 +1,9 @@
-//! The calls that openraft makes to other nodes.
+//! The calls that openraft makes to one other node.
+//!
+//! A leader has a [`Connection`] to each follower for each purpose: entries (`pipeline.rs`), heartbeats
+//! (`heartbeats.rs`) and snapshots. openraft waits for a follower for as long as that takes, and keeps
+//! whatever the follower may still need. So a connection fails a call that is of no more use, and one
+//! stuck follower fills neither the leader's disk nor its memory.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -90,13 +95,15 @@ impl Connection {
     }
 
     /// openraft purges nothing that an open stream still needs, so a follower that is full, frozen
-    /// or slow would fill this node's disk. Once the stream has failed, it is sent a snapshot.
+    /// or slow would fill this node's disk. Once the stream has failed, the follower is sent a
+    /// snapshot.
     async fn until_overtaken(&self) {
         let mut overdue = self.network.overdue_purge.subscribe();
         // The sender is a field of `self`, so the channel stays open.
         while overdue.changed().await.is_ok() {
             let last_purged = *overdue.borrow_and_update();
-            if self.network.replica().and_then(|it| it.matched_by(&self.peer)) < Some(last_purged) {
+            let matched = self.network.replica().and_then(|replica| replica.matched_by(&self.peer));
+            if matched < Some(last_purged) {
                 break;
             }
         }
@@ -109,7 +116,7 @@ impl Connection {
         else {
             return std::future::pending().await;
         };
-        // The present ones may be from before the stream began.
+        // The present metrics may be from before the stream began.
         metrics.borrow_and_update();
         while metrics.changed().await.is_ok() {
             let now = metrics.borrow_and_update();
@@ -121,7 +128,7 @@ impl Connection {
 
     async fn can_take_a_snapshot(&self) -> bool {
         let description = self.peer.describe(peer_api::DescribeRequest::default()).await;
-        description.is_some_and(|it| !it.is_unready)
+        description.is_some_and(|description| !description.is_unready)
     }
 
     async fn send_snapshot(&self, vote: Vote, data: Bytes) -> Result<Vote, Status> {
@@ -143,7 +150,7 @@ impl Connection {
                 is_last: end == data.len(),
             }
         });
-        // It has no timeout. Pings notice a dead connection, and a follower whose disk is stuck
+        // The call has no timeout. Pings notice a dead connection, and a follower whose disk is stuck
         // would only be sent the same again.
         let answer = self.peer.bulk().install_snapshot(stream::iter(chunks)).await;
         messages::required_vote(Some(self.peer.note(answer)?))
@@ -197,7 +204,7 @@ impl NetStreamAppend<Types> for Connection {
             if this.purpose == Purpose::Heartbeats
                 && let Some(replica) = this.network.replica()
             {
-                // Also for a follower that is not called, so that it counts as lost.
+                // This comes before the check below, so that a follower with lost data counts as lost.
                 this.network.contacts.asked(replica.vote().leader_id, this.peer.id);
                 replica.note_progress(&this.peer);
             }
@@ -276,10 +283,8 @@ impl NetBackoff<Types> for Connection {
     fn backoff(&self) -> Option<Backoff> {
         if self.purpose == Purpose::Snapshot {
             let doubled = |pause: &Duration| Some(MAX_SNAPSHOT_BACKOFF.min(*pause * 2));
-            return Some(Backoff::new(std::iter::successors(
-                Some(FIRST_SNAPSHOT_BACKOFF),
-                doubled,
-            )));
+            let pauses = std::iter::successors(Some(FIRST_SNAPSHOT_BACKOFF), doubled);
+            return Some(Backoff::new(pauses));
         }
         Some(Backoff::new(std::iter::repeat(REPLICATION_BACKOFF)))
     }

@@ -3,7 +3,8 @@
 //! A follower counts as lost only when it has left several heartbeats unanswered for a while. Time
 //! alone is not enough: a leader that was itself paused has asked nobody, and has lost nobody.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -32,7 +33,7 @@ struct Contact {
 }
 
 impl Contact {
-    /// For how long it has been lost, which it is once it has been silent for `max_silence`.
+    /// For how long the follower has been lost. It counts as lost after `max_silence` with no answer.
     fn lost_for(self, max_silence: Duration) -> Option<Duration> {
         let asked_at = self.asked_at.filter(|_| self.unanswered >= MIN_UNANSWERED)?;
         asked_at.elapsed().checked_sub(max_silence)
@@ -81,11 +82,12 @@ impl Contacts {
     ) -> Option<Duration> {
         let term = self.0.lock();
         let lost_for = |voter: &u64| term.contact(leader, *voter).lost_for(max_silence);
-        // Each set of voters must have a majority, and loses it with its last tolerable loss.
-        let without_majority_for = |voters: &std::collections::BTreeSet<u64>| {
+        // Each set of voters must have a majority. A set of five lost it with the third of its losses.
+        let without_majority_for = |voters: &BTreeSet<u64>| {
             let mut losses: Vec<Duration> = voters.iter().filter_map(lost_for).collect();
-            losses.sort_unstable_by(|a, b| b.cmp(a));
-            losses.get(voters.len().saturating_sub(1) / 2).copied()
+            losses.sort_unstable_by_key(|&lost_for| Reverse(lost_for));
+            let tolerable_losses = voters.len().saturating_sub(1) / 2;
+            losses.get(tolerable_losses).copied()
         };
         membership.get_joint_config().iter().filter_map(without_majority_for).max()
     }
@@ -93,11 +95,8 @@ impl Contacts {
 
 impl Term {
     fn contact(&self, leader: LeaderId, follower: u64) -> Contact {
-        self.followers
-            .get(&follower)
-            .copied()
-            .filter(|_| self.leader == Some(leader))
-            .unwrap_or_default()
+        let known = self.followers.get(&follower).copied();
+        known.filter(|_| self.leader == Some(leader)).unwrap_or_default()
     }
 }
 

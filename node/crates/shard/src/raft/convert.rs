@@ -1,6 +1,6 @@
 //! openraft's values to and from the commit log's and the stored messages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use bytes::Bytes;
@@ -60,6 +60,7 @@ pub(super) fn membership_body(membership: &stored::Membership) -> Bytes {
     [vec![MEMBERSHIP], membership.encode_to_vec()].concat().into()
 }
 
+/// `flush` is how the leader wants the entry flushed. Some kinds of entry are always flushed at once.
 pub(super) fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::Result<Entry> {
     let payload = match body.split_first() {
         Some((&BLANK, _)) => EntryPayload::Blank,
@@ -87,12 +88,11 @@ pub(super) fn node_infos(members: Vec<stored::Member>) -> BTreeMap<u64, NodeInfo
 }
 
 pub(super) fn membership_to_stored(membership: &Membership) -> stored::Membership {
-    let sets = membership.get_joint_config().iter();
+    let voters_of =
+        |set: &BTreeSet<u64>| stored::Voters { node_ids: set.iter().copied().collect() };
     stored::Membership {
         members: membership.nodes().map(|(&id, info)| member(id, info)).collect(),
-        voters: sets
-            .map(|set| stored::Voters { node_ids: set.iter().copied().collect() })
-            .collect(),
+        voters: membership.get_joint_config().iter().map(voters_of).collect(),
     }
 }
 

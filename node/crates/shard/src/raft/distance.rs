@@ -16,7 +16,8 @@ use crate::raft::leader::Leader;
 
 /// A pause or a name look-up makes fewer answers late.
 const LATE_IN_A_ROW: u32 = 3;
-/// Half of what the thinnest supported link carries. Behind this many entries, an answer may be late.
+/// Half of what the thinnest supported link carries. While entries arrive this fast, an answer may
+/// be late because it waits behind them.
 const BUSY_BYTES_PER_SECOND: f64 = 32_000.0;
 
 pub(super) async fn run(replica: Arc<Replica>) {
@@ -40,17 +41,18 @@ pub(super) async fn run(replica: Arc<Replica>) {
 
 async fn watch(replica: &Replica, leader: &Peer) {
     let timing = replica.peers.timing();
-    let mut late = 0_u32;
+    let mut late_answers = 0_u32;
     loop {
-        let (asked_at, bytes_before) = (Instant::now(), replica.lease.entry_bytes());
+        let asked_at = Instant::now();
+        let bytes_before = replica.lease.entry_bytes();
         let is_late = timeout(timing.connect, leader.unix_ms()).await.is_err();
         let bytes = replica.lease.entry_bytes().saturating_sub(bytes_before);
         let is_busy = bytes as f64 >= BUSY_BYTES_PER_SECOND * timing.connect.as_secs_f64();
-        late = if is_late && !is_busy { late.saturating_add(1) } else { 0 };
-        if late == LATE_IN_A_ROW && replica.lease.holds() {
+        late_answers = if is_late && !is_busy { late_answers.saturating_add(1) } else { 0 };
+        if late_answers == LATE_IN_A_ROW && replica.lease.holds() {
             tracing::warn!(leader = %leader.name, "the leader answers too slowly to be kept");
         }
-        replica.lease.set_too_far((late >= LATE_IN_A_ROW).then_some(leader.id));
+        replica.lease.set_too_far((late_answers >= LATE_IN_A_ROW).then_some(leader.id));
         sleep_until(asked_at + timing.ping_interval).await;
     }
 }

@@ -20,7 +20,8 @@ use crate::raft::Replica;
 use crate::raft::convert::id_to_core;
 use crate::raft::types::{LogId, Types};
 
-/// On a leader, when a follower says that it lacks an entry. An error keeps that from openraft.
+/// Runs on a leader when a follower says that it lacks an entry. If the follower had acknowledged
+/// that entry, it has lost data. An error keeps the follower's answer from openraft.
 pub(super) async fn check_follower(
     replica: &Replica,
     follower: &Peer,
@@ -30,13 +31,14 @@ pub(super) async fn check_follower(
         return Ok(());
     }
     if !replica.storage().flush_mode.has_asked_for_async() {
-        // It learns this when it next asks for its member status, and comes back under a new id.
+        // The follower learns this when it next asks for its status, and returns under a new id.
         follower.mark_data_lost();
         let problem = "it lacks entries that it had flushed: was its folder put back from a copy?";
         return follower.note(Err(Status::data_loss(problem)));
     }
     tracing::warn!(follower = %follower.name, "a follower has lost its unflushed tail");
-    match replica.raft.trigger().allow_next_revert(&follower.id, true).await {
+    let is_allowed = true;
+    match replica.raft.trigger().allow_next_revert(&follower.id, is_allowed).await {
         Ok(Ok(())) => Ok(()),
         _ => Err(Status::unavailable("this node no longer leads it")),
     }
@@ -45,7 +47,8 @@ pub(super) async fn check_follower(
 /// On a follower, checks one replication stream against what this node holds to be committed.
 pub(super) struct DivergenceCheck {
     replica: Arc<Replica>,
-    /// What was committed here when the stream began. Later commits come from this same leader.
+    /// What was committed here when the stream began, once the first request has come. Later commits
+    /// come from this same leader.
     committed: Option<Option<LogId>>,
 }
 
@@ -54,18 +57,18 @@ impl DivergenceCheck {
         Self { replica, committed: None }
     }
 
-    /// `None` ends the stream.
+    /// Turns a message into a request for openraft. `None` ends the stream.
     pub async fn admit(
         &mut self,
         message: peer_api::AppendEntries,
     ) -> Option<AppendEntriesRequest<Types>> {
         let is_lazy = message.lazy.is_some();
         // A node that joined after an upgrade learns of it from the log.
-        if let Some(version) = message.entries.iter().map(|entry| version_of(&entry.body)).max() {
-            let stored = self.replica.storage().store_marker(version).await;
-            stored
-                .inspect_err(|error| tracing::warn!(%error, "cannot take the leader's entries"))
-                .ok()?;
+        if let Some(version) = message.entries.iter().map(|entry| version_of(&entry.body)).max()
+            && let Err(error) = self.replica.storage().store_marker(version).await
+        {
+            tracing::warn!(%error, "cannot take the leader's entries");
+            return None;
         }
         let request = message.into_raft().ok()?;
         self.replica.heard_from(request.vote);
@@ -80,6 +83,7 @@ impl DivergenceCheck {
         }
     }
 
+    /// Returns whether the request agrees with what is committed here.
     async fn check(
         &mut self,
         request: &AppendEntriesRequest<Types>,
@@ -94,7 +98,8 @@ impl DivergenceCheck {
         };
         let Some(committed) = committed else { return Ok(true) };
         // Logs that agree on an entry agree on all before it, and so do one leader's entries.
-        let ids = request.prev_log_id.into_iter().chain(request.entries.iter().map(|it| it.log_id));
+        let entry_ids = request.entries.iter().map(|entry| entry.log_id);
+        let ids = request.prev_log_id.into_iter().chain(entry_ids);
         let theirs = ids.take_while(|id| id.index <= committed.index).last();
         let Some(theirs) = theirs.filter(|id| id.leader_id != committed.leader_id) else {
             return Ok(true);
@@ -114,10 +119,11 @@ impl DivergenceCheck {
         Ok(false)
     }
 
-    /// Makes Raft follow the stream's leader, so that no earlier one can commit anything more, and
-    /// returns the commit. `None` also if Raft knows a later leader, and will refuse the stream.
+    /// Makes Raft follow the stream's leader, so that no earlier leader can commit anything more,
+    /// and returns the commit. `None` also if Raft knows a later leader, and will refuse the stream.
     async fn fence(&self, request: &AppendEntriesRequest<Types>) -> Result<Option<LogId>> {
-        let (raft, vote) = (&self.replica.raft, request.vote);
+        let raft = &self.replica.raft;
+        let vote = request.vote;
         let empty =
             AppendEntriesRequest { vote, prev_log_id: None, entries: vec![], leader_commit: None };
         // A refusal shows in the vote below.

@@ -36,10 +36,13 @@ use crate::raft::types::{Membership, Types, Vote};
 /// How often the leader's port is tried, and for how long each connection is watched.
 const PROBES: u32 = 6;
 const PROBE_LIFETIME: Duration = Duration::from_millis(30);
-/// Later tries wait this times the square of their number, since a proxy ends each connection at once.
+/// The pause before a later try is this times the square of the try's number, since a proxy ends
+/// each connection at once.
 const PROBE_BACKOFF: Duration = Duration::from_millis(1);
-/// Gives the others time to drop their leases too, and keeps them from standing together.
+/// The time between two survivors' candidacies. It lets the others drop their leases too, and keeps
+/// them from standing together.
 const STAGGER: Duration = Duration::from_millis(8);
+/// How often a node stands after a crash, before it leaves the election to the timeout.
 const FAST_ATTEMPTS: usize = 5;
 /// The candidate timeout doubles at most so many times.
 const MAX_DOUBLINGS: u32 = 3;
@@ -58,24 +61,26 @@ pub(super) async fn stand_after_silence(replica: Arc<Replica>) -> Result<(), Sto
     let mut waiting_since = Instant::now();
     let mut failed_terms = 0;
     loop {
-        let now = changes.borrow_and_update().clone();
-        if now.vote != seen {
-            let is_new_term = now.vote.leader_id.term > seen.leader_id.term && !seen.committed;
+        let metrics = changes.borrow_and_update().clone();
+        if metrics.vote != seen {
+            let has_term_failed =
+                metrics.vote.leader_id.term > seen.leader_id.term && !seen.committed;
             failed_terms =
-                if now.vote.committed { 0 } else { failed_terms + u32::from(is_new_term) };
-            seen = now.vote;
+                if metrics.vote.committed { 0 } else { failed_terms + u32::from(has_term_failed) };
+            seen = metrics.vote;
             waiting_since = Instant::now();
         }
-        let voters: BTreeSet<u64> = now.membership_config.voter_ids().collect();
-        let is_voter = voters.contains(&now.id)
-            || now.committed_membership_config.voter_ids().any(|id| id == now.id);
-        let is_alone = voters == [now.id].into();
-        if now.state.is_leader() || !is_voter {
+        let voters: BTreeSet<u64> = metrics.membership_config.voter_ids().collect();
+        let is_voter = voters.contains(&metrics.id)
+            || metrics.committed_membership_config.voter_ids().any(|id| id == metrics.id);
+        let is_alone = voters == [metrics.id].into();
+        if metrics.state.is_leader() || !is_voter {
             changes.changed().await.map_err(|_| Stopped::Stopped)?;
             continue;
         }
 
-        let jitter = timing.jitter.mul_f64(replica.storage().env.random() as f64 / u64::MAX as f64);
+        let random_share = replica.storage().env.random() as f64 / u64::MAX as f64;
+        let jitter = timing.jitter.mul_f64(random_share);
         let max_silence = if is_alone && seen == vote_at_start {
             Duration::ZERO
         } else if seen.committed {
@@ -145,7 +150,7 @@ pub(super) async fn stand_after_crash(replica: Arc<Replica>) -> Result<(), Stopp
         replica.lease.drop_until_heard();
 
         let survivors: Vec<u64> = replica.raft.voter_ids().filter(|&id| id != leader.id).collect();
-        // Within a term the higher id wins, so it goes first.
+        // Within a term the higher id wins, so the survivor with the highest id stands first.
         let rank = survivors.iter().filter(|&id| id > replica.raft.node_id()).count() as u32;
         sleep(STAGGER * rank + STAGGER / 4).await;
         for _ in 0..FAST_ATTEMPTS {
@@ -158,7 +163,7 @@ pub(super) async fn stand_after_crash(replica: Arc<Replica>) -> Result<(), Stopp
 }
 
 /// A dying process closes its sockets one by one, so its port may take connections for a moment
-/// yet. Closing the port resets those, which tells when to try again.
+/// yet. Closing the port resets those connections, which tells when to try again.
 async fn refuses_connections(replica: &Replica, address: &str) -> bool {
     for probe in 0..PROBES {
         if probe > 1 {
@@ -216,10 +221,8 @@ async fn wins_pre_vote(replica: &Replica, vote: Vote) -> bool {
     let collect = async {
         while !has_majorities(membership, &supporters) {
             let (id, answer) = answers.next().await?;
-            if answer
-                .and_then(peer_api::VoteResponse::into_raft)
-                .is_ok_and(|it| supports(&request, &it))
-            {
+            let answer = answer.and_then(peer_api::VoteResponse::into_raft);
+            if answer.is_ok_and(|answer| supports(&request, &answer)) {
                 supporters.insert(id);
             }
         }
@@ -228,6 +231,8 @@ async fn wins_pre_vote(replica: &Replica, vote: Vote) -> bool {
     matches!(timeout(replica.peers.timing().connect, collect).await, Ok(Some(())))
 }
 
+/// Whether the answer to a pre-vote counts for the candidate.
+///
 /// A node that is in a later term and has no better log refuses, but only for its term. The real
 /// election then fails without disturbing anyone, and teaches the candidate that term.
 fn supports(request: &VoteRequest<Types>, answer: &VoteResponse<Types>) -> bool {
@@ -256,7 +261,7 @@ impl Replica {
         self.hint.borrow().resigned != Some(metrics.vote) && self.cut_off_for().is_none()
     }
 
-    /// It needs nothing from the disk.
+    /// The answer needs nothing from the disk.
     pub(super) fn answer_pre_vote(&self, request: &VoteRequest<Types>) -> VoteResponse<Types> {
         let vote = self.vote();
         let last = self.store.log().last().map(id_from_core);
@@ -292,7 +297,8 @@ mod tests {
         let log_up_to = |index| Some(LogId::new(LeaderId { term: 3, node_id: 1 }, index));
         let request = VoteRequest::new(Vote::new(4, 2), log_up_to(10));
         let refusal = |term, index| {
-            supports(&request, &VoteResponse::new(Vote::new(term, 1), log_up_to(index), false))
+            let is_granted = false;
+            supports(&request, &VoteResponse::new(Vote::new(term, 1), log_up_to(index), is_granted))
         };
         assert!(refusal(9, 10));
         assert!(!refusal(9, 11), "its log is better");

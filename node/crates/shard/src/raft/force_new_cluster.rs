@@ -5,8 +5,8 @@ use raftlog_state::stored::{Member, Membership, Voters};
 
 use crate::raft::convert::membership_body;
 
-/// Appends a membership with `member` alone. Raft goes by the latest one in the log, so that node
-/// then elects itself and commits all that the log holds. It is safe to repeat. Blocks.
+/// Appends a membership with `member` alone. Raft goes by the latest membership in the log, so
+/// that node then elects itself and commits all that the log holds. Safe to repeat. Blocks.
 pub fn make_sole_voter(log: &CommitLog, member: &Member) -> Result<()> {
     let terms = [log.vote().map(|vote| vote.term), log.last().map(|last| last.term)];
     let term = terms.into_iter().flatten().max().unwrap_or(0) + 1;

@@ -61,10 +61,12 @@ impl Consensus for ConsensusService {
         let replica = &self.0;
         let origin = request.extensions().get::<Origin<()>>();
         let renewal = origin.map(|origin| replica.lease.renew_by(origin.meter.received.clone()));
-        let state = (request.into_inner(), divergence::DivergenceCheck::new(replica.clone()));
+        let messages = request.into_inner();
+        let check = divergence::DivergenceCheck::new(replica.clone());
         // On a broken stream the leader starts over, from what was last acknowledged.
-        let requests = stream::unfold(state, |(mut messages, mut check)| async {
-            let request = check.admit(messages.message().await.ok()??).await?;
+        let requests = stream::unfold((messages, check), |(mut messages, mut check)| async {
+            let message = messages.message().await.ok()??;
+            let request = check.admit(message).await?;
             Some((request, (messages, check)))
         });
         let watch = StreamWatch(replica.clone());
@@ -85,7 +87,8 @@ impl Consensus for ConsensusService {
         let replica = &self.0;
         let raft = &replica.raft;
         let request = request.into_inner().into_raft()?;
-        let (vote, previous) = (request.vote, request.prev_log_id);
+        let vote = request.vote;
+        let previous = request.prev_log_id;
         replica.heard_from(vote);
         let still_follows = async {
             tokio::time::sleep(HEARTBEAT_TIMEOUT).await;
@@ -96,15 +99,12 @@ impl Consensus for ConsensusService {
             answer = raft.append_entries(request) => answer.map_err(stopped)?,
             Ok(true) = still_follows => Ok(previous),
         };
+        let digest_of = |(entry, value)| Digest { entry: Some(entry), value };
         Ok(Response::new(peer_api::HeartbeatResult {
             result: Some(answer.into()),
             disk: Some(replica.storage().describe_disk()),
             log_room_bytes: replica.storage().log.progress().room_bytes,
-            digest: replica
-                .store
-                .digests
-                .latest()
-                .map(|(entry, value)| Digest { entry: Some(entry), value }),
+            digest: replica.store.digests.latest().map(digest_of),
         }))
     }
 
@@ -115,7 +115,7 @@ impl Consensus for ConsensusService {
         let replica = self.0.clone();
         let (vote, data) = receive_snapshot(request.into_inner()).await?;
         // A disk that is stuck would otherwise collect one snapshot from each leader, in memory.
-        // Not sooner, or a leader that froze while sending would keep the next one out.
+        // The lock is not taken sooner, or a leader that froze while sending would keep the next one out.
         let turn = replica.installing.clone().try_lock_owned();
         let turn = turn.map_err(|_| Status::unavailable("it is installing another snapshot"))?;
         let storage = replica.storage().clone();
@@ -124,7 +124,7 @@ impl Consensus for ConsensusService {
         let (version, snapshot) = storage.env.blocking(decode).await?;
         storage.flush_or_reopen().await.map_err(stopped)?;
         storage.store_marker(version).await.map_err(stopped)?;
-        // Spawned, because Raft goes on with it if the leader hangs up.
+        // Spawned, because Raft goes on installing if the leader hangs up.
         let installed = storage.env.spawn(async move {
             let _until_it_is_installed = turn;
             replica.raft.install_full_snapshot(vote, snapshot).await

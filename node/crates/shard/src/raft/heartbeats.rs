@@ -2,8 +2,8 @@
 //!
 //! openraft sends no heartbeat until the last one is answered. A follower that is far away, or is
 //! storing its vote, would then hear too few, and a read would wait for two round trips. Here each
-//! heartbeat is a call of its own, and openraft waits only until the next is due. It gets the latest
-//! answer that it has not seen, whichever heartbeat that was for.
+//! heartbeat is a call of its own, and openraft waits only until the next is due. openraft gets the
+//! latest answer that it has not seen, whichever heartbeat that was for.
 //!
 //! openraft then takes the answer for newer than it is. That decides nothing: reads are confirmed
 //! by `confirmations.rs`, and a lost majority is noticed by `contact.rs`.
@@ -29,6 +29,7 @@ pub(super) struct Heartbeats {
     unseen: Arc<Unseen>,
 }
 
+/// The latest answer, until openraft takes it.
 #[derive(Default)]
 struct Unseen {
     /// With the entry that the heartbeat expected the follower to have.
@@ -61,8 +62,9 @@ impl Heartbeats {
         loop {
             self.unseen.arrived.notified().await;
             match self.unseen.answer.lock().take() {
-                // openraft would take it for a conflict at the entry that it expects now.
-                Some((then, Ok(Err(AppendError::Conflict { .. })))) if then != expected => {}
+                // openraft would take an old conflict to be at the entry that it expects now.
+                Some((expected_then, Ok(Err(AppendError::Conflict { .. }))))
+                    if expected_then != expected => {}
                 Some((_, answer)) => return answer,
                 None => {}
             }
@@ -72,14 +74,13 @@ impl Heartbeats {
     async fn call(&self, request: AppendEntriesRequest<Types>) -> Result<AppendAnswer, Status> {
         let Self { network, follower, .. } = self;
         let stamp = network.confirmations.stamp(request.vote.leader_id);
-        let message =
-            peer_api::AppendEntries::new(request, network.storage.flush_mode.current().flush);
+        let message = network.message_for(request);
         let peer_api::HeartbeatResult { result, disk, log_room_bytes, digest } =
             follower.note(follower.control().heartbeat(message).await)?;
         follower.set_log_room_bytes(log_room_bytes);
         follower.set_disk(disk.unwrap_or_default());
-        if let (Some(Digest { entry: Some(entry), value }), Some(replica)) =
-            (digest, network.replica())
+        if let Some(replica) = network.replica()
+            && let Some(Digest { entry: Some(entry), value }) = digest
             && let Some(is_same) = replica.store.digests.compare(entry, value)
         {
             follower.set_differs(!is_same, entry.index);

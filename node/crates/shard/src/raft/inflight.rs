@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use raftlog_state::size::Size;
 
-/// What one follower may have been sent and not yet have flushed. It bounds memory on both ends.
+/// What one follower may have been sent and not yet have flushed. That bounds memory on both ends.
 const WINDOW_BYTES: Size = Size::new("replication window", 16 << 20, 2000);
 pub(super) const WINDOW_REQUESTS: usize = 256;
-/// With this many small requests unanswered, entries wait and share the next one. One is being
-/// flushed and one is next, so more would only cost messages.
+/// With this many small requests unanswered, entries wait and share the next request. One request is
+/// being flushed and one is next, so more would only cost messages.
 const MAX_SMALL_REQUESTS: usize = 2;
 const SMALL_BYTES: usize = 128 << 10;
 

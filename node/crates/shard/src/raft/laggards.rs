@@ -29,18 +29,20 @@ impl History {
         }
     }
 
-    /// An entry that was committed at least `span` ago, and the latest that is known to be.
+    /// The latest entry that is known to have been committed at least `span` ago.
     fn as_of(&self, span: Duration) -> Option<LogIndex> {
-        self.0.lock().front().filter(|(at, _)| at.elapsed() >= span)?.1
+        let marks = self.0.lock();
+        let &(noted_at, applied) = marks.front()?;
+        applied.filter(|_| noted_at.elapsed() >= span)
     }
 }
 
 impl Replica {
-    /// On a leader, with each heartbeat.
+    /// Runs on a leader, with each heartbeat.
     pub(super) fn note_progress(&self, follower: &Peer) {
         let span = self.peers.timing().tolerated_lag;
         self.history.note(*self.store.applied.borrow(), span);
-        // A snapshot is recent, so for a while it passes for having caught up.
+        // A snapshot is recent, so for a while a follower that has only that looks caught up.
         let has_had_time = follower.overtaken_at().is_some_and(|at| at.elapsed() > span);
         if has_had_time && self.matched_by(follower) >= self.history.as_of(span) {
             follower.note_caught_up();

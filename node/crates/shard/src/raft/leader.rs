@@ -18,8 +18,8 @@ use crate::raft::types::Vote;
 pub enum Leader {
     #[default]
     Unknown,
-    /// This node leads, and has committed an entry of its own term. In a new cluster, it has also
-    /// committed the version that the cluster was founded at.
+    /// This node leads, and has committed an entry of its own term. In a new cluster, or on a log of
+    /// version 1, it has also committed the version that it serves.
     Local,
     Remote(Peer),
 }
@@ -30,6 +30,7 @@ pub struct LeaderState {
     pub leader: Leader,
 }
 
+/// What this node knows of leadership that openraft may not have reported yet.
 #[derive(Clone, Copy, Default)]
 pub(super) struct LeaderHint {
     /// The newest leader that has sent a heartbeat.
@@ -42,7 +43,7 @@ pub(super) struct LeaderHint {
 
 /// Keeps the replica's [`LeaderState`] up to date, and ends the process if Raft stops unasked.
 pub(super) async fn run(replica: Arc<Replica>) {
-    // The full metrics change with every entry, so they are watched only while taking office.
+    // The full metrics change with every entry, so they are watched only while this node takes over.
     let mut full_metrics = replica.raft.metrics();
     let mut server_metrics = replica.raft.server_metrics();
     let mut hint = replica.hint.subscribe();
@@ -57,8 +58,9 @@ pub(super) async fn run(replica: Arc<Replica>) {
         let leads = now.state.is_leader() && vote == now.vote && resigned != Some(vote);
         let is_ready_to_serve = applied.is_some_and(|last| last.leader_id == vote.leader_id)
             && !replica.lacks_initial_version();
-        let remote = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
-        let remote = remote.and_then(|id| Some(member(id, now.membership_config.get_node(&id)?)));
+        let remote_id = Some(vote.leader_id.node_id).filter(|&id| vote.committed && id != now.id);
+        let member_of = |id| Some(member(id, now.membership_config.get_node(&id)?));
+        let remote = remote_id.and_then(member_of);
         let leader = match remote {
             Some(remote) => Leader::Remote(replica.peers.get(&remote)),
             None if leads && is_ready_to_serve && vote.committed => Leader::Local,

@@ -25,11 +25,11 @@ struct State {
     /// so its start counts as one.
     heard_at: Instant,
     is_dropped: bool,
-    /// What this leader still sends renews nothing.
+    /// A leader that has resigned. What it still sends renews nothing.
     resigned: Option<Vote>,
-    /// Nor does anything from this leader, by its node id. See `distance.rs`.
+    /// The node id of a leader that is too far away, and so renews nothing. See `distance.rs`.
     too_far: Option<u64>,
-    /// It lives as long as the latest replication stream.
+    /// What arrives on the latest replication stream. The outer `Arc` lives as long as that stream.
     entries: Weak<Arc<Traffic>>,
 }
 
@@ -82,7 +82,7 @@ impl Lease {
         self.state.lock().is_dropped = true;
     }
 
-    /// The leader has resigned, and a heartbeat of its may still be on the way.
+    /// The leader has resigned, and one of its heartbeats may still be on the way.
     pub fn end_for(&self, leader: Vote) {
         let mut state = self.state.lock();
         state.is_dropped = true;

@@ -65,11 +65,10 @@ impl LogStore {
         if let Ok(Some(id)) = self.on_disk(move |log| log.id_of(LogIndex(index))).await {
             return Ok(id_from_core(id));
         }
-        // Reading it has it repaired, or fails with the reason.
+        // Reading the entry has it repaired, or fails with the reason.
         let entry = self.read(index..index + 1, usize::MAX).await?.pop();
-        entry
-            .map(|entry| entry.log_id)
-            .ok_or_else(|| io::Error::other(format!("entry {index} is gone")))
+        let gone = || io::Error::other(format!("entry {index} is gone"));
+        Ok(entry.ok_or_else(gone)?.log_id)
     }
 
     async fn on_disk<T: Send + 'static>(
@@ -188,7 +187,7 @@ impl RaftLogStorage<Types> for LogStore {
         I::IntoIter: Send,
     {
         let mut trackers = Vec::new();
-        // That of the last entry.
+        // The last entry's mode counts for the whole append.
         let mut flush = Flush::Now;
         let mut is_urgent = false;
         let entries = entries.into_iter().map(|mut entry| {
@@ -209,10 +208,11 @@ impl RaftLogStorage<Types> for LogStore {
             self.storage.log.check().map_err(io::Error::other)?;
             tokio::time::sleep(QUEUE_FULL_BACKOFF).await;
         }
-        // To openraft, news of one append covers all before it. So a lazy one that follows an
-        // urgent one cannot be reported early, and is flushed with it.
+        // To openraft, news of one append covers all before it. So a lazy append that follows an
+        // urgent one cannot be reported early, and is flushed with the urgent one.
         let unflushed = &self.unflushed_urgent;
-        if unflushed.fetch_add(is_urgent.into(), Ordering::AcqRel) > 0 || is_urgent {
+        let follows_urgent = unflushed.fetch_add(is_urgent.into(), Ordering::AcqRel) > 0;
+        if follows_urgent || is_urgent {
             flush = Flush::Now;
         }
         let observer = Box::new(Appended {
@@ -238,12 +238,12 @@ impl RaftLogStorage<Types> for LogStore {
 
 /// Passes the commit log's news of one append on to openraft and to the waiting clients.
 struct Appended {
-    /// `None` once it has been called.
+    /// `None` once openraft has been told.
     callback: Option<IOFlushed<Types>>,
     trackers: Vec<Arc<ProposalTracker>>,
-    /// The async flush mode: it counts as flushed once it is written.
+    /// In the async flush mode, the append counts as flushed once it is written.
     is_lazy: bool,
-    /// The log store's count of urgent appends, if this is one.
+    /// The log store's count of urgent appends, if this append is urgent.
     urgent: Option<Arc<AtomicUsize>>,
 }
 
@@ -256,8 +256,8 @@ impl Appended {
             }
         }
         if let Some(callback) = self.callback.take() {
-            callback
-                .io_completed(result.map(drop).map_err(|error| io::Error::other(error.clone())));
+            let result = result.map(drop).map_err(|error| io::Error::other(error.clone()));
+            callback.io_completed(result);
         }
     }
 }

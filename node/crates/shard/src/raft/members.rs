@@ -1,7 +1,7 @@
 //! The members, as Raft reports them and as it is asked to change them.
 //!
 //! A change of voters goes through a *joint* membership, in which the old set and the new set must
-//! each have a majority. `shard/membership.rs` decides which changes to make.
+//! each have a majority. The shard's `membership.rs` decides which changes to make.
 
 use std::collections::BTreeSet;
 
@@ -30,11 +30,11 @@ pub struct Report {
 pub struct Follower {
     pub peer: Peer,
     pub is_voter: bool,
-    /// The last entry that it has acknowledged.
+    /// The last entry that the follower has acknowledged.
     pub matched: Option<u64>,
-    /// How many of the leader's entries it has not.
+    /// How many of the leader's entries the follower has yet to acknowledge.
     pub lag: u64,
-    /// It has answered one of the last few heartbeats.
+    /// The follower has answered one of the last few heartbeats.
     pub is_in_touch: bool,
 }
 
@@ -42,7 +42,7 @@ pub struct Follower {
 #[derive(Clone, PartialEq)]
 pub(crate) struct SettledMembership {
     pub membership: stored::Membership,
-    /// Tells it from an equal membership of another time.
+    /// The entry that holds the membership. It tells equal memberships of different times apart.
     entry: Option<LogId>,
 }
 
@@ -55,9 +55,11 @@ pub(crate) enum MembershipChange {
     ReplaceVoters(BTreeSet<u64>),
 }
 
-/// The one rule for who is a voter. A node whose promotion is only half done is not: until it is
-/// whole, the old voters need a majority of their own, so that node cannot stand in for any of them.
-/// The promotion is whole only once its second step is committed, since a crash can still undo that step.
+/// The one rule for who is a voter.
+///
+/// A node whose promotion is only half done is no voter yet. During a joint membership the old voters
+/// need a majority of their own, so that node cannot stand in for any of them. The promotion is
+/// complete only once its second step is committed, since a crash can still undo that step.
 fn voters(latest: &Membership, committed: &Membership) -> BTreeSet<u64> {
     let voters = latest.get_joint_config().first().cloned().unwrap_or_default();
     match &committed.get_joint_config()[..] {
@@ -115,15 +117,16 @@ impl Replica {
         };
         let mut followers: Vec<_> =
             metrics.replication.iter().flatten().filter_map(follower).collect();
-        followers.sort_by(|a, b| a.peer.name.cmp(&b.peer.name));
+        followers.sort_by(|left, right| left.peer.name.cmp(&right.peer.name));
         followers
     }
 
     /// On a leader, the last entry that a follower has acknowledged.
     pub(super) fn matched_by(&self, follower: &Peer) -> Option<LogIndex> {
         let metrics = self.raft.metrics();
-        let matched = (*metrics.borrow_watched().replication.as_ref()?.get(&follower.id)?)?;
-        Some(LogIndex(matched.index))
+        let metrics = metrics.borrow_watched();
+        let matched = metrics.replication.as_ref()?.get(&follower.id)?;
+        matched.map(|id| LogIndex(id.index))
     }
 
     /// `None` unless this node leads, and its latest membership is committed.
@@ -163,7 +166,8 @@ mod tests {
             let sets = sets.iter().map(|set| set.iter().copied().collect()).collect();
             Membership::new_with_defaults(sets, 1..=4)
         };
-        let (old, new) = (membership(&[&[1, 2, 3]]), membership(&[&[1, 2, 4]]));
+        let old = membership(&[&[1, 2, 3]]);
+        let new = membership(&[&[1, 2, 4]]);
         let joint = membership(&[&[1, 2, 3], &[1, 2, 4]]);
         let voters_of = |latest, committed| Vec::from_iter(voters(latest, committed));
         let growing = membership(&[&[1, 3], &[1, 2, 3]]);

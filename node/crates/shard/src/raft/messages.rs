@@ -89,12 +89,15 @@ impl peer_api::AppendEntries {
 
     pub(super) fn into_raft(self) -> Result<AppendEntriesRequest<Types>, Status> {
         let flush = self.lazy.map_or(Flush::Now, |lazy| {
-            let [interval, max_delay] =
-                [lazy.interval_us, lazy.max_delay_us].map(Duration::from_micros);
-            Flush::Lazily(LazyFlush { interval, min_bytes: lazy.min_bytes, max_delay })
+            Flush::Lazily(LazyFlush {
+                interval: Duration::from_micros(lazy.interval_us),
+                min_bytes: lazy.min_bytes,
+                max_delay: Duration::from_micros(lazy.max_delay_us),
+            })
         });
         let entries = self.entries.into_iter().map(|peer_api::Entry { id, body }| {
-            Ok(convert::entry_from_body(id_from_stored(required(id)?), body, flush)?)
+            let log_id = id_from_stored(required(id)?);
+            Ok(convert::entry_from_body(log_id, body, flush)?)
         });
         Ok(AppendEntriesRequest {
             vote: required_vote(self.vote)?,

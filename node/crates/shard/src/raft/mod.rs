@@ -8,11 +8,15 @@
 //! | --- | --- |
 //! | A log store | `log_store.rs`, on the commit log |
 //! | A state machine | `state_machine.rs`, on the [`Store`] |
-//! | A network | `network.rs` and `pipeline.rs` for calls out, `handlers.rs` for calls in |
+//! | A network | `connection.rs` for calls out, `handlers.rs` for calls in |
 //!
-//! [`Replica`] is the handle to the running protocol. It offers mechanisms, such as proposing an
-//! entry or resigning, and leaves to the shard when to use them. The remaining files make up for
-//! what openraft lacks or gets wrong, and `docs/openraft.md` lists each case with its test.
+//! `Replica` is the handle to the running protocol. It offers mechanisms, such as submitting an
+//! entry or resigning, and leaves to the shard when to use them.
+//!
+//! The remaining files make up for what openraft lacks or gets wrong. Most follow from one rule: a
+//! slow disk must not look like a dead node. openraft's core waits for the disk, so elections,
+//! heartbeats and the knowledge of who leads are all kept outside it. `docs/openraft.md` lists each
+//! case with its test.
 
 mod apply;
 mod confirmations;
@@ -87,7 +91,7 @@ fn config(timing: &Timing) -> openraft::Config {
         election_timeout_max: millis(timing.vote) + 1,
         // Otherwise a restarted leader stands at once, with no pre-vote, despite `enable_elect`.
         enable_leader_restore: Some(false),
-        // The log is the data. It is purged only up to a snapshot that we asked for.
+        // The log is the data. It is purged only up to a snapshot that `purge.rs` has asked for.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: 0,
         // The log store limits messages by their size.
@@ -109,13 +113,13 @@ pub(crate) struct Replica {
     lease: Lease,
     /// Held while this node stands for election.
     standing: tokio::sync::Mutex<()>,
-    /// How long the last storing of its vote took.
+    /// How long this node last took to store its vote.
     vote_store_time: Arc<Mutex<Duration>>,
     /// Held while a leader's snapshot is installed.
     installing: Arc<tokio::sync::Mutex<()>>,
     hint: watch::Sender<LeaderHint>,
     leader_state: watch::Sender<LeaderState>,
-    /// A leader's replication stream has ended.
+    /// Notified when a leader's replication stream ends.
     stream_ended: Notify,
 }
 
@@ -185,7 +189,7 @@ impl Replica {
         }
     }
 
-    /// Stops Raft, and tells all who wait for a leader here that there is none. It may be repeated.
+    /// Stops Raft, and tells all who wait for a leader here that there is none. Safe to repeat.
     pub async fn stop(&self) -> Result<()> {
         self.hint.send_modify(|hint| hint.is_stopping = true);
         leader::publish(self, LeaderState::default());
@@ -204,9 +208,9 @@ impl Replica {
         self.leader_state.subscribe()
     }
 
-    /// Hands an entry's body to Raft. Entries get their indexes in the order of these calls, and
-    /// whatever becomes of one is marked on its tracker. With a term, it is logged only if this node
-    /// still leads in that one.
+    /// Gives an entry's body to Raft. Entries get their indexes in the order of these calls, and
+    /// whatever becomes of an entry is marked on its tracker. With `in_term`, the entry is logged only
+    /// if this node still leads in that term.
     pub async fn submit(
         &self,
         body: Bytes,
@@ -229,15 +233,16 @@ impl Replica {
     /// Gives up leadership, and has a voter stand for it at once.
     pub async fn resign_for(&self, successor: &Peer) {
         // Raft may be about to block, saving its vote for the successor. From here on, appends are
-        // failed or passed on without asking it.
+        // failed or passed on without asking Raft.
         let vote = self.vote();
         self.hint.send_modify(|hint| hint.resigned = Some(vote));
         // `leader::run` reports it if Raft has stopped.
         self.raft.trigger().transfer_leader(successor.id).await.ok();
     }
 
-    /// A new cluster knows its version from its bootstrap record, before the version is in the log.
-    /// Until it is, nobody counts as the leader.
+    /// Whether this node's calls name a version that the log has yet to reach. A new cluster knows
+    /// its version from its bootstrap record, and a log of version 1 must be raised. Until the version
+    /// is in the log, this node does not count as the leader.
     pub fn lacks_initial_version(&self) -> bool {
         self.peers.active_version().get() > self.store.state().version()
     }
@@ -279,12 +284,13 @@ impl Replica {
         self.contacts.cut_off_for(metrics.vote.leader_id, membership, max_silence)
     }
 
-    /// A leader that is cut off is silent and speaks by turns. While it is silent, followers that it
-    /// cannot hear elect another. While it speaks, followers that have come back find it.
+    /// A leader that is cut off stops and resumes its heartbeats by turns. While it is silent,
+    /// followers that it cannot hear elect another leader. While it sends, followers that have come
+    /// back find it.
     fn must_be_silent(&self) -> bool {
         let turn = self.peers.timing().quorum_loss_silence;
-        self.cut_off_for()
-            .is_some_and(|time| (time.as_millis() / turn.as_millis()).is_multiple_of(2))
+        let turns_in = |time: Duration| time.as_millis() / turn.as_millis();
+        self.cut_off_for().is_some_and(|time| turns_in(time).is_multiple_of(2))
     }
 
     fn storage(&self) -> &Arc<Storage> {
@@ -296,6 +302,7 @@ impl Replica {
         self.raft.server_metrics().borrow_watched().vote
     }
 
+    /// Notes a heartbeat or entries from the leader that won this vote.
     fn heard_from(&self, leader: Vote) {
         if leader >= self.vote() {
             self.lease.renew(leader);

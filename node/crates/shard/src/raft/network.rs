@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use futures_util::stream::BoxStream;
 use openraft::errors::{RPCError, Unreachable};
+use openraft::raft::AppendEntriesRequest;
 use raftlog_core::LogIndex;
 use raftlog_store::Storage;
 use tokio::sync::watch;
 use tonic::Status;
 
+use crate::peer_api::AppendEntries;
 use crate::peers::Peers;
 use crate::raft::Replica;
 use crate::raft::confirmations::{Confirmations, Stamp};
@@ -28,15 +30,20 @@ pub(super) struct Network {
     pub storage: Arc<Storage>,
     pub confirmations: Arc<Confirmations>,
     pub contacts: Arc<Contacts>,
-    /// Sent again and again while the purge up to this entry is overdue.
+    /// The last entry of a purge that a stream is holding up. It is sent again until the purge is done.
     pub overdue_purge: watch::Sender<LogIndex>,
-    /// Set as soon as there is one.
+    /// Set once Raft has started, which itself takes a `Network`.
     pub replica: Arc<OnceLock<Weak<Replica>>>,
 }
 
 impl Network {
     pub fn replica(&self) -> Option<Arc<Replica>> {
         self.replica.get()?.upgrade()
+    }
+
+    /// The message for a heartbeat or for entries. It tells the follower the leader's flush mode.
+    pub fn message_for(&self, request: AppendEntriesRequest<Types>) -> AppendEntries {
+        AppendEntries::new(request, self.storage.flush_mode.current().flush)
     }
 
     /// Notes a follower's answer to a heartbeat or to entries.
@@ -50,7 +57,7 @@ pub(super) fn unreachable(status: Status) -> RPCError<Types> {
     Unreachable::new(&status).into()
 }
 
-/// openraft names a time limit for each call, but never ends one.
+/// openraft names a time limit for each call, but never ends a call that passes it.
 pub(super) async fn within<T>(
     limit: Duration,
     call: impl Future<Output = Result<T, RPCError<Types>>>,

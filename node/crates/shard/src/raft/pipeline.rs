@@ -1,7 +1,7 @@
 //! The leader's end of one replication stream: entries go out without waiting for earlier answers.
 //!
 //! openraft's stream of requests is polled only from inside the stream of results that it is given
-//! back. If tonic owned it, a stream that openraft had abandoned could go on taking requests that
+//! back. If tonic owned the requests, a stream that openraft had abandoned could go on taking requests that
 //! are meant for the next one.
 
 use std::time::Duration;
@@ -21,7 +21,8 @@ use crate::raft::inflight::{InflightRequests, WINDOW_REQUESTS};
 use crate::raft::network::{Network, Results, unreachable};
 use crate::raft::types::{AppendAnswer, Types};
 
-/// A request with no entries only tells of a commit. The next one with entries tells of it too.
+/// A request with no entries only tells of a commit. It is held for this long, since the next request
+/// with entries would tell of that commit too.
 const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
 
 struct Pipeline<'a, S> {
@@ -68,6 +69,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
         while self.outgoing.is_some() || !self.window.is_empty() {
             let has_room = self.window.has_room();
             let due = self.held.as_ref().map(|(_, due)| *due);
+            // In a block, so that no timer is made while no request is held.
+            let until_due = async { sleep_until(due.unwrap_or_else(Instant::now)).await };
             tokio::select! {
                 biased;
                 result = self.results.message() => {
@@ -94,7 +97,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
                         }
                     }
                 }
-                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if has_room && due.is_some() => {
+                () = until_due, if has_room && due.is_some() => {
                     if let Some((request, _)) = self.held.take() {
                         self.send(request);
                     }
@@ -107,8 +110,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     fn send(&mut self, request: AppendEntriesRequest<Types>) {
         let Some(outgoing) = &self.outgoing else { return };
         let stamp = self.network.confirmations.stamp(request.vote.leader_id);
-        let message =
-            peer_api::AppendEntries::new(request, self.network.storage.flush_mode.current().flush);
+        let message = self.network.message_for(request);
         let bytes = message.entries.iter().map(|entry| entry.body.len()).sum();
         self.window.sent(bytes, stamp);
         // The channel has room for the whole window. If it is closed, the results will say why.

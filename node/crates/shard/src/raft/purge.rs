@@ -73,7 +73,7 @@ async fn advance_snapshot(
 
     let start = store.log().purged().map_or(LogIndex(0), |purged| purged.index.next());
     let frees_a_segment = store.log().segment_start(target.next()) > Some(start);
-    // Otherwise it has yet to be written, and the log may not be flushed up to it.
+    // A checkpoint that is not settled has yet to be written, and the log may not be flushed up to it.
     let is_left_out = storage.checkpoints.is_settled(target);
     if !frees_a_segment || *unreplayable_from == Some(start) || !is_left_out {
         return Ok(None);

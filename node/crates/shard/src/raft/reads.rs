@@ -1,7 +1,8 @@
 //! Finds the entry that a linearizable read must see, by asking a majority who leads.
 //!
-//! Reads that wait together share one round. So however many there are, they put only one request
-//! at a time before Raft.
+//! Asking once is a *probe*. A read may use any probe that began after the read did, so the reads that
+//! arrive during one probe all share the next. However many there are, they put only one request at a
+//! time before Raft.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -20,21 +21,23 @@ const READ_RETRY_BACKOFF: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct SharedProbes {
+    /// How many probes have begun.
     begun: AtomicU64,
-    /// Held by the read that runs a round for all.
+    /// Held by the read that runs a probe for all.
     running: Mutex<()>,
-    /// The number of the latest round that has ended, and its result.
+    /// The number of the latest probe that has ended, and its result.
     ended: watch::Sender<Option<(u64, LogIndex)>>,
 }
 
 impl SharedProbes {
-    /// The result of a round that began after this call. That is `probe` only if no other read's will do.
+    /// The result of a probe that began after this call. `probe` runs only if no other read's does.
     async fn join(&self, probe: impl Future<Output = LogIndex>) -> LogIndex {
         let too_early = self.begun.load(Ordering::SeqCst);
         let mut ended = self.ended.subscribe();
         let of_another = async {
-            let ended = ended.wait_for(|ended| ended.is_some_and(|(number, _)| number > too_early));
-            ended.await.ok().and_then(|ended| *ended)
+            let ended =
+                ended.wait_for(|latest| latest.is_some_and(|(number, _)| number > too_early));
+            ended.await.ok().and_then(|latest| *latest)
         };
         let own = async {
             let _alone = self.running.lock().await;
@@ -57,7 +60,7 @@ impl Replica {
     pub async fn confirm_leadership(&self) -> Option<LogIndex> {
         let probe = self.confirmations.begin_probe();
         // Never the lease: a follower drops that early when it takes the leader for dead. This call
-        // sends the heartbeats and finds the entry, but its word that we lead is not enough.
+        // sends the heartbeats and finds the entry, but its word that this node leads is not enough.
         let limit = self.peers.timing().connect;
         let option = LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(limit);
         let linearizer = self.raft.get_read_linearizer(option).await.ok()?;
@@ -72,7 +75,7 @@ impl Replica {
     /// Returns once a leader has been confirmed, with the entry that a linearizable read must
     /// see. Without a leader it waits for ever, so the caller needs a deadline.
     pub async fn read_index(&self) -> LogIndex {
-        // Boxed, so that a read that waits for another's round does not hold room for one of its own.
+        // Boxed, so that a read that waits for another's probe holds no memory for a probe of its own.
         self.shared_probes.join(async { Box::pin(self.ask_the_leader()).await }).await
     }
 
@@ -111,7 +114,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn reads_that_arrive_during_a_probe_share_the_next_one() {
-        let (probes, count) = (SharedProbes::default(), AtomicU64::new(0));
+        let probes = SharedProbes::default();
+        let count = AtomicU64::new(0);
         let probe = async || {
             let number = count.fetch_add(1, Ordering::SeqCst) + 1;
             tokio::time::sleep(Duration::from_millis(1)).await;

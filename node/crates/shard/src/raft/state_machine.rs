@@ -1,4 +1,11 @@
-//! openraft's state machine: gives committed batches their offsets, and copies none of them.
+//! openraft's state machine: applies the committed entries to the [`Store`].
+//!
+//! Applying gives a batch its offsets, and copies no record. The records stay in the log, and the index
+//! points at them.
+//!
+//! So that a start need not apply the whole log, the state machine ends a *run* of the index at the end
+//! of each segment, and saves the state there as a *checkpoint*. Applying goes on while the checkpoint is
+//! written. Once nothing lives before a checkpoint, `purge.rs` makes it the snapshot.
 
 use std::io;
 use std::sync::Arc;
@@ -34,7 +41,7 @@ pub(super) struct StateMachine {
     saving: Option<JoinHandle<Option<()>>>,
 }
 
-/// All that the entries up to one add up to. Taking it copies next to nothing.
+/// All that the entries up to `last` add up to. Taking a capture copies next to nothing.
 pub(super) struct Capture {
     pub last: Option<LogId>,
     pub membership: StoredMembership,
@@ -76,7 +83,7 @@ impl StateMachine {
         }
     }
 
-    /// The entry to end a run with, if `next` should begin a new one.
+    /// The entry to end a run with, if `next` should begin a new run.
     fn run_end(&self, next: LogIndex, is_boundary: bool) -> Option<LogIndex> {
         let (first, batches) = self.store.index.uncut();
         let is_due = is_boundary
@@ -86,7 +93,7 @@ impl StateMachine {
     }
 
     async fn begin_checkpoint(&mut self, last: LogIndex) -> io::Result<()> {
-        // The last one may be waiting for space, which a purge of what has been applied would free.
+        // The last checkpoint may be waiting for space, which a purge of what has been applied would free.
         self.publish();
         self.finish_checkpoint().await?;
         let store = self.store.clone();
@@ -134,7 +141,7 @@ impl RaftStateMachine<Types> for StateMachine {
         while let Some((entry, responder)) = entries.try_next().await? {
             let index = LogIndex(entry.log_id.index);
             let is_boundary =
-                matches!(&entry.payload, EntryPayload::Normal(it) if is_boundary(&it.body));
+                matches!(&entry.payload, EntryPayload::Normal(normal) if is_boundary(&normal.body));
             if let Some(last) = self.run_end(index, is_boundary) {
                 self.begin_checkpoint(last).await?;
             }
@@ -160,7 +167,7 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     /// openraft insists on a snapshot only at a start, if the log is purged and there has never been one.
-    /// Otherwise it is told of the one that retention has stored.
+    /// Otherwise it is told of the snapshot that `purge.rs` has stored.
     async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<SnapshotBuilder> {
         let capture = force.then(|| self.capture());
         Some(SnapshotBuilder { store: self.store.clone(), capture })
@@ -173,7 +180,8 @@ impl RaftStateMachine<Types> for StateMachine {
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, data: Bytes) -> io::Result<()> {
         self.finish_checkpoint().await?;
         loop {
-            let (store, data) = (self.store.clone(), data.clone());
+            let store = self.store.clone();
+            let data = data.clone();
             match self.store.storage.write(move |_| store.install_snapshot(&data)).await {
                 Err(error) if error.downcast_ref().is_some_and(Error::is_disk_full) => {
                     tracing::warn!(%error, "cannot store the leader's snapshot yet");
@@ -224,5 +232,6 @@ async fn stored_snapshot(store: &Store) -> io::Result<Option<Snapshot>> {
 
 /// Decodes the whole state, which may be megabytes.
 pub(super) fn decode_snapshot(encoded: Bytes) -> io::Result<Snapshot> {
-    Ok(Snapshot { meta: meta_of(&Checkpoint::decode(encoded.clone())?)?, snapshot: encoded })
+    let checkpoint = Checkpoint::decode(encoded.clone())?;
+    Ok(Snapshot { meta: meta_of(&checkpoint)?, snapshot: encoded })
 }

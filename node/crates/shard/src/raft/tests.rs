@@ -70,7 +70,8 @@ async fn append(leader: &Replica, sequence: u64) -> Applied {
         producer: Some(Producer { id: "p".into(), sequence }),
         ..AppendRequest::default()
     };
-    commit(leader, EntryBuffer::of(&request.encode_to_vec()).finish(0, sequence)).await
+    let timestamp_ms = 0;
+    commit(leader, EntryBuffer::of(&request.encode_to_vec()).finish(timestamp_ms, sequence)).await
 }
 
 async fn commit(leader: &Replica, body: Bytes) -> Applied {
@@ -80,54 +81,77 @@ async fn commit(leader: &Replica, body: Bytes) -> Applied {
     tracker.marks().applied.unwrap()
 }
 
-/// The topic's first offset, and the sequence stored at each offset from there on.
+/// The entry that holds this offset of the only partition.
+fn entry_of(replica: &Replica, offset: u64) -> LogIndex {
+    let max_batches = 1;
+    replica.store.index.find(PartitionId(0), Offset(offset), max_batches).unwrap()[0].entry
+}
+
+/// The partition's first offset, and the sequence stored at each offset from there on.
 fn retained(replica: &Replica) -> (u64, Vec<u64>) {
     let partition = replica.store.state().partition("t").cloned().unwrap();
     let sequence_at = |offset| {
-        let entry = replica.store.index.find(partition.id, Offset(offset), 1).unwrap()[0].entry;
-        let body = replica.storage().entry(entry).unwrap().unwrap().body;
+        let body = replica.storage().entry(entry_of(replica, offset)).unwrap().unwrap().body;
         AppendCommand::parse(&body).unwrap().request.producer.unwrap().sequence
     };
     (partition.first.0, (partition.first.0..partition.end.0).map(sequence_at).collect())
 }
 
-#[tokio::test]
-async fn a_blank_node_installs_the_snapshot_and_gets_every_retained_record() {
-    let dirs = [(); 2].map(|()| DataDir::in_memory());
-    let (leader, founder) = serve(1, &dirs[0]).await;
+async fn sole_leader(dir: &DataDir) -> Arc<Replica> {
+    let (leader, founder) = serve(1, dir).await;
     leader.initialize(vec![founder]).await.unwrap();
     leader.watch_leader().wait_for(|state| state.leader == Leader::Local).await.unwrap();
+    leader
+}
+
+/// Returns the index of the entry that adds the learner, without waiting for it to catch up.
+async fn add_learner(leader: &Replica, node_id: u64, learner: NodeInfo) -> u64 {
+    let waits_for_it = false;
+    leader.raft.add_learner(node_id, learner, waits_for_it).await.unwrap().log_id.index
+}
+
+/// A leader that retains offsets 20 to 49, and a node that began blank after the leader's purge.
+async fn caught_up_from_a_snapshot(dirs: &[DataDir; 2]) -> [Arc<Replica>; 2] {
+    let leader = sole_leader(&dirs[0]).await;
     for sequence in 0..30 {
         append(&leader, sequence).await;
     }
-    let through = leader.store.index.find(PartitionId(0), Offset(19), 1).unwrap()[0].entry.0;
-    let trim = Trim { through, topics: vec![0], first_offsets: vec![20] };
+    let trim = Trim { through: entry_of(&leader, 19).0, topics: vec![0], first_offsets: vec![20] };
     commit(&leader, control_body(control::Kind::Trim(trim))).await;
-    leader.raft.wait(Some(TIMEOUT)).metrics(|it| it.purged.is_some(), "a purge").await.unwrap();
-    let first = retained(&leader).0;
-    assert_eq!(first, 20);
+    let wait = leader.raft.wait(Some(TIMEOUT));
+    wait.metrics(|metrics| metrics.purged.is_some(), "a purge").await.unwrap();
+    assert_eq!(retained(&leader).0, 20);
     for sequence in 30..50 {
         append(&leader, sequence).await;
     }
 
     let (blank, member) = serve(2, &dirs[1]).await;
     let info = convert::node_infos(vec![member]).remove(&2).unwrap();
-    let added = leader.raft.add_learner(2, info, false).await.unwrap().log_id.index;
-    blank
-        .raft
-        .wait(Some(TIMEOUT))
-        .applied_index_at_least(Some(added), "catching up")
-        .await
-        .unwrap();
+    let added = add_learner(&leader, 2, info).await;
+    let wait = blank.raft.wait(Some(TIMEOUT));
+    wait.applied_index_at_least(Some(added), "catching up").await.unwrap();
+    [leader, blank]
+}
 
-    let state = leader.store.state().to_stored();
-    for (node_id, (replica, dir)) in (1..).zip([leader, blank].into_iter().zip(&dirs)) {
-        assert_eq!(retained(&replica), (first, (first..50).collect()));
+#[tokio::test]
+async fn a_node_that_begins_with_a_snapshot_gets_every_retained_record() {
+    let dirs = [DataDir::in_memory(), DataDir::in_memory()];
+    for replica in caught_up_from_a_snapshot(&dirs).await {
+        assert_eq!(retained(&replica), (20, (20..50).collect()));
+    }
+}
+
+#[tokio::test]
+async fn a_restart_on_a_snapshot_loses_nothing() {
+    let dirs = [DataDir::in_memory(), DataDir::in_memory()];
+    let replicas = caught_up_from_a_snapshot(&dirs).await;
+    let state = replicas[0].store.state().to_stored();
+    for (node_id, (replica, dir)) in (1..).zip(replicas.into_iter().zip(&dirs)) {
         replica.stop().await.unwrap();
         replica.storage().env.shut_down().await;
         replica.store.log().close().unwrap();
         let (restarted, _) = serve(node_id, dir).await;
-        assert_eq!(retained(&restarted), (first, (first..50).collect()));
+        assert_eq!(retained(&restarted), (20, (20..50).collect()));
         assert_eq!(restarted.store.state().to_stored(), state, "producers outlive their records");
     }
 }
@@ -156,38 +180,59 @@ fn stuck_follower() -> (NodeInfo, mpsc::UnboundedReceiver<oneshot::Receiver<()>>
     (NodeInfo { peer_address, ..NodeInfo::default() }, streams)
 }
 
+/// A leader whose learner 2 is stuck, and what closes with the stream to that learner.
+async fn leader_with_a_stuck_stream() -> (Arc<Replica>, oneshot::Receiver<()>) {
+    let leader = sole_leader(&DataDir::in_memory()).await;
+    let (follower, mut streams) = stuck_follower();
+    add_learner(&leader, 2, follower).await;
+    (leader, streams.recv().await.unwrap())
+}
+
 #[tokio::test]
-async fn a_stream_that_gets_no_answer_ends_when_its_follower_is_removed_or_its_leader_stops() {
-    let (leader, founder) = serve(1, &DataDir::in_memory()).await;
-    leader.initialize(vec![founder]).await.unwrap();
-    leader.watch_leader().wait_for(|state| state.leader == Leader::Local).await.unwrap();
-    let mut closings = Vec::new();
-    for node_id in [2, 3] {
-        let (follower, mut streams) = stuck_follower();
-        let waits_for_it = false;
-        leader.raft.add_learner(node_id, follower, waits_for_it).await.unwrap();
-        closings.push(tokio::time::timeout(TIMEOUT, streams.recv().await.unwrap()));
-    }
+async fn a_stream_that_gets_no_answer_ends_when_its_follower_is_removed() {
+    let (leader, closed) = leader_with_a_stuck_stream().await;
     assert!(leader.change_membership(MembershipChange::RemoveLearners([2].into())).await);
-    closings.remove(0).await.expect("the removed follower's stream ends").unwrap_err();
+    tokio::time::timeout(TIMEOUT, closed).await.expect("the stream ends").unwrap_err();
+}
+
+#[tokio::test]
+async fn a_stream_that_gets_no_answer_ends_when_its_leader_stops() {
+    let (leader, closed) = leader_with_a_stuck_stream().await;
     leader.stop().await.unwrap();
-    closings.remove(0).await.expect("the stopped leader's stream ends").unwrap_err();
+    tokio::time::timeout(TIMEOUT, closed).await.expect("the stream ends").unwrap_err();
+}
+
+/// An encoded checkpoint with a member, a partition and a producer.
+fn small_checkpoint() -> Vec<u8> {
+    let batch = stored::RememberedBatch { entry: 3, records: 1, ..Default::default() };
+    let producer = stored::Producer { id: "p".into(), batches: vec![batch], ..Default::default() };
+    let partition = stored::Partition {
+        name: "t".into(),
+        end_offset: 1,
+        last_timestamp_ms: 5,
+        ..Default::default()
+    };
+    let state = stored::ShardState {
+        topics: vec![partition],
+        producers: vec![producer],
+        ..Default::default()
+    };
+    let membership = stored::Membership {
+        members: vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }],
+        voters: vec![stored::Voters { node_ids: vec![1] }],
+    };
+    Checkpoint { membership: Some(membership), state: Some(state), ..Checkpoint::default() }
+        .encode_to_vec()
 }
 
 proptest::proptest! {
     /// The envelope's checksum keeps such bytes out. Even so, they must not panic the node, and
-    /// what it makes of them must be a state that it can store and load again unchanged.
+    /// what the node makes of them must be a state that it can store and load again unchanged.
     #[test]
     fn a_checkpoint_with_any_bytes_changed_is_refused_or_loads_as_a_stable_state(
         changes in proptest::collection::vec(proptest::prelude::any::<(usize, u8)>(), 1..6),
     ) {
-        let batches = vec![stored::RememberedBatch { entry: 3, records: 1, ..Default::default() }];
-        let producers = vec![stored::Producer { id: "p".into(), batches, ..Default::default() }];
-        let topics = vec![stored::Partition { name: "t".into(), end_offset: 1, last_timestamp_ms: 5, ..Default::default() }];
-        let members = vec![Member { node_id: 1, name: "n1".into(), ..Member::default() }];
-        let membership = Some(stored::Membership { members, voters: vec![stored::Voters { node_ids: vec![1] }] });
-        let state = Some(stored::ShardState { topics, producers, ..Default::default() });
-        let mut bytes = Checkpoint { membership, state, ..Checkpoint::default() }.encode_to_vec();
+        let mut bytes = small_checkpoint();
         let length = bytes.len();
         for (at, byte) in changes {
             bytes[at % length] = byte;

@@ -21,11 +21,11 @@ use tokio::sync::Notify;
 /// Why a proposal will never complete here.
 #[derive(Clone, Debug)]
 pub(crate) enum Abort {
-    /// Raft turned it away before it got an index, because this node does not lead.
+    /// Raft turned the entry away before it got an index, because this node does not lead.
     NotLeader,
-    /// The same, because no majority has answered this leader lately.
+    /// The entry got no index, because no majority has answered this leader lately.
     CutOff,
-    /// It was cut from this node's log, or Raft stopped. Another node may still commit it.
+    /// The entry was cut from this node's log, or Raft stopped. Another node may still commit it.
     Discarded,
     StorageFailed(raftlog_core::Error),
 }
@@ -33,26 +33,25 @@ pub(crate) enum Abort {
 #[derive(Clone, Debug)]
 pub(crate) struct StageTimes {
     pub arrived: Instant,
-    /// When it went to Raft, which is later if it had to wait for room or for a leader.
+    /// When the proposal went to Raft, which is later if it had to wait for room or for a leader.
     submitted: Instant,
     /// When each stage's own work was done.
     done: [Option<Instant>; 5],
-    /// The stage after which its caller is answered.
+    /// The stage after which the caller is answered.
     goal: Stage,
     pub write: Option<WriteReport>,
     pub applied: Option<Applied>,
     pub abort: Option<Abort>,
-    /// Its caller has been answered, or has gone.
+    /// The caller has been answered, or has gone.
     pub is_answered: bool,
 }
 
 impl StageTimes {
     fn new(arrived: Instant, goal: Stage) -> Self {
-        let (submitted, done) = (Instant::now(), [None; 5]);
         Self {
             arrived,
-            submitted,
-            done,
+            submitted: Instant::now(),
+            done: [None; 5],
             goal,
             write: None,
             applied: None,
@@ -80,7 +79,7 @@ impl StageTimes {
         None
     }
 
-    /// The time so far. It adds up to `now` less the arrival, to the microsecond.
+    /// Each stage's time so far. The times add up to `now` less the arrival, to the microsecond.
     pub fn timings(&self, now: Instant) -> Timings {
         let mut elapsed_us = 0;
         let [queue_us, page_cache_us, flush_us, quorum_us, apply_us] = Stage::ALL.map(|stage| {
@@ -149,7 +148,7 @@ impl ProposalTracker {
     }
 
     pub fn abort(&self, abort: Abort) {
-        // It may never be flushed, and the list of proposals in flight keeps the tracker until
+        // The entry may never be flushed, and the list of proposals in flight keeps the tracker until
         // the next proposal.
         self.permit.lock().take();
         self.update(|marks| marks.abort = marks.abort.take().or(Some(abort)));
@@ -177,14 +176,12 @@ mod tests {
     fn marks(done_us: [Option<u64>; 5]) -> (StageTimes, impl Fn(u64) -> Instant) {
         let arrived = Instant::now();
         let at = move |us| arrived + Duration::from_micros(us);
-        (
-            StageTimes {
-                done: done_us.map(|us| us.map(at)),
-                submitted: at(5),
-                ..StageTimes::new(arrived, Stage::Apply)
-            },
-            at,
-        )
+        let marks = StageTimes {
+            done: done_us.map(|us| us.map(at)),
+            submitted: at(5),
+            ..StageTimes::new(arrived, Stage::Apply)
+        };
+        (marks, at)
     }
 
     fn micros(timings: Timings) -> [u64; 5] {
@@ -206,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn the_queue_and_the_write_share_one_timeout_which_a_wait_for_a_leader_does_not_use_up() {
+    fn the_timeout_of_the_write_counts_from_the_submission() {
         let (marks, at) = marks([Some(10), None, None, None, None]);
         assert_eq!(marks.current(), Some((Stage::PageCache, at(5))));
     }
@@ -215,7 +212,8 @@ mod tests {
     fn a_caller_that_waits_only_for_the_page_cache_is_billed_nothing_else() {
         let (marks, at) = marks([Some(10), Some(30), Some(35), None, None]);
         let marks = StageTimes { goal: Stage::PageCache, ..marks };
-        assert_eq!((marks.awaited(), micros(marks.timings(at(40)))), (None, [10, 30, 0, 0, 0]));
+        assert_eq!(marks.awaited(), None);
+        assert_eq!(micros(marks.timings(at(40))), [10, 30, 0, 0, 0]);
     }
 
     #[test]

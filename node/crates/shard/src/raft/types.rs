@@ -59,7 +59,7 @@ pub(super) struct NodeInfo {
 #[derive(Clone)]
 pub(super) struct EntryBody {
     pub body: Bytes,
-    /// How the leader wants it flushed. It matters only on the way into a log.
+    /// How the leader wants the entry flushed. That matters only on the way into a log.
     pub flush: Flush,
     /// Only on the leader, on the way into its log.
     pub tracker: Option<Arc<ProposalTracker>>,
@@ -77,9 +77,9 @@ impl fmt::Debug for EntryBody {
     }
 }
 
-/// Leaves Raft's marks on a tracker. openraft wants it generic, hence the function pointer.
+/// Leaves Raft's marks on a tracker. openraft wants a responder to be generic, hence the function pointer.
 pub(super) struct TrackerResponder<T> {
-    /// `None` once it has been completed.
+    /// `None` once the result has come.
     tracker: Option<Arc<ProposalTracker>>,
     complete: fn(&ProposalTracker, T),
 }

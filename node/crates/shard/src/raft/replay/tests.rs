@@ -57,7 +57,8 @@ impl Replay {
             producer: Some(Producer { id: producer.into(), sequence }),
             ..AppendRequest::default()
         };
-        self.apply(&EntryBuffer::of(&request.encode_to_vec()).finish(0, sequence))
+        let timestamp_ms = 0;
+        self.apply(&EntryBuffer::of(&request.encode_to_vec()).finish(timestamp_ms, sequence))
     }
 
     /// The digest, and a hash of the stored state.

@@ -14,8 +14,10 @@ use crate::Shard;
 use crate::leader::LeaderJob;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// It pauses so many times as long as its search took.
+/// The job pauses this many times as long as its search took.
 const PAUSE_FACTOR: u32 = 10;
+/// A longer search lengthens the pause no further.
+const MAX_COUNTED_SEARCH: Duration = Duration::from_secs(1);
 /// What one entry drops, which bounds the time to apply it.
 const MAX_GROUPS: usize = 2000;
 const ENOUGH_POSITIONS: u64 = 20_000;
@@ -26,7 +28,8 @@ impl LeaderJob for ExpireAbandonedGroups {
     async fn step(&mut self, shard: &Arc<Shard>) {
         let mut searched_for = Duration::ZERO;
         if let Some(idle_since) = idle_since(shard) {
-            let (state, began) = (shard.state().clone(), Instant::now());
+            let state = shard.state().clone();
+            let began = Instant::now();
             let expiries = shard.env().blocking(move || expiries(&state, idle_since)).await;
             searched_for = began.elapsed();
             for expiry in expiries {
@@ -37,18 +40,22 @@ impl LeaderJob for ExpireAbandonedGroups {
                 tracing::info!(groups, "dropped the positions of abandoned Kafka groups");
             }
         }
-        sleep(CHECK_INTERVAL.max(PAUSE_FACTOR * searched_for.min(Duration::from_secs(1)))).await;
+        let pause = PAUSE_FACTOR * searched_for.min(MAX_COUNTED_SEARCH);
+        sleep(CHECK_INTERVAL.max(pause)).await;
     }
 }
 
 /// The last entry that is as old as `groups.expire_after`. `None` while there is room.
 fn idle_since(shard: &Shard) -> Option<LogIndex> {
-    shard.state().is_short_of_positions().then_some(())?;
+    if !shard.state().is_short_of_positions() {
+        return None;
+    }
     let expire_after_ms = shard.agreed_settings().groups_expire_after_ms;
     let idle_from_ms = shard.store.clock_ms().checked_sub(expire_after_ms)?;
     shard.state().retention.last_entry_at(idle_from_ms)
 }
 
+/// The abandoned groups, divided among entries of a bounded size.
 fn expiries(state: &ShardState, idle_since: LogIndex) -> Vec<GroupExpiry> {
     let mut expiries = Vec::<GroupExpiry>::new();
     let mut positions_in_last = 0;

@@ -25,10 +25,10 @@ use crate::leader::{LeaderJob, repair};
 use crate::propose::Class;
 use crate::rewrite_lock::RewriteGuard;
 
-/// What is on its way at once.
+/// How much is delivered at once.
 const WINDOW_BYTES: u64 = 4 << 20;
 const WINDOW_BATCHES: Size = Size::new("delivery window", 2048, 2);
-/// The wall clock may be set forward during a sleep.
+/// A sleep is short, because the wall clock may be set forward meanwhile.
 const MAX_SLEEP_MS: i64 = 1000;
 const RETRY_BACKOFF: Duration = Duration::from_millis(20);
 
@@ -75,8 +75,10 @@ impl LeaderJob for AbandonOldTransactions {
     }
 }
 
-/// The wall clock tells for how long its producers have been asked. The retention clock must agree that
-/// it is so old, or a wall clock that jumps ahead would end every open transaction.
+/// The first held batch that is older than `transactions.max_age`.
+///
+/// The wall clock tells for how long the batch's producers have been asked. The retention clock must
+/// agree that the batch is so old, or a wall clock that jumps ahead would end every open transaction.
 fn first_too_old(shard: &Shard) -> Option<Due> {
     shard.state().schedule.held().next()?;
     let max_age_ms = shard.agreed_settings().transaction_max_age_ms;
@@ -115,7 +117,8 @@ async fn deliver(shard: &Arc<Shard>, batches: Vec<Due>) -> bool {
     }
 }
 
-/// Delivers or relocates, as `class` says. Returns whether all are known to have been applied.
+/// Delivers or relocates the batches, as `class` says. Returns whether all of them are known to have
+/// been applied.
 pub(super) async fn append_again(
     shard: &Arc<Shard>,
     guard: &RewriteGuard,
@@ -123,7 +126,7 @@ pub(super) async fn append_again(
     class: Class,
 ) -> Result<bool, Unreadable> {
     // Otherwise a full disk would have the whole window read again for each refusal.
-    if shard.check_space(class, 0, &shard.log_progress()).is_err() {
+    if shard.check_any_space(class).is_err() {
         return Ok(false);
     }
     if class == Class::Relocation {
@@ -131,7 +134,8 @@ pub(super) async fn append_again(
     }
     let store = shard.store.clone();
     let bodies = shard.env().blocking(move || read_bodies(&store, batches, class)).await?;
-    let (mut last, mut was_refused) = (None, false);
+    let mut last = None;
+    let mut was_refused = false;
     for body in bodies {
         match guard.propose(shard, class, body).await {
             Ok(pending) => last = Some(pending),
@@ -141,12 +145,12 @@ pub(super) async fn append_again(
             }
         }
     }
-    // Entries are applied in order, so the last one speaks for all.
+    // Entries are applied in order, so it is enough to wait for the last entry.
     let Some(last) = last else { return Ok(!was_refused) };
     Ok(last.committed().await.is_ok() && !was_refused)
 }
 
-/// Blocks.
+/// The entries that deliver or relocate the batches. Blocks.
 fn read_bodies(store: &Store, batches: Vec<Due>, class: Class) -> Result<Vec<Bytes>, Unreadable> {
     let mut bodies = Vec::new();
     for due in batches {
@@ -163,7 +167,7 @@ fn read_bodies(store: &Store, batches: Vec<Due>, class: Class) -> Result<Vec<Byt
 
 fn body_of(class: Class, request: &[u8], due: Due, now_ms: i64) -> Bytes {
     if class == Class::Delivery {
-        // The wall clock may have been set back since it found the batch due.
+        // The wall clock may have been set back since the batch was found due.
         delivery_body(request, due.id, now_ms.max(due.at_ms))
     } else {
         relocation_body(request, due.id, now_ms)

@@ -1,8 +1,9 @@
 //! All that lives for one term of leadership.
 //!
-//! When this node wins a term, the shard makes a [`Leadership`], and when it loses the term, that ends:
-//! its tasks are dropped wherever they are, and its waiting requests are told to try the next leader.
-//! Nothing is handed over. The next leader, even if it is this node again, begins from the replicated state.
+//! When this node wins a term, the shard makes a [`Leadership`]. When the term is over, the
+//! `Leadership` ends: its tasks are dropped wherever they are, and its waiting requests are told to try
+//! the next leader. Nothing is handed over. The next leader, even if it is this node again, begins from
+//! the replicated state. So losing a term is no different from a crash, and needs no code of its own.
 //!
 //! A `Leadership` owns three things.
 //!
@@ -45,7 +46,7 @@ pub(crate) struct Leadership {
 }
 
 trait LeaderJob: Send + 'static {
-    /// Does what is due, and then waits until more may be. It may be dropped at any `await`.
+    /// Does what is due, and then waits until more may be. The step may be dropped at any `await`.
     fn step(&mut self, shard: &Arc<Shard>) -> impl Future<Output = ()> + Send;
 }
 
@@ -78,6 +79,7 @@ async fn lead_until_dropped(shard: &Arc<Shard>, term: u64) {
     std::future::pending().await
 }
 
+/// Ends a [`Leadership`], however the task that leads ends.
 struct EndOnDrop<'a>(&'a Leadership);
 
 impl Drop for EndOnDrop<'_> {
@@ -91,7 +93,7 @@ impl Drop for EndOnDrop<'_> {
 }
 
 impl Leadership {
-    /// A leader has applied all of earlier terms, so the coordinator begins with every stored generation.
+    /// A leader has applied all entries of earlier terms, so the coordinator begins with every stored generation.
     fn begin(shard: Arc<Shard>, term: u64) -> Arc<Self> {
         let generations = shard.state().generations.clone();
         let leadership = Arc::new(Self {
@@ -134,14 +136,14 @@ impl Leadership {
         });
     }
 
-    /// It turns false a moment before the tasks are dropped.
+    /// Whether this node still leads in this term. That ends a moment before the tasks are dropped.
     fn is_current(&self) -> bool {
         let own = LeaderState { term: self.term, leader: Leader::Local };
         *self.shard.watch_leader().borrow() == own && !self.shard.has_ended()
     }
 }
 
-/// Has what a job could not read repaired, and waits for that. No job can go on without it.
+/// Has what a job could not read repaired, and waits for the repair. No job can go on without it.
 async fn repair(shard: &Shard, unreadable: Unreadable) {
     match unreadable {
         Unreadable::NotHere => {}

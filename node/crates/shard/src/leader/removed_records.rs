@@ -1,4 +1,7 @@
-//! Keeps removed records out of the subscriptions. An erasure does that itself, unless its leader is lost.
+//! Takes records that have left their topics out of the subscriptions.
+//!
+//! An erasure does that itself, unless its leader is lost first. This job catches that case, and the
+//! records that retention or a truncation has removed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,29 +16,41 @@ use crate::Shard;
 use crate::leader::LeaderJob;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// It pauses so many times as long as a look took.
+/// The job pauses this many times as long as a search took.
 const PAUSE_FACTOR: u32 = 10;
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct DropRemovedRecords {
-    looked_at: Option<Hidden>,
+    searched_at: Option<Removals>,
 }
 
-/// It changes whenever a look may find more.
-type Hidden = (u64, Option<LogIndex>, Version);
+/// How far records have been removed. This changes whenever a search may find more.
+#[derive(PartialEq, Eq)]
+struct Removals {
+    hidden_before: u64,
+    trimmed: Option<LogIndex>,
+    /// No search is made before version 3.
+    version: Version,
+}
 
-fn last_hiding(state: &ShardState) -> Hidden {
-    (state.cleaning.hidden_before, state.retention.trimmed(), state.version())
+impl Removals {
+    fn of(state: &ShardState) -> Self {
+        Self {
+            hidden_before: state.cleaning.hidden_before,
+            trimmed: state.retention.trimmed(),
+            version: state.version(),
+        }
+    }
 }
 
 impl LeaderJob for DropRemovedRecords {
     async fn step(&mut self, shard: &Arc<Shard>) {
         let began = Instant::now();
-        let hiding = Some(last_hiding(&shard.state()));
-        if hiding != self.looked_at && shard.drop_removed_records().await.is_ok() {
-            self.looked_at = hiding;
+        let removals = Some(Removals::of(&shard.state()));
+        if removals != self.searched_at && shard.drop_removed_records().await.is_ok() {
+            self.searched_at = removals;
         }
-        sleep(CHECK_INTERVAL.max(MAX_PAUSE.min(PAUSE_FACTOR * began.elapsed()))).await;
+        sleep((PAUSE_FACTOR * began.elapsed()).clamp(CHECK_INTERVAL, MAX_PAUSE)).await;
     }
 }

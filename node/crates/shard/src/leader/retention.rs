@@ -1,7 +1,11 @@
 //! The leader's side of retention: it keeps the retention clock, and says in the log what has expired.
 //!
-//! A trim carries each topic's new first offset, so all replicas agree without looking at a clock
-//! or a disk. It only hides the records. `cleaner.rs` frees their space.
+//! A *trim* carries each partition's new first offset, so all replicas agree without looking at a
+//! clock or a disk. A trim only hides the records. `cleaner.rs` frees their space.
+//!
+//! Ages are measured by the *retention clock*, which is part of the state. The leader advances that
+//! clock by logging *ticks*, and each tick tells the age of the entries before it. Ticks are entries
+//! too, so the leader logs them only as often as some limit needs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +21,12 @@ use crate::leader::{LeaderJob, repair};
 use crate::peer_api::SharedSettings;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// With very many topics, it pauses so many times as long as a look took.
+/// With very many topics, the job pauses this many times as long as its search took.
 const PAUSE_FACTOR: u32 = 10;
+/// A first search, or one that met a stuck disk, says little about the next.
+const MAX_COUNTED_SEARCH: Duration = Duration::from_secs(1);
+/// The clock ticks at least this often within the shortest age that a limit names.
+const TICKS_PER_AGE: u32 = 10;
 /// The longest time between ticks of the retention clock: after an append, and with none.
 const BUSY_TICK: Duration = Duration::from_secs(60);
 const QUIET_TICK: Duration = Duration::from_secs(3600);
@@ -34,14 +42,14 @@ impl LeaderJob for Retention {
         let mut settings = shard.dynamic.clone();
         settings.mark_unchanged();
         let agreed = shard.confirmed_settings().await;
-        let (limits, auto_create) = (agreed.retention(), agreed.auto_create);
+        let limits = agreed.retention();
         let state = shard.state().clone();
-        if state.topics.refuses_auto_create == auto_create {
-            shard.commit_control(Kind::AutoCreate(auto_create)).await.ok();
+        let has_auto_create_changed = state.topics.refuses_auto_create == agreed.auto_create;
+        if has_auto_create_changed {
+            shard.commit_control(Kind::AutoCreate(agreed.auto_create)).await.ok();
         }
-        if tick_interval(&state, &agreed)
-            .is_some_and(|interval| shard.store.since_tick() >= interval)
-        {
+        let interval = tick_interval(&state, &agreed);
+        if interval.is_some_and(|interval| shard.store.since_tick() >= interval) {
             shard.commit_control(Kind::Tick(shard.store.clock_ms())).await.ok();
         }
         let mut took = Duration::ZERO;
@@ -60,50 +68,51 @@ impl LeaderJob for Retention {
 }
 
 impl Retention {
-    /// Returns how long the look took.
+    /// Logs a trim if one is due. Returns how long the search for expired records took.
     async fn trim(&mut self, shard: &Arc<Shard>, limits: Limits) -> Duration {
-        let (store, mut expiry, began) =
-            (shard.store.clone(), std::mem::take(&mut self.expiry), Instant::now());
-        let due;
-        (due, self.expiry) =
-            shard.env().blocking(move || (expiry.due_trim(&store, limits), expiry)).await;
+        let store = shard.store.clone();
+        let mut expiry = std::mem::take(&mut self.expiry);
+        let began = Instant::now();
+        let search = move || (expiry.due_trim(&store, limits), expiry);
+        let (due, expiry) = shard.env().blocking(search).await;
+        self.expiry = expiry;
         let took = began.elapsed();
         match due {
             Ok(Some(trim)) => _ = shard.commit_control(Kind::Trim(trim)).await,
             Ok(None) => {}
             Err(unreadable) => repair(shard, unreadable).await,
         }
-        // A first look, or one that met a stuck disk, says little about the next.
-        took.min(Duration::from_secs(1))
+        took.min(MAX_COUNTED_SEARCH)
     }
 }
 
-/// The clock runs with no `max_age` too, so that one which is set later applies at once.
+/// How often the retention clock must tick, or `None` if nothing depends on it.
+///
+/// The clock runs with no `max_age` too, so that a limit which is set later applies at once.
 fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Duration> {
     let clock = &state.retention;
-    let own = || {
-        state
-            .topics
-            .partitions_with_own_retention()
-            .filter(|partition| partition.first < partition.end)
+    let with_own_retention = || {
+        let partitions = state.topics.partitions_with_own_retention();
+        partitions.filter(|partition| partition.first < partition.end)
     };
     let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
-    let is_needed = clock.holds_anything() || own().next().is_some() || awaits_a_deadline;
-    let held_for = (state.schedule.held_count() > 0).then_some(settings.transaction_max_age_ms);
-    let idle_for = (state.positions.len() > 0).then_some(settings.groups_expire_after_ms);
+    let is_needed =
+        clock.holds_anything() || with_own_retention().next().is_some() || awaits_a_deadline;
+    let has_held_batches = state.schedule.held_count() > 0;
+    let held_age_ms = has_held_batches.then_some(settings.transaction_max_age_ms);
+    let has_positions = state.positions.len() > 0;
+    let idle_age_ms = has_positions.then_some(settings.groups_expire_after_ms);
     let longest = if is_busy { BUSY_TICK } else { QUIET_TICK };
-    let interval_for = |age_ms| longest.min(Duration::from_millis(age_ms) / 10);
-    if !(is_needed || state.subscriptions.has_unsettled() || held_for.is_some()) {
-        return idle_for.map(interval_for);
+    let interval_for = |age_ms| longest.min(Duration::from_millis(age_ms) / TICKS_PER_AGE);
+    if !(is_needed || state.subscriptions.has_unsettled() || has_held_batches) {
+        return idle_age_ms.map(interval_for);
     }
-    let own_ages = own().flat_map(|partition| {
-        [
-            partition.topic.settings.max_age_ms,
-            partition.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0),
-        ]
+    let own_ages_ms = with_own_retention().flat_map(|partition| {
+        let own = &partition.topic.settings;
+        [own.max_age_ms, own.min_compaction_lag_ms.filter(|&lag_ms| lag_ms > 0)]
     });
-    let ages = own_ages.chain([settings.max_age_ms, held_for, idle_for]).flatten();
-    Some(ages.map(interval_for).fold(longest, Duration::min))
+    let ages_ms = own_ages_ms.chain([settings.max_age_ms, held_age_ms, idle_age_ms]).flatten();
+    Some(ages_ms.map(interval_for).fold(longest, Duration::min))
 }

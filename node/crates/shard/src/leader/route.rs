@@ -15,6 +15,7 @@ use crate::peers::Peer;
 use crate::propose::{Class, Pending, Proposal};
 use crate::raft::{Leader, LeaderState};
 
+/// Where a request must go to reach the leader.
 pub enum Route {
     Local(LocalLeader),
     Remote(RemoteLeader),
@@ -26,8 +27,8 @@ pub struct RemoteLeader {
     pub changes: watch::Receiver<LeaderState>,
 }
 
-/// The right to make one proposal in this node's term. A transfer of leadership waits while any exists, so
-/// give it up before waiting for anything long.
+/// The right to make one proposal in this node's term. A transfer of leadership waits while any such
+/// right exists, so give it up before waiting for anything long.
 pub struct LocalLeader {
     pub(super) leadership: Arc<Leadership>,
     /// Sees the next change of leader.
@@ -49,7 +50,7 @@ impl LocalLeader {
         self.shard().clone()
     }
 
-    /// The same, for a request that goes on within the term.
+    /// Gives up the right to propose, for a request that goes on within the term.
     pub(super) fn into_leadership(self) -> Arc<Leadership> {
         self.leadership
     }
@@ -58,8 +59,8 @@ impl LocalLeader {
         self.leadership.shard.propose(proposal, self.changes).await
     }
 
-    /// Commits a group's position or generation. It takes the same way as a batch, with the same bounds and
-    /// deadlines. `subject` is for the errors.
+    /// Commits a group's position or generation. The entry takes the same way as a batch, with the same
+    /// bounds and deadlines. `subject` is for the errors.
     pub async fn commit_group_entry(
         self,
         subject: String,
@@ -119,10 +120,8 @@ impl Shard {
                     // Counted before the look, so that a transfer which begins in between waits.
                     let _counted = self.proposers.clone();
                     if !*self.transfer_in_progress.borrow() {
-                        return (
-                            state,
-                            Route::Local(LocalLeader { leadership, changes, _counted }),
-                        );
+                        let leader = LocalLeader { leadership, changes, _counted };
+                        return (state, Route::Local(leader));
                     }
                     drop(_counted);
                     let mut transfer = self.transfer_in_progress.subscribe();
@@ -136,7 +135,7 @@ impl Shard {
         self.leadership.borrow().as_ref().filter(|leadership| leadership.term == term).cloned()
     }
 
-    /// It also returns at the next of the `changes`.
+    /// Returns once the [`Leadership`] of that term has begun, or else at the next change of leader.
     async fn wait_for_leadership_of(&self, term: u64, changes: &mut watch::Receiver<LeaderState>) {
         let mut leadership = self.leadership.subscribe();
         let has_begun = |now: &Option<Arc<Leadership>>| {

@@ -6,6 +6,8 @@
 //!              +---- a member comes, changes, leaves or falls silent -----------+
 //! ```
 //!
+//! One trip from `Joining` to `Stable` is a *rebalance*, and its outcome is the next *generation*.
+//!
 //! The group's *leader* is one of its members. It assigns the partitions, and the coordinator passes
 //! the assignments on without reading them. A call that must wait for the others gets a channel.
 //!
@@ -32,14 +34,14 @@ const MIN_SESSION_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_SESSION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// A group whose assignments did not fit stays smaller for so long. Its assignments may shrink meanwhile.
 const CUTBACK_LIFETIME: Duration = Duration::from_secs(5 * 60);
-/// A group's first round waits so long after each new member, since more tend to follow.
+/// A group's first rebalance waits so long after each new member, since more tend to follow.
 const FIRST_REBALANCE_DELAY: Duration = Duration::from_millis(500);
 /// How many bytes a group may hold.
 #[derive(Clone, Copy)]
 pub(super) struct Capacity {
-    /// With a new member.
+    /// After a new member has joined.
     pub for_newcomers: usize,
-    /// When its members' subscriptions or assignments grow.
+    /// After the members' subscriptions or assignments have grown.
     pub for_members: usize,
 }
 
@@ -55,7 +57,7 @@ enum Phase {
     Empty {
         since: Instant,
     },
-    /// Only a first round has a `not_before`.
+    /// Only the rebalance of a group that was empty has a `not_before`.
     Joining {
         not_before: Option<Instant>,
         deadline: Instant,
@@ -67,7 +69,7 @@ enum Phase {
 }
 
 pub(super) struct Group {
-    /// Without its members.
+    /// The current generation, without its members.
     generation: Generation,
     phase: Phase,
     /// In the order of their arrival.
@@ -75,16 +77,15 @@ pub(super) struct Group {
     /// The ids that new members have been told, and when each lapses.
     promised_ids: HashMap<String, Instant>,
     cutback: Option<Cutback>,
-    /// What a new leader should go on from, until it has been stored.
+    /// The generation that the next coordinator should go on from, until it has been stored.
     pub unsaved: Option<Generation>,
 }
 
 impl Group {
     /// Goes on from a stored generation. Its members' sessions begin now.
     pub fn new(mut generation: Generation, now: Instant) -> Self {
-        let member = |stored| Member { stored, heard_at: now, waiter: None };
-        let members =
-            Vec::from_iter(std::mem::take(&mut generation.members).into_iter().map(member));
+        let stored_members = std::mem::take(&mut generation.members).into_iter();
+        let members = Vec::from_iter(stored_members.map(|stored| Member::new(stored, now)));
         let phase = if members.is_empty() { Phase::Empty { since: now } } else { Phase::Stable };
         Self {
             generation,
@@ -98,7 +99,8 @@ impl Group {
 
     pub fn bytes(&self) -> usize {
         let promised: usize = self.promised_ids.keys().map(|id| id.len() + OVERHEAD_BYTES).sum();
-        promised + self.members.iter().map(|member| bytes_in_memory(&member.stored)).sum::<usize>()
+        let joined: usize = self.members.iter().map(|member| bytes_in_memory(&member.stored)).sum();
+        promised + joined
     }
 
     pub fn protocol_type(&self) -> &str {
@@ -109,7 +111,7 @@ impl Group {
         !self.members.is_empty()
     }
 
-    /// Since when there has been nothing to remember of it.
+    /// Since when there has been nothing to remember of the group.
     pub fn idle_since(&self) -> Option<Instant> {
         match self.phase {
             Phase::Empty { since } if self.promised_ids.is_empty() && self.unsaved.is_none() => {
@@ -153,10 +155,14 @@ impl Group {
         if !(MIN_SESSION_TIMEOUT..=MAX_SESSION_TIMEOUT).contains(&session_timeout) {
             return Err(GroupRefusal::BadSessionTimeout);
         }
-        let slot = match (is_new, self.promised_ids.remove(&stored.id)) {
-            (true, _) => slot_of_instance(&self.members, identity),
-            (false, Some(_)) if identity.instance_id.is_none() => None,
-            (false, _) => Some(slot_of(&self.members, identity)?),
+        let was_promised = self.promised_ids.remove(&stored.id).is_some();
+        // `None` for a newcomer.
+        let slot = if is_new {
+            slot_of_instance(&self.members, identity)
+        } else if was_promised && identity.instance_id.is_none() {
+            None
+        } else {
+            Some(slot_of(&self.members, identity)?)
         };
         self.check_protocols(slot, &protocol_type, &stored.protocols)?;
         if let Some(slot) = slot {
@@ -166,13 +172,8 @@ impl Group {
                 self.remove(slot..slot + 1, GroupRefusal::Full, now);
                 return Err(GroupRefusal::Full);
             }
-        } else {
-            let max_members = self.cutback.map_or(MAX_MEMBERS, |cutback| cutback.members);
-            if self.members.len() + self.promised_ids.len() >= max_members
-                || self.bytes() + bytes_in_memory(&stored) > capacity.for_newcomers
-            {
-                return Err(GroupRefusal::Full);
-            }
+        } else if !self.has_room_for_newcomer(&stored, capacity) {
+            return Err(GroupRefusal::Full);
         }
         self.generation.protocol_type = protocol_type;
 
@@ -184,29 +185,37 @@ impl Group {
                     ..GroupRefusal::RetryWithId.into()
                 }));
             }
-            self.members.push(Member { stored, heard_at: now, waiter: None });
+            self.members.push(Member::new(stored, now));
             return Ok(self.join_rebalance(self.members.len() - 1, now));
         };
 
         let member = &mut self.members[slot];
         let was_leader = member.stored.id == self.generation.leader;
         let is_unchanged = member.stored.protocols == stored.protocols;
-        (member.stored, member.heard_at) = (stored, now);
+        member.stored = stored;
+        member.heard_at = now;
         if is_new {
             return Ok(self.replace_instance(slot, was_leader, now));
         }
         Ok(match self.phase {
-            // It has missed the answer. A leader that joins a stable group wants to assign anew.
+            // A member that has not changed has only missed the answer. But a leader that joins a
+            // stable group wants to assign anew.
             Phase::Syncing { .. } if is_unchanged => answered_at_once(self.joined(slot)),
             Phase::Stable if is_unchanged && !was_leader => answered_at_once(self.joined(slot)),
             _ => self.join_rebalance(slot, now),
         })
     }
 
+    fn has_room_for_newcomer(&self, newcomer: &GroupMember, capacity: Capacity) -> bool {
+        let max_members = self.cutback.map_or(MAX_MEMBERS, |cutback| cutback.members);
+        self.members.len() + self.promised_ids.len() < max_members
+            && self.bytes() + bytes_in_memory(newcomer) <= capacity.for_newcomers
+    }
+
     /// A static member has been restarted. In a stable group it takes its partitions up again.
     fn replace_instance(&mut self, slot: usize, was_leader: bool, now: Instant) -> Wait {
         self.members[slot].answer(GroupRefusal::Fenced.into(), now);
-        // This names the former leader, so that the member does not assign anything.
+        // The answer names the former leader, so that the member does not assign anything.
         let answer = self.joined(slot);
         if was_leader {
             self.generation.leader = self.members[slot].stored.id.clone();
@@ -220,15 +229,17 @@ impl Group {
         self.join_rebalance(slot, now)
     }
 
+    /// Refuses a member that has no protocol in common with all the members in other slots.
     fn check_protocols(
         &self,
         slot: Option<usize>,
         protocol_type: &str,
         protocols: &[GroupProtocol],
     ) -> Result<(), GroupRefusal> {
-        let others = || self.members.iter().enumerate().filter(|(at, _)| Some(*at) != slot);
-        let is_common =
-            |it: &GroupProtocol| others().all(|(_, other)| other.protocol(&it.name).is_some());
+        let others = || self.members.iter().enumerate().filter(|(other, _)| Some(*other) != slot);
+        let is_common = |protocol: &GroupProtocol| {
+            others().all(|(_, other)| other.protocol(&protocol.name).is_some())
+        };
         let is_same_type =
             others().next().is_none() || protocol_type == self.generation.protocol_type;
         let fits = !protocol_type.is_empty() && is_same_type && protocols.iter().any(is_common);
@@ -261,32 +272,37 @@ impl Group {
         self.phase = Phase::Joining { not_before, deadline: self.rebalance_deadline(now) };
     }
 
+    /// Begins the next generation, if all members have joined or their time is up.
     fn end_joining_if_due(&mut self, now: Instant) {
         let Phase::Joining { not_before, deadline } = self.phase else { return };
-        let have_all_joined = self.members.iter().all(|member| member.waiter.is_some());
-        if now < deadline && !(have_all_joined && Some(now) >= not_before) {
+        let have_all_joined = self.members.iter().all(Member::is_waiting);
+        let may_end_early = have_all_joined && Some(now) >= not_before;
+        if now < deadline && !may_end_early {
             return;
         }
         // A static member keeps its place until its session ends.
-        self.members
-            .retain(|member| member.waiter.is_some() || member.stored.instance_id.is_some());
+        self.members.retain(|member| member.is_waiting() || member.stored.instance_id.is_some());
         if self.members.is_empty() {
-            self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
-            (self.generation.protocol, self.generation.leader) = Default::default();
+            self.count_generation();
+            self.generation.protocol = String::new();
+            self.generation.leader = String::new();
             self.phase = Phase::Empty { since: now };
             return self.mark_unsaved();
         }
-        let joined =
-            || self.members.iter().filter(|it| it.waiter.is_some()).map(|it| &it.stored.id);
-        let Some(leader) = joined().find(|id| **id == self.generation.leader).or(joined().next())
-        else {
+        let joined_ids = || {
+            let joined = self.members.iter().filter(|member| member.is_waiting());
+            joined.map(|member| &member.stored.id)
+        };
+        let former_leader = joined_ids().find(|id| **id == self.generation.leader);
+        let Some(leader) = former_leader.or(joined_ids().next()) else {
+            // Only static members are left, and none of them has joined.
             self.phase =
                 Phase::Joining { not_before: None, deadline: self.rebalance_deadline(now) };
             return;
         };
         self.generation.leader = leader.clone();
         self.generation.protocol = elect_protocol(&self.members);
-        self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
+        self.count_generation();
         self.phase = Phase::Syncing { deadline: self.rebalance_deadline(now) };
         for slot in 0..self.members.len() {
             let answer = self.joined(slot);
@@ -294,6 +310,12 @@ impl Group {
         }
     }
 
+    /// A negative number would mean a caller from outside the group, so the count wraps to 1.
+    fn count_generation(&mut self) {
+        self.generation.number = self.generation.number.checked_add(1).unwrap_or(1);
+    }
+
+    /// The answer to a member's join. Only the leader is shown the members.
     fn joined(&self, slot: usize) -> GroupAnswer {
         let member_id = self.members[slot].stored.id.clone();
         let is_leader = member_id == self.generation.leader;
@@ -301,7 +323,7 @@ impl Group {
         GroupAnswer { member_id, generation: Some(generation), ..GroupAnswer::default() }
     }
 
-    /// Each with only the protocol that was chosen.
+    /// The generation with its members, each with only the protocol that was elected.
     fn with_members(&self) -> Generation {
         let shown = |member: &Member| GroupMember {
             protocols: Vec::from_iter(member.protocol(&self.generation.protocol).cloned()),
@@ -315,6 +337,7 @@ impl Group {
         self.unsaved = Some(Generation { members, ..self.generation.clone() });
     }
 
+    /// Each member waits here for its assignment, which the leader's own call brings.
     pub fn sync(
         &mut self,
         identity: &MemberIdentity,
@@ -323,13 +346,9 @@ impl Group {
         now: Instant,
     ) -> Result<Wait, GroupRefusal> {
         let slot = self.hear_from(identity, now)?;
-        let assigned = |member: &Member| GroupAnswer {
-            assignment: member.stored.assignment.clone(),
-            ..GroupAnswer::default()
-        };
         match self.phase {
             Phase::Empty { .. } | Phase::Joining { .. } => return Err(GroupRefusal::Rebalancing),
-            Phase::Stable => return Ok(answered_at_once(assigned(&self.members[slot]))),
+            Phase::Stable => return Ok(answered_at_once(self.members[slot].assignment())),
             Phase::Syncing { .. } if identity.member_id != self.generation.leader => {
                 return Ok(self.members[slot].wait(now));
             }
@@ -340,16 +359,13 @@ impl Group {
             // The leader assigns again, to fewer members.
             self.cutback = Some(Cutback { members: fitting.max(1), until: now + CUTBACK_LIFETIME });
             self.remove(fitting..self.members.len(), GroupRefusal::Full, now);
-            return Err(if slot < fitting {
-                GroupRefusal::Rebalancing
-            } else {
-                GroupRefusal::Full
-            });
+            let has_stayed = slot < fitting;
+            return Err(if has_stayed { GroupRefusal::Rebalancing } else { GroupRefusal::Full });
         }
         let wait = self.members[slot].wait(now);
         for member in &mut self.members {
             member.stored.assignment = assignments.remove(&member.stored.id).unwrap_or_default();
-            member.answer(assigned(member), now);
+            member.answer(member.assignment(), now);
         }
         self.phase = Phase::Stable;
         self.mark_unsaved();
@@ -407,15 +423,14 @@ impl Group {
         Ok(())
     }
 
-    /// Drops the members that have fallen silent, and ends a round that is due.
+    /// Drops the members that have fallen silent, and ends a phase whose time is up.
     pub fn tick(&mut self, now: Instant) {
         self.promised_ids.retain(|_, lapses_at| *lapses_at > now);
         self.cutback.take_if(|cutback| now >= cutback.until || self.members.is_empty());
         let is_sync_overdue = matches!(self.phase, Phase::Syncing { deadline } if now >= deadline);
         let count = self.members.len();
-        self.members.retain(|Member { stored, heard_at, waiter }| {
-            waiter.is_some()
-                || !(is_sync_overdue || now >= *heard_at + millis(stored.session_timeout_ms))
+        self.members.retain(|member| {
+            member.is_waiting() || !(is_sync_overdue || member.has_session_ended(now))
         });
         if self.members.len() < count {
             self.begin_rebalance(now);
@@ -437,6 +452,7 @@ impl Group {
         }
     }
 
+    /// Renews the session of a member of the current generation, and returns its slot.
     fn hear_from(
         &mut self,
         identity: &MemberIdentity,

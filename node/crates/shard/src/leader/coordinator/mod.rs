@@ -1,8 +1,10 @@
 //! The coordinator of consumer groups, whose members share the partitions of some topics.
 //!
-//! The members and their sessions live in the leader's memory: `group.rs` has one group's rules, and
-//! `table.rs` bounds them all. The outcome of a rebalance is a *generation*. It goes through the log before
-//! any member hears of it, so a new leader goes on from there, and a failover causes no rebalance.
+//! The members and their sessions live in the leader's memory, so a heartbeat costs no entry.
+//! `group.rs` has one group's rules, and `table.rs` bounds the memory of all groups.
+//!
+//! The outcome of a rebalance is a *generation*. A generation goes through the log before any member
+//! gets its assignment. So a new leader goes on from there, and a failover causes no rebalance.
 
 mod group;
 mod members;
@@ -25,11 +27,11 @@ use tokio::sync::Notify;
 
 use crate::leader::Leadership;
 use crate::leader::route::LocalLeader;
-use crate::peer_api::group_request::Kind;
-use crate::peer_api::{GroupAnswer, GroupRefusal, GroupRequest};
+use crate::peer_api::group_request::{Join, Kind};
+use crate::peer_api::{GroupAnswer, GroupRefusal, GroupRequest, MemberIdentity};
 
 const TICK_INTERVAL: Duration = Duration::from_millis(100);
-/// How much of a client's id a member's begins with.
+/// A member's id begins with at most this much of its client's id.
 const MEMBER_ID_PREFIX_BYTES: usize = 100;
 
 pub(super) struct GroupCoordinator {
@@ -55,11 +57,14 @@ enum Step {
     Answer(GroupAnswer),
     Wait(Wait),
     Commit(control::Kind),
-    /// With whether the coordinator knew of it.
-    Delete(bool),
+    /// The group may have positions even if the coordinator did not know of it.
+    Delete {
+        was_known: bool,
+    },
 }
 
 impl LocalLeader {
+    /// Serves a request to the coordinator. A join or a sync may wait for the group's other members.
     pub async fn coordinate(self, request: GroupRequest) -> Result<GroupAnswer, Error> {
         if self.shard().is_cut_off() {
             return Err(Error::NoLeader);
@@ -74,7 +79,9 @@ impl LocalLeader {
                 self.commit_group_entry(name, entry, in_term).await?;
                 Ok(GroupAnswer::default())
             }
-            Step::Delete(was_known) => self.into_leadership().delete_group(name, was_known).await,
+            Step::Delete { was_known } => {
+                self.into_leadership().delete_group(name, was_known).await
+            }
             Step::Wait(wait) => {
                 // A transfer of leadership must not wait for the other members.
                 let leadership = self.into_leadership();
@@ -89,6 +96,7 @@ impl LocalLeader {
 }
 
 impl Leadership {
+    /// Locks the groups. Fails once the term has ended.
     fn groups(&self) -> Result<MappedMutexGuard<'_, GroupTable>, Error> {
         let table = self.coordinator.table.lock();
         let open = MutexGuard::try_map(table, Option::as_mut).ok();
@@ -97,18 +105,14 @@ impl Leadership {
 
     fn decide(&self, table: &mut GroupTable, request: GroupRequest) -> Result<Step, GroupRefusal> {
         let GroupRequest { group: name, identity, kind } = request;
-        let (identity, now) = (identity.unwrap_or_default(), Instant::now());
+        let identity = identity.unwrap_or_default();
+        let now = Instant::now();
         let done = |()| Step::Answer(GroupAnswer::default());
         match kind.ok_or(GroupRefusal::NotFound)? {
             Kind::Join(join) => {
                 table.open(&name, now)?;
                 self.coordinator.has_groups.notify_one();
-                let client = join.member.as_ref().map_or("", |member| &member.client_id);
-                // Clients know a static member by an id that begins with its instance's.
-                let prefix = identity.instance_id.as_deref();
-                let prefix =
-                    prefix.unwrap_or(&client[..client.floor_char_boundary(MEMBER_ID_PREFIX_BYTES)]);
-                let id = format!("{prefix}-{:016x}", self.shard.env().random());
+                let id = self.new_member_id(&identity, &join);
                 table.resize(&name, |group, capacity| {
                     Ok(Step::Wait(group.join(&identity, join, id, capacity, now)))
                 })
@@ -120,6 +124,7 @@ impl Leadership {
             Kind::Leave(_) => table.group(&name)?.leave(&identity, now).map(done),
             Kind::Commit(positions) => {
                 match table.group(&name) {
+                    // A reader from outside may commit for a group that the coordinator does not know.
                     Err(_) if identity.generation < 0 => {}
                     group => group?.check_commit(&identity, now)?,
                 }
@@ -142,10 +147,19 @@ impl Leadership {
             }
             Kind::Delete(_) => match table.group(&name) {
                 Ok(group) if group.has_members() => Err(GroupRefusal::NotEmpty),
-                Ok(_) => Ok(Step::Delete(true)),
-                Err(_) => Ok(Step::Delete(false)),
+                Ok(_) => Ok(Step::Delete { was_known: true }),
+                Err(_) => Ok(Step::Delete { was_known: false }),
             },
         }
+    }
+
+    /// The id that a member gets if it has none.
+    fn new_member_id(&self, identity: &MemberIdentity, join: &Join) -> String {
+        let client_id = join.member.as_ref().map_or("", |member| &member.client_id);
+        let client_prefix = &client_id[..client_id.floor_char_boundary(MEMBER_ID_PREFIX_BYTES)];
+        // Clients know a static member by an id that begins with its instance id.
+        let prefix = identity.instance_id.as_deref().unwrap_or(client_prefix);
+        format!("{prefix}-{:016x}", self.shard.env().random())
     }
 
     async fn delete_group(&self, name: String, was_known: bool) -> Result<GroupAnswer, Error> {
@@ -153,7 +167,7 @@ impl Leadership {
         self.groups()?.forget(&name);
         match self.shard.administer(name.clone(), control::Kind::DeleteGroup(name)).await {
             Ok(()) => Ok(GroupAnswer::default()),
-            // It has no positions.
+            // The group has no positions.
             Err(Error::Refused { refusal: Refusal::NoSuchGroup, .. }) => {
                 Ok(if was_known { GroupAnswer::default() } else { GroupRefusal::NotFound.into() })
             }
@@ -188,7 +202,8 @@ impl Leadership {
     /// Ends the sessions and the rebalances whose time is up.
     pub(super) async fn run_group_timers(self: Arc<Self>) {
         let tick = |mut table: MappedMutexGuard<'_, GroupTable>| {
-            (table.tick(Instant::now()), table.is_empty())
+            let unsaved = table.tick(Instant::now());
+            (unsaved, table.is_empty())
         };
         while let Ok((unsaved, is_empty)) = self.groups().map(tick) {
             if !unsaved.is_empty() {

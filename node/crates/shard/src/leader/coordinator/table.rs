@@ -15,7 +15,7 @@ const MAX_GROUPS: usize = 10_000;
 /// For the members' subscriptions and assignments in one group, which must fit in one entry.
 const GROUP_CAPACITY: Capacity =
     Capacity { for_newcomers: 4 << 20, for_members: limits::BATCH_BYTES - (4 << 10) };
-/// The same in all groups together.
+/// For the subscriptions and assignments in all groups together.
 const TOTAL_CAPACITY: Capacity = Capacity { for_newcomers: 32 << 20, for_members: 64 << 20 };
 /// A group has this much whatever the others hold, so that large groups cannot keep small ones out.
 const ASSURED_CAPACITY: Capacity = Capacity { for_newcomers: 4 << 10, for_members: 8 << 10 };
@@ -31,14 +31,16 @@ pub(super) struct GroupTable {
 struct GroupEntry {
     group: Group,
     bytes: usize,
-    /// Held while its generation is being stored.
+    /// Held while the group's generation is being stored.
     saving: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl GroupTable {
     pub fn new<'a>(generations: impl Iterator<Item = &'a Generation>, now: Instant) -> Self {
         let mut table = Self::default();
-        generations.for_each(|generation| table.add(generation.clone(), now));
+        for generation in generations {
+            table.add(generation.clone(), now);
+        }
         table
     }
 
@@ -56,7 +58,8 @@ impl GroupTable {
     }
 
     fn add(&mut self, generation: Generation, now: Instant) {
-        let (name, group) = (generation.group.clone(), Group::new(generation, now));
+        let name = generation.group.clone();
+        let group = Group::new(generation, now);
         let bytes = group.bytes();
         self.bytes += bytes;
         self.groups.insert(name, GroupEntry { group, bytes, saving: Arc::default() });
@@ -77,7 +80,7 @@ impl GroupTable {
         Ok(())
     }
 
-    /// Unless a member has come meanwhile.
+    /// Drops a group, unless a member has come meanwhile.
     pub fn forget(&mut self, name: &str) {
         if self.group(name).is_ok_and(|group| group.idle_since().is_some()) {
             self.bytes -= self.groups.remove(name).map_or(0, |entry| entry.bytes);
@@ -88,7 +91,7 @@ impl GroupTable {
         self.groups.get_mut(name).map(|entry| &mut entry.group).ok_or(GroupRefusal::UnknownMember)
     }
 
-    /// `change` is told how large the group may become.
+    /// Makes a change that may alter a group's size. `change` is told how large the group may become.
     pub fn resize<T>(
         &mut self,
         name: &str,
@@ -110,7 +113,8 @@ impl GroupTable {
         changed
     }
 
-    /// Returns the groups that have a generation to store, and nobody to do it.
+    /// Runs each group's timers. Returns the groups that have a generation to store, and that nobody
+    /// is storing yet.
     pub fn tick(&mut self, now: Instant) -> Vec<String> {
         self.groups.retain(|_, GroupEntry { group, bytes, .. }| {
             group.tick(now);
@@ -120,10 +124,7 @@ impl GroupTable {
         self.bytes = self.groups.values().map(|entry| entry.bytes).sum();
         let is_waiting =
             |entry: &GroupEntry| entry.group.unsaved.is_some() && entry.saving.try_lock().is_ok();
-        self.groups
-            .iter()
-            .filter(|(_, entry)| is_waiting(entry))
-            .map(|(name, _)| name.clone())
-            .collect()
+        let waiting = self.groups.iter().filter(|(_, entry)| is_waiting(entry));
+        waiting.map(|(name, _)| name.clone()).collect()
     }
 }

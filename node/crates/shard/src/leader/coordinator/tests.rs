@@ -11,6 +11,8 @@ use crate::peer_api::{GroupPhase, GroupRefusal, MemberIdentity};
 
 const CAPACITY: Capacity = Capacity { for_newcomers: 10_000, for_members: 20_000 };
 
+const NO_GENERATION: i32 = -1;
+
 /// A group and its clock. Sessions last 10 s, and a rebalance 60 s.
 struct Scenario {
     group: Group,
@@ -23,57 +25,84 @@ fn identity(id: &str, generation: i32) -> MemberIdentity {
     MemberIdentity { member_id: id.to_owned(), instance_id, generation }
 }
 
+/// A join with these protocols, each with a subscription of so many bytes.
+fn join_with(protocols: &[&str], subscription_bytes: usize) -> Join {
+    let metadata = Bytes::from(vec![0; subscription_bytes]);
+    let protocol =
+        |name: &&str| GroupProtocol { name: name.to_string(), metadata: metadata.clone() };
+    let member = GroupMember {
+        session_timeout_ms: 10_000,
+        rebalance_timeout_ms: 60_000,
+        protocols: protocols.iter().map(protocol).collect(),
+        ..GroupMember::default()
+    };
+    Join { member: Some(member), protocol_type: "consumer".into(), can_retry_with_id: false }
+}
+
+fn offering(protocols: &[&str]) -> Join {
+    let subscription_bytes = 0;
+    join_with(protocols, subscription_bytes)
+}
+
+fn usual_join() -> Join {
+    offering(&["range"])
+}
+
+fn join_of_bytes(subscription_bytes: usize) -> Join {
+    join_with(&["range"], subscription_bytes)
+}
+
+/// The refusal in an answer that has come.
+fn refusal_in(mut wait: Wait) -> GroupRefusal {
+    wait.try_recv().unwrap().refusal()
+}
+
+/// The generation in an answer that has come.
+fn generation_in(mut wait: Wait) -> Generation {
+    wait.try_recv().unwrap().generation.unwrap()
+}
+
 impl Scenario {
     /// At generation 1. Each member's assignment is its id.
     fn stable(ids: &[&str]) -> Self {
         let now = Instant::now();
         let mut scenario = Self { group: Group::new(Generation::default(), now), now };
-        let _waits = Vec::from_iter(ids.iter().map(|id| scenario.join(id, true, &["range"])));
+        let _waits = Vec::from_iter(ids.iter().map(|id| scenario.arrive(id, usual_join())));
         scenario.pass(1);
         let assignments = ids.iter().map(|id| (id.to_string(), Bytes::from(id.to_string())));
-        scenario
-            .group
-            .sync(&identity(ids[0], 1), assignments.collect(), CAPACITY, scenario.now)
-            .unwrap();
+        let leader = identity(ids[0], 1);
+        scenario.group.sync(&leader, assignments.collect(), CAPACITY, scenario.now).unwrap();
         scenario
     }
 
-    fn join(&mut self, id: &str, is_new: bool, protocols: &[&str]) -> Wait {
-        self.join_with(id, is_new, protocols, 0)
+    /// A member that has no id yet joins, and gets `id`.
+    fn arrive(&mut self, id: &str, join: Join) -> Wait {
+        let newcomer = MemberIdentity { member_id: String::new(), ..identity(id, NO_GENERATION) };
+        self.group.join(&newcomer, join, id.to_owned(), CAPACITY, self.now)
     }
 
-    fn join_with(
-        &mut self,
-        id: &str,
-        is_new: bool,
-        protocols: &[&str],
-        subscription_bytes: usize,
-    ) -> Wait {
-        let metadata = Bytes::from(vec![0; subscription_bytes]);
-        let protocol =
-            |name: &&str| GroupProtocol { name: name.to_string(), metadata: metadata.clone() };
-        let member = GroupMember {
-            session_timeout_ms: 10_000,
-            rebalance_timeout_ms: 60_000,
-            protocols: protocols.iter().map(protocol).collect(),
-            ..GroupMember::default()
-        };
-        let join = Join {
-            member: Some(member),
-            protocol_type: "consumer".into(),
-            can_retry_with_id: false,
-        };
-        let mut identity = identity(id, -1);
-        identity.member_id.retain(|_| !is_new);
-        self.group.join(&identity, join, id.to_owned(), CAPACITY, self.now)
+    fn rejoin(&mut self, id: &str, join: Join) -> Wait {
+        self.group.join(&identity(id, NO_GENERATION), join, id.to_owned(), CAPACITY, self.now)
     }
 
     /// The leader, "a", gives each member so many bytes.
     fn assign(&mut self, generation: i32, bytes: usize) -> Result<(), GroupRefusal> {
         let assignments = self.members().into_iter().map(|id| (id, vec![0; bytes].into()));
-        self.group
-            .sync(&identity("a", generation), assignments.collect(), CAPACITY, self.now)
-            .map(drop)
+        let leader = identity("a", generation);
+        self.group.sync(&leader, assignments.collect(), CAPACITY, self.now).map(drop)
+    }
+
+    fn commit(&mut self, id: &str, generation: i32) -> Result<(), GroupRefusal> {
+        self.group.check_commit(&identity(id, generation), self.now)
+    }
+
+    /// The member only sends heartbeats, for as long as a rebalance may take. Returns their answers.
+    fn only_beat(&mut self, id: &str, generation: i32) -> [Result<(), GroupRefusal>; 12] {
+        std::array::from_fn(|_| {
+            let answer = self.heartbeat(id, generation);
+            self.pass(5);
+            answer
+        })
     }
 
     fn pass(&mut self, seconds: u64) {
@@ -86,73 +115,102 @@ impl Scenario {
     }
 
     fn members(&self) -> Vec<String> {
-        self.group.describe().generation.unwrap().members.into_iter().map(|it| it.id).collect()
+        let members = self.group.describe().generation.unwrap().members;
+        members.into_iter().map(|member| member.id).collect()
     }
 }
 
-#[test]
-fn a_round_waits_for_every_member_and_shows_them_only_to_the_leader() {
+/// "b" has come to the group of "a", and waits for "a" to join again.
+fn rebalancing() -> (Scenario, Wait) {
     let mut scenario = Scenario::stable(&["a"]);
-    let mut newcomer = scenario.join("b", true, &["sticky", "range"]);
-    assert!(newcomer.try_recv().is_err());
-    assert_eq!(scenario.heartbeat("a", 1), Err(GroupRefusal::Rebalancing));
-    assert_eq!(scenario.group.check_commit(&identity("a", 1), scenario.now), Ok(()));
-
-    let to_leader = scenario.join("a", false, &["range"]).try_recv().unwrap().generation.unwrap();
-    assert_eq!((to_leader.number, &*to_leader.protocol, to_leader.members.len()), (2, "range", 2));
-    assert_eq!(newcomer.try_recv().unwrap().generation.unwrap().members, []);
-    assert_eq!(
-        scenario.group.check_commit(&identity("a", 1), scenario.now),
-        Err(GroupRefusal::WrongGeneration)
-    );
+    let newcomer = scenario.arrive("b", offering(&["sticky", "range"]));
+    (scenario, newcomer)
 }
 
 #[test]
-fn a_silent_member_is_dropped_and_can_no_longer_commit() {
+fn a_rebalance_waits_for_every_member() {
+    let (mut scenario, mut newcomer) = rebalancing();
+    assert!(newcomer.try_recv().is_err());
+    assert_eq!(scenario.heartbeat("a", 1), Err(GroupRefusal::Rebalancing));
+    scenario.rejoin("a", usual_join());
+    assert_eq!(generation_in(newcomer).number, 2);
+}
+
+#[test]
+fn a_rebalance_elects_a_protocol_that_all_members_have() {
+    let (mut scenario, _newcomer) = rebalancing();
+    let to_leader = generation_in(scenario.rejoin("a", usual_join()));
+    assert_eq!(to_leader.number, 2);
+    assert_eq!(to_leader.protocol, "range");
+}
+
+#[test]
+fn only_the_leader_is_shown_the_members() {
+    let (mut scenario, newcomer) = rebalancing();
+    assert_eq!(generation_in(scenario.rejoin("a", usual_join())).members.len(), 2);
+    assert_eq!(generation_in(newcomer).members, []);
+}
+
+#[test]
+fn a_member_may_commit_until_the_next_generation_begins() {
+    let (mut scenario, _newcomer) = rebalancing();
+    assert_eq!(scenario.commit("a", 1), Ok(()));
+    scenario.rejoin("a", usual_join());
+    assert_eq!(scenario.commit("a", 1), Err(GroupRefusal::WrongGeneration));
+}
+
+fn after_b_has_fallen_silent() -> Scenario {
     let mut scenario = Scenario::stable(&["a", "b"]);
     scenario.pass(6);
     scenario.heartbeat("a", 1).unwrap();
     scenario.pass(6);
-    assert_eq!(scenario.members(), ["a"]);
-    assert_eq!(
-        scenario.group.check_commit(&identity("b", 1), scenario.now),
-        Err(GroupRefusal::UnknownMember)
-    );
-    assert_eq!(
-        scenario.group.check_commit(&identity("", -1), scenario.now),
-        Err(GroupRefusal::UnknownMember)
-    );
+    scenario
 }
 
 #[test]
-fn a_member_that_beats_but_never_joins_or_assigns_holds_the_others_up_only_until_the_deadline() {
-    let mut scenario = Scenario::stable(&["a"]);
-    let mut waiting = scenario.join("b", true, &["range"]);
-    for _ in 0..12 {
-        scenario.heartbeat("a", 1).ok();
-        scenario.pass(5);
-    }
-    assert_eq!(waiting.try_recv().unwrap().generation.unwrap().leader, "b");
-    for _ in 0..12 {
-        scenario.heartbeat("b", 2).unwrap();
-        scenario.pass(5);
-    }
+fn a_silent_member_is_dropped() {
+    assert_eq!(after_b_has_fallen_silent().members(), ["a"]);
+}
+
+#[test]
+fn only_its_members_may_commit_for_a_group_that_has_any() {
+    let mut scenario = after_b_has_fallen_silent();
+    assert_eq!(scenario.commit("b", 1), Err(GroupRefusal::UnknownMember));
+    assert_eq!(scenario.commit("", NO_GENERATION), Err(GroupRefusal::UnknownMember));
+}
+
+#[test]
+fn a_member_that_never_joins_holds_the_others_up_only_until_the_deadline() {
+    let (mut scenario, newcomer) = rebalancing();
+    let _answers = scenario.only_beat("a", 1);
+    assert_eq!(generation_in(newcomer).leader, "b");
+}
+
+#[test]
+fn a_leader_that_never_assigns_is_dropped_at_the_deadline() {
+    let (mut scenario, _newcomer) = rebalancing();
+    let _answers = scenario.only_beat("a", 1);
+    assert_eq!(scenario.only_beat("b", 2), [Ok(()); 12]);
     assert_eq!(scenario.group.describe().phase(), GroupPhase::Empty);
     assert_eq!(scenario.group.unsaved.unwrap().members, []);
 }
 
 #[test]
-fn a_restarted_static_member_gets_its_partitions_with_no_rebalance_and_fences_its_former_self() {
+fn a_restarted_static_member_gets_its_partitions_with_no_rebalance() {
     let mut scenario = Scenario::stable(&["s1", "b"]);
-    let joined = scenario.join("s2", true, &["range"]).try_recv().unwrap().generation.unwrap();
-    assert_eq!((joined.number, &*joined.leader), (1, "s1"));
-    let mut synced =
-        scenario.group.sync(&identity("s2", 1), [].into(), CAPACITY, scenario.now).unwrap();
-    assert_eq!(synced.try_recv().unwrap().assignment, "s1");
-    assert_eq!(
-        (scenario.heartbeat("b", 1), scenario.heartbeat("s1", 1)),
-        (Ok(()), Err(GroupRefusal::Fenced))
-    );
+    let joined = generation_in(scenario.arrive("s2", usual_join()));
+    assert_eq!(joined.number, 1);
+    assert_eq!(joined.leader, "s1");
+    let synced = scenario.group.sync(&identity("s2", 1), [].into(), CAPACITY, scenario.now);
+    assert_eq!(synced.unwrap().try_recv().unwrap().assignment, "s1");
+    assert_eq!(scenario.heartbeat("b", 1), Ok(()));
+}
+
+#[test]
+fn a_restarted_static_member_fences_its_former_id() {
+    let mut scenario = Scenario::stable(&["s1", "b"]);
+    scenario.arrive("s2", usual_join());
+    assert_eq!(scenario.heartbeat("s1", 1), Err(GroupRefusal::Fenced));
 }
 
 #[test]
@@ -160,51 +218,55 @@ fn a_new_coordinator_goes_on_from_the_stored_generation() {
     let Scenario { group, now } = Scenario::stable(&["a", "b"]);
     let mut scenario = Scenario { group: Group::new(group.unsaved.unwrap(), now), now };
     assert_eq!(scenario.heartbeat("b", 1), Ok(()));
-    assert_eq!(scenario.group.check_commit(&identity("a", 1), now), Ok(()));
+    assert_eq!(scenario.commit("a", 1), Ok(()));
 }
 
 #[test]
-fn a_member_with_no_protocol_in_common_is_refused_and_disturbs_nobody() {
+fn a_member_with_no_protocol_in_common_is_refused_without_a_rebalance() {
     let mut scenario = Scenario::stable(&["a"]);
-    let refusal = scenario.join("b", true, &["sticky"]).try_recv().unwrap().refusal();
-    assert_eq!((refusal, scenario.heartbeat("a", 1)), (GroupRefusal::NoCommonProtocol, Ok(())));
+    let refused = scenario.arrive("b", offering(&["sticky"]));
+    assert_eq!(refusal_in(refused), GroupRefusal::NoCommonProtocol);
+    assert_eq!(scenario.heartbeat("a", 1), Ok(()));
+}
+
+/// "b" has taken most of the room for newcomers. Returns the answer to "c", which came next.
+fn full_group() -> (Scenario, Wait) {
+    let mut scenario = Scenario::stable(&["a"]);
+    scenario.arrive("b", join_of_bytes(9000));
+    let latecomer = scenario.arrive("c", join_of_bytes(9000));
+    (scenario, latecomer)
 }
 
 #[test]
-fn a_full_group_refuses_the_newcomer_and_lets_its_members_grow() {
-    let mut scenario = Scenario::stable(&["a"]);
-    let _admitted = scenario.join_with("b", true, &["range"], 9000);
-    let mut refused = scenario.join_with("c", true, &["range"], 9000);
-    assert_eq!(refused.try_recv().unwrap().refusal(), GroupRefusal::Full);
-    let mut grown = scenario.join_with("a", false, &["range"], 4000);
-    assert_eq!(grown.try_recv().unwrap().refusal(), GroupRefusal::None);
+fn a_full_group_refuses_a_newcomer() {
+    let (_, latecomer) = full_group();
+    assert_eq!(refusal_in(latecomer), GroupRefusal::Full);
+}
+
+#[test]
+fn a_full_group_lets_its_members_grow() {
+    let (mut scenario, _) = full_group();
+    assert_eq!(refusal_in(scenario.rejoin("a", join_of_bytes(4000))), GroupRefusal::None);
     assert_eq!(scenario.assign(2, 2000), Ok(()));
     assert_eq!(scenario.members(), ["a", "b"]);
 }
 
 #[test]
-fn a_member_that_outgrows_the_group_leaves_and_holds_nobody_up() {
+fn a_member_that_outgrows_the_group_is_put_out_without_holding_the_others_up() {
     let mut scenario = Scenario::stable(&["a", "b"]);
-    let mut outgrown = scenario.join_with("b", false, &["range"], 30_000);
-    assert_eq!(outgrown.try_recv().unwrap().refusal(), GroupRefusal::Full);
-    assert_eq!(
-        scenario.join("a", false, &["range"]).try_recv().unwrap().refusal(),
-        GroupRefusal::None
-    );
+    assert_eq!(refusal_in(scenario.rejoin("b", join_of_bytes(30_000))), GroupRefusal::Full);
+    assert_eq!(refusal_in(scenario.rejoin("a", usual_join())), GroupRefusal::None);
     assert_eq!(scenario.assign(2, 10), Ok(()));
 }
 
 #[test]
 fn assignments_that_do_not_fit_cost_only_the_newest_members_their_places() {
     let mut scenario = Scenario::stable(&["a", "b"]);
-    let _waits = [("c", true), ("a", false), ("b", false)]
-        .map(|(id, is_new)| scenario.join(id, is_new, &["range"]));
+    let _newcomer = scenario.arrive("c", usual_join());
+    let _waits = ["a", "b"].map(|id| scenario.rejoin(id, usual_join()));
     assert_eq!(scenario.assign(2, 8000), Err(GroupRefusal::Rebalancing));
-    assert_eq!(
-        scenario.join("c", true, &["range"]).try_recv().unwrap().refusal(),
-        GroupRefusal::Full
-    );
-    let _waits = ["a", "b"].map(|id| scenario.join(id, false, &["range"]));
+    assert_eq!(refusal_in(scenario.arrive("c", usual_join())), GroupRefusal::Full);
+    let _waits = ["a", "b"].map(|id| scenario.rejoin(id, usual_join()));
     assert_eq!(scenario.assign(3, 8000), Ok(()));
     assert_eq!(scenario.members(), ["a", "b"]);
 }
@@ -215,7 +277,7 @@ fn a_rebalance_waits_for_as_long_as_a_member_has_asked() {
     let mut generation = group.unsaved.unwrap();
     generation.members[0].rebalance_timeout_ms = 2 * 3600 * 1000;
     let mut scenario = Scenario { group: Group::new(generation, now), now };
-    let mut newcomer = scenario.join("b", true, &["range"]);
+    let mut newcomer = scenario.arrive("b", usual_join());
     for _ in 0..3600 / 5 {
         assert_eq!(scenario.heartbeat("a", 1), Err(GroupRefusal::Rebalancing));
         scenario.pass(5);

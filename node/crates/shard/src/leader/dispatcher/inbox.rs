@@ -1,4 +1,4 @@
-//! Where requests wait for a subscription's dispatcher. An inbox exists for as long as that runs.
+//! Where requests wait for a subscription's dispatcher. An inbox lives as long as its dispatcher.
 //!
 //! A request that is dropped without an answer may go to the next leader. It has settled nothing, but may
 //! have been granted leases.
@@ -53,7 +53,8 @@ struct Inbox {
 pub(crate) struct Dispatchers(Mutex<BTreeMap<u32, Inbox>>);
 
 impl Dispatchers {
-    /// Returns what wakes the dispatcher, if that has yet to be started.
+    /// Adds to an inbox. If the inbox is new, returns what wakes its dispatcher, which the caller must
+    /// then start.
     pub(super) fn enqueue(
         &self,
         subscription: u32,
@@ -82,7 +83,7 @@ impl Dispatchers {
         }
     }
 
-    /// Adds what has come to `requests`.
+    /// Moves what has come into the inbox to `requests`.
     pub(super) fn collect(&self, subscription: u32, requests: &mut PendingRequests) {
         if let Some(inbox) = self.0.lock().get_mut(&subscription) {
             requests.waiters.append(&mut inbox.requests.waiters);

@@ -29,12 +29,12 @@ use crate::leader::Leadership;
 use crate::leader::route::LocalLeader;
 use crate::peer_api::{Delivery, LeaseRequest, Settlements};
 
-/// A larger append is not chosen from ahead, since that would hold up the thread that serves calls.
+/// A larger append is not announced, since choosing from it would hold up a thread that serves calls.
 const MAX_ANNOUNCED_BYTES: usize = 64 << 10;
 const UNATTENDED_INTERVAL: Duration = Duration::from_secs(1);
 
 impl LocalLeader {
-    /// `None` if the dispatcher has ended without an answer.
+    /// Waits for records to lease to a worker. `None` if the dispatcher has ended without an answer.
     pub async fn lease(self, request: LeaseRequest) -> Result<Option<Vec<Delivery>>, Error> {
         let limits = LeaseLimits {
             max_records: (request.max_records as usize).clamp(1, limits::RECEIVED_RECORDS),
@@ -52,8 +52,8 @@ impl LocalLeader {
     /// Returns whether each settlement counted. `None` if the dispatcher has ended without acting on them.
     pub async fn settle(self, request: &Settlements) -> Result<Option<Vec<bool>>, Error> {
         let bytes = request.encoded_len();
-        let permit =
-            self.shard().budgets().admission.reserve(None, bytes, WhenFull::Refuse).await?;
+        let admission = &self.shard().budgets().admission;
+        let permit = admission.reserve(None, bytes, WhenFull::Refuse).await?;
         let settlements = request.settlements.clone();
         let add = |requests: &mut PendingRequests, reply| {
             requests.acks.push_back(PendingAck { settlements, bytes, permit, reply })
@@ -87,10 +87,10 @@ impl LocalLeader {
 }
 
 impl Leadership {
-    /// Starts the dispatcher, unless it is running.
+    /// Adds to a subscription's inbox, and starts its dispatcher unless that is running.
     fn enqueue(self: &Arc<Self>, subscription: u32, add: impl FnOnce(&mut PendingRequests)) {
         if let Some(wake) = self.dispatchers.enqueue(subscription, add) {
-            // It watches for the end of the term itself, because it has requests to answer then.
+            // The dispatcher watches for the term's end itself, because it has requests to answer then.
             self.shard.client_env().spawn(Dispatcher::new(self.clone(), subscription, wake).run());
         }
     }
@@ -106,7 +106,8 @@ impl Leadership {
             let clock_ms = self.shard.clock_ms();
             for subscription in subscriptions.iter() {
                 if subscription.exhausted(clock_ms).next().is_some() {
-                    self.enqueue(subscription.id, |_| ());
+                    let no_request = |_: &mut PendingRequests| ();
+                    self.enqueue(subscription.id, no_request);
                 }
             }
         }

@@ -1,20 +1,20 @@
 //! The leader's task for one subscription. It runs while workers call.
 //!
-//! It works in *rounds*, one at a time. A round is one entry, with all the settlements that have come
-//! since the last, and the leases for all the workers that wait. So the busier it is, the more each
-//! commit carries.
+//! The dispatcher commits one *lease batch* at a time. A lease batch is one entry, with all the
+//! settlements that have come since the last batch, and a *choice* of records for all the workers that
+//! wait. So the busier the subscription is, the more each commit carries.
 //!
 //! A record would take two commits to reach an idle worker: its own, and its lease's. So a dispatcher
-//! with nothing to do chooses from an append while that is still being proposed.
+//! with nothing to do *guesses*: it chooses from an append while that is still being proposed. The state
+//! checks each choice, so a wrong guess leases nothing.
 //!
 //! Records that no worker can get, because of their tags or their keys, only move the cursors. Such a
-//! choice is kept as a draft, and is logged with the next round, or after a few seconds.
+//! choice is kept as a *draft*, and is logged with the next lease batch, or after a few seconds.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use raftlog_proto::Failure;
 use raftlog_runtime::budgets::PagePermit;
@@ -40,7 +40,7 @@ const SETTLEMENT_BYTES_PER_BATCH: usize = 256 << 10;
 /// A worker waits so much longer than it asked to, while the search for its records goes on.
 pub const OVERTIME: Duration = Duration::from_secs(2);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// A choice ahead fails when other appends are in flight, and then only delays the real one.
+/// A guess fails when other appends are in flight, and then only delays the real choice.
 const PAUSE_AFTER_WRONG_GUESS: Duration = Duration::from_millis(200);
 const DRAFT_LIFETIME: Duration = Duration::from_secs(5);
 const DEAD_LETTER_BACKOFF: Duration = Duration::from_secs(1);
@@ -48,22 +48,26 @@ const DEAD_LETTER_BACKOFF: Duration = Duration::from_secs(1);
 pub(super) struct Dispatcher {
     leadership: Arc<Leadership>,
     shard: Arc<Shard>,
+    /// The subscription's id.
     id: u32,
     wake: Arc<Notify>,
     requests: PendingRequests,
-    /// Those whose round has been proposed, and may take effect.
+    /// The settlements whose lease batch has been proposed, and may take effect.
     proposed_acks: Vec<PendingAck>,
     lookahead: Arc<Mutex<Lookahead>>,
     draft: Option<Draft>,
+    /// Each choice begins with the next partition, so that none starves.
     choices_made: usize,
+    /// No guess is made before this time.
     guesses_from: Instant,
+    /// No dead letter is appended before this time.
     dead_letters_from: Instant,
     has_dead_lettering_failed: bool,
 }
 
 struct Draft {
     choice: Arc<Choice>,
-    /// When it is to be logged, even with nothing else.
+    /// When the choice is to be logged, even with nothing else.
     due: Instant,
 }
 
@@ -85,6 +89,8 @@ impl Dispatcher {
         }
     }
 
+    /// Serves until the dispatcher is idle, fails, or its term ends. Unless it has failed, the requests
+    /// that it has not acted on get no answer, and so are tried again.
     pub async fn run(mut self) {
         let ended = self.leadership.ended.clone();
         let failure = tokio::select! {
@@ -105,20 +111,20 @@ impl Dispatcher {
 
     /// Returns once nobody has called for a while.
     async fn serve(&mut self) -> Result<(), Error> {
-        // A new leader has yet to apply the rounds of the last.
+        // A new leader has yet to apply the lease batches of the last leader.
         self.shard.read_barrier().await?;
         let mut changes =
             self.shard.watch([Subject::Subscriptions(self.subscription()?.topic.clone())]);
         let mut last_called = Instant::now();
         loop {
-            let earlier = self.requests.waiters.len();
+            let first_new_waiter = self.requests.waiters.len();
             self.leadership.dispatchers.collect(self.id, &mut self.requests);
             let subscription = self.subscription()?;
             if !self.requests.waiters.is_empty() || !self.requests.acks.is_empty() {
                 last_called = Instant::now();
             }
-            self.answer_repeats(&subscription, earlier).await?;
-            self.requests.waiters.retain(|it| !it.reply.is_closed());
+            self.answer_repeats(&subscription, first_new_waiter).await?;
+            self.requests.waiters.retain(|waiter| !waiter.reply.is_closed());
             self.dead_letter().await;
             let may_have_more = self.dispatch(&subscription).await.unwrap_or_else(|error| {
                 self.fail(error);
@@ -131,16 +137,7 @@ impl Dispatcher {
             }
 
             let is_awaited = !self.requests.waiters.is_empty();
-            let deadlines = self.requests.waiters.iter().map(|it| it.deadline);
-            let redelivery = subscription.next_redelivery_ms().filter(|_| is_awaited);
-            let exhaustion = subscription
-                .next_exhaustion_ms()
-                .map(|due_ms| self.instant_of(due_ms).max(self.dead_letters_from));
-            let next = deadlines
-                .chain(redelivery.map(|due_ms| self.instant_of(due_ms)))
-                .chain(exhaustion)
-                .chain(self.draft.as_ref().map(|draft| draft.due))
-                .min();
+            let next = self.next_timer(&subscription);
             drop(subscription);
             let idle_at = last_called + IDLE_TIMEOUT;
             tokio::select! {
@@ -156,24 +153,41 @@ impl Dispatcher {
         }
     }
 
+    /// The next time at which there is something to do, even if nobody calls and nothing is appended.
+    fn next_timer(&self, subscription: &Subscription) -> Option<Instant> {
+        let is_awaited = !self.requests.waiters.is_empty();
+        let deadlines = self.requests.waiters.iter().map(|waiter| waiter.deadline);
+        let redelivery_ms = subscription.next_redelivery_ms().filter(|_| is_awaited);
+        let exhaustion_ms = subscription.next_exhaustion_ms();
+        let dead_letter =
+            exhaustion_ms.map(|due_ms| self.instant_of(due_ms).max(self.dead_letters_from));
+        let redelivery = redelivery_ms.map(|due_ms| self.instant_of(due_ms));
+        let draft = self.draft.as_ref().map(|draft| draft.due);
+        deadlines.chain(redelivery).chain(dead_letter).chain(draft).min()
+    }
+
     fn subscription(&self) -> Result<Arc<Subscription>, Error> {
         let gone = || Error::Refused { refusal: Refusal::NoSuchSubscription, topic: String::new() };
         self.shard.state().subscriptions.get(self.id).cloned().ok_or_else(gone)
     }
 
+    /// When the retention clock will show `due_ms`, but at least a millisecond from now.
     fn instant_of(&self, due_ms: u64) -> Instant {
-        Instant::now() + Duration::from_millis(due_ms.saturating_sub(self.shard.clock_ms()).max(1))
+        let now = Instant::now();
+        let wait_ms = due_ms.saturating_sub(self.shard.clock_ms()).max(1);
+        now + Duration::from_millis(wait_ms)
     }
 
-    /// Gives the waiters from a place on the live leases that their demands have been granted before.
+    /// A worker repeats a request whose answer was lost. This answers each new waiter that is such a
+    /// repeat, with the leases that its request was granted and that are still live.
     async fn answer_repeats(
         &mut self,
         subscription: &Subscription,
-        from: usize,
+        first_new_waiter: usize,
     ) -> Result<(), Error> {
-        for place in (from..self.requests.waiters.len()).rev() {
-            let demand = NonZeroU64::new(self.requests.waiters[place].limits.demand);
-            let leases = demand.map_or(Vec::new(), |it| subscription.leases_for(it));
+        for place in (first_new_waiter..self.requests.waiters.len()).rev() {
+            let request_id = NonZeroU64::new(self.requests.waiters[place].limits.demand);
+            let leases = request_id.map_or(Vec::new(), |id| subscription.leases_for(id));
             if leases.is_empty() {
                 continue;
             }
@@ -184,17 +198,18 @@ impl Dispatcher {
                 let signer = self.shard.token_signer();
                 let deliveries = live
                     .into_iter()
-                    .map(|(lease, dealt)| signer.delivery(subscription, &lease, dealt));
+                    .map(|(lease, assigned)| signer.delivery(subscription, &lease, assigned));
                 waiter.reply.send(Ok(deliveries.collect())).ok();
             }
         }
         Ok(())
     }
 
-    /// Returns whether there may be more to do at once.
+    /// Makes a choice, and commits a lease batch if there is anything to log. Returns whether there may
+    /// be more to do at once.
     async fn dispatch(&mut self, subscription: &Subscription) -> Result<bool, Error> {
         self.draft.take_if(|draft| draft.choice.revision != subscription.revision);
-        let (Chosen { choice, epoch, dealt, is_cut_short, .. }, _permit) =
+        let (Chosen { choice, epoch, dealt: assigned, is_cut_short, .. }, _permit) =
             self.choose(subscription).await?;
         // A guess that leases nothing saves no time.
         let choice = choice.filter(|choice| choice.after.is_none() || !choice.grants.is_empty());
@@ -210,15 +225,15 @@ impl Dispatcher {
                 return Ok(is_cut_short);
             }
         }
-        let is_guess = choice.as_ref().is_some_and(|it| it.after.is_some());
+        let is_guess = choice.as_ref().is_some_and(|choice| choice.after.is_some());
         let outcome =
             self.commit(subscription, LeaseBatch { choice, ..LeaseBatch::default() }).await?;
         match &outcome.attempts {
-            Some(attempts) => self.deliver(&*self.subscription()?, epoch, dealt, attempts),
+            Some(attempts) => self.deliver(&*self.subscription()?, epoch, assigned, attempts),
             None if is_guess => self.guesses_from = Instant::now() + PAUSE_AFTER_WRONG_GUESS,
             None => {}
         }
-        // So a worker that has rejected a record finds its dead letter there.
+        // Before the answers, so that a worker that has rejected a record finds its dead letter.
         self.dead_letter().await;
         let mut settled = outcome.settled.iter().copied();
         for PendingAck { settlements, reply, .. } in self.proposed_acks.drain(..) {
@@ -227,37 +242,28 @@ impl Dispatcher {
         Ok(true)
     }
 
-    /// With the records' share of the readers' budget.
+    /// Chooses records for the waiters. They come with their share of the readers' budget.
     async fn choose(&mut self, subscription: &Subscription) -> Result<(Chosen, PagePermit), Error> {
         let announced =
             self.requests.announced.take().filter(|_| Instant::now() >= self.guesses_from);
         if self.requests.waiters.is_empty() {
             return Ok(Default::default());
         }
-        let (state, clock_ms) = (self.shard.state().clone(), self.shard.clock_ms());
-        let draft = self.draft.as_ref().map(|draft| draft.choice.clone());
-        let has_work = queue::has_work(&state, subscription, draft.as_deref(), clock_ms);
-        drop(state);
-        let announced: Option<Bytes> = match announced {
-            _ if has_work => None,
-            None => return Ok(Default::default()),
-            body => body,
-        };
+        let has_work = self.has_work(subscription);
+        // Records that are already in the log come before a guess.
+        let announced = announced.filter(|_| !has_work);
+        if !has_work && announced.is_none() {
+            return Ok(Default::default());
+        }
         self.choices_made += 1;
         let (permit, max_bytes) = self.shard.budgets.pages.take(RECORD_BYTES_PER_BATCH);
-        let wishes = self
-            .requests
-            .waiters
-            .iter()
-            .take(WORKERS_PER_BATCH)
-            .map(|waiter| waiter.limits)
-            .collect();
+        let waiters = self.requests.waiters.iter().take(WORKERS_PER_BATCH);
         let input = AssignmentInput {
             subscription: self.id,
-            wishes,
+            wishes: waiters.map(|waiter| waiter.limits).collect(),
             max_bytes,
             turn: self.choices_made,
-            draft,
+            draft: self.draft.as_ref().map(|draft| draft.choice.clone()),
         };
         let lookahead = self.lookahead.clone();
         let chosen = match announced {
@@ -274,13 +280,26 @@ impl Dispatcher {
         Ok((chosen, permit))
     }
 
-    /// Adds the settlements that wait, and commits the round.
+    /// Whether a choice could find anything beyond the draft.
+    fn has_work(&self, subscription: &Subscription) -> bool {
+        // The clock is read under the state's lock, so that the two belong together.
+        let locked = self.shard.state();
+        let state = locked.clone();
+        let clock_ms = self.shard.clock_ms();
+        drop(locked);
+        let draft = self.draft.as_ref().map(|draft| &*draft.choice);
+        queue::has_work(&state, subscription, draft, clock_ms)
+    }
+
+    /// Adds the settlements that wait to the lease batch, and commits the batch.
     async fn commit(
         &mut self,
         subscription: &Subscription,
         mut batch: LeaseBatch,
     ) -> Result<Arc<LeaseBatchOutcome>, Error> {
-        let has_reasons = |ack: &PendingAck| ack.settlements.iter().any(|it| !it.reason.is_empty());
+        let has_reasons = |ack: &PendingAck| {
+            ack.settlements.iter().any(|settlement| !settlement.reason.is_empty())
+        };
         let mut removals_held = None;
         if self.requests.acks.iter().any(has_reasons) {
             removals_held = Some(self.shard.hold_back_removals().await);
@@ -289,7 +308,8 @@ impl Dispatcher {
             // `run` sees the end of the term too.
             return std::future::pending().await;
         };
-        let (mut bytes, mut permits) = (0, Vec::new());
+        let mut bytes = 0;
+        let mut permits = Vec::new();
         while bytes < SETTLEMENT_BYTES_PER_BATCH
             && let Some(ack) = self.requests.acks.pop_front()
         {
@@ -301,7 +321,8 @@ impl Dispatcher {
         if removals_held.is_some() {
             drop_reasons_of_removed(&mut batch, &*self.subscription()?);
         }
-        (batch.subscription, batch.clock_ms) = (self.id, self.shard.clock_ms());
+        batch.subscription = self.id;
+        batch.clock_ms = self.shard.clock_ms();
         let proposal = Proposal {
             subject: subscription.topic.to_string(),
             in_term: Some(leader.term()),
@@ -316,25 +337,28 @@ impl Dispatcher {
         }
     }
 
+    /// Answers the waiters that have been granted leases. `attempts` has a number for each assigned
+    /// record, which is 0 if the state did not grant that lease.
     fn deliver(
         &mut self,
         subscription: &Subscription,
         epoch: u64,
-        dealt: Vec<Assigned>,
+        assigned: Vec<Assigned>,
         attempts: &[u32],
     ) {
         let signer = self.shard.token_signer();
-        let mut deliveries_by_waiter =
-            vec![Vec::new(); dealt.iter().map(|it| it.wish + 1).max().unwrap_or(0)];
-        for (dealt, &attempt) in
-            dealt.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0)
-        {
-            let (wish, lease) = (dealt.wish, dealt.id.lease(self.id, epoch, attempt));
-            deliveries_by_waiter[wish].push(signer.delivery(subscription, &lease, dealt));
+        let waiters = assigned.iter().map(|record| record.wish + 1).max().unwrap_or(0);
+        let mut deliveries_by_waiter = vec![Vec::new(); waiters];
+        let granted = assigned.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0);
+        for (record, &attempt) in granted {
+            let place = record.wish;
+            let lease = record.id.lease(self.id, epoch, attempt);
+            deliveries_by_waiter[place].push(signer.delivery(subscription, &lease, record));
         }
-        for (wish, deliveries) in deliveries_by_waiter.into_iter().enumerate().rev() {
+        // From the back, so that removing a waiter leaves the places before it as they are.
+        for (place, deliveries) in deliveries_by_waiter.into_iter().enumerate().rev() {
             if !deliveries.is_empty()
-                && let Some(waiter) = self.requests.waiters.remove(wish)
+                && let Some(waiter) = self.requests.waiters.remove(place)
             {
                 // If the worker has gone, its leases run out.
                 waiter.reply.send(Ok(deliveries)).ok();
@@ -342,21 +366,24 @@ impl Dispatcher {
         }
     }
 
+    /// Appends dead letters for the records whose attempts are used up, if there are any.
     async fn dead_letter(&mut self) {
-        let next_ms = self.subscription().ok().and_then(|it| it.next_exhaustion_ms());
+        let next_ms = self.subscription().ok().and_then(|current| current.next_exhaustion_ms());
         if next_ms.is_none_or(|due_ms| due_ms > self.shard.clock_ms())
             || Instant::now() < self.dead_letters_from
         {
             return;
         }
         let id = self.id;
-        let appended =
-            self.shard.commit_rewrite(move |store| queue::dead_letter_entry(store, id), None).await;
+        let build = move |store: &Arc<_>| queue::dead_letter_entry(store, id);
+        let appended = self.shard.commit_rewrite(build, None).await;
         let had_failed = std::mem::replace(&mut self.has_dead_lettering_failed, appended.is_err());
         if let Err(error) = appended {
             self.dead_letters_from = Instant::now() + DEAD_LETTER_BACKOFF;
-            if !had_failed && let Ok(it) = self.subscription() {
-                let (topic, subscription, error) = (&*it.topic, &*it.name, Failure::from(error));
+            if !had_failed && let Ok(current) = self.subscription() {
+                let topic = &*current.topic;
+                let subscription = &*current.name;
+                let error = Failure::from(error);
                 tracing::warn!(topic, subscription, %error, "cannot append dead letters yet");
             }
         }
@@ -373,7 +400,7 @@ impl Dispatcher {
         }
     }
 
-    /// Answers all the workers that wait, and the settlements of the last round.
+    /// Answers all the workers that wait, and the settlements of the last lease batch.
     fn fail(&mut self, error: Error) {
         for ack in self.proposed_acks.drain(..) {
             ack.reply.send(Err(error.clone())).ok();

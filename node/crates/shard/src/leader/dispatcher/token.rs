@@ -5,7 +5,7 @@
 //! ```
 //!
 //! The signature is a hash of the rest, seeded by the subscription's epoch and the cluster's id. So a token
-//! that is made up, or is from before a reset or a restore, names nothing. It is no credential: the
+//! that is made up, or is from before a reset or a restore, names nothing. A token is no credential: the
 //! caller's rights are checked as well.
 
 use std::sync::Arc;
@@ -22,6 +22,7 @@ use crate::peer_api::Delivery;
 const SIGNED_BYTES: usize = 20;
 const TOKEN_BYTES: usize = SIGNED_BYTES + 8;
 
+/// Makes and checks the tokens of one cluster. It holds a hash of the cluster's id.
 #[derive(Clone, Copy)]
 pub struct TokenSigner(u64);
 
@@ -64,13 +65,16 @@ impl TokenSigner {
         subscriptions: &'a Subscriptions,
         token: &[u8],
     ) -> Option<(&'a Arc<Subscription>, Lease)> {
-        let (signed, mut fields) =
-            (token.get(..SIGNED_BYTES).filter(|_| token.len() == TOKEN_BYTES)?, token);
+        if token.len() != TOKEN_BYTES {
+            return None;
+        }
+        let signed = &token[..SIGNED_BYTES];
+        let mut fields = token;
         let subscription = subscriptions.get(fields.get_u32_le())?;
         let record = RecordId::new(fields.get_u32_le(), fields.get_u64_le());
         let lease = record.lease(subscription.id, subscription.epoch, fields.get_u32_le());
-        (fields.get_u64_le() == self.signature(lease.epoch, signed))
-            .then_some((subscription, lease))
+        let is_signed = fields.get_u64_le() == self.signature(lease.epoch, signed);
+        is_signed.then_some((subscription, lease))
     }
 }
 

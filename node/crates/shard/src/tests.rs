@@ -3,16 +3,18 @@
 use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{DataDir, Offset};
-use raftlog_proto::v1::{AppendRequest, Record};
+use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use raftlog_runtime::config::Config;
 use raftlog_runtime::exit::Exit;
 use raftlog_state::Applied;
 use raftlog_state::entry::command::EntryBuffer;
-use raftlog_state::stored::Checkpoint;
+use raftlog_state::stored::{Checkpoint, control};
 use raftlog_state::version::{SharedVersion, Version};
 use raftlog_store::read::page::{Limits, Query};
 
 use super::*;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn leading(dir: &DataDir) -> Arc<Shard> {
     let config = Config::default();
@@ -41,10 +43,31 @@ async fn commit(shard: &Arc<Shard>, class: Class, body: Bytes) -> Result<Committ
     shard.propose(Proposal::of_job(class, body), shard.watch_leader()).await?.committed().await
 }
 
+fn append_body(request: &AppendRequest, fingerprint: u64) -> Bytes {
+    let timestamp_ms = 0;
+    EntryBuffer::of(&request.encode_to_vec()).finish(timestamp_ms, fingerprint)
+}
+
 fn one_record() -> Bytes {
     let request =
         AppendRequest { topic: "t".into(), records: vec![Record::default()], ..Default::default() };
-    EntryBuffer::of(&request.encode_to_vec()).finish(0, 0)
+    let no_fingerprint = 0;
+    append_body(&request, no_fingerprint)
+}
+
+fn entries_in(shard: &Shard) -> Vec<raftlog_core::Entry> {
+    let log = &shard.storage.log;
+    let first = log.purged().map_or(LogIndex(0), |purged| purged.index.next());
+    log.read(first..LogIndex(u64::MAX), usize::MAX).unwrap()
+}
+
+async fn until(is_done: impl Fn() -> bool) {
+    let done = async {
+        while !is_done() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(TIMEOUT, done).await.unwrap();
 }
 
 async fn end_for_reopening(shard: &Shard) {
@@ -70,12 +93,13 @@ async fn a_page_that_is_late_ends_after_its_first_batch() {
     for _ in 0..3 {
         commit(&shard, Class::Append, one_record()).await.unwrap();
     }
+    let usual_limit = 0;
     let page_within = |time, tags: &[&str]| {
         let mut builder = shard.begin_page(Scan {
             partition: shard.partition("t").unwrap(),
             from: Offset(0),
-            query: Query::Tagged(Arc::new(tags.iter().map(|it| it.to_string()).collect())),
-            limits: Limits::new(0, 0),
+            query: Query::Tagged(Arc::new(tags.iter().map(|tag| tag.to_string()).collect())),
+            limits: Limits::new(usual_limit, usual_limit),
             size_of: |record| record.encoded.len(),
         });
         builder.end_at(raftlog_runtime::env::Instant::now() + time);
@@ -105,7 +129,8 @@ async fn a_shard_that_has_ended_takes_nothing_more() {
     end_for_reopening(&shard).await;
     let last_before = shard.storage.log.last();
     assert!(commit(&shard, Class::Append, one_record()).await.is_err());
-    assert_eq!((shard.leader(), shard.storage.log.last()), (Leader::Unknown, last_before));
+    assert_eq!(shard.leader(), Leader::Unknown);
+    assert_eq!(shard.storage.log.last(), last_before);
 }
 
 #[tokio::test]
@@ -115,12 +140,7 @@ async fn nothing_keeps_a_shard_that_has_ended_in_memory() {
     end_for_reopening(&shard).await;
     let storage = Arc::downgrade(&shard.storage);
     drop(shard);
-    let released = async {
-        while storage.strong_count() > 0 {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
-    };
-    timeout(Duration::from_secs(60), released).await.unwrap();
+    until(|| storage.strong_count() == 0).await;
 }
 
 #[tokio::test]
@@ -143,43 +163,61 @@ async fn raising_the_version_stores_the_marker_too() {
 }
 
 #[tokio::test]
-async fn a_transfer_holds_jobs_back_but_not_control_entries() {
+async fn a_transfer_holds_jobs_back() {
     let shard = leading(&DataDir::in_memory()).await;
     shard.transfer_in_progress.send_replace(true);
     assert!(matches!(commit(&shard, Class::Delivery, one_record()).await, Err(Error::NoLeader)));
-    shard.commit_control(raftlog_state::stored::control::Kind::Tick(1)).await.unwrap();
 }
 
 #[tokio::test]
-async fn a_retry_gets_the_originals_offset_without_its_payload_being_logged_again() {
+async fn a_transfer_lets_control_entries_through() {
     let shard = leading(&DataDir::in_memory()).await;
+    shard.transfer_in_progress.send_replace(true);
+    shard.commit_control(control::Kind::Tick(1)).await.unwrap();
+}
+
+const PAYLOAD_BYTES: usize = 1000;
+
+/// Commits one batch, a retry while that is in flight, and a later retry. Returns what each came to.
+async fn commit_with_two_retries(shard: &Arc<Shard>) -> [Option<Applied>; 3] {
     let propose = async || {
         let request = AppendRequest {
             topic: "t".into(),
-            records: vec![Record { value: vec![7; 1000].into(), ..Record::default() }],
-            producer: Some(raftlog_proto::v1::Producer { id: "p".into(), sequence: 0 }),
+            records: vec![Record { value: vec![7; PAYLOAD_BYTES].into(), ..Record::default() }],
+            producer: Some(Producer { id: "p".into(), sequence: 0 }),
             ..AppendRequest::default()
         };
         let fingerprint = 42;
-        let body = EntryBuffer::of(&request.encode_to_vec()).finish(0, fingerprint);
+        let batch = ProducerBatch { producer: "p".into(), sequence: 0, epoch: None, fingerprint };
         let proposal = Proposal {
             subject: "t".into(),
-            producer_batch: Some(ProducerBatch {
-                producer: "p".into(),
-                sequence: 0,
-                epoch: None,
-                fingerprint,
-            }),
-            ..Proposal::of_job(Class::Append, body)
+            producer_batch: Some(batch),
+            ..Proposal::of_job(Class::Append, append_body(&request, fingerprint))
         };
         shard.propose(proposal, shard.watch_leader()).await.unwrap()
     };
+    let outcome_of = async |pending: Pending| pending.committed().await.unwrap().applied;
     let original = propose().await;
     let while_in_flight = propose().await;
-    assert!(matches!(original.committed().await.unwrap().applied, Some(Applied::New(..))));
-    for retry in [while_in_flight, propose().await] {
-        assert_eq!(retry.committed().await.unwrap().applied, Some(Applied::Duplicate(Offset(0))));
+    let of_original = outcome_of(original).await;
+    let afterwards = propose().await;
+    [of_original, outcome_of(while_in_flight).await, outcome_of(afterwards).await]
+}
+
+#[tokio::test]
+async fn a_retry_gets_the_originals_offset() {
+    let shard = leading(&DataDir::in_memory()).await;
+    let [original, retries @ ..] = commit_with_two_retries(&shard).await;
+    assert!(matches!(original, Some(Applied::New(..))));
+    for retry in retries {
+        assert_eq!(retry, Some(Applied::Duplicate(Offset(0))));
     }
-    let entries = shard.storage.log.read(LogIndex(0)..LogIndex(100), usize::MAX).unwrap();
-    assert_eq!(entries.iter().filter(|entry| entry.body.len() > 1000).count(), 1);
+}
+
+#[tokio::test]
+async fn a_retrys_payload_is_not_logged_again() {
+    let shard = leading(&DataDir::in_memory()).await;
+    commit_with_two_retries(&shard).await;
+    let entries = entries_in(&shard);
+    assert_eq!(entries.iter().filter(|entry| entry.body.len() > PAYLOAD_BYTES).count(), 1);
 }

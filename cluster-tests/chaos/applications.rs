@@ -14,6 +14,8 @@ use super::pace::Pace;
 use super::workload::TOPIC;
 use crate::grpc::record;
 
+/// As a read's `max_records`, leaves the size of the page to the node.
+pub const NO_RECORD_LIMIT: u32 = 0;
 const FENCED: &str = "fenced";
 pub(super) const DELAYED: &str = "delayed";
 const LAST_DELAYED: &str = "last delayed";
@@ -96,8 +98,8 @@ impl Applications {
                     self.history.lock().wins.push((expected, appended.offset.unwrap()));
                     expected += 1;
                 }
-                Err(Error::Refused(it)) if it.reason() == Reason::OffsetMismatch => {
-                    expected = it.get("end_offset").unwrap().parse().unwrap();
+                Err(Error::Refused(failure)) if failure.reason() == Reason::OffsetMismatch => {
+                    expected = failure.get("end_offset").unwrap().parse().unwrap();
                 }
                 Err(error) => return Err(error),
             }
@@ -110,8 +112,8 @@ impl Applications {
     pub async fn commit(self, mut rng: StdRng, max_groups: usize) -> Result<(), Error> {
         while self.goes_on(&mut rng).await && self.history.lock().commits.len() < max_groups {
             let Ok(topic) = self.client.describe_topic(TOPIC).await else { continue };
-            let (group, offset) =
-                (self.history.lock().commits.len(), rng.random_range(0..=topic.end_offset));
+            let group = self.history.lock().commits.len();
+            let offset = rng.random_range(0..=topic.end_offset);
             if !is_within_limits(
                 self.client.commit_offset(&group.to_string(), TOPIC, offset).await,
             )? {
@@ -128,8 +130,8 @@ impl Applications {
 
     pub async fn schedule(self, mut rng: StdRng) -> Result<(), Error> {
         while self.goes_on(&mut rng).await {
-            let (serial, due_ms) =
-                (self.history.lock().due_ms.len(), now_ms() + rng.random_range(-100..2500));
+            let serial = self.history.lock().due_ms.len();
+            let due_ms = now_ms() + rng.random_range(-100..2500);
             self.history.lock().due_ms.push(due_ms);
             let time = UNIX_EPOCH + Duration::from_millis(due_ms as u64);
             let records = vec![record(serial.to_string())];
@@ -145,7 +147,8 @@ impl Applications {
         loop {
             match consumer.next().await {
                 Ok(stored) => {
-                    let (serial, timestamp_ms) = (number(&stored) as usize, stored.timestamp_ms);
+                    let serial = number(&stored) as usize;
+                    let timestamp_ms = stored.timestamp_ms;
                     self.history.lock().deliveries.push(Delivery {
                         serial,
                         timestamp_ms,

@@ -40,7 +40,8 @@ impl Nemesis<'_> {
     pub(super) async fn remove_and_join(&mut self) {
         self.cluster.settle().await;
         let victim = self.victims(Remove).await[0];
-        let (client, name) = (self.cluster.client(), self.cluster.nodes[victim].name.clone());
+        let client = self.cluster.client();
+        let name = self.cluster.nodes[victim].name.clone();
         if self.rng.random() {
             self.cluster.nodes[victim].kill();
         }
@@ -59,7 +60,8 @@ impl Nemesis<'_> {
             self.inflict(Kill).await;
             self.heal();
         }
-        let is_member = async || client.members().await.unwrap().iter().any(|it| it.name == name);
+        let is_member =
+            async || client.members().await.unwrap().iter().any(|member| member.name == name);
         wait_until("it to join", is_member).await;
         self.cluster.settle().await;
         // From its next start on, it reaches the others through its relays again.
@@ -69,9 +71,11 @@ impl Nemesis<'_> {
     pub(super) async fn lose_a_disk(&mut self, fault: Fault) {
         self.cluster.settle().await;
         let victim = self.victims(fault).await[0];
-        let (segment, position) = (self.rng.random::<f64>(), self.rng.random::<f64>());
+        let segment = self.rng.random::<f64>();
+        let position = self.rng.random::<f64>();
         let node = &mut self.cluster.nodes[victim];
-        let (mut damaged, mut acknowledged_at_most) = (None, None);
+        let mut damaged = None;
+        let mut acknowledged_at_most = None;
         match fault {
             Wipe => node.wipe(),
             Rollback => {
@@ -110,7 +114,10 @@ impl Nemesis<'_> {
             // that it may have acknowledged, it got there by a snapshot or under another leader.
             let is_whole = async || {
                 node.count("reopens").await > 0
-                    || node.own_status().await.is_some_and(|it| it.flushed_index > Some(index))
+                    || node
+                        .own_status()
+                        .await
+                        .is_some_and(|status| status.flushed_index > Some(index))
             };
             wait_until("the rolled-back node to rejoin or catch up", is_whole).await;
         }
@@ -189,7 +196,7 @@ impl Nemesis<'_> {
             let row = status
                 .nodes
                 .get(node)
-                .filter(|row| status.leader.as_ref().is_some_and(|it| *it != row.name));
+                .filter(|row| status.leader.as_ref().is_some_and(|leader| *leader != row.name));
             let Some(flushed) = row.and_then(|row| row.flushed_index) else { return false };
             flushed > *first.get_or_insert(flushed) + 50
         })

@@ -137,10 +137,11 @@ pub struct History {
 impl History {
     /// How much of each kind was done.
     pub fn counts(&self) -> BTreeMap<&'static str, u64> {
-        let with = |test: fn(Fate) -> bool| self.appends.iter().filter(move |it| test(it.fate));
+        let with =
+            |test: fn(Fate) -> bool| self.appends.iter().filter(move |append| test(append.fate));
         let acknowledged = with(|fate| matches!(fate, Fate::Acknowledged(_)));
         let steps =
-            |test: fn(&Step) -> bool| self.lives.iter().flatten().filter(|it| test(it)).count();
+            |test: fn(&Step) -> bool| self.lives.iter().flatten().filter(|step| test(step)).count();
         let counts = [
             ("records acknowledged", acknowledged.map(|append| append.values.len()).sum()),
             ("batches not written", with(|fate| fate == Fate::NotWritten).count()),

@@ -67,21 +67,27 @@ impl KafkaClient {
 
     /// It often takes a new id or epoch, since a first batch has rules of its own.
     pub async fn produce(self, mut rng: StdRng) {
-        let (mut id, mut epoch, mut sequence, mut end) = (0, 0, 0, 0);
+        let mut id = 0;
+        let mut epoch = 0;
+        let mut sequence = 0;
+        let mut end = 0;
         let mut needs_an_id = true;
         while self.clients.pace.goes_on(&mut rng, 30).await {
             if std::mem::take(&mut needs_an_id) || rng.random_bool(0.1) {
                 let Some(new_id) = self.new_producer_id(&mut rng).await else { return };
-                (id, epoch, sequence) = (new_id, 0, 0);
+                id = new_id;
+                epoch = 0;
+                sequence = 0;
             } else if rng.random_bool(0.1) {
-                (epoch, sequence) = (epoch + 1, 0);
+                epoch += 1;
+                sequence = 0;
             }
             let mut unanswered = VecDeque::new();
             for _ in 0..rng.random_range(1..=MAX_IN_FLIGHT) {
                 let records = self.clients.batch(&mut rng);
-                let converted = records.iter().map(|it| Record {
-                    key: Some(it.key.clone()),
-                    ..kafka::record(it.value.clone())
+                let converted = records.iter().map(|record| Record {
+                    key: Some(record.key.clone()),
+                    ..kafka::record(record.value.clone())
                 });
                 let request =
                     kafka::produce_request(TOPIC, kafka::batch((id, epoch, sequence), converted));
@@ -89,8 +95,9 @@ impl KafkaClient {
                 sequence += records.len() as i32;
             }
             while !unanswered.is_empty() {
-                let (requests, mut answers) =
-                    (Vec::from_iter(unanswered.iter().map(|it| it.1.clone())), Vec::new());
+                let requests =
+                    Vec::from_iter(unanswered.iter().map(|(_, request)| request.clone()));
+                let mut answers = Vec::new();
                 self.on_any_node(&mut rng, async |node| {
                     send_all(node, &requests, &mut answers).await
                 })
@@ -133,7 +140,9 @@ impl KafkaClient {
     pub async fn commit(self, mut rng: StdRng) {
         let mut claim: Claim = (text(""), -1);
         // Past the end, so that retention never passes the position.
-        let (mut offset, mut last, mut in_doubt) = (1 << 40, -1, BTreeSet::new());
+        let mut offset = 1 << 40;
+        let mut last = -1;
+        let mut in_doubt = BTreeSet::new();
         let mut last_sent = Instant::now();
         while self.clients.pace.goes_on(&mut rng, 100).await {
             offset += 1;

@@ -62,9 +62,11 @@ impl Lifecycle {
     }
 
     pub async fn run(mut self) -> Result<(), Error> {
-        let (mut producer, mut end) = (self.begin_again().await?, 1);
+        let mut producer = self.begin_again().await?;
+        let mut end = 1;
         while self.shared.pace.goes_on(&mut self.rng, 10).await {
-            let (topic, key) = (self.topic(), self.rng.random_range(1..=KEYS));
+            let topic = self.topic();
+            let key = self.rng.random_range(1..=KEYS);
             match self.rng.random_range(0..100) {
                 0..45 => {
                     let (records, noted) = self.batch();
@@ -73,7 +75,8 @@ impl Lifecycle {
                     if self.shared.unless_forgotten(answer)?.is_some() {
                         self.note(Step::Append(noted));
                     } else {
-                        (producer, end) = (self.begin_again().await?, 1);
+                        producer = self.begin_again().await?;
+                        end = 1;
                     }
                 }
                 45..63 => self.read_all().await?,
@@ -91,15 +94,22 @@ impl Lifecycle {
                         self.note(Step::Erase(key));
                     } else {
                         // An earlier attempt may have got through.
-                        (producer, end) = (self.begin_again().await?, 1);
+                        producer = self.begin_again().await?;
+                        end = 1;
                     }
                 }
-                82..86 => self.configure(false).await?,
+                82..86 => {
+                    let is_new = false;
+                    self.configure(is_new).await?;
+                }
                 86..92 => self.delay().await?,
                 92..98 => {
                     _ = unless(Reason::DiskFull, self.client().start_cleaning().await.map(drop))?
                 }
-                _ => (producer, end) = (self.begin_again().await?, 1),
+                _ => {
+                    producer = self.begin_again().await?;
+                    end = 1;
+                }
             }
         }
         self.read_all().await
@@ -117,7 +127,7 @@ impl Lifecycle {
             .await?
             .members
             .iter()
-            .any(|it| it.deleted_before < Some(goal))
+            .any(|member| member.deleted_before < Some(goal))
         {
             sleep(POLL_INTERVAL).await;
         }
@@ -127,7 +137,8 @@ impl Lifecycle {
 
     fn batch(&mut self) -> (Vec<Record>, Vec<(u64, u8, bool)>) {
         let record = |_| {
-            let (serial, key) = (self.rng.random::<u64>() | 1, self.rng.random_range(0..=KEYS));
+            let serial = self.rng.random::<u64>() | 1;
+            let key = self.rng.random_range(0..=KEYS);
             let is_tombstone = self.rng.random_bool(0.15);
             let mut value = [MARK, &serial.to_le_bytes()].concat();
             value.resize(self.rng.random_range(20..400), 0);
@@ -152,7 +163,8 @@ impl Lifecycle {
         loop {
             unless(Reason::TopicNotFound, self.client().delete_topic(&self.topic()).await)?;
             self.note(Step::Delete);
-            match self.configure(true).await {
+            let is_new = true;
+            match self.configure(is_new).await {
                 Err(error) if error.reason() == Some(Reason::TopicExists) => continue,
                 created => created?,
             }
@@ -212,8 +224,10 @@ impl Lifecycle {
     }
 
     async fn read_all(&mut self) -> Result<(), Error> {
-        let (topic, page_size) = (self.topic(), [0, 2, 7][self.rng.random_range(0..3)]);
-        let (mut start, mut records) = (Start::Oldest, Vec::new());
+        let topic = self.topic();
+        let page_size = [0, 2, 7][self.rng.random_range(0..3)];
+        let mut start = Start::Oldest;
+        let mut records = Vec::new();
         loop {
             let page = match self.client().read(&topic, start, page_size).await {
                 // Its age has overtaken the read.

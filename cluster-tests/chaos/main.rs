@@ -29,7 +29,8 @@ struct Options {
 #[tokio::main(flavor = "multi_thread", worker_threads = 1)]
 async fn main() -> ExitCode {
     let Options { seed, soak, episodes, root, only } = Options::parse();
-    let (began, mut total) = (Instant::now(), Report::default());
+    let began = Instant::now();
+    let mut total = Report::default();
     for seed in seed.unwrap_or_else(|| rand::random::<u32>().into()).. {
         total.add(chaos::run(seed, episodes, root, &only).await);
         if !total.violations.is_empty() || began.elapsed() >= soak.unwrap_or_default() {

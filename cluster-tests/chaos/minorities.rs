@@ -66,7 +66,8 @@ impl Nemesis<'_> {
         self.wait_ms(300..900).await;
 
         network.hold_answers(|caller, _| caller == leader);
-        let (clients, mut rng) = (self.clients.clone(), StdRng::from_rng(&mut self.rng));
+        let clients = self.clients.clone();
+        let mut rng = StdRng::from_rng(&mut self.rng);
         let unanswered = tokio::spawn(async move { clients.append_once(leader, &mut rng).await });
         self.wait_ms(10..60).await;
         network.refuse(|caller, callee| caller == leader || callee == leader);
@@ -129,7 +130,9 @@ impl Nemesis<'_> {
         self.record(SickFollower, &[sick]);
         let cause = format!("while node {sick} was {sickness:?}");
 
-        let (mut filler, mut frozen, mut slow_syncs) = (None, None, None);
+        let mut filler = None;
+        let mut frozen = None;
+        let mut slow_syncs = None;
         let node = &mut self.cluster.nodes[sick];
         match sickness {
             Dead => node.kill(),
@@ -154,15 +157,19 @@ impl Nemesis<'_> {
     /// Fails unless the leader takes three segments of appends, and then deletes the first two.
     async fn outgrow_retention(&self, leader: usize) -> Result<(), String> {
         let node = &self.cluster.nodes[leader];
-        let (log, mut second) = (grpc::connect(node), None);
+        let log = grpc::connect(node);
+        let mut second = None;
         for megabyte in 0..48 {
             let ballast = grpc::batch_of("ballast", vec![vec![1; 1 << 20].into()]);
-            grpc::append(&log, ballast).await.map_err(|it| format!("an append failed: {it}"))?;
+            grpc::append(&log, ballast)
+                .await
+                .map_err(|error| format!("an append failed: {error}"))?;
             if megabyte == 24 {
                 second = node.files("commitlog", "seg").pop();
             }
         }
-        let (second, began) = (second.unwrap(), Instant::now());
+        let second = second.unwrap();
+        let began = Instant::now();
         while second.exists() {
             if began.elapsed() > PATIENCE {
                 return Err(format!("the leader kept {}", second.display()));

@@ -55,7 +55,8 @@ pub struct Report {
 /// and without relays. With `root`, each node has a file system of its own, and disks fail too.
 /// If `only` names any faults, no episode begins with another.
 pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report {
-    let (size, write_path) = ([3, 5][seed as usize / 2 % 2], WRITE_PATHS[seed as usize % 2]);
+    let size = [3, 5][seed as usize / 2 % 2];
+    let write_path = WRITE_PATHS[seed as usize % 2];
     // Through a relay a dead node's port stays open, so some runs do without.
     let has_relays = seed % 8 < 6;
     let threads = format!("limits.client_threads={}", seed % 3);

@@ -90,8 +90,9 @@ impl Model {
     fn take(&mut self, step: &Step) -> Result<(), String> {
         match *step {
             Step::Configure { compacts, drops_tombstones, expires } => {
-                (self.compacts, self.drops_tombstones, self.expires) =
-                    (compacts, drops_tombstones, expires);
+                self.compacts = compacts;
+                self.drops_tombstones = drops_tombstones;
+                self.expires = expires;
             }
             Step::Append(ref batch) => {
                 for &(serial, key, is_tombstone) in batch {
@@ -113,10 +114,12 @@ impl Model {
             Step::Erase(key) => self.remove(|_, record| record.key == key),
             Step::Delete => {
                 self.remove(|_, _| true);
-                (self.end, self.may_expire_before) = (0, 0);
+                self.end = 0;
+                self.may_expire_before = 0;
             }
             Step::Cleaned => {
-                let (superseded, compacts) = (self.superseded(), self.compacts);
+                let superseded = self.superseded();
+                let compacts = self.compacts;
                 self.remove(|offset, _| compacts && superseded.contains(&offset));
                 self.cleaned.clone_from(&self.gone);
             }
@@ -178,7 +181,8 @@ impl Model {
     }
 
     fn check_seen(&mut self, seen: &Seen) -> Result<(), String> {
-        let record = self.records.get_mut(&seen.offset).filter(|it| it.serial == seen.serial);
+        let record =
+            self.records.get_mut(&seen.offset).filter(|record| record.serial == seen.serial);
         let record = record.ok_or_else(|| format!("{seen:?} was brought back, or made up"))?;
         if *record.timestamp_ms.get_or_insert(seen.timestamp_ms) != seen.timestamp_ms {
             return Err(format!("{seen:?} had another time before"));
@@ -189,7 +193,7 @@ impl Model {
     fn read(&mut self, records: &[Seen], first: u64, end: u64) -> Result<(), String> {
         if end != self.end
             || first > self.may_expire_before
-            || !records.is_sorted_by(|a, b| a.offset < b.offset)
+            || !records.is_sorted_by(|earlier, later| earlier.offset < later.offset)
         {
             return Err(format!(
                 "a read ran from {first} to {end}, in a topic that ends at {}",
@@ -197,7 +201,7 @@ impl Model {
             ));
         }
         records.iter().try_for_each(|seen| self.check_seen(seen))?;
-        let seen = BTreeSet::from_iter(records.iter().map(|it| it.offset));
+        let seen = BTreeSet::from_iter(records.iter().map(|seen| seen.offset));
         let missing = || {
             self.records.iter().filter(|(offset, _)| **offset >= first && !seen.contains(offset))
         };
@@ -205,10 +209,11 @@ impl Model {
             return Err(format!("{record:?} at {offset} is lost"));
         }
         // What a tombstone deleted goes before it does, so no later read may have that either.
-        let latest =
-            |key| self.records.iter().rfind(|(_, it)| it.key == key).map(|(&offset, _)| offset);
-        let dropped =
-            missing().filter(|(offset, it)| it.is_tombstone && latest(it.key) == Some(**offset));
+        let latest = |key| {
+            self.records.iter().rfind(|(_, record)| record.key == key).map(|(&offset, _)| offset)
+        };
+        let dropped = missing()
+            .filter(|(offset, record)| record.is_tombstone && latest(record.key) == Some(**offset));
         let deleted_keys = BTreeSet::from_iter(dropped.map(|(_, record)| record.key));
         self.remove(|offset, record| {
             offset < first || !seen.contains(&offset) || deleted_keys.contains(&record.key)
@@ -220,8 +225,8 @@ impl Model {
         latest.iter().try_for_each(|seen| self.check_seen(seen))?;
         let after = latest.map_or(0, |seen| seen.offset + 1);
         let mut later = self.records.range(after..).filter(|(_, record)| record.key == key);
-        let missed = later.find(|(offset, it)| {
-            latest.is_some() || !(it.may_be_gone || **offset < self.may_expire_before)
+        let missed = later.find(|(offset, record)| {
+            latest.is_some() || !(record.may_be_gone || **offset < self.may_expire_before)
         });
         missed
             .map_or(Ok(()), |record| Err(format!("key {key} found {latest:?}, and not {record:?}")))
@@ -255,7 +260,7 @@ mod tests {
             (COMPACT, &[3], &[], "is lost"),
         ] {
             assert!(
-                outcome(step, serials, in_files).is_err_and(|it| it.contains(problem)),
+                outcome(step, serials, in_files).is_err_and(|error| error.contains(problem)),
                 "{problem}"
             );
         }

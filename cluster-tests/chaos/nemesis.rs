@@ -76,20 +76,18 @@ impl<'a> Nemesis<'a> {
         volumes: &'a [Volume],
         seed: u64,
     ) -> Self {
-        let (rng, (deck, only, counts, doomed, held, transfers)) =
-            (StdRng::seed_from_u64(seed), Default::default());
         Self {
             cluster,
             clients,
             network,
             volumes,
-            rng,
-            deck,
-            only,
-            counts,
-            doomed,
-            held,
-            transfers,
+            rng: StdRng::seed_from_u64(seed),
+            deck: Default::default(),
+            only: Default::default(),
+            counts: Default::default(),
+            doomed: Default::default(),
+            held: Default::default(),
+            transfers: Default::default(),
         }
     }
 
@@ -180,9 +178,10 @@ impl<'a> Nemesis<'a> {
 
     pub(super) async fn inflict(&mut self, fault: Fault) {
         let victims = self.victims(fault).await;
-        let (size, inside) = (self.cluster.nodes.len(), |node| victims.contains(&node));
-        let (other, inward) =
-            ((victims[0] + self.rng.random_range(1..size)) % size, self.rng.random_bool(0.5));
+        let size = self.cluster.nodes.len();
+        let inside = |node| victims.contains(&node);
+        let other = (victims[0] + self.rng.random_range(1..size)) % size;
+        let inward = self.rng.random_bool(0.5);
         let delay = self.random_ms(2..150);
         match (fault, self.network) {
             (Partition, Some(network)) => network.cut(|from, to| inside(from) != inside(to)),
@@ -194,8 +193,8 @@ impl<'a> Nemesis<'a> {
             }
             (Delay, Some(network)) => network.delay(|from, to| inside(from) || inside(to), delay),
             (Transfer, _) => {
-                let (client, name) =
-                    (self.cluster.client(), self.cluster.nodes[other].name.clone());
+                let client = self.cluster.client();
+                let name = self.cluster.nodes[other].name.clone();
                 let client = client.with_timeout(Duration::from_secs(1));
                 // Other faults may overtake it, so it may be refused.
                 self.transfers.spawn(async move { drop(client.transfer_leader(&name).await) });

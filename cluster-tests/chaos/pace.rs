@@ -26,7 +26,11 @@ impl Pace {
     pub async fn goes_on(&self, rng: &mut StdRng, most_ms: u64) -> bool {
         let time = Duration::from_micros(rng.random_range(0..most_ms * 1000));
         // A slow client's waits can add up to more than it is given to finish.
-        _ = timeout(time * self.slowness, self.is_stopping.subscribe().wait_for(|it| *it)).await;
+        _ = timeout(
+            time * self.slowness,
+            self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping),
+        )
+        .await;
         self.is_paused.subscribe().wait_for(|is_paused| !is_paused).await.unwrap();
         !*self.is_stopping.borrow()
     }

@@ -54,21 +54,22 @@ impl Lease {
     /// One that was refused may count all the same. If its call was repeated, an earlier copy can
     /// arrive last, when the newer lease has run out too.
     fn sent_acknowledgements(&self) -> impl Iterator<Item = &Said> {
-        self.said.iter().filter(|it| matches!(it.action, None | Some(Action::Ack)))
+        self.said.iter().filter(|said| matches!(said.action, None | Some(Action::Ack)))
     }
 
     fn acknowledgements(&self) -> impl Iterator<Item = &Said> {
-        self.sent_acknowledgements().filter(|it| it.has_counted)
+        self.sent_acknowledgements().filter(|said| said.has_counted)
     }
 
     /// Nobody else may have got the job by then.
     fn surely_until(&self) -> Duration {
-        let sent = |action| self.said.iter().filter(move |it| it.action == Some(action));
-        let extended = sent(Action::Extend).filter(|it| it.has_counted).map(|it| it.during.start);
+        let sent = |action| self.said.iter().filter(move |said| said.action == Some(action));
+        let extended =
+            sent(Action::Extend).filter(|said| said.has_counted).map(|said| said.during.start);
         let runs_out = extended.fold(self.during.start, Duration::max) + SHORTEST_LEASE;
         sent(Action::Retry)
             .chain(sent(Action::Release))
-            .map(|it| it.during.start)
+            .map(|said| said.during.start)
             .fold(runs_out, Duration::min)
     }
 }
@@ -83,12 +84,12 @@ impl Queue {
     fn by_job(&self) -> BTreeMap<usize, Vec<&Lease>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         self.leases.iter().for_each(|lease| all.entry(lease.job).or_default().push(lease));
-        all.values_mut().for_each(|leases| leases.sort_by_key(|it| it.number));
+        all.values_mut().for_each(|leases| leases.sort_by_key(|lease| lease.number));
         all
     }
 
     fn jobs_with(&self, is_wanted: impl Fn(&Lease) -> bool) -> BTreeSet<usize> {
-        self.leases.iter().filter(|it| is_wanted(it)).map(|it| it.job).collect()
+        self.leases.iter().filter(|lease| is_wanted(lease)).map(|lease| lease.job).collect()
     }
 }
 
@@ -98,7 +99,7 @@ fn doubles(jobs: &[usize]) -> impl Iterator<Item = &usize> {
 }
 
 pub fn no_job_is_lost(History { queue, .. }: &History) -> Result<(), String> {
-    let acknowledged = queue.jobs_with(|it| it.sent_acknowledgements().next().is_some());
+    let acknowledged = queue.jobs_with(|lease| lease.sent_acknowledgements().next().is_some());
     let dead = BTreeSet::from_iter(&queue.dead);
     let lost = queue.jobs.iter().filter(|job| !acknowledged.contains(job) && !dead.contains(job));
     none(lost.map(|job| format!("job {job} is neither acknowledged nor a dead letter")))?;
@@ -121,17 +122,18 @@ pub fn leases_do_not_overlap(History { queue, .. }: &History) -> Result<(), Stri
 
 /// A job must not go out before the last of its key is settled, nor that one after it.
 pub fn keys_keep_their_order(History { queue, .. }: &History) -> Result<(), String> {
-    let (by_job, dead, mut last_of_key) =
-        (queue.by_job(), BTreeSet::from_iter(&queue.dead), BTreeMap::new());
+    let by_job = queue.by_job();
+    let dead = BTreeSet::from_iter(&queue.dead);
+    let mut last_of_key = BTreeMap::new();
     none(by_job.iter().filter_map(|(job, leases)| {
         let (earlier_job, earlier) = last_of_key.insert(key_of(*job)?, (job, leases))?;
-        let got = leases.iter().map(|it| it.during.end).min()?;
+        let got = leases.iter().map(|lease| lease.during.end).min()?;
         let is_settled = dead.contains(earlier_job)
             || earlier
                 .iter()
-                .flat_map(|it| it.sent_acknowledgements())
-                .any(|it| it.during.start <= got);
-        let is_overtaken = earlier.iter().any(|it| it.during.start > got);
+                .flat_map(|lease| lease.sent_acknowledgements())
+                .any(|said| said.during.start <= got);
+        let is_overtaken = earlier.iter().any(|lease| lease.during.start > got);
         (!is_settled || is_overtaken)
             .then(|| format!("job {job} went out at {got:?}, despite {earlier:?}"))
     }))
@@ -139,17 +141,22 @@ pub fn keys_keep_their_order(History { queue, .. }: &History) -> Result<(), Stri
 
 pub fn nothing_acknowledged_returns(History { queue, .. }: &History) -> Result<(), String> {
     none(queue.by_job().values().filter_map(|leases| {
-        let answered =
-            leases.iter().flat_map(|it| it.acknowledgements()).map(|it| it.during.end).min()?;
-        let late = leases.iter().find(|it| it.during.start > answered)?;
+        let answered = leases
+            .iter()
+            .flat_map(|lease| lease.acknowledgements())
+            .map(|said| said.during.end)
+            .min()?;
+        let late = leases.iter().find(|lease| lease.during.start > answered)?;
         Some(format!("{late:?} had been acknowledged at {answered:?}"))
     }))
 }
 
 pub fn transactions_take_effect_once(History { queue, .. }: &History) -> Result<(), String> {
     none(doubles(&queue.done).map(|job| format!("job {job} was done twice")))?;
-    let sent = queue.jobs_with(|it| it.sent_acknowledgements().any(|it| it.action.is_none()));
-    let answered = queue.jobs_with(|it| it.acknowledgements().any(|it| it.action.is_none()));
+    let sent =
+        queue.jobs_with(|lease| lease.sent_acknowledgements().any(|said| said.action.is_none()));
+    let answered =
+        queue.jobs_with(|lease| lease.acknowledgements().any(|said| said.action.is_none()));
     let done = BTreeSet::from_iter(queue.done.iter().copied());
     none(answered.difference(&done).map(|job| format!("job {job} was only said to be done")))?;
     none(done.difference(&sent).map(|job| format!("job {job} was done by no transaction")))?;

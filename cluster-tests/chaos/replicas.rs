@@ -23,7 +23,8 @@ pub async fn take_replicas(nodes: &[Client], history: &mut History) -> Result<()
         let mut records = Vec::new();
         while records.last().map_or(first, |(offset, _)| offset + 1) < end {
             let Ok(page) = timeout(PATIENCE, consumer.next_page()).await else {
-                let (name, last) = (history.replicas.len() + 1, records.last());
+                let name = history.replicas.len() + 1;
+                let last = records.last();
                 history.unrecovered.push(format!("n{name} served no record after {last:?}"));
                 break;
             };

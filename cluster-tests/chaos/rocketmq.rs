@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use raftlog_client::{Error, Start, TopicSettings};
-use raftlog_proto::message;
 use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::{sleep, timeout};
 
-use super::applications::{Applications, number};
+use super::applications::{Applications, NO_RECORD_LIMIT, number};
 use super::history::History;
 use super::validators::none;
 use crate::rocketmq::pb::Code;
@@ -45,10 +44,10 @@ pub fn messages_come_once_and_only_if_committed(
         messages
             .seen
             .iter()
-            .filter(|it| !unseen.remove(it))
-            .map(|it| format!("{it} is a double, or was rolled back")),
+            .filter(|serial| !unseen.remove(serial))
+            .map(|serial| format!("{serial} is a double, or was rolled back")),
     )?;
-    none(unseen.iter().map(|it| format!("{it} is lost")))
+    none(unseen.iter().map(|serial| format!("{serial} is lost")))
 }
 
 pub struct MessageProducer {
@@ -67,18 +66,19 @@ impl MessageProducer {
     }
 
     pub async fn run(mut self) -> Result<(), Error> {
-        let kept_for_ever = message(|it: &mut TopicSettings| it.max_age_ms = Some(0));
+        let kept_for_ever = TopicSettings { max_age_ms: Some(0), ..Default::default() };
         self.shared.client.create_topic(TOPIC, kept_for_ever).await?;
         let mut serial = 0;
         while self.shared.pace.goes_on(&mut self.rng, 15).await {
             serial += 1;
             // The smallest limit that a simulation has is six.
-            let is_transaction = self.rng.random_bool(0.7) && self.note(|it| it.open.len()) < 4;
+            let is_transaction =
+                self.rng.random_bool(0.7) && self.note(|messages| messages.open.len()) < 4;
             let is_wanted = !is_transaction || self.rng.random_bool(0.7);
-            self.note(|it| {
-                it.wanted.extend(is_wanted.then_some(serial));
-                it.open.extend(is_transaction.then_some(serial));
-                it.transactions += usize::from(is_transaction);
+            self.note(|messages| {
+                messages.wanted.extend(is_wanted.then_some(serial));
+                messages.open.extend(is_transaction.then_some(serial));
+                messages.transactions += usize::from(is_transaction);
             });
             let transaction_id = self.send(serial, is_transaction).await;
             if self.rng.random_bool(0.3) {
@@ -86,11 +86,11 @@ impl MessageProducer {
             }
             if is_transaction && self.rng.random_bool(0.95) {
                 self.end(serial, &transaction_id).await;
-            } else if self.note(|it| it.open.len()) >= 4 {
+            } else if self.note(|messages| messages.open.len()) >= 4 {
                 self.answer_checks().await;
             }
         }
-        while self.note(|it| !it.open.is_empty()) {
+        while self.note(|messages| !messages.open.is_empty()) {
             self.answer_checks().await;
         }
         self.read().await
@@ -99,15 +99,15 @@ impl MessageProducer {
     /// Some answers are dropped, to force a retry.
     async fn send(&mut self, serial: u64, is_transaction: bool) -> String {
         let adjust = if is_transaction { in_transaction } else { |_: &mut _| () };
-        let (message, mut first) =
-            (rocketmq::message(TOPIC, &serial.to_string(), serial.to_string(), adjust), None);
+        let message = rocketmq::message(TOPIC, &serial.to_string(), serial.to_string(), adjust);
+        let mut first = None;
         loop {
             match self.any_node().send(vec![message.clone()]).await {
                 Ok(mut receipts) if code(&receipts.status) == Code::Ok => {
                     let receipt = receipts.entries.remove(0);
                     if *first.get_or_insert(receipt.clone()) != receipt {
-                        self.note(|it| {
-                            it.faults.push(format!("{first:?} was followed by {receipt:?}"))
+                        self.note(|messages| {
+                            messages.faults.push(format!("{first:?} was followed by {receipt:?}"))
                         });
                     }
                     if self.rng.random_bool(0.9) {
@@ -120,8 +120,8 @@ impl MessageProducer {
     }
 
     async fn end(&mut self, serial: u64, transaction_id: &str) {
-        self.note(|it| it.open.remove(&serial));
-        let resolution = if self.note(|it| it.wanted.contains(&serial)) {
+        self.note(|messages| messages.open.remove(&serial));
+        let resolution = if self.note(|messages| messages.wanted.contains(&serial)) {
             Resolution::Commit
         } else {
             Resolution::Rollback
@@ -131,8 +131,9 @@ impl MessageProducer {
             {
                 Ok(Code::Ok) if self.rng.random_bool(0.9) => return,
                 Ok(Code::InvalidTransactionId) => {
-                    return self.note(|it| {
-                        it.faults
+                    return self.note(|messages| {
+                        messages
+                            .faults
                             .push(format!("the transaction of {serial} was refused {resolution:?}"))
                     });
                 }
@@ -147,7 +148,7 @@ impl MessageProducer {
         else {
             return sleep(PAUSE).await;
         };
-        while self.note(|it| !it.open.is_empty()) {
+        while self.note(|messages| !messages.open.is_empty()) {
             let Ok(Some((serial, transaction_id))) =
                 timeout(CHECK_PATIENCE, next_check(&mut stream)).await
             else {
@@ -159,19 +160,20 @@ impl MessageProducer {
 
     async fn read(&self) -> Result<(), Error> {
         loop {
-            let from = Start::Offset(self.note(|it| it.seen.len() as u64));
-            let page = self.shared.client.read(TOPIC, from, 0).await?;
+            let from = Start::Offset(self.note(|messages| messages.seen.len() as u64));
+            let page = self.shared.client.read(TOPIC, from, NO_RECORD_LIMIT).await?;
             if page.records.is_empty() {
                 return Ok(());
             }
             for serial in page.records.iter().map(number) {
-                self.note(|it| {
-                    it.faults.extend(
-                        it.open
+                self.note(|messages| {
+                    messages.faults.extend(
+                        messages
+                            .open
                             .contains(&serial)
                             .then(|| format!("{serial} was read before its commit")),
                     );
-                    it.seen.push(serial);
+                    messages.seen.push(serial);
                 });
             }
         }

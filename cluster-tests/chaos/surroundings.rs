@@ -9,7 +9,8 @@ use crate::grpc;
 
 impl Nemesis<'_> {
     pub(super) async fn move_the_nodes_apart(&mut self) {
-        let (network, before) = (self.network.unwrap(), self.calm().await);
+        let network = self.network.unwrap();
+        let before = self.calm().await;
         self.record(Distance, &[]);
         let round_trip = Duration::from_millis(300);
         network.delay(|_, _| true, round_trip / 2);
@@ -20,7 +21,8 @@ impl Nemesis<'_> {
 
     pub(super) async fn pause_briefly(&mut self) {
         let before = self.calm().await;
-        let (victims, pause) = (self.victims(ShortPause).await, self.random_ms(200..700));
+        let victims = self.victims(ShortPause).await;
+        let pause = self.random_ms(200..700);
         victims.iter().for_each(|&node| self.cluster.nodes[node].pause());
         tokio::time::sleep(pause).await;
         self.heal();

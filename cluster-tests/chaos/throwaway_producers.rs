@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use raftlog_client::{Error, Reason, Start, TopicSettings};
+use raftlog_proto::made_up_producer_id;
 use raftlog_proto::v1::AppendRequest;
-use raftlog_proto::{made_up_producer_id, message};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-use super::applications::{Applications, now_ms, number};
+use super::applications::{Applications, NO_RECORD_LIMIT, now_ms, number};
 use super::history::History;
 use super::validators::none;
 use super::workload::Clients;
@@ -60,7 +60,7 @@ impl ThrowawayProducers {
         if !self.shared.reaches_version_3(&mut self.rng).await {
             return Ok(());
         }
-        let kept_for_ever = message(|settings: &mut TopicSettings| settings.max_age_ms = Some(0));
+        let kept_for_ever = TopicSettings { max_age_ms: Some(0), ..Default::default() };
         self.shared.client.create_topic(TOPIC, kept_for_ever).await?;
         let share_of_names = [0.1, 0.5, 0.95][self.rng.random_range(0..3)];
         let mut sent = Vec::new();
@@ -112,7 +112,7 @@ impl ThrowawayProducers {
         let mut start = Start::Oldest;
         let mut content = Vec::new();
         loop {
-            let page = self.shared.client.read(TOPIC, start, 0).await?;
+            let page = self.shared.client.read(TOPIC, start, NO_RECORD_LIMIT).await?;
             if page.records.is_empty() {
                 self.shared.history.lock().throwaways.contents.push(content);
                 return Ok(page.next_offset);

@@ -105,15 +105,17 @@ fn nothing_is_doubled(history: &History) -> Result<(), String> {
 /// In the replicas, in what readers got, and inside each batch.
 fn no_gaps(history: &History) -> Result<(), String> {
     let first = history.first();
-    let replicas =
-        history.replicas.iter().map(|it| (first, &it[it.partition_point(|(at, _)| *at < first)..]));
+    let replicas = history
+        .replicas
+        .iter()
+        .map(|replica| (first, &replica[replica.partition_point(|(at, _)| *at < first)..]));
     let sequences = replicas.chain(history.reads.iter().map(|read| (read.from, &read.records[..])));
     let pairs = sequences.flat_map(|(from, records)| (from..).zip(records));
     let gaps = pairs.filter(|(due, (offset, _))| due != offset);
     none(gaps.map(|(due, (offset, _))| format!("offset {offset} came where {due} was due")))?;
 
     let offsets: HashMap<Value, u64> =
-        history.replicas.iter().take(1).flatten().map(|it| (it.1, it.0)).collect();
+        history.replicas.iter().take(1).flatten().map(|&(offset, value)| (value, offset)).collect();
     let is_split = |append: &&Append| {
         let steps = || (0..).zip(append.values.iter().map(|value| offsets.get(value).copied()));
         let Some(start) = steps().find_map(|(step, offset)| Some(offset?.wrapping_sub(step)))
@@ -151,7 +153,7 @@ fn nothing_read_vanishes(history: &History) -> Result<(), String> {
 fn reads_are_linearizable(history: &History) -> Result<(), String> {
     // When it ran, the length that it found, and the length that it left.
     let appends = acknowledged(history)
-        .map(|(first, it)| (&it.during, first, first + it.values.len() as u64));
+        .map(|(first, append)| (&append.during, first, first + append.values.len() as u64));
     let reads = history.reads.iter().filter_map(|read| Some((&read.during, read.end?, read.end?)));
     let operations: Vec<_> = appends.chain(reads).collect();
 
@@ -174,11 +176,10 @@ fn replicas_are_equal(history: &History) -> Result<(), String> {
         return Err(format!("they begin at {:?}", history.firsts));
     }
     let different =
-        history.replicas.iter().enumerate().filter(|(_, it)| **it != history.replicas[0]);
-    none(
-        different
-            .map(|(node, it)| format!("n{}, with {} records, is not like n1", node + 1, it.len())),
-    )
+        history.replicas.iter().enumerate().filter(|(_, replica)| **replica != history.replicas[0]);
+    none(different.map(|(node, replica)| {
+        format!("n{}, with {} records, is not like n1", node + 1, replica.len())
+    }))
 }
 
 fn the_cluster_recovers(history: &History) -> Result<(), String> {
@@ -195,7 +196,7 @@ fn keys_find_their_records(history: &History) -> Result<(), String> {
     let from = |offset| replica.partition_point(|(at, _)| *at < offset);
     history.finds.iter().try_for_each(|Find { key, known_length, records }| {
         none(records.iter().flat_map(|&(offset, value)| lacking(history, offset, value)))?;
-        let oldest = records.last().map_or(0, |it| it.0).max(history.first());
+        let oldest = records.last().map_or(0, |(offset, _)| *offset).max(history.first());
         let mut due = replica[from(oldest.min(*known_length))..from(*known_length)].iter();
         let is_right = records.is_sorted_by(|newer, older| newer.0 > older.0)
             && records.iter().all(|(_, value)| value.key() == *key)
@@ -239,13 +240,13 @@ fn positions_hold(history: &History) -> Result<(), String> {
 
 fn delays_hold(history: &History) -> Result<(), String> {
     let mut seen = HashSet::new();
-    let wrong = history.deliveries.iter().filter(|it| {
-        let came_ms = it.timestamp_ms.min(it.seen_ms + history.max_clock_lead_ms);
-        !seen.insert(it.serial) || came_ms < history.due_ms[it.serial]
+    let wrong = history.deliveries.iter().filter(|delivery| {
+        let came_ms = delivery.timestamp_ms.min(delivery.seen_ms + history.max_clock_lead_ms);
+        !seen.insert(delivery.serial) || came_ms < history.due_ms[delivery.serial]
     });
-    none(
-        wrong.map(|it| format!("{it:?} is a double, or was due at {}", history.due_ms[it.serial])),
-    )?;
+    none(wrong.map(|delivery| {
+        format!("{delivery:?} is a double, or was due at {}", history.due_ms[delivery.serial])
+    }))?;
     let refused = history.refused_delays;
     same_count(history.due_ms.len() - refused, refused, history.delayed_end)
 }

@@ -6,12 +6,11 @@ use raftlog_client::{
     Action, Client, Delivery, Error, Reason, Record, Start, Subscription, TopicSettings,
     Transaction, partition_name,
 };
-use raftlog_proto::message;
 use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::sleep;
 
-use super::applications::{Applications, DELAYED, number};
+use super::applications::{Applications, DELAYED, NO_RECORD_LIMIT, number};
 use super::queue_model::{LEASE, Lease, Said, key_of};
 use crate::grpc::record;
 use crate::queue::settlement;
@@ -45,18 +44,24 @@ impl Workers {
     /// The topics keep their records for ever, so that each job can be accounted for.
     async fn set_up(&self) -> Result<(), Error> {
         for (topic, partitions) in [(JOBS, 2), (DONE, 1), (DEAD, 1)] {
-            let settings = message(|it: &mut TopicSettings| {
-                (it.partitions, it.max_age_ms) = (Some(partitions), Some(0))
-            });
+            let settings = TopicSettings {
+                partitions: Some(partitions),
+                max_age_ms: Some(0),
+                ..Default::default()
+            };
             self.client().create_topic(topic, settings).await?;
         }
         for topic in [JOBS, DELAYED] {
-            let subscription = message(|it: &mut Subscription| {
-                (it.topic, it.name, it.ordered_by_key) = (topic.into(), NAME.into(), true);
-                (it.lease_ms, it.max_attempts, it.backoff_ms) =
-                    (LEASE.as_millis() as u32, 3, vec![0, 40]);
-                it.dead_letter_topic = if topic == JOBS { DEAD.into() } else { String::new() };
-            });
+            let subscription = Subscription {
+                topic: topic.into(),
+                name: NAME.into(),
+                ordered_by_key: true,
+                lease_ms: LEASE.as_millis() as u32,
+                max_attempts: 3,
+                backoff_ms: vec![0, 40],
+                dead_letter_topic: if topic == JOBS { DEAD.into() } else { String::new() },
+                ..Default::default()
+            };
             self.client().put_subscription(subscription).await?;
         }
         self.shared.history.lock().queue.is_set_up = true;
@@ -78,7 +83,7 @@ impl Workers {
             let partition = rng.random_range(0..2);
             // A job's serial number decides its key, and that its partition.
             let serials = Vec::from_iter(
-                (next..next + rng.random_range(2..8)).filter(|it| it % 2 == partition),
+                (next..next + rng.random_range(2..8)).filter(|serial| serial % 2 == partition),
             );
             next = serials[serials.len() - 1] + 1;
             let job = |&serial: &usize| Record {
@@ -114,15 +119,16 @@ impl Workers {
     async fn receive(&self, max_records: u32) -> Result<Vec<(Delivery, usize)>, Error> {
         let asked = self.began.elapsed();
         let deliveries = self.client().receive(JOBS, NAME, max_records, WAIT).await?;
-        let (got, leases) = (self.began.elapsed(), &mut self.shared.history.lock().queue.leases);
-        let note = |it: Delivery| {
+        let got = self.began.elapsed();
+        let leases = &mut self.shared.history.lock().queue.leases;
+        let note = |delivery: Delivery| {
             leases.push(Lease {
-                job: serial(&it),
-                number: number_of(&it),
+                job: serial(&delivery),
+                number: number_of(&delivery),
                 during: asked..got,
                 said: Vec::new(),
             });
-            (it, leases.len() - 1)
+            (delivery, leases.len() - 1)
         };
         Ok(deliveries.into_iter().map(note).collect())
     }
@@ -192,8 +198,8 @@ impl Workers {
     }
 
     async fn is_drained(&self, topic: &str) -> Result<bool, Error> {
-        let it = self.client().describe_subscription(topic, NAME).await?;
-        Ok(it.backlog + it.in_flight + it.retrying == 0)
+        let subscription = self.client().describe_subscription(topic, NAME).await?;
+        Ok(subscription.backlog + subscription.in_flight + subscription.retrying == 0)
     }
 
     /// Acknowledges all that is left, and returns those records.
@@ -203,7 +209,9 @@ impl Workers {
             let deliveries = self.client().receive(topic, NAME, 100, WAIT).await?;
             serials.extend(deliveries.iter().map(serial));
             self.client()
-                .settle(deliveries.iter().map(|it| settlement(it, Action::Ack)).collect())
+                .settle(
+                    deliveries.iter().map(|delivery| settlement(delivery, Action::Ack)).collect(),
+                )
                 .await?;
         }
         Ok(serials)
@@ -212,11 +220,14 @@ impl Workers {
     async fn read_all(&self, topic: &str) -> Result<Vec<usize>, Error> {
         let mut serials = Vec::new();
         loop {
-            let page = self.client().read(topic, Start::Offset(serials.len() as u64), 0).await?;
+            let page = self
+                .client()
+                .read(topic, Start::Offset(serials.len() as u64), NO_RECORD_LIMIT)
+                .await?;
             if page.records.is_empty() {
                 return Ok(serials);
             }
-            serials.extend(page.records.iter().map(|it| number(it) as usize));
+            serials.extend(page.records.iter().map(|stored| number(stored) as usize));
         }
     }
 
@@ -228,15 +239,18 @@ impl Workers {
         while !self.is_drained(JOBS).await? {
             let leases = self.receive(100).await?;
             futures_util::future::try_join_all(
-                leases.iter().map(|it| self.say(it, Some(Action::Ack))),
+                leases.iter().map(|lease| self.say(lease, Some(Action::Ack))),
             )
             .await?;
         }
-        let (done, dead) = (self.read_all(DONE).await?, self.read_all(DEAD).await?);
+        let done = self.read_all(DONE).await?;
+        let dead = self.read_all(DEAD).await?;
         self.client().redrive(JOBS, NAME).await?;
         let (redriven, _) = tokio::try_join!(self.drain(JOBS), self.drain(DELAYED))?;
         let queue = &mut self.shared.history.lock().queue;
-        (queue.done, queue.dead, queue.redriven) = (done, dead, redriven);
+        queue.done = done;
+        queue.dead = dead;
+        queue.redriven = redriven;
         Ok(())
     }
 }

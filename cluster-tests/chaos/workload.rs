@@ -88,7 +88,7 @@ impl Writers {
             }
         };
         _ = timeout(patience, join_all).await;
-        self.names.iter().filter(|(_, task)| !task.is_finished()).map(|it| it.0).collect()
+        self.names.iter().filter(|(_, task)| !task.is_finished()).map(|(name, _)| *name).collect()
     }
 }
 
@@ -106,7 +106,10 @@ pub struct Clients {
 }
 
 pub(super) fn values(records: &[StoredRecord]) -> Vec<(u64, Value)> {
-    records.iter().map(|it| (it.offset, Value::of(&it.record.as_ref().unwrap().value))).collect()
+    records
+        .iter()
+        .map(|stored| (stored.offset, Value::of(&stored.record.as_ref().unwrap().value)))
+        .collect()
 }
 
 impl Workload {
@@ -127,13 +130,15 @@ impl Workload {
         let rng = |client: u64| StdRng::seed_from_u64(seed ^ client << 56);
         // Faults may follow one another for the whole run.
         let client = || connect().with_timeout(Duration::from_secs(3600));
-        let (mut writers, mut readers) = (Writers::default(), JoinSet::new());
+        let mut writers = Writers::default();
+        let mut readers = JoinSet::new();
         for number in 1..=2 {
             writers
                 .spawn("a producer without retries", clients.clone().append_once_each(rng(number)));
             readers.spawn(clients.clone().read(rng(number + 4)));
         }
-        let (history, pace) = (clients.history.clone(), clients.pace.clone());
+        let history = clients.history.clone();
+        let pace = clients.pace.clone();
         let applications = Applications { client: client(), history, pace };
         if may_lose_records {
             return Self { clients, applications, writers, readers };
@@ -316,7 +321,8 @@ impl Clients {
 
     pub(super) fn end(&self, place: usize, fate: Fate) {
         let append = &mut self.history.lock().appends[place];
-        (append.during.end, append.fate) = (self.now(), fate);
+        append.during.end = self.now();
+        append.fate = fate;
         if let Fate::Acknowledged(first) = fate {
             self.length.fetch_max(first, Ordering::Relaxed);
         }
@@ -374,11 +380,12 @@ impl Clients {
 
     /// As the API's docs tell a client's author to. Some answers are dropped, to force a retry.
     async fn append_until_acknowledged(self: Arc<Self>, mut rng: StdRng) {
-        let (mut name, mut sequence) = (rng.random::<u64>().to_string(), 0);
+        let mut name = rng.random::<u64>().to_string();
+        let mut sequence = 0;
         while self.goes_on(&mut rng).await {
             let batch = AppendRequest { records: self.batch(&mut rng), ..grpc::batch(TOPIC, "") };
-            let (place, request) =
-                (self.begin(&batch.records), grpc::produced(&name, sequence, batch));
+            let place = self.begin(&batch.records);
+            let request = grpc::produced(&name, sequence, batch);
             sequence += request.records.len() as u64;
             loop {
                 match self.send(self.any_node(&mut rng), request.clone()).await {
@@ -387,7 +394,8 @@ impl Clients {
                     }
                     Some(Err(failure)) if failure.reason() == Reason::SequenceTooOld => {
                         self.history.lock().forgotten_producers += 1;
-                        (name, sequence) = (made_up_producer_id(now_ms(), rng.random()), 0);
+                        name = made_up_producer_id(now_ms(), rng.random());
+                        sequence = 0;
                         break;
                     }
                     _ => sleep(Duration::from_millis(10) * self.load.slowness.min(10)).await,
@@ -451,16 +459,17 @@ impl Clients {
             consistency: consistency.into(),
             ..grpc::from(TOPIC, from)
         };
-        let (mut node, began) = (self.nodes[node].clone(), self.now());
+        let mut node = self.nodes[node].clone();
+        let began = self.now();
         let (records, end) = match timeout(ATTEMPT_TIMEOUT, node.read(request)).await {
             Ok(Ok(page)) => {
                 (self.values_of_read(&page.get_ref().records), page.get_ref().end_offset)
             }
             // A stale node would show itself in these refusals.
             Ok(Err(status)) => match Failure::from_status(&status) {
-                Some(it) if it.reason() == Reason::TopicNotFound => (Vec::new(), 0),
-                Some(it) if it.reason() == Reason::OffsetOutOfRange => {
-                    (Vec::new(), it.get("end_offset").unwrap().parse().unwrap())
+                Some(failure) if failure.reason() == Reason::TopicNotFound => (Vec::new(), 0),
+                Some(failure) if failure.reason() == Reason::OffsetOutOfRange => {
+                    (Vec::new(), failure.get("end_offset").unwrap().parse().unwrap())
                 }
                 _ => return,
             },
@@ -472,8 +481,8 @@ impl Clients {
 
     async fn find(self: Arc<Self>, client: Client, mut rng: StdRng) {
         while self.pace.goes_on(&mut rng, 20).await {
-            let (key, known_length) =
-                (rng.random_range(0..KEYS), self.length.load(Ordering::Relaxed));
+            let key = rng.random_range(0..KEYS);
+            let known_length = self.length.load(Ordering::Relaxed);
             if let Ok(records) = client.find(TOPIC, [key], None, rng.random_range(1..30)).await {
                 self.history.lock().finds.push(Find {
                     key,
@@ -485,15 +494,16 @@ impl Clients {
     }
 
     async fn consume(self: Arc<Self>, client: Client) {
-        let (mut consumer, mut from) = (client.consumer(TOPIC, Start::Offset(0)), 0);
+        let mut consumer = client.consumer(TOPIC, Start::Offset(0));
+        let mut from = 0;
         loop {
             let began = self.now();
             let records = match consumer.next_page().await {
                 Ok(records) => self.values_of_read(&records),
-                Err(raftlog_client::Error::Refused(it))
-                    if it.reason() == Reason::OffsetOutOfRange =>
+                Err(raftlog_client::Error::Refused(failure))
+                    if failure.reason() == Reason::OffsetOutOfRange =>
                 {
-                    from = it.get("first_offset").unwrap().parse().unwrap();
+                    from = failure.get("first_offset").unwrap().parse().unwrap();
                     consumer = client.consumer(TOPIC, Start::Offset(from));
                     continue;
                 }

@@ -21,8 +21,9 @@ pub struct Campaign {
 
 impl Campaign {
     pub fn run(&self) -> Report {
-        let (began, seeds, total) =
-            (Instant::now(), Mutex::new(self.seeds.clone()), Mutex::new(Report::default()));
+        let began = Instant::now();
+        let seeds = Mutex::new(self.seeds.clone());
+        let total = Mutex::new(Report::default());
         let next_seed = || {
             let goes_on = self.keeps_going || total.lock().violations.is_empty();
             seeds.lock().next().filter(|_| goes_on && began.elapsed() < self.time)

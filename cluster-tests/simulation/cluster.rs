@@ -85,12 +85,16 @@ impl<'a> Cluster<'a> {
     /// The node that believes that it leads, in the highest term.
     pub fn leader(&self) -> Option<usize> {
         let leaders = self.hosts().into_iter();
-        leaders.filter_map(|host| Some((self.node(host)?.leads_in()?, host))).max().map(|it| it.1)
+        leaders
+            .filter_map(|host| Some((self.node(host)?.leads_in()?, host)))
+            .max()
+            .map(|(_, host)| host)
     }
 
     /// Whether every node runs, and knows all of them and no others as voters.
     pub fn is_whole(&self) -> bool {
-        let nodes = Option::<Vec<_>>::from_iter(self.hosts().into_iter().map(|it| self.node(it)));
+        let nodes =
+            Option::<Vec<_>>::from_iter(self.hosts().into_iter().map(|host| self.node(host)));
         nodes.is_some_and(|nodes| {
             let ids = Vec::from_iter(BTreeSet::from_iter(nodes.iter().map(|node| node.id())));
             nodes.iter().all(|node| node.voters().as_ref() == Some(&ids))
@@ -215,8 +219,9 @@ impl<'a> Cluster<'a> {
         let has_failed = self.world.machines[host].drive.condition().has_failed.is_some();
         let says = |text: &str| exit.as_ref().is_err_and(|error| error.contains(text));
         // Only a minority is ever damaged, so the others have all that was committed.
-        let asks_for_a_new_disk = notes.damaged_files.iter().any(|it| says(it.to_str().unwrap()))
-            && !says("No other node has a good copy");
+        let asks_for_a_new_disk =
+            notes.damaged_files.iter().any(|path| says(path.to_str().unwrap()))
+                && !says("No other node has a good copy");
         let files = self.world.machines[host].drive.files();
         let has_no_room_to_begin =
             says("no storage space") && !files.iter().any(|(path, _)| path.ends_with("identity"));

@@ -5,7 +5,6 @@ use std::time::Duration;
 use cluster_tests::grpc::record;
 use futures_util::FutureExt;
 use raftlog_client::{Client, Error, Reason, Start, TopicSettings, Transaction};
-use raftlog_proto::message;
 use tokio::time::sleep;
 
 use crate::cluster::Violation;
@@ -36,7 +35,7 @@ impl Run<'_> {
                 }
                 sleep(Duration::from_millis(100)).await;
             }
-            let kept = message(|settings: &mut TopicSettings| settings.max_age_ms = Some(0));
+            let kept = TopicSettings { max_age_ms: Some(0), ..Default::default() };
             client.create_topic(BALLAST, kept).await?;
             append_one(&client, BALLAST).await
         })?;

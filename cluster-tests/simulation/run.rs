@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use cluster_tests::chaos::{self, Clients, History, Load, Workload};
 use cluster_tests::grpc::{Log, record};
+use cluster_tests::rocketmq::RocketMq;
 use futures_util::FutureExt;
 use raftlog_client::{Client, Error};
 
@@ -21,7 +22,6 @@ use crate::report::Report;
 use crate::timeline::{self, name, names, note};
 use crate::world::network::{CLIENT_PORT, ROCKETMQ_PORT};
 use crate::world::{channel_to, clock, kafka_connection_to, random};
-use cluster_tests::rocketmq::RocketMq;
 
 /// Once a majority is healthy, an append and a linearizable read must succeed within this time.
 /// Over 3 s of it can go to TCP, which may have just begun to wait before it sends again.
@@ -59,7 +59,8 @@ pub fn run(seed: u64, only: &[Fault]) -> Report {
         Err(violation) => (History::default(), vec![violation]),
     };
 
-    let (timeline, mut digest) = (timeline::text(), DefaultHasher::new());
+    let timeline = timeline::text();
+    let mut digest = DefaultHasher::new();
     (format!("{history:?}"), &timeline, run.nemesis.cluster.world.network.digest())
         .hash(&mut digest);
     let faults = run.nemesis.counts.iter().map(|(fault, count)| (fault.name(), *count));
@@ -73,7 +74,10 @@ pub fn run(seed: u64, only: &[Fault]) -> Report {
         simulated_ms: clock::now().as_millis() as u64,
         longest_outage_ms: run.longest_outage.as_millis() as u64,
         longest_outage_seed: seed,
-        violations: violations.into_iter().map(|it| format!("seed {seed}: {it}")).collect(),
+        violations: violations
+            .into_iter()
+            .map(|violation| format!("seed {seed}: {violation}"))
+            .collect(),
     };
     // The process is about to end, and no simulated process is ever unwound.
     std::mem::forget(run);
@@ -143,7 +147,9 @@ impl Run<'_> {
             if Some(round) == fills_after {
                 self.check_full_disks_are_freed()?;
             }
-            if round >= planned && rare_paths::count(&timeline::text()).values().any(|it| *it > 0) {
+            if round >= planned
+                && rare_paths::count(&timeline::text()).values().any(|count| *count > 0)
+            {
                 return Ok(());
             }
         }
@@ -161,7 +167,8 @@ impl Run<'_> {
         note(format!("STORM, in which these may lose their disks: {}", names(&hosts)));
         nemesis.fragile = hosts;
         for notes in &mut nemesis.cluster.notes {
-            (notes.is_restarted_at_once, notes.may_be_removed) = (false, false);
+            notes.is_restarted_at_once = false;
+            notes.may_be_removed = false;
         }
         for _ in 0..if is_first { random::within(0..15) } else { random::within(10..60) } {
             nemesis.strike()?;
@@ -183,7 +190,8 @@ impl Run<'_> {
         note(format!("MAJORITY {} is healthy from now on", names(&healthy)));
         nemesis.spare_the_majority();
 
-        let (client, began) = (nemesis.cluster.client(&healthy, SERVES_WITHIN), clock::now());
+        let client = nemesis.cluster.client(&healthy, SERVES_WITHIN);
+        let began = clock::now();
         let probe = nemesis.cluster.world.spawn(async move {
             append_one(&client, "probe").await?;
             client.topics().await
@@ -255,7 +263,8 @@ impl Run<'_> {
         let are_equal = self.nemesis.run_until(RECOVERS_WITHIN, |cluster| {
             let state = |host| cluster.node(host)?.applied_state();
             let states = Vec::from_iter(cluster.hosts().into_iter().map(state));
-            let last_entries = states.iter().map(|it| it.as_ref().map(|state| state.last_entry));
+            let last_entries =
+                states.iter().map(|state| state.as_ref().map(|state| state.last_entry));
             difference = format!("they have applied up to {:?}", Vec::from_iter(last_entries));
             states.iter().all(|state| state.is_some() && *state == states[0])
         })?;

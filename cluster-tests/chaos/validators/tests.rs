@@ -85,145 +85,158 @@ fn retention_excuses_only_what_lies_below_one_agreed_first_offset() {
         everywhere(history, |log| _ = log.remove(0));
         history.firsts = firsts.into();
     };
-    breaks(&[], |it| trim(it, [1, 1]));
-    breaks(&[VALIDATORS[0].0, VALIDATORS[2].0], |it| trim(it, [0, 0]));
-    breaks(&[VALIDATORS[6].0], |it| trim(it, [1, 2]));
+    breaks(&[], |history| trim(history, [1, 1]));
+    breaks(&[VALIDATORS[0].0, VALIDATORS[2].0], |history| trim(history, [0, 0]));
+    breaks(&[VALIDATORS[6].0], |history| trim(history, [1, 2]));
 }
 
 #[test]
 fn a_lost_or_moved_record_is_caught() {
-    breaks(&[VALIDATORS[0].0], |it| everywhere(it, |log| log.truncate(3)));
-    breaks(&[VALIDATORS[0].0], |it| it.appends[4].fate = Fate::Acknowledged(4));
+    breaks(&[VALIDATORS[0].0], |history| everywhere(history, |log| log.truncate(3)));
+    breaks(&[VALIDATORS[0].0], |history| history.appends[4].fate = Fate::Acknowledged(4));
 }
 
 #[test]
 fn a_doubled_or_changed_record_is_caught() {
-    breaks(&[VALIDATORS[1].0], |it| everywhere(it, |log| log.push((4, value(15)))));
-    breaks(&[VALIDATORS[1].0], |it| {
-        everywhere(it, |log| log.push((4, Value { serial: 14, checksum: 1 })))
+    breaks(&[VALIDATORS[1].0], |history| everywhere(history, |log| log.push((4, value(15)))));
+    breaks(&[VALIDATORS[1].0], |history| {
+        everywhere(history, |log| log.push((4, Value { serial: 14, checksum: 1 })))
     });
 }
 
 #[test]
 fn a_gap_a_skipping_reader_or_half_a_batch_is_caught() {
-    breaks(&[VALIDATORS[2].0], |it| {
-        everywhere(it, |log| log.extend([(5, value(14)), (6, value(16))]))
+    breaks(&[VALIDATORS[2].0], |history| {
+        everywhere(history, |log| log.extend([(5, value(14)), (6, value(16))]))
     });
-    breaks(&[VALIDATORS[2].0], |it| it.reads[0].from = 0);
-    breaks(&[VALIDATORS[2].0], |it| everywhere(it, |log| log.push((4, value(14)))));
+    breaks(&[VALIDATORS[2].0], |history| history.reads[0].from = 0);
+    breaks(&[VALIDATORS[2].0], |history| everywhere(history, |log| log.push((4, value(14)))));
 }
 
 #[test]
 fn a_refused_record_that_appears_is_caught() {
-    breaks(&[VALIDATORS[3].0], |it| everywhere(it, |log| log.push((4, value(13)))));
+    breaks(&[VALIDATORS[3].0], |history| everywhere(history, |log| log.push((4, value(13)))));
 }
 
 #[test]
 fn a_record_that_was_read_and_is_gone_is_caught() {
-    breaks(&[VALIDATORS[4].0], |it| it.reads[0].records[1].1 = value(14));
+    breaks(&[VALIDATORS[4].0], |history| history.reads[0].records[1].1 = value(14));
 }
 
 #[test]
 fn a_stale_read_or_an_append_into_the_past_is_caught() {
-    breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(1));
-    breaks(&[VALIDATORS[5].0], |it| it.reads[0].end = Some(4));
+    breaks(&[VALIDATORS[5].0], |history| history.reads[0].end = Some(1));
+    breaks(&[VALIDATORS[5].0], |history| history.reads[0].end = Some(4));
 }
 
 #[test]
 fn a_replica_with_a_record_of_its_own_is_caught() {
-    breaks(&[VALIDATORS[6].0], |it| it.replicas[1].extend([(4, value(14)), (5, value(16))]));
+    breaks(&[VALIDATORS[6].0], |history| {
+        history.replicas[1].extend([(4, value(14)), (5, value(16))])
+    });
 }
 
 #[test]
 fn a_cluster_that_stays_down_is_caught() {
-    breaks(&[VALIDATORS[7].0], |it| it.unrecovered.push("n2 does not vote".into()));
+    breaks(&[VALIDATORS[7].0], |history| history.unrecovered.push("n2 does not vote".into()));
 }
 
 #[test]
 fn two_winners_a_misplaced_one_or_a_loser_that_got_in_is_caught() {
-    breaks(&[VALIDATORS[8].0], |it| it.wins[1] = (0, 1));
-    breaks(&[VALIDATORS[8].0], |it| it.wins[1] = (0, 0));
-    breaks(&[VALIDATORS[8].0], |it| it.fenced_end = 3);
+    breaks(&[VALIDATORS[8].0], |history| history.wins[1] = (0, 1));
+    breaks(&[VALIDATORS[8].0], |history| history.wins[1] = (0, 0));
+    breaks(&[VALIDATORS[8].0], |history| history.fenced_end = 3);
 }
 
 #[test]
 fn a_lost_or_wrong_position_is_caught() {
-    breaks(&[VALIDATORS[9].0], |it| it.fetches.push((0, None)));
-    breaks(&[VALIDATORS[9].0], |it| it.fetches.push((0, Some(2))));
+    breaks(&[VALIDATORS[9].0], |history| history.fetches.push((0, None)));
+    breaks(&[VALIDATORS[9].0], |history| history.fetches.push((0, Some(2))));
 }
 
 #[test]
 fn an_early_doubled_or_dropped_delivery_is_caught() {
-    breaks(&[VALIDATORS[10].0], |it| it.deliveries[0].seen_ms = 49);
-    breaks(&[VALIDATORS[10].0], |it| it.deliveries.push(it.deliveries[0]));
-    breaks(&[VALIDATORS[10].0], |it| it.delayed_end = 0);
+    breaks(&[VALIDATORS[10].0], |history| history.deliveries[0].seen_ms = 49);
+    breaks(&[VALIDATORS[10].0], |history| history.deliveries.push(history.deliveries[0]));
+    breaks(&[VALIDATORS[10].0], |history| history.delayed_end = 0);
 }
 
 #[test]
 fn a_needless_election_is_caught() {
-    breaks(&[VALIDATORS[11].0], |it| it.disruptions.push("n2 unseated the leader".into()));
+    breaks(&[VALIDATORS[11].0], |history| {
+        history.disruptions.push("n2 unseated the leader".into())
+    });
 }
 
 #[test]
 fn a_clock_that_is_ahead_excuses_no_more_than_its_lead() {
-    let seen_early = |it: &mut History, lead_ms| {
-        (it.deliveries[0].seen_ms, it.max_clock_lead_ms) = (40, lead_ms);
+    let seen_early = |history: &mut History, lead_ms| {
+        history.deliveries[0].seen_ms = 40;
+        history.max_clock_lead_ms = lead_ms;
     };
-    breaks(&[], |it| seen_early(it, 10));
-    breaks(&[VALIDATORS[10].0], |it| seen_early(it, 9));
+    breaks(&[], |history| seen_early(history, 10));
+    breaks(&[VALIDATORS[10].0], |history| seen_early(history, 9));
 }
 
 #[test]
 fn a_refused_delay_may_come_or_not() {
-    let refuse_one = |it: &mut History, end| {
-        (it.due_ms, it.refused_delays, it.delayed_end) = (vec![50, 60], 1, end);
+    let refuse_one = |history: &mut History, end| {
+        history.due_ms = vec![50, 60];
+        history.refused_delays = 1;
+        history.delayed_end = end;
     };
-    breaks(&[], |it| refuse_one(it, 1));
-    breaks(&[], |it| refuse_one(it, 2));
-    breaks(&[VALIDATORS[10].0], |it| refuse_one(it, 3));
+    breaks(&[], |history| refuse_one(history, 1));
+    breaks(&[], |history| refuse_one(history, 2));
+    breaks(&[VALIDATORS[10].0], |history| refuse_one(history, 3));
 }
 
 #[test]
 fn replicas_must_be_equal_even_where_records_may_be_lost() {
-    breaks(&[VALIDATORS[6].0], |it| {
-        it.may_lose_records = true;
-        it.replicas[0].truncate(3);
+    breaks(&[VALIDATORS[6].0], |history| {
+        history.may_lose_records = true;
+        history.replicas[0].truncate(3);
     });
 }
 
 #[test]
 fn a_look_up_that_misses_doubles_or_confuses_records_is_caught() {
-    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.clear());
-    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.push((1, value(11))));
-    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.push((0, value(10))));
-    breaks(&[VALIDATORS[12].0], |it| it.finds[0].records.insert(0, (3, value(27))));
+    breaks(&[VALIDATORS[12].0], |history| history.finds[0].records.clear());
+    breaks(&[VALIDATORS[12].0], |history| history.finds[0].records.push((1, value(11))));
+    breaks(&[VALIDATORS[12].0], |history| history.finds[0].records.push((0, value(10))));
+    breaks(&[VALIDATORS[12].0], |history| history.finds[0].records.insert(0, (3, value(27))));
 }
 
 #[test]
 fn each_broken_promise_of_a_subscription_is_caught() {
     let seconds = |start| Duration::from_secs(start)..Duration::from_secs(start + 1);
-    breaks(&[VALIDATORS[14].0], |it| it.queue.jobs.push(3));
-    breaks(&[VALIDATORS[14].0], |it| it.queue.redriven.clear());
-    breaks(&[VALIDATORS[15].0], |it| it.queue.leases[0].said.clear());
-    breaks(&[VALIDATORS[16].0], |it| it.queue.leases[1].said[0].during = seconds(1));
-    breaks(&[VALIDATORS[17].0], |it| {
-        it.queue.leases.push(Lease { job: 8, number: 2, during: seconds(1), said: Vec::new() });
+    breaks(&[VALIDATORS[14].0], |history| history.queue.jobs.push(3));
+    breaks(&[VALIDATORS[14].0], |history| history.queue.redriven.clear());
+    breaks(&[VALIDATORS[15].0], |history| history.queue.leases[0].said.clear());
+    breaks(&[VALIDATORS[16].0], |history| history.queue.leases[1].said[0].during = seconds(1));
+    breaks(&[VALIDATORS[17].0], |history| {
+        history.queue.leases.push(Lease {
+            job: 8,
+            number: 2,
+            during: seconds(1),
+            said: Vec::new(),
+        });
     });
-    breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(0));
-    breaks(&[VALIDATORS[18].0], |it| it.queue.done.clear());
-    breaks(&[VALIDATORS[18].0], |it| it.queue.done.push(8));
+    breaks(&[VALIDATORS[18].0], |history| history.queue.done.push(0));
+    breaks(&[VALIDATORS[18].0], |history| history.queue.done.clear());
+    breaks(&[VALIDATORS[18].0], |history| history.queue.done.push(8));
 }
 
 #[test]
 fn an_earlier_copy_of_a_refused_acknowledgement_may_count() {
-    breaks(&[], |it| it.queue.leases[1].said[0].has_counted = false);
+    breaks(&[], |history| history.queue.leases[1].said[0].has_counted = false);
 }
 
 #[test]
 fn a_message_that_is_lost_doubled_or_rolled_back_is_caught() {
     for (seen, expected) in [(vec![1], 0), (vec![], 1), (vec![1, 1], 1), (vec![1, 2], 1)] {
-        breaks(&[VALIDATORS[19].0][..expected], |it| {
-            (it.messages.wanted, it.messages.seen) = ([1].into(), seen)
+        breaks(&[VALIDATORS[19].0][..expected], |history| {
+            history.messages.wanted = [1].into();
+            history.messages.seen = seen;
         });
     }
 }
@@ -243,7 +256,10 @@ fn a_retry_that_is_taken_for_a_new_batch_is_caught() {
 #[test]
 fn a_producer_that_is_forgotten_without_need_is_caught() {
     breaks(&[VALIDATORS[21].0], |history| history.forgotten_producers = 1);
-    breaks(&[], |history| (history.forgotten_producers, history.may_forget_producers) = (1, true));
+    breaks(&[], |history| {
+        history.forgotten_producers = 1;
+        history.may_forget_producers = true;
+    });
 }
 
 #[test]
@@ -285,5 +301,8 @@ fn a_deletion_that_no_majority_allows_is_caught() {
 fn a_timestamp_that_no_clock_of_a_majority_explains_is_caught() {
     breaks(&[VALIDATORS[25].0], |history| history.max_stamp_lead_ms = 60_000);
     breaks(&[VALIDATORS[25].0], |history| history.max_stamp_lag_ms = 60_000);
-    breaks(&[], |history| (history.max_stamp_lag_ms, history.max_clock_lag_ms) = (60_000, 60_000));
+    breaks(&[], |history| {
+        history.max_stamp_lag_ms = 60_000;
+        history.max_clock_lag_ms = 60_000;
+    });
 }

@@ -73,7 +73,7 @@ impl Nemesis<'_> {
             _ => drive.disk.delete(&path),
         }
         let details = format!("{} at {position} of {length}", path.display());
-        let later_name = match path.extension().and_then(|it| it.to_str()) {
+        let later_name = match path.extension().and_then(|extension| extension.to_str()) {
             Some("draft") => path.with_extension(""),
             Some("spare") => path.with_extension("seg"),
             _ => path.clone(),

@@ -34,7 +34,8 @@ impl Nemesis<'_> {
         self.run_for(election_timeout.mul_f32(random::within(0.01..0.2)))?;
 
         note(format!("{}'s followers are cut off from it", name(leader)));
-        let (outward, inward) = (links(&[leader], &followers), links(&followers, &[leader]));
+        let outward = links(&[leader], &followers);
+        let inward = links(&followers, &[leader]);
         self.cluster.world.network.reset_calls(&followers, leader);
         let cuts = [
             self.add_rule(outward, Impairment::Loss(1.0)),
@@ -55,7 +56,8 @@ impl Nemesis<'_> {
     }
 
     fn append_through(&self, host: usize, attempts: usize) -> tokio::task::JoinHandle<()> {
-        let (clients, mut rng) = (self.clients.clone(), StdRng::seed_from_u64(random::number()));
+        let clients = self.clients.clone();
+        let mut rng = StdRng::seed_from_u64(random::number());
         self.cluster.world.spawn(async move {
             for _ in 0..attempts {
                 if let Fate::Acknowledged(_) = clients.append_once(host, &mut rng).await {

@@ -25,7 +25,8 @@ impl Nemesis<'_> {
             details += "and from the clients ";
         }
 
-        let (outward, inward) = (links(victims, &others), links(&others, victims));
+        let outward = links(victims, &others);
+        let inward = links(&others, victims);
         let is_one_way =
             fault == OneWay || (matches!(fault, Loss | Delay | ThinLink | Refusal) && chance(0.4));
         let (links, direction) = match (is_one_way, chance(0.5)) {

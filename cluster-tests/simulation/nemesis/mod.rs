@@ -87,7 +87,7 @@ impl<'a> Nemesis<'a> {
             while clock::now() < next_look {
                 self.cluster.step()?;
             }
-            self.end_faults(|it| it.ends_at <= clock::now());
+            self.end_faults(|ongoing| ongoing.ends_at <= clock::now());
         }
         Ok(true)
     }
@@ -211,7 +211,8 @@ impl<'a> Nemesis<'a> {
     }
 
     fn administer(&mut self, fault: Fault, host: usize) -> Option<String> {
-        let (plan, name) = (self.cluster.plan, name(host));
+        let plan = self.cluster.plan;
+        let name = name(host);
         match fault {
             Removal => {
                 self.cluster.notes[host].may_be_removed = true;
@@ -224,7 +225,10 @@ impl<'a> Nemesis<'a> {
                 client.transfer_leader(&name).await.map(|()| true)
             }),
             Upgrade => self.request(fault, async |client| {
-                client.finish_upgrade().await.map(|it| it.cluster_version > it.previous_version)
+                client
+                    .finish_upgrade()
+                    .await
+                    .map(|upgrade| upgrade.cluster_version > upgrade.previous_version)
             }),
             _ => {
                 let retention = Retention {
@@ -254,7 +258,7 @@ impl<'a> Nemesis<'a> {
     }
 
     fn end_faults(&mut self, is_over: impl Fn(&Ongoing) -> bool) {
-        let ended = Vec::from_iter(self.ongoing.extract_if(.., |it| is_over(it)));
+        let ended = Vec::from_iter(self.ongoing.extract_if(.., |ongoing| is_over(ongoing)));
         for Ongoing { fault, victims, rules, .. } in ended {
             rules.iter().for_each(|rule| _ = self.cluster.world.network.rules.remove(rule));
             if !rules.is_empty()
@@ -271,7 +275,11 @@ impl<'a> Nemesis<'a> {
                 self.count(fault);
             }
             for host in victims {
-                if !self.ongoing.iter().any(|it| it.fault == fault && it.victims.contains(&host)) {
+                if !self
+                    .ongoing
+                    .iter()
+                    .any(|ongoing| ongoing.fault == fault && ongoing.victims.contains(&host))
+                {
                     self.relieve(fault, host);
                 }
             }
@@ -295,8 +303,11 @@ impl<'a> Nemesis<'a> {
     pub fn spare_the_majority(&mut self) {
         self.spares_the_majority = true;
         let fragile = self.fragile.clone();
-        self.end_faults(|it| !it.victims.iter().all(|host| fragile.contains(host)));
-        self.ongoing.iter_mut().filter(|_| chance(0.7)).for_each(|it| it.ends_at = Duration::MAX);
+        self.end_faults(|ongoing| !ongoing.victims.iter().all(|host| fragile.contains(host)));
+        self.ongoing
+            .iter_mut()
+            .filter(|_| chance(0.7))
+            .for_each(|ongoing| ongoing.ends_at = Duration::MAX);
         for host in self.cluster.hosts() {
             self.cluster.notes[host].is_restarted_at_once = !fragile.contains(&host);
         }

@@ -4,7 +4,8 @@
 //! defines `clock_gettime` itself, so each of them gets the clock of the host that is running.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Every run begins at this wall time.
@@ -64,7 +65,8 @@ unsafe extern "C" fn clock_gettime(id: libc::clockid_t, time: *mut libc::timespe
         return unsafe { libc::syscall(libc::SYS_clock_gettime, id, time) } as libc::c_int;
     };
     let nanoseconds = clock.nanoseconds(id == libc::CLOCK_REALTIME);
-    let (tv_sec, tv_nsec) = (nanoseconds / 1_000_000_000, nanoseconds % 1_000_000_000);
+    let tv_sec = nanoseconds / 1_000_000_000;
+    let tv_nsec = nanoseconds % 1_000_000_000;
     // SAFETY: the caller's promise.
     unsafe { time.write(libc::timespec { tv_sec, tv_nsec }) };
     0

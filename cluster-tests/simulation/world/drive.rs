@@ -49,7 +49,8 @@ impl Drive {
     }
 
     pub fn replace(&mut self, disk: SimulatedDisk) {
-        let (condition, sync_time) = (self.condition.clone(), self.sync_time);
+        let condition = self.condition.clone();
+        let sync_time = self.sync_time;
         disk.intercept(move |call, _| before(call, &condition, sync_time));
         let condition = self.condition.clone();
         disk.intercept_reads(move || before_reading(&condition));

@@ -60,7 +60,8 @@ impl Machine {
     pub(super) fn start(&mut self, settings: &Settings, network: &mut Network) {
         self.enter(network);
         self.refuse_waiting_connections();
-        let (process, sockets) = (Process::with_runtimes(2), Arc::<OpenSockets>::default());
+        let process = Process::with_runtimes(2);
+        let sockets = Arc::<OpenSockets>::default();
         let platform = Simulated {
             disk: self.drive.disk.clone(),
             listeners: self.listeners.clone(),
@@ -77,10 +78,12 @@ impl Machine {
         match started {
             Ok((node, life)) => {
                 let life = life.inspect(|_| threads::set_in_main(true));
-                let (node, life) = (std::mem::ManuallyDrop::new(node), runtime.spawn(life));
+                let node = std::mem::ManuallyDrop::new(node);
+                let life = runtime.spawn(life);
                 self.running = Some(Running { process, node, life, sockets });
                 network.presence[self.host] = Presence::Listening;
-                self.run(true, network);
+                let is_tick = true;
+                self.run(is_tick, network);
             }
             Err(error) => self.exit = Some(Err(error)),
         }
@@ -95,7 +98,8 @@ impl Machine {
         }
         self.is_paused = false;
         let mut condition = self.drive.condition();
-        (condition.calls_until_crash, condition.is_crashing) = (None, false);
+        condition.calls_until_crash = None;
+        condition.is_crashing = false;
     }
 
     fn refuse_waiting_connections(&self) {

@@ -161,7 +161,8 @@ impl Network {
     }
 
     fn send(&mut self, packet: Packet) {
-        let (flow, link) = (flow_of(&packet), (host_at(packet.src), host_at(packet.dst)));
+        let flow = flow_of(&packet);
+        let link = (host_at(packet.src), host_at(packet.dst));
         (clock::now(), flow, packet.size()).hash(&mut self.traffic);
         let mut arrival = clock::now() + self.latency.mul_f32(random::within(1.0..2.0));
         for impairment in impairments(&self.rules, link) {
@@ -203,8 +204,8 @@ impl Network {
     fn offer(&mut self, (from, to): Flow, in_flight: &mut InFlight) -> Result<(), Duration> {
         let link = (host_at(from.ip()), host_at(to.ip()));
         let presence = self.presence[link.1];
-        let (mut is_lost, mut is_refused) =
-            (presence == Presence::Silent, presence == Presence::Refusing);
+        let mut is_lost = presence == Presence::Silent;
+        let mut is_refused = presence == Presence::Refusing;
         for impairment in impairments(&self.rules, link) {
             match impairment {
                 Impairment::Loss(share) => is_lost |= random::chance(share),

@@ -43,7 +43,8 @@ impl Platform for Simulated {
     }
 
     fn listen(&self, addresses: &[SocketAddr]) -> io::Result<Box<dyn Listener>> {
-        let is_wanted = |it: &&Arc<TcpListener>| addresses.contains(&it.local_addr().unwrap());
+        let is_wanted =
+            |listener: &&Arc<TcpListener>| addresses.contains(&listener.local_addr().unwrap());
         let listener = self.listeners.iter().find(is_wanted).ok_or(io::ErrorKind::NotFound)?;
         Ok(Box::new(Port { listener: listener.clone(), sockets: self.sockets.clone() }))
     }

@@ -41,7 +41,7 @@ impl Process {
             self.executors.iter().for_each(Executor::run);
         }
         loop {
-            if let Some(executor) = self.executors.iter().find(|it| it.has_work()) {
+            if let Some(executor) = self.executors.iter().find(|executor| executor.has_work()) {
                 executor.run();
             } else if !self.threads.run_one() {
                 return;

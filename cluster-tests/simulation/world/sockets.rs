@@ -22,7 +22,8 @@ pub struct OpenSockets(Mutex<Vec<Weak<Shared>>>);
 
 impl OpenSockets {
     pub fn adopt(&self, stream: TcpStream) -> Socket {
-        let (socket, mut open) = (Arc::new(Mutex::new(Some(stream))), self.0.lock());
+        let socket = Arc::new(Mutex::new(Some(stream)));
+        let mut open = self.0.lock();
         open.retain(|socket| socket.strong_count() > 0);
         open.push(Arc::downgrade(&socket));
         Socket(socket)

@@ -140,7 +140,10 @@ impl Scheduler for ByTurns {
 
     fn wait(&self, is_ready: &mut dyn FnMut() -> bool, timeout: Option<Duration>) -> bool {
         if !is_ready() && !is_in_main() {
-            suspend(is_ready, timeout.map_or(Duration::MAX, |it| clock::now().saturating_add(it)));
+            suspend(
+                is_ready,
+                timeout.map_or(Duration::MAX, |timeout| clock::now().saturating_add(timeout)),
+            );
             sometimes_lose_the_core();
         }
         is_ready()

@@ -8,11 +8,15 @@ use std::error::Error;
 use futures_util::future::try_join_all;
 use raftlog_client::{Client, Reason, Record, Start, TopicSettings};
 
+/// Leaves the size of a page to the node.
+const ANY_COUNT: u32 = 0;
+
 /// The balance, and the offset of the next event.
 async fn replay(client: &Client, account: &str) -> Result<(i64, u64), Box<dyn Error>> {
-    let (mut balance, mut next) = (0, 0);
+    let mut balance = 0;
+    let mut next = 0;
     loop {
-        let page = match client.read(account, Start::Offset(next), 0).await {
+        let page = match client.read(account, Start::Offset(next), ANY_COUNT).await {
             Err(error) if error.reason() == Some(Reason::TopicNotFound) => return Ok((0, 0)),
             page => page?,
         };
@@ -50,8 +54,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let client = Client::new(endpoints.split(','))?;
     let account = format!("account-{}", rand::random::<u32>());
     // The balance needs every event, so the nodes' retention must not apply.
-    let mut for_ever = TopicSettings::default();
-    for_ever.max_age_ms = Some(0);
+    let for_ever = TopicSettings { max_age_ms: Some(0), ..TopicSettings::default() };
     client.create_topic(&account, for_ever).await?;
     client.append_if(&account, 0, event(100)).await?;
 

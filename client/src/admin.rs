@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use raftlog_proto::message;
 use raftlog_proto::v1::{
     BackupRequest, DescribeCleaningRequest, DescribeClusterRequest, FinishUpgradeRequest,
     ListMembersRequest, RemoveMemberRequest, StartCleaningRequest, StatusRequest,
@@ -30,7 +29,7 @@ impl Client {
     /// Describes the cluster, with no retries. All nodes are asked at once, and the first that sees
     /// a leader is believed.
     ///
-    /// A node that gives no sign of life for 1.5 s is passed over. One that is alive waits for the
+    /// A node that gives no sign of life for 1.5 s is passed over. A node that is alive waits for the
     /// others for up to its `raft.election_timeout`.
     pub async fn status(&self) -> Result<StatusResponse, Error> {
         let ask = |node: Arc<Node>| async move {
@@ -59,7 +58,7 @@ impl Client {
         Ok(self.call(ListMembersRequest {}, call).await?.members)
     }
 
-    /// Takes a member out, unless the rest would have no quorum. If it runs, it then exits.
+    /// Takes a member out, unless the rest would have no quorum. If the member is running, it then exits.
     pub async fn remove_member(&self, name: &str) -> Result<(), Error> {
         let existed = self.members().await?.iter().any(|member| member.name == name);
         let attempts = AtomicU32::new(0);
@@ -67,15 +66,11 @@ impl Client {
             attempts.fetch_add(1, Ordering::Relaxed);
             async move { node.admin().remove_member(request).await }
         };
-        match self.call(RemoveMemberRequest { name: name.to_owned() }, call).await {
-            // An earlier attempt did it, and its answer was lost.
-            Err(error)
-                if error.reason() == Some(Reason::MemberNotFound)
-                    && existed
-                    && attempts.into_inner() > 1 =>
-            {
-                Ok(())
-            }
+        let answer = self.call(RemoveMemberRequest { name: name.to_owned() }, call).await;
+        // An earlier attempt may have removed the member, and its answer been lost.
+        let may_be_done = existed && attempts.into_inner() > 1;
+        match answer {
+            Err(error) if may_be_done && error.reason() == Some(Reason::MemberNotFound) => Ok(()),
             answer => answer.map(drop),
         }
     }
@@ -120,7 +115,7 @@ impl Client {
         let call = |node: Arc<Node>, request| async move {
             node.cluster().describe_cleaning(request).await
         };
-        self.call(message(|it: &mut DescribeCleaningRequest| it.goal = goal), call).await
+        self.call(DescribeCleaningRequest { goal }, call).await
     }
 
     /// Begins a backup of everything that has been acknowledged.

@@ -8,10 +8,10 @@ use raftlog_proto::v1::{AppendResponse, Timings};
 pub struct Appended {
     /// The partition that the record has gone to.
     pub partition: u32,
-    /// The record's offset. It has none yet with [`Ack::PageCache`](crate::Ack::PageCache), or with
+    /// The record's offset. The record has none yet with [`Ack::PageCache`](crate::Ack::PageCache), or with
     /// a delay.
     pub offset: Option<u64>,
-    /// Where the batch that carried it spent its time on the leader.
+    /// Where the record's batch spent its time on the leader.
     pub timings: Timings,
     /// Whether the answer waited for the leader and a majority to flush.
     pub flushed: bool,

@@ -1,7 +1,12 @@
 //! Atomic writes that are one call: an append with a condition or a time of its own, and a transaction.
 //!
-//! Each batch borrows a producer id, so that its retries are recognised. Ids are used again, because the
-//! cluster remembers only so many.
+//! A write takes three steps. `routing` splits its batches by partition. Each batch then borrows a producer
+//! id, so that the cluster recognises a retry. Last, one `Append` or `Transact` carries them all.
+//!
+//! What a failure leads to depends on whether anything can have been written. If the only attempt was
+//! refused, nothing was: the write may be routed anew or given new ids, and its ids can be used again. Once
+//! an attempt has gone unanswered, the write is only ever repeated as it is, and if it fails,
+//! its ids are dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -63,7 +68,8 @@ impl Client {
         self.append_once(Transaction::new().append(topic, records)).await
     }
 
-    /// As [`Client::append`], but the batch is only stored now. It gets its offsets when the leader's clock shows `time`.
+    /// As [`Client::append`], but the batch is only stored now. It gets its offsets when the leader's
+    /// clock shows `time`.
     pub async fn append_at(
         &self,
         topic: &str,
@@ -98,7 +104,7 @@ impl Client {
         Ok(self.write(one_batch.0, Call::AppendIfPossible).await?.swap_remove(0))
     }
 
-    /// Shares the batches out by their keys, and writes them. Returns what each came to.
+    /// Splits the batches by their keys, and writes them. Returns one answer for each of the caller's batches.
     async fn write(
         &self,
         mut request: TransactRequest,
@@ -107,8 +113,7 @@ impl Client {
         let batches = std::mem::take(&mut request.appends);
         loop {
             let Routed { batches, firsts, conditions } = self.route(batches.clone()).await?;
-            let mut routed = request.clone();
-            routed.appends = batches;
+            let routed = TransactRequest { appends: batches, ..request.clone() };
             match self.write_as_named(routed, call, &conditions).await {
                 Err(error)
                     if error.reason() == Some(Reason::TopicChanged) && !conditions.is_empty() =>
@@ -144,11 +149,8 @@ impl Client {
                 self.call_once(request, |request| &mut request.appends, conditions, transact);
             answer.await?.appends
         };
-        Ok(answers
-            .iter()
-            .zip(partitions)
-            .map(|(answer, number)| Appended::new(answer, number))
-            .collect())
+        let answers = answers.iter().zip(partitions);
+        Ok(answers.map(|(answer, partition)| Appended::new(answer, partition)).collect())
     }
 
     /// Gives a producer id to each of the request's batches, and makes the call.
@@ -168,7 +170,7 @@ impl Client {
             let attempts = AtomicU32::new(0);
             let counted = |node, request| {
                 let mut request = Request::new(request);
-                // Once an attempt may have taken effect, the batches must not be shared out anew.
+                // Once an attempt may have taken effect, the batches must not be split anew.
                 let is_first = attempts.fetch_add(1, Ordering::Relaxed) == 0;
                 if let Some(conditions) = conditions.as_ref().filter(|_| is_first) {
                     request.metadata_mut().insert(PARTITION_COUNTS_KEY, conditions.clone());

@@ -1,4 +1,11 @@
-//! The handle to a cluster, and its one-shot calls.
+//! The handle to a cluster, and the loop that makes one call.
+//!
+//! Each other module adds its own methods to [`Client`], and all of them but the two streams go through
+//! [`Client::call`] or a variant of it. A caller gives a request and a function that sends it to one node. The
+//! loop then asks three others what to do: [`Endpoints`] which node to try, [`Retry`] how long to wait and
+//! whether to try again, and [`failover`] whether a silent node has been replaced.
+//!
+//! The request may be sent any number of times, so it must be safe to repeat.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,6 +24,8 @@ use crate::producer_ids::IdleProducers;
 use crate::retry::Retry;
 use crate::uploads::Uploads;
 use crate::{Ack, Consistency, Failure, Outcome, Reason, failover, net};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A handle to one cluster. Clones share their connections.
 #[derive(Clone)]
@@ -53,11 +62,10 @@ impl Client {
         credentials: Credentials,
     ) -> Result<Self, Error> {
         let endpoints = Arc::new(Endpoints::new(&Vec::from_iter(endpoints), credentials)?);
-        let (timeout, consistency) = (Duration::from_secs(30), Consistency::Linearizable);
         Ok(Self {
             endpoints,
-            timeout,
-            consistency,
+            timeout: DEFAULT_TIMEOUT,
+            consistency: Consistency::Linearizable,
             ack: Ack::Committed,
             idle_producers: Arc::default(),
             destinations: Arc::default(),
@@ -99,7 +107,8 @@ impl Client {
         self.call_expecting(AnswerSize::Small, request, send).await
     }
 
-    /// The same for a call whose repetition is refused with `once_done`, and then counts as a success.
+    /// As [`Client::call`], for a call that is refused with `once_done` if it has been done before. If an
+    /// earlier attempt may have taken effect, that refusal counts as a success.
     pub(crate) async fn call_until_done<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
         &self,
         request: Q,
@@ -110,7 +119,9 @@ impl Client {
         let is_done = AtomicBool::new(false);
         let send = |node, request| {
             let is_repeated = may_be_done.swap(true, Ordering::Relaxed);
-            let (answer, may_be_done, is_done) = (send(node, request), &may_be_done, &is_done);
+            let answer = send(node, request);
+            let may_be_done = &may_be_done;
+            let is_done = &is_done;
             async move {
                 let answer = answer.await;
                 if let Some(failure) = answer.as_ref().err().and_then(Failure::from_status) {
@@ -127,6 +138,7 @@ impl Client {
         if is_done.into_inner() { Ok(()) } else { answer.map(drop) }
     }
 
+    /// As [`Client::call`], for an answer that may be large, and so is waited for while it keeps arriving.
     pub(crate) async fn call_for_page<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
         &self,
         request: Q,
@@ -135,7 +147,29 @@ impl Client {
         self.call_and_wait(Duration::ZERO, request, send).await
     }
 
-    /// The same for a page that the node may hold back for `wait`, which does not count as a failure's time.
+    /// Gathers all the pages of a listing. `request_for` takes a page's token, and `unpack` returns a
+    /// page's items and the next page's token.
+    pub(crate) async fn list_all<Q: Message + Clone, A, T, F: Future<Output = Answer<A>>>(
+        &self,
+        request_for: impl Fn(String) -> Q,
+        send: impl Fn(Arc<Node>, Q) -> F,
+        unpack: impl Fn(A) -> (Vec<T>, String),
+    ) -> Result<Vec<T>, Error> {
+        let mut all = Vec::new();
+        let mut page_token = String::new();
+        loop {
+            let page = self.call_for_page(request_for(page_token), &send).await?;
+            let (items, next_page_token) = unpack(page);
+            all.extend(items);
+            if next_page_token.is_empty() {
+                return Ok(all);
+            }
+            page_token = next_page_token;
+        }
+    }
+
+    /// As [`Client::call_for_page`], for a page that the node may hold back for `wait`. That time does
+    /// not count against the timeout.
     pub(crate) async fn call_and_wait<Q: Message + Clone, A, F: Future<Output = Answer<A>>>(
         &self,
         wait: Duration,
@@ -152,11 +186,13 @@ impl Client {
         send: impl Fn(Arc<Node>, Q) -> F,
     ) -> Result<A, Error> {
         let mut retry = self.retry().for_request_of(request.encoded_len());
-        let (began, mut extended) = (Instant::now(), Duration::ZERO);
+        let began = Instant::now();
+        let mut extended = Duration::ZERO;
         let wait = match size {
             AnswerSize::Small => Duration::ZERO,
             AnswerSize::Page { wait } => wait,
         };
+        // A healthy node may send nothing while the request is on its way, or until the next ping.
         let silence = wait.min(PING_INTERVAL) + net::transfer_time(request.encoded_len());
         loop {
             let node = self.endpoints.current();
@@ -173,7 +209,8 @@ impl Client {
             let answer =
                 failover::unless_passed_over(&self.endpoints, &node, silence, answer).await;
             let waited = began.elapsed().min(wait);
-            retry.extend(waited - std::mem::replace(&mut extended, waited));
+            retry.extend(waited - extended);
+            extended = waited;
             let answer = answer.ok_or_else(|| node.silent());
             match answer.and_then(|answer| self.endpoints.accept(&node, answer)) {
                 Ok(answer) => return Ok(answer),
@@ -192,4 +229,20 @@ pub(crate) type Answer<A> = Result<Response<A>, Status>;
 enum AnswerSize {
     Small,
     Page { wait: Duration },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The futures are never polled, so nothing is called.
+    #[test]
+    fn a_listing_can_run_on_another_thread() {
+        fn assert_send(_: impl Future + Send) {}
+        let client = Client::new(["127.0.0.1:1"]).unwrap();
+        assert_send(client.topics());
+        assert_send(client.groups());
+        assert_send(client.delayed(None));
+        assert_send(client.subscriptions(None));
+    }
 }

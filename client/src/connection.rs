@@ -16,6 +16,9 @@ use crate::net::connect;
 use crate::net::simulation::connect;
 use crate::net::{NO_PING_TIMEOUT, StallGuard, Traffic};
 
+/// Far above any one stream's window, so that a stream that is not read does not stall the others.
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
+const MAX_FRAME_BYTES: u32 = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A frozen node keeps its sockets open, and so does a firewall that has forgotten them. Only
 /// silence after a ping gives either away.
@@ -40,17 +43,19 @@ struct Lookup {
 impl Connection {
     /// A channel that connects, and looks the host up, on first use and after each break.
     pub(crate) fn channel(self: &Arc<Self>, endpoint: Endpoint, address: &str) -> Channel {
-        let (connection, address) = (self.clone(), address.to_owned());
+        let connection = self.clone();
+        let address = address.to_owned();
         let connector = tower::service_fn(move |_| {
-            let (connection, address) = (connection.clone(), address.clone());
+            let connection = connection.clone();
+            let address = address.clone();
             async move { connection.connect(&address).await.map(TokioIo::new) }
         });
         endpoint
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_while_idle(true)
             .keep_alive_timeout(NO_PING_TIMEOUT)
-            .initial_connection_window_size(1 << 30)
-            .max_frame_size(1 << 20)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_frame_size(MAX_FRAME_BYTES)
             // Late answers to calls that were given up on must not end the connection.
             .http2_max_local_error_reset_streams(None)
             .connect_with_connector_lazy(connector)
@@ -65,7 +70,7 @@ impl Connection {
         Ok(StallGuard::new(stream, STALL_TIMEOUT, self.received.clone()))
     }
 
-    /// Of all its sockets so far, with the answers to pings.
+    /// What all the sockets to this node have received so far, the answers to pings included.
     pub(crate) fn received_bytes(&self) -> u64 {
         self.received.total_bytes()
     }
@@ -75,7 +80,7 @@ impl Connection {
         self.received.counted_at()
     }
 
-    /// Waits for an answer until `deadline`, which the time for looking the host up puts off.
+    /// Waits for an answer until `deadline`, plus the time that it takes to look the host up.
     pub(crate) async fn wait_for<T>(
         &self,
         deadline: Instant,
@@ -118,7 +123,8 @@ impl Connection {
         }
     }
 
-    /// As [`Self::wait_for`], for an answer that may be large. It is waited for as long as bytes keep arriving.
+    /// As [`Self::wait_for`], for an answer that may be large. The answer is waited for as long as
+    /// bytes keep arriving.
     pub(crate) async fn wait_for_page<T>(
         &self,
         deadline: Instant,

@@ -1,5 +1,8 @@
-//! Follows a topic. Offsets are the same on every node, so after any failure it just asks the next
-//! node for the next offset.
+//! Follows a topic.
+//!
+//! Offsets are the same on every node. So the consumer remembers only the next offset, and after any failure
+//! opens a stream from there on the next node. Each request also names the topic's id, because a topic that
+//! was deleted and made again has other records at the same offsets.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,13 +12,13 @@ use raftlog_proto::TOPIC_ID_KEY;
 use raftlog_proto::v1::ReadRequest;
 use tokio::time::Instant;
 use tonic::metadata::AsciiMetadataValue;
-use tonic::{Request, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use crate::connection::PING_INTERVAL;
 use crate::endpoints::Node;
 use crate::{Client, Error, ReadResponse, Start, StoredRecord, failover};
 
-/// An idle stream gets an empty page every two seconds, so this much silence means a dead one.
+/// An idle stream gets an empty page every two seconds, so this much silence means a dead stream.
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// Yields a topic's committed records in order, each once, for as long as you ask.
@@ -39,7 +42,7 @@ pub struct Consumer {
     /// Known once the topic exists.
     topic_id: Option<AsciiMetadataValue>,
     tags: Vec<String>,
-    /// Just after the buffered records.
+    /// Where the next stream begins: just after the buffered records.
     resume: Start,
     buffered: VecDeque<StoredRecord>,
     stream: Option<(Arc<Node>, Streaming<ReadResponse>)>,
@@ -82,7 +85,9 @@ impl Consumer {
         group: &str,
         offset: u64,
     ) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (client, topic, id) = (self.client.clone(), self.topic.clone(), self.topic_id.clone());
+        let client = self.client.clone();
+        let topic = self.topic.clone();
+        let id = self.topic_id.clone();
         let group = group.to_owned();
         async move { client.commit_in(&group, &topic, id.as_ref(), offset).await }
     }
@@ -122,8 +127,8 @@ impl Consumer {
             let node = node.unwrap_or_else(|| self.client.endpoints.current());
             let mut deadline = Instant::now() + SILENCE;
             if self.stream.is_none() {
-                deadline = deadline
-                    .min(retry.get_or_insert_with(|| self.client.retry()).attempt_deadline());
+                let retry = retry.get_or_insert_with(|| self.client.retry());
+                deadline = deadline.min(retry.attempt_deadline());
             }
             let silence = if self.stream.is_some() { PING_INTERVAL } else { Duration::ZERO };
             let endpoints = self.client.endpoints.clone();
@@ -156,10 +161,8 @@ impl Consumer {
                     let id = self.topic_id.clone().unwrap_or(AsciiMetadataValue::from_static("?"));
                     request.metadata_mut().insert(TOPIC_ID_KEY, id);
                     let answer = node.log().follow(request).await;
-                    let id = answer
-                        .as_ref()
-                        .ok()
-                        .and_then(|it| it.metadata().get(TOPIC_ID_KEY).cloned());
+                    let headers = answer.as_ref().ok().map(Response::metadata);
+                    let id = headers.and_then(|headers| headers.get(TOPIC_ID_KEY).cloned());
                     let stream = self.client.endpoints.accept(node, answer)?;
                     self.topic_id = self.topic_id.take().or(id);
                     closed.insert((node.clone(), stream))

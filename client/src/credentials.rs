@@ -9,7 +9,7 @@ use tonic::{Request, Status};
 
 use crate::Error;
 
-/// Windows editors begin a file with it.
+/// Windows editors begin a file with this character.
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// For [`Client::with_credentials`](crate::Client::with_credentials). The default has neither TLS
@@ -56,6 +56,7 @@ impl fmt::Debug for Credentials {
     }
 }
 
+/// Adds the token, if there is one, to each request.
 #[derive(Clone, Default)]
 pub(crate) struct Bearer(Option<AsciiMetadataValue>);
 

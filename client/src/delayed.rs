@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use raftlog_proto::limits;
 use raftlog_proto::v1::{CancelDelayedRequest, ListDelayedRequest};
-use raftlog_proto::{limits, message};
 
 use crate::endpoints::Node;
 use crate::{Client, DelayedBatch, Error};
@@ -12,19 +12,14 @@ impl Client {
     /// The pending delayed batches of a topic with all its partitions, or of every topic. Soonest first.
     pub async fn delayed(&self, topic: Option<&str>) -> Result<Vec<DelayedBatch>, Error> {
         topic.map(|topic| limits::check_name("topic", topic)).transpose()?;
-        let mut request =
-            message(|it: &mut ListDelayedRequest| it.topic = topic.unwrap_or_default().to_owned());
-        let mut batches = Vec::new();
-        loop {
-            let call =
-                |node: Arc<Node>, request| async move { node.topics().list_delayed(request).await };
-            let page = self.call_for_page(request.clone(), call).await?;
-            batches.extend(page.batches);
-            request.page_token = page.next_page_token;
-            if request.page_token.is_empty() {
-                return Ok(batches);
-            }
-        }
+        let request = |page_token| ListDelayedRequest {
+            topic: topic.unwrap_or_default().to_owned(),
+            page_token,
+            ..ListDelayedRequest::default()
+        };
+        let call =
+            |node: Arc<Node>, request| async move { node.topics().list_delayed(request).await };
+        self.list_all(request, call, |page| (page.batches, page.next_page_token)).await
     }
 
     /// Cancels delayed batches of a topic, and returns the ids of those that it did cancel.
@@ -34,9 +29,7 @@ impl Client {
     pub async fn cancel_delayed(&self, topic: &str, ids: &[u64]) -> Result<Vec<u64>, Error> {
         let mut cancelled = Vec::new();
         for ids in ids.chunks(limits::CANCELLED_BATCHES) {
-            let request = message(|it: &mut CancelDelayedRequest| {
-                (it.topic, it.ids) = (topic.to_owned(), ids.to_vec())
-            });
+            let request = CancelDelayedRequest { topic: topic.to_owned(), ids: ids.to_vec() };
             let call = |node: Arc<Node>, request| async move {
                 node.topics().cancel_delayed(request).await
             };

@@ -1,4 +1,11 @@
 //! The nodes that a client knows, which of them it talks to, and the cluster they must belong to.
+//!
+//! All calls go to one node, the first of a list, and a failure there rotates the list. Any node will do,
+//! because a follower forwards to the leader. A producer saves that hop by moving to the leader that its
+//! answers name, so the list also gains addresses that the user did not give.
+//!
+//! The first answer fixes the cluster's id. Offsets and producer ids mean nothing in another cluster, so a
+//! listed node with another id is an error. A learned address with another id is merely out of reach.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -29,8 +36,7 @@ type Authorised = InterceptedService<Channel, Bearer>;
 
 pub(crate) struct Node {
     pub(crate) address: String,
-    /// A node named it as the leader; the user did not list it.
-    learned: bool,
+    source: Source,
     endpoint: tonic::transport::Endpoint,
     bearer: Bearer,
     channel: OnceLock<Channel>,
@@ -39,12 +45,22 @@ pub(crate) struct Node {
     reach: Mutex<Reach>,
 }
 
-/// What inquiries have shown of a node. Its calls take turns at this, so they share one inquiry.
+/// How the client came to know a node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    /// The user gave its address.
+    Listed,
+    /// Another node named it as the leader.
+    Learned,
+}
+
+/// What `failover` last found out about a silent node. Calls hold its lock while they inquire, so all
+/// the calls that wait for one node share one inquiry.
 #[derive(Default)]
 pub(crate) struct LastInquiry {
     /// The leader's address when the node last gave a sign of life. Empty if that is not known.
     pub(crate) leader: String,
-    /// It has been passed over, unless it has sent more than so many bytes by now.
+    /// What the node had sent when it was passed over. Any further byte makes it count as alive again.
     pub(crate) passed_over_at_bytes: Option<u64>,
 }
 
@@ -58,7 +74,7 @@ enum Reach {
 }
 
 impl Node {
-    fn new(address: &str, learned: bool, credentials: &Credentials) -> Result<Arc<Self>, Error> {
+    fn new(address: &str, source: Source, credentials: &Credentials) -> Result<Arc<Self>, Error> {
         let bad = || Error::BadEndpoint { address: address.to_owned() };
         let address = address
             .trim()
@@ -79,13 +95,12 @@ impl Node {
                 .tls_config(tls)
                 .map_err(|error| Error::BadCredentials { problem: innermost(&error) })?;
         }
-        let (address, channel) = (address.to_owned(), OnceLock::new());
         Ok(Arc::new(Self {
-            address,
-            learned,
+            address: address.to_owned(),
+            source,
             endpoint,
             bearer: credentials.bearer.clone(),
-            channel,
+            channel: OnceLock::new(),
             connection: Arc::default(),
             last_inquiry: Default::default(),
             reach: Mutex::new(Reach::Unknown),
@@ -95,6 +110,10 @@ impl Node {
     pub(crate) fn channel(&self) -> Authorised {
         let open = || self.connection.channel(self.endpoint.clone(), &self.address);
         InterceptedService::new(self.channel.get_or_init(open).clone(), self.bearer.clone())
+    }
+
+    fn is_learned(&self) -> bool {
+        self.source == Source::Learned
     }
 
     fn has_failed_lately(&self) -> bool {
@@ -129,7 +148,7 @@ impl Node {
     pub(crate) fn error(&self, status: &Status) -> Error {
         match Error::from_status(&self.address, status) {
             // The leader's certificate need not cover the address that it advertises.
-            error @ Error::Handshake { .. } if self.learned => {
+            error @ Error::Handshake { .. } if self.is_learned() => {
                 Error::unavailable(&self.address, &error.to_string())
             }
             error => error,
@@ -142,9 +161,9 @@ impl Node {
 }
 
 pub(crate) struct Endpoints {
-    /// The one in use comes first.
+    /// The node in use comes first.
     nodes: Mutex<Vec<Arc<Node>>>,
-    /// The latest leader's address that is not among them. It joins them once it has answered.
+    /// The latest leader that is not among `nodes`. It joins them once it has answered.
     candidate: Mutex<Option<Arc<Node>>>,
     credentials: Credentials,
     cluster_id: OnceLock<String>,
@@ -158,8 +177,9 @@ impl Endpoints {
         if addresses.iter().any(|address| address.as_ref().trim().starts_with("https://")) {
             credentials.tls.get_or_insert_with(|| ClientTlsConfig::new().with_native_roots());
         }
-        let nodes =
-            addresses.iter().map(|address| Node::new(address.as_ref(), false, &credentials));
+        let nodes = addresses
+            .iter()
+            .map(|address| Node::new(address.as_ref(), Source::Listed, &credentials));
         let nodes: Vec<_> = nodes.collect::<Result<_, _>>()?;
         if nodes.is_empty() {
             return Err(Error::BadEndpoint { address: String::new() });
@@ -190,9 +210,9 @@ impl Endpoints {
         if !has_answered {
             *node.reach.lock() = Reach::Failed(Instant::now());
         }
-        let elsewhere = error.is_transient() || error.is_node_local();
+        let is_worth_another_node = error.is_transient() || error.is_node_local();
         let mut nodes = self.nodes.lock();
-        if elsewhere && Arc::ptr_eq(&nodes[0], node) {
+        if is_worth_another_node && Arc::ptr_eq(&nodes[0], node) {
             nodes.rotate_left(1);
             // A node that is only waiting for a leader is a better bet than one that is out of reach.
             if error.reason() == Some(Reason::NoLeader) {
@@ -204,7 +224,7 @@ impl Endpoints {
 
     /// The node at a leader's address, if it is known to be in reach.
     ///
-    /// That address may lead nowhere from here, as behind a container's ports. So it is first probed
+    /// That address may lead nowhere from here, as behind a container's ports. So the node is first probed
     /// in the background, and no record waits for the outcome.
     pub(crate) fn leader(self: &Arc<Self>, address: &str) -> Option<Arc<Node>> {
         let node = self.node_at(address)?;
@@ -226,13 +246,13 @@ impl Endpoints {
         known.or_else(|| {
             let mut candidate = self.candidate.lock();
             if candidate.as_ref().is_none_or(|node| node.address != address) {
-                *candidate = Node::new(address, true, &self.credentials).ok();
+                *candidate = Node::new(address, Source::Learned, &self.credentials).ok();
             }
             candidate.clone()
         })
     }
 
-    /// Opens a stream of no appends. The connection's own timeouts bound that.
+    /// Opens a stream of no appends. The connection's own timeouts bound the wait.
     async fn probe(self: Arc<Self>, node: Arc<Node>) {
         let answer = node.log().append_stream(tokio_stream::empty()).await;
         if self.accept(&node, answer).is_err() {
@@ -241,8 +261,8 @@ impl Endpoints {
         }
         let mut nodes = self.nodes.lock();
         if nodes.iter().all(|known| !Arc::ptr_eq(known, &node)) {
-            if nodes.iter().filter(|node| node.learned).count() >= MAX_LEARNED
-                && let Some(oldest) = nodes.iter().skip(1).position(|node| node.learned)
+            if nodes.iter().filter(|node| node.is_learned()).count() >= MAX_LEARNED
+                && let Some(oldest) = nodes.iter().skip(1).position(|node| node.is_learned())
             {
                 nodes.remove(oldest + 1);
             }
@@ -251,7 +271,7 @@ impl Endpoints {
         *node.reach.lock() = Reach::Reached(Instant::now());
     }
 
-    /// Makes `node` the one in use.
+    /// Sends the next calls to `node`.
     pub(crate) fn prefer(&self, node: &Arc<Node>) {
         let mut nodes = self.nodes.lock();
         if let Some(position) = nodes.iter().position(|known| Arc::ptr_eq(known, node)) {
@@ -275,12 +295,15 @@ impl Endpoints {
         let expected = self.cluster_id.get_or_init(|| found.to_owned());
         if expected == found {
             Ok(())
-        } else if node.learned {
+        } else if node.is_learned() {
             // Seen from here, the leader's address leads somewhere else.
             Err(Error::unavailable(&node.address, "it belongs to another cluster"))
         } else {
-            let (address, expected) = (node.address.clone(), expected.clone());
-            Err(Error::ClusterChanged { address, expected, found: found.to_owned() })
+            Err(Error::ClusterChanged {
+                address: node.address.clone(),
+                expected: expected.clone(),
+                found: found.to_owned(),
+            })
         }
     }
 }
@@ -292,16 +315,11 @@ mod tests {
     #[test]
     fn an_endpoint_needs_a_host_and_a_port() {
         for good in ["localhost:7400", " 10.0.0.1:1 ", "[::1]:7400", "http://db.example:7400/"] {
-            assert!(Node::new(good, false, &Credentials::default()).is_ok(), "{good}");
+            assert!(Node::new(good, Source::Listed, &Credentials::default()).is_ok(), "{good}");
         }
         for bad in ["", "localhost", ":7400", "a b:1", "host:port", "ftp://host:1", "host:1/x"] {
-            assert!(
-                matches!(
-                    Node::new(bad, false, &Credentials::default()),
-                    Err(Error::BadEndpoint { .. })
-                ),
-                "{bad}"
-            );
+            let node = Node::new(bad, Source::Listed, &Credentials::default());
+            assert!(matches!(node, Err(Error::BadEndpoint { .. })), "{bad}");
         }
     }
 }

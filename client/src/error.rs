@@ -61,17 +61,16 @@ impl Error {
         if status.code() == Code::Unimplemented && status.metadata().contains_key(CLUSTER_ID_KEY) {
             return Self::NodeTooOld { address: address.to_owned() };
         }
-        let (address, source) = (address.to_owned(), std::error::Error::source(status));
+        let address = address.to_owned();
+        let source = std::error::Error::source(status);
         let problem = source.map_or_else(|| status.message().to_owned(), innermost);
         let problem = if problem.is_empty() { status.code().description().into() } else { problem };
-        // rustls reports all its refusals so. The code is what HTTP/2's INADEQUATE_SECURITY becomes.
-        let mut causes = std::iter::successors(source, |cause| cause.source());
-        let is_tls = causes.any(|cause| {
-            cause
-                .downcast_ref::<io::Error>()
-                .is_some_and(|it| it.kind() == io::ErrorKind::InvalidData)
-        });
+        // rustls reports all its refusals as invalid data.
+        let causes = std::iter::successors(source, |cause| cause.source());
+        let mut io_errors = causes.filter_map(|cause| cause.downcast_ref::<io::Error>());
+        let is_tls = io_errors.any(|error| error.kind() == io::ErrorKind::InvalidData);
         match status.code() {
+            // A GOAWAY with INADEQUATE_SECURITY.
             Code::PermissionDenied if source.is_some() => {
                 Self::Handshake { address, problem: "this port needs TLS".into() }
             }
@@ -91,11 +90,16 @@ impl Error {
             || self.reason() == Some(Reason::DataDamaged)
     }
 
+    /// For a topic whose name another topic has now.
+    pub(crate) fn topic_deleted(topic: &str) -> Self {
+        Failure::new(Reason::TopicNotFound, format!("topic {topic:?} has been deleted")).into()
+    }
+
     pub(crate) fn unavailable(address: &str, problem: &str) -> Self {
         Self::from_status(address, &Status::unavailable(problem))
     }
 
-    /// Whether another node, or the same one later, may well succeed.
+    /// Whether another node, or the same node later, may well succeed.
     pub(crate) fn is_transient(&self) -> bool {
         use Code::*;
         use Reason::*;

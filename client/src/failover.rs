@@ -1,25 +1,28 @@
 //! Learns from the other nodes that a silent leader has been replaced.
 //!
-//! Silence alone cannot tell a frozen leader from a slow disk or link, so a connection is given up
-//! only after seconds. The other nodes know as soon as they have elected a successor.
+//! Silence alone cannot tell a frozen leader from a slow disk or link, so a connection is given up only after
+//! seconds. The other nodes know as soon as they have elected a successor. So a call whose answer is late asks
+//! them, and *passes over* its node if they follow a new leader.
 //!
-//! A producer's answers name the leader, so it only has to wait for another name. Any other call first
-//! asks its silent node who leads. It leaves if that node sends not a byte, while another node names a
-//! leader that the silent one has never named. So a node that is only slow is left once in a term at most.
+//! A producer's answers name the leader, so a producer only has to wait until another node names a different
+//! one. Any other call first asks its silent node who leads. The call leaves if that node sends not a byte,
+//! while another node names a leader that the silent node has never named. So a node that is only slow is left
+//! once in a term at most.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use raftlog_proto::message;
 use raftlog_proto::v1::FindLeaderRequest;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Error;
 use crate::endpoints::{Endpoints, LastInquiry, Node};
 
-/// Nobody is asked about an answer that is less late than this. It is also the pause between calls.
+/// As `other_than`, this has a node name whichever leader it follows.
+const ANY_LEADER: &str = "";
+/// Nobody is asked about an answer that is less late than this. Also the pause after a failed question.
 const OVERDUE: Duration = Duration::from_millis(200);
 /// A silent node's head start on the others, and its last chance once they have answered.
 const GRACE: Duration = Duration::from_millis(100);
@@ -57,7 +60,7 @@ pub(crate) async fn until_passed_over(endpoints: &Endpoints, node: &Arc<Node>, s
         sleep_until(since + silence + OVERDUE).await;
         match node.connection.heard_at().filter(|&at| at > since) {
             Some(at) => since = at,
-            // Boxed, so that no call carries its size.
+            // Boxed, so that the inquiry does not make the future of every call larger.
             None if Box::pin(is_passed_over(endpoints, node)).await => return,
             None => since = Instant::now(),
         }
@@ -82,7 +85,7 @@ async fn is_passed_over(endpoints: &Endpoints, node: &Arc<Node>) -> bool {
     };
     let leader = tokio::select! {
         biased;
-        own = find_leader(endpoints, node, "") => own.ok(),
+        own = find_leader(endpoints, node, ANY_LEADER) => own.ok(),
         leader = replaced => Some(leader),
     };
     let Some(leader) = leader else { return false };
@@ -115,6 +118,6 @@ async fn find_leader(
     node: &Node,
     other_than: &str,
 ) -> Result<String, Error> {
-    let request = message(|request: &mut FindLeaderRequest| request.other_than = other_than.into());
+    let request = FindLeaderRequest { other_than: other_than.into() };
     Ok(endpoints.accept(node, node.cluster().find_leader(request).await)?.leader)
 }

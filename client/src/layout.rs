@@ -76,7 +76,7 @@ pub(crate) fn has_keys(records: &[Record]) -> bool {
     records.iter().any(|record| !record.key.is_empty())
 }
 
-/// The number in a partition's name.
+/// The number in a partition's name, which for partition 0 has none.
 pub(crate) fn partition_number(partition: &str) -> u32 {
     split_partition_name(partition).map_or(0, |(_, number)| number)
 }
@@ -113,8 +113,8 @@ fn murmur2(bytes: &[u8]) -> u32 {
     };
     let mut hash = words.iter().fold(SEED ^ bytes.len() as u32, mix);
     if !tail.is_empty() {
-        hash =
-            scramble(hash ^ tail.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)));
+        let last_word = tail.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte));
+        hash = scramble(hash ^ last_word);
     }
     fold(scramble(fold(hash, 13)), 15)
 }

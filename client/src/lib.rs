@@ -17,6 +17,28 @@
 //! assert_eq!(stored.record.unwrap_or_default().value, "one");
 //! # Ok(()) });
 //! ```
+//!
+//! # Failures
+//!
+//! Any node takes any call, so you never need to know which one leads. When a node fails or falls silent,
+//! the client repeats the call on the next one, until the [timeout](Client::with_timeout) has passed. That
+//! is safe because a batch carries an id by which the cluster recognises a repeat, and because a record has
+//! the same offset on every node.
+//!
+//! So an [`Error`] means that the cluster has refused the request, or that trying again did not help. Decide
+//! by its [`reason`](Error::reason), and not by its text. After a failed write, [`Failure::outcome`] says
+//! whether nothing was written, or whether the batch may still appear.
+//!
+//! # Which call to use
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | Append many records, in order | [`Client::producer`] |
+//! | Append one batch, maybe on a condition | [`Client::append`], [`Client::append_if`] |
+//! | Write to several topics, all or nothing | [`Client::transact`] |
+//! | Read every record, in order | [`Client::consumer`], [`Client::partitioned_consumer`] |
+//! | Look records up | [`Client::read`], [`Client::find`] |
+//! | Have each record handled by one of many processes | [`Client::worker`] |
 
 mod admin;
 mod appended;

@@ -19,14 +19,14 @@ const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Client {
     /// As [`Client::producer`], but records with no key go to all the partitions in turn. It fails once
-    /// its topic has been deleted, since another of the same name may share its keys out differently.
+    /// its topic has been deleted, since a new topic of the same name may have another count of
+    /// partitions.
     ///
     /// ```
     /// # use raftlog_client::{Client, Record, Start, TopicSettings};
     /// # cluster_tests::run_example(async |endpoints| {
     /// # let client = Client::new(endpoints)?;
-    /// let mut settings = TopicSettings::default();
-    /// settings.partitions = Some(8);
+    /// let settings = TopicSettings { partitions: Some(8), ..TopicSettings::default() };
     /// client.create_topic("orders", settings).await?;
     ///
     /// let producer = client.partitioned_producer("orders").await?;
@@ -50,8 +50,8 @@ impl Client {
         Ok(PartitionedProducer { producer, keyless: AtomicU32::new(rand::random()) })
     }
 
-    /// A consumer of all of a topic's partitions. Each begins at `start`, and one that is added later
-    /// at its oldest record.
+    /// A consumer of all of a topic's partitions. Each begins at `start`, and a partition that is
+    /// added later at its oldest record.
     pub fn partitioned_consumer(&self, topic: &str, start: Start) -> PartitionedConsumer {
         PartitionedConsumer {
             client: self.clone(),
@@ -64,9 +64,11 @@ impl Client {
     }
 }
 
-/// Appends each record to the partition of its key, exactly once. Those without a key take turns.
+/// Appends each record to the partition of its key, exactly once. Records with no key go to each
+/// partition in turn.
 pub struct PartitionedProducer {
     producer: Producer,
+    /// Counts the records with no key, from a random start.
     keyless: AtomicU32,
 }
 
@@ -104,16 +106,7 @@ impl PartitionedConsumer {
     pub async fn next_page(&mut self) -> Result<(u32, Vec<StoredRecord>), Error> {
         loop {
             if self.discovered_at.is_none_or(|at| at.elapsed() >= DISCOVERY_INTERVAL) {
-                let count = self.client.partition_count(&self.topic).await?;
-                let start = if self.discovered_at.is_some() { Start::Oldest } else { self.start };
-                for partition in self.partitions..count {
-                    self.wait_for(
-                        partition,
-                        self.client.consumer(&partition_name(&self.topic, partition), start),
-                    );
-                }
-                (self.partitions, self.discovered_at) =
-                    (self.partitions.max(count), Some(Instant::now()));
+                self.discover().await?;
             }
             let discover_at = self.discovered_at.unwrap_or_else(Instant::now) + DISCOVERY_INTERVAL;
             tokio::select! {
@@ -125,6 +118,19 @@ impl PartitionedConsumer {
                 () = sleep_until(discover_at) => {}
             }
         }
+    }
+
+    /// Starts a consumer for each partition that has none yet.
+    async fn discover(&mut self) -> Result<(), Error> {
+        let count = self.client.partition_count(&self.topic).await?;
+        let start = if self.discovered_at.is_some() { Start::Oldest } else { self.start };
+        for partition in self.partitions..count {
+            let consumer = self.client.consumer(&partition_name(&self.topic, partition), start);
+            self.wait_for(partition, consumer);
+        }
+        self.partitions = self.partitions.max(count);
+        self.discovered_at = Some(Instant::now());
+        Ok(())
     }
 
     fn wait_for(&self, partition: u32, mut consumer: Consumer) {

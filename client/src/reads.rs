@@ -1,8 +1,11 @@
 //! Reads that take one call: a page from some place in a topic, or the records that have a key.
 
+use std::sync::Arc;
+
 use raftlog_proto::v1::{FindByKeyRequest, ReadRequest, read_request};
 
-use crate::{Client, Consistency, Error, ReadResponse, StoredRecord};
+use crate::endpoints::Node;
+use crate::{Client, Consistency, Error, Failure, ReadResponse, StoredRecord};
 
 /// Where reading begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +30,20 @@ impl Start {
             Self::TimestampMs(time) => Some(read_request::Start::TimestampMs(time)),
             Self::Last(count) => Some(read_request::Start::Last(count)),
         };
-        let (topic, consistency) = (topic.to_owned(), consistency.into());
-        ReadRequest { topic, start, consistency, ..ReadRequest::default() }
+        ReadRequest {
+            topic: topic.to_owned(),
+            start,
+            consistency: consistency.into(),
+            ..ReadRequest::default()
+        }
+    }
+
+    /// A reset takes `Last(0)` for the end, and no other count.
+    pub(crate) fn checked_for_reset(self) -> Result<Self, Error> {
+        match self {
+            Self::Last(1..) => Err(Failure::invalid("to", "cannot be a count of records").into()),
+            _ => Ok(self),
+        }
     }
 }
 
@@ -50,14 +65,13 @@ impl Client {
         start: Start,
         max_records: u32,
     ) -> Result<ReadResponse, Error> {
-        let mut request = start.request(topic, self.consistency);
-        request.max_records = max_records;
-        self.call_for_page(request, |node, request| async move { node.log().read(request).await })
-            .await
+        let request = ReadRequest { max_records, ..start.request(topic, self.consistency) };
+        let call = |node: Arc<Node>, request| async move { node.log().read(request).await };
+        self.call_for_page(request, call).await
     }
 
     /// One page of the retained records that have a key, newest first. For the next page, pass the
-    /// last one's offset as `before`. Only an empty page is the end.
+    /// last record's offset as `before`. Only an empty page is the end.
     ///
     /// ```
     /// # use raftlog_client::{Client, Record};
@@ -76,16 +90,14 @@ impl Client {
         before: Option<u64>,
         max_records: u32,
     ) -> Result<Vec<StoredRecord>, Error> {
-        let (topic, key, consistency) =
-            (topic.to_owned(), key.as_ref().to_vec().into(), self.consistency.into());
-        let request =
-            FindByKeyRequest { topic, key, max_records, before_offset: before, consistency };
-        Ok(self
-            .call_for_page(
-                request,
-                |node, request| async move { node.log().find_by_key(request).await },
-            )
-            .await?
-            .records)
+        let request = FindByKeyRequest {
+            topic: topic.to_owned(),
+            key: key.as_ref().to_vec().into(),
+            max_records,
+            before_offset: before,
+            consistency: self.consistency.into(),
+        };
+        let call = |node: Arc<Node>, request| async move { node.log().find_by_key(request).await };
+        Ok(self.call_for_page(request, call).await?.records)
     }
 }

@@ -1,7 +1,10 @@
 //! One request's retries: jittered back-off within a deadline.
 //!
 //! A large request gets more time for its way to the node, and again for its way to a quorum, at the
-//! slowest supported rate. No other wait earns it anything.
+//! slowest supported rate. No other wait earns the request anything.
+//!
+//! The error that a request ends with speaks for all its attempts. If one attempt went unanswered and the next
+//! is refused with "not written", the first may still take effect, so the caller is told "unknown".
 
 use std::time::Duration;
 
@@ -17,7 +20,7 @@ const FOR_EVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 pub(crate) struct Retry {
     timeout: Duration,
     deadline: Instant,
-    /// The time that it has been given for its way to a quorum, which `deadline` includes.
+    /// The time that the request has been given for its way to a quorum, which `deadline` includes.
     replication: Option<Duration>,
     /// What the request may need to cross one link.
     transfer: Duration,
@@ -35,19 +38,16 @@ pub(crate) struct Retry {
 
 impl Retry {
     pub(crate) fn new(timeout: Duration, nodes: usize) -> Self {
-        let deadline = Instant::now() + timeout.min(FOR_EVER);
-        let short_attempt = timeout.min(FOR_EVER) / (2 * nodes as u32);
-        let (pause, other_copies, short_attempts) = (FIRST_BACKOFF, nodes - 1, nodes - 1);
-        let transfer = Duration::ZERO;
+        let bounded = timeout.min(FOR_EVER);
         Self {
             timeout,
-            deadline,
+            deadline: Instant::now() + bounded,
             replication: None,
-            transfer,
-            pause,
-            other_copies,
-            short_attempts,
-            short_attempt,
+            transfer: Duration::ZERO,
+            pause: FIRST_BACKOFF,
+            other_copies: nodes - 1,
+            short_attempts: nodes - 1,
+            short_attempt: bounded / (2 * nodes as u32),
             cause: None,
             is_in_doubt: false,
         }

@@ -1,26 +1,28 @@
 //! Which partition each record of an atomic write goes to.
 //!
-//! The gRPC calls write to the partition that they name, so the client shares a batch out by its keys.
+//! The gRPC calls write to the partition that they name, so the client splits a batch by its keys.
 //! A batch whose keys span partitions becomes several batches in one transaction.
 //!
 //! The client remembers each topic's count of partitions, and sends the count along as a condition. So
-//! a write takes one call, and still never goes by an outdated count.
+//! a write takes one call, and still never goes by an outdated count. For example, `0:8` says that batch 0 was
+//! routed among 8 partitions. If the topic has 12 by now, the node refuses the write with `TOPIC_CHANGED`, and
+//! the client looks the topic up and routes the write again.
 
 use raftlog_proto::v1::AppendRequest;
 
 use crate::layout::{Destination, TopicLayout, has_keys, split_by_partition};
 use crate::{Ack, Client, Consistency, Error, Failure, Reason, partition_name};
 
-/// Partition 0 has its topic's name. This after the name tells it from the whole topic.
+/// Partition 0 has its topic's name. With this suffix, the name means that partition and not the topic.
 const FIRST_PARTITION_SUFFIX: &str = "#0";
-/// So many fit into a request's headers.
+/// So many conditions fit into a request's headers.
 const MAX_CONDITIONS: usize = 256;
 
 /// A write's batches, each for one partition.
 #[derive(Default)]
 pub(crate) struct Routed {
     pub(crate) batches: Vec<AppendRequest>,
-    /// For each of the caller's batches, which of those has its first record.
+    /// For each of the caller's batches, the index in `batches` of the part with its first record.
     pub(crate) firsts: Vec<usize>,
     /// The items of [`raftlog_proto::PARTITION_COUNTS_KEY`].
     pub(crate) conditions: Vec<String>,
@@ -38,7 +40,8 @@ impl Client {
         Ok(self.look_up_exactly(topic).await?.layout)
     }
 
-    /// As the cluster has it now.
+    /// Asks the cluster what a name stands for. `orders#0` is partition 0 of `orders`, unless a topic has
+    /// that very name.
     async fn look_up(&self, name: &str) -> Result<Destination, Error> {
         let found = self.look_up_exactly(name).await?;
         if found.layout.topic_id.is_none()
@@ -52,6 +55,7 @@ impl Client {
         Ok(found)
     }
 
+    /// Takes the name as the gRPC calls do.
     async fn look_up_exactly(&self, name: &str) -> Result<Destination, Error> {
         let details = match self.topic_details(name).await {
             Ok(details) => Some(details),
@@ -61,13 +65,13 @@ impl Client {
         let topic = details.as_ref().filter(|details| details.name == name);
         let layout = TopicLayout {
             topic_id: details.as_ref().map(|details| details.id),
-            partitions: topic.map_or(1, |details| details.partitions.len() as u32),
+            partitions: topic.map_or(1, |topic| topic.partitions.len() as u32),
         };
         Ok(Destination { name: name.to_owned(), layout, is_whole_topic: topic.is_some() })
     }
 
-    /// The same for a writer, whatever the consistency of its reads. One that waits only for the page
-    /// cache must work with no quorum.
+    /// Looks a name up for a writer, whatever the consistency of its reads. A writer that waits only for
+    /// the page cache must work with no quorum.
     pub(crate) async fn destination(&self, name: &str) -> Result<Destination, Error> {
         let consistency = match self.ack {
             Ack::PageCache => Consistency::Local,
@@ -76,7 +80,7 @@ impl Client {
         self.clone().with_consistency(consistency).look_up(name).await
     }
 
-    /// It differs only for a name such as `orders#0`.
+    /// The name to send to the cluster. It differs from `name` only for a name such as `orders#0`.
     pub(crate) async fn name_for_calls(&self, name: &str) -> Result<String, Error> {
         if !name.ends_with(FIRST_PARTITION_SUFFIX) {
             return Ok(name.to_owned());

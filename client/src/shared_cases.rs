@@ -86,7 +86,7 @@ async fn places(client: &Client, topic: &str, partitions: u32) -> Vec<u32> {
 }
 
 #[tokio::test]
-async fn every_call_shares_records_out_as_the_table_says() {
+async fn every_call_divides_records_as_the_table_says() {
     let cluster = Cluster::of(1).start().await;
     let client = Client::new(cluster.endpoints()).unwrap();
     for (number, case) in cases().partitioning.iter().enumerate() {
@@ -98,10 +98,11 @@ async fn every_call_shares_records_out_as_the_table_says() {
         let records = Vec::from_iter((0..).zip(&case.keys).map(record));
         for call in ["append", "append_at", "transact", "send_batch"] {
             let topic = format!("{call}-{number}");
-            let mut settings = TopicSettings::default();
-            settings.partitions = Some(case.partitions);
+            let settings =
+                TopicSettings { partitions: Some(case.partitions), ..TopicSettings::default() };
             client.create_topic(&topic, settings).await.unwrap();
-            let (name, records) = (format!("{topic}{}", case.suffix), records.clone());
+            let name = format!("{topic}{}", case.suffix);
+            let records = records.clone();
             let appended = match call {
                 "append" => client.append(&name, records).await,
                 "append_at" => client.append_at(&name, SystemTime::now(), records).await,

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftlog_proto::message;
 use raftlog_proto::v1::reset_subscription_request::To;
 use raftlog_proto::v1::{
     ListSubscriptionsRequest, ReceiveRequest, ResetSubscriptionRequest, SettleRequest,
@@ -13,11 +12,11 @@ use raftlog_proto::v1::{
 use crate::endpoints::Node;
 use crate::millis::millis;
 use crate::{
-    Client, Delivery, Error, Failure, Reason, Settlement, Start, Subscription, SubscriptionDetails,
+    Client, Delivery, Error, Reason, Settlement, Start, Subscription, SubscriptionDetails,
 };
 
 fn named(topic: &str, name: &str) -> SubscriptionName {
-    message(|it: &mut SubscriptionName| (it.topic, it.name) = (topic.to_owned(), name.to_owned()))
+    SubscriptionName { topic: topic.to_owned(), name: name.to_owned() }
 }
 
 impl Client {
@@ -32,27 +31,24 @@ impl Client {
         self.call(subscription, call).await
     }
 
-    /// Those of one topic or of all, by topic and name. They lack their positions and stuck keys.
+    /// The subscriptions of one topic or of all, sorted by topic and name. They lack their positions and
+    /// stuck keys.
     pub async fn subscriptions(
         &self,
         topic: Option<&str>,
     ) -> Result<Vec<SubscriptionDetails>, Error> {
-        let (mut all, mut request) = (Vec::new(), ListSubscriptionsRequest::default());
-        request.topic = topic.unwrap_or_default().to_owned();
-        loop {
-            let call = |node: Arc<Node>, request| async move {
-                node.subscriptions().list_subscriptions(request).await
-            };
-            let page = self.call_for_page(request.clone(), call).await?;
-            all.extend(page.subscriptions);
-            request.page_token = page.next_page_token;
-            if request.page_token.is_empty() {
-                return Ok(all);
-            }
-        }
+        let request = |page_token| ListSubscriptionsRequest {
+            topic: topic.unwrap_or_default().to_owned(),
+            page_token,
+            ..ListSubscriptionsRequest::default()
+        };
+        let call = |node: Arc<Node>, request| async move {
+            node.subscriptions().list_subscriptions(request).await
+        };
+        self.list_all(request, call, |page| (page.subscriptions, page.next_page_token)).await
     }
 
-    /// Its settings, how it is doing, and the keys that hold records up.
+    /// A subscription's settings, how it is doing, and the keys that hold records up.
     pub async fn describe_subscription(
         &self,
         topic: &str,
@@ -75,19 +71,18 @@ impl Client {
         partition: Option<u32>,
         to: Start,
     ) -> Result<(), Error> {
-        let to = match to {
+        let to = match to.checked_for_reset()? {
             Start::Oldest => To::Earliest(true),
             Start::Offset(offset) => To::Offset(offset),
             Start::TimestampMs(time) => To::TimestampMs(time),
-            Start::Last(0) => To::Latest(true),
-            Start::Last(_) => {
-                return Err(Failure::invalid("to", "cannot be a count of records").into());
-            }
+            Start::Last(_) => To::Latest(true),
         };
-        let request = message(|it: &mut ResetSubscriptionRequest| {
-            (it.topic, it.name, it.partition, it.to) =
-                (topic.to_owned(), name.to_owned(), partition, Some(to));
-        });
+        let request = ResetSubscriptionRequest {
+            topic: topic.to_owned(),
+            name: name.to_owned(),
+            partition,
+            to: Some(to),
+        };
         let call = |node: Arc<Node>, request| async move {
             node.subscriptions().reset_subscription(request).await
         };
@@ -101,7 +96,8 @@ impl Client {
         Ok(self.call(named(topic, name), call).await?.records)
     }
 
-    /// Its workers then fail with [`Reason::SubscriptionNotFound`]. Its dead-letter topic stays.
+    /// Deletes a subscription. Its workers then fail with [`Reason::SubscriptionNotFound`], and its
+    /// dead-letter topic stays.
     pub async fn delete_subscription(&self, topic: &str, name: &str) -> Result<(), Error> {
         let call = |node: Arc<Node>, request| async move {
             node.subscriptions().delete_subscription(request).await
@@ -118,11 +114,14 @@ impl Client {
         max_records: u32,
         wait: Duration,
     ) -> Result<Vec<Delivery>, Error> {
-        self.lease(message(|it: &mut ReceiveRequest| {
-            (it.topic, it.subscription) = (topic.to_owned(), subscription.to_owned());
-            (it.max_records, it.wait_ms) = (max_records, millis(wait));
-        }))
-        .await
+        let request = ReceiveRequest {
+            topic: topic.to_owned(),
+            subscription: subscription.to_owned(),
+            max_records,
+            wait_ms: millis(wait),
+            ..ReceiveRequest::default()
+        };
+        self.lease(request).await
     }
 
     pub(crate) async fn lease(&self, mut request: ReceiveRequest) -> Result<Vec<Delivery>, Error> {
@@ -133,9 +132,9 @@ impl Client {
         Ok(self.call_and_wait(wait, request, call).await?.deliveries)
     }
 
-    /// Says what became of leased records. Returns false for each whose lease was lost.
+    /// Says what became of leased records. Returns false for each record whose lease was lost.
     pub async fn settle(&self, settlements: Vec<Settlement>) -> Result<Vec<bool>, Error> {
-        let request = message(|it: &mut SettleRequest| it.settlements = settlements);
+        let request = SettleRequest { settlements };
         let call =
             |node: Arc<Node>, request| async move { node.subscriptions().settle(request).await };
         Ok(self.call(request, call).await?.settled)

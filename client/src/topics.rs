@@ -1,17 +1,14 @@
-//! Creating, changing and deleting topics.
+//! Creating, listing, changing and deleting topics.
 
 use std::sync::Arc;
 
-use raftlog_proto::message;
 use raftlog_proto::v1::{
     CreateTopicRequest, DeleteTopicRequest, DescribeTopicRequest, EraseKeyRequest, GetTopicRequest,
     ListTopicsRequest, MeasureTopicRequest, TruncateTopicRequest, UpdateTopicRequest,
 };
 
 use crate::endpoints::Node;
-use crate::{
-    Amount, Client, Consistency, Error, Failure, Reason, Topic, TopicDetails, TopicSettings,
-};
+use crate::{Amount, Client, Consistency, Error, Reason, Topic, TopicDetails, TopicSettings};
 
 /// Which of a topic's records to count. The default is all of them. Start from it and set fields.
 #[derive(Clone, Debug, Default)]
@@ -19,9 +16,9 @@ use crate::{
 pub struct Selection {
     /// Only this partition.
     pub partition: Option<u32>,
-    /// Only those below this offset. It needs a partition, if there are several.
+    /// Only the records below this offset. That needs a partition, if there are several.
     pub before: Option<u64>,
-    /// Only those with this key.
+    /// Only the records with this key.
     pub key: Option<Vec<u8>>,
 }
 
@@ -32,8 +29,7 @@ impl Client {
     /// # use raftlog_client::{Client, Record, Start, TopicSettings};
     /// # cluster_tests::run_example(async |endpoints| {
     /// # let client = Client::new(endpoints)?;
-    /// let mut settings = TopicSettings::default();
-    /// settings.compact = Some(true);
+    /// let settings = TopicSettings { compact: Some(true), ..TopicSettings::default() };
     /// client.create_topic("people", settings).await?;
     ///
     /// let people = ["ann", "bo"].map(|key| Record { key: key.into(), ..Record::default() });
@@ -43,9 +39,7 @@ impl Client {
     /// # Ok(()) });
     /// ```
     pub async fn create_topic(&self, topic: &str, settings: TopicSettings) -> Result<(), Error> {
-        let request = message(|it: &mut CreateTopicRequest| {
-            (it.topic, it.settings) = (topic.to_owned(), Some(settings))
-        });
+        let request = CreateTopicRequest { topic: topic.to_owned(), settings: Some(settings) };
         let call =
             |node: Arc<Node>, request| async move { node.topics().create_topic(request).await };
         self.call_until_done(request, Reason::TopicExists, call).await
@@ -62,54 +56,40 @@ impl Client {
 
     /// Every topic, sorted by name.
     pub async fn topics(&self) -> Result<Vec<Topic>, Error> {
-        let (mut topics, mut page_token) = (Vec::new(), String::new());
-        loop {
-            let request = ListTopicsRequest { page_token, ..ListTopicsRequest::default() };
-            let call =
-                |node: Arc<Node>, request| async move { node.log().list_topics(request).await };
-            let page = self.call_for_page(request, call).await?;
-            topics.extend(page.topics);
-            page_token = page.next_page_token;
-            if page_token.is_empty() {
-                return Ok(topics);
-            }
-        }
+        let request = |page_token| ListTopicsRequest { page_token, ..ListTopicsRequest::default() };
+        let call = |node: Arc<Node>, request| async move { node.log().list_topics(request).await };
+        self.list_all(request, call, |page| (page.topics, page.next_page_token)).await
     }
 
     /// The settings and the partitions of a topic, given its name or that of one of its partitions.
     pub async fn topic_details(&self, topic: &str) -> Result<TopicDetails, Error> {
-        let request = message(|it: &mut GetTopicRequest| {
-            (it.topic, it.consistency) = (topic.to_owned(), self.consistency.into());
-        });
-        self.call_for_page(request, |node, request| async move {
-            node.topics().get_topic(request).await
-        })
-        .await
+        let request =
+            GetTopicRequest { topic: topic.to_owned(), consistency: self.consistency.into() };
+        let call = |node: Arc<Node>, request| async move { node.topics().get_topic(request).await };
+        self.call_for_page(request, call).await
     }
 
     /// Counts records. That takes longer the more batches there are.
     pub async fn measure_topic(&self, topic: &str, selection: Selection) -> Result<Amount, Error> {
-        let request = message(|it: &mut MeasureTopicRequest| {
-            (it.topic, it.key) = (topic.to_owned(), selection.key.map(Into::into));
-            (it.partition, it.before_offset) = (selection.partition, selection.before);
-        });
-        self.call(
-            request,
-            |node, request| async move { node.topics().measure_topic(request).await },
-        )
-        .await
+        let request = MeasureTopicRequest {
+            topic: topic.to_owned(),
+            partition: selection.partition,
+            before_offset: selection.before,
+            key: selection.key.map(Into::into),
+        };
+        let call =
+            |node: Arc<Node>, request| async move { node.topics().measure_topic(request).await };
+        self.call(request, call).await
     }
 
     /// Changes the settings that are present.
     pub async fn update_topic(&self, topic: &str, settings: TopicSettings) -> Result<(), Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.topics().update_topic(request).await };
         let update = |revision| {
-            let request = message(|it: &mut UpdateTopicRequest| {
-                (it.topic, it.revision, it.settings) = (topic.to_owned(), revision, Some(settings));
-            });
-            self.call(
-                request,
-                |node, request| async move { node.topics().update_topic(request).await },
-            )
+            let request =
+                UpdateTopicRequest { topic: topic.to_owned(), revision, settings: Some(settings) };
+            self.call(request, call)
         };
         self.change_topic(topic, None, update).await
     }
@@ -121,14 +101,16 @@ impl Client {
         partition: Option<u32>,
         before: u64,
     ) -> Result<(), Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.topics().truncate_topic(request).await };
         let truncate = |revision| {
-            let request = message(|it: &mut TruncateTopicRequest| {
-                (it.topic, it.revision) = (topic.to_owned(), revision);
-                (it.partition, it.before_offset) = (partition, before);
-            });
-            self.call(request, |node, request| async move {
-                node.topics().truncate_topic(request).await
-            })
+            let request = TruncateTopicRequest {
+                topic: topic.to_owned(),
+                revision,
+                partition,
+                before_offset: before,
+            };
+            self.call(request, call)
         };
         self.change_topic(topic, None, truncate).await
     }
@@ -137,42 +119,37 @@ impl Client {
     /// [`Client::start_cleaning`] takes them off the disks.
     pub async fn erase_key(&self, topic: &str, key: impl AsRef<[u8]>) -> Result<(), Error> {
         let key = key.as_ref();
+        let call = |node: Arc<Node>, request| async move { node.topics().erase_key(request).await };
         let erase = |revision| {
-            let request = message(|it: &mut EraseKeyRequest| {
-                (it.topic, it.revision, it.key) = (topic.to_owned(), revision, key.to_vec().into());
-            });
-            self.call(
-                request,
-                |node, request| async move { node.topics().erase_key(request).await },
-            )
+            let request =
+                EraseKeyRequest { topic: topic.to_owned(), revision, key: key.to_vec().into() };
+            self.call(request, call)
         };
         self.change_topic(topic, None, erase).await
     }
 
     /// Removes a topic with its partitions, producers, positions and delayed batches.
     pub async fn delete_topic(&self, topic: &str) -> Result<(), Error> {
+        let call =
+            |node: Arc<Node>, request| async move { node.topics().delete_topic(request).await };
         let delete = |revision| {
-            let request = message(|it: &mut DeleteTopicRequest| {
-                (it.topic, it.revision) = (topic.to_owned(), revision)
-            });
-            self.call(
-                request,
-                |node, request| async move { node.topics().delete_topic(request).await },
-            )
+            let request = DeleteTopicRequest { topic: topic.to_owned(), revision };
+            self.call(request, call)
         };
         self.change_topic(topic, Some(Reason::TopicNotFound), delete).await
     }
 
-    /// Makes a change to the topic that has the name now. Each attempt names a revision, so one that
-    /// arrives after this has returned has no effect. A refusal with `once_done` counts as a success.
+    /// Makes a change to the topic that has the name now. Each attempt names a revision, so an attempt
+    /// that arrives after this has returned has no effect. A refusal with `once_done` counts
+    /// as a success.
     async fn change_topic<A, F: Future<Output = Result<A, Error>>>(
         &self,
         topic: &str,
         once_done: Option<Reason>,
         attempt: impl Fn(Option<u64>) -> F,
     ) -> Result<(), Error> {
-        let (client, mut retry) =
-            (self.clone().with_consistency(Consistency::Linearizable), self.retry());
+        let client = self.clone().with_consistency(Consistency::Linearizable);
+        let mut retry = self.retry();
         let TopicDetails { id, mut revision, .. } = client.topic_details(topic).await?;
         let changed = async {
             loop {
@@ -184,11 +161,7 @@ impl Client {
                 }
                 let now = client.topic_details(topic).await?;
                 if now.id != id {
-                    return Err(Failure::new(
-                        Reason::TopicNotFound,
-                        format!("topic {topic:?} has been deleted"),
-                    )
-                    .into());
+                    return Err(Error::topic_deleted(topic));
                 }
                 revision = now.revision;
             }

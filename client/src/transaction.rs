@@ -8,13 +8,14 @@ use raftlog_proto::v1::{AppendRequest, CommitOffsetRequest, TransactRequest};
 use crate::Record;
 use crate::millis::epoch_ms;
 
-/// What [`Client::transact`](crate::Client::transact) or [`Verdict::transact`](crate::Verdict::transact) does at once.
+/// What [`Client::transact`](crate::Client::transact) or
+/// [`Verdict::transact`](crate::Verdict::transact) does at once.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Transaction(pub(crate) TransactRequest);
 
 impl Transaction {
-    /// One that does nothing yet.
+    /// A transaction that does nothing yet.
     pub fn new() -> Self {
         Self::default()
     }

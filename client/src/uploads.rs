@@ -10,7 +10,7 @@ use crate::net;
 #[derive(Clone, Default)]
 pub(crate) struct Uploads(Arc<AtomicUsize>);
 
-/// It counts until it is dropped.
+/// One batch's bytes, which count until this is dropped.
 pub(crate) struct Upload {
     all: Uploads,
     bytes: usize,
@@ -22,7 +22,7 @@ impl Uploads {
         Upload { all: self.clone(), bytes }
     }
 
-    /// On the slowest supported link.
+    /// How long all the uploads would take on the slowest supported link.
     pub(crate) fn transfer_time(&self) -> Duration {
         net::transfer_time(self.0.load(Ordering::Relaxed))
     }

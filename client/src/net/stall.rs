@@ -24,12 +24,12 @@ pub struct StallGuard<S> {
     socket: S,
     received: Arc<Traffic>,
     limit: Duration,
-    /// The longest recent wait for a sign of life. It fades with each shorter one.
+    /// The longest recent wait for a sign of life. It fades with each shorter wait.
     recent_wait: Duration,
-    /// The first write since the last sign of life. Without one, silence means nothing.
+    /// The first write since the last sign of life. Without a write, silence means nothing.
     waiting_since: Option<Instant>,
     is_write_blocked: bool,
-    /// Never later than the deadline. It is moved only when it fires, so most calls do not touch it.
+    /// Never later than the deadline. The alarm is moved only when it fires, so most calls leave it alone.
     alarm: Pin<Box<Sleep>>,
 }
 

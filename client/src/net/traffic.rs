@@ -16,6 +16,7 @@ pub struct Traffic(Mutex<Steps>);
 
 #[derive(Debug, Default)]
 struct Steps {
+    /// When the latest [`STEP_BYTES`] were complete.
     latest_at: Option<Instant>,
     bytes_since: usize,
     total_bytes: u64,
@@ -29,11 +30,12 @@ impl Traffic {
         steps.total_bytes += bytes as u64;
         steps.counted_at = Some(Instant::now());
         if steps.bytes_since >= STEP_BYTES {
-            (steps.latest_at, steps.bytes_since) = (steps.counted_at, 0);
+            steps.latest_at = steps.counted_at;
+            steps.bytes_since = 0;
         }
     }
 
-    /// Pings and their answers included.
+    /// All that has moved, pings and their answers included.
     pub fn total_bytes(&self) -> u64 {
         self.0.lock().total_bytes
     }

@@ -1,4 +1,5 @@
-//! The leader's clock, as a producer reckons it. Delays count on that one, so this host's may be wrong.
+//! The leader's clock, as a producer reckons it. Delays count on that clock, so it does no harm if this
+//! host's clock is wrong.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};

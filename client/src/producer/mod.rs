@@ -4,8 +4,13 @@
 //! takes only the batch that comes next, and answers a repeat with the offsets of the original.
 //! So after any failure it is safe to send everything unanswered again, to any node.
 //!
-//! Each partition has an `outbox` and a `sender` of its own. A producer begins with those of the
-//! partition that it names, and asks for the topic's other partitions when it meets a key.
+//! Say that batches with the sequences 0, 10 and 15 are on their way when the leader dies, and that the
+//! first two were committed. The producer sends all three to the new leader, which answers 0 and 10 with the
+//! offsets that they have, and appends only 15.
+//!
+//! Each partition has an `outbox`, where callers' records gather in batches, and a `sender`, the task that
+//! delivers them. A producer begins with the partition that it names, and asks for the topic's other
+//! partitions when it meets a key.
 
 mod append_stream;
 mod cluster_clock;
@@ -25,13 +30,14 @@ use outbox::{Outbox, SharedAnswer};
 use prost::Message;
 use raftlog_proto::limits;
 use raftlog_proto::v1::{AppendRequest, TransactRequest};
+use sender::Sender;
 use tokio::runtime::Handle;
 use tokio::sync::{OnceCell, SetOnce, oneshot};
 use tokio::time::Instant;
 
 use crate::atomic_write::Call;
 use crate::layout::{Destination, has_keys, partition_for_key, split_by_partition};
-use crate::{Ack, Appended, Client, Error, Failure, Reason, Record, partition_name};
+use crate::{Ack, Appended, Client, Error, Failure, Record, partition_name};
 
 /// The most that `#999` adds to a request.
 const PARTITION_SUFFIX_BYTES: usize = 5;
@@ -70,7 +76,7 @@ pub struct Producer {
     first: Arc<Outbox>,
     /// For the partitions from 1 on.
     others: OnceCell<Vec<Arc<Outbox>>>,
-    /// It is shared with the outboxes, so the first failure ends them all.
+    /// Shared with the outboxes, so the first failure ends them all.
     failure: Arc<SetOnce<Error>>,
     acknowledged_in_transactions: AtomicU64,
     /// The encoded size of a request with no records, at most.
@@ -117,17 +123,14 @@ impl Producer {
     fn start(client: Client, topic: &str, options: ProducerOptions) -> Result<Self, Error> {
         limits::check_name("topic", topic)?;
         if options.name.is_some() && client.ack == Ack::PageCache {
-            return Err(Failure::invalid(
-                "producer",
-                "cannot have a name if its batches may be lost",
-            )
-            .into());
+            let problem = "cannot have a name if its batches may be lost";
+            return Err(Failure::invalid("producer", problem).into());
         }
         let topic = partition_name(topic, options.partition.unwrap_or(0));
         let runtime = Handle::current();
         let failure = Arc::new(SetOnce::new());
         let first = Arc::new(Outbox::new(failure.clone()));
-        let sender = sender::Sender::new(client.clone(), &topic, options.clone(), first.clone());
+        let sender = Sender::new(client.clone(), &topic, options.clone(), first.clone());
         let envelope_bytes = sender.envelope_bytes();
         runtime.spawn(sender.run());
         Ok(Self {
@@ -191,22 +194,22 @@ impl Producer {
         if let Some(id) = self.options.topic_id
             && self.client.destination(&self.topic).await?.layout.topic_id != Some(id)
         {
-            let problem = format!("topic {:?} has been deleted", self.topic);
-            return Err(Failure::new(Reason::TopicNotFound, problem).into());
+            return Err(Error::topic_deleted(&self.topic));
         }
         let deliver_at_ms = match self.options.delay {
             Some(delay) => Some(ClusterClock::ask(&self.client).await?.ms_after(sent_at, delay)),
             None => None,
         };
         let count = parts.iter().map(|(_, records)| records.len() as u64).sum();
-        let mut request = TransactRequest::default();
-        request.appends.extend(parts.into_iter().map(|(partition, records)| AppendRequest {
+        let appends = parts.into_iter().map(|(partition, records)| AppendRequest {
             topic: partition_name(&self.topic, partition),
             records,
             deliver_at_ms,
             ..AppendRequest::default()
-        }));
-        let written = self.client.write_as_named(request, Call::Transact, &[]).await;
+        });
+        let request = TransactRequest { appends: appends.collect(), ..TransactRequest::default() };
+        let no_conditions = [];
+        let written = self.client.write_as_named(request, Call::Transact, &no_conditions).await;
         match &written {
             Ok(_) => _ = self.acknowledged_in_transactions.fetch_add(count, Ordering::Relaxed),
             Err(error) => _ = self.failure.set(error.clone()),
@@ -235,12 +238,12 @@ impl Producer {
         self.failure.wait().await.clone()
     }
 
-    /// How many partitions it shares keys out among. The first call may ask the cluster.
+    /// Among how many partitions the producer divides keys. The first call may ask the cluster.
     pub(crate) async fn partition_count(&self) -> Result<u32, Error> {
         let ask = async || Ok(self.start_others(self.client.destination(&self.topic).await?));
         let others = match self.others.get() {
             Some(others) => others,
-            // Boxed, so that no later record carries its size.
+            // Boxed, so that the look-up does not make the future of every `send` larger.
             None => Box::pin(self.others.get_or_try_init::<Error, _, _>(ask)).await?,
         };
         Ok(1 + others.len() as u32)
@@ -252,14 +255,14 @@ impl Producer {
     }
 
     fn start_others(&self, Destination { layout, .. }: Destination) -> Vec<Arc<Outbox>> {
-        // Another topic of this name may share its keys out differently.
+        // Another topic of this name may have another count of partitions.
         let topic_id = self.options.topic_id.or(layout.topic_id);
         let start = |partition| {
             let outbox = Arc::new(Outbox::new(self.failure.clone()));
             let client = self.client.clone();
             let name = partition_name(&self.topic, partition);
             let options = ProducerOptions { topic_id, ..self.options.clone() };
-            self.runtime.spawn(sender::Sender::new(client, &name, options, outbox.clone()).run());
+            self.runtime.spawn(Sender::new(client, &name, options, outbox.clone()).run());
             outbox
         };
         (1..layout.partitions).map(start).collect()
@@ -295,7 +298,8 @@ fn checked_size(record: &Record) -> Result<usize, Error> {
     let headers = headers.map(|header| limits::header_bytes(header.name.len(), header.value.len()));
     limits::check_record(record.value.len(), record.key.len(), record.tag.len(), headers.sum())?;
     let bytes = record.encoded_len();
-    Ok(1 + prost::length_delimiter_len(bytes) + bytes)
+    let field_tag_bytes = 1;
+    Ok(field_tag_bytes + prost::length_delimiter_len(bytes) + bytes)
 }
 
 /// Resolves when its record is acknowledged. Dropping it does not cancel the append.

@@ -14,7 +14,7 @@ use super::Receipt;
 use crate::{Appended, Error, Record};
 
 const BUFFER_BYTES: usize = 16 << 20;
-/// A batch takes no more records past this size. Larger ones would only pipeline worse.
+/// A batch takes no more records past this size. Larger batches would only pipeline worse.
 const FULL_BATCH_BYTES: usize = 256 << 10;
 /// How much a caller queues for each unit of its task's cooperative budget.
 const BYTES_PER_WAIT: usize = 4 << 10;
@@ -28,7 +28,7 @@ pub(super) struct Batch {
     answer: SharedAnswer,
 }
 
-/// What it takes to settle a batch.
+/// What is needed to answer the callers of a batch, and to free its room in the buffer.
 pub(super) struct Reply {
     sender: oneshot::Sender<Result<Appended, Error>>,
     records: u64,
@@ -42,10 +42,18 @@ impl Reply {
     }
 }
 
+/// Which batch a sender is ready for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ready {
+    ForAny,
+    /// Only for a batch that can take no more records, because another has been begun behind it.
+    ForFull,
+}
+
 pub(super) struct Outbox {
     state: Mutex<State>,
     room: Semaphore,
-    /// Ever, wrapping around.
+    /// All that has ever been reserved, wrapping around.
     reserved_bytes: AtomicUsize,
     changed: Notify,
     failure: Arc<SetOnce<Error>>,
@@ -61,12 +69,16 @@ struct State {
 
 impl Outbox {
     pub(super) fn new(failure: Arc<SetOnce<Error>>) -> Self {
-        let room = Semaphore::new(BUFFER_BYTES);
-        let (state, reserved_bytes, changed) = Default::default();
-        Self { state, room, reserved_bytes, changed, failure }
+        Self {
+            state: Mutex::default(),
+            room: Semaphore::new(BUFFER_BYTES),
+            reserved_bytes: AtomicUsize::new(0),
+            changed: Notify::new(),
+            failure,
+        }
     }
 
-    /// tokio makes a task yield after 128 waits, even if none had to wait. Were each record one,
+    /// tokio makes a task yield after 128 waits, even if none had to wait. Were each record a wait,
     /// a caller with short records would give way to the sender long before a batch is full.
     async fn reserve(&self, bytes: usize) -> Result<SemaphorePermit<'_>, AcquireError> {
         let before = self.reserved_bytes.fetch_add(bytes, Ordering::Relaxed);
@@ -113,13 +125,13 @@ impl Outbox {
         Ok(receipt)
     }
 
-    /// Waits for the next batch or, with `only_full`, for one that can take no more records.
-    /// `None` once the producer has been dropped and nothing is left. Cancel-safe.
-    pub(super) async fn pop(&self, only_full: bool) -> Option<Batch> {
+    /// Waits for the next batch. `None` once the producer has been dropped and nothing is left. Cancel-safe.
+    pub(super) async fn pop(&self, ready: Ready) -> Option<Batch> {
+        let left_to_fill = usize::from(ready == Ready::ForFull);
         loop {
             {
                 let mut state = self.state.lock();
-                if state.closed || state.unsent.len() > usize::from(only_full) {
+                if state.closed || state.unsent.len() > left_to_fill {
                     return state.unsent.pop_front();
                 }
             }
@@ -175,7 +187,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_caller_that_never_has_to_wait_still_lets_the_sender_run() {
-        let (outbox, sender) = (Outbox::new(Arc::default()), tokio::spawn(async {}));
+        let outbox = Outbox::new(Arc::default());
+        let sender = tokio::spawn(async {});
         let mut queued_bytes = 0;
         while !sender.is_finished() {
             outbox.reserve(100).await.unwrap().forget();

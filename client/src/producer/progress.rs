@@ -16,11 +16,9 @@ impl Client {
     ) -> Result<DescribeProducerResponse, Error> {
         let topic = self.name_for_calls(topic).await?;
         let request = DescribeProducerRequest { topic, producer_id: name.to_owned() };
-        self.call(
-            request,
-            |node, request| async move { node.log().describe_producer(request).await },
-        )
-        .await
+        let call =
+            |node: Arc<Node>, request| async move { node.log().describe_producer(request).await };
+        self.call(request, call).await
     }
 
     /// The first `limit` of a topic's producers whose names begin with `prefix`, sorted by name. Each
@@ -32,8 +30,11 @@ impl Client {
         limit: usize,
     ) -> Result<Vec<NamedProducer>, Error> {
         let mut producers = Vec::new();
-        let mut request = ListProducersRequest::default();
-        (request.topic, request.prefix) = (topic.to_owned(), prefix.to_owned());
+        let mut request = ListProducersRequest {
+            topic: topic.to_owned(),
+            prefix: prefix.to_owned(),
+            ..ListProducersRequest::default()
+        };
         while producers.len() < limit {
             request.page_size = (limit - producers.len()).try_into().unwrap_or(u32::MAX);
             let call = |node: Arc<Node>, request| async move {

@@ -1,4 +1,12 @@
-//! The task behind a producer: keeps a stream to the leader full, and resends after a failure.
+//! The task behind one partition of a producer: keeps a stream to the leader full, and resends after
+//! a failure.
+//!
+//! Answers come in the order of the batches, so the sender keeps one queue of unanswered batches, and only the
+//! first of them has a deadline. A batch leaves the queue when it is acknowledged. Each new stream begins
+//! with the whole queue.
+//!
+//! No timer decides the size of a batch. While few batches are on their way, each goes out at once, however
+//! small. Beyond that, a batch waits until it is full or an answer has come, so batches grow with the load.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,7 +23,7 @@ use tonic::{Request, Streaming};
 use super::ProducerOptions;
 use super::append_stream::append_stream;
 use super::cluster_clock::ClusterClock;
-use super::outbox::{Batch, Outbox, Reply};
+use super::outbox::{Batch, Outbox, Ready, Reply};
 use crate::endpoints::Node;
 use crate::layout::partition_number;
 use crate::producer_ids::{new_producer, new_producer_after};
@@ -37,20 +45,20 @@ const SLOW_CLOCK_READING: Duration = Duration::from_millis(50);
 pub(super) struct Sender {
     client: Client,
     topic: String,
-    /// Its expected offset is that of the next new batch.
+    /// The expected offset here is that of the next new batch.
     options: ProducerOptions,
     outbox: Arc<Outbox>,
-    /// Its sequence is that of the next new batch.
+    /// The sequence here is that of the next new batch.
     producer: v1::Producer,
     unanswered: VecDeque<Sent>,
-    /// The leader's address, if the last answer came through another node.
+    /// The leader, if the last answer came through another node.
     leader: Option<Arc<Node>>,
 }
 
 struct Sent {
     request: Arc<AppendRequest>,
     reply: Reply,
-    /// Its time runs from when the batch before it was answered.
+    /// The batch's timeout runs from when the batch before it was answered.
     retry: Option<Retry>,
     /// A delay counts from here.
     enqueued_at: Instant,
@@ -64,7 +72,7 @@ impl Sent {
     }
 }
 
-/// The last one on a stream.
+/// Who gave the last answer on a stream, and when.
 struct LatestAnswer {
     leader: String,
     at: Instant,
@@ -87,8 +95,16 @@ impl Sender {
         outbox: Arc<Outbox>,
     ) -> Self {
         let named = options.name.clone().map(|id| v1::Producer { id, sequence: options.sequence });
-        let (topic, producer) = (topic.to_owned(), named.unwrap_or_else(new_producer));
-        Self { client, topic, options, outbox, producer, unanswered: VecDeque::new(), leader: None }
+        let producer = named.unwrap_or_else(new_producer);
+        Self {
+            client,
+            topic: topic.to_owned(),
+            options,
+            outbox,
+            producer,
+            unanswered: VecDeque::new(),
+            leader: None,
+        }
     }
 
     pub(super) fn envelope_bytes(&self) -> usize {
@@ -117,7 +133,7 @@ impl Sender {
         }
         loop {
             if self.unanswered.is_empty() {
-                let Some(batch) = self.outbox.pop(false).await else { return Ok(()) };
+                let Some(batch) = self.outbox.pop(Ready::ForAny).await else { return Ok(()) };
                 self.enqueue(batch.records, batch.reply);
             }
             let node = self.leader.take().unwrap_or_else(|| self.client.endpoints.current());
@@ -140,12 +156,15 @@ impl Sender {
 
     /// Sends until the stream fails, the leader turns out to be elsewhere, or nothing is left.
     async fn deliver_to(&mut self, node: &Arc<Node>) -> Result<(), Error> {
-        let (has_delay, began) = (self.options.delay.is_some(), Instant::now());
+        let began = Instant::now();
         let mut stream = self.open_stream(node).await?;
-        if has_delay && began.elapsed() > SLOW_CLOCK_READING {
+        if self.options.delay.is_some() && began.elapsed() > SLOW_CLOCK_READING {
             stream = self.open_stream(node).await?;
         }
-        let (mut sent, mut closed, mut latest_answer) = (0, false, None);
+        // How many of the unanswered batches have gone out on this stream.
+        let mut sent = 0;
+        let mut closed = false;
+        let mut latest_answer = None;
         // What the first batch may need because others share its link.
         let mut sharing = Duration::ZERO;
         loop {
@@ -169,6 +188,8 @@ impl Sender {
             if leaving && deadline.is_none() {
                 return Ok(());
             }
+            let ready =
+                if sent < MAX_IN_FLIGHT_WHILE_FILLING { Ready::ForAny } else { Ready::ForFull };
             tokio::select! {
                 biased;
                 answer = stream.answers.message() => {
@@ -181,9 +202,7 @@ impl Sender {
                     sent -= 1;
                     sharing = Duration::ZERO;
                 }
-                batch = self.outbox.pop(sent >= MAX_IN_FLIGHT_WHILE_FILLING),
-                    if !leaving && sent < MAX_IN_FLIGHT =>
-                {
+                batch = self.outbox.pop(ready), if !leaving && sent < MAX_IN_FLIGHT => {
                     match batch {
                         Some(Batch { records, reply, .. }) => self.enqueue(records, reply),
                         None => closed = true,
@@ -203,8 +222,9 @@ impl Sender {
         }
     }
 
-    /// `None` if there is nothing to look out for. Batches with no sequence are not sent again on
-    /// another node's word, since a leader that has only handed over may yet append them.
+    /// Returns once the other nodes follow a new leader, or `None` at once if that would change nothing.
+    /// Batches with no sequence are not sent again on another node's word, since a leader that has only
+    /// stepped down may yet append them.
     async fn until_replaced(&self, node: &Arc<Node>, latest: Option<&LatestAnswer>) -> Option<()> {
         let first = self.unanswered.front().filter(|first| first.request.producer.is_some())?;
         let endpoints = &self.client.endpoints;
@@ -245,7 +265,8 @@ impl Sender {
         Ok(OpenStream { clock, topic_id: self.options.topic_id, requests, answers })
     }
 
-    /// Once a batch has been appended. A failure must not fail that batch, so the next answer tries again.
+    /// Called once a batch has been appended. A failed look-up must not fail that batch, so it is only tried
+    /// again at the next answer.
     async fn learn_topic_id(&mut self) {
         let options = &mut self.options;
         if options.learns_topic_id
@@ -263,13 +284,18 @@ impl Sender {
         // sequence wrong, and would not say so. So batches that can be lost carry none.
         let producer = (self.client.ack != Ack::PageCache).then(|| self.producer.clone());
         self.producer.sequence += records.len() as u64;
-        let (topic, ack) = (self.topic.clone(), self.client.ack.into());
         let expected_offset = self.options.expected_offset;
         self.options.expected_offset =
-            expected_offset.map(|it| it.saturating_add(records.len() as u64));
-        let request =
-            AppendRequest { topic, records, producer, expected_offset, ack, deliver_at_ms: None };
-        let (request, enqueued_at) = (Arc::new(request), Instant::now());
+            expected_offset.map(|offset| offset.saturating_add(records.len() as u64));
+        let request = Arc::new(AppendRequest {
+            topic: self.topic.clone(),
+            records,
+            producer,
+            expected_offset,
+            ack: self.client.ack.into(),
+            deliver_at_ms: None,
+        });
+        let enqueued_at = Instant::now();
         let _upload = self.client.uploads.begin(reply.bytes());
         self.unanswered.push_back(Sent {
             request,

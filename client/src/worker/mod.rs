@@ -1,7 +1,11 @@
 //! A worker: it leases a subscription's records, has a handler run for each, and settles them.
 //!
-//! It leases no more than it can start at once, so no record waits here while another worker is idle.
-//! One `Receive` and one `Settle` are under way at a time. The latter takes all that has gathered.
+//! A worker leases no more records than it can start at once, so no record waits here while another worker
+//! is idle. One `Receive` and one `Settle` are under way at a time. Each `Settle` takes all the settlements
+//! and renewals that have gathered, so a busy worker makes few calls.
+//!
+//! A record that crashes the process would take every job beside it along, and use up their attempts too.
+//! The cluster marks a record that may have done so as a *suspect*, and the worker tries to run it alone.
 
 mod verdict;
 
@@ -13,7 +17,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{Fuse, FusedFuture};
-use raftlog_proto::message;
 use raftlog_proto::v1::ReceiveRequest;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -21,12 +24,12 @@ pub use verdict::{Job, Verdict};
 
 use crate::{Action, Client, Delivery, Error, Reason, Settlement};
 
-/// That of a subscription which the first `Receive` creates.
+/// The lease of a subscription which the first `Receive` creates.
 const DEFAULT_LEASE_MS: u32 = 30_000;
 /// A stop waits for the last `Receive`, since whatever that has leased would otherwise lie idle.
 const RECEIVE_WAIT_MS: u32 = 1000;
 const LAST_RECEIVE_TIMEOUT: Duration = Duration::from_secs(3);
-/// So many fit into a request, even with the longest reasons.
+/// So many settlements fit into a request, even with the longest reasons.
 const SETTLEMENTS_PER_CALL: usize = 900;
 /// A lease is renewed when between one and two of so many parts of it have passed.
 const LEASE_PARTS: u32 = 4;
@@ -107,7 +110,9 @@ impl Worker {
             lease_ms = self.lease_ms() => lease_ms?,
         };
         let mut jobs = Jobs::new(lease_ms);
-        let (mut receiving, mut settling) = (pin!(Fuse::terminated()), pin!(Fuse::terminated()));
+        // Each of these three is terminated while nothing of its kind is under way.
+        let mut receiving = pin!(Fuse::terminated());
+        let mut settling = pin!(Fuse::terminated());
         let mut giving_up = pin!(Fuse::terminated());
         let mut outcome = Ok(());
         loop {
@@ -118,7 +123,8 @@ impl Worker {
                 }
             }
             while let Some(delivery) = jobs.next_to_start(settling.is_terminated()) {
-                let (client, lease) = (self.client.clone(), delivery.lease.clone());
+                let client = self.client.clone();
+                let lease = delivery.lease.clone();
                 let handled =
                     AssertUnwindSafe(handler(Job::new(delivery)).map(Into::into)).catch_unwind();
                 jobs.running.spawn(async move {
@@ -127,8 +133,8 @@ impl Worker {
                     (verdict.into_settlement(&client, lease.clone()).await, lease)
                 });
             }
-            let (takes_more, room) =
-                (!stop.is_terminated() && outcome.is_ok(), jobs.room(self.concurrency));
+            let takes_more = !stop.is_terminated() && outcome.is_ok();
+            let room = jobs.room(self.concurrency);
             if receiving.is_terminated() && takes_more && room > 0 {
                 receiving.set(self.client.lease(self.request(room, lease_ms)).fuse());
             } else if receiving.is_terminated()
@@ -138,51 +144,65 @@ impl Worker {
                 return outcome;
             }
 
+            let quarantine_ends = jobs.quarantine_ends.unwrap_or(jobs.next_renewal);
+            let may_renew = settling.is_terminated() && !jobs.leases.is_empty();
             tokio::select! {
                 biased;
-                () = &mut stop, if !stop.is_terminated() => giving_up.set(sleep(LAST_RECEIVE_TIMEOUT).fuse()),
-                () = &mut giving_up, if !giving_up.is_terminated() => receiving.set(Fuse::terminated()),
-                settled = &mut settling, if !settling.is_terminated() => outcome = outcome.and(settled.map(drop)),
+                () = &mut stop, if !stop.is_terminated() => {
+                    giving_up.set(sleep(LAST_RECEIVE_TIMEOUT).fuse());
+                }
+                () = &mut giving_up, if !giving_up.is_terminated() => {
+                    receiving.set(Fuse::terminated());
+                }
+                settled = &mut settling, if !settling.is_terminated() => {
+                    outcome = outcome.and(settled.map(drop));
+                }
                 received = &mut receiving, if !receiving.is_terminated() => match received {
                     Ok(deliveries) => jobs.add(deliveries),
                     Err(error) => outcome = outcome.and(Err(error)),
                 },
-                Some(ended) = jobs.running.join_next() => jobs.end(ended.map_err(|_| Error::Stopped)?)?,
-                () = sleep_until(jobs.quarantine_ends.unwrap_or(jobs.next_renewal)), if jobs.quarantine_ends.is_some() => {
+                Some(ended) = jobs.running.join_next() => {
+                    jobs.end(ended.map_err(|_| Error::Stopped)?)?;
+                }
+                () = sleep_until(quarantine_ends), if jobs.quarantine_ends.is_some() => {
                     jobs.quarantine_ends = None;
                 }
-                () = sleep_until(jobs.next_renewal), if settling.is_terminated() && !jobs.leases.is_empty() => {}
+                () = sleep_until(jobs.next_renewal), if may_renew => {}
             }
         }
     }
 
-    /// The worker names it in each request, so that a change of the setting cannot outrun its renewals.
+    /// The worker names this length in each request, so that a change of the setting cannot make a lease
+    /// end before the worker renews it.
     async fn lease_ms(&self) -> Result<u32, Error> {
         match self.client.describe_subscription(&self.topic, &self.subscription).await {
             Err(error) if error.reason() == Some(Reason::SubscriptionNotFound) => {
                 Ok(DEFAULT_LEASE_MS)
             }
-            details => Ok(details?.settings.map_or(DEFAULT_LEASE_MS, |it| it.lease_ms)),
+            details => Ok(details?.settings.map_or(DEFAULT_LEASE_MS, |settings| settings.lease_ms)),
         }
     }
 
     fn request(&self, records: usize, lease_ms: u32) -> ReceiveRequest {
-        message(|it: &mut ReceiveRequest| {
-            (it.topic, it.subscription) = (self.topic.clone(), self.subscription.clone());
-            it.max_records = records.try_into().unwrap_or(u32::MAX);
-            (it.wait_ms, it.lease_ms) = (RECEIVE_WAIT_MS, lease_ms);
-            it.is_concurrent = self.concurrency > 1;
-        })
+        ReceiveRequest {
+            topic: self.topic.clone(),
+            subscription: self.subscription.clone(),
+            max_records: records.try_into().unwrap_or(u32::MAX),
+            wait_ms: RECEIVE_WAIT_MS,
+            lease_ms,
+            is_concurrent: self.concurrency > 1,
+            ..ReceiveRequest::default()
+        }
     }
 }
 
-/// What is left to be said of a job, and its lease.
+/// The settlement of a job, unless a transaction has settled it, and its lease.
 type Ended = (Option<Settlement>, Bytes);
 
 /// The jobs that a worker holds.
 struct Jobs {
     lease_ms: u32,
-    /// Of those that wait or run, each with the time of its last renewal.
+    /// The leases of the jobs that wait or run, each with the time of its last renewal.
     leases: BTreeMap<Bytes, Instant>,
     waiting: VecDeque<Delivery>,
     running: JoinSet<Ended>,
@@ -235,7 +255,7 @@ impl Jobs {
         Some(next)
     }
 
-    /// Takes in all the others that have ended, too.
+    /// Notes that a job has ended, and takes in all the other jobs that have ended too.
     fn end(&mut self, first: Ended) -> Result<(), Error> {
         let mut next = Some(first);
         while let Some((settlement, lease)) = next {
@@ -247,20 +267,21 @@ impl Jobs {
         Ok(())
     }
 
-    /// With the renewals that are due.
+    /// The settlements for the next `Settle`, with the renewals that are due.
     fn take_settlements(&mut self) -> Vec<Settlement> {
-        let (now, part) =
-            (Instant::now(), Duration::from_millis((self.lease_ms / LEASE_PARTS).into()));
+        let now = Instant::now();
+        let part = Duration::from_millis((self.lease_ms / LEASE_PARTS).into());
         if now >= self.next_renewal && self.unsent.len() <= SETTLEMENTS_PER_CALL {
             self.next_renewal = now + part;
-            for (lease, renewed) in
-                self.leases.iter_mut().filter(|(_, renewed)| now - **renewed >= part)
-            {
+            let due = self.leases.iter_mut().filter(|(_, renewed)| now - **renewed >= part);
+            for (lease, renewed) in due {
                 *renewed = now;
-                self.unsent.push_back(message(|it: &mut Settlement| {
-                    (it.lease, it.action) = (lease.clone(), Action::Extend.into());
-                    it.duration_ms = Some(self.lease_ms);
-                }));
+                self.unsent.push_back(Settlement {
+                    lease: lease.clone(),
+                    action: Action::Extend.into(),
+                    duration_ms: Some(self.lease_ms),
+                    ..Settlement::default()
+                });
             }
         }
         self.unsent.drain(..self.unsent.len().min(SETTLEMENTS_PER_CALL)).collect()

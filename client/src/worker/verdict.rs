@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use bytes::Bytes;
-use raftlog_proto::{limits, message};
+use raftlog_proto::limits;
 
 use crate::millis::millis;
 use crate::{Action, Client, Delivery, Reason, Record, Settlement, Transaction};
@@ -13,23 +13,28 @@ use crate::{Action, Client, Delivery, Reason, Record, Settlement, Transaction};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Job {
-    /// As it was appended.
+    /// The record as it was appended.
     pub record: Record,
-    /// Of the subscription's topic.
+    /// The record's partition of the subscription's topic.
     pub partition: u32,
-    /// In that partition.
+    /// The record's offset in that partition.
     pub offset: u64,
-    /// When it was appended or, if it has been redriven, when it became a dead letter.
+    /// When the record was appended or, if it has been redriven, when it became a dead letter.
     pub timestamp_ms: i64,
-    /// From 1.
+    /// Which delivery this is, counted from 1.
     pub attempt: u32,
 }
 
 impl Job {
     pub(super) fn new(Delivery { record, partition, attempt, .. }: Delivery) -> Self {
         let stored = record.unwrap_or_default();
-        let (offset, timestamp_ms) = (stored.offset, stored.timestamp_ms);
-        Self { record: stored.record.unwrap_or_default(), partition, offset, timestamp_ms, attempt }
+        Self {
+            record: stored.record.unwrap_or_default(),
+            partition,
+            offset: stored.offset,
+            timestamp_ms: stored.timestamp_ms,
+            attempt,
+        }
     }
 }
 
@@ -45,12 +50,12 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// It is done.
+    /// The job is done.
     pub fn ack() -> Self {
         Self { action: Action::Ack, pause: None, reason: String::new(), transaction: None }
     }
 
-    /// It comes again after the subscription's back-off. After its last attempt it is a dead letter.
+    /// The job comes again after the subscription's back-off. After its last attempt it is a dead letter.
     pub fn retry(reason: impl Display) -> Self {
         let mut reason = reason.to_string();
         reason.truncate(reason.floor_char_boundary(limits::REASON_BYTES));
@@ -62,36 +67,43 @@ impl Verdict {
         Self { pause: Some(pause), ..Self::retry(reason) }
     }
 
-    /// It is a dead letter at once.
+    /// The job is a dead letter at once.
     pub fn reject(reason: impl Display) -> Self {
         Self { action: Action::Reject, ..Self::retry(reason) }
     }
 
-    /// The handler has not begun on it. It comes again at once, and keeps its attempts.
+    /// The handler has not begun on the job. The job comes again at once, and keeps its attempts.
     pub fn release() -> Self {
         Self { action: Action::Release, ..Self::ack() }
     }
 
-    /// It is acknowledged in the same entry as the transaction, which so takes effect once however
+    /// The job is acknowledged in the same entry as the transaction, which so takes effect once however
     /// often the job is handled. If the cluster refuses the transaction, the job is retried.
     pub fn transact(transaction: Transaction) -> Self {
         Self { transaction: Some(transaction), ..Self::ack() }
     }
 
-    /// Carries out its transaction, if it has one. Returns what is left to be said of the lease.
+    /// Runs the verdict's transaction, if it has one. `None` if that has settled the job, or has found the
+    /// lease lost.
     pub(super) async fn into_settlement(
         mut self,
         client: &Client,
         lease: Bytes,
     ) -> Option<Settlement> {
         if let Some(transaction) = self.transaction.take() {
-            let error = client.transact(transaction.ack(lease.clone())).await.err();
-            self = Self::retry(error.filter(|it| it.reason() != Some(Reason::LeaseLost))?);
+            match client.transact(transaction.ack(lease.clone())).await {
+                Err(error) if error.reason() != Some(Reason::LeaseLost) => {
+                    self = Self::retry(error)
+                }
+                _ => return None,
+            }
         }
-        Some(message(|it: &mut Settlement| {
-            (it.lease, it.action, it.reason) = (lease, self.action.into(), self.reason);
-            it.duration_ms = self.pause.map(|pause| millis(pause).min(limits::DELAY_MS as u32));
-        }))
+        Some(Settlement {
+            lease,
+            action: self.action.into(),
+            duration_ms: self.pause.map(|pause| millis(pause).min(limits::DELAY_MS as u32)),
+            reason: self.reason,
+        })
     }
 }
 

@@ -1,4 +1,8 @@
-//! The body of an entry that holds one batch.
+//! The body of an entry that holds one batch: an append, a delivery or a relocation.
+//!
+//! ```text
+//! kind (1) | timestamp (8) | fingerprint (8) | AppendRequest
+//! ```
 
 use bytes::{Buf, BufMut, Bytes};
 use raftlog_core::PartitionId;
@@ -31,7 +35,7 @@ impl EntryBuffer {
         self.0.extend_from_slice(more);
     }
 
-    /// Adds the extension by which the state refuses the batch for any other topic of its name. Returns
+    /// Adds the extension by which the state refuses the batch for any other partition of its name. Returns
     /// false for a request that is too near the limit on a batch's size.
     pub fn tie_to(&mut self, partition: PartitionId) -> bool {
         let has_room = self.request().len() + PARTITION_ID_BYTES <= limits::BATCH_BYTES;
@@ -80,7 +84,7 @@ pub fn relocation_body(request: &[u8], id: u64, timestamp_ms: i64) -> Bytes {
     EntryBuffer::of(request).finish_as(RELOCATE, timestamp_ms, id)
 }
 
-/// The body of an entry that holds a batch.
+/// A parsed batch, from such an entry or from a transaction.
 pub struct AppendCommand<'a> {
     /// The leader's clock when the request arrived.
     pub timestamp_ms: i64,
@@ -98,14 +102,16 @@ impl<'a> AppendCommand<'a> {
             return Err(unknown());
         }
         let mut rest = &body[1..];
-        let (timestamp_ms, fingerprint) = (rest.get_i64_le(), rest.get_u64_le());
+        let timestamp_ms = rest.get_i64_le();
+        let fingerprint = rest.get_u64_le();
         let request = AppendView::parse(rest).map_err(|_| unknown())?;
         Ok(Self { timestamp_ms, fingerprint, request })
     }
 
-    /// The body, or a copy with the stamp `now_ms` if its own is further from that than `tolerance_ms`.
+    /// The body, or a copy with the stamp `now_ms` if its own stamp is off by more than `tolerance_ms`.
     pub fn stamped_near(body: Bytes, now_ms: i64, tolerance_ms: u64) -> Bytes {
-        if (&body[1..]).get_i64_le().abs_diff(now_ms) <= tolerance_ms {
+        let stamp_ms = (&body[1..]).get_i64_le();
+        if stamp_ms.abs_diff(now_ms) <= tolerance_ms {
             return body;
         }
         let mut copy = body.to_vec();

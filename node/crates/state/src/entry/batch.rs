@@ -1,14 +1,14 @@
 //! Reads an encoded `AppendRequest` where it lies.
 //!
-//! The log stores a request exactly as the client sent it, and readers are sent its records
+//! The log stores a request exactly as the client sent it, and readers are sent the records
 //! exactly as they are stored. Nothing is decoded into owned values on the way, which saves two
 //! copies, and keeps 8 MiB of empty records from becoming 450 MiB of structs.
 //!
-//! A field that this build does not know is an error. If it were stored, a later build that gives
-//! it a meaning would apply the same entry differently.
+//! A field that this build does not know is an error. If such a field were stored, a later build that
+//! gives it a meaning would apply the same entry differently.
 //!
 //! A request that a node has built itself (`batch_writer.rs`) has *extensions*, which the public
-//! API lacks: the id of its topic and its producer's epoch, or a message id for each record.
+//! API lacks: the id of its partition and its producer's epoch, or a message id for each record.
 
 use raftlog_proto::Failure;
 
@@ -20,14 +20,18 @@ pub(crate) const PARTITION_ID: u64 = 100;
 pub(crate) const MESSAGE_IDS: u64 = 101;
 pub(crate) const EPOCH: u64 = 100;
 
+/// Protobuf's wire types, in the three lowest bits of a key. The API uses no others.
+const VARINT: u64 = 0;
+const LENGTH_DELIMITED: u64 = 2;
+
 pub(crate) enum Value<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
 
-/// The fields of one message. It yields `None` for one that is malformed, and then ends.
+/// The fields of one message. A malformed field comes as `None`, and is the last.
 ///
-/// Every record passes through here several times on every node, so it is inlined and builds no error.
+/// Every record passes through here several times on every node, so the code is inlined and builds no error.
 pub(crate) struct Fields<'a> {
     rest: &'a [u8],
 }
@@ -37,10 +41,11 @@ impl<'a> Fields<'a> {
         Self { rest }
     }
 
-    /// Keys and lengths have 32 bits. Some readers refuse one that is padded past five bytes.
+    /// Keys and lengths have 32 bits. Some readers refuse a key or length that is padded past five bytes.
     #[inline(always)]
     fn varint(&mut self, bits: u32) -> Option<u64> {
-        let (mut value, mut shift) = (0, 0);
+        let mut value = 0;
+        let mut shift = 0;
         while shift < bits {
             let byte = *self.rest.split_off_first()?;
             value |= u64::from(byte & 0x7f) << shift;
@@ -56,8 +61,8 @@ impl<'a> Fields<'a> {
     fn field(&mut self) -> Option<(u64, Value<'a>)> {
         let key = self.varint(32)?;
         let value = match key & 7 {
-            0 => Value::Number(self.varint(64)?),
-            2 => {
+            VARINT => Value::Number(self.varint(64)?),
+            LENGTH_DELIMITED => {
                 let length = usize::try_from(self.varint(32)?).ok()?;
                 Value::Bytes(self.rest.split_off(..length)?)
             }
@@ -97,6 +102,7 @@ fn text<'a>(field: &str, bytes: &'a [u8]) -> Result<&'a str, Failure> {
     str::from_utf8(bytes).map_err(|_| Failure::invalid(field, "is not UTF-8"))
 }
 
+/// Whether an encoded record has no field but its value.
 #[inline(always)]
 fn is_bare_value(record: &[u8]) -> bool {
     let mut fields = Fields::of(record);
@@ -107,12 +113,13 @@ fn is_bare_value(record: &[u8]) -> bool {
 pub struct ProducerView<'a> {
     pub id: &'a str,
     pub sequence: u64,
-    /// With one, the sequence returns to 0 after 2^31 - 1.
+    /// Only a Kafka producer has an epoch. Its sequence returns to 0 after 2^31 - 1.
     pub epoch: Option<u32>,
 }
 
 #[derive(Debug, Default)]
 pub struct AppendView<'a> {
+    /// The partition's name, which the API has in the field `topic`.
     pub partition: &'a str,
     pub record_count: usize,
     /// Whether any record may have more than a value. If not, no walk need look for keys or headers.
@@ -121,7 +128,7 @@ pub struct AppendView<'a> {
     pub expected_offset: Option<u64>,
     pub ack: u64,
     pub deliver_at_ms: Option<i64>,
-    /// The batch is refused unless the topic has this id.
+    /// The batch is refused unless the partition has this id.
     pub partition_id: Option<u32>,
     message_ids: &'a [u8],
     encoded: &'a [u8],
@@ -133,7 +140,7 @@ impl<'a> AppendView<'a> {
         let mut view = Self { encoded, ..Self::default() };
         for field in Fields::of(encoded) {
             match field.ok_or_else(|| malformed("request"))? {
-                (1, Value::Bytes(topic)) => view.partition = text("topic", topic)?,
+                (1, Value::Bytes(name)) => view.partition = text("topic", name)?,
                 (2, Value::Bytes(record)) => {
                     view.record_count += 1;
                     view.has_metadata |= !is_bare_value(record);
@@ -152,7 +159,7 @@ impl<'a> AppendView<'a> {
         Ok(view)
     }
 
-    /// Fails if it has an extension.
+    /// Fails if the request has an extension.
     pub fn check_public(&self) -> Result<(), Failure> {
         if self.partition_id.is_some() {
             Err(unknown("request", PARTITION_ID))
@@ -179,7 +186,8 @@ impl<'a> AppendView<'a> {
 
     /// The same request with only some of its records.
     pub fn retaining(&self, mut is_kept: impl FnMut(&[u8]) -> bool) -> Vec<u8> {
-        let (mut fields, mut request) = (Fields::of(self.encoded), Vec::new());
+        let mut fields = Fields::of(self.encoded);
+        let mut request = Vec::new();
         loop {
             let before = fields.rest;
             match fields.next() {
@@ -191,7 +199,7 @@ impl<'a> AppendView<'a> {
     }
 
     /// Each record, parsed. The leader has checked them all before it logged the request.
-    pub fn parsed_records(
+    pub(crate) fn parsed_records(
         &self,
     ) -> impl Iterator<Item = Result<RecordView<'a>, Failure>> + use<'a> {
         self.records().map(|record| RecordView::parse(record, |_, _| ()))
@@ -252,15 +260,16 @@ impl<'a> RecordView<'a> {
 }
 
 fn parse_header(encoded: &[u8]) -> Result<(&str, &[u8]), Failure> {
-    let mut header = ("", &[][..]);
+    let mut name = "";
+    let mut value = &[][..];
     for field in Fields::of(encoded) {
         match field.ok_or_else(|| malformed("headers"))? {
-            (1, Value::Bytes(name)) => header.0 = text("headers", name)?,
-            (2, Value::Bytes(value)) => header.1 = value,
+            (1, Value::Bytes(bytes)) => name = text("headers", bytes)?,
+            (2, Value::Bytes(bytes)) => value = bytes,
             (number, _) => return Err(unknown("headers", number)),
         }
     }
-    Ok(header)
+    Ok((name, value))
 }
 
 #[cfg(test)]
@@ -289,7 +298,9 @@ mod tests {
         Ok(AppendRequest {
             topic: view.partition.into(),
             records: records.collect::<Result<_, Failure>>()?,
-            producer: view.producer.map(|p| Producer { id: p.id.into(), sequence: p.sequence }),
+            producer: view
+                .producer
+                .map(|sender| Producer { id: sender.id.into(), sequence: sender.sequence }),
             expected_offset: view.expected_offset,
             ack: view.ack as i32,
             deliver_at_ms: view.deliver_at_ms,
@@ -341,13 +352,13 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_reads_what_prost_writes(request in request()) {
+        fn a_view_reads_what_prost_writes(request in request()) {
             prop_assert_eq!(to_owned(&request.encode_to_vec()), Ok(request));
         }
 
         /// Readers decode the stored bytes themselves, so nothing may pass that they would refuse.
         #[test]
-        fn whatever_it_accepts_prost_reads_alike(request in request(), at: usize, byte: u8) {
+        fn whatever_a_view_accepts_prost_reads_alike(request in request(), at: usize, byte: u8) {
             let mut bytes = request.encode_to_vec();
             bytes.push(0);
             let at = at % bytes.len();

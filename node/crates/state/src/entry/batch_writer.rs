@@ -9,7 +9,21 @@ use raftlog_proto::{Failure, limits};
 use crate::entry::append::EntryBuffer;
 use crate::entry::batch::{EPOCH, MESSAGE_IDS, MessageId, PARTITION_ID, ProducerView};
 
-/// Room for the topic and the producer, which come after the records.
+/// The numbers of the API's fields.
+mod field {
+    pub(super) const REQUEST_TOPIC: u32 = 1;
+    pub(super) const REQUEST_RECORD: u32 = 2;
+    pub(super) const REQUEST_PRODUCER: u32 = 3;
+    pub(super) const RECORD_VALUE: u32 = 1;
+    pub(super) const RECORD_KEY: u32 = 2;
+    pub(super) const RECORD_HEADER: u32 = 4;
+    pub(super) const HEADER_NAME: u32 = 1;
+    pub(super) const HEADER_VALUE: u32 = 2;
+    pub(super) const PRODUCER_ID: u32 = 1;
+    pub(super) const PRODUCER_SEQUENCE: u32 = 2;
+}
+
+/// Room for the partition and the producer, which come after the records.
 const TRAILER_BYTES: usize = 384;
 
 pub struct BatchWriter {
@@ -33,8 +47,8 @@ fn put_bytes(out: &mut Vec<u8>, number: u32, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
-fn put_number(out: &mut Vec<u8>, number: u64, value: u64) {
-    encode_key(number as u32, WireType::Varint, out);
+fn put_number(out: &mut Vec<u8>, number: u32, value: u64) {
+    encode_key(number, WireType::Varint, out);
     encode_varint(value, out);
 }
 
@@ -62,20 +76,21 @@ impl BatchWriter {
         let name_bytes = prefix.len() + name.len();
         let length = field_bytes(name_bytes) + field_bytes(value.len());
         self.check_room(length)?;
-        begin_field(&mut self.headers, 4, length);
-        begin_field(&mut self.headers, 1, name_bytes);
+        begin_field(&mut self.headers, field::RECORD_HEADER, length);
+        begin_field(&mut self.headers, field::HEADER_NAME, name_bytes);
         self.headers.extend_from_slice(prefix.as_bytes());
         self.headers.extend_from_slice(name.as_bytes());
-        put_bytes(&mut self.headers, 2, value);
+        put_bytes(&mut self.headers, field::HEADER_VALUE, value);
         Ok(())
     }
 
     pub fn record(&mut self, key: &[u8], value: &[u8]) -> Result<(), Failure> {
-        let present = || [(1, value), (2, key)].into_iter().filter(|(_, bytes)| !bytes.is_empty());
+        let fields = [(field::RECORD_VALUE, value), (field::RECORD_KEY, key)];
+        let present = || fields.into_iter().filter(|(_, bytes)| !bytes.is_empty());
         let length: usize = present().map(|(_, bytes)| field_bytes(bytes.len())).sum();
         self.check_room(length)?;
         let out = self.buffer.bytes_mut();
-        begin_field(out, 2, length + self.headers.len());
+        begin_field(out, field::REQUEST_RECORD, length + self.headers.len());
         for (number, bytes) in present() {
             put_bytes(out, number, bytes);
         }
@@ -90,21 +105,21 @@ impl BatchWriter {
 
     pub fn finish(
         mut self,
-        topic: &str,
-        topic_id: PartitionId,
+        partition: &str,
+        partition_id: PartitionId,
         producer: Option<ProducerView<'_>>,
     ) -> EntryBuffer {
         let out = self.buffer.bytes_mut();
-        put_bytes(out, 1, topic.as_bytes());
-        put_number(out, PARTITION_ID, topic_id.0.into());
+        put_bytes(out, field::REQUEST_TOPIC, partition.as_bytes());
+        put_number(out, PARTITION_ID as u32, partition_id.0.into());
         if let Some(ProducerView { id, sequence, epoch }) = producer {
             let mut encoded = Vec::new();
-            put_bytes(&mut encoded, 1, id.as_bytes());
-            put_number(&mut encoded, 2, sequence);
+            put_bytes(&mut encoded, field::PRODUCER_ID, id.as_bytes());
+            put_number(&mut encoded, field::PRODUCER_SEQUENCE, sequence);
             if let Some(epoch) = epoch {
-                put_number(&mut encoded, EPOCH, epoch.into());
+                put_number(&mut encoded, EPOCH as u32, epoch.into());
             }
-            put_bytes(out, 3, &encoded);
+            put_bytes(out, field::REQUEST_PRODUCER, &encoded);
         }
         self.buffer
     }

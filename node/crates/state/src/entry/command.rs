@@ -1,4 +1,4 @@
-//! The body of a log entry: one byte for its kind, then what that kind holds.
+//! An entry's parsed body, and the bodies that consist of one protobuf message.
 
 use bytes::Bytes;
 use prost::Message;
@@ -24,7 +24,7 @@ pub enum Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    /// Whether it carries a stamp of the retention clock.
+    /// Whether the entry carries a stamp of the retention clock.
     pub fn sets_the_clock(&self) -> bool {
         match self {
             Self::Control(control::Kind::Tick(_)) | Self::LeaseBatch(_) => true,
@@ -34,38 +34,39 @@ impl<'a> Command<'a> {
     }
 
     pub fn parse(body: &'a [u8]) -> Result<Self, UnknownEntryKind> {
-        match body.split_first() {
-            Some((&CONTROL, rest)) => {
-                let kind = stored::Control::decode(rest).ok().and_then(|control| control.kind);
-                kind.map(Self::Control).ok_or(UnknownEntryKind { kind: Some(CONTROL) })
+        let Some((&kind, message)) = body.split_first() else {
+            return Err(UnknownEntryKind { kind: None });
+        };
+        let batch = || AppendCommand::parse(body).ok();
+        let command = match kind {
+            CONTROL => {
+                let control = stored::Control::decode(message).ok();
+                control.and_then(|control| control.kind).map(Self::Control)
             }
-            Some((&MOVE, _)) => {
-                Move::parse(body).map(Self::Move).ok_or(UnknownEntryKind { kind: Some(MOVE) })
-            }
-            Some((&BOUNDARY, rest)) => stored::Boundary::decode(rest)
-                .map(Self::Boundary)
-                .map_err(|_| UnknownEntryKind { kind: Some(BOUNDARY) }),
-            Some((&TRANSACTION, _)) => Transaction::parse(body)
-                .map(Self::Transaction)
-                .ok_or(UnknownEntryKind { kind: Some(TRANSACTION) }),
-            Some((&LEASE_BATCH, rest)) => stored::LeaseBatch::decode(rest)
-                .map(Self::LeaseBatch)
-                .map_err(|_| UnknownEntryKind { kind: Some(LEASE_BATCH) }),
-            Some((&DELIVER, _)) => AppendCommand::parse(body).map(Self::Deliver),
-            Some((&RELOCATE, _)) => AppendCommand::parse(body).map(Self::Relocate),
-            _ => AppendCommand::parse(body).map(Self::Append),
-        }
+            MOVE => Move::parse(body).map(Self::Move),
+            BOUNDARY => stored::Boundary::decode(message).ok().map(Self::Boundary),
+            TRANSACTION => Transaction::parse(body).map(Self::Transaction),
+            LEASE_BATCH => stored::LeaseBatch::decode(message).ok().map(Self::LeaseBatch),
+            DELIVER => batch().map(Self::Deliver),
+            RELOCATE => batch().map(Self::Relocate),
+            _ => batch().map(Self::Append),
+        };
+        command.ok_or(UnknownEntryKind { kind: Some(kind) })
     }
 }
 
-pub fn boundary_body(boundary: stored::Boundary) -> Bytes {
-    [vec![BOUNDARY], boundary.encode_to_vec()].concat().into()
-}
-
-pub fn lease_batch_body(lease_batch: &stored::LeaseBatch) -> Bytes {
-    [vec![LEASE_BATCH], lease_batch.encode_to_vec()].concat().into()
+fn body_of(kind: u8, message: &impl Message) -> Bytes {
+    [vec![kind], message.encode_to_vec()].concat().into()
 }
 
 pub fn control_body(kind: control::Kind) -> Bytes {
-    [vec![CONTROL], stored::Control { kind: Some(kind) }.encode_to_vec()].concat().into()
+    body_of(CONTROL, &stored::Control { kind: Some(kind) })
+}
+
+pub fn boundary_body(boundary: stored::Boundary) -> Bytes {
+    body_of(BOUNDARY, &boundary)
+}
+
+pub fn lease_batch_body(batch: &stored::LeaseBatch) -> Bytes {
+    body_of(LEASE_BATCH, batch)
 }

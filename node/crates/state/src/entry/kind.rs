@@ -1,17 +1,17 @@
-//! The first byte of an entry's body.
+//! The first byte of an entry's body, which says what follows.
 
 /// What a new leader appends to begin its term, and any leader in place of a retry.
 pub const BLANK: u8 = 0;
 /// Followed by a `stored.Membership`.
 pub const MEMBERSHIP: u8 = 1;
-/// Followed by a timestamp, a fingerprint, and the client's `AppendRequest`.
+/// One batch, as the client sent it: see `append.rs`.
 pub(crate) const APPEND: u8 = 2;
-/// Followed by a `stored.Control`. It is synced in every flush mode.
+/// Followed by a `stored.Control`. Synced in every flush mode.
 pub const CONTROL: u8 = 3;
 
-/// As an append, with a delayed batch's id in place of the fingerprint. It gets its offsets now.
+/// As an append, with a delayed batch's id in place of the fingerprint. The batch gets its offsets now.
 pub(crate) const DELIVER: u8 = 4;
-/// The same, but the batch stays pending, and its earlier entry may be deleted. Always synced.
+/// As a delivery, but the batch stays pending, and its earlier entry may be deleted. Always synced.
 pub const RELOCATE: u8 = 5;
 /// What lives in the oldest entries, appended again: see `moves.rs`. Always synced.
 pub const MOVE: u8 = 6;

@@ -1,9 +1,11 @@
-//! The body of a *move*: the entry in which the cleaner appends what still lives in older ones.
+//! The body of a *move*: the entry in which the cleaner appends what still lives in older entries.
 //!
 //! ```text
 //! kind (1) | start (8) | end (8) | is_loss (1) | batches
-//! batch:  topic (4) | offsets (4) | first offset (8) | time (8) | origin (8) | length (4) | fields
+//! batch:  partition (4) | offsets (4) | first offset (8) | time (8) | origin (8) | length (4) | fields
 //! ```
+//!
+//! A batch keeps its offsets and its time, and `origin` is the entry that gave it those offsets.
 //!
 //! The fields are protobuf's: a record as its producer encoded it, a count of offsets that have no
 //! record, and the time at which the batch's tombstones were settled.
@@ -24,7 +26,7 @@ const RECORD: u64 = 2;
 const SETTLED: u64 = 3;
 
 pub struct Move<'a> {
-    /// Once it is applied, these entries hold nothing that lives.
+    /// Once the move is applied, these entries hold nothing that lives.
     pub entries: Range<LogIndex>,
     /// No member has those entries any more, so what lived in them is lost.
     pub is_loss: bool,
@@ -57,7 +59,7 @@ pub struct MovedBatch<'a> {
     offsets: u32,
     timestamp_ms: i64,
     origin: LogIndex,
-    /// Its place in the body.
+    /// The batch's place in the move's body.
     bytes: Range<usize>,
     fields: &'a [u8],
 }
@@ -65,15 +67,17 @@ pub struct MovedBatch<'a> {
 impl<'a> MovedBatch<'a> {
     pub fn at(body: &'a [u8], position: usize) -> Option<Self> {
         let (mut header, rest) = body.get(position..)?.split_at_checked(BATCH_HEADER_BYTES)?;
-        let (topic, offsets) = (PartitionId(header.get_u32_le()), header.get_u32_le());
-        let (first, timestamp_ms) = (Offset(header.get_u64_le()), header.get_i64_le());
+        let partition = PartitionId(header.get_u32_le());
+        let offsets = header.get_u32_le();
+        let first = Offset(header.get_u64_le());
+        let timestamp_ms = header.get_i64_le();
         let origin = LogIndex(header.get_u64_le());
         let fields = rest.get(..header.get_u32_le() as usize)?;
         let bytes = position..position + BATCH_HEADER_BYTES + fields.len();
-        Some(Self { partition: topic, first, offsets, timestamp_ms, origin, bytes, fields })
+        Some(Self { partition, first, offsets, timestamp_ms, origin, bytes, fields })
     }
 
-    /// Where it is, if the move is in `entry`.
+    /// Where the batch is, if the move is in `entry`.
     pub fn placement(&self, entry: LogIndex) -> Placement {
         let Self { first, offsets: records, timestamp_ms, origin, .. } = *self;
         Placement {
@@ -108,7 +112,7 @@ pub struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    /// Those of an encoded `AppendRequest`, which has them under the same field number.
+    /// The records of an encoded `AppendRequest`, which has them under the same field number.
     pub fn of_request(first: Offset, request: &'a [u8]) -> Self {
         Self {
             next: first,
@@ -118,7 +122,7 @@ impl<'a> Records<'a> {
         }
     }
 
-    /// Those of several, one after another.
+    /// The records of several requests, one after another.
     pub fn of_requests(first: Offset, requests: Vec<&'a [u8]>) -> Self {
         Self { later: requests.into_iter(), ..Self::of_request(first, &[]) }
     }
@@ -167,7 +171,7 @@ impl MoveWriter {
         self.len() == PREFIX_BYTES
     }
 
-    /// Takes back what was added since it had this length.
+    /// Takes back what was added since the writer had this length.
     pub fn truncate(&mut self, length: usize) {
         self.0.truncate(length);
     }
@@ -175,7 +179,7 @@ impl MoveWriter {
     /// Adds what is left of a batch, if anything is.
     pub fn add(
         &mut self,
-        topic: PartitionId,
+        partition: PartitionId,
         Placement { batch, origin, .. }: &Placement,
         settled_ms: Option<u64>,
         records: &[(Offset, &[u8])],
@@ -184,12 +188,13 @@ impl MoveWriter {
             return;
         }
         let body = &mut self.0;
-        body.put_u32_le(topic.0);
+        body.put_u32_le(partition.0);
         body.put_u32_le(batch.records);
         body.put_u64_le(batch.first.0);
         body.put_i64_le(batch.timestamp_ms);
         body.put_u64_le(origin.0);
-        body.put_u32_le(0);
+        let length_at = body.len();
+        body.put_bytes(0, size_of::<u32>());
         let start = body.len();
         let put = |body: &mut Vec<u8>, field, wire_type, number| {
             encode_key(field as u32, wire_type, body);
@@ -208,16 +213,18 @@ impl MoveWriter {
             next = offset.plus(1);
         }
         let length = (body.len() - start) as u32;
-        body[start - 4..start].copy_from_slice(&length.to_le_bytes());
+        body[length_at..start].copy_from_slice(&length.to_le_bytes());
     }
 
     pub fn finish(self, entries: Range<LogIndex>) -> Bytes {
-        self.finish_as(entries, false)
+        let is_loss = false;
+        self.finish_as(entries, is_loss)
     }
 
     /// The move that gives up on entries which no member has.
     pub fn loss_of(entries: Range<LogIndex>) -> Bytes {
-        Self::default().finish_as(entries, true)
+        let is_loss = true;
+        Self::default().finish_as(entries, is_loss)
     }
 
     fn finish_as(mut self, entries: Range<LogIndex>, is_loss: bool) -> Bytes {
@@ -234,22 +241,50 @@ impl MoveWriter {
 mod tests {
     use super::*;
 
-    #[test]
-    fn records_keep_their_offsets_time_and_origin_across_gaps() {
-        let batch = Batch { first: Offset(10), records: 300, timestamp_ms: -5, entry: LogIndex(7) };
-        let records = [(Offset(11), &b"a"[..]), (Offset(12), b""), (Offset(308), b"c")];
-        let mut writer = MoveWriter::default();
-        writer.add(PartitionId(1), &batch.into(), None, &[]);
-        writer.add(PartitionId(2), &batch.into(), Some(99), &records);
-        let body = writer.finish(LogIndex(3)..LogIndex(8));
+    const BATCH: Batch =
+        Batch { first: Offset(10), records: 300, timestamp_ms: -5, entry: LogIndex(7) };
+    const RECORDS: [(Offset, &[u8]); 3] =
+        [(Offset(11), b"a"), (Offset(12), b""), (Offset(308), b"c")];
+    const SETTLED_MS: Option<u64> = Some(99);
 
-        let parsed = Move::parse(&body).unwrap();
-        let [moved] = &Vec::from_iter(parsed.batches())[..] else { panic!("not one batch") };
-        assert_eq!((moved.partition, moved.settled_ms()), (PartitionId(2), Some(99)));
-        assert_eq!(Vec::from_iter(moved.records()), records);
+    /// Partition 1 has nothing left of its batch, and partition 2 has `RECORDS`.
+    fn body() -> Bytes {
+        let mut writer = MoveWriter::default();
+        writer.add(PartitionId(1), &BATCH.into(), None, &[]);
+        writer.add(PartitionId(2), &BATCH.into(), SETTLED_MS, &RECORDS);
+        writer.finish(LogIndex(3)..LogIndex(8))
+    }
+
+    fn first_batch_in(body: &[u8]) -> MovedBatch<'_> {
+        Move::parse(body).unwrap().batches().next().unwrap()
+    }
+
+    #[test]
+    fn a_batch_with_no_record_left_is_left_out() {
+        let body = body();
+        let partitions = Move::parse(&body).unwrap().batches().map(|batch| batch.partition);
+        assert_eq!(Vec::from_iter(partitions), [PartitionId(2)]);
+    }
+
+    #[test]
+    fn records_keep_their_offsets_across_gaps() {
+        assert_eq!(Vec::from_iter(first_batch_in(&body()).records()), RECORDS);
+    }
+
+    #[test]
+    fn a_batch_keeps_all_that_is_known_of_it_in_its_new_entry() {
+        let body = body();
+        let moved = first_batch_in(&body);
         let placement = moved.placement(LogIndex(20));
-        assert_eq!(placement.batch, Batch { entry: LogIndex(20), ..batch });
-        assert_eq!((placement.origin, placement.records_left), (LogIndex(7), 3));
+        assert_eq!(placement.batch, Batch { entry: LogIndex(20), ..BATCH });
+        assert_eq!(placement.origin, BATCH.entry);
+        assert_eq!(placement.records_left, 3);
+        assert_eq!(moved.settled_ms(), SETTLED_MS);
+    }
+
+    #[test]
+    fn a_body_that_is_cut_short_does_not_parse() {
+        let body = body();
         assert!(Move::parse(&body[..body.len() - 1]).is_none());
     }
 }

@@ -1,12 +1,12 @@
-//! A *transaction*: an entry whose batches, positions and acknowledgements take effect all or none.
+//! The body of a *transaction*: batches, positions and acknowledgements that take effect all or none.
 //!
 //! ```text
 //! kind (1) | timestamp (8) | count of batches (4) | batches | stored.Effects
 //! batch:  fingerprint (8) | length (4) | AppendRequest
 //! ```
 //!
-//! The index has one item for each topic in an entry. That works because a transaction's batches for
-//! one topic get consecutive offsets.
+//! The index has one item for each partition in an entry. That works because a transaction's batches for
+//! one partition get consecutive offsets.
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
@@ -36,17 +36,20 @@ impl<'a> Transaction<'a> {
         Self::split(body).map(|(batches, _)| batches)
     }
 
+    /// Returns the batches, and the effects still encoded.
     fn split(body: &'a [u8]) -> Option<(Vec<AppendCommand<'a>>, &'a [u8])> {
         let (mut prefix, mut rest) = body.split_at_checked(PREFIX_BYTES)?;
         if prefix.get_u8() != TRANSACTION {
             return None;
         }
-        let (timestamp_ms, mut batches) = (prefix.get_i64_le(), Vec::new());
-        for _ in 0..prefix.get_u32_le() {
+        let timestamp_ms = prefix.get_i64_le();
+        let batch_count = prefix.get_u32_le();
+        let mut batches = Vec::new();
+        for _ in 0..batch_count {
             let mut header = rest.split_off(..BATCH_HEADER_BYTES)?;
             let fingerprint = header.get_u64_le();
-            let request =
-                AppendView::parse(rest.split_off(..header.get_u32_le() as usize)?).ok()?;
+            let length = header.get_u32_le() as usize;
+            let request = AppendView::parse(rest.split_off(..length)?).ok()?;
             batches.push(AppendCommand { timestamp_ms, fingerprint, request });
         }
         Some((batches, rest))
@@ -54,7 +57,8 @@ impl<'a> Transaction<'a> {
 
     /// Each batch is an encoded `AppendRequest`, after its fingerprint.
     pub fn body(timestamp_ms: i64, batches: &[(u64, &[u8])], effects: &Effects) -> Bytes {
-        let bytes: usize = batches.iter().map(|(_, it)| BATCH_HEADER_BYTES + it.len()).sum();
+        let bytes: usize =
+            batches.iter().map(|(_, request)| BATCH_HEADER_BYTES + request.len()).sum();
         let mut body = Vec::with_capacity(PREFIX_BYTES + bytes + effects.encoded_len());
         body.put_u8(TRANSACTION);
         body.put_i64_le(timestamp_ms);

@@ -6,7 +6,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(prost_build::Config::new()
         .bytes(["."])
         .btree_map(["."])
-        // A refusal may hold it, and refusals go between nodes.
+        // A refusal may hold an `Ending`, and refusals go between nodes.
         .type_attribute(".raftlog.stored.Ending", "#[derive(serde::Serialize, serde::Deserialize)]")
         .compile_fds(descriptors)?)
 }

@@ -1,5 +1,11 @@
-//! What the state remembers for producers that have no sequences, so that their retries do no harm:
-//! where the latest messages went, and how the latest held batches ended.
+//! What the state remembers for producers that have no sequences, so that their retries do no harm.
+//!
+//! A RocketMQ producer gives each message an id instead. The state remembers where the latest messages went,
+//! and answers a repeated message with that place. Such a producer may also repeat the commit or rollback of
+//! a held batch, so the state remembers how the latest held batches ended.
+//!
+//! Both tables are bounded by a count, and not by a time. A retry that comes after its original has been
+//! forgotten is taken for a new message.
 
 use raftlog_core::{Offset, PartitionId};
 
@@ -15,14 +21,16 @@ use crate::stored::{EndedBatch, Ending, SentMessage};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sent {
     At(Offset),
-    /// It was delayed or held.
+    /// Its batch was delayed or held.
     Pending(Due),
 }
 
 impl From<SentMessage> for Sent {
     fn from(SentMessage { place, deliver_at_ms, .. }: SentMessage) -> Self {
-        deliver_at_ms
-            .map_or(Self::At(Offset(place)), |at_ms| Self::Pending(Due { at_ms, id: place }))
+        match deliver_at_ms {
+            Some(at_ms) => Self::Pending(Due { at_ms, id: place }),
+            None => Self::At(Offset(place)),
+        }
     }
 }
 
@@ -40,78 +48,89 @@ impl From<Sent> for SentMessage {
 #[derive(Clone, Default)]
 pub struct Messages {
     sent: RecentMap<MessageId, (PartitionId, Sent), REMEMBERED_MESSAGES>,
-    /// By the batch's id, with its partition.
+    /// By the id of the batch's [`Due`].
     endings: RecentMap<u64, (Ending, Option<PartitionId>), REMEMBERED_ENDINGS>,
 }
 
 impl Messages {
     pub fn ending_of(&self, due: Due) -> Option<Ending> {
-        self.endings.get(due.id).map(|it| it.0)
+        self.endings.get(due.id).map(|(ending, _)| ending)
     }
 
-    pub(crate) fn end(&mut self, due: Due, topic: Option<PartitionId>, ending: Ending) {
-        self.endings.insert(due.id, (ending, topic));
+    pub(crate) fn note_ending(&mut self, due: Due, partition: Option<PartitionId>, ending: Ending) {
+        self.endings.insert(due.id, (ending, partition));
     }
 
     /// `first` is where the request's first record has gone.
-    pub(crate) fn remember(&mut self, request: &AppendView<'_>, topic: PartitionId, first: Sent) {
+    pub(crate) fn remember(
+        &mut self,
+        request: &AppendView<'_>,
+        partition: PartitionId,
+        first: Sent,
+    ) {
         for (nth, id) in (0..).zip(request.message_ids()) {
-            let sent =
-                if let Sent::At(offset) = first { Sent::At(offset.plus(nth)) } else { first };
-            self.sent.insert(id, (topic, sent));
+            let sent = match first {
+                Sent::At(offset) => Sent::At(offset.plus(nth)),
+                Sent::Pending(_) => first,
+            };
+            self.sent.insert(id, (partition, sent));
         }
     }
 
     pub(crate) fn to_stored(&self) -> (Vec<SentMessage>, Vec<EndedBatch>) {
-        let sent = self.sent.iter().map(|(id, (topic, sent))| SentMessage {
+        let sent = self.sent.iter().map(|(id, (partition, sent))| SentMessage {
             high: (id >> 64) as u64,
             low: id as u64,
-            partition: topic.0,
+            partition: partition.0,
             ..sent.into()
         });
-        let ended = self.endings.iter().map(|(id, (ending, topic))| EndedBatch {
+        let ended = self.endings.iter().map(|(id, (ending, partition))| EndedBatch {
             id,
             ending: ending.into(),
-            partition: topic.map(|it| it.0),
+            partition: partition.map(|partition| partition.0),
         });
         (sent.collect(), ended.collect())
     }
 
     pub(crate) fn from_stored(sent: Vec<SentMessage>, ended: Vec<EndedBatch>) -> Self {
         let mut messages = Self::default();
-        for it in sent {
-            let id = u128::from(it.high) << 64 | u128::from(it.low);
-            messages.sent.insert(id, (PartitionId(it.partition), it.into()));
+        for message in sent {
+            let id = u128::from(message.high) << 64 | u128::from(message.low);
+            messages.sent.insert(id, (PartitionId(message.partition), message.into()));
         }
-        ended.iter().for_each(|it| {
-            messages.endings.insert(it.id, (it.ending(), it.partition.map(PartitionId)))
-        });
+        for batch in ended {
+            messages.endings.insert(batch.id, (batch.ending(), batch.partition.map(PartitionId)));
+        }
         messages
     }
 }
 
 impl ShardState {
-    /// How a batch ended, if it was one of that topic.
+    /// How a batch ended, if it belonged to this topic.
     pub fn ending_in(&self, topic: &str, due: Due) -> Option<Ending> {
         let (ending, partition) = self.messages.endings.get(due.id)?;
-        (self.topics.get(partition?)?.topic.id == self.topic(topic)?.id).then_some(ending)
+        let partition = self.topics.get(partition?)?;
+        (partition.topic.id == self.topic(topic)?.id).then_some(ending)
     }
 
-    /// Unless it has been forgotten, or its topic deleted.
+    /// Where a message went, unless it has been forgotten or its topic deleted.
     pub fn sent(&self, id: MessageId) -> Option<Sent> {
-        let (topic, sent) = self.messages.sent.get(id)?;
-        self.topics.get(topic).map(|_| sent)
+        let (partition, sent) = self.messages.sent.get(id)?;
+        self.topics.get(partition).map(|_| sent)
     }
 
     /// What a batch comes to if any of its messages has been sent before.
     pub(crate) fn answer_to_repeated_messages(&self, request: &AppendView<'_>) -> Option<Applied> {
-        let mut known = request.message_ids().map(|id| self.sent(id));
-        let refused = Applied::Refused(Refusal::PartlyRepeated { next_sequence: 0 });
-        let Some(first) = known.next()? else {
-            return known.any(|it| it.is_some()).then_some(refused);
-        };
-        let Sent::At(first) = first else { return Some(Applied::Delayed { is_duplicate: true }) };
-        let is_same_batch = (1..).zip(known).all(|(nth, it)| it == Some(Sent::At(first.plus(nth))));
-        Some(if is_same_batch { Applied::Duplicate(first) } else { refused })
+        let partly_repeated = Applied::Refused(Refusal::PartlyRepeated { next_sequence: 0 });
+        let mut places = request.message_ids().map(|id| self.sent(id));
+        match places.next()? {
+            None => places.any(|place| place.is_some()).then_some(partly_repeated),
+            Some(Sent::Pending(_)) => Some(Applied::Delayed { is_duplicate: true }),
+            Some(Sent::At(first)) => {
+                let follows_first = |(nth, place)| place == Some(Sent::At(first.plus(nth)));
+                let is_same_batch = (1..).zip(places).all(follows_first);
+                Some(if is_same_batch { Applied::Duplicate(first) } else { partly_repeated })
+            }
+        }
     }
 }

@@ -1,7 +1,15 @@
-//! The delayed batches that are pending. Their records stay in the log, where this points.
+//! The delayed batches that are pending.
 //!
-//! A *held* batch is one with no time yet: it is delivered when its producer commits it. Its place in
-//! the schedule is after all real times.
+//! An append with a `deliver_at_ms` gets no offsets. Its records stay in its entry, and the [`Schedule`]
+//! points there. The batch then leaves the schedule in one of two ways: the leader *delivers* it when it is
+//! due, by appending it again, or a client cancels it. Meanwhile the cleaner may *relocate* the batch to the
+//! end of the log, so that a long delay does not keep all later entries on the disk.
+//!
+//! A leader may send any of these entries twice, and they may race. Each has an effect only if it finds the
+//! batch pending, so a batch gets offsets at most once.
+//!
+//! A *held* batch has no time yet: it is delivered when its producer commits it. Its place in the schedule
+//! is after all real times.
 
 use std::ops::Bound;
 
@@ -9,24 +17,13 @@ use imbl::{OrdMap, OrdSet};
 use raftlog_core::{LogIndex, PartitionId};
 use raftlog_proto::Failure;
 
-use crate::entry::Place;
 use crate::entry::append::AppendCommand;
 use crate::entry::batch::AppendView;
+use crate::entry::{ENTRY_OVERHEAD_BYTES, Place};
 use crate::outcome::{Applied, Refusal};
-use crate::stored::Ending;
+use crate::stored::{self, Ending};
 use crate::topics::Partition;
-use crate::{ShardState, stored, v1};
-
-/// About what an entry takes in the log, beyond the request in it.
-pub(crate) const ENTRY_OVERHEAD_BYTES: u64 = 72;
-
-/// A pending batch. They are delivered in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Due {
-    pub at_ms: i64,
-    /// Where it was first stored: the entry, and in the top bits the slot.
-    pub id: u64,
-}
+use crate::{ShardState, v1};
 
 const SLOT_SHIFT: u32 = 48;
 const HELD_FROM_MS: i64 = 1 << 62;
@@ -40,14 +37,27 @@ pub fn is_held(deliver_at_ms: i64) -> bool {
     deliver_at_ms >= HELD_FROM_MS
 }
 
+/// Names a pending batch. Batches are delivered in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Due {
+    pub at_ms: i64,
+    /// Where the batch was first stored: the entry, and in the top bits the slot.
+    pub id: u64,
+}
+
 impl Due {
+    pub(crate) fn of_new_batch(at_ms: i64, Place { entry, slot }: Place) -> Self {
+        Self { at_ms, id: entry.0 | u64::from(slot) << SLOT_SHIFT }
+    }
+
+    /// A delivery or a relocation has the batch's id in place of a fingerprint.
+    fn of_batch_appended_again(batch: &AppendCommand<'_>) -> Self {
+        Self { at_ms: batch.request.deliver_at_ms.unwrap_or_default(), id: batch.fingerprint }
+    }
+
     /// For a held batch, the time from which its producers are asked.
     pub fn asked_from_ms(self) -> i64 {
         self.at_ms - HELD_FROM_MS
-    }
-
-    pub(crate) fn id_of(Place { entry, slot }: Place) -> u64 {
-        entry.0 | u64::from(slot) << SLOT_SHIFT
     }
 
     pub fn first_place(self) -> Place {
@@ -56,16 +66,18 @@ impl Due {
     }
 }
 
+/// Where a pending batch is now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EntryRef {
     pub entry: LogIndex,
+    /// The size of the batch's request.
     pub bytes: u32,
-    /// Version 1 did not note it.
+    /// `None` if version 1 stored the batch.
     pub partition: Option<PartitionId>,
 }
 
 impl EntryRef {
-    /// About what it takes in the log.
+    /// About what the batch takes in the log.
     pub fn weight(&self) -> u64 {
         u64::from(self.bytes) + ENTRY_OVERHEAD_BYTES
     }
@@ -83,11 +95,15 @@ impl Schedule {
         self.pending.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+
     pub fn held_count(&self) -> usize {
         self.held_count
     }
 
-    /// Those that have waited longest come first.
+    /// The held batches. Those that have waited longest come first.
     pub fn held(&self) -> impl Iterator<Item = (Due, EntryRef)> {
         self.pending_after(Some(Due { at_ms: HELD_FROM_MS - 1, id: u64::MAX }))
     }
@@ -96,17 +112,21 @@ impl Schedule {
         self.pending.get(&due).copied()
     }
 
+    pub(crate) fn partition_of(&self, due: Due) -> Option<PartitionId> {
+        self.get(due)?.partition
+    }
+
     /// Soonest first.
     pub fn pending(&self) -> impl Iterator<Item = (Due, EntryRef)> {
         self.pending_after(None)
     }
 
     pub fn pending_after(&self, last: Option<Due>) -> impl Iterator<Item = (Due, EntryRef)> {
-        let later = (last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-        self.pending.range(later).map(|(due, place)| (*due, *place))
+        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
+        self.pending.range((start, Bound::Unbounded)).map(|(due, batch)| (*due, *batch))
     }
 
-    /// In the order of the entries that hold them.
+    /// The pending batches, in the order of the entries that hold them.
     pub fn by_entry(&self) -> impl Iterator<Item = (Due, EntryRef)> {
         self.entries.iter().map(|(_, due)| (*due, self.pending[due]))
     }
@@ -117,55 +137,47 @@ impl Schedule {
     }
 
     pub(crate) fn retain(&mut self, is_kept: impl Fn(&EntryRef) -> bool) {
-        for (due, _) in Vec::from_iter(self.pending().filter(|(_, held)| !is_kept(held))) {
+        for (due, _) in Vec::from_iter(self.pending().filter(|(_, batch)| !is_kept(batch))) {
             self.remove(due);
         }
     }
 
-    /// Drops all of them or none, and returns which.
-    pub(crate) fn cancel(&mut self, cancel: &stored::Cancel) -> bool {
-        let are_pending = cancel.dues().all(|due| self.pending.contains_key(&due));
-        for due in cancel.dues().filter(|_| are_pending) {
-            self.remove(due);
-        }
-        are_pending
-    }
-
-    pub(crate) fn insert(&mut self, due: Due, place: EntryRef) {
-        let is_new = self.pending.insert(due, place).is_none();
+    fn insert(&mut self, due: Due, batch: EntryRef) {
+        let is_new = self.pending.insert(due, batch).is_none();
         self.held_count += usize::from(is_new && is_held(due.at_ms));
-        self.entries.insert((place.entry, due));
+        self.entries.insert((batch.entry, due));
     }
 
-    /// Returns whether it was pending.
-    pub(crate) fn remove(&mut self, due: Due) -> bool {
-        let Some(place) = self.pending.remove(&due) else { return false };
-        self.entries.remove(&(place.entry, due));
+    /// Returns the batch, if it was pending.
+    fn remove(&mut self, due: Due) -> Option<EntryRef> {
+        let batch = self.pending.remove(&due)?;
+        self.entries.remove(&(batch.entry, due));
         self.held_count -= usize::from(is_held(due.at_ms));
-        true
+        Some(batch)
     }
 
     pub(crate) fn to_stored(&self) -> stored::Schedule {
-        let topics = || self.pending.values().map(|place| place.partition.map_or(0, |id| id.0 + 1));
+        let batches = || self.pending.values();
+        let partitions = batches().map(|batch| batch.partition.map_or(0, |id| id.0 + 1));
+        let knows_any_partition = batches().any(|batch| batch.partition.is_some());
         stored::Schedule {
-            partitions: if topics().any(|it| it > 0) { topics().collect() } else { Vec::new() },
+            partitions: if knows_any_partition { partitions.collect() } else { Vec::new() },
             deliver_at_ms: self.pending.keys().map(|due| due.at_ms).collect(),
             ids: self.pending.keys().map(|due| due.id).collect(),
-            entries: self.pending.values().map(|place| place.entry.0).collect(),
-            bytes: self.pending.values().map(|place| place.bytes).collect(),
+            entries: batches().map(|batch| batch.entry.0).collect(),
+            bytes: batches().map(|batch| batch.bytes).collect(),
         }
     }
 
     pub(crate) fn from_stored(stored: stored::Schedule) -> Self {
-        let stored::Schedule { deliver_at_ms, ids, entries, bytes, partitions: topics } = stored;
+        let stored::Schedule { deliver_at_ms, ids, entries, bytes, partitions } = stored;
         let dues = deliver_at_ms.into_iter().zip(ids).map(|(at_ms, id)| Due { at_ms, id });
-        let mut topics = topics.into_iter().map(|number| number.checked_sub(1).map(PartitionId));
+        let mut partitions =
+            partitions.into_iter().map(|number| number.checked_sub(1).map(PartitionId));
         let mut schedule = Self::default();
         for (due, (entry, bytes)) in dues.zip(entries.into_iter().zip(bytes)) {
-            schedule.insert(
-                due,
-                EntryRef { entry: LogIndex(entry), bytes, partition: topics.next().flatten() },
-            );
+            let partition = partitions.next().flatten();
+            schedule.insert(due, EntryRef { entry: LogIndex(entry), bytes, partition });
         }
         schedule
     }
@@ -185,65 +197,61 @@ impl FromIterator<Due> for stored::Cancel {
 }
 
 impl ShardState {
-    /// The topic of a delayed batch, unless that has been deleted since the batch was first stored.
+    /// The partition of a delayed batch, unless it has been deleted since the batch was first stored.
     pub fn partition_of_delayed(&self, name: &str, due: Due) -> Option<&Partition> {
-        self.partition(name).filter(|topic| topic.created <= due.first_place().entry)
+        self.partition(name).filter(|partition| partition.created <= due.first_place().entry)
     }
 
-    /// A leader may send a delivery again. Only the one that finds the batch pending counts.
+    pub(crate) fn schedule_batch(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
+        let Some(partition) = self.partition_of_delayed(request.partition, due) else { return };
+        let partition = v1::notes_partition_of_pending_batch(self.version).then_some(partition.id);
+        let bytes = request.encoded().len() as u32;
+        self.schedule.insert(due, EntryRef { entry, bytes, partition });
+    }
+
     pub(crate) fn deliver(
         &mut self,
         entry: LogIndex,
         batch: &AppendCommand<'_>,
     ) -> Result<Applied, Failure> {
-        let due = due(batch, batch.fingerprint);
-        let topic = self.schedule.get(due).and_then(|it| it.partition);
-        if !self.schedule.remove(due)
-            || self.partition_of_delayed(batch.request.partition, due).is_none()
-        {
+        let due = Due::of_batch_appended_again(batch);
+        let Some(pending) = self.schedule.remove(due) else { return Ok(Applied::Done) };
+        if self.partition_of_delayed(batch.request.partition, due).is_none() {
             return Ok(Applied::Done);
         }
         if is_held(due.at_ms) {
-            self.messages.end(due, topic, Ending::Committed);
+            self.messages.note_ending(due, pending.partition, Ending::Committed);
         }
         self.retention.add(entry);
         self.count_batch_bytes(entry, &batch.request);
-        self.extend(entry, batch)
+        self.give_offsets(entry, batch)
     }
 
     pub(crate) fn relocate(&mut self, entry: LogIndex, batch: &AppendCommand<'_>) -> Applied {
-        let due = due(batch, batch.fingerprint);
-        if self.schedule.remove(due) {
-            self.hold(due, entry, &batch.request);
+        let due = Due::of_batch_appended_again(batch);
+        if self.schedule.remove(due).is_some() {
+            self.schedule_batch(due, entry, &batch.request);
         }
         Applied::Done
     }
 
-    pub(crate) fn hold(&mut self, due: Due, entry: LogIndex, request: &AppendView<'_>) {
-        if let Some(topic) = self.partition_of_delayed(request.partition, due) {
-            let topic = v1::notes_partition_of_pending_batch(self.version).then_some(topic.id);
-            let bytes = request.encoded().len() as u32;
-            self.schedule.insert(due, EntryRef { entry, bytes, partition: topic });
-        }
-    }
-
+    /// Drops all of the batches, or none if one of them is not pending.
     pub(crate) fn cancel(
         &mut self,
         entry: LogIndex,
         cancel: &stored::Cancel,
         ending: Ending,
     ) -> Result<(), Refusal> {
-        let topic_of = |due| (due, self.schedule.get(due).and_then(|it| it.partition));
-        let batches = Vec::from_iter(cancel.dues().map(topic_of));
-        if !self.schedule.cancel(cancel) {
+        if cancel.dues().any(|due| self.schedule.get(due).is_none()) {
             return Err(Refusal::NotPending);
         }
-        batches.into_iter().for_each(|(due, topic)| self.messages.end(due, topic, ending));
+        let batches =
+            Vec::from_iter(cancel.dues().map(|due| (due, self.schedule.partition_of(due))));
+        for (due, partition) in batches {
+            self.schedule.remove(due);
+            self.messages.note_ending(due, partition, ending);
+        }
         self.note_hidden(entry);
         Ok(())
     }
-}
-
-pub(crate) fn due(command: &AppendCommand<'_>, id: u64) -> Due {
-    Due { at_ms: command.request.deliver_at_ms.unwrap_or_default(), id }
 }

@@ -1,10 +1,12 @@
 //! The keys that have been erased, for as long as the log may hold their records.
 //!
-//! An erasure hides the key's records in all entries before its own. Whatever is appended again later
-//! is built after it, and leaves them out. So it is forgotten once the cleaner has passed it.
+//! An erasure cannot take records out of the middle of the log. It *hides* the key's records in all entries
+//! before its own, and every reader asks [`Erased::hides`] about each record. Whatever is appended again
+//! later is built after the erasure, and leaves those records out. So the erasure is forgotten once the
+//! cleaner has passed it.
 //!
-//! A dead-letter topic may be shared by several topics. So dead letters are hidden by a second hash,
-//! of the key together with the topic that their header names.
+//! A dead-letter topic may be shared by several topics, and the same key may mean something else in each.
+//! So dead letters are hidden by a second hash, of the key together with the topic that their header names.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,14 +16,14 @@ use raftlog_core::{LogIndex, PartitionId};
 use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
 use ring::digest::{SHA256, digest};
 
+use crate::ShardState;
 use crate::entry::batch::RecordView;
 use crate::limits::MAX_ERASURES;
 use crate::outcome::Refusal;
-use crate::stored::ErasedBytes;
+use crate::stored::{self, ErasedBytes};
 use crate::topics::{Topic, TopicId};
-use crate::{ShardState, stored};
 
-/// A key may itself be personal, so only this is stored.
+/// A key may itself be personal data, so only its hash is stored.
 pub type KeyHash = [u8; 32];
 
 pub fn hash_key(key: &[u8]) -> KeyHash {
@@ -29,17 +31,17 @@ pub fn hash_key(key: &[u8]) -> KeyHash {
     std::array::from_fn(|at| digest.as_ref()[at])
 }
 
-pub(crate) fn hash_dead_letter(key: &KeyHash, origin: &[u8]) -> KeyHash {
-    hash_key(&[key, origin].concat())
+fn hash_dead_letter(key: &KeyHash, source_topic: &[u8]) -> KeyHash {
+    hash_key(&[key, source_topic].concat())
 }
 
 #[derive(Clone)]
-pub(crate) struct Erasure {
-    pub topic: TopicId,
-    pub hash: KeyHash,
-    pub of_dead_letters: Option<KeyHash>,
+struct Erasure {
+    topic: TopicId,
+    hash: KeyHash,
+    dead_letter_hash: Option<KeyHash>,
     /// What the hidden records take in each partition.
-    pub bytes: Arc<[stored::ErasedBytes]>,
+    bytes: Arc<[ErasedBytes]>,
 }
 
 /// The entry of each hash's last erasure.
@@ -71,16 +73,41 @@ impl ShardState {
         }
     }
 
-    /// What each partition's erased records take until the cleaner has passed them. It may be too much.
+    /// What each partition's erased records take until the cleaner has passed them. A figure may be too high.
     pub fn erased_bytes(&self) -> BTreeMap<PartitionId, u64> {
         let mut by_partition = BTreeMap::new();
         for erased in self.erasures.by_entry.values().flat_map(|erasure| &*erasure.bytes) {
             let id = PartitionId(erased.partition);
-            if self.topics.get(id).is_some_and(|topic| topic.first.0 < erased.end_offset) {
+            if self.topics.get(id).is_some_and(|partition| partition.first.0 < erased.end_offset) {
                 *by_partition.entry(id).or_default() += erased.bytes;
             }
         }
         by_partition
+    }
+
+    pub(crate) fn erase(
+        &mut self,
+        entry: LogIndex,
+        topic: &Topic,
+        hash: &[u8],
+        bytes: &[ErasedBytes],
+    ) -> Result<(), Refusal> {
+        if self.erasures.len() >= MAX_ERASURES.get() {
+            return Err(Refusal::TooManyErasures);
+        }
+        let hash = hash.try_into().unwrap_or_default();
+        let dead_letter_topics = &self.subscriptions.dead_letter_topics;
+        let has_dead_letters = !dead_letter_topics.is_empty();
+        let dead_letter_hash =
+            has_dead_letters.then(|| hash_dead_letter(&hash, topic.name.as_bytes()));
+        let erasure = Erasure { topic: topic.id, hash, dead_letter_hash, bytes: bytes.into() };
+        self.erasures.add(entry, erasure);
+        // Dead letters go to partition 0.
+        self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
+        self.tell_subscriptions_of_erasure(entry, &topic.name);
+        self.cleaning.last_erasure = entry.0;
+        self.topics.note_gaps(topic.partitions.iter().copied());
+        Ok(())
     }
 }
 
@@ -94,27 +121,29 @@ impl Erased {
         Self { keys: self.keys.update(key, LogIndex(u64::MAX)), ..self.clone() }
     }
 
-    /// Whether an encoded record is hidden in `entry`. It got its offset in the entry `origin`.
+    /// Whether an encoded record is hidden in `entry`. The record got its offset in the entry `origin`.
     pub fn hides(&self, record: &[u8], entry: LogIndex, origin: LogIndex) -> Result<bool, Failure> {
         if self.is_empty() {
             return Ok(false);
         }
-        let (mut keys, mut topics) = (Vec::new(), Vec::new());
+        let mut further_keys = Vec::new();
+        let mut source_topics = Vec::new();
         let view = RecordView::parse(record, |name, value| match name {
-            KEY_HEADER if origin >= self.system_headers_from => keys.push(value),
-            dead_letter::TOPIC => topics.push(value),
+            KEY_HEADER if origin >= self.system_headers_from => further_keys.push(value),
+            dead_letter::TOPIC => source_topics.push(value),
             _ => {}
         })?;
-        let is_in =
-            |hashes: &Hashes, hash: KeyHash| hashes.get(&hash).is_some_and(|&at| entry < at);
-        Ok(keys.into_iter().chain([view.key]).filter(|key| !key.is_empty()).map(hash_key).any(
-            |hash| {
-                is_in(&self.keys, hash)
-                    || topics
-                        .iter()
-                        .any(|it| is_in(&self.dead_letters, hash_dead_letter(&hash, it)))
-            },
-        ))
+        let is_erased_in = |hashes: &Hashes, hash: KeyHash| {
+            hashes.get(&hash).is_some_and(|&erased_at| entry < erased_at)
+        };
+        let is_erased = |hash: KeyHash| {
+            let mut as_dead_letter =
+                source_topics.iter().map(|topic| hash_dead_letter(&hash, topic));
+            is_erased_in(&self.keys, hash)
+                || as_dead_letter.any(|hash| is_erased_in(&self.dead_letters, hash))
+        };
+        let keys = further_keys.into_iter().chain([view.key]).filter(|key| !key.is_empty());
+        Ok(keys.map(hash_key).any(is_erased))
     }
 }
 
@@ -123,39 +152,42 @@ impl Erasures {
         self.by_entry.len()
     }
 
-    pub(crate) fn add(&mut self, entry: LogIndex, mut erasure: Erasure) {
-        if let Some(&earlier) =
-            self.by_topic.get(&erasure.topic).and_then(|it| it.get(&erasure.hash))
-        {
-            erasure.bytes =
-                self.by_entry[&earlier].bytes.iter().chain(&*erasure.bytes).copied().collect();
+    pub fn is_empty(&self) -> bool {
+        self.by_entry.is_empty()
+    }
+
+    /// An erasure replaces an earlier one of the same key, since it hides all that the earlier one did.
+    fn add(&mut self, entry: LogIndex, mut erasure: Erasure) {
+        let of_topic = self.by_topic.get(&erasure.topic);
+        if let Some(&earlier) = of_topic.and_then(|hashes| hashes.get(&erasure.hash)) {
+            let earlier_bytes = self.by_entry[&earlier].bytes.iter();
+            erasure.bytes = earlier_bytes.chain(&*erasure.bytes).copied().collect();
             self.remove(earlier);
         }
         self.by_topic.entry(erasure.topic).or_default().insert(erasure.hash, entry);
-        self.of_dead_letters.extend(erasure.of_dead_letters.map(|hash| (hash, entry)));
+        self.of_dead_letters.extend(erasure.dead_letter_hash.map(|hash| (hash, entry)));
         self.by_entry.insert(entry, erasure);
     }
 
-    /// Forgets those that hide nothing from `start` on.
+    /// Forgets the erasures that hide nothing from `start` on.
     pub(crate) fn forget_up_to(&mut self, start: LogIndex) {
-        while let Some(&(entry, _)) = self.by_entry.get_min().filter(|it| it.0 <= start) {
+        while let Some(&(entry, _)) = self.by_entry.get_min()
+            && entry <= start
+        {
             self.remove(entry);
         }
     }
 
     fn remove(&mut self, entry: LogIndex) {
-        let Some(Erasure { topic, hash, of_dead_letters, .. }) = self.by_entry.remove(&entry)
-        else {
-            return;
-        };
-        let of_topic = self.by_topic.entry(topic).or_default();
-        of_topic.remove(&hash);
+        let Some(erasure) = self.by_entry.remove(&entry) else { return };
+        let of_topic = self.by_topic.entry(erasure.topic).or_default();
+        of_topic.remove(&erasure.hash);
         if of_topic.is_empty() {
-            self.by_topic.remove(&topic);
+            self.by_topic.remove(&erasure.topic);
         }
         // A later topic of the same name may have erased the same key.
-        if let Some(hash) =
-            of_dead_letters.filter(|it| self.of_dead_letters.get(it) == Some(&entry))
+        if let Some(hash) = erasure.dead_letter_hash
+            && self.of_dead_letters.get(&hash) == Some(&entry)
         {
             self.of_dead_letters.remove(&hash);
         }
@@ -166,7 +198,7 @@ impl Erasures {
             entry: entry.0,
             topic: erasure.topic.0,
             key_sha256: erasure.hash.to_vec().into(),
-            dead_letter_sha256: erasure.of_dead_letters.map(Vec::from).unwrap_or_default().into(),
+            dead_letter_sha256: erasure.dead_letter_hash.map(Vec::from).unwrap_or_default().into(),
             erased: erasure.bytes.to_vec(),
         };
         self.by_entry.iter().map(stored).collect()
@@ -178,37 +210,11 @@ impl Erasures {
             let erasure = Erasure {
                 topic: TopicId(topic),
                 hash: key_sha256[..].try_into().unwrap_or_default(),
-                of_dead_letters: dead_letter_sha256[..].try_into().ok(),
+                dead_letter_hash: dead_letter_sha256[..].try_into().ok(),
                 bytes: erased.into(),
             };
             erasures.add(LogIndex(entry), erasure);
         }
         erasures
-    }
-}
-
-impl ShardState {
-    pub(crate) fn erase(
-        &mut self,
-        entry: LogIndex,
-        topic: &Topic,
-        hash: &[u8],
-        bytes: &[ErasedBytes],
-    ) -> Result<(), Refusal> {
-        if self.erasures.len() >= MAX_ERASURES.get() {
-            return Err(Refusal::TooManyErasures);
-        }
-        let hash = hash.try_into().unwrap_or_default();
-        let dead_letter_topics = &self.subscriptions.dead_letter_topics;
-        let of_dead_letters = (!dead_letter_topics.is_empty())
-            .then(|| hash_dead_letter(&hash, topic.name.as_bytes()));
-        let erasure = Erasure { topic: topic.id, hash, of_dead_letters, bytes: bytes.into() };
-        self.erasures.add(entry, erasure);
-        // Dead letters go to partition 0.
-        self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
-        self.note_erasure(entry, &topic.name);
-        self.cleaning.last_erasure = entry.0;
-        self.topics.note_gaps(topic.partitions.iter().copied());
-        Ok(())
     }
 }

@@ -1,9 +1,11 @@
-//! Where to look for a record by its *own time*: the one that its producer gave it.
+//! Where to look for a record by its *event time*: the time that its producer gave it.
 //!
-//! A batch's timestamp is the leader's and never goes back, so the index can be searched by it. Own
-//! times come in any order. So a topic that has any is cut into a few dozen stretches, each with its
-//! latest own time and with how far own times run ahead of timestamps. A search skips the stretches
-//! that are too early, and in the others the batches whose timestamps are.
+//! A batch's timestamp is the leader's and never goes back, so the index can be searched by timestamp. Event
+//! times come in any order. So a partition that has any is cut into a few dozen ranges of offsets. Each range
+//! notes its latest event time, and its *lead*: how far an event time runs ahead of its batch's timestamp.
+//!
+//! A search for 12:00 skips a range whose latest event time is 11:50. In a range with a lead of five minutes,
+//! it also skips the batches that were stamped before 11:55.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,18 +17,21 @@ use crate::entry::batch::{AppendView, RecordView};
 use crate::stored::TimeRange;
 use crate::topics::Partition;
 
-/// Its value is in milliseconds since the Unix epoch, as decimal text.
+/// The header that holds an event time: milliseconds since the Unix epoch, as decimal text.
 pub const TIME_HEADER: &str = "raftlog:time";
 
 const MAX_RANGES: usize = 64;
 const MIN_RANGE_OFFSETS: u64 = 4096;
 
-/// The own time that a header gives, if it is the one for that.
+/// The event time in a header, if the header is a valid [`TIME_HEADER`].
 pub fn time_in(name: &str, value: &[u8]) -> Option<i64> {
-    (name == TIME_HEADER).then(|| str::from_utf8(value).ok()?.parse().ok())?
+    if name != TIME_HEADER {
+        return None;
+    }
+    str::from_utf8(value).ok()?.parse().ok()
 }
 
-/// Of several such headers, the last counts.
+/// The event time of an encoded record. Of several such headers, the last counts.
 pub fn event_time(record: &[u8]) -> Result<Option<i64>, Failure> {
     let mut time_ms = None;
     RecordView::parse(record, |name, value| time_ms = time_in(name, value).or(time_ms))?;
@@ -41,8 +46,18 @@ fn merged(earlier: TimeRange, later: TimeRange) -> TimeRange {
     }
 }
 
+/// Makes one range of the two neighbours that span the fewest offsets. The first range begins at `first`.
+fn merge_shortest_pair(ranges: &mut Vec<TimeRange>, first: u64) {
+    let start_of =
+        |slot: usize| slot.checked_sub(1).map_or(first, |before| ranges[before].end_offset);
+    let pair_length = |&slot: &usize| ranges[slot + 1].end_offset - start_of(slot);
+    let slot = (0..MAX_RANGES).min_by_key(pair_length).unwrap_or(0);
+    let earlier = ranges.remove(slot);
+    ranges[slot] = merged(earlier, ranges[slot]);
+}
+
 impl Partition {
-    /// Notes the batch that has just got its offsets. A record with no time of its own has its batch's.
+    /// Notes the batch that has just got its offsets. A record with no event time has its batch's timestamp.
     pub(crate) fn note_event_times(
         &mut self,
         batch: &Batch,
@@ -51,13 +66,14 @@ impl Partition {
         if !request.has_metadata && self.time_ranges.is_none() {
             return Ok(());
         }
-        let (mut latest_ms, mut has_own) = (i64::MIN, false);
+        let mut latest_ms = i64::MIN;
+        let mut has_event_times = false;
         for record in request.records() {
-            let own = event_time(record)?;
-            has_own |= own.is_some();
-            latest_ms = latest_ms.max(own.unwrap_or(batch.timestamp_ms));
+            let time_ms = event_time(record)?;
+            has_event_times |= time_ms.is_some();
+            latest_ms = latest_ms.max(time_ms.unwrap_or(batch.timestamp_ms));
         }
-        if has_own || self.time_ranges.is_some() {
+        if has_event_times || self.time_ranges.is_some() {
             self.add_time_range(batch, latest_ms);
         }
         Ok(())
@@ -65,37 +81,36 @@ impl Partition {
 
     fn add_time_range(&mut self, batch: &Batch, latest_ms: i64) {
         let first = self.first.0;
-        let before =
+        let before_any_event_time =
             TimeRange { end_offset: batch.first.0, latest_ms: batch.timestamp_ms, lead_ms: 0 };
-        let time_ranges =
-            Arc::make_mut(self.time_ranges.get_or_insert_with(|| vec![before].into()));
-        time_ranges.retain(|range| range.end_offset > first);
+        let ranges = self.time_ranges.get_or_insert_with(|| vec![before_any_event_time].into());
+        let ranges = Arc::make_mut(ranges);
+        ranges.retain(|range| range.end_offset > first);
 
         let lead_ms = latest_ms.saturating_sub(batch.timestamp_ms);
         let new = TimeRange { end_offset: batch.end().0, latest_ms, lead_ms };
-        let length = MIN_RANGE_OFFSETS.max((batch.first.0 - first) / (MAX_RANGES as u64 / 2));
-        let start_of_last = time_ranges.iter().nth_back(1).map_or(first, |it| it.end_offset);
-        match time_ranges.last_mut() {
-            Some(last) if last.end_offset - start_of_last < length => *last = merged(*last, new),
-            _ => time_ranges.push(new),
+        let full_length = MIN_RANGE_OFFSETS.max((batch.first.0 - first) / (MAX_RANGES as u64 / 2));
+        let start_of_last = ranges.iter().nth_back(1).map_or(first, |before| before.end_offset);
+        match ranges.last_mut() {
+            Some(last) if last.end_offset - start_of_last < full_length => {
+                *last = merged(*last, new)
+            }
+            _ => ranges.push(new),
         }
-        if time_ranges.len() > MAX_RANGES {
-            let start =
-                |slot: usize| slot.checked_sub(1).map_or(first, |it| time_ranges[it].end_offset);
-            let pair_length = |&slot: &usize| time_ranges[slot + 1].end_offset - start(slot);
-            let slot = (0..MAX_RANGES).min_by_key(pair_length).unwrap_or(0);
-            let earlier = time_ranges.remove(slot);
-            time_ranges[slot] = merged(earlier, time_ranges[slot]);
+        if ranges.len() > MAX_RANGES {
+            merge_shortest_pair(ranges, first);
         }
     }
 
-    /// Where a record with an own time of `time_ms` or later may be, in order. Each range comes with
+    /// Where a record with an event time of `time_ms` or later may be, in order. Each range comes with
     /// the lowest timestamp that such a record's batch can have.
     pub fn places_of_event_time(&self, time_ms: i64) -> Vec<(Range<Offset>, i64)> {
-        let all =
+        let by_timestamps_alone =
             [TimeRange { end_offset: self.end.0, latest_ms: self.last_timestamp_ms, lead_ms: 0 }];
-        let (mut start, mut places) = (self.first, Vec::new());
-        for range in self.time_ranges.as_ref().map_or(&all[..], |it| &it[..]) {
+        let ranges = self.time_ranges.as_deref().map_or(&by_timestamps_alone[..], Vec::as_slice);
+        let mut start = self.first;
+        let mut places = Vec::new();
+        for range in ranges {
             let end = start.max(Offset(range.end_offset));
             if range.latest_ms >= time_ms && start < end {
                 places.push((start..end, time_ms.saturating_sub(range.lead_ms)));
@@ -114,24 +129,23 @@ mod tests {
     use crate::topics::Topics;
 
     #[test]
-    fn a_backfill_is_searched_in_one_short_stretch_however_long_it_grows() {
-        let mut topic = Topics::default().get_or_create("t", LogIndex(1)).clone();
-        for number in 0..10_000 {
-            let batch = Batch {
-                first: topic.end,
-                records: 1000,
-                timestamp_ms: 1 << 40,
-                entry: LogIndex(1),
-            };
-            topic.end = batch.end();
-            topic.add_time_range(&batch, number);
+    fn a_backfill_is_searched_in_one_short_range_however_long_it_grows() {
+        let mut partition = Topics::default().get_or_create("t", LogIndex(1)).clone();
+        for time_ms in 0..10_000 {
+            let first = partition.end;
+            let batch = Batch { first, records: 1000, timestamp_ms: 1 << 40, entry: LogIndex(1) };
+            partition.end = batch.end();
+            partition.add_time_range(&batch, time_ms);
         }
-        assert!(topic.time_ranges.as_ref().unwrap().len() <= MAX_RANGES);
-        for number in [0, 17, 5000, 9999] {
-            let (offsets, _) = &topic.places_of_event_time(number)[0];
-            assert!(offsets.contains(&Offset(1000 * number as u64)), "{number}: {offsets:?}");
-            assert!(offsets.end.0 - offsets.start.0 <= topic.end.0 / 16, "{number}: {offsets:?}");
+        assert!(partition.time_ranges.as_ref().unwrap().len() <= MAX_RANGES);
+        for time_ms in [0, 17, 5000, 9999] {
+            let (offsets, _) = &partition.places_of_event_time(time_ms)[0];
+            assert!(offsets.contains(&Offset(1000 * time_ms as u64)), "{time_ms}: {offsets:?}");
+            assert!(
+                offsets.end.0 - offsets.start.0 <= partition.end.0 / 16,
+                "{time_ms}: {offsets:?}"
+            );
         }
-        assert_eq!(topic.places_of_event_time(10_000), []);
+        assert_eq!(partition.places_of_event_time(10_000), []);
     }
 }

@@ -1,4 +1,7 @@
-//! Why the state gives an entry no effect.
+//! What applying an entry comes to.
+//!
+//! Every replica computes the same outcome. The leader answers its client from the outcome, and each replica
+//! adds it to the digest by which they check each other.
 
 use std::sync::Arc;
 
@@ -6,7 +9,39 @@ use raftlog_core::{Batch, Offset, PartitionId};
 
 use crate::stored::Ending;
 
-/// Why the state machine gave an entry no effect.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Applied {
+    /// The batch has got its offsets.
+    New(PartitionId, Batch),
+    /// The batch had been appended before, at this offset.
+    Duplicate(Offset),
+    /// The batch is pending, or was when it first came.
+    Delayed {
+        is_duplicate: bool,
+    },
+    Refused(Refusal),
+    /// The entry was a move, and its batches are now to be read from there.
+    Moved,
+    /// The entry was a transaction, and this is what each of its batches came to.
+    Parts(Arc<[Applied]>),
+    /// The entry was a transaction, and had no effect because this part was refused. The batches are
+    /// counted first, and then the positions.
+    PartRefused(usize, Refusal),
+    LeaseBatch(Arc<LeaseBatchOutcome>),
+    /// The entry had no records to give offsets to.
+    Done,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct LeaseBatchOutcome {
+    /// For each settlement, whether it counted.
+    pub settled: Vec<bool>,
+    /// For each grant, the number of the record's lease, or 0 if the record was not leased. `None` if the
+    /// choice was outdated.
+    pub attempts: Option<Vec<u32>>,
+}
+
+/// Why the state gave an entry no effect. Refusals go between nodes, so their names are part of the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Refusal {
     SequenceMismatch {
@@ -33,6 +68,7 @@ pub enum Refusal {
         expected: Offset,
         end: Offset,
     },
+    /// The limit counts partitions.
     TooManyTopics,
     TooManyPending,
     TooManyPositions {
@@ -48,9 +84,11 @@ pub enum Refusal {
     NoSuchPartition,
     CompactsDeadLetters,
     NoSuchGroup,
+    /// The name of the partition with this number is taken.
     TopicExists {
         partition: u32,
     },
+    /// The change was checked against another revision of the topic.
     TopicChanged,
     /// One of the batches to cancel has been delivered or cancelled.
     NotPending,
@@ -68,7 +106,7 @@ pub enum Refusal {
     OrderChanged,
     /// More partitions would move the keys that a subscription is ordered by.
     OrderedSubscription,
-    /// That of the transaction's acknowledgement at this place.
+    /// The transaction's acknowledgement at this place is for a lease that no longer counts.
     LeaseLost {
         ack: usize,
     },
@@ -76,34 +114,4 @@ pub enum Refusal {
     PartlyRepeated {
         next_sequence: u64,
     },
-}
-
-/// What applying an entry came to.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Applied {
-    New(PartitionId, Batch),
-    /// It had been appended before, at this offset.
-    Duplicate(Offset),
-    /// It is pending, or was when it first came.
-    Delayed {
-        is_duplicate: bool,
-    },
-    Refused(Refusal),
-    /// It was a move, and its batches are now to be read from it.
-    Moved,
-    /// It was a transaction, and this is what each of its batches came to.
-    Parts(Arc<[Applied]>),
-    /// It was a transaction with no effect, because of this one of its batches and positions.
-    PartRefused(usize, Refusal),
-    LeaseBatch(Arc<LeaseBatchOutcome>),
-    /// It had no records to give offsets to.
-    Done,
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct LeaseBatchOutcome {
-    /// For each settlement, whether it counted.
-    pub settled: Vec<bool>,
-    /// For each grant, the number of the record's lease, or 0 if it was not leased. `None` if the choice was outdated.
-    pub attempts: Option<Vec<u32>>,
 }

@@ -5,7 +5,7 @@
 
 #[cfg(feature = "unstable-simulation")]
 thread_local! {
-    /// Whether the size of this name is tiny. It must always give the same answer.
+    /// Whether the size of this name is tiny. The answer for a name must never change.
     pub static IS_TINY: std::cell::Cell<fn(&'static str) -> bool> = const { std::cell::Cell::new(|_| false) };
 }
 
@@ -13,7 +13,9 @@ thread_local! {
 pub struct Size {
     usual: usize,
     #[cfg(feature = "unstable-simulation")]
-    tiny: (&'static str, usize),
+    name: &'static str,
+    #[cfg(feature = "unstable-simulation")]
+    tiny: usize,
 }
 
 impl Size {
@@ -22,14 +24,16 @@ impl Size {
         Self {
             usual,
             #[cfg(feature = "unstable-simulation")]
-            tiny: (name, tiny),
+            name,
+            #[cfg(feature = "unstable-simulation")]
+            tiny,
         }
     }
 
     pub fn get(self) -> usize {
         #[cfg(feature = "unstable-simulation")]
-        if IS_TINY.get()(self.tiny.0) {
-            return self.tiny.1;
+        if IS_TINY.get()(self.name) {
+            return self.tiny;
         }
         self.usual
     }

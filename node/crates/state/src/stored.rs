@@ -1,7 +1,7 @@
 //! The messages of `proto/stored.proto`: all that a node keeps on its disk, other than records.
 
 use raftlog_core::LogIndex;
-use raftlog_proto::{message, v1};
+use raftlog_proto::v1;
 
 include!(concat!(env!("OUT_DIR"), "/raftlog.stored.rs"));
 
@@ -22,13 +22,13 @@ impl From<TopicSettings> for v1::TopicSettings {
         let limit = |inherits: bool, limit: Option<u64>| {
             (settings.has_own_retention && !inherits).then_some(limit.unwrap_or(0))
         };
-        message(|it: &mut Self| {
-            it.partitions = Some(settings.partitions);
-            it.max_age_ms = limit(settings.inherits_max_age, settings.max_age_ms);
-            it.max_bytes = limit(settings.inherits_max_size, settings.max_bytes);
-            it.compact = Some(settings.keep_tombstones_ms.is_some());
-            it.keep_tombstones_ms = settings.keep_tombstones_ms;
-            it.node_retention = !settings.has_own_retention;
-        })
+        Self {
+            partitions: Some(settings.partitions),
+            max_age_ms: limit(settings.inherits_max_age, settings.max_age_ms),
+            max_bytes: limit(settings.inherits_max_size, settings.max_bytes),
+            compact: Some(settings.keep_tombstones_ms.is_some()),
+            keep_tombstones_ms: settings.keep_tombstones_ms,
+            node_retention: !settings.has_own_retention,
+        }
     }
 }

@@ -6,7 +6,7 @@ const HOUR_MS: u32 = 60 * MINUTE_MS;
 
 pub const DEFAULT_LEASE_MS: u32 = 30 * SECOND_MS;
 pub const DEFAULT_ATTEMPTS: u32 = 17;
-/// One for each retry of the default attempts. They come to about five hours.
+/// One pause for each retry of the default attempts. Together they come to about five hours.
 pub const DEFAULT_BACKOFF_MS: [u32; 16] = [
     SECOND_MS,
     2 * SECOND_MS,

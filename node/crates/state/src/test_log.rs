@@ -1,4 +1,7 @@
-//! A state of the newest version for tests, which goes through a checkpoint before each entry.
+//! A state for tests, with the log that is applied to it.
+//!
+//! Each entry is also applied to a copy that has gone through a checkpoint, and the two must agree. So every
+//! test shows too that a checkpoint loses nothing which the test depends on.
 
 use bytes::Bytes;
 use prost::Message;
@@ -12,11 +15,13 @@ use crate::entry::command::{Command, control_body};
 use crate::outcome::Applied;
 use crate::stored::control::Kind;
 use crate::stored::{Limits, TopicChange, TopicSettings, Upgrade, topic_change};
+use crate::upgrade::raise_to;
 use crate::version::Version;
 use crate::{ShardState, limits};
 
 /// The leader's clock in every entry.
 pub const NOW_MS: i64 = 1_800_000_000_000;
+const FINGERPRINT: u64 = 0;
 
 #[derive(Default)]
 pub struct TestLog {
@@ -25,9 +30,16 @@ pub struct TestLog {
 }
 
 impl TestLog {
+    /// At the newest version. The default is at version 1.
     pub fn with_limits(change: impl FnOnce(&mut Limits)) -> Self {
         let mut log = Self::default();
         log.upgrade(change);
+        log
+    }
+
+    pub fn at_version_2() -> Self {
+        let mut log = Self::default();
+        log.control(raise_to(Version::SECOND));
         log
     }
 
@@ -55,7 +67,7 @@ impl TestLog {
     }
 
     pub fn change_topic(&mut self, name: &str, kind: topic_change::Kind) -> Applied {
-        let revision = self.state.partition(name).map_or(0, |topic| topic.topic.revision);
+        let revision = self.state.partition(name).map_or(0, |partition| partition.topic.revision);
         let change =
             TopicChange { name: name.into(), revision, kind: Some(kind), ..Default::default() };
         self.control(Kind::ChangeTopic(change))
@@ -67,24 +79,24 @@ impl TestLog {
     }
 
     /// Appends one record.
-    pub fn append(&mut self, topic: &str, producer: Option<ProducerView<'_>>) -> Applied {
+    pub fn append(&mut self, partition: &str, producer: Option<ProducerView<'_>>) -> Applied {
         let body = match producer.filter(|producer| producer.epoch.is_some()) {
             Some(_) => {
-                let mut writer = BatchWriter::with_capacity(0);
+                let mut writer = BatchWriter::with_capacity(64);
                 writer.record(b"", b"x").unwrap();
-                let id = self.state.partition(topic).unwrap().id;
-                writer.finish(topic, id, producer).finish_extended(NOW_MS, 0)
+                let id = self.state.partition(partition).unwrap().id;
+                writer.finish(partition, id, producer).finish_extended(NOW_MS, FINGERPRINT)
             }
             None => {
                 let request = raftlog_proto::v1::AppendRequest {
-                    topic: topic.into(),
+                    topic: partition.into(),
                     records: vec![Record::default()],
                     producer: producer.map(|ProducerView { id, sequence, .. }| {
                         raftlog_proto::v1::Producer { id: id.into(), sequence }
                     }),
                     ..Default::default()
                 };
-                EntryBuffer::of(&request.encode_to_vec()).finish(NOW_MS, 0)
+                EntryBuffer::of(&request.encode_to_vec()).finish(NOW_MS, FINGERPRINT)
             }
         };
         self.apply(&body)

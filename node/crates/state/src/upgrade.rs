@@ -1,7 +1,8 @@
 //! Which cluster version an entry needs, and what raising the version does to the state.
 //!
 //! An older binary drops a field that it does not know, and would apply the entry differently. So this
-//! file lists what each released version has, and counts everything else as the newest version's.
+//! file lists what each released version has, and counts everything else as the newest version's. A leader
+//! proposes an entry only once the entry's version is active.
 
 use raftlog_core::LogIndex;
 
@@ -34,12 +35,16 @@ pub fn version_required_by(body: &[u8]) -> Version {
 }
 
 fn control_in(body: &[u8]) -> Option<Kind> {
-    match (body.first() == Some(&CONTROL)).then(|| Command::parse(body))? {
+    if body.first() != Some(&CONTROL) {
+        return None;
+    }
+    match Command::parse(body) {
         Ok(Command::Control(control)) => Some(control),
         _ => None,
     }
 }
 
+/// The oldest version whose binaries understand the control entry.
 pub fn version_of_control(control: &Kind) -> Version {
     match control {
         Kind::RaiseVersion(version) | Kind::Upgrade(Upgrade { version, .. }) => {
@@ -93,6 +98,7 @@ pub fn raise_to(version: Version) -> Kind {
 }
 
 impl ShardState {
+    /// This kind of entry raises the version no further than to 2.
     pub(crate) fn raise_version(&mut self, entry: LogIndex, number: u32) {
         if v1::is_ended_by_raise(self.version, Version::from_field(number)) {
             let start = self.live_start().0;
@@ -102,6 +108,7 @@ impl ShardState {
         }
     }
 
+    /// Takes each step that lies between the active version and the new one.
     pub(crate) fn upgrade(&mut self, entry: LogIndex, upgrade: &Upgrade) {
         self.raise_version(entry, upgrade.version);
         if self.version == Version::SECOND {

@@ -1,6 +1,7 @@
 //! How far behind each group is.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use raftlog_core::{Offset, PartitionId};
 
@@ -11,14 +12,15 @@ use crate::topics::{Partition, TopicId};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupPosition {
     pub group: String,
+    /// The partition's name.
     pub partition: String,
     pub partition_id: PartitionId,
     /// The next offset that the group will read.
     pub offset: u64,
     pub end_offset: u64,
-    /// The retained records that it has yet to read.
+    /// The retained records that the group has yet to read.
     pub lag: u64,
-    /// The offsets that retention or a truncation took before it had read them.
+    /// The offsets that retention or a truncation took before the group had read them.
     pub missed: u64,
 }
 
@@ -36,6 +38,9 @@ impl GroupPosition {
     }
 }
 
+/// Of each topic that a listing has met so far, since many groups may read the same topic.
+type PartitionsWithRecords<'a> = BTreeMap<TopicId, Vec<&'a Partition>>;
+
 impl ShardState {
     /// By group, and then in the order of the partitions' creation.
     ///
@@ -45,39 +50,49 @@ impl ShardState {
         &self,
         last: Option<(String, PartitionId)>,
     ) -> impl Iterator<Item = GroupPosition> {
-        let groups = self.positions.names_from(last.as_ref().map_or("", |(group, _)| group));
-        let mut with_records = BTreeMap::<TopicId, Vec<&Partition>>::new();
-        groups.flat_map(move |group| {
-            let committed = self
-                .positions
-                .of_group(group)
-                .filter_map(|(id, position)| Some((id, (self.topics.get(id)?, position.offset))));
-            let mut rows = BTreeMap::from_iter(committed);
-            for topic in BTreeSet::from_iter(rows.values().map(|(partition, _)| partition.topic.id))
-            {
-                let partitions = with_records
-                    .entry(topic)
-                    .or_insert_with(|| self.partitions_with_records(topic));
-                for partition in partitions {
-                    rows.entry(partition.id).or_insert((*partition, partition.first));
-                }
-            }
-            let shown_before =
-                last.as_ref().filter(|(name, _)| **name == **group).map(|(_, id)| *id);
-            let later = rows.into_iter().filter(move |(id, _)| Some(*id) > shown_before);
-            later.map(|(_, (partition, offset))| GroupPosition::new(group, partition, offset))
+        let first_group = last.as_ref().map_or("", |(group, _)| group);
+        let mut with_records = PartitionsWithRecords::new();
+        self.positions.names_from(first_group).flat_map(move |group| {
+            let last_shown = last.as_ref().filter(|(name, _)| **name == **group).map(|(_, id)| *id);
+            let offsets = self.next_offsets_of(group, &mut with_records);
+            let later =
+                offsets.into_values().filter(move |(partition, _)| Some(partition.id) > last_shown);
+            later.map(|(partition, offset)| GroupPosition::new(group, partition, offset))
         })
     }
 
+    /// The next offset that a group will read, in each partition that it has to read.
+    fn next_offsets_of<'a>(
+        &'a self,
+        group: &str,
+        with_records: &mut PartitionsWithRecords<'a>,
+    ) -> BTreeMap<PartitionId, (&'a Partition, Offset)> {
+        let mut offsets = BTreeMap::new();
+        for (id, position) in self.positions.of_group(group) {
+            if let Some(partition) = self.topics.get(id) {
+                offsets.insert(id, (partition, position.offset));
+            }
+        }
+        let topics = BTreeSet::from_iter(offsets.values().map(|(partition, _)| partition.topic.id));
+        for topic in topics {
+            let partitions =
+                with_records.entry(topic).or_insert_with(|| self.partitions_with_records(topic));
+            for partition in partitions {
+                offsets.entry(partition.id).or_insert((*partition, partition.first));
+            }
+        }
+        offsets
+    }
+
     fn partitions_with_records(&self, id: TopicId) -> Vec<&Partition> {
-        let all =
-            self.topics.topic(id).into_iter().flat_map(|topic| self.topics.partitions_of(topic));
-        all.filter(|partition| partition.first < partition.end).collect()
+        let Some(topic) = self.topics.topic(id) else { return Vec::new() };
+        let partitions = self.topics.partitions_of(topic);
+        partitions.filter(|partition| partition.first < partition.end).collect()
     }
 
     /// How many groups have a position that retention or a truncation has passed.
     pub fn overtaken_groups(&self) -> u64 {
-        let is_overtaken = |group: &&std::sync::Arc<str>| {
+        let is_overtaken = |group: &&Arc<str>| {
             self.positions.of_group(group).any(|(id, position)| {
                 self.topics.get(id).is_some_and(|partition| partition.first > position.offset)
             })

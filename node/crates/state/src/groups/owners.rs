@@ -1,4 +1,4 @@
-//! Which token owns each part of a group. `broker/ownership.rs` has the rules.
+//! Which token owns each part of a group. The broker's `ownership` module has the rules.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use crate::topics::TopicId;
 /// Teams may use one name in different topics, so a group is not owned as a whole.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GroupPart {
-    /// The right to join it, as Kafka's consumers do.
+    /// The right to join the group, as Kafka's consumers do.
     Membership,
-    /// Its positions in all the partitions of a topic.
+    /// The group's positions in all the partitions of a topic.
     Positions(TopicId),
 }
 
@@ -41,7 +41,7 @@ impl Owners {
         self.0.len()
     }
 
-    /// A part that has an owner keeps it.
+    /// A part that already has an owner keeps that owner.
     pub(super) fn add(&mut self, group: &Arc<str>, ownership: &Ownership) {
         let owner = Arc::<str>::from(&*ownership.owner);
         let positions = ownership.topic_ids.iter().map(|&id| GroupPart::Positions(TopicId(id)));
@@ -69,7 +69,10 @@ impl Owners {
     pub(super) fn to_stored(&self, group: &str) -> Vec<Ownership> {
         let stored = |(part, owner): (GroupPart, &str)| Ownership {
             owner: owner.to_owned(),
-            topic_ids: if let GroupPart::Positions(id) = part { vec![id.0] } else { Vec::new() },
+            topic_ids: match part {
+                GroupPart::Positions(topic) => vec![topic.0],
+                GroupPart::Membership => Vec::new(),
+            },
             has_membership: part == GroupPart::Membership,
             ..Ownership::default()
         };

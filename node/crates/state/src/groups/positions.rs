@@ -1,39 +1,25 @@
-//! Consumer groups: their positions, their owners, and when they were last in use.
-//!
-//! A position that vanishes makes its group skip or repeat records. So the table drops one only when it
-//! is short of room, only if a Kafka client committed it, and only once its group has long been idle.
-//! Until the leader has found such groups, new Kafka groups are refused and all others go on.
+//! The table of groups: each group's positions, its owners, and when it was last in use.
 
-use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use raftlog_core::{LogIndex, Offset, PartitionId};
 
-use crate::ShardState;
 use crate::groups::owners::Owners;
-use crate::outcome::{Applied, Refusal};
-use crate::size::Size;
-use crate::stored::{self, CommittedOffset, GroupExpiry, Limits, Ownership};
-use crate::topics::Topic;
-use crate::version::Version;
+use crate::groups::usage::Usage;
+use crate::outcome::Refusal;
+use crate::stored::{self, CommittedOffset};
+use crate::topics::{Topic, Topics};
 
-/// By how many percent the table may pass its limits: for a new Kafka group, and for any other.
-const NEWCOMER_SLACK: u64 = 5;
-const RESERVE_SLACK: u64 = 20;
-
-/// The limits before version 3, which nothing may pass.
-const POSITIONS_BEFORE_V3: Size = Size::new("positions", 100_000, 40);
-const METADATA_BYTES_BEFORE_V3: usize = 16 << 20;
-
+/// A group's name, and a partition.
 type Key = (Arc<str>, PartitionId);
 
 #[derive(Clone, Default)]
 pub struct Positions {
     by_group: OrdMap<Key, Position>,
-    /// Each has a position or an owner.
-    groups: OrdMap<Arc<str>, Group>,
+    /// For each group that has a position or an owner, the last entry with a commit or a rebalance.
+    pub(super) last_used: OrdMap<Arc<str>, LogIndex>,
     pub owners: Owners,
     metadata_bytes: usize,
 }
@@ -41,62 +27,24 @@ pub struct Positions {
 #[derive(Clone)]
 pub struct Position {
     pub offset: Offset,
-    /// Whatever the group wants kept with it.
+    /// Whatever the group wants kept with the offset.
     pub metadata: Option<Arc<str>>,
-    /// A Kafka client made its last commit, under version 3.
-    is_kafka: bool,
-}
-
-#[derive(Clone)]
-struct Group {
-    /// The last entry with a commit or a rebalance.
-    last_used: LogIndex,
+    /// A Kafka client made the last commit, under version 3. Only such a position may expire.
+    pub(super) is_kafka: bool,
 }
 
 impl Position {
-    fn new(offset: u64, metadata: &str, is_kafka: bool) -> Self {
+    pub(super) fn new(offset: u64, metadata: &str, is_kafka: bool) -> Self {
         let metadata = (!metadata.is_empty()).then(|| metadata.into());
         Self { offset: Offset(offset), metadata, is_kafka }
     }
 
+    fn metadata_text(&self) -> &str {
+        self.metadata.as_deref().unwrap_or_default()
+    }
+
     fn metadata_bytes(&self) -> usize {
-        self.metadata.as_deref().map_or(0, str::len)
-    }
-}
-
-/// What a table holds, or what a group's expiry would free.
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    positions: u64,
-    groups: u64,
-    owners: u64,
-    metadata_bytes: u64,
-}
-
-impl Usage {
-    /// The refusal for a figure that `matters`, and is beyond its limit by more than `slack` percent.
-    fn excess(
-        self,
-        limits: &Limits,
-        slack: u64,
-        matters: impl Fn(fn(Self) -> u64) -> bool,
-    ) -> Option<Refusal> {
-        let is_beyond = |figure: fn(Self) -> u64, limit: u64| {
-            figure(self) > limit + limit * slack / 100 && matters(figure)
-        };
-        if is_beyond(|usage| usage.positions, limits.positions)
-            || is_beyond(|usage| usage.groups, limits.positions)
-            // Each position may have one, and each group one more.
-            || is_beyond(|usage| usage.owners, 2 * limits.positions)
-        {
-            return Some(Refusal::TooManyPositions { limit: limits.positions as usize });
-        }
-        is_beyond(|usage| usage.metadata_bytes, limits.metadata_bytes)
-            .then_some(Refusal::TooMuchMetadata { limit: limits.metadata_bytes as usize })
-    }
-
-    fn is_short(self, limits: &Limits) -> bool {
-        self.excess(limits, 0, |_| true).is_some()
+        self.metadata_text().len()
     }
 }
 
@@ -104,58 +52,87 @@ fn keys_of(group: &Arc<str>) -> RangeInclusive<Key> {
     (group.clone(), PartitionId(0))..=(group.clone(), PartitionId(u32::MAX))
 }
 
+/// Looking up.
 impl Positions {
-    pub fn get(&self, group: &str, topic: PartitionId) -> Option<&Position> {
-        self.by_group.get(&(group.into(), topic))
+    pub fn get(&self, group: &str, partition: PartitionId) -> Option<&Position> {
+        self.by_group.get(&(group.into(), partition))
     }
 
-    /// In the order of the topics' creation.
+    /// In the order of the partitions' creation.
     pub fn of_group(
         &self,
         group: &str,
     ) -> impl Iterator<Item = (PartitionId, &Position)> + use<'_> {
-        self.by_group.range(keys_of(&group.into())).map(|((_, topic), position)| (*topic, position))
+        let positions = self.by_group.range(keys_of(&group.into()));
+        positions.map(|((_, partition), position)| (*partition, position))
     }
 
-    fn group(&self, name: &str) -> Option<&Group> {
-        self.groups.get(name)
+    pub(super) fn has_any_of(&self, group: &str) -> bool {
+        self.of_group(group).next().is_some()
     }
 
     /// The groups' names from `first` on, in order.
     pub fn names_from(&self, first: &str) -> impl Iterator<Item = &Arc<str>> + use<'_> {
         let first = Arc::<str>::from(first);
-        self.groups.range((Bound::Included(first), Bound::Unbounded)).map(|(name, _)| name)
+        self.last_used.range((Bound::Included(first), Bound::Unbounded)).map(|(name, _)| name)
     }
 
     pub fn len(&self) -> usize {
         self.by_group.len()
     }
 
-    fn usage(&self) -> Usage {
+    pub fn is_empty(&self) -> bool {
+        self.by_group.is_empty()
+    }
+
+    pub(super) fn usage(&self) -> Usage {
         Usage {
             positions: self.by_group.len() as u64,
-            groups: self.groups.len() as u64,
+            groups: self.last_used.len() as u64,
             owners: self.owners.len() as u64,
             metadata_bytes: self.metadata_bytes as u64,
         }
     }
 
-    /// Makes the group if it is new. Returns the one allocation of its name.
-    fn open(&mut self, name: &str, entry: LogIndex) -> Arc<str> {
-        let name =
-            self.groups.get_key_value(name).map_or_else(|| name.into(), |(it, _)| it.clone());
-        let new = Group { last_used: entry };
-        self.groups.entry(name.clone()).or_insert(new).last_used = entry;
+    /// An expiry takes the positions that Kafka clients have committed, and the group if it has no others.
+    pub(super) fn freed_by_expiry_of(&self, group: &str) -> Usage {
+        let positions = self.of_group(group).map(|(_, position)| position);
+        let (expiring, staying): (Vec<&Position>, Vec<_>) =
+            positions.partition(|position| position.is_kafka);
+        let ends_group = staying.is_empty();
+        Usage {
+            positions: expiring.len() as u64,
+            groups: ends_group.into(),
+            owners: if ends_group { self.owners.of_group(group).count() as u64 } else { 0 },
+            metadata_bytes: expiring.iter().map(|position| position.metadata_bytes() as u64).sum(),
+        }
+    }
+}
+
+/// Changing.
+impl Positions {
+    /// Notes a use of the group, which is made if it is new. Returns the one allocation of its name.
+    pub(super) fn open(&mut self, group: &str, entry: LogIndex) -> Arc<str> {
+        let known = self.last_used.get_key_value(group).map(|(name, _)| name.clone());
+        let name = known.unwrap_or_else(|| group.into());
+        self.last_used.insert(name.clone(), entry);
         name
     }
 
-    fn drop_if_empty(&mut self, name: &str) {
-        if self.owners.of_group(name).next().is_none() && self.of_group(name).next().is_none() {
-            self.groups.remove(name);
+    pub(super) fn note_use(&mut self, group: &str, entry: LogIndex) {
+        if let Some(last_used) = self.last_used.get_mut(group) {
+            *last_used = entry;
         }
     }
 
-    fn set(&mut self, key: Key, position: Option<Position>) {
+    /// `None` drops the position.
+    pub(super) fn set(
+        &mut self,
+        group: Arc<str>,
+        partition: PartitionId,
+        position: Option<Position>,
+    ) {
+        let key = (group, partition);
         self.metadata_bytes += position.as_ref().map_or(0, Position::metadata_bytes);
         let before = match position {
             Some(position) => self.by_group.insert(key, position),
@@ -164,24 +141,29 @@ impl Positions {
         self.metadata_bytes -= before.as_ref().map_or(0, Position::metadata_bytes);
     }
 
+    pub(super) fn drop_if_empty(&mut self, group: &str) {
+        if self.owners.of_group(group).next().is_none() && !self.has_any_of(group) {
+            self.last_used.remove(group);
+        }
+    }
+
     /// Drops some of a group's positions, and the group with the last of them.
-    fn drop_from(&mut self, group: &str, is_dropped: impl Fn(&Position) -> bool) {
+    pub(super) fn drop_from(&mut self, group: &str, is_dropped: impl Fn(&Position) -> bool) {
         let name = Arc::<str>::from(group);
         let dropped = self.of_group(group).filter(|(_, position)| is_dropped(position));
-        for topic in Vec::from_iter(dropped.map(|(topic, _)| topic)) {
-            self.set((name.clone(), topic), None);
+        for partition in Vec::from_iter(dropped.map(|(partition, _)| partition)) {
+            self.set(name.clone(), partition, None);
         }
-        if self.of_group(group).next().is_none() {
-            self.groups.remove(group);
+        if !self.has_any_of(group) {
+            self.last_used.remove(group);
             self.owners.forget_group(group);
         }
     }
 
-    /// Returns whether there was such a group.
-    pub(crate) fn delete_group(&mut self, name: &str) -> bool {
-        let exists = self.groups.contains_key(name);
-        self.drop_from(name, |_| true);
-        exists
+    pub(crate) fn delete_group(&mut self, group: &str) -> Result<(), Refusal> {
+        let exists = self.last_used.contains_key(group);
+        self.drop_from(group, |_| true);
+        if exists { Ok(()) } else { Err(Refusal::NoSuchGroup) }
     }
 
     pub(crate) fn forget_topic(&mut self, topic: &Topic) {
@@ -189,215 +171,90 @@ impl Positions {
             self.drop_if_empty(&group);
         }
         let gone = self.by_group.keys().filter(|(_, partition)| topic.has_partition(*partition));
-        for keys in Vec::from_iter(gone.cloned()).chunk_by(|a, b| a.0 == b.0) {
-            keys.iter().for_each(|key| self.set(key.clone(), None));
-            self.drop_if_empty(&keys[0].0);
-        }
-    }
-
-    pub(crate) fn note_use(&mut self, group: &str, entry: LogIndex) {
-        if let Some(group) = self.groups.get_mut(group) {
-            group.last_used = entry;
-        }
-    }
-
-    /// Before version 3 nothing stores when a group was last used.
-    pub(crate) fn upgrade(&mut self, entry: LogIndex) {
-        for name in Vec::from_iter(self.groups.keys().cloned()) {
-            self.note_use(&name, entry);
-        }
-    }
-
-    pub(crate) fn to_stored(&self) -> Vec<stored::Group> {
-        let group = |(name, group): (&Arc<str>, &Group)| {
-            let positions = |is_kafka| {
-                let wanted = self.of_group(name).filter(|(_, it)| it.is_kafka == is_kafka);
-                let stored = wanted.map(|(topic, position)| stored::Position {
-                    partition_id: topic.0,
-                    offset: Some(position.offset.0),
-                    metadata: position.metadata.as_deref().unwrap_or_default().to_owned(),
-                });
-                stored.collect()
-            };
-            stored::Group {
-                name: name.to_string(),
-                last_used: group.last_used.0,
-                owners: self.owners.to_stored(name),
-                kafka_positions: positions(true),
-                other_positions: positions(false),
+        let gone = Vec::from_iter(gone.cloned());
+        for keys_of_group in gone.chunk_by(|(group, _), (next_group, _)| group == next_group) {
+            let (group, _) = &keys_of_group[0];
+            for (_, partition) in keys_of_group {
+                self.set(group.clone(), *partition, None);
             }
+            self.drop_if_empty(group);
+        }
+    }
+
+    /// Before version 3 nothing stores when a group was last used, so the upgrade counts as a use of each.
+    pub(crate) fn upgrade(&mut self, entry: LogIndex) {
+        for group in Vec::from_iter(self.last_used.keys().cloned()) {
+            self.note_use(&group, entry);
+        }
+    }
+}
+
+/// Storing. Before version 3 a checkpoint has only the positions, each with its partition's name.
+impl Positions {
+    pub(crate) fn to_stored(&self) -> Vec<stored::Group> {
+        let stored = |(name, last_used): (&Arc<str>, &LogIndex)| stored::Group {
+            name: name.to_string(),
+            last_used: last_used.0,
+            owners: self.owners.to_stored(name),
+            kafka_positions: self.stored_positions(name, |position| position.is_kafka),
+            other_positions: self.stored_positions(name, |position| !position.is_kafka),
         };
-        self.groups.iter().map(group).collect()
+        self.last_used.iter().map(stored).collect()
+    }
+
+    fn stored_positions(
+        &self,
+        group: &str,
+        is_wanted: fn(&Position) -> bool,
+    ) -> Vec<stored::Position> {
+        let wanted = self.of_group(group).filter(|(_, position)| is_wanted(position));
+        let stored = wanted.map(|(partition, position)| stored::Position {
+            partition_id: partition.0,
+            offset: Some(position.offset.0),
+            metadata: position.metadata_text().to_owned(),
+        });
+        stored.collect()
     }
 
     pub(crate) fn from_stored(groups: Vec<stored::Group>) -> Self {
         let mut table = Self::default();
         for group in groups {
             let name = table.open(&group.name, LogIndex(group.last_used));
-            group.owners.iter().for_each(|ownership| table.owners.add(&name, ownership));
+            for ownership in &group.owners {
+                table.owners.add(&name, ownership);
+            }
             for (is_kafka, positions) in
                 [(true, group.kafka_positions), (false, group.other_positions)]
             {
-                for stored::Position { partition_id: topic_id, offset, metadata } in positions {
+                for stored::Position { partition_id, offset, metadata } in positions {
                     let position = offset.map(|offset| Position::new(offset, &metadata, is_kafka));
-                    table.set((name.clone(), PartitionId(topic_id)), position);
+                    table.set(name.clone(), PartitionId(partition_id), position);
                 }
             }
         }
         table
     }
-}
 
-/// Applying entries.
-impl ShardState {
-    pub(crate) fn commit(&mut self, entry: LogIndex, commit: &CommittedOffset) -> Applied {
-        let CommittedOffset { group, partition: topic, offset, partition_id: topic_id, .. } =
-            commit;
-        let topic =
-            self.partition(topic).filter(|topic| topic_id.is_none_or(|id| id == topic.id.0));
-        let Some(topic) = topic else { return Applied::Refused(Refusal::NoSuchTopic) };
-        if Offset(*offset) > topic.end {
-            let offset = Offset(*offset);
-            return Applied::Refused(Refusal::PastTheEnd {
-                offset,
-                first: topic.first,
-                end: topic.end,
-            });
-        }
-        let mut changed = self.positions.clone();
-        let key = (changed.open(group, entry), topic.id);
-        let is_kafka = false;
-        changed.set(key, Some(Position::new(*offset, "", is_kafka)));
-        self.replace_positions(changed, RESERVE_SLACK)
-    }
-
-    /// A Kafka client's commit: all or none.
-    pub(crate) fn commit_many(&mut self, entry: LogIndex, commit: &stored::Positions) -> Applied {
-        let is_newcomer = self.positions.of_group(&commit.group).next().is_none();
-        let is_kafka = self.version >= Version::THIRD;
-        let mut changed = self.positions.clone();
-        let group = changed.open(&commit.group, entry);
-        for stored::Position { partition_id: topic_id, offset, metadata } in &commit.positions {
-            if self.topics.get(PartitionId(*topic_id)).is_some() {
-                let position = offset.map(|offset| Position::new(offset, metadata, is_kafka));
-                changed.set((group.clone(), PartitionId(*topic_id)), position);
-            }
-        }
-        changed.drop_if_empty(&group);
-        self.replace_positions(changed, if is_newcomer { NEWCOMER_SLACK } else { RESERVE_SLACK })
-    }
-
-    pub(crate) fn give_group_an_owner(
-        &mut self,
-        entry: LogIndex,
-        ownership: &Ownership,
-    ) -> Applied {
-        let mut ownership = ownership.clone();
-        ownership.topic_ids.retain(|&id| self.topics.get(PartitionId(id)).is_some());
-        let mut changed = self.positions.clone();
-        let group = changed.open(&ownership.name, entry);
-        changed.owners.add(&group, &ownership);
-        changed.drop_if_empty(&group);
-        self.replace_positions(changed, RESERVE_SLACK)
-    }
-
-    /// A change is refused by what the table held before it, so that no commit is too large to ever fit.
-    fn replace_positions(&mut self, changed: Positions, slack: u64) -> Applied {
-        let before = self.positions.usage();
-        let after = changed.usage();
-        let refusal = match self.version >= Version::THIRD {
-            true => before.excess(&self.limits, slack, |figure| figure(after) > figure(before)),
-            false => refusal_before_v3(&changed),
-        };
-        if let Some(refusal) = refusal {
-            return Applied::Refused(refusal);
-        }
-        self.positions = changed;
-        Applied::Done
-    }
-
-    pub(crate) fn expire_groups(&mut self, expiry: &GroupExpiry) {
-        for group in &expiry.groups {
-            if self.is_idle_since(group, LogIndex(expiry.idle_since)) {
-                self.positions.drop_from(group, |position| position.is_kafka);
-            }
-        }
-    }
-
-    fn is_idle_since(&self, name: &str, entry: LogIndex) -> bool {
-        self.positions.group(name).is_some_and(|group| group.last_used <= entry)
-            && !self.generations.contains_key(name)
-    }
-
-    pub(crate) fn positions_of_version_2(&self) -> Vec<CommittedOffset> {
-        let stored = |((group, topic), position): (&Key, &Position)| {
+    pub(crate) fn to_stored_before_v3(&self, topics: &Topics) -> Vec<CommittedOffset> {
+        let stored = |((group, partition), position): (&Key, &Position)| {
             Some(CommittedOffset {
                 group: group.to_string(),
-                partition: self.topics.get(*topic)?.name.to_string(),
+                partition: topics.get(*partition)?.name.to_string(),
                 offset: position.offset.0,
                 partition_id: None,
-                metadata: position.metadata.as_deref().unwrap_or_default().to_owned(),
+                metadata: position.metadata_text().to_owned(),
             })
         };
-        self.positions.by_group.iter().filter_map(stored).collect()
+        self.by_group.iter().filter_map(stored).collect()
     }
 
-    pub(crate) fn load_positions_of_version_2(&mut self, stored: Vec<CommittedOffset>) {
-        for CommittedOffset { group, partition: topic, offset, metadata, .. } in stored {
-            if let Some(topic) = self.partition(&topic).map(|topic| topic.id) {
-                let key = (self.positions.open(&group, LogIndex(0)), topic);
-                let is_kafka = false;
-                self.positions.set(key, Some(Position::new(offset, &metadata, is_kafka)));
-            }
+    pub(crate) fn load_stored_before_v3(&mut self, stored: Vec<CommittedOffset>, topics: &Topics) {
+        let last_used = LogIndex(0);
+        let is_kafka = false;
+        for CommittedOffset { group, partition, offset, metadata, .. } in stored {
+            let Some(partition) = topics.partition_named(&partition) else { continue };
+            let group = self.open(&group, last_used);
+            self.set(group, partition.id, Some(Position::new(offset, &metadata, is_kafka)));
         }
-    }
-}
-
-fn refusal_before_v3(changed: &Positions) -> Option<Refusal> {
-    if changed.len() > POSITIONS_BEFORE_V3.get() {
-        return Some(Refusal::TooManyPositions { limit: POSITIONS_BEFORE_V3.get() });
-    }
-    (changed.metadata_bytes > METADATA_BYTES_BEFORE_V3)
-        .then_some(Refusal::TooMuchMetadata { limit: METADATA_BYTES_BEFORE_V3 })
-}
-
-/// For the leader.
-impl ShardState {
-    pub fn position(&self, group: &str, topic: &str) -> Option<Offset> {
-        Some(self.positions.get(group, self.partition(topic)?.id)?.offset)
-    }
-
-    pub fn is_short_of_positions(&self) -> bool {
-        self.version >= Version::THIRD && self.positions.usage().is_short(&self.limits)
-    }
-
-    /// The groups that must expire to end a shortage, the longest idle first, of those that have been
-    /// idle since the entry. Each comes with the count of positions that it loses. It goes through the
-    /// whole table.
-    pub fn abandoned_groups(&self, idle_since: LogIndex) -> Vec<(&Arc<str>, u64)> {
-        let table = &self.positions;
-        let idle = table.groups.iter().filter(|(name, _)| self.is_idle_since(name, idle_since));
-        let oldest_first = BTreeMap::from_iter(idle.map(|(name, it)| ((it.last_used, name), name)));
-        let mut left = table.usage();
-        let mut abandoned = Vec::new();
-        for name in oldest_first.into_values() {
-            let (kafka, others): (Vec<&Position>, Vec<_>) =
-                table.of_group(name).map(|(_, position)| position).partition(|it| it.is_kafka);
-            let metadata_bytes: usize = kafka.iter().map(|it| it.metadata_bytes()).sum();
-            let owners = if others.is_empty() { table.owners.of_group(name).count() } else { 0 };
-            let without = Usage {
-                owners: left.owners - owners as u64,
-                positions: left.positions - kafka.len() as u64,
-                groups: left.groups - u64::from(others.is_empty()),
-                metadata_bytes: left.metadata_bytes - metadata_bytes as u64,
-            };
-            if left.excess(&self.limits, 0, |figure| figure(without) < figure(left)).is_some() {
-                abandoned.push((name, kafka.len() as u64));
-                left = without;
-            } else if !left.is_short(&self.limits) {
-                break;
-            }
-        }
-        abandoned
     }
 }

@@ -1,6 +1,6 @@
 //! The table of producers before cluster version 3. Stored logs must replay as they were applied.
 //!
-//! Each pair of a partition and a producer takes a place, and the pair that appended longest ago is
+//! Each pair of a partition and a producer takes a row, and the pair that appended longest ago is
 //! forgotten without a trace.
 
 use std::collections::{BTreeSet, VecDeque};
@@ -11,16 +11,18 @@ use raftlog_core::PartitionId;
 
 use crate::entry::Place;
 use crate::entry::batch::ProducerView;
-use crate::producers::{BATCHES_EACH, KAFKA_PREFIX, Producer, issued_ms, place_of};
+use crate::producers::ids::{KAFKA_PREFIX, issued_ms};
+use crate::producers::{BATCHES_EACH, Producer, place_of};
 use crate::stored::{self, RememberedBatch};
 
 const MAX_PRODUCERS: usize = 100_000;
 const MAX_BATCHES: usize = 250_000;
 
+/// A partition, and a producer's id.
 type Key = (PartitionId, Arc<str>);
 
 #[derive(Clone, Default)]
-pub struct TableOfVersion2 {
+pub(crate) struct TableBeforeV3 {
     known: HashMap<Key, Producer>,
     /// Each producer's latest batch, by its place.
     latest: OrdMap<Place, Key>,
@@ -28,14 +30,14 @@ pub struct TableOfVersion2 {
     earlier: OrdMap<Place, Key>,
 }
 
-impl TableOfVersion2 {
-    pub fn get(&self, topic: PartitionId, id: &str) -> Option<&Producer> {
-        self.known.get(&(topic, id.into()))
+impl TableBeforeV3 {
+    pub(super) fn get(&self, partition: PartitionId, id: &str) -> Option<&Producer> {
+        self.known.get(&(partition, id.into()))
     }
 
-    /// Those that have appended to any of the partitions, and that nobody made up.
-    pub fn chosen_ids(&self, partitions: &BTreeSet<PartitionId>) -> BTreeSet<Arc<str>> {
-        let known = self.known.keys().filter(|(topic, _)| partitions.contains(topic));
+    /// The chosen ids that have appended to any of the partitions.
+    pub(super) fn chosen_ids(&self, partitions: &BTreeSet<PartitionId>) -> BTreeSet<Arc<str>> {
+        let known = self.known.keys().filter(|(partition, _)| partitions.contains(partition));
         let is_chosen = |id: &&Arc<str>| {
             let epoch = id.starts_with(KAFKA_PREFIX).then_some(0);
             issued_ms(ProducerView { id, sequence: 0, epoch }).is_none()
@@ -44,14 +46,14 @@ impl TableOfVersion2 {
     }
 
     /// Notes a batch that has been appended, with the producer's checksum after it.
-    pub fn remember(
+    pub(super) fn remember(
         &mut self,
-        topic: PartitionId,
+        partition: PartitionId,
         sender: ProducerView<'_>,
         batch: RememberedBatch,
         crc32c: u32,
     ) {
-        let key = (topic, Arc::from(sender.id));
+        let key = (partition, Arc::from(sender.id));
         if let Some(epoch) = sender.epoch
             && self.known.get(&key).is_some_and(|known| known.epoch != epoch)
         {
@@ -61,7 +63,7 @@ impl TableOfVersion2 {
         let new = || Producer { values_crc32c: 0, epoch, batches: VecDeque::with_capacity(1) };
         let producer = self.known.entry(key.clone()).or_insert_with(new);
         let previous = producer.batches.back().map(place_of);
-        let previous = previous.and_then(|entry| self.latest.remove_with_key(&entry));
+        let previous = previous.and_then(|place| self.latest.remove_with_key(&place));
         // One allocation serves all the copies of a key.
         let key = previous.as_ref().map_or(key, |(_, key)| key.clone());
         self.earlier.extend(previous);
@@ -76,9 +78,11 @@ impl TableOfVersion2 {
         self.forget_excess();
     }
 
-    pub fn forget(&mut self, topics: &BTreeSet<PartitionId>) {
-        let gone = self.latest.values().filter(|key| topics.contains(&key.0));
-        Vec::from_iter(gone.cloned()).iter().for_each(|key| self.remove(key));
+    pub(super) fn forget(&mut self, partitions: &BTreeSet<PartitionId>) {
+        let gone = self.latest.values().filter(|(partition, _)| partitions.contains(partition));
+        for key in Vec::from_iter(gone.cloned()) {
+            self.remove(&key);
+        }
     }
 
     fn remove(&mut self, key: &Key) {
@@ -103,24 +107,28 @@ impl TableOfVersion2 {
         }
     }
 
-    pub fn to_stored(&self) -> Vec<stored::Producer> {
-        let stored = |key: &Key| stored::Producer {
-            partition: key.0.0,
-            id: key.1.to_string(),
-            values_crc32c: self.known[key].values_crc32c,
-            epoch: self.known[key].epoch,
-            batches: self.known[key].batches.iter().copied().collect(),
+    pub(super) fn to_stored(&self) -> Vec<stored::Producer> {
+        let stored = |key: &Key| {
+            let (partition, id) = key;
+            let producer = &self.known[key];
+            stored::Producer {
+                partition: partition.0,
+                id: id.to_string(),
+                values_crc32c: producer.values_crc32c,
+                epoch: producer.epoch,
+                batches: producer.batches.iter().copied().collect(),
+            }
         };
         self.latest.values().map(stored).collect()
     }
 
-    pub fn from_stored(stored: Vec<stored::Producer>) -> Self {
+    pub(super) fn from_stored(stored: Vec<stored::Producer>) -> Self {
         let mut producers = Self::default();
-        for stored::Producer { partition: topic, id, values_crc32c, epoch, batches } in stored {
-            let key = (PartitionId(topic), Arc::from(id));
-            let mut entries = batches.iter().map(|batch| (place_of(batch), key.clone()));
-            producers.latest.extend(entries.next_back());
-            producers.earlier.extend(entries);
+        for stored::Producer { partition, id, values_crc32c, epoch, batches } in stored {
+            let key = (PartitionId(partition), Arc::from(id));
+            let mut places = batches.iter().map(|batch| (place_of(batch), key.clone()));
+            producers.latest.extend(places.next_back());
+            producers.earlier.extend(places);
             producers.known.insert(key, Producer { values_crc32c, epoch, batches: batches.into() });
         }
         producers

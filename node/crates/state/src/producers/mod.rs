@@ -1,12 +1,17 @@
 //! What the state remembers of producers, so that it can tell a retry from a new batch.
 //!
-//! For each partition that a producer appends to, the state keeps its latest batches. `table.rs` bounds
-//! that memory, and `forgotten.rs` makes sure that a producer which had to go is refused, and never
-//! taken for a new one.
+//! A producer numbers its records in each partition, and a batch carries the *sequence* of its first record.
+//! The state keeps the producer's latest batches there. Say that these are the sequences 10 to 14 and 15 to
+//! 19. Then a batch at 20 is new. A batch at 15 with the same fingerprint is a retry, and is answered with
+//! the original's offset. A batch at 25 is refused because it leaves a gap, and a batch at 5 because the
+//! state can no longer tell whether it is a retry.
+//!
+//! The rule is that **a batch is refused rather than appended twice**. Memory is bounded, so `table.rs` must
+//! forget producers, and `forgotten.rs` makes sure that such a producer is never taken for a new one.
 
 mod before_v3;
-mod chosen_ids;
 mod forgotten;
+mod ids;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -16,11 +21,14 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use before_v3::TableOfVersion2;
+use before_v3::TableBeforeV3;
+use ids::KAFKA_PREFIX;
+pub use ids::{kafka_producer_id, kafka_producer_name};
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::limits;
 use table::Table;
-pub use values_checksum::{ValuesChecksum, extend_checksum};
+pub(crate) use values_checksum::checksum_after;
+pub use values_checksum::extend_checksum;
 
 use crate::ShardState;
 use crate::entry::Place;
@@ -31,11 +39,8 @@ use crate::topics::{Partition, Topic};
 
 /// The sequence of a producer that has epochs returns to 0 here.
 const SEQUENCE_PERIOD: u64 = 1 << 31;
+/// The most batches that are remembered of one producer in one partition.
 const BATCHES_EACH: usize = limits::PRODUCER_BATCHES;
-
-const KAFKA_PREFIX: &str = "kafka-";
-/// The upper half of a Kafka producer's id counts seconds from here, the start of 2020.
-const KAFKA_ID_EPOCH_MS: i64 = 1_577_836_800_000;
 
 /// One producer in one partition.
 #[derive(Clone)]
@@ -53,53 +58,31 @@ impl Producer {
     }
 }
 
-/// An id for a Kafka producer, which carries its time of issue to the second.
-pub fn kafka_producer_id(issued_ms: i64, serial: u32) -> u64 {
-    let seconds = issued_ms.saturating_sub(KAFKA_ID_EPOCH_MS) / 1000;
-    (seconds.clamp(0, i32::MAX.into()) as u64) << 32 | u64::from(serial)
-}
-
-/// The name under which the state knows a Kafka producer.
-pub fn kafka_producer_name(id: u64) -> String {
-    format!("{KAFKA_PREFIX}{id}")
-}
-
-/// When a made-up id was issued. `None` for a name that a user chose.
-fn issued_ms(sender: ProducerView<'_>) -> Option<i64> {
-    if sender.epoch.is_none() {
-        return raftlog_proto::producer_issued_ms(sender.id);
-    }
-    let id: u64 = sender.id.strip_prefix(KAFKA_PREFIX)?.parse().ok()?;
-    // No node has issued an id as small as that of `kafka-1`.
-    let seconds = Some((id >> 32) as i64).filter(|&seconds| seconds > 0)?;
-    Some(KAFKA_ID_EPOCH_MS + 1000 * seconds)
-}
-
 fn place_of(batch: &RememberedBatch) -> Place {
     Place { entry: LogIndex(batch.entry), slot: batch.slot }
 }
 
 #[derive(Clone)]
 pub(crate) enum Producers {
-    BeforeV3(TableOfVersion2),
+    BeforeV3(TableBeforeV3),
     Current(Table),
 }
 
 impl Default for Producers {
     fn default() -> Self {
-        Self::BeforeV3(TableOfVersion2::default())
+        Self::BeforeV3(TableBeforeV3::default())
     }
 }
 
 impl Producers {
-    pub fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
+    pub(crate) fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
         match self {
             Self::BeforeV3(table) => table.get(partition.id, id),
             Self::Current(table) => table.get(partition, id),
         }
     }
 
-    pub fn forget_topic(&mut self, topic: &Topic) {
+    pub(crate) fn forget_topic(&mut self, topic: &Topic) {
         match self {
             Self::BeforeV3(table) => table.forget(&topic.partitions.iter().copied().collect()),
             Self::Current(table) => table.delete_topic(topic.id),
@@ -107,24 +90,24 @@ impl Producers {
     }
 
     /// Frees some more of what deleted topics have left.
-    pub fn sweep(&mut self) {
+    pub(crate) fn sweep(&mut self) {
         if let Self::Current(table) = self {
             table.sweep();
         }
     }
 
-    pub fn to_stored(&self) -> (Vec<stored::Producer>, Vec<stored::TopicProducers>) {
+    pub(crate) fn to_stored(&self) -> (Vec<stored::Producer>, Vec<stored::TopicProducers>) {
         match self {
             Self::BeforeV3(table) => (table.to_stored(), Vec::new()),
             Self::Current(table) => (Vec::new(), table.to_stored()),
         }
     }
 
-    pub fn of_version_2(stored: Vec<stored::Producer>) -> Self {
-        Self::BeforeV3(TableOfVersion2::from_stored(stored))
+    pub(crate) fn from_stored_before_v3(stored: Vec<stored::Producer>) -> Self {
+        Self::BeforeV3(TableBeforeV3::from_stored(stored))
     }
 
-    pub fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
+    pub(crate) fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
         Self::Current(Table::from_stored(stored))
     }
 }
@@ -138,8 +121,8 @@ pub struct ProducerCounts {
 }
 
 impl ShardState {
-    pub fn producer(&self, topic: &str, id: &str) -> Option<&Producer> {
-        self.producers.get(self.partition(topic)?, id)
+    pub fn producer(&self, partition: &str, id: &str) -> Option<&Producer> {
+        self.producers.get(self.partition(partition)?, id)
     }
 
     /// The ids that users have chosen for a topic's producers, in order from `first` on.
@@ -158,9 +141,13 @@ impl ShardState {
     }
 
     /// The refusal for a producer that the partition does not know, but may have known.
-    pub fn refusal_of_forgotten(&self, topic: &str, sender: ProducerView<'_>) -> Option<Refusal> {
+    pub fn refusal_of_forgotten(
+        &self,
+        partition: &str,
+        sender: ProducerView<'_>,
+    ) -> Option<Refusal> {
         let Producers::Current(table) = &self.producers else { return None };
-        table.refusal_of_forgotten(self.partition(topic)?, sender)
+        table.refusal_of_forgotten(self.partition(partition)?, sender)
     }
 
     /// No made-up id with a later time of issue has been forgotten, in any topic.
@@ -177,12 +164,12 @@ impl ShardState {
     /// For a producer that is new to the partition, which may not exist yet.
     pub(crate) fn make_room_for_producer(
         &mut self,
-        topic: &str,
+        partition: &str,
         sender: ProducerView<'_>,
         now_ms: i64,
     ) -> Result<(), Refusal> {
         let Producers::Current(table) = &mut self.producers else { return Ok(()) };
-        let topic = self.topics.partition_named(topic).map(|partition| partition.topic.id);
+        let topic = self.topics.partition_named(partition).map(|partition| partition.topic.id);
         table.make_room(topic, sender.id, &self.topics, &self.limits, now_ms)
     }
 
@@ -223,21 +210,21 @@ impl ShardState {
 }
 
 /// What a batch is, by its producer's sequence.
-pub enum Recognised {
-    /// With the sequence under which to remember it.
+pub(crate) enum Recognised {
+    /// With the sequence under which to remember the batch.
     New(u64),
     /// A retry, or a batch that is out of order.
-    Settled(Applied),
+    Answered(Applied),
 }
 
 /// With an epoch, Kafka's rules apply: a producer that is not known may begin anywhere, a new epoch
-/// begins at 0, and an older one is refused.
-pub fn recognise(
+/// begins at 0, and an older epoch is refused.
+pub(crate) fn recognise(
     known: Option<&Producer>,
     ProducerView { sequence, epoch, .. }: ProducerView<'_>,
     fingerprint: u64,
 ) -> Recognised {
-    let refused = |refusal| Recognised::Settled(Applied::Refused(refusal));
+    let refused = |refusal| Recognised::Answered(Applied::Refused(refusal));
     let next_sequence = known.map_or(0, Producer::next_sequence);
     let sequence = match (epoch, known) {
         (None, _) => sequence,
@@ -258,9 +245,9 @@ pub fn recognise(
     let Some(batches) = remembered.filter(|batches| batches[0].sequence <= sequence) else {
         return refused(Refusal::SequenceTooOld { sequence, next_sequence });
     };
-    let same =
-        |batch: &&RememberedBatch| (batch.sequence, batch.fingerprint) == (sequence, fingerprint);
-    Recognised::Settled(match batches.iter().find(same) {
+    let is_original =
+        |batch: &&RememberedBatch| batch.sequence == sequence && batch.fingerprint == fingerprint;
+    Recognised::Answered(match batches.iter().find(is_original) {
         Some(original) if original.is_delayed => Applied::Delayed { is_duplicate: true },
         Some(original) => Applied::Duplicate(Offset(original.first_offset)),
         None => Applied::Refused(Refusal::SequenceMismatch { sequence, next_sequence }),

@@ -22,9 +22,9 @@ use twox_hash::XxHash3_64;
 use crate::entry::Place;
 use crate::entry::batch::ProducerView;
 use crate::outcome::Refusal;
-use crate::producers::chosen_ids::ChosenIds;
 use crate::producers::forgotten::Forgotten;
-use crate::producers::{BATCHES_EACH, Producer, ProducerCounts, issued_ms, place_of};
+use crate::producers::ids::{ChosenIds, IdHash, hash_id, issued_ms};
+use crate::producers::{BATCHES_EACH, Producer, ProducerCounts, place_of};
 use crate::size::Size;
 use crate::stored::{self, Limits, RememberedBatch};
 use crate::topics::{Partition, TopicId, Topics};
@@ -33,14 +33,11 @@ use crate::topics::{Partition, TopicId, Topics};
 /// names would leave room for no made-up id at all.
 const MIN_MADE_UP_SHARE: u64 = 4;
 /// While the largest topic can forget nobody, the others may pass the limit by one part in so many.
-const OVERDRAFT_SHARE: u64 = 8;
+const SLACK_SHARE: u64 = 8;
 /// The limit on forgotten names comes to so many chunks of them.
 const CHUNKS: u64 = 128;
-/// So many windows of deleted topics are freed by one entry, which keeps its apply short.
+/// So many windows of deleted topics are freed by one entry, so that no entry takes long to apply.
 const SWEPT_AT_ONCE: Size = Size::new("swept producers", 20_000, 1);
-
-/// The hash of a producer's id.
-pub(super) type IdHash = u64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct WindowKey {
@@ -59,8 +56,9 @@ enum Kind {
 #[derive(Clone, Copy)]
 struct Known {
     issued_ms: Option<i64>,
-    /// It may have been forgotten at an earlier epoch.
+    /// The producer may have been forgotten at any earlier epoch.
     first_epoch: u32,
+    /// Its latest batch in any partition.
     latest: Place,
 }
 
@@ -78,16 +76,15 @@ struct TopicUsage {
 }
 
 #[derive(Clone, Default)]
-pub struct Table {
+pub(crate) struct Table {
     windows: OrdMap<WindowKey, Producer>,
     known: OrdMap<(TopicId, IdHash), Known>,
     chosen_ids: ChosenIds,
-    /// By the topic's partition 0.
     usage: OrdMap<TopicId, TopicUsage>,
     /// The deleted topics that still have producers here.
     deleted: OrdSet<TopicId>,
 
-    // The rest follows from those.
+    // The rest follows from the fields above.
     by_latest_batch: OrdMap<(TopicId, Kind, Place), IdHash>,
     /// Every batch but each window's latest.
     earlier_batches: OrdMap<Place, WindowKey>,
@@ -95,17 +92,17 @@ pub struct Table {
     /// The topics that have hashes of forgotten names, and how many they have together.
     with_hashes: OrdSet<TopicId>,
     hashes: u64,
-    /// The topics' floors.
+    /// Each topic's latest time of issue of a forgotten id.
     floors: OrdSet<(i64, TopicId)>,
-}
-
-fn hash_id(id: &str) -> IdHash {
-    XxHash3_64::oneshot(id.as_bytes())
 }
 
 /// What a forgotten producer leaves. A Kafka producer may go on at a later epoch.
 fn hash_at_epoch(id_hash: IdHash, epoch: u32) -> u64 {
     XxHash3_64::oneshot_with_seed(epoch.into(), &id_hash.to_le_bytes())
+}
+
+fn producers_of(topic: TopicId) -> RangeInclusive<(TopicId, IdHash)> {
+    (topic, 0)..=(topic, IdHash::MAX)
 }
 
 fn windows_of(topic: TopicId, id_hash: IdHash) -> RangeInclusive<WindowKey> {
@@ -114,26 +111,26 @@ fn windows_of(topic: TopicId, id_hash: IdHash) -> RangeInclusive<WindowKey> {
 }
 
 impl Table {
-    pub fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
+    pub(super) fn get(&self, partition: &Partition, id: &str) -> Option<&Producer> {
         let id_hash = hash_id(id);
         self.windows.get(&WindowKey { topic: partition.topic.id, id_hash, partition: partition.id })
     }
 
     /// The chosen ids from `first` on, in order.
-    pub fn ids_from(&self, topic: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
-        self.chosen_ids.from(topic, first)
+    pub(super) fn ids_from(&self, topic: TopicId, first: &str) -> impl Iterator<Item = Arc<str>> {
+        self.chosen_ids.starting_at(topic, first)
     }
 
-    pub fn counts(&self) -> ProducerCounts {
+    pub(super) fn counts(&self) -> ProducerCounts {
         ProducerCounts { remembered: self.windows.len() as u64, forgotten_names: self.hashes }
     }
 
-    pub fn forgotten_until_ms(&self) -> Option<i64> {
+    pub(super) fn forgotten_until_ms(&self) -> Option<i64> {
         self.floors.get_max().map(|(floor_ms, _)| *floor_ms)
     }
 
     /// For a producer that has no window in the partition.
-    pub fn refusal_of_forgotten(
+    pub(super) fn refusal_of_forgotten(
         &self,
         partition: &Partition,
         sender: ProducerView<'_>,
@@ -144,7 +141,8 @@ impl Table {
         let may_be_forgotten = match self.known.get(&(partition.topic.id, id_hash)) {
             Some(known) => epoch < known.first_epoch,
             None => {
-                let is_below_floor = issued_ms(sender).is_some_and(|ms| forgotten.covers_time(ms));
+                let is_below_floor =
+                    issued_ms(sender).is_some_and(|issued_ms| forgotten.covers_time(issued_ms));
                 (epoch == 0 && is_below_floor) || forgotten.has_hash(hash_at_epoch(id_hash, epoch))
             }
         };
@@ -152,7 +150,8 @@ impl Table {
         may_be_forgotten.then_some(Refusal::ProducerForgotten { until_ms })
     }
 
-    pub fn remember(
+    /// Notes a batch that has been appended, with the producer's checksum after it.
+    pub(super) fn remember(
         &mut self,
         partition: &Partition,
         sender: ProducerView<'_>,
@@ -200,7 +199,8 @@ impl Table {
         let earlier = window.batches.iter().rev().skip(1);
         self.earlier_batches.extend(earlier.map(|batch| (place_of(batch), key)));
         self.windows.insert(key, window);
-        self.count_windows(key.topic, kind, 1);
+        let added = 1;
+        self.count_windows(key.topic, kind, added);
     }
 
     fn count_windows(&mut self, topic: TopicId, kind: Kind, change: i64) {
@@ -213,7 +213,8 @@ impl Table {
         self.by_window_count.insert((usage.windows, topic));
     }
 
-    pub fn shrink_windows(&mut self, limits: &Limits) {
+    /// Drops the oldest batch of all, if the windows together have too many.
+    pub(super) fn shrink_windows(&mut self, limits: &Limits) {
         if self.earlier_batches.len() as u64 > limits.earlier_batches
             && let Some(&(oldest, key)) = self.earlier_batches.get_min()
         {
@@ -225,7 +226,7 @@ impl Table {
     }
 
     /// Makes room for one more window of the producer `id`. `topic` is `None` for a new topic.
-    pub fn make_room(
+    pub(super) fn make_room(
         &mut self,
         topic: Option<TopicId>,
         id: &str,
@@ -243,9 +244,8 @@ impl Table {
         let mut forget_one_in = |victim: Option<TopicId>| {
             victim.is_some_and(|victim| self.forget_one(victim, newcomer, topics, limits, now_ms))
         };
-        let is_within_overdraft = windows < limits.producers + limits.producers / OVERDRAFT_SHARE;
-        if forget_one_in(largest)
-            || (topic != largest && (is_within_overdraft || forget_one_in(topic)))
+        let is_within_slack = windows < limits.producers + limits.producers / SLACK_SHARE;
+        if forget_one_in(largest) || (topic != largest && (is_within_slack || forget_one_in(topic)))
         {
             return Ok(());
         }
@@ -262,9 +262,11 @@ impl Table {
         now_ms: i64,
     ) -> bool {
         let Some(usage) = self.usage.get(&topic) else { return false };
-        let kinds = match usage.made_up_windows * MIN_MADE_UP_SHARE >= usage.windows {
-            true => [Kind::MadeUp, Kind::Chosen],
-            false => [Kind::Chosen, Kind::MadeUp],
+        let are_made_up_ids_common = usage.made_up_windows * MIN_MADE_UP_SHARE >= usage.windows;
+        let kinds = if are_made_up_ids_common {
+            [Kind::MadeUp, Kind::Chosen]
+        } else {
+            [Kind::Chosen, Kind::MadeUp]
         };
         kinds.into_iter().any(|kind| {
             let victim = self.longest_idle(topic, kind).find(|&id_hash| id_hash != spared);
@@ -277,7 +279,7 @@ impl Table {
         self.by_latest_batch.range(key(0)..key(u64::MAX)).map(|(_, id_hash)| *id_hash)
     }
 
-    /// Returns false, and keeps the producer, if there is no room for what it must leave.
+    /// Returns false, and keeps the producer, if there is no room for the hashes that it must leave.
     fn forget(
         &mut self,
         topic: TopicId,
@@ -287,7 +289,8 @@ impl Table {
         now_ms: i64,
     ) -> bool {
         // An id from a clock that is ahead must not raise the floor over the ids that are yet to come.
-        let issued_ms = self.known[&(topic, id_hash)].issued_ms.filter(|&ms| ms <= now_ms);
+        let issued_ms =
+            self.known[&(topic, id_hash)].issued_ms.filter(|&issued_ms| issued_ms <= now_ms);
         let epochs = self.windows.range(windows_of(topic, id_hash)).map(|(_, window)| window.epoch);
         let mut hashed_epochs = BTreeSet::from_iter(epochs.chain([0]));
         hashed_epochs.retain(|&epoch| epoch > 0 || issued_ms.is_none());
@@ -297,7 +300,7 @@ impl Table {
 
         self.remove(topic, id_hash);
         let forgotten = &mut self.usage[&topic].forgotten;
-        if let Some(issued_ms) = issued_ms.filter(|&ms| !forgotten.covers_time(ms)) {
+        if let Some(issued_ms) = issued_ms.filter(|&issued_ms| !forgotten.covers_time(issued_ms)) {
             if let Some(before) = forgotten.floor_ms.replace(issued_ms) {
                 self.floors.remove(&(before, topic));
             }
@@ -341,7 +344,7 @@ impl Table {
         keys.len()
     }
 
-    pub fn delete_topic(&mut self, topic: TopicId) {
+    pub(super) fn delete_topic(&mut self, topic: TopicId) {
         let Some(usage) = self.usage.get_mut(&topic) else { return };
         let forgotten = std::mem::take(&mut usage.forgotten);
         self.hashes -= forgotten.hash_count();
@@ -353,12 +356,13 @@ impl Table {
         self.sweep();
     }
 
-    pub fn sweep(&mut self) {
+    /// Frees some more of the deleted topics' producers.
+    pub(super) fn sweep(&mut self) {
         let mut swept = 0;
         while swept < SWEPT_AT_ONCE.get()
             && let Some(&topic) = self.deleted.get_min()
         {
-            let first = self.known.range((topic, 0)..=(topic, IdHash::MAX)).next();
+            let first = self.known.range(producers_of(topic)).next();
             match first.map(|((_, id_hash), _)| *id_hash) {
                 Some(id_hash) => swept += self.remove(topic, id_hash),
                 None => {
@@ -370,7 +374,7 @@ impl Table {
         }
     }
 
-    pub fn to_stored(&self) -> Vec<stored::TopicProducers> {
+    pub(super) fn to_stored(&self) -> Vec<stored::TopicProducers> {
         let window = |(key, window): (&WindowKey, &Producer)| stored::Producer {
             partition: key.partition.0,
             id: String::new(),
@@ -388,7 +392,7 @@ impl Table {
             };
         let of_topic = |(&topic, usage): (&TopicId, &TopicUsage)| stored::TopicProducers {
             topic: topic.0,
-            producers: self.known.range((topic, 0)..=(topic, IdHash::MAX)).map(producer).collect(),
+            producers: self.known.range(producers_of(topic)).map(producer).collect(),
             forgotten_until_ms: usage.forgotten.floor_ms,
             forgotten: usage.forgotten.chunks_to_stored(),
             is_deleted: self.deleted.contains(&topic),
@@ -396,7 +400,7 @@ impl Table {
         self.usage.iter().map(of_topic).collect()
     }
 
-    pub fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
+    pub(super) fn from_stored(stored: Vec<stored::TopicProducers>) -> Self {
         let mut table = Self::default();
         for of_topic in stored {
             let topic = TopicId(of_topic.topic);

@@ -1,7 +1,11 @@
 //! How far the cleaner has got, and what it has been asked to do.
 //!
-//! The log can only lose its start. So the cleaner goes through it in order, and each move says that
-//! some more entries hold nothing that lives. Readers pass over all that the index has for those.
+//! The log can only lose its start. So the cleaner goes through the log in order, and appends again whatever
+//! still lives, in a *move*. A move of the entries 100 to 199 says that these now hold nothing that lives:
+//! the log starts at 200, and readers pass over all that the index has for earlier entries.
+//!
+//! A *boundary* is an entry that begins a segment on every node. Once the cleaner has passed a boundary,
+//! every file before the boundary can be deleted, which is how an erasure meets its deadline.
 
 use raftlog_core::LogIndex;
 
@@ -24,10 +28,12 @@ impl ShardState {
         origin >= self.system_headers_from()
     }
 
+    /// The first entry for which [`Self::has_system_headers`] holds.
     pub fn system_headers_from(&self) -> LogIndex {
         v1::system_headers_from(self.version, LogIndex(self.cleaning.raised_at))
     }
 
+    /// Tells the cleaner that `entry` has hidden records which the nodes' retention would have kept.
     pub(crate) fn note_hidden(&mut self, entry: LogIndex) {
         self.cleaning.hidden_before = entry.next().0;
     }
@@ -37,14 +43,15 @@ impl ShardState {
         let end = moved.entries.end;
         if moved.entries.start != self.live_start() || end > entry {
             return Applied::Done;
-        } else if moved.is_loss {
-            self.schedule.retain(|held| held.entry >= end);
+        }
+        if moved.is_loss {
+            self.schedule.retain(|pending| pending.entry >= end);
             let all = Vec::from_iter(self.topics.partitions().map(|partition| partition.id));
             self.topics.note_gaps(all);
         } else if self.schedule.oldest_entry().is_some_and(|pending| pending < end) {
             return Applied::Done;
         }
-        // If it leaves nothing at all, the log does not need the move itself.
+        // If nothing at all lives, the log does not need the move itself.
         let start = if moved.is_empty() && end == entry { entry.next() } else { end };
         self.cleaning.start = start.0;
         self.cleaning.moves_end = entry.next().0;

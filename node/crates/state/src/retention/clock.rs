@@ -1,9 +1,11 @@
 //! How old the entries are, without trusting any wall clock.
 //!
-//! The *retention clock* counts the time for which the cluster has run. The leader advances it with
-//! ticks in the log, by what its monotonic clock has measured since the tick before. Each tick marks
-//! the entries before it. The clock can fall behind real time, as it does while all nodes are down,
-//! but never gets ahead. So no jump of a wall clock makes fresh records look old.
+//! The *retention clock* counts the time for which the cluster has run. The leader advances the clock with
+//! ticks in the log, by what its monotonic clock has measured since the tick before. Each tick leaves a
+//! *mark*, which says that all entries so far were in the log at that time.
+//!
+//! The clock can fall behind real time, as it does while all nodes are down, but never gets ahead. So no
+//! jump of a wall clock makes fresh records look old.
 
 use raftlog_core::LogIndex;
 
@@ -22,7 +24,7 @@ impl RetentionClock {
         self.0.clock_ms
     }
 
-    /// The nodes' retention keeps no record that got its offset in an entry up to this one.
+    /// The nodes' retention keeps no record that got its offset in an entry up to the one returned.
     pub fn trimmed(&self) -> Option<LogIndex> {
         self.0.trimmed.map(LogIndex)
     }
@@ -39,8 +41,9 @@ impl RetentionClock {
 
     /// Whether the next tick would give an entry its age.
     pub fn has_unmarked(&self, version: Version) -> bool {
-        (self.holds_anything() || v1::keeps_ages_of_trimmed_entries(version))
-            && self.0.newest > self.0.marks.last().map(|mark| mark.entry)
+        let needs_ages = self.holds_anything() || v1::keeps_ages_of_trimmed_entries(version);
+        let last_marked = self.0.marks.last().map(|mark| mark.entry);
+        needs_ages && self.0.newest > last_marked
     }
 
     /// The last entry that is known to have been in the log at that time.
@@ -54,7 +57,7 @@ impl RetentionClock {
         self.0.newest = Some(entry.0);
     }
 
-    /// As a tick that marks no entry. Returns the clock.
+    /// Sets the clock as a tick does, but marks no entry. Returns the clock, which never goes back.
     pub(crate) fn advance(&mut self, clock_ms: u64) -> u64 {
         self.0.clock_ms = self.0.clock_ms.max(clock_ms);
         self.0.clock_ms
@@ -65,7 +68,7 @@ impl RetentionClock {
         let Some(entry) = self.0.newest.filter(|_| self.has_unmarked(version)) else { return };
         let mut kept: Vec<AgeMark> = Vec::with_capacity(self.0.marks.len() + 1);
         for mark in self.0.marks.iter().copied().chain([AgeMark { entry, clock_ms }]) {
-            // Without the last one kept, its entries would count as being as young as this mark.
+            // Dropping the last mark that was kept makes its entries count as being as young as `mark`.
             if let [.., before, _] = kept[..]
                 && mark.clock_ms - before.clock_ms < (clock_ms - mark.clock_ms) / PRECISION
             {
@@ -90,17 +93,32 @@ impl RetentionClock {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_month_of_ticks_leaves_few_marks_which_are_never_early_and_at_most_a_hundredth_late() {
-        const MINUTES: u64 = 30 * 24 * 60;
+    const MINUTE_MS: u64 = 60_000;
+    const MINUTES: u64 = 30 * 24 * 60;
+
+    /// Each minute has a tick, and an entry with the minute's number.
+    fn after_a_month_of_ticks() -> RetentionClock {
         let mut clock = RetentionClock::default();
         for minute in 1..=MINUTES {
             clock.add(LogIndex(minute));
-            clock.tick(minute * 60_000, Version::MAX);
+            clock.tick(minute * MINUTE_MS, Version::MAX);
         }
-        assert!(clock.0.marks.len() < 1500, "{}", clock.0.marks.len());
+        clock
+    }
+
+    #[test]
+    fn a_month_of_ticks_leaves_few_marks() {
+        let marks = after_a_month_of_ticks().0.marks.len();
+        assert!(marks < 1500, "{marks}");
+    }
+
+    #[test]
+    fn an_entry_reaches_an_age_at_most_a_hundredth_late() {
+        let clock = after_a_month_of_ticks();
         for age in [0, 1, 60, 1440, 10_000, MINUTES - 1] {
-            let late = MINUTES - age - clock.last_entry_at((MINUTES - age) * 60_000).unwrap().0;
+            let minute = MINUTES - age;
+            let last_entry = clock.last_entry_at(minute * MINUTE_MS).unwrap();
+            let late = minute.checked_sub(last_entry.0).expect("an entry has aged early");
             assert!(late <= age / 99, "{late} minutes late at an age of {age}");
         }
     }
@@ -108,10 +126,13 @@ mod tests {
     #[test]
     fn a_trim_that_leaves_nothing_covers_itself() {
         let mut clock = RetentionClock::default();
-        clock.add(LogIndex(5));
-        clock.trim(LogIndex(7), 4, Version::MAX);
-        assert_eq!((clock.trimmed(), clock.holds_anything()), (Some(LogIndex(4)), true));
-        clock.trim(LogIndex(8), 5, Version::MAX);
-        assert_eq!((clock.trimmed(), clock.holds_anything()), (Some(LogIndex(8)), false));
+        let newest = 5;
+        clock.add(LogIndex(newest));
+        clock.trim(LogIndex(7), newest - 1, Version::MAX);
+        assert_eq!(clock.trimmed(), Some(LogIndex(4)));
+        assert!(clock.holds_anything());
+        clock.trim(LogIndex(8), newest, Version::MAX);
+        assert_eq!(clock.trimmed(), Some(LogIndex(8)));
+        assert!(!clock.holds_anything());
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! A dead letter is a whole copy of a record, so it must not be kept for longer than the record's own
 //! topic allows. A dead-letter topic that nobody named therefore *follows* its source: it takes over the
-//! source's limits, now and whenever they change, until an operator gives it other limits. It is never
-//! compacted, because each of a key's dead letters is a job of its own.
+//! source's limits, now and whenever they change, until an operator gives it other limits. No dead-letter
+//! topic is compacted, because each of a key's dead letters is a job of its own.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub fn default_dead_letter_topic(topic: &str, subscription: &str) -> String {
 }
 
 /// Whether a subscription's dead-letter topic has a name that nobody chose.
-pub(crate) fn is_default(dead_letter_topic: &str, topic: &str, subscription: &str) -> bool {
+pub(crate) fn has_default_name(dead_letter_topic: &str, topic: &str, subscription: &str) -> bool {
     dead_letter_topic == default_dead_letter_topic(topic, subscription)
         || dead_letter_topic.strip_prefix(ROCKETMQ_DEAD_LETTER_PREFIX) == Some(subscription)
 }
@@ -64,14 +64,15 @@ impl Limit {
 
 /// The retention that keeps as much as any of the sources does. `None` if there are none.
 fn longest_retention(sources: &[TopicSettings]) -> Option<TopicSettings> {
-    let age = sources.iter().map(|it| Limit::of(it.follows_nodes_age(), it.max_age_ms)).max()?;
+    let age_of = |source: &TopicSettings| Limit::of(source.follows_nodes_age(), source.max_age_ms);
+    let age = sources.iter().map(age_of).max()?;
     // The dead letters of all a source's partitions go to one partition.
     let size_of = |source: &TopicSettings| {
         let bytes = source.max_bytes.map(|bytes| bytes.saturating_mul(source.partitions.into()));
         Limit::of(source.follows_nodes_size(), bytes)
     };
     let size = sources.iter().map(size_of).max()?;
-    let has_own_retention = (age, size) != (Limit::OfTheNodes, Limit::OfTheNodes);
+    let has_own_retention = age != Limit::OfTheNodes || size != Limit::OfTheNodes;
     Some(TopicSettings {
         has_own_retention,
         max_age_ms: age.own(),
@@ -84,7 +85,7 @@ fn longest_retention(sources: &[TopicSettings]) -> Option<TopicSettings> {
 
 impl ShardState {
     /// Dead letters are about to be appended to `name`, which is created even while appends may create
-    /// no topic. `source` is where they come from, if the name is a default.
+    /// no topic. `source` is the topic that they come from, if the name is a default.
     pub(crate) fn open_dead_letter_topic(
         &mut self,
         entry: LogIndex,
@@ -94,7 +95,7 @@ impl ShardState {
         if self.partition(name).is_none() && !self.topics.has_room_for(1) {
             return Err(Refusal::TooManyTopics);
         }
-        let topic = &self.partition_for(entry, name).topic;
+        let topic = &self.partition_or_create(entry, name).topic;
         let id = topic.id;
         let has_own_retention = topic.settings.has_own_retention;
         let is_first_use = self.subscriptions.dead_letter_topics.insert(id).is_none();
@@ -119,7 +120,10 @@ impl ShardState {
         let holds_dead_letters = || {
             let holders = &self.subscriptions.dead_letter_topics;
             self.partition(name).is_some_and(|partition| holders.contains(&partition.topic.id))
-                || self.subscriptions.iter().any(|it| it.settings.dead_letter_topic == name)
+                || self
+                    .subscriptions
+                    .iter()
+                    .any(|subscription| subscription.settings.dead_letter_topic == name)
         };
         let is_compacted = settings.keep_tombstones_ms.is_some();
         if self.version >= Version::THIRD && is_compacted && holds_dead_letters() {
@@ -162,7 +166,7 @@ impl ShardState {
         links.take_while(move |(follower, _)| *follower == id).map(|(_, source)| source)
     }
 
-    /// While no source exists, the topic keeps the limits that it has.
+    /// While no source exists, the dead-letter topic keeps the limits that it has.
     fn follow_sources(&mut self, entry: LogIndex, id: TopicId) {
         let sources =
             self.sources_of(id).filter_map(|name| Some(self.partition(name)?.topic.settings));
@@ -172,10 +176,11 @@ impl ShardState {
     }
 
     fn stop_compacting(&mut self, entry: LogIndex, id: TopicId) {
-        let without = |settings| TopicSettings { keep_tombstones_ms: None, ..settings };
-        self.change_settings(entry, id, without);
+        let without_compaction = |settings| TopicSettings { keep_tombstones_ms: None, ..settings };
+        self.change_settings(entry, id, without_compaction);
     }
 
+    /// The settings are then no longer what a Kafka client's settings came to, so those are dropped.
     fn change_settings(
         &mut self,
         entry: LogIndex,

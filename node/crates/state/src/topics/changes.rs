@@ -1,6 +1,10 @@
-//! Creating, updating, truncating and deleting a topic, and erasing a key in it.
+//! Applies a change to a topic: creating, updating, truncating or deleting it, or erasing a key in it.
 //!
-//! Each only hides records. The cleaner takes them off the disk.
+//! The broker checks a change against the topic as it finds it, and other entries may be applied before the
+//! change is. So a change names the *revision* that it was checked against, and is refused if the topic has
+//! another by then.
+//!
+//! A change only hides records. The cleaner takes them off the disk.
 
 use std::sync::Arc;
 
@@ -14,14 +18,14 @@ use crate::stored::{TopicChange, TopicConfigs, TopicSettings, Truncation};
 use crate::topics::{Partition, Topic};
 
 impl ShardState {
-    /// The broker has checked the change against the topic as it was at that revision.
     pub(crate) fn change_topic(
         &mut self,
         entry: LogIndex,
         TopicChange { name, revision, kind, configs, erased }: &TopicChange,
     ) -> Result<(), Refusal> {
         if let Some(Kind::Create(settings)) = kind {
-            return self.configure(entry, name, None, *settings, configs.as_ref());
+            let existing = None;
+            return self.configure(entry, name, existing, *settings, configs.as_ref());
         }
         let topic = self.partition(name).ok_or(Refusal::NoSuchTopic)?.topic.clone();
         if topic.revision != *revision {
@@ -29,18 +33,15 @@ impl ShardState {
         }
         match kind {
             Some(Kind::Update(settings)) => {
-                let is_ordered = self
-                    .subscriptions
-                    .of_topic(name)
-                    .any(|subscription| subscription.settings.ordered_by_key);
-                if is_ordered && settings.partitions as usize > topic.partitions.len() {
+                let adds_partitions = settings.partitions as usize > topic.partitions.len();
+                if adds_partitions && self.subscriptions.any_is_ordered_by_key(name) {
                     return Err(Refusal::OrderedSubscription);
                 }
                 self.configure(entry, name, Some(&topic), *settings, configs.as_ref())?
             }
             Some(Kind::Truncate(truncation)) => self.truncate(&topic, truncation)?,
             Some(Kind::Erase(hash)) => self.erase(entry, &topic, hash, erased)?,
-            Some(Kind::Delete(_)) => self.delete(entry, &topic),
+            Some(Kind::Delete(_)) => self.delete_topic(entry, &topic),
             Some(Kind::Create(_)) | None => {}
         }
         self.topics.update_topic(topic.id, |topic| topic.revision = entry.0);
@@ -58,13 +59,14 @@ impl ShardState {
         configs: Option<&TopicConfigs>,
     ) -> Result<(), Refusal> {
         self.refuse_to_compact_dead_letters(name, &settings)?;
-        let before = existing.map(|topic| topic.settings).unwrap_or_default();
+        let settings_before = existing.map(|topic| topic.settings).unwrap_or_default();
         let present = existing.map_or(0, |topic| topic.partitions.len() as u32);
         let missing = present..settings.partitions.max(1);
         let is_taken = |&number: &u32| self.partition(&partition_name(name, number)).is_some();
         if let Some(partition) = missing.clone().find(is_taken) {
             return Err(Refusal::TopicExists { partition });
-        } else if !self.topics.has_room_for(missing.len()) {
+        }
+        if !self.topics.has_room_for(missing.len()) {
             return Err(Refusal::TooManyTopics);
         }
         let id = existing.map_or_else(|| self.topics.create(name, entry), |topic| topic.id);
@@ -73,7 +75,7 @@ impl ShardState {
             topic.settings = settings;
             topic.configs = configs.cloned().map(Arc::new).or(topic.configs.take());
         });
-        self.note_new_settings(entry, name, &before);
+        self.note_new_settings(entry, name, &settings_before);
         Ok(())
     }
 
@@ -85,16 +87,16 @@ impl ShardState {
         if offset > end {
             return Err(Refusal::PastTheEnd { offset, first, end });
         }
-        partition.begin_at(offset.0);
+        partition.begin_at(offset);
         Ok(())
     }
 
-    fn delete(&mut self, entry: LogIndex, topic: &Topic) {
+    fn delete_topic(&mut self, entry: LogIndex, topic: &Topic) {
         self.close_cursors(entry, topic);
         self.topics.remove(topic);
         self.stop_following(topic.id);
         self.producers.forget_topic(topic);
         self.positions.forget_topic(topic);
-        self.schedule.retain(|held| held.partition.is_none_or(|id| !topic.has_partition(id)));
+        self.schedule.retain(|pending| pending.partition.is_none_or(|id| !topic.has_partition(id)));
     }
 }

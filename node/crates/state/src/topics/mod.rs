@@ -1,11 +1,11 @@
 //! The topics that exist, and their partitions.
 //!
-//! A [`Topic`] has a name, settings and a revision. A [`Partition`] has the offsets: it is what a batch is
+//! A [`Topic`] has a name, settings and a revision. A [`Partition`] has the offsets, and is what a batch is
 //! appended to. Entries name a partition by a name of its own, which for partition 3 of `orders` is
 //! `orders#3`, and for partition 0 is just `orders`. `orders#9` may also be an ordinary topic, so names
 //! are looked up and never parsed.
 //!
-//! Each partition points to its topic, and a change gives them all a new one. So a copy of a partition
+//! Each partition points to its topic, and a change gives them all a new `Topic`. So a copy of a partition
 //! keeps the settings that it had when it was taken.
 
 mod changes;
@@ -24,7 +24,7 @@ use crate::recent::DeletedNames;
 use crate::stored::{self, PartitionIdentity, TimeRange, TopicConfigs, TopicSettings};
 use crate::v1;
 
-/// Those of a topic that an append has created.
+/// The settings of a topic that an append has created.
 fn default_settings() -> TopicSettings {
     TopicSettings { partitions: 1, ..TopicSettings::default() }
 }
@@ -35,13 +35,13 @@ impl TopicSettings {
         !self.has_own_retention || self.inherits_max_age
     }
 
-    /// Whether the topic counts toward the nodes' `retention.max_size`, and loses records to it.
+    /// Whether the topic counts toward the nodes' `retention.max_size`, and loses records to that limit.
     pub fn follows_nodes_size(&self) -> bool {
         !self.has_own_retention || self.inherits_max_size
     }
 }
 
-/// Never given out again. It has the same number as the id of the topic's partition 0.
+/// Never given out again. A topic's id is the same number as the id of its partition 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(pub u32);
 
@@ -55,17 +55,17 @@ impl TopicId {
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
-    /// By their numbers. That is also the order of the ids.
+    /// In the order of their numbers, which is also the order of their ids.
     pub partitions: Vec<PartitionId>,
     pub settings: TopicSettings,
-    /// What a Kafka client has set, which it must be able to read back.
+    /// What a Kafka client has set, which the client must be able to read back.
     pub configs: Option<Arc<TopicConfigs>>,
-    /// The last entry that changed it.
+    /// The last entry that changed the topic.
     pub revision: u64,
 }
 
 impl Topic {
-    pub fn has_partition(&self, id: PartitionId) -> bool {
+    pub(crate) fn has_partition(&self, id: PartitionId) -> bool {
         self.partitions.binary_search(&id).is_ok()
     }
 
@@ -85,13 +85,13 @@ pub struct Partition {
     /// The oldest retained offset.
     pub first: Offset,
     pub end: Offset,
-    /// The entry that created it, or zero if that was of version 1.
+    /// The entry that created the partition, or zero if that entry was of version 1.
     pub created: LogIndex,
     /// A partition of its name was deleted before.
     pub is_remade: bool,
     /// Some of its offsets may have no record.
     pub has_gaps: bool,
-    /// Some of its batches are in an entry with others, so an entry's size is not theirs.
+    /// Some of its batches are in an entry with others, so an entry's size is not one batch's.
     pub shares_entries: bool,
     pub(crate) last_timestamp_ms: i64,
     /// See `event_time.rs`.
@@ -99,14 +99,15 @@ pub struct Partition {
 }
 
 impl Partition {
-    /// The timestamp of a batch that its leader has stamped with `stamp_ms`. It never goes back, although
-    /// leaders' clocks differ and any clock can step back.
+    /// The timestamp of a batch that its leader has stamped with `stamp_ms`. Timestamps never go back,
+    /// although leaders' clocks differ and any clock can step back.
     pub fn next_timestamp_ms(&self, stamp_ms: i64) -> i64 {
         self.last_timestamp_ms.max(stamp_ms)
     }
 
-    pub(crate) fn begin_at(&mut self, first: u64) {
-        self.first = self.first.max(Offset(first)).min(self.end);
+    /// Hides the records before `first`.
+    pub(crate) fn begin_at(&mut self, first: Offset) {
+        self.first = self.first.max(first).min(self.end);
     }
 }
 
@@ -132,8 +133,8 @@ impl Topics {
         (first.number == 0).then_some(&first.topic)
     }
 
-    /// `None` for the name of a further partition.
-    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+    /// `None` for the name of any partition but partition 0.
+    pub(crate) fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
         let first = self.partition_named(name)?;
         (first.number == 0).then_some(&first.topic)
     }
@@ -150,7 +151,7 @@ impl Topics {
         self.get(*self.topic_named(topic)?.partitions.get(number as usize)?)
     }
 
-    /// By their numbers.
+    /// In the order of their numbers.
     pub fn partitions_of<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Partition> {
         topic.partitions.iter().filter_map(|&id| self.get(id))
     }
@@ -160,7 +161,7 @@ impl Topics {
         self.partitions.values()
     }
 
-    /// Those that have been created since [`Self::next_partition_id`] was `first`.
+    /// The partitions that have been created since [`Self::next_partition_id`] was `first`.
     pub fn partitions_from(&self, first: PartitionId) -> impl Iterator<Item = &Partition> {
         (first.0..self.next_id).filter_map(|id| self.get(PartitionId(id)))
     }
@@ -173,13 +174,13 @@ impl Topics {
         self.with_own_retention.iter().map(|id| &self.partitions[id])
     }
 
-    /// Those whose names sort after `name`, in order.
+    /// The partitions whose names sort after `name`, in order.
     pub fn partitions_after(&self, name: &str) -> impl Iterator<Item = &Partition> {
         let later = self.by_name.range::<_, str>((Bound::Excluded(name), Bound::Unbounded));
         later.map(|(_, id)| &self.partitions[id])
     }
 
-    /// The latest that any batch has been given.
+    /// The latest timestamp that any batch has been given.
     pub fn latest_timestamp_ms(&self) -> i64 {
         self.partitions().map(|partition| partition.last_timestamp_ms).max().unwrap_or(i64::MIN)
     }
@@ -192,9 +193,9 @@ impl Topics {
         self.deleted.contains(hash_name(name))
     }
 
-    /// Whether the name is that of a further partition of a topic that exists, or did lately. A writer
-    /// may have learnt it before the topic was made again with fewer.
-    pub fn is_meant_for_a_partition(&self, name: &str) -> bool {
+    /// Whether the name is like `orders#3`, where the topic `orders` exists or did lately. A writer
+    /// may have learnt the name before the topic was made again with fewer partitions.
+    pub(crate) fn is_meant_for_a_partition(&self, name: &str) -> bool {
         split_partition_name(name)
             .is_some_and(|(topic, _)| self.by_name.contains_key(topic) || self.was_deleted(topic))
     }
@@ -229,12 +230,13 @@ impl Topics {
             configs: None,
             revision: entry.0,
         });
-        self.add_partition(topic.name.clone(), topic, 0, entry);
+        let number = 0;
+        self.add_partition(topic.name.clone(), topic, number, entry);
         id
     }
 
     /// Adds partitions until the topic has `count`. Their names must be free.
-    pub(crate) fn grow(&mut self, id: TopicId, count: u32, entry: LogIndex) {
+    fn grow(&mut self, id: TopicId, count: u32, entry: LogIndex) {
         let Some(topic) = self.topic(id).cloned() else { return };
         let added = Vec::from_iter((topic.partitions.len() as u32..count).map(|number| {
             let name = partition_name(&topic.name, number).into();
@@ -269,6 +271,7 @@ impl Topics {
         id
     }
 
+    /// Changes a copy of the topic, and points all its partitions to the copy.
     pub(crate) fn update_topic(&mut self, id: TopicId, change: impl FnOnce(&mut Topic)) {
         let Some(mut topic) = self.topic(id).cloned() else { return };
         change(Arc::make_mut(&mut topic));
@@ -293,7 +296,7 @@ impl Topics {
         }
     }
 
-    pub(crate) fn remove(&mut self, topic: &Topic) {
+    fn remove(&mut self, topic: &Topic) {
         for id in &topic.partitions {
             self.with_own_retention.remove(id);
             if let Some(partition) = self.partitions.remove(id) {
@@ -358,7 +361,9 @@ impl Topics {
             let identity = partition.identity.unwrap_or(v1::identity_at(place));
             by_topic.entry(identity.topic).or_default().push((identity, partition));
         }
-        by_topic.into_values().for_each(|partitions| topics.load_topic(partitions));
+        for partitions in by_topic.into_values() {
+            topics.load_topic(partitions);
+        }
         topics
     }
 

@@ -1,14 +1,16 @@
+use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset};
 use raftlog_proto::v1::{self, AppendRequest, Record};
 
 use super::*;
-use crate::entry::append::{self, AppendCommand, EntryBuffer};
-use crate::entry::command;
-use crate::entry::command::Command;
+use crate::entry::append::{AppendCommand, EntryBuffer, delivery_body, relocation_body};
+use crate::entry::command::{Command, control_body};
 use crate::limits::{MAX_PARTITIONS, MAX_PENDING};
 use crate::stored::control;
+use crate::test_log::NOW_MS;
 
+/// A state at version 1. Unlike `TestLog` it takes no checkpoint for each entry, so it can fill a table.
 #[derive(Default)]
 struct Log {
     state: ShardState,
@@ -17,6 +19,21 @@ struct Log {
 }
 
 impl Log {
+    fn apply(&mut self, body: &Bytes) -> Applied {
+        self.entries += 1;
+        self.state.apply(LogIndex(self.entries), &Command::parse(body).unwrap()).unwrap()
+    }
+
+    /// Commits offset 0 of the topic `t`.
+    fn commit(&mut self, group: &str) -> Applied {
+        let position = stored::CommittedOffset {
+            group: group.into(),
+            partition: "t".into(),
+            ..Default::default()
+        };
+        self.apply(&control_body(control::Kind::Commit(position)))
+    }
+
     /// Appends one record for each character of `values`.
     fn append(&mut self, topic: &str, producer: Option<(&str, u64)>, values: &str) -> Applied {
         let record = |value: char| Record { value: value.to_string().into(), ..Record::default() };
@@ -28,8 +45,7 @@ impl Log {
         };
         let fingerprint = crc32c::crc32c(values.as_bytes()).into();
         let body = EntryBuffer::of(&request.encode_to_vec()).finish(self.clock_ms, fingerprint);
-        self.entries += 1;
-        self.state.apply(LogIndex(self.entries), &Command::parse(&body).unwrap()).unwrap()
+        self.apply(&body)
     }
 
     fn send(&mut self, producer: &str, sequence: u64, values: &str) -> Applied {
@@ -46,18 +62,28 @@ fn too_old(sequence: u64, next_sequence: u64) -> Applied {
     Applied::Refused(Refusal::SequenceTooOld { sequence, next_sequence })
 }
 
-#[test]
-fn each_topic_counts_its_own_offsets_and_its_time_never_goes_back() {
+/// Appends three records to `a` at 500 ms, and then, at 400 ms, one to `b` and one more to `a`.
+fn batches_as_the_clock_steps_back() -> [Batch; 3] {
     let mut log = Log { clock_ms: 500, ..Log::default() };
-    assert_eq!(batch(log.append("a", None, "xyz")).first, Offset(0));
+    let first = log.append("a", None, "xyz");
     log.clock_ms = 400;
-    let (other, later) = (batch(log.append("b", None, "x")), batch(log.append("a", None, "x")));
-    assert_eq!((other.first, other.timestamp_ms), (Offset(0), 400));
-    assert_eq!((later.first, later.timestamp_ms), (Offset(3), 500));
+    [first, log.append("b", None, "x"), log.append("a", None, "x")].map(batch)
 }
 
 #[test]
-fn a_retry_gets_the_original_offset_and_appends_nothing() {
+fn each_partition_counts_its_own_offsets() {
+    let firsts = batches_as_the_clock_steps_back().map(|batch| batch.first);
+    assert_eq!(firsts, [Offset(0), Offset(0), Offset(3)]);
+}
+
+#[test]
+fn a_partitions_time_never_goes_back() {
+    let timestamps_ms = batches_as_the_clock_steps_back().map(|batch| batch.timestamp_ms);
+    assert_eq!(timestamps_ms, [500, 400, 500]);
+}
+
+#[test]
+fn a_retry_is_answered_with_the_original_offset_instead_of_being_appended() {
     let mut log = Log::default();
     log.append("t", None, "..");
     log.send("p", 0, "ab");
@@ -77,11 +103,17 @@ fn other_records_or_a_skipped_sequence_are_a_mismatch() {
 }
 
 #[test]
-fn a_producer_is_known_per_topic_and_a_refusal_creates_no_topic() {
+fn a_producer_is_known_only_where_it_has_appended() {
     let mut log = Log::default();
     log.send("p", 0, "a");
     assert_eq!(log.append("other", Some(("p", 1)), "b"), too_old(1, 0));
-    assert_eq!(log.state.partition("other"), None);
+}
+
+#[test]
+fn a_refused_batch_creates_no_topic() {
+    let mut log = Log::default();
+    assert_eq!(log.send("p", 1, "b"), too_old(1, 0));
+    assert_eq!(log.state.partition("t"), None);
 }
 
 #[test]
@@ -114,9 +146,10 @@ fn no_topic_is_created_past_the_limit() {
 }
 
 #[test]
-fn a_ledger_from_a_checkpoint_goes_on_exactly_like_the_original() {
+fn a_state_from_a_checkpoint_goes_on_exactly_like_the_original() {
     let step = |log: &mut Log, step: u64| {
-        let (topic, producer) = (["a", "b"][step as usize % 2], ["p", "q", "r"][step as usize % 3]);
+        let topic = ["a", "b"][step as usize % 2];
+        let producer = ["p", "q", "r"][step as usize % 3];
         log.clock_ms = (step as i64 * 37) % 50;
         // A new batch, then a retry that is sometimes too old.
         log.append(topic, Some((producer, step / 6)), "x");
@@ -135,71 +168,84 @@ fn a_ledger_from_a_checkpoint_goes_on_exactly_like_the_original() {
     assert_eq!(copy.state.to_stored(), original.state.to_stored());
 }
 
+fn delayed_body() -> Bytes {
+    let request = AppendRequest {
+        topic: "t".into(),
+        records: vec![Record::default()],
+        deliver_at_ms: Some(7),
+        ..AppendRequest::default()
+    };
+    let fingerprint = 0;
+    EntryBuffer::of(&request.encode_to_vec()).finish(NOW_MS, fingerprint)
+}
+
+/// The entry in which [`with_a_trimmed_delayed_batch`] stores its batch, which is also the batch's id.
+const DELAYED_ENTRY: u64 = 5;
+
+fn with_a_trimmed_delayed_batch() -> Log {
+    let mut log = Log { entries: DELAYED_ENTRY - 1, ..Log::default() };
+    assert_eq!(log.apply(&delayed_body()), Applied::Delayed { is_duplicate: false });
+    let trim = stored::Trim { through: DELAYED_ENTRY, ..Default::default() };
+    log.apply(&control_body(control::Kind::Trim(trim)));
+    log
+}
+
 impl Log {
-    fn apply(&mut self, body: &bytes::Bytes) -> Applied {
-        self.entries += 1;
-        self.state.apply(LogIndex(self.entries), &Command::parse(body).unwrap()).unwrap()
+    /// Delivers or relocates the batch in [`DELAYED_ENTRY`].
+    fn append_again(&mut self, body_of: fn(&[u8], u64, i64) -> Bytes) -> Applied {
+        let request = AppendCommand::request_of(&delayed_body());
+        self.apply(&body_of(&request, DELAYED_ENTRY, NOW_MS))
     }
 
-    fn commit(&mut self, group: &str, offset: u64) -> Applied {
-        let position = stored::CommittedOffset {
-            metadata: String::new(),
-            group: group.into(),
-            partition: "t".into(),
-            offset,
-            partition_id: None,
-        };
-        self.apply(&command::control_body(control::Kind::Commit(position)))
+    fn restart(&mut self) {
+        self.state = ShardState::from_stored(self.state.to_stored());
     }
-}
-
-fn delayed() -> bytes::Bytes {
-    let (records, deliver_at_ms) = (vec![Record::default()], Some(7));
-    let request =
-        AppendRequest { topic: "t".into(), records, deliver_at_ms, ..AppendRequest::default() };
-    EntryBuffer::of(&request.encode_to_vec()).finish(0, 0)
 }
 
 #[test]
-fn a_delayed_batch_holds_the_log_until_it_is_carried_and_is_delivered_once() {
-    let (mut log, body) = (Log { entries: 4, ..Log::default() }, delayed());
-    assert_eq!(log.apply(&body), Applied::Delayed { is_duplicate: false });
-    log.apply(&command::control_body(control::Kind::Trim(stored::Trim {
-        through: 5,
-        ..Default::default()
-    })));
-    assert_eq!(log.state.live_start(), LogIndex(5));
-    let body = AppendCommand::request_of(&body);
-    log.apply(&append::relocation_body(&body, 5, 0));
-    log.state = ShardState::from_stored(log.state.to_stored());
+fn a_delayed_batch_keeps_its_entry_in_the_log_until_it_is_relocated() {
+    let mut log = with_a_trimmed_delayed_batch();
+    assert_eq!(log.state.live_start(), LogIndex(DELAYED_ENTRY));
+    log.append_again(relocation_body);
+    log.restart();
     assert_eq!(log.state.live_start(), LogIndex(7));
-
-    assert_eq!(batch(log.apply(&append::delivery_body(&body, 5, 0))).first, Offset(0));
-    for body_of in [append::delivery_body, append::relocation_body] {
-        assert_eq!(log.apply(&body_of(&body, 5, 0)), Applied::Done);
-    }
-    assert_eq!((log.state.partition("t").unwrap().end, log.state.schedule.len()), (Offset(1), 0));
 }
 
 #[test]
-fn no_batch_is_scheduled_and_no_position_is_added_past_its_limit() {
+fn a_delayed_batch_is_delivered_once() {
+    let mut log = with_a_trimmed_delayed_batch();
+    log.append_again(relocation_body);
+    log.restart();
+    assert_eq!(batch(log.append_again(delivery_body)).first, Offset(0));
+    assert_eq!(log.append_again(delivery_body), Applied::Done);
+    assert_eq!(log.append_again(relocation_body), Applied::Done);
+    assert_eq!(log.state.partition("t").unwrap().end, Offset(1));
+    assert!(log.state.schedule.is_empty());
+}
+
+#[test]
+fn no_batch_is_scheduled_past_the_limit() {
     let mut log = Log { entries: MAX_PENDING.get() as u64, ..Log::default() };
-    let numbers = Vec::from_iter(1..MAX_PENDING.get() as u64);
-    let (deliver_at_ms, bytes) = (vec![0; numbers.len()], vec![0; numbers.len()]);
+    let entries = Vec::from_iter(1..MAX_PENDING.get() as u64);
     log.state.schedule = Schedule::from_stored(stored::Schedule {
-        deliver_at_ms,
-        ids: numbers.clone(),
-        entries: numbers,
-        bytes,
+        deliver_at_ms: vec![0; entries.len()],
+        bytes: vec![0; entries.len()],
+        ids: entries.clone(),
+        entries,
         partitions: Vec::new(),
     });
-    assert_eq!(log.apply(&delayed()), Applied::Delayed { is_duplicate: false });
-    assert_eq!(log.apply(&delayed()), Applied::Refused(Refusal::TooManyPending));
+    assert_eq!(log.apply(&delayed_body()), Applied::Delayed { is_duplicate: false });
+    assert_eq!(log.apply(&delayed_body()), Applied::Refused(Refusal::TooManyPending));
+}
 
-    (0..100_000).for_each(|group| assert_eq!(log.commit(&group.to_string(), 0), Applied::Done));
-    assert_eq!(
-        log.commit("one more", 0),
-        Applied::Refused(Refusal::TooManyPositions { limit: 100_000 })
-    );
-    assert_eq!(log.commit("7", 0), Applied::Done);
+#[test]
+fn no_position_is_added_past_the_limit() {
+    let limit = 100_000;
+    let mut log = Log::default();
+    log.append("t", None, "x");
+    for group in 0..limit {
+        assert_eq!(log.commit(&group.to_string()), Applied::Done);
+    }
+    assert_eq!(log.commit("one more"), Applied::Refused(Refusal::TooManyPositions { limit }));
+    assert_eq!(log.commit("7"), Applied::Done);
 }

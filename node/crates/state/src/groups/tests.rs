@@ -16,8 +16,8 @@ impl TestLog {
     }
 
     fn kafka_commit(&mut self, group: &str, partitions: u32) -> Applied {
-        let position = |topic_id| stored::Position {
-            partition_id: topic_id,
+        let position = |partition_id| stored::Position {
+            partition_id,
             offset: Some(0),
             metadata: String::new(),
         };
@@ -25,9 +25,12 @@ impl TestLog {
         self.control(Kind::CommitMany(stored::Positions { group: group.into(), positions }))
     }
 
-    fn commit(&mut self, group: &str, topic: &str) -> Applied {
-        let commit =
-            CommittedOffset { group: group.into(), partition: topic.into(), ..Default::default() };
+    fn commit(&mut self, group: &str, partition: &str) -> Applied {
+        let commit = CommittedOffset {
+            group: group.into(),
+            partition: partition.into(),
+            ..Default::default()
+        };
         self.control(Kind::Commit(commit))
     }
 
@@ -69,8 +72,9 @@ fn only_as_many_idle_kafka_groups_go_as_make_room() {
     assert_eq!(log.abandoned(), ["a"]);
 }
 
-#[test]
-fn an_expiry_spares_what_was_used_meanwhile_and_what_no_kafka_client_committed() {
+/// Tries to expire three groups of two Kafka positions each, and returns how many positions one has left.
+/// `mixed` also has a position from another client, and `used` commits again after the leader has looked.
+fn positions_left_after_expiry(group: &str) -> usize {
     let mut log = TestLog::for_groups();
     for group in ["idle", "mixed", "used"] {
         log.kafka_commit(group, 2);
@@ -80,22 +84,46 @@ fn an_expiry_spares_what_was_used_meanwhile_and_what_no_kafka_client_committed()
     log.kafka_commit("used", 1);
     let groups = ["idle", "mixed", "used"].map(String::from).into();
     log.control(Kind::ExpireGroups(GroupExpiry { groups, idle_since }));
-    let left = ["idle", "mixed", "used"].map(|group| log.state.positions.of_group(group).count());
-    assert_eq!(left, [0, 1, 2]);
+    log.state.positions.of_group(group).count()
 }
 
 #[test]
-fn a_groups_lag_counts_the_partitions_in_which_it_has_not_committed() {
+fn an_expiry_drops_the_positions_of_an_idle_kafka_group() {
+    assert_eq!(positions_left_after_expiry("idle"), 0);
+}
+
+#[test]
+fn an_expiry_spares_a_position_that_no_kafka_client_committed() {
+    assert_eq!(positions_left_after_expiry("mixed"), 1);
+}
+
+#[test]
+fn an_expiry_spares_a_group_that_was_used_meanwhile() {
+    assert_eq!(positions_left_after_expiry("used"), 2);
+}
+
+/// Each partition's lag, where the group `a` has committed in `t#1` alone, and `b` in `other`.
+fn lags_after(last: Option<(String, PartitionId)>) -> Vec<(String, u64)> {
     let mut log = TestLog::for_groups();
     for partition in ["t", "t#1", "t#1", "t#3", "other"] {
         log.append(partition, None);
     }
     log.commit("a", "t#1");
     log.commit("b", "other");
-    let lags =
-        |last| Vec::from_iter(log.state.positions_after(last).map(|it| (it.partition, it.lag)));
-    let all =
-        [("t", 1), ("t#1", 2), ("t#3", 1), ("other", 1)].map(|(it, lag)| (it.to_owned(), lag));
-    assert_eq!(lags(None), all);
-    assert_eq!(lags(Some(("a".into(), PartitionId(1)))), all[2..]);
+    log.state.positions_after(last).map(|position| (position.partition, position.lag)).collect()
+}
+
+fn all_lags() -> [(String, u64); 4] {
+    [("t", 1), ("t#1", 2), ("t#3", 1), ("other", 1)]
+        .map(|(partition, lag)| (partition.to_owned(), lag))
+}
+
+#[test]
+fn a_groups_lag_counts_the_partitions_in_which_it_has_not_committed() {
+    assert_eq!(lags_after(None), all_lags());
+}
+
+#[test]
+fn a_listing_of_positions_goes_on_after_the_last_that_was_shown() {
+    assert_eq!(lags_after(Some(("a".into(), PartitionId(1)))), all_lags()[2..]);
 }

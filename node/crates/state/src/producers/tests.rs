@@ -1,7 +1,6 @@
 use raftlog_proto::made_up_producer_id;
 
 use super::*;
-use crate::stored::control::Kind;
 use crate::stored::{Truncation, topic_change};
 use crate::test_log::{NOW_MS, TestLog};
 
@@ -19,7 +18,7 @@ fn kafka(seconds_ago: i64) -> String {
 
 /// What became of a batch.
 #[derive(Debug, PartialEq)]
-enum Fate {
+enum Answer {
     New,
     Duplicate,
     Forgotten,
@@ -27,44 +26,64 @@ enum Fate {
 }
 
 impl TestLog {
-    fn send(&mut self, topic: &str, id: &str, sequence: u64) -> Fate {
-        self.send_at(topic, ProducerView { id, sequence, epoch: None })
+    fn send(&mut self, partition: &str, id: &str, sequence: u64) -> Answer {
+        self.send_at(partition, ProducerView { id, sequence, epoch: None })
     }
 
-    fn send_at(&mut self, topic: &str, sender: ProducerView<'_>) -> Fate {
-        match self.append(topic, Some(sender)) {
-            Applied::New(..) => Fate::New,
-            Applied::Duplicate(_) => Fate::Duplicate,
-            Applied::Refused(Refusal::ProducerForgotten { .. }) => Fate::Forgotten,
-            Applied::Refused(refusal) => Fate::Refused(refusal),
+    fn send_at(&mut self, partition: &str, sender: ProducerView<'_>) -> Answer {
+        match self.append(partition, Some(sender)) {
+            Applied::New(..) => Answer::New,
+            Applied::Duplicate(_) => Answer::Duplicate,
+            Applied::Refused(Refusal::ProducerForgotten { .. }) => Answer::Forgotten,
+            Applied::Refused(refusal) => Answer::Refused(refusal),
             other => panic!("{other:?}"),
         }
     }
 }
 
-#[test]
-fn a_forgotten_made_up_id_is_refused_and_a_later_one_is_not() {
+/// A table for two producers, to which the ids of 30, 20 and 10 seconds ago have come.
+fn after_forgetting_a_made_up_id() -> TestLog {
     let mut log = room_for(2);
     for age in [30, 20, 10] {
-        assert_eq!(log.send("t", &made_up(age), 0), Fate::New);
+        assert_eq!(log.send("t", &made_up(age), 0), Answer::New);
     }
-    assert_eq!(log.send("t", &made_up(30), 0), Fate::Forgotten);
-    assert_eq!(log.send("t", &made_up(20), 0), Fate::Duplicate);
-    assert_eq!(log.send("t", &made_up(29), 0), Fate::New);
+    log
 }
 
 #[test]
-fn a_chosen_name_goes_last_and_is_then_refused() {
+fn only_the_forgotten_made_up_id_is_refused() {
+    let mut log = after_forgetting_a_made_up_id();
+    assert_eq!(log.send("t", &made_up(30), 0), Answer::Forgotten);
+    assert_eq!(log.send("t", &made_up(20), 0), Answer::Duplicate);
+}
+
+#[test]
+fn an_id_that_was_issued_after_the_forgotten_one_is_admitted() {
+    assert_eq!(after_forgetting_a_made_up_id().send("t", &made_up(29), 0), Answer::New);
+}
+
+/// A table for three producers, to which the name `import` has come, and then many made-up ids.
+fn with_a_name_among_made_up_ids() -> TestLog {
     let mut log = room_for(3);
     log.send("t", "import", 0);
     for age in (1..20).rev() {
-        assert_eq!(log.send("t", &made_up(age), 0), Fate::New);
+        assert_eq!(log.send("t", &made_up(age), 0), Answer::New);
     }
-    assert_eq!(log.send("t", "import", 0), Fate::Duplicate);
+    log
+}
+
+#[test]
+fn a_chosen_name_outlasts_made_up_ids() {
+    assert_eq!(with_a_name_among_made_up_ids().send("t", "import", 0), Answer::Duplicate);
+}
+
+#[test]
+fn a_forgotten_name_is_refused() {
+    let mut log = with_a_name_among_made_up_ids();
     for name in ["a", "b", "c"] {
-        assert_eq!(log.send("t", name, 0), Fate::New);
+        assert_eq!(log.send("t", name, 0), Answer::New);
     }
-    assert_eq!(log.send("t", "import", 0), Fate::Forgotten);
+    assert_eq!(log.send("t", "import", 0), Answer::Forgotten);
 }
 
 #[test]
@@ -74,8 +93,8 @@ fn a_busy_topic_costs_a_quiet_one_no_producer() {
     for age in (1..50).rev() {
         log.send("busy", &made_up(age), 0);
     }
-    assert_eq!(log.send("quiet", &made_up(100), 0), Fate::Duplicate);
-    assert_eq!(log.send("quiet", &made_up(99), 0), Fate::New);
+    assert_eq!(log.send("quiet", &made_up(100), 0), Answer::Duplicate);
+    assert_eq!(log.send("quiet", &made_up(99), 0), Answer::New);
 }
 
 #[test]
@@ -83,10 +102,10 @@ fn a_known_producer_may_go_on_to_another_partition_though_its_id_is_old() {
     let mut log = room_for(3);
     log.create("t", 2);
     for (sequence, age) in (0..).zip((1..10).rev()) {
-        assert_eq!(log.send("t", &made_up(100), sequence), Fate::New);
+        assert_eq!(log.send("t", &made_up(100), sequence), Answer::New);
         log.send("t", &made_up(age), 0);
     }
-    assert_eq!(log.send("t#1", &made_up(100), 0), Fate::New);
+    assert_eq!(log.send("t#1", &made_up(100), 0), Answer::New);
 }
 
 #[test]
@@ -94,8 +113,8 @@ fn an_id_from_a_clock_that_is_ahead_keeps_no_other_out() {
     let mut log = room_for(1);
     log.send("t", &made_up(-3600), 0);
     log.send("t", &made_up(5), 0);
-    assert_eq!(log.send("t", &made_up(-3600), 0), Fate::Forgotten);
-    assert_eq!(log.send("t", &made_up(0), 0), Fate::New);
+    assert_eq!(log.send("t", &made_up(-3600), 0), Answer::Forgotten);
+    assert_eq!(log.send("t", &made_up(0), 0), Answer::New);
 }
 
 #[test]
@@ -106,16 +125,16 @@ fn a_forgotten_kafka_producer_is_refused_until_it_takes_a_later_epoch() {
     let at = |epoch, sequence| ProducerView { id: &id, sequence, epoch: Some(epoch) };
     let mut age = 50;
     for epoch in 0..3 {
-        assert_eq!(log.send_at("t", at(epoch, 0)), Fate::New);
+        assert_eq!(log.send_at("t", at(epoch, 0)), Answer::New);
         if let Some(earlier) = epoch.checked_sub(1) {
-            assert_eq!(log.send_at("t#1", at(earlier, 4)), Fate::Forgotten);
+            assert_eq!(log.send_at("t#1", at(earlier, 4)), Answer::Forgotten);
         }
         for _ in 0..2 {
             age -= 1;
             log.send("t", &made_up(age), 0);
         }
         for sequence in [0, 1] {
-            assert_eq!(log.send_at("t", at(epoch, sequence)), Fate::Forgotten);
+            assert_eq!(log.send_at("t", at(epoch, sequence)), Answer::Forgotten);
         }
     }
 }
@@ -127,29 +146,31 @@ fn windows_shrink_before_any_producer_goes() {
     for sequence in 0..10 {
         log.send("t", "busy", sequence);
     }
-    assert_eq!(log.send("t", "quiet", 0), Fate::Duplicate);
+    assert_eq!(log.send("t", "quiet", 0), Answer::Duplicate);
     let too_old = Refusal::SequenceTooOld { sequence: 6, next_sequence: 10 };
-    assert_eq!(log.send("t", "busy", 6), Fate::Refused(too_old));
-    assert_eq!(log.send("t", "busy", 7), Fate::Duplicate);
+    assert_eq!(log.send("t", "busy", 6), Answer::Refused(too_old));
+    assert_eq!(log.send("t", "busy", 7), Answer::Duplicate);
 }
 
-/// A table whose 8 places and 4 hashes are all taken by names in the topic `t`.
+/// A table whose 8 windows and 4 hashes are all taken by names in the topic `t`.
 fn full_of_names() -> TestLog {
-    let mut log =
-        TestLog::with_limits(|limits| (limits.producers, limits.forgotten_names) = (8, 4));
+    let mut log = TestLog::with_limits(|limits| {
+        limits.producers = 8;
+        limits.forgotten_names = 4;
+    });
     for name in 0..12 {
-        assert_eq!(log.send("t", &name.to_string(), 0), Fate::New);
+        assert_eq!(log.send("t", &name.to_string(), 0), Answer::New);
     }
-    assert_eq!(log.send("t", "new", 0), Fate::Refused(Refusal::TooManyProducers { limit: 4 }));
+    assert_eq!(log.send("t", "new", 0), Answer::Refused(Refusal::TooManyProducers { limit: 4 }));
     log
 }
 
 #[test]
 fn when_nothing_can_go_only_the_largest_topics_new_producers_are_refused() {
     let mut log = full_of_names();
-    assert_eq!(log.send("t", "11", 1), Fate::New);
+    assert_eq!(log.send("t", "11", 1), Answer::New);
     for age in (1..10).rev() {
-        assert_eq!(log.send("other", &made_up(age), 0), Fate::New);
+        assert_eq!(log.send("other", &made_up(age), 0), Answer::New);
     }
 }
 
@@ -159,7 +180,7 @@ fn removing_a_topics_records_makes_room_for_new_names() {
     for removal in [truncation, topic_change::Kind::Delete(true)] {
         let mut log = full_of_names();
         log.change_topic("t", removal);
-        assert_eq!(log.send("t", "new", 0), Fate::New);
+        assert_eq!(log.send("t", "new", 0), Answer::New);
     }
 }
 
@@ -172,8 +193,7 @@ fn a_deleted_topic_leaves_nothing() {
 
 #[test]
 fn an_upgrade_keeps_every_producers_batches() {
-    let mut log = TestLog::default();
-    log.control(Kind::RaiseVersion(2));
+    let mut log = TestLog::at_version_2();
     log.create("t", 2);
     let senders = |sequence| {
         let named = ProducerView { id: "kafka-1", sequence, epoch: None };
@@ -181,38 +201,36 @@ fn an_upgrade_keeps_every_producers_batches() {
     };
     let mut batches = Vec::new();
     for sequence in 0..3 {
-        batches.extend(
-            ["t", "t#1"].into_iter().flat_map(|topic| senders(sequence).map(|it| (topic, it))),
-        );
+        for partition in ["t", "t#1"] {
+            batches.extend(senders(sequence).map(|sender| (partition, sender)));
+        }
     }
-    for (expected, is_upgraded) in [(Fate::New, false), (Fate::Duplicate, true)] {
-        if is_upgraded {
-            log.upgrade(|_| {});
-        }
-        for (topic, sender) in &batches {
-            assert_eq!(log.send_at(topic, *sender), expected);
-        }
+    for (partition, sender) in &batches {
+        assert_eq!(log.send_at(partition, *sender), Answer::New);
+    }
+    log.upgrade(|_| {});
+    for (partition, sender) in &batches {
+        assert_eq!(log.send_at(partition, *sender), Answer::Duplicate);
     }
 }
 
 #[test]
 fn a_name_from_version_2_that_looks_like_kafkas_is_refused_once_forgotten() {
-    let mut log = TestLog::default();
-    log.control(Kind::RaiseVersion(2));
+    let mut log = TestLog::at_version_2();
     log.create("t", 1);
-    assert_eq!(log.send("t", "kafka-1", 0), Fate::New);
+    assert_eq!(log.send("t", "kafka-1", 0), Answer::New);
     log.upgrade(|limits| limits.producers = 2);
     for other in 0..10 {
-        assert_eq!(log.send("t", &format!("other-{other}"), 0), Fate::New);
+        assert_eq!(log.send("t", &format!("other-{other}"), 0), Answer::New);
     }
-    assert_eq!(log.send("t", "kafka-1", 0), Fate::Forgotten);
+    assert_eq!(log.send("t", "kafka-1", 0), Answer::Forgotten);
 }
 
 #[test]
 fn chosen_ids_are_listed_by_topic_until_they_are_forgotten() {
     let mut log = room_for(4);
     for (topic, id) in [("t", "b"), ("u", "c"), ("t", "a"), ("t", &made_up(1))] {
-        assert_eq!(log.send(topic, id, 0), Fate::New);
+        assert_eq!(log.send(topic, id, 0), Answer::New);
     }
     let ids = |log: &TestLog, first: &str| {
         let reloaded = ShardState::from_stored(log.state.to_stored());
@@ -221,7 +239,7 @@ fn chosen_ids_are_listed_by_topic_until_they_are_forgotten() {
     };
     assert_eq!([ids(&log, ""), ids(&log, "aa")], ["a b", "b"]);
     for id in ["d", "e"] {
-        assert_eq!(log.send("t", id, 0), Fate::New);
+        assert_eq!(log.send("t", id, 0), Answer::New);
     }
     assert_eq!(ids(&log, ""), "a d e");
 }

@@ -9,9 +9,9 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::sleep;
 
+use super::clients::{TOPIC, now_ms};
 use super::history::{Delivery, History};
 use super::pace::Pace;
-use super::workload::TOPIC;
 use crate::grpc::record;
 
 /// As a read's `max_records`, leaves the size of the page to the node.
@@ -26,10 +26,6 @@ pub struct Applications {
     pub client: Client,
     pub history: Arc<Mutex<History>>,
     pub pace: Arc<Pace>,
-}
-
-pub(super) fn now_ms() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as i64
 }
 
 pub(super) fn number(stored: &StoredRecord) -> u64 {

@@ -14,8 +14,8 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::{sleep, timeout};
 
+use super::clients::{Clients, TOPIC};
 use super::history::Fate;
-use super::workload::{Clients, TOPIC};
 use crate::kafka::{self, Claim, Connection, text};
 
 /// Connects to a node, by its number.

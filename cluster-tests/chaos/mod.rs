@@ -4,6 +4,7 @@
 //! and processes interleave, so a replay meets the same faults, but not at the same entries.
 
 mod applications;
+mod clients;
 mod cluster_faults;
 mod history;
 mod kafka;
@@ -12,7 +13,9 @@ mod minorities;
 mod model;
 mod nemesis;
 mod pace;
+mod producers;
 mod queue_model;
+mod readers;
 mod replicas;
 mod rocketmq;
 mod surroundings;
@@ -27,6 +30,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use applications::is_forgotten;
+pub use clients::{Clients, Load};
 use futures_util::FutureExt;
 pub use history::{Fate, History};
 pub use nemesis::Fault;
@@ -35,7 +39,7 @@ pub use replicas::take_replicas;
 pub use throwaway_groups::FEW_POSITIONS;
 use tokio::time::timeout;
 pub use validators::violations;
-pub use workload::{Clients, Load, Workload};
+pub use workload::Workload;
 
 use crate::faults::Volume;
 use crate::kafka::Connection;

@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::workload::Clients;
+use super::clients::Clients;
 use crate::faults::{Syncs, Volume};
 use crate::{Cluster, Network};
 

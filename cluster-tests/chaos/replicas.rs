@@ -5,8 +5,8 @@ use std::time::Duration;
 use raftlog_client::{Client, Consistency, Error, Start};
 use tokio::time::timeout;
 
+use super::clients::{TOPIC, values};
 use super::history::{Append, Fate, History, Value};
-use super::workload::{TOPIC, values};
 use crate::{PATIENCE, grpc};
 
 /// Each client in `nodes` knows just one node.

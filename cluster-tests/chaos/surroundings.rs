@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::clients::TOPIC;
 use super::nemesis::Fault::*;
 use super::nemesis::Nemesis;
-use super::workload::TOPIC;
 use crate::grpc;
 
 impl Nemesis<'_> {

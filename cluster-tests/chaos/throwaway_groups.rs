@@ -7,10 +7,10 @@ use rand::rngs::StdRng;
 use tokio::time::sleep;
 
 use super::applications::Applications;
+use super::clients::TOPIC;
 use super::history::History;
 use super::kafka::{GROUP, KafkaClient};
 use super::validators::none;
-use super::workload::TOPIC;
 use crate::kafka::text;
 
 /// Past the end, so that retention never passes the position.

@@ -9,10 +9,10 @@ use raftlog_proto::v1::AppendRequest;
 use rand::RngExt;
 use rand::rngs::StdRng;
 
-use super::applications::{Applications, NO_RECORD_LIMIT, now_ms, number};
+use super::applications::{Applications, NO_RECORD_LIMIT, number};
+use super::clients::{Clients, now_ms};
 use super::history::History;
 use super::validators::none;
-use super::workload::Clients;
 use crate::grpc;
 
 const TOPIC: &str = "throwaway";

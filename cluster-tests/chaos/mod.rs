@@ -1,7 +1,23 @@
 //! The chaos runner: real nodes, concurrent clients and seeded faults, then a check of the history.
 //!
+//! A scripted test finds the failures that its author thought of. This runner looks for the others:
+//! it lets faults overlap at random, and asks only whether the cluster kept its promises.
+//!
+//! During a fault, a client often cannot know the right answer. An append that timed out may have
+//! been committed, or may commit later. So the clients of the [`Workload`] write what they asked and
+//! what they were told into a [`History`], and each batch gets a [`Fate`]. An acknowledged batch
+//! must be in the log exactly once, a batch answered "not written" must be absent, and a batch of
+//! unknown fate may be either, but never doubled.
+//!
+//! Meanwhile the nemesis inflicts one episode of [`Fault`]s after another. After the last episode,
+//! the cluster must become whole again, and each node's copy of the main topic joins the history.
+//! Then [`violations`] runs one validator for each guarantee. A validator is a pure function of the
+//! history, so its tests need no cluster, and the simulator uses the same clients and validators.
+//! An empty history breaks no guarantee, so [`Report::is_clean`] also requires that work was done.
+//!
 //! The seed decides the cluster's shape, the faults and their timing. It cannot decide how threads
-//! and processes interleave, so a replay meets the same faults, but not at the same entries.
+//! and processes interleave, so a replay meets the same faults, but not at the same entries. For an
+//! exact replay, use the `simulate` example.
 
 mod applications;
 mod clients;

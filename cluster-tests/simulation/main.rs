@@ -1,8 +1,23 @@
 //! Runs a whole cluster and its clients on one thread, in virtual time, through seeded faults.
 //!
-//! The nodes, openraft, the commit log and the client crate are the real ones. Only clocks, chance,
-//! wires, disks and the turns of threads are simulated, in [`world`]. A seed decides all of those, so
-//! it replays exactly.
+//! Some bugs need one rare order of messages, syncs and crashes. With real processes, that order
+//! seldom comes, and a replay does not bring it back. Here the seed decides the order, so a failure
+//! replays exactly: `simulate --seed 7 --timeline` shows the same run each time.
+//!
+//! The nodes, openraft, the commit log and the client crate are the real ones. Only clocks, random
+//! numbers, the network, disks and the scheduling of threads are simulated, in [`world`]. Time
+//! stands still while any process has work, and then jumps to the next thing that is due, so
+//! waiting out a timeout costs almost nothing.
+//!
+//! The rule is that nothing but the seed may influence a run. A real clock or a free-running thread
+//! would break the replay. So each seed of a [`Campaign`] gets a process of its own. A seed also
+//! holds only for the same code: one more draw of a random number shifts all the draws after it.
+//!
+//! A seed first draws a [`plan`]: the cluster, its settings and its mix of faults. The [`run`] then
+//! repeats three phases. Faults strike any node; then only a minority suffers, and the majority must
+//! serve; then all faults end, and the replicas must become equal. At the end, the chaos runner's
+//! validators check what the clients saw. A run that reaches none of the [`rare_paths`] fails too,
+//! because it has shown nothing.
 
 mod campaign;
 mod cluster;

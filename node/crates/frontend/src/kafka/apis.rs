@@ -22,6 +22,7 @@ pub const PRODUCE: i16 = 0;
 const API_VERSIONS: i16 = 18;
 const NEWEST_API_VERSIONS: i16 = 3;
 
+/// A decoded [`Request`] of any type, ready to be answered.
 type Answerer = Box<dyn FnOnce(Call, Writer) -> BoxFuture<'static, Result<Writer, Error>> + Send>;
 
 pub enum Body {
@@ -102,9 +103,9 @@ pub struct Decoded {
     pub name: &'static str,
     pub client_id: String,
     pub body: Body,
-    /// For its answer.
+    /// The answer, with its header written.
     pub out: Writer,
-    /// In all its arrays.
+    /// How many items all the request's arrays have.
     pub items: usize,
     /// How much of the request has been decoded. Produce reads its batches itself.
     pub bytes: usize,
@@ -113,11 +114,13 @@ pub struct Decoded {
 /// `frame` is a request without its length. Of a Produce, the start is enough.
 pub fn decode(frame: &Bytes) -> Result<Decoded, Undecodable> {
     let mut reader = Reader::new(frame);
-    let (key, version, correlation_id) = (reader.i16()?, reader.i16()?, reader.i32()?);
-    // A client learns from ApiVersions which versions to use, so that one is answered in any.
-    let is_it =
+    let key = reader.i16()?;
+    let version = reader.i16()?;
+    let correlation_id = reader.i32()?;
+    // A client learns from ApiVersions which versions to use, so ApiVersions is answered in any version.
+    let serves =
         |api: &&Api| api.key == key && (api.versions.contains(&version) || key == API_VERSIONS);
-    let api = APIS.iter().find(is_it).ok_or(Undecodable::NotServed { key, version })?;
+    let api = APIS.iter().find(serves).ok_or(Undecodable::NotServed { key, version })?;
     reader.version = version;
     let client_id = reader.nullable_string()?.unwrap_or_default();
     let body = (api.decode)(&mut reader)?;
@@ -138,7 +141,7 @@ pub fn answer_api_versions(out: &mut Writer) {
         out.i16(*api.versions.end());
     };
     if out.version == NEWEST_API_VERSIONS {
-        // The one answer with a compact array and tagged fields. Each of those numbers fits a byte.
+        // The only answer with a compact array and tagged fields. Each of those numbers fits a byte.
         let no_tagged_fields = 0;
         out.code(Code::None);
         out.i8(APIS.len() as i8 + 1);

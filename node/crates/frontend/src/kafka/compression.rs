@@ -1,10 +1,10 @@
-//! Unpacks a batch's records, within a limit.
+//! Unpacks a batch's records. A few bytes can unpack to gigabytes, so every codec stops at a limit.
 
 use std::io::{self, Read};
 
 use bytes::Buf;
 
-/// The Java client's snappy has this, two version numbers, and then blocks that each have a length.
+/// The Java client's snappy has this prefix, two version numbers, and then blocks that each have a length.
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
 const LZ4_MAGIC: &[u8] = b"\x04\x22\x4d\x18";
@@ -31,7 +31,7 @@ impl Codec {
         }
     }
 
-    /// Returns whether all of it fitted in `limit` bytes.
+    /// Returns whether the unpacked records fitted in `limit` bytes.
     pub fn unpack(self, packed: &[u8], limit: usize, out: &mut Vec<u8>) -> io::Result<bool> {
         let mut read =
             |stream: &mut dyn Read| Ok(stream.take(limit as u64 + 1).read_to_end(out)? <= limit);
@@ -60,7 +60,8 @@ fn unpack_xerial(packed: &[u8], limit: usize, out: &mut Vec<u8>) -> io::Result<b
 }
 
 fn unpack_snappy(block: &[u8], limit: usize, out: &mut Vec<u8>) -> io::Result<bool> {
-    let (start, length) = (out.len(), snap::raw::decompress_len(block)?);
+    let start = out.len();
+    let length = snap::raw::decompress_len(block)?;
     if start + length > limit {
         return Ok(false);
     }

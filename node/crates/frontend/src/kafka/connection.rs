@@ -1,9 +1,14 @@
 //! One client's connection. Answers go out in the order of the requests.
 //!
-//! One half reads and the other answers. A produce request is submitted while it is read, so many can be
-//! in flight. Any other request runs only when its answer is next, and the one behind it waits for that.
+//! A connection has two halves. The reading half, [`Session`], turns each request into a future of its answer,
+//! and queues that future. The writing half awaits the futures in order, and sends what they give.
 //!
-//! All that the connection holds is on its meter.
+//! A Produce is submitted while it is read, and its future only waits for the commit. So many can be in
+//! flight. Any other request does its work inside its future, and so runs only when its answer is next. The
+//! session reads no further request until that work has ended. A request therefore sees the effects of all
+//! earlier requests of its connection, as in Kafka.
+//!
+//! All the memory that the connection holds is on its meter.
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +22,7 @@ use raftlog_broker::Broker;
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::env::Instant;
-use raftlog_runtime::net::{Meter, Metered};
+use raftlog_runtime::net::{Charge, Meter, Metered};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -30,28 +35,29 @@ use crate::kafka::ordering::Pipeline;
 use crate::kafka::sasl::{self, Login};
 use crate::kafka::wire::{ITEM_BYTES, Writer};
 
-/// Kafka's own, which some clients fill.
+/// Kafka's own limit, which some clients reach.
 const MAX_REQUEST_BYTES: usize = 100 << 20;
 const MAX_BYTES_BEFORE_LOGIN: usize = 16 << 10;
 /// A larger request is decoded on another thread.
 const QUICK_BYTES: usize = 1 << 20;
 /// What a decoded request and its answer take, beyond their items.
 const REQUEST_BYTES: usize = 1 << 10;
-/// With so many answers owed, no further request is read.
+/// With so many answers queued, no further request is read.
 const MAX_UNANSWERED: usize = 1024;
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
-/// Kafka's own, which clients expect.
+/// Kafka's own timeout, which clients expect.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// For the answers that are owed when no more is read.
+/// How long the queued answers get to go out, once the reading half has ended.
 const LINGER: Duration = Duration::from_secs(5);
 
 type Socket = Metered<ClientQuota>;
-/// The pieces of an answer. There are none for a request that wants none.
+/// The pieces of an answer. A Produce with `acks=0` has no pieces.
 type Answer = BoxFuture<'static, Result<Vec<Bytes>, Closed>>;
 
 pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket: Socket) {
-    let (meter, from) = (socket.meter().clone(), socket.meter().client_address());
+    let meter = socket.meter().clone();
+    let from = meter.client_address();
     let pipeline = Pipeline::start(broker.clone(), socket.quota().clone(), meter.charge(0));
     let (input, output) = tokio::io::split(socket);
     let (to_writer, answers) = mpsc::channel(MAX_UNANSWERED);
@@ -71,18 +77,18 @@ pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket:
         to_writer,
         running: None,
     };
-    let mut cause = None;
+    let mut read_error = None;
     let read = async {
-        cause = session.run().await.err();
+        read_error = session.run().await.err();
         sleep(LINGER).await;
     };
-    let unanswered = tokio::select! {
+    let write_error = tokio::select! {
         biased;
         () = meter.closed() => None,
         () = read => None,
         written = answer_all(answers, BufWriter::new(output), &meter) => written.err(),
     };
-    match unanswered.or(cause) {
+    match write_error.or(read_error) {
         None => {}
         Some(cause @ (Closed::Io(_) | Closed::Idle)) => {
             tracing::debug!(%from, %cause, "a Kafka connection has ended")
@@ -97,7 +103,7 @@ pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket:
     }
 }
 
-/// Answers that are ready together share a write.
+/// The writing half. Answers that are ready together share a write.
 async fn answer_all(
     mut answers: mpsc::Receiver<Answer>,
     mut output: BufWriter<WriteHalf<Socket>>,
@@ -117,7 +123,9 @@ async fn answer_all(
             in_time(meter, output.shutdown()).await?;
             return answer.transpose().map(drop);
         };
-        for piece in Vec::from_iter(pieces.into_iter().map(|piece| meter.until_sent(piece))) {
+        // All pieces go on the meter before the first is written.
+        let pieces = Vec::from_iter(pieces.into_iter().map(|piece| meter.until_sent(piece)));
+        for piece in pieces {
             in_time(meter, output.write_all(&piece)).await?;
         }
     }
@@ -128,7 +136,7 @@ async fn in_time(meter: &Meter, write: impl Future<Output = io::Result<()>>) -> 
     Ok(meter.sent.timeout_unless_flowing(IDLE_TIMEOUT, write).await.ok_or(Closed::Slow)??)
 }
 
-/// The half that reads.
+/// The reading half.
 struct Session {
     call: Call,
     login: Login,
@@ -136,7 +144,7 @@ struct Session {
     input: BufReader<ReadHalf<Socket>>,
     pipeline: Pipeline,
     to_writer: mpsc::Sender<Answer>,
-    /// It closes when the request that runs on its own has ended.
+    /// The channel closes when the request that is served alone has ended.
     running: Option<oneshot::Receiver<()>>,
 }
 
@@ -146,10 +154,8 @@ impl Session {
             if self.login == Login::AwaitsBareCredentials {
                 let meter = self.call.meter.clone();
                 let frame = Frame::begin(&mut self.input, meter, MAX_BYTES_BEFORE_LOGIN).await?;
-                self.call.caller = self
-                    .login
-                    .finish(&self.call.broker, &frame.buffer)
-                    .map_err(|_| Closed::NotLoggedIn)?;
+                let caller = self.login.finish(&self.call.broker, &frame.buffer);
+                self.call.caller = caller.map_err(|_| Closed::NotLoggedIn)?;
                 drop(frame);
                 let no_challenge = Bytes::from_static(&[0; 4]);
                 self.queue_answer(future::ok(vec![no_challenge]).boxed()).await;
@@ -160,56 +166,47 @@ impl Session {
         Ok(())
     }
 
-    /// By the tokens that are in force now.
-    fn is_authenticated(&self) -> bool {
-        self.call.broker.authenticate(&self.call.caller).is_ok()
-    }
-
-    /// Returns once the next request has begun to arrive and may be served, or the client has hung up.
+    /// Returns `true` once the next request has begun to arrive and may be served, or `false` once the client
+    /// has hung up.
     async fn has_next(&mut self) -> Result<bool, Closed> {
         if let Some(mut running) = self.running.take() {
             let has_hung_up = tokio::select! {
                 biased;
                 _ = &mut running => false,
-                arrived = self.input.fill_buf() => arrived?.is_empty() || { running.await.ok(); false },
+                arrived = self.input.fill_buf() => {
+                    let is_at_end = arrived?.is_empty();
+                    if !is_at_end {
+                        running.await.ok();
+                    }
+                    is_at_end
+                }
             };
             if has_hung_up {
                 return Ok(false);
             }
         }
-        let (wait, cause) = match self.login == Login::Done || self.is_authenticated() {
+        let (wait, cause) = match self.login == Login::Done || self.call.is_authenticated() {
             true => (IDLE_TIMEOUT, Closed::Idle),
             false if Instant::now() >= self.login_deadline => return Err(Closed::NotLoggedIn),
             false => (self.login_deadline - Instant::now(), Closed::NotLoggedIn),
         };
-        Ok(!timeout(wait, self.input.fill_buf()).await.map_err(|_| cause)??.is_empty())
+        let arrived = timeout(wait, self.input.fill_buf()).await.map_err(|_| cause)??;
+        Ok(!arrived.is_empty())
     }
 
     /// Reads the next request, and begins to serve it.
     async fn dispatch(&mut self) -> Result<(), Closed> {
         let max_length =
-            if self.is_authenticated() { MAX_REQUEST_BYTES } else { MAX_BYTES_BEFORE_LOGIN };
+            if self.call.is_authenticated() { MAX_REQUEST_BYTES } else { MAX_BYTES_BEFORE_LOGIN };
         let mut frame = Frame::begin(&mut self.input, self.call.meter.clone(), max_length).await?;
         let mut charge = self.call.meter.charge(REQUEST_BYTES);
-        let decoded = if frame.buffer.starts_with(&PRODUCE.to_be_bytes()) {
-            apis::decode(&frame.buffer)?
-        } else {
-            frame.fill(frame.length()).await?;
-            // What is decoded is a copy.
-            charge.grow(frame.length());
-            let bytes = std::mem::take(&mut frame.buffer);
-            match frame.length() <= QUICK_BYTES {
-                true => apis::decode(&bytes)?,
-                false => {
-                    self.call.broker.budgets().work.spawn_cpu(move || apis::decode(&bytes)).await?
-                }
-            }
-        };
-        let Decoded { name, client_id, body, mut out, items, bytes } = decoded;
+        let Decoded { name, client_id, body, mut out, items, bytes } =
+            decode(&self.call.broker, &mut frame, &mut charge).await?;
         self.call.broker.node().metrics().counters.kafka_request(name);
-        (self.call.client_id, self.call.number) = (client_id, self.call.number.wrapping_add(1));
+        self.call.client_id = client_id;
+        self.call.number = self.call.number.wrapping_add(1);
         charge.grow(items * ITEM_BYTES);
-        let is_authenticated = self.call.broker.authenticate(&self.call.caller).is_ok();
+        let is_authenticated = self.call.is_authenticated();
         let mut has_failed_to_log_in = false;
         let answer: BoxFuture<'static, Result<Option<Writer>, Closed>> = match body {
             Body::ApiVersions => {
@@ -256,7 +253,28 @@ impl Session {
     }
 
     async fn queue_answer(&mut self, answer: Answer) {
-        // The other half ends this one when it ends.
+        // If the writing half has ended, the connection is about to drop this half too.
         self.to_writer.send(answer).await.ok();
     }
+}
+
+/// Reads and decodes the rest of a request. Of a Produce, it decodes only the fields before the topics.
+async fn decode(
+    broker: &Broker,
+    frame: &mut Frame<'_>,
+    charge: &mut Charge,
+) -> Result<Decoded, Closed> {
+    if frame.buffer.starts_with(&PRODUCE.to_be_bytes()) {
+        return Ok(apis::decode(&frame.buffer)?);
+    }
+    frame.fill(frame.length()).await?;
+    // The decoded request is a copy of the frame.
+    charge.grow(frame.length());
+    let bytes = std::mem::take(&mut frame.buffer);
+    let decoded = if frame.length() <= QUICK_BYTES {
+        apis::decode(&bytes)
+    } else {
+        broker.budgets().work.spawn_cpu(move || apis::decode(&bytes)).await
+    };
+    Ok(decoded?)
 }

@@ -15,38 +15,44 @@ use crate::kafka::wire::{
 };
 use crate::kafka::{Call, Request};
 
-/// Clients then keep sending whole requests.
+/// The node never begins a fetch session, so clients keep sending whole requests.
 const NO_SESSION: i32 = 0;
 /// The epochs of a fetch that ends a session or begins one. Both name all their partitions.
 const EPOCHS_OF_WHOLE_FETCHES: [i32; 2] = [-1, 0];
-/// The versions that kafka-go's reader sends. It hands markers to its application, and skips to the end of
+/// The versions that kafka-go's reader sends. It passes markers to its application, and skips to the end of
 /// a batch. KafkaJS does neither, so a hidden marker would move that client on by only one offset.
 const VERSIONS_THAT_SHOW_MARKERS: [i16; 2] = [5, 10];
-/// The version that kafka-python sends up to 2.0. It hands markers to its application, wherever they are.
+/// The version that kafka-python sends up to 2.0. It passes markers to its application, wherever they are.
 const VERSION_WITHOUT_MARKERS: i16 = 4;
+/// The times with which ListOffsets asks for the end of a partition, and for its start.
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
+const NO_OFFSET: i64 = -1;
+const NO_TIME: i64 = -1;
 
 pub struct Fetch {
     max_wait: Duration,
     min_bytes: usize,
     max_bytes: usize,
     continues_session: bool,
-    /// From where, and how many bytes.
+    /// For each partition, the offset to read from and the most bytes to return.
     topics: ByTopic<(Offset, usize)>,
 }
 
 impl Request for Fetch {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (_replica_id, max_wait) = (body.i32()?, Duration::from_millis(body.amount()?.into()));
-        let (min_bytes, max_bytes) = (body.amount()? as usize, body.amount()? as usize);
+        let _replica_id = body.i32()?;
+        let max_wait = Duration::from_millis(body.amount()?.into());
+        let min_bytes = body.amount()? as usize;
+        let max_bytes = body.amount()? as usize;
         let _isolation_level = body.i8()?;
-        let (_session_id, session_epoch) =
-            (body.since(7, Reader::i32)?, body.since(7, Reader::i32)?);
+        let _session_id = body.since(7, Reader::i32)?;
+        let session_epoch = body.since(7, Reader::i32)?;
         let topics = body.by_topic(|body| {
             let _leader_epoch = body.since(9, Reader::i32)?;
-            // A negative offset becomes one that is past any end.
-            let (from, _log_start) = (Offset(body.i64()? as u64), body.since(5, Reader::i64)?);
+            // A negative offset wraps to an offset that is past any end.
+            let from = Offset(body.i64()? as u64);
+            let _log_start = body.since(5, Reader::i64)?;
             Ok((from, body.amount()? as usize))
         })?;
         let continues_session = !EPOCHS_OF_WHOLE_FETCHES.contains(&session_epoch);
@@ -86,17 +92,13 @@ impl Request for Fetch {
             has_other_format: uses_append_time,
             meter: call.meter.clone(),
         };
-        let mut outcomes: Vec<Result<Polled<Batches>, Code>> =
-            match call.broker.reader.poll::<Batches, AppendTimeBatches>(&call.caller, poll).await {
-                Ok(polled) => polled
-                    .into_iter()
-                    .map(|it| it.map_err(|error| call.code(Context::Read, error)))
-                    .collect(),
-                Err(error) => {
-                    let code = call.code(Context::Read, error);
-                    (0..count).map(|_| Err(code)).collect()
-                }
-            };
+        let polled =
+            call.broker.reader.poll::<Batches, AppendTimeBatches>(&call.caller, poll).await;
+        let refuse = |error| call.code(Context::Read, error);
+        let mut outcomes: Vec<Result<Polled<Batches>, Code>> = match polled.map_err(refuse) {
+            Ok(polled) => polled.into_iter().map(|outcome| outcome.map_err(refuse)).collect(),
+            Err(code) => (0..count).map(|_| Err(code)).collect(),
+        };
         // sarama can send those versions too, and is like KafkaJS.
         if VERSIONS_THAT_SHOW_MARKERS.contains(&out.version) && call.client_id != "sarama" {
             for ((_, (from, _)), outcome) in partitions(&topics).zip(&mut outcomes) {
@@ -105,23 +107,27 @@ impl Request for Fetch {
                 }
             }
         }
-        out.by_topic(with_items(topics, outcomes), |out, _, outcome| {
-            let (first, end) =
-                outcome.as_ref().map_or((-1, -1), |it| (it.first.0 as i64, it.end.0 as i64));
-            // With no transactions, all that is committed is stable, and nothing was aborted.
-            let (last_stable, preferred_replica) = (end, -1);
-            out.code_of(&outcome);
-            out.i64(end);
-            out.i64(last_stable);
-            out.since(5, |out| out.i64(first));
-            out.empty_array();
-            out.since(11, |out| out.i32(preferred_replica));
-            match outcome.ok().and_then(|polled| polled.page) {
-                Some(page) => out.page(Bytes::from_owner(page)),
-                None => out.bytes(b""),
-            }
-        });
+        out.by_topic(with_items(topics, outcomes), |out, _, outcome| write_partition(out, outcome));
         Ok(())
+    }
+}
+
+fn write_partition(out: &mut Writer, outcome: Result<Polled<Batches>, Code>) {
+    let first = outcome.as_ref().map_or(NO_OFFSET, |polled| polled.first.0 as i64);
+    let end = outcome.as_ref().map_or(NO_OFFSET, |polled| polled.end.0 as i64);
+    // With no transactions, all that is committed is stable, and nothing was aborted.
+    let last_stable = end;
+    let no_preferred_replica = -1;
+    out.code_of(&outcome);
+    out.i64(end);
+    out.i64(last_stable);
+    out.since(5, |out| out.i64(first));
+    // The aborted transactions.
+    out.empty_array();
+    out.since(11, |out| out.i32(no_preferred_replica));
+    match outcome.ok().and_then(|polled| polled.page) {
+        Some(page) => out.page(Bytes::from_owner(page)),
+        None => out.bytes(b""),
     }
 }
 
@@ -135,17 +141,17 @@ async fn look_up(
     partition: &TopicPartition,
     time_ms: i64,
 ) -> Result<Option<(Offset, i64)>, Error> {
-    let no_time = -1;
     match time_ms {
-        LATEST => Ok(Some((metadata.partition(partition)?.end, no_time))),
-        EARLIEST => Ok(Some((metadata.partition(partition)?.first, no_time))),
+        LATEST => Ok(Some((metadata.partition(partition)?.end, NO_TIME))),
+        EARLIEST => Ok(Some((metadata.partition(partition)?.first, NO_TIME))),
         _ => call.broker.reader.seek_event_time(metadata, partition, time_ms).await,
     }
 }
 
 impl Request for ListOffsets {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (_replica_id, _isolation_level) = (body.i32()?, body.since(2, Reader::i8)?);
+        let _replica_id = body.i32()?;
+        let _isolation_level = body.since(2, Reader::i8)?;
         let time = |body: &mut Reader<'_>| {
             let _leader_epoch = body.since(4, Reader::i32)?;
             body.i64()
@@ -154,7 +160,8 @@ impl Request for ListOffsets {
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (metadata, mut outcomes) = (call.metadata().await, Vec::new());
+        let metadata = call.metadata().await;
+        let mut outcomes = Vec::new();
         let repeated = repeated(partitions(&self.0).map(|(partition, _)| partition));
         for (partition, time_ms) in partitions(&self.0) {
             let refuse = |error| call.code(Context::Read, error);
@@ -171,8 +178,8 @@ impl Request for ListOffsets {
             let found = outcome.ok().flatten();
             let leader_epoch = -1;
             out.code_of(&outcome);
-            out.i64(found.map_or(-1, |(_, time_ms)| time_ms));
-            out.i64(found.map_or(-1, |(offset, _)| offset.0 as i64));
+            out.i64(found.map_or(NO_TIME, |(_, time_ms)| time_ms));
+            out.i64(found.map_or(NO_OFFSET, |(offset, _)| offset.0 as i64));
             out.since(4, |out| out.i32(leader_epoch));
         });
         Ok(())

@@ -1,7 +1,7 @@
 //! One request's bytes, as they come off the socket.
 //!
-//! The buffer grows with the bytes that arrive and not by the length that was announced, and all of it
-//! is on the connection's meter.
+//! A request begins with its length, which is not trusted. The buffer grows with the bytes that arrive, so a
+//! client that announces 100 MiB and sends nothing holds 64 KiB. All of the buffer is on the connection's meter.
 
 use std::io;
 use std::sync::Arc;
@@ -30,11 +30,8 @@ pub struct Frame<'a> {
 }
 
 async fn in_time<T>(meter: &Meter, read: impl Future<Output = io::Result<T>>) -> Result<T, Closed> {
-    Ok(meter
-        .received
-        .timeout_unless_flowing(TRANSFER_TIMEOUT, read)
-        .await
-        .ok_or(Closed::Slow)??)
+    let outcome = meter.received.timeout_unless_flowing(TRANSFER_TIMEOUT, read).await;
+    Ok(outcome.ok_or(Closed::Slow)??)
 }
 
 impl<'a> Frame<'a> {

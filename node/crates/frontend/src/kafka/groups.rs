@@ -1,4 +1,6 @@
-//! The requests of a consumer group's members, and those that list, describe and delete groups.
+//! The requests of a consumer group's members, and the requests that list, describe and delete groups.
+//!
+//! The rules of a rebalance are in the leader's group coordinator. These handlers only translate.
 
 use std::collections::BTreeSet;
 
@@ -10,19 +12,20 @@ use raftlog_broker::types::{
 use raftlog_runtime::error::Error;
 
 use crate::kafka::codes::{Code, Context};
-use crate::kafka::metadata::brokers;
+use crate::kafka::metadata::{OPERATIONS_NOT_TOLD, brokers};
 use crate::kafka::wire::{Malformed, Reader, Writer};
 use crate::kafka::{Call, Request};
+
+const NO_GENERATION: i32 = -1;
 
 /// Reads a generation, a member id and, from version `instance_since` on, an instance id.
 pub fn read_identity(
     body: &mut Reader<'_>,
     instance_since: i16,
 ) -> Result<MemberIdentity, Malformed> {
-    let (generation, member_id) = (body.i32()?, body.string()?);
     Ok(MemberIdentity {
-        generation,
-        member_id,
+        generation: body.i32()?,
+        member_id: body.string()?,
         instance_id: body.since(instance_since, Reader::nullable_string)?,
     })
 }
@@ -43,7 +46,7 @@ async fn group_request(
     with_code(call, call.broker.groups.group_request(&call.caller, group, identity, kind).await)
 }
 
-/// That for the protocol which was chosen.
+/// The member's metadata for the protocol that the group has chosen.
 fn protocol_metadata(member: &GroupMember) -> &[u8] {
     member.protocols.first().map_or(b"", |protocol| &protocol.metadata)
 }
@@ -57,17 +60,19 @@ pub struct JoinGroup {
 
 impl Request for JoinGroup {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (group, session_timeout_ms) = (body.string()?, body.amount()?);
+        let group = body.string()?;
+        let session_timeout_ms = body.amount()?;
         let rebalance_timeout_ms = if body.version >= 1 { body.i32()? } else { -1 };
         let rebalance_timeout_ms = rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms);
-        let (member_id, instance_id) = (body.string()?, body.since(5, Reader::nullable_string)?);
+        let member_id = body.string()?;
+        let instance_id = body.since(5, Reader::nullable_string)?;
         let protocol_type = body.string()?;
         let protocols = body.array(|body| {
             Ok(GroupProtocol { name: body.string()?, metadata: body.copied_bytes()? })
         })?;
         Ok(Self {
             group,
-            identity: MemberIdentity { member_id, instance_id, generation: -1 },
+            identity: MemberIdentity { member_id, instance_id, generation: NO_GENERATION },
             member: GroupMember {
                 session_timeout_ms,
                 rebalance_timeout_ms,
@@ -91,7 +96,7 @@ impl Request for JoinGroup {
         let (code, answer) = group_request(call, group, identity, Kind::Join(join)).await;
         out.throttle_time_since(2);
         out.code(code);
-        out.i32(answer.generation.as_ref().map_or(-1, |generation| generation.number));
+        out.i32(answer.generation.as_ref().map_or(NO_GENERATION, |generation| generation.number));
         let generation = answer.generation.unwrap_or_default();
         out.string(&generation.protocol);
         out.string(&generation.leader);
@@ -113,7 +118,9 @@ pub struct SyncGroup {
 
 impl Request for SyncGroup {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (group, identity) = (body.string()?, read_identity(body, 3)?);
+        let instance_since = 3;
+        let group = body.string()?;
+        let identity = read_identity(body, instance_since)?;
         let assignments = body.array(|body| Ok((body.string()?, body.copied_bytes()?)))?;
         Ok(Self { group, identity, sync: Sync { assignments: assignments.into_iter().collect() } })
     }
@@ -135,7 +142,8 @@ pub struct Heartbeat {
 
 impl Request for Heartbeat {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        Ok(Self { group: body.string()?, identity: read_identity(body, 3)? })
+        let instance_since = 3;
+        Ok(Self { group: body.string()?, identity: read_identity(body, instance_since)? })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
@@ -159,25 +167,22 @@ impl Request for LeaveGroup {
             Ok(MemberIdentity {
                 member_id: body.string()?,
                 instance_id: body.since(3, Reader::nullable_string)?,
-                generation: -1,
+                generation: NO_GENERATION,
             })
         };
-        Ok(Self {
-            group,
-            members: if body.version >= 3 { body.array(member)? } else { vec![member(body)?] },
-        })
+        let members = if body.version >= 3 { body.array(member)? } else { vec![member(body)?] };
+        Ok(Self { group, members })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (mut code, mut left) = (Code::None, Vec::new());
+        let Call { broker, caller, .. } = call;
+        let mut code = Code::None;
+        let mut left = Vec::new();
         for identity in self.members {
             let leave = Kind::Leave(Empty {});
-            match call
-                .broker
-                .groups
-                .group_request(&call.caller, self.group.clone(), identity.clone(), leave)
-                .await
-            {
+            let group = self.group.clone();
+            match broker.groups.group_request(caller, group, identity.clone(), leave).await {
+                // From version 3 on, each member has a code of its own.
                 Ok(answer) if out.version >= 3 => left.push((identity, answer.refusal().into())),
                 answer => {
                     code = with_code(call, answer).0;
@@ -202,13 +207,15 @@ pub struct DescribeGroups(Vec<String>);
 
 impl Request for DescribeGroups {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (mut groups, mut seen) = (body.array(Reader::string)?, BTreeSet::new());
+        let mut groups = body.array(Reader::string)?;
+        let mut seen = BTreeSet::new();
         groups.retain(|group| seen.insert(group.clone()));
         Ok(Self(groups))
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
-        let (metadata, mut described) = (call.metadata().await, Vec::new());
+        let metadata = call.metadata().await;
+        let mut described = Vec::new();
         // For each description, and its copy in the answer.
         let mut charge = call.meter.charge(0);
         for group in self.0 {
@@ -221,34 +228,37 @@ impl Request for DescribeGroups {
         }
         out.throttle_time_since(1);
         out.array(described, |out, (group, (code, answer))| {
-            let (code, state) = match (code, answer.phase()) {
-                (Code::GroupIdNotFound, _) => (Code::None, "Dead"),
-                (Code::None, GroupPhase::Empty) => (code, "Empty"),
-                (Code::None, GroupPhase::Joining) => (code, "PreparingRebalance"),
-                (Code::None, GroupPhase::Syncing) => (code, "CompletingRebalance"),
-                (Code::None, GroupPhase::Stable) => (code, "Stable"),
-                _ => (code, ""),
-            };
-            let is_stable = answer.phase() == GroupPhase::Stable;
-            let (generation, operations_not_told) =
-                (answer.generation.unwrap_or_default(), i32::MIN);
-            out.code(code);
-            out.string(&group);
-            out.string(state);
-            out.string(&generation.protocol_type);
-            out.string(if is_stable { &generation.protocol } else { "" });
-            out.array(&generation.members, |out, member| {
-                out.string(&member.id);
-                out.since(4, |out| out.nullable_string(member.instance_id.as_deref()));
-                out.string(&member.client_id);
-                out.string(&member.host);
-                out.bytes(if is_stable { protocol_metadata(member) } else { b"" });
-                out.bytes(if is_stable { &member.assignment } else { b"" });
-            });
-            out.since(3, |out| out.i32(operations_not_told));
+            write_description(out, &group, code, answer)
         });
         Ok(())
     }
+}
+
+fn write_description(out: &mut Writer, group: &str, code: Code, answer: GroupAnswer) {
+    let (code, state) = match (code, answer.phase()) {
+        (Code::GroupIdNotFound, _) => (Code::None, "Dead"),
+        (Code::None, GroupPhase::Empty) => (code, "Empty"),
+        (Code::None, GroupPhase::Joining) => (code, "PreparingRebalance"),
+        (Code::None, GroupPhase::Syncing) => (code, "CompletingRebalance"),
+        (Code::None, GroupPhase::Stable) => (code, "Stable"),
+        _ => (code, ""),
+    };
+    let is_stable = answer.phase() == GroupPhase::Stable;
+    let generation = answer.generation.unwrap_or_default();
+    out.code(code);
+    out.string(group);
+    out.string(state);
+    out.string(&generation.protocol_type);
+    out.string(if is_stable { &generation.protocol } else { "" });
+    out.array(&generation.members, |out, member| {
+        out.string(&member.id);
+        out.since(4, |out| out.nullable_string(member.instance_id.as_deref()));
+        out.string(&member.client_id);
+        out.string(&member.host);
+        out.bytes(if is_stable { protocol_metadata(member) } else { b"" });
+        out.bytes(if is_stable { &member.assignment } else { b"" });
+    });
+    out.since(3, |out| out.i32(OPERATIONS_NOT_TOLD));
 }
 
 pub struct ListGroups;
@@ -258,7 +268,7 @@ impl Request for ListGroups {
         Ok(Self)
     }
 
-    /// Clients ask every node and put the lists together, so only the node that they are told to call has any.
+    /// Clients ask every node and put the lists together, so only the coordinator lists any group.
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let list = async {
             let metadata = call.metadata().await?;
@@ -292,10 +302,8 @@ impl Request for DeleteGroups {
         let mut deleted = Vec::new();
         for group in self.0 {
             let outcome = call.broker.groups.delete_idle_group(&call.caller, &group).await;
-            deleted.push((
-                group,
-                outcome.map_or_else(|error| call.code(Context::Group, error), Code::from),
-            ));
+            let code = outcome.map_or_else(|error| call.code(Context::Group, error), Code::from);
+            deleted.push((group, code));
         }
         out.throttle_time_since(0);
         out.array(deleted, |out, (group, code)| {

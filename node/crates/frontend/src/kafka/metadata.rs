@@ -1,7 +1,7 @@
 //! Metadata and FindCoordinator. One node leads every partition, coordinates every group and is the controller.
 //!
 //! A node that finds no leader closes the connection, and does not answer with an error. It may be the only
-//! one that is cut off, and a client that got an answer would go on asking it.
+//! node that is cut off, and a client that got an answer would go on asking it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,13 +15,16 @@ use crate::kafka::topics::{check_name, check_new_name, is_internal};
 use crate::kafka::wire::{Malformed, Reader, Writer};
 use crate::kafka::{Call, Request};
 
-/// The client asks again for the others.
+/// One request creates no more topics than this. The client asks again for the others.
 const MAX_CREATED_AT_ONCE: usize = 100;
 /// An answer that lists more is built on another thread.
 const QUICK_PARTITIONS: u32 = 1000;
-const OPERATIONS_NOT_TOLD: i32 = i32::MIN;
+/// There are no ACLs, so the node never lists the operations that a client may use.
+pub const OPERATIONS_NOT_TOLD: i32 = i32::MIN;
+/// FindCoordinator's other type of key is a transactional id.
+const GROUP_KEY: i8 = 0;
 
-/// It depends on the name alone, so it is the same on every node and for good.
+/// The id depends on the node's name alone, so every node gives the same id, and it never changes.
 fn broker_id(name: &str) -> i32 {
     (crc32c::crc32c(name.as_bytes()) >> 2) as i32
 }
@@ -43,8 +46,12 @@ pub struct Metadata {
     may_create: bool,
 }
 
-/// With its count of partitions.
+/// A topic's name, and its count of partitions.
 type Listed = (Arc<str>, Result<u32, Code>);
+
+fn list_all(metadata: &MetadataView) -> Vec<Listed> {
+    metadata.topics().map(|topic| (topic.name.clone(), Ok(topic.settings.partitions))).collect()
+}
 
 async fn look_up(
     call: &Call,
@@ -52,7 +59,8 @@ async fn look_up(
     names: BTreeSet<String>,
     may_create: bool,
 ) -> Vec<Listed> {
-    let (mut listed, mut created) = (Vec::new(), 0);
+    let mut listed = Vec::new();
+    let mut created = 0;
     for name in names {
         let partitions = match metadata.topic(&name) {
             Ok(topic) => Ok(topic.settings.partitions),
@@ -72,6 +80,7 @@ async fn look_up(
     listed
 }
 
+/// Returns the topic's count of partitions.
 async fn create(call: &Call, name: &str) -> Result<u32, Code> {
     check_new_name(name).map_err(|error| error.code)?;
     match call.broker.topics.auto_create_topic(&call.caller, name.to_owned()).await {
@@ -79,10 +88,8 @@ async fn create(call: &Call, name: &str) -> Result<u32, Code> {
         // Another client came first, and may have asked for any number of partitions.
         Err(error) if error.reason() == Reason::TopicExists => {
             let count = |metadata: MetadataView| Ok(metadata.topic(name)?.settings.partitions);
-            call.metadata()
-                .await
-                .and_then(count)
-                .map_err(|error| call.code(Context::Metadata, error))
+            let partitions = call.metadata().await.and_then(count);
+            partitions.map_err(|error| call.code(Context::Metadata, error))
         }
         // Consumers get this routinely, so the metrics do not count it as a refusal.
         Err(error @ Error::PermissionDenied { .. }) => Err(Code::of(Context::AutoCreate, &error)),
@@ -93,8 +100,9 @@ async fn create(call: &Call, name: &str) -> Result<u32, Code> {
 fn write_metadata(out: &mut Writer, brokers: &Brokers, topics: Vec<Listed>) {
     let leader = broker_id(&brokers.preferred.name);
     let replicas = Vec::from_iter(brokers.members.iter().map(|name| broker_id(name)));
-    let live = Vec::from_iter(brokers.endpoints.iter().map(|it| broker_id(&it.name)));
-    let (rack, leader_epoch) = (None, -1);
+    let live = Vec::from_iter(brokers.endpoints.iter().map(|endpoint| broker_id(&endpoint.name)));
+    let rack = None;
+    let leader_epoch = -1;
     out.throttle_time_since(3);
     out.array(&brokers.endpoints, |out, endpoint| {
         write_endpoint(out, endpoint);
@@ -123,8 +131,9 @@ fn write_metadata(out: &mut Writer, brokers: &Brokers, topics: Vec<Listed>) {
 
 impl Request for Metadata {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let names =
-            body.nullable_array(Reader::string)?.filter(|it| body.version > 0 || !it.is_empty());
+        let names = body.nullable_array(Reader::string)?;
+        // Version 0 asks for all topics with an empty array.
+        let names = names.filter(|names| body.version > 0 || !names.is_empty());
         let may_create = body.version < 4 || body.bool()?;
         Ok(Self { names: names.map(BTreeSet::from_iter), may_create })
     }
@@ -134,18 +143,10 @@ impl Request for Metadata {
         let brokers = brokers(call).await?;
         let topics = match self.names {
             Some(names) => look_up(call, &metadata, names, self.may_create).await,
-            None => {
-                let list = move || {
-                    Vec::from_iter(
-                        metadata.topics().map(|it| (it.name.clone(), Ok(it.settings.partitions))),
-                    )
-                };
-                call.broker.budgets().work.spawn_cpu(list).await
-            }
+            None => call.broker.budgets().work.spawn_cpu(move || list_all(&metadata)).await,
         };
-        if topics.iter().map(|(_, partitions)| partitions.unwrap_or(1)).sum::<u32>()
-            <= QUICK_PARTITIONS
-        {
+        let rows: u32 = topics.iter().map(|(_, partitions)| partitions.unwrap_or(1)).sum();
+        if rows <= QUICK_PARTITIONS {
             write_metadata(out, &brokers, topics);
             return Ok(());
         }
@@ -166,26 +167,29 @@ pub struct FindCoordinator {
 impl Request for FindCoordinator {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
         let _key = body.string()?;
-        Ok(Self { is_for_group: body.since(1, Reader::i8)? == 0 })
+        let key_type = body.since(1, Reader::i8)?;
+        Ok(Self { is_for_group: key_type == GROUP_KEY })
     }
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let coordinator = match self.is_for_group {
             true => {
-                // Its read barrier shows that this node knows the leader.
+                // The metadata's read barrier shows that this node knows the leader.
                 call.metadata().await?;
                 Ok(brokers(call).await?.preferred)
             }
             false => Err(KafkaError::no_transactions()),
         };
         out.throttle_time_since(1);
-        out.outcome(&coordinator, 1);
+        out.code_and_message_since(1, &coordinator);
         match coordinator {
             Ok(endpoint) => write_endpoint(out, &endpoint),
             Err(_) => {
-                out.i32(-1);
+                let no_node = -1;
+                let no_port = -1;
+                out.i32(no_node);
                 out.string("");
-                out.i32(-1);
+                out.i32(no_port);
             }
         }
         Ok(())

@@ -1,8 +1,20 @@
 //! Kafka's protocol, on a port of its own. `docs/kafka.md` says what its clients get.
 //!
-//! `connection.rs` takes requests off a socket with `frame.rs`, and answers them in order. `apis.rs` lists
-//! them, and each has a type that decodes it with `wire.rs` and answers it through the broker. `records.rs`
-//! turns Kafka's record batches into ours and back.
+//! Kafka's clients expect a cluster in which each partition has a leader, each group has a coordinator, and
+//! one broker is the controller. This port tells them that the Raft leader is all of those. That is only
+//! advice, to save a hop: any node serves any request, because the broker forwards what needs the leader.
+//!
+//! The port keeps no data of its own. A produced batch is unpacked and stored as ordinary records, and a fetch
+//! builds new batches from the records (`records/`). A committed offset is a group's position. So gRPC clients,
+//! the key index and the cleaner see Kafka's records and know nothing of Kafka.
+//!
+//! A connection answers in the order of its requests (`connection.rs`). Most requests are a type that
+//! implements [`Request`] and has a row in `apis.rs`: it is decoded whole, and answered before the next is
+//! read. Produce is the exception, because its throughput depends on having many batches in flight. It is
+//! submitted while it is read (`produce/`), and `ordering/` keeps those batches from overtaking each other.
+//!
+//! The protocol is whatever its clients accept, and they differ. Where the code looks at a client's id or picks
+//! a surprising error code (`codes.rs`), its comment names the client that needs this.
 
 mod apis;
 mod closed;
@@ -36,6 +48,7 @@ use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Connections, Meter};
 use wire::{Malformed, Reader, Writer};
 
+/// Serves each connection on a task of its own, until the port closes.
 pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota>) {
     let producer_serial = Arc::new(AtomicU32::new(broker.env().random() as u32));
     while let Some(socket) = connections.recv().await {
@@ -43,20 +56,20 @@ pub async fn serve(broker: Arc<Broker>, mut connections: Connections<ClientQuota
     }
 }
 
-/// One request from a client.
+/// What a handler knows of a request, beside its body.
 #[derive(Clone)]
 struct Call {
     broker: Arc<Broker>,
-    /// For producers' ids. It begins at random, so that no other node or process gives the same ids.
+    /// Counts the producer ids given out. It begins at random, so that no other node or process gives the same ids.
     producer_serial: Arc<AtomicU32>,
     caller: Caller,
     meter: Arc<Meter>,
     client_id: String,
-    /// Its place among those of its connection.
+    /// The request's place among the requests of its connection.
     number: usize,
 }
 
-/// A request that is served on its own, once all before it have been answered.
+/// A request that is served alone, once all earlier requests of its connection have been answered.
 trait Request: Sized + Send + 'static {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed>;
 
@@ -78,6 +91,11 @@ impl Call {
     /// The same, for an answer that has no message.
     fn code(&self, context: Context, error: Error) -> Code {
         self.kafka_error(context, error).code
+    }
+
+    /// By the tokens that are in force now, so a connection loses its login when its token is revoked.
+    fn is_authenticated(&self) -> bool {
+        self.broker.authenticate(&self.caller).is_ok()
     }
 
     async fn metadata(&self) -> Result<MetadataView, Error> {

@@ -17,18 +17,21 @@ const NO_OFFSET: i64 = -1;
 pub struct OffsetCommit {
     group: String,
     identity: MemberIdentity,
-    /// With the metadata.
+    /// For each partition, the offset and the text that the client stores with it.
     topics: ByTopic<(i64, String)>,
 }
 
 impl Request for OffsetCommit {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (group, identity) = (body.string()?, read_identity(body, 7)?);
+        let instance_since = 7;
+        let group = body.string()?;
+        let identity = read_identity(body, instance_since)?;
         if (2..=4).contains(&body.version) {
             let _retention_ms = body.i64()?;
         }
         let topics = body.by_topic(|body| {
-            let (offset, _leader_epoch) = (body.i64()?, body.since(6, Reader::i32)?);
+            let offset = body.i64()?;
+            let _leader_epoch = body.since(6, Reader::i32)?;
             if body.version == 1 {
                 let _time_ms = body.i64()?;
             }
@@ -45,15 +48,14 @@ impl Request for OffsetCommit {
         };
         let commits = Vec::from_iter(partitions(&self.topics).map(commit));
         let count = commits.len();
-        let codes = match call
-            .broker
-            .groups
-            .commit_positions(&call.caller, self.group, self.identity, commits)
-            .await
-        {
+        let Call { broker, caller, .. } = call;
+        let outcome =
+            broker.groups.commit_positions(caller, self.group, self.identity, commits).await;
+        let codes = match outcome {
             Ok((refusal, errors)) => {
-                let code = |error: Option<Error>| {
-                    error.map_or(refusal.into(), |it| call.code(Context::Position, it))
+                let code = |error: Option<Error>| match error {
+                    Some(error) => call.code(Context::Position, error),
+                    None => refusal.into(),
                 };
                 errors.into_iter().map(code).collect()
             }
@@ -67,16 +69,14 @@ impl Request for OffsetCommit {
 
 pub struct OffsetFetch {
     group: String,
-    /// `None` asks for all in which the group has a position.
+    /// `None` asks for all the partitions in which the group has a position.
     topics: Option<ByTopic<()>>,
 }
 
 fn all_of_group(metadata: &MetadataView, group: &str) -> ByTopic<()> {
     let by_topic = metadata.partitions_of_group(group).into_iter().map(|(topic, numbers)| {
-        let partitions = numbers
-            .into_iter()
-            .map(|number| (TopicPartition { topic: topic.clone(), number }, ()))
-            .collect();
+        let partition = |number| (TopicPartition { topic: topic.clone(), number }, ());
+        let partitions = numbers.into_iter().map(partition).collect();
         (topic, partitions)
     });
     by_topic.collect()
@@ -101,11 +101,11 @@ impl Request for OffsetFetch {
         out.throttle_time_since(3);
         out.by_topic(topics.unwrap_or_default(), |out, partition, ()| {
             let position = metadata.as_ref().map_err(|code| *code).and_then(|metadata| {
-                metadata
-                    .position(&group, partition)
-                    .map_err(|error| call.code(Context::Position, error))
+                let position = metadata.position(&group, partition);
+                position.map_err(|error| call.code(Context::Position, error))
             });
-            let (found, leader_epoch) = (position.ok().flatten(), -1);
+            let found = position.ok().flatten();
+            let leader_epoch = -1;
             out.i64(found.map_or(NO_OFFSET, |position| position.offset.0 as i64));
             out.since(5, |out| out.i32(leader_epoch));
             out.string(found.and_then(|position| position.metadata.as_deref()).unwrap_or_default());

@@ -12,6 +12,10 @@ use crate::kafka::codes::{Code, KafkaError};
 use crate::kafka::wire::{Malformed, Reader, Writer};
 use crate::kafka::{Call, Request};
 
+const FIRST_EPOCH: i16 = 0;
+const NO_ID: i64 = -1;
+const NO_EPOCH: i16 = -1;
+
 pub struct InitProducerId {
     is_transactional: bool,
 }
@@ -23,8 +27,8 @@ impl Request for InitProducerId {
 
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let (code, id, epoch) = match self.is_transactional {
-            true => (KafkaError::no_transactions().code, -1, -1),
-            false => (Code::None, new_producer_id(call)? as i64, 0),
+            true => (KafkaError::no_transactions().code, NO_ID, NO_EPOCH),
+            false => (Code::None, new_producer_id(call)? as i64, FIRST_EPOCH),
         };
         out.throttle_time_since(0);
         out.code(code);
@@ -34,11 +38,13 @@ impl Request for InitProducerId {
     }
 }
 
-/// It carries its time of issue, which is later than that of any id that has been forgotten.
+/// An id carries its time of issue. That time is later than any forgotten producer's, so the state does not
+/// mistake a new producer for one that it has forgotten.
 fn new_producer_id(Call { broker, caller, producer_serial, .. }: &Call) -> Result<u64, Error> {
     broker.authenticate(caller)?;
     // An id tells its time only to the second.
-    let earliest_ms = broker.appender.producers_forgotten_until_ms().map_or(0, |ms| ms + 1000);
+    let forgotten_until_ms = broker.appender.producers_forgotten_until_ms();
+    let earliest_ms = forgotten_until_ms.map_or(0, |until_ms| until_ms + 1000);
     let issued_ms = broker.env().unix_ms().max(earliest_ms);
     Ok(kafka_producer_id(issued_ms, producer_serial.fetch_add(1, Ordering::Relaxed)))
 }

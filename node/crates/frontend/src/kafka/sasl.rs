@@ -20,7 +20,7 @@ pub enum Login {
 
 impl Login {
     pub fn handshake(&mut self, mechanism: &str, out: &mut Writer) {
-        out.code(if *self != Self::NotBegun {
+        let code = if *self != Self::NotBegun {
             Code::IllegalSaslState
         } else if mechanism != MECHANISM {
             Code::UnsupportedSaslMechanism
@@ -31,7 +31,8 @@ impl Login {
                 Self::AwaitsCredentials
             };
             Code::None
-        });
+        };
+        out.code(code);
         out.array([MECHANISM], Writer::string);
     }
 
@@ -43,8 +44,8 @@ impl Login {
                 "credentials must follow a handshake",
             ));
         }
-        let caller =
-            Caller::from_token(credentials.splitn(3, |&byte| byte == 0).nth(2).unwrap_or_default());
+        let password = credentials.splitn(3, |&byte| byte == 0).nth(2).unwrap_or_default();
+        let caller = Caller::from_token(password);
         if let Err(error) = broker.authenticate(&caller) {
             broker.node().metrics().counters.refused(error.reason());
             return Err(KafkaError::wrong_password());
@@ -55,8 +56,9 @@ impl Login {
 }
 
 pub fn answer_authenticate(outcome: &Result<Caller, KafkaError>, out: &mut Writer) {
-    let (challenge, unlimited_lifetime) = (b"", 0);
-    out.outcome(outcome, 0);
+    let challenge = b"";
+    let unlimited_lifetime = 0;
+    out.code_and_message_since(0, outcome);
     out.bytes(challenge);
     out.since(1, |out| out.i64(unlimited_lifetime));
 }

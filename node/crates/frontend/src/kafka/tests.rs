@@ -21,7 +21,7 @@ use super::configs::Rules;
 use super::records::{Batches, HEADER_BYTES, Incoming};
 use super::wire::MAX_ITEMS;
 
-/// As a fetch gives these stored records.
+/// The batch in which a fetch gives these stored records.
 fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
     let stored = |(offset, encoded)| StoredRecord {
         offset: Offset(offset),
@@ -30,8 +30,8 @@ fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
         has_system_headers: true,
     };
     let records = Vec::from_iter((0..).zip(records).map(stored));
-    let (end, most_bytes) =
-        (Offset(records.len() as u64), records.iter().map(Batches::size_of).sum::<usize>());
+    let end = Offset(records.len() as u64);
+    let most_bytes: usize = records.iter().map(Batches::size_of).sum();
     let batch =
         Batches::encode(Page { records, next: end, end }, PagePermit::default()).as_ref().to_vec();
     assert!(batch.len() <= Batches::PAGE_OVERHEAD_BYTES + most_bytes);
@@ -40,7 +40,8 @@ fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
 
 /// Makes a batch's length and checksum right again.
 fn with_valid_header(mut batch: Vec<u8>) -> Vec<u8> {
-    let (length, checksum) = (batch.len() as u32 - 12, crc32c::crc32c(&batch[21..]));
+    let length = batch.len() as u32 - 12;
+    let checksum = crc32c::crc32c(&batch[21..]);
     batch[8..12].copy_from_slice(&length.to_be_bytes());
     batch[17..21].copy_from_slice(&checksum.to_be_bytes());
     batch
@@ -74,8 +75,9 @@ fn packed(batch: &[u8], codec: u8) -> Vec<u8> {
 /// The records as they would be stored.
 fn convert(batch: Vec<u8>) -> Result<Vec<Bytes>, Code> {
     let length = batch.len();
-    let converted = Incoming::new(batch.into(), length)
-        .and_then(|batch| batch.convert(&Rules::default(), &mut 0));
+    let mut work_bytes = 0;
+    let incoming = Incoming::new(batch.into(), length);
+    let converted = incoming.and_then(|batch| batch.convert(&Rules::default(), &mut work_bytes));
     let buffer = converted.map_err(|error| error.code)?.finish("t", PartitionId(1), None);
     Ok(AppendView::parse(buffer.request()).unwrap().records().map(Bytes::copy_from_slice).collect())
 }
@@ -110,7 +112,9 @@ proptest! {
     fn no_request_makes_a_decoder_panic_or_hold_many_items(api: Index, version: Index, fields in vec(field(), 0..40)) {
         let api = api.get(APIS);
         let version = *version.get(&Vec::from_iter(api.versions.clone()));
-        let header = [api.key, version, 0, 0, -1].map(i16::to_be_bytes).concat();
+        let correlation_id = [0; 4];
+        let null_client_id = (-1_i16).to_be_bytes();
+        let header = [&api.key.to_be_bytes()[..], &version.to_be_bytes(), &correlation_id, &null_client_id].concat();
         if let Ok(decoded) = apis::decode(&[header, fields.concat()].concat().into()) {
             prop_assert!(decoded.items <= MAX_ITEMS);
         }
@@ -155,7 +159,12 @@ fn a_batch_that_unpacks_past_the_limit_is_too_large_in_every_codec() {
 #[test]
 fn an_empty_lz4_batch_counts_for_the_block_that_it_makes_the_decoder_clear() {
     let with_block_size = |id: u8| Codec::Lz4.setup_bytes(&[0x04, 0x22, 0x4d, 0x18, 0x60, id << 4]);
-    assert_eq!((with_block_size(4), with_block_size(7)), (4 << 10, 256 << 10));
+    assert_eq!(with_block_size(4), 4 << 10);
+    assert_eq!(with_block_size(7), 256 << 10);
+}
+
+#[test]
+fn the_legacy_format_of_lz4_is_refused() {
     let legacy = [0x02, 0x21, 0x4c, 0x18, 1, 0, 0, 0, 0];
     assert!(Codec::Lz4.unpack(&legacy, 1000, &mut Vec::new()).is_err());
 }

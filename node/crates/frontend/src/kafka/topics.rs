@@ -1,4 +1,4 @@
-//! The requests that create, widen, truncate and delete topics.
+//! CreateTopics, CreatePartitions, DeleteTopics and DeleteRecords, and Kafka's rules for a topic's name.
 
 use raftlog_broker::types::TopicSettings;
 use raftlog_broker::{Change, SettingsChange, TopicPartition};
@@ -11,9 +11,13 @@ use crate::kafka::wire::{ByTopic, Malformed, Reader, Writer, partitions, repeate
 use crate::kafka::{Call, Request};
 
 const MAX_NAME_BYTES: usize = 249;
+/// A count of partitions or a replication factor that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
 const UP_TO_THE_END: i64 = -1;
-/// Kafka keeps its own state in these. Tools that read one would take an ordinary topic for that state.
+const NO_OFFSET: i64 = -1;
+/// Kafka's requests cannot make a change depend on a topic's revision.
+const ANY_REVISION: Option<u64> = None;
+/// Kafka keeps its own state in these topics. Tools that read them would take an ordinary topic for that state.
 const INTERNAL_TOPICS: [&str; 4] =
     ["__consumer_offsets", "__transaction_state", "__share_group_state", "__cluster_metadata"];
 
@@ -71,7 +75,7 @@ fn write_outcomes(
 ) {
     out.array(outcomes, |out, (name, outcome)| {
         out.string(name);
-        out.outcome(&outcome, message_since);
+        out.code_and_message_since(message_since, &outcome);
     });
 }
 
@@ -90,13 +94,16 @@ struct NewTopic {
 
 impl NewTopic {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
-        let (partitions, replication_factor) = (body.i32()?, body.i16()?.into());
+        let partitions = body.i32()?;
+        let replication_factor = body.i16()?.into();
         let mut placed = body.array(|body| {
-            let (number, _nodes) = (body.i32()?, body.array(Reader::i32)?);
+            let number = body.i32()?;
+            let _nodes = body.array(Reader::i32)?;
             Ok(number)
         })?;
         placed.sort_unstable();
-        let configs = body.array(|body| Edit::decode(body, false))?;
+        let has_operation = false;
+        let configs = body.array(|body| Edit::decode(body, has_operation))?;
         Ok(Self { partitions, replication_factor, placed, configs })
     }
 
@@ -125,9 +132,11 @@ impl NewTopic {
         let refuse = |error| call.kafka_error(Context::Admin, error);
         let Call { broker, caller, .. } = call;
         check_new_name(name)?;
+        // A caller that may not create the topic hears of that before anything else.
+        let no_change = SettingsChange::default();
         broker
             .topics
-            .check_settings(caller, name, SettingsChange::default(), TopicSettings::default())
+            .check_settings(caller, name, no_change, TopicSettings::default())
             .map_err(refuse)?;
         let metadata = call.metadata().await.map_err(refuse)?;
         // Programs that create their topics at each start count on this error, whatever else they ask.
@@ -147,9 +156,10 @@ impl NewTopic {
         } else if only_validates {
             Ok(())
         } else {
+            let name = name.to_owned();
             broker
                 .topics
-                .create_checked_topic(caller, name.to_owned(), settings, configs)
+                .create_checked_topic(caller, name, settings, configs)
                 .await
                 .map_err(refuse)
         }
@@ -168,13 +178,14 @@ impl Request for CreateTopics {
             change_each(&self.topics, |name, topic| topic.create(call, name, self.only_validates))
                 .await;
         out.throttle_time_since(2);
-        write_outcomes(out, outcomes, 1);
+        let message_since = 1;
+        write_outcomes(out, outcomes, message_since);
         Ok(())
     }
 }
 
 pub struct CreatePartitions {
-    /// With the count that each is to have.
+    /// With the count of partitions that each topic is to have.
     topics: Vec<(String, u32)>,
     only_validates: bool,
 }
@@ -186,30 +197,27 @@ async fn add_partitions(
     only_validates: bool,
 ) -> Result<(), KafkaError> {
     let refuse = |error| call.kafka_error(Context::Admin, error);
-    let before =
-        call.metadata().await.and_then(|it| Ok(it.topic(name)?.settings)).map_err(refuse)?;
+    let Call { broker, caller, .. } = call;
+    let before = call.metadata().await.and_then(|metadata| Ok(metadata.topic(name)?.settings));
+    let before = before.map_err(refuse)?;
     let settings = SettingsChange { partitions: Some(count), ..SettingsChange::default() };
-    call.broker.topics.check_settings(&call.caller, name, settings, before).map_err(refuse)?;
+    broker.topics.check_settings(caller, name, settings, before).map_err(refuse)?;
     if count == before.partitions {
-        Err(KafkaError::new(
-            Code::InvalidPartitions,
-            format!("topic {name:?} has {count} partitions already"),
-        ))
+        let message = format!("topic {name:?} has {count} partitions already");
+        Err(KafkaError::new(Code::InvalidPartitions, message))
     } else if only_validates {
         Ok(())
     } else {
-        call.broker
-            .topics
-            .change_topic(&call.caller, name, None, Change::Update(settings))
-            .await
-            .map_err(refuse)
+        let change = Change::Update(settings);
+        broker.topics.change_topic(caller, name, ANY_REVISION, change).await.map_err(refuse)
     }
 }
 
 impl Request for CreatePartitions {
     fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
         let topics = body.array(|body| {
-            let (name, count) = (body.string()?, body.amount()?);
+            let name = body.string()?;
+            let count = body.amount()?;
             let _placement = body.array(|body| body.array(Reader::i32))?;
             Ok((name, count))
         })?;
@@ -223,7 +231,8 @@ impl Request for CreatePartitions {
         })
         .await;
         out.throttle_time_since(0);
-        write_outcomes(out, outcomes, 0);
+        let message_since = 0;
+        write_outcomes(out, outcomes, message_since);
         Ok(())
     }
 }
@@ -231,7 +240,8 @@ impl Request for CreatePartitions {
 pub struct DeleteTopics(Vec<(String, ())>);
 
 async fn delete(call: &Call, name: &str) -> Result<(), KafkaError> {
-    let outcome = call.broker.topics.change_topic(&call.caller, name, None, Change::Delete).await;
+    let outcome =
+        call.broker.topics.change_topic(&call.caller, name, ANY_REVISION, Change::Delete).await;
     outcome.map_err(|error| call.kafka_error(Context::Admin, error))
 }
 
@@ -261,14 +271,11 @@ async fn truncate(call: &Call, named: &TopicPartition, before: i64) -> Result<Of
     if !may_be_truncated(call, &partition.topic) {
         return Err(Code::PolicyViolation);
     }
-    // Any other negative offset becomes one that is past the end.
+    // Any other negative offset wraps to an offset that is past the end.
     let before = if before == UP_TO_THE_END { partition.end } else { Offset(before as u64) };
     let change = Change::Truncate { partition: Some(named.number), before };
-    call.broker
-        .topics
-        .change_topic(&call.caller, &named.topic, None, change)
-        .await
-        .map_err(refuse)?;
+    let Call { broker, caller, .. } = call;
+    broker.topics.change_topic(caller, &named.topic, ANY_REVISION, change).await.map_err(refuse)?;
     Ok(before.max(partition.first))
 }
 
@@ -284,7 +291,7 @@ impl Request for DeleteRecords {
         }
         out.throttle_time_since(0);
         out.by_topic(with_items(self.0, outcomes), |out, _, outcome| {
-            out.i64(outcome.map_or(-1, |first| first.0 as i64));
+            out.i64(outcome.map_or(NO_OFFSET, |first| first.0 as i64));
             out.code_of(&outcome);
         });
         Ok(())

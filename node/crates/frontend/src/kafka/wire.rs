@@ -17,7 +17,9 @@ pub const MAX_ITEMS: usize = 1 << 18;
 const _: () = assert!(MAX_ITEMS >= 2 * MAX_TOPICS);
 /// What one item of an array takes in memory, decoded and answered.
 pub const ITEM_BYTES: usize = 384;
+/// An error's message is cut to this length.
 const MAX_MESSAGE_BYTES: usize = 1000;
+const NULL_LENGTH: i16 = -1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -45,7 +47,7 @@ pub struct Reader<'a> {
     frame: &'a Bytes,
     rest: &'a [u8],
     pub version: i16,
-    /// How many have been read so far.
+    /// How many items of arrays have been read so far.
     pub items: usize,
 }
 
@@ -75,7 +77,7 @@ impl<'a> Reader<'a> {
         Ok(self.rest.try_get_i32()?)
     }
 
-    /// A size or a time, of which less than none is none.
+    /// A size or a time. A negative number counts as zero.
     pub fn amount(&mut self) -> Result<u32, Malformed> {
         Ok(self.i32()?.max(0) as u32)
     }
@@ -108,7 +110,7 @@ impl<'a> Reader<'a> {
         self.nullable_string()?.ok_or(UNEXPECTED_NULL)
     }
 
-    /// They keep the whole request in memory. Null is taken for empty.
+    /// The bytes keep the whole request in memory. Null is taken for empty.
     pub fn bytes(&mut self) -> Result<Bytes, Malformed> {
         let length = self.i32()?;
         Ok(self.frame.slice_ref(self.take(length)?.unwrap_or_default()))
@@ -147,7 +149,7 @@ impl<'a> Reader<'a> {
         self.nullable_array(|body| {
             let topic = Arc::<str>::from(body.string()?);
             let partitions = body.array(|body| {
-                // A negative number becomes one that no topic has, and is itself again in the answer.
+                // A negative number wraps to a number that no partition has, and wraps back in the answer.
                 let partition = TopicPartition { topic: topic.clone(), number: body.i32()? as u32 };
                 Ok((partition, read(body)?))
             })?;
@@ -167,8 +169,9 @@ impl<'a> Reader<'a> {
 #[derive(Default)]
 pub struct Writer {
     pub version: i16,
-    /// All that comes before `open`. Pages are in it as they are.
+    /// The answer up to its last page. Each page is a piece of its own, and so is never copied.
     pieces: Vec<Bytes>,
+    /// The bytes since the last page.
     open: Vec<u8>,
 }
 
@@ -186,7 +189,7 @@ impl Writer {
         self.pieces
     }
 
-    /// The bytes since the last page.
+    /// How many bytes have been written since the last page.
     pub fn bytes_copied(&self) -> usize {
         self.open.len()
     }
@@ -200,7 +203,8 @@ impl Writer {
 
     /// No client is ever throttled.
     pub fn throttle_time_since(&mut self, first: i16) {
-        self.since(first, |out| out.i32(0));
+        let throttle_time_ms = 0;
+        self.since(first, |out| out.i32(throttle_time_ms));
     }
 
     pub fn bool(&mut self, value: bool) {
@@ -231,10 +235,14 @@ impl Writer {
         self.code(outcome.as_ref().err().copied().unwrap_or(Code::None));
     }
 
-    /// A code and, from version `message_since` on, its message.
-    pub fn outcome<T>(&mut self, outcome: &Result<T, KafkaError>, message_since: i16) {
+    pub fn error_code<T>(&mut self, outcome: &Result<T, KafkaError>) {
         self.code(outcome.as_ref().err().map_or(Code::None, |error| error.code));
-        self.since(message_since, |out| out.message(outcome));
+    }
+
+    /// A code and, from version `first` on, its message.
+    pub fn code_and_message_since<T>(&mut self, first: i16, outcome: &Result<T, KafkaError>) {
+        self.error_code(outcome);
+        self.since(first, |out| out.message(outcome));
     }
 
     pub fn message<T>(&mut self, outcome: &Result<T, KafkaError>) {
@@ -253,7 +261,7 @@ impl Writer {
     pub fn nullable_string(&mut self, text: Option<&str>) {
         match text {
             Some(text) => self.string(text),
-            None => self.i16(-1),
+            None => self.i16(NULL_LENGTH),
         }
     }
 
@@ -262,7 +270,7 @@ impl Writer {
         self.open.extend_from_slice(bytes);
     }
 
-    /// The same, with no copy.
+    /// As [`Self::bytes`], with no copy.
     pub fn page(&mut self, page: Bytes) {
         self.i32(page.len() as i32);
         self.pieces.extend([std::mem::take(&mut self.open).into(), page]);
@@ -279,7 +287,8 @@ impl Writer {
     }
 
     pub fn empty_array(&mut self) {
-        self.i32(0);
+        let count = 0;
+        self.i32(count);
     }
 
     /// `write` adds what follows a partition's number.
@@ -303,12 +312,14 @@ pub fn partitions<T>(topics: &ByTopic<T>) -> impl Iterator<Item = &(TopicPartiti
     topics.iter().flat_map(|(_, partitions)| partitions)
 }
 
-/// The items that come more than once. Kafka refuses those, since their changes could contradict each other.
+/// The items that come more than once. Kafka refuses such items, since their changes could contradict each other.
 pub fn repeated<T: Clone + Eq + Hash>(items: impl IntoIterator<Item = T>) -> HashSet<T> {
     let mut seen = HashSet::new();
     items.into_iter().filter(|item| !seen.insert(item.clone())).collect()
 }
 
+/// Keeps only the first mention of each partition.
+///
 /// Each repetition of a partition would cost a read again, for a few bytes of the request.
 pub fn without_repeats<T>(mut topics: ByTopic<T>) -> ByTopic<T> {
     let mut seen = HashMap::<_, HashSet<_>>::new();
@@ -319,7 +330,7 @@ pub fn without_repeats<T>(mut topics: ByTopic<T>) -> ByTopic<T> {
     topics
 }
 
-/// The same partitions, each with the next of `items` in place of its own.
+/// The same partitions, each with the next of `items` in place of its old item.
 pub fn with_items<T, U>(topics: ByTopic<T>, items: impl IntoIterator<Item = U>) -> ByTopic<U> {
     let mut items = items.into_iter();
     let replace = |(topic, partitions): (_, Vec<_>)| {

@@ -1,7 +1,13 @@
-//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
+//! A topic's settings as Kafka has them: DescribeConfigs, AlterConfigs and IncrementalAlterConfigs.
 //!
-//! `table.rs` lists Kafka's settings of a topic. `values.rs` turns a topic's values into our settings,
-//! and `rules.rs` into what its batches must be like.
+//! Kafka's tools expect to read back every value that they have set, as they gave it. But only some of Kafka's
+//! settings (`table.rs`) mean anything here, and not one for one. So a topic stores two things: the values as
+//! text, and the [`TopicSettings`] that follow from them (`values.rs`). For example, with
+//! `cleanup.policy=compact` and `retention.ms=5000`, both values are described as set. The topic's settings say
+//! that it is compacted and has no age limit, because the policy lacks `delete`.
+//!
+//! Retention and the cleaner read only the settings. The values that concern only Kafka's batches, such as
+//! `message.timestamp.type`, are enforced in this port (`rules.rs`).
 
 mod rules;
 mod table;
@@ -23,6 +29,7 @@ use crate::kafka::codes::{Code, Context, KafkaError};
 use crate::kafka::wire::{Malformed, Reader, Writer, repeated};
 use crate::kafka::{Call, Request};
 
+/// The kinds of resource that have settings.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
 /// Where a described value comes from.
@@ -50,13 +57,14 @@ fn plan(
 ) -> Result<(TopicSettings, Option<TopicConfigs>), KafkaError> {
     if v2::is_active(call) {
         let edits = v2::edits(edits)?;
-        return Ok((v2::settings(values.edited(&edits)?.to_settings(before, &edits)), None));
+        let settings = values.edited(&edits)?.to_settings(before, &edits);
+        return Ok((v2::settings(settings), None));
     }
     let values = values.edited(edits)?;
     Ok((values.to_settings(before, edits), Some(values.into_configs())))
 }
 
-/// The settings have no partitions yet.
+/// What to store for a new topic. The caller has yet to set the count of partitions.
 pub fn for_new_topic(
     call: &Call,
     edits: &[Edit],
@@ -76,7 +84,7 @@ impl Resource {
     }
 
     fn write<T>(&self, out: &mut Writer, outcome: &Result<T, KafkaError>) {
-        out.outcome(outcome, 0);
+        out.code_and_message_since(0, outcome);
         out.i8(self.kind);
         out.string(&self.name);
     }
@@ -128,7 +136,7 @@ fn describe(
     Ok(SETTINGS.iter().map(describe).collect())
 }
 
-/// With the names of the settings to describe, or none for all.
+/// With the names of the settings to describe. An empty list asks for all.
 pub struct DescribeConfigs(Vec<(Resource, Vec<String>)>);
 
 impl Request for DescribeConfigs {
@@ -170,7 +178,7 @@ impl Request for DescribeConfigs {
     }
 }
 
-/// Unless it is incremental, the settings that it leaves out go back to their defaults.
+/// Unless the request is incremental, the settings that it leaves out go back to their defaults.
 pub struct AlterConfigs<const IS_INCREMENTAL: bool> {
     resources: Vec<(Resource, Vec<Edit>)>,
     only_validates: bool,

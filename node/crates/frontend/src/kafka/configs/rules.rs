@@ -19,9 +19,9 @@ pub struct Rules {
     /// `max_bytes` also holds for the batch once it is unpacked.
     pub measures_unpacked: bool,
     pub needs_keys: bool,
-    /// Records lose their own times.
+    /// Records lose their event times.
     pub uses_append_time: bool,
-    /// The own times that records may have.
+    /// The event times that records may have.
     pub times_ms: RangeInclusive<i64>,
     /// How many nodes must have a batch before `acks=all` is answered.
     pub min_replicas: usize,

@@ -22,7 +22,7 @@ const CODECS: &[&str] = &[UNCOMPRESSED, "producer", "gzip", "snappy", "lz4", "zs
 
 #[derive(Clone, Copy)]
 enum Kind {
-    /// From the first number to the second.
+    /// The lowest and the highest value.
     Integer(i64, i64),
     GzipLevel,
     Ratio,
@@ -36,7 +36,7 @@ enum Kind {
 pub struct Setting {
     pub name: &'static str,
     kind: Kind,
-    /// `None` if it depends on the cluster.
+    /// `None` if the default depends on the cluster.
     pub default: Option<&'static str>,
 }
 

@@ -1,4 +1,4 @@
-//! Topic settings until `upgrade finish`. Cluster version 2 can store only those of retention.
+//! Topic settings until `upgrade finish`. Cluster version 2 can store only the settings of retention.
 
 use raftlog_broker::types::{TopicSettings, Version};
 
@@ -59,16 +59,21 @@ pub fn settings(settings: TopicSettings) -> TopicSettings {
 mod tests {
     use super::*;
 
+    /// How many edits are left to store, or `None` if the edit is refused.
+    fn kept(name: &str, value: &str) -> Option<usize> {
+        let edit = Edit { name: name.into(), operation: Operation::Set, value: Some(value.into()) };
+        edits(&[edit]).ok().map(|kept| kept.len())
+    }
+
     #[test]
-    fn what_the_last_release_took_is_taken_and_any_other_setting_waits_for_the_upgrade() {
-        let kept = |name: &str, value: &str| {
-            let edit =
-                Edit { name: name.into(), operation: Operation::Set, value: Some(value.into()) };
-            edits(&[edit]).ok().map(|kept| kept.len())
-        };
+    fn what_version_2_takes_is_taken() {
         assert_eq!(kept("retention.ms", "5"), Some(1));
         assert_eq!(kept("segment.ms", "anything"), Some(0));
         assert_eq!(kept(TIMESTAMP_TYPE, "CreateTime"), Some(0));
+    }
+
+    #[test]
+    fn any_other_setting_waits_for_the_upgrade() {
         assert_eq!(kept(TIMESTAMP_TYPE, "LogAppendTime"), None);
     }
 }

@@ -1,8 +1,9 @@
-//! The values that a Kafka client has given a topic, and the settings of ours that they come to.
+//! The values that a Kafka client has given a topic, and the topic's settings that follow from them.
 //!
 //! In Kafka, `retention.*` has an effect only if `cleanup.policy` has `delete`, and `delete.retention.ms`
-//! only if it has `compact`. So a topic keeps the values, beside the settings that they came to. When
-//! another protocol changes the topic's retention, those four values follow from the settings instead.
+//! only if it has `compact`. The settings alone would lose a value that has no effect for now, so a topic keeps
+//! the values too. When another protocol changes the topic's retention, those four values follow from the
+//! settings instead.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -82,10 +83,11 @@ impl Values {
     pub fn edited(mut self, edits: &[Edit]) -> Result<Self, KafkaError> {
         edits.iter().try_for_each(|edit| self.edit(edit))?;
         let max_lag_ms = self.number(MAX_COMPACTION_LAG_MS).unwrap_or(i64::MAX);
+        let wants_remote_storage =
+            self.get(REMOTE_STORAGE_ENABLE).is_some_and(|value| value.eq_ignore_ascii_case("true"));
         if self.number(MIN_COMPACTION_LAG_MS) > Some(max_lag_ms) {
             Err(invalid(MIN_COMPACTION_LAG_MS, "cannot be above max.compaction.lag.ms"))
-        } else if self.get(REMOTE_STORAGE_ENABLE).is_some_and(|on| on.eq_ignore_ascii_case("true"))
-        {
+        } else if wants_remote_storage {
             Err(invalid(REMOTE_STORAGE_ENABLE, "must be false: the cluster has no remote storage"))
         } else {
             Ok(self)
@@ -122,7 +124,7 @@ impl Values {
         Ok(())
     }
 
-    /// The settings of a topic that had those of `before`, once `edits` have led to these values.
+    /// The new settings of a topic that had the settings `before`, once `edits` have led to these values.
     ///
     /// A limit with no value is the nodes'. But cluster version 2 and the other protocols leave such a
     /// limit off. It then stays off until a client deletes its value, or the topic's last own limit.
@@ -191,6 +193,7 @@ pub fn retention_of(settings: &TopicSettings) -> KafkaSettings {
     })
 }
 
+/// Whether the retention is Kafka's default: deletion, with no limit of the topic's own.
 fn asks_for_nothing(retention: &KafkaSettings) -> bool {
     let has_limit = retention.retention_ms.or(retention.retention_bytes).is_some();
     retention.deletes && !retention.compacts && !has_limit
@@ -253,9 +256,14 @@ mod tests {
         }
     }
 
+    /// Version 2 leaves such a topic's age limit off.
+    fn with_a_size_limit_from_version_2() -> TopicSettings {
+        v2::settings(changed(TopicSettings::default(), "retention.bytes=100000"))
+    }
+
     #[test]
     fn a_limit_that_version_2_left_off_stays_off_until_a_client_asks_for_it() {
-        let old = v2::settings(changed(TopicSettings::default(), "retention.bytes=100000"));
+        let old = with_a_size_limit_from_version_2();
         for (words, expected) in [
             ("segment.ms=5", [false, false]),
             ("retention.bytes=200000 cleanup.policy=compact,delete", [false, false]),
@@ -264,6 +272,11 @@ mod tests {
         ] {
             assert_eq!(inherited(changed(old, words)), expected, "{words}");
         }
+    }
+
+    #[test]
+    fn giving_a_topic_of_version_2_its_values_again_changes_no_setting() {
+        let old = with_a_size_limit_from_version_2();
         let replacement = edits("retention.bytes=100000 segment.ms=5");
         let values = Values::default().edited(&replacement).unwrap();
         assert_eq!(values.to_settings(&old, &replacement), old);
@@ -298,16 +311,21 @@ mod tests {
         }
     }
 
+    fn with_policy_edited(values: Values, operation: Operation, policies: &str) -> Values {
+        let edit = Edit { name: CLEANUP_POLICY.into(), operation, value: Some(policies.into()) };
+        values.edited(&[edit]).unwrap()
+    }
+
     #[test]
-    fn a_list_grows_from_its_default_and_shrinks() {
-        let edit = |operation, value: &str| Edit {
-            name: CLEANUP_POLICY.into(),
-            operation,
-            value: Some(value.into()),
-        };
-        let both = Values::default().edited(&[edit(Operation::Append, "compact,delete")]).unwrap();
+    fn a_list_grows_from_its_default() {
+        let both = with_policy_edited(Values::default(), Operation::Append, "compact,delete");
         assert_eq!(both.get(CLEANUP_POLICY), Some("delete,compact"));
-        let one = both.edited(&[edit(Operation::Subtract, "delete")]).unwrap();
+    }
+
+    #[test]
+    fn a_list_loses_the_items_that_are_subtracted() {
+        let both = with_policy_edited(Values::default(), Operation::Append, "compact,delete");
+        let one = with_policy_edited(both, Operation::Subtract, "delete");
         assert_eq!(one.get(CLEANUP_POLICY), Some("compact"));
     }
 }

@@ -1,9 +1,17 @@
-//! Keeps one connection's batches in order, although a batch that fails does not end the others.
+//! Keeps an idempotent producer's batches in order, on a connection where a failed batch does not end the others.
 //!
-//! Batches reach the log in the order in which they are submitted. The state keeps a producer's batches
-//! in sequence, but a producer that is new to a partition may begin at any sequence, as in Kafka.
-//! So a second batch could overtake a first one that has failed. Until the state knows a producer,
-//! the pipeline therefore lets one of its batches out at a time, and after a failure that can pass, only that batch again.
+//! A Kafka producer sends several batches without waiting, and sends again the batches that fail. Usually the
+//! state keeps them in order: it knows the producer's next sequence, and refuses any other. But as in Kafka, a
+//! producer that is new to a partition may begin at any sequence. That leaves a hole:
+//!
+//! 1. A new producer sends batches 5 and 6.
+//! 2. Batch 5 fails, say because the node is overloaded.
+//! 3. The state takes batch 6 for the producer's first, and stores it.
+//! 4. The producer sends batch 5 again, which can no longer be stored before batch 6.
+//!
+//! So until the state knows a producer, the [`Pipeline`] treats its batch as a *first batch*, and makes the next
+//! batch wait for the answer. If the first batch has failed and will be sent again, the pipeline refuses the
+//! later batches as out of sequence, as the state would. A known producer's batches never wait for each other.
 
 #[cfg(test)]
 mod tests;
@@ -26,11 +34,12 @@ use tokio::task::unconstrained;
 
 /// What it takes to remember one first batch, with its answer.
 const FIRST_BATCH_BYTES: usize = 1 << 10;
-/// With more first batches, those that have succeeded are forgotten.
+/// Up to so many first batches are remembered with no search for those that may be forgotten.
 const FEW_FIRST_BATCHES: usize = 16;
 /// So many batches of forgotten producers are remembered at most.
 const MAX_DOUBTFUL_BATCHES: usize = 256;
 
+/// It is ready once the batch is committed, or has failed.
 pub type Answer = BoxFuture<'static, Result<Appended, Error>>;
 
 /// A producer whose sequence wraps, and begins again with each epoch.
@@ -42,14 +51,16 @@ pub struct EpochProducer {
 }
 
 impl EpochProducer {
-    /// Its name in the state.
+    /// The producer's name in the state.
     fn name(&self) -> String {
         kafka_producer_name(self.id)
     }
 }
 
+/// The latest batch of a producer that the state did not know when the batch was submitted.
 struct FirstBatch {
     producer: EpochProducer,
+    /// `true` releases the batches behind this batch. `false`, or a dropped sender, has them refused.
     may_be_followed: Shared<oneshot::Receiver<bool>>,
 }
 
@@ -58,14 +69,15 @@ struct InFlight {
     partition: PartitionId,
     producer: Option<EpochProducer>,
     to_client: oneshot::Sender<Result<Appended, Error>>,
-    /// For a first batch.
+    /// For a first batch, the sender of [`FirstBatch::may_be_followed`].
     to_successors: Option<oneshot::Sender<bool>>,
 }
 
-/// The batches that were refused because the state cannot tell whether it has them.
+/// The batches that were refused because the state cannot tell whether it has stored them.
 ///
 /// Clients report such a batch as failed, and most then begin a new epoch. franz-go keeps its epoch, and
-/// gives the same sequence to its next batch. Only a sequence error makes it begin a new epoch.
+/// gives the same sequence to its next batch. Only a sequence error makes franz-go begin a new epoch, so that is
+/// what a sequence gets when it is refused for the second time.
 #[derive(Default)]
 struct DoubtfulBatches(HashSet<(PartitionId, EpochProducer)>);
 
@@ -84,20 +96,23 @@ impl DoubtfulBatches {
     }
 }
 
+/// The way to the log for all the batches of one connection. They reach the log in the order of submission.
 pub struct Pipeline {
     broker: Arc<Broker>,
     quota: ClientQuota,
     submitter: Submitter<InFlight>,
+    /// By partition and producer id.
     first_batches: HashMap<(TopicPartition, u64), FirstBatch>,
-    /// How many were left when they were last gone through.
+    /// How many first batches were left when the released ones were last forgotten.
     first_batches_kept: usize,
     charge: Charge,
 }
 
+/// Runs as a task of its own, so that batches give their memory back even while the client takes no answers.
 async fn pass_answers_on(mut answers: Answers<InFlight>) {
     let mut doubtful = DoubtfulBatches::default();
     while let Some((mut answer, batch, _slot)) = answers.next().await {
-        // A successor may be in the log too, so it needs the state's own answer.
+        // If the batch is too old, its successor may be in the log too, and so needs the state's own answer.
         let is_too_old =
             answer.as_ref().is_err_and(|error| error.reason() == Reason::SequenceTooOld);
         if let Some(successors) = batch.to_successors {
@@ -111,7 +126,7 @@ async fn pass_answers_on(mut answers: Answers<InFlight>) {
 }
 
 impl Pipeline {
-    /// What it remembers counts toward `charge`.
+    /// The first batches that the pipeline remembers count toward `charge`.
     pub fn start(broker: Arc<Broker>, quota: ClientQuota, charge: Charge) -> Self {
         let (submitter, answers) = broker.appender.pipeline();
         broker.env().spawn(pass_answers_on(answers));
@@ -125,13 +140,13 @@ impl Pipeline {
         }
     }
 
-    /// Hold it while a part of a request is read and submitted.
+    /// Hold the permit while a window of a request is read and submitted.
     pub fn turn_to_receive(&self, is_long: bool) -> impl Future<Output = Permit> + Send {
         let intake = if is_long { Intake::LongRequest } else { Intake::ShortRequest };
         self.broker.budgets().admission.turn(&self.quota, intake)
     }
 
-    /// Hold it from before batches are unpacked until they have been submitted.
+    /// Hold the permit from before batches are unpacked until they have been submitted.
     pub fn turn_to_convert(&self) -> impl Future<Output = Permit> + Send {
         self.broker.budgets().admission.turn(&self.quota, Intake::Conversion)
     }
@@ -146,7 +161,7 @@ impl Pipeline {
         producer: Option<EpochProducer>,
         records: BatchWriter,
     ) -> Result<Answer, Error> {
-        let mut to_successors = self.take_turn(named, producer).await?;
+        let mut to_successors = self.follow_first_batch(named, producer).await?;
         let (to_client, answered) = oneshot::channel();
         let name = producer.map(|producer| producer.name());
         let view = producer.zip(name.as_deref()).map(|(producer, id)| ProducerView {
@@ -167,6 +182,7 @@ impl Pipeline {
             self.submitter.submit(batch, in_flight).await
         };
         if let Err(error) = submitted.await {
+            // The client gives such a batch up, so the batches behind it overtake nothing.
             let is_for_good = matches!(error, Error::Invalid(..) | Error::PermissionDenied { .. });
             if let Some(successors) = to_successors {
                 successors.send(is_for_good).ok();
@@ -176,18 +192,22 @@ impl Pipeline {
         Ok(answered.map(|answer| answer.unwrap_or(Err(Error::LeaderChanged))).boxed())
     }
 
-    /// For a batch that the front end has refused itself, so that none overtakes it.
+    /// Notes a batch that was refused before it could be submitted, and that its producer will send again. If it
+    /// is a first batch, no later batch may overtake it.
     pub async fn note_refusal(
         &mut self,
         partition: &TopicPartition,
         producer: Option<EpochProducer>,
     ) {
-        self.take_turn(partition, producer).await.ok();
+        // Dropping the sender marks a first batch as failed.
+        self.follow_first_batch(partition, producer).await.ok();
     }
 
-    /// For a producer's first batch, returns a sender. Send `true` once the batch is committed, to release the
-    /// batches behind it.
-    async fn take_turn(
+    /// Waits for the answer to the producer's first batch, and fails if this batch would overtake it.
+    ///
+    /// If the state does not know the producer, this batch becomes the first batch, and gets a sender. Send `true`
+    /// once the batch is committed, to release the batches behind it.
+    async fn follow_first_batch(
         &mut self,
         partition: &TopicPartition,
         producer: Option<EpochProducer>,
@@ -202,22 +222,29 @@ impl Pipeline {
             && producer.epoch == first.epoch
             && producer.sequence > first.sequence
         {
-            let (sequence, next_sequence) = (producer.sequence.into(), first.sequence.into());
-            let refusal = Refusal::SequenceMismatch { sequence, next_sequence };
+            let refusal = Refusal::SequenceMismatch {
+                sequence: producer.sequence.into(),
+                next_sequence: first.sequence.into(),
+            };
             return Err(Error::Refused { refusal, topic: partition.topic.to_string() });
         }
         if self.first_batches.len() >= FEW_FIRST_BATCHES.max(2 * self.first_batches_kept) {
-            // Otherwise the task's budget would soon make every further answer look unfinished.
-            let answer =
-                |first: &FirstBatch| unconstrained(first.may_be_followed.clone()).now_or_never();
-            self.first_batches.retain(|_, first| answer(first) != Some(Ok(true)));
-            self.first_batches.shrink_to_fit();
-            self.first_batches_kept = self.first_batches.len();
+            self.forget_released_batches();
         }
-        let (report, may_be_followed) = oneshot::channel();
-        self.first_batches
-            .insert(key, FirstBatch { producer, may_be_followed: may_be_followed.shared() });
+        let (to_successors, may_be_followed) = oneshot::channel();
+        let first = FirstBatch { producer, may_be_followed: may_be_followed.shared() };
+        self.first_batches.insert(key, first);
         self.charge.resize(self.first_batches.len() * FIRST_BATCH_BYTES);
-        Ok(Some(report))
+        Ok(Some(to_successors))
+    }
+
+    /// Forgets the first batches that hold nothing back any more.
+    fn forget_released_batches(&mut self) {
+        // Without `unconstrained`, the task's budget would soon make every further answer look unfinished.
+        let answer =
+            |first: &FirstBatch| unconstrained(first.may_be_followed.clone()).now_or_never();
+        self.first_batches.retain(|_, first| answer(first) != Some(Ok(true)));
+        self.first_batches.shrink_to_fit();
+        self.first_batches_kept = self.first_batches.len();
     }
 }

@@ -7,6 +7,8 @@ use raftlog_runtime::net::MemoryPool;
 
 use super::*;
 
+const EPOCH: u32 = 0;
+
 struct Connection {
     broker: Arc<Broker>,
     pipeline: Pipeline,
@@ -19,10 +21,12 @@ fn named() -> TopicPartition {
 
 impl Connection {
     async fn open() -> Self {
-        let broker = Broker::for_test(1).await;
+        let partitions = 1;
+        let broker = Broker::for_test(partitions).await;
         let charge = MemoryPool::unlimited().meter([127, 0, 0, 1].into()).charge(0);
         let pipeline = Pipeline::start(broker.clone(), ClientQuota::default(), charge);
-        let producer_id = kafka_producer_id(broker.env().unix_ms(), 0);
+        let serial = 0;
+        let producer_id = kafka_producer_id(broker.env().unix_ms(), serial);
         Self { broker, pipeline, producer_id }
     }
 
@@ -44,9 +48,10 @@ impl Connection {
         Ok(self.submit(epoch, sequence).await?.await?.first_offset)
     }
 
+    /// The refused batch has sequence 5.
     async fn with_a_refused_first_batch() -> Self {
         let mut connection = Self::open().await;
-        connection.pipeline.note_refusal(&named(), connection.producer(0, 5)).await;
+        connection.pipeline.note_refusal(&named(), connection.producer(EPOCH, 5)).await;
         connection
     }
 }
@@ -56,7 +61,7 @@ async fn a_new_producers_batches_follow_its_first_in_order() {
     let mut connection = Connection::open().await;
     let mut answers = Vec::new();
     for sequence in 5..8 {
-        answers.push(connection.submit(0, sequence).await.unwrap());
+        answers.push(connection.submit(EPOCH, sequence).await.unwrap());
     }
     for (offset, answer) in (0..).zip(answers) {
         assert_eq!(answer.await.unwrap().first_offset, Some(Offset(offset)));
@@ -67,27 +72,30 @@ async fn a_new_producers_batches_follow_its_first_in_order() {
 async fn no_batch_overtakes_a_first_one_that_was_refused() {
     let mut connection = Connection::with_a_refused_first_batch().await;
     let refusal = Refusal::SequenceMismatch { sequence: 6, next_sequence: 5 };
-    assert_eq!(connection.append(0, 6).await, Err(Error::Refused { refusal, topic: TOPIC.into() }));
+    assert_eq!(
+        connection.append(EPOCH, 6).await,
+        Err(Error::Refused { refusal, topic: TOPIC.into() })
+    );
 }
 
 #[tokio::test]
 async fn a_first_batch_that_was_refused_may_come_again() {
     let mut connection = Connection::with_a_refused_first_batch().await;
-    assert_eq!(connection.append(0, 5).await, Ok(Some(Offset(0))));
-    assert_eq!(connection.append(0, 6).await, Ok(Some(Offset(1))));
+    assert_eq!(connection.append(EPOCH, 5).await, Ok(Some(Offset(0))));
+    assert_eq!(connection.append(EPOCH, 6).await, Ok(Some(Offset(1))));
 }
 
 #[tokio::test]
 async fn a_new_epoch_is_not_held_back_by_the_last_ones_refusal() {
     let mut connection = Connection::with_a_refused_first_batch().await;
-    assert_eq!(connection.append(1, 6).await, Ok(Some(Offset(0))));
+    assert_eq!(connection.append(EPOCH + 1, 6).await, Ok(Some(Offset(0))));
 }
 
 #[tokio::test]
 async fn a_batch_that_fails_does_not_end_the_others() {
     let mut connection = Connection::open().await;
-    connection.append(0, 0).await.unwrap();
-    let skips_ahead = connection.submit(0, 9).await.unwrap();
-    assert_eq!(connection.append(0, 1).await, Ok(Some(Offset(1))));
+    connection.append(EPOCH, 0).await.unwrap();
+    let skips_ahead = connection.submit(EPOCH, 9).await.unwrap();
+    assert_eq!(connection.append(EPOCH, 1).await, Ok(Some(Offset(1))));
     assert_eq!(skips_ahead.await.err().map(|error| error.reason()), Some(Reason::SequenceMismatch));
 }

@@ -22,7 +22,7 @@ pub struct Accepted {
 pub struct Submitted {
     pub wants_answer: bool,
     pub topics: ByTopic<()>,
-    /// One for each partition of `topics`.
+    /// One outcome for each partition of `topics`, in order.
     pub outcomes: Vec<Result<Accepted, KafkaError>>,
     pub _charge: Charge,
 }
@@ -63,7 +63,8 @@ async fn wait_for_replicas(call: &Call, outcomes: &mut [Result<Stored, KafkaErro
     }
 }
 
-/// A time that cannot be found is not told. Failing its batch would have the client store it again.
+/// For topics with `LogAppendTime`. A time that cannot be found is not told, because failing its batch
+/// would have the client store it again.
 async fn find_append_times(
     call: &Call,
     topics: &ByTopic<()>,
@@ -89,10 +90,14 @@ impl Submitted {
         let Self { wants_answer, topics, outcomes: accepted, _charge } = self;
         let mut outcomes = Vec::with_capacity(accepted.len());
         for accepted in accepted {
-            outcomes.push(async { accepted?.stored(&call).await }.await);
+            outcomes.push(match accepted {
+                Ok(accepted) => accepted.stored(&call).await,
+                Err(error) => Err(error),
+            });
         }
         if !wants_answer {
-            return outcomes.into_iter().try_for_each(|outcome| outcome.map(drop)).map(|()| None);
+            let first_error = outcomes.into_iter().find_map(Result::err);
+            return first_error.map_or(Ok(None), Err);
         }
         Box::pin(wait_for_replicas(&call, &mut outcomes)).await;
         Box::pin(find_append_times(&call, &topics, &mut outcomes)).await;
@@ -100,11 +105,12 @@ impl Submitted {
             let stored = outcome.as_ref().ok();
             let told = |offset: Option<Offset>| offset.map_or(NOT_TOLD, |offset| offset.0 as i64);
             let append_time_ms = stored.and_then(|stored| stored.append_time_ms);
-            out.code(outcome.as_ref().err().map_or(Code::None, |error| error.code));
+            out.error_code(&outcome);
             out.i64(told(stored.and_then(|stored| stored.first_offset)));
             out.since(2, |out| out.i64(append_time_ms.unwrap_or(NOT_TOLD)));
             out.since(5, |out| out.i64(told(stored.map(|stored| stored.partition_start))));
             out.since(8, |out| {
+                // The errors of single records.
                 out.empty_array();
                 out.message(&outcome);
             });

@@ -1,8 +1,12 @@
 //! Produce. Whatever `acks` says, a batch is answered only once it is committed.
 //!
-//! One node leads every partition, so a request can hold a batch for each of them, up to 100 MiB. It is
-//! never in memory whole. It is read a window at a time, and each window's batches are converted and
-//! submitted before the next window is read. Requests take turns at that, and the others wait in their sockets.
+//! One node leads every partition, so a request can hold a batch for each of them, up to 100 MiB. The request
+//! is never in memory whole. It is read a *window* of about 1 MiB at a time, and each window's batches are
+//! converted and submitted before the next window is read. Only a fixed number of requests have a *turn* to do
+//! that, and the others wait in their sockets. So memory stays bounded however many producers send at once.
+//!
+//! This file is the first half, which ends when every batch has its place in the log's order or has been
+//! refused. The connection can then read its next request, while `answer.rs` waits for the commits.
 
 mod answer;
 
@@ -39,6 +43,7 @@ const WINDOW_TIMEOUT: Duration = Duration::from_millis(250);
 /// Batches are submitted once so many have been read, or so much has been unpacked and built.
 const MAX_WAITING_BATCHES: usize = 1024;
 const MAX_WORK_BYTES: usize = 2 << 20;
+/// Values of `acks`.
 const NO_ANSWER: i16 = 0;
 const ALL_REPLICAS: i16 = -1;
 
@@ -49,12 +54,13 @@ pub struct Produce {
 
 /// A batch on its way to the log. `T` is the form that its records are in.
 struct Batch<T> {
+    /// The partition as the client has named it.
     named: TopicPartition,
     producer: Option<EpochProducer>,
     content: Result<(T, Partition, Rules), KafkaError>,
 }
 
-/// A request that is being read.
+/// Reads a request's topics off the socket, and submits their batches as it goes.
 struct RequestReader<'a, 'socket> {
     call: &'a Call,
     pipeline: &'a mut Pipeline,
@@ -64,10 +70,12 @@ struct RequestReader<'a, 'socket> {
     /// The batches of this window.
     waiting: VecDeque<Batch<Incoming>>,
     outcomes: Vec<Result<Accepted, KafkaError>>,
-    /// A failure that took a wait, and that each further batch would wait for again.
+    /// An error that came only after a wait, such as for a leader. The request's further batches get this
+    /// error at once, and do not each wait again.
     outage: Option<KafkaError>,
     /// So many replicas have been found in touch.
     replicas_in_touch: usize,
+    /// How many topics and partitions the request has announced so far.
     items: usize,
     charge: Charge,
 }
@@ -75,7 +83,8 @@ struct RequestReader<'a, 'socket> {
 impl Produce {
     pub fn decode(body: &mut Reader<'_>) -> Result<Self, Malformed> {
         let _transactional_id = body.since(3, Reader::nullable_string)?;
-        let (acks, _timeout_ms) = (body.i16()?, body.i32()?);
+        let acks = body.i16()?;
+        let _timeout_ms = body.i32()?;
         Ok(Self { acks })
     }
 
@@ -103,13 +112,15 @@ impl Produce {
         for _ in 0..reader.take_count().await? {
             topics.push(reader.take_topic().await?);
         }
-        reader.skip(usize::MAX).await?;
+        let all_the_rest = usize::MAX;
+        reader.skip(all_the_rest).await?;
         let RequestReader { outcomes, charge, .. } = reader;
         Ok(Submitted { wants_answer: self.acks != NO_ANSWER, topics, outcomes, _charge: charge })
     }
 }
 
 impl RequestReader<'_, '_> {
+    /// The request's next bytes. If they are beyond the window, the window's batches are submitted first.
     async fn take(&mut self, length: usize) -> Result<Bytes, Closed> {
         if length > self.frame.remaining() {
             return Err(CUT_SHORT.into());
@@ -141,7 +152,7 @@ impl RequestReader<'_, '_> {
         self.frame.skip(length).await
     }
 
-    /// Null is taken for none.
+    /// Null counts as a length of zero.
     async fn take_length(&mut self) -> Result<usize, Closed> {
         Ok(self.take(size_of::<i32>()).await?.get_i32().max(0) as usize)
     }
@@ -195,7 +206,9 @@ impl RequestReader<'_, '_> {
             return Err(KafkaError::new(Code::InvalidRequiredAcks, "acks must be 0, 1 or all"));
         }
         check_not_internal(&named.topic)?;
-        self.outage.clone().map_or(Ok(()), Err)?;
+        if let Some(outage) = &self.outage {
+            return Err(outage.clone());
+        }
         let Call { broker, caller, .. } = self.call;
         let partition =
             broker.appender.appendable(caller, named).await.map_err(|error| self.fail(error))?;
@@ -213,6 +226,7 @@ impl RequestReader<'_, '_> {
         Ok((partition, rules))
     }
 
+    /// What the client is told. An outage is remembered for the further batches.
     fn fail(&mut self, error: Error) -> KafkaError {
         let is_outage = matches!(error.reason(), Reason::NoLeader | Reason::Overloaded);
         let error = self.call.kafka_error(Context::Produce, error);
@@ -222,6 +236,7 @@ impl RequestReader<'_, '_> {
         error
     }
 
+    /// A small request with no compression is converted on this thread, and any other on a blocking thread.
     async fn submit_waiting(&mut self) {
         let is_compressed = |batch: &Batch<Incoming>| {
             batch.content.as_ref().is_ok_and(|(incoming, ..)| incoming.is_compressed())
@@ -231,9 +246,10 @@ impl RequestReader<'_, '_> {
         while !self.waiting.is_empty() {
             let _turn = if is_quick { None } else { Some(self.pipeline.turn_to_convert().await) };
             let waiting = std::mem::take(&mut self.waiting);
-            let (converted, rest) = match is_quick {
-                true => convert_some(waiting),
-                false => self.call.broker.budgets().work.spawn_cpu(|| convert_some(waiting)).await,
+            let (converted, rest) = if is_quick {
+                convert_some(waiting)
+            } else {
+                self.call.broker.budgets().work.spawn_cpu(|| convert_some(waiting)).await
             };
             self.waiting = rest;
             let bytes_of = |batch: &Batch<BatchWriter>| {
@@ -271,7 +287,7 @@ impl RequestReader<'_, '_> {
     }
 }
 
-/// Converts the first of the batches, and returns the others too.
+/// Converts batches from the front until [`MAX_WORK_BYTES`] is reached. Returns those, and the batches left.
 fn convert_some(
     mut batches: VecDeque<Batch<Incoming>>,
 ) -> (Vec<Batch<BatchWriter>>, VecDeque<Batch<Incoming>>) {

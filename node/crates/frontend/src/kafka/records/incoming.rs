@@ -1,4 +1,7 @@
-//! A producer's batch, checked and turned into our records.
+//! Checks a producer's batch, and converts it to the log's records.
+//!
+//! That takes two steps. Reading the header is cheap, and tells whose batch it is. Converting may unpack
+//! megabytes, and so may have to wait for a turn on another thread.
 
 use bytes::{Buf, Bytes};
 use prost::encoding::decode_varint;
@@ -10,11 +13,14 @@ use crate::kafka::compression::Codec;
 use crate::kafka::configs::Rules;
 use crate::kafka::ordering::EpochProducer;
 use crate::kafka::records::{
-    AFTER_CHECKSUM, AFTER_LENGTH, CODEC_BITS, EMPTY_KEY_HEADER, HEADER_BYTES, MAGIC, NO_TIME,
-    NULL_PREFIX, RECORD_GROWTH_BYTES, TRANSACTION_BITS,
+    AFTER_LENGTH, CODEC_BITS, EMPTY_KEY_HEADER, HEADER_BYTES, MAGIC, MAGIC_POSITION, NO_TIME,
+    NULL_PREFIX, RECORD_GROWTH_BYTES, TRANSACTION_BITS, checksum_of,
 };
 use crate::kafka::wire::Malformed;
 use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
+
+/// No record of Kafka's is shorter.
+const MIN_RECORD_BYTES: usize = 7;
 
 impl From<Malformed> for KafkaError {
     fn from(malformed: Malformed) -> Self {
@@ -25,7 +31,7 @@ impl From<Malformed> for KafkaError {
 /// One batch of a produce request, with only its header read.
 pub struct Incoming {
     bytes: Bytes,
-    /// As it was sent.
+    /// The batch's length as it was sent. `bytes` may be shorter.
     length: usize,
     checksum: u32,
     attributes: i16,
@@ -38,18 +44,23 @@ pub struct Incoming {
 impl Incoming {
     /// Of a batch whose `length` is beyond any topic's limit, `bytes` need hold only the header.
     pub fn new(bytes: Bytes, length: usize) -> Result<Self, KafkaError> {
-        // The older formats have their number in the same place.
-        if bytes.get(16).is_some_and(|&magic| magic as i8 != MAGIC) {
+        if bytes.get(MAGIC_POSITION).is_some_and(|&magic| magic as i8 != MAGIC) {
             let message = "only record format 2 is served, which clients have since Kafka 0.11";
             return Err(KafkaError::new(Code::UnsupportedForMessageFormat, message));
         }
         let mut header = bytes.get(..HEADER_BYTES).ok_or(Malformed("it has no header"))?;
-        let (_base_offset, rest_length) = (header.get_i64(), header.get_u32() as usize);
-        let (_leader_epoch, _magic, checksum) =
-            (header.get_i32(), header.get_i8(), header.get_u32());
-        let (attributes, last_offset_delta) = (header.get_i16(), header.get_i32());
-        let (base_time_ms, _latest_ms) = (header.get_i64(), header.get_i64());
-        let (id, epoch, sequence) = (header.get_i64(), header.get_i16(), header.get_i32());
+        let _base_offset = header.get_i64();
+        let rest_length = header.get_u32() as usize;
+        let _leader_epoch = header.get_i32();
+        let _magic = header.get_i8();
+        let checksum = header.get_u32();
+        let attributes = header.get_i16();
+        let last_offset_delta = header.get_i32();
+        let base_time_ms = header.get_i64();
+        let _latest_ms = header.get_i64();
+        let id = header.get_i64();
+        let epoch = header.get_i16();
+        let sequence = header.get_i32();
         let count = header.get_i32();
         if AFTER_LENGTH + rest_length != length {
             return Err(Malformed("a partition's records must be exactly one batch").into());
@@ -77,42 +88,27 @@ impl Incoming {
         self.attributes & CODEC_BITS != 0
     }
 
-    /// It adds the bytes that it has unpacked or built to `work_bytes`, also if it fails.
+    /// Adds the bytes that were unpacked or built to `work_bytes`, even if the batch is then refused.
     pub fn convert(
         &self,
         rules: &Rules,
         work_bytes: &mut usize,
     ) -> Result<BatchWriter, KafkaError> {
         limits::check_size("batch", self.length, rules.max_bytes, "bytes")?;
-        if raftlog_core::extend_crc32c(0, &self.bytes[AFTER_CHECKSUM..]) != self.checksum {
+        if checksum_of(&self.bytes) != self.checksum {
             return Err(KafkaError::new(Code::CorruptMessage, "the batch fails its checksum"));
         } else if self.attributes & TRANSACTION_BITS != 0 {
             return Err(KafkaError::no_transactions());
         } else if self.count <= 0 || self.last_offset_delta != self.count - 1 {
             return Err(Malformed("its count of records is not that of its offsets").into());
         }
-        let (mut records, mut unpacked) = (&self.bytes[HEADER_BYTES..], Vec::new());
+        let mut records = &self.bytes[HEADER_BYTES..];
+        let unpacked;
         if self.is_compressed() {
-            let codec = Codec::ALL.get((self.attributes & CODEC_BITS) as usize - 1);
-            let codec = codec.ok_or_else(|| {
-                KafkaError::new(Code::UnsupportedCompressionType, "the codec is unknown")
-            })?;
-            let has_fitted = codec.unpack(records, limits::BATCH_BYTES, &mut unpacked);
-            *work_bytes += codec.setup_bytes(records) + unpacked.len();
-            if !has_fitted.map_err(|_| Malformed("it does not unpack"))? {
-                return Err(KafkaError::new(
-                    Code::MessageTooLarge,
-                    "the batch unpacks to more than 8 MiB",
-                ));
-            }
-            if rules.measures_unpacked {
-                let length = HEADER_BYTES + unpacked.len();
-                limits::check_size("batch", length, rules.max_bytes, "bytes once unpacked")?;
-            }
+            unpacked = self.unpack(records, rules, work_bytes)?;
             records = &unpacked;
         }
-        // No record has fewer than seven bytes.
-        let count = (self.count as usize).min(records.len() / 7);
+        let count = (self.count as usize).min(records.len() / MIN_RECORD_BYTES);
         let mut writer = BatchWriter::with_capacity(records.len() + count * RECORD_GROWTH_BYTES);
         let converted =
             (0..self.count).try_for_each(|_| self.convert_record(rules, &mut records, &mut writer));
@@ -125,6 +121,30 @@ impl Incoming {
         }
     }
 
+    fn unpack(
+        &self,
+        packed: &[u8],
+        rules: &Rules,
+        work_bytes: &mut usize,
+    ) -> Result<Vec<u8>, KafkaError> {
+        let Some(codec) = Codec::ALL.get((self.attributes & CODEC_BITS) as usize - 1) else {
+            return Err(KafkaError::new(Code::UnsupportedCompressionType, "the codec is unknown"));
+        };
+        let mut unpacked = Vec::new();
+        let has_fitted = codec.unpack(packed, limits::BATCH_BYTES, &mut unpacked);
+        *work_bytes += codec.setup_bytes(packed) + unpacked.len();
+        if !has_fitted.map_err(|_| Malformed("it does not unpack"))? {
+            let message = "the batch unpacks to more than 8 MiB";
+            return Err(KafkaError::new(Code::MessageTooLarge, message));
+        }
+        if rules.measures_unpacked {
+            let length = HEADER_BYTES + unpacked.len();
+            limits::check_size("batch", length, rules.max_bytes, "bytes once unpacked")?;
+        }
+        Ok(unpacked)
+    }
+
+    /// Takes the next record off `records`.
     fn convert_record(
         &self,
         rules: &Rules,
@@ -135,7 +155,8 @@ impl Incoming {
         let _attributes = record.try_get_i8().map_err(Malformed::from)?;
         let time_ms = self.base_time_ms.wrapping_add(take_varint(record)?);
         let _offset_delta = take_varint(record)?;
-        let (key, value) = (take_nullable(record)?, take_nullable(record)?);
+        let key = take_nullable(record)?;
+        let value = take_nullable(record)?;
         let header_count =
             u32::try_from(take_varint(record)?).map_err(|_| Malformed("a count is negative"))?;
         for _ in 0..header_count {

@@ -1,4 +1,4 @@
-//! A page of our records, as the batches that a consumer fetches.
+//! Encodes a page of the log's records as the batches that a consumer fetches.
 
 use bytes::BufMut;
 use prost::encoding::{encode_varint, encoded_len_varint};
@@ -10,7 +10,7 @@ use raftlog_runtime::budgets::PagePermit;
 
 use crate::kafka::records::{
     AFTER_CHECKSUM, AFTER_LENGTH, APPEND_TIME_BIT, CONTROL_BIT, EMPTY_KEY_HEADER, HEADER_BYTES,
-    MAGIC, NO_ATTRIBUTES, NO_TIME, NULL_PREFIX, RECORD_GROWTH_BYTES, TAG_HEADER,
+    MAGIC, NO_ATTRIBUTES, NO_TIME, NULL_PREFIX, RECORD_GROWTH_BYTES, TAG_HEADER, checksum_of,
 };
 use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 
@@ -37,9 +37,11 @@ struct Outgoing<'a> {
 }
 
 impl<'a> Outgoing<'a> {
-    /// It puts the encoded headers in `headers`.
+    /// Replaces the contents of `headers` with the record's encoded headers.
     fn of(stored: &'a StoredRecord, headers: &mut Vec<u8>) -> Self {
-        let (mut event_time_ms, mut is_tombstone, mut has_empty_key) = (None, false, false);
+        let mut event_time_ms = None;
+        let mut is_tombstone = false;
+        let mut has_empty_key = false;
         let mut header_count = 0;
         headers.clear();
         let mut add = |name: &str, value: Option<&[u8]>| {
@@ -90,7 +92,9 @@ const MARKER_BYTES: usize = 17;
 
 /// A batch whose records are being written.
 struct OpenBatch {
+    /// Where the batch begins in the output.
     start: usize,
+    /// The offset of the first record.
     base: i64,
     attributes: i16,
     base_time_ms: i64,
@@ -112,8 +116,8 @@ impl OpenBatch {
 
     fn add(&mut self, out: &mut Vec<u8>, offset: i64, record: &Outgoing<'_>, headers: &[u8]) {
         let time_delta = zigzag(record.time_ms.wrapping_sub(self.base_time_ms));
-        let (offset_delta, header_count) =
-            (zigzag(offset - self.base), zigzag(record.header_count));
+        let offset_delta = zigzag(offset - self.base);
+        let header_count = zigzag(record.header_count);
         let numbers: usize =
             [time_delta, offset_delta, header_count].map(encoded_len_varint).iter().sum();
         let length =
@@ -134,14 +138,15 @@ impl OpenBatch {
     fn end(self, out: &mut [u8], next: i64) {
         let batch = &mut out[self.start..];
         let length = (batch.len() - AFTER_LENGTH) as i32;
-        let (absent, checksum) = (-1, 0);
+        let absent = -1;
+        let checksum_to_come = 0;
         let mut header = &mut batch[..HEADER_BYTES];
         header.put_i64(self.base);
         header.put_i32(length);
         // The leader's epoch.
         header.put_i32(absent);
         header.put_i8(MAGIC);
-        header.put_u32(checksum);
+        header.put_u32(checksum_to_come);
         header.put_i16(self.attributes);
         header.put_i32((next - 1 - self.base).try_into().unwrap_or(i32::MAX));
         header.put_i64(self.base_time_ms);
@@ -151,7 +156,7 @@ impl OpenBatch {
         header.put_i16(absent as i16);
         header.put_i32(absent);
         header.put_i32(self.count);
-        let checksum = raftlog_core::extend_crc32c(0, &batch[AFTER_CHECKSUM..]);
+        let checksum = checksum_of(batch);
         batch[AFTER_CHECKSUM - 4..AFTER_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
     }
 }
@@ -160,7 +165,7 @@ impl OpenBatch {
 ///
 /// Kafka never removes a partition's newest records, so clients mishandle an answer that has no record
 /// although the end is ahead. A page with no record is therefore a marker at the last offset of the gap,
-/// like the one that ends a transaction in Kafka.
+/// like the marker that ends a transaction in Kafka.
 pub struct Batches {
     bytes: Vec<u8>,
     /// For a page with no record, the offset after the gap.
@@ -178,15 +183,16 @@ fn marker(offset: i64, next: i64) -> Vec<u8> {
 }
 
 impl Batches {
-    /// `without_own_time` are the attributes of the batches whose records have no time of their own.
+    /// `without_own_time` are the attributes of the batches whose records have no event time.
     fn of(page: Page, permit: PagePermit, capacity: usize, without_event_time: i16) -> Self {
         let next = page.next.0 as i64;
         let mut out = Vec::with_capacity(capacity);
-        let (mut open, mut headers) = (None::<OpenBatch>, Vec::new());
+        let mut open: Option<OpenBatch> = None;
+        let mut headers = Vec::new();
         for stored in &page.records {
             let offset = stored.offset.0 as i64;
             let record = Outgoing::of(stored, &mut headers);
-            let attributes = if record.has_event_time { 0 } else { without_event_time };
+            let attributes = if record.has_event_time { NO_ATTRIBUTES } else { without_event_time };
             if let Some(full) =
                 open.take_if(|batch| !batch.can_hold(offset, attributes, record.time_ms))
             {

@@ -1,6 +1,6 @@
 //! gRPC messages in an HTTP body: a flag byte, a length of four bytes, and the message.
 //!
-//! tonic would buffer a whole request before we saw its length, and would copy each page into a
+//! tonic would buffer a whole request before a handler saw its length, and would copy each page into a
 //! buffer that no budget knows of. `docs/performance.md` has what that costs.
 
 use std::convert::Infallible;
@@ -39,7 +39,8 @@ impl Framed {
 
     /// Several messages as one piece of a stream.
     pub fn joined(messages: Vec<Self>) -> Self {
-        Self(Vec::from_iter(messages.iter().map(|it| &it.0[..])).concat().into())
+        let parts = Vec::from_iter(messages.iter().map(|message| &message.0[..]));
+        Self(parts.concat().into())
     }
 
     pub fn bytes(&self) -> usize {
@@ -77,7 +78,7 @@ pub fn unary_response(Framed(message): Framed) -> http::Response<Body> {
     response(Body::new(Full::new(message).with_trailers(ending)))
 }
 
-/// The first error ends it.
+/// The first error ends the stream, and becomes the call's status.
 pub fn streaming_response(
     messages: impl Stream<Item = Result<Framed, Status>> + Send + 'static,
 ) -> http::Response<Body> {

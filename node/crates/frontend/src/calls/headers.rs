@@ -10,6 +10,8 @@ pub const ENCODING: &str = "grpc-encoding";
 pub const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
 pub const ACCEPTED_ENCODINGS: HeaderValue = HeaderValue::from_static("identity,gzip");
 
+const MEDIA_TYPES: [&str; 2] = ["application/grpc", "application/grpc+proto"];
+
 /// How a call's messages may be compressed.
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -17,7 +19,7 @@ pub enum Encoding {
     Gzip,
 }
 
-/// What is not gRPC gets an HTTP error, so that other software does not take it for a success.
+/// A request that is not gRPC gets an HTTP error, so that other software does not take the answer for a success.
 pub fn check(request: &Request) -> Result<Encoding, Box<Response>> {
     let refusal = |http_status, problem: &str| {
         let mut response: Box<Response> = Status::internal(problem).into_http().into();
@@ -32,10 +34,7 @@ pub fn check(request: &Request) -> Result<Encoding, Box<Response>> {
     let content_type = request.headers().get(CONTENT_TYPE).map_or(&b""[..], HeaderValue::as_bytes);
     let media_type =
         content_type.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
-    if !["application/grpc", "application/grpc+proto"]
-        .iter()
-        .any(|known| media_type.eq_ignore_ascii_case(known.as_bytes()))
-    {
+    if !MEDIA_TYPES.iter().any(|known| media_type.eq_ignore_ascii_case(known.as_bytes())) {
         return Err(refusal(
             StatusCode::UNSUPPORTED_MEDIA_TYPE,
             "the content type must be application/grpc, with protobuf messages",

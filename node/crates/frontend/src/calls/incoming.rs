@@ -22,16 +22,17 @@ use crate::calls::headers::Encoding;
 
 /// Any request but an append is far smaller than this.
 pub const SMALL_REQUEST_BYTES: usize = 64 << 10;
-/// On a connection that has stopped moving, a message that has begun may not take longer than this,
+/// On a connection that has stopped moving, a message that has begun may not take longer than this.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(30);
-/// nor stand still for longer than this.
+/// On such a connection, a message that has begun may not stand still for longer than this.
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Incoming {
     body: Body,
+    /// The unread part of the body's latest frame.
     chunk: Bytes,
     encoding: Encoding,
-    /// What is left of a message that has been unpacked. It is read before the body.
+    /// A compressed message that has been unpacked to learn its length. It is read before the body.
     unpacked: Option<(Bytes, Charge)>,
     broker: Arc<Broker>,
     meter: Arc<Meter>,
@@ -135,11 +136,13 @@ impl Incoming {
             Ok((meter.charge(message.capacity()), message))
         };
         let (charge, message) = self.broker.budgets().work.spawn_cpu(unpack).await?;
-        Ok(self.unpacked.insert((message.into(), charge)).0.len())
+        let unpacked_length = message.len();
+        self.unpacked = Some((message.into(), charge));
+        Ok(unpacked_length)
     }
 
     /// Passes the `length` bytes that are left of a message to `sink`, in pieces. If the future is
-    /// dropped, a later call goes on where it was.
+    /// dropped, a later call goes on from where the future had got to.
     pub async fn read(
         &mut self,
         mut length: usize,
@@ -149,7 +152,7 @@ impl Incoming {
             sink(&message);
             return Ok(());
         }
-        // Usually all of it has arrived, and needs no timer.
+        // Usually the whole message has arrived, and needs no timer.
         if length <= self.chunk.len() {
             sink(&self.chunk[..length]);
             self.chunk.advance(length);
@@ -158,11 +161,10 @@ impl Incoming {
         let connection = self.meter.received.clone();
         let read_all = async {
             while length > 0 {
-                if !connection
-                    .timeout_unless_flowing(STALL_TIMEOUT, self.refill())
-                    .await
-                    .ok_or_else(too_slow)??
-                {
+                let refilled =
+                    connection.timeout_unless_flowing(STALL_TIMEOUT, self.refill()).await;
+                let has_more = refilled.ok_or_else(too_slow)??;
+                if !has_more {
                     return Err(cut_short());
                 }
                 let part = length.min(self.chunk.len());
@@ -177,12 +179,12 @@ impl Incoming {
             .ok_or_else(too_slow)?
     }
 
-    /// Throws a message away and returns `refusal`. Some clients lose an answer that comes sooner.
+    /// Throws a message away, and then returns `error`. Some clients lose an answer that comes sooner.
     pub async fn refuse(&mut self, length: usize, error: Error) -> Status {
         self.read(length, |_| ()).await.err().unwrap_or_else(|| error.into())
     }
 
-    /// The same for the next message, which is not even unpacked.
+    /// As [`Self::refuse`], for a message whose length has not been read. The message is not even unpacked.
     pub async fn refuse_next(&mut self, error: Error) -> Status {
         let prefix = self.next_prefix().await.ok().flatten();
         self.refuse(prefix.map_or(0, |prefix| prefix.length), error).await

@@ -1,15 +1,23 @@
-//! gRPC calls from clients, whatever their service.
+//! What every gRPC call from a client goes through, on the gRPC port and on the RocketMQ port.
 //!
-//! Every call is first counted against its client's quota, and its memory on its connection's meter.
+//! tonic reads a whole message into memory before a handler can refuse it, so a few hundred clients could
+//! exhaust a node. Here a handler gets the call's body unread. It learns each message's length first, reserves
+//! the memory or refuses, and only then reads (`incoming.rs`). Until then the bytes wait in the HTTP/2 window,
+//! and the client waits behind them.
+//!
+//! [`Service`] does what is the same for every call: it checks the headers, counts the call against its client's
+//! quota, and keeps the answer on the connection's meter until the socket has taken it. A `Protocol` says who
+//! the caller is, and picks the handler.
 
-pub mod framing;
-pub mod headers;
-pub mod incoming;
+pub(crate) mod framing;
+pub(crate) mod headers;
+pub(crate) mod incoming;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use framing::Framed;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, future};
 use headers::Encoding;
@@ -20,18 +28,20 @@ use raftlog_broker::Broker;
 use raftlog_proto::{CLUSTER_ID_KEY, Failure};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::budgets::ClientQuota;
-use raftlog_runtime::net::{Meter, Origin};
+use raftlog_runtime::net::{Charge, Meter, Origin};
 use tonic::Status;
 use tonic::body::Body;
 
 /// What an open call takes, before any message.
 const CALL_BYTES: usize = 12 << 10;
+/// A decoded request of many short parts, such as tags, takes so many times its encoded size.
+const DECODING_FACTOR: usize = 32;
 
-pub type Request = http::Request<Body>;
-pub type Response = http::Response<Body>;
+pub(crate) type Request = http::Request<Body>;
+pub(crate) type Response = http::Response<Body>;
 
 /// One call from a client.
-pub struct Call {
+pub(crate) struct Call {
     pub broker: Arc<Broker>,
     pub caller: Caller,
     pub quota: ClientQuota,
@@ -42,22 +52,32 @@ pub struct Call {
 impl Call {
     /// An unknown caller's message is read and thrown away, so it takes no memory.
     pub async fn authenticate(&self, incoming: &mut Incoming) -> Result<(), Status> {
-        let Err(refusal) = self.broker.authenticate(&self.caller) else { return Ok(()) };
-        Err(incoming.refuse_next(refusal).await)
+        let Err(error) = self.broker.authenticate(&self.caller) else { return Ok(()) };
+        Err(incoming.refuse_next(error).await)
     }
 
     pub fn incoming(&self, body: Body) -> Incoming {
         Incoming::new(body, self.encoding, self.broker.clone(), self.meter.clone())
     }
+
+    /// Decodes a small request, and returns it with the charge for its memory.
+    pub fn decode<M: prost::Message + Default>(
+        &self,
+        message: Framed,
+    ) -> Result<(M, Charge), Status> {
+        let charge = self.meter.charge(DECODING_FACTOR * message.bytes());
+        Ok((message.decode()?, charge))
+    }
 }
 
 /// The services of one port.
-pub trait Protocol {
+pub(crate) trait Protocol {
     fn caller(&self, headers: &HeaderMap) -> Caller;
 
     fn route(&self, call: Call, request: Request) -> BoxFuture<'static, Result<Response, Status>>;
 }
 
+/// Serves the calls of one port. `P` is [`Api`](crate::grpc::Api) or [`Messaging`](crate::rocketmq::Messaging).
 #[derive(Clone)]
 pub struct Service<P> {
     broker: Arc<Broker>,
@@ -65,6 +85,7 @@ pub struct Service<P> {
 }
 
 impl<P> Service<P> {
+    /// Each request must come with the `Origin` of a metered connection.
     pub fn new(broker: Arc<Broker>, protocol: P) -> Self {
         Self { broker, protocol }
     }
@@ -86,7 +107,7 @@ impl<P: Protocol> tower::Service<Request> for Service<P> {
         let window = windows.open();
         let encoding = match headers::check(&request) {
             Ok(encoding) => encoding,
-            Err(refusal) => return future::ok(*refusal).boxed(),
+            Err(response) => return future::ok(*response).boxed(),
         };
         let request = request.map(|body| {
             Body::new(body.map_frame(move |frame| {
@@ -96,23 +117,24 @@ impl<P: Protocol> tower::Service<Request> for Service<P> {
         });
         let broker = self.broker.clone();
         let caller = self.protocol.caller(request.headers());
-        let (turn, answer) = match quota.begin_call() {
-            Ok(turn) => {
+        let (permit, answer) = match quota.begin_call() {
+            Ok(permit) => {
                 let call =
                     Call { broker: broker.clone(), caller, quota, meter: meter.clone(), encoding };
-                (Some(turn), self.protocol.route(call, request))
+                (Some(permit), self.protocol.route(call, request))
             }
-            Err(refusal) => (None, future::err(refusal.into()).boxed()),
+            Err(error) => (None, future::err(error.into()).boxed()),
         };
-        let held = (turn, meter.charge(CALL_BYTES));
+        let held = (permit, meter.charge(CALL_BYTES));
         Box::pin(async move {
-            Ok(finish(broker, meter, answer.await.unwrap_or_else(Status::into_http), held))
+            let response = answer.await.unwrap_or_else(Status::into_http);
+            Ok(finish(broker, meter, response, held))
         })
     }
 }
 
-/// Names the cluster, counts a refusal and the answer's memory, and keeps what the call has `held`
-/// until its end.
+/// Adds the headers that every response has, counts a refusal in the metrics, and puts the response's messages on
+/// the meter. `held` is dropped when the response has ended.
 fn finish(
     broker: Arc<Broker>,
     meter: Arc<Meter>,

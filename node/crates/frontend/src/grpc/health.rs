@@ -1,6 +1,6 @@
-//! The standard gRPC health service, on tonic-health. It says what `/readyz` says.
+//! The standard gRPC health service, on tonic-health. It gives the same answer as `/readyz`.
 //!
-//! Readiness costs a round to a majority, so it is looked up only when someone asks: for each
+//! Readiness costs a round trip to a majority, so it is looked up only when someone asks: for each
 //! `Check`, and once a second for all the watchers together.
 
 use std::sync::Arc;
@@ -23,9 +23,9 @@ pub struct NodeHealth {
     broker: Arc<Broker>,
     reporter: HealthReporter,
     service: HealthService,
-    /// The reporter would tell watchers the same status again.
+    /// The last status that was reported. The reporter would send watchers an unchanged status again.
     reported: Mutex<Option<ServingStatus>>,
-    /// Each watcher holds a receiver, and sends nothing.
+    /// Tells whether anyone is watching: each watcher holds a receiver. Nothing is ever sent.
     watchers: watch::Sender<()>,
 }
 
@@ -82,7 +82,7 @@ impl Health for NodeHealth {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        // The protocol keeps such a call open, where tonic-health would end it.
+        // The protocol keeps a watch of an unknown service open, where tonic-health would end it.
         if !SERVICES.contains(&request.get_ref().service.as_str()) {
             let unknown = HealthCheckResponse { status: ServiceUnknown.into() };
             return Ok(Response::new(stream::iter([Ok(unknown)]).chain(stream::pending()).boxed()));

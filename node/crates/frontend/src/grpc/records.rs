@@ -32,16 +32,14 @@ use tonic::body::Body;
 use crate::calls::framing::{Framed, streaming_response, unary_response};
 use crate::calls::incoming::{Incoming, too_slow};
 use crate::calls::{Call, Response};
-use crate::grpc::services::{consistency, topic_pin};
+use crate::grpc::request_fields::{consistency, topic_pin};
 
 /// For how long a request that is still arriving keeps its share of the appends' budget.
 const SLOW_SENDER_AFTER: Duration = Duration::from_secs(1);
 /// What a stream's batch takes from its arrival until its answer goes out, beyond its own bytes.
 const UNTAKEN_ANSWER_BYTES: usize = 256;
-/// One on its way, and one ready behind it. HTTP/2 would queue hundreds of small ones.
+/// One page on its way, and one ready behind it. HTTP/2 would queue hundreds of small pages.
 const MAX_UNTAKEN_PAGES: usize = 2;
-/// A decoded request of many short tags takes so many times its encoded size.
-const DECODING_FACTOR: usize = 32;
 
 pub(super) async fn append(
     call: Call,
@@ -50,8 +48,10 @@ pub(super) async fn append(
     counts: Result<PartitionCounts, Error>,
 ) -> Result<Response, Status> {
     let request = only_append(&call, body).await?;
-    let batch = call.broker.appender.validate_pinned(&call.caller, request, pin?, &counts?).await?;
-    Ok(unary_response(answer(call.broker.appender.append(batch).await?)))
+    let appender = &call.broker.appender;
+    let batch = appender.validate_pinned(&call.caller, request, pin?, &counts?).await?;
+    let appended = appender.append(batch).await?;
+    Ok(unary_response(answer(appended)))
 }
 
 pub(super) async fn append_stream(
@@ -65,6 +65,7 @@ pub(super) async fn append_stream(
     let wants_time = headers.contains_key(CLUSTER_TIME_KEY);
     let time_ms = if wants_time { Some(broker.appender.cluster_time_ms().await?) } else { None };
 
+    // The charge for the answers that the client has yet to take.
     let untaken = Arc::new(Mutex::new(call.meter.charge(0)));
     let incoming = call.incoming(body);
     let batches = stream::try_unfold(
@@ -73,11 +74,8 @@ pub(super) async fn append_stream(
             let Some(length) = incoming.next_length().await? else { return Ok(None) };
             let request = receive(&call, &mut incoming, length, WhenFull::Wait).await?;
             let any_count = PartitionCounts::default();
-            let batch = call
-                .broker
-                .appender
-                .validate_pinned(&call.caller, request, pin, &any_count)
-                .await?;
+            let appender = &call.broker.appender;
+            let batch = appender.validate_pinned(&call.caller, request, pin, &any_count).await?;
             untaken.lock().grow(UNTAKEN_ANSWER_BYTES);
             Ok::<_, Status>(Some((batch, (call, incoming, untaken))))
         },
@@ -103,6 +101,7 @@ pub(super) async fn only_append(call: &Call, body: Body) -> Result<AdmittedReque
     Ok(request)
 }
 
+/// Reserves a share of the appends' budget for a message of this length, and then reads the message into it.
 async fn receive(
     call: &Call,
     incoming: &mut Incoming,
@@ -120,8 +119,8 @@ async fn receive(
     Ok(request)
 }
 
-/// A few senders on thin links would hold the whole budget for minutes. So the rest of a slow
-/// request arrives on its connection's account, if there is room for it there.
+/// A few senders on slow links would hold the whole budget for minutes. So a slow request gives its share back,
+/// and is charged to its connection's meter while the rest arrives, if there is room for it there.
 async fn receive_slowly(
     call: &Call,
     incoming: &mut Incoming,
@@ -131,9 +130,8 @@ async fn receive_slowly(
     let rest = length - request.filled();
     let Some(_until_it_is_readmitted) = call.meter.try_charge(length) else {
         let read = incoming.read(rest, |part| request.extend(part));
-        return timeout(SLOW_SENDER_AFTER + 2 * transfer_time(rest), read)
-            .await
-            .map_err(|_| too_slow())?;
+        let limit = SLOW_SENDER_AFTER + 2 * transfer_time(rest);
+        return timeout(limit, read).await.map_err(|_| too_slow())?;
     };
     request.step_aside();
     incoming.read(rest, |part| request.extend(part)).await?;
@@ -146,34 +144,36 @@ fn answer(appended: Appended) -> Framed {
 
 pub(super) async fn read(call: Call, body: Body) -> Result<Response, Status> {
     let (request, _charge) = only_request(&call, body).await?;
-    Ok(unary_response(
-        call.broker.reader.read::<AsReadResponse>(&call.caller, read_request(request)?).await?,
-    ))
+    let request = read_request(request)?;
+    let page = call.broker.reader.read::<AsReadResponse>(&call.caller, request).await?;
+    Ok(unary_response(page))
 }
 
 pub(super) async fn follow(call: Call, body: Body, headers: HeaderMap) -> Result<Response, Status> {
     let (request, charge) = only_request(&call, body).await?;
-    let (request, pin) = (read_request(request)?, topic_pin(&headers)?);
-    let (topic, pages) =
+    let request = read_request(request)?;
+    let pin = topic_pin(&headers)?;
+    let (partition_id, pages) =
         call.broker.reader.follow::<AsReadResponse>(call.caller, request, pin).await?;
     let keep_charge = move |_: &_| {
         let _kept_with_the_stream = &charge;
     };
     let mut response = streaming_response(as_they_are_taken(pages.err_into()).inspect(keep_charge));
-    if let Some(id) = topic {
+    if let Some(id) = partition_id {
         response.headers_mut().insert(TOPIC_ID_KEY, id.0.into());
     }
     Ok(response)
 }
 
-/// Builds a page only when few earlier ones are waiting for the socket.
+/// Builds a page only when few earlier pages are waiting for the socket.
 fn as_they_are_taken(
     pages: impl Stream<Item = Result<Framed, Status>>,
 ) -> impl Stream<Item = Result<Framed, Status>> {
     let places = Arc::new(Semaphore::new(MAX_UNTAKEN_PAGES));
     stream::unfold((Box::pin(pages), places), |(mut pages, places)| async {
         let place = places.clone().acquire_owned().await;
-        Some((pages.next().await?.map(|page| page.holding(place)), (pages, places)))
+        let page = pages.next().await?.map(|page| page.holding(place));
+        Some((page, (pages, places)))
     })
 }
 
@@ -190,7 +190,7 @@ pub(super) async fn find(call: Call, body: Body) -> Result<Response, Status> {
     Ok(unary_response(call.broker.reader.find::<AsFindResponse>(&call.caller, request).await?))
 }
 
-/// With the charge for its memory.
+/// Reads a call's one small request, and returns it with the charge for its memory.
 pub(super) async fn only_request<M: Message + Default>(
     call: &Call,
     body: Body,
@@ -198,8 +198,7 @@ pub(super) async fn only_request<M: Message + Default>(
     let mut incoming = call.incoming(body);
     call.authenticate(&mut incoming).await?;
     let message = incoming.only_message().await?;
-    let charge = call.meter.charge(DECODING_FACTOR * message.bytes());
-    Ok((message.decode()?, charge))
+    call.decode(message)
 }
 
 fn read_request(request: v1::ReadRequest) -> Result<ReadRequest, Status> {
@@ -286,8 +285,8 @@ impl PageFormat for AsFindResponse {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_page_is_the_apis_own_message_and_as_large_as_it_was_counted() {
+    /// A record as the broker has it, and as a client decodes it.
+    fn sample() -> (StoredRecord, v1::StoredRecord) {
         let record = v1::Record { value: vec![7; 300].into(), ..v1::Record::default() };
         let encoded = record.encode_to_vec().into();
         let stored = StoredRecord {
@@ -296,13 +295,23 @@ mod tests {
             encoded,
             has_system_headers: true,
         };
-        let counted = AsReadResponse::size_of(&stored);
+        (stored, v1::StoredRecord { offset: 200, timestamp_ms: 5, record: Some(record) })
+    }
+
+    #[test]
+    fn a_page_is_the_apis_own_message() {
+        let (stored, decoded) = sample();
         let page = Page { records: vec![stored], next: Offset(201), end: Offset(300) };
         let response: v1::ReadResponse =
             AsReadResponse::encode(page, PagePermit::default()).decode().unwrap();
-
-        let records = vec![v1::StoredRecord { offset: 200, timestamp_ms: 5, record: Some(record) }];
-        assert_eq!(v1::FindByKeyResponse { records: records.clone() }.encoded_len(), counted);
+        let records = vec![decoded];
         assert_eq!(response, v1::ReadResponse { records, next_offset: 201, end_offset: 300 });
+    }
+
+    #[test]
+    fn a_record_is_as_large_in_a_page_as_it_was_counted() {
+        let (stored, decoded) = sample();
+        let only_the_record = v1::FindByKeyResponse { records: vec![decoded] };
+        assert_eq!(only_the_record.encoded_len(), AsReadResponse::size_of(&stored));
     }
 }

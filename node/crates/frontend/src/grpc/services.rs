@@ -1,4 +1,6 @@
-//! The handlers of the generated servers. Each turns a message into a call of the broker, and back.
+//! The generated servers, and the handlers of the log, admin and cluster services.
+//!
+//! Each handler turns a message into a call of the broker, and the result into a message.
 
 use std::sync::Arc;
 
@@ -10,23 +12,21 @@ use generated::group_service_server::GroupServiceServer;
 use generated::log_service_server::{LogService, LogServiceServer};
 use generated::subscription_service_server::SubscriptionServiceServer;
 use generated::topic_service_server::TopicServiceServer;
-use http::HeaderMap;
-use raftlog_broker::types::{CommittedOffset, Consistency, GroupPosition, Partition, Version};
-use raftlog_broker::{
-    BackupChunk, Broker, ClusterChange, Listing, MemberInfo, PartitionCounts, TopicPin,
-};
-use raftlog_core::{LogIndex, PartitionId};
-use raftlog_proto::{PARTITION_COUNTS_KEY, TOPIC_ID_KEY, message, v1};
+use raftlog_broker::types::{CommittedOffset, GroupPosition, Partition, Version};
+use raftlog_broker::{BackupChunk, Broker, ClusterChange, Listing, MemberInfo, TopicPin};
+use raftlog_core::LogIndex;
+use raftlog_proto::v1;
 use raftlog_runtime::auth::Caller;
-use raftlog_runtime::error::Error;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
+
+use crate::grpc::request_fields::{consistency, topic_pin};
 
 pub(super) mod generated {
     include!(concat!(env!("OUT_DIR"), "/servers/raftlog.v1.rs"));
 }
 
-/// The path of each call that they serve.
+/// The path of each call that the generated servers serve.
 pub const CALLS: &[&str] = &include!(concat!(env!("OUT_DIR"), "/servers/calls.rs"));
 
 pub(super) type Answer<T> = Result<Response<T>, Status>;
@@ -45,40 +45,18 @@ pub(super) struct Handlers {
     pub broker: Arc<Broker>,
 }
 
-/// The dispatcher has put the caller into the request.
+/// `call_generated` has put the caller into the request.
 pub(super) fn caller_and_message<T>(request: Request<T>) -> (Caller, T) {
     let caller = request.extensions().get().copied().unwrap_or(Caller::Anonymous);
     (caller, request.into_inner())
 }
 
-pub fn consistency(field: i32) -> Result<Consistency, Error> {
-    match v1::Consistency::try_from(field) {
-        Ok(v1::Consistency::Unspecified | v1::Consistency::Linearizable) => {
-            Ok(Consistency::Linearizable)
-        }
-        Ok(v1::Consistency::Local) => Ok(Consistency::Local),
-        Err(_) => Err(Error::unsupported("consistency")),
-    }
+/// The answer of a call whose response has no fields.
+pub(super) fn empty<T: Default>() -> Answer<T> {
+    Ok(Response::new(T::default()))
 }
 
-/// Which topic of its name a call is for.
-pub fn topic_pin(headers: &HeaderMap) -> Result<TopicPin, Error> {
-    match headers.get(TOPIC_ID_KEY).map(|value| value.to_str().unwrap_or_default()) {
-        None => Ok(TopicPin::Any),
-        Some("?") => Ok(TopicPin::Present),
-        Some(id) => {
-            Ok(TopicPin::Id(PartitionId(id.parse().map_err(|_| Error::unsupported(TOPIC_ID_KEY))?)))
-        }
-    }
-}
-
-pub fn partition_counts(headers: &HeaderMap) -> Result<PartitionCounts, Error> {
-    match headers.get(PARTITION_COUNTS_KEY) {
-        None => Ok(PartitionCounts::default()),
-        Some(value) => value.to_str().unwrap_or_default().parse(),
-    }
-}
-
+/// The API calls a partition a topic, because it names each partition as one.
 pub(super) fn partition_message(partition: Partition) -> v1::Topic {
     v1::Topic {
         name: partition.name.to_string(),
@@ -94,11 +72,9 @@ impl LogService for Handlers {
         request: Request<v1::DescribeTopicRequest>,
     ) -> Answer<v1::DescribeTopicResponse> {
         let (caller, request) = caller_and_message(request);
-        let partition = self
-            .broker
-            .topics
-            .describe_topic(&caller, &request.topic, consistency(request.consistency)?)
-            .await?;
+        let consistency = consistency(request.consistency)?;
+        let partition =
+            self.broker.topics.describe_topic(&caller, &request.topic, consistency).await?;
         Ok(Response::new(v1::DescribeTopicResponse { topic: Some(partition_message(partition)) }))
     }
 
@@ -141,7 +117,7 @@ impl LogService for Handlers {
             caller_and_message(request);
         let position = CommittedOffset { group, topic, offset, topic_id, metadata: String::new() };
         self.broker.groups.commit_offset(&caller, position).await?;
-        Ok(Response::new(v1::CommitOffsetResponse {}))
+        empty()
     }
 
     async fn fetch_offset(
@@ -199,11 +175,9 @@ impl AdminService for Handlers {
         request: Request<v1::RemoveMemberRequest>,
     ) -> Answer<v1::RemoveMemberResponse> {
         let (caller, request) = caller_and_message(request);
-        self.broker
-            .cluster
-            .change_cluster(&caller, ClusterChange::RemoveMember(request.name))
-            .await?;
-        Ok(Response::new(v1::RemoveMemberResponse {}))
+        let change = ClusterChange::RemoveMember(request.name);
+        self.broker.cluster.change_cluster(&caller, change).await?;
+        empty()
     }
 
     async fn transfer_leader(
@@ -211,20 +185,17 @@ impl AdminService for Handlers {
         request: Request<v1::TransferLeaderRequest>,
     ) -> Answer<v1::TransferLeaderResponse> {
         let (caller, request) = caller_and_message(request);
-        self.broker
-            .cluster
-            .change_cluster(&caller, ClusterChange::TransferLeadership(request.name))
-            .await?;
-        Ok(Response::new(v1::TransferLeaderResponse {}))
+        let change = ClusterChange::TransferLeadership(request.name);
+        self.broker.cluster.change_cluster(&caller, change).await?;
+        empty()
     }
 
     async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
         let (caller, _) = caller_and_message(request);
         let message =
             |BackupChunk { data, estimated_bytes }| v1::BackupChunk { data, estimated_bytes };
-        Ok(Response::new(
-            self.broker.cluster.backup(caller).await?.map_ok(message).err_into().boxed(),
-        ))
+        let chunks = self.broker.cluster.backup(caller).await?;
+        Ok(Response::new(chunks.map_ok(message).err_into().boxed()))
     }
 }
 
@@ -236,16 +207,16 @@ impl ClusterService for Handlers {
     ) -> Answer<v1::DescribeClusterResponse> {
         let (caller, _) = caller_and_message(request);
         let survey = self.broker.cluster.survey_versions(&caller).await?;
-        let mut response = v1::DescribeClusterResponse::default();
-        response.cluster_version = survey.active_version().number();
+        let cluster_version = survey.active_version().number();
+        let mut members = Vec::new();
         for (name, versions) in survey.by_name() {
-            let mut member = v1::MemberVersions::default();
-            member.name = name;
-            member.min_version = versions.map(|it| Version::from_field(it.marker).number());
-            member.max_version = versions.map(|it| Version::from_field(it.max).number());
-            response.members.push(member);
+            members.push(v1::MemberVersions {
+                name,
+                min_version: versions.map(|versions| Version::from_field(versions.marker).number()),
+                max_version: versions.map(|versions| Version::from_field(versions.max).number()),
+            });
         }
-        Ok(Response::new(response))
+        Ok(Response::new(v1::DescribeClusterResponse { cluster_version, members }))
     }
 
     async fn find_leader(
@@ -254,7 +225,7 @@ impl ClusterService for Handlers {
     ) -> Answer<v1::FindLeaderResponse> {
         let (caller, request) = caller_and_message(request);
         let leader = self.broker.appender.find_leader(&caller, &request.other_than).await?;
-        Ok(Response::new(message(|it: &mut v1::FindLeaderResponse| it.leader = leader)))
+        Ok(Response::new(v1::FindLeaderResponse { leader }))
     }
 
     async fn finish_upgrade(
@@ -263,18 +234,19 @@ impl ClusterService for Handlers {
     ) -> Answer<v1::FinishUpgradeResponse> {
         let (caller, _) = caller_and_message(request);
         let upgraded = self.broker.cluster.finish_upgrade(&caller).await?;
-        let mut response = v1::FinishUpgradeResponse::default();
-        response.previous_version = upgraded.from.number();
-        response.cluster_version = upgraded.to.number();
-        Ok(Response::new(response))
+        Ok(Response::new(v1::FinishUpgradeResponse {
+            previous_version: upgraded.from.number(),
+            cluster_version: upgraded.to.number(),
+        }))
     }
 
     async fn start_cleaning(
         &self,
         request: Request<v1::StartCleaningRequest>,
     ) -> Answer<v1::StartCleaningResponse> {
-        let goal = self.broker.cluster.start_cleaning(&caller_and_message(request).0).await?;
-        Ok(Response::new(message(|it: &mut v1::StartCleaningResponse| it.goal = goal.0)))
+        let (caller, _) = caller_and_message(request);
+        let goal = self.broker.cluster.start_cleaning(&caller).await?;
+        Ok(Response::new(v1::StartCleaningResponse { goal: goal.0 }))
     }
 
     async fn describe_cleaning(
@@ -284,16 +256,16 @@ impl ClusterService for Handlers {
         let (caller, request) = caller_and_message(request);
         let report =
             self.broker.cluster.describe_cleaning(&caller, request.goal.map(LogIndex)).await?;
-        let mut response = v1::DescribeCleaningResponse::default();
-        (response.remaining_bytes, response.live_bytes) =
-            (report.remaining_bytes, report.live_bytes);
-        response.short_of_room = report.short_of_room;
-        for member in report.members {
-            response.members.push(message(|it: &mut v1::MemberCleaning| {
-                (it.name, it.deleted_before, it.applied_index) =
-                    (member.name, member.deleted_before, member.applied);
-            }));
-        }
-        Ok(Response::new(response))
+        let members = report.members.into_iter().map(|member| v1::MemberCleaning {
+            name: member.name,
+            deleted_before: member.deleted_before,
+            applied_index: member.applied,
+        });
+        Ok(Response::new(v1::DescribeCleaningResponse {
+            remaining_bytes: report.remaining_bytes,
+            live_bytes: report.live_bytes,
+            members: members.collect(),
+            short_of_room: report.short_of_room,
+        }))
     }
 }

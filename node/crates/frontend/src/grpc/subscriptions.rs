@@ -4,51 +4,65 @@ use raftlog_broker::types::{Details, StuckKey, SubscriptionSettings};
 use raftlog_broker::{Listing, Start, SubscriptionPlan};
 use raftlog_core::Offset;
 use raftlog_proto::v1::reset_subscription_request::To;
-use raftlog_proto::{Failure, message, v1};
+use raftlog_proto::{Failure, v1};
 use tonic::{Request, Response};
 
+use crate::grpc::request_fields::AT_THE_END;
 use crate::grpc::services::generated::subscription_service_server::SubscriptionService;
-use crate::grpc::services::{Answer, Handlers, caller_and_message};
-use crate::grpc::topics::empty;
+use crate::grpc::services::{Answer, Handlers, caller_and_message, empty};
 
 fn settings_message(topic: &str, name: &str, settings: SubscriptionSettings) -> v1::Subscription {
-    message(|it: &mut v1::Subscription| {
-        (it.topic, it.name) = (topic.to_owned(), name.to_owned());
-        SubscriptionSettings {
-            tags: it.tags,
-            ordered_by_key: it.ordered_by_key,
-            lease_ms: it.lease_ms,
-            max_attempts: it.max_attempts,
-            backoff_ms: it.backoff_ms,
-            dead_letter_topic: it.dead_letter_topic,
-        } = settings;
-    })
+    let SubscriptionSettings {
+        tags,
+        ordered_by_key,
+        lease_ms,
+        max_attempts,
+        backoff_ms,
+        dead_letter_topic,
+    } = settings;
+    v1::Subscription {
+        topic: topic.to_owned(),
+        name: name.to_owned(),
+        tags,
+        ordered_by_key,
+        lease_ms,
+        max_attempts,
+        backoff_ms,
+        dead_letter_topic,
+        start: None,
+    }
 }
 
 fn stuck_key_message(stuck: StuckKey) -> v1::StuckKey {
-    message(|it: &mut v1::StuckKey| {
-        (it.key, it.partition, it.offset) = (stuck.key, stuck.partition, stuck.offset.0);
-        (it.attempts, it.waiting) = (stuck.attempts, stuck.waiting);
-        it.reason = stuck.reason.as_deref().unwrap_or_default().to_owned();
-    })
+    v1::StuckKey {
+        key: stuck.key,
+        partition: stuck.partition,
+        offset: stuck.offset.0,
+        attempts: stuck.attempts,
+        reason: stuck.reason.as_deref().unwrap_or_default().to_owned(),
+        waiting: stuck.waiting,
+    }
 }
 
 impl Handlers {
     fn details_message(&self, details: Details) -> v1::SubscriptionDetails {
         let Details { subscription, figures, oldest_timestamp_ms, positions, stuck_keys } = details;
         let now_ms = self.broker.env().unix_ms();
-        message(|it: &mut v1::SubscriptionDetails| {
-            let settings = SubscriptionSettings::clone(&subscription.settings);
-            it.settings = Some(settings_message(&subscription.topic, &subscription.name, settings));
-            (it.backlog, it.in_flight, it.retrying) =
-                (figures.backlog, figures.in_flight, figures.retrying);
-            (it.dead_letters, it.missed) = (figures.dead_letters, figures.missed);
-            (it.is_full, it.blocked_keys) = (figures.is_full, figures.blocked_keys);
-            it.oldest_age_ms =
-                oldest_timestamp_ms.map(|ms| now_ms.saturating_sub(ms).max(0) as u64);
-            it.positions = positions.into_iter().map(|offset| offset.0).collect();
-            it.stuck_keys = stuck_keys.into_iter().map(stuck_key_message).collect();
-        })
+        let age_ms = |time_ms| now_ms.saturating_sub(time_ms).max(0) as u64;
+        let settings = SubscriptionSettings::clone(&subscription.settings);
+        v1::SubscriptionDetails {
+            settings: Some(settings_message(&subscription.topic, &subscription.name, settings)),
+            backlog: figures.backlog,
+            in_flight: figures.in_flight,
+            retrying: figures.retrying,
+            dead_letters: figures.dead_letters,
+            missed: figures.missed,
+            oldest_age_ms: oldest_timestamp_ms.map(age_ms),
+            is_full: figures.is_full,
+            positions: positions.into_iter().map(|offset| offset.0).collect(),
+            blocked_keys: figures.blocked_keys,
+            stuck_keys: stuck_keys.into_iter().map(stuck_key_message).collect(),
+        }
     }
 }
 
@@ -69,7 +83,6 @@ impl SubscriptionService for Handlers {
             backoff_ms,
             dead_letter_topic,
             start: asked,
-            ..
         } = request;
         let settings = SubscriptionSettings {
             tags,
@@ -80,21 +93,14 @@ impl SubscriptionService for Handlers {
             dead_letter_topic,
         };
         let start = match asked {
-            Some(v1::subscription::Start::StartAtLatest(true)) => Start::Last(0),
+            Some(v1::subscription::Start::StartAtLatest(true)) => AT_THE_END,
             Some(v1::subscription::Start::StartAtTimeMs(time)) => Start::TimestampMs(time),
             _ => Start::Earliest,
         };
-        let plan = self
-            .broker
-            .subscriptions
-            .put_subscription(
-                &caller,
-                SubscriptionPlan { settings, start, ..SubscriptionPlan::new(&topic, &name) },
-            )
-            .await?;
-        let mut response = settings_message(&plan.topic, &plan.name, plan.settings);
-        response.start = asked;
-        Ok(Response::new(response))
+        let plan = SubscriptionPlan { settings, start, ..SubscriptionPlan::new(&topic, &name) };
+        let plan = self.broker.subscriptions.put_subscription(&caller, plan).await?;
+        let stored = settings_message(&plan.topic, &plan.name, plan.settings);
+        Ok(Response::new(v1::Subscription { start: asked, ..stored }))
     }
 
     async fn list_subscriptions(
@@ -107,10 +113,9 @@ impl SubscriptionService for Handlers {
             .subscriptions
             .list_subscriptions(&caller, request.topic, &request.page_token, request.page_size)
             .await?;
-        Ok(Response::new(message(|it: &mut v1::ListSubscriptionsResponse| {
-            it.subscriptions = items.into_iter().map(|it| self.details_message(it)).collect();
-            it.next_page_token = next_page_token;
-        })))
+        let subscriptions =
+            items.into_iter().map(|details| self.details_message(details)).collect();
+        Ok(Response::new(v1::ListSubscriptionsResponse { subscriptions, next_page_token }))
     }
 
     async fn describe_subscription(
@@ -130,28 +135,24 @@ impl SubscriptionService for Handlers {
         &self,
         request: Request<v1::ResetSubscriptionRequest>,
     ) -> Answer<v1::ResetSubscriptionResponse> {
-        let (caller, v1::ResetSubscriptionRequest { topic, name, partition, to, .. }) =
+        let (caller, v1::ResetSubscriptionRequest { topic, name, partition, to }) =
             caller_and_message(request);
         let to = match to {
             Some(To::Offset(offset)) => Start::Offset(Offset(offset)),
             Some(To::TimestampMs(time)) => Start::TimestampMs(time),
             Some(To::Earliest(_)) => Start::Earliest,
-            Some(To::Latest(_)) => Start::Last(0),
-            _ => return Err(Failure::invalid("to", "is missing").into()),
+            Some(To::Latest(_)) => AT_THE_END,
+            None => return Err(Failure::invalid("to", "is missing").into()),
         };
-        empty(
-            self.broker
-                .subscriptions
-                .reset_subscription(&caller, &topic, &name, partition, to)
-                .await?,
-        )
+        self.broker.subscriptions.reset_subscription(&caller, &topic, &name, partition, to).await?;
+        empty()
     }
 
     async fn redrive(&self, request: Request<v1::SubscriptionName>) -> Answer<v1::RedriveResponse> {
         let (caller, request) = caller_and_message(request);
         let records =
             self.broker.subscriptions.redrive(&caller, &request.topic, &request.name).await?;
-        Ok(Response::new(message(|it: &mut v1::RedriveResponse| it.records = records)))
+        Ok(Response::new(v1::RedriveResponse { records }))
     }
 
     async fn delete_subscription(
@@ -159,11 +160,10 @@ impl SubscriptionService for Handlers {
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::DeleteSubscriptionResponse> {
         let (caller, request) = caller_and_message(request);
-        empty(
-            self.broker
-                .subscriptions
-                .delete_subscription(&caller, &request.topic, &request.name)
-                .await?,
-        )
+        self.broker
+            .subscriptions
+            .delete_subscription(&caller, &request.topic, &request.name)
+            .await?;
+        empty()
     }
 }

@@ -1,4 +1,4 @@
-//! The calls that workers make. They are served by hand, as those in `records.rs` are.
+//! The calls that workers make. They are served by hand, like the calls in `records.rs`.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message;
 use raftlog_broker::types::{Action, Delivery};
 use raftlog_broker::{PartitionCounts, ReceiveRequest, Settlement, SubscriptionPlan};
-use raftlog_proto::{Failure, limits, message, v1};
+use raftlog_proto::{Failure, limits, v1};
 use raftlog_runtime::error::Error;
 use tonic::Status;
 use tonic::body::Body;
@@ -15,7 +15,7 @@ use crate::calls::framing::{Framed, malformed, unary_response};
 use crate::calls::{Call, Response};
 use crate::grpc::records::{RawRecord, only_append, only_request};
 
-/// A decoded settlement, and its copies on the way to the log.
+/// The memory of a decoded settlement, and of its copies on the way to the log.
 const SETTLEMENT_BYTES: usize = 256;
 
 /// A `ReceiveResponse` on the wire, with each record still encoded.
@@ -39,6 +39,19 @@ struct RawDelivery {
     is_suspect: bool,
 }
 
+impl From<Delivery> for RawDelivery {
+    fn from(delivery: Delivery) -> Self {
+        let Delivery { offset, timestamp_ms, record, .. } = delivery;
+        Self {
+            lease: delivery.lease,
+            record: Some(RawRecord { offset, timestamp_ms, record: Some(record) }),
+            partition: delivery.partition,
+            attempt: delivery.attempt,
+            is_suspect: delivery.is_suspect,
+        }
+    }
+}
+
 /// A `SettleRequest` whose settlements can be counted before they are decoded.
 #[derive(Message)]
 struct RawSettlements {
@@ -56,21 +69,8 @@ pub(super) async fn receive(call: Call, body: Body) -> Result<Response, Status> 
         is_concurrent: asked.is_concurrent,
         id: asked.id,
     };
-    let raw =
-        |Delivery {
-             lease, partition, offset, timestamp_ms, record, attempt, is_suspect, ..
-         }| {
-            let record = Some(RawRecord { offset, timestamp_ms, record: Some(record) });
-            RawDelivery { lease, record, partition, attempt, is_suspect }
-        };
-    let deliveries = call
-        .broker
-        .subscriptions
-        .receive(&call.caller, request)
-        .await?
-        .into_iter()
-        .map(raw)
-        .collect();
+    let deliveries = call.broker.subscriptions.receive(&call.caller, request).await?;
+    let deliveries = deliveries.into_iter().map(RawDelivery::from).collect();
     Ok(unary_response(Framed::new(&RawDeliveries { deliveries })))
 }
 
@@ -84,11 +84,11 @@ pub(super) async fn settle(call: Call, body: Body) -> Result<Response, Status> {
     let _charge = call.meter.charge(2 * bytes + settlements.len() * SETTLEMENT_BYTES);
     let settlements = settlements.into_iter().map(decode_settlement).collect::<Result<_, _>>()?;
     let settled = call.broker.subscriptions.settle(&call.caller, settlements).await?;
-    Ok(unary_response(Framed::new(&message(|it: &mut v1::SettleResponse| it.settled = settled))))
+    Ok(unary_response(Framed::new(&v1::SettleResponse { settled })))
 }
 
 fn decode_settlement(encoded: Bytes) -> Result<Settlement, Status> {
-    let v1::Settlement { lease, action, duration_ms, reason, .. } =
+    let v1::Settlement { lease, action, duration_ms, reason } =
         Message::decode(encoded).map_err(malformed)?;
     let action = match v1::Action::try_from(action) {
         Ok(v1::Action::Ack) => Action::Ack,

@@ -1,4 +1,11 @@
-//! The HTTP port: the console, the metrics, and the probes.
+//! The HTTP port, for operators and their tools: the console, `/metrics`, and the probes.
+//!
+//! `/healthz` says only that the process answers, and `/readyz` that the node can serve clients. The probes and
+//! the metrics need no token, since a load balancer or a scraper often has none.
+//!
+//! Anyone who reaches the port can therefore open connections, so none may stay. A connection carries one
+//! request, has a time limit, and keeps its answer on its meter. The port has its own thread, so that it still
+//! answers when the node's clients keep every other thread busy.
 
 mod console;
 
@@ -20,7 +27,7 @@ use raftlog_runtime::env::Env;
 use raftlog_runtime::net::{Connections, Meter};
 use tower::Layer;
 
-/// A connection carries one request, and gets this long for it and its answer. After that,
+/// A connection carries one request, and gets this long for the request and its answer. After that,
 /// the answer must keep moving.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A browser sends the cookies of every program on the host.
@@ -38,7 +45,7 @@ pub async fn serve(broker: Arc<Broker>, env: Env, mut connections: Connections<(
             .keep_alive(false)
             .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(connection), service);
-        // However it ends, only its client is affected.
+        // However the exchange ends, only its client is affected.
         env.spawn(async move { meter.sent.timeout_unless_flowing(limit, exchange).await });
     }
 }
@@ -47,7 +54,7 @@ fn caller_of(headers: &HeaderMap) -> Caller {
     Caller::from_authorization(headers.get(header::AUTHORIZATION).map(|value| value.as_bytes()))
 }
 
-/// The probes and the metrics need no token, but a wrong one is not passed over in silence.
+/// The probes and the metrics need no token, but a wrong token is not passed over in silence.
 async fn refuse_wrong_tokens(
     State(broker): State<Arc<Broker>>,
     request: Request,
@@ -55,12 +62,10 @@ async fn refuse_wrong_tokens(
 ) -> Response {
     let caller = caller_of(request.headers());
     match broker.authenticate(&caller) {
-        Err(failure) if caller.has_token() => (
-            StatusCode::UNAUTHORIZED,
-            [(header::WWW_AUTHENTICATE, "Bearer")],
-            format!("{failure}\n"),
-        )
-            .into_response(),
+        Err(error) if caller.has_token() => {
+            let headers = [(header::WWW_AUTHENTICATE, "Bearer")];
+            (StatusCode::UNAUTHORIZED, headers, format!("{error}\n")).into_response()
+        }
         _ => next.run(request).await,
     }
 }
@@ -76,8 +81,8 @@ fn routes(broker: Arc<Broker>) -> Router {
 
 async fn ready(State(broker): State<Arc<Broker>>) -> (StatusCode, String) {
     match broker.status.check_ready().await {
-        Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
-        Err(failure) => (StatusCode::SERVICE_UNAVAILABLE, format!("{failure}\n")),
+        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
     }
 }
 

@@ -1,10 +1,12 @@
-//! Asks producers about the transactions that have been left open.
+//! Asks producers about the transactions that have been left open. RocketMQ calls that a *check-back*.
 //!
-//! Each node asks the producers whose streams end at it, one after another. A producer answers with
-//! `EndTransaction`, which any node takes. A transaction that has no producer here costs nothing.
+//! A producer may die between sending a transactional message and committing it. Another producer of the topic
+//! can then look the outcome up in the application's own database. So each node asks the producers whose
+//! telemetry streams end at it, one after another. A producer answers with `EndTransaction`, which any node
+//! takes. A transaction that has no producer at this node costs the node nothing.
 //!
-//! A question shows the message and lets the producer decide its fate. So it goes only to a producer with
-//! the sender's token, or with one that could read the message anyway.
+//! A question shows the message, and lets the producer commit it or roll it back. So it goes only to a producer
+//! with the sender's token, or with a token that could read the message anyway.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,41 +21,63 @@ use raftlog_runtime::error::Error;
 use tokio::time::sleep;
 
 use crate::calls::framing::Framed;
-use crate::rocketmq::message::{CheckBack, FIRST_CHECK_AFTER, from_record};
+use crate::rocketmq::codes::ok;
+use crate::rocketmq::message::{CheckBack, FIRST_CHECK_AFTER, Place, from_record};
 use crate::rocketmq::pb::{self, command};
-use crate::rocketmq::produce::handle_of;
+use crate::rocketmq::produce::{handle_of, short_of_memory};
 use crate::rocketmq::telemetry::{Producer, Streams};
 
 const TICK: Duration = Duration::from_secs(1);
-/// The pause after a question doubles from the first of these to the second.
+/// The pause after a question doubles each time, up to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(4);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// What this node remembers of an open transaction.
-struct Open {
+struct OpenTransaction {
     first_seen: Instant,
-    /// Once the message has been read.
+    /// `None` until the message has been read.
     check_back: Option<CheckBack>,
     times_asked: u32,
     pause_ends: Instant,
 }
 
-impl Open {
+impl OpenTransaction {
     fn new() -> Self {
         let now = Instant::now();
         Self { first_seen: now, check_back: None, times_asked: 0, pause_ends: now }
     }
 
-    /// The node that took the message may have had a wall clock that was far ahead. So it is also
-    /// due once this node has seen it for its own time.
+    /// The node that took the message may have had a wall clock that was far ahead. So a question is also
+    /// due once this node itself has seen the transaction open for long enough.
     async fn is_due(&mut self, broker: &Broker, producer: &Producer, held: &HeldMessage) -> bool {
         let waited = self.first_seen.elapsed();
         if self.check_back.is_none() && (held.is_overdue || waited >= FIRST_CHECK_AFTER) {
-            // After an error it is read again. The shard has logged a fault of the disk.
+            // After an error, the next tick reads it again. The shard has logged a fault of the disk.
             let record = broker.appender.read_held(&producer.caller, held).await.ok().flatten();
             self.check_back = record.and_then(CheckBack::of);
         }
         self.check_back.as_ref().is_some_and(|check| held.is_overdue || waited >= check.first_after)
+    }
+
+    /// The next of the producers that may see the message, and whose stream has room for a question.
+    fn next_to_ask<'a>(
+        &self,
+        message: &HeldMessage,
+        producers: &'a [(Producer, Access)],
+    ) -> Option<&'a Producer> {
+        let trusted =
+            producers.iter().filter(|(_, access)| self.may_be_shown_to(access, &message.topic));
+        let trusted = Vec::from_iter(trusted.map(|(producer, _)| producer));
+        // The message's id spreads the first questions over the producers.
+        let turn = (message.due.id as usize).wrapping_add(self.times_asked as usize);
+        let (earlier, later) = trusted.split_at(turn % trusted.len().max(1));
+        later.iter().chain(earlier).copied().find(|producer| producer.checks.capacity() > 0)
+    }
+
+    fn note_asked(&mut self) {
+        let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(self.times_asked));
+        self.times_asked += 1;
+        self.pause_ends = Instant::now() + pause.min(LONGEST_PAUSE);
     }
 
     fn may_be_shown_to(&self, access: &Access, topic: &str) -> bool {
@@ -80,14 +104,14 @@ fn producers_by_topic<'a>(
 }
 
 pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Streams>) {
-    let mut all_open = BTreeMap::<Due, Open>::new();
+    let mut all_open = BTreeMap::<Due, OpenTransaction>::new();
     loop {
         sleep(TICK).await;
         let held = broker.appender.held_messages().await;
-        all_open.retain(|due, _| held.binary_search_by_key(due, |it| it.due).is_ok());
+        all_open.retain(|due, _| held.binary_search_by_key(due, |message| message.due).is_ok());
         let producers = producers_by_topic(&broker, &streams, &held);
         for message in &held {
-            let open = all_open.entry(message.due).or_insert_with(Open::new);
+            let open = all_open.entry(message.due).or_insert_with(OpenTransaction::new);
             let producers = &producers[&*message.topic];
             if producers.is_empty()
                 || open.pause_ends > Instant::now()
@@ -95,47 +119,34 @@ pub async fn ask_about_open_transactions(broker: Arc<Broker>, streams: Arc<Strea
             {
                 continue;
             }
-            let trusted =
-                producers.iter().filter(|(_, access)| open.may_be_shown_to(access, &message.topic));
-            let trusted = Vec::from_iter(trusted.map(|(producer, _)| producer));
-            let times = open.times_asked;
-            let turn =
-                (message.due.id as usize).wrapping_add(times as usize) % trusted.len().max(1);
-            let mut in_turn = trusted[turn..].iter().chain(&trusted[..turn]);
-            let Some(producer) = in_turn.find(|producer| producer.checks.capacity() > 0) else {
-                continue;
-            };
+            let Some(producer) = open.next_to_ask(message, producers) else { continue };
             if let Err(error) = ask(&broker, producer, message).await {
-                // The shard has logged it, if it is a fault of the disk.
+                // The shard has logged the error, if it is a fault of the disk.
                 tracing::debug!(error = %Failure::from(error), "cannot ask about an open transaction");
             }
-            let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(times)).min(LONGEST_PAUSE);
-            open.times_asked += 1;
-            open.pause_ends = Instant::now() + pause;
+            open.note_asked();
         }
     }
 }
 
 async fn ask(broker: &Broker, producer: &Producer, held: &HeldMessage) -> Result<(), Error> {
-    let charge = producer.meter.try_charge(held.bytes);
-    let charge = charge.ok_or_else(|| Error::Overloaded("clients hold too much memory".into()))?;
+    let charge = producer.meter.try_charge(held.bytes).ok_or_else(short_of_memory)?;
     let Some(record) = broker.appender.read_held(&producer.caller, held).await? else {
         return Ok(());
     };
-    let (topic, transaction_id) = (producer.topic.clone(), handle_of(held.due));
+    let topic = producer.topic.clone();
+    let transaction_id = handle_of(held.due);
     let encode = move || {
-        let check = command::Check {
-            message: Some(from_record(topic, &record, true, (0, 0))),
-            transaction_id,
-        };
+        let has_system_headers = true;
+        // The message has no offset yet. It has an id, so it needs no place to make one from.
+        let no_place = Place::default();
+        let message = Some(from_record(topic, &record, has_system_headers, no_place));
+        let check = command::Check { message, transaction_id };
         let command = Some(command::Command::RecoverOrphanedTransactionCommand(check));
-        Framed::new(&pb::Command { status: super::codes::ok(), command })
+        Framed::new(&pb::Command { status: ok(), command })
     };
-    if producer
-        .checks
-        .try_send(broker.budgets().work.spawn_cpu(encode).await.holding(charge))
-        .is_ok()
-    {
+    let question = broker.budgets().work.spawn_cpu(encode).await.holding(charge);
+    if producer.checks.try_send(question).is_ok() {
         broker.node().metrics().counters.transaction_checks.inc();
     }
     Ok(())

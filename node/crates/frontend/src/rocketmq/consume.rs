@@ -1,7 +1,8 @@
 //! Receiving messages, and settling them.
 //!
-//! A simple consumer names how long a message is invisible, which is its lease. A push consumer names
-//! nothing, and the node renews its leases. Each reports a failure by changing the invisible time.
+//! A consumer group is a subscription, which the group's first receive creates. A simple consumer names how
+//! long a message is invisible, and that is the message's lease. A push consumer names no time, and the node
+//! renews its leases. Both kinds report a failure by changing the invisible time.
 
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use raftlog_broker::types::{Action, Delivery, ROCKETMQ_DEAD_LETTER_PREFIX};
 use raftlog_broker::{ReceiveRequest, Settlement, SubscriptionPlan};
+use raftlog_proto::Failure;
 use raftlog_runtime::env::Instant;
 use tonic::Status;
 use tonic::body::Body;
@@ -17,8 +19,9 @@ use crate::calls::Response;
 use crate::calls::framing::{Framed, streaming_response};
 use crate::rocketmq::codes::{RocketMqError, ok};
 use crate::rocketmq::headers::Library;
-use crate::rocketmq::message::{from_record, timestamp};
+use crate::rocketmq::message::{Place, from_record, timestamp};
 use crate::rocketmq::pb::ack_results::AckResult;
+use crate::rocketmq::pb::acks::Ack;
 use crate::rocketmq::pb::polled::Content;
 use crate::rocketmq::pb::{self, Code, filter};
 use crate::rocketmq::retry::retry_until;
@@ -37,10 +40,14 @@ const MAX_SILENCE: Duration = Duration::from_secs(120);
 /// renews its leases may miss many in a row.
 const MAX_SILENCE_OF_RUST: Duration = Duration::from_secs(20 * 60);
 /// RocketMQ's own pauses between attempts.
-pub const BACKOFF_SECONDS: [u32; 18] =
+const BACKOFF_SECONDS: [u32; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
-/// Digests of more than this are taken on another thread.
+/// Messages of more bytes than this are encoded on another thread, since each needs a digest.
 const QUICK_BYTES: usize = 64 << 10;
+
+pub fn default_backoff_ms() -> Vec<u32> {
+    BACKOFF_SECONDS.map(|seconds| seconds * 1000).into()
+}
 
 /// A receipt handle is a lease in hexadecimal, after a letter for the kind of its consumer.
 struct Handle {
@@ -53,14 +60,15 @@ impl Handle {
         format!("{}{}", if is_pushed { 'P' } else { 'S' }, hex::encode_upper(lease))
     }
 
-    /// One that is not ours has a lease that names nothing.
+    /// A handle that no node gave out gets an empty lease, which settles nothing.
     fn parse(text: &str) -> Self {
-        let lease = text.strip_prefix(['P', 'S']).and_then(|it| hex::decode(it).ok());
+        let lease = text.strip_prefix(['P', 'S']).and_then(|digits| hex::decode(digits).ok());
         Self { lease: lease.unwrap_or_default().into(), is_pushed: text.starts_with('P') }
     }
 
-    fn settlement(self, action: Action, duration_ms: Option<u32>, reason: &str) -> Settlement {
-        Settlement { token: self.lease, action, duration_ms, reason: reason.to_owned() }
+    /// With no duration and no reason.
+    fn settlement(self, action: Action) -> Settlement {
+        Settlement { token: self.lease, action, duration_ms: None, reason: String::new() }
     }
 }
 
@@ -71,6 +79,7 @@ fn stale_handle() -> RocketMqError {
     )
 }
 
+/// An empty list lets every message pass.
 fn tags_of(filter: Option<&pb::Filter>) -> Result<Vec<String>, RocketMqError> {
     let Some(pb::Filter { r#type, expression }) = filter else { return Ok(Vec::new()) };
     let error = |problem| Err(RocketMqError::new(Code::IllegalFilterExpression, problem));
@@ -82,45 +91,44 @@ fn tags_of(filter: Option<&pb::Filter>) -> Result<Vec<String>, RocketMqError> {
             "raftlog has no SQL filters: filter by tag, as in \"paid || shipped\", or in the consumer",
         );
     }
-    let tags = Vec::from_iter(expression.split("||").map(str::trim).filter(|it| !it.is_empty()));
+    let tags = Vec::from_iter(expression.split("||").map(str::trim).filter(|tag| !tag.is_empty()));
     match tags[..] {
-        _ if tags.iter().any(|it| it.contains('|')) => error("tags are parted by ||"),
+        _ if tags.iter().any(|tag| tag.contains('|')) => error("tags are parted by ||"),
         [] if !expression.trim().is_empty() => error("the filter names no tag"),
         _ if tags.contains(&"*") => Ok(Vec::new()),
         _ => Ok(tags.into_iter().map(str::to_owned).collect()),
     }
 }
 
+/// The subscription that stands for the request's consumer group.
 fn plan_of(request: &pb::Poll, topic: &pb::Resource) -> Result<SubscriptionPlan, RocketMqError> {
     let mut plan =
         SubscriptionPlan::new(&topic_name(Some(topic))?, &group_name(request.group.as_ref())?);
-    (plan.settings.tags, plan.replaces_tags) = (tags_of(request.filter_expression.as_ref())?, true);
-    plan.settings.backoff_ms = BACKOFF_SECONDS.map(|seconds| seconds * 1000).into();
+    plan.settings.tags = tags_of(request.filter_expression.as_ref())?;
+    plan.replaces_tags = true;
+    plan.settings.backoff_ms = default_backoff_ms();
     // A group that reads dead letters must not send its own back there.
-    if let Some(group) =
-        request.group.as_ref().filter(|_| !topic.name.starts_with(ROCKETMQ_DEAD_LETTER_PREFIX))
+    if let Some(group) = &request.group
+        && !topic.name.starts_with(ROCKETMQ_DEAD_LETTER_PREFIX)
     {
         let dead_letters = pb::Resource {
             name: format!("{ROCKETMQ_DEAD_LETTER_PREFIX}{}", group.name),
             ..group.clone()
         };
-        (plan.settings.dead_letter_topic, plan.is_conventional) =
-            (group_name(Some(&dead_letters))?, true);
+        plan.settings.dead_letter_topic = group_name(Some(&dead_letters))?;
+        plan.is_conventional = true;
     }
     Ok(plan)
 }
 
 fn invisible_ms(duration: Option<prost_types::Duration>) -> Result<u32, RocketMqError> {
-    let duration = Duration::try_from(duration.unwrap_or_default())
-        .ok()
-        .filter(|it| *it <= LONGEST_INVISIBILITY);
-    let error = || {
-        RocketMqError::new(
-            Code::IllegalInvisibleTime,
-            "the invisible time must not be negative, or above 12 h",
-        )
-    };
-    duration.map(|it| it.as_millis() as u32).ok_or_else(error)
+    match Duration::try_from(duration.unwrap_or_default()) {
+        Ok(duration) if duration <= LONGEST_INVISIBILITY => Ok(duration.as_millis() as u32),
+        _ => {
+            let problem = "the invisible time must not be negative, or above 12 h";
+            Err(RocketMqError::new(Code::IllegalInvisibleTime, problem))
+        }
+    }
 }
 
 async fn lease(
@@ -128,17 +136,20 @@ async fn lease(
     request: &pb::Poll,
     topic: &pb::Resource,
 ) -> Result<Vec<Delivery>, RocketMqError> {
-    let (broker, consumer) = (context.broker(), context.consumer());
+    let broker = context.broker();
+    let consumer = context.consumer();
     broker.authenticate(&consumer.caller)?;
-    let (plan, lease_ms) = (plan_of(request, topic)?, invisible_ms(request.invisible_duration)?);
+    let plan = plan_of(request, topic)?;
+    let lease_ms = invisible_ms(request.invisible_duration)?;
     let max_records = u32::try_from(request.batch_size)
         .map_err(|_| RocketMqError::new(Code::BadRequest, "the batch size is negative"))?;
     let polling_time = request
         .long_polling_timeout
-        .map_or(POLLING_TIME, |it| Duration::try_from(it).unwrap_or_default());
+        .map_or(POLLING_TIME, |timeout| Duration::try_from(timeout).unwrap_or_default());
     let polls_until = Instant::now() + polling_time.min(LONGEST_POLL);
     let deadline = context.deadline.unwrap_or(polls_until + LEEWAY);
-    // A push consumer repeats its id after a time-out. We repeat any after a failover.
+    // A receive that is repeated with the same id gets the same leases. A push consumer repeats its attempt id
+    // after a time-out, and this node repeats any receive after a failover.
     let id = match request.attempt_id() {
         "" => broker.env().random(),
         id => twox_hash::XxHash3_64::oneshot([&consumer.name, id].join("\n").as_bytes()),
@@ -146,8 +157,9 @@ async fn lease(
     let max_silence =
         if context.library == Library::Rust { MAX_SILENCE_OF_RUST } else { MAX_SILENCE };
     let attempt = || async {
-        let wait = (polls_until - Instant::now())
-            .min((deadline - Instant::now()).saturating_sub(LAST_COMMIT));
+        let polling_left = polls_until - Instant::now();
+        let call_left = deadline - Instant::now();
+        let wait = polling_left.min(call_left.saturating_sub(LAST_COMMIT));
         let asked = ReceiveRequest {
             plan: &plan,
             max_records,
@@ -165,28 +177,34 @@ async fn lease(
     Ok(retry_until(deadline, attempt).await?)
 }
 
+fn framed(content: Content) -> Framed {
+    Framed::new(&pb::Polled { content: Some(content) })
+}
+
+fn framed_status(status: Option<pb::Status>) -> Framed {
+    framed(Content::Status(status.unwrap_or_default()))
+}
+
+/// The answer is a stream: a status, and if there are messages, each of them and then the time of delivery.
 pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
-    let framed = |content| Framed::new(&pb::Polled { content: Some(content) });
-    let status =
-        move |status: Option<pb::Status>| framed(Content::Status(status.unwrap_or_default()));
-    let (read, broker) = (context.read::<pb::Poll>(body).await?, context.broker());
+    let read = context.read::<pb::Poll>(body).await?;
+    let broker = context.broker();
     let answered = async {
         let (request, _charge) = read?;
-        let topic =
-            request.message_queue.as_ref().and_then(|it| it.topic.clone()).unwrap_or_default();
+        let queue = request.message_queue.as_ref();
+        let topic = queue.and_then(|queue| queue.topic.clone()).unwrap_or_default();
         let deliveries = lease(&context, &request, &topic).await?;
         if deliveries.is_empty() {
-            return Ok(vec![status(
-                RocketMqError::new(Code::MessageNotFound, "no new message").status(),
-            )]);
+            let no_message = RocketMqError::new(Code::MessageNotFound, "no new message");
+            return Ok(vec![framed_status(no_message.status())]);
         }
-        let bytes: usize = deliveries.iter().map(|it| it.record.len()).sum();
+        let bytes: usize = deliveries.iter().map(|delivery| delivery.record.len()).sum();
         let now = framed(Content::DeliveryTimestamp(timestamp(broker.env().unix_ms())));
         let encode = move || {
-            let messages = deliveries
-                .into_iter()
-                .map(|it| framed(Content::Message(message_of(it, &topic, &request))));
-            Vec::from_iter([status(ok())].into_iter().chain(messages).chain([now]))
+            let message =
+                |delivery| framed(Content::Message(message_of(delivery, &topic, &request)));
+            let messages = deliveries.into_iter().map(message);
+            Vec::from_iter([framed_status(ok())].into_iter().chain(messages).chain([now]))
         };
         Ok(if bytes <= QUICK_BYTES {
             encode()
@@ -194,9 +212,9 @@ pub async fn receive(context: Context, body: Body) -> Result<Response, Status> {
             broker.budgets().work.spawn_cpu(encode).await
         })
     };
-    let answer =
-        answered.await.unwrap_or_else(|error: RocketMqError| vec![status(error.report(broker))]);
-    // As one piece, all of it is counted until it has been taken.
+    let as_status = |error: RocketMqError| vec![framed_status(error.report(broker))];
+    let answer = answered.await.unwrap_or_else(as_status);
+    // As one piece, the whole answer is on the connection's meter until the socket has taken it.
     Ok(streaming_response(stream::iter([Ok(Framed::joined(answer))])))
 }
 
@@ -211,28 +229,28 @@ fn message_of(delivery: Delivery, topic: &pb::Resource, request: &pb::Poll) -> p
         has_system_headers,
         ..
     } = delivery;
-    let mut message = from_record(topic.clone(), &record, has_system_headers, (partition, offset));
+    let place = Place { partition, offset };
+    let mut message = from_record(topic.clone(), &record, has_system_headers, place);
     let system = message.system_properties.get_or_insert_default();
     system.store_timestamp = Some(timestamp(timestamp_ms));
     system.born_timestamp = system.born_timestamp.or(system.store_timestamp);
     system.receipt_handle = Some(Handle::text(&lease, request.auto_renew));
     system.invisible_duration = request.invisible_duration;
-    (system.queue_offset, system.delivery_attempt) =
-        (Some(offset as i64), Some(attempt.try_into().unwrap_or(i32::MAX)));
+    system.queue_offset = Some(offset as i64);
+    system.delivery_attempt = Some(attempt.try_into().unwrap_or(i32::MAX));
     message
 }
 
+/// Returns whether each settlement has counted. One with a stale lease does not.
 async fn settle(
     context: &Context,
     settlements: Vec<Settlement>,
 ) -> Result<Vec<bool>, RocketMqError> {
-    let (broker, consumer) = (context.broker(), context.consumer());
+    let consumer = context.consumer();
     context.renewer.note_alive(&consumer, &context.call.meter);
-    let settled = retry_until(context.deadline(), || {
-        broker.subscriptions.settle(&consumer.caller, settlements.clone())
-    })
-    .await?;
-    context.renewer.forget(&consumer, settlements.iter().map(|it| &it.token));
+    let attempt = || context.broker().subscriptions.settle(&consumer.caller, settlements.clone());
+    let settled = retry_until(context.deadline(), attempt).await?;
+    context.renewer.forget(&consumer, settlements.iter().map(|settlement| &settlement.token));
     Ok(settled)
 }
 
@@ -240,22 +258,17 @@ pub async fn acknowledge(
     context: Context,
     request: pb::Acks,
 ) -> Result<pb::AckResults, RocketMqError> {
-    let settlements = request
-        .entries
-        .iter()
-        .map(|it| Handle::parse(&it.receipt_handle).settlement(Action::Ack, None, ""));
-    let settled = settle(&context, settlements.collect()).await;
-    let error = settled
-        .as_ref()
-        .map_or_else(|it| Some(it.clone()), |it| it.contains(&false).then(stale_handle));
+    let settlement = |ack: &Ack| Handle::parse(&ack.receipt_handle).settlement(Action::Ack);
+    let settled = settle(&context, request.entries.iter().map(settlement).collect()).await;
+    let error = match &settled {
+        Ok(have_counted) => have_counted.contains(&false).then(stale_handle),
+        Err(error) => Some(error.clone()),
+    };
     let status = error.map_or_else(ok, |error| error.report(context.broker()));
-    let result = |(place, pb::acks::Ack { message_id, receipt_handle })| {
-        let has_counted = settled.as_ref().is_ok_and(|it: &Vec<bool>| it[place]);
-        AckResult {
-            message_id,
-            receipt_handle,
-            status: if has_counted { ok() } else { status.clone() },
-        }
+    let result = |(index, Ack { message_id, receipt_handle }): (usize, Ack)| {
+        let has_counted = settled.as_ref().is_ok_and(|have_counted| have_counted[index]);
+        let status = if has_counted { ok() } else { status.clone() };
+        AckResult { message_id, receipt_handle, status }
     };
     let entries = request.entries.into_iter().enumerate().map(result).collect();
     Ok(pb::AckResults { status, entries })
@@ -267,17 +280,17 @@ pub async fn postpone(
     request: pb::Postponement,
 ) -> Result<pb::Postponed, RocketMqError> {
     let postponed = async {
-        let (handle, duration_ms) =
-            (Handle::parse(&request.receipt_handle), invisible_ms(request.invisible_duration)?);
-        // A simple consumer may still acknowledge it, or change the time again. For a push consumer it has
-        // failed, and no node may go on renewing it.
-        let (action, reason) = if handle.is_pushed {
-            (Action::Retry, "the listener failed")
+        let handle = Handle::parse(&request.receipt_handle);
+        let duration_ms = Some(invisible_ms(request.invisible_duration)?);
+        let settlement = if handle.is_pushed {
+            // The message has failed, and no node may go on renewing its lease.
+            let reason = "the listener failed".to_owned();
+            Settlement { duration_ms, reason, ..handle.settlement(Action::Retry) }
         } else {
-            (Action::Postpone, "")
+            // A simple consumer may still acknowledge the message, or change the time again.
+            Settlement { duration_ms, ..handle.settlement(Action::Postpone) }
         };
-        let settled =
-            settle(&context, vec![handle.settlement(action, Some(duration_ms), reason)]).await?;
+        let settled = settle(&context, vec![settlement]).await?;
         if settled == [true] { Ok(()) } else { Err(stale_handle()) }
     };
     let status = postponed.await.map_or_else(|error| error.report(context.broker()), |()| ok());
@@ -286,11 +299,9 @@ pub async fn postpone(
 
 /// A stale handle is no error, since a client would repeat the call without end.
 pub async fn reject(context: Context, request: pb::Rejection) -> Result<pb::Reply, RocketMqError> {
-    let settlement = Handle::parse(&request.receipt_handle).settlement(
-        Action::Reject,
-        None,
-        "the consumer gave up",
-    );
+    let handle = Handle::parse(&request.receipt_handle);
+    let reason = "the consumer gave up".to_owned();
+    let settlement = Settlement { reason, ..handle.settlement(Action::Reject) };
     settle(&context, vec![settlement]).await.map(|_| pb::Reply { status: ok() })
 }
 
@@ -301,13 +312,12 @@ pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, R
 }
 
 pub async fn terminate(context: Context, _: pb::Presence) -> Result<pb::Reply, RocketMqError> {
-    let (broker, consumer) = (context.broker(), context.consumer());
-    broker.authenticate(&consumer.caller)?;
-    // What is not released runs out by itself.
-    if let Err(error) =
-        retry_until(context.deadline(), || context.renewer.release_all(&consumer)).await
-    {
-        tracing::debug!(error = %raftlog_proto::Failure::from(error), "cannot release a consumer's leases");
+    let consumer = context.consumer();
+    context.broker().authenticate(&consumer.caller)?;
+    let attempt = || context.renewer.release_all(&consumer);
+    // A lease that is not released runs out by itself.
+    if let Err(error) = retry_until(context.deadline(), attempt).await {
+        tracing::debug!(error = %Failure::from(error), "cannot release a consumer's leases");
     }
     Ok(pb::Reply { status: ok() })
 }

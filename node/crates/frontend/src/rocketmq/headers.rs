@@ -7,7 +7,7 @@ use raftlog_proto::limits::NAME_BYTES;
 use raftlog_runtime::auth::{Caller, Security};
 use raftlog_runtime::env::Instant;
 
-/// An answer is due this long before the client's deadline, or else after half of a shorter one.
+/// An answer is due this long before the client's deadline, but never in the first half of the call's time.
 const MARGIN: Duration = Duration::from_millis(400);
 const LONGEST_CALL: Duration = Duration::from_secs(3600);
 
@@ -21,16 +21,16 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 pub fn caller(security: &Security, headers: &HeaderMap) -> Caller {
     let signer = || {
         let parts = text(headers, "authorization")?.strip_prefix("MQv2-HMAC-SHA1 ")?;
-        let part = |name| parts.split(',').find_map(|it| it.trim().strip_prefix(name));
+        let part = |name| parts.split(',').find_map(|part| part.trim().strip_prefix(name));
         // One client adds more after a slash.
-        let key = part("Credential=")?.split('/').next().filter(|it| !it.is_empty())?;
+        let key = part("Credential=")?.split('/').next().filter(|key| !key.is_empty())?;
         let signature = hex::decode(part("Signature=")?).ok()?;
         Some(security.signer(key, text(headers, "x-mq-date-time")?.as_bytes(), &signature))
     };
     signer().unwrap_or(Caller::Anonymous)
 }
 
-/// It begins with a host's name, so of a long one the end is kept.
+/// An id begins with its host's name, so an overlong id keeps its end, which tells a host's clients apart.
 pub fn client_id(headers: &HeaderMap) -> String {
     let id = text(headers, "x-mq-client-id").unwrap_or_default();
     id[id.len().saturating_sub(NAME_BYTES)..].to_owned()
@@ -57,6 +57,7 @@ pub fn library(headers: &HeaderMap) -> Library {
     }
 }
 
+/// By when to answer, if the client has a deadline.
 pub fn deadline(headers: &HeaderMap) -> Option<Instant> {
     let timeout = text(headers, "grpc-timeout")?;
     let (count, unit) = timeout.split_at(timeout.len().checked_sub(1)?);

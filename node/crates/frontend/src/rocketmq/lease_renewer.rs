@@ -1,10 +1,15 @@
-//! Leases that a node renews for a worker that never does so itself, for as long as that shows signs of life.
+//! Renews the leases of push consumers, which never do so themselves.
 //!
-//! A worker's heartbeats may be far apart, so a worker whose connection is open may be silent for long. A
-//! closed connection most often means that its process has died, so renewals then stop much sooner. They
-//! resume if the worker calls again before its leases run out.
+//! A push consumer expects to keep a message for as long as its listener runs, and expects the server to notice
+//! if it dies. A long lease would delay the redelivery after a crash, and a short lease would run out under a
+//! slow listener. So the node takes a lease of 20 s, and extends it every 5 s while the consumer shows signs of
+//! life: a receive, a settlement or a heartbeat.
 //!
-//! None of this is stored. If the node dies, the leases run out unless they are settled through another.
+//! Heartbeats may be far apart, so a consumer whose connection is open may be silent for minutes. A closed
+//! connection most often means that the process has died, so renewals then stop after 25 s of silence. They
+//! resume if the consumer calls again before its leases run out.
+//!
+//! None of this is stored. If the node dies, the leases run out, unless they are settled through another node.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -25,40 +30,40 @@ use tokio::time::sleep;
 
 const LEASE_MS: u32 = 20_000;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
-/// With the lease that follows, it outlasts the 30 s between the slowest client's heartbeats.
+/// With the lease that follows, this outlasts the 30 s between the slowest client's heartbeats.
 const MAX_SILENCE_WHILE_DISCONNECTED: Duration = Duration::from_secs(25);
-/// A worker that lives but has hung gives its record up in the end.
+/// A consumer that sends heartbeats, but whose listener has hung, loses its message after this long.
 const MAX_RENEWED_FOR: Duration = Duration::from_secs(3 * 3600);
-const MAX_WORKERS: usize = 10_000;
+const MAX_CONSUMERS: usize = 10_000;
 const MAX_LEASES: usize = 100_000;
 const CONCURRENT_RENEWALS: usize = 64;
 
-/// Whom leases are kept for. The name is the worker's own choice, so its token is part of this.
+/// A client chooses its own name, so its token is part of its id. Otherwise it could release another's leases.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConsumerId {
     pub caller: Caller,
     pub name: String,
 }
 
-struct Worker {
+struct Consumer {
     seen: Instant,
-    /// The one on which it was last seen.
+    /// The connection on which the consumer was last seen. Its meter lives for as long as it is open.
     connection: Weak<Meter>,
-    /// While that connection is open.
+    /// How long the consumer may be silent while that connection is open.
     max_silence: Duration,
-    /// With the time since when each is kept.
+    /// Each lease's token, and when the consumer received it.
     leases: BTreeMap<Bytes, Instant>,
-    /// The worker's receives end when this is dropped.
+    /// The consumer's waiting receives end when this sender is dropped.
     presence: watch::Sender<()>,
 }
 
-impl Worker {
+impl Consumer {
     fn note_alive(&mut self, connection: &Arc<Meter>) {
         self.seen = Instant::now();
         self.connection = Arc::downgrade(connection);
     }
 
-    /// For how long its leases have not been renewed, if it counts as dead.
+    /// For how long the consumer's leases have not been renewed, if it has been silent for too long.
     fn time_since_given_up(&self) -> Option<Duration> {
         let is_connected = self.connection.strong_count() > 0;
         let limit = if is_connected { self.max_silence } else { MAX_SILENCE_WHILE_DISCONNECTED };
@@ -67,65 +72,70 @@ impl Worker {
 }
 
 #[derive(Default)]
-struct Workers {
-    by_id: BTreeMap<ConsumerId, Worker>,
+struct Consumers {
+    by_id: BTreeMap<ConsumerId, Consumer>,
+    /// How many leases all the consumers have.
     leases: usize,
 }
 
-impl Workers {
+impl Consumers {
+    /// Notes a consumer that is about to receive. The channel closes when the consumer is forgotten.
     fn admit(
         &mut self,
-        consumer: &ConsumerId,
+        id: &ConsumerId,
         connection: &Arc<Meter>,
         max_silence: Duration,
     ) -> Result<watch::Receiver<()>, Error> {
         if self.leases >= MAX_LEASES
-            || (self.by_id.len() >= MAX_WORKERS && !self.by_id.contains_key(consumer))
+            || (self.by_id.len() >= MAX_CONSUMERS && !self.by_id.contains_key(id))
         {
             return Err(Error::Overloaded("this node renews as many leases as it can".into()));
         }
-        let worker = self.by_id.entry(consumer.clone()).or_insert_with(|| Worker {
+        let consumer = self.by_id.entry(id.clone()).or_insert_with(|| Consumer {
             seen: Instant::now(),
             connection: Weak::new(),
             max_silence,
             leases: BTreeMap::new(),
             presence: watch::Sender::new(()),
         });
-        worker.note_alive(connection);
-        Ok(worker.presence.subscribe())
+        consumer.note_alive(connection);
+        Ok(consumer.presence.subscribe())
     }
 
-    fn keep(&mut self, consumer: &ConsumerId, deliveries: &[Delivery]) {
-        if let Some(Worker { leases, .. }) = self.by_id.get_mut(consumer) {
-            let (before, now) = (leases.len(), Instant::now());
+    fn keep(&mut self, id: &ConsumerId, deliveries: &[Delivery]) {
+        if let Some(Consumer { leases, .. }) = self.by_id.get_mut(id) {
+            let before = leases.len();
+            let now = Instant::now();
             // A copy, since a slice would keep the whole answer in memory.
-            leases.extend(deliveries.iter().map(|it| (Bytes::copy_from_slice(&it.lease), now)));
+            let tokens = deliveries.iter().map(|delivery| Bytes::copy_from_slice(&delivery.lease));
+            leases.extend(tokens.map(|token| (token, now)));
             self.leases += leases.len() - before;
         }
     }
 
-    fn forget(&mut self, consumer: &ConsumerId, token: &[u8]) {
-        let forgotten = self.by_id.get_mut(consumer).and_then(|it| it.leases.remove(token));
+    fn forget(&mut self, id: &ConsumerId, token: &[u8]) {
+        let forgotten = self.by_id.get_mut(id).and_then(|consumer| consumer.leases.remove(token));
         self.leases -= usize::from(forgotten.is_some());
     }
 
-    /// Forgets the workers whose leases have run out, and returns the leases to renew now.
+    /// Forgets the consumers whose leases have run out, and returns the leases to renew now.
     fn due_renewals(&mut self) -> Vec<(ConsumerId, Vec<Bytes>)> {
         let lease = Duration::from_millis(LEASE_MS.into());
-        self.by_id.retain(|_, worker| worker.time_since_given_up().is_none_or(|time| time < lease));
+        self.by_id
+            .retain(|_, consumer| consumer.time_since_given_up().is_none_or(|time| time < lease));
         let mut due = Vec::new();
-        for (consumer, worker) in &mut self.by_id {
-            worker.leases.retain(|_, since| since.elapsed() < MAX_RENEWED_FOR);
-            if worker.time_since_given_up().is_some() {
+        for (id, consumer) in &mut self.by_id {
+            consumer.leases.retain(|_, since| since.elapsed() < MAX_RENEWED_FOR);
+            if consumer.time_since_given_up().is_some() {
                 continue;
             }
             let older =
-                worker.leases.iter().filter(|(_, since)| since.elapsed() >= RENEWAL_INTERVAL / 2);
+                consumer.leases.iter().filter(|(_, since)| since.elapsed() >= RENEWAL_INTERVAL / 2);
             let tokens = Vec::from_iter(older.map(|(token, _)| token.clone()));
             let batches = tokens.chunks(limits::SETTLEMENTS);
-            due.extend(batches.map(|batch| (consumer.clone(), batch.to_vec())));
+            due.extend(batches.map(|batch| (id.clone(), batch.to_vec())));
         }
-        self.leases = self.by_id.values().map(|worker| worker.leases.len()).sum();
+        self.leases = self.by_id.values().map(|consumer| consumer.leases.len()).sum();
         due
     }
 }
@@ -142,63 +152,65 @@ fn settlements(tokens: &[Bytes], action: Action, duration_ms: u32) -> Vec<Settle
 
 pub struct LeaseRenewer {
     broker: Arc<Broker>,
-    workers: Mutex<Workers>,
+    consumers: Mutex<Consumers>,
 }
 
 impl LeaseRenewer {
     pub fn start(broker: Arc<Broker>) -> Arc<Self> {
-        let renewer = Arc::new(Self { broker, workers: Mutex::default() });
+        let renewer = Arc::new(Self { broker, consumers: Mutex::default() });
         renewer.broker.env().spawn(renewer.clone().run());
         renewer
     }
 
-    /// As `Subscriptions::receive`, but this node keeps the leases alive, until the worker has been silent for
+    /// As `Subscriptions::receive`, but this node renews the leases until the consumer has been silent for
     /// `max_silence`.
     pub async fn receive(
         &self,
-        consumer: &ConsumerId,
+        id: &ConsumerId,
         connection: &Arc<Meter>,
         max_silence: Duration,
         request: ReceiveRequest<'_>,
     ) -> Result<Vec<Delivery>, Error> {
-        let (caller, plan) = (&consumer.caller, request.plan);
+        let caller = &id.caller;
+        let plan = request.plan;
         require_worker(&self.broker.authenticate(caller)?, &plan.topic, &plan.name)?;
-        limits::check_name("client id", &consumer.name)?;
-        let mut presence = self.workers.lock().admit(consumer, connection, max_silence)?;
+        limits::check_name("client id", &id.name)?;
+        let mut presence = self.consumers.lock().admit(id, connection, max_silence)?;
+        let request = ReceiveRequest { lease_ms: LEASE_MS, ..request };
         let deliveries = tokio::select! {
             biased;
-            deliveries = self.broker.subscriptions.receive(caller, ReceiveRequest { lease_ms: LEASE_MS, ..request }) => deliveries?,
+            deliveries = self.broker.subscriptions.receive(caller, request) => deliveries?,
             _ = presence.changed() => Vec::new(),
         };
-        self.workers.lock().keep(consumer, &deliveries);
+        self.consumers.lock().keep(id, &deliveries);
         Ok(deliveries)
     }
 
-    pub fn note_alive(&self, consumer: &ConsumerId, connection: &Arc<Meter>) {
-        if let Some(worker) = self.workers.lock().by_id.get_mut(consumer) {
-            worker.note_alive(connection);
+    pub fn note_alive(&self, id: &ConsumerId, connection: &Arc<Meter>) {
+        if let Some(consumer) = self.consumers.lock().by_id.get_mut(id) {
+            consumer.note_alive(connection);
         }
     }
 
-    /// The worker has settled these.
-    pub fn forget<'a>(&self, consumer: &ConsumerId, tokens: impl Iterator<Item = &'a Bytes>) {
-        let mut workers = self.workers.lock();
-        tokens.for_each(|token| workers.forget(consumer, token));
+    /// Stops renewing leases that have been settled or lost.
+    pub fn forget<'a>(&self, id: &ConsumerId, tokens: impl Iterator<Item = &'a Bytes>) {
+        let mut consumers = self.consumers.lock();
+        tokens.for_each(|token| consumers.forget(id, token));
     }
 
-    /// The worker is leaving, so others get its records at once.
-    pub async fn release_all(&self, consumer: &ConsumerId) -> Result<(), Error> {
+    /// For a consumer that is shutting down. Other consumers get its messages at once.
+    pub async fn release_all(&self, id: &ConsumerId) -> Result<(), Error> {
         let tokens = {
-            let mut workers = self.workers.lock();
-            let leases = workers.by_id.remove(consumer).map(|it| it.leases).unwrap_or_default();
-            workers.leases -= leases.len();
+            let mut consumers = self.consumers.lock();
+            let leases =
+                consumers.by_id.remove(id).map(|consumer| consumer.leases).unwrap_or_default();
+            consumers.leases -= leases.len();
             Vec::from_iter(leases.into_keys())
         };
-        for some in tokens.chunks(limits::SETTLEMENTS) {
-            self.broker
-                .subscriptions
-                .settle(&consumer.caller, settlements(some, Action::Release, 0))
-                .await?;
+        let no_pause_ms = 0;
+        for batch in tokens.chunks(limits::SETTLEMENTS) {
+            let releases = settlements(batch, Action::Release, no_pause_ms);
+            self.broker.subscriptions.settle(&id.caller, releases).await?;
         }
         Ok(())
     }
@@ -206,26 +218,20 @@ impl LeaseRenewer {
     async fn run(self: Arc<Self>) {
         loop {
             sleep(RENEWAL_INTERVAL).await;
-            let due = self.workers.lock().due_renewals();
-            stream::iter(due)
-                .for_each_concurrent(CONCURRENT_RENEWALS, |(consumer, tokens)| {
-                    self.renew(consumer, tokens)
-                })
-                .await;
+            let due = self.consumers.lock().due_renewals();
+            let renew = |(id, tokens)| self.renew(id, tokens);
+            stream::iter(due).for_each_concurrent(CONCURRENT_RENEWALS, renew).await;
         }
     }
 
-    async fn renew(&self, consumer: ConsumerId, tokens: Vec<Bytes>) {
-        match self
-            .broker
-            .subscriptions
-            .settle(&consumer.caller, settlements(&tokens, Action::Extend, LEASE_MS))
-            .await
-        {
+    async fn renew(&self, id: ConsumerId, tokens: Vec<Bytes>) {
+        let extensions = settlements(&tokens, Action::Extend, LEASE_MS);
+        match self.broker.subscriptions.settle(&id.caller, extensions).await {
             Ok(renewed) => {
-                self.forget(&consumer, tokens.iter().zip(renewed).filter(|it| !it.1).map(|it| it.0))
+                let lost = tokens.iter().zip(renewed).filter(|(_, is_renewed)| !is_renewed);
+                self.forget(&id, lost.map(|(token, _)| token));
             }
-            // There are two more turns before they run out.
+            // Two more renewals are due before the leases run out.
             Err(error) => {
                 tracing::debug!(error = %Failure::from(error), "cannot renew a worker's leases")
             }
@@ -241,15 +247,23 @@ mod tests {
 
     const MAX_SILENCE: Duration = Duration::from_secs(120);
 
-    /// The second at which the lease of a worker runs out, if it does within ten minutes.
-    async fn lease_end(stays_connected: bool, heartbeat_seconds: u64) -> Option<u64> {
+    const NO_HEARTBEATS: u64 = u64::MAX;
+
+    #[derive(PartialEq)]
+    enum Connection {
+        StaysOpen,
+        ClosesAfterEachCall,
+    }
+
+    /// The second at which a consumer's lease runs out, if it does within ten minutes.
+    async fn lease_end(connection: Connection, heartbeat_seconds: u64) -> Option<u64> {
         let connect = || MemoryPool::unlimited().meter([127, 0, 0, 1].into());
-        let connection = stays_connected.then(connect);
+        let connection = (connection == Connection::StaysOpen).then(connect);
         let current_connection = || connection.clone().unwrap_or_else(connect);
-        let consumer = ConsumerId { caller: Caller::Anonymous, name: "worker".into() };
-        let mut workers = Workers::default();
-        workers.admit(&consumer, &current_connection(), MAX_SILENCE).unwrap();
-        workers.keep(&consumer, &[Delivery { lease: "lease".into(), ..Delivery::default() }]);
+        let id = ConsumerId { caller: Caller::Anonymous, name: "worker".into() };
+        let mut consumers = Consumers::default();
+        consumers.admit(&id, &current_connection(), MAX_SILENCE).unwrap();
+        consumers.keep(&id, &[Delivery { lease: "lease".into(), ..Delivery::default() }]);
 
         let lease_seconds = u64::from(LEASE_MS / 1000);
         let mut end = lease_seconds;
@@ -258,26 +272,26 @@ mod tests {
             if second >= end {
                 return Some(end);
             }
-            if !workers.due_renewals().is_empty() {
+            if !consumers.due_renewals().is_empty() {
                 end = second + lease_seconds;
             }
             if second % heartbeat_seconds == 0 {
-                workers.by_id.get_mut(&consumer).unwrap().note_alive(&current_connection());
+                consumers.by_id.get_mut(&id).unwrap().note_alive(&current_connection());
             }
         }
         None
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_worker_with_slow_heartbeats_keeps_its_lease() {
-        assert_eq!(lease_end(true, 30).await, None);
-        assert_eq!(lease_end(true, 115).await, None);
-        assert_eq!(lease_end(false, 30).await, None);
+    async fn a_consumer_with_slow_heartbeats_keeps_its_lease() {
+        assert_eq!(lease_end(Connection::StaysOpen, 30).await, None);
+        assert_eq!(lease_end(Connection::StaysOpen, 115).await, None);
+        assert_eq!(lease_end(Connection::ClosesAfterEachCall, 30).await, None);
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_silent_worker_loses_its_lease_sooner_if_its_connection_has_closed() {
-        assert_eq!(lease_end(false, u64::MAX).await, Some(40));
-        assert_eq!(lease_end(true, u64::MAX).await, Some(135));
+    async fn a_silent_consumer_loses_its_lease_sooner_if_its_connection_has_closed() {
+        assert_eq!(lease_end(Connection::ClosesAfterEachCall, NO_HEARTBEATS).await, Some(40));
+        assert_eq!(lease_end(Connection::StaysOpen, NO_HEARTBEATS).await, Some(135));
     }
 }

@@ -1,4 +1,7 @@
-//! RocketMQ's messages to our records and back.
+//! Converts RocketMQ's messages to the log's records and back.
+//!
+//! A message is stored as an ordinary record, which every protocol can read. What a message has and a record
+//! lacks goes in system headers. A record that another protocol wrote lacks those, and is given a message id.
 //!
 //! | In RocketMQ | In the log |
 //! | --- | --- |
@@ -29,9 +32,9 @@ const ID_HEADER: &str = "raftlog:message-id";
 const BORN_HOST_HEADER: &str = "raftlog:born-host";
 const TRACE_HEADER: &str = "raftlog:trace-context";
 const DELIVERY_TIME_HEADER: &str = "raftlog:delivery-time";
-/// It has no value.
+/// Marks a compressed body. The header has no value.
 const GZIP_HEADER: &str = "raftlog:gzip";
-/// Its value is how many milliseconds pass before producers are asked about it.
+/// Marks a transactional message. The value is how many milliseconds pass before producers are asked about it.
 const TRANSACTION_HEADER: &str = "raftlog:transaction";
 /// The name of the token that sent a transactional message.
 const SENDER_HEADER: &str = "raftlog:sender";
@@ -54,7 +57,7 @@ fn unix_ms(Timestamp { seconds, nanos }: Timestamp) -> i64 {
 
 /// When producers are first asked about an open transaction, and which of them.
 pub struct CheckBack {
-    /// After the message's arrival.
+    /// Counted from the message's arrival.
     pub first_after: Duration,
     /// `None` if the node that took the message had no tokens.
     pub sender: Option<String>,
@@ -90,48 +93,46 @@ fn check_size(
 }
 
 fn check_parts(message: &pb::Message, system: &SystemProperties) -> Result<(), RocketMqError> {
-    check(!message.body.is_empty(), Code::BadRequest, "the body is empty")?;
-    check_size(
-        Code::MessageBodyTooLarge,
-        "body",
-        message.body.len(),
-        limits::VALUE_BYTES,
-        "bytes",
-    )?;
+    use Code::{
+        BadRequest, IllegalMessageGroup, IllegalMessageId, IllegalMessageKey,
+        IllegalMessagePropertyKey, IllegalMessageTag, MessageBodyTooLarge,
+        MessagePropertiesTooLarge,
+    };
+    let body = &message.body;
+    check(!body.is_empty(), BadRequest, "the body is empty")?;
+    check_size(MessageBodyTooLarge, "body", body.len(), limits::VALUE_BYTES, "bytes")?;
+
     limits::check_name("message_id", &system.message_id)
-        .map_err(|it| RocketMqError::with_code(Code::IllegalMessageId, it))?;
-    check_size(Code::IllegalMessageTag, "tag", system.tag().len(), limits::TAG_BYTES, "bytes")?;
-    check(
-        !system.tag().contains('|'),
-        Code::IllegalMessageTag,
-        "a tag cannot have a |, which parts the tags of a filter",
-    )?;
-    check_size(Code::IllegalMessageKey, "keys", system.keys.len(), MAX_KEYS, "keys")?;
+        .map_err(|failure| RocketMqError::with_code(IllegalMessageId, failure))?;
+
+    let tag = system.tag();
+    check_size(IllegalMessageTag, "tag", tag.len(), limits::TAG_BYTES, "bytes")?;
+    let problem = "a tag cannot have a |, which parts the tags of a filter";
+    check(!tag.contains('|'), IllegalMessageTag, problem)?;
+
+    check_size(IllegalMessageKey, "keys", system.keys.len(), MAX_KEYS, "keys")?;
     for key in &system.keys {
-        check(!key.is_empty(), Code::IllegalMessageKey, "a key is empty")?;
-        check_size(Code::IllegalMessageKey, "key", key.len(), limits::KEY_BYTES, "bytes")?;
+        check(!key.is_empty(), IllegalMessageKey, "a key is empty")?;
+        check_size(IllegalMessageKey, "key", key.len(), limits::KEY_BYTES, "bytes")?;
     }
-    check_size(
-        Code::IllegalMessageGroup,
-        "message_group",
-        system.message_group().len(),
-        limits::KEY_BYTES,
-        "bytes",
-    )?;
+
+    let group = system.message_group();
+    check_size(IllegalMessageGroup, "message_group", group.len(), limits::KEY_BYTES, "bytes")?;
+
     let properties = &message.user_properties;
-    check(!properties.contains_key(""), Code::IllegalMessagePropertyKey, "a property has no name")?;
-    check_size(
-        Code::MessagePropertiesTooLarge,
-        "properties",
-        properties.len(),
-        MAX_PROPERTIES,
-        "properties",
-    )?;
-    check(
-        Encoding::try_from(system.body_encoding).is_ok(),
-        Code::BadRequest,
-        "the body's encoding is unknown",
-    )
+    check(!properties.contains_key(""), IllegalMessagePropertyKey, "a property has no name")?;
+    let count = properties.len();
+    check_size(MessagePropertiesTooLarge, "properties", count, MAX_PROPERTIES, "properties")?;
+
+    let is_known = Encoding::try_from(system.body_encoding).is_ok();
+    check(is_known, BadRequest, "the body's encoding is unknown")
+}
+
+fn first_check_after(system: &SystemProperties) -> Duration {
+    let asked = system.orphaned_transaction_recovery_duration;
+    let asked = asked.and_then(|duration| Duration::try_from(duration).ok());
+    let asked = asked.filter(|duration| !duration.is_zero());
+    asked.unwrap_or(FIRST_CHECK_AFTER).min(LATEST_FIRST_CHECK)
 }
 
 fn hold_of(system: &SystemProperties) -> Result<Hold, RocketMqError> {
@@ -144,7 +145,8 @@ fn hold_of(system: &SystemProperties) -> Result<Hold, RocketMqError> {
     let kind = MessageType::try_from(system.message_type).map_err(unknown)?;
     let conflict =
         |problem| Err(RocketMqError::new(Code::MessagePropertyConflictWithType, problem));
-    match (kind, !system.message_group().is_empty(), system.delivery_timestamp) {
+    let has_group = !system.message_group().is_empty();
+    match (kind, has_group, system.delivery_timestamp) {
         (MessageType::Fifo, false, _) => Err(RocketMqError::new(
             Code::IllegalMessageGroup,
             "a FIFO message needs a message group",
@@ -153,17 +155,7 @@ fn hold_of(system: &SystemProperties) -> Result<Hold, RocketMqError> {
             Code::IllegalDeliveryTime,
             "a delayed message needs a delivery time",
         )),
-        (MessageType::Transaction, false, None) => {
-            let first_check = system
-                .orphaned_transaction_recovery_duration
-                .and_then(|it| Duration::try_from(it).ok());
-            Ok(Hold::Open(
-                first_check
-                    .filter(|it| !it.is_zero())
-                    .unwrap_or(FIRST_CHECK_AFTER)
-                    .min(LATEST_FIRST_CHECK),
-            ))
-        }
+        (MessageType::Transaction, false, None) => Ok(Hold::Open(first_check_after(system))),
         (MessageType::Transaction, ..) => {
             conflict("a transactional message can have no message group or delivery time")
         }
@@ -174,7 +166,7 @@ fn hold_of(system: &SystemProperties) -> Result<Hold, RocketMqError> {
     }
 }
 
-/// `topic` is its name here, and `sender` is the name of the caller's token.
+/// `topic` is the topic's name in the cluster, and `sender` is the name of the caller's token.
 pub fn to_record(
     topic: &str,
     sender: Option<&str>,
@@ -190,20 +182,17 @@ pub fn to_record(
         headers.push(Header { name: name.to_owned(), value: value.into() })
     };
     for (name, value) in message.user_properties {
-        add(
-            &if name.starts_with(SYSTEM_PREFIX) { format!("{USER_PREFIX}{name}") } else { name },
-            value,
-        );
+        let name =
+            if name.starts_with(SYSTEM_PREFIX) { format!("{USER_PREFIX}{name}") } else { name };
+        add(&name, value);
     }
     let mut keys = system.keys.into_iter();
     let key = keys.next().unwrap_or_default().into();
     keys.for_each(|key| add(KEY_HEADER, key));
     add(ID_HEADER, system.message_id);
-    system
-        .message_group
-        .filter(|it| !it.is_empty())
-        .into_iter()
-        .for_each(|group| add(ORDER_KEY_HEADER, group));
+    if let Some(group) = system.message_group.filter(|group| !group.is_empty()) {
+        add(ORDER_KEY_HEADER, group);
+    }
     match hold {
         Hold::No => {}
         Hold::Until(at_ms) => add(DELIVERY_TIME_HEADER, at_ms.to_string()),
@@ -216,7 +205,7 @@ pub fn to_record(
         Record { value: message.body, key, tag: system.tag.unwrap_or_default(), headers };
     let id = identify(topic, &record);
 
-    // A retry may differ in these.
+    // A retry may differ in these headers, so they are not part of the id.
     let born_ms = system.born_timestamp.map(|time| unix_ms(time).to_string());
     for (name, value) in [
         (TIME_HEADER, born_ms),
@@ -224,26 +213,21 @@ pub fn to_record(
         (TRACE_HEADER, system.trace_context),
         (SENDER_HEADER, sender.filter(|_| matches!(hold, Hold::Open(_))).map(str::to_owned)),
     ] {
-        let value = value.filter(|it| !it.is_empty());
-        record
-            .headers
-            .extend(value.map(|value| Header { name: name.to_owned(), value: value.into() }));
+        if let Some(value) = value.filter(|value| !value.is_empty()) {
+            record.headers.push(Header { name: name.to_owned(), value: value.into() });
+        }
     }
-    let bytes =
-        record.headers.iter().map(|it| limits::header_bytes(it.name.len(), it.value.len())).sum();
-    check_size(
-        Code::MessagePropertiesTooLarge,
-        "properties",
-        bytes,
-        limits::HEADERS_BYTES,
-        "bytes",
-    )?;
+    let size_of = |header: &Header| limits::header_bytes(header.name.len(), header.value.len());
+    let bytes = record.headers.iter().map(size_of).sum();
+    let too_large = Code::MessagePropertiesTooLarge;
+    check_size(too_large, "properties", bytes, limits::HEADERS_BYTES, "bytes")?;
     Ok(Message { id, record, hold })
 }
 
-/// Nodes of different releases must agree on it, so it never changes.
+/// The hash by which the state recognises a retry. Nodes of different releases must agree on the hash, so this
+/// function never changes.
 fn identify(topic: &str, Record { value, key, tag, headers }: &Record) -> u128 {
-    let headers = headers.iter().flat_map(|it| [it.name.as_bytes(), &it.value]);
+    let headers = headers.iter().flat_map(|header| [header.name.as_bytes(), &header.value]);
     let mut hasher = XxHash3_128::new();
     for part in [topic.as_bytes(), value, key, tag.as_bytes()].into_iter().chain(headers) {
         hasher.write(&(part.len() as u32).to_le_bytes());
@@ -253,25 +237,34 @@ fn identify(topic: &str, Record { value, key, tag, headers }: &Record) -> u128 {
 }
 
 pub fn has_id(record: &[u8], id: &str) -> bool {
-    let mut has_it = false;
-    RecordView::parse(record, |name, value| has_it |= name == ID_HEADER && value == id.as_bytes())
-        .is_ok()
-        && has_it
+    let mut is_found = false;
+    let parsed = RecordView::parse(record, |name, value| {
+        is_found |= name == ID_HEADER && value == id.as_bytes();
+    });
+    parsed.is_ok() && is_found
 }
 
-/// A stored record as a message of `topic`. One that has no id gets one from its place and its bytes.
+/// Where a record is in its topic.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub partition: u32,
+    pub offset: u64,
+}
+
+/// A stored record as a message of `topic`. A record with no message id gets a hash of its place and its bytes.
 pub fn from_record(
     topic: pb::Resource,
     record: &Bytes,
     has_system_headers: bool,
-    place: (u32, u64),
+    place: Place,
 ) -> pb::Message {
     let mut message = pb::Message { topic: Some(topic), ..pb::Message::default() };
     let mut system = SystemProperties {
         body_encoding: Encoding::Identity.into(),
         ..SystemProperties::default()
     };
-    let (mut kind, mut origin) = (MessageType::Normal, None);
+    let mut kind = MessageType::Normal;
+    let mut origin = None;
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     let parsed = RecordView::parse(record, |name, value| match name {
         _ if !has_system_headers || !name.starts_with(SYSTEM_PREFIX) => {
@@ -280,21 +273,24 @@ pub fn from_record(
         KEY_HEADER if !value.is_empty() => system.keys.push(text(value)),
         ID_HEADER => system.message_id = text(value),
         ORDER_KEY_HEADER if !value.is_empty() => {
-            (kind, system.message_group) = (MessageType::Fifo, Some(text(value)))
+            kind = MessageType::Fifo;
+            system.message_group = Some(text(value));
         }
         TIME_HEADER => system.born_timestamp = time_in(name, value).map(timestamp),
         BORN_HOST_HEADER => system.born_host = text(value),
         TRACE_HEADER => system.trace_context = Some(text(value)),
         DELIVERY_TIME_HEADER => {
-            (kind, system.delivery_timestamp) =
-                (MessageType::Delay, text(value).parse().ok().map(timestamp))
+            kind = MessageType::Delay;
+            system.delivery_timestamp = text(value).parse().ok().map(timestamp);
         }
         GZIP_HEADER => system.body_encoding = Encoding::Gzip.into(),
         TRANSACTION_HEADER => kind = MessageType::Transaction,
         dead_letter::TOPIC => origin = Some(text(value)),
-        _ => message
-            .user_properties
-            .extend(name.strip_prefix(USER_PREFIX).map(|name| (name.to_owned(), text(value)))),
+        _ => {
+            if let Some(name) = name.strip_prefix(USER_PREFIX) {
+                message.user_properties.insert(name.to_owned(), text(value));
+            }
+        }
     });
     let RecordView { value, key, tag } =
         parsed.expect("a record that has been applied has been parsed");
@@ -302,14 +298,14 @@ pub fn from_record(
         system.keys.insert(0, text(key));
     }
     if system.message_id.is_empty() {
-        let seed = place.1 ^ u64::from(place.0).reverse_bits();
+        let seed = place.offset ^ u64::from(place.partition).reverse_bits();
         system.message_id = format!("{:032X}", XxHash3_128::oneshot_with_seed(seed, record));
     }
     system.tag = (!tag.is_empty()).then(|| tag.to_owned());
     system.message_type = kind.into();
     system.dead_letter_queue =
         origin.map(|topic| Origin { topic, message_id: system.message_id.clone() });
-    // The one kind of digest that all clients write alike.
+    // The only kind of digest that all clients write alike.
     let checksum = hex::encode_upper(Md5::digest(value));
     system.body_digest =
         Some(system_properties::Digest { r#type: digest::Type::Md5.into(), checksum });

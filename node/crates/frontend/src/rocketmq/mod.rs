@@ -1,9 +1,20 @@
-//! RocketMQ 5's gRPC protocol. `docs/rocketmq.md` says what its clients get.
+//! RocketMQ 5's gRPC protocol, on a port of its own. `docs/rocketmq.md` says what its clients get.
 //!
-//! Every node serves the whole of a topic, and a consumer group is a subscription. Any node takes
-//! any call, and no call depends on a stream or on an earlier call to the same node.
+//! A message is an ordinary record (`message.rs`), a consumer group is a subscription, and a receipt handle is
+//! a lease (`consume.rs`). Clients never see partitions: they are told that a topic has one queue, which every
+//! node serves (`routes.rs`).
 //!
-//! A call that is refused still ends with gRPC's OK. Its result is the status in its answer.
+//! Any node takes any call, and no call depends on a stream or on an earlier call to the same node. A receipt
+//! handle or a transaction id holds all that is needed to act on it, so a client can receive from one node and
+//! acknowledge at another. A node keeps only two things in memory, and can lose both without losing a message:
+//! the leases that it renews for push consumers (`lease_renewer.rs`), and the producers that it can ask about
+//! open transactions (`telemetry.rs`, `checks.rs`).
+//!
+//! RocketMQ's clients give up after a few quick attempts, which an election would outlast. So the port repeats
+//! a call itself until the client's deadline (`retry.rs`). That is safe even for a send, because the state
+//! recognises a message by a hash of its id and content (`batching.rs`).
+//!
+//! A call that is refused still ends with gRPC's OK. Its result is the status in its answer (`codes.rs`).
 
 mod batching;
 mod checks;
@@ -18,8 +29,8 @@ mod routes;
 mod telemetry;
 
 mod pb {
-    // `Sending` is read one message at a time.
-    #![allow(dead_code, clippy::large_enum_variant)]
+    #![allow(dead_code, reason = "`Sending` is read one message at a time, and never built")]
+    #![expect(clippy::large_enum_variant, reason = "generated code")]
     tonic::include_proto!("apache.rocketmq.v2");
 }
 
@@ -46,9 +57,8 @@ use crate::calls::{Call, Protocol, Request, Response};
 use crate::rocketmq::lease_renewer::ConsumerId;
 
 const SERVICE: &str = "/apache.rocketmq.v2.MessagingService/";
-/// A decoded request of many short parts takes so many times its encoded size.
-const DECODING_FACTOR: usize = 32;
 
+/// RocketMQ's `MessagingService`, to be served by a [`Service`](crate::calls::Service).
 #[derive(Clone)]
 pub struct Messaging {
     broker: Arc<Broker>,
@@ -61,7 +71,7 @@ struct Context {
     call: Call,
     streams: Arc<telemetry::Streams>,
     renewer: Arc<LeaseRenewer>,
-    /// Each producer and consumer has its own. Empty if it was not given.
+    /// Each producer and consumer has its own id. Empty if the client gave none.
     client_id: String,
     library: headers::Library,
     /// By when to answer, if the client has a deadline.
@@ -69,6 +79,7 @@ struct Context {
 }
 
 impl Messaging {
+    /// Starts the tasks that renew leases and ask about open transactions.
     pub fn start(broker: Arc<Broker>) -> Self {
         let streams = Arc::<telemetry::Streams>::default();
         broker.env().spawn(checks::ask_about_open_transactions(broker.clone(), streams.clone()));
@@ -83,16 +94,13 @@ impl Protocol for Messaging {
 
     fn route(&self, call: Call, request: Request) -> BoxFuture<'static, Result<Response, Status>> {
         let (head, body) = request.into_parts();
-        let (client_id, deadline) =
-            (headers::client_id(&head.headers), headers::deadline(&head.headers));
-        let library = headers::library(&head.headers);
         let context = Context {
             call,
             streams: self.streams.clone(),
             renewer: self.renewer.clone(),
-            client_id,
-            library,
-            deadline,
+            client_id: headers::client_id(&head.headers),
+            deadline: headers::deadline(&head.headers),
+            library: headers::library(&head.headers),
         };
         macro_rules! calls {
             ($($name:literal => $answer:expr,)*) => {
@@ -126,6 +134,7 @@ impl Protocol for Messaging {
     }
 }
 
+/// Serves a call that has one small request and one answer.
 async fn unary<Q, A, F>(
     context: Context,
     body: Body,
@@ -143,9 +152,8 @@ where
         }
         Err(error) => Err(error),
     };
-    Ok(unary_response(
-        answer.unwrap_or_else(|error| Framed::new(&pb::Reply { status: error.report(&broker) })),
-    ))
+    let as_reply = |error: RocketMqError| Framed::new(&pb::Reply { status: error.report(&broker) });
+    Ok(unary_response(answer.unwrap_or_else(as_reply)))
 }
 
 impl Context {
@@ -153,24 +161,22 @@ impl Context {
         &self.call.broker
     }
 
-    /// Reads a call's one small request, with the charge for its memory.
+    /// Reads a call's one small request, with the charge for its memory. The inner error goes into the call's
+    /// answer, and the outer error ends the call with no answer.
     async fn read<Q: prost::Message + Default>(
         &self,
         body: Body,
     ) -> Result<Result<(Q, Charge), RocketMqError>, Status> {
-        let read = self.call.incoming(body).only_message().await.and_then(|message| {
-            let charge = self.call.meter.charge(DECODING_FACTOR * message.bytes());
-            Ok((message.decode()?, charge))
-        });
-        match read {
+        let message = self.call.incoming(body).only_message().await;
+        match message.and_then(|message| self.call.decode(message)) {
             Ok(request) => Ok(Ok(request)),
             Err(status) => RocketMqError::of_unread_request(status).map(Err),
         }
     }
 
     fn deadline(&self) -> Instant {
-        const WITHOUT_ONE: Duration = Duration::from_secs(10);
-        self.deadline.unwrap_or_else(|| Instant::now() + WITHOUT_ONE)
+        const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+        self.deadline.unwrap_or_else(|| Instant::now() + DEFAULT_TIMEOUT)
     }
 
     fn consumer(&self) -> ConsumerId {
@@ -178,13 +184,15 @@ impl Context {
     }
 }
 
-/// A topic's or a group's name here. A namespace goes in front, as in RocketMQ's own store.
+/// The name that a topic or a group has in the cluster. A namespace goes in front, as in RocketMQ's
+/// own store.
 fn name_of(
     resource: Option<&pb::Resource>,
     field: &str,
     code: Code,
 ) -> Result<String, RocketMqError> {
-    let (namespace, name) = resource.map_or(("", ""), |it| (&it.resource_namespace, &it.name));
+    let namespace = resource.map_or("", |resource| &resource.resource_namespace);
+    let name = resource.map_or("", |resource| &resource.name);
     let full = if namespace.is_empty() || name.is_empty() {
         name.to_owned()
     } else {

@@ -1,4 +1,4 @@
-//! Where a client is to call.
+//! QueryRoute and QueryAssignment, which tell a client where to call.
 //!
 //! A topic has one queue, also before it exists, and that queue lists the addresses of all nodes. A client
 //! that cannot use such a list gets a queue for each address instead, and fails over between the queues as
@@ -22,7 +22,7 @@ const MAX_GIVEN_ADDRESSES: usize = 64;
 
 fn address_of(advertised: &str) -> (Scheme, Address) {
     let host = host_of(advertised).trim_matches(['[', ']']).to_owned();
-    let port = advertised.rsplit(':').next().and_then(|it| it.parse().ok()).unwrap_or(0);
+    let port = advertised.rsplit(':').next().and_then(|port| port.parse().ok()).unwrap_or_default();
     let scheme = match host.parse() {
         Ok(IpAddr::V4(_)) => Scheme::IPv4,
         Ok(IpAddr::V6(_)) => Scheme::IPv6,
@@ -31,7 +31,8 @@ fn address_of(advertised: &str) -> (Scheme, Address) {
     (scheme, Address { host, port })
 }
 
-/// The client's own addresses, which are right behind any NAT or balancer, unless this node advertises one.
+/// The advertised addresses of the nodes, if this node advertises an address. Otherwise the addresses that the
+/// client has given, which are correct even behind a NAT or a load balancer.
 async fn addresses(
     context: &Context,
     given: Option<pb::Endpoints>,
@@ -58,7 +59,7 @@ fn can_use_address_list(context: &Context) -> bool {
     match context.library {
         // Node takes the list for one host name, and C# dials only the first address.
         Library::Node | Library::CSharp => false,
-        // It looks for the whole list in the certificate.
+        // Python looks for the whole list in the certificate.
         Library::Python => context.broker().node().security().tls().is_none(),
         Library::Rust | Library::Other => true,
     }

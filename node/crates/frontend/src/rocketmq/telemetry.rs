@@ -1,5 +1,5 @@
-//! The stream that each client keeps open. It answers the client's settings with ours, and carries the
-//! questions about open transactions to producers.
+//! The stream that each client keeps open. The node answers the client's settings with the settings to use, and
+//! sends producers its questions about open transactions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use raftlog_proto::{Failure, limits};
-use raftlog_runtime::auth::{Caller, Right};
+use raftlog_runtime::auth::{Access, Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Charge, Meter};
 use tokio::sync::mpsc;
@@ -20,10 +20,10 @@ use crate::calls::Response;
 use crate::calls::framing::{Framed, streaming_response};
 use crate::calls::incoming::{Incoming, SMALL_REQUEST_BYTES};
 use crate::rocketmq::codes::{RocketMqError, ok};
-use crate::rocketmq::consume::{BACKOFF_SECONDS, POLLING_TIME};
+use crate::rocketmq::consume::{POLLING_TIME, default_backoff_ms};
 use crate::rocketmq::lease_renewer::ConsumerId;
 use crate::rocketmq::pb::retry_policy::{Customized, Exponential, Strategy};
-use crate::rocketmq::pb::settings::{Metric, PubSub};
+use crate::rocketmq::pb::settings::{Metric, PubSub, Publishing, Subscription};
 use crate::rocketmq::pb::{self, Code, command};
 use crate::rocketmq::{Context, group_name, topic_name};
 
@@ -39,15 +39,15 @@ const CONSUME_ATTEMPTS: u32 = 17;
 /// A client, and a number that tells its streams apart.
 type StreamId = (ConsumerId, u64);
 
-struct Open {
-    /// Those that it produces to, by our name, each as the client names it.
+struct OpenStream {
+    /// The topics that the client produces to: by their names in the cluster, each as the client names it.
     topics: BTreeMap<String, pb::Resource>,
     checks: mpsc::Sender<Framed>,
     meter: Arc<Meter>,
     charge: Charge,
 }
 
-/// One way to ask about a topic's open transactions.
+/// A producer's stream, on which the node can ask about one topic's open transactions.
 #[derive(Clone)]
 pub struct Producer {
     pub caller: Caller,
@@ -56,18 +56,18 @@ pub struct Producer {
     pub meter: Arc<Meter>,
 }
 
+/// The streams that end at this node.
 #[derive(Default)]
 pub struct Streams {
-    open: Mutex<BTreeMap<StreamId, Open>>,
+    open: Mutex<BTreeMap<StreamId, OpenStream>>,
     numbers: AtomicU64,
 }
 
 impl Streams {
     /// Notes that a client produces to a topic, which it may not have named in its settings.
     pub fn learn(&self, client: &ConsumerId, topic: &str, resource: pb::Resource) {
-        for (_, stream) in
-            self.open.lock().range_mut((client.clone(), 0)..=(client.clone(), u64::MAX))
-        {
+        let streams_of_client = (client.clone(), u64::MIN)..=(client.clone(), u64::MAX);
+        for (_, stream) in self.open.lock().range_mut(streams_of_client) {
             if stream.topics.len() < MAX_TOPICS_PER_STREAM && !stream.topics.contains_key(topic) {
                 stream.topics.insert(topic.to_owned(), resource.clone());
                 stream.charge.grow(TOPIC_BYTES + 2 * topic.len());
@@ -75,13 +75,13 @@ impl Streams {
         }
     }
 
-    /// Those of each of these topics.
+    /// The producers of each of these topics. Every topic has an entry, even if it has no producer.
     pub fn producers_of<'a>(
         &self,
         topics: impl Iterator<Item = &'a str>,
     ) -> BTreeMap<&'a str, Vec<Producer>> {
         let mut producers = BTreeMap::from_iter(topics.map(|topic| (topic, Vec::new())));
-        for ((client, _), Open { topics, checks, meter, .. }) in self.open.lock().iter() {
+        for ((client, _), OpenStream { topics, checks, meter, .. }) in self.open.lock().iter() {
             for (name, topic) in topics {
                 if let Some(of_topic) = producers.get_mut(name.as_str()) {
                     of_topic.push(Producer {
@@ -97,7 +97,7 @@ impl Streams {
     }
 }
 
-/// Dropping it takes the stream off the list.
+/// Dropping the session takes its stream out of [`Streams`].
 struct Session {
     context: Context,
     id: StreamId,
@@ -110,14 +110,15 @@ impl Drop for Session {
 }
 
 pub async fn open(context: Context, body: Body) -> Result<Response, Status> {
-    let (incoming, broker) = (context.call.incoming(body), context.call.broker.clone());
+    let incoming = context.call.incoming(body);
+    let broker = context.call.broker.clone();
     let (checks, mut to_send) = mpsc::channel(MAX_UNTAKEN_CHECKS);
     let session = match Session::begin(context, checks) {
         Ok(session) => session,
         Err(error) => {
-            let error =
+            let answer =
                 pb::Command { status: RocketMqError::from(error).report(&broker), command: None };
-            return Ok(streaming_response(stream::iter([Ok(Framed::new(&error))])));
+            return Ok(streaming_response(stream::iter([Ok(Framed::new(&answer))])));
         }
     };
     let answers = stream::try_unfold((session, incoming), |(session, mut incoming)| async {
@@ -131,7 +132,7 @@ pub async fn open(context: Context, body: Body) -> Result<Response, Status> {
         };
         Ok(answer.map(|answer| (answer, (session, incoming))))
     });
-    // Its sender goes with the session, so both end when the client has closed its side.
+    // The channel's sender goes with the session, so both streams end when the client has closed its side.
     let checks = stream::poll_fn(move |task| to_send.poll_recv(task)).map(Ok);
     Ok(streaming_response(stream::select(answers, checks)))
 }
@@ -147,10 +148,8 @@ impl Session {
             )));
         }
         let meter = context.call.meter.clone();
-        open.insert(
-            id.clone(),
-            Open { topics: BTreeMap::new(), checks, charge: meter.charge(0), meter },
-        );
+        let stream = OpenStream { topics: BTreeMap::new(), checks, charge: meter.charge(0), meter };
+        open.insert(id.clone(), stream);
         drop(open);
         Ok(Self { context, id })
     }
@@ -178,47 +177,10 @@ impl Session {
 
     fn answer(&self, mut settings: pb::Settings) -> Result<pb::Settings, RocketMqError> {
         let access = self.context.broker().authenticate(&self.context.call.caller)?;
-        let duration = |millis: u32| {
-            prost_types::Duration::try_from(Duration::from_millis(millis.into())).ok()
-        };
-        let (max_attempts, strategy) = match &mut settings.pub_sub {
-            Some(PubSub::Publishing(publishing)) => {
-                for resource in &publishing.topics {
-                    let topic = topic_name(Some(resource))?;
-                    if access.allows(Right::Append(&topic)) {
-                        self.context.streams.learn(&self.id.0, &topic, resource.clone());
-                    }
-                }
-                (publishing.max_body_size, publishing.validate_message_type) =
-                    (limits::VALUE_BYTES as i32, true);
-                let backoff =
-                    Exponential { initial: duration(10), max: duration(1000), multiplier: 2.0 };
-                (SEND_ATTEMPTS, Strategy::ExponentialBackoff(backoff))
-            }
+        let retry_policy = match &mut settings.pub_sub {
+            Some(PubSub::Publishing(publishing)) => self.set_up_producer(&access, publishing)?,
             Some(PubSub::Subscription(subscription)) => {
-                // The node leases a message group's messages one at a time, so the client need keep no order.
-                (subscription.fifo, subscription.receive_batch_size) =
-                    (Some(false), Some(RECEIVE_BATCH_SIZE));
-                subscription.long_polling_timeout = POLLING_TIME.try_into().ok();
-                let group = group_name(subscription.group.as_ref())?;
-                let mut topics = subscription
-                    .subscriptions
-                    .iter()
-                    .filter_map(|it| topic_name(it.topic.as_ref()).ok());
-                let known = topics.find_map(|topic| {
-                    self.context
-                        .broker()
-                        .subscriptions
-                        .known_subscription_settings(&access, &topic, &group)
-                });
-                let defaults = || (CONSUME_ATTEMPTS, BACKOFF_SECONDS.map(|it| it * 1000).into());
-                let (attempts, pauses_ms): (u32, Vec<u32>) =
-                    known.map_or_else(defaults, |it| (it.max_attempts, it.backoff_ms.clone()));
-                let next = pauses_ms.into_iter().filter_map(duration).collect();
-                (
-                    attempts.try_into().unwrap_or(i32::MAX),
-                    Strategy::CustomizedBackoff(Customized { next }),
-                )
+                self.set_up_consumer(&access, subscription)?
             }
             None => {
                 let failure =
@@ -226,7 +188,59 @@ impl Session {
                 return Err(RocketMqError::with_code(Code::UnrecognizedClientType, failure));
             }
         };
-        let backoff_policy = Some(pb::RetryPolicy { max_attempts, strategy: Some(strategy) });
-        Ok(pb::Settings { backoff_policy, metric: Some(Metric { on: false }), ..settings })
+        let metric = Some(Metric { on: false });
+        Ok(pb::Settings { backoff_policy: Some(retry_policy), metric, ..settings })
     }
+
+    /// Notes the producer's topics, fills in its settings, and returns how it is to retry a send.
+    fn set_up_producer(
+        &self,
+        access: &Access,
+        publishing: &mut Publishing,
+    ) -> Result<pb::RetryPolicy, RocketMqError> {
+        let (client, _) = &self.id;
+        for resource in &publishing.topics {
+            let topic = topic_name(Some(resource))?;
+            if access.allows(Right::Append(&topic)) {
+                self.context.streams.learn(client, &topic, resource.clone());
+            }
+        }
+        publishing.max_body_size = limits::VALUE_BYTES as i32;
+        publishing.validate_message_type = true;
+        let backoff = Exponential { initial: duration(10), max: duration(1000), multiplier: 2.0 };
+        let strategy = Some(Strategy::ExponentialBackoff(backoff));
+        Ok(pb::RetryPolicy { max_attempts: SEND_ATTEMPTS, strategy })
+    }
+
+    /// Fills in the consumer's settings, and returns how it is to retry a message. That is as the group's
+    /// subscription of one of its topics says, or else by RocketMQ's defaults.
+    fn set_up_consumer(
+        &self,
+        access: &Access,
+        subscription: &mut Subscription,
+    ) -> Result<pb::RetryPolicy, RocketMqError> {
+        // The node leases a message group's messages one at a time, so the client need keep no order.
+        subscription.fifo = Some(false);
+        subscription.receive_batch_size = Some(RECEIVE_BATCH_SIZE);
+        subscription.long_polling_timeout = POLLING_TIME.try_into().ok();
+
+        let group = group_name(subscription.group.as_ref())?;
+        let entries = subscription.subscriptions.iter();
+        let mut topics = entries.filter_map(|entry| topic_name(entry.topic.as_ref()).ok());
+        let subscriptions = &self.context.broker().subscriptions;
+        let known = topics
+            .find_map(|topic| subscriptions.known_subscription_settings(access, &topic, &group));
+        let attempts = known.as_ref().map_or(CONSUME_ATTEMPTS, |settings| settings.max_attempts);
+        let pauses_ms =
+            known.map_or_else(default_backoff_ms, |settings| settings.backoff_ms.clone());
+        let next = pauses_ms.into_iter().filter_map(duration).collect();
+        Ok(pb::RetryPolicy {
+            max_attempts: attempts.try_into().unwrap_or(i32::MAX),
+            strategy: Some(Strategy::CustomizedBackoff(Customized { next })),
+        })
+    }
+}
+
+fn duration(millis: u32) -> Option<prost_types::Duration> {
+    Duration::from_millis(millis.into()).try_into().ok()
 }

@@ -20,7 +20,7 @@ const LIVE_TAG_OFFSETS: u64 = 10_000;
 
 pub enum Search {
     Newest,
-    /// From there on, oldest first.
+    /// From a start on, oldest first.
     From(Start),
     /// Newest first.
     Key {
@@ -31,7 +31,7 @@ pub enum Search {
 
 #[derive(Default)]
 pub struct Found {
-    /// With their partitions.
+    /// Each record with the number of its partition.
     pub records: Vec<(u32, RecordPreview)>,
     /// Where the search of the last partition would go on, if there may be more.
     pub next: Option<Offset>,
@@ -58,17 +58,16 @@ pub async fn browse(
                 _ => next < partition.end,
             };
             found.next = has_more.then_some(next);
-            let records =
-                Vec::from_iter(records.into_iter().filter(|it| tag.is_empty() || it.tag == tag));
+            let has_tag = |record: &RecordPreview| tag.is_empty() || record.tag == tag;
+            let records = Vec::from_iter(records.into_iter().filter(has_tag));
             if !matches!(search, Search::Newest) {
                 wanted -= records.len();
             }
             found.records.extend(records.into_iter().map(|record| (partition.number, record)));
+            let age_order = |record: &RecordPreview| (record.timestamp_ms, record.offset);
             match search {
-                Search::From(_) => {
-                    found.records.sort_by_key(|(_, it)| (it.timestamp_ms, it.offset))
-                }
-                _ => found.records.sort_by_key(|(_, it)| Reverse((it.timestamp_ms, it.offset))),
+                Search::From(_) => found.records.sort_by_key(|(_, record)| age_order(record)),
+                _ => found.records.sort_by_key(|(_, record)| Reverse(age_order(record))),
             }
             found.records.truncate(RECORDS_PER_PAGE);
             if Instant::now() >= deadline {
@@ -95,8 +94,13 @@ async fn read(
     let consistency = Consistency::Local;
     let start = match search {
         Search::Key { key, before } => {
-            let (topic, key) = (partition.name.to_string(), key.clone().into());
-            let request = FindRequest { topic, key, before: next.or(*before), limits, consistency };
+            let request = FindRequest {
+                topic: partition.name.to_string(),
+                key: key.clone().into(),
+                before: next.or(*before),
+                limits,
+                consistency,
+            };
             return broker.reader.find::<AsPreviews>(caller, request).await;
         }
         Search::From(Start::Offset(offset)) => Start::Offset(partition.first.max(*offset)),

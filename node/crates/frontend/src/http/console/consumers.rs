@@ -34,14 +34,14 @@ pub async fn groups(visit: Visit, Query(Paging { after }): Query<Paging>) -> Res
                         th { "group" } th class="text" { "topic" } th { "position" } th { "end offset" } th { "lag" }
                         th title="Deleted before the group had read them" { "missed" }
                     }
-                    @for it in &items {
+                    @for position in &items {
                         tr {
-                            td { (it.group) }
-                            td class="text" { (topic_link(&it.topic)) }
-                            td { (it.offset) }
-                            td { (it.end_offset) }
-                            td { (number(it.lag)) }
-                            (trouble(it.missed))
+                            td { (position.group) }
+                            td class="text" { (topic_link(&position.topic)) }
+                            td { (position.offset) }
+                            td { (position.end_offset) }
+                            td { (number(position.lag)) }
+                            (trouble(position.missed))
                         }
                     }
                 }
@@ -57,7 +57,7 @@ pub async fn groups(visit: Visit, Query(Paging { after }): Query<Paging>) -> Res
     }))
 }
 
-/// A count that should be zero.
+/// The cell of a count that should be zero.
 fn trouble(count: u64) -> Markup {
     html! { td class=[(count > 0).then_some("problem")] { (number(count)) } }
 }
@@ -71,13 +71,14 @@ fn progress_table(visit: &Visit, subscriptions: &[Details]) -> Markup {
                 th { "subscription" } th class="text" { "topic" }
                 @for name in ["backlog", "in flight", "retrying", "oldest", "dead letters", "missed"] { th { (name) } }
             }
-            @for Details { subscription: it, figures, oldest_timestamp_ms, .. } in subscriptions {
+            @for Details { subscription, figures, oldest_timestamp_ms, .. } in subscriptions {
                 tr {
                     td {
-                        a href=(url("/subscription", &[("topic", &it.topic), ("name", &it.name)])) { (it.name) }
+                        @let parameters = [("topic", &*subscription.topic), ("name", &*subscription.name)];
+                        a href=(url("/subscription", &parameters)) { (subscription.name) }
                         @if figures.is_full { " " span class="problem" { "full" } }
                     }
-                    td class="text" { (topic_link(&it.topic)) }
+                    td class="text" { (topic_link(&subscription.topic)) }
                     @for count in [figures.backlog, figures.in_flight, figures.retrying] { td { (number(count)) } }
                     td { (oldest_timestamp_ms.map_or("-".into(), age)) }
                     (trouble(figures.dead_letters))
@@ -128,7 +129,8 @@ async fn render_subscription(visit: &Visit, Name { topic, name }: Name) -> Resul
         Err(error) if error.reason() == Reason::TopicNotFound => html! { p { "There are none." } },
         Err(error) => html! { p class="problem" { (error) } },
     };
-    let pauses = Vec::from_iter(settings.backoff_ms.iter().map(|&it| duration(it.into())));
+    let pauses =
+        Vec::from_iter(settings.backoff_ms.iter().map(|&pause_ms| duration(pause_ms.into())));
     let body = html! {
         h1 { (name) }
         (progress_table(visit, std::slice::from_ref(&details)))

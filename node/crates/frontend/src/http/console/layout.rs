@@ -30,7 +30,7 @@ pub struct Page {
     pub title: String,
     pub body: Markup,
     pub status: StatusCode,
-    /// Every two seconds.
+    /// The browser loads the page again every two seconds.
     pub reloads: bool,
 }
 
@@ -135,15 +135,20 @@ pub fn commands(purposes: &[(&str, String)]) -> Markup {
 mod tests {
     use super::*;
 
+    const NAME: &str = "a'; $(b) ?c/#";
+
     #[test]
-    fn a_name_stays_one_word_of_a_command_and_one_part_of_a_link() {
-        let name = "a'; $(b) ?c/#";
+    fn a_name_stays_one_word_of_a_command() {
         assert_eq!(
-            command("topic delete", &[name], "--yes"),
+            command("topic delete", &[NAME], "--yes"),
             r"raftlog topic delete 'a'\''; $(b) ?c/#' --yes"
         );
         assert_eq!(command("read", &["-x"], "--follow"), "raftlog read --follow -- -x");
-        assert_eq!(topic_url(name), "/topics/a%27%3B%20%24%28b%29%20%3Fc%2F%23");
+    }
+
+    #[test]
+    fn a_name_stays_one_part_of_a_link() {
+        assert_eq!(topic_url(NAME), "/topics/a%27%3B%20%24%28b%29%20%3Fc%2F%23");
         assert_eq!(
             url(&topic_url(".."), &[("key", "a&b"), ("tag", "")]),
             "/topic?name=..&key=a%26b"

@@ -1,7 +1,11 @@
 //! The console: pages that show the cluster, and change nothing.
 //!
-//! They have no script and no outside asset. maud escapes every value in them. Each page calls the
-//! broker as its visitor, so it shows just what that token's own client could ask for.
+//! Each page calls the broker as its visitor, so it shows just what that token's own client could ask for. Where
+//! an operator would want a button, the page shows the command that does the job.
+//!
+//! The pages show records, which any producer may have written, so no value is trusted. maud escapes every
+//! value, the pages have no script and no outside asset, and their content security policy allows none. A record
+//! is cut to a preview, so that no record makes a page large.
 
 mod browse;
 mod consumers;
@@ -102,23 +106,24 @@ impl Visit {
     fn answer(&self, page: Result<Page, Error>) -> Response {
         let page = page.unwrap_or_else(|error| self.error_page(&error));
         let access = self.broker.authenticate(&self.caller).ok();
-        let token_name = access.as_ref().and_then(|it| it.token_name());
+        let token_name = access.as_ref().and_then(|access| access.token_name());
         let document = page.render(&self.broker.node().config().name, token_name);
         let headers =
             [(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")];
         let mut response =
             (page.status, headers, Html(self.meter.until_sent(document.into()))).into_response();
         if page.status == StatusCode::UNAUTHORIZED {
-            response
-                .headers_mut()
-                .insert(header::WWW_AUTHENTICATE, header::HeaderValue::from_static("Bearer"));
+            let challenge = header::HeaderValue::from_static("Bearer");
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         }
         response
     }
 
     fn error_page(&self, error: &Error) -> Page {
         if error.reason() == Reason::Unauthenticated {
-            return session::form(self.uri.path_and_query().map_or("/", |it| it.as_str()), None);
+            let this_page = self.uri.path_and_query().map_or("/", |path| path.as_str());
+            let problem = None;
+            return session::form(this_page, problem);
         }
         let status = status_of(error);
         let title = status.canonical_reason().unwrap_or_default();
@@ -127,6 +132,7 @@ impl Visit {
     }
 }
 
+/// The console's only mapping from the broker's errors. An unknown visitor gets the sign-in form instead.
 fn status_of(error: &Error) -> StatusCode {
     match error.reason() {
         Reason::PermissionDenied => StatusCode::FORBIDDEN,

@@ -23,8 +23,10 @@ use crate::http::console::layout::{Page, Section, command, commands, topic_link,
 /// How much of a value shows in a list, and on the record's own page.
 const LISTED_BYTES: usize = 2 << 10;
 const OPENED_BYTES: usize = 256 << 10;
-/// Keys and headers get this part of that.
+/// A key or a header shows an eighth as much as a value.
 const SHARE_OF_FIELDS: usize = 8;
+/// A header costs a row of the page, however short it is, and so counts for at least this much.
+const MIN_HEADER_BYTES: usize = 64;
 const BYTES_PER_HEX_LINE: usize = 16;
 const MAX_INDENTED_BYTES: usize = 256 << 10;
 
@@ -47,16 +49,18 @@ struct DeadLetterInfo {
     reason: String,
 }
 
+/// A key, a value or a header, cut to what is shown of it.
 struct FieldPreview {
     text: String,
-    /// Of the whole.
+    /// The size of the whole field.
     bytes: usize,
     is_binary: bool,
     is_cut: bool,
 }
 
 fn as_text(bytes: &[u8]) -> Option<&str> {
-    let is_unprintable = |it: char| it.is_control() && !matches!(it, '\t' | '\n' | '\r' | '\x1b');
+    let is_unprintable =
+        |letter: char| letter.is_control() && !matches!(letter, '\t' | '\n' | '\r' | '\x1b');
     str::from_utf8(bytes).ok().filter(|text| !text.contains(is_unprintable))
 }
 
@@ -97,8 +101,8 @@ impl FieldPreview {
 fn hex_dump(bytes: &[u8]) -> String {
     let line = |chunk: &[u8]| {
         let digits = String::from_iter(chunk.iter().map(|byte| format!("{byte:02x} ")));
-        let letters =
-            chunk.iter().map(|&it| if it.is_ascii_graphic() { char::from(it) } else { '.' });
+        let letter = |&byte: &u8| if byte.is_ascii_graphic() { char::from(byte) } else { '.' };
+        let letters = chunk.iter().map(letter);
         format!("{digits:0$} {1}\n", 3 * BYTES_PER_HEX_LINE, String::from_iter(letters))
     };
     bytes.chunks(BYTES_PER_HEX_LINE).map(line).collect()
@@ -106,15 +110,14 @@ fn hex_dump(bytes: &[u8]) -> String {
 
 impl RecordPreview {
     fn of(stored: StoredRecord, limit: usize) -> Self {
-        // The leader has checked every record. One that still does not parse shows as its bytes.
+        // The leader has checked every record. A record that still does not parse shows as its bytes.
         let as_it_is = |_| Record { value: stored.encoded.clone(), ..Record::default() };
         let record = Record::decode(stored.encoded.clone()).unwrap_or_else(as_it_is);
         let field_limit = limit / SHARE_OF_FIELDS;
         let system_header = |name| {
-            let header = record.headers.iter().rfind(|it| it.name == name);
-            header
-                .filter(|_| stored.has_system_headers)
-                .map(|it| FieldPreview::of_field(&it.value, limit / 2).text)
+            let header = record.headers.iter().rfind(|header| header.name == name);
+            let header = header.filter(|_| stored.has_system_headers)?;
+            Some(FieldPreview::of_field(&header.value, limit / 2).text)
         };
         let dead_letter_info =
             system_header(dead_letter::ATTEMPTS).zip(system_header(dead_letter::REASON));
@@ -122,8 +125,8 @@ impl RecordPreview {
         let mut room = limit;
         let headers = record.headers.iter().map_while(|header| {
             let value = FieldPreview::of_field(&header.value, field_limit);
-            // Each costs a row, however short it is.
-            room = room.checked_sub((header.name.len() + value.text.len()).max(64))?;
+            room =
+                room.checked_sub((header.name.len() + value.text.len()).max(MIN_HEADER_BYTES))?;
             Some((header.name.clone(), value))
         });
         let headers = Vec::from_iter(headers);
@@ -141,16 +144,12 @@ impl RecordPreview {
         }
     }
 
-    /// `topic` is the whole topic's name. The partition is `None` if it has only one.
+    /// `partition` is `None` if the topic has only one partition.
     pub fn render(&self, topic: &str, partition: Option<u32>) -> Markup {
         let Self { offset, key, tag, value, .. } = self;
-        let own_page = url(
-            "/record",
-            &[
-                ("topic", &partition_name(topic, partition.unwrap_or(0))),
-                ("offset", &offset.to_string()),
-            ],
-        );
+        let partition_name = partition_name(topic, partition.unwrap_or_default());
+        let own_page =
+            url("/record", &[("topic", &partition_name), ("offset", &offset.to_string())]);
         let time = jiff::Timestamp::from_millisecond(self.timestamp_ms).unwrap_or_default();
         html! {
             article {
@@ -208,15 +207,16 @@ impl<const LIMIT: usize> PageFormat for AsPreviews<LIMIT> {
     }
 
     fn encode(page: RecordPage, _: PagePermit) -> Previews {
-        let records = page.records.into_iter().map(|it| RecordPreview::of(it, LIMIT));
+        let records = page.records.into_iter().map(|stored| RecordPreview::of(stored, LIMIT));
         Previews { records: records.collect(), next: page.next }
     }
 }
 
 #[derive(Deserialize)]
 pub struct Place {
-    /// A partition's name.
-    topic: String,
+    /// The partition's name, such as `orders#3`.
+    #[serde(rename = "topic")]
+    partition: String,
     offset: u64,
 }
 
@@ -224,31 +224,36 @@ pub async fn page(visit: Visit, Query(place): Query<Place>) -> Response {
     visit.answer(render_page(&visit, place).await)
 }
 
-async fn render_page(visit: &Visit, Place { topic, offset }: Place) -> Result<Page, Error> {
+async fn render_page(visit: &Visit, Place { partition, offset }: Place) -> Result<Page, Error> {
     let Visit { broker, caller, .. } = visit;
-    let partitions = broker.topics.partitions(caller, &topic, Consistency::Linearizable).await?;
-    let number =
-        partitions.iter().position(|it| *it.name == topic).filter(|_| partitions.len() > 1);
-    let whole = &*partitions[0].name;
+    let partitions =
+        broker.topics.partitions(caller, &partition, Consistency::Linearizable).await?;
+    let number = partitions.iter().position(|candidate| *candidate.name == partition);
+    let number = number.filter(|_| partitions.len() > 1);
+    let topic = &*partitions[0].name;
+    let max_records = 1;
     let default_bytes = 0;
     let request = ReadRequest {
-        topic: topic.clone(),
+        topic: partition.clone(),
         start: Start::Offset(Offset(offset)),
         tags: Vec::new(),
-        limits: Limits::new(1, default_bytes),
+        limits: Limits::new(max_records, default_bytes),
         consistency: Consistency::Local,
     };
     let found = broker.reader.read::<AsPreviews<OPENED_BYTES>>(caller, request).await?.records;
-    let record = found.first().filter(|it| it.offset.0 == offset).ok_or_else(|| {
-        let problem = format!("topic {topic:?} has no record at offset {offset}: it is yet to come, or has been erased or superseded");
-        Failure::new(Reason::OffsetOutOfRange, problem)
-    })?;
-    let partition = number.map(|number| format!("--partition {number} ")).unwrap_or_default();
-    let flags = format!("{partition}--from {offset} --count 1 --format records");
-    let body = html! {
-        h1 { "A record of " (topic_link(whole)) }
-        div class="opened" { (record.render(whole, number.map(|it| it as u32))) }
-        (commands(&[("Print all of it", command("read", &[whole], &flags))]))
+    let Some(record) = found.first().filter(|record| record.offset.0 == offset) else {
+        let problem = format!(
+            "topic {partition:?} has no record at offset {offset}: it is yet to come, or has been \
+             erased or superseded"
+        );
+        return Err(Failure::new(Reason::OffsetOutOfRange, problem).into());
     };
-    Ok(Page::new(Section::Topics, &format!("{topic} at {offset}"), body))
+    let partition_flag = number.map(|number| format!("--partition {number} ")).unwrap_or_default();
+    let flags = format!("{partition_flag}--from {offset} --count 1 --format records");
+    let body = html! {
+        h1 { "A record of " (topic_link(topic)) }
+        div class="opened" { (record.render(topic, number.map(|number| number as u32))) }
+        (commands(&[("Print all of it", command("read", &[topic], &flags))]))
+    };
+    Ok(Page::new(Section::Topics, &format!("{partition} at {offset}"), body))
 }

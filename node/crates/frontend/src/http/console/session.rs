@@ -1,7 +1,8 @@
 //! Signing in to the console.
 //!
-//! The cookie has the token's name, the session's end, and the token's signature of that end. So every
-//! node can check it, none keeps anything, and it ends with its token. It opens only the console.
+//! The cookie has the token's name, the session's end, and the token's signature of that end. So every node can
+//! check the cookie, no node keeps anything, and the session ends when its token is revoked. The cookie does not
+//! hold the token itself, so it opens only the console.
 
 use axum::Form;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -16,7 +17,7 @@ use crate::http::console::layout::{Page, Section};
 
 const SESSION_SECONDS: i64 = 12 * 3600;
 
-/// A browser shares a host's cookies between all its ports, so each cluster has a name of its own.
+/// A browser shares a host's cookies between all its ports, so each cluster's cookie has its own name.
 fn cookie_name(broker: &Broker) -> String {
     let cluster_id = broker.node().cluster().map(|cluster| cluster.id.to_string());
     format!("raftlog_session_{}", cluster_id.unwrap_or_default())
@@ -27,7 +28,7 @@ fn signed_text(end_ms: i64) -> String {
     format!("console session\n{end_ms}")
 }
 
-/// A cookie that has ended, or whose token has, counts as none.
+/// A cookie whose session has ended, or whose token has been revoked, is ignored.
 pub fn caller_of(broker: &Broker, headers: &HeaderMap) -> Caller {
     let own_name = cookie_name(broker);
     let signer = |cookie: &[u8]| {
@@ -80,8 +81,9 @@ pub async fn sign_in(visit: Visit, Form(SignIn { token, next }): Form<SignIn>) -
 }
 
 pub async fn sign_out(visit: Visit) -> Response {
+    let no_session = "";
     let seconds = 0;
-    redirect(&visit, "/", "", seconds)
+    redirect(&visit, "/", no_session, seconds)
 }
 
 fn redirect(visit: &Visit, to: &str, session: &str, seconds: i64) -> Response {

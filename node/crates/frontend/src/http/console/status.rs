@@ -20,7 +20,7 @@ const HEIGHT: f64 = 200.0;
 const RIGHT: f64 = LEFT + WIDTH;
 const BOTTOM: f64 = TOP + HEIGHT;
 
-/// It needs no token.
+/// The front page needs no token.
 pub async fn front_page(visit: Visit) -> Response {
     let with_history = true;
     let status = visit.broker.status.public_status(with_history).await;
@@ -65,7 +65,7 @@ fn table<const N: usize>(
 
 /// One stacked bar for each second, over as many minutes as have seen appends.
 struct Chart {
-    /// By how many seconds ago.
+    /// The mean timings of each second, by how many seconds ago that was.
     means: BTreeMap<u32, Timings>,
     span_seconds: u64,
     top_us: u64,
@@ -74,8 +74,8 @@ struct Chart {
 impl Chart {
     fn of<'a>(history: impl Iterator<Item = &'a Second>) -> Self {
         let mut points: Vec<(u32, Timings)> =
-            history.filter_map(|it| Some((it.seconds_ago, it.mean?))).collect();
-        // In the second of a failover two nodes have a point. The slower one tells more, and wins.
+            history.filter_map(|second| Some((second.seconds_ago, second.mean?))).collect();
+        // In the second of a failover two nodes have a point. The slower point tells more, and wins.
         points.sort_by_key(|(_, mean)| Stage::total_micros(mean));
         let top_us = round_up(points.last().map_or(1000, |(_, mean)| Stage::total_micros(mean)));
         let means = BTreeMap::from_iter(points);
@@ -130,9 +130,6 @@ impl Chart {
 /// The next of 1, 2, 4, 6, 10, 20 and so on, whose halves are round too.
 fn round_up(micros: u64) -> u64 {
     let magnitude = 10_u64.pow(micros.max(100).ilog10());
-    [1, 2, 4, 6, 10]
-        .map(|step| step * magnitude)
-        .into_iter()
-        .find(|&top| top >= micros)
-        .unwrap_or(micros)
+    let tops = [1, 2, 4, 6, 10].map(|step| step * magnitude);
+    tops.into_iter().find(|&top| top >= micros).unwrap_or(micros)
 }

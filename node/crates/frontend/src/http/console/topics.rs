@@ -42,7 +42,7 @@ async fn render_list(
     let select = move || {
         let later = metadata
             .topics()
-            .filter(|it| *it.name > *after && it.name.to_lowercase().contains(&part));
+            .filter(|topic| *topic.name > *after && topic.name.to_lowercase().contains(&part));
         (Vec::from_iter(later.take(TOPICS_PER_PAGE + 1).cloned()), metadata)
     };
     let (mut topics, metadata) = visit.broker.budgets().work.spawn_listing(select).await;
@@ -87,16 +87,19 @@ fn figure_names() -> Markup {
 
 /// The cells under [`figure_names`], for some partitions together.
 fn figures(overviews: &[Overview]) -> Markup {
-    let is_estimate = overviews.iter().any(|it| it.is_estimate);
-    let has_gaps = overviews.iter().any(|it| it.partition.has_gaps);
+    let is_estimate = overviews.iter().any(|overview| overview.is_estimate);
+    let has_gaps = overviews.iter().any(|overview| overview.partition.has_gaps);
+    let records = overviews.iter().map(|overview| overview.amount.records).sum();
+    let bytes = overviews.iter().map(|overview| overview.amount.bytes).sum();
+    let rate: f64 = overviews.iter().map(|overview| overview.records_per_second).sum();
     html! {
-        td { @if is_estimate && has_gaps { "about " } (number(overviews.iter().map(|it| it.amount.records).sum())) }
-        td { @if is_estimate { "about " } (ByteSize(overviews.iter().map(|it| it.amount.bytes).sum())) }
-        td { (format!("{:.1}", overviews.iter().map(|it| it.records_per_second).sum::<f64>())) }
+        td { @if is_estimate && has_gaps { "about " } (number(records)) }
+        td { @if is_estimate { "about " } (ByteSize(bytes)) }
+        td { (format!("{rate:.1}")) }
     }
 }
 
-/// The fields of a topic's form. One that is left empty does not count.
+/// The fields of a topic's form. A field that is left empty does not count.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct RecordFilter {
@@ -116,6 +119,7 @@ fn whole_number<T: std::str::FromStr>(field: &str, text: &str) -> Result<Option<
 }
 
 impl RecordFilter {
+    /// The partition that the form names, or else all of them.
     fn select<'a>(&self, all: &'a [Partition]) -> Result<&'a [Partition], Failure> {
         let Some(number) = whole_number::<usize>("partition", &self.partition)? else {
             if all.len() > 1 && !self.offset.trim().is_empty() {
@@ -170,14 +174,15 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
     let overviews = match visit.broker.topics.overview(&metadata, &filter.name).await {
         Err(Error::TopicNotFound(name)) => {
             let page =
-                move || missing(&name, nearest(&name, metadata.topics().map(|it| &*it.name)));
+                move || missing(&name, nearest(&name, metadata.topics().map(|topic| &*topic.name)));
             return Ok(visit.broker.budgets().work.spawn_listing(page).await);
         }
         overviews => overviews?,
     };
-    let partitions = Vec::from_iter(overviews.iter().map(|it| it.partition.clone()));
-    if let Some(further) = partitions[1..].iter().find(|it| *it.name == filter.name) {
-        filter.partition = further.number.to_string();
+    let partitions = Vec::from_iter(overviews.iter().map(|overview| overview.partition.clone()));
+    // A link to `orders#3` opens the page of `orders`, with partition 3 picked.
+    if let Some(named) = partitions[1..].iter().find(|partition| *partition.name == filter.name) {
+        filter.partition = named.number.to_string();
     }
     let name = &*partitions[0].name;
     filter.name = name.to_owned();
@@ -273,7 +278,7 @@ async fn render_records(
         @for (number, record) in &records { (record.render(&filter.name, (all.len() > 1).then_some(*number))) }
         p class="filter" {
             @if let [only] = partitions {
-                @if let Some(lowest) = lowest.filter(|&it| it > only.first && is_unfiltered) {
+                @if let Some(lowest) = lowest.filter(|&lowest| lowest > only.first && is_unfiltered) {
                     a href=(from(Offset(lowest.0.saturating_sub(RECORDS_PER_PAGE as u64)))) { "Earlier records" }
                 }
                 @if let Some(next) = next { a href=(from(next)) { "More records" } }

@@ -84,14 +84,6 @@ pub fn producer_issued_ms(id: &str) -> Option<i64> {
     issued_ms.parse().ok().filter(|_| random.len() == 32)
 }
 
-/// Makes a message that may gain fields, and so cannot be written as a literal.
-#[doc(hidden)]
-pub fn message<M: Default>(fill: impl FnOnce(&mut M)) -> M {
-    let mut message = M::default();
-    fill(&mut message);
-    message
-}
-
 /// The `.proto` files as an encoded `FileDescriptorSet`.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -11,8 +11,8 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::LocalLeader;
 use raftlog_shard::peer_api::forward_request;
 use raftlog_shard::peers::{ForwardError, Peer};
-use raftlog_state::entry::command::version_of_control;
 use raftlog_state::stored::{Control, TopicChange, control};
+use raftlog_state::upgrade::version_of_control;
 
 /// How often a change is tried, while other changes keep coming first.
 const MAX_ATTEMPTS: usize = 100;

@@ -76,7 +76,7 @@ impl Transactions {
         effects.acks = leases.into_iter().map(Option::unwrap_or_default).collect();
 
         // An entry is of one shard, and the first partition decides which.
-        let first_position = effects.positions.first().map(|position| position.topic.as_str());
+        let first_position = effects.positions.first().map(|position| position.partition.as_str());
         let shard = match partitions.first().copied().or(first_position) {
             Some(partition) => self.router.shard_of(Target::Partition(partition)),
             None => ShardId::Catalog,
@@ -103,10 +103,10 @@ impl Transactions {
             }
             record_count += append.record_count;
             limits::check_record_count(record_count)?;
-            self.node.require(caller, Right::Append(append.topic))?;
+            self.node.require(caller, Right::Append(append.partition))?;
             self.appender.check_max_message_bytes(&append)?;
             batches.push(Batch {
-                partition: append.topic.to_owned(),
+                partition: append.partition.to_owned(),
                 fingerprint: check_records(&append)?,
                 deliver_at_ms: append.deliver_at_ms,
                 request: request.slice_ref(encoded),
@@ -124,7 +124,7 @@ impl Transactions {
         let CommitOffsetRequest { group, topic: partition, offset } =
             CommitOffsetRequest::decode(encoded).map_err(malformed)?;
         self.groups.check_may_commit(caller, &group, &partition).await?;
-        Ok(CommittedOffset { group, topic: partition, offset, ..CommittedOffset::default() })
+        Ok(CommittedOffset { group, partition: partition, offset, ..CommittedOffset::default() })
     }
 }
 
@@ -162,9 +162,9 @@ impl LeaderRequest for ValidatedTransaction {
         let class = if batches.is_empty() { Class::Position } else { Class::Append };
         // A refusal names its part by number: first the batches, then the positions.
         let mut partitions = Vec::from_iter(batches.into_iter().map(|batch| batch.partition));
-        partitions.extend(effects.positions.into_iter().map(|position| position.topic));
+        partitions.extend(effects.positions.into_iter().map(|position| position.partition));
         let proposal = Proposal {
-            topic: partitions.first().cloned().unwrap_or_default(),
+            subject: partitions.first().cloned().unwrap_or_default(),
             arrived,
             in_term: Some(leader.term()),
             permit,

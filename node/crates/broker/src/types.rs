@@ -6,12 +6,12 @@ pub use raftlog_cluster::router::Consistency;
 pub use raftlog_shard::peer_api::{
     Delivery, Empty, GroupAnswer, GroupPhase, GroupRefusal, MemberIdentity, group_request,
 };
-pub use raftlog_state::dedup::{MessageId, Sent};
+pub use raftlog_state::dedup::Sent;
 pub use raftlog_state::delays::{Due, held_until_asked, is_held};
-pub use raftlog_state::entry::batch::{AppendView, ProducerView, RecordView};
+pub use raftlog_state::entry::batch::{AppendView, MessageId, ProducerView, RecordView};
 pub use raftlog_state::entry::batch_writer::BatchWriter;
 pub use raftlog_state::event_time::{TIME_HEADER, time_in};
-pub use raftlog_state::limits::{MAX_TOPICS, MIN_RETAINED_BYTES};
+pub use raftlog_state::limits::{MAX_PARTITIONS, MIN_RETAINED_BYTES};
 pub use raftlog_state::stored::{
     Action, CommittedOffset, Ending, GroupMember, GroupProtocol, KafkaSettings,
     SubscriptionSettings, TopicConfigs, TopicSettings,

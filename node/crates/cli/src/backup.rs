@@ -90,7 +90,7 @@ async fn copy(client: &Client, output: impl Write + Send + 'static) -> Result<St
     Env::os()
         .blocking(move || {
             let checked = Reader::new(&mut tee, Path::new("the backup")).and_then(|mut reader| {
-                while reader.next()?.is_some() {}
+                while reader.next_part()?.is_some() {}
                 Ok(reader.cluster_id)
             });
             let cluster_id = tee.failure.take().map_or(checked, Err)?;

@@ -11,7 +11,7 @@ use prost::Message;
 use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader};
 use raftlog_runtime::env::Env;
 use raftlog_runtime::format::listed;
-use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::append::AppendCommand;
 use raftlog_state::stored::Checkpoint;
 use raftlog_store::checkpoints::Checkpoints;
 use raftlog_store::identity;

@@ -14,7 +14,7 @@ use clap::Args;
 use prost::Message;
 use raftlog_core::{CommitLog, DataDir, Entry, Flush, Offset, Options as LogOptions};
 use raftlog_runtime::env::Env;
-use raftlog_state::entry::command::is_boundary;
+use raftlog_state::entry::kind::is_boundary;
 use raftlog_state::stored::Checkpoint;
 use raftlog_state::version::Version;
 use raftlog_store::backup::{Part, Reader};
@@ -87,11 +87,11 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     let log = CommitLog::open(folder, options)?;
     let checkpoints = Checkpoints::open(folder)?;
     let mut snapshot = Vec::new();
-    let mut part = reader.next()?;
+    let mut part = reader.next_part()?;
     while let Some(Part::Snapshot(piece)) = &part {
         snapshot.extend_from_slice(piece);
         ensure!(snapshot.len() <= MAX_SNAPSHOT_BYTES, "the backup's snapshot is too large");
-        part = reader.next()?;
+        part = reader.next_part()?;
     }
     if !snapshot.is_empty() {
         checkpoints.store_snapshot(&snapshot)?;
@@ -101,7 +101,7 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     while let Some(Part::Entry(entry)) = part {
         shortfall.add(&entry)?;
         append(&log, entry)?;
-        part = reader.next()?;
+        part = reader.next_part()?;
     }
     ensure!(part.is_none(), "the backup's parts are out of order");
     let nothing_queued = 0;

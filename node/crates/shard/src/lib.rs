@@ -300,7 +300,7 @@ impl Shard {
         &self,
         work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
     ) -> Result<T, Error> {
-        let _turn = self.budgets.work.long(Resource::Disk).await;
+        let _turn = self.budgets.work.acquire_slot(Resource::Disk).await;
         self.read_store(work).await
     }
 
@@ -309,7 +309,7 @@ impl Shard {
         &self,
         work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
     ) -> Result<T, Error> {
-        let turn = self.budgets.work.long(Resource::Listing).await;
+        let turn = self.budgets.work.acquire_slot(Resource::Listing).await;
         let in_turn = move |store: &Arc<Store>| {
             let _until_the_work_ends = &turn;
             work(store)

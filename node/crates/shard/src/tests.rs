@@ -10,7 +10,9 @@ use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use raftlog_runtime::config::Config;
 use raftlog_runtime::exit::Exit;
 use raftlog_state::Applied;
-use raftlog_state::entry::command::{BLANK, Command, EntryBuffer, MEMBERSHIP};
+use raftlog_state::entry::append::EntryBuffer;
+use raftlog_state::entry::command::Command;
+use raftlog_state::entry::kind::{BLANK, MEMBERSHIP};
 use raftlog_state::stored::{
     Checkpoint, GroupMember, GroupProtocol, Membership, SubscriptionChange, SubscriptionSettings,
     Voters, control, subscription_change,

@@ -30,11 +30,15 @@ pub(crate) async fn trim_rescued_log(shard: &Arc<Shard>) -> Result<(), Error> {
         shard.storage.exit.fail(error);
         Error::Stopping
     })?;
-    let partitions = snapshot.state.unwrap_or_default().topics;
+    let partitions = snapshot.state.unwrap_or_default().partitions;
     let ends = partitions.into_iter().map(|partition| partition.end_offset);
     // In version 1, a partition's id is its place in this list.
     let (topics, first_offsets) = (0..).zip(ends).unzip();
-    let trim = Trim { through: snapshot.last.unwrap_or_default().index, topics, first_offsets };
+    let trim = Trim {
+        through: snapshot.last.unwrap_or_default().index,
+        partitions: topics,
+        first_offsets,
+    };
     if shard.state().retention.trimmed().is_none_or(|trimmed| trimmed.0 < trim.through) {
         shard.commit_control(Kind::Trim(trim)).await?;
     }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::format::listed;
-use raftlog_state::entry::command::raise_to;
 use raftlog_state::stored::Member;
+use raftlog_state::upgrade::raise_to;
 use raftlog_state::version::Version;
 
 use crate::peer_api::{DescribeRequest, Versions};

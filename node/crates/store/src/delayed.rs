@@ -7,7 +7,7 @@ use raftlog_proto::limits::NAME_BYTES;
 use raftlog_proto::v1::{AppendRequest, Header};
 use raftlog_state::Partition;
 use raftlog_state::delays::Due;
-use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::append::AppendCommand;
 use raftlog_state::entry::transaction::Transaction;
 use raftlog_state::stored::Effects;
 
@@ -42,7 +42,7 @@ impl Store {
         };
         let view =
             command.ok_or_else(|| malformed_record(entry, &"there is no delayed batch"))?.request;
-        let Some(partition) = state.partition_of_delayed(view.topic, due).cloned() else {
+        let Some(partition) = state.partition_of_delayed(view.partition, due).cloned() else {
             return Ok(Delayed::Void);
         };
         let erased = state.erased_in(&partition.topic);

@@ -141,7 +141,7 @@ impl DiskHealth {
     }
 
     /// True if the log has no room for its next segment, or too little is free.
-    pub(crate) fn is_full(&self, progress: &Progress) -> bool {
+    pub fn is_full(&self, progress: &Progress) -> bool {
         progress.disk_full || self.is_low(self.free_bytes_after(progress))
     }
 

@@ -8,7 +8,8 @@ use std::ops::Range;
 use anyhow::Result;
 use raftlog_core::{Entry, LogIndex, Offset, PartitionId};
 use raftlog_state::ShardState;
-use raftlog_state::entry::command::{BLANK, Command, MEMBERSHIP};
+use raftlog_state::entry::command::Command;
+use raftlog_state::entry::kind::{BLANK, MEMBERSHIP};
 use raftlog_state::stored::Checkpoint;
 
 use crate::checkpoints::next_entry;

@@ -7,9 +7,11 @@ use prost::Message;
 use raftlog_core::{DataDir, Entry, EntryId, Flush, LogIndex};
 use raftlog_proto::v1::{AppendRequest, Record};
 use raftlog_state::Applied;
-use raftlog_state::entry::command::{Command, EntryBuffer, control_body, raise_to};
+use raftlog_state::entry::append::EntryBuffer;
+use raftlog_state::entry::command::{Command, control_body};
 use raftlog_state::stored::control::Kind;
 use raftlog_state::stored::{TopicChange, TopicSettings, topic_change};
+use raftlog_state::upgrade::raise_to;
 use raftlog_state::version::{SharedVersion, Version};
 
 use crate::{Author, NO_FINGERPRINT, Storage, Store};

@@ -136,7 +136,7 @@ impl Reader {
             });
             (shard.begin_page(scan), permit)
         };
-        self.node.budgets().work.quick().await;
+        self.node.budgets().work.pace().await;
         let is_reserved = reserved.is_some();
         let (mut builder, permit) = begin(reserved);
         let resource = match builder.fill_from_cache() {
@@ -146,7 +146,7 @@ impl Reader {
         };
         drop(builder);
         let reserved = is_reserved.then_some(permit);
-        let turn = self.node.budgets().work.long(resource).await;
+        let turn = self.node.budgets().work.acquire_slot(resource).await;
 
         let (mut builder, permit) = begin(reserved);
         builder.end_at(Instant::now() + MAX_PAGE_TIME);

@@ -329,7 +329,7 @@ impl TailStream {
                 return self.cursor.next_page::<F>(&self.reader, &shard, partition).await.map(Some);
             }
             if is_page_due {
-                self.reader.node.budgets().work.quick().await;
+                self.reader.node.budgets().work.pace().await;
                 let page = Page { records: Vec::new(), next, end };
                 return Ok(Some(F::encode(page, PagePermit::default())));
             }

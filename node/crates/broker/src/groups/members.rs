@@ -39,7 +39,7 @@ impl Commit {
         let Self { partition, offset, metadata } = self;
         limits::check_size("metadata", metadata.len(), MAX_POSITION_METADATA_BYTES, "bytes")?;
         let PartitionId(id) = view.readable(&partition)?.id;
-        Ok(Position { topic_id: id, offset: offset.map(|offset| offset.0), metadata })
+        Ok(Position { partition_id: id, offset: offset.map(|offset| offset.0), metadata })
     }
 }
 
@@ -66,7 +66,7 @@ impl Groups {
         }
         let members = Consumers::Members { group: &group };
         require_owner(&self.router, &access, members, Purpose::Work).await?;
-        self.coordinate(GroupRequest { group, claim: Some(identity), kind: Some(kind) }).await
+        self.coordinate(GroupRequest { group, identity: Some(identity), kind: Some(kind) }).await
     }
 
     /// Stores the positions that pass their checks. Returns the coordinator's refusal, if any, and
@@ -104,7 +104,7 @@ impl Groups {
         for positions in split_into_entries(positions) {
             let kind = Some(Kind::Commit(Positions { group: group.clone(), positions }));
             let request =
-                GroupRequest { group: group.clone(), claim: Some(identity.clone()), kind };
+                GroupRequest { group: group.clone(), identity: Some(identity.clone()), kind };
             refusal = self.coordinate(request).await?.refusal();
             if refusal != GroupRefusal::None {
                 break;
@@ -158,7 +158,7 @@ impl Groups {
 
     /// For a request that comes from no member.
     async fn ask_coordinator(&self, group: &str, kind: Kind) -> Result<GroupAnswer, Error> {
-        let request = GroupRequest { group: group.to_owned(), claim: None, kind: Some(kind) };
+        let request = GroupRequest { group: group.to_owned(), identity: None, kind: Some(kind) };
         self.coordinate(request).await
     }
 }

@@ -50,7 +50,7 @@ impl Groups {
         caller: &Caller,
         position: CommittedOffset,
     ) -> Result<(), Error> {
-        self.check_may_commit(caller, &position.group, &position.topic).await?;
+        self.check_may_commit(caller, &position.group, &position.partition).await?;
         self.store_position(position).await
     }
 
@@ -85,7 +85,7 @@ impl Groups {
             let state = shard.state().clone();
             let shown = state
                 .positions_after(last)
-                .filter(|position| access.shows_position(&position.group, &position.topic));
+                .filter(|position| access.shows_position(&position.group, &position.partition));
             Listing::take(shown, page_size, |last| {
                 format!("{}\n{}", last.group, last.partition_id.0)
             })
@@ -113,9 +113,9 @@ impl Groups {
             let offset = resolve_retained_start(shard, &partition, to).await?;
             let position = CommittedOffset {
                 group: group.to_owned(),
-                topic: partition.name.to_string(),
+                partition: partition.name.to_string(),
                 offset: offset.0,
-                topic_id: Some(partition.id.0),
+                partition_id: Some(partition.id.0),
                 metadata: String::new(),
             };
             self.store_position(position).await?;
@@ -154,7 +154,7 @@ impl Groups {
     }
 
     async fn store_position(&self, position: CommittedOffset) -> Result<(), Error> {
-        let shard = self.router.shard_of(Target::Partition(&position.topic));
+        let shard = self.router.shard_of(Target::Partition(&position.partition));
         self.router.on_leader_in_time(shard, CommitOffset(position)).await
     }
 }
@@ -165,7 +165,9 @@ impl LeaderRequest for CommitOffset {
     type Response = ();
 
     async fn execute(self, leader: LocalLeader) -> Result<(), Error> {
-        leader.commit_group_entry(self.0.topic.clone(), control::Kind::Commit(self.0), None).await
+        leader
+            .commit_group_entry(self.0.partition.clone(), control::Kind::Commit(self.0), None)
+            .await
     }
 
     async fn forward(&self, leader: &Peer) -> Result<(), ForwardError> {

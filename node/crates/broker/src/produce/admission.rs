@@ -9,7 +9,7 @@ use std::time::Duration;
 use raftlog_runtime::budgets::{ClientQuota, Permit, WhenFull};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
-use raftlog_state::entry::command::EntryBuffer;
+use raftlog_state::entry::append::EntryBuffer;
 
 use crate::produce::Appender;
 

@@ -10,7 +10,7 @@ use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_shard::{Class, Committed, LocalLeader, Pending, Proposal, Shard};
 use raftlog_state::Applied;
 use raftlog_state::delays::is_held;
-use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::append::AppendCommand;
 
 use crate::produce::Appender;
 use crate::produce::validate::ValidatedBatch;
@@ -120,7 +120,7 @@ impl ValidatedBatch {
             class: Class::Append,
             producer_batch,
             body,
-            topic: partition,
+            subject: partition,
             goal,
             arrived,
             in_term: None,

@@ -12,9 +12,10 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::LocalLeader;
 use raftlog_shard::peer_api::Sending;
 use raftlog_shard::peers::{ForwardError, Peer};
-use raftlog_state::dedup::{MessageId, Sent};
+use raftlog_state::dedup::Sent;
+use raftlog_state::entry::append::AppendCommand;
+use raftlog_state::entry::batch::MessageId;
 use raftlog_state::entry::batch_writer::with_message_ids;
-use raftlog_state::entry::command::AppendCommand;
 
 use crate::produce::Appender;
 use crate::produce::admission::AdmittedRequest;

@@ -20,8 +20,9 @@ use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_shard::{LocalLeader, Shard};
 use raftlog_state::Refusal;
 use raftlog_state::delays::{Due, is_held};
+use raftlog_state::entry::append::delivery_body;
 use raftlog_state::entry::batch::AppendView;
-use raftlog_state::entry::command::{control_body, delivery_body};
+use raftlog_state::entry::command::control_body;
 use raftlog_state::stored::{Ending, control};
 use raftlog_store::Store;
 use raftlog_store::delayed::Delayed;
@@ -148,7 +149,7 @@ impl LeaderRequest for Resolve {
             Ending::Committed if is_held(due.at_ms) => {
                 let permit =
                     shard.budgets().admission.reserve(None, bytes, WhenFull::Refuse).await?;
-                shard.copy(move |store| commit_body(store, due), Some(permit)).await
+                shard.commit_rewrite(move |store| commit_body(store, due), Some(permit)).await
             }
             Ending::Cancelled => shard.administer(String::new(), cancellation(due)).await,
             _ => Err(Error::unsupported("ending")),

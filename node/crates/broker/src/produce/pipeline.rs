@@ -16,7 +16,7 @@ use raftlog_cluster::router::{ForwardStream, Router, Routes, Target};
 use raftlog_runtime::error::Error;
 use raftlog_shard::Route;
 use raftlog_shard::raft::Leader;
-use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::append::AppendCommand;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;

@@ -131,9 +131,9 @@ impl Appender {
         }
         let goal = check_fields(&request)?;
         let fingerprint = check_records(&request)?;
-        self.node.require(caller, Right::Append(request.topic))?;
+        self.node.require(caller, Right::Append(request.partition))?;
         // The Kafka port has measured its batches as Kafka does.
-        if request.topic_id.is_none() {
+        if request.partition_id.is_none() {
             self.check_max_message_bytes(&request)?;
         }
         // An answer from the page cache promises that the payload itself is there.
@@ -145,7 +145,7 @@ impl Appender {
                 epoch: producer.epoch,
                 fingerprint,
             }),
-            partition: request.topic.to_owned(),
+            partition: request.partition.to_owned(),
             deliver_at_ms: request.deliver_at_ms,
             is_extended: request.is_extended(),
             fingerprint,
@@ -158,9 +158,9 @@ impl Appender {
     /// clients know of that setting when they fill a batch.
     pub(crate) fn check_max_message_bytes(&self, request: &AppendView<'_>) -> Result<(), Failure> {
         let limit_in = |shard: Arc<Shard>| {
-            shard.state().partition(request.topic)?.topic.settings.max_batch_bytes
+            shard.state().partition(request.partition)?.topic.settings.max_batch_bytes
         };
-        let shard = self.router.local(Target::Partition(request.topic));
+        let shard = self.router.local(Target::Partition(request.partition));
         let Some(limit) = shard.and_then(limit_in) else { return Ok(()) };
         let largest = request.records().map(<[u8]>::len).max().unwrap_or(0);
         let unit = "bytes, by the topic's max.message.bytes";
@@ -201,9 +201,9 @@ impl Appender {
 
 /// Checks all but the records. Returns the stage after which the request wants its answer.
 pub(crate) fn check_fields(request: &AppendView<'_>) -> Result<Stage, Error> {
-    limits::check_name("topic", request.topic)?;
+    limits::check_name("topic", request.partition)?;
     // Other protocols' clients fill a batch by its bytes alone.
-    if request.topic_id.is_none() || request.record_count == 0 {
+    if request.partition_id.is_none() || request.record_count == 0 {
         limits::check_record_count(request.record_count)?;
     }
     if let Some(producer) = request.producer {
@@ -254,7 +254,7 @@ pub(crate) fn check_records(request: &AppendView<'_>) -> Result<u64, Failure> {
             absorb(RecordPart::HeaderValue, value);
         })?;
         // Another protocol's key is held only to the higher limit below.
-        let limited_key_bytes = if request.topic_id.is_some() { 0 } else { key.len() };
+        let limited_key_bytes = if request.partition_id.is_some() { 0 } else { key.len() };
         limits::check_record(value.len(), limited_key_bytes, tag.len(), header_bytes)?;
         limits::check_size("key", key.len(), MAX_KEY_BYTES, "bytes")?;
         for (kind, part) in [(RecordPart::Key, key), (RecordPart::Tag, tag.as_bytes())] {

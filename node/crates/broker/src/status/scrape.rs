@@ -63,7 +63,7 @@ impl Status {
         let state = shard.state().clone();
         let shown = access.iter().flat_map(|access| {
             let positions = state.positions_after(None).take(MAX_RANKED_POSITIONS);
-            positions.filter(|position| access.shows_position(&position.group, &position.topic))
+            positions.filter(|position| access.shows_position(&position.group, &position.partition))
         });
         let (groups, omitted_positions) = worst_lags(shown, MAX_GROUP_SERIES);
         let producers = state.producer_counts();
@@ -116,7 +116,7 @@ fn worst_lags(
     };
     let mut lags = Vec::new();
     let mut count = 0;
-    for GroupPosition { group, topic, lag, missed, .. } in positions {
+    for GroupPosition { group, partition: topic, lag, missed, .. } in positions {
         lags.push(GroupLag { group, topic, records: lag, missed });
         count += 1;
         if lags.len() == 2 * limit {
@@ -138,7 +138,7 @@ mod tests {
     fn past_the_limit_a_scrape_keeps_the_groups_that_are_worst_off() {
         let position = |number: u64| GroupPosition {
             group: number.to_string(),
-            topic: "t".into(),
+            partition: "t".into(),
             partition_id: PartitionId(0),
             offset: 0,
             end_offset: 0,

@@ -63,7 +63,7 @@ pub(super) async fn append_stream(
     broker.authenticate(&call.caller)?;
     let pin = topic_pin(&headers)?;
     let wants_time = headers.contains_key(CLUSTER_TIME_KEY);
-    let time_ms = if wants_time { Some(broker.appender.cluster_time_ms().await?) } else { None };
+    let time_ms = if wants_time { Some(broker.cluster.cluster_time_ms().await?) } else { None };
 
     // The charge for the answers that the client has yet to take.
     let untaken = Arc::new(Mutex::new(call.meter.charge(0)));
@@ -133,7 +133,7 @@ async fn receive_slowly(
         let limit = SLOW_SENDER_AFTER + 2 * transfer_time(rest);
         return timeout(limit, read).await.map_err(|_| too_slow())?;
     };
-    request.step_aside();
+    request.release_permit();
     incoming.read(rest, |part| request.extend(part)).await?;
     Ok(call.broker.appender.readmit(&call.quota, request).await?)
 }
@@ -181,7 +181,7 @@ pub(super) async fn find(call: Call, body: Body) -> Result<Response, Status> {
     let (request, _charge) = only_request::<v1::FindByKeyRequest>(&call, body).await?;
     let default_bytes = 0;
     let request = FindRequest {
-        topic: request.topic,
+        partition: request.topic,
         key: request.key,
         before: request.before_offset.map(Offset),
         limits: Limits::new(request.max_records, default_bytes),
@@ -203,7 +203,7 @@ pub(super) async fn only_request<M: Message + Default>(
 
 fn read_request(request: v1::ReadRequest) -> Result<ReadRequest, Status> {
     Ok(ReadRequest {
-        topic: request.topic,
+        partition: request.topic,
         start: match request.start {
             None => Start::Earliest,
             Some(read_request::Start::Offset(offset)) => Start::Offset(Offset(offset)),

@@ -74,7 +74,7 @@ impl LogService for Handlers {
         let (caller, request) = caller_and_message(request);
         let consistency = consistency(request.consistency)?;
         let partition =
-            self.broker.topics.describe_topic(&caller, &request.topic, consistency).await?;
+            self.broker.topics.describe_partition(&caller, &request.topic, consistency).await?;
         Ok(Response::new(v1::DescribeTopicResponse { topic: Some(partition_message(partition)) }))
     }
 
@@ -83,8 +83,11 @@ impl LogService for Handlers {
         request: Request<v1::ListTopicsRequest>,
     ) -> Answer<v1::ListTopicsResponse> {
         let (caller, request) = caller_and_message(request);
-        let Listing { items, next_page_token } =
-            self.broker.topics.list_topics(&caller, &request.page_token, request.page_size).await?;
+        let Listing { items, next_page_token } = self
+            .broker
+            .topics
+            .list_partitions(&caller, &request.page_token, request.page_size)
+            .await?;
         let topics = items.into_iter().map(partition_message).collect();
         Ok(Response::new(v1::ListTopicsResponse { topics, next_page_token }))
     }
@@ -115,7 +118,13 @@ impl LogService for Handlers {
         };
         let (caller, v1::CommitOffsetRequest { group, topic, offset }) =
             caller_and_message(request);
-        let position = CommittedOffset { group, topic, offset, topic_id, metadata: String::new() };
+        let position = CommittedOffset {
+            group,
+            partition: topic,
+            offset,
+            partition_id: topic_id,
+            metadata: String::new(),
+        };
         self.broker.groups.commit_offset(&caller, position).await?;
         empty()
     }
@@ -137,7 +146,7 @@ impl AdminService for Handlers {
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusResponse> {
         let (caller, request) = caller_and_message(request);
-        Ok(Response::new(self.broker.status.status(&caller, request.history).await?))
+        Ok(Response::new(self.broker.status.report(&caller, request.history).await?))
     }
 
     async fn list_groups(
@@ -145,11 +154,15 @@ impl AdminService for Handlers {
         request: Request<v1::ListGroupsRequest>,
     ) -> Answer<v1::ListGroupsResponse> {
         let (caller, request) = caller_and_message(request);
-        let Listing { items, next_page_token } =
-            self.broker.groups.list_groups(&caller, &request.page_token, request.page_size).await?;
-        let message = |GroupPosition { group, topic, offset, end_offset, lag, .. }| {
-            v1::GroupPosition { group, topic, offset, end_offset, lag }
-        };
+        let Listing { items, next_page_token } = self
+            .broker
+            .groups
+            .list_positions(&caller, &request.page_token, request.page_size)
+            .await?;
+        let message =
+            |GroupPosition { group, partition: topic, offset, end_offset, lag, .. }| {
+                v1::GroupPosition { group, topic, offset, end_offset, lag }
+            };
         let positions = items.into_iter().map(message).collect();
         Ok(Response::new(v1::ListGroupsResponse { positions, next_page_token }))
     }
@@ -176,7 +189,7 @@ impl AdminService for Handlers {
     ) -> Answer<v1::RemoveMemberResponse> {
         let (caller, request) = caller_and_message(request);
         let change = ClusterChange::RemoveMember(request.name);
-        self.broker.cluster.change_cluster(&caller, change).await?;
+        self.broker.cluster.change(&caller, change).await?;
         empty()
     }
 
@@ -186,7 +199,7 @@ impl AdminService for Handlers {
     ) -> Answer<v1::TransferLeaderResponse> {
         let (caller, request) = caller_and_message(request);
         let change = ClusterChange::TransferLeadership(request.name);
-        self.broker.cluster.change_cluster(&caller, change).await?;
+        self.broker.cluster.change(&caller, change).await?;
         empty()
     }
 
@@ -224,7 +237,7 @@ impl ClusterService for Handlers {
         request: Request<v1::FindLeaderRequest>,
     ) -> Answer<v1::FindLeaderResponse> {
         let (caller, request) = caller_and_message(request);
-        let leader = self.broker.appender.find_leader(&caller, &request.other_than).await?;
+        let leader = self.broker.cluster.find_leader(&caller, &request.other_than).await?;
         Ok(Response::new(v1::FindLeaderResponse { leader }))
     }
 

@@ -98,7 +98,7 @@ impl SubscriptionService for Handlers {
             _ => Start::Earliest,
         };
         let plan = SubscriptionPlan { settings, start, ..SubscriptionPlan::new(&topic, &name) };
-        let plan = self.broker.subscriptions.put_subscription(&caller, plan).await?;
+        let plan = self.broker.subscriptions.put(&caller, plan).await?;
         let stored = settings_message(&plan.topic, &plan.name, plan.settings);
         Ok(Response::new(v1::Subscription { start: asked, ..stored }))
     }
@@ -111,7 +111,7 @@ impl SubscriptionService for Handlers {
         let Listing { items, next_page_token } = self
             .broker
             .subscriptions
-            .list_subscriptions(&caller, request.topic, &request.page_token, request.page_size)
+            .list(&caller, request.topic, &request.page_token, request.page_size)
             .await?;
         let subscriptions =
             items.into_iter().map(|details| self.details_message(details)).collect();
@@ -123,11 +123,8 @@ impl SubscriptionService for Handlers {
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::SubscriptionDetails> {
         let (caller, request) = caller_and_message(request);
-        let details = self
-            .broker
-            .subscriptions
-            .describe_subscription(&caller, &request.topic, &request.name)
-            .await?;
+        let details =
+            self.broker.subscriptions.describe(&caller, &request.topic, &request.name).await?;
         Ok(Response::new(self.details_message(details)))
     }
 
@@ -144,7 +141,7 @@ impl SubscriptionService for Handlers {
             Some(To::Latest(_)) => AT_THE_END,
             None => return Err(Failure::invalid("to", "is missing").into()),
         };
-        self.broker.subscriptions.reset_subscription(&caller, &topic, &name, partition, to).await?;
+        self.broker.subscriptions.reset(&caller, &topic, &name, partition, to).await?;
         empty()
     }
 
@@ -160,10 +157,7 @@ impl SubscriptionService for Handlers {
         request: Request<v1::SubscriptionName>,
     ) -> Answer<v1::DeleteSubscriptionResponse> {
         let (caller, request) = caller_and_message(request);
-        self.broker
-            .subscriptions
-            .delete_subscription(&caller, &request.topic, &request.name)
-            .await?;
+        self.broker.subscriptions.delete(&caller, &request.topic, &request.name).await?;
         empty()
     }
 }

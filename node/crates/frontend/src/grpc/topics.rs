@@ -47,7 +47,7 @@ impl TopicService for Handlers {
     ) -> Answer<v1::CreateTopicResponse> {
         let (caller, request) = caller_and_message(request);
         let settings = settings_change(request.settings);
-        self.broker.topics.create_topic(&caller, request.topic, settings).await?;
+        self.broker.topics.create(&caller, request.topic, settings).await?;
         empty()
     }
 
@@ -73,7 +73,7 @@ impl TopicService for Handlers {
     ) -> Answer<v1::UpdateTopicResponse> {
         let (caller, request) = caller_and_message(request);
         let change = Change::Update(settings_change(request.settings));
-        self.broker.topics.change_topic(&caller, &request.topic, request.revision, change).await?;
+        self.broker.topics.change(&caller, &request.topic, request.revision, change).await?;
         empty()
     }
 
@@ -81,8 +81,7 @@ impl TopicService for Handlers {
         let (caller, v1::MeasureTopicRequest { topic, partition, before_offset, key }) =
             caller_and_message(request);
         let selection = Selection { partition, before: before_offset.map(Offset), key };
-        let (amount, delayed) =
-            self.broker.topics.measure_topic(&caller, &topic, selection).await?;
+        let (amount, delayed) = self.broker.topics.measure(&caller, &topic, selection).await?;
         Ok(Response::new(v1::Amount {
             records: amount.records,
             bytes: amount.bytes,
@@ -99,7 +98,7 @@ impl TopicService for Handlers {
             partition: request.partition,
             before: Offset(request.before_offset),
         };
-        self.broker.topics.change_topic(&caller, &request.topic, request.revision, change).await?;
+        self.broker.topics.change(&caller, &request.topic, request.revision, change).await?;
         empty()
     }
 
@@ -109,7 +108,7 @@ impl TopicService for Handlers {
     ) -> Answer<v1::EraseKeyResponse> {
         let (caller, request) = caller_and_message(request);
         let change = Change::Erase(request.key);
-        self.broker.topics.change_topic(&caller, &request.topic, request.revision, change).await?;
+        self.broker.topics.change(&caller, &request.topic, request.revision, change).await?;
         empty()
     }
 
@@ -119,7 +118,7 @@ impl TopicService for Handlers {
     ) -> Answer<v1::DeleteTopicResponse> {
         let (caller, request) = caller_and_message(request);
         let change = Change::Delete;
-        self.broker.topics.change_topic(&caller, &request.topic, request.revision, change).await?;
+        self.broker.topics.change(&caller, &request.topic, request.revision, change).await?;
         empty()
     }
 
@@ -150,7 +149,7 @@ impl TopicService for Handlers {
             .await?;
         let batches = items.into_iter().map(|batch| v1::DelayedBatch {
             id: batch.due.id,
-            topic: batch.topic.to_string(),
+            topic: batch.partition.to_string(),
             deliver_at_ms: batch.due.at_ms,
             records: batch.records as u32,
             bytes: batch.bytes as u64,
@@ -183,8 +182,7 @@ impl GroupService for Handlers {
             Some(To::Latest(_)) => AT_THE_END,
             None => return Err(Failure::invalid("to", "is missing").into()),
         };
-        let positions =
-            self.broker.groups.reset_group(&caller, &group, &topic, partition, to).await?;
+        let positions = self.broker.groups.reset(&caller, &group, &topic, partition, to).await?;
         let offsets = positions.into_iter().map(|(name, offset)| (name.to_string(), offset.0));
         Ok(Response::new(v1::ResetGroupResponse { offsets: offsets.collect() }))
     }
@@ -194,7 +192,7 @@ impl GroupService for Handlers {
         request: Request<v1::DeleteGroupRequest>,
     ) -> Answer<v1::DeleteGroupResponse> {
         let (caller, request) = caller_and_message(request);
-        self.broker.groups.delete_group(&caller, request.group).await?;
+        self.broker.groups.delete(&caller, request.group).await?;
         empty()
     }
 }

@@ -83,7 +83,7 @@ impl Request for Fetch {
         let wanted = Vec::from_iter(partitions(&topics).map(wanted));
         let count = wanted.len();
         let poll = Poll {
-            wanted,
+            partitions: wanted,
             turn: call.number,
             min_bytes,
             max_bytes,

@@ -220,7 +220,7 @@ impl Request for DescribeGroups {
         let mut charge = call.meter.charge(0);
         for group in self.0 {
             let answer = match &metadata {
-                Ok(metadata) => call.broker.groups.describe_group(metadata, &group).await,
+                Ok(metadata) => call.broker.groups.describe(metadata, &group).await,
                 Err(error) => Err(error.clone()),
             };
             charge.grow(answer.as_ref().map_or(0, |answer| 2 * answer.encoded_len()));
@@ -274,11 +274,7 @@ impl Request for ListGroups {
             let metadata = call.metadata().await?;
             let is_coordinator =
                 brokers(call).await?.preferred.name == call.broker.node().config().name;
-            if is_coordinator {
-                call.broker.groups.group_names(metadata).await
-            } else {
-                Ok([].into())
-            }
+            if is_coordinator { call.broker.groups.list(metadata).await } else { Ok([].into()) }
         };
         let groups = list.await.map_err(|error| Code::of(Context::ListGroups, &error));
         out.throttle_time_since(1);
@@ -301,7 +297,7 @@ impl Request for DeleteGroups {
     async fn answer(self, call: &Call, out: &mut Writer) -> Result<(), Error> {
         let mut deleted = Vec::new();
         for group in self.0 {
-            let outcome = call.broker.groups.delete_idle_group(&call.caller, &group).await;
+            let outcome = call.broker.groups.delete_if_idle(&call.caller, &group).await;
             let code = outcome.map_or_else(|error| call.code(Context::Group, error), Code::from);
             deleted.push((group, code));
         }

@@ -83,7 +83,7 @@ async fn look_up(
 /// Returns the topic's count of partitions.
 async fn create(call: &Call, name: &str) -> Result<u32, Code> {
     check_new_name(name).map_err(|error| error.code)?;
-    match call.broker.topics.auto_create_topic(&call.caller, name.to_owned()).await {
+    match call.broker.topics.auto_create(&call.caller, name.to_owned()).await {
         Ok(()) => Ok(1),
         // Another client came first, and may have asked for any number of partitions.
         Err(error) if error.reason() == Reason::TopicExists => {

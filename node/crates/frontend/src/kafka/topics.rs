@@ -157,11 +157,7 @@ impl NewTopic {
             Ok(())
         } else {
             let name = name.to_owned();
-            broker
-                .topics
-                .create_checked_topic(caller, name, settings, configs)
-                .await
-                .map_err(refuse)
+            broker.topics.create_checked(caller, name, settings, configs).await.map_err(refuse)
         }
     }
 }
@@ -209,7 +205,7 @@ async fn add_partitions(
         Ok(())
     } else {
         let change = Change::Update(settings);
-        broker.topics.change_topic(caller, name, ANY_REVISION, change).await.map_err(refuse)
+        broker.topics.change(caller, name, ANY_REVISION, change).await.map_err(refuse)
     }
 }
 
@@ -240,8 +236,7 @@ impl Request for CreatePartitions {
 pub struct DeleteTopics(Vec<(String, ())>);
 
 async fn delete(call: &Call, name: &str) -> Result<(), KafkaError> {
-    let outcome =
-        call.broker.topics.change_topic(&call.caller, name, ANY_REVISION, Change::Delete).await;
+    let outcome = call.broker.topics.change(&call.caller, name, ANY_REVISION, Change::Delete).await;
     outcome.map_err(|error| call.kafka_error(Context::Admin, error))
 }
 
@@ -275,7 +270,7 @@ async fn truncate(call: &Call, named: &TopicPartition, before: i64) -> Result<Of
     let before = if before == UP_TO_THE_END { partition.end } else { Offset(before as u64) };
     let change = Change::Truncate { partition: Some(named.number), before };
     let Call { broker, caller, .. } = call;
-    broker.topics.change_topic(caller, &named.topic, ANY_REVISION, change).await.map_err(refuse)?;
+    broker.topics.change(caller, &named.topic, ANY_REVISION, change).await.map_err(refuse)?;
     Ok(before.max(partition.first))
 }
 

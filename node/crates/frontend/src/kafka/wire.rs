@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use raftlog_broker::TopicPartition;
-use raftlog_broker::types::MAX_TOPICS;
+use raftlog_broker::types::MAX_PARTITIONS;
 
 use crate::kafka::codes::{Code, KafkaError};
 
 /// In all the arrays of one request. That is enough to name every topic and partition of a cluster.
 pub const MAX_ITEMS: usize = 1 << 18;
-const _: () = assert!(MAX_ITEMS >= 2 * MAX_TOPICS);
+const _: () = assert!(MAX_ITEMS >= 2 * MAX_PARTITIONS);
 /// What one item of an array takes in memory, decoded and answered.
 pub const ITEM_BYTES: usize = 384;
 /// An error's message is cut to this length.

@@ -228,8 +228,7 @@ impl Session {
         let entries = subscription.subscriptions.iter();
         let mut topics = entries.filter_map(|entry| topic_name(entry.topic.as_ref()).ok());
         let subscriptions = &self.context.broker().subscriptions;
-        let known = topics
-            .find_map(|topic| subscriptions.known_subscription_settings(access, &topic, &group));
+        let known = topics.find_map(|topic| subscriptions.known_settings(access, &topic, &group));
         let attempts = known.as_ref().map_or(CONSUME_ATTEMPTS, |settings| settings.max_attempts);
         let pauses_ms =
             known.map_or_else(default_backoff_ms, |settings| settings.backoff_ms.clone());

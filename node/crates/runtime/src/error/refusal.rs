@@ -3,7 +3,9 @@
 use raftlog_proto::Outcome::{NotWritten, Unknown};
 use raftlog_proto::{Failure, Reason, partition_name};
 use raftlog_state::Refusal;
-use raftlog_state::limits::{MAX_ERASURES, MAX_HELD, MAX_PENDING, MAX_SUBSCRIPTIONS, MAX_TOPICS};
+use raftlog_state::limits::{
+    MAX_ERASURES, MAX_HELD, MAX_PARTITIONS, MAX_PENDING, MAX_SUBSCRIPTIONS,
+};
 use raftlog_state::stored::Ending;
 
 use crate::error::{not_written, out_of_range, topic_not_found};
@@ -51,7 +53,7 @@ pub(super) fn refused(refusal: Refusal, topic: &str) -> Failure {
                 format!("the next offset of topic {topic:?} is {end}, and not {expected}");
             not_written(Reason::OffsetMismatch, message).with("end_offset", end)
         }
-        Refusal::TooManyTopics => limit_reached("topic", MAX_TOPICS, "topics"),
+        Refusal::TooManyTopics => limit_reached("topic", MAX_PARTITIONS, "topics"),
         Refusal::TooManyPending => {
             limit_reached("deliver_at_ms", MAX_PENDING.get(), "delayed batches pending")
         }

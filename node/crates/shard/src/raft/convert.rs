@@ -9,7 +9,7 @@ use openraft::impls::leader_id_adv::LeaderId;
 use prost::Message;
 use raftlog_core as core;
 use raftlog_core::{Flush, LogIndex};
-use raftlog_state::entry::command::{BLANK, BOUNDARY, CONTROL, MEMBERSHIP, MOVE, RELOCATE};
+use raftlog_state::entry::kind::{BLANK, BOUNDARY, CONTROL, MEMBERSHIP, MOVE, RELOCATE};
 use raftlog_state::stored;
 
 use crate::raft::types::{

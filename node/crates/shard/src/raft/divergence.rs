@@ -11,7 +11,7 @@ use openraft::errors::Fatal;
 use openraft::raft::AppendEntriesRequest;
 use raftlog_core::LogIndex;
 use raftlog_runtime::exit::Exit;
-use raftlog_state::entry::command::version_of;
+use raftlog_state::upgrade::version_of;
 use tonic::Status;
 
 use crate::peer_api;

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use raftlog_core as core;
 use raftlog_core::{CommitLog, Flush, LogIndex, Observer, WriteReport};
 use raftlog_runtime::env::Instant;
-use raftlog_state::entry::command::is_boundary;
+use raftlog_state::entry::kind::is_boundary;
 use raftlog_state::size::Size;
 use raftlog_store::Storage;
 

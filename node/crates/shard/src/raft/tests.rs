@@ -8,7 +8,8 @@ use raftlog_core::{DataDir, Offset, PartitionId};
 use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::stage::Stage;
-use raftlog_state::entry::command::{AppendCommand, EntryBuffer, control_body};
+use raftlog_state::entry::append::{AppendCommand, EntryBuffer};
+use raftlog_state::entry::command::control_body;
 use raftlog_state::stored::{self, Trim, control};
 use raftlog_state::version::SharedVersion;
 use raftlog_state::{Applied, ShardState};
@@ -116,7 +117,8 @@ async fn caught_up_from_a_snapshot(dirs: &[DataDir; 2]) -> [Arc<Replica>; 2] {
     for sequence in 0..30 {
         append(&leader, sequence).await;
     }
-    let trim = Trim { through: entry_of(&leader, 19).0, topics: vec![0], first_offsets: vec![20] };
+    let trim =
+        Trim { through: entry_of(&leader, 19).0, partitions: vec![0], first_offsets: vec![20] };
     commit(&leader, control_body(control::Kind::Trim(trim))).await;
     let wait = leader.raft.wait(Some(TIMEOUT));
     wait.metrics(|metrics| metrics.purged.is_some(), "a purge").await.unwrap();
@@ -213,7 +215,7 @@ fn small_checkpoint() -> Vec<u8> {
         ..Default::default()
     };
     let state = stored::ShardState {
-        topics: vec![partition],
+        partitions: vec![partition],
         producers: vec![producer],
         ..Default::default()
     };

@@ -33,7 +33,7 @@ pub fn measure_erasure(
         let ranges = bytes_of_key(&view, partition, key, max_read_bytes)?;
         for (end, bytes) in ranges.iter().filter(|(_, bytes)| *bytes > 0) {
             let end_offset = end.min(partition.end).0;
-            measured.push(ErasedBytes { topic: partition.id.0, bytes, end_offset });
+            measured.push(ErasedBytes { partition: partition.id.0, bytes, end_offset });
         }
     }
     Ok(measured)

@@ -88,11 +88,11 @@ impl Expiry {
             let first = known.first_after(store, partition, horizon)?;
             let first = first.max(known.first_within_own_size(&view, partition)?);
             if first > partition.first {
-                trim.topics.push(partition.id.0);
+                trim.partitions.push(partition.id.0);
                 trim.first_offsets.push(first.0);
             }
         }
-        Ok((through > trimmed || !trim.topics.is_empty()).then_some(trim))
+        Ok((through > trimmed || !trim.partitions.is_empty()).then_some(trim))
     }
 
     /// The last entry whose records the nodes' `retention.max_size` has no room for.

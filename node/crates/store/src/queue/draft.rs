@@ -27,11 +27,11 @@ pub(super) struct Cursors(BTreeMap<PartitionId, Offset>);
 impl Cursors {
     pub(super) fn after(draft: Option<&Choice>) -> Self {
         let cursors = draft.into_iter().flat_map(|draft| &draft.cursors);
-        Self(cursors.map(|cursor| (PartitionId(cursor.topic), Offset(cursor.offset))).collect())
+        Self(cursors.map(|cursor| (PartitionId(cursor.partition), Offset(cursor.offset))).collect())
     }
 
     pub(super) fn of(&self, subscription: &Subscription, partition: PartitionId) -> Offset {
-        self.0.get(&partition).copied().unwrap_or_else(|| subscription.lane(partition).cursor)
+        self.0.get(&partition).copied().unwrap_or_else(|| subscription.cursor_in(partition).next)
     }
 
     pub(super) fn set(&mut self, partition: PartitionId, cursor: Offset) {

@@ -16,7 +16,7 @@ pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Assigned)>,
     let mut live = Vec::new();
     for lease in leases {
         let Some(subscription) = state.subscriptions.get(lease.subscription) else { continue };
-        let id = RecordId::new(lease.topic, lease.offset);
+        let id = RecordId::new(lease.partition, lease.offset);
         let is_live = |record: &Unsettled| {
             record.leases == lease.attempt && record.is_with_worker() && record.due_ms > clock_ms
         };

@@ -148,7 +148,7 @@ impl<'a> RecordReader<'a> {
 
 /// Whether the subscription reads this partition for its own dead letters.
 pub(super) fn is_redrive(subscription: &Subscription, partition: PartitionId) -> bool {
-    subscription.lane(partition).end.is_some()
+    subscription.cursor_in(partition).redrive_end.is_some()
 }
 
 /// A record, and where it is.

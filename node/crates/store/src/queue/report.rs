@@ -89,7 +89,7 @@ impl Figures {
             ..Self::default()
         };
         for partition in partitions {
-            let cursor = subscription.lane(partition.id).cursor;
+            let cursor = subscription.cursor_in(partition.id).next;
             figures.backlog += partition.end.0.saturating_sub(cursor.max(partition.first).0);
             figures.missed += partition.first.0.saturating_sub(cursor.0);
         }

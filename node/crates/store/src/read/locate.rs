@@ -9,8 +9,8 @@
 use bytes::Bytes;
 use raftlog_core::{Error, LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_state::Partition;
+use raftlog_state::entry::append::AppendCommand;
 use raftlog_state::entry::batch::{AppendView, RecordView};
-use raftlog_state::entry::command::AppendCommand;
 use raftlog_state::entry::moves::{MovedBatch, Records};
 use raftlog_state::entry::transaction::Transaction;
 use raftlog_state::erasures::Erased;
@@ -214,7 +214,7 @@ pub(crate) fn records_in<'a>(
 /// Whether one of a transaction's requests got offsets in this partition. A delayed one gets them
 /// later.
 fn is_appended_to(partition: &Partition, request: &AppendView<'_>) -> bool {
-    request.topic == &*partition.name && request.deliver_at_ms.is_none()
+    request.partition == &*partition.name && request.deliver_at_ms.is_none()
 }
 
 /// Parses a record of an entry, and shows each header's name and value to `on_header`.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use raftlog_core::{Offset, PartitionId, Placement};
 use raftlog_state::Partition;
-use raftlog_state::event_time::own_time;
+use raftlog_state::event_time::event_time;
 use tokio_util::sync::CancellationToken;
 
 use crate::Store;
@@ -68,7 +68,7 @@ pub fn first_by_event_time(
             let page = read_page(store, &candidates, from, Query::Tagged(Arc::default()))?.finish();
             for record in &page.records {
                 // The leader has checked every record, so one that does not parse has no time.
-                let in_header = own_time(&record.encoded).ok().flatten();
+                let in_header = event_time(&record.encoded).ok().flatten();
                 let event_time_ms =
                     in_header.filter(|_| record.has_system_headers).unwrap_or(record.timestamp_ms);
                 if event_time_ms >= time_ms {

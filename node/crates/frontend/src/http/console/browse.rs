@@ -95,7 +95,7 @@ async fn read(
     let start = match search {
         Search::Key { key, before } => {
             let request = FindRequest {
-                topic: partition.name.to_string(),
+                partition: partition.name.to_string(),
                 key: key.clone().into(),
                 before: next.or(*before),
                 limits,
@@ -109,7 +109,7 @@ async fn read(
         Search::Newest => Start::Last(LIVE_TAG_OFFSETS),
     };
     let request = ReadRequest {
-        topic: partition.name.to_string(),
+        partition: partition.name.to_string(),
         start: next.map_or(start, Start::Offset),
         tags: Vec::from_iter((!tag.is_empty()).then(|| tag.to_owned())),
         limits,

@@ -24,7 +24,7 @@ pub struct Paging {
 }
 
 pub async fn groups(visit: Visit, Query(Paging { after }): Query<Paging>) -> Response {
-    let listing = visit.broker.groups.list_groups(&visit.caller, &after, ROWS_PER_PAGE).await;
+    let listing = visit.broker.groups.list_positions(&visit.caller, &after, ROWS_PER_PAGE).await;
     visit.answer(listing.map(|Listing { items, next_page_token }| {
         let body = html! {
             h1 { "Consumer groups" }
@@ -37,7 +37,7 @@ pub async fn groups(visit: Visit, Query(Paging { after }): Query<Paging>) -> Res
                     @for position in &items {
                         tr {
                             td { (position.group) }
-                            td class="text" { (topic_link(&position.topic)) }
+                            td class="text" { (topic_link(&position.partition)) }
                             td { (position.offset) }
                             td { (position.end_offset) }
                             td { (number(position.lag)) }
@@ -91,11 +91,8 @@ fn progress_table(visit: &Visit, subscriptions: &[Details]) -> Markup {
 
 pub async fn subscriptions(visit: Visit, Query(Paging { after }): Query<Paging>) -> Response {
     let all_topics = String::new();
-    let listing = visit
-        .broker
-        .subscriptions
-        .list_subscriptions(&visit.caller, all_topics, &after, ROWS_PER_PAGE)
-        .await;
+    let listing =
+        visit.broker.subscriptions.list(&visit.caller, all_topics, &after, ROWS_PER_PAGE).await;
     visit.answer(listing.map(|Listing { items, next_page_token }| {
         let body = html! {
             h1 { "Subscriptions" }
@@ -121,8 +118,7 @@ pub async fn subscription(visit: Visit, Query(name): Query<Name>) -> Response {
 }
 
 async fn render_subscription(visit: &Visit, Name { topic, name }: Name) -> Result<Page, Error> {
-    let details =
-        visit.broker.subscriptions.describe_subscription(&visit.caller, &topic, &name).await?;
+    let details = visit.broker.subscriptions.describe(&visit.caller, &topic, &name).await?;
     let settings = &details.subscription.settings;
     let dead_letters = match dead_letters(visit, &settings.dead_letter_topic).await {
         Ok(records) => records,

@@ -234,7 +234,7 @@ async fn render_page(visit: &Visit, Place { partition, offset }: Place) -> Resul
     let max_records = 1;
     let default_bytes = 0;
     let request = ReadRequest {
-        topic: partition.clone(),
+        partition: partition.clone(),
         start: Start::Offset(Offset(offset)),
         tags: Vec::new(),
         limits: Limits::new(max_records, default_bytes),

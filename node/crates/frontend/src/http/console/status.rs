@@ -23,7 +23,7 @@ const BOTTOM: f64 = TOP + HEIGHT;
 /// The front page needs no token.
 pub async fn front_page(visit: Visit) -> Response {
     let with_history = true;
-    let status = visit.broker.status.public_status(with_history).await;
+    let status = visit.broker.status.public_report(with_history).await;
     visit.answer(Ok(render(&status)))
 }
 

@@ -224,7 +224,7 @@ impl<const IS_INCREMENTAL: bool> AlterConfigs<IS_INCREMENTAL> {
             broker.topics.check_settings(caller, name, SettingsChange::default(), settings)?;
             if !self.only_validates {
                 let change = Change::Replace(settings, configs);
-                broker.topics.change_topic(caller, name, Some(topic.revision), change).await?;
+                broker.topics.change(caller, name, Some(topic.revision), change).await?;
             }
             Ok(Ok(()))
         };

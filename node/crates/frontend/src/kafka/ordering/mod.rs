@@ -143,12 +143,12 @@ impl Pipeline {
     /// Hold the permit while a window of a request is read and submitted.
     pub fn turn_to_receive(&self, is_long: bool) -> impl Future<Output = Permit> + Send {
         let intake = if is_long { Intake::LongRequest } else { Intake::ShortRequest };
-        self.broker.budgets().admission.turn(&self.quota, intake)
+        self.broker.budgets().admission.acquire_slot(&self.quota, intake)
     }
 
     /// Hold the permit from before batches are unpacked until they have been submitted.
     pub fn turn_to_convert(&self) -> impl Future<Output = Permit> + Send {
-        self.broker.budgets().admission.turn(&self.quota, Intake::Conversion)
+        self.broker.budgets().admission.acquire_slot(&self.quota, Intake::Conversion)
     }
 
     /// Returns once the batch has its place in the order, or has failed. `named` is how the client has named

@@ -40,7 +40,7 @@ impl LocalLeader {
             max_records: (request.max_records as usize).clamp(1, limits::RECEIVED_RECORDS),
             lease_ms: request.lease_ms,
             is_concurrent: request.is_concurrent,
-            demand: request.id,
+            request_id: request.id,
         };
         let deadline = Instant::now() + Duration::from_millis(request.wait_ms.into());
         let add = |requests: &mut PendingRequests, reply| {

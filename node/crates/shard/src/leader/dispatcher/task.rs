@@ -22,8 +22,8 @@ use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_state::entry::command::lease_batch_body;
 use raftlog_state::stored::{Choice, LeaseBatch};
-use raftlog_state::subscriptions::{LeaseBatchOutcome, RecordId, Subscription};
-use raftlog_state::{Applied, Refusal};
+use raftlog_state::subscriptions::{RecordId, Subscription};
+use raftlog_state::{Applied, LeaseBatchOutcome, Refusal};
 use raftlog_store::Subject;
 use raftlog_store::queue::{self, Assigned, AssignmentInput, Chosen, Lookahead};
 use tokio::sync::Notify;
@@ -186,7 +186,7 @@ impl Dispatcher {
         first_new_waiter: usize,
     ) -> Result<(), Error> {
         for place in (first_new_waiter..self.requests.waiters.len()).rev() {
-            let request_id = NonZeroU64::new(self.requests.waiters[place].limits.demand);
+            let request_id = NonZeroU64::new(self.requests.waiters[place].limits.request_id);
             let leases = request_id.map_or(Vec::new(), |id| subscription.leases_for(id));
             if leases.is_empty() {
                 continue;
@@ -209,7 +209,7 @@ impl Dispatcher {
     /// be more to do at once.
     async fn dispatch(&mut self, subscription: &Subscription) -> Result<bool, Error> {
         self.draft.take_if(|draft| draft.choice.revision != subscription.revision);
-        let (Chosen { choice, epoch, dealt: assigned, is_cut_short, .. }, _permit) =
+        let (Chosen { choice, epoch, assigned, is_cut_short, .. }, _permit) =
             self.choose(subscription).await?;
         // A guess that leases nothing saves no time.
         let choice = choice.filter(|choice| choice.after.is_none() || !choice.grants.is_empty());
@@ -260,9 +260,9 @@ impl Dispatcher {
         let waiters = self.requests.waiters.iter().take(WORKERS_PER_BATCH);
         let input = AssignmentInput {
             subscription: self.id,
-            wishes: waiters.map(|waiter| waiter.limits).collect(),
+            workers: waiters.map(|waiter| waiter.limits).collect(),
             max_bytes,
-            turn: self.choices_made,
+            rotation: self.choices_made,
             draft: self.draft.as_ref().map(|draft| draft.choice.clone()),
         };
         let lookahead = self.lookahead.clone();
@@ -347,11 +347,11 @@ impl Dispatcher {
         attempts: &[u32],
     ) {
         let signer = self.shard.token_signer();
-        let waiters = assigned.iter().map(|record| record.wish + 1).max().unwrap_or(0);
+        let waiters = assigned.iter().map(|record| record.worker + 1).max().unwrap_or(0);
         let mut deliveries_by_waiter = vec![Vec::new(); waiters];
         let granted = assigned.into_iter().zip(attempts).filter(|(_, attempt)| **attempt > 0);
         for (record, &attempt) in granted {
-            let place = record.wish;
+            let place = record.worker;
             let lease = record.id.lease(self.id, epoch, attempt);
             deliveries_by_waiter[place].push(signer.delivery(subscription, &lease, record));
         }
@@ -415,7 +415,7 @@ impl Dispatcher {
 fn drop_reasons_of_removed(batch: &mut LeaseBatch, subscription: &Subscription) {
     for settlement in &mut batch.settlements {
         let lease = settlement.lease.unwrap_or_default();
-        let record = subscription.unsettled().get(&RecordId::new(lease.topic, lease.offset));
+        let record = subscription.unsettled().get(&RecordId::new(lease.partition, lease.offset));
         if record.is_none_or(|record| record.is_removed) {
             settlement.reason.clear();
         }

@@ -52,7 +52,7 @@ impl TokenSigner {
     fn token(self, lease: &Lease) -> Bytes {
         let mut token = Vec::with_capacity(TOKEN_BYTES);
         token.put_u32_le(lease.subscription);
-        token.put_u32_le(lease.topic);
+        token.put_u32_le(lease.partition);
         token.put_u64_le(lease.offset);
         token.put_u32_le(lease.attempt);
         token.put_u64_le(self.signature(lease.epoch, &token));

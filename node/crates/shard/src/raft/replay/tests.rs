@@ -7,7 +7,8 @@ use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{LogIndex, extend_crc32c};
 use raftlog_proto::v1::{AppendRequest, Producer, Record};
-use raftlog_state::entry::command::{Command, EntryBuffer, control_body};
+use raftlog_state::entry::append::EntryBuffer;
+use raftlog_state::entry::command::{Command, control_body};
 use raftlog_state::stored::{self, control};
 use raftlog_state::{Applied, ShardState};
 use raftlog_store::Digests;
@@ -107,8 +108,11 @@ fn version_2_forgets_the_same_producers_and_batches_as_ever() {
 
 #[test]
 fn version_2_refuses_the_same_positions_as_ever() {
-    let position =
-        |group: String| stored::CommittedOffset { group, topic: "t".into(), ..Default::default() };
+    let position = |group: String| stored::CommittedOffset {
+        group,
+        partition: "t".into(),
+        ..Default::default()
+    };
     let of_kafka = |group: String, offset| {
         let position = stored::Position { offset, metadata: "m".into(), ..Default::default() };
         let mut positions = stored::Positions { group, ..Default::default() };

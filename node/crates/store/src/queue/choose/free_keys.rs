@@ -72,7 +72,7 @@ impl Chooser<'_> {
                 Next::SearchFrom(_) => self.chosen.is_cut_short = true,
                 Next::Nowhere => {
                     let exhausted =
-                        BlockedKey { topic: partition.id.0, key, ..BlockedKey::default() };
+                        BlockedKey { partition: partition.id.0, key, ..BlockedKey::default() };
                     self.choice.exhausted.push(exhausted);
                 }
             }

@@ -50,7 +50,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use raftlog_core::{LogIndex, PartitionId};
-use raftlog_state::entry::command::AppendCommand;
+use raftlog_state::entry::append::AppendCommand;
 use raftlog_state::entry::moves::Records;
 use raftlog_state::size::Size;
 use raftlog_state::stored::grant::Source;
@@ -132,7 +132,7 @@ pub fn choose_ahead(
     let is_caught_up = |partition: &&Partition| {
         chooser.cursors.of(chooser.subscription, partition.id) == partition.end
     };
-    let Some(partition) = state.partition(append.request.topic).filter(is_caught_up) else {
+    let Some(partition) = state.partition(append.request.partition).filter(is_caught_up) else {
         return Ok(Chosen::default());
     };
     let request = append.request.encoded();
@@ -193,7 +193,7 @@ impl<'a> Chooser<'a> {
         let draft = input.draft.as_deref().filter(|draft| draft.revision == subscription.revision);
         let passed = draft.into_iter().flat_map(|draft| &draft.passed);
         let passed = BTreeMap::from_iter(
-            passed.map(|blocked| ((blocked.key, PartitionId(blocked.topic)), blocked.into())),
+            passed.map(|blocked| ((blocked.key, PartitionId(blocked.partition)), blocked.into())),
         );
         let newly_blocked = passed.keys().filter(|key| !subscription.blocked().contains_key(*key));
         Some(Self {
@@ -270,13 +270,13 @@ impl<'a> Chooser<'a> {
 
         let id = RecordId { partition: found.partition.id, offset: found.record.offset };
         self.choice.grants.push(Grant {
-            topic: id.partition.0,
+            partition: id.partition.0,
             offset: id.offset.0,
             key,
             lease_ms: if lease_ms == 0 { self.subscription.settings.lease_ms } else { lease_ms },
             source: source.into(),
             is_in_batch: false,
-            demand: request_id,
+            request_id: request_id,
         });
         self.leased_keys.extend(key);
         let (partition, mut record) = restore_original(self.subscription, found)?;

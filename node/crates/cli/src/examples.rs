@@ -60,7 +60,9 @@ pub fn add_to_subcommands(parent: Command, path: &str) -> Command {
         let names_command =
             |example: &&&str| format!("{example} ").starts_with(&format!("{path} "));
         let lines = EXAMPLES.iter().filter(names_command).map(|example| format!("\n  {example}"));
-        let help = format!("Examples:{}", String::from_iter(lines));
+        let notes =
+            command.get_after_help().map(|notes| format!("{notes}\n\n")).unwrap_or_default();
+        let help = format!("{notes}Examples:{}", String::from_iter(lines));
         add_to_subcommands(command.after_help(help), &path)
     })
 }
@@ -75,9 +77,24 @@ mod tests {
         let mut commands = Vec::from_iter(root.get_subcommands());
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().unwrap().to_string();
-            assert!(help.contains(&format!(" {}", command.get_name())), "{}", command.get_name());
+            let (_, examples) = help.split_once("Examples:").unwrap();
+            assert!(
+                examples.contains(&format!(" {}", command.get_name())),
+                "{}",
+                command.get_name()
+            );
             commands.extend(command.get_subcommands());
         }
+    }
+
+    #[test]
+    fn a_commands_own_notes_stay_above_its_examples() {
+        let root = crate::command();
+        let help = root.find_subcommand("work").unwrap().get_after_help().unwrap().to_string();
+        assert!(
+            help.starts_with("The record's value is on the command's standard input"),
+            "{help}"
+        );
     }
 
     #[test]

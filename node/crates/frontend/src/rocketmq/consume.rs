@@ -314,9 +314,8 @@ pub async fn heartbeat(context: Context, _: pb::Presence) -> Result<pb::Reply, R
 pub async fn terminate(context: Context, _: pb::Presence) -> Result<pb::Reply, RocketMqError> {
     let consumer = context.consumer();
     context.broker().authenticate(&consumer.caller)?;
-    let attempt = || context.renewer.release_all(&consumer);
     // A lease that is not released runs out by itself.
-    if let Err(error) = retry_until(context.deadline(), attempt).await {
+    if let Err(error) = context.renewer.release_all(&consumer, context.deadline()).await {
         tracing::debug!(error = %Failure::from(error), "cannot release a consumer's leases");
     }
     Ok(pb::Reply { status: ok() })

@@ -28,6 +28,8 @@ use raftlog_runtime::net::Meter;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::rocketmq::retry::retry_until;
+
 const LEASE_MS: u32 = 20_000;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 /// With the lease that follows, this outlasts the 30 s between the slowest client's heartbeats.
@@ -199,7 +201,7 @@ impl LeaseRenewer {
     }
 
     /// For a consumer that is shutting down. Other consumers get its messages at once.
-    pub async fn release_all(&self, id: &ConsumerId) -> Result<(), Error> {
+    pub async fn release_all(&self, id: &ConsumerId, deadline: Instant) -> Result<(), Error> {
         let tokens = {
             let mut consumers = self.consumers.lock();
             let leases =
@@ -210,7 +212,8 @@ impl LeaseRenewer {
         let no_pause_ms = 0;
         for batch in tokens.chunks(limits::SETTLEMENTS) {
             let releases = settlements(batch, Action::Release, no_pause_ms);
-            self.broker.subscriptions.settle(&id.caller, releases).await?;
+            let attempt = || self.broker.subscriptions.settle(&id.caller, releases.clone());
+            retry_until(deadline, attempt).await?;
         }
         Ok(())
     }

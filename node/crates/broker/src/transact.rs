@@ -124,7 +124,7 @@ impl Transactions {
         let CommitOffsetRequest { group, topic: partition, offset } =
             CommitOffsetRequest::decode(encoded).map_err(malformed)?;
         self.groups.check_may_commit(caller, &group, &partition).await?;
-        Ok(CommittedOffset { group, partition: partition, offset, ..CommittedOffset::default() })
+        Ok(CommittedOffset { group, partition, offset, ..CommittedOffset::default() })
     }
 }
 

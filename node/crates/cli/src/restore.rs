@@ -82,8 +82,7 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
 
 /// Writes the backup's snapshot, and then its entries.
 fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
-    let mut options = LogOptions::default();
-    options.cache_bytes = 0;
+    let options = LogOptions { cache_bytes: 0, ..LogOptions::default() };
     let log = CommitLog::open(folder, options)?;
     let checkpoints = Checkpoints::open(folder)?;
     let mut snapshot = Vec::new();

@@ -131,13 +131,15 @@ impl ShardRun<'_> {
 
     async fn open_storage(&mut self, identity: &Identity) -> Result<Arc<Storage>> {
         let Node { config, disk, metrics, .. } = self.node;
-        let mut options = Options::default();
-        options.segment_bytes = config.segment_bytes;
-        options.cache_bytes = ENTRY_CACHE_BYTES.get();
-        options.keep_cached_bytes = config.keep_cached_bytes;
-        options.write_path = config.write_path;
-        // The log is made before the node enters a cluster. From then on, no log means a lost one.
-        options.may_create = identity.bootstrap.is_none() && identity.former_cluster_id.is_none();
+        let options = Options {
+            segment_bytes: config.segment_bytes,
+            cache_bytes: ENTRY_CACHE_BYTES.get(),
+            keep_cached_bytes: config.keep_cached_bytes,
+            write_path: config.write_path,
+            // The log is made before the node enters a cluster. From then on, no log means a lost one.
+            may_create: identity.bootstrap.is_none() && identity.former_cluster_id.is_none(),
+            ..Options::default()
+        };
         let opening = Storage::open(
             self.env.clone(),
             self.exit.clone(),

@@ -276,7 +276,7 @@ impl<'a> Chooser<'a> {
             lease_ms: if lease_ms == 0 { self.subscription.settings.lease_ms } else { lease_ms },
             source: source.into(),
             is_in_batch: false,
-            request_id: request_id,
+            request_id,
         });
         self.leased_keys.extend(key);
         let (partition, mut record) = restore_original(self.subscription, found)?;

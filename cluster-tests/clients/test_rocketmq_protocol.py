@@ -29,7 +29,8 @@ def compare(ours, theirs):
 
 
 def test_each_call_field_and_value_is_the_official_one(tmp_path):
-    folders = [Path(__file__).parents[2] / "node/crates/frontend/proto", resources.files("grpc_tools") / "_proto"]
+    ours = Path(__file__).parents[2] / "node/crates/frontend/proto"
+    folders = [ours, resources.files("grpc_tools") / "_proto"]
     flags = [f"-I{folder}" for folder in folders] + ["--include_imports", f"-o{tmp_path}/set"]
     assert protoc.main(["protoc", *flags, "rocketmq.proto"]) == 0
     pool = descriptor_pool.DescriptorPool()

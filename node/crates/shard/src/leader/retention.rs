@@ -102,7 +102,7 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
         clock.holds_anything() || with_own_retention().next().is_some() || awaits_a_deadline;
     let has_held_batches = state.schedule.held_count() > 0;
     let held_age_ms = has_held_batches.then_some(settings.transaction_max_age_ms);
-    let has_positions = state.positions.len() > 0;
+    let has_positions = !state.positions.is_empty();
     let idle_age_ms = has_positions.then_some(settings.groups_expire_after_ms);
     let longest = if is_busy { BUSY_TICK } else { QUIET_TICK };
     let interval_for = |age_ms| longest.min(Duration::from_millis(age_ms) / TICKS_PER_AGE);

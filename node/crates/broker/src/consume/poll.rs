@@ -11,15 +11,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use raftlog_core::Offset;
+use raftlog_core::{Offset, PartitionId};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Charge, Meter};
 use raftlog_shard::Shard;
 use raftlog_state::{Partition, Topic};
+use raftlog_store::Subject;
 use raftlog_store::read::page::{Limits, Query, Scan};
-use raftlog_store::{Subject, Watch};
 
 use crate::consume::Reader;
 use crate::consume::fetch::{LargeRecord, MAX_PAGE_TIME, PageFormat};
@@ -56,13 +56,13 @@ pub struct Poll {
 }
 
 impl Poll {
-    /// Watches those of the partitions that exist.
-    fn watch(&self, metadata: &MetadataView) -> Watch {
+    /// The ids of those of the partitions that exist.
+    fn ids(&self, metadata: &MetadataView) -> Vec<PartitionId> {
         let found = self
             .partitions
             .iter()
             .filter_map(|request| metadata.partition(&request.partition).ok());
-        metadata.shard.watch(found.map(|partition| Subject::Partition(partition.id)))
+        found.map(|partition| partition.id).collect()
     }
 }
 
@@ -142,7 +142,8 @@ impl Reader {
             return Ok(result.partitions);
         }
 
-        let mut watch = poll.watch(&metadata);
+        let watched = poll.ids(&metadata);
+        let mut watch = metadata.shard.watch(watched.iter().copied().map(Subject::Partition));
         let mut tally = Tally { bytes: 0, uncounted: poll.partitions.clone() };
         // Records may have come before the watch began.
         let mut may_have_more = true;
@@ -154,6 +155,10 @@ impl Reader {
                 break;
             }
             metadata.refresh(self.node.authenticate(caller)?);
+            // If a topic has been deleted and made again, the tally and the watch are of the old one.
+            if poll.ids(&metadata) != watched {
+                break;
+            }
             result = self.read_partitions::<F, Other>(&metadata, &poll, &tally.uncounted).await;
             if result.is_enough(min_bytes - tally.bytes) {
                 // If no page has been dropped, these pages are the whole answer.

@@ -1,5 +1,7 @@
 //! Polls and streams that follow a partition, on a node in memory.
 
+use std::pin::pin;
+
 use futures_util::StreamExt;
 use futures_util::future::{join, ready};
 use prost::Message;
@@ -7,12 +9,13 @@ use raftlog_proto::partition_name;
 use raftlog_proto::v1::Record;
 use raftlog_runtime::net::MemoryPool;
 use raftlog_store::read::page::StoredRecord;
+use tokio::time::timeout;
 
 use super::*;
-use crate::Broker;
 use crate::metadata::TopicPartition;
 use crate::test_support::{TOPIC, append_request};
 use crate::topics::Change;
+use crate::{Broker, SettingsChange};
 
 /// A test that waits so long has failed.
 const LONG: Duration = Duration::from_secs(300);
@@ -132,6 +135,18 @@ async fn deleting_the_topic_ends_the_wait() {
     poll.partitions.remove(0);
     let (pages, deleted) = join(pages(&broker, poll), delete).await;
     assert_eq!((pages, deleted), (vec!["TOPIC_NOT_FOUND".to_owned()], Ok(())));
+}
+
+#[tokio::test]
+async fn a_topic_that_is_made_again_unseen_ends_the_wait() {
+    let broker = Broker::for_test(1).await;
+    let mut waiting = pin!(pages(&broker, poll_of(1)));
+    // The poll runs only as far as its wait, and then not until the new topic exists.
+    assert!(timeout(Duration::from_millis(50), &mut waiting).await.is_err());
+    broker.topics.change(&Caller::Anonymous, TOPIC, None, Change::Delete).await.unwrap();
+    let settings = SettingsChange::default();
+    broker.topics.create(&Caller::Anonymous, TOPIC.into(), settings).await.unwrap();
+    assert_eq!(timeout(LONG / 10, waiting).await.unwrap(), [""]);
 }
 
 #[tokio::test]

@@ -292,7 +292,11 @@ impl Shard {
                 applied.changed().await.ok();
             }
         };
-        timeout(limit, caught_up).await.map_err(|_| Error::CatchingUp)
+        match timeout(limit, caught_up).await {
+            Ok(()) => Ok(()),
+            Err(_) if self.applied() < Some(index) => Err(Error::CatchingUp),
+            Err(_) => Err(Error::StillAtVersion1),
+        }
     }
 
     /// Runs a client's search of the index or the log, when its turn comes.

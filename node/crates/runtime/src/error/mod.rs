@@ -74,6 +74,8 @@ pub enum Error {
     Starting,
     /// This node has yet to apply what a linearizable read must see.
     CatchingUp,
+    /// The log is of version 1, and a leader with an older binary leaves it so.
+    StillAtVersion1,
     /// This node can call the leader, but the leader's calls do not arrive here.
     OutOfLeadersReach,
     Stopping,
@@ -230,6 +232,11 @@ impl From<Error> for Failure {
             Error::CatchingUp => {
                 Self::new(Reason::NoLeader, "this node is still catching up: use another")
             }
+            Error::StillAtVersion1 => Self::new(
+                Reason::NoLeader,
+                "the cluster is at version 1, which cannot be upgraded node by node: stop all \
+                 nodes, and start them with the new binary",
+            ),
             Error::OutOfLeadersReach => Self::new(
                 Reason::NoLeader,
                 "the leader cannot reach this node: check the peer address that it advertises",

@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::clients::{Clients, TOPIC};
 use super::history::Fate;
-use crate::kafka::{self, Claim, Connection, text};
+use crate::kafka::{self, Connection, MemberIdentity, text};
 
 /// Connects to a node, by its number.
 pub type Dial = Arc<dyn Fn(usize) -> BoxFuture<'static, io::Result<Connection>> + Send + Sync>;
@@ -42,9 +42,9 @@ impl KafkaClient {
         rng: &mut StdRng,
         attempt: impl AsyncFnOnce(&mut Connection) -> io::Result<T>,
     ) -> Option<T> {
-        let patience = Duration::from_millis(rng.random_range(500..4000));
+        let limit = Duration::from_millis(rng.random_range(500..4000));
         let connecting = (self.dial)(self.clients.any_node(rng));
-        let outcome = timeout(patience, async { attempt(&mut connecting.await?).await }).await;
+        let outcome = timeout(limit, async { attempt(&mut connecting.await?).await }).await;
         let outcome = outcome.ok().and_then(Result::ok);
         if outcome.is_none() {
             sleep(Duration::from_millis(20)).await;
@@ -138,7 +138,7 @@ impl KafkaClient {
 
     /// What it reads back must be its last commit, or one whose answer it never got.
     pub async fn commit(self, mut rng: StdRng) {
-        let mut claim: Claim = (text(""), -1);
+        let mut identity: MemberIdentity = (text(""), -1);
         // Past the end, so that retention never passes the position.
         let mut offset = 1 << 40;
         let mut last = -1;
@@ -146,7 +146,7 @@ impl KafkaClient {
         let mut last_sent = Instant::now();
         while self.clients.pace.goes_on(&mut rng, 100).await {
             offset += 1;
-            let sent = claim.clone();
+            let sent = identity.clone();
             let sent_at = Instant::now();
             match self
                 .on_any_node(&mut rng, async move |node| {
@@ -154,15 +154,15 @@ impl KafkaClient {
                 })
                 .await
             {
-                Some(0) if claim.1 >= 0 && rng.random_bool(0.95) => last = offset,
+                Some(0) if identity.1 >= 0 && rng.random_bool(0.95) => last = offset,
                 Some(code @ (0 | 22 | UNKNOWN_MEMBER | 27)) => {
                     last = if code == 0 { offset } else { last };
-                    let id = if code == UNKNOWN_MEMBER { text("") } else { claim.0.clone() };
+                    let id = if code == UNKNOWN_MEMBER { text("") } else { identity.0.clone() };
                     if let Some(Ok(joined)) = self
                         .on_any_node(&mut rng, async move |node| node.join(GROUP, id).await)
                         .await
                     {
-                        claim = joined;
+                        identity = joined;
                     }
                 }
                 _ => _ = in_doubt.insert(offset),

@@ -13,7 +13,7 @@ use super::history::Fate;
 use super::nemesis::Fault::*;
 use super::nemesis::Nemesis;
 use crate::faults::Syncs;
-use crate::{PATIENCE, grpc};
+use crate::{TEST_TIMEOUT, grpc};
 
 /// Long enough for a follower that hears nothing to stand for election twice.
 const TWO_ELECTION_TIMEOUTS: Duration = Duration::from_millis(2500);
@@ -171,7 +171,7 @@ impl Nemesis<'_> {
         let second = second.unwrap();
         let began = Instant::now();
         while second.exists() {
-            if began.elapsed() > PATIENCE {
+            if began.elapsed() > TEST_TIMEOUT {
                 return Err(format!("the leader kept {}", second.display()));
             }
             sleep(Duration::from_millis(20)).await;

@@ -60,7 +60,7 @@ pub use workload::Workload;
 use crate::faults::Volume;
 use crate::kafka::Connection;
 use crate::rocketmq::RocketMq;
-use crate::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, grpc};
+use crate::{Cluster, Network, Node, TEST_TIMEOUT, WRITE_PATHS, grpc};
 
 /// What some runs came to.
 #[derive(Debug, Default)]
@@ -139,7 +139,7 @@ async fn conclude(
     faults: BTreeMap<Fault, u64>,
 ) -> Report {
     let mut history = workload.finish().await;
-    if timeout(PATIENCE, examine(cluster, &mut history)).await.is_err() {
+    if timeout(TEST_TIMEOUT, examine(cluster, &mut history)).await.is_err() {
         history.unrecovered.push("the nodes did not all come back".into());
     }
     let report = Report::of(&history, faults);

@@ -57,8 +57,8 @@ pub struct Nemesis<'a> {
     pub(super) volumes: &'a [Volume],
     pub(super) rng: StdRng,
     /// Faults are dealt like cards, so that even a short run has some of each.
-    deck: Vec<Fault>,
-    /// If there are any, the deck has only these.
+    upcoming: Vec<Fault>,
+    /// If there are any, no other faults are drawn.
     pub only: Vec<Fault>,
     pub counts: BTreeMap<Fault, u64>,
     /// Nodes that a fault has killed, or may have.
@@ -82,7 +82,7 @@ impl<'a> Nemesis<'a> {
             network,
             volumes,
             rng: StdRng::seed_from_u64(seed),
-            deck: Default::default(),
+            upcoming: Default::default(),
             only: Default::default(),
             counts: Default::default(),
             doomed: Default::default(),
@@ -93,7 +93,7 @@ impl<'a> Nemesis<'a> {
 
     /// One or two faults, for a while, and then their end.
     pub async fn episode(&mut self) {
-        let Some(first) = self.deal() else { return };
+        let Some(first) = self.next_fault() else { return };
         match first {
             Wipe | Rollback | Damage => self.lose_a_disk(first).await,
             Remove => self.remove_and_join().await,
@@ -126,23 +126,23 @@ impl<'a> Nemesis<'a> {
     }
 
     /// `None` if `only` has no fault that this run can inflict.
-    fn deal(&mut self) -> Option<Fault> {
-        if self.deck.is_empty() {
-            self.deck = vec![Kill, Kill, Kill, Pause, Stop, Transfer, Trim, Trim, Remove];
-            self.deck.extend([Wipe, Rollback, Damage, DeleteFiles, SickFollower]);
-            self.deck.extend([ShortPause, StalledReaders]);
+    fn next_fault(&mut self) -> Option<Fault> {
+        if self.upcoming.is_empty() {
+            self.upcoming = vec![Kill, Kill, Kill, Pause, Stop, Transfer, Trim, Trim, Remove];
+            self.upcoming.extend([Wipe, Rollback, Damage, DeleteFiles, SickFollower]);
+            self.upcoming.extend([ShortPause, StalledReaders]);
             if self.network.is_some() {
-                self.deck.extend([Partition, OneWay, CutLink, Delay, LateAnswers, FalseAlarm]);
-                self.deck.push(Distance);
+                self.upcoming.extend([Partition, OneWay, CutLink, Delay, LateAnswers, FalseAlarm]);
+                self.upcoming.push(Distance);
             }
             if !self.volumes.is_empty() {
-                self.deck.extend([PowerCut, PowerCut, PowerCut, FailedSync, SlowSync]);
-                self.deck.extend([FullDisk, BadSector]);
+                self.upcoming.extend([PowerCut, PowerCut, PowerCut, FailedSync, SlowSync]);
+                self.upcoming.extend([FullDisk, BadSector]);
             }
-            self.deck.retain(|fault| self.only.is_empty() || self.only.contains(fault));
-            self.deck.shuffle(&mut self.rng);
+            self.upcoming.retain(|fault| self.only.is_empty() || self.only.contains(fault));
+            self.upcoming.shuffle(&mut self.rng);
         }
-        self.deck.pop()
+        self.upcoming.pop()
     }
 
     pub(super) fn record(&mut self, fault: Fault, victims: &[usize]) {

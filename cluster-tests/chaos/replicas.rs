@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::clients::{TOPIC, values};
 use super::history::{Append, Fate, History, Value};
-use crate::{PATIENCE, grpc};
+use crate::{TEST_TIMEOUT, grpc};
 
 /// Each client in `nodes` knows just one node.
 pub async fn take_replicas(nodes: &[Client], history: &mut History) -> Result<(), Error> {
@@ -22,7 +22,7 @@ pub async fn take_replicas(nodes: &[Client], history: &mut History) -> Result<()
             node.clone().with_consistency(Consistency::Local).consumer(TOPIC, Start::Oldest);
         let mut records = Vec::new();
         while records.last().map_or(first, |(offset, _)| offset + 1) < end {
-            let Ok(page) = timeout(PATIENCE, consumer.next_page()).await else {
+            let Ok(page) = timeout(TEST_TIMEOUT, consumer.next_page()).await else {
                 let name = history.replicas.len() + 1;
                 let last = records.last();
                 history.unrecovered.push(format!("n{name} served no record after {last:?}"));

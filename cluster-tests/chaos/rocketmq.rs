@@ -19,7 +19,7 @@ use crate::rocketmq::{self, RocketMq, code, in_transaction, next_check};
 const TOPIC: &str = "messages";
 const PAUSE: Duration = Duration::from_millis(50);
 /// Longer than the pause between a node's first two questions.
-const CHECK_PATIENCE: Duration = Duration::from_secs(6);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// A message is known by its serial number.
 #[derive(Clone, Debug, Default)]
@@ -144,13 +144,13 @@ impl MessageProducer {
 
     /// Ends the open transactions that one node asks about.
     async fn answer_checks(&mut self) {
-        let Ok(Ok(mut stream)) = timeout(CHECK_PATIENCE, self.any_node().telemetry(&[TOPIC])).await
+        let Ok(Ok(mut stream)) = timeout(CHECK_TIMEOUT, self.any_node().telemetry(&[TOPIC])).await
         else {
             return sleep(PAUSE).await;
         };
         while self.note(|messages| !messages.open.is_empty()) {
             let Ok(Some((serial, transaction_id))) =
-                timeout(CHECK_PATIENCE, next_check(&mut stream)).await
+                timeout(CHECK_TIMEOUT, next_check(&mut stream)).await
             else {
                 return sleep(PAUSE).await;
             };

@@ -41,13 +41,13 @@ pub fn only_abandoned_groups_are_dropped(history: &History) -> Result<(), String
 
 pub fn new_groups_get_room(history: &History) -> Result<(), String> {
     let KafkaGroups { expire_after, last_wait, .. } = history.kafka_groups;
-    if last_wait >= patience(expire_after) && history.commits.len() <= FEW_POSITIONS {
+    if last_wait >= room_timeout(expire_after) && history.commits.len() <= FEW_POSITIONS {
         return Err(format!("a new group was refused for {last_wait:?}"));
     }
     Ok(())
 }
 
-fn patience(expire_after: Option<Duration>) -> Duration {
+fn room_timeout(expire_after: Option<Duration>) -> Duration {
     expire_after.unwrap_or_default() + ROOM_WITHIN
 }
 
@@ -87,8 +87,8 @@ impl ThrowawayGroups {
 
     async fn wait_for_room(&mut self, group: &str) {
         let began = Instant::now();
-        let patience = patience(self.shared.history.lock().kafka_groups.expire_after);
-        while !self.commit(group).await && began.elapsed() < patience {
+        let limit = room_timeout(self.shared.history.lock().kafka_groups.expire_after);
+        while !self.commit(group).await && began.elapsed() < limit {
             sleep(Duration::from_millis(100)).await;
         }
         self.shared.history.lock().kafka_groups.last_wait = began.elapsed();

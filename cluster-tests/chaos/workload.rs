@@ -22,7 +22,7 @@ use super::rocketmq::MessageProducer;
 use super::throwaway_groups::ThrowawayGroups;
 use super::throwaway_producers::ThrowawayProducers;
 use super::workers::Workers;
-use crate::PATIENCE;
+use crate::TEST_TIMEOUT;
 use crate::grpc::Log;
 use crate::rocketmq::RocketMq;
 
@@ -171,15 +171,18 @@ impl Workload {
     /// Lets the producers finish what they have begun. Call it once the faults have ended.
     pub async fn finish(mut self) -> History {
         self.clients.pace.stop();
-        for name in self.writers.unfinished_after(PATIENCE).await {
+        for name in self.writers.unfinished_after(TEST_TIMEOUT).await {
             self.clients.complain(format!("{name} never finished"));
         }
         let concluded = self.clients.clone().must_succeed(self.applications.conclude());
-        if !self.clients.load.may_lose_records && timeout(PATIENCE, concluded).await.is_err() {
+        if !self.clients.load.may_lose_records && timeout(TEST_TIMEOUT, concluded).await.is_err() {
             self.clients.complain("a delayed batch never came");
         }
         let workers = Workers { shared: self.applications.clone(), began: self.clients.began };
-        if timeout(PATIENCE, self.clients.clone().must_succeed(workers.conclude())).await.is_err() {
+        if timeout(TEST_TIMEOUT, self.clients.clone().must_succeed(workers.conclude()))
+            .await
+            .is_err()
+        {
             self.clients.complain("a subscription was never drained");
         }
         for number in 0..2 {
@@ -188,7 +191,9 @@ impl Workload {
                 number,
                 rng: StdRng::seed_from_u64(0),
             };
-            if timeout(PATIENCE, self.clients.clone().must_succeed(life.conclude())).await.is_err()
+            if timeout(TEST_TIMEOUT, self.clients.clone().must_succeed(life.conclude()))
+                .await
+                .is_err()
             {
                 self.clients.complain("a cleaning never ended");
             }

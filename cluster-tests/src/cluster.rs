@@ -13,7 +13,7 @@ use raftlog_client::{Client, Credentials, StoredRecord};
 use raftlog_proto::v1::{NodeStatus, Role};
 use tempfile::TempDir;
 
-use crate::{Finished, Node, PATIENCE, panics, raftlog, run, wait_for, wait_until};
+use crate::{Finished, Node, TEST_TIMEOUT, panics, raftlog, run, wait_for, wait_until};
 
 const ROCKETMQ_PORT_GAP: u16 = 8;
 const KAFKA_PORT_GAP: u16 = 9;
@@ -237,7 +237,7 @@ impl Cluster {
     pub fn client(&self) -> Client {
         Client::with_credentials(self.endpoints(), self.nodes[0].credentials.clone())
             .unwrap()
-            .with_timeout(PATIENCE)
+            .with_timeout(TEST_TIMEOUT)
     }
 
     /// Waits for a leader that has a quorum, and returns its place in `nodes`.

@@ -11,7 +11,7 @@ use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use crate::PATIENCE;
+use crate::TEST_TIMEOUT;
 
 /// Asks for a page, and returns the whole answer, with its status line and headers.
 pub async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> String {
@@ -22,7 +22,7 @@ pub async fn get(stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> Str
 pub async fn exchange(mut stream: impl AsyncRead + AsyncWrite + Unpin, request: &[u8]) -> String {
     stream.write_all(request).await.unwrap();
     let mut answer = String::new();
-    tokio::time::timeout(PATIENCE, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
+    tokio::time::timeout(TEST_TIMEOUT, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
     answer
 }
 

@@ -23,7 +23,7 @@ use kafka_protocol::records::{
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::{Node, PATIENCE};
+use crate::{Node, TEST_TIMEOUT};
 
 /// The codes in Kafka's answers, by the names that its protocol gives them.
 pub mod code {
@@ -65,7 +65,7 @@ pub type Producer = (i64, i16, i32);
 pub const NO_PRODUCER: Producer = (-1, -1, -1);
 
 /// A member's id and generation.
-pub type Claim = (StrBytes, i32);
+pub type MemberIdentity = (StrBytes, i32);
 
 pub fn text(text: &str) -> StrBytes {
     text.to_owned().into()
@@ -140,7 +140,7 @@ pub fn records(partition: &PartitionData) -> Vec<Record> {
 }
 
 /// The id and generation with which a client commits that is no member of the group.
-pub fn no_member() -> Claim {
+pub fn no_member() -> MemberIdentity {
     (text(""), -1)
 }
 
@@ -178,7 +178,7 @@ impl Connection {
 
     /// Whether the node closes the connection rather than send anything more.
     pub async fn is_closed(&mut self) -> bool {
-        tokio::time::timeout(PATIENCE, self.receive_frame()).await.unwrap().is_err()
+        tokio::time::timeout(TEST_TIMEOUT, self.receive_frame()).await.unwrap().is_err()
     }
 
     pub async fn send<R: Request>(&mut self, version: i16, request: &R) -> io::Result<()> {
@@ -223,7 +223,7 @@ impl Connection {
         &mut self,
         group: &str,
         member_id: StrBytes,
-    ) -> io::Result<Result<Claim, i16>> {
+    ) -> io::Result<Result<MemberIdentity, i16>> {
         let joined = self.call(3, &join_request(group, member_id)).await?;
         if joined.error_code != code::NONE {
             return Ok(Err(joined.error_code));
@@ -243,7 +243,7 @@ impl Connection {
     pub async fn commit(
         &mut self,
         group: &str,
-        (member_id, generation): &Claim,
+        (member_id, generation): &MemberIdentity,
         topic: &str,
         offset: i64,
     ) -> io::Result<i16> {

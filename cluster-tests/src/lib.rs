@@ -49,7 +49,7 @@ pub use process::{Finished, Process, run};
 pub use relay::Network;
 
 /// How long a test waits for something that should take a moment. It only bounds a failure.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// As the most records of a read or a search, it leaves the size of the page to the node.
 pub const NO_LIMIT: u32 = 0;
@@ -59,10 +59,10 @@ pub const WRITE_PATHS: [&str; 2] = ["storage.write_path=pwrite", "storage.write_
 
 /// Polls until `check` gives a value.
 pub async fn wait_for<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
-    wait_up_to(PATIENCE, what, check).await
+    wait_up_to(TEST_TIMEOUT, what, check).await
 }
 
-/// Polls until `check` gives a value, for something that may take longer than [`PATIENCE`].
+/// Polls until `check` gives a value, for something that may take longer than [`TEST_TIMEOUT`].
 pub async fn wait_up_to<T>(
     timeout: Duration,
     what: &str,

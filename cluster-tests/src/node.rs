@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::http::{get, secure};
-use crate::{Finished, PATIENCE, Process, raftlog, raftlog_at, run, wait_for, wait_until};
+use crate::{Finished, Process, TEST_TIMEOUT, raftlog, raftlog_at, run, wait_for, wait_until};
 
 pub struct Node {
     pub name: String,
@@ -245,7 +245,7 @@ impl Node {
     pub fn client(&self) -> Client {
         Client::with_credentials([&self.address], self.credentials.clone())
             .unwrap()
-            .with_timeout(PATIENCE)
+            .with_timeout(TEST_TIMEOUT)
     }
 
     /// This node's own copy of a topic, once it has caught up with the leader.
@@ -261,7 +261,7 @@ impl Node {
         let mut consumer = client.consumer(topic, Start::Oldest);
         let mut records = Vec::new();
         while records.last().map_or(0, |last: &StoredRecord| last.offset + 1) < end {
-            let page = tokio::time::timeout(PATIENCE, consumer.next_page()).await;
+            let page = tokio::time::timeout(TEST_TIMEOUT, consumer.next_page()).await;
             records.extend(page.expect("the node has the records").unwrap());
         }
         records

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use cluster_tests::grpc::*;
-use cluster_tests::{Cluster, Network, Node, PATIENCE, WRITE_PATHS, seed, wait_for, wait_until};
+use cluster_tests::{
+    Cluster, Network, Node, TEST_TIMEOUT, WRITE_PATHS, seed, wait_for, wait_until,
+};
 use raftlog_client::{Client, Consistency, Error, Outcome, Reason, Start};
 use raftlog_proto::v1::cluster_service_client::ClusterServiceClient;
 use raftlog_proto::v1::{FindLeaderRequest, ReadRequest};
@@ -181,7 +183,8 @@ async fn a_producer_leaves_a_replaced_leader_that_keeps_its_connection_and_its_b
     let leader = cluster.leader().await;
     let mut endpoints = cluster.endpoints();
     endpoints.rotate_left(leader);
-    let producer = Client::new(endpoints).unwrap().with_timeout(PATIENCE).producer("t").unwrap();
+    let producer =
+        Client::new(endpoints).unwrap().with_timeout(TEST_TIMEOUT).producer("t").unwrap();
     producer.send(record("a")).await.unwrap().await.unwrap();
     network.isolate(leader);
     assert_eq!(producer.send(record("b")).await.unwrap().await.unwrap().offset, Some(1));
@@ -207,7 +210,7 @@ async fn every_call_leaves_a_replaced_leader_before_its_connection_is_given_up()
     endpoints
         .extend(cluster.others(leader).iter().map(|&node| cluster.nodes[node].address.clone()));
     for call in ["describe", "consume", "produce", "receive"] {
-        let client = Client::new(&endpoints).unwrap().with_timeout(100 * PATIENCE);
+        let client = Client::new(&endpoints).unwrap().with_timeout(100 * TEST_TIMEOUT);
         match call {
             "describe" => drop(client.describe_topic("t").await.unwrap()),
             "consume" => drop(client.consumer("t", Start::Oldest).next().await.unwrap()),

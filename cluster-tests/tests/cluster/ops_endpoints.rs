@@ -115,7 +115,8 @@ async fn a_client_that_takes_all_the_connections_and_memory_that_it_can_stops_no
 async fn a_silent_connection_is_closed_on_every_port() {
     let cluster = Cluster::of(1).set("limits.connections=64").start().await;
     for mut connection in silent_connections(&cluster.nodes[0]).await {
-        let read = tokio::time::timeout(cluster_tests::PATIENCE, connection.read(&mut [0])).await;
+        let read =
+            tokio::time::timeout(cluster_tests::TEST_TIMEOUT, connection.read(&mut [0])).await;
         assert_eq!(read.unwrap().unwrap(), 0);
     }
 }

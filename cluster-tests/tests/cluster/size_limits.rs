@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cluster_tests::grpc::*;
 use cluster_tests::queue::Queue;
-use cluster_tests::{Cluster, PATIENCE, wait_until};
+use cluster_tests::{Cluster, TEST_TIMEOUT, wait_until};
 use raftlog_proto::v1::AppendRequest;
 
 /// With room for 3 MB, of which the topic `kept` takes one.
@@ -133,7 +133,7 @@ async fn a_subscription_that_leases_nothing_writes_no_entry_for_each_append() {
             let wanted = raftlog_client::Record { tag: "rare".into(), ..keyed("b", "wanted") };
             queue.append_records(vec![wanted]).await;
         };
-        let (received, ()) = tokio::join!(queue.0.receive("t", "s", 1, PATIENCE), load);
+        let (received, ()) = tokio::join!(queue.0.receive("t", "s", 1, TEST_TIMEOUT), load);
         assert_eq!(cluster_tests::queue::words(&received.unwrap()), "wanted");
         if is_by_key {
             queue.settle(&held, raftlog_client::Action::Ack).await;

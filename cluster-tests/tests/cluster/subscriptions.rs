@@ -4,7 +4,7 @@ mod dead_letters;
 
 use cluster_tests::grpc::{self, keyed};
 use cluster_tests::queue::{Queue, settlement, words};
-use cluster_tests::{Cluster, NO_LIMIT, PATIENCE};
+use cluster_tests::{Cluster, NO_LIMIT, TEST_TIMEOUT};
 use raftlog_client::Action::{Ack, Extend, Reject, Retry, Unspecified};
 use raftlog_client::{
     Delivery, Header, ORDER_KEY_HEADER, Reason, Record, Start, Subscription, SubscriptionStart,
@@ -27,7 +27,7 @@ async fn start(size: usize, configure: impl FnOnce(&mut Subscription)) -> (Clust
 async fn workers_on_all_nodes_share_a_topic_that_did_not_exist() {
     let cluster = Cluster::of(3).start().await;
     let receive = async |node: usize| {
-        cluster.nodes[node].client().receive("t", "s", 2, PATIENCE).await.unwrap()
+        cluster.nodes[node].client().receive("t", "s", 2, TEST_TIMEOUT).await.unwrap()
     };
     let queue = Queue(cluster.client());
     let (first, second, third, ()) =
@@ -200,7 +200,7 @@ async fn a_deleted_subscription_stops_the_workers_that_wait() {
     queue.append("a").await;
     queue.take(1).await;
     let (waited, deleted) = tokio::join!(
-        queue.0.receive("t", "s", 1, PATIENCE),
+        queue.0.receive("t", "s", 1, TEST_TIMEOUT),
         cluster.run("subscription delete t s --yes", "")
     );
     deleted.ok();

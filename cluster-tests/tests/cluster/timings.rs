@@ -45,7 +45,7 @@ async fn thousands_of_lone_appends_on_busy_cores_are_each_answered_with_no_later
     for offset in 0..2000 {
         let sent = Instant::now();
         let answer =
-            tokio::time::timeout(cluster_tests::PATIENCE, append(&log, batch("t", "x"))).await;
+            tokio::time::timeout(cluster_tests::TEST_TIMEOUT, append(&log, batch("t", "x"))).await;
         let answer =
             answer.unwrap_or_else(|_| panic!("append {offset} was never answered")).unwrap();
         let Timings { queue_us, page_cache_us, flush_us, quorum_us, apply_us } =

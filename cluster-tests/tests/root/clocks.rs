@@ -6,7 +6,7 @@ use cluster_tests::faults::Clock;
 use cluster_tests::rocketmq::pb::Code;
 use cluster_tests::rocketmq::pb::transaction_end::Resolution::Commit;
 use cluster_tests::rocketmq::{RocketMq, in_transaction, message, next_check};
-use cluster_tests::{Cluster, PATIENCE};
+use cluster_tests::{Cluster, TEST_TIMEOUT};
 
 /// Several rounds of retention.
 const A_WHILE: Duration = Duration::from_millis(1500);
@@ -87,7 +87,7 @@ async fn a_transaction_that_came_while_the_clock_was_ahead_is_still_asked_about(
     port.send(vec![message("t", "open", "x", in_transaction)]).await.unwrap();
     clock.shift("+0");
     let mut stream = port.telemetry(&["t"]).await.unwrap();
-    let asked = tokio::time::timeout(PATIENCE, next_check(&mut stream)).await.unwrap();
+    let asked = tokio::time::timeout(TEST_TIMEOUT, next_check(&mut stream)).await.unwrap();
     assert_eq!(asked.unwrap().0, "open");
 }
 

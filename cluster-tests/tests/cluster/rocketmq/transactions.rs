@@ -5,7 +5,7 @@ use cluster_tests::rocketmq::pb::transaction_end::Resolution::{
     Commit, Rollback, TransactionResolutionUnspecified,
 };
 use cluster_tests::rocketmq::{RocketMq, in_transaction, message, next_check};
-use cluster_tests::{Cluster, NO_LIMIT, PATIENCE, grpc, wait_until};
+use cluster_tests::{Cluster, NO_LIMIT, TEST_TIMEOUT, grpc, wait_until};
 use raftlog_client::Start;
 
 use super::{send, start};
@@ -72,7 +72,7 @@ async fn an_open_transaction_outlives_a_cleaning_and_a_restore() {
     let port = RocketMq::connect(&restored.nodes[0]);
     let mut stream = port.telemetry(&["t"]).await.unwrap();
     let (name, id) =
-        tokio::time::timeout(PATIENCE, next_check(&mut stream)).await.unwrap().unwrap();
+        tokio::time::timeout(TEST_TIMEOUT, next_check(&mut stream)).await.unwrap().unwrap();
     assert_eq!(port.end("t", &name, &id, Commit).await.unwrap(), Code::Ok);
     assert_eq!(grpc::words(&restored.nodes[0].records("t").await), "committed open");
 }
@@ -131,7 +131,7 @@ async fn a_token_that_only_appends_is_never_shown_anothers_open_transaction() {
     assert_eq!(next_check(&mut strangers_stream).await.unwrap().0, "strangers");
     let mut readers_stream = reader.telemetry(&["t"]).await.unwrap();
     let shown = async { while next_check(&mut readers_stream).await.unwrap().0 != "senders" {} };
-    tokio::time::timeout(PATIENCE, shown).await.unwrap();
+    tokio::time::timeout(TEST_TIMEOUT, shown).await.unwrap();
 
     std::fs::write(&file, tokens_file(&SIGNED_TOKENS[..1])).unwrap();
     cluster.nodes[0].configure("").await;
@@ -140,5 +140,5 @@ async fn a_token_that_only_appends_is_never_shown_anothers_open_transaction() {
             assert_eq!(id, "strangers");
         }
     };
-    tokio::time::timeout(PATIENCE, ended).await.unwrap();
+    tokio::time::timeout(TEST_TIMEOUT, ended).await.unwrap();
 }

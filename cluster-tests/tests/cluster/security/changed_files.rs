@@ -97,7 +97,7 @@ async fn a_receive_that_waits_ends_with_its_token() {
         cluster.nodes[0].configure("").await;
         cluster.run("append orders.eu", "private").await.ok();
     };
-    let receive = reader.receive("orders.eu", "s", 1, cluster_tests::PATIENCE);
+    let receive = reader.receive("orders.eu", "s", 1, cluster_tests::TEST_TIMEOUT);
     let (received, ()) = tokio::join!(receive, revoke_and_append);
     assert_eq!(received.unwrap_err().reason(), Some(Reason::Unauthenticated));
 }

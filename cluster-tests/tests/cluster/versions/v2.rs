@@ -9,7 +9,7 @@ use cluster_tests::kafka::code::{INVALID_PRODUCER_EPOCH, NONE};
 use cluster_tests::kafka::{self, Connection, TOPIC_RESOURCE, text};
 use cluster_tests::rocketmq::pb::transaction_end::Resolution;
 use cluster_tests::rocketmq::{self, RocketMq, pb};
-use cluster_tests::{Cluster, PATIENCE, grpc, queue, wait_for, wait_until};
+use cluster_tests::{Cluster, TEST_TIMEOUT, grpc, queue, wait_for, wait_until};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeGroupsRequest};
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
@@ -66,7 +66,7 @@ async fn assert_producers_and_delays_go_on(cluster: &Cluster, era: &str) {
 async fn assert_subscriptions_go_on(cluster: &Cluster, era: &str) {
     let client = cluster.client();
     let topic = format!("{era}-jobs");
-    let receive = async |name| client.receive(&topic, name, 20, PATIENCE).await;
+    let receive = async |name| client.receive(&topic, name, 20, TEST_TIMEOUT).await;
     assert_eq!(queue::words(&receive("workers").await.unwrap()), "waiting");
     let redriven = queue::words(&receive("redriven").await.unwrap());
     assert_eq!(

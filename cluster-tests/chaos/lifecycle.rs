@@ -14,26 +14,15 @@ use rand::rngs::StdRng;
 use tokio::time::sleep;
 
 use super::applications::{Applications, is_within_limits};
-use super::model::{Seen, Step};
+use super::model::{MARK, Seen, Step, serial_of};
 
 const KEYS: u8 = 6;
-/// Each value begins with it, followed by its serial number, so that files can be searched for it.
-const MARK: &[u8] = b"~life~";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Lifecycle {
     pub shared: Applications,
     pub number: usize,
     pub rng: StdRng,
-}
-
-/// The serial numbers of the records in a file.
-pub fn serials_in(file: &[u8]) -> impl Iterator<Item = u64> {
-    memchr::memmem::find_iter(file, MARK).filter_map(|at| serial_of(&file[at..]))
-}
-
-fn serial_of(value: &[u8]) -> Option<u64> {
-    value.strip_prefix(MARK)?.first_chunk().copied().map(u64::from_le_bytes)
 }
 
 fn seen(stored: &StoredRecord) -> Seen {

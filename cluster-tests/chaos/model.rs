@@ -2,6 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+/// Each value begins with this, followed by its serial number, so that files can be searched for it.
+pub const MARK: &[u8] = b"~life~";
+
+/// The serial numbers of the records in a file.
+pub fn serials_in(file: &[u8]) -> impl Iterator<Item = u64> {
+    memchr::memmem::find_iter(file, MARK).filter_map(|at| serial_of(&file[at..]))
+}
+
+pub fn serial_of(value: &[u8]) -> Option<u64> {
+    value.strip_prefix(MARK)?.first_chunk().copied().map(u64::from_le_bytes)
+}
+
 /// A serial number, a key (0 for none), and whether it is a tombstone.
 type Sent = (u64, u8, bool);
 

@@ -1,7 +1,6 @@
 //! A producer on the RocketMQ port. It repeats its calls on any node, and leaves some transactions open
 //! until a node asks about them.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use raftlog_client::{Error, Start, TopicSettings};
@@ -10,8 +9,7 @@ use rand::rngs::StdRng;
 use tokio::time::{sleep, timeout};
 
 use super::applications::{Applications, NO_RECORD_LIMIT, number};
-use super::history::History;
-use super::validators::none;
+use super::history::Messages;
 use crate::rocketmq::pb::Code;
 use crate::rocketmq::pb::transaction_end::Resolution;
 use crate::rocketmq::{self, RocketMq, code, in_transaction, next_check};
@@ -20,35 +18,6 @@ const TOPIC: &str = "messages";
 const PAUSE: Duration = Duration::from_millis(50);
 /// Longer than the pause between a node's first two questions.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(6);
-
-/// A message is known by its serial number.
-#[derive(Clone, Debug, Default)]
-pub struct Messages {
-    /// Those that were sent plainly, or that are to be committed.
-    pub wanted: BTreeSet<u64>,
-    /// Those whose transactions have not been ended.
-    pub open: BTreeSet<u64>,
-    pub transactions: usize,
-    /// Those that a reader saw while their transactions were open, and answers that contradict each other.
-    pub faults: Vec<String>,
-    /// The topic, as far as it has been read.
-    pub seen: Vec<u64>,
-}
-
-pub fn messages_come_once_and_only_if_committed(
-    History { messages, .. }: &History,
-) -> Result<(), String> {
-    none(messages.faults.iter().cloned())?;
-    let mut unseen = messages.wanted.clone();
-    none(
-        messages
-            .seen
-            .iter()
-            .filter(|serial| !unseen.remove(serial))
-            .map(|serial| format!("{serial} is a double, or was rolled back")),
-    )?;
-    none(unseen.iter().map(|serial| format!("{serial} is lost")))
-}
 
 pub struct MessageProducer {
     pub shared: Applications,

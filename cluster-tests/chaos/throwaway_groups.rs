@@ -8,48 +8,12 @@ use tokio::time::sleep;
 
 use super::applications::Applications;
 use super::clients::TOPIC;
-use super::history::History;
+use super::history::FEW_POSITIONS;
 use super::kafka::{GROUP, KafkaClient};
-use super::validators::none;
 use crate::kafka::text;
 
 /// Past the end, so that retention never passes the position.
 const OFFSET: i64 = 1 << 40;
-/// With no more positions of other clients than this, the smallest table has room for Kafka's.
-pub const FEW_POSITIONS: usize = 10;
-/// Beyond `groups.expire_after`.
-const ROOM_WITHIN: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Debug, Default)]
-pub struct KafkaGroups {
-    /// `groups.expire_after` on most nodes. `None` if the table is too large to fill.
-    pub expire_after: Option<Duration>,
-    pub committed: usize,
-    /// For each group that was found without its position, the most that it can have been idle.
-    pub dropped_after: Vec<Duration>,
-    /// How long a new group waited for room, once the faults had ended.
-    pub last_wait: Duration,
-}
-
-pub fn only_abandoned_groups_are_dropped(history: &History) -> Result<(), String> {
-    let KafkaGroups { expire_after, dropped_after, .. } = &history.kafka_groups;
-    // A node's monotonic clock may run fast.
-    let least = expire_after.map_or(Duration::MAX, |time| time.mul_f32(0.9));
-    let early = dropped_after.iter().filter(|idle| **idle < least);
-    none(early.map(|idle| format!("a group lost its position within {idle:?} of a commit")))
-}
-
-pub fn new_groups_get_room(history: &History) -> Result<(), String> {
-    let KafkaGroups { expire_after, last_wait, .. } = history.kafka_groups;
-    if last_wait >= room_timeout(expire_after) && history.commits.len() <= FEW_POSITIONS {
-        return Err(format!("a new group was refused for {last_wait:?}"));
-    }
-    Ok(())
-}
-
-fn room_timeout(expire_after: Option<Duration>) -> Duration {
-    expire_after.unwrap_or_default() + ROOM_WITHIN
-}
 
 pub struct ThrowawayGroups {
     pub shared: Applications,
@@ -87,7 +51,7 @@ impl ThrowawayGroups {
 
     async fn wait_for_room(&mut self, group: &str) {
         let began = Instant::now();
-        let limit = room_timeout(self.shared.history.lock().kafka_groups.expire_after);
+        let limit = self.shared.history.lock().kafka_groups.room_timeout();
         while !self.commit(group).await && began.elapsed() < limit {
             sleep(Duration::from_millis(100)).await;
         }

@@ -1,6 +1,5 @@
 //! Producers that send one batch each, and so fill the table of producers. They retry long afterwards.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use raftlog_client::{Error, Reason, Start, TopicSettings};
@@ -11,43 +10,9 @@ use rand::rngs::StdRng;
 
 use super::applications::{Applications, NO_RECORD_LIMIT, number};
 use super::clients::{Clients, now_ms};
-use super::history::History;
-use super::validators::none;
 use crate::grpc;
 
 const TOPIC: &str = "throwaway";
-
-/// A batch has one record, and is known by its serial number.
-#[derive(Clone, Debug, Default)]
-pub struct Throwaways {
-    /// The offset that each attempt got, or why its sequence was refused.
-    pub answers: Vec<(u64, Result<u64, Reason>)>,
-    /// All that the topic held, before each truncation and at the end.
-    pub contents: Vec<Vec<u64>>,
-}
-
-pub fn no_retry_is_taken_for_new(history: &History) -> Result<(), String> {
-    let Throwaways { answers, contents } = &history.throwaways;
-    let mut offsets = BTreeMap::new();
-    let wrong = answers.iter().filter(|(serial, answer)| match answer {
-        Ok(offset) => offsets.entry(*serial).or_insert(*offset) != offset,
-        Err(reason) => *reason != Reason::SequenceTooOld,
-    });
-    none(wrong.map(|(serial, answer)| format!("a retry of batch {serial} got {answer:?}")))?;
-    for content in contents {
-        let mut seen = BTreeSet::new();
-        let doubles = content.iter().filter(|serial| !seen.insert(**serial));
-        none(doubles.map(|serial| format!("batch {serial} is stored twice")))?;
-    }
-    Ok(())
-}
-
-pub fn only_a_full_table_forgets(history: &History) -> Result<(), String> {
-    match history.forgotten_producers {
-        count if count == 0 || history.may_forget_producers => Ok(()),
-        count => Err(format!("{count} producers were refused as forgotten")),
-    }
-}
 
 pub struct ThrowawayProducers {
     pub shared: Applications,

@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use tokio::time::sleep;
 
 use super::applications::{Applications, DELAYED, NO_RECORD_LIMIT, number};
-use super::queue_model::{LEASE, Lease, Said, key_of};
+use super::history::queue::{LEASE, Lease, Said, key_of};
 use crate::grpc::record;
 use crate::queue::settlement;
 

@@ -13,9 +13,9 @@ use raftlog_core::simulation::Call;
 use raftlog_node::simulation::{RunningNode, Settings};
 
 use crate::plan::Plan;
-use crate::timeline::{name, note};
 use crate::world::drive::DATA_DIR;
 use crate::world::network::{HTTP_PORT, KAFKA_PORT, PEER_PORT, ROCKETMQ_PORT, address_of};
+use crate::world::timeline::{name, note};
 use crate::world::{World, clock, endpoint_of, random};
 
 /// How a run broke a promise.
@@ -67,7 +67,7 @@ impl<'a> Cluster<'a> {
         };
         Self {
             plan,
-            world: World::new(plan),
+            world: World::new(plan.nodes, &plan.hardware),
             notes: (0..plan.nodes).map(notes).collect(),
             retention: Retention::default(),
             odd_settings: OddSettings::default(),

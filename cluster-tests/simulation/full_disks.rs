@@ -10,8 +10,8 @@ use tokio::time::sleep;
 use crate::cluster::Violation;
 use crate::faults::Fault;
 use crate::run::{RECOVERS_WITHIN, Run, SERVES_WITHIN, append_one};
-use crate::timeline::note;
 use crate::world::random::{self, chance, one_of};
+use crate::world::timeline::note;
 
 const BALLAST: &str = "ballast";
 /// What a disk has free above `storage.min_free`. Most of it must go to the ballast, since the other

@@ -28,7 +28,6 @@ mod plan;
 mod rare_paths;
 mod report;
 mod run;
-mod timeline;
 mod world;
 
 use std::process::ExitCode;
@@ -39,6 +38,7 @@ use campaign::Campaign;
 use clap::Parser;
 use faults::Fault;
 use report::Report;
+use world::timeline;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

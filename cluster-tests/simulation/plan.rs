@@ -11,19 +11,16 @@ use clap::ValueEnum;
 use raftlog_node::simulation::IS_TINY;
 
 use crate::faults::Fault;
-use crate::timeline::{self, name};
+use crate::world::Hardware;
 use crate::world::random::{self, chance, one_of};
+use crate::world::timeline::{self, name};
 
 #[derive(Debug)]
 pub struct Plan {
     pub nodes: usize,
     /// The other nodes join.
     pub founders: usize,
-    pub latency: Duration,
-    pub packet_bytes: u32,
-    pub sync_time: Duration,
-    /// In parts per thousand.
-    pub max_drift: i64,
+    pub hardware: Hardware,
     pub election_timeout: Duration,
     pub segment_bytes: u32,
     pub min_free_bytes: u64,
@@ -89,10 +86,12 @@ impl Plan {
         Self {
             nodes,
             founders: if chance(0.3) { 3 } else { nodes },
-            latency: random::micros(50..3000),
-            packet_bytes: one_of(&[600, 1500, 9000, 9000]),
-            sync_time: random::micros(100..8000),
-            max_drift: one_of(&[0, 1, 50]),
+            hardware: Hardware {
+                latency: random::micros(50..3000),
+                packet_bytes: one_of(&[600, 1500, 9000, 9000]),
+                sync_time: random::micros(100..8000),
+                max_drift: one_of(&[0, 1, 50]),
+            },
             election_timeout,
             segment_bytes,
             min_free_bytes,

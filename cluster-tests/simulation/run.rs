@@ -19,8 +19,8 @@ use crate::nemesis::Nemesis;
 use crate::plan::Plan;
 use crate::rare_paths;
 use crate::report::Report;
-use crate::timeline::{self, name, names, note};
 use crate::world::network::{CLIENT_PORT, ROCKETMQ_PORT};
+use crate::world::timeline::{self, name, names, note};
 use crate::world::{channel_to, clock, kafka_connection_to, random};
 
 /// Once a majority is healthy, an append and a linearizable read must succeed within this time.
@@ -296,7 +296,8 @@ impl Run<'_> {
         let plan = self.nemesis.cluster.plan;
         if self.nemesis.counts.contains_key(&Fault::JumpedClock) {
             // That node goes by the others' clocks, which it carries forward by its own monotonic one.
-            history.max_clock_lead_ms += clock::now().as_millis() as i64 * plan.max_drift / 1000;
+            history.max_clock_lead_ms +=
+                clock::now().as_millis() as i64 * plan.hardware.max_drift / 1000;
         }
         history.keeps_all_records = !plan.has_retention;
         if timeline::text().contains("the replicas differ") {

@@ -2,8 +2,8 @@
 
 use raftlog_client::{Action, Reason};
 
+use super::super::history::queue::{Lease, Queue, Said};
 use super::super::history::{Delivery, Read};
-use super::super::queue_model::{Lease, Queue, Said};
 use super::*;
 
 fn value(serial: u64) -> Value {

@@ -11,9 +11,9 @@ use super::Nemesis;
 use super::links::links;
 use crate::cluster::Violation;
 use crate::faults::Fault;
-use crate::timeline::{name, note};
 use crate::world::network::Impairment;
 use crate::world::random::{self, chance};
+use crate::world::timeline::{name, note};
 
 impl Nemesis<'_> {
     /// The leader's requests get through while its answers wait. Then it is deposed, and is asked

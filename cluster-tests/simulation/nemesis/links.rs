@@ -2,9 +2,9 @@
 
 use super::Nemesis;
 use crate::faults::Fault::{self, *};
-use crate::timeline::name;
 use crate::world::network::{Impairment, Rule};
 use crate::world::random::{self, chance, one_of};
+use crate::world::timeline::name;
 
 /// The slowest link that a cluster supports, 0.5 Mbit/s.
 const MIN_BYTES_PER_SECOND: u32 = 62_500;

@@ -17,9 +17,9 @@ use tokio::task::JoinHandle;
 
 use crate::cluster::{Cluster, Retention, Violation};
 use crate::faults::Fault::{self, *};
-use crate::timeline::{name, names, note};
 use crate::world::clock;
 use crate::world::random::{self, chance, one_of};
+use crate::world::timeline::{name, names, note};
 
 pub struct Nemesis<'a> {
     pub cluster: Cluster<'a>,

@@ -12,7 +12,7 @@ use raftlog_core::{Inspection, LogIndex};
 
 use super::random;
 use super::threads::{self, ByTurns};
-use crate::timeline;
+use super::timeline;
 
 pub const DATA_DIR: &str = "/data";
 

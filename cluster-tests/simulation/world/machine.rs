@@ -17,7 +17,7 @@ use super::platform::Simulated;
 use super::process::Process;
 use super::sockets::OpenSockets;
 use super::threads;
-use crate::timeline;
+use super::timeline;
 
 pub struct Machine {
     host: usize,

@@ -12,6 +12,7 @@ mod process;
 pub mod random;
 mod sockets;
 mod threads;
+pub mod timeline;
 mod usage;
 
 use std::net::SocketAddr;
@@ -28,13 +29,20 @@ use raftlog_node::simulation::Settings;
 use tokio::task::JoinHandle;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::plan::Plan;
-use crate::timeline;
-
 /// The resolution of tokio's timers.
 const TICK: Duration = Duration::from_millis(1);
 /// Things that are due within this time of each other happen in one step.
 const RESOLUTION: Duration = Duration::from_micros(50);
+
+/// What the machines and wires are like when nothing is wrong.
+#[derive(Debug)]
+pub struct Hardware {
+    pub latency: Duration,
+    pub packet_bytes: u32,
+    pub sync_time: Duration,
+    /// In parts per thousand.
+    pub max_drift: i64,
+}
 
 pub struct World {
     pub machines: Vec<Machine>,
@@ -44,7 +52,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(nodes: usize, hardware: &Hardware) -> Self {
         HostClock::default().enter();
         raftlog_core::simulation::set_scheduler(&threads::ByTurns);
         CONNECTOR.set(Some(|address, timeout| {
@@ -52,13 +60,13 @@ impl World {
                 Ok(Box::new(sockets::connect(address, timeout).await?) as Box<dyn Socket>)
             })
         }));
-        let network = Network::new(plan.nodes + 1, plan.latency, plan.packet_bytes);
+        let network = Network::new(nodes + 1, hardware.latency, hardware.packet_bytes);
         let machine = |host| {
-            let drift = random::within(-plan.max_drift..=plan.max_drift);
-            let drive = Drive::new(plan.sync_time.mul_f32(random::within(0.5..2.0)));
+            let drift = random::within(-hardware.max_drift..=hardware.max_drift);
+            let drive = Drive::new(hardware.sync_time.mul_f32(random::within(0.5..2.0)));
             Machine::new(host, HostClock { drift, skew_ms: 0 }, drive, &network)
         };
-        let machines = (0..plan.nodes).map(machine).collect();
+        let machines = (0..nodes).map(machine).collect();
         Self { machines, network, clients: Process::with_runtimes(1), next_tick: TICK }
     }
 

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::sources::{Source, sources_in};
+use crate::sources::{Source, rust_files_in, sources_in};
 
 /// The crate's folder, and then the names of the modules.
 type ModulePath = Vec<String>;
@@ -120,6 +120,23 @@ fn cyclic_imports(sources: &[Source]) -> Vec<String> {
 fn no_modules_import_each_other() {
     let folders = ["node", "client", "proto", "raftlog"];
     let cyclic = cyclic_imports(&Vec::from_iter(folders.into_iter().flat_map(sources_in)));
+    assert!(cyclic.is_empty(), "\n{}", cyclic.join("\n"));
+}
+
+#[test]
+fn no_modules_of_the_test_harness_import_each_other() {
+    let mut sources = sources_in("cluster-tests");
+    // Each of these folders is checked as if it lay where its modules usually would.
+    for (folder, usual_place) in [
+        ("cluster-tests/chaos", "cluster-tests/src/chaos"),
+        ("cluster-tests/simulation", "simulate/src"),
+        ("cluster-tests/benches/compare", "compare/src"),
+    ] {
+        for Source { path, code } in rust_files_in(folder) {
+            sources.push(Source { path: path.replace(folder, usual_place), code });
+        }
+    }
+    let cyclic = cyclic_imports(&sources);
     assert!(cyclic.is_empty(), "\n{}", cyclic.join("\n"));
 }
 

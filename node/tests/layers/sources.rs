@@ -23,6 +23,13 @@ pub fn workspace_root() -> PathBuf {
 
 /// Every file below `directory` that is in a `src` folder and is not a test.
 pub fn sources_in(directory: &str) -> Vec<Source> {
+    let mut sources = rust_files_in(directory);
+    sources.retain(|source| source.path.contains("/src/"));
+    sources
+}
+
+/// Every Rust file below `directory` that is not a test.
+pub fn rust_files_in(directory: &str) -> Vec<Source> {
     let mut sources = Vec::new();
     for entry in fs::read_dir(workspace_root().join(directory)).unwrap() {
         let entry = entry.unwrap();
@@ -31,8 +38,8 @@ pub fn sources_in(directory: &str) -> Vec<Source> {
         if name.starts_with("test") {
             continue;
         } else if entry.file_type().unwrap().is_dir() {
-            sources.extend(sources_in(&path));
-        } else if name.ends_with(".rs") && path.contains("/src/") {
+            sources.extend(rust_files_in(&path));
+        } else if name.ends_with(".rs") {
             sources.push(Source::new(&path, &fs::read_to_string(entry.path()).unwrap()));
         }
     }

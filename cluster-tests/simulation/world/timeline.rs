@@ -11,7 +11,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::world::clock;
+use super::clock;
 
 /// Another thread prints it if the simulation hangs.
 static TIMELINE: Mutex<String> = Mutex::new(String::new());

@@ -1,14 +1,16 @@
 //! What the clients did and saw during a run. Times are from its start, on one clock.
 
+pub mod queue;
+mod throwaways;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use super::model::Step;
-use super::queue_model::Queue;
-use super::rocketmq::Messages;
-use super::throwaway_groups::KafkaGroups;
-use super::throwaway_producers::Throwaways;
+use queue::Queue;
+pub use throwaways::{FEW_POSITIONS, KafkaGroups, Throwaways};
+
+use super::model::{Step, serials_in};
 
 pub const KEYS: u8 = 16;
 
@@ -72,6 +74,20 @@ pub struct Delivery {
     pub serial: usize,
     pub timestamp_ms: i64,
     pub seen_ms: i64,
+}
+
+/// What the producer on the RocketMQ port saw. A message is known by its serial number.
+#[derive(Clone, Debug, Default)]
+pub struct Messages {
+    /// Those that were sent plainly, or that are to be committed.
+    pub wanted: BTreeSet<u64>,
+    /// Those whose transactions have not been ended.
+    pub open: BTreeSet<u64>,
+    pub transactions: usize,
+    /// Those that a reader saw while their transactions were open, and answers that contradict each other.
+    pub faults: Vec<String>,
+    /// The topic, as far as it has been read.
+    pub seen: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -171,7 +187,7 @@ impl History {
 
     /// Takes one of a node's files, once the run has ended.
     pub fn search_file(&mut self, content: &[u8]) {
-        self.serials_in_files.extend(super::lifecycle::serials_in(content));
+        self.serials_in_files.extend(serials_in(content));
     }
 
     /// No record below this need be in the replicas.

@@ -1,10 +1,14 @@
 //! One validator for each guarantee. Each is a pure function of a history.
 
+mod queue;
+#[cfg(test)]
+mod tests;
+mod throwaways;
+
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::history::{Append, Fate, Find, History, Value};
-use super::{queue_model, rocketmq, throwaway_groups, throwaway_producers};
 
 type Validator = fn(&History) -> Result<(), String>;
 
@@ -23,19 +27,16 @@ pub const VALIDATORS: [(&str, Validator); 26] = [
     ("a sick or cut-off minority costs the majority nothing", the_majority_is_undisturbed),
     ("a key finds its latest records", keys_find_their_records),
     ("a managed topic holds just what it should", managed_topics_hold),
-    ("no job is lost", queue_model::no_job_is_lost),
-    ("no job has two live leases", queue_model::leases_do_not_overlap),
-    ("each key's jobs keep their order", queue_model::keys_keep_their_order),
-    ("no acknowledged job comes back", queue_model::nothing_acknowledged_returns),
-    ("a transaction takes effect once", queue_model::transactions_take_effect_once),
-    (
-        "a message comes once, and only if it is committed",
-        rocketmq::messages_come_once_and_only_if_committed,
-    ),
-    ("no retry is taken for a new batch", throwaway_producers::no_retry_is_taken_for_new),
-    ("only a full table forgets a producer", throwaway_producers::only_a_full_table_forgets),
-    ("only abandoned groups are dropped", throwaway_groups::only_abandoned_groups_are_dropped),
-    ("new groups get room", throwaway_groups::new_groups_get_room),
+    ("no job is lost", queue::no_job_is_lost),
+    ("no job has two live leases", queue::leases_do_not_overlap),
+    ("each key's jobs keep their order", queue::keys_keep_their_order),
+    ("no acknowledged job comes back", queue::nothing_acknowledged_returns),
+    ("a transaction takes effect once", queue::transactions_take_effect_once),
+    ("a message comes once, and only if it is committed", messages_come_once_and_only_if_committed),
+    ("no retry is taken for a new batch", throwaways::no_retry_is_taken_for_new),
+    ("only a full table forgets a producer", throwaways::only_a_full_table_forgets),
+    ("only abandoned groups are dropped", throwaways::only_abandoned_groups_are_dropped),
+    ("new groups get room", throwaways::new_groups_get_room),
     ("one node's retention deletes nothing", records_are_kept),
     ("timestamps are near the true time", timestamps_are_true),
 ];
@@ -60,7 +61,7 @@ pub fn violations(history: &History) -> Vec<(&'static str, String)> {
     validators.filter_map(|(name, check)| Some((*name, check(history).err()?))).collect()
 }
 
-pub(super) fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
+fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
     faults.next().map_or(Ok(()), Err)
 }
 
@@ -267,5 +268,17 @@ fn timestamps_are_true(history: &History) -> Result<(), String> {
     none(wrong.map(|(side, ms, _)| format!("a timestamp was {ms} ms {side}")))
 }
 
-#[cfg(test)]
-mod tests;
+fn messages_come_once_and_only_if_committed(
+    History { messages, .. }: &History,
+) -> Result<(), String> {
+    none(messages.faults.iter().cloned())?;
+    let mut unseen = messages.wanted.clone();
+    none(
+        messages
+            .seen
+            .iter()
+            .filter(|serial| !unseen.remove(serial))
+            .map(|serial| format!("{serial} is a double, or was rolled back")),
+    )?;
+    none(unseen.iter().map(|serial| format!("{serial} is lost")))
+}

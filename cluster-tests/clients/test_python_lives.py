@@ -94,6 +94,32 @@ if __name__ == "__main__":
     assert stored(cluster) == 20_000
 
 
+# The interpreter notes this signal, and nothing wakes the main thread. So it is with one that
+# arrives just before that thread blocks.
+SIGTERM_TO_ANOTHER_THREAD = """
+import signal, threading
+threading.Timer(0.5, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+"""
+
+
+def test_a_blocked_child_of_multiprocessing_never_misses_its_sigterm(cluster):
+    blocked = SEND + SIGTERM_TO_ANOTHER_THREAD + "threading.Event().wait()"
+    program = f"""
+import multiprocessing
+child = multiprocessing.get_context("fork").Process(target=exec, args=[{blocked!r}, {{}}])
+child.start()
+child.join()
+print(child.exitcode)
+"""
+    assert cluster.run_program(program) == (0, f"{-signal.SIGTERM}\n", "")
+    assert stored(cluster) == 20_000
+
+
+def test_an_idle_worker_never_misses_a_signal(cluster):
+    cluster.run("subscription", "create", "jobs", "crew")
+    assert cluster.run_program(WORKER + SIGTERM_TO_ANOTHER_THREAD + "work()") == (0, "", "")
+
+
 ASYNCIO = """
 import asyncio, os, signal, sys, raftlog.aio
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())

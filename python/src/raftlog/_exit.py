@@ -8,14 +8,13 @@ import asyncio
 import atexit
 import logging
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TextIO
 
-from . import _process
+from . import _process, _sigterm
 from ._errors import Error
 
 _MAX_LOSSES = 100
@@ -86,16 +85,8 @@ def _watch_child_process() -> None:
 
     Finalize(None, _end_child_process, exitpriority=100)
     can_wait = threading.current_thread() is threading.main_thread() and not asyncio._get_running_loop()
-    if can_wait and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _terminate)
-
-
-def _terminate(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    try:
-        _finish(busy_outboxes)
-    finally:
-        signal.raise_signal(signal.SIGTERM)
+    if can_wait:
+        _sigterm.run_first(lambda: _finish(busy_outboxes))
 
 
 def _end_child_process() -> None:

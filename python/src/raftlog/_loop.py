@@ -7,14 +7,19 @@ queue is the interpreter's own, since gevent replaces the one in `queue`.
 """
 
 import asyncio
+import contextlib
 import threading
-from _queue import SimpleQueue
+from _queue import Empty, SimpleQueue
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
 from . import _process
 
 T = TypeVar("T")
+
+# A signal that comes just before a wait begins, or to another thread, does not end that wait. Its handler
+# runs when the main thread next wakes, and a worker's call has no end.
+_SIGNAL_CHECK_INTERVAL_S = 0.5
 
 _starting = threading.RLock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -69,7 +74,8 @@ class Call(Generic[T]):
 
     def wait(self) -> None:
         while not self._is_done:
-            self._wakeups.get()
+            with contextlib.suppress(Empty):
+                self._wakeups.get(timeout=_SIGNAL_CHECK_INTERVAL_S)
 
     def result(self) -> T:
         self.wait()

@@ -282,6 +282,13 @@ def test_a_batch_whose_keys_span_partitions_is_all_or_nothing(cluster):
         assert [it.end_offset for it in client.topic("t").partitions] == [0] * 4
 
 
+def test_every_new_client_can_delay_a_record(cluster):
+    for _ in range(100):
+        with raftlog.Client(cluster.addresses(17400)) as client:
+            client.append("later", [Record(b"x")], delay=timedelta(hours=1))
+    assert len(cluster.json("delayed", "list")) == 100
+
+
 def test_a_transaction_takes_conditions_positions_and_delays(cluster):
     with connect(cluster, timeout=timedelta(seconds=20)) as client:
         client.create_topic("u", max_age=timedelta(days=1))

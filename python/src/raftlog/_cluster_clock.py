@@ -5,6 +5,7 @@ import time
 
 import grpc
 
+from ._errors import Unanswered
 from ._node import Node
 from ._nodes import Attempts, Nodes
 
@@ -32,7 +33,10 @@ class ClusterClock:
         return math.ceil(self._time_ms + (start - self._asked_at) * 1000) + delay_ms
 
     async def _ask(self) -> None:
-        """A stream of no appends has the time in its headers."""
+        """A stream of no appends has the time in its headers.
+
+        It stays open until they have come, since gRPC may drop the headers of a stream that has ended.
+        """
         attempts = Attempts(self._nodes)
 
         async def attempt(node: Node) -> None:
@@ -40,12 +44,15 @@ class ClusterClock:
             stream = node.channel().stream_stream("/raftlog.v1.LogService/AppendStream")
             asked_at = time.monotonic()
             async with node.wait(attempts.timeout()):
-                call = stream(iter(()), metadata=(*self._nodes.metadata, (_CLUSTER_TIME, "?")))
+                call = stream(metadata=(*self._nodes.metadata, (_CLUSTER_TIME, "?")))
                 try:
                     headers = await call.initial_metadata()
+                    await call.done_writing()
                     await call.read()
                 finally:
                     call.cancel()
+            if headers.get(_CLUSTER_TIME) is None:
+                raise Unanswered(f"{node.address}: the stream ended without the cluster's time")
             self._nodes.check_cluster(node, headers)
             self._time_ms, self._asked_at = int(headers[_CLUSTER_TIME]), asked_at
 

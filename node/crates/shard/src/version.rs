@@ -96,7 +96,9 @@ impl Shard {
         let version = self.peers.active_version().get();
         self.store_marker(version).await.map_err(|error| Error::WriteFailed(error.into()))?;
         v1::trim_rescued_log(self).await?;
-        self.commit_control(raise_to(version)).await.map(drop)
+        self.commit_control(raise_to(version)).await?;
+        tracing::info!(%version, "set the cluster version");
+        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use cluster_tests::kafka::{
     self, Connection, NO_PRODUCER, fetch_request, no_member, records, text,
 };
 use kafka_protocol::messages::{
-    DeleteTopicsRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
+    DeleteTopicsRequest, HeartbeatRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
 };
 use raftlog_client::Credentials;
 
@@ -102,6 +102,18 @@ async fn a_client_has_only_the_rights_of_its_token() {
         node.call(3, &delete).await.unwrap().responses[0].error_code,
         TOPIC_AUTHORIZATION_FAILED
     );
+}
+
+#[tokio::test]
+async fn a_heartbeat_for_a_missing_group_does_not_make_its_token_the_owner() {
+    let cluster = start().await;
+    let heartbeat =
+        HeartbeatRequest::default().with_group_id(text("g").into()).with_member_id(text("gone"));
+    let answer = log_in(&cluster, "stranger").await.call(1, &heartbeat).await.unwrap();
+    assert_eq!(answer.error_code, UNKNOWN_MEMBER_ID);
+
+    let joined = log_in(&cluster, "team").await.join("g", text("")).await.unwrap();
+    assert_eq!(joined.map(drop), Ok(()));
 }
 
 #[tokio::test]

@@ -28,15 +28,25 @@ use crate::changes::administer;
 /// What a caller wants to use.
 #[derive(Clone, Copy)]
 pub(crate) enum Consumers<'a> {
-    Members { group: &'a str },
-    Positions { group: &'a str, partitions: &'a [&'a str] },
-    Subscription { topic: &'a str, name: &'a str },
+    /// Only a join makes a group. A member's other requests need one that exists.
+    Members {
+        group: &'a str,
+        is_joining: bool,
+    },
+    Positions {
+        group: &'a str,
+        partitions: &'a [&'a str],
+    },
+    Subscription {
+        topic: &'a str,
+        name: &'a str,
+    },
 }
 
 impl<'a> Consumers<'a> {
     fn name(self) -> &'a str {
         match self {
-            Self::Members { group } | Self::Positions { group, .. } => group,
+            Self::Members { group, .. } | Self::Positions { group, .. } => group,
             Self::Subscription { name, .. } => name,
         }
     }
@@ -50,13 +60,19 @@ impl<'a> Consumers<'a> {
 
     fn are_known_to(self, state: &ShardState) -> bool {
         match self {
-            Self::Members { .. } => true,
+            Self::Members { group, is_joining } => is_joining || has_group(state, group),
             Self::Positions { partitions, .. } => {
                 partitions.iter().all(|name| state.partition(name).is_some())
             }
             Self::Subscription { topic, name } => state.subscriptions.named(topic, name).is_some(),
         }
     }
+}
+
+fn has_group(state: &ShardState, group: &str) -> bool {
+    state.positions.owners.get(group, GroupPart::Membership).is_some()
+        || state.generations.contains_key(group)
+        || state.positions.of_group(group).next().is_some()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -132,6 +148,9 @@ struct OwnerCheck<'a> {
 impl OwnerCheck<'_> {
     fn decide(&self, state: &ShardState, consumers: Consumers<'_>) -> Decision {
         match consumers {
+            Consumers::Members { group, is_joining: false } if !has_group(state, group) => {
+                Decision::Allowed
+            }
             Consumers::Members { .. } => self.for_members(state),
             Consumers::Positions { partitions, .. } => self.for_positions(state, partitions),
             Consumers::Subscription { topic, .. } => self.for_subscription(state, topic),

@@ -64,7 +64,8 @@ impl Groups {
                 limits::check_size("protocols", name.len(), limits::NAME_BYTES, "bytes in a name")?;
             }
         }
-        let members = Consumers::Members { group: &group };
+        let members =
+            Consumers::Members { group: &group, is_joining: matches!(kind, Kind::Join(_)) };
         require_owner(&self.router, &access, members, Purpose::Work).await?;
         self.coordinate(GroupRequest { group, identity: Some(identity), kind: Some(kind) }).await
     }

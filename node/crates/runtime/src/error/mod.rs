@@ -268,10 +268,12 @@ impl From<Error> for Failure {
             }
             Error::BackupFailed(cause) => Self::new(Reason::StorageFailed, cause),
 
-            Error::MemberNotFound(name) => Self::new(
-                Reason::MemberNotFound,
-                format!("there is no member {name:?}: see `raftlog member list`"),
-            ),
+            Error::MemberNotFound(name) => {
+                // gRPC's clients drop an error whose headers are large.
+                let name = &name[..name.floor_char_boundary(raftlog_proto::limits::NAME_BYTES)];
+                let message = format!("there is no member {name:?}: see `raftlog member list`");
+                Self::new(Reason::MemberNotFound, message)
+            }
             Error::ChangeRefused(problem) => Self::new(Reason::ChangeRefused, problem),
             Error::UpgradeRefused { problem, too_old, unheard } => {
                 Self::new(Reason::ChangeRefused, problem)
@@ -367,5 +369,11 @@ mod tests {
         let failure = Failure::from(Error::UpgradeRequired(Version::MAX));
         assert_eq!((failure.reason(), failure.outcome()), (Reason::UpgradeRequired, NotWritten));
         assert!(failure.to_string().contains("`raftlog upgrade finish`"));
+    }
+
+    #[test]
+    fn only_the_start_of_an_overlong_member_name_is_quoted() {
+        let failure = Failure::from(Error::MemberNotFound("é".repeat(5000)));
+        assert!(failure.to_string().contains(&format!("member \"{}\":", "é".repeat(127))));
     }
 }

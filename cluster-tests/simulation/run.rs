@@ -274,10 +274,14 @@ impl Run<'_> {
     fn conclude(&mut self, workload: Workload) -> Result<History, Violation> {
         note("END");
         self.nemesis.cluster.set_retention(Retention::default());
+        let scripted_calls = std::mem::take(&mut self.nemesis.scripted_calls);
         let cluster = &self.nemesis.cluster;
         let only = |host| cluster.client(&[host], RECOVERS_WITHIN);
         let nodes = Vec::from_iter(cluster.hosts().into_iter().map(only));
         let history = cluster.world.spawn(async move {
+            for call in scripted_calls {
+                call.await.unwrap();
+            }
             let mut history = workload.finish().await;
             chaos::take_replicas(&nodes, &mut history).await?;
             Ok::<_, Error>(history)

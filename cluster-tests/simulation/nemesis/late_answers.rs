@@ -30,7 +30,7 @@ impl Nemesis<'_> {
 
         let hold = |&host: &usize| self.add_rule(vec![(host, leader)], Impairment::HeldAnswers);
         let holds = Vec::from_iter(followers.iter().map(hold));
-        self.append_through(leader, 1);
+        let held_append = self.append_through(leader, 1);
         self.run_for(election_timeout.mul_f32(random::within(0.01..0.2)))?;
 
         note(format!("{}'s followers are cut off from it", name(leader)));
@@ -45,7 +45,8 @@ impl Nemesis<'_> {
         self.run_until(4 * election_timeout, |_| appended.is_finished())?;
 
         let clients = self.clients.clone();
-        self.cluster.world.spawn(async move { clients.read_the_end(leader).await });
+        let read = self.cluster.world.spawn(async move { clients.read_the_end(leader).await });
+        self.scripted_calls.extend([held_append, appended, read]);
         for rule in holds.into_iter().chain(cuts) {
             self.run_for(random::millis(1..20))?;
             self.cluster.world.network.rules.remove(&rule);

@@ -34,6 +34,8 @@ pub struct Nemesis<'a> {
     ongoing: Vec<Ongoing>,
     /// Calls to the admin API. Each says whether it has changed anything.
     requests: Vec<(Fault, JoinHandle<bool>)>,
+    /// Calls that a script has made as a client. They write to the history, and may outlast the script.
+    pub scripted_calls: Vec<JoinHandle<()>>,
     next_rule: usize,
     /// By host. Those of this round may still hold a member's node id, and the others do not.
     just_replaced_disks: BTreeMap<usize, SimulatedDisk>,
@@ -62,6 +64,7 @@ impl<'a> Nemesis<'a> {
             spares_the_majority: false,
             ongoing: Vec::new(),
             requests: Vec::new(),
+            scripted_calls: Vec::new(),
             next_rule: 0,
             just_replaced_disks: BTreeMap::new(),
             old_disks: BTreeMap::new(),

@@ -78,7 +78,13 @@ impl Retention {
         self.expiry = expiry;
         let took = began.elapsed();
         match due {
-            Ok(Some(trim)) => _ = shard.commit_control(Kind::Trim(trim)).await,
+            Ok(Some(due)) => {
+                let limits_now = shard.confirmed_settings().await.retention();
+                let state_now = shard.state().clone();
+                if let Some(trim) = due.confirm(limits_now, &state_now) {
+                    shard.commit_control(Kind::Trim(trim)).await.ok();
+                }
+            }
             Ok(None) => {}
             Err(unreadable) => repair(shard, unreadable).await,
         }

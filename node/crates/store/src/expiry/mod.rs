@@ -11,6 +11,7 @@
 //! 15 MB are trimmed. `tally.rs` adds up the first of those figures from the index, `superseded.rs`
 //! counts the second, and `erased.rs` measures the third when a key is erased.
 
+mod due_trim;
 mod erased;
 mod ranges;
 mod superseded;
@@ -19,6 +20,7 @@ mod tally;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
+pub use due_trim::DueTrim;
 pub use erased::measure_erasure;
 use raftlog_core::{LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_runtime::config::Retention;
@@ -56,7 +58,7 @@ impl Expiry {
         &mut self,
         store: &Store,
         limits: Retention,
-    ) -> Result<Option<Trim>, Unreadable> {
+    ) -> Result<Option<DueTrim>, Unreadable> {
         let applied = *store.applied.borrow();
         let clock_ms = store.clock_ms();
         let state = store.state().clone();
@@ -92,7 +94,8 @@ impl Expiry {
                 trim.first_offsets.push(first.0);
             }
         }
-        Ok((through > trimmed || !trim.partitions.is_empty()).then_some(trim))
+        let is_due = through > trimmed || !trim.partitions.is_empty();
+        Ok(is_due.then_some(DueTrim { trim, limits, searched: state }))
     }
 
     /// The last entry whose records the nodes' `retention.max_size` has no room for.

@@ -5,7 +5,7 @@ mod queue;
 mod tests;
 mod throwaways;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use super::history::{Append, Fate, Find, History, Value};
@@ -63,6 +63,12 @@ pub fn violations(history: &History) -> Vec<(&'static str, String)> {
 
 fn none(mut faults: impl Iterator<Item = String>) -> Result<(), String> {
     faults.next().map_or(Ok(()), Err)
+}
+
+/// The items that have come before.
+fn doubles<T: Ord>(items: &[T]) -> impl Iterator<Item = &T> {
+    let mut seen = BTreeSet::new();
+    items.iter().filter(move |&item| !seen.insert(item))
 }
 
 /// The replicas that do not hold `value` at `offset`.

@@ -2,14 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::none;
+use super::{doubles, none};
 use crate::chaos::history::History;
 use crate::chaos::history::queue::{Lease, key_of};
-
-fn doubles(jobs: &[usize]) -> impl Iterator<Item = &usize> {
-    let mut seen = BTreeSet::new();
-    jobs.iter().filter(move |job| !seen.insert(**job))
-}
 
 pub fn no_job_is_lost(History { queue, .. }: &History) -> Result<(), String> {
     let acknowledged = queue.jobs_with(|lease| lease.sent_acknowledgements().next().is_some());

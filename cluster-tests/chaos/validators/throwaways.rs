@@ -1,11 +1,11 @@
 //! What must hold while the tables of producers and positions are full.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use raftlog_client::Reason;
 
-use super::none;
+use super::{doubles, none};
 use crate::chaos::history::{FEW_POSITIONS, History, KafkaGroups, Throwaways};
 
 pub fn no_retry_is_taken_for_new(history: &History) -> Result<(), String> {
@@ -17,9 +17,7 @@ pub fn no_retry_is_taken_for_new(history: &History) -> Result<(), String> {
     });
     none(wrong.map(|(serial, answer)| format!("a retry of batch {serial} got {answer:?}")))?;
     for content in contents {
-        let mut seen = BTreeSet::new();
-        let doubles = content.iter().filter(|serial| !seen.insert(**serial));
-        none(doubles.map(|serial| format!("batch {serial} is stored twice")))?;
+        none(doubles(content).map(|serial| format!("batch {serial} is stored twice")))?;
     }
     Ok(())
 }

@@ -194,6 +194,37 @@ with raftlog.Client() as client:
     assert sorted(cluster.run("read", "t").split()) == ["child", "parent", "parent"]
 
 
+def test_grpc_starts_no_thread_in_a_forked_child(cluster):
+    program = """
+import os, raftlog
+with raftlog.Client() as client:
+    client.topics()
+    if os.fork() == 0:
+        print(len(os.listdir("/proc/self/task")), os.environ.get("GRPC_ENABLE_FORK_SUPPORT"), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    assert cluster.run_program(program)[:2] == (0, "1 None\n")
+
+
+def test_a_child_that_is_forked_while_a_client_connects_does_not_crash(cluster):
+    program = """
+import os, time, raftlog
+statuses = set()
+for attempt in range(200):
+    with raftlog.Client() as client:
+        client.producer("t").send(b"x")
+        time.sleep(attempt / 40_000)
+        if (child := os.fork()) == 0:
+            time.sleep(0.003)
+            os._exit(0)
+        statuses.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+print(statuses)
+"""
+    assert cluster.run_program(program)[:2] == (0, "{0}\n")
+    assert stored(cluster) == 200
+
+
 def test_gevent_works_with_real_threads_and_is_refused_without(cluster):
     patch = "from gevent import monkey; monkey.patch_all(thread={})"
     status, _, errors = cluster.run_program(patch.format(True) + SEND)

@@ -95,10 +95,11 @@ class Node:
         if traffic not in self._channels:
             _process.claim()
             options = _channel_options(self._timeout_s)
-            if self._tls is None:
-                self._channels[traffic] = grpc.aio.insecure_channel(self.address, options)
-            else:
-                self._channels[traffic] = grpc.aio.secure_channel(self.address, self._tls, options)
+            with _process.without_fork_handlers():
+                if self._tls is None:
+                    self._channels[traffic] = grpc.aio.insecure_channel(self.address, options)
+                else:
+                    self._channels[traffic] = grpc.aio.secure_channel(self.address, self._tls, options)
         return self._channels[traffic]
 
     def is_connected(self, traffic: Traffic = Traffic.CALLS, *, try_to_connect: bool = False) -> bool:

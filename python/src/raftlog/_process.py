@@ -2,9 +2,14 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
 
 # The process that first used gRPC through this package.
 _owner: int | None = None
+_has_made_a_channel = False
 
 
 def claim() -> None:
@@ -13,6 +18,25 @@ def claim() -> None:
     check()
     check_threads()
     _owner = os.getpid()
+
+
+@contextmanager
+def without_fork_handlers() -> Iterator[None]:
+    """Surrounds the making of a channel, since the first one starts gRPC, which then reads its settings.
+
+    By default gRPC restarts its threads in a forked child. They go on with the parent's work, and crash
+    the child if that was to connect. The setting is taken back, so that no other program inherits it.
+    """
+    global _has_made_a_channel
+    if _has_made_a_channel or _FORK_SUPPORT in os.environ:
+        yield
+        return
+    os.environ[_FORK_SUPPORT] = "0"
+    try:
+        yield
+        _has_made_a_channel = True
+    finally:
+        os.environ.pop(_FORK_SUPPORT, None)
 
 
 def is_forked() -> bool:

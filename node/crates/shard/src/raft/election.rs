@@ -6,12 +6,13 @@
 //! off or long, and the decisions are made here.
 //!
 //! A node stands in two steps. First it asks for *pre-votes*, which change nothing on any disk. Only
-//! if a majority would vote for it does it have openraft begin a new term. There are two reasons to stand:
+//! if a majority would vote for it does it have openraft begin a new term. There are three reasons to stand:
 //!
 //! - The leader has been silent for too long, or is too far away (`distance.rs`).
 //! - The leader's process has died, which shows at once: its stream ends, and its port refuses
 //!   connections. A mistake here costs nothing, because the pre-vote fails while a majority still
 //!   hears the leader.
+//! - This node has resigned, and nobody has taken over. Its log may be the only one that can win.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -22,7 +23,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::Fatal;
-use openraft::raft::{VoteRequest, VoteResponse};
+use openraft::raft::{TransferLeaderRequest, VoteRequest, VoteResponse};
 use raftlog_runtime::env::Instant;
 use tokio::io;
 use tokio::time::{sleep, sleep_until, timeout};
@@ -121,6 +122,25 @@ async fn silence(replica: &Replica, since: Instant, max_silence: Duration) {
     }
 }
 
+/// Stands if nobody has taken over from this node, which has just resigned the lead that it won with
+/// `vote`. To openraft it is still the leader, and may stand only once a wait for a vote has passed.
+pub(super) async fn stand_after_resigning(
+    replica: Arc<Replica>,
+    vote: Vote,
+) -> Result<(), Stopped> {
+    let timing = *replica.peers.timing();
+    let mut changes = replica.raft.server_metrics();
+    let mut pause = timing.vote + timing.jitter;
+    loop {
+        let succeeded = changes.wait_until(|metrics| metrics.vote != vote);
+        if timeout(pause, succeeded).await.is_ok() {
+            return Ok(());
+        }
+        stand(&replica, vote).await?;
+        pause = timing.candidate_timeout;
+    }
+}
+
 /// Lives as long as a replication stream from a leader does.
 pub(super) struct StreamWatch(pub Arc<Replica>);
 
@@ -197,6 +217,11 @@ async fn stand(replica: &Replica, vote: Vote) -> Result<bool, Stopped> {
     }
     if !is_unchanged().await? || replica.lease.heard_at() != heard_at {
         return Ok(false);
+    }
+    if replica.hint.borrow().resigned == Some(vote) {
+        // openraft ignores a leader's request for an election, but not a transfer to itself.
+        let to_itself = TransferLeaderRequest::new(vote, *replica.raft.node_id(), None);
+        return Ok(replica.raft.handle_transfer_leader(to_itself).await?.is_ok());
     }
     let with_pre_vote = false;
     replica.raft.trigger().elect(with_pre_vote).await?;

@@ -231,13 +231,14 @@ impl Replica {
     }
 
     /// Gives up leadership, and has a voter stand for it at once.
-    pub async fn resign_for(&self, successor: &Peer) {
+    pub async fn resign_for(self: &Arc<Self>, successor: &Peer) {
         // Raft may be about to block, saving its vote for the successor. From here on, appends are
         // failed or passed on without asking Raft.
         let vote = self.vote();
         self.hint.send_modify(|hint| hint.resigned = Some(vote));
         // `leader::run` reports it if Raft has stopped.
         self.raft.trigger().transfer_leader(successor.id).await.ok();
+        self.storage().env.spawn(election::stand_after_resigning(self.clone(), vote));
     }
 
     /// Whether this node's calls name a version that the log has yet to reach. A new cluster knows

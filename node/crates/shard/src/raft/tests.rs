@@ -191,6 +191,18 @@ async fn leader_with_a_stuck_stream() -> (Arc<Replica>, oneshot::Receiver<()>) {
 }
 
 #[tokio::test]
+async fn a_leader_whose_successor_never_stands_is_elected_again() {
+    let (leader, _) = leader_with_a_stuck_stream().await;
+    let mut changes = leader.watch_leader();
+    let resigned_term = changes.borrow().term;
+    leader.resign_for(&leader.peers.by_id(2).unwrap()).await;
+    let leads_again =
+        changes.wait_for(|state| state.term > resigned_term && state.leader == Leader::Local);
+    tokio::time::timeout(TIMEOUT, leads_again).await.expect("a new term").unwrap();
+    assert!(matches!(append(&leader, 0).await, Applied::New(..)));
+}
+
+#[tokio::test]
 async fn a_stream_that_gets_no_answer_ends_when_its_follower_is_removed() {
     let (leader, closed) = leader_with_a_stuck_stream().await;
     assert!(leader.change_membership(MembershipChange::RemoveLearners([2].into())).await);

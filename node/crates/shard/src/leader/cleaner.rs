@@ -381,8 +381,8 @@ async fn wait_for_room(shard: &Shard) -> bool {
 
 /// Waits until few cleaned segments are left on the disk.
 ///
-/// The wait has a limit, because a purge may be waiting for the cleaner itself: it goes by checkpoints,
-/// and those can be segments apart. `overdue_bytes` is how much the pass has already given up waiting
+/// The wait has a limit, because a purge may be waiting for the cleaner itself, or for a replay that
+/// cannot be made. `overdue_bytes` is how much the pass has already given up waiting
 /// for, and the result is its new value. The pass waits again only after one more segment.
 async fn wait_for_the_purge(shard: &Shard, overdue_bytes: u64) -> u64 {
     let log = &shard.storage.log;

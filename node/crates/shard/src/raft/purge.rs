@@ -34,7 +34,7 @@ pub(super) async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogI
             purge_up_to_the_snapshot().await;
         }
 
-        let candidates = trimmed_checkpoints(store, purged);
+        let candidates = snapshot_candidates(store, purged);
         if candidates.is_empty() {
             if overdue.is_none() {
                 applied.changed().await.ok();
@@ -94,10 +94,19 @@ async fn advance_snapshot(
     }
 }
 
-/// The last entries of the checkpoints that could become the snapshot.
-fn trimmed_checkpoints(store: &Store, purged: Option<LogIndex>) -> Vec<LogIndex> {
+/// The entries that a new snapshot could end with, in log order.
+///
+/// Checkpoints lie at the ends of the index's runs, and a run usually ends with a segment. But a
+/// follower that applies entries before it has written them can have one run for many segments. So
+/// the end of the last dead segment is a candidate too, or a full disk would keep all of those.
+fn snapshot_candidates(store: &Store, purged: Option<LogIndex>) -> Vec<LogIndex> {
     let live_start = store.state().live_start();
+    let first_kept = store.log().segment_start(live_start);
+    let dead_segments_end = first_kept.and_then(|first| first.0.checked_sub(1)).map(LogIndex);
     let mut candidates = store.index.run_ends();
+    candidates.extend(dead_segments_end.filter(|&last| store.storage.checkpoints.is_settled(last)));
     candidates.retain(|&last| Some(last) > purged && last < live_start);
+    candidates.sort();
+    candidates.dedup();
     candidates
 }

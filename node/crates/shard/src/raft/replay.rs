@@ -1,6 +1,6 @@
-//! Works out a checkpoint that was thinned out, from the snapshot and the log after it.
+//! Works out a checkpoint that is not on the disk, from the snapshot and the log after it.
 //!
-//! The state is deterministic, so the result is what the deleted file held. That lets retention free
+//! The state is deterministic, so the result is what the file would hold. That lets retention free
 //! each segment as it expires, although a large state keeps a checkpoint for only a few of them.
 
 use anyhow::{Context, Result};

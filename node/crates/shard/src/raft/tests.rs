@@ -4,6 +4,7 @@ use futures_util::stream;
 use openraft::StorageError;
 use openraft::testing::log::{StoreBuilder, Suite};
 use prost::Message;
+use raftlog_core::simulation::{Call, SimulatedDisk};
 use raftlog_core::{DataDir, Offset, PartitionId};
 use raftlog_proto::v1::{AppendRequest, Producer, Record};
 use raftlog_runtime::env::Instant;
@@ -62,6 +63,12 @@ async fn serve(node_id: u64, dir: &DataDir) -> (Arc<Replica>, Member) {
     let routes = routes.route("/raftlog.peer.Relay/Describe", axum::routing::post(describe));
     tokio::spawn(Server::builder().add_routes(routes.into()).serve_with_incoming(incoming));
     (replica, Member { node_id, name: node_id.to_string(), peer_address, ..Member::default() })
+}
+
+async fn shut_down(replica: &Replica) {
+    replica.stop().await.unwrap();
+    replica.storage().env.shut_down().await;
+    replica.store.log().close().unwrap();
 }
 
 async fn append(leader: &Replica, sequence: u64) -> Applied {
@@ -149,13 +156,47 @@ async fn a_restart_on_a_snapshot_loses_nothing() {
     let replicas = caught_up_from_a_snapshot(&dirs).await;
     let state = replicas[0].store.state().to_stored();
     for (node_id, (replica, dir)) in (1..).zip(replicas.into_iter().zip(&dirs)) {
-        replica.stop().await.unwrap();
-        replica.storage().env.shut_down().await;
-        replica.store.log().close().unwrap();
+        shut_down(&replica).await;
         let (restarted, _) = serve(node_id, dir).await;
         assert_eq!(retained(&restarted), (20, (20..50).collect()));
         assert_eq!(restarted.store.state().to_stored(), state, "producers outlive their records");
     }
+}
+
+#[tokio::test]
+async fn dead_segments_are_purged_though_one_run_of_the_index_reaches_past_them() {
+    let leader = sole_leader(&DataDir::in_memory()).await;
+    for sequence in 0..30 {
+        append(&leader, sequence).await;
+    }
+    let disk = SimulatedDisk::default();
+    let dir = disk.open_data_dir("/data".as_ref()).unwrap();
+    let (learner, member) = serve(2, &dir).await;
+    let (release_writes, released) = std::sync::mpsc::channel::<()>();
+    let released = Mutex::new(released);
+    disk.intercept(move |call, path| {
+        let is_segment = path.extension().is_some_and(|kind| kind == "seg" || kind == "spare");
+        if is_segment && matches!(call, Call::Write) {
+            released.lock().recv().ok();
+        }
+        Ok(())
+    });
+    let info = convert::node_infos(vec![member]).remove(&2).unwrap();
+    let last_unwritten = add_learner(&leader, 2, info).await;
+    let wait = learner.raft.wait(Some(TIMEOUT));
+    wait.applied_index_at_least(Some(last_unwritten), "catching up").await.unwrap();
+    drop(release_writes);
+    learner.storage().flush_or_reopen().await.unwrap();
+
+    let trim =
+        Trim { through: entry_of(&leader, 19).0, partitions: vec![0], first_offsets: vec![20] };
+    commit(&leader, control_body(control::Kind::Trim(trim))).await;
+    wait.metrics(|metrics| metrics.purged.is_some(), "a purge").await.unwrap();
+    assert_eq!(learner.store.index.run_ends(), [LogIndex(last_unwritten)]);
+    assert_eq!(retained(&learner), (20, (20..30).collect()));
+
+    shut_down(&learner).await;
+    assert_eq!(retained(&serve(2, &dir).await.0), (20, (20..30).collect()));
 }
 
 /// A follower that answers nothing. For each replication stream, it yields what closes with that stream.

@@ -152,6 +152,17 @@ impl DataDir {
         free_bytes.ok_or_else(|| Error::vanished(&self.path))
     }
 
+    /// Fails as a full disk does, if taking `bytes` would leave less than `kept_bytes` free.
+    pub(crate) fn check_room(&self, bytes: u64, kept_bytes: u64) -> Result<()> {
+        let needed_bytes = kept_bytes.saturating_add(bytes);
+        if kept_bytes > 0 && self.free_bytes()?.is_some_and(|free| free < needed_bytes) {
+            let cause =
+                io::Error::new(io::ErrorKind::StorageFull, "the rest of the disk is reserved");
+            return Err(cause).during("allocate a file in", &self.path);
+        }
+        Ok(())
+    }
+
     /// Fails if the lock no longer keeps other processes out: its file has been deleted, or the
     /// whole directory has been moved, replaced or mounted over.
     pub(crate) fn check_lock(&self) -> Result<()> {

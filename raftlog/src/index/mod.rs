@@ -240,25 +240,26 @@ impl PartitionIndex {
     }
 
     /// Moves a run from the heap to its file, durably. Earlier runs that could not be saved go first,
-    /// because an opening stops at the first that is missing. Blocks.
-    pub fn save(&self, UnsavedRun(run): &UnsavedRun) -> Result<()> {
+    /// because an opening stops at the first that is missing. A run that would leave less than
+    /// `kept_bytes` free fails as on a full disk. Blocks.
+    pub fn save(&self, UnsavedRun(run): &UnsavedRun, kept_bytes: u64) -> Result<()> {
         let mut inner = self.inner.lock();
         let failed_spans = std::mem::take(&mut inner.unsaved);
         let failed = inner.runs.iter().filter(|held| failed_spans.contains(&held.span));
         let runs = Vec::from_iter(failed.chain([run]).cloned());
         drop(inner);
         for (saved, run) in runs.iter().enumerate() {
-            self.save_one(run).inspect_err(|_| {
+            self.save_one(run, kept_bytes).inspect_err(|_| {
                 self.inner.lock().unsaved.extend(runs[saved..].iter().map(|run| run.span));
             })?;
         }
         Ok(())
     }
 
-    fn save_one(&self, run: &Run) -> Result<()> {
+    fn save_one(&self, run: &Run, kept_bytes: u64) -> Result<()> {
         // Someone may have deleted the caches meanwhile.
         self.dir.create()?;
-        let mapped = run.save(&self.dir)?;
+        let mapped = run.save(&self.dir, kept_bytes)?;
         let mut inner = self.inner.lock();
         let runs = Arc::make_mut(&mut inner.runs);
         if let Some(held) = runs.iter_mut().rfind(|held| held.span == run.span) {

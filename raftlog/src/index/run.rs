@@ -104,9 +104,10 @@ impl Run {
     }
 
     /// Writes the file, and returns the same run read through a mapping.
-    pub(super) fn save(&self, dir: &DataDir) -> Result<Self> {
+    pub(super) fn save(&self, dir: &DataDir, kept_bytes: u64) -> Result<Self> {
         let mut content = self.slice(0..self.position(self.batches + self.moved))?.to_vec();
         self.keys.encode(self.span, &self.path, &mut content)?;
+        dir.check_room(content.len() as u64, kept_bytes)?;
         dir.replace(&self.span.file_name(), &content)?;
         Self::open(dir, self.span)
     }

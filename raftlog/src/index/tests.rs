@@ -2,6 +2,8 @@ use proptest::prelude::*;
 
 use super::*;
 
+const KEEP_NOTHING: u64 = 0;
+
 /// Adds one batch per entry, cutting a run wherever asked. Returns each partition's batches.
 fn fill(index: &PartitionIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<PartitionId, Vec<Batch>> {
     let mut model = BTreeMap::<PartitionId, Vec<Batch>>::new();
@@ -12,7 +14,7 @@ fn fill(index: &PartitionIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<Partitio
         batches.push(batch);
         index.add(PartitionId(partition), batch);
         if cut {
-            index.save(&index.cut(entry)).unwrap();
+            index.save(&index.cut(entry), KEEP_NOTHING).unwrap();
         }
     }
     model
@@ -44,9 +46,9 @@ fn a_run_that_could_not_be_saved_is_saved_with_the_next() {
     let index = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     let obstacle = root.path().join("index/00000000000000000000-00000000000000000000.idx.draft");
     std::fs::create_dir_all(&obstacle).unwrap();
-    assert!(index.save(&index.cut(LogIndex(0))).is_err());
+    assert!(index.save(&index.cut(LogIndex(0)), KEEP_NOTHING).is_err());
     std::fs::remove_dir(obstacle).unwrap();
-    index.save(&index.cut(LogIndex(1))).unwrap();
+    index.save(&index.cut(LogIndex(1)), KEEP_NOTHING).unwrap();
     let reopened = PartitionIndex::open(&dir, LogIndex(0)).unwrap();
     assert_eq!(reopened.run_ends(), [LogIndex(0), LogIndex(1)]);
 }
@@ -125,7 +127,7 @@ fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
             index.add_keys(partition, offsets.map(|offset| (offset, key(offset))));
         }
         match part {
-            0 => index.save(&index.cut(LogIndex(0))).unwrap(),
+            0 => index.save(&index.cut(LogIndex(0)), KEEP_NOTHING).unwrap(),
             1 => drop(index.cut(LogIndex(1))),
             _ => {}
         }

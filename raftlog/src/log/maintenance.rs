@@ -3,14 +3,11 @@
 //! It prepares the next segment, records purges, deletes segments that have left the manifest,
 //! and moves the tables of sealed segments off the heap.
 
-use std::io;
-
 use super::segment::Spare;
 use super::segment_file::{FileKind, SegmentId};
 use super::state::{DISK_FULL_RETRY, Shared, Slot, State};
 use super::{positions, reserve};
 use crate::Result;
-use crate::error::During;
 
 pub(super) fn run(shared: &Shared) -> Result<()> {
     let mut next_id = shared.manifest.lock().next_segment;
@@ -43,7 +40,9 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
     let options = &shared.options;
     let prepare =
         || Spare::prepare(&shared.dir, *next_id, options.segment_bytes, options.write_path);
-    let spare = check_room_for_a_segment(shared).and_then(|()| prepare());
+    let kept_bytes = options.monitor.bytes_to_keep_free();
+    let room = shared.dir.check_room(options.segment_bytes.into(), kept_bytes);
+    let spare = room.and_then(|()| prepare());
     let full = spare.as_ref().err().filter(|error| error.is_disk_full());
     let was_full = std::mem::replace(&mut shared.state.lock().disk_full, full.is_some());
     match (full, was_full) {
@@ -57,16 +56,6 @@ fn prepare(shared: &Shared, next_id: &mut SegmentId) -> Result<()> {
     shared.wake_writer.notify_one();
     *next_id = next_id.next();
     reserve::refill(&shared.dir)
-}
-
-fn check_room_for_a_segment(shared: &Shared) -> Result<()> {
-    let kept_bytes = shared.options.monitor.bytes_to_keep_free();
-    let needed_bytes = kept_bytes.saturating_add(shared.options.segment_bytes.into());
-    if kept_bytes > 0 && shared.dir.free_bytes()?.is_some_and(|free| free < needed_bytes) {
-        let cause = io::Error::new(io::ErrorKind::StorageFull, "the rest of the disk is reserved");
-        return Err(cause).during("allocate a segment in", &shared.dir.path(""));
-    }
-    Ok(())
 }
 
 /// A segment is deleted only once a manifest without it is durable.

@@ -237,22 +237,26 @@ impl Checkpoints {
         self.root.require(SNAPSHOT)
     }
 
-    /// A new snapshot is what lets segments go. So on a full disk the checkpoints make way for it.
     pub fn store_snapshot(&self, encoded: &[u8]) -> Result<()> {
-        match self.root.store(SNAPSHOT, FORMAT, encoded) {
-            Err(error) if error.is_disk_full() => {
-                self.keep(|_| false)?;
-                self.root.store(SNAPSHOT, FORMAT, encoded)?;
-            }
-            stored => stored?,
-        }
+        self.store_making_room(SNAPSHOT, encoded)?;
         self.has_snapshot.store(true, Ordering::Release);
         Ok(())
     }
 
     /// Keeps another node's snapshot for the next opening.
     pub fn store_fetched(&self, encoded: &[u8]) -> raftlog_core::Result<()> {
-        self.root.store(FETCHED, FORMAT, encoded)
+        self.store_making_room(FETCHED, encoded)
+    }
+
+    /// A new snapshot is what lets segments go. So on a full disk the checkpoints make way for it.
+    fn store_making_room(&self, name: &str, snapshot: &[u8]) -> raftlog_core::Result<()> {
+        match self.root.store(name, FORMAT, snapshot) {
+            Err(error) if error.is_disk_full() => {
+                self.keep(|_| false)?;
+                self.root.store(name, FORMAT, snapshot)
+            }
+            stored => stored,
+        }
     }
 }
 
@@ -270,7 +274,20 @@ fn prepare_for_snapshot(log: &CommitLog, last: EntryId) -> raftlog_core::Result<
 
 #[cfg(test)]
 mod tests {
+    use raftlog_core::simulation::SimulatedDisk;
+
     use super::*;
+
+    #[test]
+    fn checkpoints_make_way_for_a_borrowed_snapshot() {
+        let disk = SimulatedDisk::default();
+        let checkpoints =
+            Checkpoints::open(&disk.open_data_dir("/data".as_ref()).unwrap()).unwrap();
+        checkpoints.store(LogIndex(7), b"an old state").unwrap();
+        disk.leave_free(Some(0));
+        checkpoints.store_fetched(b"a new state").unwrap();
+        assert_eq!(checkpoints.fetched().unwrap().unwrap(), "a new state");
+    }
 
     #[test]
     fn a_snapshot_that_is_deleted_is_not_taken_for_none() {

@@ -3,7 +3,7 @@
 //! Records stay in the log, so a snapshot cannot stand in for the entries that it covers. It is
 //! therefore never later than the first entry that lives, and a node that installs it gets every
 //! retained record by ordinary replication. Segments end at different entries on each node, so each
-//! node moves its own snapshot up to its own latest checkpoint that the cleaner has passed.
+//! node moves its own snapshot up to the end of its own last segment that the cleaner has passed.
 //!
 //! Every method here blocks.
 
@@ -40,8 +40,8 @@ pub fn version_of_snapshot(encoded: &[u8]) -> Result<Version, prost::DecodeError
 }
 
 impl Store {
-    /// Saves a run of the index, and the checkpoint at its end. Both are caches, so where the disk
-    /// has no room they are given up, and applying goes on.
+    /// Saves a run of the index, and the checkpoint at its end. Both are caches, so they are given up
+    /// where the disk has no room for them beside the next snapshot, and applying goes on.
     pub fn save_checkpoint(
         &self,
         last: LogIndex,
@@ -55,7 +55,7 @@ impl Store {
         let bytes = encoded.len() as u64;
         self.storage.health.set_state_bytes(bytes);
         let save = || -> raftlog_core::Result<bool> {
-            self.index.save(run)?;
+            self.index.save(run, self.storage.health.snapshot_room_bytes())?;
             let has_room = checkpoints.has_room_for(bytes, self.log().segment_bytes())?;
             if has_room {
                 checkpoints.store(last, &encoded)?;
@@ -131,5 +131,31 @@ impl Store {
             checkpoints.keep(|last| last >= *start)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use raftlog_core::simulation::SimulatedDisk;
+
+    use super::*;
+    use crate::test_store::{TestStore, append};
+
+    #[tokio::test]
+    async fn a_run_of_the_index_leaves_the_room_for_a_snapshot() {
+        let disk = SimulatedDisk::default();
+        let dir = disk.open_data_dir("/data".as_ref()).unwrap();
+        let mut test = TestStore::in_dir(&dir, LogIndex(0)).await;
+        // The long name makes the state larger than the run.
+        test.commit([append(&"t".repeat(200), "key", 1)]);
+        let store = &test.store;
+        let state = Some(store.state().to_stored());
+        let checkpoint = Checkpoint { state, ..Checkpoint::default() };
+        let room_bytes = 2 * checkpoint.encoded_len() as u64;
+        let run = store.index.cut(LogIndex(0));
+
+        disk.leave_free(Some(room_bytes + 1));
+        store.save_checkpoint(LogIndex(0), &run, checkpoint).unwrap();
+        assert!(dir.existing_child("index").list().unwrap().is_empty());
     }
 }

@@ -26,7 +26,11 @@ pub struct TestStore {
 
 impl TestStore {
     pub async fn beginning_at(first: LogIndex) -> Self {
-        let storage = Storage::for_test(&DataDir::in_memory()).await;
+        Self::in_dir(&DataDir::in_memory(), first).await
+    }
+
+    pub async fn in_dir(dir: &DataDir, first: LogIndex) -> Self {
+        let storage = Storage::for_test(dir).await;
         let (store, _) = Store::open(storage, SharedVersion::default()).unwrap();
         Self { store, next_to_log: first, next_to_apply: first }
     }

@@ -34,7 +34,7 @@ pub(super) async fn run(replica: Arc<Replica>, overdue_purge: watch::Sender<LogI
             purge_up_to_the_snapshot().await;
         }
 
-        let candidates = snapshot_candidates(store, purged);
+        let candidates = snapshot_candidates(store);
         if candidates.is_empty() {
             if overdue.is_none() {
                 applied.changed().await.ok();
@@ -99,13 +99,14 @@ async fn advance_snapshot(
 /// Checkpoints lie at the ends of the index's runs, and a run usually ends with a segment. But a
 /// follower that applies entries before it has written them can have one run for many segments. So
 /// the end of the last dead segment is a candidate too, or a full disk would keep all of those.
-fn snapshot_candidates(store: &Store, purged: Option<LogIndex>) -> Vec<LogIndex> {
+fn snapshot_candidates(store: &Store) -> Vec<LogIndex> {
     let live_start = store.state().live_start();
     let first_kept = store.log().segment_start(live_start);
     let dead_segments_end = first_kept.and_then(|first| first.0.checked_sub(1)).map(LogIndex);
     let mut candidates = store.index.run_ends();
     candidates.extend(dead_segments_end.filter(|&last| store.storage.checkpoints.is_settled(last)));
-    candidates.retain(|&last| Some(last) > purged && last < live_start);
+    let after_the_snapshot = store.log_start();
+    candidates.retain(|last| (after_the_snapshot..live_start).contains(last));
     candidates.sort();
     candidates.dedup();
     candidates

@@ -153,7 +153,7 @@ impl DataDir {
     }
 
     /// Fails as a full disk does, if taking `bytes` would leave less than `kept_bytes` free.
-    pub(crate) fn check_room(&self, bytes: u64, kept_bytes: u64) -> Result<()> {
+    pub fn check_room(&self, bytes: u64, kept_bytes: u64) -> Result<()> {
         let needed_bytes = kept_bytes.saturating_add(bytes);
         if kept_bytes > 0 && self.free_bytes()?.is_some_and(|free| free < needed_bytes) {
             let cause =

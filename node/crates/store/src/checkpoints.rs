@@ -169,7 +169,14 @@ impl Checkpoints {
         }
     }
 
-    pub(crate) fn store(&self, last: LogIndex, encoded: &[u8]) -> raftlog_core::Result<()> {
+    /// Fails as on a full disk, if it would leave less than `kept_bytes` free.
+    pub(crate) fn store(
+        &self,
+        last: LogIndex,
+        encoded: &[u8],
+        kept_bytes: u64,
+    ) -> raftlog_core::Result<()> {
+        self.root.check_room(encoded.len() as u64, kept_bytes)?;
         // Someone may have deleted the caches meanwhile.
         self.root.child(DIR)?.store(&file_name(last), FORMAT, encoded)
     }
@@ -180,16 +187,6 @@ impl Checkpoints {
         let bytes_after = |last: LogIndex| log.bytes_from(last.next());
         let surplus = too_close(&self.stored()?, LOG_PER_CHECKPOINT * bytes, bytes_after);
         surplus.into_iter().try_for_each(|last| self.dir.remove(&file_name(last)))
-    }
-
-    /// Whether the disk has room for a checkpoint beside the next segment and the room kept for a
-    /// snapshot.
-    pub(crate) fn has_room_for(
-        &self,
-        bytes: u64,
-        segment_bytes: u64,
-    ) -> raftlog_core::Result<bool> {
-        Ok(self.root.free_bytes()?.is_none_or(|free| free >= segment_bytes + 3 * bytes))
     }
 
     /// The log is flushed up to `last`, and its checkpoint has been written or never will be.
@@ -283,7 +280,8 @@ mod tests {
         let disk = SimulatedDisk::default();
         let checkpoints =
             Checkpoints::open(&disk.open_data_dir("/data".as_ref()).unwrap()).unwrap();
-        checkpoints.store(LogIndex(7), b"an old state").unwrap();
+        let kept_bytes = 0;
+        checkpoints.store(LogIndex(7), b"an old state", kept_bytes).unwrap();
         disk.leave_free(Some(0));
         checkpoints.store_fetched(b"a new state").unwrap();
         assert_eq!(checkpoints.fetched().unwrap().unwrap(), "a new state");

@@ -54,21 +54,20 @@ impl Store {
         drop(checkpoint);
         let bytes = encoded.len() as u64;
         self.storage.health.set_state_bytes(bytes);
-        let save = || -> raftlog_core::Result<bool> {
-            self.index.save(run, self.storage.health.snapshot_room_bytes())?;
-            let has_room = checkpoints.has_room_for(bytes, self.log().segment_bytes())?;
-            if has_room {
-                checkpoints.store(last, &encoded)?;
-                checkpoints.thin_out(bytes, &self.log().view())?;
+        let snapshot_room_bytes = self.storage.health.snapshot_room_bytes();
+        let save = || {
+            self.index.save(run, snapshot_room_bytes)?;
+            // A checkpoint must leave room for the next segment too.
+            checkpoints.store(last, &encoded, snapshot_room_bytes + self.log().segment_bytes())?;
+            checkpoints.thin_out(bytes, &self.log().view())
+        };
+        match save() {
+            Err(error) if error.is_disk_full() => {
+                tracing::warn!(
+                    "the disk has no room for a checkpoint, so the next start takes longer"
+                );
             }
-            Ok(has_room)
-        };
-        let is_saved = match save() {
-            Err(error) if error.is_disk_full() => false,
             saved => saved?,
-        };
-        if !is_saved {
-            tracing::warn!("the disk has no room for a checkpoint, so the next start takes longer");
         }
         checkpoints.settle(last);
         Ok(())
